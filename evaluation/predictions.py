@@ -1,0 +1,45 @@
+"""One system's reply to one example, and the file that holds such replies."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from retort_core.errors import UserError
+from retort_core.files import write_text
+
+
+@dataclass(frozen=True)
+class Prediction:
+    id: str  # "<dialogue>:<turn>", both counted from 0 within the split
+    task: str  # "<context language>-<response language>"
+    context: list[str]
+    reference: str
+    prediction: str
+    leaked: bool
+
+    @property
+    def dialogue(self) -> str:
+        return self.id.partition(":")[0]
+
+    @property
+    def language(self) -> str:
+        return self.task.partition("-")[2]
+
+
+def write_predictions(path: Path, predictions: Iterable[Prediction]) -> None:
+    write_text(path, "".join(json.dumps(asdict(row), ensure_ascii=False) + "\n" for row in predictions))
+
+
+def read_predictions(path: Path) -> list[Prediction]:
+    try:
+        lines = path.read_bytes().splitlines()
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    predictions = []
+    for number, line in enumerate(lines, start=1):
+        try:
+            predictions.append(Prediction(**json.loads(line)))
+        except (ValueError, TypeError) as error:
+            raise UserError(f"{path}, line {number} is not a prediction: {error}.") from error
+    return predictions

@@ -1,0 +1,1 @@
+"""The training methods, the backbone they share, and decoding."""

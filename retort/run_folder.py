@@ -1,0 +1,81 @@
+"""Where a run keeps each of its files."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from retort_core.errors import UserError
+from retort_core.files import read_versioned_json
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def open(cls, path: Path) -> "RunFolder":
+        """An existing run, in a format that this Retort reads."""
+        folder = cls(path.expanduser())
+        if not folder.record.is_file():
+            raise UserError(f"{path} is not a run folder: it has no run.json.")
+        folder.read_record()
+        return folder
+
+    def read_record(self) -> dict[str, Any]:
+        return read_versioned_json(self.record, FORMAT)
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def record(self) -> Path:
+        return self.path / "run.json"
+
+    @property
+    def corpus(self) -> Path:
+        return self.path / "corpus.jsonl.gz"
+
+    @property
+    def tokenizer(self) -> Path:
+        return self.path / "tokenizer"
+
+    @property
+    def best_checkpoint(self) -> Path:
+        return self.path / "checkpoints" / "best.ckpt"
+
+    @property
+    def last_checkpoint(self) -> Path:
+        return self.path / "checkpoints" / "last.ckpt"
+
+    @property
+    def datastores(self) -> Path:
+        return self.path / "datastore"
+
+    def tuning(self, language: str) -> Path:
+        return self.datastores / language / "tuning.json"
+
+    def predictions(self, system: str) -> Path:
+        return self.path / "predictions" / f"{system}.jsonl"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.json"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    @property
+    def curves(self) -> Path:
+        return self.logs / "curves.jsonl"
+
+    @property
+    def embeddings(self) -> Path:
+        return self.logs / "embeddings.json"

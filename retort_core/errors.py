@@ -1,0 +1,24 @@
+"""The error for mistakes that a user can mend."""
+
+import difflib
+from collections.abc import Collection, Iterable
+
+
+class UserError(Exception):
+    """Bad input. The message names the file, line or key; commands print it and exit with code 2."""
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence, with a leading space, that offers the nearest known name; empty if none is near."""
+    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.6)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def require(holds: bool, key: str, value: object, expected: str) -> None:
+    if not holds:
+        raise UserError(f"{key} must be {expected}, not {value}.")
+
+
+def require_choice(key: str, value: str, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise UserError(f"{key} must be one of {', '.join(choices)}, not {value}.{suggestion(value, choices)}")

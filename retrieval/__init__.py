@@ -1,0 +1,1 @@
+"""The datastore, its search and the kNN mixture: tensors in, tensors out."""
