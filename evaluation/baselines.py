@@ -1,0 +1,82 @@
+"""Systems that learn nothing, to show what a score is worth."""
+
+import random
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import pairwise
+
+import numpy as np
+from scipy.sparse import csr_matrix
+from sklearn.feature_extraction.text import TfidfVectorizer
+
+from retort_core.errors import UserError
+from retort_core.text import word_tokens
+
+_TRAIN_BLOCK = 16_384
+_QUERY_BLOCK = 512
+_COMMON_TERMS = 128
+
+
+def copy_replies(
+    train_contexts: Sequence[Sequence[str]], train_responses: Sequence[str], contexts: Sequence[Sequence[str]]
+) -> list[str]:
+    """The response of the training example whose context is nearest by TF-IDF over 1- and 2-grams."""
+    if len(train_contexts) != len(train_responses):
+        raise ValueError(f"{len(train_contexts)} contexts do not match {len(train_responses)} responses.")
+    _require_responses(train_responses)
+    if not contexts:
+        return []
+    # An utterance returns in each later context of its dialogue.
+    utterance_tokens = lru_cache(maxsize=4096)(word_tokens)
+
+    def terms(context: Sequence[str]) -> list[str]:
+        tokens = [token for utterance in context for token in utterance_tokens(utterance)]
+        return tokens + [f"{first} {second}" for first, second in pairwise(tokens)]
+
+    vectorizer = TfidfVectorizer(analyzer=terms, sublinear_tf=True, dtype=np.float32)
+    train = vectorizer.fit_transform(train_contexts)
+    return [train_responses[row] for row in _nearest_rows(train, vectorizer.transform(contexts))]
+
+
+def parrot_replies(contexts: Sequence[Sequence[str]]) -> list[str]:
+    """The last utterance of each context."""
+    return [context[-1] if context else "" for context in contexts]
+
+
+def random_replies(train_responses: Sequence[str], count: int, seed: int) -> list[str]:
+    """Training responses, drawn with replacement."""
+    _require_responses(train_responses)
+    return random.Random(seed).choices(train_responses, k=count)
+
+
+def _require_responses(train_responses: Sequence[str]) -> None:
+    if not train_responses:
+        raise UserError("The copy and random baselines need at least one training response.")
+
+
+def _nearest_rows(train: csr_matrix, queries: csr_matrix) -> np.ndarray:
+    """For each query, the training row with the largest inner product, found block by block.
+
+    A few terms occur in most rows and would fill a sparse product, so those are multiplied densely.
+    """
+    terms = train.shape[1]
+    work = np.bincount(train.indices, minlength=terms) * np.bincount(queries.indices, minlength=terms)
+    by_work = np.argsort(-work, kind="stable")[: np.count_nonzero(work)]
+    common, rare = by_work[:_COMMON_TERMS], np.sort(by_work[_COMMON_TERMS:])
+    common_queries, rare_queries = queries[:, common].toarray(), queries[:, rare]
+
+    nearest = np.zeros(queries.shape[0], dtype=np.int64)
+    best = np.zeros(queries.shape[0], dtype=np.float32)
+    for offset in range(0, train.shape[0], _TRAIN_BLOCK):
+        block = train[offset : offset + _TRAIN_BLOCK]
+        common_block, rare_block = block[:, common].toarray().T, block[:, rare].T.tocsr()
+        for start in range(0, queries.shape[0], _QUERY_BLOCK):
+            rows = slice(start, start + _QUERY_BLOCK)
+            similarity = (rare_queries[rows] @ rare_block).toarray()
+            similarity += common_queries[rows] @ common_block
+            block_best = similarity.max(axis=1)
+            nearest[rows] = np.where(
+                block_best > best[rows], offset + similarity.argmax(axis=1), nearest[rows]
+            )
+            best[rows] = np.maximum(block_best, best[rows])
+    return nearest

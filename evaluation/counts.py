@@ -1,0 +1,166 @@
+"""Scores from per-reply counts that add up over replies, dialogues and ranks. Needs no torch."""
+
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from hashlib import blake2b
+
+import numpy as np
+from sacrebleu.metrics import BLEU
+
+from evaluation.protocols import find_protocol, is_chinese
+from retort_core.errors import UserError
+
+ORDERS = (1, 2, 3, 4)
+DISTINCT_ORDERS = (1, 2)
+
+# The columns of a row of counts.
+REPLIES, TOKENS, BIGRAMS, REFERENCE_TOKENS = 0, 1, 2, 3
+MATCHES, CANDIDATES = slice(4, 8), slice(8, 12)
+CHARACTER_MATCHES, CHARACTERS_OF_BOTH = 12, 13
+SACRE_TOKENS, SACRE_REFERENCE_TOKENS = 14, 15
+SACRE_MATCHES, SACRE_CANDIDATES = slice(16, 20), slice(20, 24)
+COLUMNS = 24
+GRAM_TOTALS = {1: TOKENS, 2: BIGRAMS}
+
+
+@dataclass(frozen=True)
+class ReplyCounts:
+    rows: np.ndarray  # (replies, COLUMNS)
+    tokens: list[list[str]]  # of each prediction, for Distinct, which does not add up
+
+
+def count_replies(
+    predictions: Sequence[str], references: Sequence[str], language: str, protocol: str = "words"
+) -> ReplyCounts:
+    if len(predictions) != len(references):
+        raise UserError(f"There are {len(predictions)} predictions for {len(references)} references.")
+    tokenize = find_protocol(protocol, language).tokens
+    tokens = [tokenize(prediction) for prediction in predictions]
+    rows = [
+        _token_counts(predicted, tokenize(reference)) + _sacrebleu_counts(prediction, reference, language)
+        for predicted, prediction, reference in zip(tokens, predictions, references, strict=True)
+    ]
+    return ReplyCounts(np.array(rows, dtype=np.int64).reshape(-1, COLUMNS), tokens)
+
+
+def gram_ids(replies: Iterable[Sequence[str]], order: int) -> np.ndarray:
+    """A 64-bit hash of each distinct n-gram, the same in every process."""
+    grams = {gram for tokens in replies for gram in _grams(tokens, order)}
+    digests = (blake2b(" ".join(gram).encode(errors="surrogatepass"), digest_size=8) for gram in grams)
+    return np.sort(np.frombuffer(b"".join(digest.digest() for digest in digests), dtype=np.int64))
+
+
+def overlap_scores(totals: np.ndarray, smoothing: int = 1) -> dict[str, np.ndarray]:
+    """BLEU-n and both F1s, from summed counts of shape (..., COLUMNS)."""
+    tokens, reference_tokens, matches = (
+        totals[..., TOKENS],
+        totals[..., REFERENCE_TOKENS],
+        totals[..., MATCHES],
+    )
+    stand_in = 0.1 if smoothing == 1 else 0.5 ** np.cumsum(matches == 0, axis=-1)
+    precisions = np.where(matches > 0, matches, stand_in) / np.maximum(totals[..., CANDIDATES], 1)
+    mean_logs = np.cumsum(np.log(precisions), axis=-1) / np.array(ORDERS)
+    brevity = np.exp(np.minimum(0, 1 - reference_tokens / np.maximum(tokens, 1)))
+    scale = np.where(matches[..., 0] > 0, 100 * brevity, 0)
+    return {
+        **{f"bleu{order}": scale * np.exp(mean_logs[..., order - 1]) for order in ORDERS},
+        "f1_char": percent(2 * totals[..., CHARACTER_MATCHES], totals[..., CHARACTERS_OF_BOTH]),
+        "f1_word": percent(2 * matches[..., 0], tokens + reference_tokens),
+    }
+
+
+def corpus_scores(totals: np.ndarray, distinct_grams: Sequence[int], smoothing: int) -> dict[str, float]:
+    """Every score of one corpus, from its summed counts and its numbers of distinct 1- and 2-grams."""
+    overlap = {name: float(value) for name, value in overlap_scores(totals, smoothing).items()}
+    sacrebleu = BLEU.compute_bleu(
+        correct=totals[SACRE_MATCHES].tolist(),
+        total=totals[SACRE_CANDIDATES].tolist(),
+        sys_len=int(totals[SACRE_TOKENS]),
+        ref_len=int(totals[SACRE_REFERENCE_TOKENS]),
+        smooth_method="exp",
+    )
+    return {
+        "n": int(totals[REPLIES]),
+        **{f"bleu{order}": overlap[f"bleu{order}"] for order in ORDERS},
+        **{
+            f"dist{order}": float(percent(count, totals[GRAM_TOTALS[order]]))
+            for order, count in zip(DISTINCT_ORDERS, distinct_grams, strict=True)
+        },
+        "f1_char": overlap["f1_char"],
+        "f1_word": overlap["f1_word"],
+        "sacrebleu": min(sacrebleu.score, 100.0),  # its rounding gives a perfect match 100.00000000000004
+        "length": float(totals[TOKENS] / max(totals[REPLIES], 1)),
+    }
+
+
+def score_replies(
+    predictions: Sequence[str], references: Sequence[str], language: str, protocol: str = "words"
+) -> dict[str, float]:
+    counts = count_replies(predictions, references, language, protocol)
+    distinct_grams = [len(gram_ids(counts.tokens, order)) for order in DISTINCT_ORDERS]
+    return corpus_scores(counts.rows.sum(0), distinct_grams, find_protocol(protocol, language).smoothing)
+
+
+def describe_replies(replies: Sequence[Sequence[str]]) -> dict[str, float]:
+    """The figures that need no reference, of tokenised replies."""
+    figures: dict[str, float] = {"n": len(replies)}
+    for order in DISTINCT_ORDERS:
+        grams = [gram for tokens in replies for gram in _grams(tokens, order)]
+        figures[f"dist{order}"] = float(percent(len(set(grams)), len(grams)))
+    figures["length"] = sum(map(len, replies)) / max(len(replies), 1)
+    return figures
+
+
+def percent(part: np.ndarray | int, whole: np.ndarray | int) -> np.ndarray:
+    """Of counts; nothing out of nothing is 0."""
+    return 100 * np.asarray(part) / np.maximum(whole, 1)
+
+
+def _grams(tokens: Sequence[str], order: int) -> Iterable[tuple[str, ...]]:
+    return zip(*(tokens[start:] for start in range(order)), strict=False)
+
+
+def _shared(first: Iterable[object], second: Iterable[object]) -> int:
+    ours, theirs = Counter(first), Counter(second)
+    return sum(min(ours[item], theirs[item]) for item in ours.keys() & theirs.keys())
+
+
+def _matches(predicted: Sequence[str], reference: Sequence[str]) -> list[int]:
+    matches = [0] * len(ORDERS)
+    for order in ORDERS:
+        matches[order - 1] = _shared(_grams(predicted, order), _grams(reference, order))
+        if not matches[order - 1]:
+            break
+    return matches
+
+
+def _token_counts(predicted: Sequence[str], reference: Sequence[str]) -> list[int]:
+    predicted_text, reference_text = "".join(predicted), "".join(reference)
+    return [
+        1,
+        len(predicted),
+        max(len(predicted) - 1, 0),
+        len(reference),
+        *_matches(predicted, reference),
+        # NLTK counts one candidate even for a reply that is shorter than the order.
+        *(max(len(predicted) - order + 1, 1) for order in ORDERS),
+        _shared(predicted_text, reference_text),
+        len(predicted_text) + len(reference_text),
+    ]
+
+
+@cache
+def _sacrebleu(language: str) -> BLEU:
+    return BLEU(tokenize="zh" if is_chinese(language) else "13a")
+
+
+def _sacrebleu_counts(prediction: str, reference: str, language: str) -> list[int]:
+    tokenize = _sacrebleu(language).tokenizer
+    predicted, expected = (
+        tokenize(unicodedata.normalize("NFKC", text).rstrip()).split() for text in (prediction, reference)
+    )
+    candidates = (max(len(predicted) - order + 1, 0) for order in ORDERS)
+    return [len(predicted), len(expected), *_matches(predicted, expected), *candidates]

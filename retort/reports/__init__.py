@@ -1,0 +1,1 @@
+"""What people read about finished runs: terminal tables, comparisons and HTML pages."""

@@ -1,0 +1,103 @@
+"""What a finished run has left in its folder, read for reporting."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from evaluation.predictions import Prediction, read_predictions
+from retort.run_folder import FORMAT, RunFolder
+from retort_core.errors import UserError
+from retort_core.files import read_versioned_json
+
+TRAINED_SYSTEMS = ("model", "knn")
+BASELINE_SYSTEMS = ("copy", "parrot", "random")
+REFERENCE = "reference"
+
+
+@dataclass(frozen=True)
+class RunResults:
+    folder: RunFolder
+    settings: dict[str, Any]  # the config under dotted keys
+    record: dict[str, Any]
+    metrics: dict[str, Any]
+
+    @classmethod
+    def open(cls, path: Path) -> "RunResults":
+        return cls.read(RunFolder.open(path))
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> "RunResults":
+        if not folder.metrics.is_file():
+            raise UserError(f"{folder.path} has no metrics.json: the run has not finished its tests.")
+        metrics = read_versioned_json(folder.metrics, FORMAT)
+        if not metrics.get("systems") or "signature" not in metrics:
+            raise UserError(f"{folder.metrics} is damaged: it lacks systems or a signature.")
+        return cls(folder, _read_settings(folder.config), folder.read_record(), metrics)
+
+    @property
+    def name(self) -> str:
+        return self.folder.path.resolve().name
+
+    @property
+    def signature(self) -> str:
+        return self.metrics["signature"]
+
+    @property
+    def notes(self) -> list[str]:
+        return self.record.get("data", {}).get("notes", [])
+
+    @property
+    def systems(self) -> list[str]:
+        usual = [name for name in TRAINED_SYSTEMS + BASELINE_SYSTEMS if name in self.metrics["systems"]]
+        return usual + [name for name in self.metrics["systems"] if name not in usual]
+
+    @property
+    def tasks(self) -> list[str]:
+        return list(self.metrics["systems"][self.systems[0]])
+
+    def sizes(self, task: str) -> dict[str, int]:
+        """The number of examples in each subset that has any."""
+        return {subset: int(scores["n"]) for subset, scores in self.scores(self.systems[0], task).items()}
+
+    def scores(self, system: str, task: str) -> dict[str, dict[str, float]]:
+        """By subset and metric. The references' own figures go by the name REFERENCE."""
+        tasks = self.metrics.get("references", {}) if system == REFERENCE else self.metrics["systems"][system]
+        return tasks.get(task, {})
+
+    def predictions(self, system: str) -> list[Prediction]:
+        return read_predictions(self.folder.predictions(system))
+
+    def replies(self, systems: list[str]) -> list[dict[str, Prediction]]:
+        """For each example, the given systems' predictions."""
+        columns = {system: self.predictions(system) for system in systems}
+        examples = [(row.task, row.id) for row in columns[systems[0]]]
+        for system, rows in columns.items():
+            if [(row.task, row.id) for row in rows] != examples:
+                raise UserError(
+                    f"{self.folder.predictions(system)} and {self.folder.predictions(systems[0])} "
+                    f"hold different examples ({len(rows)} and {len(examples)})."
+                )
+        return [dict(zip(columns, rows, strict=True)) for rows in zip(*columns.values(), strict=True)]
+
+
+def _read_settings(path: Path) -> dict[str, Any]:
+    try:
+        config = yaml.safe_load(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is damaged: {error}") from error
+    if not isinstance(config, dict):
+        raise UserError(f"{path} is damaged: it holds no settings.")
+    return dict(_dotted(config))
+
+
+def _dotted(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in config.items():
+        if isinstance(value, dict):
+            yield from _dotted(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value

@@ -1,0 +1,108 @@
+"""Finished run folders that no model has made, for testing what reads them."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import yaml
+
+from evaluation.baselines import parrot_replies, random_replies
+from evaluation.predictions import write_predictions
+from evaluation.protocols import signature
+from evaluation.subsets import describe_references, score_predictions
+from retort.run_folder import RunFolder
+from retort_core.files import write_json, write_text
+from tests.evaluation.made_up_replies import made_up_predictions
+
+AWKWARD_REPLIES = ["<script>alert(1)</script>", "=1+1", "50% & $x_1$", "[bold]a[/] :smile: \x1b[2J | b"]
+
+
+def made_up_run(path, settings=None, *, quality=0.3, dialogues=12, leaked_every=3, edit=None, notes=()):
+    """A run with dotted `settings`. `edit` may replace each prediction of each system."""
+    config = {
+        "name": path.name,
+        "seed": 0,
+        "run_dir": str(path),
+        "experiment_name": None,
+        "model": {"name": "tiny", "width": 64},
+        "data": {"name": "demo", "tasks": ["en-en"], "turns": "all", "limit": None, "dedupe": False},
+        "optim": {"lr": 0.001},
+        "knn": {"name": "tuned", "k": 16},
+        "trainer": {"devices": 1},
+        "logger": {"name": "csv"},
+    }
+    for key, value in (settings or {}).items():
+        group, _, name = key.rpartition(".")
+        (config[group] if group else config)[name] = value
+
+    def predict(seed, quality):
+        return [
+            row
+            for task in config["data"]["tasks"]
+            for row in made_up_predictions(
+                dialogues, seed, quality=quality, task=task, leaked_every=leaked_every
+            )
+        ]
+
+    model = predict(config["seed"], quality)
+    systems = {"model": model}
+    if config["knn"]["name"] != "none":
+        systems["knn"] = predict(config["seed"] + 100, quality + 0.1)
+    responses = [row.reference for row in model if row.leaked] or ["w1 w2"]
+    for system, replies in {
+        "copy": [row.reference if row.leaked else responses[0] for row in model],
+        "parrot": parrot_replies([row.context for row in model]),
+        "random": random_replies(responses, len(model), config["seed"]),
+    }.items():
+        systems[system] = [replace(row, prediction=reply) for row, reply in zip(model, replies, strict=True)]
+    if edit:
+        systems = {system: [edit(row) for row in rows] for system, rows in systems.items()}
+
+    folder = RunFolder(path)
+    for system, rows in systems.items():
+        write_predictions(folder.predictions(system), rows)
+    training = {row.language: responses for row in model}
+    scores = {system: score_predictions(rows, training) for system, rows in systems.items()}
+    references = describe_references(systems["model"])
+    write_json(
+        folder.metrics, {"format": 1, "signature": signature(), "systems": scores, "references": references}
+    )
+    write_text(folder.config, yaml.safe_dump(config))
+    data = {"hashes": {"train": "0" * 64}, "dialogues": {"test": dialogues}, "notes": list(notes)}
+    write_json(
+        folder.record, {"format": 1, "versions": {}, "data": data, "stages": {"fit": {"seconds": 1.5}}}
+    )
+    return folder
+
+
+def with_awkward_reply(row):
+    return replace(row, prediction=" ".join(AWKWARD_REPLIES))
+
+
+def add_logs(folder, tokens=("a", "b", "c")):
+    """Curves, a tuning surface and embeddings."""
+    points = [{"step": step, "train/loss": 9 / step, "train/lr": 1e-3, "epoch": 0} for step in range(1, 9)]
+    points += [{"step": step, "valid/perplexity": 90 / step, "valid/en-en/bleu2": step} for step in (4, 8)]
+    write_text(folder.curves, "".join(json.dumps(point) + "\n" for point in points))
+    random = np.random.default_rng(0)
+    surface = {"k": [1, 8], "temperature": [1, 10, 100], "weight": [0, 0.2]}
+    write_json(
+        folder.tuning("en"),
+        {
+            "format": 1,
+            "subset": "clean",
+            "tokens": 500,
+            "model_perplexity": 12.0,
+            "perplexity": 10.0,
+            "chosen": {"k": 8, "temperature": 10, "weight": 0.2},
+            "surface": {**surface, "perplexity": random.uniform(10, 14, (2, 3, 2)).tolist()},
+        },
+    )
+    write_json(
+        folder.embeddings,
+        {
+            "tokens": list(tokens),
+            "counts": [1 + 1000 // rank for rank in range(1, len(tokens) + 1)],
+            "points": random.normal(size=(len(tokens), 2)).tolist(),
+        },
+    )
