@@ -4,6 +4,7 @@ import csv
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 from retort_core.errors import UserError, suggestion
@@ -13,6 +14,10 @@ HEADER_SEARCH_LINES = 50
 _DELIMITERS = ",;\t"
 
 
+class MissingColumns(UserError):
+    """No line near the top of a table names the columns asked for."""
+
+
 @dataclass(frozen=True, slots=True)
 class Row:
     line: int  # where the row starts in its file, counted from 1
@@ -20,7 +25,7 @@ class Row:
 
 
 @dataclass(frozen=True)
-class _Header:
+class Header:
     start: int
     delimiter: str
     names: list[str]
@@ -35,13 +40,13 @@ def parse_table(
     lines: Sequence[str], name: str, layouts: Sequence[Sequence[str]], optional: Sequence[str] = ()
 ) -> Iterator[Row]:
     """`read_table` for lines already read, with the first of several sets of columns that the header has."""
-    header, columns = _find_header(lines, name, layouts)
+    header, columns = find_header(lines, name, layouts)
     positions = {}
     for column in (*columns, *optional):
-        if header.names.count(_fold(column)) > 1:
+        if header.names.count(fold_name(column)) > 1:
             raise UserError(f"{name}, line {header.start + 1}: more than one column is named {column}.")
-        if _fold(column) in header.names:
-            positions[column] = header.names.index(_fold(column))
+        if fold_name(column) in header.names:
+            positions[column] = header.names.index(fold_name(column))
 
     width = len(header.names)
     for line, cells in _records(lines, name, header):
@@ -56,39 +61,41 @@ def parse_table(
         yield Row(line, {column: cells[position] for column, position in positions.items()})
 
 
-def _fold(column: str) -> str:
+@lru_cache(maxsize=1024)
+def fold_name(column: str) -> str:
+    """Makes `Dialogue ID`, `dialogue-id` and `dialogue_id` the same name."""
     return re.sub(r"[\s_-]+", "", column).casefold()
 
 
-def _repeats(header: _Header, cells: list[str]) -> bool:
+def _repeats(header: Header, cells: list[str]) -> bool:
     """Whether a row is the header, which files joined end to end hold several times."""
-    return _fold(cells[0]) == header.names[0] and [_fold(cell) for cell in cells] == header.names
+    return fold_name(cells[0]) == header.names[0] and [fold_name(cell) for cell in cells] == header.names
 
 
-def _find_header(
+def find_header(
     lines: Sequence[str], name: str, layouts: Sequence[Sequence[str]]
-) -> tuple[_Header, Sequence[str]]:
-    wanted = {_fold(column) for columns in layouts for column in columns}
+) -> tuple[Header, Sequence[str]]:
+    wanted = {fold_name(column) for columns in layouts for column in columns}
     nearest: tuple[tuple[int, int], int, list[str]] | None = None
     for start in range(min(len(lines), HEADER_SEARCH_LINES)):
         readings = [(delimiter, _first_record(lines, start, delimiter)) for delimiter in _DELIMITERS]
         for delimiter, cells in sorted(readings, key=lambda reading: -len(reading[1])):
-            names = [_fold(cell) for cell in cells]
+            names = [fold_name(cell) for cell in cells]
             for columns in layouts:
-                if all(_fold(column) in names for column in columns):
-                    return _Header(start, delimiter, names), columns
+                if all(fold_name(column) in names for column in columns):
+                    return Header(start, delimiter, names), columns
             likeness = (len(wanted.intersection(names)), min(2, sum(map(bool, names))))
             if any(names) and (nearest is None or likeness > nearest[0]):
                 nearest = (likeness, start, [cell.strip() for cell in cells if cell.strip()])
 
     needed = ", or ".join(" and ".join(columns) for columns in layouts)
     if nearest is None:
-        raise UserError(f"{name} has no header. It needs the columns {needed}.")
+        raise MissingColumns(f"{name} has no header. It needs the columns {needed}.")
     _, start, cells = nearest
-    present = {_fold(cell) for cell in cells}
-    missing = [column for columns in layouts for column in columns if _fold(column) not in present]
+    present = {fold_name(cell) for cell in cells}
+    missing = [column for columns in layouts for column in columns if fold_name(column) not in present]
     hint = next(filter(None, (suggestion(column, cells) for column in missing)), "")
-    raise UserError(
+    raise MissingColumns(
         f"{name} needs a header with the columns {needed}. "
         f"Line {start + 1} has: {', '.join(cells)[:200]}.{hint}"
     )
@@ -107,7 +114,7 @@ def _with_ends(lines: Sequence[str], start: int) -> Iterator[str]:
         yield (trimmed if trimmed.endswith('"') else lines[index]) + "\n"
 
 
-def _records(lines: Sequence[str], name: str, header: _Header) -> Iterator[tuple[int, list[str]]]:
+def _records(lines: Sequence[str], name: str, header: Header) -> Iterator[tuple[int, list[str]]]:
     if _is_unquoted_tsv(lines, name, header):
         for index in range(header.start + 1, len(lines)):
             yield index + 1, [cell.strip() for cell in lines[index].split("\t")]
@@ -115,7 +122,7 @@ def _records(lines: Sequence[str], name: str, header: _Header) -> Iterator[tuple
         yield from _quoted_records(lines, name, header)
 
 
-def _quoted_records(lines: Sequence[str], name: str, header: _Header) -> Iterator[tuple[int, list[str]]]:
+def _quoted_records(lines: Sequence[str], name: str, header: Header) -> Iterator[tuple[int, list[str]]]:
     reader = csv.reader(
         _with_ends(lines, header.start), delimiter=header.delimiter, skipinitialspace=True, strict=True
     )
@@ -131,7 +138,7 @@ def _quoted_records(lines: Sequence[str], name: str, header: _Header) -> Iterato
         ) from error
 
 
-def _is_unquoted_tsv(lines: Sequence[str], name: str, header: _Header) -> bool:
+def _is_unquoted_tsv(lines: Sequence[str], name: str, header: Header) -> bool:
     """Scripts write TSV with no quoting: each line is a whole row, and its quotes break CSV's rules."""
     tabs = len(header.names) - 1
     body = lines[header.start :]

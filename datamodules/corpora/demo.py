@@ -1,0 +1,24 @@
+"""The small corpus inside the package, which lets the default run work without a network."""
+
+from pathlib import Path
+
+from datamodules.corpora.xdailydialog import read_layout
+from datamodules.dialogue import Corpus, ReadRequest
+from retort_core.errors import UserError
+
+FOLDER = Path(__file__).with_name("demo_data")
+
+
+def read(request: ReadRequest) -> Corpus:
+    if request.root is not None:
+        raise UserError(
+            "data.root is set, but the demo corpus is built in. Say what the files are with "
+            "data=custom, data=xdailydialog, data=dailydialog or data=opensubtitles."
+        )
+    corpus = read_layout(FOLDER, request, "the demo corpus")
+    count = sum(map(len, corpus.splits.values()))
+    corpus.notes.append(
+        f"This is a small demo corpus of {count} model-written dialogues. "
+        "Its scores show that the pipeline works, and say nothing about a method."
+    )
+    return corpus

@@ -1,0 +1,59 @@
+"""Checks and warnings that all readers share."""
+
+import logging
+import re
+from collections.abc import Collection, Sequence
+
+from datamodules.dialogue import ReadRequest
+from retort_core.errors import UserError, require
+
+log = logging.getLogger(__name__)
+
+MAX_TURNS = 1_000
+_LINES_NAMED = 20
+
+
+def name_lines(numbers: Sequence[int]) -> str:
+    if len(numbers) == 1:
+        return f"line {numbers[0]}"
+    more = f" and {len(numbers) - _LINES_NAMED:,} more" if len(numbers) > _LINES_NAMED else ""
+    return f"lines {', '.join(map(str, numbers[:_LINES_NAMED]))}{more}"
+
+
+def warn_about_lines(file: object, numbers: Sequence[int], fault: str) -> None:
+    """One warning for all the lines of a file that have the same fault; none if there are none."""
+    if numbers:
+        log.warning("%s, %s: %s", file, name_lines(sorted(set(numbers))), fault)
+
+
+def check_turn_count(count: int, file: object, line: int) -> None:
+    if count > MAX_TURNS:
+        raise UserError(f"{file}, line {line}: {count:,} turns in one dialogue; the limit is {MAX_TURNS:,}.")
+
+
+def check_same_length(file: object, length: int, other: object, other_length: int) -> None:
+    if length != other_length:
+        raise UserError(
+            f"{file} has {length:,} lines of text and {other} has {other_length:,}. "
+            "Line N must be the same dialogue in both."
+        )
+
+
+def requested_languages(
+    request: ReadRequest, present: Collection[str], corpus: object, advice: str = ""
+) -> list[str]:
+    """The request's language codes in lower case, once the corpus is known to have them all."""
+    languages = list(dict.fromkeys(language.strip().lower() for language in request.languages))
+    for language in languages:
+        if language not in present:
+            raise UserError(
+                f"data.tasks asks for {language}, but {corpus} has only {', '.join(sorted(present))}.{advice}"
+            )
+    return languages
+
+
+def language_code(value: str) -> str:
+    """`data.language` in lower case."""
+    code = value.strip().lower()
+    require(bool(re.fullmatch("[a-z]{2,3}", code)), "data.language", value, "a code such as en or fr")
+    return code

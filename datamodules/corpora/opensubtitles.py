@@ -1,0 +1,88 @@
+"""OpenSubtitles (Lison and Tiedemann 2016): `__eou__` dialogues, or OPUS's text with one subtitle a line."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from datamodules.corpora.downloads import Download, fetch
+from datamodules.corpora.eou import EOU, has_eou, read_eou
+from datamodules.corpora.faults import MAX_TURNS, language_code, requested_languages, warn_about_lines
+from datamodules.corpora.sources import Source, archive_members, list_sources, split_in_name
+from datamodules.corpora.split_files import data_files, files_by_split
+from datamodules.corpora.splits import complete_splits
+from datamodules.dialogue import Corpus, Dialogue, ReadRequest
+from retort_core.errors import UserError, require
+
+log = logging.getLogger(__name__)
+
+BASE_URL = "https://github.com/yq-wen/overlapping-datasets/releases/download/v0.1"
+
+
+@dataclass
+class OpenSubtitlesOptions:
+    window: int = 8  # subtitles per dialogue, for text with one subtitle a line
+    max_windows: int = 1_000_000  # per file; OPUS's English text would make tens of millions
+    language: str = "en"
+
+    def __post_init__(self) -> None:
+        require(2 <= self.window <= MAX_TURNS, "data.window", self.window, f"from 2 to {MAX_TURNS}")
+        require(self.max_windows >= 1, "data.max_windows", self.max_windows, "at least 1")
+        self.language = language_code(self.language)
+
+
+def read(request: ReadRequest, options: OpenSubtitlesOptions) -> Corpus:
+    requested_languages(request, [options.language], "this corpus", " data.language names its language.")
+    if request.root is None:
+        require(options.language == "en", "data.language", options.language, "en without data.root")
+    root = request.root or fetch(Download("opensubtitles", BASE_URL, "cleaned_ost.zip", _check_archive))
+    files = data_files(list_sources(root), root, [".txt", f".{options.language}"])
+    # A release may keep context-response pairs beside the whole dialogues, under the same names.
+    dialogue_files = [file for file in files if has_eou(file)]
+
+    found, notes = {}, []
+    for split, source in files_by_split(_with_plain_splits(dialogue_files, files), root).items():
+        if source in dialogue_files:
+            found[split] = list(read_eou(source, options.language))
+            continue
+        windows = _windows(source, options)
+        found[split] = list(islice(windows, options.max_windows))
+        if not found[split]:
+            raise UserError(f"{source} holds no dialogues: it has fewer than two lines of text.")
+        note = f"{source.name} has one subtitle a line and was cut into dialogues of {options.window}."
+        if next(windows, None) is not None:
+            note += f" Only the first {options.max_windows:,} were read (data.max_windows)."
+        log.info("%s", note)
+        notes.append(note)
+    corpus = complete_splits(found, request.split_seed, str(root))
+    corpus.notes += notes
+    corpus.notes.append("This is not the HDLD paper's sample of OpenSubtitles, so scores do not compare.")
+    return corpus
+
+
+def _with_plain_splits(dialogue_files: list[Source], files: list[Source]) -> list[Source]:
+    """The dialogue files, and the other files but for those whose split a dialogue file covers."""
+    covered = {split_in_name(file.name) for file in dialogue_files}
+    return [file for file in files if file in dialogue_files or split_in_name(file.name) not in covered]
+
+
+def _windows(source: Source, options: OpenSubtitlesOptions) -> Iterator[Dialogue]:
+    lines = source.filled_lines()
+    while window := list(islice(lines, options.window)):
+        for number, line in window:
+            if EOU.search(line):
+                raise UserError(f"{source}, line {number}: __eou__ in a file of one subtitle a line.")
+        if len(window) == 1:
+            warn_about_lines(source, [window[0][0]], "left out, since one last subtitle makes no dialogue.")
+        else:
+            yield Dialogue({options.language: tuple(line.strip() for _, line in window)})
+
+
+def _check_archive(path: Path) -> None:
+    members = archive_members(Source(path))
+    if not any(each.suffix == ".txt" and split_in_name(each.name) and has_eou(each) for each in members):
+        raise UserError(f"{path} holds no train, valid or test file of __eou__ dialogues.")
+    with Source(path).open_archive() as archive:
+        if damaged := archive.testzip():
+            raise UserError(f"{path} is damaged: {damaged} fails its checksum.")

@@ -1,0 +1,167 @@
+"""Finds a corpus's files in a folder or zip archive. Members are read in place and never extracted."""
+
+import io
+import os
+import re
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from retort_core.errors import UserError
+from retort_core.lines import check_unpacked_size, decode_lines
+
+MAX_FOLDER_DEPTH = 3
+MAX_ARCHIVE_DEPTH = 2  # DailyDialog's zip holds one zip per split
+
+_SPLIT_WORDS = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["valid", "validation", "val", "dev"], "valid"),
+    **dict.fromkeys(["test", "testing"], "test"),
+}
+_OTHER_ARCHIVES = (".tar", ".tgz", ".7z", ".rar", ".bz2", ".xz", ".zst")
+
+
+@dataclass(frozen=True)
+class Source:
+    """A file on disk, or the member reached from it through one or more zip archives."""
+
+    path: Path
+    members: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return "/".join([str(self.path), *self.members])
+
+    @property
+    def _parts(self) -> tuple[str, ...]:
+        inside = (part for member in self.members for part in member.replace("\\", "/").split("/"))
+        return (*self.path.parts, *inside)
+
+    @property
+    def name(self) -> str:
+        """The file name for matching: lower case, without `.gz`."""
+        return self._parts[-1].strip().lower().removesuffix(".gz") if self._parts else ""
+
+    @property
+    def suffix(self) -> str:
+        return PurePosixPath(self.name).suffix
+
+    @property
+    def folder(self) -> tuple[str, ...]:
+        return self._parts[:-1]
+
+    @property
+    def remoteness(self) -> tuple[int, int]:
+        """Orders an unpacked file before an archive's, and then a shallow one before a deep one."""
+        return len(self.members), len(self._parts)
+
+    @contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
+        try:
+            if not self.members:
+                with self.path.open("rb") as stream:
+                    yield stream
+            else:
+                with Source(self.path, self.members[:-1]).open_archive() as archive:
+                    member = archive.getinfo(self.members[-1])
+                    check_unpacked_size(str(self), member.file_size, member.compress_size)
+                    if member.flag_bits & 1:
+                        raise UserError(f"{self} is protected by a password. Unpack the archive first.")
+                    with archive.open(member) as stream:
+                        yield stream
+        except OSError as error:
+            raise UserError(f"Cannot read {self}: {error.strerror or error}.") from error
+        except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
+            raise UserError(f"Cannot unpack {self}, which may be damaged or cut short: {error}.") from error
+
+    @contextmanager
+    def open_archive(self) -> Iterator[zipfile.ZipFile]:
+        # Seeking in a member unpacks it again from its start, so an inner archive goes into memory.
+        with (
+            self.open() as stream,
+            zipfile.ZipFile(io.BytesIO(stream.read()) if self.members else stream) as archive,
+        ):
+            yield archive
+
+    def lines(self) -> Iterator[str]:
+        with self.open() as stream:
+            yield from decode_lines(stream, str(self))
+
+    def filled_lines(self) -> Iterator[tuple[int, str]]:
+        """The lines that are not blank, each with its number in the file."""
+        return ((number, line) for number, line in enumerate(self.lines(), 1) if line.strip())
+
+
+def list_sources(root: Path) -> list[Source]:
+    """Every file in or below `root`, with each zip archive replaced by its members."""
+    root = root.expanduser()
+    if not root.exists():
+        raise UserError(f"data.root: {root} does not exist.")
+    if root.is_dir():
+        return [source for path in _walk(root, MAX_FOLDER_DEPTH) for source in _expand(Source(path))]
+    if Source(root).suffix in _OTHER_ARCHIVES:
+        raise UserError(f"data.root: {root} is not a zip or gzip file. Unpack it and give the folder.")
+    return list(_expand(Source(root)))
+
+
+def archive_members(archive: Source) -> list[Source]:
+    with archive.open_archive() as opened:
+        members = [member for member in opened.infolist() if not member.is_dir()]
+    check_unpacked_size(str(archive), sum(member.file_size for member in members), None)
+    names = [member.filename for member in members]
+    if len(set(names)) < len(names):
+        raise UserError(f"{archive} holds two files of the same name.")
+    return [
+        source
+        for name in sorted(names)
+        if not any(map(_is_clutter, name.replace("\\", "/").split("/")))
+        for source in _expand(Source(archive.path, (*archive.members, name)))
+    ]
+
+
+def nearest(sources: Sequence[Source]) -> Source:
+    """The least remote of several files that could serve. A tie is the user's to settle."""
+    first, *others = sorted(sources, key=lambda source: source.remoteness)
+    if others and others[0].remoteness == first.remoteness:
+        raise UserError(f"Both {first} and {others[0]} could be meant. Move one, or narrow data.root.")
+    return first
+
+
+def sibling(source: Source, sources: Iterable[Source], *names: str) -> Source | None:
+    """The file beside `source` that has one of `names`."""
+    found = [other for other in sources if other.name in names and other.folder == source.folder]
+    return nearest(found) if found else None
+
+
+def split_in_name(name: str) -> str | None:
+    """The split that a file name such as `chats_dev.csv` speaks of, if it is exactly one."""
+    splits = {_SPLIT_WORDS[word] for word in re.findall(r"[^\W\d_]+", name) if word in _SPLIT_WORDS}
+    return splits.pop() if len(splits) == 1 else None
+
+
+def _walk(folder: Path, depth: int) -> Iterator[Path]:
+    try:
+        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+    except OSError as error:
+        raise UserError(f"Cannot read {folder}: {error.strerror}.") from error
+    for entry in entries:
+        if _is_clutter(entry.name):
+            continue
+        if not entry.is_dir():
+            yield Path(entry.path)
+        elif depth:
+            yield from _walk(Path(entry.path), depth - 1)
+
+
+def _expand(source: Source) -> list[Source]:
+    if source.suffix == ".zip" and len(source.members) < MAX_ARCHIVE_DEPTH:
+        return archive_members(source)
+    return [source]
+
+
+def _is_clutter(name: str) -> bool:
+    """Hidden files, macOS's resource forks and Office's lock files."""
+    return name not in (".", "..") and (name.startswith((".", "~$")) or name == "__MACOSX")

@@ -1,0 +1,108 @@
+"""Which word 4-grams dialogues share, as a sparse matrix that scales to millions of dialogues."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+
+from datamodules.dialogue import Dialogue
+from retort_core.text import letter_tokens
+
+GRAM_LENGTH = 4
+
+Hashes = NDArray[np.uint64]
+Integers = NDArray[np.integer]
+
+# A gram's hash and its dialogue's place in a chunk share one 64-bit word, so one plain sort orders both.
+_PLACE_BITS = 10
+_CHUNK = 1 << _PLACE_BITS
+
+
+def audit_language(languages: Sequence[str]) -> str:
+    """The language that stands for a parallel dialogue, so that all its languages get one verdict."""
+    return "en" if "en" in languages else min(languages)
+
+
+@dataclass(frozen=True)
+class PhraseTable:
+    """The grams of some query dialogues, and every dialogue that has them.
+
+    Grams found in exactly the same dialogues form one phrase, so a copied sentence costs one column.
+    Rows are the queries followed by the other dialogues.
+    """
+
+    has_phrase: sparse.csr_array  # (dialogues, phrases), 0 or 1
+    gram_counts: Integers  # (phrases,)
+
+    @classmethod
+    def build(cls, queries: Sequence[Dialogue], others: Sequence[Dialogue]) -> "PhraseTable":
+        token_ids: dict[str, int] = defaultdict(itertools.count(1).__next__)
+        query_chunks = list(_gram_chunks(queries, token_ids))
+        vocabulary = _sorted_distinct(np.concatenate([grams for grams, _, _ in query_chunks]))
+
+        blocks = []
+        fingerprints = np.zeros(len(vocabulary), np.uint64)  # of the set of rows that has each gram
+        first_row = 0
+        for grams, places, size in itertools.chain(query_chunks, _gram_chunks(others, token_ids)):
+            columns = np.searchsorted(vocabulary, grams).clip(max=len(vocabulary) - 1).astype(np.int32)
+            known = vocabulary[columns] == grams
+            columns, places = columns[known], places[known]
+            np.add.at(fingerprints, columns, _scramble(places.astype(np.uint64) + np.uint64(first_row + 1)))
+            blocks.append((columns, places, size))
+            first_row += size
+        del query_chunks, vocabulary
+
+        _, leaders, gram_counts = np.unique(fingerprints, return_index=True, return_counts=True)
+        phrase_led_by = np.full(len(fingerprints), -1, np.int32)
+        phrase_led_by[leaders] = np.arange(len(leaders))
+        matrices = []
+        while blocks:
+            columns, places, size = blocks.pop()
+            phrases = phrase_led_by[columns]
+            leads = phrases >= 0
+            entries = (np.ones(leads.sum(), np.int8), (places[leads].astype(np.int32), phrases[leads]))
+            matrices.append(sparse.csr_array(entries, shape=(size, len(leaders))))
+        return cls(sparse.vstack(matrices[::-1], format="csr"), gram_counts.astype(np.int32))
+
+
+def _gram_chunks(
+    dialogues: Sequence[Dialogue], token_ids: dict[str, int]
+) -> Iterator[tuple[Hashes, Integers, int]]:
+    """Per chunk of dialogues: each one's distinct grams, the place of each gram's owner, and the size."""
+    for start in range(0, len(dialogues), _CHUNK):
+        chunk = dialogues[start : start + _CHUNK]
+        ids: list[int] = []
+        lengths = []
+        for dialogue in chunk:
+            text = "\n".join(dialogue.utterances[audit_language(list(dialogue.utterances))])
+            tokens = letter_tokens(text)
+            ids.extend(map(token_ids.__getitem__, tokens))
+            ids.extend([0] * (GRAM_LENGTH - len(tokens)))  # a shorter dialogue is its own one gram
+            lengths.append(max(len(tokens), GRAM_LENGTH))
+
+        words = np.array(ids, np.uint64)
+        places = np.repeat(np.arange(len(chunk), dtype=np.uint64), lengths)
+        count = len(words) - GRAM_LENGTH + 1
+        hashes = np.zeros(count, np.uint64)
+        for offset in range(GRAM_LENGTH):
+            hashes = _scramble(hashes + words[offset : offset + count] + np.uint64(1))
+        within_one_dialogue = places[:count] == places[-count:]
+        keys = _sorted_distinct((hashes << _PLACE_BITS | places[:count])[within_one_dialogue])
+        yield keys >> np.uint64(_PLACE_BITS), (keys & (_CHUNK - 1)).astype(np.int16), len(chunk)
+
+
+def _sorted_distinct(values: Hashes) -> Hashes:
+    """`np.unique`, sorting in place: NumPy's own builds a hash table, which is far slower here."""
+    values.sort()
+    return values[np.concatenate([[True], values[1:] != values[:-1]])]
+
+
+def _scramble(values: Hashes) -> Hashes:
+    """SplitMix64's finaliser. Unlike `hash`, it is the same in every process."""
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> np.uint64(31))
