@@ -30,6 +30,10 @@ def score_text(score: float | None) -> str:
     return f"{score:.1f}" if abs(score) >= 99.995 else f"{score:.2f}"
 
 
+def p_value_text(p_value: float | None) -> str:
+    return "" if p_value is None else f"{p_value:.3f}"
+
+
 def visible(text: str) -> str:
     """The text on one line, with control characters spelt out so that a terminal does not obey them."""
     return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
@@ -40,10 +44,17 @@ def plain(text: str, style: str = "") -> Text:
     return Text(visible(text), style=style)
 
 
-def subset_titles(sizes: Mapping[str, int]) -> dict[str, str]:
-    """The subsets worth a table. One that equals `all` is named in its title and not repeated."""
-    if "leaked" not in sizes:
-        return {"all": f"all = clean: {sizes['all']:,} examples, none leaked"}
-    if "clean" not in sizes:
-        return {"all": f"all = leaked: {sizes['all']:,} examples, none clean"}
-    return {subset: f"{subset}: {size:,} examples" for subset, size in sizes.items()}
+def subset_title(subset: str, sizes: Mapping[str, int]) -> str:
+    """Where a subset is missing, the title of `all` says so."""
+    size = f"{sizes[subset]:,} examples"
+    if subset == "all" and "leaked" not in sizes:
+        return f"all = clean: {size}, none leaked"
+    if subset == "all" and "clean" not in sizes:
+        return f"all = leaked: {size}, none clean"
+    return f"{subset}: {size}"
+
+
+def spaced_positions(length: int, count: int) -> list[int]:
+    """At most `count` evenly spaced positions in a list."""
+    count = min(count, length)
+    return [(2 * index + 1) * length // (2 * count) for index in range(count)]

@@ -1,7 +1,7 @@
 """What a finished run has left in its folder, read for reporting."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +17,13 @@ BASELINE_SYSTEMS = ("copy", "parrot", "random")
 REFERENCE = "reference"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class RunResults:
     folder: RunFolder
     settings: dict[str, Any]  # the config under dotted keys
     record: dict[str, Any]
     metrics: dict[str, Any]
+    _predictions: dict[str, list[Prediction]] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
     def open(cls, path: Path) -> "RunResults":
@@ -68,7 +69,9 @@ class RunResults:
         return tasks.get(task, {})
 
     def predictions(self, system: str) -> list[Prediction]:
-        return read_predictions(self.folder.predictions(system))
+        if system not in self._predictions:
+            self._predictions[system] = read_predictions(self.folder.predictions(system))
+        return self._predictions[system]
 
     def replies(self, systems: list[str]) -> list[dict[str, Prediction]]:
         """For each example, the given systems' predictions."""

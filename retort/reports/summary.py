@@ -5,7 +5,8 @@ from rich.console import Console
 from rich.table import Table
 
 from evaluation.predictions import Prediction
-from retort.reports.display import plain, score_text, subset_titles
+from evaluation.subsets import SUBSETS
+from retort.reports.display import plain, score_text, spaced_positions, subset_title
 from retort.reports.results import REFERENCE, TRAINED_SYSTEMS, RunResults
 from retort.run_folder import RunFolder
 
@@ -48,9 +49,10 @@ def print_summary(folder: RunFolder, console: Console) -> None:
 
 
 def _score_table(results: RunResults, task: str) -> Table:
-    subsets = subset_titles(results.sizes(task))
+    sizes = results.sizes(task)
+    subsets = list(sizes) if len(sizes) == len(SUBSETS) else ["all"]
     table = Table(
-        title=plain(f"{task} ({'; '.join(subsets.values())})", "bold"),
+        title=plain(f"{task} ({'; '.join(subset_title(subset, sizes) for subset in subsets)})", "bold"),
         title_justify="left",
         box=box.SIMPLE_HEAD,
         padding=0,
@@ -81,8 +83,7 @@ def _samples(results: RunResults) -> list[dict[str, Prediction]]:
     for task in tasks:
         of_task = [reply for reply in replies if reply[systems[0]].task == task]
         pool = [reply for reply in of_task if not reply[systems[0]].leaked] or of_task
-        count = min(_SAMPLES // len(tasks), len(pool))
-        samples += [pool[(2 * index + 1) * len(pool) // (2 * count)] for index in range(count)]
+        samples += [pool[position] for position in spaced_positions(len(pool), _SAMPLES // len(tasks))]
     return samples
 
 

@@ -1,0 +1,143 @@
+"""Matplotlib figures as image addresses that need no other file."""
+
+import base64
+import io
+import math
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from retort.reports.display import METRIC_TITLES, visible
+from retort.reports.sweeps import Sweep
+
+_STYLE: Any = {
+    "svg.fonttype": "none",  # the browser draws the text, and has fonts for more scripts
+    "svg.hashsalt": "retort",
+    "text.parse_math": False,
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlesize": 10,
+    "legend.frameon": False,
+    "legend.fontsize": 8,
+}
+_PANEL_INCHES = (3.9, 2.8)
+_PANELS_PER_ROW = 3
+_POINTS_PER_CURVE = 400
+_SWEPT_METRICS = ("bleu1", "bleu2", "bleu4", "dist1", "dist2", "f1_word")
+
+
+def curves_chart(points: Sequence[Mapping[str, float]]) -> str | None:
+    panels: dict[str, dict[str, dict[float, float]]] = {}
+    for point in points:
+        for key, value in point.items():
+            place = _curve_panel(key)
+            if place and isinstance(value, int | float) and math.isfinite(value):
+                # After a resume, the later value of a repeated step is the one that counts.
+                panels.setdefault(place[0], {}).setdefault(place[1], {})[point["step"]] = value
+    if not panels:
+        return None
+    with _panels(len(panels)) as (figure, grid):
+        for axes, (title, curves) in zip(grid, panels.items(), strict=True):
+            for name, curve in curves.items():
+                stretches = np.array_split(
+                    np.array(sorted(curve.items())), min(len(curve), _POINTS_PER_CURVE)
+                )
+                steps, values = np.array([stretch.mean(0) for stretch in stretches]).T
+                axes.plot(steps, values, label=name, linewidth=1.3, marker="." if len(curve) < 30 else "")
+            axes.set(title=title, xlabel="step")
+            axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+            axes.grid(alpha=0.25)
+            if all(curves):
+                axes.legend()
+        return _address(figure)
+
+
+def tuning_chart(surface: Mapping[str, Any], chosen: Mapping[str, float], model_perplexity: float) -> str:
+    """Perplexity over each pair of settings, with the third at its chosen value."""
+    names = ("k", "temperature", "weight")
+    best = [int(np.argmin(np.abs(np.array(surface[name]) - chosen[name]))) for name in names]
+    perplexity = np.array(surface["perplexity"], dtype=float)
+    # The model alone is white. The scale ends at the best gain, or it would be lost beside the worst loss.
+    reach = max(model_perplexity - np.nanmin(perplexity), 0.01 * model_perplexity)
+    with _panels(len(names)) as (figure, grid):
+        for fixed, axes in enumerate(grid):
+            down, across = (axis for axis in range(len(names)) if axis != fixed)
+            mesh = axes.pcolormesh(
+                perplexity.take(best[fixed], axis=fixed),
+                cmap="RdBu_r",
+                vmin=model_perplexity - reach,
+                vmax=model_perplexity + reach,
+            )
+            axes.plot(best[across] + 0.5, best[down] + 0.5, "*", color="gold", mec="black", markersize=12)
+            for axis, name in ((axes.xaxis, names[across]), (axes.yaxis, names[down])):
+                every = math.ceil(len(surface[name]) / 7)
+                labels = [_number(value) for value in surface[name][::every]]
+                axis.set_ticks(np.arange(len(surface[name]))[::every] + 0.5, labels)
+                axis.set_label_text(name)
+            axes.set_title(f"{names[fixed]} = {_number(chosen[names[fixed]])}")
+        figure.colorbar(mesh, ax=grid, label="perplexity", extend="max")
+        return _address(figure)
+
+
+def sweep_chart(sweep: Sweep) -> str:
+    with _panels(len(_SWEPT_METRICS)) as (figure, grid):
+        for axes, metric in zip(grid, _SWEPT_METRICS, strict=True):
+            lines = []
+            for rows in sweep.series.values():
+                scores = {
+                    at: rows[value].scores[metric] for at, value in enumerate(sweep.values) if value in rows
+                }
+                (line,) = axes.plot(list(scores), [score.value for score in scores.values()], marker="o")
+                for at, score in scores.items():
+                    if score.interval:
+                        axes.vlines(at, *score.interval, color=line.get_color(), alpha=0.5)
+                lines.append(line)
+            axes.set_xticks(range(len(sweep.values)), [visible(value) for value in sweep.values])
+            axes.set(title=METRIC_TITLES[metric], xlabel=sweep.key)
+            axes.grid(alpha=0.25)
+        figure.legend(lines, [visible(name) for name in sweep.series], loc="outside lower center", ncols=3)
+        return _address(figure)
+
+
+def frequency_colours(shares: Sequence[float]) -> list[str]:
+    """A colour for each position from 0 (rare) to 1 (frequent)."""
+    return [matplotlib.colors.to_hex(matplotlib.colormaps["viridis"](0.95 * share)) for share in shares]
+
+
+def _curve_panel(key: str) -> tuple[str, str] | None:
+    """The title of a logged value's panel, and its name in the legend."""
+    stage, _, rest = key.partition("/")
+    series, _, quantity = rest.rpartition("/")
+    if stage not in ("train", "valid") or quantity == "n":
+        return None
+    if quantity.endswith("perplexity") and stage == "valid":
+        return "valid perplexity", f"{series} {'clean' if quantity.startswith('clean') else 'all'}".strip()
+    return f"{stage} {METRIC_TITLES.get(quantity, quantity)}", series
+
+
+def _number(value: float) -> str:
+    return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
+
+
+@contextmanager
+def _panels(count: int) -> Iterator[tuple[Figure, list[Axes]]]:
+    rows = math.ceil(count / _PANELS_PER_ROW)
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message="Glyph .* missing from font")
+        size = (_PANELS_PER_ROW * _PANEL_INCHES[0], rows * _PANEL_INCHES[1])
+        figure = Figure(figsize=size, layout="constrained")
+        yield figure, [figure.add_subplot(rows, _PANELS_PER_ROW, index + 1) for index in range(count)]
+
+
+def _address(figure: Figure) -> str:
+    image = io.BytesIO()
+    figure.savefig(image, format="svg", metadata={"Date": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()

@@ -1,0 +1,176 @@
+"""Runs side by side: one group per corpus and task, with intervals, paired tests and published figures."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import fmean, stdev
+
+from evaluation.counts import describe_replies
+from evaluation.predictions import Prediction
+from evaluation.published import Setting, published_scores
+from evaluation.significance import DialogueCounts, intervals, paired_test
+from evaluation.subsets import SUBSETS
+from retort.reports.comparability import comparable_predictions, group_runs, require_one_bleurt_model
+from retort.reports.display import METRIC_TITLES
+from retort.reports.methods import Method, find_methods
+from retort.reports.results import REFERENCE, RunResults
+from retort_core.text import word_tokens
+
+_FEW_DIALOGUES = 30
+_STORED_ONLY = ("bleurt", "verbatim")
+
+
+@dataclass(frozen=True)
+class Score:
+    value: float
+    spread: float | None = None  # the standard deviation over seeds
+    interval: tuple[float, float] | None = None
+    p_value: float | None = None
+
+
+@dataclass(frozen=True)
+class Row:
+    label: str
+    kind: str  # trained, baseline, reference or published
+    scores: dict[str, Score]
+    method: Method | None = None
+
+
+@dataclass
+class Group:
+    """The methods that were tested on one task of one corpus."""
+
+    corpus: str
+    task: str
+    methods: list[Method]
+    against: Method  # the other side of every paired test
+    examples: list[Prediction]
+    leaked: set[str]  # dialogues
+    replies: dict[Method, list[str]]  # of each method's first run
+    tables: dict[str, list[Row]] = field(default_factory=dict)  # by subset
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def title(self) -> str:
+        return f"{self.corpus} {self.task}"
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {subset: len(rows) for subset in SUBSETS if (rows := self.examples_of(subset))}
+
+    def examples_of(self, subset: str) -> list[Prediction]:
+        if subset == "all":
+            return self.examples
+        return [row for row in self.examples if (row.dialogue in self.leaked) == (subset == "leaked")]
+
+
+def compare_runs(
+    runs: Sequence[RunResults],
+    baseline: RunResults | None = None,
+    subsets: Sequence[str] = SUBSETS,
+    swept_key: str | None = None,
+) -> list[Group]:
+    """Tests are against the baseline run's `model` or, in a group without that run, the first row."""
+    return [
+        _compare_group(corpus, task, members, baseline, subsets, swept_key)
+        for (corpus, task), members in group_runs(runs).items()
+    ]
+
+
+def _compare_group(
+    corpus: str,
+    task: str,
+    runs: list[RunResults],
+    baseline: RunResults | None,
+    subsets: Sequence[str],
+    swept_key: str | None,
+) -> Group:
+    require_one_bleurt_model(runs)
+    tested = [comparable_predictions(run, run.systems[0], task, like=runs[0]) for run in runs]
+    leaked_in_each = [{row.dialogue for row in examples if row.leaked} for examples in tested]
+
+    methods = find_methods(runs, swept_key)
+    against = next((method for method in methods if baseline and method.stands_for(baseline)), methods[0])
+    group = Group(corpus, task, methods, against, tested[0], set().union(*leaked_in_each), replies={})
+    counts: dict[Method, list[DialogueCounts]] = {}
+    for method in methods:
+        for run in method.runs:
+            predictions = comparable_predictions(run, method.system, task, like=runs[0])
+            counts.setdefault(method, []).append(DialogueCounts.of(predictions))
+            group.replies.setdefault(method, [row.prediction for row in predictions])
+
+    sizes = group.sizes
+    for subset in subsets:
+        repeats_all = "all" in group.tables and sizes.get(subset) == sizes["all"]
+        if subset in sizes and not repeats_all:
+            group.tables[subset] = _rows(group, subset, counts)
+    if "all" in group.tables:
+        group.tables["all"] += _published_rows(group, runs)
+    group.notes += _notes(group, runs, flags_differ=any(leaked != group.leaked for leaked in leaked_in_each))
+    return group
+
+
+def _rows(group: Group, subset: str, counts: dict[Method, list[DialogueCounts]]) -> list[Row]:
+    examples = group.examples_of(subset)
+    wanted = {row.dialogue for row in examples}
+    dialogues = dict.fromkeys(row.dialogue for row in group.examples)
+    positions = [position for position, dialogue in enumerate(dialogues) if dialogue in wanted]
+    systems = {method: [run.select(positions) for run in runs] for method, runs in counts.items()}
+
+    rows = []
+    for method, system in systems.items():
+        by_seed = [
+            run_counts.scores() | _stored_scores(run, method.system, group.task, subset, len(examples))
+            for run, run_counts in zip(method.runs, system, strict=True)
+        ]
+        bounds = intervals(system)
+        p_values = {} if method is group.against else paired_test(system, systems[group.against])
+        scores = {}
+        for metric in METRIC_TITLES:
+            if all(metric in seed for seed in by_seed):
+                values = [seed[metric] for seed in by_seed]
+                spread = stdev(values) if len(values) > 1 else None
+                scores[metric] = Score(fmean(values), spread, bounds.get(metric), p_values.get(metric))
+        rows.append(Row(method.label, "trained" if method.is_trained else "baseline", scores, method))
+    figures = describe_replies([word_tokens(row.reference) for row in examples])
+    own_scores = {name: Score(value) for name, value in figures.items() if name in METRIC_TITLES}
+    return [*rows, Row(REFERENCE, "reference", own_scores)]
+
+
+def _stored_scores(run: RunResults, system: str, task: str, subset: str, size: int) -> dict[str, float]:
+    """Scores that the predictions alone do not give, if the run has them for this very subset."""
+    stored = run.scores(system, task).get(subset, {})
+    return {name: stored[name] for name in _STORED_ONLY if name in stored and stored["n"] == size}
+
+
+def _published_rows(group: Group, runs: Sequence[RunResults]) -> list[Row]:
+    rows: dict[str, Row] = {}
+    for run in runs:
+        if run.settings.get("data.limit") is not None or run.settings.get("data.dedupe"):
+            continue
+        setting = Setting(
+            corpus=group.corpus,
+            trained_tasks=run.tasks,
+            turns=str(run.settings.get("data.turns")),
+            test_dialogues=run.record.get("data", {}).get("dialogues", {}).get("test", 0),
+            test_examples=len(group.examples),
+        )
+        mix = " multilingual" if len(run.tasks) > 1 else ""
+        for entry in published_scores(setting, group.task):
+            label = f"{entry.system}{mix} (published)"
+            rows[label] = Row(
+                label, "published", {name: Score(value) for name, value in entry.scores.items()}
+            )
+            group.notes.append(
+                f"Published rows are as printed by {entry.paper}, from their own training and scorer; "
+                "they were not measured here, and no clean figures were published."
+            )
+    return list(rows.values())
+
+
+def _notes(group: Group, runs: Sequence[RunResults], flags_differ: bool) -> list[str]:
+    notes = [note for run in runs for note in run.notes]
+    if flags_differ:
+        notes.append("The runs flag different dialogues as leaked; clean means clean in every run.")
+    if any(len({row.dialogue for row in group.examples_of(name)}) < _FEW_DIALOGUES for name in group.tables):
+        notes.append(f"Intervals on fewer than {_FEW_DIALOGUES} dialogues are rough.")
+    return notes

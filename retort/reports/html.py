@@ -1,0 +1,172 @@
+"""The report of a run or of a comparison, as one self-contained page."""
+
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from retort.reports import charts, display
+from retort.reports.comparison import Group, compare_runs
+from retort.reports.layout import explanation, measured_metrics
+from retort.reports.methods import setting_text
+from retort.reports.results import RunResults
+from retort.reports.sweeps import find_sweep
+from retort.run_folder import FORMAT, RunFolder
+from retort_core.errors import UserError
+from retort_core.files import read_json, read_versioned_json, write_text
+
+_EXAMPLES_PER_TASK = 4000
+_NAMED_TOKENS = 12
+
+
+def write_run_report(folder: RunFolder) -> None:
+    run = RunResults.read(folder)
+    _write_page(folder.report, run.name, [run], compare_runs([run]), swept_key=None)
+
+
+def write_comparison_report(
+    path: Path, runs: Sequence[RunResults], groups: Sequence[Group], swept_key: str | None = None
+) -> None:
+    _write_page(path, f"Comparison of {len(runs)} run{'s' * (len(runs) > 1)}", runs, groups, swept_key)
+
+
+def _write_page(
+    path: Path, title: str, runs: Sequence[RunResults], groups: Sequence[Group], swept_key: str | None
+) -> None:
+    environment = Environment(
+        loader=PackageLoader("retort.reports"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.policies["json.dumps_kwargs"] = {"ensure_ascii": False, "separators": (",", ":")}
+    environment.filters.update(
+        score=display.score_text, p_value=display.p_value_text, setting=setting_text, visible=display.visible
+    )
+    page = environment.get_template("report.html.jinja").render(
+        title=title,
+        groups=groups,
+        explanation=explanation(groups),
+        notes=list(dict.fromkeys(note for group in groups for note in group.notes)),
+        metric_titles=display.METRIC_TITLES,
+        measured_metrics=measured_metrics,
+        subset_title=display.subset_title,
+        swept_key=swept_key,
+        sweeps=_sweeps(groups, swept_key) if swept_key else [],
+        runs=[_run_section(run) for run in runs],
+        replies=_replies(groups),
+        examples_per_task=_EXAMPLES_PER_TASK,
+    )
+    write_text(path, page)
+
+
+def _sweeps(groups: Sequence[Group], key: str) -> list[dict[str, str]]:
+    return [
+        {
+            "title": f"{group.title}, {display.subset_title(subset, group.sizes)}",
+            "chart": charts.sweep_chart(sweep),
+        }
+        for group in groups
+        for subset, rows in group.tables.items()
+        if (sweep := find_sweep(rows, key))
+    ]
+
+
+def _run_section(run: RunResults) -> dict[str, Any]:
+    languages = dict.fromkeys(task.partition("-")[2] for task in run.tasks)
+    tunings = {language: run.folder.tuning(language) for language in languages}
+    return {
+        "results": run,
+        "curves": charts.curves_chart(_read_curves(run.folder.curves)),
+        "tunings": {language: _tuning(path) for language, path in tunings.items() if path.is_file()},
+        "embeddings": _embeddings(run.folder.embeddings),
+    }
+
+
+def _read_curves(path: Path) -> list[dict[str, float]]:
+    if not path.is_file():
+        return []
+    points = []
+    for line in path.read_bytes().splitlines():
+        try:
+            points.append(json.loads(line))
+        except ValueError:
+            continue  # a killed run leaves half a line, and logs that step again when it resumes
+    return [point for point in points if isinstance(point, dict) and "step" in point]
+
+
+def _tuning(path: Path) -> dict[str, Any]:
+    tuning = read_versioned_json(path, FORMAT)
+    if "surface" in tuning:
+        tuning["chart"] = charts.tuning_chart(tuning["surface"], tuning["chosen"], tuning["model_perplexity"])
+    return tuning
+
+
+def _embeddings(path: Path) -> dict[str, Any] | None:
+    """Each token's place in the unit square and its colour, frequent tokens last so that they lie on top."""
+    if not path.is_file():
+        return None
+    content = read_json(path)
+    try:
+        tokens, counts = content["tokens"], content["counts"]
+        points = np.array(content["points"], dtype=float).reshape(len(tokens), 2)
+    except (KeyError, TypeError, ValueError) as error:
+        raise UserError(f"{path} is damaged: it needs tokens, counts and a point for each.") from error
+    if not tokens:
+        return None
+    places = (points - points.min(0)) / np.maximum(np.ptp(points, axis=0), 1e-12)
+    logs = np.log(np.maximum(counts, 1))
+    colours = charts.frequency_colours((logs - logs.min()) / max(np.ptp(logs), 1e-12))
+    named: list[int] = []
+    for index in np.argsort(counts)[::-1]:
+        if len(named) < _NAMED_TOKENS and all(
+            math.dist(places[index], places[other]) > 0.1 for other in named
+        ):
+            named.append(int(index))
+    return {
+        "dots": [
+            {
+                "token": tokens[i],
+                "count": counts[i],
+                "place": places[i],
+                "colour": colours[i],
+                "named": i in named,
+            }
+            for i in np.argsort(counts)
+        ],
+        "scale": charts.frequency_colours(np.linspace(0, 1, 8).tolist()),
+        "rarest": min(counts),
+        "commonest": max(counts),
+    }
+
+
+def _replies(groups: Sequence[Group]) -> dict[str, Any]:
+    """The examples for the page's script. Each text is stored once, since contexts repeat their dialogue."""
+    texts: dict[str, int] = {}
+
+    def stored(text: str) -> int:
+        return texts.setdefault(text, len(texts))
+
+    tasks = []
+    for group in groups:
+        examples = []
+        for position in display.spaced_positions(len(group.examples), _EXAMPLES_PER_TASK):
+            example = group.examples[position]
+            replies = [example.reference, *(group.replies[method][position] for method in group.methods)]
+            examples.append(
+                {
+                    "id": example.id,
+                    "subset": "leaked" if example.dialogue in group.leaked else "clean",
+                    "context": [stored(utterance) for utterance in example.context],
+                    "replies": [stored(reply) for reply in replies],
+                }
+            )
+        systems = [{"label": method.label, "trained": method.is_trained} for method in group.methods]
+        systems.insert(0, {"label": "reference", "trained": False})
+        tasks.append({"title": group.title, "systems": systems, "examples": examples})
+    return {"texts": list(texts), "tasks": tasks}

@@ -1,0 +1,94 @@
+"""Comparisons as grids of plain strings, before any format's escaping."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from evaluation.significance import ROUNDS
+from retort.reports.comparison import Group, Row
+from retort.reports.display import METRIC_TITLES, p_value_text, score_text, spaced_positions, subset_title
+
+PAPER_METRICS = ("bleu1", "bleu2", "bleu3", "bleu4", "dist1", "dist2", "f1_char", "f1_word", "bleurt")
+
+
+@dataclass(frozen=True)
+class Line:
+    cells: list[str]
+    is_detail: bool = False  # belongs to the line above
+    starts_block: bool = False
+
+
+@dataclass(frozen=True)
+class Grid:
+    title: str
+    header: list[str]
+    lines: list[Line]
+    is_numeric: bool = True  # in every column but the first
+
+
+def measured_metrics(rows: Sequence[Row]) -> list[str]:
+    """Published figures alone do not earn a column."""
+    measured = {name for row in rows if row.kind != "published" for name in row.scores}
+    return [name for name in METRIC_TITLES if name in measured]
+
+
+def score_grids(group: Group, narrow: bool = False) -> list[Grid]:
+    """One grid per subset. A narrow one has the papers' metrics only, and each interval on two lines."""
+    grids = []
+    for subset, rows in group.tables.items():
+        metrics = [name for name in measured_metrics(rows) if name in PAPER_METRICS or not narrow]
+        lines = []
+        for position, row in enumerate(rows):
+            values = [score_text(row.scores[name].value) if name in row.scores else "" for name in metrics]
+            lines.append(
+                Line([row.label, *values], starts_block=position > 0 and rows[position - 1].kind != row.kind)
+            )
+            lines += _details(row, metrics, narrow)
+        header = ["System", *(METRIC_TITLES[name] for name in metrics)]
+        grids.append(Grid(f"{group.title}, {subset_title(subset, group.sizes)}", header, lines))
+    return grids
+
+
+def reply_grids(group: Group, subset: str, count: int) -> list[Grid]:
+    """One grid for each of `count` evenly spaced examples of a subset."""
+    wanted = {row.id for row in group.examples_of(subset)}
+    positions = [position for position, row in enumerate(group.examples) if row.id in wanted]
+    grids = []
+    for index in spaced_positions(len(positions), count):
+        example = group.examples[positions[index]]
+        lines = [Line(["context", utterance]) for utterance in example.context]
+        lines.append(Line(["reference", example.reference], starts_block=True))
+        lines += [Line([method.label, group.replies[method][positions[index]]]) for method in group.methods]
+        kind = "leaked" if example.dialogue in group.leaked else "clean"
+        grids.append(Grid(f"{group.title}, example {example.id}, {kind}", ["Source", "Text"], lines, False))
+    return grids
+
+
+def explanation(groups: Sequence[Group]) -> str:
+    """What the tables' p-values and intervals mean."""
+    tested: dict[str, list[str]] = {}
+    for group in groups:
+        tested.setdefault(group.against.label, []).append(group.title)
+    against = "; ".join(
+        label if len(tested) == 1 else f"{label} ({', '.join(titles)})" for label, titles in tested.items()
+    )
+    return (
+        f"p: two-sided paired test against {against}, in {ROUNDS:,} rounds, "
+        "not corrected for multiple tests. "
+        "Intervals and tests resample whole test dialogues, and do not cover the luck of training."
+    )
+
+
+def _details(row: Row, metrics: Sequence[str], narrow: bool) -> list[Line]:
+    scores = [row.scores.get(name) for name in metrics]
+    bounds = [
+        [score_text(end) for end in score.interval] if score and score.interval else [] for score in scores
+    ]
+    seeds = len(row.method.runs) if row.method else 0
+    details = {f"sd of {seeds} runs": [score_text(score.spread) if score else "" for score in scores]}
+    if narrow:
+        details["95% from"] = [ends[0] if ends else "" for ends in bounds]
+        details["95% to"] = [ends[1] if ends else "" for ends in bounds]
+    else:
+        details["95% interval"] = ["–".join(ends) for ends in bounds]
+    details["p"] = [p_value_text(score.p_value) if score else "" for score in scores]
+    return [Line([name, *cells], is_detail=True) for name, cells in details.items() if any(cells)]

@@ -1,0 +1,147 @@
+"""Which runs are repeats of one method, and a short name for each method."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from retort.reports.results import BASELINE_SYSTEMS, RunResults
+
+# Where, when and on what a run was made. The training data's hash stands in for its path.
+_CIRCUMSTANCES = {
+    "name",
+    "seed",
+    "run_dir",
+    "resume",
+    "experiment_name",
+    "data.root",
+    "trainer.accelerator",
+    "trainer.devices",
+    "trainer.num_nodes",
+    "trainer.strategy",
+}
+_TRAINING_DATA = "training_data"
+# These change what a score means, so a label shows them even where the model's name tells rows apart.
+_ALWAYS_SHOWN = ("data.dedupe", "data.tasks", "data.limit")
+_KEYS_IN_LABEL = 3
+
+
+@dataclass(eq=False)
+class Method:
+    """One row of a table: a system of one or more runs that differ in nothing but their seed."""
+
+    system: str
+    settings: dict[str, Any]
+    runs: list[RunResults] = field(default_factory=list)
+    label: str = ""
+
+    @property
+    def is_trained(self) -> bool:
+        return self.system not in BASELINE_SYSTEMS
+
+    @property
+    def family(self) -> str:
+        """The label without the settings."""
+        if not self.is_trained:
+            return self.system
+        model = str(self.settings.get("model.name", "model"))
+        return model if self.system == "model" else f"{model} + {self.system}"
+
+    def stands_for(self, run: RunResults) -> bool:
+        """Whether this is the row of the run's `model` system."""
+        return self.system == "model" and self.settings == method_settings(run, "model")
+
+
+def find_methods(runs: Sequence[RunResults], swept_key: str | None = None) -> list[Method]:
+    """The trained methods in the order of their runs, then the baselines."""
+    trained: list[Method] = []
+    for run in runs:
+        for system in run.systems:
+            if system not in BASELINE_SYSTEMS:
+                _add_trained(trained, run, system)
+    baselines = [method for system in BASELINE_SYSTEMS for method in _baselines(runs, system)]
+    _label(trained, (swept_key, *_ALWAYS_SHOWN) if swept_key else _ALWAYS_SHOWN)
+    _label(baselines, ())
+    return trained + baselines
+
+
+def differing_keys(methods: Sequence[Method]) -> list[str]:
+    """The keys that have more than one value among the methods that have them."""
+    values: dict[str, set[str]] = {}
+    for method in methods:
+        for key, value in method.settings.items():
+            values.setdefault(key, set()).add(setting_text(value))
+    return [key for key, seen in values.items() if len(seen) > 1]
+
+
+def setting_text(value: Any) -> str:
+    """A value as it is typed on the command line."""
+    if isinstance(value, list):
+        return f"[{','.join(map(setting_text, value))}]"
+    if value is None:
+        return "null"
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def method_settings(run: RunResults, system: str) -> dict[str, Any]:
+    unused = ("logger.",) if system == "knn" else ("logger.", "knn.")
+    settings = {
+        key: value
+        for key, value in run.settings.items()
+        if key not in _CIRCUMSTANCES and not key.startswith(unused)
+    }
+    if system in BASELINE_SYSTEMS:
+        settings = {key: value for key, value in settings.items() if key.startswith("data.")}
+    return settings | {_TRAINING_DATA: run.record.get("data", {}).get("hashes", {}).get("train", "")[:8]}
+
+
+def _add_trained(methods: list[Method], run: RunResults, system: str) -> None:
+    settings = method_settings(run, system)
+    method = next((known for known in methods if (known.system, known.settings) == (system, settings)), None)
+    if method is None:
+        methods.append(Method(system, settings, [run]))
+    # Testing one checkpoint under several kNN settings repeats its plain replies; those are no new seed.
+    elif not any(
+        other.settings.get("seed") == run.settings.get("seed")
+        and other.predictions(system) == run.predictions(system)
+        for other in method.runs
+    ):
+        method.runs.append(run)
+
+
+def _baselines(runs: Sequence[RunResults], system: str) -> list[Method]:
+    """One row, but `copy` gets one for each training set, since a leak shows in it."""
+    methods: dict[object, Method] = {}
+    for run in runs:
+        if system in run.systems:
+            settings = method_settings(run, system)
+            dedupe = settings.get("data.dedupe") and settings.get("data.leak_threshold", True)
+            training_set = (settings[_TRAINING_DATA], dedupe) if system == "copy" else None
+            methods.setdefault(training_set, Method(system, settings, [run]))
+    return list(methods.values())
+
+
+def _label(methods: Sequence[Method], always_shown: Sequence[str]) -> None:
+    shown = [key for key in dict.fromkeys(always_shown) if key in differing_keys(methods)]
+    for method in methods:
+        keys = _telling_keys([other for other in methods if other.family == method.family], shown)
+        parts = [f"{key}={setting_text(method.settings[key])}" for key in keys if key in method.settings]
+        method.label = " ".join([method.family, *parts])
+
+
+def _telling_keys(family: Sequence[Method], shown: list[str]) -> list[str]:
+    """The keys in which a family's members differ or, of many, enough to tell them apart."""
+
+    def variety(keys: Sequence[str]) -> int:
+        return len({tuple(repr(method.settings.get(key, ...)) for key in keys) for method in family})
+
+    every_key = dict.fromkeys(key for method in family for key in method.settings)
+    differing = [key for key in every_key if key not in shown and variety([key]) > 1]
+    differing.sort(
+        key=lambda key: (key == _TRAINING_DATA, not key.endswith(".name"), key not in _ALWAYS_SHOWN)
+    )
+    keys = list(shown)
+    for key in differing:
+        is_few = len(differing) <= _KEYS_IN_LABEL and key != _TRAINING_DATA
+        if is_few or variety([*keys, key]) > variety(keys):
+            keys.append(key)
+    return keys

@@ -1,0 +1,56 @@
+"""Scores as a function of one swept setting."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from retort.reports.comparison import Row
+from retort.reports.methods import differing_keys, method_settings, setting_text
+from retort.reports.results import RunResults
+from retort_core.errors import UserError, suggestion
+
+
+@dataclass(frozen=True)
+class Sweep:
+    key: str
+    values: list[str]  # numbers in rising order, then the rest
+    series: dict[str, dict[str, Row]]  # by name, then by value; a series differs in the swept key alone
+
+
+def require_swept(key: str, runs: Sequence[RunResults]) -> None:
+    known = {name for run in runs for name in run.settings}
+    if key not in known:
+        raise UserError(f"--by {key}: no run has this setting.{suggestion(key, known)}")
+    settings = [method_settings(run, "knn") for run in runs]
+    if not any(key in each for each in settings):
+        raise UserError(
+            f"--by {key}: runs that differ only in {key} share a row, so there is nothing to plot."
+        )
+    if len({setting_text(each[key]) for each in settings if key in each}) < 2:
+        raise UserError(f"--by {key}: the runs do not differ in this setting.")
+
+
+def find_sweep(rows: Sequence[Row], key: str) -> Sweep | None:
+    points = [(row.method, row) for row in rows if row.method and row.kind == "trained"]
+    points = [(method, row) for method, row in points if key in method.settings]
+    values = {setting_text(method.settings[key]): method.settings[key] for method, _ in points}
+    if len(values) < 2:
+        return None
+    # Sweeping the model's name changes its other settings too, and those must not split the series.
+    by_family = key != "model.name"
+    series: dict[str, dict[str, Row]] = {}
+    for method, row in points:
+        family = [other for other, _ in points if other.system == method.system]
+        family = [other for other in family if not by_family or other.family == method.family]
+        at_each_value = [
+            [other for other in family if other.settings[key] == value] for value in values.values()
+        ]
+        other_keys = dict.fromkeys(name for methods in at_each_value for name in differing_keys(methods))
+        parts = [f"{name}={setting_text(method.settings.get(name))}" for name in other_keys]
+        name = " ".join([method.family if by_family else method.system, *parts])
+        series.setdefault(name, {})[setting_text(method.settings[key])] = row
+    return Sweep(key, sorted(values, key=lambda text: _rank(values[text])), series)
+
+
+def _rank(value: Any) -> tuple[int, float]:
+    return (0, value) if isinstance(value, int | float) else (1, 0)
