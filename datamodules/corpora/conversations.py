@@ -25,12 +25,13 @@ class Message(NamedTuple):
 class Conversation:
     line: int
     messages: Sequence[Message]
+    is_pair: bool = False
 
 
 def pair(line: int, context: Iterable[str], response: str) -> Conversation:
     """A context, which may be several utterances, and the one response to learn for it."""
     past = [Message(line, text, context_only=True) for text in context]
-    return Conversation(line, [*past, Message(line, response)])
+    return Conversation(line, [*past, Message(line, response)], is_pair=True)
 
 
 def to_dialogues(
@@ -39,6 +40,7 @@ def to_dialogues(
     responder = _fold(options.respond_as)
     speakers: set[str] = set()
     empty: list[int] = []
+    half_pairs: list[int] = []
     unanswered: list[int] = []
     for conversation in conversations:
         messages = []
@@ -60,6 +62,9 @@ def to_dialogues(
             for index, turn in enumerate(turns)
             if index and not turn.context_only and responder in (None, turn.speaker)
         )
+        if conversation.is_pair and not responses:
+            half_pairs.append(conversation.line)
+            continue
         if not responses:
             unanswered.append(conversation.line)
         if turns:
@@ -72,7 +77,8 @@ def to_dialogues(
             f"data.respond_as is {options.respond_as}, but the speakers who can respond in {source} are "
             f"{', '.join(sorted(speakers)[:_SPEAKERS_NAMED])}.{suggestion(responder, speakers)}"
         )
-    warn_about_lines(source, empty, "messages with no text were left out.")
+    warn_about_lines(source, half_pairs, "pairs with no context or no response were left out.")
+    warn_about_lines(source, set(empty) - set(half_pairs), "messages with no text were left out.")
     warn_about_lines(source, unanswered, "no turn of these dialogues can be a response.")
 
 

@@ -16,7 +16,7 @@ from retort_core.errors import UserError
 from retort_core.tables import Row, fold_name
 
 _CONTEXT_ROLES = ("system", "developer", "tool", "function")
-_SURROGATE = re.compile("[\ud800-\udfff]")
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # NUL, and halves of surrogate pairs
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 _ABSENT = object()
 
@@ -45,7 +45,7 @@ def _records(source: Source, options: CustomOptions) -> Iterator[tuple[int, Any]
     lines = source.filled_lines()
     for first_number, first in lines:
         try:
-            value = json.loads(first)
+            json.loads(first)
         except (ValueError, RecursionError):
             yield from _indented_records(source, options)
             return
@@ -178,8 +178,8 @@ def _text(value: Any) -> str:
     if value is None or value is _ABSENT:
         return ""
     if isinstance(value, str):
-        if not value.isascii() and _SURROGATE.search(value):
-            raise _BadRecord("a \\u escape is half of a character; the text may have been cut short")
+        if found := _NOT_TEXT.search(value):
+            raise _BadRecord(f"the escape \\u{ord(found[0]):04x} is no character of text")
         return value
     if type(value) is int:  # exporters write a reply such as 42, or an id, as a number
         return str(value)

@@ -20,7 +20,7 @@ def name_lines(numbers: Sequence[int]) -> str:
     return f"lines {', '.join(map(str, numbers[:_LINES_NAMED]))}{more}"
 
 
-def warn_about_lines(file: object, numbers: Sequence[int], fault: str) -> None:
+def warn_about_lines(file: object, numbers: Collection[int], fault: str) -> None:
     """One warning for all the lines of a file that have the same fault; none if there are none."""
     if numbers:
         log.warning("%s, %s: %s", file, name_lines(sorted(set(numbers))), fault)

@@ -15,6 +15,7 @@ _ACT_CODES = {str(index + 1): index for index in range(len(ACTS))}
 _EMOTION_CODES = {str(index): index for index in range(len(EMOTIONS))}
 _LABEL_FIELDS = 3
 _QUOTED_CELL = re.compile(r'"((?:[^"]|"")*+)"')
+_LABELS_WITHOUT_TABS = re.compile(r'(\d[,; "]+){4}\d"?$')
 _KEPT = "The text is kept, and these labels count as unknown."
 
 
@@ -29,6 +30,9 @@ def read_with_inline_labels(source: Source, language: str) -> dict[int, Dialogue
     """Dialogues by line number, from lines of `text<TAB>topic<TAB>acts<TAB>emotions`."""
     _check_is_dialogue_text(source)
     rows = {number: _split_fields(line) for number, line in source.filled_lines()}
+    for number, (text, topic, *_) in rows.items():
+        if not topic and _LABELS_WITHOUT_TABS.search(text[-200:]):
+            raise UserError(f"{source}, line {number}: the labels must be separated from the text by tabs.")
     texts = ((number, fields[0]) for number, fields in rows.items())
     dialogues = {
         number: _labelled(language, utterances, *rows[number][1:])
