@@ -7,9 +7,10 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
+from datamodules.copy_search import CopySearch
 from datamodules.dialogue import SPLITS, Corpus, Dialogue
 from datamodules.grams import Integers, PhraseTable
-from datamodules.overlap import LEAK_THRESHOLD, CopySearch
+from datamodules.overlap import LEAK_THRESHOLD
 from retort_core.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -86,9 +87,7 @@ def _sides_keeping_copies_together(shuffled: list[Dialogue], carved: int, size: 
     # The audit judges stock phrases by the training split alone, so it can see copies that grouping did not.
     while (held_out := np.flatnonzero(group_sides[groups] != _TRAIN)).size:
         audit = CopySearch(table, held_out, np.flatnonzero(group_sides[groups] == _TRAIN), LEAK_THRESHOLD)
-        leaked = audit.stock_only.copy()
-        for pairs in audit.pairs():
-            leaked[pairs.queries[pairs.shares >= LEAK_THRESHOLD]] = True
+        leaked = audit.stock_only | (audit.closest()[1] >= LEAK_THRESHOLD)
         if not leaked.any():
             break
         group_sides[groups[held_out[leaked]]] = _TRAIN
@@ -98,9 +97,8 @@ def _sides_keeping_copies_together(shuffled: list[Dialogue], carved: int, size: 
 def _groups_of_copies(search: CopySearch, count: int) -> Integers:
     """A group number for each dialogue, shared by all that a chain of near copies joins."""
     groups = np.arange(count)
-    for pairs in search.pairs():
-        copies = pairs.shares >= LEAK_THRESHOLD
-        left, right = groups[pairs.queries[copies]], groups[pairs.targets[copies]]
+    for queries, copies in search.copies():
+        left, right = groups[queries], groups[copies]
         apart = left != right
         if apart.any():
             links = sparse.coo_array(

@@ -6,11 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from datamodules import overlap
+from datamodules import copy_search
+from datamodules.copy_search import CopySearch
 from datamodules.corpora import dailydialog, xdailydialog
 from datamodules.dialogue import Dialogue, ReadRequest
 from datamodules.grams import PhraseTable
-from datamodules.overlap import CopySearch, Overlap, deduplicate, find_overlaps
+from datamodules.overlap import Overlap, deduplicate, find_overlaps
 from retort_core.errors import UserError
 from retort_core.text import letter_tokens
 
@@ -71,7 +72,7 @@ def test_equals_brute_force_on_arbitrary_text(train, held_out, threshold):
 
 
 def test_equals_brute_force_with_stock_phrases_and_many_batches(monkeypatch):
-    monkeypatch.setattr(overlap, "_PAIRS_PER_BATCH", 300)
+    monkeypatch.setattr(copy_search, "_PAIRS_PER_BATCH", 300)
     train, held_out = from_sentence_pool(0, 2500), from_sentence_pool(1, 150)
     expected = brute_force(train, held_out)
     assert {(each.leaked, each.closest is None) for each in expected} >= {(True, True), (False, False)}
@@ -80,8 +81,8 @@ def test_equals_brute_force_with_stock_phrases_and_many_batches(monkeypatch):
 
 @pytest.mark.parametrize("threshold", [0.25, 0.6])
 def test_deferring_common_phrases_changes_no_verdict(monkeypatch, threshold):
-    monkeypatch.setattr(overlap, "_COMMON_DIALOGUES", 1)
-    monkeypatch.setattr(overlap, "_PAIRS_PER_RECOUNT", 50)
+    monkeypatch.setattr(copy_search, "_COMMON_DIALOGUES", 1)
+    monkeypatch.setattr(copy_search, "_PAIRS_PER_RECOUNT", 50)
     train, held_out = from_sentence_pool(2, 600), from_sentence_pool(3, 300)
     found, exact = find_overlaps(train, held_out, threshold), brute_force(train, held_out, threshold)
     assert [each for each in found if each.leaked] == [each for each in exact if each.leaked]
@@ -108,7 +109,7 @@ def test_a_stock_phrase_yields_no_pairs_to_compare():
     train = [english(GREETING, words(index, 3)) for index in range(300)]
     held_out = [english(GREETING, words(index, 3)) for index in range(299, 330)]
     search = CopySearch(PhraseTable.build(held_out, train), np.arange(31), np.arange(31, 331), 0.25)
-    assert [pairs.targets.tolist() for pairs in search.pairs()] == [[299]]
+    assert search.visits().tolist() == [1] + [0] * 30
 
 
 def test_parallel_dialogues_are_judged_in_english():
@@ -120,7 +121,9 @@ def test_parallel_dialogues_are_judged_in_english():
     assert [each.leaked for each in find_overlaps(train, held_out)] == [False, True]
 
 
-def test_deduplicate_removes_what_brute_force_removes():
+@pytest.mark.parametrize("common", [1, 200])
+def test_deduplicate_removes_what_brute_force_removes(monkeypatch, common):
+    monkeypatch.setattr(copy_search, "_COMMON_DIALOGUES", common)
     train, held_out = from_sentence_pool(4, 500), from_sentence_pool(5, 60)
     expected = train
     while leaking := {
