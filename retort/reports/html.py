@@ -14,7 +14,7 @@ from retort.reports.comparison import Group, compare_runs
 from retort.reports.layout import explanation, measured_metrics
 from retort.reports.methods import setting_text
 from retort.reports.results import RunResults
-from retort.reports.sweeps import find_sweep
+from retort.reports.sweeps import find_sweeps
 from retort.run_folder import FORMAT, RunFolder
 from retort_core.errors import UserError
 from retort_core.files import read_json, read_versioned_json, write_text
@@ -48,6 +48,7 @@ def _write_page(
     environment.filters.update(
         score=display.score_text, p_value=display.p_value_text, setting=setting_text, visible=display.visible
     )
+    sweeps = find_sweeps(groups, swept_key) if swept_key else []
     page = environment.get_template("report.html.jinja").render(
         title=title,
         groups=groups,
@@ -57,24 +58,12 @@ def _write_page(
         measured_metrics=measured_metrics,
         subset_title=display.subset_title,
         swept_key=swept_key,
-        sweeps=_sweeps(groups, swept_key) if swept_key else [],
+        sweeps=[{"title": sweep.title, "chart": charts.sweep_chart(sweep)} for sweep in sweeps],
         runs=[_run_section(run) for run in runs],
         replies=_replies(groups),
         examples_per_task=_EXAMPLES_PER_TASK,
     )
     write_text(path, page)
-
-
-def _sweeps(groups: Sequence[Group], key: str) -> list[dict[str, str]]:
-    return [
-        {
-            "title": f"{group.title}, {display.subset_title(subset, group.sizes)}",
-            "chart": charts.sweep_chart(sweep),
-        }
-        for group in groups
-        for subset, rows in group.tables.items()
-        if (sweep := find_sweep(rows, key))
-    ]
 
 
 def _run_section(run: RunResults) -> dict[str, Any]:

@@ -1,11 +1,13 @@
-"""Comparisons as grids of plain strings, before any format's escaping."""
+"""Results as grids of plain strings, before any format's escaping."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from evaluation.significance import ROUNDS
+from evaluation.subsets import SUBSETS
 from retort.reports.comparison import Group, Row
 from retort.reports.display import METRIC_TITLES, p_value_text, score_text, spaced_positions, subset_title
+from retort.reports.results import RunResults
 
 PAPER_METRICS = ("bleu1", "bleu2", "bleu3", "bleu4", "dist1", "dist2", "f1_char", "f1_word", "bleurt")
 
@@ -60,6 +62,36 @@ def reply_grids(group: Group, subset: str, count: int) -> list[Grid]:
         lines += [Line([method.label, group.replies[method][positions[index]]]) for method in group.methods]
         kind = "leaked" if example.dialogue in group.leaked else "clean"
         grids.append(Grid(f"{group.title}, example {example.id}, {kind}", ["Source", "Text"], lines, False))
+    return grids
+
+
+def metric_grid(run: RunResults, metric: str) -> Grid:
+    """One stored metric of a run, with a column per subset."""
+    lines = []
+    for task in run.tasks:
+        for system in run.systems:
+            scores = [run.scores(system, task).get(subset, {}).get(metric) for subset in SUBSETS]
+            if scores[0] is not None:
+                lines.append(Line([f"{task} {system}", *map(score_text, scores)]))
+    return Grid(METRIC_TITLES[metric], ["System", *SUBSETS], lines)
+
+
+def rating_grids(
+    means: Mapping[str, Mapping[str, Mapping[str, float]]],
+    kappa: Mapping[str, float],
+    criteria: Sequence[str],
+) -> list[Grid]:
+    """One grid per task, of each system's mean ratings, then one of the raters' agreement."""
+    grids = []
+    for task, systems in means.items():
+        lines = [
+            Line([system, f"{figures['n']:,}", *(score_text(figures.get(name)) for name in criteria)])
+            for system, figures in systems.items()
+        ]
+        grids.append(Grid(f"{task}, mean ratings from 0 to 2", ["System", "rated", *criteria], lines))
+    if kappa:
+        lines = [Line([name, score_text(value)]) for name, value in kappa.items()]
+        grids.append(Grid("Agreement of the raters", ["Criterion", "weighted kappa"], lines))
     return grids
 
 

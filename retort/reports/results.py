@@ -1,6 +1,6 @@
 """What a finished run has left in its folder, read for reporting."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -84,6 +84,14 @@ class RunResults:
                     f"hold different examples ({len(rows)} and {len(examples)})."
                 )
         return [dict(zip(columns, rows, strict=True)) for rows in zip(*columns.values(), strict=True)]
+
+
+def open_runs(paths: Iterable[Path]) -> list[RunResults]:
+    """A folder that is named twice counts once."""
+    unique: dict[Path, Path] = {}
+    for path in paths:
+        unique.setdefault(path.expanduser().resolve(), path)
+    return [RunResults.open(path) for path in unique.values()]
 
 
 def _read_settings(path: Path) -> dict[str, Any]:

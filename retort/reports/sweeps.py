@@ -4,14 +4,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from retort.reports.comparison import Row
+from rich import box
+from rich.bar import Bar
+from rich.console import RenderableType
+from rich.table import Table
+
+from retort.reports.comparison import Group, Row
+from retort.reports.display import METRIC_TITLES, plain, score_text, subset_title
 from retort.reports.methods import differing_keys, method_settings, setting_text
 from retort.reports.results import RunResults
 from retort_core.errors import UserError, suggestion
 
+_BAR_METRICS = ("bleu2", "dist2")
+_BAR_WIDTH = 14
+
 
 @dataclass(frozen=True)
 class Sweep:
+    title: str
     key: str
     values: list[str]  # numbers in rising order, then the rest
     series: dict[str, dict[str, Row]]  # by name, then by value; a series differs in the swept key alone
@@ -30,7 +40,17 @@ def require_swept(key: str, runs: Sequence[RunResults]) -> None:
         raise UserError(f"--by {key}: the runs do not differ in this setting.")
 
 
-def find_sweep(rows: Sequence[Row], key: str) -> Sweep | None:
+def find_sweeps(groups: Sequence[Group], key: str) -> list[Sweep]:
+    """One for each table in which the key has several values."""
+    return [
+        sweep
+        for group in groups
+        for subset, rows in group.tables.items()
+        if (sweep := _sweep(f"{group.title}, {subset_title(subset, group.sizes)}", rows, key))
+    ]
+
+
+def _sweep(title: str, rows: Sequence[Row], key: str) -> Sweep | None:
     points = [(row.method, row) for row in rows if row.method and row.kind == "trained"]
     points = [(method, row) for method, row in points if key in method.settings]
     values = {setting_text(method.settings[key]): method.settings[key] for method, _ in points}
@@ -49,8 +69,34 @@ def find_sweep(rows: Sequence[Row], key: str) -> Sweep | None:
         parts = [f"{name}={setting_text(method.settings.get(name))}" for name in other_keys]
         name = " ".join([method.family if by_family else method.system, *parts])
         series.setdefault(name, {})[setting_text(method.settings[key])] = row
-    return Sweep(key, sorted(values, key=lambda text: _rank(values[text])), series)
+    return Sweep(title, key, sorted(values, key=lambda text: _rank(values[text])), series)
 
 
 def _rank(value: Any) -> tuple[int, float]:
     return (0, value) if isinstance(value, int | float) else (1, 0)
+
+
+def sweep_bars(sweep: Sweep) -> Table:
+    """The sweep for a terminal: a bar for each series at each value."""
+    table = Table(
+        title=plain(sweep.title, "bold"),
+        title_justify="left",
+        box=box.SIMPLE_HEAD,
+        show_edge=False,
+        padding=0,
+    )
+    table.add_column("System", overflow="fold")
+    table.add_column(plain(sweep.key), overflow="fold")
+    for metric in _BAR_METRICS:
+        table.add_column(METRIC_TITLES[metric], justify="right", no_wrap=True)
+        table.add_column(width=_BAR_WIDTH)
+    every_row = [row for rows in sweep.series.values() for row in rows.values()]
+    longest = {metric: max(row.scores[metric].value for row in every_row) or 1 for metric in _BAR_METRICS}
+    for name, rows in sweep.series.items():
+        for position, value in enumerate(value for value in sweep.values if value in rows):
+            cells: list[RenderableType] = [plain("" if position else name), plain(value)]
+            for metric in _BAR_METRICS:
+                score = rows[value].scores[metric].value
+                cells += [score_text(score), Bar(longest[metric], 0, score, color="cyan")]
+            table.add_row(*cells)
+    return table

@@ -1,10 +1,12 @@
-"""Finished run folders that no model has made, for testing what reads them."""
+"""Finished run folders that no model has made, and a way to call the commands that read them."""
 
 import json
 from dataclasses import replace
 
 import numpy as np
+import typer
 import yaml
+from typer.testing import CliRunner
 
 from evaluation.baselines import parrot_replies, random_replies
 from evaluation.predictions import write_predictions
@@ -106,3 +108,14 @@ def add_logs(folder, tokens=("a", "b", "c")):
             "points": random.normal(size=(len(tokens), 2)).tolist(),
         },
     )
+
+
+def command_output(command, *arguments):
+    """Standard output of a command function or a Typer app at 80 columns. Errors are raised."""
+    app = command
+    if not isinstance(app, typer.Typer):
+        app = typer.Typer()
+        app.command()(command)
+    result = CliRunner().invoke(app, list(map(str, arguments)), env={"COLUMNS": "80"}, catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout

@@ -1,0 +1,1 @@
+"""Human evaluation: blind sheets out, means and agreement in."""

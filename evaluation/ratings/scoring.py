@@ -1,0 +1,111 @@
+"""Filled-in sheets read back: each system's mean ratings, and how far the raters agree."""
+
+import re
+import unicodedata
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from pathlib import Path
+from statistics import fmean
+
+from sklearn.metrics import cohen_kappa_score
+
+from evaluation.ratings.criteria import SCALE
+from evaluation.ratings.sheets import KEY_FORMAT
+from retort_core.errors import UserError
+from retort_core.files import read_versioned_json
+from retort_core.tables import read_table
+
+Ratings = dict[tuple[str, str], int]  # one rater's, by item and criterion
+
+_GRADE = re.compile(r"'?([0-2])(?:[.,]0+)?")
+
+
+@dataclass(frozen=True)
+class Key:
+    path: Path
+    criteria: list[str]
+    sources: dict[str, list[tuple[str, str]]]  # by item, each task and system that it stands for
+
+    @classmethod
+    def read(cls, path: Path) -> "Key":
+        content = read_versioned_json(path, KEY_FORMAT)
+        try:
+            sources = {
+                item: [(entry["task"], system) for system in entry["systems"]]
+                for item, entry in content["items"].items()
+            }
+            return cls(path, list(content["criteria"]), sources)
+        except (KeyError, TypeError, AttributeError) as error:
+            raise UserError(f"{path} is not the key of a ratings export.") from error
+
+
+@dataclass(frozen=True)
+class RatingResults:
+    means: dict[str, dict[str, dict[str, float]]]  # by task, system and criterion, with `n` rated items
+    kappa: dict[str, float]  # by criterion and `overall`; absent where it is undefined
+    unrated: dict[str, int]  # blank cells by sheet
+
+
+def score_sheets(key: Key, sheets: Sequence[Path]) -> RatingResults:
+    """Each sheet is one rater's. Blank cells are left out and counted."""
+    raters = {str(sheet): read_ratings(sheet, key) for sheet in sheets}
+    if not any(raters.values()):
+        raise UserError(f"There are no ratings yet in {', '.join(raters)}.")
+    groups = {**{name: [name] for name in key.criteria}, "overall": key.criteria}
+    kappas = {name: _mean_kappa(list(raters.values()), criteria) for name, criteria in groups.items()}
+    return RatingResults(
+        means=_means(key, list(raters.values())),
+        kappa={name: kappa for name, kappa in kappas.items() if kappa is not None},
+        unrated={sheet: len(key.sources) * len(key.criteria) - len(rated) for sheet, rated in raters.items()},
+    )
+
+
+def read_ratings(sheet: Path, key: Key) -> Ratings:
+    ratings: Ratings = {}
+    lines: dict[str, int] = {}
+    for row in read_table(sheet, ["item", *key.criteria]):
+        item, place = row.cells["item"].lstrip("'").lower(), f"{sheet}, line {row.line}"
+        if item not in key.sources:
+            if not any(row.cells[name] for name in key.criteria):
+                continue  # a rater's remark
+            raise UserError(f"{place}: {key.path} has no item {item!r}. Is the sheet from another export?")
+        if item in lines:
+            raise UserError(f"{place}: item {item} is on line {lines[item]} too. Give each rater a file.")
+        lines[item] = row.line
+        for name in key.criteria:
+            if cell := row.cells[name]:
+                grade = _GRADE.fullmatch(unicodedata.normalize("NFKC", cell))
+                if grade is None:
+                    raise UserError(f"{place} (item {item}): {name} must be 0, 1 or 2, not {cell!r}.")
+                ratings[item, name] = int(grade[1])
+    return ratings
+
+
+def _means(key: Key, raters: Sequence[Ratings]) -> dict[str, dict[str, dict[str, float]]]:
+    """Raters are averaged first, so an item counts once however many have rated it."""
+    rated: dict[tuple[str, str], list[Mapping[str, float]]] = {}
+    for item, sources in key.sources.items():
+        grades = {
+            name: [rater[item, name] for rater in raters if (item, name) in rater] for name in key.criteria
+        }
+        if item_means := {name: fmean(given) for name, given in grades.items() if given}:
+            for source in sources:
+                rated.setdefault(source, []).append(item_means)
+    means: dict[str, dict[str, dict[str, float]]] = {}
+    for (task, system), items in rated.items():
+        columns = {name: [item[name] for item in items if name in item] for name in key.criteria}
+        system_means = {name: fmean(column) for name, column in columns.items() if column}
+        means.setdefault(task, {})[system] = {"n": len(items), **system_means}
+    return means
+
+
+def _mean_kappa(raters: Sequence[Ratings], criteria: Sequence[str]) -> float | None:
+    """Cohen's kappa with linear weights, averaged over the pairs of raters for which it is defined."""
+    kappas = []
+    for first, second in combinations(raters, 2):
+        shared = [cell for cell in first if cell in second and cell[1] in criteria]
+        ours, theirs = [first[cell] for cell in shared], [second[cell] for cell in shared]
+        if len({*ours, *theirs}) > 1:
+            kappas.append(cohen_kappa_score(ours, theirs, labels=SCALE, weights="linear"))
+    return fmean(kappas) if kappas else None

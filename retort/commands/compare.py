@@ -1,0 +1,95 @@
+"""`retort compare`: runs side by side, with intervals and paired tests."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.console import Console
+
+from retort_core.errors import UserError, require, require_choice
+
+if TYPE_CHECKING:
+    from retort.reports.comparison import Group
+    from retort.reports.layout import Grid
+
+FORMATS = ("terminal", "markdown", "latex", "csv")
+_SHOWN_SUBSETS = {"all": ("all", "clean"), "clean": ("clean",), "leaked": ("leaked",)}
+_WIDE_TERMINAL = 180
+
+
+def compare(
+    runs: Annotated[list[Path], typer.Argument(help="Finished run folders.", metavar="RUN...")],
+    baseline: Annotated[
+        Path | None,
+        typer.Option(help="The run whose model the others are tested against. Default: the first."),
+    ] = None,
+    subset: Annotated[
+        str | None,
+        typer.Option(help="clean, leaked, or all, which brings clean with it. Default: every one."),
+    ] = None,
+    by: Annotated[str | None, typer.Option(help="Plot scores against this setting.", metavar="KEY")] = None,
+    output_format: Annotated[str, typer.Option("--format", help=f"{', '.join(FORMATS)}.")] = "terminal",
+    html: Annotated[Path | None, typer.Option(help="Also write a report to this file.")] = None,
+    replies: Annotated[int, typer.Option(help="Print this many examples' replies instead of scores.")] = 0,
+) -> None:
+    """Compare runs in one table per corpus and task, with 95% intervals and paired tests."""
+    from evaluation.subsets import SUBSETS
+    from retort.reports import formats, layout
+    from retort.reports.comparison import compare_runs
+    from retort.reports.results import RunResults, open_runs
+    from retort.reports.sweeps import require_swept
+
+    require_choice("--format", output_format, FORMATS)
+    require(replies >= 0, "--replies", replies, "0 or more")
+    if subset is not None:
+        require_choice("--subset", subset, SUBSETS)
+    results = open_runs([*runs, baseline] if baseline else runs)
+    if by is not None:
+        require_swept(by, results)
+        if output_format != "terminal" and html is None:
+            raise UserError(f"--format {output_format} cannot hold the plot of --by {by}. Add --html FILE.")
+
+    subsets = _SHOWN_SUBSETS[subset] if subset else SUBSETS
+    groups = compare_runs(results, RunResults.open(baseline) if baseline else None, subsets, by)
+    if not any(group.tables for group in groups):
+        raise UserError(f"--subset {subset}: these runs have no {subset} test examples.")
+    if html is not None:
+        from retort.reports.html import write_comparison_report
+
+        write_comparison_report(html.expanduser(), results, groups, by)
+        typer.echo(f"Wrote {html}", err=True)
+
+    notes = list(dict.fromkeys(note for group in groups for note in group.notes))
+    if replies:
+        grids = [grid for group in groups for grid in layout.reply_grids(group, subset or "all", replies)]
+    else:
+        narrow = output_format == "terminal" and Console().width < _WIDE_TERMINAL
+        grids = [grid for group in groups for grid in layout.score_grids(group, narrow)]
+        notes.insert(0, layout.explanation(groups))
+
+    if output_format == "terminal":
+        _print_tables(grids, notes, groups, by)
+    elif output_format == "csv":
+        typer.echo(formats.replies_csv(grids) if replies else formats.scores_csv(groups), nl=False)
+    else:
+        typer.echo(
+            (formats.markdown if output_format == "markdown" else formats.latex)(grids, notes), nl=False
+        )
+
+
+def _print_tables(
+    grids: list["Grid"], notes: list[str], groups: list["Group"], swept_key: str | None
+) -> None:
+    from retort.reports.display import plain
+    from retort.reports.formats import terminal_table
+    from retort.reports.sweeps import find_sweeps, sweep_bars
+
+    console = Console()
+    tables = [terminal_table(grid) for grid in grids]
+    if swept_key:
+        tables += [sweep_bars(sweep) for sweep in find_sweeps(groups, swept_key)]
+    for table in tables:
+        console.print(table)
+        console.print()
+    for note in notes:
+        console.print(plain(note, "dim"))

@@ -1,0 +1,109 @@
+"""`retort ratings`: blind sheets out, means and agreement in."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from evaluation.ratings.criteria import CRITERIA, DIALOGUE_LEVEL
+from evaluation.ratings.sheets import KEY_FILE, SHEETS_FOLDER, write_sheets
+from retort_core.errors import UserError, require, require_choice
+
+app = typer.Typer(help="Human evaluation: write blind rating sheets, and score them.", no_args_is_help=True)
+
+
+@app.command()
+def export(
+    runs: Annotated[
+        list[Path],
+        typer.Argument(
+            help=f"Run folders; for {DIALOGUE_LEVEL}, a folder of transcripts per system.", metavar="RUN..."
+        ),
+    ],
+    out: Annotated[Path, typer.Option(help="A new folder for the sheets and their key.")] = Path("ratings"),
+    criteria: Annotated[str, typer.Option(help=f"{', '.join(CRITERIA)}.")] = "xdailydialog",
+    samples: Annotated[int, typer.Option(help="Examples per task, or conversations per system.")] = 100,
+    raters: Annotated[int, typer.Option(help="Sheets to write, each in its own order.")] = 4,
+    system: Annotated[
+        list[str] | None, typer.Option(help="Repeat for more. Default: model, knn and reference.")
+    ] = None,
+    task: Annotated[list[str] | None, typer.Option(help="Repeat for more. Default: every task.")] = None,
+    subset: Annotated[str, typer.Option(help="clean, leaked or all.")] = "clean",
+    seed: Annotated[int, typer.Option(help="Chooses the examples and the orders.")] = 0,
+) -> None:
+    """Write blind, shuffled sheets with either paper's criteria, and a separate key."""
+    from evaluation.subsets import SUBSETS
+    from retort.reports.rating_candidates import sample_conversations, sample_replies
+    from retort.reports.results import open_runs
+
+    require_choice("--criteria", criteria, CRITERIA)
+    require_choice("--subset", subset, SUBSETS)
+    require(samples > 0, "--samples", samples, "1 or more")
+    require(raters > 0, "--raters", raters, "1 or more")
+    if criteria == DIALOGUE_LEVEL:
+        candidates = sample_conversations([path.expanduser() for path in runs], samples, seed)
+    else:
+        candidates = sample_replies(open_runs(runs), system or [], task or [], subset, samples, seed)
+    rows = write_sheets(out.expanduser(), candidates, criteria, raters, seed)
+    typer.echo(f"Wrote a sheet of {rows:,} rows for each rater, and instructions, to {out / SHEETS_FOLDER}.")
+    typer.echo(
+        f"Keep {out / KEY_FILE} from the raters. When the sheets are back, run `retort ratings score`."
+    )
+
+
+@app.command()
+def score(
+    folder: Annotated[Path, typer.Argument(help="The folder that export wrote, or its key.")] = Path(
+        "ratings"
+    ),
+    sheets: Annotated[
+        list[Path] | None, typer.Argument(help="One filled-in sheet per rater. Default: those in the folder.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON alone.")] = False,
+) -> None:
+    """Read filled-in sheets, and give each system's means and the raters' weighted kappa."""
+    from evaluation.ratings.scoring import Key, score_sheets
+    from retort.reports.display import plain
+    from retort.reports.formats import terminal_table
+    from retort.reports.layout import rating_grids
+
+    folder = folder.expanduser()
+    key_path = folder if folder.suffix.lower() == ".json" else folder / KEY_FILE
+    if not key_path.is_file():
+        raise UserError(f"{folder} is not what `retort ratings export` wrote: there is no {key_path}.")
+    key = Key.read(key_path)
+    # A sheet that is named twice would agree with itself.
+    chosen = {
+        path.expanduser().resolve(): path.expanduser() for path in sheets or _sheets_in(key_path.parent)
+    }
+    results = score_sheets(key, list(chosen.values()))
+    if as_json:
+        typer.echo(json.dumps(asdict(results), indent=2))
+        return
+    console = Console()
+    for grid in rating_grids(results.means, results.kappa, key.criteria):
+        console.print(terminal_table(grid))
+        console.print()
+    if not results.kappa:
+        console.print("There is no kappa: it needs two raters, and more than one grade between them.")
+    for sheet, blanks in results.unrated.items():
+        if blanks:
+            console.print(plain(f"{sheet} lacks {blanks:,} of its ratings.", "yellow"))
+
+
+def _sheets_in(folder: Path) -> list[Path]:
+    """Workbooks are listed too, so that one is refused by name and not passed over."""
+    sheets = [
+        path
+        for path in sorted((folder / SHEETS_FOLDER).glob("*"))
+        if path.suffix.lower() in (".csv", ".tsv", ".txt", ".gz", ".xlsx", ".xls", ".ods", ".numbers")
+        and not path.name.lower().startswith((".", "~$", "instructions"))
+    ]
+    if not sheets:
+        raise UserError(
+            f"{folder / SHEETS_FOLDER} holds no sheets. Put them there, or name them after the folder."
+        )
+    return sheets

@@ -1,0 +1,38 @@
+"""`retort score`: the scores of any two line-aligned text files."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def score(
+    predictions: Annotated[Path, typer.Argument(help="One reply per line; a blank line is an empty reply.")],
+    references: Annotated[Path, typer.Argument(help="One reference per line.")],
+    lang: Annotated[
+        str | None, typer.Option(help="The replies' language code. Default: zh for Chinese text, else en.")
+    ] = None,
+    protocol: Annotated[
+        str, typer.Option(help="words, or released for the BLEU of XDailyDialog's own script.")
+    ] = "words",
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON alone.")] = False,
+) -> None:
+    """Score predictions against references: BLEU, Distinct, F1 and sacreBLEU, from 0 to 100."""
+    from evaluation.aligned_files import guess_language, read_aligned
+    from evaluation.counts import score_replies
+    from evaluation.protocols import signature
+    from retort.reports.display import METRIC_TITLES
+
+    replies, expected = read_aligned(predictions.expanduser(), references.expanduser())
+    language = lang or guess_language(expected)
+    scores = score_replies(replies, expected, language, protocol)
+    if as_json:
+        typer.echo(json.dumps({**scores, "signature": signature(protocol)}, indent=2))
+        return
+    empty = sum(not reply.strip() for reply in replies)
+    typer.echo(f"{'Replies':<10}{len(replies):>7,}" + (f"  ({empty:,} empty)" if empty else ""))
+    for name, title in METRIC_TITLES.items():
+        if name in scores:
+            typer.echo(f"{title:<10}{scores[name]:>7.2f}")
+    typer.echo(signature(protocol))

@@ -1,0 +1,118 @@
+"""Grids as terminal, Markdown and LaTeX tables, and scores as CSV. Each format escapes text its own way."""
+
+import re
+from collections.abc import Sequence
+
+from rich import box
+from rich.table import Table
+
+from evaluation.spreadsheets import csv_text
+from retort.reports.comparison import Group
+from retort.reports.display import plain, visible
+from retort.reports.layout import Grid
+
+_MARKDOWN_MARKS = re.compile(r"[\\`*_\[\]|$~#@]")
+_MARKDOWN_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
+_LATEX_COMMANDS = str.maketrans(
+    {
+        **{mark: f"\\{mark}" for mark in "&%$#_{}"},
+        # Braces keep a line break from taking these as its own argument.
+        **{mark: f"{{{mark}}}" for mark in "[]*"},
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        "–": "--",
+    }
+)
+_CSV_HEADER = "corpus task subset examples system kind runs metric score sd low high p against"
+
+
+def terminal_table(grid: Grid) -> Table:
+    table = Table(
+        title=plain(grid.title, "bold"), title_justify="left", box=box.SIMPLE_HEAD, padding=0, show_edge=False
+    )
+    table.add_column(plain(grid.header[0]), overflow="fold")
+    for title in grid.header[1:]:
+        if grid.is_numeric:
+            table.add_column(title.replace("-", "\n"), justify="right", min_width=5, no_wrap=True)
+        else:
+            table.add_column(title, overflow="fold")
+    for line in grid.lines:
+        if line.starts_block:
+            table.add_section()
+        label = f"  {line.cells[0]}" if line.is_detail else line.cells[0]
+        table.add_row(plain(label), *map(plain, line.cells[1:]), style="dim" if line.is_detail else None)
+    return table
+
+
+def markdown(grids: Sequence[Grid], notes: Sequence[str]) -> str:
+    blocks = []
+    for grid in grids:
+        rows = [
+            [_markdown_text(title) for title in grid.header],
+            ["---", *["--:" if grid.is_numeric else "---"] * (len(grid.header) - 1)],
+        ]
+        for line in grid.lines:
+            cells = [_markdown_text(cell) for cell in line.cells]
+            rows.append([f"*{cell}*" if cell and line.is_detail else cell for cell in cells])
+        blocks += [f"### {_markdown_text(grid.title)}", "\n".join(f"| {' | '.join(row)} |" for row in rows)]
+    return "\n\n".join([*blocks, *map(_markdown_text, notes)]) + "\n"
+
+
+def latex(grids: Sequence[Grid], notes: Sequence[str]) -> str:
+    lines = [r"% Needs \usepackage{booktabs,graphicx}.", *(f"% {visible(note)}" for note in notes)]
+    for grid in grids:
+        columns = "l" + "r" * (len(grid.header) - 1) if grid.is_numeric else r"lp{0.7\linewidth}"
+        lines += ["", r"\begin{table*}", r"\centering", r"\resizebox{\linewidth}{!}{%"]
+        lines += [rf"\begin{{tabular}}{{{columns}}}", r"\toprule"]
+        lines += [" & ".join(map(_latex_text, grid.header)) + r" \\", r"\midrule"]
+        for line in grid.lines:
+            if line.starts_block:
+                lines.append(r"\midrule")
+            cells = [_latex_text(cell) for cell in line.cells]
+            if line.is_detail:
+                cells[0] = rf"\quad {cells[0]}"
+                cells = [rf"{{\scriptsize {cell}}}" if cell else "" for cell in cells]
+            lines.append(" & ".join(cells) + r" \\")
+        lines += [
+            r"\bottomrule",
+            r"\end{tabular}}",
+            rf"\caption{{{_latex_text(grid.title)}}}",
+            r"\end{table*}",
+        ]
+    return "\n".join(lines) + "\n"
+
+
+def scores_csv(groups: Sequence[Group]) -> str:
+    """One line per score, unrounded."""
+    lines: list[Sequence[str | float | None]] = [_CSV_HEADER.split()]
+    for group in groups:
+        for subset, rows in group.tables.items():
+            table: list[str | int] = [group.corpus, group.task, subset, group.sizes[subset]]
+            for row in rows:
+                system: list[str | int | None] = [
+                    row.label,
+                    row.kind,
+                    len(row.method.runs) if row.method else None,
+                ]
+                for metric, score in row.scores.items():
+                    figures = [score.value, score.spread, *(score.interval or (None, None)), score.p_value]
+                    against = None if score.p_value is None else group.against.label
+                    lines.append([*table, *system, metric, *figures, against])
+    return csv_text(lines)
+
+
+def replies_csv(grids: Sequence[Grid]) -> str:
+    lines = [[grid.title, *line.cells] for grid in grids for line in grid.lines]
+    return csv_text([["example", "source", "text"], *lines])
+
+
+def _markdown_text(text: str) -> str:
+    return _MARKDOWN_MARKS.sub(r"\\\g<0>", visible(text)).translate(_MARKDOWN_ENTITIES)
+
+
+def _latex_text(text: str) -> str:
+    return visible(text).translate(_LATEX_COMMANDS)

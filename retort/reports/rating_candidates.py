@@ -1,0 +1,90 @@
+"""What goes onto rating sheets: sampled replies of runs, or whole conversations."""
+
+import random
+from collections.abc import Sequence
+from pathlib import Path
+
+from evaluation.ratings.sheets import Candidate, reply_columns
+from retort.reports.comparability import comparable_predictions, group_runs
+from retort.reports.methods import find_methods
+from retort.reports.results import REFERENCE, TRAINED_SYSTEMS, RunResults
+from retort_core.errors import UserError, require_choice
+from retort_core.lines import read_lines
+
+
+def sample_replies(
+    runs: Sequence[RunResults],
+    systems: Sequence[str],
+    tasks: Sequence[str],
+    subset: str,
+    samples: int,
+    seed: int,
+) -> list[Candidate]:
+    """Every system's reply to the same `samples` examples of each task.
+
+    No `tasks` means all, and no `systems` the trained ones and the reference.
+    """
+    for task in tasks:
+        require_choice("--task", task, dict.fromkeys(name for run in runs for name in run.tasks))
+    for system in systems:
+        require_choice(
+            "--system", system, [*dict.fromkeys(name for run in runs for name in run.systems), REFERENCE]
+        )
+    systems = systems or [*TRAINED_SYSTEMS, REFERENCE]
+
+    candidates = []
+    for (corpus, task), members in group_runs(runs).items():
+        if tasks and task not in tasks:
+            continue
+        tested = [comparable_predictions(run, run.systems[0], task, like=members[0]) for run in members]
+        leaked = [any(row.leaked for row in rows) for rows in zip(*tested, strict=True)]
+        pool = [
+            position
+            for position, flag in enumerate(leaked)
+            if subset in ("all", "leaked" if flag else "clean")
+        ]
+        if not pool:
+            raise UserError(
+                f"{corpus} {task} has no {subset} test examples. Choose another --subset or --task."
+            )
+        replies = {
+            method.label: [
+                row.prediction
+                for row in comparable_predictions(method.runs[0], method.system, task, like=members[0])
+            ]
+            for method in find_methods(members)
+            if method.system in systems
+        }
+        if REFERENCE in systems:
+            replies[REFERENCE] = [row.reference for row in tested[0]]
+        for position in random.Random(seed).sample(pool, min(samples, len(pool))):
+            example = tested[0][position]
+            candidates += [
+                Candidate(
+                    f"{corpus} {task}", example.id, label, reply_columns(example.context, texts[position])
+                )
+                for label, texts in replies.items()
+            ]
+    if not candidates:
+        raise UserError("No run has both a chosen --system and a chosen --task.")
+    return candidates
+
+
+def sample_conversations(folders: Sequence[Path], samples: int, seed: int) -> list[Candidate]:
+    """Each folder is one system, and holds a text file for each conversation that a person had with it."""
+    systems = {folder.resolve().name: folder for folder in folders}
+    if len(systems) < len(folders):
+        raise UserError("Each folder of conversations needs a name of its own, which stands for its system.")
+    candidates = []
+    for system, folder in systems.items():
+        files = sorted(path for path in folder.glob("*") if path.suffix.lower() == ".txt")
+        if not files:
+            raise UserError(f"{folder} is no folder of conversations: it holds no .txt files.")
+        for path in random.Random(seed).sample(files, min(samples, len(files))):
+            turns = [line.strip() for line in read_lines(path) if line.strip()]
+            if not turns:
+                raise UserError(f"{path} is empty.")
+            candidates.append(
+                Candidate("conversations", path.name, system, {"conversation": "\n".join(turns)})
+            )
+    return candidates

@@ -1,0 +1,104 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from sklearn.feature_extraction.text import TfidfVectorizer
+
+from datamodules.corpora import dailydialog
+from datamodules.dialogue import ReadRequest
+from datamodules.overlap import find_overlaps
+from evaluation import baselines
+from evaluation.baselines import copy_replies, parrot_replies, random_replies
+from evaluation.predictions import Prediction
+from evaluation.subsets import score_predictions
+from retort_core.errors import UserError
+from retort_core.text import word_tokens
+from tests.evaluation.made_up_replies import made_up_predictions
+
+
+def test_copy_finds_the_nearest_context_across_blocks(monkeypatch):
+    monkeypatch.setattr(baselines, "_TRAIN_BLOCK", 37)
+    monkeypatch.setattr(baselines, "_QUERY_BLOCK", 11)
+    contexts = [row.context for row in made_up_predictions(60, seed=0)]
+    train, queries = contexts[:150], contexts[150:]
+    vectorizer = TfidfVectorizer(
+        tokenizer=word_tokens, token_pattern=None, ngram_range=(1, 2), sublinear_tf=True
+    )
+    known = vectorizer.fit_transform(map(" ".join, train))
+    similarity = (vectorizer.transform(map(" ".join, queries)) @ known.T).toarray()
+    replies = copy_replies(train, [str(row) for row in range(len(train))], queries)
+    assert np.array_equal([int(reply) for reply in replies], similarity.argmax(1))
+
+
+def test_copy_answers_a_context_without_known_words():
+    assert copy_replies([["a"], ["b"]], ["first", "second"], [["zzz"], [""]]) == ["first", "first"]
+    assert copy_replies([["a"]], ["first"], []) == []
+
+
+def test_random_replies_are_training_responses_chosen_by_seed():
+    responses = [str(number) for number in range(50)]
+    replies = random_replies(responses, 80, seed=1)
+    assert len(replies) == 80
+    assert set(replies) <= set(responses)
+    assert replies == random_replies(responses, 80, seed=1) != random_replies(responses, 80, seed=2)
+
+
+def test_no_training_responses_is_an_error():
+    with pytest.raises(UserError, match="training response"):
+        copy_replies([], [], [["a"]])
+    with pytest.raises(UserError, match="training response"):
+        random_replies([], 1, seed=0)
+
+
+def hdld_examples(dialogues, leaked):
+    return [
+        Prediction(f"{number}:{turn}", "en-en", list(turns[:turn]), turns[turn], "", leaked[number])
+        for number, turns in enumerate(dialogue.utterances["en"] for dialogue in dialogues)
+        for turn in range(2, len(turns) - 1)
+        if len(" ".join(turns[:turn]).split()) < 100
+    ]
+
+
+@pytest.fixture(scope="module")
+def real_examples(corpora):
+    """DailyDialog's training and test examples under HDLD's division."""
+    splits = dailydialog.read(ReadRequest(corpora / "dailydialog", ("en",))).splits
+    leaked = [overlap.leaked for overlap in find_overlaps(splits["train"], splits["test"])]
+    return hdld_examples(splits["train"], [False] * len(splits["train"])), hdld_examples(
+        splits["test"], leaked
+    )
+
+
+def scores_of(examples, replies):
+    rows = [replace(row, prediction=reply) for row, reply in zip(examples, replies, strict=True)]
+    return score_predictions(rows)["en-en"]
+
+
+def test_parrot_scores_on_dailydialog(real_examples):
+    _, test = real_examples
+    scores = scores_of(test, parrot_replies([row.context for row in test]))
+    names = ("bleu1", "bleu2", "bleu3", "bleu4", "dist1", "dist2", "f1_word", "f1_char")
+    assert [round(scores["all"][name], 2) for name in names] == [
+        17.17,
+        6.95,
+        3.5,
+        1.93,
+        8.34,
+        43.22,
+        17.75,
+        52.91,
+    ]
+    assert {subset: (figures["n"], round(figures["bleu4"], 2)) for subset, figures in scores.items()} == {
+        "all": (3659, 1.93),
+        "clean": (2558, 1.89),
+        "leaked": (1101, 2.01),
+    }
+
+
+def test_copy_scores_on_dailydialog(real_examples):
+    train, test = real_examples
+    replies = copy_replies(
+        [row.context for row in train], [row.reference for row in train], [row.context for row in test]
+    )
+    bleu4 = {subset: figures["bleu4"] for subset, figures in scores_of(test, replies).items()}
+    assert bleu4 == pytest.approx({"all": 32.84, "clean": 2.53, "leaked": 88.10}, abs=0.5)

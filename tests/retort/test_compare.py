@@ -1,0 +1,197 @@
+import csv
+import io
+from dataclasses import replace
+from statistics import fmean, stdev
+
+import pytest
+from rich.cells import cell_len
+
+from retort.commands.compare import compare
+from retort_core.errors import UserError
+from retort_core.files import read_json, write_json
+from tests.retort.made_up_runs import command_output, made_up_run
+
+NO_KNN = {"knn.name": "none"}
+
+
+def table_of(*arguments):
+    """The CSV's lines by task, subset, system and metric."""
+    lines = csv.DictReader(io.StringIO(command_output(compare, *arguments, "--format", "csv")))
+    return {(line["task"], line["subset"], line["system"], line["metric"]): line for line in lines}
+
+
+def systems_of(table):
+    return list(dict.fromkeys(system for _, _, system, _ in table))
+
+
+def stored(folder, system, subset, metric):
+    return read_json(folder.metrics)["systems"][system]["en-en"][subset][metric]
+
+
+def test_one_run_gives_its_stored_scores_inside_their_intervals(tmp_path):
+    run = made_up_run(tmp_path, {"data.tasks": ["en-en", "de-en"]})
+    table = table_of(run.path)
+    assert systems_of(table) == ["tiny", "tiny + knn", "copy", "parrot", "random", "reference"]
+    for task, subsets in read_json(run.metrics)["systems"]["knn"].items():
+        for subset, scores in subsets.items():
+            scores.pop("n")
+            for metric, value in scores.items():
+                line = table[task, subset, "tiny + knn", metric]
+                assert float(line["score"]) == pytest.approx(value)
+                if metric.startswith(("bleu", "dist", "f1")):
+                    assert float(line["low"]) < value < float(line["high"])
+                    assert line["against"] == "tiny"
+
+
+def test_seeds_share_a_row_with_mean_and_spread(tmp_path):
+    runs = [
+        made_up_run(tmp_path / f"{seed}", {"seed": seed, "trainer.devices": seed + 1}) for seed in range(3)
+    ]
+    line = table_of(*(run.path for run in runs), runs[0].path)["en-en", "clean", "tiny", "bleu2"]
+    values = [stored(run, "model", "clean", "bleu2") for run in runs]
+    assert (int(line["runs"]), float(line["score"]), float(line["sd"])) == pytest.approx(
+        (3, fmean(values), stdev(values))
+    )
+
+
+def test_one_model_under_two_knn_settings_is_one_model_row(tmp_path):
+    table = table_of(*(made_up_run(tmp_path / name, {"knn.name": name}).path for name in ("tuned", "paper")))
+    assert systems_of(table)[:3] == ["tiny", "tiny + knn knn.name=tuned", "tiny + knn knn.name=paper"]
+    assert table["en-en", "all", "tiny", "bleu2"]["runs"] == "1"
+
+
+def test_a_gain_over_the_chosen_baseline_is_significant(tmp_path):
+    strong = made_up_run(tmp_path / "strong", {**NO_KNN, "model.name": "hdld"}, quality=0.8)
+    weak = made_up_run(tmp_path / "weak", {**NO_KNN, "model.name": "transformer"}, quality=0.2)
+    table = table_of(strong.path, "--baseline", weak.path)
+    assert table["en-en", "all", "hdld", "bleu2"]["against"] == "transformer"
+    assert float(table["en-en", "all", "hdld", "bleu2"]["p"]) < 0.01
+    assert table["en-en", "all", "transformer", "bleu2"]["p"] == ""
+
+
+def test_corpora_get_tables_of_their_own(tmp_path):
+    demo, own = made_up_run(tmp_path / "a"), made_up_run(tmp_path / "b", {"data.name": "custom"}, dialogues=9)
+    text = command_output(compare, demo.path, own.path, "--subset", "clean", "--format", "markdown")
+    assert [line.split(":")[0] for line in text.splitlines() if line.startswith("###")] == [
+        "### demo en-en, clean",
+        "### custom en-en, clean",
+    ]
+
+
+def test_all_is_never_shown_without_clean(tmp_path):
+    table = table_of(made_up_run(tmp_path).path, "--subset", "all")
+    assert {subset for _, subset, _, _ in table} == {"all", "clean"}
+
+
+@pytest.mark.parametrize("leaked_every", [0, 3])
+def test_a_deduplicated_run_is_compared_on_the_original_clean_subset(tmp_path, leaked_every):
+    usual = made_up_run(tmp_path / "usual")
+    deduplicated = made_up_run(tmp_path / "deduplicated", {"data.dedupe": True}, leaked_every=leaked_every)
+    table = table_of(deduplicated.path, usual.path)
+    line = table["en-en", "clean", "tiny data.dedupe=true", "bleu2"]
+    assert int(line["examples"]) == stored(usual, "model", "clean", "n")
+    assert float(line["score"]) == pytest.approx(stored(usual, "model", "clean", "bleu2"))
+    assert {"copy data.dedupe=true", "copy data.dedupe=false"} < set(systems_of(table))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"settings": {"data.limit": 9}, "dialogues": 9}, r"\d+ against \d+\. .*data.limit \(null and 9\)"),
+        (
+            {"edit": lambda row: replace(row, reference="other")},
+            "example 0:1 has the references .* and 'other'",
+        ),
+        ({"edit": lambda row: replace(row, context=["other"])}, "example 0:1 has different contexts"),
+    ],
+)
+def test_different_test_examples_are_refused(tmp_path, change, message):
+    with pytest.raises(UserError, match=message):
+        table_of(made_up_run(tmp_path / "a").path, made_up_run(tmp_path / "b", **change).path)
+
+
+def test_different_signatures_are_refused(tmp_path):
+    first, second = made_up_run(tmp_path / "a"), made_up_run(tmp_path / "b")
+    metrics = read_json(second.metrics)
+    write_json(second.metrics, metrics | {"signature": metrics["signature"].replace("smooth:1", "smooth:3")})
+    with pytest.raises(UserError, match="smooth:1 against smooth:3"):
+        table_of(first.path, second.path)
+
+
+def test_a_truncated_predictions_file_is_refused(tmp_path):
+    run = made_up_run(tmp_path)
+    run.predictions("knn").write_text("\n".join(run.predictions("knn").read_text().splitlines()[:-1]))
+    with pytest.raises(UserError, match=r"knn\.jsonl hold different en-en test examples"):
+        table_of(run.path)
+
+
+@pytest.mark.parametrize(
+    ("settings", "shown"), [({}, True), ({"data.dedupe": True}, False), ({"data.limit": 996}, False)]
+)
+def test_published_figures_are_marked_and_stand_under_all_alone(tmp_path, settings, shown):
+    run = made_up_run(tmp_path, {"data.name": "xdailydialog", **settings})
+    write_json(run.record, read_json(run.record) | {"data": {"dialogues": {"test": 996}}})
+    published = {key: line for key, line in table_of(run.path).items() if line["kind"] == "published"}
+    assert {subset for _, subset, _, _ in published} == ({"all"} if shown else set())
+    if shown:
+        assert published["en-en", "all", "kNN-Chat (published)", "bleu4"]["score"] == "14.4"
+
+
+def test_the_terminal_table_fits_80_columns_whole(tmp_path):
+    runs = [
+        made_up_run(tmp_path / f"{lr}", {"optim.lr": lr, "model.name": "transformer"}) for lr in (1e-3, 1e-4)
+    ]
+    text = command_output(compare, *(run.path for run in runs))
+    assert max(map(cell_len, text.splitlines())) <= 80
+    assert "…" not in text
+    assert f"{stored(runs[1], 'knn', 'clean', 'f1_word'):.2f}" in text
+
+
+@pytest.mark.parametrize(
+    ("output_format", "expected"),
+    [
+        ("terminal", r"=1+1 <script> 50% & $x_1$ [/b] | \x1b"),
+        ("markdown", r"=1+1 &lt;script&gt; 50% &amp; \$x\_1\$ \[/b\] \| \\x1b"),
+        (
+            "latex",
+            r"=1+1 \textless{}script\textgreater{} 50\% \& \$x\_1\$ {[}/b{]} \textbar{} \textbackslash{}x1b",
+        ),
+        ("csv", "\"'=1+1 <script> 50% & $x_1$ [/b] | \x1b"),
+    ],
+)
+def test_replies_and_labels_stay_text(tmp_path, output_format, expected):
+    text = "=1+1 <script> 50% & $x_1$ [/b] | \x1b"
+    run = made_up_run(tmp_path / "a", edit=lambda row: replace(row, prediction=text))
+    assert command_output(compare, run.path, "--replies", 1, "--format", output_format).count(expected) == 5
+    run = made_up_run(tmp_path / "b", {"model.name": text})
+    scores = command_output(compare, run.path, "--format", output_format)
+    assert expected[:20] in scores
+
+
+def test_a_sweep_is_plotted_in_order_of_its_values(tmp_path):
+    runs = [
+        made_up_run(tmp_path / f"{ratio}", {"model.length_ratio": ratio}).path for ratio in (10, None, 2, 0.5)
+    ]
+    page = tmp_path / "sweep.html"
+    text = command_output(compare, *runs, "--by", "model.length_ratio", "--subset", "clean", "--html", page)
+    bars = [
+        line.replace("tiny", "").replace("+ knn", "").split() for line in text.splitlines() if "█" in line
+    ]
+    assert [bar[0] for bar in bars] == ["0.5", "2", "10", "null"] * 2
+    assert 'alt="Scores by model.length_ratio"' in page.read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--by", "optim.l"], "Did you mean optim.lr"),
+        (["--by", "optim.lr"], "do not differ"),
+        (["--by", "seed"], "share a row"),
+        (["--subset", "leaked"], "no leaked test examples"),
+        (["--format", "latx"], "Did you mean latex"),
+        (["nowhere"], "nowhere is not a run folder"),
+    ],
+)
+def test_bad_options_are_named(tmp_path, options, message):
+    with pytest.raises(UserError, match=message):
+        command_output(compare, made_up_run(tmp_path, leaked_every=0).path, *options)

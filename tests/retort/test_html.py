@@ -1,0 +1,106 @@
+import base64
+import json
+import os
+import re
+import shutil
+import subprocess
+from html import unescape
+from html.parser import HTMLParser
+
+import pytest
+
+from retort.reports.html import write_run_report
+from retort_core.files import read_json, write_json
+from tests.retort.made_up_runs import AWKWARD_REPLIES, add_logs, made_up_run, with_awkward_reply
+
+SCRIPT = AWKWARD_REPLIES[0]
+# Works the filters as a reader would, and leaves what the page then shows in its title.
+PROBE = """<script>
+const shown = (selector) => [...document.querySelectorAll(selector)].map((node) => node.textContent);
+for (const [id, value] of [["task", "1"], ["subset", "leaked"]]) {
+  document.getElementById(id).value = value;
+  document.getElementById(id).dispatchEvent(new Event("input"));
+}
+document.title = JSON.stringify([shown("article h4"), shown("dd.trained")[0], shown("article script")]);
+</script>"""
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.texts = [], []
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, text):
+        self.texts.append(text.strip())
+
+    def all(self, name):
+        return [attributes for tag, attributes in self.tags if tag == name]
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    settings = {"data.tasks": ["en-en", "de-en"], "name": SCRIPT, "model.name": SCRIPT}
+    folder = made_up_run(tmp_path_factory.mktemp("run"), settings, edit=with_awkward_reply, notes=[SCRIPT])
+    add_logs(folder, tokens=["好", *AWKWARD_REPLIES])
+    with folder.curves.open("a") as curves:
+        curves.write('{"step": 9, "train/loss": NaN, "valid/$_$/bleu2": 1}\n{"step": 10, "tra')
+    write_run_report(folder)
+    return folder
+
+
+def test_the_page_holds_scores_curves_tuning_and_embeddings(run):
+    page = Page(run.report)
+    assert len(page.all("caption")) == 6
+    assert f"{read_json(run.metrics)['systems']['knn']['de-en']['clean']['dist2']:.2f}" in page.texts
+    curves, tuning = (base64.b64decode(image["src"].partition(",")[2]).decode() for image in page.all("img"))
+    assert all(title in curves for title in ("train loss", "valid perplexity", "valid BLEU-2", "$_$"))
+    assert all(title in tuning for title in ("k = 8", "temperature = 10", "weight = 0.2"))
+    assert len({dot["fill"] for dot in page.all("circle")}) == 5
+
+
+def test_the_page_needs_no_other_file(run):
+    addresses = [attributes.get("src") or attributes.get("href") for _, attributes in Page(run.report).tags]
+    assert {address[0] if address.startswith("#") else address[:5] for address in addresses if address} == {
+        "#",
+        "data:",
+    }
+
+
+def test_users_text_adds_no_markup(run):
+    page = Page(run.report)
+    assert len(page.all("script")) == 2
+    assert SCRIPT in page.texts
+    data = json.loads(next(text for text in page.texts if text.startswith('{"texts"')))
+    assert " ".join(AWKWARD_REPLIES) in data["texts"]
+
+
+def test_a_run_without_logs_or_a_surface_gets_a_report(tmp_path):
+    folder = made_up_run(tmp_path, {"knn.name": "adaptive"}, dialogues=1)
+    tuning = {"format": 1, "subset": "all", "tokens": 9, "model_perplexity": 12.5, "perplexity": 11.25}
+    write_json(folder.tuning("en"), tuning)
+    write_run_report(folder)
+    page = Page(folder.report)
+    assert page.all("img") == page.all("svg") == []
+    assert any("11.25 with kNN" in text for text in page.texts)
+    assert any("none clean" in text for text in page.texts)
+    assert "BLEURT" not in page.texts
+
+
+@pytest.mark.skipif(shutil.which("chromium") is None, reason="chromium is not on PATH")
+def test_a_browser_filters_the_replies_and_shows_them_as_text(run, tmp_path):
+    probed = tmp_path / "probed.html"
+    probed.write_text(run.report.read_text(encoding="utf-8") + PROBE, encoding="utf-8")
+    quiet = ["gpu", "quic", "background-networking", "component-update", "sync"]
+    flags = ["--headless", "--no-first-run", *(f"--disable-{name}" for name in quiet)]
+    if hasattr(os, "geteuid") and os.geteuid() == 0:
+        flags.append("--no-sandbox")
+    command = ["chromium", *flags, f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom", probed.as_uri()]
+    document = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=120, check=True).stdout
+    headings, reply, scripts = json.loads(unescape(re.search("<title>(.*?)</title>", document)[1]))
+    assert len(headings) == read_json(run.metrics)["systems"]["model"]["de-en"]["leaked"]["n"]
+    assert all(re.fullmatch(r"demo de-en, example \d+:\d+, leaked", heading) for heading in headings)
+    assert (reply, scripts) == (" ".join(AWKWARD_REPLIES), [])

@@ -1,0 +1,79 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from evaluation.counts import score_replies
+from evaluation.protocols import signature
+from retort.commands.score import score
+from retort_core.errors import UserError
+from tests.retort.made_up_runs import command_output
+
+PREDICTIONS = ["Good morning, Anna!", "", "It costs 5 €\u2028a day."]
+REFERENCES = ["good morning , Anna", "Bye.", "It costs 6 € a day."]
+
+
+@pytest.fixture
+def score_files(tmp_path):
+    def run(predictions, references, *options, encoding="utf-8"):
+        (tmp_path / "replies.txt").write_bytes(predictions.encode(encoding))
+        (tmp_path / "gold.txt").write_bytes(references.encode(encoding))
+        output = command_output(score, tmp_path / "replies.txt", tmp_path / "gold.txt", *options)
+        return json.loads(output) if "--json" in options else output
+
+    return run
+
+
+@pytest.mark.parametrize("protocol", ["words", "released"])
+def test_json_holds_the_scores_and_the_signature(score_files, protocol):
+    scores = score_files("\n".join(PREDICTIONS), "\n".join(REFERENCES), "--json", "--protocol", protocol)
+    assert scores == {
+        **score_replies(PREDICTIONS, REFERENCES, "en", protocol),
+        "signature": signature(protocol),
+    }
+    assert scores["n"] == 3
+
+
+@pytest.mark.parametrize(("encoding", "end"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")])
+def test_encodings_and_blank_lines_at_the_end_change_nothing(score_files, encoding, end):
+    scores = score_files(
+        end.join(PREDICTIONS) + end * 3, end.join(REFERENCES) + end * 2, "--json", encoding=encoding
+    )
+    assert scores == score_files("\n".join(PREDICTIONS), "\n".join(REFERENCES), "--json")
+
+
+def test_empty_predictions_count_even_on_the_last_line(score_files):
+    scores = score_files("a b\n\n", "a b\nc d\n", "--json")
+    assert (scores["n"], scores["f1_word"]) == (2, pytest.approx(200 / 3))
+    assert "(2 empty)" in score_files("\n\n", "a b\nc d\n")
+
+
+def test_chinese_is_recognised(score_files):
+    assert score_files("我 今天 很高兴", "我今天很高兴", "--json")["sacrebleu"] == pytest.approx(100)
+    with pytest.raises(UserError, match="Chinese"):
+        score_files("你好", "你好", "--protocol", "released")
+
+
+@pytest.mark.parametrize(
+    ("predictions", "references", "message"),
+    [
+        ("a\nb\nc\n", "a\nb\n", r"replies.txt has 3 lines and .*gold.txt has 2\."),
+        ("", "a\nb\n", r"replies.txt has 0 lines and .*gold.txt has 2\."),
+        ("", "\n", "gold.txt holds no references"),
+        ("a\nb\nc\n", "a\n\nc\n", "gold.txt, line 2: the reference is blank"),
+        ('{"id": "0:1", "prediction": "a"}\n', "a\n", "replies.txt holds JSON Lines"),
+    ],
+)
+def test_files_that_do_not_pair_up_are_refused(score_files, predictions, references, message):
+    with pytest.raises(UserError, match=message):
+        score_files(predictions, references)
+
+
+def test_scoring_and_comparing_do_not_load_torch():
+    imports = (
+        "evaluation.aligned_files, retort.commands.score, retort.commands.bleurt, retort.reports.formats"
+    )
+    check = f"import sys, {imports}; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", check], cwd=Path(__file__).parents[2]).returncode == 0
