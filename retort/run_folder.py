@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from retort_core.errors import UserError
-from retort_core.files import read_versioned_json
+from retort_core.files import read_versioned_json, write_json
 
 FORMAT = 1
 
@@ -25,6 +25,20 @@ class RunFolder:
 
     def read_record(self) -> dict[str, Any]:
         return read_versioned_json(self.record, FORMAT)
+
+    def update_record(self, **entries: Any) -> None:
+        write_json(self.record, self.read_record() | entries)
+
+    @property
+    def contents(self) -> list[Path]:
+        """Every name that a run takes in its folder."""
+        files = [self.config, self.record, self.corpus, self.metrics, self.report]
+        folders = [self.tokenizer, self.best_checkpoint.parent, self.datastores, self.logs]
+        return [*files, *folders, self.predictions("model").parent]
+
+    @property
+    def lock(self) -> Path:
+        return self.path / ".lock"
 
     @property
     def config(self) -> Path:

@@ -3,6 +3,9 @@
 import difflib
 from collections.abc import Collection, Iterable
 
+# Exit codes.
+USER_ERROR, INTERRUPTED = 2, 130
+
 
 class UserError(Exception):
     """Bad input. The message names the file, line or key; commands print it and exit with code 2."""
@@ -21,4 +24,6 @@ def require(holds: bool, key: str, value: object, expected: str) -> None:
 
 def require_choice(key: str, value: str, choices: Collection[str]) -> None:
     if value not in choices:
-        raise UserError(f"{key} must be one of {', '.join(choices)}, not {value}.{suggestion(value, choices)}")
+        raise UserError(
+            f"{key} must be one of {', '.join(choices)}, not {value}.{suggestion(value, choices)}"
+        )

@@ -1,0 +1,12 @@
+# The defaults themselves are in schema.py.
+defaults:
+  - schema
+  - _self_
+  - optim: scratch
+  - decode: greedy
+  - trainer: default
+  - data: demo
+  - model: tiny
+  - knn: tuned
+  - logger: csv
+  - experiment: null

@@ -1,0 +1,4 @@
+name: custom
+reader: datamodules.corpora.custom.read
+tasks: ["${data.language}-${data.language}"]
+labels: false

@@ -1,0 +1,4 @@
+name: dailydialog
+reader: datamodules.corpora.dailydialog.read
+turns: hdld
+labels: false

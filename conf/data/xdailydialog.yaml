@@ -1,0 +1,2 @@
+name: xdailydialog
+reader: datamodules.corpora.xdailydialog.read

@@ -1,0 +1,5 @@
+# @package _global_
+# Sized for a CPU.
+defaults:
+  - recipe/hdld_small
+  - override /data: dailydialog

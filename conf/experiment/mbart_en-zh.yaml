@@ -1,0 +1,6 @@
+# @package _global_
+defaults:
+  - recipe/mbart
+
+data:
+  tasks: [en-zh]

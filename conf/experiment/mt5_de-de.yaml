@@ -1,0 +1,6 @@
+# @package _global_
+defaults:
+  - recipe/mt5
+
+data:
+  tasks: [de-de]

@@ -1,0 +1,3 @@
+name: adaptive
+adaptive: true
+k: 32

@@ -1,0 +1,2 @@
+name: none
+enabled: false

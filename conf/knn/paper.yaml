@@ -1,0 +1,6 @@
+name: paper
+k: 16
+weight: 0.2
+temperature: 10
+index: IVF4096,PQ64
+rerank: 0

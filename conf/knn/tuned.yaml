@@ -1,0 +1,2 @@
+# k, temperature and weight are chosen on validation data.
+name: tuned

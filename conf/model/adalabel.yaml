@@ -1,0 +1,5 @@
+defaults:
+  - override /optim: likelihood
+
+name: adalabel
+_target_: lightning_modules.adalabel.AdaLabel

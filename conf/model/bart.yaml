@@ -1,0 +1,5 @@
+defaults:
+  - override /optim: finetune
+
+name: bart
+pretrained: facebook/bart-base

@@ -1,0 +1,10 @@
+defaults:
+  - override /optim: likelihood
+
+name: hdld
+_target_: lightning_modules.hdld.module.Hdld
+inter: true
+intra: true
+cross: true
+dual_layers: null
+length_ratio: null

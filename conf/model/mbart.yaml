@@ -1,0 +1,5 @@
+defaults:
+  - override /optim: finetune
+
+name: mbart
+pretrained: facebook/mbart-large-cc25

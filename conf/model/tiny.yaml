@@ -1,0 +1,2 @@
+# mBART's architecture, small, from scratch.
+name: tiny

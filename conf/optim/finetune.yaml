@@ -1,0 +1,2 @@
+lr: 5e-5
+warmup_steps: 200

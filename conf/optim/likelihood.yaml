@@ -1,0 +1,4 @@
+defaults:
+  - scratch
+
+label_smoothing: 0.0

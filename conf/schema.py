@@ -1,0 +1,93 @@
+"""Every setting's type and default. Each layer defines its own; the YAML files hold only differences."""
+
+import re
+from dataclasses import dataclass, field
+
+from datamodules.settings import DataSettings
+from lightning_modules.settings import DecodeSettings, ModelSettings, OptimSettings
+from retort_core.errors import require, require_choice
+from retrieval.settings import KnnSettings
+
+MONITORS = ("perplexity", "bleu1", "bleu2", "bleu3", "bleu4", "f1_char", "f1_word", "sacrebleu")
+_PRECISIONS = {"32": "32-true", "bf16": "bf16-mixed", "16": "16-mixed"}
+
+
+@dataclass
+class TrainerSettings:
+    accelerator: str = "auto"
+    devices: str = "1"  # a count, "auto" for all, or a list such as [0,2]
+    num_nodes: int = 1
+    strategy: str = "auto"
+    timeout_seconds: float = 1800
+    precision: str = "auto"
+    # Fit ends at the first of these three limits.
+    max_epochs: int | None = 10
+    max_steps: int | None = None
+    max_time: str | None = None
+    gradient_clip_val: float | None = 1.0
+    val_check_interval: int | None = None  # steps; null is once per epoch
+    val_examples: int | None = None
+    val_replies: int = 100
+    monitor: str = "perplexity"
+    monitor_subset: str = "all"
+    patience: int | None = 3
+    checkpoint_minutes: float = 30
+    log_every_n_steps: int = 10
+    enable_progress_bar: bool = True
+    deterministic: bool = False
+
+    def __post_init__(self) -> None:
+        require_choice("trainer.accelerator", self.accelerator, ("auto", "cpu", "gpu", "cuda", "mps"))
+        require_choice("trainer.strategy", self.strategy, ("auto", "ddp"))
+        devices = re.fullmatch(r"auto|-1|[1-9]\d*|\[\d+(, ?\d+)*\]", self.devices)
+        require(bool(devices), "trainer.devices", self.devices, "a count, auto, or a list such as [0,2]")
+        self.precision = _PRECISIONS.get(self.precision, self.precision)
+        require_choice("trainer.precision", self.precision, ("auto", *_PRECISIONS.values()))
+        # Lightning writes "no limit" as -1.
+        self.max_epochs, self.max_steps = (None if n == -1 else n for n in (self.max_epochs, self.max_steps))
+        counts = ("num_nodes", "max_epochs", "max_steps", "val_check_interval", "val_examples", "patience")
+        for key in (*counts, "log_every_n_steps", "timeout_seconds"):
+            value = getattr(self, key)
+            require(value is None or value > 0, f"trainer.{key}", value, "above 0")
+        for key in ("gradient_clip_val", "val_replies", "checkpoint_minutes"):
+            require((getattr(self, key) or 0) >= 0, f"trainer.{key}", getattr(self, key), "at least 0")
+        limited = bool(self.max_epochs or self.max_steps)
+        require(limited, "trainer.max_epochs", "null", "set when trainer.max_steps is not")
+        timed = self.max_time is None or re.fullmatch(r"\d+(:\d+){3}", self.max_time)
+        require(bool(timed), "trainer.max_time", self.max_time, "DD:HH:MM:SS")
+        require_choice("trainer.monitor", self.monitor, MONITORS)
+        require_choice("trainer.monitor_subset", self.monitor_subset, ("all", "clean"))
+        has_replies = self.monitor == "perplexity" or self.val_replies > 0
+        require(has_replies, "trainer.val_replies", 0, f"above 0 to monitor {self.monitor}")
+
+
+@dataclass
+class LoggerSettings:
+    name: str = "csv"
+    project: str = "retort"
+    entity: str | None = None
+    offline: bool = False
+    log_text: bool = True
+
+    def __post_init__(self) -> None:
+        require_choice("logger.name", self.name, ("csv", "wandb"))
+
+
+@dataclass
+class Config:
+    name: str | None = None
+    seed: int = 0
+    run_dir: str | None = None
+    resume: bool = False
+    experiment_name: str | None = None
+    config_dir: str | None = None
+    data: DataSettings = field(default_factory=DataSettings)
+    model: ModelSettings = field(default_factory=ModelSettings)
+    optim: OptimSettings = field(default_factory=OptimSettings)
+    knn: KnnSettings = field(default_factory=KnnSettings)
+    decode: DecodeSettings = field(default_factory=DecodeSettings)
+    trainer: TrainerSettings = field(default_factory=TrainerSettings)
+    logger: LoggerSettings = field(default_factory=LoggerSettings)
+
+    def __post_init__(self) -> None:
+        require(0 <= self.seed < 2**32, "seed", self.seed, "from 0 to 4294967295")

@@ -1,0 +1,3 @@
+accelerator: gpu
+devices: auto
+strategy: ddp

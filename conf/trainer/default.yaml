@@ -1,0 +1,2 @@
+# One device: the best that is present.
+devices: 1

@@ -1,0 +1,75 @@
+"""What a model gets: padded token ids, and how they count toward the step's loss."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+@dataclass
+class Padded:
+    """Right-padded sequences."""
+
+    ids: Tensor  # (rows, length)
+    mask: Tensor  # (rows, length), true at real tokens
+
+    @classmethod
+    def of(cls, sequences: list[np.ndarray], pad: int) -> "Padded":
+        lengths = np.array([len(sequence) for sequence in sequences])
+        mask = np.arange(lengths.max()) < lengths[:, None]
+        ids = np.full(mask.shape, pad, dtype=np.int64)
+        ids[mask] = np.concatenate(sequences)
+        return cls(torch.from_numpy(ids), torch.from_numpy(mask))
+
+    @property
+    def tokens(self) -> Tensor:
+        """The real tokens, row after row: (tokens,)."""
+        return self.ids[self.mask]
+
+    @property
+    def lengths(self) -> Tensor:
+        return self.mask.sum(dim=1)
+
+
+@dataclass
+class Direction:
+    """A source and the utterance to predict from it."""
+
+    source: Padded
+    nearest: Tensor  # (rows, source length), true at the utterance next to the target
+    prefix: Tensor  # (rows, prefix length), the decoder's forced start
+    target: Padded  # ends with EOS
+    token_weight: float  # one over the target tokens of the whole step, on all devices
+
+    def mean(self, per_token: Tensor) -> Tensor:
+        """This batch's share of the step's mean of a value per target token, (tokens,)."""
+        return per_token.sum() * self.token_weight
+
+
+@dataclass
+class WholeDialogue:
+    """Past and future in one sequence, with masks over the two utterances beside the cut."""
+
+    source: Padded
+    response: Tensor
+    last_of_past: Tensor
+
+
+@dataclass
+class Batch:
+    rows: np.ndarray  # which examples of the split these are
+    language: str | None  # of the responses, if they share one
+    forward: Direction
+    backward: Direction | None = None
+    dialogue: WholeDialogue | None = None
+    number: int = 0  # its place in a pass over a split, whatever the number of devices
+    filler: bool = False  # only keeps a device without examples in step with the others
+
+
+@dataclass
+class Step:
+    """One device's part of an optimiser step."""
+
+    batches: list[Batch]
+    epoch: float  # epochs done once the step is taken

@@ -1,0 +1,73 @@
+"""Examples: a dialogue cut in two, read in a task's languages."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+
+from datamodules.dialogue import Dialogue
+from datamodules.settings import Task
+
+HDLD_PAST_WORDS = 100
+
+
+def response_turns(dialogue: Dialogue, task: Task, turns: str) -> list[int]:
+    """The utterances, counted from 0, that serve as responses under `data.turns`."""
+    kept: Sequence[int]
+    if turns == "released":
+        kept = range(1, len(dialogue) - (task.context == task.response), 2)
+    elif turns == "hdld":
+        # English words where there are any: all tasks then share their cuts, and Chinese has no spaces.
+        text = dialogue.utterances.get("en") or dialogue.utterances[task.context]
+        words = list(accumulate(len(utterance.split()) for utterance in text))
+        kept = [turn for turn in range(2, len(dialogue) - 1) if words[turn - 1] < HDLD_PAST_WORDS]
+    else:
+        kept = range(1, len(dialogue))
+    allowed = dialogue.response_turns
+    return [turn for turn in kept if allowed is None or turn in allowed]
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Every example of one split, by task, then dialogue, then turn. An example is a row number."""
+
+    dialogues: Sequence[Dialogue]
+    tasks: Sequence[Task]
+    task: np.ndarray
+    dialogue: np.ndarray
+    turn: np.ndarray  # of the response
+
+    @classmethod
+    def cut(cls, dialogues: Sequence[Dialogue], tasks: Sequence[Task], turns: str) -> "Examples":
+        cuts = (
+            (task_number, number, turn)
+            for task_number, task in enumerate(tasks)
+            for number, dialogue in enumerate(dialogues)
+            for turn in response_turns(dialogue, task, turns)
+        )
+        return cls(dialogues, tasks, *np.fromiter(cuts, dtype=np.dtype((np.int32, 3))).T)
+
+    def __len__(self) -> int:
+        return len(self.turn)
+
+    def rows_by_task(self) -> dict[Task, np.ndarray]:
+        return {task: np.flatnonzero(self.task == number) for number, task in enumerate(self.tasks)}
+
+    def task_of(self, row: int) -> Task:
+        return self.tasks[self.task[row]]
+
+    def id(self, row: int) -> str:
+        return f"{self.dialogue[row]}:{self.turn[row]}"
+
+    def past(self, row: int) -> tuple[str, ...]:
+        return self.dialogues[self.dialogue[row]].utterances[self.task_of(row).context][: self.turn[row]]
+
+    def response(self, row: int) -> str:
+        return self.dialogues[self.dialogue[row]].utterances[self.task_of(row).response][self.turn[row]]
+
+    def responses_by_language(self) -> dict[str, set[str]]:
+        responses: dict[str, set[str]] = {}
+        for task, rows in self.rows_by_task().items():
+            responses.setdefault(task.response, set()).update(map(self.response, rows))
+        return responses

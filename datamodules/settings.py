@@ -1,0 +1,90 @@
+"""The `data.*` settings."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from retort_core.errors import UserError, require, require_choice
+
+# A start token, three labels and a language tag.
+SOURCE_CONTROL_TOKENS = 5
+
+
+class Task(NamedTuple):
+    """The languages in which the past and the response are read."""
+
+    context: str
+    response: str
+
+    @classmethod
+    def parse(cls, name: str) -> "Task":
+        languages = name.strip().lower().split("-")
+        if len(languages) != 2 or not all(language.isidentifier() for language in languages):
+            raise UserError(
+                f"data.tasks holds {name}. A task is the context's language, a hyphen and the response's, "
+                "such as en-en or zh-en."
+            )
+        return cls(*languages)
+
+    def __str__(self) -> str:
+        return f"{self.context}-{self.response}"
+
+
+@dataclass
+class DataSettings:
+    name: str = "demo"
+    reader: str = "datamodules.corpora.demo.read"
+    root: str | None = None
+    tasks: list[str] = field(default_factory=lambda: ["en-en"])
+    turns: str = "all"
+    limit: int | None = None
+    split_seed: int = 0
+    dedupe: bool = False
+    leak_threshold: float = 0.25
+    labels: bool = True
+    label_dropout: float = 0.1
+    source_tokens: int = 256
+    future_tokens: int = 128
+    utterance_tokens: int = 128
+    batch_size: int | None = None
+    batch_tokens: int | None = 1024
+    device_tokens: int = 4096
+
+    def __post_init__(self) -> None:
+        self.tasks = [str(Task.parse(name)) for name in self.tasks]
+        distinct = 0 < len(self.tasks) == len(set(self.tasks))
+        require(distinct, "data.tasks", self.tasks, "one or more different tasks")
+        require_choice("data.turns", self.turns, ("all", "released", "hdld"))
+        for key in ("limit", "batch_size", "batch_tokens", "device_tokens"):
+            value = getattr(self, key)
+            require(value is None or value > 0, f"data.{key}", value, "at least 1")
+        if (self.batch_size is None) == (self.batch_tokens is None):
+            raise UserError("Set one of data.batch_size and data.batch_tokens, and leave the other null.")
+        require(self.split_seed >= 0, "data.split_seed", self.split_seed, "at least 0")
+        require(0 < self.leak_threshold <= 1, "data.leak_threshold", self.leak_threshold, "in (0, 1]")
+        require(0 <= self.label_dropout <= 1, "data.label_dropout", self.label_dropout, "from 0 to 1")
+        require(self.utterance_tokens > 1, "data.utterance_tokens", self.utterance_tokens, "at least 2")
+        for key, extra in (("source_tokens", SOURCE_CONTROL_TOKENS), ("future_tokens", 0)):
+            least = self.utterance_tokens + extra
+            room = f"at least {least}, to hold one utterance of data.utterance_tokens={self.utterance_tokens}"
+            require(getattr(self, key) >= least, f"data.{key}", getattr(self, key), room)
+
+    @property
+    def parsed_tasks(self) -> list[Task]:
+        return [Task.parse(name) for name in self.tasks]
+
+    @property
+    def languages(self) -> tuple[str, ...]:
+        return tuple(sorted({language for task in self.parsed_tasks for language in task}))
+
+    @property
+    def response_languages(self) -> tuple[str, ...]:
+        return tuple(sorted({task.response for task in self.parsed_tasks}))
+
+
+@dataclass(frozen=True)
+class Views:
+    """What a training method reads besides the past and the response."""
+
+    backward: bool = False  # the reversed future, with the past's last utterance as its target
+    dialogue: bool = False  # past and future as one sequence
+    length_ratio: float | None = None  # utterances of past per utterance of future

@@ -1,0 +1,88 @@
+"""Progress bars on standard error. Where that is a file, a line now and then takes their place."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ProgressBar
+from rich import progress
+
+from retort_core.terminal import notices
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LINES = 60
+
+
+@contextmanager
+def progress_bar(title: str, total: int, shown: bool, done: int = 0) -> Iterator[Callable[..., None]]:
+    """Gives a function that takes how much more is done and, optionally, a note."""
+    columns = (
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(),
+        progress.TextColumn("{task.fields[note]}", markup=False),
+    )
+    drawn = shown and notices.is_terminal
+    bar = progress.Progress(
+        *columns, console=notices, transient=True, refresh_per_second=2, disable=not drawn
+    )
+    task = bar.add_task(title, total=total, completed=done, note="")
+    last_line = time.monotonic()
+
+    def advance(amount: int, note: str = "") -> None:
+        nonlocal last_line
+        bar.update(task, advance=amount, note=note)
+        if shown and not drawn and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+            log.info("%s: %d of %d. %s", title, bar.tasks[0].completed, total, note)
+            last_line = time.monotonic()
+
+    with ExitStack() as stack:
+        if drawn:
+            stack.enter_context(bar)
+        yield advance
+
+
+class StageProgress(ProgressBar):
+    """One bar for a stage: over all of fit's steps, or over the batches of a pass."""
+
+    def __init__(self, title: str) -> None:
+        super().__init__()
+        self.title, self.shown = title, True
+        self.bar = ExitStack()
+
+    def disable(self) -> None:
+        self.shown = False
+
+    def _start(self, total: float, done: int = 0) -> None:
+        self.advance = self.bar.enter_context(progress_bar(self.title, int(total), self.shown, done))
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._start(trainer.max_steps, trainer.global_step)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, *_: Any) -> None:
+        self.advance(
+            1, f"epoch {batch.epoch:.1f}, loss {outputs['figures']['loss'] * trainer.world_size:.2f}"
+        )
+
+    def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
+        self.advance(0, "validating")
+
+    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._start(sum(trainer.num_predict_batches))
+
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._start(sum(trainer.num_test_batches))
+
+    def _count_batch(self, *_: Any, **__: Any) -> None:
+        self.advance(1)
+
+    def _stop(self, *_: Any, **__: Any) -> None:
+        self.bar.close()
+
+    on_predict_batch_end = on_test_batch_end = _count_batch
+    on_train_end = on_predict_epoch_end = on_test_epoch_end = on_exception = _stop

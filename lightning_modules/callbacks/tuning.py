@@ -1,0 +1,83 @@
+"""Tuning kNN-Chat, in a `trainer.predict` pass over validation examples."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from datamodules.batch import Batch
+from datamodules.datamodule import DialogueData
+from lightning_modules import ranks
+from lightning_modules.knn_chat import Responder, TokenStates
+from retrieval.datastore import Datastore, Provenance
+from retrieval.indexing import open_search
+from retrieval.retriever import tune_weighing
+from retrieval.search import Neighbours, Search
+from retrieval.settings import KnnSettings
+from retrieval.tuning import Evidence
+
+log = logging.getLogger(__name__)
+
+
+class TuneKnn(Callback):
+    """Searches once for each validation token, then chooses each language's weighing from those neighbours."""
+
+    def __init__(
+        self, folder: Path, data: DialogueData, settings: KnnSettings, provenance: Provenance
+    ) -> None:
+        self.settings = settings
+        self.stores = {
+            name: Datastore(folder / name, provenance) for name in data.settings.response_languages
+        }
+        for store in self.stores.values():
+            store.refuse_own_split(data.corpus.hashes["valid"])
+        self.subset = data.usable_subset(settings.tune_on, "knn.tune_on")
+        self.rows: np.ndarray = data.sample("valid", settings.tune_examples, self.subset)
+        self.searches: dict[str, Search] = {}
+        self.evidence: dict[str, dict[int, Evidence]] = {language: {} for language in self.stores}
+
+    def on_predict_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: TokenStates,
+        batch: Batch,
+        *_: Any,
+        **__: Any,
+    ) -> None:
+        if batch.filler:
+            return
+        assert batch.language is not None and isinstance(pl_module, Responder)
+        if batch.language not in self.searches:
+            store = self.stores[batch.language]
+            self.searches = {batch.language: open_search(store, self.settings, pl_module.device)}
+        neighbours = self.searches[batch.language](outputs.keys, self.settings.most_neighbours)
+        with trainer.precision_plugin.forward_context():
+            log_probabilities = pl_module.backbone.logits(outputs.final).log_softmax(dim=1)
+        self.evidence[batch.language][batch.number] = Evidence(
+            Neighbours(*(column.cpu() for column in neighbours)),
+            outputs.tokens.cpu(),
+            log_probabilities.gather(1, outputs.tokens[:, None])[:, 0].cpu(),
+        )
+
+    def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.searches.clear()
+        evidence = ranks.gather(self.evidence)
+        ranks.on_first(lambda: self._tune(evidence))
+
+    def _tune(self, of_ranks: list[dict[str, dict[int, Evidence]]]) -> None:
+        for language, store in self.stores.items():
+            parts = {number: part for of_rank in of_ranks for number, part in of_rank[language].items()}
+            evidence = Evidence.join([parts[number] for number in sorted(parts)])
+            tuning = tune_weighing(store.folder, evidence, self.settings, self.subset)
+            chosen = ", ".join(f"{key} {value:g}" for key, value in tuning.get("chosen", {}).items())
+            log.info(
+                "kNN %s: %s; perplexity %.1f to %.1f (validation, %s).",
+                language,
+                chosen or "Meta-k",
+                tuning["model_perplexity"],
+                tuning["perplexity"],
+                self.subset,
+            )

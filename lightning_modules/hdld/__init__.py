@@ -1,0 +1,1 @@
+"""HDLD (Lv et al., 2023): hierarchical duality learning for dialogue."""

@@ -1,0 +1,50 @@
+"""Agreement between the processes of one run. With a single process, each function is trivial."""
+
+from collections.abc import Callable
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+import torch.distributed as distributed
+
+T = TypeVar("T")
+
+
+@cache
+def _patient_group() -> Any:
+    """Apart from the training group, whose timeout an index build would outlast. A dead peer still ends it."""
+    return distributed.new_group(backend="gloo", timeout=timedelta(days=14))
+
+
+def _connected() -> bool:
+    return distributed.is_available() and distributed.is_initialized()
+
+
+def rank() -> int:
+    return distributed.get_rank() if _connected() else 0
+
+
+def gather(value: T) -> list[T]:
+    """Every process's `value`, in rank order, on every process."""
+    if not _connected():
+        return [value]
+    values = [value] * distributed.get_world_size()
+    distributed.all_gather_object(values, value, group=_patient_group())
+    return values
+
+
+def on_first(work: Callable[[], T]) -> T:
+    """Run `work` on the first process alone, while the others wait for its result."""
+    if not _connected():
+        return work()
+    group = _patient_group()
+    result: list[Any] = [work() if rank() == 0 else None]
+    distributed.broadcast_object_list(result, src=0, group=group)
+    return result[0]
+
+
+def disconnect() -> None:
+    if _connected():
+        gather(None)
+        _patient_group.cache_clear()
+        distributed.destroy_process_group()

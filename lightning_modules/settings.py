@@ -1,0 +1,82 @@
+"""The `model.*`, `optim.*` and `decode.*` settings."""
+
+from dataclasses import dataclass, field
+
+from retort_core.errors import UserError, require, require_choice
+
+
+@dataclass
+class ModelSettings:
+    name: str = "tiny"
+    _target_: str = "lightning_modules.seq2seq.Seq2Seq"
+    pretrained: str | None = None
+    # The size of a model trained from scratch.
+    width: int = 128
+    layers: int = 2
+    heads: int = 4
+    feed_forward: int = 512
+    vocabulary: int = 4000
+    dropout: float = 0.1
+    attention_dropout: float = 0.0
+    activation_dropout: float = 0.0
+    gradient_checkpointing: bool = False
+
+    def __post_init__(self) -> None:
+        for key in ("width", "layers", "heads", "feed_forward", "vocabulary"):
+            require(getattr(self, key) > 0, f"model.{key}", getattr(self, key), "at least 1")
+        divisor = f"a divisor of model.width={self.width}"
+        require(self.width % self.heads == 0, "model.heads", self.heads, divisor)
+        for key in ("dropout", "attention_dropout", "activation_dropout"):
+            require(0 <= getattr(self, key) < 1, f"model.{key}", getattr(self, key), "in [0, 1)")
+
+
+@dataclass
+class OptimSettings:
+    lr: float = 3e-3
+    betas: list[float] = field(default_factory=lambda: [0.9, 0.98])
+    eps: float = 1e-8
+    weight_decay: float = 0.01
+    warmup_steps: int = 100
+    schedule: str = "linear"
+    label_smoothing: float = 0.1
+
+    def __post_init__(self) -> None:
+        for key in ("lr", "eps"):
+            require(getattr(self, key) > 0, f"optim.{key}", getattr(self, key), "above 0")
+        for key in ("weight_decay", "warmup_steps"):
+            require(getattr(self, key) >= 0, f"optim.{key}", getattr(self, key), "at least 0")
+        two_rates = len(self.betas) == 2 and all(0 <= beta < 1 for beta in self.betas)
+        require(two_rates, "optim.betas", self.betas, "two numbers in [0, 1)")
+        require(0 <= self.label_smoothing < 1, "optim.label_smoothing", self.label_smoothing, "in [0, 1)")
+        require_choice("optim.schedule", self.schedule, ("linear", "inverse_sqrt", "constant"))
+
+
+@dataclass
+class DecodeSettings:
+    beams: int = 1
+    length_penalty: float = 1.0
+    # Setting any of these three samples.
+    top_k: int | None = None
+    top_p: float | None = None
+    temperature: float | None = None
+    max_tokens: int = 64
+    min_tokens: int = 0
+    no_repeat_ngram: int = 0
+    batch_size: int = 128
+
+    def __post_init__(self) -> None:
+        for key in ("beams", "top_k", "temperature", "max_tokens", "batch_size"):
+            value = getattr(self, key)
+            require(value is None or value > 0, f"decode.{key}", value, "above 0")
+        require(self.top_p is None or 0 < self.top_p <= 1, "decode.top_p", self.top_p, "in (0, 1]")
+        within = f"from 0 to decode.max_tokens={self.max_tokens}"
+        require(0 <= self.min_tokens <= self.max_tokens, "decode.min_tokens", self.min_tokens, within)
+        require(self.no_repeat_ngram >= 0, "decode.no_repeat_ngram", self.no_repeat_ngram, "at least 0")
+        if self.samples and self.beams > 1:
+            raise UserError(
+                f"decode.top_k, top_p and temperature sample, which needs decode.beams=1, not {self.beams}."
+            )
+
+    @property
+    def samples(self) -> bool:
+        return (self.top_k, self.top_p, self.temperature) != (None, None, None)

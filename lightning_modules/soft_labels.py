@@ -1,0 +1,43 @@
+"""AdaLabel's rule (Wang et al., 2021), which HDLD uses to turn its knowledge into labels."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_TEACHER_TEMPERATURE = 1.5
+_LAST_RANK = 500
+_MARGIN = 0.2
+
+
+class SoftLabels(NamedTuple):
+    """Sparse distributions, each (tokens, at most 500). Column 0 is the gold token."""
+
+    tokens: Tensor
+    probabilities: Tensor
+
+    @property
+    def epsilon(self) -> Tensor:
+        return 1 - self.probabilities[:, 0]
+
+    def cross_entropy(self, log_probabilities: Tensor) -> Tensor:
+        return -(self.probabilities * log_probabilities.gather(1, self.tokens)).sum(dim=1)
+
+    def divergence(self, log_probabilities: Tensor) -> Tensor:
+        """KL(label || p) per token, for log p of shape (tokens, vocabulary)."""
+        return self.cross_entropy(log_probabilities) - torch.special.entr(self.probabilities).sum(dim=1)
+
+
+@torch.no_grad()
+def soft_labels(teacher_logits: Tensor, log_probabilities: Tensor, gold: Tensor, pad: int) -> SoftLabels:
+    """1 - eps on the gold token, and eps spread over the teacher's other choices from its second on."""
+    gold = gold[:, None]
+    others = (teacher_logits / _TEACHER_TEMPERATURE).scatter_(1, gold, -torch.inf)
+    others[:, pad] = -torch.inf
+    ranked = others.topk(min(_LAST_RANK, others.shape[1] - 2))
+    spread = ranked.values[:, 1:].softmax(dim=1)
+    p_max = log_probabilities.amax(dim=1, keepdim=True).exp()
+    p_gold = log_probabilities.gather(1, gold).exp()
+    epsilon = (p_gold / p_max).square() * torch.minimum(1 - p_max, 1 / (1 + spread[:, :1]) - _MARGIN)
+    tokens = torch.cat([gold, ranked.indices[:, 1:]], dim=1)
+    return SoftLabels(tokens, torch.cat([1 - epsilon, epsilon * spread], dim=1))

@@ -1,0 +1,113 @@
+"""The tokenizer and backbone that training starts from: pretrained, or made from scratch."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer, MBartConfig
+
+from datamodules.tokenizer import DialogueTokenizer, train_subwords
+from lightning_modules.backbone import Backbone
+from lightning_modules.families import add_control_tokens, family_of
+from lightning_modules.settings import ModelSettings
+from retort_core.errors import UserError
+
+_SCRATCH_POSITIONS = 1024
+
+
+@contextmanager
+def _loading(pretrained: str) -> Iterator[str]:
+    try:
+        yield pretrained
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise UserError(
+            f"Cannot load model.pretrained={pretrained} as a folder or Hub id: {reason}"
+        ) from error
+
+
+def starting_config(settings: ModelSettings) -> Any:
+    """The backbone's `transformers` config, without loading any weights."""
+    if settings.pretrained is None:
+        config = MBartConfig(
+            d_model=settings.width,
+            encoder_layers=settings.layers,
+            decoder_layers=settings.layers,
+            encoder_attention_heads=settings.heads,
+            decoder_attention_heads=settings.heads,
+            encoder_ffn_dim=settings.feed_forward,
+            decoder_ffn_dim=settings.feed_forward,
+            max_position_embeddings=_SCRATCH_POSITIONS,
+            # mBART's 0.02 suits a width near 1,000; a narrow model that starts so small learns slowly.
+            init_std=0.64 * settings.width**-0.5,
+        )
+    else:
+        with _loading(settings.pretrained) as source:
+            config = AutoConfig.from_pretrained(source)
+    dropouts = (settings.dropout, settings.attention_dropout, settings.activation_dropout)
+    config.update(family_of(config).dropouts(*dropouts))
+    if hasattr(config, "decoder_layerdrop"):
+        config.update({"encoder_layerdrop": 0.0, "decoder_layerdrop": 0.0})  # a skipped layer stops DDP
+    return config
+
+
+def starting_tokenizer(
+    settings: ModelSettings, languages: Sequence[str], training_text: Iterable[str]
+) -> DialogueTokenizer:
+    if settings.pretrained is None:
+        tokenizer = train_subwords(training_text, settings.vocabulary)
+    else:
+        with _loading(settings.pretrained) as source:
+            pretrained: Any = AutoTokenizer.from_pretrained(source)
+        tokenizer = pretrained.backend_tokenizer
+        # transformers makes a tokenizer of special tokens alone when it finds no tokenizer files.
+        if tokenizer.get_vocab_size() - len(tokenizer.get_added_tokens_decoder()) < 8:
+            raise UserError(f"model.pretrained={settings.pretrained} has no tokenizer files.")
+    return add_control_tokens(tokenizer, starting_config(settings), languages)
+
+
+def starting_backbone(settings: ModelSettings, tokenizer: DialogueTokenizer) -> Backbone:
+    config = starting_config(settings)
+    if settings.pretrained is None:
+        config.vocab_size = len(tokenizer)
+        model = AutoModelForSeq2SeqLM.from_config(config)
+    else:
+        with _loading(settings.pretrained) as source:
+            model = AutoModelForSeq2SeqLM.from_pretrained(source, config=config, dtype=torch.float32)
+        _embed_new_tokens(model, tokenizer.layout.first_new_id, len(tokenizer))
+    if settings.gradient_checkpointing:
+        (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()
+    return Backbone(model, tokenizer.layout).train()
+
+
+@torch.no_grad()
+def _embed_new_tokens(model: Any, first_new_id: int, size: int) -> None:
+    """Give the added tokens rows near the mean one.
+
+    Not `resize_token_embeddings`: it replaces an untied output head, such as mT5's, with the embedding.
+    """
+    size = max(size, model.config.vocab_size)
+    new = slice(first_new_id, size)
+    grown: dict[int, nn.Parameter] = {}
+    tables = [
+        model.get_input_embeddings(),
+        model.get_encoder().embed_tokens,
+        model.get_decoder().embed_tokens,
+    ]
+    for module, weight in [(module, module.weight) for module in (*tables, model.lm_head)]:
+        if id(weight) not in grown:
+            rows, known = _grown(weight, size), weight[:first_new_id]
+            rows[new] = known.mean(dim=0) + 0.3 * known.std(dim=0) * torch.randn_like(rows[new])
+            grown[id(weight)] = nn.Parameter(rows)
+        module.weight = grown[id(weight)]
+    for table in tables:
+        table.num_embeddings = size
+    model.lm_head.out_features = model.config.vocab_size = size
+    if hasattr(model, "final_logits_bias"):
+        model.final_logits_bias = _grown(model.final_logits_bias[0], size)[None]
+
+
+def _grown(rows: Tensor, size: int) -> Tensor:
+    return torch.cat([rows, rows.new_zeros(size - len(rows), *rows.shape[1:])])

@@ -1,0 +1,5 @@
+"""`python -m retort`, the form that `torchrun -m` takes."""
+
+from retort.cli import main
+
+main()

@@ -1,0 +1,37 @@
+"""The `retort` command."""
+
+import logging
+import sys
+
+import typer
+
+from retort.commands import ratings
+from retort.commands.audit import audit
+from retort.commands.bleurt import bleurt
+from retort.commands.compare import compare
+from retort.commands.eval import evaluate
+from retort.commands.score import score
+from retort.commands.train import train
+from retort.messages import show_messages
+from retort_core.errors import USER_ERROR, UserError
+
+app = typer.Typer(
+    help="Experiments in open-domain dialogue generation.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(train)
+app.command("eval")(evaluate)
+for command in (audit, score, compare, bleurt):
+    app.command()(command)
+app.add_typer(ratings.app, name="ratings")
+
+
+def main(arguments: list[str] | None = None) -> None:
+    show_messages()
+    try:
+        app(arguments, prog_name="retort")
+    except UserError as error:
+        logging.getLogger(__name__).error("%s", error)
+        sys.exit(USER_ERROR)

@@ -1,0 +1,37 @@
+"""`retort audit`."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from retort.commands.train import ConfigDir, Settings
+
+
+def audit(
+    settings: Settings = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the counts as JSON.")] = False,
+    pairs: Annotated[int, typer.Option(min=0, help="How many of the closest pairs to show.")] = 3,
+    config_dir: ConfigDir = None,
+) -> None:
+    """Count the configured data, its label faults and its overlap between splits. Loads no model."""
+    from rich.console import Console
+
+    from datamodules.audited import AuditedCorpus, held_out_overlaps, limited
+    from retort.audit_tables import print_closest_pairs, print_counts, split_counts
+    from retort.composition import compose_config
+    from retort.overrides import parse_overrides
+    from retort.typed_config import read_corpus, typed_config
+
+    values = compose_config(parse_overrides(settings or []), config_dir)
+    data = typed_config(values).data
+    corpus = limited(read_corpus(values), data.limit)
+    overlaps = held_out_overlaps(corpus, data.leak_threshold)
+    audited = AuditedCorpus.judged(corpus, overlaps, data)
+    counts = split_counts(corpus, audited, data)
+    if as_json:
+        typer.echo(json.dumps({"splits": counts}, indent=2))
+        return
+    console = Console()
+    print_counts(counts, audited.notes, console)
+    print_closest_pairs(corpus, overlaps, pairs, console)

@@ -1,0 +1,24 @@
+"""`retort eval`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from retort.commands.train import Jobs, Settings, Sweep
+
+
+def evaluate(
+    run: Annotated[Path, typer.Argument(help="A run that has finished training.")],
+    settings: Settings = None,
+    multirun: Sweep = False,
+    jobs: Jobs = 1,
+) -> None:
+    """Test a run's model again with other decode, knn or device settings, into a new run folder."""
+    from retort.jobs import evaluation_job
+    from retort.launcher import run_jobs
+    from retort.overrides import expand_sweep, parse_overrides
+
+    overrides = parse_overrides(settings or [])
+    sweep = expand_sweep(overrides) if multirun else [(overrides, "")]
+    raise typer.Exit(run_jobs([evaluation_job(run, own, label) for own, label in sweep], jobs))

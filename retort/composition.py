@@ -1,0 +1,158 @@
+"""A job's config: Hydra's groups, or an earlier run's config, with the user's overrides on top."""
+
+import copy
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, cast
+
+import yaml
+from hydra import compose, initialize_config_module
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from conf.schema import Config
+from retort.overrides import Overrides, unquoted
+from retort.typed_config import Target, Values, flatten, option_values, typed_config
+from retort_core.errors import UserError, require_choice, suggestion
+
+GROUPS = ("experiment", "data", "model", "optim", "knn", "decode", "trainer", "logger")
+# What `trainer=...` chooses. The trainer's other keys belong to the experiment.
+DEVICE_KEYS = tuple(f"trainer.{key}" for key in ("accelerator", "devices", "num_nodes", "strategy"))
+
+_ADVICE = {
+    "trainer.accumulate_grad_batches": " Set data.batch_size or data.batch_tokens for a whole optimiser step, "
+    "and data.device_tokens for what fits in memory; accumulation follows from them."
+}
+
+# As plain values, so that a group's file may add the options of its reader or method.
+ConfigStore.instance().store("schema", asdict(Config()))
+OmegaConf.register_new_resolver("if_set", lambda value, then, otherwise: then if value else otherwise)
+
+
+def compose_config(
+    overrides: Overrides, config_dir: Path | None = None, saved: Values | None = None
+) -> Values:
+    """Checked, resolved values. With `saved`, whatever the overrides leave alone comes from there."""
+    if config_dir is not None and not config_dir.expanduser().is_dir():
+        raise UserError(f"--config-dir {config_dir} is not a folder.")
+    folder = str(config_dir.expanduser().resolve()) if config_dir else (saved or {}).get("config_dir")
+    groups = {key: unquoted(value) for key, value in overrides.items() if key in GROUPS}
+    values = _from_groups(groups, folder)
+    values["config_dir"] = folder
+    values["experiment_name"] = groups.get("experiment")
+    if saved is not None:
+        values = _on_top_of(saved, values, groups, _from_groups({}, folder))
+    if saved is None or "data" in groups:
+        _add_reader_defaults(values)
+    for key, value in overrides.items():
+        if key not in GROUPS:
+            _override(values, key, value)
+    for key, other in (("batch_size", "batch_tokens"), ("batch_tokens", "batch_size")):
+        if f"data.{key}" in overrides and f"data.{other}" not in overrides and values["data"][key]:
+            values["data"][other] = None
+    return _finished(values, check_reader=saved is None or any(key.startswith("data") for key in overrides))
+
+
+def read_config(path: Path) -> Values:
+    """A saved config, with the default for any setting that is newer than the file."""
+    try:
+        saved = yaml.safe_load(path.read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise UserError(f"Cannot read the config {path}: {error}") from error
+    if not isinstance(saved, dict):
+        raise UserError(f"{path} is not a run's config.")
+    values = asdict(Config())
+    for key, value in flatten(saved).items():
+        _set(values, key, value)
+    return values
+
+
+def changed_keys(before: Values, after: Values) -> list[str]:
+    old, new = flatten(before), flatten(after)
+    return [key for key in old | new if old.get(key) != new.get(key)]
+
+
+def _from_groups(groups: Overrides, folder: str | None) -> Values:
+    search = [f"hydra.searchpath=['file://{_escaped(folder)}']"] if folder and Path(folder).is_dir() else []
+    try:
+        with initialize_config_module("conf", version_base="1.3"):
+            loader = GlobalHydra.instance().config_loader()
+            for group, choice in groups.items():
+                require_choice(group, choice, loader.get_group_options(group, None, "config", search))
+            composed = compose(
+                "config", [*(f"{group}={choice}" for group, choice in groups.items()), *search]
+            )
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        raise UserError(f"The config does not compose: {error}") from error
+    return cast(Values, OmegaConf.to_container(composed))
+
+
+def _escaped(text: str) -> str:
+    return text.replace("'", "\\'")
+
+
+def _on_top_of(saved: Values, composed: Values, groups: Overrides, defaults: Values) -> Values:
+    values, fresh = copy.deepcopy(saved), flatten(composed)
+    values |= {group: composed[group] for group in groups.keys() - {"experiment", "trainer"}}
+    if values["data"]["name"] == saved["data"]["name"]:
+        values["data"]["root"] = saved["data"]["root"]
+    keys = [key for key in changed_keys(defaults, composed) if key in fresh]
+    for key in [*keys, *(DEVICE_KEYS if "trainer" in groups else ())]:
+        _set(values, key, fresh[key])
+    return values
+
+
+def _add_reader_defaults(values: Values) -> None:
+    if (options := Target.named_in(values, "data").options) is not None:
+        values["data"] |= asdict(options)
+
+
+def _set(values: Values, key: str, value: Any) -> None:
+    *groups, name = key.split(".")
+    for group in groups:
+        values = values.setdefault(group, {})
+    values[name] = value
+
+
+def _override(values: Values, key: str, typed_in: str) -> None:
+    known = flatten(values)
+    if key not in known:
+        in_a_group = [name for name in known if name.endswith(f".{key}")]
+        nearest = f" Did you mean {in_a_group[0]}?" if in_a_group else suggestion(key, [*known, *GROUPS])
+        raise UserError(f"There is no setting {key}.{_ADVICE.get(key, nearest)}")
+    value: Any = unquoted(typed_in)
+    if typed_in in ("null", "None", ""):
+        value = None
+    elif isinstance(known[key], list):
+        value = [unquoted(item.strip()) for item in value.strip("[]").split(",") if item.strip()]
+    elif key.removeprefix("model.") in option_values(values, "model") and not isinstance(known[key], str):
+        # The method's own types are known only where it is imported, which takes seconds.
+        try:
+            value = OmegaConf.from_dotlist([f"value={typed_in}"]).value
+        except (OmegaConfBaseException, yaml.YAMLError) as error:
+            raise UserError(f"{key} has a bad value: {typed_in}.") from error
+    _set(values, key, value)
+
+
+def _finished(values: Values, check_reader: bool) -> Values:
+    if check_reader:
+        _add_reader_defaults(values)
+    try:
+        values = cast(Values, OmegaConf.to_container(OmegaConf.create(values), resolve=True))
+    except OmegaConfBaseException as error:
+        raise UserError(f"{error.full_key} cannot be resolved: {str(error).splitlines()[0]}") from error
+    if isinstance(values["trainer"]["devices"], list):
+        values["trainer"]["devices"] = str(values["trainer"]["devices"])
+    config = typed_config(values)
+    config.name = config.name or config.experiment_name or f"{config.model.name}-{config.data.name}"
+    if config.data.root is not None:
+        config.data.root = str(Path(config.data.root).expanduser().absolute())
+    if config.model.pretrained is not None and (local := Path(config.model.pretrained).expanduser()).is_dir():
+        config.model.pretrained = str(local.absolute())
+    finished = asdict(config)
+    for group in ("data", "model"):
+        finished[group] |= option_values(values, group)
+    return finished

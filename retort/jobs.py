@@ -1,0 +1,193 @@
+"""Jobs: a config with a folder to run in. A job starts a run, resumes one, or tests a finished one again."""
+
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import date
+from importlib import metadata
+from itertools import count
+from pathlib import Path
+
+import yaml
+from filelock import FileLock, Timeout
+
+from retort import __version__
+from retort.composition import DEVICE_KEYS, changed_keys, compose_config, read_config
+from retort.overrides import Overrides, unquoted
+from retort.run_folder import FORMAT, RunFolder
+from retort.typed_config import Values, flatten
+from retort_core.errors import UserError
+from retort_core.files import remove, write_json, write_text
+
+_LIBRARIES = ("torch", "lightning", "transformers", "tokenizers", "faiss-cpu", "faiss-gpu", "sacrebleu")
+_WITHOUT_EFFECT_ON_RESULTS = (
+    *DEVICE_KEYS,
+    *("name", "run_dir", "resume", "config_dir", "logger.", "data.device_tokens"),
+    *("trainer.timeout_seconds", "trainer.enable_progress_bar", "trainer.checkpoint_minutes"),
+)
+# The corpus itself is compared by its hashes, so it may have moved.
+_FREE_ON_RESUME = (
+    *_WITHOUT_EFFECT_ON_RESULTS,
+    "data.root",
+    "model.gradient_checkpointing",
+    "trainer.max_time",
+)
+_FREE_ON_EVAL = (*_WITHOUT_EFFECT_ON_RESULTS, "seed", "knn.", "decode.", "trainer.precision")
+
+
+@dataclass
+class Job:
+    values: Values
+    parent: RunFolder | None = None  # the finished run whose model this job tests
+
+
+def training_job(overrides: Overrides, label: str, config_dir: Path | None, config_file: Path | None) -> Job:
+    overrides = dict(overrides)
+    if label and "run_dir" in overrides:
+        overrides["run_dir"] = str(Path(unquoted(overrides["run_dir"])) / _file_name(label))
+    saved = None if config_file is None else read_config(config_file) | {"run_dir": None, "resume": False}
+    run_dir = Path(unquoted(overrides.get("run_dir", ""))).expanduser()
+    resumes = overrides.get("resume", "").lower() == "true"
+    if resumes and "run_dir" in overrides and RunFolder(run_dir).record.exists():
+        saved = read_config(RunFolder.open(run_dir).config)
+        values = compose_config(overrides, config_dir, saved)
+        _refuse_changes(saved, values, _FREE_ON_RESUME, f"A resume cannot change the run in {run_dir}")
+        return Job(values)
+    values = compose_config(overrides, config_dir, saved)
+    if values["resume"] and (not resumes or values["run_dir"] is None):
+        raise UserError("Resume with both resume=true and run_dir=FOLDER on the command line.")
+    if label:
+        values["name"] += f"-{label}"
+    return Job(values)
+
+
+def evaluation_job(run: Path, overrides: Overrides, label: str) -> Job:
+    parent = RunFolder.open(run)
+    if "fit" not in parent.read_record()["stages"]:
+        raise UserError(f"{run} has not finished training. Continue it with resume=true run_dir={run}.")
+    saved = read_config(parent.config) | {"run_dir": None, "resume": False}
+    saved["name"] += "-eval"
+    # The devices that trained the run may not be here.
+    values = compose_config({"trainer": "default"} | overrides, saved=saved)
+    _refuse_changes(saved, values, _FREE_ON_EVAL, "eval tests the model and data that the run has")
+    if label:
+        values["name"] += f"-{label}"
+        values["run_dir"] = values["run_dir"] and str(Path(values["run_dir"]) / _file_name(label))
+    return Job(values, parent)
+
+
+def _refuse_changes(saved: Values, values: Values, free: tuple[str, ...], reason: str) -> None:
+    old, new = flatten(saved), flatten(values)
+    if keys := [key for key in changed_keys(saved, values) if not key.startswith(free)]:
+        changes = "; ".join(f"{key} was {old.get(key)} and is now {new.get(key)}" for key in keys)
+        raise UserError(f"{reason}: {changes}.")
+
+
+def _file_name(name: str) -> str:
+    return re.sub(r"[^\w.=-]+", "_", name).strip("._")[:120]
+
+
+@contextmanager
+def claimed(job: Job) -> Iterator[RunFolder]:
+    """The job's folder, ready for a worker, and locked against every other job until the block ends."""
+    try:
+        folder = RunFolder(_make_folder(job.values))
+        lock = FileLock(folder.lock, timeout=0)
+        lock.acquire()
+    except Timeout as error:
+        raise UserError(f"Another job is running in {folder.path}.") from error
+    except OSError as error:
+        raise UserError(f"Cannot make the run folder {error.filename}: {error.strerror}.") from error
+    try:
+        _prepare(folder, job)
+        yield folder
+    finally:
+        lock.release()
+
+
+def _make_folder(values: Values) -> Path:
+    if values["run_dir"] is not None:
+        path = Path(values["run_dir"]).expanduser()
+        path.mkdir(parents=True, exist_ok=True)
+        return path
+    for attempt in count(1):
+        path = Path("runs") / f"{date.today()}-{_file_name(values['name'])}{f'-{attempt}' * (attempt > 1)}"
+        if not os.path.lexists(path):
+            with suppress(FileExistsError):
+                path.mkdir(parents=True)
+                break
+    return path
+
+
+def _prepare(folder: RunFolder, job: Job) -> None:
+    resumes = folder.record.exists()
+    if resumes and (job.parent or not job.values["resume"]):
+        raise UserError(
+            f"{folder.path} already holds a run. Choose another run_dir, or train with resume=true."
+        )
+    if not resumes and (taken := [path for path in folder.contents if path.exists()]):
+        raise UserError(f"{taken[0]} exists, and the run would write there. Choose another run_dir.")
+    for leftover in [path for part in folder.contents for path in part.glob("**/.*.partial")]:
+        remove(leftover)
+    for leftover in folder.path.glob(".*.partial"):
+        remove(leftover)
+    values = job.values | {"run_dir": str(folder.path)}
+    write_text(folder.config, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
+    if not resumes:
+        inherited = _inherit(job.parent, folder, job.values) if job.parent else {"stages": {}}
+        write_json(
+            folder.record, {"format": FORMAT, "versions": _versions(), "git_commit": _commit(), **inherited}
+        )
+
+
+def _inherit(parent: RunFolder, folder: RunFolder, values: Values) -> Values:
+    """Link the results of the parent's stages that these settings would only repeat."""
+    record, old, new = parent.read_record(), read_config(parent.config)["knn"], values["knn"]
+    stages, files = ["prepare", "fit"], [parent.corpus, parent.best_checkpoint, *parent.tokenizer.glob("*")]
+    files += parent.logs.glob(parent.curves.name)
+    same_keys = all(old[key] == new[key] for key in ("key_layer", "key_dtype"))
+    if new["enabled"] and same_keys and "datastore" in record["stages"]:
+        stages += ["datastore", "tune"] if old == new else ["datastore"]
+        stored = parent.datastores.glob("[!.]*/[!.]*")
+        files += [path for path in stored if old == new or path != parent.tuning(path.parent.name)]
+    for source in files:
+        copy = folder.path / source.relative_to(parent.path)
+        try:
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                os.link(source, copy)  # safe to share: files are replaced, never written over
+            except OSError:
+                shutil.copyfile(source, copy)
+        except OSError as error:
+            raise UserError(f"Cannot copy {source} to {copy}: {error.strerror}.") from error
+    done = {stage: record["stages"][stage] for stage in stages if stage in record["stages"]}
+    return {"evaluates": str(parent.path), "data": record["data"], "stages": done}
+
+
+def discard_if_unused(folder: RunFolder) -> None:
+    """After a mistake that stopped a run before its first step, free the name for the corrected command."""
+    if not folder.curves.exists() and not folder.best_checkpoint.exists():
+        for path in (*folder.contents, folder.lock):
+            remove(path)
+        with suppress(OSError):
+            folder.path.rmdir()
+
+
+def _versions() -> dict[str, str]:
+    versions = {"retort": __version__}
+    for library in _LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[library] = metadata.version(library)
+    return versions
+
+
+def _commit() -> str | None:
+    checkout = Path(__file__).parents[1]
+    if not (checkout / ".git").exists() or shutil.which("git") is None:
+        return None
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    return subprocess.run(command, cwd=checkout, capture_output=True, text=True).stdout.strip() or None

@@ -1,0 +1,35 @@
+"""Where log messages go: to the terminal, and for a run also to its log file."""
+
+import logging
+import re
+from pathlib import Path
+
+from retort_core.terminal import notices
+
+_PACKAGES = ("retort", "retort_core", "datamodules", "evaluation", "lightning_modules", "retrieval")
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class _Terminal(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # A message may quote a user's file, whose escape codes must not reach the terminal.
+        text = _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], record.getMessage())
+        if record.levelno >= logging.ERROR:
+            notices.print(f"Error: {text}", style="red", soft_wrap=True)
+        elif record.levelno >= logging.WARNING:
+            notices.print(f"Warning: {text}", style="yellow", soft_wrap=True)
+        else:
+            notices.print(text, soft_wrap=True)
+
+
+def show_messages(level: int = logging.INFO, file: Path | None = None) -> None:
+    handlers: list[logging.Handler] = [_Terminal()]
+    if file is not None:
+        file.parent.mkdir(exist_ok=True)
+        handlers.append(logging.FileHandler(file, encoding="utf-8"))
+        handlers[-1].setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+    logging.raiseExceptions = False  # on a full disk, the run's own error says so
+    for package in _PACKAGES:
+        logger = logging.getLogger(package)
+        logger.handlers, logger.propagate = list(handlers), False
+        logger.setLevel(level)

@@ -1,0 +1,49 @@
+"""The `KEY=VALUE` words of a command line, and the jobs that a sweep makes of them.
+
+Values stay as typed until the schema gives them a type, so paths and faiss strings need no quoting.
+"""
+
+from itertools import product
+from pathlib import Path
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+
+from retort_core.errors import UserError
+
+Overrides = dict[str, str]
+
+
+def parse_overrides(words: list[str]) -> Overrides:
+    overrides = {}
+    for word in words:
+        key, equals, value = word.partition("=")
+        if not equals or not key:
+            raise UserError(f"{word} is not of the form KEY=VALUE.")
+        overrides[key.lstrip("+")] = value
+    return overrides
+
+
+def unquoted(value: str) -> str:
+    return value[1:-1] if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"" else value
+
+
+def expand_sweep(overrides: Overrides) -> list[tuple[Overrides, str]]:
+    """Each job's overrides, with a label made of its swept values."""
+    choices = {key: _choices(key, value) for key, value in overrides.items()}
+    swept = [key for key, values in choices.items() if len(values) > 1]
+    jobs = [dict(zip(choices, values, strict=True)) for values in product(*choices.values())]
+    return [(job, "-".join(f"{key}={unquoted(job[key])}" for key in swept)) for job in jobs]
+
+
+def _choices(key: str, value: str) -> list[str]:
+    is_factory_string = key == "knn.index" and not value.startswith(("'", '"', "choice("))
+    if is_factory_string or ("," in value and key == "data.root" and Path(value).expanduser().exists()):
+        return [value]
+    try:
+        override = OverridesParser.create().parse_override(f"key={value}")
+    except HydraException:
+        return value.split(",")
+    if override.is_interval_sweep():
+        raise UserError(f"{key}={value} has no end of values. List them, or use range(start,stop,step).")
+    return list(override.sweep_string_iterator()) if override.is_sweep_override() else [value]

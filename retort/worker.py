@@ -1,0 +1,92 @@
+"""`python -m retort.worker RUN`: one process of one job. Only workers create Trainers."""
+
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+import warnings
+from contextlib import ExitStack
+from pathlib import Path
+
+from retort.composition import read_config
+from retort.jobs import Job, claimed, discard_if_unused
+from retort.messages import show_messages
+from retort.run_folder import RunFolder
+from retort.typed_config import typed_config
+from retort_core.errors import INTERRUPTED, USER_ERROR, UserError
+
+log = logging.getLogger("retort.worker")
+
+# Time for the first process to report a fault that all of them share, and so end the others.
+_SECONDS_TO_DEFER = 5
+
+
+def run(job: Job, folder: RunFolder | None = None) -> int:
+    """Join the job's other processes and run its pipeline. Without `folder`, the first process claims one."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    from lightning_modules import ranks
+    from lightning_modules.callbacks.checkpoints import Interrupted
+    from retort.pipeline import Pipeline
+    from retort.trainers import connect
+
+    _quiet_libraries()
+    with ExitStack() as claim:
+        claims_itself = folder is None
+        try:
+            device = connect(typed_config(job.values).trainer)
+            folder = folder or ranks.on_first(lambda: claim.enter_context(claimed(job)))
+            if ranks.rank() == 0:
+                show_messages(file=folder.logs / "run.log")
+            else:
+                show_messages(logging.ERROR)
+            Pipeline(folder, device).run()
+        except Interrupted:
+            time.sleep(_SECONDS_TO_DEFER if ranks.rank() else 0)
+            return INTERRUPTED
+        except Exception as error:
+            time.sleep(_SECONDS_TO_DEFER if ranks.rank() else 0)
+            if not isinstance(error, UserError):
+                raise
+            log.error("%s", error)
+            if claims_itself and folder is not None and ranks.rank() == 0:
+                discard_if_unused(folder)
+            return USER_ERROR
+    ranks.disconnect()
+    return 0
+
+
+def _quiet_libraries() -> None:
+    """Drop the notices that say nothing about this run. Other warnings still show."""
+    from huggingface_hub.utils import enable_progress_bars
+    from lightning.fabric.utilities.warnings import PossibleUserWarning
+    from transformers.utils import logging as transformers_logging
+
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", category=PossibleUserWarning)
+    transformers_logging.disable_progress_bar()
+    enable_progress_bars()  # of downloads
+    # mT5's output layer is meant to differ from its embedding.
+    logging.getLogger("transformers.modeling_utils").addFilter(
+        lambda note: "NOT tie" not in note.getMessage()
+    )
+
+
+def _end_with_parent() -> None:
+    parent = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+if __name__ == "__main__":
+    _end_with_parent()
+    show_messages()
+    run_folder = RunFolder(Path(sys.argv[1]))
+    sys.exit(run(Job(read_config(run_folder.config)), run_folder))

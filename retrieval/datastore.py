@@ -1,0 +1,130 @@
+"""Decoder states and the tokens that followed them, on disk."""
+
+import mmap
+import os
+import warnings
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from retort_core.errors import UserError
+from retort_core.files import atomic_path, read_versioned_json, write_json
+
+FORMAT = 1
+ORIGIN_COLUMNS = ("task", "dialogue", "turn", "position")
+_FILES = ("keys.bin", "tokens.bin", "origins.bin")
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """What a store's keys depend on. A store is useless to a model that differs in any of these."""
+
+    weights: str
+    tokenizer: str
+    key_layer: str
+
+
+class ShardWriter:
+    """Appends one device's entries to its own files, so that memory use stays flat."""
+
+    def __init__(self, folder: Path, key_dtype: str) -> None:
+        self.folder, self.key_dtype = folder, key_dtype
+        self.chunks: list[tuple[int, int]] = []  # (place in the whole store, entries)
+        self.width = 0
+
+    def add(self, place: int, keys: Tensor, tokens: Tensor, origins: np.ndarray) -> None:
+        """Store keys (entries, width), tokens (entries,) and origins (entries, len(ORIGIN_COLUMNS))."""
+        stored = keys.to(getattr(torch, self.key_dtype))
+        if not stored.isfinite().all():
+            if keys.isfinite().all():
+                raise UserError("The model's states overflow float16. Set knn.key_dtype=float32.")
+            raise UserError("The model's states are not finite, so they cannot serve as keys.")
+        arrays = (stored.cpu().numpy(), tokens.cpu().numpy().astype("<i4"), origins.astype("<i4"))
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            for name, array in zip(_FILES, arrays, strict=True):
+                with (self.folder / name).open("ab") as stream:
+                    stream.write(array.tobytes())
+        except OSError as error:
+            raise UserError(f"Cannot write {self.folder}: {error.strerror}.") from error
+        self.chunks.append((place, len(keys)))
+        self.width = keys.shape[1]
+
+
+class Datastore:
+    def __init__(self, folder: Path, expected: Provenance | None = None) -> None:
+        self.folder = folder
+        self.manifest = read_versioned_json(folder / "manifest.json", FORMAT)
+        for name, value in (asdict(expected) if expected else {}).items():
+            if self.manifest[name] != value:
+                raise UserError(
+                    f"The datastore in {folder} does not fit this model: its {name} differ "
+                    f"({self.manifest[name][:12]} in the store, {value[:12]} here). Build it again."
+                )
+        entries, self.width = self.manifest["entries"], self.manifest["width"]
+        self.keys = self._map("keys.bin", self.manifest["key_dtype"], (entries, self.width))
+        self.tokens = self._map("tokens.bin", "<i4", (entries,))
+        self.origins = self._map("origins.bin", "<i4", (entries, len(ORIGIN_COLUMNS)))
+        with warnings.catch_warnings(action="ignore"):  # that the arrays are read-only
+            self.key_tensor, self.token_tensor = torch.from_numpy(self.keys), torch.from_numpy(self.tokens)
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def _map(self, name: str, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
+        path, size = self.folder / name, int(np.prod(shape)) * np.dtype(dtype).itemsize
+        if not path.is_file() or path.stat().st_size != size:
+            raise UserError(f"{path} is missing or damaged: its manifest promises {size:,} bytes.")
+        with path.open("rb") as stream:
+            pages = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+        return np.frombuffer(pages, dtype).reshape(shape)
+
+    def refuse_own_split(self, split_hash: str) -> None:
+        if split_hash == self.manifest["split"]:
+            raise UserError(
+                f"The datastore in {self.folder} was built from the very dialogues that it is asked to tune or "
+                "score on, so each query would find itself. Use a held-out split."
+            )
+
+    @classmethod
+    def merge(
+        cls, folder: Path, shards: Sequence[ShardWriter], provenance: Provenance, split_hash: str
+    ) -> "Datastore":
+        """Join shards, using them up. Entries are ordered by place, so the number of shards leaves no trace."""
+        shards = [shard for shard in shards if shard.chunks]
+        width, key_dtype = shards[0].width, shards[0].key_dtype
+        row_bytes = (width * np.dtype(key_dtype).itemsize, 4, 4 * len(ORIGIN_COLUMNS))
+        chunks = sorted(
+            (place, number, start, entries)
+            for number, shard in enumerate(shards)
+            for (place, entries), start in zip(
+                shard.chunks, np.cumsum([0] + [entries for _, entries in shard.chunks]), strict=False
+            )
+        )
+        with atomic_path(folder) as temporary:
+            temporary.mkdir()
+            for name, size in zip(_FILES, row_bytes, strict=True):
+                if len(shards) == 1 and shards[0].chunks == sorted(shards[0].chunks):
+                    (shards[0].folder / name).rename(temporary / name)
+                    continue
+                with (temporary / name).open("wb") as merged:
+                    for _, number, start, entries in chunks:
+                        with (shards[number].folder / name).open("rb") as shard:
+                            shard.seek(int(start) * size, os.SEEK_SET)
+                            merged.write(shard.read(entries * size))
+                for writer in shards:
+                    (writer.folder / name).unlink()
+            manifest = {
+                "format": FORMAT,
+                "entries": sum(entries for *_, entries in chunks),
+                "width": width,
+                "key_dtype": key_dtype,
+                "split": split_hash,
+                **asdict(provenance),
+            }
+            write_json(temporary / "manifest.json", manifest)
+        return cls(folder)

@@ -1,0 +1,118 @@
+"""Building, storing and searching a faiss index.
+
+faiss brings its own OpenMP, so this module is imported only when an index is used. Python does the file
+I/O, because faiss cannot open every path.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import faiss
+import numpy as np
+import torch
+from torch import Tensor
+
+from retort_core.errors import UserError
+from retort_core.files import atomic_path
+from retrieval.datastore import Datastore
+from retrieval.index_choice import KEYS_PER_CENTROID
+from retrieval.search import Neighbours, rerank
+
+_KEYS_PER_ADD = 32_768
+_FEWEST_TRAINING_KEYS = 16_384
+
+
+def has_gpu(device: torch.device) -> bool:
+    return device.type == "cuda" and faiss.get_num_gpus() > 0
+
+
+@contextmanager
+def _explained(problem: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        # faiss puts the C++ function and line in front of the reason.
+        reason = re.sub(r"^Error in .*?:\d+: ", "", str(error), flags=re.DOTALL)
+        raise UserError(f"{problem}: {reason}") from error
+
+
+def check_factory(factory: str) -> None:
+    """Refuse a string that faiss cannot parse. The width tried is one that every usual code size divides."""
+    with _explained(f"knn.index={factory} is not auto, exact or a faiss factory string"):
+        faiss.index_factory(2**8 * 3 * 5 * 7, re.sub(r"\d+(?=x\d|,|$)", "16", factory))
+
+
+@cache
+def _gpu_resources() -> Any:
+    return faiss.StandardGpuResources()
+
+
+def _to_gpu(index: Any, device: torch.device) -> Any:
+    options = faiss.GpuClonerOptions()
+    options.useFloat16 = True  # the look-up tables of 64-byte codes fit only in float16
+    with _explained("knn.index has no GPU form"):
+        return faiss.index_cpu_to_gpu(_gpu_resources(), device.index or 0, index, options)
+
+
+def build_index(
+    store: Datastore, factory: str, path: Path, device: torch.device, advance: Callable[[int], None]
+) -> None:
+    """Train on a sample of the keys, add them all block by block, and write the index to `path`."""
+    with _explained(f"faiss cannot build knn.index={factory} on {len(store):,} keys of width {store.width}"):
+        index = faiss.index_factory(store.width, factory)
+        inverted = faiss.try_extract_index_ivf(index)
+        lists = inverted.nlist if inverted is not None else 0
+        _shorten_training(faiss.downcast_index(inverted) if lists else index)
+        if has_gpu(device):
+            index = _to_gpu(index, device)
+        if not index.is_trained:
+            size = min(len(store), max(_FEWEST_TRAINING_KEYS, KEYS_PER_CENTROID * lists))
+            sample = np.sort(np.random.default_rng(0).choice(len(store), size, replace=False))
+            index.train(store.keys[sample].astype(np.float32))
+        for start in range(0, len(store), _KEYS_PER_ADD):
+            block = store.keys[start : start + _KEYS_PER_ADD]
+            index.add(block.astype(np.float32))
+            advance(len(block))
+        if has_gpu(device):
+            index = faiss.index_gpu_to_cpu(index)
+    with atomic_path(path) as temporary, temporary.open("wb") as stream:
+        faiss.write_index(index, faiss.PyCallbackIOWriter(stream.write))
+
+
+def _shorten_training(index: Any) -> None:
+    """Drop faiss's warnings about small samples, and the code reordering that only Hamming filters use."""
+    for part in (index, getattr(index, "pq", None)):
+        if hasattr(part, "cp"):
+            part.cp.min_points_per_centroid = 1
+    if hasattr(index, "do_polysemous_training"):
+        index.do_polysemous_training = False
+
+
+class FaissSearch:
+    """Searches an index; with `rerank`, fetches that many times k and orders them by the stored keys."""
+
+    def __init__(self, store: Datastore, path: Path, probes: int, rerank: int, device: torch.device) -> None:
+        self.store, self.rerank = store, rerank
+        if not path.is_file():
+            raise UserError(f"{path} is missing.")
+        with _explained(f"{path} is damaged"), path.open("rb") as stream:
+            self.index = faiss.read_index(faiss.PyCallbackIOReader(stream.read))
+        if self.index.ntotal != len(store):
+            raise UserError(f"{path} holds {self.index.ntotal:,} keys, and its datastore {len(store):,}.")
+        inverted = faiss.try_extract_index_ivf(self.index)
+        if inverted is not None:
+            inverted.nprobe = min(probes, inverted.nlist)
+        if has_gpu(device):
+            self.index = _to_gpu(self.index, device)
+
+    def __call__(self, queries: Tensor, k: int) -> Neighbours:
+        on_cpu = queries.detach().float().cpu().contiguous()
+        found = self.index.search(on_cpu.numpy(), k * max(1, self.rerank))
+        distances, entries = map(torch.from_numpy, found)
+        if self.rerank:
+            distances, entries = rerank(self.store.key_tensor, on_cpu, entries, k)
+        return Neighbours.of(self.store, distances.to(queries.device), entries.to(queries.device), k)

@@ -1,0 +1,68 @@
+"""Which faiss index suits a store's size, its width and the device. Needs no faiss."""
+
+import logging
+import math
+import re
+
+from retort_core.errors import UserError
+from retrieval.settings import KnnSettings
+
+log = logging.getLogger(__name__)
+
+EXACT = "exact"
+GPU_MOST_NEIGHBOURS = 2048
+KEYS_PER_CENTROID = 39  # below this, faiss's k-means is unreliable
+_FEWEST_KEYS_FOR_AUTO = 1000
+_GPU_CODE_SIZES = (96, 64, 56, 48, 40, 32, 28, 24, 20, 16, 12, 8, 4, 3, 2, 1)
+_LISTS = re.compile(r"IVF(\d+)")
+_CODES = re.compile(r"(?<![A-Z])PQ(\d+)(?:x(\d+))?")
+
+
+def check_for_gpu(settings: KnnSettings) -> None:
+    """Refuse what faiss's GPU indexes cannot do."""
+    if settings.index == EXACT:
+        return
+    fetched = settings.most_neighbours * max(1, settings.rerank)
+    for keys, value in (("knn.k times knn.rerank", fetched), ("knn.probes", settings.probes)):
+        if value > GPU_MOST_NEIGHBOURS:
+            raise UserError(f"{keys} is {value}, and a GPU index allows at most {GPU_MOST_NEIGHBOURS}.")
+    if re.search(r"x4fs|HNSW", settings.index):
+        raise UserError(f"knn.index={settings.index} has no GPU form in faiss. Use knn.index=auto.")
+
+
+def choose_index(requested: str, entries: int, width: int, on_gpu: bool) -> str:
+    """A faiss factory string that can be trained on this store, or EXACT."""
+    if requested == EXACT:
+        return EXACT
+    wanted = _automatic(entries, width, on_gpu) if requested == "auto" else requested
+    chosen = _within_reach(wanted, entries, width)
+    if chosen == EXACT:
+        log.info("%s keys are too few for knn.index=%s: searching exactly.", f"{entries:,}", requested)
+    elif requested not in ("auto", chosen):
+        log.info("%s keys of width %d do not suit %s: using %s.", f"{entries:,}", width, requested, chosen)
+    return chosen
+
+
+def _automatic(entries: int, width: int, on_gpu: bool) -> str:
+    if entries < _FEWEST_KEYS_FOR_AUTO:
+        return EXACT
+    lists = 2 ** round(math.log2(2 * math.sqrt(entries)))
+    if on_gpu:
+        return f"IVF{lists},PQ{next(size for size in _GPU_CODE_SIZES if width % size == 0)}"
+    return f"IVF{lists},PQ{max(1, width // 4)}x4fs"
+
+
+def _within_reach(factory: str, entries: int, width: int) -> str:
+    if codes := _CODES.search(factory):
+        if entries < 2 ** int(codes[2] or 8):
+            return EXACT
+        # A transform in front of the codes sets its own width.
+        if not re.search(r"OPQ|PCA|RR|Pad", factory):
+            parts = next(size for size in range(int(codes[1]), 0, -1) if width % size == 0)
+            factory = factory[: codes.start(1)] + str(parts) + factory[codes.end(1) :]
+    if lists := _LISTS.search(factory):
+        most = entries // KEYS_PER_CENTROID
+        if most < 2:
+            return EXACT
+        factory = _LISTS.sub(f"IVF{min(int(lists[1]), most)}", factory, count=1)
+    return factory

@@ -1,0 +1,83 @@
+"""Meta-k (Zheng et al., 2021): a small network chooses, token by token, how many neighbours to trust."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from retrieval.mixing import neighbour_probabilities
+from retrieval.search import Neighbours
+from retrieval.tuning import Evidence
+
+_HIDDEN_UNITS = 32
+_STEPS = 600
+_TOKENS_PER_STEP = 512
+
+
+def distinct_counts(neighbours: Neighbours) -> Tensor:
+    """c_i: the number of different tokens among the nearest i neighbours, (rows, k)."""
+    tokens = neighbours.tokens
+    seen_before = (tokens[:, :, None] == tokens[:, None, :]).tril(-1).any(dim=2)
+    return (~seen_before & neighbours.distances.isfinite()).cumsum(dim=1)
+
+
+class MetaK(nn.Module):
+    mean: Tensor
+    spread: Tensor
+    covers: Tensor
+
+    def __init__(self, k: int, temperature: float) -> None:
+        super().__init__()
+        self.k, self.temperature = k, temperature
+        sizes = sorted({2**power for power in range(k.bit_length())} | {k})
+        self.network = nn.Sequential(
+            nn.Linear(2 * k, _HIDDEN_UNITS), nn.Tanh(), nn.Linear(_HIDDEN_UNITS, 1 + len(sizes))
+        )
+        self.register_buffer("mean", torch.zeros(2 * k))
+        self.register_buffer("spread", torch.ones(2 * k))
+        self.register_buffer("covers", torch.arange(k) < torch.tensor(sizes)[:, None], persistent=False)
+
+    @staticmethod
+    def features(neighbours: Neighbours) -> Tensor:
+        """Distances, then distinct counts; NaN for a missing neighbour's distance."""
+        distances = neighbours.distances.masked_fill(neighbours.distances.isinf(), torch.nan)
+        return torch.cat([distances, distinct_counts(neighbours)], dim=1)
+
+    def forward(self, neighbours: Neighbours) -> tuple[Tensor, Tensor]:
+        standardised = ((self.features(neighbours) - self.mean) / self.spread).nan_to_num(0.0)
+        choice = self.network(standardised).float().softmax(dim=1)
+        distances = torch.where(self.covers, neighbours.distances[:, None], torch.inf)
+        masses = (choice[:, 1:, None] * neighbour_probabilities(distances, self.temperature)).sum(dim=1)
+        return masses, torch.where(neighbours.distances[:, :1].isfinite(), choice[:, :1], 1.0)
+
+    def to_json(self) -> dict[str, Any]:
+        weights = {name: values.tolist() for name, values in self.state_dict().items()}
+        return {"k": self.k, "temperature": self.temperature, "weights": weights}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "MetaK":
+        network = cls(stored["k"], stored["temperature"])
+        network.load_state_dict({name: torch.tensor(values) for name, values in stored["weights"].items()})
+        return network.requires_grad_(False)
+
+
+def train_meta_k(evidence: Evidence, k: int, temperature: float) -> MetaK:
+    """Maximise the held-out tokens' likelihood; the backbone takes no part."""
+    with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        network = MetaK(k, temperature)
+        sample = evidence.take(torch.randperm(len(evidence.gold))[:20_000])
+        features = network.features(sample.neighbours.nearest(k))
+        network.mean = features.nanmean(dim=0).nan_to_num(0.0)
+        network.spread = (
+            (features - network.mean).square().nanmean(dim=0).sqrt().nan_to_num(1).clamp(min=1e-6)
+        )
+        optimiser = torch.optim.AdamW(network.parameters(), lr=1e-2, weight_decay=0.1)
+        schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1.0, 0.0, _STEPS)
+        for _ in range(_STEPS):
+            batch = evidence.take(torch.randint(len(evidence.gold), (_TOKENS_PER_STEP,)))
+            optimiser.zero_grad()
+            (-batch.log_likelihood(network).mean()).backward()
+            optimiser.step()
+            schedule.step()
+    return network.requires_grad_(False)
