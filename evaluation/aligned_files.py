@@ -9,12 +9,13 @@ from retort_core.lines import read_lines
 
 def read_aligned(predictions_path: Path, references_path: Path) -> tuple[list[str], list[str]]:
     """A blank prediction is an empty reply. Blank lines after the last reference are no examples."""
-    predictions, references = read_lines(predictions_path), read_lines(references_path)
-    for path, lines in ((predictions_path, predictions), (references_path, references)):
-        if lines and lines[0].startswith('{"id": '):
+    for path in (predictions_path, references_path):
+        if path.suffix.lower() in (".csv", ".tsv", ".json", ".jsonl"):
             raise UserError(
-                f"{path} holds JSON Lines, not one reply per line. To score a run, use `retort compare`."
+                f"{path} is named as a table or JSON, whose syntax would be scored as words. "
+                "Give a .txt file with one reply per line, or score a run with `retort compare`."
             )
+    predictions, references = read_lines(predictions_path), read_lines(references_path)
     while references and not references[-1].strip():
         references.pop()
     while len(predictions) > len(references) and not predictions[-1].strip():

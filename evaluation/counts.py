@@ -2,9 +2,9 @@
 
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from hashlib import blake2b
 
 import numpy as np
@@ -24,6 +24,8 @@ SACRE_TOKENS, SACRE_REFERENCE_TOKENS = 14, 15
 SACRE_MATCHES, SACRE_CANDIDATES = slice(16, 20), slice(20, 24)
 COLUMNS = 24
 GRAM_TOTALS = {1: TOKENS, 2: BIGRAMS}
+
+_FEW_ITEMS = 40  # scanning for so few is quicker than building Counters
 
 
 @dataclass(frozen=True)
@@ -48,9 +50,9 @@ def count_replies(
 
 def gram_ids(replies: Iterable[Sequence[str]], order: int) -> np.ndarray:
     """A 64-bit hash of each distinct n-gram, the same in every process."""
-    grams = {gram for tokens in replies for gram in _grams(tokens, order)}
-    digests = (blake2b(" ".join(gram).encode(errors="surrogatepass"), digest_size=8) for gram in grams)
-    return np.sort(np.frombuffer(b"".join(digest.digest() for digest in digests), dtype=np.int64))
+    # Python salts the hash of a string in each process, but not that of a tuple of integers.
+    ids = {hash(gram) for tokens in replies for gram in _grams(list(map(_token_id, tokens)), order)}
+    return np.fromiter(ids, dtype=np.int64, count=len(ids))
 
 
 def overlap_scores(totals: np.ndarray, smoothing: int = 1) -> dict[str, np.ndarray]:
@@ -119,13 +121,21 @@ def percent(part: np.ndarray | int, whole: np.ndarray | int) -> np.ndarray:
     return 100 * np.asarray(part) / np.maximum(whole, 1)
 
 
-def _grams(tokens: Sequence[str], order: int) -> Iterable[tuple[str, ...]]:
-    return zip(*(tokens[start:] for start in range(order)), strict=False)
+@lru_cache(maxsize=1 << 16)
+def _token_id(token: str) -> int:
+    return int.from_bytes(blake2b(token.encode(errors="surrogatepass"), digest_size=7).digest())
 
 
-def _shared(first: Iterable[object], second: Iterable[object]) -> int:
-    ours, theirs = Counter(first), Counter(second)
-    return sum(min(ours[item], theirs[item]) for item in ours.keys() & theirs.keys())
+def _grams(tokens: Sequence[Hashable], order: int) -> Sequence[Hashable]:
+    return tokens if order == 1 else list(zip(*[tokens[start:] for start in range(order)], strict=False))
+
+
+def _shared(first: Sequence[Hashable], second: Sequence[Hashable]) -> int:
+    """The size of the multisets' intersection."""
+    common = set(first).intersection(second)
+    if len(common) <= _FEW_ITEMS:
+        return sum(map(min, map(first.count, common), map(second.count, common)))
+    return (Counter(first) & Counter(second)).total()
 
 
 def _matches(predicted: Sequence[str], reference: Sequence[str]) -> list[int]:

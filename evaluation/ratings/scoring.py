@@ -18,7 +18,7 @@ from retort_core.tables import read_table
 
 Ratings = dict[tuple[str, str], int]  # one rater's, by item and criterion
 
-_GRADE = re.compile(r"'?([0-2])(?:[.,]0+)?")
+_GRADE = re.compile(r"'?([0-2])(?:[.,]0+)?(?:[eE]\+?0+)?")  # in any of a spreadsheet's number formats
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -109,7 +110,7 @@ def sweep_chart(sweep: Sweep) -> str:
 
 def frequency_colours(shares: Sequence[float]) -> list[str]:
     """A colour for each position from 0 (rare) to 1 (frequent)."""
-    return [matplotlib.colors.to_hex(matplotlib.colormaps["viridis"](0.95 * share)) for share in shares]
+    return [to_hex(colour) for colour in matplotlib.colormaps["viridis"](0.95 * np.asarray(shares))]
 
 
 def _curve_panel(key: str) -> tuple[str, str] | None:

@@ -88,7 +88,7 @@ def _compare_group(
     tested = [comparable_predictions(run, run.systems[0], task, like=runs[0]) for run in runs]
     leaked_in_each = [{row.dialogue for row in examples if row.leaked} for examples in tested]
 
-    methods = find_methods(runs, swept_key)
+    methods = find_methods(runs, task, swept_key)
     against = next((method for method in methods if baseline and method.stands_for(baseline)), methods[0])
     group = Group(corpus, task, methods, against, tested[0], set().union(*leaked_in_each), replies={})
     counts: dict[Method, list[DialogueCounts]] = {}

@@ -8,16 +8,11 @@ from retort.reports.results import BASELINE_SYSTEMS, RunResults
 
 # Where, when and on what a run was made. The training data's hash stands in for its path.
 _CIRCUMSTANCES = {
-    "name",
-    "seed",
-    "run_dir",
-    "resume",
-    "experiment_name",
-    "data.root",
-    "trainer.accelerator",
-    "trainer.devices",
-    "trainer.num_nodes",
-    "trainer.strategy",
+    *("name", "seed", "run_dir", "resume", "experiment_name", "config_dir"),
+    *("data.root", "data.device_tokens", "model.gradient_checkpointing"),
+    *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.strategy"),
+    *("trainer.timeout_seconds", "trainer.checkpoint_minutes"),
+    *("trainer.enable_progress_bar", "trainer.log_every_n_steps"),
 }
 _TRAINING_DATA = "training_data"
 # These change what a score means, so a label shows them even where the model's name tells rows apart.
@@ -51,14 +46,14 @@ class Method:
         return self.system == "model" and self.settings == method_settings(run, "model")
 
 
-def find_methods(runs: Sequence[RunResults], swept_key: str | None = None) -> list[Method]:
+def find_methods(runs: Sequence[RunResults], task: str, swept_key: str | None = None) -> list[Method]:
     """The trained methods in the order of their runs, then the baselines."""
     trained: list[Method] = []
     for run in runs:
         for system in run.systems:
             if system not in BASELINE_SYSTEMS:
                 _add_trained(trained, run, system)
-    baselines = [method for system in BASELINE_SYSTEMS for method in _baselines(runs, system)]
+    baselines = [method for system in BASELINE_SYSTEMS for method in _baselines(runs, system, task)]
     _label(trained, (swept_key, *_ALWAYS_SHOWN) if swept_key else _ALWAYS_SHOWN)
     _label(baselines, ())
     return trained + baselines
@@ -108,15 +103,14 @@ def _add_trained(methods: list[Method], run: RunResults, system: str) -> None:
         method.runs.append(run)
 
 
-def _baselines(runs: Sequence[RunResults], system: str) -> list[Method]:
-    """One row, but `copy` gets one for each training set, since a leak shows in it."""
+def _baselines(runs: Sequence[RunResults], system: str, task: str) -> list[Method]:
+    """The first run's row, and another for `copy` wherever other training data changes its replies."""
     methods: dict[object, Method] = {}
     for run in runs:
         if system in run.systems:
-            settings = method_settings(run, system)
-            dedupe = settings.get("data.dedupe") and settings.get("data.leak_threshold", True)
-            training_set = (settings[_TRAINING_DATA], dedupe) if system == "copy" else None
-            methods.setdefault(training_set, Method(system, settings, [run]))
+            replies = tuple(row.prediction for row in run.predictions(system) if row.task == task)
+            method = Method(system, method_settings(run, system), [run])
+            methods.setdefault(replies if system == "copy" else None, method)
     return list(methods.values())
 
 

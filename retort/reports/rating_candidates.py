@@ -52,7 +52,7 @@ def sample_replies(
                 row.prediction
                 for row in comparable_predictions(method.runs[0], method.system, task, like=members[0])
             ]
-            for method in find_methods(members)
+            for method in find_methods(members, task)
             if method.system in systems
         }
         if REFERENCE in systems:

@@ -1,6 +1,10 @@
 import json
 import multiprocessing
+import os
+import subprocess
+import sys
 import unicodedata
+from pathlib import Path
 
 import pytest
 import sacrebleu
@@ -9,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from nltk.translate.bleu_score import SmoothingFunction, corpus_bleu
 
-from evaluation.counts import score_replies
+from evaluation.counts import gram_ids, score_replies
 from evaluation.metrics import ReplyScores, signature
 from retort_core.errors import UserError
 from retort_core.text import word_tokens
@@ -51,6 +55,26 @@ def test_bleu_equals_nltk(protocol, tokens, smoothing, pairs):
         assert scores[f"bleu{order}"] == pytest.approx(
             nltk_bleu(predictions, references, order, tokens, smoothing)
         )
+
+
+def test_bleu_equals_nltk_on_a_very_long_reply():
+    rows = made_up_predictions(30, seed=0)
+    predictions, references = (
+        [" ".join(row.prediction for row in rows)],
+        [" ".join(row.reference for row in rows)],
+    )
+    expected = nltk_bleu(predictions, references, 4, word_tokens, SmoothingFunction().method1)
+    assert scores_of(predictions, references)["bleu4"] == pytest.approx(expected)
+
+
+def test_gram_ids_are_the_same_under_another_hash_seed():
+    script = "from evaluation.counts import gram_ids; print(sorted(gram_ids([['a', 'b', 'c']], 2).tolist()))"
+    other = subprocess.check_output(
+        [sys.executable, "-c", script],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"PYTHONHASHSEED": "7"},
+    )
+    assert json.loads(other) == sorted(gram_ids([["a", "b", "c"]], 2).tolist())
 
 
 def test_an_order_without_a_match_is_smoothed_and_not_zero():

@@ -91,7 +91,8 @@ def test_a_deduplicated_run_is_compared_on_the_original_clean_subset(tmp_path, l
     line = table["en-en", "clean", "tiny data.dedupe=true", "bleu2"]
     assert int(line["examples"]) == stored(usual, "model", "clean", "n")
     assert float(line["score"]) == pytest.approx(stored(usual, "model", "clean", "bleu2"))
-    assert {"copy data.dedupe=true", "copy data.dedupe=false"} < set(systems_of(table))
+    copies = ["copy"] if leaked_every else ["copy data.dedupe=true", "copy data.dedupe=false"]
+    assert [system for system in systems_of(table) if system.startswith("copy")] == copies
 
 
 @pytest.mark.parametrize(

@@ -118,10 +118,13 @@ def test_means_and_kappa_on_a_worked_example(folder):
     ("grades", "saving"),
     [
         (
-            {"tiny": "0,0", "tiny + knn": "1,00", "reference": " 2 "},
+            {"tiny": "0.0E+00", "tiny + knn": "1,00", "reference": " 2 "},
             {"delimiter": ";", "encoding": "utf-8-sig"},
         ),
-        ({"tiny": "0.0", "tiny + knn": "'1", "reference": "２"}, {"delimiter": "\t", "encoding": "utf-16"}),
+        (
+            {"tiny": "0.0E+00", "tiny + knn": "'1", "reference": "２"},
+            {"delimiter": "\t", "encoding": "utf-16"},
+        ),
         (GRADES, {"title": "My ratings,,,\r\n,,,\r\n", "spell": str.title}),
     ],
 )

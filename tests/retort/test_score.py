@@ -63,12 +63,18 @@ def test_chinese_is_recognised(score_files):
         ("", "a\nb\n", r"replies.txt has 0 lines and .*gold.txt has 2\."),
         ("", "\n", "gold.txt holds no references"),
         ("a\nb\nc\n", "a\n\nc\n", "gold.txt, line 2: the reference is blank"),
-        ('{"id": "0:1", "prediction": "a"}\n', "a\n", "replies.txt holds JSON Lines"),
     ],
 )
 def test_files_that_do_not_pair_up_are_refused(score_files, predictions, references, message):
     with pytest.raises(UserError, match=message):
         score_files(predictions, references)
+
+
+def test_a_runs_predictions_file_is_not_scored_as_text(tmp_path):
+    path = tmp_path / "model.jsonl"
+    path.write_text('{"id": "0:1", "prediction": "a"}\n')
+    with pytest.raises(UserError, match=r"model\.jsonl is named as a table or JSON"):
+        command_output(score, path, path)
 
 
 def test_scoring_and_comparing_do_not_load_torch():
