@@ -26,14 +26,7 @@ def copy_replies(
     _require_responses(train_responses)
     if not contexts:
         return []
-    # An utterance returns in each later context of its dialogue.
-    utterance_tokens = lru_cache(maxsize=4096)(word_tokens)
-
-    def terms(context: Sequence[str]) -> list[str]:
-        tokens = [token for utterance in context for token in utterance_tokens(utterance)]
-        return tokens + [f"{first} {second}" for first, second in pairwise(tokens)]
-
-    vectorizer = TfidfVectorizer(analyzer=terms, sublinear_tf=True, dtype=np.float32)
+    vectorizer = TfidfVectorizer(analyzer=_context_terms, sublinear_tf=True, dtype=np.float32)
     train = vectorizer.fit_transform(train_contexts)
     return [train_responses[row] for row in _nearest_rows(train, vectorizer.transform(contexts))]
 
@@ -52,6 +45,24 @@ def random_replies(train_responses: Sequence[str], count: int, seed: int) -> lis
 def _require_responses(train_responses: Sequence[str]) -> None:
     if not train_responses:
         raise UserError("The copy and random baselines need at least one training response.")
+
+
+@lru_cache(maxsize=256)  # an utterance returns in each later context of its dialogue
+def _utterance_terms(utterance: str) -> tuple[list[str], list[str]]:
+    tokens = word_tokens(utterance)
+    return tokens, [f"{first} {second}" for first, second in pairwise(tokens)]
+
+
+def _context_terms(context: Sequence[str]) -> list[str]:
+    """The 1- and 2-grams of the utterances read as one text."""
+    tokens: list[str] = []
+    bigrams: list[str] = []
+    for own_tokens, own_bigrams in map(_utterance_terms, context):
+        if tokens and own_tokens:
+            bigrams.append(f"{tokens[-1]} {own_tokens[0]}")
+        tokens += own_tokens
+        bigrams += own_bigrams
+    return tokens + bigrams
 
 
 def _nearest_rows(train: csr_matrix, queries: csr_matrix) -> np.ndarray:

@@ -32,6 +32,9 @@ def bleurt(
     from retort.reports.results import RunResults
 
     require(batch_size > 0, "--batch-size", batch_size, "1 or more")
+    if model.startswith(("~", ".")) or Path(model).is_absolute():
+        require(Path(model).expanduser().is_dir(), "--model", model, "a Hub id or a folder that exists")
+        model = str(Path(model).expanduser().resolve())
     results = RunResults.open(run)
     languages = [code.strip().lower() for code in lang or ["en"]]
     chosen = {
@@ -48,7 +51,7 @@ def bleurt(
     from evaluation.bleurt import Bleurt
     from retort.reports.html import write_run_report
 
-    scorer = Bleurt(str(Path(model).expanduser()) if model.startswith("~") else model)
+    scorer = Bleurt(model)
     progress = Console(stderr=True)
     scored = scorer.scores(pairs, batch_size)
     by_pair = dict(track(scored, "BLEURT", len(pairs), console=progress, transient=True))

@@ -3,11 +3,12 @@
 import json
 import math
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from retort.reports import charts, display
 from retort.reports.comparison import Group, compare_runs
@@ -34,9 +35,8 @@ def write_comparison_report(
     _write_page(path, f"Comparison of {len(runs)} run{'s' * (len(runs) > 1)}", runs, groups, swept_key)
 
 
-def _write_page(
-    path: Path, title: str, runs: Sequence[RunResults], groups: Sequence[Group], swept_key: str | None
-) -> None:
+@cache
+def _template() -> Template:
     environment = Environment(
         loader=PackageLoader("retort.reports"),
         autoescape=True,
@@ -48,8 +48,14 @@ def _write_page(
     environment.filters.update(
         score=display.score_text, p_value=display.p_value_text, setting=setting_text, visible=display.visible
     )
+    return environment.get_template("report.html.jinja")
+
+
+def _write_page(
+    path: Path, title: str, runs: Sequence[RunResults], groups: Sequence[Group], swept_key: str | None
+) -> None:
     sweeps = find_sweeps(groups, swept_key) if swept_key else []
-    page = environment.get_template("report.html.jinja").render(
+    page = _template().render(
         title=title,
         groups=groups,
         explanation=explanation(groups),

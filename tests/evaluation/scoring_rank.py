@@ -13,6 +13,7 @@ PREDICTIONS = made_up_predictions(8, seed=0)
 
 
 def score_on_rank(rank, folder):
+    torch.set_num_threads(1)  # the parent's thread pool does not survive a fork
     torch.distributed.init_process_group(
         "gloo", (folder / "rendezvous").as_uri(), timedelta(seconds=120), world_size=3, rank=rank
     )

@@ -1,5 +1,4 @@
 import json
-import multiprocessing
 import os
 import subprocess
 import sys
@@ -142,8 +141,7 @@ def test_the_signature_tells_protocols_apart():
 
 def test_ranks_agree_with_one_process(tmp_path):
     """Rank 2 has no replies, and only rank 0 calls `score_predictions`, which must not wait for others."""
-    multiprocessing.set_forkserver_preload(["torchmetrics"])  # one slow import instead of three
-    torch.multiprocessing.start_processes(score_on_rank, (tmp_path,), nprocs=3, start_method="forkserver")
+    torch.multiprocessing.start_processes(score_on_rank, (tmp_path,), nprocs=3, start_method="fork")
     expected = score_replies(
         [row.prediction for row in PREDICTIONS], [row.reference for row in PREDICTIONS], "en"
     )

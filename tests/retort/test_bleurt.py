@@ -75,6 +75,7 @@ def test_two_models_are_never_mixed(tmp_path):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
+        (lambda folder: None, "a folder that exists"),
         (lambda folder: folder.mkdir(), "Cannot load"),
         (lambda folder: random_model(folder, outputs=2), "no regression model"),
         (lambda folder: random_model(folder, BertModel), "no weights for classifier"),
