@@ -32,32 +32,29 @@ _STYLE: Any = {
 _PANEL_INCHES = (3.9, 2.8)
 _PANELS_PER_ROW = 3
 _POINTS_PER_CURVE = 400
+_MINOR_CURVES = ("n", "bleu1", "bleu3", "dist1", "f1_char", "sacrebleu")
 _SWEPT_METRICS = ("bleu1", "bleu2", "bleu4", "dist1", "dist2", "f1_word")
 
 
-def curves_chart(points: Sequence[Mapping[str, float]]) -> str | None:
-    panels: dict[str, dict[str, dict[float, float]]] = {}
+def curves_chart(points: Sequence[Mapping[str, float]], monitor: str | None = None) -> str | None:
+    """A panel per logged quantity. `monitor`, which chose the checkpoint, always gets one."""
+    panels: dict[str, dict[tuple[str, bool], dict[float, float]]] = {}
     for point in points:
         for key, value in point.items():
-            place = _curve_panel(key)
-            if place and isinstance(value, int | float) and math.isfinite(value):
-                # After a resume, the later value of a repeated step is the one that counts.
-                panels.setdefault(place[0], {}).setdefault(place[1], {})[point["step"]] = value
+            stage, _, rest = key.partition("/")
+            series, _, logged = rest.rpartition("/")
+            quantity = logged.removeprefix("clean_")
+            is_wanted = stage in ("train", "valid") and (quantity == monitor or quantity not in _MINOR_CURVES)
+            if is_wanted and isinstance(value, int | float) and math.isfinite(value):
+                curves = panels.setdefault(f"{stage} {METRIC_TITLES.get(quantity, quantity)}", {})
+                curves.setdefault((series, quantity != logged), {})[point["step"]] = value
     if not panels:
         return None
     with _panels(len(panels)) as (figure, grid):
         for axes, (title, curves) in zip(grid, panels.items(), strict=True):
-            for name, curve in curves.items():
-                stretches = np.array_split(
-                    np.array(sorted(curve.items())), min(len(curve), _POINTS_PER_CURVE)
-                )
-                steps, values = np.array([stretch.mean(0) for stretch in stretches]).T
-                axes.plot(steps, values, label=name, linewidth=1.3, marker="." if len(curve) < 30 else "")
-            axes.set(title=title, xlabel="step")
-            axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-            axes.grid(alpha=0.25)
-            if all(curves):
-                axes.legend()
+            _plot_curves(axes, curves)
+            has_clean = any(is_clean for _, is_clean in curves)
+            axes.set(title=f"{title} (dashed: clean)" if has_clean else title, xlabel="step")
         return _address(figure)
 
 
@@ -113,15 +110,20 @@ def frequency_colours(shares: Sequence[float]) -> list[str]:
     return [to_hex(colour) for colour in matplotlib.colormaps["viridis"](0.95 * np.asarray(shares))]
 
 
-def _curve_panel(key: str) -> tuple[str, str] | None:
-    """The title of a logged value's panel, and its name in the legend."""
-    stage, _, rest = key.partition("/")
-    series, _, quantity = rest.rpartition("/")
-    if stage not in ("train", "valid") or quantity == "n":
-        return None
-    if quantity.endswith("perplexity") and stage == "valid":
-        return "valid perplexity", f"{series} {'clean' if quantity.startswith('clean') else 'all'}".strip()
-    return f"{stage} {METRIC_TITLES.get(quantity, quantity)}", series
+def _plot_curves(axes: Axes, curves: Mapping[tuple[str, bool], Mapping[float, float]]) -> None:
+    """Curves are keyed by their task or direction, and by whether they are of the clean subset."""
+    names = list(dict.fromkeys(name for name, _ in curves))
+    for (name, is_clean), curve in curves.items():
+        stretches = np.array_split(np.array(sorted(curve.items())), min(len(curve), _POINTS_PER_CURVE))
+        steps, values = np.array([stretch.mean(0) for stretch in stretches]).T
+        style = ("." if len(curve) < 30 else "") + ("--" if is_clean else "-")
+        axes.plot(
+            steps, values, style, color=f"C{names.index(name)}", label="" if is_clean else name, linewidth=1.3
+        )
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    axes.grid(alpha=0.25)
+    if axes.get_legend_handles_labels()[0]:
+        axes.legend()
 
 
 def _number(value: float) -> str:

@@ -77,7 +77,7 @@ def _run_section(run: RunResults) -> dict[str, Any]:
     tunings = {language: run.folder.tuning(language) for language in languages}
     return {
         "results": run,
-        "curves": charts.curves_chart(_read_curves(run.folder.curves)),
+        "curves": charts.curves_chart(_read_curves(run.folder.curves), run.settings.get("trainer.monitor")),
         "tunings": {language: _tuning(path) for language, path in tunings.items() if path.is_file()},
         "embeddings": _embeddings(run.folder.embeddings),
     }

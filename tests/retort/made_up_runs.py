@@ -85,6 +85,7 @@ def add_logs(folder, tokens=("a", "b", "c")):
     """Curves, a tuning surface and embeddings."""
     points = [{"step": step, "train/loss": 9 / step, "train/lr": 1e-3, "epoch": 0} for step in range(1, 9)]
     points += [{"step": step, "valid/perplexity": 90 / step, "valid/en-en/bleu2": step} for step in (4, 8)]
+    points += [{"step": step, "valid/en-en/clean_bleu2": step / 2} for step in (4, 8)]
     write_text(folder.curves, "".join(json.dumps(point) + "\n" for point in points))
     random = np.random.default_rng(0)
     surface = {"k": [1, 8], "temperature": [1, 10, 100], "weight": [0, 0.2]}

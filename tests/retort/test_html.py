@@ -57,7 +57,9 @@ def test_the_page_holds_scores_curves_tuning_and_embeddings(run):
     assert len(page.all("caption")) == 6
     assert f"{read_json(run.metrics)['systems']['knn']['de-en']['clean']['dist2']:.2f}" in page.texts
     curves, tuning = (base64.b64decode(image["src"].partition(",")[2]).decode() for image in page.all("img"))
-    assert all(title in curves for title in ("train loss", "valid perplexity", "valid BLEU-2", "$_$"))
+    assert all(
+        title in curves for title in ("train loss", "valid perplexity", "valid BLEU-2 (dashed: clean)", "$_$")
+    )
     assert all(title in tuning for title in ("k = 8", "temperature = 10", "weight = 0.2"))
     assert len({dot["fill"] for dot in page.all("circle")}) == 5
 
