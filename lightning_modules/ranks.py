@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 @cache
 def _patient_group() -> Any:
-    """Apart from the training group, whose timeout an index build would outlast. A dead peer still ends it."""
+    """Apart from the training group, whose timeout an index build would outlast. A dead peer ends it."""
     return distributed.new_group(backend="gloo", timeout=timedelta(days=14))
 
 

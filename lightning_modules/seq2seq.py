@@ -97,7 +97,7 @@ class Seq2Seq(LightningModule):
     def _require_finite(self, what: str, value: float) -> None:
         if not math.isfinite(value):
             raise UserError(
-                f"The {what} is {value} at step {self.trainer.global_step + 1}. The checkpoints from before it "
+                f"The {what} is {value} at step {self.trainer.global_step + 1}. Earlier checkpoints "
                 "are kept. Try a lower optim.lr, or trainer.precision=32-true."
             )
 

@@ -23,7 +23,7 @@ GROUPS = ("experiment", "data", "model", "optim", "knn", "decode", "trainer", "l
 DEVICE_KEYS = tuple(f"trainer.{key}" for key in ("accelerator", "devices", "num_nodes", "strategy"))
 
 _ADVICE = {
-    "trainer.accumulate_grad_batches": " Set data.batch_size or data.batch_tokens for a whole optimiser step, "
+    "trainer.accumulate_grad_batches": " Set data.batch_size or data.batch_tokens for a whole step, "
     "and data.device_tokens for what fits in memory; accumulation follows from them."
 }
 

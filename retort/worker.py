@@ -66,6 +66,7 @@ def _quiet_libraries() -> None:
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", category=PossibleUserWarning)
+    warnings.filterwarnings("ignore", message=".*LeafSpec")  # Lightning's own use of a deprecated torch class
     transformers_logging.disable_progress_bar()
     enable_progress_bars()  # of downloads
     # mT5's output layer is meant to differ from its embedding.

@@ -62,7 +62,7 @@ class Datastore:
         for name, value in (asdict(expected) if expected else {}).items():
             if self.manifest[name] != value:
                 raise UserError(
-                    f"The datastore in {folder} does not fit this model: its {name} differ "
+                    f"The datastore in {folder} differs from this model in its {name} "
                     f"({self.manifest[name][:12]} in the store, {value[:12]} here). Build it again."
                 )
         entries, self.width = self.manifest["entries"], self.manifest["width"]
@@ -86,15 +86,15 @@ class Datastore:
     def refuse_own_split(self, split_hash: str) -> None:
         if split_hash == self.manifest["split"]:
             raise UserError(
-                f"The datastore in {self.folder} was built from the very dialogues that it is asked to tune or "
-                "score on, so each query would find itself. Use a held-out split."
+                f"The datastore in {self.folder} was built from the very dialogues that it is asked to "
+                "tune or score on, so each query would find itself. Use a held-out split."
             )
 
     @classmethod
     def merge(
         cls, folder: Path, shards: Sequence[ShardWriter], provenance: Provenance, split_hash: str
     ) -> "Datastore":
-        """Join shards, using them up. Entries are ordered by place, so the number of shards leaves no trace."""
+        """Join shards, using them up. Entries go in order of place, so the shards leave no trace."""
         shards = [shard for shard in shards if shard.chunks]
         width, key_dtype = shards[0].width, shards[0].key_dtype
         row_bytes = (width * np.dtype(key_dtype).itemsize, 4, 4 * len(ORIGIN_COLUMNS))

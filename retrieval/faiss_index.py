@@ -41,9 +41,9 @@ def _explained(problem: str) -> Iterator[None]:
 
 
 def check_factory(factory: str) -> None:
-    """Refuse a string that faiss cannot parse. The width tried is one that every usual code size divides."""
+    """Refuse a string that faiss cannot parse. Its code size is fitted to the store later."""
     with _explained(f"knn.index={factory} is not auto, exact or a faiss factory string"):
-        faiss.index_factory(2**8 * 3 * 5 * 7, re.sub(r"\d+(?=x\d|,|$)", "16", factory))
+        faiss.index_factory(1024, re.sub(r"PQ\d+", "PQ2", factory))
 
 
 @cache

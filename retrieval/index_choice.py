@@ -49,7 +49,9 @@ def _automatic(entries: int, width: int, on_gpu: bool) -> str:
     lists = 2 ** round(math.log2(2 * math.sqrt(entries)))
     if on_gpu:
         return f"IVF{lists},PQ{next(size for size in _GPU_CODE_SIZES if width % size == 0)}"
-    return f"IVF{lists},PQ{max(1, width // 4)}x4fs"
+    # Four bits for every four dimensions, and more for a narrow model, whose codes would be too coarse.
+    fewest = max(width // 4, min(width, 32))
+    return f"IVF{lists},PQ{next(size for size in range(fewest, width + 1) if width % size == 0)}x4fs"
 
 
 def _within_reach(factory: str, entries: int, width: int) -> str:

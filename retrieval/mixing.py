@@ -15,7 +15,8 @@ _LEAST_LOG_SHARE = -500.0
 
 def neighbour_probabilities(distances: Tensor, temperature: float) -> Tensor:
     """softmax(-d / T) over each row's neighbours; zero for those that are missing."""
-    return torch.softmax(-distances / temperature, dim=-1).nan_to_num(0.0)
+    # Dividing the gaps, not the distances, keeps float32 exact enough at low temperatures.
+    return torch.softmax((distances[..., :1] - distances) / temperature, dim=-1).nan_to_num(0.0)
 
 
 class Weighing(Protocol):

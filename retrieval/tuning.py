@@ -10,7 +10,7 @@ from retrieval.mixing import Interpolation, Weighing, neighbour_probabilities
 from retrieval.search import Neighbours
 from retrieval.settings import KnnSettings
 
-_WEIGHTS = [0.0, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9]
+_WEIGHTS = [0.0, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95]
 
 
 @dataclass
@@ -59,7 +59,7 @@ def temperatures(distances: Tensor) -> list[float]:
     gaps = distances - distances[:, :1]
     gaps = gaps[gaps.isfinite() & (gaps > 0)]
     scale = float(gaps.median()) if len(gaps) else 1.0
-    return [float(f"{scale * 2.0**power:.2g}") for power in range(-5, 5)]
+    return [float(f"{scale * 2.0**power:.2g}") for power in range(-7, 5)]
 
 
 def tune(evidence: Evidence, settings: KnnSettings) -> tuple[Interpolation, dict[str, Any]]:

@@ -57,9 +57,10 @@ class Checkpoints(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         step = trainer.global_step
-        validates = step % int(trainer.val_check_batch or 1) == 0 or step == trainer.max_steps
+        # Lightning validates before a stop that was asked for, but not at max_steps.
+        trainer.should_stop |= step == trainer.max_steps
         # A run resumed from just before a validation would skip it.
-        if not (validates or trainer.should_stop):
+        if step % int(trainer.val_check_batch or 1) and not trainer.should_stop:
             self._save_last(trainer, due=time.monotonic() - self.saved_at > 60 * self.minutes)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -80,7 +81,8 @@ class Checkpoints(Callback):
         log.info("Step %d: validation %s %.2f%s.", step, self.monitor, value, ", the best so far" * improved)
         if self.patience is not None and progress["waited"] >= self.patience:
             log.info("Stopping early: no better %s in %d validations.", self.monitor, self.patience)
-            trainer.should_stop = progress["finished"] = True
+            trainer.should_stop = True
+        progress["finished"] = trainer.should_stop
         self._save_last(trainer, due=True)
 
     def _save_last(self, trainer: Trainer, due: bool) -> None:

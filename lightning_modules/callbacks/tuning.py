@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 class TuneKnn(Callback):
-    """Searches once for each validation token, then chooses each language's weighing from those neighbours."""
+    """Searches once for each validation token, then chooses each language's weighing from the results."""
 
     def __init__(
         self, folder: Path, data: DialogueData, settings: KnnSettings, provenance: Provenance

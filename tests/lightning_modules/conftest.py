@@ -1,0 +1,40 @@
+from functools import cache
+
+import pytest
+
+from lightning_modules.seq2seq import Seq2Seq
+from lightning_modules.settings import OptimSettings
+from tests.small_models import save_small_model, small_model_settings, small_setup, train
+
+
+@pytest.fixture(scope="session")
+def family_settings(tmp_path_factory):
+    """From a family's name to the settings that load a small model of it."""
+
+    @cache
+    def settings(family):
+        if family == "scratch":
+            return small_model_settings()
+        return small_model_settings(save_small_model(family, tmp_path_factory.mktemp(family)))
+
+    return settings
+
+
+@pytest.fixture(scope="session")
+def family_setup(family_settings):
+    """A backbone in eval mode and its two-language data. Shared, so tests must leave it unchanged."""
+
+    @cache
+    def setup(family):
+        backbone, data = small_setup(family_settings(family), tasks=["en-de", "de-en"])
+        return backbone.eval(), data
+
+    return setup
+
+
+@pytest.fixture(scope="session")
+def half_trained():
+    """Trained enough to end its replies at different lengths, and little enough to be unsure."""
+    backbone, data = small_setup(limit=24, tasks=["en-en", "en-de"], batch_size=16, batch_tokens=None)
+    train(Seq2Seq(backbone, OptimSettings(lr=1e-2, warmup_steps=5)), data, steps=100)
+    return backbone, data

@@ -1,0 +1,128 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from transformers import GenerationConfig
+
+from lightning_modules.decoding import generate
+from lightning_modules.settings import DecodeSettings
+from retrieval.mixing import Interpolation, mix
+from retrieval.search import Neighbours
+from tests.small_models import FAMILIES
+
+
+def by_transformers(backbone, direction, settings):
+    layout, model = backbone.layout, backbone.model
+    config = GenerationConfig(
+        num_beams=settings.beams,
+        max_new_tokens=settings.max_tokens,
+        min_new_tokens=settings.min_tokens,
+        no_repeat_ngram_size=settings.no_repeat_ngram,
+        length_penalty=settings.length_penalty if settings.beams > 1 else None,
+        eos_token_id=layout.eos,
+        pad_token_id=layout.pad,
+        decoder_start_token_id=direction.prefix[:, 0].tolist(),
+    )
+    own, model.generation_config = model.generation_config, GenerationConfig()
+    try:
+        rows = model.generate(
+            direction.source.ids,
+            attention_mask=direction.source.mask.long(),
+            decoder_input_ids=direction.prefix,
+            generation_config=config,
+        )
+    finally:
+        model.generation_config = own
+    rows = rows[:, direction.prefix.shape[1] :].tolist()
+    return [row[: row.index(layout.eos)] if layout.eos in row else row for row in rows]
+
+
+def always_suggesting(token, weight):
+    def mixer(logits, keys):
+        ones = torch.ones(len(keys), 1)
+        return mix(logits, Neighbours(ones, ones.long() * token, ones.long()), Interpolation(1, weight, 1.0))
+
+    return mixer
+
+
+def spread_batch(data, rows):
+    split = data.encoded("valid")
+    return split.batch(np.linspace(0, len(split.examples) - 1, rows).astype(int)).forward
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_decodes_as_transformers_does_without_its_generation_config(family_setup, family, beams):
+    backbone, data = family_setup(family)
+    direction, settings = spread_batch(data, 4), DecodeSettings(beams=beams, max_tokens=5)
+    ours = generate(backbone, direction.source, direction.prefix, settings)
+    assert ours == by_transformers(backbone, direction, settings)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"min_tokens": 7, "no_repeat_ngram": 2},
+        {"beams": 2},
+        {"beams": 5},
+        {"beams": 4, "length_penalty": 0.0},
+        {"beams": 4, "length_penalty": 2.0, "min_tokens": 4, "no_repeat_ngram": 2},
+        {"beams": 3, "max_tokens": 6},
+    ],
+    ids=str,
+)
+def test_weight_zero_equals_transformers_generate(half_trained, changes):
+    backbone, data = half_trained
+    direction, settings = spread_batch(data, 48), DecodeSettings(**{"max_tokens": 16} | changes)
+    ours = generate(backbone, direction.source, direction.prefix, settings, always_suggesting(300, 0.0))
+    assert ours == by_transformers(backbone, direction, settings)
+    assert len({len(reply) for reply in ours}) > 1, "the replies should end at different steps"
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+@pytest.mark.parametrize("weight", [0.9, 1.0])
+def test_a_neighbour_cannot_bring_back_a_banned_token(half_trained, beams, weight):
+    backbone, data = half_trained
+    direction = spread_batch(data, 4)
+
+    def replies(token, **rules):
+        settings = DecodeSettings(beams=beams, max_tokens=6, length_penalty=0.0, **rules)
+        return generate(
+            backbone, direction.source, direction.prefix, settings, always_suggesting(token, weight)
+        )
+
+    assert replies(backbone.layout.eos) == [[]] * 4
+    assert {len(reply) for reply in replies(backbone.layout.eos, min_tokens=3)} == {3}
+    assert replies(300, min_tokens=6) == [[300] * 6] * 4
+    assert [reply.count(300) for reply in replies(300, min_tokens=6, no_repeat_ngram=1)] == [1] * 4
+
+
+def test_sampling_draws_from_the_mixture(half_trained):
+    backbone, data = half_trained
+    direction = data.encoded("valid").batch(np.zeros(2000, int)).forward
+    settings = DecodeSettings(temperature=1.0, max_tokens=1, min_tokens=1)
+
+    def draws(seed):
+        mixer = always_suggesting(300, 0.3)
+        return generate(backbone, direction.source, direction.prefix, settings, mixer, seed=seed)
+
+    with torch.no_grad():
+        expected = 0.7 * backbone.logits(backbone.target_states(direction)[:1])[0].softmax(0)
+    expected[300] += 0.3
+    counts = Counter(token for (token,) in draws(0))
+    for token in expected.topk(4).indices.tolist():
+        assert counts[token] / 2000 == pytest.approx(float(expected[token]), abs=0.035)
+    assert draws(0) == draws(0) != draws(1)
+
+
+@pytest.mark.parametrize("narrow", [{"top_k": 1}, {"top_p": 1e-6}])
+def test_sampling_from_one_token_is_greedy(half_trained, narrow):
+    backbone, data = half_trained
+    direction = spread_batch(data, 8)
+    sampled, greedy = (
+        generate(backbone, direction.source, direction.prefix, DecodeSettings(max_tokens=12, **changes))
+        for changes in (narrow, {})
+    )
+    assert sampled == greedy

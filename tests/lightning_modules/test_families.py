@@ -1,0 +1,158 @@
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, GPT2Config
+from transformers.models.mbart.modeling_mbart import shift_tokens_right
+
+from lightning_modules.checkpoint_files import load_backbone, read_checkpoint, save_backbone
+from lightning_modules.starting_point import starting_config, starting_tokenizer
+from retort_core.errors import UserError
+from tests.small_models import FAMILIES, small_model_settings, small_setup
+
+PRETRAINED = FAMILIES[1:]
+
+
+def mixed_batch(data):
+    """Two examples of each task, so that the rows differ in language and length."""
+    return data.encoded("train").batch(np.array([0, 3, -1, -2])).forward
+
+
+def own_logits(model, direction):
+    inputs = torch.cat([direction.prefix, direction.target.ids[:, :-1]], dim=1)
+    logits = model(direction.source.ids, direction.source.mask, decoder_input_ids=inputs).logits
+    return logits[:, direction.prefix.shape[1] - 1 :][direction.target.mask]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@torch.no_grad()
+def test_logits_equal_the_models_own_forward(family_setup, family):
+    backbone, data = family_setup(family)
+    direction = mixed_batch(data)
+    ours = backbone.logits(backbone.target_states(direction))
+    torch.testing.assert_close(ours, own_logits(backbone.model, direction))
+
+
+@pytest.mark.parametrize("family", PRETRAINED)
+@torch.no_grad()
+def test_adding_tokens_keeps_the_pretrained_logits(family_setup, family_settings, family):
+    backbone, data = family_setup(family)
+    original = AutoModelForSeq2SeqLM.from_pretrained(family_settings(family).pretrained)
+    ids, known = torch.tensor([[10, 11, 12, 13]]), data.tokenizer.layout.first_new_id
+    assert len(data.tokenizer) > known
+    ours, theirs = (model(ids, decoder_input_ids=ids).logits for model in (backbone.model, original))
+    torch.testing.assert_close(ours[..., :known], theirs[..., :known])
+    assert ours.shape[-1] >= len(data.tokenizer)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@torch.no_grad()
+def test_a_checkpoint_and_an_export_give_the_same_logits_and_ties(family_setup, family, tmp_path):
+    backbone, data = family_setup(family)
+    save_backbone(tmp_path / "best.ckpt", backbone, step=1)
+    reloaded = load_backbone(tmp_path / "best.ckpt", backbone.layout).model
+    reloaded.save_pretrained(tmp_path / "plain")
+    exported = AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "plain")
+    direction = mixed_batch(data)
+    for model in (backbone.model, reloaded, exported):
+        torch.testing.assert_close(own_logits(model, direction), own_logits(backbone.model, direction))
+        tied = model.lm_head.weight is model.get_input_embeddings().weight
+        assert tied == (family not in ("mt5", "t5-unscaled"))
+
+
+def test_mbart_keeps_its_real_language_codes(family_setup, family_settings):
+    tokenizer = starting_tokenizer(family_settings("mbart-cc25"), ["de", "en", "it", "sw", "zh"], [])
+    tags = dict(tokenizer.layout.language_tags)
+    assert tokenizer.layout.first_new_id == 250_027 <= tags.pop("sw")
+    assert tags == {"de": 250_003, "en": 250_004, "it": 250_011, "zh": 250_025}
+
+
+@pytest.mark.parametrize("family", ["mbart-cc25", "mbart-50"])
+def test_mbarts_decoder_input_is_that_of_transformers_row_by_row(family_setup, family_settings, family):
+    _, data = family_setup(family)
+    rows = np.array([0, -1])
+    generation = data.encoded("train").batch(rows).forward
+    training = data.encoded("train").training_batch(rows, np.zeros((2, 3), bool)).forward
+    assert torch.equal(training.prefix, generation.prefix)
+    theirs = AutoTokenizer.from_pretrained(family_settings(family).pretrained)
+    for row, (example, code) in enumerate(zip(rows, ["de_DE", "en_XX"], strict=True)):
+        theirs.tgt_lang = code
+        labels = theirs(text_target=data.examples["train"].response(example), return_tensors="pt").input_ids
+        expected = shift_tokens_right(labels, theirs.pad_token_id)[0].tolist()
+        ours = [*training.prefix[row].tolist(), *training.target.ids[row][training.target.mask[row]].tolist()]
+        assert ours[: len(expected)] == expected and len(ours) - len(expected) <= 1
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_text_never_becomes_a_control_id(family_setup, family):
+    tokenizer = family_setup(family)[1].tokenizer
+    layout = tokenizer.layout
+    control = {layout.pad, layout.eos, *layout.source_start, *layout.language_tags.values()}
+    control |= {token for tokens in layout.labels.values() for token in tokens}
+    typed = ["</s>", "<s>", "<pad>", "en_XX", "de_DE", "<language:en>", "<act:question>", "<mask>"]
+    texts = [form.format(word) for word in typed for form in ("{}", "say {} now", "a{}b", "control token {}")]
+    for text, ids in zip(texts, tokenizer.encode(texts), strict=True):
+        assert ids and not control & set(ids), text
+        if "t5" not in family:  # whose vocabulary has no "<"
+            assert tokenizer.decode([ids]) == [text]
+
+
+@pytest.mark.parametrize("family", PRETRAINED[:4])
+def test_ordinary_text_gets_the_pretrained_tokenizers_ids(family_setup, family_settings, family):
+    texts = ["Wie geht's dir, Jürgen?", "你好，世界。", "It costs $ 5 ."]
+    theirs = AutoTokenizer.from_pretrained(family_settings(family).pretrained)
+    assert (
+        family_setup(family)[1].tokenizer.encode(texts) == theirs(texts, add_special_tokens=False).input_ids
+    )
+
+
+def test_a_scratch_tokenizer_spells_unseen_text(family_setup):
+    tokenizer, text = family_setup("scratch")[1].tokenizer, "Żółć 🦜 <0x41> 龘!"
+    assert tokenizer.decode(tokenizer.encode([text])) == [text]
+
+
+@pytest.mark.parametrize("family", ["scratch", "t5"])
+def test_gradient_checkpointing_changes_no_gradient(family_settings, family):
+    gradients = []
+    for switch in (False, True):
+        settings = small_model_settings(family_settings(family).pretrained, gradient_checkpointing=switch)
+        backbone, data = small_setup(settings)
+        assert backbone.model.is_gradient_checkpointing == switch
+        backbone.logits(backbone.target_states(mixed_batch(data))).logsumexp(1).sum().backward()
+        gradients.append([parameter.grad for parameter in backbone.parameters()])
+    torch.testing.assert_close(*gradients)
+
+
+def test_a_model_that_cannot_be_used_is_named(tmp_path, family_settings):
+    with pytest.raises(UserError, match=r"model\.pretrained=.*absent"):
+        starting_config(small_model_settings(tmp_path / "absent"))
+    GPT2Config().save_pretrained(tmp_path / "gpt")
+    with pytest.raises(UserError, match="gpt2 model"):
+        starting_config(small_model_settings(tmp_path / "gpt"))
+    starting_config(family_settings("mbart-cc25")).save_pretrained(tmp_path / "bare")
+    with pytest.raises(UserError, match="tokenizer"):
+        starting_tokenizer(small_model_settings(tmp_path / "bare"), ["en"], [])
+
+
+@pytest.mark.parametrize("kept", [0, 100, 0.5])
+def test_a_truncated_checkpoint_is_named(family_setup, tmp_path, kept):
+    path = tmp_path / "best.ckpt"
+    save_backbone(path, family_setup("scratch")[0], step=1)
+    whole = path.read_bytes()
+    path.write_bytes(whole[: kept if isinstance(kept, int) else len(whole) // 2])
+    with pytest.raises(UserError, match=r"best\.ckpt is damaged"):
+        read_checkpoint(path)
+
+
+def test_a_failed_write_keeps_the_earlier_checkpoint(family_setup, tmp_path):
+    resource = pytest.importorskip("resource")
+    backbone, path = family_setup("scratch")[0], tmp_path / "best.ckpt"
+    save_backbone(path, backbone, step=1)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
+    try:
+        with pytest.raises(UserError, match=r"Cannot write .*best\.ckpt"):
+            save_backbone(path, backbone, step=2)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert read_checkpoint(path)["step"] == 1
+    assert list(tmp_path.iterdir()) == [path]

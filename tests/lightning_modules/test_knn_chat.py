@@ -1,0 +1,130 @@
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from datamodules.datamodule import DialogueData
+from lightning_modules.callbacks.datastore import BuildDatastores
+from lightning_modules.callbacks.tuning import TuneKnn
+from lightning_modules.knn_chat import KnnChat, Responder
+from lightning_modules.settings import DecodeSettings
+from retort_core.errors import UserError
+from retort_core.files import read_json
+from retrieval.datastore import Datastore, Provenance
+from retrieval.retriever import Retriever
+from retrieval.settings import KnnSettings
+from tests.small_models import quiet_trainer, small_setup
+
+PROVENANCE = Provenance("weights", "tokenizer", "final")
+
+
+def run_pass(backbone, data, callback, batches, key_layer="final"):
+    responder = Responder(backbone, data.tokenizer, DecodeSettings(), key_layer)
+    quiet_trainer(callbacks=[callback]).predict(responder, batches, return_predictions=False)
+    backbone.eval()
+
+
+def build(folder, backbone, data, settings):
+    callback = BuildDatastores(folder, data, settings, PROVENANCE)
+    run_pass(backbone, data, callback, data.batches("train"), settings.key_layer)
+
+
+def knn_chat(folder, backbone, data, settings, decode):
+    def retriever(language, device):
+        return Retriever.open(folder / language, PROVENANCE, settings, device)
+
+    return KnnChat(backbone, data.tokenizer, decode, retriever, settings.key_layer)
+
+
+@pytest.mark.parametrize(
+    ("family", "key_layer", "beams"),
+    [
+        ("scratch", "final", 1),
+        ("scratch", "feed_forward", 3),
+        ("bart", "final", 1),
+        ("mbart-50", "final", 1),
+        ("mt5", "feed_forward", 1),
+    ],
+)
+def test_weight_one_reproduces_training_replies(family_settings, tmp_path, family, key_layer, beams):
+    tasks = ["en-en", "en-it"] if family != "mt5" else ["en-en"]
+    sizes = {"source_tokens": 40, "utterance_tokens": 35}
+    backbone, data = small_setup(family_settings(family), limit=4, tasks=tasks, **sizes)
+    settings = KnnSettings(
+        k=1, weight=1, temperature=1, index="exact", key_dtype="float32", key_layer=key_layer
+    )
+    build(tmp_path, backbone, data, settings)
+    chat = knn_chat(tmp_path, backbone, data, settings, DecodeSettings(beams=beams))
+    checked = 0
+    for batch in data.batches("train", most_rows=1000):
+        sources = [tuple(row) for row in batch.forward.source.ids.tolist()]
+        for row, source, reply in zip(batch.rows, sources, chat.reply(batch), strict=True):
+            if sources.count(source) == 1:
+                assert reply == data.examples["train"].response(row)
+                checked += 1
+    assert checked > 0.8 * len(data.examples["train"])
+
+
+@pytest.fixture(scope="module")
+def stores(half_trained, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("données")
+    build(folder, *half_trained, KnnSettings())
+    return folder
+
+
+def test_each_language_stores_exactly_its_response_tokens(half_trained, stores):
+    _, data = half_trained
+    examples = data.examples["train"]
+    for number, (task, rows) in enumerate(examples.rows_by_task().items()):
+        encoded = data.tokenizer.encode([examples.response(row) for row in rows])
+        expected = Counter(
+            (number, examples.dialogue[row], examples.turn[row], position, token)
+            for row, ids in zip(rows, encoded, strict=True)
+            for position, token in enumerate([*ids, data.tokenizer.layout.eos])
+        )
+        store = Datastore(stores / task.response)
+        assert Counter(map(tuple, np.column_stack([store.origins, store.tokens]))) == expected
+
+
+def test_a_key_is_the_decoders_final_state_with_every_label_shown(half_trained, stores):
+    backbone, data = half_trained
+    store, direction = Datastore(stores / "en"), data.encoded("train").batch(np.array([2])).forward
+    inputs = torch.cat([direction.prefix, direction.target.ids[:, :-1]], dim=1)
+    with torch.no_grad():
+        expected = backbone.model.model(direction.source.ids, decoder_input_ids=inputs).last_hidden_state[0]
+    stored = store.keys[(store.origins[:, :3] == [0, 0, 3]).all(axis=1)]
+    np.testing.assert_allclose(stored, expected, atol=5e-3)
+
+
+def test_tuning_sees_clean_tokens_and_scores_them_as_the_model_does(half_trained, stores):
+    backbone, data = half_trained
+    callback = TuneKnn(stores, data, KnnSettings(), PROVENANCE)
+    run_pass(backbone, data, callback, data.batches("valid", callback.rows))
+    leaked = data.leaked("valid")
+    direction = (
+        data.encoded("valid").batch(np.flatnonzero(~leaked & (data.examples["valid"].task == 0))).forward
+    )
+    with torch.no_grad():
+        logits = backbone.logits(backbone.target_states(direction))
+    tuning = read_json(stores / "en" / "tuning.json")
+    assert leaked.any() and (tuning["subset"], tuning["tokens"]) == ("clean", len(logits))
+    nll = torch.nn.functional.cross_entropy(logits, direction.target.tokens)
+    assert tuning["model_perplexity"] == pytest.approx(float(nll.exp()), rel=1e-4)
+    assert tuning["perplexity"] < tuning["model_perplexity"]
+
+
+def test_too_few_clean_examples_tune_on_all_with_a_warning(half_trained, stores, caplog):
+    _, data = half_trained
+    corpus = replace(data.corpus, leaked={"valid": list(range(22))})
+    callback = TuneKnn(stores, DialogueData(corpus, data.tokenizer, data.settings), KnnSettings(), PROVENANCE)
+    assert (callback.subset, len(callback.rows)) == ("all", len(data.examples["valid"]))
+    assert "knn.tune_on=clean" in caplog.text
+
+
+def test_tuning_on_the_stores_own_split_is_refused(half_trained, stores):
+    _, data = half_trained
+    corpus = replace(data.corpus, splits=data.corpus.splits | {"valid": data.corpus.splits["train"]})
+    with pytest.raises(UserError, match="would find itself"):
+        TuneKnn(stores, DialogueData(corpus, data.tokenizer, data.settings), KnnSettings(), PROVENANCE)

@@ -1,0 +1,74 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch import Callback
+from transformers import get_inverse_sqrt_schedule, get_linear_schedule_with_warmup
+
+from datamodules.datamodule import DialogueData
+from datamodules.settings import DataSettings
+from lightning_modules.seq2seq import Seq2Seq, lr_factor
+from lightning_modules.settings import OptimSettings
+from tests.small_models import small_setup, train
+
+
+class KeepGradients(Callback):
+    def on_before_optimizer_step(self, trainer, pl_module, optimizer):
+        self.gradients = [parameter.grad.clone() for parameter in pl_module.parameters()]
+
+
+def transformers_loss(model, direction, smoothing):
+    inputs = torch.cat([direction.prefix, direction.target.ids[:, :-1]], dim=1)
+    logits = model(direction.source.ids, direction.source.mask, decoder_input_ids=inputs).logits
+    gold = direction.target.ids.masked_fill(~direction.target.mask, -100)
+    return torch.nn.functional.cross_entropy(logits.flatten(0, 1), gold.flatten(), label_smoothing=smoothing)
+
+
+@pytest.mark.parametrize("device_tokens", [10_000, 60])
+def test_a_step_has_the_gradient_of_the_mean_over_its_tokens_however_it_is_accumulated(device_tokens):
+    backbone, data = small_setup(
+        batch_size=64, batch_tokens=None, device_tokens=device_tokens, label_dropout=0
+    )
+    reference, kept = copy.deepcopy(backbone.model), KeepGradients()
+    assert (len(next(data.steps()).batches) > 5) == (device_tokens == 60)
+    train(Seq2Seq(backbone, OptimSettings(label_smoothing=0.2)), data, steps=1, callbacks=[kept])
+    everything = data.encoded("train").batch(np.arange(len(data.examples["train"])))
+    transformers_loss(reference, everything.forward, 0.2).backward()
+    torch.testing.assert_close(kept.gradients, [parameter.grad for parameter in reference.parameters()])
+
+
+def test_gradients_are_clipped_to_the_norm():
+    class Watched(Seq2Seq):
+        def on_before_optimizer_step(self, optimizer):
+            super().on_before_optimizer_step(optimizer)
+            self.norm = torch.cat([parameter.grad.flatten() for parameter in self.parameters()]).norm()
+
+    backbone, data = small_setup()
+    method = Watched(backbone, OptimSettings())
+    method.gradient_clip_val = 0.01
+    assert float(train(method, data, steps=1).norm) == pytest.approx(0.01, rel=1e-3)
+
+
+def test_schedules_follow_those_of_transformers():
+    optimiser = torch.optim.SGD([torch.nn.Parameter(torch.zeros(1))])
+    linear = get_linear_schedule_with_warmup(optimiser, 10, 50).lr_lambdas[0]
+    inverse = get_inverse_sqrt_schedule(optimiser, 10).lr_lambdas[0]
+    for step in range(50):
+        # Ours starts one step into the warm-up, so that the first step is not wasted at rate zero.
+        assert lr_factor(step, OptimSettings(warmup_steps=10), 50) == pytest.approx(
+            linear(step + (step < 10))
+        )
+        ours = lr_factor(step, OptimSettings(warmup_steps=10, schedule="inverse_sqrt"), 50)
+        assert ours == pytest.approx(inverse(step + 1))
+
+
+def test_mixed_precision_computes_in_bfloat16_and_keeps_float32_weights():
+    backbone, data = small_setup(limit=2)
+    before, seen = copy.deepcopy(backbone), set()
+    backbone.decoder.layers[0].fc1.register_forward_hook(lambda _, __, output: seen.add(output.dtype))
+    data = DialogueData(data.corpus, data.tokenizer, DataSettings(device_tokens=100))
+    train(Seq2Seq(backbone, OptimSettings()), data, steps=2, precision="bf16-mixed")
+    assert seen == {torch.bfloat16}
+    weight = backbone.decoder.layers[0].fc1.weight
+    assert weight.dtype == torch.float32 and not torch.equal(weight, before.decoder.layers[0].fc1.weight)

@@ -1,0 +1,111 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from retort_core.errors import UserError
+from retrieval.index_choice import check_for_gpu, choose_index
+from retrieval.indexing import INDEX_FILE, check_index, index_store, open_search
+from retrieval.search import ExactSearch
+from retrieval.settings import KnnSettings
+from tests.retrieval.stores import CPU, by_differences, clustered, store_of
+
+
+def searching(folder, keys, **settings):
+    settings = KnnSettings(**settings)
+    store = store_of(folder, keys)
+    index_store(store, settings.index, CPU)
+    return open_search(store, settings, CPU)
+
+
+def test_exact_search_tells_close_keys_apart_as_float64_differences_do(tmp_path):
+    torch.manual_seed(0)
+    keys = 30 + 0.003 * torch.randn(20_000, 16)
+    queries = keys[::500] + 0.0005 * torch.randn(40, 16)
+    expected = by_differences(keys, queries, 8)
+    in_float32 = (keys.square().sum(1) - 2 * queries @ keys.T).argmin(dim=1)
+    assert (in_float32 != expected.indices[:, 0]).float().mean() > 0.5, "the case should be a hard one"
+    found = ExactSearch(store_of(tmp_path, keys))(queries, 8)
+    assert torch.equal(found.entries, expected.indices)
+    assert torch.equal(found.tokens, expected.indices + 1)
+    torch.testing.assert_close(found.distances, expected.values.float(), atol=0, rtol=1e-5)
+
+
+@pytest.mark.parametrize("index", ["auto", "IVF4096,PQ64"])
+@pytest.mark.parametrize(("entries", "width"), [(1, 16), (100, 16), (100, 13), (1500, 30), (10_000, 13)])
+def test_stores_of_any_size_and_width_find_their_neighbours(tmp_path, capfd, index, entries, width):
+    keys, queries = clustered(entries, width), clustered(50, width, seed=1)
+    search = searching(tmp_path / "données", keys, index=index)
+    assert (search.store.folder / INDEX_FILE).exists() == (entries > 1000)
+    found, expected = search(queries, 4), by_differences(keys, queries, 4)
+    assert found.entries.shape == (50, 4)
+    recall = (found.entries[:, :, None] == expected.indices[:, None]).any(dim=1).float().mean()
+    assert recall > 0.7 if entries > 1000 else recall == 1
+    real = found.entries >= 0
+    true_distances = (keys[found.entries] - queries[:, None]).square().sum(dim=2)
+    torch.testing.assert_close(found.distances[real], true_distances[real])
+    assert not capfd.readouterr().err
+
+
+@pytest.mark.parametrize(("index", "rerank"), [("exact", 0), ("Flat", 0), ("Flat", 4)])
+def test_a_missing_neighbour_is_infinitely_far(tmp_path, index, rerank):
+    found = searching(tmp_path, clustered(3, 8), index=index, rerank=rerank)(clustered(2, 8, seed=1), 5)
+    assert found.distances[:, :3].isfinite().all() and found.distances[:, 3:].isinf().all()
+    assert found.entries[:, 3:].tolist() == [[-1, -1]] * 2
+
+
+@pytest.mark.parametrize("index", ["HNSW16", "IVF8,SQ8", "OPQ2_8,IVF8,PQ2x4", "PCA8,Flat"])
+def test_other_faiss_indexes_pass_the_check_and_work(tmp_path, index):
+    check_index(KnnSettings(index=index), CPU)
+    keys = clustered(400, 12)
+    found = searching(tmp_path, keys, index=index, rerank=16)(keys[:20], 2)
+    assert found.entries[:, 0].tolist() == list(range(20))
+
+
+def test_the_index_is_fitted_to_the_store_and_the_log_says_so(caplog):
+    caplog.set_level("INFO")
+    assert choose_index("IVF4096,PQ64", 2_000_000, 1024, on_gpu=False) == "IVF4096,PQ64"
+    assert not caplog.text
+    assert choose_index("IVF4096,PQ64", 3900, 100, on_gpu=False) == "IVF100,PQ50"
+    assert "using IVF100,PQ50" in caplog.text
+    assert choose_index("IVF4096,PQ64", 200, 128, on_gpu=False) == "exact"
+    assert "searching exactly" in caplog.text
+
+
+def test_the_automatic_index_depends_on_the_device():
+    assert choose_index("auto", 200_000, 768, on_gpu=False) == "IVF1024,PQ192x4fs"
+    assert choose_index("auto", 200_000, 768, on_gpu=True) == "IVF1024,PQ96"
+
+
+@pytest.mark.parametrize(
+    ("settings", "key"),
+    [({"k": 1024}, "knn.k"), ({"probes": 4096}, "knn.probes"), ({"index": "PQ8x4fs"}, "knn.index")],
+)
+def test_what_a_gpu_index_cannot_do_is_refused(settings, key):
+    check_for_gpu(KnnSettings())
+    with pytest.raises(UserError, match=key):
+        check_for_gpu(KnnSettings(**settings))
+
+
+def test_a_string_that_faiss_cannot_parse_is_refused():
+    with pytest.raises(UserError, match=r"knn\.index=IVF64,PZ8"):
+        check_index(KnnSettings(index="IVF64,PZ8"), CPU)
+
+
+def test_a_truncated_index_is_named(tmp_path):
+    store = searching(tmp_path, clustered(100, 8), index="Flat").store
+    path = store.folder / INDEX_FILE
+    path.write_bytes(path.read_bytes()[:500])
+    with pytest.raises(UserError, match=r"index\.faiss is damaged"):
+        open_search(store, KnnSettings(), CPU)
+
+
+def test_exact_search_never_imports_faiss(tmp_path, pytestconfig):
+    program = f"""
+import sys, pathlib, retrieval.retriever
+from tests.retrieval.test_search import clustered, searching
+searching(pathlib.Path({str(tmp_path)!r}), clustered(2000, 8), index="exact")(clustered(2, 8), 1)
+assert "faiss" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, cwd=pytestconfig.rootpath)

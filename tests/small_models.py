@@ -1,0 +1,105 @@
+"""Small random models of each family, and data to feed them."""
+
+import shutil
+from functools import cache
+from tempfile import TemporaryDirectory
+
+import torch
+from huggingface_hub import hf_hub_download
+from lightning.pytorch import Trainer
+from transformers import (
+    AutoModelForSeq2SeqLM,
+    AutoTokenizer,
+    BartConfig,
+    MBart50Tokenizer,
+    MBartConfig,
+    MBartTokenizer,
+    MT5Config,
+    T5Config,
+)
+
+from datamodules.audited import AuditedCorpus
+from datamodules.corpora import demo
+from datamodules.datamodule import DialogueData
+from datamodules.dialogue import ReadRequest
+from datamodules.settings import DataSettings
+from lightning_modules.settings import ModelSettings
+from lightning_modules.starting_point import starting_backbone, starting_tokenizer
+
+FAMILIES = ("scratch", "bart", "mbart-cc25", "mbart-50", "t5", "t5-unscaled", "mt5")
+NO_DROPOUT = {"dropout": 0.0, "attention_dropout": 0.0, "activation_dropout": 0.0}
+
+
+def real_tokenizer(family):
+    if family.startswith("mbart"):
+        # mBART and XLM-R share their SentencePiece model.
+        pieces = hf_hub_download("FacebookAI/xlm-roberta-base", "sentencepiece.bpe.model")
+        with TemporaryDirectory() as folder:
+            shutil.copy(pieces, folder)
+            return (MBart50Tokenizer if family == "mbart-50" else MBartTokenizer).from_pretrained(folder)
+    return AutoTokenizer.from_pretrained("facebook/bart-base" if family == "bart" else "google-t5/t5-small")
+
+
+def save_small_model(family, folder):
+    """A random model with its family's real tokenizer, and every quirk of its real checkpoints."""
+    tokenizer = real_tokenizer(family)
+    torch.manual_seed(0)
+    if "t5" in family:
+        sizes = {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 2, "num_heads": 2}
+        ids = {"vocab_size": len(tokenizer) + 28, "decoder_start_token_id": 0}
+        config = (MT5Config if family == "mt5" else T5Config)(
+            **sizes, **ids, tie_word_embeddings=family == "t5"
+        )
+    else:
+        sizes = {"layers": 2, "attention_heads": 2, "ffn_dim": 32}
+        config = (BartConfig if family == "bart" else MBartConfig)(
+            **{f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()},
+            d_model=16,
+            vocab_size=len(tokenizer),
+            scale_embedding=family != "bart",
+            init_std=0.3,
+        )
+    model = AutoModelForSeq2SeqLM.from_config(config)
+    if family in ("mt5", "t5-unscaled"):
+        model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight))
+    if hasattr(model, "final_logits_bias"):
+        model.final_logits_bias.normal_()
+    model.generation_config.update(num_beams=4, no_repeat_ngram_size=1, forced_bos_token_id=7)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@cache
+def demo_corpus(limit):
+    corpus = demo.read(ReadRequest(None, ("de", "en", "it", "zh")))
+    return AuditedCorpus.audit(corpus, DataSettings(limit=limit))
+
+
+def small_model_settings(pretrained=None, **changes):
+    sizes = {"width": 32, "layers": 2, "heads": 2, "feed_forward": 64, "vocabulary": 700}
+    return ModelSettings(pretrained=pretrained and str(pretrained), **sizes | NO_DROPOUT | changes)
+
+
+def small_setup(model=None, limit=6, corpus=None, **data_settings):
+    """A backbone, and the DataModule that feeds it the first demo dialogues."""
+    model = model or small_model_settings()
+    settings = DataSettings(**data_settings)
+    corpus = corpus or demo_corpus(limit)
+    text = [
+        line for d in corpus.splits["train"] for name in settings.languages for line in d.utterances[name]
+    ]
+    tokenizer = starting_tokenizer(model, settings.languages, text)
+    torch.manual_seed(0)
+    return starting_backbone(model, tokenizer), DialogueData(corpus, tokenizer, settings)
+
+
+def quiet_trainer(**arguments):
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    return Trainer(**{"accelerator": "cpu", "devices": 1, "enable_checkpointing": False} | quiet | arguments)
+
+
+def train(method, data, steps, **arguments):
+    data.views = method.views
+    quiet_trainer(max_steps=steps, limit_val_batches=0, **arguments).fit(method, data)
+    return method.eval()
