@@ -53,7 +53,7 @@ class TrainerSettings:
             require((getattr(self, key) or 0) >= 0, f"trainer.{key}", getattr(self, key), "at least 0")
         limited = bool(self.max_epochs or self.max_steps)
         require(limited, "trainer.max_epochs", "null", "set when trainer.max_steps is not")
-        timed = self.max_time is None or re.fullmatch(r"\d+(:\d+){3}", self.max_time)
+        timed = self.max_time is None or re.fullmatch(r"\d+(:\d\d){3}", self.max_time)
         require(bool(timed), "trainer.max_time", self.max_time, "DD:HH:MM:SS")
         require_choice("trainer.monitor", self.monitor, MONITORS)
         require_choice("trainer.monitor_subset", self.monitor_subset, ("all", "clean"))

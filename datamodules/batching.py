@@ -15,11 +15,8 @@ def length_cells(lengths: np.ndarray) -> np.ndarray:
 
     The grid of length classes is walked like a snake, so that no step jumps from longest to shortest.
     """
-    classes = length_classes(lengths)
     cells = np.zeros(len(lengths), np.int64)
-    for number, column in enumerate(classes.T):
-        # Past two sequences, fine classes would leave about one example to a cell.
-        column = column // 2 if classes.shape[1] > 2 and number > 0 else column
+    for column in length_classes(lengths).T:
         present, rank = np.unique(column, return_inverse=True)
         cells = np.unique(cells, return_inverse=True)[1]
         cells = cells * len(present) + np.where(cells % 2, len(present) - 1 - rank, rank)
@@ -50,35 +47,62 @@ def sorted_batches(
 class StepSampler:
     """The examples of each optimiser step, over all devices.
 
-    Each epoch shuffles the examples within their length cell, and then the steps. The cuts between steps
-    are made once, on each cell's greatest length, so every epoch has the same number of steps.
+    A step's sources are alike in length; its targets are left to chance. Were they alike too, the mean over
+    a step's tokens would weigh short replies most, and the model would learn to stop early.
+
+    Each epoch shuffles the examples within their length class, and then the steps. The cuts between steps
+    are made once, on each class's greatest length, so every epoch has the same number of steps.
     """
 
-    def __init__(self, lengths: np.ndarray, size: int | None, tokens: int | None, seed: int) -> None:
+    def __init__(self, source_lengths: np.ndarray, size: int | None, tokens: int | None, seed: int) -> None:
         self.seed = seed
-        self.cells = np.unique(length_cells(lengths), return_inverse=True)[1]
+        self.classes = length_classes(source_lengths)
         if size is not None:
-            self.cuts = list(range(size, len(lengths), size))
+            self.cuts = list(range(size, len(source_lengths), size))
         else:
             assert tokens is not None
-            widest = np.zeros(self.cells.max() + 1, np.int64)
-            np.maximum.at(widest, self.cells, lengths.max(axis=1))
-            self.cuts = cut_points(widest[np.sort(self.cells)], tokens)
+            longest = np.zeros(self.classes.max() + 1, np.int64)
+            np.maximum.at(longest, self.classes, source_lengths)
+            self.cuts = cut_points(longest[np.sort(self.classes)], tokens)
 
     def __len__(self) -> int:
         return len(self.cuts) + 1
 
     def epoch(self, number: int) -> list[np.ndarray]:
         random = np.random.default_rng([self.seed, number])
-        shuffled = random.permutation(len(self.cells))
-        steps = np.split(shuffled[np.argsort(self.cells[shuffled], kind="stable")], self.cuts)
+        shuffled = random.permutation(len(self.classes))
+        steps = np.split(shuffled[np.argsort(self.classes[shuffled], kind="stable")], self.cuts)
         return [steps[position] for position in random.permutation(len(steps))]
 
 
-def share_out(step: np.ndarray, widths: np.ndarray, rank: int, ranks: int, tokens: int) -> list[np.ndarray]:
-    """One device's examples of a step, in as many batches as its memory budget requires."""
+def share_out(
+    step: np.ndarray, lengths: np.ndarray, rank: int, ranks: int, tokens: int, batch_cost: float
+) -> list[np.ndarray]:
+    """One device's examples of a step, in batches of at most `tokens`.
+
+    They are split further wherever that saves more than `batch_cost` tokens of padding.
+    """
     rows = step[rank::ranks]
-    return np.split(rows, cut_points(widths[rows], tokens)) if len(rows) else []
+    groups = _tight_groups(rows, lengths, batch_cost) if len(rows) else []
+    return [part for own in groups for part in np.split(own, cut_points(lengths[own].max(axis=1), tokens))]
+
+
+def _tight_groups(rows: np.ndarray, lengths: np.ndarray, batch_cost: float) -> list[np.ndarray]:
+    if len(rows) == 1:
+        return [rows]
+    orders = rows[np.argsort(lengths[rows].T, axis=1, kind="stable")]
+    sizes = np.arange(1, len(rows) + 1)
+    # For each sequence's order, the padded size of the first i rows and of the last i rows.
+    first, last = (
+        np.maximum.accumulate(lengths[order], axis=1).sum(axis=2) * sizes
+        for order in (orders, orders[:, ::-1])
+    )
+    when_split = first[:, :-1] + last[:, -2::-1]
+    order, cut = np.unravel_index(when_split.argmin(), when_split.shape)
+    if first[0, -1] - when_split[order, cut] <= batch_cost:
+        return [orders[1]]
+    halves = np.split(orders[order], [cut + 1])
+    return [group for half in halves for group in _tight_groups(half, lengths, batch_cost)]
 
 
 def hidden_labels(examples: int, kinds: int, rate: float, seed: int, epoch: int) -> np.ndarray:

@@ -21,6 +21,8 @@ from retort_core.errors import UserError
 log = logging.getLogger(__name__)
 
 FEWEST_CLEAN_EXAMPLES = 50
+# Roughly how many tokens of padding per sequence cost as much as one more forward and backward pass.
+_CPU_BATCH_COST, _GPU_BATCH_COST = 100, 2000
 
 
 def _place() -> tuple[int, int]:
@@ -103,19 +105,21 @@ class DialogueData(LightningDataModule):
 
     @cached_property
     def sampler(self) -> StepSampler:
-        lengths = self.encoded("train").lengths(training=True)
-        return StepSampler(lengths, self.settings.batch_size, self.settings.batch_tokens, self.seed)
+        sources = self.encoded("train").lengths(training=True)[:, 0]
+        return StepSampler(sources, self.settings.batch_size, self.settings.batch_tokens, self.seed)
 
     def steps(self, start: int = 0, rank: int = 0, ranks: int = 1) -> Iterator[Step]:
         """Optimiser steps from number `start` on, through as many epochs as are asked for."""
         split, settings = self.encoded("train"), self.settings
         lengths = split.lengths(training=True)
-        widths, kinds = lengths.max(axis=1), len(split.layout.labels)
+        kinds = len(split.layout.labels)
+        on_cpu = self.trainer is None or self.trainer.strategy.root_device.type == "cpu"
+        batch_cost = (_CPU_BATCH_COST if on_cpu else _GPU_BATCH_COST) * lengths.shape[1]
         first_epoch, skipped = divmod(start, len(self.sampler))
         for epoch in count(first_epoch):
             hidden = hidden_labels(len(lengths), kinds, settings.label_dropout, self.seed, epoch)
             for position, step in islice(enumerate(self.sampler.epoch(epoch), start=1), skipped, None):
-                parts = share_out(step, widths, rank, ranks, settings.device_tokens)
+                parts = share_out(step, lengths, rank, ranks, settings.device_tokens, batch_cost)
                 batches = [split.training_batch(rows, hidden[rows]) for rows in parts or [step[:1]]]
                 weights = bool(parts) / lengths[step].sum(axis=0)
                 for batch in batches:

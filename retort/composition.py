@@ -1,6 +1,9 @@
 """A job's config: Hydra's groups, or an earlier run's config, with the user's overrides on top."""
 
 import copy
+import json
+import re
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, cast
@@ -21,6 +24,16 @@ from retort_core.errors import UserError, require_choice, suggestion
 GROUPS = ("experiment", "data", "model", "optim", "knn", "decode", "trainer", "logger")
 # What `trainer=...` chooses. The trainer's other keys belong to the experiment.
 DEVICE_KEYS = tuple(f"trainer.{key}" for key in ("accelerator", "devices", "num_nodes", "strategy"))
+# On top of a saved config, choosing one of these groups resets only the keys that make up the choice.
+_CHOICE_KEYS = {
+    "trainer": DEVICE_KEYS,
+    "logger": ("logger.name",),
+    "decode": tuple(f"decode.{key}" for key in ("beams", "top_k", "top_p", "temperature")),
+    "knn": tuple(
+        f"knn.{key}"
+        for key in ("name", "enabled", "adaptive", "k", "weight", "temperature", "index", "rerank")
+    ),
+}
 
 _ADVICE = {
     "trainer.accumulate_grad_batches": " Set data.batch_size or data.batch_tokens for a whole step, "
@@ -62,7 +75,7 @@ def read_config(path: Path) -> Values:
         saved = yaml.safe_load(path.read_bytes())
     except (OSError, yaml.YAMLError) as error:
         raise UserError(f"Cannot read the config {path}: {error}") from error
-    if not isinstance(saved, dict):
+    if not isinstance(saved, dict) or not all(isinstance(saved.get(group, {}), dict) for group in GROUPS):
         raise UserError(f"{path} is not a run's config.")
     values = asdict(Config())
     for key, value in flatten(saved).items():
@@ -96,11 +109,11 @@ def _escaped(text: str) -> str:
 
 def _on_top_of(saved: Values, composed: Values, groups: Overrides, defaults: Values) -> Values:
     values, fresh = copy.deepcopy(saved), flatten(composed)
-    values |= {group: composed[group] for group in groups.keys() - {"experiment", "trainer"}}
+    values |= {group: composed[group] for group in groups.keys() - {"experiment", *_CHOICE_KEYS}}
     if values["data"]["name"] == saved["data"]["name"]:
         values["data"]["root"] = saved["data"]["root"]
     keys = [key for key in changed_keys(defaults, composed) if key in fresh]
-    for key in [*keys, *(DEVICE_KEYS if "trainer" in groups else ())]:
+    for key in [*keys, *(key for group in groups for key in _CHOICE_KEYS.get(group, ()))]:
         _set(values, key, fresh[key])
     return values
 
@@ -129,12 +142,18 @@ def _override(values: Values, key: str, typed_in: str) -> None:
     elif isinstance(known[key], list):
         value = [unquoted(item.strip()) for item in value.strip("[]").split(",") if item.strip()]
     elif key.removeprefix("model.") in option_values(values, "model") and not isinstance(known[key], str):
-        # The method's own types are known only where it is imported, which takes seconds.
-        try:
-            value = OmegaConf.from_dotlist([f"value={typed_in}"]).value
-        except (OmegaConfBaseException, yaml.YAMLError) as error:
-            raise UserError(f"{key} has a bad value: {typed_in}.") from error
+        value = _method_option(typed_in)
     _set(values, key, value)
+
+
+def _method_option(typed_in: str) -> Any:
+    """A value by its looks: the method's types are known only where it is imported, which takes seconds."""
+    if ratio := re.fullmatch(r"(\d+):([1-9]\d*)", typed_in):
+        return int(ratio[1]) / int(ratio[2])
+    for parse in (json.loads, float):
+        with suppress(ValueError):
+            return parse(typed_in.lower() if typed_in in ("True", "False") else typed_in)
+    return unquoted(typed_in)
 
 
 def _finished(values: Values, check_reader: bool) -> Values:

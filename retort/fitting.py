@@ -7,6 +7,7 @@ from lightning.pytorch.loggers import Logger
 
 from conf.schema import Config
 from datamodules.datamodule import DialogueData
+from lightning_modules import ranks
 from lightning_modules.callbacks.checkpoints import Checkpoints
 from lightning_modules.callbacks.curves import TrainingCurves
 from lightning_modules.callbacks.scores import ValidationScores
@@ -64,4 +65,17 @@ def fit(folder: RunFolder, config: Config, target: Target, data: DialogueData, l
         num_sanity_val_steps=0,
         log_every_n_steps=settings.log_every_n_steps,
     )
-    trainer.fit(method, data, ckpt_path=folder.last_checkpoint if folder.last_checkpoint.exists() else None)
+    resumes = ranks.on_first(lambda: _can_resume(folder))
+    trainer.fit(method, data, ckpt_path=folder.last_checkpoint if resumes else None)
+    if not checkpoints.progress["finished"]:
+        raise UserError(
+            f"trainer.max_time={settings.max_time} counts the time before this resume too. Raise it."
+        )
+
+
+def _can_resume(folder: RunFolder) -> bool:
+    best = folder.best_checkpoint
+    if best.exists() and not folder.last_checkpoint.exists():
+        kept = best.rename(best.with_name(f"best-{int(best.stat().st_mtime)}.ckpt"))
+        log.warning("There is no last.ckpt, so training starts again. The earlier best is kept as %s.", kept)
+    return folder.last_checkpoint.exists()

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -35,6 +36,7 @@ _FREE_ON_RESUME = (
     "data.root",
     "model.gradient_checkpointing",
     "trainer.max_time",
+    "decode.batch_size",
 )
 _FREE_ON_EVAL = (*_WITHOUT_EFFECT_ON_RESULTS, "seed", "knn.", "decode.", "trainer.precision")
 
@@ -43,6 +45,7 @@ _FREE_ON_EVAL = (*_WITHOUT_EFFECT_ON_RESULTS, "seed", "knn.", "decode.", "traine
 class Job:
     values: Values
     parent: RunFolder | None = None  # the finished run whose model this job tests
+    earlier_config: str | None = None  # of the run that this job resumes, once its folder is claimed
 
 
 def training_job(overrides: Overrides, label: str, config_dir: Path | None, config_file: Path | None) -> Job:
@@ -55,7 +58,11 @@ def training_job(overrides: Overrides, label: str, config_dir: Path | None, conf
     if resumes and "run_dir" in overrides and RunFolder(run_dir).record.exists():
         saved = read_config(RunFolder.open(run_dir).config)
         values = compose_config(overrides, config_dir, saved)
-        _refuse_changes(saved, values, _FREE_ON_RESUME, f"A resume cannot change the run in {run_dir}")
+        stored = "datastore" in RunFolder(run_dir).read_record()["stages"]
+        reason = (
+            f"A resume cannot change the run in {run_dir} (`retort eval` takes other knn and decode keys)"
+        )
+        _refuse_changes(saved, values, _FREE_ON_RESUME + (() if stored else ("knn.",)), reason)
         return Job(values)
     values = compose_config(overrides, config_dir, saved)
     if values["resume"] and (not resumes or values["run_dir"] is None):
@@ -88,7 +95,9 @@ def _refuse_changes(saved: Values, values: Values, free: tuple[str, ...], reason
 
 
 def _file_name(name: str) -> str:
-    return re.sub(r"[^\w.=-]+", "_", name).strip("._")[:120]
+    """Safe on any file system. Where that loses more than spaces, a hash keeps different names apart."""
+    safe = re.sub(r"[^\w.=-]+", "_", name).strip("._")[:100]
+    return safe if safe == name.replace(" ", "_") else f"{safe}-{zlib.crc32(name.encode()):08x}"
 
 
 @contextmanager
@@ -135,6 +144,8 @@ def _prepare(folder: RunFolder, job: Job) -> None:
         remove(leftover)
     for leftover in folder.path.glob(".*.partial"):
         remove(leftover)
+    remove(folder.failure)
+    job.earlier_config = folder.config.read_text("utf-8") if resumes else None
     values = job.values | {"run_dir": str(folder.path)}
     write_text(folder.config, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
     if not resumes:
@@ -150,7 +161,7 @@ def _inherit(parent: RunFolder, folder: RunFolder, values: Values) -> Values:
     stages, files = ["prepare", "fit"], [parent.corpus, parent.best_checkpoint, *parent.tokenizer.glob("*")]
     files += parent.logs.glob(parent.curves.name)
     same_keys = all(old[key] == new[key] for key in ("key_layer", "key_dtype"))
-    if new["enabled"] and same_keys and "datastore" in record["stages"]:
+    if new["enabled"] and same_keys and "datastore" in record["stages"] and parent.datastores.is_dir():
         stages += ["datastore", "tune"] if old == new else ["datastore"]
         stored = parent.datastores.glob("[!.]*/[!.]*")
         files += [path for path in stored if old == new or path != parent.tuning(path.parent.name)]
@@ -168,9 +179,11 @@ def _inherit(parent: RunFolder, folder: RunFolder, values: Values) -> Values:
     return {"evaluates": str(parent.path), "data": record["data"], "stages": done}
 
 
-def discard_if_unused(folder: RunFolder) -> None:
-    """After a mistake that stopped a run before its first step, free the name for the corrected command."""
-    if not folder.curves.exists() and not folder.best_checkpoint.exists():
+def undo_claim(job: Job, folder: RunFolder) -> None:
+    """After a user's mistake: restore a resumed run's config, or free a new run's name if it took no step."""
+    if job.earlier_config is not None:
+        write_text(folder.config, job.earlier_config)
+    elif job.parent is None and not folder.curves.exists():
         for path in (*folder.contents, folder.lock):
             remove(path)
         with suppress(OSError):

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from retort.cluster import external_launcher
-from retort.jobs import Job, claimed, discard_if_unused
+from retort.jobs import Job, claimed, undo_claim
 from retort.run_folder import RunFolder
 from retort_core.errors import INTERRUPTED, USER_ERROR, UserError
 from retort_core.terminal import notices
@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class _Worker:
+    job: Job
     folder: RunFolder
     process: subprocess.Popen[bytes]
     claim: ExitStack
@@ -85,15 +86,18 @@ class _Queue:
             output = claim.enter_context((folder.logs / "console.log").open("ab"))
         command = [sys.executable, "-m", "retort.worker", str(folder.path)]
         process = subprocess.Popen(command, env=self.environments[slot], stdout=output, stderr=output)
-        self.running[slot] = _Worker(folder, process, claim)
+        self.running[slot] = _Worker(job, folder, process, claim)
 
     def _finish(self, worker: _Worker) -> None:
         code, folder = worker.process.returncode, worker.folder
+        if code and folder.failure.exists():
+            code = USER_ERROR  # Lightning kills the first process when another one fails
         if code and len(self.environments) > 1:
             last_lines = (folder.logs / "console.log").read_text("utf-8", "replace").splitlines()[-5:]
             log.error("%s failed:\n%s", folder.path, "\n".join(last_lines))
-        if code == USER_ERROR and not self.several:
-            discard_if_unused(folder)
+        # A sweep keeps a failed job's folder, for its logs.
+        if code == USER_ERROR and (worker.job.earlier_config or not self.several):
+            undo_claim(worker.job, folder)
         elif code < 0 or code == INTERRUPTED:
             notices.show_cursor()
             log.info(

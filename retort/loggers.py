@@ -20,6 +20,7 @@ from evaluation.predictions import read_predictions
 from lightning_modules import ranks
 from retort.run_folder import RunFolder
 from retort.typed_config import Values, flatten
+from retort_core.errors import UserError
 from retort_core.files import read_json, write_text
 
 log = logging.getLogger(__name__)
@@ -90,7 +91,14 @@ def run_loggers(folder: RunFolder, config: Config, values: Values) -> Iterator[l
     if config.logger.name != "wandb" or ranks.rank() > 0:
         yield [curves]
         return
-    logger = _start_wandb(folder, config, values)
+    import wandb
+
+    try:
+        logger = _start_wandb(folder, config, values)
+    except wandb.Error as error:
+        raise UserError(
+            f"W&B did not start: {error} Check the logger.* keys, or set logger.offline=true."
+        ) from error
     try:
         yield [curves, logger]
         _log_results(logger, folder, config)
@@ -133,7 +141,8 @@ def _start_wandb(folder: RunFolder, config: Config, values: Values) -> WandbLogg
 
 def _log_results(logger: WandbLogger, folder: RunFolder, config: Config) -> None:
     systems = read_json(folder.metrics)["systems"]
-    logger.experiment.summary.update(flatten(systems, "test/"))
+    scores = flatten(systems, "test.")
+    logger.experiment.summary.update({key.replace(".", "/"): value for key, value in scores.items()})
     if not config.logger.log_text:
         return
     names = [name for name in ("model", "knn") if name in systems]

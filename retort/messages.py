@@ -6,7 +6,7 @@ from pathlib import Path
 
 from retort_core.terminal import notices
 
-_PACKAGES = ("retort", "retort_core", "datamodules", "evaluation", "lightning_modules", "retrieval")
+PACKAGES = ("retort", "retort_core", "datamodules", "evaluation", "lightning_modules", "retrieval")
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -29,7 +29,7 @@ def show_messages(level: int = logging.INFO, file: Path | None = None) -> None:
         handlers.append(logging.FileHandler(file, encoding="utf-8"))
         handlers[-1].setFormatter(logging.Formatter("%(asctime)s %(message)s"))
     logging.raiseExceptions = False  # on a full disk, the run's own error says so
-    for package in _PACKAGES:
+    for package in PACKAGES:
         logger = logging.getLogger(package)
         logger.handlers, logger.propagate = list(handlers), False
         logger.setLevel(level)

@@ -41,6 +41,11 @@ class RunFolder:
         return self.path / ".lock"
 
     @property
+    def failure(self) -> Path:
+        """Exists while a process other than the first reports a user's mistake."""
+        return self.logs / ".failure"
+
+    @property
     def config(self) -> Path:
         return self.path / "config.yaml"
 

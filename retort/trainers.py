@@ -74,7 +74,7 @@ def connect(settings: TrainerSettings) -> torch.device:
         strategy = make_trainer(settings, "", []).strategy
         if strategy.launcher is not None:
             strategy.launcher.launch(lambda: None)
-    except (MisconfigurationException, ValueError) as error:
+    except (MisconfigurationException, ValueError, TypeError) as error:
         asked = (
             f"accelerator={settings.accelerator}, devices={settings.devices}, num_nodes={settings.num_nodes}"
         )

@@ -72,7 +72,7 @@ def _imported(name: str, key: str, config_dir: str | None) -> Any:
     # Last on the path, so that a user's file cannot hide one of Retort's packages.
     if config_dir is not None and config_dir not in sys.path:
         sys.path.append(config_dir)
-    module, _, attribute = name.rpartition(".")
+    module, _, attribute = str(name).rpartition(".")
     try:
         return getattr(import_module(module), attribute)
     except (ImportError, AttributeError, ValueError) as error:

@@ -7,11 +7,11 @@ import sys
 import threading
 import time
 import warnings
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from retort.composition import read_config
-from retort.jobs import Job, claimed, discard_if_unused
+from retort.jobs import Job, claimed, undo_claim
 from retort.messages import show_messages
 from retort.run_folder import RunFolder
 from retort.typed_config import typed_config
@@ -45,14 +45,21 @@ def run(job: Job, folder: RunFolder | None = None) -> int:
         except Interrupted:
             time.sleep(_SECONDS_TO_DEFER if ranks.rank() else 0)
             return INTERRUPTED
-        except Exception as error:
-            time.sleep(_SECONDS_TO_DEFER if ranks.rank() else 0)
-            if not isinstance(error, UserError):
-                raise
+        except UserError as error:
+            if ranks.rank() > 0:
+                if folder is not None:
+                    with suppress(OSError):
+                        folder.failure.touch()
+                time.sleep(_SECONDS_TO_DEFER)
             log.error("%s", error)
             if claims_itself and folder is not None and ranks.rank() == 0:
-                discard_if_unused(folder)
+                undo_claim(job, folder)
             return USER_ERROR
+        except Exception:
+            time.sleep(_SECONDS_TO_DEFER if ranks.rank() else 0)
+            if folder is not None and folder.failure.exists():
+                return USER_ERROR  # only the lost connection to a process that has said what is wrong
+            raise
     ranks.disconnect()
     return 0
 

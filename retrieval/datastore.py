@@ -16,6 +16,7 @@ from retort_core.files import atomic_path, read_versioned_json, write_json
 
 FORMAT = 1
 ORIGIN_COLUMNS = ("task", "dialogue", "turn", "position")
+REBUILD = "Delete the run's datastore folder, and `retort eval` will build it again."
 _FILES = ("keys.bin", "tokens.bin", "origins.bin")
 
 
@@ -63,7 +64,7 @@ class Datastore:
             if self.manifest[name] != value:
                 raise UserError(
                     f"The datastore in {folder} differs from this model in its {name} "
-                    f"({self.manifest[name][:12]} in the store, {value[:12]} here). Build it again."
+                    f"({self.manifest[name][:12]} in the store, {value[:12]} here). {REBUILD}"
                 )
         entries, self.width = self.manifest["entries"], self.manifest["width"]
         self.keys = self._map("keys.bin", self.manifest["key_dtype"], (entries, self.width))
@@ -78,7 +79,7 @@ class Datastore:
     def _map(self, name: str, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
         path, size = self.folder / name, int(np.prod(shape)) * np.dtype(dtype).itemsize
         if not path.is_file() or path.stat().st_size != size:
-            raise UserError(f"{path} is missing or damaged: its manifest promises {size:,} bytes.")
+            raise UserError(f"{path} is missing or damaged: its manifest promises {size:,} bytes. {REBUILD}")
         with path.open("rb") as stream:
             pages = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
         return np.frombuffer(pages, dtype).reshape(shape)

@@ -4,6 +4,7 @@ faiss brings its own OpenMP, so this module is imported only when an index is us
 I/O, because faiss cannot open every path.
 """
 
+import logging
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,9 +19,11 @@ from torch import Tensor
 
 from retort_core.errors import UserError
 from retort_core.files import atomic_path
-from retrieval.datastore import Datastore
+from retrieval.datastore import REBUILD, Datastore
 from retrieval.index_choice import KEYS_PER_CENTROID
 from retrieval.search import Neighbours, rerank
+
+log = logging.getLogger(__name__)
 
 _KEYS_PER_ADD = 32_768
 _FEWEST_TRAINING_KEYS = 16_384
@@ -31,13 +34,13 @@ def has_gpu(device: torch.device) -> bool:
 
 
 @contextmanager
-def _explained(problem: str) -> Iterator[None]:
+def _explained(problem: str, advice: str = "") -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
         # faiss puts the C++ function and line in front of the reason.
         reason = re.sub(r"^Error in .*?:\d+: ", "", str(error), flags=re.DOTALL)
-        raise UserError(f"{problem}: {reason}") from error
+        raise UserError(f"{problem}: {reason}{advice}") from error
 
 
 def check_factory(factory: str) -> None:
@@ -51,11 +54,17 @@ def _gpu_resources() -> Any:
     return faiss.StandardGpuResources()
 
 
-def _to_gpu(index: Any, device: torch.device) -> Any:
+def _placed(index: Any, device: torch.device) -> Any:
+    """The index on the GPU, if faiss has one and a GPU form of this index."""
+    if not has_gpu(device):
+        return index
     options = faiss.GpuClonerOptions()
     options.useFloat16 = True  # the look-up tables of 64-byte codes fit only in float16
-    with _explained("knn.index has no GPU form"):
+    try:
         return faiss.index_cpu_to_gpu(_gpu_resources(), device.index or 0, index, options)
+    except RuntimeError as error:
+        log.warning("The index stays on the CPU: %s", error)
+        return index
 
 
 def build_index(
@@ -67,8 +76,7 @@ def build_index(
         inverted = faiss.try_extract_index_ivf(index)
         lists = inverted.nlist if inverted is not None else 0
         _shorten_training(faiss.downcast_index(inverted) if lists else index)
-        if has_gpu(device):
-            index = _to_gpu(index, device)
+        on_cpu, index = index, _placed(index, device)
         if not index.is_trained:
             size = min(len(store), max(_FEWEST_TRAINING_KEYS, KEYS_PER_CENTROID * lists))
             sample = np.sort(np.random.default_rng(0).choice(len(store), size, replace=False))
@@ -77,7 +85,7 @@ def build_index(
             block = store.keys[start : start + _KEYS_PER_ADD]
             index.add(block.astype(np.float32))
             advance(len(block))
-        if has_gpu(device):
+        if index is not on_cpu:
             index = faiss.index_gpu_to_cpu(index)
     with atomic_path(path) as temporary, temporary.open("wb") as stream:
         faiss.write_index(index, faiss.PyCallbackIOWriter(stream.write))
@@ -98,16 +106,15 @@ class FaissSearch:
     def __init__(self, store: Datastore, path: Path, probes: int, rerank: int, device: torch.device) -> None:
         self.store, self.rerank = store, rerank
         if not path.is_file():
-            raise UserError(f"{path} is missing.")
-        with _explained(f"{path} is damaged"), path.open("rb") as stream:
+            raise UserError(f"{path} is missing. {REBUILD}")
+        with _explained(f"{path} is damaged", f" {REBUILD}"), path.open("rb") as stream:
             self.index = faiss.read_index(faiss.PyCallbackIOReader(stream.read))
         if self.index.ntotal != len(store):
             raise UserError(f"{path} holds {self.index.ntotal:,} keys, and its datastore {len(store):,}.")
         inverted = faiss.try_extract_index_ivf(self.index)
         if inverted is not None:
             inverted.nprobe = min(probes, inverted.nlist)
-        if has_gpu(device):
-            self.index = _to_gpu(self.index, device)
+        self.index = _placed(self.index, device)
 
     def __call__(self, queries: Tensor, k: int) -> Neighbours:
         on_cpu = queries.detach().float().cpu().contiguous()

@@ -1,8 +1,15 @@
+import logging
 import os
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
+
+from retort.messages import PACKAGES
+
+# Test workers and the processes that they start share the cores, where idle threads would spin.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["WANDB_ERROR_REPORTING"] = "false"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
@@ -16,3 +23,13 @@ def corpora():
     if not folder.is_dir():
         pytest.skip("the real corpora are absent; set RETORT_CORPORA to their folder")
     return folder
+
+
+@pytest.fixture(autouse=True)
+def _default_logging():
+    """A command that ran in this process sends messages to the terminal, where `caplog` would miss them."""
+    yield
+    for package in PACKAGES:
+        logger = logging.getLogger(package)
+        logger.handlers, logger.propagate = [], True
+        logger.setLevel(logging.NOTSET)

@@ -1,5 +1,5 @@
 defaults:
-  - override /optim: finetune
+  - override /optim@_global_.optim: finetune
 
 name: bart
 pretrained: facebook/bart-base

@@ -1,5 +1,5 @@
 defaults:
-  - override /optim: likelihood
+  - override /optim@_global_.optim: likelihood
 
 name: hdld
 _target_: lightning_modules.hdld.module.Hdld

@@ -1,5 +1,5 @@
 defaults:
-  - override /optim: finetune
+  - override /optim@_global_.optim: finetune
 
 name: mbart
 pretrained: facebook/mbart-large-cc25

@@ -1,5 +1,5 @@
 defaults:
-  - override /optim: finetune
+  - override /optim@_global_.optim: finetune
 
 name: mt5
 pretrained: google/mt5-base

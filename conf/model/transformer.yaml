@@ -1,5 +1,5 @@
 # HDLD's baseline: the same backbone, trained by likelihood alone.
 defaults:
-  - override /optim: likelihood
+  - override /optim@_global_.optim: likelihood
 
 name: transformer

@@ -43,7 +43,7 @@ class Checkpoints(Callback):
         self.progress = state_dict
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        trainer.should_stop = self.progress["finished"]
+        trainer.should_stop |= self.progress["finished"]
         self.saved_at, self.signalled = time.monotonic(), trainer.received_sigterm
         # Lightning puts the earlier handlers back after fit.
         if threading.current_thread() is threading.main_thread():

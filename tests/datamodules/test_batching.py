@@ -18,23 +18,23 @@ def within(budget, rows, table):
 
 @given(lengths(), st.integers(1, 2000), st.integers(0, 5))
 def test_an_epoch_holds_each_example_once_within_the_token_budget(table, tokens, epoch):
-    sampler = StepSampler(table, None, tokens, seed=0)
+    sampler = StepSampler(table[:, 0], None, tokens, seed=0)
     steps = sampler.epoch(epoch)
     assert len(steps) == len(sampler)
     assert sorted(np.concatenate(steps)) == list(range(len(table)))
-    assert all(within(tokens, step, table) for step in steps)
+    assert all(within(tokens, step, table[:, 0]) for step in steps)
 
 
 @given(lengths(), st.integers(1, 50))
 def test_every_step_but_one_has_the_batch_size(table, size):
-    sizes = sorted(map(len, StepSampler(table, size, None, seed=0).epoch(0)))
+    sizes = sorted(map(len, StepSampler(table[:, 0], size, None, seed=0).epoch(0)))
     assert sum(sizes) == len(table) and set(sizes[1:]) <= {size} and 0 < sizes[0] <= size
 
 
-@given(lengths(), st.integers(1, 8), st.integers(1, 500))
-def test_devices_share_a_step_without_overlap_within_their_memory(table, ranks, tokens):
+@given(lengths(), st.integers(1, 8), st.integers(1, 5000), st.sampled_from([0, 200, 10**6]))
+def test_devices_share_a_step_without_overlap_within_their_memory(table, ranks, tokens, batch_cost):
     step = np.arange(len(table))
-    shares = [share_out(step, table.max(axis=1), rank, ranks, tokens) for rank in range(ranks)]
+    shares = [share_out(step, table, rank, ranks, tokens, batch_cost) for rank in range(ranks)]
     batches = [batch for share in shares for batch in share]
     assert sorted(np.concatenate(batches)) == list(step)
     assert all(within(tokens, batch, table) for batch in batches)
@@ -49,17 +49,21 @@ def test_a_pass_holds_each_chosen_example_once(table, tokens, most_rows):
     assert all(within(tokens, batch, table) and len(batch) <= most_rows for batch in batches)
 
 
-def test_steps_pad_little_and_change_with_epoch_and_seed():
+def test_steps_pad_little_favour_no_reply_length_and_change_with_epoch_and_seed():
     table = np.random.default_rng(0).lognormal([4, 2.5], 0.6, (20_000, 2)).astype(int) + 1
-    sampler = StepSampler(table, 32, None, seed=0)
-    padded = sum(len(step) * table[step].max(axis=0) for step in sampler.epoch(0))
-    assert (padded / table.sum(axis=0) < 1.25).all()
+    sampler = StepSampler(table[:, 0], 32, None, seed=0)
+    batches = [batch for step in sampler.epoch(0) for batch in share_out(step, table, 0, 1, 10**6, 200)]
+    assert sum(len(batch) * table[batch].max(axis=0).sum() for batch in batches) < 1.25 * table.sum()
+
+    # Each step's tokens share one unit of weight, so this is the reply length that the loss aims at.
+    aimed_at = 1 / np.mean([len(step) / table[step, 1].sum() for step in sampler.epoch(0)])
+    assert aimed_at == pytest.approx(table[:, 1].mean(), rel=0.03)
 
     def members(steps):
         return {frozenset(step) for step in steps}
 
     assert members(sampler.epoch(0)) == members(sampler.epoch(0))
-    for other in (sampler.epoch(1), StepSampler(table, 32, None, seed=1).epoch(0)):
+    for other in (sampler.epoch(1), StepSampler(table[:, 0], 32, None, seed=1).epoch(0)):
         assert len(members(sampler.epoch(0)) & members(other)) < 0.1 * len(sampler)
 
 

@@ -9,5 +9,5 @@ optim:
   lr: 2e-3
   warmup_steps: 200
 trainer:
-  max_epochs: 2
+  max_epochs: 1
   val_check_interval: 250

@@ -1,0 +1,7 @@
+import pytest
+
+
+@pytest.fixture
+def without_report(monkeypatch):
+    """The page takes longer to draw than a small run takes, and has tests of its own."""
+    monkeypatch.setattr("retort.pipeline.write_run_report", lambda folder: None)

@@ -1,0 +1,64 @@
+"""Jobs for `torchrun`: several small runs in one process group, which spares starting it for each."""
+
+import sys
+import time
+from pathlib import Path
+
+import retort.pipeline
+from lightning_modules import ranks
+from lightning_modules.callbacks import datastore
+from retort.jobs import claimed, evaluation_job
+from retort.overrides import parse_overrides
+from retort.trainers import connect
+from retort.typed_config import typed_config
+from tests.retort.real_runs import small_job
+
+# A large epsilon keeps Adam's first steps proportional to the gradient, so that weights show its scale.
+COMPARABLE = ["model.dropout=0", "optim.eps=1", "optim.lr=0.5", "trainer.gradient_clip_val=null"]
+FEW = ["knn=none", "data.limit=3", "trainer.max_steps=2", "data.batch_size=7", "data.device_tokens=100"]
+METHODS = {
+    "transformer": ["model=transformer"],
+    "adalabel": ["model=adalabel"],
+    "inter": ["model=hdld", "model.intra=false", "model.cross=false"],
+    "intra": ["model=hdld", "model.inter=false", "model.cross=false"],
+    "both": ["model=hdld", "model.cross=false"],
+    "hdld": ["model=hdld", "model.gradient_checkpointing=true"],
+}
+TIMEOUT = 8
+
+
+def run_all(jobs):
+    device = connect(typed_config(jobs[0].values).trainer)
+    retort.pipeline.write_run_report = lambda folder: None
+    for job in jobs:
+        claim = claimed(job)
+        retort.pipeline.Pipeline(ranks.on_first(claim.__enter__), device).run()
+    ranks.disconnect()
+
+
+def slowly(build):
+    def slow_build(*arguments):
+        time.sleep(TIMEOUT + 2)
+        build(*arguments)
+
+    return slow_build
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[2])
+    if sys.argv[1] == "methods":
+        devices = ["trainer=ddp_cpu", "trainer.devices=1", "trainer.num_nodes=2"]
+        run_all(
+            [small_job(folder / name, *COMPARABLE, *FEW, *own, *devices) for name, own in METHODS.items()]
+        )
+    else:
+        datastore.index_store = slowly(datastore.index_store)
+        settings = [
+            "trainer=ddp_cpu",
+            "trainer.devices=3",
+            f"trainer.timeout_seconds={TIMEOUT}",
+            *sys.argv[3:],
+        ]
+        run_all(
+            [evaluation_job(folder / "run", parse_overrides([*settings, f"run_dir={folder / 'three'}"]), "")]
+        )

@@ -1,0 +1,66 @@
+"""Small real runs, in this process or through the command line."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from retort.jobs import claimed, evaluation_job, training_job
+from retort.overrides import parse_overrides
+from retort.pipeline import Pipeline
+
+ROOT = Path(__file__).parents[2]
+SMALL = [
+    *("model.width=16", "model.heads=2", "model.feed_forward=32", "model.vocabulary=500"),
+    *("data.tasks=en-en", "data.limit=12", "data.batch_size=8", "decode.max_tokens=8"),
+    *("optim.warmup_steps=2", "trainer.max_steps=4", "trainer.val_replies=0", "trainer.accelerator=cpu"),
+]
+
+
+def run_here(job):
+    with claimed(job) as folder:
+        Pipeline(folder, torch.device("cpu")).run()
+    return folder
+
+
+def small_job(run_dir, *settings, config_dir=None):
+    return training_job(parse_overrides([*SMALL, f"run_dir={run_dir}", *settings]), "", config_dir, None)
+
+
+def train_here(run_dir, *settings, config_dir=None):
+    return run_here(small_job(run_dir, *settings, config_dir=config_dir))
+
+
+def eval_here(run, run_dir, *settings):
+    overrides = parse_overrides([f"run_dir={run_dir}", "trainer.accelerator=cpu", *settings])
+    return run_here(evaluation_job(run, overrides, ""))
+
+
+def command(*words):
+    return [sys.executable, "-m", "retort", *map(str, words)]
+
+
+def retort(*words, **arguments):
+    return subprocess.run(command(*words), cwd=ROOT, capture_output=True, text=True, timeout=400, **arguments)
+
+
+def curves(folder):
+    return [json.loads(line) for line in folder.curves.read_text().splitlines()]
+
+
+def weights(path):
+    return torch.load(path, weights_only=True)["state_dict"]
+
+
+def assert_same_results(one, other):
+    assert one.metrics.read_text() == other.metrics.read_text()
+    for system in ("model", "knn"):
+        assert one.predictions(system).read_bytes() == other.predictions(system).read_bytes()
+
+
+def assert_same_entries(one, other):
+    for name in ("keys", "tokens", "origins"):
+        np.testing.assert_array_equal(getattr(one, name), getattr(other, name))

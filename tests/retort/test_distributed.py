@@ -1,0 +1,119 @@
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from evaluation.predictions import read_predictions
+from retort.run_folder import RunFolder
+from retrieval.datastore import Datastore
+from tests.retort.on_ranks import COMPARABLE, FEW, METHODS
+from tests.retort.real_runs import (
+    ROOT,
+    SMALL,
+    assert_same_entries,
+    assert_same_results,
+    curves,
+    eval_here,
+    retort,
+    train_here,
+    weights,
+)
+
+pytestmark = pytest.mark.usefixtures("without_report")
+
+
+def torchrun(nodes, processes, *program):
+    """Start `nodes` launchers on loopback, and wait for them all to succeed."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    start = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        f"--nnodes={nodes}",
+        f"--nproc-per-node={processes}",
+    ]
+    start += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    launchers = [
+        subprocess.Popen([*start, f"--node-rank={node}", "-m", *map(str, program)], cwd=ROOT)
+        for node in range(nodes)
+    ]
+    try:
+        assert [launcher.wait(timeout=400) for launcher in launchers] == [0] * nodes
+    finally:
+        for launcher in launchers:
+            launcher.terminate()
+
+
+def assert_same_training(one, other):
+    torch.testing.assert_close(
+        weights(one.last_checkpoint), weights(other.last_checkpoint), atol=1e-5, rtol=1e-4
+    )
+    assert curves(one) == [pytest.approx(record, rel=1e-4, abs=1e-6) for record in curves(other)]
+
+
+def test_every_method_takes_the_same_steps_on_two_nodes_as_in_one_process(tmp_path):
+    torchrun(2, 1, "tests.retort.on_ranks", "methods", tmp_path / "two")
+    for name, settings in METHODS.items():
+        alone = train_here(tmp_path / name, *COMPARABLE, *FEW, *settings, "data.device_tokens=4096")
+        assert_same_training(alone, RunFolder(tmp_path / "two" / name))
+
+
+def test_a_sweep_on_two_ranks_gives_one_folder_per_job_and_one_process_results(tmp_path):
+    # 57 examples: each epoch has a step of one example, which leaves the second rank without any.
+    settings = [*COMPARABLE, "data.limit=11", "trainer.max_steps=10", "trainer.val_replies=5"]
+    done = retort(
+        "train", "-m", *SMALL, *settings, "trainer=ddp_cpu", "seed=1,2", f"run_dir={tmp_path / 'sweep'}"
+    )
+    assert done.returncode == 0, done.stderr
+    assert "Traceback" not in done.stderr and done.stdout.count("protocol:") == 2
+    assert sorted(path.name for path in (tmp_path / "sweep").iterdir()) == ["seed=1", "seed=2"]
+    first, second = (RunFolder(tmp_path / "sweep" / f"seed={seed}") for seed in (1, 2))
+    assert first.metrics.read_text() != second.metrics.read_text()
+    assert_same_training(train_here(tmp_path / "alone", *settings, "seed=2"), second)
+
+
+def test_seven_examples_get_the_same_store_and_replies_on_one_two_and_three_ranks(tmp_path):
+    corpus = tmp_path / "corpus"
+    corpus.mkdir()
+    lines = (ROOT / "datamodules/corpora/demo_data/en_train_human.txt").read_text().splitlines()
+    dialogues = [line.split("\t")[0] for line in lines]
+    eight_turns = " __eou__ ".join(f"Turn {'la ' * number}" for number in range(8))
+    for split, own in (("train", dialogues[:30]), ("valid", dialogues[30:34]), ("test", [eight_turns])):
+        (corpus / f"{split}.txt").write_text("\n".join(own))
+    run = train_here(tmp_path / "run", "data=custom", f"data.root={corpus}", "data.limit=30", "knn=none")
+    settings = [
+        "knn=tuned",
+        "knn.weight=0.5",
+        "decode=sample",
+        "decode.batch_size=4",
+        "data.device_tokens=400",
+    ]
+
+    one = eval_here(run.path, tmp_path / "one", *settings)
+    done = retort("eval", run.path, *settings, "trainer=ddp_cpu", f"run_dir={tmp_path / 'two'}")
+    assert done.returncode == 0, done.stderr
+    # With an index build that outlasts the process group's timeout.
+    torchrun(1, 3, "tests.retort.on_ranks", "eval", tmp_path, *settings)
+
+    assert len(read_predictions(one.predictions("knn"))) == 7
+    for other in (RunFolder(tmp_path / "two"), RunFolder(tmp_path / "three")):
+        assert_same_results(one, other)
+        assert_same_entries(Datastore(one.datastores / "en"), Datastore(other.datastores / "en"))
+        assert one.tuning("en").read_text() == other.tuning("en").read_text()
+
+
+def test_the_command_runs_on_two_torchrun_nodes_into_one_folder(tmp_path):
+    devices = ["trainer=ddp_cpu", "trainer.devices=1", "trainer.num_nodes=2"]
+    torchrun(2, 1, "retort", "train", *SMALL, *devices, f"run_dir={tmp_path / 'run'}")
+    assert list(RunFolder(tmp_path / "run").read_record()["stages"])[-2:] == ["baselines", "report"]
+
+
+def test_a_batch_too_small_to_share_out_is_refused_once_with_advice(tmp_path):
+    done = retort("train", *SMALL, "trainer=ddp_cpu", "data.batch_size=1", f"run_dir={tmp_path / 'run'}")
+    assert done.returncode == 2 and done.stderr.count("too few for 2 devices") == 1
+    assert "--jobs" in done.stderr and "Traceback" not in done.stderr
+    assert not (tmp_path / "run").exists()

@@ -1,0 +1,99 @@
+import json
+import os
+import struct
+import subprocess
+
+import pytest
+from wandb.proto.wandb_internal_pb2 import Record
+
+from evaluation.predictions import read_predictions
+from retort.run_folder import RunFolder
+from retort_core.files import read_json
+from tests.retort.real_runs import SMALL, curves, retort
+
+BLOCK, HEADER, FULL, LAST = 32_768, 7, 1, 4
+
+
+def logged(folder):
+    """The records of a run's .wandb file, which is a LevelDB log of protobuf messages."""
+    (path,) = folder.logs.glob("wandb/offline-run-*/*.wandb")
+    data, at, pieces, records = path.read_bytes(), HEADER, b"", []
+    while at + HEADER <= len(data):
+        if BLOCK - at % BLOCK < HEADER:
+            at += BLOCK - at % BLOCK
+            continue
+        _, length, kind = struct.unpack_from("<IHB", data, at)
+        pieces += data[at + HEADER : at + HEADER + length]
+        at += HEADER + length
+        if kind in (FULL, LAST):
+            records.append(Record.FromString(pieces))
+            pieces = b""
+    return records
+
+
+def of_kind(folder, kind):
+    return [getattr(record, kind) for record in logged(folder) if record.HasField(kind)]
+
+
+def values(items):
+    return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
+
+
+@pytest.fixture(scope="module")
+def sweep(tmp_path_factory):
+    """Three jobs with no login, two at a time: one as usual, one that keeps its text, and one that fails."""
+    home = tmp_path_factory.mktemp("home")
+    (home / "experiment").mkdir()
+    presets = {"usual": "seed: 3", "private": "logger: {log_text: false}", "broken": "data: {root: /absent}"}
+    for name, text in presets.items():
+        (home / "experiment" / f"{name}.yaml").write_text(f"# @package _global_\n{text}\n")
+    environment = {key: value for key, value in os.environ.items() if not key.startswith(("WANDB", "NETRC"))}
+    environment |= {
+        "HOME": str(home),
+        "WANDB_ERROR_REPORTING": "false",
+        "WANDB_BASE_URL": "http://127.0.0.1:9",
+    }
+    words = ["-m", "--jobs=2", f"--config-dir={home}", "experiment=broken,usual,private", "logger=wandb"]
+    done = retort(
+        "train", *words, *SMALL, f"run_dir={home / 'runs'}", env=environment, stdin=subprocess.DEVNULL
+    )
+    assert done.returncode == 2 and "2 of 3 jobs finished" in done.stderr and "/absent" in done.stderr
+    return {name: RunFolder(home / "runs" / f"experiment={name}") for name in presets}
+
+
+def test_three_jobs_are_three_runs_even_when_one_fails(sweep):
+    assert len({of_kind(folder, "run")[0].run_id for folder in sweep.values()}) == 3
+    assert [of_kind(folder, "exit")[0].exit_code for folder in sweep.values()] == [0, 0, 1]
+
+
+def test_without_a_login_the_run_is_offline_and_says_so(sweep):
+    assert "W&B runs offline" in (sweep["usual"].logs / "console.log").read_text()
+
+
+def test_config_group_tags_curves_and_scores_are_logged(sweep):
+    folder = sweep["usual"]
+    run = of_kind(folder, "run")[0]
+    assert (run.run_group, list(run.tags)) == ("usual", ["en-en", "seed=3"])
+    assert values(run.config.update)["model"]["width"] == 16
+    history = [values(row.item) for row in of_kind(folder, "history")]
+    for name in ("train/loss", "valid/perplexity"):
+        sent = [(row["trainer/global_step"], row[name]) for row in history if name in row]
+        assert sent == [(record["step"], record[name]) for record in curves(folder) if name in record] != []
+    summary = values(item for record in of_kind(folder, "summary") for item in record.update)
+    expected = read_json(folder.metrics)["systems"]["knn"]["en-en"]["clean"]
+    assert {name: summary[f"test/knn/en-en/clean/{name}"] for name in expected} == expected
+
+
+def test_replies_are_logged_as_a_table_unless_the_text_is_private(sweep):
+    predictions = read_predictions(sweep["usual"].predictions("knn"))
+    (table,) = map(read_json, sweep["usual"].logs.glob("wandb/offline-run-*/files/media/table/**/*.json"))
+    rows = [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]
+    assert [(row["reference"], row["knn"]) for row in rows] == [
+        (p.reference, p.prediction) for p in predictions
+    ]
+
+    def mentions(folder):
+        files = [path for path in (folder.logs / "wandb").rglob("*") if path.is_file()]
+        return any(p.reference.encode() in path.read_bytes() for path in files for p in predictions)
+
+    assert mentions(sweep["usual"]) and not mentions(sweep["private"])
