@@ -9,7 +9,21 @@ from retort_core.errors import require, require_choice
 from retrieval.settings import KnnSettings
 
 MONITORS = ("perplexity", "bleu1", "bleu2", "bleu3", "bleu4", "f1_char", "f1_word", "sacrebleu")
+# What `trainer=...` chooses. The trainer's other keys belong to the experiment.
+DEVICE_KEYS = tuple(f"trainer.{key}" for key in ("accelerator", "devices", "num_nodes", "strategy"))
+# Keys, or whole groups, that say where and on what a run is made, not what it computes.
+CIRCUMSTANCES = (
+    *DEVICE_KEYS,
+    *("name", "run_dir", "resume", "config_dir", "logger.", "data.root", "data.device_tokens"),
+    *("model.gradient_checkpointing", "trainer.timeout_seconds", "trainer.checkpoint_minutes"),
+    *("trainer.enable_progress_bar", "trainer.log_every_n_steps"),
+)
 _PRECISIONS = {"32": "32-true", "bf16": "bf16-mixed", "16": "16-mixed"}
+
+
+def is_among(key: str, keys: tuple[str, ...]) -> bool:
+    """Whether `keys` holds this key, or its group with a closing dot."""
+    return key in keys or f"{key.partition('.')[0]}." in keys
 
 
 @dataclass

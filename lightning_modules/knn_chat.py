@@ -43,13 +43,15 @@ class Responder(LightningModule):
         return None
 
     def reply(self, batch: Batch) -> list[str]:
+        return self.tokenizer.decode(self.reply_ids(batch))
+
+    def reply_ids(self, batch: Batch) -> list[list[int]]:
         # Seeded by the batch, so that sampled replies do not depend on the device that gets it.
         seed = int(np.random.SeedSequence([self.seed, batch.number]).generate_state(1)[0])
         source, prefix = batch.forward.source, batch.forward.prefix
-        ids = generate(
+        return generate(
             self.backbone, source, prefix, self.decode, self.retriever(batch), self.key_layer, seed
         )
-        return self.tokenizer.decode(ids)
 
     def test_step(self, batch: Batch, _: int) -> dict[str, list[str]]:
         return {"replies": self.reply(batch)}

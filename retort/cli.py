@@ -8,8 +8,11 @@ import typer
 from retort.commands import ratings
 from retort.commands.audit import audit
 from retort.commands.bleurt import bleurt
+from retort.commands.chat import chat
 from retort.commands.compare import compare
 from retort.commands.eval import evaluate
+from retort.commands.export import export
+from retort.commands.generate import generate
 from retort.commands.score import score
 from retort.commands.train import train
 from retort.messages import show_messages
@@ -23,7 +26,7 @@ app = typer.Typer(
 )
 app.command()(train)
 app.command("eval")(evaluate)
-for command in (audit, score, compare, bleurt):
+for command in (audit, score, compare, generate, chat, export, bleurt):
     app.command()(command)
 app.add_typer(ratings.app, name="ratings")
 

@@ -16,14 +16,12 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from conf.schema import Config
+from conf.schema import DEVICE_KEYS, Config
 from retort.overrides import Overrides, unquoted
 from retort.typed_config import Target, Values, flatten, option_values, typed_config
 from retort_core.errors import UserError, require_choice, suggestion
 
 GROUPS = ("experiment", "data", "model", "optim", "knn", "decode", "trainer", "logger")
-# What `trainer=...` chooses. The trainer's other keys belong to the experiment.
-DEVICE_KEYS = tuple(f"trainer.{key}" for key in ("accelerator", "devices", "num_nodes", "strategy"))
 # On top of a saved config, choosing one of these groups resets only the keys that make up the choice.
 _CHOICE_KEYS = {
     "trainer": DEVICE_KEYS,

@@ -16,8 +16,9 @@ from pathlib import Path
 import yaml
 from filelock import FileLock, Timeout
 
+from conf.schema import CIRCUMSTANCES, is_among
 from retort import __version__
-from retort.composition import DEVICE_KEYS, changed_keys, compose_config, read_config
+from retort.composition import changed_keys, compose_config, read_config
 from retort.overrides import Overrides, unquoted
 from retort.run_folder import FORMAT, RunFolder
 from retort.typed_config import Values, flatten
@@ -25,20 +26,9 @@ from retort_core.errors import UserError
 from retort_core.files import remove, write_json, write_text
 
 _LIBRARIES = ("torch", "lightning", "transformers", "tokenizers", "faiss-cpu", "faiss-gpu", "sacrebleu")
-_WITHOUT_EFFECT_ON_RESULTS = (
-    *DEVICE_KEYS,
-    *("name", "run_dir", "resume", "config_dir", "logger.", "data.device_tokens"),
-    *("trainer.timeout_seconds", "trainer.enable_progress_bar", "trainer.checkpoint_minutes"),
-)
-# The corpus itself is compared by its hashes, so it may have moved.
-_FREE_ON_RESUME = (
-    *_WITHOUT_EFFECT_ON_RESULTS,
-    "data.root",
-    "model.gradient_checkpointing",
-    "trainer.max_time",
-    "decode.batch_size",
-)
-_FREE_ON_EVAL = (*_WITHOUT_EFFECT_ON_RESULTS, "seed", "knn.", "decode.", "trainer.precision")
+_FREE_ON_RESUME = (*CIRCUMSTANCES, "trainer.max_time", "decode.batch_size")
+# eval reads the run's own copy of the corpus, so it would ignore data.root.
+_FREE_ON_EVAL = (*set(CIRCUMSTANCES) - {"data.root"}, "seed", "knn.", "decode.", "trainer.precision")
 
 
 @dataclass
@@ -62,7 +52,7 @@ def training_job(overrides: Overrides, label: str, config_dir: Path | None, conf
         reason = (
             f"A resume cannot change the run in {run_dir} (`retort eval` takes other knn and decode keys)"
         )
-        _refuse_changes(saved, values, _FREE_ON_RESUME + (() if stored else ("knn.",)), reason)
+        refuse_changes(saved, values, _FREE_ON_RESUME + (() if stored else ("knn.",)), reason)
         return Job(values)
     values = compose_config(overrides, config_dir, saved)
     if values["resume"] and (not resumes or values["run_dir"] is None):
@@ -74,22 +64,21 @@ def training_job(overrides: Overrides, label: str, config_dir: Path | None, conf
 
 def evaluation_job(run: Path, overrides: Overrides, label: str) -> Job:
     parent = RunFolder.open(run)
-    if "fit" not in parent.read_record()["stages"]:
-        raise UserError(f"{run} has not finished training. Continue it with resume=true run_dir={run}.")
+    parent.require_stage("fit")
     saved = read_config(parent.config) | {"run_dir": None, "resume": False}
     saved["name"] += "-eval"
     # The devices that trained the run may not be here.
     values = compose_config({"trainer": "default"} | overrides, saved=saved)
-    _refuse_changes(saved, values, _FREE_ON_EVAL, "eval tests the model and data that the run has")
+    refuse_changes(saved, values, _FREE_ON_EVAL, "eval tests the model and data that the run has")
     if label:
         values["name"] += f"-{label}"
         values["run_dir"] = values["run_dir"] and str(Path(values["run_dir"]) / _file_name(label))
     return Job(values, parent)
 
 
-def _refuse_changes(saved: Values, values: Values, free: tuple[str, ...], reason: str) -> None:
+def refuse_changes(saved: Values, values: Values, free: tuple[str, ...], reason: str) -> None:
     old, new = flatten(saved), flatten(values)
-    if keys := [key for key in changed_keys(saved, values) if not key.startswith(free)]:
+    if keys := [key for key in changed_keys(saved, values) if not is_among(key, free)]:
         changes = "; ".join(f"{key} was {old.get(key)} and is now {new.get(key)}" for key in keys)
         raise UserError(f"{reason}: {changes}.")
 

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import warnings
 from pathlib import Path
 
 from retort_core.terminal import notices
@@ -33,3 +34,21 @@ def show_messages(level: int = logging.INFO, file: Path | None = None) -> None:
         logger = logging.getLogger(package)
         logger.handlers, logger.propagate = list(handlers), False
         logger.setLevel(level)
+
+
+def quiet_libraries() -> None:
+    """Drop the notices that say nothing about this run. Other warnings still show."""
+    from huggingface_hub.utils import enable_progress_bars
+    from lightning.fabric.utilities.warnings import PossibleUserWarning
+    from transformers.utils import logging as transformers_logging
+
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", category=PossibleUserWarning)
+    warnings.filterwarnings("ignore", message=".*LeafSpec")  # Lightning's own use of a deprecated torch class
+    transformers_logging.disable_progress_bar()
+    enable_progress_bars()  # of downloads
+    # mT5's output layer is meant to differ from its embedding.
+    logging.getLogger("transformers.modeling_utils").addFilter(
+        lambda note: "NOT tie" not in note.getMessage()
+    )

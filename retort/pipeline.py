@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
+from dataclasses import asdict
 from functools import cached_property, partial
 
 import torch
@@ -18,6 +19,7 @@ from lightning_modules.callbacks.datastore import BuildDatastores, build_index
 from lightning_modules.callbacks.scores import ScoreReplies
 from lightning_modules.callbacks.tuning import TuneKnn
 from lightning_modules.checkpoint_files import load_backbone
+from lightning_modules.evidence import explain_test_sample
 from lightning_modules.knn_chat import KnnChat, Responder
 from lightning_modules.starting_point import starting_config, starting_tokenizer
 from retort.composition import read_config
@@ -29,13 +31,13 @@ from retort.reports.html import write_run_report
 from retort.reports.summary import print_summary
 from retort.run_folder import RunFolder
 from retort.systems import record_baselines, record_system
+from retort.trained import knn_chat
 from retort.trainers import make_trainer
 from retort.typed_config import Target, read_corpus, typed_config
 from retort_core.errors import UserError
 from retort_core.files import file_hash, write_json
 from retrieval.datastore import Datastore, Provenance
 from retrieval.indexing import check_index
-from retrieval.retriever import Retriever
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +73,7 @@ class Pipeline:
             if knn.enabled:
                 self._stage("test knn", self._test_knn)
             self._stage("baselines", lambda: ranks.on_first(lambda: record_baselines(self.folder, self.data)))
-            self._stage("report", lambda: ranks.on_first(self._report))
+            self._stage("report", self._report)
         ranks.on_first(self._sum_up)
 
     def _stage(self, name: str, work: Callable[[], None]) -> None:
@@ -153,18 +155,14 @@ class Pipeline:
         config = self.config
         self._test("model", Responder(self.backbone, self.data.tokenizer, config.decode, seed=config.seed))
 
+    def _knn_chat(self) -> KnnChat:
+        return knn_chat(self.folder, self.config, self.backbone, self.data.tokenizer, self.provenance)
+
     def _test_knn(self) -> None:
-        config, stores, provenance = self.config, self.folder.datastores, self.provenance
-        for language in config.data.response_languages:
-            Datastore(stores / language, provenance).refuse_own_split(self.data.corpus.hashes["test"])
-
-        def open_retriever(language: str, device: torch.device) -> Retriever:
-            return Retriever.open(stores / language, provenance, config.knn, device)
-
-        tokenizer, key_layer = self.data.tokenizer, config.knn.key_layer
-        self._test(
-            "knn", KnnChat(self.backbone, tokenizer, config.decode, open_retriever, key_layer, config.seed)
-        )
+        for language in self.config.data.response_languages:
+            store = Datastore(self.folder.datastores / language, self.provenance)
+            store.refuse_own_split(self.data.corpus.hashes["test"])
+        self._test("knn", self._knn_chat())
 
     def _test(self, system: str, responder: Responder) -> None:
         scored = ScoreReplies(self.data)
@@ -175,8 +173,16 @@ class Pipeline:
         ranks.on_first(partial(record_system, self.folder, system, scored.predictions, scored.scores))
 
     def _report(self) -> None:
-        write_json(self.folder.embeddings, projected_embeddings(self.backbone, self.data))
-        write_run_report(self.folder)
+        chat = self._knn_chat() if self.config.knn.enabled else None
+
+        def write() -> None:
+            write_json(self.folder.embeddings, projected_embeddings(self.backbone, self.data))
+            if chat is not None:
+                explained = explain_test_sample(chat.to(self.device), self.data)
+                write_json(self.folder.evidence, [asdict(explanation) for explanation in explained])
+            write_run_report(self.folder)
+
+        ranks.on_first(write)
 
     def _sum_up(self) -> None:
         print_summary(self.folder, Console())

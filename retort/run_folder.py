@@ -26,6 +26,13 @@ class RunFolder:
     def read_record(self) -> dict[str, Any]:
         return read_versioned_json(self.record, FORMAT)
 
+    def require_stage(self, stage: str) -> None:
+        if stage not in self.read_record()["stages"]:
+            raise UserError(
+                f"{self.path} has not finished its {stage} stage. "
+                f"Continue it with resume=true run_dir={self.path}."
+            )
+
     def update_record(self, **entries: Any) -> None:
         write_json(self.record, self.read_record() | entries)
 
@@ -94,6 +101,10 @@ class RunFolder:
     @property
     def curves(self) -> Path:
         return self.logs / "curves.jsonl"
+
+    @property
+    def evidence(self) -> Path:
+        return self.logs / "evidence.json"
 
     @property
     def embeddings(self) -> Path:

@@ -6,13 +6,12 @@ import signal
 import sys
 import threading
 import time
-import warnings
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from retort.composition import read_config
 from retort.jobs import Job, claimed, undo_claim
-from retort.messages import show_messages
+from retort.messages import quiet_libraries, show_messages
 from retort.run_folder import RunFolder
 from retort.typed_config import typed_config
 from retort_core.errors import INTERRUPTED, USER_ERROR, UserError
@@ -31,7 +30,7 @@ def run(job: Job, folder: RunFolder | None = None) -> int:
     from retort.pipeline import Pipeline
     from retort.trainers import connect
 
-    _quiet_libraries()
+    quiet_libraries()
     with ExitStack() as claim:
         claims_itself = folder is None
         try:
@@ -62,24 +61,6 @@ def run(job: Job, folder: RunFolder | None = None) -> int:
             raise
     ranks.disconnect()
     return 0
-
-
-def _quiet_libraries() -> None:
-    """Drop the notices that say nothing about this run. Other warnings still show."""
-    from huggingface_hub.utils import enable_progress_bars
-    from lightning.fabric.utilities.warnings import PossibleUserWarning
-    from transformers.utils import logging as transformers_logging
-
-    for name in ("lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(name).setLevel(logging.WARNING)
-    warnings.filterwarnings("ignore", category=PossibleUserWarning)
-    warnings.filterwarnings("ignore", message=".*LeafSpec")  # Lightning's own use of a deprecated torch class
-    transformers_logging.disable_progress_bar()
-    enable_progress_bars()  # of downloads
-    # mT5's output layer is meant to differ from its embedding.
-    logging.getLogger("transformers.modeling_utils").addFilter(
-        lambda note: "NOT tie" not in note.getMessage()
-    )
 
 
 def _end_with_parent() -> None:

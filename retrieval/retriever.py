@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,12 +40,14 @@ class Retriever:
 
 
 def load_weighing(folder: Path, settings: KnnSettings, device: torch.device) -> Weighing:
-    if settings.k is not None and settings.weight is not None and settings.temperature is not None:
-        return Interpolation(settings.k, settings.weight, settings.temperature)
+    values: dict[str, Any] = {"k": settings.k, "weight": settings.weight, "temperature": settings.temperature}
+    fixed = {name: value for name, value in values.items() if value is not None}
+    if fixed == values:
+        return Interpolation(**fixed)
     tuning = read_versioned_json(folder / TUNING_FILE, FORMAT)
     if "meta_k" in tuning:
         return MetaK.from_json(tuning["meta_k"]).to(device)
-    return Interpolation(**tuning["chosen"])
+    return Interpolation(**tuning["chosen"] | fixed)
 
 
 def tune_weighing(folder: Path, evidence: Evidence, settings: KnnSettings, subset: str) -> dict:

@@ -80,6 +80,7 @@ def _run_section(run: RunResults) -> dict[str, Any]:
         "curves": charts.curves_chart(_read_curves(run.folder.curves), run.settings.get("trainer.monitor")),
         "tunings": {language: _tuning(path) for language, path in tunings.items() if path.is_file()},
         "embeddings": _embeddings(run.folder.embeddings),
+        "evidence": read_json(run.folder.evidence) if run.folder.evidence.is_file() else [],
     }
 
 

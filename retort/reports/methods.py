@@ -4,16 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from conf.schema import CIRCUMSTANCES, is_among
 from retort.reports.results import BASELINE_SYSTEMS, RunResults
 
-# Where, when and on what a run was made. The training data's hash stands in for its path.
-_CIRCUMSTANCES = {
-    *("name", "seed", "run_dir", "resume", "experiment_name", "config_dir"),
-    *("data.root", "data.device_tokens", "model.gradient_checkpointing"),
-    *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.strategy"),
-    *("trainer.timeout_seconds", "trainer.checkpoint_minutes"),
-    *("trainer.enable_progress_bar", "trainer.log_every_n_steps"),
-}
+# The training data's hash stands in for its path.
+_SAME_METHOD = (*CIRCUMSTANCES, "seed", "experiment_name")
 _TRAINING_DATA = "training_data"
 # These change what a score means, so a label shows them even where the model's name tells rows apart.
 _ALWAYS_SHOWN = ("data.dedupe", "data.tasks", "data.limit")
@@ -78,11 +73,11 @@ def setting_text(value: Any) -> str:
 
 
 def method_settings(run: RunResults, system: str) -> dict[str, Any]:
-    unused = ("logger.",) if system == "knn" else ("logger.", "knn.")
+    unused = () if system == "knn" else ("knn.",)
     settings = {
         key: value
         for key, value in run.settings.items()
-        if key not in _CIRCUMSTANCES and not key.startswith(unused)
+        if not is_among(key, _SAME_METHOD) and not key.startswith(unused)
     }
     if system in BASELINE_SYSTEMS:
         settings = {key: value for key, value in settings.items() if key.startswith("data.")}

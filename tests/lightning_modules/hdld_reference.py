@@ -89,7 +89,7 @@ def attend(attention, queries, features, real):
 
 
 def reference_terms(module, options, tokenizer, cuts):
-    """Loss terms for `cuts`, each (past utterances, future utterances, past's language, future's language)."""
+    """Loss terms for `cuts`, each (past, future, past's language, future's language)."""
     layout = tokenizer.layout
     pasts, futures = (
         [[[*ids, layout.eos] for ids in tokenizer.encode(cut[n])] for cut in cuts] for n in (0, 1)

@@ -85,10 +85,8 @@ def test_eval_takes_other_settings_and_leaves_the_run_alone(
     again = eval_here(run.path, tmp_path / "again", *settings.split())
     assert Datastore(again.datastores / "en").manifest["index"]["factory"].endswith(index)
     assert again.tuning("en").exists() == tuned
-    replies = [
-        folder.predictions(system).read_text() for folder in (run, again) for system in ("model", "knn")
-    ]
-    assert len(set(replies)) == 4
+    for system in ("model", "knn"):
+        assert again.predictions(system).read_text() != run.predictions(system).read_text()
     assert before == {path: path.read_bytes() for path in run.path.rglob("*") if path.is_file()}
 
 
@@ -146,10 +144,16 @@ def test_a_newer_run_format_is_refused(tmp_path):
         evaluation_job(tmp_path, {}, "")
 
 
-@pytest.mark.parametrize("settings", ["knn.k=4", "knn.key_dtype=float32"])
-def test_a_stored_run_of_format_1_gives_its_replies_again(tmp_path, without_report, settings):
+@pytest.mark.parametrize("way", ["eval", "resume"])
+def test_a_stored_run_of_format_1_gives_its_replies_again(tmp_path, without_report, way):
     stored = RunFolder(ROOT / "tests" / "retort" / "format_1")
-    again = eval_here(stored.path, tmp_path / "again", settings)
+    if way == "eval":
+        again = eval_here(stored.path, tmp_path / "again")
+    else:
+        again = RunFolder(shutil.copytree(stored.path, tmp_path / "again"))
+        again.update_record(stages={"prepare": {}})
+        shutil.rmtree(again.predictions("model").parent)
+        run_here(training_job({"resume": "true", "run_dir": str(again.path)}, "", None, None))
     for system in ("model", "knn"):
         assert read_predictions(again.predictions(system)) == read_predictions(stored.predictions(system))
 

@@ -1,0 +1,93 @@
+"""Reading, auditing and batching at two sizes: `python benchmarks/scale.py [--examples N] [--json]`.
+
+Each size runs in a process of its own, on a synthetic file that `data=custom` splits.
+"""
+
+import json
+import resource
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from itertools import islice
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+
+TURNS = 5  # four examples to a dialogue
+WORDS, TOKENIZER_DIALOGUES = 50_000, 20_000
+GREETING = "hello and thank you for calling , how may i help you today ?"
+
+
+def write_corpus(path: Path, examples: int) -> None:
+    """Utterances of 4 to 16 words with Zipf's frequencies. Most dialogues greet alike; 1 in 20 repeats."""
+    random = np.random.default_rng(0)
+    letters = np.array(list("abcdefghijklmnopqrstuvwxyz"))
+    words = np.array(["".join(random.choice(letters, random.integers(2, 9))) for _ in range(WORDS)])
+    cumulative = np.cumsum(1 / np.arange(1, WORDS + 1))
+    with path.open("w") as file:
+        line = ""
+        for number in range(examples // (TURNS - 1)):
+            if number % 20 != 1:
+                drawn = words[np.searchsorted(cumulative, cumulative[-1] * random.random((TURNS, 16)))]
+                turns = [" ".join(turn[: random.integers(4, 17)]) for turn in drawn.tolist()]
+                line = " __eou__ ".join([GREETING, *turns[1:]] if number % 10 else turns)
+            file.write(line + "\n")
+
+
+def measure(path: Path) -> dict[str, float]:
+    from datamodules.audited import AuditedCorpus
+    from datamodules.datamodule import DialogueData
+    from lightning_modules.starting_point import starting_tokenizer
+    from retort.composition import compose_config
+    from retort.typed_config import read_corpus, typed_config
+
+    values = compose_config({"data": "custom", "data.root": str(path), "data.batch_size": "128"})
+    config, marks = typed_config(values), [time.perf_counter()]
+    read = read_corpus(values)
+    marks.append(time.perf_counter())
+    corpus = AuditedCorpus.audit(read, config.data)
+    marks.append(time.perf_counter())
+
+    # Learning the tokenizer is no part of the measure, and on a sample it costs the same at each size.
+    sample = corpus.splits["train"][:TOKENIZER_DIALOGUES]
+    tokenizer = starting_tokenizer(
+        config.model, ["en"], (line for own in sample for line in own.utterances["en"])
+    )
+    start = time.perf_counter()
+    data = DialogueData(corpus, tokenizer, config.data)
+    batched = sum(
+        len(batch.rows) for step in islice(data.steps(), len(data.sampler)) for batch in step.batches
+    )
+    batched += sum(len(batch.rows) for split in ("valid", "test") for batch in data.batches(split))
+    seconds = {
+        "read": marks[1] - marks[0],
+        "audit": marks[2] - marks[1],
+        "batch": time.perf_counter() - start,
+    }
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return {"examples": batched, **seconds, "seconds": sum(seconds.values()), "peak_gb": peak / 1e9}
+
+
+def main(examples: int = 2_200_000, as_json: Annotated[bool, typer.Option("--json")] = False) -> None:
+    figures = {}
+    with tempfile.TemporaryDirectory() as folder:
+        for name, size in (("tenth", examples // 10), ("whole", examples)):
+            path = Path(folder) / f"{name}.txt"
+            write_corpus(path, size)
+            with ProcessPoolExecutor(1, get_context("spawn")) as process:
+                figures[name] = process.submit(measure, path).result()
+    ratio = figures["whole"]["seconds"] / figures["tenth"]["seconds"]
+    if as_json:
+        print(json.dumps({"scale": {"ratio": ratio, **figures}}, indent=2))
+        return
+    for name, own in figures.items():
+        print(f"{name}:", ", ".join(f"{key} {round(value, 2):,}" for key, value in own.items()))
+    print(f"Ten times the examples take {ratio:.1f} times as long.")
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,22 @@
+"""`retort chat`."""
+
+from retort.commands.generate import Label, Run, TaskName
+from retort.commands.train import Settings
+
+
+def chat(
+    run: Run,
+    settings: Settings = None,
+    task: TaskName = None,
+    topic: Label = None,
+    act: Label = None,
+    emotion: Label = None,
+) -> None:
+    """Talk with a trained run in the terminal, and see where its replies come from."""
+    from rich.console import Console
+
+    from retort.conversation import Conversation
+    from retort.trained import TrainedRun
+
+    labels = {"topic": topic, "act": act, "emotion": emotion}
+    Conversation(TrainedRun(run, *settings or []), task, labels, Console()).run()

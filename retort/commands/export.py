@@ -1,0 +1,18 @@
+"""`retort export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from retort.commands.generate import Run
+
+
+def export(run: Run, folder: Annotated[Path, typer.Argument(help="A new or empty folder.")]) -> None:
+    """Write the run's model, without its datastore, as a folder that plain transformers loads."""
+    from retort.exporting import export_run
+    from retort.messages import quiet_libraries
+
+    quiet_libraries()
+    export_run(run, folder.expanduser())
+    typer.echo(f"Exported. {folder / 'README.md'} shows how to use it.")

@@ -1,0 +1,34 @@
+"""`retort generate`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from retort.commands.train import Settings
+
+Run = Annotated[Path, typer.Argument(help="A run that has finished training.")]
+TaskName = Annotated[str | None, typer.Option(help="One of the run's tasks, such as zh-en.")]
+Label = Annotated[str | None, typer.Option(help="A label for the reply, by name.")]
+
+
+def generate(
+    run: Run,
+    file: Annotated[Path, typer.Argument(help="One context per line: text with __eou__, or JSON Lines.")],
+    settings: Settings = None,
+    task: TaskName = None,
+    topic: Label = None,
+    act: Label = None,
+    emotion: Label = None,
+) -> None:
+    """Print one reply per line, in the order of the file's contexts."""
+    from datamodules.contexts import read_contexts
+
+    contexts = read_contexts(file.expanduser())
+
+    from retort.reports.display import visible
+    from retort.trained import TrainedRun
+
+    trained = TrainedRun(run, *settings or [])
+    for reply in trained.reply(contexts, task=task, topic=topic, act=act, emotion=emotion, progress=True):
+        typer.echo(visible(reply))
