@@ -63,7 +63,7 @@ class TrainedRun:
         if not config.knn.enabled:
             free += ["knn."]
         elif not config.knn.adaptive:
-            free += ["knn.k", "knn.weight", "knn.temperature"]
+            free += [f"knn.{key}" for key in ("k", "weight", "temperature") if values["knn"][key] is not None]
         refuse_changes(saved, values, tuple(free), "These settings need a new run, from `retort eval`")
         tokenizer = DialogueTokenizer.load(folder.tokenizer)
         backbone = load_backbone(folder.best_checkpoint, tokenizer.layout)

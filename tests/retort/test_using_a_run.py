@@ -8,6 +8,7 @@ import torch
 from datamodules.contexts import read_contexts
 from evaluation.predictions import read_predictions
 from retort.cli import main
+from retort.reports.display import visible
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
 from tests.retort.real_runs import ROOT, train_here
@@ -37,7 +38,7 @@ def test_generate_gives_the_runs_own_test_replies_in_the_files_order(tmp_path, c
         tested = read_predictions(run.predictions(system))
         capsys.readouterr()
         succeeds("generate", run.path, run.predictions(system), *settings)
-        assert capsys.readouterr().out.split("\n")[:-1] == [row.prediction for row in tested]
+        assert capsys.readouterr().out.split("\n")[:-1] == [visible(row.prediction) for row in tested]
         assert system == "model" or len({row.prediction for row in tested}) > 3
     with pytest.raises(UserError, match="without labels"):
         TrainedRun(run.path).reply([["Hi"]], act="question")

@@ -57,7 +57,7 @@ def sweep(tmp_path_factory):
     done = retort(
         "train", *words, *SMALL, f"run_dir={home / 'runs'}", env=environment, stdin=subprocess.DEVNULL
     )
-    assert done.returncode == 2 and "2 of 3 jobs finished" in done.stderr and "/absent" in done.stderr
+    assert done.returncode == 2 and "2 of 3 jobs finished" in done.stderr and "data.root" in done.stderr
     return {name: RunFolder(home / "runs" / f"experiment={name}") for name in presets}
 
 
