@@ -1,7 +1,8 @@
 """Greedy, beam and sampled decoding. A finished reply leaves the decoder and the search at once."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,7 +31,7 @@ class _Hypotheses:
     def __init__(self, backbone: Backbone, source: Padded, prefix: Tensor) -> None:
         self.backbone, self.ids = backbone, prefix
         self.memory, self.mask = backbone.encode(source), source.mask
-        self.cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
+        self.cache: Any = EncoderDecoderCache(DynamicCache(), DynamicCache())
         self._unseen = prefix
 
     def next_logits(self) -> Tensor:
@@ -62,7 +63,8 @@ def generate(
     """Each row's reply, without its prefix and EOS. The model's own generation config plays no part."""
     hypotheses = _Hypotheses(backbone, source, prefix)
     rules = _rules(settings, prefix, backbone.layout.eos)
-    with backbone.recording_keys(key_layer) if mixer else nullcontext([]) as keys:
+    with ExitStack() as hooks:
+        keys = hooks.enter_context(backbone.recording_keys(key_layer)) if mixer else []
 
         def next_scores() -> Tensor:
             logits = hypotheses.next_logits()

@@ -95,7 +95,7 @@ def explain(
     ]
     examples = split.examples
     return Explanation(
-        str(examples.task_of(row)), list(examples.past(row)), *chat.tokenizer.decode([ids]), tokens
+        str(examples.task_of(row)), list(examples.past(row)), chat.tokenizer.decode([ids])[0], tokens
     )
 
 

@@ -106,14 +106,13 @@ def add_control_tokens(tokenizer: Tokenizer, config: Any, languages: Sequence[st
     tags = {language: family.language_tag(language, tokenizer) for language in languages}
     names = [*(name for names in LABEL_TOKENS.values() for name in names), *tags.values()]
     tokenizer.add_special_tokens([AddedToken(name, special=True, normalized=False) for name in names])
-    tag_ids = {language: tokenizer.token_to_id(tag) for language, tag in tags.items()}
+    ids = {token.content: number for number, token in tokenizer.get_added_tokens_decoder().items()}
+    tag_ids = {language: ids[tag] for language, tag in tags.items()}
     layout = TokenLayout(
         pad=config.pad_token_id,
         eos=config.eos_token_id,
         source_start=family.source_start(config),
-        labels={
-            kind: [tokenizer.token_to_id(name) for name in names] for kind, names in LABEL_TOKENS.items()
-        },
+        labels={kind: [ids[name] for name in names] for kind, names in LABEL_TOKENS.items()},
         language_tags=tag_ids,
         decoder_prefixes={
             language: family.decoder_prefix(config, tag, tokenizer) for language, tag in tag_ids.items()

@@ -55,7 +55,7 @@ class Conversation:
                 except UserError as error:
                     log.error("%s", error)
 
-    def _choose(self, **choices: str | None) -> None:
+    def _choose(self, **choices: Any) -> None:
         self.trained.reply([], **self.choices | choices)  # refuses a bad choice before it is kept
         self.choices |= choices
 

@@ -65,7 +65,7 @@ def training_job(overrides: Overrides, label: str, config_dir: Path | None, conf
 def evaluation_job(run: Path, overrides: Overrides, label: str) -> Job:
     parent = RunFolder.open(run)
     parent.require_stage("fit")
-    saved = read_config(parent.config) | {"run_dir": None, "resume": False}
+    saved: Values = read_config(parent.config) | {"run_dir": None, "resume": False}
     saved["name"] += "-eval"
     # The devices that trained the run may not be here.
     values = compose_config({"trainer": "default"} | overrides, saved=saved)

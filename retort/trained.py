@@ -99,7 +99,7 @@ class TrainedRun:
     ) -> list[str]:
         """One reply to each context, a list of utterances, oldest first. Labels describe the reply."""
         split = self._encode(contexts, task, {"topic": topic, "act": act, "emotion": emotion})
-        config, replies = self._config, {}
+        config, replies = self._config, dict[int, str]()
         rows, sources = np.arange(len(contexts)), split.lengths()[:, :1]
         with progress_bar("Replying", len(contexts), progress) as advance:
             for own in sorted_batches(rows, sources, config.data.device_tokens, config.decode.batch_size):

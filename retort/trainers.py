@@ -64,7 +64,8 @@ def make_trainer(
         enable_checkpointing=False,
         enable_model_summary=False,
         use_distributed_sampler=False,
-        **{"logger": False} | arguments,
+        logger=arguments.pop("logger", False),
+        **arguments,
     )
 
 

@@ -24,7 +24,7 @@ _OPEN_GROUPS = {"data": (DataSettings, "reader"), "model": (ModelSettings, "_tar
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Values:
-    flat = {}
+    flat: Values = {}
     for key, value in values.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
     return flat

@@ -75,7 +75,7 @@ def build_index(
         index = faiss.index_factory(store.width, factory)
         inverted = faiss.try_extract_index_ivf(index)
         lists = inverted.nlist if inverted is not None else 0
-        _shorten_training(faiss.downcast_index(inverted) if lists else index)
+        _shorten_training(index if inverted is None else faiss.downcast_index(inverted))
         on_cpu, index = index, _placed(index, device)
         if not index.is_trained:
             size = min(len(store), max(_FEWEST_TRAINING_KEYS, KEYS_PER_CENTROID * lists))
@@ -88,13 +88,13 @@ def build_index(
         if index is not on_cpu:
             index = faiss.index_gpu_to_cpu(index)
     with atomic_path(path) as temporary, temporary.open("wb") as stream:
-        faiss.write_index(index, faiss.PyCallbackIOWriter(stream.write))
+        faiss.write_index(index, faiss.PyCallbackIOWriter(stream.write))  # type: ignore[attr-defined]
 
 
 def _shorten_training(index: Any) -> None:
     """Drop faiss's warnings about small samples, and the code reordering that only Hamming filters use."""
     for part in (index, getattr(index, "pq", None)):
-        if hasattr(part, "cp"):
+        if part is not None and hasattr(part, "cp"):
             part.cp.min_points_per_centroid = 1
     if hasattr(index, "do_polysemous_training"):
         index.do_polysemous_training = False
@@ -108,7 +108,7 @@ class FaissSearch:
         if not path.is_file():
             raise UserError(f"{path} is missing. {REBUILD}")
         with _explained(f"{path} is damaged", f" {REBUILD}"), path.open("rb") as stream:
-            self.index = faiss.read_index(faiss.PyCallbackIOReader(stream.read))
+            self.index = faiss.read_index(faiss.PyCallbackIOReader(stream.read))  # type: ignore[attr-defined]
         if self.index.ntotal != len(store):
             raise UserError(f"{path} holds {self.index.ntotal:,} keys, and its datastore {len(store):,}.")
         inverted = faiss.try_extract_index_ivf(self.index)
