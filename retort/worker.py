@@ -1,5 +1,6 @@
 """`python -m retort.worker RUN`: one process of one job. Only workers create Trainers."""
 
+import gc
 import logging
 import os
 import signal
@@ -25,11 +26,15 @@ _SECONDS_TO_DEFER = 5
 def run(job: Job, folder: RunFolder | None = None) -> int:
     """Join the job's other processes and run its pipeline. Without `folder`, the first process claims one."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # The libraries make a million objects that never die, and scanning them costs seconds.
+    gc.disable()
     from lightning_modules import ranks
     from lightning_modules.callbacks.checkpoints import Interrupted
     from retort.pipeline import Pipeline
     from retort.trainers import connect
 
+    gc.freeze()
+    gc.enable()
     quiet_libraries()
     with ExitStack() as claim:
         claims_itself = folder is None

@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 from pathlib import Path
@@ -13,6 +14,10 @@ os.environ["WANDB_ERROR_REPORTING"] = "false"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # spares each later collection the imported libraries
 
 
 @pytest.fixture(scope="session")

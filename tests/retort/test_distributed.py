@@ -63,8 +63,8 @@ def test_every_method_takes_the_same_steps_on_two_nodes_as_in_one_process(tmp_pa
 
 
 def test_a_sweep_on_two_ranks_gives_one_folder_per_job_and_one_process_results(tmp_path):
-    # 57 examples: each epoch has a step of one example, which leaves the second rank without any.
-    settings = [*COMPARABLE, "data.limit=11", "trainer.max_steps=10", "trainer.val_replies=5"]
+    # 49 examples: each epoch has a step of one example, which leaves the second rank without any.
+    settings = [*COMPARABLE, "data.limit=9", "trainer.max_steps=10", "trainer.val_replies=5"]
     done = retort(
         "train", "-m", *SMALL, *settings, "trainer=ddp_cpu", "seed=1,2", f"run_dir={tmp_path / 'sweep'}"
     )
