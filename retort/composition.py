@@ -32,6 +32,12 @@ _CHOICE_KEYS = {
         for key in ("name", "enabled", "adaptive", "k", "weight", "temperature", "index", "rerank")
     ),
 }
+# Typing one of these keys unsets the other, whose default would otherwise hold it back.
+_UNSETS = {
+    "data.batch_size": "data.batch_tokens",
+    "data.batch_tokens": "data.batch_size",
+    "trainer.max_steps": "trainer.max_epochs",
+}
 
 _ADVICE = {
     "trainer.accumulate_grad_batches": " Set data.batch_size or data.batch_tokens for a whole step, "
@@ -61,9 +67,9 @@ def compose_config(
     for key, value in overrides.items():
         if key not in GROUPS:
             _override(values, key, value)
-    for key, other in (("batch_size", "batch_tokens"), ("batch_tokens", "batch_size")):
-        if f"data.{key}" in overrides and f"data.{other}" not in overrides and values["data"][key]:
-            values["data"][other] = None
+    for key, other in _UNSETS.items():
+        if key in overrides and other not in overrides and flatten(values)[key] not in (None, "-1"):
+            _set(values, other, None)
     return _finished(values, check_reader=saved is None or any(key.startswith("data") for key in overrides))
 
 

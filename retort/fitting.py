@@ -38,8 +38,6 @@ def fit(folder: RunFolder, config: Config, target: Target, data: DialogueData, l
         "Training %s parameters for %s steps, %s to an epoch.",
         *(f"{n:,}" for n in (parameters, steps, per_epoch)),
     )
-    if settings.max_steps and steps < settings.max_steps:
-        log.warning("trainer.max_epochs=%d ends fit before trainer.max_steps does.", settings.max_epochs)
     if config.optim.warmup_steps >= steps:
         log.info("Fit ends within optim.warmup_steps=%d, below the full rate.", config.optim.warmup_steps)
 

@@ -1,7 +1,9 @@
 """Where log messages go: to the terminal, and for a run also to its log file."""
 
+import io
 import logging
 import re
+import sys
 import warnings
 from pathlib import Path
 
@@ -24,6 +26,11 @@ class _Terminal(logging.Handler):
 
 
 def show_messages(level: int = logging.INFO, file: Path | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Replies may be in any script, whatever the system's default encoding is.
+        sys.stdout.reconfigure(
+            encoding=sys.stdout.encoding if sys.stdout.isatty() else "utf-8", errors="replace"
+        )
     handlers: list[logging.Handler] = [_Terminal()]
     if file is not None:
         file.parent.mkdir(exist_ok=True)

@@ -14,7 +14,9 @@ def adalabel_rule(teacher_logits, probabilities, gold, pad):
     scores = (teacher_logits / 1.5).masked_fill(is_gold, -torch.inf)
     scores[..., pad] = -torch.inf
     ranked = scores.topk(min(500, scores.shape[-1])).values
-    v = scores.masked_fill((scores == ranked[..., :1]) | (scores < ranked[..., -1:]), -torch.inf).softmax(dim=-1)
+    v = scores.masked_fill((scores == ranked[..., :1]) | (scores < ranked[..., -1:]), -torch.inf).softmax(
+        dim=-1
+    )
     p_max, p_gold = probabilities.amax(dim=-1), (probabilities * is_gold).sum(dim=-1)
     eps = (p_gold / p_max) ** 2 * torch.minimum(1 - p_max, 1 / (1 + v.amax(dim=-1)) - 0.2)
     return (1 - eps[..., None]) * is_gold + eps[..., None] * v

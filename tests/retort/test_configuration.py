@@ -1,4 +1,5 @@
 import json
+import os
 import re
 from dataclasses import asdict
 
@@ -9,7 +10,7 @@ from retort.composition import GROUPS, compose_config
 from retort.jobs import training_job
 from retort.overrides import expand_sweep, parse_overrides
 from retort.typed_config import Target, flatten, option_values
-from tests.retort.real_runs import ROOT
+from tests.retort.real_runs import ROOT, retort
 
 CHOICES = [
     f"{group}={path.stem}" for group in GROUPS for path in sorted((ROOT / "conf" / group).glob("*.yaml"))
@@ -88,7 +89,9 @@ def test_a_custom_corpus_takes_its_task_from_its_language():
     assert (values["data.tasks"], values["data.respond_as"]) == (["fr-fr"], "007")
 
 
-def test_the_batch_measure_that_is_typed_replaces_the_other():
+def test_the_measure_that_is_typed_replaces_the_other():
+    assert composed("trainer.max_steps=9")["trainer.max_epochs"] is None
+    assert composed("trainer.max_steps=9", "trainer.max_epochs=2")["trainer.max_epochs"] == 2
     assert composed("data.batch_size=8")["data.batch_tokens"] is None
     assert composed("experiment=hdld_dailydialog", "data.batch_tokens=800")["data.batch_size"] is None
 
@@ -168,6 +171,15 @@ def test_audit_shows_the_closest_pair_side_by_side(capsys, tmp_path):
     shown = audit(capsys, "data=custom", f"data.root={tmp_path}")
     assert re.search(r"test dialogue 1: 88% shared +train dialogue 1", shown)
     assert re.search(r"fine by us +fine by me", shown) and shown.count("[red]") == 2
+
+
+def test_text_survives_a_pipe_whose_default_encoding_cannot_hold_it(tmp_path):
+    for split in ("train", "valid", "test"):
+        (tmp_path / f"{split}.txt").write_text("你好世界 __eou__ 再见", "utf-8")
+    done = retort(
+        "audit", "data=custom", f"data.root={tmp_path}", env=os.environ | {"PYTHONIOENCODING": "cp1252"}
+    )
+    assert done.returncode == 0 and "你好世界" in done.stdout
 
 
 def test_audit_of_dailydialog(capsys, corpora):
