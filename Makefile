@@ -1,8 +1,8 @@
 PYTHON ?= python3
-# For faiss on a GPU, in a new .venv: make run REQUIREMENTS=requirements-gpu.txt
-REQUIREMENTS ?= requirements.txt
 BIN := .venv/bin
-READY := .venv/ready
+# `make install REQUIREMENTS=requirements-gpu.txt` takes faiss for GPUs, and later commands keep that choice.
+REQUIREMENTS ?= $(or $(notdir $(wildcard .venv/installed/*.txt)),requirements.txt)
+READY := .venv/installed/$(REQUIREMENTS)
 
 .PHONY: run test lint install
 
@@ -21,7 +21,8 @@ lint: $(READY)
 install: $(READY)
 
 $(READY): requirements*.txt pyproject.toml
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(if $(wildcard $@),,--clear) .venv
+	@echo "Installing the libraries. The first time, this takes some minutes."
 	$(BIN)/pip install --quiet --requirement $(REQUIREMENTS)
 	$(BIN)/pip install --quiet --no-deps --editable .
-	@touch $@
+	@mkdir -p $(@D) && touch $@

@@ -170,6 +170,8 @@ def _finished(values: Values, check_reader: bool) -> Values:
     if isinstance(values["trainer"]["devices"], list):
         values["trainer"]["devices"] = str(values["trainer"]["devices"])
     config = typed_config(values)
+    if not config.knn.enabled and (config.knn.k, config.knn.weight, config.knn.temperature) != (None,) * 3:
+        raise UserError("knn.k, knn.weight and knn.temperature do nothing with knn=none. Add knn=tuned.")
     config.name = config.name or config.experiment_name or f"{config.model.name}-{config.data.name}"
     if config.data.root is not None:
         config.data.root = str(Path(config.data.root).expanduser().absolute())

@@ -59,11 +59,16 @@ def export_run(run: Path, target: Path) -> None:
         signature=metrics["signature"],
         titles={name: METRIC_TITLES[name] for name in ("bleu2", "bleu4", "dist2", "f1_word", "sacrebleu")},
     )
-    with atomic_path(target.resolve()) as temporary:
+    # Staged inside the folder, which may be the current one or a mount point.
+    staged = target / ".export"
+    with atomic_path(staged) as temporary:
         model.save_pretrained(temporary)
         special = {"eos_token": piece(layout.eos), "pad_token": piece(layout.pad)}
         PreTrainedTokenizerFast(tokenizer_object=plain, **special).save_pretrained(temporary)
         (temporary / "README.md").write_text(text, "utf-8")
+    for file in list(staged.iterdir()):
+        file.rename(target / file.name)
+    staged.rmdir()
 
 
 def _generation_config(decode: DecodeSettings, layout: TokenLayout, prefix: list[int]) -> GenerationConfig:
@@ -79,4 +84,5 @@ def _generation_config(decode: DecodeSettings, layout: TokenLayout, prefix: list
         eos_token_id=layout.eos,
         pad_token_id=layout.pad,
         decoder_start_token_id=prefix[0],
+        forced_bos_token_id=prefix[1] if len(prefix) > 1 else None,
     )

@@ -44,7 +44,7 @@ def run_jobs(jobs: list[Job], at_once: int = 1) -> int:
 class _Queue:
     def __init__(self, jobs: list[Job], at_once: int) -> None:
         self.waiting, self.several = deque(jobs), len(jobs) > 1
-        self.environments = _slot_environments(jobs, min(at_once, len(jobs)))
+        self.environments = slot_environments(jobs, min(at_once, len(jobs)))
         self.running: dict[int, _Worker] = {}
         self.codes: list[int] = []
         self.stopping = False
@@ -107,7 +107,7 @@ class _Queue:
         self.codes.append(128 - code if code < 0 else code)
 
 
-def _slot_environments(jobs: list[Job], slots: int) -> list[dict[str, str]]:
+def slot_environments(jobs: list[Job], slots: int) -> list[dict[str, str]]:
     """The workers' environments. Jobs that run side by side get a GPU and a share of the cores each."""
     # The worker finds this very Retort, not a package of the same name in the current folder.
     path = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]

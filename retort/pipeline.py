@@ -79,6 +79,7 @@ class Pipeline:
     def _stage(self, name: str, work: Callable[[], None]) -> None:
         stages = self.record["stages"]
         if name not in stages:
+            stages.pop("report", None)  # a resume that adds kNN to a finished run outdates it
             start = time.monotonic()
             work()
             stages[name] = {"seconds": round(time.monotonic() - start, 1)}

@@ -32,6 +32,7 @@ from retort.typed_config import typed_config
 from retort_core.errors import UserError, require_choice
 from retort_core.files import file_hash
 from retrieval.datastore import Provenance
+from retrieval.indexing import check_index
 from retrieval.retriever import Retriever
 
 LABELS = {"topic": TOPICS, "act": ACTS, "emotion": EMOTIONS}
@@ -65,6 +66,8 @@ class TrainedRun:
         elif not config.knn.adaptive:
             free += [f"knn.{key}" for key in ("k", "weight", "temperature") if values["knn"][key] is not None]
         refuse_changes(saved, values, tuple(free), "These settings need a new run, from `retort eval`")
+        place = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        check_index(config.knn, place)
         tokenizer = DialogueTokenizer.load(folder.tokenizer)
         backbone = load_backbone(folder.best_checkpoint, tokenizer.layout)
         check_against_model(config, backbone.model.config)
@@ -76,7 +79,7 @@ class TrainedRun:
             self._responder: Responder = knn_chat(folder, config, backbone, tokenizer, provenance)
         else:
             self._responder = Responder(backbone, tokenizer, config.decode, seed=config.seed)
-        self._responder.to(device or ("cuda" if torch.cuda.is_available() else "cpu")).eval()
+        self._responder.to(place).eval()
         self._batches_done = 0
 
     @property

@@ -8,8 +8,10 @@ import pytest
 from retort.cli import main
 from retort.composition import GROUPS, compose_config
 from retort.jobs import training_job
+from retort.launcher import slot_environments
 from retort.overrides import expand_sweep, parse_overrides
 from retort.typed_config import Target, flatten, option_values
+from retort_core.errors import UserError
 from tests.retort.real_runs import ROOT, retort
 
 CHOICES = [
@@ -106,6 +108,14 @@ def test_choosing_a_group_on_top_of_a_run_keeps_its_other_settings():
 def test_each_job_of_a_sweep_gets_its_own_folder(tmp_path):
     sweep = expand_sweep({"run_dir": str(tmp_path), "name": f"{'long' * 40},a/b,a:b", "seed": "1,2"})
     assert len({training_job(own, label, None, None).values["run_dir"] for own, label in sweep}) == 6
+
+
+def test_jobs_side_by_side_get_a_gpu_each(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
+    jobs = [training_job({}, "", None, None)] * 3
+    assert [own["CUDA_VISIBLE_DEVICES"] for own in slot_environments(jobs, 2)] == ["3", "5"]
+    with pytest.raises(UserError, match="one device"):
+        slot_environments([training_job({"trainer": "ddp"}, "", None, None)] * 2, 2)
 
 
 def test_a_sweep_splits_at_commas_but_not_in_a_list_or_a_faiss_string():

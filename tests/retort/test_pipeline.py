@@ -66,9 +66,22 @@ def test_fit_ends_with_a_validation_between_intervals(run):
     assert [record["step"] for record in curves(run) if "valid/perplexity" in record] == [30, 60, 70]
 
 
-def test_a_moved_run_is_tested_again_to_the_same_results(run, tmp_path, without_report):
-    moved = shutil.copytree(run.path, tmp_path / "moved")
-    assert_same_results(run, eval_here(moved, tmp_path / "again"))
+def test_a_moved_run_without_its_corpus_is_tested_again_to_the_same_results(tmp_path, without_report):
+    write_chats(tmp_path / "chats.jsonl", "hello")
+    run = train_here(tmp_path / "run", "data=custom", f"data.root={tmp_path / 'chats.jsonl'}")
+    (tmp_path / "chats.jsonl").unlink()
+    moved = RunFolder(run.path.rename(tmp_path / "moved"))
+    assert_same_results(moved, eval_here(moved.path, tmp_path / "again"))
+
+
+def test_adding_knn_by_a_resume_writes_the_report_again(tmp_path, monkeypatch):
+    reported = []
+    monkeypatch.setattr(
+        "retort.pipeline.write_run_report", lambda run: reported.append(read_json(run.metrics))
+    )
+    train_here(tmp_path, "knn=none")
+    train_here(tmp_path, "knn=tuned", "resume=true")
+    assert ["knn" in metrics["systems"] for metrics in reported] == [False, True]
 
 
 @pytest.mark.parametrize(

@@ -108,6 +108,7 @@ def test_chat_replies_explains_saves_and_survives_mistakes(run, tmp_path, monkey
         ([], {"contexts": [["Hi"]]}, "several tasks"),
         ([], {"contexts": ["Hi"], "task": "en-en"}, "Context 1"),
         (["knn.key_layer=feed_forward"], {}, "knn.key_layer"),
+        (["knn=none", "knn.weight=0.5"], {}, "do nothing with knn=none"),
         (["knn=tuned"], {}, "retort eval"),
     ],
 )
@@ -117,20 +118,22 @@ def test_what_a_run_cannot_do_is_named(run, settings, arguments, message):
 
 
 @pytest.mark.parametrize("family", ["scratch", "bart", "mt5"])
-def test_plain_transformers_gives_an_exports_replies(run, tmp_path, without_report, family):
+def test_plain_transformers_gives_an_exports_replies(run, tmp_path, monkeypatch, without_report, family):
     if family != "scratch":
         base = save_small_model(family, tmp_path / "base")
         settings = ["model=hdld", f"model.pretrained={base}", "trainer.max_steps=1", "decode.beams=2"]
         run = train_here(tmp_path / "run", *settings, "data.limit=2", "knn=none")
-    succeeds("export", run.path, tmp_path / "plain")
-    names = {"folder": tmp_path / "plain"}
+    (tmp_path / "plain").mkdir()
+    monkeypatch.chdir(tmp_path / "plain")
+    succeeds("export", run.path, ".")
+    names = {}
     exec(python_block(tmp_path / "plain" / "README.md"), names)
     trained, tested = TrainedRun(run.path, "knn=none"), read_predictions(run.predictions("model"))
     for row in tested[:: len(tested) // 6]:
         assert [names["reply"](row.context, row.language)] == trained.reply([row.context], task=row.task)
     stored = torch.load(run.best_checkpoint, weights_only=True)["state_dict"]
     torch.testing.assert_close(dict(names["model"].state_dict()), dict(stored))
-    assert str(tmp_path) not in "".join(path.read_text() for path in names["folder"].glob("*.[jm][sd]*"))
+    assert str(tmp_path) not in "".join(path.read_text() for path in (tmp_path / "plain").glob("*.[jm][sd]*"))
     with pytest.raises(SystemExit, match="2"):
         main(["export", str(run.path), str(tmp_path / "plain")])
 
