@@ -64,7 +64,7 @@ def test_each_family_decodes_as_transformers_does_without_its_generation_config(
     "changes",
     [
         {},
-        {"min_tokens": 7, "no_repeat_ngram": 2},
+        {"min_tokens": 4, "no_repeat_ngram": 2},
         {"beams": 2},
         {"beams": 5},
         {"beams": 4, "length_penalty": 0.0},

@@ -18,11 +18,11 @@ from tests.retort.real_runs import (
     weights,
 )
 
-# Small batches, so that each stage lasts long enough to be caught in the act.
+# Small batches and a slow index, so that each stage lasts long enough to be caught in the act.
 SETTINGS = [
     *("data.limit=40", "data.batch_size=4", "data.device_tokens=60", "decode.batch_size=1"),
     *("trainer.max_steps=130", "trainer.val_check_interval=45", "trainer.log_every_n_steps=1"),
-    *("trainer.val_examples=8", "knn.weight=0.5"),
+    *("trainer.val_examples=8", "knn.weight=0.5", "knn.index=IVF16,PQ16"),
 ]
 
 

@@ -87,7 +87,7 @@ def test_adding_knn_by_a_resume_writes_the_report_again(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("settings", "index", "tuned"),
     [
-        ("knn=paper decode=beam decode.beams=2", "PQ16", False),
+        ("knn=paper decode=beam decode.min_tokens=7", "PQ16", False),
         ("knn=adaptive knn.index=exact decode=sample", "exact", True),
     ],
 )
@@ -230,7 +230,7 @@ def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(tmp_
     best = run.best_checkpoint.read_bytes()
     run.last_checkpoint.unlink()
     with pytest.raises(UserError, match="loss is inf"):
-        train_here(run.path, *settings, "resume=true", config_dir=folder)
+        train_here(run.path, *settings, "resume=true", "trainer.max_time=null", config_dir=folder)
     assert [path.read_bytes() for path in run.best_checkpoint.parent.glob("best-*.ckpt")] == [best]
 
 
