@@ -87,7 +87,7 @@ def test_adding_knn_by_a_resume_writes_the_report_again(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("settings", "index", "tuned"),
     [
-        ("knn=paper decode=beam decode.min_tokens=7", "PQ16", False),
+        ("knn=paper decode=beam decode.no_repeat_ngram=1 decode.min_tokens=7", "PQ16", False),
         ("knn=adaptive knn.index=exact decode=sample", "exact", True),
     ],
 )
