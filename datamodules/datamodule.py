@@ -185,4 +185,6 @@ def cut_corpus(corpus: AuditedCorpus, settings: DataSettings) -> dict[str, Examp
                     f"The {split} split's {len(cut.dialogues)} dialogues give no {task} example with "
                     f"data.turns={settings.turns}. `retort audit` shows the counts."
                 )
+    if settings.test_examples is not None:
+        examples["test"] = examples["test"].sampled(settings.test_examples)
     return examples

@@ -48,6 +48,12 @@ class Examples:
         )
         return cls(dialogues, tasks, *np.fromiter(cuts, dtype=np.dtype((np.int32, 3))).T)
 
+    def sampled(self, per_task: int) -> "Examples":
+        """The same sample in every run, and in every task that has the same cuts."""
+        samples = [np.random.default_rng(0).permutation(rows) for rows in self.rows_by_task().values()]
+        rows = np.sort(np.concatenate([sample[:per_task] for sample in samples]))
+        return Examples(self.dialogues, self.tasks, self.task[rows], self.dialogue[rows], self.turn[rows])
+
     def __len__(self) -> int:
         return len(self.turn)
 

@@ -37,6 +37,7 @@ class DataSettings:
     tasks: list[str] = field(default_factory=lambda: ["en-en"])
     turns: str = "all"
     limit: int | None = None
+    test_examples: int | None = None
     split_seed: int = 0
     dedupe: bool = False
     leak_threshold: float = 0.25
@@ -54,7 +55,7 @@ class DataSettings:
         distinct = 0 < len(self.tasks) == len(set(self.tasks))
         require(distinct, "data.tasks", self.tasks, "one or more different tasks")
         require_choice("data.turns", self.turns, ("all", "released", "hdld"))
-        for key in ("limit", "batch_size", "batch_tokens", "device_tokens"):
+        for key in ("limit", "test_examples", "batch_size", "batch_tokens", "device_tokens"):
             value = getattr(self, key)
             require(value is None or value > 0, f"data.{key}", value, "at least 1")
         if (self.batch_size is None) == (self.batch_tokens is None):

@@ -37,7 +37,7 @@ class DialogueTokenizer:
         """`definition` is the content of a `tokenizer.json`."""
         self.definition = definition
         self.layout = layout
-        self._text = _text_only(definition)
+        self._text = text_only(definition)
 
     def __len__(self) -> int:
         return self._text.get_vocab_size()
@@ -74,7 +74,7 @@ class DialogueTokenizer:
 _UNREACHABLE = "control token "
 
 
-def _text_only(definition: str) -> Tokenizer:
+def text_only(definition: str) -> Tokenizer:
     """The tokenizer with its special tokens renamed.
 
     Switching off their matching is not enough: a Unigram vocabulary also lists them as ordinary pieces.

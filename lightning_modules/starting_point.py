@@ -5,10 +5,12 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from tokenizers import Tokenizer
+from torch import nn
 from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer, MBartConfig
 
 from datamodules.tokenizer import DialogueTokenizer, train_subwords
+from datamodules.trimming import trimmed
 from lightning_modules.backbone import Backbone
 from lightning_modules.families import add_control_tokens, family_of
 from lightning_modules.settings import ModelSettings
@@ -56,16 +58,25 @@ def starting_config(settings: ModelSettings) -> Any:
 def starting_tokenizer(
     settings: ModelSettings, languages: Sequence[str], training_text: Iterable[str]
 ) -> DialogueTokenizer:
+    config = starting_config(settings)
     if settings.pretrained is None:
         tokenizer = train_subwords(training_text, settings.vocabulary)
     else:
-        with _loading(settings.pretrained) as source:
-            pretrained: Any = AutoTokenizer.from_pretrained(source)
-        tokenizer = pretrained.backend_tokenizer
-        # transformers makes a tokenizer of special tokens alone when it finds no tokenizer files.
-        if tokenizer.get_vocab_size() - len(tokenizer.get_added_tokens_decoder()) < 8:
-            raise UserError(f"model.pretrained={settings.pretrained} has no tokenizer files.")
-    return add_control_tokens(tokenizer, starting_config(settings), languages)
+        tokenizer = _pretrained_tokenizer(settings.pretrained)
+        if settings.trim_vocabulary:
+            named = (getattr(config, f"{name}_token_id", None) for name in ("pad", "eos", "bos"))
+            tokenizer = trimmed(tokenizer, training_text, fixed_ids=1 + max(number or 0 for number in named))
+    return add_control_tokens(tokenizer, config, languages)
+
+
+def _pretrained_tokenizer(pretrained: str) -> Tokenizer:
+    with _loading(pretrained) as source:
+        loaded: Any = AutoTokenizer.from_pretrained(source)
+    tokenizer = loaded.backend_tokenizer
+    # transformers makes a tokenizer of special tokens alone when it finds no tokenizer files.
+    if tokenizer.get_vocab_size() - len(tokenizer.get_added_tokens_decoder()) < 8:
+        raise UserError(f"model.pretrained={pretrained} has no tokenizer files.")
+    return tokenizer
 
 
 def starting_backbone(settings: ModelSettings, tokenizer: DialogueTokenizer) -> Backbone:
@@ -76,38 +87,40 @@ def starting_backbone(settings: ModelSettings, tokenizer: DialogueTokenizer) -> 
     else:
         with _loading(settings.pretrained) as source:
             model = AutoModelForSeq2SeqLM.from_pretrained(source, config=config, dtype=torch.float32)
-        _embed_new_tokens(model, tokenizer.layout.first_new_id, len(tokenizer))
+        known = range(tokenizer.layout.first_new_id)
+        if settings.trim_vocabulary:
+            ids = _pretrained_tokenizer(settings.pretrained).get_vocab()
+            _fit_vocabulary(model, [ids[tokenizer.piece(token)] for token in known], len(tokenizer))
+            # A config may name a language code here, whose id has moved. Decoding takes the layout's.
+            model.config.decoder_start_token_id = next(iter(tokenizer.layout.decoder_prefixes.values()))[0]
+        else:
+            _fit_vocabulary(model, known, max(len(tokenizer), config.vocab_size))
     if settings.gradient_checkpointing:
         (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()
     return Backbone(model, tokenizer.layout).train()
 
 
 @torch.no_grad()
-def _embed_new_tokens(model: Any, first_new_id: int, size: int) -> None:
-    """Give the added tokens rows near the mean one.
+def _fit_vocabulary(model: Any, old_ids: Sequence[int], size: int) -> None:
+    """Keep the rows of `old_ids`, and fill up to `size` with rows near their mean.
 
     Not `resize_token_embeddings`: it replaces an untied output head, such as mT5's, with the embedding.
     """
-    size = max(size, model.config.vocab_size)
-    new = slice(first_new_id, size)
-    grown: dict[int, nn.Parameter] = {}
+    kept, added = torch.tensor(old_ids), size - len(old_ids)
     tables = [
         model.get_input_embeddings(),
         model.get_encoder().embed_tokens,
         model.get_decoder().embed_tokens,
     ]
+    fitted: dict[int, nn.Parameter] = {}
     for module, weight in [(module, module.weight) for module in (*tables, model.lm_head)]:
-        if id(weight) not in grown:
-            rows, known = _grown(weight, size), weight[:first_new_id]
-            rows[new] = known.mean(dim=0) + 0.3 * known.std(dim=0) * torch.randn_like(rows[new])
-            grown[id(weight)] = nn.Parameter(rows)
-        module.weight = grown[id(weight)]
+        if id(weight) not in fitted:
+            known = weight[kept]
+            new = known.mean(dim=0) + 0.3 * known.std(dim=0) * torch.randn(added, known.shape[1])
+            fitted[id(weight)] = nn.Parameter(torch.cat([known, new]))
+        module.weight = fitted[id(weight)]
     for table in tables:
         table.num_embeddings = size
     model.lm_head.out_features = model.config.vocab_size = size
     if hasattr(model, "final_logits_bias"):
-        model.final_logits_bias = _grown(model.final_logits_bias[0], size)[None]
-
-
-def _grown(rows: Tensor, size: int) -> Tensor:
-    return torch.cat([rows, rows.new_zeros(size - len(rows), *rows.shape[1:])])
+        model.final_logits_bias = nn.functional.pad(model.final_logits_bias[:, kept], (0, added))

@@ -15,7 +15,8 @@ def family_settings(tmp_path_factory):
     def settings(family):
         if family == "scratch":
             return small_model_settings()
-        return small_model_settings(save_small_model(family, tmp_path_factory.mktemp(family)))
+        folder = save_small_model(family, tmp_path_factory.mktemp(family))
+        return small_model_settings(folder, trim_vocabulary=False)
 
     return settings
 

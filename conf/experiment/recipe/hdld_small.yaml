@@ -1,13 +1,7 @@
 # @package _global_
 defaults:
+  - /experiment/recipe/small
   - override /model: hdld
 
-data:
-  batch_tokens: null
-  batch_size: 64
-optim:
-  lr: 2e-3
-  warmup_steps: 200
 trainer:
-  max_epochs: 1
-  val_check_interval: 250
+  max_epochs: 2

@@ -1,0 +1,17 @@
+# @package _global_
+# `tiny`'s size on a CPU's budget: too few epochs to overfit, so dropout would only slow learning.
+data:
+  batch_tokens: null
+  batch_size: 64
+model:
+  dropout: 0.0
+optim:
+  lr: 3e-3
+  warmup_steps: 200
+  label_smoothing: 0.0  # kNN would lower the perplexity just by undoing it
+knn:
+  tune_examples: 1000
+trainer:
+  max_epochs: 1
+  val_check_interval: 325
+  val_examples: 1000

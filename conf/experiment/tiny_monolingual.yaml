@@ -1,0 +1,6 @@
+# @package _global_
+defaults:
+  - recipe/xdailydialog_small
+
+data:
+  tasks: [en-en]
