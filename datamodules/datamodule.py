@@ -132,7 +132,11 @@ class DialogueData(LightningDataModule):
 
     def batches(self, split: str, rows: np.ndarray | None = None, most_rows: int | None = None) -> Pass:
         """This device's batches of `rows`, or of the whole split. Each batch holds one task."""
-        encoded = self.encoded(split)
+        return self.batches_of(self.encoded(split), rows, most_rows)
+
+    def batches_of(
+        self, encoded: EncodedSplit, rows: np.ndarray | None = None, most_rows: int | None = None
+    ) -> Pass:
         lengths = encoded.lengths()
         if most_rows is not None:
             lengths = lengths[:, :1]  # for decoding, where the reference's length means nothing

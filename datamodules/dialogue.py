@@ -34,6 +34,7 @@ class Dialogue:
     emotions: tuple[int, ...] | None = None
     bad_labels: bool = False
     response_turns: tuple[int, ...] | None = None  # the turns that may be responses; None allows all
+    added: bool | None = None  # true if it joined the datastore after training
 
     def __len__(self) -> int:
         return len(next(iter(self.utterances.values())))

@@ -26,7 +26,8 @@ class Utterances(NamedTuple):
     def encode(
         cls, dialogues: Sequence[Dialogue], language: str, tokenizer: DialogueTokenizer, limit: int
     ) -> "Utterances":
-        texts = chain.from_iterable(dialogue.utterances[language] for dialogue in dialogues)
+        # A dialogue that was added in other languages only keeps its place.
+        texts = chain.from_iterable(own.utterances.get(language, ("",) * len(own)) for own in dialogues)
         tokens, lengths = [np.empty(0, np.int32)], [np.zeros(1, np.int64)]
         while chunk := list(islice(texts, _UTTERANCES_PER_CALL)):
             closed = [[*ids[: limit - 1], tokenizer.layout.eos] for ids in tokenizer.encode(chunk)]

@@ -15,7 +15,9 @@ HDLD_PAST_WORDS = 100
 def response_turns(dialogue: Dialogue, task: Task, turns: str) -> list[int]:
     """The utterances, counted from 0, that serve as responses under `data.turns`."""
     kept: Sequence[int]
-    if turns == "released":
+    if dialogue.added:
+        kept = range(1, len(dialogue)) if dialogue.utterances.keys() >= set(task) else ()
+    elif turns == "released":
         kept = range(1, len(dialogue) - (task.context == task.response), 2)
     elif turns == "hdld":
         # English words where there are any: all tasks then share their cuts, and Chinese has no spaces.

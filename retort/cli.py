@@ -6,10 +6,12 @@ import sys
 import typer
 
 from retort.commands import ratings
+from retort.commands.add import add
 from retort.commands.audit import audit
 from retort.commands.bleurt import bleurt
 from retort.commands.chat import chat
 from retort.commands.compare import compare
+from retort.commands.dashboard import dashboard
 from retort.commands.eval import evaluate
 from retort.commands.export import export
 from retort.commands.generate import generate
@@ -26,7 +28,7 @@ app = typer.Typer(
 )
 app.command()(train)
 app.command("eval")(evaluate)
-for command in (audit, score, compare, generate, chat, export, bleurt):
+for command in (audit, score, compare, generate, chat, add, export, bleurt, dashboard):
     app.command()(command)
 app.add_typer(ratings.app, name="ratings")
 

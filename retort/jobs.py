@@ -17,8 +17,10 @@ import yaml
 from filelock import FileLock, Timeout
 
 from conf.schema import CIRCUMSTANCES, is_among
+from datamodules.audited import AuditedCorpus
 from retort import __version__
 from retort.composition import changed_keys, compose_config, read_config
+from retort.inheritance import inherit
 from retort.overrides import Overrides, unquoted
 from retort.run_folder import FORMAT, RunFolder
 from retort.typed_config import Values, flatten
@@ -35,6 +37,7 @@ _FREE_ON_EVAL = (*set(CIRCUMSTANCES) - {"data.root"}, "seed", "knn.", "decode.",
 class Job:
     values: Values
     parent: RunFolder | None = None  # the finished run whose model this job tests
+    corpus: AuditedCorpus | None = None  # the parent's, if this job adds dialogues to it
     earlier_config: str | None = None  # of the run that this job resumes, once its folder is claimed
 
 
@@ -62,11 +65,11 @@ def training_job(overrides: Overrides, label: str, config_dir: Path | None, conf
     return Job(values)
 
 
-def evaluation_job(run: Path, overrides: Overrides, label: str) -> Job:
+def evaluation_job(run: Path, overrides: Overrides, label: str, suffix: str = "eval") -> Job:
     parent = RunFolder.open(run)
     parent.require_stage("fit")
     saved: Values = read_config(parent.config) | {"run_dir": None, "resume": False}
-    saved["name"] += "-eval"
+    saved["name"] += f"-{suffix}"
     # The devices that trained the run may not be here.
     values = compose_config({"trainer": "default"} | overrides, saved=saved)
     refuse_changes(saved, values, _FREE_ON_EVAL, "eval tests the model and data that the run has")
@@ -138,34 +141,10 @@ def _prepare(folder: RunFolder, job: Job) -> None:
     values = job.values | {"run_dir": str(folder.path)}
     write_text(folder.config, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
     if not resumes:
-        inherited = _inherit(job.parent, folder, job.values) if job.parent else {"stages": {}}
-        write_json(
-            folder.record, {"format": FORMAT, "versions": _versions(), "git_commit": _commit(), **inherited}
-        )
-
-
-def _inherit(parent: RunFolder, folder: RunFolder, values: Values) -> Values:
-    """Link the results of the parent's stages that these settings would only repeat."""
-    record, old, new = parent.read_record(), read_config(parent.config)["knn"], values["knn"]
-    stages, files = ["prepare", "fit"], [parent.corpus, parent.best_checkpoint, *parent.tokenizer.glob("*")]
-    files += parent.logs.glob(parent.curves.name)
-    same_keys = all(old[key] == new[key] for key in ("key_layer", "key_dtype"))
-    if new["enabled"] and same_keys and "datastore" in record["stages"] and parent.datastores.is_dir():
-        stages += ["datastore", "tune"] if old == new else ["datastore"]
-        stored = parent.datastores.glob("[!.]*/[!.]*")
-        files += [path for path in stored if old == new or path != parent.tuning(path.parent.name)]
-    for source in files:
-        copy = folder.path / source.relative_to(parent.path)
-        try:
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                os.link(source, copy)  # safe to share: files are replaced, never written over
-            except OSError:
-                shutil.copyfile(source, copy)
-        except OSError as error:
-            raise UserError(f"Cannot copy {source} to {copy}: {error.strerror}.") from error
-    done = {stage: record["stages"][stage] for stage in stages if stage in record["stages"]}
-    return {"evaluates": str(parent.path), "data": record["data"], "stages": done}
+        record: Values = {"format": FORMAT, "versions": _versions(), "git_commit": _commit(), "stages": {}}
+        if job.parent:
+            record |= inherit(job.parent, folder, job.values, record["versions"], job.corpus)
+        write_json(folder.record, record)
 
 
 def undo_claim(job: Job, folder: RunFolder) -> None:

@@ -4,14 +4,12 @@ import csv
 import io
 import json
 import logging
-import netrc
 import os
 import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 from lightning.pytorch.loggers import Logger, WandbLogger
 
@@ -20,6 +18,7 @@ from evaluation.predictions import read_predictions
 from lightning_modules import ranks
 from retort.run_folder import RunFolder
 from retort.typed_config import Values, flatten
+from retort.wandb_login import has_wandb_login
 from retort_core.errors import UserError
 from retort_core.files import read_json, write_text
 
@@ -72,18 +71,6 @@ class CurvesLogger(Logger):
             write_text(self.path.with_suffix(".csv"), table.getvalue())
 
 
-def _has_wandb_login() -> bool:
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
-        return True
-    import wandb
-
-    host = urlsplit(wandb.setup().settings.base_url).netloc
-    try:
-        return host in netrc.netrc(os.environ.get("NETRC")).hosts
-    except (OSError, netrc.NetrcParseError):
-        return False
-
-
 @contextmanager
 def run_loggers(folder: RunFolder, config: Config, values: Values) -> Iterator[list[Logger]]:
     """The loggers for fit. If the block ends well, W&B also gets the run's scores and replies."""
@@ -112,18 +99,20 @@ def _start_wandb(folder: RunFolder, config: Config, values: Values) -> WandbLogg
     import wandb
 
     offline = config.logger.offline or os.environ.get("WANDB_MODE") in ("offline", "dryrun")
-    if not offline and not _has_wandb_login():
+    if not offline and not has_wandb_login():
         offline = True
         log.info("No W&B login was found.")
     if offline:
         log.info("W&B runs offline. To upload: wandb sync %s/wandb/offline-run-*", folder.logs)
-    run_id = folder.read_record().get("wandb_id") or secrets.token_hex(4)
+    # `wandb agent` has made the run already, and names it and its project in the environment.
+    from_agent = os.environ.get("WANDB_RUN_ID") if os.environ.get("WANDB_SWEEP_ID") else None
+    run_id = from_agent or folder.read_record().get("wandb_id") or secrets.token_hex(4)
     folder.update_record(wandb_id=run_id)
     run = wandb.init(
-        project=config.logger.project,
-        entity=config.logger.entity,
-        id=run_id,
-        resume=None if offline else "allow",
+        project=None if from_agent else config.logger.project,
+        entity=None if from_agent else config.logger.entity,
+        id=None if from_agent else run_id,
+        resume=None if offline or from_agent else "allow",
         mode="offline" if offline else None,
         dir=folder.logs,
         name=config.name,
@@ -140,8 +129,9 @@ def _start_wandb(folder: RunFolder, config: Config, values: Values) -> WandbLogg
 
 
 def _log_results(logger: WandbLogger, folder: RunFolder, config: Config) -> None:
-    systems = read_json(folder.metrics)["systems"]
-    scores = flatten(systems, "test.")
+    metrics = read_json(folder.metrics)
+    systems = metrics["systems"]
+    scores = flatten(systems, "test.") | flatten(metrics["context"], "context.")
     logger.experiment.summary.update({key.replace(".", "/"): value for key, value in scores.items()})
     if not config.logger.log_text:
         return

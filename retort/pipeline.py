@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 from functools import cached_property, partial
 
+import numpy as np
 import torch
 from lightning.pytorch import Callback
 from rich.console import Console
@@ -23,21 +24,23 @@ from lightning_modules.evidence import explain_test_sample
 from lightning_modules.knn_chat import KnnChat, Responder
 from lightning_modules.starting_point import starting_config, starting_tokenizer
 from retort.composition import read_config
+from retort.context_check import check_context
 from retort.embeddings import projected_embeddings
 from retort.fitting import fit
+from retort.inheritance import describe_data
 from retort.loggers import run_loggers
 from retort.preflight import check_against_model
 from retort.reports.html import write_run_report
 from retort.reports.summary import print_summary
 from retort.run_folder import RunFolder
-from retort.systems import record_baselines, record_system
+from retort.systems import record_baselines, record_context_use, record_system
 from retort.trained import knn_chat
 from retort.trainers import make_trainer
 from retort.typed_config import Target, read_corpus, typed_config
 from retort_core.errors import UserError
 from retort_core.files import file_hash, write_json
 from retrieval.datastore import Datastore, Provenance
-from retrieval.indexing import check_index
+from retrieval.indexing import check_index, is_indexed
 
 log = logging.getLogger(__name__)
 
@@ -66,12 +69,15 @@ class Pipeline:
             check_against_model(self.config, self.backbone.model.config)
             if knn.enabled:
                 self._stage("datastore", self._build_datastores)
+                if "stored_dialogues" in self.record:
+                    self._stage("add", self._extend_datastores)
                 self._stage("index", lambda: ranks.on_first(self._update_indexes))
             if knn.needs_tuning:
                 self._stage("tune", self._tune)
             self._stage("test model", self._test_model)
             if knn.enabled:
                 self._stage("test knn", self._test_knn)
+            self._stage("context", self._check_context)
             self._stage("baselines", lambda: ranks.on_first(lambda: record_baselines(self.folder, self.data)))
             self._stage("report", self._report)
         ranks.on_first(self._sum_up)
@@ -113,8 +119,7 @@ class Pipeline:
         )
         starting_tokenizer(config.model, languages, text).save(self.folder.tokenizer)
         corpus.save(self.folder.corpus)
-        sizes = {split: len(dialogues) for split, dialogues in corpus.splits.items()}
-        self.folder.update_record(data={"hashes": corpus.hashes, "dialogues": sizes, "notes": corpus.notes})
+        self.folder.update_record(data=describe_data(corpus))
 
     def _refuse_changed_corpus(self) -> None:
         hashes = AuditedCorpus.audit(read_corpus(self.values), self.config.data).hashes
@@ -141,11 +146,17 @@ class Pipeline:
         callback = BuildDatastores(self.folder.datastores, self.data, self.config.knn, self.provenance)
         self._predict("Storing keys", callback, self.data.batches("train"))
 
+    def _extend_datastores(self) -> None:
+        stores, knn = self.folder.datastores, self.config.knn
+        rows = np.flatnonzero(self.data.examples["train"].dialogue >= self.record["stored_dialogues"])
+        callback = BuildDatastores(stores, self.data, knn, self.provenance, extend=True)
+        self._predict("Storing new keys", callback, self.data.batches("train", rows))
+
     def _update_indexes(self) -> None:
-        """Index again the stores that came from a run with another `knn.index`."""
+        """For the stores that came from a run with other search settings."""
         for language in self.config.data.response_languages:
             store = Datastore(self.folder.datastores / language)
-            if store.manifest.get("index", {}).get("requested") != self.config.knn.index:
+            if not is_indexed(store, self.config.knn):
                 build_index(store, self.config.knn, self.device, self.config.trainer.enable_progress_bar)
 
     def _tune(self) -> None:
@@ -172,6 +183,9 @@ class Pipeline:
             responder, self.data.batches("test", most_rows=self.config.decode.batch_size), verbose=False
         )
         ranks.on_first(partial(record_system, self.folder, system, scored.predictions, scored.scores))
+
+    def _check_context(self) -> None:
+        ranks.on_first(partial(record_context_use, self.folder, check_context(self.data, self._predict)))
 
     def _report(self) -> None:
         chat = self._knn_chat() if self.config.knn.enabled else None

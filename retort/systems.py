@@ -26,6 +26,10 @@ def record_system(
     write_json(folder.metrics, metrics)
 
 
+def record_context_use(folder: RunFolder, by_task: Mapping[str, Any]) -> None:
+    write_json(folder.metrics, read_versioned_json(folder.metrics, FORMAT) | {"context": by_task})
+
+
 def record_baselines(folder: RunFolder, data: DialogueData) -> None:
     train, test = data.examples["train"], data.examples["test"]
     replies: dict[str, list[tuple[int, str]]] = {"copy": [], "parrot": [], "random": []}

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import shutil
 import warnings
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -93,9 +94,19 @@ class Datastore:
 
     @classmethod
     def merge(
-        cls, folder: Path, shards: Sequence[ShardWriter], provenance: Provenance, split_hash: str
+        cls,
+        folder: Path,
+        shards: Sequence[ShardWriter],
+        provenance: Provenance,
+        split_hash: str,
+        *,
+        extend: bool = False,
     ) -> "Datastore":
-        """Join shards, using them up. Entries go in order of place, so the shards leave no trace."""
+        """Join shards, using them up. Entries go in order of place, so the shards leave no trace.
+
+        With `extend`, they follow the entries that `folder` already holds.
+        """
+        earlier = len(cls(folder, provenance)) if extend else 0
         shards = [shard for shard in shards if shard.chunks]
         width, key_dtype = shards[0].width, shards[0].key_dtype
         row_bytes = (width * np.dtype(key_dtype).itemsize, 4, 4 * len(ORIGIN_COLUMNS))
@@ -109,10 +120,12 @@ class Datastore:
         with atomic_path(folder) as temporary:
             temporary.mkdir()
             for name, size in zip(_FILES, row_bytes, strict=True):
-                if len(shards) == 1 and shards[0].chunks == sorted(shards[0].chunks):
+                if extend:
+                    shutil.copyfile(folder / name, temporary / name)  # another run may share the file
+                elif len(shards) == 1 and shards[0].chunks == sorted(shards[0].chunks):
                     (shards[0].folder / name).rename(temporary / name)
                     continue
-                with (temporary / name).open("wb") as merged:
+                with (temporary / name).open("ab") as merged:
                     for _, number, start, entries in chunks:
                         with (shards[number].folder / name).open("rb") as shard:
                             shard.seek(int(start) * size, os.SEEK_SET)
@@ -121,7 +134,7 @@ class Datastore:
                     (writer.folder / name).unlink()
             manifest = {
                 "format": FORMAT,
-                "entries": sum(entries for *_, entries in chunks),
+                "entries": earlier + sum(entries for *_, entries in chunks),
                 "width": width,
                 "key_dtype": key_dtype,
                 "split": split_hash,

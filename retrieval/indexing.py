@@ -8,6 +8,7 @@ from retort_core.errors import UserError
 from retort_core.files import write_json
 from retrieval.datastore import Datastore
 from retrieval.index_choice import EXACT, check_for_gpu, choose_index
+from retrieval.recall import RECALL_AT, own_recall
 from retrieval.search import ExactSearch, Search
 from retrieval.settings import KnnSettings
 
@@ -25,18 +26,37 @@ def check_index(settings: KnnSettings, device: torch.device) -> None:
             check_for_gpu(settings)
 
 
-def index_store(
-    store: Datastore, requested: str, device: torch.device, advance: Callable[[int], None] = lambda _: None
-) -> None:
-    """Build the index, if one is needed, and record the choice in the store's manifest."""
-    factory = EXACT
-    if requested != EXACT:
-        from retrieval import faiss_index
+def is_indexed(store: Datastore, settings: KnnSettings) -> bool:
+    """Whether the store has the index that `settings` ask for, and its recall under them."""
+    index = store.manifest.get("index", {})
+    measured = index.get("recall", {})
+    current = (measured.get("probes"), measured.get("rerank")) == (settings.probes, settings.rerank)
+    return index.get("requested") == settings.index and (current or index["factory"] == EXACT)
 
-        factory = choose_index(requested, len(store), store.width, faiss_index.has_gpu(device))
-        if factory != EXACT:
-            faiss_index.build_index(store, factory, store.folder / INDEX_FILE, device, advance)
-    store.manifest["index"] = {"requested": requested, "factory": factory}
+
+def index_store(
+    store: Datastore,
+    settings: KnnSettings,
+    device: torch.device,
+    advance: Callable[[int], None] = lambda _: None,
+) -> None:
+    """Build the index, unless it is there or not needed, and record it and its recall in the manifest."""
+    if store.manifest.get("index", {}).get("requested") != settings.index:
+        factory = EXACT
+        if settings.index != EXACT:
+            from retrieval import faiss_index
+
+            factory = choose_index(settings.index, len(store), store.width, faiss_index.has_gpu(device))
+            if factory != EXACT:
+                faiss_index.build_index(store, factory, store.folder / INDEX_FILE, device, advance)
+        store.manifest["index"] = {"requested": settings.index, "factory": factory}
+    if store.manifest["index"]["factory"] != EXACT:
+        store.manifest["index"]["recall"] = {
+            "k": RECALL_AT,
+            "probes": settings.probes,
+            "rerank": settings.rerank,
+            "value": round(own_recall(store, open_search(store, settings, device)), 3),
+        }
     write_json(store.folder / "manifest.json", store.manifest)
 
 

@@ -22,11 +22,21 @@ log = logging.getLogger(__name__)
 
 
 class BuildDatastores(Callback):
-    """Each process streams its entries to a shard per language; the first then joins and indexes them."""
+    """Each process streams its entries to a shard per language; the first then joins and indexes them.
+
+    With `extend`, the entries are added to the stores that are there.
+    """
 
     def __init__(
-        self, folder: Path, data: DialogueData, settings: KnnSettings, provenance: Provenance
+        self,
+        folder: Path,
+        data: DialogueData,
+        settings: KnnSettings,
+        provenance: Provenance,
+        *,
+        extend: bool = False,
     ) -> None:
+        self.extend = extend
         self.folder, self.data, self.settings, self.provenance = folder, data, settings, provenance
         self.shard_folder = folder / ".shards"
 
@@ -68,11 +78,14 @@ class BuildDatastores(Callback):
     def _finish(
         self, shards: list[dict[str, ShardWriter]], device: torch.device, show_progress: bool
     ) -> None:
+        split = self.data.corpus.hashes["train"]
         for language in self.shards:
-            own = [of_rank[language] for of_rank in shards]
-            store = Datastore.merge(
-                self.folder / language, own, self.provenance, self.data.corpus.hashes["train"]
-            )
+            own, folder = [of_rank[language] for of_rank in shards], self.folder / language
+            nothing_new = not any(shard.chunks for shard in own)
+            # A run that was stopped here may have extended some of its stores already.
+            if self.extend and (nothing_new or Datastore(folder).manifest["split"] == split):
+                continue
+            store = Datastore.merge(folder, own, self.provenance, split, extend=self.extend)
             build_index(store, self.settings, device, show_progress)
         remove(self.shard_folder)
 
@@ -80,7 +93,7 @@ class BuildDatastores(Callback):
 def build_index(store: Datastore, settings: KnnSettings, device: torch.device, show_progress: bool) -> None:
     language = store.folder.name
     with progress_bar(f"Indexing {language}", len(store), show_progress) as advance:
-        index_store(store, settings.index, device, advance)
-    log.info(
-        "Datastore %s: %s keys, index %s.", language, f"{len(store):,}", store.manifest["index"]["factory"]
-    )
+        index_store(store, settings, device, advance)
+    index = store.manifest["index"]
+    recall = f", recall@{index['recall']['k']} {index['recall']['value']:.2f}" if "recall" in index else ""
+    log.info("Datastore %s: %s keys, index %s%s.", language, f"{len(store):,}", index["factory"], recall)

@@ -68,6 +68,19 @@ class RunResults:
         tasks = self.metrics.get("references", {}) if system == REFERENCE else self.metrics["systems"][system]
         return tasks.get(task, {})
 
+    def context_use(self, task: str) -> str | None:
+        """A sentence on the model's perplexity with true and shuffled contexts, if that was measured."""
+        if (own := self.metrics.get("context", {}).get(task)) is None:
+            return None
+        low, high = own["ratio_interval"]
+        return (
+            f"Perplexity on {own['n']:,} {'clean ' * (own['subset'] == 'clean')}test examples: "
+            f"{own['perplexity']:.1f}, and {own['shuffled_perplexity']:.1f} with shuffled contexts "
+            f"({low:.2f} to {high:.2f} times as high)."
+            + " The model shows no use of its context."
+            * (low <= 1)
+        )
+
     def predictions(self, system: str) -> list[Prediction]:
         if system not in self._predictions:
             self._predictions[system] = read_predictions(self.folder.predictions(system))

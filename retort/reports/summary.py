@@ -41,6 +41,8 @@ def print_summary(folder: RunFolder, console: Console) -> None:
     for task in results.tasks:
         console.print()
         console.print(_score_table(results, task))
+        if sentence := results.context_use(task):
+            console.print(plain(sentence))
     console.print()
     console.print(plain(_LEGEND, "dim"))
     console.print(plain(results.signature, "dim"))

@@ -8,6 +8,7 @@ from nltk.translate.bleu_score import SmoothingFunction, corpus_bleu
 from transformers import MT5Config
 
 from evaluation.predictions import read_predictions
+from retort.composition import read_config
 from retort.jobs import claimed, evaluation_job, training_job
 from retort.overrides import parse_overrides
 from retort.run_folder import RunFolder
@@ -103,6 +104,16 @@ def test_eval_takes_other_settings_and_leaves_the_run_alone(
     assert before == {path: path.read_bytes() for path in run.path.rglob("*") if path.is_file()}
 
 
+def test_an_eval_that_changes_only_knn_shares_the_other_systems_results(run, tmp_path, without_report):
+    shared = eval_here(run.path, tmp_path / "shared", "knn.probes=1")
+    repeated = eval_here(shared.path, tmp_path / "repeated")
+    assert shared.predictions("model").samefile(run.predictions("model"))
+    assert not repeated.predictions("model").samefile(run.predictions("model"))
+    assert read_json(shared.metrics) == read_json(repeated.metrics)
+    recalls = [Datastore(own.datastores / "en").manifest["index"]["recall"]["value"] for own in (shared, run)]
+    assert recalls[0] < recalls[1]
+
+
 def test_a_store_from_other_weights_is_refused(run, tmp_path):
     copy = RunFolder(shutil.copytree(run.path, tmp_path / "copy"))
     torch.save(torch.load(copy.best_checkpoint, weights_only=True) | {"step": 0}, copy.best_checkpoint)
@@ -149,6 +160,10 @@ def test_a_deleted_store_is_built_again(tmp_path, without_report):
     run = train_here(tmp_path / "run")
     shutil.rmtree(run.datastores)
     assert_same_results(run, eval_here(run.path, tmp_path / "again"))
+
+
+def test_a_run_from_before_trimming_keeps_its_whole_vocabulary():
+    assert read_config(ROOT / "tests/retort/format_1/config.yaml")["model"]["trim_vocabulary"] is False
 
 
 def test_a_newer_run_format_is_refused(tmp_path):

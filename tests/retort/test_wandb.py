@@ -4,12 +4,17 @@ import struct
 import subprocess
 
 import pytest
+import wandb
+import yaml
 from wandb.proto.wandb_internal_pb2 import Record
+from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
 
 from evaluation.predictions import read_predictions
+from retort.cli import main
+from retort.dashboard import workspace
 from retort.run_folder import RunFolder
 from retort_core.files import read_json
-from tests.retort.real_runs import SMALL, curves, retort
+from tests.retort.real_runs import ROOT, SMALL, curves, retort, train_here
 
 BLOCK, HEADER, FULL, LAST = 32_768, 7, 1, 4
 
@@ -97,3 +102,48 @@ def test_replies_are_logged_as_a_table_unless_the_text_is_private(sweep):
         return any(p.reference.encode() in path.read_bytes() for path in files for p in predictions)
 
     assert mentions(sweep["usual"]) and not mentions(sweep["private"])
+
+
+@pytest.fixture
+def own_environment(monkeypatch, tmp_path):
+    """W&B reads its variables once in a process."""
+    for key in [key for key in os.environ if key.startswith(("WANDB", "NETRC"))]:
+        monkeypatch.delenv(key)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
+    wandb.teardown()
+    yield monkeypatch
+    wandb.teardown()
+
+
+def test_a_sweep_agents_run_logs_the_sweeps_metric_and_all_that_the_dashboard_shows(
+    own_environment, tmp_path, without_report
+):
+    spec = yaml.safe_load((ROOT / "conf" / "wandb_sweep.yaml").read_text())
+    drawn = {key: {"value": own.get("min") or own["values"][-1]} for key, own in spec["parameters"].items()}
+    words = [word for word in spec["command"] if not word.startswith("$")]
+    words += create_sweep_command_args({"args": drawn})[spec["command"][-1].strip("${}")]
+    for key, value in {"SWEEP_ID": "sweep1", "RUN_ID": "chosen", "PROJECT": "theirs"}.items():
+        own_environment.setenv(f"WANDB_{key}", value)
+    folder = train_here(tmp_path / "run", *words, "model=hdld", "knn=tuned", "trainer.val_replies=2")
+
+    run = of_kind(folder, "run")[0]
+    assert (run.run_id, run.sweep_id, run.project) == ("chosen", "sweep1", "theirs")
+    assert values(run.config.update)["optim"]["lr"] == drawn["optim.lr"]["value"]
+    history = values(item for record in of_kind(folder, "history") for item in record.item)
+    assert spec["metric"]["name"] in history
+
+    names = {*history, *values(item for record in of_kind(folder, "summary") for item in record.update)}
+    panels = [panel for section in workspace("me", "retort", ["en-en"]).sections for panel in section.panels]
+    shown = {name for panel in panels for name in getattr(panel, "y", getattr(panel, "metrics", []))}
+    assert len(shown) > 30 and shown <= names
+    (table,) = (panel.table_name for panel in panels if hasattr(panel, "table_name"))
+    assert any(name.startswith(table) for name in names)
+
+
+@pytest.mark.parametrize(("project", "message"), [("retort", "ENTITY/PROJECT"), ("me/retort", "wandb login")])
+def test_a_dashboard_needs_a_project_and_a_login(own_environment, capsys, project, message):
+    with pytest.raises(SystemExit, match="2"):
+        main(["dashboard", project])
+    assert message in capsys.readouterr().err

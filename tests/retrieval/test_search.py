@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from retort_core.errors import UserError
+from retort_core.files import read_json
 from retrieval.index_choice import check_for_gpu, choose_index
-from retrieval.indexing import INDEX_FILE, check_index, index_store, open_search
+from retrieval.indexing import INDEX_FILE, check_index, index_store, is_indexed, open_search
 from retrieval.search import ExactSearch
 from retrieval.settings import KnnSettings
 from tests.retrieval.stores import CPU, by_differences, clustered, store_of
@@ -15,7 +16,7 @@ from tests.retrieval.stores import CPU, by_differences, clustered, store_of
 def searching(folder, keys, **settings):
     settings = KnnSettings(**settings)
     store = store_of(folder, keys)
-    index_store(store, settings.index, CPU)
+    index_store(store, settings, CPU)
     return open_search(store, settings, CPU)
 
 
@@ -109,3 +110,21 @@ searching(pathlib.Path({str(tmp_path)!r}), clustered(2000, 8), index="exact")(cl
 assert "faiss" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", program], check=True, cwd=pytestconfig.rootpath)
+
+
+@pytest.mark.parametrize("probes", [1, 32])
+def test_the_manifests_recall_is_that_of_the_keys_other_neighbours(tmp_path, probes):
+    keys = torch.randn(256, 8, generator=torch.Generator().manual_seed(0))
+    search = searching(tmp_path, keys, index="IVF6,Flat", probes=probes)
+    found, expected = search(keys, 17).entries[:, 1:], by_differences(keys, keys, 17).indices[:, 1:]
+    share = (found[:, :, None] == expected[:, None]).any(dim=1).float().mean().item()
+    recorded = read_json(search.store.folder / "manifest.json")["index"]["recall"]
+    assert recorded == {"k": 16, "probes": probes, "rerank": 4, "value": pytest.approx(share, abs=1e-3)}
+    assert (share == 1) == (probes == 32)
+    assert is_indexed(search.store, KnnSettings(index="IVF6,Flat", probes=probes))
+    assert not is_indexed(search.store, KnnSettings(index="IVF6,Flat", probes=2))
+
+
+def test_any_copy_of_a_nearest_key_counts_toward_recall(tmp_path):
+    keys = clustered(10, 8).repeat(40, 1)
+    assert searching(tmp_path, keys, index="Flat").store.manifest["index"]["recall"]["value"] == 1

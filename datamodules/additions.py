@@ -1,0 +1,54 @@
+"""New dialogues for a trained run's datastore: reading them, and the leaks that they bring."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from datamodules.audited import HELD_OUT, AuditedCorpus
+from datamodules.corpora.custom import CustomOptions, read_file
+from datamodules.corpora.sources import Source
+from datamodules.dialogue import Dialogue
+from datamodules.overlap import find_overlaps
+from retort_core.errors import UserError
+
+
+def read_additions(files: Mapping[str, Path], options: CustomOptions) -> list[Dialogue]:
+    """From a file for each language. Several must hold the same dialogues, turn for turn."""
+    read = [read_file(Source(path), replace(options, language=name)) for name, path in files.items()]
+    names = " and ".join(map(str, files.values()))
+    if len({len(dialogues) for dialogues in read}) > 1:
+        counts = " and ".join(f"{len(dialogues):,}" for dialogues in read)
+        raise UserError(f"{names} must hold the same dialogues, but hold {counts}.")
+    additions = []
+    for number, versions in enumerate(zip(*read, strict=True), start=1):
+        if len({len(version) for version in versions}) > 1:
+            counts = " and ".join(str(len(version)) for version in versions)
+            raise UserError(f"Dialogue {number} of {names} has {counts} utterances.")
+        utterances = {name: text for version in versions for name, text in version.utterances.items()}
+        additions.append(replace(versions[0], utterances=utterances, added=True))
+    return additions
+
+
+def with_additions(corpus: AuditedCorpus, additions: Sequence[Dialogue], threshold: float) -> AuditedCorpus:
+    """The additions join the training split, and a held-out dialogue that nearly copies one is leaked."""
+    train, leaked = [*corpus.splits["train"], *additions], dict(corpus.leaked)
+    for language in additions[0].utterances:
+        known = _read_in(language, train)
+        for split in HELD_OUT:
+            overlaps = find_overlaps(known, _read_in(language, corpus.splits[split]), threshold)
+            copies = {
+                number
+                for number, overlap in enumerate(overlaps)
+                if overlap.leaked and overlap.closest in range(len(known) - len(additions), len(known))
+            }
+            leaked[split] = sorted(copies.union(leaked[split]))
+    newly_leaked = len(leaked["test"]) - len(corpus.leaked["test"])
+    note = (
+        f"Dialogues added to the datastore after training: {len(additions):,}. "
+        f"Test dialogues that are leaked because of them: {newly_leaked:,}."
+    )
+    return AuditedCorpus(corpus.splits | {"train": train}, leaked, [*corpus.notes, note])
+
+
+def _read_in(language: str, dialogues: Sequence[Dialogue]) -> list[Dialogue]:
+    return [Dialogue({language: own.utterances[language]}) for own in dialogues if language in own.utterances]

@@ -1,0 +1,38 @@
+"""Each example's likelihood under the backbone, in a `trainer.predict` pass."""
+
+from typing import Any
+
+import numpy as np
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch.nn.functional import cross_entropy
+
+from datamodules.batch import Batch
+from lightning_modules import ranks
+from lightning_modules.knn_chat import Responder, TokenStates
+
+
+class Likelihoods(Callback):
+    """After the pass, `nll` holds every example's negative log-likelihood on every process."""
+
+    def __init__(self, examples: int) -> None:
+        self.nll = np.zeros(examples)
+
+    def on_predict_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: TokenStates,
+        batch: Batch,
+        *_: Any,
+        **__: Any,
+    ) -> None:
+        if batch.filler:
+            return
+        assert isinstance(pl_module, Responder)
+        with trainer.precision_plugin.forward_context():
+            logits = pl_module.backbone.logits(outputs.final)
+        losses = cross_entropy(logits, outputs.tokens, reduction="none").cpu().numpy()
+        self.nll[batch.rows] = np.bincount(batch.forward.target.mask.cpu().numpy().nonzero()[0], losses)
+
+    def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.nll = np.sum(ranks.gather(self.nll), axis=0)

@@ -1,0 +1,27 @@
+"""`retort add`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from retort.commands.generate import Run, TaskName
+from retort.commands.train import Settings
+
+
+def add(
+    run: Run,
+    file: Annotated[Path, typer.Argument(help="Dialogues, in any format that data=custom reads.")],
+    settings: Settings = None,
+    task: TaskName = None,
+    translation: Annotated[
+        Path | None,
+        typer.Option(help="For a cross-lingual task: the same dialogues in the reply's language."),
+    ] = None,
+) -> None:
+    """Add dialogues to a run's datastore without training, into a new run folder."""
+    from retort.additions import addition_job
+    from retort.launcher import run_jobs
+    from retort.overrides import parse_overrides
+
+    raise typer.Exit(run_jobs([addition_job(run, file, task, translation, parse_overrides(settings or []))]))

@@ -1,0 +1,63 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.functional import cross_entropy
+
+from datamodules.shuffling import with_other_contexts
+from evaluation.context_use import context_use
+from lightning_modules.knn_chat import Responder
+from lightning_modules.settings import DecodeSettings
+from retort.context_check import check_context
+from tests.small_models import quiet_trainer, small_setup
+
+
+def checked(backbone, data):
+    def predict(_, callback, batches):
+        responder = Responder(backbone, data.tokenizer, DecodeSettings())
+        quiet_trainer(callbacks=[callback]).predict(responder, batches, return_predictions=False)
+
+    return check_context(data, predict)
+
+
+def test_each_response_keeps_its_labels_and_gets_another_dialogues_past():
+    _, data = small_setup(tasks=["en-en", "de-zh"])
+    examples, rows = data.examples["test"], data.sample("test", 20)
+    shuffled = with_other_contexts(examples, rows)
+    assert sorted(map(shuffled.past, range(len(rows)))) == sorted(map(examples.past, rows))
+    for new, row in enumerate(rows):
+        own, other = examples.dialogues[examples.dialogue[row]], shuffled.dialogues[new]
+        assert (shuffled.response(new), shuffled.task_of(new)) == (
+            examples.response(row),
+            examples.task_of(row),
+        )
+        assert (other.topic, other.acts[shuffled.turn[new]]) == (own.topic, own.acts[examples.turn[row]])
+        past = shuffled.past(new)
+        assert past != own.utterances[examples.task_of(row).context][: len(past)]
+
+
+def test_perplexity_is_the_models_own_and_a_model_blind_to_its_source_has_ratio_one():
+    backbone, data = small_setup(limit=24)
+    seeing = checked(backbone, data)["en-en"]
+    clean = np.flatnonzero(~data.leaked("test"))
+    forward = data.encoded("test").batch(clean).forward
+    inputs = torch.cat([forward.prefix, forward.target.ids[:, :-1]], dim=1)
+    logits = backbone.eval().model(forward.source.ids, forward.source.mask, decoder_input_ids=inputs).logits
+    loss = cross_entropy(logits[forward.target.mask], forward.target.tokens).item()
+    assert seeing["n"] == len(clean) < len(data.examples["test"])
+    assert seeing["perplexity"] == pytest.approx(math.exp(loss), rel=1e-4) and seeing["ratio"] != 1
+
+    for layer in backbone.decoder.layers:
+        torch.nn.init.zeros_(layer.encoder_attn.out_proj.weight)
+    blind = checked(backbone, data)["en-en"]
+    assert [blind["ratio"], *blind["ratio_interval"]] == [1, 1, 1]
+
+
+def test_the_interval_holds_the_true_ratio_when_a_dialogues_examples_move_together():
+    random, dialogues, held = np.random.default_rng(0), np.repeat(np.arange(100), 5), 0
+    for _ in range(200):
+        gaps = 10 * math.log(1.2) + np.repeat(random.normal(size=100), 5)
+        low, high = context_use(np.full(500, 30.0), 30 + gaps, np.full(500, 10), dialogues)["ratio_interval"]
+        held += low <= 1.2 <= high
+    assert 180 <= held <= 198
