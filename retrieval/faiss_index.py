@@ -54,7 +54,7 @@ def _gpu_resources() -> Any:
     return faiss.StandardGpuResources()
 
 
-def _placed(index: Any, device: torch.device) -> Any:
+def placed(index: Any, device: torch.device) -> Any:
     """The index on the GPU, if faiss has one and a GPU form of this index."""
     if not has_gpu(device):
         return index
@@ -76,7 +76,7 @@ def build_index(
         inverted = faiss.try_extract_index_ivf(index)
         lists = inverted.nlist if inverted is not None else 0
         _shorten_training(index if inverted is None else faiss.downcast_index(inverted))
-        on_cpu, index = index, _placed(index, device)
+        on_cpu, index = index, placed(index, device)
         if not index.is_trained:
             size = min(len(store), max(_FEWEST_TRAINING_KEYS, KEYS_PER_CENTROID * lists))
             sample = np.sort(np.random.default_rng(0).choice(len(store), size, replace=False))
@@ -114,7 +114,7 @@ class FaissSearch:
         inverted = faiss.try_extract_index_ivf(self.index)
         if inverted is not None:
             inverted.nprobe = min(probes, inverted.nlist)
-        self.index = _placed(self.index, device)
+        self.index = placed(self.index, device)
 
     def __call__(self, queries: Tensor, k: int) -> Neighbours:
         on_cpu = queries.detach().float().cpu().contiguous()

@@ -1,0 +1,78 @@
+"""Memory to build and search a large datastore: `python benchmarks/large_store.py [--keys N]`. Linux only.
+
+It measures N and a tenth of N synthetic keys, and extends the line through the two to 20 million.
+"""
+
+import json
+import re
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+import typer
+
+from retrieval.datastore import Datastore, Provenance, ShardWriter
+from retrieval.indexing import index_store, open_search
+from retrieval.settings import KnnSettings
+from speed.measuring import Figures, in_own_process
+
+WIDTH, GOAL = 1024, 20_000_000
+_BLOCK, _CLUSTERS, _SPAN = 4096, 5000, 32
+
+
+def own_gb() -> float:
+    """Memory that the system cannot take back. Mapped keys are file cache, which it can."""
+    return int(re.findall(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e9
+
+
+def measure(size: int) -> Figures:
+    torch.manual_seed(0)
+    centres, directions = torch.randn(_CLUSTERS, WIDTH), torch.randn(_SPAN, WIDTH) / _SPAN**0.5
+    peaks, stage = dict[str, float](), "store"
+
+    def keys(count: int) -> torch.Tensor:
+        return centres[torch.randint(_CLUSTERS, (count,))] + torch.randn(count, _SPAN) @ directions
+
+    def watch() -> None:
+        while True:
+            peaks[stage] = max(peaks.get(stage, 0.0), own_gb())
+            time.sleep(0.01)
+
+    threading.Thread(target=watch, daemon=True).start()
+    settings, cpu = KnnSettings(), torch.device("cpu")
+    with tempfile.TemporaryDirectory() as scratch:
+        shard = ShardWriter(Path(scratch) / "shard", settings.key_dtype)
+        for start in range(0, size, _BLOCK):
+            count = min(_BLOCK, size - start)
+            shard.add(start, keys(count), torch.zeros(count), np.zeros((count, 4)))
+        store = Datastore.merge(Path(scratch) / "store", [shard], Provenance("", "", "final"), "")
+        stage = "index"
+        index_store(store, settings, cpu)
+        stage = "search"
+        search = open_search(store, settings, cpu)
+        for _ in range(32):
+            search(keys(128), settings.most_neighbours)
+        disk = {path.stem: path.stat().st_size / 1e9 for path in store.folder.glob("[ki]*")}
+    return {
+        "keys": size,
+        "factory": store.manifest["index"]["factory"],
+        "peak_gb": dict(peaks),
+        "disk_gb": disk,
+    }
+
+
+def main(keys: int = 2_000_000) -> None:
+    small, large = (in_own_process(measure, size) for size in (keys // 10, keys))
+    beyond = (GOAL - large["keys"]) / (large["keys"] - small["keys"])
+    projected = {
+        kind: {name: value + beyond * (value - small[kind][name]) for name, value in large[kind].items()}
+        for kind in ("peak_gb", "disk_gb")
+    }
+    print(json.dumps({"measured": [small, large], "projected": {"keys": GOAL, **projected}}, indent=2))
+
+
+if __name__ == "__main__":
+    typer.run(main)

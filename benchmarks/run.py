@@ -1,0 +1,54 @@
+"""Retort's speed beside the stock tools': `python benchmarks/run.py [NAME]... [--quick] [--json]`."""
+
+import json
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+import yaml
+
+from retort_core.errors import USER_ERROR, UserError, require_choice
+
+NAMES = ("train", "train_sorted", "hdld", "decode", "decode_sorted", "search", "index")
+
+
+def rounded(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: rounded(inner) for key, inner in value.items()}
+    return float(f"{value:.4g}") if isinstance(value, float) else value
+
+
+def main(
+    names: Annotated[list[str] | None, typer.Argument(help=f"Default: all of {', '.join(NAMES)}.")] = None,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="Fewer steps and replies, and a small store.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json")] = False,
+    run: Annotated[Path | None, typer.Option(help="An en-en run to decode with. Default: train one.")] = None,
+    work: Annotated[Path, typer.Option(help="Where the models are kept.")] = Path("runs/benchmarks"),
+) -> None:
+    for name in names or ():
+        require_choice("NAME", name, NAMES)
+    import torch
+
+    from speed.measuring import DEVICE
+    from speed.suite import Suite
+
+    suite, figures = Suite(work.absolute(), run, quick), {}
+    setting = {"quick": quick, "device": DEVICE.type, "threads": torch.get_num_threads()}
+    with redirect_stdout(sys.stderr):
+        # In this order, so that the benchmarks of memory start from a small process.
+        for name in filter(lambda name: not names or name in names, NAMES):
+            figures[name] = rounded(getattr(suite, name)()) | setting
+            print(f"{name}: {figures[name]['ratio']:.2f} times the baseline's speed")
+    print(json.dumps(figures, indent=2) if as_json else yaml.safe_dump(figures, sort_keys=False))
+
+
+if __name__ == "__main__":
+    try:
+        typer.run(main)
+    except UserError as error:
+        print(error, file=sys.stderr)
+        sys.exit(USER_ERROR)

@@ -1,0 +1,1 @@
+"""Retort against the stock tools. `benchmarks/run.py` runs these."""

@@ -1,0 +1,175 @@
+"""Greedy replies to a run's first test examples: Retort's, `generate`'s and CTranslate2's."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.fabric.utilities import move_data_to_device
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
+
+from datamodules.audited import AuditedCorpus
+from datamodules.batch import Batch
+from datamodules.datamodule import DialogueData
+from datamodules.tokenizer import DialogueTokenizer
+from lightning_modules.checkpoint_files import load_backbone
+from lightning_modules.decoding import generate
+from lightning_modules.knn_chat import Responder
+from lightning_modules.settings import DecodeSettings
+from retort.composition import read_config
+from retort.exporting import export_run
+from retort.run_folder import RunFolder
+from retort.typed_config import typed_config
+from retrieval.datastore import Datastore
+from retrieval.indexing import open_search
+from retrieval.retriever import Retriever, load_weighing
+from speed.measuring import DEVICE, Figures, timed
+
+Replies = dict[int, list[int]]  # by example
+
+_STOCK_BATCH_SIZE = 32
+
+
+class DenseKnn(LogitsProcessor):
+    """kNN-Chat as it is usually written: every row is searched, and mixed over the whole vocabulary."""
+
+    def __init__(
+        self, index: Any, tokens: Tensor, keys: list[Tensor], k: int, weight: float, temperature: float
+    ) -> None:
+        self.index, self.tokens, self.keys = index, tokens.long().to(DEVICE), keys
+        self.k, self.weight, self.temperature = k, weight, temperature
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        found = self.index.search(self.keys[0][:, -1].cpu().numpy(), self.k)
+        distances, entries = (torch.from_numpy(part).to(DEVICE) for part in found)
+        shares = torch.softmax(-distances / self.temperature, dim=1)
+        knn = torch.zeros_like(scores).scatter_add_(1, self.tokens[entries], shares)
+        return (self.weight * knn + (1 - self.weight) * scores.softmax(dim=1)).log()
+
+
+class Decoders:
+    """Each way to decode gives its replies and the seconds that they took. Loading is never timed."""
+
+    def __init__(self, run: RunFolder, examples: int) -> None:
+        self.run, self.config = run, typed_config(read_config(run.config))
+        tokenizer = DialogueTokenizer.load(run.tokenizer)
+        settings = replace(self.config.data, test_examples=None)
+        self.data = DialogueData(AuditedCorpus.load(run.corpus), tokenizer, settings)
+        self.backbone = load_backbone(run.best_checkpoint, tokenizer.layout).to(DEVICE)
+        self.store = Datastore(run.datastores / "en")
+        self.test = self.data.encoded("test")
+        self.rows = np.arange(min(examples, len(self.test.examples)))
+        self.decode = DecodeSettings(max_tokens=self.config.decode.max_tokens)
+        self.knn_seconds = 0.0
+        self.held_out_keys(2)  # a warm-up
+
+    @torch.inference_mode()
+    def held_out_keys(self, examples: int) -> Tensor:
+        reader = Responder(self.backbone, self.data.tokenizer, self.decode, self.config.knn.key_layer)
+        batches = self.data.batches("valid", self.data.sample("valid", examples))
+        return torch.cat([reader.predict_step(move_data_to_device(b, DEVICE), 0).keys.cpu() for b in batches])
+
+    @cached_property
+    def retriever(self) -> Retriever:
+        knn = self.config.knn
+        weighing = load_weighing(self.store.folder, knn, DEVICE)
+        return Retriever(self.store, open_search(self.store, knn, DEVICE), weighing)
+
+    def ours(self, with_knn: bool) -> tuple[Replies, float]:
+        retriever, self.knn_seconds = self.retriever, 0.0
+
+        def mixer(logits: Tensor, keys: Tensor) -> Tensor:
+            mixed, seconds = timed(lambda: retriever(logits, keys))
+            self.knn_seconds += seconds
+            return mixed
+
+        def reply(batch: Batch) -> list[list[int]]:
+            source, prefix, layer = batch.forward.source, batch.forward.prefix, self.config.knn.key_layer
+            return generate(self.backbone, source, prefix, self.decode, mixer if with_knn else None, layer)
+
+        return _timed_replies(self.data.batches("test", self.rows, self.decode.batch_size), reply)
+
+    def stock(self, by_length: bool, index: Any = None) -> tuple[Replies, float]:
+        """With `index`, mixed at the paper's settings."""
+        layout, rows = self.backbone.layout, self.rows
+        if by_length:
+            rows = np.argsort(-self.test.lengths()[rows, 0], kind="stable")
+        self.backbone.model.generation_config = GenerationConfig(
+            max_new_tokens=self.decode.max_tokens,
+            eos_token_id=layout.eos,
+            pad_token_id=layout.pad,
+            decoder_start_token_id=layout.decoder_prefixes["en"][0],
+        )
+        with self.backbone.recording_keys(self.config.knn.key_layer) as keys:
+            mixture = [] if index is None else [DenseKnn(index, self.store.token_tensor, keys, 16, 0.2, 10)]
+
+            def reply(batch: Batch) -> list[list[int]]:
+                source, prefix = batch.forward.source, batch.forward.prefix
+                ids = self.backbone.model.generate(
+                    input_ids=source.ids,
+                    attention_mask=source.mask,
+                    decoder_input_ids=prefix,
+                    logits_processor=LogitsProcessorList(mixture),
+                )
+                ended = ([*row, layout.eos] for row in ids[:, prefix.shape[1] :].tolist())
+                return [row[: row.index(layout.eos)] for row in ended]
+
+            parts = np.split(rows, range(_STOCK_BATCH_SIZE, len(rows), _STOCK_BATCH_SIZE))
+            return _timed_replies(map(self.test.batch, parts), reply)
+
+    def ctranslate2(self, scratch: Path) -> tuple[Replies, float]:
+        import ctranslate2
+
+        export_run(self.run.path, scratch / "plain")
+        converted = ctranslate2.converters.TransformersConverter(str(scratch / "plain"))
+        translator = ctranslate2.Translator(
+            converted.convert(str(scratch / "converted")),
+            DEVICE.type,
+            compute_type="float32",
+            intra_threads=torch.get_num_threads(),
+        )
+        tokenizer = self.data.tokenizer
+        ids = {tokenizer.piece(token): token for token in range(len(tokenizer))}
+        sources = [self.test.batch(row[None]).forward.source.tokens.tolist() for row in self.rows]
+        forced = list(map(tokenizer.piece, tokenizer.layout.decoder_prefixes["en"][1:]))
+        results, seconds = timed(
+            lambda: translator.translate_batch(
+                [list(map(tokenizer.piece, source)) for source in sources],
+                [forced] * len(sources),
+                max_batch_size=_STOCK_BATCH_SIZE,  # it sorts by length itself
+                beam_size=1,
+                max_decoding_length=len(forced) + self.decode.max_tokens,
+            )
+        )
+        replies = ([ids[piece] for piece in result.hypotheses[0][len(forced) :]] for result in results)
+        return dict(enumerate(replies)), seconds
+
+
+@torch.inference_mode()
+def _timed_replies(
+    batches: Iterable[Batch], reply: Callable[[Batch], list[list[int]]]
+) -> tuple[Replies, float]:
+    return timed(
+        lambda: {
+            row: ids
+            for batch in batches
+            for row, ids in zip(batch.rows.tolist(), reply(move_data_to_device(batch, DEVICE)), strict=True)
+        }
+    )
+
+
+def described(replies: Replies, seconds: float, like: Replies | None = None) -> Figures:
+    """With `like`, also the share of replies that have exactly its tokens."""
+    figures = {
+        "replies": len(replies),
+        "seconds": seconds,
+        "replies_per_second": len(replies) / seconds,
+        "tokens_per_reply": float(np.mean([len(reply) for reply in replies.values()])),
+    }
+    if like is not None:
+        figures["same_tokens_as_generate"] = float(np.mean([replies[row] == like[row] for row in like]))
+    return figures

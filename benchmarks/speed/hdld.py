@@ -1,0 +1,43 @@
+"""HDLD's step, against the padded and dense version that the tests hold it equal to."""
+
+import runpy
+
+import numpy as np
+import torch
+
+from lightning_modules.hdld.module import Hdld, HdldOptions
+from lightning_modules.starting_point import starting_backbone
+from speed.inputs import ROOT, prepared
+from speed.measuring import DEVICE, Figures, clock
+from speed.training import fit_steps, schedule, speed_of
+
+
+def compare_hdld(settings: list[str], count: int) -> Figures:
+    config, data = prepared(settings)
+    method = Hdld(starting_backbone(config.model, data.tokenizer), config.optim, HdldOptions())
+    ours = fit_steps(config, method, data, 2 * count, with_largest=False)
+
+    reference_terms = runpy.run_path(str(ROOT / "tests/lightning_modules/hdld_reference.py"))[
+        "reference_terms"
+    ]
+    split, size = data.encoded("train"), config.data.batch_size or 0
+    examples, lengths = split.examples, split.lengths(training=True)
+    order = np.random.default_rng(0).permutation(len(examples))
+    epoch = order[: len(order) - len(order) % size].reshape(-1, size)
+    steps = epoch[schedule(lengths[epoch].max(axis=1).sum(axis=1), count, with_largest=False)]
+    optimiser, ends = torch.optim.AdamW(method.to(DEVICE).train().parameters(), fused=True), []
+    for rows in steps:
+        cuts = []
+        for row in rows:
+            text, turn = examples.dialogues[examples.dialogue[row]].utterances["en"], examples.turn[row]
+            before, after = split.response[row] - split.first[row], split.end[row] - split.response[row]
+            cuts.append((text[turn - before : turn], text[turn : turn + after], "en", "en"))
+        with DEVICE:
+            sum(reference_terms(method, HdldOptions(), data.tokenizer, cuts).values()).backward()
+        torch.nn.utils.clip_grad_norm_(method.parameters(), 1.0)
+        optimiser.step()
+        optimiser.zero_grad()
+        ends.append(clock())
+    reference = speed_of(ends, [size] * len(steps), count)
+    ratio = ours["examples_per_second"] / reference["examples_per_second"]
+    return {"ratio": ratio, "ours": ours, "baseline": reference}

@@ -1,0 +1,70 @@
+"""The real examples and the models that the benchmarks run on."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+from huggingface_hub import hf_hub_download
+from transformers import MBartConfig, MBartForConditionalGeneration, MBartTokenizer
+
+from conf.schema import Config
+from datamodules.audited import AuditedCorpus
+from datamodules.datamodule import DialogueData
+from lightning_modules.starting_point import starting_tokenizer
+from retort.composition import compose_config
+from retort.overrides import parse_overrides
+from retort.run_folder import RunFolder
+from retort.typed_config import read_corpus, typed_config
+from retort_core.files import atomic_path
+
+ROOT = Path(__file__).parents[2]
+_QUICK_FINE_TUNING = [
+    "data.limit=60",
+    "trainer.max_steps=25",
+    "optim.warmup_steps=5",
+    "knn.tune_examples=100",
+]
+
+
+def corpus_root(name: str) -> list[str]:
+    """The tests' copy of a corpus if there is one; without it, Retort downloads the corpus."""
+    folder = Path(os.environ.get("RETORT_CORPORA", ROOT.parent / "shared" / "corpora")) / name
+    return [f"data.root={folder}"] if folder.is_dir() else []
+
+
+def prepared(settings: list[str]) -> tuple[Config, DialogueData]:
+    values = compose_config(parse_overrides(settings))
+    config = typed_config(values)
+    corpus, languages = AuditedCorpus.audit(read_corpus(values), config.data), config.data.languages
+    text = (line for own in corpus.splits["train"] for name in languages for line in own.utterances[name])
+    return config, DialogueData(corpus, starting_tokenizer(config.model, languages, text), config.data)
+
+
+def random_mbart_large(work: Path) -> Path:
+    """mBART-large's shape and tokenizer. A step's cost does not depend on the weights."""
+    folder = work / "random-mbart-large"
+    if not folder.is_dir():
+        with TemporaryDirectory() as pieces, atomic_path(folder) as temporary:
+            # mBART and XLM-R share their SentencePiece model.
+            shutil.copy(hf_hub_download("FacebookAI/xlm-roberta-base", "sentencepiece.bpe.model"), pieces)
+            tokenizer = MBartTokenizer.from_pretrained(pieces)
+            torch.manual_seed(0)
+            config = MBartConfig(vocab_size=len(tokenizer), scale_embedding=True)
+            MBartForConditionalGeneration(config).save_pretrained(temporary)
+            tokenizer.save_pretrained(temporary)
+    return folder
+
+
+def fine_tuned_bart(work: Path, quick: bool) -> RunFolder:
+    """Trained on first use, and kept."""
+    folder = RunFolder(work / ("bart-quick" if quick else "bart"))
+    if not folder.report.exists():
+        settings = ["experiment=bart_small", *corpus_root("xdailydialog-4lang"), f"run_dir={folder.path}"]
+        settings += [*_QUICK_FINE_TUNING, "data.test_examples=16"] if quick else []
+        command = [sys.executable, "-m", "retort", "train", *settings, "resume=true"]
+        subprocess.run(command, stdout=sys.stderr, check=True)
+    return folder

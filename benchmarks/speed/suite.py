@@ -1,0 +1,100 @@
+"""The named benchmarks. A measurement that several of them share is made once."""
+
+from functools import cached_property
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from retort.run_folder import RunFolder
+from retrieval.index_choice import KEYS_PER_CENTROID
+from speed.decoding import Decoders, described
+from speed.hdld import compare_hdld
+from speed.inputs import corpus_root, fine_tuned_bart, random_mbart_large
+from speed.measuring import Figures, in_own_process
+from speed.search import compare_indexes, stock_index
+from speed.training import retort_training, stock_training
+
+
+def _compared(ours: Figures, baseline: Figures, rate: str) -> Figures:
+    return {"ratio": ours[rate] / baseline[rate], "ours": ours, "baseline": baseline}
+
+
+class Suite:
+    def __init__(self, work: Path, run: Path | None, quick: bool) -> None:
+        self.work, self.run, self.quick = work, run, quick
+        self.steps = 1 if quick else 4
+
+    @cached_property
+    def _mbart(self) -> list[str]:
+        # A child inherits its parent's peak memory, so the parent must never hold this model.
+        model = f"model.pretrained={in_own_process(random_mbart_large, self.work)}"
+        return ["data=xdailydialog", *corpus_root("xdailydialog-3lang"), "model=mbart", model]
+
+    @cached_property
+    def _our_training(self) -> Figures:
+        return in_own_process(retort_training, self._mbart, self.steps, not self.quick)
+
+    def train(self) -> Figures:
+        stock = in_own_process(stock_training, self._mbart, self.steps, not self.quick, False)
+        whole = [*self._mbart, "model.trim_vocabulary=false"]
+        untrimmed = in_own_process(retort_training, whole, self.steps, not self.quick)
+        untrimmed["ratio"] = untrimmed["examples_per_second"] / stock["examples_per_second"]
+        untrimmed["memory_ratio"] = untrimmed["peak_gb"] / stock["peak_gb"]
+        return _compared(self._our_training, stock, "examples_per_second") | {
+            "memory_ratio": self._our_training["peak_gb"] / stock["peak_gb"],
+            "untrimmed": untrimmed,
+        }
+
+    def train_sorted(self) -> Figures:
+        stock = in_own_process(stock_training, self._mbart, self.steps, False, True)
+        del stock["peak_gb"]  # its largest batch did not run
+        return _compared(self._our_training, stock, "examples_per_second")
+
+    def hdld(self) -> Figures:
+        settings = ["data=dailydialog", *corpus_root("dailydialog"), "model=hdld", "data.batch_size=128"]
+        return in_own_process(compare_hdld, settings, 1 if self.quick else 2)
+
+    @cached_property
+    def _decoders(self) -> Decoders:
+        run = RunFolder.open(self.run) if self.run else fine_tuned_bart(self.work, self.quick)
+        return Decoders(run, 96 if self.quick else 512)
+
+    def _lists(self, wanted: int) -> int:
+        """A store too small for an index gets fewer lists, as it would from a careful user."""
+        return min(wanted, len(self._decoders.store) // KEYS_PER_CENTROID)
+
+    @cached_property
+    def _our_decoding(self) -> Figures:
+        decoders = self._decoders
+        replies, seconds = decoders.ours(with_knn=True)
+        knn = {"keys": len(decoders.store), "k": decoders.retriever.weighing.k}
+        return described(replies, seconds) | knn | {"knn_share": decoders.knn_seconds / seconds}
+
+    def decode(self) -> Figures:
+        # "np" skips a training step that changes no search result.
+        factory = f"IVF{self._lists(4096)},PQ64np"
+        stock = described(*self._decoders.stock(False, stock_index(self._decoders.store, factory)))
+        return _compared(self._our_decoding, stock | {"factory": factory}, "replies_per_second")
+
+    def decode_sorted(self) -> Figures:
+        expected, seconds = self._decoders.stock(by_length=True)
+        figures = _compared(self._our_decoding, described(expected, seconds), "replies_per_second")
+        figures["ours_without_knn"] = described(*self._decoders.ours(with_knn=False), expected)
+        if find_spec("ctranslate2") is not None:
+            with TemporaryDirectory() as scratch:
+                figures["ctranslate2"] = described(*self._decoders.ctranslate2(Path(scratch)), expected)
+        return figures
+
+    @cached_property
+    def _indexes(self) -> dict[str, Figures]:
+        queries = self._decoders.held_out_keys(32 if self.quick else 128)
+        with TemporaryDirectory() as scratch:
+            return compare_indexes(
+                self._decoders.store, queries, f"IVF{self._lists(1024)},PQ64", Path(scratch)
+            )
+
+    def search(self) -> Figures:
+        return self._indexes["search"]
+
+    def index(self) -> Figures:
+        return self._indexes["index"]

@@ -1,0 +1,116 @@
+"""Training steps: Retort's and `Seq2SeqTrainer`'s, on the same token ids, in float32."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from itertools import islice
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import Callback
+from transformers import (
+    AutoModelForSeq2SeqLM,
+    AutoTokenizer,
+    DataCollatorForSeq2Seq,
+    Seq2SeqTrainer,
+    Seq2SeqTrainingArguments,
+    TrainerCallback,
+)
+from transformers.trainer_pt_utils import LengthGroupedSampler
+
+from conf.schema import Config
+from datamodules.batch import Step
+from datamodules.datamodule import DialogueData
+from lightning_modules.seq2seq import Seq2Seq
+from lightning_modules.starting_point import starting_backbone
+from retort.messages import quiet_libraries
+from retort.trainers import make_trainer
+from speed.inputs import prepared
+from speed.measuring import Figures, clock, peak_gb, typical
+
+BATCH_SIZE = 8
+SETTINGS = ["data.labels=false", f"data.batch_size={BATCH_SIZE}", "optim.label_smoothing=0"]
+
+
+def schedule(costs: Sequence[float], count: int, with_largest: bool) -> list[int]:
+    """A warm-up, the `count` steps that are timed, and the epoch's largest for the peak memory."""
+    return [int(np.argmin(costs)), *typical(costs, count), *[int(np.argmax(costs))] * with_largest]
+
+
+def speed_of(ends: list[float], sizes: list[int], count: int) -> Figures:
+    """From the time at the end of each step of a `schedule`, and its number of examples."""
+    examples, seconds = sum(sizes[1 : count + 1]), ends[count] - ends[0]
+    return {"examples": examples, "seconds": seconds, "examples_per_second": examples / seconds}
+
+
+def fit_steps(config: Config, method: Seq2Seq, data: DialogueData, count: int, with_largest: bool) -> Figures:
+    """Time steps from one epoch of Retort's own sampler, in a Lightning Trainer."""
+    ends = []
+
+    class Clock(Callback):
+        def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+            ends.append(clock())
+
+    quiet_libraries()
+    config.trainer.precision, config.trainer.enable_progress_bar = "32-true", False
+    method.gradient_clip_val, data.views = config.trainer.gradient_clip_val, method.views
+    data.trainer = trainer = make_trainer(config.trainer, "", [Clock()], max_epochs=1, limit_val_batches=0)
+    lengths = data.encoded("train").lengths(training=True)
+    epoch = [
+        step for step in islice(data.steps(), len(data.sampler)) if _size(step) == config.data.batch_size
+    ]
+    costs = [sum(len(own.rows) * lengths[own.rows].max(axis=0).sum() for own in s.batches) for s in epoch]
+    steps = [epoch[number] for number in schedule(costs, count, with_largest)]
+    trainer.fit_loop.epoch_loop.max_steps = len(steps)
+    trainer.fit(method, iter(steps))
+    return speed_of(ends, list(map(_size, steps)), count)
+
+
+def _size(step: Step) -> int:
+    return sum(len(batch.rows) for batch in step.batches)
+
+
+def retort_training(settings: list[str], count: int, with_largest: bool) -> Figures:
+    config, data = prepared([*SETTINGS, *settings])
+    method = Seq2Seq(starting_backbone(config.model, data.tokenizer), config.optim)
+    figures = fit_steps(config, method, data, count, with_largest)
+    return figures | {"peak_gb": peak_gb(), "vocabulary": method.backbone.vocabulary_size}
+
+
+def stock_training(settings: list[str], count: int, with_largest: bool, grouped: bool) -> Figures:
+    """The batches are those of the Trainer's own samplers, over the whole training split."""
+    config, data = prepared([*SETTINGS, *settings, "model.trim_vocabulary=false"])
+    split, code = data.encoded("train"), data.tokenizer.layout.language_tags["en"]
+    lengths, random = split.lengths(), torch.Generator().manual_seed(0)
+    if grouped:
+        order = list(LengthGroupedSampler(BATCH_SIZE, lengths=lengths[:, 0].tolist(), generator=random))
+    else:
+        order = torch.randperm(len(lengths), generator=random).tolist()
+    epoch = np.reshape(order[: len(order) - len(order) % BATCH_SIZE], (-1, BATCH_SIZE))
+    steps = epoch[schedule(lengths[epoch].max(axis=1).sum(axis=1), count, with_largest)]
+    examples: Any = [
+        {"input_ids": own.source.tokens.tolist(), "labels": [*own.target.tokens.tolist(), code]}
+        for own in (split.batch(row[None]).forward for row in steps.flatten())
+    ]
+    ends = []
+
+    class Clock(TrainerCallback):
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            ends.append(clock())
+
+    pretrained = str(config.model.pretrained)
+    model = AutoModelForSeq2SeqLM.from_pretrained(pretrained)
+    with TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
+        arguments = Seq2SeqTrainingArguments(
+            folder, num_train_epochs=1, train_sampling_strategy="sequential", save_strategy="no"
+        )
+        collator = DataCollatorForSeq2Seq(AutoTokenizer.from_pretrained(pretrained), model)
+        Seq2SeqTrainer(model, arguments, collator, examples, callbacks=[Clock()]).train()
+    padding = lengths[epoch].max(axis=1).mean(axis=0) / lengths.mean(axis=0)
+    return speed_of(ends, [BATCH_SIZE] * len(steps), count) | {
+        "peak_gb": peak_gb(),
+        "vocabulary": model.config.vocab_size,
+        "padded_over_real": dict(zip(("source", "target"), padding.tolist(), strict=True)),
+    }

@@ -1,0 +1,42 @@
+"""The benchmarks compare like with like. Their timings are no business of a test."""
+
+import faiss
+import numpy as np
+import pytest
+
+from retort.exporting import export_run
+from speed.decoding import Decoders
+from speed.hdld import compare_hdld
+from speed.measuring import typical
+from speed.search import compare_indexes
+from speed.training import retort_training, stock_training
+from tests.retort.real_runs import SMALL, train_here
+
+
+def test_a_few_typical_steps_cost_what_the_epoch_does():
+    costs = np.random.default_rng(0).lognormal(size=1000)
+    assert costs[typical(costs, 4)].mean() == pytest.approx(costs.mean(), rel=0.02)
+
+
+def test_the_baselines_give_retorts_replies_and_the_true_recall(tmp_path, monkeypatch):
+    monkeypatch.setattr("retort.pipeline.write_run_report", lambda folder: None)
+    knn = ["knn.k=16", "knn.weight=0.2", "knn.temperature=10", "knn.index=Flat"]
+    run = train_here(tmp_path / "run", *knn, "trainer.max_steps=30", "optim.lr=0.02")
+    decoders = Decoders(run, examples=40)
+    index = faiss.IndexFlatL2(decoders.store.width)
+    index.add(decoders.store.keys.astype(np.float32))
+    plain, mixed = decoders.ours(with_knn=False)[0], decoders.ours(with_knn=True)[0]
+    assert plain == decoders.stock(by_length=True)[0]
+    assert plain != mixed == decoders.stock(by_length=False, index=index)[0]
+    figures = compare_indexes(decoders.store, decoders.held_out_keys(4), "IVF4,Flat", tmp_path)
+    assert figures["search"]["baseline"]["recall"] > 0.99
+
+
+def test_both_sides_of_a_training_benchmark_take_full_steps(tmp_path, monkeypatch):
+    monkeypatch.setattr("retort.pipeline.write_run_report", lambda folder: None)
+    export_run(train_here(tmp_path / "run", "knn=none").path, tmp_path / "plain")
+    settings = [*SMALL, f"model.pretrained={tmp_path / 'plain'}"]
+    sides = [retort_training(settings, 2, True), stock_training(settings, 2, True, grouped=True)]
+    assert [side["examples"] for side in sides] == [16, 16]
+    hdld = compare_hdld([*SMALL, "model=hdld"], 1)
+    assert (hdld["ours"]["examples"], hdld["baseline"]["examples"]) == (16, 8)
