@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 FEWEST_CLEAN_EXAMPLES = 50
 # Roughly how many tokens of padding per sequence cost as much as one more forward and backward pass.
-_CPU_BATCH_COST, _GPU_BATCH_COST = 100, 2000
+_BATCH_COST, _BATCH_COST_WITH_CHEAP_PADDING = 100, 2000
 
 
 def _place() -> tuple[int, int]:
@@ -63,6 +63,7 @@ class DialogueData(LightningDataModule):
         self.seed, self.validation_examples = seed, validation_examples
         # Both may be changed before fit: by the method, and for choosing checkpoints on clean examples.
         self.views, self.validation_subset = Views(), "all"
+        self.cheap_padding = False  # true on a GPU, and for a model that skips it
         self.examples = cut_corpus(corpus, settings)
         self._encoded: dict[str, EncodedSplit] = {}
 
@@ -113,8 +114,9 @@ class DialogueData(LightningDataModule):
         split, settings = self.encoded("train"), self.settings
         lengths = split.lengths(training=True)
         kinds = len(split.layout.labels)
-        on_cpu = self.trainer is None or self.trainer.strategy.root_device.type == "cpu"
-        batch_cost = (_CPU_BATCH_COST if on_cpu else _GPU_BATCH_COST) * lengths.shape[1]
+        batch_cost = (_BATCH_COST_WITH_CHEAP_PADDING if self.cheap_padding else _BATCH_COST) * lengths.shape[
+            1
+        ]
         first_epoch, skipped = divmod(start, len(self.sampler))
         for epoch in count(first_epoch):
             hidden = hidden_labels(len(lengths), kinds, settings.label_dropout, self.seed, epoch)

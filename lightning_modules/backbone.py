@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,6 +11,10 @@ from torch import Tensor, nn
 from datamodules.batch import Direction, Padded
 from datamodules.tokenizer import TokenLayout
 from lightning_modules.families import family_of
+from lightning_modules.unpadding import skipping_padding
+
+# In a narrower model, copying the real positions out and back costs about what it saves.
+_LEAST_WIDTH_TO_SKIP_PADDING = 512
 
 
 class Backbone(nn.Module):
@@ -48,6 +52,18 @@ class Backbone(nn.Module):
     def vocabulary_size(self) -> int:
         return int(self.model.config.vocab_size)
 
+    def has_cheap_padding(self, device: torch.device) -> bool:
+        return device.type != "cpu" or self._skips_padding(device)
+
+    def _skips_padding(self, device: torch.device) -> bool:
+        # A checkpointed layer runs again in the backward pass, when the hooks are gone.
+        recomputes = self.training and self.model.is_gradient_checkpointing
+        return device.type == "cpu" and self.width >= _LEAST_WIDTH_TO_SKIP_PADDING and not recomputes
+
+    def _unpadded(self, stack: Any, *masks: Tensor) -> AbstractContextManager[None]:
+        skips = self._skips_padding(masks[0].device)
+        return skipping_padding(stack, self.family, *masks) if skips else nullcontext()
+
     def embed(self, ids: Tensor) -> Tensor:
         """Token embeddings as the encoder adds positions to them: after any scaling."""
         return self.encoder.embed_tokens(ids)
@@ -55,7 +71,8 @@ class Backbone(nn.Module):
     def encode(self, source: Padded, embeddings: Tensor | None = None) -> Tensor:
         """(rows, length, width), from `embeddings` in place of the source's own if they are given."""
         inputs = {"input_ids": source.ids} if embeddings is None else {"inputs_embeds": embeddings}
-        return self.encoder(**inputs, attention_mask=source.mask).last_hidden_state
+        with self._unpadded(self.encoder, source.mask):
+            return self.encoder(**inputs, attention_mask=source.mask).last_hidden_state
 
     def decode(
         self, ids: Tensor, memory: Tensor, memory_mask: Tensor, cache: Any = None, decoder: Any = None
@@ -72,8 +89,10 @@ class Backbone(nn.Module):
     def teacher_forced(self, direction: Direction, memory: Tensor, decoder: Any = None) -> Tensor:
         """(rows, target length, width): state j predicts target token j from the tokens before it."""
         ids = torch.cat([direction.prefix, direction.target.ids[:, :-1]], dim=1)
-        states = self.decode(ids, memory, direction.source.mask, decoder=decoder)
-        return states[:, direction.prefix.shape[1] - 1 :]
+        forced = direction.prefix.shape[1] - 1
+        real = nn.functional.pad(direction.target.mask, (forced, 0), value=True)
+        with self._unpadded(decoder or self.decoder, real, direction.source.mask):
+            return self.decode(ids, memory, direction.source.mask, decoder=decoder)[:, forced:]
 
     def target_states(self, direction: Direction) -> Tensor:
         """(target tokens, width). Leaving out the padding spares the output layer most of its work."""

@@ -14,6 +14,9 @@ from retort_core.errors import UserError
 class Bart:
     model_types: tuple[str, ...] = ("bart",)
     overflows_float16 = False
+    # How the names of these linear layers end.
+    memory_projections: tuple[str, ...] = ("encoder_attn.k_proj", "encoder_attn.v_proj")
+    feed_forward_inputs: tuple[str, ...] = (".fc1",)
 
     def language_tag(self, language: str, tokenizer: Tokenizer) -> str:
         return f"<language:{language}>"
@@ -64,6 +67,8 @@ class Mbart(Bart):
 class T5(Bart):
     model_types = ("t5", "mt5")
     overflows_float16 = True
+    memory_projections = ("EncDecAttention.k", "EncDecAttention.v")
+    feed_forward_inputs = (".wi", ".wi_0", ".wi_1")
 
     def source_start(self, config: Any) -> list[int]:
         return []

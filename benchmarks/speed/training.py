@@ -28,7 +28,7 @@ from lightning_modules.starting_point import starting_backbone
 from retort.messages import quiet_libraries
 from retort.trainers import make_trainer
 from speed.inputs import prepared
-from speed.measuring import Figures, clock, peak_gb, typical
+from speed.measuring import DEVICE, Figures, clock, peak_gb, typical
 
 BATCH_SIZE = 8
 SETTINGS = ["data.labels=false", f"data.batch_size={BATCH_SIZE}", "optim.label_smoothing=0"]
@@ -56,7 +56,8 @@ def fit_steps(config: Config, method: Seq2Seq, data: DialogueData, count: int, w
     quiet_libraries()
     config.trainer.precision, config.trainer.enable_progress_bar = "32-true", False
     method.gradient_clip_val, data.views = config.trainer.gradient_clip_val, method.views
-    data.trainer = trainer = make_trainer(config.trainer, "", [Clock()], max_epochs=1, limit_val_batches=0)
+    data.cheap_padding = method.backbone.has_cheap_padding(DEVICE)
+    trainer = make_trainer(config.trainer, "", [Clock()], max_epochs=1, limit_val_batches=0)
     lengths = data.encoded("train").lengths(training=True)
     epoch = [
         step for step in islice(data.steps(), len(data.sampler)) if _size(step) == config.data.batch_size

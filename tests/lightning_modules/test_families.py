@@ -32,6 +32,23 @@ def test_logits_equal_the_models_own_forward(family_setup, family):
     torch.testing.assert_close(ours, own_logits(backbone.model, direction))
 
 
+@pytest.mark.parametrize("family", ["scratch", "bart", "t5", "mt5"])
+def test_skipping_padding_changes_no_logit_gradient_or_key(family_setup, family, monkeypatch):
+    backbone, data = family_setup(family)
+    direction, results, rows = mixed_batch(data), [], []
+    last = [module for module in backbone.decoder.modules() if isinstance(module, torch.nn.Linear)][-1]
+    for least_width in (10_000, 1):
+        monkeypatch.setattr("lightning_modules.backbone._LEAST_WIDTH_TO_SKIP_PADDING", least_width)
+        counter = last.register_forward_hook(lambda _, inputs, __: rows.append(inputs[0][..., 0].numel()))
+        with counter, backbone.recording_keys("feed_forward") as keys:
+            logits = backbone.logits(backbone.target_states(direction))
+        gradients = torch.autograd.grad(logits.logsumexp(dim=1).mean(), list(backbone.parameters()))
+        real = direction.target.mask
+        results.append((logits, gradients, keys[0][:, -real.shape[1] :][real]))
+    torch.testing.assert_close(*results)
+    assert rows[0] - rows[1] == (~real).sum() > 0
+
+
 @pytest.mark.parametrize("family", PRETRAINED)
 @torch.no_grad()
 def test_adding_tokens_keeps_the_pretrained_logits(family_setup, family_settings, family):
@@ -111,7 +128,8 @@ def test_a_scratch_tokenizer_spells_unseen_text(family_setup):
 
 
 @pytest.mark.parametrize("family", ["scratch", "t5"])
-def test_gradient_checkpointing_changes_no_gradient(family_settings, family):
+def test_gradient_checkpointing_changes_no_gradient(family_settings, family, monkeypatch):
+    monkeypatch.setattr("lightning_modules.backbone._LEAST_WIDTH_TO_SKIP_PADDING", 1)
     gradients = []
     for switch in (False, True):
         settings = small_model_settings(family_settings(family).pretrained, gradient_checkpointing=switch)
