@@ -42,7 +42,7 @@ def main(
         # In this order, so that the benchmarks of memory start from a small process.
         for name in filter(lambda name: not names or name in names, NAMES):
             figures[name] = rounded(getattr(suite, name)()) | setting
-            print(f"{name}: {figures[name]['ratio']:.2f} times the baseline's speed")
+            print(f"{name}: {json.dumps(figures[name])}")
     print(json.dumps(figures, indent=2) if as_json else yaml.safe_dump(figures, sort_keys=False))
 
 

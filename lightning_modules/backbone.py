@@ -22,6 +22,7 @@ class Backbone(nn.Module):
         super().__init__()
         self.model, self.layout = model, layout
         self.family = family_of(model.config)
+        self.checkpoints_layers = False
         # transformers renamed this argument within the range of versions that Retort supports.
         arguments = inspect.signature(self.decoder.forward).parameters
         self._cache_argument = "cache" if "cache" in arguments else "past_key_values"
@@ -52,12 +53,18 @@ class Backbone(nn.Module):
     def vocabulary_size(self) -> int:
         return int(self.model.config.vocab_size)
 
+    def checkpoint_layers(self) -> None:
+        """Keep fewer activations, and compute them again in the backward pass."""
+        model = self.model
+        (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()
+        self.checkpoints_layers = True
+
     def has_cheap_padding(self, device: torch.device) -> bool:
         return device.type != "cpu" or self._skips_padding(device)
 
     def _skips_padding(self, device: torch.device) -> bool:
         # A checkpointed layer runs again in the backward pass, when the hooks are gone.
-        recomputes = self.training and self.model.is_gradient_checkpointing
+        recomputes = self.training and self.checkpoints_layers
         return device.type == "cpu" and self.width >= _LEAST_WIDTH_TO_SKIP_PADDING and not recomputes
 
     def _unpadded(self, stack: Any, *masks: Tensor) -> AbstractContextManager[None]:

@@ -95,9 +95,10 @@ def starting_backbone(settings: ModelSettings, tokenizer: DialogueTokenizer) -> 
             model.config.decoder_start_token_id = next(iter(tokenizer.layout.decoder_prefixes.values()))[0]
         else:
             _fit_vocabulary(model, known, max(len(tokenizer), config.vocab_size))
+    backbone = Backbone(model, tokenizer.layout).train()
     if settings.gradient_checkpointing:
-        (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()
-    return Backbone(model, tokenizer.layout).train()
+        backbone.checkpoint_layers()
+    return backbone
 
 
 @torch.no_grad()

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from retort.allocator import keep_freed_memory
 from retort.run_folder import RunFolder
 from retrieval.index_choice import KEYS_PER_CENTROID
 from speed.decoding import Decoders, described
@@ -22,7 +23,7 @@ def _compared(ours: Figures, baseline: Figures, rate: str) -> Figures:
 class Suite:
     def __init__(self, work: Path, run: Path | None, quick: bool) -> None:
         self.work, self.run, self.quick = work, run, quick
-        self.steps = 1 if quick else 4
+        self.steps = 1 if quick else 3
 
     @cached_property
     def _mbart(self) -> list[str]:
@@ -56,6 +57,7 @@ class Suite:
 
     @cached_property
     def _decoders(self) -> Decoders:
+        keep_freed_memory()  # as a worker does; here the baselines gain from it too
         run = RunFolder.open(self.run) if self.run else fine_tuned_bart(self.work, self.quick)
         return Decoders(run, 96 if self.quick else 512)
 

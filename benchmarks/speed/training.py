@@ -25,6 +25,7 @@ from datamodules.batch import Step
 from datamodules.datamodule import DialogueData
 from lightning_modules.seq2seq import Seq2Seq
 from lightning_modules.starting_point import starting_backbone
+from retort.allocator import keep_freed_memory
 from retort.messages import quiet_libraries
 from retort.trainers import make_trainer
 from speed.inputs import prepared
@@ -35,13 +36,13 @@ SETTINGS = ["data.labels=false", f"data.batch_size={BATCH_SIZE}", "optim.label_s
 
 
 def schedule(costs: Sequence[float], count: int, with_largest: bool) -> list[int]:
-    """A warm-up, the `count` steps that are timed, and the epoch's largest for the peak memory."""
-    return [int(np.argmin(costs)), *typical(costs, count), *[int(np.argmax(costs))] * with_largest]
+    """A warm-up, the epoch's largest step for the peak memory, and the `count` steps that are timed."""
+    return [int(np.argmin(costs)), *[int(np.argmax(costs))] * with_largest, *typical(costs, count)]
 
 
 def speed_of(ends: list[float], sizes: list[int], count: int) -> Figures:
     """From the time at the end of each step of a `schedule`, and its number of examples."""
-    examples, seconds = sum(sizes[1 : count + 1]), ends[count] - ends[0]
+    examples, seconds = sum(sizes[-count:]), ends[-1] - ends[-count - 1]
     return {"examples": examples, "seconds": seconds, "examples_per_second": examples / seconds}
 
 
@@ -54,6 +55,7 @@ def fit_steps(config: Config, method: Seq2Seq, data: DialogueData, count: int, w
             ends.append(clock())
 
     quiet_libraries()
+    keep_freed_memory()  # as a worker does
     config.trainer.precision, config.trainer.enable_progress_bar = "32-true", False
     method.gradient_clip_val, data.views = config.trainer.gradient_clip_val, method.views
     data.cheap_padding = method.backbone.has_cheap_padding(DEVICE)
