@@ -34,12 +34,14 @@ def with_additions(corpus: AuditedCorpus, additions: Sequence[Dialogue], thresho
     train, leaked = [*corpus.splits["train"], *additions], dict(corpus.leaked)
     for language in additions[0].utterances:
         known = _read_in(language, train)
+        first_added = len(known) - len(additions)
         for split in HELD_OUT:
-            overlaps = find_overlaps(known, _read_in(language, corpus.splits[split]), threshold)
+            held_out = _read_in(language, corpus.splits[split])
+            before, after = (find_overlaps(own, held_out, threshold) for own in (known[:first_added], known))
             copies = {
                 number
-                for number, overlap in enumerate(overlaps)
-                if overlap.leaked and overlap.closest in range(len(known) - len(additions), len(known))
+                for number, (old, new) in enumerate(zip(before, after, strict=True))
+                if new.leaked and (not old.leaked or new.closest in range(first_added, len(known)))
             }
             leaked[split] = sorted(copies.union(leaked[split]))
     newly_leaked = len(leaked["test"]) - len(corpus.leaked["test"])

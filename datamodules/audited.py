@@ -52,8 +52,6 @@ class AuditedCorpus:
             split: [number for number, overlap in enumerate(overlaps.get(split, ())) if overlap.leaked]
             for split in SPLITS
         }
-        if settings.test_examples is not None:
-            notes.append(f"Each task was tested on a sample of at most {settings.test_examples:,} examples.")
         if settings.dedupe:
             kept = deduplicate(splits["train"], [*splits["valid"], *splits["test"]], settings.leak_threshold)
             notes.append(

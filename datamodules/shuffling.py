@@ -10,7 +10,8 @@ from datamodules.examples import Examples
 def with_other_contexts(examples: Examples, rows: np.ndarray) -> Examples:
     """The examples in sorted `rows`, each after the past of the one half-way round its task's list.
 
-    So every past is still used once, nearly always in another dialogue. A response keeps its labels.
+    So every past is still used once, and in another dialogue unless one has most of the examples.
+    A response keeps its labels.
     """
     dialogues, turns = [], []
     for task, task_rows in examples.rows_by_task().items():

@@ -103,11 +103,13 @@ def starting_backbone(settings: ModelSettings, tokenizer: DialogueTokenizer) -> 
 
 @torch.no_grad()
 def _fit_vocabulary(model: Any, old_ids: Sequence[int], size: int) -> None:
-    """Keep the rows of `old_ids`, and fill up to `size` with rows near their mean.
+    """Keep the rows of the ascending `old_ids`, and fill up to `size` with rows near their mean.
 
     Not `resize_token_embeddings`: it replaces an untied output head, such as mT5's, with the embedding.
     """
-    kept, added = torch.tensor(old_ids), size - len(old_ids)
+    # Some checkpoints lack rows for their tokenizer's last ids.
+    kept = torch.tensor([old for old in old_ids if old < model.config.vocab_size])
+    added = size - len(kept)
     tables = [
         model.get_input_embeddings(),
         model.get_encoder().embed_tokens,

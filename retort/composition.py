@@ -38,8 +38,6 @@ _UNSETS = {
     "data.batch_tokens": "data.batch_size",
     "trainer.max_steps": "trainer.max_epochs",
 }
-# How runs behaved before a setting existed, where that is not its default.
-_BEFORE_THE_SETTING = {"model.trim_vocabulary": False}
 
 _ADVICE = {
     "trainer.accumulate_grad_batches": " Set data.batch_size or data.batch_tokens for a whole step, "
@@ -84,7 +82,9 @@ def read_config(path: Path) -> Values:
     if not isinstance(saved, dict) or not all(isinstance(saved.get(group, {}), dict) for group in GROUPS):
         raise UserError(f"{path} is not a run's config.")
     values = asdict(Config())
-    for key, value in (_BEFORE_THE_SETTING | flatten(saved)).items():
+    if saved.get("model", {}).get("pretrained"):
+        values["model"]["trim_vocabulary"] = False  # as it was for runs that are older than the setting
+    for key, value in flatten(saved).items():
         _set(values, key, value)
     return values
 

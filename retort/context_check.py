@@ -22,6 +22,12 @@ def check_context(data: DialogueData, predict: Callable[[str, Callback, Pass], N
     by_task = test.examples.rows_by_task()
     subset = "all" if any(leaked[own].all() for own in by_task.values()) else "clean"
     rows = data.sample("test", _EXAMPLES_PER_TASK, subset)
+    for task, own in list(by_task.items()):
+        sizes = np.bincount(test.examples.dialogue[np.intersect1d(rows, own)])
+        if sizes.max() > sizes.sum() // 2:  # too few other dialogues to take contexts from
+            rows = np.setdiff1d(rows, by_task.pop(task))
+    if not by_task:
+        return {}
     shuffled = EncodedSplit(with_other_contexts(test.examples, rows), data.tokenizer, data.settings, Views())
     true, other = Likelihoods(len(test.examples)), Likelihoods(len(rows))
     predict("True contexts", true, data.batches("test", rows))

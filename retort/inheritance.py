@@ -18,7 +18,8 @@ _LABELS = ("name", "run_dir", "resume", "logger.", "trainer.enable_progress_bar"
 
 def describe_data(corpus: AuditedCorpus) -> Values:
     sizes = {split: len(dialogues) for split, dialogues in corpus.splits.items()}
-    return {"hashes": corpus.hashes, "dialogues": sizes, "notes": corpus.notes}
+    added = sum(bool(dialogue.added) for dialogue in corpus.splits["train"])
+    return {"hashes": corpus.hashes, "dialogues": sizes, "added_dialogues": added, "notes": corpus.notes}
 
 
 def inherit(

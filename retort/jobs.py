@@ -30,7 +30,10 @@ from retort_core.files import remove, write_json, write_text
 _LIBRARIES = ("torch", "lightning", "transformers", "tokenizers", "faiss-cpu", "faiss-gpu", "sacrebleu")
 _FREE_ON_RESUME = (*CIRCUMSTANCES, "trainer.max_time", "decode.batch_size")
 # eval reads the run's own copy of the corpus, so it would ignore data.root.
-_FREE_ON_EVAL = (*set(CIRCUMSTANCES) - {"data.root"}, "seed", "knn.", "decode.", "trainer.precision")
+_FREE_ON_EVAL = (
+    *set(CIRCUMSTANCES) - {"data.root"},
+    *("seed", "knn.", "decode.", "trainer.precision", "data.test_examples"),
+)
 
 
 @dataclass

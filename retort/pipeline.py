@@ -148,6 +148,10 @@ class Pipeline:
 
     def _extend_datastores(self) -> None:
         stores, knn = self.folder.datastores, self.config.knn
+        languages = self.config.data.response_languages
+        if not ranks.on_first(lambda: all((stores / name / "manifest.json").exists() for name in languages)):
+            self._build_datastores()  # the run was killed just as one store replaced another
+            return
         rows = np.flatnonzero(self.data.examples["train"].dialogue >= self.record["stored_dialogues"])
         callback = BuildDatastores(stores, self.data, knn, self.provenance, extend=True)
         self._predict("Storing new keys", callback, self.data.batches("train", rows))

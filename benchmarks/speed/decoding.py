@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -26,29 +25,28 @@ from retort.run_folder import RunFolder
 from retort.typed_config import typed_config
 from retrieval.datastore import Datastore
 from retrieval.indexing import open_search
-from retrieval.retriever import Retriever, load_weighing
+from retrieval.mixing import Interpolation, Weighing
+from retrieval.retriever import Retriever
 from speed.measuring import DEVICE, Figures, timed
 
 Replies = dict[int, list[int]]  # by example
 
+PAPER = Interpolation(k=16, weight=0.2, temperature=10)
 _STOCK_BATCH_SIZE = 32
 
 
 class DenseKnn(LogitsProcessor):
     """kNN-Chat as it is usually written: every row is searched, and mixed over the whole vocabulary."""
 
-    def __init__(
-        self, index: Any, tokens: Tensor, keys: list[Tensor], k: int, weight: float, temperature: float
-    ) -> None:
+    def __init__(self, index: Any, tokens: Tensor, keys: list[Tensor]) -> None:
         self.index, self.tokens, self.keys = index, tokens.long().to(DEVICE), keys
-        self.k, self.weight, self.temperature = k, weight, temperature
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
-        found = self.index.search(self.keys[0][:, -1].cpu().numpy(), self.k)
+        found = self.index.search(self.keys[0][:, -1].cpu().numpy(), PAPER.k)
         distances, entries = (torch.from_numpy(part).to(DEVICE) for part in found)
-        shares = torch.softmax(-distances / self.temperature, dim=1)
+        shares = torch.softmax(-distances / PAPER.temperature, dim=1)
         knn = torch.zeros_like(scores).scatter_add_(1, self.tokens[entries], shares)
-        return (self.weight * knn + (1 - self.weight) * scores.softmax(dim=1)).log()
+        return (PAPER.weight * knn + (1 - PAPER.weight) * scores.softmax(dim=1)).log()
 
 
 class Decoders:
@@ -73,14 +71,10 @@ class Decoders:
         batches = self.data.batches("valid", self.data.sample("valid", examples))
         return torch.cat([reader.predict_step(move_data_to_device(b, DEVICE), 0).keys.cpu() for b in batches])
 
-    @cached_property
-    def retriever(self) -> Retriever:
-        knn = self.config.knn
-        weighing = load_weighing(self.store.folder, knn, DEVICE)
-        return Retriever(self.store, open_search(self.store, knn, DEVICE), weighing)
-
-    def ours(self, with_knn: bool) -> tuple[Replies, float]:
-        retriever, self.knn_seconds = self.retriever, 0.0
+    def ours(self, weighing: Weighing | None) -> tuple[Replies, float]:
+        """With the run's own index. `knn_seconds` then holds the time spent on search and mixing."""
+        self.knn_seconds = 0.0
+        retriever = Retriever(self.store, open_search(self.store, self.config.knn, DEVICE), weighing or PAPER)
 
         def mixer(logits: Tensor, keys: Tensor) -> Tensor:
             mixed, seconds = timed(lambda: retriever(logits, keys))
@@ -89,7 +83,7 @@ class Decoders:
 
         def reply(batch: Batch) -> list[list[int]]:
             source, prefix, layer = batch.forward.source, batch.forward.prefix, self.config.knn.key_layer
-            return generate(self.backbone, source, prefix, self.decode, mixer if with_knn else None, layer)
+            return generate(self.backbone, source, prefix, self.decode, mixer if weighing else None, layer)
 
         return _timed_replies(self.data.batches("test", self.rows, self.decode.batch_size), reply)
 
@@ -105,7 +99,7 @@ class Decoders:
             decoder_start_token_id=layout.decoder_prefixes["en"][0],
         )
         with self.backbone.recording_keys(self.config.knn.key_layer) as keys:
-            mixture = [] if index is None else [DenseKnn(index, self.store.token_tensor, keys, 16, 0.2, 10)]
+            mixture = [] if index is None else [DenseKnn(index, self.store.token_tensor, keys)]
 
             def reply(batch: Batch) -> list[list[int]]:
                 source, prefix = batch.forward.source, batch.forward.prefix

@@ -38,6 +38,8 @@ def compare_indexes(store: Datastore, queries: Tensor, factory: str, scratch: Pa
     fresh.folder, fresh.manifest = scratch, {}
     _, our_seconds = timed(lambda: index_store(fresh, settings, DEVICE))
     stock, stock_seconds = timed(lambda: stock_index(store, factory))
+    # By default faiss also orders the codes for a Hamming filter that this search does not use.
+    _, lean_seconds = timed(lambda: stock_index(store, f"{factory}np"))
     ours = open_search(fresh, settings, DEVICE)
     nearest = ExactSearch(store)(queries, RECALL_AT).entries
 
@@ -59,6 +61,11 @@ def compare_indexes(store: Datastore, queries: Tensor, factory: str, scratch: Pa
             **size,
             "ours": {"factory": own["factory"], "seconds": our_seconds},
             "baseline": {"factory": factory, "seconds": stock_seconds},
+            "lean_baseline": {
+                "factory": f"{factory}np",
+                "seconds": lean_seconds,
+                "ratio": lean_seconds / our_seconds,
+            },
         },
         "search": {
             "ratio": our_search["queries_per_second"] / stock_search["queries_per_second"],

@@ -1,5 +1,6 @@
 """The named benchmarks. A measurement that several of them share is made once."""
 
+from dataclasses import asdict
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
@@ -8,10 +9,12 @@ from tempfile import TemporaryDirectory
 from retort.allocator import keep_freed_memory
 from retort.run_folder import RunFolder
 from retrieval.index_choice import KEYS_PER_CENTROID
-from speed.decoding import Decoders, described
+from retrieval.mixing import Interpolation, Weighing
+from retrieval.retriever import load_weighing
+from speed.decoding import PAPER, Decoders, described
 from speed.hdld import compare_hdld
 from speed.inputs import corpus_root, fine_tuned_bart, random_mbart_large
-from speed.measuring import Figures, in_own_process
+from speed.measuring import DEVICE, Figures, in_own_process
 from speed.search import compare_indexes, stock_index
 from speed.training import retort_training, stock_training
 
@@ -65,23 +68,24 @@ class Suite:
         """A store too small for an index gets fewer lists, as it would from a careful user."""
         return min(wanted, len(self._decoders.store) // KEYS_PER_CENTROID)
 
-    @cached_property
-    def _our_decoding(self) -> Figures:
+    def _our_decoding(self, weighing: Weighing) -> Figures:
         decoders = self._decoders
-        replies, seconds = decoders.ours(with_knn=True)
-        knn = {"keys": len(decoders.store), "k": decoders.retriever.weighing.k}
-        return described(replies, seconds) | knn | {"knn_share": decoders.knn_seconds / seconds}
+        replies, seconds = decoders.ours(weighing)
+        knn = asdict(weighing) if isinstance(weighing, Interpolation) else {"k": weighing.k}
+        knn |= {"keys": len(decoders.store), "knn_share": decoders.knn_seconds / seconds}
+        return described(replies, seconds) | knn
 
     def decode(self) -> Figures:
         # "np" skips a training step that changes no search result.
         factory = f"IVF{self._lists(4096)},PQ64np"
         stock = described(*self._decoders.stock(False, stock_index(self._decoders.store, factory)))
-        return _compared(self._our_decoding, stock | {"factory": factory}, "replies_per_second")
+        return _compared(self._our_decoding(PAPER), stock | {"factory": factory}, "replies_per_second")
 
     def decode_sorted(self) -> Figures:
         expected, seconds = self._decoders.stock(by_length=True)
-        figures = _compared(self._our_decoding, described(expected, seconds), "replies_per_second")
-        figures["ours_without_knn"] = described(*self._decoders.ours(with_knn=False), expected)
+        tuned = load_weighing(self._decoders.store.folder, self._decoders.config.knn, DEVICE)
+        figures = _compared(self._our_decoding(tuned), described(expected, seconds), "replies_per_second")
+        figures["ours_without_knn"] = described(*self._decoders.ours(None), expected)
         if find_spec("ctranslate2") is not None:
             with TemporaryDirectory() as scratch:
                 figures["ctranslate2"] = described(*self._decoders.ctranslate2(Path(scratch)), expected)

@@ -81,3 +81,5 @@ class TuneKnn(Callback):
                 tuning["perplexity"],
                 self.subset,
             )
+            if self.settings.weight is None and tuning.get("chosen", {}).get("weight") == 0:
+                log.info("At weight 0 the %s datastore changes no reply. knn.weight sets another.", language)

@@ -145,7 +145,8 @@ def _stored_scores(run: RunResults, system: str, task: str, subset: str, size: i
 def _published_rows(group: Group, runs: Sequence[RunResults]) -> list[Row]:
     rows: dict[str, Row] = {}
     for run in runs:
-        if run.settings.get("data.limit") is not None or run.settings.get("data.dedupe"):
+        other_data = any(run.settings.get(f"data.{key}") for key in ("limit", "dedupe", "test_examples"))
+        if other_data or run.record.get("data", {}).get("added_dialogues"):
             continue
         setting = Setting(
             corpus=group.corpus,

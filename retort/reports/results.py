@@ -1,14 +1,14 @@
 """What a finished run has left in its folder, read for reporting."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from evaluation.predictions import Prediction, read_predictions
+from retort.composition import read_config
 from retort.run_folder import FORMAT, RunFolder
+from retort.typed_config import flatten
 from retort_core.errors import UserError
 from retort_core.files import read_versioned_json
 
@@ -36,7 +36,7 @@ class RunResults:
         metrics = read_versioned_json(folder.metrics, FORMAT)
         if not metrics.get("systems") or "signature" not in metrics:
             raise UserError(f"{folder.metrics} is damaged: it lacks systems or a signature.")
-        return cls(folder, _read_settings(folder.config), folder.read_record(), metrics)
+        return cls(folder, flatten(read_config(folder.config)), folder.read_record(), metrics)
 
     @property
     def name(self) -> str:
@@ -48,7 +48,9 @@ class RunResults:
 
     @property
     def notes(self) -> list[str]:
-        return self.record.get("data", {}).get("notes", [])
+        most = self.settings.get("data.test_examples")
+        sampled = [f"Each task was tested on a sample of at most {most:,} examples."] if most else []
+        return [*self.record.get("data", {}).get("notes", []), *sampled]
 
     @property
     def systems(self) -> list[str]:
@@ -105,23 +107,3 @@ def open_runs(paths: Iterable[Path]) -> list[RunResults]:
     for path in paths:
         unique.setdefault(path.expanduser().resolve(), path)
     return [RunResults.open(path) for path in unique.values()]
-
-
-def _read_settings(path: Path) -> dict[str, Any]:
-    try:
-        config = yaml.safe_load(path.read_bytes())
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
-    except yaml.YAMLError as error:
-        raise UserError(f"{path} is damaged: {error}") from error
-    if not isinstance(config, dict):
-        raise UserError(f"{path} is damaged: it holds no settings.")
-    return dict(_dotted(config))
-
-
-def _dotted(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in config.items():
-        if isinstance(value, dict):
-            yield from _dotted(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value

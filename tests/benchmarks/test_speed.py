@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from retort.exporting import export_run
-from speed.decoding import Decoders
+from speed.decoding import PAPER, Decoders
 from speed.hdld import compare_hdld
 from speed.measuring import typical
 from speed.search import compare_indexes
@@ -25,11 +25,11 @@ def test_the_baselines_give_retorts_replies_and_the_true_recall(tmp_path, monkey
     decoders = Decoders(run, examples=40)
     index = faiss.IndexFlatL2(decoders.store.width)
     index.add(decoders.store.keys.astype(np.float32))
-    plain, mixed = decoders.ours(with_knn=False)[0], decoders.ours(with_knn=True)[0]
+    plain, mixed = decoders.ours(None)[0], decoders.ours(PAPER)[0]
     assert plain == decoders.stock(by_length=True)[0]
     assert plain != mixed == decoders.stock(by_length=False, index=index)[0]
-    figures = compare_indexes(decoders.store, decoders.held_out_keys(4), "IVF4,Flat", tmp_path)
-    assert figures["search"]["baseline"]["recall"] > 0.99
+    search = compare_indexes(decoders.store, decoders.held_out_keys(4), "IVF4,PQ2x3", tmp_path)["search"]
+    assert 0 < search["baseline"]["recall"] < 0.9 < search["ours"]["recall"]
 
 
 def test_both_sides_of_a_training_benchmark_take_full_steps(tmp_path, monkeypatch):

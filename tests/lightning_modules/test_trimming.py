@@ -1,3 +1,4 @@
+import shutil
 from dataclasses import replace
 from functools import cache
 
@@ -5,10 +6,11 @@ import numpy as np
 import pytest
 import torch
 from tokenizers import Tokenizer, models
+from transformers import AutoModelForSeq2SeqLM
 
 from datamodules.trimming import trimmed
 from retort_core.errors import UserError
-from tests.small_models import small_setup
+from tests.small_models import small_model_settings, small_setup
 
 FAMILIES = ("bart", "mbart-50", "mt5")
 
@@ -68,6 +70,20 @@ def test_each_kept_piece_keeps_its_logit(whole_and_trimmed, family):
             for data in (whole_data, cut_data)
         )
         assert next(prefixes) == next(prefixes)
+
+
+@pytest.mark.parametrize("trim", [True, False])
+def test_a_tokenizer_longer_than_the_checkpoints_table_gets_a_row_for_each_id(
+    family_settings, tmp_path, trim
+):
+    folder = shutil.copytree(family_settings("bart").pretrained, tmp_path / "short")
+    model = AutoModelForSeq2SeqLM.from_pretrained(folder)
+    model.resize_token_embeddings(model.config.vocab_size - 1)
+    model.save_pretrained(folder)
+    backbone, data = small_setup(small_model_settings(folder, trim_vocabulary=trim))
+    rows = backbone.model.lm_head.weight
+    assert len(rows) == backbone.model.final_logits_bias.numel() == len(data.tokenizer)
+    assert torch.equal(rows[:5], model.lm_head.weight[:5])
 
 
 def test_a_character_without_a_piece_of_its_own_stays_spellable():

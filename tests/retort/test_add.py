@@ -73,11 +73,12 @@ def test_a_translated_addition_equals_a_store_built_afresh_even_if_its_stage_run
     np.testing.assert_allclose(extended.keys[ours], afresh.keys[theirs], atol=4e-3)
 
 
-def test_adding_a_test_dialogue_marks_it_leaked(run, tmp_path):
+@pytest.mark.parametrize("copies", [1, 25])  # so many that its phrases are stock
+def test_adding_a_test_dialogue_marks_it_leaked(run, tmp_path, copies):
     corpus = AuditedCorpus.load(run.corpus)
     number = next(number for number in range(5) if number not in corpus.leaked["test"])
     copied = json.dumps(corpus.splits["test"][number].utterances["en"])
-    added = run_here(job(run, tmp_path, copied, name="new.jsonl"))
+    added = run_here(job(run, tmp_path, f"{copied}\n" * copies, name="new.jsonl"))
     leaked = {int(row.id.split(":")[0]) for row in read_predictions(added.predictions("knn")) if row.leaked}
     assert leaked == {number, *corpus.leaked["test"]}
     assert added.read_record()["data"]["notes"][-1].endswith("leaked because of them: 1.")

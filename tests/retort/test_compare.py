@@ -127,7 +127,13 @@ def test_a_truncated_predictions_file_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("settings", "shown"), [({}, True), ({"data.dedupe": True}, False), ({"data.limit": 996}, False)]
+    ("settings", "shown"),
+    [
+        ({}, True),
+        ({"data.dedupe": True}, False),
+        ({"data.limit": 996}, False),
+        ({"data.test_examples": 900}, False),
+    ],
 )
 def test_published_figures_are_marked_and_stand_under_all_alone(tmp_path, settings, shown):
     run = made_up_run(tmp_path, {"data.name": "xdailydialog", **settings})

@@ -54,6 +54,10 @@ def test_perplexity_is_the_models_own_and_a_model_blind_to_its_source_has_ratio_
     assert [blind["ratio"], *blind["ratio_interval"]] == [1, 1, 1]
 
 
+def test_one_dialogue_gives_no_figure():
+    assert checked(*small_setup(limit=1)) == {}
+
+
 def test_the_interval_holds_the_true_ratio_when_a_dialogues_examples_move_together():
     random, dialogues, held = np.random.default_rng(0), np.repeat(np.arange(100), 5), 0
     for _ in range(200):

@@ -7,6 +7,7 @@ import torch
 
 from evaluation.predictions import read_predictions
 from retort.run_folder import RunFolder
+from retort_core.files import read_json
 from retrieval.datastore import Datastore
 from tests.retort.on_ranks import COMPARABLE, FEW, METHODS
 from tests.retort.real_runs import (
@@ -73,7 +74,11 @@ def test_a_sweep_on_two_ranks_gives_one_folder_per_job_and_one_process_results(t
     assert sorted(path.name for path in (tmp_path / "sweep").iterdir()) == ["seed=1", "seed=2"]
     first, second = (RunFolder(tmp_path / "sweep" / f"seed={seed}") for seed in (1, 2))
     assert first.metrics.read_text() != second.metrics.read_text()
-    assert_same_training(train_here(tmp_path / "alone", *settings, "seed=2"), second)
+    alone = train_here(tmp_path / "alone", *settings, "seed=2")
+    assert_same_training(alone, second)
+    ours, theirs = (read_json(run.metrics)["context"]["en-en"] for run in (alone, second))
+    for name in ("n", "perplexity", "shuffled_perplexity"):
+        assert ours[name] == pytest.approx(theirs[name], rel=1e-4)
 
 
 def test_seven_examples_get_the_same_store_and_replies_on_one_two_and_three_ranks(tmp_path):

@@ -11,6 +11,7 @@ from evaluation.predictions import read_predictions
 from retort.composition import read_config
 from retort.jobs import claimed, evaluation_job, training_job
 from retort.overrides import parse_overrides
+from retort.reports.results import RunResults
 from retort.run_folder import RunFolder
 from retort_core.errors import UserError
 from retort_core.files import read_json
@@ -162,8 +163,22 @@ def test_a_deleted_store_is_built_again(tmp_path, without_report):
     assert_same_results(run, eval_here(run.path, tmp_path / "again"))
 
 
-def test_a_run_from_before_trimming_keeps_its_whole_vocabulary():
-    assert read_config(ROOT / "tests/retort/format_1/config.yaml")["model"]["trim_vocabulary"] is False
+def test_a_run_from_before_trimming_keeps_its_whole_vocabulary(tmp_path):
+    (tmp_path / "config.yaml").write_text("model: {pretrained: facebook/bart-base}")
+    assert read_config(tmp_path / "config.yaml")["model"]["trim_vocabulary"] is False
+    stored = {"resume": "true", "run_dir": str(ROOT / "tests" / "retort" / "format_1"), "model": "tiny"}
+    sizes = read_config(ROOT / "tests" / "retort" / "format_1" / "config.yaml")["model"]
+    own = {f"model.{key}": str(value) for key, value in sizes.items() if type(value) in (int, float)}
+    assert training_job(stored | own, "", None, None).values["resume"]
+
+
+def test_a_sample_of_the_test_examples_gets_the_same_replies_and_a_note(run, tmp_path, without_report):
+    sampled = eval_here(run.path, tmp_path / "sampled", "data.test_examples=9", "knn=none")
+    rows = read_predictions(sampled.predictions("model"))
+    assert [row.task for row in rows] == ["en-en"] * 9 + ["de-zh"] * 9
+    assert [row.id for row in rows[:9]] == [row.id for row in rows[9:]]
+    assert all(row in read_predictions(run.predictions("model")) for row in rows)
+    assert "at most 9 examples" in RunResults.read(sampled).notes[-1]
 
 
 def test_a_newer_run_format_is_refused(tmp_path):

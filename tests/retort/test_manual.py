@@ -1,0 +1,78 @@
+"""The commands in the README and the docs, as they are written there."""
+
+import io
+import json
+import re
+import shlex
+import subprocess
+
+import pytest
+
+from retort.cli import main
+from tests.retort.real_runs import ROOT, SMALL, run_here
+
+DEMO = ROOT / "datamodules" / "corpora" / "demo_data"
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def commands(page):
+    blocks = re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)
+    lines = (shlex.split(line, comments=True) for block in blocks for line in block.splitlines())
+    return [["retort", "train", *line[2:]] if line[1] == "train.py" else line for line in lines if line]
+
+
+def exit_code(words):
+    with pytest.raises(SystemExit) as stopped:
+        main(words)
+    return stopped.value.code
+
+
+@pytest.fixture
+def users_folder(tmp_path, monkeypatch):
+    """The files that the README's commands name, and a DailyDialog made of the demo's text."""
+    for split, name in (("train", "train"), ("dev", "validation"), ("test", "test")):
+        lines = [line.split("\t")[0] for line in (DEMO / f"en_{split}_human.txt").read_text().splitlines()]
+        (tmp_path / f"dialogues_{name}.txt").write_text("\n".join(lines))
+    chats = [json.dumps(line.split(" __eou__ ")) for line in lines]
+    (tmp_path / "chats.jsonl").write_text("\n".join(chats[1:]))
+    (tmp_path / "more-chats.jsonl").write_text(chats[0])
+    (tmp_path / "contexts.txt").write_text("Bonjour\n")
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def test_the_readmes_commands_run(users_folder, monkeypatch, capsys, without_report):
+    """Each gets a small model and a local corpus in place of the downloads, and runs in this process."""
+    monkeypatch.setattr("retort.launcher.run_jobs", lambda jobs, _=1: run_here(*jobs) and 0)
+    monkeypatch.setattr("sys.stdin", io.StringIO("Bonjour\n/why\n"))
+    small = [word for word in SMALL if not word.startswith("data.tasks")]
+    small += ["model.pretrained=null", "model.layers=1", "trainer=default", "logger=csv", "data.limit=4"]
+    make_run, make_test, activate, *others = commands(ROOT / "README.md")
+    for make, program in ((make_run, "python train.py"), (make_test, "pytest")):
+        assert f".venv/bin/{program}" in subprocess.check_output([*make, "--dry-run"], cwd=ROOT, text=True)
+    assert activate == ["source", ".venv/bin/activate"]
+    for program, *words in others:
+        corpus = re.search(r"x?dailydialog", " ".join(words))
+        root = [f"data.root={DEMO if corpus[0] == 'xdailydialog' else users_folder}"] if corpus else []
+        assert program == "retort" and exit_code([*words, *root, *small * (words[0] == "train")]) == 0, words
+    assert "Training dialogue" in capsys.readouterr().out
+    assert len(list(users_folder.glob("runs/*/metrics.json"))) == 5
+    assert (users_folder / "my-model" / "model.safetensors").is_file()
+
+
+def test_every_training_command_of_the_readme_and_the_papers_tables_composes(capsys):
+    pages = ["README.md", "docs/reproducing.md", "docs/results.md"]
+    training = [words[1:] for page in pages for words in commands(ROOT / page) if words[1] == "train"]
+    assert len(training) > 15
+    for words in training:
+        assert exit_code([*words, "--show-config"]) == 0, capsys.readouterr().err
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_to_a_file_and_a_heading(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.is_file(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
