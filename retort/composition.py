@@ -29,7 +29,7 @@ _CHOICE_KEYS = {
     "decode": tuple(f"decode.{key}" for key in ("beams", "top_k", "top_p", "temperature")),
     "knn": tuple(
         f"knn.{key}"
-        for key in ("name", "enabled", "adaptive", "k", "weight", "temperature", "index", "rerank")
+        for key in ("name", "enabled", "adaptive", "k", "weight", "temperature", "index", "probes", "rerank")
     ),
 }
 # Typing one of these keys unsets the other, whose default would otherwise hold it back.

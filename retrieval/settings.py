@@ -17,8 +17,8 @@ class KnnSettings:
     tune_on: str = "clean"
     tune_examples: int | None = None
     index: str = "auto"
-    probes: int = 32
-    rerank: int = 4
+    probes: int = 16
+    rerank: int = 3
     key_layer: str = "final"
     key_dtype: str = "float16"
 

@@ -22,6 +22,7 @@ from retort.typed_config import read_corpus, typed_config
 from retort_core.files import atomic_path
 
 ROOT = Path(__file__).parents[2]
+_OVER_100_000_KEYS = "data.limit=1200"
 _QUICK_FINE_TUNING = [
     "data.limit=60",
     "trainer.max_steps=25",
@@ -63,8 +64,8 @@ def fine_tuned_bart(work: Path, quick: bool) -> RunFolder:
     """Trained on first use, and kept."""
     folder = RunFolder(work / ("bart-quick" if quick else "bart"))
     if not folder.report.exists():
-        settings = ["experiment=bart_small", *corpus_root("xdailydialog-4lang"), f"run_dir={folder.path}"]
-        settings += [*_QUICK_FINE_TUNING, "data.test_examples=16"] if quick else []
+        settings = ["experiment=bart_small", *corpus_root("xdailydialog-3lang"), f"run_dir={folder.path}"]
+        settings += ["data.test_examples=16", *(_QUICK_FINE_TUNING if quick else [_OVER_100_000_KEYS])]
         command = [sys.executable, "-m", "retort", "train", *settings, "resume=true"]
         subprocess.run(command, stdout=sys.stderr, check=True)
     return folder

@@ -18,7 +18,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def commands(page):
     blocks = re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)
     lines = (shlex.split(line, comments=True) for block in blocks for line in block.splitlines())
-    return [["retort", "train", *line[2:]] if line[1] == "train.py" else line for line in lines if line]
+    return [["retort", "train", *line[2:]] if line[1:2] == ["train.py"] else line for line in lines if line]
 
 
 def exit_code(words):
@@ -62,7 +62,7 @@ def test_the_readmes_commands_run(users_folder, monkeypatch, capsys, without_rep
 
 def test_every_training_command_of_the_readme_and_the_papers_tables_composes(capsys):
     pages = ["README.md", "docs/reproducing.md", "docs/results.md"]
-    training = [words[1:] for page in pages for words in commands(ROOT / page) if words[1] == "train"]
+    training = [words[1:] for page in pages for words in commands(ROOT / page) if words[1:2] == ["train"]]
     assert len(training) > 15
     for words in training:
         assert exit_code([*words, "--show-config"]) == 0, capsys.readouterr().err

@@ -119,7 +119,7 @@ def test_the_manifests_recall_is_that_of_the_keys_other_neighbours(tmp_path, pro
     found, expected = search(keys, 17).entries[:, 1:], by_differences(keys, keys, 17).indices[:, 1:]
     share = (found[:, :, None] == expected[:, None]).any(dim=1).float().mean().item()
     recorded = read_json(search.store.folder / "manifest.json")["index"]["recall"]
-    assert recorded == {"k": 16, "probes": probes, "rerank": 4, "value": pytest.approx(share, abs=1e-3)}
+    assert recorded == {"k": 16, "probes": probes, "rerank": 3, "value": pytest.approx(share, abs=1e-3)}
     assert (share == 1) == (probes == 32)
     assert is_indexed(search.store, KnnSettings(index="IVF6,Flat", probes=probes))
     assert not is_indexed(search.store, KnnSettings(index="IVF6,Flat", probes=2))
