@@ -10,7 +10,7 @@ run: $(READY)
 	@$(BIN)/python train.py $(ARGS)
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -23,6 +23,6 @@ install: $(READY)
 $(READY): requirements*.txt pyproject.toml
 	$(PYTHON) -m venv $(if $(wildcard $@),,--clear) .venv
 	@echo "Installing the libraries. The first time, this takes some minutes."
-	$(BIN)/pip install --quiet --requirement $(REQUIREMENTS)
+	$(BIN)/pip install --quiet $(PIP_ARGS) --requirement $(REQUIREMENTS)
 	$(BIN)/pip install --quiet --no-deps --editable .
 	@mkdir -p $(@D) && touch $@

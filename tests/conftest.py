@@ -16,6 +16,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    # The longest files first, so that no worker is left alone with one at the end.
+    items.sort(key=lambda item: item.path.name not in ("test_interruptions.py", "test_distributed.py"))
+
+
 def pytest_collection_finish():
     gc.freeze()  # spares each later collection the imported libraries
 
