@@ -14,7 +14,6 @@ import numpy as np
 import torch
 import typer
 
-from retort.allocator import keep_freed_memory
 from retrieval.datastore import Datastore, Provenance, ShardWriter
 from retrieval.indexing import index_store, open_search
 from retrieval.settings import KnnSettings
@@ -30,7 +29,6 @@ def own_gb() -> float:
 
 
 def measure(size: int) -> Figures:
-    keep_freed_memory()  # as a worker does
     torch.manual_seed(0)
     centres, directions = torch.randn(_CLUSTERS, WIDTH), torch.randn(_SPAN, WIDTH) / _SPAN**0.5
     peaks, stage = dict[str, float](), "store"

@@ -10,7 +10,6 @@ import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from retort.allocator import keep_freed_memory
 from retort.composition import read_config
 from retort.jobs import Job, claimed, undo_claim
 from retort.messages import quiet_libraries, show_messages
@@ -41,8 +40,6 @@ def run(job: Job, folder: RunFolder | None = None) -> int:
         claims_itself = folder is None
         try:
             device = connect(typed_config(job.values).trainer)
-            if device.type == "cpu":
-                keep_freed_memory()
             folder = folder or ranks.on_first(lambda: claim.enter_context(claimed(job)))
             if ranks.rank() == 0:
                 show_messages(file=folder.logs / "run.log")

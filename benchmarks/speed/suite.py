@@ -6,7 +6,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from retort.allocator import keep_freed_memory
 from retort.run_folder import RunFolder
 from retrieval.index_choice import KEYS_PER_CENTROID
 from retrieval.mixing import Interpolation, Weighing
@@ -60,9 +59,8 @@ class Suite:
 
     @cached_property
     def _decoders(self) -> Decoders:
-        keep_freed_memory()  # as a worker does; here the baselines gain from it too
         run = RunFolder.open(self.run) if self.run else fine_tuned_bart(self.work, self.quick)
-        return Decoders(run, 96 if self.quick else 512)
+        return Decoders(run, 96 if self.quick else 384)
 
     def _lists(self, wanted: int) -> int:
         """A store too small for an index gets fewer lists, as it would from a careful user."""

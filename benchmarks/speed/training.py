@@ -25,7 +25,6 @@ from datamodules.batch import Step
 from datamodules.datamodule import DialogueData
 from lightning_modules.seq2seq import Seq2Seq
 from lightning_modules.starting_point import starting_backbone
-from retort.allocator import keep_freed_memory
 from retort.messages import quiet_libraries
 from retort.trainers import make_trainer
 from speed.inputs import prepared
@@ -55,7 +54,6 @@ def fit_steps(config: Config, method: Seq2Seq, data: DialogueData, count: int, w
             ends.append(clock())
 
     quiet_libraries()
-    keep_freed_memory()  # as a worker does
     config.trainer.precision, config.trainer.enable_progress_bar = "32-true", False
     method.gradient_clip_val, data.views = config.trainer.gradient_clip_val, method.views
     data.cheap_padding = method.backbone.has_cheap_padding(DEVICE)
