@@ -1,9 +1,18 @@
 """Which examples go together. Nothing here depends on the number of devices but `share_out`."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 # Lengths within this factor count as equal. Finer classes pad less and leave less to shuffle.
 _CLASS_RATIO = 1.2
+
+
+class PassCosts(NamedTuple):
+    """What decides how a step is split into forward and backward passes."""
+
+    extra_pass: int = 100  # roughly the tokens of padding, per sequence, that cost as much as one more pass
+    enough_tokens: int | None = None  # a larger pass takes more memory and is no faster
 
 
 def length_classes(lengths: np.ndarray) -> np.ndarray:

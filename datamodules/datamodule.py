@@ -11,7 +11,7 @@ from torch import distributed
 
 from datamodules.audited import AuditedCorpus
 from datamodules.batch import Batch, Step
-from datamodules.batching import StepSampler, hidden_labels, share_out, sorted_batches
+from datamodules.batching import PassCosts, StepSampler, hidden_labels, share_out, sorted_batches
 from datamodules.encoding import EncodedSplit
 from datamodules.examples import Examples
 from datamodules.settings import DataSettings, Views
@@ -21,8 +21,6 @@ from retort_core.errors import UserError
 log = logging.getLogger(__name__)
 
 FEWEST_CLEAN_EXAMPLES = 50
-# Roughly how many tokens of padding per sequence cost as much as one more forward and backward pass.
-_BATCH_COST, _BATCH_COST_WITH_CHEAP_PADDING = 100, 2000
 
 
 def _place() -> tuple[int, int]:
@@ -63,7 +61,7 @@ class DialogueData(LightningDataModule):
         self.seed, self.validation_examples = seed, validation_examples
         # Both may be changed before fit: by the method, and for choosing checkpoints on clean examples.
         self.views, self.validation_subset = Views(), "all"
-        self.cheap_padding = False  # true on a GPU, and for a model that skips it
+        self.pass_costs = PassCosts()  # fit sets those of its model and device
         self.examples = cut_corpus(corpus, settings)
         self._encoded: dict[str, EncodedSplit] = {}
 
@@ -114,14 +112,13 @@ class DialogueData(LightningDataModule):
         split, settings = self.encoded("train"), self.settings
         lengths = split.lengths(training=True)
         kinds = len(split.layout.labels)
-        batch_cost = (_BATCH_COST_WITH_CHEAP_PADDING if self.cheap_padding else _BATCH_COST) * lengths.shape[
-            1
-        ]
+        batch_cost = self.pass_costs.extra_pass * lengths.shape[1]
+        tokens = min(settings.device_tokens, self.pass_costs.enough_tokens or settings.device_tokens)
         first_epoch, skipped = divmod(start, len(self.sampler))
         for epoch in count(first_epoch):
             hidden = hidden_labels(len(lengths), kinds, settings.label_dropout, self.seed, epoch)
             for position, step in islice(enumerate(self.sampler.epoch(epoch), start=1), skipped, None):
-                parts = share_out(step, lengths, rank, ranks, settings.device_tokens, batch_cost)
+                parts = share_out(step, lengths, rank, ranks, tokens, batch_cost)
                 batches = [split.training_batch(rows, hidden[rows]) for rows in parts or [step[:1]]]
                 weights = bool(parts) / lengths[step].sum(axis=0)
                 for batch in batches:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from datamodules.batch import Direction, Padded
+from datamodules.batching import PassCosts
 from datamodules.tokenizer import TokenLayout
 from lightning_modules.families import family_of
 from lightning_modules.unpadding import skipping_padding
@@ -59,8 +60,10 @@ class Backbone(nn.Module):
         (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()
         self.checkpoints_layers = True
 
-    def has_cheap_padding(self, device: torch.device) -> bool:
-        return device.type != "cpu" or self._skips_padding(device)
+    def pass_costs(self, device: torch.device) -> PassCosts:
+        if device.type != "cpu":
+            return PassCosts(extra_pass=2000)
+        return PassCosts(extra_pass=2000, enough_tokens=1024) if self._skips_padding(device) else PassCosts()
 
     def _skips_padding(self, device: torch.device) -> bool:
         # A checkpointed layer runs again in the backward pass, when the hooks are gone.

@@ -91,13 +91,13 @@ def starting_backbone(settings: ModelSettings, tokenizer: DialogueTokenizer) -> 
         if settings.trim_vocabulary:
             ids = _pretrained_tokenizer(settings.pretrained).get_vocab()
             _fit_vocabulary(model, [ids[tokenizer.piece(token)] for token in known], len(tokenizer))
-            for parameter in model.parameters():
-                # Views of the checkpoint's file would keep the dropped rows in memory.
-                parameter.data = parameter.data.clone()
             # A config may name a language code here, whose id has moved. Decoding takes the layout's.
             model.config.decoder_start_token_id = next(iter(tokenizer.layout.decoder_prefixes.values()))[0]
         else:
             _fit_vocabulary(model, known, max(len(tokenizer), config.vocab_size))
+        for parameter in model.parameters():
+            # Views of the checkpoint's file would keep its embedding table in memory.
+            parameter.data = parameter.data.clone()
     backbone = Backbone(model, tokenizer.layout).train()
     if settings.gradient_checkpointing:
         backbone.checkpoint_layers()

@@ -14,6 +14,7 @@ class _RealPositions:
 
     def __init__(self, mask: Tensor) -> None:
         self.shape, self.places = mask.shape, mask.flatten().nonzero()[:, 0]
+        self.sources = (mask.flatten().cumsum(0) - 1).clamp(min=0)  # padding repeats the state before it
         self.latest: tuple[Tensor, Tensor] | None = None
 
     def pack(self, _: nn.Module, inputs: tuple[Tensor]) -> Tensor:
@@ -26,8 +27,8 @@ class _RealPositions:
         return self.latest[1]
 
     def unpack(self, _: nn.Module, __: Any, packed: Tensor) -> Tensor:
-        padded = packed.new_zeros(self.shape.numel(), packed.shape[1])
-        return padded.index_copy_(0, self.places, packed).unflatten(0, self.shape)
+        # Not a copy into zeros, whose backward pass would keep `packed` alive.
+        return packed.index_select(0, self.sources).unflatten(0, self.shape)
 
 
 @contextmanager

@@ -63,7 +63,7 @@ def fit(folder: RunFolder, config: Config, target: Target, data: DialogueData, l
         num_sanity_val_steps=0,
         log_every_n_steps=settings.log_every_n_steps,
     )
-    data.cheap_padding = method.backbone.has_cheap_padding(trainer.strategy.root_device)
+    data.pass_costs = method.backbone.pass_costs(trainer.strategy.root_device)
     resumes = ranks.on_first(lambda: _can_resume(folder))
     trainer.fit(method, data, ckpt_path=folder.last_checkpoint if resumes else None)
     if not checkpoints.progress["finished"]:

@@ -56,7 +56,7 @@ def fit_steps(config: Config, method: Seq2Seq, data: DialogueData, count: int, w
     quiet_libraries()
     config.trainer.precision, config.trainer.enable_progress_bar = "32-true", False
     method.gradient_clip_val, data.views = config.trainer.gradient_clip_val, method.views
-    data.cheap_padding = method.backbone.has_cheap_padding(DEVICE)
+    data.pass_costs = method.backbone.pass_costs(DEVICE)
     trainer = make_trainer(config.trainer, "", [Clock()], max_epochs=1, limit_val_batches=0)
     lengths = data.encoded("train").lengths(training=True)
     epoch = [

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from datamodules.audited import AuditedCorpus
+from datamodules.batching import PassCosts
 from datamodules.corpora import demo
 from datamodules.datamodule import DialogueData, Pass
 from datamodules.dialogue import SPLITS, Dialogue, ReadRequest
@@ -159,3 +160,15 @@ def test_a_stored_corpus_comes_back_whole_or_is_named_as_damaged(tmp_path):
     path.write_bytes(path.read_bytes()[:-3])
     with pytest.raises(UserError, match=re.escape(path.name)):
         AuditedCorpus.load(path)
+
+
+def test_passes_that_are_large_enough_split_a_step_without_changing_it():
+    _, data = small_setup(batch_size=16, batch_tokens=None)
+    steps = []
+    for enough in (None, 100):
+        data.pass_costs = PassCosts(extra_pass=2000, enough_tokens=enough)
+        steps.append(next(data.steps()).batches)
+    (whole,), parts = steps
+    assert sorted(row for part in parts for row in part.rows) == sorted(whole.rows)
+    assert max(part.forward.source.ids.numel() for part in parts) <= 100 < whole.forward.source.ids.numel()
+    assert {part.forward.token_weight for part in parts} == {whole.forward.token_weight}
