@@ -70,7 +70,7 @@ class Backbone(nn.Module):
         recomputes = self.training and self.checkpoints_layers
         return device.type == "cpu" and self.width >= _LEAST_WIDTH_TO_SKIP_PADDING and not recomputes
 
-    def _unpadded(self, stack: Any, *masks: Tensor) -> AbstractContextManager[None]:
+    def unpadded(self, stack: Any, *masks: Tensor) -> AbstractContextManager[None]:
         skips = self._skips_padding(masks[0].device)
         return skipping_padding(stack, self.family, *masks) if skips else nullcontext()
 
@@ -81,7 +81,7 @@ class Backbone(nn.Module):
     def encode(self, source: Padded, embeddings: Tensor | None = None) -> Tensor:
         """(rows, length, width), from `embeddings` in place of the source's own if they are given."""
         inputs = {"input_ids": source.ids} if embeddings is None else {"inputs_embeds": embeddings}
-        with self._unpadded(self.encoder, source.mask):
+        with self.unpadded(self.encoder, source.mask):
             return self.encoder(**inputs, attention_mask=source.mask).last_hidden_state
 
     def decode(
@@ -101,7 +101,7 @@ class Backbone(nn.Module):
         ids = torch.cat([direction.prefix, direction.target.ids[:, :-1]], dim=1)
         forced = direction.prefix.shape[1] - 1
         real = nn.functional.pad(direction.target.mask, (forced, 0), value=True)
-        with self._unpadded(decoder or self.decoder, real, direction.source.mask):
+        with self.unpadded(decoder or self.decoder, real, direction.source.mask):
             return self.decode(ids, memory, direction.source.mask, decoder=decoder)[:, forced:]
 
     def target_states(self, direction: Direction) -> Tensor:

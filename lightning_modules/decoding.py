@@ -25,17 +25,29 @@ from lightning_modules.settings import DecodeSettings
 Mixer = Callable[[Tensor, Tensor], Tensor]
 
 
+def _encoded(backbone: Backbone, source: Padded) -> Tensor:
+    """The decoder gains from many rows at once; on a CPU the encoder's activations only outgrow the cache."""
+    enough = backbone.pass_costs(source.ids.device).enough_tokens
+    rows = len(source.ids) if enough is None else max(1, enough // source.ids.shape[1])
+    parts = zip(source.ids.split(rows), source.mask.split(rows), strict=True)
+    return torch.cat([backbone.encode(Padded(ids, mask)) for ids, mask in parts])
+
+
 class _Hypotheses:
     """The unfinished rows, with all that the decoder remembers of them."""
 
     def __init__(self, backbone: Backbone, source: Padded, prefix: Tensor) -> None:
         self.backbone, self.ids = backbone, prefix
-        self.memory, self.mask = backbone.encode(source), source.mask
+        self.memory, self.mask = _encoded(backbone, source), source.mask
         self.cache: Any = EncoderDecoderCache(DynamicCache(), DynamicCache())
         self._unseen = prefix
 
     def next_logits(self) -> Tensor:
-        states = self.backbone.decode(self._unseen, self.memory, self.mask, self.cache)
+        with ExitStack() as hooks:
+            if self._unseen is self.ids:  # only the first step projects the memory
+                real = torch.ones_like(self.ids, dtype=torch.bool)
+                hooks.enter_context(self.backbone.unpadded(self.backbone.decoder, real, self.mask))
+            states = self.backbone.decode(self._unseen, self.memory, self.mask, self.cache)
         return self.backbone.logits(states[:, -1])
 
     def extend(self, tokens: Tensor, parents: Tensor | None = None, *, same_sources: bool = False) -> None:

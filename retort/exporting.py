@@ -64,6 +64,9 @@ def export_run(run: Path, target: Path) -> None:
     with atomic_path(staged) as temporary:
         model.save_pretrained(temporary)
         special = {"eos_token": piece(layout.eos), "pad_token": piece(layout.pad)}
+        # Converters, such as CTranslate2's, ask for these two.
+        named = {"bos_token": "<s>", "unk_token": "<unk>"}
+        special |= {role: name for role, name in named.items() if plain.token_to_id(name) is not None}
         PreTrainedTokenizerFast(tokenizer_object=plain, **special).save_pretrained(temporary)
         (temporary / "README.md").write_text(text, "utf-8")
     for file in list(staged.iterdir()):

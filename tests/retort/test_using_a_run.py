@@ -131,6 +131,7 @@ def test_plain_transformers_gives_an_exports_replies(run, tmp_path, monkeypatch,
     trained, tested = TrainedRun(run.path, "knn=none"), read_predictions(run.predictions("model"))
     for row in tested[:: len(tested) // 6]:
         assert [names["reply"](row.context, row.language)] == trained.reply([row.context], task=row.task)
+    assert names["tokenizer"].unk_token == "<unk>"
     stored = torch.load(run.best_checkpoint, weights_only=True)["state_dict"]
     torch.testing.assert_close(dict(names["model"].state_dict()), dict(stored))
     assert str(tmp_path) not in "".join(path.read_text() for path in (tmp_path / "plain").glob("*.[jm][sd]*"))
