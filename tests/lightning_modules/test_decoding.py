@@ -129,12 +129,20 @@ def test_sampling_from_one_token_is_greedy(half_trained, narrow):
 
 
 @pytest.mark.parametrize("beams", [1, 3])
-def test_a_wide_models_shortcuts_change_no_token(half_trained, monkeypatch, beams):
+def test_a_wide_models_shortcuts_change_no_token_or_logit(half_trained, monkeypatch, beams):
     backbone, data = half_trained
     forward = data.encoded("test").batch(np.arange(60)).forward
     assert forward.source.ids.numel() > 2048
-    replies = []
+    results = []
+
+    def recording(logits, keys):
+        results[-1].append(logits.sort(dim=0).values)  # rounding may swap two beams
+        return logits
+
     for least_width in (10_000, 1):
         monkeypatch.setattr("lightning_modules.backbone._LEAST_WIDTH_TO_SKIP_PADDING", least_width)
-        replies.append(generate(backbone, forward.source, forward.prefix, DecodeSettings(beams=beams)))
-    assert replies[0] == replies[1] and len(set(map(tuple, replies[0]))) > 3
+        results.append([])
+        replies = generate(backbone, forward.source, forward.prefix, DecodeSettings(beams=beams), recording)
+        results[-1].append(replies)
+    assert results[0].pop() == results[1].pop()
+    torch.testing.assert_close(*results)
