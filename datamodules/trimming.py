@@ -66,7 +66,7 @@ def _trim_unigram(model: dict[str, Any], kept: set[str]) -> None:
 
 def _trim_bpe(model: dict[str, Any], kept: set[str]) -> None:
     """A piece is reached only through its merges, so their parts stay too."""
-    parts = defaultdict(list)
+    parts: dict[str, list[str]] = defaultdict(list)
     for left, right in model["merges"]:
         parts[left + right] += [left, right]
     reached, waiting = {model["unk_token"]}, list(kept)

@@ -18,17 +18,17 @@ def workspace(entity: str, project: str, tasks: Sequence[str]) -> workspaces.Wor
     ]
     hdld = [_curves(term, [f"train/forward/{term}", f"train/backward/{term}"]) for term in _HDLD_TERMS]
     sections = [
-        workspaces.Section(name="Training", panels=training, is_open=True),
-        *(workspaces.Section(name=task, panels=_task_panels(task), is_open=True) for task in tasks),
+        workspaces.Section(name="Training", panels=[*training], is_open=True),
+        *(workspaces.Section(name=task, panels=[*_task_panels(task)], is_open=True) for task in tasks),
         workspaces.Section(name="Replies", panels=[panels.WeavePanelSummaryTable(table_name="test/replies")]),
-        workspaces.Section(name="HDLD", panels=hdld),
+        workspaces.Section(name="HDLD", panels=[*hdld]),
     ]
     settings = workspaces.WorkspaceSettings(x_axis=_STEP)
     return workspaces.Workspace(entity, project, name="Retort", sections=sections, settings=settings)
 
 
 def _curves(title: str, names: list[str], log_y: bool = False) -> panels.LinePlot:
-    return panels.LinePlot(title=title, x=_STEP, y=names, log_y=log_y)
+    return panels.LinePlot(title=title, x=_STEP, y=[*names], log_y=log_y)
 
 
 def _task_panels(task: str) -> list[panels.BarPlot | panels.LinePlot]:
@@ -44,6 +44,6 @@ def _task_panels(task: str) -> list[panels.BarPlot | panels.LinePlot]:
     context = [f"context/{task}/perplexity", f"context/{task}/shuffled_perplexity"]
     return [
         *scores,
-        panels.BarPlot(title="Test perplexity, true and shuffled contexts", metrics=context),
+        panels.BarPlot(title="Test perplexity, true and shuffled contexts", metrics=[*context]),
         _curves("Validation BLEU-2", [f"valid/{task}/clean_bleu2", f"valid/{task}/bleu2"]),
     ]

@@ -128,7 +128,7 @@ class Decoders:
         )
         tokenizer = self.data.tokenizer
         ids = {tokenizer.piece(token): token for token in range(len(tokenizer))}
-        sources = [self.test.batch(row[None]).forward.source.tokens.tolist() for row in self.rows]
+        sources = [self.test.batch(row).forward.source.tokens.tolist() for row in self.rows[:, None]]
         forced = list(map(tokenizer.piece, tokenizer.layout.decoder_prefixes["en"][1:]))
         results, seconds = timed(
             lambda: translator.translate_batch(

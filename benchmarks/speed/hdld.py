@@ -33,7 +33,8 @@ def compare_hdld(settings: list[str], count: int) -> Figures:
             before, after = split.response[row] - split.first[row], split.end[row] - split.response[row]
             cuts.append((text[turn - before : turn], text[turn : turn + after], "en", "en"))
         with DEVICE:
-            sum(reference_terms(method, HdldOptions(), data.tokenizer, cuts).values()).backward()
+            terms = reference_terms(method, HdldOptions(), data.tokenizer, cuts)
+        torch.stack(list(terms.values())).sum().backward()
         torch.nn.utils.clip_grad_norm_(method.parameters(), 1.0)
         optimiser.step()
         optimiser.zero_grad()

@@ -63,7 +63,7 @@ def test_the_readmes_commands_run(users_folder, monkeypatch, capsys, without_rep
 def test_every_training_command_of_the_readme_and_the_papers_tables_composes(capsys):
     pages = ["README.md", "docs/reproducing.md", "docs/results.md"]
     training = [words[1:] for page in pages for words in commands(ROOT / page) if words[1:2] == ["train"]]
-    assert len(training) >= 14
+    assert len(training) > 15
     for words in training:
         assert exit_code([*words, "--show-config"]) == 0, capsys.readouterr().err
 
