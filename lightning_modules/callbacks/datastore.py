@@ -2,17 +2,17 @@
 
 import logging
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 from datamodules.batch import Batch
 from datamodules.datamodule import DialogueData
 from lightning_modules import ranks
 from lightning_modules.callbacks.progress import progress_bar
-from lightning_modules.knn_chat import TokenStates
+from lightning_modules.callbacks.token_pass import TokenPass
+from lightning_modules.knn_chat import Responder, TokenStates
 from retort_core.files import remove
 from retrieval.datastore import Datastore, Provenance, ShardWriter
 from retrieval.indexing import index_store
@@ -21,7 +21,7 @@ from retrieval.settings import KnnSettings
 log = logging.getLogger(__name__)
 
 
-class BuildDatastores(Callback):
+class BuildDatastores(TokenPass):
     """Each process streams its entries to a shard per language; the first then joins and indexes them.
 
     With `extend`, the entries are added to the stores that are there.
@@ -49,17 +49,7 @@ class BuildDatastores(Callback):
             for language in self.data.settings.response_languages
         }
 
-    def on_predict_batch_end(
-        self,
-        trainer: Trainer,
-        pl_module: LightningModule,
-        outputs: TokenStates,
-        batch: Batch,
-        *_: Any,
-        **__: Any,
-    ) -> None:
-        if batch.filler:
-            return
+    def take(self, trainer: Trainer, reader: Responder, outputs: TokenStates, batch: Batch) -> None:
         assert batch.language is not None
         examples = self.data.examples["train"]
         row, position = batch.forward.target.mask.cpu().numpy().nonzero()

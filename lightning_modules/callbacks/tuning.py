@@ -2,14 +2,14 @@
 
 import logging
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 from datamodules.batch import Batch
 from datamodules.datamodule import DialogueData
 from lightning_modules import ranks
+from lightning_modules.callbacks.token_pass import TokenPass
 from lightning_modules.knn_chat import Responder, TokenStates
 from retrieval.datastore import Datastore, Provenance
 from retrieval.indexing import open_search
@@ -21,7 +21,7 @@ from retrieval.tuning import Evidence
 log = logging.getLogger(__name__)
 
 
-class TuneKnn(Callback):
+class TuneKnn(TokenPass):
     """Searches once for each validation token, then chooses each language's weighing from the results."""
 
     def __init__(
@@ -38,24 +38,14 @@ class TuneKnn(Callback):
         self.searches: dict[str, Search] = {}
         self.evidence: dict[str, dict[int, Evidence]] = {language: {} for language in self.stores}
 
-    def on_predict_batch_end(
-        self,
-        trainer: Trainer,
-        pl_module: LightningModule,
-        outputs: TokenStates,
-        batch: Batch,
-        *_: Any,
-        **__: Any,
-    ) -> None:
-        if batch.filler:
-            return
-        assert batch.language is not None and isinstance(pl_module, Responder)
+    def take(self, trainer: Trainer, reader: Responder, outputs: TokenStates, batch: Batch) -> None:
+        assert batch.language is not None
         if batch.language not in self.searches:
             store = self.stores[batch.language]
-            self.searches = {batch.language: open_search(store, self.settings, pl_module.device)}
+            self.searches = {batch.language: open_search(store, self.settings, reader.device)}
         neighbours = self.searches[batch.language](outputs.keys, self.settings.most_neighbours)
         with trainer.precision_plugin.forward_context():
-            log_probabilities = pl_module.backbone.logits(outputs.final).log_softmax(dim=1)
+            log_probabilities = reader.backbone.logits(outputs.final).log_softmax(dim=1)
         self.evidence[batch.language][batch.number] = Evidence(
             Neighbours(*(column.cpu() for column in neighbours)),
             outputs.tokens.cpu(),
