@@ -74,6 +74,13 @@ def test_the_index_is_fitted_to_the_store_and_the_log_says_so(caplog):
     assert "searching exactly" in caplog.text
 
 
+def test_the_automatic_index_finds_the_neighbours_of_a_narrow_model(tmp_path):
+    # As in a real store, a frequent token's keys lie close together.
+    torch.manual_seed(0)
+    keys = torch.randn(20, 128).repeat(100, 1) + 0.15 * torch.randn(2000, 128)
+    assert searching(tmp_path, keys).store.manifest["index"]["recall"]["value"] > 0.9
+
+
 def test_the_automatic_index_depends_on_the_device():
     assert choose_index("auto", 200_000, 768, on_gpu=False) == "IVF1024,PQ192x4fs"
     assert choose_index("auto", 200_000, 768, on_gpu=True) == "IVF1024,PQ96"
