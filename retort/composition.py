@@ -82,8 +82,6 @@ def read_config(path: Path) -> Values:
     if not isinstance(saved, dict) or not all(isinstance(saved.get(group, {}), dict) for group in GROUPS):
         raise UserError(f"{path} is not a run's config.")
     values = asdict(Config())
-    if saved.get("model", {}).get("pretrained"):
-        values["model"]["trim_vocabulary"] = False  # as it was for runs that are older than the setting
     for key, value in flatten(saved).items():
         _set(values, key, value)
     return values

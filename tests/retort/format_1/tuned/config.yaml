@@ -1,6 +1,6 @@
 name: tiny-demo
 seed: 0
-run_dir: tests/retort/format_1
+run_dir: tests/retort/format_1/tuned
 resume: false
 experiment_name: null
 config_dir: null
@@ -12,6 +12,7 @@ data:
   - en-en
   turns: all
   limit: 4
+  test_examples: null
   split_seed: 0
   dedupe: false
   leak_threshold: 0.25
@@ -27,6 +28,7 @@ model:
   name: tiny
   _target_: lightning_modules.seq2seq.Seq2Seq
   pretrained: null
+  trim_vocabulary: true
   width: 8
   layers: 1
   heads: 2
@@ -56,8 +58,8 @@ knn:
   tune_on: clean
   tune_examples: null
   index: IVF2,Flat
-  probes: 32
-  rerank: 4
+  probes: 16
+  rerank: 3
   key_layer: final
   key_dtype: float16
 decode:
@@ -66,6 +68,7 @@ decode:
   top_k: null
   top_p: null
   temperature: null
+  seed: null
   max_tokens: 12
   min_tokens: 0
   no_repeat_ngram: 0

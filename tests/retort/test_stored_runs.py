@@ -1,0 +1,64 @@
+"""Runs that a release wrote must open in every later one, so the stored folders are never written again."""
+
+import shutil
+from importlib import import_module
+
+import pytest
+
+from evaluation.predictions import read_predictions
+from retort.commands.compare import compare
+from retort.jobs import evaluation_job, training_job
+from retort.run_folder import RunFolder
+from retort.trained import TrainedRun
+from retort_core.errors import UserError
+from tests.retort.made_up_runs import command_output
+from tests.retort.real_runs import ROOT, eval_here, run_here
+
+
+@pytest.fixture(params=["tuned", "hdld_adaptive"])
+def stored(request):
+    return RunFolder(ROOT / "tests" / "retort" / "format_1" / request.param)
+
+
+def assert_same_replies(one, other):
+    for system in ("model", "knn"):
+        assert read_predictions(one.predictions(system)) == read_predictions(other.predictions(system))
+
+
+def test_a_stored_run_gives_its_replies_again(stored, tmp_path, without_report):
+    assert_same_replies(stored, eval_here(stored.path, tmp_path / "again"))
+
+
+def test_a_stored_run_resumes_from_its_last_checkpoint(stored, tmp_path, without_report):
+    again = RunFolder(shutil.copytree(stored.path, tmp_path / "again"))
+    again.update_record(stages={name: {} for name in ("prepare", "datastore", "index", "tune")})
+    shutil.rmtree(again.predictions("model").parent)
+    run_here(training_job({"resume": "true", "run_dir": str(again.path)}, "", None, None))
+    assert_same_replies(stored, again)
+
+
+def test_a_stored_run_explains_a_reply_and_is_reported(stored, tmp_path):
+    tokens = TrainedRun(stored.path, device="cpu").explain(["Hello!"]).tokens
+    assert any(origin.response for token in tokens for origin in token.origins)
+    assert "+ knn" in command_output(compare, stored.path, "--html", tmp_path / "report.html")
+    assert "shuffled" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(f"datamodules.corpora.{name}.read" for name in ("demo", "custom", "opensubtitles")),
+        *(f"datamodules.corpora.{name}.read" for name in ("dailydialog", "xdailydialog")),
+        *("lightning_modules.seq2seq.Seq2Seq", "lightning_modules.adalabel.AdaLabel"),
+        "lightning_modules.hdld.module.Hdld",
+    ],
+)
+def test_the_names_that_saved_configs_hold_still_import(name):
+    module, _, attribute = name.rpartition(".")
+    assert callable(getattr(import_module(module), attribute))
+
+
+def test_a_newer_run_format_is_refused(tmp_path):
+    (tmp_path / "run.json").write_text('{"format": 2}')
+    with pytest.raises(UserError, match="format 2"):
+        evaluation_job(tmp_path, {}, "")
