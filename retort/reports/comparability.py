@@ -26,7 +26,7 @@ def require_one_bleurt_model(runs: Sequence[RunResults]) -> None:
 
 def comparable_predictions(run: RunResults, system: str, task: str, like: RunResults) -> list[Prediction]:
     """A system's predictions for a task, provided that its examples and signature are those of `like`."""
-    if run.signature != like.signature:
+    if _protocol(run) != _protocol(like):
         raise UserError(
             f"{like.folder.path} and {run.folder.path} were scored differently: their signatures have "
             f"{_own_parts(like, run)} against {_own_parts(run, like)}. Test one again with `retort eval`."
@@ -53,9 +53,13 @@ def _of_task(run: RunResults, system: str, task: str) -> list[Prediction]:
     return predictions
 
 
+def _protocol(run: RunResults) -> list[str]:
+    """sacreBLEU's version is left out: a comparison scores all runs' replies again with the installed one."""
+    return [part for part in run.signature.split("|") if not part.startswith("sacrebleu:")]
+
+
 def _own_parts(run: RunResults, other: RunResults) -> str:
-    shared = other.signature.split("|")
-    return "|".join(part for part in run.signature.split("|") if part not in shared) or "nothing"
+    return "|".join(part for part in _protocol(run) if part not in _protocol(other)) or "nothing"
 
 
 def _example_difference(ours: list[Prediction], theirs: list[Prediction]) -> str | None:

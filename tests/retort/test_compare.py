@@ -119,6 +119,15 @@ def test_different_signatures_are_refused(tmp_path):
         table_of(first.path, second.path)
 
 
+def test_a_run_scored_by_another_sacrebleu_is_scored_again(tmp_path):
+    first, second = made_up_run(tmp_path / "a"), made_up_run(tmp_path / "b", {"optim.lr": 1})
+    expected, metrics = table_of(first.path, second.path), read_json(second.metrics)
+    metrics["signature"] = metrics["signature"].replace("sacrebleu:", "sacrebleu:0.")
+    metrics["systems"]["model"]["en-en"]["all"]["sacrebleu"] += 5
+    write_json(second.metrics, metrics)
+    assert table_of(first.path, second.path) == expected
+
+
 def test_a_truncated_predictions_file_is_refused(tmp_path):
     run = made_up_run(tmp_path)
     run.predictions("knn").write_text("\n".join(run.predictions("knn").read_text().splitlines()[:-1]))
