@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import ConfigKeyError, OmegaConfBaseException
 
 from conf.schema import Config
-from datamodules.dialogue import Corpus, ReadRequest
+from datamodules.dialogue import SPLITS, Corpus, ReadRequest
 from datamodules.settings import DataSettings
 from lightning_modules.settings import ModelSettings
 from retort_core.errors import UserError, suggestion
@@ -62,6 +62,12 @@ class Target:
         given = option_values(values, group)
         if schema is None and given:
             raise UserError(f"There is no setting {group}.{next(iter(given))} for {values[group][name_key]}.")
+        own = {field.name for field in fields(_OPEN_GROUPS[group][0])}
+        if schema and (taken := [field.name for field in fields(schema) if field.name in own]):
+            raise UserError(
+                f"{group}.{taken[0]} is one of Retort's settings, so it would never reach {schema.__name__}. "
+                "Give that option another name."
+            )
         return cls(function, typed(schema, given, f"{group}.") if schema else None)
 
     def __call__(self, *arguments: Any) -> Any:
@@ -92,4 +98,9 @@ def typed_config(values: Values) -> Config:
 def read_corpus(values: Values) -> Corpus:
     data = typed_config(values).data
     request = ReadRequest(Path(data.root) if data.root else None, data.languages, data.split_seed)
-    return cast(Corpus, Target.named_in(values, "data")(request))
+    corpus = cast(Corpus, Target.named_in(values, "data")(request))
+    if missing := [split for split in SPLITS if split not in corpus.splits]:
+        raise UserError(
+            f"data.reader={data.reader} gave no {missing[0]} split. It must give {', '.join(SPLITS)}."
+        )
+    return corpus
