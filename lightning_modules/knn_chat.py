@@ -37,7 +37,7 @@ class Responder(LightningModule):
     ) -> None:
         super().__init__()
         self.backbone, self.tokenizer, self.decode = backbone, tokenizer, decode
-        self.key_layer, self.seed = key_layer, seed
+        self.key_layer, self.seed = key_layer, seed if decode.seed is None else decode.seed
 
     def retriever(self, batch: Batch) -> Retriever | None:
         return None

@@ -60,6 +60,7 @@ class DecodeSettings:
     top_k: int | None = None
     top_p: float | None = None
     temperature: float | None = None
+    seed: int | None = None  # of the samples; null is the run's own
     max_tokens: int = 64
     min_tokens: int = 0
     no_repeat_ngram: int = 0
@@ -70,6 +71,7 @@ class DecodeSettings:
             value = getattr(self, key)
             require(value is None or value > 0, f"decode.{key}", value, "above 0")
         require(self.top_p is None or 0 < self.top_p <= 1, "decode.top_p", self.top_p, "in (0, 1]")
+        require(self.seed is None or self.seed >= 0, "decode.seed", self.seed, "at least 0")
         within = f"from 0 to decode.max_tokens={self.max_tokens}"
         require(0 <= self.min_tokens <= self.max_tokens, "decode.min_tokens", self.min_tokens, within)
         require(self.no_repeat_ngram >= 0, "decode.no_repeat_ngram", self.no_repeat_ngram, "at least 0")

@@ -32,7 +32,7 @@ _FREE_ON_RESUME = (*CIRCUMSTANCES, "trainer.max_time", "decode.batch_size")
 # eval reads the run's own copy of the corpus, so it would ignore data.root.
 _FREE_ON_EVAL = (
     *set(CIRCUMSTANCES) - {"data.root"},
-    *("seed", "knn.", "decode.", "trainer.precision", "data.test_examples"),
+    *("knn.", "decode.", "trainer.precision", "data.test_examples"),
 )
 
 
@@ -48,7 +48,7 @@ def training_job(overrides: Overrides, label: str, config_dir: Path | None, conf
     overrides = dict(overrides)
     if label and "run_dir" in overrides:
         overrides["run_dir"] = str(Path(unquoted(overrides["run_dir"])) / _file_name(label))
-    saved = None if config_file is None else read_config(config_file) | {"run_dir": None, "resume": False}
+    saved = None if config_file is None else _repeated(config_file, overrides)
     run_dir = Path(unquoted(overrides.get("run_dir", ""))).expanduser()
     resumes = overrides.get("resume", "").lower() == "true"
     if resumes and "run_dir" in overrides and RunFolder(run_dir).record.exists():
@@ -66,6 +66,17 @@ def training_job(overrides: Overrides, label: str, config_dir: Path | None, conf
     if label:
         values["name"] += f"-{label}"
     return Job(values)
+
+
+def _repeated(config_file: Path, overrides: Overrides) -> Values:
+    # These groups' defaults depend on each other, and the file does not say which of its values were typed.
+    for group in ("experiment", "data", "model", "optim"):
+        if group in overrides:
+            raise UserError(
+                f"{group}={overrides[group]} would replace settings of {config_file} unseen. "
+                "With --config-file, change single keys, or choose knn, decode, trainer or logger."
+            )
+    return read_config(config_file) | {"run_dir": None, "resume": False}
 
 
 def evaluation_job(run: Path, overrides: Overrides, label: str, suffix: str = "eval") -> Job:
@@ -86,7 +97,8 @@ def refuse_changes(saved: Values, values: Values, free: tuple[str, ...], reason:
     old, new = flatten(saved), flatten(values)
     if keys := [key for key in changed_keys(saved, values) if not is_among(key, free)]:
         changes = "; ".join(f"{key} was {old.get(key)} and is now {new.get(key)}" for key in keys)
-        raise UserError(f"{reason}: {changes}.")
+        advice = " For other samples from the same model, set decode.seed." if "seed" in keys else ""
+        raise UserError(f"{reason}: {changes}.{advice}")
 
 
 def _file_name(name: str) -> str:

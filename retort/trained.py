@@ -60,7 +60,7 @@ class TrainedRun:
         saved = read_config(folder.config)
         values = compose_config(parse_overrides(list(settings)), saved=saved)
         self._config = config = typed_config(values)
-        free = ["seed", "decode.", "knn.probes", "knn.rerank"]
+        free = ["decode.", "knn.probes", "knn.rerank"]
         if not config.knn.enabled:
             free += ["knn."]
         elif not config.knn.adaptive:

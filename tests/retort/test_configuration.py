@@ -105,6 +105,17 @@ def test_choosing_a_group_on_top_of_a_run_keeps_its_other_settings():
     assert compose_config(choices, saved=saved) == compose_config(parse_overrides(words) | choices)
 
 
+@pytest.mark.parametrize(
+    "choice", ["model=transformer", "data=custom", "optim=finetune", "experiment=bart_small"]
+)
+def test_a_config_file_refuses_a_group_that_would_reset_its_other_settings(tmp_path, choice):
+    path = tmp_path / "config.yaml"
+    path.write_text(json.dumps(compose_config({"experiment": "hdld_dailydialog"})))
+    assert training_job({"knn": "paper", "seed": "1"}, "", None, path).values["model"]["width"] == 512
+    with pytest.raises(UserError, match=f"{choice} would replace"):
+        training_job(parse_overrides([choice]), "", None, path)
+
+
 def test_each_job_of_a_sweep_gets_its_own_folder(tmp_path):
     sweep = expand_sweep({"run_dir": str(tmp_path), "name": f"{'long' * 40},a/b,a:b", "seed": "1,2"})
     assert len({training_job(own, label, None, None).values["run_dir"] for own, label in sweep}) == 6

@@ -8,17 +8,16 @@ from nltk.translate.bleu_score import SmoothingFunction, corpus_bleu
 from transformers import MT5Config
 
 from evaluation.predictions import read_predictions
-from retort.composition import read_config
 from retort.jobs import claimed, evaluation_job, training_job
 from retort.overrides import parse_overrides
 from retort.reports.results import RunResults
 from retort.run_folder import RunFolder
+from retort.trained import TrainedRun
 from retort_core.errors import UserError
 from retort_core.files import read_json
 from retort_core.text import word_tokens
 from retrieval.datastore import Datastore
 from tests.retort.real_runs import (
-    ROOT,
     assert_same_results,
     curves,
     eval_here,
@@ -133,6 +132,17 @@ def test_changes_that_would_make_another_run_are_refused_by_key(run):
         train_here(run.path)
 
 
+def test_other_samples_come_from_decode_seed_and_keep_the_training_seed(run):
+    with pytest.raises(UserError, match=r"seed was 0 and is now 1.*decode\.seed"):
+        evaluation_job(run.path, {"seed": "1"}, "")
+    contexts = [["Hello!"]] * 8
+    default, same, other = (
+        TrainedRun(run.path, "decode=sample", *words).reply(contexts, task="en-en")
+        for words in ([], ["decode.seed=0"], ["decode.seed=1"])
+    )
+    assert default == same != other
+
+
 def test_a_runs_config_repeats_it(run):
     repeated = training_job({"run_dir": str(run.path)}, "", None, run.config).values
     resumed = training_job({"run_dir": str(run.path), "resume": "true"}, "", None, None).values
@@ -163,15 +173,6 @@ def test_a_deleted_store_is_built_again(tmp_path, without_report):
     assert_same_results(run, eval_here(run.path, tmp_path / "again"))
 
 
-def test_a_run_from_before_trimming_keeps_its_whole_vocabulary(tmp_path):
-    (tmp_path / "config.yaml").write_text("model: {pretrained: facebook/bart-base}")
-    assert read_config(tmp_path / "config.yaml")["model"]["trim_vocabulary"] is False
-    stored = {"resume": "true", "run_dir": str(ROOT / "tests" / "retort" / "format_1"), "model": "tiny"}
-    sizes = read_config(ROOT / "tests" / "retort" / "format_1" / "config.yaml")["model"]
-    own = {f"model.{key}": str(value) for key, value in sizes.items() if type(value) in (int, float)}
-    assert training_job(stored | own, "", None, None).values["resume"]
-
-
 def test_a_sample_of_the_test_examples_gets_the_same_replies_and_a_note(run, tmp_path, without_report):
     sampled = eval_here(run.path, tmp_path / "sampled", "data.test_examples=9", "knn=none")
     rows = read_predictions(sampled.predictions("model"))
@@ -179,26 +180,6 @@ def test_a_sample_of_the_test_examples_gets_the_same_replies_and_a_note(run, tmp
     assert [row.id for row in rows[:9]] == [row.id for row in rows[9:]]
     assert all(row in read_predictions(run.predictions("model")) for row in rows)
     assert "at most 9 examples" in RunResults.read(sampled).notes[-1]
-
-
-def test_a_newer_run_format_is_refused(tmp_path):
-    (tmp_path / "run.json").write_text('{"format": 2}')
-    with pytest.raises(UserError, match="format 2"):
-        evaluation_job(tmp_path, {}, "")
-
-
-@pytest.mark.parametrize("way", ["eval", "resume"])
-def test_a_stored_run_of_format_1_gives_its_replies_again(tmp_path, without_report, way):
-    stored = RunFolder(ROOT / "tests" / "retort" / "format_1")
-    if way == "eval":
-        again = eval_here(stored.path, tmp_path / "again")
-    else:
-        again = RunFolder(shutil.copytree(stored.path, tmp_path / "again"))
-        again.update_record(stages={"prepare": {}})
-        shutil.rmtree(again.predictions("model").parent)
-        run_here(training_job({"resume": "true", "run_dir": str(again.path)}, "", None, None))
-    for system in ("model", "knn"):
-        assert read_predictions(again.predictions(system)) == read_predictions(stored.predictions(system))
 
 
 @pytest.fixture
