@@ -13,6 +13,7 @@ from retort.overrides import parse_overrides
 from retort.pipeline import Pipeline
 
 ROOT = Path(__file__).parents[2]
+RELEASED = ROOT / "tests" / "retort" / "format_1"
 SMALL = [
     *("model.width=16", "model.heads=2", "model.feed_forward=32", "model.vocabulary=500"),
     *("data.tasks=en-en", "data.limit=12", "data.batch_size=8", "decode.max_tokens=8"),

@@ -1,0 +1,3 @@
+name: piped
+reader: piped.read
+labels: false

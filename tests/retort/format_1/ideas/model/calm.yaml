@@ -1,0 +1,3 @@
+name: calm
+_target_: calm.Calm
+strength: 0.1

@@ -1,0 +1,102 @@
+name: adalabel-demo
+seed: 0
+run_dir: tests/retort/format_1/unfinished
+resume: false
+experiment_name: null
+config_dir: null
+data:
+  name: demo
+  reader: datamodules.corpora.demo.read
+  root: null
+  tasks:
+  - en-en
+  turns: all
+  limit: 4
+  test_examples: null
+  split_seed: 0
+  dedupe: false
+  leak_threshold: 0.25
+  labels: true
+  label_dropout: 0.1
+  source_tokens: 256
+  future_tokens: 128
+  utterance_tokens: 128
+  batch_size: 4
+  batch_tokens: null
+  device_tokens: 4096
+model:
+  name: adalabel
+  _target_: lightning_modules.adalabel.AdaLabel
+  pretrained: null
+  trim_vocabulary: true
+  width: 8
+  layers: 1
+  heads: 2
+  feed_forward: 16
+  vocabulary: 420
+  dropout: 0.1
+  attention_dropout: 0.0
+  activation_dropout: 0.0
+  gradient_checkpointing: false
+optim:
+  lr: 0.02
+  betas:
+  - 0.9
+  - 0.98
+  eps: 1.0e-08
+  weight_decay: 0.01
+  warmup_steps: 2
+  schedule: linear
+  label_smoothing: 0.0
+knn:
+  name: tuned
+  enabled: true
+  k: null
+  weight: null
+  temperature: null
+  adaptive: false
+  tune_on: clean
+  tune_examples: null
+  index: exact
+  probes: 16
+  rerank: 3
+  key_layer: final
+  key_dtype: float16
+decode:
+  beams: 1
+  length_penalty: 1.0
+  top_k: null
+  top_p: null
+  temperature: null
+  seed: null
+  max_tokens: 12
+  min_tokens: 0
+  no_repeat_ngram: 0
+  batch_size: 128
+trainer:
+  accelerator: cpu
+  devices: '1'
+  num_nodes: 1
+  strategy: auto
+  timeout_seconds: 1800.0
+  precision: auto
+  max_epochs: null
+  max_steps: 30
+  max_time: null
+  gradient_clip_val: 1.0
+  val_check_interval: 4
+  val_examples: null
+  val_replies: 0
+  monitor: perplexity
+  monitor_subset: all
+  patience: null
+  checkpoint_minutes: 30.0
+  log_every_n_steps: 1
+  enable_progress_bar: true
+  deterministic: false
+logger:
+  name: csv
+  project: retort
+  entity: null
+  offline: false
+  log_text: true

@@ -1,0 +1,29 @@
+"""Training takes the steps that the first release took."""
+
+import json
+import shutil
+
+import pytest
+
+from retort.jobs import training_job
+from retort.run_folder import RunFolder
+from tests.retort.real_runs import RELEASED, curves, run_here, train_here
+
+PINS = json.loads((RELEASED / "first_losses.json").read_text())
+
+pytestmark = pytest.mark.usefixtures("without_report")
+
+
+@pytest.mark.parametrize("method", PINS)
+def test_the_first_losses_are_the_released_ones(tmp_path, method):
+    *steps, validation = curves(train_here(tmp_path, *PINS[method]["settings"].split()))
+    assert [step["train/loss"] for step in steps] == pytest.approx(PINS[method]["losses"], rel=1e-4)
+    assert validation["valid/perplexity"] == pytest.approx(PINS[method]["perplexity"], rel=1e-4)
+
+
+def test_an_unfinished_run_of_the_release_ends_as_the_release_would_have_ended_it(tmp_path):
+    run = RunFolder(shutil.copytree(RELEASED / "unfinished", tmp_path / "run"))
+    run_here(training_job({"resume": "true", "run_dir": str(run.path)}, "", None, None))
+    expected = map(json.loads, (RELEASED / "unfinished_curves.jsonl").read_text().splitlines())
+    assert curves(run) == [pytest.approx(record, rel=1e-3) for record in expected]
+    assert list(run.read_record()["stages"])[-1] == "report"
