@@ -39,11 +39,11 @@ def write_corpus(path: Path, examples: int) -> None:
 
 
 def measure(path: Path) -> dict[str, float]:
-    from datamodules.audited import AuditedCorpus
+    from datamodules.audit.audited import AuditedCorpus
     from datamodules.datamodule import DialogueData
-    from lightning_modules.starting_point import starting_tokenizer
-    from retort.composition import compose_config
-    from retort.typed_config import read_corpus, typed_config
+    from lightning_modules.backbones.starting_point import starting_tokenizer
+    from retort.config.composition import compose_config
+    from retort.config.typed import read_corpus, typed_config
 
     values = compose_config({"data": "custom", "data.root": str(path), "data.batch_size": "128"})
     config, marks = typed_config(values), [time.perf_counter()]

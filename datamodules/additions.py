@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from datamodules.audited import HELD_OUT, AuditedCorpus
+from datamodules.audit.audited import HELD_OUT, AuditedCorpus
+from datamodules.audit.overlap import find_overlaps
 from datamodules.corpora.custom import CustomOptions, read_file
 from datamodules.corpora.sources import Source
 from datamodules.dialogue import Dialogue
-from datamodules.overlap import find_overlaps
 from retort_core.errors import UserError
 
 

@@ -9,13 +9,13 @@ import numpy as np
 from lightning.pytorch import LightningDataModule
 from torch import distributed
 
-from datamodules.audited import AuditedCorpus
+from datamodules.audit.audited import AuditedCorpus
 from datamodules.batch import Batch, Step
 from datamodules.batching import PassCosts, StepSampler, hidden_labels, share_out, sorted_batches
-from datamodules.encoding import EncodedSplit
 from datamodules.examples import Examples
 from datamodules.settings import DataSettings, Views
-from datamodules.tokenizer import DialogueTokenizer
+from datamodules.tokens.encoding import EncodedSplit
+from datamodules.tokens.tokenizer import DialogueTokenizer
 from retort_core.errors import UserError
 
 log = logging.getLogger(__name__)

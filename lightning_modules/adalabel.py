@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from datamodules.batch import Batch, Direction
-from lightning_modules.backbone import Backbone
+from lightning_modules.backbones.backbone import Backbone
 from lightning_modules.seq2seq import Seq2Seq
 from lightning_modules.settings import OptimSettings
 from lightning_modules.soft_labels import soft_labels

@@ -10,8 +10,8 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch import nn
 from transformers import AutoConfig, AutoModelForSeq2SeqLM
 
-from datamodules.tokenizer import TokenLayout
-from lightning_modules.backbone import Backbone
+from datamodules.tokens.tokenizer import TokenLayout
+from lightning_modules.backbones.backbone import Backbone
 from retort_core.errors import UserError
 from retort_core.files import atomic_path
 

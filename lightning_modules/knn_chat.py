@@ -9,9 +9,9 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from datamodules.batch import Batch
-from datamodules.tokenizer import DialogueTokenizer
-from lightning_modules.backbone import Backbone
-from lightning_modules.decoding import generate
+from datamodules.tokens.tokenizer import DialogueTokenizer
+from lightning_modules.backbones.backbone import Backbone
+from lightning_modules.inference.decoding import generate
 from lightning_modules.settings import DecodeSettings
 from retrieval.retriever import Retriever
 

@@ -13,7 +13,7 @@ from torch.nn.functional import cross_entropy, nll_loss
 
 from datamodules.batch import Batch, Step
 from datamodules.settings import Views
-from lightning_modules.backbone import Backbone
+from lightning_modules.backbones.backbone import Backbone
 from lightning_modules.settings import OptimSettings
 from retort_core.errors import UserError
 

@@ -11,24 +11,24 @@ import torch
 from lightning.fabric.utilities import move_data_to_device
 
 from conf.schema import Config
-from datamodules.audited import AuditedCorpus
+from datamodules.audit.audited import AuditedCorpus
 from datamodules.batching import sorted_batches
 from datamodules.dialogue import ACTS, EMOTIONS, TOPICS, Dialogue
-from datamodules.encoding import EncodedSplit
 from datamodules.examples import Examples
 from datamodules.settings import Task, Views
-from datamodules.tokenizer import DialogueTokenizer
-from lightning_modules.backbone import Backbone
+from datamodules.tokens.encoding import EncodedSplit
+from datamodules.tokens.tokenizer import DialogueTokenizer
+from lightning_modules.backbones.backbone import Backbone
 from lightning_modules.callbacks.progress import progress_bar
 from lightning_modules.checkpoint_files import load_backbone
-from lightning_modules.evidence import Explanation, explain
+from lightning_modules.inference.evidence import Explanation, explain
 from lightning_modules.knn_chat import KnnChat, Responder
-from retort.composition import compose_config, read_config
-from retort.jobs import refuse_changes
-from retort.overrides import parse_overrides
-from retort.preflight import check_against_model
-from retort.run_folder import RunFolder
-from retort.typed_config import typed_config
+from retort.config.composition import compose_config, read_config
+from retort.config.overrides import parse_overrides
+from retort.config.preflight import check_against_model
+from retort.config.typed import typed_config
+from retort.jobs.planning import refuse_changes
+from retort.run.folder import RunFolder
 from retort_core.errors import UserError, require_choice
 from retort_core.files import file_hash
 from retrieval.datastore import Provenance

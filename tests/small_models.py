@@ -18,13 +18,13 @@ from transformers import (
     T5Config,
 )
 
-from datamodules.audited import AuditedCorpus
+from datamodules.audit.audited import AuditedCorpus
 from datamodules.corpora import demo
 from datamodules.datamodule import DialogueData
 from datamodules.dialogue import ReadRequest
 from datamodules.settings import DataSettings
+from lightning_modules.backbones.starting_point import starting_backbone, starting_tokenizer
 from lightning_modules.settings import ModelSettings
-from lightning_modules.starting_point import starting_backbone, starting_tokenizer
 
 FAMILIES = ("scratch", "bart", "mbart-cc25", "mbart-50", "t5", "t5-unscaled", "mt5")
 NO_DROPOUT = {"dropout": 0.0, "attention_dropout": 0.0, "activation_dropout": 0.0}

@@ -11,18 +11,18 @@ from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
-from datamodules.audited import AuditedCorpus
+from datamodules.audit.audited import AuditedCorpus
 from datamodules.batch import Batch
 from datamodules.datamodule import DialogueData
-from datamodules.tokenizer import DialogueTokenizer
+from datamodules.tokens.tokenizer import DialogueTokenizer
 from lightning_modules.checkpoint_files import load_backbone
-from lightning_modules.decoding import generate
+from lightning_modules.inference.decoding import generate
 from lightning_modules.knn_chat import Responder
 from lightning_modules.settings import DecodeSettings
-from retort.composition import read_config
-from retort.exporting import export_run
-from retort.run_folder import RunFolder
-from retort.typed_config import typed_config
+from retort.commands.exporting import export_run
+from retort.config.composition import read_config
+from retort.config.typed import typed_config
+from retort.run.folder import RunFolder
 from retrieval.datastore import Datastore
 from retrieval.indexing import open_search
 from retrieval.mixing import Interpolation, Weighing

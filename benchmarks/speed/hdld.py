@@ -5,8 +5,8 @@ import runpy
 import numpy as np
 import torch
 
+from lightning_modules.backbones.starting_point import starting_backbone
 from lightning_modules.hdld.module import Hdld, HdldOptions
-from lightning_modules.starting_point import starting_backbone
 from speed.inputs import ROOT, prepared
 from speed.measuring import DEVICE, Figures, clock
 from speed.training import fit_steps, schedule, speed_of

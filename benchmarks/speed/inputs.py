@@ -12,13 +12,13 @@ from huggingface_hub import hf_hub_download
 from transformers import MBartConfig, MBartForConditionalGeneration, MBartTokenizer
 
 from conf.schema import Config
-from datamodules.audited import AuditedCorpus
+from datamodules.audit.audited import AuditedCorpus
 from datamodules.datamodule import DialogueData
-from lightning_modules.starting_point import starting_tokenizer
-from retort.composition import compose_config
-from retort.overrides import parse_overrides
-from retort.run_folder import RunFolder
-from retort.typed_config import read_corpus, typed_config
+from lightning_modules.backbones.starting_point import starting_tokenizer
+from retort.config.composition import compose_config
+from retort.config.overrides import parse_overrides
+from retort.config.typed import read_corpus, typed_config
+from retort.run.folder import RunFolder
 from retort_core.files import atomic_path
 
 ROOT = Path(__file__).parents[2]

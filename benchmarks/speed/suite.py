@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from retort.run_folder import RunFolder
+from retort.run.folder import RunFolder
 from retrieval.index_choice import KEYS_PER_CENTROID
 from retrieval.mixing import Interpolation, Weighing
 from retrieval.retriever import load_weighing

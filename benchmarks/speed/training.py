@@ -23,10 +23,10 @@ from transformers.trainer_pt_utils import LengthGroupedSampler
 from conf.schema import Config
 from datamodules.batch import Step
 from datamodules.datamodule import DialogueData
+from lightning_modules.backbones.starting_point import starting_backbone
 from lightning_modules.seq2seq import Seq2Seq
-from lightning_modules.starting_point import starting_backbone
 from retort.messages import quiet_libraries
-from retort.trainers import make_trainer
+from retort.pipeline.trainers import make_trainer
 from speed.inputs import prepared
 from speed.measuring import DEVICE, Figures, clock, peak_gb, typical
 

@@ -7,10 +7,10 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from datamodules.copy_search import CopySearch
+from datamodules.audit.copy_search import CopySearch
+from datamodules.audit.grams import Integers, PhraseTable
+from datamodules.audit.overlap import LEAK_THRESHOLD
 from datamodules.dialogue import SPLITS, Corpus, Dialogue
-from datamodules.grams import Integers, PhraseTable
-from datamodules.overlap import LEAK_THRESHOLD
 from retort_core.errors import UserError
 
 log = logging.getLogger(__name__)

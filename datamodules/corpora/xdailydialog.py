@@ -7,13 +7,13 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from datamodules.audit.grams import audit_language
 from datamodules.corpora.downloads import Download, fetch
 from datamodules.corpora.faults import check_same_length, name_lines, requested_languages, warn_about_lines
 from datamodules.corpora.labelled import LabelFiles, read_with_inline_labels, read_with_side_labels
 from datamodules.corpora.sources import Source, list_sources, nearest, sibling, split_in_name
 from datamodules.corpora.splits import complete_splits
 from datamodules.dialogue import SPLITS, Corpus, Dialogue, ReadRequest
-from datamodules.grams import audit_language
 from retort_core.errors import UserError
 
 BASE_URL = (

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from datamodules.batch import Direction, Padded
-from lightning_modules.backbone import Backbone
+from lightning_modules.backbones.backbone import Backbone
 
 
 def reversal(mask: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy
 
 from datamodules.batch import Batch, Direction
 from datamodules.settings import Views
-from lightning_modules.backbone import Backbone
+from lightning_modules.backbones.backbone import Backbone
 from lightning_modules.hdld.distillation import Distillation
 from lightning_modules.hdld.dual_view import DualViewDecoder
 from lightning_modules.seq2seq import Seq2Seq

@@ -20,8 +20,8 @@ def add(
     ] = None,
 ) -> None:
     """Add dialogues to a run's datastore without training, into a new run folder."""
-    from retort.additions import addition_job
-    from retort.launcher import run_jobs
-    from retort.overrides import parse_overrides
+    from retort.config.overrides import parse_overrides
+    from retort.jobs.additions import addition_job
+    from retort.jobs.launcher import run_jobs
 
     raise typer.Exit(run_jobs([addition_job(run, file, task, translation, parse_overrides(settings or []))]))

@@ -17,11 +17,11 @@ def audit(
     """Count the configured data, its label faults and its overlap between splits. Loads no model."""
     from rich.console import Console
 
-    from datamodules.audited import AuditedCorpus, held_out_overlaps, limited
-    from retort.audit_tables import print_closest_pairs, print_counts, split_counts
-    from retort.composition import compose_config
-    from retort.overrides import parse_overrides
-    from retort.typed_config import read_corpus, typed_config
+    from datamodules.audit.audited import AuditedCorpus, held_out_overlaps, limited
+    from retort.config.composition import compose_config
+    from retort.config.overrides import parse_overrides
+    from retort.config.typed import read_corpus, typed_config
+    from retort.reports.audit import print_closest_pairs, print_counts, split_counts
 
     values = compose_config(parse_overrides(settings or []), config_dir)
     data = typed_config(values).data

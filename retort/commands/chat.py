@@ -15,7 +15,7 @@ def chat(
     """Talk with a trained run in the terminal, and see where its replies come from."""
     from rich.console import Console
 
-    from retort.conversation import Conversation
+    from retort.commands.chat_loop import Conversation
     from retort.trained import TrainedRun
 
     labels = {"topic": topic, "act": act, "emotion": emotion}

@@ -15,8 +15,8 @@ def dashboard(
     import wandb
 
     from datamodules.settings import Task
-    from retort.dashboard import workspace
-    from retort.wandb_login import has_wandb_login
+    from retort.tracking.dashboard import workspace
+    from retort.tracking.wandb_login import has_wandb_login
 
     names = project.split("/")
     require(len(names) == 2 and all(names), "The project", project, "ENTITY/PROJECT")

@@ -15,9 +15,9 @@ def evaluate(
     jobs: Jobs = 1,
 ) -> None:
     """Test a run's model again with other decode, knn or device settings, into a new run folder."""
-    from retort.jobs import evaluation_job
-    from retort.launcher import run_jobs
-    from retort.overrides import expand_sweep, parse_overrides
+    from retort.config.overrides import expand_sweep, parse_overrides
+    from retort.jobs.launcher import run_jobs
+    from retort.jobs.planning import evaluation_job
 
     overrides = parse_overrides(settings or [])
     sweep = expand_sweep(overrides) if multirun else [(overrides, "")]

@@ -10,7 +10,7 @@ from retort.commands.generate import Run
 
 def export(run: Run, folder: Annotated[Path, typer.Argument(help="A new or empty folder.")]) -> None:
     """Write the run's model, without its datastore, as a folder that plain transformers loads."""
-    from retort.exporting import export_run
+    from retort.commands.exporting import export_run
     from retort.messages import quiet_libraries
 
     quiet_libraries()

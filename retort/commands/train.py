@@ -27,9 +27,9 @@ def train(
     """
     import yaml
 
-    from retort.jobs import training_job
-    from retort.launcher import run_jobs
-    from retort.overrides import expand_sweep, parse_overrides
+    from retort.config.overrides import expand_sweep, parse_overrides
+    from retort.jobs.launcher import run_jobs
+    from retort.jobs.planning import training_job
 
     overrides = parse_overrides(settings or [])
     sweep = expand_sweep(overrides) if multirun else [(overrides, "")]

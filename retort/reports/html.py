@@ -16,7 +16,7 @@ from retort.reports.layout import explanation, measured_metrics
 from retort.reports.methods import setting_text
 from retort.reports.results import RunResults
 from retort.reports.sweeps import find_sweeps
-from retort.run_folder import FORMAT, RunFolder
+from retort.run.folder import FORMAT, RunFolder
 from retort_core.errors import UserError
 from retort_core.files import read_json, read_versioned_json, write_text
 

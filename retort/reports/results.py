@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from evaluation.predictions import Prediction, read_predictions
-from retort.composition import read_config
-from retort.run_folder import FORMAT, RunFolder
-from retort.typed_config import flatten
+from retort.config.composition import read_config
+from retort.config.typed import flatten
+from retort.run.folder import FORMAT, RunFolder
 from retort_core.errors import UserError
 from retort_core.files import read_versioned_json
 

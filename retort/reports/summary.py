@@ -8,7 +8,7 @@ from evaluation.predictions import Prediction
 from evaluation.subsets import SUBSETS
 from retort.reports.display import plain, score_text, spaced_positions, subset_title
 from retort.reports.results import REFERENCE, TRAINED_SYSTEMS, RunResults
-from retort.run_folder import RunFolder
+from retort.run.folder import RunFolder
 
 # Two-line titles of five characters at most keep the table within 80 columns.
 _TITLES = {

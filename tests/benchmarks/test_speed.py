@@ -4,7 +4,7 @@ import faiss
 import numpy as np
 import pytest
 
-from retort.exporting import export_run
+from retort.commands.exporting import export_run
 from speed.decoding import PAPER, Decoders
 from speed.hdld import compare_hdld
 from speed.measuring import typical
@@ -19,7 +19,7 @@ def test_a_few_typical_steps_cost_what_the_epoch_does():
 
 
 def test_the_baselines_give_retorts_replies_and_the_true_recall(tmp_path, monkeypatch):
-    monkeypatch.setattr("retort.pipeline.write_run_report", lambda folder: None)
+    monkeypatch.setattr("retort.pipeline.stages.write_run_report", lambda folder: None)
     knn = ["knn.k=16", "knn.weight=0.2", "knn.temperature=10", "knn.index=Flat"]
     run = train_here(tmp_path / "run", *knn, "trainer.max_steps=30", "optim.lr=0.02")
     decoders = Decoders(run, examples=40)
@@ -33,7 +33,7 @@ def test_the_baselines_give_retorts_replies_and_the_true_recall(tmp_path, monkey
 
 
 def test_both_sides_of_a_training_benchmark_take_full_steps(tmp_path, monkeypatch):
-    monkeypatch.setattr("retort.pipeline.write_run_report", lambda folder: None)
+    monkeypatch.setattr("retort.pipeline.stages.write_run_report", lambda folder: None)
     export_run(train_here(tmp_path / "run", "knn=none").path, tmp_path / "plain")
     settings = [*SMALL, f"model.pretrained={tmp_path / 'plain'}"]
     sides = [retort_training(settings, 2, True), stock_training(settings, 2, True, grouped=True)]

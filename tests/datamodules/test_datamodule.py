@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from datamodules.audited import AuditedCorpus
+from datamodules.audit.audited import AuditedCorpus
 from datamodules.batching import PassCosts
 from datamodules.corpora import demo
 from datamodules.datamodule import DialogueData, Pass

@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from datamodules import copy_search
-from datamodules.copy_search import CopySearch
+from datamodules.audit.copy_search import CopySearch
+from datamodules.audit.grams import PhraseTable
+from datamodules.audit.overlap import Overlap, deduplicate, find_overlaps
 from datamodules.corpora import dailydialog, xdailydialog
 from datamodules.dialogue import Dialogue, ReadRequest
-from datamodules.grams import PhraseTable
-from datamodules.overlap import Overlap, deduplicate, find_overlaps
 from retort_core.errors import UserError
 from retort_core.text import letter_tokens
 

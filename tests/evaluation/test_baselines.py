@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from sklearn.feature_extraction.text import TfidfVectorizer
 
+from datamodules.audit.overlap import find_overlaps
 from datamodules.corpora import dailydialog
 from datamodules.dialogue import ReadRequest
-from datamodules.overlap import find_overlaps
 from evaluation import baselines
 from evaluation.baselines import copy_replies, parrot_replies, random_replies
 from evaluation.predictions import Prediction

@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import GenerationConfig
 
-from lightning_modules.decoding import generate
+from lightning_modules.inference.decoding import generate
 from lightning_modules.settings import DecodeSettings
 from retrieval.mixing import Interpolation, mix
 from retrieval.search import Neighbours
@@ -140,7 +140,7 @@ def test_a_wide_models_shortcuts_change_no_token_or_logit(half_trained, monkeypa
         return logits
 
     for least_width in (10_000, 1):
-        monkeypatch.setattr("lightning_modules.backbone._LEAST_WIDTH_TO_SKIP_PADDING", least_width)
+        monkeypatch.setattr("lightning_modules.backbones.backbone._LEAST_WIDTH_TO_SKIP_PADDING", least_width)
         results.append([])
         replies = generate(backbone, forward.source, forward.prefix, DecodeSettings(beams=beams), recording)
         results[-1].append(replies)

@@ -4,8 +4,8 @@ import torch
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, GPT2Config
 from transformers.models.mbart.modeling_mbart import shift_tokens_right
 
+from lightning_modules.backbones.starting_point import starting_config, starting_tokenizer
 from lightning_modules.checkpoint_files import load_backbone, read_checkpoint, save_backbone
-from lightning_modules.starting_point import starting_config, starting_tokenizer
 from retort_core.errors import UserError
 from tests.small_models import FAMILIES, small_model_settings, small_setup
 
@@ -38,7 +38,7 @@ def test_skipping_padding_changes_no_logit_gradient_or_key(family_setup, family,
     direction, results, rows = mixed_batch(data), [], []
     last = [module for module in backbone.decoder.modules() if isinstance(module, torch.nn.Linear)][-1]
     for least_width in (10_000, 1):
-        monkeypatch.setattr("lightning_modules.backbone._LEAST_WIDTH_TO_SKIP_PADDING", least_width)
+        monkeypatch.setattr("lightning_modules.backbones.backbone._LEAST_WIDTH_TO_SKIP_PADDING", least_width)
         counter = last.register_forward_hook(lambda _, inputs, __: rows.append(inputs[0][..., 0].numel()))
         with counter, backbone.recording_keys("feed_forward") as keys:
             logits = backbone.logits(backbone.target_states(direction))
@@ -129,7 +129,7 @@ def test_a_scratch_tokenizer_spells_unseen_text(family_setup):
 
 @pytest.mark.parametrize("family", ["scratch", "t5"])
 def test_gradient_checkpointing_changes_no_gradient(family_settings, family, monkeypatch):
-    monkeypatch.setattr("lightning_modules.backbone._LEAST_WIDTH_TO_SKIP_PADDING", 1)
+    monkeypatch.setattr("lightning_modules.backbones.backbone._LEAST_WIDTH_TO_SKIP_PADDING", 1)
     gradients = []
     for switch in (False, True):
         settings = small_model_settings(family_settings(family).pretrained, gradient_checkpointing=switch)

@@ -8,7 +8,7 @@ import torch
 from tokenizers import Tokenizer, models
 from transformers import AutoModelForSeq2SeqLM
 
-from datamodules.trimming import trimmed
+from datamodules.tokens.trimming import trimmed
 from retort_core.errors import UserError
 from tests.small_models import small_model_settings, small_setup
 

@@ -12,7 +12,7 @@ from evaluation.baselines import parrot_replies, random_replies
 from evaluation.predictions import write_predictions
 from evaluation.protocols import signature
 from evaluation.subsets import describe_references, score_predictions
-from retort.run_folder import RunFolder
+from retort.run.folder import RunFolder
 from retort_core.files import write_json, write_text
 from tests.evaluation.made_up_replies import made_up_predictions
 

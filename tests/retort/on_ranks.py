@@ -4,13 +4,13 @@ import sys
 import time
 from pathlib import Path
 
-import retort.pipeline
+import retort.pipeline.stages
 from lightning_modules import ranks
 from lightning_modules.callbacks import datastore
-from retort.jobs import claimed, evaluation_job
-from retort.overrides import parse_overrides
-from retort.trainers import connect
-from retort.typed_config import typed_config
+from retort.config.overrides import parse_overrides
+from retort.config.typed import typed_config
+from retort.jobs.planning import claimed, evaluation_job
+from retort.pipeline.trainers import connect
 from tests.retort.real_runs import small_job
 
 # A large epsilon keeps Adam's first steps proportional to the gradient, so that weights show its scale.
@@ -29,10 +29,10 @@ TIMEOUT = 8
 
 def run_all(jobs):
     device = connect(typed_config(jobs[0].values).trainer)
-    retort.pipeline.write_run_report = lambda folder: None
+    retort.pipeline.stages.write_run_report = lambda folder: None
     for job in jobs:
         claim = claimed(job)
-        retort.pipeline.Pipeline(ranks.on_first(claim.__enter__), device).run()
+        retort.pipeline.stages.Pipeline(ranks.on_first(claim.__enter__), device).run()
     ranks.disconnect()
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from retort.jobs import claimed, evaluation_job, training_job
-from retort.overrides import parse_overrides
-from retort.pipeline import Pipeline
+from retort.config.overrides import parse_overrides
+from retort.jobs.planning import claimed, evaluation_job, training_job
+from retort.pipeline.stages import Pipeline
 
 ROOT = Path(__file__).parents[2]
 RELEASED = ROOT / "tests" / "retort" / "format_1"

@@ -3,10 +3,10 @@ import json
 import numpy as np
 import pytest
 
-from datamodules.audited import AuditedCorpus
+from datamodules.audit.audited import AuditedCorpus
 from evaluation.predictions import read_predictions
-from retort.additions import addition_job
-from retort.overrides import parse_overrides
+from retort.config.overrides import parse_overrides
+from retort.jobs.additions import addition_job
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
 from retort_core.files import remove
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("without_report")
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("retort.pipeline.write_run_report", lambda folder: None)
+        patch.setattr("retort.pipeline.stages.write_run_report", lambda folder: None)
         settings = ["data.tasks=en-en,de-zh", "data.turns=hdld", "data.limit=5", *COPYING]
         return train_here(tmp_path_factory.mktemp("base") / "run", *settings)
 

@@ -6,11 +6,11 @@ from dataclasses import asdict
 import pytest
 
 from retort.cli import main
-from retort.composition import GROUPS, compose_config
-from retort.jobs import training_job
-from retort.launcher import slot_environments
-from retort.overrides import expand_sweep, parse_overrides
-from retort.typed_config import Target, flatten, option_values
+from retort.config.composition import GROUPS, compose_config
+from retort.config.overrides import expand_sweep, parse_overrides
+from retort.config.typed import Target, flatten, option_values
+from retort.jobs.launcher import slot_environments
+from retort.jobs.planning import training_job
 from retort_core.errors import UserError
 from tests.retort.real_runs import ROOT, retort
 

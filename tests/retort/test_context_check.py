@@ -9,7 +9,7 @@ from datamodules.shuffling import with_other_contexts
 from evaluation.context_use import context_use
 from lightning_modules.knn_chat import Responder
 from lightning_modules.settings import DecodeSettings
-from retort.context_check import check_context
+from retort.pipeline.context_check import check_context
 from tests.small_models import quiet_trainer, small_setup
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from evaluation.predictions import read_predictions
-from retort.run_folder import RunFolder
+from retort.run.folder import RunFolder
 from retort_core.files import read_json
 from retrieval.datastore import Datastore
 from tests.retort.on_ranks import COMPARABLE, FEW, METHODS

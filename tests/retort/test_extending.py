@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from evaluation.predictions import read_predictions
-from retort.composition import compose_config
-from retort.typed_config import Target, read_corpus
+from retort.config.composition import compose_config
+from retort.config.typed import Target, read_corpus
 from retort_core.errors import UserError
 from tests.retort.real_runs import ROOT, curves, train_here
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from retort.run_folder import RunFolder
+from retort.run.folder import RunFolder
 from retort_core.files import read_json
 from retrieval.indexing import index_store, open_search
 from retrieval.settings import KnnSettings

@@ -5,7 +5,7 @@ import time
 
 import torch
 
-from retort.run_folder import RunFolder
+from retort.run.folder import RunFolder
 from tests.retort.real_runs import (
     ROOT,
     SMALL,

@@ -43,7 +43,7 @@ def users_folder(tmp_path, monkeypatch):
 
 def test_the_readmes_commands_run(users_folder, monkeypatch, capsys, without_report):
     """Each gets a small model and a local corpus in place of the downloads, and runs in this process."""
-    monkeypatch.setattr("retort.launcher.run_jobs", lambda jobs, _=1: run_here(*jobs) and 0)
+    monkeypatch.setattr("retort.jobs.launcher.run_jobs", lambda jobs, _=1: run_here(*jobs) and 0)
     monkeypatch.setattr("sys.stdin", io.StringIO("Bonjour\n/why\n"))
     small = [word for word in SMALL if not word.startswith("data.tasks")]
     small += ["model.pretrained=null", "model.layers=1", "trainer=default", "logger=csv", "data.limit=4"]

@@ -8,10 +8,10 @@ from nltk.translate.bleu_score import SmoothingFunction, corpus_bleu
 from transformers import MT5Config
 
 from evaluation.predictions import read_predictions
-from retort.jobs import claimed, evaluation_job, training_job
-from retort.overrides import parse_overrides
+from retort.config.overrides import parse_overrides
+from retort.jobs.planning import claimed, evaluation_job, training_job
 from retort.reports.results import RunResults
-from retort.run_folder import RunFolder
+from retort.run.folder import RunFolder
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
 from retort_core.files import read_json
@@ -78,7 +78,7 @@ def test_a_moved_run_without_its_corpus_is_tested_again_to_the_same_results(tmp_
 def test_adding_knn_by_a_resume_writes_the_report_again(tmp_path, monkeypatch):
     reported = []
     monkeypatch.setattr(
-        "retort.pipeline.write_run_report", lambda run: reported.append(read_json(run.metrics))
+        "retort.pipeline.stages.write_run_report", lambda run: reported.append(read_json(run.metrics))
     )
     train_here(tmp_path, "knn=none")
     train_here(tmp_path, "knn=tuned", "resume=true")

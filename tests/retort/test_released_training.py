@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from retort.jobs import training_job
-from retort.run_folder import RunFolder
+from retort.jobs.planning import training_job
+from retort.run.folder import RunFolder
 from tests.retort.real_runs import RELEASED, curves, run_here, train_here
 
 PINS = json.loads((RELEASED / "first_losses.json").read_text())

@@ -7,8 +7,8 @@ import pytest
 
 from evaluation.predictions import read_predictions
 from retort.commands.compare import compare
-from retort.jobs import evaluation_job, training_job
-from retort.run_folder import RunFolder
+from retort.jobs.planning import evaluation_job, training_job
+from retort.run.folder import RunFolder
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
 from tests.retort.made_up_runs import command_output

@@ -11,8 +11,8 @@ from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
 
 from evaluation.predictions import read_predictions
 from retort.cli import main
-from retort.dashboard import workspace
-from retort.run_folder import RunFolder
+from retort.run.folder import RunFolder
+from retort.tracking.dashboard import workspace
 from retort_core.files import read_json
 from tests.retort.real_runs import ROOT, SMALL, curves, retort, train_here
 

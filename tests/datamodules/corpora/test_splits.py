@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from datamodules.audit.overlap import find_overlaps
 from datamodules.corpora import splits
 from datamodules.corpora.splits import complete_splits
 from datamodules.dialogue import SPLITS, Dialogue
-from datamodules.overlap import find_overlaps
 from retort_core.errors import UserError
 
 

@@ -1,0 +1,1 @@
+"""Which held-out dialogues the training split gives away."""

@@ -1,0 +1,140 @@
+"""The search for dialogues that hold much of another, without comparing every pair."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+
+from datamodules.audit.grams import Integers, PhraseTable
+
+# A stock phrase is in more target dialogues than both of these.
+STOCK_DIALOGUES = 20
+STOCK_PERCENT = 1
+
+# Visiting every dialogue that has a phrase more common than this would make the search quadratic.
+_COMMON_DIALOGUES = 200
+_PAIRS_PER_BATCH = 2_000_000
+_PAIRS_PER_RECOUNT = 100_000
+
+Flags = NDArray[np.bool_]
+
+
+class CopySearch:
+    """Compares some rows of a PhraseTable, the queries, with others, the targets.
+
+    A target is a copy of a query if it has `threshold` of the query's grams, stock phrases aside.
+    Results are positions in `queries` and `targets`.
+    """
+
+    def __init__(self, table: PhraseTable, queries: Integers, targets: Integers, threshold: float) -> None:
+        self._targets = table.has_phrase[targets]
+        self._holders = self._targets.T.tocsr()
+        self._frequency = np.diff(self._holders.indptr).astype(np.int64)
+        stock = (self._frequency > STOCK_DIALOGUES) & (100 * self._frequency > STOCK_PERCENT * len(targets))
+
+        grams = table.has_phrase[queries]
+        grams = _with_values(grams, np.where(stock, 0, table.gram_counts)[grams.indices])
+        sizes = grams.sum(axis=1)
+        self.stock_only: Flags = sizes == 0
+        self._sizes = sizes.clip(min=1)
+        # The fewest shared grams that make a copy. The division settles products that are off by rounding.
+        self._needed = np.floor(threshold * self._sizes).astype(np.int32)
+        self._needed += self._needed / self._sizes < threshold
+
+        deferred = self._commonest(grams)
+        self._searched = _with_values(grams, grams.data * ~deferred)
+        self._deferred = _with_values(grams, grams.data * deferred)
+        self._deferred_sizes = self._deferred.sum(axis=1).astype(np.int32)
+
+    def copies(self) -> Iterator[tuple[Integers, Integers]]:
+        """Every query and target that is a copy of it, in batches."""
+        for rows, shared in self._batches():
+            queries, targets, counts = _at_least(
+                shared, rows, self._needed[rows] - self._deferred_sizes[rows]
+            )
+            unsure = counts < self._needed[queries]
+            counts[unsure] += self._deferred_counts(queries[unsure], targets[unsure])
+            found = counts >= self._needed[queries]
+            yield queries[found], targets[found]
+
+    def closest(self) -> tuple[Integers, NDArray[np.floating]]:
+        """Each query's best target, or -1, and its share. It is surely the best if it is a copy."""
+        closest, shares = np.full(len(self._sizes), -1), np.zeros(len(self._sizes))
+        for rows, shared in self._batches():
+            highest = _row_maxima(shared)
+            queries, targets, counts = _at_least(shared, rows, highest - self._deferred_sizes[rows])
+            keep = counts + self._deferred_sizes[queries] >= self._needed[queries]
+            keep |= _best_of_each_query(queries, targets, counts)
+            queries, targets, counts = queries[keep], targets[keep], counts[keep]
+            counts += self._deferred_counts(queries, targets)
+            best = _best_of_each_query(queries, targets, counts)
+            closest[queries[best]] = targets[best]
+            shares[queries[best]] = counts[best] / self._sizes[queries[best]]
+        return closest, shares
+
+    def visits(self) -> Integers:
+        """The work for each query: how many targets have each phrase that is searched, summed."""
+        return _with_values(self._searched, self._frequency[self._searched.indices]).sum(axis=1)
+
+    def _batches(self) -> Iterator[tuple[Integers, sparse.csr_array]]:
+        """Some queries, and the searched grams that each shares with each target."""
+        starts = np.flatnonzero(np.diff(self.visits().cumsum() // _PAIRS_PER_BATCH, prepend=-1)).tolist()
+        for start, stop in zip(starts, [*starts[1:], len(self._sizes)], strict=False):
+            shared = self._searched[start:stop] @ self._holders
+            if shared.nnz:
+                yield np.arange(start, stop), shared
+
+    def _commonest(self, grams: sparse.csr_array) -> Flags:
+        """The entries to leave out of the search: each query's commonest, up to half of what a copy needs.
+
+        A copy still has the other half among the phrases that are searched.
+        """
+        frequency = self._frequency[grams.indices]
+        common = np.flatnonzero(frequency > _COMMON_DIALOGUES)
+        rows = np.searchsorted(grams.indptr, common, side="right") - 1
+        common = common[np.lexsort((-frequency[common], rows))]
+        running = np.concatenate([[0], grams.data[common].cumsum()])
+        within_row = running[1:] - running[np.searchsorted(rows, rows)]
+        deferred = np.zeros(grams.nnz, bool)
+        deferred[common[within_row <= self._needed[rows] // 2]] = True
+        return deferred
+
+    def _deferred_counts(self, queries: Integers, targets: Integers) -> Integers:
+        counts = np.zeros(len(queries), np.int32)
+        pending = np.flatnonzero(self._deferred_sizes[queries])
+        for start in range(0, len(pending), _PAIRS_PER_RECOUNT):
+            part = pending[start : start + _PAIRS_PER_RECOUNT]
+            counts[part] = self._deferred[queries[part]].multiply(self._targets[targets[part]]).sum(axis=1)
+        return counts
+
+
+def _at_least(
+    shared: sparse.csr_array, rows: Integers, floors: Integers
+) -> tuple[Integers, Integers, Integers]:
+    """Query, target and count of the entries that reach their row's floor, grouped by query."""
+    entries = np.flatnonzero(shared.data >= floors.repeat(np.diff(shared.indptr)))
+    per_row = np.diff(np.searchsorted(entries, shared.indptr))
+    return rows.repeat(per_row), shared.indices[entries], shared.data[entries]
+
+
+def _row_maxima(matrix: sparse.csr_array) -> Integers:
+    """SciPy's own `max` sorts every row first."""
+    filled = np.flatnonzero(np.diff(matrix.indptr))
+    maxima = np.zeros(matrix.shape[0], matrix.dtype)
+    maxima[filled] = np.maximum.reduceat(matrix.data, matrix.indptr[filled])
+    return maxima
+
+
+def _best_of_each_query(queries: Integers, targets: Integers, counts: Integers) -> Flags:
+    """The highest count, and among equals the first target."""
+    starts = np.flatnonzero(np.diff(queries, prepend=-1))
+    ranks = (counts.astype(np.int64) << 32) - targets
+    return ranks == np.maximum.reduceat(ranks, starts).repeat(np.diff(starts, append=len(queries)))
+
+
+def _with_values(matrix: sparse.csr_array, values: Integers) -> sparse.csr_array:
+    """`matrix` with new values in its entries, and without those that become zero."""
+    result = sparse.csr_array((values, matrix.indices, matrix.indptr), shape=matrix.shape, copy=True)
+    result.eliminate_zeros()
+    return result

@@ -1,0 +1,70 @@
+"""The overlap audit: which held-out dialogues are near copies of training ones."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from datamodules.audit.copy_search import CopySearch
+from datamodules.audit.grams import PhraseTable
+from datamodules.dialogue import Dialogue
+from retort_core.errors import require
+
+LEAK_THRESHOLD = 0.25
+
+
+@dataclass(frozen=True, slots=True)
+class Overlap:
+    """How much of a held-out dialogue one training dialogue holds.
+
+    A dialogue made of stock phrases alone is leaked, with share 1 and no closest dialogue.
+    """
+
+    share: float
+    closest: int | None  # index in train, the lowest of equals; None if no gram is shared
+    leaked: bool
+
+
+def find_overlaps(
+    train: Sequence[Dialogue], held_out: Sequence[Dialogue], threshold: float = LEAK_THRESHOLD
+) -> list[Overlap]:
+    """One Overlap per held-out dialogue.
+
+    Verdicts and the shares of leaked dialogues are exact. Past 20,000 training dialogues, the share of a
+    clean one is that of the dialogue that matches its rarer phrases best, which may not be the highest.
+    """
+    _check(threshold)
+    if not held_out:
+        return []
+    table = PhraseTable.build(held_out, train)
+    search = CopySearch(table, np.arange(len(held_out)), len(held_out) + np.arange(len(train)), threshold)
+    closest, shares = search.closest()
+    shares[search.stock_only] = 1.0
+    return [
+        Overlap(share, None if index < 0 else index, share >= threshold)
+        for share, index in zip(shares.tolist(), closest.tolist(), strict=True)
+    ]
+
+
+def deduplicate(
+    train: Sequence[Dialogue], held_out: Sequence[Dialogue], threshold: float = LEAK_THRESHOLD
+) -> list[Dialogue]:
+    """The training dialogues, in order, without any that makes a held-out dialogue leaked."""
+    _check(threshold)
+    if not held_out:
+        return list(train)
+    table = PhraseTable.build(held_out, train)
+    kept = np.arange(len(train))
+    while True:  # removing dialogues changes which phrases are stock, and that can uncover further leaks
+        leaking = np.zeros(len(kept), bool)
+        for _, copies in CopySearch(
+            table, np.arange(len(held_out)), len(held_out) + kept, threshold
+        ).copies():
+            leaking[copies] = True
+        if not leaking.any():
+            return [train[index] for index in kept.tolist()]
+        kept = kept[~leaking]
+
+
+def _check(threshold: float) -> None:
+    require(0 < threshold <= 1, "data.leak_threshold", threshold, "above 0 and at most 1")

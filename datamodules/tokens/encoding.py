@@ -1,0 +1,185 @@
+"""A split's utterances as token ids, and the sequences that examples make of them."""
+
+from collections.abc import Sequence
+from itertools import chain, islice
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from datamodules.batch import Batch, Direction, Padded, WholeDialogue
+from datamodules.dialogue import Dialogue
+from datamodules.examples import Examples
+from datamodules.settings import DataSettings, Views
+from datamodules.tokens.tokenizer import DialogueTokenizer
+
+_UTTERANCES_PER_CALL = 20_000
+
+
+class Utterances(NamedTuple):
+    """One language's utterances end to end, each cut to length and closed by EOS."""
+
+    tokens: np.ndarray
+    starts: np.ndarray  # one more than there are utterances
+
+    @classmethod
+    def encode(
+        cls, dialogues: Sequence[Dialogue], language: str, tokenizer: DialogueTokenizer, limit: int
+    ) -> "Utterances":
+        # A dialogue that was added in other languages only keeps its place.
+        texts = chain.from_iterable(own.utterances.get(language, ("",) * len(own)) for own in dialogues)
+        tokens, lengths = [np.empty(0, np.int32)], [np.zeros(1, np.int64)]
+        while chunk := list(islice(texts, _UTTERANCES_PER_CALL)):
+            closed = [[*ids[: limit - 1], tokenizer.layout.eos] for ids in tokenizer.encode(chunk)]
+            tokens.append(np.fromiter(chain.from_iterable(closed), np.int32))
+            lengths.append(np.fromiter(map(len, closed), np.int64))
+        return cls(np.concatenate(tokens), np.concatenate(lengths).cumsum())
+
+    def span(self, first: int, end: int) -> np.ndarray:
+        return self.tokens[self.starts[first] : self.starts[end]]
+
+
+class EncodedSplit:
+    """Examples as ranges of utterances: the past is [first, response), the future [response, end)."""
+
+    def __init__(
+        self, examples: Examples, tokenizer: DialogueTokenizer, settings: DataSettings, views: Views
+    ) -> None:
+        self.examples, self.layout, self.views = examples, tokenizer.layout, views
+        self.labelled = settings.labels
+        self.text = {
+            language: Utterances.encode(examples.dialogues, language, tokenizer, settings.utterance_tokens)
+            for language in settings.languages
+        }
+        bounds = np.cumsum([0, *map(len, examples.dialogues)])
+        self.first, self.end = bounds[examples.dialogue], bounds[examples.dialogue + 1]
+        self.response = self.first + examples.turn
+        frame = len(self.layout.source_start) + 1
+        self.source_frame = frame + (len(self.layout.labels) if self.labelled else 0)
+        self.future_frame = frame
+        for task, rows in examples.rows_by_task().items():
+            past, future = self.text[task.context].starts, self.text[task.response].starts
+            cut = self.response[rows]
+            oldest = np.searchsorted(past, past[cut] - (settings.source_tokens - self.source_frame))
+            farthest = np.searchsorted(future, future[cut] + settings.future_tokens, side="right") - 1
+            self.first[rows] = np.maximum(self.first[rows], oldest)
+            self.end[rows] = np.minimum(self.end[rows], farthest)
+        self.ratio_first, self.ratio_end = self._within_ratio(views.length_ratio)
+
+    def _within_ratio(self, ratio: float | None) -> tuple[np.ndarray, np.ndarray]:
+        if ratio is None:
+            return self.first, self.end
+        past, future = self.response - self.first, self.end - self.response
+        kept_past = np.clip(np.floor(future * ratio + 0.5), 1, past).astype(np.int64)
+        kept_future = np.clip(np.floor(past / ratio + 0.5), 1, future).astype(np.int64)
+        return self.response - kept_past, self.response + kept_future
+
+    def _tokens_between(self, first: np.ndarray, end: np.ndarray, *, of_past: bool) -> np.ndarray:
+        counts = np.zeros(len(first), np.int32)
+        for task, rows in self.examples.rows_by_task().items():
+            starts = self.text[task.context if of_past else task.response].starts
+            counts[rows] = starts[end[rows]] - starts[first[rows]]
+        return counts
+
+    def lengths(self, *, training: bool = False) -> np.ndarray:
+        """(examples, sequences): source and response, then for dual training future and backward target."""
+        first = self.ratio_first if training else self.first
+        columns = [
+            self._tokens_between(first, self.response, of_past=True) + self.source_frame,
+            self._tokens_between(self.response, self.response + 1, of_past=False),
+        ]
+        if training and self.views.backward:
+            columns += [
+                self._tokens_between(self.response, self.ratio_end, of_past=False) + self.future_frame,
+                self._tokens_between(self.response - 1, self.response, of_past=True),
+            ]
+        return np.stack(columns, axis=1)
+
+    def batch(self, rows: np.ndarray) -> Batch:
+        """Past and response alone, with every label that the corpus gives."""
+        heads = [self._head(row, np.zeros(len(self.layout.labels), bool)) for row in rows]
+        return Batch(rows, self._language(rows), self._forward(rows, self.first, heads))
+
+    def training_batch(self, rows: np.ndarray, hidden_labels: np.ndarray) -> Batch:
+        """Every view that the method asked for. `hidden_labels` is (rows, label kinds)."""
+        heads = [self._head(row, hidden) for row, hidden in zip(rows, hidden_labels, strict=True)]
+        return Batch(
+            rows,
+            self._language(rows),
+            self._forward(rows, self.ratio_first, heads),
+            self._backward(rows) if self.views.backward else None,
+            self._dialogue(rows, heads) if self.views.dialogue else None,
+        )
+
+    def _language(self, rows: np.ndarray) -> str | None:
+        languages = {self.examples.task_of(row).response for row in rows}
+        return languages.pop() if len(languages) == 1 else None
+
+    def _head(self, row: int, hidden: np.ndarray) -> np.ndarray:
+        """What comes before the past: the family's start token and the response's labels."""
+        head = list(self.layout.source_start)
+        if self.labelled:
+            dialogue, turn = self.examples.dialogues[self.examples.dialogue[row]], self.examples.turn[row]
+            labels = {
+                "topic": dialogue.topic,
+                "act": dialogue.acts[turn] if dialogue.acts else None,
+                "emotion": dialogue.emotions[turn] if dialogue.emotions else None,
+            }
+            for (kind, label), hide in zip(labels.items(), hidden, strict=True):
+                head.append(self.layout.labels[kind][0 if hide or label is None else label + 1])
+        return np.array(head, np.int32)
+
+    def _forward(self, rows: np.ndarray, first: np.ndarray, heads: list[np.ndarray]) -> Direction:
+        parts, targets, languages = [], [], []
+        for row, head in zip(rows, heads, strict=True):
+            task, cut = self.examples.task_of(row), self.response[row]
+            past = self.text[task.context]
+            parts.append([head, past.span(first[row], cut - 1), past.span(cut - 1, cut)])
+            targets.append(self.text[task.response].span(cut, cut + 1))
+            languages.append(task.response)
+        return self._direction(parts, targets, languages)
+
+    def _backward(self, rows: np.ndarray) -> Direction:
+        head = np.array(self.layout.source_start, np.int32)
+        parts, targets, languages = [], [], []
+        for row in rows:
+            task, cut = self.examples.task_of(row), self.response[row]
+            future = self.text[task.response]
+            turns = reversed(range(cut, self.ratio_end[row]))
+            parts.append([head, *(future.span(turn, turn + 1) for turn in turns)])
+            targets.append(self.text[task.context].span(cut - 1, cut))
+            languages.append(task.context)
+        return self._direction(parts, targets, languages)
+
+    def _direction(
+        self, parts: list[list[np.ndarray]], targets: list[np.ndarray], languages: list[str]
+    ) -> Direction:
+        source = self._tagged(parts, languages)
+        prefix = torch.tensor([self.layout.decoder_prefixes[language] for language in languages])
+        target = Padded.of(targets, self.layout.pad)
+        return Direction(source, _part_mask(parts, -1, source), prefix, target, 1 / int(target.mask.sum()))
+
+    def _dialogue(self, rows: np.ndarray, heads: list[np.ndarray]) -> WholeDialogue:
+        parts, languages = [], []
+        for row, head in zip(rows, heads, strict=True):
+            task, cut = self.examples.task_of(row), self.response[row]
+            past, future = self.text[task.context], self.text[task.response]
+            before = [past.span(self.ratio_first[row], cut - 1), past.span(cut - 1, cut)]
+            after = [future.span(cut, cut + 1), future.span(cut + 1, self.ratio_end[row])]
+            parts.append([head, *before, *after])
+            languages.append(task.response)
+        source = self._tagged(parts, languages)
+        return WholeDialogue(source, _part_mask(parts, 3, source), _part_mask(parts, 2, source))
+
+    def _tagged(self, parts: list[list[np.ndarray]], languages: list[str]) -> Padded:
+        tags = [np.array([self.layout.language_tags[language]]) for language in languages]
+        sequences = [np.concatenate([*row, tag]) for row, tag in zip(parts, tags, strict=True)]
+        return Padded.of(sequences, self.layout.pad)
+
+
+def _part_mask(parts: list[list[np.ndarray]], which: int, joined: Padded) -> torch.Tensor:
+    """True where each row's part number `which` lies in the joined sequence."""
+    start = torch.tensor([sum(map(len, row[:which])) for row in parts])[:, None]
+    length = torch.tensor([len(row[which]) for row in parts])[:, None]
+    positions = torch.arange(joined.ids.shape[1])
+    return (positions >= start) & (positions < start + length)

@@ -1,0 +1,127 @@
+"""All that differs between mBART, mBART-50, BART and T5/mT5."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer
+from torch import Tensor, nn
+
+from datamodules.tokens.tokenizer import LABEL_TOKENS, DialogueTokenizer, TokenLayout
+from retort_core.errors import UserError
+
+
+class Bart:
+    model_types: tuple[str, ...] = ("bart",)
+    overflows_float16 = False
+    # How the names of these linear layers end.
+    memory_projections: tuple[str, ...] = ("encoder_attn.k_proj", "encoder_attn.v_proj")
+    feed_forward_inputs: tuple[str, ...] = (".fc1",)
+
+    def language_tag(self, language: str, tokenizer: Tokenizer) -> str:
+        return f"<language:{language}>"
+
+    def source_start(self, config: Any) -> list[int]:
+        return [config.bos_token_id]
+
+    def decoder_prefix(self, config: Any, tag: int, tokenizer: Tokenizer) -> list[int]:
+        return [config.eos_token_id, config.bos_token_id]
+
+    def dropouts(self, dropout: float, attention: float, activation: float) -> dict[str, float]:
+        return {"dropout": dropout, "attention_dropout": attention, "activation_dropout": activation}
+
+    def dropout(self, config: Any) -> float:
+        return float(config.dropout)
+
+    def positions(self, config: Any) -> int | None:
+        """The longest sequence that the model can take."""
+        return int(config.max_position_embeddings)
+
+    def logits(self, model: Any, states: Tensor) -> Tensor:
+        return nn.functional.linear(states, model.lm_head.weight, model.final_logits_bias[0])
+
+    def layers(self, stack: Any) -> nn.ModuleList:
+        return stack.layers
+
+    def feed_forward(self, layer: Any) -> nn.Module:
+        return layer.fc1
+
+
+class Mbart(Bart):
+    model_types = ("mbart",)
+
+    def language_tag(self, language: str, tokenizer: Tokenizer) -> str:
+        codes = (token.content for token in tokenizer.get_added_tokens_decoder().values())
+        own = [code for code in codes if re.fullmatch(rf"{language}_[A-Z]{{2}}", code)]
+        return own[0] if own else super().language_tag(language, tokenizer)
+
+    def source_start(self, config: Any) -> list[int]:
+        return []
+
+    def decoder_prefix(self, config: Any, tag: int, tokenizer: Tokenizer) -> list[int]:
+        # The two share a model type; Afrikaans is one of the languages that mBART-50 added.
+        is_mbart_50 = tokenizer.token_to_id("af_ZA") is not None
+        return [config.eos_token_id, tag] if is_mbart_50 else [tag]
+
+
+class T5(Bart):
+    model_types = ("t5", "mt5")
+    overflows_float16 = True
+    memory_projections = ("EncDecAttention.k", "EncDecAttention.v")
+    feed_forward_inputs = (".wi", ".wi_0", ".wi_1")
+
+    def source_start(self, config: Any) -> list[int]:
+        return []
+
+    def decoder_prefix(self, config: Any, tag: int, tokenizer: Tokenizer) -> list[int]:
+        return [config.pad_token_id]
+
+    def dropouts(self, dropout: float, attention: float, activation: float) -> dict[str, float]:
+        return {"dropout_rate": dropout}
+
+    def dropout(self, config: Any) -> float:
+        return float(config.dropout_rate)
+
+    def positions(self, config: Any) -> int | None:
+        return None
+
+    def logits(self, model: Any, states: Tensor) -> Tensor:
+        scaled = getattr(model.config, "scale_decoder_outputs", False)
+        return model.lm_head(states * model.config.d_model**-0.5 if scaled else states)
+
+    def layers(self, stack: Any) -> nn.ModuleList:
+        return stack.block
+
+    def feed_forward(self, layer: Any) -> nn.Module:
+        return layer.layer[-1].DenseReluDense
+
+
+def family_of(config: Any) -> Bart:
+    families = (Bart(), Mbart(), T5())
+    for family in families:
+        if config.model_type in family.model_types:
+            return family
+    known = ", ".join(name for family in families for name in family.model_types)
+    raise UserError(f"model.pretrained is a {config.model_type} model. Retort supports these types: {known}.")
+
+
+def add_control_tokens(tokenizer: Tokenizer, config: Any, languages: Sequence[str]) -> DialogueTokenizer:
+    """Extend `tokenizer` by the labels and whichever language tags it lacks."""
+    family, first_new_id = family_of(config), tokenizer.get_vocab_size()
+    tags = {language: family.language_tag(language, tokenizer) for language in languages}
+    names = [*(name for names in LABEL_TOKENS.values() for name in names), *tags.values()]
+    tokenizer.add_special_tokens([AddedToken(name, special=True, normalized=False) for name in names])
+    ids = {token.content: number for number, token in tokenizer.get_added_tokens_decoder().items()}
+    tag_ids = {language: ids[tag] for language, tag in tags.items()}
+    layout = TokenLayout(
+        pad=config.pad_token_id,
+        eos=config.eos_token_id,
+        source_start=family.source_start(config),
+        labels={kind: [ids[name] for name in names] for kind, names in LABEL_TOKENS.items()},
+        language_tags=tag_ids,
+        decoder_prefixes={
+            language: family.decoder_prefix(config, tag, tokenizer) for language, tag in tag_ids.items()
+        },
+        first_new_id=first_new_id,
+    )
+    return DialogueTokenizer(tokenizer.to_str(), layout)

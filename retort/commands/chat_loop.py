@@ -1,0 +1,106 @@
+"""A conversation in the terminal."""
+
+import logging
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from lightning_modules.inference.evidence import Explanation
+from retort.reports.display import plain
+from retort.trained import LABELS, TrainedRun
+from retort_core.errors import UserError, suggestion
+from retort_core.files import write_text
+
+log = logging.getLogger(__name__)
+
+_COMMANDS = {
+    "/why": "the evidence for the last reply",
+    "/task": "NAME: another of the run's tasks, in a new conversation",
+    **{f"/{kind}": f"NAME: unknown, {', '.join(names)}" for kind, names in LABELS.items()},
+    "/new": "start again",
+    "/save": "FILE: write the transcript",
+    "/help": "this list; begin a message with // to send a /",
+    "/quit": "or Ctrl-D",
+}
+
+
+class Conversation:
+    def __init__(
+        self, trained: TrainedRun, task: str | None, labels: dict[str, str | None], console: Console
+    ) -> None:
+        self.trained, self.console = trained, console
+        self.choices: dict[str, Any] = {}
+        self.turns: list[str] = []
+        self.explanation: Explanation | None = None
+        self._choose(task=task or ("en-en" if "en-en" in trained.tasks else trained.tasks[0]), **labels)
+
+    def run(self) -> None:
+        self.console.print(plain(f"Task {self.choices['task']}. /help lists the commands.", "dim"))
+        typed = sys.stdin.isatty()
+        if typed:
+            with suppress(ImportError):
+                import readline  # noqa: F401 (gives `input` its line editing)
+        with suppress(EOFError, KeyboardInterrupt):
+            while (line := input("You: " if typed else "").strip()) != "/quit":
+                try:
+                    if line.startswith("/") and not line.startswith("//"):
+                        self._obey(*line.partition(" ")[::2])
+                    elif line:
+                        self._answer(line.removeprefix("/").encode(errors="replace").decode())
+                except UserError as error:
+                    log.error("%s", error)
+
+    def _choose(self, **choices: Any) -> None:
+        self.trained.reply([], **self.choices | choices)  # refuses a bad choice before it is kept
+        self.choices |= choices
+
+    def _answer(self, message: str) -> None:
+        context = [*self.turns, message]
+        if self.trained.uses_knn:
+            self.explanation = self.trained.explain(context, **self.choices)
+            reply = self.explanation.reply
+        else:
+            (reply,) = self.trained.reply([context], **self.choices)
+        self.turns = [*context, reply]
+        self.console.print(plain(f"Bot: {reply}", "bold"))
+
+    def _obey(self, command: str, argument: str) -> None:
+        if command not in _COMMANDS:
+            raise UserError(f"There is no command {command}.{suggestion(command, _COMMANDS)}")
+        if _COMMANDS[command].startswith(("NAME", "FILE")) and not argument:
+            raise UserError(f"Use {command} {_COMMANDS[command]}.")
+        if command == "/task" or command[1:] in LABELS:
+            self._choose(**{command[1:]: argument.strip()})
+        if command in ("/new", "/task"):
+            self.turns, self.explanation = [], None
+        elif command == "/why":
+            self._show_evidence()
+        elif command == "/save":
+            self._save(Path(argument.strip()).expanduser())
+        elif command == "/help":
+            for name, meaning in _COMMANDS.items():
+                self.console.print(plain(f"{name} {meaning}"))
+
+    def _show_evidence(self) -> None:
+        if self.explanation is None:
+            raise UserError("Evidence needs a reply that was made with kNN.")
+        table = Table("Token", "Model", "kNN", "Mixed", "Training dialogue", box=box.SIMPLE_HEAD)
+        for token in self.explanation.tokens:
+            backers = [f"{one.dialogue + 1}: {one.context} → {one.response}" for one in token.origins[:1]]
+            probabilities = (f"{value:.2f}" for value in (token.model, token.knn, token.mixed))
+            table.add_row(plain(token.text), *probabilities, plain("".join(backers)))
+        self.console.print(table)
+
+    def _save(self, path: Path) -> None:
+        if path.exists():
+            raise UserError(f"{path} exists. Choose another name.")
+        # Raters read this, so it does not name the system.
+        write_text(
+            path, "".join(f"{('Person', 'Bot')[turn % 2]}: {text}\n" for turn, text in enumerate(self.turns))
+        )
+        self.console.print(plain(f"Saved {len(self.turns)} turns to {path}.", "dim"))

@@ -1,0 +1,133 @@
+"""Running jobs, each in a worker process of its own, so that DDP and W&B start afresh for each."""
+
+import logging
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from collections import deque
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from retort.jobs.planning import Job, claimed, undo_claim
+from retort.pipeline.cluster import external_launcher
+from retort.run.folder import RunFolder
+from retort_core.errors import INTERRUPTED, USER_ERROR, UserError
+from retort_core.terminal import notices
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Worker:
+    job: Job
+    folder: RunFolder
+    process: subprocess.Popen[bytes]
+    claim: ExitStack
+
+
+def run_jobs(jobs: list[Job], at_once: int = 1) -> int:
+    """Run every job, whether or not the others fail, and give the exit code of the first that does."""
+    if external_launcher():
+        if len(jobs) > 1:
+            raise UserError(f"Under {external_launcher()}, start each job of a sweep by itself.")
+        from retort.jobs import worker
+
+        return worker.run(jobs[0])
+    return _Queue(jobs, at_once).run()
+
+
+class _Queue:
+    def __init__(self, jobs: list[Job], at_once: int) -> None:
+        self.waiting, self.several = deque(jobs), len(jobs) > 1
+        self.environments = slot_environments(jobs, min(at_once, len(jobs)))
+        self.running: dict[int, _Worker] = {}
+        self.codes: list[int] = []
+        self.stopping = False
+
+    def run(self) -> int:
+        handlers = {number: signal.signal(number, self._stop) for number in (signal.SIGINT, signal.SIGTERM)}
+        try:
+            while self.running or (self.waiting and not self.stopping):
+                for slot in range(len(self.environments)):
+                    if slot not in self.running and self.waiting and not self.stopping:
+                        self._start(slot, self.waiting.popleft())
+                    if slot in self.running and self.running[slot].process.poll() is not None:
+                        self._finish(self.running.pop(slot))
+                time.sleep(0.05)
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+        if self.several:
+            log.info("%d of %d jobs finished.", self.codes.count(0), len(self.codes) + len(self.waiting))
+        return next((code for code in self.codes if code), INTERRUPTED if self.waiting else 0)
+
+    def _stop(self, *_: Any) -> None:
+        self.stopping = True
+        for worker in self.running.values():
+            worker.process.terminate()
+
+    def _start(self, slot: int, job: Job) -> None:
+        claim = ExitStack()
+        try:
+            folder = claim.enter_context(claimed(job))
+        except UserError as error:
+            log.error("%s", error)
+            self.codes.append(USER_ERROR)
+            return
+        log.info("Run folder: %s", folder.path)
+        output = None
+        if len(self.environments) > 1:
+            folder.logs.mkdir(exist_ok=True)
+            output = claim.enter_context((folder.logs / "console.log").open("ab"))
+        command = [sys.executable, "-m", "retort.jobs.worker", str(folder.path)]
+        process = subprocess.Popen(command, env=self.environments[slot], stdout=output, stderr=output)
+        self.running[slot] = _Worker(job, folder, process, claim)
+
+    def _finish(self, worker: _Worker) -> None:
+        code, folder = worker.process.returncode, worker.folder
+        if code and folder.failure.exists():
+            code = USER_ERROR  # Lightning kills the first process when another one fails
+        if code and len(self.environments) > 1:
+            last_lines = (folder.logs / "console.log").read_text("utf-8", "replace").splitlines()[-5:]
+            log.error("%s failed:\n%s", folder.path, "\n".join(last_lines))
+        # A sweep keeps a failed job's folder, for its logs.
+        if code == USER_ERROR and (worker.job.earlier_config or not self.several):
+            undo_claim(worker.job, folder)
+        elif code < 0 or code == INTERRUPTED:
+            notices.show_cursor()
+            log.info(
+                "Stopped. To continue: retort train resume=true run_dir=%s", shlex.quote(str(folder.path))
+            )
+        worker.claim.close()
+        self.codes.append(128 - code if code < 0 else code)
+
+
+def slot_environments(jobs: list[Job], slots: int) -> list[dict[str, str]]:
+    """The workers' environments. Jobs that run side by side get a GPU and a share of the cores each."""
+    # The worker finds this very Retort, not a package of the same name in the current folder.
+    path = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    shared = os.environ | {"PYTHONPATH": os.pathsep.join(path), "PYTHONSAFEPATH": "1"}
+    if slots == 1:
+        return [shared]
+    if any(job.values["trainer"]["devices"] != "1" for job in jobs):
+        raise UserError("--jobs gives each job one device, so leave trainer.devices at 1.")
+    shared.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // slots)))
+    gpus = [] if all(job.values["trainer"]["accelerator"] == "cpu" for job in jobs) else _visible_gpus()
+    if 0 < len(gpus) < slots:
+        log.warning("%d jobs at once will share %d GPUs.", slots, len(gpus))
+    return [
+        shared | ({"CUDA_VISIBLE_DEVICES": gpus[slot % len(gpus)]} if gpus else {}) for slot in range(slots)
+    ]
+
+
+def _visible_gpus() -> list[str]:
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [gpu for gpu in listed.split(",") if gpu]
+    import torch
+
+    return [str(number) for number in range(torch.cuda.device_count())]

@@ -1,0 +1,86 @@
+"""`python -m retort.jobs.worker RUN`: one process of one job. Only workers create Trainers."""
+
+import gc
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from retort.config.composition import read_config
+from retort.config.typed import typed_config
+from retort.jobs.planning import Job, claimed, undo_claim
+from retort.messages import quiet_libraries, show_messages
+from retort.run.folder import RunFolder
+from retort_core.errors import INTERRUPTED, USER_ERROR, UserError
+
+log = logging.getLogger("retort.jobs.worker")
+
+# Time for the first process to report a fault that all of them share, and so end the others.
+_SECONDS_TO_DEFER = 5
+
+
+def run(job: Job, folder: RunFolder | None = None) -> int:
+    """Join the job's other processes and run its pipeline. Without `folder`, the first process claims one."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # The libraries make a million objects that never die, and scanning them costs seconds.
+    gc.disable()
+    from lightning_modules import ranks
+    from lightning_modules.callbacks.checkpoints import Interrupted
+    from retort.pipeline.stages import Pipeline
+    from retort.pipeline.trainers import connect
+
+    gc.freeze()
+    gc.enable()
+    quiet_libraries()
+    with ExitStack() as claim:
+        claims_itself = folder is None
+        try:
+            device = connect(typed_config(job.values).trainer)
+            folder = folder or ranks.on_first(lambda: claim.enter_context(claimed(job)))
+            if ranks.rank() == 0:
+                show_messages(file=folder.logs / "run.log")
+            else:
+                show_messages(logging.ERROR)
+            Pipeline(folder, device).run()
+        except Interrupted:
+            time.sleep(_SECONDS_TO_DEFER if ranks.rank() else 0)
+            return INTERRUPTED
+        except UserError as error:
+            if ranks.rank() > 0:
+                if folder is not None:
+                    with suppress(OSError):
+                        folder.failure.touch()
+                time.sleep(_SECONDS_TO_DEFER)
+            log.error("%s", error)
+            if claims_itself and folder is not None and ranks.rank() == 0:
+                undo_claim(job, folder)
+            return USER_ERROR
+        except Exception:
+            time.sleep(_SECONDS_TO_DEFER if ranks.rank() else 0)
+            if folder is not None and folder.failure.exists():
+                return USER_ERROR  # only the lost connection to a process that has said what is wrong
+            raise
+    ranks.disconnect()
+    return 0
+
+
+def _end_with_parent() -> None:
+    parent = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+if __name__ == "__main__":
+    _end_with_parent()
+    show_messages()
+    run_folder = RunFolder(Path(sys.argv[1]))
+    sys.exit(run(Job(read_config(run_folder.config)), run_folder))

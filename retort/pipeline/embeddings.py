@@ -1,0 +1,29 @@
+"""Token embeddings in two dimensions, for the report's version of HDLD's Figure 4."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from datamodules.datamodule import DialogueData
+from lightning_modules.backbones.backbone import Backbone
+
+_MOST_TOKENS = 2000
+
+
+@torch.no_grad()
+def projected_embeddings(backbone: Backbone, data: DialogueData) -> dict[str, Any]:
+    """The first two principal components of tokens taken evenly from all of training's frequency ranks."""
+    texts = data.encoded("train").text.values()
+    counts = np.sum([np.bincount(text.tokens, minlength=backbone.vocabulary_size) for text in texts], axis=0)
+    counts[backbone.layout.eos] = 0
+    ranked = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
+    tokens = ranked[np.linspace(0, len(ranked) - 1, min(len(ranked), _MOST_TOKENS)).astype(int)]
+    vectors = backbone.model.get_input_embeddings().weight[torch.from_numpy(tokens)].cpu()
+    centred = vectors - vectors.mean(dim=0)
+    axes = torch.linalg.eigh(centred.T @ centred).eigenvectors.flip(1)[:, :2]
+    return {
+        "tokens": [data.tokenizer.piece(token) for token in tokens.tolist()],
+        "counts": counts[tokens].tolist(),
+        "points": (centred @ axes).double().round(decimals=4).tolist(),
+    }

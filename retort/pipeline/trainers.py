@@ -1,0 +1,84 @@
+"""Lightning Trainers from the `trainer.*` settings."""
+
+import json
+import signal
+from datetime import timedelta
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.plugins.environments import (
+    LightningEnvironment,
+    SLURMEnvironment,
+    TorchElasticEnvironment,
+)
+from lightning.pytorch.strategies import DDPStrategy
+
+from conf.schema import TrainerSettings
+from lightning_modules.callbacks.progress import StageProgress
+from lightning_modules.checkpoint_files import AtomicCheckpointIO
+from retort.pipeline.cluster import external_launcher
+from retort_core.errors import UserError
+
+
+class _StopAtOnce(Callback):
+    """A pass has nothing to save, and Lightning's handler would leave the other processes waiting."""
+
+    def on_test_start(self, *_: Any, **__: Any) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    on_predict_start = on_test_start
+
+
+def _precision(settings: TrainerSettings) -> Any:
+    if settings.precision != "auto":
+        return settings.precision
+    on_cuda = settings.accelerator in ("auto", "gpu", "cuda") and torch.cuda.is_available()
+    return "bf16-mixed" if on_cuda and torch.cuda.is_bf16_supported(including_emulation=False) else "32-true"
+
+
+def make_trainer(
+    settings: TrainerSettings, title: str, callbacks: list[Callback], **arguments: Any
+) -> Trainer:
+    launcher = external_launcher()
+    environments = {"torchrun": TorchElasticEnvironment, "srun": lambda: SLURMEnvironment(auto_requeue=False)}
+    distributed = settings.strategy == "ddp" or settings.devices != "1" or settings.num_nodes > 1
+    if launcher and not distributed:
+        raise UserError(f"{launcher} starts several processes. Add trainer=ddp, or trainer=ddp_cpu.")
+    if settings.num_nodes > 1 and not launcher:
+        raise UserError("trainer.num_nodes above 1 needs torchrun or srun to start the processes.")
+    # Buffers never change, and broadcasting them would make validation wait for uneven batches.
+    ddp = DDPStrategy(timeout=timedelta(seconds=settings.timeout_seconds), broadcast_buffers=False)
+    progress = [StageProgress(title)] if settings.enable_progress_bar else []
+    return Trainer(
+        accelerator=settings.accelerator,
+        devices="auto" if settings.devices in ("auto", "-1") else json.loads(settings.devices),
+        num_nodes=settings.num_nodes,
+        strategy=ddp if distributed else "auto",
+        precision=_precision(settings),
+        plugins=[environments.get(launcher or "", LightningEnvironment)(), AtomicCheckpointIO()],
+        callbacks=[*callbacks, *progress, _StopAtOnce()],
+        deterministic=settings.deterministic,
+        enable_progress_bar=settings.enable_progress_bar,
+        enable_checkpointing=False,
+        enable_model_summary=False,
+        use_distributed_sampler=False,
+        logger=arguments.pop("logger", False),
+        **arguments,
+    )
+
+
+def connect(settings: TrainerSettings) -> torch.device:
+    """Start the job's other processes, if it has any, and join them. Gives this process's device."""
+    try:
+        strategy = make_trainer(settings, "", []).strategy
+        if strategy.launcher is not None:
+            strategy.launcher.launch(lambda: None)
+    except (MisconfigurationException, ValueError, TypeError) as error:
+        asked = (
+            f"accelerator={settings.accelerator}, devices={settings.devices}, num_nodes={settings.num_nodes}"
+        )
+        raise UserError(f"The trainer's settings ({asked}) do not fit this machine: {error}") from error
+    strategy.setup_environment()
+    return strategy.root_device
