@@ -4,13 +4,16 @@ BIN := .venv/bin
 REQUIREMENTS ?= $(or $(notdir $(wildcard .venv/installed/*.txt)),requirements.txt)
 READY := .venv/installed/$(REQUIREMENTS)
 
-.PHONY: run test lint install
+.PHONY: run test test-quick lint install
 
 run: $(READY)
 	@$(BIN)/python train.py $(ARGS)
 
 test: $(READY)
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --no-loadscope-reorder $(ARGS)
+
+test-quick:
+	$(MAKE) test ARGS='-m "not slow" $(ARGS)'
 
 lint: $(READY)
 	$(BIN)/ruff check .

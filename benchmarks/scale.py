@@ -9,7 +9,6 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from itertools import islice
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Annotated
@@ -40,10 +39,11 @@ def write_corpus(path: Path, examples: int) -> None:
 
 def measure(path: Path) -> dict[str, float]:
     from datamodules.audit.audited import AuditedCorpus
-    from datamodules.datamodule import DialogueData
     from lightning_modules.backbones.starting_point import starting_tokenizer
     from retort.config.composition import compose_config
-    from retort.config.typed import read_corpus, typed_config
+    from retort.config.targets import read_corpus
+    from retort.config.typed import typed_config
+    from retort.experiment import Experiment
 
     values = compose_config({"data": "custom", "data.root": str(path), "data.batch_size": "128"})
     config, marks = typed_config(values), [time.perf_counter()]
@@ -58,10 +58,9 @@ def measure(path: Path) -> dict[str, float]:
         config.model, ["en"], (line for own in sample for line in own.utterances["en"])
     )
     start = time.perf_counter()
-    data = DialogueData(corpus, tokenizer, config.data)
-    batched = sum(
-        len(batch.rows) for step in islice(data.steps(), len(data.sampler)) for batch in step.batches
-    )
+    data = Experiment(values).data()
+    data.use(corpus, tokenizer)
+    batched = sum(len(batch.rows) for step in data.train_dataloader() for batch in step.batches)
     batched += sum(len(batch.rows) for split in ("valid", "test") for batch in data.batches(split))
     seconds = {
         "read": marks[1] - marks[0],

@@ -8,5 +8,8 @@ defaults:
   - data: demo
   - model: tiny
   - knn: tuned
+  - rerank: none
+  - metrics: none
+  - callbacks: none
   - logger: csv
   - experiment: null

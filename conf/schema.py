@@ -2,28 +2,16 @@
 
 import re
 from dataclasses import dataclass, field
+from typing import Any
 
 from datamodules.settings import DataSettings
-from lightning_modules.settings import DecodeSettings, ModelSettings, OptimSettings
+from lightning_modules.settings import DecodeSettings, ModelSettings, OptimSettings, RerankSettings
 from retort_core.errors import require, require_choice
 from retrieval.settings import KnnSettings
 
-MONITORS = ("perplexity", "bleu1", "bleu2", "bleu3", "bleu4", "f1_char", "f1_word", "sacrebleu")
 # What `trainer=...` chooses. The trainer's other keys belong to the experiment.
 DEVICE_KEYS = tuple(f"trainer.{key}" for key in ("accelerator", "devices", "num_nodes", "strategy"))
-# Keys, or whole groups, that say where and on what a run is made, not what it computes.
-CIRCUMSTANCES = (
-    *DEVICE_KEYS,
-    *("name", "run_dir", "resume", "config_dir", "logger.", "data.root", "data.device_tokens"),
-    *("model.gradient_checkpointing", "trainer.timeout_seconds", "trainer.checkpoint_minutes"),
-    *("trainer.enable_progress_bar", "trainer.log_every_n_steps"),
-)
 _PRECISIONS = {"32": "32-true", "bf16": "bf16-mixed", "16": "16-mixed"}
-
-
-def is_among(key: str, keys: tuple[str, ...]) -> bool:
-    """Whether `keys` holds this key, or its group with a closing dot."""
-    return key in keys or f"{key.partition('.')[0]}." in keys
 
 
 @dataclass
@@ -49,6 +37,10 @@ class TrainerSettings:
     log_every_n_steps: int = 10
     enable_progress_bar: bool = True
     deterministic: bool = False
+    fast_dev_run: Any = 0  # a number of batches, or true for one
+    profiler: str | None = None
+    detect_anomaly: bool = False
+    compile: bool = False
 
     def __post_init__(self) -> None:
         require_choice("trainer.accelerator", self.accelerator, ("auto", "cpu", "gpu", "cuda", "mps"))
@@ -69,7 +61,22 @@ class TrainerSettings:
         require(limited, "trainer.max_epochs", "null", "set when trainer.max_steps is not")
         timed = self.max_time is None or re.fullmatch(r"\d+(:\d\d){3}", self.max_time)
         require(bool(timed), "trainer.max_time", self.max_time, "DD:HH:MM:SS")
-        require_choice("trainer.monitor", self.monitor, MONITORS)
+        batches = {"true": "1", "false": "0"}.get(str(self.fast_dev_run).lower(), str(self.fast_dev_run))
+        require(
+            batches.isdecimal(),
+            "trainer.fast_dev_run",
+            self.fast_dev_run,
+            "true, false or a number of batches",
+        )
+        self.fast_dev_run = int(batches)
+        if self.profiler is not None:
+            require_choice("trainer.profiler", self.profiler, ("simple", "advanced", "pytorch"))
+            require(
+                not self.fast_dev_run,
+                "trainer.profiler",
+                self.profiler,
+                "null in a fast_dev_run, which keeps no file",
+            )
         require_choice("trainer.monitor_subset", self.monitor_subset, ("all", "clean"))
         has_replies = self.monitor == "perplexity" or self.val_replies > 0
         require(has_replies, "trainer.val_replies", 0, f"above 0 to monitor {self.monitor}")
@@ -82,9 +89,10 @@ class LoggerSettings:
     entity: str | None = None
     offline: bool = False
     log_text: bool = True
+    log_model: bool = False
 
     def __post_init__(self) -> None:
-        require_choice("logger.name", self.name, ("csv", "wandb"))
+        require_choice("logger.name", self.name, ("csv", "wandb", "tensorboard"))
 
 
 @dataclass
@@ -100,6 +108,10 @@ class Config:
     optim: OptimSettings = field(default_factory=OptimSettings)
     knn: KnnSettings = field(default_factory=KnnSettings)
     decode: DecodeSettings = field(default_factory=DecodeSettings)
+    rerank: RerankSettings = field(default_factory=RerankSettings)
+    # Each entry of these two has a name, and a `_target_` with its settings.
+    metrics: dict[str, Any] = field(default_factory=dict)
+    callbacks: dict[str, Any] = field(default_factory=dict)
     trainer: TrainerSettings = field(default_factory=TrainerSettings)
     logger: LoggerSettings = field(default_factory=LoggerSettings)
 

@@ -13,6 +13,8 @@ class Padded:
 
     ids: Tensor  # (rows, length)
     mask: Tensor  # (rows, length), true at real tokens
+    # Of a source: the utterance at each position, counted from 0. Labels, tags and padding have -1.
+    turns: Tensor | None = None
 
     @classmethod
     def of(cls, sequences: list[np.ndarray], pad: int) -> "Padded":
@@ -30,6 +32,13 @@ class Padded:
     @property
     def lengths(self) -> Tensor:
         return self.mask.sum(dim=1)
+
+    def __getitem__(self, rows: slice | Tensor) -> "Padded":
+        return Padded(self.ids[rows], self.mask[rows], None if self.turns is None else self.turns[rows])
+
+    def row_sums(self, per_token: Tensor) -> Tensor:
+        """(rows,), from a value for each real token."""
+        return per_token.new_zeros(self.mask.shape).masked_scatter(self.mask, per_token).sum(dim=1)
 
 
 @dataclass
@@ -65,6 +74,7 @@ class Batch:
     dialogue: WholeDialogue | None = None
     number: int = 0  # its place in a pass over a split, whatever the number of devices
     filler: bool = False  # only keeps a device without examples in step with the others
+    future: Padded | None = None  # the utterances after the response, as a source
 
 
 @dataclass

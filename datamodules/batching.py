@@ -64,7 +64,7 @@ class StepSampler:
     """
 
     def __init__(self, source_lengths: np.ndarray, size: int | None, tokens: int | None, seed: int) -> None:
-        self.seed = seed
+        self.seed, self.current_epoch = seed, 0
         self.classes = length_classes(source_lengths)
         if size is not None:
             self.cuts = list(range(size, len(source_lengths), size))
@@ -76,6 +76,10 @@ class StepSampler:
 
     def __len__(self) -> int:
         return len(self.cuts) + 1
+
+    def set_epoch(self, number: int) -> None:
+        """Lightning calls this before each epoch, as for torch's DistributedSampler."""
+        self.current_epoch = number
 
     def epoch(self, number: int) -> list[np.ndarray]:
         random = np.random.default_rng([self.seed, number])

@@ -1,13 +1,14 @@
 """Examples: a dialogue cut in two, read in a task's languages."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
 import numpy as np
 
 from datamodules.dialogue import Dialogue
-from datamodules.settings import Task
+from datamodules.settings import DataSettings, Task
+from retort_core.errors import UserError
 
 HDLD_PAST_WORDS = 100
 
@@ -79,3 +80,21 @@ class Examples:
         for task, rows in self.rows_by_task().items():
             responses.setdefault(task.response, set()).update(map(self.response, rows))
         return responses
+
+
+def cut_splits(splits: Mapping[str, Sequence[Dialogue]], settings: DataSettings) -> dict[str, Examples]:
+    """Each split's examples; a split that has none for some task is refused."""
+    examples = {
+        split: Examples.cut(dialogues, settings.parsed_tasks, settings.turns)
+        for split, dialogues in splits.items()
+    }
+    for split, cut in examples.items():
+        for task, rows in cut.rows_by_task().items():
+            if not len(rows):
+                raise UserError(
+                    f"The {split} split's {len(cut.dialogues)} dialogues give no {task} example with "
+                    f"data.turns={settings.turns}. `retort audit` shows the counts."
+                )
+    if settings.test_examples is not None:
+        examples["test"] = examples["test"].sampled(settings.test_examples)
+    return examples

@@ -89,3 +89,4 @@ class Views:
     backward: bool = False  # the reversed future, with the past's last utterance as its target
     dialogue: bool = False  # past and future as one sequence
     length_ratio: float | None = None  # utterances of past per utterance of future
+    future: bool = False  # the utterances after the response, in their order

@@ -1,13 +1,13 @@
-"""Systems that learn nothing, to show what a score is worth."""
+"""Systems that learn nothing, to show what a score is worth. A new one is one more entry of BASELINES."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_matrix
-from sklearn.feature_extraction.text import TfidfVectorizer
 
 from retort_core.errors import UserError
 from retort_core.text import word_tokens
@@ -15,6 +15,35 @@ from retort_core.text import word_tokens
 _TRAIN_BLOCK = 16_384
 _QUERY_BLOCK = 512
 _COMMON_TERMS = 128
+
+
+class Task(NamedTuple):
+    """One task's training examples, and the test contexts to reply to."""
+
+    train_contexts: Sequence[Sequence[str]]
+    train_responses: Sequence[str]
+    contexts: Sequence[Sequence[str]]
+    seed: int
+
+
+class Baseline(NamedTuple):
+    meaning: str
+    replies: Callable[[Task], list[str]]
+    follows_training_data: bool = False  # so runs with other training data each show their own
+
+
+BASELINES = {
+    "copy": Baseline(
+        "the response to the nearest training context",
+        lambda task: copy_replies(task.train_contexts, task.train_responses, task.contexts),
+        follows_training_data=True,
+    ),
+    "parrot": Baseline("the last utterance again", lambda task: parrot_replies(task.contexts)),
+    "random": Baseline(
+        "any training response",
+        lambda task: random_replies(task.train_responses, len(task.contexts), task.seed),
+    ),
+}
 
 
 def copy_replies(
@@ -26,6 +55,8 @@ def copy_replies(
     _require_responses(train_responses)
     if not contexts:
         return []
+    from sklearn.feature_extraction.text import TfidfVectorizer  # a second that reports need not spend
+
     vectorizer = TfidfVectorizer(analyzer=_context_terms, sublinear_tf=True, dtype=np.float32)
     train = vectorizer.fit_transform(train_contexts)
     return [train_responses[row] for row in _nearest_rows(train, vectorizer.transform(contexts))]

@@ -55,47 +55,54 @@ def gram_ids(replies: Iterable[Sequence[str]], order: int) -> np.ndarray:
     return np.fromiter(ids, dtype=np.int64, count=len(ids))
 
 
-def overlap_scores(totals: np.ndarray, smoothing: int = 1) -> dict[str, np.ndarray]:
-    """BLEU-n and both F1s, from summed counts of shape (..., COLUMNS)."""
-    tokens, reference_tokens, matches = (
-        totals[..., TOKENS],
-        totals[..., REFERENCE_TOKENS],
-        totals[..., MATCHES],
-    )
+def bleu(totals: np.ndarray, order: int, smoothing: int = 1) -> np.ndarray:
+    """From summed counts of shape (..., COLUMNS), as are the formulas below."""
+    matches, candidates = totals[..., MATCHES][..., :order], totals[..., CANDIDATES][..., :order]
     stand_in = 0.1 if smoothing == 1 else 0.5 ** np.cumsum(matches == 0, axis=-1)
-    precisions = np.where(matches > 0, matches, stand_in) / np.maximum(totals[..., CANDIDATES], 1)
-    mean_logs = np.cumsum(np.log(precisions), axis=-1) / np.array(ORDERS)
-    brevity = np.exp(np.minimum(0, 1 - reference_tokens / np.maximum(tokens, 1)))
-    scale = np.where(matches[..., 0] > 0, 100 * brevity, 0)
-    return {
-        **{f"bleu{order}": scale * np.exp(mean_logs[..., order - 1]) for order in ORDERS},
-        "f1_char": percent(2 * totals[..., CHARACTER_MATCHES], totals[..., CHARACTERS_OF_BOTH]),
-        "f1_word": percent(2 * matches[..., 0], tokens + reference_tokens),
-    }
+    precisions = np.where(matches > 0, matches, stand_in) / np.maximum(candidates, 1)
+    brevity = np.exp(np.minimum(0, 1 - totals[..., REFERENCE_TOKENS] / np.maximum(totals[..., TOKENS], 1)))
+    return np.where(matches[..., 0] > 0, 100 * brevity, 0) * np.exp(np.log(precisions).sum(axis=-1) / order)
+
+
+def character_f1(totals: np.ndarray) -> np.ndarray:
+    return percent(2 * totals[..., CHARACTER_MATCHES], totals[..., CHARACTERS_OF_BOTH])
+
+
+def word_f1(totals: np.ndarray) -> np.ndarray:
+    return percent(2 * totals[..., MATCHES.start], totals[..., TOKENS] + totals[..., REFERENCE_TOKENS])
+
+
+def mean_length(totals: np.ndarray) -> np.ndarray:
+    return totals[..., TOKENS] / np.maximum(totals[..., REPLIES], 1)
+
+
+def sacrebleu(totals: np.ndarray) -> np.ndarray:
+    """Of one corpus at a time."""
+    whole = totals.astype(np.int64)
+    result = BLEU.compute_bleu(
+        correct=whole[SACRE_MATCHES].tolist(),
+        total=whole[SACRE_CANDIDATES].tolist(),
+        sys_len=int(whole[SACRE_TOKENS]),
+        ref_len=int(whole[SACRE_REFERENCE_TOKENS]),
+        smooth_method="exp",
+    )
+    return np.minimum(result.score, 100.0)  # its rounding gives a perfect match 100.00000000000004
 
 
 def corpus_scores(totals: np.ndarray, distinct_grams: Sequence[int], smoothing: int) -> dict[str, float]:
     """Every score of one corpus, from its summed counts and its numbers of distinct 1- and 2-grams."""
-    overlap = {name: float(value) for name, value in overlap_scores(totals, smoothing).items()}
-    sacrebleu = BLEU.compute_bleu(
-        correct=totals[SACRE_MATCHES].tolist(),
-        total=totals[SACRE_CANDIDATES].tolist(),
-        sys_len=int(totals[SACRE_TOKENS]),
-        ref_len=int(totals[SACRE_REFERENCE_TOKENS]),
-        smooth_method="exp",
-    )
-    return {
-        "n": int(totals[REPLIES]),
-        **{f"bleu{order}": overlap[f"bleu{order}"] for order in ORDERS},
+    scores = {
+        **{f"bleu{order}": bleu(totals, order, smoothing) for order in ORDERS},
         **{
-            f"dist{order}": float(percent(count, totals[GRAM_TOTALS[order]]))
+            f"dist{order}": percent(count, totals[GRAM_TOTALS[order]])
             for order, count in zip(DISTINCT_ORDERS, distinct_grams, strict=True)
         },
-        "f1_char": overlap["f1_char"],
-        "f1_word": overlap["f1_word"],
-        "sacrebleu": min(sacrebleu.score, 100.0),  # its rounding gives a perfect match 100.00000000000004
-        "length": float(totals[TOKENS] / max(totals[REPLIES], 1)),
+        "f1_char": character_f1(totals),
+        "f1_word": word_f1(totals),
+        "sacrebleu": sacrebleu(totals),
+        "length": mean_length(totals),
     }
+    return {"n": int(totals[REPLIES])} | {name: float(score) for name, score in scores.items()}
 
 
 def score_replies(

@@ -2,8 +2,11 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
+from evaluation.catalogue import METRICS
 from evaluation.counts import describe_replies
+from evaluation.metric import Metric
 from evaluation.predictions import Prediction
+from evaluation.significance import DialogueCounts
 from retort_core.text import word_tokens
 
 SUBSETS = ("all", "clean", "leaked")
@@ -21,27 +24,42 @@ def split_predictions(predictions: Iterable[Prediction]) -> dict[str, dict[str, 
     return {task: {name: rows for name, rows in subsets.items() if rows} for task, subsets in tasks.items()}
 
 
-def score_predictions(
-    predictions: Sequence[Prediction], training_responses: Mapping[str, Collection[str]] | None = None
-) -> TaskScores:
-    """Scores in this process alone, so that one rank can score what all have gathered.
-
-    `training_responses`, keyed by language, adds `verbatim`: the percentage of replies found among them.
-    """
-    known = {
-        language: {_spelling(response) for response in set(training_responses[language])}
-        for language in {row.language for row in predictions}
-        if training_responses is not None and language in training_responses
+def count_predictions(
+    predictions: Sequence[Prediction],
+    training_responses: Mapping[str, Collection[str]] | None = None,
+    metrics: Mapping[str, Metric] = METRICS,
+) -> dict[str, DialogueCounts]:
+    """By task. `training_responses` is keyed by language, and `verbatim` needs it."""
+    return {
+        task: DialogueCounts.of(
+            subsets["all"], metrics, (training_responses or {}).get(subsets["all"][0].language)
+        )
+        for task, subsets in split_predictions(predictions).items()
     }
-    scores: TaskScores = {}
-    for task, subsets in split_predictions(predictions).items():
-        language = subsets["all"][0].language
-        scores[task] = _score_subsets(subsets, language)
-        if language in known:
-            for name, rows in subsets.items():
-                repeats = sum(_spelling(row.prediction) in known[language] for row in rows)
-                scores[task][name]["verbatim"] = 100 * repeats / len(rows)
-    return scores
+
+
+def score_subsets(predictions: Sequence[Prediction], counts: Mapping[str, DialogueCounts]) -> TaskScores:
+    return {
+        task: {
+            name: counts[task].select(dialogue_positions(subsets["all"], rows)).scores()
+            for name, rows in subsets.items()
+        }
+        for task, subsets in split_predictions(predictions).items()
+    }
+
+
+def score_predictions(
+    predictions: Sequence[Prediction],
+    training_responses: Mapping[str, Collection[str]] | None = None,
+    metrics: Mapping[str, Metric] = METRICS,
+) -> TaskScores:
+    return score_subsets(predictions, count_predictions(predictions, training_responses, metrics))
+
+
+def dialogue_positions(examples: Sequence[Prediction], chosen: Sequence[Prediction]) -> list[int]:
+    """Where the dialogues of `chosen` stand among those of all a task's `examples`."""
+    wanted, dialogues = {row.dialogue for row in chosen}, dict.fromkeys(row.dialogue for row in examples)
+    return [position for position, dialogue in enumerate(dialogues) if dialogue in wanted]
 
 
 def describe_references(predictions: Sequence[Prediction]) -> TaskScores:
@@ -53,22 +71,3 @@ def describe_references(predictions: Sequence[Prediction]) -> TaskScores:
         }
         for task, subsets in split_predictions(predictions).items()
     }
-
-
-def _score_subsets(subsets: Mapping[str, list[Prediction]], language: str) -> dict[str, dict[str, float]]:
-    from evaluation.metrics import ReplyScores  # brings torch, which readers of saved scores do without
-
-    metrics = {name: ReplyScores(language, sync_on_compute=False) for name in subsets}
-    metrics["all"].update([], [])  # merging alone does not count as an update
-    for name in subsets.keys() - {"all"}:
-        rows = subsets[name]
-        metrics[name].update([row.prediction for row in rows], [row.reference for row in rows])
-        metrics["all"].merge_state(metrics[name])
-    return {
-        name: {key: value.item() for key, value in metric.compute().items()}
-        for name, metric in metrics.items()
-    }
-
-
-def _spelling(text: str) -> str:
-    return " ".join(word_tokens(text))

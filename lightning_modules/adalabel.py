@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from datamodules.batch import Batch, Direction
-from lightning_modules.backbones.backbone import Backbone
+from lightning_modules.backbones.encoder_decoder import EncoderDecoder
 from lightning_modules.seq2seq import Seq2Seq
 from lightning_modules.settings import OptimSettings
 from lightning_modules.soft_labels import soft_labels
@@ -23,7 +23,7 @@ class Teacher(nn.Module):
     It has one layer, whose queries hold positions only: a second would read the token off its neighbours.
     """
 
-    def __init__(self, backbone: Backbone) -> None:
+    def __init__(self, backbone: EncoderDecoder) -> None:
         super().__init__()
         width = backbone.width
         self.response_attention, self.context_attention = (
@@ -34,7 +34,7 @@ class Teacher(nn.Module):
         self.dropout = nn.Dropout(backbone.dropout)
         self.head = nn.Linear(width, backbone.vocabulary_size)
 
-    def forward(self, backbone: Backbone, direction: Direction, memory: Tensor) -> Tensor:
+    def forward(self, backbone: EncoderDecoder, direction: Direction, memory: Tensor) -> Tensor:
         """(rows, target length, width)."""
         target = direction.target
         rows, length = target.ids.shape
@@ -57,7 +57,9 @@ class Teacher(nn.Module):
 
 
 class AdaLabel(Seq2Seq):
-    def __init__(self, backbone: Backbone, optim: OptimSettings) -> None:
+    backbone: EncoderDecoder
+
+    def __init__(self, backbone: EncoderDecoder, optim: OptimSettings) -> None:
         super().__init__(backbone, optim)
         self.teacher = Teacher(backbone)
 

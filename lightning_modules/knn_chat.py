@@ -1,83 +1,38 @@
-"""A trained backbone at work: replying, alone or as kNN-Chat, and giving its states as keys."""
+"""kNN-Chat (Liu et al., 2023): a backbone whose next-token distribution is mixed with a datastore's."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
-import numpy as np
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from datamodules.batch import Batch
-from datamodules.tokens.tokenizer import DialogueTokenizer
 from lightning_modules.backbones.backbone import Backbone
-from lightning_modules.inference.decoding import generate
+from lightning_modules.inference.generator import Generator, Hypothesis
 from lightning_modules.settings import DecodeSettings
+from retort_core.errors import UserError, require_choice
 from retrieval.retriever import Retriever
 
 
-class TokenStates(NamedTuple):
-    """One row for each response token of a batch, EOS included."""
+def keyed(generator: Generator, key_layer: str) -> Backbone:
+    """The generator, provided that it has kNN keys."""
+    if not isinstance(generator, Backbone):
+        raise UserError(
+            f"kNN-Chat needs a state for each token, and {type(generator).__name__} is not a Backbone. "
+            "Set knn=none."
+        )
+    require_choice(f"For {type(generator).__name__}, knn.key_layer", key_layer, generator.key_layers)
+    return generator
 
-    keys: Tensor
-    final: Tensor  # what the output layer reads
-    tokens: Tensor
 
-
-class Responder(LightningModule):
-    """Replies from the backbone alone."""
+class KnnChat(Generator):
+    """Each batch uses the datastore of its responses' language."""
 
     def __init__(
-        self,
-        backbone: Backbone,
-        tokenizer: DialogueTokenizer,
-        decode: DecodeSettings,
-        key_layer: str = "final",
-        seed: int = 0,
+        self, generator: Generator, open_retriever: Callable[[str, torch.device], Retriever], key_layer: str
     ) -> None:
         super().__init__()
-        self.backbone, self.tokenizer, self.decode = backbone, tokenizer, decode
-        self.key_layer, self.seed = key_layer, seed if decode.seed is None else decode.seed
-
-    def retriever(self, batch: Batch) -> Retriever | None:
-        return None
-
-    def reply(self, batch: Batch) -> list[str]:
-        return self.tokenizer.decode(self.reply_ids(batch))
-
-    def reply_ids(self, batch: Batch) -> list[list[int]]:
-        # Seeded by the batch, so that sampled replies do not depend on the device that gets it.
-        seed = int(np.random.SeedSequence([self.seed, batch.number]).generate_state(1)[0])
-        source, prefix = batch.forward.source, batch.forward.prefix
-        return generate(
-            self.backbone, source, prefix, self.decode, self.retriever(batch), self.key_layer, seed
-        )
-
-    def test_step(self, batch: Batch, _: int) -> dict[str, list[str]]:
-        return {"replies": self.reply(batch)}
-
-    def predict_step(self, batch: Batch, _: int) -> TokenStates:
-        """A teacher-forced pass that stops short of the output layer."""
-        forward = batch.forward
-        with self.backbone.recording_keys(self.key_layer) as recorded:
-            final = self.backbone.target_states(forward)
-        keys = recorded[0][:, forward.prefix.shape[1] - 1 :][forward.target.mask]
-        return TokenStates(keys, final, forward.target.tokens)
-
-
-class KnnChat(Responder):
-    """Replies from the mixture of the backbone and the datastore of the response's language."""
-
-    def __init__(
-        self,
-        backbone: Backbone,
-        tokenizer: DialogueTokenizer,
-        decode: DecodeSettings,
-        open_retriever: Callable[[str, torch.device], Retriever],
-        key_layer: str = "final",
-        seed: int = 0,
-    ) -> None:
-        super().__init__(backbone, tokenizer, decode, key_layer, seed)
+        self.backbone, self.key_layer = keyed(generator, key_layer), key_layer
         self._open_retriever = open_retriever
         self._open: dict[str, Retriever] = {}
 
@@ -87,5 +42,13 @@ class KnnChat(Responder):
         if batch.language not in self._open:
             # Batches come task by task, so memory need hold only one language's index.
             self._open.clear()
-            self._open[batch.language] = self._open_retriever(batch.language, self.device)
+            self._open[batch.language] = self._open_retriever(batch.language, batch.forward.source.ids.device)
         return self._open[batch.language]
+
+    def candidates(self, batch: Batch, decode: DecodeSettings, n: int) -> list[list[Hypothesis]]:
+        return self.backbone.search(batch.forward, decode, n, self.retriever(batch), self.key_layer)
+
+    def score(self, batch: Batch) -> Tensor:
+        states = self.backbone.token_states(batch.forward, self.key_layer)
+        logits = self.retriever(batch)(self.backbone.logits(states.final), states.keys)
+        return -batch.forward.target.row_sums(cross_entropy(logits, states.tokens, reduction="none"))

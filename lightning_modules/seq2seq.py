@@ -1,49 +1,61 @@
-"""Maximum likelihood, and the training step that every method shares."""
+"""Maximum likelihood, and the LightningModule that every method extends."""
 
 import math
-from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from lightning.pytorch import LightningModule
-from lightning.pytorch.strategies import ParallelStrategy
+from lightning.pytorch import Callback, LightningModule
 from torch import Tensor
-from torch.nn.functional import cross_entropy, nll_loss
+from torch.nn.functional import nll_loss
 
 from datamodules.batch import Batch, Step
-from datamodules.settings import Views
-from lightning_modules.backbones.backbone import Backbone
+from datamodules.datamodule import DialogueData
+from datamodules.loaders import Needs
+from datamodules.settings import DataSettings, Views
+from evaluation.predictions import Prediction
+from lightning_modules.backbones.backbone import Backbone, Shape
+from lightning_modules.blueprint import Blueprint
+from lightning_modules.callbacks.curves import TrainingCurves
+from lightning_modules.callbacks.scores import (
+    TestScores,
+    ValidationLoss,
+    ValidationScores,
+    as_predictions,
+    paired,
+)
+from lightning_modules.inference.generator import Generator
+from lightning_modules.inference.seeding import seed_torch, seeded
+from lightning_modules.inference.system import System
+from lightning_modules.optimisation import Schedule, adamw
+from lightning_modules.phases import Phase, SetAside
+from lightning_modules.saving import load_method
 from lightning_modules.settings import OptimSettings
-from retort_core.errors import UserError
-
-
-def lr_factor(step: int, settings: OptimSettings, total_steps: int) -> float:
-    """The share of the peak learning rate for the step numbered `step` from 0."""
-    warmup = settings.warmup_steps
-    if step < warmup:
-        return (step + 1) / warmup
-    if settings.schedule == "linear":
-        return max(0, total_steps - step) / max(1, total_steps - warmup)
-    if settings.schedule == "inverse_sqrt":
-        return math.sqrt(max(1, warmup) / (step + 1))
-    return 1.0
+from retort_core.errors import UserError, require_choice
 
 
 class Seq2Seq(LightningModule):
-    """Trains a backbone. A new method overrides `loss_terms`."""
+    """Trains a backbone. A new method overrides `loss_terms`, and the `configure_` hooks that it needs."""
 
     views = Views()
-    # Set from the run's settings. Lightning's own clipping is not open to manual optimisation.
-    gradient_clip_val: float | None = None
-    seed = 0
+    training_phase: str | None = None
 
     def __init__(self, backbone: Backbone, optim: OptimSettings) -> None:
         super().__init__()
         self.backbone, self.optim = backbone, optim
-        # The number of batches in a step follows the examples' lengths, which Lightning cannot accumulate.
-        self.automatic_optimization = False
+        self.blueprint = Blueprint(type(self), optim, tokenizer=backbone.tokenizer)
         self._figures: dict[str, Tensor] = {}
+        self._set_aside: SetAside | None = None
+
+    # What a method may override.
+
+    @classmethod
+    def check_settings(cls, shape: Shape, data: DataSettings, options: Any) -> None:
+        """Raise a UserError for settings that cannot work. This runs before any data or weights load."""
+        shape.require_room(data, cls.views if isinstance(cls.views, Views) else Views())
+
+    def before_fit(self, data: DialogueData) -> None:
+        """See the training data. Whatever generation needs of it must go into parameters or buffers."""
 
     def loss_terms(self, batch: Batch) -> dict[str, Tensor]:
         """Named terms whose sum is the loss. Each is logged.
@@ -55,6 +67,20 @@ class Seq2Seq(LightningModule):
         log_probabilities = self.backbone.logits(self.backbone.target_states(forward)).log_softmax(dim=1)
         return {"main": forward.mean(self.token_losses(log_probabilities, forward.target.tokens))}
 
+    def configure_generator(self) -> Generator:
+        """What validation, test and chat use. It must be made of this method's own modules."""
+        return self.backbone
+
+    def configure_groups(self) -> list[dict[str, Any]]:
+        """Parameter groups as torch's optimisers take them, for parameters that need settings of their own."""
+        return []
+
+    def configure_phases(self) -> list[Phase]:
+        """The last trains what is tested. The others are validated by their loss."""
+        return [Phase("main", [self])]
+
+    # What a method may call.
+
     def token_losses(self, log_probabilities: Tensor, gold: Tensor) -> Tensor:
         """The negative log-likelihood of each token, with `optim.label_smoothing`."""
         losses, smoothing = nll_loss(log_probabilities, gold, reduction="none"), self.optim.label_smoothing
@@ -64,67 +90,137 @@ class Seq2Seq(LightningModule):
         """Log a figure beside the loss terms; the shares of a step's batches and devices are summed."""
         self._figures[name] = self._figures.get(name, 0) + share.detach()
 
+    def begin_phase(self, name: str) -> None:
+        """Make the next fit train this phase."""
+        phases = {phase.name: phase for phase in self.configure_phases()}
+        require_choice("The phase", name, phases)
+        if self._set_aside is not None:
+            self._set_aside.restore()
+        self.training_phase, self._set_aside = name, SetAside(self, phases[name])
+
+    # Lightning's hooks.
+
     def training_step(self, step: Step, _: int) -> dict[str, Any]:
-        trainer, optimiser = self.trainer, self.optimizers()
-        assert not isinstance(optimiser, list)
+        trainer = self.trainer
         # Dropout depends on the step alone, so a resumed run needs no generator state.
-        entropy = [self.seed, trainer.global_step, trainer.global_rank]
-        torch.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
+        taken = trainer.fit_loop.epoch_loop.total_batch_idx
+        seed_torch(self.blueprint.seed, taken, trainer.global_rank, self._phase_number)
         self._figures = {}
-        for batch in step.batches:
-            strategy = trainer.strategy
-            waits = batch is not step.batches[-1] and isinstance(strategy, ParallelStrategy)
-            with strategy.block_backward_sync() if waits else nullcontext():  # type: ignore[attr-defined]
-                terms = self.loss_terms(batch)
-                loss = torch.stack(list(terms.values())).sum()
-                self.manual_backward(loss * trainer.world_size)  # DDP averages over devices
-            for name, term in {"loss": loss, **terms}.items():
-                self.observe(name, term)
-        figures = dict(zip(self._figures, torch.stack(list(self._figures.values())).tolist(), strict=True))
-        self._require_finite("loss", figures["loss"])
-        lr = self.optim.lr * lr_factor(trainer.global_step, self.optim, trainer.max_steps)
-        for group in optimiser.param_groups:
-            group["lr"] = lr
-        optimiser.step()
-        optimiser.zero_grad()
-        return {"figures": figures, "lr": lr}
+        # A step's number of passes follows its examples' lengths, which Lightning cannot accumulate. It gets
+        # the last pass's loss, and only that backward pass is synchronised. DDP averages over the devices.
+        for batch in step.batches[:-1]:
+            loss = self._loss(batch) * trainer.world_size / trainer.accumulate_grad_batches
+            trainer.strategy.backward(loss, None)
+        return {"loss": self._loss(step.batches[-1]) * trainer.world_size, "figures": self._figures}
 
-    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        norm = torch.nn.utils.clip_grad_norm_(self.parameters(), self.gradient_clip_val or math.inf)
+    def _loss(self, batch: Batch) -> Tensor:
+        terms = self.loss_terms(batch)
+        loss = torch.stack(list(terms.values())).sum()
+        for name, term in {"loss": loss, **terms}.items():
+            self.observe(name, term)
+        return loss
+
+    def optimizer_zero_grad(self, *_: Any, **__: Any) -> None:
+        """Lightning would clear the gradients after `training_step`, and lose those of its earlier passes."""
+
+    def optimizer_step(
+        self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None
+    ) -> None:
+        optimizer.step(closure=optimizer_closure)
+        optimizer.zero_grad()
+
+    def configure_gradient_clipping(
+        self,
+        optimizer: Any,
+        gradient_clip_val: float | None = None,
+        gradient_clip_algorithm: str | None = None,
+    ) -> None:
+        """The Trainer's own limit, if it has one, goes before the setting."""
+        limit = self.blueprint.gradient_clip_val if gradient_clip_val is None else gradient_clip_val
+        by_value = gradient_clip_algorithm == "value"
+        norm = torch.nn.utils.clip_grad_norm_(self.parameters(), math.inf if by_value else limit or math.inf)
+        if by_value and limit:
+            torch.nn.utils.clip_grad_value_(self.parameters(), limit)
+        self._require_finite("loss", self._figures["loss"])
         if not self._scales_gradients:  # with float16, an overflow only skips the step
-            self._require_finite("gradient", float(norm))
+            self._require_finite("gradient", norm)
 
-    def _require_finite(self, what: str, value: float) -> None:
-        if not math.isfinite(value):
+    def _require_finite(self, what: str, value: Tensor) -> None:
+        if not value.isfinite():
             raise UserError(
-                f"The {what} is {value} at step {self.trainer.global_step + 1}. Earlier checkpoints "
+                f"The {what} is {float(value)} at step {self.trainer.global_step + 1}. Earlier checkpoints "
                 "are kept. Try a lower optim.lr, or trainer.precision=32-true."
             )
+
+    def validation_step(self, batch: Batch, _: int) -> dict[str, Tensor]:
+        if not self._validates_by_loss:
+            return {"nll": -self.as_system().score(batch)}
+        with seeded(self.device, self.blueprint.seed, batch.number):
+            return {"loss": torch.stack(list(self.loss_terms(batch).values())).sum()}
+
+    def test_step(self, batch: Batch, _: int) -> dict[str, list[str]]:
+        loader: Any = self.trainer.test_dataloaders
+        return {"replies": self.as_system().reply(batch, loader.split.examples)}
+
+    def predict_step(self, batch: Batch, _: int) -> list[Prediction]:
+        loader: Any = self.trainer.predict_dataloaders
+        replies = self.as_system().reply(batch, loader.split.examples)
+        return as_predictions(loader.data, loader.name, paired(batch, replies))
+
+    def configure_optimizers(self) -> Any:
+        # A fused optimiser unscales inside its step, too late for clipping.
+        return adamw(self.parameters(), self.configure_groups(), self.optim, fused=not self._scales_gradients)
+
+    def configure_callbacks(self) -> list[Callback]:
+        """Retort's part of the loop is in callbacks, which leaves the module's own hooks to a method."""
+        early, metrics = self.training_phase if self._validates_by_loss else None, self.blueprint.metrics
+        validation = ValidationLoss(early) if early else ValidationScores(self.as_system, metrics)
+        return [Schedule(self.optim), TrainingCurves(early), validation, TestScores("model", metrics)]
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self.blueprint.backbone is not None:
+            checkpoint["blueprint"] = self.blueprint.saved()
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls,
+        checkpoint_path: Any,
+        map_location: Any = None,
+        *,
+        strict: bool | None = None,
+        weights_only: Any = None,
+    ) -> Any:
+        """Needs no config, corpus or base model. It always loads with `weights_only=True`."""
+        return load_method(Path(checkpoint_path), cls, strict is not False).to(map_location or "cpu")
+
+    # What the DataModule and the callbacks ask.
+
+    def as_system(self) -> System:
+        """It leaves the generator in eval mode."""
+        blueprint = self.blueprint
+        assert blueprint.tokenizer is not None
+        return System(
+            "model", self.configure_generator(), blueprint.tokenizer, blueprint.decode, blueprint.seed
+        )
+
+    def data_needs(self) -> Needs:
+        device = self._trainer.strategy.root_device if self._trainer else self.device
+        return Needs(self.views, self.backbone.pass_costs(device), self._validates_by_loss)
+
+    @property
+    def _phase_number(self) -> int:
+        names = [phase.name for phase in self.configure_phases()]
+        if self.training_phase is None and len(names) > 1:
+            raise UserError(
+                f"{type(self).__name__} trains in phases. For each of {', '.join(names)}, call "
+                "method.begin_phase(name) and fit with a new Trainer."
+            )
+        return names.index(self.training_phase or names[0])
+
+    @property
+    def _validates_by_loss(self) -> bool:
+        return self.training_phase not in (None, self.configure_phases()[-1].name)
 
     @property
     def _scales_gradients(self) -> bool:
         return getattr(self.trainer.precision_plugin, "scaler", None) is not None
-
-    def validation_step(self, batch: Batch, _: int) -> dict[str, Tensor]:
-        """Each example's negative log-likelihood and token count, under the part that generates."""
-        target = batch.forward.target
-        logits = self.backbone.logits(self.backbone.target_states(batch.forward))
-        losses = cross_entropy(logits, target.tokens, reduction="none")
-        padded = losses.new_zeros(target.mask.shape).masked_scatter(target.mask, losses)
-        return {"nll": padded.sum(dim=1), "tokens": target.lengths}
-
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
-        groups: list[dict[str, Any]] = [
-            {"params": [parameter for parameter in trained if parameter.ndim > 1]},
-            {"params": [parameter for parameter in trained if parameter.ndim <= 1], "weight_decay": 0.0},
-        ]
-        return torch.optim.AdamW(
-            groups,
-            lr=self.optim.lr,
-            betas=(self.optim.betas[0], self.optim.betas[1]),
-            eps=self.optim.eps,
-            weight_decay=self.optim.weight_decay,
-            # A fused optimiser unscales inside its step, too late for clipping.
-            fused=not self._scales_gradients,
-        )

@@ -1,5 +1,6 @@
-"""The `model.*`, `optim.*` and `decode.*` settings."""
+"""The `model.*`, `optim.*`, `decode.*` and `rerank.*` settings."""
 
+import re
 from dataclasses import dataclass, field
 
 from retort_core.errors import UserError, require, require_choice
@@ -83,3 +84,19 @@ class DecodeSettings:
     @property
     def samples(self) -> bool:
         return (self.top_k, self.top_p, self.temperature) != (None, None, None)
+
+
+@dataclass
+class RerankSettings:
+    name: str = "none"
+    _target_: str | None = None
+    candidates: int = 8
+
+    def __post_init__(self) -> None:
+        require(self.candidates > 1, "rerank.candidates", self.candidates, "at least 2")
+        if self._target_ is not None and self.name == "none":
+            self.name = self._target_.rpartition(".")[2].lower()
+        # It becomes part of file names.
+        require(
+            bool(re.fullmatch(r"[\w-]+", self.name)), "rerank.name", self.name, "letters, digits, _ and -"
+        )

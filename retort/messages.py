@@ -7,9 +7,9 @@ import sys
 import warnings
 from pathlib import Path
 
+from retort_core.plugins import PACKAGES
 from retort_core.terminal import notices
 
-PACKAGES = ("retort", "retort_core", "datamodules", "evaluation", "lightning_modules", "retrieval")
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 

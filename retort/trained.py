@@ -1,85 +1,76 @@
 """A finished run, ready to reply. This is the Python API behind `retort generate` and `retort chat`."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import torch
 from lightning.fabric.utilities import move_data_to_device
 
-from conf.schema import Config
 from datamodules.audit.audited import AuditedCorpus
+from datamodules.batch import Batch, Padded
 from datamodules.batching import sorted_batches
 from datamodules.dialogue import ACTS, EMOTIONS, TOPICS, Dialogue
 from datamodules.examples import Examples
-from datamodules.settings import Task, Views
+from datamodules.settings import Task
 from datamodules.tokens.encoding import EncodedSplit
 from datamodules.tokens.tokenizer import DialogueTokenizer
-from lightning_modules.backbones.backbone import Backbone
 from lightning_modules.callbacks.progress import progress_bar
-from lightning_modules.checkpoint_files import load_backbone
 from lightning_modules.inference.evidence import Explanation, explain
-from lightning_modules.knn_chat import KnnChat, Responder
-from retort.config.composition import compose_config, read_config
+from lightning_modules.inference.reranker import Candidate
+from retort.config.composition import read_config
 from retort.config.overrides import parse_overrides
-from retort.config.preflight import check_against_model
-from retort.config.typed import typed_config
-from retort.jobs.planning import refuse_changes
+from retort.config.preflight import check_against_model, require_room_for_reply
+from retort.run.changes import refuse_in_chat
 from retort.run.folder import RunFolder
-from retort_core.errors import UserError, require_choice
-from retort_core.files import file_hash
-from retrieval.datastore import Provenance
+from retort.run.opened import OpenedRun
+from retort.run.reopening import reopened_config
+from retort.run.systems import systems_of
+from retort_core.errors import UserError, require, require_choice
 from retrieval.indexing import check_index
-from retrieval.retriever import Retriever
 
 LABELS = {"topic": TOPICS, "act": ACTS, "emotion": EMOTIONS}
 
-
-def knn_chat(
-    folder: RunFolder,
-    config: Config,
-    backbone: Backbone,
-    tokenizer: DialogueTokenizer,
-    provenance: Provenance,
-) -> KnnChat:
-    def open_retriever(language: str, device: torch.device) -> Retriever:
-        return Retriever.open(folder.datastores / language, provenance, config.knn, device)
-
-    return KnnChat(backbone, tokenizer, config.decode, open_retriever, config.knn.key_layer, config.seed)
+T = TypeVar("T")
 
 
 class TrainedRun:
-    """`settings` are `KEY=VALUE` words, as on the command line, for how to decode and mix."""
+    """`settings` are `KEY=VALUE` words, as on the command line, for how to decode, mix and rerank.
 
-    def __init__(self, run: str | os.PathLike[str], *settings: str, device: str | None = None) -> None:
+    A run that needs code from outside Retort opens only with `config_dir`, the folder that holds it.
+    """
+
+    def __init__(
+        self,
+        run: str | os.PathLike[str],
+        *settings: str,
+        device: str | None = None,
+        config_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
         self._folder = folder = RunFolder.open(Path(run))
         folder.require_stage("fit")
-        saved = read_config(folder.config)
-        values = compose_config(parse_overrides(list(settings)), saved=saved)
-        self._config = config = typed_config(values)
-        free = ["decode.", "knn.probes", "knn.rerank"]
-        if not config.knn.enabled:
-            free += ["knn."]
-        elif not config.knn.adaptive:
-            free += [f"knn.{key}" for key in ("k", "weight", "temperature") if values["knn"][key] is not None]
-        refuse_changes(saved, values, tuple(free), "These settings need a new run, from `retort eval`")
+        saved, code = read_config(folder.config), None if config_dir is None else Path(config_dir)
+        values = reopened_config(folder, saved, parse_overrides(list(settings)), code, ["rerank"])
+        refuse_in_chat(saved, values)
+        opened = OpenedRun(folder, values, DialogueTokenizer.load(folder.tokenizer))
+        self._config, self._shape = opened.config, opened.shape
+        knn, plan = self._config.knn, systems_of(self._config)[-1]
         place = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        check_index(config.knn, place)
-        tokenizer = DialogueTokenizer.load(folder.tokenizer)
-        backbone = load_backbone(folder.best_checkpoint, tokenizer.layout)
-        check_against_model(config, backbone.model.config)
-        if config.knn.enabled:
-            folder.require_stage("tune" if config.knn.needs_tuning else "index")
-            provenance = Provenance(
-                file_hash(folder.best_checkpoint), tokenizer.fingerprint, config.knn.key_layer
-            )
-            self._responder: Responder = knn_chat(folder, config, backbone, tokenizer, provenance)
-        else:
-            self._responder = Responder(backbone, tokenizer, config.decode, seed=config.seed)
-        self._responder.to(place).eval()
+        check_index(knn, place)
+        check_against_model(self._config, self._shape)
+        if knn.enabled:
+            folder.require_stage("tune" if knn.needs_tuning else "index")
+        self._system = opened.system(plan).to(place)
+        if self._system.reranker is not None and self._system.reranker.tune_examples:
+            if saved["rerank"] != values["rerank"]:
+                raise UserError(
+                    "This reranker is tuned on validation data, so it needs a run from `retort eval`."
+                )
+            folder.require_stage(plan.stage)
         self._batches_done = 0
 
     @property
@@ -102,15 +93,73 @@ class TrainedRun:
     ) -> list[str]:
         """One reply to each context, a list of utterances, oldest first. Labels describe the reply."""
         split = self._encode(contexts, task, {"topic": topic, "act": act, "emotion": emotion})
-        config, replies = self._config, dict[int, str]()
-        rows, sources = np.arange(len(contexts)), split.lengths()[:, :1]
-        with progress_bar("Replying", len(contexts), progress) as advance:
-            for own in sorted_batches(rows, sources, config.data.device_tokens, config.decode.batch_size):
-                batch = move_data_to_device(split.batch(own), self._responder.device)
+        return self._decode(split, lambda batch: self._system.reply(batch, split.examples), 1, progress)
+
+    def candidates(
+        self,
+        contexts: Sequence[Sequence[str]],
+        n: int,
+        *,
+        task: str | None = None,
+        topic: str | None = None,
+        act: str | None = None,
+        emotion: str | None = None,
+        progress: bool = False,
+    ) -> list[list[Candidate]]:
+        """For each context, `n` replies with their log-probabilities: samples, or the best of `n` or more beams."""
+        require(n > 0, "n", n, "at least 1")
+        split = self._encode(contexts, task, {"topic": topic, "act": act, "emotion": emotion})
+        return self._decode(split, lambda batch: self._system.candidates(batch, n), n, progress)
+
+    @torch.no_grad()
+    def score(
+        self,
+        contexts: Sequence[Sequence[str]],
+        replies: Sequence[str],
+        *,
+        task: str | None = None,
+        topic: str | None = None,
+        act: str | None = None,
+        emotion: str | None = None,
+    ) -> list[float]:
+        """The log-probability of each reply after its context: of all its tokens, and of its end."""
+        if (
+            isinstance(replies, str)
+            or len(replies) != len(contexts)
+            or not all(isinstance(own, str) for own in replies)
+        ):
+            raise UserError(f"replies must be a list with one text for each of the {len(contexts)} contexts.")
+        split = self._encode(contexts, task, {"topic": topic, "act": act, "emotion": emotion})
+        tokenizer, scores = self._system.tokenizer, dict[int, float]()
+        targets = [
+            np.array([*ids, tokenizer.layout.eos])
+            for ids in tokenizer.encode([own.strip() for own in replies])
+        ]
+        for number, target in enumerate(targets, start=1):
+            require_room_for_reply(self._shape, f"The length of reply {number}", len(target))
+        lengths = np.column_stack([split.lengths()[:, 0], [len(target) for target in targets]])
+        for rows in sorted_batches(np.arange(len(contexts)), lengths, self._config.data.device_tokens):
+            batch = split.batch(rows)
+            batch.forward.target = Padded.of([targets[row] for row in rows], tokenizer.layout.pad)
+            found = self._system.score(move_data_to_device(batch, self._system.device))
+            scores.update(zip(rows.tolist(), found.tolist(), strict=True))
+        return [scores[row] for row in range(len(contexts))]
+
+    @torch.no_grad()
+    def _decode(
+        self, split: EncodedSplit, step: Callable[[Batch], list[T]], n: int, progress: bool
+    ) -> list[T]:
+        config, results, count = self._config, dict[int, T](), len(split.examples)
+        together = max(1, config.decode.batch_size // n)
+        with progress_bar("Replying", count, progress) as advance:
+            for rows in sorted_batches(
+                np.arange(count), split.lengths()[:, :1], config.data.device_tokens, together
+            ):
+                batch = move_data_to_device(split.batch(rows), self._system.device)
                 batch.number, self._batches_done = self._batches_done, self._batches_done + 1
-                replies |= dict(zip(own.tolist(), self._responder.reply(batch), strict=True))
-                advance(len(own))
-        return [replies[row] for row in range(len(contexts))]
+                results.update(zip(rows.tolist(), step(batch), strict=True))
+                advance(len(rows))
+        return [results[row] for row in range(count)]
 
     def explain(
         self,
@@ -122,11 +171,11 @@ class TrainedRun:
         emotion: str | None = None,
     ) -> Explanation:
         """A reply, with each token's probabilities and the training responses that back it."""
-        if not isinstance(self._responder, KnnChat):
+        if not self.uses_knn:
             raise UserError("Evidence comes from the datastore, and this run replies without kNN.")
         split = self._encode([context], task, {"topic": topic, "act": act, "emotion": emotion})
         self._batches_done += 1
-        return explain(self._responder, split, 0, self._training, self.tasks, self._batches_done - 1)
+        return explain(self._system, split, 0, self._training, self.tasks, self._batches_done - 1)
 
     @cached_property
     def _training(self) -> list[Dialogue]:
@@ -150,7 +199,7 @@ class TrainedRun:
         numbers, turns = np.arange(len(contexts)), np.array([len(context) for context in contexts], np.int64)
         examples = Examples(dialogues, [task], np.zeros_like(numbers), numbers, turns)
         settings = replace(self._config.data, tasks=[str(task)])
-        return EncodedSplit(examples, self._responder.tokenizer, settings, Views())
+        return EncodedSplit(examples, self._system.tokenizer, settings)
 
     def _label(self, kind: str, name: str | None) -> int | None:
         name = "_".join((name or "unknown").lower().split())

@@ -21,3 +21,8 @@ def word_tokens(text: str) -> list[str]:
 def letter_tokens(text: str) -> list[str]:
     """`word_tokens` without punctuation and symbols."""
     return _WORDS.findall(_fold(text))
+
+
+def spelling(text: str) -> str:
+    """The same for texts that differ only in spacing and letter case."""
+    return " ".join(word_tokens(text))

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from retort.messages import PACKAGES
+from retort_core.plugins import PACKAGES
 
 # Test workers and the processes that they start share the cores, where idle threads would spin.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -43,3 +43,9 @@ def _default_logging():
         logger = logging.getLogger(package)
         logger.handlers, logger.propagate = [], True
         logger.setLevel(logging.NOTSET)
+
+
+@pytest.fixture
+def without_report(monkeypatch):
+    """The page takes longer to draw than a small run takes, and has tests of its own."""
+    monkeypatch.setattr("retort.pipeline.stages.write_run_report", lambda *_: None)

@@ -91,7 +91,13 @@ def small_setup(model=None, limit=6, corpus=None, **data_settings):
     ]
     tokenizer = starting_tokenizer(model, settings.languages, text)
     torch.manual_seed(0)
-    return starting_backbone(model, tokenizer), DialogueData(corpus, tokenizer, settings)
+    return starting_backbone(model, tokenizer), data_module(corpus, tokenizer, settings)
+
+
+def data_module(corpus, tokenizer, settings):
+    data = DialogueData(settings, read=None, make_tokenizer=None)
+    data.use(corpus, tokenizer)
+    return data
 
 
 def quiet_trainer(**arguments):
@@ -100,6 +106,5 @@ def quiet_trainer(**arguments):
 
 
 def train(method, data, steps, **arguments):
-    data.views = method.views
     quiet_trainer(max_steps=steps, limit_val_batches=0, **arguments).fit(method, data)
     return method.eval()

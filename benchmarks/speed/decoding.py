@@ -1,7 +1,6 @@
 """Greedy replies to a run's first test examples: Retort's, `generate`'s and CTranslate2's."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +10,13 @@ from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
-from datamodules.audit.audited import AuditedCorpus
 from datamodules.batch import Batch
-from datamodules.datamodule import DialogueData
-from datamodules.tokens.tokenizer import DialogueTokenizer
-from lightning_modules.checkpoint_files import load_backbone
-from lightning_modules.inference.decoding import generate
-from lightning_modules.knn_chat import Responder
+from datamodules.datamodule import Files
+from lightning_modules.saving import load_backbone
 from lightning_modules.settings import DecodeSettings
 from retort.commands.exporting import export_run
 from retort.config.composition import read_config
-from retort.config.typed import typed_config
+from retort.experiment import Experiment
 from retort.run.folder import RunFolder
 from retrieval.datastore import Datastore
 from retrieval.indexing import open_search
@@ -53,11 +48,12 @@ class Decoders:
     """Each way to decode gives its replies and the seconds that they took. Loading is never timed."""
 
     def __init__(self, run: RunFolder, examples: int) -> None:
-        self.run, self.config = run, typed_config(read_config(run.config))
-        tokenizer = DialogueTokenizer.load(run.tokenizer)
-        settings = replace(self.config.data, test_examples=None)
-        self.data = DialogueData(AuditedCorpus.load(run.corpus), tokenizer, settings)
-        self.backbone = load_backbone(run.best_checkpoint, tokenizer.layout).to(DEVICE)
+        values = read_config(run.config)
+        values["data"]["test_examples"] = None
+        experiment = Experiment(values)
+        self.run, self.config, self.data = run, experiment.config, experiment.data(Files(run.corpus, run.tokenizer))
+        self.data.setup()
+        self.backbone = load_backbone(run.best_checkpoint, self.data.tokenizer).to(DEVICE)
         self.store = Datastore(run.datastores / "en")
         self.test = self.data.encoded("test")
         self.rows = np.arange(min(examples, len(self.test.examples)))
@@ -67,9 +63,9 @@ class Decoders:
 
     @torch.inference_mode()
     def held_out_keys(self, examples: int) -> Tensor:
-        reader = Responder(self.backbone, self.data.tokenizer, self.decode, self.config.knn.key_layer)
         batches = self.data.batches("valid", self.data.sample("valid", examples))
-        return torch.cat([reader.predict_step(move_data_to_device(b, DEVICE), 0).keys.cpu() for b in batches])
+        directions = (move_data_to_device(batch.forward, DEVICE) for batch in batches)
+        return torch.cat([self.backbone.target_states(direction).cpu() for direction in directions])
 
     def ours(self, weighing: Weighing | None) -> tuple[Replies, float]:
         """With the run's own index. `knn_seconds` then holds the time spent on search and mixing."""
@@ -82,10 +78,10 @@ class Decoders:
             return mixed
 
         def reply(batch: Batch) -> list[list[int]]:
-            source, prefix, layer = batch.forward.source, batch.forward.prefix, self.config.knn.key_layer
-            return generate(self.backbone, source, prefix, self.decode, mixer if weighing else None, layer)
+            found = self.backbone.search(batch.forward, self.decode, 1, mixer if weighing else None)
+            return [best.ids for (best,) in found]
 
-        return _timed_replies(self.data.batches("test", self.rows, self.decode.batch_size), reply)
+        return _timed_replies(self.data.contexts("test", self.rows), reply)
 
     def stock(self, by_length: bool, index: Any = None) -> tuple[Replies, float]:
         """With `index`, mixed at the paper's settings."""
@@ -98,7 +94,12 @@ class Decoders:
             pad_token_id=layout.pad,
             decoder_start_token_id=layout.decoder_prefixes["en"][0],
         )
-        with self.backbone.recording_keys(self.config.knn.key_layer) as keys:
+        keys: list[Tensor] = []
+
+        def keep(_: Any, inputs: tuple[Tensor]) -> None:
+            keys[:] = inputs
+
+        with self.backbone.model.lm_head.register_forward_pre_hook(keep):
             mixture = [] if index is None else [DenseKnn(index, self.store.token_tensor, keys)]
 
             def reply(batch: Batch) -> list[list[int]]:

@@ -5,22 +5,21 @@ import runpy
 import numpy as np
 import torch
 
-from lightning_modules.backbones.starting_point import starting_backbone
-from lightning_modules.hdld.module import Hdld, HdldOptions
+from lightning_modules.hdld.module import HdldOptions
 from speed.inputs import ROOT, prepared
 from speed.measuring import DEVICE, Figures, clock
 from speed.training import fit_steps, schedule, speed_of
 
 
 def compare_hdld(settings: list[str], count: int) -> Figures:
-    config, data = prepared(settings)
-    method = Hdld(starting_backbone(config.model, data.tokenizer), config.optim, HdldOptions())
+    experiment, data = prepared(settings)
+    config, method = experiment.config, experiment.method(data)
     ours = fit_steps(config, method, data, 2 * count, with_largest=False)
 
     reference_terms = runpy.run_path(str(ROOT / "tests/lightning_modules/hdld_reference.py"))[
         "reference_terms"
     ]
-    split, size = data.encoded("train"), config.data.batch_size or 0
+    split, size = data.train_dataloader().split, config.data.batch_size or 0
     examples, lengths = split.examples, split.lengths(training=True)
     order = np.random.default_rng(0).permutation(len(examples))
     epoch = order[: len(order) - len(order) % size].reshape(-1, size)

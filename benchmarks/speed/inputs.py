@@ -11,13 +11,10 @@ import torch
 from huggingface_hub import hf_hub_download
 from transformers import MBartConfig, MBartForConditionalGeneration, MBartTokenizer
 
-from conf.schema import Config
-from datamodules.audit.audited import AuditedCorpus
 from datamodules.datamodule import DialogueData
-from lightning_modules.backbones.starting_point import starting_tokenizer
 from retort.config.composition import compose_config
 from retort.config.overrides import parse_overrides
-from retort.config.typed import read_corpus, typed_config
+from retort.experiment import Experiment
 from retort.run.folder import RunFolder
 from retort_core.files import atomic_path
 
@@ -37,12 +34,11 @@ def corpus_root(name: str) -> list[str]:
     return [f"data.root={folder}"] if folder.is_dir() else []
 
 
-def prepared(settings: list[str]) -> tuple[Config, DialogueData]:
-    values = compose_config(parse_overrides(settings))
-    config = typed_config(values)
-    corpus, languages = AuditedCorpus.audit(read_corpus(values), config.data), config.data.languages
-    text = (line for own in corpus.splits["train"] for name in languages for line in own.utterances[name])
-    return config, DialogueData(corpus, starting_tokenizer(config.model, languages, text), config.data)
+def prepared(settings: list[str]) -> tuple[Experiment, DialogueData]:
+    experiment = Experiment(compose_config(parse_overrides(settings)))
+    data = experiment.data()
+    data.setup()
+    return experiment, data
 
 
 def random_mbart_large(work: Path) -> Path:

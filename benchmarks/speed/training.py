@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
-from itertools import islice
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -23,7 +22,6 @@ from transformers.trainer_pt_utils import LengthGroupedSampler
 from conf.schema import Config
 from datamodules.batch import Step
 from datamodules.datamodule import DialogueData
-from lightning_modules.backbones.starting_point import starting_backbone
 from lightning_modules.seq2seq import Seq2Seq
 from retort.messages import quiet_libraries
 from retort.pipeline.trainers import make_trainer
@@ -55,13 +53,10 @@ def fit_steps(config: Config, method: Seq2Seq, data: DialogueData, count: int, w
 
     quiet_libraries()
     config.trainer.precision, config.trainer.enable_progress_bar = "32-true", False
-    method.gradient_clip_val, data.views = config.trainer.gradient_clip_val, method.views
-    data.pass_costs = method.backbone.pass_costs(DEVICE)
+    data.needs = method.to(DEVICE).data_needs()
     trainer = make_trainer(config.trainer, "", [Clock()], max_epochs=1, limit_val_batches=0)
-    lengths = data.encoded("train").lengths(training=True)
-    epoch = [
-        step for step in islice(data.steps(), len(data.sampler)) if _size(step) == config.data.batch_size
-    ]
+    loader = data.train_dataloader()
+    epoch, lengths = [step for step in loader if _size(step) == config.data.batch_size], loader.lengths
     costs = [sum(len(own.rows) * lengths[own.rows].max(axis=0).sum() for own in s.batches) for s in epoch]
     steps = [epoch[number] for number in schedule(costs, count, with_largest)]
     trainer.fit_loop.epoch_loop.max_steps = len(steps)
@@ -74,15 +69,14 @@ def _size(step: Step) -> int:
 
 
 def retort_training(settings: list[str], count: int, with_largest: bool) -> Figures:
-    config, data = prepared([*SETTINGS, *settings])
-    method = Seq2Seq(starting_backbone(config.model, data.tokenizer), config.optim)
-    figures = fit_steps(config, method, data, count, with_largest)
-    return figures | {"peak_gb": peak_gb(), "vocabulary": method.backbone.vocabulary_size}
+    experiment, data = prepared([*SETTINGS, *settings])
+    figures = fit_steps(experiment.config, experiment.method(data), data, count, with_largest)
+    return figures | {"peak_gb": peak_gb(), "vocabulary": len(data.tokenizer)}
 
 
 def stock_training(settings: list[str], count: int, with_largest: bool, grouped: bool) -> Figures:
     """The batches are those of the Trainer's own samplers, over the whole training split."""
-    config, data = prepared([*SETTINGS, *settings, "model.trim_vocabulary=false"])
+    experiment, data = prepared([*SETTINGS, *settings, "model.trim_vocabulary=false"])
     split, code = data.encoded("train"), data.tokenizer.layout.language_tags["en"]
     lengths, random = split.lengths(), torch.Generator().manual_seed(0)
     if grouped:
@@ -101,7 +95,7 @@ def stock_training(settings: list[str], count: int, with_largest: bool, grouped:
         def on_step_end(self, *_: Any, **__: Any) -> None:
             ends.append(clock())
 
-    pretrained = str(config.model.pretrained)
+    pretrained = str(experiment.config.model.pretrained)
     model = AutoModelForSeq2SeqLM.from_pretrained(pretrained)
     with TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
         arguments = Seq2SeqTrainingArguments(

@@ -1,5 +1,6 @@
 """A split's utterances as token ids, and the sequences that examples make of them."""
 
+import copy
 from collections.abc import Sequence
 from itertools import chain, islice
 from typing import NamedTuple
@@ -42,10 +43,8 @@ class Utterances(NamedTuple):
 class EncodedSplit:
     """Examples as ranges of utterances: the past is [first, response), the future [response, end)."""
 
-    def __init__(
-        self, examples: Examples, tokenizer: DialogueTokenizer, settings: DataSettings, views: Views
-    ) -> None:
-        self.examples, self.layout, self.views = examples, tokenizer.layout, views
+    def __init__(self, examples: Examples, tokenizer: DialogueTokenizer, settings: DataSettings) -> None:
+        self.examples, self.layout, self.views = examples, tokenizer.layout, Views()
         self.labelled = settings.labels
         self.text = {
             language: Utterances.encode(examples.dialogues, language, tokenizer, settings.utterance_tokens)
@@ -64,7 +63,14 @@ class EncodedSplit:
             farthest = np.searchsorted(future, future[cut] + settings.future_tokens, side="right") - 1
             self.first[rows] = np.maximum(self.first[rows], oldest)
             self.end[rows] = np.minimum(self.end[rows], farthest)
-        self.ratio_first, self.ratio_end = self._within_ratio(views.length_ratio)
+        self.ratio_first, self.ratio_end = self.first, self.end
+
+    def viewed(self, views: Views) -> "EncodedSplit":
+        """The same tokens, with `views` in its training batches."""
+        split = copy.copy(self)
+        split.views = views
+        split.ratio_first, split.ratio_end = self._within_ratio(views.length_ratio)
+        return split
 
     def _within_ratio(self, ratio: float | None) -> tuple[np.ndarray, np.ndarray]:
         if ratio is None:
@@ -82,7 +88,7 @@ class EncodedSplit:
         return counts
 
     def lengths(self, *, training: bool = False) -> np.ndarray:
-        """(examples, sequences): source and response, then for dual training future and backward target."""
+        """(examples, sequences): source and response, then the lengths that the training views add."""
         first = self.ratio_first if training else self.first
         columns = [
             self._tokens_between(first, self.response, of_past=True) + self.source_frame,
@@ -93,6 +99,9 @@ class EncodedSplit:
                 self._tokens_between(self.response, self.ratio_end, of_past=False) + self.future_frame,
                 self._tokens_between(self.response - 1, self.response, of_past=True),
             ]
+        if training and self.views.future:
+            after = self._tokens_between(self.response + 1, self.ratio_end, of_past=False)
+            columns.append(after + self.future_frame)
         return np.stack(columns, axis=1)
 
     def batch(self, rows: np.ndarray) -> Batch:
@@ -109,6 +118,7 @@ class EncodedSplit:
             self._forward(rows, self.ratio_first, heads),
             self._backward(rows) if self.views.backward else None,
             self._dialogue(rows, heads) if self.views.dialogue else None,
+            future=self._future(rows) if self.views.future else None,
         )
 
     def _language(self, rows: np.ndarray) -> str | None:
@@ -151,6 +161,15 @@ class EncodedSplit:
             languages.append(task.context)
         return self._direction(parts, targets, languages)
 
+    def _future(self, rows: np.ndarray) -> Padded:
+        head = np.array(self.layout.source_start, np.int32)
+        languages = [self.examples.task_of(row).response for row in rows]
+        parts = [
+            [head, self.text[language].span(self.response[row] + 1, self.ratio_end[row])]
+            for row, language in zip(rows, languages, strict=True)
+        ]
+        return self._tagged(parts, languages)
+
     def _direction(
         self, parts: list[list[np.ndarray]], targets: list[np.ndarray], languages: list[str]
     ) -> Direction:
@@ -174,7 +193,13 @@ class EncodedSplit:
     def _tagged(self, parts: list[list[np.ndarray]], languages: list[str]) -> Padded:
         tags = [np.array([self.layout.language_tags[language]]) for language in languages]
         sequences = [np.concatenate([*row, tag]) for row, tag in zip(parts, tags, strict=True)]
-        return Padded.of(sequences, self.layout.pad)
+        source = Padded.of(sequences, self.layout.pad)
+        ends = source.ids.numpy() == self.layout.eos
+        turns = ends.cumsum(axis=1) - ends
+        turns[turns == ends.sum(axis=1, keepdims=True)] = -1
+        turns[:, : len(parts[0][0])] = -1
+        source.turns = torch.from_numpy(turns)
+        return source
 
 
 def _part_mask(parts: list[list[np.ndarray]], which: int, joined: Padded) -> torch.Tensor:

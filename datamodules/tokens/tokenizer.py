@@ -39,6 +39,12 @@ class DialogueTokenizer:
         self.layout = layout
         self._text = text_only(definition)
 
+    def __reduce__(self) -> tuple[type, tuple[str, TokenLayout]]:
+        return type(self), (self.definition, self.layout)  # pickling `_text` would let text match controls
+
+    def __deepcopy__(self, _: object) -> "DialogueTokenizer":
+        return self  # it never changes, and copies of a backbone would each parse it again
+
     def __len__(self) -> int:
         return self._text.get_vocab_size()
 

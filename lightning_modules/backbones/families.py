@@ -1,6 +1,7 @@
 """All that differs between mBART, mBART-50, BART and T5/mT5."""
 
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,15 +12,50 @@ from datamodules.tokens.tokenizer import LABEL_TOKENS, DialogueTokenizer, TokenL
 from retort_core.errors import UserError
 
 
-class Bart:
-    model_types: tuple[str, ...] = ("bart",)
+class Family(ABC):
+    model_types: tuple[str, ...]
     overflows_float16 = False
     # How the names of these linear layers end.
-    memory_projections: tuple[str, ...] = ("encoder_attn.k_proj", "encoder_attn.v_proj")
-    feed_forward_inputs: tuple[str, ...] = (".fc1",)
+    memory_projections: tuple[str, ...]
+    feed_forward_inputs: tuple[str, ...]
 
     def language_tag(self, language: str, tokenizer: Tokenizer) -> str:
         return f"<language:{language}>"
+
+    def source_start(self, config: Any) -> list[int]:
+        return []
+
+    @abstractmethod
+    def decoder_prefix(self, config: Any, tag: int, tokenizer: Tokenizer) -> list[int]: ...
+
+    @abstractmethod
+    def dropouts(self, dropout: float, attention: float, activation: float) -> dict[str, float]:
+        """The config's entries for these rates."""
+
+    @abstractmethod
+    def dropout(self, config: Any) -> float: ...
+
+    @abstractmethod
+    def positions(self, config: Any) -> int | None:
+        """The longest sequence that the model can take."""
+
+    @abstractmethod
+    def decoder_layers(self, config: Any) -> int: ...
+
+    @abstractmethod
+    def logits(self, model: Any, states: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def layers(self, stack: Any) -> nn.ModuleList: ...
+
+    @abstractmethod
+    def feed_forward(self, layer: Any) -> nn.Module: ...
+
+
+class Bart(Family):
+    model_types: tuple[str, ...] = ("bart",)
+    memory_projections = ("encoder_attn.k_proj", "encoder_attn.v_proj")
+    feed_forward_inputs = (".fc1",)
 
     def source_start(self, config: Any) -> list[int]:
         return [config.bos_token_id]
@@ -34,8 +70,10 @@ class Bart:
         return float(config.dropout)
 
     def positions(self, config: Any) -> int | None:
-        """The longest sequence that the model can take."""
         return int(config.max_position_embeddings)
+
+    def decoder_layers(self, config: Any) -> int:
+        return int(config.decoder_layers)
 
     def logits(self, model: Any, states: Tensor) -> Tensor:
         return nn.functional.linear(states, model.lm_head.weight, model.final_logits_bias[0])
@@ -64,14 +102,11 @@ class Mbart(Bart):
         return [config.eos_token_id, tag] if is_mbart_50 else [tag]
 
 
-class T5(Bart):
+class T5(Family):
     model_types = ("t5", "mt5")
     overflows_float16 = True
     memory_projections = ("EncDecAttention.k", "EncDecAttention.v")
     feed_forward_inputs = (".wi", ".wi_0", ".wi_1")
-
-    def source_start(self, config: Any) -> list[int]:
-        return []
 
     def decoder_prefix(self, config: Any, tag: int, tokenizer: Tokenizer) -> list[int]:
         return [config.pad_token_id]
@@ -85,6 +120,9 @@ class T5(Bart):
     def positions(self, config: Any) -> int | None:
         return None
 
+    def decoder_layers(self, config: Any) -> int:
+        return int(config.num_decoder_layers)
+
     def logits(self, model: Any, states: Tensor) -> Tensor:
         scaled = getattr(model.config, "scale_decoder_outputs", False)
         return model.lm_head(states * model.config.d_model**-0.5 if scaled else states)
@@ -96,7 +134,7 @@ class T5(Bart):
         return layer.layer[-1].DenseReluDense
 
 
-def family_of(config: Any) -> Bart:
+def family_of(config: Any) -> Family:
     families = (Bart(), Mbart(), T5())
     for family in families:
         if config.model_type in family.model_types:

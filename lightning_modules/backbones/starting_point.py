@@ -1,7 +1,8 @@
-"""The tokenizer and backbone that training starts from: pretrained, or made from scratch."""
+"""The tokenizer and backbone that training starts from: made from scratch, pretrained, or another run's."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,8 +12,11 @@ from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer, MBart
 
 from datamodules.tokens.tokenizer import DialogueTokenizer, train_subwords
 from datamodules.tokens.trimming import trimmed
-from lightning_modules.backbones.backbone import Backbone
+from lightning_modules.backbones.backbone import Shape
+from lightning_modules.backbones.encoder_decoder import EncoderDecoder
 from lightning_modules.backbones.families import add_control_tokens, family_of
+from lightning_modules.backbones.rebuilding import blank_model, model_config, model_with_weights
+from lightning_modules.checkpoint_files import BEST_CHECKPOINT, read_checkpoint
 from lightning_modules.settings import ModelSettings
 from retort_core.errors import UserError
 
@@ -30,6 +34,21 @@ def _loading(pretrained: str) -> Iterator[str]:
         ) from error
 
 
+def earlier_run(settings: ModelSettings) -> dict[str, Any] | None:
+    """The best checkpoint of the run that `model.pretrained` names, if it names one."""
+    if settings.pretrained is None or not Path(settings.pretrained, "run.json").is_file():
+        return None
+    return read_checkpoint(Path(settings.pretrained, BEST_CHECKPOINT), lazily=True)
+
+
+def starting_shape(settings: ModelSettings) -> Shape:
+    config = starting_config(settings)
+    family = family_of(config)
+    return Shape(
+        EncoderDecoder, family.positions(config), family.decoder_layers(config), family.overflows_float16
+    )
+
+
 def starting_config(settings: ModelSettings) -> Any:
     """The backbone's `transformers` config, without loading any weights."""
     if settings.pretrained is None:
@@ -45,6 +64,8 @@ def starting_config(settings: ModelSettings) -> Any:
             # mBART's 0.02 suits a width near 1,000; a narrow model that starts so small learns slowly.
             init_std=0.64 * settings.width**-0.5,
         )
+    elif (run := earlier_run(settings)) is not None:
+        config = model_config(run["config"] if "config" in run else run["blueprint"]["backbone"]["config"])
     else:
         with _loading(settings.pretrained) as source:
             config = AutoConfig.from_pretrained(source)
@@ -61,6 +82,10 @@ def starting_tokenizer(
     config = starting_config(settings)
     if settings.pretrained is None:
         tokenizer = train_subwords(training_text, settings.vocabulary)
+    elif earlier_run(settings) is not None:
+        tokenizer = Tokenizer.from_str(
+            DialogueTokenizer.load(Path(settings.pretrained, "tokenizer")).definition
+        )
     else:
         tokenizer = _pretrained_tokenizer(settings.pretrained)
         if settings.trim_vocabulary:
@@ -79,11 +104,20 @@ def _pretrained_tokenizer(pretrained: str) -> Tokenizer:
     return tokenizer
 
 
-def starting_backbone(settings: ModelSettings, tokenizer: DialogueTokenizer) -> Backbone:
+def starting_backbone(settings: ModelSettings, tokenizer: DialogueTokenizer) -> EncoderDecoder:
     config = starting_config(settings)
     if settings.pretrained is None:
         config.vocab_size = len(tokenizer)
         model = AutoModelForSeq2SeqLM.from_config(config)
+    elif (run := earlier_run(settings)) is not None:
+        if "config" in run:
+            model = model_with_weights(config, run["state_dict"])
+        else:  # the weights are the whole method's, and come once that is built
+            model = blank_model(config, run["blueprint"]["backbone"]["ties"])
+        if len(tokenizer) > tokenizer.layout.first_new_id:
+            _fit_vocabulary(
+                model, range(tokenizer.layout.first_new_id), max(len(tokenizer), config.vocab_size)
+            )
     else:
         with _loading(settings.pretrained) as source:
             model = AutoModelForSeq2SeqLM.from_pretrained(source, config=config, dtype=torch.float32)
@@ -95,10 +129,10 @@ def starting_backbone(settings: ModelSettings, tokenizer: DialogueTokenizer) -> 
             model.config.decoder_start_token_id = next(iter(tokenizer.layout.decoder_prefixes.values()))[0]
         else:
             _fit_vocabulary(model, known, max(len(tokenizer), config.vocab_size))
-        for parameter in model.parameters():
-            # Views of the checkpoint's file would keep its embedding table in memory.
-            parameter.data = parameter.data.clone()
-    backbone = Backbone(model, tokenizer.layout).train()
+    for parameter in model.parameters():
+        # Views of a checkpoint's file would keep its embedding table in memory.
+        parameter.data = parameter.data.clone()
+    backbone = EncoderDecoder(model, tokenizer).train()
     if settings.gradient_checkpointing:
         backbone.checkpoint_layers()
     return backbone

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_modules.backbones.families import Bart
+from lightning_modules.backbones.families import Family
 
 
 class _RealPositions:
@@ -33,7 +33,7 @@ class _RealPositions:
 
 @contextmanager
 def skipping_padding(
-    stack: nn.Module, family: Bart, mask: Tensor, memory_mask: Tensor | None = None
+    stack: nn.Module, family: Family, mask: Tensor, memory_mask: Tensor | None = None
 ) -> Iterator[None]:
     """States at real positions stay as they were, since attention never reads the others."""
     own, memory = (

@@ -5,16 +5,14 @@ import math
 import signal
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_modules import ranks
-from lightning_modules.callbacks.scores import ValidationScores
-from lightning_modules.checkpoint_files import save_backbone
-from lightning_modules.seq2seq import Seq2Seq
 from retort_core.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -24,27 +22,42 @@ class Interrupted(BaseException):
     """Fit was asked to stop, and has saved its state."""
 
 
+class Monitor(NamedTuple):
+    name: str  # for messages
+    key: str  # as it is logged
+    higher_is_better: bool
+    patience: int | None
+
+
 @dataclass(eq=False)
 class Checkpoints(Callback):
-    """Keeps the backbone with the best validation score, and the whole training state for a resume."""
+    """Has the best validated state saved, and saves the whole training state for a resume.
 
-    best: Path
+    That is saved just before a step, when every hook and logger is done with the step before it.
+    """
+
+    save_best: Callable[[int], None]
     last: Path
-    scores: ValidationScores
-    monitor: str
-    patience: int | None
+    monitor: Monitor
     minutes: float
+    steps_per_epoch: int
+    phase: int = 0
     progress: dict[str, Any] = field(default_factory=lambda: {"best": None, "waited": 0, "finished": False})
 
     def state_dict(self) -> dict[str, Any]:
-        return self.progress
+        return self.progress | {"phase": self.phase}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.progress = state_dict
 
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        checkpoint["loops"]["fit_loop"] = _loop_after(checkpoint["global_step"], self.steps_per_epoch)
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        trainer.should_stop |= self.progress["finished"]
-        self.saved_at, self.signalled = time.monotonic(), trainer.received_sigterm
+        self.saved_at, self.saved_step, self.validated = time.monotonic(), trainer.global_step, False
+        self.signalled = trainer.received_sigterm
         # Lightning puts the earlier handlers back after fit.
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
@@ -55,41 +68,87 @@ class Checkpoints(Callback):
         if number == signal.SIGINT:
             signal.signal(number, signal.SIG_DFL)  # a second Ctrl-C does not wait
 
+    def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        self._save_last(trainer, due=self.validated or time.monotonic() - self.saved_at > 60 * self.minutes)
+
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        step = trainer.global_step
-        # Lightning validates before a stop that was asked for, but not at max_steps.
-        trainer.should_stop |= step == trainer.max_steps
-        # A run resumed from just before a validation would skip it.
-        if step % int(trainer.val_check_batch or 1) and not trainer.should_stop:
-            self._save_last(trainer, due=time.monotonic() - self.saved_at > 60 * self.minutes)
+        # Lightning logs and validates before a stop that was asked for, but not at max_steps.
+        trainer.should_stop |= trainer.global_step == trainer.max_steps
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        assert isinstance(pl_module, Seq2Seq)
         step, progress = trainer.global_step, self.progress
-        value = self.scores.latest[self.monitor]
+        name, key, higher_is_better, patience = self.monitor
+        if key not in trainer.callback_metrics:
+            raise UserError(f"trainer.monitor={name} gives no score for these tasks. Choose another.")
+        value = float(trainer.callback_metrics[key])
         if not math.isfinite(value):
-            raise UserError(
-                f"Validation {self.monitor} is {value} at step {step}. Earlier checkpoints are kept."
-            )
-        sign = -1 if self.monitor == "perplexity" else 1
+            raise UserError(f"Validation {name} is {value} at step {step}. Earlier checkpoints are kept.")
+        sign = 1 if higher_is_better else -1
         improved = progress["best"] is None or sign * value > sign * progress["best"]
         if improved:
             progress.update(best=value, waited=0)
-            ranks.on_first(lambda: save_backbone(self.best, pl_module.backbone, step))
+            ranks.on_first(lambda: self.save_best(step))
         else:
             progress["waited"] += 1
-        log.info("Step %d: validation %s %.2f%s.", step, self.monitor, value, ", the best so far" * improved)
-        if self.patience is not None and progress["waited"] >= self.patience:
-            log.info("Stopping early: no better %s in %d validations.", self.monitor, self.patience)
+        log.info("Step %d: validation %s %.2f%s.", step, name, value, ", the best so far" * improved)
+        if patience is not None and progress["waited"] >= patience:
+            log.info("Stopping early: no better %s in %d validations.", name, patience)
             trainer.should_stop = True
-        progress["finished"] = trainer.should_stop
+        self.validated = True
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.global_step == self.saved_step:
+            return  # the time was up before the first step
+        if self.progress["best"] is None:  # a callback stopped fit ahead of any validation
+            ranks.on_first(lambda: self.save_best(trainer.global_step))
+        self.progress["finished"] = True
         self._save_last(trainer, due=True)
 
     def _save_last(self, trainer: Trainer, due: bool) -> None:
         due, stop = map(any, zip(*ranks.gather((due, self.signalled)), strict=True))
-        if due or stop:
+        if (due or stop) and trainer.global_step > self.saved_step:
             trainer.save_checkpoint(self.last, weights_only=False)
-            self.saved_at = time.monotonic()
+            self.saved_at, self.saved_step, self.validated = time.monotonic(), trainer.global_step, False
         if stop:
             log.info("Saved the state at step %d.", trainer.global_step)
             raise Interrupted
+
+
+def saved_progress(checkpoint: dict[str, Any]) -> tuple[int, bool]:
+    """The phase that a last.ckpt is from, and whether that phase has ended."""
+    progress = checkpoint["callbacks"][Checkpoints.__qualname__]
+    return progress.get("phase", 0), progress["finished"]
+
+
+def _loop_after(step: int, steps_per_epoch: int) -> dict[str, Any]:
+    """Lightning's progress counters at the end of a step, from which it goes on without repeating a hook.
+
+    They follow from the step alone. So it does not matter in which hook a checkpoint was saved, nor that format 1
+    began by counting all of fit as one epoch.
+    """
+    epoch, position = divmod(step, steps_per_epoch)
+
+    def counted(begun: int, processed: int, completed: int) -> dict[str, int]:
+        return {"ready": begun, "started": begun, "processed": processed, "completed": completed}
+
+    steps = {
+        "total": {"ready": step, "completed": step},
+        "current": {"ready": position, "completed": position},
+    }
+    epochs = counted(epoch + 1, epoch, epoch)
+    return {
+        "state_dict": {},
+        "epoch_progress": {"total": epochs, "current": epochs},
+        "epoch_loop.state_dict": {"_batches_that_stepped": step - 1},
+        "epoch_loop.batch_progress": {
+            "total": counted(step, step, step - 1),
+            "current": counted(position, position, position - 1),
+            "is_last_batch": False,
+        },
+        "epoch_loop.automatic_optimization.optim_progress": {
+            "optimizer": {
+                "step": steps,
+                "zero_grad": {name: own | {"started": own["ready"]} for name, own in steps.items()},
+            }
+        },
+    }

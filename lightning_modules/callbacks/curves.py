@@ -1,34 +1,43 @@
 """The training curves: loss terms as means over steps and devices."""
 
 from collections import Counter
-from collections.abc import Mapping
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from datamodules.batch import Step
 from lightning_modules import ranks
 
 
-def log_figures(trainer: Trainer, figures: Mapping[str, float]) -> None:
-    """Log values that are already the same on all processes, at the number of steps taken."""
-    for logger in trainer.loggers:
-        logger.log_metrics(dict(figures), step=trainer.global_step)
-
-
 class TrainingCurves(Callback):
-    def __init__(self, every_n_steps: int) -> None:
-        self.every_n_steps = every_n_steps
+    """Logs each figure's mean since the loggers last took it, at the number of steps taken."""
+
+    def __init__(self, phase: str | None = None) -> None:
+        self.prefix = f"train/{phase}/" if phase else "train/"
         self.sums: Counter[str] = Counter()
         self.steps = 0
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        # The scheduler moves on before the step's end.
+        self.rate = trainer.optimizers[0].param_groups[0]["lr"]
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Step, batch_idx: int
     ) -> None:
-        self.sums.update(outputs["figures"])
+        shares, step = outputs["figures"], trainer.global_step
+        self.sums.update(dict(zip(shares, torch.stack(list(shares.values())).tolist(), strict=True)))
         self.steps += 1
-        if trainer.global_step % self.every_n_steps == 0 or trainer.global_step in (1, trainer.max_steps):
-            of_ranks = ranks.gather(self.sums)
-            means = {f"train/{name}": sum(sums[name] for sums in of_ranks) / self.steps for name in self.sums}
-            log_figures(trainer, {**means, "train/lr": outputs["lr"], "epoch": batch.epoch})
+        taken = step % trainer.log_every_n_steps == 0 or trainer.should_stop  # type: ignore[attr-defined]
+        first = trainer.fit_loop.epoch_loop.total_batch_idx == 0
+        # In between, callbacks and the progress bar see this device's estimate, as is usual in Lightning.
+        of_ranks = ranks.gather(self.sums) if taken or first else [self.sums] * trainer.world_size
+        figures = {self.prefix + name: sum(own[name] for own in of_ranks) / self.steps for name in self.sums}
+        figures |= {f"{self.prefix}lr": self.rate, "epoch": batch.epoch}
+        pl_module.log_dict(figures | {"step": float(step)}, batch_size=1)
+        pl_module.log("loss", figures[f"{self.prefix}loss"], prog_bar=True, logger=False, batch_size=1)
+        if first and not taken:  # Lightning leaves out the first step, where a curve should begin
+            for logger in trainer.loggers:
+                logger.log_metrics(figures, step)
+        if taken or first:
             self.sums, self.steps = Counter(), 0

@@ -10,9 +10,9 @@ from lightning.pytorch import LightningModule, Trainer
 from datamodules.batch import Batch
 from datamodules.datamodule import DialogueData
 from lightning_modules import ranks
+from lightning_modules.backbones.backbone import TokenStates
+from lightning_modules.callbacks.batch_pass import BatchPass
 from lightning_modules.callbacks.progress import progress_bar
-from lightning_modules.callbacks.token_pass import TokenPass
-from lightning_modules.knn_chat import Responder, TokenStates
 from retort_core.files import remove
 from retrieval.datastore import Datastore, Provenance, ShardWriter
 from retrieval.indexing import index_store
@@ -21,7 +21,7 @@ from retrieval.settings import KnnSettings
 log = logging.getLogger(__name__)
 
 
-class BuildDatastores(TokenPass):
+class BuildDatastores(BatchPass):
     """Each process streams its entries to a shard per language; the first then joins and indexes them.
 
     With `extend`, the entries are added to the stores that are there.
@@ -49,7 +49,7 @@ class BuildDatastores(TokenPass):
             for language in self.data.settings.response_languages
         }
 
-    def take(self, trainer: Trainer, reader: Responder, outputs: TokenStates, batch: Batch) -> None:
+    def take(self, trainer: Trainer, outputs: TokenStates, batch: Batch) -> None:
         assert batch.language is not None
         examples = self.data.examples["train"]
         row, position = batch.forward.target.mask.cpu().numpy().nonzero()

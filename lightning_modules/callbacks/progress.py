@@ -65,9 +65,8 @@ class StageProgress(ProgressBar):
         self._start(trainer.max_steps, trainer.global_step)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, *_: Any) -> None:
-        self.advance(
-            1, f"epoch {batch.epoch:.1f}, loss {outputs['figures']['loss'] * trainer.world_size:.2f}"
-        )
+        loss = float(outputs["figures"]["loss"]) * trainer.world_size
+        self.advance(1, f"epoch {batch.epoch:.1f}, loss {loss:.2f}")
 
     def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
         self.advance(0, "validating")

@@ -1,7 +1,8 @@
 """Perplexity and reply scores during validation, and reply scores at test."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,14 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from datamodules.batch import Batch
 from datamodules.datamodule import DialogueData
+from evaluation.metric import Metric
 from evaluation.predictions import Prediction
-from evaluation.subsets import score_predictions
+from evaluation.significance import DialogueCounts
+from evaluation.subsets import TaskScores, count_predictions, score_predictions, score_subsets
 from lightning_modules import ranks
-from lightning_modules.callbacks.curves import log_figures
-from lightning_modules.knn_chat import Responder
-from lightning_modules.seq2seq import Seq2Seq
-from lightning_modules.settings import DecodeSettings
+from lightning_modules.inference.system import System
+
+_LARGEST_LOG = 88  # whose exponential float32 holds
 
 
 def as_predictions(data: DialogueData, split: str, replies: Iterable[tuple[int, str]]) -> list[Prediction]:
@@ -35,84 +37,126 @@ def as_predictions(data: DialogueData, split: str, replies: Iterable[tuple[int, 
     ]
 
 
-def _paired(batch: Batch, replies: list[str]) -> list[tuple[int, str]]:
-    return [] if batch.filler else list(zip(batch.rows.tolist(), replies, strict=True))
+def paired(batch: Batch, results: list[Any]) -> list[tuple[int, Any]]:
+    """Each result with its example's number. A filler has none."""
+    return [] if batch.filler else list(zip(batch.rows.tolist(), results, strict=True))
 
 
-def _from_all_ranks(replies: list[tuple[int, str]]) -> list[tuple[int, str]]:
-    return [pair for of_rank in ranks.gather(replies) for pair in of_rank]
+def from_all_ranks(pairs: list[tuple[int, Any]]) -> list[tuple[int, Any]]:
+    return [pair for of_rank in ranks.gather(pairs) for pair in of_rank]
+
+
+def validation_key(name: str, subset: str = "all") -> str:
+    return f"valid/{name}" if subset == "all" else f"valid/{subset}_{name}"
+
+
+def _log(module: LightningModule, figures: Mapping[str, float]) -> None:
+    """All processes hold the same figures. While fitting, they stand at the number of steps taken."""
+    step = {"step": float(module.global_step)} if module.trainer.state.fn == "fit" else {}
+    module.log_dict({**figures, **step}, batch_size=1, sync_dist=True, reduce_fx="max")
 
 
 class ValidationScores(Callback):
-    """Logs perplexity, and the reply scores of a fixed sample, also for the clean examples alone.
+    """Logs perplexity, and the reply scores of a fixed sample, also for the clean examples alone."""
 
-    `latest` holds the newest values on the data's validation subset, reply scores averaged over the tasks.
-    """
-
-    def __init__(self, data: DialogueData, decode: DecodeSettings, replies_per_task: int) -> None:
-        self.data, self.decode = data, decode
-        self.rows = data.sample("valid", replies_per_task, data.validation_subset)
-        self.latest: dict[str, float] = {}
+    def __init__(self, system: Callable[[], System], metrics: Mapping[str, Metric]) -> None:
+        self.system, self.metrics = system, metrics
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.likelihood = np.zeros((2, len(self.data.examples["valid"])))
+        self.loader: Any = trainer.val_dataloaders
+        self.likelihood = np.zeros((2, len(self.loader.split.examples)))
 
     def on_validation_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Batch, *_: Any, **__: Any
     ) -> None:
         if not batch.filler:
-            self.likelihood[:, batch.rows] = [outputs["nll"].tolist(), outputs["tokens"].tolist()]
+            self.likelihood[:, batch.rows] = [outputs["nll"].tolist(), batch.forward.target.lengths.tolist()]
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        assert isinstance(pl_module, Seq2Seq)
+        data, split = self.loader.data, self.loader.name
         nll, tokens = np.sum(ranks.gather(self.likelihood), axis=0)
-        scores = self._reply_scores(trainer, pl_module)
-        figures = {}
-        subsets = {"clean": ("clean_", ~self.data.leaked("valid")), "all": ("", tokens > 0)}
-        for subset, (prefix, rows) in subsets.items():
-            if not tokens[rows].sum():
-                continue
-            latest = {"perplexity": math.exp(min(nll[rows].sum() / tokens[rows].sum(), 700))}
-            figures[f"valid/{prefix}perplexity"] = latest["perplexity"]
-            by_task = {task: own[subset] for task, own in scores.items() if subset in own}
-            for task, metrics in by_task.items():
-                for name in metrics.keys() - {"n"}:
-                    figures[f"valid/{task}/{prefix}{name}"] = metrics[name]
-                    latest[name] = latest.get(name, 0.0) + metrics[name] / len(by_task)
-            if subset == self.data.validation_subset:
-                self.latest = latest
-                break
-        log_figures(trainer, dict(sorted(figures.items())))
+        scores = {} if trainer.sanity_checking else self._reply_scores(trainer, data, split)
+        subsets = {"clean": ~data.leaked(split)}
+        if data.validation_subset == "all":
+            subsets["all"] = tokens > 0
+        figures: dict[str, float] = {}
+        for subset, rows in subsets.items():
+            if tokens[rows].sum():
+                mean = nll[rows].sum() / tokens[rows].sum()
+                figures[validation_key("perplexity", subset)] = math.exp(min(mean, _LARGEST_LOG))
+            for name in self.metrics:
+                key = validation_key(name, subset)
+                by_task = {
+                    task: own[subset][name] for task, own in scores.items() if name in own.get(subset, ())
+                }
+                figures |= {key.replace("/", f"/{task}/", 1): value for task, value in by_task.items()}
+                figures |= {key: float(np.mean(list(by_task.values())))} if by_task else {}
+        _log(pl_module, dict(sorted(figures.items())))
 
-    def _reply_scores(
-        self, trainer: Trainer, method: Seq2Seq
-    ) -> Mapping[str, Mapping[str, Mapping[str, float]]]:
-        if not len(self.rows):
+    def _reply_scores(self, trainer: Trainer, data: DialogueData, split: str) -> TaskScores:
+        rows = data.sample(split, data.sampling.validation_replies, data.validation_subset)
+        if not len(rows):
             return {}
-        responder = Responder(method.backbone, self.data.tokenizer, self.decode, seed=method.seed)
-        replies = []
+        system, replies = self.system(), []
         with torch.no_grad(), trainer.precision_plugin.forward_context():
-            for batch in self.data.batches("valid", self.rows, self.decode.batch_size):
-                replies += _paired(batch, responder.reply(trainer.strategy.batch_to_device(batch)))
-        return score_predictions(as_predictions(self.data, "valid", _from_all_ranks(replies)))
+            for batch in islice(data.contexts(split, rows), trainer.fast_dev_run or None):  # type: ignore[attr-defined]
+                replies += paired(
+                    batch, system.reply(trainer.strategy.batch_to_device(batch), data.examples[split])
+                )
+        return score_predictions(as_predictions(data, split, from_all_ranks(replies)), metrics=self.metrics)
 
 
-class ScoreReplies(Callback):
-    """Gathers the test split's replies from all processes; the first process scores them."""
+class ValidationLoss(Callback):
+    """For a phase before the last: its own loss, as a mean over the validation tokens."""
 
-    def __init__(self, data: DialogueData) -> None:
-        self.data = data
-        self.replies: list[tuple[int, str]] = []
+    def __init__(self, phase: str) -> None:
+        self.key = validation_key(f"{phase}/loss")
+
+    def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.sums = np.zeros(2)
+
+    def on_validation_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Batch, *_: Any, **__: Any
+    ) -> None:
+        if not batch.filler:
+            self.sums += np.array([float(outputs["loss"]), 1]) / batch.forward.token_weight
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        loss, tokens = np.sum(ranks.gather(self.sums), axis=0)
+        _log(pl_module, {self.key: loss / tokens})
+
+
+class TestScores(Callback):
+    """Gathers the replies from all processes. The first scores them, and keeps what it counted."""
+
+    __test__ = False  # for pytest, which would take it for a class of tests
+
+    def __init__(self, system: str, metrics: Mapping[str, Metric]) -> None:
+        self.system, self.metrics = system, metrics
         self.predictions: list[Prediction] = []
-        self.scores: dict[str, dict[str, dict[str, float]]] = {}
+        self.counts: dict[str, DialogueCounts] = {}
+
+    def on_test_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.replies: list[tuple[int, str]] = []
 
     def on_test_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Batch, *_: Any, **__: Any
     ) -> None:
-        self.replies += _paired(batch, outputs["replies"])
+        self.replies += paired(batch, outputs["replies"])
 
-    def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        replies = _from_all_ranks(self.replies)
-        if trainer.is_global_zero:
-            self.predictions = as_predictions(self.data, "test", replies)
-            self.scores = score_predictions(self.predictions, self.data.training_responses)
+    def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        loader: Any = trainer.test_dataloaders
+        replies = from_all_ranks(self.replies)
+
+        def score() -> TaskScores:
+            self.predictions = as_predictions(loader.data, loader.name, replies)
+            self.counts = count_predictions(self.predictions, loader.data.training_responses, self.metrics)
+            return score_subsets(self.predictions, self.counts)
+
+        figures = {
+            f"test/{self.system}/{task}/{subset}/{name}": float(value)
+            for task, subsets in ranks.on_first(score).items()
+            for subset, scores in subsets.items()
+            for name, value in scores.items()
+        }
+        _log(pl_module, figures)

@@ -9,8 +9,8 @@ from lightning.pytorch import LightningModule, Trainer
 from datamodules.batch import Batch
 from datamodules.datamodule import DialogueData
 from lightning_modules import ranks
-from lightning_modules.callbacks.token_pass import TokenPass
-from lightning_modules.knn_chat import Responder, TokenStates
+from lightning_modules.backbones.backbone import Backbone, TokenStates
+from lightning_modules.callbacks.batch_pass import BatchPass
 from retrieval.datastore import Datastore, Provenance
 from retrieval.indexing import open_search
 from retrieval.retriever import tune_weighing
@@ -21,13 +21,18 @@ from retrieval.tuning import Evidence
 log = logging.getLogger(__name__)
 
 
-class TuneKnn(TokenPass):
+class TuneKnn(BatchPass):
     """Searches once for each validation token, then chooses each language's weighing from the results."""
 
     def __init__(
-        self, folder: Path, data: DialogueData, settings: KnnSettings, provenance: Provenance
+        self,
+        backbone: Backbone,
+        folder: Path,
+        data: DialogueData,
+        settings: KnnSettings,
+        provenance: Provenance,
     ) -> None:
-        self.settings = settings
+        self.backbone, self.settings = backbone, settings
         self.stores = {
             name: Datastore(folder / name, provenance) for name in data.settings.response_languages
         }
@@ -38,14 +43,14 @@ class TuneKnn(TokenPass):
         self.searches: dict[str, Search] = {}
         self.evidence: dict[str, dict[int, Evidence]] = {language: {} for language in self.stores}
 
-    def take(self, trainer: Trainer, reader: Responder, outputs: TokenStates, batch: Batch) -> None:
+    def take(self, trainer: Trainer, outputs: TokenStates, batch: Batch) -> None:
         assert batch.language is not None
         if batch.language not in self.searches:
             store = self.stores[batch.language]
-            self.searches = {batch.language: open_search(store, self.settings, reader.device)}
+            self.searches = {batch.language: open_search(store, self.settings, outputs.keys.device)}
         neighbours = self.searches[batch.language](outputs.keys, self.settings.most_neighbours)
         with trainer.precision_plugin.forward_context():
-            log_probabilities = reader.backbone.logits(outputs.final).log_softmax(dim=1)
+            log_probabilities = self.backbone.logits(outputs.final).log_softmax(dim=1)
         self.evidence[batch.language][batch.number] = Evidence(
             Neighbours(*(column.cpu() for column in neighbours)),
             outputs.tokens.cpu(),

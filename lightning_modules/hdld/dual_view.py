@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from datamodules.batch import Direction, Padded
-from lightning_modules.backbones.backbone import Backbone
+from lightning_modules.backbones.encoder_decoder import EncoderDecoder
 
 
 def reversal(mask: Tensor) -> Tensor:
@@ -22,14 +22,14 @@ class DualViewDecoder(nn.Module):
     Flipping the main decoder's attention mask alone would show each position its own answer.
     """
 
-    def __init__(self, backbone: Backbone, layers: int | None) -> None:
+    def __init__(self, backbone: EncoderDecoder, layers: int | None) -> None:
         super().__init__()
         embedding = backbone.decoder.embed_tokens
         self.decoder = copy.deepcopy(backbone.decoder, {id(embedding): embedding})
         if layers is not None:
             del backbone.family.layers(self.decoder)[layers:]
 
-    def forward(self, backbone: Backbone, direction: Direction, memory: Tensor) -> Tensor:
+    def forward(self, backbone: EncoderDecoder, direction: Direction, memory: Tensor) -> Tensor:
         """(rows, target length, width), lined up with the main decoder's states."""
         order = reversal(direction.target.mask)
         reversed_target = Padded(direction.target.ids.gather(1, order), direction.target.mask)

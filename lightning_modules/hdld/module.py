@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from datamodules.batch import Batch, Direction
-from datamodules.settings import Views
-from lightning_modules.backbones.backbone import Backbone
+from datamodules.settings import DataSettings, Views
+from lightning_modules.backbones.backbone import Shape
+from lightning_modules.backbones.encoder_decoder import EncoderDecoder
 from lightning_modules.hdld.distillation import Distillation
 from lightning_modules.hdld.dual_view import DualViewDecoder
 from lightning_modules.seq2seq import Seq2Seq
@@ -35,6 +36,10 @@ class HdldOptions:
             value = getattr(self, key)
             require(value is None or value > 0, f"model.{key}", value, "above 0")
 
+    @property
+    def views(self) -> Views:
+        return Views(backward=self.inter, dialogue=self.cross, length_ratio=self.length_ratio)
+
 
 class StageOne(NamedTuple):
     terms: dict[str, Tensor]
@@ -42,19 +47,25 @@ class StageOne(NamedTuple):
     labels: SoftLabels | None
 
 
-def pseudo_context(backbone: Backbone, direction: Direction, states: Tensor) -> Tensor:
+def pseudo_context(backbone: EncoderDecoder, direction: Direction, states: Tensor) -> Tensor:
     """The embedded source, with the other model's `states` in place of the utterance next to the cut."""
     embedded = backbone.embed(direction.source.ids)
     return embedded.masked_scatter(direction.nearest[:, :, None], states.to(embedded.dtype))
 
 
 class Hdld(Seq2Seq):
-    def __init__(self, backbone: Backbone, optim: OptimSettings, options: HdldOptions) -> None:
-        super().__init__(backbone, optim)
-        depth = len(backbone.family.layers(backbone.decoder))
+    backbone: EncoderDecoder
+
+    @classmethod
+    def check_settings(cls, shape: Shape, data: DataSettings, options: HdldOptions) -> None:
+        depth = shape.decoder_layers
         within = f"at most the main decoder's {depth}"
         require((options.dual_layers or depth) <= depth, "model.dual_layers", options.dual_layers, within)
-        self.views = Views(backward=options.inter, dialogue=options.cross, length_ratio=options.length_ratio)
+        shape.require_room(data, options.views)
+
+    def __init__(self, backbone: EncoderDecoder, optim: OptimSettings, options: HdldOptions) -> None:
+        super().__init__(backbone, optim)
+        self.views = options.views
         self.backward_backbone = copy.deepcopy(backbone) if options.inter else None
         self.dual_views = nn.ModuleDict()
         self.distillation = None
@@ -65,7 +76,7 @@ class Hdld(Seq2Seq):
                 backbone.width, backbone.heads, backbone.vocabulary_size, reads_dialogue=options.cross
             )
 
-    def backbones(self) -> dict[str, Backbone]:
+    def backbones(self) -> dict[str, EncoderDecoder]:
         if self.backward_backbone is None:
             return {"forward": self.backbone}
         return {"forward": self.backbone, "backward": self.backward_backbone}

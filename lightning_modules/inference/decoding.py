@@ -1,14 +1,11 @@
 """Greedy, beam and sampled decoding. A finished reply leaves the decoder and the search at once."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import Tensor
 from transformers import (
-    DynamicCache,
-    EncoderDecoderCache,
     LogitsProcessorList,
     MinLengthLogitsProcessor,
     NoRepeatNGramLogitsProcessor,
@@ -17,79 +14,66 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from datamodules.batch import Padded
-from lightning_modules.backbones.backbone import Backbone
+from lightning_modules.inference.generator import Hypothesis
 from lightning_modules.settings import DecodeSettings
 
 # From the model's logits (rows, vocabulary) and kNN keys (rows, width) to the logits to decode from.
 Mixer = Callable[[Tensor, Tensor], Tensor]
 
 
-def _encoded(backbone: Backbone, source: Padded) -> Tensor:
-    """The decoder gains from many rows at once; on a CPU the encoder's activations only outgrow the cache."""
-    enough = backbone.pass_costs(source.ids.device).enough_tokens
-    rows = len(source.ids) if enough is None else max(1, enough // source.ids.shape[1])
-    parts = zip(source.ids.split(rows), source.mask.split(rows), strict=True)
-    return torch.cat([backbone.encode(Padded(ids, mask)) for ids, mask in parts])
+class Steps(Protocol):
+    """A decoder that has read its sources, and remembers each row's tokens so far."""
+
+    def read(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """After the new `ids` (rows, length): the next token's logits, and its kNN keys (rows, width)."""
+
+    def select(self, rows: Tensor, same_sources: bool) -> None:
+        """Row i becomes a copy of row `rows[i]`. With `same_sources`, each keeps the source that it had."""
 
 
-class _Hypotheses:
-    """The unfinished rows, with all that the decoder remembers of them."""
+class _OpenRows:
+    """The unfinished replies."""
 
-    def __init__(self, backbone: Backbone, source: Padded, prefix: Tensor) -> None:
-        self.backbone, self.ids = backbone, prefix
-        self.memory, self.mask = _encoded(backbone, source), source.mask
-        self.cache: Any = EncoderDecoderCache(DynamicCache(), DynamicCache())
-        self._unseen = prefix
+    def __init__(
+        self, steps: Steps, prefix: Tensor, eos: int, settings: DecodeSettings, mixer: Mixer | None
+    ) -> None:
+        self.steps, self.eos, self.mixer = steps, eos, mixer
+        self.ids = self._unread = prefix
+        self._prefix_length = prefix.shape[1]
+        self._rules = _rules(settings, prefix, eos)
 
     def next_logits(self) -> Tensor:
-        with ExitStack() as hooks:
-            if self._unseen is self.ids:  # only the first step projects the memory
-                real = torch.ones_like(self.ids, dtype=torch.bool)
-                hooks.enter_context(self.backbone.unpadded(self.backbone.decoder, real, self.mask))
-            states = self.backbone.decode(self._unseen, self.memory, self.mask, self.cache)
-        return self.backbone.logits(states[:, -1])
+        logits, keys = self.steps.read(self._unread)
+        return self.mixer(logits, keys) if self.mixer else logits
+
+    def ruled(self, scores: Tensor) -> Tensor:
+        """The rules come after mixing, or a neighbour would bring a banned token back."""
+        return self._rules(self.ids, scores)
 
     def extend(self, tokens: Tensor, parents: Tensor | None = None, *, same_sources: bool = False) -> None:
         """Row i becomes row `parents[i]` followed by `tokens[i]`."""
         if parents is not None:
             self.ids = self.ids[parents]
-            self.cache.self_attention_cache.reorder_cache(parents)
-            if not same_sources:
-                self.cache.cross_attention_cache.reorder_cache(parents)
-                self.memory, self.mask = self.memory[parents], self.mask[parents]
-        self._unseen = tokens[:, None]
-        self.ids = torch.cat([self.ids, self._unseen], dim=1)
+            self.steps.select(parents, same_sources)
+        self._unread = tokens[:, None]
+        self.ids = torch.cat([self.ids, self._unread], dim=1)
+
+    def hypotheses(self, ids: Tensor, totals: Tensor) -> list[Hypothesis]:
+        replies = (
+            [token for token in row if token != self.eos] for row in ids[:, self._prefix_length :].tolist()
+        )
+        return list(map(Hypothesis, replies, totals.tolist()))
 
 
 @torch.no_grad()
 def generate(
-    backbone: Backbone,
-    source: Padded,
-    prefix: Tensor,
-    settings: DecodeSettings,
-    mixer: Mixer | None = None,
-    key_layer: str = "final",
-    seed: int = 0,
-) -> list[list[int]]:
-    """Each row's reply, without its prefix and EOS. The model's own generation config plays no part."""
-    hypotheses = _Hypotheses(backbone, source, prefix)
-    rules = _rules(settings, prefix, backbone.layout.eos)
-    with ExitStack() as hooks:
-        keys = hooks.enter_context(backbone.recording_keys(key_layer)) if mixer else []
-
-        def next_scores() -> Tensor:
-            logits = hypotheses.next_logits()
-            # Mixing comes before the rules, or a neighbour would bring a banned token back.
-            logits = mixer(logits, keys[0][:, -1]) if mixer else logits
-            return rules(hypotheses.ids, logits.log_softmax(dim=1) if settings.beams > 1 else logits)
-
-        if settings.beams > 1:
-            replies = _beam_search(hypotheses, next_scores, settings)
-        else:
-            replies = _one_path(hypotheses, next_scores, settings, seed)
-    eos = backbone.layout.eos
-    return [[token for token in reply[prefix.shape[1] :] if token != eos] for reply in replies]
+    steps: Steps, prefix: Tensor, eos: int, settings: DecodeSettings, n: int = 1, mixer: Mixer | None = None
+) -> list[list[Hypothesis]]:
+    """For each row, `n` samples if the settings sample, and else the best `n` of at least `n` beams."""
+    rows = _OpenRows(steps, prefix, eos, settings, mixer)
+    if settings.samples or max(settings.beams, n) == 1:
+        return _single_paths(rows, settings, n)
+    return _beam_search(rows, settings, n)
 
 
 def _rules(settings: DecodeSettings, prefix: Tensor, eos: int) -> Callable[..., Tensor]:
@@ -107,44 +91,48 @@ def _rules(settings: DecodeSettings, prefix: Tensor, eos: int) -> Callable[..., 
     return rules
 
 
-def _one_path(
-    hypotheses: _Hypotheses, next_scores: Callable[[], Tensor], settings: DecodeSettings, seed: int
-) -> list[list[int]]:
-    device = hypotheses.ids.device
-    generator = torch.Generator(device).manual_seed(seed)
-    examples = torch.arange(len(hypotheses.ids), device=device)
-    replies: dict[int, list[int]] = {}
-    for _ in range(settings.max_tokens):
-        scores = next_scores()
+def _single_paths(rows: _OpenRows, settings: DecodeSettings, n: int) -> list[list[Hypothesis]]:
+    examples = torch.arange(len(rows.ids), device=rows.ids.device)
+    replies: list[list[Hypothesis]] = [[] for _ in examples]
+    totals = torch.zeros(len(examples), 1, device=examples.device)
+
+    def finish(examples: Tensor, ids: Tensor, totals: Tensor) -> None:
+        for example, reply in zip(examples.tolist(), rows.hypotheses(ids, totals[:, 0]), strict=True):
+            replies[example].append(reply)
+
+    for length in range(settings.max_tokens):
+        logits = rows.next_logits()
+        scores, draws = rows.ruled(logits), n if length == 0 else 1  # so that each context is read only once
         if settings.samples:
-            tokens = torch.multinomial(scores.softmax(dim=1), 1, generator=generator)[:, 0]
+            tokens = torch.multinomial(scores.softmax(dim=1), draws, replacement=draws > 1)
         else:
-            tokens = scores.argmax(dim=1)
-        ended = tokens == hypotheses.backbone.layout.eos
-        if not ended.any():
-            hypotheses.extend(tokens)
+            tokens = scores.argmax(dim=1, keepdim=True)
+        totals = (totals + logits.log_softmax(dim=1).gather(1, tokens)).view(-1, 1)
+        tokens = tokens.flatten()
+        ended = tokens == rows.eos
+        if draws == 1 and not ended.any():
+            rows.extend(tokens)
             continue
-        replies.update(zip(examples[ended].tolist(), hypotheses.ids[ended].tolist(), strict=True))
-        going_on = (~ended).nonzero()[:, 0]
-        examples = examples[going_on]
-        hypotheses.extend(tokens[going_on], going_on)
+        stopping, going_on = ended.nonzero()[:, 0], (~ended).nonzero()[:, 0]
+        finish(examples[stopping // draws], rows.ids[stopping // draws], totals[stopping])
+        parents = going_on // draws
+        examples, totals = examples[parents], totals[going_on]
+        rows.extend(tokens[going_on], parents)
         if not len(examples):
             break
-    replies.update(zip(examples.tolist(), hypotheses.ids.tolist(), strict=True))
-    return [replies[example] for example in range(len(replies))]
+    finish(examples, rows.ids, totals)
+    return [sorted(own, key=lambda reply: -reply.log_probability) for own in replies]
 
 
-def _beam_search(
-    hypotheses: _Hypotheses, next_scores: Callable[[], Tensor], settings: DecodeSettings
-) -> list[list[int]]:
+def _beam_search(rows: _OpenRows, settings: DecodeSettings, n: int) -> list[list[Hypothesis]]:
     """An example ends once it has `beams` finished replies that its best open one does not outscore."""
-    beams, device = settings.beams, hypotheses.ids.device
-    examples = torch.arange(len(hypotheses.ids), device=device)
-    replies: list[list[int]] = [[] for _ in examples]
+    beams, device = max(settings.beams, n), rows.ids.device
+    examples = torch.arange(len(rows.ids), device=device)
+    replies: list[list[tuple[float, Hypothesis]]] = [[] for _ in examples]
     finished = torch.full((len(examples), beams), -torch.inf, device=device)  # scores, best first
     totals = torch.zeros(len(examples), 1, device=device)  # the first step needs only one row per example
     for length in range(1, settings.max_tokens + 1):
-        scores = next_scores()
+        scores = rows.ruled(rows.next_logits().log_softmax(dim=1))
         # Twice as many as there are beams, so that enough remain after those that end here.
         per_row = scores.topk(min(2 * beams, scores.shape[1]))
         candidates = (totals.reshape(-1, 1) + per_row.values).view(len(examples), -1)
@@ -152,26 +140,25 @@ def _beam_search(
         tokens = per_row.indices.view(len(examples), -1).gather(1, best.indices)
         first_rows = torch.arange(len(examples), device=device)[:, None] * totals.shape[1]
         parents = first_rows + best.indices // per_row.indices.shape[1]
-        ends = (tokens == hypotheses.backbone.layout.eos) | (length == settings.max_tokens)
+        ends = (tokens == rows.eos) | (length == settings.max_tokens)
 
         penalty = length**settings.length_penalty
         ending = (best.values / penalty).masked_fill(~ends, -torch.inf)[:, :beams]
-        leading = ending.max(dim=1)
-        better = (leading.values > finished[:, 0]).nonzero()[:, 0]
-        place = (better, leading.indices[better])
-        sequences = torch.cat([hypotheses.ids[parents[place]], tokens[place][:, None]], dim=1)
-        for example, sequence in zip(examples[better].tolist(), sequences.tolist(), strict=True):
-            replies[example] = sequence
+        place = (ending > finished[:, n - 1, None]).nonzero(as_tuple=True)
+        sequences = torch.cat([rows.ids[parents[place]], tokens[place][:, None]], dim=1)
+        found = rows.hypotheses(sequences, best.values[place])
+        for example, reply in zip(examples[place[0]].tolist(), found, strict=True):
+            replies[example].append((reply.log_probability / penalty, reply))
         finished = torch.cat([finished, ending], dim=1).topk(beams).values
 
         kept = best.values.masked_fill(ends, -torch.inf).topk(min(beams, ends.shape[1]))
         going_on = kept.values[:, 0] / penalty > finished[:, -1]
         if not going_on.any():
             break
-        hypotheses.extend(
+        rows.extend(
             tokens.gather(1, kept.indices)[going_on].flatten(),
             parents.gather(1, kept.indices)[going_on].flatten(),
             same_sources=kept.values.shape == totals.shape and bool(going_on.all()),
         )
         examples, finished, totals = examples[going_on], finished[going_on], kept.values[going_on]
-    return replies
+    return [[reply for _, reply in sorted(own, key=lambda pair: -pair[0])[:n]] for own in replies]

@@ -12,6 +12,7 @@ from datamodules.batch import Padded
 from datamodules.datamodule import DialogueData
 from datamodules.dialogue import Dialogue
 from datamodules.tokens.encoding import EncodedSplit
+from lightning_modules.inference.system import System
 from lightning_modules.knn_chat import KnnChat
 
 _ORIGINS_PER_TOKEN = 3
@@ -48,7 +49,7 @@ class Explanation:
 
 @torch.no_grad()
 def explain(
-    chat: KnnChat,
+    system: System,
     split: EncodedSplit,
     row: int,
     training: Sequence[Dialogue],
@@ -59,12 +60,15 @@ def explain(
 
     When sampling, each `draw` gives another reply.
     """
-    batch = move_data_to_device(split.batch(np.array([row])), chat.device)
+    chat, tokenizer = system.generator, system.tokenizer
+    assert isinstance(chat, KnnChat)
+    batch = move_data_to_device(split.batch(np.array([row])), system.device)
     batch.number = draw
-    (ids,), layout = chat.reply_ids(batch), chat.tokenizer.layout
-    ended = [*ids, layout.eos][: chat.decode.max_tokens]
-    target = move_data_to_device(Padded.of([np.array(ended)], layout.pad), chat.device)
-    states = chat.predict_step(replace(batch, forward=replace(batch.forward, target=target)), 0)
+    (ids,) = system.reply_ids(batch, split.examples)
+    ended = [*ids, tokenizer.layout.eos][: system.decode.max_tokens]
+    target = move_data_to_device(Padded.of([np.array(ended)], tokenizer.layout.pad), system.device)
+    with system.seeded_for(batch):
+        states = chat.backbone.token_states(replace(batch.forward, target=target), chat.key_layer)
     model = chat.backbone.logits(states.final).softmax(dim=1).gather(1, states.tokens[:, None])
     retriever = chat.retriever(batch)
     neighbours = retriever.search(states.keys, retriever.weighing.k)
@@ -86,19 +90,17 @@ def explain(
             found.append(Origin(dialogue, turn, past[turn - 1], future[turn], share))
         return found[:_ORIGINS_PER_TOKEN]
 
-    texts = [
-        text or chat.tokenizer.piece(token) for token in ended for text in chat.tokenizer.decode([[token]])
-    ]
+    texts = [text or tokenizer.piece(token) for token in ended for text in tokenizer.decode([[token]])]
     tokens = [
         TokenEvidence(text, float(model[at]), float(shares[at].sum()), float(mixed[at]), origins(at))
         for at, text in enumerate(texts)
     ]
     examples = split.examples
     return Explanation(
-        str(examples.task_of(row)), list(examples.past(row)), chat.tokenizer.decode([ids])[0], tokens
+        str(examples.task_of(row)), list(examples.past(row)), tokenizer.decode([ids])[0], tokens
     )
 
 
-def explain_test_sample(chat: KnnChat, data: DialogueData) -> list[Explanation]:
+def explain_test_sample(system: System, data: DialogueData) -> list[Explanation]:
     rows, training = data.sample("test", _EXAMPLES_PER_TASK), data.corpus.splits["train"]
-    return [explain(chat.eval(), data.encoded("test"), row, training, data.settings.tasks) for row in rows]
+    return [explain(system, data.encoded("test"), row, training, data.settings.tasks) for row in rows]

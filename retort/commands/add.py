@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from retort.commands.generate import Run, TaskName
-from retort.commands.train import Settings
+from retort.commands.train import CodeDir, Settings
 
 
 def add(
@@ -18,10 +18,12 @@ def add(
         Path | None,
         typer.Option(help="For a cross-lingual task: the same dialogues in the reply's language."),
     ] = None,
+    config_dir: CodeDir = None,
 ) -> None:
     """Add dialogues to a run's datastore without training, into a new run folder."""
     from retort.config.overrides import parse_overrides
     from retort.jobs.additions import addition_job
     from retort.jobs.launcher import run_jobs
 
-    raise typer.Exit(run_jobs([addition_job(run, file, task, translation, parse_overrides(settings or []))]))
+    job = addition_job(run, file, task, translation, parse_overrides(settings or []), config_dir)
+    raise typer.Exit(run_jobs([job]))

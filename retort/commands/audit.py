@@ -20,10 +20,11 @@ def audit(
     from datamodules.audit.audited import AuditedCorpus, held_out_overlaps, limited
     from retort.config.composition import compose_config
     from retort.config.overrides import parse_overrides
-    from retort.config.typed import read_corpus, typed_config
+    from retort.config.targets import read_corpus
+    from retort.config.typed import typed_config
     from retort.reports.audit import print_closest_pairs, print_counts, split_counts
 
-    values = compose_config(parse_overrides(settings or []), config_dir)
+    values = compose_config(parse_overrides(settings or []), config_dir, imports=["data"])
     data = typed_config(values).data
     corpus = limited(read_corpus(values), data.limit)
     overlaps = held_out_overlaps(corpus, data.leak_threshold)

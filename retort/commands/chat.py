@@ -1,7 +1,7 @@
 """`retort chat`."""
 
 from retort.commands.generate import Label, Run, TaskName
-from retort.commands.train import Settings
+from retort.commands.train import CodeDir, Settings
 
 
 def chat(
@@ -11,6 +11,7 @@ def chat(
     topic: Label = None,
     act: Label = None,
     emotion: Label = None,
+    config_dir: CodeDir = None,
 ) -> None:
     """Talk with a trained run in the terminal, and see where its replies come from."""
     from rich.console import Console
@@ -19,4 +20,4 @@ def chat(
     from retort.trained import TrainedRun
 
     labels = {"topic": topic, "act": act, "emotion": emotion}
-    Conversation(TrainedRun(run, *settings or []), task, labels, Console()).run()
+    Conversation(TrainedRun(run, *settings or [], config_dir=config_dir), task, labels, Console()).run()

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.console import Console
 
+from retort.commands.train import CodeDir
 from retort_core.errors import UserError, require, require_choice
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ def compare(
     output_format: Annotated[str, typer.Option("--format", help=f"{', '.join(FORMATS)}.")] = "terminal",
     html: Annotated[Path | None, typer.Option(help="Also write a report to this file.")] = None,
     replies: Annotated[int, typer.Option(help="Print this many examples' replies instead of scores.")] = 0,
+    config_dir: CodeDir = None,
 ) -> None:
     """Compare runs in one table per corpus and task, with 95% intervals and paired tests."""
     from evaluation.subsets import SUBSETS
@@ -43,7 +45,7 @@ def compare(
     require(replies >= 0, "--replies", replies, "0 or more")
     if subset is not None:
         require_choice("--subset", subset, SUBSETS)
-    results = open_runs([*runs, baseline] if baseline else runs)
+    results = open_runs([*runs, baseline] if baseline else runs, config_dir)
     if by is not None:
         require_swept(by, results)
         if output_format != "terminal" and html is None:

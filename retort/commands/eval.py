@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from retort.commands.train import Jobs, Settings, Sweep
+from retort.commands.train import CodeDir, Jobs, Settings, Sweep
 
 
 def evaluate(
@@ -13,12 +13,13 @@ def evaluate(
     settings: Settings = None,
     multirun: Sweep = False,
     jobs: Jobs = 1,
+    config_dir: CodeDir = None,
 ) -> None:
-    """Test a run's model again with other decode, knn or device settings, into a new run folder."""
+    """Test a run's model again with other decode, knn, rerank, metrics or device settings, into a new run folder."""
     from retort.config.overrides import expand_sweep, parse_overrides
     from retort.jobs.launcher import run_jobs
     from retort.jobs.planning import evaluation_job
 
     overrides = parse_overrides(settings or [])
     sweep = expand_sweep(overrides) if multirun else [(overrides, "")]
-    raise typer.Exit(run_jobs([evaluation_job(run, own, label) for own, label in sweep], jobs))
+    raise typer.Exit(run_jobs([evaluation_job(run, own, label, config_dir) for own, label in sweep], jobs))

@@ -7,11 +7,11 @@ from tokenizers import Tokenizer
 from transformers import GenerationConfig, PreTrainedTokenizerFast
 
 from datamodules.tokens.tokenizer import LABEL_TOKENS, DialogueTokenizer, TokenLayout
-from lightning_modules.checkpoint_files import load_backbone
+from evaluation.catalogue import METRICS
+from lightning_modules.saving import load_backbone
 from lightning_modules.settings import DecodeSettings
 from retort.config.composition import read_config
 from retort.config.typed import typed_config
-from retort.reports.display import METRIC_TITLES
 from retort.run.folder import RunFolder
 from retort_core.errors import UserError
 from retort_core.files import atomic_path, read_json
@@ -28,11 +28,16 @@ _CORPORA = {
 def export_run(run: Path, target: Path) -> None:
     folder = RunFolder.open(run)
     folder.require_stage("test model")
+    if folder.has_own_generator:
+        raise UserError(
+            f"The method of {run} has a generator of its own, which plain transformers could not load. "
+            "Use TrainedRun with its config_dir."
+        )
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{target} is not empty. Export to a new folder.")
     config, tokenizer = typed_config(read_config(folder.config)), DialogueTokenizer.load(folder.tokenizer)
     layout, piece = tokenizer.layout, tokenizer.piece
-    model = load_backbone(folder.best_checkpoint, layout).model
+    model = load_backbone(folder.best_checkpoint, tokenizer).model
     prefix = layout.decoder_prefixes[config.data.parsed_tasks[0].response]
     model.generation_config = _generation_config(config.decode, layout, prefix)
     # Without a template of its own, the tokenizer adds nothing to a source that is written out in full.
@@ -57,7 +62,7 @@ def export_run(run: Path, target: Path) -> None:
         prefixes=layout.decoder_prefixes,
         scores=metrics["systems"]["model"],
         signature=metrics["signature"],
-        titles={name: METRIC_TITLES[name] for name in ("bleu2", "bleu4", "dist2", "f1_word", "sacrebleu")},
+        titles={name: METRICS[name].title for name in ("bleu2", "bleu4", "dist2", "f1_word", "sacrebleu")},
     )
     # Staged inside the folder, which may be the current one or a mount point.
     staged = target / ".export"

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from retort.commands.train import Settings
+from retort.commands.train import CodeDir, Settings
 
 Run = Annotated[Path, typer.Argument(help="A run that has finished training.")]
 TaskName = Annotated[str | None, typer.Option(help="One of the run's tasks, such as zh-en.")]
@@ -20,6 +20,7 @@ def generate(
     topic: Label = None,
     act: Label = None,
     emotion: Label = None,
+    config_dir: CodeDir = None,
 ) -> None:
     """Print one reply per line, in the order of the file's contexts."""
     from datamodules.contexts import read_contexts
@@ -29,6 +30,6 @@ def generate(
     from retort.reports.display import visible
     from retort.trained import TrainedRun
 
-    trained = TrainedRun(run, *settings or [])
+    trained = TrainedRun(run, *settings or [], config_dir=config_dir)
     for reply in trained.reply(contexts, task=task, topic=topic, act=act, emotion=emotion, progress=True):
         typer.echo(visible(reply))

@@ -20,9 +20,9 @@ def score(
 ) -> None:
     """Score predictions against references: BLEU, Distinct, F1 and sacreBLEU, from 0 to 100."""
     from evaluation.aligned_files import guess_language, read_aligned
+    from evaluation.catalogue import METRICS
     from evaluation.counts import score_replies
     from evaluation.protocols import signature
-    from retort.reports.display import METRIC_TITLES
 
     replies, expected = read_aligned(predictions.expanduser(), references.expanduser())
     language = lang or guess_language(expected)
@@ -32,7 +32,7 @@ def score(
         return
     empty = sum(not reply.strip() for reply in replies)
     typer.echo(f"{'Replies':<10}{len(replies):>7,}" + (f"  ({empty:,} empty)" if empty else ""))
-    for name, title in METRIC_TITLES.items():
+    for name, metric in METRICS.items():
         if name in scores:
-            typer.echo(f"{title:<10}{scores[name]:>7.2f}")
+            typer.echo(f"{metric.title:<10}{scores[name]:>7.2f}")
     typer.echo(signature(protocol))

@@ -11,6 +11,10 @@ Sweep = Annotated[
 ]
 Jobs = Annotated[int, typer.Option(min=1, help="How many of a sweep's jobs run at once, one per GPU.")]
 ConfigDir = Annotated[Path | None, typer.Option(help="A folder of your own config groups and modules.")]
+CodeDir = Annotated[
+    Path | None,
+    typer.Option("--config-dir", help="Import the outside code that the run needs from this folder."),
+]
 
 
 def train(

@@ -1,9 +1,7 @@
 """A job's config: Hydra's groups, or an earlier run's config, with the user's overrides on top."""
 
 import copy
-import json
-import re
-from contextlib import suppress
+from collections.abc import Collection
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, cast
@@ -17,11 +15,28 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from conf.schema import DEVICE_KEYS, Config
+from evaluation.catalogue import METRICS
+from retort.config import targets
 from retort.config.overrides import Overrides, unquoted
-from retort.config.typed import Target, Values, flatten, option_values, typed_config
-from retort_core.errors import UserError, require_choice, suggestion
+from retort.config.parsing import option_type, parsed
+from retort.config.typed import OPEN_GROUPS, own_keys, plain, typed_config
+from retort.config.values import Values, changed_keys, flatten, merged, section_at, set_value
+from retort_core.errors import UserError, require, require_choice, suggestion
+from retort_core.plugins import is_built_in
 
-GROUPS = ("experiment", "data", "model", "optim", "knn", "decode", "trainer", "logger")
+_LIST_GROUPS = ("metrics", "callbacks")  # these take several choices
+GROUPS = (
+    "experiment",
+    "data",
+    "model",
+    "optim",
+    "knn",
+    "decode",
+    "rerank",
+    *_LIST_GROUPS,
+    "trainer",
+    "logger",
+)
 # On top of a saved config, choosing one of these groups resets only the keys that make up the choice.
 _CHOICE_KEYS = {
     "trainer": DEVICE_KEYS,
@@ -50,9 +65,16 @@ OmegaConf.register_new_resolver("if_set", lambda value, then, otherwise: then if
 
 
 def compose_config(
-    overrides: Overrides, config_dir: Path | None = None, saved: Values | None = None
+    overrides: Overrides,
+    config_dir: Path | None = None,
+    saved: Values | None = None,
+    imports: Collection[str] = targets.CODE_GROUPS,
 ) -> Values:
-    """Checked, resolved values. With `saved`, whatever the overrides leave alone comes from there."""
+    """Checked, resolved values. With `saved`, whatever the overrides leave alone comes from there.
+
+    Options take their types from the code that they are for. Outside code is imported for the groups in
+    `imports` alone.
+    """
     if config_dir is not None and not config_dir.expanduser().is_dir():
         raise UserError(f"--config-dir {config_dir} is not a folder.")
     folder = str(config_dir.expanduser().resolve()) if config_dir else (saved or {}).get("config_dir")
@@ -61,16 +83,39 @@ def compose_config(
     values["config_dir"] = folder
     values["experiment_name"] = groups.get("experiment")
     if saved is not None:
-        values = _on_top_of(saved, values, groups, _from_groups({}, folder))
-    if saved is None or "data" in groups:
-        _add_reader_defaults(values)
-    for key, value in overrides.items():
-        if key not in GROUPS:
-            _override(values, key, value)
+        values = _on_top_of(saved, values, groups, _from_groups({}, folder)) | {"config_dir": folder}
+    single = {key: text for key, text in overrides.items() if key not in GROUPS}
+    for key in [key for key in single if key.endswith("._target_") or key == "data.reader"]:
+        _name_code(values, key, single.pop(key))
+
+    schemas = {
+        section: targets.schema_of(values, section)
+        for section in _sections_to_type(values, overrides, imports, is_new=saved is None)
+    }
+    for section, schema in schemas.items():
+        own = section_at(values, section)
+        own |= merged(plain(schema) if schema else {}, own)
+    for key, text in single.items():
+        set_value(values, key, parsed(text, _kind_of(key, values, schemas)))
     for key, other in _UNSETS.items():
         if key in overrides and other not in overrides and flatten(values)[key] not in (None, "-1"):
-            _set(values, other, None)
-    return _finished(values, check_reader=saved is None or any(key.startswith("data") for key in overrides))
+            set_value(values, other, None)
+    values = _finished(values, schemas)
+    if saved is None or "trainer.monitor" in overrides:
+        directed = [name for name, metric in METRICS.items() if metric.higher_is_better is not None]
+        require_choice(
+            "trainer.monitor", values["trainer"]["monitor"], ["perplexity", *directed, *values["metrics"]]
+        )
+    return values
+
+
+def with_typed_options(values: Values, sections: Collection[str]) -> Values:
+    """With these sections' options as their dataclasses hold them, defaults included."""
+    values = copy.deepcopy(values)
+    for section in sections:
+        if (options := targets.Target.named_in(values, section).options) is not None:
+            section_at(values, section).update(plain(options))
+    return values
 
 
 def read_config(path: Path) -> Values:
@@ -81,15 +126,7 @@ def read_config(path: Path) -> Values:
         raise UserError(f"Cannot read the config {path}: {error}") from error
     if not isinstance(saved, dict) or not all(isinstance(saved.get(group, {}), dict) for group in GROUPS):
         raise UserError(f"{path} is not a run's config.")
-    values = asdict(Config())
-    for key, value in flatten(saved).items():
-        _set(values, key, value)
-    return values
-
-
-def changed_keys(before: Values, after: Values) -> list[str]:
-    old, new = flatten(before), flatten(after)
-    return [key for key in old | new if old.get(key) != new.get(key)]
+    return merged(asdict(Config()), saved)
 
 
 def _from_groups(groups: Overrides, folder: str | None) -> Values:
@@ -97,11 +134,14 @@ def _from_groups(groups: Overrides, folder: str | None) -> Values:
     try:
         with initialize_config_module("conf", version_base="1.3"):
             loader = GlobalHydra.instance().config_loader()
+            words = []
             for group, choice in groups.items():
-                require_choice(group, choice, loader.get_group_options(group, None, "config", search))
-            composed = compose(
-                "config", [*(f"{group}={choice}" for group, choice in groups.items()), *search]
-            )
+                several = group in _LIST_GROUPS
+                choices = (parsed(choice, list[str]) or ["none"]) if several else [choice]
+                for own in choices:
+                    require_choice(group, own, loader.get_group_options(group, None, "config", search))
+                words.append(f"{group}=[{','.join(choices)}]" if several else f"{group}={choice}")
+            composed = compose("config", [*words, *search])
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise UserError(f"The config does not compose: {error}") from error
     return cast(Values, OmegaConf.to_container(composed))
@@ -118,57 +158,88 @@ def _on_top_of(saved: Values, composed: Values, groups: Overrides, defaults: Val
         values["data"]["root"] = saved["data"]["root"]
     keys = [key for key in changed_keys(defaults, composed) if key in fresh]
     for key in [*keys, *(key for group in groups for key in _CHOICE_KEYS.get(group, ()))]:
-        _set(values, key, fresh[key])
+        set_value(values, key, fresh[key])
     return values
 
 
-def _add_reader_defaults(values: Values) -> None:
-    if (options := Target.named_in(values, "data").options) is not None:
-        values["data"] |= asdict(options)
+def _name_code(values: Values, key: str, text: str) -> None:
+    section, _, name = key.rpartition(".")
+    is_entry = section.partition(".")[0] in _LIST_GROUPS and "." in section
+    if not is_entry and (section not in OPEN_GROUPS or name not in own_keys(section)):
+        raise _unknown_setting(key, values)
+    set_value(values, key, parsed(text, str))
 
 
-def _set(values: Values, key: str, value: Any) -> None:
-    *groups, name = key.split(".")
-    for group in groups:
-        values = values.setdefault(group, {})
-    values[name] = value
+def _sections_to_type(
+    values: Values, overrides: Overrides, imports: Collection[str], is_new: bool
+) -> list[str]:
+    """Importing a method takes seconds, which Retort's own are spared: their files list every option."""
+    chosen = []
+    for section in targets.sections(values, [*OPEN_GROUPS, "metrics"]):
+        group, built_in = section.partition(".")[0], is_built_in(targets.target_name(values, section))
+        keys = [key.removeprefix(f"{section}.") for key in overrides if key.startswith(f"{section}.")]
+        has_typed_option = any(
+            key not in own_keys(section) or key == targets.target_key(section) for key in keys
+        )
+        is_chosen = (is_new or group in overrides) and (section == "data" or not built_in)
+        if (has_typed_option or is_chosen) and (built_in or group in imports):
+            chosen.append(section)
+    return chosen
 
 
-def _override(values: Values, key: str, typed_in: str) -> None:
+def _kind_of(key: str, values: Values, schemas: dict[str, Any]) -> Any:
+    """The type that tells how to read a typed value of this setting."""
+    group, _, rest = key.partition(".")
+    for section, schema in schemas.items():
+        if key.startswith(f"{section}.") and (kind := option_type(schema, key.removeprefix(f"{section}."))):
+            return kind
     known = flatten(values)
+    if group in _LIST_GROUPS and rest in values[group]:
+        return Any  # null removes the entry
+    if group == "callbacks" and rest.partition(".")[0] in values[group]:
+        return Any  # any argument of its constructor
     if key not in known:
-        in_a_group = [name for name in known if name.endswith(f".{key}")]
-        nearest = f" Did you mean {in_a_group[0]}?" if in_a_group else suggestion(key, [*known, *GROUPS])
-        raise UserError(f"There is no setting {key}.{_ADVICE.get(key, nearest)}")
-    value: Any = unquoted(typed_in)
-    if typed_in in ("null", "None", ""):
-        value = None
-    elif isinstance(known[key], list):
-        value = [unquoted(item.strip()) for item in value.strip("[]").split(",") if item.strip()]
-    elif key.removeprefix("model.") in option_values(values, "model") and not isinstance(known[key], str):
-        value = _method_option(typed_in)
-    _set(values, key, value)
+        raise _unknown_setting(key, values)
+    is_option = group == "metrics" or (group in OPEN_GROUPS and rest not in own_keys(group))
+    return (
+        list[str]
+        if isinstance(known[key], list)
+        else Any
+        if is_option and not isinstance(known[key], str)
+        else str
+    )
 
 
-def _method_option(typed_in: str) -> Any:
-    """A value by its looks: the method's types are known only where it is imported, which takes seconds."""
-    if ratio := re.fullmatch(r"(\d+):([1-9]\d*)", typed_in):
-        return int(ratio[1]) / int(ratio[2])
-    for parse in (json.loads, float):
-        with suppress(ValueError):
-            return parse(typed_in.lower() if typed_in in ("True", "False") else typed_in)
-    return unquoted(typed_in)
+def _unknown_setting(key: str, values: Values) -> UserError:
+    known = flatten(values)
+    in_a_group = [name for name in known if name.endswith(f".{key}")]
+    nearest = f" Did you mean {in_a_group[0]}?" if in_a_group else suggestion(key, [*known, *GROUPS])
+    return UserError(f"There is no setting {key}.{_ADVICE.get(key, nearest)}")
 
 
-def _finished(values: Values, check_reader: bool) -> Values:
-    if check_reader:
-        _add_reader_defaults(values)
+def _finished(values: Values, sections: Collection[str]) -> Values:
     try:
         values = cast(Values, OmegaConf.to_container(OmegaConf.create(values), resolve=True))
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key} cannot be resolved: {str(error).splitlines()[0]}") from error
     if isinstance(values["trainer"]["devices"], list):
         values["trainer"]["devices"] = str(values["trainer"]["devices"])
+    for group in _LIST_GROUPS:
+        values[group] = {name: entry for name, entry in values[group].items() if entry is not None}
+        for name, entry in values[group].items():
+            require(
+                isinstance(entry, dict) and "_target_" in entry,
+                f"{group}.{name}",
+                entry,
+                "an entry with a _target_",
+            )
+    for name in values["metrics"]:
+        is_free = (
+            name.isidentifier()
+            and name not in (*METRICS, "n", "perplexity")
+            and not name.startswith("clean_")
+        )
+        require(is_free, "A metric's name", name, "a word that none of Retort's own scores has")
     config = typed_config(values)
     if not config.knn.enabled and (config.knn.k, config.knn.weight, config.knn.temperature) != (None,) * 3:
         raise UserError("knn.k, knn.weight and knn.temperature do nothing with knn=none. Add knn=tuned.")
@@ -178,6 +249,8 @@ def _finished(values: Values, check_reader: bool) -> Values:
     if config.model.pretrained is not None and (local := Path(config.model.pretrained).expanduser()).is_dir():
         config.model.pretrained = str(local.absolute())
     finished = asdict(config)
-    for group in ("data", "model"):
-        finished[group] |= option_values(values, group)
-    return finished
+    for group in OPEN_GROUPS:
+        finished[group] |= targets.option_values(values, group)
+    return with_typed_options(
+        finished, [section for section in targets.sections(finished) if section in sections]
+    )

@@ -17,10 +17,15 @@ _FILE_KEYS = [f"data.{field.name}" for field in fields(CustomOptions) if field.n
 
 
 def addition_job(
-    run: Path, file: Path, task_name: str | None, translation: Path | None, overrides: Overrides
+    run: Path,
+    file: Path,
+    task_name: str | None,
+    translation: Path | None,
+    overrides: Overrides,
+    config_dir: Path | None = None,
 ) -> Job:
     own = {key: value for key, value in overrides.items() if key not in _FILE_KEYS}
-    job = evaluation_job(run, own, "", suffix="added")
+    job = evaluation_job(run, own, "", config_dir, suffix="added")
     config = typed_config(job.values)
     if not config.knn.enabled:
         raise UserError("Dialogues go into the datastore, and this run has knn=none. Add knn=tuned.")

@@ -4,22 +4,16 @@ import os
 import shutil
 from pathlib import Path
 
-from conf.schema import is_among
 from datamodules.audit.audited import AuditedCorpus
-from retort.config.composition import changed_keys, read_config
-from retort.config.typed import Values
-from retort.run.folder import RunFolder
+from evaluation.baselines import BASELINES
+from retort.config.composition import read_config
+from retort.config.effects import effect_of
+from retort.config.values import Values, changed_keys
+from retort.run.changes import RETRIEVAL, TRAINING, is_outdated
+from retort.run.folder import RunFolder, describe_data
+from retort.run.systems import SystemPlan
 from retort_core.errors import UserError
 from retort_core.files import read_json, write_json
-
-_STAGES_WITHOUT_KNN = ["test model", "context", "baselines"]
-_LABELS = ("name", "run_dir", "resume", "logger.", "trainer.enable_progress_bar")
-
-
-def describe_data(corpus: AuditedCorpus) -> Values:
-    sizes = {split: len(dialogues) for split, dialogues in corpus.splits.items()}
-    added = sum(bool(dialogue.added) for dialogue in corpus.splits["train"])
-    return {"hashes": corpus.hashes, "dialogues": sizes, "added_dialogues": added, "notes": corpus.notes}
 
 
 def inherit(
@@ -29,20 +23,20 @@ def inherit(
 
     `corpus` is the parent's with dialogues added, if any are.
     """
-    record, saved = parent.read_record(), read_config(parent.config)
-    old, new = saved["knn"], values["knn"]
-    entries = {"evaluates": str(parent.path), "data": record["data"]}
-    stages, files = ["prepare", "fit"], [parent.best_checkpoint, *parent.tokenizer.glob("*")]
-    files += parent.logs.glob(parent.curves.name)
+    record, changed = parent.read_record(), changed_keys(read_config(parent.config), values)
+    current = [stage for stage in record["stages"] if not is_outdated(stage, changed)]
+    entries: Values = {key: record[key] for key in ("format", "own_generator", "data") if key in record}
+    entries["evaluates"] = str(parent.path)
+    stages, files = [*TRAINING], [parent.best_checkpoint, *parent.tokenizer.glob("*"), *parent.all_curves]
     if corpus is None:
         files.append(parent.corpus)
     else:
         corpus.save(folder.corpus)
         entries["data"] = describe_data(corpus)
 
-    same_keys = all(old[key] == new[key] for key in ("key_layer", "key_dtype"))
-    if new["enabled"] and same_keys and "index" in record["stages"] and parent.datastores.is_dir():
-        same_tuning = old == new and corpus is None
+    # The index stage always runs, and keeps an index that fits.
+    if "datastore" in current and "index" in record["stages"] and parent.datastores.is_dir():
+        same_tuning = "tune" in current and corpus is None
         stages += ["datastore", "tune"] if same_tuning else ["datastore"]
         stored = parent.datastores.glob("[!.]*/[!.]*")
         files += [path for path in stored if same_tuning or path != parent.tuning(path.parent.name)]
@@ -50,20 +44,35 @@ def inherit(
             entries["stored_dialogues"] = record["data"]["dialogues"]["train"]
 
     # Without a change, the point of an eval is to test again.
-    changed = [key for key in changed_keys(saved, values) if not is_among(key, _LABELS)]
-    only_knn = bool(changed) and all(key.startswith("knn.") for key in changed)
-    if only_knn and corpus is None and record["versions"] == versions and "report" in record["stages"]:
-        metrics = read_json(parent.metrics)
-        metrics["systems"].pop("knn", None)
-        predictions = [parent.predictions(system) for system in metrics["systems"]]
-        if "bleurt_model" not in metrics and all(path.is_file() for path in predictions):
-            write_json(folder.metrics, metrics)
-            stages += _STAGES_WITHOUT_KNN
-            files += predictions
+    effects = list(map(effect_of, changed))
+    same_arithmetic = record["versions"] == versions and not any(effect.rounds for effect in effects)
+    if (
+        corpus is None
+        and same_arithmetic
+        and any(effect.outdates for effect in effects)
+        and "report" in current
+    ):
+        tests = [stage for stage in current if stage not in (*TRAINING, *RETRIEVAL, "report")]
+        if results := _test_results(parent, folder, tests):
+            stages, files = stages + tests, files + results
 
     for source in files:
         _link(source, folder.path / source.relative_to(parent.path))
     return entries | {"stages": {name: record["stages"][name] for name in stages if name in record["stages"]}}
+
+
+def _test_results(parent: RunFolder, folder: RunFolder, stages: list[str]) -> list[Path]:
+    """Write the scores of the systems that these stages tested, and give their other files."""
+    metrics = read_json(parent.metrics)
+    systems = [
+        name for name in metrics["systems"] if name in BASELINES or SystemPlan.named(name).stage in stages
+    ]
+    predictions = list(map(parent.predictions, systems))
+    if "bleurt_model" in metrics or not all(path.is_file() for path in predictions):
+        return []
+    write_json(folder.metrics, metrics | {"systems": {name: metrics["systems"][name] for name in systems}})
+    others = [path for name in systems for path in (parent.counts(name), parent.reranker_tuning(name))]
+    return predictions + [path for path in others if path.is_file()]
 
 
 def _link(source: Path, copy: Path) -> None:

@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from retort.jobs.planning import Job, claimed, undo_claim
+from retort.jobs.claims import claimed, undo_claim
+from retort.jobs.planning import Job
 from retort.pipeline.cluster import external_launcher
 from retort.run.folder import RunFolder
 from retort_core.errors import INTERRUPTED, USER_ERROR, UserError
@@ -79,7 +80,8 @@ class _Queue:
             log.error("%s", error)
             self.codes.append(USER_ERROR)
             return
-        log.info("Run folder: %s", folder.path)
+        if not job.values["trainer"]["fast_dev_run"]:
+            log.info("Run folder: %s", folder.path)
         output = None
         if len(self.environments) > 1:
             folder.logs.mkdir(exist_ok=True)

@@ -12,7 +12,8 @@ from pathlib import Path
 
 from retort.config.composition import read_config
 from retort.config.typed import typed_config
-from retort.jobs.planning import Job, claimed, undo_claim
+from retort.jobs.claims import claimed, undo_claim
+from retort.jobs.planning import Job
 from retort.messages import quiet_libraries, show_messages
 from retort.run.folder import RunFolder
 from retort_core.errors import INTERRUPTED, USER_ERROR, UserError

@@ -4,20 +4,21 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from lightning.pytorch import Callback
 
-from datamodules.datamodule import DialogueData, Pass
-from datamodules.settings import Views
+from datamodules.datamodule import DialogueData
+from datamodules.loaders import Pass
 from datamodules.shuffling import with_other_contexts
 from datamodules.tokens.encoding import EncodedSplit
 from evaluation.context_use import context_use
-from lightning_modules.callbacks.likelihood import Likelihoods
 
 _EXAMPLES_PER_TASK = 500
 
 
-def check_context(data: DialogueData, predict: Callable[[str, Callback, Pass], None]) -> dict[str, Any]:
-    """By task, for a sample of the clean test examples: on a leaked one, a context recalls its response."""
+def check_context(data: DialogueData, scored: Callable[[str, Pass], dict[int, float]]) -> dict[str, Any]:
+    """By task, for a sample of the clean test examples: on a leaked one, a context recalls its response.
+
+    `scored` gives the log-probability of each example of a pass, in order.
+    """
     test, leaked = data.encoded("test"), data.leaked("test")
     by_task = test.examples.rows_by_task()
     subset = "all" if any(leaked[own].all() for own in by_task.values()) else "clean"
@@ -28,11 +29,11 @@ def check_context(data: DialogueData, predict: Callable[[str, Callback, Pass], N
             rows = np.setdiff1d(rows, by_task.pop(task))
     if not by_task:
         return {}
-    shuffled = EncodedSplit(with_other_contexts(test.examples, rows), data.tokenizer, data.settings, Views())
-    true, other = Likelihoods(len(test.examples)), Likelihoods(len(rows))
-    predict("True contexts", true, data.batches("test", rows))
-    predict("Shuffled contexts", other, data.batches_of(shuffled))
-    columns = (true.nll[rows], other.nll, test.lengths()[rows, 1], test.examples.dialogue[rows])
+    shuffled = EncodedSplit(with_other_contexts(test.examples, rows), data.tokenizer, data.settings)
+    true = scored("True contexts", data.batches("test", rows))
+    other = scored("Shuffled contexts", data.batches("test", split=shuffled))
+    nll = (-np.array(list(scores.values())) for scores in (true, other))
+    columns = (*nll, test.lengths()[rows, 1], test.examples.dialogue[rows])
     return {
         str(task): {"subset": subset, **context_use(*(column[np.isin(rows, own)] for column in columns))}
         for task, own in by_task.items()

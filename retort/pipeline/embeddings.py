@@ -6,20 +6,19 @@ import numpy as np
 import torch
 
 from datamodules.datamodule import DialogueData
-from lightning_modules.backbones.backbone import Backbone
 
 _MOST_TOKENS = 2000
 
 
 @torch.no_grad()
-def projected_embeddings(backbone: Backbone, data: DialogueData) -> dict[str, Any]:
+def projected_embeddings(table: torch.Tensor, data: DialogueData) -> dict[str, Any]:
     """The first two principal components of tokens taken evenly from all of training's frequency ranks."""
     texts = data.encoded("train").text.values()
-    counts = np.sum([np.bincount(text.tokens, minlength=backbone.vocabulary_size) for text in texts], axis=0)
-    counts[backbone.layout.eos] = 0
+    counts = np.sum([np.bincount(text.tokens, minlength=len(table)) for text in texts], axis=0)
+    counts[data.tokenizer.layout.eos] = 0
     ranked = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
     tokens = ranked[np.linspace(0, len(ranked) - 1, min(len(ranked), _MOST_TOKENS)).astype(int)]
-    vectors = backbone.model.get_input_embeddings().weight[torch.from_numpy(tokens)].cpu()
+    vectors = table[torch.from_numpy(tokens)].cpu()
     centred = vectors - vectors.mean(dim=0)
     axes = torch.linalg.eigh(centred.T @ centred).eigenvectors.flip(1)[:, :2]
     return {

@@ -1,80 +1,169 @@
-"""The fit stage: a method, its callbacks and a Trainer, put together from the config."""
+"""The fit stage: each phase of a method under a Trainer of its own."""
 
 import logging
+import math
+from functools import cached_property
+from pathlib import Path
 
-import torch
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import Logger
 
-from conf.schema import Config
+from datamodules.batch import Batch
 from datamodules.datamodule import DialogueData
 from lightning_modules import ranks
-from lightning_modules.backbones.starting_point import starting_backbone
-from lightning_modules.callbacks.checkpoints import Checkpoints
-from lightning_modules.callbacks.curves import TrainingCurves
-from lightning_modules.callbacks.scores import ValidationScores
+from lightning_modules.backbones.compiling import EagerValidation, compile_layers
+from lightning_modules.callbacks.checkpoints import Checkpoints, Monitor, saved_progress
+from lightning_modules.callbacks.scores import validation_key
+from lightning_modules.checkpoint_files import read_checkpoint, write_checkpoint
+from lightning_modules.phases import Phase
+from lightning_modules.saving import generator_checkpoint, needs_method
 from lightning_modules.seq2seq import Seq2Seq
-from retort.config.typed import Target
+from retort.config.targets import make_callbacks
+from retort.experiment import Experiment
+from retort.pipeline.generator_checks import check_after_fit, check_before_fit, probe_batch
 from retort.pipeline.trainers import make_trainer
 from retort.run.folder import RunFolder
+from retort.tracking.curves import CurvesLogger
 from retort_core.errors import UserError
 
 log = logging.getLogger(__name__)
 
 
-def fit(folder: RunFolder, config: Config, target: Target, data: DialogueData, loggers: list[Logger]) -> None:
-    settings = config.trainer
-    torch.manual_seed(config.seed)
-    method = target(starting_backbone(config.model, data.tokenizer), config.optim)
-    if not isinstance(method, Seq2Seq):
-        raise UserError(f"model._target_={config.model._target_} is not a subclass of Seq2Seq.")
-    method.gradient_clip_val, method.seed = settings.gradient_clip_val, config.seed
-    data.views = method.views
-    data.validation_subset = data.usable_subset(settings.monitor_subset, "trainer.monitor_subset")
+def check_fit_settings(experiment: Experiment) -> None:
+    experiment.check_training()
+    make_callbacks(experiment.values, Callback)
+    name = experiment.config.trainer.monitor
+    if name != "perplexity" and experiment.metrics[name].higher_is_better is None:
+        raise UserError(f"trainer.monitor={name} has no direction: its higher_is_better is None.")
 
-    per_epoch = len(data.sampler)
-    steps = min(filter(None, (settings.max_steps, (settings.max_epochs or 0) * per_epoch)))
-    parameters = sum(parameter.numel() for parameter in method.parameters())
-    log.info(
-        "Training %s parameters for %s steps, %s to an epoch.",
-        *(f"{n:,}" for n in (parameters, steps, per_epoch)),
-    )
-    if config.optim.warmup_steps >= steps:
-        log.info("Fit ends within optim.warmup_steps=%d, below the full rate.", config.optim.warmup_steps)
 
-    scores = ValidationScores(data, config.decode, settings.val_replies)
-    checkpoints = Checkpoints(
-        folder.best_checkpoint,
-        folder.last_checkpoint,
-        scores,
-        settings.monitor,
-        settings.patience,
-        settings.checkpoint_minutes,
-    )
-    trainer = make_trainer(
-        settings,
-        "Training",
-        [TrainingCurves(settings.log_every_n_steps), scores, checkpoints],
-        logger=loggers,
-        max_steps=steps,
-        max_epochs=-1,
-        max_time=settings.max_time,
-        val_check_interval=settings.val_check_interval or per_epoch,
-        check_val_every_n_epoch=None,
-        num_sanity_val_steps=0,
-        log_every_n_steps=settings.log_every_n_steps,
-    )
-    data.pass_costs = method.backbone.pass_costs(trainer.strategy.root_device)
-    resumes = ranks.on_first(lambda: _can_resume(folder))
-    trainer.fit(method, data, ckpt_path=folder.last_checkpoint if resumes else None)
-    if not checkpoints.progress["finished"]:
-        raise UserError(
-            f"trainer.max_time={settings.max_time} counts the time before this resume too. Raise it."
+def fit_callbacks(experiment: Experiment, method: Seq2Seq, is_last_phase: bool) -> list[Callback]:
+    # Seq2Seq's own are named here too, for a method whose `configure_callbacks` leaves them out.
+    users = make_callbacks(experiment.values, Callback) if is_last_phase else []
+    return [
+        *users,
+        *Seq2Seq.configure_callbacks(method),
+        *[EagerValidation()] * experiment.config.trainer.compile,
+    ]
+
+
+class Fit:
+    def __init__(
+        self, folder: RunFolder, experiment: Experiment, data: DialogueData, trackers: list[Logger]
+    ) -> None:
+        self.folder, self.experiment, self.data, self.trackers = folder, experiment, data, trackers
+        self.settings = experiment.config.trainer
+        self.method = experiment.method(data)
+        self.phases = self.method.configure_phases()
+
+    @cached_property
+    def probe(self) -> Batch:
+        return probe_batch(self.data)
+
+    def run(self) -> None:
+        folder, method = self.folder, self.method
+        own_generator = ranks.on_first(lambda: check_before_fit(method, self.probe, self.experiment.config))
+        if own_generator or len(self.phases) > 1:
+            ranks.on_first(folder.require_new_format)
+        if self.settings.compile:
+            compile_layers(method)
+        saved = ranks.on_first(self._saved_place)
+        first_phase, step, finished = saved or (0, None, False)
+        for number, phase in list(enumerate(self.phases))[first_phase:]:
+            if number > first_phase:
+                method.load_state_dict(read_checkpoint(self._best(number - 1))["state_dict"])
+                step, finished = None, False
+            if not finished:
+                self._fit_phase(number, phase, step)
+        ranks.on_first(lambda: self._finish(trained=not finished))
+
+    def _finish(self, trained: bool) -> None:
+        own_generator = needs_method(read_checkpoint(self.folder.best_checkpoint, lazily=True))
+        if own_generator:
+            self.folder.note_own_generator()
+        if own_generator and trained:
+            check_after_fit(self.method, self.probe)
+
+    def _saved_place(self) -> tuple[int, int, bool] | None:
+        """The phase and step of last.ckpt, and whether that phase has ended."""
+        best, last = self.folder.best_checkpoint, self.folder.last_checkpoint
+        if last.exists():
+            checkpoint = read_checkpoint(last, lazily=True)
+            phase, finished = saved_progress(checkpoint)
+            return phase, checkpoint["global_step"], finished
+        if best.exists():
+            kept = best.rename(best.with_name(f"best-{int(best.stat().st_mtime)}.ckpt"))
+            log.warning(
+                "There is no last.ckpt, so training starts again. The earlier best is kept as %s.", kept
+            )
+        return None
+
+    def _best(self, number: int) -> Path:
+        is_last = number == len(self.phases) - 1
+        return self.folder.best_checkpoint if is_last else self.folder.phase_checkpoint(number)
+
+    def _fit_phase(self, number: int, phase: Phase, resumed_step: int | None) -> None:
+        folder, method, settings = self.folder, self.method, self.settings
+        is_last = phase is self.phases[-1]
+        method.begin_phase(phase.name)
+        per_epoch = len(self.data.train_dataloader())
+        limits = (settings.max_steps, (settings.max_epochs or 0) * per_epoch)
+        steps = phase.max_steps or min(filter(None, limits))
+        self._announce(phase, steps, per_epoch)
+
+        def save_best(step: int) -> None:
+            best = (
+                generator_checkpoint(method, self.probe, step)
+                if is_last
+                else {"state_dict": method.state_dict()}
+            )
+            write_checkpoint(self._best(number), best)
+
+        monitor = self._monitor() if is_last else self._loss_monitor(phase)
+        checkpoints = Checkpoints(
+            save_best, folder.last_checkpoint, monitor, settings.checkpoint_minutes, per_epoch, number
+        )
+        callbacks = [checkpoints, *fit_callbacks(self.experiment, method, is_last)]
+        for callback in callbacks:
+            if isinstance(callback, ModelCheckpoint) and callback.dirpath is None:
+                callback.dirpath = str(folder.callback_checkpoints.absolute())
+        curves = CurvesLogger(folder.curves if is_last else folder.phase_curves(number), resumed_step)
+        trainer: Trainer = make_trainer(
+            settings,
+            "Training" if len(self.phases) == 1 else f"Training {phase.name}",
+            callbacks,
+            folder,
+            logger=[curves, *self.trackers],
+            max_steps=steps,
+            max_epochs=math.ceil(steps / per_epoch),
+            max_time=settings.max_time,
+            val_check_interval=settings.val_check_interval or per_epoch,
+            check_val_every_n_epoch=None,
+            num_sanity_val_steps=0,
+            log_every_n_steps=settings.log_every_n_steps,
+        )
+        trainer.fit(method, self.data, ckpt_path=None if resumed_step is None else folder.last_checkpoint)
+        if not checkpoints.progress["finished"]:
+            raise UserError(
+                f"trainer.max_time={settings.max_time} counts the time before this resume too. Raise it."
+            )
+
+    def _monitor(self) -> Monitor:
+        name = self.settings.monitor
+        higher_is_better = name != "perplexity" and bool(self.experiment.metrics[name].higher_is_better)
+        return Monitor(
+            name, validation_key(name, self.data.validation_subset), higher_is_better, self.settings.patience
         )
 
+    def _loss_monitor(self, phase: Phase) -> Monitor:
+        return Monitor(
+            f"{phase.name} loss", validation_key(f"{phase.name}/loss"), False, self.settings.patience
+        )
 
-def _can_resume(folder: RunFolder) -> bool:
-    best = folder.best_checkpoint
-    if best.exists() and not folder.last_checkpoint.exists():
-        kept = best.rename(best.with_name(f"best-{int(best.stat().st_mtime)}.ckpt"))
-        log.warning("There is no last.ckpt, so training starts again. The earlier best is kept as %s.", kept)
-    return folder.last_checkpoint.exists()
+    def _announce(self, phase: Phase, steps: int, per_epoch: int) -> None:
+        parameters = sum(own.numel() for own in self.method.parameters() if own.requires_grad)
+        opening = "Training" if len(self.phases) == 1 else f"Phase {phase.name}: training"
+        log.info(f"{opening} {parameters:,} parameters for {steps:,} steps, {per_epoch:,} to an epoch.")
+        if (warmup := self.experiment.config.optim.warmup_steps) >= steps:
+            log.info("Fit ends within optim.warmup_steps=%d, below the full rate.", warmup)

@@ -5,42 +5,43 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
 
-import numpy as np
 import torch
 from lightning.pytorch import Callback
 from rich.console import Console
 
 from datamodules.audit.audited import AuditedCorpus
-from datamodules.datamodule import DialogueData, Pass, cut_corpus
-from datamodules.tokens.tokenizer import DialogueTokenizer
+from datamodules.batch import Batch
+from datamodules.datamodule import DialogueData, Files
+from datamodules.loaders import Pass
 from lightning_modules import ranks
-from lightning_modules.backbones.backbone import Backbone
-from lightning_modules.backbones.starting_point import starting_config, starting_tokenizer
-from lightning_modules.callbacks.datastore import BuildDatastores, build_index
-from lightning_modules.callbacks.scores import ScoreReplies
-from lightning_modules.callbacks.tuning import TuneKnn
-from lightning_modules.checkpoint_files import load_backbone
+from lightning_modules.callbacks.batch_pass import ByExample
+from lightning_modules.callbacks.scores import TestScores
 from lightning_modules.inference.evidence import explain_test_sample
-from lightning_modules.knn_chat import KnnChat, Responder
+from lightning_modules.inference.reranker import Reranker, Trial
+from lightning_modules.inference.system import Reading, System
 from retort.config.composition import read_config
 from retort.config.preflight import check_against_model
-from retort.config.typed import Target, read_corpus, typed_config
-from retort.jobs.inheritance import describe_data
+from retort.config.targets import Target, read_corpus
+from retort.experiment import Experiment
 from retort.pipeline.context_check import check_context
+from retort.pipeline.dev_run import dev_run
 from retort.pipeline.embeddings import projected_embeddings
-from retort.pipeline.fitting import fit
-from retort.pipeline.results import record_baselines, record_context_use, record_system
+from retort.pipeline.fitting import Fit, check_fit_settings
+from retort.pipeline.results import Results
+from retort.pipeline.retrieval import RetrievalStages, refuse_repeated_split
 from retort.pipeline.trainers import make_trainer
 from retort.reports.html import write_run_report
 from retort.reports.summary import print_summary
-from retort.run.folder import RunFolder
-from retort.tracking.loggers import run_loggers
-from retort.trained import knn_chat
+from retort.run.folder import RunFolder, describe_data
+from retort.run.opened import OpenedRun
+from retort.run.systems import SystemPlan, systems_of
+from retort.tracking.trackers import run_trackers
 from retort_core.errors import UserError
-from retort_core.files import file_hash, write_json
-from retrieval.datastore import Datastore, Provenance
-from retrieval.indexing import check_index, is_indexed
+from retort_core.files import read_json, remove, write_json
+from retrieval.indexing import check_index
 
 log = logging.getLogger(__name__)
 
@@ -50,76 +51,75 @@ class Pipeline:
 
     def __init__(self, folder: RunFolder, device: torch.device) -> None:
         self.folder, self.device = folder, device
-        self.values = ranks.on_first(lambda: read_config(folder.config))
-        self.config = typed_config(self.values)
+        self.experiment = Experiment(ranks.on_first(lambda: read_config(folder.config)))
+        self.values, self.config = self.experiment.values, self.experiment.config
         self.record = ranks.on_first(folder.read_record)
+        self.data: DialogueData = self.experiment.data(Files(folder.corpus, folder.tokenizer))
 
     def run(self) -> None:
-        knn = self.config.knn
-        check_index(knn, self.device)
-        trained = "fit" in self.record["stages"]
-        if not trained:
-            method = Target.named_in(self.values, "model")
-        with run_loggers(self.folder, self.config, self.values) as loggers:
+        self._check_settings()
+        if self.config.trainer.fast_dev_run:
+            dev_run(self.experiment)
+            return
+        with run_trackers(self.folder, self.config, self.values) as trackers:
             if "prepare" in self.record["stages"] and "evaluates" not in self.record:
                 ranks.on_first(self._refuse_changed_corpus)
             self._stage("prepare", lambda: ranks.on_first(self._prepare))
-            self._describe_data()
-            self._stage("fit", lambda: fit(self.folder, self.config, method, self.data, loggers))
-            check_against_model(self.config, self.backbone.model.config)
-            if knn.enabled:
-                self._stage("datastore", self._build_datastores)
-                if "stored_dialogues" in self.record:
-                    self._stage("add", self._extend_datastores)
-                self._stage("index", lambda: ranks.on_first(self._update_indexes))
-            if knn.needs_tuning:
-                self._stage("tune", self._tune)
-            self._stage("test model", self._test_model)
-            if knn.enabled:
-                self._stage("test knn", self._test_knn)
+            self._set_up_data()
+            self._stage("fit", lambda: Fit(self.folder, self.experiment, self.data, trackers).run())
+            check_against_model(self.config, self.opened.shape)
+            if self.config.knn.enabled:
+                retrieval = RetrievalStages(self.opened, self.data, self.device, self._predict)
+                for name, work in retrieval.stages(self.record.get("stored_dialogues")).items():
+                    self._stage(name, work)
+            for plan in systems_of(self.config):
+                self._stage(plan.stage, partial(self._test, plan))
             self._stage("context", self._check_context)
-            self._stage("baselines", lambda: ranks.on_first(lambda: record_baselines(self.folder, self.data)))
+            self._stage("baselines", lambda: ranks.on_first(lambda: self.results.add_baselines(self.data)))
             self._stage("report", self._report)
         ranks.on_first(self._sum_up)
 
     def _stage(self, name: str, work: Callable[[], None]) -> None:
         stages = self.record["stages"]
         if name not in stages:
-            stages.pop("report", None)  # a resume that adds kNN to a finished run outdates it
+            stages.pop("report", None)  # a resume that adds a system to a finished run outdates it
             start = time.monotonic()
             work()
             stages[name] = {"seconds": round(time.monotonic() - start, 1)}
             ranks.on_first(lambda: self.folder.update_record(stages=stages))
 
     @cached_property
-    def data(self) -> DialogueData:
-        corpus = AuditedCorpus.load(self.folder.corpus)
-        tokenizer, config = DialogueTokenizer.load(self.folder.tokenizer), self.config
-        return DialogueData(corpus, tokenizer, config.data, config.seed, config.trainer.val_examples)
+    def opened(self) -> OpenedRun:
+        return OpenedRun(self.folder, self.values, self.data.tokenizer)
 
-    @cached_property
-    def backbone(self) -> Backbone:
-        return load_backbone(self.folder.best_checkpoint, self.data.tokenizer.layout)
-
-    @cached_property
-    def provenance(self) -> Provenance:
-        weights = ranks.on_first(lambda: file_hash(self.folder.best_checkpoint))
-        return Provenance(weights, self.data.tokenizer.fingerprint, self.config.knn.key_layer)
+    def _check_settings(self) -> None:
+        check_index(self.config.knn, self.device)
+        self.results = Results(self.folder, self.experiment.metrics, self.values["metrics"])
+        if self.config.rerank._target_:
+            Target.named_in(self.values, "rerank", Reranker)()
+            ranks.on_first(self.folder.require_new_format)
+        if "fit" not in self.record["stages"]:
+            check_fit_settings(self.experiment)
 
     def _prepare(self) -> None:
-        config = self.config
-        check_against_model(config, starting_config(config.model))
-        corpus = AuditedCorpus.audit(read_corpus(self.values), config.data)
-        cut_corpus(corpus, config.data)
-        if config.knn.enabled:
-            _refuse_repeated_split(corpus, ("valid", "test") if config.knn.needs_tuning else ("test",))
-        languages, train = config.data.languages, corpus.splits["train"]
-        text = (
-            line for dialogue in train for language in languages for line in dialogue.utterances[language]
-        )
-        starting_tokenizer(config.model, languages, text).save(self.folder.tokenizer)
-        corpus.save(self.folder.corpus)
-        self.folder.update_record(data=describe_data(corpus))
+        remove(self.folder.corpus)  # of an attempt that failed
+        self.data.prepare_data()
+        self.data.setup()
+        refuse_repeated_split(self.data.corpus, self.config.knn)
+        described = describe_data(self.data.corpus)
+        described["notes"] = [
+            *described["notes"],
+            *self._notes_on_earlier_training(described["hashes"]["train"]),
+        ]
+        self.folder.update_record(data=described)
+
+    def _notes_on_earlier_training(self, train_hash: str) -> list[str]:
+        earlier = RunFolder(Path(self.config.model.pretrained or ""))
+        if self.config.model.pretrained is None or not earlier.record.is_file():
+            return []
+        note = "The model started from a run with other training data, whose overlap with this test split is not audited."
+        data = earlier.read_record()["data"]
+        return [note] if data["hashes"]["train"] != train_hash or note in data["notes"] else []
 
     def _refuse_changed_corpus(self) -> None:
         hashes = AuditedCorpus.audit(read_corpus(self.values), self.config.data).hashes
@@ -131,75 +131,64 @@ class Pipeline:
                 f"data.root={self.config.data.root} is not the one that the run began with."
             )
 
-    def _describe_data(self) -> None:
+    def _set_up_data(self) -> None:
+        self.data.setup()
         corpus = self.data.corpus
         sizes = ", ".join(f"{len(examples):,} {split}" for split, examples in self.data.examples.items())
         leaked, tested = len(corpus.leaked["test"]), len(corpus.splits["test"])
         log.info("Examples: %s. Near copies of training: %d of %d test dialogues.", sizes, leaked, tested)
 
-    def _predict(self, title: str, callback: Callback, batches: Pass) -> None:
-        trainer = make_trainer(self.config.trainer, title, [callback])
-        reader = Responder(self.backbone, self.data.tokenizer, self.config.decode, self.config.knn.key_layer)
-        trainer.predict(reader, batches, return_predictions=False)
-
-    def _build_datastores(self) -> None:
-        callback = BuildDatastores(self.folder.datastores, self.data, self.config.knn, self.provenance)
-        self._predict("Storing keys", callback, self.data.batches("train"))
-
-    def _extend_datastores(self) -> None:
-        stores, knn = self.folder.datastores, self.config.knn
-        languages = self.config.data.response_languages
-        if not ranks.on_first(lambda: all((stores / name / "manifest.json").exists() for name in languages)):
-            self._build_datastores()  # the run was killed just as one store replaced another
-            return
-        rows = np.flatnonzero(self.data.examples["train"].dialogue >= self.record["stored_dialogues"])
-        callback = BuildDatastores(stores, self.data, knn, self.provenance, extend=True)
-        self._predict("Storing new keys", callback, self.data.batches("train", rows))
-
-    def _update_indexes(self) -> None:
-        """For the stores that came from a run with other search settings."""
-        for language in self.config.data.response_languages:
-            store = Datastore(self.folder.datastores / language)
-            if not is_indexed(store, self.config.knn):
-                build_index(store, self.config.knn, self.device, self.config.trainer.enable_progress_bar)
-
-    def _tune(self) -> None:
-        callback = TuneKnn(self.folder.datastores, self.data, self.config.knn, self.provenance)
-        self._predict("Tuning kNN", callback, self.data.batches("valid", callback.rows))
-
-    def _test_model(self) -> None:
-        config = self.config
-        self._test("model", Responder(self.backbone, self.data.tokenizer, config.decode, seed=config.seed))
-
-    def _knn_chat(self) -> KnnChat:
-        return knn_chat(self.folder, self.config, self.backbone, self.data.tokenizer, self.provenance)
-
-    def _test_knn(self) -> None:
-        for language in self.config.data.response_languages:
-            store = Datastore(self.folder.datastores / language, self.provenance)
-            store.refuse_own_split(self.data.corpus.hashes["test"])
-        self._test("knn", self._knn_chat())
-
-    def _test(self, system: str, responder: Responder) -> None:
-        scored = ScoreReplies(self.data)
-        trainer = make_trainer(self.config.trainer, f"Testing {system}", [scored])
-        trainer.test(
-            responder, self.data.batches("test", most_rows=self.config.decode.batch_size), verbose=False
+    def _predict(self, title: str, step: Callable[[Batch], Any], callback: Callback, batches: Pass) -> None:
+        trainer = make_trainer(self.config.trainer, title, [callback], self.folder)
+        trainer.predict(
+            Reading(self.opened.modules, step, self.config.seed), batches, return_predictions=False
         )
-        ranks.on_first(partial(record_system, self.folder, system, scored.predictions, scored.scores))
+
+    def _by_example(self, title: str, step: Callable[[Batch], Any], batches: Pass) -> dict[int, Any]:
+        collected = ByExample()
+        self._predict(title, step, collected, batches)
+        return collected.results
+
+    def _test(self, plan: SystemPlan) -> None:
+        system = self.opened.system(plan)
+        if system.reranker is not None and system.reranker.tune_examples:
+            self._tune_reranker(system, system.reranker)
+        scored = TestScores(plan.name, self.experiment.metrics)
+        trainer = make_trainer(self.config.trainer, f"Testing {plan.name}", [scored], self.folder)
+        trainer.test(system, self.data.test_dataloader(), verbose=False)
+        ranks.on_first(lambda: self.results.add_system(plan.name, scored.predictions, scored.counts))
+
+    def _tune_reranker(self, system: System, reranker: Reranker) -> None:
+        data, examples = self.data, self.data.examples["valid"]
+        rows = data.sample(
+            "valid", reranker.tune_examples, data.usable_subset("clean", "The reranker's subset")
+        )
+        found = self._by_example(
+            f"Tuning {system.name}",
+            partial(system.candidates, n=system.reranked),
+            data.contexts("valid", rows),
+        )
+        trials = [Trial(list(examples.past(row)), examples.response(row), own) for row, own in found.items()]
+        path = self.folder.reranker_tuning(system.name)
+        ranks.on_first(lambda: write_json(path, reranker.tune(trials)))
+        reranker.tuned = ranks.on_first(lambda: read_json(path))
 
     def _check_context(self) -> None:
-        ranks.on_first(partial(record_context_use, self.folder, check_context(self.data, self._predict)))
+        score = self.opened.system(SystemPlan(retrieval=False)).score
+        by_task = check_context(self.data, lambda title, batches: self._by_example(title, score, batches))
+        ranks.on_first(lambda: self.results.add_context_use(by_task))
 
     def _report(self) -> None:
-        chat = self._knn_chat() if self.config.knn.enabled else None
+        generator = self.opened.generator
+        chat = self.opened.system(SystemPlan(retrieval=True)) if self.config.knn.enabled else None
 
         def write() -> None:
-            write_json(self.folder.embeddings, projected_embeddings(self.backbone, self.data))
+            if (vectors := generator.token_embeddings()) is not None:
+                write_json(self.folder.embeddings, projected_embeddings(vectors, self.data))
             if chat is not None:
                 explained = explain_test_sample(chat.to(self.device), self.data)
                 write_json(self.folder.evidence, [asdict(explanation) for explanation in explained])
-            write_run_report(self.folder)
+            write_run_report(self.folder, self.experiment.metrics)
 
         ranks.on_first(write)
 
@@ -208,12 +197,3 @@ class Pipeline:
         log.info("Report: %s", self.folder.report)
         if self.config.data.name == "demo":
             log.info("That was a demo. For real data: python train.py data=xdailydialog model=mbart")
-
-
-def _refuse_repeated_split(corpus: AuditedCorpus, splits: tuple[str, ...]) -> None:
-    for split in splits:
-        if corpus.hashes[split] == corpus.hashes["train"]:
-            raise UserError(
-                f"The {split} split is the training split, so each kNN query would find itself. "
-                "Hold out other dialogues, or set knn=none."
-            )

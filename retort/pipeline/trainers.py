@@ -8,17 +8,20 @@ from typing import Any
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.environments import (
     LightningEnvironment,
     SLURMEnvironment,
     TorchElasticEnvironment,
 )
+from lightning.pytorch.profilers import AdvancedProfiler, Profiler, PyTorchProfiler, SimpleProfiler
 from lightning.pytorch.strategies import DDPStrategy
 
 from conf.schema import TrainerSettings
 from lightning_modules.callbacks.progress import StageProgress
 from lightning_modules.checkpoint_files import AtomicCheckpointIO
 from retort.pipeline.cluster import external_launcher
+from retort.run.folder import RunFolder
 from retort_core.errors import UserError
 
 
@@ -38,8 +41,19 @@ def _precision(settings: TrainerSettings) -> Any:
     return "bf16-mixed" if on_cuda and torch.cuda.is_bf16_supported(including_emulation=False) else "32-true"
 
 
+def _profiler(settings: TrainerSettings, title: str, folder: RunFolder | None) -> Profiler | None:
+    if settings.profiler is None or folder is None:
+        return None
+    kinds = {"simple": SimpleProfiler, "advanced": AdvancedProfiler, "pytorch": PyTorchProfiler}
+    return kinds[settings.profiler](folder.logs / "profiles", title.lower().replace(" ", "_"))
+
+
 def make_trainer(
-    settings: TrainerSettings, title: str, callbacks: list[Callback], **arguments: Any
+    settings: TrainerSettings,
+    title: str,
+    callbacks: list[Callback],
+    folder: RunFolder | None = None,
+    **arguments: Any,
 ) -> Trainer:
     launcher = external_launcher()
     environments = {"torchrun": TorchElasticEnvironment, "srun": lambda: SLURMEnvironment(auto_requeue=False)}
@@ -60,8 +74,11 @@ def make_trainer(
         plugins=[environments.get(launcher or "", LightningEnvironment)(), AtomicCheckpointIO()],
         callbacks=[*callbacks, *progress, _StopAtOnce()],
         deterministic=settings.deterministic,
+        detect_anomaly=settings.detect_anomaly,
+        profiler=_profiler(settings, title, folder),
+        default_root_dir=folder.logs if folder else None,
         enable_progress_bar=settings.enable_progress_bar,
-        enable_checkpointing=False,
+        enable_checkpointing=any(isinstance(callback, Checkpoint) for callback in callbacks),
         enable_model_summary=False,
         use_distributed_sampler=False,
         logger=arguments.pop("logger", False),

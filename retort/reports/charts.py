@@ -15,7 +15,8 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from retort.reports.display import METRIC_TITLES, visible
+from evaluation.catalogue import METRICS
+from retort.reports.display import visible
 from retort.reports.sweeps import Sweep
 
 _STYLE: Any = {
@@ -45,8 +46,10 @@ def curves_chart(points: Sequence[Mapping[str, float]], monitor: str | None = No
             series, _, logged = rest.rpartition("/")
             quantity = logged.removeprefix("clean_")
             is_wanted = stage in ("train", "valid") and (quantity == monitor or quantity not in _MINOR_CURVES)
-            if is_wanted and isinstance(value, int | float) and math.isfinite(value):
-                curves = panels.setdefault(f"{stage} {METRIC_TITLES.get(quantity, quantity)}", {})
+            is_mean_of_tasks = stage == "valid" and not series and quantity != "perplexity"
+            if is_wanted and not is_mean_of_tasks and isinstance(value, int | float) and math.isfinite(value):
+                title = METRICS[quantity].title if quantity in METRICS else quantity
+                curves = panels.setdefault(f"{stage} {title}", {})
                 curves.setdefault((series, quantity != logged), {})[point["step"]] = value
     if not panels:
         return None
@@ -99,7 +102,7 @@ def sweep_chart(sweep: Sweep) -> str:
                         axes.vlines(at, *score.interval, color=line.get_color(), alpha=0.5)
                 lines.append(line)
             axes.set_xticks(range(len(sweep.values)), [visible(value) for value in sweep.values])
-            axes.set(title=METRIC_TITLES[metric], xlabel=sweep.key)
+            axes.set(title=METRICS[metric].title, xlabel=sweep.key)
             axes.grid(alpha=0.25)
         figure.legend(lines, [visible(name) for name in sweep.series], loc="outside lower center", ncols=3)
         return _address(figure)

@@ -17,7 +17,17 @@ def group_runs(runs: Sequence[RunResults]) -> dict[tuple[str, str], list[RunResu
     return grouped
 
 
-def require_one_bleurt_model(runs: Sequence[RunResults]) -> None:
+def require_same_metrics(runs: Sequence[RunResults]) -> None:
+    """Two ways to measure must not stand under one name."""
+    first: dict[str, RunResults] = {}
+    for run in runs:
+        for name, description in run.own_metrics.items():
+            other = first.setdefault(name, run)
+            if (ours := description["settings"]) != (theirs := other.own_metrics[name]["settings"]):
+                raise UserError(
+                    f"The metric {name} is {theirs} in {other.folder.path}, and {ours} in {run.folder.path}. "
+                    "Test one again with `retort eval`."
+                )
     models = {run.metrics["bleurt_model"]: run.folder.path for run in runs if "bleurt_model" in run.metrics}
     if len(models) > 1:
         named = " and ".join(f"{model} in {path}" for model, path in models.items())

@@ -5,18 +5,17 @@ from dataclasses import dataclass, field
 from statistics import fmean, stdev
 
 from evaluation.counts import describe_replies
+from evaluation.metric import Metric
 from evaluation.predictions import Prediction
 from evaluation.published import Setting, published_scores
 from evaluation.significance import DialogueCounts, intervals, paired_test
-from evaluation.subsets import SUBSETS
-from retort.reports.comparability import comparable_predictions, group_runs, require_one_bleurt_model
-from retort.reports.display import METRIC_TITLES
+from evaluation.subsets import SUBSETS, dialogue_positions
+from retort.reports.comparability import comparable_predictions, group_runs, require_same_metrics
 from retort.reports.methods import Method, find_methods
 from retort.reports.results import REFERENCE, RunResults
 from retort_core.text import word_tokens
 
 _FEW_DIALOGUES = 30
-_STORED_ONLY = ("bleurt", "verbatim")
 
 
 @dataclass(frozen=True)
@@ -46,6 +45,7 @@ class Group:
     examples: list[Prediction]
     leaked: set[str]  # dialogues
     replies: dict[Method, list[str]]  # of each method's first run
+    metrics: dict[str, Metric]  # that any of the runs has
     tables: dict[str, list[Row]] = field(default_factory=dict)  # by subset
     notes: list[str] = field(default_factory=list)
 
@@ -84,18 +84,21 @@ def _compare_group(
     subsets: Sequence[str],
     swept_key: str | None,
 ) -> Group:
-    require_one_bleurt_model(runs)
+    require_same_metrics(runs)
     tested = [comparable_predictions(run, run.systems[0], task, like=runs[0]) for run in runs]
     leaked_in_each = [{row.dialogue for row in examples if row.leaked} for examples in tested]
 
     methods = find_methods(runs, task, swept_key)
     against = next((method for method in methods if baseline and method.stands_for(baseline)), methods[0])
-    group = Group(corpus, task, methods, against, tested[0], set().union(*leaked_in_each), replies={})
+    metrics = {name: metric for run in runs for name, metric in run.metrics_of("model").items()}
+    group = Group(corpus, task, methods, against, tested[0], set().union(*leaked_in_each), {}, metrics)
     counts: dict[Method, list[DialogueCounts]] = {}
     for method in methods:
         for run in method.runs:
             predictions = comparable_predictions(run, method.system, task, like=runs[0])
-            counts.setdefault(method, []).append(DialogueCounts.of(predictions))
+            counts.setdefault(method, []).append(
+                DialogueCounts.of(predictions, run.metrics_of(method.system))
+            )
             group.replies.setdefault(method, [row.prediction for row in predictions])
 
     sizes = group.sizes
@@ -111,35 +114,33 @@ def _compare_group(
 
 def _rows(group: Group, subset: str, counts: dict[Method, list[DialogueCounts]]) -> list[Row]:
     examples = group.examples_of(subset)
-    wanted = {row.dialogue for row in examples}
-    dialogues = dict.fromkeys(row.dialogue for row in group.examples)
-    positions = [position for position, dialogue in enumerate(dialogues) if dialogue in wanted]
+    positions = dialogue_positions(group.examples, examples)
     systems = {method: [run.select(positions) for run in runs] for method, runs in counts.items()}
 
     rows = []
     for method, system in systems.items():
         by_seed = [
-            run_counts.scores() | _stored_scores(run, method.system, group.task, subset, len(examples))
+            _stored_scores(run, method.system, group.task, subset, len(examples)) | run_counts.scores()
             for run, run_counts in zip(method.runs, system, strict=True)
         ]
         bounds = intervals(system)
         p_values = {} if method is group.against else paired_test(system, systems[group.against])
         scores = {}
-        for metric in METRIC_TITLES:
+        for metric in group.metrics:
             if all(metric in seed for seed in by_seed):
                 values = [seed[metric] for seed in by_seed]
                 spread = stdev(values) if len(values) > 1 else None
                 scores[metric] = Score(fmean(values), spread, bounds.get(metric), p_values.get(metric))
         rows.append(Row(method.label, "trained" if method.is_trained else "baseline", scores, method))
     figures = describe_replies([word_tokens(row.reference) for row in examples])
-    own_scores = {name: Score(value) for name, value in figures.items() if name in METRIC_TITLES}
+    own_scores = {name: Score(value) for name, value in figures.items() if name in group.metrics}
     return [*rows, Row(REFERENCE, "reference", own_scores)]
 
 
 def _stored_scores(run: RunResults, system: str, task: str, subset: str, size: int) -> dict[str, float]:
-    """Scores that the predictions alone do not give, if the run has them for this very subset."""
+    """For the scores that the predictions alone do not give, if the run has them for this very subset."""
     stored = run.scores(system, task).get(subset, {})
-    return {name: stored[name] for name in _STORED_ONLY if name in stored and stored["n"] == size}
+    return stored if stored.get("n") == size else {}
 
 
 def _published_rows(group: Group, runs: Sequence[RunResults]) -> list[Row]:
@@ -170,6 +171,12 @@ def _published_rows(group: Group, runs: Sequence[RunResults]) -> list[Row]:
 
 def _notes(group: Group, runs: Sequence[RunResults], flags_differ: bool) -> list[str]:
     notes = [note for run in runs for note in run.notes]
+    for run in runs:
+        for name, description in run.own_metrics.items():
+            if description["tested"] and not description["is_mean"] and name not in run.code:
+                notes.append(
+                    f"{description['title']} has a formula of its own, so its intervals need --config-dir."
+                )
     if flags_differ:
         notes.append("The runs flag different dialogues as leaked; clean means clean in every run.")
     if any(len({row.dialogue for row in group.examples_of(name)}) < _FEW_DIALOGUES for name in group.tables):

@@ -5,21 +5,6 @@ from collections.abc import Mapping
 
 from rich.text import Text
 
-METRIC_TITLES = {
-    "bleu1": "BLEU-1",
-    "bleu2": "BLEU-2",
-    "bleu3": "BLEU-3",
-    "bleu4": "BLEU-4",
-    "dist1": "Dist-1",
-    "dist2": "Dist-2",
-    "f1_char": "F1-char",
-    "f1_word": "F1-word",
-    "sacrebleu": "sacreBLEU",
-    "bleurt": "BLEURT",
-    "length": "Length",
-    "verbatim": "Verbatim",
-}
-
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from rich import box
 from rich.table import Table
+from rich.text import Text
 
 from evaluation.spreadsheets import csv_text
 from retort.reports.comparison import Group
@@ -37,7 +38,9 @@ def terminal_table(grid: Grid) -> Table:
     table.add_column(plain(grid.header[0]), overflow="fold")
     for title in grid.header[1:]:
         if grid.is_numeric:
-            table.add_column(title.replace("-", "\n"), justify="right", min_width=5, no_wrap=True)
+            table.add_column(
+                Text(visible(title).replace("-", "\n")), justify="right", min_width=5, no_wrap=True
+            )
         else:
             table.add_column(title, overflow="fold")
     for line in grid.lines:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -10,22 +10,26 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
+from evaluation.baselines import BASELINES
+from evaluation.catalogue import METRICS
+from evaluation.metric import Metric
 from retort.reports import charts, display
 from retort.reports.comparison import Group, compare_runs
 from retort.reports.layout import explanation, measured_metrics
 from retort.reports.methods import setting_text
 from retort.reports.results import RunResults
 from retort.reports.sweeps import find_sweeps
-from retort.run.folder import FORMAT, RunFolder
+from retort.run.folder import RunFolder
 from retort_core.errors import UserError
 from retort_core.files import read_json, read_versioned_json, write_text
 
 _EXAMPLES_PER_TASK = 4000
 _NAMED_TOKENS = 12
+_TUNING_FORMAT = 1
 
 
-def write_run_report(folder: RunFolder) -> None:
-    run = RunResults.read(folder)
+def write_run_report(folder: RunFolder, metrics: Mapping[str, Metric] = METRICS) -> None:
+    run = RunResults.read(folder, metrics)
     _write_page(folder.report, run.name, [run], compare_runs([run]), swept_key=None)
 
 
@@ -60,7 +64,7 @@ def _write_page(
         groups=groups,
         explanation=explanation(groups),
         notes=list(dict.fromkeys(note for group in groups for note in group.notes)),
-        metric_titles=display.METRIC_TITLES,
+        baselines=BASELINES,
         measured_metrics=measured_metrics,
         subset_title=display.subset_title,
         swept_key=swept_key,
@@ -77,18 +81,18 @@ def _run_section(run: RunResults) -> dict[str, Any]:
     tunings = {language: run.folder.tuning(language) for language in languages}
     return {
         "results": run,
-        "curves": charts.curves_chart(_read_curves(run.folder.curves), run.settings.get("trainer.monitor")),
+        "curves": charts.curves_chart(
+            _read_curves(run.folder.all_curves), run.settings.get("trainer.monitor")
+        ),
         "tunings": {language: _tuning(path) for language, path in tunings.items() if path.is_file()},
         "embeddings": _embeddings(run.folder.embeddings),
         "evidence": read_json(run.folder.evidence) if run.folder.evidence.is_file() else [],
     }
 
 
-def _read_curves(path: Path) -> list[dict[str, float]]:
-    if not path.is_file():
-        return []
+def _read_curves(paths: Sequence[Path]) -> list[dict[str, float]]:
     points = []
-    for line in path.read_bytes().splitlines():
+    for line in [line for path in paths for line in path.read_bytes().splitlines()]:
         try:
             points.append(json.loads(line))
         except ValueError:
@@ -97,7 +101,7 @@ def _read_curves(path: Path) -> list[dict[str, float]]:
 
 
 def _tuning(path: Path) -> dict[str, Any]:
-    tuning = read_versioned_json(path, FORMAT)
+    tuning = read_versioned_json(path, _TUNING_FORMAT)
     if "surface" in tuning:
         tuning["chart"] = charts.tuning_chart(tuning["surface"], tuning["chosen"], tuning["model_perplexity"])
     return tuning

@@ -6,10 +6,8 @@ from dataclasses import dataclass
 from evaluation.significance import ROUNDS
 from evaluation.subsets import SUBSETS
 from retort.reports.comparison import Group, Row
-from retort.reports.display import METRIC_TITLES, p_value_text, score_text, spaced_positions, subset_title
+from retort.reports.display import p_value_text, score_text, spaced_positions, subset_title
 from retort.reports.results import RunResults
-
-PAPER_METRICS = ("bleu1", "bleu2", "bleu3", "bleu4", "dist1", "dist2", "f1_char", "f1_word", "bleurt")
 
 
 @dataclass(frozen=True)
@@ -27,17 +25,19 @@ class Grid:
     is_numeric: bool = True  # in every column but the first
 
 
-def measured_metrics(rows: Sequence[Row]) -> list[str]:
+def measured_metrics(group: Group, rows: Sequence[Row]) -> list[str]:
     """Published figures alone do not earn a column."""
     measured = {name for row in rows if row.kind != "published" for name in row.scores}
-    return [name for name in METRIC_TITLES if name in measured]
+    return [name for name in group.metrics if name in measured]
 
 
 def score_grids(group: Group, narrow: bool = False) -> list[Grid]:
-    """One grid per subset. A narrow one has the papers' metrics only, and each interval on two lines."""
+    """One grid per subset. A narrow one leaves out the minor metrics, and has each interval on two lines."""
     grids = []
     for subset, rows in group.tables.items():
-        metrics = [name for name in measured_metrics(rows) if name in PAPER_METRICS or not narrow]
+        metrics = [
+            name for name in measured_metrics(group, rows) if not (narrow and group.metrics[name].minor)
+        ]
         lines = []
         for position, row in enumerate(rows):
             values = [score_text(row.scores[name].value) if name in row.scores else "" for name in metrics]
@@ -45,7 +45,7 @@ def score_grids(group: Group, narrow: bool = False) -> list[Grid]:
                 Line([row.label, *values], starts_block=position > 0 and rows[position - 1].kind != row.kind)
             )
             lines += _details(row, metrics, narrow)
-        header = ["System", *(METRIC_TITLES[name] for name in metrics)]
+        header = ["System", *(group.metrics[name].title for name in metrics)]
         grids.append(Grid(f"{group.title}, {subset_title(subset, group.sizes)}", header, lines))
     return grids
 
@@ -73,7 +73,7 @@ def metric_grid(run: RunResults, metric: str) -> Grid:
             scores = [run.scores(system, task).get(subset, {}).get(metric) for subset in SUBSETS]
             if scores[0] is not None:
                 lines.append(Line([f"{task} {system}", *map(score_text, scores)]))
-    return Grid(METRIC_TITLES[metric], ["System", *SUBSETS], lines)
+    return Grid(run.metrics_of("model")[metric].title, ["System", *SUBSETS], lines)
 
 
 def rating_grids(

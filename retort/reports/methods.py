@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from conf.schema import CIRCUMSTANCES, is_among
-from retort.reports.results import BASELINE_SYSTEMS, RunResults
+from evaluation.baselines import BASELINES
+from retort.reports.results import RunResults
+from retort.run.changes import is_outdated
+from retort.run.systems import SystemPlan
 
 # The training data's hash stands in for its path.
-_SAME_METHOD = (*CIRCUMSTANCES, "seed", "experiment_name")
+_SAME_METHOD = ("seed", "experiment_name", "data.root")
 _TRAINING_DATA = "training_data"
 # These change what a score means, so a label shows them even where the model's name tells rows apart.
 _ALWAYS_SHOWN = ("data.dedupe", "data.tasks", "data.limit")
@@ -26,7 +28,7 @@ class Method:
 
     @property
     def is_trained(self) -> bool:
-        return self.system not in BASELINE_SYSTEMS
+        return self.system not in BASELINES
 
     @property
     def family(self) -> str:
@@ -34,7 +36,7 @@ class Method:
         if not self.is_trained:
             return self.system
         model = str(self.settings.get("model.name", "model"))
-        return model if self.system == "model" else f"{model} + {self.system}"
+        return " + ".join([model, *(part for part in self.system.split("+") if part != "model")])
 
     def stands_for(self, run: RunResults) -> bool:
         """Whether this is the row of the run's `model` system."""
@@ -46,9 +48,9 @@ def find_methods(runs: Sequence[RunResults], task: str, swept_key: str | None = 
     trained: list[Method] = []
     for run in runs:
         for system in run.systems:
-            if system not in BASELINE_SYSTEMS:
+            if system not in BASELINES:
                 _add_trained(trained, run, system)
-    baselines = [method for system in BASELINE_SYSTEMS for method in _baselines(runs, system, task)]
+    baselines = [method for system in BASELINES for method in _baselines(runs, system, task)]
     _label(trained, (swept_key, *_ALWAYS_SHOWN) if swept_key else _ALWAYS_SHOWN)
     _label(baselines, ())
     return trained + baselines
@@ -73,13 +75,13 @@ def setting_text(value: Any) -> str:
 
 
 def method_settings(run: RunResults, system: str) -> dict[str, Any]:
-    unused = () if system == "knn" else ("knn.",)
+    stage = SystemPlan.named(system).stage
     settings = {
         key: value
         for key, value in run.settings.items()
-        if not is_among(key, _SAME_METHOD) and not key.startswith(unused)
+        if is_outdated(stage, [key]) and key not in _SAME_METHOD and not key.startswith("metrics.")
     }
-    if system in BASELINE_SYSTEMS:
+    if system in BASELINES:
         settings = {key: value for key, value in settings.items() if key.startswith("data.")}
     return settings | {_TRAINING_DATA: run.record.get("data", {}).get("hashes", {}).get("train", "")[:8]}
 
@@ -99,13 +101,13 @@ def _add_trained(methods: list[Method], run: RunResults, system: str) -> None:
 
 
 def _baselines(runs: Sequence[RunResults], system: str, task: str) -> list[Method]:
-    """The first run's row, and another for `copy` wherever other training data changes its replies."""
+    """The first run's row, and another wherever other training data changes replies that follow it."""
     methods: dict[object, Method] = {}
     for run in runs:
         if system in run.systems:
             replies = tuple(row.prediction for row in run.predictions(system) if row.task == task)
             method = Method(system, method_settings(run, system), [run])
-            methods.setdefault(replies if system == "copy" else None, method)
+            methods.setdefault(replies if BASELINES[system].follows_training_data else None, method)
     return list(methods.values())
 
 

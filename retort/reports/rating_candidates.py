@@ -7,7 +7,7 @@ from pathlib import Path
 from evaluation.ratings.sheets import Candidate, reply_columns
 from retort.reports.comparability import comparable_predictions, group_runs
 from retort.reports.methods import find_methods
-from retort.reports.results import REFERENCE, TRAINED_SYSTEMS, RunResults
+from retort.reports.results import REFERENCE, RunResults
 from retort_core.errors import UserError, require_choice
 from retort_core.lines import read_lines
 
@@ -30,7 +30,7 @@ def sample_replies(
         require_choice(
             "--system", system, [*dict.fromkeys(name for run in runs for name in run.systems), REFERENCE]
         )
-    systems = systems or [*TRAINED_SYSTEMS, REFERENCE]
+    systems = systems or [*(name for run in runs for name in run.trained_systems), REFERENCE]
 
     candidates = []
     for (corpus, task), members in group_runs(runs).items():

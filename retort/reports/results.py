@@ -1,19 +1,23 @@
 """What a finished run has left in its folder, read for reporting."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from evaluation.baselines import BASELINES
+from evaluation.catalogue import METRICS
+from evaluation.metric import Metric
 from evaluation.predictions import Prediction, read_predictions
 from retort.config.composition import read_config
-from retort.config.typed import flatten
-from retort.run.folder import FORMAT, RunFolder
+from retort.config.targets import make_metrics
+from retort.config.values import flatten
+from retort.run.extra_metrics import RecordedMetric
+from retort.run.folder import SCORES_FORMAT, RunFolder
+from retort.run.systems import SystemPlan
 from retort_core.errors import UserError
 from retort_core.files import read_versioned_json
 
-TRAINED_SYSTEMS = ("model", "knn")
-BASELINE_SYSTEMS = ("copy", "parrot", "random")
 REFERENCE = "reference"
 
 
@@ -23,20 +27,36 @@ class RunResults:
     settings: dict[str, Any]  # the config under dotted keys
     record: dict[str, Any]
     metrics: dict[str, Any]
+    code: Mapping[str, Metric]  # of the run's own metrics, where it is at hand
     _predictions: dict[str, list[Prediction]] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
-    def open(cls, path: Path) -> "RunResults":
-        return cls.read(RunFolder.open(path))
+    def open(cls, path: Path, config_dir: Path | None = None) -> "RunResults":
+        folder = RunFolder.open(path)
+        if config_dir is None:
+            return cls.read(folder)
+        values = read_config(folder.config) | {"config_dir": str(config_dir.expanduser().resolve())}
+        return cls.read(folder, make_metrics(values))
 
     @classmethod
-    def read(cls, folder: RunFolder) -> "RunResults":
+    def read(cls, folder: RunFolder, code: Mapping[str, Metric] = METRICS) -> "RunResults":
         if not folder.metrics.is_file():
             raise UserError(f"{folder.path} has no metrics.json: the run has not finished its tests.")
-        metrics = read_versioned_json(folder.metrics, FORMAT)
+        metrics = read_versioned_json(folder.metrics, SCORES_FORMAT)
         if not metrics.get("systems") or "signature" not in metrics:
             raise UserError(f"{folder.metrics} is damaged: it lacks systems or a signature.")
-        return cls(folder, flatten(read_config(folder.config)), folder.read_record(), metrics)
+        return cls(folder, flatten(read_config(folder.config)), folder.read_record(), metrics, code)
+
+    @property
+    def own_metrics(self) -> dict[str, dict[str, Any]]:
+        """How metrics.json describes those that the run's config adds."""
+        return self.metrics.get("metrics", {})
+
+    def metrics_of(self, system: str) -> dict[str, Metric]:
+        return METRICS | {
+            name: RecordedMetric(name, description, self.folder, system, self.code.get(name))
+            for name, description in self.own_metrics.items()
+        }
 
     @property
     def name(self) -> str:
@@ -54,8 +74,12 @@ class RunResults:
 
     @property
     def systems(self) -> list[str]:
-        usual = [name for name in TRAINED_SYSTEMS + BASELINE_SYSTEMS if name in self.metrics["systems"]]
-        return usual + [name for name in self.metrics["systems"] if name not in usual]
+        return [*self.trained_systems, *(name for name in BASELINES if name in self.metrics["systems"])]
+
+    @property
+    def trained_systems(self) -> list[str]:
+        plans = {name: SystemPlan.named(name) for name in self.metrics["systems"] if name not in BASELINES}
+        return sorted(plans, key=lambda name: (plans[name].reranker or "", plans[name].retrieval))
 
     @property
     def tasks(self) -> list[str]:
@@ -101,9 +125,9 @@ class RunResults:
         return [dict(zip(columns, rows, strict=True)) for rows in zip(*columns.values(), strict=True)]
 
 
-def open_runs(paths: Iterable[Path]) -> list[RunResults]:
+def open_runs(paths: Iterable[Path], config_dir: Path | None = None) -> list[RunResults]:
     """A folder that is named twice counts once."""
     unique: dict[Path, Path] = {}
     for path in paths:
         unique.setdefault(path.expanduser().resolve(), path)
-    return [RunResults.open(path) for path in unique.values()]
+    return [RunResults.open(path, config_dir) for path in unique.values()]

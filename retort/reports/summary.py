@@ -1,33 +1,23 @@
 """The tables and sample replies that end a run."""
 
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
+from evaluation.baselines import BASELINES
+from evaluation.metric import Metric
 from evaluation.predictions import Prediction
 from evaluation.subsets import SUBSETS
-from retort.reports.display import plain, score_text, spaced_positions, subset_title
-from retort.reports.results import REFERENCE, TRAINED_SYSTEMS, RunResults
+from retort.reports.display import plain, score_text, spaced_positions, subset_title, visible
+from retort.reports.results import REFERENCE, RunResults
 from retort.run.folder import RunFolder
 
-# Two-line titles of five characters at most keep the table within 80 columns.
-_TITLES = {
-    "bleu1": "BLEU\n1",
-    "bleu2": "BLEU\n2",
-    "bleu3": "BLEU\n3",
-    "bleu4": "BLEU\n4",
-    "dist1": "Dist\n1",
-    "dist2": "Dist\n2",
-    "f1_char": "F1\nchar",
-    "f1_word": "F1\nword",
-    "sacrebleu": "sacre\nBLEU",
-    "length": "mean\nlen",
-    "verbatim": "verb-\natim",
-}
 _LEGEND = (
-    "leaked: the dialogue nearly copies a training dialogue. copy: the response to the nearest training "
-    "context. parrot: the last utterance again. random: any training response. "
-    "verbatim: % of replies that repeat a training response."
+    "leaked: the dialogue nearly copies a training dialogue. "
+    + "".join(f"{name}: {baseline.meaning}. " for name, baseline in BASELINES.items())
+    + "verbatim: % of replies that repeat a training response."
 )
 _SAMPLES = 4
 _CONTEXT_TURNS = 2
@@ -39,8 +29,9 @@ def print_summary(folder: RunFolder, console: Console) -> None:
         console.print()
         console.print(_sample_table(sample))
     for task in results.tasks:
-        console.print()
-        console.print(_score_table(results, task))
+        for metrics in _columns(results, task, console.width):
+            console.print()
+            console.print(_score_table(results, task, metrics))
         if sentence := results.context_use(task):
             console.print(plain(sentence))
     console.print()
@@ -50,7 +41,22 @@ def print_summary(folder: RunFolder, console: Console) -> None:
         console.print(plain(f"Note: {note}", "yellow"))
 
 
-def _score_table(results: RunResults, task: str) -> Table:
+def _columns(results: RunResults, task: str, width: int) -> list[dict[str, Metric]]:
+    """The task's metrics, in as few tables as fit the terminal."""
+    measured = {name for system in results.systems for name in results.scores(system, task).get("all", {})}
+    room = width - 2 - max(map(cell_len, [*results.systems, REFERENCE]))
+    tables: list[dict[str, Metric]] = []
+    free = 0
+    for name, metric in results.metrics_of("model").items():
+        if name in measured:
+            needed = 1 + max(5, *map(cell_len, metric.heading.splitlines()))
+            if needed > free:
+                tables, free = [*tables, {}], room
+            tables[-1][name], free = metric, free - needed
+    return tables
+
+
+def _score_table(results: RunResults, task: str, metrics: dict[str, Metric]) -> Table:
     sizes = results.sizes(task)
     subsets = list(sizes) if len(sizes) == len(SUBSETS) else ["all"]
     table = Table(
@@ -61,8 +67,13 @@ def _score_table(results: RunResults, task: str) -> Table:
         show_edge=False,
     )
     table.add_column("\nsystem", no_wrap=True)
-    for title in _TITLES.values():
-        table.add_column(title, justify="right", min_width=5, no_wrap=True)
+    for metric in metrics.values():
+        table.add_column(
+            Text("\n".join(map(visible, metric.heading.splitlines()))),
+            justify="right",
+            min_width=5,
+            no_wrap=True,
+        )
     for subset in subsets:
         if len(subsets) > 1:
             table.add_row(plain(subset, "bold cyan"))
@@ -70,15 +81,15 @@ def _score_table(results: RunResults, task: str) -> Table:
             if scores := results.scores(system, task).get(subset):
                 table.add_row(
                     plain(f"  {system}"),
-                    *(score_text(scores.get(metric)) for metric in _TITLES),
-                    style="bold" if system in TRAINED_SYSTEMS else None,
+                    *(score_text(scores.get(metric)) for metric in metrics),
+                    style="bold" if system in results.trained_systems else None,
                 )
     return table
 
 
 def _samples(results: RunResults) -> list[dict[str, Prediction]]:
     """Evenly spaced examples of the tasks in turn, clean ones where there are any."""
-    systems = [system for system in results.systems if system in TRAINED_SYSTEMS] or results.systems[:1]
+    systems = results.trained_systems or results.systems[:1]
     replies = results.replies(systems)
     tasks = results.tasks[:_SAMPLES]
     samples = []

@@ -9,8 +9,9 @@ from rich.bar import Bar
 from rich.console import RenderableType
 from rich.table import Table
 
+from evaluation.catalogue import METRICS
 from retort.reports.comparison import Group, Row
-from retort.reports.display import METRIC_TITLES, plain, score_text, subset_title
+from retort.reports.display import plain, score_text, subset_title
 from retort.reports.methods import differing_keys, method_settings, setting_text
 from retort.reports.results import RunResults
 from retort_core.errors import UserError, suggestion
@@ -31,7 +32,7 @@ def require_swept(key: str, runs: Sequence[RunResults]) -> None:
     known = {name for run in runs for name in run.settings}
     if key not in known:
         raise UserError(f"--by {key}: no run has this setting.{suggestion(key, known)}")
-    settings = [method_settings(run, "knn") for run in runs]
+    settings = [method_settings(run, "knn+reranked") for run in runs]
     if not any(key in each for each in settings):
         raise UserError(
             f"--by {key}: runs that differ only in {key} share a row, so there is nothing to plot."
@@ -88,7 +89,7 @@ def sweep_bars(sweep: Sweep) -> Table:
     table.add_column("System", overflow="fold")
     table.add_column(plain(sweep.key), overflow="fold")
     for metric in _BAR_METRICS:
-        table.add_column(METRIC_TITLES[metric], justify="right", no_wrap=True)
+        table.add_column(METRICS[metric].title, justify="right", no_wrap=True)
         table.add_column(width=_BAR_WIDTH)
     every_row = [row for rows in sweep.series.values() for row in rows.values()]
     longest = {metric: max(row.scores[metric].value for row in every_row) or 1 for metric in _BAR_METRICS}

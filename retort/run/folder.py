@@ -4,10 +4,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from datamodules.audit.audited import AuditedCorpus
 from retort_core.errors import UserError
 from retort_core.files import read_versioned_json, write_json
 
-FORMAT = 1
+# A run has the lowest format whose readers get it right. Format 2 is for a method's own generator, several
+# phases or a reranker.
+FIRST_FORMAT, NEWEST_FORMAT = 1, 2
+SCORES_FORMAT = 1
+
+
+def describe_data(corpus: AuditedCorpus) -> dict[str, Any]:
+    sizes = {split: len(dialogues) for split, dialogues in corpus.splits.items()}
+    added = sum(bool(dialogue.added) for dialogue in corpus.splits["train"])
+    return {"hashes": corpus.hashes, "dialogues": sizes, "added_dialogues": added, "notes": corpus.notes}
 
 
 @dataclass(frozen=True)
@@ -24,7 +34,7 @@ class RunFolder:
         return folder
 
     def read_record(self) -> dict[str, Any]:
-        return read_versioned_json(self.record, FORMAT)
+        return read_versioned_json(self.record, NEWEST_FORMAT)
 
     def require_stage(self, stage: str) -> None:
         if stage not in self.read_record()["stages"]:
@@ -35,6 +45,17 @@ class RunFolder:
 
     def update_record(self, **entries: Any) -> None:
         write_json(self.record, self.read_record() | entries)
+
+    def require_new_format(self) -> None:
+        self.update_record(format=NEWEST_FORMAT)
+
+    def note_own_generator(self) -> None:
+        self.update_record(format=NEWEST_FORMAT, own_generator=True)
+
+    @property
+    def has_own_generator(self) -> bool:
+        """Whether best.ckpt opens only with the method's code."""
+        return bool(self.read_record().get("own_generator"))
 
     @property
     def contents(self) -> list[Path]:
@@ -76,6 +97,21 @@ class RunFolder:
     def last_checkpoint(self) -> Path:
         return self.path / "checkpoints" / "last.ckpt"
 
+    def phase_checkpoint(self, number: int) -> Path:
+        """The best state of a phase before the last, counted from 0."""
+        return self.path / "checkpoints" / f"phase-{number + 1}.ckpt"
+
+    @property
+    def callback_checkpoints(self) -> Path:
+        return self.path / "checkpoints" / "callbacks"
+
+    def reranker_tuning(self, system: str) -> Path:
+        return self.path / "checkpoints" / f"{system}.json"
+
+    def counts(self, system: str) -> Path:
+        """Of the metrics that the config adds."""
+        return self.path / "predictions" / "counts" / f"{system}.json"
+
     @property
     def datastores(self) -> Path:
         return self.path / "datastore"
@@ -101,6 +137,13 @@ class RunFolder:
     @property
     def curves(self) -> Path:
         return self.logs / "curves.jsonl"
+
+    def phase_curves(self, number: int) -> Path:
+        return self.logs / f"curves-phase-{number + 1}.jsonl"
+
+    @property
+    def all_curves(self) -> list[Path]:
+        return sorted(self.logs.glob("curves*.jsonl"))
 
     @property
     def evidence(self) -> Path:

@@ -18,8 +18,7 @@ def test_a_few_typical_steps_cost_what_the_epoch_does():
     assert costs[typical(costs, 4)].mean() == pytest.approx(costs.mean(), rel=0.02)
 
 
-def test_the_baselines_give_retorts_replies_and_the_true_recall(tmp_path, monkeypatch):
-    monkeypatch.setattr("retort.pipeline.stages.write_run_report", lambda folder: None)
+def test_the_baselines_give_retorts_replies_and_the_true_recall(tmp_path, without_report):
     knn = ["knn.k=16", "knn.weight=0.2", "knn.temperature=10", "knn.index=Flat"]
     run = train_here(tmp_path / "run", *knn, "trainer.max_steps=30", "optim.lr=0.02")
     decoders = Decoders(run, examples=40)
@@ -32,8 +31,7 @@ def test_the_baselines_give_retorts_replies_and_the_true_recall(tmp_path, monkey
     assert 0 < search["baseline"]["recall"] < 0.9 < search["ours"]["recall"]
 
 
-def test_both_sides_of_a_training_benchmark_take_full_steps(tmp_path, monkeypatch):
-    monkeypatch.setattr("retort.pipeline.stages.write_run_report", lambda folder: None)
+def test_both_sides_of_a_training_benchmark_take_full_steps(tmp_path, without_report):
     export_run(train_here(tmp_path / "run", "knn=none").path, tmp_path / "plain")
     settings = [*SMALL, f"model.pretrained={tmp_path / 'plain'}"]
     sides = [retort_training(settings, 2, True), stock_training(settings, 2, True, grouped=True)]

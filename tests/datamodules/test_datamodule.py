@@ -1,6 +1,5 @@
 import re
 from dataclasses import replace
-from itertools import islice
 
 import numpy as np
 import pytest
@@ -9,11 +8,11 @@ import torch
 from datamodules.audit.audited import AuditedCorpus
 from datamodules.batching import PassCosts
 from datamodules.corpora import demo
-from datamodules.datamodule import DialogueData, Pass
 from datamodules.dialogue import SPLITS, Dialogue, ReadRequest
+from datamodules.loaders import Needs, Pass
 from datamodules.settings import DataSettings, Views
 from retort_core.errors import UserError
-from tests.small_models import demo_corpus, small_setup
+from tests.small_models import data_module, demo_corpus, small_setup
 
 TALK = Dialogue(
     {"en": ("one", "two two", "three", "four four", "five"), "de": ("eins", "zwei", "drei", "vier", "fünf")},
@@ -28,7 +27,7 @@ def data_of(views=None, **settings):
     """Each word of TALK is one token, and example 2 has its fourth utterance as the response."""
     corpus = AuditedCorpus({split: [TALK, TALK] for split in SPLITS}, {split: [] for split in SPLITS}, [])
     _, data = small_setup(corpus=corpus, tasks=["en-de"], **settings)
-    data.views = views or Views()
+    data.needs = Needs(views or Views())
     return data
 
 
@@ -38,7 +37,7 @@ def words(data, padded, mask=None):
 
 
 def training_example(data, row=2, hidden=(False, False, False)):
-    return data.encoded("train").training_batch(np.array([row]), np.array([hidden]))
+    return data.train_dataloader().split.training_batch(np.array([row]), np.array([hidden]))
 
 
 def test_the_source_is_the_responses_labels_then_the_past_then_the_tag():
@@ -73,6 +72,17 @@ def test_the_backward_model_reads_the_future_reversed_and_tagged_with_the_pasts_
     ]
 
 
+def test_a_method_sees_where_turns_end_and_what_follows_the_response():
+    data = data_of(Views(future=True))
+    batch = training_example(data, row=1)
+    source = batch.forward.source
+    assert [words(data, source, source.turns == turn) for turn in (0, 1)] == ["one </s>", "two two </s>"]
+    assert source.turns[0].tolist() == [-1, -1, -1, 0, 0, 1, 1, 1, -1]
+    assert words(data, batch.future) == "vier </s> fünf </s> <language:de>"
+    assert words(data, training_example(data, row=3).future) == "<language:de>"
+    assert all(batch.future is None for batch in (*data.val_dataloader(), *data.test_dataloader()))
+
+
 def test_an_utterance_is_cut_once_and_the_future_loses_its_farthest_utterances():
     data = data_of(Views(backward=True), utterance_tokens=2, future_tokens=5, labels=False)
     batch = training_example(data, row=1)
@@ -89,37 +99,36 @@ def test_the_length_ratio_trims_the_longer_side_in_training_only(ratio, past, fu
         past,
         future,
     ]
-    assert words(data, data.encoded("train").batch(np.array([2])).forward.source).count("</s>") == 3
+    assert words(data, data.train_dataloader().split.batch(np.array([2])).forward.source).count("</s>") == 3
 
 
 def test_promised_lengths_are_the_batches_own():
     _, data = small_setup(tasks=["en-zh", "it-it"], source_tokens=40, utterance_tokens=20, future_tokens=30)
-    data.views = Views(backward=True, length_ratio=2.0)
+    split = data.encoded("train").viewed(Views(backward=True, length_ratio=2.0, future=True))
     rows = np.arange(len(data.examples["train"]))
-    batch = data.encoded("train").training_batch(rows, np.zeros((len(rows), 3), bool))
+    batch = split.training_batch(rows, np.zeros((len(rows), 3), bool))
     sequences = (batch.forward.source, batch.forward.target, batch.backward.source, batch.backward.target)
-    actual = torch.stack([sequence.lengths for sequence in sequences], dim=1).numpy()
-    np.testing.assert_array_equal(data.encoded("train").lengths(training=True), actual)
+    actual = torch.stack([sequence.lengths for sequence in (*sequences, batch.future)], dim=1).numpy()
+    np.testing.assert_array_equal(split.lengths(training=True), actual)
 
 
 def test_each_utterance_is_tokenised_once():
     _, data = small_setup(tasks=["en-en", "de-en", "en-de"])
     seen, encode = [], data.tokenizer.encode
     data.tokenizer.encode = lambda texts: seen.extend(texts) or encode(texts)
-    list(islice(data.steps(), 2 * len(data.sampler))), list(data.batches("train"))
+    list(data.train_dataloader()), list(data.train_dataloader().epoch(1)), list(data.batches("train"))
     assert len(seen) == 2 * sum(map(len, data.corpus.splits["train"]))
 
 
 def test_steps_can_start_anywhere_and_ranks_take_equally_many():
     _, data = small_setup(batch_size=4, batch_tokens=None, label_dropout=0.5)
-    steps = len(data.sampler)
+    loader = data.train_dataloader()
 
-    def sources(*arguments, count):
-        taken = islice(data.steps(*arguments), count)
-        return [[batch.forward.source.ids.tolist() for batch in step.batches] for step in taken]
+    def sources(epoch, start=0):
+        return [[own.forward.source.ids.tolist() for own in step.batches] for step in loader.epoch(epoch, start)]
 
-    assert sources(steps - 2, count=5) == sources(0, count=steps + 3)[-5:]
-    parts = [list(islice(data.steps(0, rank, 3), steps)) for rank in range(3)]
+    assert sources(1, len(loader) - 2) == sources(1)[-2:] != sources(0)[-2:]
+    parts = [list(loader.epoch(0, 0, rank, 3)) for rank in range(3)]
     batches = [batch for part in parts for step in part for batch in step.batches]
     real = np.concatenate([batch.rows for batch in batches if not batch.filler])
     assert sorted(real) == list(range(len(data.examples["train"])))
@@ -131,7 +140,7 @@ def test_steps_can_start_anywhere_and_ranks_take_equally_many():
 @pytest.mark.parametrize("ranks", [1, 2, 3, 9])
 def test_a_pass_gives_seven_examples_once_on_any_number_of_ranks(ranks):
     split, batches = data_of().encoded("test"), np.split(np.arange(7), [3, 5, 6])
-    dealt = [batch for rank in range(ranks) for batch in Pass(split, batches, rank, ranks)]
+    dealt = [batch for rank in range(ranks) for batch in Pass(None, "test", split, batches).share(rank, ranks)]
     assert sorted(row for batch in dealt if not batch.filler for row in batch.rows) == list(range(7))
     assert len(dealt) == max(4, ranks)
 
@@ -142,7 +151,7 @@ def test_a_split_without_examples_is_named():
         data.corpus, splits=data.corpus.splits | {"valid": [Dialogue({"en": ("a",), "de": ("b",)})]}
     )
     with pytest.raises(UserError, match="valid split"):
-        DialogueData(short, data.tokenizer, data.settings)
+        data_module(short, data.tokenizer, data.settings)
 
 
 def test_dedupe_keeps_the_original_clean_subset():
@@ -166,8 +175,8 @@ def test_passes_that_are_large_enough_split_a_step_without_changing_it():
     _, data = small_setup(batch_size=16, batch_tokens=None)
     steps = []
     for enough in (None, 100):
-        data.pass_costs = PassCosts(extra_pass=2000, enough_tokens=enough)
-        steps.append(next(data.steps()).batches)
+        data.needs = Needs(costs=PassCosts(extra_pass=2000, enough_tokens=enough))
+        steps.append(next(iter(data.train_dataloader())).batches)
     (whole,), parts = steps
     assert sorted(row for part in parts for row in part.rows) == sorted(whole.rows)
     assert max(part.forward.source.ids.numel() for part in parts) <= 100 < whole.forward.source.ids.numel()

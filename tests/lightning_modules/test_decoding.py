@@ -5,17 +5,22 @@ import pytest
 import torch
 from transformers import GenerationConfig
 
-from lightning_modules.inference.decoding import generate
+from lightning_modules.inference.seeding import seeded
 from lightning_modules.settings import DecodeSettings
 from retrieval.mixing import Interpolation, mix
 from retrieval.search import Neighbours
 from tests.small_models import FAMILIES
 
 
-def by_transformers(backbone, direction, settings):
+def generate(backbone, direction, settings, mixer=None):
+    return [best.ids for (best,) in backbone.search(direction, settings, 1, mixer)]
+
+
+def by_transformers(backbone, direction, settings, n=1):
     layout, model = backbone.layout, backbone.model
     config = GenerationConfig(
         num_beams=settings.beams,
+        num_return_sequences=n,
         max_new_tokens=settings.max_tokens,
         min_new_tokens=settings.min_tokens,
         no_repeat_ngram_size=settings.no_repeat_ngram,
@@ -56,7 +61,7 @@ def spread_batch(data, rows):
 def test_each_family_decodes_as_transformers_does_without_its_generation_config(family_setup, family, beams):
     backbone, data = family_setup(family)
     direction, settings = spread_batch(data, 4), DecodeSettings(beams=beams, max_tokens=5)
-    ours = generate(backbone, direction.source, direction.prefix, settings)
+    ours = generate(backbone, direction, settings)
     assert ours == by_transformers(backbone, direction, settings)
 
 
@@ -76,7 +81,7 @@ def test_each_family_decodes_as_transformers_does_without_its_generation_config(
 def test_weight_zero_equals_transformers_generate(half_trained, changes):
     backbone, data = half_trained
     direction, settings = spread_batch(data, 48), DecodeSettings(**{"max_tokens": 16} | changes)
-    ours = generate(backbone, direction.source, direction.prefix, settings, always_suggesting(300, 0.0))
+    ours = generate(backbone, direction, settings, always_suggesting(300, 0.0))
     assert ours == by_transformers(backbone, direction, settings)
     assert len({len(reply) for reply in ours}) > 1, "the replies should end at different steps"
 
@@ -90,7 +95,7 @@ def test_a_neighbour_cannot_bring_back_a_banned_token(half_trained, beams, weigh
     def replies(token, **rules):
         settings = DecodeSettings(beams=beams, max_tokens=6, length_penalty=0.0, **rules)
         return generate(
-            backbone, direction.source, direction.prefix, settings, always_suggesting(token, weight)
+            backbone, direction, settings, always_suggesting(token, weight)
         )
 
     assert replies(backbone.layout.eos) == [[]] * 4
@@ -105,8 +110,8 @@ def test_sampling_draws_from_the_mixture(half_trained):
     settings = DecodeSettings(temperature=1.0, max_tokens=1, min_tokens=1)
 
     def draws(seed):
-        mixer = always_suggesting(300, 0.3)
-        return generate(backbone, direction.source, direction.prefix, settings, mixer, seed=seed)
+        with seeded(torch.device("cpu"), seed):
+            return generate(backbone, direction, settings, always_suggesting(300, 0.3))
 
     with torch.no_grad():
         expected = 0.7 * backbone.logits(backbone.target_states(direction)[:1])[0].softmax(0)
@@ -122,7 +127,7 @@ def test_sampling_from_one_token_is_greedy(half_trained, narrow):
     backbone, data = half_trained
     direction = spread_batch(data, 8)
     sampled, greedy = (
-        generate(backbone, direction.source, direction.prefix, DecodeSettings(max_tokens=12, **changes))
+        generate(backbone, direction, DecodeSettings(max_tokens=12, **changes))
         for changes in (narrow, {})
     )
     assert sampled == greedy
@@ -140,9 +145,36 @@ def test_a_wide_models_shortcuts_change_no_token_or_logit(half_trained, monkeypa
         return logits
 
     for least_width in (10_000, 1):
-        monkeypatch.setattr("lightning_modules.backbones.backbone._LEAST_WIDTH_TO_SKIP_PADDING", least_width)
+        monkeypatch.setattr("lightning_modules.backbones.encoder_decoder._LEAST_WIDTH_TO_SKIP_PADDING", least_width)
         results.append([])
-        replies = generate(backbone, forward.source, forward.prefix, DecodeSettings(beams=beams), recording)
+        replies = generate(backbone, forward, DecodeSettings(beams=beams), recording)
         results[-1].append(replies)
     assert results[0].pop() == results[1].pop()
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize(("beams", "n"), [(4, 4), (5, 2), (1, 3)])
+def test_the_n_best_are_those_of_transformers(half_trained, beams, n):
+    backbone, data = half_trained
+    direction = spread_batch(data, 24)
+    found = backbone.search(direction, DecodeSettings(beams=beams, max_tokens=16), n)
+    expected = by_transformers(backbone, direction, DecodeSettings(beams=max(beams, n), max_tokens=16), n)
+    assert [reply.ids for own in found for reply in own] == expected
+
+
+@pytest.mark.parametrize("changes", [{"beams": 3, "min_tokens": 2}, {"top_k": 5, "temperature": 0.7}], ids=str)
+@torch.no_grad()
+def test_a_candidates_log_probability_is_the_models_own(half_trained, changes):
+    backbone, data = half_trained
+    direction, settings = spread_batch(data, 6), DecodeSettings(max_tokens=9, **changes)
+    with seeded(torch.device("cpu"), 0):
+        found = backbone.search(direction, settings, 3)
+    assert {len(own) for own in found} == {3}
+    assert {len(reply.ids) == 9 for own in found for reply in own} == {True, False}
+    for row, own in enumerate(found):
+        source = direction.source[row : row + 1]
+        for reply in own:
+            ids = torch.tensor([*direction.prefix[row], *[*reply.ids, backbone.layout.eos][:9]])
+            logits = backbone.model(source.ids, source.mask, decoder_input_ids=ids[None, :-1]).logits[0]
+            expected = -torch.nn.functional.cross_entropy(logits, ids[1:], reduction="sum")
+            assert reply.log_probability == pytest.approx(float(expected), abs=1e-3)

@@ -5,7 +5,11 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, GPT2Config
 from transformers.models.mbart.modeling_mbart import shift_tokens_right
 
 from lightning_modules.backbones.starting_point import starting_config, starting_tokenizer
-from lightning_modules.checkpoint_files import load_backbone, read_checkpoint, save_backbone
+from lightning_modules.blueprint import Blueprint
+from lightning_modules.checkpoint_files import read_checkpoint, write_checkpoint
+from lightning_modules.saving import generator_checkpoint, load_backbone, load_method
+from lightning_modules.seq2seq import Seq2Seq
+from lightning_modules.settings import OptimSettings
 from retort_core.errors import UserError
 from tests.small_models import FAMILIES, small_model_settings, small_setup
 
@@ -15,6 +19,12 @@ PRETRAINED = FAMILIES[1:]
 def mixed_batch(data):
     """Two examples of each task, so that the rows differ in language and length."""
     return data.encoded("train").batch(np.array([0, 3, -1, -2])).forward
+
+
+def save_backbone(path, setup, step):
+    backbone, data = setup
+    method, probe = Blueprint(Seq2Seq, OptimSettings()).build(backbone), data.encoded("train").batch(np.arange(2))
+    write_checkpoint(path, generator_checkpoint(method, probe, step))
 
 
 def own_logits(model, direction):
@@ -38,7 +48,7 @@ def test_skipping_padding_changes_no_logit_gradient_or_key(family_setup, family,
     direction, results, rows = mixed_batch(data), [], []
     last = [module for module in backbone.decoder.modules() if isinstance(module, torch.nn.Linear)][-1]
     for least_width in (10_000, 1):
-        monkeypatch.setattr("lightning_modules.backbones.backbone._LEAST_WIDTH_TO_SKIP_PADDING", least_width)
+        monkeypatch.setattr("lightning_modules.backbones.encoder_decoder._LEAST_WIDTH_TO_SKIP_PADDING", least_width)
         counter = last.register_forward_hook(lambda _, inputs, __: rows.append(inputs[0][..., 0].numel()))
         with counter, backbone.recording_keys("feed_forward") as keys:
             logits = backbone.logits(backbone.target_states(direction))
@@ -65,12 +75,13 @@ def test_adding_tokens_keeps_the_pretrained_logits(family_setup, family_settings
 @torch.no_grad()
 def test_a_checkpoint_and_an_export_give_the_same_logits_and_ties(family_setup, family, tmp_path):
     backbone, data = family_setup(family)
-    save_backbone(tmp_path / "best.ckpt", backbone, step=1)
-    reloaded = load_backbone(tmp_path / "best.ckpt", backbone.layout).model
+    save_backbone(tmp_path / "best.ckpt", (backbone, data), step=1)
+    reloaded = load_backbone(tmp_path / "best.ckpt", data.tokenizer).model
+    rebuilt = load_method(tmp_path / "best.ckpt", Seq2Seq).backbone.model.eval()
     reloaded.save_pretrained(tmp_path / "plain")
     exported = AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "plain")
     direction = mixed_batch(data)
-    for model in (backbone.model, reloaded, exported):
+    for model in (backbone.model, reloaded, rebuilt, exported):
         torch.testing.assert_close(own_logits(model, direction), own_logits(backbone.model, direction))
         tied = model.lm_head.weight is model.get_input_embeddings().weight
         assert tied == (family not in ("mt5", "t5-unscaled"))
@@ -129,7 +140,7 @@ def test_a_scratch_tokenizer_spells_unseen_text(family_setup):
 
 @pytest.mark.parametrize("family", ["scratch", "t5"])
 def test_gradient_checkpointing_changes_no_gradient(family_settings, family, monkeypatch):
-    monkeypatch.setattr("lightning_modules.backbones.backbone._LEAST_WIDTH_TO_SKIP_PADDING", 1)
+    monkeypatch.setattr("lightning_modules.backbones.encoder_decoder._LEAST_WIDTH_TO_SKIP_PADDING", 1)
     gradients = []
     for switch in (False, True):
         settings = small_model_settings(family_settings(family).pretrained, gradient_checkpointing=switch)
@@ -154,7 +165,7 @@ def test_a_model_that_cannot_be_used_is_named(tmp_path, family_settings):
 @pytest.mark.parametrize("kept", [0, 100, 0.5])
 def test_a_truncated_checkpoint_is_named(family_setup, tmp_path, kept):
     path = tmp_path / "best.ckpt"
-    save_backbone(path, family_setup("scratch")[0], step=1)
+    save_backbone(path, family_setup("scratch"), step=1)
     whole = path.read_bytes()
     path.write_bytes(whole[: kept if isinstance(kept, int) else len(whole) // 2])
     with pytest.raises(UserError, match=r"best\.ckpt is damaged"):
@@ -163,13 +174,13 @@ def test_a_truncated_checkpoint_is_named(family_setup, tmp_path, kept):
 
 def test_a_failed_write_keeps_the_earlier_checkpoint(family_setup, tmp_path):
     resource = pytest.importorskip("resource")
-    backbone, path = family_setup("scratch")[0], tmp_path / "best.ckpt"
-    save_backbone(path, backbone, step=1)
+    setup, path = family_setup("scratch"), tmp_path / "best.ckpt"
+    save_backbone(path, setup, step=1)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
     try:
         with pytest.raises(UserError, match=r"Cannot write .*best\.ckpt"):
-            save_backbone(path, backbone, step=2)
+            save_backbone(path, setup, step=2)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert read_checkpoint(path)["step"] == 1

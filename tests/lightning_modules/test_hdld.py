@@ -1,4 +1,3 @@
-import copy
 from dataclasses import replace
 
 import numpy as np
@@ -6,15 +5,15 @@ import pytest
 import torch
 
 from datamodules.batch import Padded
-from datamodules.datamodule import DialogueData
 from lightning_modules.adalabel import AdaLabel
+from lightning_modules.backbones.starting_point import starting_shape
 from lightning_modules.hdld.module import Hdld, HdldOptions
-from lightning_modules.knn_chat import Responder
+from lightning_modules.inference.system import System
 from lightning_modules.settings import DecodeSettings, OptimSettings
 from lightning_modules.soft_labels import soft_labels
 from retort_core.errors import UserError
 from tests.lightning_modules.hdld_reference import adalabel_rule, reference_terms
-from tests.small_models import small_model_settings, small_setup, train
+from tests.small_models import data_module, small_model_settings, small_setup, train
 
 OPTIM = OptimSettings(lr=1e-2, warmup_steps=5, label_smoothing=0.0)
 ABLATIONS = {
@@ -31,12 +30,12 @@ def setup(options=ABLATIONS["hdld"], model=None, **data_settings):
     data_settings = {"tasks": ["en-en", "zh-de"], "turns": "hdld", "labels": False} | data_settings
     backbone, data = small_setup(model, **data_settings)
     module = Hdld(backbone, OPTIM, options)
-    data.views = module.views
+    data.needs = module.data_needs()
     return module, data
 
 
 def batch_of(data, rows=ROWS):
-    return data.encoded("train").training_batch(rows, np.zeros((len(rows), 3), bool))
+    return data.encoded("train").viewed(data.needs.views).training_batch(rows, np.zeros((len(rows), 3), bool))
 
 
 def gradients(module, loss):
@@ -170,8 +169,9 @@ def test_soft_labels_are_the_dense_rule_and_sum_to_one_with_gold_on_top(vocabula
 
 
 def replies(backbone, data):
-    responder = Responder(backbone, data.tokenizer, DecodeSettings(max_tokens=30))
-    return responder.reply(data.encoded("train").batch(np.arange(len(data.examples["train"]))))
+    system = System("model", backbone, data.tokenizer, DecodeSettings(max_tokens=30))
+    split = data.encoded("train").viewed(data.needs.views)
+    return system.reply(split.batch(np.arange(len(split.examples))), split.examples)
 
 
 @pytest.fixture(scope="module")
@@ -193,8 +193,8 @@ def test_the_future_after_the_response_changes_no_reply(memorised):
         dialogue, turn = examples.dialogues[examples.dialogue[row]], examples.turn[row]
         text = (*dialogue.utterances["en"][: turn + 1], "The moon is cheese.", "So it is.")
         corpus = replace(data.corpus, splits={"train": [replace(dialogue, utterances={"en": text})]})
-        changed = DialogueData(corpus, data.tokenizer, data.settings)
-        changed.views = data.views
+        changed = data_module(corpus, data.tokenizer, data.settings)
+        changed.needs = data.needs
         assert replies(module.backbone, changed)[turn - 2] == reply
 
 
@@ -220,4 +220,4 @@ def test_the_dual_view_decoders_depth_is_a_setting():
     assert dual.embed_tokens.weight is module.backbone.model.lm_head.weight
     assert_equal_to_reference(module, HdldOptions(), data)
     with pytest.raises(UserError, match=r"model\.dual_layers"):
-        Hdld(copy.deepcopy(module.backbone), OPTIM, HdldOptions(dual_layers=3))
+        Hdld.check_settings(starting_shape(small_model_settings()), data.settings, HdldOptions(dual_layers=3))

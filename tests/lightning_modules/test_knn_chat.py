@@ -5,24 +5,24 @@ import numpy as np
 import pytest
 import torch
 
-from datamodules.datamodule import DialogueData
 from lightning_modules.callbacks.datastore import BuildDatastores
 from lightning_modules.callbacks.tuning import TuneKnn
-from lightning_modules.knn_chat import KnnChat, Responder
+from lightning_modules.inference.system import Reading, System
+from lightning_modules.knn_chat import KnnChat
 from lightning_modules.settings import DecodeSettings
 from retort_core.errors import UserError
 from retort_core.files import read_json
 from retrieval.datastore import Datastore, Provenance
 from retrieval.retriever import Retriever
 from retrieval.settings import KnnSettings
-from tests.small_models import quiet_trainer, small_setup
+from tests.small_models import data_module, quiet_trainer, small_setup
 
 PROVENANCE = Provenance("weights", "tokenizer", "final")
 
 
 def run_pass(backbone, data, callback, batches, key_layer="final"):
-    responder = Responder(backbone, data.tokenizer, DecodeSettings(), key_layer)
-    quiet_trainer(callbacks=[callback]).predict(responder, batches, return_predictions=False)
+    reading = Reading(backbone, lambda batch: backbone.token_states(batch.forward, key_layer))
+    quiet_trainer(callbacks=[callback]).predict(reading, batches, return_predictions=False)
     backbone.eval()
 
 
@@ -35,7 +35,7 @@ def knn_chat(folder, backbone, data, settings, decode):
     def retriever(language, device):
         return Retriever.open(folder / language, PROVENANCE, settings, device)
 
-    return KnnChat(backbone, data.tokenizer, decode, retriever, settings.key_layer)
+    return System("knn", KnnChat(backbone, retriever, settings.key_layer), data.tokenizer, decode)
 
 
 @pytest.mark.parametrize(
@@ -58,9 +58,9 @@ def test_weight_one_reproduces_training_replies(family_settings, tmp_path, famil
     build(tmp_path, backbone, data, settings)
     chat = knn_chat(tmp_path, backbone, data, settings, DecodeSettings(beams=beams))
     checked = 0
-    for batch in data.batches("train", most_rows=1000):
+    for batch in data.contexts("train"):
         sources = [tuple(row) for row in batch.forward.source.ids.tolist()]
-        for row, source, reply in zip(batch.rows, sources, chat.reply(batch), strict=True):
+        for row, source, reply in zip(batch.rows, sources, chat.reply(batch, data.examples["train"]), strict=True):
             if sources.count(source) == 1:
                 assert reply == data.examples["train"].response(row)
                 checked += 1
@@ -100,7 +100,7 @@ def test_a_key_is_the_decoders_final_state_with_every_label_shown(half_trained, 
 
 def test_tuning_sees_clean_tokens_and_scores_them_as_the_model_does(half_trained, stores):
     backbone, data = half_trained
-    callback = TuneKnn(stores, data, KnnSettings(), PROVENANCE)
+    callback = TuneKnn(backbone, stores, data, KnnSettings(), PROVENANCE)
     run_pass(backbone, data, callback, data.batches("valid", callback.rows))
     leaked = data.leaked("valid")
     direction = (
@@ -116,15 +116,15 @@ def test_tuning_sees_clean_tokens_and_scores_them_as_the_model_does(half_trained
 
 
 def test_too_few_clean_examples_tune_on_all_with_a_warning(half_trained, stores, caplog):
-    _, data = half_trained
+    backbone, data = half_trained
     corpus = replace(data.corpus, leaked={"valid": list(range(22))})
-    callback = TuneKnn(stores, DialogueData(corpus, data.tokenizer, data.settings), KnnSettings(), PROVENANCE)
+    callback = TuneKnn(backbone, stores, data_module(corpus, data.tokenizer, data.settings), KnnSettings(), PROVENANCE)
     assert (callback.subset, len(callback.rows)) == ("all", len(data.examples["valid"]))
     assert "knn.tune_on=clean" in caplog.text
 
 
 def test_tuning_on_the_stores_own_split_is_refused(half_trained, stores):
-    _, data = half_trained
+    backbone, data = half_trained
     corpus = replace(data.corpus, splits=data.corpus.splits | {"valid": data.corpus.splits["train"]})
     with pytest.raises(UserError, match="would find itself"):
-        TuneKnn(stores, DialogueData(corpus, data.tokenizer, data.settings), KnnSettings(), PROVENANCE)
+        TuneKnn(backbone, stores, data_module(corpus, data.tokenizer, data.settings), KnnSettings(), PROVENANCE)

@@ -6,11 +6,12 @@ import torch
 from lightning.pytorch import Callback
 from transformers import get_inverse_sqrt_schedule, get_linear_schedule_with_warmup
 
-from datamodules.datamodule import DialogueData
 from datamodules.settings import DataSettings
-from lightning_modules.seq2seq import Seq2Seq, lr_factor
+from lightning_modules.blueprint import Blueprint
+from lightning_modules.optimisation import lr_factor
+from lightning_modules.seq2seq import Seq2Seq
 from lightning_modules.settings import OptimSettings
-from tests.small_models import small_setup, train
+from tests.small_models import data_module, small_setup, train
 
 
 class KeepGradients(Callback):
@@ -31,23 +32,24 @@ def test_a_step_has_the_gradient_of_the_mean_over_its_tokens_however_it_is_accum
         batch_size=64, batch_tokens=None, device_tokens=device_tokens, label_dropout=0
     )
     reference, kept = copy.deepcopy(backbone.model), KeepGradients()
-    assert (len(next(data.steps()).batches) > 5) == (device_tokens == 60)
+    assert (len(next(iter(data.train_dataloader())).batches) > 5) == (device_tokens == 60)
     train(Seq2Seq(backbone, OptimSettings(label_smoothing=0.2)), data, steps=1, callbacks=[kept])
     everything = data.encoded("train").batch(np.arange(len(data.examples["train"])))
     transformers_loss(reference, everything.forward, 0.2).backward()
     torch.testing.assert_close(kept.gradients, [parameter.grad for parameter in reference.parameters()])
 
 
-def test_gradients_are_clipped_to_the_norm():
+@pytest.mark.parametrize(("of_trainer", "expected"), [(None, 0.01), (0.02, 0.02)])
+def test_gradients_are_clipped_to_the_norm(of_trainer, expected):
     class Watched(Seq2Seq):
-        def on_before_optimizer_step(self, optimizer):
-            super().on_before_optimizer_step(optimizer)
+        def configure_gradient_clipping(self, *arguments, **named):
+            super().configure_gradient_clipping(*arguments, **named)
             self.norm = torch.cat([parameter.grad.flatten() for parameter in self.parameters()]).norm()
 
     backbone, data = small_setup()
-    method = Watched(backbone, OptimSettings())
-    method.gradient_clip_val = 0.01
-    assert float(train(method, data, steps=1).norm) == pytest.approx(0.01, rel=1e-3)
+    method = Blueprint(Watched, OptimSettings(), gradient_clip_val=0.01).build(backbone)
+    train(method, data, steps=1, gradient_clip_val=of_trainer)
+    assert float(method.norm) == pytest.approx(expected, rel=1e-3)
 
 
 def test_schedules_follow_those_of_transformers():
@@ -67,7 +69,7 @@ def test_mixed_precision_computes_in_bfloat16_and_keeps_float32_weights():
     backbone, data = small_setup(limit=2)
     before, seen = copy.deepcopy(backbone), set()
     backbone.decoder.layers[0].fc1.register_forward_hook(lambda _, __, output: seen.add(output.dtype))
-    data = DialogueData(data.corpus, data.tokenizer, DataSettings(device_tokens=100))
+    data = data_module(data.corpus, data.tokenizer, DataSettings(device_tokens=100))
     train(Seq2Seq(backbone, OptimSettings()), data, steps=2, precision="bf16-mixed")
     assert seen == {torch.bfloat16}
     weight = backbone.decoder.layers[0].fc1.weight

@@ -9,7 +9,8 @@ from lightning_modules import ranks
 from lightning_modules.callbacks import datastore
 from retort.config.overrides import parse_overrides
 from retort.config.typed import typed_config
-from retort.jobs.planning import claimed, evaluation_job
+from retort.jobs.claims import claimed
+from retort.jobs.planning import evaluation_job
 from retort.pipeline.trainers import connect
 from tests.retort.real_runs import small_job
 
@@ -29,7 +30,7 @@ TIMEOUT = 8
 
 def run_all(jobs):
     device = connect(typed_config(jobs[0].values).trainer)
-    retort.pipeline.stages.write_run_report = lambda folder: None
+    retort.pipeline.stages.write_run_report = lambda *_: None
     for job in jobs:
         claim = claimed(job)
         retort.pipeline.stages.Pipeline(ranks.on_first(claim.__enter__), device).run()

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from retort.config.overrides import parse_overrides
-from retort.jobs.planning import claimed, evaluation_job, training_job
+from retort.jobs.claims import claimed
+from retort.jobs.planning import evaluation_job, training_job
 from retort.pipeline.stages import Pipeline
 
 ROOT = Path(__file__).parents[2]
@@ -35,9 +36,9 @@ def train_here(run_dir, *settings, config_dir=None):
     return run_here(small_job(run_dir, *settings, config_dir=config_dir))
 
 
-def eval_here(run, run_dir, *settings):
+def eval_here(run, run_dir, *settings, config_dir=None):
     overrides = parse_overrides([f"run_dir={run_dir}", "trainer.accelerator=cpu", *settings])
-    return run_here(evaluation_job(run, overrides, ""))
+    return run_here(evaluation_job(run, overrides, "", config_dir))
 
 
 def command(*words):

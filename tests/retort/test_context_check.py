@@ -7,18 +7,17 @@ from torch.nn.functional import cross_entropy
 
 from datamodules.shuffling import with_other_contexts
 from evaluation.context_use import context_use
-from lightning_modules.knn_chat import Responder
-from lightning_modules.settings import DecodeSettings
 from retort.pipeline.context_check import check_context
-from tests.small_models import quiet_trainer, small_setup
+from tests.small_models import small_setup
 
 
+@torch.no_grad()
 def checked(backbone, data):
-    def predict(_, callback, batches):
-        responder = Responder(backbone, data.tokenizer, DecodeSettings())
-        quiet_trainer(callbacks=[callback]).predict(responder, batches, return_predictions=False)
+    def scored(_, batches):
+        pairs = (zip(batch.rows, backbone.eval().score(batch).tolist(), strict=True) for batch in batches)
+        return dict(sorted(pair for own in pairs for pair in own))
 
-    return check_context(data, predict)
+    return check_context(data, scored)
 
 
 def test_each_response_keeps_its_labels_and_gets_another_dialogues_past():

@@ -7,7 +7,7 @@ import pytest
 
 from evaluation.predictions import read_predictions
 from retort.config.composition import compose_config
-from retort.config.typed import Target, read_corpus
+from retort.config.targets import Target, read_corpus
 from retort_core.errors import UserError
 from tests.retort.real_runs import ROOT, curves, train_here
 

@@ -9,7 +9,8 @@ from transformers import MT5Config
 
 from evaluation.predictions import read_predictions
 from retort.config.overrides import parse_overrides
-from retort.jobs.planning import claimed, evaluation_job, training_job
+from retort.jobs.claims import claimed
+from retort.jobs.planning import evaluation_job, training_job
 from retort.reports.results import RunResults
 from retort.run.folder import RunFolder
 from retort.trained import TrainedRun
@@ -78,7 +79,7 @@ def test_a_moved_run_without_its_corpus_is_tested_again_to_the_same_results(tmp_
 def test_adding_knn_by_a_resume_writes_the_report_again(tmp_path, monkeypatch):
     reported = []
     monkeypatch.setattr(
-        "retort.pipeline.stages.write_run_report", lambda run: reported.append(read_json(run.metrics))
+        "retort.pipeline.stages.write_run_report", lambda run, _: reported.append(read_json(run.metrics))
     )
     train_here(tmp_path, "knn=none")
     train_here(tmp_path, "knn=tuned", "resume=true")
@@ -267,6 +268,8 @@ def test_the_checkpoint_can_be_chosen_by_bleu_on_clean_replies(tmp_path, without
         ("decode.max_tokens=5000", "1024 positions"),
         ("model=hdld model.inter=false", "model.cross=false"),
         ("model=hdld model.dual_layers=deep", "model.dual_layers"),
+        ("model=hdld model.dual_layers=99", "at most the main decoder's 2"),
+        ("model=hdld data.source_tokens=1000", "data.source_tokens plus data.future_tokens"),
         ("model._target_=nowhere.Idea", "--config-dir"),
         ("data.tasks=en-fr", "fr"),
     ],

@@ -59,6 +59,6 @@ def test_the_names_that_saved_configs_hold_still_import(name):
 
 
 def test_a_newer_run_format_is_refused(tmp_path):
-    (tmp_path / "run.json").write_text('{"format": 2}')
-    with pytest.raises(UserError, match="format 2"):
+    (tmp_path / "run.json").write_text('{"format": 3}')
+    with pytest.raises(UserError, match="format 3"):
         evaluation_job(tmp_path, {}, "")

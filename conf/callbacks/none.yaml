@@ -1,0 +1,1 @@
+# No callbacks beyond Retort's own.

@@ -1,0 +1,78 @@
+"""The metrics that every run gets. A new built-in metric is one more entry of METRICS."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from evaluation import counts
+from evaluation.metric import Metric, Replies
+from evaluation.tallies import DistinctGrams, Tally
+from retort_core.text import spelling
+
+
+class Overlap(Metric):
+    """A formula over the counts of tokens that reply and reference share."""
+
+    def __init__(self, title: str, formula: Callable[[np.ndarray], np.ndarray]) -> None:
+        self.title, self.formula = title, formula
+
+    def counts(self, replies: Replies) -> np.ndarray:
+        return replies.word_counts.rows
+
+    def score(self, totals: np.ndarray) -> np.ndarray:
+        return self.formula(totals)
+
+
+class SacreBleu(Overlap):
+    heading, tested, minor = "sacre\nBLEU", False, True
+
+
+class Length(Overlap):
+    heading, higher_is_better, tested, minor = "mean\nlen", None, False, True
+
+
+class Distinct(Metric):
+    def __init__(self, order: int) -> None:
+        self.order, self.title = order, f"Dist-{order}"
+
+    def tally(self, replies: Replies) -> Tally:
+        counted = replies.word_counts
+        ids = [counts.gram_ids((counted.tokens[row] for row in own), self.order) for own in replies.dialogues]
+        return DistinctGrams(ids, replies.by_dialogue(counted.rows[:, counts.GRAM_TOTALS[self.order]]))
+
+
+class Verbatim(Metric):
+    """The percentage of replies that repeat a training response."""
+
+    title, heading, higher_is_better, tested, minor = "Verbatim", "verb-\natim", None, False, True
+
+    def applies(self, replies: Replies) -> bool:
+        return replies.training_responses is not None
+
+    def values(self, replies: Replies) -> list[float]:
+        known = set(map(spelling, replies.training_responses or ()))
+        return [100.0 * (spelling(row.prediction) in known) for row in replies]
+
+
+class AddedBleurt(Metric):
+    """`retort bleurt` adds this score to a finished run."""
+
+    title, higher_is_better, tested = "BLEURT", None, False
+
+    def applies(self, replies: Replies) -> bool:
+        return False
+
+
+METRICS: dict[str, Metric] = {
+    **{
+        f"bleu{order}": Overlap(f"BLEU-{order}", partial(counts.bleu, order=order)) for order in counts.ORDERS
+    },
+    **{f"dist{order}": Distinct(order) for order in counts.DISTINCT_ORDERS},
+    "f1_char": Overlap("F1-char", counts.character_f1),
+    "f1_word": Overlap("F1-word", counts.word_f1),
+    "sacrebleu": SacreBleu("sacreBLEU", counts.sacrebleu),
+    "bleurt": AddedBleurt(),
+    "length": Length("Length", counts.mean_length),
+    "verbatim": Verbatim(),
+}

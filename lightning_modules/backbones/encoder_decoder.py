@@ -1,0 +1,169 @@
+"""The `transformers` encoder-decoders as a Backbone."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache, EncoderDecoderCache
+
+from datamodules.batch import Direction, Padded
+from datamodules.batching import PassCosts
+from datamodules.tokens.tokenizer import DialogueTokenizer
+from lightning_modules.backbones.backbone import Backbone, TokenStates
+from lightning_modules.backbones.compiling import is_compiled
+from lightning_modules.backbones.families import family_of
+from lightning_modules.backbones.unpadding import skipping_padding
+from lightning_modules.inference.decoding import Steps
+
+# In a narrower model, copying the real positions out and back costs about what it saves.
+_LEAST_WIDTH_TO_SKIP_PADDING = 512
+
+
+class EncoderDecoder(Backbone):
+    """A subclass may override `encode`, `decode` and `logits`: training and decoding both go through them."""
+
+    key_layers = ("final", "feed_forward")
+
+    def __init__(self, model: Any, tokenizer: DialogueTokenizer) -> None:
+        super().__init__(tokenizer)
+        self.model, self.family = model, family_of(model.config)
+        # transformers renamed this argument within the range of versions that Retort supports.
+        arguments = inspect.signature(self.decoder.forward).parameters
+        self._cache_argument = "cache" if "cache" in arguments else "past_key_values"
+
+    @property
+    def encoder(self) -> Any:
+        return self.model.get_encoder()
+
+    @property
+    def decoder(self) -> Any:
+        return self.model.get_decoder()
+
+    @property
+    def width(self) -> int:
+        return int(self.model.config.d_model)
+
+    @property
+    def heads(self) -> int:
+        """The model's number of attention heads, or the nearest below it that divides the width."""
+        most = self.model.config.num_attention_heads
+        return next(heads for heads in range(most, 0, -1) if self.width % heads == 0)
+
+    @property
+    def dropout(self) -> float:
+        return self.family.dropout(self.model.config)
+
+    @property
+    def vocabulary_size(self) -> int:
+        return int(self.model.config.vocab_size)
+
+    def checkpoint_layers(self) -> None:
+        """Keep fewer activations, and compute them again in the backward pass."""
+        model = self.model
+        (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()
+
+    def pass_costs(self, device: torch.device) -> PassCosts:
+        if device.type != "cpu":
+            return PassCosts(extra_pass=2000)
+        return PassCosts(extra_pass=2000, enough_tokens=1024) if self._skips_padding(device) else PassCosts()
+
+    def _skips_padding(self, device: torch.device) -> bool:
+        # A checkpointed layer runs again in the backward pass, when the hooks are gone. A compiled one
+        # ignores them.
+        layer = self.family.layers(self.decoder)[0]
+        fixed = self.training and (getattr(layer, "gradient_checkpointing", False) or is_compiled(layer))
+        return device.type == "cpu" and self.width >= _LEAST_WIDTH_TO_SKIP_PADDING and not fixed
+
+    def unpadded(self, stack: Any, *masks: Tensor) -> AbstractContextManager[None]:
+        skips = self._skips_padding(masks[0].device)
+        return skipping_padding(stack, self.family, *masks) if skips else nullcontext()
+
+    def embed(self, ids: Tensor) -> Tensor:
+        """Token embeddings as the encoder adds positions to them: after any scaling."""
+        return self.encoder.embed_tokens(ids)
+
+    def encode(self, source: Padded, embeddings: Tensor | None = None) -> Tensor:
+        """(rows, length, width), from `embeddings` in place of the source's own if they are given."""
+        inputs = {"input_ids": source.ids} if embeddings is None else {"inputs_embeds": embeddings}
+        with self.unpadded(self.encoder, source.mask):
+            return self.encoder(**inputs, attention_mask=source.mask).last_hidden_state
+
+    def decode(
+        self, ids: Tensor, memory: Tensor, memory_mask: Tensor, cache: Any = None, decoder: Any = None
+    ) -> Tensor:
+        """The states after each of `ids`. Padding on the right needs no mask, as attention is causal."""
+        return (decoder or self.decoder)(
+            input_ids=ids,
+            encoder_hidden_states=memory,
+            encoder_attention_mask=memory_mask,
+            use_cache=cache is not None,
+            **{self._cache_argument: cache},
+        ).last_hidden_state
+
+    def teacher_forced(self, direction: Direction, memory: Tensor, decoder: Any = None) -> Tensor:
+        """(rows, target length, width): state j predicts target token j from the tokens before it."""
+        ids = torch.cat([direction.prefix, direction.target.ids[:, :-1]], dim=1)
+        forced = direction.prefix.shape[1] - 1
+        real = nn.functional.pad(direction.target.mask, (forced, 0), value=True)
+        with self.unpadded(decoder or self.decoder, real, direction.source.mask):
+            return self.decode(ids, memory, direction.source.mask, decoder=decoder)[:, forced:]
+
+    def target_states(self, direction: Direction) -> Tensor:
+        """(target tokens, width). Leaving out the padding spares the output layer most of its work."""
+        return self.teacher_forced(direction, self.encode(direction.source))[direction.target.mask]
+
+    def logits(self, states: Tensor) -> Tensor:
+        return self.family.logits(self.model, states).float()
+
+    def token_embeddings(self) -> Tensor:
+        return self.model.get_input_embeddings().weight
+
+    def token_states(self, direction: Direction, key_layer: str) -> TokenStates:
+        with self.recording_keys(key_layer) as recorded:
+            final = self.target_states(direction)
+        keys = recorded[0][:, direction.prefix.shape[1] - 1 :][direction.target.mask] if recorded else final
+        return TokenStates(keys, final, direction.target.tokens)
+
+    def start(self, direction: Direction, key_layer: str) -> Steps:
+        return _CachedSteps(self, direction.source, key_layer)
+
+    @contextmanager
+    def recording_keys(self, key_layer: str) -> Iterator[list[Tensor]]:
+        """A list with the keys, (rows, length, width), of the decoder's latest call. Final states need none."""
+        latest: list[Tensor] = []
+
+        def keep(_: nn.Module, inputs: tuple[Tensor]) -> None:
+            latest[:] = inputs[:1]
+
+        block = self.family.feed_forward(self.family.layers(self.decoder)[-1])
+        with nullcontext() if key_layer == "final" else block.register_forward_pre_hook(keep):
+            yield latest
+
+
+class _CachedSteps:
+    def __init__(self, backbone: EncoderDecoder, source: Padded, key_layer: str) -> None:
+        self.backbone, self.mask, self.key_layer = backbone, source.mask, key_layer
+        # The decoder gains from many rows at once; on a CPU the encoder's activations only outgrow the cache.
+        enough, (rows, length) = backbone.pass_costs(source.ids.device).enough_tokens, source.ids.shape
+        part = rows if enough is None else max(1, enough // length)
+        self.memory = torch.cat([backbone.encode(source[at : at + part]) for at in range(0, rows, part)])
+        self.cache: Any = EncoderDecoderCache(DynamicCache(), DynamicCache())
+        self.begun = False
+
+    def read(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        backbone = self.backbone
+        # Only the first step projects the memory.
+        unpadded = nullcontext() if self.begun else backbone.unpadded(backbone.decoder, ids >= 0, self.mask)
+        with unpadded, backbone.recording_keys(self.key_layer) as recorded:
+            states = backbone.decode(ids, self.memory, self.mask, self.cache)[:, -1]
+        self.begun = True
+        return backbone.logits(states), recorded[0][:, -1] if recorded else states
+
+    def select(self, rows: Tensor, same_sources: bool) -> None:
+        self.cache.self_attention_cache.reorder_cache(rows)
+        if not same_sources:
+            self.cache.cross_attention_cache.reorder_cache(rows)
+            self.memory, self.mask = self.memory[rows], self.mask[rows]

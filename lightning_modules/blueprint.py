@@ -1,0 +1,89 @@
+"""All that it takes to build a method again. Each checkpoint holds one, as plain values."""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from importlib import import_module
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from datamodules.tokens.tokenizer import DialogueTokenizer, TokenLayout
+from evaluation.catalogue import METRICS
+from evaluation.metric import Metric
+from lightning_modules.backbones.encoder_decoder import EncoderDecoder
+from lightning_modules.backbones.rebuilding import blank_model, config_text, model_config, weight_ties
+from lightning_modules.settings import DecodeSettings, OptimSettings
+from retort_core.errors import UserError
+from retort_core.plugins import full_name, is_built_in, options_schema
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    method: type
+    optim: OptimSettings
+    options: Any = None
+    seed: int = 0
+    gradient_clip_val: float | None = None
+    decode: DecodeSettings = field(default_factory=DecodeSettings)
+    metrics: Mapping[str, Metric] = field(default_factory=lambda: METRICS)  # not saved
+    # As they were before the method's constructor had them.
+    tokenizer: DialogueTokenizer | None = None
+    backbone: dict[str, Any] | None = None
+
+    def build(self, backbone: EncoderDecoder) -> Any:
+        blueprint = self.starting_from(backbone)
+        options = {} if self.options is None else {"options": self.options}
+        method = self.method(backbone, self.optim, **options)
+        method.blueprint = blueprint
+        return method
+
+    def starting_from(self, backbone: EncoderDecoder) -> "Blueprint":
+        description = {"config": config_text(backbone.model), "ties": weight_ties(backbone.model)}
+        return replace(self, tokenizer=backbone.tokenizer, backbone=description)
+
+    def rebuild(self) -> Any:
+        """With random weights, for a checkpoint's to replace."""
+        assert self.tokenizer is not None and self.backbone is not None
+        model = blank_model(model_config(self.backbone["config"]), self.backbone["ties"])
+        return self.build(EncoderDecoder(model, self.tokenizer))
+
+    def saved(self) -> dict[str, Any]:
+        assert self.tokenizer is not None
+        return {
+            "method": full_name(self.method),
+            "options": TypeAdapter(type(self.options)).dump_python(self.options, mode="json"),
+            "optim": asdict(self.optim),
+            "seed": self.seed,
+            "gradient_clip_val": self.gradient_clip_val,
+            "decode": asdict(self.decode),
+            "tokenizer": {"definition": self.tokenizer.definition, "layout": asdict(self.tokenizer.layout)},
+            "backbone": self.backbone,
+        }
+
+    @classmethod
+    def restored(cls, saved: Mapping[str, Any], method: type) -> "Blueprint":
+        schema, tokenizer = options_schema(method), saved["tokenizer"]
+        return cls(
+            method,
+            OptimSettings(**saved["optim"]),
+            schema and TypeAdapter(schema).validate_python(saved["options"] or {}),
+            saved["seed"],
+            saved["gradient_clip_val"],
+            DecodeSettings(**saved["decode"]),
+            tokenizer=DialogueTokenizer(tokenizer["definition"], TokenLayout(**tokenizer["layout"])),
+            backbone=saved["backbone"],
+        )
+
+
+def saved_class(saved: Mapping[str, Any], asked: type) -> type:
+    """The class to open a checkpoint as: the saved one if it is a kind of `asked`. No outside code is imported."""
+    module, _, name = saved["method"].rpartition(".")
+    found = getattr(import_module(module) if is_built_in(module) else sys.modules.get(module), name, None)
+    if isinstance(found, type) and issubclass(found, asked):
+        return found
+    if found is None and is_built_in(asked.__module__):
+        raise UserError(
+            f"This checkpoint is one of {saved['method']}. Import that class, and load it with that."
+        )
+    return asked

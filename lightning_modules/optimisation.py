@@ -1,0 +1,75 @@
+"""The optimiser, and the schedule of its rate."""
+
+import math
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities.types import LRSchedulerConfig
+from torch import nn
+from torch.optim.lr_scheduler import LambdaLR
+
+from lightning_modules.settings import OptimSettings
+
+
+def adamw(
+    parameters: Iterable[nn.Parameter], own_groups: list[dict[str, Any]], settings: OptimSettings, fused: bool
+) -> torch.optim.Optimizer:
+    """Parameters outside `own_groups` form the first group. Each group's biases and norms do not decay."""
+    own_groups = [group | {"params": list(group["params"])} for group in own_groups]
+    taken = {parameter for group in own_groups for parameter in group["params"]}
+    others = {"params": [parameter for parameter in parameters if parameter not in taken], "name": "main"}
+    groups = []
+    for number, group in enumerate([others, *own_groups]):
+        name = group.get("name", f"group{number}")
+        matrices = [own for own in group["params"] if own.requires_grad and own.ndim > 1]
+        vectors = [own for own in group["params"] if own.requires_grad and own.ndim <= 1]
+        groups.append(group | {"params": matrices, "name": name})
+        groups.append(group | {"params": vectors, "name": f"{name}_no_decay", "weight_decay": 0.0})
+    # The first two stay even if empty, since a saved optimiser has them.
+    return torch.optim.AdamW(
+        groups[:2] + [group for group in groups[2:] if group["params"]],
+        lr=settings.lr,
+        betas=(settings.betas[0], settings.betas[1]),
+        eps=settings.eps,
+        weight_decay=settings.weight_decay,
+        fused=fused,
+    )
+
+
+def lr_factor(step: int, settings: OptimSettings, total_steps: float) -> float:
+    """The share of the peak learning rate for the step numbered `step` from 0."""
+    warmup = settings.warmup_steps
+    if step < warmup:
+        return (step + 1) / warmup
+    if settings.schedule == "linear" and math.isfinite(total_steps):
+        return max(0, total_steps - step) / max(1, total_steps - warmup)
+    if settings.schedule == "inverse_sqrt":
+        return math.sqrt(max(1, warmup) / (step + 1))
+    return 1.0
+
+
+class Schedule(Callback):
+    """Gives `optim.schedule` to an optimiser that came without a scheduler. Its groups keep their ratios."""
+
+    def __init__(self, settings: OptimSettings) -> None:
+        self.settings = settings
+        self.scheduler: LambdaLR | None = None
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.lr_scheduler_configs:
+            factor = partial(
+                lr_factor, settings=self.settings, total_steps=trainer.estimated_stepping_batches
+            )
+            # A plain function, or the scheduler's saved state would hold the settings and the old total.
+            self.scheduler = LambdaLR(trainer.optimizers[0], lambda step: factor(step))
+            trainer.lr_scheduler_configs.append(LRSchedulerConfig(self.scheduler, interval="step"))
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # A checkpoint may lack the scheduler, or hold the rate of a shorter fit.
+        if (scheduler := self.scheduler) is not None:
+            scheduler.last_epoch = step = trainer.global_step
+            for group, peak in zip(scheduler.optimizer.param_groups, scheduler.base_lrs, strict=True):
+                group["lr"] = peak * scheduler.lr_lambdas[0](step)

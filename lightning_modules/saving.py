@@ -1,0 +1,172 @@
+"""Saving what a method generates with, and opening it again.
+
+A generator that stock `transformers` code reproduces is saved alone, and opens without its method. Any other is
+saved with all of its method's weights, and opens by running the method's constructor again.
+"""
+
+import io
+import pickle
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.fabric.utilities import move_data_to_device
+from torch import Tensor, nn
+
+from datamodules.batch import Batch, Padded
+from datamodules.tokens.tokenizer import DialogueTokenizer
+from lightning_modules.backbones.backbone import Backbone
+from lightning_modules.backbones.encoder_decoder import EncoderDecoder
+from lightning_modules.backbones.rebuilding import (
+    config_text,
+    model_config,
+    model_with_weights,
+    weightless_model,
+)
+from lightning_modules.blueprint import Blueprint, saved_class
+from lightning_modules.checkpoint_files import read_checkpoint
+from lightning_modules.inference.generator import Generator
+from lightning_modules.inference.seeding import seeded
+from lightning_modules.settings import DecodeSettings
+from retort_core.errors import UserError
+
+_SHORT_REPLY = DecodeSettings(min_tokens=3, max_tokens=3)
+
+
+def generator_checkpoint(method: Any, probe: Batch, step: int) -> dict[str, Any]:
+    """`probe` is any small batch, on which the generator is compared with its stock copy."""
+    generator, blueprint = method.configure_generator(), method.blueprint
+    if not is_stock(generator, move_data_to_device(probe, method.device)):
+        return {"state_dict": method.state_dict(), "step": step, "blueprint": blueprint.saved()}
+    return {
+        "config": config_text(generator.model),
+        "state_dict": generator.model.state_dict(),
+        "step": step,
+        "blueprint": blueprint.starting_from(generator).saved(),
+    }
+
+
+def needs_method(checkpoint: Mapping[str, Any]) -> bool:
+    return "config" not in checkpoint
+
+
+def load_backbone(path: Path, tokenizer: DialogueTokenizer) -> EncoderDecoder:
+    checkpoint = read_checkpoint(path)
+    if needs_method(checkpoint):
+        raise UserError(f"{path} holds a method's own generator, and its run.json does not say so.")
+    model = model_with_weights(model_config(checkpoint["config"]), checkpoint["state_dict"])
+    return EncoderDecoder(model, tokenizer).eval()
+
+
+def load_method(path: Path, asked: type, strict: bool = True) -> Any:
+    checkpoint = read_checkpoint(path)
+    if "blueprint" not in checkpoint:
+        raise UserError(
+            f"{path} does not say how to build its method. If it is a run's, open the run with TrainedRun, or "
+            "start from it with model.pretrained=RUN."
+        )
+    saved, weights = checkpoint["blueprint"], checkpoint["state_dict"]
+    if needs_method(checkpoint):
+        asked = saved_class(saved, asked)
+    else:
+        weights = {f"backbone.model.{name}": own for name, own in weights.items()}
+    with torch.random.fork_rng([]):
+        method = Blueprint.restored(saved, asked).rebuild()
+    advice = "" if needs_method(checkpoint) else " It holds the generator alone, which Seq2Seq opens."
+    load_weights(method, weights, f"{path} does not fit {asked.__name__}.{advice}", strict)
+    return method
+
+
+def load_weights(method: nn.Module, weights: Mapping[str, Any], problem: str, strict: bool = True) -> None:
+    try:
+        method.load_state_dict(weights, strict)
+    except RuntimeError as error:
+        raise UserError(f"{problem} {str(error).splitlines()[1].strip()[:300]}") from error
+
+
+def reopening_fault(method: Any, probe: Batch) -> str | None:
+    """Why a saved copy of a method's own generator would differ from the one at hand, if it would."""
+    stream = io.BytesIO()
+    try:
+        torch.save(method.state_dict(), stream)
+        stream.seek(0)
+        weights = torch.load(stream, map_location="cpu", weights_only=True)
+    except (pickle.PickleError, AttributeError, TypeError):
+        return "Its state_dict holds more than tensors and plain values."
+    try:
+        copy = Blueprint.restored(method.blueprint.saved(), type(method)).rebuild()
+        load_weights(copy, weights, "Its constructor alone does not make all of its weights.")
+        probe = move_data_to_device(probe, method.device)
+        same = _alike(method.configure_generator(), copy.to(method.device).configure_generator(), probe)
+    except Exception as error:  # from the user's code, which found something missing in the copy
+        return str(error) if isinstance(error, UserError) else f"A copy fails with {error!r}."
+    return None if same else "It depends on something that is neither a parameter nor a buffer of the method."
+
+
+def training_only_parameters(method: Any, probe: Batch) -> int:
+    """How many parameters lie outside the generator and have no part in its scores."""
+    generator = method.configure_generator()
+    inside = set(generator.parameters())
+    outside = [parameter for parameter in method.parameters() if parameter not in inside]
+    trained, hooked = [parameter for parameter in outside if parameter.requires_grad], 0
+    if trained:
+        with _probing(generator, probe):
+            score = generator.score(probe).sum()
+        gradients = torch.autograd.grad(score, trained, allow_unused=True) if score.requires_grad else ()
+        hooked = sum(gradient.numel() for gradient in gradients if gradient is not None)
+    return sum(parameter.numel() for parameter in outside) - hooked
+
+
+@torch.no_grad()
+def decodes_as_it_scores(generator: Generator, probe: Batch) -> bool:
+    """False for a backbone whose change reaches teacher forcing but not decoding, or the reverse."""
+    if not isinstance(generator, Backbone) or type(generator).score is not Backbone.score:
+        return True
+    with _probing(generator, probe):
+        replies = [best for best, *_ in generator.candidates(probe, _SHORT_REPLY, 1)]
+    target = Padded.of([np.array(reply.ids) for reply in replies], generator.layout.pad)
+    forward = replace(probe.forward, target=move_data_to_device(target, probe.forward.prefix.device))
+    with _probing(generator, probe):
+        scores = generator.score(replace(probe, forward=forward))
+    return np.allclose(scores.tolist(), [reply.log_probability for reply in replies], atol=1e-2)
+
+
+def is_stock(generator: Generator, probe: Batch) -> bool:
+    """Whether stock code with the same weights gives the same probabilities."""
+    if type(generator) is not EncoderDecoder:
+        return False
+    config, weights = model_config(config_text(generator.model)), generator.model.state_dict()
+    if _shapes(weights) != _shapes(weightless_model(config).state_dict()):
+        return False
+    return _alike(generator, EncoderDecoder(model_with_weights(config, weights), generator.tokenizer), probe)
+
+
+def _shapes(weights: Mapping[str, Tensor]) -> dict[str, Any]:
+    return {name: getattr(own, "shape", None) for name, own in weights.items()}
+
+
+@torch.no_grad()
+def _alike(one: Generator, other: Generator, probe: Batch) -> bool:
+    figures = []
+    for generator in (one, other):
+        with _probing(generator, probe):
+            scores = generator.score(probe).tolist()
+            replies = [best for best, *_ in generator.candidates(probe, _SHORT_REPLY, 1)]
+        figures.append([*scores, *(reply.log_probability for reply in replies)])
+    return np.allclose(figures[0], figures[1], rtol=1e-6, atol=1e-5, equal_nan=True)
+
+
+@contextmanager
+def _probing(generator: Generator, probe: Batch) -> Iterator[None]:
+    modes = {module: module.training for module in generator.modules()}
+    generator.eval()
+    try:
+        with seeded(probe.forward.prefix.device, 0), torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training

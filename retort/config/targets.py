@@ -1,0 +1,142 @@
+"""The code that a config names: its reader, method, reranker, metrics and callbacks."""
+
+import sys
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, fields
+from importlib import import_module
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from datamodules.dialogue import SPLITS, Corpus, ReadRequest
+from evaluation.catalogue import METRICS
+from evaluation.metric import Metric
+from retort.config.typed import own_keys, typed, typed_config
+from retort.config.values import Values, section_at
+from retort_core.errors import UserError
+from retort_core.plugins import is_built_in, options_schema
+
+T = TypeVar("T")
+
+CODE_GROUPS = ("data", "model", "rerank", "metrics", "callbacks")
+
+
+def sections(values: Values, groups: Collection[str] = CODE_GROUPS) -> list[str]:
+    """The dotted keys of the sections that name code."""
+    entries = [
+        f"{group}.{name}" for group in ("metrics", "callbacks") for name, own in values[group].items() if own
+    ]
+    named = ["data", "model", *["rerank"] * bool(values["rerank"]["_target_"]), *entries]
+    return [section for section in named if section.partition(".")[0] in groups]
+
+
+def target_key(section: str) -> str:
+    return "reader" if section == "data" else "_target_"
+
+
+def target_name(values: Values, section: str) -> str:
+    return str(section_at(values, section).get(target_key(section)))
+
+
+def option_values(values: Values, section: str) -> Values:
+    return {key: value for key, value in section_at(values, section).items() if key not in own_keys(section)}
+
+
+def outside_code(values: Values, groups: Collection[str] = CODE_GROUPS) -> list[str]:
+    """`key=name` for each class or function in these groups that is not Retort's."""
+    names = {f"{own}.{target_key(own)}": target_name(values, own) for own in sections(values, groups)}
+    return [f"{key}={name}" for key, name in names.items() if not is_built_in(name)]
+
+
+def require_leave_to_import(values: Values, groups: Collection[str], config_dir: Path | None) -> None:
+    """A run may be a stranger's, so the code that it names runs only if the user says where that code is."""
+    if config_dir is None and (names := outside_code(values, groups)):
+        optional = dict.fromkeys(name.partition(".")[0] for name in names if not name.startswith("model."))
+        raise UserError(
+            f"This needs code from outside Retort: {', '.join(names)}. If you trust it, add --config-dir with "
+            f"its folder (the run had {values['config_dir'] or 'none, so any will do'})."
+            + "".join(f" With {group}=none, that group's code is left out." for group in optional)
+        )
+
+
+def imported(values: Values, section: str) -> Any:
+    # Last on the path, so that a user's file cannot hide one of Retort's packages.
+    name, folder = target_name(values, section), values["config_dir"]
+    if folder is not None and folder not in sys.path and not is_built_in(name):
+        sys.path.append(folder)
+    module, _, attribute = name.rpartition(".")
+    try:
+        return getattr(import_module(module), attribute)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UserError(
+            f"Cannot import {section}.{target_key(section)}={name}: {error}. Install its module, or put it in "
+            "the --config-dir folder."
+        ) from error
+
+
+def schema_of(values: Values, section: str) -> Any:
+    """The dataclass of the section's options, or None."""
+    schema = options_schema(imported(values, section))
+    if schema and (taken := [field.name for field in fields(schema) if field.name in own_keys(section)]):
+        raise UserError(
+            f"{section}.{taken[0]} is one of Retort's settings, so it would never reach {schema.__name__}. "
+            "Give that option another name."
+        )
+    return schema
+
+
+@dataclass(frozen=True)
+class Target:
+    """A class or function, with its options if it takes any."""
+
+    function: Callable[..., Any]
+    options: Any
+
+    @classmethod
+    def named_in(cls, values: Values, section: str, base: type | None = None) -> "Target":
+        function, name = imported(values, section), target_name(values, section)
+        if base is not None and not (isinstance(function, type) and issubclass(function, base)):
+            raise UserError(f"{section}._target_={name} is not a subclass of {base.__name__}.")
+        schema, given = schema_of(values, section), option_values(values, section)
+        if schema is None and given:
+            raise UserError(f"There is no setting {section}.{next(iter(given))} for {name}.")
+        return cls(function, typed(schema, given, f"{section}.") if schema else None)
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.function(*arguments, **({} if self.options is None else {"options": self.options}))
+
+
+def read_corpus(values: Values) -> Corpus:
+    data = typed_config(values).data
+    request = ReadRequest(Path(data.root) if data.root else None, data.languages, data.split_seed)
+    corpus = cast(Corpus, Target.named_in(values, "data")(request))
+    if missing := [split for split in SPLITS if split not in corpus.splits]:
+        raise UserError(
+            f"data.reader={data.reader} gave no {missing[0]} split. It must give {', '.join(SPLITS)}."
+        )
+    return corpus
+
+
+def make_metrics(values: Values) -> dict[str, Metric]:
+    """Those that every run gets, then the config's own."""
+    metrics = dict(METRICS)
+    for name in values["metrics"]:
+        metrics[name] = Target.named_in(values, f"metrics.{name}", Metric)()
+        metrics[name].title = metrics[name].title or name
+    return metrics
+
+
+def make_callbacks(values: Values, base: type[T]) -> list[T]:
+    """Their keys are their constructors' arguments, as in lightning-hydra-template."""
+    from hydra.errors import InstantiationException
+    from hydra.utils import instantiate
+
+    callbacks = []
+    for section in sections(values, ["callbacks"]):
+        imported(values, section)
+        try:
+            callbacks.append(instantiate(section_at(values, section), _convert_="all"))
+        except InstantiationException as error:
+            raise UserError(f"{section} cannot be made: {error.__cause__ or error}") from error
+        if not isinstance(callbacks[-1], base):
+            raise UserError(f"{section}._target_={target_name(values, section)} is not a {base.__name__}.")
+    return callbacks

@@ -1,0 +1,41 @@
+"""A config as plain nested values, and its dotted keys."""
+
+from collections.abc import Mapping
+from typing import Any
+
+Values = dict[str, Any]
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> Values:
+    flat: Values = {}
+    for key, value in values.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat
+
+
+def section_at(values: Values, key: str) -> Values:
+    """The mapping under a dotted key. It is made if it is absent."""
+    for name in filter(None, key.split(".")):
+        if not isinstance(values.get(name), dict):
+            values[name] = {}
+        values = values[name]
+    return values
+
+
+def set_value(values: Values, key: str, value: Any) -> None:
+    section, _, name = key.rpartition(".")
+    section_at(values, section)[name] = value
+
+
+def merged(below: Values, above: Values) -> Values:
+    both = {
+        key
+        for key in below.keys() & above.keys()
+        if isinstance(below[key], dict) and isinstance(above[key], dict)
+    }
+    return below | above | {key: merged(below[key], above[key]) for key in both}
+
+
+def changed_keys(before: Values, after: Values) -> list[str]:
+    old, new = flatten(before), flatten(after)
+    return [key for key in old | new if old.get(key) != new.get(key)]

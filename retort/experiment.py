@@ -1,0 +1,101 @@
+"""A method and its data from settings, for a Trainer of your own. The pipeline is built from the same parts."""
+
+import os
+from functools import cached_property, partial
+from pathlib import Path
+
+import torch
+
+from datamodules.datamodule import DialogueData, Files, Sampling
+from evaluation.metric import Metric
+from lightning_modules.backbones.backbone import Shape
+from lightning_modules.backbones.starting_point import (
+    earlier_run,
+    starting_backbone,
+    starting_shape,
+    starting_tokenizer,
+)
+from lightning_modules.blueprint import Blueprint
+from lightning_modules.saving import load_weights, needs_method
+from lightning_modules.seq2seq import Seq2Seq
+from retort.config.composition import compose_config
+from retort.config.overrides import parse_overrides
+from retort.config.preflight import check_against_model
+from retort.config.targets import Target, make_metrics, read_corpus
+from retort.config.typed import typed_config
+from retort.config.values import Values
+
+__all__ = ["build"]
+
+
+def build(*settings: str, config_dir: str | os.PathLike[str] | None = None) -> tuple[Seq2Seq, DialogueData]:
+    """`settings` are `KEY=VALUE` words, as on the command line. Nothing is written to disk but downloads.
+
+    The data is read here, since the model's vocabulary comes from it.
+    """
+    values = compose_config(parse_overrides(list(settings)), None if config_dir is None else Path(config_dir))
+    experiment = Experiment(values)
+    experiment.check_training()
+    data = experiment.data()
+    data.prepare_data()
+    return experiment.method(data), data
+
+
+class Experiment:
+    def __init__(self, values: Values) -> None:
+        self.values, self.config = values, typed_config(values)
+
+    @cached_property
+    def metrics(self) -> dict[str, Metric]:
+        return make_metrics(self.values)
+
+    @cached_property
+    def _target(self) -> Target:
+        return Target.named_in(self.values, "model", Seq2Seq)
+
+    @cached_property
+    def _shape(self) -> Shape:
+        return starting_shape(self.config.model)
+
+    def check_training(self) -> None:
+        """All that can be checked with no data and no weights."""
+        self._target.function.check_settings(self._shape, self.config.data, self._target.options)  # type: ignore[attr-defined]
+        check_against_model(self.config, self._shape)
+
+    def data(self, files: Files | None = None) -> DialogueData:
+        config, trainer = self.config, self.config.trainer
+        return DialogueData(
+            config.data,
+            partial(read_corpus, self.values),
+            partial(starting_tokenizer, config.model, config.data.languages),
+            seed=config.seed,
+            sampling=Sampling(
+                trainer.val_examples, trainer.val_replies, trainer.monitor_subset, config.decode.batch_size
+            ),
+            files=files,
+        )
+
+    def method(self, data: DialogueData) -> Seq2Seq:
+        """`data` must be set up."""
+        config, target = self.config, self._target
+        blueprint = Blueprint(
+            target.function,  # type: ignore[arg-type]
+            config.optim,
+            target.options,
+            config.seed,
+            config.trainer.gradient_clip_val,
+            config.decode,
+            self.metrics,
+        )
+        torch.manual_seed(config.seed)
+        method: Seq2Seq = blueprint.build(starting_backbone(config.model, data.tokenizer))
+        self._shape.require_room(config.data, method.views)
+        data.needs = method.data_needs()
+        method.before_fit(data)
+        if (run := earlier_run(config.model)) is not None and needs_method(run):
+            problem = (
+                f"model.pretrained={config.model.pretrained} has a generator of its own, so it continues only as "
+                f"{run['blueprint']['method']}, with the same sizes and languages."
+            )
+            load_weights(method, run["state_dict"], problem)
+        return method

@@ -1,0 +1,113 @@
+"""A job's folder: making it, locking it, and giving it up after a mistake."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import date
+from importlib import metadata
+from itertools import count
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import yaml
+from filelock import FileLock, Timeout
+
+from retort import __version__
+from retort.config.values import Values
+from retort.jobs.inheritance import inherit
+from retort.jobs.planning import Job, file_name
+from retort.run.folder import FIRST_FORMAT, RunFolder
+from retort_core.errors import UserError
+from retort_core.files import remove, write_json, write_text
+
+_LIBRARIES = ("torch", "lightning", "transformers", "tokenizers", "faiss-cpu", "faiss-gpu", "sacrebleu")
+
+
+@contextmanager
+def claimed(job: Job) -> Iterator[RunFolder]:
+    """The job's folder, ready for a worker, and locked against every other job until the block ends."""
+    with ExitStack() as claim:
+        try:
+            keeps_nothing = job.values["trainer"]["fast_dev_run"]
+            path = (
+                Path(claim.enter_context(TemporaryDirectory())) if keeps_nothing else _make_folder(job.values)
+            )
+            folder = RunFolder(path)
+            claim.enter_context(FileLock(folder.lock, timeout=0))
+        except Timeout as error:
+            raise UserError(f"Another job is running in {folder.path}.") from error
+        except OSError as error:
+            raise UserError(f"Cannot make the run folder {error.filename}: {error.strerror}.") from error
+        _prepare(folder, job)
+        yield folder
+
+
+def _make_folder(values: Values) -> Path:
+    if values["run_dir"] is not None:
+        path = Path(values["run_dir"]).expanduser()
+        path.mkdir(parents=True, exist_ok=True)
+        return path
+    for attempt in count(1):
+        path = Path("runs") / f"{date.today()}-{file_name(values['name'])}{f'-{attempt}' * (attempt > 1)}"
+        if not os.path.lexists(path):
+            with suppress(FileExistsError):
+                path.mkdir(parents=True)
+                break
+    return path
+
+
+def _prepare(folder: RunFolder, job: Job) -> None:
+    resumes = folder.record.exists()
+    if resumes and (job.parent or not job.values["resume"]):
+        raise UserError(
+            f"{folder.path} already holds a run. Choose another run_dir, or train with resume=true."
+        )
+    if not resumes and (taken := [path for path in folder.contents if path.exists()]):
+        raise UserError(f"{taken[0]} exists, and the run would write there. Choose another run_dir.")
+    for leftover in [path for part in folder.contents for path in part.glob("**/.*.partial")]:
+        remove(leftover)
+    for leftover in folder.path.glob(".*.partial"):
+        remove(leftover)
+    remove(folder.failure)
+    job.earlier_config = folder.config.read_text("utf-8") if resumes else None
+    values = job.values | {"run_dir": str(folder.path)}
+    write_text(folder.config, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
+    if not resumes:
+        record: Values = {
+            "format": FIRST_FORMAT,
+            "versions": _versions(),
+            "git_commit": _commit(),
+            "stages": {},
+        }
+        if job.parent:
+            record |= inherit(job.parent, folder, job.values, record["versions"], job.corpus)
+        write_json(folder.record, record)
+
+
+def undo_claim(job: Job, folder: RunFolder) -> None:
+    """After a user's mistake: restore a resumed run's config, or free a new run's name if it took no step."""
+    if job.earlier_config is not None:
+        write_text(folder.config, job.earlier_config)
+    elif job.parent is None and not folder.all_curves:
+        for path in (*folder.contents, folder.lock):
+            remove(path)
+        with suppress(OSError):
+            folder.path.rmdir()
+
+
+def _versions() -> dict[str, str]:
+    versions = {"retort": __version__}
+    for library in _LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[library] = metadata.version(library)
+    return versions
+
+
+def _commit() -> str | None:
+    checkout = Path(__file__).parents[2]
+    if not (checkout / ".git").exists() or shutil.which("git") is None:
+        return None
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    return subprocess.run(command, cwd=checkout, capture_output=True, text=True).stdout.strip() or None

@@ -1,0 +1,62 @@
+"""A run's own metrics on disk: enough of them for tables and tests, without their code."""
+
+from collections.abc import Collection, Mapping
+
+import numpy as np
+
+from evaluation.metric import Metric, Replies
+from evaluation.significance import DialogueCounts
+from evaluation.tallies import Sums
+from retort.config.values import Values
+from retort.run.folder import RunFolder
+from retort_core.errors import UserError
+from retort_core.files import read_json, write_json
+
+
+def describe_metric(metric: Metric, settings: Values) -> Values:
+    return {
+        "title": metric.title,
+        "higher_is_better": metric.higher_is_better,
+        "tested": metric.tested,
+        "is_mean": type(metric).score is Metric.score,
+        "settings": settings,
+    }
+
+
+def write_counts(
+    folder: RunFolder, system: str, counts: Mapping[str, DialogueCounts], names: Collection[str]
+) -> None:
+    """By task and metric, a row for each dialogue."""
+    content = {
+        task: {
+            name: tally.counts.tolist()
+            for name, tally in own.tallies.items()
+            if name in names and isinstance(tally, Sums)
+        }
+        for task, own in counts.items()
+    }
+    write_json(folder.counts(system), content, indent=None)
+
+
+class RecordedMetric(Metric):
+    """One system's stored counts. A formula other than the mean needs the metric's own `code`."""
+
+    def __init__(
+        self, name: str, description: Values, folder: RunFolder, system: str, code: Metric | None
+    ) -> None:
+        self.name, self.path = name, folder.counts(system)
+        self.title, self.higher_is_better = description["title"], description["higher_is_better"]
+        self.tested = description["tested"]
+        self.formula = self.score if description["is_mean"] else None if code is None else code.score
+
+    def applies(self, replies: Replies) -> bool:
+        return self.formula is not None and self._stored(replies) is not None
+
+    def tally(self, replies: Replies) -> Sums:
+        counts = np.array(self._stored(replies), dtype=np.float64)
+        if counts.ndim != 2 or len(counts) != len(replies.dialogues) or self.formula is None:
+            raise UserError(f"{self.path} is damaged: it needs a row of {self.name} for each test dialogue.")
+        return Sums(counts, self.formula)
+
+    def _stored(self, replies: Replies) -> list[list[float]] | None:
+        return read_json(self.path).get(replies[0].task, {}).get(self.name)

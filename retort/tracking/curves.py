@@ -1,0 +1,58 @@
+"""The curves in a run's own folder."""
+
+import csv
+import io
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch.loggers import Logger
+
+from lightning_modules import ranks
+from retort_core.files import write_text
+
+
+class CurvesLogger(Logger):
+    """Appends to `curves.jsonl` as the run goes, and ends fit with the same figures as `curves.csv`."""
+
+    name, version = "curves", 0
+
+    def __init__(self, path: Path, resumed_step: int | None = None) -> None:
+        super().__init__()
+        self.path, self.kept_steps = path, -1 if resumed_step is None else resumed_step
+        self.records: list[dict[str, float]] | None = None
+
+    def log_hyperparams(self, *_: Any, **__: Any) -> None:
+        """The run's config.yaml holds them."""
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        if ranks.rank() > 0:
+            return
+        if self.records is None:
+            # A resumed run takes again the steps since its checkpoint.
+            self.records = [record for record in self._written() if record["step"] <= self.kept_steps]
+            write_text(self.path, "".join(json.dumps(record) + "\n" for record in self.records))
+        self.records.append({"step": step or 0, **{name: float(value) for name, value in metrics.items()}})
+        with suppress(OSError), self.path.open("a") as stream:  # `finalize` reports a full disk
+            stream.write(json.dumps(self.records[-1]) + "\n")
+
+    def _written(self) -> list[dict[str, float]]:
+        # What follows the last line end was cut short by a crash.
+        return (
+            [json.loads(line) for line in self.path.read_text().split("\n")[:-1]]
+            if self.path.exists()
+            else []
+        )
+
+    def finalize(self, status: str) -> None:
+        if self.records and status == "success":
+            rows: dict[float, dict[str, float]] = {}
+            for record in self.records:
+                rows.setdefault(record["step"], {}).update(record)
+            table = io.StringIO()
+            writer = csv.DictWriter(table, list({name: None for row in rows.values() for name in row}))
+            writer.writeheader()
+            writer.writerows(rows.values())
+            write_text(self.path.with_suffix(".csv"), table.getvalue())

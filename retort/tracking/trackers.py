@@ -1,0 +1,49 @@
+"""The logger that `logger=` chooses, besides the curves that every run keeps."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+
+from lightning.pytorch.loggers import Logger, TensorBoardLogger
+
+from conf.schema import Config
+from lightning_modules import ranks
+from retort.config.values import Values, flatten
+from retort.run.folder import RunFolder
+from retort.tracking.wandb_run import log_model, log_replies, wandb_logger
+from retort_core.errors import UserError
+from retort_core.files import read_json
+
+
+@contextmanager
+def run_trackers(folder: RunFolder, config: Config, values: Values) -> Iterator[list[Logger]]:
+    """The loggers for fit. If the block ends well, they also get the run's results."""
+    if config.logger.name == "csv" or ranks.rank() > 0:
+        yield []
+    elif config.logger.name == "tensorboard":
+        board = _tensorboard(folder)
+        yield [board]
+        board.log_metrics(
+            {key: value for key, value in _scores(folder).items() if isinstance(value, int | float)}
+        )
+        board.finalize("success")
+    else:
+        with wandb_logger(folder, config, values) as logger:
+            yield [logger]
+            logger.experiment.summary.update(_scores(folder))
+            if config.logger.log_text:
+                log_replies(logger, folder)
+            if config.logger.log_model:
+                log_model(logger, folder)
+
+
+def _tensorboard(folder: RunFolder) -> TensorBoardLogger:
+    if find_spec("tensorboard") is None:
+        raise UserError("logger=tensorboard needs one more library: pip install tensorboard")
+    return TensorBoardLogger(folder.logs, name="tensorboard", version="", default_hp_metric=False)
+
+
+def _scores(folder: RunFolder) -> Values:
+    metrics = read_json(folder.metrics)
+    scores = flatten(metrics["systems"], "test.") | flatten(metrics["context"], "context.")
+    return {key.replace(".", "/"): value for key, value in scores.items()}

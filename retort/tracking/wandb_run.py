@@ -1,0 +1,99 @@
+"""A run in W&B: starting it, and giving it the replies and the model."""
+
+import logging
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from lightning.pytorch.loggers import WandbLogger
+
+from conf.schema import Config
+from evaluation.baselines import BASELINES
+from evaluation.predictions import read_predictions
+from retort.config.values import Values
+from retort.run.folder import RunFolder
+from retort.tracking.wandb_login import has_wandb_login
+from retort_core.errors import UserError
+from retort_core.files import read_json
+
+log = logging.getLogger(__name__)
+
+_REPLIES_PER_TASK = 100
+
+
+@contextmanager
+def wandb_logger(folder: RunFolder, config: Config, values: Values) -> Iterator[WandbLogger]:
+    import wandb
+
+    try:
+        logger = _start_wandb(folder, config, values)
+    except wandb.Error as error:
+        raise UserError(
+            f"W&B did not start: {error} Check the logger.* keys, or set logger.offline=true."
+        ) from error
+    try:
+        yield logger
+    except BaseException:
+        logger.experiment.finish(exit_code=1)
+        raise
+    logger.experiment.finish()
+
+
+def _start_wandb(folder: RunFolder, config: Config, values: Values) -> WandbLogger:
+    import wandb
+
+    offline = config.logger.offline or os.environ.get("WANDB_MODE") in ("offline", "dryrun")
+    if not offline and not has_wandb_login():
+        offline = True
+        log.info("No W&B login was found.")
+    if offline:
+        log.info("W&B runs offline. To upload: wandb sync %s/wandb/offline-run-*", folder.logs)
+    # `wandb agent` has made the run already, and names it and its project in the environment.
+    from_agent = os.environ.get("WANDB_RUN_ID") if os.environ.get("WANDB_SWEEP_ID") else None
+    run_id = from_agent or folder.read_record().get("wandb_id") or secrets.token_hex(4)
+    folder.update_record(wandb_id=run_id)
+    run = wandb.init(
+        project=None if from_agent else config.logger.project,
+        entity=None if from_agent else config.logger.entity,
+        id=None if from_agent else run_id,
+        resume=None if offline or from_agent else "allow",
+        mode="offline" if offline else None,
+        dir=folder.logs,
+        name=config.name,
+        group=config.experiment_name or f"{config.model.name}-{config.data.name}",
+        tags=[*config.data.tasks, f"seed={config.seed}"],
+        config=values,
+        # The console may quote dialogues, which logger.log_text=false promises to keep out.
+        settings=wandb.Settings(console="off", silent=True),
+    )
+    run.define_metric("*", step_metric="trainer/global_step")
+    if not offline:
+        log.info("W&B: %s", run.url)
+    return WandbLogger(experiment=run)
+
+
+def log_model(logger: WandbLogger, folder: RunFolder) -> None:
+    """As much of the run folder as replies without kNN. It holds no dialogues."""
+    import wandb
+
+    artifact = wandb.Artifact(f"model-{logger.experiment.id}", type="model")
+    tunings = folder.reranker_tuning("*")
+    files = [folder.config, folder.record, folder.best_checkpoint, *folder.tokenizer.iterdir()]
+    for path in [*files, *tunings.parent.glob(tunings.name)]:
+        artifact.add_file(str(path), path.relative_to(folder.path).as_posix())
+    logger.experiment.log_artifact(artifact, aliases=["best"])
+
+
+def log_replies(logger: WandbLogger, folder: RunFolder) -> None:
+    names = [name for name in read_json(folder.metrics)["systems"] if name not in BASELINES]
+    by_task: dict[str, list[list[Any]]] = {}
+    for replies in zip(*(read_predictions(folder.predictions(name)) for name in names), strict=True):
+        first = replies[0]
+        example = [first.task, first.id, first.leaked, "\n".join(first.context), first.reference]
+        by_task.setdefault(first.task, []).append([*example, *(reply.prediction for reply in replies)])
+    rows = [row for own in by_task.values() for row in own[:: -(-len(own) // _REPLIES_PER_TASK)]]
+    logger.log_table(
+        "test/replies", columns=["task", "id", "leaked", "context", "reference", *names], data=rows
+    )
