@@ -25,7 +25,7 @@ class Tally(Protocol):
         """Of the seeds' mean score. `draws` (rounds, dialogues) counts each dialogue in each resample."""
 
     def swapped_gaps(self, other: Self, swaps: np.ndarray) -> np.ndarray:
-        """This score less the other's, once the dialogues marked in `swaps` (rounds, dialogues) trade places."""
+        """This score less the other's, once the dialogues in `swaps` (rounds, dialogues) trade places."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Sums:
 
 @dataclass(frozen=True)
 class DistinctGrams:
-    """Distinct n-grams over all n-grams. A bootstrap's repeats would deflate that, so it takes the jackknife."""
+    """Distinct n-grams over all n-grams. A bootstrap's repeats deflate that, so it takes the jackknife."""
 
     ids: list[np.ndarray]  # of each dialogue's distinct n-grams
     totals: np.ndarray  # (dialogues,)

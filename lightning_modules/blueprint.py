@@ -77,7 +77,7 @@ class Blueprint:
 
 
 def saved_class(saved: Mapping[str, Any], asked: type) -> type:
-    """The class to open a checkpoint as: the saved one if it is a kind of `asked`. No outside code is imported."""
+    """The saved class if it is a kind of `asked`, and else `asked`. No outside code is imported."""
     module, _, name = saved["method"].rpartition(".")
     found = getattr(import_module(module) if is_built_in(module) else sys.modules.get(module), name, None)
     if isinstance(found, type) and issubclass(found, asked):

@@ -1,7 +1,7 @@
 """Saving what a method generates with, and opening it again.
 
-A generator that stock `transformers` code reproduces is saved alone, and opens without its method. Any other is
-saved with all of its method's weights, and opens by running the method's constructor again.
+A generator that stock `transformers` code reproduces is saved alone, and opens without its method. Any
+other is saved with all of its method's weights, and opens by running the method's constructor again.
 """
 
 import io
@@ -66,8 +66,8 @@ def load_method(path: Path, asked: type, strict: bool = True) -> Any:
     checkpoint = read_checkpoint(path)
     if "blueprint" not in checkpoint:
         raise UserError(
-            f"{path} does not say how to build its method. If it is a run's, open the run with TrainedRun, or "
-            "start from it with model.pretrained=RUN."
+            f"{path} does not say how to build its method. If it is a run's, open the run with TrainedRun, "
+            "or start from it with model.pretrained=RUN."
         )
     saved, weights = checkpoint["blueprint"], checkpoint["state_dict"]
     if needs_method(checkpoint):

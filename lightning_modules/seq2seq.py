@@ -72,7 +72,7 @@ class Seq2Seq(LightningModule):
         return self.backbone
 
     def configure_groups(self) -> list[dict[str, Any]]:
-        """Parameter groups as torch's optimisers take them, for parameters that need settings of their own."""
+        """Groups as torch's optimisers take them, for the parameters that need settings of their own."""
         return []
 
     def configure_phases(self) -> list[Phase]:

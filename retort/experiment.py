@@ -1,4 +1,4 @@
-"""A method and its data from settings, for a Trainer of your own. The pipeline is built from the same parts."""
+"""A method and its data from settings, for a Trainer of your own and for the pipeline."""
 
 import os
 from functools import cached_property, partial
@@ -94,8 +94,8 @@ class Experiment:
         method.before_fit(data)
         if (run := earlier_run(config.model)) is not None and needs_method(run):
             problem = (
-                f"model.pretrained={config.model.pretrained} has a generator of its own, so it continues only as "
-                f"{run['blueprint']['method']}, with the same sizes and languages."
+                f"model.pretrained={config.model.pretrained} has a generator of its own, so it continues "
+                f"only as {run['blueprint']['method']}, with the same sizes and languages."
             )
             load_weights(method, run["state_dict"], problem)
         return method

@@ -106,7 +106,7 @@ class TrainedRun:
         emotion: str | None = None,
         progress: bool = False,
     ) -> list[list[Candidate]]:
-        """For each context, `n` replies with their log-probabilities: samples, or the best of `n` or more beams."""
+        """For each context, `n` replies with their log-probabilities: samples, or else the best beams."""
         require(n > 0, "n", n, "at least 1")
         split = self._encode(contexts, task, {"topic": topic, "act": act, "emotion": emotion})
         return self._decode(split, lambda batch: self._system.candidates(batch, n), n, progress)

@@ -51,7 +51,11 @@ class Decoders:
         values = read_config(run.config)
         values["data"]["test_examples"] = None
         experiment = Experiment(values)
-        self.run, self.config, self.data = run, experiment.config, experiment.data(Files(run.corpus, run.tokenizer))
+        self.run, self.config, self.data = (
+            run,
+            experiment.config,
+            experiment.data(Files(run.corpus, run.tokenizer)),
+        )
         self.data.setup()
         self.backbone = load_backbone(run.best_checkpoint, self.data.tokenizer).to(DEVICE)
         self.store = Datastore(run.datastores / "en")

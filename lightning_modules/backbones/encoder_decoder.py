@@ -132,7 +132,7 @@ class EncoderDecoder(Backbone):
 
     @contextmanager
     def recording_keys(self, key_layer: str) -> Iterator[list[Tensor]]:
-        """A list with the keys, (rows, length, width), of the decoder's latest call. Final states need none."""
+        """A list with the keys (rows, length, width) of the decoder's latest call; empty for final states."""
         latest: list[Tensor] = []
 
         def keep(_: nn.Module, inputs: tuple[Tensor]) -> None:

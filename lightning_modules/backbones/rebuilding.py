@@ -18,7 +18,7 @@ def model_config(text: str) -> Any:
 
 
 def weight_ties(model: nn.Module) -> dict[str, str]:
-    """For each parameter, the first name that it goes by. A config always asks for a tied head, even mT5's."""
+    """Each parameter's first name. A config cannot tell: it always asks for a tied head, even mT5's."""
     first: dict[int, str] = {}
     return {
         name: first.setdefault(id(own), name) for name, own in model.named_parameters(remove_duplicate=False)

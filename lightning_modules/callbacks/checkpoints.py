@@ -123,8 +123,8 @@ def saved_progress(checkpoint: dict[str, Any]) -> tuple[int, bool]:
 def _loop_after(step: int, steps_per_epoch: int) -> dict[str, Any]:
     """Lightning's progress counters at the end of a step, from which it goes on without repeating a hook.
 
-    They follow from the step alone. So it does not matter in which hook a checkpoint was saved, nor that format 1
-    began by counting all of fit as one epoch.
+    They follow from the step alone. So it does not matter in which hook a checkpoint was saved, nor that
+    format 1 began by counting all of fit as one epoch.
     """
     epoch, position = divmod(step, steps_per_epoch)
 

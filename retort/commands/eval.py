@@ -15,7 +15,7 @@ def evaluate(
     jobs: Jobs = 1,
     config_dir: CodeDir = None,
 ) -> None:
-    """Test a run's model again with other decode, knn, rerank, metrics or device settings, into a new run folder."""
+    """Test a run's model again, into a new folder, with other decode, knn, rerank or metrics settings."""
     from retort.config.overrides import expand_sweep, parse_overrides
     from retort.jobs.launcher import run_jobs
     from retort.jobs.planning import evaluation_job

@@ -1,4 +1,4 @@
-"""For each setting, the earliest stage that it outdates. Resume, eval, add, chat and compare all go by this."""
+"""The earliest stage that each setting outdates. Resume, eval, add, chat and compare all go by this."""
 
 from dataclasses import dataclass
 

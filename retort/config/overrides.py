@@ -46,4 +46,8 @@ def _choices(key: str, value: str) -> list[str]:
         return value.split(",")
     if override.is_interval_sweep():
         raise UserError(f"{key}={value} has no end of values. List them, or use range(start,stop,step).")
-    return list(override.sweep_string_iterator()) if override.is_sweep_override() else [value]
+    if not override.is_sweep_override():
+        return [value]
+    # Hydra's own text of a plain word has escapes, as in 1\:3.
+    pairs = zip(override.sweep_iterator(), override.sweep_string_iterator(), strict=True)
+    return [word if isinstance(word, str) else text for word, text in pairs]

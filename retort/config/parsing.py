@@ -11,7 +11,7 @@ from retort.config.overrides import unquoted
 
 
 def option_type(schema: Any, key: str) -> Any:
-    """The annotation of a dotted key in nested dataclasses and dicts, without its `| None`. None if it has none."""
+    """The annotation of a dotted key in nested dataclasses and dicts, if any, without its `| None`."""
     for name in key.split("."):
         if is_dataclass(schema):
             schema = get_type_hints(schema).get(name)

@@ -52,8 +52,8 @@ def require_leave_to_import(values: Values, groups: Collection[str], config_dir:
     if config_dir is None and (names := outside_code(values, groups)):
         optional = dict.fromkeys(name.partition(".")[0] for name in names if not name.startswith("model."))
         raise UserError(
-            f"This needs code from outside Retort: {', '.join(names)}. If you trust it, add --config-dir with "
-            f"its folder (the run had {values['config_dir'] or 'none, so any will do'})."
+            f"This needs code from outside Retort: {', '.join(names)}. If you trust it, add --config-dir "
+            f"with its folder (the run had {values['config_dir'] or 'none, so any will do'})."
             + "".join(f" With {group}=none, that group's code is left out." for group in optional)
         )
 
@@ -68,8 +68,8 @@ def imported(values: Values, section: str) -> Any:
         return getattr(import_module(module), attribute)
     except (ImportError, AttributeError, ValueError) as error:
         raise UserError(
-            f"Cannot import {section}.{target_key(section)}={name}: {error}. Install its module, or put it in "
-            "the --config-dir folder."
+            f"Cannot import {section}.{target_key(section)}={name}: {error}. Install its module, or put it "
+            "in the --config-dir folder."
         ) from error
 
 

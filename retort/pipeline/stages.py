@@ -117,7 +117,7 @@ class Pipeline:
         earlier = RunFolder(Path(self.config.model.pretrained or ""))
         if self.config.model.pretrained is None or not earlier.record.is_file():
             return []
-        note = "The model started from a run with other training data, whose overlap with this test split is not audited."
+        note = "The model started from a run with other training data, which is not audited for leaks."
         data = earlier.read_record()["data"]
         return [note] if data["hashes"]["train"] != train_hash or note in data["notes"] else []
 

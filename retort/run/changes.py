@@ -1,4 +1,4 @@
-"""What other settings mean for a run that exists: which stages they outdate, and which changes are refused."""
+"""What other settings mean for a run that exists: the stages that they outdate, and what is refused."""
 
 from collections.abc import Callable, Collection, Iterable
 

@@ -125,7 +125,9 @@ def test_steps_can_start_anywhere_and_ranks_take_equally_many():
     loader = data.train_dataloader()
 
     def sources(epoch, start=0):
-        return [[own.forward.source.ids.tolist() for own in step.batches] for step in loader.epoch(epoch, start)]
+        return [
+            [own.forward.source.ids.tolist() for own in step.batches] for step in loader.epoch(epoch, start)
+        ]
 
     assert sources(1, len(loader) - 2) == sources(1)[-2:] != sources(0)[-2:]
     parts = [list(loader.epoch(0, 0, rank, 3)) for rank in range(3)]
@@ -140,7 +142,9 @@ def test_steps_can_start_anywhere_and_ranks_take_equally_many():
 @pytest.mark.parametrize("ranks", [1, 2, 3, 9])
 def test_a_pass_gives_seven_examples_once_on_any_number_of_ranks(ranks):
     split, batches = data_of().encoded("test"), np.split(np.arange(7), [3, 5, 6])
-    dealt = [batch for rank in range(ranks) for batch in Pass(None, "test", split, batches).share(rank, ranks)]
+    dealt = [
+        batch for rank in range(ranks) for batch in Pass(None, "test", split, batches).share(rank, ranks)
+    ]
     assert sorted(row for batch in dealt if not batch.filler for row in batch.rows) == list(range(7))
     assert len(dealt) == max(4, ranks)
 

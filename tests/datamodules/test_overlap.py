@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from datamodules import copy_search
+from datamodules.audit import copy_search
 from datamodules.audit.copy_search import CopySearch
 from datamodules.audit.grams import PhraseTable
 from datamodules.audit.overlap import Overlap, deduplicate, find_overlaps

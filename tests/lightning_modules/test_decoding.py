@@ -94,9 +94,7 @@ def test_a_neighbour_cannot_bring_back_a_banned_token(half_trained, beams, weigh
 
     def replies(token, **rules):
         settings = DecodeSettings(beams=beams, max_tokens=6, length_penalty=0.0, **rules)
-        return generate(
-            backbone, direction, settings, always_suggesting(token, weight)
-        )
+        return generate(backbone, direction, settings, always_suggesting(token, weight))
 
     assert replies(backbone.layout.eos) == [[]] * 4
     assert {len(reply) for reply in replies(backbone.layout.eos, min_tokens=3)} == {3}
@@ -127,8 +125,7 @@ def test_sampling_from_one_token_is_greedy(half_trained, narrow):
     backbone, data = half_trained
     direction = spread_batch(data, 8)
     sampled, greedy = (
-        generate(backbone, direction, DecodeSettings(max_tokens=12, **changes))
-        for changes in (narrow, {})
+        generate(backbone, direction, DecodeSettings(max_tokens=12, **changes)) for changes in (narrow, {})
     )
     assert sampled == greedy
 
@@ -145,7 +142,9 @@ def test_a_wide_models_shortcuts_change_no_token_or_logit(half_trained, monkeypa
         return logits
 
     for least_width in (10_000, 1):
-        monkeypatch.setattr("lightning_modules.backbones.encoder_decoder._LEAST_WIDTH_TO_SKIP_PADDING", least_width)
+        monkeypatch.setattr(
+            "lightning_modules.backbones.encoder_decoder._LEAST_WIDTH_TO_SKIP_PADDING", least_width
+        )
         results.append([])
         replies = generate(backbone, forward, DecodeSettings(beams=beams), recording)
         results[-1].append(replies)
@@ -162,7 +161,9 @@ def test_the_n_best_are_those_of_transformers(half_trained, beams, n):
     assert [reply.ids for own in found for reply in own] == expected
 
 
-@pytest.mark.parametrize("changes", [{"beams": 3, "min_tokens": 2}, {"top_k": 5, "temperature": 0.7}], ids=str)
+@pytest.mark.parametrize(
+    "changes", [{"beams": 3, "min_tokens": 2}, {"top_k": 5, "temperature": 0.7}], ids=str
+)
 @torch.no_grad()
 def test_a_candidates_log_probability_is_the_models_own(half_trained, changes):
     backbone, data = half_trained

@@ -23,7 +23,10 @@ def mixed_batch(data):
 
 def save_backbone(path, setup, step):
     backbone, data = setup
-    method, probe = Blueprint(Seq2Seq, OptimSettings()).build(backbone), data.encoded("train").batch(np.arange(2))
+    method, probe = (
+        Blueprint(Seq2Seq, OptimSettings()).build(backbone),
+        data.encoded("train").batch(np.arange(2)),
+    )
     write_checkpoint(path, generator_checkpoint(method, probe, step))
 
 
@@ -48,7 +51,9 @@ def test_skipping_padding_changes_no_logit_gradient_or_key(family_setup, family,
     direction, results, rows = mixed_batch(data), [], []
     last = [module for module in backbone.decoder.modules() if isinstance(module, torch.nn.Linear)][-1]
     for least_width in (10_000, 1):
-        monkeypatch.setattr("lightning_modules.backbones.encoder_decoder._LEAST_WIDTH_TO_SKIP_PADDING", least_width)
+        monkeypatch.setattr(
+            "lightning_modules.backbones.encoder_decoder._LEAST_WIDTH_TO_SKIP_PADDING", least_width
+        )
         counter = last.register_forward_hook(lambda _, inputs, __: rows.append(inputs[0][..., 0].numel()))
         with counter, backbone.recording_keys("feed_forward") as keys:
             logits = backbone.logits(backbone.target_states(direction))

@@ -60,7 +60,9 @@ def test_weight_one_reproduces_training_replies(family_settings, tmp_path, famil
     checked = 0
     for batch in data.contexts("train"):
         sources = [tuple(row) for row in batch.forward.source.ids.tolist()]
-        for row, source, reply in zip(batch.rows, sources, chat.reply(batch, data.examples["train"]), strict=True):
+        for row, source, reply in zip(
+            batch.rows, sources, chat.reply(batch, data.examples["train"]), strict=True
+        ):
             if sources.count(source) == 1:
                 assert reply == data.examples["train"].response(row)
                 checked += 1
@@ -118,7 +120,9 @@ def test_tuning_sees_clean_tokens_and_scores_them_as_the_model_does(half_trained
 def test_too_few_clean_examples_tune_on_all_with_a_warning(half_trained, stores, caplog):
     backbone, data = half_trained
     corpus = replace(data.corpus, leaked={"valid": list(range(22))})
-    callback = TuneKnn(backbone, stores, data_module(corpus, data.tokenizer, data.settings), KnnSettings(), PROVENANCE)
+    callback = TuneKnn(
+        backbone, stores, data_module(corpus, data.tokenizer, data.settings), KnnSettings(), PROVENANCE
+    )
     assert (callback.subset, len(callback.rows)) == ("all", len(data.examples["valid"]))
     assert "knn.tune_on=clean" in caplog.text
 
@@ -127,4 +131,6 @@ def test_tuning_on_the_stores_own_split_is_refused(half_trained, stores):
     backbone, data = half_trained
     corpus = replace(data.corpus, splits=data.corpus.splits | {"valid": data.corpus.splits["train"]})
     with pytest.raises(UserError, match="would find itself"):
-        TuneKnn(backbone, stores, data_module(corpus, data.tokenizer, data.settings), KnnSettings(), PROVENANCE)
+        TuneKnn(
+            backbone, stores, data_module(corpus, data.tokenizer, data.settings), KnnSettings(), PROVENANCE
+        )

@@ -12,6 +12,7 @@ from retort.config.typed import typed_config
 from retort.jobs.claims import claimed
 from retort.jobs.planning import evaluation_job
 from retort.pipeline.trainers import connect
+from tests.retort.ideas import method
 from tests.retort.real_runs import small_job
 
 # A large epsilon keeps Adam's first steps proportional to the gradient, so that weights show its scale.
@@ -24,6 +25,8 @@ METHODS = {
     "intra": ["model=hdld", "model.inter=false", "model.cross=false"],
     "both": ["model=hdld", "model.cross=false"],
     "hdld": ["model=hdld", "model.gradient_checkpointing=true"],
+    "phased": [method("Phased"), "callbacks=early_stopping,model_checkpoint,learning_rate_monitor"],
+    "own generator": [method("Gru"), "trainer.val_replies=4"],
 }
 TIMEOUT = 8
 

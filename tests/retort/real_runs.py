@@ -1,6 +1,7 @@
 """Small real runs, in this process or through the command line."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from evaluation.predictions import read_predictions
 from retort.config.overrides import parse_overrides
 from retort.jobs.claims import claimed
 from retort.jobs.planning import evaluation_job, training_job
@@ -47,6 +49,22 @@ def command(*words):
 
 def retort(*words, **arguments):
     return subprocess.run(command(*words), cwd=ROOT, capture_output=True, text=True, timeout=400, **arguments)
+
+
+def resume_here(run):
+    return run_here(training_job({"resume": "true", "run_dir": str(run.path)}, "", None, None))
+
+
+def replies(folder, system="model"):
+    return [row.prediction for row in read_predictions(folder.predictions(system))]
+
+
+def contexts(folder):
+    return [row.context for row in read_predictions(folder.predictions("model"))]
+
+
+def code_blocks(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
 
 
 def curves(folder):

@@ -8,7 +8,8 @@ import pytest
 from retort.cli import main
 from retort.config.composition import GROUPS, compose_config
 from retort.config.overrides import expand_sweep, parse_overrides
-from retort.config.typed import Target, flatten, option_values
+from retort.config.targets import Target, option_values
+from retort.config.values import flatten
 from retort.jobs.launcher import slot_environments
 from retort.jobs.planning import training_job
 from retort_core.errors import UserError
@@ -135,6 +136,8 @@ def test_a_sweep_splits_at_commas_but_not_in_a_list_or_a_faiss_string():
     assert [(job["seed"], job["data"]["tasks"], job["knn"]["index"]) for job in jobs] == [
         (seed, tasks, "IVF64,PQ8") for seed in (0, 1) for tasks in (["en-en", "de-de"], ["zh-en"])
     ]
+    ratios = expand_sweep(parse_overrides(["model=hdld", "model.length_ratio=1:2,3:1", "name=a b"]))
+    assert [compose_config(own)["model"]["length_ratio"] for own, _ in ratios] == [0.5, 3]
     quoted = expand_sweep(parse_overrides(["knn.index='IVF64,PQ8','exact'"]))
     assert [compose_config(own)["knn"]["index"] for own, _ in quoted] == ["IVF64,PQ8", "exact"]
 

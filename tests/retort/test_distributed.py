@@ -22,7 +22,7 @@ from tests.retort.real_runs import (
     weights,
 )
 
-pytestmark = pytest.mark.usefixtures("without_report")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_report")]
 
 
 def torchrun(nodes, processes, *program):

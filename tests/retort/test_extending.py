@@ -1,32 +1,49 @@
 """The examples of docs/extending.md, as they are written there."""
 
+import csv
 import re
+import shutil
 import sys
 
 import pytest
+import torch
 
 from evaluation.predictions import read_predictions
+from retort.commands.compare import compare
 from retort.config.composition import compose_config
 from retort.config.targets import Target, read_corpus
+from retort.run.folder import RunFolder
+from retort.trained import TrainedRun
 from retort_core.errors import UserError
-from tests.retort.real_runs import ROOT, curves, train_here
+from retort_core.files import read_json
+from tests.retort.made_up_runs import command_output
+from tests.retort.real_runs import RELEASED, ROOT, contexts, curves, eval_here, replies, train_here, weights
+
+pytestmark = pytest.mark.usefixtures("without_report")
+
+LEARNS = ["data.labels=false", "trainer.max_steps=40", "optim.lr=0.02"]
 
 
 @pytest.fixture
-def ideas(tmp_path, monkeypatch):
-    page = (ROOT / "docs" / "extending.md").read_text()
-    for name, text in re.findall(r"```\w+\n# (ideas/\S+)\n(.*?)```", page, re.DOTALL):
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
+def ideas(request, tmp_path, monkeypatch):
+    folder = tmp_path / "ideas"
+    if getattr(request, "param", None) == "released":
+        shutil.copytree(RELEASED / "ideas", folder)
+    else:
+        page = (ROOT / "docs" / "extending.md").read_text()
+        for name, text in re.findall(r"```\w+\n# (ideas/\S+)\n(.*?)```", page, re.DOTALL):
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
     for split in ("train", "valid", "test"):
         (tmp_path / f"{split}.txt").write_text("\n".join(f"Hi {split}|{split} {n}" for n in range(9)))
     monkeypatch.setattr(sys, "path", list(sys.path))
-    yield tmp_path / "ideas"
-    for module in ("calm", "piped"):
-        sys.modules.pop(module, None)
+    yield folder
+    for module in folder.glob("*.py"):
+        sys.modules.pop(module.stem, None)
 
 
-def test_the_method_trains_on_the_corpus(ideas, tmp_path, without_report):
+@pytest.mark.parametrize("ideas", ["current", "released"], indirect=True)
+def test_the_method_trains_on_the_corpus(ideas, tmp_path):
     settings = ["model=calm", "model.strength=0.5", "data=piped", f"data.root={tmp_path}", "knn=none"]
     run = train_here(tmp_path / "run", *settings, config_dir=ideas)
     # The first states leave a fresh LayerNorm, so their mean square is 1.
@@ -46,3 +63,64 @@ def test_a_reader_that_leaves_out_a_split_is_named(ideas, tmp_path):
     (ideas / "piped.py").write_text((ideas / "piped.py").read_text().replace('"valid", ', ""))
     with pytest.raises(UserError, match=r"piped\.read gave no valid split"):
         read_corpus(compose_config({"data": "piped", "data.root": str(tmp_path)}, ideas))
+
+
+def test_the_latent_variable_changes_the_test_replies_and_those_of_the_reopened_run(ideas, tmp_path, caplog):
+    assert len((ideas / "latent.py").read_text().splitlines()) < 80
+    caplog.set_level("INFO")
+    run = train_here(tmp_path / "run", "model=latent", *LEARNS, config_dir=ideas)
+    assert f"{2 * 16 * 32 + 32:,} parameters serve only in training" in caplog.text  # the posterior's
+    assert list(read_json(run.metrics)["systems"])[:2] == ["model", "knn"]
+
+    def reopened(folder, *settings):
+        return TrainedRun(folder.path, "knn=none", *settings, config_dir=ideas).reply(contexts(run))
+
+    # Decoding is greedy, so only the latent variable can make the seed matter.
+    assert reopened(run) == replies(run) != reopened(run, "decode.seed=1")
+
+    muted = RunFolder(shutil.copytree(run.path, tmp_path / "muted"))
+    checkpoint = torch.load(muted.best_checkpoint, weights_only=True)
+    checkpoint["state_dict"]["backbone.to_memory.weight"].zero_()
+    torch.save(checkpoint, muted.best_checkpoint)
+    tested = eval_here(muted.path, tmp_path / "tested", "knn=none", config_dir=ideas)
+    assert replies(run) != replies(tested) == reopened(muted) == reopened(muted, "decode.seed=1")
+
+
+def test_the_reranker_adds_systems_that_choose_among_the_best_beams(ideas, tmp_path):
+    run = train_here(tmp_path / "run", *LEARNS)
+    reranked = eval_here(run.path, tmp_path / "reranked", "rerank=fresh", config_dir=ideas)
+    assert {"model", "knn", "model+fresh", "knn+fresh"} < set(read_json(reranked.metrics)["systems"])
+    assert replies(reranked) == replies(run) != replies(reranked, "model+fresh")
+    beams = TrainedRun(run.path, "knn=none").candidates(contexts(run), 4)
+    assert replies(reranked, "model+fresh") == [
+        max(
+            (own.text for own in found), key=lambda text: len(set(text.split()) - set(" ".join(past).split()))
+        )
+        for past, found in zip(contexts(run), beams, strict=True)
+    ]
+    assert TrainedRun(reranked.path, config_dir=ideas).reply(contexts(run)) == replies(reranked, "knn+fresh")
+    assert "knn+fresh" in command_output(compare, reranked.path)
+    assert (run.read_record()["format"], reranked.read_record()["format"]) == (1, 2)
+
+
+def test_the_metric_is_monitored_scored_and_compared_without_its_code(ideas, tmp_path):
+    settings = ["metrics=questions", "trainer.monitor=questions", "trainer.val_replies=9", "knn=none"]
+    run = train_here(tmp_path / "run", *settings, config_dir=ideas)
+    assert "valid/questions" in curves(run)[-1]
+    asking = [100 * ("?" in reply) for reply in replies(run, "parrot")]
+    score = read_json(run.metrics)["systems"]["parrot"]["en-en"]["all"]["questions"]
+    assert 0 < score == pytest.approx(sum(asking) / len(asking))
+    del sys.modules["questions"]
+    rows = csv.DictReader(command_output(compare, run.path, "--format", "csv").splitlines())
+    (row,) = (
+        own for own in rows if [own["system"], own["subset"], own["metric"]] == ["parrot", "all", "questions"]
+    )
+    assert float(row["low"]) < score < float(row["high"]) and 0 < float(row["p"]) <= 1
+    assert "questions" not in sys.modules
+
+
+def test_the_callback_logs_into_the_runs_curves(ideas, tmp_path):
+    settings = ["callbacks=weight_norm,early_stopping", "callbacks.weight_norm.order=inf", "knn=none"]
+    run = train_here(tmp_path / "run", *settings, config_dir=ideas)
+    largest = max(weight.abs().max() for weight in weights(run.last_checkpoint).values())
+    assert curves(run)[-2]["train/weight_norm"] == pytest.approx(float(largest))

@@ -3,6 +3,7 @@ import signal
 import subprocess
 import time
 
+import pytest
 import torch
 
 from retort.run.folder import RunFolder
@@ -48,6 +49,7 @@ def saved_step(folder):
     return torch.load(folder.last_checkpoint, weights_only=True)["global_step"]
 
 
+@pytest.mark.slow
 def test_a_run_stopped_in_every_stage_ends_as_the_unbroken_one(tmp_path):
     unbroken, broken = train_here(tmp_path / "unbroken", *SETTINGS), RunFolder(tmp_path / "broken")
 

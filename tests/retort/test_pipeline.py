@@ -159,6 +159,7 @@ def test_a_folder_takes_one_job_and_no_files_are_written_over(tmp_path):
     assert (tmp_path / "config.yaml").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_a_failed_resume_changes_and_deletes_nothing(run, tmp_path):
     copy = RunFolder(
         shutil.copytree(run.path, tmp_path / "copy", ignore=shutil.ignore_patterns("logs", "*.ckpt"))
@@ -268,7 +269,7 @@ def test_the_checkpoint_can_be_chosen_by_bleu_on_clean_replies(tmp_path, without
         ("decode.max_tokens=5000", "1024 positions"),
         ("model=hdld model.inter=false", "model.cross=false"),
         ("model=hdld model.dual_layers=deep", "model.dual_layers"),
-        ("model=hdld model.dual_layers=99", "at most the main decoder's 2"),
+        ("model=hdld model.dual_layers=99", "at most the main decoder's 1"),
         ("model=hdld data.source_tokens=1000", "data.source_tokens plus data.future_tokens"),
         ("model._target_=nowhere.Idea", "--config-dir"),
         ("data.tasks=en-fr", "fr"),

@@ -5,9 +5,8 @@ import shutil
 
 import pytest
 
-from retort.jobs.planning import training_job
 from retort.run.folder import RunFolder
-from tests.retort.real_runs import RELEASED, curves, run_here, train_here
+from tests.retort.real_runs import RELEASED, curves, resume_here, train_here
 
 PINS = json.loads((RELEASED / "first_losses.json").read_text())
 
@@ -23,7 +22,7 @@ def test_the_first_losses_are_the_released_ones(tmp_path, method):
 
 def test_an_unfinished_run_of_the_release_ends_as_the_release_would_have_ended_it(tmp_path):
     run = RunFolder(shutil.copytree(RELEASED / "unfinished", tmp_path / "run"))
-    run_here(training_job({"resume": "true", "run_dir": str(run.path)}, "", None, None))
+    resume_here(run)
     expected = map(json.loads, (RELEASED / "unfinished_curves.jsonl").read_text().splitlines())
     assert curves(run) == [pytest.approx(record, rel=1e-3) for record in expected]
     assert list(run.read_record()["stages"])[-1] == "report"

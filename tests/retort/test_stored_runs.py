@@ -7,12 +7,12 @@ import pytest
 
 from evaluation.predictions import read_predictions
 from retort.commands.compare import compare
-from retort.jobs.planning import evaluation_job, training_job
+from retort.jobs.planning import evaluation_job
 from retort.run.folder import RunFolder
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
 from tests.retort.made_up_runs import command_output
-from tests.retort.real_runs import ROOT, eval_here, run_here
+from tests.retort.real_runs import ROOT, eval_here, resume_here
 
 
 @pytest.fixture(params=["tuned", "hdld_adaptive"])
@@ -33,7 +33,7 @@ def test_a_stored_run_resumes_from_its_last_checkpoint(stored, tmp_path, without
     again = RunFolder(shutil.copytree(stored.path, tmp_path / "again"))
     again.update_record(stages={name: {} for name in ("prepare", "datastore", "index", "tune")})
     shutil.rmtree(again.predictions("model").parent)
-    run_here(training_job({"resume": "true", "run_dir": str(again.path)}, "", None, None))
+    resume_here(again)
     assert_same_replies(stored, again)
 
 

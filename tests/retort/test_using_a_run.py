@@ -1,6 +1,5 @@
 import io
 import json
-import re
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ from retort.cli import main
 from retort.reports.display import visible
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
-from tests.retort.real_runs import ROOT, train_here
+from tests.retort.real_runs import ROOT, code_blocks, train_here
 from tests.small_models import save_small_model
 
 
@@ -26,10 +25,6 @@ def succeeds(*words):
     with pytest.raises(SystemExit) as stopped:
         main([str(word) for word in words])
     assert stopped.value.code == 0
-
-
-def python_block(path):
-    return re.search(r"```python\n(.*?)```", path.read_text(), re.DOTALL)[1]
 
 
 def test_generate_gives_the_runs_own_test_replies_in_the_files_order(tmp_path, capsys, without_report):
@@ -74,9 +69,23 @@ def test_the_evidence_adds_up_to_the_mixture(run):
 
 def test_the_manuals_python_example_runs(run, capsys):
     names = {"folder": run.path}
-    exec(python_block(ROOT / "docs" / "using-a-run.md"), names)
+    exec(code_blocks(ROOT / "docs" / "using-a-run.md")[0], names)
     assert len(names["replies"]) == 1
     assert len(capsys.readouterr().out.splitlines()) == len(names["explanation"].tokens) > 0
+
+
+@pytest.mark.parametrize("settings", ["knn=none", "knn.weight=0.3", "knn=none decode=sample"])
+def test_a_candidates_log_probability_is_the_score_of_its_text(run, settings):
+    trained, context = TrainedRun(run.path, "decode.max_tokens=60", *settings.split()), ["Can I help you?"]
+    (found,) = trained.candidates([context], 5, task="en-en")
+    assert len({own.text for own in found}) > 1 and len(found) == 5
+    scores = trained.score([context] * 5, [own.text for own in found], task="en-en")
+    # A reply that was cut, or spelt in unusual pieces, is another sequence than its text's.
+    same = [
+        score == pytest.approx(own.log_probability, abs=1e-3)
+        for own, score in zip(found, scores, strict=True)
+    ]
+    assert all(same), (found, scores)
 
 
 def test_chat_replies_explains_saves_and_survives_mistakes(run, tmp_path, monkeypatch, capsys):
@@ -127,7 +136,7 @@ def test_plain_transformers_gives_an_exports_replies(run, tmp_path, monkeypatch,
     monkeypatch.chdir(tmp_path / "plain")
     succeeds("export", run.path, ".")
     names = {}
-    exec(python_block(tmp_path / "plain" / "README.md"), names)
+    exec(code_blocks(tmp_path / "plain" / "README.md")[0], names)
     trained, tested = TrainedRun(run.path, "knn=none"), read_predictions(run.predictions("model"))
     for row in tested[:: len(tested) // 6]:
         assert [names["reply"](row.context, row.language)] == trained.reply([row.context], task=row.task)

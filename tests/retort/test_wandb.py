@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import struct
 import subprocess
 
@@ -13,8 +14,11 @@ from evaluation.predictions import read_predictions
 from retort.cli import main
 from retort.run.folder import RunFolder
 from retort.tracking.dashboard import workspace
+from retort.trained import TrainedRun
 from retort_core.files import read_json
 from tests.retort.real_runs import ROOT, SMALL, curves, retort, train_here
+
+pytestmark = pytest.mark.slow
 
 BLOCK, HEADER, FULL, LAST = 32_768, 7, 1, 4
 
@@ -49,7 +53,11 @@ def sweep(tmp_path_factory):
     """Three jobs with no login, two at a time: one as usual, one that keeps its text, and one that fails."""
     home = tmp_path_factory.mktemp("home")
     (home / "experiment").mkdir()
-    presets = {"usual": "seed: 3", "private": "logger: {log_text: false}", "broken": "data: {root: /absent}"}
+    presets = {
+        "usual": "seed: 3",
+        "private": "logger: {log_text: false, log_model: true}",
+        "broken": "data: {root: /absent}",
+    }
     for name, text in presets.items():
         (home / "experiment" / f"{name}.yaml").write_text(f"# @package _global_\n{text}\n")
     environment = {key: value for key, value in os.environ.items() if not key.startswith(("WANDB", "NETRC"))}
@@ -102,6 +110,17 @@ def test_replies_are_logged_as_a_table_unless_the_text_is_private(sweep):
         return any(p.reference.encode() in path.read_bytes() for path in files for p in predictions)
 
     assert mentions(sweep["usual"]) and not mentions(sweep["private"])
+
+
+def test_the_logged_model_replies_and_holds_no_dialogues(sweep, tmp_path):
+    assert [artifact.type for artifact in of_kind(sweep["usual"], "artifact")] == ["run_table"]
+    (artifact,) = of_kind(sweep["private"], "artifact")
+    for entry in artifact.manifest.contents:
+        (tmp_path / entry.path).parent.mkdir(exist_ok=True)
+        shutil.copy(entry.local_path, tmp_path / entry.path)
+    assert not RunFolder(tmp_path).corpus.exists()
+    original, downloaded = (TrainedRun(path, "knn=none") for path in (sweep["private"].path, tmp_path))
+    assert downloaded.candidates([["Hi"]], 2) == original.candidates([["Hi"]], 2)
 
 
 @pytest.fixture

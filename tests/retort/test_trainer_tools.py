@@ -1,0 +1,51 @@
+"""Lightning's tools for debugging and logging, from the command line."""
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from retort_core.files import read_json
+from tests.retort.ideas import Nested, method
+from tests.retort.real_runs import curves, train_here
+
+pytestmark = pytest.mark.usefixtures("without_report")
+
+
+def test_a_fast_dev_run_goes_through_each_phase_and_keeps_nothing(tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    caplog.set_level("INFO")
+    train_here("run", method("Phased"), "trainer.fast_dev_run=true", "trainer.val_replies=3")
+    assert "valid/teacher/loss" in caplog.text and "valid/perplexity" in caplog.text
+    assert not list(tmp_path.iterdir())
+
+
+def test_tensorboard_gets_the_curves_and_scores_and_each_stage_a_profile(tmp_path):
+    run = train_here(tmp_path, "logger=tensorboard", "trainer.profiler=simple")
+    events = EventAccumulator(str(run.logs / "tensorboard")).Reload()
+    for name in ("train/loss", "valid/perplexity"):
+        expected = [(record["step"], pytest.approx(record[name])) for record in curves(run) if name in record]
+        assert [(event.step, event.value) for event in events.Scalars(name)] == expected
+    score = read_json(run.metrics)["systems"]["copy"]["en-en"]["clean"]["bleu1"]
+    assert events.Scalars("test/copy/en-en/clean/bleu1")[0].value == pytest.approx(score)
+    assert "training_step" in (run.logs / "profiles" / "fit-training.txt").read_text()
+    assert "test_step" in (run.logs / "profiles" / "test-testing_knn.txt").read_text()
+
+
+@pytest.mark.filterwarnings("ignore:Error detected", "ignore:Anomaly Detection")
+def test_anomaly_detection_names_the_operation(tmp_path, monkeypatch):
+    def root_of_zero(self, batch):
+        return {"main": (self.backbone.target_states(batch.forward) * 0).sqrt().sum()}
+
+    monkeypatch.setattr(Nested, "loss_terms", root_of_zero)
+    with pytest.raises(RuntimeError, match="MulBackward0' returned nan"):
+        train_here(tmp_path, method("Nested"), "trainer.detect_anomaly=true")
+
+
+@pytest.mark.slow
+def test_a_compiled_run_takes_the_same_steps_and_stays_a_stock_model(tmp_path):
+    from torch._dynamo.utils import counters
+
+    settings = ["model.dropout=0", "model.layers=1", "knn=none", "trainer.val_replies=2"]
+    plain, graphs = train_here(tmp_path / "plain", *settings), counters["stats"]["unique_graphs"]
+    compiled = train_here(tmp_path / "compiled", *settings, "trainer.compile=true")
+    assert counters["stats"]["unique_graphs"] > graphs and compiled.read_record()["format"] == 1
+    assert curves(compiled) == [pytest.approx(record, rel=1e-3) for record in curves(plain)]
