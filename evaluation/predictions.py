@@ -9,7 +9,7 @@ from retort_core.errors import UserError
 from retort_core.files import write_text
 
 
-@dataclass(frozen=True)
+@dataclass  # not frozen, since `trainer.predict` copies its results field by field
 class Prediction:
     id: str  # "<dialogue>:<turn>", both counted from 0 within the split
     task: str  # "<context language>-<response language>"

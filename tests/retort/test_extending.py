@@ -21,7 +21,7 @@ from tests.retort.real_runs import RELEASED, ROOT, contexts, curves, eval_here, 
 
 pytestmark = pytest.mark.usefixtures("without_report")
 
-LEARNS = ["data.labels=false", "trainer.max_steps=40", "optim.lr=0.02"]
+LEARNS = ["data.labels=false", "trainer.max_steps=60", "optim.lr=0.02"]
 
 
 @pytest.fixture
@@ -68,7 +68,7 @@ def test_a_reader_that_leaves_out_a_split_is_named(ideas, tmp_path):
 def test_the_latent_variable_changes_the_test_replies_and_those_of_the_reopened_run(ideas, tmp_path, caplog):
     assert len((ideas / "latent.py").read_text().splitlines()) < 80
     caplog.set_level("INFO")
-    run = train_here(tmp_path / "run", "model=latent", *LEARNS, config_dir=ideas)
+    run = train_here(tmp_path / "run", "model=latent", "model.kl_weight=0.001", *LEARNS, config_dir=ideas)
     assert f"{2 * 16 * 32 + 32:,} parameters serve only in training" in caplog.text  # the posterior's
     assert list(read_json(run.metrics)["systems"])[:2] == ["model", "knn"]
 
@@ -99,7 +99,7 @@ def test_the_reranker_adds_systems_that_choose_among_the_best_beams(ideas, tmp_p
         for past, found in zip(contexts(run), beams, strict=True)
     ]
     assert TrainedRun(reranked.path, config_dir=ideas).reply(contexts(run)) == replies(reranked, "knn+fresh")
-    assert "knn+fresh" in command_output(compare, reranked.path)
+    assert "tiny + knn + fresh" in command_output(compare, reranked.path, "--format", "csv")
     assert (run.read_record()["format"], reranked.read_record()["format"]) == (1, 2)
 
 

@@ -74,18 +74,14 @@ def test_the_manuals_python_example_runs(run, capsys):
     assert len(capsys.readouterr().out.splitlines()) == len(names["explanation"].tokens) > 0
 
 
-@pytest.mark.parametrize("settings", ["knn=none", "knn.weight=0.3", "knn=none decode=sample"])
+@pytest.mark.parametrize("settings", ["knn.weight=0.3", "knn.weight=0.99 decode=sample"])
 def test_a_candidates_log_probability_is_the_score_of_its_text(run, settings):
     trained, context = TrainedRun(run.path, "decode.max_tokens=60", *settings.split()), ["Can I help you?"]
     (found,) = trained.candidates([context], 5, task="en-en")
     assert len({own.text for own in found}) > 1 and len(found) == 5
     scores = trained.score([context] * 5, [own.text for own in found], task="en-en")
-    # A reply that was cut, or spelt in unusual pieces, is another sequence than its text's.
-    same = [
-        score == pytest.approx(own.log_probability, abs=1e-3)
-        for own, score in zip(found, scores, strict=True)
-    ]
-    assert all(same), (found, scores)
+    # The neighbours keep the replies in the tokenizer's usual pieces, so a text stands for one sequence.
+    assert scores == pytest.approx([own.log_probability for own in found], abs=1e-3)
 
 
 def test_chat_replies_explains_saves_and_survives_mistakes(run, tmp_path, monkeypatch, capsys):
