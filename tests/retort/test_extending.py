@@ -82,7 +82,7 @@ def test_the_latent_variable_changes_the_test_replies_and_those_of_the_reopened_
     checkpoint = torch.load(muted.best_checkpoint, weights_only=True)
     checkpoint["state_dict"]["backbone.to_memory.weight"].zero_()
     torch.save(checkpoint, muted.best_checkpoint)
-    tested = eval_here(muted.path, tmp_path / "tested", "knn=none", config_dir=ideas)
+    tested = eval_here(muted.path, tmp_path / "tested", "knn=none", "decode.seed=0", config_dir=ideas)
     assert replies(run) != replies(tested) == reopened(muted) == reopened(muted, "decode.seed=1")
 
 
