@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from datamodules.settings import DataSettings
+from datamodules.settings import HELD_OUT_SUBSETS, DataSettings
 from lightning_modules.settings import DecodeSettings, ModelSettings, OptimSettings, RerankSettings
 from retort_core.errors import require, require_choice
 from retrieval.settings import KnnSettings
@@ -77,7 +77,7 @@ class TrainerSettings:
                 self.profiler,
                 "null in a fast_dev_run, which keeps no file",
             )
-        require_choice("trainer.monitor_subset", self.monitor_subset, ("all", "clean"))
+        require_choice("trainer.monitor_subset", self.monitor_subset, HELD_OUT_SUBSETS)
         has_replies = self.monitor == "perplexity" or self.val_replies > 0
         require(has_replies, "trainer.val_replies", 0, f"above 0 to monitor {self.monitor}")
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from datamodules.audit.audited import HELD_OUT, AuditedCorpus
 from datamodules.audit.overlap import find_overlaps
+from datamodules.audit.paraphrases import PARAPHRASE_COSINE, find_paraphrases
 from datamodules.corpora.custom import CustomOptions, read_file
 from datamodules.corpora.sources import Source
 from datamodules.dialogue import Dialogue
@@ -32,6 +33,7 @@ def read_additions(files: Mapping[str, Path], options: CustomOptions) -> list[Di
 def with_additions(corpus: AuditedCorpus, additions: Sequence[Dialogue], threshold: float) -> AuditedCorpus:
     """The additions join the training split, and a held-out dialogue that nearly copies one is leaked."""
     train, leaked = [*corpus.splits["train"], *additions], dict(corpus.leaked)
+    paraphrases = dict(corpus.paraphrases)
     for language in additions[0].utterances:
         known = _read_in(language, train)
         first_added = len(known) - len(additions)
@@ -44,12 +46,20 @@ def with_additions(corpus: AuditedCorpus, additions: Sequence[Dialogue], thresho
                 if new.leaked and (not old.leaked or new.closest in range(first_added, len(known)))
             }
             leaked[split] = sorted(copies.union(leaked[split]))
+            reworded = {
+                number
+                for number, own in enumerate(find_paraphrases(known, held_out))
+                if own.cosine >= PARAPHRASE_COSINE and own.closest in range(first_added, len(known))
+            }
+            paraphrases[split] = sorted(reworded.union(paraphrases[split]).difference(leaked[split]))
     newly_leaked = len(leaked["test"]) - len(corpus.leaked["test"])
     note = (
         f"Dialogues added to the datastore after training: {len(additions):,}. "
         f"Test dialogues that are leaked because of them: {newly_leaked:,}."
     )
-    return AuditedCorpus(corpus.splits | {"train": train}, leaked, [*corpus.notes, note])
+    return AuditedCorpus(
+        corpus.splits | {"train": train}, leaked, [*corpus.notes, note], paraphrases, corpus.references
+    )
 
 
 def _read_in(language: str, dialogues: Sequence[Dialogue]) -> list[Dialogue]:

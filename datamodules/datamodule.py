@@ -1,6 +1,5 @@
 """The LightningDataModule: it reads, audits and divides a corpus, and gives its steps and batches."""
 
-import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,16 +12,13 @@ from lightning.pytorch import LightningDataModule
 from datamodules.audit.audited import AuditedCorpus
 from datamodules.batching import sorted_batches
 from datamodules.dialogue import Corpus
+from datamodules.divided import DividedCorpus
 from datamodules.examples import Examples, cut_splits
 from datamodules.loaders import Needs, Pass, TrainingSteps, place
 from datamodules.settings import DataSettings
 from datamodules.tokens.encoding import EncodedSplit
 from datamodules.tokens.tokenizer import DialogueTokenizer
 from retort_core.errors import UserError
-
-log = logging.getLogger(__name__)
-
-FEWEST_CLEAN_EXAMPLES = 50
 
 
 class Files(NamedTuple):
@@ -44,6 +40,7 @@ class Sampling:
 
 class DialogueData(LightningDataModule):
     corpus: AuditedCorpus
+    divided: DividedCorpus
     tokenizer: DialogueTokenizer
     examples: dict[str, Examples]
 
@@ -84,7 +81,8 @@ class DialogueData(LightningDataModule):
 
     def use(self, corpus: AuditedCorpus, tokenizer: DialogueTokenizer) -> None:
         self.corpus, self.tokenizer = corpus, tokenizer
-        self.examples = cut_splits(corpus.splits, self.settings)
+        self.divided = DividedCorpus(corpus, self.settings)
+        self.examples = self.divided.examples
 
     def _prepared(self) -> tuple[AuditedCorpus, DialogueTokenizer]:
         corpus, languages = AuditedCorpus.audit(self._read(), self.settings), self.settings.languages
@@ -107,7 +105,7 @@ class DialogueData(LightningDataModule):
 
     def val_dataloader(self) -> Pass:
         needs = self._needs()
-        rows = self.sample("valid", self.sampling.validation_examples, self.validation_subset)
+        rows = self.divided.sample("valid", self.sampling.validation_examples, self.validation_subset)
         if not needs.validates_by_loss:
             return self.batches("valid", rows)
         split = self.encoded("valid").viewed(needs.views)
@@ -148,36 +146,6 @@ class DialogueData(LightningDataModule):
             self._encoded[split] = EncodedSplit(self.examples[split], self.tokenizer, self.settings)
         return self._encoded[split]
 
-    def leaked(self, split: str) -> np.ndarray:
-        """Per example, whether its dialogue is a near copy of a training one."""
-        return np.isin(self.examples[split].dialogue, self.corpus.leaked[split])
-
     @cached_property
     def validation_subset(self) -> str:
-        return self.usable_subset(self.sampling.validation_subset, "trainer.monitor_subset")
-
-    def usable_subset(self, subset: str, key: str) -> str:
-        """The validation subset that the setting `key` asks for, or "all" if that has too few examples."""
-        by_task = self.examples["valid"].rows_by_task().values()
-        leaked = self.leaked("valid")
-        clean = min(int((~leaked[rows]).sum()) for rows in by_task)
-        if subset == "clean" and clean < FEWEST_CLEAN_EXAMPLES and leaked.any():
-            log.warning(
-                "%s=clean would leave %d validation examples, so all are used, near copies of training "
-                "dialogues included.",
-                key,
-                clean,
-            )
-            return "all"
-        return subset
-
-    def sample(self, split: str, per_task: int | None, subset: str = "all") -> np.ndarray:
-        """At most `per_task` examples of each task, all or clean ones: the same in every run."""
-        random = np.random.default_rng(0)
-        allowed = ~self.leaked(split) | (subset == "all")
-        by_task = [rows[allowed[rows]] for rows in self.examples[split].rows_by_task().values()]
-        return np.sort(np.concatenate([random.permutation(rows)[:per_task] for rows in by_task]))
-
-    @cached_property
-    def training_responses(self) -> dict[str, set[str]]:
-        return self.examples["train"].responses_by_language()
+        return self.divided.usable_subset(self.sampling.validation_subset, "trainer.monitor_subset")

@@ -47,7 +47,12 @@ class ReadRequest:
     split_seed: int = 0  # for splits that the corpus does not bring
 
 
+# Right replies besides the corpus's own: by task, then by the id of a test example.
+References = dict[str, dict[str, list[str]]]
+
+
 @dataclass
 class Corpus:
     splits: dict[str, list[Dialogue]]  # keyed by SPLITS
     notes: list[str] = field(default_factory=list)  # what a reader of the scores must know about this data
+    references: References = field(default_factory=dict)

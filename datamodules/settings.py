@@ -1,12 +1,19 @@
 """The `data.*` settings."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from retort_core.errors import UserError, require, require_choice
 
 # A start token, three labels and a language tag.
 SOURCE_CONTROL_TOKENS = 5
+# What tuning and validation may be held to, each within the one before it.
+HELD_OUT_SUBSETS = ("all", "clean", "novel")
+_DEDUPE = {
+    **dict.fromkeys(("false", "no", "n", "off", "0"), False),
+    **dict.fromkeys(("true", "yes", "y", "on", "1"), True),
+    "novel": "novel",
+}
 
 
 class Task(NamedTuple):
@@ -39,7 +46,7 @@ class DataSettings:
     limit: int | None = None
     test_examples: int | None = None
     split_seed: int = 0
-    dedupe: bool = False
+    dedupe: Any = False  # or true, or "novel"
     leak_threshold: float = 0.25
     labels: bool = True
     label_dropout: float = 0.1
@@ -60,6 +67,9 @@ class DataSettings:
             require(value is None or value > 0, f"data.{key}", value, "at least 1")
         if (self.batch_size is None) == (self.batch_tokens is None):
             raise UserError("Set one of data.batch_size and data.batch_tokens, and leave the other null.")
+        dedupe = _DEDUPE.get(str(self.dedupe).lower())
+        require(dedupe is not None, "data.dedupe", self.dedupe, "false, true or novel")
+        self.dedupe = dedupe
         require(self.split_seed >= 0, "data.split_seed", self.split_seed, "at least 0")
         require(0 < self.leak_threshold <= 1, "data.leak_threshold", self.leak_threshold, "in (0, 1]")
         require(0 <= self.label_dropout <= 1, "data.label_dropout", self.label_dropout, "from 0 to 1")

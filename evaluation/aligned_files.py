@@ -1,41 +1,55 @@
-"""A file of predictions and a file of references, paired line by line."""
+"""A file of predictions and files of references, paired line by line."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
+from evaluation.leftovers import warn_of_leftovers
 from retort_core.errors import UserError
-from retort_core.lines import read_lines
+from retort_core.lines import filled_length, read_lines
+from retort_core.text import unspaced_language
 
 
-def read_aligned(predictions_path: Path, references_path: Path) -> tuple[list[str], list[str]]:
-    """A blank prediction is an empty reply. Blank lines after the last reference are no examples."""
-    for path in (predictions_path, references_path):
-        if path.suffix.lower() in (".csv", ".tsv", ".json", ".jsonl"):
+def read_aligned(
+    predictions_path: Path, references_paths: Sequence[Path]
+) -> tuple[list[str], list[list[str]]]:
+    """Each prediction, and its references from all the files. Tabs divide the references of a line.
+
+    A blank prediction is an empty reply. Blank lines after the last reference are no examples.
+    """
+    refuse_tables(predictions_path, (".csv", ".tsv", ".json", ".jsonl", ".ndjson"))
+    for path in references_paths:
+        refuse_tables(path, (".csv", ".json", ".jsonl", ".ndjson"))
+    files = {path: read_lines(path) for path in references_paths}
+    count, longest = max((filled_length(lines), str(path)) for path, lines in files.items())
+    if not count:
+        raise UserError(f"{longest} holds no references.")
+    predictions = read_lines(predictions_path)
+    for path, lines in [(predictions_path, predictions), *files.items()]:
+        if not filled_length(lines) <= count <= len(lines):
             raise UserError(
-                f"{path} is named as a table or JSON, whose syntax would be scored as words. "
-                "Give a .txt file with one reply per line, or score a run with `retort compare`."
+                f"{path} has {min(len(lines), max(count, filled_length(lines))):,} lines and {longest} has "
+                f"{count:,}. Each example needs a line in every file, blank if it has no text."
             )
-    predictions, references = read_lines(predictions_path), read_lines(references_path)
-    while references and not references[-1].strip():
-        references.pop()
-    while len(predictions) > len(references) and not predictions[-1].strip():
-        predictions.pop()
-    if not references:
-        raise UserError(f"{references_path} holds no references.")
-    if len(predictions) != len(references):
+        warn_of_leftovers(path, lines)
+    references = [
+        [text for lines in files.values() for text in lines[row].split("\t") if text.strip()]
+        for row in range(count)
+    ]
+    if [] in references:
         raise UserError(
-            f"{predictions_path} has {len(predictions):,} lines and {references_path} has "
-            f"{len(references):,}. Each reference needs a line of prediction, blank for an empty reply."
+            f"{longest}, line {references.index([]) + 1}: the reference is blank. Remove this line from every file."
         )
-    for number, reference in enumerate(references, start=1):
-        if not reference.strip():
-            raise UserError(
-                f"{references_path}, line {number}: the reference is blank. Remove this line from both files."
-            )
-    return predictions, references
+    return predictions[:count], references
 
 
-def guess_language(references: Sequence[str]) -> str:
-    """zh if most letters are Han, else en: scoring treats all other languages alike."""
-    letters = [character for reference in references for character in reference if character.isalpha()]
-    return "zh" if 2 * sum("\u3400" <= letter <= "\u9fff" for letter in letters) > len(letters) else "en"
+def refuse_tables(path: Path, suffixes: Sequence[str]) -> None:
+    if Path(path.name.lower().removesuffix(".gz")).suffix in suffixes:
+        raise UserError(
+            f"{path} is named as a table or JSON, whose syntax would be scored as words. "
+            "Give a .txt file with one reply per line, or score a run with `retort compare`."
+        )
+
+
+def guess_language(references: Sequence[Sequence[str]]) -> str:
+    """Scoring treats all languages with spaces alike, so en stands for them."""
+    return unspaced_language(" ".join(own[0] for own in references)) or "en"

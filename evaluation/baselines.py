@@ -1,6 +1,7 @@
 """Systems that learn nothing, to show what a score is worth. A new one is one more entry of BASELINES."""
 
 import random
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import pairwise
@@ -15,6 +16,7 @@ from retort_core.text import word_tokens
 _TRAIN_BLOCK = 16_384
 _QUERY_BLOCK = 512
 _COMMON_TERMS = 128
+_CANDIDATES, _SAMPLE = 100_000, 2000  # for the constant reply
 
 
 class Task(NamedTuple):
@@ -42,6 +44,11 @@ BASELINES = {
     "random": Baseline(
         "any training response",
         lambda task: random_replies(task.train_responses, len(task.contexts), task.seed),
+    ),
+    "constant": Baseline(
+        "always the same training response",
+        lambda task: [constant_reply(task.train_responses)] * len(task.contexts),
+        follows_training_data=True,
     ),
 }
 
@@ -73,9 +80,30 @@ def random_replies(train_responses: Sequence[str], count: int, seed: int) -> lis
     return random.Random(seed).choices(train_responses, k=count)
 
 
+def constant_reply(train_responses: Sequence[str]) -> str:
+    """The training response with the best word F1 against a sample of the others, the same for every seed."""
+    _require_responses(train_responses)
+    order = random.Random(0).sample(range(len(train_responses)), min(len(train_responses), _CANDIDATES))
+    responses = [_numbered_words(train_responses[row]) for row in order]
+    sample = responses[:_SAMPLE]
+    holders, words = Counter(word for own in sample for word in own), sum(map(len, sample))
+
+    def f1(place: int) -> float:
+        length, is_sampled = len(responses[place]), place < len(sample)
+        shared = sum(map(holders.__getitem__, responses[place])) - is_sampled * length
+        return shared / max(1, (len(sample) - 2 * is_sampled) * length + words)
+
+    return train_responses[order[max(range(len(order)), key=f1)]]
+
+
+def _numbered_words(text: str) -> list[tuple[str, int]]:
+    """Each word with the number of its occurrence, so that sets overlap as the multisets do."""
+    return [(word, number) for word, count in Counter(word_tokens(text)).items() for number in range(count)]
+
+
 def _require_responses(train_responses: Sequence[str]) -> None:
     if not train_responses:
-        raise UserError("The copy and random baselines need at least one training response.")
+        raise UserError("The baselines need at least one training response.")
 
 
 @lru_cache(maxsize=256)  # an utterance returns in each later context of its dialogue

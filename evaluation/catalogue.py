@@ -8,7 +8,6 @@ import numpy as np
 from evaluation import counts
 from evaluation.metric import Metric, Replies
 from evaluation.tallies import DistinctGrams, Tally
-from retort_core.text import spelling
 
 
 class Overlap(Metric):
@@ -48,20 +47,25 @@ class Verbatim(Metric):
     title, heading, higher_is_better, tested, minor = "Verbatim", "verb-\natim", None, False, True
 
     def applies(self, replies: Replies) -> bool:
-        return replies.training_responses is not None
+        return replies.training is not None
 
     def values(self, replies: Replies) -> list[float]:
-        known = set(map(spelling, replies.training_responses or ()))
-        return [100.0 * (spelling(row.prediction) in known) for row in replies]
+        assert replies.training is not None
+        return [100.0 * replies.training.has(row.prediction, row.language) for row in replies]
 
 
-class AddedBleurt(Metric):
-    """`retort bleurt` adds this score to a finished run."""
+class WrongLanguage(Metric):
+    """The percentage of replies that are in another of the run's languages."""
 
-    title, higher_is_better, tested = "BLEURT", None, False
+    title, heading, higher_is_better, tested = "Wrong-lang", "wrong\nlang", None, False
 
     def applies(self, replies: Replies) -> bool:
-        return False
+        return replies.training is not None and len(replies.training.by_language) > 1
+
+    def values(self, replies: Replies) -> list[float]:
+        assert replies.training is not None
+        wrong = replies.training.in_another_language([row.prediction for row in replies], replies.language)
+        return (100.0 * wrong).tolist()
 
 
 METRICS: dict[str, Metric] = {
@@ -72,7 +76,7 @@ METRICS: dict[str, Metric] = {
     "f1_char": Overlap("F1-char", counts.character_f1),
     "f1_word": Overlap("F1-word", counts.word_f1),
     "sacrebleu": SacreBleu("sacreBLEU", counts.sacrebleu),
-    "bleurt": AddedBleurt(),
     "length": Length("Length", counts.mean_length),
     "verbatim": Verbatim(),
+    "wrong_language": WrongLanguage(),
 }

@@ -2,15 +2,16 @@
 
 import unicodedata
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, lru_cache, reduce
 from hashlib import blake2b
+from operator import or_
 
 import numpy as np
 from sacrebleu.metrics import BLEU
 
-from evaluation.protocols import find_protocol, is_chinese
+from evaluation.protocols import find_protocol, sacrebleu_tokenizer
 from retort_core.errors import UserError
 
 ORDERS = (1, 2, 3, 4)
@@ -19,13 +20,15 @@ DISTINCT_ORDERS = (1, 2)
 # The columns of a row of counts.
 REPLIES, TOKENS, BIGRAMS, REFERENCE_TOKENS = 0, 1, 2, 3
 MATCHES, CANDIDATES = slice(4, 8), slice(8, 12)
-CHARACTER_MATCHES, CHARACTERS_OF_BOTH = 12, 13
-SACRE_TOKENS, SACRE_REFERENCE_TOKENS = 14, 15
-SACRE_MATCHES, SACRE_CANDIDATES = slice(16, 20), slice(20, 24)
-COLUMNS = 24
+WORD_MATCHES, WORDS_OF_BOTH, CHARACTER_MATCHES, CHARACTERS_OF_BOTH = 12, 13, 14, 15
+SACRE_TOKENS, SACRE_REFERENCE_TOKENS = 16, 17
+SACRE_MATCHES, SACRE_CANDIDATES = slice(18, 22), slice(22, 26)
+COLUMNS = 26
 GRAM_TOTALS = {1: TOKENS, 2: BIGRAMS}
 
 _FEW_ITEMS = 40  # scanning for so few is quicker than building Counters
+
+References = Sequence[str | Sequence[str]]  # for each reply, one or several
 
 
 @dataclass(frozen=True)
@@ -35,15 +38,15 @@ class ReplyCounts:
 
 
 def count_replies(
-    predictions: Sequence[str], references: Sequence[str], language: str, protocol: str = "words"
+    predictions: Sequence[str], references: References, language: str, protocol: str = "words"
 ) -> ReplyCounts:
     if len(predictions) != len(references):
         raise UserError(f"There are {len(predictions)} predictions for {len(references)} references.")
     tokenize = find_protocol(protocol, language).tokens
     tokens = [tokenize(prediction) for prediction in predictions]
     rows = [
-        _token_counts(predicted, tokenize(reference)) + _sacrebleu_counts(prediction, reference, language)
-        for predicted, prediction, reference in zip(tokens, predictions, references, strict=True)
+        _token_counts(predicted, list(map(tokenize, own))) + _sacrebleu_counts(prediction, own, language)
+        for predicted, prediction, own in zip(tokens, predictions, _listed(references), strict=True)
     ]
     return ReplyCounts(np.array(rows, dtype=np.int64).reshape(-1, COLUMNS), tokens)
 
@@ -69,7 +72,7 @@ def character_f1(totals: np.ndarray) -> np.ndarray:
 
 
 def word_f1(totals: np.ndarray) -> np.ndarray:
-    return percent(2 * totals[..., MATCHES.start], totals[..., TOKENS] + totals[..., REFERENCE_TOKENS])
+    return percent(2 * totals[..., WORD_MATCHES], totals[..., WORDS_OF_BOTH])
 
 
 def mean_length(totals: np.ndarray) -> np.ndarray:
@@ -106,7 +109,7 @@ def corpus_scores(totals: np.ndarray, distinct_grams: Sequence[int], smoothing: 
 
 
 def score_replies(
-    predictions: Sequence[str], references: Sequence[str], language: str, protocol: str = "words"
+    predictions: Sequence[str], references: References, language: str, protocol: str = "words"
 ) -> dict[str, float]:
     counts = count_replies(predictions, references, language, protocol)
     distinct_grams = [len(gram_ids(counts.tokens, order)) for order in DISTINCT_ORDERS]
@@ -145,39 +148,57 @@ def _shared(first: Sequence[Hashable], second: Sequence[Hashable]) -> int:
     return (Counter(first) & Counter(second)).total()
 
 
-def _matches(predicted: Sequence[str], reference: Sequence[str]) -> list[int]:
+def _listed(references: References) -> Iterator[list[str]]:
+    """A blank reference among others is left out."""
+    for own in references:
+        yield [own] if isinstance(own, str) else [text for text in own if text.strip()] or [""]
+
+
+def _matches(predicted: Sequence[str], references: Sequence[Sequence[str]]) -> list[int]:
+    """An n-gram matches as often as the reference that has it most does."""
     matches = [0] * len(ORDERS)
     for order in ORDERS:
-        matches[order - 1] = _shared(_grams(predicted, order), _grams(reference, order))
+        grams = [_grams(reference, order) for reference in references]
+        allowed = grams[0] if len(grams) == 1 else list(reduce(or_, map(Counter, grams)).elements())
+        matches[order - 1] = _shared(_grams(predicted, order), allowed)
         if not matches[order - 1]:
             break
     return matches
 
 
-def _token_counts(predicted: Sequence[str], reference: Sequence[str]) -> list[int]:
-    predicted_text, reference_text = "".join(predicted), "".join(reference)
+def _closest_length(predicted: Sequence[str], references: Sequence[Sequence[str]]) -> int:
+    return min(map(len, references), key=lambda length: (abs(length - len(predicted)), length))
+
+
+def _best_overlap(predicted: Sequence[str], references: Sequence[Sequence[str]]) -> tuple[int, int]:
+    """The shared items and the items of both, for the reference with the best F1, or the shortest of equals."""
+    overlaps = [(_shared(predicted, own), len(predicted) + len(own)) for own in references]
+    return max(overlaps, key=lambda overlap: (overlap[0] / max(overlap[1], 1), -overlap[1]))
+
+
+def _token_counts(predicted: Sequence[str], references: Sequence[Sequence[str]]) -> list[int]:
     return [
         1,
         len(predicted),
         max(len(predicted) - 1, 0),
-        len(reference),
-        *_matches(predicted, reference),
+        _closest_length(predicted, references),
+        *_matches(predicted, references),
         # NLTK counts one candidate even for a reply that is shorter than the order.
         *(max(len(predicted) - order + 1, 1) for order in ORDERS),
-        _shared(predicted_text, reference_text),
-        len(predicted_text) + len(reference_text),
+        *_best_overlap(predicted, references),
+        *_best_overlap("".join(predicted), ["".join(own) for own in references]),
     ]
 
 
 @cache
-def _sacrebleu(language: str) -> BLEU:
-    return BLEU(tokenize="zh" if is_chinese(language) else "13a")
+def _sacrebleu(tokenizer: str) -> BLEU:
+    return BLEU(tokenize=tokenizer)
 
 
-def _sacrebleu_counts(prediction: str, reference: str, language: str) -> list[int]:
-    tokenize = _sacrebleu(language).tokenizer
-    predicted, expected = (
-        tokenize(unicodedata.normalize("NFKC", text).rstrip()).split() for text in (prediction, reference)
+def _sacrebleu_counts(prediction: str, references: Sequence[str], language: str) -> list[int]:
+    tokenize = _sacrebleu(sacrebleu_tokenizer(language, references[0])).tokenizer
+    predicted, *expected = (
+        tokenize(unicodedata.normalize("NFKC", text).rstrip()).split() for text in (prediction, *references)
     )
     candidates = (max(len(predicted) - order + 1, 0) for order in ORDERS)
-    return [len(predicted), len(expected), *_matches(predicted, expected), *candidates]
+    return [len(predicted), _closest_length(predicted, expected), *_matches(predicted, expected), *candidates]

@@ -1,6 +1,6 @@
 """What a metric must say about itself to get tables, intervals, paired tests and a place in the logs."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -9,15 +9,16 @@ from numpy.typing import ArrayLike
 from evaluation.counts import ReplyCounts, count_replies
 from evaluation.predictions import Prediction
 from evaluation.tallies import Sums, Tally
+from evaluation.training_text import TrainingText
 from retort_core.errors import UserError
 
 
 class Replies(list[Prediction]):
     """One system's replies to one task, with what several metrics would each work out."""
 
-    def __init__(self, rows: Iterable[Prediction], training_responses: Collection[str] | None = None) -> None:
+    def __init__(self, rows: Iterable[Prediction], training: TrainingText | None = None) -> None:
         super().__init__(rows)
-        self.training_responses = training_responses
+        self.training = training
 
     @property
     def language(self) -> str:
@@ -25,7 +26,9 @@ class Replies(list[Prediction]):
 
     @cached_property
     def word_counts(self) -> ReplyCounts:
-        return count_replies([row.prediction for row in self], [row.reference for row in self], self.language)
+        return count_replies(
+            [row.prediction for row in self], [row.references for row in self], self.language
+        )
 
     @cached_property
     def dialogues(self) -> list[list[int]]:
@@ -48,6 +51,7 @@ class Metric:
     higher_is_better: bool | None = True  # None for a figure that only describes
     tested = True  # gets intervals and paired tests
     minor = False  # left out of narrow comparisons
+    identity: str | None = None  # runs compare only if it is equal; None stands for the metric's settings
 
     def applies(self, replies: Replies) -> bool:
         """Whether these replies get a score, for instance in their language."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
-from evaluation.counts import COLUMNS, corpus_scores, count_replies, gram_ids
+from evaluation.counts import COLUMNS, References, corpus_scores, count_replies, gram_ids
 from evaluation.protocols import find_protocol, signature
 
 __all__ = ["ReplyScores", "signature"]
@@ -43,7 +43,7 @@ class ReplyScores(Metric):
         for state in (self.unigrams, self.bigrams):
             state.append(self.totals.new_empty(0))
 
-    def update(self, predictions: Sequence[str], references: Sequence[str]) -> None:
+    def update(self, predictions: Sequence[str], references: References) -> None:
         counts = count_replies(predictions, references, self.language, self.protocol)
         self.totals = self.totals + self.totals.new_tensor(counts.rows.sum(0))
         self.unigrams.append(self.totals.new_tensor(gram_ids(counts.tokens, 1)))

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from retort_core.errors import UserError
@@ -17,6 +17,20 @@ class Prediction:
     reference: str
     prediction: str
     leaked: bool
+    novel: bool | None = None  # the first release's files do not say
+    other_references: list[str] = field(default_factory=list)
+
+    @property
+    def references(self) -> list[str]:
+        return [self.reference, *self.other_references]
+
+    @property
+    def subset(self) -> str:
+        """The narrowest that holds it."""
+        return "leaked" if self.leaked else "novel" if self.novel else "clean"
+
+    def is_in(self, subset: str) -> bool:
+        return subset in ("all", self.subset) or (subset == "clean" and not self.leaked)
 
     @property
     def dialogue(self) -> str:

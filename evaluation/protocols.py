@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from importlib.metadata import version
 
 from retort_core.errors import UserError, require_choice
-from retort_core.text import word_tokens
+from retort_core.text import UNSPACED_LANGUAGES, unspaced_language, word_tokens
 
 
 @dataclass(frozen=True)
@@ -16,26 +16,57 @@ class Protocol:
 
 
 PROTOCOLS = {
-    "words": Protocol(word_tokens, smoothing=1, description="tok:words|norm:nfkc|case:lower"),
+    "words": Protocol(word_tokens, smoothing=1, description="tok:words2|norm:nfkc|case:lower"),
     "released": Protocol(str.split, smoothing=3, description="tok:space|norm:none|case:mixed"),
+}
+_OTHER_CODES = {
+    "zho": "zh",
+    "cmn": "zh",
+    "jp": "ja",
+    "jpn": "ja",
+    "tha": "th",
+    "lao": "lo",
+    "khm": "km",
+    "mya": "my",
 }
 
 
-def is_chinese(language: str) -> bool:
-    return language.strip().lower().replace("_", "-").partition("-")[0] == "zh"
+def base_language(code: str) -> str:
+    base = code.strip().lower().replace("_", "-").partition("-")[0]
+    return _OTHER_CODES.get(base, base)
 
 
 def find_protocol(name: str, language: str) -> Protocol:
     require_choice("protocol", name, PROTOCOLS)
-    if name == "released" and is_chinese(language):
-        raise UserError("Protocol released splits at spaces, which Chinese lacks. Use protocol words.")
+    if name == "released" and (base := base_language(language)) in UNSPACED_LANGUAGES:
+        lacking = "Chinese" if base == "zh" else f"the language {base}"
+        raise UserError(f"Protocol released splits at spaces, which {lacking} lacks. Use protocol words.")
     return PROTOCOLS[name]
 
 
-def signature(protocol: str = "words") -> str:
-    """Scores can be compared only if their signatures are equal."""
+def sacrebleu_tokenizer(language: str, reference: str) -> str:
+    """The reference's own script decides where the code names a language with spaces, as a default may."""
+    base = base_language(language)
+    if base == "zh":
+        return "zh"
+    return "char" if base in UNSPACED_LANGUAGES or unspaced_language(reference) else "13a"
+
+
+def signature(protocol: str = "words", references: int = 1) -> str:
+    """Scores can be compared only if their signatures are equal. `references` is the most of any example."""
     require_choice("protocol", protocol, PROTOCOLS)
-    chosen = PROTOCOLS[protocol]
+    chosen, several = PROTOCOLS[protocol], f"|nrefs:{references}" * (references > 1)
     return (
-        f"protocol:{protocol}|{chosen.description}|smooth:{chosen.smoothing}|sacrebleu:{version('sacrebleu')}"
+        f"protocol:{protocol}|{chosen.description}|smooth:{chosen.smoothing}{several}"
+        f"|sacrebleu:{version('sacrebleu')}"
     )
+
+
+def is_first_rule(signed: str) -> bool:
+    """The first release's tokens cut words at combining marks, and kept a run of kana whole."""
+    return "|tok:words|" in signed
+
+
+def lasting_parts(signed: str) -> list[str]:
+    """What scoring the same replies again, here and now, would not make equal."""
+    return [part for part in signed.split("|") if not part.startswith(("sacrebleu:", "nrefs:", "tok:words"))]

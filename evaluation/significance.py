@@ -4,7 +4,7 @@ A system is given as one DialogueCounts per training seed, and its score is thei
 """
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,8 +13,10 @@ from evaluation.catalogue import METRICS
 from evaluation.metric import Metric, Replies
 from evaluation.predictions import Prediction
 from evaluation.tallies import Tally
+from evaluation.training_text import TrainingText
 
 ROUNDS = 1000
+SIGNIFICANT = 0.05  # a p-value below this
 
 
 @dataclass(frozen=True)
@@ -30,10 +32,10 @@ class DialogueCounts:
         cls,
         predictions: Sequence[Prediction],
         metrics: Mapping[str, Metric] = METRICS,
-        training_responses: Collection[str] | None = None,
+        training: TrainingText | None = None,
     ) -> "DialogueCounts":
         """Dialogues keep the order in which they first occur."""
-        replies = Replies(predictions, training_responses)
+        replies = Replies(predictions, training)
         tallies = {name: metric.tally(replies) for name, metric in metrics.items() if metric.applies(replies)}
         sizes = np.array([len(own) for own in replies.dialogues])
         return cls(sizes, tallies, [name for name in tallies if metrics[name].tested])
@@ -44,6 +46,10 @@ class DialogueCounts:
     def select(self, dialogues: Sequence[int]) -> "DialogueCounts":
         tallies = {name: tally.select(dialogues) for name, tally in self.tallies.items()}
         return DialogueCounts(self.sizes[list(dialogues)], tallies, self.tested)
+
+    def only(self, metrics: Sequence[str]) -> "DialogueCounts":
+        """To test no other metrics than these."""
+        return DialogueCounts(self.sizes, self.tallies, [name for name in self.tested if name in metrics])
 
     def scores(self) -> dict[str, float]:
         return {"n": int(self.sizes.sum())} | {name: tally.score() for name, tally in self.tallies.items()}

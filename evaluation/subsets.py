@@ -1,15 +1,16 @@
-"""Scores of each task on all its examples, on the clean ones and on the leaked ones."""
+"""Scores of each task on all its examples, and on the clean, novel and leaked ones."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from evaluation.catalogue import METRICS
 from evaluation.counts import describe_replies
 from evaluation.metric import Metric
 from evaluation.predictions import Prediction
 from evaluation.significance import DialogueCounts
+from evaluation.training_text import TrainingText
 from retort_core.text import word_tokens
 
-SUBSETS = ("all", "clean", "leaked")
+SUBSETS = ("all", "clean", "novel", "leaked")  # the novel examples are some of the clean ones
 
 TaskScores = dict[str, dict[str, dict[str, float]]]  # task, subset, metric
 
@@ -19,21 +20,19 @@ def split_predictions(predictions: Iterable[Prediction]) -> dict[str, dict[str, 
     tasks: dict[str, dict[str, list[Prediction]]] = {}
     for row in predictions:
         subsets = tasks.setdefault(row.task, {name: [] for name in SUBSETS})
-        subsets["all"].append(row)
-        subsets["leaked" if row.leaked else "clean"].append(row)
+        for name in filter(row.is_in, SUBSETS):
+            subsets[name].append(row)
     return {task: {name: rows for name, rows in subsets.items() if rows} for task, subsets in tasks.items()}
 
 
 def count_predictions(
     predictions: Sequence[Prediction],
-    training_responses: Mapping[str, Collection[str]] | None = None,
+    training: TrainingText | None = None,
     metrics: Mapping[str, Metric] = METRICS,
 ) -> dict[str, DialogueCounts]:
-    """By task. `training_responses` is keyed by language, and `verbatim` needs it."""
+    """By task. Without `training`, the metrics that need it are left out."""
     return {
-        task: DialogueCounts.of(
-            subsets["all"], metrics, (training_responses or {}).get(subsets["all"][0].language)
-        )
+        task: DialogueCounts.of(subsets["all"], metrics, training)
         for task, subsets in split_predictions(predictions).items()
     }
 
@@ -50,10 +49,10 @@ def score_subsets(predictions: Sequence[Prediction], counts: Mapping[str, Dialog
 
 def score_predictions(
     predictions: Sequence[Prediction],
-    training_responses: Mapping[str, Collection[str]] | None = None,
+    training: TrainingText | None = None,
     metrics: Mapping[str, Metric] = METRICS,
 ) -> TaskScores:
-    return score_subsets(predictions, count_predictions(predictions, training_responses, metrics))
+    return score_subsets(predictions, count_predictions(predictions, training, metrics))
 
 
 def dialogue_positions(examples: Sequence[Prediction], chosen: Sequence[Prediction]) -> list[int]:

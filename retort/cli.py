@@ -8,13 +8,15 @@ import typer
 from retort.commands import ratings
 from retort.commands.add import add
 from retort.commands.audit import audit
-from retort.commands.bleurt import bleurt
 from retort.commands.chat import chat
 from retort.commands.compare import compare
 from retort.commands.dashboard import dashboard
 from retort.commands.eval import evaluate
 from retort.commands.export import export
 from retort.commands.generate import generate
+from retort.commands.judge import judge
+from retort.commands.measure import bleurt, measure
+from retort.commands.outside import examples, import_
 from retort.commands.score import score
 from retort.commands.train import train
 from retort.messages import show_messages
@@ -28,7 +30,21 @@ app = typer.Typer(
 )
 app.command()(train)
 app.command("eval")(evaluate)
-for command in (audit, score, compare, generate, chat, add, export, bleurt, dashboard):
+app.command("import")(import_)
+for command in (
+    examples,
+    audit,
+    score,
+    compare,
+    measure,
+    judge,
+    generate,
+    chat,
+    add,
+    export,
+    bleurt,
+    dashboard,
+):
     app.command()(command)
 app.add_typer(ratings.app, name="ratings")
 

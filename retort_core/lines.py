@@ -5,7 +5,7 @@ import gzip
 import io
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, cast
 
@@ -40,6 +40,11 @@ codecs.register_error(_MARK_WITH_NUL, lambda error: ("\0", cast(UnicodeDecodeErr
 def read_lines(path: Path) -> list[str]:
     """Every line of a text file, blank ones too, without line ends."""
     return list(stream_lines(path))
+
+
+def filled_length(lines: Sequence[str]) -> int:
+    """The number of lines, without the blank ones at the end."""
+    return next((number for number in range(len(lines), 0, -1) if lines[number - 1].strip()), 0)
 
 
 def stream_lines(path: Path) -> Iterator[str]:

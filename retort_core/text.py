@@ -1,12 +1,32 @@
-"""Word tokens that depend neither on a model's tokenizer nor on spacing."""
+"""Word tokens, in any script, that depend neither on a model's tokenizer nor on spacing."""
 
 import re
 import unicodedata
 
-_HAN = "\u3400-\u9fff"
-_WORD = rf"[{_HAN}]|[^\W_{_HAN}]+"
-_WORDS = re.compile(_WORD)
-_WORDS_AND_MARKS = re.compile(rf"{_WORD}|\S")
+import regex
+
+HAN = r"\p{Han}"
+KANA = r"\p{Hiragana}\p{Katakana}ー"
+SOUTHEAST_ASIAN = r"\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+
+_UNSPACED = rf"[[{HAN}{KANA}{SOUTHEAST_ASIAN}]&&[\p{{L}}\p{{N}}]]"
+_LETTER = rf"[[\p{{L}}\p{{N}}]--{_UNSPACED}]"
+_WORD = rf"{_UNSPACED}\p{{M}}*|{_LETTER}[{_LETTER}\p{{M}}\u200c\u200d]*"  # the last two join letters
+_EMOJI = r"(?=[\p{Extended_Pictographic}\p{Regional_Indicator}])\X"
+_WORDS = regex.compile(f"{_WORD}|{_EMOJI}", regex.V1)
+_WORDS_AND_MARKS = regex.compile(rf"{_WORD}|{_EMOJI}|[^\s\x1c-\x1f]", regex.V1)
+# The same for ASCII, which these read several times as fast.
+_ASCII_WORDS, _ASCII_WORDS_AND_MARKS = re.compile("[a-z0-9]+"), re.compile(r"[a-z0-9]+|\S")
+
+_LANGUAGE_OF_SCRIPT = {
+    "zh": HAN,
+    "ja": KANA,
+    "th": r"\p{Thai}",
+    "lo": r"\p{Lao}",
+    "km": r"\p{Khmer}",
+    "my": r"\p{Myanmar}",
+}
+UNSPACED_LANGUAGES = tuple(_LANGUAGE_OF_SCRIPT)
 
 
 def _fold(text: str) -> str:
@@ -14,15 +34,35 @@ def _fold(text: str) -> str:
 
 
 def word_tokens(text: str) -> list[str]:
-    """Each Han character, each run of other letters and digits, and each other visible character."""
-    return _WORDS_AND_MARKS.findall(_fold(text))
+    """Each run of letters, digits and their marks, and each other visible character.
+
+    In a script that is written without spaces, each letter with its marks is a token.
+    """
+    text = _fold(text)
+    return (_ASCII_WORDS_AND_MARKS if text.isascii() else _WORDS_AND_MARKS).findall(text)
 
 
 def letter_tokens(text: str) -> list[str]:
-    """`word_tokens` without punctuation and symbols."""
-    return _WORDS.findall(_fold(text))
+    """`word_tokens` without punctuation, and without symbols other than emoji."""
+    text = _fold(text)
+    return (_ASCII_WORDS if text.isascii() else _WORDS).findall(text)
 
 
 def spelling(text: str) -> str:
     """The same for texts that differ only in spacing and letter case."""
     return " ".join(word_tokens(text))
+
+
+def unspaced_language(text: str) -> str | None:
+    """The language's code, if most of the text's words are in scripts that are written without spaces."""
+    if text.isascii():
+        return None
+    words = [word for word in letter_tokens(text) if word[0].isalpha()]
+    initials = "".join(word[0] for word in words)
+    counts = {
+        name: len(regex.findall(f"[{script}]", initials)) for name, script in _LANGUAGE_OF_SCRIPT.items()
+    }
+    if 2 * sum(counts.values()) <= len(words):
+        return None
+    counts["ja"] *= 10  # Japanese has many Han characters, and Chinese has no kana
+    return max(counts, key=counts.__getitem__)

@@ -30,7 +30,7 @@ class KnnSettings:
         positive = self.temperature is None or self.temperature > 0
         require(positive, "knn.temperature", self.temperature, "above 0")
         require(self.rerank >= 0, "knn.rerank", self.rerank, "at least 0")
-        require_choice("knn.tune_on", self.tune_on, ("clean", "all"))
+        require_choice("knn.tune_on", self.tune_on, ("clean", "novel", "all"))
         require_choice("knn.key_layer", self.key_layer, ("final", "feed_forward"))
         require_choice("knn.key_dtype", self.key_dtype, ("float16", "float32"))
         if self.adaptive and self.weight is not None:

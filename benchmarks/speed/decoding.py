@@ -67,7 +67,7 @@ class Decoders:
 
     @torch.inference_mode()
     def held_out_keys(self, examples: int) -> Tensor:
-        batches = self.data.batches("valid", self.data.sample("valid", examples))
+        batches = self.data.batches("valid", self.data.divided.sample("valid", examples))
         directions = (move_data_to_device(batch.forward, DEVICE) for batch in batches)
         return torch.cat([self.backbone.target_states(direction).cpu() for direction in directions])
 

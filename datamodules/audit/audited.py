@@ -5,12 +5,16 @@ import hashlib
 import json
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from datamodules.audit.overlap import Overlap, deduplicate, find_overlaps
-from datamodules.dialogue import SPLITS, Corpus, Dialogue
+from datamodules.audit.paraphrases import PARAPHRASE_COSINE, Likeness, find_paraphrases, without_paraphrases
+from datamodules.dialogue import SPLITS, Corpus, Dialogue, References
 from datamodules.settings import DataSettings
 from retort_core.errors import UserError
 from retort_core.files import atomic_path
@@ -22,13 +26,28 @@ def limited(corpus: Corpus, limit: int | None) -> Corpus:
     if limit is None or all(len(dialogues) <= limit for dialogues in corpus.splits.values()):
         return corpus
     splits = {split: dialogues[:limit] for split, dialogues in corpus.splits.items()}
-    return Corpus(splits, [*corpus.notes, f"Only the first {limit:,} dialogues of each split were used."])
+    note = f"Only the first {limit:,} dialogues of each split were used."
+    return Corpus(splits, [*corpus.notes, note], corpus.references)
 
 
-def held_out_overlaps(corpus: Corpus, threshold: float) -> dict[str, list[Overlap]]:
-    valid, test = (corpus.splits[split] for split in HELD_OUT)
-    overlaps = find_overlaps(corpus.splits["train"], [*valid, *test], threshold)
-    return {"valid": overlaps[: len(valid)], "test": overlaps[len(valid) :]}
+class Finding(NamedTuple):
+    """How near a held-out dialogue is to the training split."""
+
+    overlap: Overlap
+    likeness: Likeness
+
+    @property
+    def is_paraphrase(self) -> bool:
+        return not self.overlap.leaked and self.likeness.cosine >= PARAPHRASE_COSINE
+
+
+def held_out_findings(corpus: Corpus, threshold: float) -> dict[str, list[Finding]]:
+    train, (valid, test) = corpus.splits["train"], (corpus.splits[split] for split in HELD_OUT)
+    held_out = [*valid, *test]
+    findings = list(
+        map(Finding, find_overlaps(train, held_out, threshold), find_paraphrases(train, held_out))
+    )
+    return {"valid": findings[: len(valid)], "test": findings[len(valid) :]}
 
 
 @dataclass(frozen=True)
@@ -36,30 +55,50 @@ class AuditedCorpus:
     splits: dict[str, list[Dialogue]]
     leaked: dict[str, list[int]]  # numbers of dialogues, per split
     notes: list[str]
+    found_paraphrases: dict[str, list[int]] | None = None  # the first release did not look for them
+    references: References = field(default_factory=dict)
 
     @classmethod
     def audit(cls, corpus: Corpus, settings: DataSettings) -> "AuditedCorpus":
         corpus = limited(corpus, settings.limit)
-        return cls.judged(corpus, held_out_overlaps(corpus, settings.leak_threshold), settings)
+        return cls.judged(corpus, held_out_findings(corpus, settings.leak_threshold), settings)
 
     @classmethod
     def judged(
-        cls, corpus: Corpus, overlaps: dict[str, list[Overlap]], settings: DataSettings
+        cls, corpus: Corpus, findings: dict[str, list[Finding]], settings: DataSettings
     ) -> "AuditedCorpus":
-        """Leaks are those found before `data.dedupe`, so runs with and without it share a clean subset."""
+        """The subsets are those found before `data.dedupe`, so runs with and without it share them."""
         splits, notes = dict(corpus.splits), list(corpus.notes)
-        leaked = {
-            split: [number for number, overlap in enumerate(overlaps.get(split, ())) if overlap.leaked]
-            for split in SPLITS
-        }
+        numbered = {split: list(enumerate(findings.get(split, ()))) for split in SPLITS}
+        leaked = {split: [n for n, own in numbered[split] if own.overlap.leaked] for split in SPLITS}
+        paraphrases = {split: [n for n, own in numbered[split] if own.is_paraphrase] for split in SPLITS}
         if settings.dedupe:
-            kept = deduplicate(splits["train"], [*splits["valid"], *splits["test"]], settings.leak_threshold)
+            splits["train"] = _deduplicated(splits["train"], [*splits["valid"], *splits["test"]], settings)
             notes.append(
-                f"data.dedupe removed {len(splits['train']) - len(kept):,} training dialogues. "
-                "The clean and leaked subsets are those found before the removal."
+                f"data.dedupe removed {len(corpus.splits['train']) - len(splits['train']):,} training dialogues. "
+                "The subsets are those found before the removal."
             )
-            splits["train"] = kept
-        return cls(splits, leaked, notes)
+        return cls(splits, leaked, notes, paraphrases, corpus.references)
+
+    @cached_property
+    def paraphrases(self) -> dict[str, list[int]]:
+        """The clean dialogues that are not novel."""
+        if self.found_paraphrases is not None:
+            return self.found_paraphrases
+        return {"train": []} | {
+            split: paraphrased(self.splits["train"], self.splits[split], self.leaked[split])
+            for split in HELD_OUT
+        }
+
+    def in_subset(self, split: str, subset: str) -> np.ndarray:
+        """A flag for each dialogue."""
+        numbers = np.arange(len(self.splits[split]))
+        if subset == "all":
+            return numbers >= 0
+        leaked = np.isin(numbers, self.leaked[split])
+        if subset == "novel":
+            return ~leaked & ~np.isin(numbers, self.paraphrases[split])
+        return leaked if subset == "leaked" else ~leaked
 
     @cached_property
     def hashes(self) -> dict[str, str]:
@@ -74,7 +113,8 @@ class AuditedCorpus:
 
     def save(self, path: Path) -> None:
         sizes = {split: len(dialogues) for split, dialogues in self.splits.items()}
-        header = {"dialogues": sizes, "leaked": self.leaked, "notes": self.notes}
+        header: dict[str, Any] = {"dialogues": sizes, "leaked": self.leaked, "notes": self.notes}
+        header |= {"paraphrases": self.paraphrases, "references": self.references}
         with atomic_path(path) as temporary, gzip.open(temporary, "wb", compresslevel=1) as stream:
             stream.write(json.dumps(header).encode() + b"\n")
             for dialogues in self.splits.values():
@@ -92,11 +132,27 @@ class AuditedCorpus:
                 stream.read()  # gzip compares its checksum at the end
         except (OSError, EOFError, ValueError, zlib.error) as error:
             raise UserError(f"{path} is missing or damaged: {error}.") from error
-        return cls(splits, header["leaked"], header["notes"])
+        return cls(
+            splits, header["leaked"], header["notes"], header.get("paraphrases"), header.get("references", {})
+        )
+
+
+def paraphrased(train: Sequence[Dialogue], held_out: Sequence[Dialogue], leaked: Sequence[int]) -> list[int]:
+    alike = {n for n, own in enumerate(find_paraphrases(train, held_out)) if own.cosine >= PARAPHRASE_COSINE}
+    return sorted(alike.difference(leaked))
+
+
+def _deduplicated(train: list[Dialogue], held_out: list[Dialogue], settings: DataSettings) -> list[Dialogue]:
+    while True:  # each removal changes what the other finds
+        train = deduplicate(train, held_out, settings.leak_threshold)
+        kept = without_paraphrases(train, held_out) if settings.dedupe == "novel" else train
+        if len(kept) == len(train):
+            return train
+        train = kept
 
 
 def _lines(dialogues: Sequence[Dialogue]) -> Iterator[bytes]:
-    names = [field.name for field in fields(Dialogue)]
+    names = [own.name for own in fields(Dialogue)]
     for dialogue in dialogues:
         known = {name: value for name in names if (value := getattr(dialogue, name)) is not None}
         yield json.dumps(known, ensure_ascii=False, sort_keys=True).encode() + b"\n"

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
+from datamodules.audit.terms import terms
 from datamodules.dialogue import Dialogue
-from retort_core.text import letter_tokens
 
 GRAM_LENGTH = 4
 
@@ -20,11 +20,6 @@ Integers = NDArray[np.integer]
 # A gram's hash and its dialogue's place in a chunk share one 64-bit word, so one plain sort orders both.
 _PLACE_BITS = 10
 _CHUNK = 1 << _PLACE_BITS
-
-
-def audit_language(languages: Sequence[str]) -> str:
-    """The language that stands for a parallel dialogue, so that all its languages get one verdict."""
-    return "en" if "en" in languages else min(languages)
 
 
 @dataclass(frozen=True)
@@ -78,8 +73,7 @@ def _gram_chunks(
         ids: list[int] = []
         lengths = []
         for dialogue in chunk:
-            text = "\n".join(dialogue.utterances[audit_language(list(dialogue.utterances))])
-            tokens = letter_tokens(text)
+            tokens = terms(dialogue)
             ids.extend(map(token_ids.__getitem__, tokens))
             ids.extend([0] * (GRAM_LENGTH - len(tokens)))  # a shorter dialogue is its own one gram
             lengths.append(max(len(tokens), GRAM_LENGTH))

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from datamodules.audit.grams import audit_language
+from datamodules.audit.terms import audit_language
 from datamodules.corpora.downloads import Download, fetch
 from datamodules.corpora.faults import check_same_length, name_lines, requested_languages, warn_about_lines
 from datamodules.corpora.labelled import LabelFiles, read_with_inline_labels, read_with_side_labels

@@ -64,12 +64,13 @@ class StageProgress(ProgressBar):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._start(trainer.max_steps, trainer.global_step)
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, *_: Any) -> None:
-        loss = float(outputs["figures"]["loss"]) * trainer.world_size
-        self.advance(1, f"epoch {batch.epoch:.1f}, loss {loss:.2f}")
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        epoch = trainer.global_step / trainer.num_training_batches
+        self.advance(1, f"epoch {epoch:.1f}, loss {trainer.callback_metrics['loss']:.2f}")
 
-    def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
-        self.advance(0, "validating")
+    def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if trainer.state.fn == "fit":
+            self.advance(0, "validating")
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._start(sum(trainer.num_predict_batches))

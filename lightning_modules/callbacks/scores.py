@@ -11,10 +11,12 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from datamodules.batch import Batch
 from datamodules.datamodule import DialogueData
+from datamodules.settings import HELD_OUT_SUBSETS
 from evaluation.metric import Metric
 from evaluation.predictions import Prediction
 from evaluation.significance import DialogueCounts
 from evaluation.subsets import TaskScores, count_predictions, score_predictions, score_subsets
+from evaluation.training_text import TrainingText
 from lightning_modules import ranks
 from lightning_modules.inference.system import System
 
@@ -23,18 +25,9 @@ _LARGEST_LOG = 88  # whose exponential float32 holds
 
 def as_predictions(data: DialogueData, split: str, replies: Iterable[tuple[int, str]]) -> list[Prediction]:
     """From (example, reply) pairs in any order to predictions in the split's order."""
-    examples, leaked = data.examples[split], data.leaked(split)
-    return [
-        Prediction(
-            id=examples.id(row),
-            task=str(examples.task_of(row)),
-            context=list(examples.past(row)),
-            reference=examples.response(row),
-            prediction=reply,
-            leaked=bool(leaked[row]),
-        )
-        for row, reply in sorted(replies)
-    ]
+    pairs = sorted(replies)
+    examples = data.divided.described(split, [row for row, _ in pairs])
+    return [Prediction(**own, prediction=reply) for own, (_, reply) in zip(examples, pairs, strict=True)]
 
 
 def paired(batch: Batch, results: list[Any]) -> list[tuple[int, Any]]:
@@ -57,7 +50,7 @@ def _log(module: LightningModule, figures: Mapping[str, float]) -> None:
 
 
 class ValidationScores(Callback):
-    """Logs perplexity, and the reply scores of a fixed sample, also for the clean examples alone."""
+    """Logs perplexity, and the reply scores of a fixed sample, also for the clean and novel examples alone."""
 
     def __init__(self, system: Callable[[], System], metrics: Mapping[str, Metric]) -> None:
         self.system, self.metrics = system, metrics
@@ -76,9 +69,9 @@ class ValidationScores(Callback):
         data, split = self.loader.data, self.loader.name
         nll, tokens = np.sum(ranks.gather(self.likelihood), axis=0)
         scores = {} if trainer.sanity_checking else self._reply_scores(trainer, data, split)
-        subsets = {"clean": ~data.leaked(split)}
-        if data.validation_subset == "all":
-            subsets["all"] = tokens > 0
+        # The validation examples hold all of a narrower subset's, but not of a wider one's.
+        narrower = HELD_OUT_SUBSETS[HELD_OUT_SUBSETS.index(data.validation_subset) :]
+        subsets = {subset: data.divided.in_subset(split, subset) for subset in narrower}
         figures: dict[str, float] = {}
         for subset, rows in subsets.items():
             if tokens[rows].sum():
@@ -94,7 +87,7 @@ class ValidationScores(Callback):
         _log(pl_module, dict(sorted(figures.items())))
 
     def _reply_scores(self, trainer: Trainer, data: DialogueData, split: str) -> TaskScores:
-        rows = data.sample(split, data.sampling.validation_replies, data.validation_subset)
+        rows = data.divided.sample(split, data.sampling.validation_replies, data.validation_subset)
         if not len(rows):
             return {}
         system, replies = self.system(), []
@@ -150,7 +143,9 @@ class TestScores(Callback):
 
         def score() -> TaskScores:
             self.predictions = as_predictions(loader.data, loader.name, replies)
-            self.counts = count_predictions(self.predictions, loader.data.training_responses, self.metrics)
+            self.counts = count_predictions(
+                self.predictions, TrainingText(loader.data.divided.training_text()), self.metrics
+            )
             return score_subsets(self.predictions, self.counts)
 
         figures = {

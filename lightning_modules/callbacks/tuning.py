@@ -38,8 +38,8 @@ class TuneKnn(BatchPass):
         }
         for store in self.stores.values():
             store.refuse_own_split(data.corpus.hashes["valid"])
-        self.subset = data.usable_subset(settings.tune_on, "knn.tune_on")
-        self.rows: np.ndarray = data.sample("valid", settings.tune_examples, self.subset)
+        self.subset = data.divided.usable_subset(settings.tune_on, "knn.tune_on")
+        self.rows: np.ndarray = data.divided.sample("valid", settings.tune_examples, self.subset)
         self.searches: dict[str, Search] = {}
         self.evidence: dict[str, dict[int, Evidence]] = {language: {} for language in self.stores}
 

@@ -102,5 +102,5 @@ def explain(
 
 
 def explain_test_sample(system: System, data: DialogueData) -> list[Explanation]:
-    rows, training = data.sample("test", _EXAMPLES_PER_TASK), data.corpus.splits["train"]
+    rows, training = data.divided.sample("test", _EXAMPLES_PER_TASK), data.corpus.splits["train"]
     return [explain(system, data.encoded("test"), row, training, data.settings.tasks) for row in rows]

@@ -11,13 +11,15 @@ from retort.commands.train import ConfigDir, Settings
 def audit(
     settings: Settings = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the counts as JSON.")] = False,
-    pairs: Annotated[int, typer.Option(min=0, help="How many of the closest pairs to show.")] = 3,
+    pairs: Annotated[
+        int, typer.Option(min=0, help="How many of the closest pairs to show, of copies and of paraphrases.")
+    ] = 3,
     config_dir: ConfigDir = None,
 ) -> None:
     """Count the configured data, its label faults and its overlap between splits. Loads no model."""
     from rich.console import Console
 
-    from datamodules.audit.audited import AuditedCorpus, held_out_overlaps, limited
+    from datamodules.audit.audited import AuditedCorpus, held_out_findings, limited
     from retort.config.composition import compose_config
     from retort.config.overrides import parse_overrides
     from retort.config.targets import read_corpus
@@ -27,12 +29,12 @@ def audit(
     values = compose_config(parse_overrides(settings or []), config_dir, imports=["data"])
     data = typed_config(values).data
     corpus = limited(read_corpus(values), data.limit)
-    overlaps = held_out_overlaps(corpus, data.leak_threshold)
-    audited = AuditedCorpus.judged(corpus, overlaps, data)
+    findings = held_out_findings(corpus, data.leak_threshold)
+    audited = AuditedCorpus.judged(corpus, findings, data)
     counts = split_counts(corpus, audited, data)
     if as_json:
         typer.echo(json.dumps({"splits": counts}, indent=2))
         return
     console = Console()
     print_counts(counts, audited.notes, console)
-    print_closest_pairs(corpus, overlaps, pairs, console)
+    print_closest_pairs(corpus, findings, pairs, console)

@@ -14,7 +14,10 @@ if TYPE_CHECKING:
     from retort.reports.layout import Grid
 
 FORMATS = ("terminal", "markdown", "latex", "csv")
-_SHOWN_SUBSETS = {"all": ("all", "clean"), "clean": ("clean",), "leaked": ("leaked",)}
+_SHOWN_SUBSETS = {
+    "all": ("all", "clean", "novel"),
+    **{name: (name,) for name in ("clean", "novel", "leaked")},
+}
 _WIDE_TERMINAL = 180
 
 
@@ -26,19 +29,31 @@ def compare(
     ] = None,
     subset: Annotated[
         str | None,
-        typer.Option(help="clean, leaked, or all, which brings clean with it. Default: every one."),
+        typer.Option(help="clean, novel, leaked, or all, which brings clean and novel. Default: every one."),
     ] = None,
     by: Annotated[str | None, typer.Option(help="Plot scores against this setting.", metavar="KEY")] = None,
     output_format: Annotated[str, typer.Option("--format", help=f"{', '.join(FORMATS)}.")] = "terminal",
     html: Annotated[Path | None, typer.Option(help="Also write a report to this file.")] = None,
     replies: Annotated[int, typer.Option(help="Print this many examples' replies instead of scores.")] = 0,
+    metrics: Annotated[
+        list[str] | None, typer.Option(help="The columns, such as bleu1,bleu4,dist2. Default: all.")
+    ] = None,
+    compact: Annotated[
+        bool, typer.Option("--compact", help="A table for a paper, with one row per system.")
+    ] = False,
+    name: Annotated[
+        list[str] | None,
+        typer.Option(help="Rename a row or a run's rows; repeat for more.", metavar="OLD=NEW"),
+    ] = None,
     config_dir: CodeDir = None,
 ) -> None:
     """Compare runs in one table per corpus and task, with 95% intervals and paired tests."""
     from evaluation.subsets import SUBSETS
     from retort.reports import formats, layout
+    from retort.reports.compact import compact_grids
     from retort.reports.comparison import compare_runs
     from retort.reports.results import RunResults, open_runs
+    from retort.reports.summary import print_findings
     from retort.reports.sweeps import require_swept
 
     require_choice("--format", output_format, FORMATS)
@@ -52,7 +67,11 @@ def compare(
             raise UserError(f"--format {output_format} cannot hold the plot of --by {by}. Add --html FILE.")
 
     subsets = _SHOWN_SUBSETS[subset] if subset else SUBSETS
-    groups = compare_runs(results, RunResults.open(baseline) if baseline else None, subsets, by)
+    groups = compare_runs(
+        results, RunResults.open(baseline) if baseline else None, subsets, by, _names(name or [])
+    )
+    if metrics:
+        _choose_columns(groups, metrics)
     if not any(group.tables for group in groups):
         raise UserError(f"--subset {subset}: these runs have no {subset} test examples.")
     if html is not None:
@@ -64,12 +83,17 @@ def compare(
     notes = list(dict.fromkeys(note for group in groups for note in group.notes))
     if replies:
         grids = [grid for group in groups for grid in layout.reply_grids(group, subset or "all", replies)]
+    elif compact:
+        grids = compact_grids(groups, subsets)
     else:
-        narrow = output_format == "terminal" and Console().width < _WIDE_TERMINAL
+        narrow = not metrics and output_format == "terminal" and Console().width < _WIDE_TERMINAL
         grids = [grid for group in groups for grid in layout.score_grids(group, narrow)]
         notes.insert(0, layout.explanation(groups))
 
     if output_format == "terminal":
+        if not replies:
+            print_findings(groups, Console())
+            typer.echo()
         _print_tables(grids, notes, groups, by)
     elif output_format == "csv":
         typer.echo(formats.replies_csv(grids) if replies else formats.scores_csv(groups), nl=False)
@@ -77,6 +101,31 @@ def compare(
         typer.echo(
             (formats.markdown if output_format == "markdown" else formats.latex)(grids, notes), nl=False
         )
+
+
+def _names(words: list[str]) -> dict[str, str]:
+    pairs = [word.rpartition("=")[::2] for word in words]  # a label or a sweep's folder may hold = itself
+    for word, pair in zip(words, pairs, strict=True):
+        require(all(pair), "--name", word, "OLD=NEW, where OLD is a run folder or a row's label")
+    return {old.strip(): new.strip() for old, new in pairs}
+
+
+def _choose_columns(groups: list["Group"], words: list[str]) -> None:
+    from retort.reports.layout import measured_metrics
+
+    names = list(
+        dict.fromkeys(name.strip().lower() for word in words for name in word.split(",") if name.strip())
+    )
+    measured = {
+        name.lower(): name
+        for group in groups
+        for rows in group.tables.values()
+        for name in measured_metrics(group, rows)
+    }
+    for name in names:
+        require_choice("--metrics", name, measured)
+    for group in groups:
+        group.shown = [measured[name] for name in names]
 
 
 def _print_tables(

@@ -31,7 +31,7 @@ def export(
         list[str] | None, typer.Option(help="Repeat for more. Default: model, knn and reference.")
     ] = None,
     task: Annotated[list[str] | None, typer.Option(help="Repeat for more. Default: every task.")] = None,
-    subset: Annotated[str, typer.Option(help="clean, leaked or all.")] = "clean",
+    subset: Annotated[str, typer.Option(help="clean, novel, leaked or all.")] = "clean",
     seed: Annotated[int, typer.Option(help="Chooses the examples and the orders.")] = 0,
 ) -> None:
     """Write blind, shuffled sheets with either paper's criteria, and a separate key."""

@@ -1,4 +1,4 @@
-"""`retort score`: the scores of any two line-aligned text files."""
+"""`retort score`: the scores of line-aligned text files."""
 
 import json
 from pathlib import Path
@@ -9,9 +9,12 @@ import typer
 
 def score(
     predictions: Annotated[Path, typer.Argument(help="One reply per line; a blank line is an empty reply.")],
-    references: Annotated[Path, typer.Argument(help="One reference per line.")],
+    references: Annotated[
+        list[Path],
+        typer.Argument(help="A reference per line. For several, give more files, or put tabs between them."),
+    ],
     lang: Annotated[
-        str | None, typer.Option(help="The replies' language code. Default: zh for Chinese text, else en.")
+        str | None, typer.Option(help="The replies' language code. Default: by the references' script.")
     ] = None,
     protocol: Annotated[
         str, typer.Option(help="words, or released for the BLEU of XDailyDialog's own script.")
@@ -24,15 +27,16 @@ def score(
     from evaluation.counts import score_replies
     from evaluation.protocols import signature
 
-    replies, expected = read_aligned(predictions.expanduser(), references.expanduser())
+    replies, expected = read_aligned(predictions.expanduser(), [path.expanduser() for path in references])
     language = lang or guess_language(expected)
     scores = score_replies(replies, expected, language, protocol)
+    signed = signature(protocol, max(map(len, expected)))
     if as_json:
-        typer.echo(json.dumps({**scores, "signature": signature(protocol)}, indent=2))
+        typer.echo(json.dumps({**scores, "signature": signed}, indent=2))
         return
     empty = sum(not reply.strip() for reply in replies)
     typer.echo(f"{'Replies':<10}{len(replies):>7,}" + (f"  ({empty:,} empty)" if empty else ""))
     for name, metric in METRICS.items():
         if name in scores:
             typer.echo(f"{metric.title:<10}{scores[name]:>7.2f}")
-    typer.echo(signature(protocol))
+    typer.echo(signed)

@@ -19,7 +19,7 @@ from evaluation.catalogue import METRICS
 from retort.config import targets
 from retort.config.overrides import Overrides, unquoted
 from retort.config.parsing import option_type, parsed
-from retort.config.typed import OPEN_GROUPS, own_keys, plain, typed_config
+from retort.config.typed import OPEN_GROUPS, REFERENCES, own_keys, plain, typed_config
 from retort.config.values import Values, changed_keys, flatten, merged, section_at, set_value
 from retort_core.errors import UserError, require, require_choice, suggestion
 from retort_core.plugins import is_built_in
@@ -193,7 +193,7 @@ def _kind_of(key: str, values: Values, schemas: dict[str, Any]) -> Any:
     for section, schema in schemas.items():
         if key.startswith(f"{section}.") and (kind := option_type(schema, key.removeprefix(f"{section}."))):
             return kind
-    known = flatten(values)
+    known = flatten(values) | {f"data.{REFERENCES}": ""}
     if group in _LIST_GROUPS and rest in values[group]:
         return Any  # null removes the entry
     if group == "callbacks" and rest.partition(".")[0] in values[group]:
@@ -211,7 +211,7 @@ def _kind_of(key: str, values: Values, schemas: dict[str, Any]) -> Any:
 
 
 def _unknown_setting(key: str, values: Values) -> UserError:
-    known = flatten(values)
+    known = [*flatten(values), f"data.{REFERENCES}"]
     in_a_group = [name for name in known if name.endswith(f".{key}")]
     nearest = f" Did you mean {in_a_group[0]}?" if in_a_group else suggestion(key, [*known, *GROUPS])
     return UserError(f"There is no setting {key}.{_ADVICE.get(key, nearest)}")
@@ -237,7 +237,7 @@ def _finished(values: Values, sections: Collection[str]) -> Values:
         is_free = (
             name.isidentifier()
             and name not in (*METRICS, "n", "perplexity")
-            and not name.startswith("clean_")
+            and not name.startswith(("clean_", "novel_"))
         )
         require(is_free, "A metric's name", name, "a word that none of Retort's own scores has")
     config = typed_config(values)

@@ -37,7 +37,7 @@ EFFECTS = {
     "decode": Effect("test", read_in_fit=True, in_chat=True),
     "decode.batch_size": Effect("test", on_resume=True, in_chat=True),
     **_each("trainer.precision metrics", Effect("test", read_in_fit=True)),
-    "data.test_examples": Effect("test"),
+    **_each("data.test_examples data.references", Effect("test")),
     "rerank": Effect("rerank", in_chat=True),
 }
 

@@ -3,6 +3,7 @@
 Values stay as typed until the schema gives them a type, so paths and faiss strings need no quoting.
 """
 
+from collections.abc import Collection
 from itertools import product
 from pathlib import Path
 
@@ -22,6 +23,13 @@ def parse_overrides(words: list[str]) -> Overrides:
             raise UserError(f"{word} is not of the form KEY=VALUE.")
         overrides[key.lstrip("+")] = value
     return overrides
+
+
+def require_keys(overrides: Overrides, allowed: Collection[str], command: str) -> None:
+    """`allowed` holds keys and whole groups."""
+    for key in overrides:
+        if key not in allowed and key.partition(".")[0] not in allowed:
+            raise UserError(f"`retort {command}` has no use for {key}. It takes {', '.join(allowed)}.")
 
 
 def unquoted(value: str) -> str:

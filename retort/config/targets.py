@@ -2,15 +2,18 @@
 
 import sys
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from datamodules.dialogue import SPLITS, Corpus, ReadRequest
+from datamodules.audit.audited import limited
+from datamodules.dialogue import SPLITS, Corpus, Dialogue, ReadRequest, References
+from datamodules.examples import cut_splits
+from datamodules.references import read_references
 from evaluation.catalogue import METRICS
 from evaluation.metric import Metric
-from retort.config.typed import own_keys, typed, typed_config
+from retort.config.typed import REFERENCES, own_keys, typed, typed_config
 from retort.config.values import Values, section_at
 from retort_core.errors import UserError
 from retort_core.plugins import is_built_in, options_schema
@@ -84,6 +87,10 @@ def schema_of(values: Values, section: str) -> Any:
     return schema
 
 
+def _has_option(schema: Any, name: str) -> bool:
+    return schema is not None and name in [field.name for field in fields(schema)]
+
+
 @dataclass(frozen=True)
 class Target:
     """A class or function, with its options if it takes any."""
@@ -97,6 +104,8 @@ class Target:
         if base is not None and not (isinstance(function, type) and issubclass(function, base)):
             raise UserError(f"{section}._target_={name} is not a subclass of {base.__name__}.")
         schema, given = schema_of(values, section), option_values(values, section)
+        if section == "data" and not _has_option(schema, REFERENCES):
+            given.pop(REFERENCES, None)
         if schema is None and given:
             raise UserError(f"There is no setting {section}.{next(iter(given))} for {name}.")
         return cls(function, typed(schema, given, f"{section}.") if schema else None)
@@ -113,13 +122,23 @@ def read_corpus(values: Values) -> Corpus:
         raise UserError(
             f"data.reader={data.reader} gave no {missing[0]} split. It must give {', '.join(SPLITS)}."
         )
-    return corpus
+    if _has_option(schema_of(values, "data"), REFERENCES) or not values["data"].get(REFERENCES):
+        return corpus
+    return replace(corpus, references=further_references(values, limited(corpus, data.limit).splits["test"]))
 
 
-def make_metrics(values: Values) -> dict[str, Metric]:
-    """Those that every run gets, then the config's own."""
+def further_references(values: Values, test: list[Dialogue]) -> References:
+    if (path := values["data"].get(REFERENCES)) is None:
+        return {}
+    return read_references(
+        Path(path).expanduser(), cut_splits({"test": test}, typed_config(values).data)["test"]
+    )
+
+
+def make_metrics(values: Values, names: Collection[str] | None = None) -> dict[str, Metric]:
+    """Those that every run gets, then the config's own, or those of them that have these `names`."""
     metrics = dict(METRICS)
-    for name in values["metrics"]:
+    for name in (own for own in values["metrics"] if names is None or own in names):
         metrics[name] = Target.named_in(values, f"metrics.{name}", Metric)()
         metrics[name].title = metrics[name].title or name
     return metrics

@@ -19,6 +19,10 @@ T = TypeVar("T")
 OPEN_GROUPS = {"data": DataSettings, "model": ModelSettings, "rerank": RerankSettings}
 
 
+# Every corpus takes this option, unless its reader has one of the same name. It is absent until it is set.
+REFERENCES = "references"
+
+
 def typed(schema: type[T], values: Values, prefix: str = "") -> T:
     try:
         return cast(T, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), values)))

@@ -4,7 +4,7 @@ import os
 import shutil
 import subprocess
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from datetime import date
 from importlib import metadata
 from itertools import count
@@ -32,19 +32,26 @@ def claimed(job: Job) -> Iterator[RunFolder]:
         try:
             keeps_nothing = job.values["trainer"]["fast_dev_run"]
             path = (
-                Path(claim.enter_context(TemporaryDirectory())) if keeps_nothing else _make_folder(job.values)
+                Path(claim.enter_context(TemporaryDirectory())) if keeps_nothing else make_folder(job.values)
             )
             folder = RunFolder(path)
-            claim.enter_context(FileLock(folder.lock, timeout=0))
-        except Timeout as error:
-            raise UserError(f"Another job is running in {folder.path}.") from error
         except OSError as error:
             raise UserError(f"Cannot make the run folder {error.filename}: {error.strerror}.") from error
+        claim.enter_context(locked(folder))
         _prepare(folder, job)
         yield folder
 
 
-def _make_folder(values: Values) -> Path:
+def locked(folder: RunFolder) -> AbstractContextManager[object]:
+    try:
+        return FileLock(folder.lock, timeout=0).acquire()
+    except Timeout as error:
+        raise UserError(f"Another job is running in {folder.path}.") from error
+    except OSError as error:
+        raise UserError(f"Cannot write in {folder.path}: {error.strerror}.") from error
+
+
+def make_folder(values: Values) -> Path:
     if values["run_dir"] is not None:
         path = Path(values["run_dir"]).expanduser()
         path.mkdir(parents=True, exist_ok=True)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from datamodules.audit.audited import AuditedCorpus
 from evaluation.baselines import BASELINES
+from evaluation.protocols import is_first_rule
 from retort.config.composition import read_config
 from retort.config.effects import effect_of
 from retort.config.values import Values, changed_keys
@@ -25,7 +26,9 @@ def inherit(
     """
     record, changed = parent.read_record(), changed_keys(read_config(parent.config), values)
     current = [stage for stage in record["stages"] if not is_outdated(stage, changed)]
-    entries: Values = {key: record[key] for key in ("format", "own_generator", "data") if key in record}
+    entries: Values = {
+        key: record[key] for key in ("format", "own_generator", "data", "references") if key in record
+    }
     entries["evaluates"] = str(parent.path)
     stages, files = [*TRAINING], [parent.best_checkpoint, *parent.tokenizer.glob("*"), *parent.all_curves]
     if corpus is None:
@@ -53,7 +56,7 @@ def inherit(
         and "report" in current
     ):
         tests = [stage for stage in current if stage not in (*TRAINING, *RETRIEVAL, "report")]
-        if results := _test_results(parent, folder, tests):
+        if results := _test_results(parent, folder, tests, values):
             stages, files = stages + tests, files + results
 
     for source in files:
@@ -61,14 +64,21 @@ def inherit(
     return entries | {"stages": {name: record["stages"][name] for name in stages if name in record["stages"]}}
 
 
-def _test_results(parent: RunFolder, folder: RunFolder, stages: list[str]) -> list[Path]:
+def _test_results(parent: RunFolder, folder: RunFolder, stages: list[str], values: Values) -> list[Path]:
     """Write the scores of the systems that these stages tested, and give their other files."""
     metrics = read_json(parent.metrics)
     systems = [
         name for name in metrics["systems"] if name in BASELINES or SystemPlan.named(name).stage in stages
     ]
     predictions = list(map(parent.predictions, systems))
-    if "bleurt_model" in metrics or not all(path.is_file() for path in predictions):
+    measured_later = {*metrics.get("metrics", ()), *["bleurt"] * ("bleurt_model" in metrics)} != {
+        *values["metrics"]
+    }
+    if (
+        measured_later
+        or is_first_rule(metrics["signature"])
+        or not all(path.is_file() for path in predictions)
+    ):
         return []
     write_json(folder.metrics, metrics | {"systems": {name: metrics["systems"][name] for name in systems}})
     others = [path for name in systems for path in (parent.counts(name), parent.reranker_tuning(name))]

@@ -45,6 +45,7 @@ def training_job(overrides: Overrides, label: str, config_dir: Path | None, conf
 
 
 def _resumed(folder: RunFolder, overrides: Overrides, config_dir: Path | None) -> Job:
+    folder.require_own_model()
     saved = read_config(folder.config)
     _announce_outside_code(saved, folder.config)
     values = compose_config(overrides, config_dir, saved)

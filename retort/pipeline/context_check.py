@@ -19,10 +19,10 @@ def check_context(data: DialogueData, scored: Callable[[str, Pass], dict[int, fl
 
     `scored` gives the log-probability of each example of a pass, in order.
     """
-    test, leaked = data.encoded("test"), data.leaked("test")
+    test, leaked = data.encoded("test"), data.divided.in_subset("test", "leaked")
     by_task = test.examples.rows_by_task()
     subset = "all" if any(leaked[own].all() for own in by_task.values()) else "clean"
-    rows = data.sample("test", _EXAMPLES_PER_TASK, subset)
+    rows = data.divided.sample("test", _EXAMPLES_PER_TASK, subset)
     for task, own in list(by_task.items()):
         sizes = np.bincount(test.examples.dialogue[np.intersect1d(rows, own)])
         if sizes.max() > sizes.sum() // 2:  # too few other dialogues to take contexts from

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -24,23 +24,25 @@ from lightning_modules.inference.reranker import Reranker, Trial
 from lightning_modules.inference.system import Reading, System
 from retort.config.composition import read_config
 from retort.config.preflight import check_against_model
-from retort.config.targets import Target, read_corpus
+from retort.config.targets import Target, further_references, read_corpus
+from retort.config.typed import REFERENCES
 from retort.experiment import Experiment
 from retort.pipeline.context_check import check_context
 from retort.pipeline.dev_run import dev_run
 from retort.pipeline.embeddings import projected_embeddings
 from retort.pipeline.fitting import Fit, check_fit_settings
-from retort.pipeline.results import Results
 from retort.pipeline.retrieval import RetrievalStages, refuse_repeated_split
 from retort.pipeline.trainers import make_trainer
 from retort.reports.html import write_run_report
 from retort.reports.summary import print_summary
 from retort.run.folder import RunFolder, describe_data
 from retort.run.opened import OpenedRun
+from retort.run.scoring import Scoring
 from retort.run.systems import SystemPlan, systems_of
 from retort.tracking.trackers import run_trackers
 from retort_core.errors import UserError
 from retort_core.files import read_json, remove, write_json
+from retort_core.plugins import is_built_in
 from retrieval.indexing import check_index
 
 log = logging.getLogger(__name__)
@@ -65,7 +67,11 @@ class Pipeline:
             if "prepare" in self.record["stages"] and "evaluates" not in self.record:
                 ranks.on_first(self._refuse_changed_corpus)
             self._stage("prepare", lambda: ranks.on_first(self._prepare))
+            ranks.on_first(self._update_references)
             self._set_up_data()
+            if ranks.on_first(lambda: self.scoring.is_from_first_release):
+                ranks.on_first(lambda: self.scoring.bring_up_to_date(self.data.divided, self.config.seed))
+                self.record["stages"].pop("report", None)
             self._stage("fit", lambda: Fit(self.folder, self.experiment, self.data, trackers).run())
             check_against_model(self.config, self.opened.shape)
             if self.config.knn.enabled:
@@ -75,7 +81,12 @@ class Pipeline:
             for plan in systems_of(self.config):
                 self._stage(plan.stage, partial(self._test, plan))
             self._stage("context", self._check_context)
-            self._stage("baselines", lambda: ranks.on_first(lambda: self.results.add_baselines(self.data)))
+            self._stage(
+                "baselines",
+                lambda: ranks.on_first(
+                    lambda: self.scoring.add_baselines(self.data.divided, self.config.seed)
+                ),
+            )
             self._stage("report", self._report)
         ranks.on_first(self._sum_up)
 
@@ -94,7 +105,7 @@ class Pipeline:
 
     def _check_settings(self) -> None:
         check_index(self.config.knn, self.device)
-        self.results = Results(self.folder, self.experiment.metrics, self.values["metrics"])
+        self.scoring = Scoring(self.folder, self.experiment.metrics, self.values["metrics"])
         if self.config.rerank._target_:
             Target.named_in(self.values, "rerank", Reranker)()
             ranks.on_first(self.folder.require_new_format)
@@ -111,7 +122,7 @@ class Pipeline:
             *described["notes"],
             *self._notes_on_earlier_training(described["hashes"]["train"]),
         ]
-        self.folder.update_record(data=described)
+        self.folder.update_record(data=described, references=self.values["data"].get(REFERENCES))
 
     def _notes_on_earlier_training(self, train_hash: str) -> list[str]:
         earlier = RunFolder(Path(self.config.model.pretrained or ""))
@@ -123,20 +134,38 @@ class Pipeline:
 
     def _refuse_changed_corpus(self) -> None:
         hashes = AuditedCorpus.audit(read_corpus(self.values), self.config.data).hashes
-        if changed := [
-            split for split, value in self.record["data"]["hashes"].items() if hashes[split] != value
-        ]:
+        changed = [split for split, value in self.record["data"]["hashes"].items() if hashes[split] != value]
+        if changed and "references" not in self.record:
+            # The first release read some scripts otherwise, which moves carved splits and what dedupe removes.
+            log.warning(
+                "The %s split now reads otherwise. The run goes on with the one that it stored.", changed[0]
+            )
+        elif changed:
             raise UserError(
                 f"A resume cannot change the data: the {changed[0]} split under "
                 f"data.root={self.config.data.root} is not the one that the run began with."
             )
+
+    def _update_references(self) -> None:
+        """An eval or a resume may name another file than the one whose references the run has stored."""
+        record, named = self.folder.read_record(), self.values["data"].get(REFERENCES)
+        may_be_the_readers = "references" not in record and not is_built_in(self.config.data.reader)
+        if record.get("references") != named and not may_be_the_readers:
+            corpus = AuditedCorpus.load(self.folder.corpus)
+            replace(corpus, references=further_references(self.values, corpus.splits["test"])).save(
+                self.folder.corpus
+            )
+            self.folder.update_record(references=named)
 
     def _set_up_data(self) -> None:
         self.data.setup()
         corpus = self.data.corpus
         sizes = ", ".join(f"{len(examples):,} {split}" for split, examples in self.data.examples.items())
         leaked, tested = len(corpus.leaked["test"]), len(corpus.splits["test"])
-        log.info("Examples: %s. Near copies of training: %d of %d test dialogues.", sizes, leaked, tested)
+        copies = (
+            f"{leaked} of {tested} test dialogues, and {len(corpus.paraphrases['test'])} more in other words"
+        )
+        log.info("Examples: %s. Near copies of training: %s.", sizes, copies)
 
     def _predict(self, title: str, step: Callable[[Batch], Any], callback: Callback, batches: Pass) -> None:
         trainer = make_trainer(self.config.trainer, title, [callback], self.folder)
@@ -156,12 +185,12 @@ class Pipeline:
         scored = TestScores(plan.name, self.experiment.metrics)
         trainer = make_trainer(self.config.trainer, f"Testing {plan.name}", [scored], self.folder)
         trainer.test(system, self.data.test_dataloader(), verbose=False)
-        ranks.on_first(lambda: self.results.add_system(plan.name, scored.predictions, scored.counts))
+        ranks.on_first(lambda: self.scoring.add_system(plan.name, scored.predictions, scored.counts))
 
     def _tune_reranker(self, system: System, reranker: Reranker) -> None:
         data, examples = self.data, self.data.examples["valid"]
-        rows = data.sample(
-            "valid", reranker.tune_examples, data.usable_subset("clean", "The reranker's subset")
+        rows = data.divided.sample(
+            "valid", reranker.tune_examples, data.divided.usable_subset("clean", "The reranker's subset")
         )
         found = self._by_example(
             f"Tuning {system.name}",
@@ -176,7 +205,7 @@ class Pipeline:
     def _check_context(self) -> None:
         score = self.opened.system(SystemPlan(retrieval=False)).score
         by_task = check_context(self.data, lambda title, batches: self._by_example(title, score, batches))
-        ranks.on_first(lambda: self.results.add_context_use(by_task))
+        ranks.on_first(lambda: self.scoring.add_context_use(by_task))
 
     def _report(self) -> None:
         generator = self.opened.generator

@@ -7,9 +7,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from datamodules.audit.audited import AuditedCorpus
-from datamodules.audit.overlap import Overlap
-from datamodules.dialogue import Corpus, Dialogue
+from datamodules.audit.audited import HELD_OUT, AuditedCorpus, Finding
+from datamodules.audit.terms import judged_text
+from datamodules.dialogue import Corpus
 from datamodules.examples import Examples
 from datamodules.settings import DataSettings
 from retort.reports.display import plain
@@ -23,6 +23,7 @@ def split_counts(corpus: Corpus, audited: AuditedCorpus, settings: DataSettings)
             "examples": len(Examples.cut(audited.splits[split], settings.parsed_tasks, settings.turns)),
             "bad_labels": sum(dialogue.bad_labels for dialogue in dialogues),
             "leaked_dialogues": len(audited.leaked[split]),
+            "novel_dialogues": int(audited.in_subset(split, "novel").sum()) if split in HELD_OUT else 0,
         }
         for split, dialogues in corpus.splits.items()
     }
@@ -30,7 +31,7 @@ def split_counts(corpus: Corpus, audited: AuditedCorpus, settings: DataSettings)
 
 def print_counts(counts: Mapping[str, Mapping[str, int]], notes: Sequence[str], console: Console) -> None:
     table = Table("Split", box=box.SIMPLE_HEAD)
-    for title in ("Dialogues", "Examples", "Bad labels", "Leaked dialogues"):
+    for title in ("Dialogues", "Examples", "Bad labels", "Leaked dialogues", "Novel dialogues"):
         table.add_column(title, justify="right")
     for split, row in counts.items():
         table.add_row(split, *(f"{count:,}" for count in row.values()))
@@ -40,23 +41,32 @@ def print_counts(counts: Mapping[str, Mapping[str, int]], notes: Sequence[str], 
 
 
 def print_closest_pairs(
-    corpus: Corpus, overlaps: Mapping[str, Sequence[Overlap]], count: int, console: Console
+    corpus: Corpus, findings: Mapping[str, Sequence[Finding]], count: int, console: Console
 ) -> None:
-    pairs = [
-        (overlap.share, split, number, overlap.closest)
-        for split in ("test", "valid")
-        for number, overlap in enumerate(overlaps[split])
-        if overlap.closest is not None
+    """The nearest copies, and then the nearest of the clean dialogues that are not novel."""
+    numbered = [(split, *pair) for split in ("test", "valid") for pair in enumerate(findings[split])]
+    copies = [
+        (own.overlap.share, f"{own.overlap.share:.0%} shared", split, number, own.overlap.closest)
+        for split, number, own in numbered
+        if own.overlap.closest is not None and not own.is_paraphrase
     ]
-    for share, split, number, closest in sorted(pairs, key=lambda pair: -pair[0])[:count]:
-        table = Table(box=box.SIMPLE_HEAD, expand=True)
-        table.add_column(f"{split} dialogue {number + 1}: {share:.0%} shared", ratio=1)
-        table.add_column(f"train dialogue {closest + 1}", ratio=1)
-        sides = (corpus.splits[split][number], corpus.splits["train"][closest])
-        for turns in zip_longest(*map(_judged_text, sides), fillvalue=""):
-            table.add_row(*map(plain, turns))
-        console.print(table)
-
-
-def _judged_text(dialogue: Dialogue) -> tuple[str, ...]:
-    return dialogue.utterances.get("en") or next(iter(dialogue.utterances.values()))
+    paraphrases = [
+        (
+            own.likeness.cosine,
+            f"not novel, cosine {own.likeness.cosine:.2f}",
+            split,
+            number,
+            own.likeness.closest,
+        )
+        for split, number, own in numbered
+        if own.likeness.closest is not None and own.is_paraphrase
+    ]
+    for pairs in (copies, paraphrases):
+        for _, nearness, split, number, closest in sorted(pairs, key=lambda pair: -pair[0])[:count]:
+            table = Table(box=box.SIMPLE_HEAD, expand=True)
+            table.add_column(f"{split} dialogue {number + 1}: {nearness}", ratio=1)
+            table.add_column(f"train dialogue {closest + 1}", ratio=1)
+            sides = (corpus.splits[split][number], corpus.splits["train"][closest])
+            for turns in zip_longest(*map(judged_text, sides), fillvalue=""):
+                table.add_row(*map(plain, turns))
+            console.print(table)

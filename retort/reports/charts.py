@@ -34,30 +34,33 @@ _PANEL_INCHES = (3.9, 2.8)
 _PANELS_PER_ROW = 3
 _POINTS_PER_CURVE = 400
 _MINOR_CURVES = ("n", "bleu1", "bleu3", "dist1", "f1_char", "sacrebleu")
+_LINES = {"": "solid", "clean": "dashed", "novel": "dotted"}
 _SWEPT_METRICS = ("bleu1", "bleu2", "bleu4", "dist1", "dist2", "f1_word")
 
 
 def curves_chart(points: Sequence[Mapping[str, float]], monitor: str | None = None) -> str | None:
     """A panel per logged quantity. `monitor`, which chose the checkpoint, always gets one."""
-    panels: dict[str, dict[tuple[str, bool], dict[float, float]]] = {}
+    panels: dict[str, dict[tuple[str, str], dict[float, float]]] = {}
     for point in points:
         for key, value in point.items():
             stage, _, rest = key.partition("/")
             series, _, logged = rest.rpartition("/")
-            quantity = logged.removeprefix("clean_")
+            quantity = logged.removeprefix("clean_").removeprefix("novel_")
             is_wanted = stage in ("train", "valid") and (quantity == monitor or quantity not in _MINOR_CURVES)
             is_mean_of_tasks = stage == "valid" and not series and quantity != "perplexity"
             if is_wanted and not is_mean_of_tasks and isinstance(value, int | float) and math.isfinite(value):
                 title = METRICS[quantity].title if quantity in METRICS else quantity
                 curves = panels.setdefault(f"{stage} {title}", {})
-                curves.setdefault((series, quantity != logged), {})[point["step"]] = value
+                curves.setdefault((series, logged.removesuffix(quantity).rstrip("_")), {})[point["step"]] = (
+                    value
+                )
     if not panels:
         return None
     with _panels(len(panels)) as (figure, grid):
         for axes, (title, curves) in zip(grid, panels.items(), strict=True):
             _plot_curves(axes, curves)
-            has_clean = any(is_clean for _, is_clean in curves)
-            axes.set(title=f"{title} (dashed: clean)" if has_clean else title, xlabel="step")
+            styles = dict.fromkeys(f"{_LINES[subset]}: {subset}" for _, subset in sorted(curves) if subset)
+            axes.set(title=f"{title} ({', '.join(styles)})" if styles else title, xlabel="step")
         return _address(figure)
 
 
@@ -113,16 +116,14 @@ def frequency_colours(shares: Sequence[float]) -> list[str]:
     return [to_hex(colour) for colour in matplotlib.colormaps["viridis"](0.95 * np.asarray(shares))]
 
 
-def _plot_curves(axes: Axes, curves: Mapping[tuple[str, bool], Mapping[float, float]]) -> None:
-    """Curves are keyed by their task or direction, and by whether they are of the clean subset."""
+def _plot_curves(axes: Axes, curves: Mapping[tuple[str, str], Mapping[float, float]]) -> None:
+    """Curves are keyed by their task or direction, and by their subset if they have one."""
     names = list(dict.fromkeys(name for name, _ in curves))
-    for (name, is_clean), curve in curves.items():
+    for (name, subset), curve in curves.items():
         stretches = np.array_split(np.array(sorted(curve.items())), min(len(curve), _POINTS_PER_CURVE))
         steps, values = np.array([stretch.mean(0) for stretch in stretches]).T
-        style = ("." if len(curve) < 30 else "") + ("--" if is_clean else "-")
-        axes.plot(
-            steps, values, style, color=f"C{names.index(name)}", label="" if is_clean else name, linewidth=1.3
-        )
+        style: Any = {"marker": "." if len(curve) < 30 else "", "linestyle": _LINES[subset], "linewidth": 1.3}
+        axes.plot(steps, values, color=f"C{names.index(name)}", label="" if subset else name, **style)
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.grid(alpha=0.25)
     if axes.get_legend_handles_labels()[0]:

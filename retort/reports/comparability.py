@@ -1,8 +1,10 @@
 """Which runs can be compared, and refusal of those that were tested or scored differently."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from evaluation.predictions import Prediction
+from evaluation.protocols import lasting_parts
 from retort.reports.methods import setting_text
 from retort.reports.results import RunResults
 from retort_core.errors import UserError
@@ -23,15 +25,36 @@ def require_same_metrics(runs: Sequence[RunResults]) -> None:
     for run in runs:
         for name, description in run.own_metrics.items():
             other = first.setdefault(name, run)
-            if (ours := description["settings"]) != (theirs := other.own_metrics[name]["settings"]):
+            if (ours := description["identity"]) != (theirs := other.own_metrics[name]["identity"]):
                 raise UserError(
-                    f"The metric {name} is {theirs} in {other.folder.path}, and {ours} in {run.folder.path}. "
-                    "Test one again with `retort eval`."
+                    f"{description['title']} comes from different models or settings: {theirs} in "
+                    f"{other.folder.path}, and {ours} in {run.folder.path}. Run `retort measure` on both."
                 )
-    models = {run.metrics["bleurt_model"]: run.folder.path for run in runs if "bleurt_model" in run.metrics}
-    if len(models) > 1:
-        named = " and ".join(f"{model} in {path}" for model, path in models.items())
-        raise UserError(f"BLEURT comes from different models: {named}. Run `retort bleurt` with one of them.")
+
+
+def shared_examples(runs: Sequence[RunResults], task: str) -> list[Prediction]:
+    """A task's examples, each in a subset only if all the runs agree, and with any run's further references."""
+    tested = [comparable_predictions(run, run.systems[0], task, like=runs[0]) for run in runs]
+    examples = []
+    for rows in zip(*tested, strict=True):
+        others = {
+            tuple(row.other_references): run
+            for run, row in zip(runs, rows, strict=True)
+            if row.other_references
+        }
+        if len(others) > 1:
+            paths = " and ".join(str(run.folder.path) for run in others.values())
+            raise UserError(f"{paths} have different further references for example {rows[0].id} of {task}.")
+        leaked, flags = any(row.leaked for row in rows), {row.novel for row in rows} - {None}
+        examples.append(
+            replace(
+                rows[0],
+                leaked=leaked,
+                novel=flags == {True} and not leaked,
+                other_references=list(next(iter(others), ())),
+            )
+        )
+    return examples
 
 
 def comparable_predictions(run: RunResults, system: str, task: str, like: RunResults) -> list[Prediction]:
@@ -64,8 +87,7 @@ def _of_task(run: RunResults, system: str, task: str) -> list[Prediction]:
 
 
 def _protocol(run: RunResults) -> list[str]:
-    """sacreBLEU's version is left out: a comparison scores all runs' replies again with the installed one."""
-    return [part for part in run.signature.split("|") if not part.startswith("sacrebleu:")]
+    return lasting_parts(run.signature)
 
 
 def _own_parts(run: RunResults, other: RunResults) -> str:

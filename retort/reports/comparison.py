@@ -1,7 +1,7 @@
 """Runs side by side: one group per corpus and task, with intervals, paired tests and published figures."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from statistics import fmean, stdev
 
 from evaluation.counts import describe_replies
@@ -10,8 +10,14 @@ from evaluation.predictions import Prediction
 from evaluation.published import Setting, published_scores
 from evaluation.significance import DialogueCounts, intervals, paired_test
 from evaluation.subsets import SUBSETS, dialogue_positions
-from retort.reports.comparability import comparable_predictions, group_runs, require_same_metrics
-from retort.reports.methods import Method, find_methods
+from retort.reports.comparability import (
+    comparable_predictions,
+    group_runs,
+    require_same_metrics,
+    shared_examples,
+)
+from retort.reports.display import distinct_subsets
+from retort.reports.methods import Method, find_methods, rename
 from retort.reports.results import REFERENCE, RunResults
 from retort_core.text import word_tokens
 
@@ -43,9 +49,10 @@ class Group:
     methods: list[Method]
     against: Method  # the other side of every paired test
     examples: list[Prediction]
-    leaked: set[str]  # dialogues
-    replies: dict[Method, list[str]]  # of each method's first run
     metrics: dict[str, Metric]  # that any of the runs has
+    shown: list[str]  # the metrics that get a column if they were measured
+    replies: dict[Method, list[str]] = field(default_factory=dict)  # of each method's first run
+    counts: dict[Method, list[DialogueCounts]] = field(default_factory=dict)  # of each of its runs
     tables: dict[str, list[Row]] = field(default_factory=dict)  # by subset
     notes: list[str] = field(default_factory=list)
 
@@ -58,9 +65,11 @@ class Group:
         return {subset: len(rows) for subset in SUBSETS if (rows := self.examples_of(subset))}
 
     def examples_of(self, subset: str) -> list[Prediction]:
-        if subset == "all":
-            return self.examples
-        return [row for row in self.examples if (row.dialogue in self.leaked) == (subset == "leaked")]
+        return [row for row in self.examples if row.is_in(subset)]
+
+    def counts_of(self, method: Method, subset: str) -> list[DialogueCounts]:
+        positions = dialogue_positions(self.examples, self.examples_of(subset))
+        return [run.select(positions) for run in self.counts[method]]
 
 
 def compare_runs(
@@ -68,11 +77,17 @@ def compare_runs(
     baseline: RunResults | None = None,
     subsets: Sequence[str] = SUBSETS,
     swept_key: str | None = None,
+    names: Mapping[str, str] | None = None,
 ) -> list[Group]:
-    """Tests are against the baseline run's `model` or, in a group without that run, the first row."""
+    """Tests are against the baseline run's `model` or, in a group without that run, the first row.
+
+    `names` replace the labels of rows, or of the rows of run folders.
+    """
+    grouped = group_runs(runs)
+    methods = {key: find_methods(members, key[1], swept_key) for key, members in grouped.items()}
+    rename([method for own in methods.values() for method in own], names or {})
     return [
-        _compare_group(corpus, task, members, baseline, subsets, swept_key)
-        for (corpus, task), members in group_runs(runs).items()
+        _compare_group(*key, members, methods[key], baseline, subsets) for key, members in grouped.items()
     ]
 
 
@@ -80,42 +95,37 @@ def _compare_group(
     corpus: str,
     task: str,
     runs: list[RunResults],
+    methods: list[Method],
     baseline: RunResults | None,
     subsets: Sequence[str],
-    swept_key: str | None,
 ) -> Group:
     require_same_metrics(runs)
-    tested = [comparable_predictions(run, run.systems[0], task, like=runs[0]) for run in runs]
-    leaked_in_each = [{row.dialogue for row in examples if row.leaked} for examples in tested]
-
-    methods = find_methods(runs, task, swept_key)
     against = next((method for method in methods if baseline and method.stands_for(baseline)), methods[0])
     metrics = {name: metric for run in runs for name, metric in run.metrics_of("model").items()}
-    group = Group(corpus, task, methods, against, tested[0], set().union(*leaked_in_each), {}, metrics)
-    counts: dict[Method, list[DialogueCounts]] = {}
+    group = Group(corpus, task, methods, against, shared_examples(runs, task), metrics, list(metrics))
     for method in methods:
         for run in method.runs:
-            predictions = comparable_predictions(run, method.system, task, like=runs[0])
-            counts.setdefault(method, []).append(
-                DialogueCounts.of(predictions, run.metrics_of(method.system))
-            )
-            group.replies.setdefault(method, [row.prediction for row in predictions])
+            replies = [
+                row.prediction for row in comparable_predictions(run, method.system, task, like=runs[0])
+            ]
+            rows = [
+                replace(row, prediction=reply) for row, reply in zip(group.examples, replies, strict=True)
+            ]
+            counts = DialogueCounts.of(rows, run.metrics_of(method.system), run.training)
+            group.counts.setdefault(method, []).append(counts)
+            group.replies.setdefault(method, replies)
 
-    sizes = group.sizes
-    for subset in subsets:
-        repeats_all = "all" in group.tables and sizes.get(subset) == sizes["all"]
-        if subset in sizes and not repeats_all:
-            group.tables[subset] = _rows(group, subset, counts)
+    for subset in distinct_subsets(group.sizes, subsets):
+        group.tables[subset] = _rows(group, subset)
     if "all" in group.tables:
         group.tables["all"] += _published_rows(group, runs)
-    group.notes += _notes(group, runs, flags_differ=any(leaked != group.leaked for leaked in leaked_in_each))
+    group.notes += _notes(group, runs)
     return group
 
 
-def _rows(group: Group, subset: str, counts: dict[Method, list[DialogueCounts]]) -> list[Row]:
+def _rows(group: Group, subset: str) -> list[Row]:
     examples = group.examples_of(subset)
-    positions = dialogue_positions(group.examples, examples)
-    systems = {method: [run.select(positions) for run in runs] for method, runs in counts.items()}
+    systems = {method: group.counts_of(method, subset) for method in group.methods}
 
     rows = []
     for method, system in systems.items():
@@ -169,7 +179,7 @@ def _published_rows(group: Group, runs: Sequence[RunResults]) -> list[Row]:
     return list(rows.values())
 
 
-def _notes(group: Group, runs: Sequence[RunResults], flags_differ: bool) -> list[str]:
+def _notes(group: Group, runs: Sequence[RunResults]) -> list[str]:
     notes = [note for run in runs for note in run.notes]
     for run in runs:
         for name, description in run.own_metrics.items():
@@ -177,8 +187,15 @@ def _notes(group: Group, runs: Sequence[RunResults], flags_differ: bool) -> list
                 notes.append(
                     f"{description['title']} has a formula of its own, so its intervals need --config-dir."
                 )
-    if flags_differ:
-        notes.append("The runs flag different dialogues as leaked; clean means clean in every run.")
+    subsets = [row.subset for row in group.examples]
+    if any(
+        [row.subset for row in run.predictions("model") if row.task == group.task] != subsets for run in runs
+    ):
+        notes.append("The runs flag different dialogues; clean and novel mean clean and novel in every run.")
+    if several := sum(bool(row.other_references) for row in group.examples):
+        notes.append(
+            f"{several:,} of the {len(group.examples):,} {group.task} examples have several references, and every system's BLEU and F1 use them all."
+        )
     if any(len({row.dialogue for row in group.examples_of(name)}) < _FEW_DIALOGUES for name in group.tables):
         notes.append(f"Intervals on fewer than {_FEW_DIALOGUES} dialogues are rough.")
     return notes

@@ -1,7 +1,7 @@
 """How scores and users' text are shown, in every format."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from rich.text import Text
 
@@ -29,14 +29,27 @@ def plain(text: str, style: str = "") -> Text:
     return Text(visible(text), style=style)
 
 
+def distinct_subsets(sizes: Mapping[str, int], wanted: Sequence[str]) -> list[str]:
+    """Without those that are empty, or the same examples as a wider one that is shown."""
+    shown: list[str] = []
+    for subset in wanted:
+        if subset in sizes and not any(_is_same(subset, wider, sizes) for wider in shown):
+            shown.append(subset)
+    return shown
+
+
 def subset_title(subset: str, sizes: Mapping[str, int]) -> str:
-    """Where a subset is missing, the title of `all` says so."""
-    size = f"{sizes[subset]:,} examples"
-    if subset == "all" and "leaked" not in sizes:
-        return f"all = clean: {size}, none leaked"
-    if subset == "all" and "clean" not in sizes:
-        return f"all = leaked: {size}, none clean"
-    return f"{subset}: {size}"
+    """It names the narrower subsets that hold the same examples."""
+    names = " = ".join([subset, *(other for other in sizes if _is_same(other, subset, sizes))])
+    lacking = "leaked" if "leaked" not in sizes else "clean" if "clean" not in sizes else None
+    return f"{names}: {sizes[subset]:,} examples" + (
+        f", none {lacking}" if subset == "all" and lacking else ""
+    )
+
+
+def _is_same(subset: str, wider: str, sizes: Mapping[str, int]) -> bool:
+    is_within = subset != wider and (wider == "all" or (subset, wider) == ("novel", "clean"))
+    return is_within and sizes[subset] == sizes[wider]
 
 
 def spaced_positions(length: int, count: int) -> list[int]:

@@ -1,7 +1,7 @@
 """Grids as terminal, Markdown and LaTeX tables, and scores as CSV. Each format escapes text its own way."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from rich import box
 from rich.table import Table
@@ -10,7 +10,7 @@ from rich.text import Text
 from evaluation.spreadsheets import csv_text
 from retort.reports.comparison import Group
 from retort.reports.display import plain, visible
-from retort.reports.layout import Grid
+from retort.reports.layout import Grid, Line
 
 _MARKDOWN_MARKS = re.compile(r"[\\`*_\[\]|$~#@]")
 _MARKDOWN_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
@@ -26,6 +26,7 @@ _LATEX_COMMANDS = str.maketrans(
         ">": r"\textgreater{}",
         "|": r"\textbar{}",
         "–": "--",
+        "±": r"$\pm$",
     }
 )
 _CSV_HEADER = "corpus task subset examples system kind runs metric score sd low high p against"
@@ -33,7 +34,13 @@ _CSV_HEADER = "corpus task subset examples system kind runs metric score sd low 
 
 def terminal_table(grid: Grid) -> Table:
     table = Table(
-        title=plain(grid.title, "bold"), title_justify="left", box=box.SIMPLE_HEAD, padding=0, show_edge=False
+        title=plain(grid.title, "bold"),
+        title_justify="left",
+        box=box.SIMPLE_HEAD,
+        padding=0,
+        show_edge=False,
+        caption=plain(grid.legend) if grid.legend else None,
+        caption_justify="left",
     )
     table.add_column(plain(grid.header[0]), overflow="fold")
     for title in grid.header[1:]:
@@ -46,8 +53,11 @@ def terminal_table(grid: Grid) -> Table:
     for line in grid.lines:
         if line.starts_block:
             table.add_section()
-        label = f"  {line.cells[0]}" if line.is_detail else line.cells[0]
-        table.add_row(plain(label), *map(plain, line.cells[1:]), style="dim" if line.is_detail else None)
+        cells = [plain(cell, "bold" * (place in line.bold)) for place, cell in enumerate(line.cells)]
+        cells[0].pad_left(2 * line.is_detail)
+        for place, cell in enumerate(cells[1:] if grid.legend else (), start=1):
+            cell.append("*" if place in line.starred else " ")
+        table.add_row(*cells, style="dim" if line.is_detail else "bold cyan" if line.is_heading else None)
     return table
 
 
@@ -59,9 +69,14 @@ def markdown(grids: Sequence[Grid], notes: Sequence[str]) -> str:
             ["---", *["--:" if grid.is_numeric else "---"] * (len(grid.header) - 1)],
         ]
         for line in grid.lines:
-            cells = [_markdown_text(cell) for cell in line.cells]
-            rows.append([f"*{cell}*" if cell and line.is_detail else cell for cell in cells])
+            cells = _marked(line, _markdown_text, "**{}**", r"\*") + [""] * (
+                len(grid.header) - len(line.cells)
+            )
+            rows.append(
+                [f"*{cell}*" if cell and (line.is_detail or line.is_heading) else cell for cell in cells]
+            )
         blocks += [f"### {_markdown_text(grid.title)}", "\n".join(f"| {' | '.join(row)} |" for row in rows)]
+        blocks += [_markdown_text(grid.legend)] * bool(grid.legend)
     return "\n\n".join([*blocks, *map(_markdown_text, notes)]) + "\n"
 
 
@@ -69,13 +84,17 @@ def latex(grids: Sequence[Grid], notes: Sequence[str]) -> str:
     lines = [r"% Needs \usepackage{booktabs,graphicx}.", *(f"% {visible(note)}" for note in notes)]
     for grid in grids:
         columns = "l" + "r" * (len(grid.header) - 1) if grid.is_numeric else r"lp{0.7\linewidth}"
-        lines += ["", r"\begin{table*}", r"\centering", r"\resizebox{\linewidth}{!}{%"]
+        lines += ["", r"\begin{table*}", r"\centering"]
+        # It shrinks to fit, but is never enlarged.
+        lines += [r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"]
         lines += [rf"\begin{{tabular}}{{{columns}}}", r"\toprule"]
         lines += [" & ".join(map(_latex_text, grid.header)) + r" \\", r"\midrule"]
         for line in grid.lines:
             if line.starts_block:
                 lines.append(r"\midrule")
-            cells = [_latex_text(cell) for cell in line.cells]
+            cells = _marked(line, _latex_text, r"\textbf{{{}}}", r"\rlap{$^{*}$}")
+            if line.is_heading:
+                cells = [rf"\multicolumn{{{len(grid.header)}}}{{l}}{{\emph{{{cells[0]}}}}}"]
             if line.is_detail:
                 cells[0] = rf"\quad {cells[0]}"
                 cells = [rf"{{\scriptsize {cell}}}" if cell else "" for cell in cells]
@@ -83,7 +102,7 @@ def latex(grids: Sequence[Grid], notes: Sequence[str]) -> str:
         lines += [
             r"\bottomrule",
             r"\end{tabular}}",
-            rf"\caption{{{_latex_text(grid.title)}}}",
+            rf"\caption{{{_latex_text('. '.join(filter(None, [grid.title, grid.legend])))}}}",
             r"\end{table*}",
         ]
     return "\n".join(lines) + "\n"
@@ -101,7 +120,7 @@ def scores_csv(groups: Sequence[Group]) -> str:
                     row.kind,
                     len(row.method.runs) if row.method else None,
                 ]
-                for metric, score in row.scores.items():
+                for metric, score in ((name, row.scores[name]) for name in group.shown if name in row.scores):
                     figures = [score.value, score.spread, *(score.interval or (None, None)), score.p_value]
                     against = None if score.p_value is None else group.against.label
                     lines.append([*table, *system, metric, *figures, against])
@@ -111,6 +130,13 @@ def scores_csv(groups: Sequence[Group]) -> str:
 def replies_csv(grids: Sequence[Grid]) -> str:
     lines = [[grid.title, *line.cells] for grid in grids for line in grid.lines]
     return csv_text([["example", "source", "text"], *lines])
+
+
+def _marked(line: Line, escaped: Callable[[str], str], bold: str, star: str) -> list[str]:
+    return [
+        (bold if place in line.bold else "{}").format(escaped(cell)) + star * (place in line.starred)
+        for place, cell in enumerate(line.cells)
+    ]
 
 
 def _markdown_text(text: str) -> str:

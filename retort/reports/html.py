@@ -15,6 +15,8 @@ from evaluation.catalogue import METRICS
 from evaluation.metric import Metric
 from retort.reports import charts, display
 from retort.reports.comparison import Group, compare_runs
+from retort.reports.dot_plot import dot_plots
+from retort.reports.findings import findings
 from retort.reports.layout import explanation, measured_metrics
 from retort.reports.methods import setting_text
 from retort.reports.results import RunResults
@@ -62,6 +64,8 @@ def _write_page(
     page = _template().render(
         title=title,
         groups=groups,
+        findings=list(map(findings, groups)),
+        plots=list(map(dot_plots, groups)),
         explanation=explanation(groups),
         notes=list(dict.fromkeys(note for group in groups for note in group.notes)),
         baselines=BASELINES,
@@ -161,7 +165,7 @@ def _replies(groups: Sequence[Group]) -> dict[str, Any]:
             examples.append(
                 {
                     "id": example.id,
-                    "subset": "leaked" if example.dialogue in group.leaked else "clean",
+                    "subset": example.subset,
                     "context": [stored(utterance) for utterance in example.context],
                     "replies": [stored(reply) for reply in replies],
                 }

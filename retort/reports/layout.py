@@ -1,6 +1,6 @@
 """Results as grids of plain strings, before any format's escaping."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from evaluation.significance import ROUNDS
@@ -15,6 +15,9 @@ class Line:
     cells: list[str]
     is_detail: bool = False  # belongs to the line above
     starts_block: bool = False
+    is_heading: bool = False  # its one cell spans the table
+    bold: Collection[int] = ()  # positions of cells
+    starred: Collection[int] = ()
 
 
 @dataclass(frozen=True)
@@ -23,12 +26,13 @@ class Grid:
     header: list[str]
     lines: list[Line]
     is_numeric: bool = True  # in every column but the first
+    legend: str = ""
 
 
 def measured_metrics(group: Group, rows: Sequence[Row]) -> list[str]:
     """Published figures alone do not earn a column."""
     measured = {name for row in rows if row.kind != "published" for name in row.scores}
-    return [name for name in group.metrics if name in measured]
+    return [name for name in group.shown if name in measured]
 
 
 def score_grids(group: Group, narrow: bool = False) -> list[Grid]:
@@ -60,8 +64,9 @@ def reply_grids(group: Group, subset: str, count: int) -> list[Grid]:
         lines = [Line(["context", utterance]) for utterance in example.context]
         lines.append(Line(["reference", example.reference], starts_block=True))
         lines += [Line([method.label, group.replies[method][positions[index]]]) for method in group.methods]
-        kind = "leaked" if example.dialogue in group.leaked else "clean"
-        grids.append(Grid(f"{group.title}, example {example.id}, {kind}", ["Source", "Text"], lines, False))
+        grids.append(
+            Grid(f"{group.title}, example {example.id}, {example.subset}", ["Source", "Text"], lines, False)
+        )
     return grids
 
 
@@ -73,7 +78,7 @@ def metric_grid(run: RunResults, metric: str) -> Grid:
             scores = [run.scores(system, task).get(subset, {}).get(metric) for subset in SUBSETS]
             if scores[0] is not None:
                 lines.append(Line([f"{task} {system}", *map(score_text, scores)]))
-    return Grid(run.metrics_of("model")[metric].title, ["System", *SUBSETS], lines)
+    return Grid(f"{run.name}, {run.metrics_of('model')[metric].title}", ["System", *SUBSETS], lines)
 
 
 def rating_grids(

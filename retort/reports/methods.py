@@ -1,16 +1,18 @@
 """Which runs are repeats of one method, and a short name for each method."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from evaluation.baselines import BASELINES
 from retort.reports.results import RunResults
 from retort.run.changes import is_outdated
 from retort.run.systems import SystemPlan
+from retort_core.errors import UserError
 
 # The training data's hash stands in for its path.
-_SAME_METHOD = ("seed", "experiment_name", "data.root")
+_SAME_METHOD = ("seed", "experiment_name", "data.root", "data.references")
 _TRAINING_DATA = "training_data"
 # These change what a score means, so a label shows them even where the model's name tells rows apart.
 _ALWAYS_SHOWN = ("data.dedupe", "data.tasks", "data.limit")
@@ -35,7 +37,9 @@ class Method:
         """The label without the settings."""
         if not self.is_trained:
             return self.system
-        model = str(self.settings.get("model.name", "model"))
+        return self.named(str(self.settings.get("model.name", "model")))
+
+    def named(self, model: str) -> str:
         return " + ".join([model, *(part for part in self.system.split("+") if part != "model")])
 
     def stands_for(self, run: RunResults) -> bool:
@@ -54,6 +58,27 @@ def find_methods(runs: Sequence[RunResults], task: str, swept_key: str | None = 
     _label(trained, (swept_key, *_ALWAYS_SHOWN) if swept_key else _ALWAYS_SHOWN)
     _label(baselines, ())
     return trained + baselines
+
+
+def rename(methods: Sequence[Method], names: Mapping[str, str]) -> None:
+    """A key is a row's label, or a run folder, whose name then stands for the model in each of its rows."""
+    labels = {method: method.label for method in methods}
+    for old, new in names.items():
+        folder = Path(old).expanduser().resolve()
+        of_folder = [
+            own
+            for own in methods
+            if own.is_trained and any(run.folder.path.resolve() == folder for run in own.runs)
+        ]
+        if not of_folder and old not in labels.values():
+            raise UserError(
+                f"--name {old}={new} fits no run and no row. The rows are: {'; '.join(dict.fromkeys(labels.values()))}."
+            )
+        for method in methods:
+            if labels[method] == old:
+                method.label = new
+            elif method in of_folder and labels[method] not in names:
+                method.label = method.named(new)
 
 
 def differing_keys(methods: Sequence[Method]) -> list[str]:

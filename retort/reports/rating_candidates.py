@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from evaluation.ratings.sheets import Candidate, reply_columns
-from retort.reports.comparability import comparable_predictions, group_runs
+from retort.reports.comparability import comparable_predictions, group_runs, shared_examples
 from retort.reports.methods import find_methods
 from retort.reports.results import REFERENCE, RunResults
 from retort_core.errors import UserError, require_choice
@@ -36,13 +36,8 @@ def sample_replies(
     for (corpus, task), members in group_runs(runs).items():
         if tasks and task not in tasks:
             continue
-        tested = [comparable_predictions(run, run.systems[0], task, like=members[0]) for run in members]
-        leaked = [any(row.leaked for row in rows) for rows in zip(*tested, strict=True)]
-        pool = [
-            position
-            for position, flag in enumerate(leaked)
-            if subset in ("all", "leaked" if flag else "clean")
-        ]
+        examples = shared_examples(members, task)
+        pool = [position for position, row in enumerate(examples) if row.is_in(subset)]
         if not pool:
             raise UserError(
                 f"{corpus} {task} has no {subset} test examples. Choose another --subset or --task."
@@ -56,9 +51,9 @@ def sample_replies(
             if method.system in systems
         }
         if REFERENCE in systems:
-            replies[REFERENCE] = [row.reference for row in tested[0]]
+            replies[REFERENCE] = [row.reference for row in examples]
         for position in random.Random(seed).sample(pool, min(samples, len(pool))):
-            example = tested[0][position]
+            example = examples[position]
             candidates += [
                 Candidate(
                     f"{corpus} {task}", example.id, label, reply_columns(example.context, texts[position])

@@ -1,24 +1,33 @@
 """What a finished run has left in its folder, read for reporting."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from datamodules.audit.audited import AuditedCorpus
+from datamodules.divided import DividedCorpus
 from evaluation.baselines import BASELINES
 from evaluation.catalogue import METRICS
 from evaluation.metric import Metric
 from evaluation.predictions import Prediction, read_predictions
+from evaluation.protocols import is_first_rule
+from evaluation.training_text import TrainingText
 from retort.config.composition import read_config
 from retort.config.targets import make_metrics
+from retort.config.typed import typed_config
 from retort.config.values import flatten
 from retort.run.extra_metrics import RecordedMetric
 from retort.run.folder import SCORES_FORMAT, RunFolder
+from retort.run.scoring import baseline_predictions, with_novel_flags
 from retort.run.systems import SystemPlan
 from retort_core.errors import UserError
 from retort_core.files import read_versioned_json
 
 REFERENCE = "reference"
+_OF_IMPORTED_RUNS = ("name", "seed", "run_dir", "model.name", "data.", "metrics.")
+_FIRST_BLEURT = {"title": "BLEURT", "higher_is_better": True, "tested": False, "is_mean": True}
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,8 +44,12 @@ class RunResults:
         folder = RunFolder.open(path)
         if config_dir is None:
             return cls.read(folder)
-        values = read_config(folder.config) | {"config_dir": str(config_dir.expanduser().resolve())}
-        return cls.read(folder, make_metrics(values))
+        run = cls.read(folder)
+        settings = {name: own["settings"] for name, own in run.own_metrics.items() if not own["is_mean"]}
+        return replace(
+            run,
+            code=make_metrics({"metrics": settings, "config_dir": str(config_dir.expanduser().resolve())}),
+        )
 
     @classmethod
     def read(cls, folder: RunFolder, code: Mapping[str, Metric] = METRICS) -> "RunResults":
@@ -45,12 +58,33 @@ class RunResults:
         metrics = read_versioned_json(folder.metrics, SCORES_FORMAT)
         if not metrics.get("systems") or "signature" not in metrics:
             raise UserError(f"{folder.metrics} is damaged: it lacks systems or a signature.")
-        return cls(folder, flatten(read_config(folder.config)), folder.read_record(), metrics, code)
+        settings, record = flatten(read_config(folder.config)), folder.read_record()
+        if source := record.get("imported"):
+            settings = {key: own for key, own in settings.items() if key.startswith(_OF_IMPORTED_RUNS)}
+            settings |= {} if source["named"] else {"replies": source["hash"]}
+        return cls(folder, settings, record, metrics, code)
+
+    @cached_property
+    def outdated_corpus(self) -> DividedCorpus | None:
+        """Of a run that the first release scored. What that left out is worked out from this, in memory."""
+        if not is_first_rule(self.signature) or not self.folder.corpus.exists():
+            return None
+        return DividedCorpus(
+            AuditedCorpus.load(self.folder.corpus), typed_config(read_config(self.folder.config)).data
+        )
+
+    @cached_property
+    def training(self) -> TrainingText | None:
+        """Only where the stored scores that rest on it are outdated."""
+        return self.outdated_corpus and TrainingText(self.outdated_corpus.training_text())
 
     @property
     def own_metrics(self) -> dict[str, dict[str, Any]]:
-        """How metrics.json describes those that the run's config adds."""
-        return self.metrics.get("metrics", {})
+        """How metrics.json describes those that not every run has."""
+        model = self.metrics.get("bleurt_model")
+        return ({"bleurt": _FIRST_BLEURT | {"identity": model}} if model else {}) | self.metrics.get(
+            "metrics", {}
+        )
 
     def metrics_of(self, system: str) -> dict[str, Metric]:
         return METRICS | {
@@ -74,7 +108,10 @@ class RunResults:
 
     @property
     def systems(self) -> list[str]:
-        return [*self.trained_systems, *(name for name in BASELINES if name in self.metrics["systems"])]
+        return [
+            *self.trained_systems,
+            *(name for name in BASELINES if name in self.metrics["systems"] or self.outdated_corpus),
+        ]
 
     @property
     def trained_systems(self) -> list[str]:
@@ -91,25 +128,21 @@ class RunResults:
 
     def scores(self, system: str, task: str) -> dict[str, dict[str, float]]:
         """By subset and metric. The references' own figures go by the name REFERENCE."""
-        tasks = self.metrics.get("references", {}) if system == REFERENCE else self.metrics["systems"][system]
-        return tasks.get(task, {})
-
-    def context_use(self, task: str) -> str | None:
-        """A sentence on the model's perplexity with true and shuffled contexts, if that was measured."""
-        if (own := self.metrics.get("context", {}).get(task)) is None:
-            return None
-        low, high = own["ratio_interval"]
-        return (
-            f"Perplexity on {own['n']:,} {'clean ' * (own['subset'] == 'clean')}test examples: "
-            f"{own['perplexity']:.1f}, and {own['shuffled_perplexity']:.1f} with shuffled contexts "
-            f"({low:.2f} to {high:.2f} times as high)."
-            + " The model shows no use of its context."
-            * (low <= 1)
+        tasks = (
+            self.metrics.get("references", {})
+            if system == REFERENCE
+            else self.metrics["systems"].get(system, {})
         )
+        return tasks.get(task, {})
 
     def predictions(self, system: str) -> list[Prediction]:
         if system not in self._predictions:
-            self._predictions[system] = read_predictions(self.folder.predictions(system))
+            corpus = self.outdated_corpus
+            if corpus is not None and system not in self.metrics["systems"]:
+                rows = baseline_predictions(corpus, system, self.settings["seed"])
+            else:
+                rows = read_predictions(self.folder.predictions(system))
+            self._predictions[system] = rows if corpus is None else with_novel_flags(rows, corpus)
         return self._predictions[system]
 
     def replies(self, systems: list[str]) -> list[dict[str, Prediction]]:

@@ -1,8 +1,11 @@
-"""The tables and sample replies that end a run."""
+"""The findings, sample replies and tables that end a run."""
+
+from collections.abc import Sequence
 
 from rich import box
 from rich.cells import cell_len
 from rich.console import Console
+from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
@@ -10,12 +13,21 @@ from evaluation.baselines import BASELINES
 from evaluation.metric import Metric
 from evaluation.predictions import Prediction
 from evaluation.subsets import SUBSETS
-from retort.reports.display import plain, score_text, spaced_positions, subset_title, visible
+from retort.reports.comparison import Group, compare_runs
+from retort.reports.display import (
+    distinct_subsets,
+    plain,
+    score_text,
+    spaced_positions,
+    subset_title,
+    visible,
+)
+from retort.reports.findings import findings
 from retort.reports.results import REFERENCE, RunResults
 from retort.run.folder import RunFolder
 
 _LEGEND = (
-    "leaked: the dialogue nearly copies a training dialogue. "
+    "leaked: the dialogue nearly copies a training dialogue. clean: it does not. novel: it is no paraphrase of one either. "
     + "".join(f"{name}: {baseline.meaning}. " for name, baseline in BASELINES.items())
     + "verbatim: % of replies that repeat a training response."
 )
@@ -23,8 +35,17 @@ _SAMPLES = 4
 _CONTEXT_TURNS = 2
 
 
+def print_findings(groups: Sequence[Group], console: Console) -> None:
+    for group in groups:
+        console.print()
+        console.print(plain(group.title, "bold cyan"))
+        for claim, grounds in findings(group):
+            console.print(Padding(plain(claim, "bold") + plain(f" {grounds}"), (0, 0, 0, 2), expand=False))
+
+
 def print_summary(folder: RunFolder, console: Console) -> None:
     results = RunResults.read(folder)
+    print_findings(compare_runs([results], subsets=()), console)
     for sample in _samples(results):
         console.print()
         console.print(_sample_table(sample))
@@ -32,8 +53,6 @@ def print_summary(folder: RunFolder, console: Console) -> None:
         for metrics in _columns(results, task, console.width):
             console.print()
             console.print(_score_table(results, task, metrics))
-        if sentence := results.context_use(task):
-            console.print(plain(sentence))
     console.print()
     console.print(plain(_LEGEND, "dim"))
     console.print(plain(results.signature, "dim"))
@@ -42,25 +61,33 @@ def print_summary(folder: RunFolder, console: Console) -> None:
 
 
 def _columns(results: RunResults, task: str, width: int) -> list[dict[str, Metric]]:
-    """The task's metrics, in as few tables as fit the terminal."""
+    """The task's metrics, in as few tables as fit the terminal. A minor one gives way to spare a table."""
     measured = {name for system in results.systems for name in results.scores(system, task).get("all", {})}
+    metrics = {name: metric for name, metric in results.metrics_of("model").items() if name in measured}
+    needed = {name: 1 + max(5, *map(cell_len, own.heading.splitlines())) for name, own in metrics.items()}
     room = width - 2 - max(map(cell_len, [*results.systems, REFERENCE]))
+    for name in [name for name, metric in metrics.items() if metric.minor]:
+        if sum(map(needed.__getitem__, metrics)) > room:
+            del metrics[name]
     tables: list[dict[str, Metric]] = []
     free = 0
-    for name, metric in results.metrics_of("model").items():
-        if name in measured:
-            needed = 1 + max(5, *map(cell_len, metric.heading.splitlines()))
-            if needed > free:
-                tables, free = [*tables, {}], room
-            tables[-1][name], free = metric, free - needed
+    for name, metric in metrics.items():
+        if needed[name] > free:
+            tables, free = [*tables, {}], room
+        tables[-1][name], free = metric, free - needed[name]
     return tables
 
 
 def _score_table(results: RunResults, task: str, metrics: dict[str, Metric]) -> Table:
     sizes = results.sizes(task)
-    subsets = list(sizes) if len(sizes) == len(SUBSETS) else ["all"]
+    subsets = distinct_subsets(sizes, SUBSETS)
     table = Table(
-        title=plain(f"{task} ({'; '.join(subset_title(subset, sizes) for subset in subsets)})", "bold"),
+        title=plain(
+            f"{task} ({'; '.join(subset_title(subset, sizes) for subset in subsets)})".replace(
+                " examples;", ";"
+            ),
+            "bold",
+        ),
         title_justify="left",
         box=box.SIMPLE_HEAD,
         padding=0,
@@ -88,14 +115,14 @@ def _score_table(results: RunResults, task: str, metrics: dict[str, Metric]) -> 
 
 
 def _samples(results: RunResults) -> list[dict[str, Prediction]]:
-    """Evenly spaced examples of the tasks in turn, clean ones where there are any."""
+    """Evenly spaced examples of the tasks in turn, novel ones where there are any."""
     systems = results.trained_systems or results.systems[:1]
     replies = results.replies(systems)
     tasks = results.tasks[:_SAMPLES]
     samples = []
     for task in tasks:
         of_task = [reply for reply in replies if reply[systems[0]].task == task]
-        pool = [reply for reply in of_task if not reply[systems[0]].leaked] or of_task
+        pool = [reply for reply in of_task if reply[systems[0]].novel] or of_task
         samples += [pool[position] for position in spaced_positions(len(pool), _SAMPLES // len(tasks))]
     return samples
 
@@ -105,8 +132,7 @@ def _sample_table(sample: dict[str, Prediction]) -> Table:
     table = Table.grid(padding=(0, 2))
     table.add_column(style="dim", no_wrap=True)
     table.add_column(overflow="fold")
-    subset = "leaked" if example.leaked else "clean"
-    table.add_row("sample", plain(f"{example.task}, example {example.id}, {subset}", "dim"))
+    table.add_row("sample", plain(f"{example.task}, example {example.id}, {example.subset}", "dim"))
     for index, utterance in enumerate(example.context[-_CONTEXT_TURNS:]):
         table.add_row("" if index else "context", plain(utterance))
     table.add_row(REFERENCE, plain(example.reference))

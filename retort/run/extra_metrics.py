@@ -1,6 +1,8 @@
 """A run's own metrics on disk: enough of them for tables and tests, without their code."""
 
+import json
 from collections.abc import Collection, Mapping
+from pathlib import Path
 
 import numpy as np
 
@@ -20,6 +22,7 @@ def describe_metric(metric: Metric, settings: Values) -> Values:
         "tested": metric.tested,
         "is_mean": type(metric).score is Metric.score,
         "settings": settings,
+        "identity": metric.identity or json.dumps(settings, sort_keys=True),
     }
 
 
@@ -27,14 +30,13 @@ def write_counts(
     folder: RunFolder, system: str, counts: Mapping[str, DialogueCounts], names: Collection[str]
 ) -> None:
     """By task and metric, a row for each dialogue."""
-    content = {
-        task: {
+    content = _read_counts(folder.counts(system))
+    for task, own in counts.items():
+        content[task] = {name: rows for name, rows in content.get(task, {}).items() if name not in names} | {
             name: tally.counts.tolist()
             for name, tally in own.tallies.items()
             if name in names and isinstance(tally, Sums)
         }
-        for task, own in counts.items()
-    }
     write_json(folder.counts(system), content, indent=None)
 
 
@@ -59,4 +61,9 @@ class RecordedMetric(Metric):
         return Sums(counts, self.formula)
 
     def _stored(self, replies: Replies) -> list[list[float]] | None:
-        return read_json(self.path).get(replies[0].task, {}).get(self.name)
+        return _read_counts(self.path).get(replies[0].task, {}).get(self.name)
+
+
+def _read_counts(path: Path) -> Values:
+    """A system that was tested after `retort measure` has none."""
+    return read_json(path) if path.exists() else {}

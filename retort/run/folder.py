@@ -9,7 +9,7 @@ from retort_core.errors import UserError
 from retort_core.files import read_versioned_json, write_json
 
 # A run has the lowest format whose readers get it right. Format 2 is for a method's own generator, several
-# phases or a reranker.
+# phases, a reranker or imported replies.
 FIRST_FORMAT, NEWEST_FORMAT = 1, 2
 SCORES_FORMAT = 1
 
@@ -36,7 +36,14 @@ class RunFolder:
     def read_record(self) -> dict[str, Any]:
         return read_versioned_json(self.record, NEWEST_FORMAT)
 
+    def require_own_model(self) -> None:
+        if "imported" in self.read_record():
+            raise UserError(
+                f"{self.path} holds imported replies and no model. Use compare, measure or ratings."
+            )
+
     def require_stage(self, stage: str) -> None:
+        self.require_own_model()
         if stage not in self.read_record()["stages"]:
             raise UserError(
                 f"{self.path} has not finished its {stage} stage. "

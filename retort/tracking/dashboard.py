@@ -32,13 +32,13 @@ def _curves(title: str, names: list[str], log_y: bool = False) -> panels.LinePlo
 
 
 def _task_panels(task: str) -> list[panels.BarPlot | panels.LinePlot]:
-    """Each test score on the clean examples and then on all, beside the baseline that only looks up."""
+    """Each test score on the novel, the clean and all examples, beside the baseline that only looks up."""
     scores = [
         panels.BarPlot(
             title=f"Test {title}, {subset}",
             metrics=[f"test/{system}/{task}/{subset}/{name}" for system in ("model", "knn", "copy")],
         )
-        for subset in ("clean", "all")
+        for subset in ("novel", "clean", "all")
         for name, title in _SCORES.items()
     ]
     context = [f"context/{task}/perplexity", f"context/{task}/shuffled_perplexity"]

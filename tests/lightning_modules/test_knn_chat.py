@@ -104,7 +104,7 @@ def test_tuning_sees_clean_tokens_and_scores_them_as_the_model_does(half_trained
     backbone, data = half_trained
     callback = TuneKnn(backbone, stores, data, KnnSettings(), PROVENANCE)
     run_pass(backbone, data, callback, data.batches("valid", callback.rows))
-    leaked = data.leaked("valid")
+    leaked = data.divided.in_subset("valid", "leaked")
     direction = (
         data.encoded("valid").batch(np.flatnonzero(~leaked & (data.examples["valid"].task == 0))).forward
     )

@@ -22,7 +22,7 @@ def checked(backbone, data):
 
 def test_each_response_keeps_its_labels_and_gets_another_dialogues_past():
     _, data = small_setup(tasks=["en-en", "de-zh"])
-    examples, rows = data.examples["test"], data.sample("test", 20)
+    examples, rows = data.examples["test"], data.divided.sample("test", 20)
     shuffled = with_other_contexts(examples, rows)
     assert sorted(map(shuffled.past, range(len(rows)))) == sorted(map(examples.past, rows))
     for new, row in enumerate(rows):
@@ -39,7 +39,7 @@ def test_each_response_keeps_its_labels_and_gets_another_dialogues_past():
 def test_perplexity_is_the_models_own_and_a_model_blind_to_its_source_has_ratio_one():
     backbone, data = small_setup(limit=24)
     seeing = checked(backbone, data)["en-en"]
-    clean = np.flatnonzero(~data.leaked("test"))
+    clean = np.flatnonzero(~data.divided.in_subset("test", "leaked"))
     forward = data.encoded("test").batch(clean).forward
     inputs = torch.cat([forward.prefix, forward.target.ids[:, :-1]], dim=1)
     logits = backbone.eval().model(forward.source.ids, forward.source.mask, decoder_input_ids=inputs).logits

@@ -45,7 +45,10 @@ def test_epochs_are_real_and_the_logged_scores_are_those_of_the_predictions():
         def on_train_batch_start(self, trainer, module, step, _):
             epochs[-1] += [row for batch in step.batches for row in batch.rows.tolist()]
 
-    epochs, (module, data) = [], build(*SMALL, "optim.lr=0.02", "decode.min_tokens=4", "decode.no_repeat_ngram=1")
+    epochs, (module, data) = (
+        [],
+        build(*SMALL, "optim.lr=0.02", "decode.min_tokens=4", "decode.no_repeat_ngram=1"),
+    )
     trainer = quiet_trainer(max_epochs=2, callbacks=[Seen()])
     trainer.fit(module, data)
     assert [sorted(rows) for rows in epochs] == [list(range(len(data.examples["train"])))] * 2

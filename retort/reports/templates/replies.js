@@ -35,7 +35,7 @@ function filter() {
   const [chosenTask, subset] = [byId("task").value, byId("subset").value];
   const wanted = byId("search").value.trim().toLowerCase();
   const fits = (example) =>
-    (!subset || example.subset === subset) &&
+    (!subset || example.subset === subset || (subset === "clean" && example.subset === "novel")) &&
     [...example.context, ...example.replies].some((text) => searchable[text].includes(wanted));
   matches = (chosenTask ? [tasks[chosenTask]] : tasks).flatMap((task) =>
     task.examples.filter(fits).map((example) => ({ task, example })),

@@ -1,0 +1,5 @@
+bertscore:
+  _target_: evaluation.learned.bertscore.BertScore
+  model: null
+  layer: null
+  batch_size: 64

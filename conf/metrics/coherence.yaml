@@ -1,0 +1,3 @@
+coherence:
+  _target_: evaluation.learned.coherence.Coherence
+  judge: null

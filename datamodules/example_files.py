@@ -1,0 +1,122 @@
+"""Files that say something about each test example: as lines in the examples' order, or as JSON with their ids."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from datamodules.corpora.sources import Source
+from datamodules.examples import Examples
+from retort_core.errors import UserError
+from retort_core.lines import filled_length, read_lines
+from retort_core.text import spelling
+
+
+@dataclass
+class ExampleFile:
+    path: Path
+
+    @cached_property
+    def lines(self) -> list[str]:
+        if Source(self.path).suffix == ".csv":
+            raise UserError(f"{self.path} is a table. Give text with a line for each example, or JSON Lines.")
+        return read_lines(self.path)
+
+    @cached_property
+    def records(self) -> list[tuple[str, Any]] | None:
+        """Each JSON value with its place, or None for a file of text."""
+        suffix, start = Source(self.path).suffix, next(filter(None, map(str.strip, self.lines)), "")
+        if suffix not in (".json", ".jsonl", ".ndjson") and not start.startswith('{"'):
+            return None
+        if suffix == ".json" and start.startswith("["):
+            values = _parsed("\n".join(self.lines), str(self.path))
+            return [(f"{self.path}, item {number}", value) for number, value in enumerate(values, 1)]
+        places = ((f"{self.path}, line {number}", line) for number, line in enumerate(self.lines, 1))
+        return [(where, _parsed(line, where)) for where, line in places if line.strip()]
+
+    def by_example(self, examples: Examples, keys: Sequence[str]) -> dict[int, tuple[str, Any]]:
+        """Each example's place in the file and its value: a line, or what a record has under one of `keys`."""
+        if self.records is None:
+            count = min(len(self.lines), max(len(examples), filled_length(self.lines)))
+            lines = [
+                (f"{self.path}, line {number}", line) for number, line in enumerate(self.lines[:count], 1)
+            ]
+            return self._in_order(lines, examples)
+        values = [(where, _value(where, record, keys)) for where, record in self.records]
+        if not any(isinstance(record, dict) and "id" in record for _, record in self.records):
+            return self._in_order(values, examples)
+        rows = {(str(examples.task_of(row)), examples.id(row)): row for row in range(len(examples))}
+        found: dict[int, tuple[str, Any]] = {}
+        for (where, record), value in zip(self.records, values, strict=True):
+            row = _row_of(where, record, rows, examples)
+            if row in found:
+                raise UserError(f"{where} repeats {named(examples, row)}, which is at {found[row][0]}.")
+            found[row] = value
+        return found
+
+    def _in_order(self, values: list[tuple[str, Any]], examples: Examples) -> dict[int, tuple[str, Any]]:
+        if len(values) != len(examples):
+            is_short = len(values) < len(examples)
+            raise UserError(
+                f"{self.path} has {len(values):,} entries for {len(examples):,} test examples: "
+                + (
+                    f"it ends before {named(examples, len(values))}"
+                    if is_short
+                    else f"the first extra one is at {values[len(examples)][0]}"
+                )
+                + f".{_turns_hint(examples, len(values))} `retort examples` with the same settings lists them."
+            )
+        return dict(enumerate(values))
+
+
+def named(examples: Examples, row: int) -> str:
+    return f"example {examples.id(row)} of {examples.task_of(row)}"
+
+
+def _turns_hint(examples: Examples, count: int) -> str:
+    for turns in ("all", "hdld", "released"):
+        if len(Examples.cut(examples.dialogues, examples.tasks, turns)) == count:
+            return f" All the examples under data.turns={turns} are that many."
+    return ""
+
+
+def _parsed(text: str, where: str) -> Any:
+    try:
+        value = json.loads(text)
+        json.dumps(value, ensure_ascii=False).encode()
+    except UnicodeEncodeError as error:
+        raise UserError(f"{where} holds half of an escaped character.") from error
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{where} is not one whole JSON value: {error}.") from error
+    return value
+
+
+def _value(where: str, record: Any, keys: Sequence[str]) -> Any:
+    if not isinstance(record, dict):
+        return record
+    for key in keys:
+        if key in record:
+            return record[key]
+    raise UserError(
+        f"{where} has none of the keys {', '.join(keys)}. It has {', '.join(record) or 'no key'}."
+    )
+
+
+def _row_of(where: str, record: Any, rows: dict[tuple[str, str], int], examples: Examples) -> int:
+    if not isinstance(record, dict) or "id" not in record:
+        raise UserError(f"{where} has no id, and other records have one.")
+    if "task" not in record and len(examples.tasks) > 1:
+        raise UserError(f"{where} has no task, which it needs because data.tasks has several.")
+    task, name = str(record.get("task", examples.tasks[0])).strip().lower(), str(record["id"]).strip()
+    if (task, name) not in rows:
+        raise UserError(
+            f"{where} is extra: {task} has no test example {name}. `retort examples` with the same settings lists them."
+        )
+    row, reference = rows[task, name], record.get("reference")
+    if isinstance(reference, str) and spelling(reference) != spelling(examples.response(row)):
+        raise UserError(
+            f"{where} has another reference than {named(examples, row)}, so it is for other data."
+        )
+    return row

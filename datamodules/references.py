@@ -1,0 +1,66 @@
+"""`data.references`: further right replies to the test examples."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import cycle
+from pathlib import Path
+from typing import Any
+
+from datamodules.dialogue import References
+from datamodules.example_files import ExampleFile
+from datamodules.examples import Examples
+from retort_core.errors import UserError
+from retort_core.text import letter_tokens, spelling
+
+
+def read_references(path: Path, examples: Examples) -> References:
+    file, references = ExampleFile(path), References()
+    if file.records and isinstance(file.records[0][1], dict) and "dialogue" in file.records[0][1]:
+        found: Iterable[tuple[int, tuple[str, Any]]] = _by_dialogue(file.records, examples)
+    else:
+        found = file.by_example(examples, ("references", "other_references")).items()
+    for row, (where, value) in found:
+        texts = value.split("\t") if isinstance(value, str) else value
+        if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
+            raise UserError(f"{where}: the references must be a list of texts.")
+        own = spelling(examples.response(row))
+        if others := [text.strip() for text in texts if spelling(text) not in ("", own)]:
+            references.setdefault(str(examples.task_of(row)), {})[examples.id(row)] = others
+    if not references:
+        raise UserError(
+            f"data.references={path} gives no test example a further reference. Is it for this corpus?"
+        )
+    return references
+
+
+def _by_dialogue(records: list[tuple[str, Any]], examples: Examples) -> Iterator[tuple[int, tuple[str, Any]]]:
+    """Gupta et al.'s layout: each turn has its `text`, and `responses` that begin with the corpus's own.
+
+    Dialogues are matched by their words, so that the file also serves a part or a translation of its corpus.
+    """
+    known = defaultdict(list)
+    for where, record in records:
+        try:
+            turns = record["dialogue"]
+            known[_letters(turn["text"] for turn in turns)].append(
+                (where, [turn.get("responses", [])[1:] for turn in turns])
+            )
+        except (KeyError, TypeError) as error:
+            raise UserError(
+                f"{where} must have a dialogue whose turns each have a text and responses."
+            ) from error
+    for task, rows in examples.rows_by_task().items():
+        # A dialogue that occurs twice has two records, which are taken in turn.
+        unused = {letters: cycle(own) for letters, own in known.items()}
+        matches = [
+            next(unused.get(_letters(own.utterances[task.response]), iter(())), None)
+            for own in examples.dialogues
+        ]
+        for row in rows.tolist():
+            match, dialogue = matches[examples.dialogue[row]], examples.dialogues[examples.dialogue[row]]
+            if match is not None and len(match[1]) == len(dialogue):
+                yield row, (match[0], match[1][examples.turn[row] - 1])
+
+
+def _letters(utterances: Iterable[str]) -> str:
+    return "".join(letter_tokens(" ".join(utterances)))

@@ -1,0 +1,121 @@
+"""The network behind `coherence`: how well a reply follows a context. It never sees a reference.
+
+Each utterance is encoded once, by itself. A small head then compares any context with any reply, so training gets
+a whole batch of wrong replies for the price of the right ones.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import regex
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from torch.nn.functional import normalize
+
+from evaluation.learned.pretrained import by_length, load_pretrained, tokenized
+from retort_core.errors import UserError
+from retort_core.files import file_hash, read_versioned_json, write_json
+from retort_core.text import HAN, KANA, SOUTHEAST_ASIAN, spelling
+
+FORMAT = 1
+RECORD = "judge.json"
+_RECENT_TURNS = 3
+_TOKENS = 48  # of an utterance
+_TEXTS_AT_ONCE = 24
+_UNSPACED = rf"[{HAN}{KANA}{SOUTHEAST_ASIAN}]"
+_NEEDLESS_SPACE = regex.compile(rf"(?<={_UNSPACED}\p{{M}}*) | (?={_UNSPACED}|[.,!?;:]|n't\b)")
+
+
+def evened(text: str) -> str:
+    """One spelling for all habits of spacing and case, which must not tell a system from the references."""
+    return _NEEDLESS_SPACE.sub("", spelling(text).replace(" ' ", "'"))
+
+
+class Contexts(NamedTuple):
+    """Contexts as positions in a list of utterances."""
+
+    turns: Tensor  # (contexts, longest), the latest first
+    mask: Tensor
+
+    @classmethod
+    def of(cls, contexts: Sequence[Sequence[int]], device: torch.device) -> "Contexts":
+        longest = max(_RECENT_TURNS, *map(len, contexts))
+        turns = torch.tensor([[*own[::-1], *[-1] * (longest - len(own))] for own in contexts], device=device)
+        return cls(turns.clamp(min=0), turns >= 0)
+
+
+def _residual(inputs: int, width: int) -> nn.Sequential:
+    """It starts at zero, so that the judge starts as its encoder's cosine."""
+    last = nn.Linear(2 * width, width)
+    nn.init.zeros_(last.weight), nn.init.zeros_(last.bias)
+    return nn.Sequential(nn.Linear(inputs, 2 * width), nn.GELU(), last)
+
+
+class Head(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.expectation = _residual((_RECENT_TURNS + 1) * width, width)
+        self.reply = _residual(width, width)
+        self.fluency = nn.Linear(width, 1)
+        self.comparison = nn.Sequential(nn.Linear(_RECENT_TURNS + 2, 32), nn.GELU(), nn.Linear(32, 1))
+
+    def forward(self, past: Tensor, mask: Tensor, replies: Tensor) -> Tensor:
+        """Logits (contexts, replies), from `past` (contexts, turns, width) and `replies` (1 or contexts, n, width)."""
+        past, replies = (normalize(own, dim=-1) * own.shape[-1] ** 0.5 for own in (past, replies))
+        past = past * mask[:, :, None]
+        gist = past.sum(dim=1) / mask.sum(dim=1, keepdim=True)
+        summary = torch.cat([past[:, :_RECENT_TURNS].flatten(1), gist], dim=1)
+        expected = normalize(past[:, 0] + gist + self.expectation(summary), dim=-1)
+        fit = torch.einsum("cw,cnw->cn", expected, normalize(replies + self.reply(replies), dim=-1))
+        # How near the reply is to each thing that was said, by which a mere repetition shows.
+        echoes = torch.einsum("ctw,cnw->cnt", past, replies) / past.shape[-1]
+        nearest = echoes.amax(dim=-1)
+        figures = torch.cat([fit[..., None], nearest[..., None], echoes[..., :_RECENT_TURNS]], dim=-1)
+        # The two fixed terms make the untrained head reward a fit and punish a repetition. Training corrects them.
+        start = 15 * (fit - 0.3) - 50 * (nearest - 0.7).relu()
+        return start + 4 * self.comparison(4 * figures)[..., 0] + self.fluency(replies)[..., 0]
+
+
+class Judge(nn.Module):
+    def __init__(self, pretrained: str) -> None:
+        super().__init__()
+        self.encoder, self.tokenizer = load_pretrained(pretrained)
+        self.head = Head(self.encoder.config.hidden_size)
+
+    def embed(self, texts: Sequence[str]) -> Tensor:
+        """(texts, width), of texts that are `evened`."""
+        vectors, places = [], []
+        for rows in by_length([len(text) for text in texts], _TEXTS_AT_ONCE):
+            inputs = tokenized(self.tokenizer, [texts[row] for row in rows], max_length=_TOKENS)
+            states = self.encoder(**inputs.to(self.encoder.device)).last_hidden_state
+            mask = inputs["attention_mask"][:, :, None]
+            vectors.append((states.float() * mask).sum(dim=1) / mask.sum(dim=1))
+            places += rows
+        return torch.cat(vectors)[torch.tensor(places).argsort()]
+
+    def logits(self, vectors: Tensor, contexts: Contexts, replies: Tensor) -> Tensor:
+        with torch.autocast(vectors.device.type, enabled=False):
+            return self.head(vectors[contexts.turns], contexts.mask, replies)
+
+    def save(self, folder: Path, record: dict[str, Any]) -> None:
+        self.encoder.save_pretrained(folder / "encoder")
+        self.tokenizer.save_pretrained(folder / "encoder")
+        save_file(self.head.state_dict(), folder / "head.safetensors")
+        write_json(folder / RECORD, {"format": FORMAT, **record})  # last, so that it marks a whole judge
+
+    @classmethod
+    def open(cls, folder: Path) -> tuple["Judge", dict[str, Any]]:
+        """The judge and its record, with a `fingerprint` of its weights."""
+        if not (folder / RECORD).is_file():
+            raise UserError(f"{folder} holds no judge: it has no {RECORD}. `retort judge` trains one.")
+        record, judge = read_versioned_json(folder / RECORD, FORMAT), cls(str(folder / "encoder"))
+        try:
+            judge.head.load_state_dict(load_file(folder / "head.safetensors"))
+        except (OSError, SafetensorError, RuntimeError) as error:
+            raise UserError(f"{folder / 'head.safetensors'} is missing or damaged.") from error
+        hashes = "".join(map(file_hash, sorted(folder.rglob("*.safetensors"))))
+        return judge.eval(), record | {"fingerprint": hashlib.sha256(hashes.encode()).hexdigest()[:12]}

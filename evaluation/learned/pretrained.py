@@ -1,0 +1,60 @@
+"""Loading a pretrained encoder, and reading texts with it."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from transformers import AutoModel, AutoTokenizer
+
+from retort_core.errors import UserError, require
+
+_MOST_TOKENS = 512
+
+
+def located(key: str, name: str) -> str:
+    """A Hub id as it is, and a folder by its whole path."""
+    path = Path(name).expanduser()
+    if name.startswith(("~", ".")) or path.is_absolute():
+        require(path.is_dir(), key, name, "a Hub id or a folder that exists")
+    return str(path.resolve()) if path.is_dir() else name
+
+
+def load_pretrained(name: str, kind: Any = AutoModel) -> tuple[Any, Any]:
+    """The model, in eval mode, and its tokenizer. `name` is a Hub id or a folder."""
+    try:
+        model, loading = kind.from_pretrained(name, output_loading_info=True, dtype=torch.float32)
+        tokenizer = AutoTokenizer.from_pretrained(name)
+    except (OSError, ValueError, SafetensorError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(f"Cannot load the model {name}: {cause}") from error
+    if missing := [key for key in loading["missing_keys"] if not key.startswith("pooler.")]:
+        raise UserError(f"{name} has no weights for {min(missing)}, so it would score at random.")
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):
+        raise UserError(f"{name} has no tokenizer files.")
+    positions = getattr(model.config, "max_position_embeddings", _MOST_TOKENS)
+    tokenizer.model_max_length = min(_MOST_TOKENS, tokenizer.model_max_length, positions)
+    return model.eval(), tokenizer
+
+
+def tokenized(tokenizer: Any, *columns: Sequence[str], **arguments: Any) -> Any:
+    """One padded batch. A text that spells a special token stays text."""
+    return tokenizer(
+        *map(list, columns),
+        padding=True,
+        truncation=True,
+        split_special_tokens=True,
+        return_tensors="pt",
+        **arguments,
+    )
+
+
+def by_length(lengths: Sequence[int], size: int) -> Iterator[list[int]]:
+    """Positions in batches that need little padding."""
+    order = sorted(range(len(lengths)), key=lengths.__getitem__)
+    return (order[start : start + size] for start in range(0, len(order), size))
+
+
+def best_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"

@@ -1,0 +1,69 @@
+"""`retort measure`, and `retort bleurt`, which is short for one use of it."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from retort.commands.train import ConfigDir
+from retort.config.overrides import Overrides
+from retort_core.errors import UserError, require
+
+
+def measure(
+    words: Annotated[list[str], typer.Argument(metavar="RUN... [KEY=VALUE]...", show_default=False)],
+    config_dir: ConfigDir = None,
+) -> None:
+    """Add metrics to finished runs, from their saved replies.
+
+    For example: measure runs/a runs/b metrics=coherence metrics.coherence.judge=judges/dailydialog
+    """
+    from retort.config.overrides import parse_overrides
+
+    # A sweep's folders have = in their names.
+    runs = [word for word in words if "=" not in word or Path(word).expanduser().is_dir()]
+    if not runs:
+        raise UserError("Name at least one run folder.")
+    _measure(list(map(Path, runs)), parse_overrides([word for word in words if word not in runs]), config_dir)
+
+
+def bleurt(
+    run: Annotated[Path, typer.Argument(help="A finished run folder.")],
+    model: Annotated[
+        str | None, typer.Option(help="Hub id or folder of a sequence-regression model.")
+    ] = None,
+    lang: Annotated[
+        list[str] | None,
+        typer.Option(help="A response language that the model knows; repeat for more. Default: en."),
+    ] = None,
+    batch_size: Annotated[int, typer.Option(help="Pairs per forward pass.")] = 32,
+) -> None:
+    """Score a run's saved predictions with BLEURT, and add the result to its metrics.json and report."""
+    require(batch_size > 0, "--batch-size", batch_size, "1 or more")
+    options = {"model": model, "languages": ",".join(lang or []), "batch_size": str(batch_size)}
+    _measure(
+        [run],
+        {"metrics": "bleurt"} | {f"metrics.bleurt.{key}": own for key, own in options.items() if own},
+        None,
+    )
+
+
+def _measure(runs: list[Path], overrides: Overrides, config_dir: Path | None) -> None:
+    from retort.config.composition import compose_config
+    from retort.config.overrides import require_keys
+    from retort.jobs.measuring import measure_runs
+    from retort.messages import quiet_libraries
+    from retort.reports.formats import terminal_table
+    from retort.reports.layout import metric_grid
+
+    require_keys(overrides, ["metrics"], "measure")
+    values = compose_config(overrides, config_dir)
+    if not values["metrics"]:
+        raise UserError(
+            "Say what to measure: metrics=bleurt, bertscore or coherence, or several with commas."
+        )
+    quiet_libraries()
+    for run in measure_runs(runs, values):
+        for name in values["metrics"]:
+            Console().print(terminal_table(metric_grid(run, name)))

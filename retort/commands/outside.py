@@ -1,0 +1,57 @@
+"""`retort examples` and `retort import`: out to another tool, and back."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from retort.commands.train import ConfigDir, Settings
+from retort_core.errors import require_choice
+
+log = logging.getLogger(__name__)
+
+
+def examples(
+    settings: Settings = None,
+    split: Annotated[str, typer.Option(help="train, valid or test.")] = "test",
+    config_dir: ConfigDir = None,
+) -> None:
+    """Print the configured data's examples as JSON Lines, for another tool to train on or reply to."""
+    from datamodules.audit.audited import AuditedCorpus
+    from datamodules.dialogue import SPLITS
+    from datamodules.divided import DividedCorpus
+    from retort.config.composition import compose_config
+    from retort.config.overrides import parse_overrides
+    from retort.config.targets import read_corpus
+    from retort.config.typed import typed_config
+
+    require_choice("--split", split, SPLITS)
+    values = compose_config(parse_overrides(settings or []), config_dir, imports=["data"])
+    data = typed_config(values).data
+    for example in DividedCorpus(AuditedCorpus.audit(read_corpus(values), data), data).described(split):
+        print(json.dumps(example, ensure_ascii=False).translate(_LINE_ENDS))
+
+
+# Some tools split lines at these too.
+_LINE_ENDS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+
+
+def import_(
+    file: Annotated[
+        Path, typer.Argument(help="A reply per line in the examples' order, or JSON Lines with ids.")
+    ],
+    settings: Settings = None,
+    config_dir: ConfigDir = None,
+) -> None:
+    """Make a run folder from another tool's replies to the test examples, with baselines, tests and a report."""
+    from rich.console import Console
+
+    from retort.config.overrides import parse_overrides
+    from retort.jobs.importing import import_replies
+    from retort.reports.summary import print_summary
+
+    folder = import_replies(file.expanduser(), parse_overrides(settings or []), config_dir)
+    print_summary(folder, Console())
+    log.info("Report: %s", folder.report)

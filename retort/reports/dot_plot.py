@@ -1,0 +1,50 @@
+"""The report's plot of the systems by subset. The page draws it, so that it fits any width."""
+
+from typing import NamedTuple
+
+from matplotlib.ticker import MaxNLocator
+
+from retort.reports.comparison import Group, Row
+
+
+class Dot(NamedTuple):
+    row: Row
+    value: float
+    at: float  # from 0 to 100 along the axis, as are the interval's ends
+    low: float
+    high: float
+
+
+class Panel(NamedTuple):
+    """Each has its own axis, since scores on leaked examples would dwarf the others."""
+
+    subset: str
+    dots: list[Dot]
+    ticks: list[tuple[float, str]]
+
+
+def dot_plots(group: Group) -> dict[str, list[Panel]]:
+    """By metric, with the subset that matters most first."""
+    subsets = [name for name in ("novel", "clean", "all", "leaked") if name in group.tables]
+    plots = {
+        name: [panel for subset in subsets if (panel := _panel(group.tables[subset], subset, name))]
+        for name in group.shown
+        if name in group.metrics and group.metrics[name].tested
+    }
+    return {name: panels for name, panels in plots.items() if panels}
+
+
+def _panel(rows: list[Row], subset: str, metric: str) -> Panel | None:
+    scores = [(row, row.scores[metric]) for row in rows if row.method and metric in row.scores]
+    if not scores:
+        return None
+    spans = [(score.value, *(score.interval or (score.value, score.value))) for _, score in scores]
+    ticks = MaxNLocator(4).tick_values(min(0, *map(min, spans)), max(0.01, *map(max, spans))).tolist()
+
+    def place(value: float) -> float:
+        return round(100 * (value - ticks[0]) / (ticks[-1] - ticks[0]), 1)
+
+    dots = [
+        Dot(row, score.value, *map(place, span)) for (row, score), span in zip(scores, spans, strict=True)
+    ]
+    return Panel(subset, dots, [(place(tick), f"{tick:g}") for tick in ticks])
