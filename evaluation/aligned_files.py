@@ -6,7 +6,6 @@ from pathlib import Path
 from evaluation.leftovers import warn_of_leftovers
 from retort_core.errors import UserError
 from retort_core.lines import filled_length, read_lines
-from retort_core.text import unspaced_language
 
 
 def read_aligned(
@@ -48,8 +47,3 @@ def refuse_tables(path: Path, suffixes: Sequence[str]) -> None:
             f"{path} is named as a table or JSON, whose syntax would be scored as words. "
             "Give a .txt file with one reply per line, or score a run with `retort compare`."
         )
-
-
-def guess_language(references: Sequence[Sequence[str]]) -> str:
-    """Scoring treats all languages with spaces alike, so en stands for them."""
-    return unspaced_language(" ".join(own[0] for own in references)) or "en"

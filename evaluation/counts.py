@@ -4,14 +4,14 @@ import unicodedata
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache, reduce
+from functools import cache, lru_cache
 from hashlib import blake2b
-from operator import or_
+from itertools import chain
 
 import numpy as np
 from sacrebleu.metrics import BLEU
 
-from evaluation.protocols import find_protocol, sacrebleu_tokenizer
+from evaluation.protocols import PROTOCOLS, find_protocol, sacrebleu_tokenizer
 from retort_core.errors import UserError
 
 ORDERS = (1, 2, 3, 4)
@@ -42,13 +42,24 @@ def count_replies(
 ) -> ReplyCounts:
     if len(predictions) != len(references):
         raise UserError(f"There are {len(predictions)} predictions for {len(references)} references.")
-    tokenize = find_protocol(protocol, language).tokens
-    tokens = [tokenize(prediction) for prediction in predictions]
-    rows = [
-        _token_counts(predicted, list(map(tokenize, own))) + _sacrebleu_counts(prediction, own, language)
-        for predicted, prediction, own in zip(tokens, predictions, _listed(references), strict=True)
+    find_protocol(protocol, language)
+    counted = [
+        _count_reply(prediction, own, language, protocol)
+        for prediction, own in zip(predictions, _listed(references), strict=True)
     ]
-    return ReplyCounts(np.array(rows, dtype=np.int64).reshape(-1, COLUMNS), tokens)
+    rows = np.array([row for row, _ in counted], dtype=np.int64).reshape(-1, COLUMNS)
+    return ReplyCounts(rows, [tokens for _, tokens in counted])
+
+
+@lru_cache(maxsize=1 << 17)  # a run's report and its summary count the replies that its test has counted
+def _count_reply(
+    prediction: str, references: tuple[str, ...], language: str, protocol: str
+) -> tuple[list[int], list[str]]:
+    tokenize = PROTOCOLS[protocol].tokens
+    tokens = tokenize(prediction)
+    return _token_counts(tokens, list(map(tokenize, references))) + _sacrebleu_counts(
+        prediction, references, language
+    ), tokens
 
 
 def gram_ids(replies: Iterable[Sequence[str]], order: int) -> np.ndarray:
@@ -140,27 +151,26 @@ def _grams(tokens: Sequence[Hashable], order: int) -> Sequence[Hashable]:
     return tokens if order == 1 else list(zip(*[tokens[start:] for start in range(order)], strict=False))
 
 
-def _shared(first: Sequence[Hashable], second: Sequence[Hashable]) -> int:
-    """The size of the multisets' intersection."""
-    common = set(first).intersection(second)
+def _shared(first: Sequence[Hashable], *others: Sequence[Hashable]) -> int:
+    """How many of `first`'s items match. Each matches at most as often as one of the `others` has it."""
+    common = set(first).intersection(others[0] if len(others) == 1 else chain(*others))
     if len(common) <= _FEW_ITEMS:
-        return sum(map(min, map(first.count, common), map(second.count, common)))
-    return (Counter(first) & Counter(second)).total()
+        ours, *theirs = (map(own.count, common) for own in (first, *others))
+    else:
+        ours, *theirs = (map(Counter(own).__getitem__, common) for own in (first, *others))
+    return sum(map(min, ours, map(max, *theirs) if len(theirs) > 1 else theirs[0]))
 
 
-def _listed(references: References) -> Iterator[list[str]]:
+def _listed(references: References) -> Iterator[tuple[str, ...]]:
     """A blank reference among others is left out."""
     for own in references:
-        yield [own] if isinstance(own, str) else [text for text in own if text.strip()] or [""]
+        yield (own,) if isinstance(own, str) else tuple(text for text in own if text.strip()) or ("",)
 
 
 def _matches(predicted: Sequence[str], references: Sequence[Sequence[str]]) -> list[int]:
-    """An n-gram matches as often as the reference that has it most does."""
     matches = [0] * len(ORDERS)
     for order in ORDERS:
-        grams = [_grams(reference, order) for reference in references]
-        allowed = grams[0] if len(grams) == 1 else list(reduce(or_, map(Counter, grams)).elements())
-        matches[order - 1] = _shared(_grams(predicted, order), allowed)
+        matches[order - 1] = _shared(_grams(predicted, order), *[_grams(own, order) for own in references])
         if not matches[order - 1]:
             break
     return matches
@@ -196,7 +206,7 @@ def _sacrebleu(tokenizer: str) -> BLEU:
 
 
 def _sacrebleu_counts(prediction: str, references: Sequence[str], language: str) -> list[int]:
-    tokenize = _sacrebleu(sacrebleu_tokenizer(language, references[0])).tokenizer
+    tokenize = _sacrebleu(sacrebleu_tokenizer(language)).tokenizer
     predicted, *expected = (
         tokenize(unicodedata.normalize("NFKC", text).rstrip()).split() for text in (prediction, *references)
     )

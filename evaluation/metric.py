@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from evaluation.counts import ReplyCounts, count_replies
 from evaluation.predictions import Prediction
+from evaluation.protocols import scoring_language
 from evaluation.tallies import Sums, Tally
 from evaluation.training_text import TrainingText
 from retort_core.errors import UserError
@@ -26,9 +27,8 @@ class Replies(list[Prediction]):
 
     @cached_property
     def word_counts(self) -> ReplyCounts:
-        return count_replies(
-            [row.prediction for row in self], [row.references for row in self], self.language
-        )
+        language = scoring_language((row.reference for row in self), self.language)
+        return count_replies([row.prediction for row in self], [row.references for row in self], language)
 
     @cached_property
     def dialogues(self) -> list[list[int]]:

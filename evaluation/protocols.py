@@ -1,6 +1,6 @@
 """How text is cut into tokens and how BLEU is smoothed, and the signature that records both."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from importlib.metadata import version
 
@@ -44,12 +44,18 @@ def find_protocol(name: str, language: str) -> Protocol:
     return PROTOCOLS[name]
 
 
-def sacrebleu_tokenizer(language: str, reference: str) -> str:
-    """The reference's own script decides where the code names a language with spaces, as a default may."""
+def sacrebleu_tokenizer(language: str) -> str:
     base = base_language(language)
-    if base == "zh":
-        return "zh"
-    return "char" if base in UNSPACED_LANGUAGES or unspaced_language(reference) else "13a"
+    return "zh" if base == "zh" else "char" if base in UNSPACED_LANGUAGES else "13a"
+
+
+def scoring_language(references: Iterable[str], named: str = "en") -> str:
+    """The references' script goes before the name of a language with spaces, which may be a mere default."""
+    return (
+        named
+        if base_language(named) in UNSPACED_LANGUAGES
+        else unspaced_language(" ".join(references)) or named
+    )
 
 
 def signature(protocol: str = "words", references: int = 1) -> str:

@@ -142,5 +142,5 @@ def _print_tables(
     for table in tables:
         console.print(table)
         console.print()
-    for note in notes:
+    for note in [*dict.fromkeys(grid.legend for grid in grids if grid.legend), *notes]:
         console.print(plain(note, "dim"))

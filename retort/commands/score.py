@@ -22,13 +22,13 @@ def score(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON alone.")] = False,
 ) -> None:
     """Score predictions against references: BLEU, Distinct, F1 and sacreBLEU, from 0 to 100."""
-    from evaluation.aligned_files import guess_language, read_aligned
+    from evaluation.aligned_files import read_aligned
     from evaluation.catalogue import METRICS
     from evaluation.counts import score_replies
-    from evaluation.protocols import signature
+    from evaluation.protocols import scoring_language, signature
 
     replies, expected = read_aligned(predictions.expanduser(), [path.expanduser() for path in references])
-    language = lang or guess_language(expected)
+    language = lang or scoring_language(own[0] for own in expected)
     scores = score_replies(replies, expected, language, protocol)
     signed = signature(protocol, max(map(len, expected)))
     if as_json:

@@ -13,6 +13,7 @@ from retort.reports.methods import Method
 _HEADLINE_METRICS = ("bleu1", "bleu2", "bleu4")  # and those that the runs have added
 _KNN_METRIC = "bleu4"  # which kNN-Chat's paper leads with
 _MOST_RIVALS = 6
+_FEWEST_DIALOGUES = 10  # with fewer, a paired test can hardly find anything
 
 
 class Finding(NamedTuple):
@@ -29,21 +30,20 @@ class Gap(NamedTuple):
 
 def findings(group: Group) -> list[Finding]:
     """About the system that the others are tested against, on the examples that training gives away least."""
-    subset = next(name for name in ("novel", "clean", "all") if name in group.sizes)
-    model = group.against
-    if len({row.dialogue for row in group.examples_of(subset)}) < 2:
-        return [Finding("There are too few test dialogues for a finding.", ""), *_context(group)]
+    dialogues = {name: len({row.dialogue for row in group.examples_of(name)}) for name in ("novel", "clean")}
+    subset, model = (
+        next((name for name, n in dialogues.items() if n >= _FEWEST_DIALOGUES), None),
+        group.against,
+    )
+    if subset is None:
+        grounds = f"A finding takes {_FEWEST_DIALOGUES}, and there are {dialogues['clean']}."
+        return [
+            Finding("Too few test dialogues are clean to compare the systems.", grounds),
+            *_context(group),
+        ]
     others = [method for method in group.methods if method.is_trained and method is not model]
     with_knn = [own for own in others if own.system == "knn" and model.stands_for(own.runs[0])]
-    rivals = [
-        own
-        for own in others
-        if own not in with_knn
-        and not (
-            own.system == "knn"
-            and own.runs[0] in [run for plain in others if plain.system == "model" for run in plain.runs]
-        )
-    ]
+    rivals = [own for own in others if own.system != "knn"]  # another model's kNN is left to the tables
     return [
         *_against_baselines(group, subset),
         *(_knn(group, method, subset) for method in with_knn[:_MOST_RIVALS]),
@@ -116,7 +116,7 @@ def _rival(group: Group, method: Method, subset: str) -> Finding:
 
 
 def _knn(group: Group, method: Method, subset: str) -> Finding:
-    subsets = dict.fromkeys([subset, *["leaked"] * ("leaked" in group.sizes and subset != "all")])
+    subsets = dict.fromkeys([subset, *["leaked"] * ("leaked" in group.sizes)])
     gaps = {name: _gaps(group, method, group.against, name)[_KNN_METRIC] for name in subsets}
     on_leaks, examples = "leaked" in gaps and gaps["leaked"].sign > 0, _examples(subset)
     verdict = {

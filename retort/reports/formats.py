@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from rich import box
+from rich.cells import cell_len
 from rich.table import Table
 from rich.text import Text
 
@@ -39,8 +40,7 @@ def terminal_table(grid: Grid) -> Table:
         box=box.SIMPLE_HEAD,
         padding=0,
         show_edge=False,
-        caption=plain(grid.legend) if grid.legend else None,
-        caption_justify="left",
+        min_width=min(cell_len(grid.title), 80),
     )
     table.add_column(plain(grid.header[0]), overflow="fold")
     for title in grid.header[1:]:

@@ -90,24 +90,26 @@ class Scoring:
     def bring_up_to_date(self, divided: DividedCorpus, seed: int) -> None:
         """Score again what the first release scored, so that one file never holds both rules' scores."""
         content, training = self._content(), TrainingText(divided.training_text())
-        systems = {
-            name: with_novel_flags(read_predictions(self.folder.predictions(name)), divided)
-            for name in content["systems"]
+        paths = {
+            name: path for name in content["systems"] if (path := self.folder.predictions(name)).exists()
         }
+        systems = {name: with_novel_flags(read_predictions(path), divided) for name, path in paths.items()}
+        earlier, content["systems"] = content["systems"], {}
         if systems.keys() & BASELINES:
             systems |= {
                 name: baseline_predictions(divided, name, seed) for name in BASELINES if name not in systems
             }
         for system, predictions in systems.items():
             write_predictions(self.folder.predictions(system), predictions)
-            stored = content["systems"].get(system, {})
+            stored = earlier.get(system, {})
             content["systems"][system] = {
                 task: {subset: stored.get(task, {}).get(subset, {}) | own for subset, own in subsets.items()}
                 for task, subsets in score_subsets(
                     predictions, count_predictions(predictions, training, METRICS)
                 ).items()
             }
-        write_json(self.folder.metrics, content | _described(predictions))
+            content |= _described(predictions)
+        write_json(self.folder.metrics, content)
 
     def _content(self) -> Values:
         return read_versioned_json(self.folder.metrics, SCORES_FORMAT)

@@ -13,7 +13,7 @@ from datamodules.audit.overlap import Overlap, deduplicate, find_overlaps
 from datamodules.corpora import dailydialog, xdailydialog
 from datamodules.dialogue import Dialogue, ReadRequest
 from retort_core.errors import UserError
-from retort_core.text import letter_tokens
+from retort_core.text import letter_tokens, word_tokens
 
 GREETING = "thank you for calling the help desk"
 
@@ -28,6 +28,7 @@ def words(prefix, count):
 
 def gram_set(dialogue):
     tokens = [token for text in dialogue.utterances["en"] for token in letter_tokens(text)]
+    tokens = tokens or word_tokens(" ".join(dialogue.utterances["en"]))
     return {tuple(tokens[start : start + 4]) for start in range(max(1, len(tokens) - 3))}
 
 

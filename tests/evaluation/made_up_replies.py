@@ -22,6 +22,7 @@ def made_up_predictions(dialogues, seed, *, quality=0.5, skew=1.3, task="en-en",
     for dialogue in range(dialogues):
         turns = [sentence(corpus, corpus.integers(4, 12)) for _ in range(corpus.integers(3, 7))]
         kept = system.beta(4 * quality, 4 * (1 - quality))
+        leaked = bool(leaked_every) and dialogue % leaked_every == 0
         for turn in range(1, len(turns)):
             noise = sentence(system, len(turns[turn]), skew)
             reply = [
@@ -35,7 +36,8 @@ def made_up_predictions(dialogues, seed, *, quality=0.5, skew=1.3, task="en-en",
                     context=[" ".join(words) for words in turns[:turn]],
                     reference=" ".join(turns[turn]),
                     prediction=" ".join(reply[: len(reply) - system.integers(2)]),
-                    leaked=bool(leaked_every) and dialogue % leaked_every == 0,
+                    leaked=leaked,
+                    novel=not leaked and dialogue % 4 != 1,
                 )
             )
     return predictions

@@ -4,11 +4,14 @@ import numpy as np
 import pytest
 from sklearn.feature_extraction.text import TfidfVectorizer
 
-from datamodules.audit.overlap import find_overlaps
+from datamodules.audit.audited import AuditedCorpus
 from datamodules.corpora import dailydialog
 from datamodules.dialogue import ReadRequest
+from datamodules.divided import DividedCorpus
+from datamodules.settings import DataSettings
 from evaluation import baselines
-from evaluation.baselines import copy_replies, parrot_replies, random_replies
+from evaluation.baselines import constant_reply, copy_replies, parrot_replies, random_replies
+from evaluation.counts import score_replies
 from evaluation.predictions import Prediction
 from evaluation.subsets import score_predictions
 from retort_core.errors import UserError
@@ -50,23 +53,29 @@ def test_no_training_responses_is_an_error():
         random_replies([], 1, seed=0)
 
 
-def hdld_examples(dialogues, leaked):
-    return [
-        Prediction(f"{number}:{turn}", "en-en", list(turns[:turn]), turns[turn], "", leaked[number])
-        for number, turns in enumerate(dialogue.utterances["en"] for dialogue in dialogues)
-        for turn in range(2, len(turns) - 1)
-        if len(" ".join(turns[:turn]).split()) < 100
-    ]
+def test_the_constant_reply_has_the_best_word_f1_against_the_other_responses():
+    responses = [row.reference for row in made_up_predictions(15, seed=0)]
+
+    def f1(place):
+        others = responses[:place] + responses[place + 1 :]
+        return score_replies([responses[place]] * len(others), others, "en")["f1_word"]
+
+    assert constant_reply(responses) == responses[max(range(len(responses)), key=f1)]
+    assert constant_reply(["only"]) == "only"
 
 
 @pytest.fixture(scope="module")
 def real_examples(corpora):
     """DailyDialog's training and test examples under HDLD's division."""
-    splits = dailydialog.read(ReadRequest(corpora / "dailydialog", ("en",))).splits
-    leaked = [overlap.leaked for overlap in find_overlaps(splits["train"], splits["test"])]
-    return hdld_examples(splits["train"], [False] * len(splits["train"])), hdld_examples(
-        splits["test"], leaked
+    corpus, settings = (
+        dailydialog.read(ReadRequest(corpora / "dailydialog", ("en",))),
+        DataSettings(turns="hdld"),
     )
+    divided = DividedCorpus(AuditedCorpus.audit(corpus, settings), settings)
+    return [
+        [Prediction(**own, prediction="") for own in divided.described(split)]
+        for split in ("train", "test", "valid")
+    ]
 
 
 def scores_of(examples, replies):
@@ -75,7 +84,7 @@ def scores_of(examples, replies):
 
 
 def test_parrot_scores_on_dailydialog(real_examples):
-    _, test = real_examples
+    _, test, _ = real_examples
     scores = scores_of(test, parrot_replies([row.context for row in test]))
     names = ("bleu1", "bleu2", "bleu3", "bleu4", "dist1", "dist2", "f1_word", "f1_char")
     assert [round(scores["all"][name], 2) for name in names] == [
@@ -91,14 +100,20 @@ def test_parrot_scores_on_dailydialog(real_examples):
     assert {subset: (figures["n"], round(figures["bleu4"], 2)) for subset, figures in scores.items()} == {
         "all": (3659, 1.93),
         "clean": (2558, 1.89),
+        "novel": (2054, 1.84),
         "leaked": (1101, 2.01),
     }
 
 
 def test_copy_scores_on_dailydialog(real_examples):
-    train, test = real_examples
+    train, test, valid = real_examples
+    examples = test + valid
     replies = copy_replies(
-        [row.context for row in train], [row.reference for row in train], [row.context for row in test]
+        [row.context for row in train], [row.reference for row in train], [row.context for row in examples]
     )
-    bleu4 = {subset: figures["bleu4"] for subset, figures in scores_of(test, replies).items()}
-    assert bleu4 == pytest.approx({"all": 32.84, "clean": 2.53, "leaked": 88.10}, abs=0.5)
+    bleu4 = {subset: figures["bleu4"] for subset, figures in scores_of(test, replies[: len(test)]).items()}
+    assert bleu4 == pytest.approx({"all": 32.84, "clean": 2.53, "novel": 1.20, "leaked": 88.10}, abs=0.01)
+    novel = scores_of(valid, replies[len(test) :])["novel"]
+    assert (novel["n"], round(novel["bleu4"], 2)) == (2217, 1.73)
+    reworded = [(row, reply) for row, reply in zip(test, replies, strict=False) if row.subset == "clean"]
+    assert round(scores_of(*zip(*reworded, strict=True))["all"]["bleu4"], 2) == 9.07

@@ -3,15 +3,17 @@ import pytest
 from evaluation.counts import score_replies
 from evaluation.predictions import Prediction
 from evaluation.subsets import describe_references, score_predictions
+from evaluation.training_text import TrainingText
 from tests.evaluation.made_up_replies import made_up_predictions
 
 
 def test_each_subset_is_scored_as_a_corpus_of_its_own():
     rows = made_up_predictions(9, seed=0)
     scores = score_predictions(rows)["en-en"]
-    assert list(scores) == ["all", "clean", "leaked"]
-    for subset, flags in {"all": (False, True), "clean": (False,), "leaked": (True,)}.items():
-        chosen = [row for row in rows if row.leaked in flags]
+    assert list(scores) == ["all", "clean", "novel", "leaked"]
+    dialogues = {"all": "012345678", "clean": "124578", "novel": "2478", "leaked": "036"}
+    for subset, numbers in dialogues.items():
+        chosen = [row for row in rows if row.dialogue in numbers]
         expected = score_replies([row.prediction for row in chosen], [row.reference for row in chosen], "en")
         assert scores[subset] == expected
         assert {type(value) for value in scores[subset].values()} == {int, float}
@@ -20,7 +22,7 @@ def test_each_subset_is_scored_as_a_corpus_of_its_own():
 def test_tasks_are_apart_and_empty_subsets_are_left_out():
     rows = made_up_predictions(3, 0, leaked_every=0) + made_up_predictions(3, 1, task="en-zh", leaked_every=1)
     assert {task: list(subsets) for task, subsets in score_predictions(rows).items()} == {
-        "en-en": ["all", "clean"],
+        "en-en": ["all", "clean", "novel"],
         "en-zh": ["all", "leaked"],
     }
 
@@ -28,7 +30,7 @@ def test_tasks_are_apart_and_empty_subsets_are_left_out():
 def test_verbatim_compares_word_tokens_in_the_response_language():
     replies = ["I don’t know.", "i don ' t know .", "I don't know", "Danke"]
     rows = [Prediction(f"{i}:1", "de-en", ["Wo?"], "Here.", text, i == 0) for i, text in enumerate(replies)]
-    scores = score_predictions(rows, {"en": ["I don't know ."], "de": ["Danke"]})["de-en"]
+    scores = score_predictions(rows, TrainingText({"en": ["I don't know ."], "de": ["Danke"]}))["de-en"]
     assert {subset: figures["verbatim"] for subset, figures in scores.items()} == pytest.approx(
         {"all": 50, "clean": 100 / 3, "leaked": 100}
     )

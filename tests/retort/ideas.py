@@ -1,4 +1,4 @@
-"""A researcher's methods, reranker and metric, from outside the package."""
+"""A researcher's methods, reranker, metric and reader, from outside the package."""
 
 from dataclasses import dataclass, field, replace
 
@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.parametrizations import weight_norm
 
+from datamodules.dialogue import Corpus
 from datamodules.settings import Views
 from evaluation.metric import Metric
 from lightning_modules.backbones.backbone import Backbone
@@ -201,3 +202,12 @@ class LengthRatio(Metric):
 
     def score(self, totals):
         return (totals[..., 0] / totals[..., 1]) ** 0.5
+
+
+@dataclass
+class CountingOptions:
+    references: int = 1
+
+
+def read_counting(request, options: CountingOptions):
+    return Corpus({"train": [], "valid": [], "test": []}, [f"{options.references:d} references"])

@@ -1,5 +1,7 @@
 """Finished run folders that no model has made, and a way to call the commands that read them."""
 
+import csv
+import io
 import json
 from dataclasses import replace
 
@@ -12,6 +14,8 @@ from evaluation.baselines import parrot_replies, random_replies
 from evaluation.predictions import write_predictions
 from evaluation.protocols import signature
 from evaluation.subsets import describe_references, score_predictions
+from evaluation.training_text import TrainingText
+from retort.commands.compare import compare
 from retort.run.folder import RunFolder
 from retort_core.files import write_json, write_text
 from tests.evaluation.made_up_replies import made_up_predictions
@@ -55,6 +59,7 @@ def made_up_run(path, settings=None, *, quality=0.3, dialogues=12, leaked_every=
         "copy": [row.reference if row.leaked else responses[0] for row in model],
         "parrot": parrot_replies([row.context for row in model]),
         "random": random_replies(responses, len(model), config["seed"]),
+        "constant": [responses[-1]] * len(model),
     }.items():
         systems[system] = [replace(row, prediction=reply) for row, reply in zip(model, replies, strict=True)]
     if edit:
@@ -63,7 +68,7 @@ def made_up_run(path, settings=None, *, quality=0.3, dialogues=12, leaked_every=
     folder = RunFolder(path)
     for system, rows in systems.items():
         write_predictions(folder.predictions(system), rows)
-    training = {row.language: responses for row in model}
+    training = TrainingText({row.language: responses for row in model})
     scores = {system: score_predictions(rows, training) for system, rows in systems.items()}
     references = describe_references(systems["model"])
     write_json(
@@ -120,3 +125,9 @@ def command_output(command, *arguments):
     result = CliRunner().invoke(app, list(map(str, arguments)), env={"COLUMNS": "80"}, catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return result.stdout
+
+
+def compared(*arguments):
+    """The lines of `retort compare`'s CSV by task, subset, system and metric."""
+    lines = csv.DictReader(io.StringIO(command_output(compare, *arguments, "--format", "csv")))
+    return {(line["task"], line["subset"], line["system"], line["metric"]): line for line in lines}

@@ -6,8 +6,8 @@ import torch
 from transformers import BertConfig, BertForSequenceClassification, BertModel, BertTokenizer
 
 from evaluation.predictions import read_predictions
-from retort.commands.bleurt import bleurt
 from retort.commands.compare import compare
+from retort.commands.measure import bleurt
 from retort_core.errors import UserError
 from retort_core.files import read_json
 from tests.retort.made_up_runs import command_output, made_up_run
@@ -95,5 +95,7 @@ def test_an_unfit_model_is_refused_and_leaves_no_score(tmp_path, make, message):
 
 
 def test_a_run_without_english_replies_is_refused(tmp_path):
-    with pytest.raises(UserError, match="no replies in en"):
-        command_output(bleurt, made_up_run(tmp_path, {"data.tasks": ["en-zh"]}).path, "--model", tmp_path)
+    random_model(tmp_path / "judge")
+    run = made_up_run(tmp_path / "run", {"data.tasks": ["en-zh"]})
+    with pytest.raises(UserError, match=r"other languages.*en-zh"):
+        command_output(bleurt, run.path, "--model", tmp_path / "judge")

@@ -1,23 +1,16 @@
-import csv
-import io
 from dataclasses import replace
 from statistics import fmean, stdev
 
 import pytest
 from rich.cells import cell_len
 
+from evaluation.predictions import read_predictions
 from retort.commands.compare import compare
 from retort_core.errors import UserError
 from retort_core.files import read_json, write_json
-from tests.retort.made_up_runs import command_output, made_up_run
+from tests.retort.made_up_runs import command_output, compared, made_up_run
 
 NO_KNN = {"knn.name": "none"}
-
-
-def table_of(*arguments):
-    """The CSV's lines by task, subset, system and metric."""
-    lines = csv.DictReader(io.StringIO(command_output(compare, *arguments, "--format", "csv")))
-    return {(line["task"], line["subset"], line["system"], line["metric"]): line for line in lines}
 
 
 def systems_of(table):
@@ -30,8 +23,8 @@ def stored(folder, system, subset, metric):
 
 def test_one_run_gives_its_stored_scores_inside_their_intervals(tmp_path):
     run = made_up_run(tmp_path, {"data.tasks": ["en-en", "de-en"]})
-    table = table_of(run.path)
-    assert systems_of(table) == ["tiny", "tiny + knn", "copy", "parrot", "random", "reference"]
+    table = compared(run.path)
+    assert systems_of(table) == ["tiny", "tiny + knn", "copy", "parrot", "random", "constant", "reference"]
     for task, subsets in read_json(run.metrics)["systems"]["knn"].items():
         for subset, scores in subsets.items():
             scores.pop("n")
@@ -47,7 +40,7 @@ def test_seeds_share_a_row_with_mean_and_spread(tmp_path):
     runs = [
         made_up_run(tmp_path / f"{seed}", {"seed": seed, "trainer.devices": seed + 1}) for seed in range(3)
     ]
-    line = table_of(*(run.path for run in runs), runs[0].path)["en-en", "clean", "tiny", "bleu2"]
+    line = compared(*(run.path for run in runs), runs[0].path)["en-en", "clean", "tiny", "bleu2"]
     values = [stored(run, "model", "clean", "bleu2") for run in runs]
     assert (int(line["runs"]), float(line["score"]), float(line["sd"])) == pytest.approx(
         (3, fmean(values), stdev(values))
@@ -55,7 +48,7 @@ def test_seeds_share_a_row_with_mean_and_spread(tmp_path):
 
 
 def test_one_model_under_two_knn_settings_is_one_model_row(tmp_path):
-    table = table_of(*(made_up_run(tmp_path / name, {"knn.name": name}).path for name in ("tuned", "paper")))
+    table = compared(*(made_up_run(tmp_path / name, {"knn.name": name}).path for name in ("tuned", "paper")))
     assert systems_of(table)[:3] == ["tiny", "tiny + knn knn.name=tuned", "tiny + knn knn.name=paper"]
     assert table["en-en", "all", "tiny", "bleu2"]["runs"] == "1"
 
@@ -63,7 +56,7 @@ def test_one_model_under_two_knn_settings_is_one_model_row(tmp_path):
 def test_a_gain_over_the_chosen_baseline_is_significant(tmp_path):
     strong = made_up_run(tmp_path / "strong", {**NO_KNN, "model.name": "hdld"}, quality=0.8)
     weak = made_up_run(tmp_path / "weak", {**NO_KNN, "model.name": "transformer"}, quality=0.2)
-    table = table_of(strong.path, "--baseline", weak.path)
+    table = compared(strong.path, "--baseline", weak.path)
     assert table["en-en", "all", "hdld", "bleu2"]["against"] == "transformer"
     assert float(table["en-en", "all", "hdld", "bleu2"]["p"]) < 0.01
     assert table["en-en", "all", "transformer", "bleu2"]["p"] == ""
@@ -79,15 +72,15 @@ def test_corpora_get_tables_of_their_own(tmp_path):
 
 
 def test_all_is_never_shown_without_clean(tmp_path):
-    table = table_of(made_up_run(tmp_path).path, "--subset", "all")
-    assert {subset for _, subset, _, _ in table} == {"all", "clean"}
+    table = compared(made_up_run(tmp_path).path, "--subset", "all")
+    assert {subset for _, subset, _, _ in table} == {"all", "clean", "novel"}
 
 
 @pytest.mark.parametrize("leaked_every", [0, 3])
 def test_a_deduplicated_run_is_compared_on_the_original_clean_subset(tmp_path, leaked_every):
     usual = made_up_run(tmp_path / "usual")
     deduplicated = made_up_run(tmp_path / "deduplicated", {"data.dedupe": True}, leaked_every=leaked_every)
-    table = table_of(deduplicated.path, usual.path)
+    table = compared(deduplicated.path, usual.path)
     line = table["en-en", "clean", "tiny data.dedupe=true", "bleu2"]
     assert int(line["examples"]) == stored(usual, "model", "clean", "n")
     assert float(line["score"]) == pytest.approx(stored(usual, "model", "clean", "bleu2"))
@@ -108,7 +101,7 @@ def test_a_deduplicated_run_is_compared_on_the_original_clean_subset(tmp_path, l
 )
 def test_different_test_examples_are_refused(tmp_path, change, message):
     with pytest.raises(UserError, match=message):
-        table_of(made_up_run(tmp_path / "a").path, made_up_run(tmp_path / "b", **change).path)
+        compared(made_up_run(tmp_path / "a").path, made_up_run(tmp_path / "b", **change).path)
 
 
 def test_different_signatures_are_refused(tmp_path):
@@ -116,23 +109,23 @@ def test_different_signatures_are_refused(tmp_path):
     metrics = read_json(second.metrics)
     write_json(second.metrics, metrics | {"signature": metrics["signature"].replace("smooth:1", "smooth:3")})
     with pytest.raises(UserError, match="smooth:1 against smooth:3"):
-        table_of(first.path, second.path)
+        compared(first.path, second.path)
 
 
 def test_a_run_scored_by_another_sacrebleu_is_scored_again(tmp_path):
     first, second = made_up_run(tmp_path / "a"), made_up_run(tmp_path / "b", {"optim.lr": 1})
-    expected, metrics = table_of(first.path, second.path), read_json(second.metrics)
+    expected, metrics = compared(first.path, second.path), read_json(second.metrics)
     metrics["signature"] = metrics["signature"].replace("sacrebleu:", "sacrebleu:0.")
     metrics["systems"]["model"]["en-en"]["all"]["sacrebleu"] += 5
     write_json(second.metrics, metrics)
-    assert table_of(first.path, second.path) == expected
+    assert compared(first.path, second.path) == expected
 
 
 def test_a_truncated_predictions_file_is_refused(tmp_path):
     run = made_up_run(tmp_path)
     run.predictions("knn").write_text("\n".join(run.predictions("knn").read_text().splitlines()[:-1]))
     with pytest.raises(UserError, match=r"knn\.jsonl hold different en-en test examples"):
-        table_of(run.path)
+        compared(run.path)
 
 
 @pytest.mark.parametrize(
@@ -147,7 +140,7 @@ def test_a_truncated_predictions_file_is_refused(tmp_path):
 def test_published_figures_are_marked_and_stand_under_all_alone(tmp_path, settings, shown):
     run = made_up_run(tmp_path, {"data.name": "xdailydialog", **settings})
     write_json(run.record, read_json(run.record) | {"data": {"dialogues": {"test": 996}}})
-    published = {key: line for key, line in table_of(run.path).items() if line["kind"] == "published"}
+    published = {key: line for key, line in compared(run.path).items() if line["kind"] == "published"}
     assert {subset for _, subset, _, _ in published} == ({"all"} if shown else set())
     if shown:
         assert published["en-en", "all", "kNN-Chat (published)", "bleu4"]["score"] == "14.4"
@@ -178,7 +171,7 @@ def test_the_terminal_table_fits_80_columns_whole(tmp_path):
 def test_replies_and_labels_stay_text(tmp_path, output_format, expected):
     text = "=1+1 <script> 50% & $x_1$ [/b] | \x1b"
     run = made_up_run(tmp_path / "a", edit=lambda row: replace(row, prediction=text))
-    assert command_output(compare, run.path, "--replies", 1, "--format", output_format).count(expected) == 5
+    assert command_output(compare, run.path, "--replies", 1, "--format", output_format).count(expected) == 6
     run = made_up_run(tmp_path / "b", {"model.name": text})
     scores = command_output(compare, run.path, "--format", output_format)
     assert expected[:20] in scores
@@ -211,3 +204,23 @@ def test_a_sweep_is_plotted_in_order_of_its_values(tmp_path):
 def test_bad_options_are_named(tmp_path, options, message):
     with pytest.raises(UserError, match=message):
         command_output(compare, made_up_run(tmp_path, leaked_every=0).path, *options)
+
+
+def test_runs_with_different_further_references_are_refused(tmp_path):
+    runs = [
+        made_up_run(tmp_path / name, edit=lambda row, name=name: replace(row, other_references=[name]))
+        for name in "ab"
+    ]
+    with pytest.raises(UserError, match="different further references for example 0:1"):
+        compared(*(run.path for run in runs))
+
+
+def test_novel_means_novel_in_every_run(tmp_path):
+    usual = made_up_run(tmp_path / "usual")
+    other = made_up_run(
+        tmp_path / "other",
+        {"optim.lr": 1},
+        edit=lambda row: replace(row, novel=row.dialogue in ("1", "2", "4")),
+    )
+    rows = [row for row in read_predictions(usual.predictions("model")) if row.dialogue in ("2", "4")]
+    assert compared(usual.path, other.path)["en-en", "novel", "copy", "bleu1"]["examples"] == str(len(rows))

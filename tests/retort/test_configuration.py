@@ -185,7 +185,13 @@ def test_audit_counts_a_parallel_dialogue_once_and_its_examples_per_task(capsys)
     lines = (ROOT / "datamodules/corpora/demo_data/en_test_human.txt").read_text().splitlines()
     responses = sum(line.split("\t")[2].count(" ") for line in lines)
     counts = json.loads(audit(capsys, "--json"))["splits"]["test"]
-    assert counts == {"dialogues": 24, "examples": 4 * responses, "bad_labels": 0, "leaked_dialogues": 6}
+    assert counts == {
+        "dialogues": 24,
+        "examples": 4 * responses,
+        "bad_labels": 0,
+        "leaked_dialogues": 6,
+        "novel_dialogues": 3,
+    }
 
 
 def test_audit_shows_the_closest_pair_side_by_side(capsys, tmp_path):
@@ -209,9 +215,9 @@ def test_text_survives_a_pipe_whose_default_encoding_cannot_hold_it(tmp_path):
 def test_audit_of_dailydialog(capsys, corpora):
     splits = json.loads(audit(capsys, "data=dailydialog", f"data.root={corpora / 'dailydialog'}", "--json"))
     assert [list(counts.values()) for counts in splits["splits"].values()] == [
-        [11_118, 41_434, 1, 0],
-        [1000, 3978, 0, 266],
-        [1000, 3659, 0, 323],
+        [11_118, 41_434, 1, 0, 0],
+        [1000, 3978, 0, 266, 627],
+        [1000, 3659, 0, 323, 598],
     ]
 
 
@@ -219,3 +225,15 @@ def test_the_manual_names_every_setting():
     manual = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
     keys = composed("model=hdld", "data=custom") | composed("data=opensubtitles")
     assert [key for key in keys if not re.search(rf"`{re.escape(key)}[`=]", manual)] == []
+
+
+def test_audit_shows_a_paraphrase_beside_its_source(capsys, tmp_path):
+    texts = {
+        "train": "my kettle leaks badly __eou__ return it",
+        "valid": "hi __eou__ bye",
+        "test": "it leaks, my kettle __eou__ badly?",
+    }
+    for split, text in texts.items():
+        (tmp_path / f"{split}.txt").write_text(text)
+    shown = audit(capsys, "data=custom", f"data.root={tmp_path}")
+    assert "not novel, cosine" in shown and re.search(r"it leaks, my kettle +my kettle leaks badly", shown)

@@ -1,6 +1,5 @@
 """The examples of docs/extending.md, as they are written there."""
 
-import csv
 import re
 import shutil
 import sys
@@ -9,14 +8,13 @@ import pytest
 import torch
 
 from evaluation.predictions import read_predictions
-from retort.commands.compare import compare
 from retort.config.composition import compose_config
 from retort.config.targets import Target, read_corpus
 from retort.run.folder import RunFolder
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
 from retort_core.files import read_json
-from tests.retort.made_up_runs import command_output
+from tests.retort.made_up_runs import compared
 from tests.retort.real_runs import RELEASED, ROOT, contexts, curves, eval_here, replies, train_here, weights
 
 pytestmark = pytest.mark.usefixtures("without_report")
@@ -99,7 +97,7 @@ def test_the_reranker_adds_systems_that_choose_among_the_best_beams(ideas, tmp_p
         for past, found in zip(contexts(run), beams, strict=True)
     ]
     assert TrainedRun(reranked.path, config_dir=ideas).reply(contexts(run)) == replies(reranked, "knn+fresh")
-    assert "tiny + knn + fresh" in command_output(compare, reranked.path, "--format", "csv")
+    assert ("en-en", "all", "tiny + knn + fresh", "bleu1") in compared(reranked.path)
     assert (run.read_record()["format"], reranked.read_record()["format"]) == (1, 2)
 
 
@@ -111,10 +109,7 @@ def test_the_metric_is_monitored_scored_and_compared_without_its_code(ideas, tmp
     score = read_json(run.metrics)["systems"]["parrot"]["en-en"]["all"]["questions"]
     assert 0 < score == pytest.approx(sum(asking) / len(asking))
     del sys.modules["questions"]
-    rows = csv.DictReader(command_output(compare, run.path, "--format", "csv").splitlines())
-    (row,) = (
-        own for own in rows if [own["system"], own["subset"], own["metric"]] == ["parrot", "all", "questions"]
-    )
+    row = compared(run.path)["en-en", "all", "parrot", "questions"]
     assert float(row["low"]) < score < float(row["high"]) and 0 < float(row["p"]) <= 1
     assert "questions" not in sys.modules
 

@@ -7,21 +7,35 @@ import subprocess
 from html import unescape
 from html.parser import HTMLParser
 
+import numpy as np
 import pytest
 
+from retort.reports.comparison import compare_runs
+from retort.reports.dot_plot import dot_plots
 from retort.reports.html import write_run_report
+from retort.reports.results import RunResults
 from retort_core.files import read_json, write_json
 from tests.retort.made_up_runs import AWKWARD_REPLIES, add_logs, made_up_run, with_awkward_reply
 
 SCRIPT = AWKWARD_REPLIES[0]
 # Works the filters as a reader would, and leaves what the page then shows in its title.
 PROBE = """<script>
-const shown = (selector) => [...document.querySelectorAll(selector)].map((node) => node.textContent);
-for (const [id, value] of [["task", "1"], ["subset", "leaked"]]) {
-  document.getElementById(id).value = value;
-  document.getElementById(id).dispatchEvent(new Event("input"));
+const shown = (selector) =>
+  [...document.querySelectorAll(selector)].filter((node) => node.checkVisibility()).map((node) => node.textContent);
+function choose(selector, value) {
+  for (const menu of document.querySelectorAll(selector)) {
+    menu.value = value;
+    menu.dispatchEvent(new Event("input"));
+  }
 }
-document.title = JSON.stringify([shown("article h4"), shown("dd.trained")[0], shown("article script")]);
+const view = () => [shown("h2 span"), shown("caption"), shown("figcaption")];
+const views = [view()];
+choose("#task, [data-chooses=task]", "1");
+choose("#subset", "leaked");
+choose("[data-chooses=subset]", "all");
+choose("[data-chooses=metric]", "dist2");
+views.push(view());
+document.title = JSON.stringify([shown("article h4"), shown("dd.trained")[0], shown("article script"), views]);
 </script>"""
 
 
@@ -54,7 +68,7 @@ def run(tmp_path_factory):
 
 def test_the_page_holds_scores_curves_tuning_and_embeddings(run):
     page = Page(run.report)
-    assert len(page.all("caption")) == 6
+    assert len(page.all("caption")) == 8
     assert f"{read_json(run.metrics)['systems']['knn']['de-en']['clean']['dist2']:.2f}" in page.texts
     curves, tuning = (base64.b64decode(image["src"].partition(",")[2]).decode() for image in page.all("img"))
     assert all(
@@ -103,7 +117,21 @@ def test_a_browser_filters_the_replies_and_shows_them_as_text(run, tmp_path):
         flags.append("--no-sandbox")
     command = ["chromium", *flags, f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom", probed.as_uri()]
     document = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=120, check=True).stdout
-    headings, reply, scripts = json.loads(unescape(re.search("<title>(.*?)</title>", document)[1]))
+    headings, reply, scripts, views = json.loads(unescape(re.search("<title>(.*?)</title>", document)[1]))
     assert len(headings) == read_json(run.metrics)["systems"]["model"]["de-en"]["leaked"]["n"]
     assert all(re.fullmatch(r"demo de-en, example \d+:\d+, leaked", heading) for heading in headings)
     assert (reply, scripts) == (" ".join(AWKWARD_REPLIES), [])
+    assert [[[text.partition(":")[0] for text in part] for part in view] for view in views] == [
+        [[f"demo {task}"], tables, [f"{metric}, {subset}" for subset in ("novel", "clean", "all", "leaked")]]
+        for task, tables, metric in (("en-en", ["novel"], "BLEU-4"), ("de-en", ["all", "clean"], "Dist-2"))
+    ]
+
+
+def test_the_plot_puts_each_score_and_its_interval_on_the_axis(run):
+    group, _ = compare_runs([RunResults.read(run)])
+    for panel in dot_plots(group)["f1_char"]:
+        (start, low), *_, (end, high) = panel.ticks
+        for dot in panel.dots:
+            score = dot.row.scores["f1_char"]
+            read = np.interp([dot.at, dot.low, dot.high], [start, end], [float(low), float(high)])
+            assert read == pytest.approx([score.value, *score.interval], abs=0.1)

@@ -40,10 +40,10 @@ def run(tmp_path_factory):
 def test_a_run_leaves_every_result_in_its_folder(run):
     assert all(path.exists() for path in run.contents)
     systems = read_json(run.metrics)["systems"]
-    assert list(systems) == ["model", "knn", "copy", "parrot", "random"]
+    assert list(systems) == ["model", "knn", "copy", "parrot", "random", "constant"]
     for tasks in systems.values():
         assert {task: list(subsets) for task, subsets in tasks.items()} == {
-            task: ["all", "clean", "leaked"] for task in ("en-en", "de-zh")
+            task: ["all", "clean", "novel", "leaked"] for task in ("en-en", "de-zh")
         }
     assert sorted(path.name for path in run.datastores.iterdir()) == ["en", "zh"]
     for language in ("en", "zh"):
@@ -211,7 +211,7 @@ def test_a_new_loss_comes_from_outside_the_package(tmp_path, own_method, without
     first, last = (record for record in curves(run) if "train/loss" in record)
     assert first["train/loss"] == pytest.approx(first["train/main"] + first["train/small_states"])
     assert last["train/small_states"] < 0.98 * first["train/small_states"]
-    assert list(read_json(run.metrics)["systems"]) == ["model", "copy", "parrot", "random"]
+    assert list(read_json(run.metrics)["systems"]) == ["model", "copy", "parrot", "random", "constant"]
 
 
 def test_early_stopping_keeps_the_best_step(tmp_path, own_method, without_report):
@@ -343,3 +343,22 @@ def test_scoring_knn_on_the_training_split_is_refused_before_training(tmp_path):
         write_chats(tmp_path / f"{split}.jsonl", "hello" if split == "valid" else "hi")
     with pytest.raises(UserError, match="test split is the training split"):
         train_here(tmp_path / "run", "data=custom", f"data.root={tmp_path}")
+
+
+def test_tuning_and_monitoring_can_keep_to_the_novel_examples(tmp_path, without_report):
+    lines = [" __eou__ ".join(f"w{n}x{turn} y{n}z{turn} v{n}" for turn in range(3)) for n in range(80)]
+    reworded = [" ".join(reversed(line.split())) for line in lines[:10]]
+    for split, own in {"train": lines[:40], "valid": [*reworded, *lines[40:70]], "test": lines[70:]}.items():
+        (tmp_path / f"{split}.txt").write_text("\n".join(own))
+    data = ["data=custom", f"data.root={tmp_path}", "data.limit=null", "knn.index=exact"]
+    novel = train_here(tmp_path / "novel", *data, "knn.tune_on=novel", "trainer.monitor_subset=novel")
+    clean = train_here(tmp_path / "clean", *data)
+    ours, theirs = (read_json(run.tuning("en")) for run in (novel, clean))
+    assert ours["subset"] == "novel" and ours["tokens"] < theirs["tokens"]
+    assert [name for name in curves(novel)[-1] if "perplexity" in name] == ["valid/novel_perplexity"]
+    figure = curves(clean)[-1]["valid/novel_perplexity"]
+    assert (
+        curves(novel)[-1]["valid/novel_perplexity"]
+        == pytest.approx(figure)
+        == pytest.approx(ours["model_perplexity"], rel=1e-4)
+    )

@@ -24,5 +24,6 @@ def test_an_unfinished_run_of_the_release_ends_as_the_release_would_have_ended_i
     run = RunFolder(shutil.copytree(RELEASED / "unfinished", tmp_path / "run"))
     resume_here(run)
     expected = map(json.loads, (RELEASED / "unfinished_curves.jsonl").read_text().splitlines())
-    assert curves(run) == [pytest.approx(record, rel=1e-3) for record in expected]
+    for ours, theirs in zip(curves(run), expected, strict=True):  # a record may gain keys
+        assert {name: ours[name] for name in theirs} == pytest.approx(theirs, rel=1e-3)
     assert list(run.read_record()["stages"])[-1] == "report"

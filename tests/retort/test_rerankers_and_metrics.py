@@ -1,15 +1,13 @@
 """What the manual's examples leave out: a reranker that is tuned, and a metric with its own formula."""
 
-import csv
 
 import pytest
 
 from evaluation.predictions import read_predictions
-from retort.commands.compare import compare
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
 from retort_core.files import read_json
-from tests.retort.made_up_runs import command_output
+from tests.retort.made_up_runs import compared
 from tests.retort.real_runs import contexts, eval_here, replies, train_here
 
 RERANKER = ["rerank._target_=tests.retort.ideas.UsualLength", "rerank.name=usual", "rerank.candidates=3"]
@@ -39,7 +37,7 @@ def test_an_eval_with_other_candidates_repeats_only_the_reranked_systems(run, tm
     again = eval_here(run.path, tmp_path / "again", "rerank.candidates=2", config_dir=tmp_path)
     assert again.predictions("knn").samefile(run.predictions("knn"))
     assert read_json(again.reranker_tuning("knn+usual"))["candidates"] == [2] * 6
-    assert "ratio" in command_output(compare, again.path, "--format", "csv")
+    assert compared(again.path)["en-en", "all", "tiny + knn", "ratio"]["score"]
 
 
 def test_an_eval_can_leave_out_the_outside_code(run, tmp_path, without_report):
@@ -53,13 +51,8 @@ def test_a_metric_with_its_own_formula_gets_intervals_where_its_code_is_allowed(
     rows = read_predictions(run.predictions("copy"))
     expected = (sum(len(row.prediction) for row in rows) / sum(len(row.reference) for row in rows)) ** 0.5
 
-    def compared(*words):
-        table = csv.DictReader(command_output(compare, run.path, "--format", "csv", *words).splitlines())
-        return next(
-            own for own in table if [own["system"], own["subset"], own["metric"]] == ["copy", "all", "ratio"]
-        )
-
-    without, given = compared(), compared("--config-dir", tmp_path)
+    key = ("en-en", "all", "copy", "ratio")
+    without, given = compared(run.path)[key], compared(run.path, "--config-dir", tmp_path)[key]
     assert float(without["score"]) == pytest.approx(expected) == float(given["score"]) and not without["low"]
     assert float(given["low"]) < expected < float(given["high"])
     assert "ratio" in run.report.read_text() and "knn+usual" in run.report.read_text()

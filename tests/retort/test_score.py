@@ -78,8 +78,56 @@ def test_a_runs_predictions_file_is_not_scored_as_text(tmp_path):
 
 
 def test_scoring_and_comparing_do_not_load_torch():
-    imports = (
-        "evaluation.aligned_files, retort.commands.score, retort.commands.bleurt, retort.reports.formats"
-    )
+    imports = "evaluation.aligned_files, retort.commands.score, retort.commands.measure, retort.jobs.importing, retort.reports.formats"
     check = f"import sys, {imports}; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check], cwd=Path(__file__).parents[2]).returncode == 0
+
+
+def test_several_references_come_from_files_or_tabs(tmp_path):
+    files = {
+        "replies.txt": "a b\nc d\n",
+        "one.txt": "x\nc d\n",
+        "two.txt": "a b\n\n",
+        "both.tsv": "x\ta b\nc d\t\n",
+        "short.txt": "a\n",
+    }
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+
+    def scores(*names):
+        return json.loads(
+            command_output(score, *(tmp_path / name for name in ("replies.txt", *names)), "--json")
+        )
+
+    assert scores("one.txt", "two.txt") == scores("both.tsv") and scores("both.tsv")[
+        "bleu2"
+    ] == pytest.approx(100)
+    assert "nrefs:2" in scores("both.tsv")["signature"] and scores("one.txt")["bleu2"] < 100
+    with pytest.raises(UserError, match=r"short\.txt has 1 lines"):
+        scores("one.txt", "short.txt")
+
+
+def test_japanese_is_recognised(score_files):
+    assert score_files("明日は駅へ行く。", "明日は駅へ行く。", "--json")["sacrebleu"] == pytest.approx(100)
+
+
+@pytest.mark.parametrize(
+    ("line", "named"),
+    [
+        ("a tea@@ pot", "@@"),
+        ("▁a ▁tea pot", "▁"),
+        ("a tea ##pot", "##"),
+        ("a <UNK> pot", "<UNK>"),
+        ("a pot</s>", "</s>"),
+        ("a _UNK pot", "_UNK"),
+        ("H-7\t-0.31\ta pot", "H-7"),
+        ("-0.31\ta pot", "-0.31"),
+        ("7 ||| a pot", "7"),
+        ("7 pots @ 5 € <3 #1 my_end", None),
+    ],
+)
+def test_what_a_decoder_left_in_is_named(score_files, caplog, line, named):
+    score_files(f"fine\n{line}\n", "fine\na teapot\n")
+    assert [f"replies.txt, line 2: {named} is scored" in message for message in caplog.messages] == [
+        True
+    ] * bool(named)

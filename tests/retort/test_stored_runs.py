@@ -5,13 +5,14 @@ from importlib import import_module
 
 import pytest
 
-from evaluation.predictions import read_predictions
 from retort.commands.compare import compare
 from retort.jobs.planning import evaluation_job
+from retort.reports.results import RunResults
 from retort.run.folder import RunFolder
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
-from tests.retort.made_up_runs import command_output
+from retort_core.files import read_json
+from tests.retort.made_up_runs import command_output, compared
 from tests.retort.real_runs import ROOT, eval_here, resume_here
 
 
@@ -22,7 +23,7 @@ def stored(request):
 
 def assert_same_replies(one, other):
     for system in ("model", "knn"):
-        assert read_predictions(one.predictions(system)) == read_predictions(other.predictions(system))
+        assert RunResults.read(one).predictions(system) == RunResults.read(other).predictions(system)
 
 
 def test_a_stored_run_gives_its_replies_again(stored, tmp_path, without_report):
@@ -62,3 +63,19 @@ def test_a_newer_run_format_is_refused(tmp_path):
     (tmp_path / "run.json").write_text('{"format": 3}')
     with pytest.raises(UserError, match="format 3"):
         evaluation_job(tmp_path, {}, "")
+
+
+def test_a_first_release_run_compares_as_if_it_had_been_tested_today(stored, tmp_path, without_report):
+    before = {path: path.read_bytes() for path in stored.path.rglob("*") if path.is_file()}
+    today = eval_here(stored.path, tmp_path / "today")
+    assert compared(stored.path) == compared(today.path) == compared(stored.path, today.path)
+    assert {"constant"} < {system for _, _, system, _ in compared(stored.path)}
+    assert before == {path: path.read_bytes() for path in stored.path.rglob("*") if path.is_file()}
+
+
+def test_a_resume_never_puts_new_scores_beside_the_first_releases(stored, tmp_path, without_report):
+    run = RunFolder(shutil.copytree(stored.path, tmp_path / "run"))
+    run.update_record(stages={name: {} for name in run.read_record()["stages"] if name != "test knn"})
+    assert read_json(resume_here(run).metrics) == read_json(
+        eval_here(stored.path, tmp_path / "today").metrics
+    )

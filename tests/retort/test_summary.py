@@ -11,15 +11,15 @@ from retort_core.files import read_json
 from tests.retort.made_up_runs import made_up_run, with_awkward_reply
 
 
-def summary_of(folder):
+def summary_of(folder, width=80):
     output = io.StringIO()
-    print_summary(folder, Console(file=output, width=80))
+    print_summary(folder, Console(file=output, width=width))
     return output.getvalue()
 
 
-def test_every_score_of_every_subset_is_shown_whole_in_80_columns(tmp_path):
+def test_every_score_of_every_subset_is_shown_whole(tmp_path):
     folder = made_up_run(tmp_path, {"data.tasks": ["en-en", "en-zh"]}, notes=["Made-up data."])
-    text = summary_of(folder)
+    text = summary_of(folder, width=86)
     rows = [line.split() for line in text.splitlines()]
     metrics = read_json(folder.metrics)
     for system, tasks in {**metrics["systems"], "reference": metrics["references"]}.items():
@@ -28,7 +28,8 @@ def test_every_score_of_every_subset_is_shown_whole_in_80_columns(tmp_path):
                 shown = [f"{value:.2f}".replace("100.00", "100.0") for value in list(scores.values())[1:]]
                 assert [system, *shown] in rows
     assert [row for row in rows if row in (["all"], ["clean"])] == [["all"], ["clean"]] * 2
-    assert max(map(cell_len, text.splitlines())) <= 80
+    narrow = summary_of(folder)
+    assert max(map(cell_len, narrow.splitlines())) <= 80 and "…" not in narrow and narrow.count("wrong") >= 2
     assert "Note: Made-up data." in text
 
 

@@ -1,0 +1,113 @@
+import numpy as np
+import pytest
+from sklearn.feature_extraction.text import TfidfVectorizer
+
+from datamodules.additions import with_additions
+from datamodules.audit import paraphrases
+from datamodules.audit.audited import AuditedCorpus
+from datamodules.audit.paraphrases import find_paraphrases
+from datamodules.dialogue import Corpus, Dialogue
+from datamodules.divided import DividedCorpus
+from datamodules.settings import DataSettings
+from retort_core.text import letter_tokens
+
+
+def dialogue(*utterances):
+    return Dialogue({"en": utterances})
+
+
+def made_up(seed, count):
+    random = np.random.default_rng(seed)
+    return [
+        dialogue(*(" ".join(f"w{n % 3000}" for n in random.zipf(1.1, 12)) for _ in range(2)))
+        for _ in range(count)
+    ]
+
+
+def reworded(original):
+    """The same words, with no 4-gram in common."""
+    return dialogue(*(" ".join(reversed(text.split())) for text in original.utterances["en"]))
+
+
+def subset_of(train, held_out):
+    corpus = AuditedCorpus.audit(Corpus({"train": train, "valid": [], "test": [held_out]}), DataSettings())
+    return next(name for name in ("leaked", "novel", "clean") if corpus.in_subset("test", name)[0])
+
+
+def test_the_cosines_are_scikit_learns():
+    train, held_out = [*made_up(0, 1100), dialogue("", "?")], [*made_up(1, 150), dialogue("unknown", "words")]
+    texts = [[" ".join(own.utterances["en"]) for own in split] for split in (train, held_out)]
+    vectorizer = TfidfVectorizer(analyzer=letter_tokens, sublinear_tf=True)
+    cosines = (vectorizer.fit_transform(texts[0]) @ vectorizer.transform(texts[1]).T).toarray()
+    found = find_paraphrases(train, held_out)
+    assert [own.cosine for own in found] == pytest.approx(cosines.max(axis=0), abs=1e-5)
+    assert [own.closest for own in found] == [*cosines.argmax(axis=0)[:-1], None]
+
+
+def test_a_large_corpus_is_searched_by_rare_words_and_finds_the_same_paraphrases(monkeypatch):
+    train = made_up(0, 2000)
+    held_out = [*map(reworded, train[::50]), *made_up(1, 40)]
+    exact = find_paraphrases(train, held_out)
+    monkeypatch.setattr(paraphrases, "_EXACT_DIALOGUES", 100)
+    monkeypatch.setattr(paraphrases, "_VISITS", 30)
+    quick = find_paraphrases(train, held_out)
+    assert [own.closest for own in quick[:40]] == list(range(0, 2000, 50))
+    assert all(ours.cosine <= true.cosine + 1e-6 for ours, true in zip(quick, exact, strict=True))
+    assert quick[40:] != exact[40:]
+
+
+@pytest.fixture
+def corpus():
+    train = made_up(0, 200)
+    test = [train[0], reworded(train[1]), *made_up(1, 3)]
+    return Corpus({"train": train, "valid": [*map(reworded, train[2:4]), *made_up(2, 48)], "test": test})
+
+
+@pytest.mark.parametrize(("dedupe", "removed"), [(False, 0), ("true", 1), ("novel", 4)])
+def test_dedupe_removes_copies_or_paraphrases_too_and_keeps_the_subsets(corpus, dedupe, removed):
+    audited = AuditedCorpus.audit(corpus, DataSettings(dedupe=dedupe))
+    assert audited.splits["train"] == corpus.splits["train"][removed:]
+    assert (audited.leaked["test"], audited.paraphrases["test"]) == ([0], [1])
+
+
+def test_an_added_paraphrase_ends_a_dialogues_novelty(corpus):
+    added = with_additions(
+        AuditedCorpus.audit(corpus, DataSettings()), [reworded(corpus.splits["test"][3])], 0.25
+    )
+    assert added.in_subset("test", "novel").tolist() == [False, False, True, False, True]
+
+
+def test_too_few_novel_examples_give_way_to_the_clean_ones(corpus, caplog):
+    divided = DividedCorpus(AuditedCorpus.audit(corpus, DataSettings()), DataSettings())
+    assert divided.sample("valid", None, "novel").tolist() == list(range(2, 50))
+    assert divided.usable_subset("novel", "knn.tune_on") == "clean" and "leave 48" in caplog.text
+
+
+UNRELATED = {
+    "hindi": [("पीली दीवार थी", "मीठा नीर"), ("पाली दावार था", "माठा नार")],
+    "emoji": [("🌧️", "☂️"), ("🎂", "🎉")],
+    "words and emoji": [("ok 🌧️", "☂️"), ("ok 🎂", "🎉")],
+    "punctuation": [(":)", ";)"), ("?!", "...")],
+    "japanese": [
+        ("あしたのかいぎはなんじからですか。", "じゅうじからだとおもいます。しりょうをもってきてください。"),
+        ("このりんごはいくらですか。", "ひとつひゃくえんです。とてもあまいですから、たべてみてください。"),
+    ],
+    "thai": [
+        ("พรุ่งนี้ประชุมกี่โมงครับ", "สิบโมงครับ กรุณานำเอกสารมาด้วยนะครับ"),
+        ("มะม่วงนี้ราคาเท่าไรครับ", "ลูกละยี่สิบบาทครับ หวานมากเลยนะครับ"),
+    ],
+}
+
+
+@pytest.mark.parametrize("name", UNRELATED)
+def test_unrelated_dialogues_stay_clean_in_any_script_and_a_copy_does_not(name):
+    known, other = (dialogue(*own) for own in UNRELATED[name])
+    assert subset_of([known], other) != "leaked" and subset_of([known], known) == "leaked"
+
+
+@pytest.mark.parametrize(("name", "ending"), [("japanese", "ね"), ("thai", "จ้ะ")])
+def test_a_particle_does_not_hide_a_copy_without_spaces(name, ending):
+    known, other = UNRELATED[name]
+    train = [dialogue(*known), dialogue(*other)]
+    assert subset_of(train, dialogue(*(text.rstrip("。") + ending for text in known))) == "leaked"
+    assert subset_of(train[:1], train[1]) == "novel"

@@ -1,0 +1,195 @@
+"""`retort judge` and `retort measure`, on a small random encoder."""
+
+import shutil
+from dataclasses import replace
+from statistics import fmean
+
+import numpy as np
+import pytest
+import torch
+from torchmetrics.functional.text import bert_score
+from transformers import BertConfig, BertModel, BertTokenizer
+
+from datamodules.contrasts import TRUE, UNUSED, WRONG, Contrasts
+from datamodules.dialogue import Dialogue
+from datamodules.settings import Task
+from evaluation.learned.bertscore import BertScore, BertScoreOptions
+from evaluation.learned.coherence import Coherence, CoherenceOptions
+from evaluation.learned.judge import evened
+from evaluation.metric import Replies
+from evaluation.predictions import read_predictions
+from retort.commands.judge import judge
+from retort.commands.measure import measure
+from retort.run.folder import RunFolder
+from retort_core.errors import UserError
+from retort_core.files import read_json
+from retort_core.text import word_tokens
+from tests.evaluation.made_up_replies import made_up_predictions
+from tests.retort.made_up_runs import command_output, compared, made_up_run
+from tests.retort.real_runs import RELEASED, curves, eval_here, train_here
+from tests.small_models import demo_corpus
+
+
+@pytest.fixture(scope="module")
+def encoder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("encoder")
+    lines = [line for own in demo_corpus(None).splits["train"] for line in own.utterances["en"]]
+    words = sorted({*word_tokens(" ".join(lines)), *(f"w{rank}" for rank in range(40))})
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words]
+    torch.manual_seed(0)
+    shape = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
+    BertModel(BertConfig(vocab_size=len(tokens), initializer_range=0.2, **shape)).save_pretrained(folder)
+    BertTokenizer({token: index for index, token in enumerate(tokens)}).save_pretrained(folder)
+    return folder
+
+
+def train_judge(encoder, folder, *settings):
+    quick = ["data.tasks=en-en", "trainer.accelerator=cpu", "optim.lr=2e-3", "optim.warmup_steps=5"]
+    command_output(judge, *quick, f"model.pretrained={encoder}", f"run_dir={folder}", *settings)
+    return ["metrics=coherence", f"metrics.coherence.judge={folder}"]
+
+
+@pytest.fixture(scope="module")
+def coherence(encoder, tmp_path_factory):
+    return train_judge(
+        encoder, tmp_path_factory.mktemp("judge"), "trainer.max_steps=120", "data.batch_size=48"
+    )
+
+
+def test_a_contrast_marks_what_each_text_is_to_each_context():
+    texts = {"en": ("Hi", "Tea?", "Yes", "Good"), "de": ("Hallo", "Tee?", "Ja", "Gut")}
+    dialogues = [Dialogue(texts), Dialogue({"en": ("Sure?", "Yes"), "de": ("Sicher?", "Ja")})]
+    for task, context, expected in (
+        (
+            "en-en",
+            ["Hi", "Tea?"],
+            {
+                "Yes": TRUE,
+                "Good": WRONG["other_turn"],
+                "Hi": WRONG["repeated"],
+                "Tea?": WRONG["repeated"],
+                "Sure?": UNUSED,
+            },
+        ),
+        (
+            "de-en",
+            ["Sicher?"],
+            {"Yes": TRUE, "Good": WRONG["unrelated"], "Sicher?": WRONG["repeated"], "Hallo": UNUSED},
+        ),
+    ):
+        (batch,) = Contrasts(dialogues, [Task.parse(task)], 100, 0, str)
+        row = [[batch.texts[place] for place in own] for own in batch.contexts].index(context)
+        assert {text: batch.kinds[row, batch.texts.index(text)] for text in expected} == expected
+        assert (batch.kinds == TRUE).sum(axis=1).tolist() == [1] * 4
+
+
+def test_a_judge_cannot_see_habits_of_spacing_and_case():
+    assert {
+        evened(text) for text in ("I don’t know, Tom.", "i do n't know , tom .", "I don ' t know , Tom .")
+    } == {"i don't know, tom."}
+    assert evened("我 很 好 ，谢谢") == evened("我很好，谢谢") == "我很好,谢谢"
+
+
+def test_a_trained_judge_prefers_the_references_and_scores_each_reply_by_itself(
+    coherence, tmp_path, without_report
+):
+    settings = ["trainer.monitor=coherence", "trainer.val_replies=5", "knn=none", "data.limit=24"]
+    run = train_here(tmp_path / "run", *coherence, *settings)
+    assert 0 < curves(run)[-1]["valid/coherence"] < 100
+    metric = Coherence(CoherenceOptions(coherence[1].partition("=")[2]))
+    rows = read_predictions(run.predictions("random"))
+    references = fmean(metric.values(Replies(replace(row, prediction=row.reference) for row in rows)))
+    scores = {
+        name: own["en-en"]["all"]["coherence"] for name, own in read_json(run.metrics)["systems"].items()
+    }
+    assert references > 10 + max(scores[name] for name in ("parrot", "random", "constant")), (
+        references,
+        scores,
+    )
+    alone = [metric.values(Replies([row]))[0] for row in rows]
+    assert fmean(alone) == pytest.approx(scores["random"], abs=1e-3)
+    assert metric.values(Replies([replace(rows[0], prediction=" ")])) == [0]
+
+
+def test_runs_are_measured_together_and_judges_do_not_mix(encoder, coherence, tmp_path):
+    runs = [
+        made_up_run(tmp_path / f"seed={seed}", {"seed": seed, "data.tasks": ["en-en", "en-de"]}, dialogues=4)
+        for seed in (1, 2)
+    ]
+    paths = [run.path for run in runs]
+    command_output(measure, *paths, *coherence)
+    command_output(measure, *paths, "metrics=bertscore", f"metrics.bertscore.model={encoder}")
+    table = compared(*paths)
+    for name in ("coherence", "bertscore"):
+        line = table["en-en", "novel", "tiny + knn", name]
+        stored = [read_json(run.metrics)["systems"]["knn"]["en-en"]["novel"][name] for run in runs]
+        assert (
+            float(line["score"]) == pytest.approx(fmean(stored)) and line["low"] and line["p"] and line["sd"]
+        )
+    assert ("en-de", "all", "tiny", "coherence") not in table and (
+        "en-de",
+        "all",
+        "tiny",
+        "bertscore",
+    ) in table
+    assert "<th>Coherence</th>" in runs[0].report.read_text()
+
+    moved = shutil.copytree(coherence[1].partition("=")[2], tmp_path / "moved")
+    command_output(measure, paths[0], "metrics=coherence", f"metrics.coherence.judge={moved}")
+    assert compared(*paths) == table
+    command_output(measure, paths[0], *train_judge(encoder, tmp_path / "other", "trainer.max_steps=1"))
+    with pytest.raises(UserError, match=r"Coherence comes from different models.*seed=1.*seed=2"):
+        compared(*paths)
+
+
+def test_a_run_of_the_first_release_is_brought_up_to_date_and_is_still_tested_again(
+    coherence, tmp_path, without_report
+):
+    run = RunFolder(shutil.copytree(RELEASED / "tuned", tmp_path / "run"))
+    before = compared(run.path)
+    command_output(measure, run.path, *coherence)
+    after = compared(run.path)
+    assert {key: after[key] for key in before} == before and (
+        "en-en",
+        "all",
+        "constant",
+        "coherence",
+    ) in after
+    assert "tok:words2" in read_json(run.metrics)["signature"]
+    assert "metrics" not in read_json(eval_here(run.path, tmp_path / "again", "knn.k=2").metrics)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("", "Say what to measure"),
+        ("metrics=coherence", "Set metrics.coherence.judge"),
+        ("metrics=coherence metrics.coherence.judge=nowhere", "nowhere holds no judge"),
+        ("metrics=coherence knn=none", "no use for knn"),
+        ("metrics=bertscore metrics.bertscore.model={encoder} metrics.bertscore.layer=3", "from 1 to 2"),
+    ],
+)
+def test_a_mistake_is_named_and_changes_nothing(encoder, tmp_path, words, message):
+    run = made_up_run(tmp_path, dialogues=2)
+    before = run.metrics.read_bytes()
+    with pytest.raises(UserError, match=message):
+        command_output(measure, run.path, *words.format(encoder=encoder).split())
+    assert run.metrics.read_bytes() == before
+
+
+def test_a_judge_takes_an_empty_folder_and_leaves_none_after_a_mistake(encoder, tmp_path):
+    with pytest.raises(UserError, match="Cannot load"):
+        train_judge(tmp_path, tmp_path / "judge")
+    assert not list(tmp_path.iterdir())
+    with pytest.raises(UserError, match="not empty"):
+        train_judge(encoder, encoder)
+
+
+@pytest.mark.parametrize("layer", [1, None])
+def test_bertscore_is_that_of_torchmetrics_pair_by_pair(encoder, layer):
+    rows = made_up_predictions(3, seed=0)
+    metric = BertScore(BertScoreOptions(str(encoder), layer, batch_size=5))
+    model = {"model": metric.model, "user_tokenizer": metric.tokenizer, "num_layers": layer, "max_length": 16}
+    expected = [100 * float(bert_score([row.prediction], [row.reference], **model)["f1"]) for row in rows]
+    assert metric.values(Replies(rows)) == pytest.approx(expected, abs=1e-3) and np.ptp(expected) > 5
+    assert metric.values(Replies([replace(rows[0], prediction="")])) == [0]
