@@ -109,7 +109,7 @@ def main(
         make_metrics(compose_config(parse_overrides(settings or []), config_dir)),
         corpora_folder(),
     )
-    if corpora is None or not (folder := corpora / "dailydialog-eval").is_dir():
+    if not (folder := corpora / "dailydialog-eval").is_dir():
         raise typer.BadParameter(
             "$RETORT_CORPORA must hold dailydialog and dailydialog-eval: see docs/extending.md."
         )

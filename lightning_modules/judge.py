@@ -39,7 +39,6 @@ class JudgeTraining(LightningModule):
         for name, share in _SHARES.items():
             wrong = logits[kinds == WRONG[name]]
             level = level + share * softplus(wrong).sum() / max(1, len(wrong))
-        self.log("loss", ranking + level, prog_bar=True, batch_size=1)
         return ranking + level
 
     def validation_step(self, batch: Contrast, _: int) -> None:

@@ -28,9 +28,13 @@ _QUICK_FINE_TUNING = [
 ]
 
 
+def corpora_folder() -> Path:
+    return Path(os.environ.get("RETORT_CORPORA", ROOT.parent / "shared" / "corpora"))
+
+
 def corpus_root(name: str) -> list[str]:
     """The tests' copy of a corpus if there is one; without it, Retort downloads the corpus."""
-    folder = Path(os.environ.get("RETORT_CORPORA", ROOT.parent / "shared" / "corpora")) / name
+    folder = corpora_folder() / name
     return [f"data.root={folder}"] if folder.is_dir() else []
 
 

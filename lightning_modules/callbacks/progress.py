@@ -64,9 +64,10 @@ class StageProgress(ProgressBar):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._start(trainer.max_steps, trainer.global_step)
 
-    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, *_: Any, **__: Any) -> None:
         epoch = trainer.global_step / trainer.num_training_batches
-        self.advance(1, f"epoch {epoch:.1f}, loss {trainer.callback_metrics['loss']:.2f}")
+        loss = float(outputs.get("figures", outputs)["loss"]) * trainer.world_size
+        self.advance(1, f"epoch {epoch:.1f}, loss {loss:.2f}")
 
     def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if trainer.state.fn == "fit":

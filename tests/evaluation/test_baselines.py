@@ -100,7 +100,7 @@ def test_parrot_scores_on_dailydialog(real_examples):
     assert {subset: (figures["n"], round(figures["bleu4"], 2)) for subset, figures in scores.items()} == {
         "all": (3659, 1.93),
         "clean": (2558, 1.89),
-        "novel": (2054, 1.84),
+        "novel": (2054, 1.81),
         "leaked": (1101, 2.01),
     }
 

@@ -63,7 +63,7 @@ def test_the_model_must_beat_every_baseline(run):
 
 
 def test_another_model_is_judged_with_a_word_on_seeds(run, tmp_path):
-    better = made_up_run(tmp_path / "better", {"model.name": "hdld"}, quality=0.9, dialogues=45)
+    better = made_up_run(tmp_path / "better", {"model.name": "hdld"}, quality=0.85, dialogues=45)
     assert "Another training seed" in claims(run, better)["hdld scores above tiny."]
     assert "tiny scores below hdld." in claims(better, run)
 

@@ -113,7 +113,7 @@ def test_a_trained_judge_prefers_the_references_and_scores_each_reply_by_itself(
 
 def test_runs_are_measured_together_and_judges_do_not_mix(encoder, coherence, tmp_path):
     runs = [
-        made_up_run(tmp_path / f"seed={seed}", {"seed": seed, "data.tasks": ["en-en", "en-de"]}, dialogues=4)
+        made_up_run(tmp_path / f"seed={seed}", {"seed": seed, "data.tasks": ["en-en", "en-de"]}, dialogues=6)
         for seed in (1, 2)
     ]
     paths = [run.path for run in runs]

@@ -1,6 +1,5 @@
 """What the manual's examples leave out: a reranker that is tuned, and a metric with its own formula."""
 
-
 import pytest
 
 from evaluation.predictions import read_predictions

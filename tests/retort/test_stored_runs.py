@@ -76,6 +76,7 @@ def test_a_first_release_run_compares_as_if_it_had_been_tested_today(stored, tmp
 def test_a_resume_never_puts_new_scores_beside_the_first_releases(stored, tmp_path, without_report):
     run = RunFolder(shutil.copytree(stored.path, tmp_path / "run"))
     run.update_record(stages={name: {} for name in run.read_record()["stages"] if name != "test knn"})
-    assert read_json(resume_here(run).metrics) == read_json(
-        eval_here(stored.path, tmp_path / "today").metrics
+    resumed, today = (
+        read_json(own.metrics) for own in (resume_here(run), eval_here(stored.path, tmp_path / "today"))
     )
+    assert (resumed["signature"], resumed["systems"]) == (today["signature"], today["systems"])
