@@ -1,7 +1,7 @@
 """How well each metric follows people's ratings of single replies: `python benchmarks/agreement.py [--json]`.
 
-It needs DailyDialog and two sets of ratings under $RETORT_CORPORA. `KEY=VALUE` words choose further metrics, as for
-`retort measure`.
+It needs DailyDialog and two sets of ratings under $RETORT_CORPORA. `KEY=VALUE` words choose further
+metrics, as for `retort measure`.
 """
 
 import csv

@@ -46,7 +46,7 @@ class DividedCorpus:
         )
 
     def usable_subset(self, subset: str, key: str) -> str:
-        """The validation subset that the setting `key` asks for, or a wider one if that has too few examples."""
+        """The validation subset that the setting `key` asks for, or a wider one if that is too small."""
         by_task = self.examples["valid"].rows_by_task().values()
         for usable in reversed(HELD_OUT_SUBSETS[: HELD_OUT_SUBSETS.index(subset) + 1]):
             flags = self.in_subset("valid", usable)
@@ -54,7 +54,8 @@ class DividedCorpus:
                 break
         if usable != subset:
             log.warning(
-                "%s=%s would leave %d validation examples, so %s are used, %s copies of training dialogues included.",
+                "%s=%s would leave %d validation examples, so %s are used, %s copies of training "
+                "dialogues included.",
                 key,
                 subset,
                 min(self.in_subset("valid", subset)[rows].sum() for rows in by_task),

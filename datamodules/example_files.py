@@ -1,4 +1,4 @@
-"""Files that say something about each test example: as lines in the examples' order, or as JSON with their ids."""
+"""Files with an entry for each test example: lines in the examples' order, or JSON with their ids."""
 
 import json
 from collections.abc import Sequence
@@ -12,6 +12,8 @@ from datamodules.examples import Examples
 from retort_core.errors import UserError
 from retort_core.lines import filled_length, read_lines
 from retort_core.text import spelling
+
+_LISTING = "`retort examples` with the same settings lists them."
 
 
 @dataclass
@@ -37,7 +39,7 @@ class ExampleFile:
         return [(where, _parsed(line, where)) for where, line in places if line.strip()]
 
     def by_example(self, examples: Examples, keys: Sequence[str]) -> dict[int, tuple[str, Any]]:
-        """Each example's place in the file and its value: a line, or what a record has under one of `keys`."""
+        """Each example's place in the file, and its line or what its record has under one of `keys`."""
         if self.records is None:
             count = min(len(self.lines), max(len(examples), filled_length(self.lines)))
             lines = [
@@ -58,15 +60,13 @@ class ExampleFile:
 
     def _in_order(self, values: list[tuple[str, Any]], examples: Examples) -> dict[int, tuple[str, Any]]:
         if len(values) != len(examples):
-            is_short = len(values) < len(examples)
+            if len(values) < len(examples):
+                fault = f"it ends before {named(examples, len(values))}"
+            else:
+                fault = f"the first extra one is at {values[len(examples)][0]}"
             raise UserError(
-                f"{self.path} has {len(values):,} entries for {len(examples):,} test examples: "
-                + (
-                    f"it ends before {named(examples, len(values))}"
-                    if is_short
-                    else f"the first extra one is at {values[len(examples)][0]}"
-                )
-                + f".{_turns_hint(examples, len(values))} `retort examples` with the same settings lists them."
+                f"{self.path} has {len(values):,} entries for {len(examples):,} test examples: {fault}."
+                f"{_turns_hint(examples, len(values))} {_LISTING}"
             )
         return dict(enumerate(values))
 
@@ -111,9 +111,7 @@ def _row_of(where: str, record: Any, rows: dict[tuple[str, str], int], examples:
         raise UserError(f"{where} has no task, which it needs because data.tasks has several.")
     task, name = str(record.get("task", examples.tasks[0])).strip().lower(), str(record["id"]).strip()
     if (task, name) not in rows:
-        raise UserError(
-            f"{where} is extra: {task} has no test example {name}. `retort examples` with the same settings lists them."
-        )
+        raise UserError(f"{where} is extra: {task} has no test example {name}. {_LISTING}")
     row, reference = rows[task, name], record.get("reference")
     if isinstance(reference, str) and spelling(reference) != spelling(examples.response(row)):
         raise UserError(

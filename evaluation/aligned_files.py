@@ -36,7 +36,8 @@ def read_aligned(
     ]
     if [] in references:
         raise UserError(
-            f"{longest}, line {references.index([]) + 1}: the reference is blank. Remove this line from every file."
+            f"{longest}, line {references.index([]) + 1}: the reference is blank. "
+            "Remove this line from every file."
         )
     return predictions[:count], references
 

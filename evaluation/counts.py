@@ -181,7 +181,7 @@ def _closest_length(predicted: Sequence[str], references: Sequence[Sequence[str]
 
 
 def _best_overlap(predicted: Sequence[str], references: Sequence[Sequence[str]]) -> tuple[int, int]:
-    """The shared items and the items of both, for the reference with the best F1, or the shortest of equals."""
+    """The shared items and the items of both, for the reference with the best F1; of equals the shortest."""
     overlaps = [(_shared(predicted, own), len(predicted) + len(own)) for own in references]
     return max(overlaps, key=lambda overlap: (overlap[0] / max(overlap[1], 1), -overlap[1]))
 

@@ -7,11 +7,16 @@ from pathlib import Path
 
 log = logging.getLogger(__name__)
 
+_SUBWORD = r"@@(?= |$)|▁|(?<= )##(?=\w)|(?<!\S)Ġ(?=[a-z]{2})"
+_SPECIAL = (
+    r"(?i)</?s>|<(?:unk|pad|[sbe]os|end|start|extra_id_\d+)>|\[(?:unk|pad|cls|sep)\]|<\|\w+\|>"
+    r"|(?<!\w)_+(?:unk|eou|eot|end|start)_*(?!\w)"
+)
+_COLUMN = r"^(?:[A-Z]-\d+|-?\d+(?:\.\d+)?(?:e-?\d+)?)(?=\t.| \|\|\| )"
 _LEFTOVERS = {
-    r"@@(?= |$)|▁|(?<= )##(?=\w)|(?<!\S)Ġ(?=[a-z]{2})": "a subword mark. Join the pieces first",
-    r"(?i)</?s>|<(?:unk|pad|[sbe]os|end|start|extra_id_\d+)>|<<unk>>|\[(?:unk|pad|cls|sep)\]|<\|\w+\|>"
-    r"|(?<!\w)_+(?:unk|eou|eot|end|start)_*(?!\w)": "a special token. Remove it, or decode without such tokens",
-    r"^(?:[A-Z]-\d+|-?\d+(?:\.\d+)?(?:e-?\d+)?)(?=\t.| \|\|\| )": "a decoder's id or score. Keep the text's column alone",
+    _SUBWORD: "a subword mark. Join the pieces first",
+    _SPECIAL: "a special token. Remove it, or decode without such tokens",
+    _COLUMN: "a decoder's id or score. Keep the text's column alone",
 }
 
 

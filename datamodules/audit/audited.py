@@ -74,8 +74,9 @@ class AuditedCorpus:
         paraphrases = {split: [n for n, own in numbered[split] if own.is_paraphrase] for split in SPLITS}
         if settings.dedupe:
             splits["train"] = _deduplicated(splits["train"], [*splits["valid"], *splits["test"]], settings)
+            removed = len(corpus.splits["train"]) - len(splits["train"])
             notes.append(
-                f"data.dedupe removed {len(corpus.splits['train']) - len(splits['train']):,} training dialogues. "
+                f"data.dedupe removed {removed:,} training dialogues. "
                 "The subsets are those found before the removal."
             )
         return cls(splits, leaked, notes, paraphrases, corpus.references)

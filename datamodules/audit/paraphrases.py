@@ -13,8 +13,8 @@ from datamodules.dialogue import Dialogue
 
 PARAPHRASE_COSINE = 0.5
 
-# Up to this many training dialogues, every pair is compared. Beyond it, a held-out dialogue is looked up by its
-# rarest words, as far as these visits go, and only its best matches are compared in full.
+# Up to this many training dialogues, every pair is compared. Beyond it, a held-out dialogue is looked up by
+# its rarest words, as far as these visits go, and only its best matches are compared in full.
 _EXACT_DIALOGUES = 20_000
 _VISITS = 3_000
 _MATCHES = 20

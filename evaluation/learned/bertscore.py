@@ -1,7 +1,7 @@
 """BERTScore (Zhang et al. 2020): F1 over tokens that are matched by their cosine.
 
-torchmetrics 1.9 has it too, but gives the scores of a batch to the wrong pairs. The tests hold this equal to that
-library on single pairs.
+torchmetrics 1.9 has it too, but gives the scores of a batch to the wrong pairs. The tests hold this equal
+to that library on single pairs.
 """
 
 from collections.abc import Sequence

@@ -1,7 +1,7 @@
 """The network behind `coherence`: how well a reply follows a context. It never sees a reference.
 
-Each utterance is encoded once, by itself. A small head then compares any context with any reply, so training gets
-a whole batch of wrong replies for the price of the right ones.
+Each utterance is encoded once, by itself. A small head then compares any context with any reply, so
+training gets a whole batch of wrong replies for the price of the right ones.
 """
 
 import hashlib
@@ -64,7 +64,7 @@ class Head(nn.Module):
         self.comparison = nn.Sequential(nn.Linear(_RECENT_TURNS + 2, 32), nn.GELU(), nn.Linear(32, 1))
 
     def forward(self, past: Tensor, mask: Tensor, replies: Tensor) -> Tensor:
-        """Logits (contexts, replies), from `past` (contexts, turns, width) and `replies` (1 or contexts, n, width)."""
+        """(contexts, n), from `past` (contexts, turns, width) and `replies` (1 or contexts, n, width)."""
         past, replies = (normalize(own, dim=-1) * own.shape[-1] ** 0.5 for own in (past, replies))
         past = past * mask[:, :, None]
         gist = past.sum(dim=1) / mask.sum(dim=1, keepdim=True)
@@ -75,7 +75,7 @@ class Head(nn.Module):
         echoes = torch.einsum("ctw,cnw->cnt", past, replies) / past.shape[-1]
         nearest = echoes.amax(dim=-1)
         figures = torch.cat([fit[..., None], nearest[..., None], echoes[..., :_RECENT_TURNS]], dim=-1)
-        # The two fixed terms make the untrained head reward a fit and punish a repetition. Training corrects them.
+        # The untrained head rewards a fit and punishes a repetition. Training learns what to add to that.
         start = 15 * (fit - 0.3) - 50 * (nearest - 0.7).relu()
         return start + 4 * self.comparison(4 * figures)[..., 0] + self.fluency(replies)[..., 0]
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from datamodules.batch import Batch
 from datamodules.datamodule import DialogueData
+from datamodules.loaders import Pass
 from datamodules.settings import HELD_OUT_SUBSETS
 from evaluation.metric import Metric
 from evaluation.predictions import Prediction
@@ -50,13 +51,13 @@ def _log(module: LightningModule, figures: Mapping[str, float]) -> None:
 
 
 class ValidationScores(Callback):
-    """Logs perplexity, and the reply scores of a fixed sample, also for the clean and novel examples alone."""
+    """Logs perplexity, and the reply scores of a fixed sample, also by subset."""
 
     def __init__(self, system: Callable[[], System], metrics: Mapping[str, Metric]) -> None:
         self.system, self.metrics = system, metrics
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.loader: Any = trainer.val_dataloaders
+        self.loader = cast(Pass, trainer.val_dataloaders)
         self.likelihood = np.zeros((2, len(self.loader.split.examples)))
 
     def on_validation_batch_end(

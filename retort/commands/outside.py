@@ -45,7 +45,7 @@ def import_(
     settings: Settings = None,
     config_dir: ConfigDir = None,
 ) -> None:
-    """Make a run folder from another tool's replies to the test examples, with baselines, tests and a report."""
+    """Make a run folder from another tool's replies, with baselines, paired tests and a report."""
     from rich.console import Console
 
     from retort.config.overrides import parse_overrides

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def measure_runs(paths: Sequence[Path], values: Values) -> list[RunResults]:
-    """With the metrics that `values` name. Each is loaded once, and no run changes unless all can be measured."""
+    """With the metrics that `values` name. No run changes unless each has a task for each metric."""
     runs = open_runs(paths)
     metrics = {name: metric for name, metric in make_metrics(values).items() if name in values["metrics"]}
     for run in runs:
@@ -26,7 +26,8 @@ def measure_runs(paths: Sequence[Path], values: Values) -> list[RunResults]:
         for name, metric in metrics.items():
             if not any(map(metric.applies, tasks)):
                 raise UserError(
-                    f"{name} is for other languages than the tasks of {run.folder.path}: {', '.join(run.tasks)}."
+                    f"{name} is for other languages than the tasks of {run.folder.path}: "
+                    f"{', '.join(run.tasks)}."
                 )
     for run in runs:
         with locked(run.folder):

@@ -39,7 +39,7 @@ def train_judge(values: Values, folder: Path) -> None:
     log.info(
         "Training a judge from %s for %s steps, %s to an epoch.", encoder, f"{steps:,}", f"{len(train):,}"
     )
-    limits = {"max_steps": steps, "max_time": settings.max_time, "limit_val_batches": 0}
+    limits: Values = {"max_steps": steps, "max_time": settings.max_time, "limit_val_batches": 0}
     module = JudgeTraining(judge, config.optim)
     make_trainer(settings, "Training", [], gradient_clip_val=settings.gradient_clip_val, **limits).fit(
         module, train

@@ -136,7 +136,7 @@ class Pipeline:
         hashes = AuditedCorpus.audit(read_corpus(self.values), self.config.data).hashes
         changed = [split for split, value in self.record["data"]["hashes"].items() if hashes[split] != value]
         if changed and "references" not in self.record:
-            # The first release read some scripts otherwise, which moves carved splits and what dedupe removes.
+            # The first release's tokens gave some scripts other carved splits, and another dedupe.
             log.warning(
                 "The %s split now reads otherwise. The run goes on with the one that it stored.", changed[0]
             )

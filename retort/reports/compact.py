@@ -17,7 +17,7 @@ def compact_grids(groups: Sequence[Group], subsets: Sequence[str]) -> list[Grid]
         metrics = {
             name: group.metrics[name] for group, rows in tables for name in measured_metrics(group, rows)
         }
-        lines = []
+        lines: list[Line] = []
         for group, rows in tables:
             if len(groups) > 1:
                 heading = f"{group.title}, {group.sizes[subset]:,} examples"
@@ -69,4 +69,5 @@ def _legend(tables: Sequence[tuple[Group, list[Row]]]) -> str:
     against = " or ".join(dict.fromkeys(group.against.label for group, _ in tables))
     seeds = sorted({len(method.runs) for group, _ in tables for method in group.methods} - {1})
     spread = f" ± is the standard deviation over {' or '.join(map(str, seeds))} runs." * bool(seeds)
-    return f"Bold marks the best measured score. A star marks a difference from {against} at p < {SIGNIFICANT}.{spread}"
+    star = f"A star marks a difference from {against} at p < {SIGNIFICANT}."
+    return f"Bold marks the best measured score. {star}{spread}"

@@ -33,7 +33,7 @@ def require_same_metrics(runs: Sequence[RunResults]) -> None:
 
 
 def shared_examples(runs: Sequence[RunResults], task: str) -> list[Prediction]:
-    """A task's examples, each in a subset only if all the runs agree, and with any run's further references."""
+    """A task's examples: clean or novel only if all the runs agree, and with any run's further references."""
     tested = [comparable_predictions(run, run.systems[0], task, like=runs[0]) for run in runs]
     examples = []
     for rows in zip(*tested, strict=True):

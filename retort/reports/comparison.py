@@ -194,7 +194,8 @@ def _notes(group: Group, runs: Sequence[RunResults]) -> list[str]:
         notes.append("The runs flag different dialogues; clean and novel mean clean and novel in every run.")
     if several := sum(bool(row.other_references) for row in group.examples):
         notes.append(
-            f"{several:,} of the {len(group.examples):,} {group.task} examples have several references, and every system's BLEU and F1 use them all."
+            f"{several:,} of the {len(group.examples):,} {group.task} examples have several references, and "
+            "every system's BLEU and F1 use them all."
         )
     if any(len({row.dialogue for row in group.examples_of(name)}) < _FEW_DIALOGUES for name in group.tables):
         notes.append(f"Intervals on fewer than {_FEW_DIALOGUES} dialogues are rough.")

@@ -39,7 +39,9 @@ def _panel(rows: list[Row], subset: str, metric: str) -> Panel | None:
     if not scores:
         return None
     spans = [(score.value, *(score.interval or (score.value, score.value))) for _, score in scores]
-    ticks = MaxNLocator(4).tick_values(min(0, *map(min, spans)), max(0.01, *map(max, spans))).tolist()
+    ticks = list(
+        map(float, MaxNLocator(4).tick_values(min(0, *map(min, spans)), max(0.01, *map(max, spans))))
+    )
 
     def place(value: float) -> float:
         return round(100 * (value - ticks[0]) / (ticks[-1] - ticks[0]), 1)

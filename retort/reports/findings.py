@@ -125,7 +125,8 @@ def _knn(group: Group, method: Method, subset: str) -> Finding:
         -1: f"hurts on {examples}" + ", and helps only on leaked ones" * on_leaks,
     }[gaps[subset].sign]
     changes = [
-        f"from {score_text(gap.theirs)} to {score_text(gap.ours)} on {_examples(name)} (p = {p_value_text(gap.p_value)})"
+        f"from {score_text(gap.theirs)} to {score_text(gap.ours)} on {_examples(name)} "
+        f"(p = {p_value_text(gap.p_value)})"
         for name, gap in gaps.items()
     ]
     name = "kNN" if sum(own.system == "knn" for own in group.methods) == 1 else f"kNN ({method.label})"
@@ -138,7 +139,8 @@ def _context(group: Group) -> Iterator[Finding]:
         yield Finding(
             f"{group.against.label} {'uses' if low > 1 else 'shows no use of'} its context.",
             f"Its perplexity on {own['n']:,} {_examples(own['subset'])} is {own['perplexity']:.1f}, and "
-            f"{own['shuffled_perplexity']:.1f} with shuffled contexts ({low:.2f} to {high:.2f} times as high).",
+            f"{own['shuffled_perplexity']:.1f} with shuffled contexts "
+            f"({low:.2f} to {high:.2f} times as high).",
         )
 
 

@@ -72,7 +72,8 @@ def rename(methods: Sequence[Method], names: Mapping[str, str]) -> None:
         ]
         if not of_folder and old not in labels.values():
             raise UserError(
-                f"--name {old}={new} fits no run and no row. The rows are: {'; '.join(dict.fromkeys(labels.values()))}."
+                f"--name {old}={new} fits no run and no row. "
+                f"The rows are: {'; '.join(dict.fromkeys(labels.values()))}."
             )
         for method in methods:
             if labels[method] == old:

@@ -76,7 +76,7 @@ class RunResults:
     @cached_property
     def training(self) -> TrainingText | None:
         """Only where the stored scores that rest on it are outdated."""
-        return self.outdated_corpus and TrainingText(self.outdated_corpus.training_text())
+        return None if self.outdated_corpus is None else TrainingText(self.outdated_corpus.training_text())
 
     @property
     def own_metrics(self) -> dict[str, dict[str, Any]]:

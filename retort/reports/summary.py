@@ -27,7 +27,8 @@ from retort.reports.results import REFERENCE, RunResults
 from retort.run.folder import RunFolder
 
 _LEGEND = (
-    "leaked: the dialogue nearly copies a training dialogue. clean: it does not. novel: it is no paraphrase of one either. "
+    "leaked: the dialogue nearly copies a training dialogue. clean: it does not. "
+    "novel: it is no paraphrase of one either. "
     + "".join(f"{name}: {baseline.meaning}. " for name, baseline in BASELINES.items())
     + "verbatim: % of replies that repeat a training response."
 )

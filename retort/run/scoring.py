@@ -54,7 +54,7 @@ class Scoring:
     def add_system(self, system: str, predictions: list[Prediction], counts: Counts) -> None:
         write_predictions(self.folder.predictions(system), predictions)
         remove(self.folder.counts(system))
-        content = (
+        content: Values = (
             self._content() if self.folder.metrics.exists() else {"format": SCORES_FORMAT, "systems": {}}
         )
         content["systems"][system] = score_subsets(predictions, counts)

@@ -20,8 +20,8 @@ from tests.retort.made_up_runs import AWKWARD_REPLIES, add_logs, made_up_run, wi
 SCRIPT = AWKWARD_REPLIES[0]
 # Works the filters as a reader would, and leaves what the page then shows in its title.
 PROBE = """<script>
-const shown = (selector) =>
-  [...document.querySelectorAll(selector)].filter((node) => node.checkVisibility()).map((node) => node.textContent);
+const shown = (selector) => [...document.querySelectorAll(selector)]
+  .filter((node) => node.checkVisibility()).map((node) => node.textContent);
 function choose(selector, value) {
   for (const menu of document.querySelectorAll(selector)) {
     menu.value = value;
@@ -35,7 +35,8 @@ choose("#subset", "leaked");
 choose("[data-chooses=subset]", "all");
 choose("[data-chooses=metric]", "dist2");
 views.push(view());
-document.title = JSON.stringify([shown("article h4"), shown("dd.trained")[0], shown("article script"), views]);
+const replies = [shown("article h4"), shown("dd.trained")[0], shown("article script")];
+document.title = JSON.stringify([...replies, views]);
 </script>"""
 
 

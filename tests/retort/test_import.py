@@ -1,4 +1,4 @@
-"""Out to another tool with `retort examples`, and back with `retort import`, with one reference or several."""
+"""Out to another tool with `retort examples`, and back with `retort import`."""
 
 import gzip
 import json
