@@ -11,7 +11,18 @@ import yaml
 
 from retort_core.errors import USER_ERROR, UserError, require_choice
 
-NAMES = ("train", "train_sorted", "hdld", "decode", "decode_sorted", "search", "index")
+NAMES = (
+    "train",
+    "train_sorted",
+    "hdld",
+    "gpt_train",
+    "gpt_train_whole",
+    "candidates",
+    "decode",
+    "decode_sorted",
+    "search",
+    "index",
+)
 
 
 def rounded(value: Any) -> Any:

@@ -7,6 +7,7 @@ defaults:
   - trainer: default
   - data: demo
   - model: tiny
+  - lora: none
   - knn: tuned
   - rerank: none
   - metrics: none

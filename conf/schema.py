@@ -5,7 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from datamodules.settings import HELD_OUT_SUBSETS, DataSettings
-from lightning_modules.settings import DecodeSettings, ModelSettings, OptimSettings, RerankSettings
+from lightning_modules.settings import (
+    DecodeSettings,
+    LoraSettings,
+    ModelSettings,
+    OptimSettings,
+    RerankSettings,
+)
 from retort_core.errors import require, require_choice
 from retrieval.settings import KnnSettings
 
@@ -51,13 +57,13 @@ class TrainerSettings:
         require_choice("trainer.precision", self.precision, ("auto", *_PRECISIONS.values()))
         # Lightning writes "no limit" as -1.
         self.max_epochs, self.max_steps = (None if n == -1 else n for n in (self.max_epochs, self.max_steps))
-        counts = ("num_nodes", "max_epochs", "max_steps", "val_check_interval", "val_examples", "patience")
+        counts = ("num_nodes", "max_epochs", "val_check_interval", "val_examples", "patience")
         for key in (*counts, "log_every_n_steps", "timeout_seconds"):
             value = getattr(self, key)
             require(value is None or value > 0, f"trainer.{key}", value, "above 0")
-        for key in ("gradient_clip_val", "val_replies", "checkpoint_minutes"):
+        for key in ("max_steps", "gradient_clip_val", "val_replies", "checkpoint_minutes"):
             require((getattr(self, key) or 0) >= 0, f"trainer.{key}", getattr(self, key), "at least 0")
-        limited = bool(self.max_epochs or self.max_steps)
+        limited = (self.max_epochs, self.max_steps) != (None, None)
         require(limited, "trainer.max_epochs", "null", "set when trainer.max_steps is not")
         timed = self.max_time is None or re.fullmatch(r"\d+(:\d\d){3}", self.max_time)
         require(bool(timed), "trainer.max_time", self.max_time, "DD:HH:MM:SS")
@@ -80,6 +86,14 @@ class TrainerSettings:
         require_choice("trainer.monitor_subset", self.monitor_subset, HELD_OUT_SUBSETS)
         has_replies = self.monitor == "perplexity" or self.val_replies > 0
         require(has_replies, "trainer.val_replies", 0, f"above 0 to monitor {self.monitor}")
+
+    def steps(self, per_epoch: int) -> int:
+        """Where the first of the two limits falls."""
+        return min(
+            own
+            for own in (self.max_steps, self.max_epochs and self.max_epochs * per_epoch)
+            if own is not None
+        )
 
 
 @dataclass
@@ -105,6 +119,7 @@ class Config:
     config_dir: str | None = None
     data: DataSettings = field(default_factory=DataSettings)
     model: ModelSettings = field(default_factory=ModelSettings)
+    lora: LoraSettings = field(default_factory=LoraSettings)
     optim: OptimSettings = field(default_factory=OptimSettings)
     knn: KnnSettings = field(default_factory=KnnSettings)
     decode: DecodeSettings = field(default_factory=DecodeSettings)

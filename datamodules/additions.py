@@ -7,6 +7,7 @@ from pathlib import Path
 from datamodules.audit.audited import HELD_OUT, AuditedCorpus
 from datamodules.audit.overlap import find_overlaps
 from datamodules.audit.paraphrases import PARAPHRASE_COSINE, find_paraphrases
+from datamodules.audit.terms import read_in
 from datamodules.corpora.custom import CustomOptions, read_file
 from datamodules.corpora.sources import Source
 from datamodules.dialogue import Dialogue
@@ -35,10 +36,10 @@ def with_additions(corpus: AuditedCorpus, additions: Sequence[Dialogue], thresho
     train, leaked = [*corpus.splits["train"], *additions], dict(corpus.leaked)
     paraphrases = dict(corpus.paraphrases)
     for language in additions[0].utterances:
-        known = _read_in(language, train)
+        known = read_in(language, train)
         first_added = len(known) - len(additions)
         for split in HELD_OUT:
-            held_out = _read_in(language, corpus.splits[split])
+            held_out = read_in(language, corpus.splits[split])
             before, after = (find_overlaps(own, held_out, threshold) for own in (known[:first_added], known))
             copies = {
                 number
@@ -60,7 +61,3 @@ def with_additions(corpus: AuditedCorpus, additions: Sequence[Dialogue], thresho
     return AuditedCorpus(
         corpus.splits | {"train": train}, leaked, [*corpus.notes, note], paraphrases, corpus.references
     )
-
-
-def _read_in(language: str, dialogues: Sequence[Dialogue]) -> list[Dialogue]:
-    return [Dialogue({language: own.utterances[language]}) for own in dialogues if language in own.utterances]

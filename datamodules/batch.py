@@ -1,6 +1,7 @@
 """What a model gets: padded token ids, and how they count toward the step's loss."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -41,6 +42,13 @@ class Padded:
         return per_token.new_zeros(self.mask.shape).masked_scatter(self.mask, per_token).sum(dim=1)
 
 
+class Passes(NamedTuple):
+    """For a causal model: sequences of source, prefix and target, of which one may serve several rows."""
+
+    ids: Tensor  # (sequences, length), right-padded
+    places: Tensor  # (target tokens,): in `ids.flatten()`, the position that predicts each
+
+
 @dataclass
 class Direction:
     """A source and the utterance to predict from it."""
@@ -50,6 +58,8 @@ class Direction:
     prefix: Tensor  # (rows, prefix length), the decoder's forced start
     target: Padded  # ends with EOS
     token_weight: float  # one over the target tokens of the whole step, on all devices
+    # It rests on the fields above, so `dataclasses.replace` drops it.
+    passes: Passes | None = field(default=None, init=False)
 
     def mean(self, per_token: Tensor) -> Tensor:
         """This batch's share of the step's mean of a value per target token, (tokens,)."""

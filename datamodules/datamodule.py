@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +16,8 @@ from datamodules.divided import DividedCorpus
 from datamodules.examples import Examples, cut_splits
 from datamodules.loaders import Needs, Pass, TrainingSteps, place
 from datamodules.settings import DataSettings
-from datamodules.tokens.encoding import EncodedSplit
+from datamodules.tokens.causal_encoding import encode_split
+from datamodules.tokens.encoding import EncodedSplit, Readings
 from datamodules.tokens.tokenizer import DialogueTokenizer
 from retort_core.errors import UserError
 
@@ -94,7 +95,7 @@ class DialogueData(LightningDataModule):
 
     def train_dataloader(self) -> TrainingSteps:
         steps, (_, ranks) = TrainingSteps(self, self._needs()), place()
-        per_step = self.settings.batch_size or len(self.examples["train"]) / len(steps)
+        per_step = self.settings.batch_size or len(steps.lengths) / len(steps)
         if per_step < ranks:
             key = "data.batch_size" if self.settings.batch_size else "data.batch_tokens"
             raise UserError(
@@ -109,7 +110,7 @@ class DialogueData(LightningDataModule):
         if not needs.validates_by_loss:
             return self.batches("valid", rows)
         split = self.encoded("valid").viewed(needs.views)
-        batches = self._sorted(split, split.lengths(training=True), rows)
+        batches = self._sorted(split, rows, partial(split.readings, training=True))
         return Pass(self, "valid", split, batches, with_views=True)
 
     def test_dataloader(self) -> Pass:
@@ -125,25 +126,37 @@ class DialogueData(LightningDataModule):
     def batches(self, name: str, rows: np.ndarray | None = None, split: EncodedSplit | None = None) -> Pass:
         """Batches of `rows`, or of the whole split, for teacher forcing. Each holds one task."""
         split = split or self.encoded(name)
-        return Pass(self, name, split, self._sorted(split, split.lengths(), rows))
+        return Pass(self, name, split, self._sorted(split, rows, split.readings))
 
-    def contexts(self, name: str, rows: np.ndarray | None = None) -> Pass:
-        """The same for decoding, where a reference's length means nothing."""
-        split, most_rows = self.encoded(name), self.sampling.decoded_together
-        return Pass(self, name, split, self._sorted(split, split.lengths()[:, :1], rows, most_rows))
+    def contexts(self, name: str, rows: np.ndarray | None = None, replies: int = 1) -> Pass:
+        """The same for decoding so many `replies` to each, where a reference's length means nothing."""
+        split, most_rows = self.encoded(name), max(1, self.sampling.decoded_together // replies)
+        sources = split.lengths()[:, :1]
+        return Pass(
+            self, name, split, self._sorted(split, rows, lambda own: Readings(sources[own], own), most_rows)
+        )
 
     def _sorted(
-        self, split: EncodedSplit, lengths: np.ndarray, rows: np.ndarray | None, most_rows: int | None = None
+        self,
+        split: EncodedSplit,
+        rows: np.ndarray | None,
+        readings_of: Callable[[np.ndarray], Readings],
+        most_rows: int | None = None,
     ) -> list[np.ndarray]:
-        batches = []
+        batches: list[np.ndarray] = []
         for task_rows in split.examples.rows_by_task().values():
-            chosen = task_rows if rows is None else np.intersect1d(task_rows, rows)
-            batches += sorted_batches(chosen, lengths, self.settings.device_tokens, most_rows)
+            if len(chosen := task_rows if rows is None else np.intersect1d(task_rows, rows)):
+                readings = readings_of(chosen)
+                every = np.arange(len(readings.lengths))
+                batches += map(
+                    readings.rows,
+                    sorted_batches(every, readings.lengths, self.settings.device_tokens, most_rows),
+                )
         return batches
 
     def encoded(self, split: str) -> EncodedSplit:
         if split not in self._encoded:
-            self._encoded[split] = EncodedSplit(self.examples[split], self.tokenizer, self.settings)
+            self._encoded[split] = encode_split(self.examples[split], self.tokenizer, self.settings)
         return self._encoded[split]
 
     @cached_property

@@ -35,6 +35,8 @@ class Dialogue:
     bad_labels: bool = False
     response_turns: tuple[int, ...] | None = None  # the turns that may be responses; None allows all
     added: bool | None = None  # true if it joined the datastore after training
+    has_persona: bool | None = None  # true if the first utterance is a persona or system prompt
+    turns: str | None = None  # in place of data.turns, for a run that is tested on another corpus
 
     def __len__(self) -> int:
         return len(next(iter(self.utterances.values())))

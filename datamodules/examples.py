@@ -1,7 +1,7 @@
 """Examples: a dialogue cut in two, read in a task's languages."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import numpy as np
@@ -16,6 +16,7 @@ HDLD_PAST_WORDS = 100
 def response_turns(dialogue: Dialogue, task: Task, turns: str) -> list[int]:
     """The utterances, counted from 0, that serve as responses under `data.turns`."""
     kept: Sequence[int]
+    turns = dialogue.turns or turns
     if dialogue.added:
         kept = range(1, len(dialogue)) if dialogue.utterances.keys() >= set(task) else ()
     elif turns == "released":
@@ -29,6 +30,16 @@ def response_turns(dialogue: Dialogue, task: Task, turns: str) -> list[int]:
         kept = range(1, len(dialogue))
     allowed = dialogue.response_turns
     return [turn for turn in kept if allowed is None or turn in allowed]
+
+
+def backwards(dialogue: Dialogue) -> Dialogue:
+    """For `data.turns=reversed`. A persona is no turn, and any utterance may be predicted."""
+    stop = 0 if dialogue.has_persona else None
+    acts, emotions = (labels and labels[:stop:-1] for labels in (dialogue.acts, dialogue.emotions))
+    utterances = {language: text[:stop:-1] for language, text in dialogue.utterances.items()}
+    return replace(
+        dialogue, utterances=utterances, acts=acts, emotions=emotions, response_turns=None, has_persona=None
+    )
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,8 @@ class TrainingSteps:
     def __init__(self, data: "DialogueData", needs: Needs) -> None:
         self.data, self.costs = data, needs.costs
         self.split = data.encoded("train").viewed(needs.views)
-        self.lengths = self.split.lengths(training=True)
+        self.readings = self.split.readings(np.arange(len(self.split.examples)), training=True)
+        self.lengths = self.readings.lengths
         settings = data.settings
         self.sampler = StepSampler(self.lengths[:, 0], settings.batch_size, settings.batch_tokens, data.seed)
 
@@ -89,10 +90,11 @@ class TrainingSteps:
         batch_cost = self.costs.extra_pass * lengths.shape[1]
         tokens = min(settings.device_tokens, self.costs.enough_tokens or settings.device_tokens)
         kinds = len(split.layout.labels)
-        hidden = hidden_labels(len(lengths), kinds, settings.label_dropout, self.data.seed, number)
+        hidden = hidden_labels(len(split.examples), kinds, settings.label_dropout, self.data.seed, number)
         for position, step in enumerate(self.sampler.epoch(number)[start:], start=start + 1):
             parts = share_out(step, lengths, rank, ranks, tokens, batch_cost)
-            batches = [split.training_batch(rows, hidden[rows]) for rows in parts or [step[:1]]]
+            chosen = map(self.readings.rows, parts or [step[:1]])
+            batches = [split.training_batch(rows, hidden[rows]) for rows in chosen]
             weights = bool(parts) / lengths[step].sum(axis=0)
             for batch in batches:
                 batch.filler = not parts

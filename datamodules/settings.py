@@ -61,7 +61,7 @@ class DataSettings:
         self.tasks = [str(Task.parse(name)) for name in self.tasks]
         distinct = 0 < len(self.tasks) == len(set(self.tasks))
         require(distinct, "data.tasks", self.tasks, "one or more different tasks")
-        require_choice("data.turns", self.turns, ("all", "released", "hdld"))
+        require_choice("data.turns", self.turns, ("all", "released", "hdld", "reversed"))
         for key in ("limit", "test_examples", "batch_size", "batch_tokens", "device_tokens"):
             value = getattr(self, key)
             require(value is None or value > 0, f"data.{key}", value, "at least 1")

@@ -22,8 +22,15 @@ def with_other_contexts(examples: Examples, rows: np.ndarray) -> Examples:
             acts, emotions = (
                 labels and (labels[turn],) * len(text) for labels in (dialogue.acts, dialogue.emotions)
             )
+            persona = examples.dialogues[examples.dialogue[other]].has_persona
             dialogues.append(
-                replace(dialogue, utterances=dict.fromkeys(task, text), acts=acts, emotions=emotions)
+                replace(
+                    dialogue,
+                    utterances=dict.fromkeys(task, text),
+                    acts=acts,
+                    emotions=emotions,
+                    has_persona=persona,
+                )
             )
             turns.append(len(text) - 1)
     return Examples(dialogues, examples.tasks, examples.task[rows], np.arange(len(rows)), np.array(turns))

@@ -58,6 +58,7 @@ class Teacher(nn.Module):
 
 class AdaLabel(Seq2Seq):
     backbone: EncoderDecoder
+    needs_encoder = True
 
     def __init__(self, backbone: EncoderDecoder, optim: OptimSettings) -> None:
         super().__init__(backbone, optim)

@@ -11,9 +11,16 @@ from pydantic import TypeAdapter
 from datamodules.tokens.tokenizer import DialogueTokenizer, TokenLayout
 from evaluation.catalogue import METRICS
 from evaluation.metric import Metric
-from lightning_modules.backbones.encoder_decoder import EncoderDecoder
-from lightning_modules.backbones.rebuilding import blank_model, config_text, model_config, weight_ties
-from lightning_modules.settings import DecodeSettings, OptimSettings
+from lightning_modules.backbones.lora import add_adapters
+from lightning_modules.backbones.rebuilding import (
+    as_backbone,
+    blank_model,
+    config_text,
+    model_config,
+    weight_ties,
+)
+from lightning_modules.backbones.stock import StockBackbone
+from lightning_modules.settings import DecodeSettings, LoraSettings, OptimSettings
 from retort_core.errors import UserError
 from retort_core.plugins import full_name, is_built_in, options_schema
 
@@ -27,18 +34,23 @@ class Blueprint:
     gradient_clip_val: float | None = None
     decode: DecodeSettings = field(default_factory=DecodeSettings)
     metrics: Mapping[str, Metric] = field(default_factory=lambda: METRICS)  # not saved
+    lora: LoraSettings = field(default_factory=LoraSettings)
     # As they were before the method's constructor had them.
     tokenizer: DialogueTokenizer | None = None
     backbone: dict[str, Any] | None = None
 
-    def build(self, backbone: EncoderDecoder) -> Any:
+    def build(self, backbone: StockBackbone) -> Any:
         blueprint = self.starting_from(backbone)
+        if self.lora.enabled:
+            add_adapters(
+                backbone.model, self.lora, range(backbone.layout.first_new_id, len(backbone.tokenizer))
+            )
         options = {} if self.options is None else {"options": self.options}
         method = self.method(backbone, self.optim, **options)
         method.blueprint = blueprint
         return method
 
-    def starting_from(self, backbone: EncoderDecoder) -> "Blueprint":
+    def starting_from(self, backbone: StockBackbone) -> "Blueprint":
         description = {"config": config_text(backbone.model), "ties": weight_ties(backbone.model)}
         return replace(self, tokenizer=backbone.tokenizer, backbone=description)
 
@@ -46,7 +58,7 @@ class Blueprint:
         """With random weights, for a checkpoint's to replace."""
         assert self.tokenizer is not None and self.backbone is not None
         model = blank_model(model_config(self.backbone["config"]), self.backbone["ties"])
-        return self.build(EncoderDecoder(model, self.tokenizer))
+        return self.build(as_backbone(model, self.tokenizer))
 
     def saved(self) -> dict[str, Any]:
         assert self.tokenizer is not None
@@ -54,10 +66,11 @@ class Blueprint:
             "method": full_name(self.method),
             "options": TypeAdapter(type(self.options)).dump_python(self.options, mode="json"),
             "optim": asdict(self.optim),
+            "lora": asdict(self.lora),
             "seed": self.seed,
             "gradient_clip_val": self.gradient_clip_val,
             "decode": asdict(self.decode),
-            "tokenizer": {"definition": self.tokenizer.definition, "layout": asdict(self.tokenizer.layout)},
+            "tokenizer": {"definition": self.tokenizer.definition, "layout": self.tokenizer.layout.saved()},
             "backbone": self.backbone,
         }
 
@@ -71,6 +84,7 @@ class Blueprint:
             saved["seed"],
             saved["gradient_clip_val"],
             DecodeSettings(**saved["decode"]),
+            lora=LoraSettings(**saved["lora"]),
             tokenizer=DialogueTokenizer(tokenizer["definition"], TokenLayout(**tokenizer["layout"])),
             backbone=saved["backbone"],
         )

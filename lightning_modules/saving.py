@@ -20,18 +20,22 @@ from torch import Tensor, nn
 from datamodules.batch import Batch, Padded
 from datamodules.tokens.tokenizer import DialogueTokenizer
 from lightning_modules.backbones.backbone import Backbone
+from lightning_modules.backbones.causal import Causal
 from lightning_modules.backbones.encoder_decoder import EncoderDecoder
+from lightning_modules.backbones.lora import has_adapters, merged_weights
 from lightning_modules.backbones.rebuilding import (
+    as_backbone,
     config_text,
     model_config,
     model_with_weights,
     weightless_model,
 )
+from lightning_modules.backbones.stock import StockBackbone
 from lightning_modules.blueprint import Blueprint, saved_class
 from lightning_modules.checkpoint_files import read_checkpoint
 from lightning_modules.inference.generator import Generator
 from lightning_modules.inference.seeding import seeded
-from lightning_modules.settings import DecodeSettings
+from lightning_modules.settings import DecodeSettings, LoraSettings
 from retort_core.errors import UserError
 
 _SHORT_REPLY = DecodeSettings(min_tokens=3, max_tokens=3)
@@ -40,26 +44,27 @@ _SHORT_REPLY = DecodeSettings(min_tokens=3, max_tokens=3)
 def generator_checkpoint(method: Any, probe: Batch, step: int) -> dict[str, Any]:
     """`probe` is any small batch, on which the generator is compared with its stock copy."""
     generator, blueprint = method.configure_generator(), method.blueprint
-    if not is_stock(generator, move_data_to_device(probe, method.device)):
+    stock = stock_copy(generator, move_data_to_device(probe, method.device))
+    if stock is None:
         return {"state_dict": method.state_dict(), "step": step, "blueprint": blueprint.saved()}
-    return {
-        "config": config_text(generator.model),
-        "state_dict": generator.model.state_dict(),
-        "step": step,
-        "blueprint": blueprint.starting_from(generator).saved(),
-    }
+    described = replace(blueprint, lora=LoraSettings()).starting_from(stock).saved()
+    return plain_checkpoint(stock) | {"step": step, "blueprint": described}
+
+
+def plain_checkpoint(backbone: StockBackbone) -> dict[str, Any]:
+    return {"config": config_text(backbone.model), "state_dict": merged_weights(backbone.model)}
 
 
 def needs_method(checkpoint: Mapping[str, Any]) -> bool:
     return "config" not in checkpoint
 
 
-def load_backbone(path: Path, tokenizer: DialogueTokenizer) -> EncoderDecoder:
+def load_backbone(path: Path, tokenizer: DialogueTokenizer) -> StockBackbone:
     checkpoint = read_checkpoint(path)
     if needs_method(checkpoint):
         raise UserError(f"{path} holds a method's own generator, and its run.json does not say so.")
     model = model_with_weights(model_config(checkpoint["config"]), checkpoint["state_dict"])
-    return EncoderDecoder(model, tokenizer).eval()
+    return as_backbone(model, tokenizer).eval()
 
 
 def load_method(path: Path, asked: type, strict: bool = True) -> Any:
@@ -69,6 +74,8 @@ def load_method(path: Path, asked: type, strict: bool = True) -> Any:
             f"{path} does not say how to build its method. If it is a run's, open the run with TrainedRun, "
             "or start from it with model.pretrained=RUN."
         )
+    if checkpoint.get("omits_frozen"):
+        raise UserError(f"{path} holds only what LoRA trains, for a resume. Load the run's best.ckpt.")
     saved, weights = checkpoint["blueprint"], checkpoint["state_dict"]
     if needs_method(checkpoint):
         asked = saved_class(saved, asked)
@@ -135,14 +142,18 @@ def decodes_as_it_scores(generator: Generator, probe: Batch) -> bool:
     return np.allclose(scores.tolist(), [reply.log_probability for reply in replies], atol=1e-2)
 
 
-def is_stock(generator: Generator, probe: Batch) -> bool:
-    """Whether stock code with the same weights gives the same probabilities."""
-    if type(generator) is not EncoderDecoder:
-        return False
-    config, weights = model_config(config_text(generator.model)), generator.model.state_dict()
+def stock_copy(generator: Generator, probe: Batch) -> StockBackbone | None:
+    """Stock code with the same weights and any adapters merged, if that gives the same probabilities."""
+    if not isinstance(generator, StockBackbone) or type(generator) not in (EncoderDecoder, Causal):
+        return None
+    config, weights = model_config(config_text(generator.model)), merged_weights(generator.model)
     if _shapes(weights) != _shapes(weightless_model(config).state_dict()):
-        return False
-    return _alike(generator, EncoderDecoder(model_with_weights(config, weights), generator.tokenizer), probe)
+        return None
+    copy = as_backbone(model_with_weights(config, weights), generator.tokenizer).to(
+        probe.forward.prefix.device
+    )
+    # Merging rounds, and may so change which token is the likeliest.
+    return copy if _alike(generator, copy, probe, roughly=has_adapters(generator.model)) else None
 
 
 def _shapes(weights: Mapping[str, Tensor]) -> dict[str, Any]:
@@ -150,14 +161,14 @@ def _shapes(weights: Mapping[str, Tensor]) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def _alike(one: Generator, other: Generator, probe: Batch) -> bool:
+def _alike(one: Generator, other: Generator, probe: Batch, roughly: bool = False) -> bool:
     figures = []
     for generator in (one, other):
         with _probing(generator, probe):
             scores = generator.score(probe).tolist()
-            replies = [best for best, *_ in generator.candidates(probe, _SHORT_REPLY, 1)]
+            replies = [] if roughly else [best for best, *_ in generator.candidates(probe, _SHORT_REPLY, 1)]
         figures.append([*scores, *(reply.log_probability for reply in replies)])
-    return np.allclose(figures[0], figures[1], rtol=1e-6, atol=1e-5, equal_nan=True)
+    return np.allclose(figures[0], figures[1], rtol=1e-3 if roughly else 1e-6, atol=1e-5, equal_nan=True)
 
 
 @contextmanager

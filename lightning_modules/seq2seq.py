@@ -15,6 +15,7 @@ from datamodules.loaders import Needs
 from datamodules.settings import DataSettings, Views
 from evaluation.predictions import Prediction
 from lightning_modules.backbones.backbone import Backbone, Shape
+from lightning_modules.backbones.stock import StockBackbone
 from lightning_modules.blueprint import Blueprint
 from lightning_modules.callbacks.curves import TrainingCurves
 from lightning_modules.callbacks.scores import (
@@ -38,6 +39,7 @@ class Seq2Seq(LightningModule):
     """Trains a backbone. A new method overrides `loss_terms`, and the `configure_` hooks that it needs."""
 
     views = Views()
+    needs_encoder = False
     training_phase: str | None = None
 
     def __init__(self, backbone: Backbone, optim: OptimSettings) -> None:
@@ -78,6 +80,10 @@ class Seq2Seq(LightningModule):
     def configure_phases(self) -> list[Phase]:
         """The last trains what is tested. The others are validated by their loss."""
         return [Phase("main", [self])]
+
+    def configure_companions(self) -> dict[str, StockBackbone]:
+        """Further models to save with the best checkpoint, for a reranker."""
+        return {}
 
     # What a method may call.
 

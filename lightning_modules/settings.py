@@ -1,4 +1,4 @@
-"""The `model.*`, `optim.*`, `decode.*` and `rerank.*` settings."""
+"""The `model.*`, `lora.*`, `optim.*`, `decode.*` and `rerank.*` settings."""
 
 import re
 from dataclasses import dataclass, field
@@ -30,6 +30,25 @@ class ModelSettings:
         require(self.width % self.heads == 0, "model.heads", self.heads, divisor)
         for key in ("dropout", "attention_dropout", "activation_dropout"):
             require(0 <= getattr(self, key) < 1, f"model.{key}", getattr(self, key), "in [0, 1)")
+
+
+@dataclass
+class LoraSettings:
+    name: str = "none"
+    enabled: bool = False
+    rank: int = 16
+    alpha: float = 32
+    dropout: float = 0.0
+    targets: list[str] | None = (
+        None  # how the layers' names end; null is every linear one but the output layer
+    )
+
+    def __post_init__(self) -> None:
+        for key in ("rank", "alpha"):
+            require(getattr(self, key) > 0, f"lora.{key}", getattr(self, key), "above 0")
+        require(0 <= self.dropout < 1, "lora.dropout", self.dropout, "in [0, 1)")
+        if not self.enabled and (self.rank, self.alpha, self.dropout, self.targets) != (16, 32, 0, None):
+            raise UserError("The lora settings do nothing with lora=none. Add lora=default.")
 
 
 @dataclass
@@ -65,10 +84,11 @@ class DecodeSettings:
     max_tokens: int = 64
     min_tokens: int = 0
     no_repeat_ngram: int = 0
+    repetition_penalty: float = 1.0
     batch_size: int = 128
 
     def __post_init__(self) -> None:
-        for key in ("beams", "top_k", "temperature", "max_tokens", "batch_size"):
+        for key in ("beams", "top_k", "temperature", "max_tokens", "repetition_penalty", "batch_size"):
             value = getattr(self, key)
             require(value is None or value > 0, f"decode.{key}", value, "above 0")
         require(self.top_p is None or 0 < self.top_p <= 1, "decode.top_p", self.top_p, "in (0, 1]")

@@ -3,10 +3,12 @@
 import os
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from datamodules.datamodule import DialogueData, Files, Sampling
+from datamodules.tokens.tokenizer import Controls
 from evaluation.metric import Metric
 from lightning_modules.backbones.backbone import Shape
 from lightning_modules.backbones.starting_point import (
@@ -24,6 +26,7 @@ from retort.config.preflight import check_against_model
 from retort.config.targets import Target, make_metrics, read_corpus
 from retort.config.typed import typed_config
 from retort.config.values import Values
+from retort_core.errors import UserError
 
 __all__ = ["build"]
 
@@ -59,15 +62,23 @@ class Experiment:
 
     def check_training(self) -> None:
         """All that can be checked with no data and no weights."""
-        self._target.function.check_settings(self._shape, self.config.data, self._target.options)  # type: ignore[attr-defined]
+        method: Any = self._target.function
+        if method.needs_encoder:
+            self._shape.require_encoder(method.__name__)
+        if self.config.lora.enabled and self.config.model.pretrained is None:
+            raise UserError("LoRA adapts a pretrained model. Set model.pretrained, or lora=none.")
+        method.check_settings(self._shape, self.config.data, self._target.options)
         check_against_model(self.config, self._shape)
 
     def data(self, files: Files | None = None) -> DialogueData:
         config, trainer = self.config, self.config.trainer
+        controls = Controls(
+            config.data.labels, len(config.data.languages) > 1, will_train=trainer.max_steps != 0
+        )
         return DialogueData(
             config.data,
             partial(read_corpus, self.values),
-            partial(starting_tokenizer, config.model, config.data.languages),
+            partial(starting_tokenizer, config.model, config.data.languages, controls=controls),
             seed=config.seed,
             sampling=Sampling(
                 trainer.val_examples, trainer.val_replies, trainer.monitor_subset, config.decode.batch_size
@@ -86,6 +97,7 @@ class Experiment:
             config.trainer.gradient_clip_val,
             config.decode,
             self.metrics,
+            config.lora,
         )
         torch.manual_seed(config.seed)
         method: Seq2Seq = blueprint.build(starting_backbone(config.model, data.tokenizer))

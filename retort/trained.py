@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
@@ -12,19 +11,19 @@ import torch
 from lightning.fabric.utilities import move_data_to_device
 
 from datamodules.audit.audited import AuditedCorpus
-from datamodules.batch import Batch, Padded
+from datamodules.batch import Batch
 from datamodules.batching import sorted_batches
 from datamodules.dialogue import ACTS, EMOTIONS, TOPICS, Dialogue
-from datamodules.examples import Examples
 from datamodules.settings import Task
 from datamodules.tokens.encoding import EncodedSplit
 from datamodules.tokens.tokenizer import DialogueTokenizer
 from lightning_modules.callbacks.progress import progress_bar
 from lightning_modules.inference.evidence import Explanation, explain
 from lightning_modules.inference.reranker import Candidate
+from lightning_modules.inference.texts import encode_contexts, score_targets
 from retort.config.composition import read_config
 from retort.config.overrides import parse_overrides
-from retort.config.preflight import check_against_model, require_room_for_reply
+from retort.config.preflight import check_against_model
 from retort.run.changes import refuse_in_chat
 from retort.run.folder import RunFolder
 from retort.run.opened import OpenedRun
@@ -89,11 +88,14 @@ class TrainedRun:
         topic: str | None = None,
         act: str | None = None,
         emotion: str | None = None,
+        persona: str | None = None,
         progress: bool = False,
     ) -> list[str]:
         """One reply to each context, a list of utterances, oldest first. Labels describe the reply."""
-        split = self._encode(contexts, task, {"topic": topic, "act": act, "emotion": emotion})
-        return self._decode(split, lambda batch: self._system.reply(batch, split.examples), 1, progress)
+        split = self._encode(contexts, task, {"topic": topic, "act": act, "emotion": emotion}, persona)
+        return self._decode(
+            split, lambda batch: self._system.reply(batch, split.examples), self._system.reranked, progress
+        )
 
     def candidates(
         self,
@@ -104,11 +106,12 @@ class TrainedRun:
         topic: str | None = None,
         act: str | None = None,
         emotion: str | None = None,
+        persona: str | None = None,
         progress: bool = False,
     ) -> list[list[Candidate]]:
         """For each context, `n` replies with their log-probabilities: samples, or else the best beams."""
         require(n > 0, "n", n, "at least 1")
-        split = self._encode(contexts, task, {"topic": topic, "act": act, "emotion": emotion})
+        split = self._encode(contexts, task, {"topic": topic, "act": act, "emotion": emotion}, persona)
         return self._decode(split, lambda batch: self._system.candidates(batch, n), n, progress)
 
     @torch.no_grad()
@@ -121,6 +124,7 @@ class TrainedRun:
         topic: str | None = None,
         act: str | None = None,
         emotion: str | None = None,
+        persona: str | None = None,
     ) -> list[float]:
         """The log-probability of each reply after its context: of all its tokens, and of its end."""
         if (
@@ -129,21 +133,13 @@ class TrainedRun:
             or not all(isinstance(own, str) for own in replies)
         ):
             raise UserError(f"replies must be a list with one text for each of the {len(contexts)} contexts.")
-        split = self._encode(contexts, task, {"topic": topic, "act": act, "emotion": emotion})
-        tokenizer, scores = self._system.tokenizer, dict[int, float]()
-        targets = [
-            np.array([*ids, tokenizer.layout.eos])
-            for ids in tokenizer.encode([own.strip() for own in replies])
-        ]
-        for number, target in enumerate(targets, start=1):
-            require_room_for_reply(self._shape, f"The length of reply {number}", len(target))
-        lengths = np.column_stack([split.lengths()[:, 0], [len(target) for target in targets]])
-        for rows in sorted_batches(np.arange(len(contexts)), lengths, self._config.data.device_tokens):
-            batch = split.batch(rows)
-            batch.forward.target = Padded.of([targets[row] for row in rows], tokenizer.layout.pad)
-            found = self._system.score(move_data_to_device(batch, self._system.device))
-            scores.update(zip(rows.tolist(), found.tolist(), strict=True))
-        return [scores[row] for row in range(len(contexts))]
+        split = self._encode(contexts, task, {"topic": topic, "act": act, "emotion": emotion}, persona)
+        targets = self._system.tokenizer.encode([own.strip() for own in replies])
+        for number, ids in enumerate(targets, start=1):
+            self._shape.require_room_for_reply(
+                f"The length of reply {number}", len(ids) + 1, self._config.data
+            )
+        return score_targets(self._system, split, targets, self._config.data.device_tokens)
 
     @torch.no_grad()
     def _decode(
@@ -169,11 +165,12 @@ class TrainedRun:
         topic: str | None = None,
         act: str | None = None,
         emotion: str | None = None,
+        persona: str | None = None,
     ) -> Explanation:
         """A reply, with each token's probabilities and the training responses that back it."""
         if not self.uses_knn:
             raise UserError("Evidence comes from the datastore, and this run replies without kNN.")
-        split = self._encode([context], task, {"topic": topic, "act": act, "emotion": emotion})
+        split = self._encode([context], task, {"topic": topic, "act": act, "emotion": emotion}, persona)
         self._batches_done += 1
         return explain(self._system, split, 0, self._training, self.tasks, self._batches_done - 1)
 
@@ -182,30 +179,27 @@ class TrainedRun:
         return AuditedCorpus.load(self._folder.corpus).splits["train"]
 
     def _encode(
-        self, contexts: Sequence[Sequence[str]], task_name: str | None, labels: dict[str, str | None]
+        self,
+        contexts: Sequence[Sequence[str]],
+        task_name: str | None,
+        labels: dict[str, str | None],
+        persona: str | None,
     ) -> EncodedSplit:
         if task_name is None and len(self.tasks) > 1:
             raise UserError(f"This run has several tasks, so name one: {', '.join(self.tasks)}.")
         task = Task.parse(task_name or self.tasks[0])
         require_choice("The task", str(task), self.tasks)
-        topic, act, emotion = (self._label(kind, name) for kind, name in labels.items())
-        dialogues = []
+        numbers = [self._label(kind, name) for kind, name in labels.items()]
         for number, context in enumerate(contexts, start=1):
             if isinstance(context, str) or not context or not all(isinstance(line, str) for line in context):
                 raise UserError(f"Context {number} must be a list of one or more utterances.")
-            text = (*(line.strip() for line in context), "")
-            acts, emotions = (None if label is None else (label,) * len(text) for label in (act, emotion))
-            dialogues.append(Dialogue(dict.fromkeys(task, text), topic, acts, emotions))
-        numbers, turns = np.arange(len(contexts)), np.array([len(context) for context in contexts], np.int64)
-        examples = Examples(dialogues, [task], np.zeros_like(numbers), numbers, turns)
-        settings = replace(self._config.data, tasks=[str(task)])
-        return EncodedSplit(examples, self._system.tokenizer, settings)
+        return encode_contexts(contexts, task, self._system.tokenizer, self._config.data, numbers, persona)
 
     def _label(self, kind: str, name: str | None) -> int | None:
         name = "_".join((name or "unknown").lower().split())
         if name == "unknown":
             return None
-        if not self._config.data.labels:
+        if not (self._config.data.labels and self._system.tokenizer.layout.labels):
             raise UserError(f"This run was trained without labels, so it takes no {kind}.")
         require_choice(f"The {kind}", name, ("unknown", *LABELS[kind]))
         return LABELS[kind].index(name)

@@ -17,6 +17,8 @@ _WORDS = regex.compile(f"{_WORD}|{_EMOJI}", regex.V1)
 _WORDS_AND_MARKS = regex.compile(rf"{_WORD}|{_EMOJI}|[^\s\x1c-\x1f]", regex.V1)
 # The same for ASCII, which these read several times as fast.
 _ASCII_WORDS, _ASCII_WORDS_AND_MARKS = re.compile("[a-z0-9]+"), re.compile(r"[a-z0-9]+|\S")
+_SPACED_APOSTROPHE = re.compile(r"(?i)(?<=\w) ?['’] ?(?=(?:s|t|m|d|ll|re|ve|clock|am)\b)")
+_NEEDLESS_SPACE = re.compile(r" (?=[.,!?;:%)])|(?<=[($]) ")
 
 _LANGUAGE_OF_SCRIPT = {
     "zh": HAN,
@@ -51,6 +53,11 @@ def letter_tokens(text: str) -> list[str]:
 def spelling(text: str) -> str:
     """The same for texts that differ only in spacing and letter case."""
     return " ".join(word_tokens(text))
+
+
+def closed_up(text: str) -> str:
+    """ "I ’ m fine , thanks ." as people write it, with the same `word_tokens`."""
+    return _NEEDLESS_SPACE.sub("", _SPACED_APOSTROPHE.sub("'", text))
 
 
 def unspaced_language(text: str) -> str | None:

@@ -40,6 +40,18 @@ def corpora():
     return folder
 
 
+@pytest.fixture(scope="session")
+def causal_folders(tmp_path_factory):
+    from tests.small_models import save_small_causal_model
+
+    return {name: save_small_causal_model(name, tmp_path_factory.mktemp(name)) for name in ("gpt2", "llama")}
+
+
+@pytest.fixture(params=["gpt2", "llama"])
+def causal_folder(request, causal_folders):
+    return causal_folders[request.param]
+
+
 @pytest.fixture(autouse=True)
 def _default_logging():
     """A command that ran in this process sends messages to the terminal, where `caplog` would miss them."""

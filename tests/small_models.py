@@ -8,13 +8,18 @@ import torch
 from huggingface_hub import hf_hub_download
 from lightning.pytorch import Trainer
 from transformers import (
+    AutoModelForCausalLM,
     AutoModelForSeq2SeqLM,
     AutoTokenizer,
     BartConfig,
+    BlenderbotConfig,
+    GPT2Config,
+    LlamaConfig,
     MBart50Tokenizer,
     MBartConfig,
     MBartTokenizer,
     MT5Config,
+    PreTrainedTokenizerFast,
     T5Config,
 )
 
@@ -23,10 +28,11 @@ from datamodules.corpora import demo
 from datamodules.datamodule import DialogueData
 from datamodules.dialogue import ReadRequest
 from datamodules.settings import DataSettings
+from datamodules.tokens.trimming import trimmed
 from lightning_modules.backbones.starting_point import starting_backbone, starting_tokenizer
 from lightning_modules.settings import ModelSettings
 
-FAMILIES = ("scratch", "bart", "mbart-cc25", "mbart-50", "t5", "t5-unscaled", "mt5")
+FAMILIES = ("scratch", "bart", "mbart-cc25", "mbart-50", "t5", "t5-unscaled", "mt5", "blenderbot")
 NO_DROPOUT = {"dropout": 0.0, "attention_dropout": 0.0, "activation_dropout": 0.0}
 
 
@@ -37,7 +43,9 @@ def real_tokenizer(family):
         with TemporaryDirectory() as folder:
             shutil.copy(pieces, folder)
             return (MBart50Tokenizer if family == "mbart-50" else MBartTokenizer).from_pretrained(folder)
-    return AutoTokenizer.from_pretrained("facebook/bart-base" if family == "bart" else "google-t5/t5-small")
+    return AutoTokenizer.from_pretrained(
+        "facebook/bart-base" if family in ("bart", "blenderbot") else "google-t5/t5-small"
+    )
 
 
 def save_small_model(family, folder):
@@ -52,12 +60,16 @@ def save_small_model(family, folder):
         )
     else:
         sizes = {"layers": 2, "attention_heads": 2, "ffn_dim": 32}
-        config = (BartConfig if family == "bart" else MBartConfig)(
+        config = {"bart": BartConfig, "blenderbot": BlenderbotConfig}.get(family, MBartConfig)(
             **{f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()},
             d_model=16,
             vocab_size=len(tokenizer),
             scale_embedding=family != "bart",
             init_std=0.3,
+            max_position_embeddings=1024,
+            **{"pad_token_id": 1, "bos_token_id": 0, "decoder_start_token_id": 0}
+            if family == "blenderbot"
+            else {},
         )
     model = AutoModelForSeq2SeqLM.from_config(config)
     if family in ("mt5", "t5-unscaled"):
@@ -66,6 +78,33 @@ def save_small_model(family, folder):
         model.final_logits_bias.normal_()
     model.generation_config.update(num_beams=4, no_repeat_ngram_size=1, forced_bos_token_id=7)
     model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def save_small_causal_model(family, folder):
+    """GPT-2 with its own tokenizer, or Llama with SmolLM2's and its chat template, both cut down for speed."""
+    real = AutoTokenizer.from_pretrained(
+        "distilbert/distilgpt2" if family == "gpt2" else "HuggingFaceTB/SmolLM2-135M-Instruct"
+    )
+    lines = [line for own in demo_corpus(None).splits["train"] for line in own.utterances["en"]]
+    special = {name: getattr(real, name) for name in ("bos_token", "eos_token", "chat_template")}
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=trimmed(real.backend_tokenizer, [*lines, "system\nassistant"], 0), **special
+    )
+    shared = {
+        "vocab_size": len(tokenizer),
+        "bos_token_id": tokenizer.bos_token_id,
+        "eos_token_id": tokenizer.eos_token_id,
+        "initializer_range": 0.3,
+    }
+    if family == "gpt2":
+        config = GPT2Config(n_embd=16, n_layer=2, n_head=2, **shared)
+    else:
+        sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+        config = LlamaConfig(**sizes, num_key_value_heads=2, tie_word_embeddings=False, **shared)
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
 

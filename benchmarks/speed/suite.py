@@ -10,6 +10,7 @@ from retort.run.folder import RunFolder
 from retrieval.index_choice import KEYS_PER_CENTROID
 from retrieval.mixing import Interpolation, Weighing
 from retrieval.retriever import load_weighing
+from speed import causal
 from speed.decoding import PAPER, Decoders, described
 from speed.hdld import compare_hdld
 from speed.inputs import corpus_root, fine_tuned_bart, random_mbart_large
@@ -56,6 +57,21 @@ class Suite:
     def hdld(self) -> Figures:
         settings = ["data=dailydialog", *corpus_root("dailydialog"), "model=hdld", "data.batch_size=128"]
         return in_own_process(compare_hdld, settings, 1 if self.quick else 2)
+
+    @cached_property
+    def _our_gpt_training(self) -> Figures:
+        return in_own_process(causal.retort_training, 2 * self.steps)
+
+    def gpt_train(self) -> Figures:
+        stock = in_own_process(causal.stock_training, 2 * self.steps, False)
+        return _compared(self._our_gpt_training, stock, "responses_per_second")
+
+    def gpt_train_whole(self) -> Figures:
+        stock = in_own_process(causal.stock_training, 2 * self.steps, True)
+        return _compared(self._our_gpt_training, stock, "responses_per_second")
+
+    def candidates(self) -> Figures:
+        return in_own_process(causal.compare_candidates, self.steps)
 
     @cached_property
     def _decoders(self) -> Decoders:

@@ -56,7 +56,10 @@ def fit_steps(config: Config, method: Seq2Seq, data: DialogueData, count: int, w
     data.needs = method.to(DEVICE).data_needs()
     trainer = make_trainer(config.trainer, "", [Clock()], max_epochs=1, limit_val_batches=0)
     loader = data.train_dataloader()
-    epoch, lengths = [step for step in loader if _size(step) == config.data.batch_size], loader.lengths
+    epoch, lengths = (
+        [step for step in loader if _size(step) == config.data.batch_size],
+        loader.split.lengths(training=True),
+    )
     costs = [sum(len(own.rows) * lengths[own.rows].max(axis=0).sum() for own in s.batches) for s in epoch]
     steps = [epoch[number] for number in schedule(costs, count, with_largest)]
     trainer.fit_loop.epoch_loop.max_steps = len(steps)

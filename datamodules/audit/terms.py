@@ -20,6 +20,11 @@ def judged_text(dialogue: Dialogue) -> tuple[str, ...]:
     return dialogue.utterances[audit_language(list(dialogue.utterances))]
 
 
+def read_in(language: str, dialogues: Sequence[Dialogue]) -> list[Dialogue]:
+    """Those that have this language, to be judged by it."""
+    return [Dialogue({language: own.utterances[language]}) for own in dialogues if language in own.utterances]
+
+
 def terms(dialogue: Dialogue) -> list[str]:
     text = "\n".join(judged_text(dialogue))
     tokens = letter_tokens(text) or word_tokens(text)

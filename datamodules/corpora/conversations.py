@@ -1,7 +1,7 @@
 """Turns the messages of a user's file into dialogues: who speaks when, and which turns are responses."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from datamodules.dialogue import Dialogue
 from retort_core.errors import UserError, suggestion
 
 _SPEAKERS_NAMED = 10
+_PERSONA_SPEAKERS = ("system", "developer")
 
 
 class Message(NamedTuple):
@@ -26,6 +27,10 @@ class Conversation:
     line: int
     messages: Sequence[Message]
     is_pair: bool = False
+
+    def with_persona(self, text: str) -> "Conversation":
+        opening = [Message(self.line, text, "system")] if text.strip() else []
+        return replace(self, messages=[*opening, *self.messages])
 
 
 def pair(line: int, context: Iterable[str], response: str) -> Conversation:
@@ -57,10 +62,13 @@ def to_dialogues(
         turns = _merge(messages)
         check_turn_count(len(turns), source, conversation.line)
         speakers.update(turn.speaker for turn in turns if turn.speaker and not turn.context_only)
+        has_persona = bool(turns) and turns[0].speaker in _PERSONA_SPEAKERS and turns[0].context_only
+        # Whoever opens the talk is not answering the persona, unless it is known to be the responder.
+        first = 2 if has_persona and len(turns) > 2 and turns[1].speaker != (responder or "assistant") else 1
         responses = tuple(
             index
             for index, turn in enumerate(turns)
-            if index and not turn.context_only and responder in (None, turn.speaker)
+            if index >= first and not turn.context_only and responder in (None, turn.speaker)
         )
         if conversation.is_pair and not responses:
             half_pairs.append(conversation.line)
@@ -71,6 +79,7 @@ def to_dialogues(
             yield Dialogue(
                 {options.language: tuple(turn.text for turn in turns)},
                 response_turns=None if len(responses) == len(turns) - 1 else responses,
+                has_persona=has_persona or None,
             )
     if responder and speakers and responder not in speakers:
         raise UserError(

@@ -41,6 +41,10 @@ def read_file(source: Source, options: CustomOptions) -> list[Dialogue]:
         dialogues = list(to_dialogues(reader.read_conversations(source, options), source, options))
     if not dialogues:
         raise UserError(f"{source} holds no dialogues.")
+    if options.persona_key is not None and not any(dialogue.has_persona for dialogue in dialogues):
+        raise UserError(
+            f"data.persona_key is {options.persona_key}, but no dialogue of {source} has text there."
+        )
     return dialogues
 
 

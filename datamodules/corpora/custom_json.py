@@ -33,7 +33,9 @@ def read_conversations(source: Source, options: CustomOptions) -> Iterator[Conve
             if _is_utterance_row(record, options):
                 rows.append(_row(line, record, options))
             else:
-                yield _conversation(line, record, options, with_other_parts)
+                yield _conversation(line, record, options, with_other_parts).with_persona(
+                    _persona(record, options)
+                )
         except _BadRecord as fault:
             raise UserError(f"{source}, line {line}: {fault}.") from None
     yield from group_utterances(rows, source, options)
@@ -114,6 +116,13 @@ def _has_any(record: Any, *keys: str) -> bool:
     return isinstance(record, dict) and _get(record, *keys) is not _ABSENT
 
 
+def _persona(record: Any, options: CustomOptions) -> str:
+    if options.persona_key is None or not _has_any(record, options.persona_key):
+        return ""
+    value = _get(record, options.persona_key)
+    return " ".join(_text(part).strip() for part in (value if isinstance(value, list) else [value]))
+
+
 def _is_utterance_row(record: Any, options: CustomOptions) -> bool:
     return (
         not _has_any(record, options.messages_key)
@@ -125,7 +134,10 @@ def _is_utterance_row(record: Any, options: CustomOptions) -> bool:
 def _row(line: int, record: dict[str, Any], options: CustomOptions) -> Row:
     columns = (options.dialogue_column, options.text_column, options.speaker_column, options.turn_column)
     values = {column: _get(record, column) for column in columns}
-    return Row(line, {key: _text(value).strip() for key, value in values.items() if value is not _ABSENT})
+    cells = {key: _text(value).strip() for key, value in values.items() if value is not _ABSENT}
+    return Row(
+        line, cells | ({options.persona_key: _persona(record, options)} if options.persona_key else {})
+    )
 
 
 def _conversation(

@@ -19,13 +19,14 @@ class CustomOptions:
     context_column: str = "context"
     response_column: str = "response"
     messages_key: str = "messages"
+    persona_key: str | None = None  # of a text or a list of texts that opens the dialogue
 
     def __post_init__(self) -> None:
         self.language = language_code(self.language)
         if self.respond_as is not None:
             require(bool(self.respond_as.strip()), "data.respond_as", "blank", "a speaker's name or null")
         for field in fields(self):
-            if field.name.endswith(("_column", "_key")):
+            if field.name.endswith(("_column", "_key")) and getattr(self, field.name) is not None:
                 require(bool(getattr(self, field.name).strip()), f"data.{field.name}", "blank", "a name")
         for first, second in (("dialogue_column", "text_column"), ("context_column", "response_column")):
             name = getattr(self, second)

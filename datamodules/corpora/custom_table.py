@@ -37,7 +37,7 @@ def read_conversations(source: Source, options: CustomOptions) -> Iterator[Conve
     pairs_named = by_pair != [defaults.context_column, defaults.response_column]
     layouts = [by_pair] if pairs_named else [by_utterance, by_pair]
 
-    optional = [options.speaker_column, options.turn_column]
+    optional = [options.speaker_column, options.turn_column, *filter(None, [options.persona_key])]
     rows = parse_table(list(source.lines()), str(source), layouts, optional)
     try:
         first = next(rows, None)
@@ -51,7 +51,7 @@ def read_conversations(source: Source, options: CustomOptions) -> Iterator[Conve
     if all(column in first.cells for column in by_pair):
         for row in chain([first], rows):
             context, response = (row.cells[column] for column in by_pair)
-            yield pair(row.line, split_context(context), response)
+            yield pair(row.line, split_context(context), response).with_persona(_persona(row, options))
     else:
         yield from group_utterances(chain([first], rows), source, options)
 
@@ -59,10 +59,13 @@ def read_conversations(source: Source, options: CustomOptions) -> Iterator[Conve
 def group_utterances(rows: Iterable[Row], source: Source, options: CustomOptions) -> Iterator[Conversation]:
     """One conversation per dialogue id, wherever its rows are, in turn order or else in the rows' order."""
     groups: dict[str, list[tuple[float, Message]]] = {}
+    personas: dict[str, str] = {}
     for row in rows:
         dialogue_id = row.cells[options.dialogue_column]
         if not dialogue_id:
             raise UserError(f"{source}, line {row.line}: the {options.dialogue_column} cell is empty.")
+        if persona := _persona(row, options):
+            personas.setdefault(dialogue_id, persona)
         speaker = sys.intern(row.cells.get(options.speaker_column, ""))
         message = Message(row.line, row.cells[options.text_column], speaker)
         groups.setdefault(dialogue_id, []).append((_turn(row, source, options.turn_column), message))
@@ -77,7 +80,11 @@ def group_utterances(rows: Iterable[Row], source: Source, options: CustomOptions
                 )
             seen.add(turn)
         ordered = [message for _, message in sorted(turns, key=lambda entry: entry[0])]
-        yield Conversation(turns[0][1].line, ordered)
+        yield Conversation(turns[0][1].line, ordered).with_persona(personas.get(dialogue_id, ""))
+
+
+def _persona(row: Row, options: CustomOptions) -> str:
+    return row.cells.get(options.persona_key, "") if options.persona_key else ""
 
 
 def _turn(row: Row, source: Source, column: str) -> float:

@@ -13,6 +13,7 @@ from datamodules.dialogue import Dialogue
 from datamodules.examples import Examples
 from datamodules.settings import DataSettings, Views
 from datamodules.tokens.tokenizer import DialogueTokenizer
+from retort_core.errors import UserError
 
 _UTTERANCES_PER_CALL = 20_000
 
@@ -40,30 +41,72 @@ class Utterances(NamedTuple):
         return self.tokens[self.starts[first] : self.starts[end]]
 
 
+class Readings(NamedTuple):
+    """The units that batches are made of. Each is what the model reads in one row, and serves one or more examples."""
+
+    lengths: np.ndarray  # (readings, sequences); the second column counts the response tokens
+    examples: np.ndarray
+    starts: np.ndarray | None = (
+        None  # of each reading's part of `examples`, and its end; None if each has one
+    )
+
+    def rows(self, chosen: np.ndarray) -> np.ndarray:
+        if self.starts is None:
+            return self.examples[chosen]
+        return np.concatenate([self.examples[self.starts[one] : self.starts[one + 1]] for one in chosen])
+
+
 class EncodedSplit:
-    """Examples as ranges of utterances: the past is [first, response), the future [response, end)."""
+    """Examples as ranges of utterances: the past is [first, response), the future [response, end).
+
+    A persona that the past has lost is pinned in front of it.
+    """
 
     def __init__(self, examples: Examples, tokenizer: DialogueTokenizer, settings: DataSettings) -> None:
         self.examples, self.layout, self.views = examples, tokenizer.layout, Views()
-        self.labelled = settings.labels
+        self.labelled = settings.labels and bool(self.layout.labels)
         self.text = {
             language: Utterances.encode(examples.dialogues, language, tokenizer, settings.utterance_tokens)
             for language in settings.languages
         }
         bounds = np.cumsum([0, *map(len, examples.dialogues)])
-        self.first, self.end = bounds[examples.dialogue], bounds[examples.dialogue + 1]
-        self.response = self.first + examples.turn
-        frame = len(self.layout.source_start) + 1
-        self.source_frame = frame + (len(self.layout.labels) if self.labelled else 0)
-        self.future_frame = frame
+        self.opening, self.end = bounds[examples.dialogue], bounds[examples.dialogue + 1]
+        self.response = self.opening + examples.turn
+        self.has_persona = np.array([bool(own.has_persona) for own in examples.dialogues], bool)[
+            examples.dialogue
+        ]
+        self.future_frame = len(self.layout.source_start) + bool(self.layout.language_tags)
+        self.source_frame, self.turn_frame = self._frames()
+        room = settings.source_tokens - self.source_frame
+        if (spare := room - self.turn_frame - settings.utterance_tokens) < 0:
+            raise UserError(
+                f"data.source_tokens must be at least {settings.source_tokens - spare}, to hold this model's "
+                f"prompt and one utterance of data.utterance_tokens={settings.utterance_tokens}."
+            )
+        self.first, self.pinned = self.opening.copy(), np.zeros(len(examples), np.int32)
         for task, rows in examples.rows_by_task().items():
             past, future = self.text[task.context].starts, self.text[task.response].starts
-            cut = self.response[rows]
-            oldest = np.searchsorted(past, past[cut] - (settings.source_tokens - self.source_frame))
+            cut, opening = self.response[rows], self.opening[rows]
+            pins = self.has_persona[rows] & (cut > opening + 1)
+            self.pinned[rows] = pins * np.minimum(past[opening + 1] - past[opening], spare)
+            past = past + self.turn_frame * np.arange(len(past))
+            oldest = np.searchsorted(past, past[cut] - (room - self.pinned[rows]))
             farthest = np.searchsorted(future, future[cut] + settings.future_tokens, side="right") - 1
-            self.first[rows] = np.maximum(self.first[rows], oldest)
+            self.first[rows] = cut - 1 if settings.turns == "reversed" else np.maximum(opening + pins, oldest)
             self.end[rows] = np.minimum(self.end[rows], farthest)
         self.ratio_first, self.ratio_end = self.first, self.end
+
+    def _frames(self) -> tuple[int, int]:
+        """The most tokens that a source adds to its utterances: in all, and for each."""
+        return self.future_frame + self.labelled * len(self.layout.labels), 0
+
+    def _persona(self, row: int) -> np.ndarray:
+        """The pinned tokens, which end as any utterance does."""
+        tokens = self.text[self.examples.task_of(row).context].span(self.opening[row], self.opening[row] + 1)
+        return np.append(tokens[: self.pinned[row] - 1], tokens[-1]) if self.pinned[row] else tokens[:0]
+
+    def readings(self, rows: np.ndarray, *, training: bool = False) -> Readings:
+        return Readings(self.lengths(training=training)[rows], rows)
 
     def viewed(self, views: Views) -> "EncodedSplit":
         """The same tokens, with `views` in its training batches."""
@@ -90,8 +133,11 @@ class EncodedSplit:
     def lengths(self, *, training: bool = False) -> np.ndarray:
         """(examples, sequences): source and response, then the lengths that the training views add."""
         first = self.ratio_first if training else self.first
+        frames = (self.source_frame + self.turn_frame * (self.response - first) + self.pinned).astype(
+            np.int32
+        )
         columns = [
-            self._tokens_between(first, self.response, of_past=True) + self.source_frame,
+            self._tokens_between(first, self.response, of_past=True) + frames,
             self._tokens_between(self.response, self.response + 1, of_past=False),
         ]
         if training and self.views.backward:
@@ -144,10 +190,19 @@ class EncodedSplit:
         for row, head in zip(rows, heads, strict=True):
             task, cut = self.examples.task_of(row), self.response[row]
             past = self.text[task.context]
-            parts.append([head, past.span(first[row], cut - 1), past.span(cut - 1, cut)])
+            parts.append([head, self._earlier(row, first), past.span(cut - 1, cut)])
             targets.append(self.text[task.response].span(cut, cut + 1))
             languages.append(task.response)
         return self._direction(parts, targets, languages)
+
+    def _earlier(self, row: int, first: np.ndarray) -> np.ndarray:
+        """The past but for its last utterance."""
+        tokens = self.text[self.examples.task_of(row).context].span(first[row], self.response[row] - 1)
+        return np.concatenate([self._persona(row), tokens]) if self.pinned[row] else tokens
+
+    def _tag(self, language: str) -> np.ndarray:
+        tags = self.layout.language_tags
+        return np.array([tags[language]] if language in tags else [], np.int32)
 
     def _backward(self, rows: np.ndarray) -> Direction:
         head = np.array(self.layout.source_start, np.int32)
@@ -183,7 +238,7 @@ class EncodedSplit:
         for row, head in zip(rows, heads, strict=True):
             task, cut = self.examples.task_of(row), self.response[row]
             past, future = self.text[task.context], self.text[task.response]
-            before = [past.span(self.ratio_first[row], cut - 1), past.span(cut - 1, cut)]
+            before = [self._earlier(row, self.ratio_first), past.span(cut - 1, cut)]
             after = [future.span(cut, cut + 1), future.span(cut + 1, self.ratio_end[row])]
             parts.append([head, *before, *after])
             languages.append(task.response)
@@ -191,7 +246,7 @@ class EncodedSplit:
         return WholeDialogue(source, _part_mask(parts, 3, source), _part_mask(parts, 2, source))
 
     def _tagged(self, parts: list[list[np.ndarray]], languages: list[str]) -> Padded:
-        tags = [np.array([self.layout.language_tags[language]]) for language in languages]
+        tags = list(map(self._tag, languages))
         sequences = [np.concatenate([*row, tag]) for row, tag in zip(parts, tags, strict=True)]
         source = Padded.of(sequences, self.layout.pad)
         ends = source.ids.numpy() == self.layout.eos

@@ -2,16 +2,18 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from datamodules.dialogue import ACTS, EMOTIONS, TOPICS
 from retort_core.errors import UserError
 from retort_core.files import read_json, write_json, write_text
+from retort_core.text import closed_up
 
 LABEL_TOKENS = {
     kind: [f"<{kind}:{name}>" for name in ("unknown", *names)]
@@ -26,10 +28,19 @@ class TokenLayout:
     pad: int
     eos: int  # closes every utterance, so it is the separator too
     source_start: list[int]
+    # A model that has no use for these two, or would meet them untrained, goes without.
     labels: dict[str, list[int]]  # as LABEL_TOKENS: unknown first
     language_tags: dict[str, int]
     decoder_prefixes: dict[str, list[int]]  # forced, per response language
     first_new_id: int  # ids from here on have no pretrained embedding
+    # The rest is for a causal model. Its turns are joined by these ids, under keys such as "user>assistant".
+    joints: dict[str, list[int]] | None = None
+    closes_spaces: bool | None = None  # before punctuation, for a corpus that came tokenised
+    leading_space: bool | None = None  # before each utterance
+
+    def saved(self) -> dict[str, Any]:
+        """Without what is unset, so that a layout from before those fields keeps its fingerprint."""
+        return {name: value for name, value in asdict(self).items() if value is not None}
 
 
 class DialogueTokenizer:
@@ -38,6 +49,7 @@ class DialogueTokenizer:
         self.definition = definition
         self.layout = layout
         self._text = text_only(definition)
+        self._ends_at_line_end = "\n" in self._text.decode([layout.eos])
 
     def __reduce__(self) -> tuple[type, tuple[str, TokenLayout]]:
         return type(self), (self.definition, self.layout)  # pickling `_text` would let text match controls
@@ -49,7 +61,14 @@ class DialogueTokenizer:
         return self._text.get_vocab_size()
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        return [text.ids for text in self._text.encode_batch_fast(list(texts), add_special_tokens=False)]
+        prepared = list(map(self._prepared, texts)) if self.layout.joints else list(texts)
+        return [text.ids for text in self._text.encode_batch_fast(prepared, add_special_tokens=False)]
+
+    def _prepared(self, text: str) -> str:
+        text = " ".join(text.split()) if self._ends_at_line_end else text
+        return " " * bool(self.layout.leading_space) + (
+            closed_up(text) if self.layout.closes_spaces else text
+        )
 
     def decode(self, ids: Sequence[Sequence[int]]) -> list[str]:
         return [text.strip() for text in self._text.decode_batch(ids, skip_special_tokens=True)]
@@ -59,12 +78,12 @@ class DialogueTokenizer:
 
     @cached_property
     def fingerprint(self) -> str:
-        layout = json.dumps(asdict(self.layout), sort_keys=True)
+        layout = json.dumps(self.layout.saved(), sort_keys=True)
         return hashlib.sha256((self.definition + layout).encode()).hexdigest()
 
     def save(self, folder: Path) -> None:
         write_text(folder / "tokenizer.json", self.definition)
-        write_json(folder / "layout.json", asdict(self.layout))
+        write_json(folder / "layout.json", self.layout.saved())
 
     @classmethod
     def load(cls, folder: Path) -> "DialogueTokenizer":
@@ -127,3 +146,29 @@ def train_subwords(texts: Iterable[str], size: int) -> Tokenizer:
     tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Metaspace()])
     tokenizer.add_special_tokens(special)
     return tokenizer
+
+
+class Controls(NamedTuple):
+    """Which control tokens the data calls for. An encoder-decoder that will train gets them all."""
+
+    labels: bool = True
+    tags: bool = True
+    will_train: bool = True  # if not, the model gets only those that it has
+
+
+ALL_CONTROLS = Controls()
+
+
+def add_controls(
+    tokenizer: Tokenizer, tags: Mapping[str, str], controls: Controls
+) -> tuple[dict[str, list[int]], dict[str, int]]:
+    """Extend `tokenizer`, and give the ids of the labels and of the language `tags` that will be used."""
+    labels, tags = LABEL_TOKENS if controls.labels else {}, tags if controls.tags else {}
+    if controls.will_train:
+        names = [*(name for own in labels.values() for name in own), *tags.values()]
+        tokenizer.add_special_tokens([AddedToken(name, special=True, normalized=False) for name in names])
+    ids = {token.content: number for number, token in tokenizer.get_added_tokens_decoder().items()}
+    return (
+        {kind: [ids[name] for name in names] for kind, names in labels.items() if names[0] in ids},
+        {language: ids[tag] for language, tag in tags.items() if tag in ids},
+    )

@@ -16,10 +16,12 @@ _TEXTS_PER_CALL = 20_000
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 
 
-def trimmed(tokenizer: Tokenizer, texts: Iterable[str], fixed_ids: int) -> Tokenizer:
+def trimmed(
+    tokenizer: Tokenizer, texts: Iterable[str], fixed_ids: int, pieces: Iterable[str] = ()
+) -> Tokenizer:
     """A tokenizer that splits `texts` as before, and spells any other text with no new unknown token.
 
-    Pieces keep their order, and the first `fixed_ids` their ids too.
+    Pieces keep their order, and the first `fixed_ids` their ids too. The named `pieces` stay in any case.
     """
     definition = tokenizer.to_str()
     spec = json.loads(definition)
@@ -30,11 +32,11 @@ def trimmed(tokenizer: Tokenizer, texts: Iterable[str], fixed_ids: int) -> Token
     ids = tokenizer.get_vocab()
     wanted = _used_ids(text_only(definition), texts) | set(range(fixed_ids))
     kept = {piece for piece, number in ids.items() if number in wanted} | _alphabet(ids)
-    kept |= {token["content"] for token in spec["added_tokens"]}
+    kept |= {token["content"] for token in spec["added_tokens"]} | set(pieces)
     (_trim_unigram if model["type"] == "Unigram" else _trim_bpe)(model, kept)
 
-    pieces = [piece for piece, _ in model["vocab"]] if model["type"] == "Unigram" else list(model["vocab"])
-    new_ids = {piece: number for number, piece in enumerate(pieces)}
+    in_order = [piece for piece, _ in model["vocab"]] if model["type"] == "Unigram" else list(model["vocab"])
+    new_ids = {piece: number for number, piece in enumerate(in_order)}
     for token in spec["added_tokens"]:
         token["id"] = new_ids.setdefault(token["content"], len(new_ids))
     spec.update(post_processor=None, padding=None)  # they hold the old ids, and Retort uses neither

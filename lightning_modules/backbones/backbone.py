@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
+from torch.nn.utils import parametrize
 
 from datamodules.batch import Batch, Direction
 from datamodules.batching import PassCosts
@@ -17,6 +18,7 @@ from lightning_modules.settings import DecodeSettings
 from retort_core.errors import UserError
 
 _FUTURE_FRAME = 2  # a start token and a language tag
+_PREFIX = 2  # the longest that a decoder is forced to start with
 
 
 class TokenStates(NamedTuple):
@@ -65,7 +67,10 @@ class Backbone(Generator):
         mixer: Mixer | None = None,
         key_layer: str = "final",
     ) -> list[list[Hypothesis]]:
-        return generate(self.start(direction, key_layer), direction.prefix, self.layout.eos, decode, n, mixer)
+        with parametrize.cached():
+            return generate(
+                self.start(direction, key_layer), direction.prefix, self.layout.eos, decode, n, mixer
+            )
 
     def score(self, batch: Batch) -> Tensor:
         target = batch.forward.target
@@ -76,7 +81,7 @@ class Backbone(Generator):
 class Shape(NamedTuple):
     """What is known of a backbone before its weights load."""
 
-    kind: type[Backbone]
+    has_encoder: bool  # without one, a source and its reply share the positions
     positions: int | None  # the longest sequence that it takes
     decoder_layers: int
     overflows_float16: bool
@@ -85,9 +90,24 @@ class Shape(NamedTuple):
         if self.positions is not None and length > self.positions:
             raise UserError(f"{what} is {length}, and the model has only {self.positions} positions.")
 
+    def require_encoder(self, who: str) -> None:
+        if not self.has_encoder:
+            raise UserError(f"{who} needs an encoder, and model.pretrained is a causal model.")
+
+    def require_room_for_reply(self, what: str, tokens: int, data: DataSettings) -> None:
+        if self.has_encoder:
+            self.require_positions(f"{what} plus the decoder's prefix", tokens + _PREFIX)
+        else:
+            self.require_positions(f"{what} plus data.source_tokens", tokens + data.source_tokens)
+
     def require_room(self, data: DataSettings, views: Views) -> None:
         """For the sequences of a method that has these views."""
         self.require_positions("data.source_tokens", data.source_tokens)
+        self.require_room_for_reply(
+            "data.utterance_tokens", data.utterance_tokens - _PREFIX * self.has_encoder, data
+        )
+        if views.backward or views.dialogue:
+            self.require_encoder("A method that reads the dialogue backwards, or as a whole,")
         if views.backward or views.future:
             self.require_positions("data.future_tokens plus its tags", data.future_tokens + _FUTURE_FRAME)
         if views.dialogue:

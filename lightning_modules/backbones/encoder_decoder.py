@@ -1,20 +1,21 @@
 """The `transformers` encoder-decoders as a Backbone."""
 
-import inspect
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import DynamicCache, EncoderDecoderCache
+from transformers import AutoModelForSeq2SeqLM, DynamicCache, EncoderDecoderCache
 
 from datamodules.batch import Direction, Padded
 from datamodules.batching import PassCosts
 from datamodules.tokens.tokenizer import DialogueTokenizer
-from lightning_modules.backbones.backbone import Backbone, TokenStates
+from lightning_modules.backbones.backbone import Shape, TokenStates
 from lightning_modules.backbones.compiling import is_compiled
 from lightning_modules.backbones.families import family_of
+from lightning_modules.backbones.lora import has_adapters
+from lightning_modules.backbones.stock import StockBackbone, cache_argument
 from lightning_modules.backbones.unpadding import skipping_padding
 from lightning_modules.inference.decoding import Steps
 
@@ -22,17 +23,29 @@ from lightning_modules.inference.decoding import Steps
 _LEAST_WIDTH_TO_SKIP_PADDING = 512
 
 
-class EncoderDecoder(Backbone):
+class EncoderDecoder(StockBackbone):
     """A subclass may override `encode`, `decode` and `logits`: training and decoding both go through them."""
 
     key_layers = ("final", "feed_forward")
+    auto_class = AutoModelForSeq2SeqLM
 
     def __init__(self, model: Any, tokenizer: DialogueTokenizer) -> None:
-        super().__init__(tokenizer)
-        self.model, self.family = model, family_of(model.config)
-        # transformers renamed this argument within the range of versions that Retort supports.
-        arguments = inspect.signature(self.decoder.forward).parameters
-        self._cache_argument = "cache" if "cache" in arguments else "past_key_values"
+        super().__init__(model, tokenizer)
+        self.family = family_of(model.config)
+        self._cache_argument = cache_argument(self.decoder)
+
+    @classmethod
+    def shape_of(cls, config: Any) -> Shape:
+        family = family_of(config)
+        return Shape(True, family.positions(config), family.decoder_layers(config), family.overflows_float16)
+
+    @classmethod
+    def training_config(
+        cls, config: Any, dropout: float, attention: float, activation: float
+    ) -> dict[str, Any]:
+        # A skipped layer stops DDP.
+        kept = {name: 0.0 for name in ("encoder_layerdrop", "decoder_layerdrop") if hasattr(config, name)}
+        return family_of(config).dropouts(dropout, attention, activation) | kept
 
     @property
     def encoder(self) -> Any:
@@ -41,10 +54,6 @@ class EncoderDecoder(Backbone):
     @property
     def decoder(self) -> Any:
         return self.model.get_decoder()
-
-    @property
-    def width(self) -> int:
-        return int(self.model.config.d_model)
 
     @property
     def heads(self) -> int:
@@ -56,15 +65,6 @@ class EncoderDecoder(Backbone):
     def dropout(self) -> float:
         return self.family.dropout(self.model.config)
 
-    @property
-    def vocabulary_size(self) -> int:
-        return int(self.model.config.vocab_size)
-
-    def checkpoint_layers(self) -> None:
-        """Keep fewer activations, and compute them again in the backward pass."""
-        model = self.model
-        (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()
-
     def pass_costs(self, device: torch.device) -> PassCosts:
         if device.type != "cpu":
             return PassCosts(extra_pass=2000)
@@ -72,10 +72,11 @@ class EncoderDecoder(Backbone):
 
     def _skips_padding(self, device: torch.device) -> bool:
         # A checkpointed layer runs again in the backward pass, when the hooks are gone. A compiled one
-        # ignores them.
+        # ignores them, and adapters rename the layers that they go by.
         layer = self.family.layers(self.decoder)[0]
         fixed = self.training and (getattr(layer, "gradient_checkpointing", False) or is_compiled(layer))
-        return device.type == "cpu" and self.width >= _LEAST_WIDTH_TO_SKIP_PADDING and not fixed
+        is_worth_it = device.type == "cpu" and self.width >= _LEAST_WIDTH_TO_SKIP_PADDING
+        return is_worth_it and not fixed and not has_adapters(self.model)
 
     def unpadded(self, stack: Any, *masks: Tensor) -> AbstractContextManager[None]:
         skips = self._skips_padding(masks[0].device)
@@ -117,9 +118,6 @@ class EncoderDecoder(Backbone):
 
     def logits(self, states: Tensor) -> Tensor:
         return self.family.logits(self.model, states).float()
-
-    def token_embeddings(self) -> Tensor:
-        return self.model.get_input_embeddings().weight
 
     def token_states(self, direction: Direction, key_layer: str) -> TokenStates:
         with self.recording_keys(key_layer) as recorded:

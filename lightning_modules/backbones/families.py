@@ -1,14 +1,14 @@
-"""All that differs between mBART, mBART-50, BART and T5/mT5."""
+"""All that differs between mBART, mBART-50, BART, BlenderBot and T5/mT5."""
 
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import Tokenizer
 from torch import Tensor, nn
 
-from datamodules.tokens.tokenizer import LABEL_TOKENS, DialogueTokenizer, TokenLayout
+from datamodules.tokens.tokenizer import Controls, DialogueTokenizer, TokenLayout, add_controls
 from retort_core.errors import UserError
 
 
@@ -26,7 +26,7 @@ class Family(ABC):
         return []
 
     @abstractmethod
-    def decoder_prefix(self, config: Any, tag: int, tokenizer: Tokenizer) -> list[int]: ...
+    def decoder_prefix(self, config: Any, tag: int | None, tokenizer: Tokenizer) -> list[int]: ...
 
     @abstractmethod
     def dropouts(self, dropout: float, attention: float, activation: float) -> dict[str, float]:
@@ -60,7 +60,7 @@ class Bart(Family):
     def source_start(self, config: Any) -> list[int]:
         return [config.bos_token_id]
 
-    def decoder_prefix(self, config: Any, tag: int, tokenizer: Tokenizer) -> list[int]:
+    def decoder_prefix(self, config: Any, tag: int | None, tokenizer: Tokenizer) -> list[int]:
         return [config.eos_token_id, config.bos_token_id]
 
     def dropouts(self, dropout: float, attention: float, activation: float) -> dict[str, float]:
@@ -96,10 +96,24 @@ class Mbart(Bart):
     def source_start(self, config: Any) -> list[int]:
         return []
 
-    def decoder_prefix(self, config: Any, tag: int, tokenizer: Tokenizer) -> list[int]:
+    def decoder_prefix(self, config: Any, tag: int | None, tokenizer: Tokenizer) -> list[int]:
+        if tag is None:
+            raise UserError(
+                "This mBART has no code for one of the languages, and trainer.max_steps=0 cannot teach it one."
+            )
         # The two share a model type; Afrikaans is one of the languages that mBART-50 added.
         is_mbart_50 = tokenizer.token_to_id("af_ZA") is not None
         return [config.eos_token_id, tag] if is_mbart_50 else [tag]
+
+
+class BlenderBot(Bart):
+    model_types = ("blenderbot",)
+
+    def source_start(self, config: Any) -> list[int]:
+        return []
+
+    def decoder_prefix(self, config: Any, tag: int | None, tokenizer: Tokenizer) -> list[int]:
+        return [config.bos_token_id]
 
 
 class T5(Family):
@@ -108,7 +122,7 @@ class T5(Family):
     memory_projections = ("EncDecAttention.k", "EncDecAttention.v")
     feed_forward_inputs = (".wi", ".wi_0", ".wi_1")
 
-    def decoder_prefix(self, config: Any, tag: int, tokenizer: Tokenizer) -> list[int]:
+    def decoder_prefix(self, config: Any, tag: int | None, tokenizer: Tokenizer) -> list[int]:
         return [config.pad_token_id]
 
     def dropouts(self, dropout: float, attention: float, activation: float) -> dict[str, float]:
@@ -135,30 +149,31 @@ class T5(Family):
 
 
 def family_of(config: Any) -> Family:
-    families = (Bart(), Mbart(), T5())
+    families = (Bart(), Mbart(), BlenderBot(), T5())
     for family in families:
         if config.model_type in family.model_types:
             return family
     known = ", ".join(name for family in families for name in family.model_types)
-    raise UserError(f"model.pretrained is a {config.model_type} model. Retort supports these types: {known}.")
+    raise UserError(
+        f"model.pretrained is a {config.model_type} model. Retort takes causal models and these: {known}."
+    )
 
 
-def add_control_tokens(tokenizer: Tokenizer, config: Any, languages: Sequence[str]) -> DialogueTokenizer:
+def add_control_tokens(
+    tokenizer: Tokenizer, config: Any, languages: Sequence[str], will_train: bool = True
+) -> DialogueTokenizer:
     """Extend `tokenizer` by the labels and whichever language tags it lacks."""
     family, first_new_id = family_of(config), tokenizer.get_vocab_size()
-    tags = {language: family.language_tag(language, tokenizer) for language in languages}
-    names = [*(name for names in LABEL_TOKENS.values() for name in names), *tags.values()]
-    tokenizer.add_special_tokens([AddedToken(name, special=True, normalized=False) for name in names])
-    ids = {token.content: number for number, token in tokenizer.get_added_tokens_decoder().items()}
-    tag_ids = {language: ids[tag] for language, tag in tags.items()}
+    names = {language: family.language_tag(language, tokenizer) for language in languages}
+    labels, tags = add_controls(tokenizer, names, Controls(will_train=will_train))
     layout = TokenLayout(
         pad=config.pad_token_id,
         eos=config.eos_token_id,
         source_start=family.source_start(config),
-        labels={kind: [ids[name] for name in names] for kind, names in LABEL_TOKENS.items()},
-        language_tags=tag_ids,
+        labels=labels,
+        language_tags=tags,
         decoder_prefixes={
-            language: family.decoder_prefix(config, tag, tokenizer) for language, tag in tag_ids.items()
+            name: family.decoder_prefix(config, tags.get(name), tokenizer) for name in languages
         },
         first_new_id=first_new_id,
     )

@@ -6,7 +6,32 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForSeq2SeqLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+from transformers.initialization import no_init_weights
+
+from datamodules.tokens.tokenizer import DialogueTokenizer
+from lightning_modules.backbones.causal import Causal
+from lightning_modules.backbones.encoder_decoder import EncoderDecoder
+from lightning_modules.backbones.stock import StockBackbone
+from retort_core.errors import UserError
+
+
+def backbone_kind(config: Any) -> type[StockBackbone]:
+    if config.is_encoder_decoder:
+        return EncoderDecoder
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.get_text_config() is not config:
+        raise UserError(
+            f"model.pretrained is a {config.model_type} model, which does not write text from text alone."
+        )
+    return Causal
+
+
+def as_backbone(model: Any, tokenizer: DialogueTokenizer) -> StockBackbone:
+    return backbone_kind(model.config)(model, tokenizer)
+
+
+def new_model(config: Any) -> Any:
+    return backbone_kind(config).auto_class.from_config(config, dtype=torch.float32)
 
 
 def config_text(model: Any) -> str:
@@ -27,7 +52,7 @@ def weight_ties(model: nn.Module) -> dict[str, str]:
 
 def blank_model(config: Any, ties: Mapping[str, str]) -> Any:
     """With random weights."""
-    model = AutoModelForSeq2SeqLM.from_config(config)
+    model = new_model(config)
     weights = {name: nn.Parameter(model.get_parameter(name).detach().clone()) for name in set(ties.values())}
     for name, first in ties.items():
         owner, _, attribute = name.rpartition(".")
@@ -36,8 +61,9 @@ def blank_model(config: Any, ties: Mapping[str, str]) -> Any:
 
 
 def weightless_model(config: Any) -> Any:
-    with torch.device("meta"):
-        return AutoModelForSeq2SeqLM.from_config(config)
+    """Its weights are never written, and take no memory. Unlike the meta device, this keeps rotary buffers."""
+    with no_init_weights():
+        return new_model(config)
 
 
 def model_with_weights(config: Any, weights: Mapping[str, Tensor]) -> Any:

@@ -5,7 +5,7 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -42,13 +42,22 @@ class Checkpoints(Callback):
     minutes: float
     steps_per_epoch: int
     phase: int = 0
+    frozen: Collection[str] = ()  # weights that a resume gets from the base model, and that are left out
     progress: dict[str, Any] = field(default_factory=lambda: {"best": None, "waited": 0, "finished": False})
+    saves_last: bool = field(default=False, init=False)
 
     def state_dict(self) -> dict[str, Any]:
         return self.progress | {"phase": self.phase}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.progress = state_dict
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if self.saves_last and self.frozen:  # a user's callback gets whole checkpoints
+            kept = {name: own for name, own in checkpoint["state_dict"].items() if name not in self.frozen}
+            checkpoint.update(state_dict=kept, omits_frozen=True)
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -107,7 +116,9 @@ class Checkpoints(Callback):
     def _save_last(self, trainer: Trainer, due: bool) -> None:
         due, stop = map(any, zip(*ranks.gather((due, self.signalled)), strict=True))
         if (due or stop) and trainer.global_step > self.saved_step:
+            self.saves_last = True
             trainer.save_checkpoint(self.last, weights_only=False)
+            self.saves_last = False
             self.saved_at, self.saved_step, self.validated = time.monotonic(), trainer.global_step, False
         if stop:
             log.info("Saved the state at step %d.", trainer.global_step)

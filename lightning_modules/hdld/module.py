@@ -11,6 +11,7 @@ from datamodules.batch import Batch, Direction
 from datamodules.settings import DataSettings, Views
 from lightning_modules.backbones.backbone import Shape
 from lightning_modules.backbones.encoder_decoder import EncoderDecoder
+from lightning_modules.backbones.stock import StockBackbone
 from lightning_modules.hdld.distillation import Distillation
 from lightning_modules.hdld.dual_view import DualViewDecoder
 from lightning_modules.seq2seq import Seq2Seq
@@ -55,6 +56,7 @@ def pseudo_context(backbone: EncoderDecoder, direction: Direction, states: Tenso
 
 class Hdld(Seq2Seq):
     backbone: EncoderDecoder
+    needs_encoder = True
 
     @classmethod
     def check_settings(cls, shape: Shape, data: DataSettings, options: HdldOptions) -> None:
@@ -80,6 +82,9 @@ class Hdld(Seq2Seq):
         if self.backward_backbone is None:
             return {"forward": self.backbone}
         return {"forward": self.backbone, "backward": self.backward_backbone}
+
+    def configure_companions(self) -> dict[str, StockBackbone]:
+        return {} if self.backward_backbone is None else {"backward": self.backward_backbone}
 
     def loss_terms(self, batch: Batch) -> dict[str, Tensor]:
         """Equation 10's terms, per direction."""

@@ -9,6 +9,7 @@ from transformers import (
     LogitsProcessorList,
     MinLengthLogitsProcessor,
     NoRepeatNGramLogitsProcessor,
+    RepetitionPenaltyLogitsProcessor,
     TemperatureLogitsWarper,
     TopKLogitsWarper,
     TopPLogitsWarper,
@@ -78,6 +79,9 @@ def generate(
 
 def _rules(settings: DecodeSettings, prefix: Tensor, eos: int) -> Callable[..., Tensor]:
     rules = LogitsProcessorList()
+    if settings.repetition_penalty != 1:
+        # It spares the prefix, which may hold the token that ends a reply.
+        rules.append(RepetitionPenaltyLogitsProcessor(float(settings.repetition_penalty), prefix.shape[1]))
     if settings.no_repeat_ngram:
         rules.append(NoRepeatNGramLogitsProcessor(settings.no_repeat_ngram))
     if settings.min_tokens:

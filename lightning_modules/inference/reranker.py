@@ -1,10 +1,11 @@
 """Choosing a reply among a generator's candidates."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from datamodules.settings import Task
 from lightning_modules.settings import DecodeSettings
+from retort_core.errors import UserError
 
 
 class Candidate(NamedTuple):
@@ -18,15 +19,37 @@ class Trial(NamedTuple):
     context: list[str]
     reference: str
     candidates: list[Candidate]
+    task: str
 
 
-class Reranker(ABC):
+class Reranker:
+    """One that is also an `nn.Module` goes to the device with its system."""
+
+    companion_name: str | None = (
+        None  # of a model that the method must have saved, which comes as `companion`
+    )
+    companion: Any = None  # a `TextScorer`
     tune_examples = 0  # clean validation examples per task that `tune` gets; with 0 it is not called
     tuned: Any = None  # what `tune` gave for this system
 
-    @abstractmethod
     def scores(self, context: list[str], candidates: list[Candidate]) -> Sequence[float]:
         """A score for each candidate. The highest wins, and of equals the first."""
+        raise NotImplementedError(f"{type(self).__name__} must define scores or batch_scores.")
+
+    def batch_scores(
+        self, task: str, contexts: list[list[str]], candidates: list[list[Candidate]]
+    ) -> Sequence[Sequence[float]]:
+        """The same for several contexts of one task."""
+        return list(map(self.scores, contexts, candidates))
+
+    def check_tasks(self, tasks: list[Task]) -> None:
+        """Raise a UserError if it cannot serve these. This runs before any training."""
+
+    def require_companion(self, is_there: bool) -> None:
+        if not is_there:
+            raise UserError(
+                f"{type(self).__name__} needs a {self.companion_name} model, which this run lacks."
+            )
 
     def decoding(self, decode: DecodeSettings) -> DecodeSettings:
         """How the candidates are decoded, given the run's own settings."""

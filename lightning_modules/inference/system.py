@@ -1,6 +1,6 @@
 """A system: a name and a generator, whose candidates a reranker may choose from."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -35,6 +35,7 @@ class System(LightningModule):
         self.decode = reranker.decoding(decode) if reranker else decode
         self.seed = seed if decode.seed is None else decode.seed
         self.reranker, self.reranked = reranker, reranked
+        self.companion = reranker and reranker.companion  # so that it goes to the device too
         self.eval()
 
     def seeded_for(self, batch: Batch) -> AbstractContextManager[None]:
@@ -50,10 +51,14 @@ class System(LightningModule):
 
     def reply_ids(self, batch: Batch, examples: Examples) -> list[list[int]]:
         found = self._hypotheses(batch, self.reranked)
-        return [
-            self._choose(list(examples.past(row)), own).ids
-            for row, own in zip(batch.rows, found, strict=True)
-        ]
+        if self.reranker is None:
+            return [own[0].ids for own in found]
+        contexts, task = (
+            [list(examples.past(row)) for row in batch.rows],
+            str(examples.task_of(batch.rows[0])),
+        )
+        scores = self.reranker.batch_scores(task, contexts, list(map(self._as_text, found)))
+        return [self._choose(own, own_scores).ids for own, own_scores in zip(found, scores, strict=True)]
 
     def reply(self, batch: Batch, examples: Examples) -> list[str]:
         return self.tokenizer.decode(self.reply_ids(batch, examples))
@@ -70,10 +75,8 @@ class System(LightningModule):
         texts = self.tokenizer.decode([own.ids for own in found])
         return [Candidate(text, own.log_probability) for text, own in zip(texts, found, strict=True)]
 
-    def _choose(self, context: list[str], found: list[Hypothesis]) -> Hypothesis:
-        if self.reranker is None:
-            return found[0]
-        scores = np.array([float(score) for score in self.reranker.scores(context, self._as_text(found))])
+    def _choose(self, found: list[Hypothesis], given: Sequence[float]) -> Hypothesis:
+        scores = np.array([float(score) for score in given])
         if len(scores) != len(found) or np.isnan(scores).any():
             raise UserError(f"{type(self.reranker).__name__}.scores must give a number for each candidate.")
         return found[int(scores.argmax())]

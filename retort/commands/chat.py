@@ -1,6 +1,6 @@
 """`retort chat`."""
 
-from retort.commands.generate import Label, Run, TaskName
+from retort.commands.generate import Label, Persona, Run, TaskName
 from retort.commands.train import CodeDir, Settings
 
 
@@ -11,6 +11,7 @@ def chat(
     topic: Label = None,
     act: Label = None,
     emotion: Label = None,
+    persona: Persona = None,
     config_dir: CodeDir = None,
 ) -> None:
     """Talk with a trained run in the terminal, and see where its replies come from."""
@@ -19,5 +20,5 @@ def chat(
     from retort.commands.chat_loop import Conversation
     from retort.trained import TrainedRun
 
-    labels = {"topic": topic, "act": act, "emotion": emotion}
+    labels = {"topic": topic, "act": act, "emotion": emotion, "persona": persona}
     Conversation(TrainedRun(run, *settings or [], config_dir=config_dir), task, labels, Console()).run()

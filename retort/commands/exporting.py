@@ -1,5 +1,6 @@
 """A run's backbone as an ordinary `transformers` folder, with a model card."""
 
+import json
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -38,7 +39,7 @@ def export_run(run: Path, target: Path) -> None:
     config, tokenizer = typed_config(read_config(folder.config)), DialogueTokenizer.load(folder.tokenizer)
     layout, piece = tokenizer.layout, tokenizer.piece
     model = load_backbone(folder.best_checkpoint, tokenizer).model
-    prefix = layout.decoder_prefixes[config.data.parsed_tasks[0].response]
+    prefix = layout.decoder_prefixes.get(config.data.parsed_tasks[0].response, [])
     model.generation_config = _generation_config(config.decode, layout, prefix)
     # Without a template of its own, the tokenizer adds nothing to a source that is written out in full.
     plain = Tokenizer.from_str(tokenizer.definition)
@@ -56,9 +57,14 @@ def export_run(run: Path, target: Path) -> None:
         base=Path(pretrained).name if pretrained and Path(pretrained).is_absolute() else pretrained,
         corpus=_CORPORA.get(config.data.name, "a corpus of the trainer's own, whose terms apply"),
         start="".join(map(piece, layout.source_start)),
-        labels=LABEL_TOKENS if config.data.labels else {},
+        labels=LABEL_TOKENS if config.data.labels and layout.labels else {},
         eos=piece(layout.eos),
-        tags={name: piece(layout.language_tags[name]) for name in config.data.response_languages},
+        tags={
+            name: piece(layout.language_tags[name]) if name in layout.language_tags else ""
+            for name in config.data.response_languages
+        },
+        layout=layout,
+        ends_at_line_end="\n" in plain.decode([layout.eos]),
         prefixes=layout.decoder_prefixes,
         scores=metrics["systems"]["model"],
         signature=metrics["signature"],
@@ -68,7 +74,14 @@ def export_run(run: Path, target: Path) -> None:
     staged = target / ".export"
     with atomic_path(staged) as temporary:
         model.save_pretrained(temporary)
-        special = {"eos_token": piece(layout.eos), "pad_token": piece(layout.pad)}
+        # A line end is ordinary text, and naming it here would make it a special token.
+        added = plain.get_added_tokens_decoder()
+        special = {
+            role: piece(own)
+            for role, own in (("eos_token", layout.eos), ("pad_token", layout.pad))
+            if own in added
+        }
+        special |= {"chat_template": _chat_template(plain, layout)} if layout.joints else {}
         # Converters, such as CTranslate2's, ask for these two.
         named = {"bos_token": "<s>", "unk_token": "<unk>"}
         special |= {role: name for role, name in named.items() if plain.token_to_id(name) is not None}
@@ -77,6 +90,20 @@ def export_run(run: Path, target: Path) -> None:
     for file in list(staged.iterdir()):
         file.rename(target / file.name)
     staged.rmdir()
+
+
+def _chat_template(tokenizer: Tokenizer, layout: TokenLayout) -> str:
+    """It joins the turns as the run did, whether or not the base model had a template."""
+    joints = {
+        key: tokenizer.decode(ids, skip_special_tokens=False) for key, ids in (layout.joints or {}).items()
+    }
+    return (
+        f"{{% set joints = {json.dumps(joints, ensure_ascii=False)} %}}{{% set last = namespace(role='start') %}}"
+        "{% for message in messages %}{{ joints[last.role ~ '>' ~ message.role] }}"
+        f"{' ' * bool(layout.leading_space)}{{{{ message.content }}}}{{% set last.role = message.role %}}{{% endfor %}}"
+        "{% if add_generation_prompt %}{{ joints[last.role ~ '>assistant'] }}"
+        f"{' ' * bool(layout.leading_space)}{{% endif %}}"
+    )
 
 
 def _generation_config(decode: DecodeSettings, layout: TokenLayout, prefix: list[int]) -> GenerationConfig:
@@ -91,6 +118,7 @@ def _generation_config(decode: DecodeSettings, layout: TokenLayout, prefix: list
         **sampling if decode.samples else {},
         eos_token_id=layout.eos,
         pad_token_id=layout.pad,
-        decoder_start_token_id=prefix[0],
+        decoder_start_token_id=prefix[0] if prefix else None,
+        repetition_penalty=decode.repetition_penalty,
         forced_bos_token_id=prefix[1] if len(prefix) > 1 else None,
     )

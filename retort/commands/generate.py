@@ -10,6 +10,7 @@ from retort.commands.train import CodeDir, Settings
 Run = Annotated[Path, typer.Argument(help="A run that has finished training.")]
 TaskName = Annotated[str | None, typer.Option(help="One of the run's tasks, such as zh-en.")]
 Label = Annotated[str | None, typer.Option(help="A label for the reply, by name.")]
+Persona = Annotated[str | None, typer.Option(help="A persona or system prompt to put before each context.")]
 
 
 def generate(
@@ -20,6 +21,7 @@ def generate(
     topic: Label = None,
     act: Label = None,
     emotion: Label = None,
+    persona: Persona = None,
     config_dir: CodeDir = None,
 ) -> None:
     """Print one reply per line, in the order of the file's contexts."""
@@ -31,5 +33,7 @@ def generate(
     from retort.trained import TrainedRun
 
     trained = TrainedRun(run, *settings or [], config_dir=config_dir)
-    for reply in trained.reply(contexts, task=task, topic=topic, act=act, emotion=emotion, progress=True):
+    for reply in trained.reply(
+        contexts, task=task, topic=topic, act=act, emotion=emotion, persona=persona, progress=True
+    ):
         typer.echo(visible(reply))

@@ -29,6 +29,7 @@ GROUPS = (
     "experiment",
     "data",
     "model",
+    "lora",
     "optim",
     "knn",
     "decode",
@@ -203,7 +204,7 @@ def _kind_of(key: str, values: Values, schemas: dict[str, Any]) -> Any:
     is_option = group == "metrics" or (group in OPEN_GROUPS and rest not in own_keys(group))
     return (
         list[str]
-        if isinstance(known[key], list)
+        if isinstance(known[key], list) or key == "lora.targets"
         else Any
         if is_option and not isinstance(known[key], str)
         else str

@@ -27,7 +27,7 @@ EFFECTS = {
     **_each("data.device_tokens model.gradient_checkpointing trainer.compile", Effect(None, rounds=True)),
     "data": Effect("prepare"),
     "data.root": Effect("prepare", on_resume=True),  # which compares the text
-    **_each("seed experiment_name model optim trainer callbacks", Effect("fit")),
+    **_each("seed experiment_name model lora optim trainer callbacks", Effect("fit")),
     "trainer.max_time": Effect("fit", on_resume=True),
     **_each("knn.enabled knn.key_layer knn.key_dtype", Effect("datastore")),
     "knn.index": Effect("index"),

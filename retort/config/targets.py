@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 
 from datamodules.audit.audited import limited
 from datamodules.dialogue import SPLITS, Corpus, Dialogue, ReadRequest, References
-from datamodules.examples import cut_splits
+from datamodules.examples import backwards, cut_splits
 from datamodules.references import read_references
 from evaluation.catalogue import METRICS
 from evaluation.metric import Metric
@@ -121,6 +121,10 @@ def read_corpus(values: Values) -> Corpus:
     if missing := [split for split in SPLITS if split not in corpus.splits]:
         raise UserError(
             f"data.reader={data.reader} gave no {missing[0]} split. It must give {', '.join(SPLITS)}."
+        )
+    if data.turns == "reversed":
+        corpus = replace(
+            corpus, splits={name: list(map(backwards, own)) for name, own in corpus.splits.items()}
         )
     if _has_option(schema_of(values, "data"), REFERENCES) or not values["data"].get(REFERENCES):
         return corpus

@@ -51,5 +51,7 @@ def addition_job(
     if not len(Examples.cut(additions, [task], "all")):
         raise UserError(f"{file} holds no response: no dialogue has an utterance that answers another.")
     assert job.parent is not None
-    corpus = with_additions(AuditedCorpus.load(job.parent.corpus), additions, config.data.leak_threshold)
+    corpus = with_additions(
+        job.corpus or AuditedCorpus.load(job.parent.corpus), additions, config.data.leak_threshold
+    )
     return replace(job, corpus=corpus)

@@ -22,28 +22,35 @@ def inherit(
 ) -> Values:
     """Link the results of the parent's stages that would only be repeated. Gives entries for the record.
 
-    `corpus` is the parent's with dialogues added, if any are.
+    `corpus` is the parent's with dialogues added or with another test split, if it has either.
     """
     record, changed = parent.read_record(), changed_keys(read_config(parent.config), values)
+    adds = corpus is not None and len(corpus.splits["train"]) > record["data"]["dialogues"]["train"]
+    if corpus is not None:
+        # The other keys describe the new test split. A store numbers its entries' tasks as the run does.
+        changed = [key for key in changed if key == "data.tasks" or effect_of(key).outdates != "prepare"]
     current = [stage for stage in record["stages"] if not is_outdated(stage, changed)]
     entries: Values = {
         key: record[key] for key in ("format", "own_generator", "data", "references") if key in record
     }
     entries["evaluates"] = str(parent.path)
     stages, files = [*TRAINING], [parent.best_checkpoint, *parent.tokenizer.glob("*"), *parent.all_curves]
+    files += parent.companion("*").parent.glob("*.ckpt")
     if corpus is None:
         files.append(parent.corpus)
     else:
         corpus.save(folder.corpus)
         entries["data"] = describe_data(corpus)
+        if not adds:
+            entries["references"] = values["data"].get("references")
 
     # The index stage always runs, and keeps an index that fits.
     if "datastore" in current and "index" in record["stages"] and parent.datastores.is_dir():
-        same_tuning = "tune" in current and corpus is None
+        same_tuning = "tune" in current and not adds
         stages += ["datastore", "tune"] if same_tuning else ["datastore"]
         stored = parent.datastores.glob("[!.]*/[!.]*")
         files += [path for path in stored if same_tuning or path != parent.tuning(path.parent.name)]
-        if corpus is not None:
+        if adds:
             entries["stored_dialogues"] = record["data"]["dialogues"]["train"]
 
     # Without a change, the point of an eval is to test again.

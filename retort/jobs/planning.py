@@ -11,6 +11,11 @@ from retort.config import targets
 from retort.config.composition import compose_config, read_config, with_typed_options
 from retort.config.overrides import Overrides, unquoted
 from retort.config.values import Values
+from retort.jobs.other_corpus import (
+    corpus_overrides,
+    with_other_test_split,
+    with_trained_settings,
+)
 from retort.run.changes import refuse_on_eval, refuse_on_resume
 from retort.run.folder import RunFolder
 from retort.run.reopening import reopened_config
@@ -23,7 +28,7 @@ log = logging.getLogger(__name__)
 class Job:
     values: Values
     parent: RunFolder | None = None  # the finished run whose model this job tests
-    corpus: AuditedCorpus | None = None  # the parent's, if this job adds dialogues to it
+    corpus: AuditedCorpus | None = None  # the parent's, if this job adds to it or replaces its test split
     earlier_config: str | None = None  # of the run that this job resumes, once its folder is claimed
 
 
@@ -72,7 +77,7 @@ def _announce_outside_code(saved: Values, path: Path) -> None:
 
 def _repeated(config_file: Path, overrides: Overrides) -> Values:
     # These groups' defaults depend on each other, and the file does not say which of its values were typed.
-    for group in ("experiment", "data", "model", "optim"):
+    for group in ("experiment", "data", "model", "lora", "optim"):
         if group in overrides:
             raise UserError(
                 f"{group}={overrides[group]} would replace settings of {config_file} unseen. "
@@ -91,14 +96,19 @@ def evaluation_job(
     saved: Values = read_config(parent.config) | {"run_dir": None, "resume": False}
     saved["name"] += f"-{suffix}"
     # The devices that trained the run may not be here.
-    values = reopened_config(
-        parent, saved, {"trainer": "default"} | overrides, config_dir, ("rerank", "metrics")
-    )
+    of_corpus = corpus_overrides(overrides)
+    own = {"trainer": "default"} | {key: value for key, value in overrides.items() if key not in of_corpus}
+    values, corpus = reopened_config(parent, saved, own, config_dir, ("rerank", "metrics")), None
     refuse_on_eval(saved, values)
+    if of_corpus:
+        # Apart, because a data group may also set a model's size.
+        chosen = reopened_config(parent, saved, of_corpus, config_dir, ["data"])
+        values = with_trained_settings(chosen["data"], values)
+        corpus = with_other_test_split(parent, saved, values)
     if label:
         values["name"] += f"-{label}"
         values["run_dir"] = values["run_dir"] and str(Path(values["run_dir"]) / file_name(label))
-    return Job(values, parent)
+    return Job(values, parent, corpus)
 
 
 def file_name(name: str) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 from datamodules.datamodule import DialogueData
 from datamodules.loaders import Pass
 from datamodules.shuffling import with_other_contexts
-from datamodules.tokens.encoding import EncodedSplit
+from datamodules.tokens.causal_encoding import encode_split
 from evaluation.context_use import context_use
 
 _EXAMPLES_PER_TASK = 500
@@ -29,7 +29,7 @@ def check_context(data: DialogueData, scored: Callable[[str, Pass], dict[int, fl
             rows = np.setdiff1d(rows, by_task.pop(task))
     if not by_task:
         return {}
-    shuffled = EncodedSplit(with_other_contexts(test.examples, rows), data.tokenizer, data.settings)
+    shuffled = encode_split(with_other_contexts(test.examples, rows), data.tokenizer, data.settings)
     true = scored("True contexts", data.batches("test", rows))
     other = scored("Shuffled contexts", data.batches("test", split=shuffled))
     nll = (-np.array(list(scores.values())) for scores in (true, other))

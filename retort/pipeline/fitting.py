@@ -17,13 +17,14 @@ from lightning_modules.callbacks.checkpoints import Checkpoints, Monitor, saved_
 from lightning_modules.callbacks.scores import validation_key
 from lightning_modules.checkpoint_files import read_checkpoint, write_checkpoint
 from lightning_modules.phases import Phase
-from lightning_modules.saving import generator_checkpoint, needs_method
+from lightning_modules.saving import generator_checkpoint, needs_method, plain_checkpoint
 from lightning_modules.seq2seq import Seq2Seq
 from retort.config.targets import make_callbacks
 from retort.experiment import Experiment
 from retort.pipeline.generator_checks import check_after_fit, check_before_fit, probe_batch
 from retort.pipeline.trainers import make_trainer
 from retort.run.folder import RunFolder
+from retort.run.opened import make_reranker
 from retort.tracking.curves import CurvesLogger
 from retort_core.errors import UserError
 
@@ -56,6 +57,11 @@ class Fit:
         self.settings = experiment.config.trainer
         self.method = experiment.method(data)
         self.phases = self.method.configure_phases()
+        weights = (
+            self.method.named_parameters(remove_duplicate=False) if experiment.config.lora.enabled else ()
+        )
+        self.frozen = {name for name, own in weights if not own.requires_grad}
+        self.method.strict_loading = not self.frozen
 
     @cached_property
     def probe(self) -> Batch:
@@ -63,9 +69,22 @@ class Fit:
 
     def run(self) -> None:
         folder, method = self.folder, self.method
+        if (reranker := make_reranker(self.experiment.values)) and reranker.companion_name:
+            reranker.require_companion(reranker.companion_name in method.configure_companions())
         own_generator = ranks.on_first(lambda: check_before_fit(method, self.probe, self.experiment.config))
-        if own_generator or len(self.phases) > 1:
+        if (
+            own_generator
+            or len(self.phases) > 1
+            or self.frozen
+            or self.data.tokenizer.layout.joints
+            or not self.data.tokenizer.layout.labels
+        ):
             ranks.on_first(folder.require_new_format)
+        if self.settings.max_steps == 0:
+            log.info("With trainer.max_steps=0, the model is tested as it is.")
+            ranks.on_first(lambda: self._save_generator(0))
+            ranks.on_first(lambda: self._finish(trained=False))
+            return
         if self.settings.compile:
             compile_layers(method)
         saved = ranks.on_first(self._saved_place)
@@ -103,26 +122,34 @@ class Fit:
         is_last = number == len(self.phases) - 1
         return self.folder.best_checkpoint if is_last else self.folder.phase_checkpoint(number)
 
+    def _save_generator(self, step: int) -> None:
+        for name, companion in self.method.configure_companions().items():
+            write_checkpoint(self.folder.companion(name), plain_checkpoint(companion))
+        write_checkpoint(self.folder.best_checkpoint, generator_checkpoint(self.method, self.probe, step))
+
     def _fit_phase(self, number: int, phase: Phase, resumed_step: int | None) -> None:
         folder, method, settings = self.folder, self.method, self.settings
         is_last = phase is self.phases[-1]
         method.begin_phase(phase.name)
         per_epoch = len(self.data.train_dataloader())
-        limits = (settings.max_steps, (settings.max_epochs or 0) * per_epoch)
-        steps = phase.max_steps or min(filter(None, limits))
+        steps = phase.max_steps or settings.steps(per_epoch)
         self._announce(phase, steps, per_epoch)
 
         def save_best(step: int) -> None:
-            best = (
-                generator_checkpoint(method, self.probe, step)
-                if is_last
-                else {"state_dict": method.state_dict()}
-            )
-            write_checkpoint(self._best(number), best)
+            if is_last:
+                self._save_generator(step)
+            else:
+                write_checkpoint(self._best(number), {"state_dict": method.state_dict()})
 
         monitor = self._monitor() if is_last else self._loss_monitor(phase)
         checkpoints = Checkpoints(
-            save_best, folder.last_checkpoint, monitor, settings.checkpoint_minutes, per_epoch, number
+            save_best,
+            folder.last_checkpoint,
+            monitor,
+            settings.checkpoint_minutes,
+            per_epoch,
+            number,
+            self.frozen,
         )
         callbacks = [checkpoints, *fit_callbacks(self.experiment, method, is_last)]
         for callback in callbacks:

@@ -9,7 +9,12 @@ from datamodules.batch import Batch
 from datamodules.datamodule import DialogueData
 from lightning_modules.inference.generator import Generator
 from lightning_modules.knn_chat import keyed
-from lightning_modules.saving import decodes_as_it_scores, is_stock, reopening_fault, training_only_parameters
+from lightning_modules.saving import (
+    decodes_as_it_scores,
+    reopening_fault,
+    stock_copy,
+    training_only_parameters,
+)
 from lightning_modules.seq2seq import Seq2Seq
 from retort_core.errors import UserError
 
@@ -29,7 +34,7 @@ def check_before_fit(method: Seq2Seq, probe: Batch, config: Config) -> bool:
         raise UserError(f"{name}.configure_generator must give a Generator, not {type(generator).__name__}.")
     if config.knn.enabled:
         keyed(generator, config.knn.key_layer)
-    own = not is_stock(generator, probe)
+    own = stock_copy(generator, probe) is None
     if own and (fault := reopening_fault(method, probe)):
         raise UserError(
             f"The generator of {name} could not be saved and opened again, so it is not trained. {fault}"

@@ -35,7 +35,7 @@ def train_judge(values: Values, folder: Path) -> None:
     torch.manual_seed(config.seed)
     judge = Judge(encoder)
     train, valid, subset = _batches(corpus, config)
-    steps = min(filter(None, (settings.max_steps, (settings.max_epochs or 0) * len(train))))
+    steps = settings.steps(len(train))
     log.info(
         "Training a judge from %s for %s steps, %s to an epoch.", encoder, f"{steps:,}", f"{len(train):,}"
     )

@@ -24,7 +24,7 @@ from lightning_modules.inference.reranker import Reranker, Trial
 from lightning_modules.inference.system import Reading, System
 from retort.config.composition import read_config
 from retort.config.preflight import check_against_model
-from retort.config.targets import Target, further_references, read_corpus
+from retort.config.targets import further_references, read_corpus
 from retort.config.typed import REFERENCES
 from retort.experiment import Experiment
 from retort.pipeline.context_check import check_context
@@ -36,7 +36,7 @@ from retort.pipeline.trainers import make_trainer
 from retort.reports.html import write_run_report
 from retort.reports.summary import print_summary
 from retort.run.folder import RunFolder, describe_data
-from retort.run.opened import OpenedRun
+from retort.run.opened import OpenedRun, make_reranker
 from retort.run.scoring import Scoring
 from retort.run.systems import SystemPlan, systems_of
 from retort.tracking.trackers import run_trackers
@@ -106,8 +106,7 @@ class Pipeline:
     def _check_settings(self) -> None:
         check_index(self.config.knn, self.device)
         self.scoring = Scoring(self.folder, self.experiment.metrics, self.values["metrics"])
-        if self.config.rerank._target_:
-            Target.named_in(self.values, "rerank", Reranker)()
+        if make_reranker(self.values):
             ranks.on_first(self.folder.require_new_format)
         if "fit" not in self.record["stages"]:
             check_fit_settings(self.experiment)
@@ -184,7 +183,7 @@ class Pipeline:
             self._tune_reranker(system, system.reranker)
         scored = TestScores(plan.name, self.experiment.metrics)
         trainer = make_trainer(self.config.trainer, f"Testing {plan.name}", [scored], self.folder)
-        trainer.test(system, self.data.test_dataloader(), verbose=False)
+        trainer.test(system, self.data.contexts("test", replies=system.reranked), verbose=False)
         ranks.on_first(lambda: self.scoring.add_system(plan.name, scored.predictions, scored.counts))
 
     def _tune_reranker(self, system: System, reranker: Reranker) -> None:
@@ -195,10 +194,14 @@ class Pipeline:
         found = self._by_example(
             f"Tuning {system.name}",
             partial(system.candidates, n=system.reranked),
-            data.contexts("valid", rows),
+            data.contexts("valid", rows, system.reranked),
         )
-        trials = [Trial(list(examples.past(row)), examples.response(row), own) for row, own in found.items()]
+        trials = [
+            Trial(list(examples.past(row)), examples.response(row), own, str(examples.task_of(row)))
+            for row, own in found.items()
+        ]
         path = self.folder.reranker_tuning(system.name)
+        system.to(self.device)
         ranks.on_first(lambda: write_json(path, reranker.tune(trials)))
         reranker.tuned = ranks.on_first(lambda: read_json(path))
 

@@ -8,8 +8,7 @@ from datamodules.audit.audited import AuditedCorpus
 from retort_core.errors import UserError
 from retort_core.files import read_versioned_json, write_json
 
-# A run has the lowest format whose readers get it right. Format 2 is for a method's own generator, several
-# phases, a reranker or imported replies.
+# A run has the lowest format whose readers get it right. docs/runs.md says what takes format 2.
 FIRST_FORMAT, NEWEST_FORMAT = 1, 2
 SCORES_FORMAT = 1
 
@@ -111,6 +110,10 @@ class RunFolder:
     @property
     def callback_checkpoints(self) -> Path:
         return self.path / "checkpoints" / "callbacks"
+
+    def companion(self, name: str) -> Path:
+        """A further model of the method's, as it was at the best validation."""
+        return self.path / "checkpoints" / "companions" / f"{name}.ckpt"
 
     def reranker_tuning(self, system: str) -> Path:
         return self.path / "checkpoints" / f"{system}.json"

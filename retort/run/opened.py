@@ -12,6 +12,7 @@ from lightning_modules.backbones.starting_point import starting_shape
 from lightning_modules.inference.generator import Generator
 from lightning_modules.inference.reranker import Reranker
 from lightning_modules.inference.system import System
+from lightning_modules.inference.texts import TextScorer
 from lightning_modules.knn_chat import KnnChat
 from lightning_modules.saving import load_backbone, load_method
 from lightning_modules.seq2seq import Seq2Seq
@@ -23,6 +24,14 @@ from retort.run.systems import SystemPlan
 from retort_core.files import file_hash, read_json
 from retrieval.datastore import Provenance
 from retrieval.retriever import Retriever
+
+
+def make_reranker(values: Values) -> Reranker | None:
+    if not values["rerank"]["_target_"]:
+        return None
+    reranker: Reranker = Target.named_in(values, "rerank", Reranker)()
+    reranker.check_tasks(typed_config(values).data.parsed_tasks)
+    return reranker
 
 
 class OpenedRun:
@@ -70,7 +79,14 @@ class OpenedRun:
 
             generator = KnnChat(generator, open_retriever, config.knn.key_layer)
         if plan.reranker:
-            reranker = Target.named_in(self.values, "rerank", Reranker)()
+            reranker = make_reranker(self.values)
+            assert reranker is not None
+            if reranker.companion_name:
+                reranker.require_companion((path := self.folder.companion(reranker.companion_name)).exists())
+                companion = System(
+                    path.stem, load_backbone(path, self.tokenizer), self.tokenizer, config.decode
+                )
+                reranker.companion = TextScorer(companion, replace(config.data, labels=False))
             tuning = self.folder.reranker_tuning(plan.name)
             reranker.tuned = ranks.on_first(lambda: read_json(tuning) if tuning.exists() else None)
         candidates = config.rerank.candidates if reranker else 1

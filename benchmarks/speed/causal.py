@@ -1,0 +1,154 @@
+"""distilgpt2 on DailyDialog: training against `Trainer`, and sampling candidates against `generate`, in float32."""
+
+import sys
+from contextlib import redirect_stdout
+from dataclasses import replace
+from functools import partial
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.fabric.utilities import move_data_to_device
+from lightning.pytorch import Callback
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    DataCollatorForSeq2Seq,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+)
+from transformers.trainer_pt_utils import LengthGroupedSampler
+
+from retort.messages import quiet_libraries
+from retort.pipeline.trainers import make_trainer
+from speed.inputs import corpus_root, prepared
+from speed.measuring import DEVICE, Figures, clock, timed, typical
+
+MODEL, BATCH_SIZE, CANDIDATES = "distilbert/distilgpt2", 8, 16
+# Both sides train without dropout, and no context is cut.
+SETTINGS = [
+    "data=dailydialog",
+    *corpus_root("dailydialog"),
+    "data.turns=all",
+    "model=gpt",
+    f"model.pretrained={MODEL}",
+    "data.source_tokens=896",
+]
+
+
+def retort_training(count: int) -> Figures:
+    experiment, data = prepared(SETTINGS)
+    method, settings, ends = experiment.method(data), experiment.config.trainer, []
+
+    class Clock(Callback):
+        def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+            ends.append(clock())
+
+    quiet_libraries()
+    settings.precision, settings.enable_progress_bar = "32-true", False
+    data.needs = method.to(DEVICE).data_needs()
+    epoch = list(data.train_dataloader())
+    costs = [
+        sum(own.forward.passes.ids.numel() for own in step.batches if own.forward.passes) for step in epoch
+    ]
+    chosen = [0, *typical(costs, count)]
+    make_trainer(settings, "", [Clock()], max_steps=len(chosen), limit_val_batches=0).fit(
+        method, iter([epoch[n] for n in chosen])
+    )
+    return _epoch_rate(ends, len(epoch), len(data.examples["train"])) | {"vocabulary": len(data.tokenizer)}
+
+
+def _epoch_rate(ends: list[float], steps: int, responses: int) -> Figures:
+    """From the ends of a warm-up step and of steps that stand for an epoch of `steps`."""
+    seconds = ends[-1] - ends[0]
+    return {
+        "steps": len(ends) - 1,
+        "seconds": seconds,
+        "responses_per_second": responses / (steps * seconds / (len(ends) - 1)),
+    }
+
+
+def stock_training(count: int, whole: bool) -> Figures:
+    """Grouped by length, on one sequence for each response or for each `whole` dialogue."""
+    _, data = prepared([*SETTINGS, "model.trim_vocabulary=false"])
+    split = data.encoded("train")
+    every = np.arange(len(split.examples))
+    readings = split.readings(every)
+    lengths = readings.lengths[:, 0] if whole else split.lengths().sum(axis=1)
+    order = list(
+        LengthGroupedSampler(BATCH_SIZE, lengths=lengths.tolist(), generator=torch.Generator().manual_seed(0))
+    )
+    epoch = np.reshape(order[: len(order) - len(order) % BATCH_SIZE], (-1, BATCH_SIZE))
+    costs = lengths[epoch].max(axis=1)
+    examples: Any = []
+    for chosen in epoch[[int(costs.argmin()), *typical(costs, count)]].flatten():
+        forward = split.batch(readings.rows(chosen[None]) if whole else chosen[None]).forward
+        assert forward.passes is not None
+        ids = torch.cat([forward.passes.ids[0], forward.target.tokens[-1:]])
+        labels = torch.full_like(ids, -100).index_put([forward.passes.places + 1], forward.target.tokens)
+        examples.append({"input_ids": ids.tolist(), "labels": labels.tolist()})
+    ends = []
+
+    class Clock(TrainerCallback):
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            ends.append(clock())
+
+    model = AutoModelForCausalLM.from_pretrained(MODEL, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
+    collator = DataCollatorForSeq2Seq(AutoTokenizer.from_pretrained(MODEL, pad_token="<|endoftext|>"))
+    with TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
+        arguments = TrainingArguments(
+            folder, num_train_epochs=1, train_sampling_strategy="sequential", save_strategy="no"
+        )
+        Trainer(model, arguments, collator, examples, callbacks=[Clock()]).train()
+    return _epoch_rate(ends, len(epoch), len(every)) | {"vocabulary": model.config.vocab_size}
+
+
+@torch.no_grad()
+def compare_candidates(batches: int) -> Figures:
+    """Both sides have the untouched model, and the same batches of 8 test contexts of like length."""
+    experiment, data = prepared([*SETTINGS, "trainer.max_steps=0"])
+    backbone: Any = experiment.method(data).backbone.to(DEVICE).eval()
+    stock = AutoModelForCausalLM.from_pretrained(MODEL).to(DEVICE)
+    decode, split, end = (
+        replace(experiment.config.decode, top_k=20),
+        data.encoded("test"),
+        backbone.layout.eos,
+    )
+    lengths = split.lengths()[:, 0]
+    groups = np.argsort(lengths, kind="stable")[: len(lengths) // BATCH_SIZE * BATCH_SIZE].reshape(
+        -1, BATCH_SIZE
+    )
+    sides = {name: {"seconds": 0.0, "tokens": 0} for name in ("ours", "baseline")}
+    torch.manual_seed(0)
+    for rows in groups[typical(lengths[groups].max(axis=1), batches)]:
+        batch = move_data_to_device(split.batch(rows), DEVICE)
+        source, prefix = batch.forward.source, batch.forward.prefix
+        order = source.mask.argsort(dim=1, stable=True)
+        ids, mask = (
+            torch.cat([own.gather(1, order), last], dim=1)
+            for own, last in ((source.ids, prefix), (source.mask, prefix >= 0))
+        )
+        sampling = {
+            "do_sample": True,
+            "top_k": 20,
+            "max_new_tokens": decode.max_tokens,
+            "eos_token_id": end,
+            "pad_token_id": end,
+        }
+        ours, our_seconds = timed(partial(backbone.candidates, batch, decode, CANDIDATES))
+        theirs, their_seconds = timed(
+            partial(
+                stock.generate, ids, attention_mask=mask.long(), num_return_sequences=CANDIDATES, **sampling
+            )
+        )
+        sides["ours"]["seconds"] += our_seconds
+        sides["ours"]["tokens"] += sum(len(reply.ids) for own in ours for reply in own)
+        sides["baseline"]["seconds"] += their_seconds
+        sides["baseline"]["tokens"] += int((theirs[:, ids.shape[1] :] != end).sum())
+    return {
+        "ratio": sides["baseline"]["seconds"] / sides["ours"]["seconds"],
+        "contexts": batches * BATCH_SIZE,
+        **sides,
+    }

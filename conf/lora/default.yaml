@@ -1,0 +1,5 @@
+defaults:
+  - override /optim@_global_.optim: lora
+
+name: default
+enabled: true

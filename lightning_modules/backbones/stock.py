@@ -1,0 +1,53 @@
+"""What the backbones that wrap a `transformers` model have in common."""
+
+import inspect
+from abc import abstractmethod
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from datamodules.tokens.tokenizer import DialogueTokenizer
+from lightning_modules.backbones.backbone import Backbone, Shape
+
+
+def cache_argument(module: nn.Module) -> str:
+    """transformers renamed it within the range of versions that Retort supports."""
+    return "cache" if "cache" in inspect.signature(module.forward).parameters else "past_key_values"
+
+
+class StockBackbone(Backbone):
+    auto_class: ClassVar[Any]  # of `transformers`, which builds and loads the model
+
+    def __init__(self, model: Any, tokenizer: DialogueTokenizer) -> None:
+        super().__init__(tokenizer)
+        self.model = model
+
+    @classmethod
+    @abstractmethod
+    def shape_of(cls, config: Any) -> Shape: ...
+
+    @classmethod
+    @abstractmethod
+    def training_config(
+        cls, config: Any, dropout: float, attention: float, activation: float
+    ) -> dict[str, Any]:
+        """The entries to change in a config, these rates of dropout among them."""
+
+    def check(self) -> None:
+        """Raise a UserError if this class does not compute what the model does."""
+
+    @property
+    def width(self) -> int:
+        return int(self.model.get_output_embeddings().in_features)
+
+    @property
+    def vocabulary_size(self) -> int:
+        return int(self.model.config.vocab_size)
+
+    def token_embeddings(self) -> Tensor:
+        return self.model.get_input_embeddings().weight
+
+    def checkpoint_layers(self) -> None:
+        """Keep fewer activations, and compute them again in the backward pass."""
+        model = self.model
+        (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()

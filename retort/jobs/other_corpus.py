@@ -1,0 +1,66 @@
+"""`retort eval RUN data=...`: a run's model on the test split of another corpus."""
+
+from dataclasses import replace
+
+from datamodules.audit.audited import AuditedCorpus, limited
+from datamodules.audit.terms import audit_language, read_in
+from datamodules.dialogue import Corpus
+from datamodules.examples import cut_splits
+from retort.config.overrides import Overrides
+from retort.config.targets import read_corpus
+from retort.config.typed import typed_config
+from retort.config.values import Values
+from retort.run.folder import RunFolder
+from retort_core.errors import UserError
+
+# The model has learnt its input under these, whichever corpus it is given.
+_TRAINED_KEYS = (
+    *("labels", "label_dropout", "source_tokens", "future_tokens", "utterance_tokens"),
+    *("dedupe", "batch_size", "batch_tokens", "device_tokens"),
+)
+
+
+def corpus_overrides(overrides: Overrides) -> Overrides:
+    """Those that describe another corpus, if they name one. The run's further references do not fit that."""
+    if not overrides.keys() & {"data", "data.root", "data.reader"}:
+        return {}
+    return {"data.references": "null"} | {
+        key: value
+        for key, value in overrides.items()
+        if key.partition(".")[0] == "data" and key.removeprefix("data.") not in _TRAINED_KEYS
+    }
+
+
+def with_trained_settings(chosen: Values, values: Values) -> Values:
+    """Choosing a data group resets all of its keys, and this puts the run's own back."""
+    data, tasks = chosen | {key: values["data"][key] for key in _TRAINED_KEYS}, values["data"]["tasks"]
+    if unknown := [task for task in data["tasks"] if task not in tasks]:
+        raise UserError(
+            f"The run was not trained for {unknown[0]}. Set data.tasks to some of {', '.join(tasks)}."
+        )
+    return values | {"data": data}
+
+
+def with_other_test_split(parent: RunFolder, saved: Values, values: Values) -> AuditedCorpus:
+    """The run's own train and valid splits stay, so leaks are those of what it was trained on."""
+    own, old, new = AuditedCorpus.load(parent.corpus), typed_config(saved).data, typed_config(values).data
+    other = limited(read_corpus(values), new.limit)
+    cut_splits({"test": other.splits["test"]}, new)
+    turns = None if old.turns == new.turns else old.turns
+    splits = {
+        name: [replace(one, turns=one.turns or turns) for one in own.splits[name]]
+        for name in ("train", "valid")
+    }
+    test = other.splits["test"]
+    # Leaks are judged in one language, which both sides must have.
+    language = audit_language([name for name in test[0].utterances if name in splits["train"][0].utterances])
+    sides = {"train": read_in(language, splits["train"]), "valid": [], "test": read_in(language, test)}
+    judged = AuditedCorpus.audit(Corpus(sides), replace(new, limit=None, dedupe=False))
+    note = f"The model was trained on {old.name}. Leaks, baselines and any datastore come from that corpus."
+    return AuditedCorpus(
+        splits | {"test": test},
+        own.leaked | {"test": judged.leaked["test"]},
+        [*other.notes, note],
+        own.paraphrases | {"test": judged.paraphrases["test"]},
+        other.references,
+    )

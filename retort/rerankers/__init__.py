@@ -1,0 +1,1 @@
+"""The rerankers that `rerank=` offers."""
