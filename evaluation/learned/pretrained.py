@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from transformers import AutoModel, AutoTokenizer
+from transformers.utils import logging
 
 from retort_core.errors import UserError, require
 
@@ -23,12 +24,16 @@ def located(key: str, name: str) -> str:
 
 def load_pretrained(name: str, kind: Any = AutoModel) -> tuple[Any, Any]:
     """The model, in eval mode, and its tokenizer. `name` is a Hub id or a folder."""
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()  # its report on unused weights; the missing ones are judged below
     try:
         model, loading = kind.from_pretrained(name, output_loading_info=True, dtype=torch.float32)
         tokenizer = AutoTokenizer.from_pretrained(name)
     except (OSError, ValueError, SafetensorError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise UserError(f"Cannot load the model {name}: {cause}") from error
+    finally:
+        logging.set_verbosity(verbosity)
     if missing := [key for key in loading["missing_keys"] if not key.startswith("pooler.")]:
         raise UserError(f"{name} has no weights for {min(missing)}, so it would score at random.")
     if len(tokenizer) <= len(tokenizer.all_special_tokens):
