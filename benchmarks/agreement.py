@@ -115,7 +115,9 @@ def main(
         )
     sets = {"gupta": list(gupta(folder)), "zhao": list(zhao(folder, corpora / "dailydialog"))}
     # Some of Zhao's replies are the reference itself, which flatters every score that compares the two.
-    sets["zhao_other_replies"] = [own for own in sets["zhao"] if letter_tokens(own[1][0]) not in ([], letter_tokens(own[2]))]
+    sets["zhao_other_replies"] = [
+        own for own in sets["zhao"] if letter_tokens(own[1][0]) not in ([], letter_tokens(own[2]))
+    ]
     figures = {name: agreement(rated, metrics) for name, rated in sets.items()}
     if as_json:
         print(json.dumps(figures, indent=2))

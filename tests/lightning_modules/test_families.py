@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, GPT2Config
+from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer
 from transformers.models.mbart.modeling_mbart import shift_tokens_right
 
 from lightning_modules.backbones.starting_point import starting_config, starting_tokenizer
@@ -159,9 +159,10 @@ def test_gradient_checkpointing_changes_no_gradient(family_settings, family, mon
 def test_a_model_that_cannot_be_used_is_named(tmp_path, family_settings):
     with pytest.raises(UserError, match=r"model\.pretrained=.*absent"):
         starting_config(small_model_settings(tmp_path / "absent"))
-    GPT2Config().save_pretrained(tmp_path / "gpt")
-    with pytest.raises(UserError, match="gpt2 model"):
-        starting_config(small_model_settings(tmp_path / "gpt"))
+    for kind in ("vit", "pegasus"):
+        AutoConfig.for_model(kind).save_pretrained(tmp_path / kind)
+        with pytest.raises(UserError, match=f"{kind} model"):
+            starting_config(small_model_settings(tmp_path / kind))
     starting_config(family_settings("mbart-cc25")).save_pretrained(tmp_path / "bare")
     with pytest.raises(UserError, match="tokenizer"):
         starting_tokenizer(small_model_settings(tmp_path / "bare"), ["en"], [])

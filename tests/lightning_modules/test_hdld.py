@@ -180,12 +180,14 @@ def memorised():
     return train(module, data, steps=150), data
 
 
+@pytest.mark.slow
 def test_hdld_memorises_a_handful_of_dialogues(memorised):
     module, data = memorised
     examples = data.examples["train"]
     assert replies(module.backbone, data) == [examples.response(row) for row in range(len(examples))]
 
 
+@pytest.mark.slow
 def test_the_future_after_the_response_changes_no_reply(memorised):
     module, data = memorised
     examples = data.examples["train"]

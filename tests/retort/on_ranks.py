@@ -31,6 +31,11 @@ METHODS = {
 TIMEOUT = 8
 
 
+def methods(causal_folder):
+    causal = ["model=gpt", f"model.pretrained={causal_folder}", "data.labels=false", "data.batch_size=3"]
+    return METHODS | {"gpt": causal, "lora": [*causal, "lora=default", "data.labels=true"]}
+
+
 def run_all(jobs):
     device = connect(typed_config(jobs[0].values).trainer)
     retort.pipeline.stages.write_run_report = lambda *_: None
@@ -53,7 +58,10 @@ if __name__ == "__main__":
     if sys.argv[1] == "methods":
         devices = ["trainer=ddp_cpu", "trainer.devices=1", "trainer.num_nodes=2"]
         run_all(
-            [small_job(folder / name, *COMPARABLE, *FEW, *own, *devices) for name, own in METHODS.items()]
+            [
+                small_job(folder / name, *COMPARABLE, *FEW, *own, *devices)
+                for name, own in methods(sys.argv[3]).items()
+            ]
         )
     else:
         datastore.index_store = slowly(datastore.index_store)

@@ -16,7 +16,7 @@ from tests.retort.real_runs import eval_here, run_here, train_here
 QUESTION, ANSWER = "Where is the old lighthouse?", "Past the second pier."
 COPYING = ["knn.k=1", "knn.weight=1", "knn.temperature=1", "knn.index=exact", "decode.max_tokens=40"]
 
-pytestmark = pytest.mark.usefixtures("without_report")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_report")]
 
 
 @pytest.fixture(scope="module")

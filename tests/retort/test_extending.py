@@ -17,7 +17,7 @@ from retort_core.files import read_json
 from tests.retort.made_up_runs import compared
 from tests.retort.real_runs import RELEASED, ROOT, contexts, curves, eval_here, replies, train_here, weights
 
-pytestmark = pytest.mark.usefixtures("without_report")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_report")]
 
 LEARNS = ["data.labels=false", "trainer.max_steps=60", "optim.lr=0.02"]
 

@@ -41,6 +41,7 @@ def users_folder(tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_the_readmes_commands_run(users_folder, monkeypatch, capsys, without_report):
     """Each gets a small model and a local corpus in place of the downloads, and runs in this process."""
     monkeypatch.setattr("retort.jobs.launcher.run_jobs", lambda jobs, _=1: run_here(*jobs) and 0)

@@ -29,6 +29,8 @@ from tests.retort.made_up_runs import command_output, compared, made_up_run
 from tests.retort.real_runs import RELEASED, curves, eval_here, train_here
 from tests.small_models import demo_corpus
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def encoder(tmp_path_factory):

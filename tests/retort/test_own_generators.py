@@ -26,7 +26,7 @@ from tests.retort.real_runs import (
     weights,
 )
 
-pytestmark = pytest.mark.usefixtures("without_report")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_report")]
 
 
 def validation_perplexity(run, tmp_path):

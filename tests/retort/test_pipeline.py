@@ -30,6 +30,8 @@ from tests.retort.real_runs import (
 )
 from tests.small_models import save_small_model
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
@@ -159,7 +161,6 @@ def test_a_folder_takes_one_job_and_no_files_are_written_over(tmp_path):
     assert (tmp_path / "config.yaml").read_text() == "mine"
 
 
-@pytest.mark.slow
 def test_a_failed_resume_changes_and_deletes_nothing(run, tmp_path):
     copy = RunFolder(
         shutil.copytree(run.path, tmp_path / "copy", ignore=shutil.ignore_patterns("logs", "*.ckpt"))

@@ -9,6 +9,8 @@ from retort_core.files import read_json
 from tests.retort.made_up_runs import compared
 from tests.retort.real_runs import contexts, eval_here, replies, train_here
 
+pytestmark = pytest.mark.slow
+
 RERANKER = ["rerank._target_=tests.retort.ideas.UsualLength", "rerank.name=usual", "rerank.candidates=3"]
 
 

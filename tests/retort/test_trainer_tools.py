@@ -7,7 +7,7 @@ from retort_core.files import read_json
 from tests.retort.ideas import Nested, method
 from tests.retort.real_runs import curves, train_here
 
-pytestmark = pytest.mark.usefixtures("without_report")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_report")]
 
 
 def test_a_fast_dev_run_goes_through_each_phase_and_keeps_nothing(tmp_path, monkeypatch, caplog):
@@ -40,7 +40,6 @@ def test_anomaly_detection_names_the_operation(tmp_path, monkeypatch):
         train_here(tmp_path, method("Nested"), "trainer.detect_anomaly=true")
 
 
-@pytest.mark.slow
 def test_a_compiled_run_takes_the_same_steps_and_stays_a_stock_model(tmp_path):
     from torch._dynamo.utils import counters
 

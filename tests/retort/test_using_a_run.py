@@ -13,6 +13,8 @@ from retort_core.errors import UserError
 from tests.retort.real_runs import ROOT, code_blocks, train_here
 from tests.small_models import save_small_model
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):

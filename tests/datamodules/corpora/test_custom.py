@@ -97,7 +97,7 @@ def test_messages_merge_and_system_messages_are_never_responses(read_text):
     (everyone,) = read_text("a.jsonl", json.dumps(record))
     (agent,) = read_text("a.jsonl", json.dumps(record), respond_as="AGENT")
     assert turns_of([agent]) == [["Be brief.", "Hi. Anyone?", "Yes.", "Transferred.", "{}", "Still here."]]
-    assert (everyone.response_turns, agent.response_turns) == ((1, 2, 5), (2, 5))
+    assert (everyone.response_turns, agent.response_turns) == ((2, 5), (2, 5)) and everyone.has_persona
 
 
 def test_rows_are_grouped_by_id_and_ordered_by_turn(read_text):

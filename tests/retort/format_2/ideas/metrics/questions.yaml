@@ -1,0 +1,2 @@
+questions:
+  _target_: questions.Questions

@@ -1,0 +1,2 @@
+name: latent
+_target_: latent.Latent

@@ -1,0 +1,3 @@
+name: fresh
+_target_: fresh.Fresh
+candidates: 4

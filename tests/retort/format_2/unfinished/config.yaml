@@ -1,0 +1,121 @@
+name: tiny-demo
+seed: 0
+run_dir: unfinished
+resume: false
+experiment_name: null
+config_dir: ideas
+data:
+  name: demo
+  reader: datamodules.corpora.demo.read
+  root: null
+  tasks:
+  - en-en
+  turns: all
+  limit: 3
+  test_examples: null
+  split_seed: 0
+  dedupe: false
+  leak_threshold: 0.25
+  labels: false
+  label_dropout: 0.1
+  source_tokens: 256
+  future_tokens: 128
+  utterance_tokens: 128
+  batch_size: 8
+  batch_tokens: null
+  device_tokens: 4096
+model:
+  name: tiny
+  _target_: staged.Staged
+  pretrained: null
+  trim_vocabulary: true
+  width: 8
+  layers: 1
+  heads: 1
+  feed_forward: 8
+  vocabulary: 350
+  dropout: 0.1
+  attention_dropout: 0.0
+  activation_dropout: 0.0
+  gradient_checkpointing: false
+lora:
+  name: none
+  enabled: false
+  rank: 16
+  alpha: 32.0
+  dropout: 0.0
+  targets: null
+optim:
+  lr: 0.02
+  betas:
+  - 0.9
+  - 0.98
+  eps: 1.0e-08
+  weight_decay: 0.01
+  warmup_steps: 2
+  schedule: linear
+  label_smoothing: 0.1
+knn:
+  name: none
+  enabled: false
+  k: null
+  weight: null
+  temperature: null
+  adaptive: false
+  tune_on: clean
+  tune_examples: null
+  index: exact
+  probes: 16
+  rerank: 3
+  key_layer: final
+  key_dtype: float16
+decode:
+  beams: 1
+  length_penalty: 1.0
+  top_k: null
+  top_p: null
+  temperature: null
+  seed: null
+  max_tokens: 6
+  min_tokens: 0
+  no_repeat_ngram: 0
+  repetition_penalty: 1.0
+  batch_size: 128
+rerank:
+  name: none
+  _target_: null
+  candidates: 8
+metrics: {}
+callbacks: {}
+trainer:
+  accelerator: cpu
+  devices: '1'
+  num_nodes: 1
+  strategy: auto
+  timeout_seconds: 1800.0
+  precision: auto
+  max_epochs: null
+  max_steps: 6
+  max_time: null
+  gradient_clip_val: 1.0
+  val_check_interval: 400
+  val_examples: null
+  val_replies: 0
+  monitor: perplexity
+  monitor_subset: all
+  patience: 3
+  checkpoint_minutes: 0.0
+  log_every_n_steps: 1
+  enable_progress_bar: true
+  deterministic: false
+  fast_dev_run: 0
+  profiler: null
+  detect_anomaly: false
+  compile: false
+logger:
+  name: csv
+  project: retort
+  entity: null
+  offline: false
+  log_text: true
+  log_model: false
