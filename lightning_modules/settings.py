@@ -37,7 +37,7 @@ class LoraSettings:
     name: str = "none"
     enabled: bool = False
     rank: int = 16
-    alpha: float = 32
+    alpha: int = 32
     dropout: float = 0.0
     targets: list[str] | None = (
         None  # how the layers' names end; null is every linear one but the output layer

@@ -83,7 +83,7 @@ def save_small_model(family, folder):
 
 
 def save_small_causal_model(family, folder):
-    """GPT-2 with its own tokenizer, or Llama with SmolLM2's and its chat template, both cut down for speed."""
+    """GPT-2 with its own tokenizer, or Llama with SmolLM2's and its chat template. Both are cut down."""
     real = AutoTokenizer.from_pretrained(
         "distilbert/distilgpt2" if family == "gpt2" else "HuggingFaceTB/SmolLM2-135M-Instruct"
     )

@@ -1,4 +1,4 @@
-"""distilgpt2 on DailyDialog: training against `Trainer`, and sampling candidates against `generate`, in float32."""
+"""distilgpt2 on DailyDialog, in float32: training against `Trainer`, and sampling against `generate`."""
 
 import sys
 from contextlib import redirect_stdout

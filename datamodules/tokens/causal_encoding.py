@@ -32,7 +32,7 @@ class CausalSplit(EncodedSplit):
         return controls + longest("start") + longest("system"), max(map(longest, _ROLES)) - 1
 
     def _shared(self, rows: np.ndarray, first: np.ndarray) -> np.ndarray:
-        """A number for each example. Of those with one number, each one's sequence begins that of the next."""
+        """A number for each example. Those with one number have sequences that the longest of them holds."""
         joints = self.layout.joints or {}
         if self.labelled or self.layout.language_tags:
             return np.arange(len(rows))

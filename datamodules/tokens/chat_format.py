@@ -99,7 +99,7 @@ def _pieces(tokenizer: Tokenizer, text: str, starts: bool) -> list[str]:
     """As they come after a word, where SentencePiece puts no space in front."""
     before = "" if starts else "a"
     ids, first = (tokenizer.encode(own, add_special_tokens=False).ids for own in (before + text, before))
-    return list(map(tokenizer.id_to_token, ids[len(first) :]))
+    return [str(tokenizer.id_to_token(own)) for own in ids[len(first) :]]
 
 
 def with_controls(

@@ -42,7 +42,7 @@ class Utterances(NamedTuple):
 
 
 class Readings(NamedTuple):
-    """The units that batches are made of. Each is what the model reads in one row, and serves one or more examples."""
+    """What batches are made of: sequences that the model reads, each for one or more examples."""
 
     lengths: np.ndarray  # (readings, sequences); the second column counts the response tokens
     examples: np.ndarray

@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, DynamicCache
+from transformers import AutoModelForCausalLM
 
 from datamodules.batch import Direction, Passes
 from datamodules.batching import PassCosts
 from datamodules.tokens.tokenizer import DialogueTokenizer
 from lightning_modules.backbones.backbone import Shape
+from lightning_modules.backbones.roomy_cache import decoding_cache
 from lightning_modules.backbones.stock import StockBackbone, cache_argument
 from lightning_modules.inference.decoding import Steps
 from retort_core.errors import UserError
@@ -104,7 +105,7 @@ class _CachedSteps:
 
     def __init__(self, backbone: Causal, direction: Direction) -> None:
         order = direction.source.mask.argsort(dim=1, stable=True)
-        self.backbone, self.cache = backbone, DynamicCache(config=backbone.model.config)
+        self.backbone, self.cache = backbone, decoding_cache(backbone.model.config, order.device)
         self.unread, self.mask = (
             own.gather(1, order).long() for own in (direction.source.ids, direction.source.mask)
         )

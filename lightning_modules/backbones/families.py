@@ -99,7 +99,7 @@ class Mbart(Bart):
     def decoder_prefix(self, config: Any, tag: int | None, tokenizer: Tokenizer) -> list[int]:
         if tag is None:
             raise UserError(
-                "This mBART has no code for one of the languages, and trainer.max_steps=0 cannot teach it one."
+                "This mBART lacks a language's code, and trainer.max_steps=0 cannot teach it one."
             )
         # The two share a model type; Afrikaans is one of the languages that mBART-50 added.
         is_mbart_50 = tokenizer.token_to_id("af_ZA") is not None

@@ -61,7 +61,7 @@ def blank_model(config: Any, ties: Mapping[str, str]) -> Any:
 
 
 def weightless_model(config: Any) -> Any:
-    """Its weights are never written, and take no memory. Unlike the meta device, this keeps rotary buffers."""
+    """Its weights are never written, and take no memory. The meta device would lose rotary buffers."""
     with no_init_weights():
         return new_model(config)
 

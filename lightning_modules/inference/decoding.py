@@ -107,7 +107,13 @@ def _single_paths(rows: _OpenRows, settings: DecodeSettings, n: int) -> list[lis
     for length in range(settings.max_tokens):
         logits = rows.next_logits()
         scores, draws = rows.ruled(logits), n if length == 0 else 1  # so that each context is read only once
-        if settings.samples:
+        # A single sample keeps the random numbers of `transformers`' own `generate`. Several take shortcuts.
+        if n > 1 and settings.top_k is not None:
+            best = scores.topk(min(settings.top_k, scores.shape[1]))
+            tokens = best.indices.gather(
+                1, torch.multinomial(best.values.softmax(dim=1), draws, replacement=True)
+            )
+        elif settings.samples:
             tokens = torch.multinomial(scores.softmax(dim=1), draws, replacement=draws > 1)
         else:
             tokens = scores.argmax(dim=1, keepdim=True)
@@ -119,6 +125,8 @@ def _single_paths(rows: _OpenRows, settings: DecodeSettings, n: int) -> list[lis
             continue
         stopping, going_on = ended.nonzero()[:, 0], (~ended).nonzero()[:, 0]
         finish(examples[stopping // draws], rows.ids[stopping // draws], totals[stopping])
+        if n > 1 and draws == 1:
+            going_on = _with_fewest_moves(going_on, stopping)
         parents = going_on // draws
         examples, totals = examples[parents], totals[going_on]
         rows.extend(tokens[going_on], parents)
@@ -126,6 +134,13 @@ def _single_paths(rows: _OpenRows, settings: DecodeSettings, n: int) -> list[lis
             break
     finish(examples, rows.ids, totals)
     return [sorted(own, key=lambda reply: -reply.log_probability) for own in replies]
+
+
+def _with_fewest_moves(going_on: Tensor, stopping: Tensor) -> Tensor:
+    """The last rows fill the gaps, and the others keep their places in the cache."""
+    rows = torch.arange(len(going_on), device=going_on.device)
+    rows[stopping[stopping < len(rows)]] = going_on[going_on >= len(rows)]
+    return rows
 
 
 def _beam_search(rows: _OpenRows, settings: DecodeSettings, n: int) -> list[list[Hypothesis]]:

@@ -24,6 +24,11 @@ _CORPORA = {
     "dailydialog": f"DailyDialog (Li et al. 2017), under {_NON_COMMERCIAL}",
     "opensubtitles": "OpenSubtitles (Lison and Tiedemann 2016), under the terms that OPUS states",
 }
+_JOINING = (
+    "{% set last = namespace(role='start') %}{% for message in messages %}"
+    "{{ joints[last.role ~ '>' ~ message.role] ~ lead ~ message.content }}{% set last.role = message.role %}"
+    "{% endfor %}{% if add_generation_prompt %}{{ joints[last.role ~ '>assistant'] ~ lead }}{% endif %}"
+)
 
 
 def export_run(run: Path, target: Path) -> None:
@@ -97,13 +102,8 @@ def _chat_template(tokenizer: Tokenizer, layout: TokenLayout) -> str:
     joints = {
         key: tokenizer.decode(ids, skip_special_tokens=False) for key, ids in (layout.joints or {}).items()
     }
-    return (
-        f"{{% set joints = {json.dumps(joints, ensure_ascii=False)} %}}{{% set last = namespace(role='start') %}}"
-        "{% for message in messages %}{{ joints[last.role ~ '>' ~ message.role] }}"
-        f"{' ' * bool(layout.leading_space)}{{{{ message.content }}}}{{% set last.role = message.role %}}{{% endfor %}}"
-        "{% if add_generation_prompt %}{{ joints[last.role ~ '>assistant'] }}"
-        f"{' ' * bool(layout.leading_space)}{{% endif %}}"
-    )
+    lead = " " * bool(layout.leading_space)
+    return f"{{% set joints, lead = {json.dumps([joints, lead], ensure_ascii=False)} %}}{_JOINING}"
 
 
 def _generation_config(decode: DecodeSettings, layout: TokenLayout, prefix: list[int]) -> GenerationConfig:

@@ -136,6 +136,26 @@ def test_replies_equal_those_of_generate_in_batches_of_unequal_length(causal_fol
     assert len({len(own.ids) for (own,) in found}) > 1 and len(set(batch.forward.source.lengths.tolist())) > 5
 
 
+def test_sampled_candidates_keep_to_the_top_k_and_carry_their_own_log_probabilities(causal_folder):
+    method, data = built(causal_folder, "data.limit=1")
+    batch, model, end = whole_split(data), method.backbone.model, data.tokenizer.layout.eos
+    model.get_output_embeddings().register_forward_hook(
+        lambda _, __, out: out + 2.5 * (torch.arange(out.shape[-1]) == end)
+    )
+    torch.manual_seed(0)
+    found = method.backbone.candidates(batch, DecodeSettings(top_k=40, max_tokens=40), 6)
+    assert len({len(reply.ids) for own in found for reply in own}) > 3
+    for own, prompt in zip(found, prompts(batch.forward), strict=True):
+        for reply in own:
+            ids = torch.tensor([*reply.ids, end][:40])
+            scores = model(torch.cat([prompt, ids])[None]).logits[0, len(prompt) - 1 : -1].log_softmax(dim=1)
+            chosen = scores.gather(1, ids[:, None])
+            assert (
+                reply.log_probability == pytest.approx(chosen.sum().item(), abs=1e-2)
+                and (scores > chosen).sum(dim=1).max() < 40
+            )
+
+
 def test_the_repetition_penalty_is_that_of_transformers_on_the_reply_alone(causal_folder):
     from transformers import RepetitionPenaltyLogitsProcessor
 
@@ -161,7 +181,7 @@ def test_the_repetition_penalty_is_that_of_transformers_on_the_reply_alone(causa
 TEMPLATES = {
     "its own": None,
     "end of text between turns": "{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}",
-    "names in plain text": "{% for m in messages %}{{ m.role }}: {{ m.content ~ '\\n' }}{% endfor %}assistant: ",
+    "plain names": "{% for m in messages %}{{ m.role }}: {{ m.content ~ '\\n' }}{% endfor %}assistant: ",
 }
 
 

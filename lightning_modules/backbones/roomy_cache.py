@@ -1,0 +1,49 @@
+"""A cache of keys and values that grows in place, since a CPU is slow to copy it at each token."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from transformers import DynamicCache, DynamicLayer
+
+_SPARE_POSITIONS = 32
+
+
+class _RoomyLayer(DynamicLayer):
+    """Its keys and values are views of longer tensors."""
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        start, new = self.get_seq_length(), (key_states, value_states)
+        end = start + key_states.shape[2]
+        if not self.is_initialized:
+            self.lazy_initialization(*new)
+            self.stores = [own[:, :, :0] for own in new]
+        if (lacking := end - self.stores[0].shape[2]) > 0:
+            self.stores = [pad(own, (0, 0, 0, lacking + _SPARE_POSITIONS)) for own in self.stores]
+        for store, own in zip(self.stores, new, strict=True):
+            store[:, :, start:end] = own
+        return self._show(end)
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        length, count = self.get_seq_length(), len(beam_idx)
+        if count > len(self.stores[0]):
+            self.stores = [own.index_select(0, beam_idx) for own in self.stores]
+        else:
+            moved = (beam_idx != torch.arange(count)).nonzero()[:, 0]
+            for store in self.stores:
+                store[moved, :, :length] = store[beam_idx[moved], :, :length]
+            self.stores = [own[:count] for own in self.stores]
+        self._show(length)
+
+    def _show(self, length: int) -> tuple[Tensor, Tensor]:
+        keys, values = (own[:, :, :length] for own in self.stores)
+        self.keys, self.values = keys, values
+        return keys, values
+
+
+def decoding_cache(config: Any, device: torch.device) -> Any:
+    cache = DynamicCache(config=config)
+    if device.type == "cpu":
+        cache.layers = [_RoomyLayer() if type(own) is DynamicLayer else own for own in cache.layers]
+    return cache
