@@ -37,11 +37,10 @@ class LoraSettings:
     name: str = "none"
     enabled: bool = False
     rank: int = 16
-    alpha: int = 32
+    alpha: float = 32
     dropout: float = 0.0
-    targets: list[str] | None = (
-        None  # how the layers' names end; null is every linear one but the output layer
-    )
+    # How the layers' names end; null is every linear one but the output layer.
+    targets: list[str] | None = None
 
     def __post_init__(self) -> None:
         for key in ("rank", "alpha"):

@@ -28,8 +28,9 @@ def add_adapters(model: Any, settings: LoraSettings, added_tokens: range) -> Non
     from peft import LoraConfig, inject_adapter_in_model  # seconds that other runs need not spend
 
     targets = settings.targets or "all-linear"
+    alpha: Any = settings.alpha  # peft declares an int, and only divides it
     config = LoraConfig(
-        r=settings.rank, lora_alpha=settings.alpha, lora_dropout=settings.dropout, target_modules=targets
+        r=settings.rank, lora_alpha=alpha, lora_dropout=settings.dropout, target_modules=targets
     )
     if any(
         name.endswith(tuple(settings.targets or ()))

@@ -25,9 +25,8 @@ class Trial(NamedTuple):
 class Reranker:
     """One that is also an `nn.Module` goes to the device with its system."""
 
-    companion_name: str | None = (
-        None  # of a model that the method must have saved, which comes as `companion`
-    )
+    # Of a model that the method must have saved, which comes as `companion`.
+    companion_name: str | None = None
     companion: Any = None  # a `TextScorer`
     tune_examples = 0  # clean validation examples per task that `tune` gets; with 0 it is not called
     tuned: Any = None  # what `tune` gave for this system

@@ -114,7 +114,7 @@ class Target:
         return self.function(*arguments, **({} if self.options is None else {"options": self.options}))
 
 
-def read_corpus(values: Values) -> Corpus:
+def read_corpus(values: Values, with_references: bool = True) -> Corpus:
     data = typed_config(values).data
     request = ReadRequest(Path(data.root) if data.root else None, data.languages, data.split_seed)
     corpus = cast(Corpus, Target.named_in(values, "data")(request))
@@ -126,7 +126,8 @@ def read_corpus(values: Values) -> Corpus:
         corpus = replace(
             corpus, splits={name: list(map(backwards, own)) for name, own in corpus.splits.items()}
         )
-    if _has_option(schema_of(values, "data"), REFERENCES) or not values["data"].get(REFERENCES):
+    is_the_readers = _has_option(schema_of(values, "data"), REFERENCES)
+    if is_the_readers or not with_references or not values["data"].get(REFERENCES):
         return corpus
     return replace(corpus, references=further_references(values, limited(corpus, data.limit).splits["test"]))
 

@@ -41,9 +41,8 @@ def train_judge(values: Values, folder: Path) -> None:
     )
     limits: Values = {"max_steps": steps, "max_time": settings.max_time, "limit_val_batches": 0}
     module = JudgeTraining(judge, config.optim)
-    make_trainer(settings, "Training", [], gradient_clip_val=settings.gradient_clip_val, **limits).fit(
-        module, train
-    )
+    trainer = make_trainer(settings, "Training", [], gradient_clip_val=settings.gradient_clip_val, **limits)
+    trainer.fit(module, train)
     (figures,) = make_trainer(settings, "Validating", []).validate(module, valid, verbose=False)
     below = {name: round(figures[f"valid/{name}"], 2) for name in WRONG if f"valid/{name}" in figures}
     record = {
@@ -53,7 +52,7 @@ def train_judge(values: Values, folder: Path) -> None:
         "train_hash": corpus.hashes["train"],
         "seed": config.seed,
         "optim": asdict(config.optim),
-        "steps": steps,
+        "steps": trainer.global_step,
         "seconds": round(time.monotonic() - start),
         "validation": {"subset": subset, **below},
     }

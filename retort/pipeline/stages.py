@@ -132,7 +132,7 @@ class Pipeline:
         return [note] if data["hashes"]["train"] != train_hash or note in data["notes"] else []
 
     def _refuse_changed_corpus(self) -> None:
-        hashes = AuditedCorpus.audit(read_corpus(self.values), self.config.data).hashes
+        hashes = AuditedCorpus.audit(read_corpus(self.values, with_references=False), self.config.data).hashes
         changed = [split for split, value in self.record["data"]["hashes"].items() if hashes[split] != value]
         if changed and "references" not in self.record:
             # The first release's tokens gave some scripts other carved splits, and another dedupe.

@@ -202,6 +202,7 @@ def test_further_references_reach_a_run_an_eval_and_all_the_runs_of_a_comparison
     again = eval_here(plain.path, tmp_path / "again", more)
     outside = imported("replies.txt", "\n".join(row["reply"] for row in rows))
     (tmp_path / "more.txt").unlink()  # a run keeps them
+    resume_here(own)
     moved = eval_here(again.path, tmp_path / "moved", "decode.seed=0")
     expected = score_replies(
         replies(plain, "parrot"), [[row["reference"], row["reply"]] for row in rows], "en"
