@@ -1,10 +1,10 @@
 PYTHON ?= python3
-BIN := .venv/bin
+BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 # `make install REQUIREMENTS=requirements-gpu.txt` takes faiss for GPUs, and later commands keep that choice.
 REQUIREMENTS ?= $(or $(notdir $(wildcard .venv/installed/*.txt)),requirements.txt)
 READY := .venv/installed/$(REQUIREMENTS)
 
-.PHONY: run test test-quick lint install
+.PHONY: run test test-quick lint gpu-check install
 
 run: $(READY)
 	@$(BIN)/python train.py $(ARGS)
@@ -20,6 +20,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
+
+gpu-check: $(READY)
+	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
 install: $(READY)
 

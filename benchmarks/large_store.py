@@ -50,7 +50,7 @@ def measure(size: int) -> Figures:
             shard.add(start, keys(count), torch.zeros(count), np.zeros((count, 4)))
         store = Datastore.merge(Path(scratch) / "store", [shard], Provenance("", "", "final"), "")
         stage = "index"
-        index_store(store, settings, cpu)
+        index_store(store, settings, cpu, lambda: keys(256))
         stage = "search"
         search = open_search(store, settings, cpu)
         for _ in range(32):

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 import yaml
 
+from retort.environment import set_library_defaults
 from retort_core.errors import USER_ERROR, UserError, require_choice
 
 NAMES = (
@@ -20,6 +21,7 @@ NAMES = (
     "candidates",
     "decode",
     "decode_sorted",
+    "decode_beam",
     "search",
     "index",
 )
@@ -42,6 +44,7 @@ def main(
 ) -> None:
     for name in names or ():
         require_choice("NAME", name, NAMES)
+    set_library_defaults()
     import torch
 
     from speed.measuring import DEVICE

@@ -5,10 +5,10 @@ defaults:
   - optim: scratch
   - decode: greedy
   - trainer: default
+  - knn: tuned
   - data: demo
   - model: tiny
   - lora: none
-  - knn: tuned
   - rerank: none
   - metrics: none
   - callbacks: none

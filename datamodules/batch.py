@@ -1,11 +1,14 @@
 """What a model gets: padded token ids, and how they count toward the step's loss."""
 
+import copy
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from retort_core.devices import at_true, put_at_true
 
 
 @dataclass
@@ -16,6 +19,8 @@ class Padded:
     mask: Tensor  # (rows, length), true at real tokens
     # Of a source: the utterance at each position, counted from 0. Labels, tags and padding have -1.
     turns: Tensor | None = None
+    # Of real tokens. Known on the host, it spares a wait for the device.
+    _count: int | None = field(default=None, init=False, repr=False)
 
     @classmethod
     def of(cls, sequences: list[np.ndarray], pad: int) -> "Padded":
@@ -23,23 +28,45 @@ class Padded:
         mask = np.arange(lengths.max()) < lengths[:, None]
         ids = np.full(mask.shape, pad, dtype=np.int64)
         ids[mask] = np.concatenate(sequences)
-        return cls(torch.from_numpy(ids), torch.from_numpy(mask))
+        padded = cls(torch.from_numpy(ids), torch.from_numpy(mask))
+        padded._count = int(lengths.sum())
+        return padded
+
+    def with_ids(self, ids: Tensor) -> "Padded":
+        padded = copy.copy(self)
+        padded.ids = ids
+        return padded
+
+    def real(self, values: Tensor) -> Tensor:
+        """`values[mask]`, from (rows, length, ...) to (tokens, ...), without a wait for the device."""
+        return at_true(values, self.mask, self.count)
+
+    def spread(self, per_token: Tensor) -> Tensor:
+        """The reverse of `real`, with zeros at the padding."""
+        return put_at_true(per_token.new_zeros(*self.mask.shape, *per_token.shape[1:]), self.mask, per_token)
 
     @property
     def tokens(self) -> Tensor:
         """The real tokens, row after row: (tokens,)."""
-        return self.ids[self.mask]
+        return self.real(self.ids)
+
+    @property
+    def count(self) -> int:
+        return int(self.mask.sum()) if self._count is None else self._count
 
     @property
     def lengths(self) -> Tensor:
         return self.mask.sum(dim=1)
+
+    def rows(self) -> list[list[int]]:
+        return [row[:length] for row, length in zip(self.ids.tolist(), self.lengths.tolist(), strict=True)]
 
     def __getitem__(self, rows: slice | Tensor) -> "Padded":
         return Padded(self.ids[rows], self.mask[rows], None if self.turns is None else self.turns[rows])
 
     def row_sums(self, per_token: Tensor) -> Tensor:
         """(rows,), from a value for each real token."""
-        return per_token.new_zeros(self.mask.shape).masked_scatter(self.mask, per_token).sum(dim=1)
+        return self.spread(per_token).sum(dim=1)
 
 
 class Passes(NamedTuple):

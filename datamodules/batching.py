@@ -13,6 +13,16 @@ class PassCosts(NamedTuple):
 
     extra_pass: int = 100  # roughly the tokens of padding, per sequence, that cost as much as one more pass
     enough_tokens: int | None = None  # a larger pass takes more memory and is no faster
+    most_tokens: int = 4096  # that fit in memory, unless data.device_tokens says
+    target_weight: float = 1  # the source tokens that take as much memory as a target token and its logits
+
+    def tokens(self, setting: int | None) -> int:
+        return setting or self.most_tokens
+
+    def weighed(self, lengths: np.ndarray) -> np.ndarray:
+        """(readings,): what each counts as in a pass's budget. Columns 1 and 3 of `lengths` are targets."""
+        targets = lengths[:, 1::2].max(axis=1, initial=0)
+        return np.maximum(lengths.max(axis=1), (self.target_weight * targets).astype(lengths.dtype))
 
 
 def length_classes(lengths: np.ndarray) -> np.ndarray:
@@ -44,13 +54,17 @@ def cut_points(widths: np.ndarray, tokens: int, most_rows: int | None = None) ->
 
 
 def sorted_batches(
-    rows: np.ndarray, lengths: np.ndarray, tokens: int, most_rows: int | None = None
+    rows: np.ndarray,
+    lengths: np.ndarray,
+    tokens: int,
+    most_rows: int | None = None,
+    costs: PassCosts = PassCosts(),  # noqa: B008 (a tuple)
 ) -> list[np.ndarray]:
     """`rows` in batches of like length, the longest first so that a lack of memory shows at once."""
     if not len(rows):
         return []
     rows = rows[np.argsort(-length_cells(lengths[rows]), kind="stable")]
-    return np.split(rows, cut_points(lengths[rows].max(axis=1), tokens, most_rows))
+    return np.split(rows, cut_points(costs.weighed(lengths[rows]), tokens, most_rows))
 
 
 class StepSampler:
@@ -89,15 +103,15 @@ class StepSampler:
 
 
 def share_out(
-    step: np.ndarray, lengths: np.ndarray, rank: int, ranks: int, tokens: int, batch_cost: float
+    step: np.ndarray, lengths: np.ndarray, rank: int, ranks: int, tokens: int, costs: PassCosts
 ) -> list[np.ndarray]:
     """One device's examples of a step, in batches of at most `tokens`.
 
-    They are split further wherever that saves more than `batch_cost` tokens of padding.
+    They are split further wherever that saves more padding than another pass costs.
     """
     rows = step[rank::ranks]
-    groups = _tight_groups(rows, lengths, batch_cost) if len(rows) else []
-    return [part for own in groups for part in np.split(own, cut_points(lengths[own].max(axis=1), tokens))]
+    groups = _tight_groups(rows, lengths, costs.extra_pass * lengths.shape[1]) if len(rows) else []
+    return [part for own in groups for part in np.split(own, cut_points(costs.weighed(lengths[own]), tokens))]
 
 
 def _tight_groups(rows: np.ndarray, lengths: np.ndarray, batch_cost: float) -> list[np.ndarray]:

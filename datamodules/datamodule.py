@@ -94,7 +94,7 @@ class DialogueData(LightningDataModule):
         )
 
     def train_dataloader(self) -> TrainingSteps:
-        steps, (_, ranks) = TrainingSteps(self, self._needs()), place()
+        steps, (_, ranks) = TrainingSteps(self, self.current_needs), place()
         per_step = self.settings.batch_size or len(steps.lengths) / len(steps)
         if per_step < ranks:
             key = "data.batch_size" if self.settings.batch_size else "data.batch_tokens"
@@ -105,7 +105,7 @@ class DialogueData(LightningDataModule):
         return steps
 
     def val_dataloader(self) -> Pass:
-        needs = self._needs()
+        needs = self.current_needs
         rows = self.divided.sample("valid", self.sampling.validation_examples, self.validation_subset)
         if not needs.validates_by_loss:
             return self.batches("valid", rows)
@@ -119,7 +119,8 @@ class DialogueData(LightningDataModule):
     def predict_dataloader(self) -> Pass:
         return self.contexts("test")
 
-    def _needs(self) -> Needs:
+    @property
+    def current_needs(self) -> Needs:
         method: Any = self.trainer and self.trainer.lightning_module
         return method.data_needs() if hasattr(method, "data_needs") else self.needs
 
@@ -144,13 +145,15 @@ class DialogueData(LightningDataModule):
         most_rows: int | None = None,
     ) -> list[np.ndarray]:
         batches: list[np.ndarray] = []
+        costs = self.current_needs.costs
+        tokens = costs.tokens(self.settings.device_tokens)
         for task_rows in split.examples.rows_by_task().values():
             if len(chosen := task_rows if rows is None else np.intersect1d(task_rows, rows)):
                 readings = readings_of(chosen)
                 every = np.arange(len(readings.lengths))
                 batches += map(
                     readings.rows,
-                    sorted_batches(every, readings.lengths, self.settings.device_tokens, most_rows),
+                    sorted_batches(every, readings.lengths, tokens, most_rows, costs),
                 )
         return batches
 

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 from torch import distributed
 
 from datamodules.batch import Batch, Step
 from datamodules.batching import PassCosts, StepSampler, hidden_labels, share_out
+from datamodules.prefetch import built_ahead
 from datamodules.settings import Views
 from datamodules.tokens.encoding import EncodedSplit
 
@@ -23,6 +25,7 @@ class Needs:
     views: Views = Views()  # noqa: RUF009 (frozen)
     costs: PassCosts = PassCosts()  # noqa: RUF009 (a tuple)
     validates_by_loss: bool = False  # so validation batches have the views too
+    device: torch.device = torch.device("cpu")  # noqa: RUF009 (immutable)
 
 
 def place() -> tuple[int, int]:
@@ -47,7 +50,7 @@ class Pass:
         return max(1, len(self.batches[rank::ranks]))
 
     def __iter__(self) -> Iterator[Batch]:
-        return self.share(*place())
+        return built_ahead(self.share(*place()), self.data.current_needs.device)
 
     def share(self, rank: int, ranks: int) -> Iterator[Batch]:
         own = list(enumerate(self.batches))[rank::ranks]
@@ -62,7 +65,7 @@ class TrainingSteps:
     """An epoch's optimiser steps. They follow from the seed and the epoch, which makes a resume exact."""
 
     def __init__(self, data: "DialogueData", needs: Needs) -> None:
-        self.data, self.costs = data, needs.costs
+        self.data, self.costs, self.device = data, needs.costs, needs.device
         self.split = data.encoded("train").viewed(needs.views)
         self.readings = self.split.readings(np.arange(len(self.split.examples)), training=True)
         self.lengths = self.readings.lengths
@@ -76,7 +79,7 @@ class TrainingSteps:
         # A generator, because Lightning makes the iterator before it restores its progress.
         trainer = self.data.trainer
         done = trainer.fit_loop.epoch_loop.batch_idx + 1 if trainer is not None and trainer.training else 0
-        yield from self.epoch(self.sampler.current_epoch, done, *place())
+        yield from built_ahead(self.epoch(self.sampler.current_epoch, done, *place()), self.device)
 
     def state_dict(self) -> dict[str, Any]:
         """Tells Lightning that this loader resumes. The Trainer's own progress says where."""
@@ -87,12 +90,12 @@ class TrainingSteps:
 
     def epoch(self, number: int, start: int = 0, rank: int = 0, ranks: int = 1) -> Iterator[Step]:
         split, lengths, settings = self.split, self.lengths, self.data.settings
-        batch_cost = self.costs.extra_pass * lengths.shape[1]
-        tokens = min(settings.device_tokens, self.costs.enough_tokens or settings.device_tokens)
+        tokens = self.costs.tokens(settings.device_tokens)
+        tokens = min(tokens, self.costs.enough_tokens or tokens)
         kinds = len(split.layout.labels)
         hidden = hidden_labels(len(split.examples), kinds, settings.label_dropout, self.data.seed, number)
         for position, step in enumerate(self.sampler.epoch(number)[start:], start=start + 1):
-            parts = share_out(step, lengths, rank, ranks, tokens, batch_cost)
+            parts = share_out(step, lengths, rank, ranks, tokens, self.costs)
             chosen = map(self.readings.rows, parts or [step[:1]])
             batches = [split.training_batch(rows, hidden[rows]) for rows in chosen]
             weights = bool(parts) / lengths[step].sum(axis=0)

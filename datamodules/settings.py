@@ -55,7 +55,7 @@ class DataSettings:
     utterance_tokens: int = 128
     batch_size: int | None = None
     batch_tokens: int | None = 1024
-    device_tokens: int = 4096
+    device_tokens: int | None = None  # null follows the device's memory
 
     def __post_init__(self) -> None:
         self.tasks = [str(Task.parse(name)) for name in self.tasks]

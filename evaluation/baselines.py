@@ -16,6 +16,7 @@ from retort_core.text import word_tokens
 _TRAIN_BLOCK = 16_384
 _QUERY_BLOCK = 512
 _COMMON_TERMS = 128
+_LATEST_UTTERANCES = 50  # or the work would grow with the square of a dialogue's length
 _CANDIDATES, _SAMPLE = 100_000, 2000  # for the constant reply
 
 
@@ -113,10 +114,10 @@ def _utterance_terms(utterance: str) -> tuple[list[str], list[str]]:
 
 
 def _context_terms(context: Sequence[str]) -> list[str]:
-    """The 1- and 2-grams of the utterances read as one text."""
+    """The 1- and 2-grams of the latest utterances, read as one text."""
     tokens: list[str] = []
     bigrams: list[str] = []
-    for own_tokens, own_bigrams in map(_utterance_terms, context):
+    for own_tokens, own_bigrams in map(_utterance_terms, context[-_LATEST_UTTERANCES:]):
         if tokens and own_tokens:
             bigrams.append(f"{tokens[-1]} {own_tokens[0]}")
         tokens += own_tokens

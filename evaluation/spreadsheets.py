@@ -5,12 +5,14 @@ import io
 import re
 from collections.abc import Iterable, Sequence
 
+from retort_core.terminal import visible
+
 # The start of a formula, or a whole cell that would become a number, a date or a time.
 _NOT_TEXT = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]|[\s$€£(]*\d[\d\s.,:/%)eE+\-]*$")
 
 
 def text_cell(text: str) -> str:
-    return f"'{text}" if _NOT_TEXT.match(text) else text
+    return "'" * bool(_NOT_TEXT.match(text)) + visible(text, keeping="\n\t")
 
 
 def csv_text(rows: Iterable[Sequence[str | float | None]]) -> str:

@@ -59,6 +59,7 @@ class Teacher(nn.Module):
 class AdaLabel(Seq2Seq):
     backbone: EncoderDecoder
     needs_encoder = True
+    memory_factor = 2
 
     def __init__(self, backbone: EncoderDecoder, optim: OptimSettings) -> None:
         super().__init__(backbone, optim)
@@ -66,10 +67,10 @@ class AdaLabel(Seq2Seq):
 
     def loss_terms(self, batch: Batch) -> dict[str, Tensor]:
         backbone, forward = self.backbone, batch.forward
-        real, gold = forward.target.mask, forward.target.tokens
+        real, gold = forward.target.real, forward.target.tokens
         memory = backbone.encode(forward.source)
-        log_probabilities = backbone.logits(backbone.teacher_forced(forward, memory)[real]).log_softmax(dim=1)
-        teacher_logits = self.teacher.head(self.teacher(backbone, forward, memory)[real]).float()
+        log_probabilities = backbone.logits(real(backbone.teacher_forced(forward, memory))).log_softmax(dim=1)
+        teacher_logits = self.teacher.head(real(self.teacher(backbone, forward, memory))).float()
         labels = soft_labels(teacher_logits, log_probabilities, gold, backbone.layout.pad)
         self.observe("epsilon", forward.mean(labels.epsilon))
         return {

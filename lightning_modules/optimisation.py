@@ -35,7 +35,7 @@ def adamw(
         betas=(settings.betas[0], settings.betas[1]),
         eps=settings.eps,
         weight_decay=settings.weight_decay,
-        fused=fused,
+        fused=fused or None,  # False would also switch off `foreach`
     )
 
 

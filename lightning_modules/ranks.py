@@ -5,6 +5,7 @@ from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as distributed
 
 T = TypeVar("T")
@@ -24,6 +25,10 @@ def rank() -> int:
     return distributed.get_rank() if _connected() else 0
 
 
+def count() -> int:
+    return distributed.get_world_size() if _connected() else 1
+
+
 def gather(value: T) -> list[T]:
     """Every process's `value`, in rank order, on every process."""
     if not _connected():
@@ -31,6 +36,15 @@ def gather(value: T) -> list[T]:
     values = [value] * distributed.get_world_size()
     distributed.all_gather_object(values, value, group=_patient_group())
     return values
+
+
+def any_of(*flags: bool) -> list[bool]:
+    """For each flag, whether any process has it. This is cheap enough for every step."""
+    if not _connected():
+        return list(flags)
+    counts = torch.tensor(flags, dtype=torch.int32)
+    distributed.all_reduce(counts, group=_patient_group())
+    return counts.bool().tolist()
 
 
 def on_first(work: Callable[[], T]) -> T:

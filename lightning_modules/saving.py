@@ -133,6 +133,8 @@ def decodes_as_it_scores(generator: Generator, probe: Batch) -> bool:
     """False for a backbone whose change reaches teacher forcing but not decoding, or the reverse."""
     if not isinstance(generator, Backbone) or type(generator).score is not Backbone.score:
         return True
+    if not generator.scores_as_it_decodes:  # by design
+        return True
     with _probing(generator, probe):
         replies = [best for best, *_ in generator.candidates(probe, _SHORT_REPLY, 1)]
     target = Padded.of([np.array(reply.ids) for reply in replies], generator.layout.pad)

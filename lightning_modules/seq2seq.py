@@ -28,6 +28,7 @@ from lightning_modules.callbacks.scores import (
 from lightning_modules.inference.generator import Generator
 from lightning_modules.inference.seeding import seed_torch, seeded
 from lightning_modules.inference.system import System
+from lightning_modules.memory import costs_on
 from lightning_modules.optimisation import Schedule, adamw
 from lightning_modules.phases import Phase, SetAside
 from lightning_modules.saving import load_method
@@ -35,11 +36,18 @@ from lightning_modules.settings import OptimSettings
 from retort_core.errors import UserError, require_choice
 
 
+def smoothed_losses(log_probabilities: Tensor, gold: Tensor, smoothing: float) -> Tensor:
+    losses = nll_loss(log_probabilities, gold, reduction="none")
+    return (1 - smoothing) * losses - smoothing * log_probabilities.mean(dim=1) if smoothing else losses
+
+
 class Seq2Seq(LightningModule):
     """Trains a backbone. A new method overrides `loss_terms`, and the `configure_` hooks that it needs."""
 
     views = Views()
     needs_encoder = False
+    takes_pretrained = True  # False for a method that builds another network in place of its backbone
+    memory_factor: float = 1  # a pass holds so many times the activations of a plain one
     training_phase: str | None = None
 
     def __init__(self, backbone: Backbone, optim: OptimSettings) -> None:
@@ -89,8 +97,7 @@ class Seq2Seq(LightningModule):
 
     def token_losses(self, log_probabilities: Tensor, gold: Tensor) -> Tensor:
         """The negative log-likelihood of each token, with `optim.label_smoothing`."""
-        losses, smoothing = nll_loss(log_probabilities, gold, reduction="none"), self.optim.label_smoothing
-        return (1 - smoothing) * losses - smoothing * log_probabilities.mean(dim=1) if smoothing else losses
+        return smoothed_losses(log_probabilities, gold, self.optim.label_smoothing)
 
     def observe(self, name: str, share: Tensor) -> None:
         """Log a figure beside the loss terms; the shares of a step's batches and devices are summed."""
@@ -133,7 +140,8 @@ class Seq2Seq(LightningModule):
         self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None
     ) -> None:
         optimizer.step(closure=optimizer_closure)
-        optimizer.zero_grad()
+        # Under DDP the gradients are views of its buckets, and new ones would take as much memory again.
+        optimizer.zero_grad(set_to_none=self.trainer.world_size == 1)
 
     def configure_gradient_clipping(
         self,
@@ -147,14 +155,15 @@ class Seq2Seq(LightningModule):
         norm = torch.nn.utils.clip_grad_norm_(self.parameters(), math.inf if by_value else limit or math.inf)
         if by_value and limit:
             torch.nn.utils.clip_grad_value_(self.parameters(), limit)
-        self._require_finite("loss", self._figures["loss"])
+        loss, size = torch.stack([self._figures["loss"], norm]).tolist()
+        self._require_finite("loss", loss)
         if not self._scales_gradients:  # with float16, an overflow only skips the step
-            self._require_finite("gradient", norm)
+            self._require_finite("gradient", size)
 
-    def _require_finite(self, what: str, value: Tensor) -> None:
-        if not value.isfinite():
+    def _require_finite(self, what: str, value: float) -> None:
+        if not math.isfinite(value):
             raise UserError(
-                f"The {what} is {float(value)} at step {self.trainer.global_step + 1}. Earlier checkpoints "
+                f"The {what} is {value} at step {self.trainer.global_step + 1}. Earlier checkpoints "
                 "are kept. Try a lower optim.lr, or trainer.precision=32-true."
             )
 
@@ -211,7 +220,8 @@ class Seq2Seq(LightningModule):
 
     def data_needs(self) -> Needs:
         device = self._trainer.strategy.root_device if self._trainer else self.device
-        return Needs(self.views, self.backbone.pass_costs(device), self._validates_by_loss)
+        costs = costs_on(device, self.backbone, self, self.memory_factor)
+        return Needs(self.views, costs, self._validates_by_loss, device)
 
     @property
     def _phase_number(self) -> int:

@@ -18,6 +18,8 @@ class ModelSettings:
     heads: int = 4
     feed_forward: int = 512
     vocabulary: int = 4000
+    scratch_tokens: str = "subwords"
+    scratch_shape: str = "mbart"
     dropout: float = 0.1
     attention_dropout: float = 0.0
     activation_dropout: float = 0.0
@@ -26,6 +28,8 @@ class ModelSettings:
     def __post_init__(self) -> None:
         for key in ("width", "layers", "heads", "feed_forward", "vocabulary"):
             require(getattr(self, key) > 0, f"model.{key}", getattr(self, key), "at least 1")
+        require_choice("model.scratch_tokens", self.scratch_tokens, ("subwords", "words"))
+        require_choice("model.scratch_shape", self.scratch_shape, ("mbart", "fairseq"))
         divisor = f"a divisor of model.width={self.width}"
         require(self.width % self.heads == 0, "model.heads", self.heads, divisor)
         for key in ("dropout", "attention_dropout", "activation_dropout"):

@@ -19,8 +19,14 @@ from retort.commands.measure import bleurt, measure
 from retort.commands.outside import examples, import_
 from retort.commands.score import score
 from retort.commands.train import train
+from retort.environment import set_library_defaults
 from retort.messages import show_messages
 from retort_core.errors import USER_ERROR, UserError
+
+_OUT_OF_MEMORY = (
+    "The device ran out of memory. Lower decode.batch_size or the command's own batch size, "
+    "or hide the GPU with CUDA_VISIBLE_DEVICES=."
+)
 
 app = typer.Typer(
     help="Experiments in open-domain dialogue generation.",
@@ -50,9 +56,15 @@ app.add_typer(ratings.app, name="ratings")
 
 
 def main(arguments: list[str] | None = None) -> None:
+    set_library_defaults()
     show_messages()
     try:
         app(arguments, prog_name="retort")
     except UserError as error:
         logging.getLogger(__name__).error("%s", error)
+        sys.exit(USER_ERROR)
+    except RuntimeError as error:
+        if type(error).__name__ != "OutOfMemoryError":  # torch's, which most commands never import
+            raise
+        logging.getLogger(__name__).error("%s", _OUT_OF_MEMORY)
         sys.exit(USER_ERROR)

@@ -65,6 +65,11 @@ class Experiment:
         method: Any = self._target.function
         if method.needs_encoder:
             self._shape.require_encoder(method.__name__)
+        pretrained, run = self.config.model.pretrained, earlier_run(self.config.model)
+        if pretrained and not method.takes_pretrained and not (run and needs_method(run)):
+            raise UserError(
+                f"{method.__name__} has a network of its own, so it cannot start from {pretrained}."
+            )
         if self.config.lora.enabled and self.config.model.pretrained is None:
             raise UserError("LoRA adapts a pretrained model. Set model.pretrained, or lora=none.")
         method.check_settings(self._shape, self.config.data, self._target.options)

@@ -2,21 +2,18 @@
 
 import io
 import logging
-import re
 import sys
 import warnings
 from pathlib import Path
 
 from retort_core.plugins import PACKAGES
-from retort_core.terminal import notices
-
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from retort_core.terminal import notices, visible
 
 
 class _Terminal(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # A message may quote a user's file, whose escape codes must not reach the terminal.
-        text = _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], record.getMessage())
+        text = visible(record.getMessage(), keeping="\n\t")
         if record.levelno >= logging.ERROR:
             notices.print(f"Error: {text}", style="red", soft_wrap=True)
         elif record.levelno >= logging.WARNING:

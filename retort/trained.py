@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -21,10 +21,12 @@ from lightning_modules.callbacks.progress import progress_bar
 from lightning_modules.inference.evidence import Explanation, explain
 from lightning_modules.inference.reranker import Candidate
 from lightning_modules.inference.texts import encode_contexts, score_targets
+from lightning_modules.memory import costs_on
 from retort.config.composition import read_config
 from retort.config.overrides import parse_overrides
 from retort.config.preflight import check_against_model
 from retort.run.changes import refuse_in_chat
+from retort.run.devices import computing_in, precision_for, require_working
 from retort.run.folder import RunFolder
 from retort.run.opened import OpenedRun
 from retort.run.reopening import reopened_config
@@ -59,6 +61,14 @@ class TrainedRun:
         self._config, self._shape = opened.config, opened.shape
         knn, plan = self._config.knn, systems_of(self._config)[-1]
         place = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        require_working(place)
+        precision = precision_for(
+            self._config.trainer.precision, folder.read_record().get("precision"), place
+        )
+        self._computing = partial(computing_in, precision, place)
+        self._tokens = costs_on(place, opened.generator, opened.modules).tokens(
+            self._config.data.device_tokens
+        )
         check_index(knn, place)
         check_against_model(self._config, self._shape)
         if knn.enabled:
@@ -139,7 +149,8 @@ class TrainedRun:
             self._shape.require_room_for_reply(
                 f"The length of reply {number}", len(ids) + 1, self._config.data
             )
-        return score_targets(self._system, split, targets, self._config.data.device_tokens)
+        with self._computing():
+            return score_targets(self._system, split, targets, self._config.data.device_tokens)
 
     @torch.no_grad()
     def _decode(
@@ -147,10 +158,8 @@ class TrainedRun:
     ) -> list[T]:
         config, results, count = self._config, dict[int, T](), len(split.examples)
         together = max(1, config.decode.batch_size // n)
-        with progress_bar("Replying", count, progress) as advance:
-            for rows in sorted_batches(
-                np.arange(count), split.lengths()[:, :1], config.data.device_tokens, together
-            ):
+        with progress_bar("Replying", count, progress) as advance, self._computing():
+            for rows in sorted_batches(np.arange(count), split.lengths()[:, :1], self._tokens, together):
                 batch = move_data_to_device(split.batch(rows), self._system.device)
                 batch.number, self._batches_done = self._batches_done, self._batches_done + 1
                 results.update(zip(rows.tolist(), step(batch), strict=True))
@@ -172,7 +181,8 @@ class TrainedRun:
             raise UserError("Evidence comes from the datastore, and this run replies without kNN.")
         split = self._encode([context], task, {"topic": topic, "act": act, "emotion": emotion}, persona)
         self._batches_done += 1
-        return explain(self._system, split, 0, self._training, self.tasks, self._batches_done - 1)
+        with self._computing():
+            return explain(self._system, split, 0, self._training, self.tasks, self._batches_done - 1)
 
     @cached_property
     def _training(self) -> list[Dialogue]:

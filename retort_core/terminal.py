@@ -1,5 +1,17 @@
-"""The one console for notices and progress bars, so that neither writes over the other."""
+"""The console for notices and progress bars, and text that is safe to print."""
+
+import re
 
 from rich.console import Console
 
+# There is only one, so that notices and bars do not write over each other.
 notices = Console(stderr=True, markup=False, highlight=False, emoji=False)
+
+_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
+
+
+def visible(text: str, keeping: str = "") -> str:
+    """With control characters spelt out, but for those of `keeping`, so that no terminal obeys them."""
+    return _CONTROLS.sub(
+        lambda own: own[0] if own[0] in keeping else own[0].encode("unicode_escape").decode(), text
+    )

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from retort_core.errors import UserError
 from retort_core.files import atomic_path, read_versioned_json, write_json
+from retrieval.checksums import checksum, is_intact
 
 FORMAT = 1
 ORIGIN_COLUMNS = ("task", "dialogue", "turn", "position")
@@ -85,6 +86,15 @@ class Datastore:
             pages = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
         return np.frombuffer(pages, dtype).reshape(shape)
 
+    def verify(self, *names: str) -> None:
+        """These files, or else the entries'. A store from the first release has no checksums."""
+        for name in names or _FILES:
+            path, recorded = self.folder / name, self.manifest.get("checksums", {}).get(name)
+            if not path.is_file():
+                raise UserError(f"{path} is missing. {REBUILD}")
+            if recorded and not is_intact(path, recorded):
+                raise UserError(f"{path} is damaged: it differs from its manifest's checksum. {REBUILD}")
+
     def refuse_own_split(self, split_hash: str) -> None:
         if split_hash == self.manifest["split"]:
             raise UserError(
@@ -106,7 +116,10 @@ class Datastore:
 
         With `extend`, they follow the entries that `folder` already holds.
         """
-        earlier = len(cls(folder, provenance)) if extend else 0
+        earlier = 0
+        if extend:
+            (store := cls(folder, provenance)).verify()
+            earlier = len(store)
         shards = [shard for shard in shards if shard.chunks]
         width, key_dtype = shards[0].width, shards[0].key_dtype
         row_bytes = (width * np.dtype(key_dtype).itemsize, 4, 4 * len(ORIGIN_COLUMNS))
@@ -139,6 +152,7 @@ class Datastore:
                 "key_dtype": key_dtype,
                 "split": split_hash,
                 **asdict(provenance),
+                "checksums": {name: checksum(temporary / name) for name in _FILES},
             }
             write_json(temporary / "manifest.json", manifest)
         return cls(folder)

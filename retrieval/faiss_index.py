@@ -17,11 +17,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from retort_core.devices import sent
 from retort_core.errors import UserError
 from retort_core.files import atomic_path
 from retrieval.datastore import REBUILD, Datastore
 from retrieval.index_choice import KEYS_PER_CENTROID
-from retrieval.search import Neighbours, rerank
+from retrieval.search import Neighbours, placed_keys, rerank
 
 log = logging.getLogger(__name__)
 
@@ -105,8 +106,7 @@ class FaissSearch:
 
     def __init__(self, store: Datastore, path: Path, probes: int, rerank: int, device: torch.device) -> None:
         self.store, self.rerank = store, rerank
-        if not path.is_file():
-            raise UserError(f"{path} is missing. {REBUILD}")
+        store.verify(path.name)
         with _explained(f"{path} is damaged", f" {REBUILD}"), path.open("rb") as stream:
             self.index = faiss.read_index(faiss.PyCallbackIOReader(stream.read))  # type: ignore[attr-defined]
         if self.index.ntotal != len(store):
@@ -115,11 +115,14 @@ class FaissSearch:
         if inverted is not None:
             inverted.nprobe = min(probes, inverted.nlist)
         self.index = placed(self.index, device)
+        self.keys = placed_keys(store, device) if rerank else store.key_tensor
+        self.tokens = store.token_tensor.to(device)
 
     def __call__(self, queries: Tensor, k: int) -> Neighbours:
         on_cpu = queries.detach().float().cpu().contiguous()
         found = self.index.search(on_cpu.numpy(), k * max(1, self.rerank))
         distances, entries = map(torch.from_numpy, found)
         if self.rerank:
-            distances, entries = rerank(self.store.key_tensor, on_cpu, entries, k)
-        return Neighbours.of(self.store, distances.to(queries.device), entries.to(queries.device), k)
+            near_keys = on_cpu if self.keys.is_cpu else queries.float()
+            distances, entries = rerank(self.keys, near_keys, sent(entries, self.keys.device), k)
+        return Neighbours.of(self.tokens, sent(distances, queries.device), sent(entries, queries.device), k)

@@ -1,25 +1,46 @@
 """From `knn.index` to a search over a store."""
 
+import logging
+import sys
 from collections.abc import Callable
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from retort_core.errors import UserError
 from retort_core.files import write_json
+from retrieval.checksums import checksum
 from retrieval.datastore import Datastore
 from retrieval.index_choice import EXACT, check_for_gpu, choose_index
-from retrieval.recall import RECALL_AT, own_recall
+from retrieval.recall import RECALL_AT, search_recall
 from retrieval.search import ExactSearch, Search
 from retrieval.settings import KnnSettings
+
+log = logging.getLogger(__name__)
 
 INDEX_FILE = "index.faiss"
 
 
+def _uses_faiss(settings: KnnSettings) -> bool:
+    if settings.index != "auto":
+        return settings.index != EXACT
+    # Elsewhere faiss and torch each bring an OpenMP, and the two are known to crash together.
+    return sys.platform == "linux" and find_spec("faiss") is not None
+
+
+def _faiss_index(who: str) -> Any:
+    if find_spec("faiss") is None:
+        raise UserError(f"{who} needs faiss: pip install faiss-cpu, or faiss-gpu. knn.index=exact does not.")
+    return import_module("retrieval.faiss_index")
+
+
 def check_index(settings: KnnSettings, device: torch.device) -> None:
     """Find a bad `knn.index` before any training is spent."""
-    if settings.enabled and settings.index != EXACT:
-        from retrieval import faiss_index
-
+    if settings.enabled and _uses_faiss(settings):
+        faiss_index = _faiss_index(f"knn.index={settings.index}")
         if settings.index != "auto":
             faiss_index.check_factory(settings.index)
         if faiss_index.has_gpu(device):
@@ -38,24 +59,27 @@ def index_store(
     store: Datastore,
     settings: KnnSettings,
     device: torch.device,
+    held_out_keys: Callable[[], Tensor],
     advance: Callable[[int], None] = lambda _: None,
 ) -> None:
     """Build the index, unless it is there or not needed, and record it and its recall in the manifest."""
     if store.manifest.get("index", {}).get("requested") != settings.index:
         factory = EXACT
-        if settings.index != EXACT:
-            from retrieval import faiss_index
-
+        if _uses_faiss(settings):
+            faiss_index = _faiss_index(f"knn.index={settings.index}")
             factory = choose_index(settings.index, len(store), store.width, faiss_index.has_gpu(device))
             if factory != EXACT:
                 faiss_index.build_index(store, factory, store.folder / INDEX_FILE, device, advance)
+                store.manifest.setdefault("checksums", {})[INDEX_FILE] = checksum(store.folder / INDEX_FILE)
+        elif settings.index != EXACT:
+            log.info("knn.index=auto uses faiss only on Linux, if it is installed. This search is exact.")
         store.manifest["index"] = {"requested": settings.index, "factory": factory}
     if store.manifest["index"]["factory"] != EXACT:
         store.manifest["index"]["recall"] = {
             "k": RECALL_AT,
             "probes": settings.probes,
             "rerank": settings.rerank,
-            "value": round(own_recall(store, open_search(store, settings, device)), 3),
+            "value": round(search_recall(store, open_search(store, settings, device), held_out_keys()), 3),
         }
     write_json(store.folder / "manifest.json", store.manifest)
 
@@ -63,8 +87,8 @@ def index_store(
 def open_search(store: Datastore, settings: KnnSettings, device: torch.device) -> Search:
     if "index" not in store.manifest:
         raise UserError(f"The datastore in {store.folder} has not been indexed.")
+    store.verify()
     if store.manifest["index"]["factory"] == EXACT:
         return ExactSearch(store)
-    from retrieval.faiss_index import FaissSearch
-
-    return FaissSearch(store, store.folder / INDEX_FILE, settings.probes, settings.rerank, device)
+    faiss_index = _faiss_index(f"The index in {store.folder}")
+    return faiss_index.FaissSearch(store, store.folder / INDEX_FILE, settings.probes, settings.rerank, device)

@@ -16,9 +16,9 @@ _TOKENS_PER_STEP = 512
 
 def distinct_counts(neighbours: Neighbours) -> Tensor:
     """c_i: the number of different tokens among the nearest i neighbours, (rows, k)."""
-    tokens = neighbours.tokens
-    seen_before = (tokens[:, :, None] == tokens[:, None, :]).tril(-1).any(dim=2)
-    return (~seen_before & neighbours.distances.isfinite()).cumsum(dim=1)
+    tokens, order = neighbours.tokens.sort(dim=1, stable=True)
+    is_new = tokens.diff(dim=1, prepend=tokens[:, :1] - 1) != 0
+    return (is_new.scatter(1, order, is_new) & neighbours.distances.isfinite()).cumsum(dim=1)
 
 
 class MetaK(nn.Module):

@@ -50,6 +50,10 @@ def mix(logits: Tensor, neighbours: Neighbours, weighing: Weighing) -> Tensor:
     """
     masses, model_share = weighing(neighbours)
     tokens = neighbours.tokens
-    token_masses = ((tokens[:, :, None] == tokens[:, None, :]) * masses[:, None, :]).sum(dim=2)
     scale = logits.logsumexp(dim=1, keepdim=True) - model_share.log().clamp(min=_LEAST_LOG_SHARE)
-    return logits.scatter_(1, tokens, torch.logaddexp(logits.gather(1, tokens), scale + token_masses.log()))
+    own = logits.gather(1, tokens)
+    # The entries that are about to be replaced serve to add up each token's neighbours.
+    token_masses = (
+        logits.scatter_(1, tokens, 0).scatter_add_(1, tokens, masses.to(logits.dtype)).gather(1, tokens)
+    )
+    return logits.scatter_(1, tokens, torch.logaddexp(own, scale + token_masses.log()))

@@ -30,7 +30,8 @@ class Retriever:
         cls, folder: Path, provenance: Provenance, settings: KnnSettings, device: torch.device
     ) -> "Retriever":
         store = Datastore(folder, provenance)
-        return cls(store, open_search(store, settings, device), load_weighing(folder, settings, device))
+        weighing = load_weighing(folder, settings.within(len(store)), device)
+        return cls(store, open_search(store, settings, device), weighing)
 
     def __call__(self, logits: Tensor, keys: Tensor) -> Tensor:
         """Mix the neighbours of `keys` (rows, width) into `logits` (rows, vocabulary)."""

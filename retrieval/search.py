@@ -1,15 +1,18 @@
 """Nearest keys by squared L2 distance."""
 
+from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from retort_core import devices
 from retrieval.datastore import Datastore
 
 _KEYS_PER_BLOCK = 16_384
 _QUERIES_PER_BLOCK = 1024
 _VALUES_PER_RERANK = 2**19  # small enough to stay in the processor's cache
+_BYTES_KEPT_WITHOUT_GPU = 1 << 29
 
 
 class Neighbours(NamedTuple):
@@ -23,13 +26,24 @@ class Neighbours(NamedTuple):
         return Neighbours(*(column[:, :k] for column in self))
 
     @classmethod
-    def of(cls, store: Datastore, distances: Tensor, entries: Tensor, k: int) -> "Neighbours":
-        """From a search's raw result, which may hold -1 or have fewer than `k` columns."""
+    def of(cls, tokens: Tensor, distances: Tensor, entries: Tensor, k: int) -> "Neighbours":
+        """From the store's `tokens` and a search's raw result, which may hold -1 or have too few columns."""
         short = (0, k - entries.shape[1])
         entries = torch.nn.functional.pad(entries, short, value=-1)
-        distances = torch.nn.functional.pad(distances.float(), short).masked_fill(entries < 0, torch.inf)
-        tokens = store.token_tensor[entries.cpu()].long().to(entries.device)
-        return cls(distances, tokens.masked_fill(entries < 0, 0), entries)
+        missing = entries < 0
+        distances = torch.nn.functional.pad(distances.float(), short).masked_fill(missing, torch.inf)
+        return cls(distances, tokens[entries].long().masked_fill(missing, 0), entries)
+
+
+def fits(size: int, device: torch.device) -> bool:
+    """Whether a search may keep so many bytes on the device, beside the model and its cache."""
+    memory = devices.total_memory(device)
+    return size <= (_BYTES_KEPT_WITHOUT_GPU if memory is None else memory // 3)
+
+
+def placed_keys(store: Datastore, device: torch.device) -> Tensor:
+    """On the device if they fit, and else mapped from their file."""
+    return store.key_tensor.to(device) if fits(store.keys.nbytes, device) else store.key_tensor
 
 
 class Search(Protocol):
@@ -40,7 +54,7 @@ class Search(Protocol):
 def rerank(keys: Tensor, queries: Tensor, candidates: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """Distances and entries of the best `k` candidates (queries, candidates), by direct differences."""
     rows = max(1, _VALUES_PER_RERANK // (candidates.shape[1] * keys.shape[1]))
-    if keys.is_cuda:
+    if not keys.is_cpu:
         rows *= 64
     distances = []
     for block, entries in zip(queries.split(rows), candidates.clamp(min=0).split(rows), strict=True):
@@ -55,23 +69,30 @@ class ExactSearch:
 
     def __init__(self, store: Datastore) -> None:
         self.store = store
-        self.keys = store.key_tensor
+        self.device: torch.device | None = None
 
     def __call__(self, queries: Tensor, k: int) -> Neighbours:
         # Apple's GPUs have no float64.
         device = torch.device("cpu") if queries.is_mps else queries.device
-        self.keys = self.keys.to(device)
+        if device != self.device:
+            self.device, self.keys = device, placed_keys(self.store, device)
+            self.tokens = self.store.token_tensor.to(queries.device)
+            self.blocks = list(self._converted()) if fits(10 * self.keys.numel(), device) else None
         found = [self._search(block, k) for block in queries.to(device).double().split(_QUERIES_PER_BLOCK)]
         distances, entries = (torch.cat(parts) for parts in zip(*found, strict=True))
-        return Neighbours.of(self.store, distances.float().to(queries.device), entries.to(queries.device), k)
+        return Neighbours.of(self.tokens, distances.float().to(queries.device), entries.to(queries.device), k)
+
+    def _converted(self) -> Iterator[tuple[Tensor, Tensor]]:
+        for block in self.keys.split(_KEYS_PER_BLOCK):
+            keys = block.to(self.device).double()
+            yield keys, keys.square().sum(dim=1)
 
     def _search(self, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
         scores, entries = [], []
-        for start in range(0, len(self.keys), _KEYS_PER_BLOCK):
-            keys = self.keys[start : start + _KEYS_PER_BLOCK].double()
-            block = torch.addmm(keys.square().sum(dim=1), queries, keys.T, alpha=-2)
-            best = block.topk(min(k, len(keys)), largest=False)
+        for number, (keys, norms) in enumerate(self.blocks or self._converted()):
+            best = torch.addmm(norms, queries, keys.T, alpha=-2).topk(min(k, len(keys)), largest=False)
             scores.append(best.values)
-            entries.append(best.indices + start)
+            entries.append(best.indices + number * _KEYS_PER_BLOCK)
         chosen = torch.cat(scores, dim=1).topk(min(k, len(self.keys)), largest=False).indices
-        return rerank(self.keys, queries, torch.cat(entries, dim=1).gather(1, chosen).sort(dim=1).values, k)
+        candidates = torch.cat(entries, dim=1).gather(1, chosen).sort(dim=1).values
+        return rerank(self.keys, queries.to(self.keys.device), candidates.to(self.keys.device), k)

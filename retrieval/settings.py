@@ -1,6 +1,6 @@
 """The `knn.*` settings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from retort_core.errors import UserError, require, require_choice
 
@@ -35,6 +35,10 @@ class KnnSettings:
         require_choice("knn.key_dtype", self.key_dtype, ("float16", "float32"))
         if self.adaptive and self.weight is not None:
             raise UserError("knn=adaptive chooses a weight for each token, so knn.weight must stay null.")
+
+    def within(self, entries: int) -> "KnnSettings":
+        """With k cut to a store's size."""
+        return replace(self, k=self.k and min(self.k, entries))
 
     @property
     def needs_tuning(self) -> bool:

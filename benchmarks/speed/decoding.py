@@ -1,6 +1,6 @@
-"""Greedy replies to a run's first test examples: Retort's, `generate`'s and CTranslate2's."""
+"""Replies to a run's first test examples: Retort's, `generate`'s and CTranslate2's."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,21 +33,22 @@ _STOCK_BATCH_SIZE = 32
 class DenseKnn(LogitsProcessor):
     """kNN-Chat as it is usually written: every row is searched, and mixed over the whole vocabulary."""
 
-    def __init__(self, index: Any, tokens: Tensor, keys: list[Tensor]) -> None:
-        self.index, self.tokens, self.keys = index, tokens.long().to(DEVICE), keys
+    def __init__(self, search: Callable[[Tensor], Sequence[Tensor]], keys: list[Tensor]) -> None:
+        """`search` gives the distances and the tokens of the neighbours of the latest `keys`."""
+        self.search, self.keys = search, keys
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
-        found = self.index.search(self.keys[0][:, -1].cpu().numpy(), PAPER.k)
-        distances, entries = (torch.from_numpy(part).to(DEVICE) for part in found)
-        shares = torch.softmax(-distances / PAPER.temperature, dim=1)
-        knn = torch.zeros_like(scores).scatter_add_(1, self.tokens[entries], shares)
+        distances, tokens, *_ = self.search(self.keys[0][:, -1])
+        knn = torch.zeros_like(scores).scatter_add_(
+            1, tokens, torch.softmax(-distances / PAPER.temperature, dim=1)
+        )
         return (PAPER.weight * knn + (1 - PAPER.weight) * scores.softmax(dim=1)).log()
 
 
 class Decoders:
     """Each way to decode gives its replies and the seconds that they took. Loading is never timed."""
 
-    def __init__(self, run: RunFolder, examples: int) -> None:
+    def __init__(self, run: RunFolder, examples: int, beams: int = 1) -> None:
         values = read_config(run.config)
         values["data"]["test_examples"] = None
         experiment = Experiment(values)
@@ -61,7 +62,7 @@ class Decoders:
         self.store = Datastore(run.datastores / "en")
         self.test = self.data.encoded("test")
         self.rows = np.arange(min(examples, len(self.test.examples)))
-        self.decode = DecodeSettings(max_tokens=self.config.decode.max_tokens)
+        self.decode = DecodeSettings(beams=beams, max_tokens=self.config.decode.max_tokens)
         self.knn_seconds = 0.0
         self.held_out_keys(2)  # a warm-up
 
@@ -94,6 +95,7 @@ class Decoders:
             rows = np.argsort(-self.test.lengths()[rows, 0], kind="stable")
         self.backbone.model.generation_config = GenerationConfig(
             max_new_tokens=self.decode.max_tokens,
+            num_beams=self.decode.beams,
             eos_token_id=layout.eos,
             pad_token_id=layout.pad,
             decoder_start_token_id=layout.decoder_prefixes["en"][0],
@@ -103,8 +105,12 @@ class Decoders:
         def keep(_: Any, inputs: tuple[Tensor]) -> None:
             keys[:] = inputs
 
+        def search(queries: Tensor) -> list[Tensor]:
+            distances, entries = map(torch.from_numpy, index.search(queries.cpu().numpy(), PAPER.k))
+            return [distances.to(DEVICE), self.store.token_tensor[entries].long().to(DEVICE)]
+
         with self.backbone.model.lm_head.register_forward_pre_hook(keep):
-            mixture = [] if index is None else [DenseKnn(index, self.store.token_tensor, keys)]
+            mixture = [] if index is None else [DenseKnn(search, keys)]
 
             def reply(batch: Batch) -> list[list[int]]:
                 source, prefix = batch.forward.source, batch.forward.prefix
@@ -140,7 +146,7 @@ class Decoders:
                 [list(map(tokenizer.piece, source)) for source in sources],
                 [forced] * len(sources),
                 max_batch_size=_STOCK_BATCH_SIZE,  # it sorts by length itself
-                beam_size=1,
+                beam_size=self.decode.beams,
                 max_decoding_length=len(forced) + self.decode.max_tokens,
             )
         )

@@ -13,7 +13,7 @@ from torch import Tensor
 from retrieval.datastore import Datastore
 from retrieval.faiss_index import placed
 from retrieval.indexing import index_store, open_search
-from retrieval.recall import RECALL_AT, recall
+from retrieval.recall import RECALL_AT, RECALL_QUERIES, recall
 from retrieval.search import ExactSearch
 from retrieval.settings import KnnSettings
 from speed.measuring import DEVICE, Figures, timed
@@ -36,7 +36,9 @@ def compare_indexes(store: Datastore, queries: Tensor, factory: str, scratch: Pa
     """The figures of `index` and of `search`. Ours is written to `scratch`, not into the run."""
     fresh, settings = copy.copy(store), KnnSettings()
     fresh.folder, fresh.manifest = scratch, {}
-    _, our_seconds = timed(lambda: index_store(fresh, settings, DEVICE))
+    _, our_seconds = timed(
+        lambda: index_store(fresh, settings, DEVICE, lambda: queries[:RECALL_QUERIES].to(DEVICE))
+    )
     stock, stock_seconds = timed(lambda: stock_index(store, factory))
     # By default faiss also orders the codes for a Hamming filter that this search does not use.
     _, lean_seconds = timed(lambda: stock_index(store, f"{factory}np"))
@@ -51,7 +53,7 @@ def compare_indexes(store: Datastore, queries: Tensor, factory: str, scratch: Pa
             "recall": recall(store, queries, rounds[0][0], nearest),
         }
 
-    our_search = measured(lambda block: ours(block, RECALL_AT).entries)
+    our_search = measured(lambda block: ours(block.to(DEVICE), RECALL_AT).entries)
     stock_search = measured(lambda block: torch.from_numpy(stock.search(block.numpy(), RECALL_AT)[1]))
     own = fresh.manifest["index"]
     size = {"keys": len(store), "width": store.width}

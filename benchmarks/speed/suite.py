@@ -75,15 +75,17 @@ class Suite:
 
     @cached_property
     def _decoders(self) -> Decoders:
-        run = RunFolder.open(self.run) if self.run else fine_tuned_bart(self.work, self.quick)
-        return Decoders(run, 96 if self.quick else 384)
+        return Decoders(self._bart, 96 if self.quick else 384)
+
+    @cached_property
+    def _bart(self) -> RunFolder:
+        return RunFolder.open(self.run) if self.run else fine_tuned_bart(self.work, self.quick)
 
     def _lists(self, wanted: int) -> int:
         """A store too small for an index gets fewer lists, as it would from a careful user."""
         return min(wanted, len(self._decoders.store) // KEYS_PER_CENTROID)
 
-    def _our_decoding(self, weighing: Weighing) -> Figures:
-        decoders = self._decoders
+    def _our_decoding(self, decoders: Decoders, weighing: Weighing) -> Figures:
         replies, seconds = decoders.ours(weighing)
         knn = asdict(weighing) if isinstance(weighing, Interpolation) else {"k": weighing.k}
         knn |= {"keys": len(decoders.store), "knn_share": decoders.knn_seconds / seconds}
@@ -93,16 +95,24 @@ class Suite:
         # "np" skips a training step that changes no search result.
         factory = f"IVF{self._lists(4096)},PQ64np"
         stock = described(*self._decoders.stock(False, stock_index(self._decoders.store, factory)))
-        return _compared(self._our_decoding(PAPER), stock | {"factory": factory}, "replies_per_second")
+        return _compared(
+            self._our_decoding(self._decoders, PAPER), stock | {"factory": factory}, "replies_per_second"
+        )
 
     def decode_sorted(self) -> Figures:
-        expected, seconds = self._decoders.stock(by_length=True)
-        tuned = load_weighing(self._decoders.store.folder, self._decoders.config.knn, DEVICE)
-        figures = _compared(self._our_decoding(tuned), described(expected, seconds), "replies_per_second")
-        figures["ours_without_knn"] = described(*self._decoders.ours(None), expected)
+        return self._against_plain_decoding(self._decoders)
+
+    def decode_beam(self) -> Figures:
+        return self._against_plain_decoding(Decoders(self._bart, 32 if self.quick else 128, beams=5))
+
+    def _against_plain_decoding(self, decoders: Decoders) -> Figures:
+        expected, seconds = decoders.stock(by_length=True)
+        ours = self._our_decoding(decoders, load_weighing(decoders.store.folder, decoders.config.knn, DEVICE))
+        figures = _compared(ours, described(expected, seconds), "replies_per_second")
+        figures["ours_without_knn"] = described(*decoders.ours(None), expected)
         if find_spec("ctranslate2") is not None:
             with TemporaryDirectory() as scratch:
-                figures["ctranslate2"] = described(*self._decoders.ctranslate2(Path(scratch)), expected)
+                figures["ctranslate2"] = described(*decoders.ctranslate2(Path(scratch)), expected)
         return figures
 
     @cached_property

@@ -8,13 +8,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from datamodules.dialogue import ACTS, EMOTIONS, TOPICS
 from retort_core.errors import UserError
 from retort_core.files import read_json, write_json, write_text
 from retort_core.text import closed_up
 
+_FIRST_PIECES = ["<s>", "<pad>", "</s>", "<unk>"]
 LABEL_TOKENS = {
     kind: [f"<{kind}:{name}>" for name in ("unknown", *names)]
     for kind, names in (("topic", TOPICS), ("act", ACTS), ("emotion", EMOTIONS))
@@ -122,9 +123,19 @@ def text_only(definition: str) -> Tokenizer:
     return tokenizer
 
 
+def with_byte_fallback(tokenizer: Tokenizer) -> Tokenizer:
+    """mT5 spells rare characters in bytes, which transformers switches off as it loads the tokenizer."""
+    if not isinstance(tokenizer.model, models.Unigram) or tokenizer.token_to_id("<0xFF>") is None:
+        return tokenizer
+    spec = json.loads(tokenizer.to_str())
+    if not spec["model"]["byte_fallback"]:
+        spec["model"]["byte_fallback"] = True
+        spec["decoder"] = {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, spec["decoder"]]}
+    return Tokenizer.from_str(json.dumps(spec))
+
+
 def train_subwords(texts: Iterable[str], size: int) -> Tokenizer:
     """A BPE over characters, with mBART's first four ids. Unseen characters are spelt in bytes."""
-    special = ["<s>", "<pad>", "</s>", "<unk>"]
     words = pre_tokenizers.Sequence(
         [
             pre_tokenizers.Metaspace(prepend_scheme="always"),
@@ -133,7 +144,7 @@ def train_subwords(texts: Iterable[str], size: int) -> Tokenizer:
     )
     learner = Tokenizer(models.BPE())
     learner.pre_tokenizer = words
-    reserved = special + [f"<0x{byte:02X}>" for byte in range(256)]
+    reserved = _FIRST_PIECES + [f"<0x{byte:02X}>" for byte in range(256)]
     learner.train_from_iterator(
         texts,
         trainers.BpeTrainer(vocab_size=size, min_frequency=2, special_tokens=reserved, show_progress=False),
@@ -144,7 +155,18 @@ def train_subwords(texts: Iterable[str], size: int) -> Tokenizer:
     tokenizer = Tokenizer(models.BPE(learnt["vocab"], merges, unk_token="<unk>", byte_fallback=True))
     tokenizer.pre_tokenizer = words
     tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Metaspace()])
-    tokenizer.add_special_tokens(special)
+    tokenizer.add_special_tokens(_FIRST_PIECES)
+    return tokenizer
+
+
+def train_words(texts: Iterable[str], size: int) -> Tokenizer:
+    """The commonest words, in lower case, with mBART's first four ids. Any other word is unknown."""
+    tokenizer = Tokenizer(models.WordLevel(unk_token="<unk>"))
+    tokenizer.normalizer = normalizers.Lowercase()
+    word = Regex(r"\p{Han}|[\p{L}\p{M}\p{N}&&\P{Han}]+|\S")
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(word, behavior="removed", invert=True)
+    trainer = trainers.WordLevelTrainer(vocab_size=size, special_tokens=_FIRST_PIECES, show_progress=False)
+    tokenizer.train_from_iterator(texts, trainer)
     return tokenizer
 
 

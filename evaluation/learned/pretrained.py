@@ -9,6 +9,7 @@ from safetensors import SafetensorError
 from transformers import AutoModel, AutoTokenizer
 from transformers.utils import logging
 
+from retort_core.devices import avoid_cudnn_attention
 from retort_core.errors import UserError, require
 
 _MOST_TOKENS = 512
@@ -24,10 +25,13 @@ def located(key: str, name: str) -> str:
 
 def load_pretrained(name: str, kind: Any = AutoModel) -> tuple[Any, Any]:
     """The model, in eval mode, and its tokenizer. `name` is a Hub id or a folder."""
+    avoid_cudnn_attention()
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()  # its report on unused weights; the missing ones are judged below
     try:
-        model, loading = kind.from_pretrained(name, output_loading_info=True, dtype=torch.float32)
+        model, loading = kind.from_pretrained(
+            name, output_loading_info=True, dtype=torch.float32, use_kernels=False
+        )
         tokenizer = AutoTokenizer.from_pretrained(name)
     except (OSError, ValueError, SafetensorError) as error:
         cause = str(error).strip().partition("\n")[0]

@@ -9,12 +9,12 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils import parametrize
 
 from datamodules.batch import Batch, Direction
-from datamodules.batching import PassCosts
 from datamodules.settings import DataSettings, Views
 from datamodules.tokens.tokenizer import DialogueTokenizer
 from lightning_modules.inference.decoding import Mixer, Steps, generate
 from lightning_modules.inference.generator import Generator, Hypothesis
 from lightning_modules.settings import DecodeSettings
+from retort_core.devices import casting_weights_once
 from retort_core.errors import UserError
 
 _FUTURE_FRAME = 2  # a start token and a language tag
@@ -31,6 +31,7 @@ class TokenStates(NamedTuple):
 
 class Backbone(Generator):
     key_layers: tuple[str, ...] = ("final",)  # the values of knn.key_layer that it serves
+    scores_as_it_decodes = True
 
     def __init__(self, tokenizer: DialogueTokenizer) -> None:
         super().__init__()
@@ -52,9 +53,6 @@ class Backbone(Generator):
         states = self.target_states(direction)
         return TokenStates(states, states, direction.target.tokens)
 
-    def pass_costs(self, device: torch.device) -> PassCosts:
-        return PassCosts() if device.type == "cpu" else PassCosts(extra_pass=2000)
-
     def candidates(self, batch: Batch, decode: DecodeSettings, n: int) -> list[list[Hypothesis]]:
         return self.search(batch.forward, decode, n)
 
@@ -67,7 +65,7 @@ class Backbone(Generator):
         mixer: Mixer | None = None,
         key_layer: str = "final",
     ) -> list[list[Hypothesis]]:
-        with parametrize.cached():
+        with parametrize.cached(), casting_weights_once(direction.prefix.device):
             return generate(
                 self.start(direction, key_layer), direction.prefix, self.layout.eos, decode, n, mixer
             )

@@ -14,6 +14,7 @@ from lightning_modules.backbones.backbone import Shape
 from lightning_modules.backbones.roomy_cache import decoding_cache
 from lightning_modules.backbones.stock import StockBackbone, cache_argument
 from lightning_modules.inference.decoding import Steps
+from retort_core.devices import sent
 from retort_core.errors import UserError
 
 # What configs call each rate.
@@ -76,7 +77,9 @@ class Causal(StockBackbone):
         return self.model.base_model(input_ids=ids, **inputs).last_hidden_state
 
     def target_states(self, direction: Direction) -> Tensor:
-        ids, places = (own.to(direction.prefix.device) for own in direction.passes or _a_pass_each(direction))
+        ids, places = (
+            sent(own, direction.prefix.device) for own in direction.passes or _a_pass_each(direction)
+        )
         # Padding on the right needs no mask, as attention is causal.
         return self.states(ids, torch.ones_like(ids)).flatten(0, 1)[places]
 

@@ -11,6 +11,7 @@ from transformers import AutoModelForSeq2SeqLM, DynamicCache, EncoderDecoderCach
 from datamodules.batch import Direction, Padded
 from datamodules.batching import PassCosts
 from datamodules.tokens.tokenizer import DialogueTokenizer
+from lightning_modules.backbones.attention import causal_mask, padding_mask, sharing_memory
 from lightning_modules.backbones.backbone import Shape, TokenStates
 from lightning_modules.backbones.compiling import is_compiled
 from lightning_modules.backbones.families import family_of
@@ -66,9 +67,9 @@ class EncoderDecoder(StockBackbone):
         return self.family.dropout(self.model.config)
 
     def pass_costs(self, device: torch.device) -> PassCosts:
-        if device.type != "cpu":
-            return PassCosts(extra_pass=2000)
-        return PassCosts(extra_pass=2000, enough_tokens=1024) if self._skips_padding(device) else PassCosts()
+        if self._skips_padding(device):
+            return PassCosts(extra_pass=2000, enough_tokens=1024)
+        return super().pass_costs(device)
 
     def _skips_padding(self, device: torch.device) -> bool:
         # A checkpointed layer runs again in the backward pass, when the hooks are gone. A compiled one
@@ -84,13 +85,14 @@ class EncoderDecoder(StockBackbone):
 
     def embed(self, ids: Tensor) -> Tensor:
         """Token embeddings as the encoder adds positions to them: after any scaling."""
-        return self.encoder.embed_tokens(ids)
+        return self.family.embed(self.encoder, ids)
 
     def encode(self, source: Padded, embeddings: Tensor | None = None) -> Tensor:
         """(rows, length, width), from `embeddings` in place of the source's own if they are given."""
         inputs = {"input_ids": source.ids} if embeddings is None else {"inputs_embeds": embeddings}
+        mask = padding_mask(source.mask, self.token_embeddings().dtype)
         with self.unpadded(self.encoder, source.mask):
-            return self.encoder(**inputs, attention_mask=source.mask).last_hidden_state
+            return self.encoder(**inputs, attention_mask=mask).last_hidden_state
 
     def decode(
         self, ids: Tensor, memory: Tensor, memory_mask: Tensor, cache: Any = None, decoder: Any = None
@@ -98,8 +100,9 @@ class EncoderDecoder(StockBackbone):
         """The states after each of `ids`. Padding on the right needs no mask, as attention is causal."""
         return (decoder or self.decoder)(
             input_ids=ids,
+            attention_mask=causal_mask(ids, 0 if cache is None else cache.get_seq_length(), memory.dtype),
             encoder_hidden_states=memory,
-            encoder_attention_mask=memory_mask,
+            encoder_attention_mask=padding_mask(memory_mask, memory.dtype),
             use_cache=cache is not None,
             **{self._cache_argument: cache},
         ).last_hidden_state
@@ -114,7 +117,7 @@ class EncoderDecoder(StockBackbone):
 
     def target_states(self, direction: Direction) -> Tensor:
         """(target tokens, width). Leaving out the padding spares the output layer most of its work."""
-        return self.teacher_forced(direction, self.encode(direction.source))[direction.target.mask]
+        return direction.target.real(self.teacher_forced(direction, self.encode(direction.source)))
 
     def logits(self, states: Tensor) -> Tensor:
         return self.family.logits(self.model, states).float()
@@ -122,7 +125,7 @@ class EncoderDecoder(StockBackbone):
     def token_states(self, direction: Direction, key_layer: str) -> TokenStates:
         with self.recording_keys(key_layer) as recorded:
             final = self.target_states(direction)
-        keys = recorded[0][:, direction.prefix.shape[1] - 1 :][direction.target.mask] if recorded else final
+        keys = direction.target.real(recorded[0][:, direction.prefix.shape[1] - 1 :]) if recorded else final
         return TokenStates(keys, final, direction.target.tokens)
 
     def start(self, direction: Direction, key_layer: str) -> Steps:
@@ -150,18 +153,23 @@ class _CachedSteps:
         self.memory = torch.cat([backbone.encode(source[at : at + part]) for at in range(0, rows, part)])
         self.cache: Any = EncoderDecoderCache(DynamicCache(), DynamicCache())
         self.begun = False
+        self.beams = 1  # rows in a run that share a row of the cross-attention's cache
 
     def read(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        backbone = self.backbone
+        backbone, family = self.backbone, self.backbone.family
         # Only the first step projects the memory.
         unpadded = nullcontext() if self.begun else backbone.unpadded(backbone.decoder, ids >= 0, self.mask)
-        with unpadded, backbone.recording_keys(self.key_layer) as recorded:
+        sharing = sharing_memory(map(family.cross_attention, family.layers(backbone.decoder)), self.beams)
+        with unpadded, sharing, backbone.recording_keys(self.key_layer) as recorded:
             states = backbone.decode(ids, self.memory, self.mask, self.cache)[:, -1]
         self.begun = True
         return backbone.logits(states), recorded[0][:, -1] if recorded else states
 
     def select(self, rows: Tensor, same_sources: bool) -> None:
-        self.cache.self_attention_cache.reorder_cache(rows)
+        self.select_beams(rows[:, None], same_sources)
+
+    def select_beams(self, rows: Tensor, same_sources: bool) -> None:
+        self.cache.self_attention_cache.reorder_cache(every := rows.flatten())
         if not same_sources:
-            self.cache.cross_attention_cache.reorder_cache(rows)
-            self.memory, self.mask = self.memory[rows], self.mask[rows]
+            self.cache.cross_attention_cache.reorder_cache(rows[:, 0] // self.beams)
+            self.memory, self.mask, self.beams = self.memory[every], self.mask[every], rows.shape[1]

@@ -1,4 +1,4 @@
-"""All that differs between mBART, mBART-50, BART, BlenderBot and T5/mT5."""
+"""All that differs between mBART, mBART-50, BART, BlenderBot, Marian and T5/mT5."""
 
 import re
 from abc import ABC, abstractmethod
@@ -25,6 +25,9 @@ class Family(ABC):
     def source_start(self, config: Any) -> list[int]:
         return []
 
+    def embed(self, encoder: Any, ids: Tensor) -> Tensor:
+        return encoder.embed_tokens(ids)
+
     @abstractmethod
     def decoder_prefix(self, config: Any, tag: int | None, tokenizer: Tokenizer) -> list[int]: ...
 
@@ -50,6 +53,9 @@ class Family(ABC):
 
     @abstractmethod
     def feed_forward(self, layer: Any) -> nn.Module: ...
+
+    @abstractmethod
+    def cross_attention(self, layer: Any) -> nn.Module: ...
 
 
 class Bart(Family):
@@ -84,6 +90,9 @@ class Bart(Family):
     def feed_forward(self, layer: Any) -> nn.Module:
         return layer.fc1
 
+    def cross_attention(self, layer: Any) -> nn.Module:
+        return layer.encoder_attn
+
 
 class Mbart(Bart):
     model_types = ("mbart",)
@@ -114,6 +123,19 @@ class BlenderBot(Bart):
 
     def decoder_prefix(self, config: Any, tag: int | None, tokenizer: Tokenizer) -> list[int]:
         return [config.bos_token_id]
+
+
+class Marian(Bart):
+    model_types = ("marian",)
+
+    def source_start(self, config: Any) -> list[int]:
+        return []
+
+    def decoder_prefix(self, config: Any, tag: int | None, tokenizer: Tokenizer) -> list[int]:
+        return [config.eos_token_id if tag is None else tag]
+
+    def embed(self, encoder: Any, ids: Tensor) -> Tensor:
+        return encoder.embed_tokens(ids) * encoder.embed_scale
 
 
 class T5(Family):
@@ -147,9 +169,12 @@ class T5(Family):
     def feed_forward(self, layer: Any) -> nn.Module:
         return layer.layer[-1].DenseReluDense
 
+    def cross_attention(self, layer: Any) -> nn.Module:
+        return layer.layer[1].EncDecAttention
+
 
 def family_of(config: Any) -> Family:
-    families = (Bart(), Mbart(), BlenderBot(), T5())
+    families = (Bart(), Mbart(), BlenderBot(), Marian(), T5())
     for family in families:
         if config.model_type in family.model_types:
             return family

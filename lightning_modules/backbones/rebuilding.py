@@ -1,5 +1,6 @@
 """A `transformers` model from what a checkpoint holds of it, with no network."""
 
+import copy
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -53,7 +54,7 @@ def weight_ties(model: nn.Module) -> dict[str, str]:
 def blank_model(config: Any, ties: Mapping[str, str]) -> Any:
     """With random weights."""
     model = new_model(config)
-    weights = {name: nn.Parameter(model.get_parameter(name).detach().clone()) for name in set(ties.values())}
+    weights = {name: copy.deepcopy(model.get_parameter(name)) for name in set(ties.values())}
     for name, first in ties.items():
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, weights[first])
@@ -69,7 +70,7 @@ def weightless_model(config: Any) -> Any:
 def model_with_weights(config: Any, weights: Mapping[str, Tensor]) -> Any:
     """It shares the memory of `weights`, and is tied exactly where they are."""
     model, own, shared = weightless_model(config), dict(weights), dict[int, nn.Parameter]()
-    for name, _ in model.named_parameters(remove_duplicate=False):
-        own[name] = shared.setdefault(own[name].data_ptr(), nn.Parameter(own[name]))
+    for name, blank in model.named_parameters(remove_duplicate=False):
+        own[name] = shared.setdefault(own[name].data_ptr(), nn.Parameter(own[name], blank.requires_grad))
     model.load_state_dict(own, assign=True)
     return model

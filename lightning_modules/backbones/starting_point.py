@@ -1,16 +1,24 @@
 """The tokenizer and backbone that training starts from: made from scratch, pretrained, or another run's."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from tokenizers import Tokenizer
-from transformers import AutoConfig, AutoTokenizer, MBartConfig
+from transformers import AutoConfig, AutoTokenizer, MarianConfig, MBartConfig
 
 from datamodules.tokens.chat_format import causal_tokenizer, with_controls
-from datamodules.tokens.tokenizer import ALL_CONTROLS, Controls, DialogueTokenizer, train_subwords
+from datamodules.tokens.tokenizer import (
+    ALL_CONTROLS,
+    Controls,
+    DialogueTokenizer,
+    train_subwords,
+    train_words,
+    with_byte_fallback,
+)
 from datamodules.tokens.trimming import trimmed
 from lightning_modules.backbones.backbone import Shape
 from lightning_modules.backbones.families import add_control_tokens
@@ -29,6 +37,19 @@ from lightning_modules.settings import ModelSettings
 from retort_core.errors import UserError
 
 _SCRATCH_POSITIONS = 1024
+_SCRATCH_SHAPES: dict[str, Callable[..., Any]] = {
+    "mbart": MBartConfig,
+    # Marian is fairseq's Transformer: post-norm layers, sinusoidal positions and scaled embeddings.
+    "fairseq": partial(
+        MarianConfig,
+        activation_function="relu",
+        scale_embedding=True,
+        pad_token_id=1,
+        eos_token_id=2,
+        decoder_start_token_id=2,
+        forced_eos_token_id=None,
+    ),
+}
 
 
 @contextmanager
@@ -57,7 +78,7 @@ def starting_shape(settings: ModelSettings) -> Shape:
 def starting_config(settings: ModelSettings) -> Any:
     """The backbone's `transformers` config, without loading any weights."""
     if settings.pretrained is None:
-        config = MBartConfig(
+        config = _SCRATCH_SHAPES[settings.scratch_shape](
             d_model=settings.width,
             encoder_layers=settings.layers,
             decoder_layers=settings.layers,
@@ -88,7 +109,8 @@ def starting_tokenizer(
     """A model that will not train keeps its whole vocabulary."""
     config, trims = starting_config(settings), settings.trim_vocabulary and controls.will_train
     if settings.pretrained is None:
-        return add_control_tokens(train_subwords(training_text, settings.vocabulary), config, languages)
+        learn = train_words if settings.scratch_tokens == "words" else train_subwords
+        return add_control_tokens(learn(training_text, settings.vocabulary), config, languages)
     of_run = earlier_run(settings) and DialogueTokenizer.load(Path(settings.pretrained, "tokenizer"))
     if not config.is_encoder_decoder:
         plain = of_run or causal_tokenizer(_pretrained_tokenizer(settings.pretrained), training_text, trims)
@@ -96,7 +118,7 @@ def starting_tokenizer(
     if of_run:
         tokenizer = Tokenizer.from_str(of_run.definition)
     else:
-        tokenizer = _pretrained_tokenizer(settings.pretrained).backend_tokenizer
+        tokenizer = with_byte_fallback(_pretrained_tokenizer(settings.pretrained).backend_tokenizer)
         if trims:
             named = (getattr(config, f"{name}_token_id", None) for name in ("pad", "eos", "bos"))
             tokenizer = trimmed(tokenizer, training_text, fixed_ids=1 + max(number or 0 for number in named))
@@ -118,7 +140,9 @@ def _pretrained_tokenizer(pretrained: str) -> Any:
 def starting_backbone(settings: ModelSettings, tokenizer: DialogueTokenizer) -> StockBackbone:
     config, known = starting_config(settings), range(tokenizer.layout.first_new_id)
     if settings.pretrained is None:
-        config.vocab_size = len(tokenizer)
+        config.update(
+            {name: len(tokenizer) for name in ("vocab_size", "decoder_vocab_size") if hasattr(config, name)}
+        )
         model = new_model(config)
     elif (run := earlier_run(settings)) is not None:
         if "config" in run:
@@ -129,8 +153,9 @@ def starting_backbone(settings: ModelSettings, tokenizer: DialogueTokenizer) -> 
             fit_vocabulary(model, known, max(len(tokenizer), config.vocab_size))
     else:
         with _loading(settings.pretrained) as source:
+            # On a GPU, transformers would fetch kernels from the Hub, which the reopened run would lack.
             model = backbone_kind(config).auto_class.from_pretrained(
-                source, config=config, dtype=torch.float32
+                source, config=config, dtype=torch.float32, use_kernels=False
             )
         ids = _pretrained_tokenizer(settings.pretrained).backend_tokenizer.get_vocab()
         if settings.trim_vocabulary and (len(known) < len(ids) or len(tokenizer) > len(known)):

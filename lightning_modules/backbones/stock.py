@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from datamodules.tokens.tokenizer import DialogueTokenizer
 from lightning_modules.backbones.backbone import Backbone, Shape
+from lightning_modules.memory import TokenBytes
 
 
 def cache_argument(module: nn.Module) -> str:
@@ -46,6 +47,10 @@ class StockBackbone(Backbone):
 
     def token_embeddings(self) -> Tensor:
         return self.model.get_input_embeddings().weight
+
+    def token_bytes(self) -> TokenBytes:
+        layers = self.shape_of(self.model.config).decoder_layers
+        return TokenBytes.of_transformer(self.width, layers, self.vocabulary_size)
 
     def checkpoint_layers(self) -> None:
         """Keep fewer activations, and compute them again in the backward pass."""

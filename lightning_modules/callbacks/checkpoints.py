@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_modules import ranks
+from lightning_modules.checkpoint_files import write_checkpoint
 from retort_core.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -45,6 +46,7 @@ class Checkpoints(Callback):
     frozen: Collection[str] = ()  # weights that a resume gets from the base model, and that are left out
     progress: dict[str, Any] = field(default_factory=lambda: {"best": None, "waited": 0, "finished": False})
     saves_last: bool = field(default=False, init=False)
+    is_in_step: bool = field(default=False, init=False)
 
     def state_dict(self) -> dict[str, Any]:
         return self.progress | {"phase": self.phase}
@@ -77,10 +79,17 @@ class Checkpoints(Callback):
         if number == signal.SIGINT:
             signal.signal(number, signal.SIG_DFL)  # a second Ctrl-C does not wait
 
-    def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        self._save_last(trainer, due=self.validated or time.monotonic() - self.saved_at > 60 * self.minutes)
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
+        # The first validation may run out of memory, and would take the steps before it along.
+        step = trainer.global_step + 1
+        validates = step == trainer.max_steps or step % trainer.val_check_batch == 0
+        is_untried = validates and self.progress["best"] is None and pl_module.device.type != "cpu"
+        is_old = time.monotonic() - self.saved_at > 60 * self.minutes
+        self._save_last(trainer, due=self.validated or is_untried or is_old)
+        self.is_in_step = True
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        self.is_in_step = False
         # Lightning logs and validates before a stop that was asked for, but not at max_steps.
         trainer.should_stop |= trainer.global_step == trainer.max_steps
 
@@ -113,8 +122,15 @@ class Checkpoints(Callback):
         self.progress["finished"] = True
         self._save_last(trainer, due=True)
 
+    def rescue(self, trainer: Trainer) -> None:
+        """Save the steps before one that failed. Any other process is waiting in that step."""
+        if self.is_in_step and trainer.global_step > self.saved_step:
+            self.saves_last = True
+            write_checkpoint(self.last, trainer._checkpoint_connector.dump_checkpoint(weights_only=False))
+            log.info("Saved the state at step %d.", trainer.global_step)
+
     def _save_last(self, trainer: Trainer, due: bool) -> None:
-        due, stop = map(any, zip(*ranks.gather((due, self.signalled)), strict=True))
+        due, stop = ranks.any_of(due, self.signalled)
         if (due or stop) and trainer.global_step > self.saved_step:
             self.saves_last = True
             trainer.save_checkpoint(self.last, weights_only=False)

@@ -17,6 +17,19 @@ class TrainingCurves(Callback):
         self.prefix = f"train/{phase}/" if phase else "train/"
         self.sums: Counter[str] = Counter()
         self.steps = 0
+        self.is_alone = False
+
+    def on_exception(self, *_: Any, **__: Any) -> None:
+        self.is_alone = True  # the other processes may not answer
+
+    def state_dict(self) -> dict[str, Any]:
+        """Summed over the devices, of which a resume may have another number."""
+        of_ranks = [self.sums] * ranks.count() if self.is_alone else ranks.gather(self.sums)
+        return {"sums": {name: sum(own[name] for own in of_ranks) for name in self.sums}, "steps": self.steps}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.sums = Counter({name: total / ranks.count() for name, total in state_dict["sums"].items()})
+        self.steps = state_dict["steps"]
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         # The scheduler moves on before the step's end.
@@ -34,8 +47,10 @@ class TrainingCurves(Callback):
         of_ranks = ranks.gather(self.sums) if taken or first else [self.sums] * trainer.world_size
         figures = {self.prefix + name: sum(own[name] for own in of_ranks) / self.steps for name in self.sums}
         figures |= {f"{self.prefix}lr": self.rate, "epoch": batch.epoch}
-        pl_module.log_dict(figures | {"step": float(step)}, batch_size=1)
-        pl_module.log("loss", figures[f"{self.prefix}loss"], prog_bar=True, logger=False, batch_size=1)
+        # As host tensors, or Lightning would copy each to the device and back.
+        logged = {name: torch.tensor(float(value)) for name, value in (figures | {"step": step}).items()}
+        pl_module.log_dict(logged, batch_size=1)
+        pl_module.log("loss", logged[f"{self.prefix}loss"], prog_bar=True, logger=False, batch_size=1)
         if first and not taken:  # Lightning leaves out the first step, where a curve should begin
             for logger in trainer.loggers:
                 logger.log_metrics(figures, step)

@@ -1,10 +1,8 @@
-"""Building the datastores and their indexes, in a `trainer.predict` pass over the training split."""
+"""Building the datastores, in a `trainer.predict` pass over the training split."""
 
-import logging
 from pathlib import Path
 
 import numpy as np
-import torch
 from lightning.pytorch import LightningModule, Trainer
 
 from datamodules.batch import Batch
@@ -12,17 +10,13 @@ from datamodules.datamodule import DialogueData
 from lightning_modules import ranks
 from lightning_modules.backbones.backbone import TokenStates
 from lightning_modules.callbacks.batch_pass import BatchPass
-from lightning_modules.callbacks.progress import progress_bar
 from retort_core.files import remove
 from retrieval.datastore import Datastore, Provenance, ShardWriter
-from retrieval.indexing import index_store
 from retrieval.settings import KnnSettings
-
-log = logging.getLogger(__name__)
 
 
 class BuildDatastores(BatchPass):
-    """Each process streams its entries to a shard per language; the first then joins and indexes them.
+    """Each process streams its entries to a shard per language; the first then joins them.
 
     With `extend`, the entries are added to the stores that are there.
     """
@@ -61,13 +55,9 @@ class BuildDatastores(BatchPass):
 
     def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         shards = ranks.gather(self.shards)
-        ranks.on_first(
-            lambda: self._finish(shards, pl_module.device, trainer.progress_bar_callback is not None)
-        )
+        ranks.on_first(lambda: self._finish(shards))
 
-    def _finish(
-        self, shards: list[dict[str, ShardWriter]], device: torch.device, show_progress: bool
-    ) -> None:
+    def _finish(self, shards: list[dict[str, ShardWriter]]) -> None:
         split = self.data.corpus.hashes["train"]
         for language in self.shards:
             own, folder = [of_rank[language] for of_rank in shards], self.folder / language
@@ -75,15 +65,5 @@ class BuildDatastores(BatchPass):
             # A run that was stopped here may have extended some of its stores already.
             if self.extend and (nothing_new or Datastore(folder).manifest["split"] == split):
                 continue
-            store = Datastore.merge(folder, own, self.provenance, split, extend=self.extend)
-            build_index(store, self.settings, device, show_progress)
+            Datastore.merge(folder, own, self.provenance, split, extend=self.extend)
         remove(self.shard_folder)
-
-
-def build_index(store: Datastore, settings: KnnSettings, device: torch.device, show_progress: bool) -> None:
-    language = store.folder.name
-    with progress_bar(f"Indexing {language}", len(store), show_progress) as advance:
-        index_store(store, settings, device, advance)
-    index = store.manifest["index"]
-    recall = f", recall@{index['recall']['k']} {index['recall']['value']:.2f}" if "recall" in index else ""
-    log.info("Datastore %s: %s keys, index %s%s.", language, f"{len(store):,}", index["factory"], recall)

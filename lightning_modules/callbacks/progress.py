@@ -66,7 +66,7 @@ class StageProgress(ProgressBar):
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, *_: Any, **__: Any) -> None:
         epoch = trainer.global_step / trainer.num_training_batches
-        loss = float(outputs.get("figures", outputs)["loss"]) * trainer.world_size
+        loss = trainer.progress_bar_metrics.get("loss") or float(outputs["loss"])
         self.advance(1, f"epoch {epoch:.1f}, loss {loss:.2f}")
 
     def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:

@@ -48,7 +48,8 @@ class TuneKnn(BatchPass):
         if batch.language not in self.searches:
             store = self.stores[batch.language]
             self.searches = {batch.language: open_search(store, self.settings, outputs.keys.device)}
-        neighbours = self.searches[batch.language](outputs.keys, self.settings.most_neighbours)
+        k = self.settings.within(len(self.stores[batch.language])).most_neighbours
+        neighbours = self.searches[batch.language](outputs.keys, k)
         with trainer.precision_plugin.forward_context():
             log_probabilities = self.backbone.logits(outputs.final).log_softmax(dim=1)
         self.evidence[batch.language][batch.number] = Evidence(
@@ -66,7 +67,7 @@ class TuneKnn(BatchPass):
         for language, store in self.stores.items():
             parts = {number: part for of_rank in of_ranks for number, part in of_rank[language].items()}
             evidence = Evidence.join([parts[number] for number in sorted(parts)])
-            tuning = tune_weighing(store.folder, evidence, self.settings, self.subset)
+            tuning = tune_weighing(store.folder, evidence, self.settings.within(len(store)), self.subset)
             chosen = ", ".join(f"{key} {value:g}" for key, value in tuning.get("chosen", {}).items())
             log.info(
                 "kNN %s: %s; perplexity %.1f to %.1f (validation, %s).",

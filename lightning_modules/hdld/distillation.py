@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from datamodules.batch import Padded
+
 
 class Distillation(nn.Module):
     """One instance serves both directions."""
@@ -18,7 +20,7 @@ class Distillation(nn.Module):
         """Equation 6: I, from the two decoders' states, each (rows, target length, width)."""
         return main * torch.sigmoid(self.main_gate(main)) + dual * torch.sigmoid(self.dual_gate(dual))
 
-    def knowledge_logits(self, features: Tensor, real: Tensor, dialogue_states: Tensor | None) -> Tensor:
+    def knowledge_logits(self, features: Tensor, target: Padded, dialogue_states: Tensor | None) -> Tensor:
         """Equation 7: the logits of K, (target tokens, vocabulary).
 
         `dialogue_states` is E_D at the target's tokens, (target tokens, width). It only asks: a residual from
@@ -26,10 +28,8 @@ class Distillation(nn.Module):
         """
         if self.attention is not None:
             assert dialogue_states is not None
-            queries = dialogue_states.new_zeros(features.shape).masked_scatter(
-                real[:, :, None], dialogue_states
-            )
+            queries = target.spread(dialogue_states)
             features, _ = self.attention(
-                queries, features, features, key_padding_mask=~real, need_weights=False
+                queries, features, features, key_padding_mask=~target.mask, need_weights=False
             )
-        return self.to_vocabulary(features[real]).float()
+        return self.to_vocabulary(target.real(features)).float()

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from datamodules.batch import Direction, Padded
+from datamodules.batch import Direction
 from lightning_modules.backbones.encoder_decoder import EncoderDecoder
 
 
@@ -32,6 +32,6 @@ class DualViewDecoder(nn.Module):
     def forward(self, backbone: EncoderDecoder, direction: Direction, memory: Tensor) -> Tensor:
         """(rows, target length, width), lined up with the main decoder's states."""
         order = reversal(direction.target.mask)
-        reversed_target = Padded(direction.target.ids.gather(1, order), direction.target.mask)
+        reversed_target = direction.target.with_ids(direction.target.ids.gather(1, order))
         states = backbone.teacher_forced(replace(direction, target=reversed_target), memory, self.decoder)
         return states.gather(1, order[:, :, None].expand_as(states))

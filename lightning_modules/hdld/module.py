@@ -17,6 +17,7 @@ from lightning_modules.hdld.dual_view import DualViewDecoder
 from lightning_modules.seq2seq import Seq2Seq
 from lightning_modules.settings import OptimSettings
 from lightning_modules.soft_labels import SoftLabels, soft_labels
+from retort_core.devices import at_true, put_at_true
 from retort_core.errors import UserError, require
 
 
@@ -51,7 +52,7 @@ class StageOne(NamedTuple):
 def pseudo_context(backbone: EncoderDecoder, direction: Direction, states: Tensor) -> Tensor:
     """The embedded source, with the other model's `states` in place of the utterance next to the cut."""
     embedded = backbone.embed(direction.source.ids)
-    return embedded.masked_scatter(direction.nearest[:, :, None], states.to(embedded.dtype))
+    return put_at_true(embedded, direction.nearest, states.to(embedded.dtype))
 
 
 class Hdld(Seq2Seq):
@@ -68,6 +69,7 @@ class Hdld(Seq2Seq):
     def __init__(self, backbone: EncoderDecoder, optim: OptimSettings, options: HdldOptions) -> None:
         super().__init__(backbone, optim)
         self.views = options.views
+        self.memory_factor = 8 if options.inter else 3
         self.backward_backbone = copy.deepcopy(backbone) if options.inter else None
         self.dual_views = nn.ModuleDict()
         self.distillation = None
@@ -107,24 +109,27 @@ class Hdld(Seq2Seq):
         if batch.dialogue is None:
             return {}
         states = self.backbone.encode(batch.dialogue.source)
-        return {"forward": states[batch.dialogue.response], "backward": states[batch.dialogue.last_of_past]}
+        masks = {"forward": batch.dialogue.response, "backward": batch.dialogue.last_of_past}
+        return {
+            name: at_true(states, mask, getattr(batch, name).target.count) for name, mask in masks.items()
+        }
 
     def stage_one(self, name: str, direction: Direction, dialogue_states: Tensor | None) -> StageOne:
         """Equations 5 and 9, and stage one's part of Equation 8."""
         backbone = self.backbones()[name]
-        real, gold = direction.target.mask, direction.target.tokens
+        real, gold = direction.target.real, direction.target.tokens
         memory = backbone.encode(direction.source)
         main = backbone.teacher_forced(direction, memory)
-        states = main[real]
+        states = real(main)
         log_probabilities = backbone.logits(states).log_softmax(dim=1)
         terms = {"main": direction.mean(self.token_losses(log_probabilities, gold))}
         if self.distillation is None:
             return StageOne(terms, states, None)
         dual = self.dual_views[f"of_{name}"](backbone, direction, memory)
         features = self.distillation.intra_dual_features(main, dual)
-        knowledge = self.distillation.knowledge_logits(features, real, dialogue_states)
+        knowledge = self.distillation.knowledge_logits(features, direction.target, dialogue_states)
         labels = soft_labels(knowledge, log_probabilities, gold, backbone.layout.pad)
-        terms["dual"] = direction.mean(cross_entropy(backbone.logits(dual[real]), gold, reduction="none"))
+        terms["dual"] = direction.mean(cross_entropy(backbone.logits(real(dual)), gold, reduction="none"))
         terms["know"] = direction.mean(cross_entropy(knowledge, gold, reduction="none"))
         terms["distill"] = direction.mean(labels.divergence(log_probabilities))
         self.observe(f"{name}/know_accuracy", direction.mean((knowledge.max(dim=1).indices == gold).float()))
@@ -137,7 +142,7 @@ class Hdld(Seq2Seq):
         """The loss of predicting again from the pseudo context: Equation 8, or Equation 4 without labels."""
         backbone = self.backbones()[name]
         memory = backbone.encode(direction.source, pseudo_context(backbone, direction, other_states))
-        states = backbone.teacher_forced(direction, memory)[direction.target.mask]
+        states = direction.target.real(backbone.teacher_forced(direction, memory))
         log_probabilities = backbone.logits(states).log_softmax(dim=1)
         if labels is None:
             return direction.mean(self.token_losses(log_probabilities, direction.target.tokens))

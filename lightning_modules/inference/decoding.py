@@ -1,7 +1,7 @@
 """Greedy, beam and sampled decoding. A finished reply leaves the decoder and the search at once."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from transformers import (
 
 from lightning_modules.inference.generator import Hypothesis
 from lightning_modules.settings import DecodeSettings
+from retort_core.devices import sent
 
 # From the model's logits (rows, vocabulary) and kNN keys (rows, width) to the logits to decode from.
 Mixer = Callable[[Tensor, Tensor], Tensor]
@@ -32,16 +33,25 @@ class Steps(Protocol):
         """Row i becomes a copy of row `rows[i]`. With `same_sources`, each keeps the source that it had."""
 
 
+@runtime_checkable
+class BeamSteps(Steps, Protocol):
+    """Steps that gain from knowing which rows have the same source."""
+
+    def select_beams(self, rows: Tensor, same_sources: bool) -> None:
+        """As `select`, for `rows` (sources, beams)."""
+
+
 class _OpenRows:
-    """The unfinished replies."""
+    """The unfinished replies. Their ids are on the host, where the search keeps its books."""
 
     def __init__(
         self, steps: Steps, prefix: Tensor, eos: int, settings: DecodeSettings, mixer: Mixer | None
     ) -> None:
-        self.steps, self.eos, self.mixer = steps, eos, mixer
-        self.ids = self._unread = prefix
+        self.steps, self.eos, self.mixer, self.device = steps, eos, mixer, prefix.device
+        self.ids, self._unread = prefix.cpu(), prefix
         self._prefix_length = prefix.shape[1]
         self._rules = _rules(settings, prefix, eos)
+        self._select_beams = steps.select_beams if isinstance(steps, BeamSteps) else None
 
     def next_logits(self) -> Tensor:
         logits, keys = self.steps.read(self._unread)
@@ -49,21 +59,30 @@ class _OpenRows:
 
     def ruled(self, scores: Tensor) -> Tensor:
         """The rules come after mixing, or a neighbour would bring a banned token back."""
-        return self._rules(self.ids, scores)
+        return self._rules(sent(self.ids, self.device), scores) if self._rules else scores
 
     def extend(self, tokens: Tensor, parents: Tensor | None = None, *, same_sources: bool = False) -> None:
-        """Row i becomes row `parents[i]` followed by `tokens[i]`."""
+        """Row i becomes row `parents[i]` followed by `tokens[i]`. Beams come as (sources, beams)."""
         if parents is not None:
-            self.ids = self.ids[parents]
-            self.steps.select(parents, same_sources)
-        self._unread = tokens[:, None]
-        self.ids = torch.cat([self.ids, self._unread], dim=1)
+            self.ids = self.ids[parents.flatten()]
+            if parents.ndim == 2 and self._select_beams:
+                self._select_beams(sent(parents, self.device), same_sources)
+            else:
+                self.steps.select(sent(parents.flatten(), self.device), same_sources)
+        self.ids = torch.cat([self.ids, tokens.reshape(-1, 1)], dim=1)
+        self._unread = sent(tokens.reshape(-1, 1), self.device)
 
     def hypotheses(self, ids: Tensor, totals: Tensor) -> list[Hypothesis]:
         replies = (
             [token for token in row if token != self.eos] for row in ids[:, self._prefix_length :].tolist()
         )
         return list(map(Hypothesis, replies, totals.tolist()))
+
+
+def _on_host(scores: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """Both for a single wait. float32 holds every id below 16 million exactly."""
+    scores, ids = torch.stack([scores.float(), ids]).cpu()
+    return scores, ids.long()
 
 
 @torch.no_grad()
@@ -77,7 +96,7 @@ def generate(
     return _beam_search(rows, settings, n)
 
 
-def _rules(settings: DecodeSettings, prefix: Tensor, eos: int) -> Callable[..., Tensor]:
+def _rules(settings: DecodeSettings, prefix: Tensor, eos: int) -> Any:
     rules = LogitsProcessorList()
     if settings.repetition_penalty != 1:
         # It spares the prefix, which may hold the token that ends a reply.
@@ -96,9 +115,9 @@ def _rules(settings: DecodeSettings, prefix: Tensor, eos: int) -> Callable[..., 
 
 
 def _single_paths(rows: _OpenRows, settings: DecodeSettings, n: int) -> list[list[Hypothesis]]:
-    examples = torch.arange(len(rows.ids), device=rows.ids.device)
+    examples = torch.arange(len(rows.ids))
     replies: list[list[Hypothesis]] = [[] for _ in examples]
-    totals = torch.zeros(len(examples), 1, device=examples.device)
+    totals = torch.zeros(len(examples), 1)
 
     def finish(examples: Tensor, ids: Tensor, totals: Tensor) -> None:
         for example, reply in zip(examples.tolist(), rows.hypotheses(ids, totals[:, 0]), strict=True):
@@ -117,8 +136,8 @@ def _single_paths(rows: _OpenRows, settings: DecodeSettings, n: int) -> list[lis
             tokens = torch.multinomial(scores.softmax(dim=1), draws, replacement=draws > 1)
         else:
             tokens = scores.argmax(dim=1, keepdim=True)
-        totals = (totals + logits.log_softmax(dim=1).gather(1, tokens)).view(-1, 1)
-        tokens = tokens.flatten()
+        gains, tokens = _on_host(logits.log_softmax(dim=1).gather(1, tokens), tokens)
+        totals, tokens = (totals + gains).view(-1, 1), tokens.flatten()
         ended = tokens == rows.eos
         if draws == 1 and not ended.any():
             rows.extend(tokens)
@@ -138,27 +157,26 @@ def _single_paths(rows: _OpenRows, settings: DecodeSettings, n: int) -> list[lis
 
 def _with_fewest_moves(going_on: Tensor, stopping: Tensor) -> Tensor:
     """The last rows fill the gaps, and the others keep their places in the cache."""
-    rows = torch.arange(len(going_on), device=going_on.device)
+    rows = torch.arange(len(going_on))
     rows[stopping[stopping < len(rows)]] = going_on[going_on >= len(rows)]
     return rows
 
 
 def _beam_search(rows: _OpenRows, settings: DecodeSettings, n: int) -> list[list[Hypothesis]]:
     """An example ends once it has `beams` finished replies that its best open one does not outscore."""
-    beams, device = max(settings.beams, n), rows.ids.device
-    examples = torch.arange(len(rows.ids), device=device)
+    beams, examples = max(settings.beams, n), torch.arange(len(rows.ids))
     replies: list[list[tuple[float, Hypothesis]]] = [[] for _ in examples]
-    finished = torch.full((len(examples), beams), -torch.inf, device=device)  # scores, best first
-    totals = torch.zeros(len(examples), 1, device=device)  # the first step needs only one row per example
+    finished = torch.full((len(examples), beams), -torch.inf)  # scores, best first
+    totals = torch.zeros(len(examples), 1)  # the first step needs only one row per example
     for length in range(1, settings.max_tokens + 1):
         scores = rows.ruled(rows.next_logits().log_softmax(dim=1))
         # Twice as many as there are beams, so that enough remain after those that end here.
-        per_row = scores.topk(min(2 * beams, scores.shape[1]))
-        candidates = (totals.reshape(-1, 1) + per_row.values).view(len(examples), -1)
+        gains, options = _on_host(*scores.topk(min(2 * beams, scores.shape[1])))
+        candidates = (totals.reshape(-1, 1) + gains).view(len(examples), -1)
         best = candidates.topk(min(2 * beams, candidates.shape[1]))
-        tokens = per_row.indices.view(len(examples), -1).gather(1, best.indices)
-        first_rows = torch.arange(len(examples), device=device)[:, None] * totals.shape[1]
-        parents = first_rows + best.indices // per_row.indices.shape[1]
+        tokens = options.view(len(examples), -1).gather(1, best.indices)
+        first_rows = torch.arange(len(examples))[:, None] * totals.shape[1]
+        parents = first_rows + best.indices // options.shape[1]
         ends = (tokens == rows.eos) | (length == settings.max_tokens)
 
         penalty = length**settings.length_penalty
@@ -175,8 +193,8 @@ def _beam_search(rows: _OpenRows, settings: DecodeSettings, n: int) -> list[list
         if not going_on.any():
             break
         rows.extend(
-            tokens.gather(1, kept.indices)[going_on].flatten(),
-            parents.gather(1, kept.indices)[going_on].flatten(),
+            tokens.gather(1, kept.indices)[going_on],
+            parents.gather(1, kept.indices)[going_on],
             same_sources=kept.values.shape == totals.shape and bool(going_on.all()),
         )
         examples, finished, totals = examples[going_on], finished[going_on], kept.values[going_on]

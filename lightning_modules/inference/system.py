@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -32,8 +33,8 @@ class System(LightningModule):
         """`reranked` is the number of candidates that the reranker gets."""
         super().__init__()
         self.name, self.generator, self.tokenizer = name, generator, tokenizer
-        self.decode = reranker.decoding(decode) if reranker else decode
         self.seed = seed if decode.seed is None else decode.seed
+        self.decode = replace(reranker.decoding(decode) if reranker else decode, seed=self.seed)
         self.reranker, self.reranked = reranker, reranked
         self.companion = reranker and reranker.companion  # so that it goes to the device too
         self.eval()

@@ -43,13 +43,14 @@ def encode_contexts(
 
 @torch.no_grad()
 def score_targets(
-    system: System, split: EncodedSplit, replies: Sequence[Sequence[int]], tokens: int
+    system: System, split: EncodedSplit, replies: Sequence[Sequence[int]], tokens: int | None
 ) -> list[float]:
-    """The log-probability of each reply's ids and its end, in batches of at most `tokens`."""
+    """The log-probability of each reply's ids and its end, in batches of at most `data.device_tokens`."""
     layout, scores = system.tokenizer.layout, dict[int, float]()
     targets = [np.array([*ids, layout.eos]) for ids in replies]
     lengths = np.column_stack([split.lengths()[:, 0], [len(target) for target in targets]])
-    for rows in sorted_batches(np.arange(len(targets)), lengths, tokens):
+    costs = system.generator.pass_costs(system.device)
+    for rows in sorted_batches(np.arange(len(targets)), lengths, costs.tokens(tokens)):
         batch = split.batch(rows)
         batch.forward = replace(batch.forward, target=Padded.of([targets[row] for row in rows], layout.pad))
         scores.update(

@@ -16,12 +16,11 @@ def dashboard(
 
     from datamodules.settings import Task
     from retort.tracking.dashboard import workspace
-    from retort.tracking.wandb_login import has_wandb_login
 
     names = project.split("/")
     require(len(names) == 2 and all(names), "The project", project, "ENTITY/PROJECT")
     view = workspace(names[0], names[1], [str(Task.parse(name)) for name in tasks.split(",")])
-    if not has_wandb_login():
+    if not wandb.login(verify=False, prompt=False):
         raise UserError("A dashboard is stored by W&B, so run `wandb login` first.")
     try:
         view.save()

@@ -1,6 +1,9 @@
 """A run's backbone as an ordinary `transformers` folder, with a model card."""
 
 import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -37,7 +40,7 @@ def export_run(run: Path, target: Path) -> None:
     if folder.has_own_generator:
         raise UserError(
             f"The method of {run} has a generator of its own, which plain transformers could not load. "
-            "Use TrainedRun with its config_dir."
+            "Reply with TrainedRun or `retort generate`."
         )
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{target} is not empty. Export to a new folder.")
@@ -77,7 +80,7 @@ def export_run(run: Path, target: Path) -> None:
     )
     # Staged inside the folder, which may be the current one or a mount point.
     staged = target / ".export"
-    with atomic_path(staged) as temporary:
+    with atomic_path(staged) as temporary, _as_os_errors():
         model.save_pretrained(temporary)
         # A line end is ordinary text, and naming it here would make it a special token.
         added = plain.get_added_tokens_decoder()
@@ -95,6 +98,17 @@ def export_run(run: Path, target: Path) -> None:
     for file in list(staged.iterdir()):
         file.rename(target / file.name)
     staged.rmdir()
+
+
+@contextmanager
+def _as_os_errors() -> Iterator[None]:
+    """safetensors and tokenizers report a failed write as a plain exception."""
+    try:
+        yield
+    except Exception as error:
+        if cause := re.search(r"([^:]*) \(os error (\d+)\)", str(error)):
+            raise OSError(int(cause[2]), cause[1].strip()) from error
+        raise
 
 
 def _chat_template(tokenizer: Tokenizer, layout: TokenLayout) -> str:

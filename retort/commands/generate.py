@@ -29,8 +29,8 @@ def generate(
 
     contexts = read_contexts(file.expanduser())
 
-    from retort.reports.display import visible
     from retort.trained import TrainedRun
+    from retort_core.terminal import visible
 
     trained = TrainedRun(run, *settings or [], config_dir=config_dir)
     for reply in trained.reply(

@@ -127,6 +127,9 @@ def read_config(path: Path) -> Values:
         raise UserError(f"Cannot read the config {path}: {error}") from error
     if not isinstance(saved, dict) or not all(isinstance(saved.get(group, {}), dict) for group in GROUPS):
         raise UserError(f"{path} is not a run's config.")
+    # Every release has written this key near the end.
+    if path.with_name("run.json").exists() and not isinstance(saved.get("logger", {}).get("log_text"), bool):
+        raise UserError(f"{path} is cut short. Restore it, or start a new run.")
     return merged(asdict(Config()), saved)
 
 
@@ -201,6 +204,8 @@ def _kind_of(key: str, values: Values, schemas: dict[str, Any]) -> Any:
         return Any  # any argument of its constructor
     if key not in known:
         raise _unknown_setting(key, values)
+    if option_type(Config, key) is int:
+        return int
     is_option = group == "metrics" or (group in OPEN_GROUPS and rest not in own_keys(group))
     return (
         list[str]

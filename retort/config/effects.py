@@ -8,6 +8,7 @@ from conf.schema import DEVICE_KEYS
 @dataclass(frozen=True)
 class Effect:
     outdates: str | None  # a stage; "test" stands for every system's, and "rerank" for the reranked ones'
+    also_outdates: str | None = None
     rounds: bool = False  # it outdates nothing, but may change the last digits
     read_in_fit: bool = False  # so it is fixed until fit has ended
     on_resume: bool = False  # a resume may change it all the same
@@ -36,7 +37,8 @@ EFFECTS = {
     **_each("knn.k knn.weight knn.temperature", Effect("tune", in_chat=True)),
     "decode": Effect("test", read_in_fit=True, in_chat=True),
     "decode.batch_size": Effect("test", on_resume=True, in_chat=True),
-    **_each("trainer.precision metrics", Effect("test", read_in_fit=True)),
+    "metrics": Effect("test", read_in_fit=True),
+    "trainer.precision": Effect("test", also_outdates="datastore", read_in_fit=True, in_chat=True),
     **_each("data.test_examples data.references", Effect("test")),
     "rerank": Effect("rerank", in_chat=True),
 }

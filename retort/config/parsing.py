@@ -34,6 +34,8 @@ def parsed(text: str, kind: Any) -> Any:
         if (get_args(kind) or [Any])[0] is not str and isinstance(items := _by_looks(text), list):
             return items
         return [unquoted(item.strip()) for item in unquoted(text).strip("[]").split(",") if item.strip()]
+    if kind is int and isinstance(number := _by_looks(text), float) and number.is_integer():
+        return int(number)  # W&B's sweeps write 200.0
     if kind in (float, Any) and (ratio := re.fullmatch(r"(\d+):([1-9]\d*)", text)):
         return int(ratio[1]) / int(ratio[2])
     return _by_looks(text) if container in (Any, dict) or is_dataclass(kind) else unquoted(text)

@@ -15,6 +15,7 @@ import yaml
 from filelock import FileLock, Timeout
 
 from retort import __version__
+from retort.config.composition import read_config
 from retort.config.values import Values
 from retort.jobs.inheritance import inherit
 from retort.jobs.planning import Job, file_name
@@ -66,8 +67,13 @@ def make_folder(values: Values) -> Path:
 
 
 def _prepare(folder: RunFolder, job: Job) -> None:
+    values = job.values | {"run_dir": str(folder.path)}
     resumes = folder.record.exists()
-    if resumes and (job.parent or not job.values["resume"]):
+    retries = resumes and job.parent is not None and _is_unfinished_test_of(folder, job.parent)
+    if retries and (read_config(folder.config) != values or job.corpus is not None):
+        _empty(folder)
+        resumes = False
+    if resumes and not retries and (job.parent or not job.values["resume"]):
         raise UserError(
             f"{folder.path} already holds a run. Choose another run_dir, or train with resume=true."
         )
@@ -78,8 +84,11 @@ def _prepare(folder: RunFolder, job: Job) -> None:
     for leftover in folder.path.glob(".*.partial"):
         remove(leftover)
     remove(folder.failure)
-    job.earlier_config = folder.config.read_text("utf-8") if resumes else None
-    values = job.values | {"run_dir": str(folder.path)}
+    if resumes:
+        job.earlier_config, job.earlier_stages = (
+            folder.config.read_text("utf-8"),
+            folder.read_record()["stages"],
+        )
     write_text(folder.config, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
     if not resumes:
         record: Values = {
@@ -89,17 +98,32 @@ def _prepare(folder: RunFolder, job: Job) -> None:
             "stages": {},
         }
         if job.parent:
-            record |= inherit(job.parent, folder, job.values, record["versions"], job.corpus)
+            try:
+                record |= inherit(job.parent, folder, job.values, record["versions"], job.corpus)
+            except UserError:
+                _empty(folder)
+                raise
         write_json(folder.record, record)
+
+
+def _is_unfinished_test_of(folder: RunFolder, parent: RunFolder) -> bool:
+    record = folder.read_record()
+    return record.get("evaluates") == str(parent.path) and "report" not in record["stages"]
+
+
+def _empty(folder: RunFolder) -> None:
+    for path in folder.contents:
+        remove(path)
 
 
 def undo_claim(job: Job, folder: RunFolder) -> None:
     """After a user's mistake: restore a resumed run's config, or free a new run's name if it took no step."""
     if job.earlier_config is not None:
-        write_text(folder.config, job.earlier_config)
+        if folder.read_record()["stages"] == job.earlier_stages:  # a stage that ended rests on the new one
+            write_text(folder.config, job.earlier_config)
     elif job.parent is None and not folder.all_curves:
-        for path in (*folder.contents, folder.lock):
-            remove(path)
+        _empty(folder)
+        remove(folder.lock)
         with suppress(OSError):
             folder.path.rmdir()
 

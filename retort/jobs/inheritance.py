@@ -31,7 +31,9 @@ def inherit(
         changed = [key for key in changed if key == "data.tasks" or effect_of(key).outdates != "prepare"]
     current = [stage for stage in record["stages"] if not is_outdated(stage, changed)]
     entries: Values = {
-        key: record[key] for key in ("format", "own_generator", "data", "references") if key in record
+        key: record[key]
+        for key in ("format", "own_generator", "data", "references", "precision")
+        if key in record
     }
     entries["evaluates"] = str(parent.path)
     stages, files = [*TRAINING], [parent.best_checkpoint, *parent.tokenizer.glob("*"), *parent.all_curves]

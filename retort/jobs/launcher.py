@@ -69,7 +69,8 @@ class _Queue:
 
     def _stop(self, *_: Any) -> None:
         self.stopping = True
-        for worker in self.running.values():
+        # On Windows that would kill a worker, which gets the console's Ctrl-C by itself.
+        for worker in self.running.values() if sys.platform != "win32" else ():
             worker.process.terminate()
 
     def _start(self, slot: int, job: Job) -> None:

@@ -30,6 +30,7 @@ class Job:
     parent: RunFolder | None = None  # the finished run whose model this job tests
     corpus: AuditedCorpus | None = None  # the parent's, if this job adds to it or replaces its test split
     earlier_config: str | None = None  # of the run that this job resumes, once its folder is claimed
+    earlier_stages: Values | None = None
 
 
 def training_job(overrides: Overrides, label: str, config_dir: Path | None, config_file: Path | None) -> Job:

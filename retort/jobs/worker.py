@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import re
 import signal
 import sys
 import threading
@@ -22,6 +23,7 @@ log = logging.getLogger("retort.jobs.worker")
 
 # Time for the first process to report a fault that all of them share, and so end the others.
 _SECONDS_TO_DEFER = 5
+_LOST_PEER = re.compile("Connection (closed|reset) by peer|Broken pipe|remote process exited")
 
 
 def run(job: Job, folder: RunFolder | None = None) -> int:
@@ -60,10 +62,13 @@ def run(job: Job, folder: RunFolder | None = None) -> int:
             if claims_itself and folder is not None and ranks.rank() == 0:
                 undo_claim(job, folder)
             return USER_ERROR
-        except Exception:
+        except Exception as error:
             time.sleep(_SECONDS_TO_DEFER if ranks.rank() else 0)
             if folder is not None and folder.failure.exists():
                 return USER_ERROR  # only the lost connection to a process that has said what is wrong
+            if ranks.count() > 1 and isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)):
+                log.error("Another process of this run has died. The system may have killed it for memory.")
+                return INTERRUPTED
             raise
     ranks.disconnect()
     return 0

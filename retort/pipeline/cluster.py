@@ -8,5 +8,7 @@ def external_launcher() -> str | None:
         return "torchrun"
     # Set by srun alone: a batch script's own shell is one process, whatever the job reserved.
     if int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
-        return "srun"
+        from lightning.pytorch.plugins.environments import SLURMEnvironment  # which takes seconds
+
+        return "srun" if SLURMEnvironment.detect() else None  # it tells an interactive shell
     return None

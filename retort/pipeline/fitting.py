@@ -5,6 +5,7 @@ import math
 from functools import cached_property
 from pathlib import Path
 
+import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import Logger
@@ -165,7 +166,11 @@ class Fit:
             num_sanity_val_steps=0,
             log_every_n_steps=settings.log_every_n_steps,
         )
-        trainer.fit(method, self.data, ckpt_path=None if resumed_step is None else folder.last_checkpoint)
+        try:
+            trainer.fit(method, self.data, ckpt_path=None if resumed_step is None else folder.last_checkpoint)
+        except torch.OutOfMemoryError:
+            checkpoints.rescue(trainer)
+            raise
         if not checkpoints.progress["finished"]:
             raise UserError(
                 f"trainer.max_time={settings.max_time} counts the time before this resume too. Raise it."

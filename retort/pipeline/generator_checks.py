@@ -17,6 +17,7 @@ from lightning_modules.saving import (
 )
 from lightning_modules.seq2seq import Seq2Seq
 from retort_core.errors import UserError
+from retort_core.plugins import is_built_in
 
 log = logging.getLogger(__name__)
 
@@ -40,10 +41,8 @@ def check_before_fit(method: Seq2Seq, probe: Batch, config: Config) -> bool:
             f"The generator of {name} could not be saved and opened again, so it is not trained. {fault}"
         )
     if own:
-        log.info(
-            "%s has a generator of its own, so the run opens only with its code, and cannot be exported.",
-            name,
-        )
+        code = "" if is_built_in(type(method).__module__) else "opens only with its code, and "
+        log.info("%s has a generator of its own, so the run %scannot be exported.", name, code)
     if unused := training_only_parameters(method, probe):
         log.info(
             "%s parameters serve only in training: validation, test and chat do without them.", f"{unused:,}"

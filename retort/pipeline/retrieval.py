@@ -1,12 +1,15 @@
 """The stages that make a run's datastores, index them and tune their use."""
 
+import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import Callback
+from torch import Tensor
 
 from datamodules.audit.audited import AuditedCorpus
 from datamodules.batch import Batch
@@ -14,14 +17,22 @@ from datamodules.datamodule import DialogueData
 from datamodules.loaders import Pass
 from lightning_modules import ranks
 from lightning_modules.backbones.backbone import TokenStates
-from lightning_modules.callbacks.datastore import BuildDatastores, build_index
+from lightning_modules.callbacks.datastore import BuildDatastores
+from lightning_modules.callbacks.progress import progress_bar
 from lightning_modules.callbacks.tuning import TuneKnn
+from lightning_modules.inference.seeding import seeded
 from lightning_modules.knn_chat import keyed
+from retort.run.devices import computing_in
 from retort.run.opened import OpenedRun
 from retort_core.errors import UserError
 from retrieval.datastore import Datastore
-from retrieval.indexing import is_indexed
+from retrieval.indexing import index_store, is_indexed
+from retrieval.recall import RECALL_QUERIES
 from retrieval.settings import KnnSettings
+
+log = logging.getLogger(__name__)
+
+_RECALL_EXAMPLES = 32
 
 Predict = Callable[[str, Callable[[Batch], Any], Callback, Pass], None]
 
@@ -59,12 +70,32 @@ class RetrievalStages:
         self.predict("Storing new keys", self._states, callback, self.data.batches("train", rows))
 
     def _update_indexes(self) -> None:
-        """For the stores that came from a run with other search settings."""
+        """A store that came from another run keeps an index that fits."""
         for language in self.languages:
             store = Datastore(self.stores / language)
             store.refuse_own_split(self.data.corpus.hashes["test"])
             if not is_indexed(store, self.settings):
-                build_index(store, self.settings, self.device, self.run.config.trainer.enable_progress_bar)
+                self._index(store, language)
+
+    def _index(self, store: Datastore, language: str) -> None:
+        shown = self.run.config.trainer.enable_progress_bar
+        with progress_bar(f"Indexing {language}", len(store), shown) as advance:
+            index_store(store, self.settings, self.device, partial(self._held_out_keys, language), advance)
+        index = store.manifest["index"]
+        recall = (
+            f", recall@{index['recall']['k']} {index['recall']['value']:.2f}" if "recall" in index else ""
+        )
+        log.info("Datastore %s: %s keys, index %s%s.", language, f"{len(store):,}", index["factory"], recall)
+
+    @torch.no_grad()
+    def _held_out_keys(self, language: str) -> Tensor:
+        """Of a few validation examples."""
+        config, rows = self.run.config, self.data.divided.sample("valid", _RECALL_EXAMPLES)
+        batches = [own for own in self.data.batches("valid", rows).share(0, 1) if own.language == language]
+        self.run.modules.to(self.device)
+        with computing_in(config.trainer.precision, self.device), seeded(self.device, config.seed):
+            keys = torch.cat([self._states(move_data_to_device(own, self.device)).keys for own in batches])
+        return keys[:: -(-len(keys) // RECALL_QUERIES)].float()
 
     def _tune(self) -> None:
         callback = TuneKnn(self.backbone, self.stores, self.data, self.settings, self.run.provenance)

@@ -15,13 +15,14 @@ from rich.console import Console
 from datamodules.audit.audited import AuditedCorpus
 from datamodules.batch import Batch
 from datamodules.datamodule import DialogueData, Files
-from datamodules.loaders import Pass
+from datamodules.loaders import Needs, Pass
 from lightning_modules import ranks
 from lightning_modules.callbacks.batch_pass import ByExample
 from lightning_modules.callbacks.scores import TestScores
 from lightning_modules.inference.evidence import explain_test_sample
 from lightning_modules.inference.reranker import Reranker, Trial
 from lightning_modules.inference.system import Reading, System
+from lightning_modules.memory import costs_on
 from retort.config.composition import read_config
 from retort.config.preflight import check_against_model
 from retort.config.targets import further_references, read_corpus
@@ -35,6 +36,7 @@ from retort.pipeline.retrieval import RetrievalStages, refuse_repeated_split
 from retort.pipeline.trainers import make_trainer
 from retort.reports.html import write_run_report
 from retort.reports.summary import print_summary
+from retort.run.devices import computing_in, precision_for
 from retort.run.folder import RunFolder, describe_data
 from retort.run.opened import OpenedRun, make_reranker
 from retort.run.scoring import Scoring
@@ -53,9 +55,13 @@ class Pipeline:
 
     def __init__(self, folder: RunFolder, device: torch.device) -> None:
         self.folder, self.device = folder, device
-        self.experiment = Experiment(ranks.on_first(lambda: read_config(folder.config)))
+        self.record, values = ranks.on_first(lambda: (folder.read_record(), read_config(folder.config)))
+        trainer = values["trainer"]
+        trainer["precision"] = ranks.on_first(
+            lambda: precision_for(trainer["precision"], self.record.get("precision"), device)
+        )
+        self.experiment = Experiment(values)
         self.values, self.config = self.experiment.values, self.experiment.config
-        self.record = ranks.on_first(folder.read_record)
         self.data: DialogueData = self.experiment.data(Files(folder.corpus, folder.tokenizer))
 
     def run(self) -> None:
@@ -72,8 +78,13 @@ class Pipeline:
             if ranks.on_first(lambda: self.scoring.is_from_first_release):
                 ranks.on_first(lambda: self.scoring.bring_up_to_date(self.data.divided, self.config.seed))
                 self.record["stages"].pop("report", None)
+            if not ranks.on_first(self.folder.report.exists):
+                self.record["stages"].pop("report", None)
             self._stage("fit", lambda: Fit(self.folder, self.experiment, self.data, trackers).run())
             check_against_model(self.config, self.opened.shape)
+            self.data.trainer = None  # which holds the method and its optimiser
+            costs = costs_on(self.device, self.opened.generator, self.opened.modules)
+            self.data.needs = Needs(costs=costs, device=self.device)
             if self.config.knn.enabled:
                 retrieval = RetrievalStages(self.opened, self.data, self.device, self._predict)
                 for name, work in retrieval.stages(self.record.get("stored_dialogues")).items():
@@ -95,9 +106,28 @@ class Pipeline:
         if name not in stages:
             stages.pop("report", None)  # a resume that adds a system to a finished run outdates it
             start = time.monotonic()
-            work()
+            if name not in ("prepare", "baselines", "report"):
+                ranks.on_first(lambda: self.folder.update_record(precision=self.config.trainer.precision))
+            try:
+                work()
+            except torch.OutOfMemoryError as error:
+                raise UserError(self._out_of_memory(name)) from error
             stages[name] = {"seconds": round(time.monotonic() - start, 1)}
             ranks.on_first(lambda: self.folder.update_record(stages=stages))
+
+    def _out_of_memory(self, stage: str) -> str:
+        tokens = self.data.current_needs.costs.tokens(self.config.data.device_tokens)
+        advice = f"data.device_tokens={max(1, tokens // 2)}"
+        if stage == "fit":
+            advice += ", or with model.gradient_checkpointing=true"
+        if stage == "fit" or stage.startswith("test"):
+            advice += (
+                f". If it was decoding, add decode.batch_size={max(1, self.config.decode.batch_size // 2)}"
+            )
+        return (
+            f"The device ran out of memory in the {stage} stage. Repeat the command with {advice}. "
+            f"If the run has taken any steps, they are kept: add resume=true run_dir={self.folder.path}."
+        )
 
     @cached_property
     def opened(self) -> OpenedRun:
@@ -202,7 +232,8 @@ class Pipeline:
         ]
         path = self.folder.reranker_tuning(system.name)
         system.to(self.device)
-        ranks.on_first(lambda: write_json(path, reranker.tune(trials)))
+        with computing_in(self.config.trainer.precision, self.device):
+            ranks.on_first(lambda: write_json(path, reranker.tune(trials)))
         reranker.tuned = ranks.on_first(lambda: read_json(path))
 
     def _check_context(self) -> None:
@@ -218,7 +249,8 @@ class Pipeline:
             if (vectors := generator.token_embeddings()) is not None:
                 write_json(self.folder.embeddings, projected_embeddings(vectors, self.data))
             if chat is not None:
-                explained = explain_test_sample(chat.to(self.device), self.data)
+                with computing_in(self.config.trainer.precision, self.device):
+                    explained = explain_test_sample(chat.to(self.device), self.data)
                 write_json(self.folder.evidence, [asdict(explanation) for explanation in explained])
             write_run_report(self.folder, self.experiment.metrics)
 

@@ -2,6 +2,7 @@
 
 import json
 import signal
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -21,6 +22,7 @@ from conf.schema import TrainerSettings
 from lightning_modules.callbacks.progress import StageProgress
 from lightning_modules.checkpoint_files import AtomicCheckpointIO
 from retort.pipeline.cluster import external_launcher
+from retort.run.devices import precision_for, require_working
 from retort.run.folder import RunFolder
 from retort_core.errors import UserError
 
@@ -32,13 +34,6 @@ class _StopAtOnce(Callback):
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     on_predict_start = on_test_start
-
-
-def _precision(settings: TrainerSettings) -> Any:
-    if settings.precision != "auto":
-        return settings.precision
-    on_cuda = settings.accelerator in ("auto", "gpu", "cuda") and torch.cuda.is_available()
-    return "bf16-mixed" if on_cuda and torch.cuda.is_bf16_supported(including_emulation=False) else "32-true"
 
 
 def _profiler(settings: TrainerSettings, title: str, folder: RunFolder | None) -> Profiler | None:
@@ -55,6 +50,8 @@ def make_trainer(
     folder: RunFolder | None = None,
     **arguments: Any,
 ) -> Trainer:
+    on_cuda = settings.accelerator in ("auto", "gpu", "cuda") and torch.cuda.is_available()
+    precision: Any = precision_for(settings.precision, None, torch.device("cuda" if on_cuda else "cpu"))
     launcher = external_launcher()
     environments = {"torchrun": TorchElasticEnvironment, "srun": lambda: SLURMEnvironment(auto_requeue=False)}
     distributed = settings.strategy == "ddp" or settings.devices != "1" or settings.num_nodes > 1
@@ -63,14 +60,18 @@ def make_trainer(
     if settings.num_nodes > 1 and not launcher:
         raise UserError("trainer.num_nodes above 1 needs torchrun or srun to start the processes.")
     # Buffers never change, and broadcasting them would make validation wait for uneven batches.
-    ddp = DDPStrategy(timeout=timedelta(seconds=settings.timeout_seconds), broadcast_buffers=False)
+    ddp = DDPStrategy(
+        timeout=timedelta(seconds=settings.timeout_seconds),
+        broadcast_buffers=False,
+        gradient_as_bucket_view=True,
+    )
     progress = [StageProgress(title)] if settings.enable_progress_bar else []
     return Trainer(
         accelerator=settings.accelerator,
         devices="auto" if settings.devices in ("auto", "-1") else json.loads(settings.devices),
         num_nodes=settings.num_nodes,
         strategy=ddp if distributed else "auto",
-        precision=_precision(settings),
+        precision=precision,
         plugins=[environments.get(launcher or "", LightningEnvironment)(), AtomicCheckpointIO()],
         callbacks=[*callbacks, *progress, _StopAtOnce()],
         deterministic=settings.deterministic,
@@ -89,13 +90,14 @@ def make_trainer(
 def connect(settings: TrainerSettings) -> torch.device:
     """Start the job's other processes, if it has any, and join them. Gives this process's device."""
     try:
-        strategy = make_trainer(settings, "", []).strategy
+        strategy = make_trainer(replace(settings, precision="32-true"), "", []).strategy
         if strategy.launcher is not None:
             strategy.launcher.launch(lambda: None)
-    except (MisconfigurationException, ValueError, TypeError) as error:
+    except (MisconfigurationException, ValueError, TypeError, RuntimeError) as error:
         asked = (
             f"accelerator={settings.accelerator}, devices={settings.devices}, num_nodes={settings.num_nodes}"
         )
         raise UserError(f"The trainer's settings ({asked}) do not fit this machine: {error}") from error
+    require_working(strategy.root_device)
     strategy.setup_environment()
     return strategy.root_device

@@ -16,8 +16,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from evaluation.catalogue import METRICS
-from retort.reports.display import visible
 from retort.reports.sweeps import Sweep
+from retort_core.terminal import visible
 
 _STYLE: Any = {
     "svg.fonttype": "none",  # the browser draws the text, and has fonts for more scripts

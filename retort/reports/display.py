@@ -1,11 +1,10 @@
 """How scores and users' text are shown, in every format."""
 
-import re
 from collections.abc import Mapping, Sequence
 
 from rich.text import Text
 
-_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
+from retort_core.terminal import visible
 
 
 def score_text(score: float | None) -> str:
@@ -17,11 +16,6 @@ def score_text(score: float | None) -> str:
 
 def p_value_text(p_value: float | None) -> str:
     return "" if p_value is None else f"{p_value:.3f}"
-
-
-def visible(text: str) -> str:
-    """The text on one line, with control characters spelt out so that a terminal does not obey them."""
-    return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def plain(text: str, style: str = "") -> Text:

@@ -10,8 +10,9 @@ from rich.text import Text
 
 from evaluation.spreadsheets import csv_text
 from retort.reports.comparison import Group
-from retort.reports.display import plain, visible
+from retort.reports.display import plain
 from retort.reports.layout import Grid, Line
+from retort_core.terminal import visible
 
 _MARKDOWN_MARKS = re.compile(r"[\\`*_\[\]|$~#@]")
 _MARKDOWN_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})

@@ -1,5 +1,6 @@
 """Which runs are repeats of one method, and a short name for each method."""
 
+import filecmp
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -60,6 +61,18 @@ def find_methods(runs: Sequence[RunResults], task: str, swept_key: str | None = 
     return trained + baselines
 
 
+def run_of_model(runs: Sequence[RunResults], name: str) -> RunResults:
+    """Any of the seeds of the model that has this `model.name`."""
+    names = {run: str(run.settings.get("model.name")) for run in runs}
+    named = [run for run in runs if names[run].casefold() == name.casefold()]
+    if not named:
+        known = ", ".join(dict.fromkeys(names.values()))
+        raise UserError(f"--baseline {name} is not a run folder, nor one of these runs' models: {known}.")
+    if any(method_settings(run, "model") != method_settings(named[0], "model") for run in named):
+        raise UserError(f"The runs of {name} differ in more than their seed. Give --baseline one's folder.")
+    return named[0]
+
+
 def rename(methods: Sequence[Method], names: Mapping[str, str]) -> None:
     """A key is a row's label, or a run folder, whose name then stands for the model in each of its rows."""
     labels = {method: method.label for method in methods}
@@ -117,13 +130,17 @@ def _add_trained(methods: list[Method], run: RunResults, system: str) -> None:
     method = next((known for known in methods if (known.system, known.settings) == (system, settings)), None)
     if method is None:
         methods.append(Method(system, settings, [run]))
-    # Testing one checkpoint under several kNN settings repeats its plain replies; those are no new seed.
-    elif not any(
-        other.settings.get("seed") == run.settings.get("seed")
-        and other.predictions(system) == run.predictions(system)
-        for other in method.runs
-    ):
+    elif not any(_is_same_model(other, run, system) for other in method.runs):
         method.runs.append(run)
+
+
+def _is_same_model(one: RunResults, other: RunResults, system: str) -> bool:
+    """A checkpoint that is tested again is no new seed, even if rounding changes a reply."""
+    if one.settings.get("seed") != other.settings.get("seed"):
+        return False
+    first, second = one.folder.best_checkpoint, other.folder.best_checkpoint
+    has_same_weights = first.is_file() and second.is_file() and filecmp.cmp(first, second)
+    return has_same_weights or one.predictions(system) == other.predictions(system)
 
 
 def _baselines(runs: Sequence[RunResults], system: str, task: str) -> list[Method]:

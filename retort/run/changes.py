@@ -21,7 +21,7 @@ def rests_on(stage: str) -> set[str]:
 
 
 def is_outdated(stage: str, keys: Iterable[str]) -> bool:
-    return any(effect_of(key).outdates in rests_on(stage) for key in keys)
+    return any({own.outdates, own.also_outdates} & rests_on(stage) for own in map(effect_of, keys))
 
 
 def refuse_on_resume(saved: Values, values: Values, finished: Collection[str], run: object) -> None:

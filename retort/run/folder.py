@@ -33,7 +33,10 @@ class RunFolder:
         return folder
 
     def read_record(self) -> dict[str, Any]:
-        return read_versioned_json(self.record, NEWEST_FORMAT)
+        record = read_versioned_json(self.record, NEWEST_FORMAT)
+        if not isinstance(record.get("stages"), dict):
+            raise UserError(f"{self.record} is damaged: it has no stages. Restore it, or start a new run.")
+        return record
 
     def require_own_model(self) -> None:
         if "imported" in self.read_record():

@@ -14,6 +14,11 @@ from lightning_modules import ranks
 from retort_core.files import write_text
 
 
+def read_curves(path: Path) -> list[dict[str, float]]:
+    # What follows the last line end was cut short by a crash.
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
 class CurvesLogger(Logger):
     """Appends to `curves.jsonl` as the run goes, and ends fit with the same figures as `curves.csv`."""
 
@@ -32,19 +37,11 @@ class CurvesLogger(Logger):
             return
         if self.records is None:
             # A resumed run takes again the steps since its checkpoint.
-            self.records = [record for record in self._written() if record["step"] <= self.kept_steps]
+            self.records = [record for record in read_curves(self.path) if record["step"] <= self.kept_steps]
             write_text(self.path, "".join(json.dumps(record) + "\n" for record in self.records))
         self.records.append({"step": step or 0, **{name: float(value) for name, value in metrics.items()}})
         with suppress(OSError), self.path.open("a") as stream:  # `finalize` reports a full disk
             stream.write(json.dumps(self.records[-1]) + "\n")
-
-    def _written(self) -> list[dict[str, float]]:
-        # What follows the last line end was cut short by a crash.
-        return (
-            [json.loads(line) for line in self.path.read_text().split("\n")[:-1]]
-            if self.path.exists()
-            else []
-        )
 
     def finalize(self, status: str) -> None:
         if self.records and status == "success":

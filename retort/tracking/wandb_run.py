@@ -14,7 +14,7 @@ from evaluation.baselines import BASELINES
 from evaluation.predictions import read_predictions
 from retort.config.values import Values
 from retort.run.folder import RunFolder
-from retort.tracking.wandb_login import has_wandb_login
+from retort.tracking.curves import read_curves
 from retort_core.errors import UserError
 from retort_core.files import read_json
 
@@ -45,15 +45,19 @@ def _start_wandb(folder: RunFolder, config: Config, values: Values) -> WandbLogg
     import wandb
 
     offline = config.logger.offline or os.environ.get("WANDB_MODE") in ("offline", "dryrun")
-    if not offline and not has_wandb_login():
+    if not offline and not wandb.login(verify=False, prompt=False):
         offline = True
         log.info("No W&B login was found.")
     if offline:
         log.info("W&B runs offline. To upload: wandb sync %s/wandb/offline-run-*", folder.logs)
     # `wandb agent` has made the run already, and names it and its project in the environment.
     from_agent = os.environ.get("WANDB_RUN_ID") if os.environ.get("WANDB_SWEEP_ID") else None
-    run_id = from_agent or folder.read_record().get("wandb_id") or secrets.token_hex(4)
-    folder.update_record(wandb_id=run_id)
+    # An offline run cannot be resumed: its steps would start again, and syncing would drop them.
+    record = folder.read_record()
+    was_offline = record.get("wandb_offline", any(folder.logs.glob("wandb/offline-run-*")))
+    earlier_id = None if offline or was_offline else record.get("wandb_id")
+    run_id = from_agent or earlier_id or secrets.token_hex(4)
+    folder.update_record(wandb_id=run_id, wandb_offline=offline)
     run = wandb.init(
         project=None if from_agent else config.logger.project,
         entity=None if from_agent else config.logger.entity,
@@ -71,7 +75,11 @@ def _start_wandb(folder: RunFolder, config: Config, values: Values) -> WandbLogg
     run.define_metric("*", step_metric="trainer/global_step")
     if not offline:
         log.info("W&B: %s", run.url)
-    return WandbLogger(experiment=run)
+    logger = WandbLogger(experiment=run)
+    if run_id != earlier_id and "evaluates" not in record:
+        for point in (point for path in folder.all_curves for point in read_curves(path)):
+            logger.log_metrics(point, step=int(point.pop("step")))
+    return logger
 
 
 def log_model(logger: WandbLogger, folder: RunFolder) -> None:

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from datamodules.batching import StepSampler, hidden_labels, share_out, sorted_batches
+from datamodules.batching import PassCosts, StepSampler, hidden_labels, share_out, sorted_batches
 
 
 @st.composite
@@ -34,7 +34,7 @@ def test_every_step_but_one_has_the_batch_size(table, size):
 @given(lengths(), st.integers(1, 8), st.integers(1, 5000), st.sampled_from([0, 200, 10**6]))
 def test_devices_share_a_step_without_overlap_within_their_memory(table, ranks, tokens, batch_cost):
     step = np.arange(len(table))
-    shares = [share_out(step, table, rank, ranks, tokens, batch_cost) for rank in range(ranks)]
+    shares = [share_out(step, table, rank, ranks, tokens, PassCosts(batch_cost)) for rank in range(ranks)]
     batches = [batch for share in shares for batch in share]
     assert sorted(np.concatenate(batches)) == list(step)
     assert all(within(tokens, batch, table) for batch in batches)
@@ -52,7 +52,11 @@ def test_a_pass_holds_each_chosen_example_once(table, tokens, most_rows):
 def test_steps_pad_little_favour_no_reply_length_and_change_with_epoch_and_seed():
     table = np.random.default_rng(0).lognormal([4, 2.5], 0.6, (20_000, 2)).astype(int) + 1
     sampler = StepSampler(table[:, 0], 32, None, seed=0)
-    batches = [batch for step in sampler.epoch(0) for batch in share_out(step, table, 0, 1, 10**6, 200)]
+    batches = [
+        batch
+        for step in sampler.epoch(0)
+        for batch in share_out(step, table, 0, 1, 10**6, PassCosts(200 // table.shape[1]))
+    ]
     assert sum(len(batch) * table[batch].max(axis=0).sum() for batch in batches) < 1.25 * table.sum()
 
     # Each step's tokens share one unit of weight, so this is the reply length that the loss aims at.

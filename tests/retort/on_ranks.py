@@ -6,11 +6,11 @@ from pathlib import Path
 
 import retort.pipeline.stages
 from lightning_modules import ranks
-from lightning_modules.callbacks import datastore
 from retort.config.overrides import parse_overrides
 from retort.config.typed import typed_config
 from retort.jobs.claims import claimed
 from retort.jobs.planning import evaluation_job
+from retort.pipeline import retrieval
 from retort.pipeline.trainers import connect
 from tests.retort.ideas import method
 from tests.retort.real_runs import small_job
@@ -64,7 +64,7 @@ if __name__ == "__main__":
             ]
         )
     else:
-        datastore.index_store = slowly(datastore.index_store)
+        retrieval.index_store = slowly(retrieval.index_store)
         settings = [
             "trainer=ddp_cpu",
             "trainer.devices=3",

@@ -27,7 +27,7 @@ def test_every_stage_runs_in_mixed_precision(tmp_path, model, precision):
 def test_search_on_the_gpu_finds_the_nearest_keys(tmp_path, index, least_recall):
     device, keys, queries = torch.device("cuda", 0), clustered(20_000, 128), clustered(50, 128, seed=1)
     store = store_of(tmp_path, keys)
-    index_store(store, KnnSettings(index=index), device)
+    index_store(store, KnnSettings(index=index), device, lambda: queries.to(device))
     found = open_search(store, KnnSettings(index=index), device)(queries.to(device), 8)
     assert all(column.is_cuda for column in found)
     expected = by_differences(keys, queries, 8).indices

@@ -71,8 +71,8 @@ def test_a_run_stopped_in_every_stage_ends_as_the_unbroken_one(tmp_path):
     stop_when(broken, (broken.datastores / ".shards").exists, signal.SIGKILL)
     assert done()[-1] == "fit"
 
-    stop_when(broken, (broken.datastores / "en" / "keys.bin").exists, signal.SIGKILL)
-    assert done()[-1] == "fit" and not (broken.datastores / "en" / "index.faiss").exists()
+    stop_when(broken, lambda: "datastore" in done(), signal.SIGKILL)
+    assert done()[-1] == "datastore" and not (broken.datastores / "en" / "index.faiss").exists()
 
     stop_when(broken, lambda: "test model" in done(), signal.SIGKILL)
     assert done()[-1] == "test model"

@@ -13,10 +13,10 @@ from retrieval.settings import KnnSettings
 from tests.retrieval.stores import CPU, by_differences, clustered, store_of
 
 
-def searching(folder, keys, **settings):
+def searching(folder, keys, queries=None, **settings):
     settings = KnnSettings(**settings)
     store = store_of(folder, keys)
-    index_store(store, settings, CPU)
+    index_store(store, settings, CPU, lambda: keys[:50] + 0.01 if queries is None else queries)
     return open_search(store, settings, CPU)
 
 
@@ -78,7 +78,7 @@ def test_the_automatic_index_finds_the_neighbours_of_a_narrow_model(tmp_path):
     # As in a real store, a frequent token's keys lie close together.
     torch.manual_seed(0)
     keys = torch.randn(20, 128).repeat(100, 1) + 0.15 * torch.randn(2000, 128)
-    assert searching(tmp_path, keys).store.manifest["index"]["recall"]["value"] > 0.9
+    assert searching(tmp_path, keys[200:], keys[:200]).store.manifest["index"]["recall"]["value"] > 0.9
 
 
 def test_the_automatic_index_depends_on_the_device():
@@ -120,10 +120,10 @@ assert "faiss" not in sys.modules
 
 
 @pytest.mark.parametrize("probes", [1, 32])
-def test_the_manifests_recall_is_that_of_the_keys_other_neighbours(tmp_path, probes):
-    keys = torch.randn(256, 8, generator=torch.Generator().manual_seed(0))
-    search = searching(tmp_path, keys, index="IVF6,Flat", probes=probes)
-    found, expected = search(keys, 17).entries[:, 1:], by_differences(keys, keys, 17).indices[:, 1:]
+def test_the_manifests_recall_is_that_of_the_held_out_queries(tmp_path, probes):
+    keys, queries = torch.randn(300, 8, generator=torch.Generator().manual_seed(0)).split(256)
+    search = searching(tmp_path, keys, queries, index="IVF6,Flat", probes=probes)
+    found, expected = search(queries, 16).entries, by_differences(keys, queries, 16).indices
     share = (found[:, :, None] == expected[:, None]).any(dim=1).float().mean().item()
     recorded = read_json(search.store.folder / "manifest.json")["index"]["recall"]
     assert recorded == {"k": 16, "probes": probes, "rerank": 3, "value": pytest.approx(share, abs=1e-3)}

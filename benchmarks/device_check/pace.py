@@ -1,0 +1,235 @@
+"""Speed and memory at the papers' sizes, with random weights and random words in DailyDialog's lengths."""
+
+import gc
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import cached_property, partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.fabric.utilities import move_data_to_device
+from lightning.pytorch import Callback
+from torch import Tensor
+from transformers import (
+    GenerationConfig,
+    LogitsProcessorList,
+    MBartConfig,
+    MT5Config,
+    Seq2SeqTrainer,
+    Seq2SeqTrainingArguments,
+    TrainerCallback,
+)
+
+from datamodules.batch import Padded
+from datamodules.datamodule import DialogueData
+from device_check.agreement import Parts, store_of
+from lightning_modules.backbones.rebuilding import as_backbone, new_model
+from lightning_modules.blueprint import Blueprint
+from lightning_modules.seq2seq import Seq2Seq
+from lightning_modules.settings import DecodeSettings
+from retort.experiment import Experiment
+from retort.pipeline.trainers import make_trainer
+from retort.run.devices import computing_in, precision_for
+from retrieval.retriever import Retriever
+from retrieval.search import ExactSearch
+from speed.decoding import PAPER, DenseKnn
+from speed.inputs import prepared
+from speed.measuring import Figures, clock, timed
+
+# A preset's steps: mBART's are fixed, mT5's are five epochs of about 72,000 examples, and HDLD's stop early.
+_PRESETS = {
+    "mbart_en-en": ("hours_to_train", 40_000),
+    "mt5_en-en": ("hours_to_train", 5 * 72_000 / 8),
+    "hdld_dailydialog": ("hours_per_epoch", 41_434 / 128),
+    "hdld_opensubtitles": ("hours_per_million_examples", 1e6 / 720),
+}
+_WARM_UP, _REPLY_TOKENS, _STOCK_BATCH = 2, 16, 32
+
+
+def _shape(preset: str, quick: bool) -> Any:
+    if preset.startswith("mt5"):
+        sizes = (32, 64, 1, 2) if quick else (768, 2048, 12, 12)
+        named: Any = dict(zip(("d_model", "d_ff", "num_layers", "num_heads"), sizes, strict=True))
+        return MT5Config(**named, vocab_size=2100 if quick else 250_112, decoder_start_token_id=0)
+    small: Any = {
+        "d_model": 32,
+        "encoder_layers": 1,
+        "decoder_layers": 1,
+        "encoder_ffn_dim": 64,
+        "decoder_ffn_dim": 64,
+    }
+    return MBartConfig(**small if quick else {}, vocab_size=2100 if quick else 250_027, scale_embedding=True)
+
+
+class Pace:
+    def __init__(self, device: torch.device, scratch: Path, quick: bool) -> None:
+        self.device, self.scratch, self.quick = device, scratch, quick
+        self.steps = 2 if quick else 12
+
+    def parts(self) -> Parts:
+        return {f"training: {name}": partial(self.training, name) for name in _PRESETS} | {
+            "decoding": self.decoding
+        }
+
+    @cached_property
+    def _corpus(self) -> Path:
+        random, folder = np.random.default_rng(0), self.scratch / "corpus"
+        folder.mkdir()
+
+        def utterance() -> str:
+            words = random.zipf(1.2, 1 + int(random.gamma(2, 7))) % (2000 if self.quick else 40_000)
+            return " ".join(f"w{word}" for word in words)
+
+        for split, count in (
+            ("train", 60 if self.quick else 4000),
+            ("valid", 4),
+            ("test", 8 if self.quick else 60),
+        ):
+            lines = (
+                " __eou__ ".join(utterance() for _ in range(4 + random.poisson(4))) for _ in range(count)
+            )
+            (folder / f"{split}.txt").write_text("\n".join(lines))
+        return folder
+
+    @cached_property
+    def _precision(self) -> str:
+        return precision_for("auto", None, self.device)
+
+    def _computing(self) -> AbstractContextManager[Any]:
+        return computing_in(self._precision, self.device)
+
+    def _built(self, preset: str) -> tuple[Experiment, DialogueData, Seq2Seq]:
+        gc.collect()
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+        settings = [
+            f"experiment={preset}",
+            "data=custom",
+            f"data.root={self._corpus}",
+            "model.pretrained=null",
+        ]
+        settings += [
+            "model.scratch_tokens=words",
+            "model.vocabulary=16000",
+            "trainer.enable_progress_bar=false",
+        ]
+        devices = f"[{self.device.index or 0}]" if self.device.type == "cuda" else "1"
+        settings += [f"trainer.accelerator={self.device.type}", f"trainer.devices={devices}"]
+        if self.quick:
+            settings += ["model.width=32", "model.layers=1", "model.feed_forward=64", "data.batch_size=8"]
+        experiment, data = prepared(settings)
+        if preset.startswith("hdld"):
+            return experiment, data, experiment.method(data)
+        with self.device:
+            backbone = as_backbone(new_model(_shape(preset, self.quick)), data.tokenizer)
+        return experiment, data, Blueprint(Seq2Seq, experiment.config.optim).build(backbone)
+
+    def training(self, preset: str) -> Figures:
+        experiment, data, method = self._built(preset)
+        ends, sizes, passes = [], [], []
+
+        class Clock(Callback):
+            def on_train_batch_end(
+                self, _: Any, __: Any, ___: Any, step: Any, *more: Any, **named: Any
+            ) -> None:
+                ends.append(clock())
+                sizes.append(sum(len(batch.rows) for batch in step.batches))
+                passes.append(len(step.batches))
+
+        limits: Any = {"max_steps": _WARM_UP + self.steps, "limit_val_batches": 0}
+        make_trainer(experiment.config.trainer, "", [Clock()], **limits).fit(method, data)
+        seconds, (name, steps) = ends[-1] - ends[_WARM_UP - 1], _PRESETS[preset]
+        figures = {
+            "timed_steps": self.steps,
+            "examples_per_second": sum(sizes[_WARM_UP:]) / seconds,
+            "most_passes": max(passes),
+            "peak_gib": torch.cuda.max_memory_allocated() / 2**30 if self.device.type == "cuda" else None,
+            **({} if self.quick else {name: steps * seconds / self.steps / 3600}),
+        }
+        if preset.startswith("mbart"):
+            data.trainer = None
+            stock = self._stock_training(method.backbone.model, data, round(np.mean(sizes)))
+            figures |= {"seq2seq_trainer": stock, "ratio": figures["examples_per_second"] / stock}
+        return figures
+
+    def _stock_training(self, model: Any, data: DialogueData, size: int) -> float:
+        """Examples per second, in shuffled steps of as many examples as ours, and in the same precision."""
+        split, ends = data.encoded("train"), []
+
+        class Clock(TrainerCallback):
+            def on_step_end(self, *_: Any, **__: Any) -> None:
+                ends.append(clock())
+
+        def collate(rows: list[int]) -> dict[str, Tensor]:
+            forward = split.batch(np.array(rows)).forward
+            labels = forward.target.ids.masked_fill(~forward.target.mask, -100)
+            return {"input_ids": forward.source.ids, "attention_mask": forward.source.mask, "labels": labels}
+
+        arguments = Seq2SeqTrainingArguments(
+            str(self.scratch / "stock"),
+            per_device_train_batch_size=size,
+            max_steps=_WARM_UP + self.steps,
+            bf16=self._precision == "bf16-mixed",
+            use_cpu=self.device.type == "cpu",
+            save_strategy="no",
+            disable_tqdm=True,
+            remove_unused_columns=False,
+        )
+        arguments._n_gpu = min(1, arguments.n_gpu)  # or it would spread over every GPU of the machine
+        rows: Any = range(len(split.examples))
+        Seq2SeqTrainer(model, arguments, collate, rows, callbacks=[Clock()]).train()
+        return size * self.steps / (ends[-1] - ends[_WARM_UP - 1])
+
+    @torch.no_grad()
+    def decoding(self) -> Figures:
+        """Greedy, with exact search on both sides. Random weights never stop, so all replies are as long."""
+        _, data, method = self._built("mbart_en-en")
+        backbone: Any = method.to(self.device).eval().backbone
+        data.needs, split = method.data_needs(), data.encoded("test")
+        store = store_of(
+            torch.randn(1000 if self.quick else 50_000, backbone.width), self.scratch / "decoding"
+        )
+        search, decode = (
+            ExactSearch(store),
+            DecodeSettings(min_tokens=_REPLY_TOKENS, max_tokens=_REPLY_TOKENS),
+        )
+        keys: list[Tensor] = []
+
+        def keep(_: Any, inputs: tuple[Tensor]) -> None:
+            keys[:] = inputs
+
+        backbone.model.lm_head.register_forward_pre_hook(keep)
+        dense = LogitsProcessorList([DenseKnn(lambda queries: search(queries, PAPER.k), keys)])
+        stock = GenerationConfig(
+            min_new_tokens=_REPLY_TOKENS, max_new_tokens=_REPLY_TOKENS, decoder_start_token_id=2
+        )
+
+        def ours(forward: Any) -> None:
+            backbone.search(forward, decode, 1, Retriever(store, search, PAPER))
+
+        def theirs(forward: Any) -> None:
+            source: Padded = forward.source
+            backbone.model.generate(source.ids, stock, dense, attention_mask=source.mask)
+
+        def rate(reply: Callable[[Any], None], parts: list[np.ndarray]) -> float:
+            def run(parts: Any) -> None:
+                for rows in parts:
+                    reply(move_data_to_device(split.batch(rows).forward, self.device))
+
+            with self._computing():
+                run(islice(parts, 1))
+                return len(split.examples) / timed(partial(run, parts))[1]
+
+        every = np.arange(len(split.examples))
+        ours_rate = rate(ours, list(data.contexts("test").batches))
+        theirs_rate = rate(theirs, np.split(every, every[_STOCK_BATCH::_STOCK_BATCH]))
+        return {
+            "replies": len(every),
+            "replies_per_second": ours_rate,
+            "generate": theirs_rate,
+            "ratio": ours_rate / theirs_rate,
+        }

@@ -1,0 +1,88 @@
+"""Whether Retort works on this GPU, and how fast: `python benchmarks/gpu.py [--device D] [--quick]`.
+
+It needs no network and no corpus. Attach its file to a bug report.
+"""
+
+import json
+import os
+import platform
+import sys
+import time
+import traceback
+from contextlib import redirect_stdout
+from functools import partial
+from importlib import metadata
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated, Any
+
+import typer
+import yaml
+
+from retort.environment import set_library_defaults
+from retort_core.errors import UserError
+from retort_core.files import write_json
+
+_LAST_START_SECONDS = 7 * 60  # so that the whole ends within eight minutes
+_LIBRARIES = ("torch", "lightning", "transformers", "faiss-cpu", "faiss-gpu", "wandb")
+
+
+def main(
+    device: Annotated[str, typer.Option(help="Such as cuda, cuda:1 or cpu.")] = "cuda",
+    quick: Annotated[bool, typer.Option("--quick", help="Small models, and fewer whole runs.")] = False,
+    as_json: Annotated[bool, typer.Option("--json")] = False,
+    output: Annotated[Path, typer.Option(help="Saved after each part.")] = Path("runs/gpu-check.json"),
+) -> None:
+    start = time.monotonic()
+    set_library_defaults()
+    os.environ |= {"HF_HUB_OFFLINE": "1", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+    import torch
+
+    with redirect_stdout(sys.stderr):  # transformers prints as its Trainer loads
+        from device_check.agreement import Agreement, Skipped
+        from device_check.pace import Pace
+    from retort.messages import quiet_libraries
+    from retort.run.devices import require_working
+
+    quiet_libraries()
+    place = torch.device(device)
+    installed = {own.name: own.version for own in metadata.distributions() if own.name in _LIBRARIES}
+    report: dict[str, Any] = {
+        "system": platform.platform(),
+        "libraries": installed,
+        "quick": quick,
+        "parts": {},
+    }
+    with TemporaryDirectory() as scratch, redirect_stdout(sys.stderr):
+        checks, pace = Agreement(place, Path(scratch), quick), Pace(place, Path(scratch), quick)
+        parts = {
+            "device": partial(require_working, place),
+            **checks.single_parts(),
+            **pace.parts(),
+            **checks.runs(),
+        }
+        for name, part in parts.items():
+            begun = time.monotonic()
+            try:
+                if report["parts"].get("device", {}).get("result") == "failed":
+                    raise Skipped("the device does not work")
+                if begun - start > _LAST_START_SECONDS:
+                    raise Skipped("the time is up")
+                outcome = {"result": "passed", **(part() or {})}
+            except Skipped as reason:
+                outcome = {"result": "skipped", "reason": str(reason)}
+            except Exception as error:  # the other parts may still tell something
+                reason_text = str(error) if isinstance(error, UserError) else traceback.format_exc(-3)
+                outcome = {"result": "failed", "reason": reason_text}
+            if name == "device" and outcome["result"] == "passed" and place.type == "cuda":
+                torch.cuda.set_device(place.index or 0)
+                outcome |= {"name": torch.cuda.get_device_name(), "count": torch.cuda.device_count()}
+            report["parts"][name] = outcome | {"seconds": round(time.monotonic() - begun, 1)}
+            write_json(output, report)
+            print(f"{name}: {outcome['result']}")
+    print(json.dumps(report, indent=2) if as_json else yaml.safe_dump(report, sort_keys=False))
+    raise typer.Exit(int(any(own["result"] == "failed" for own in report["parts"].values())))
+
+
+if __name__ == "__main__":
+    typer.run(main)

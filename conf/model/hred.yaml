@@ -1,0 +1,9 @@
+defaults:
+  - override /optim@_global_.optim: likelihood
+
+name: hred
+_target_: lightning_modules.rivals.hred.Hred
+embedding_size: null
+utterance_size: null
+context_size: null
+decoder_size: null

@@ -1,0 +1,1 @@
+"""The systems that HDLD's paper compares it with, apart from the Transformer and AdaLabel."""

@@ -1,0 +1,93 @@
+"""D2GPO (Li et al., 2020): a prior that gives some probability to the tokens that are like the gold one."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from datamodules.batch import Batch
+from datamodules.datamodule import DialogueData
+from lightning_modules.backbones.stock import StockBackbone
+from lightning_modules.seq2seq import Seq2Seq, smoothed_losses
+from lightning_modules.settings import OptimSettings
+from retort_core.errors import require
+
+_WINDOW, _VECTOR_SIZE, _TOKENS_PER_BLOCK = 5, 100, 1024
+_RANKS_THAT_COUNT = 8  # from here on, the Gaussian is under 1e-14
+
+
+@dataclass
+class D2gpoOptions:
+    alpha: float = 0.1
+    prior_temperature: float = 2.0
+    smoothing: float = 0.1
+    prior_ranks: int | None = None  # the prior covers only so many tokens; null is all
+
+    def __post_init__(self) -> None:
+        require(0 <= self.alpha <= 1, "model.alpha", self.alpha, "from 0 to 1")
+        require(0 <= self.smoothing < 1, "model.smoothing", self.smoothing, "in [0, 1)")
+        for key in ("prior_temperature", "prior_ranks"):
+            value = getattr(self, key)
+            require(value is None or value > 0, f"model.{key}", value, "above 0")
+
+
+def word_vectors(tokens: np.ndarray, vocabulary: int) -> Tensor:
+    """Of unit length: an SVD of the tokens' positive mutual information with their neighbours."""
+    from sklearn.utils.extmath import randomized_svd  # a second that other methods need not spend
+
+    ones, shape = np.ones(len(tokens), np.float32), (vocabulary, vocabulary)
+    pairs = sparse.csr_array(shape, dtype=np.float32)
+    for gap in range(1, _WINDOW + 1):
+        pairs += sparse.csr_array((ones[gap:], (tokens[gap:], tokens[:-gap])), shape)
+    pairs = (pairs + pairs.T).tocoo()
+    totals = pairs.sum(axis=1, dtype=np.float64)
+    pairs.data = np.log(pairs.data * totals.sum() / (totals[pairs.row] * totals[pairs.col])).clip(min=0)
+    left, values, _ = randomized_svd(pairs.tocsr(), min(_VECTOR_SIZE, vocabulary), random_state=0)
+    return normalize(torch.from_numpy(left * np.sqrt(values)).float())
+
+
+def prior(options: D2gpoOptions, vocabulary: int) -> tuple[Tensor, float]:
+    """The probabilities of the first ranks, and that of every other token."""
+    ranks = torch.arange(min(vocabulary, options.prior_ranks or _RANKS_THAT_COUNT), dtype=torch.float64)
+    weights = ((-ranks.square() / 2).exp() / math.sqrt(2 * math.pi) / options.prior_temperature).exp()
+    rest = float(options.prior_ranks is None)
+    total = float(weights.sum()) + rest * (vocabulary - len(ranks))
+    return weights / total, rest / total
+
+
+class D2gpo(Seq2Seq):
+    nearest: Tensor  # (vocabulary, ranks): each token, and then those most like it
+    extra: Tensor  # (ranks,): the prior at those, above `floor`
+
+    def __init__(self, backbone: StockBackbone, optim: OptimSettings, options: D2gpoOptions) -> None:
+        super().__init__(backbone, optim)
+        size, self.options = backbone.vocabulary_size, options
+        first, self.floor = prior(options, size)
+        rest = torch.special.entr(first.new_tensor(self.floor)) * (size - len(first))
+        self.entropy = float(torch.special.entr(first).sum() + rest)
+        self.register_buffer("extra", (first - self.floor).float(), persistent=False)
+        self.register_buffer("nearest", torch.zeros(size, len(first), dtype=torch.int32))
+
+    def before_fit(self, data: DialogueData) -> None:
+        tokens = np.concatenate([text.tokens for text in data.encoded("train").text.values()])
+        size, ranks = self.nearest.shape
+        vectors = word_vectors(tokens, size)
+        known = torch.from_numpy(np.union1d(tokens, np.arange(ranks)))  # a tiny corpus may lack so many
+        for block in known.split(_TOKENS_PER_BLOCK):
+            cosines = (vectors[block] @ vectors[known].T).masked_fill(block[:, None] == known, math.inf)
+            self.nearest[block] = known[cosines.topk(ranks).indices].int()
+
+    def loss_terms(self, batch: Batch) -> dict[str, Tensor]:
+        forward, options, gold = batch.forward, self.options, batch.forward.target.tokens
+        log_probabilities = self.backbone.logits(self.backbone.target_states(forward)).log_softmax(dim=1)
+        near = (self.extra * log_probabilities.gather(1, self.nearest[gold].long())).sum(dim=1)
+        divergence = -self.entropy - self.floor * log_probabilities.sum(dim=1) - near
+        return {
+            "main": (1 - options.alpha)
+            * forward.mean(smoothed_losses(log_probabilities, gold, options.smoothing)),
+            "prior": options.alpha * options.prior_temperature**2 * forward.mean(divergence),
+        }

@@ -1,0 +1,49 @@
+"""Dialogues as lists of ids on the host, which grow by imagined turns and become sources again."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from lightning.fabric.utilities import move_data_to_device
+
+from datamodules.batch import Direction, Padded
+from datamodules.tokens.tokenizer import TokenLayout
+
+
+class Talk(NamedTuple):
+    head: list[int]  # the start token and the labels
+    utterances: list[list[int]]  # each ends with EOS
+    tail: list[int]  # the language tag
+    prefix: list[int]
+
+    def followed_by(self, utterance: list[int], layout: TokenLayout) -> "Talk":
+        """Its labels were those of that utterance, so they become unknown."""
+        unknown = {label: own[0] for own in layout.labels.values() for label in own}
+        said = [*self.utterances, utterance]
+        return self._replace(head=[unknown.get(token, token) for token in self.head], utterances=said)
+
+    def alone(self, utterance: list[int], layout: TokenLayout) -> "Talk":
+        return self._replace(head=layout.source_start, utterances=[utterance])
+
+
+def talks_of(source: Padded, prefix: torch.Tensor) -> list[Talk]:
+    assert source.turns is not None
+    talks = []
+    columns = torch.stack([source.ids, source.turns, source.mask.long()], dim=1).cpu().numpy()
+    for row, start in zip(columns, prefix.tolist(), strict=True):
+        ids, turns = row[:2, row[2] > 0]
+        said = [ids[turns == turn].tolist() for turn in range(turns.max() + 1)]
+        begin = int((turns == 0).argmax())
+        talks.append(Talk(ids[:begin].tolist(), said, ids[begin + sum(map(len, said)) :].tolist(), start))
+    return talks
+
+
+def as_direction(talks: Sequence[Talk], layout: TokenLayout, device: torch.device) -> Direction:
+    """Its targets are empty."""
+    rows = [[talk.head, *talk.utterances, talk.tail] for talk in talks]
+    source = Padded.of([np.array([token for part in row for token in part]) for row in rows], layout.pad)
+    is_last = [np.repeat(np.arange(len(row)) == len(row) - 2, list(map(len, row))) for row in rows]
+    target = Padded.of([np.array([layout.eos])] * len(talks), layout.pad)
+    prefix = torch.tensor([talk.prefix for talk in talks])
+    return move_data_to_device(Direction(source, Padded.of(is_last, 0).ids.bool(), prefix, target, 0), device)

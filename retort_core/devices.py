@@ -1,0 +1,52 @@
+"""What Retort asks of a torch device, in ways that do not make the host wait for it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+
+def total_memory(device: torch.device) -> int | None:
+    """In bytes, for a device that has memory of its own."""
+    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+
+
+def sent(tensor: Tensor, device: torch.device) -> Tensor:
+    """A host tensor on the device. Apple's GPUs may read an unawaited copy before it is whole."""
+    return tensor.to(device, non_blocking=device.type != "mps")
+
+
+def at_true(values: Tensor, mask: Tensor, count: int) -> Tensor:
+    """`values[mask]` for a mask (rows, length) with `count` true values, which indexing would wait for."""
+    return values.flatten(0, 1).index_select(0, _true_places(mask, count))
+
+
+def put_at_true(values: Tensor, mask: Tensor, new: Tensor) -> Tensor:
+    """A copy of `values` in which `values[mask]` is `new`."""
+    return values.flatten(0, 1).index_copy(0, _true_places(mask, len(new)), new).view(values.shape)
+
+
+def _true_places(mask: Tensor, count: int) -> Tensor:
+    return mask.flatten().to(torch.uint8).argsort(stable=True, descending=True)[:count]
+
+
+def avoid_cudnn_attention() -> None:
+    """On Hopper and later, torch prefers it. It plans anew for each shape, and dialogues' shapes vary."""
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if is_on else None
+
+
+@contextmanager
+def casting_weights_once(device: torch.device) -> Iterator[None]:
+    """Lightning's autocast keeps no cast weights, and none are kept in inference mode."""
+    if (dtype := autocast_dtype(device)) is None:
+        yield
+        return
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, dtype, cache_enabled=True):
+        yield
+    torch.clear_autocast_cache()

@@ -1,0 +1,111 @@
+"""The size of a pass on a GPU, for models of the papers' shapes. Their tensors are fake, and hold nothing."""
+
+import weakref
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from transformers import MBartConfig, MBartForConditionalGeneration
+
+from datamodules.batch import Batch, Direction, Padded
+from datamodules.batching import share_out
+from lightning_modules import memory
+from lightning_modules.backbones.encoder_decoder import EncoderDecoder
+from lightning_modules.seq2seq import Seq2Seq
+from lightning_modules.settings import OptimSettings
+from retort.experiment import build
+from tests.small_models import small_setup
+
+GIB, GPU = 2**30, torch.device("cuda")
+
+
+def costs_given(gigabytes, method, monkeypatch):
+    monkeypatch.setattr(memory, "_least_memory", lambda _: gigabytes * 1e9)
+    return memory.costs_on(GPU, method.backbone, method, method.memory_factor)
+
+
+class Peak(TorchDispatchMode):
+    """The most bytes that were in use at once, of those that were allocated under it."""
+
+    def __init__(self):
+        super().__init__()
+        self.sizes, self.now, self.most = {}, 0, 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        for storage in (own.untyped_storage() for own in tree_leaves(result) if torch.is_tensor(own)):
+            if id(storage) not in self.sizes:
+                self.sizes[id(storage)] = storage.nbytes()
+                self.now += storage.nbytes()
+                weakref.finalize(storage, self.freed, id(storage))
+        self.most = max(self.most, self.now)
+        return result
+
+    def freed(self, key):
+        self.now -= self.sizes.pop(key)
+
+
+@contextmanager
+def as_on_a_gpu(monkeypatch):
+    """A CPU would skip padding, and keep the attention weights that a GPU's kernel computes again."""
+    monkeypatch.setattr(EncoderDecoder, "_skips_padding", lambda *_: False)
+    with torch.autocast("cpu", cache_enabled=False):
+        yield
+
+
+def filled(rows, length):
+    padded = Padded(torch.ones(rows, length, dtype=torch.long), torch.ones(rows, length, dtype=torch.bool))
+    padded._count = rows * length
+    return padded
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rows", "source", "target"), [(4, 512, 200), (128, 16, 16), (64, 128, 20)])
+def test_the_mbart_presets_steps_fit_a_gpu_of_24_gb_under_ddp(monkeypatch, rows, source, target):
+    tokenizer = small_setup()[0].tokenizer
+    with FakeTensorMode(allow_non_fake_inputs=True), Peak() as peak:
+        config = MBartConfig(vocab_size=250_027, scale_embedding=True, dropout=0.3)
+        backbone = EncoderDecoder(MBartForConditionalGeneration(config), tokenizer)
+        method = Seq2Seq(backbone, OptimSettings(label_smoothing=0.2)).train()
+        costs = costs_given(24, method, monkeypatch)
+        moments = [torch.zeros_like(own) for own in method.parameters() for _ in range(2)]
+        for own in method.parameters():
+            own.grad = torch.zeros_like(own)  # the views of DDP's buckets
+        lengths, peak.most = np.tile([source, target], (rows, 1)), 0
+        size = max(map(len, share_out(np.arange(rows), lengths, 0, 1, costs.most_tokens, costs)))
+        forward = Direction(filled(size, source), None, filled(size, 1).ids, filled(size, target), 1.0)
+        with as_on_a_gpu(monkeypatch):
+            loss = method.loss_terms(Batch(np.arange(size), "en", forward))["main"]
+        loss.backward()
+    assert 2 * sum(own.nbytes for own in moments) < peak.most <= 20 * GIB
+
+
+@pytest.mark.slow
+def test_a_step_of_hdld_on_subtitles_takes_few_passes_given_80_gb(corpora, monkeypatch):
+    root = f"data.root={corpora / 'opensubtitles'}"
+    method, data = build("experiment=hdld_opensubtitles", root, "data.max_windows=6000")
+    data.needs = replace(data.needs, costs=costs_given(80, method, monkeypatch))
+    steps = list(data.train_dataloader())
+    assert max(len(step.batches) for step in steps) <= 4
+    largest = max(
+        (own for step in steps for own in step.batches), key=lambda own: own.dialogue.source.ids.numel()
+    )
+    with FakeTensorMode(allow_non_fake_inputs=True), Peak() as peak:
+        with as_on_a_gpu(monkeypatch):
+            loss = sum(method.loss_terms(largest).values())
+        torch.autograd.grad(loss, list(method.parameters()))
+    assert 1e9 < peak.most < 0.85 * 80e9 - 3 * sum(own.nbytes for own in method.parameters())
+
+
+def test_a_pass_grows_with_the_memory_and_counts_the_logits(monkeypatch):
+    method = Seq2Seq(small_setup()[0], OptimSettings())
+    small, large = (costs_given(size, method, monkeypatch) for size in (1, 2))
+    assert large.most_tokens == pytest.approx(2 * small.most_tokens, rel=0.01)
+    assert small.tokens(100) == 100
+    wide, narrow = small.weighed(np.array([[10, 30], [30, 10]]))
+    assert wide > 3 * narrow / 1.1 >= 30
