@@ -1,44 +1,47 @@
-"""A file of contexts to reply to: one on each line, so that line N of the replies answers line N."""
+"""A file of contexts to reply to, in any form that `data=custom` reads."""
 
-import json
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-from datamodules.corpora.eou import EOU
+from datamodules.corpora.custom.conversations import Conversation, Message, turns_of
+from datamodules.corpora.custom.files import UserFile
+from datamodules.corpora.custom.options import CustomOptions
+from datamodules.corpora.eou import split_turns
 from datamodules.corpora.sources import Source
 from retort_core.errors import UserError
-from retort_core.lines import read_lines
+from retort_core.lines import filled_length
 
 
-def read_contexts(path: Path) -> list[list[str]]:
-    suffix = Source(path).suffix
-    if suffix in (".csv", ".tsv"):
-        raise UserError(f"{path} is a table. Give text with one context on each line, or JSON Lines.")
-    lines = read_lines(path)
-    while lines and not lines[-1].strip():
-        lines.pop()
-    if not lines:
+class Context(NamedTuple):
+    turns: list[str]
+    persona: str | None = None
+
+
+def read_contexts(path: Path, options: CustomOptions | None = None) -> list[Context]:
+    """In the file's order. A pair gives its context, and a dialogue all of its turns."""
+    file = UserFile(Source(path), options or CustomOptions(), needs_responses=False)
+    with file.hinting():
+        file_format = file.format()
+        conversations = _of_lines(file) if file_format == "text" else file.conversations(file_format)
+        contexts = [_context(conversation, file.source) for conversation in conversations]
+    if not contexts:
         raise UserError(f"{path} holds no context.")
-    contexts = []
-    for number, line in enumerate(lines, start=1):
-        where = f"{path}, line {number}"
-        parts = _from_json(line, where) if suffix in (".jsonl", ".json") and line.strip() else EOU.split(line)
-        if not (context := [part.strip() for part in parts if part.strip()]):
-            raise UserError(f"{where} is blank. Remove it, so that the replies line up with the contexts.")
-        contexts.append(context)
     return contexts
 
 
-def _from_json(line: str, where: str) -> list[str]:
-    try:
-        value = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{where} is not one whole JSON value: {error}.") from error
-    value = value.get("context") if isinstance(value, dict) else value
-    value = EOU.split(value) if isinstance(value, str) else value
-    if not isinstance(value, list) or not all(isinstance(part, str) for part in value):
-        raise UserError(f'{where} must be a list of utterances, or an object with one under "context".')
-    try:
-        "".join(value).encode()
-    except UnicodeEncodeError as error:
-        raise UserError(f"{where} holds half of an escaped character.") from error
-    return value
+def _of_lines(file: UserFile) -> Iterator[Conversation]:
+    lines = list(file.source.lines())
+    for number, line in enumerate(lines[: filled_length(lines)], 1):
+        turns = split_turns(line, file.options.between_turns)
+        yield Conversation(number, [Message(number, turn) for turn in turns])
+
+
+def _context(conversation: Conversation, source: Source) -> Context:
+    turns, has_persona = turns_of(conversation, responder=None)
+    texts = [turn.text for turn in turns]
+    if len(texts) == has_persona:
+        raise UserError(
+            f"{source.at(conversation.line)} is blank. Remove it, so that each reply has its context."
+        )
+    return Context(texts[1:], texts[0]) if has_persona else Context(texts)

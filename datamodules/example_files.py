@@ -1,4 +1,4 @@
-"""Files with an entry for each test example: lines in the examples' order, or JSON with their ids."""
+"""Files with an entry for each test example: lines in the examples' order, or records with their ids."""
 
 import json
 from collections.abc import Sequence
@@ -7,10 +7,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from datamodules.corpora.file_formats import json_records, parquet_records, table_records
 from datamodules.corpora.sources import Source
 from datamodules.examples import Examples
 from retort_core.errors import UserError
-from retort_core.lines import filled_length, read_lines
+from retort_core.lines import MAX_UNPACKED_BYTES, filled_length
+from retort_core.tables import find_header, fold_name
 from retort_core.text import spelling
 
 _LISTING = "`retort examples` with the same settings lists them."
@@ -22,21 +24,22 @@ class ExampleFile:
 
     @cached_property
     def lines(self) -> list[str]:
-        if Source(self.path).suffix == ".csv":
-            raise UserError(f"{self.path} is a table. Give text with a line for each example, or JSON Lines.")
-        return read_lines(self.path)
+        return list(Source(self.path).lines(longest=MAX_UNPACKED_BYTES))
 
     @cached_property
     def records(self) -> list[tuple[str, Any]] | None:
-        """Each JSON value with its place, or None for a file of text."""
-        suffix, start = Source(self.path).suffix, next(filter(None, map(str.strip, self.lines)), "")
-        if suffix not in (".json", ".jsonl", ".ndjson") and not start.startswith('{"'):
+        """Each record with its place, or None for a file of text, in which tabs may divide references."""
+        source = Source(self.path)
+        if source.suffix == ".parquet":
+            records = parquet_records(source)
+        elif source.suffix == ".csv":
+            header = find_header(self.lines, ["id", "task"], lambda _: False)
+            records = table_records(source, header, self.lines) if header else iter(())
+        elif source.suffix in (".json", ".jsonl", ".ndjson") or "".join(self.lines[:9]).lstrip()[:2] == '{"':
+            records = json_records(source, lambda _: source.suffix == ".json")
+        else:
             return None
-        if suffix == ".json" and start.startswith("["):
-            values = _parsed("\n".join(self.lines), str(self.path))
-            return [(f"{self.path}, item {number}", value) for number, value in enumerate(values, 1)]
-        places = ((f"{self.path}, line {number}", line) for number, line in enumerate(self.lines, 1))
-        return [(where, _parsed(line, where)) for where, line in places if line.strip()]
+        return [(source.at(line), _checked(value, source.at(line))) for line, value, _ in records]
 
     def by_example(self, examples: Examples, keys: Sequence[str]) -> dict[int, tuple[str, Any]]:
         """Each example's place in the file, and its line or what its record has under one of `keys`."""
@@ -82,23 +85,20 @@ def _turns_hint(examples: Examples, count: int) -> str:
     return ""
 
 
-def _parsed(text: str, where: str) -> Any:
+def _checked(value: Any, where: str) -> Any:
     try:
-        value = json.loads(text)
-        json.dumps(value, ensure_ascii=False).encode()
+        json.dumps(value, ensure_ascii=False, default=str).encode()
     except UnicodeEncodeError as error:
         raise UserError(f"{where} holds half of an escaped character.") from error
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{where} is not one whole JSON value: {error}.") from error
-    return value
+    return {fold_name(key): own for key, own in value.items()} if isinstance(value, dict) else value
 
 
 def _value(where: str, record: Any, keys: Sequence[str]) -> Any:
     if not isinstance(record, dict):
         return record
     for key in keys:
-        if key in record:
-            return record[key]
+        if fold_name(key) in record:
+            return record[fold_name(key)]
     raise UserError(
         f"{where} has none of the keys {', '.join(keys)}. It has {', '.join(record) or 'no key'}."
     )

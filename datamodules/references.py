@@ -6,6 +6,7 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any
 
+from datamodules.corpora.custom.values import list_in
 from datamodules.dialogue import References
 from datamodules.example_files import ExampleFile
 from datamodules.examples import Examples
@@ -20,7 +21,7 @@ def read_references(path: Path, examples: Examples) -> References:
     else:
         found = file.by_example(examples, ("references", "other_references")).items()
     for row, (where, value) in found:
-        texts = value.split("\t") if isinstance(value, str) else value
+        texts = (list_in(value) or value.split("\t")) if isinstance(value, str) else value
         if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
             raise UserError(f"{where}: the references must be a list of texts.")
         own = spelling(examples.response(row))

@@ -5,9 +5,13 @@ import gzip
 import io
 import zipfile
 import zlib
+from collections import deque
 from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO, cast
+
+from charset_normalizer import from_bytes
 
 from retort_core.errors import UserError
 
@@ -19,12 +23,7 @@ ANY_RATIO_BYTES = 16 << 20
 
 _BLOCK = 1 << 16
 _BOM = "\ufeff"
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),  # before UTF-16, whose mark is its prefix
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
+_WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
 _OTHER_FORMATS = (
     (b"PK\x03\x04", "a zip archive or a workbook"),
     (b"\xd0\xcf\x11\xe0", "an Office document"),
@@ -32,14 +31,18 @@ _OTHER_FORMATS = (
     (b"PAR1\x15", "a Parquet file"),
 )
 
-# Undecodable bytes become NUL, which no text holds, so that the fault is found with its line number.
-_MARK_WITH_NUL = "retort.mark_with_nul"
-codecs.register_error(_MARK_WITH_NUL, lambda error: ("\0", cast(UnicodeDecodeError, error).end))
+
+class Undecodable(UserError):
+    """The bytes are not in the expected encoding."""
 
 
 def read_lines(path: Path) -> list[str]:
     """Every line of a text file, blank ones too, without line ends."""
-    return list(stream_lines(path))
+    try:
+        with path.open("rb") as stream:
+            return list(decode_lines(stream, str(path)))
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror or error}.") from error
 
 
 def filled_length(lines: Sequence[str]) -> int:
@@ -47,22 +50,15 @@ def filled_length(lines: Sequence[str]) -> int:
     return next((number for number in range(len(lines), 0, -1) if lines[number - 1].strip()), 0)
 
 
-def stream_lines(path: Path) -> Iterator[str]:
-    """`read_lines` without holding the file in memory."""
-    try:
-        with path.open("rb") as stream:
-            yield from decode_lines(stream, str(path))
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror or error}.") from error
-
-
-def decode_lines(stream: IO[bytes], name: str) -> Iterator[str]:
+def decode_lines(
+    stream: IO[bytes], name: str, encoding: str | None = None, longest: int = MAX_LINE_CHARACTERS
+) -> Iterator[str]:
     """The lines of an open file or archive member, which messages call `name`. Closes the stream.
 
-    Takes UTF-8, UTF-16 and UTF-32, plain or gzipped. Only LF, CRLF and CR end a line.
+    The file may be gzipped. Without `encoding`, it is in UTF-8, 16 or 32. Only LF, CRLF and CR end a line.
     """
     try:
-        yield from _split_lines(_text_blocks(stream, name), name)
+        yield from _split_lines(_decoded(_blocks(stream, name), name, encoding), name, encoding, longest)
     except (EOFError, zlib.error, gzip.BadGzipFile, zipfile.BadZipFile) as error:
         raise UserError(f"{name} is damaged or cut short: {error}.") from error
 
@@ -77,52 +73,67 @@ def check_unpacked_size(name: str, unpacked: int, packed: int | None) -> None:
         )
 
 
-def _text_blocks(stream: IO[bytes], name: str) -> Iterator[str]:
+def _blocks(stream: IO[bytes], name: str) -> Iterator[bytes]:
     with io.BufferedReader(cast(io.RawIOBase, stream), _BLOCK) as stored:
-        gzipped = stored.peek(2).startswith(b"\x1f\x8b")
-        content = gzip.GzipFile(fileobj=stored) if gzipped else stored
-        encoding = _encoding(content.peek(_BLOCK), name)
-        with io.TextIOWrapper(content, encoding, errors=_MARK_WITH_NUL, newline=None) as text:
-            while block := text.read(_BLOCK):
-                if gzipped:
-                    check_unpacked_size(name, content.tell(), stored.tell() if stored.seekable() else None)
-                yield block
+        if not stored.peek(2).startswith(b"\x1f\x8b"):
+            yield from iter(lambda: stored.read(_BLOCK), b"")
+            return
+        # Unpacking runs ahead of the reader, which would spend many seconds on a bomb's first lines.
+        content, ahead = gzip.GzipFile(fileobj=stored), deque[bytes]()
+        while block := content.read(_BLOCK):
+            check_unpacked_size(name, content.tell(), stored.tell() if stored.seekable() else None)
+            ahead.append(block)
+            if len(ahead) * _BLOCK > 2 * ANY_RATIO_BYTES:
+                yield ahead.popleft()
+        yield from ahead
 
 
-def _encoding(head: bytes, name: str) -> str:
+def _decoded(blocks: Iterator[bytes], name: str, encoding: str | None) -> Iterator[str]:
+    """The text, with LF for every line end. A NUL stands for the first bytes that cannot be decoded."""
+    head = b"".join(islice(blocks, 1))
     for signature, kind in _OTHER_FORMATS:
         if head.startswith(signature):
             raise UserError(f"{name} is {kind}, not text. Unpack it, or save it as UTF-8 text or CSV.")
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if head.startswith(mark):
-            return encoding
-    # UTF-16 with no mark shows in the zero bytes of its ASCII characters, all on one side.
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > max(len(head) // 5, 4 * min(even, odd)):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"
+    characters = codecs.getincrementaldecoder(encoding or _unicode_encoding(head))()
+    decoder = io.IncrementalNewlineDecoder(characters, translate=True)
+    for block in chain([head], blocks, [b""]):
+        state = decoder.getstate()
+        try:
+            yield decoder.decode(block, final=not block)
+        except UnicodeDecodeError as error:
+            decoder.setstate(state)
+            sound = block[: max(0, len(block) - len(error.object) + error.start)]
+            yield decoder.decode(sound) + "\0"
 
 
-def _split_lines(blocks: Iterator[str], name: str) -> Iterator[str]:
-    unfinished = ""
-    first_number = 1
+def _unicode_encoding(head: bytes) -> str:
+    # A block may end inside a character. Narrow text can pass for UTF-16, but then shows no space or mark.
+    samples = (head, head[: len(head) // 2 * 2 - 2])
+    guesses = filter(None, (from_bytes(sample, cp_isolation=_WIDE).best() for sample in samples))
+    return next((own.encoding for own in guesses if own.bom or set(str(own)) & set(" \r\n")), "utf-8")
+
+
+def _split_lines(blocks: Iterator[str], name: str, encoding: str | None, longest: int) -> Iterator[str]:
+    unfinished: list[str] = []
+    number, length = 1, 0
     for block in blocks:
-        text = unfinished + block
-        lines = text.split("\n")
         if "\0" in block:
-            number = first_number + text.count("\n", 0, text.index("\0"))
-            raise UserError(
-                f"{name}, line {number}: these bytes are not UTF-8 or UTF-16 text. Save the file as UTF-8."
+            number += block.count("\n", 0, block.index("\0"))
+            raise Undecodable(
+                f"{name}, line {number}: these bytes are not {encoding or 'UTF-8, UTF-16 or UTF-32'} text. "
+                "Save the file as UTF-8."
             )
+        lines = block.split("\n")
+        unfinished.append(lines[0])
         # A block is shorter than the limit, so only the line carried over can pass it.
-        if len(lines[0]) > MAX_LINE_CHARACTERS:
-            raise UserError(
-                f"{name}, line {first_number}: longer than the limit of {MAX_LINE_CHARACTERS:,} characters."
-            )
-        if _BOM in text:  # files joined with `cat` keep a mark at the start of each part
-            lines = [line.lstrip(_BOM) for line in lines]
-        unfinished = lines.pop()
-        first_number += len(lines)
-        yield from lines
-    if unfinished:
-        yield unfinished
+        if (length := length + len(lines[0])) > longest:
+            raise UserError(f"{name}, line {number}: longer than the limit of {longest:,} characters.")
+        if len(lines) > 1:
+            lines[0] = "".join(unfinished).lstrip(_BOM)
+            if _BOM in block:  # files joined with `cat` keep a mark at the start of each part
+                lines = [line.lstrip(_BOM) for line in lines]
+            unfinished = [lines.pop()]
+            number, length = number + len(lines), len(unfinished[0])
+            yield from lines
+    if last := "".join(unfinished).lstrip(_BOM):
+        yield last

@@ -36,6 +36,8 @@ def compare_indexes(store: Datastore, queries: Tensor, factory: str, scratch: Pa
     """The figures of `index` and of `search`. Ours is written to `scratch`, not into the run."""
     fresh, settings = copy.copy(store), KnnSettings()
     fresh.folder, fresh.manifest = scratch, {}
+    for path in store.folder.glob("*.bin"):
+        (scratch / path.name).symlink_to(path.resolve())
     _, our_seconds = timed(
         lambda: index_store(fresh, settings, DEVICE, lambda: queries[:RECALL_QUERIES].to(DEVICE))
     )

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
-from datamodules.corpora.faults import check_turn_count, warn_about_lines
+from datamodules.corpora.faults import StrayMarkers, check_turn_count, warn_about_lines
 from datamodules.corpora.sources import Source
 from datamodules.dialogue import Dialogue
 from retort_core.errors import UserError
@@ -17,11 +17,15 @@ def has_eou(source: Source) -> bool:
     return any(EOU.search(line) for _, line in islice(source.filled_lines(), _LINES_SNIFFED))
 
 
-def split_lines(lines: Iterable[tuple[int, str]], source: Source) -> Iterator[tuple[int, tuple[str, ...]]]:
+def split_lines(
+    lines: Iterable[tuple[int, str]], source: Source, separator: re.Pattern[str] = EOU
+) -> Iterator[tuple[int, tuple[str, ...]]]:
     """The utterances of each numbered line."""
     with_gaps = []
     for number, line in lines:
-        parts = [part.strip() for part in EOU.split(line)]
+        parts = [part.strip() for part in separator.split(line)]
+        if separator.pattern != EOU.pattern:
+            parts = [unmarked(part, separator) for part in parts]
         if not parts[-1]:
             parts.pop()
         utterances = tuple(filter(None, parts))
@@ -34,22 +38,29 @@ def split_lines(lines: Iterable[tuple[int, str]], source: Source) -> Iterator[tu
     warn_about_lines(source, with_gaps, "empty utterances were left out.")
 
 
-def read_eou(source: Source, language: str) -> Iterator[Dialogue]:
+def read_eou(source: Source, language: str, separator: re.Pattern[str] = EOU) -> Iterator[Dialogue]:
     """The dialogues of a file that no other file is aligned with."""
-    unmarked = []
+    undivided, markers = [], StrayMarkers()
 
-    def marked_lines() -> Iterator[tuple[int, str]]:
+    def divided_lines() -> Iterator[tuple[int, str]]:
         for number, line in source.filled_lines():
-            if EOU.search(line):
+            if separator.search(line):
                 yield number, line
             else:
-                unmarked.append(number)
+                undivided.append(number)
 
-    for _, utterances in split_lines(marked_lines(), source):
+    for number, utterances in split_lines(divided_lines(), source, separator):
+        markers.look(number, "".join(utterances))
         yield Dialogue({language: utterances})
-    warn_about_lines(source, unmarked, "left out, since a line without __eou__ is no dialogue.")
+    markers.warn(source)
+    warn_about_lines(source, undivided, "left out, since a line without a separator is no dialogue.")
 
 
-def split_context(text: str) -> list[str]:
-    """The utterances of a cell that holds a response's context."""
-    return [part for part in EOU.split(text) if part.strip()] or [""]
+def split_turns(text: str, separator: re.Pattern[str]) -> list[str]:
+    return [turn for part in separator.split(text) if (turn := unmarked(part, separator))]
+
+
+def unmarked(turn: str, separator: re.Pattern[str]) -> str:
+    """One turn's text. Where another separator ends the turns, `__eou__` only ends its sentences."""
+    pieces = separator.split(turn)
+    return " ".join(filter(None, (part.strip() for piece in pieces for part in EOU.split(piece))))

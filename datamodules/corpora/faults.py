@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Collection, Sequence
 
+from datamodules.corpora.sources import Source
 from datamodules.dialogue import ReadRequest
 from retort_core.errors import UserError, require
 
@@ -11,24 +12,48 @@ log = logging.getLogger(__name__)
 
 MAX_TURNS = 1_000
 _LINES_NAMED = 20
+_MARKERS = {
+    "_comma_": "Put commas in its place, and double quotes around those cells.",
+    "__eot__": "If it ends a turn, set data.separator=__eot__.",
+    "__eou__": "It divides turns only in a context or a whole dialogue.",
+}
 
 
-def name_lines(numbers: Sequence[int]) -> str:
+def name_lines(numbers: Sequence[int], unit: str = "line") -> str:
     if len(numbers) == 1:
-        return f"line {numbers[0]}"
+        return f"{unit} {numbers[0]}"
     more = f" and {len(numbers) - _LINES_NAMED:,} more" if len(numbers) > _LINES_NAMED else ""
-    return f"lines {', '.join(map(str, numbers[:_LINES_NAMED]))}{more}"
+    return f"{unit}s {', '.join(map(str, numbers[:_LINES_NAMED]))}{more}"
 
 
-def warn_about_lines(file: object, numbers: Collection[int], fault: str) -> None:
+def warn_about_lines(file: Source, numbers: Collection[int], fault: str) -> None:
     """One warning for all the lines of a file that have the same fault; none if there are none."""
     if numbers:
-        log.warning("%s, %s: %s", file, name_lines(sorted(set(numbers))), fault)
+        log.warning("%s, %s: %s", file, name_lines(sorted(set(numbers)), file.unit), fault)
 
 
-def check_turn_count(count: int, file: object, line: int) -> None:
+class StrayMarkers:
+    """Finds other tools' markers, which a model would learn as words."""
+
+    def __init__(self) -> None:
+        self._lines: dict[str, list[int]] = {}
+
+    def look(self, line: int, text: str) -> None:
+        if "_" in text:
+            for marker in _MARKERS:
+                if marker in text:
+                    self._lines.setdefault(marker, []).append(line)
+
+    def warn(self, file: Source) -> None:
+        for marker, lines in self._lines.items():
+            warn_about_lines(
+                file, lines, f"the text holds {marker}, which is learnt as written. {_MARKERS[marker]}"
+            )
+
+
+def check_turn_count(count: int, file: Source, line: int) -> None:
     if count > MAX_TURNS:
-        raise UserError(f"{file}, line {line}: {count:,} turns in one dialogue; the limit is {MAX_TURNS:,}.")
+        raise UserError(f"{file.at(line)}: {count:,} turns in one dialogue; the limit is {MAX_TURNS:,}.")
 
 
 def check_same_length(file: object, length: int, other: object, other_length: int) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from retort_core.errors import UserError
-from retort_core.lines import check_unpacked_size, decode_lines
+from retort_core.lines import MAX_LINE_CHARACTERS, check_unpacked_size, decode_lines
 
 MAX_FOLDER_DEPTH = 3
 MAX_ARCHIVE_DEPTH = 2  # DailyDialog's zip holds one zip per split
@@ -31,6 +31,7 @@ class Source:
 
     path: Path
     members: tuple[str, ...] = ()
+    encoding: str | None = None  # None for any of Unicode's
 
     def __str__(self) -> str:
         return "/".join([str(self.path), *self.members])
@@ -48,6 +49,14 @@ class Source:
     @property
     def suffix(self) -> str:
         return PurePosixPath(self.name).suffix
+
+    @property
+    def unit(self) -> str:
+        """What the numbers in messages count."""
+        return "row" if self.suffix == ".parquet" else "line"
+
+    def at(self, number: int) -> str:
+        return f"{self}, {self.unit} {number}"
 
     @property
     def folder(self) -> tuple[str, ...]:
@@ -86,9 +95,9 @@ class Source:
         ):
             yield archive
 
-    def lines(self) -> Iterator[str]:
+    def lines(self, longest: int = MAX_LINE_CHARACTERS) -> Iterator[str]:
         with self.open() as stream:
-            yield from decode_lines(stream, str(self))
+            yield from decode_lines(stream, str(self), self.encoding, longest)
 
     def filled_lines(self) -> Iterator[tuple[int, str]]:
         """The lines that are not blank, each with its number in the file."""

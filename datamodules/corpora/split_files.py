@@ -1,6 +1,7 @@
 """Tells which of a folder's files is the train, valid or test split, by their names."""
 
 import logging
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,8 +10,10 @@ from retort_core.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_DOCUMENTS = ("readme", "license", "licence", "citation")
+_DOCUMENTS = ("readme", "license", "licence", "citation", "dataset_info", "dataset_dict")
 _FILES_NAMED = 5
+# Hugging Face's `train-00000-of-00002`, which may end in a hash, and its `train/0000`.
+_SHARD = re.compile(r"-(\d+)-of-(\d+)(-[0-9a-f]+)?|^\d+(?=\.parquet$)")
 
 
 def data_files(sources: Sequence[Source], root: Path, suffixes: Sequence[str]) -> list[Source]:
@@ -23,13 +26,32 @@ def data_files(sources: Sequence[Source], root: Path, suffixes: Sequence[str]) -
     return files
 
 
+def shards_by_split(files: Sequence[Source], root: Path) -> dict[str, list[Source]]:
+    """`files_by_split`, where a file may come in numbered parts."""
+    wholes: dict[tuple[tuple[str, ...], str], list[Source]] = {}
+    for file in files:
+        wholes.setdefault((file.folder, _SHARD.sub("", file.name)), []).append(file)
+    shards = {own[0]: own for own in wholes.values()}
+    chosen = {split: shards[first] for split, first in files_by_split(list(shards), root).items()}
+    for own in chosen.values():
+        numbered = _SHARD.search(own[0].name)
+        if numbered is None:
+            nearest(own)  # refuses a plain and a gzipped file of one name
+        elif numbered[2] and len(own) != int(numbered[2]) and len(files) > 1:
+            raise UserError(f"{own[0]} is one of {int(numbered[2])} parts, and {root} has {len(own)}.")
+    return chosen
+
+
 def files_by_split(files: Sequence[Source], root: Path) -> dict[str, Source]:
     """One file per split that is there. A lone file counts as train, from which the rest is carved."""
     if len(files) == 1:
         return {"train": files[0]}
+    by_name = {file: split_in_name(file.name) for file in files}
     named: dict[str, list[Source]] = {}
     for file in files:
-        if split := split_in_name(file.name):
+        is_below_root = len(file.folder) > len(root.expanduser().parts)
+        by_folder = is_below_root and not any(by_name.values()) and split_in_name(file.folder[-1].lower())
+        if split := by_name[file] or by_folder:
             named.setdefault(split, []).append(file)
     if not named:
         raise UserError(

@@ -16,15 +16,16 @@ def audit(
     ] = 3,
     config_dir: ConfigDir = None,
 ) -> None:
-    """Count the configured data, its label faults and its overlap between splits. Loads no model."""
+    """Show and count the configured data, its label faults and its overlap between splits. Loads no model."""
     from rich.console import Console
 
     from datamodules.audit.audited import AuditedCorpus, held_out_findings, limited
+    from datamodules.examples import Examples
     from retort.config.composition import compose_config
     from retort.config.overrides import parse_overrides
     from retort.config.targets import read_corpus
     from retort.config.typed import typed_config
-    from retort.reports.audit import print_closest_pairs, print_counts, split_counts
+    from retort.reports.audit import first_examples, print_closest_pairs, print_counts, split_counts
 
     values = compose_config(parse_overrides(settings or []), config_dir, imports=["data"])
     data = typed_config(values).data
@@ -36,5 +37,7 @@ def audit(
         typer.echo(json.dumps({"splits": counts}, indent=2))
         return
     console = Console()
+    train = Examples.cut(audited.splits["train"][:100], data.parsed_tasks, data.turns)
+    console.print(first_examples(train), markup=False, highlight=False, emoji=False, soft_wrap=True)
     print_counts(counts, audited.notes, console)
     print_closest_pairs(corpus, findings, pairs, console)

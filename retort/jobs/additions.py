@@ -1,19 +1,17 @@
 """The job of `retort add`: a finished run's model, with more dialogues in its datastore."""
 
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 
 from datamodules.additions import read_additions, with_additions
 from datamodules.audit.audited import AuditedCorpus
-from datamodules.corpora.custom import CustomOptions
 from datamodules.examples import Examples
 from datamodules.settings import Task
-from retort.config.overrides import Overrides, unquoted
-from retort.config.typed import typed, typed_config
+from retort.config.file_options import file_options, without_file_options
+from retort.config.overrides import Overrides
+from retort.config.typed import typed_config
 from retort.jobs.planning import Job, evaluation_job
 from retort_core.errors import UserError, require_choice
-
-_FILE_KEYS = [f"data.{field.name}" for field in fields(CustomOptions) if field.name != "language"]
 
 
 def addition_job(
@@ -24,8 +22,7 @@ def addition_job(
     overrides: Overrides,
     config_dir: Path | None = None,
 ) -> Job:
-    own = {key: value for key, value in overrides.items() if key not in _FILE_KEYS}
-    job = evaluation_job(run, own, "", config_dir, suffix="added")
+    job = evaluation_job(run, without_file_options(overrides), "", config_dir, suffix="added")
     config = typed_config(job.values)
     if not config.knn.enabled:
         raise UserError("Dialogues go into the datastore, and this run has knn=none. Add knn=tuned.")
@@ -40,14 +37,8 @@ def addition_job(
     if translation is not None and task.context == task.response:
         raise UserError(f"--translation is for a cross-lingual task, and {task} is not one.")
 
-    options = {key[5:]: job.values["data"][key[5:]] for key in _FILE_KEYS if key[5:] in job.values["data"]}
-    options |= {
-        key[5:]: None if value == "null" else unquoted(value)
-        for key, value in overrides.items()
-        if key in _FILE_KEYS
-    }
     files = {task.context: file.expanduser(), task.response: (translation or file).expanduser()}
-    additions = read_additions(files, typed(CustomOptions, options, "data."))
+    additions = read_additions(files, file_options(overrides, job.values["data"]))
     if not len(Examples.cut(additions, [task], "all")):
         raise UserError(f"{file} holds no response: no dialogue has an utterance that answers another.")
     assert job.parent is not None

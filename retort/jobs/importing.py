@@ -31,7 +31,7 @@ def import_replies(path: Path, overrides: Overrides, config_dir: Path | None) ->
     if "name" not in overrides:
         values["name"] = f"{values['model']['name']}-{values['data']['name']}"
     file, config = ExampleFile(path), typed_config(values)
-    if not file.lines:
+    if not (file.records or file.lines):
         raise UserError(f"{path} is empty.")
     metrics = make_metrics(values)
     divided = DividedCorpus(AuditedCorpus.audit(read_corpus(values), config.data), config.data)

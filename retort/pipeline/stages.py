@@ -34,6 +34,7 @@ from retort.pipeline.embeddings import projected_embeddings
 from retort.pipeline.fitting import Fit, check_fit_settings
 from retort.pipeline.retrieval import RetrievalStages, refuse_repeated_split
 from retort.pipeline.trainers import make_trainer
+from retort.reports.audit import first_examples
 from retort.reports.html import write_run_report
 from retort.reports.summary import print_summary
 from retort.run.devices import computing_in, precision_for
@@ -145,6 +146,8 @@ class Pipeline:
         remove(self.folder.corpus)  # of an attempt that failed
         self.data.prepare_data()
         self.data.setup()
+        if self.config.data.name == "custom":
+            log.info("%s", first_examples(self.data.examples["train"]))
         refuse_repeated_split(self.data.corpus, self.config.knn)
         described = describe_data(self.data.corpus)
         described["notes"] = [
@@ -162,18 +165,19 @@ class Pipeline:
         return [note] if data["hashes"]["train"] != train_hash or note in data["notes"] else []
 
     def _refuse_changed_corpus(self) -> None:
-        hashes = AuditedCorpus.audit(read_corpus(self.values, with_references=False), self.config.data).hashes
-        changed = [split for split, value in self.record["data"]["hashes"].items() if hashes[split] != value]
-        if changed and "references" not in self.record:
-            # The first release's tokens gave some scripts other carved splits, and another dedupe.
-            log.warning(
-                "The %s split now reads otherwise. The run goes on with the one that it stored.", changed[0]
-            )
-        elif changed:
-            raise UserError(
-                f"A resume cannot change the data: the {changed[0]} split under "
-                f"data.root={self.config.data.root} is not the one that the run began with."
-            )
+        try:
+            read = AuditedCorpus.audit(read_corpus(self.values, with_references=False), self.config.data)
+            for split, stored in self.record["data"]["hashes"].items():
+                if read.hashes[split] != stored:
+                    raise UserError(
+                        f"A resume cannot change the data: the {split} split under "
+                        f"data.root={self.config.data.root} is not the one that the run began with."
+                    )
+        except UserError:
+            if "references" in self.record:
+                raise
+            # The first release read some files, and divided some scripts, in another way.
+            log.warning("The data now reads otherwise. The run goes on with the examples that it stored.")
 
     def _update_references(self) -> None:
         """An eval or a resume may name another file than the one whose references the run has stored."""

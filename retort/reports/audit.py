@@ -13,6 +13,9 @@ from datamodules.dialogue import Corpus
 from datamodules.examples import Examples
 from datamodules.settings import DataSettings
 from retort.reports.display import plain
+from retort_core.terminal import visible
+
+_TURNS_SHOWN = 4
 
 
 def split_counts(corpus: Corpus, audited: AuditedCorpus, settings: DataSettings) -> dict[str, dict[str, int]]:
@@ -38,6 +41,22 @@ def print_counts(counts: Mapping[str, Mapping[str, int]], notes: Sequence[str], 
     console.print(table)
     for note in notes:
         console.print(plain(note))
+
+
+def first_examples(examples: Examples, count: int = 3) -> str:
+    """The last example of each of the first dialogues, so that a misread file shows before training."""
+    last_rows = dict(zip(examples.dialogue[:10_000].tolist(), range(10_000), strict=False))
+    lines = ["Training examples, as they were read:"]
+    for row in list(last_rows.values())[:count]:
+        past = examples.past(row)
+        lines += ["", *[f"  ({len(past) - _TURNS_SHOWN} earlier)"] * (len(past) > _TURNS_SHOWN)]
+        lines += [f"  context:  {_short(turn)}" for turn in past[-_TURNS_SHOWN:]]
+        lines.append(f"  response: {_short(examples.response(row))}")
+    return "\n".join(lines) + "\n"
+
+
+def _short(turn: str) -> str:
+    return visible(turn if len(turn) <= 100 else turn[:99] + "…")
 
 
 def print_closest_pairs(

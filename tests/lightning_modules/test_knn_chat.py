@@ -13,6 +13,7 @@ from lightning_modules.settings import DecodeSettings
 from retort_core.errors import UserError
 from retort_core.files import read_json
 from retrieval.datastore import Datastore, Provenance
+from retrieval.indexing import index_store
 from retrieval.retriever import Retriever
 from retrieval.settings import KnnSettings
 from tests.small_models import data_module, quiet_trainer, small_setup
@@ -29,6 +30,9 @@ def run_pass(backbone, data, callback, batches, key_layer="final"):
 def build(folder, backbone, data, settings):
     callback = BuildDatastores(folder, data, settings, PROVENANCE)
     run_pass(backbone, data, callback, data.batches("train"), settings.key_layer)
+    for task in data.examples["train"].tasks:
+        store = Datastore(folder / task.response)
+        index_store(store, settings, torch.device("cpu"), store.key_tensor[:8].float)
 
 
 def knn_chat(folder, backbone, data, settings, decode):

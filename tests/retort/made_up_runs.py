@@ -35,7 +35,7 @@ def made_up_run(path, settings=None, *, quality=0.3, dialogues=12, leaked_every=
         "optim": {"lr": 0.001},
         "knn": {"name": "tuned", "k": 16},
         "trainer": {"devices": 1},
-        "logger": {"name": "csv"},
+        "logger": {"name": "csv", "log_text": True},
     }
     for key, value in (settings or {}).items():
         group, _, name = key.rpartition(".")

@@ -25,6 +25,7 @@ METHODS = {
     "intra": ["model=hdld", "model.inter=false", "model.cross=false"],
     "both": ["model=hdld", "model.cross=false"],
     "hdld": ["model=hdld", "model.gradient_checkpointing=true"],
+    **{name: [f"model={name}"] for name in ("hred", "nexus", "regdg", "d2gpo", "prophetchat")},
     "phased": [method("Phased"), "callbacks=early_stopping,model_checkpoint,learning_rate_monitor"],
     "own generator": [method("Gru"), "trainer.val_replies=4"],
 }

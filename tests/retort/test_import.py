@@ -87,6 +87,7 @@ def test_each_form_of_file_gives_the_same_replies(imported, rows):
         "windows.txt": ("\r\n".join(texts) + "\r\n\r\n").encode("utf-16"),
         "shuffled.JSONL.gz": gzip.compress(lines_of(rows[::-1]).encode()),
         "no ids.out": lines_of({"generated_text": text} for text in texts),
+        "table.csv": "ID;Generated text\n" + "".join(f'{row["id"]};"{row["reply"]}"\n' for row in rows[::-1]),
         "list.json": json.dumps(texts, indent=1),
     }
     for name, content in forms.items():
@@ -100,7 +101,7 @@ def test_each_form_of_file_gives_the_same_replies(imported, rows):
         ("a.txt", lambda rows: "Hi\n" * 80, r"first extra one is at .*a\.txt, line 80"),
         ("a.txt", lambda rows: "Hi\n" * len(listed("data.turns=hdld")), "data.turns=hdld"),
         ("a.txt", lambda rows: "", "is empty"),
-        ("a.csv", lambda rows: "id,reply\n", "is a table"),
+        ("a.csv", lambda rows: "id,answer\n0:1,Hi\n", "line 2 has none of the keys"),
         ("a.jsonl", lambda rows: lines_of(rows[2:]), "no reply to example 0:1 of en-en, nor to 1 more"),
         ("a.jsonl", lambda rows: lines_of([*rows, rows[1]]), r"line 80 repeats example 0:2 .* line 2"),
         (
@@ -120,7 +121,7 @@ def test_each_form_of_file_gives_the_same_replies(imported, rows):
         ),
         ("a.jsonl", lambda rows: lines_of([rows[0], {"reply": "Hi"}]), "line 2 has no id"),
         ("a.jsonl", lambda rows: lines_of(listed()), "line 1 has none of the keys prediction, reply"),
-        ("a.jsonl", lambda rows: lines_of(rows)[:-9], "line 79 is not one whole JSON value"),
+        ("a.jsonl", lambda rows: lines_of(rows)[:-9], "line 79: not valid JSON"),
     ],
 )
 def test_a_file_that_does_not_fit_is_refused_and_leaves_no_folder(

@@ -167,11 +167,11 @@ def test_an_export_serves_as_a_pretrained_model(run, tmp_path, without_report):
 )
 def test_contexts_are_read_as_people_save_them(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
-    assert read_contexts(tmp_path / name) == [["Hi", "¿Qué?"], ["Bye"]]
+    assert read_contexts(tmp_path / name) == [(["Hi", "¿Qué?"], None), (["Bye"], None)]
 
 
 @pytest.mark.parametrize(
-    ("name", "text"), [("a.txt", "Hi\n\nBye"), ("a.jsonl", '["Hi"]\n[1]'), ("a.jsonl", '["Hi"]\n["Bye"')]
+    ("name", "text"), [("a.txt", "Hi\n\nBye"), ("a.jsonl", '["Hi"]\n[true]'), ("a.jsonl", '["Hi"]\n["Bye"')]
 )
 def test_a_bad_context_is_named_by_its_line(tmp_path, name, text):
     (tmp_path / name).write_text(text)

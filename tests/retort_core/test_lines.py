@@ -28,9 +28,24 @@ def test_every_way_of_saving_gives_the_same_lines(lines, encoding, end, pack):
     assert decode(pack(text.encode(encoding))) == lines
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
-def test_no_byte_order_mark_is_needed(encoding):
-    assert decode("Grüß dich\n\n一起去 ok".encode(encoding)) == ["Grüß dich", "", "一起去 ok"]
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("text", ["Grüß dich\n\n一起去 ok", "你好吗\n我很好，谢谢", "Привет\nКак дела?"])
+def test_no_byte_order_mark_is_needed(encoding, text):
+    assert decode(text.encode(encoding)) == text.split("\n")
+
+
+@pytest.mark.parametrize("shift", range(4))
+def test_the_encoding_is_known_wherever_the_first_block_ends(shift):
+    lines = ["x" * shift, *["😊😊😊"] * 10_000]
+    assert decode("\n".join(lines).encode("utf-16")) == lines
+
+
+@pytest.mark.parametrize("encoding", ["gbk", "shift_jis", "utf-16-be"])
+def test_a_named_encoding_is_used_and_its_faults_have_a_line(encoding):
+    data = ("山川\n" * 30_000).encode(encoding)
+    assert list(decode_lines(io.BytesIO(data), "a", encoding)) == ["山川"] * 30_000
+    with pytest.raises(UserError, match=f"line 30001: these bytes are not {encoding}"):
+        list(decode_lines(io.BytesIO(data + "山".encode(encoding)[:1]), "a", encoding))
 
 
 def test_unicode_separators_do_not_end_a_line():
@@ -52,11 +67,12 @@ def test_characters_and_line_ends_survive_block_boundaries(shift):
     ("data", "line"),
     [
         ("ok\r\nok\r\ncafé\r\n".encode("cp1252"), 3),
+        ("ok\n你好吗\n".encode("gbk"), 2),
         (b"ok\n" * 50_000 + b"\xff", 50_001),
         ("ok\nab".encode("utf-16")[:-1], 2),
         (b"first line\nsecond\0line\n", 2),
     ],
-    ids=["windows-1252", "deep", "half-a-character", "nul"],
+    ids=["windows-1252", "gbk", "deep", "half-a-character", "nul"],
 )
 def test_undecodable_bytes_name_their_line(data, line):
     with pytest.raises(UserError, match=f"chats.txt, line {line}: .*UTF-8"):
@@ -80,13 +96,13 @@ def test_line_limit_is_exact_and_stops_reading():
         list(decode_lines(Endless(), "endless"))
 
 
-def test_a_gzip_bomb_is_refused_long_before_its_end():
+def test_a_gzip_bomb_is_refused_before_any_line_is_worked_on():
     bomb = gzip.compress((b"x" * 1023 + b"\n") * 16_384) * 100
     count = 0
     with pytest.raises(UserError, match="times its packed size"):
         for _ in decode_lines(io.BytesIO(bomb), "bomb.gz"):
             count += 1
-    assert count < 3 * 16_384
+    assert count == 0
 
 
 def test_unpacked_size_limit(monkeypatch):

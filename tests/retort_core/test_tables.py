@@ -13,10 +13,10 @@ CELL = st.text("ab é你,;\t\"'\n\u2028", min_size=1, max_size=8).map(lambda tex
 
 @pytest.fixture
 def table(tmp_path):
-    def read(text, columns=("id", "text"), optional=()):
+    def read(text, columns=("id", "text")):
         path = tmp_path / "sheet.csv"
         path.write_bytes(text.encode())
-        return read_table(path, columns, optional)
+        return read_table(path, columns)
 
     return read
 
@@ -32,7 +32,7 @@ def test_reads_back_what_the_csv_module_writes(rows, delimiter, quoting, titles)
     writer = csv.writer(saved, delimiter=delimiter, quoting=quoting, lineterminator="\n")
     writer.writerows([*titles, ["Text ", "Other", " Dialogue ID"], ["", "", ""]])
     writer.writerows([text, "unused", key] for key, text in rows)
-    read = parse_table(saved.getvalue().split("\n"), "sheet", [["dialogue_id", "text"]])
+    read = parse_table(saved.getvalue().split("\n"), "sheet", ["dialogue_id", "text"])
     assert [row.cells for row in read] == [{"dialogue_id": key, "text": text} for key, text in rows]
 
 
@@ -45,12 +45,18 @@ def test_rows_know_the_line_they_start_on(table):
     ]
 
 
-def test_only_the_optional_columns_that_exist_have_cells(table):
-    assert table("id,text,note\n1,a,b", optional=["note", "rater"])[0].cells == {
-        "id": "1",
-        "text": "a",
-        "note": "b",
-    }
+def test_text_under_no_name_is_reported_and_a_row_index_is_not(table, caplog):
+    assert table(",id,text\n0,1,a\n")[0].cells == {"id": "1", "text": "a"} and not caplog.messages
+    table("id,text,\n1,ok,\n1,Well, maybe\n2,No, never\n")
+    (warning,) = caplog.messages
+    assert "line 3: text in a column with no name" in warning
+
+
+def test_a_quote_that_swallows_rows_is_reported_and_a_long_cell_is_not(table, caplog):
+    assert len(table('id,text\n1,"Dear Ann, hello.\nIt rained, as ever.\nSo long, Bo"\n')) == 1
+    assert not caplog.messages
+    assert len(table('id,text\n1,ok\n1,"It is\n2,lost\n2,six foot"\n')) == 2
+    assert "line 3: a double quote opens a cell that runs on to line 5" in caplog.text
 
 
 @pytest.mark.parametrize("texts", [['"Hi," he said', "ok"], ['"Hi', 'there"']])

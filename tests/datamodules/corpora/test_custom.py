@@ -3,6 +3,7 @@ import gzip
 import io
 import json
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -40,6 +41,16 @@ def as_table(dialogues, delimiter):
     return saved.getvalue()
 
 
+def shared(turns):
+    return {"Conversations": [{"from": ("human", "gpt")[n % 2], "value": own} for n, own in enumerate(turns)]}
+
+
+def as_cells(cells):
+    saved = io.StringIO()
+    csv.writer(saved, lineterminator="\n").writerows([["n", "Messages"], *enumerate(cells)])
+    return saved.getvalue()
+
+
 FORMATS = [
     ("chats.txt", as_eou),
     ("chats.jsonl", as_lists),
@@ -50,6 +61,11 @@ FORMATS = [
     ("chats.csv", lambda dialogues: as_table(dialogues, ",")),
     ("chats.csv", lambda dialogues: as_table(dialogues, ";")),
     ("chats.txt", lambda dialogues: as_table(dialogues, "\t")),
+    ("chats.json", lambda dialogues: json.dumps([shared(turns) for turns in dialogues])),
+    ("chats.csv", lambda dialogues: as_cells(json.dumps(shared(own)["Conversations"]) for own in dialogues)),
+    ("chats.csv", lambda dialogues: as_cells(map(repr, dialogues))),
+    ("chats.csv", lambda dialogues: as_cells(str(np.array(own, dtype=object)) for own in dialogues)),
+    ("chats.csv", lambda dialogues: as_cells(str(np.array(own["messages"])) for own in chats(dialogues))),
 ]
 UTTERANCE = st.text("aZé你😀 ,;\t\"'\\]\u2028\xa0", min_size=1, max_size=10).map(str.strip).filter(bool)
 
@@ -166,7 +182,7 @@ def test_text_that_starts_with_a_bracket_is_not_json(read_text):
         ("a.txt", "a __eou__ b", {"respond_as": "agent"}, "names no speakers"),
         ("a.csv", as_table([["a", "b"]], ","), {"respond_as": "bb"}, r"are a, b\. Did you mean b\?"),
         ("a.csv", "dialogue_id,text\n1,a\n", {"speaker_column": "who"}, "dialogue_id and text and who"),
-        ("a.csv", "id,utterance\n1,a\n", {}, r"has: id, utterance.*data\.text_column"),
+        ("a.csv", "id,utterance\n1,a\n", {}, r"data\.text_column.*has: id, utterance"),
         ("a.csv", "dialogue_id,text\n1,a\n,b\n", {}, "line 3: the dialogue_id cell is empty"),
         ("a.csv", "dialogue_id,turn,text\n1,NaN,a\n", {}, "line 2: the turn cell must be a number"),
         ("a.csv", "dialogue_id,turn,text\n1,1,a\n1,2,b\n1,1,c\n", {}, "line 4: dialogue 1 already has"),

@@ -1,0 +1,71 @@
+"""The one reader of users' JSON files: a value on each line, or values that span lines."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from retort_core.errors import UserError
+
+_BETWEEN_VALUES = re.compile(r"[\s,]*")
+_START = re.compile(r'[\s\[]*[\[{]\s*"')
+
+
+def starts_like_json(text: str) -> bool:
+    """As opposed to text that starts with `[laughs]`."""
+    return bool(_START.match(text))
+
+
+def json_values(
+    lines: Iterable[str], name: str, holds_records: Callable[[list[Any]], bool]
+) -> Iterator[tuple[int, Any]]:
+    """Each value with the line that it starts on. An array that `holds_records` gives its items instead."""
+    rest, is_first = iter(lines), True
+    for number, line in enumerate(rest, 1):
+        if not line.strip():
+            continue
+        try:
+            value = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            if not is_first:
+                raise _not_json(name, number, error) from error
+            yield from _spanning_values("\n" * (number - 1) + "\n".join([line, *rest]), name, holds_records)
+            return
+        is_first = False
+        for record in value if isinstance(value, list) and holds_records(value) else [value]:
+            yield number, record
+
+
+def _spanning_values(
+    text: str, name: str, holds_records: Callable[[list[Any]], bool]
+) -> Iterator[tuple[int, Any]]:
+    decoder = json.JSONDecoder()
+    position = counted = 0
+    line = 1
+    inside_array = False
+    while (position := _after_separators(text, position)) < len(text):
+        line += text.count("\n", counted, position)
+        counted = position
+        if inside_array and text[position] == "]":
+            inside_array, position = False, position + 1
+            continue
+        try:
+            value, end = decoder.raw_decode(text, position)
+        except (ValueError, RecursionError) as error:
+            raise _not_json(name, getattr(error, "lineno", line), error) from error
+        if not inside_array and isinstance(value, list) and holds_records(value):
+            inside_array, position = True, position + 1  # decode the items again, to learn their lines
+        else:
+            position = end
+            yield line, value
+
+
+def _after_separators(text: str, position: int) -> int:
+    separators = _BETWEEN_VALUES.match(text, position)
+    return separators.end() if separators else position
+
+
+def _not_json(name: str, line: int, error: Exception) -> UserError:
+    if isinstance(error, json.JSONDecodeError):
+        return UserError(f"{name}, line {line}: not valid JSON at column {error.colno}: {error.msg}.")
+    return UserError(f"{name}, line {line}: this JSON is nested too deeply or holds too long a number.")
