@@ -9,6 +9,7 @@ import platform
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import redirect_stdout
 from functools import partial
 from importlib import metadata
@@ -55,7 +56,7 @@ def main(
     }
     with TemporaryDirectory() as scratch, redirect_stdout(sys.stderr):
         checks, pace = Agreement(place, Path(scratch), quick), Pace(place, Path(scratch), quick)
-        parts = {
+        parts: dict[str, Callable[[], Any]] = {
             "device": partial(require_working, place),
             **checks.single_parts(),
             **pace.parts(),

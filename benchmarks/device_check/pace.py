@@ -134,11 +134,11 @@ class Pace:
 
         class Clock(Callback):
             def on_train_batch_end(
-                self, _: Any, __: Any, ___: Any, step: Any, *more: Any, **named: Any
+                self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
             ) -> None:
                 ends.append(clock())
-                sizes.append(sum(len(batch.rows) for batch in step.batches))
-                passes.append(len(step.batches))
+                sizes.append(sum(len(own.rows) for own in batch.batches))
+                passes.append(len(batch.batches))
 
         limits: Any = {"max_steps": _WARM_UP + self.steps, "limit_val_batches": 0}
         make_trainer(experiment.config.trainer, "", [Clock()], **limits).fit(method, data)
@@ -153,7 +153,7 @@ class Pace:
         if preset.startswith("mbart"):
             data.trainer = None
             stock = self._stock_training(method.backbone.model, data, round(np.mean(sizes)))
-            figures |= {"seq2seq_trainer": stock, "ratio": figures["examples_per_second"] / stock}
+            figures |= {"seq2seq_trainer": stock, "ratio": sum(sizes[_WARM_UP:]) / seconds / stock}
         return figures
 
     def _stock_training(self, model: Any, data: DialogueData, size: int) -> float:

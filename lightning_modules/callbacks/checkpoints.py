@@ -82,7 +82,7 @@ class Checkpoints(Callback):
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
         # The first validation may run out of memory, and would take the steps before it along.
         step = trainer.global_step + 1
-        validates = step == trainer.max_steps or step % trainer.val_check_batch == 0
+        validates = step == trainer.max_steps or step % (trainer.val_check_batch or 1) == 0
         is_untried = validates and self.progress["best"] is None and pl_module.device.type != "cpu"
         is_old = time.monotonic() - self.saved_at > 60 * self.minutes
         self._save_last(trainer, due=self.validated or is_untried or is_old)

@@ -63,7 +63,9 @@ def compare(
         require_choice("--subset", subset, SUBSETS)
     is_a_run = baseline is not None and (baseline.expanduser() / "run.json").is_file()
     results = open_runs([*runs, baseline] if baseline and is_a_run else runs, config_dir)
-    against = baseline and (RunResults.open(baseline) if is_a_run else run_of_model(results, str(baseline)))
+    against = None
+    if baseline is not None:
+        against = RunResults.open(baseline) if is_a_run else run_of_model(results, str(baseline))
     if by is not None:
         require_swept(by, results)
         if output_format != "terminal" and html is None:

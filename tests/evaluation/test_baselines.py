@@ -117,3 +117,9 @@ def test_copy_scores_on_dailydialog(real_examples):
     assert (novel["n"], round(novel["bleu4"], 2)) == (2217, 1.73)
     reworded = [(row, reply) for row, reply in zip(test, replies, strict=False) if row.subset == "clean"]
     assert round(scores_of(*zip(*reworded, strict=True))["all"]["bleu4"], 2) == 9.07
+
+
+def test_copy_reads_a_bounded_part_of_a_long_context():
+    old, recent = ["apple"] * 900, [f"word{number}" for number in range(50)]
+    assert baselines._context_terms([*old, *recent]) == baselines._context_terms(recent)
+    assert "word0" in baselines._context_terms(recent)

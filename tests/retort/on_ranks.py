@@ -4,8 +4,11 @@ import sys
 import time
 from pathlib import Path
 
+from torch.distributions import Normal
+
 import retort.pipeline.stages
 from lightning_modules import ranks
+from lightning_modules.rivals.prophetchat import generator
 from retort.config.overrides import parse_overrides
 from retort.config.typed import typed_config
 from retort.jobs.claims import claimed
@@ -25,7 +28,8 @@ METHODS = {
     "intra": ["model=hdld", "model.inter=false", "model.cross=false"],
     "both": ["model=hdld", "model.cross=false"],
     "hdld": ["model=hdld", "model.gradient_checkpointing=true"],
-    **{name: [f"model={name}"] for name in ("hred", "nexus", "regdg", "d2gpo", "prophetchat")},
+    **{name: [f"model={name}"] for name in ("hred", "nexus", "regdg", "d2gpo")},
+    "prophetchat": ["model=prophetchat", "model.gate_steps=2", "model.imagined_tokens=4"],
     "phased": [method("Phased"), "callbacks=early_stopping,model_checkpoint,learning_rate_monitor"],
     "own generator": [method("Gru"), "trainer.val_replies=4"],
 }
@@ -35,6 +39,12 @@ TIMEOUT = 8
 def methods(causal_folder):
     causal = ["model=gpt", f"model.pretrained={causal_folder}", "data.labels=false", "data.batch_size=3"]
     return METHODS | {"gpt": causal, "lora": [*causal, "lora=default", "data.labels=true"]}
+
+
+def without_draws(replace):
+    """Each process draws NEXUS's codes and ProphetChat's futures for itself, as it does dropout."""
+    replace(Normal, "rsample", lambda self: self.loc + self.scale)
+    replace(generator, "_TOP_K", 1)
 
 
 def run_all(jobs):
@@ -57,6 +67,7 @@ def slowly(build):
 if __name__ == "__main__":
     folder = Path(sys.argv[2])
     if sys.argv[1] == "methods":
+        without_draws(setattr)
         devices = ["trainer=ddp_cpu", "trainer.devices=1", "trainer.num_nodes=2"]
         run_all(
             [

@@ -200,7 +200,7 @@ def test_audit_shows_the_closest_pair_side_by_side(capsys, tmp_path):
         (tmp_path / f"{split}.txt").write_text(f"{shared} __eou__ {answer}" if answer else "hi __eou__ bye")
     shown = audit(capsys, "data=custom", f"data.root={tmp_path}")
     assert re.search(r"test dialogue 1: 88% shared +train dialogue 1", shown)
-    assert re.search(r"fine by us +fine by me", shown) and shown.count("[red]") == 2
+    assert re.search(r"fine by us +fine by me", shown) and shown.count("[red]") == 3
 
 
 def test_text_survives_a_pipe_whose_default_encoding_cannot_hold_it(tmp_path):
@@ -237,3 +237,14 @@ def test_audit_shows_a_paraphrase_beside_its_source(capsys, tmp_path):
         (tmp_path / f"{split}.txt").write_text(text)
     shown = audit(capsys, "data=custom", f"data.root={tmp_path}")
     assert "not novel, cosine" in shown and re.search(r"it leaks, my kettle +my kettle leaks badly", shown)
+
+
+def test_audit_shows_examples_and_names_unread_fields_with_settings_as_typed(capsys, tmp_path):
+    rows = [f"{n},1,[b]Turn\x1b {turn} of {n},calm" for n in range(12) for turn in range(3)]
+    (tmp_path / "a.csv").write_text("\n".join(["Episode,Scene,Line,Mood", *rows]))
+    settings = ["data.dialogue_column=Episode,Scene", "data.text_column=Line", "data.select=Mood!='x' && @"]
+    with pytest.raises(SystemExit, match="0"):
+        main(["audit", "data=custom", f"data.root={tmp_path}", *settings])
+    shown = capsys.readouterr()
+    assert re.search(r"context: +\[b]Turn\\x1b 1 of (\d+)\n +response: \[b]Turn\\x1b 2 of \1\n", shown.out)
+    assert "were not read: Mood" in shown.err

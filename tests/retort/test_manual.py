@@ -61,8 +61,23 @@ def test_the_readmes_commands_run(users_folder, monkeypatch, capsys, without_rep
     assert (users_folder / "my-model" / "model.safetensors").is_file()
 
 
+@pytest.mark.slow
+def test_the_tutorials_commands_run(users_folder, monkeypatch, causal_folders, without_report):
+    monkeypatch.setattr("retort.jobs.launcher.run_jobs", lambda jobs, _=1: run_here(*jobs) and 0)
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n/why\n/quit\n"))
+    (users_folder / "chats.txt").write_text((users_folder / "dialogues_test.txt").read_text())
+    for _, *words in commands(ROOT / "docs" / "tutorial.md"):
+        local = [word.replace("distilbert/distilgpt2", str(causal_folders["gpt2"])) for word in words]
+        assert (
+            exit_code([*local, *["trainer.max_steps=2", "decode.max_tokens=4"] * (words[0] == "train")]) == 0
+        ), words
+    assert (users_folder / "comparison.html").is_file() and (
+        users_folder / "my-model" / "README.md"
+    ).is_file()
+
+
 def test_every_training_command_of_the_readme_and_the_papers_tables_composes(capsys):
-    pages = ["README.md", "docs/reproducing.md", "docs/results.md"]
+    pages = ["README.md", "docs/reproducing.md", "docs/results.md", "docs/hdld-rivals.md"]
     training = [words[1:] for page in pages for words in commands(ROOT / page) if words[1:2] == ["train"]]
     assert len(training) > 15
     for words in training:

@@ -11,10 +11,12 @@ from wandb.proto.wandb_internal_pb2 import Record
 from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
 
 from evaluation.predictions import read_predictions
+from lightning_modules.seq2seq import Seq2Seq
 from retort.cli import main
 from retort.run.folder import RunFolder
 from retort.tracking.dashboard import workspace
 from retort.trained import TrainedRun
+from retort_core.errors import UserError
 from retort_core.files import read_json
 from tests.retort.real_runs import ROOT, SMALL, curves, retort, train_here
 
@@ -166,3 +168,47 @@ def test_a_dashboard_needs_a_project_and_a_login(own_environment, capsys, projec
     with pytest.raises(SystemExit, match="2"):
         main(["dashboard", project])
     assert message in capsys.readouterr().err
+
+
+def test_a_resumed_offline_run_is_a_new_one_with_the_whole_curve(own_environment, tmp_path, without_report):
+    settings = ["logger=wandb", "knn=none", "trainer.log_every_n_steps=1", "trainer.checkpoint_minutes=0"]
+    with own_environment.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Seq2Seq, "on_train_batch_start", lambda self, *_: 1 / (self.global_step - 2) and None)
+        train_here(tmp_path / "run", *settings)
+    folder = RunFolder(tmp_path / "run")
+    first_id = of_kind(folder, "run")[0].run_id
+    shutil.rmtree(next(folder.logs.glob("wandb/offline-run-*")))
+    train_here(tmp_path / "run", *settings, "resume=true")
+    history = [values(row.item) for row in of_kind(folder, "history")]
+    assert [row["trainer/global_step"] for row in history if "train/loss" in row] == [1, 2, 3, 4]
+    assert of_kind(folder, "run")[0].run_id != first_id
+
+
+@pytest.mark.parametrize("place", [".netrc", "elsewhere", "variable"])
+def test_a_login_is_found_wherever_wandb_finds_it(own_environment, tmp_path, place):
+    key = "0" * 40
+    if place == "variable":
+        own_environment.setenv("WANDB_API_KEY", key)
+    else:
+        (tmp_path / place).write_text(f"machine 127.0.0.1:9\n  login user\n  password {key}\n")
+    if place == "elsewhere":
+        own_environment.setenv("NETRC", str(tmp_path / place))
+
+    def stop_before_the_network(mode, **_):
+        raise wandb.Error(f"mode {mode}.")
+
+    own_environment.setattr(wandb, "init", stop_before_the_network)
+    with pytest.raises(UserError, match="mode None"):
+        train_here(tmp_path / "run", "logger=wandb")
+
+
+def test_the_examples_shown_at_the_start_stay_out_of_a_private_run(
+    own_environment, tmp_path, caplog, without_report
+):
+    caplog.set_level("INFO")
+    (tmp_path / "a.txt").write_text("".join(f"Ask {n} __eou__ Quince {n}\n" for n in range(20)))
+    private = ["logger=wandb", "logger.log_text=false", "logger.log_model=true", "knn=none"]
+    folder = train_here(tmp_path / "run", "data=custom", f"data.root={tmp_path / 'a.txt'}", *private)
+    assert "response: Quince" in caplog.text
+    sent = [folder.record, *(path for path in (folder.logs / "wandb").rglob("*") if path.is_file())]
+    assert not any(b"Quince" in path.read_bytes() for path in sent)

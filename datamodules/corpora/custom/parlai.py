@@ -24,7 +24,7 @@ def read_convai2(source: Source) -> Iterator[Conversation]:
         if numbered[1] == "1" and episode:
             yield _conversation(episode)
             episode = []
-        said, answer, *_ = [*numbered[2].split("\t"), ""]
+        said, answer = f"{numbered[2]}\t".split("\t")[:2]
         episode.append((line, said, answer))
     if episode:
         yield _conversation(episode)
