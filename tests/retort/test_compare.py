@@ -165,7 +165,7 @@ def test_the_terminal_table_fits_80_columns_whole(tmp_path):
             "latex",
             r"=1+1 \textless{}script\textgreater{} 50\% \& \$x\_1\$ {[}/b{]} \textbar{} \textbackslash{}x1b",
         ),
-        ("csv", "\"'=1+1 <script> 50% & $x_1$ [/b] | \x1b"),
+        ("csv", "\"'=1+1 <script> 50% & $x_1$ [/b] | \\x1b"),
     ],
 )
 def test_replies_and_labels_stay_text(tmp_path, output_format, expected):

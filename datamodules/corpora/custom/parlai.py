@@ -7,7 +7,7 @@ from datamodules.corpora.custom.conversations import Conversation, Message
 from datamodules.corpora.sources import Source
 from retort_core.errors import UserError
 
-NUMBERED = re.compile(r"\s*(\d+) (.*)")
+NUMBERED = re.compile(r"\s*(\d+)\s(.*)")
 FIELD = re.compile(r"(\w+):(.*)")
 _OWN_PERSONA, _OTHER_PERSONA = "your persona:", "partner's persona:"
 _ESCAPES = {r"\n": "\n", r"\t": "\t", r"\r": "\r", "__PIPE__": "|"}

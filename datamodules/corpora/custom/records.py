@@ -114,6 +114,11 @@ class RecordReader:
         if layout.text and self._turns_in(value[layout.text]) is not None:
             self._note_unused(value, layout.text, layout.persona, *layout.dialogue_id)
             return self._of_messages(record.line, value[layout.text])
+        if layout.text and self.options.is_set("text_column") and not self.options.is_set("dialogue_column"):
+            raise _NoLayout(
+                f"{layout.text} is neither a list nor divided by {self.options.separator}: "
+                f"{shown(value[layout.text])}. If it is one utterance, set data.dialogue_column"
+            )
         raise _NoLayout(f"a record needs {self._needs()}. It has: {', '.join(value)[:200] or 'nothing'}")
 
     def _needs(self) -> str:
@@ -174,11 +179,7 @@ class RecordReader:
         for part in parts:
             if not isinstance(part, dict):
                 texts.append(part)
-            elif (key := self.layout(part).text) and part.get("type", "text") in (
-                "text",
-                "input_text",
-                "output_text",
-            ):
+            elif (key := self.layout(part).text) and "text" in f"{key} {part.get('type', 'text')}".lower():
                 texts.append(part[key])
             else:
                 self._with_other_parts.append(line)

@@ -108,7 +108,9 @@ def test_a_role_column_reads_as_the_same_chat_in_json(read, read_records):
 
 @pytest.mark.parametrize("key", ["text", "value", "content"])
 def test_a_messages_parts_are_its_text(read_records, key):
-    records = [{"messages": [{"content": [{"type": "text", key: text}]} for text in talk]} for talk in TALKS]
+    records = [
+        {"messages": [{"content": [{"type": "Input_Text", key: text}]} for text in talk]} for talk in TALKS
+    ]
     assert turns(read_records(records)) == TALKS
 
 
@@ -332,6 +334,11 @@ def test_faults_of_select_and_parquet_are_named(read):
         read("a.parquet", columnar([{"dialogue_id": own, "text": "a"} for own in (1, None)]))
     with pytest.raises(UserError, match="not a whole Parquet file"):
         read("a.parquet", columnar([{"messages": TALKS[0]}])[:-20])
+
+
+def test_a_list_that_is_cut_short_is_named(read):
+    with pytest.raises(UserError, match="line 3: dialog is neither a list nor divided"):
+        read("a.csv", table([{"dialog": TALKS[0]}, {"dialog": str(TALKS[1])[:-5]}]), text_column="dialog")
 
 
 def test_a_corpus_on_one_line_is_read(read):
