@@ -1,7 +1,8 @@
 """Text with one dialogue per line, whose utterances are ended or separated by `__eou__`."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import islice
 
 from datamodules.corpora.faults import StrayMarkers, check_turn_count, warn_about_lines
@@ -22,10 +23,9 @@ def split_lines(
 ) -> Iterator[tuple[int, tuple[str, ...]]]:
     """The utterances of each numbered line."""
     with_gaps = []
+    tidy: Callable[[str], str] = str.strip if separator.pattern == EOU.pattern else partial(unmarked, separator=separator)
     for number, line in lines:
-        parts = [part.strip() for part in separator.split(line)]
-        if separator.pattern != EOU.pattern:
-            parts = [unmarked(part, separator) for part in parts]
+        parts = list(map(tidy, separator.split(line)))
         if not parts[-1]:
             parts.pop()
         utterances = tuple(filter(None, parts))
@@ -40,17 +40,17 @@ def split_lines(
 
 def read_eou(source: Source, language: str, separator: re.Pattern[str] = EOU) -> Iterator[Dialogue]:
     """The dialogues of a file that no other file is aligned with."""
-    undivided, markers = [], StrayMarkers()
+    undivided, markers = [], StrayMarkers([EOU.pattern, separator.pattern.lower()])
 
     def divided_lines() -> Iterator[tuple[int, str]]:
         for number, line in source.filled_lines():
             if separator.search(line):
+                markers.look(number, line)
                 yield number, line
             else:
                 undivided.append(number)
 
-    for number, utterances in split_lines(divided_lines(), source, separator):
-        markers.look(number, "".join(utterances))
+    for _, utterances in split_lines(divided_lines(), source, separator):
         yield Dialogue({language: utterances})
     markers.warn(source)
     warn_about_lines(source, undivided, "left out, since a line without a separator is no dialogue.")

@@ -35,14 +35,14 @@ def warn_about_lines(file: Source, numbers: Collection[int], fault: str) -> None
 class StrayMarkers:
     """Finds other tools' markers, which a model would learn as words."""
 
-    def __init__(self) -> None:
-        self._lines: dict[str, list[int]] = {}
+    def __init__(self, expected: Collection[str] = ()) -> None:
+        self._lines: dict[str, list[int]] = {marker: [] for marker in _MARKERS if marker not in expected}
 
     def look(self, line: int, text: str) -> None:
         if "_" in text:
-            for marker in _MARKERS:
+            for marker, lines in self._lines.items():
                 if marker in text:
-                    self._lines.setdefault(marker, []).append(line)
+                    lines.append(line)
 
     def warn(self, file: Source) -> None:
         for marker, lines in self._lines.items():

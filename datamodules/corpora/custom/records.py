@@ -48,8 +48,8 @@ class RecordReader:
         self._watching = True
 
     def layout(self, names: Iterable[str]) -> Layout:
-        if (key := tuple(map(str, names))) not in self._layouts:
-            self._layouts[key] = layout_of(key, self.options, self.needs_responses)
+        if (key := tuple(names)) not in self._layouts:
+            self._layouts[key] = layout_of(tuple(map(str, key)), self.options, self.needs_responses)
         return self._layouts[key]
 
     def holds_records(self, items: list[Any]) -> bool:

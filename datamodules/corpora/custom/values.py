@@ -18,7 +18,7 @@ class BadRecord(Exception):
 
 def text_of(value: Any) -> str:
     if isinstance(value, str):
-        if found := _NOT_TEXT.search(value):
+        if ("\0" in value or not value.isascii()) and (found := _NOT_TEXT.search(value)):
             raise BadRecord(f"the escape \\u{ord(found[0]):04x} is no character of text")
         return value
     if value is None:
