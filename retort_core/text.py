@@ -16,7 +16,8 @@ _EMOJI = r"(?=[\p{Extended_Pictographic}\p{Regional_Indicator}])\X"
 _WORDS = regex.compile(f"{_WORD}|{_EMOJI}", regex.V1)
 _WORDS_AND_MARKS = regex.compile(rf"{_WORD}|{_EMOJI}|[^\s\x1c-\x1f]", regex.V1)
 # The same for ASCII, which these read several times as fast.
-_ASCII_WORDS, _ASCII_WORDS_AND_MARKS = re.compile("[a-z0-9]+"), re.compile(r"[a-z0-9]+|\S")
+_ASCII_WORDS_AND_MARKS = re.compile(r"[a-z0-9]+|\S")
+_ASCII_MARKS_AS_SPACES = bytes(code if chr(code).isalnum() else ord(" ") for code in range(256))
 _SPACED_APOSTROPHE = re.compile(r"(?i)(?<=\w) ?['’] ?(?=(?:s|t|m|d|ll|re|ve|clock|am)\b)")
 _NEEDLESS_SPACE = re.compile(r" (?=[.,!?;:%)])|(?<=[($]) ")
 
@@ -47,7 +48,11 @@ def word_tokens(text: str) -> list[str]:
 def letter_tokens(text: str) -> list[str]:
     """`word_tokens` without punctuation, and without symbols other than emoji."""
     text = _fold(text)
-    return (_ASCII_WORDS if text.isascii() else _WORDS).findall(text)
+    return (
+        text.encode().translate(_ASCII_MARKS_AS_SPACES).decode().split()
+        if text.isascii()
+        else _WORDS.findall(text)
+    )
 
 
 def spelling(text: str) -> str:

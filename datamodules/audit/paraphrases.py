@@ -83,12 +83,25 @@ def _matches(known: sparse.csr_array, queries: sparse.csr_array) -> Iterator[tup
     searched = queries if is_exact else _rarest(queries, frequency)
     for start in range(0, queries.shape[0], _CHUNK // 8):
         shared = searched[start : start + _CHUNK // 8] @ holders
-        for row, (first, end) in enumerate(itertools.pairwise(shared.indptr.tolist()), start=start):
-            targets, cosines = shared.indices[first:end], shared.data[first:end]
-            if not is_exact:
-                targets = targets[np.argsort(-cosines, kind="stable")[:_MATCHES]]
-                cosines = (known[targets] @ queries[[row]].T).toarray()[:, 0]
-            yield targets, cosines
+        spans = itertools.pairwise(shared.indptr.tolist())
+        matches = [(shared.indices[first:end], shared.data[first:end]) for first, end in spans]
+        yield from (
+            matches if is_exact else _best_in_full(matches, known, queries[start : start + len(matches)])
+        )
+
+
+def _best_in_full(
+    matches: list[tuple[np.ndarray, np.ndarray]], known: sparse.csr_array, queries: sparse.csr_array
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    best = [
+        np.sort(
+            targets if len(targets) <= _MATCHES else targets[np.argpartition(-cosines, _MATCHES)[:_MATCHES]]
+        )
+        for targets, cosines in matches
+    ]
+    counts = np.array([len(targets) for targets in best])
+    cosines = known[np.concatenate(best)].multiply(queries[np.arange(len(best)).repeat(counts)]).sum(axis=1)
+    return zip(best, np.split(cosines, counts.cumsum()[:-1]), strict=True)
 
 
 def _weigh(counts: sparse.csr_array, weights: np.ndarray) -> None:

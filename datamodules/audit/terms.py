@@ -28,8 +28,10 @@ def read_in(language: str, dialogues: Sequence[Dialogue]) -> list[Dialogue]:
 def terms(dialogue: Dialogue) -> list[str]:
     text = "\n".join(judged_text(dialogue))
     tokens = letter_tokens(text) or word_tokens(text)
+    if text.isascii():
+        return tokens
     units = list(tokens)
-    for script, span in () if text.isascii() else _SPANS:
+    for script, span in _SPANS:
         for place, token in enumerate(tokens if script.search(text) else ()):
             if script.match(token):
                 units[place] = "".join(tokens[place : place + span])

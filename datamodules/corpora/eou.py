@@ -23,7 +23,9 @@ def split_lines(
 ) -> Iterator[tuple[int, tuple[str, ...]]]:
     """The utterances of each numbered line."""
     with_gaps = []
-    tidy: Callable[[str], str] = str.strip if separator.pattern == EOU.pattern else partial(unmarked, separator=separator)
+    tidy: Callable[[str], str] = (
+        str.strip if separator.pattern == EOU.pattern else partial(unmarked, separator=separator)
+    )
     for number, line in lines:
         parts = list(map(tidy, separator.split(line)))
         if not parts[-1]:

@@ -15,7 +15,8 @@ from datamodules.settings import DataSettings, Views
 from datamodules.tokens.tokenizer import DialogueTokenizer
 from retort_core.errors import UserError
 
-_UTTERANCES_PER_CALL = 20_000
+# More would outlive the young generations, and make the garbage collector walk the whole corpus.
+_UTTERANCES_PER_CALL = 2_000
 
 
 class Utterances(NamedTuple):
@@ -32,7 +33,11 @@ class Utterances(NamedTuple):
         texts = chain.from_iterable(own.utterances.get(language, ("",) * len(own)) for own in dialogues)
         tokens, lengths = [np.empty(0, np.int32)], [np.zeros(1, np.int64)]
         while chunk := list(islice(texts, _UTTERANCES_PER_CALL)):
-            closed = [[*ids[: limit - 1], tokenizer.layout.eos] for ids in tokenizer.encode(chunk)]
+            distinct = list(dict.fromkeys(chunk))
+            encoded = dict(zip(distinct, tokenizer.encode(distinct), strict=True))
+            for ids in encoded.values():
+                ids[limit - 1 :] = [tokenizer.layout.eos]
+            closed = [encoded[text] for text in chunk]
             tokens.append(np.fromiter(chain.from_iterable(closed), np.int32))
             lengths.append(np.fromiter(map(len, closed), np.int64))
         return cls(np.concatenate(tokens), np.concatenate(lengths).cumsum())
@@ -69,7 +74,7 @@ class EncodedSplit:
             language: Utterances.encode(examples.dialogues, language, tokenizer, settings.utterance_tokens)
             for language in settings.languages
         }
-        bounds = np.cumsum([0, *map(len, examples.dialogues)])
+        bounds = np.cumsum([0, *map(len, examples.dialogues)], dtype=np.int32)
         self.opening, self.end = bounds[examples.dialogue], bounds[examples.dialogue + 1]
         self.response = self.opening + examples.turn
         self.has_persona = np.array([bool(own.has_persona) for own in examples.dialogues], bool)[
@@ -246,8 +251,8 @@ class EncodedSplit:
         return WholeDialogue(source, _part_mask(parts, 3, source), _part_mask(parts, 2, source))
 
     def _tagged(self, parts: list[list[np.ndarray]], languages: list[str]) -> Padded:
-        tags = list(map(self._tag, languages))
-        sequences = [np.concatenate([*row, tag]) for row, tag in zip(parts, tags, strict=True)]
+        tags = {language: self._tag(language) for language in set(languages)}
+        sequences = [np.concatenate([*row, tags[own]]) for row, own in zip(parts, languages, strict=True)]
         source = Padded.of(sequences, self.layout.pad)
         ends = source.ids.numpy() == self.layout.eos
         turns = ends.cumsum(axis=1) - ends
