@@ -4,6 +4,8 @@ import logging
 import math
 import re
 
+import numpy as np
+
 from retort_core.errors import UserError
 from retrieval.settings import KnnSettings
 
@@ -13,6 +15,8 @@ EXACT = "exact"
 GPU_MOST_NEIGHBOURS = 2048
 KEYS_PER_CENTROID = 39  # below this, faiss's k-means is unreliable
 _FEWEST_KEYS_FOR_AUTO = 1000
+_LOOKUP_LEVELS = 256  # fast scan rounds every part of a distance to one byte, on one scale
+_VARIANCE_KEYS = 4096
 _GPU_CODE_SIZES = (96, 64, 56, 48, 40, 32, 28, 24, 20, 16, 12, 8, 4, 3, 2, 1)
 _LISTS = re.compile(r"IVF(\d+)")
 _CODES = re.compile(r"(?<![A-Z])PQ(\d+)(?:x(\d+))?")
@@ -30,11 +34,17 @@ def check_for_gpu(settings: KnnSettings) -> None:
         raise UserError(f"knn.index={settings.index} has no GPU form in faiss. Use knn.index=auto.")
 
 
-def choose_index(requested: str, entries: int, width: int, on_gpu: bool) -> str:
+def is_lopsided(keys: np.ndarray) -> bool:
+    """Whether one dimension varies so much that fast scan would round the usual ones away, as GPT-2's do."""
+    variances = keys[:: max(1, len(keys) // _VARIANCE_KEYS)].astype(np.float32).var(axis=0)
+    return bool(variances.max() > _LOOKUP_LEVELS * np.median(variances))
+
+
+def choose_index(requested: str, entries: int, width: int, on_gpu: bool, lopsided: bool = False) -> str:
     """A faiss factory string that can be trained on this store, or EXACT."""
     if requested == EXACT:
         return EXACT
-    wanted = _automatic(entries, width, on_gpu) if requested == "auto" else requested
+    wanted = _automatic(entries, width, on_gpu, lopsided) if requested == "auto" else requested
     chosen = _within_reach(wanted, entries, width)
     if chosen == EXACT:
         log.info("%s keys are too few for knn.index=%s: searching exactly.", f"{entries:,}", requested)
@@ -43,7 +53,7 @@ def choose_index(requested: str, entries: int, width: int, on_gpu: bool) -> str:
     return chosen
 
 
-def _automatic(entries: int, width: int, on_gpu: bool) -> str:
+def _automatic(entries: int, width: int, on_gpu: bool, lopsided: bool) -> str:
     if entries < _FEWEST_KEYS_FOR_AUTO:
         return EXACT
     lists = 2 ** round(math.log2(2 * math.sqrt(entries)))
@@ -52,7 +62,9 @@ def _automatic(entries: int, width: int, on_gpu: bool) -> str:
     # Four bits for every four dimensions, and more for a narrow model, whose codes would be too coarse:
     # at width 128, 32 codes found 71% of the nearest keys, and 128 codes found 97%.
     fewest = max(width // 4, min(width, 128))
-    return f"IVF{lists},PQ{next(size for size in range(fewest, width + 1) if width % size == 0)}x4fs"
+    codes = next(size for size in range(fewest, width + 1) if width % size == 0)
+    # A random rotation evens the dimensions out, and changes no distance.
+    return f"{'RR,' if lopsided else ''}IVF{lists},PQ{codes}x4fs"
 
 
 def _within_reach(factory: str, entries: int, width: int) -> str:

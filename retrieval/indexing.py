@@ -14,7 +14,7 @@ from retort_core.errors import UserError
 from retort_core.files import write_json
 from retrieval.checksums import checksum
 from retrieval.datastore import Datastore
-from retrieval.index_choice import EXACT, check_for_gpu, choose_index
+from retrieval.index_choice import EXACT, check_for_gpu, choose_index, is_lopsided
 from retrieval.recall import RECALL_AT, search_recall
 from retrieval.search import ExactSearch, Search
 from retrieval.settings import KnnSettings
@@ -22,6 +22,7 @@ from retrieval.settings import KnnSettings
 log = logging.getLogger(__name__)
 
 INDEX_FILE = "index.faiss"
+_POOR_RECALL = 0.5
 
 
 def _uses_faiss(settings: KnnSettings) -> bool:
@@ -67,7 +68,8 @@ def index_store(
         factory = EXACT
         if _uses_faiss(settings):
             faiss_index = _faiss_index(f"knn.index={settings.index}")
-            factory = choose_index(settings.index, len(store), store.width, faiss_index.has_gpu(device))
+            on_gpu = faiss_index.has_gpu(device)
+            factory = choose_index(settings.index, len(store), store.width, on_gpu, is_lopsided(store.keys))
             if factory != EXACT:
                 faiss_index.build_index(store, factory, store.folder / INDEX_FILE, device, advance)
                 store.manifest.setdefault("checksums", {})[INDEX_FILE] = checksum(store.folder / INDEX_FILE)
@@ -75,12 +77,19 @@ def index_store(
             log.info("knn.index=auto uses faiss only on Linux, if it is installed. This search is exact.")
         store.manifest["index"] = {"requested": settings.index, "factory": factory}
     if store.manifest["index"]["factory"] != EXACT:
+        recall = search_recall(store, open_search(store, settings, device), held_out_keys())
         store.manifest["index"]["recall"] = {
             "k": RECALL_AT,
             "probes": settings.probes,
             "rerank": settings.rerank,
-            "value": round(search_recall(store, open_search(store, settings, device), held_out_keys()), 3),
+            "value": round(recall, 3),
         }
+        if recall < _POOR_RECALL:
+            log.warning(
+                "The index finds only %.0f%% of the nearest keys, so kNN will look weaker than it is. "
+                "Raise knn.rerank and knn.probes, or set knn.index=exact.",
+                100 * recall,
+            )
     write_json(store.folder / "manifest.json", store.manifest)
 
 

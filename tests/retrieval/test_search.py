@@ -81,6 +81,30 @@ def test_the_automatic_index_finds_the_neighbours_of_a_narrow_model(tmp_path):
     assert searching(tmp_path, keys[200:], keys[:200]).store.manifest["index"]["recall"]["value"] > 0.9
 
 
+def test_the_automatic_index_finds_the_neighbours_when_a_few_dimensions_dwarf_the_rest(tmp_path, caplog):
+    # As in GPT-2, whose largest dimension varies over 2,000 times as much as a usual one.
+    torch.manual_seed(0)
+    keys = torch.randn(4200, 8) @ torch.randn(8, 256) / 8**0.5
+    keys[:, :4] = 30 * torch.randn(4200, 4)
+
+    def index_of(name, keys, **settings):
+        return searching(tmp_path / name, keys[200:], keys[:200], **settings).store.manifest["index"]
+
+    automatic = index_of("auto", keys)
+    assert automatic["recall"]["value"] > 0.9 and not caplog.text
+    unrotated = index_of("unrotated", keys, index=automatic["factory"].removeprefix("RR,"))
+    assert unrotated["recall"]["value"] < automatic["recall"]["value"] - 0.1
+    assert index_of("even", keys[:, 4:])["factory"].startswith("IVF")
+
+
+def test_an_index_that_misses_most_neighbours_is_warned_of(tmp_path, caplog):
+    keys, queries = torch.randn(2100, 32, generator=torch.Generator().manual_seed(0)).split(2000)
+    searching(tmp_path / "all", keys, queries, index="IVF40,Flat", probes=40)
+    assert not caplog.text
+    store = searching(tmp_path / "one", keys, queries, index="IVF40,Flat", probes=1).store
+    assert f"only {store.manifest['index']['recall']['value']:.0%} of the nearest keys" in caplog.text
+
+
 def test_the_automatic_index_depends_on_the_device():
     assert choose_index("auto", 200_000, 768, on_gpu=False) == "IVF1024,PQ192x4fs"
     assert choose_index("auto", 200_000, 768, on_gpu=True) == "IVF1024,PQ96"
