@@ -19,7 +19,7 @@ from retort.run.folder import RunFolder
 from retort_core.files import atomic_path
 
 ROOT = Path(__file__).parents[2]
-_OVER_100_000_KEYS = "data.limit=1200"
+_ABOUT_100_000_KEYS = "data.limit=1200"
 _QUICK_FINE_TUNING = [
     "data.limit=60",
     "trainer.max_steps=25",
@@ -65,7 +65,7 @@ def fine_tuned_bart(work: Path, quick: bool) -> RunFolder:
     folder = RunFolder(work / ("bart-quick" if quick else "bart"))
     if not folder.report.exists():
         settings = ["experiment=bart_small", *corpus_root("xdailydialog-3lang"), f"run_dir={folder.path}"]
-        settings += ["data.test_examples=16", *(_QUICK_FINE_TUNING if quick else [_OVER_100_000_KEYS])]
+        settings += ["data.test_examples=16", *(_QUICK_FINE_TUNING if quick else [_ABOUT_100_000_KEYS])]
         command = [sys.executable, "-m", "retort", "train", *settings, "resume=true"]
         subprocess.run(command, stdout=sys.stderr, check=True)
     return folder
