@@ -25,7 +25,7 @@ def compare(
     runs: Annotated[list[Path], typer.Argument(help="Finished run folders.", metavar="RUN...")],
     baseline: Annotated[
         Path | None,
-        typer.Option(help="The run, or the model's name, to test the others against. Default: the first."),
+        typer.Option(help="The run, or the system's name, to test the others against. Default: the first."),
     ] = None,
     subset: Annotated[
         str | None,
@@ -52,7 +52,7 @@ def compare(
     from retort.reports import formats, layout
     from retort.reports.compact import compact_grids
     from retort.reports.comparison import compare_runs
-    from retort.reports.methods import run_of_model
+    from retort.reports.methods import named_system
     from retort.reports.results import RunResults, open_runs
     from retort.reports.summary import print_findings
     from retort.reports.sweeps import require_swept
@@ -63,16 +63,18 @@ def compare(
         require_choice("--subset", subset, SUBSETS)
     is_a_run = baseline is not None and (baseline.expanduser() / "run.json").is_file()
     results = open_runs([*runs, baseline] if baseline and is_a_run else runs, config_dir)
-    against = None
+    against, system = None, "model"
     if baseline is not None:
-        against = RunResults.open(baseline) if is_a_run else run_of_model(results, str(baseline))
+        against, system = (
+            (RunResults.open(baseline), system) if is_a_run else named_system(results, str(baseline))
+        )
     if by is not None:
         require_swept(by, results)
         if output_format != "terminal" and html is None:
             raise UserError(f"--format {output_format} cannot hold the plot of --by {by}. Add --html FILE.")
 
     subsets = _SHOWN_SUBSETS[subset] if subset else SUBSETS
-    groups = compare_runs(results, against, subsets, by, _names(name or []))
+    groups = compare_runs(results, against, subsets, by, _names(name or []), system)
     if metrics:
         _choose_columns(groups, metrics)
     if not any(group.tables for group in groups):

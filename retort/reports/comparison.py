@@ -78,16 +78,21 @@ def compare_runs(
     subsets: Sequence[str] = SUBSETS,
     swept_key: str | None = None,
     names: Mapping[str, str] | None = None,
+    baseline_system: str = "model",
 ) -> list[Group]:
-    """Tests are against the baseline run's `model` or, in a group without that run, the first row.
+    """Tests are against that system of the baseline run or, in a group without that run, the first row.
 
     `names` replace the labels of rows, or of the rows of run folders.
     """
     grouped = group_runs(runs)
     methods = {key: find_methods(members, key[1], swept_key) for key, members in grouped.items()}
     rename([method for own in methods.values() for method in own], names or {})
+    against = {
+        key: next((own for own in rows if baseline and own.stands_for(baseline, baseline_system)), rows[0])
+        for key, rows in methods.items()
+    }
     return [
-        _compare_group(*key, members, methods[key], baseline, subsets) for key, members in grouped.items()
+        _compare_group(*key, members, methods[key], against[key], subsets) for key, members in grouped.items()
     ]
 
 
@@ -96,11 +101,10 @@ def _compare_group(
     task: str,
     runs: list[RunResults],
     methods: list[Method],
-    baseline: RunResults | None,
+    against: Method,
     subsets: Sequence[str],
 ) -> Group:
     require_same_metrics(runs)
-    against = next((method for method in methods if baseline and method.stands_for(baseline)), methods[0])
     metrics = {name: metric for run in runs for name, metric in run.metrics_of("model").items()}
     group = Group(corpus, task, methods, against, shared_examples(runs, task), metrics, list(metrics))
     for method in methods:

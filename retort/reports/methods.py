@@ -43,9 +43,9 @@ class Method:
     def named(self, model: str) -> str:
         return " + ".join([model, *(part for part in self.system.split("+") if part != "model")])
 
-    def stands_for(self, run: RunResults) -> bool:
-        """Whether this is the row of the run's `model` system."""
-        return self.system == "model" and self.settings == method_settings(run, "model")
+    def stands_for(self, run: RunResults, system: str = "model") -> bool:
+        """Whether this is the row of that system of the run."""
+        return self.system == system and self.settings == method_settings(run, system)
 
 
 def find_methods(runs: Sequence[RunResults], task: str, swept_key: str | None = None) -> list[Method]:
@@ -61,16 +61,25 @@ def find_methods(runs: Sequence[RunResults], task: str, swept_key: str | None = 
     return trained + baselines
 
 
-def run_of_model(runs: Sequence[RunResults], name: str) -> RunResults:
-    """Any of the seeds of the model that has this `model.name`."""
-    names = {run: str(run.settings.get("model.name")) for run in runs}
-    named = [run for run in runs if names[run].casefold() == name.casefold()]
+def named_system(runs: Sequence[RunResults], name: str) -> tuple[RunResults, str]:
+    """Any seed's run, and its system, for a name such as `gpt` or `gpt + mbr`."""
+    names = {
+        (run, system): Method(system, run.settings).family
+        for run in runs
+        for system in run.systems
+        if system not in BASELINES
+    }
+    named = [key for key, own in names.items() if _squeezed(own) == _squeezed(name)]
     if not named:
         known = ", ".join(dict.fromkeys(names.values()))
         raise UserError(f"--baseline {name} is not a run folder, nor one of these runs' models: {known}.")
-    if any(method_settings(run, "model") != method_settings(named[0], "model") for run in named):
+    if any(method_settings(*own) != method_settings(*named[0]) for own in named):
         raise UserError(f"The runs of {name} differ in more than their seed. Give --baseline one's folder.")
     return named[0]
+
+
+def _squeezed(name: str) -> str:
+    return name.replace(" ", "").casefold()
 
 
 def rename(methods: Sequence[Method], names: Mapping[str, str]) -> None:

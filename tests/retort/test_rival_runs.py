@@ -80,3 +80,13 @@ def test_a_baseline_is_named_by_its_model(tmp_path):
     assert table == compared(*runs, "--baseline", runs[2]) != compared(*runs)
     with pytest.raises(UserError, match="models: hdld, hred"):
         command_output(compare, *runs, "--baseline", "nexus")
+
+
+def test_any_trained_system_can_be_the_baseline(tmp_path):
+    run = made_up_run(tmp_path / "run").path
+    usual, turned = compared(run), compared(run, "--baseline", "Tiny+knn")
+    model, knn, copy = (("en-en", "all", system, "bleu2") for system in ("tiny", "tiny + knn", "copy"))
+    assert turned[model]["p"] == usual[knn]["p"] != ""
+    assert turned[knn]["p"] == "" and turned[copy]["p"] != ""
+    assert turned == compared(run, "--baseline", "tiny + knn")
+    assert "tiny + knn" in command_output(compare, run, "--baseline", "tiny+knn").split("baselines")[0]
