@@ -117,7 +117,9 @@ def test_each_utterance_is_tokenised_once():
     seen, encode = [], data.tokenizer.encode
     data.tokenizer.encode = lambda texts: seen.extend(texts) or encode(texts)
     list(data.train_dataloader()), list(data.train_dataloader().epoch(1)), list(data.batches("train"))
-    assert len(seen) == 2 * sum(map(len, data.corpus.splits["train"]))
+    dialogues = data.corpus.splits["train"]
+    distinct = [{text for own in dialogues for text in own.utterances[language]} for language in ("en", "de")]
+    assert sorted(seen) == sorted(text for texts in distinct for text in texts)
 
 
 def test_steps_can_start_anywhere_and_ranks_take_equally_many():

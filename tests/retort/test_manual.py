@@ -16,7 +16,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def commands(page):
-    blocks = re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)
+    blocks = re.findall(r"```sh\n(.*?)```", page.read_text().replace("\\\n", " "), re.DOTALL)
     lines = (shlex.split(line, comments=True) for block in blocks for line in block.splitlines())
     return [["retort", "train", *line[2:]] if line[1:2] == ["train.py"] else line for line in lines if line]
 
