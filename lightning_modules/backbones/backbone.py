@@ -11,6 +11,7 @@ from torch.nn.utils import parametrize
 from datamodules.batch import Batch, Direction
 from datamodules.settings import DataSettings, Views
 from datamodules.tokens.tokenizer import DialogueTokenizer
+from lightning_modules.backbones.onednn import fastest_linears
 from lightning_modules.inference.decoding import Mixer, Steps, generate
 from lightning_modules.inference.generator import Generator, Hypothesis
 from lightning_modules.settings import DecodeSettings
@@ -65,7 +66,8 @@ class Backbone(Generator):
         mixer: Mixer | None = None,
         key_layer: str = "final",
     ) -> list[list[Hypothesis]]:
-        with parametrize.cached(), casting_weights_once(direction.prefix.device):
+        device = direction.prefix.device
+        with parametrize.cached(), casting_weights_once(device), fastest_linears(self, device):
             return generate(
                 self.start(direction, key_layer), direction.prefix, self.layout.eos, decode, n, mixer
             )
