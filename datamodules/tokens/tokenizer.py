@@ -16,6 +16,7 @@ from retort_core.files import read_json, write_json, write_text
 from retort_core.text import closed_up
 
 _FIRST_PIECES = ["<s>", "<pad>", "</s>", "<unk>"]
+_VISIBLE_SPACES = str.maketrans({" ": "␣", "\n": r"\n", "\r": r"\r", "\t": r"\t"})
 LABEL_TOKENS = {
     kind: [f"<{kind}:{name}>" for name in ("unknown", *names)]
     for kind, names in (("topic", TOPICS), ("act", ACTS), ("emotion", EMOTIONS))
@@ -76,6 +77,11 @@ class DialogueTokenizer:
 
     def piece(self, token: int) -> str:
         return (self._text.id_to_token(token) or "").removeprefix(_UNREACHABLE)
+
+    def shown(self, token: int) -> str:
+        """Never blank. A byte-level vocabulary's own names for white space mean nothing to a reader."""
+        text = self._text.decode([token], skip_special_tokens=True)
+        return text.strip() or text.translate(_VISIBLE_SPACES) or self.piece(token)
 
     @cached_property
     def fingerprint(self) -> str:

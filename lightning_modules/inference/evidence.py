@@ -90,10 +90,9 @@ def explain(
             found.append(Origin(dialogue, turn, past[turn - 1], future[turn], share))
         return found[:_ORIGINS_PER_TOKEN]
 
-    texts = [text or tokenizer.piece(token) for token in ended for text in tokenizer.decode([[token]])]
     tokens = [
         TokenEvidence(text, float(model[at]), float(shares[at].sum()), float(mixed[at]), origins(at))
-        for at, text in enumerate(texts)
+        for at, text in enumerate(map(tokenizer.shown, ended))
     ]
     examples = split.examples
     return Explanation(

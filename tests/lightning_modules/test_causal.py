@@ -230,6 +230,14 @@ def test_a_users_text_cannot_end_its_turn(causal_folder):
     assert "<|im_end|>" in tokenizer.decode([tricky])[0] and "<|endoftext|>" in tokenizer.decode([tricky])[0]
 
 
+@pytest.mark.parametrize(("family", "end"), [("gpt2", r"\n"), ("llama", "<|im_end|>")])
+def test_the_evidence_shows_white_space_and_the_end_of_a_reply_readably(causal_folders, family, end):
+    real = AutoTokenizer.from_pretrained(causal_folders[family])
+    tokenizer = causal_tokenizer(real, [], trim=False)
+    tokens = [*real.convert_tokens_to_ids(["Ġthe", "Ġ"]), tokenizer.layout.eos]
+    assert list(map(tokenizer.shown, tokens)) == ["the", "␣", end]
+
+
 def test_a_tokenised_corpus_is_closed_up_and_keeps_its_words(causal_folders):
     text = "I ’ m sure it's $ 5 , isn ’ t it ? They said ' more ' ."
     assert closed_up(text) == "I'm sure it's $5, isn't it? They said ' more '." and word_tokens(
