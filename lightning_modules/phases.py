@@ -1,7 +1,8 @@
 """Training in phases: each is a fit of its own, in which only some of a method's modules learn."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from torch import nn
 
@@ -11,6 +12,7 @@ class Phase:
     name: str
     trains: Sequence[nn.Module]
     max_steps: int | None = None  # None takes the trainer's limits
+    optim: Mapping[str, Any] = field(default_factory=dict)  # the `optim` settings that differ in this phase
 
 
 class SetAside:

@@ -1,6 +1,8 @@
 """Maximum likelihood, and the LightningModule that every method extends."""
 
 import math
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +58,7 @@ class Seq2Seq(LightningModule):
         self.blueprint = Blueprint(type(self), optim, tokenizer=backbone.tokenizer)
         self._figures: dict[str, Tensor] = {}
         self._set_aside: SetAside | None = None
+        self._optim_changes: Mapping[str, Any] = {}
 
     # What a method may override.
 
@@ -97,7 +100,7 @@ class Seq2Seq(LightningModule):
 
     def token_losses(self, log_probabilities: Tensor, gold: Tensor) -> Tensor:
         """The negative log-likelihood of each token, with `optim.label_smoothing`."""
-        return smoothed_losses(log_probabilities, gold, self.optim.label_smoothing)
+        return smoothed_losses(log_probabilities, gold, self.phase_optim.label_smoothing)
 
     def observe(self, name: str, share: Tensor) -> None:
         """Log a figure beside the loss terms; the shares of a step's batches and devices are summed."""
@@ -110,6 +113,7 @@ class Seq2Seq(LightningModule):
         if self._set_aside is not None:
             self._set_aside.restore()
         self.training_phase, self._set_aside = name, SetAside(self, phases[name])
+        self._optim_changes = phases[name].optim
 
     # Lightning's hooks.
 
@@ -184,13 +188,14 @@ class Seq2Seq(LightningModule):
 
     def configure_optimizers(self) -> Any:
         # A fused optimiser unscales inside its step, too late for clipping.
-        return adamw(self.parameters(), self.configure_groups(), self.optim, fused=not self._scales_gradients)
+        fused = not self._scales_gradients
+        return adamw(self.parameters(), self.configure_groups(), self.phase_optim, fused)
 
     def configure_callbacks(self) -> list[Callback]:
         """Retort's part of the loop is in callbacks, which leaves the module's own hooks to a method."""
         early, metrics = self.training_phase if self._validates_by_loss else None, self.blueprint.metrics
         validation = ValidationLoss(early) if early else ValidationScores(self.as_system, metrics)
-        return [Schedule(self.optim), TrainingCurves(early), validation, TestScores("model", metrics)]
+        return [Schedule(self.phase_optim), TrainingCurves(early), validation, TestScores("model", metrics)]
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self.blueprint.backbone is not None:
@@ -222,6 +227,10 @@ class Seq2Seq(LightningModule):
         device = self._trainer.strategy.root_device if self._trainer else self.device
         costs = costs_on(device, self.backbone, self, self.memory_factor)
         return Needs(self.views, costs, self._validates_by_loss, device)
+
+    @property
+    def phase_optim(self) -> OptimSettings:
+        return replace(self.optim, **self._optim_changes)
 
     @property
     def _phase_number(self) -> int:

@@ -10,3 +10,4 @@ model:
   kept: null
   imagined_tokens: 40
   gate_steps: 200
+  gate_lr: 3e-3

@@ -291,6 +291,21 @@ def test_prophetchats_gate_learns_the_mixture_on_imagined_futures():
     assert_same_terms(method, terms, {"gate": -mixed.gather(1, forward.target.tokens[:, None]).log().mean()})
 
 
+def test_prophetchats_gate_reaches_its_own_rate_under_the_papers_long_warm_up():
+    papers = ["optim.lr=8e-5", "optim.warmup_steps=4000"]
+    method, data, _ = built(*PROPHET, *papers, "model.gate_steps=1", "model.gate_lr=0.01")
+    moved = {}
+    for phase in method.configure_phases():
+        bias = [own for own in phase.trains[0].parameters() if own.ndim == 1][-1]
+        before = bias.detach().clone()
+        method.begin_phase(phase.name)
+        quiet_trainer(max_steps=1, limit_val_batches=0).fit(method, data)
+        moved[phase.name] = (bias - before).abs().max().item()
+    # Adam's first step moves a weight by the rate.
+    assert moved["parts"] < 1e-7
+    assert moved["gate"] == pytest.approx(0.01, rel=1e-3)
+
+
 def test_prophetchat_with_its_gate_at_one_is_the_forward_model_and_never_reads_the_true_future():
     method, _, batch = built(*PROPHET)
     prophet = method.eval().prophet

@@ -33,10 +33,11 @@ class ProphetOptions:
     kept: int | None = None
     imagined_tokens: int = 40  # the longest imagined utterance
     gate_steps: int = 200
+    gate_lr: float = 3e-3
 
     def __post_init__(self) -> None:
         for key, value in asdict(self).items():
-            require(value is None or value > 0, f"model.{key}", value, "at least 1")
+            require(value is None or value > 0, f"model.{key}", value, "above 0")
         if self.kept is not None:
             require(
                 self.kept <= (self.samples or 0), "model.kept", self.kept, "null, or at most model.samples"

@@ -49,10 +49,12 @@ class ProphetChat(Seq2Seq):
         return self.prophet
 
     def configure_phases(self) -> list[Phase]:
-        prophet = self.prophet
+        prophet, steps = self.prophet, self.prophet.options.gate_steps
+        # At a large model's rate and warm-up, so few steps would leave the gate as it began.
+        rate = {"lr": prophet.options.gate_lr, "warmup_steps": min(self.optim.warmup_steps, steps)}
         return [
             Phase("parts", [prophet.from_past, prophet.from_future, prophet.selector]),
-            Phase("gate", [prophet.gate], prophet.options.gate_steps),
+            Phase("gate", [prophet.gate], steps, rate),
         ]
 
     def loss_terms(self, batch: Batch) -> dict[str, Tensor]:
