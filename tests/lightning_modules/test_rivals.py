@@ -333,7 +333,7 @@ def test_prophetchat_with_its_gate_at_one_is_the_forward_model_and_never_reads_t
         "nexus",
         "regdg",
         "d2gpo",
-        "prophetchat model.imagined_tokens=8 model.gate_steps=5",
+        "prophetchat model.imagined_tokens=8 model.gate_steps=5 model.gate_lr=1e-2",
         "transformer model.scratch_tokens=words model.scratch_shape=fairseq",
     ],
 )
