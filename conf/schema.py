@@ -102,7 +102,7 @@ class LoggerSettings:
     project: str = "retort"
     entity: str | None = None
     offline: bool = False
-    log_text: bool = True
+    log_text: bool | None = None  # null sends the text of public corpora only
     log_model: bool = False
 
     def __post_init__(self) -> None:

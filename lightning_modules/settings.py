@@ -11,7 +11,7 @@ class ModelSettings:
     name: str = "tiny"
     _target_: str = "lightning_modules.seq2seq.Seq2Seq"
     pretrained: str | None = None
-    trim_vocabulary: bool = True  # of a pretrained model
+    trim_vocabulary: bool = False  # of a pretrained model
     # The size of a model trained from scratch.
     width: int = 128
     layers: int = 2

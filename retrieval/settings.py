@@ -14,7 +14,7 @@ class KnnSettings:
     weight: float | None = None
     temperature: float | None = None
     adaptive: bool = False
-    tune_on: str = "clean"
+    tune_on: str = "novel"
     tune_examples: int | None = None
     index: str = "auto"
     probes: int = 16

@@ -8,6 +8,8 @@ data:
   batch_tokens: null
   batch_size: 8
   test_examples: 1000
+model:
+  trim_vocabulary: true
 optim:
   warmup_steps: 25
   label_smoothing: 0.0

@@ -6,11 +6,11 @@ defaults:
 
 model:
   pretrained: distilbert/distilgpt2
+  trim_vocabulary: true
 optim:
   lr: 2.5e-4
   warmup_steps: 50
 knn:
-  tune_on: novel
   tune_examples: 500
 trainer:
   max_epochs: 1

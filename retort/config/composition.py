@@ -128,7 +128,7 @@ def read_config(path: Path) -> Values:
     if not isinstance(saved, dict) or not all(isinstance(saved.get(group, {}), dict) for group in GROUPS):
         raise UserError(f"{path} is not a run's config.")
     # Every release has written this key near the end.
-    if path.with_name("run.json").exists() and not isinstance(saved.get("logger", {}).get("log_text"), bool):
+    if path.with_name("run.json").exists() and "log_text" not in saved.get("logger", {}):
         raise UserError(f"{path} is cut short. Restore it, or start a new run.")
     return merged(asdict(Config()), saved)
 

@@ -6,7 +6,6 @@ defaults:
 data:
   batch_tokens: null
 model:
-  trim_vocabulary: false
   width: 512
   layers: 6
   heads: 8

@@ -12,7 +12,6 @@ data:
   future_tokens: 200
   batch_tokens: 2048  # 1,024, accumulated twice
 model:
-  trim_vocabulary: false
   dropout: 0.3
   attention_dropout: 0.1
 optim:

@@ -11,8 +11,6 @@ data:
   future_tokens: 200
   batch_tokens: null
   batch_size: 8  # 4, accumulated twice
-model:
-  trim_vocabulary: false
 optim:
   lr: 2e-5
   betas: [0.9, 0.999]
