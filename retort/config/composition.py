@@ -17,6 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 from conf.schema import DEVICE_KEYS, Config
 from evaluation.catalogue import METRICS
 from retort.config import targets
+from retort.config.migrations import migrated
 from retort.config.overrides import Overrides, unquoted
 from retort.config.parsing import option_type, parsed
 from retort.config.typed import OPEN_GROUPS, REFERENCES, own_keys, plain, typed_config
@@ -130,7 +131,7 @@ def read_config(path: Path) -> Values:
     # Every release has written this key near the end.
     if path.with_name("run.json").exists() and "log_text" not in saved.get("logger", {}):
         raise UserError(f"{path} is cut short. Restore it, or start a new run.")
-    return merged(asdict(Config()), saved)
+    return merged(asdict(Config()), migrated(saved))
 
 
 def _from_groups(groups: Overrides, folder: str | None) -> Values:
