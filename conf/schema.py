@@ -37,7 +37,7 @@ class TrainerSettings:
     val_examples: int | None = None
     val_replies: int = 100
     monitor: str = "perplexity"
-    monitor_subset: str = "all"
+    monitor_subset: str = "novel"
     patience: int | None = 3
     checkpoint_minutes: float = 30
     log_every_n_steps: int = 10

@@ -15,7 +15,7 @@ from datamodules.dialogue import Corpus
 from datamodules.divided import DividedCorpus
 from datamodules.examples import Examples, cut_splits
 from datamodules.loaders import Needs, Pass, TrainingSteps, place
-from datamodules.settings import DataSettings
+from datamodules.settings import HELD_OUT_SUBSETS, DataSettings
 from datamodules.tokens.causal_encoding import encode_split
 from datamodules.tokens.encoding import EncodedSplit, Readings
 from datamodules.tokens.tokenizer import DialogueTokenizer
@@ -35,7 +35,7 @@ class Sampling:
 
     validation_examples: int | None = None  # per task, as are the replies
     validation_replies: int = 0
-    validation_subset: str = "all"
+    validation_subset: str = "novel"
     decoded_together: int = 128
 
 
@@ -106,9 +106,10 @@ class DialogueData(LightningDataModule):
 
     def val_dataloader(self) -> Pass:
         needs = self.current_needs
-        rows = self.divided.sample("valid", self.sampling.validation_examples, self.validation_subset)
+        samples = self.validation_samples(self.sampling.validation_examples)
         if not needs.validates_by_loss:
-            return self.batches("valid", rows)
+            return self.batches("valid", np.union1d(samples["all"], samples[self.validation_subset]))
+        rows = samples[self.validation_subset]
         split = self.encoded("valid").viewed(needs.views)
         batches = self._sorted(split, rows, partial(split.readings, training=True))
         return Pass(self, "valid", split, batches, with_views=True)
@@ -163,5 +164,20 @@ class DialogueData(LightningDataModule):
         return self._encoded[split]
 
     @cached_property
+    def validation_chooses(self) -> bool:
+        """Whether validation may pick a checkpoint and end fit."""
+        return self.divided.can_choose_on(self.sampling.validation_subset)
+
+    @property
     def validation_subset(self) -> str:
-        return self.divided.usable_subset(self.sampling.validation_subset, "trainer.monitor_subset")
+        """The one that is monitored, or only shown if validation chooses nothing."""
+        return self.sampling.validation_subset if self.validation_chooses else "all"
+
+    def validation_samples(self, per_task: int | None) -> dict[str, np.ndarray]:
+        """The examples behind each subset's figures. The monitored subset draws a full sample of its own."""
+        samples = {}
+        for subset in HELD_OUT_SUBSETS:
+            if subset in ("all", self.validation_subset):
+                drawn = self.divided.sample("valid", per_task, subset)
+            samples[subset] = drawn[self.divided.in_subset("valid", subset)[drawn]]
+        return samples

@@ -47,6 +47,7 @@ class ReadRequest:
     root: Path | None  # None asks for the corpus's download
     languages: tuple[str, ...]
     split_seed: int = 0  # for splits that the corpus does not bring
+    for_testing: bool = False  # only the test split is wanted, so a corpus without splits is all test
 
 
 # Right replies besides the corpus's own: by task, then by the id of a test example.

@@ -1,6 +1,5 @@
 """An audited corpus, cut into examples. Nothing here needs a tokenizer or torch."""
 
-import logging
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -8,11 +7,9 @@ import numpy as np
 
 from datamodules.audit.audited import AuditedCorpus
 from datamodules.examples import cut_splits
-from datamodules.settings import HELD_OUT_SUBSETS, DataSettings
+from datamodules.settings import DataSettings
 
-log = logging.getLogger(__name__)
-
-FEWEST_EXAMPLES = 50  # of a subset that tunes or validates
+FEWEST_EXAMPLES = 10  # per task, of a subset that chooses a checkpoint or a setting
 
 
 class DividedCorpus:
@@ -45,23 +42,10 @@ class DividedCorpus:
             for row in (range(len(examples)) if rows is None else rows)
         )
 
-    def usable_subset(self, subset: str, key: str) -> str:
-        """The validation subset that the setting `key` asks for, or a wider one if that is too small."""
-        by_task = self.examples["valid"].rows_by_task().values()
-        for usable in reversed(HELD_OUT_SUBSETS[: HELD_OUT_SUBSETS.index(subset) + 1]):
-            flags = self.in_subset("valid", usable)
-            if flags.all() or min(flags[rows].sum() for rows in by_task) >= FEWEST_EXAMPLES:
-                break
-        if usable != subset:
-            log.warning(
-                "%s=%s would leave %d validation examples, so %s are used, %s copies of training "
-                "dialogues included.",
-                key,
-                subset,
-                min(self.in_subset("valid", subset)[rows].sum() for rows in by_task),
-                *(("all", "near") if usable == "all" else ("the clean ones", "reworded")),
-            )
-        return usable
+    def can_choose_on(self, subset: str) -> bool:
+        """Whether each task has enough such validation examples. A wider subset would reward copying."""
+        flags, by_task = self.in_subset("valid", subset), self.examples["valid"].rows_by_task().values()
+        return all(flags[rows].sum() >= min(FEWEST_EXAMPLES, len(rows)) for rows in by_task)
 
     def sample(self, split: str, per_task: int | None, subset: str = "all") -> np.ndarray:
         """At most `per_task` examples of each task's subset: the same in every run."""

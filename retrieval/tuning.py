@@ -62,6 +62,12 @@ def temperatures(distances: Tensor) -> list[float]:
     return [float(f"{scale * 2.0**power:.2g}") for power in range(-7, 5)]
 
 
+def untuned(settings: KnnSettings, entries: int) -> Interpolation:
+    """For want of examples to tune on: kNN-Chat's published values, where `settings` leaves one open."""
+    weight = 0.2 if settings.weight is None else settings.weight
+    return Interpolation(min(settings.k or 16, entries), weight, settings.temperature or 10.0)
+
+
 def tune(evidence: Evidence, settings: KnnSettings) -> tuple[Interpolation, dict[str, Any]]:
     """The best interpolation, and the whole surface. Values that `settings` fixes are kept."""
     distances = evidence.neighbours.distances

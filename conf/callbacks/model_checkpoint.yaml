@@ -1,5 +1,5 @@
 model_checkpoint:
   _target_: lightning.pytorch.callbacks.ModelCheckpoint
-  monitor: valid/perplexity
+  monitor: valid/novel_perplexity
   mode: min
   save_top_k: 3

@@ -1,2 +1,2 @@
-# k, temperature and weight are chosen on validation data.
+# k, temperature and weight are chosen on the novel validation examples.
 name: tuned

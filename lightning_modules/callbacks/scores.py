@@ -12,7 +12,6 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from datamodules.batch import Batch
 from datamodules.datamodule import DialogueData
 from datamodules.loaders import Pass
-from datamodules.settings import HELD_OUT_SUBSETS
 from evaluation.metric import Metric
 from evaluation.predictions import Prediction
 from evaluation.significance import DialogueCounts
@@ -44,6 +43,11 @@ def validation_key(name: str, subset: str = "all") -> str:
     return f"valid/{name}" if subset == "all" else f"valid/{subset}_{name}"
 
 
+def can_monitor(callback: Callback, data: DialogueData) -> bool:
+    """False for a callback that would choose by a figure of the novel examples, if there are too few."""
+    return "/novel_" not in str(getattr(callback, "monitor", "")) or data.divided.can_choose_on("novel")
+
+
 def _log(module: LightningModule, figures: Mapping[str, float]) -> None:
     """All processes hold the same figures. While fitting, they stand at the number of steps taken."""
     step = {"step": float(module.global_step)} if module.trainer.state.fn == "fit" else {}
@@ -67,37 +71,37 @@ class ValidationScores(Callback):
             self.likelihood[:, batch.rows] = [outputs["nll"].tolist(), batch.forward.target.lengths.tolist()]
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        data, split = self.loader.data, self.loader.name
+        data = self.loader.data
         nll, tokens = np.sum(ranks.gather(self.likelihood), axis=0)
-        scores = {} if trainer.sanity_checking else self._reply_scores(trainer, data, split)
-        # The validation examples hold all of a narrower subset's, but not of a wider one's.
-        narrower = HELD_OUT_SUBSETS[HELD_OUT_SUBSETS.index(data.validation_subset) :]
-        subsets = {subset: data.divided.in_subset(split, subset) for subset in narrower}
-        figures: dict[str, float] = {}
-        for subset, rows in subsets.items():
+        figures = {} if trainer.sanity_checking else self._reply_scores(trainer, data)
+        for subset, rows in data.validation_samples(data.sampling.validation_examples).items():
             if tokens[rows].sum():
                 mean = nll[rows].sum() / tokens[rows].sum()
                 figures[validation_key("perplexity", subset)] = math.exp(min(mean, _LARGEST_LOG))
-            for name in self.metrics:
-                key = validation_key(name, subset)
-                by_task = {
-                    task: own[subset][name] for task, own in scores.items() if name in own.get(subset, ())
-                }
-                figures |= {key.replace("/", f"/{task}/", 1): value for task, value in by_task.items()}
-                figures |= {key: float(np.mean(list(by_task.values())))} if by_task else {}
         _log(pl_module, dict(sorted(figures.items())))
 
-    def _reply_scores(self, trainer: Trainer, data: DialogueData, split: str) -> TaskScores:
-        rows = data.divided.sample(split, data.sampling.validation_replies, data.validation_subset)
+    def _reply_scores(self, trainer: Trainer, data: DialogueData) -> dict[str, float]:
+        samples = data.validation_samples(data.sampling.validation_replies)
+        replies = self._replies(trainer, data, np.union1d(samples["all"], samples[data.validation_subset]))
+        figures: dict[str, float] = {}
+        for subset, rows in samples.items():
+            sampled = [(row, replies[row]) for row in rows.tolist() if row in replies]
+            scores = score_predictions(as_predictions(data, "valid", sampled), metrics=self.metrics)
+            for name in self.metrics:
+                key = validation_key(name, subset)
+                by_task = {task: own["all"][name] for task, own in scores.items() if name in own["all"]}
+                figures |= {key.replace("/", f"/{task}/", 1): value for task, value in by_task.items()}
+                figures |= {key: float(np.mean(list(by_task.values())))} if by_task else {}
+        return figures
+
+    def _replies(self, trainer: Trainer, data: DialogueData, rows: np.ndarray) -> dict[int, str]:
         if not len(rows):
             return {}
-        system, replies = self.system(), []
+        system, examples, replies = self.system(), data.examples["valid"], []
         with torch.no_grad(), trainer.precision_plugin.forward_context():
-            for batch in islice(data.contexts(split, rows), trainer.fast_dev_run or None):  # type: ignore[attr-defined]
-                replies += paired(
-                    batch, system.reply(trainer.strategy.batch_to_device(batch), data.examples[split])
-                )
-        return score_predictions(as_predictions(data, split, from_all_ranks(replies)), metrics=self.metrics)
+            for batch in islice(data.contexts("valid", rows), trainer.fast_dev_run or None):  # type: ignore[attr-defined]
+                replies += paired(batch, system.reply(trainer.strategy.batch_to_device(batch), examples))
+        return dict(from_all_ranks(replies))
 
 
 class ValidationLoss(Callback):

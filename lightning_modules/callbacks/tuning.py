@@ -1,6 +1,7 @@
 """Tuning kNN-Chat, in a `trainer.predict` pass over validation examples."""
 
 import logging
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -11,12 +12,13 @@ from datamodules.datamodule import DialogueData
 from lightning_modules import ranks
 from lightning_modules.backbones.backbone import Backbone, TokenStates
 from lightning_modules.callbacks.batch_pass import BatchPass
-from retrieval.datastore import Datastore, Provenance
+from retort_core.files import write_json
+from retrieval.datastore import FORMAT, Datastore, Provenance
 from retrieval.indexing import open_search
-from retrieval.retriever import tune_weighing
+from retrieval.retriever import TUNING_FILE, tune_weighing
 from retrieval.search import Neighbours, Search
 from retrieval.settings import KnnSettings
-from retrieval.tuning import Evidence
+from retrieval.tuning import Evidence, untuned
 
 log = logging.getLogger(__name__)
 
@@ -38,8 +40,9 @@ class TuneKnn(BatchPass):
         }
         for store in self.stores.values():
             store.refuse_own_split(data.corpus.hashes["valid"])
-        self.subset = data.divided.usable_subset(settings.tune_on, "knn.tune_on")
-        self.rows: np.ndarray = data.divided.sample("valid", settings.tune_examples, self.subset)
+        self.subset = settings.tune_on
+        most = settings.tune_examples if data.divided.can_choose_on(self.subset) else 0
+        self.rows: np.ndarray = data.divided.sample("valid", most, self.subset)
         self.searches: dict[str, Search] = {}
         self.evidence: dict[str, dict[int, Evidence]] = {language: {} for language in self.stores}
 
@@ -61,7 +64,13 @@ class TuneKnn(BatchPass):
     def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.searches.clear()
         evidence = ranks.gather(self.evidence)
-        ranks.on_first(lambda: self._tune(evidence))
+        ranks.on_first(lambda: self._tune(evidence) if len(self.rows) else self._fix())
+
+    def _fix(self) -> None:
+        for store in self.stores.values():
+            chosen = asdict(untuned(self.settings, len(store)))
+            write_json(store.folder / TUNING_FILE, {"format": FORMAT, "subset": None, "chosen": chosen})
+        log.info("Too few validation examples are %s to tune on, so kNN has fixed settings.", self.subset)
 
     def _tune(self, of_ranks: list[dict[str, dict[int, Evidence]]]) -> None:
         for language, store in self.stores.items():

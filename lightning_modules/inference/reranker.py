@@ -28,7 +28,7 @@ class Reranker:
     # Of a model that the method must have saved, which comes as `companion`.
     companion_name: str | None = None
     companion: Any = None  # a `TextScorer`
-    tune_examples = 0  # clean validation examples per task that `tune` gets; with 0 it is not called
+    tune_examples = 0  # novel validation examples per task that `tune` gets; with 0 it is not called
     tuned: Any = None  # what `tune` gave for this system
 
     def scores(self, context: list[str], candidates: list[Candidate]) -> Sequence[float]:
@@ -55,5 +55,8 @@ class Reranker:
         return decode
 
     def tune(self, trials: list[Trial]) -> Any:
-        """Choose values on validation data. The result is stored as JSON, and comes back as `self.tuned`."""
+        """Choose values on validation data. The result is stored as JSON, and comes back as `self.tuned`.
+
+        If no validation example is novel, `trials` is empty, and the result must be fixed values.
+        """
         raise NotImplementedError(f"{type(self).__name__} sets tune_examples, so it must define tune.")

@@ -4,11 +4,12 @@ import logging
 import time
 from dataclasses import asdict
 from functools import lru_cache
+from itertools import compress
 from pathlib import Path
 
 import torch
 
-from conf.schema import Config
+from conf.schema import Config, TrainerSettings
 from datamodules.audit.audited import AuditedCorpus
 from datamodules.contrasts import WRONG, Contrasts
 from datamodules.examples import cut_splits
@@ -34,7 +35,7 @@ def train_judge(values: Values, folder: Path) -> None:
     encoder = config.model.pretrained or (_ENGLISH_ENCODER if english else _MULTILINGUAL_ENCODER)
     torch.manual_seed(config.seed)
     judge = Judge(encoder)
-    train, valid, subset = _batches(corpus, config)
+    train, valid = _batches(corpus, config)
     steps = settings.steps(len(train))
     log.info(
         "Training a judge from %s for %s steps, %s to an epoch.", encoder, f"{steps:,}", f"{len(train):,}"
@@ -43,8 +44,7 @@ def train_judge(values: Values, folder: Path) -> None:
     module = JudgeTraining(judge, config.optim)
     trainer = make_trainer(settings, "Training", [], gradient_clip_val=settings.gradient_clip_val, **limits)
     trainer.fit(module, train)
-    (figures,) = make_trainer(settings, "Validating", []).validate(module, valid, verbose=False)
-    below = {name: round(figures[f"valid/{name}"], 2) for name in WRONG if f"valid/{name}" in figures}
+    below = {} if valid is None else _validate(module, valid, settings)
     record = {
         "encoder": encoder,
         "tasks": config.data.tasks,
@@ -54,29 +54,27 @@ def train_judge(values: Values, folder: Path) -> None:
         "optim": asdict(config.optim),
         "steps": trainer.global_step,
         "seconds": round(time.monotonic() - start),
-        "validation": {"subset": subset, **below},
+        "validation": {"subset": "novel", **below},
     }
     judge.save(folder, record)
+    if not below:
+        log.info("Too few validation dialogues are novel to check the judge on.")
+        return
     shares = ", ".join(f"{share:.1f}% of {name.replace('_', '-')}" for name, share in below.items())
-    log.info("On %s validation dialogues, the true reply scores above %s replies.", subset, shares)
+    log.info("On novel validation dialogues, the true reply scores above %s replies.", shares)
 
 
-def _batches(corpus: AuditedCorpus, config: Config) -> tuple[Contrasts, Contrasts, str]:
-    """For training and for validation, and the subset that validates."""
-    subset = next(
-        name
-        for name in ("novel", "clean", "all")
-        if corpus.in_subset("valid", name).sum() > 1 or name == "all"
-    )
-    held_out = [
-        own
-        for own, kept in zip(corpus.splits["valid"], corpus.in_subset("valid", subset), strict=True)
-        if kept
-    ]
+def _validate(module: JudgeTraining, valid: Contrasts, settings: TrainerSettings) -> dict[str, float]:
+    (figures,) = make_trainer(settings, "Validating", []).validate(module, valid, verbose=False)
+    return {name: round(figures[f"valid/{name}"], 2) for name in WRONG if f"valid/{name}" in figures}
+
+
+def _batches(corpus: AuditedCorpus, config: Config) -> tuple[Contrasts, Contrasts | None]:
+    """For training and for validation, which takes two novel dialogues: one lends the wrong replies."""
+    novel = list(compress(corpus.splits["valid"], corpus.in_subset("valid", "novel")))
     tasks, spell = config.data.parsed_tasks, lru_cache(1024)(evened)
     assert config.data.batch_size is not None
     return (
         Contrasts(corpus.splits["train"], tasks, config.data.batch_size, config.seed, spell),
-        Contrasts(held_out, tasks, _VALIDATION_BATCH, 0, spell, reshuffles=False),
-        subset,
+        Contrasts(novel, tasks, _VALIDATION_BATCH, 0, spell, reshuffles=False) if len(novel) > 1 else None,
     )

@@ -153,8 +153,20 @@ class Pipeline:
         described["notes"] = [
             *described["notes"],
             *self._notes_on_earlier_training(described["hashes"]["train"]),
+            *self._notes_on_validation(),
         ]
         self.folder.update_record(data=described, references=self.values["data"].get(REFERENCES))
+
+    def _notes_on_validation(self) -> list[str]:
+        trainer = self.config.trainer
+        if self.data.validation_chooses or trainer.max_steps == 0:
+            return []
+        note = (
+            f"Too few validation examples are {trainer.monitor_subset} to choose a checkpoint by, "
+            "so fit runs to its end and the last one is kept."
+        )
+        log.info("%s", note)
+        return [note]
 
     def _notes_on_earlier_training(self, train_hash: str) -> list[str]:
         earlier = RunFolder(Path(self.config.model.pretrained or ""))
@@ -222,9 +234,9 @@ class Pipeline:
 
     def _tune_reranker(self, system: System, reranker: Reranker) -> None:
         data, examples = self.data, self.data.examples["valid"]
-        rows = data.divided.sample(
-            "valid", reranker.tune_examples, data.divided.usable_subset("clean", "The reranker's subset")
-        )
+        rows = data.divided.sample("valid", reranker.tune_examples, "novel")
+        if not len(rows):
+            log.info("No validation example is novel, so the reranker has fixed settings.")
         found = self._by_example(
             f"Tuning {system.name}",
             partial(system.candidates, n=system.reranked),

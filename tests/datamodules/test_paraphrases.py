@@ -77,10 +77,11 @@ def test_an_added_paraphrase_ends_a_dialogues_novelty(corpus):
     assert added.in_subset("test", "novel").tolist() == [False, False, True, False, True]
 
 
-def test_too_few_novel_examples_give_way_to_the_clean_ones(corpus, caplog):
+@pytest.mark.parametrize(("valid", "enough"), [(slice(12), True), (slice(11), False), (slice(2, 5), True)])
+def test_a_choice_takes_ten_novel_examples_unless_there_are_no_others(corpus, valid, enough):
+    corpus.splits["valid"] = corpus.splits["valid"][valid]
     divided = DividedCorpus(AuditedCorpus.audit(corpus, DataSettings()), DataSettings())
-    assert divided.sample("valid", None, "novel").tolist() == list(range(2, 50))
-    assert divided.usable_subset("novel", "knn.tune_on") == "clean" and "leave 48" in caplog.text
+    assert divided.can_choose_on("novel") == enough and divided.can_choose_on("clean")
 
 
 UNRELATED = {

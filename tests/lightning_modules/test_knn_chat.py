@@ -14,6 +14,7 @@ from retort_core.errors import UserError
 from retort_core.files import read_json
 from retrieval.datastore import Datastore, Provenance
 from retrieval.indexing import index_store
+from retrieval.mixing import Interpolation
 from retrieval.retriever import Retriever
 from retrieval.settings import KnnSettings
 from tests.small_models import data_module, quiet_trainer, small_setup
@@ -104,31 +105,41 @@ def test_a_key_is_the_decoders_final_state_with_every_label_shown(half_trained, 
     np.testing.assert_allclose(stored, expected, atol=5e-3)
 
 
-def test_tuning_sees_clean_tokens_and_scores_them_as_the_model_does(half_trained, stores):
+def test_tuning_sees_novel_tokens_and_scores_them_as_the_model_does(half_trained, stores):
     backbone, data = half_trained
     callback = TuneKnn(backbone, stores, data, KnnSettings(), PROVENANCE)
     run_pass(backbone, data, callback, data.batches("valid", callback.rows))
-    leaked = data.divided.in_subset("valid", "leaked")
+    novel = data.divided.in_subset("valid", "novel")
     direction = (
-        data.encoded("valid").batch(np.flatnonzero(~leaked & (data.examples["valid"].task == 0))).forward
+        data.encoded("valid").batch(np.flatnonzero(novel & (data.examples["valid"].task == 0))).forward
     )
     with torch.no_grad():
         logits = backbone.logits(backbone.target_states(direction))
     tuning = read_json(stores / "en" / "tuning.json")
-    assert leaked.any() and (tuning["subset"], tuning["tokens"]) == ("clean", len(logits))
+    assert not novel.all() and (tuning["subset"], tuning["tokens"]) == ("novel", len(logits))
     nll = torch.nn.functional.cross_entropy(logits, direction.target.tokens)
     assert tuning["model_perplexity"] == pytest.approx(float(nll.exp()), rel=1e-4)
     assert tuning["perplexity"] < tuning["model_perplexity"]
 
 
-def test_too_few_clean_examples_tune_on_all_with_a_warning(half_trained, stores, caplog):
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        (KnnSettings(tune_on="clean"), Interpolation(16, 0.2, 10)),
+        (KnnSettings(weight=0), Interpolation(16, 0, 10)),
+        (KnnSettings(adaptive=True, k=4), Interpolation(4, 0.2, 10)),
+    ],
+)
+def test_too_few_examples_give_fixed_settings_and_no_copy_is_tuned_on(
+    half_trained, stores, settings, expected
+):
     backbone, data = half_trained
-    corpus = replace(data.corpus, leaked={"valid": list(range(22))})
-    callback = TuneKnn(
-        backbone, stores, data_module(corpus, data.tokenizer, data.settings), KnnSettings(), PROVENANCE
-    )
-    assert (callback.subset, len(callback.rows)) == ("all", len(data.examples["valid"]))
-    assert "knn.tune_on=clean" in caplog.text
+    corpus = replace(data.corpus, leaked={"valid": list(range(23))})
+    data = data_module(corpus, data.tokenizer, data.settings)
+    callback = TuneKnn(backbone, stores, data, settings, PROVENANCE)
+    assert not len(callback.rows)
+    run_pass(backbone, data, callback, data.batches("valid", callback.rows))
+    assert Retriever.open(stores / "en", PROVENANCE, settings, torch.device("cpu")).weighing == expected
 
 
 def test_tuning_on_the_stores_own_split_is_refused(half_trained, stores):

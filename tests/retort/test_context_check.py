@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from torch.nn.functional import cross_entropy
 from datamodules.shuffling import with_other_contexts
 from evaluation.context_use import context_use
 from retort.pipeline.context_check import check_context
-from tests.small_models import small_setup
+from tests.small_models import data_module, small_setup
 
 
 @torch.no_grad()
@@ -39,12 +40,12 @@ def test_each_response_keeps_its_labels_and_gets_another_dialogues_past():
 def test_perplexity_is_the_models_own_and_a_model_blind_to_its_source_has_ratio_one():
     backbone, data = small_setup(limit=24)
     seeing = checked(backbone, data)["en-en"]
-    clean = np.flatnonzero(~data.divided.in_subset("test", "leaked"))
-    forward = data.encoded("test").batch(clean).forward
+    novel = np.flatnonzero(data.divided.in_subset("test", "novel"))
+    forward = data.encoded("test").batch(novel).forward
     inputs = torch.cat([forward.prefix, forward.target.ids[:, :-1]], dim=1)
     logits = backbone.eval().model(forward.source.ids, forward.source.mask, decoder_input_ids=inputs).logits
     loss = cross_entropy(logits[forward.target.mask], forward.target.tokens).item()
-    assert seeing["n"] == len(clean) < len(data.examples["test"])
+    assert seeing["n"] == len(novel) < data.divided.in_subset("test", "clean").sum()
     assert seeing["perplexity"] == pytest.approx(math.exp(loss), rel=1e-4) and seeing["ratio"] != 1
 
     for layer in backbone.decoder.layers:
@@ -53,8 +54,13 @@ def test_perplexity_is_the_models_own_and_a_model_blind_to_its_source_has_ratio_
     assert [blind["ratio"], *blind["ratio_interval"]] == [1, 1, 1]
 
 
-def test_one_dialogue_gives_no_figure():
-    assert checked(*small_setup(limit=1)) == {}
+@pytest.mark.parametrize("novel", [0, 1, 2])
+def test_it_takes_two_novel_dialogues_and_no_copy_stands_in(novel):
+    backbone, data = small_setup()
+    corpus = replace(data.corpus, leaked={"test": list(range(novel, 6))}, found_paraphrases={"test": []})
+    found = checked(backbone, data_module(corpus, data.tokenizer, data.settings))
+    shorter = min(map(len, corpus.splits["test"][:2])) - 1
+    assert {task: own["n"] for task, own in found.items()} == ({"en-en": 2 * shorter} if novel == 2 else {})
 
 
 def test_the_interval_holds_the_true_ratio_when_a_dialogues_examples_move_together():

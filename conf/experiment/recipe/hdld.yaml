@@ -19,4 +19,5 @@ optim:
   warmup_steps: 4000
   schedule: inverse_sqrt
 trainer:
+  monitor_subset: all  # as in the paper, copies of training dialogues included
   max_epochs: 1000  # patience ends the run

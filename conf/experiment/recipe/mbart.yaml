@@ -23,6 +23,7 @@ optim:
 decode:
   max_tokens: 200
 trainer:
+  monitor_subset: all  # as in the paper, copies of training dialogues included
   max_epochs: null
   max_steps: 40000
   patience: null

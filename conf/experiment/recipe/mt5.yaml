@@ -20,6 +20,7 @@ optim:
 decode:
   max_tokens: 200
 trainer:
+  monitor_subset: all  # as in the paper, copies of training dialogues included
   max_epochs: 5
   patience: null
   monitor: bleu2
