@@ -114,9 +114,10 @@ class Target:
         return self.function(*arguments, **({} if self.options is None else {"options": self.options}))
 
 
-def read_corpus(values: Values, with_references: bool = True) -> Corpus:
+def read_corpus(values: Values, with_references: bool = True, *, for_testing: bool = False) -> Corpus:
     data = typed_config(values).data
-    request = ReadRequest(Path(data.root) if data.root else None, data.languages, data.split_seed)
+    root = Path(data.root) if data.root else None
+    request = ReadRequest(root, data.languages, data.split_seed, for_testing)
     corpus = cast(Corpus, Target.named_in(values, "data")(request))
     if missing := [split for split in SPLITS if split not in corpus.splits]:
         raise UserError(
