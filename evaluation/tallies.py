@@ -3,16 +3,14 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from statistics import NormalDist
+from functools import lru_cache
 from typing import Protocol, Self
 
 import numpy as np
-from scipy.sparse import csr_array
 
 from evaluation.counts import percent
 
-CONFIDENCE = 0.95
-_ROUNDS_AT_ONCE = 250
+_BOOTSTRAP_ROUNDS = 1000
 
 
 class Tally(Protocol):
@@ -20,17 +18,16 @@ class Tally(Protocol):
 
     def score(self) -> float: ...
 
-    @classmethod
-    def interval(cls, seeds: Sequence[Self], draws: np.ndarray) -> tuple[float, float]:
-        """Of the seeds' mean score. `draws` (rounds, dialogues) counts each dialogue in each resample."""
+    def deviations(self) -> np.ndarray:
+        """How far each resample of the dialogues moves the score. Their squares sum to its variance.
 
-    def swapped_gaps(self, other: Self, swaps: np.ndarray) -> np.ndarray:
-        """This score less the other's, once the dialogues in `swaps` (rounds, dialogues) trade places."""
+        All systems get the same resamples, so these average over seeds and subtract between systems.
+        """
 
 
 @dataclass(frozen=True)
 class Sums:
-    """Counts that add up over dialogues. The interval is the percentile bootstrap's."""
+    """Counts that add up over dialogues. They are resampled by the bootstrap."""
 
     counts: np.ndarray  # (dialogues, columns)
     formula: Callable[[np.ndarray], np.ndarray]  # from totals (..., columns) to scores (...)
@@ -41,15 +38,18 @@ class Sums:
     def score(self) -> float:
         return float(self.formula(self.counts.sum(axis=0)))
 
-    @classmethod
-    def interval(cls, seeds: Sequence["Sums"], draws: np.ndarray) -> tuple[float, float]:
-        resampled = np.mean([seed.formula(draws @ seed.counts) for seed in seeds], axis=0)
-        low, high = np.quantile(resampled, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
-        return float(low), float(high)
+    def deviations(self) -> np.ndarray:
+        dialogues = len(self.counts)
+        scores = self.formula(_bootstrap_draws(dialogues) @ self.counts)
+        # The bootstrap divides by n where an unbiased variance has n - 1.
+        return (scores - scores.mean()) * math.sqrt(dialogues / (dialogues - 1) / (len(scores) - 1))
 
-    def swapped_gaps(self, other: "Sums", swaps: np.ndarray) -> np.ndarray:
-        moved = swaps @ (other.counts - self.counts)
-        return self.formula(self.counts.sum(axis=0) + moved) - self.formula(other.counts.sum(axis=0) - moved)
+
+@lru_cache(maxsize=1)
+def _bootstrap_draws(dialogues: int) -> np.ndarray:
+    """(rounds, dialogues): how often each resample holds each dialogue."""
+    shares = np.full(dialogues, 1 / dialogues)
+    return np.random.default_rng(0).multinomial(dialogues, shares, _BOOTSTRAP_ROUNDS).astype(np.float64)
 
 
 @dataclass(frozen=True)
@@ -65,42 +65,11 @@ class DistinctGrams:
     def score(self) -> float:
         return float(percent(len(np.unique(np.concatenate(self.ids))), self.totals.sum()))
 
-    @classmethod
-    def interval(cls, seeds: Sequence["DistinctGrams"], draws: np.ndarray) -> tuple[float, float]:
-        without_one = np.mean([seed._without_each() for seed in seeds], axis=0)
-        error = math.sqrt((len(without_one) - 1) * without_one.var())
-        margin = NormalDist().inv_cdf((1 + CONFIDENCE) / 2) * error
-        score = float(np.mean([seed.score() for seed in seeds]))
-        return max(score - margin, 0.0), min(score + margin, 100.0)
-
-    def swapped_gaps(self, other: "DistinctGrams", swaps: np.ndarray) -> np.ndarray:
-        ours, theirs = self._swapped_distinct(other, swaps.astype(bool))
-        moved = swaps @ (other.totals - self.totals)
-        return percent(ours, self.totals.sum() + moved) - percent(theirs, other.totals.sum() - moved)
-
-    def _occurrences(self) -> tuple[np.ndarray, np.ndarray]:
-        """The n-gram's id and the dialogue's position, for each n-gram in each dialogue."""
-        return np.concatenate(self.ids), np.repeat(np.arange(len(self.ids)), [len(own) for own in self.ids])
-
-    def _without_each(self) -> np.ndarray:
+    def deviations(self) -> np.ndarray:
         """Leaving a dialogue out removes the n-grams that it alone has."""
-        ids, dialogues = self._occurrences()
-        _, first_seen, seen_in = np.unique(ids, return_index=True, return_counts=True)
-        own = np.bincount(dialogues[first_seen[seen_in == 1]], minlength=len(self.ids))
-        return percent(len(seen_in) - own, self.totals.sum() - self.totals)
-
-    def _swapped_distinct(self, other: "DistinctGrams", swaps: np.ndarray) -> np.ndarray:
-        """How many distinct n-grams each system has after each round's swaps, shape (2, rounds)."""
-        (our_ids, our_dialogues), (their_ids, their_dialogues) = self._occurrences(), other._occurrences()
-        known, grams = np.unique(np.concatenate([our_ids, their_ids]), return_inverse=True)
-        in_ours = np.bincount(grams[: len(our_ids)], minlength=len(known)).astype(np.int32)[:, None]
-        in_theirs = np.bincount(grams[len(our_ids) :], minlength=len(known)).astype(np.int32)[:, None]
-        # Swapping a dialogue changes by -1, 0 or 1 the number of our dialogues that have an n-gram.
-        changes = np.repeat(np.array([-1, 1], dtype=np.int32), [len(our_ids), len(their_ids)])
-        dialogues = np.concatenate([our_dialogues, their_dialogues])
-        effects = csr_array((changes, (grams, dialogues)), shape=(len(known), len(self.ids)))
-        counts = []
-        for start in range(0, len(swaps), _ROUNDS_AT_ONCE):
-            moved = effects @ swaps[start : start + _ROUNDS_AT_ONCE].T
-            counts.append([(moved > -in_ours).sum(0), (moved < in_theirs).sum(0)])
-        return np.concatenate(counts, axis=1)
+        dialogues = len(self.ids)
+        holders = np.repeat(np.arange(dialogues), [len(own) for own in self.ids])
+        _, first_seen, seen_in = np.unique(np.concatenate(self.ids), return_index=True, return_counts=True)
+        lost = np.bincount(holders[first_seen[seen_in == 1]], minlength=dialogues)
+        scores = percent(len(seen_in) - lost, self.totals.sum() - self.totals)
+        return (scores - scores.mean()) * math.sqrt((dialogues - 1) / dialogues)

@@ -8,6 +8,7 @@ from rich.console import Console
 
 from retort.commands.train import CodeDir
 from retort_core.errors import UserError, require, require_choice
+from retort_core.terminal import visible
 
 if TYPE_CHECKING:
     from retort.reports.comparison import Group
@@ -75,10 +76,8 @@ def compare(
 
     subsets = _SHOWN_SUBSETS[subset] if subset else SUBSETS
     groups = compare_runs(results, against, subsets, by, _names(name or []), system)
-    if metrics:
+    if metrics and any(group.tables for group in groups):
         _choose_columns(groups, metrics)
-    if not any(group.tables for group in groups):
-        raise UserError(f"--subset {subset}: these runs have no {subset} test examples.")
     if html is not None:
         from retort.reports.html import write_comparison_report
 
@@ -93,7 +92,6 @@ def compare(
     else:
         narrow = not metrics and output_format == "terminal" and Console().width < _WIDE_TERMINAL
         grids = [grid for group in groups for grid in layout.score_grids(group, narrow)]
-        notes.insert(0, layout.explanation(groups))
 
     if output_format == "terminal":
         if not replies:
@@ -102,6 +100,8 @@ def compare(
         _print_tables(grids, notes, groups, by)
     elif output_format == "csv":
         typer.echo(formats.replies_csv(grids) if replies else formats.scores_csv(groups), nl=False)
+        for note in notes:
+            typer.echo(visible(note), err=True)
     else:
         typer.echo(
             (formats.markdown if output_format == "markdown" else formats.latex)(grids, notes), nl=False

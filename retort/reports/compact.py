@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 
 from evaluation.metric import Metric
-from evaluation.significance import SIGNIFICANT
 from retort.reports.comparison import Group, Row, Score
 from retort.reports.display import score_text
-from retort.reports.layout import Grid, Line, measured_metrics
+from retort.reports.layout import Grid, Line, explanation, marks_of, measured_metrics
 
 
 def compact_grids(groups: Sequence[Group], subsets: Sequence[str]) -> list[Grid]:
@@ -29,7 +28,7 @@ def compact_grids(groups: Sequence[Group], subsets: Sequence[str]) -> list[Grid]
             else f"{groups[0].title}, {groups[0].sizes[subset]:,} {subset} examples".replace(" all ", " ")
         )
         header = ["System", *(metric.title for metric in metrics.values())]
-        grids.append(Grid(title, header, lines, legend=_legend(tables)))
+        grids.append(Grid(title, header, lines, legend=_legend([group for group, _ in tables])))
     return grids
 
 
@@ -44,17 +43,15 @@ def _rows(group: Group, subset: str) -> list[Row]:
 
 
 def _line(row: Row, rows: Sequence[Row], metrics: dict[str, Metric]) -> Line:
-    cells, bold, starred = [row.label], [], []
+    cells, bold = [row.label], []
     for place, (name, metric) in enumerate(metrics.items(), start=1):
         score = row.scores.get(name)
         cells.append(_cell(score))
-        if score and score.p_value is not None and score.p_value < SIGNIFICANT:
-            starred.append(place)
         if score and row.method and metric.higher_is_better is not None:
             measured = [own.scores[name].value for own in rows if own.method and name in own.scores]
             if score_text(score.value) == score_text((max if metric.higher_is_better else min)(measured)):
                 bold.append(place)
-    return Line(cells, bold=bold, starred=starred)
+    return Line(cells, bold=bold, marks=marks_of(row, metrics))
 
 
 def _cell(score: Score | None) -> str:
@@ -65,9 +62,7 @@ def _cell(score: Score | None) -> str:
     )
 
 
-def _legend(tables: Sequence[tuple[Group, list[Row]]]) -> str:
-    against = " or ".join(dict.fromkeys(group.against.label for group, _ in tables))
-    seeds = sorted({len(method.runs) for group, _ in tables for method in group.methods} - {1})
+def _legend(groups: Sequence[Group]) -> str:
+    seeds = sorted({len(method.runs) for group in groups for method in group.methods} - {1})
     spread = f" ± is the standard deviation over {' or '.join(map(str, seeds))} runs." * bool(seeds)
-    star = f"A star marks a difference from {against} at p < {SIGNIFICANT}."
-    return f"Bold marks the best measured score. {star}{spread}"
+    return f"Bold marks the best measured score.{spread} {explanation(groups)}".strip()

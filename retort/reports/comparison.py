@@ -4,11 +4,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean, stdev
 
+from evaluation.catalogue import METRICS
 from evaluation.counts import describe_replies
 from evaluation.metric import Metric
 from evaluation.predictions import Prediction
 from evaluation.published import Setting, published_scores
-from evaluation.significance import DialogueCounts, intervals, paired_test
+from evaluation.significance import (
+    FEWEST_DIALOGUES,
+    SIGNIFICANT,
+    DialogueCounts,
+    Difference,
+    Estimate,
+    estimates,
+    holm,
+)
 from evaluation.subsets import SUBSETS, dialogue_positions
 from retort.reports.comparability import (
     comparable_predictions,
@@ -21,7 +30,7 @@ from retort.reports.methods import Method, find_methods, rename
 from retort.reports.results import REFERENCE, RunResults
 from retort_core.text import word_tokens
 
-_FEW_DIALOGUES = 30
+STAR, DAGGER = "*", "†"  # two methods differ; two sets of checkpoints do
 
 
 @dataclass(frozen=True)
@@ -29,7 +38,14 @@ class Score:
     value: float
     spread: float | None = None  # the standard deviation over seeds
     interval: tuple[float, float] | None = None
-    p_value: float | None = None
+    difference: Difference | None = None  # from the row that the others are tested against
+    p_value: float | None = None  # the difference's, corrected for the column's other rows
+
+    @property
+    def mark(self) -> str:
+        if self.difference is None or self.p_value is None or self.p_value >= SIGNIFICANT:
+            return ""
+        return STAR if self.difference.of_methods else DAGGER
 
 
 @dataclass(frozen=True)
@@ -55,6 +71,7 @@ class Group:
     counts: dict[Method, list[DialogueCounts]] = field(default_factory=dict)  # of each of its runs
     tables: dict[str, list[Row]] = field(default_factory=dict)  # by subset
     notes: list[str] = field(default_factory=list)
+    _scores: dict[str, dict[Method, dict[str, Score]]] = field(default_factory=dict, init=False)
 
     @property
     def title(self) -> str:
@@ -66,6 +83,15 @@ class Group:
 
     def examples_of(self, subset: str) -> list[Prediction]:
         return [row for row in self.examples if row.is_in(subset)]
+
+    def dialogues_in(self, subset: str) -> int:
+        return len({row.dialogue for row in self.examples_of(subset)})
+
+    def scores(self, subset: str) -> dict[Method, dict[str, Score]]:
+        """By metric. Every table and finding takes its figures from here."""
+        if subset not in self._scores:
+            self._scores[subset] = _tested_scores(self, subset)
+        return self._scores[subset]
 
     def counts_of(self, method: Method, subset: str) -> list[DialogueCounts]:
         positions = dialogue_positions(self.examples, self.examples_of(subset))
@@ -123,29 +149,53 @@ def _compare_group(
         group.tables[subset] = _rows(group, subset)
     if "all" in group.tables:
         group.tables["all"] += _published_rows(group, runs)
-    group.notes += _notes(group, runs)
+    group.notes += _notes(group, runs, subsets)
     return group
+
+
+def _tested_scores(group: Group, subset: str) -> dict[Method, dict[str, Score]]:
+    counts = {method: group.counts_of(method, subset) for method in group.methods}
+    estimated = {method: estimates(runs, method.seeds) for method, runs in counts.items()}
+    scores = {method: _scores(group, method, subset, counts[method], estimated[method]) for method in counts}
+    paired = {
+        method: method.shares_checkpoints(group.against) for method in counts if method is not group.against
+    }
+    for name, theirs in estimated[group.against].items():
+        column = {
+            method: estimated[method][name].minus(theirs, is_paired)
+            for method, is_paired in paired.items()
+            if name in estimated[method]
+        }
+        for method, p_value in zip(column, holm([own.p_value for own in column.values()]), strict=True):
+            scores[method][name] = replace(scores[method][name], difference=column[method], p_value=p_value)
+    return scores
+
+
+def _scores(
+    group: Group, method: Method, subset: str, counts: list[DialogueCounts], estimated: dict[str, Estimate]
+) -> dict[str, Score]:
+    by_run = [
+        _stored_scores(run, method.system, group.task, subset, int(own.sizes.sum())) | own.scores()
+        for run, own in zip(method.runs, counts, strict=True)
+    ]
+    scores = {}
+    for name in (name for name in group.metrics if all(name in run for run in by_run)):
+        values, interval = (
+            [run[name] for run in by_run],
+            estimated[name].interval if name in estimated else None,
+        )
+        if interval and name in METRICS:  # percentages
+            interval = max(interval[0], 0), min(interval[1], 100)
+        scores[name] = Score(fmean(values), stdev(values) if len(values) > 1 else None, interval)
+    return scores
 
 
 def _rows(group: Group, subset: str) -> list[Row]:
     examples = group.examples_of(subset)
-    systems = {method: group.counts_of(method, subset) for method in group.methods}
-
-    rows = []
-    for method, system in systems.items():
-        by_seed = [
-            _stored_scores(run, method.system, group.task, subset, len(examples)) | run_counts.scores()
-            for run, run_counts in zip(method.runs, system, strict=True)
-        ]
-        bounds = intervals(system)
-        p_values = {} if method is group.against else paired_test(system, systems[group.against])
-        scores = {}
-        for metric in group.metrics:
-            if all(metric in seed for seed in by_seed):
-                values = [seed[metric] for seed in by_seed]
-                spread = stdev(values) if len(values) > 1 else None
-                scores[metric] = Score(fmean(values), spread, bounds.get(metric), p_values.get(metric))
-        rows.append(Row(method.label, "trained" if method.is_trained else "baseline", scores, method))
+    rows = [
+        Row(method.label, "trained" if method.is_trained else "baseline", scores, method)
+        for method, scores in group.scores(subset).items()
+    ]
     figures = describe_replies([word_tokens(row.reference) for row in examples])
     own_scores = {name: Score(value) for name, value in figures.items() if name in group.metrics}
     return [*rows, Row(REFERENCE, "reference", own_scores)]
@@ -183,7 +233,7 @@ def _published_rows(group: Group, runs: Sequence[RunResults]) -> list[Row]:
     return list(rows.values())
 
 
-def _notes(group: Group, runs: Sequence[RunResults]) -> list[str]:
+def _notes(group: Group, runs: Sequence[RunResults], subsets: Sequence[str]) -> list[str]:
     notes = [note for run in runs for note in run.notes]
     for run in runs:
         for name, description in run.own_metrics.items():
@@ -191,9 +241,9 @@ def _notes(group: Group, runs: Sequence[RunResults]) -> list[str]:
                 notes.append(
                     f"{description['title']} has a formula of its own, so its intervals need --config-dir."
                 )
-    subsets = [row.subset for row in group.examples]
+    flags = [row.subset for row in group.examples]
     if any(
-        [row.subset for row in run.predictions("model") if row.task == group.task] != subsets for run in runs
+        [row.subset for row in run.predictions("model") if row.task == group.task] != flags for run in runs
     ):
         notes.append("The runs flag different dialogues; clean and novel mean clean and novel in every run.")
     if several := sum(bool(row.other_references) for row in group.examples):
@@ -201,6 +251,8 @@ def _notes(group: Group, runs: Sequence[RunResults]) -> list[str]:
             f"{several:,} of the {len(group.examples):,} {group.task} examples have several references, and "
             "every system's BLEU and F1 use them all."
         )
-    if any(len({row.dialogue for row in group.examples_of(name)}) < _FEW_DIALOGUES for name in group.tables):
-        notes.append(f"Intervals on fewer than {_FEW_DIALOGUES} dialogues are rough.")
+    if any(group.dialogues_in(name) < FEWEST_DIALOGUES for name in group.tables):
+        notes.append(f"A subset with fewer than {FEWEST_DIALOGUES} dialogues gets no intervals and no tests.")
+    if subsets and not group.tables:
+        notes.append(f"{group.title} has no {subsets[0]} test examples.")
     return notes

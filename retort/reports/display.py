@@ -11,11 +11,15 @@ def score_text(score: float | None) -> str:
     """Two decimals in five characters; nothing for an absent score."""
     if score is None:
         return ""
-    return f"{score:.1f}" if abs(score) >= 99.995 else f"{score:.2f}"
+    return f"{score:z.1f}" if abs(score) >= 99.995 else f"{score:z.2f}"
+
+
+def gap_text(gap: float) -> str:
+    return "+" * (gap >= 0.005) + score_text(gap)
 
 
 def p_value_text(p_value: float | None) -> str:
-    return "" if p_value is None else f"{p_value:.3f}"
+    return "" if p_value is None else "<.001" if p_value < 0.0005 else f"{p_value:.3f}"
 
 
 def plain(text: str, style: str = "") -> Text:

@@ -1,166 +1,200 @@
-"""What a comparison shows, in a few sentences."""
+"""What a comparison shows: one sentence for each question, with the gap that decides it."""
 
+import math
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
 from evaluation.catalogue import METRICS
-from evaluation.significance import SIGNIFICANT, paired_test
-from retort.reports.comparison import Group
-from retort.reports.display import p_value_text, score_text
+from evaluation.context_use import log_ratio_over_seeds
+from evaluation.significance import FEWEST_DIALOGUES, SIGNIFICANT, Difference, holm
+from retort.reports.comparison import DAGGER, Group
+from retort.reports.display import gap_text, score_text
+from retort.reports.layout import MORE_SEEDS
 from retort.reports.methods import Method
 
 _HEADLINE_METRICS = ("bleu1", "bleu2", "bleu4")  # and those that the runs have added
 _KNN_METRIC = "bleu4"  # which kNN-Chat's paper leads with
-_MOST_RIVALS = 6
-_FEWEST_DIALOGUES = 10  # with fewer, a paired test can hardly find anything
+_GOOD_RECALL = 0.9
 
 
 class Finding(NamedTuple):
     claim: str
-    grounds: str
+    figures: str = ""
+    of_checkpoints: bool = False  # so another seed may undo it
+
+    @property
+    def ending(self) -> str:
+        """What follows the claim."""
+        return DAGGER * self.of_checkpoints + (f": {self.figures}." if self.figures else ".")
 
 
 class Gap(NamedTuple):
-    ours: float
-    theirs: float
+    """A row's lead over the row that it is tested against, in one score."""
+
+    title: str
+    difference: Difference
     p_value: float
-    sign: int  # 1 if ours is significantly better, -1 if it is worse, and else 0
+    direction: int  # 1 if higher is better, and else -1
+
+    @property
+    def sign(self) -> int:
+        """1 if the row is significantly better, -1 if it is worse, and else 0."""
+        return self.direction * (1 if self.difference.gap > 0 else -1) * (self.p_value < SIGNIFICANT)
+
+    @property
+    def lead(self) -> float:
+        """In units of the margin, which compare between scores."""
+        return self.direction * self.difference.gap / max(self.difference.margin, 1e-12)
+
+    def text(self, where: str = "", flipped: bool = False) -> str:
+        gap, *ends = (-own if flipped else own for own in (self.difference.gap, *self.difference.interval))
+        low, high = sorted(ends)
+        by_chance = ", but one of many tests" * (not self.sign and (low > 0 or high < 0))
+        return f"{gap_text(gap)} {self.title}{where} ({score_text(low)} to {score_text(high)}{by_chance})"
 
 
 def findings(group: Group) -> list[Finding]:
     """About the system that the others are tested against, on the examples that training gives away least."""
-    dialogues = {name: len({row.dialogue for row in group.examples_of(name)}) for name in ("novel", "clean")}
-    subset, model = (
-        next((name for name, n in dialogues.items() if n >= _FEWEST_DIALOGUES), None),
-        group.against,
-    )
+    if (subset := _fairest_subset(group)) is None:
+        figures = f"{group.dialogues_in('clean')}, where it takes {FEWEST_DIALOGUES}"
+        found = [Finding("Too few test dialogues are clean to compare the systems", figures)]
+    else:
+        found = list(_against_baselines(group, subset))
+        for method in (own for own in group.methods if own.is_trained and own is not group.against):
+            is_its_knn = method.system == "knn" and group.against.stands_for(method.runs[0])
+            found.append((_knn if is_its_knn else _rival)(group, method, subset))
+    return [*found, *_context(group), *_poor_indexes(group), *_language(group)]
+
+
+def findings_title(group: Group) -> str:
+    subset = _fairest_subset(group)
     if subset is None:
-        grounds = f"A finding takes {_FEWEST_DIALOGUES}, and there are {dialogues['clean']}."
-        return [
-            Finding("Too few test dialogues are clean to compare the systems.", grounds),
-            *_context(group),
+        return group.title
+    return f"{group.title}, {group.sizes[subset]:,} {subset} examples" + " (too few are novel)" * (
+        subset == "clean"
+    )
+
+
+def findings_legend(groups: Sequence[Group]) -> str:
+    legend = ["Brackets hold 95% intervals."]
+    if any(_fairest_subset(group) == "clean" for group in groups):
+        legend += [
+            f"It takes {FEWEST_DIALOGUES} novel test dialogues to tell a gain from a leak, since the clean "
+            "ones include paraphrases of training dialogues."
         ]
-    others = [method for method in group.methods if method.is_trained and method is not model]
-    with_knn = [own for own in others if own.system == "knn" and model.stands_for(own.runs[0])]
-    rivals = [own for own in others if own.system != "knn"]  # another model's kNN is left to the tables
-    return [
-        *_against_baselines(group, subset),
-        *(_knn(group, method, subset) for method in with_knn[:_MOST_RIVALS]),
-        *(_rival(group, method, subset) for method in rivals[:_MOST_RIVALS]),
-        *_context(group),
-        *_language(group),
-    ]
+    if any(own.of_checkpoints for group in groups for own in findings(group)):
+        legend += [f"{DAGGER} This holds for single checkpoints, and another seed may undo it.", MORE_SEEDS]
+    return " ".join(legend)
 
 
-def _gaps(group: Group, ours: Method, theirs: Method, subset: str) -> dict[str, Gap]:
+def _fairest_subset(group: Group) -> str | None:
+    return next((name for name in ("novel", "clean") if group.dialogues_in(name) >= FEWEST_DIALOGUES), None)
+
+
+def _gaps(group: Group, method: Method, cells: Sequence[tuple[str, str]]) -> dict[tuple[str, str], Gap]:
+    """By subset and metric. The tables' p-values are corrected again, for looking at several."""
+    gaps = {}
+    for subset, name in cells:
+        score, metric = group.scores(subset)[method].get(name), group.metrics[name]
+        if score and score.difference and score.p_value is not None:
+            gaps[subset, name] = Gap(
+                metric.title, score.difference, score.p_value, 1 if metric.higher_is_better else -1
+            )
+    corrected = holm([gap.p_value for gap in gaps.values()])
+    return {cell: gap._replace(p_value=own) for (cell, gap), own in zip(gaps.items(), corrected, strict=True)}
+
+
+def _headline_gaps(group: Group, method: Method, subset: str) -> list[Gap]:
     added = [
         name
         for name, own in group.metrics.items()
         if name not in METRICS and own.higher_is_better is not None
     ]
-    sides = [
-        [run.only([*_HEADLINE_METRICS, *added]) for run in group.counts_of(own, subset)]
-        for own in (ours, theirs)
-    ]
-    gaps = {}
-    for name, p_value in paired_test(*sides).items():  # type: ignore[arg-type]
-        one, other = (fmean(run.tallies[name].score() for run in side) for side in sides)
-        sign = 1 if (one > other) == group.metrics[name].higher_is_better else -1
-        gaps[name] = Gap(one, other, p_value, sign * (p_value < SIGNIFICANT))
-    return gaps
+    return list(_gaps(group, method, [(subset, name) for name in (*_HEADLINE_METRICS, *added)]).values())
 
 
 def _against_baselines(group: Group, subset: str) -> Iterator[Finding]:
-    model = group.against
-    gaps = {own.label: _gaps(group, model, own, subset) for own in group.methods if not own.is_trained}
-    clauses: dict[str, str] = {}
-    for name in group.metrics if gaps else ():
-        if all(name in own for own in gaps.values()):
-            better, level = (
-                [label for label, own in gaps.items() if own[name].sign == sign] for sign in (-1, 0)
-            )
-            clauses[name] = (
-                f"loses to {_listed(better)}"
-                if better
-                else f"cannot be told from {_listed(level)}"
-                if level
-                else "beats them all"
-            )
-    if clauses:
-        wins = [clause == "beats them all" for clause in clauses.values()]
+    """It quotes the model's worst showing."""
+    gaps = [
+        (own.label, gap)
+        for own in group.methods
+        if not own.is_trained
+        for gap in _headline_gaps(group, own, subset)
+    ]
+    if not gaps:
+        return
+    beats_all = [all(own.sign < 0 for _, own in gaps if own.title == gap.title) for _, gap in gaps]
+    if any(beats_all):
+        verdict = "beats the baselines" + " in only some scores" * (not all(beats_all))
+    else:
         verdict = (
-            "beats the baselines"
-            if all(wins)
-            else "beats the baselines in only some scores"
-            if any(wins)
-            else "does not beat the baselines"
+            f"does not {'beat' if any(gap.sign > 0 for _, gap in gaps) else 'clearly beat'} the baselines"
         )
-        yield Finding(f"{model.label} {verdict}.", _grounds(group, subset, clauses))
+    label, worst = max(gaps, key=lambda own: (own[1].sign, own[1].lead))
+    figures = worst.text(f" against {label}", flipped=True)
+    yield Finding(f"{group.against.label} {verdict}", figures, not worst.difference.of_methods)
 
 
 def _rival(group: Group, method: Method, subset: str) -> Finding:
-    gaps, model = _gaps(group, method, group.against, subset), group.against
-    signs = frozenset(gap.sign for gap in gaps.values()) - {0}
+    """It quotes the clearest gap in each direction that is found, or else the nearest to one."""
+    gaps = sorted(_headline_gaps(group, method, subset), key=lambda gap: -abs(gap.lead))
+    clearest = {sign: own[0] for sign in (1, -1) if (own := [gap for gap in gaps if gap.sign == sign])}
     verdict = {
-        frozenset(): "cannot be told from",
-        frozenset({1}): "scores above",
-        frozenset({-1}): "scores below",
-    }.get(signs, "wins some scores and loses others against")
-    clauses = {name: ("is level", "is better", "is worse")[gap.sign] for name, gap in gaps.items()}
-    is_retrained = not set(method.runs) & set(model.runs) and not model.stands_for(method.runs[0])
-    luck = " Another training seed could change that." * (
-        is_retrained and min(len(method.runs), len(model.runs)) < 2
-    )
-    return Finding(f"{method.label} {verdict} {model.label}.", _grounds(group, subset, clauses) + luck)
+        (): "cannot be told from",
+        (1,): "scores above",
+        (-1,): "scores below",
+        (1, -1): "wins some scores and loses others against",
+    }[tuple(clearest)]
+    is_single = not gaps[0].difference.of_methods
+    is_retrained = is_single and not method.shares_checkpoints(group.against)
+    claim = "With these checkpoints, " * is_retrained + f"{method.label} {verdict} {group.against.label}"
+    return Finding(claim, ", ".join(gap.text() for gap in clearest.values() or gaps[:1]), is_single)
 
 
 def _knn(group: Group, method: Method, subset: str) -> Finding:
-    subsets = dict.fromkeys([subset, *["leaked"] * ("leaked" in group.sizes)])
-    gaps = {name: _gaps(group, method, group.against, name)[_KNN_METRIC] for name in subsets}
-    on_leaks, examples = "leaked" in gaps and gaps["leaked"].sign > 0, _examples(subset)
+    cells = [(name, _KNN_METRIC) for name in (subset, "leaked") if name in group.sizes]
+    gaps = {name: gap for (name, _), gap in _gaps(group, method, cells).items()}
+    fair, helps_leaks = gaps[subset], "leaked" in gaps and gaps["leaked"].sign > 0
     verdict = {
-        1: f"helps on {examples}",
-        0: "helps only on leaked examples" if on_leaks else f"makes no clear difference on {examples}",
-        -1: f"hurts on {examples}" + ", and helps only on leaked ones" * on_leaks,
-    }[gaps[subset].sign]
-    changes = [
-        f"from {score_text(gap.theirs)} to {score_text(gap.ours)} on {_examples(name)} "
-        f"(p = {p_value_text(gap.p_value)})"
-        for name, gap in gaps.items()
-    ]
+        1: f"helps on {subset} examples",
+        0: "helps only on leaked examples"
+        if helps_leaks
+        else f"makes no clear difference on {subset} examples",
+        -1: f"hurts on {subset} examples" + ", and helps only on leaked ones" * helps_leaks,
+    }[fair.sign]
+    quotes_both = helps_leaks and fair.sign < 1
+    figures = ", ".join(gap.text(f" on {name}") for name, gap in gaps.items()) if quotes_both else fair.text()
     name = "kNN" if sum(own.system == "knn" for own in group.methods) == 1 else f"kNN ({method.label})"
-    return Finding(f"{name} {verdict}.", f"{METRICS[_KNN_METRIC].title} goes {', and '.join(changes)}.")
+    return Finding(f"{name} {verdict}", figures, not fair.difference.of_methods)
 
 
 def _context(group: Group) -> Iterator[Finding]:
-    if own := group.against.runs[0].metrics.get("context", {}).get(group.task):
-        low, high = own["ratio_interval"]
+    model = group.against
+    by_seed = {run.seed: own for run in model.runs if (own := run.metrics.get("context", {}).get(group.task))}
+    if by_seed and (log_ratio := log_ratio_over_seeds(list(by_seed.values()))):
+        ratio, low, high = (math.exp(min(own, 700)) for own in (log_ratio.gap, *log_ratio.interval))
         yield Finding(
-            f"{group.against.label} {'uses' if low > 1 else 'shows no use of'} its context.",
-            f"Its perplexity on {own['n']:,} {_examples(own['subset'])} is {own['perplexity']:.1f}, and "
-            f"{own['shuffled_perplexity']:.1f} with shuffled contexts "
-            f"({low:.2f} to {high:.2f} times as high).",
+            f"{model.label} {'uses' if low > 1 else 'shows no use of'} its context",
+            f"shuffling it multiplies perplexity by {ratio:.2f} ({low:.2f} to {high:.2f})",
+            not log_ratio.of_methods,
         )
 
 
+def _poor_indexes(group: Group) -> Iterator[Finding]:
+    for method in (own for own in group.methods if own.system == "knn"):
+        recalls = [own for run in method.runs if (own := run.recall(group.task)) is not None]
+        if recalls and min(recalls) < _GOOD_RECALL:
+            yield Finding(
+                f"A poor index may weaken {method.label}",
+                f"knn.index={method.settings['knn.index']} finds {min(recalls):.0%} of the nearest keys",
+            )
+
+
 def _language(group: Group) -> Iterator[Finding]:
-    share = group.against.runs[0].scores("model", group.task).get("all", {}).get("wrong_language", 0)
+    model = group.against
+    share = fmean(
+        run.scores(model.system, group.task).get("all", {}).get("wrong_language", 0) for run in model.runs
+    )
     if share >= 1:
-        yield Finding(f"{group.against.label} gives {share:.0f}% of its replies in the wrong language.", "")
-
-
-def _grounds(group: Group, subset: str, clauses: dict[str, str]) -> str:
-    titles: dict[str, list[str]] = {}
-    for name, clause in clauses.items():
-        titles.setdefault(clause, []).append(group.metrics[name].title)
-    said = "; it ".join(f"{clause} in {_listed(own)}" for clause, own in titles.items())
-    return f"On the {group.sizes[subset]:,} {_examples(subset)}, it {said}."
-
-
-def _examples(subset: str) -> str:
-    return "test examples" if subset == "all" else f"{subset} examples"
-
-
-def _listed(words: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+        yield Finding(f"{model.label} gives {share:.0f}% of its replies in the wrong language")

@@ -1,7 +1,7 @@
 """Grids as terminal, Markdown and LaTeX tables, and scores as CSV. Each format escapes text its own way."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from rich import box
 from rich.cells import cell_len
@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from evaluation.spreadsheets import csv_text
-from retort.reports.comparison import Group
+from retort.reports.comparison import DAGGER, STAR, Group, Score
 from retort.reports.display import plain
 from retort.reports.layout import Grid, Line
 from retort_core.terminal import visible
@@ -29,9 +29,15 @@ _LATEX_COMMANDS = str.maketrans(
         "|": r"\textbar{}",
         "–": "--",
         "±": r"$\pm$",
+        DAGGER: r"$\dagger$",
     }
 )
-_CSV_HEADER = "corpus task subset examples system kind runs metric score sd low high p against"
+_MARKDOWN_SIGNS = {STAR: r"\*", DAGGER: DAGGER}
+_LATEX_SIGNS = {STAR: r"\rlap{$^{*}$}", DAGGER: r"\rlap{$^{\dagger}$}"}
+_CSV_HEADER = (
+    "corpus task subset examples system kind runs metric score sd low high p against "
+    "gap gap_low gap_high p_uncorrected compares mark"
+)
 
 
 def terminal_table(grid: Grid) -> Table:
@@ -51,13 +57,14 @@ def terminal_table(grid: Grid) -> Table:
             )
         else:
             table.add_column(title, overflow="fold")
+    marked = {place for line in grid.lines for place in line.marks}
     for line in grid.lines:
         if line.starts_block:
             table.add_section()
         cells = [plain(cell, "bold" * (place in line.bold)) for place, cell in enumerate(line.cells)]
         cells[0].pad_left(2 * line.is_detail)
-        for place, cell in enumerate(cells[1:] if grid.legend else (), start=1):
-            cell.append("*" if place in line.starred else " ")
+        for place in marked.intersection(range(len(cells))):
+            cells[place].append(line.marks.get(place, " "))
         table.add_row(*cells, style="dim" if line.is_detail else "bold cyan" if line.is_heading else None)
     return table
 
@@ -70,7 +77,7 @@ def markdown(grids: Sequence[Grid], notes: Sequence[str]) -> str:
             ["---", *["--:" if grid.is_numeric else "---"] * (len(grid.header) - 1)],
         ]
         for line in grid.lines:
-            cells = _marked(line, _markdown_text, "**{}**", r"\*") + [""] * (
+            cells = _marked(line, _markdown_text, "**{}**", _MARKDOWN_SIGNS) + [""] * (
                 len(grid.header) - len(line.cells)
             )
             rows.append(
@@ -93,7 +100,7 @@ def latex(grids: Sequence[Grid], notes: Sequence[str]) -> str:
         for line in grid.lines:
             if line.starts_block:
                 lines.append(r"\midrule")
-            cells = _marked(line, _latex_text, r"\textbf{{{}}}", r"\rlap{$^{*}$}")
+            cells = _marked(line, _latex_text, r"\textbf{{{}}}", _LATEX_SIGNS)
             if line.is_heading:
                 cells = [rf"\multicolumn{{{len(grid.header)}}}{{l}}{{\emph{{{cells[0]}}}}}"]
             if line.is_detail:
@@ -122,10 +129,18 @@ def scores_csv(groups: Sequence[Group]) -> str:
                     len(row.method.runs) if row.method else None,
                 ]
                 for metric, score in ((name, row.scores[name]) for name in group.shown if name in row.scores):
-                    figures = [score.value, score.spread, *(score.interval or (None, None)), score.p_value]
-                    against = None if score.p_value is None else group.against.label
-                    lines.append([*table, *system, metric, *figures, against])
+                    figures = [score.value, score.spread, *(score.interval or (None, None))]
+                    lines.append(
+                        [*table, *system, metric, *figures, *_test_cells(score, group.against.label)]
+                    )
     return csv_text(lines)
+
+
+def _test_cells(score: Score, against: str) -> list[str | float | None]:
+    if (own := score.difference) is None:
+        return [None] * 8
+    compares = "methods" if own.of_methods else "checkpoints"
+    return [score.p_value, against, own.gap, *own.interval, own.p_value, compares, score.mark]
 
 
 def replies_csv(grids: Sequence[Grid]) -> str:
@@ -133,9 +148,10 @@ def replies_csv(grids: Sequence[Grid]) -> str:
     return csv_text([["example", "source", "text"], *lines])
 
 
-def _marked(line: Line, escaped: Callable[[str], str], bold: str, star: str) -> list[str]:
+def _marked(line: Line, escaped: Callable[[str], str], bold: str, signs: Mapping[str, str]) -> list[str]:
     return [
-        (bold if place in line.bold else "{}").format(escaped(cell)) + star * (place in line.starred)
+        (bold if place in line.bold else "{}").format(escaped(cell))
+        + signs.get(line.marks.get(place, ""), "")
         for place, cell in enumerate(line.cells)
     ]
 

@@ -16,7 +16,7 @@ from evaluation.metric import Metric
 from retort.reports import charts, display
 from retort.reports.comparison import Group, compare_runs
 from retort.reports.dot_plot import dot_plots
-from retort.reports.findings import findings
+from retort.reports.findings import findings, findings_legend, findings_title
 from retort.reports.layout import explanation, measured_metrics
 from retort.reports.methods import setting_text
 from retort.reports.results import RunResults
@@ -52,7 +52,11 @@ def _template() -> Template:
     )
     environment.policies["json.dumps_kwargs"] = {"ensure_ascii": False, "separators": (",", ":")}
     environment.filters.update(
-        score=display.score_text, p_value=display.p_value_text, setting=setting_text, visible=display.visible
+        score=display.score_text,
+        gap=display.gap_text,
+        p_value=display.p_value_text,
+        setting=setting_text,
+        visible=display.visible,
     )
     return environment.get_template("report.html.jinja")
 
@@ -65,6 +69,8 @@ def _write_page(
         title=title,
         groups=groups,
         findings=list(map(findings, groups)),
+        findings_title=findings_title,
+        findings_legend=findings_legend,
         plots=list(map(dot_plots, groups)),
         explanation=explanation(groups),
         notes=list(dict.fromkeys(note for group in groups for note in group.notes)),
@@ -99,7 +105,7 @@ def _read_curves(paths: Sequence[Path]) -> list[dict[str, float]]:
     for line in [line for path in paths for line in path.read_bytes().splitlines()]:
         try:
             points.append(json.loads(line))
-        except ValueError:
+        except (ValueError, RecursionError):
             continue  # a killed run leaves half a line, and logs that step again when it resumes
     return [point for point in points if isinstance(point, dict) and "step" in point]
 

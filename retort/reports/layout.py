@@ -1,13 +1,15 @@
 """Results as grids of plain strings, before any format's escaping."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
-from evaluation.significance import ROUNDS
+from evaluation.significance import SIGNIFICANT
 from evaluation.subsets import SUBSETS
-from retort.reports.comparison import Group, Row
-from retort.reports.display import p_value_text, score_text, spaced_positions, subset_title
+from retort.reports.comparison import DAGGER, Group, Row
+from retort.reports.display import gap_text, p_value_text, score_text, spaced_positions, subset_title
 from retort.reports.results import RunResults
+
+MORE_SEEDS = "To compare methods, train each with -m seed=0,1,2 and give all the runs to retort compare."
 
 
 @dataclass(frozen=True)
@@ -17,7 +19,7 @@ class Line:
     starts_block: bool = False
     is_heading: bool = False  # its one cell spans the table
     bold: Collection[int] = ()  # positions of cells
-    starred: Collection[int] = ()
+    marks: Mapping[int, str] = field(default_factory=dict)  # a star or a dagger, by position
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,11 @@ def measured_metrics(group: Group, rows: Sequence[Row]) -> list[str]:
     return [name for name in group.shown if name in measured]
 
 
+def marks_of(row: Row, metrics: Iterable[str]) -> dict[int, str]:
+    marks = (row.scores[name].mark if name in row.scores else "" for name in metrics)
+    return {place: mark for place, mark in enumerate(marks, start=1) if mark}
+
+
 def score_grids(group: Group, narrow: bool = False) -> list[Grid]:
     """One grid per subset. A narrow one leaves out the minor metrics, and has each interval on two lines."""
     grids = []
@@ -45,12 +52,12 @@ def score_grids(group: Group, narrow: bool = False) -> list[Grid]:
         lines = []
         for position, row in enumerate(rows):
             values = [score_text(row.scores[name].value) if name in row.scores else "" for name in metrics]
-            lines.append(
-                Line([row.label, *values], starts_block=position > 0 and rows[position - 1].kind != row.kind)
-            )
+            is_first = position > 0 and rows[position - 1].kind != row.kind
+            lines.append(Line([row.label, *values], starts_block=is_first, marks=marks_of(row, metrics)))
             lines += _details(row, metrics, narrow)
         header = ["System", *(group.metrics[name].title for name in metrics)]
-        grids.append(Grid(f"{group.title}, {subset_title(subset, group.sizes)}", header, lines))
+        title = f"{group.title}, {subset_title(subset, group.sizes)}"
+        grids.append(Grid(title, header, lines, legend=explanation([group])))
     return grids
 
 
@@ -101,25 +108,34 @@ def rating_grids(
 
 
 def explanation(groups: Sequence[Group]) -> str:
-    """What the tables' p-values and intervals mean."""
+    """What the tables' stars and daggers mean."""
     tested: dict[str, list[str]] = {}
     for group in groups:
         tested.setdefault(group.against.label, []).append(group.title)
     against = "; ".join(
         label if len(tested) == 1 else f"{label} ({', '.join(titles)})" for label, titles in tested.items()
     )
-    return (
-        f"p: two-sided paired test against {against}, in {ROUNDS:,} rounds, "
-        "not corrected for multiple tests. "
-        "Intervals and tests resample whole test dialogues, and do not cover the luck of training."
-    )
+    kinds = {
+        score.difference.of_methods
+        for group in groups
+        for rows in group.tables.values()
+        for row in rows
+        for score in row.scores.values()
+        if score.difference
+    }
+    level = f"at p < {SIGNIFICANT}, with Holm's correction in each column"
+    meanings = {
+        True: f"A star marks a method that differs from {against}, over test dialogues and seeds, {level}.",
+        False: f"A dagger ({DAGGER}) marks a difference from {against} over test dialogues alone, {level}. "
+        f"One side is a single checkpoint, so another seed may undo it. {MORE_SEEDS}",
+    }
+    return " ".join(meaning for kind, meaning in meanings.items() if kind in kinds)
 
 
 def _details(row: Row, metrics: Sequence[str], narrow: bool) -> list[Line]:
     scores = [row.scores.get(name) for name in metrics]
-    bounds = [
-        [score_text(end) for end in score.interval] if score and score.interval else [] for score in scores
-    ]
+    bounds = [list(map(score_text, score.interval)) if score and score.interval else [] for score in scores]
+    differences = [score.difference if score else None for score in scores]
     seeds = len(row.method.runs) if row.method else 0
     details = {f"sd of {seeds} runs": [score_text(score.spread) if score else "" for score in scores]}
     if narrow:
@@ -127,5 +143,7 @@ def _details(row: Row, metrics: Sequence[str], narrow: bool) -> list[Line]:
         details["95% to"] = [ends[1] if ends else "" for ends in bounds]
     else:
         details["95% interval"] = ["–".join(ends) for ends in bounds]
+    details["gap"] = [gap_text(own.gap) if own else "" for own in differences]
+    details["± (95%)"] = [score_text(own.margin) if own else "" for own in differences]
     details["p"] = [p_value_text(score.p_value) if score else "" for score in scores]
     return [Line([name, *cells], is_detail=True) for name, cells in details.items() if any(cells)]

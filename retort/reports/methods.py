@@ -1,7 +1,7 @@
 """Which runs are repeats of one method, and a short name for each method."""
 
 import filecmp
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -39,6 +39,19 @@ class Method:
         if not self.is_trained:
             return self.system
         return self.named(str(self.settings.get("model.name", "model")))
+
+    @property
+    def seeds(self) -> list[Hashable]:
+        """Each run's, if the system is trained."""
+        return [run.seed for run in self.runs if self.is_trained]
+
+    def shares_checkpoints(self, other: "Method") -> bool:
+        """Whether the two reply from the same models, as kNN and its base do."""
+        return (
+            self.is_trained
+            and set(self.seeds) == set(other.seeds)
+            and all(any(_is_same_model(run, own, "model") for own in other.runs) for run in self.runs)
+        )
 
     def named(self, model: str) -> str:
         return " + ".join([model, *(part for part in self.system.split("+") if part != "model")])
@@ -131,7 +144,10 @@ def method_settings(run: RunResults, system: str) -> dict[str, Any]:
     }
     if system in BASELINES:
         settings = {key: value for key, value in settings.items() if key.startswith("data.")}
-    return settings | {_TRAINING_DATA: run.record.get("data", {}).get("hashes", {}).get("train", "")[:8]}
+    hashes = run.record.get("data", {}).get("hashes", {})
+    # A model has also seen what the runs before it trained on.
+    seen = ("train",) if system in BASELINES else ("train", "earlier")
+    return settings | {_TRAINING_DATA: "+".join(hashes[name][:8] for name in seen if name in hashes)}
 
 
 def _add_trained(methods: list[Method], run: RunResults, system: str) -> None:
@@ -145,7 +161,7 @@ def _add_trained(methods: list[Method], run: RunResults, system: str) -> None:
 
 def _is_same_model(one: RunResults, other: RunResults, system: str) -> bool:
     """A checkpoint that is tested again is no new seed, even if rounding changes a reply."""
-    if one.settings.get("seed") != other.settings.get("seed"):
+    if one.seed != other.seed:
         return False
     first, second = one.folder.best_checkpoint, other.folder.best_checkpoint
     has_same_weights = first.is_file() and second.is_file() and filecmp.cmp(first, second)

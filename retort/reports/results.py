@@ -23,7 +23,7 @@ from retort.run.folder import SCORES_FORMAT, RunFolder
 from retort.run.scoring import baseline_predictions, with_novel_flags
 from retort.run.systems import SystemPlan
 from retort_core.errors import UserError
-from retort_core.files import read_versioned_json
+from retort_core.files import read_json, read_versioned_json
 
 REFERENCE = "reference"
 _OF_IMPORTED_RUNS = ("name", "seed", "run_dir", "model.name", "data.", "metrics.")
@@ -97,6 +97,11 @@ class RunResults:
         return self.folder.path.resolve().name
 
     @property
+    def seed(self) -> int | str:
+        """Imported replies have none, so their file's hash tells one training from another."""
+        return self.record["imported"]["hash"] if "imported" in self.record else self.settings["seed"]
+
+    @property
     def signature(self) -> str:
         return self.metrics["signature"]
 
@@ -121,6 +126,15 @@ class RunResults:
     @property
     def tasks(self) -> list[str]:
         return list(self.metrics["systems"][self.systems[0]])
+
+    def recall(self, task: str) -> float | None:
+        """The share of the nearest keys that the task's index finds, if it is an approximate one."""
+        manifest = self.folder.datastores / task.partition("-")[2] / "manifest.json"
+        return (
+            read_json(manifest).get("index", {}).get("recall", {}).get("value")
+            if manifest.is_file()
+            else None
+        )
 
     def sizes(self, task: str) -> dict[str, int]:
         """The number of examples in each subset that has any."""

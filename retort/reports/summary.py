@@ -22,7 +22,7 @@ from retort.reports.display import (
     subset_title,
     visible,
 )
-from retort.reports.findings import findings
+from retort.reports.findings import findings, findings_legend, findings_title
 from retort.reports.results import REFERENCE, RunResults
 from retort.run.folder import RunFolder
 
@@ -39,9 +39,12 @@ _CONTEXT_TURNS = 2
 def print_findings(groups: Sequence[Group], console: Console) -> None:
     for group in groups:
         console.print()
-        console.print(plain(group.title, "bold cyan"))
-        for claim, grounds in findings(group):
-            console.print(Padding(plain(claim, "bold") + plain(f" {grounds}"), (0, 0, 0, 2), expand=False))
+        console.print(plain(findings_title(group), "bold cyan"))
+        for finding in findings(group):
+            sentence = Text.assemble(plain(finding.claim, "bold"), plain(finding.ending))
+            console.print(Padding(sentence, (0, 0, 0, 2), expand=False))
+    console.print()
+    console.print(plain(findings_legend(groups), "dim"))
 
 
 def print_summary(folder: RunFolder, console: Console) -> None:

@@ -4,10 +4,13 @@ from statistics import fmean, stdev
 import pytest
 from rich.cells import cell_len
 
-from evaluation.predictions import read_predictions
+from evaluation.predictions import read_predictions, write_predictions
 from retort.commands.compare import compare
+from retort.reports.results import open_runs
+from retort.run.folder import RunFolder
 from retort_core.errors import UserError
 from retort_core.files import read_json, write_json
+from seed_splits import false_alarms
 from tests.retort.made_up_runs import command_output, compared, made_up_run
 
 NO_KNN = {"knn.name": "none"}
@@ -22,7 +25,7 @@ def stored(folder, system, subset, metric):
 
 
 def test_one_run_gives_its_stored_scores_inside_their_intervals(tmp_path):
-    run = made_up_run(tmp_path, {"data.tasks": ["en-en", "de-en"]})
+    run = made_up_run(tmp_path, {"data.tasks": ["en-en", "de-en"]}, dialogues=30)
     table = compared(run.path)
     assert systems_of(table) == ["tiny", "tiny + knn", "copy", "parrot", "random", "constant", "reference"]
     for task, subsets in read_json(run.metrics)["systems"]["knn"].items():
@@ -60,6 +63,80 @@ def test_a_gain_over_the_chosen_baseline_is_significant(tmp_path):
     assert table["en-en", "all", "hdld", "bleu2"]["against"] == "transformer"
     assert float(table["en-en", "all", "hdld", "bleu2"]["p"]) < 0.01
     assert table["en-en", "all", "transformer", "bleu2"]["p"] == ""
+
+
+def seeds_of(folder, name, qualities, first_seed=0, **arguments):
+    """Runs of one method, whose seeds had this luck."""
+    return [
+        made_up_run(
+            folder / f"{name}{seed}",
+            {"model.name": name, "seed": seed},
+            quality=own,
+            dialogues=30,
+            **arguments,
+        ).path
+        for seed, own in enumerate(qualities, start=first_seed)
+    ]
+
+
+def test_the_luck_of_seeds_is_no_difference_between_methods(tmp_path):
+    runs = [*seeds_of(tmp_path, "one", [0.2, 0.3, 0.55]), *seeds_of(tmp_path, "other", [0.35, 0.6, 0.7], 3)]
+    line = compared(*runs)["en-en", "all", "other", "f1_word"]
+    assert float(line["p"]) > 0.05
+    assert float(line["gap_low"]) < 0 < float(line["gap_high"]) and (line["compares"], line["mark"]) == (
+        "methods",
+        "",
+    )
+    counts = false_alarms(open_runs(runs[:2] + runs[4:]))
+    assert (counts["splits"], counts["findings"]) == (3, 3) and counts["starred"] <= 0.05 * counts["tests"]
+
+
+def test_knn_is_paired_with_its_own_checkpoints_seed_by_seed(tmp_path):
+    """Its gain is steady, and far smaller than the seeds differ by."""
+    runs = seeds_of(tmp_path, "tiny", [0.1, 0.5, 0.9])
+    for folder in map(RunFolder, runs):
+        rows = read_predictions(folder.predictions("model"))
+        for system, last_word in [
+            ("model", lambda _: "wrong"),
+            ("knn", lambda row: row.reference.split()[-1]),
+        ]:
+            replies = [
+                replace(row, prediction=" ".join([*row.prediction.split()[:3], last_word(row)]))
+                for row in rows
+            ]
+            write_predictions(folder.predictions(system), replies)
+    line = compared(*runs)["en-en", "all", "tiny + knn", "f1_word"]
+    unpaired_margin = 2.776 * float(line["sd"]) * (2 / 3) ** 0.5  # t with four degrees of freedom
+    assert float(line["gap"]) < unpaired_margin and line["mark"] == "*"
+
+
+def test_p_is_corrected_for_the_rows_of_its_column(tmp_path):
+    table = compared(made_up_run(tmp_path, dialogues=30).path)
+    column = [
+        line
+        for (_, subset, _, name), line in table.items()
+        if (subset, name) == ("all", "dist1") and line["p"]
+    ]
+    smallest = min(column, key=lambda line: float(line["p_uncorrected"]))
+    assert len(column) == 5 and float(smallest["p"]) == pytest.approx(
+        5 * float(smallest["p_uncorrected"]), abs=0
+    )
+
+
+@pytest.mark.parametrize("output_format", ["terminal", "markdown", "latex"])
+def test_an_empty_subset_gets_a_sentence(tmp_path, output_format):
+    run = made_up_run(tmp_path / "run", leaked_every=0)
+    options = [
+        "--subset",
+        "leaked",
+        "--metrics",
+        "bleu2",
+        "--format",
+        output_format,
+        "--html",
+        tmp_path / "a.html",
+    ]
+    assert "demo en-en has no leaked test examples." in command_output(compare, run.path, *options)
 
 
 def test_corpora_get_tables_of_their_own(tmp_path):
@@ -196,7 +273,6 @@ def test_a_sweep_is_plotted_in_order_of_its_values(tmp_path):
         (["--by", "optim.l"], "Did you mean optim.lr"),
         (["--by", "optim.lr"], "do not differ"),
         (["--by", "seed"], "share a row"),
-        (["--subset", "leaked"], "no leaked test examples"),
         (["--format", "latx"], "Did you mean latex"),
         (["nowhere"], "nowhere is not a run folder"),
     ],

@@ -1,6 +1,7 @@
 """The sentences that open a report, on runs whose truth is known."""
 
 import io
+import re
 from dataclasses import replace
 
 import pytest
@@ -13,12 +14,12 @@ from retort.reports.findings import findings
 from retort.reports.results import open_runs
 from retort.reports.summary import print_summary
 from retort_core.files import read_json, write_json
-from tests.retort.made_up_runs import command_output, made_up_run
+from tests.retort.made_up_runs import command_output, compared, made_up_run
 
 
 def claims(*runs):
     (group,) = compare_runs(open_runs(run.path for run in runs), subsets=())
-    return dict(findings(group))
+    return {own.claim: own.ending for own in findings(group)}
 
 
 def rewrite(run, system, reply):
@@ -35,56 +36,83 @@ def run(tmp_path):
 @pytest.mark.parametrize(
     ("reply", "claim"),
     [
-        (lambda row: row.reference, "kNN helps on novel examples."),
-        (lambda row: row.reference if row.leaked else row.prediction, "kNN helps only on leaked examples."),
-        (lambda row: row.prediction if row.novel else row.reference, "kNN helps only on leaked examples."),
+        (lambda row: row.reference, "kNN helps on novel examples"),
+        (lambda row: row.reference if row.leaked else row.prediction, "kNN helps only on leaked examples"),
+        (lambda row: row.prediction if row.novel else row.reference, "kNN helps only on leaked examples"),
         (
             lambda row: row.reference if row.leaked else "w1",
-            "kNN hurts on novel examples, and helps only on leaked ones.",
+            "kNN hurts on novel examples, and helps only on leaked ones",
         ),
-        (lambda row: row.prediction, "kNN makes no clear difference on novel examples."),
+        (lambda row: row.prediction, "kNN makes no clear difference on novel examples"),
     ],
 )
 def test_knn_is_judged_on_novel_examples_and_on_leaks(run, reply, claim):
     rewrite(run, "knn", reply)
-    novel = read_json(run.metrics)["systems"]["model"]["en-en"]["novel"]["bleu4"]
-    assert claims(run)[claim].startswith(f"BLEU-4 goes from {novel:.2f} to")
+    line = compared(run.path, "--subset", "novel")["en-en", "novel", "tiny + knn", "bleu4"]
+    gap, low, high = (f"{float(line[key]):.2f}" for key in ("gap", "gap_low", "gap_high"))
+    assert re.match(rf"†: \+?{gap} BLEU-4( on novel)? \({low} to {high}\)", claims(run)[claim])
 
 
 def test_the_model_must_beat_every_baseline(run):
-    assert "beats them all in BLEU-1, BLEU-2 and BLEU-4" in claims(run)["tiny beats the baselines."]
+    assert claims(run)["tiny beats the baselines"].startswith("†: +")
     rewrite(run, "constant", lambda row: " ".join(sorted(row.reference.split())))
-    assert "loses to constant in BLEU-1" in claims(run)["tiny beats the baselines in only some scores."]
-    rewrite(run, "constant", lambda row: row.prediction)
-    assert (
-        "cannot be told from constant in BLEU-1, BLEU-2 and"
-        in claims(run)["tiny does not beat the baselines."]
+    assert re.match(
+        r"†: -\S+ BLEU-1 against constant", claims(run)["tiny beats the baselines in only some scores"]
     )
+    rewrite(run, "constant", lambda row: row.prediction)
+    assert "against constant" in claims(run)["tiny does not clearly beat the baselines"]
+    rewrite(run, "constant", lambda row: row.reference)
+    assert "against constant" in claims(run)["tiny does not beat the baselines"]
 
 
-def test_another_model_is_judged_with_a_word_on_seeds(run, tmp_path):
+def test_single_checkpoints_are_marked_and_told_how_to_get_seeds(run, tmp_path):
     better = made_up_run(tmp_path / "better", {"model.name": "hdld"}, quality=0.85, dialogues=45)
-    assert "Another training seed" in claims(run, better)["hdld scores above tiny."]
-    assert "tiny scores below hdld." in claims(better, run)
+    assert claims(run, better)["With these checkpoints, hdld scores above tiny"].startswith("†")
+    assert "With these checkpoints, tiny scores below hdld" in claims(better, run)
+    for output_format, dagger in [("terminal", "†"), ("markdown", "†"), ("latex", r"\dagger")]:
+        text = command_output(compare, run.path, better.path, "--compact", "--format", output_format)
+        assert text.count(dagger) > 10 and "seed=0,1,2" in text
+        assert "*" not in text.replace("**", "").replace("table*", "")
 
 
-def test_a_few_dialogues_give_no_verdict(tmp_path):
-    assert list(claims(made_up_run(tmp_path))) == ["Too few test dialogues are clean to compare the systems."]
+def test_every_row_gets_a_finding(tmp_path):
+    runs = [
+        made_up_run(tmp_path / name, {"model.name": name, "knn.name": "none"}, dialogues=24)
+        for name in "abcdefgh"
+    ]
+    assert [claim for claim in claims(*runs) if "baselines" not in claim] == [
+        f"{name} cannot be told from a" for name in "bcdefgh"
+    ]
+
+
+def test_a_poor_index_is_named(tmp_path):
+    run = made_up_run(tmp_path, {"knn.index": "IVF8,PQ4"})
+    for recall, expected in [(0.74, ": knn.index=IVF8,PQ4 finds 74% of the nearest keys."), (0.9, None)]:
+        write_json(run.datastores / "en" / "manifest.json", {"index": {"recall": {"value": recall}}})
+        assert claims(run).get("A poor index may weaken tiny + knn") == expected
+
+
+def test_a_few_dialogues_give_no_verdict_and_no_p(tmp_path):
+    run = made_up_run(tmp_path)
+    assert list(claims(run)) == ["Too few test dialogues are clean to compare the systems"]
+    assert {subset for (_, subset, _, _), line in compared(run.path).items() if line["p"] or line["low"]} == {
+        "all"
+    }
+
+
+def test_findings_that_must_count_paraphrases_say_so(tmp_path):
+    text = " ".join(command_output(compare, made_up_run(tmp_path, dialogues=16).path).split())
+    assert "clean examples (too few are novel)" in text and "include paraphrases" in text
 
 
 @pytest.mark.parametrize(
-    ("low", "claim"), [(1.1, "tiny uses its context."), (0.99, "tiny shows no use of its context.")]
+    ("low", "claim"), [(1.1, "tiny uses its context†"), (0.99, "tiny shows no use of its context†")]
 )
 def test_the_terminal_opens_with_the_findings(run, low, claim):
-    context = {
-        "n": 9,
-        "subset": "clean",
-        "perplexity": 20,
-        "shuffled_perplexity": 24,
-        "ratio_interval": [low, 1.3],
-    }
+    context = {"n": 90, "dialogues": 20, "subset": "novel", "ratio": 1.2, "ratio_interval": [low, 1.44 / low]}
     write_json(run.metrics, read_json(run.metrics) | {"context": {"en-en": context}})
     output = io.StringIO()
     print_summary(run, Console(file=output, width=80))
     for text in (output.getvalue(), command_output(compare, run.path)):
-        assert " ".join(text.split()).startswith("demo en-en tiny beats the baselines.") and claim in text
+        assert re.match(r"demo en-en, \d+ novel examples tiny beats the baselines†", " ".join(text.split()))
+        assert claim in text

@@ -130,9 +130,10 @@ def test_a_browser_filters_the_replies_and_shows_them_as_text(run, tmp_path):
 
 def test_the_plot_puts_each_score_and_its_interval_on_the_axis(run):
     group, _ = compare_runs([RunResults.read(run)])
+    assert group.tables["all"][0].scores["f1_char"].interval
     for panel in dot_plots(group)["f1_char"]:
         (start, low), *_, (end, high) = panel.ticks
         for dot in panel.dots:
             score = dot.row.scores["f1_char"]
             read = np.interp([dot.at, dot.low, dot.high], [start, end], [float(low), float(high)])
-            assert read == pytest.approx([score.value, *score.interval], abs=0.1)
+            assert read == pytest.approx([score.value, *(score.interval or [score.value] * 2)], abs=0.1)

@@ -51,7 +51,7 @@ def test_a_row_for_each_system_with_spread_bold_stars_and_names(runs):
         for run, system in zip(runs, ("model", "model", "knn"), strict=True)
     )
     assert rows[1][2] == f"{fmean([base, other_seed]):.2f} ± {stdev([base, other_seed]):.2f}"
-    assert rows[4][2] == rf"**{best:.2f}**\*"
+    assert rows[4][2] == f"**{best:.2f}**†"
     assert [sum("**" in row[column] for row in rows[:9]) for column in (1, 2, 3)] == [1, 1, 0]
 
 
