@@ -93,7 +93,7 @@ def test_the_luck_of_seeds_is_no_difference_between_methods(tmp_path):
 
 def test_knn_is_paired_with_its_own_checkpoints_seed_by_seed(tmp_path):
     """Its gain is steady, and far smaller than the seeds differ by."""
-    runs = seeds_of(tmp_path, "tiny", [0.1, 0.5, 0.9])
+    runs = seeds_of(tmp_path, "tiny", [0.1, 0.45, 0.8])
     for folder in map(RunFolder, runs):
         rows = read_predictions(folder.predictions("model"))
         for system, last_word in [
