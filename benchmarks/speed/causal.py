@@ -72,7 +72,7 @@ def _epoch_rate(ends: list[float], steps: int, responses: int) -> Figures:
 
 def stock_training(count: int, whole: bool) -> Figures:
     """Grouped by length, on one sequence for each response or for each `whole` dialogue."""
-    _, data = prepared([*SETTINGS, "model.trim_vocabulary=false"])
+    _, data = prepared(SETTINGS)
     split = data.encoded("train")
     every = np.arange(len(split.examples))
     readings = split.readings(every)

@@ -40,13 +40,13 @@ class Suite:
 
     def train(self) -> Figures:
         stock = in_own_process(stock_training, self._mbart, self.steps, not self.quick, False)
-        whole = [*self._mbart, "model.trim_vocabulary=false"]
-        untrimmed = in_own_process(retort_training, whole, self.steps, not self.quick)
-        untrimmed["ratio"] = untrimmed["examples_per_second"] / stock["examples_per_second"]
-        untrimmed["memory_ratio"] = untrimmed["peak_gb"] / stock["peak_gb"]
+        trimming = [*self._mbart, "model.trim_vocabulary=true"]
+        trimmed = in_own_process(retort_training, trimming, self.steps, not self.quick)
+        trimmed["ratio"] = trimmed["examples_per_second"] / stock["examples_per_second"]
+        trimmed["memory_ratio"] = trimmed["peak_gb"] / stock["peak_gb"]
         return _compared(self._our_training, stock, "examples_per_second") | {
             "memory_ratio": self._our_training["peak_gb"] / stock["peak_gb"],
-            "untrimmed": untrimmed,
+            "trimmed": trimmed,
         }
 
     def train_sorted(self) -> Figures:

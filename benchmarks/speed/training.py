@@ -79,7 +79,7 @@ def retort_training(settings: list[str], count: int, with_largest: bool) -> Figu
 
 def stock_training(settings: list[str], count: int, with_largest: bool, grouped: bool) -> Figures:
     """The batches are those of the Trainer's own samplers, over the whole training split."""
-    experiment, data = prepared([*SETTINGS, *settings, "model.trim_vocabulary=false"])
+    experiment, data = prepared([*SETTINGS, *settings])
     split, code = data.encoded("train"), data.tokenizer.layout.language_tags["en"]
     lengths, random = split.lengths(), torch.Generator().manual_seed(0)
     if grouped:
