@@ -13,11 +13,12 @@ from datamodules.dialogue import Dialogue
 
 PARAPHRASE_COSINE = 0.5
 
-# Up to this many training dialogues, every pair is compared. Beyond it, a held-out dialogue is looked up by
-# its rarest words, as far as these visits go, and only its best matches are compared in full.
-_EXACT_DIALOGUES = 20_000
-_VISITS = 3_000
-_MATCHES = 20
+# The search may skip words that more training dialogues than this have, as long as their part of the query's
+# vector is no longer than _SKIPPED_NORM. That is under PARAPHRASE_COSINE, so they alone make no paraphrase.
+_COMMON_DIALOGUES = 2_000
+_SKIPPED_NORM = 0.495
+_ROUNDING = 1e-4
+_PAIRS_PER_BATCH = 4_000_000
 _CHUNK = 1024
 
 
@@ -26,10 +27,15 @@ class Likeness(NamedTuple):
     closest: int | None  # index in train; None if no word is shared
 
 
-def find_paraphrases(train: Sequence[Dialogue], held_out: Sequence[Dialogue]) -> list[Likeness]:
-    """Each held-out dialogue's highest cosine with a training one, by TF-IDF over their words."""
+def find_paraphrases(
+    train: Sequence[Dialogue], held_out: Sequence[Dialogue], first: int = 0
+) -> list[Likeness]:
+    """Each held-out dialogue's highest cosine with one of `train[first:]`, by TF-IDF over their words.
+
+    It is exact if it reaches PARAPHRASE_COSINE. Otherwise none does, and it may be too low.
+    """
     found = []
-    for targets, cosines in _matches(*_counts(train, held_out)):
+    for targets, cosines in _matches(*_counts(train, held_out), first):
         best = int(cosines.argmax()) if len(cosines) else None
         found.append(
             Likeness(0.0, None) if best is None else Likeness(float(cosines[best]), int(targets[best]))
@@ -70,38 +76,57 @@ def _counts(
     return counts[: len(train)], counts[len(train) :]
 
 
-def _matches(known: sparse.csr_array, queries: sparse.csr_array) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """For each query, some rows of `known` with their cosines. It weighs `known` in place."""
-    size = known.shape[0]
+def _matches(
+    known: sparse.csr_array, queries: sparse.csr_array, first: int = 0
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """For each query, rows of `known` with their cosines, which it weighs in place.
+
+    Every row from `first` on that reaches PARAPHRASE_COSINE is there in full. The bound is that of L2AP
+    (Anastasiu and Karypis 2014): skipped words add at most the product of the two vectors' norms on them.
+    """
     frequency = np.bincount(known.indices, minlength=known.shape[1])
     # As scikit-learn has it, with smoothing. A word that training lacks counts for nothing.
-    weights = np.where(frequency > 0, 1 + np.log((1 + size) / (1 + frequency)), 0).astype(np.float32)
+    weights = np.where(frequency > 0, 1 + np.log((1 + known.shape[0]) / (1 + frequency)), 0)
     queries = queries.copy()
     for counts in (known, queries):
-        _weigh(counts, weights)
-    is_exact, holders = size <= _EXACT_DIALOGUES, known.T.tocsr()
-    searched = queries if is_exact else _rarest(queries, frequency)
-    for start in range(0, queries.shape[0], _CHUNK // 8):
-        shared = searched[start : start + _CHUNK // 8] @ holders
-        spans = itertools.pairwise(shared.indptr.tolist())
-        matches = [(shared.indices[first:end], shared.data[first:end]) for first, end in spans]
-        yield from (
-            matches if is_exact else _best_in_full(matches, known, queries[start : start + len(matches)])
-        )
+        _weigh(counts, weights.astype(np.float32))
+    known = known[first:] if first else known
+
+    # A word's level rises by 2 as its frequency doubles. A query skips all words from some level above 0 on.
+    levels = np.ceil(2 * np.log2(np.maximum(frequency / _COMMON_DIALOGUES, 1))).astype(np.int16)
+    known_norms, query_norms = (_norms_from_each_level(own, levels) for own in (known, queries))
+    cuts = 1 + (query_norms[1:] <= _SKIPPED_NORM).argmax(axis=0)
+    searched = queries.copy()
+    searched.data[levels[queries.indices] >= cuts.repeat(np.diff(queries.indptr))] = 0
+    searched.eliminate_zeros()
+
+    vector = np.zeros(known.shape[1], np.float32)
+    for row, (targets, cosines) in enumerate(_products(searched, known.T.tocsr())):
+        most = cosines + query_norms[cuts[row], row] * known_norms[cuts[row]][targets]
+        if len(near := np.flatnonzero(most >= PARAPHRASE_COSINE - _ROUNDING)):
+            words = slice(*queries.indptr[row : row + 2])
+            vector[queries.indices[words]] = queries.data[words]
+            cosines[near] = known[targets[near]] @ vector
+            vector[queries.indices[words]] = 0
+        yield targets + first, cosines
 
 
-def _best_in_full(
-    matches: list[tuple[np.ndarray, np.ndarray]], known: sparse.csr_array, queries: sparse.csr_array
+def _norms_from_each_level(vectors: sparse.csr_array, levels: np.ndarray) -> np.ndarray:
+    """(levels + 1, rows): the norm of each row's words of that level or above, which ends at 0."""
+    squares = sparse.csr_array((vectors.data**2, vectors.indices, vectors.indptr), vectors.shape)
+    return np.sqrt([squares @ (levels >= level) for level in range(levels.max(initial=0) + 2)])
+
+
+def _products(
+    queries: sparse.csr_array, holders: sparse.csr_array
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    best = [
-        np.sort(
-            targets if len(targets) <= _MATCHES else targets[np.argpartition(-cosines, _MATCHES)[:_MATCHES]]
-        )
-        for targets, cosines in matches
-    ]
-    counts = np.array([len(targets) for targets in best])
-    cosines = known[np.concatenate(best)].multiply(queries[np.arange(len(best)).repeat(counts)]).sum(axis=1)
-    return zip(best, np.split(cosines, counts.cumsum()[:-1]), strict=True)
+    """The columns and values of each row of `queries @ holders`, made a bounded part at a time."""
+    visits = (queries > 0) @ np.diff(holders.indptr).astype(np.int64)
+    starts = np.flatnonzero(np.diff(visits.cumsum() // _PAIRS_PER_BATCH, prepend=-1)).tolist()
+    for start, stop in itertools.pairwise([*starts, queries.shape[0]]):
+        shared = queries[start:stop] @ holders
+        for begin, end in itertools.pairwise(shared.indptr.tolist()):
+            yield shared.indices[begin:end], shared.data[begin:end]
 
 
 def _weigh(counts: sparse.csr_array, weights: np.ndarray) -> None:
@@ -111,15 +136,3 @@ def _weigh(counts: sparse.csr_array, weights: np.ndarray) -> None:
     counts.eliminate_zeros()
     squares = sparse.csr_array((counts.data**2, counts.indices, counts.indptr), counts.shape)
     counts.data /= np.sqrt(squares.sum(axis=1)).repeat(np.diff(counts.indptr))
-
-
-def _rarest(queries: sparse.csr_array, frequency: np.ndarray) -> sparse.csr_array:
-    """Each query's rarest words, as many as its visits allow, and at least one."""
-    rows, visits = np.arange(queries.shape[0]).repeat(np.diff(queries.indptr)), frequency[queries.indices]
-    order = np.lexsort((visits, rows))
-    before = visits[order].cumsum() - visits[order]
-    before -= before[queries.indptr[rows]]
-    rarest = queries.copy()
-    rarest.data[order[(before > 0) & (before + visits[order] > _VISITS)]] = 0
-    rarest.eliminate_zeros()
-    return rarest

@@ -44,16 +44,34 @@ def test_the_cosines_are_scikit_learns():
     assert [own.closest for own in found] == [*cosines.argmax(axis=0)[:-1], None]
 
 
-def test_a_large_corpus_is_searched_by_rare_words_and_finds_the_same_paraphrases(monkeypatch):
-    train = made_up(0, 2000)
-    held_out = [*map(reworded, train[::50]), *made_up(1, 40)]
-    exact = find_paraphrases(train, held_out)
-    monkeypatch.setattr(paraphrases, "_EXACT_DIALOGUES", 100)
-    monkeypatch.setattr(paraphrases, "_VISITS", 30)
-    quick = find_paraphrases(train, held_out)
-    assert [own.closest for own in quick[:40]] == list(range(0, 2000, 50))
-    assert all(ours.cosine <= true.cosine + 1e-6 for ours, true in zip(quick, exact, strict=True))
-    assert quick[40:] != exact[40:]
+def test_a_large_corpus_loses_no_paraphrase_that_is_made_of_common_words():
+    random = np.random.default_rng(0)
+    words = random.zipf(1.2, (21_300, 10)) % 400
+    texts = [" ".join(f"w{n}" for n in own) for own in words.tolist()]
+    train, held_out = texts[:21_000], texts[21_000:]
+    vectorizer = TfidfVectorizer(analyzer=str.split, sublinear_tf=True)
+    cosines = (vectorizer.fit_transform(train) @ vectorizer.transform(held_out).T).toarray().max(axis=0)
+    found = find_paraphrases(list(map(dialogue, train)), list(map(dialogue, held_out)))
+    ours, reached = np.array([own.cosine for own in found]), cosines >= 0.5
+    assert 30 < reached.sum() < 270 and (ours >= 0.5).tolist() == reached.tolist()
+    assert ours[reached] == pytest.approx(cosines[reached], abs=1e-5)
+
+
+@pytest.mark.parametrize("common", [1, 20])
+def test_skipping_common_words_changes_no_paraphrase_and_no_removal(monkeypatch, common):
+    train = made_up(0, 300)
+    halves = [dialogue(own.utterances["en"][0], "w1 w2 w3") for own in train[::3]]
+    held_out = [*halves, dialogue("w1 w2"), dialogue(""), *made_up(1, 20)]
+
+    def verdicts():
+        found = find_paraphrases(train, held_out)
+        alike = {n: (own.closest, round(own.cosine, 4)) for n, own in enumerate(found) if own.cosine >= 0.5}
+        return alike, paraphrases.without_paraphrases(train, held_out)
+
+    alike, kept = verdicts()
+    monkeypatch.setattr(paraphrases, "_COMMON_DIALOGUES", common)
+    monkeypatch.setattr(paraphrases, "_PAIRS_PER_BATCH", 500)
+    assert verdicts() == (alike, kept) and 0 < len(alike) < len(held_out)
 
 
 @pytest.fixture
