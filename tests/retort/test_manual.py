@@ -9,6 +9,7 @@ import subprocess
 import pytest
 
 from retort.cli import main
+from retort_core.files import read_json
 from tests.retort.real_runs import ROOT, SMALL, run_here
 
 DEMO = ROOT / "datamodules" / "corpora" / "demo_data"
@@ -65,12 +66,19 @@ def test_the_readmes_commands_run(users_folder, monkeypatch, capsys, without_rep
 def test_the_tutorials_commands_run(users_folder, monkeypatch, causal_folders, without_report):
     monkeypatch.setattr("retort.jobs.launcher.run_jobs", lambda jobs, _=1: run_here(*jobs) and 0)
     monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n/why\n/quit\n"))
-    (users_folder / "chats.txt").write_text((users_folder / "dialogues_test.txt").read_text())
+    (users_folder / "datamodules").symlink_to(ROOT / "datamodules")
+    for script in re.findall(r"```bash\n(.*?)```", (ROOT / "docs" / "tutorial.md").read_text(), re.DOTALL):
+        subprocess.run(["bash", "-e", "-c", script], check=True)
     for _, *words in commands(ROOT / "docs" / "tutorial.md"):
         local = [word.replace("distilbert/distilgpt2", str(causal_folders["gpt2"])) for word in words]
         assert (
             exit_code([*local, *["trainer.max_steps=2", "decode.max_tokens=4"] * (words[0] == "train")]) == 0
         ), words
+    novel = read_json(users_folder / "runs" / "gpt" / "metrics.json")["systems"]["knn"]["en-en"]["novel"]
+    assert (
+        novel["n"] > 100
+        and read_json(users_folder / "runs/gpt/datastore/en/tuning.json")["subset"] == "novel"
+    )
     assert (users_folder / "comparison.html").is_file() and (
         users_folder / "my-model" / "README.md"
     ).is_file()
