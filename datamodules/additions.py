@@ -4,10 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from datamodules.audit.audited import HELD_OUT, AuditedCorpus
-from datamodules.audit.overlap import find_overlaps
-from datamodules.audit.paraphrases import PARAPHRASE_COSINE, find_paraphrases
-from datamodules.audit.terms import read_in
+from datamodules.audit.audited import AuditedCorpus
 from datamodules.corpora.custom import CustomOptions, read_file
 from datamodules.corpora.sources import Source
 from datamodules.dialogue import Dialogue
@@ -33,31 +30,11 @@ def read_additions(files: Mapping[str, Path], options: CustomOptions) -> list[Di
 
 def with_additions(corpus: AuditedCorpus, additions: Sequence[Dialogue], threshold: float) -> AuditedCorpus:
     """The additions join the training split, and a held-out dialogue that nearly copies one is leaked."""
-    train, leaked = [*corpus.splits["train"], *additions], dict(corpus.leaked)
-    paraphrases = dict(corpus.paraphrases)
-    for language in additions[0].utterances:
-        known = read_in(language, train)
-        first_added = len(known) - len(additions)
-        for split in HELD_OUT:
-            held_out = read_in(language, corpus.splits[split])
-            before, after = (find_overlaps(own, held_out, threshold) for own in (known[:first_added], known))
-            copies = {
-                number
-                for number, (old, new) in enumerate(zip(before, after, strict=True))
-                if new.leaked and (not old.leaked or new.closest in range(first_added, len(known)))
-            }
-            leaked[split] = sorted(copies.union(leaked[split]))
-            reworded = {
-                number
-                for number, own in enumerate(find_paraphrases(known, held_out))
-                if own.cosine >= PARAPHRASE_COSINE and own.closest in range(first_added, len(known))
-            }
-            paraphrases[split] = sorted(reworded.union(paraphrases[split]).difference(leaked[split]))
-    newly_leaked = len(leaked["test"]) - len(corpus.leaked["test"])
+    marked = corpus.with_copies_of(additions, threshold)
+    newly_leaked = len(marked.leaked["test"]) - len(corpus.leaked["test"])
     note = (
         f"Dialogues added to the datastore after training: {len(additions):,}. "
         f"Test dialogues that are leaked because of them: {newly_leaked:,}."
     )
-    return AuditedCorpus(
-        corpus.splits | {"train": train}, leaked, [*corpus.notes, note], paraphrases, corpus.references
-    )
+    splits = corpus.splits | {"train": [*corpus.splits["train"], *additions]}
+    return replace(marked, splits=splits, notes=[*corpus.notes, note])

@@ -160,7 +160,9 @@ class DialogueData(LightningDataModule):
 
     def encoded(self, split: str) -> EncodedSplit:
         if split not in self._encoded:
-            self._encoded[split] = encode_split(self.examples[split], self.tokenizer, self.settings)
+            self._encoded[split] = encode_split(
+                self.divided.model_input(split), self.tokenizer, self.settings
+            )
         return self._encoded[split]
 
     @cached_property

@@ -19,6 +19,7 @@ TOPICS = (
 )
 ACTS = ("inform", "question", "directive", "commissive")
 EMOTIONS = ("none", "anger", "disgust", "fear", "happiness", "sadness", "surprise")
+LABELS = {"topic": TOPICS, "act": ACTS, "emotion": EMOTIONS}
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +48,7 @@ class ReadRequest:
     root: Path | None  # None asks for the corpus's download
     languages: tuple[str, ...]
     split_seed: int = 0  # for splits that the corpus does not bring
-    for_testing: bool = False  # only the test split is wanted, so a corpus without splits is all test
+    for_testing: bool = False  # only the test split is wanted, so a lone file is not divided
 
 
 # Right replies besides the corpus's own: by task, then by the id of a test example.
@@ -59,3 +60,4 @@ class Corpus:
     splits: dict[str, list[Dialogue]]  # keyed by SPLITS
     notes: list[str] = field(default_factory=list)  # what a reader of the scores must know about this data
     references: References = field(default_factory=dict)
+    earlier: list[Dialogue] = field(default_factory=list)  # what the model's ancestor runs trained on

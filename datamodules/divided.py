@@ -1,12 +1,16 @@
 """An audited corpus, cut into examples. Nothing here needs a tokenizer or torch."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from datamodules.audit.audited import AuditedCorpus
-from datamodules.examples import cut_splits
+from datamodules.dialogue import LABELS
+from datamodules.examples import Examples, cut_splits
+from datamodules.labels import TrainingLabels, without_labels
 from datamodules.settings import DataSettings
 
 FEWEST_EXAMPLES = 10  # per task, of a subset that chooses a checkpoint or a setting
@@ -20,6 +24,27 @@ class DividedCorpus:
     def in_subset(self, split: str, subset: str) -> np.ndarray:
         """A flag for each example."""
         return self.corpus.in_subset(split, subset)[self.examples[split].dialogue]
+
+    @cached_property
+    def training_labels(self) -> TrainingLabels:
+        return TrainingLabels.of(self.examples["train"], self.settings)
+
+    def told_labels(self, split: str) -> list[str]:
+        """The kinds of a response's true labels that the model is told."""
+        if not self.settings.labels or (split == "test" and not self.settings.test_labels):
+            return []
+        return [kind for kind in LABELS if kind not in self.training_labels.always_unknown]
+
+    def model_input(self, split: str) -> Examples:
+        """The examples with the labels that the model is told, and with stand-ins where it needs them."""
+        examples, hidden = self.examples[split], LABELS.keys() - self.told_labels(split)
+        if not self.settings.labels:
+            return examples
+        told = (without_labels(own, hidden) for own in examples.dialogues)
+        filled = self.training_labels.filled
+        return replace(
+            examples, dialogues=[filled(own) if own.added or split != "train" else own for own in told]
+        )
 
     def described(self, split: str, rows: Iterable[int] | None = None) -> Iterator[dict[str, Any]]:
         """The examples, or those in `rows`, with the keys of a prediction but for the reply."""
@@ -54,10 +79,13 @@ class DividedCorpus:
         return np.sort(np.concatenate([random.permutation(rows)[:per_task] for rows in by_task]))
 
     def training_text(self) -> dict[str, set[str]]:
-        """By language, the responses, or the last contexts of a language that has none."""
+        """By language, the responses, ancestors' included, or the last contexts of one that has none."""
         train = self.examples["train"]
         text = train.responses_by_language()
         for task, rows in train.rows_by_task().items():
             if task.context not in text:
                 text[task.context] = {train.past(row)[-1] for row in rows}
+        for dialogue in self.corpus.earlier or ():
+            for language in text.keys() & dialogue.utterances.keys():
+                text[language].update(dialogue.utterances[language][1:])
         return text

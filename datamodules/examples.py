@@ -86,6 +86,12 @@ class Examples:
     def response(self, row: int) -> str:
         return self.dialogues[self.dialogue[row]].utterances[self.task_of(row).response][self.turn[row]]
 
+    def labels(self, row: int) -> dict[str, int | None]:
+        """Of the response, by kind."""
+        dialogue, turn = self.dialogues[self.dialogue[row]], self.turn[row]
+        act, emotion = (own[turn] if own else None for own in (dialogue.acts, dialogue.emotions))
+        return {"topic": dialogue.topic, "act": act, "emotion": emotion}
+
     def responses_by_language(self) -> dict[str, set[str]]:
         responses: dict[str, set[str]] = {}
         for task, rows in self.rows_by_task().items():

@@ -49,6 +49,7 @@ class DataSettings:
     dedupe: Any = False  # or true, or "novel"
     leak_threshold: float = 0.25
     labels: bool = True
+    test_labels: bool = True  # false tests a model that trained with labels without them
     label_dropout: float = 0.1
     source_tokens: int = 256
     future_tokens: int = 128

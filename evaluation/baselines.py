@@ -19,6 +19,8 @@ _COMMON_TERMS = 128
 _LATEST_UTTERANCES = 50  # or the work would grow with the square of a dialogue's length
 _CANDIDATES, _SAMPLE = 100_000, 2000  # for the constant reply
 
+Labels = frozenset[tuple[str, int]]  # those of a response that are known, each with its kind
+
 
 class Task(NamedTuple):
     """One task's training examples, and the test contexts to reply to."""
@@ -33,6 +35,7 @@ class Baseline(NamedTuple):
     meaning: str
     replies: Callable[[Task], list[str]]
     follows_training_data: bool = False  # so runs with other training data each show their own
+    reads_labels: bool = False  # it chooses among training examples, which labels narrow down
 
 
 BASELINES = {
@@ -40,18 +43,50 @@ BASELINES = {
         "the response to the nearest training context",
         lambda task: copy_replies(task.train_contexts, task.train_responses, task.contexts),
         follows_training_data=True,
+        reads_labels=True,
     ),
     "parrot": Baseline("the last utterance again", lambda task: parrot_replies(task.contexts)),
     "random": Baseline(
         "any training response",
         lambda task: random_replies(task.train_responses, len(task.contexts), task.seed),
+        reads_labels=True,
     ),
     "constant": Baseline(
         "always the same training response",
         lambda task: [constant_reply(task.train_responses)] * len(task.contexts),
         follows_training_data=True,
+        reads_labels=True,
     ),
 }
+
+
+def labelled_replies(
+    baseline: Baseline, task: Task, train_labels: Sequence[Labels], labels: Sequence[Labels]
+) -> list[str]:
+    """Each reply comes from the training examples that share its known labels.
+
+    If there is none, the topic is let go, then the emotion, then the act.
+    """
+    holders: dict[Labels, list[int]] = {}
+    for row, own in enumerate(train_labels):
+        holders.setdefault(own, []).append(row)
+    askers: dict[Labels, list[int]] = {}
+    for row, wanted in enumerate(labels):
+        for kind in ("topic", "emotion", "act"):
+            if not any(wanted <= own for own in holders):
+                wanted = frozenset(pair for pair in wanted if pair[0] != kind)
+        askers.setdefault(wanted, []).append(row)
+    replies: dict[int, str] = {}
+    for wanted, rows in askers.items():
+        pool = sorted(row for own, held in holders.items() if wanted <= own for row in held)
+        narrowed = Task(
+            [task.train_contexts[row] for row in pool],
+            [task.train_responses[row] for row in pool],
+            [task.contexts[row] for row in rows],
+            task.seed,
+        )
+        replies.update(zip(rows, baseline.replies(narrowed), strict=True))
+    return [replies[row] for row in range(len(labels))]
 
 
 def copy_replies(

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from datamodules.datamodule import DialogueData, Files, Sampling
+from datamodules.dialogue import Corpus
 from datamodules.tokens.tokenizer import Controls
 from evaluation.metric import Metric
 from lightning_modules.backbones.backbone import Shape
@@ -26,6 +27,7 @@ from retort.config.preflight import check_against_model
 from retort.config.targets import Target, make_metrics, read_corpus
 from retort.config.typed import typed_config
 from retort.config.values import Values
+from retort.run.ancestry import with_ancestry
 from retort_core.errors import UserError
 
 __all__ = ["build"]
@@ -42,6 +44,10 @@ def build(*settings: str, config_dir: str | os.PathLike[str] | None = None) -> t
     data = experiment.data()
     data.prepare_data()
     return experiment.method(data), data
+
+
+def _read(values: Values) -> Corpus:
+    return with_ancestry(read_corpus(values), values["model"]["pretrained"])
 
 
 class Experiment:
@@ -82,7 +88,7 @@ class Experiment:
         )
         return DialogueData(
             config.data,
-            partial(read_corpus, self.values),
+            partial(_read, self.values),
             partial(starting_tokenizer, config.model, config.data.languages, controls=controls),
             seed=config.seed,
             sampling=Sampling(

@@ -1,5 +1,6 @@
 """A finished run, ready to reply. This is the Python API behind `retort generate` and `retort chat`."""
 
+import logging
 import os
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
@@ -13,7 +14,7 @@ from lightning.fabric.utilities import move_data_to_device
 from datamodules.audit.audited import AuditedCorpus
 from datamodules.batch import Batch
 from datamodules.batching import sorted_batches
-from datamodules.dialogue import ACTS, EMOTIONS, TOPICS, Dialogue
+from datamodules.dialogue import LABELS, Dialogue
 from datamodules.settings import Task
 from datamodules.tokens.encoding import EncodedSplit
 from datamodules.tokens.tokenizer import DialogueTokenizer
@@ -28,13 +29,14 @@ from retort.config.preflight import check_against_model
 from retort.run.changes import refuse_in_chat
 from retort.run.devices import computing_in, precision_for, require_working
 from retort.run.folder import RunFolder
+from retort.run.labels import training_labels
 from retort.run.opened import OpenedRun
 from retort.run.reopening import reopened_config
 from retort.run.systems import systems_of
 from retort_core.errors import UserError, require, require_choice
 from retrieval.indexing import check_index
 
-LABELS = {"topic": TOPICS, "act": ACTS, "emotion": EMOTIONS}
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -81,6 +83,12 @@ class TrainedRun:
                 )
             folder.require_stage(plan.stage)
         self._batches_done = 0
+        self._labels = training_labels(folder, self._config.data)
+        if self._labels.stand_ins and opened.tokenizer.layout.labels:
+            names = ", ".join(f"{kind} {LABELS[kind][own]}" for kind, own in self._labels.stand_ins.items())
+            log.info(
+                "This model never trained on unknown labels, so unless you set others it gets %s.", names
+            )
 
     @property
     def tasks(self) -> list[str]:
@@ -203,7 +211,9 @@ class TrainedRun:
         for number, context in enumerate(contexts, start=1):
             if isinstance(context, str) or not context or not all(isinstance(line, str) for line in context):
                 raise UserError(f"Context {number} must be a list of one or more utterances.")
-        return encode_contexts(contexts, task, self._system.tokenizer, self._config.data, numbers, persona)
+        return encode_contexts(
+            contexts, task, self._system.tokenizer, self._config.data, numbers, persona, self._labels
+        )
 
     def _label(self, kind: str, name: str | None) -> int | None:
         name = "_".join((name or "unknown").lower().split())
@@ -211,5 +221,7 @@ class TrainedRun:
             return None
         if not (self._config.data.labels and self._system.tokenizer.layout.labels):
             raise UserError(f"This run was trained without labels, so it takes no {kind}.")
+        if kind in self._labels.always_unknown:
+            raise UserError(f"This run never trained on a known {kind}, so it takes none.")
         require_choice(f"The {kind}", name, ("unknown", *LABELS[kind]))
         return LABELS[kind].index(name)

@@ -5,13 +5,14 @@ import hashlib
 import json
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from datamodules.audit.other_sources import copies_of
 from datamodules.audit.overlap import Overlap, deduplicate, find_overlaps
 from datamodules.audit.paraphrases import PARAPHRASE_COSINE, Likeness, find_paraphrases, without_paraphrases
 from datamodules.dialogue import SPLITS, Corpus, Dialogue, References
@@ -27,7 +28,7 @@ def limited(corpus: Corpus, limit: int | None) -> Corpus:
         return corpus
     splits = {split: dialogues[:limit] for split, dialogues in corpus.splits.items()}
     note = f"Only the first {limit:,} dialogues of each split were used."
-    return Corpus(splits, [*corpus.notes, note], corpus.references)
+    return replace(corpus, splits=splits, notes=[*corpus.notes, note])
 
 
 class Finding(NamedTuple):
@@ -57,6 +58,8 @@ class AuditedCorpus:
     notes: list[str]
     found_paraphrases: dict[str, list[int]] | None = None  # the first release did not look for them
     references: References = field(default_factory=dict)
+    # What ancestor runs trained on and the training split lacks. Formats 1 and 2 did not keep it.
+    earlier: list[Dialogue] | None = None
 
     @classmethod
     def audit(cls, corpus: Corpus, settings: DataSettings) -> "AuditedCorpus":
@@ -79,7 +82,33 @@ class AuditedCorpus:
                 f"data.dedupe removed {removed:,} training dialogues. "
                 "The subsets are those found before the removal."
             )
-        return cls(splits, leaked, notes, paraphrases, corpus.references)
+        audited = cls(splits, leaked, notes, paraphrases, corpus.references)
+        return audited.with_earlier(corpus.earlier, settings.leak_threshold)
+
+    def with_earlier(self, seen: Sequence[Dialogue], threshold: float) -> "AuditedCorpus":
+        """It keeps their text, so that its own descendants need no other run's folder."""
+        earlier = {_text(own): Dialogue(own.utterances) for own in seen}
+        for own in self.splits["train"] if earlier else ():
+            if not own.added:
+                earlier.pop(_text(own), None)
+        kept = list(earlier.values())
+        return replace(self.with_copies_of(kept, threshold), earlier=kept)
+
+    def with_copies_of(
+        self, others: Sequence[Dialogue], threshold: float, splits: Sequence[str] = HELD_OUT
+    ) -> "AuditedCorpus":
+        """The dialogues of `splits` that copy or reword one of `others` are marked too."""
+        if not others:
+            return self
+        places = [(split, number) for split in splits for number in range(len(self.splits[split]))]
+        held_out = [self.splits[split][number] for split, number in places]
+        found = copies_of(others, self.splits["train"], held_out, threshold)
+        leaked, paraphrases = dict(self.leaked), dict(self.paraphrases)
+        for split in splits:
+            copies, reworded = ({places[at][1] for at in own if places[at][0] == split} for own in found)
+            leaked[split] = sorted(copies.union(leaked[split]))
+            paraphrases[split] = sorted(reworded.union(paraphrases[split]).difference(leaked[split]))
+        return replace(self, leaked=leaked, found_paraphrases=paraphrases)
 
     @cached_property
     def paraphrases(self) -> dict[str, list[int]]:
@@ -103,9 +132,9 @@ class AuditedCorpus:
 
     @cached_property
     def hashes(self) -> dict[str, str]:
-        """Of each split's text and labels, however its files were saved."""
+        """Of each split's text and labels, however its files were saved, and of any `earlier` text."""
         hashes = {}
-        for split, dialogues in self.splits.items():
+        for split, dialogues in (self.splits | ({"earlier": self.earlier} if self.earlier else {})).items():
             digest = hashlib.sha256()
             for line in _lines(dialogues):
                 digest.update(line)
@@ -116,9 +145,10 @@ class AuditedCorpus:
         sizes = {split: len(dialogues) for split, dialogues in self.splits.items()}
         header: dict[str, Any] = {"dialogues": sizes, "leaked": self.leaked, "notes": self.notes}
         header |= {"paraphrases": self.paraphrases, "references": self.references}
+        header |= {} if self.earlier is None else {"earlier": len(self.earlier)}
         with atomic_path(path) as temporary, gzip.open(temporary, "wb", compresslevel=1) as stream:
             stream.write(json.dumps(header).encode() + b"\n")
-            for dialogues in self.splits.values():
+            for dialogues in (*self.splits.values(), self.earlier or []):
                 stream.writelines(_lines(dialogues))
 
     @classmethod
@@ -130,11 +160,17 @@ class AuditedCorpus:
                     split: [_dialogue(stream.readline()) for _ in range(size)]
                     for split, size in header["dialogues"].items()
                 }
+                earlier = [_dialogue(stream.readline()) for _ in range(header.get("earlier", 0))]
                 stream.read()  # gzip compares its checksum at the end
-        except (OSError, EOFError, ValueError, zlib.error) as error:
+        except (OSError, EOFError, ValueError, RecursionError, zlib.error) as error:
             raise UserError(f"{path} is missing or damaged: {error}.") from error
         return cls(
-            splits, header["leaked"], header["notes"], header.get("paraphrases"), header.get("references", {})
+            splits,
+            header["leaked"],
+            header["notes"],
+            header.get("paraphrases"),
+            header.get("references", {}),
+            earlier if "earlier" in header else None,
         )
 
 
@@ -150,6 +186,10 @@ def _deduplicated(train: list[Dialogue], held_out: list[Dialogue], settings: Dat
         if len(kept) == len(train):
             return train
         train = kept
+
+
+def _text(dialogue: Dialogue) -> tuple[tuple[str, tuple[str, ...]], ...]:
+    return tuple((language, tuple(text)) for language, text in sorted(dialogue.utterances.items()))
 
 
 def _lines(dialogues: Sequence[Dialogue]) -> Iterator[bytes]:

@@ -55,7 +55,7 @@ def read(request: ReadRequest, options: OpenSubtitlesOptions) -> Corpus:
             note += f" Only the first {options.max_windows:,} were read (data.max_windows)."
         log.info("%s", note)
         notes.append(note)
-    corpus = complete_splits(found, request.split_seed, str(root))
+    corpus = complete_splits(found, request.split_seed, str(root), request.for_testing)
     corpus.notes += notes
     corpus.notes.append("This is not the HDLD paper's sample of OpenSubtitles, so scores do not compare.")
     return corpus

@@ -23,8 +23,15 @@ MAX_CANDIDATES = 50_000
 _TRAIN = 0  # a dialogue's side; 1 and 2 are the carved splits
 
 
-def complete_splits(found: dict[str, list[Dialogue]], seed: int, source: str) -> Corpus:
-    """All three splits. The missing ones come out of the first of train, valid and test that was found."""
+def complete_splits(
+    found: dict[str, list[Dialogue]], seed: int, source: str, for_testing: bool = False
+) -> Corpus:
+    """All three splits. The missing ones come out of the first of train, valid and test that was found.
+
+    `for_testing` leaves a lone split whole, as the test split.
+    """
+    if for_testing and len(found) == 1:
+        return Corpus({"train": [], "valid": [], "test": next(iter(found.values()))})
     missing = [split for split in SPLITS if split not in found]
     if not missing:
         return Corpus({split: found[split] for split in SPLITS})

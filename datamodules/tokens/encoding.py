@@ -180,13 +180,7 @@ class EncodedSplit:
         """What comes before the past: the family's start token and the response's labels."""
         head = list(self.layout.source_start)
         if self.labelled:
-            dialogue, turn = self.examples.dialogues[self.examples.dialogue[row]], self.examples.turn[row]
-            labels = {
-                "topic": dialogue.topic,
-                "act": dialogue.acts[turn] if dialogue.acts else None,
-                "emotion": dialogue.emotions[turn] if dialogue.emotions else None,
-            }
-            for (kind, label), hide in zip(labels.items(), hidden, strict=True):
+            for (kind, label), hide in zip(self.examples.labels(row).items(), hidden, strict=True):
                 head.append(self.layout.labels[kind][0 if hide or label is None else label + 1])
         return np.array(head, np.int32)
 

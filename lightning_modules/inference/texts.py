@@ -12,11 +12,14 @@ from datamodules.batch import Padded
 from datamodules.batching import sorted_batches
 from datamodules.dialogue import Dialogue
 from datamodules.examples import Examples
+from datamodules.labels import TrainingLabels
 from datamodules.settings import DataSettings, Task
 from datamodules.tokens.causal_encoding import encode_split
 from datamodules.tokens.encoding import EncodedSplit
 from datamodules.tokens.tokenizer import DialogueTokenizer
 from lightning_modules.inference.system import System
+
+_ANY_LABELS = TrainingLabels()
 
 
 def encode_contexts(
@@ -26,6 +29,7 @@ def encode_contexts(
     settings: DataSettings,
     labels: Sequence[int | None] = (None, None, None),
     persona: str | None = None,
+    trained: TrainingLabels = _ANY_LABELS,
 ) -> EncodedSplit:
     """An example for each context, with an empty response. `labels` are its topic, act and emotion."""
     topic, *others = labels
@@ -33,9 +37,8 @@ def encode_contexts(
     for context in contexts:
         text = tuple(line.strip() for line in (*filter(None, [persona]), *context, ""))
         acts, emotions = (None if label is None else (label,) * len(text) for label in others)
-        dialogues.append(
-            Dialogue(dict.fromkeys(task, text), topic, acts, emotions, has_persona=bool(persona))
-        )
+        dialogue = Dialogue(dict.fromkeys(task, text), topic, acts, emotions, has_persona=bool(persona))
+        dialogues.append(trained.filled(dialogue))
     numbers, turns = np.arange(len(contexts)), np.array([len(own) - 1 for own in dialogues], np.int64)
     examples = Examples(dialogues, [task], np.zeros_like(numbers), numbers, turns)
     return encode_split(examples, tokenizer, replace(settings, tasks=[str(task)]))
@@ -62,13 +65,12 @@ def score_targets(
 class TextScorer(nn.Module):
     """A model that scores text without labels. A long reply is cut, as it is in training."""
 
-    def __init__(self, system: System, settings: DataSettings) -> None:
+    def __init__(self, system: System, settings: DataSettings, trained: TrainingLabels = _ANY_LABELS) -> None:
         super().__init__()
-        self.system, self.settings = system, settings
+        self.system, self.settings, self.trained = system, settings, trained
 
     def forward(self, task: Task, contexts: Sequence[Sequence[str]], replies: Sequence[str]) -> list[float]:
         tokenizer, settings = self.system.tokenizer, self.settings
         cut = [ids[: settings.utterance_tokens - 1] for ids in tokenizer.encode(replies)]
-        return score_targets(
-            self.system, encode_contexts(contexts, task, tokenizer, settings), cut, settings.device_tokens
-        )
+        split = encode_contexts(contexts, task, tokenizer, settings, trained=self.trained)
+        return score_targets(self.system, split, cut, settings.device_tokens)

@@ -26,10 +26,11 @@ def audit(
     from retort.config.targets import read_corpus
     from retort.config.typed import typed_config
     from retort.reports.audit import first_examples, print_closest_pairs, print_counts, split_counts
+    from retort.run.ancestry import with_ancestry
 
     values = compose_config(parse_overrides(settings or []), config_dir, imports=["data"])
     data = typed_config(values).data
-    corpus = limited(read_corpus(values), data.limit)
+    corpus = limited(with_ancestry(read_corpus(values), values["model"]["pretrained"]), data.limit)
     findings = held_out_findings(corpus, data.leak_threshold)
     audited = AuditedCorpus.judged(corpus, findings, data)
     counts = split_counts(corpus, audited, data)

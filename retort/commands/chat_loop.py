@@ -10,9 +10,10 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from datamodules.dialogue import LABELS
 from lightning_modules.inference.evidence import Explanation
 from retort.reports.display import plain
-from retort.trained import LABELS, TrainedRun
+from retort.trained import TrainedRun
 from retort_core.errors import UserError, suggestion
 from retort_core.files import write_text
 

@@ -39,7 +39,7 @@ EFFECTS = {
     "decode.batch_size": Effect("test", on_resume=True, in_chat=True),
     "metrics": Effect("test", read_in_fit=True),
     "trainer.precision": Effect("test", also_outdates="datastore", read_in_fit=True, in_chat=True),
-    **_each("data.test_examples data.references", Effect("test")),
+    **_each("data.test_examples data.test_labels data.references", Effect("test")),
     "rerank": Effect("rerank", in_chat=True),
 }
 

@@ -10,12 +10,13 @@ from retort.config.overrides import Overrides
 from retort.config.targets import read_corpus
 from retort.config.typed import typed_config
 from retort.config.values import Values
+from retort.run.ancestry import notes_on_unknown_data, stored_corpus
 from retort.run.folder import RunFolder
 from retort_core.errors import UserError
 
 # The model has learnt its input under these, whichever corpus it is given.
 _TRAINED_KEYS = (
-    *("labels", "label_dropout", "source_tokens", "future_tokens", "utterance_tokens"),
+    *("labels", "test_labels", "label_dropout", "source_tokens", "future_tokens", "utterance_tokens"),
     *("dedupe", "batch_size", "batch_tokens", "device_tokens"),
 )
 
@@ -42,9 +43,9 @@ def with_trained_settings(chosen: Values, values: Values) -> Values:
 
 
 def with_other_test_split(parent: RunFolder, saved: Values, values: Values) -> AuditedCorpus:
-    """The run's own train and valid splits stay, so leaks are those of what it was trained on."""
-    own, old, new = AuditedCorpus.load(parent.corpus), typed_config(saved).data, typed_config(values).data
-    other = limited(read_corpus(values), new.limit)
+    """The run's own train and valid splits stay, so leaks are those of what it and its ancestors saw."""
+    own, old, new = stored_corpus(parent), typed_config(saved).data, typed_config(values).data
+    other = limited(read_corpus(values, for_testing=True), new.limit)
     cut_splits({"test": other.splits["test"]}, new)
     turns = None if old.turns == new.turns else old.turns
     splits = {
@@ -56,11 +57,14 @@ def with_other_test_split(parent: RunFolder, saved: Values, values: Values) -> A
     language = audit_language([name for name in test[0].utterances if name in splits["train"][0].utterances])
     sides = {"train": read_in(language, splits["train"]), "valid": [], "test": read_in(language, test)}
     judged = AuditedCorpus.audit(Corpus(sides), replace(new, limit=None, dedupe=False))
-    note = f"The model was trained on {old.name}. Leaks, baselines and any datastore come from that corpus."
-    return AuditedCorpus(
+    note = f"The model was trained on {old.name}. Baselines and any datastore come from that corpus."
+    corpus = AuditedCorpus(
         splits | {"test": test},
         own.leaked | {"test": judged.leaked["test"]},
-        [*other.notes, note],
+        [*other.notes, note, *notes_on_unknown_data(own)],
         own.paraphrases | {"test": judged.paraphrases["test"]},
         other.references,
+        own.earlier,
     )
+    in_other_languages = [one for one in splits["train"] if one.added and set(one.utterances) != {language}]
+    return corpus.with_copies_of([*(own.earlier or []), *in_other_languages], new.leak_threshold, ["test"])

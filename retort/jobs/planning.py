@@ -96,8 +96,12 @@ def evaluation_job(
     parent.require_stage("fit")
     saved: Values = read_config(parent.config) | {"run_dir": None, "resume": False}
     saved["name"] += f"-{suffix}"
-    # The devices that trained the run may not be here.
+    if saved["data"]["labels"]:  # which goes on saying how the model was trained
+        overrides = {
+            "data.test_labels" if key == "data.labels" else key: own for key, own in overrides.items()
+        }
     of_corpus = corpus_overrides(overrides)
+    # The devices that trained the run may not be here.
     own = {"trainer": "default"} | {key: value for key, value in overrides.items() if key not in of_corpus}
     values, corpus = reopened_config(parent, saved, own, config_dir, ("rerank", "metrics")), None
     refuse_on_eval(saved, values)

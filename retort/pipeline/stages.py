@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from rich.console import Console
 from datamodules.audit.audited import AuditedCorpus
 from datamodules.batch import Batch
 from datamodules.datamodule import DialogueData, Files
+from datamodules.dialogue import SPLITS
 from datamodules.loaders import Needs, Pass
 from lightning_modules import ranks
 from lightning_modules.callbacks.batch_pass import ByExample
@@ -93,12 +93,7 @@ class Pipeline:
             for plan in systems_of(self.config):
                 self._stage(plan.stage, partial(self._test, plan))
             self._stage("context", self._check_context)
-            self._stage(
-                "baselines",
-                lambda: ranks.on_first(
-                    lambda: self.scoring.add_baselines(self.data.divided, self.config.seed)
-                ),
-            )
+            self._stage("baselines", lambda: ranks.on_first(self._add_baselines))
             self._stage("report", self._report)
         ranks.on_first(self._sum_up)
 
@@ -150,12 +145,12 @@ class Pipeline:
             log.info("%s", first_examples(self.data.examples["train"]))
         refuse_repeated_split(self.data.corpus, self.config.knn)
         described = describe_data(self.data.corpus)
-        described["notes"] = [
-            *described["notes"],
-            *self._notes_on_earlier_training(described["hashes"]["train"]),
-            *self._notes_on_validation(),
-        ]
-        self.folder.update_record(data=described, references=self.values["data"].get(REFERENCES))
+        described["notes"] = [*described["notes"], *self._notes_on_validation()]
+        self.folder.update_record(
+            data=described,
+            references=self.values["data"].get(REFERENCES),
+            labels=asdict(self.data.divided.training_labels),
+        )
 
     def _notes_on_validation(self) -> list[str]:
         trainer = self.config.trainer
@@ -168,19 +163,11 @@ class Pipeline:
         log.info("%s", note)
         return [note]
 
-    def _notes_on_earlier_training(self, train_hash: str) -> list[str]:
-        earlier = RunFolder(Path(self.config.model.pretrained or ""))
-        if self.config.model.pretrained is None or not earlier.record.is_file():
-            return []
-        note = "The model started from a run with other training data, which is not audited for leaks."
-        data = earlier.read_record()["data"]
-        return [note] if data["hashes"]["train"] != train_hash or note in data["notes"] else []
-
     def _refuse_changed_corpus(self) -> None:
         try:
             read = AuditedCorpus.audit(read_corpus(self.values, with_references=False), self.config.data)
-            for split, stored in self.record["data"]["hashes"].items():
-                if read.hashes[split] != stored:
+            for split in SPLITS:
+                if read.hashes[split] != self.record["data"]["hashes"][split]:
                     raise UserError(
                         f"A resume cannot change the data: the {split} split under "
                         f"data.root={self.config.data.root} is not the one that the run began with."
@@ -256,6 +243,10 @@ class Pipeline:
         score = self.opened.system(SystemPlan(retrieval=False)).score
         by_task = check_context(self.data, lambda title, batches: self._by_example(title, score, batches))
         ranks.on_first(lambda: self.scoring.add_context_use(by_task))
+
+    def _add_baselines(self) -> None:
+        reads_labels = bool(self.data.tokenizer.layout.labels)  # an untrained model has no tokens for them
+        self.scoring.add_baselines(self.data.divided, self.config.seed, reads_labels)
 
     def _report(self) -> None:
         generator = self.opened.generator

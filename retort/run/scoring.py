@@ -1,11 +1,12 @@
 """Writing each system's predictions and scores to the run folder, the baselines' among them."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from datamodules.divided import DividedCorpus
-from evaluation.baselines import BASELINES, Task
+from datamodules.examples import Examples
+from evaluation.baselines import BASELINES, Labels, Task, labelled_replies
 from evaluation.catalogue import METRICS
 from evaluation.metric import Metric
 from evaluation.predictions import Prediction, read_predictions, write_predictions
@@ -21,15 +22,39 @@ from retort_core.files import read_versioned_json, remove, write_json
 Counts = Mapping[str, DialogueCounts]  # by task
 
 
-def baseline_predictions(divided: DividedCorpus, system: str, seed: int) -> list[Prediction]:
+def has_labelled_baselines(divided: DividedCorpus) -> bool:
+    test = divided.examples["test"]
+    return any(_labels(test, range(len(test)), divided.told_labels("test")))
+
+
+def baseline_predictions(
+    divided: DividedCorpus, system: str, seed: int, reads_labels: bool = True
+) -> list[Prediction]:
+    """A baseline is told the labels that the model is told, if the model reads any."""
     train, test, replies = divided.examples["train"], divided.examples["test"], []
+    baseline = BASELINES[system]
+    kinds = divided.told_labels("test") if reads_labels and baseline.reads_labels else []
     for name, rows in test.rows_by_task().items():
         known = train.rows_by_task()[name]
         task = Task(
             list(map(train.past, known)), list(map(train.response, known)), list(map(test.past, rows)), seed
         )
-        replies += BASELINES[system].replies(task)
+        if kinds:
+            replies += labelled_replies(
+                baseline, task, _labels(train, known, kinds), _labels(test, rows, kinds)
+            )
+        else:
+            replies += baseline.replies(task)
     return predictions_of(divided, replies)
+
+
+def _labels(examples: Examples, rows: Iterable[int], kinds: Collection[str]) -> list[Labels]:
+    return [
+        frozenset(
+            (kind, own) for kind, own in examples.labels(row).items() if kind in kinds and own is not None
+        )
+        for row in rows
+    ]
 
 
 def predictions_of(divided: DividedCorpus, replies: list[str]) -> list[Prediction]:
@@ -53,6 +78,7 @@ class Scoring:
 
     def add_system(self, system: str, predictions: list[Prediction], counts: Counts) -> None:
         write_predictions(self.folder.predictions(system), predictions)
+        self._measure_again()
         remove(self.folder.counts(system))
         content: Values = (
             self._content() if self.folder.metrics.exists() else {"format": SCORES_FORMAT, "systems": {}}
@@ -60,13 +86,34 @@ class Scoring:
         content["systems"][system] = score_subsets(predictions, counts)
         self._write(content | _described(predictions), {system: counts})
 
+    def _measure_again(self) -> None:
+        """The systems scored so far, if a metric's model or formula has changed since."""
+        content = self._content() if self.folder.metrics.exists() else {}
+        stored = content.get("metrics", {})
+        changed = {
+            name: self.metrics[name]
+            for name, own in self.extra.items()
+            if name in stored
+            and stored[name]["identity"] != describe_metric(self.metrics[name], own)["identity"]
+        }
+        if changed:
+            systems = {name: read_predictions(self.folder.predictions(name)) for name in content["systems"]}
+            counts = {name: count_predictions(rows, None, changed) for name, rows in systems.items()}
+            replace(self, extra={name: self.extra[name] for name in changed}).add_extra_scores(
+                systems, counts
+            )
+
     def score(self, systems: Mapping[str, list[Prediction]], divided: DividedCorpus) -> None:
         training = TrainingText(divided.training_text())
         for system, predictions in systems.items():
             self.add_system(system, predictions, count_predictions(predictions, training, self.metrics))
 
-    def add_baselines(self, divided: DividedCorpus, seed: int, names: Collection[str] = BASELINES) -> None:
-        self.score({name: baseline_predictions(divided, name, seed) for name in names}, divided)
+    def add_baselines(self, divided: DividedCorpus, seed: int, reads_labels: bool = True) -> None:
+        self.score(
+            {name: baseline_predictions(divided, name, seed, reads_labels) for name in BASELINES}, divided
+        )
+        labelled = reads_labels and has_labelled_baselines(divided)
+        write_json(self.folder.metrics, self._content() | {"labelled_baselines": labelled})
 
     def add_context_use(self, by_task: Mapping[str, Any]) -> None:
         write_json(self.folder.metrics, self._content() | {"context": by_task})
@@ -96,9 +143,8 @@ class Scoring:
         systems = {name: with_novel_flags(read_predictions(path), divided) for name, path in paths.items()}
         earlier, content["systems"] = content["systems"], {}
         if systems.keys() & BASELINES:
-            systems |= {
-                name: baseline_predictions(divided, name, seed) for name in BASELINES if name not in systems
-            }
+            systems |= {name: baseline_predictions(divided, name, seed) for name in BASELINES}
+            content["labelled_baselines"] = has_labelled_baselines(divided)
         for system, predictions in systems.items():
             write_predictions(self.folder.predictions(system), predictions)
             stored = earlier.get(system, {})

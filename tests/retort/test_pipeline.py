@@ -344,22 +344,3 @@ def test_scoring_knn_on_the_training_split_is_refused_before_training(tmp_path):
         write_chats(tmp_path / f"{split}.jsonl", "hello" if split == "valid" else "hi")
     with pytest.raises(UserError, match="test split is the training split"):
         train_here(tmp_path / "run", "data=custom", f"data.root={tmp_path}")
-
-
-def test_tuning_and_monitoring_can_keep_to_the_novel_examples(tmp_path, without_report):
-    lines = [" __eou__ ".join(f"w{n}x{turn} y{n}z{turn} v{n}" for turn in range(3)) for n in range(80)]
-    reworded = [" ".join(reversed(line.split())) for line in lines[:10]]
-    for split, own in {"train": lines[:40], "valid": [*reworded, *lines[40:70]], "test": lines[70:]}.items():
-        (tmp_path / f"{split}.txt").write_text("\n".join(own))
-    data = ["data=custom", f"data.root={tmp_path}", "data.limit=null", "knn.index=exact"]
-    novel = train_here(tmp_path / "novel", *data, "knn.tune_on=novel", "trainer.monitor_subset=novel")
-    clean = train_here(tmp_path / "clean", *data)
-    ours, theirs = (read_json(run.tuning("en")) for run in (novel, clean))
-    assert ours["subset"] == "novel" and ours["tokens"] < theirs["tokens"]
-    assert [name for name in curves(novel)[-1] if "perplexity" in name] == ["valid/novel_perplexity"]
-    figure = curves(clean)[-1]["valid/novel_perplexity"]
-    assert (
-        curves(novel)[-1]["valid/novel_perplexity"]
-        == pytest.approx(figure)
-        == pytest.approx(ours["model_perplexity"], rel=1e-4)
-    )

@@ -26,7 +26,7 @@ def read(request: ReadRequest, options: CustomOptions) -> Corpus:
         split: [dialogue for shard in shards for dialogue in read_file(shard, options)]
         for split, shards in shards_by_split(files, root).items()
     }
-    return complete_splits(found, request.split_seed, str(root))
+    return complete_splits(found, request.split_seed, str(root), request.for_testing)
 
 
 def read_file(source: Source, options: CustomOptions) -> list[Dialogue]:
