@@ -13,6 +13,8 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from lightning_modules.settings import OptimSettings
 
+_WARMUP_SHARE = 0.1
+
 
 def adamw(
     parameters: Iterable[nn.Parameter], own_groups: list[dict[str, Any]], settings: OptimSettings, fused: bool
@@ -42,6 +44,8 @@ def adamw(
 def lr_factor(step: int, settings: OptimSettings, total_steps: float) -> float:
     """The share of the peak learning rate for the step numbered `step` from 0."""
     warmup = settings.warmup_steps
+    if warmup is None:
+        warmup = int(min(settings.max_warmup_steps, total_steps * _WARMUP_SHARE))
     if step < warmup:
         return (step + 1) / warmup
     if settings.schedule == "linear" and math.isfinite(total_steps):

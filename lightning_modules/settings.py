@@ -60,15 +60,16 @@ class OptimSettings:
     betas: list[float] = field(default_factory=lambda: [0.9, 0.98])
     eps: float = 1e-8
     weight_decay: float = 0.01
-    warmup_steps: int = 100
+    warmup_steps: int | None = None  # null is a tenth of the fit, and at most the next
+    max_warmup_steps: int = 100
     schedule: str = "linear"
     label_smoothing: float = 0.1
 
     def __post_init__(self) -> None:
         for key in ("lr", "eps"):
             require(getattr(self, key) > 0, f"optim.{key}", getattr(self, key), "above 0")
-        for key in ("weight_decay", "warmup_steps"):
-            require(getattr(self, key) >= 0, f"optim.{key}", getattr(self, key), "at least 0")
+        for key in ("weight_decay", "warmup_steps", "max_warmup_steps"):
+            require((getattr(self, key) or 0) >= 0, f"optim.{key}", getattr(self, key), "at least 0")
         two_rates = len(self.betas) == 2 and all(0 <= beta < 1 for beta in self.betas)
         require(two_rates, "optim.betas", self.betas, "two numbers in [0, 1)")
         require(0 <= self.label_smoothing < 1, "optim.label_smoothing", self.label_smoothing, "in [0, 1)")

@@ -1,2 +1,2 @@
 lr: 5e-5
-warmup_steps: 200
+max_warmup_steps: 200

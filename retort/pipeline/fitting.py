@@ -192,5 +192,3 @@ class Fit:
         parameters = sum(own.numel() for own in self.method.parameters() if own.requires_grad)
         opening = "Training" if len(self.phases) == 1 else f"Phase {phase.name}: training"
         log.info(f"{opening} {parameters:,} parameters for {steps:,} steps, {per_epoch:,} to an epoch.")
-        if (warmup := self.method.phase_optim.warmup_steps) > steps:
-            log.info("Fit ends within optim.warmup_steps=%d, below the full rate.", warmup)

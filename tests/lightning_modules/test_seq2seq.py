@@ -1,17 +1,22 @@
 import copy
+import math
 
 import numpy as np
 import pytest
 import torch
 from lightning.pytorch import Callback
+from lightning.pytorch.demos.boring_classes import BoringModel
 from transformers import get_inverse_sqrt_schedule, get_linear_schedule_with_warmup
 
 from datamodules.settings import DataSettings
 from lightning_modules.blueprint import Blueprint
-from lightning_modules.optimisation import lr_factor
+from lightning_modules.optimisation import Schedule, lr_factor
 from lightning_modules.seq2seq import Seq2Seq
 from lightning_modules.settings import OptimSettings
-from tests.small_models import data_module, small_setup, train
+from retort.config.composition import compose_config
+from retort.config.overrides import parse_overrides
+from retort.config.typed import typed_config
+from tests.small_models import data_module, quiet_trainer, small_setup, train
 
 
 class KeepGradients(Callback):
@@ -63,6 +68,24 @@ def test_schedules_follow_those_of_transformers():
         )
         ours = lr_factor(step, OptimSettings(warmup_steps=10, schedule="inverse_sqrt"), 50)
         assert ours == pytest.approx(inverse(step + 1))
+
+
+@pytest.mark.parametrize(
+    ("settings", "warmup"), [([], 2), (["optim=finetune"], 2), (["optim.warmup_steps=5"], 5)]
+)
+def test_a_default_warm_up_takes_a_tenth_of_a_short_fit(settings, warmup):
+    optim, rates = typed_config(compose_config(parse_overrides(settings))).optim, []
+
+    class Line(BoringModel):
+        def on_train_batch_start(self, *_):
+            rates.append(self.trainer.optimizers[0].param_groups[0]["lr"])
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.01)
+
+    quiet_trainer(max_steps=20, limit_val_batches=0, callbacks=[Schedule(optim)]).fit(Line())
+    assert rates[:warmup] == pytest.approx(np.linspace(0.01 / warmup, 0.01, warmup))
+    assert lr_factor(0, optim, 50_000) == lr_factor(0, optim, math.inf) >= 1 / 200
 
 
 def test_mixed_precision_computes_in_bfloat16_and_keeps_float32_weights():

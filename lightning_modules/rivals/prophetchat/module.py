@@ -51,7 +51,8 @@ class ProphetChat(Seq2Seq):
     def configure_phases(self) -> list[Phase]:
         prophet, steps = self.prophet, self.prophet.options.gate_steps
         # At a large model's rate and warm-up, so few steps would leave the gate as it began.
-        rate = {"lr": prophet.options.gate_lr, "warmup_steps": min(self.optim.warmup_steps, steps)}
+        warmup = self.optim.warmup_steps
+        rate = {"lr": prophet.options.gate_lr, "warmup_steps": warmup and min(warmup, steps)}
         return [
             Phase("parts", [prophet.from_past, prophet.from_future, prophet.selector]),
             Phase("gate", [prophet.gate], steps, rate),
