@@ -19,6 +19,7 @@ from evaluation.predictions import Prediction
 from lightning_modules.backbones.backbone import Backbone, Shape
 from lightning_modules.backbones.stock import StockBackbone
 from lightning_modules.blueprint import Blueprint
+from lightning_modules.callbacks.averaging import ValidatesFirst
 from lightning_modules.callbacks.curves import TrainingCurves
 from lightning_modules.callbacks.scores import (
     TestScores,
@@ -195,7 +196,8 @@ class Seq2Seq(LightningModule):
         """Retort's part of the loop is in callbacks, which leaves the module's own hooks to a method."""
         early, metrics = self.training_phase if self._validates_by_loss else None, self.blueprint.metrics
         validation = ValidationLoss(early) if early else ValidationScores(self.as_system, metrics)
-        return [Schedule(self.phase_optim), TrainingCurves(early), validation, TestScores("model", metrics)]
+        training = [Schedule(self.phase_optim), TrainingCurves(early)]
+        return [*training, validation, ValidatesFirst(validation), TestScores("model", metrics)]
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self.blueprint.backbone is not None:

@@ -5,7 +5,7 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,6 +28,7 @@ class Monitor(NamedTuple):
     key: str  # as it is logged
     higher_is_better: bool
     patience: int | None
+    chooses: bool = True  # false keeps the latest state, and never stops early
 
 
 @dataclass(eq=False)
@@ -93,26 +94,33 @@ class Checkpoints(Callback):
         # Lightning logs and validates before a stop that was asked for, but not at max_steps.
         trainer.should_stop |= trainer.global_step == trainer.max_steps
 
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        step, progress = trainer.global_step, self.progress
-        name, key, higher_is_better, patience = self.monitor
-        if key not in trainer.callback_metrics:
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # By `on_validation_end`, a callback that averages weights has taken the validated ones back.
+        self.keep_if_best(trainer.global_step, trainer.callback_metrics)
+        name, patience = self.monitor.name, self.monitor.patience
+        if patience is not None and self.progress["waited"] >= patience:
+            log.info("Stopping early: no better %s in %d validations.", name, patience)
+            trainer.should_stop = True
+        self.validated = True
+
+    def keep_if_best(self, step: int, figures: Mapping[str, Any]) -> None:
+        """`figures` are those of the weights that the method has now."""
+        progress, (name, key, higher_is_better, _, chooses) = self.progress, self.monitor
+        if key not in figures:
             raise UserError(f"trainer.monitor={name} gives no score for these tasks. Choose another.")
-        value = float(trainer.callback_metrics[key])
+        value = float(figures[key])
         if not math.isfinite(value):
             raise UserError(f"Validation {name} is {value} at step {step}. Earlier checkpoints are kept.")
         sign = 1 if higher_is_better else -1
-        improved = progress["best"] is None or sign * value > sign * progress["best"]
+        improved = not chooses or progress["best"] is None or sign * value > sign * progress["best"]
         if improved:
             progress.update(best=value, waited=0)
             ranks.on_first(lambda: self.save_best(step))
         else:
             progress["waited"] += 1
-        log.info("Step %d: validation %s %.2f%s.", step, name, value, ", the best so far" * improved)
-        if patience is not None and progress["waited"] >= patience:
-            log.info("Stopping early: no better %s in %d validations.", name, patience)
-            trainer.should_stop = True
-        self.validated = True
+        log.info(
+            "Step %d: validation %s %.2f%s.", step, name, value, ", the best so far" * (improved and chooses)
+        )
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.global_step == self.saved_step:

@@ -14,8 +14,9 @@ from datamodules.batch import Batch
 from datamodules.datamodule import DialogueData
 from lightning_modules import ranks
 from lightning_modules.backbones.compiling import EagerValidation, compile_layers
+from lightning_modules.callbacks.averaging import leave_an_average
 from lightning_modules.callbacks.checkpoints import Checkpoints, Monitor, saved_progress
-from lightning_modules.callbacks.scores import validation_key
+from lightning_modules.callbacks.scores import can_monitor, validation_key
 from lightning_modules.checkpoint_files import read_checkpoint, write_checkpoint
 from lightning_modules.phases import Phase
 from lightning_modules.saving import generator_checkpoint, needs_method, plain_checkpoint
@@ -147,7 +148,8 @@ class Fit:
             number,
             self.frozen,
         )
-        callbacks = [checkpoints, *fit_callbacks(self.experiment, method, is_last)]
+        others = fit_callbacks(self.experiment, method, is_last)
+        callbacks = [checkpoints, *(own for own in others if can_monitor(own, self.data))]
         for callback in callbacks:
             if isinstance(callback, ModelCheckpoint) and callback.dirpath is None:
                 callback.dirpath = str(folder.callback_checkpoints.absolute())
@@ -175,18 +177,20 @@ class Fit:
             raise UserError(
                 f"trainer.max_time={settings.max_time} counts the time before this resume too. Raise it."
             )
+        if leave_an_average(callbacks):
+            validator = make_trainer(settings, "Validating the average", Seq2Seq.configure_callbacks(method))
+            (figures,) = validator.validate(method, self.data, verbose=False)
+            checkpoints.keep_if_best(trainer.global_step, figures)
 
     def _monitor(self) -> Monitor:
         name = self.settings.monitor
         higher_is_better = name != "perplexity" and bool(self.experiment.metrics[name].higher_is_better)
-        return Monitor(
-            name, validation_key(name, self.data.validation_subset), higher_is_better, self.settings.patience
-        )
+        key = validation_key(name, self.data.validation_subset)
+        return Monitor(name, key, higher_is_better, self.settings.patience, self.data.validation_chooses)
 
     def _loss_monitor(self, phase: Phase) -> Monitor:
-        return Monitor(
-            f"{phase.name} loss", validation_key(f"{phase.name}/loss"), False, self.settings.patience
-        )
+        key = validation_key(f"{phase.name}/loss")
+        return Monitor(f"{phase.name} loss", key, False, self.settings.patience, self.data.validation_chooses)
 
     def _announce(self, phase: Phase, steps: int, per_epoch: int) -> None:
         parameters = sum(own.numel() for own in self.method.parameters() if own.requires_grad)

@@ -1,13 +1,18 @@
 """Lightning's tools for debugging and logging, from the command line."""
 
 import pytest
+import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from lightning_modules.inference.system import System
+from lightning_modules.seq2seq import Seq2Seq
 from retort_core.files import read_json
 from tests.retort.ideas import Nested, method
 from tests.retort.real_runs import curves, train_here
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_report")]
+
+EMBEDDINGS = "backbone.model.model.shared.weight"
 
 
 def test_a_fast_dev_run_goes_through_each_phase_and_keeps_nothing(tmp_path, monkeypatch, caplog):
@@ -48,3 +53,33 @@ def test_a_compiled_run_takes_the_same_steps_and_stays_a_stock_model(tmp_path):
     compiled = train_here(tmp_path / "compiled", *settings, "trainer.compile=true")
     assert counters["stats"]["unique_graphs"] > graphs and compiled.read_record()["format"] == 1
     assert curves(compiled) == [pytest.approx(record, rel=1e-3) for record in curves(plain)]
+
+
+def averaged_run(folder, kind, *settings):
+    target = f"callbacks.average._target_=lightning.pytorch.callbacks.{kind}"
+    run = train_here(folder, target, "knn=none", "data.limit=2", "data.batch_size=64", *settings)
+    best = Seq2Seq.load_from_checkpoint(run.best_checkpoint).state_dict()
+    return best, torch.load(run.last_checkpoint, weights_only=True)
+
+
+def test_a_moving_average_is_scored_decoded_with_and_saved(tmp_path, monkeypatch):
+    decoded_with, reply = [], System.reply
+
+    def noted(self, *arguments):
+        decoded_with.append(self.generator.token_embeddings().detach().clone())
+        return reply(self, *arguments)
+
+    monkeypatch.setattr(System, "reply", noted)
+    settings = ["trainer.monitor_subset=all", "trainer.val_replies=2", "trainer.val_check_interval=4"]
+    best, last = averaged_run(tmp_path, "EMAWeightAveraging", "callbacks.average.decay=0.5", *settings)
+    torch.testing.assert_close(best, last["state_dict"])
+    torch.testing.assert_close(decoded_with[0], best[EMBEDDINGS])
+    assert not torch.allclose(best[EMBEDDINGS], last["current_model_state"][EMBEDDINGS])
+
+
+@pytest.mark.filterwarnings("ignore:SWA is currently only supported every epoch")
+def test_the_average_that_swa_leaves_after_fit_is_validated_and_can_be_saved(tmp_path):
+    # So few examples choose no checkpoint, and the last validated weights are kept.
+    settings = ["callbacks.average.swa_lrs=0.01", "callbacks.average.swa_epoch_start=2"]
+    best, last = averaged_run(tmp_path, "StochasticWeightAveraging", *settings)
+    torch.testing.assert_close(best, last["callbacks"]["StochasticWeightAveraging"]["average_model_state"])

@@ -1,0 +1,25 @@
+"""Validation beside callbacks that swap averaged weights in for it."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
+
+
+class ValidatesFirst(Callback):
+    """Moves `validation` ahead of the Trainer's own callbacks, which Lightning puts before a module's.
+
+    Its last hook, which decodes, then runs before any of them takes its weights back.
+    """
+
+    def __init__(self, validation: Callback) -> None:
+        self.validation = validation
+
+    def setup(self, trainer: Any, pl_module: LightningModule, stage: str) -> None:
+        trainer.callbacks = sorted(trainer.callbacks, key=lambda own: own is not self.validation)
+
+
+def leave_an_average(callbacks: Iterable[Callback]) -> bool:
+    """Whether one of them changes the weights once more after fit's last validation."""
+    return any(isinstance(own, (WeightAveraging, StochasticWeightAveraging)) for own in callbacks)
