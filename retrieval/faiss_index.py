@@ -21,7 +21,8 @@ from retort_core.devices import sent
 from retort_core.errors import UserError
 from retort_core.files import atomic_path
 from retrieval.datastore import REBUILD, Datastore
-from retrieval.index_choice import KEYS_PER_CENTROID
+from retrieval.effort import Effort
+from retrieval.index_choice import GPU_MOST_NEIGHBOURS, KEYS_PER_CENTROID
 from retrieval.search import Neighbours, placed_keys, rerank
 
 log = logging.getLogger(__name__)
@@ -102,25 +103,40 @@ def _shorten_training(index: Any) -> None:
 
 
 class FaissSearch:
-    """Searches an index; with `rerank`, fetches that many times k and orders them by the stored keys."""
+    """Searches an index; with `rerank`, fetches that many times k and orders them by the stored keys.
 
-    def __init__(self, store: Datastore, path: Path, probes: int, rerank: int, device: torch.device) -> None:
-        self.store, self.rerank = store, rerank
+    A k under `least_k` fetches as many as that does.
+    """
+
+    def __init__(
+        self, store: Datastore, path: Path, effort: Effort, device: torch.device, least_k: int = 1
+    ) -> None:
+        self.store, self.least_k = store, least_k
         store.verify(path.name)
         with _explained(f"{path} is damaged", f" {REBUILD}"), path.open("rb") as stream:
             self.index = faiss.read_index(faiss.PyCallbackIOReader(stream.read))  # type: ignore[attr-defined]
         if self.index.ntotal != len(store):
             raise UserError(f"{path} holds {self.index.ntotal:,} keys, and its datastore {len(store):,}.")
-        inverted = faiss.try_extract_index_ivf(self.index)
-        if inverted is not None:
-            inverted.nprobe = min(probes, inverted.nlist)
-        self.index = placed(self.index, device)
-        self.keys = placed_keys(store, device) if rerank else store.key_tensor
+        on_cpu, self.index = self.index, placed(self.index, device)
+        self.is_on_gpu = self.index is not on_cpu
+        inverted = faiss.try_extract_index_ivf(on_cpu)
+        self.lists = 0 if inverted is None else inverted.nlist
+        self.keys = placed_keys(store, device) if effort.rerank else store.key_tensor
         self.tokens = store.token_tensor.to(device)
+        self.use(effort)
+
+    def use(self, effort: Effort) -> None:
+        self.rerank = effort.rerank
+        if self.lists:
+            parameters = faiss.GpuParameterSpace() if self.is_on_gpu else faiss.ParameterSpace()
+            parameters.set_index_parameter(self.index, "nprobe", min(effort.probes, self.lists))
 
     def __call__(self, queries: Tensor, k: int) -> Neighbours:
         on_cpu = queries.detach().float().cpu().contiguous()
-        found = self.index.search(on_cpu.numpy(), k * max(1, self.rerank))
+        fetched = max(k, self.least_k) * self.rerank or k
+        found = self.index.search(
+            on_cpu.numpy(), min(fetched, GPU_MOST_NEIGHBOURS) if self.is_on_gpu else fetched
+        )
         distances, entries = map(torch.from_numpy, found)
         if self.rerank:
             near_keys = on_cpu if self.keys.is_cpu else queries.float()

@@ -7,6 +7,7 @@ import re
 import numpy as np
 
 from retort_core.errors import UserError
+from retrieval.effort import Effort
 from retrieval.settings import KnnSettings
 
 log = logging.getLogger(__name__)
@@ -26,8 +27,9 @@ def check_for_gpu(settings: KnnSettings) -> None:
     """Refuse what faiss's GPU indexes cannot do."""
     if settings.index == EXACT:
         return
-    fetched = settings.most_neighbours * max(1, settings.rerank)
-    for keys, value in (("knn.k times knn.rerank", fetched), ("knn.probes", settings.probes)):
+    effort = Effort().under(settings)
+    fetched = settings.most_neighbours * max(1, effort.rerank)
+    for keys, value in (("knn.k times knn.rerank", fetched), ("knn.probes", effort.probes)):
         if value > GPU_MOST_NEIGHBOURS:
             raise UserError(f"{keys} is {value}, and a GPU index allows at most {GPU_MOST_NEIGHBOURS}.")
     if re.search(r"x4fs|HNSW", settings.index):
@@ -51,6 +53,12 @@ def choose_index(requested: str, entries: int, width: int, on_gpu: bool, lopside
     elif requested not in ("auto", chosen):
         log.info("%s keys of width %d do not suit %s: using %s.", f"{entries:,}", width, requested, chosen)
     return chosen
+
+
+def finer_index(automatic: str) -> str:
+    """The same lists with a byte for each dimension, and after that exact search."""
+    lists = _LISTS.search(automatic)
+    return f"{lists[0]},SQ8" if lists and _CODES.search(automatic) else EXACT
 
 
 def _automatic(entries: int, width: int, on_gpu: bool, lopsided: bool) -> str:

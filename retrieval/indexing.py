@@ -3,6 +3,7 @@
 import logging
 import sys
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -14,15 +15,15 @@ from retort_core.errors import UserError
 from retort_core.files import write_json
 from retrieval.checksums import checksum
 from retrieval.datastore import Datastore
-from retrieval.index_choice import EXACT, check_for_gpu, choose_index, is_lopsided
-from retrieval.recall import RECALL_AT, search_recall
+from retrieval.effort import MOST_EFFORT, WANTED_RECALL, Effort, raised
+from retrieval.index_choice import EXACT, check_for_gpu, choose_index, finer_index, is_lopsided
+from retrieval.recall import RECALL_AT, HeldOut
 from retrieval.search import ExactSearch, Search
 from retrieval.settings import KnnSettings
 
 log = logging.getLogger(__name__)
 
 INDEX_FILE = "index.faiss"
-_POOR_RECALL = 0.5
 
 
 def _uses_faiss(settings: KnnSettings) -> bool:
@@ -51,8 +52,8 @@ def check_index(settings: KnnSettings, device: torch.device) -> None:
 def is_indexed(store: Datastore, settings: KnnSettings) -> bool:
     """Whether the store has the index that `settings` ask for, and its recall under them."""
     index = store.manifest.get("index", {})
-    measured = index.get("recall", {})
-    current = (measured.get("probes"), measured.get("rerank")) == (settings.probes, settings.rerank)
+    asked = index.get("asked") or index.get("recall", {})
+    current = (asked.get("probes", 0), asked.get("rerank")) == (settings.probes, settings.rerank)
     return index.get("requested") == settings.index and (current or index["factory"] == EXACT)
 
 
@@ -63,41 +64,75 @@ def index_store(
     held_out_keys: Callable[[], Tensor],
     advance: Callable[[int], None] = lambda _: None,
 ) -> None:
-    """Build the index, unless it is there or not needed, and record it and its recall in the manifest."""
+    """Build the index, unless it is there or not needed, and record it and its recall in the manifest.
+
+    The auto index searches harder, and then gives way to a finer one, until its recall is enough.
+    """
+    build = partial(_build, store, settings.index, device, advance)
     if store.manifest.get("index", {}).get("requested") != settings.index:
         factory = EXACT
         if _uses_faiss(settings):
             faiss_index = _faiss_index(f"knn.index={settings.index}")
             on_gpu = faiss_index.has_gpu(device)
             factory = choose_index(settings.index, len(store), store.width, on_gpu, is_lopsided(store.keys))
-            if factory != EXACT:
-                faiss_index.build_index(store, factory, store.folder / INDEX_FILE, device, advance)
-                store.manifest.setdefault("checksums", {})[INDEX_FILE] = checksum(store.folder / INDEX_FILE)
         elif settings.index != EXACT:
             log.info("knn.index=auto uses faiss only on Linux, if it is installed. This search is exact.")
-        store.manifest["index"] = {"requested": settings.index, "factory": factory}
+        build(factory)
     if store.manifest["index"]["factory"] != EXACT:
-        recall = search_recall(store, open_search(store, settings, device), held_out_keys())
-        store.manifest["index"]["recall"] = {
-            "k": RECALL_AT,
-            "probes": settings.probes,
-            "rerank": settings.rerank,
-            "value": round(recall, 3),
-        }
-        if recall < _POOR_RECALL:
-            log.warning(
-                "The index finds only %.0f%% of the nearest keys, so kNN will look weaker than it is. "
-                "Raise knn.rerank and knn.probes, or set knn.index=exact.",
-                100 * recall,
-            )
+        held_out = HeldOut(store, held_out_keys())
+        is_left_to_auto = (settings.index, settings.probes, settings.rerank) == ("auto", None, None)
+        while (factory := store.manifest["index"]["factory"]) != EXACT:
+            effort, recall = _effort_and_recall(store, settings, device, held_out)
+            if recall >= WANTED_RECALL or not is_left_to_auto:
+                store.manifest["index"] |= {
+                    "asked": {"probes": settings.probes, "rerank": settings.rerank},
+                    "recall": {"k": RECALL_AT, **effort._asdict(), "value": round(recall, 3)},
+                }
+                break
+            log.info("%s reaches a recall of only %.2f: trying %s.", factory, recall, finer_index(factory))
+            advance(-len(store))
+            build(finer_index(factory))
     write_json(store.folder / "manifest.json", store.manifest)
 
 
+def _build(
+    store: Datastore, requested: str, device: torch.device, advance: Callable[[int], None], factory: str
+) -> None:
+    path, checksums = store.folder / INDEX_FILE, store.manifest.setdefault("checksums", {})
+    if factory == EXACT:
+        path.unlink(missing_ok=True)
+        checksums.pop(INDEX_FILE, None)
+    else:
+        _faiss_index(f"knn.index={requested}").build_index(store, factory, path, device, advance)
+        checksums[INDEX_FILE] = checksum(path)
+    store.manifest["index"] = {"requested": requested, "factory": factory}
+    write_json(store.folder / "manifest.json", store.manifest)  # or a kill would leave an outdated checksum
+
+
+def _effort_and_recall(
+    store: Datastore, settings: KnnSettings, device: torch.device, held_out: HeldOut
+) -> tuple[Effort, float]:
+    search: Any = open_search(store, settings, device)
+
+    def measure(effort: Effort) -> float:
+        search.use(effort)
+        return held_out.recall_of(search)
+
+    least = Effort().under(settings)
+    return raised(least, MOST_EFFORT.under(settings) if settings.index == "auto" else least, measure)
+
+
 def open_search(store: Datastore, settings: KnnSettings, device: torch.device) -> Search:
+    """With the effort at which the index's recall was measured, where `settings` leave it open."""
     if "index" not in store.manifest:
         raise UserError(f"The datastore in {store.folder} has not been indexed.")
     store.verify()
-    if store.manifest["index"]["factory"] == EXACT:
+    index = store.manifest["index"]
+    if index["factory"] == EXACT:
         return ExactSearch(store)
-    faiss_index = _faiss_index(f"The index in {store.folder}")
-    return faiss_index.FaissSearch(store, store.folder / INDEX_FILE, settings.probes, settings.rerank, device)
+    measured = {key: value for key, value in index.get("recall", {}).items() if key in Effort._fields}
+    # Fewer candidates than were measured would hold the very nearest keys less often.
+    least_k = RECALL_AT if settings.index == "auto" and settings.rerank is None else 1
+    return _faiss_index(f"The index in {store.folder}").FaissSearch(
+        store, store.folder / INDEX_FILE, Effort(**measured).under(settings), device, least_k
+    )

@@ -21,6 +21,12 @@ def recall(store: Datastore, queries: Tensor, found: Tensor, nearest: Tensor) ->
     return float(((ours <= best[:, -1:]) & ours.isfinite()).sum() / best.isfinite().sum())
 
 
-def search_recall(store: Datastore, search: Search, queries: Tensor) -> float:
-    """The queries must be held out: the store's own keys lie nearer to their lists than others do."""
-    return recall(store, queries, *(one(queries, RECALL_AT).entries for one in (search, ExactSearch(store))))
+class HeldOut:
+    """Queries with their nearest keys. The store's own keys would not do: they lie nearer to their lists."""
+
+    def __init__(self, store: Datastore, queries: Tensor) -> None:
+        self.store, self.queries = store, queries
+        self.nearest = ExactSearch(store)(queries, RECALL_AT).entries
+
+    def recall_of(self, search: Search) -> float:
+        return recall(self.store, self.queries, search(self.queries, RECALL_AT).entries, self.nearest)

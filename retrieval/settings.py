@@ -17,8 +17,9 @@ class KnnSettings:
     tune_on: str = "novel"
     tune_examples: int | None = None
     index: str = "auto"
-    probes: int = 16
-    rerank: int = 3
+    # Whichever of these two is null, the auto index raises until its recall is good.
+    probes: int | None = None
+    rerank: int | None = None
     key_layer: str = "final"
     key_dtype: str = "float16"
 
@@ -29,7 +30,7 @@ class KnnSettings:
         require(self.weight is None or 0 <= self.weight <= 1, "knn.weight", self.weight, "from 0 to 1")
         positive = self.temperature is None or self.temperature > 0
         require(positive, "knn.temperature", self.temperature, "above 0")
-        require(self.rerank >= 0, "knn.rerank", self.rerank, "at least 0")
+        require((self.rerank or 0) >= 0, "knn.rerank", self.rerank, "at least 0")
         require_choice("knn.tune_on", self.tune_on, ("clean", "novel", "all"))
         require_choice("knn.key_layer", self.key_layer, ("final", "feed_forward"))
         require_choice("knn.key_dtype", self.key_dtype, ("float16", "float32"))

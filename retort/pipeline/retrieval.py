@@ -32,7 +32,7 @@ from retrieval.settings import KnnSettings
 
 log = logging.getLogger(__name__)
 
-_RECALL_EXAMPLES = 32
+_RECALL_EXAMPLES = 128
 
 Predict = Callable[[str, Callable[[Batch], Any], Callback, Pass], None]
 

@@ -6,6 +6,7 @@ import torch
 
 from retort_core.errors import UserError
 from retort_core.files import read_json
+from retrieval.datastore import Datastore
 from retrieval.index_choice import check_for_gpu, choose_index
 from retrieval.indexing import INDEX_FILE, check_index, index_store, is_indexed, open_search
 from retrieval.search import ExactSearch
@@ -97,12 +98,38 @@ def test_the_automatic_index_finds_the_neighbours_when_a_few_dimensions_dwarf_th
     assert index_of("even", keys[:, 4:])["factory"].startswith("IVF")
 
 
-def test_an_index_that_misses_most_neighbours_is_warned_of(tmp_path, caplog):
-    keys, queries = torch.randn(2100, 32, generator=torch.Generator().manual_seed(0)).split(2000)
-    searching(tmp_path / "all", keys, queries, index="IVF40,Flat", probes=40)
-    assert not caplog.text
-    store = searching(tmp_path / "one", keys, queries, index="IVF40,Flat", probes=1).store
-    assert f"only {store.manifest['index']['recall']['value']:.0%} of the nearest keys" in caplog.text
+def share_found(search, keys, queries, k):
+    found, expected = search(queries, k).entries, by_differences(keys, queries, k).indices
+    return (found[:, :, None] == expected[:, None]).any(dim=1).float().mean().item()
+
+
+def test_the_automatic_index_searches_harder_until_its_recall_is_enough_unless_told_how_hard(tmp_path):
+    # Without clusters, the nearest keys lie in many lists.
+    keys, queries, others = torch.randn(3400, 32, generator=torch.Generator().manual_seed(0)).split(
+        [3000, 200, 200]
+    )
+    store = Datastore(searching(tmp_path, keys, queries).store.folder)
+    reopened = open_search(store, KnnSettings(), CPU)
+    assert share_found(reopened, keys, others, 16) >= 0.9 and share_found(reopened, keys, others, 1) >= 0.9
+    assert store.manifest["index"]["factory"].endswith("x4fs") and is_indexed(store, KnnSettings())
+
+    as_released = KnnSettings(probes=16, rerank=3)
+    assert not is_indexed(store, as_released)
+    index_store(store, as_released, CPU, lambda: queries)
+    share = share_found(open_search(store, as_released, CPU), keys, queries, 16)
+    assert store.manifest["index"]["recall"]["value"] == pytest.approx(share, abs=1e-3) and share < 0.8
+
+
+@pytest.mark.parametrize(("spread", "factory"), [(0.02, "SQ8"), (1e-4, "exact")])
+def test_the_automatic_index_gives_way_to_a_finer_one(tmp_path, spread, factory):
+    # Its codes are fitted to the widely spread keys, and cannot tell those of the dense cluster apart.
+    torch.manual_seed(0)
+    keys, queries = torch.randn(3000, 16), spread * torch.randn(50, 16)
+    keys[:1500] *= spread
+    search = searching(tmp_path, keys, queries)
+    assert share_found(search, keys, queries, 16) >= 0.9
+    assert search.store.manifest["index"]["factory"].endswith(factory)
+    assert (search.store.folder / INDEX_FILE).exists() == (factory != "exact")
 
 
 def test_the_automatic_index_depends_on_the_device():
@@ -147,8 +174,7 @@ assert "faiss" not in sys.modules
 def test_the_manifests_recall_is_that_of_the_held_out_queries(tmp_path, probes):
     keys, queries = torch.randn(300, 8, generator=torch.Generator().manual_seed(0)).split(256)
     search = searching(tmp_path, keys, queries, index="IVF6,Flat", probes=probes)
-    found, expected = search(queries, 16).entries, by_differences(keys, queries, 16).indices
-    share = (found[:, :, None] == expected[:, None]).any(dim=1).float().mean().item()
+    share = share_found(search, keys, queries, 16)
     recorded = read_json(search.store.folder / "manifest.json")["index"]["recall"]
     assert recorded == {"k": 16, "probes": probes, "rerank": 3, "value": pytest.approx(share, abs=1e-3)}
     assert (share == 1) == (probes == 32)
