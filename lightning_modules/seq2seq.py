@@ -29,9 +29,9 @@ from lightning_modules.callbacks.scores import (
     paired,
 )
 from lightning_modules.inference.generator import Generator
-from lightning_modules.inference.seeding import seed_torch, seeded
+from lightning_modules.inference.seeding import child_seeds, seed_torch, seeded
 from lightning_modules.inference.system import System
-from lightning_modules.memory import costs_on
+from lightning_modules.memory import inference_costs, training_costs
 from lightning_modules.optimisation import Schedule, adamw
 from lightning_modules.phases import Phase, SetAside
 from lightning_modules.saving import load_method
@@ -227,7 +227,10 @@ class Seq2Seq(LightningModule):
 
     def data_needs(self) -> Needs:
         device = self._trainer.strategy.root_device if self._trainer else self.device
-        costs = costs_on(device, self.backbone, self, self.memory_factor)
+        if self._trainer and self._trainer.state.fn not in (None, "fit"):
+            costs = inference_costs(device, self.configure_generator(), self)
+        else:
+            costs = training_costs(device, self.backbone, self, self.memory_factor)
         return Needs(self.views, costs, self._validates_by_loss, device)
 
     @property

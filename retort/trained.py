@@ -22,7 +22,7 @@ from lightning_modules.callbacks.progress import progress_bar
 from lightning_modules.inference.evidence import Explanation, explain
 from lightning_modules.inference.reranker import Candidate
 from lightning_modules.inference.texts import encode_contexts, score_targets
-from lightning_modules.memory import costs_on
+from lightning_modules.memory import inference_costs
 from retort.config.composition import read_config
 from retort.config.overrides import parse_overrides
 from retort.config.preflight import check_against_model
@@ -68,7 +68,7 @@ class TrainedRun:
             self._config.trainer.precision, folder.read_record().get("precision"), place
         )
         self._computing = partial(computing_in, precision, place)
-        self._tokens = costs_on(place, opened.generator, opened.modules).tokens(
+        self._tokens = inference_costs(place, opened.generator, opened.modules).tokens(
             self._config.data.device_tokens
         )
         check_index(knn, place)

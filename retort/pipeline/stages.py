@@ -22,7 +22,7 @@ from lightning_modules.callbacks.scores import TestScores
 from lightning_modules.inference.evidence import explain_test_sample
 from lightning_modules.inference.reranker import Reranker, Trial
 from lightning_modules.inference.system import Reading, System
-from lightning_modules.memory import costs_on
+from lightning_modules.memory import inference_costs
 from retort.config.composition import read_config
 from retort.config.preflight import check_against_model
 from retort.config.targets import further_references, read_corpus
@@ -84,7 +84,7 @@ class Pipeline:
             self._stage("fit", lambda: Fit(self.folder, self.experiment, self.data, trackers).run())
             check_against_model(self.config, self.opened.shape)
             self.data.trainer = None  # which holds the method and its optimiser
-            costs = costs_on(self.device, self.opened.generator, self.opened.modules)
+            costs = inference_costs(self.device, self.opened.generator, self.opened.modules)
             self.data.needs = Needs(costs=costs, device=self.device)
             if self.config.knn.enabled:
                 retrieval = RetrievalStages(self.opened, self.data, self.device, self._predict)

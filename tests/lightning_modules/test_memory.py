@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch.trainer.states import TrainerFn
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -19,14 +20,14 @@ from lightning_modules.backbones.encoder_decoder import EncoderDecoder
 from lightning_modules.seq2seq import Seq2Seq
 from lightning_modules.settings import OptimSettings
 from retort.experiment import build
-from tests.small_models import small_setup
+from tests.small_models import quiet_trainer, small_setup
 
 GIB, GPU = 2**30, torch.device("cuda")
 
 
 def costs_given(gigabytes, method, monkeypatch):
     monkeypatch.setattr(memory, "_least_memory", lambda _: gigabytes * 1e9)
-    return memory.costs_on(GPU, method.backbone, method, method.memory_factor)
+    return memory.training_costs(GPU, method.backbone, method, method.memory_factor)
 
 
 class Peak(TorchDispatchMode):
@@ -109,3 +110,19 @@ def test_a_pass_grows_with_the_memory_and_counts_the_logits(monkeypatch):
     assert small.tokens(100) == 100
     wide, narrow = small.weighed(np.array([[10, 30], [30, 10]]))
     assert wide > 3 * narrow / 1.1 >= 30
+
+
+def test_after_fit_no_room_is_kept_for_gradients_or_the_optimiser(monkeypatch):
+    backbone, _ = small_setup(limit=2)
+    method = Seq2Seq(backbone, OptimSettings())
+    with torch.device("meta"):
+        method.ballast = torch.nn.Linear(40_000, 40_000)  # as many weights as a 1.5B model has
+    monkeypatch.setattr(memory, "_least_memory", lambda _: 24e9)
+    budgets = {}
+    for job in TrainerFn.FITTING, TrainerFn.TESTING:
+        method.trainer = quiet_trainer()
+        method.trainer.state.fn = job
+        budgets[job] = method.data_needs().costs.most_tokens
+    assert budgets["fit"] == 512
+    # Two thirds of what float32 weights and their bfloat16 copies leave.
+    assert budgets["test"] * backbone.token_bytes().source == pytest.approx((20.4e9 - 9.6e9) / 1.5, rel=0.01)
