@@ -1,11 +1,12 @@
 """HRED (Serban et al., 2016): a GRU reads each utterance, a second the dialogue, and a third replies."""
 
 from dataclasses import dataclass, fields
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pack_padded_sequence
+from torch.func import functional_call
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 from datamodules.batch import Direction, Padded
 from lightning_modules.backbones.backbone import Backbone
@@ -14,7 +15,7 @@ from lightning_modules.inference.decoding import Steps
 from lightning_modules.memory import TokenBytes
 from lightning_modules.seq2seq import Seq2Seq
 from lightning_modules.settings import OptimSettings
-from retort_core.devices import at_true, put_at_true
+from retort_core.devices import at_true, autocast_dtype, put_at_true
 from retort_core.errors import require
 
 
@@ -40,8 +41,18 @@ class Spoken(NamedTuple):
     counts: Tensor  # (rows,)
 
 
+def run_gru(gru: nn.GRU, inputs: Tensor | PackedSequence, state: Tensor | None = None) -> tuple[Any, Tensor]:
+    """On a GPU, autocast gives a GRU float16 even when bfloat16 was asked for, so that cast is made here."""
+    device = gru.weight_ih_l0.device
+    if (dtype := autocast_dtype(device)) != torch.bfloat16:
+        return gru(inputs, state)
+    weights = {name: own.to(dtype) for name, own in gru.named_parameters()}
+    with torch.autocast(device.type, enabled=False):
+        return functional_call(gru, weights, (inputs.to(dtype), None if state is None else state.to(dtype)))
+
+
 def last_state(reader: nn.GRU, spoken: Spoken) -> Tensor:
-    states, _ = reader(spoken.vectors)
+    states, _ = run_gru(reader, spoken.vectors)
     return states[torch.arange(len(states), device=states.device), spoken.counts - 1]
 
 
@@ -79,9 +90,8 @@ class HredBackbone(Backbone):
             1, order
         )
         embedded = self.dropout(self.embedding(ids))
-        _, (vectors,) = self.utterance_reader(
-            pack_padded_sequence(embedded, on_host, batch_first=True, enforce_sorted=False)
-        )
+        packed = pack_padded_sequence(embedded, on_host, batch_first=True, enforce_sorted=False)
+        _, (vectors,) = run_gru(self.utterance_reader, packed)
         blank = vectors.new_zeros(*is_there.shape, vectors.shape[1])
         return Spoken(put_at_true(blank, is_there, vectors), numbers.amax(dim=1) + 1)
 
@@ -94,7 +104,7 @@ class HredBackbone(Backbone):
         repeated = context[:, None].expand(-1, ids.shape[1], -1)
         inputs = torch.cat([self.dropout(self.embedding(ids)), repeated], dim=2)
         first = self.first_state(context).tanh()[None] if state is None else state
-        states, last = self.decoder(inputs, first.to(inputs.dtype))
+        states, last = run_gru(self.decoder, inputs, first.to(inputs.dtype))
         return self.output(torch.cat([self.dropout(states), inputs], dim=2)), last
 
     def teacher_forced(self, direction: Direction, context: Tensor) -> Tensor:
@@ -123,9 +133,14 @@ class GruSteps:
         self.backbone, self.context = backbone, context
         self.state: Tensor | None = None
 
-    def read(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+    def advance(self, ids: Tensor) -> Tensor:
+        """The output after the last of `ids`."""
         outputs, self.state = self.backbone.decode(ids, self.context, self.state)
-        return self.backbone.logits(outputs[:, -1]), outputs[:, -1]
+        return outputs[:, -1]
+
+    def read(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        output = self.advance(ids)
+        return self.backbone.logits(output), output
 
     def select(self, rows: Tensor, same_sources: bool) -> None:
         assert self.state is not None
