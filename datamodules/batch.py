@@ -19,6 +19,9 @@ class Padded:
     mask: Tensor  # (rows, length), true at real tokens
     # Of a source: the utterance at each position, counted from 0. Labels, tags and padding have -1.
     turns: Tensor | None = None
+    # Of a source that is to be answered: (rows,), the seed of each row's samples. A slice drops it, since a
+    # row that it repeats would repeat its samples.
+    seeds: np.ndarray | None = field(default=None, init=False, repr=False)
     # Of real tokens. Known on the host, it spares a wait for the device.
     _count: int | None = field(default=None, init=False, repr=False)
 
@@ -112,6 +115,7 @@ class Batch:
     number: int = 0  # its place in a pass over a split, whatever the number of devices
     filler: bool = False  # only keeps a device without examples in step with the others
     future: Padded | None = None  # the utterances after the response, as a source
+    answered: int = 0  # contexts that a chat has answered before these, so that asking again samples anew
 
 
 @dataclass

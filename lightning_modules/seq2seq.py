@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule
 from torch import Tensor
@@ -102,6 +103,10 @@ class Seq2Seq(LightningModule):
     def token_losses(self, log_probabilities: Tensor, gold: Tensor) -> Tensor:
         """The negative log-likelihood of each token, with `optim.label_smoothing`."""
         return smoothed_losses(log_probabilities, gold, self.phase_optim.label_smoothing)
+
+    def example_seeds(self, batch: Batch) -> np.ndarray:
+        """(rows,): new in each epoch of training, and the same whichever batch and device a row is on."""
+        return child_seeds(batch.rows, self.blueprint.seed, 1 + self.current_epoch * self.training)
 
     def observe(self, name: str, share: Tensor) -> None:
         """Log a figure beside the loss terms; the shares of a step's batches and devices are summed."""

@@ -82,7 +82,7 @@ class TrainedRun:
                     "This reranker is tuned on validation data, so it needs a run from `retort eval`."
                 )
             folder.require_stage(plan.stage)
-        self._batches_done = 0
+        self._answered = 0
         self._labels = training_labels(folder, self._config.data)
         if self._labels.stand_ins and opened.tokenizer.layout.labels:
             names = ", ".join(f"{kind} {LABELS[kind][own]}" for kind, own in self._labels.stand_ins.items())
@@ -169,9 +169,10 @@ class TrainedRun:
         with progress_bar("Replying", count, progress) as advance, self._computing():
             for rows in sorted_batches(np.arange(count), split.lengths()[:, :1], self._tokens, together):
                 batch = move_data_to_device(split.batch(rows), self._system.device)
-                batch.number, self._batches_done = self._batches_done, self._batches_done + 1
+                batch.answered = self._answered
                 results.update(zip(rows.tolist(), step(batch), strict=True))
                 advance(len(rows))
+        self._answered += count
         return [results[row] for row in range(count)]
 
     def explain(
@@ -188,9 +189,9 @@ class TrainedRun:
         if not self.uses_knn:
             raise UserError("Evidence comes from the datastore, and this run replies without kNN.")
         split = self._encode([context], task, {"topic": topic, "act": act, "emotion": emotion}, persona)
-        self._batches_done += 1
+        self._answered += 1
         with self._computing():
-            return explain(self._system, split, 0, self._training, self.tasks, self._batches_done - 1)
+            return explain(self._system, split, 0, self._training, self.tasks, self._answered - 1)
 
     @cached_property
     def _training(self) -> list[Dialogue]:

@@ -68,9 +68,8 @@ class Backbone(Generator):
     ) -> list[list[Hypothesis]]:
         device = direction.prefix.device
         with parametrize.cached(), casting_weights_once(device), fastest_linears(self, device):
-            return generate(
-                self.start(direction, key_layer), direction.prefix, self.layout.eos, decode, n, mixer
-            )
+            steps, seeds = self.start(direction, key_layer), direction.source.seeds
+            return generate(steps, direction.prefix, self.layout.eos, decode, n, mixer, seeds)
 
     def score(self, batch: Batch) -> Tensor:
         target = batch.forward.target

@@ -1,10 +1,13 @@
 """Greedy, beam and sampled decoding. A finished reply leaves the decoder and the search at once."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, runtime_checkable
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from transformers import (
     LogitsProcessorList,
     MinLengthLogitsProcessor,
@@ -16,6 +19,7 @@ from transformers import (
 )
 
 from lightning_modules.inference.generator import Hypothesis
+from lightning_modules.inference.seeding import given_or_drawn
 from lightning_modules.settings import DecodeSettings
 from retort_core.devices import sent
 
@@ -87,11 +91,24 @@ def _on_host(scores: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
 
 @torch.no_grad()
 def generate(
-    steps: Steps, prefix: Tensor, eos: int, settings: DecodeSettings, n: int = 1, mixer: Mixer | None = None
+    steps: Steps,
+    prefix: Tensor,
+    eos: int,
+    settings: DecodeSettings,
+    n: int = 1,
+    mixer: Mixer | None = None,
+    seeds: np.ndarray | None = None,
 ) -> list[list[Hypothesis]]:
-    """For each row, `n` samples if the settings sample, and else the best `n` of at least `n` beams."""
+    """For each row, `n` samples if the settings sample, and else the best `n` of at least `n` beams.
+
+    A row's samples follow from its one of `seeds`. Without those, they follow from torch's random numbers.
+    """
     rows = _OpenRows(steps, prefix, eos, settings, mixer)
-    if settings.samples or max(settings.beams, n) == 1:
+    if settings.samples:
+        seeds = given_or_drawn(seeds, len(prefix))
+        randoms = [own for seed in seeds for own in np.random.default_rng(seed).spawn(n)]
+        return _single_paths(rows, settings, n, randoms)
+    if max(settings.beams, n) == 1:
         return _single_paths(rows, settings, n)
     return _beam_search(rows, settings, n)
 
@@ -114,7 +131,26 @@ def _rules(settings: DecodeSettings, prefix: Tensor, eos: int) -> Any:
     return rules
 
 
-def _single_paths(rows: _OpenRows, settings: DecodeSettings, n: int) -> list[list[Hypothesis]]:
+def _sample(scores: Tensor, randoms: Sequence[np.random.Generator]) -> Tensor:
+    """(rows, draws): tokens from the softmax of `scores`, each by a generator of its own.
+
+    By the Gumbel-max trick, which a rounding error seldom tips. It picks a block of the vocabulary and then
+    a token in it, so that the host need make little noise.
+    """
+    rows, size = scores.shape
+    side = math.isqrt(size - 1) + 1
+    blocks = pad(scores.float(), (0, side**2 - size), value=-math.inf).view(rows, side, side)
+    on_host = torch.from_numpy(np.stack([own.gumbel(size=(2, side)) for own in randoms])).float()
+    for_block, for_token = sent(on_host, scores.device).view(rows, -1, 2, side).unbind(dim=2)
+    block = (blocks.logsumexp(dim=2)[:, None] + for_block).argmax(dim=2)
+    within = blocks.gather(1, block[:, :, None].expand(-1, -1, side))
+    return block * side + (within + for_token).argmax(dim=2)
+
+
+def _single_paths(
+    rows: _OpenRows, settings: DecodeSettings, n: int, randoms: Sequence[np.random.Generator] = ()
+) -> list[list[Hypothesis]]:
+    """Greedy, unless each of the `n` paths of each row has one of `randoms`."""
     examples = torch.arange(len(rows.ids))
     replies: list[list[Hypothesis]] = [[] for _ in examples]
     totals = torch.zeros(len(examples), 1)
@@ -126,16 +162,7 @@ def _single_paths(rows: _OpenRows, settings: DecodeSettings, n: int) -> list[lis
     for length in range(settings.max_tokens):
         logits = rows.next_logits()
         scores, draws = rows.ruled(logits), n if length == 0 else 1  # so that each context is read only once
-        # A single sample keeps the random numbers of `transformers`' own `generate`. Several take shortcuts.
-        if n > 1 and settings.top_k is not None:
-            best = scores.topk(min(settings.top_k, scores.shape[1]))
-            tokens = best.indices.gather(
-                1, torch.multinomial(best.values.softmax(dim=1), draws, replacement=True)
-            )
-        elif settings.samples:
-            tokens = torch.multinomial(scores.softmax(dim=1), draws, replacement=draws > 1)
-        else:
-            tokens = scores.argmax(dim=1, keepdim=True)
+        tokens = _sample(scores, randoms) if randoms else scores.argmax(dim=1, keepdim=True)
         gains, tokens = _on_host(logits.log_softmax(dim=1).gather(1, tokens), tokens)
         totals, tokens = (totals + gains).view(-1, 1), tokens.flatten()
         ended = tokens == rows.eos
@@ -148,6 +175,7 @@ def _single_paths(rows: _OpenRows, settings: DecodeSettings, n: int) -> list[lis
             going_on = _with_fewest_moves(going_on, stopping)
         parents = going_on // draws
         examples, totals = examples[parents], totals[going_on]
+        randoms = randoms and [randoms[path] for path in going_on.tolist()]
         rows.extend(tokens[going_on], parents)
         if not len(examples):
             break

@@ -63,7 +63,7 @@ def explain(
     chat, tokenizer = system.generator, system.tokenizer
     assert isinstance(chat, KnnChat)
     batch = move_data_to_device(split.batch(np.array([row])), system.device)
-    batch.number = draw
+    batch.answered = draw
     (ids,) = system.reply_ids(batch, split.examples)
     ended = [*ids, tokenizer.layout.eos][: system.decode.max_tokens]
     target = move_data_to_device(Padded.of([np.array(ended)], tokenizer.layout.pad), system.device)

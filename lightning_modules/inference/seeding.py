@@ -1,6 +1,6 @@
 """Random numbers that depend on the work at hand, not on what ran before or on which device gets it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -9,6 +9,17 @@ import torch
 
 def seed_torch(*entropy: int) -> None:
     torch.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
+
+
+def child_seeds(numbers: Iterable[int], *entropy: int) -> np.ndarray:
+    """An unrelated seed for each of `numbers`, which are those of examples or earlier seeds."""
+    sequences = (np.random.SeedSequence(int(own), spawn_key=entropy) for own in numbers)
+    return np.array([own.generate_state(1, np.uint64)[0] for own in sequences])
+
+
+def given_or_drawn(seeds: np.ndarray | None, rows: int) -> np.ndarray:
+    """Rows that came without seeds get them from torch's random numbers."""
+    return torch.randint(2**62, (rows,)).numpy() if seeds is None else seeds
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from datamodules.examples import Examples
 from datamodules.tokens.tokenizer import DialogueTokenizer
 from lightning_modules.inference.generator import Generator, Hypothesis
 from lightning_modules.inference.reranker import Candidate, Reranker
-from lightning_modules.inference.seeding import seeded
+from lightning_modules.inference.seeding import child_seeds, seeded
 from lightning_modules.settings import DecodeSettings
 from retort_core.errors import UserError
 
@@ -40,7 +40,10 @@ class System(LightningModule):
         self.eval()
 
     def seeded_for(self, batch: Batch) -> AbstractContextManager[None]:
-        return seeded(batch.forward.source.ids.device, self.seed, batch.number)
+        """Gives each row a seed that follows from its example, whichever batch it is in."""
+        source, numbers = batch.forward.source, batch.answered + batch.rows
+        source.seeds = child_seeds(numbers, self.seed)
+        return seeded(source.ids.device, self.seed, int(numbers[0]))
 
     def candidates(self, batch: Batch, n: int) -> list[list[Candidate]]:
         """In the generator's order, before any reranking."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid, nll_loss
@@ -13,6 +14,7 @@ from datamodules.batch import Batch, Direction
 from lightning_modules.backbones.encoder_decoder import EncoderDecoder
 from lightning_modules.inference.decoding import Steps, generate
 from lightning_modules.inference.generator import Generator, Hypothesis
+from lightning_modules.inference.seeding import child_seeds, given_or_drawn
 from lightning_modules.memory import TokenBytes
 from lightning_modules.rivals.prophetchat.selector import Selector
 from lightning_modules.rivals.prophetchat.talks import Talk, as_direction, talks_of
@@ -24,6 +26,7 @@ T = TypeVar("T")
 _TOP_K = 10
 _PAPERS_WIDTH = 512
 _SAMPLES_AT_ONCE = 1024
+_FUTURES, _REPLIES = range(2)
 
 
 @dataclass
@@ -48,6 +51,11 @@ def _in_groups(items: Sequence[T], size: int) -> list[Sequence[T]]:
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
+def _branches(seeds: np.ndarray, purpose: int, each: int) -> np.ndarray:
+    """So many further seeds for each of `seeds`, row after row."""
+    return np.column_stack([child_seeds(seeds, purpose, place) for place in range(each)]).flatten()
+
+
 class Prophet(Generator):
     def __init__(self, backbone: EncoderDecoder, options: ProphetOptions) -> None:
         super().__init__()
@@ -68,49 +76,54 @@ class Prophet(Generator):
         return torch.logaddexp(logsigmoid(gate) + forward, logsigmoid(-gate) + backward)
 
     @torch.no_grad()
-    def imagine(self, talks: Sequence[Talk]) -> Iterator[list[Talk]]:
+    def imagine(self, talks: Sequence[Talk], seeds: np.ndarray | None = None) -> Iterator[list[Talk]]:
         """For each talk, the futures of its best paths, the best first."""
         kept, samples = self.kept, self.samples
-        for group in _in_groups(talks, max(1, _SAMPLES_AT_ONCE // (kept * samples))):
-            responses, scores = self._sampled(group)
+        seeds, size = given_or_drawn(seeds, len(talks)), max(1, _SAMPLES_AT_ONCE // (kept * samples))
+        for start in range(0, len(talks), size):
+            group, group_seeds = talks[start : start + size], seeds[start : start + size]
+            responses, scores = self._sampled(group, group_seeds)
             best = scores.topk(kept)
             longer = [
                 talk.followed_by(own[place], self.layout)
                 for talk, own, places in zip(group, responses, best.indices.tolist(), strict=True)
                 for place in places
             ]
-            futures, scores = self._sampled(longer)
+            futures, scores = self._sampled(longer, _branches(group_seeds, _FUTURES, kept))
             paths = (best.values[:, :, None] + scores.view(len(group), kept, samples)).flatten(1).topk(kept)
             for talk, own, places in zip(
                 group, _in_groups(futures, kept), paths.indices.tolist(), strict=True
             ):
                 yield [talk.alone(own[place // samples][place % samples], self.layout) for place in places]
 
-    def _sampled(self, talks: Sequence[Talk]) -> tuple[list[list[list[int]]], Tensor]:
+    def _sampled(self, talks: Sequence[Talk], seeds: np.ndarray) -> tuple[list[list[list[int]]], Tensor]:
         """Next utterances for each talk, and the log of the selector's belief in them."""
         sampling = DecodeSettings(top_k=_TOP_K, max_tokens=self.options.imagined_tokens)
-        found = self.from_past.search(self.direction(talks), sampling, self.samples)
+        direction = self.direction(talks)
+        direction.source.seeds = seeds
+        found = self.from_past.search(direction, sampling, self.samples)
         utterances = [[[*one.ids, self.layout.eos] for one in own] for own in found]
         return utterances, logsigmoid(self.selector(talks, utterances))
 
     @torch.no_grad()
     def candidates(self, batch: Batch, decode: DecodeSettings, n: int) -> list[list[Hypothesis]]:
         talks, kept = talks_of(batch.forward.source, batch.forward.prefix), self.kept
+        seeds = given_or_drawn(batch.forward.source.seeds, len(talks))
         past = self.direction([talk for talk in talks for _ in range(kept)])
-        future = self.direction([own for futures in self.imagine(talks) for own in futures])
+        future = self.direction([own for futures in self.imagine(talks, seeds) for own in futures])
         steps = _MixedSteps(
             self, [self.from_past.start(past, "final"), self.from_future.start(future, "final")]
         )
-        replies = _in_groups(
-            [best for best, *_ in generate(steps, past.prefix, self.layout.eos, decode)], kept
-        )
+        found = generate(steps, past.prefix, self.layout.eos, decode, seeds=_branches(seeds, _REPLIES, kept))
+        replies = _in_groups([best for best, *_ in found], kept)
         scores = self.selector(talks, [[[*one.ids, self.layout.eos] for one in own] for own in replies])
         orders = scores.argsort(dim=1, descending=True, stable=True).tolist()
         return [[own[place] for place in order[:n]] for own, order in zip(replies, orders, strict=True)]
 
     def log_probabilities(self, forward: Direction) -> Tensor:
         """(target tokens, vocabulary), given the best imagined future."""
-        futures = [best for best, *_ in self.imagine(talks_of(forward.source, forward.prefix))]
+        talks = talks_of(forward.source, forward.prefix)
+        futures = [best for best, *_ in self.imagine(talks, forward.source.seeds)]
         backward = replace(forward, source=self.direction(futures).source)
         states = [self.from_past.target_states(forward), self.from_future.target_states(backward)]
         return self.mixture([self.from_past.logits(states[0]), self.from_future.logits(states[1])], states)

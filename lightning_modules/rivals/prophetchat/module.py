@@ -62,6 +62,7 @@ class ProphetChat(Seq2Seq):
         prophet, forward, gold = self.prophet, batch.forward, batch.forward.target.tokens
         if self.training_phase == "gate":
             # On imagined futures. True ones would teach it to trust the backward model too much.
+            forward.source.seeds = self.example_seeds(batch)
             return {
                 "gate": forward.mean(nll_loss(prophet.log_probabilities(forward), gold, reduction="none"))
             }
