@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from statistics import fmean
+from statistics import fmean, geometric_mean
 from typing import NamedTuple
 
 from evaluation.catalogue import METRICS
@@ -172,13 +172,19 @@ def _knn(group: Group, method: Method, subset: str) -> Finding:
 def _context(group: Group) -> Iterator[Finding]:
     model = group.against
     by_seed = {run.seed: own for run in model.runs if (own := run.metrics.get("context", {}).get(group.task))}
-    if by_seed and (log_ratio := log_ratio_over_seeds(list(by_seed.values()))):
-        ratio, low, high = (math.exp(min(own, 700)) for own in (log_ratio.gap, *log_ratio.interval))
-        yield Finding(
-            f"{model.label} {'uses' if low > 1 else 'shows no use of'} its context",
-            f"shuffling it multiplies perplexity by {ratio:.2f} ({low:.2f} to {high:.2f})",
-            not log_ratio.of_methods,
-        )
+    if not by_seed:
+        return
+    true, shuffled = (
+        geometric_mean(own[name] for own in by_seed.values())
+        for name in ("perplexity", "shuffled_perplexity")
+    )
+    figures = f"perplexity {true:.1f}, or {shuffled:.1f} with shuffled ones"
+    if (log_ratio := log_ratio_over_seeds(list(by_seed.values()))) is None:
+        yield Finding(f"Too few dialogues tell whether {model.label} uses its contexts", figures)
+        return
+    low, high = (math.exp(min(own, 700)) for own in log_ratio.interval)
+    claim = f"{model.label} {'uses' if low > 1 else 'shows no use of'} its contexts"
+    yield Finding(claim, f"{figures} ({low:.2f} to {high:.2f} times)", not log_ratio.of_methods)
 
 
 def _poor_indexes(group: Group) -> Iterator[Finding]:

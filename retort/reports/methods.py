@@ -143,7 +143,10 @@ def method_settings(run: RunResults, system: str) -> dict[str, Any]:
         if is_outdated(stage, [key]) and key not in _SAME_METHOD and not key.startswith("metrics.")
     }
     if system in BASELINES:
-        settings = {key: value for key, value in settings.items() if key.startswith("data.")}
+        settings = {
+            key: value for key, value in settings.items() if key.startswith("data.") and "label" not in key
+        }
+        settings["data.labels"] = BASELINES[system].reads_labels and run.has_labelled_baselines
     hashes = run.record.get("data", {}).get("hashes", {})
     # A model has also seen what the runs before it trained on.
     seen = ("train",) if system in BASELINES else ("train", "earlier")
@@ -169,13 +172,14 @@ def _is_same_model(one: RunResults, other: RunResults, system: str) -> bool:
 
 
 def _baselines(runs: Sequence[RunResults], system: str, task: str) -> list[Method]:
-    """The first run's row, and another wherever other training data changes replies that follow it."""
+    """The first run's row, and another wherever other training data or labels change the replies."""
     methods: dict[object, Method] = {}
     for run in runs:
         if system in run.systems:
             replies = tuple(row.prediction for row in run.predictions(system) if row.task == task)
             method = Method(system, method_settings(run, system), [run])
-            methods.setdefault(replies if BASELINES[system].follows_training_data else None, method)
+            kind = replies if BASELINES[system].follows_training_data else method.settings["data.labels"]
+            methods.setdefault(kind, method)
     return list(methods.values())
 
 

@@ -20,7 +20,7 @@ from retort.config.typed import typed_config
 from retort.config.values import flatten
 from retort.run.extra_metrics import RecordedMetric
 from retort.run.folder import SCORES_FORMAT, RunFolder
-from retort.run.scoring import baseline_predictions, with_novel_flags
+from retort.run.scoring import baseline_predictions, has_labelled_baselines, with_novel_flags
 from retort.run.systems import SystemPlan
 from retort_core.errors import UserError
 from retort_core.files import read_json, read_versioned_json
@@ -72,6 +72,12 @@ class RunResults:
         return DividedCorpus(
             AuditedCorpus.load(self.folder.corpus), typed_config(read_config(self.folder.config)).data
         )
+
+    @cached_property
+    def has_labelled_baselines(self) -> bool:
+        if self.outdated_corpus is not None:
+            return has_labelled_baselines(self.outdated_corpus)
+        return self.metrics.get("labelled_baselines", False)
 
     @cached_property
     def training(self) -> TrainingText | None:
@@ -152,7 +158,7 @@ class RunResults:
     def predictions(self, system: str) -> list[Prediction]:
         if system not in self._predictions:
             corpus = self.outdated_corpus
-            if corpus is not None and system not in self.metrics["systems"]:
+            if corpus is not None and system in BASELINES:
                 rows = baseline_predictions(corpus, system, self.settings["seed"])
             else:
                 rows = read_predictions(self.folder.predictions(system))

@@ -300,3 +300,10 @@ def test_novel_means_novel_in_every_run(tmp_path):
     )
     rows = [row for row in read_predictions(usual.predictions("model")) if row.dialogue in ("2", "4")]
     assert compared(usual.path, other.path)["en-en", "novel", "copy", "bleu1"]["examples"] == str(len(rows))
+
+
+def test_baselines_with_and_without_labels_have_rows_of_their_own(tmp_path):
+    runs = [made_up_run(tmp_path / f"{seed}", {"seed": seed}) for seed in (0, 1)]
+    write_json(runs[1].metrics, read_json(runs[1].metrics) | {"labelled_baselines": True})
+    systems = systems_of(compared(*(run.path for run in runs)))
+    assert {"parrot", "random data.labels=false", "random data.labels=true"} < set(systems)

@@ -106,10 +106,11 @@ def test_findings_that_must_count_paraphrases_say_so(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("low", "claim"), [(1.1, "tiny uses its context†"), (0.99, "tiny shows no use of its context†")]
+    ("low", "claim"), [(1.1, "tiny uses its contexts†"), (0.99, "tiny shows no use of its contexts†")]
 )
 def test_the_terminal_opens_with_the_findings(run, low, claim):
     context = {"n": 90, "dialogues": 20, "subset": "novel", "ratio": 1.2, "ratio_interval": [low, 1.44 / low]}
+    context |= {"perplexity": 20, "shuffled_perplexity": 24}
     write_json(run.metrics, read_json(run.metrics) | {"context": {"en-en": context}})
     output = io.StringIO()
     print_summary(run, Console(file=output, width=80))
