@@ -54,6 +54,6 @@ def read_predictions(path: Path) -> list[Prediction]:
     for number, line in enumerate(lines, start=1):
         try:
             predictions.append(Prediction(**json.loads(line)))
-        except (ValueError, TypeError) as error:
+        except (ValueError, TypeError, RecursionError) as error:
             raise UserError(f"{path}, line {number} is not a prediction: {error}.") from error
     return predictions

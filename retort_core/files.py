@@ -3,13 +3,17 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from retort_core.errors import UserError
+from retort_core.json_values import is_too_deep
+
+_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".onnx")
 
 
 def remove(path: Path) -> None:
@@ -38,6 +42,40 @@ def atomic_path(path: Path) -> Iterator[Path]:
         remove(temporary)
 
 
+@contextmanager
+def filling(folder: Path) -> Iterator[Path]:
+    """A temporary folder for libraries to save in. If the block ends well, its content moves into `folder`.
+
+    It lies inside `folder`, which may be the current one or a mount point.
+    """
+    staged = folder / f".{os.getpid()}.partial"
+    try:
+        staged.mkdir(parents=True)
+        with _as_os_errors():
+            yield staged
+        # safetensors writes for the owner alone. A new folder's mode shows what the umask allows.
+        for file in filter(Path.is_file, staged.rglob("*")):
+            with suppress(PermissionError):  # some file systems have no modes
+                file.chmod(staged.stat().st_mode & 0o666)
+        for path in list(staged.iterdir()):
+            path.rename(folder / path.name)
+    except OSError as error:
+        raise UserError(f"Cannot write in {folder}: {error.strerror or error}.") from error
+    finally:
+        shutil.rmtree(staged, ignore_errors=True)
+
+
+@contextmanager
+def _as_os_errors() -> Iterator[None]:
+    """safetensors and tokenizers report a failed write as a plain exception."""
+    try:
+        yield
+    except Exception as error:
+        if cause := re.search(r"([^:]*) \(os error (\d+)\)", str(error)):
+            raise OSError(int(cause[2]), cause[1].strip()) from error
+        raise
+
+
 def write_text(path: Path, text: str) -> None:
     with atomic_path(path) as temporary:
         temporary.write_bytes(text.encode("utf-8"))
@@ -49,11 +87,14 @@ def write_json(path: Path, content: Any, indent: int | None = 2) -> None:
 
 def read_json(path: Path) -> Any:
     try:
-        return json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes())
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is damaged: {error}.") from error
+    if is_too_deep(content):
+        raise UserError(f"{path} is damaged: it is nested too deeply.")
+    return content
 
 
 def read_versioned_json(path: Path, newest_format: int) -> dict[str, Any]:
@@ -72,3 +113,10 @@ def read_versioned_json(path: Path, newest_format: int) -> dict[str, Any]:
 def file_hash(path: Path) -> str:
     with path.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def weights_hash(path: Path) -> str | None:
+    """A short hash of a file of weights, or of those in a folder and its subfolders, if any."""
+    near = sorted([path, *path.glob("*"), *path.glob("*/*")])
+    files = [own for own in near if own.suffix in _WEIGHTS and own.is_file()]
+    return hashlib.sha256("".join(map(file_hash, files)).encode()).hexdigest()[:12] if files else None

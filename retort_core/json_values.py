@@ -9,6 +9,17 @@ from retort_core.errors import UserError
 
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 _START = re.compile(r'[\s\[]*[\[{]\s*"')
+# Far more than any export needs, and far less than code that walks a value can recurse.
+MAX_DEPTH = 100
+
+
+def is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        if not (nested := [own for own in level if isinstance(own, dict | list)]):
+            return False
+        level = [item for own in nested for item in (own.values() if isinstance(own, dict) else own)]
+    return True
 
 
 def starts_like_json(text: str) -> bool:
@@ -32,6 +43,8 @@ def json_values(
             yield from _spanning_values("\n" * (number - 1) + "\n".join([line, *rest]), name, holds_records)
             return
         is_first = False
+        if line.count("[") + line.count("{") > MAX_DEPTH:
+            _refuse_if_too_deep(value, name, number)
         for record in value if isinstance(value, list) and holds_records(value) else [value]:
             yield number, record
 
@@ -53,6 +66,8 @@ def _spanning_values(
             value, end = decoder.raw_decode(text, position)
         except (ValueError, RecursionError) as error:
             raise _not_json(name, getattr(error, "lineno", line), error) from error
+        if not inside_array:
+            _refuse_if_too_deep(value, name, line)
         if not inside_array and isinstance(value, list) and holds_records(value):
             inside_array, position = True, position + 1  # decode the items again, to learn their lines
         else:
@@ -63,6 +78,11 @@ def _spanning_values(
 def _after_separators(text: str, position: int) -> int:
     separators = _BETWEEN_VALUES.match(text, position)
     return separators.end() if separators else position
+
+
+def _refuse_if_too_deep(value: Any, name: str, line: int) -> None:
+    if is_too_deep(value):
+        raise UserError(f"{name}, line {line}: this JSON is nested more than {MAX_DEPTH} levels deep.")
 
 
 def _not_json(name: str, line: int, error: Exception) -> UserError:

@@ -4,7 +4,6 @@ Each utterance is encoded once, by itself. A small head then compares any contex
 training gets a whole batch of wrong replies for the price of the right ones.
 """
 
-import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,7 +17,7 @@ from torch.nn.functional import normalize
 
 from evaluation.learned.pretrained import by_length, load_pretrained, tokenized
 from retort_core.errors import UserError
-from retort_core.files import file_hash, read_versioned_json, write_json
+from retort_core.files import filling, read_versioned_json, weights_hash, write_json
 from retort_core.text import HAN, KANA, SOUTHEAST_ASIAN, spelling
 
 FORMAT = 1
@@ -102,9 +101,10 @@ class Judge(nn.Module):
             return self.head(vectors[contexts.turns], contexts.mask, replies)
 
     def save(self, folder: Path, record: dict[str, Any]) -> None:
-        self.encoder.save_pretrained(folder / "encoder")
-        self.tokenizer.save_pretrained(folder / "encoder")
-        save_file(self.head.state_dict(), folder / "head.safetensors")
+        with filling(folder) as staged:
+            self.encoder.save_pretrained(staged / "encoder")
+            self.tokenizer.save_pretrained(staged / "encoder")
+            save_file(self.head.state_dict(), staged / "head.safetensors")
         write_json(folder / RECORD, {"format": FORMAT, **record})  # last, so that it marks a whole judge
 
     @classmethod
@@ -117,5 +117,4 @@ class Judge(nn.Module):
             judge.head.load_state_dict(load_file(folder / "head.safetensors"))
         except (OSError, SafetensorError, RuntimeError) as error:
             raise UserError(f"{folder / 'head.safetensors'} is missing or damaged.") from error
-        hashes = "".join(map(file_hash, sorted(folder.rglob("*.safetensors"))))
-        return judge.eval(), record | {"fingerprint": hashlib.sha256(hashes.encode()).hexdigest()[:12]}
+        return judge.eval(), record | {"fingerprint": weights_hash(folder)}

@@ -2,6 +2,8 @@
 
 import logging
 import shlex
+from contextlib import suppress
+from tempfile import TemporaryFile
 
 from retort.commands.train import ConfigDir, Settings
 from retort_core.errors import UserError, require
@@ -11,7 +13,7 @@ log = logging.getLogger(__name__)
 # Chosen on DailyDialog's validation split.
 _DEFAULTS = {
     "optim.lr": "1e-4",
-    "optim.warmup_steps": "50",
+    "optim.max_warmup_steps": "50",
     "data.batch_size": "128",
     "trainer.max_epochs": "1",
 }
@@ -49,9 +51,15 @@ def judge(settings: Settings = None, config_dir: ConfigDir = None) -> None:
     defaults = _DEFAULTS | ({"trainer.max_epochs": "null"} if "trainer.max_steps" in overrides else {})
     values = compose_config(defaults | overrides, config_dir)
     require(values["data"]["batch_size"], "data.batch_size", "null", "set for a judge")
-    folder = make_folder(values | {"name": overrides.get("name", f"judge-{values['data']['name']}")})
-    if any(folder.iterdir()):
-        raise UserError(f"{folder} is not empty. Choose another run_dir.")
+    try:
+        folder = make_folder(values | {"name": overrides.get("name", f"judge-{values['data']['name']}")})
+        if any(folder.iterdir()):
+            raise UserError(f"{folder} is not empty. Choose another run_dir.")
+        TemporaryFile(dir=folder).close()  # now, and not after the training
+    except OSError as error:
+        raise UserError(
+            f"Cannot write in {values['run_dir'] or 'runs'}: {error.strerror}. Choose another run_dir."
+        ) from error
 
     from retort.messages import quiet_libraries
     from retort.pipeline.judging import train_judge
@@ -60,7 +68,7 @@ def judge(settings: Settings = None, config_dir: ConfigDir = None) -> None:
     try:
         train_judge(values, folder)
     finally:
-        if not any(folder.iterdir()):
+        with suppress(OSError):  # it goes only if it is empty
             folder.rmdir()
     log.info(
         "To use it: retort measure RUN metrics=coherence metrics.coherence.judge=%s", shlex.quote(str(folder))

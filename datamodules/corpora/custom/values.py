@@ -6,6 +6,8 @@ import re
 import warnings
 from typing import Any
 
+from retort_core.json_values import is_too_deep
+
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # NUL, and halves of surrogate pairs
 _STRING = r"""("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
 _ITEM_END = re.compile(rf"""(?:{_STRING}|[}}\]])(\s+(?=['"{{\[.]))?""")
@@ -44,7 +46,7 @@ def list_in(value: Any) -> list[Any] | None:
                 items = parse(text)
         except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             continue
-        return items if isinstance(items, list) else None
+        return items if isinstance(items, list) and not is_too_deep(items) else None
     return None
 
 
