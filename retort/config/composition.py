@@ -20,7 +20,8 @@ from retort.config import targets
 from retort.config.migrations import migrated
 from retort.config.overrides import Overrides, unquoted
 from retort.config.parsing import option_type, parsed
-from retort.config.typed import OPEN_GROUPS, REFERENCES, own_keys, plain, typed_config
+from retort.config.paths import make_paths_absolute, path_settings
+from retort.config.typed import OPEN_GROUPS, REFERENCES, literal, own_keys, plain, typed_config
 from retort.config.values import Values, changed_keys, flatten, merged, section_at, set_value
 from retort_core.errors import UserError, require, require_choice, suggestion
 from retort_core.plugins import is_built_in
@@ -84,8 +85,9 @@ def compose_config(
     values = _from_groups(groups, folder)
     values["config_dir"] = folder
     values["experiment_name"] = groups.get("experiment")
+    asks_to_send_text = "logger.log_text" in overrides or values["logger"]["log_text"]
     if saved is not None:
-        values = _on_top_of(saved, values, groups, _from_groups({}, folder)) | {"config_dir": folder}
+        values = _on_top_of(literal(saved), values, groups, _from_groups({}, folder)) | {"config_dir": folder}
     single = {key: text for key, text in overrides.items() if key not in GROUPS}
     for key in [key for key in single if key.endswith("._target_") or key == "data.reader"]:
         _name_code(values, key, single.pop(key))
@@ -97,12 +99,16 @@ def compose_config(
     for section, schema in schemas.items():
         own = section_at(values, section)
         own |= merged(plain(schema) if schema else {}, own)
+    paths = path_settings(values, schemas)
     for key, text in single.items():
-        set_value(values, key, parsed(text, _kind_of(key, values, schemas)))
+        value = parsed(text, _kind_of(key, values, schemas))
+        set_value(values, key, literal(value) if key in paths else value)
     for key, other in _UNSETS.items():
         if key in overrides and other not in overrides and flatten(values)[key] not in (None, "-1"):
             set_value(values, other, None)
-    values = _finished(values, schemas)
+    if saved is not None and not asks_to_send_text:
+        _withdraw_leave_to_send_text(values, saved)
+    values = _finished(values | {"config_dir": literal(values["config_dir"])}, schemas, saved or {})
     if saved is None or "trainer.monitor" in overrides:
         directed = [name for name, metric in METRICS.items() if metric.higher_is_better is not None]
         require_choice(
@@ -124,7 +130,7 @@ def read_config(path: Path) -> Values:
     """A saved config, with the default for any setting that is newer than the file."""
     try:
         saved = yaml.safe_load(path.read_bytes())
-    except (OSError, yaml.YAMLError) as error:
+    except (OSError, yaml.YAMLError, RecursionError) as error:
         raise UserError(f"Cannot read the config {path}: {error}") from error
     if not isinstance(saved, dict) or not all(isinstance(saved.get(group, {}), dict) for group in GROUPS):
         raise UserError(f"{path} is not a run's config.")
@@ -165,6 +171,13 @@ def _on_top_of(saved: Values, composed: Values, groups: Overrides, defaults: Val
     for key in [*keys, *(key for group in groups for key in _CHOICE_KEYS.get(group, ()))]:
         set_value(values, key, fresh[key])
     return values
+
+
+def _withdraw_leave_to_send_text(values: Values, saved: Values) -> None:
+    """It was given for one run and one logger. Earlier releases also saved it when nobody had asked."""
+    is_same_run = saved["run_dir"] is not None and saved["logger"]["name"] == values["logger"]["name"]
+    if values["logger"]["log_text"] and not is_same_run:
+        values["logger"]["log_text"] = None
 
 
 def _name_code(values: Values, key: str, text: str) -> None:
@@ -224,7 +237,7 @@ def _unknown_setting(key: str, values: Values) -> UserError:
     return UserError(f"There is no setting {key}.{_ADVICE.get(key, nearest)}")
 
 
-def _finished(values: Values, sections: Collection[str]) -> Values:
+def _finished(values: Values, schemas: dict[str, Any], saved: Values) -> Values:
     try:
         values = cast(Values, OmegaConf.to_container(OmegaConf.create(values), resolve=True))
     except OmegaConfBaseException as error:
@@ -247,17 +260,14 @@ def _finished(values: Values, sections: Collection[str]) -> Values:
             and not name.startswith(("clean_", "novel_"))
         )
         require(is_free, "A metric's name", name, "a word that none of Retort's own scores has")
+    make_paths_absolute(values, schemas, saved)
     config = typed_config(values)
     if not config.knn.enabled and (config.knn.k, config.knn.weight, config.knn.temperature) != (None,) * 3:
         raise UserError("knn.k, knn.weight and knn.temperature do nothing with knn=none. Add knn=tuned.")
     config.name = config.name or config.experiment_name or f"{config.model.name}-{config.data.name}"
-    if config.data.root is not None:
-        config.data.root = str(Path(config.data.root).expanduser().absolute())
-    if config.model.pretrained is not None and (local := Path(config.model.pretrained).expanduser()).is_dir():
-        config.model.pretrained = str(local.absolute())
     finished = asdict(config)
     for group in OPEN_GROUPS:
         finished[group] |= targets.option_values(values, group)
     return with_typed_options(
-        finished, [section for section in targets.sections(finished) if section in sections]
+        finished, [section for section in targets.sections(finished) if section in schemas]
     )

@@ -8,6 +8,7 @@ from types import NoneType, UnionType
 from typing import Any, Union, get_args, get_origin, get_type_hints
 
 from retort.config.overrides import unquoted
+from retort_core.json_values import is_too_deep
 
 
 def option_type(schema: Any, key: str) -> Any:
@@ -43,6 +44,7 @@ def parsed(text: str, kind: Any) -> Any:
 
 def _by_looks(text: str) -> Any:
     for parse in (json.loads, float):
-        with suppress(ValueError):
-            return parse(text.lower() if text in ("True", "False") else text)
+        with suppress(ValueError, RecursionError):
+            if not is_too_deep(value := parse(text.lower() if text in ("True", "False") else text)):
+                return value
     return unquoted(text)

@@ -1,5 +1,7 @@
 """The code that a config names: its reader, method, reranker, metrics and callbacks."""
 
+import json
+import os
 import sys
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, fields, replace
@@ -13,9 +15,10 @@ from datamodules.examples import backwards, cut_splits
 from datamodules.references import read_references
 from evaluation.catalogue import METRICS
 from evaluation.metric import Metric
-from retort.config.typed import REFERENCES, own_keys, typed, typed_config
+from retort.config.typed import REFERENCES, literal, own_keys, typed, typed_config
 from retort.config.values import Values, section_at
 from retort_core.errors import UserError
+from retort_core.files import weights_hash
 from retort_core.plugins import is_built_in, options_schema
 
 T = TypeVar("T")
@@ -147,7 +150,20 @@ def make_metrics(values: Values, names: Collection[str] | None = None) -> dict[s
     for name in (own for own in values["metrics"] if names is None or own in names):
         metrics[name] = Target.named_in(values, f"metrics.{name}", Metric)()
         metrics[name].title = metrics[name].title or name
+        metrics[name].identity = metrics[name].identity or _identity(values["metrics"][name])
     return metrics
+
+
+def _identity(settings: Values) -> str:
+    """Of a metric that does not state its own: its settings, with weights in place of their paths."""
+    hashes = {
+        key: weights_hash(Path(value))
+        for key, value in settings.items()
+        if isinstance(value, str) and Path(value).name and os.path.exists(value)  # noqa: PTH110
+    }
+    return json.dumps(
+        settings | {key: f"weights {own}" for key, own in hashes.items() if own}, sort_keys=True
+    )
 
 
 def make_callbacks(values: Values, base: type[T]) -> list[T]:
@@ -158,8 +174,9 @@ def make_callbacks(values: Values, base: type[T]) -> list[T]:
     callbacks = []
     for section in sections(values, ["callbacks"]):
         imported(values, section)
+        arguments = literal(literal(section_at(values, section)))  # Hydra resolves them twice
         try:
-            callbacks.append(instantiate(section_at(values, section), _convert_="all"))
+            callbacks.append(instantiate(arguments, _convert_="all"))
         except InstantiationException as error:
             raise UserError(f"{section} cannot be made: {error.__cause__ or error}") from error
         if not isinstance(callbacks[-1], base):

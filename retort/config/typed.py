@@ -1,7 +1,10 @@
 """From a config's plain values to checked dataclasses, and back."""
 
 import json
-from dataclasses import fields
+import re
+from collections.abc import Callable
+from dataclasses import asdict, fields
+from enum import Enum
 from typing import Any, TypeVar, cast
 
 from omegaconf import OmegaConf
@@ -23,9 +26,23 @@ OPEN_GROUPS = {"data": DataSettings, "model": ModelSettings, "rerank": RerankSet
 REFERENCES = "references"
 
 
+def literal(value: Any) -> Any:
+    """Escaped, so that OmegaConf gives each text in it back as it is, even one that holds `${`."""
+    return _mapped(value, lambda own: re.sub(r"(\\*)\$\{", r"\1\1\\${", own) if isinstance(own, str) else own)
+
+
+def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(value, dict):
+        return {
+            change(key) if isinstance(key, Enum) else key: _mapped(own, change) for key, own in value.items()
+        }
+    return [_mapped(own, change) for own in value] if isinstance(value, list | tuple) else change(value)
+
+
 def typed(schema: type[T], values: Values, prefix: str = "") -> T:
+    """`values` are taken as they are: `compose_config` alone interpolates."""
     try:
-        return cast(T, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), values)))
+        return cast(T, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), literal(values))))
     except ConfigKeyError as error:
         key, known = f"{prefix}{error.full_key}", flatten(plain(schema), prefix)
         raise UserError(f"There is no setting {key}.{suggestion(key, known)}") from error
@@ -37,7 +54,10 @@ def typed(schema: type[T], values: Values, prefix: str = "") -> T:
 
 def plain(options: Any) -> Values:
     """The values of a dataclass, or the defaults of its class, as YAML can hold them."""
-    values = OmegaConf.to_container(OmegaConf.structured(options), enum_to_str=True)
+    if isinstance(options, type):
+        values = OmegaConf.to_container(OmegaConf.structured(options), enum_to_str=True)
+    else:
+        values = _mapped(asdict(options), lambda own: own.name if isinstance(own, Enum) else own)
     return cast(Values, json.loads(json.dumps(values, default=str)))
 
 

@@ -1,0 +1,62 @@
+"""Settings that name a file or folder. They are saved absolute, so that a run works from any folder."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from retort.config import targets
+from retort.config.parsing import option_type
+from retort.config.typed import REFERENCES
+from retort.config.values import Values, flatten, set_value
+
+# Listed here because Retort's own classes take seconds to import. Others annotate an option as a Path.
+_PATH_OPTIONS = {"retort.rerankers.mmi.Mmi": "backward", "evaluation.learned.coherence.Coherence": "judge"}
+_HUB_ID_OR_PATH_OPTIONS = {
+    "evaluation.learned.bertscore.BertScore": "model",
+    "evaluation.learned.bleurt.Bleurt": "model",
+}
+
+
+def path_settings(values: Values, schemas: Mapping[str, Any]) -> set[str]:
+    """The dotted keys of those that are a path, or may be one. `schemas` are the options' dataclasses."""
+    return {"run_dir", *_always_paths(values, schemas), *_maybe_paths(values)}
+
+
+def make_paths_absolute(values: Values, schemas: Mapping[str, Any], saved: Values) -> None:
+    """A path that is as it was `saved` stays so, or a resume would see a changed setting."""
+    given, earlier, always = flatten(values), flatten(saved), _always_paths(values, schemas)
+    for key in (*always, *_maybe_paths(values)):
+        value = given.get(key)
+        if value == earlier.get(key):
+            continue
+        if isinstance(value, list) and key in always:
+            set_value(values, key, list(map(_absolute, value)))
+        elif isinstance(value, str) and (key in always or os.path.exists(_absolute(value))):  # noqa: PTH110
+            set_value(values, key, _absolute(value))
+
+
+def _absolute(path: object) -> str:
+    # Path.expanduser raises for a name such as ~draft.txt, and Path.exists for one that is too long.
+    return str(Path(os.path.expanduser(str(path))).absolute())  # noqa: PTH111
+
+
+def _always_paths(values: Values, schemas: Mapping[str, Any]) -> list[str]:
+    annotated = [
+        f"{section}.{field.name}"
+        for section, schema in schemas.items()
+        for field in (fields(schema) if schema else ())
+        if option_type(schema, field.name) in (Path, list[Path])
+    ]
+    return ["data.root", *_options(values, _PATH_OPTIONS), *annotated]
+
+
+def _maybe_paths(values: Values) -> list[str]:
+    """Hub ids, and an option that a user's reader may define otherwise."""
+    return ["model.pretrained", f"data.{REFERENCES}", *_options(values, _HUB_ID_OR_PATH_OPTIONS)]
+
+
+def _options(values: Values, by_target: Mapping[str, str]) -> list[str]:
+    names = {section: targets.target_name(values, section) for section in targets.sections(values)}
+    return [f"{section}.{by_target[name]}" for section, name in names.items() if name in by_target]
