@@ -3,9 +3,9 @@ project: retort
 program: train.py
 method: bayes
 run_cap: 20
-# A validation figure, so that no test score steers the search; clean, so that memorising does not win it.
+# A validation figure, so that no test score steers the search; novel, so that memorising does not win it.
 metric:
-  name: valid/clean_perplexity
+  name: valid/novel_perplexity
   goal: minimize
 parameters:
   optim.lr:

@@ -13,7 +13,7 @@ _HDLD_TERMS = ("main", "dual", "know", "distill")
 def workspace(entity: str, project: str, tasks: Sequence[str]) -> workspaces.Workspace:
     training = [
         _curves("Loss", ["train/loss"]),
-        _curves("Validation perplexity", ["valid/clean_perplexity", "valid/perplexity"], log_y=True),
+        _curves("Validation perplexity", ["valid/novel_perplexity", "valid/perplexity"], log_y=True),
         _curves("Learning rate", ["train/lr"]),
     ]
     hdld = [_curves(term, [f"train/forward/{term}", f"train/backward/{term}"]) for term in _HDLD_TERMS]
@@ -45,5 +45,5 @@ def _task_panels(task: str) -> list[panels.BarPlot | panels.LinePlot]:
     return [
         *scores,
         panels.BarPlot(title="Test perplexity, true and shuffled contexts", metrics=[*context]),
-        _curves("Validation BLEU-2", [f"valid/{task}/clean_bleu2", f"valid/{task}/bleu2"]),
+        _curves("Validation BLEU-2", [f"valid/{task}/novel_bleu2", f"valid/{task}/bleu2"]),
     ]

@@ -1,5 +1,6 @@
 """The logger that `logger=` chooses, besides the curves that every run keeps."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -10,14 +11,19 @@ from conf.schema import Config
 from lightning_modules import ranks
 from retort.config.values import Values, flatten
 from retort.run.folder import RunFolder
+from retort.tracking.privacy import PUBLIC_TEXT, has_public_text
 from retort.tracking.wandb_run import log_model, log_replies, wandb_logger
 from retort_core.errors import UserError
 from retort_core.files import read_json
+
+log = logging.getLogger(__name__)
 
 
 @contextmanager
 def run_trackers(folder: RunFolder, config: Config, values: Values) -> Iterator[list[Logger]]:
     """The loggers for fit. If the block ends well, they also get the run's results."""
+    if ranks.rank() == 0:
+        folder.update_record(**{PUBLIC_TEXT: has_public_text(folder)})
     if config.logger.name == "csv" or ranks.rank() > 0:
         yield []
     elif config.logger.name == "tensorboard":
@@ -28,13 +34,22 @@ def run_trackers(folder: RunFolder, config: Config, values: Values) -> Iterator[
         )
         board.finalize("success")
     else:
+        sends_text = _sends_text(folder, config)
         with wandb_logger(folder, config, values) as logger:
             yield [logger]
             logger.experiment.summary.update(_scores(folder))
-            if config.logger.log_text:
+            if sends_text:
                 log_replies(logger, folder)
             if config.logger.log_model:
-                log_model(logger, folder)
+                log_model(logger, folder, sends_text)
+
+
+def _sends_text(folder: RunFolder, config: Config) -> bool:
+    if config.logger.log_text is not None:
+        return config.logger.log_text
+    if not (is_public := folder.read_record()[PUBLIC_TEXT]):
+        log.info("W&B gets no dialogues or replies, which may be private. logger.log_text=true sends them.")
+    return is_public
 
 
 def _tensorboard(folder: RunFolder) -> TensorBoardLogger:

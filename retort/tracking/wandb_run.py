@@ -1,5 +1,6 @@
 """A run in W&B: starting it, and giving it the replies and the model."""
 
+import json
 import logging
 import os
 import secrets
@@ -69,7 +70,7 @@ def _start_wandb(folder: RunFolder, config: Config, values: Values) -> WandbLogg
         group=config.experiment_name or f"{config.model.name}-{config.data.name}",
         tags=[*config.data.tasks, f"seed={config.seed}"],
         config=values,
-        # The console may quote dialogues, which logger.log_text=false promises to keep out.
+        # The console may quote dialogues, which only logger.log_text lets out.
         settings=wandb.Settings(console="off", silent=True),
     )
     run.define_metric("*", step_metric="trainer/global_step")
@@ -82,15 +83,20 @@ def _start_wandb(folder: RunFolder, config: Config, values: Values) -> WandbLogg
     return logger
 
 
-def log_model(logger: WandbLogger, folder: RunFolder) -> None:
+def log_model(logger: WandbLogger, folder: RunFolder, sends_text: bool) -> None:
     """As much of the run folder as replies without kNN. It holds no dialogues."""
     import wandb
 
     artifact = wandb.Artifact(f"model-{logger.experiment.id}", type="model")
     tunings = folder.reranker_tuning("*")
-    files = [folder.config, folder.record, folder.best_checkpoint, *folder.tokenizer.iterdir()]
+    files = [folder.config, folder.best_checkpoint, *folder.tokenizer.iterdir()]
     for path in [*files, *tunings.parent.glob(tunings.name)]:
         artifact.add_file(str(path), path.relative_to(folder.path).as_posix())
+    record = folder.read_record()
+    if not sends_text:
+        record["data"]["notes"] = []  # a reader's notes may quote its files
+    with artifact.new_file(folder.record.name, encoding="utf-8") as stream:
+        json.dump(record, stream)
     logger.experiment.log_artifact(artifact, aliases=["best"])
 
 

@@ -3,6 +3,7 @@ import os
 import shutil
 import struct
 import subprocess
+from pathlib import Path
 
 import pytest
 import wandb
@@ -13,12 +14,25 @@ from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
 from evaluation.predictions import read_predictions
 from lightning_modules.seq2seq import Seq2Seq
 from retort.cli import main
+from retort.jobs.additions import addition_job
+from retort.jobs.claims import claimed
+from retort.jobs.planning import training_job
 from retort.run.folder import RunFolder
 from retort.tracking.dashboard import workspace
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
 from retort_core.files import read_json
-from tests.retort.real_runs import ROOT, SMALL, curves, retort, train_here
+from tests.retort.real_runs import (
+    RELEASED,
+    ROOT,
+    SMALL,
+    curves,
+    eval_here,
+    retort,
+    run_here,
+    small_job,
+    train_here,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -202,13 +216,74 @@ def test_a_login_is_found_wherever_wandb_finds_it(own_environment, tmp_path, pla
         train_here(tmp_path / "run", "logger=wandb")
 
 
-def test_the_examples_shown_at_the_start_stay_out_of_a_private_run(
-    own_environment, tmp_path, caplog, without_report
-):
-    caplog.set_level("INFO")
+@pytest.fixture
+def chats(tmp_path):
     (tmp_path / "a.txt").write_text("".join(f"Ask {n} __eou__ Quince {n}\n" for n in range(20)))
-    private = ["logger=wandb", "logger.log_text=false", "logger.log_model=true", "knn=none"]
-    folder = train_here(tmp_path / "run", "data=custom", f"data.root={tmp_path / 'a.txt'}", *private)
-    assert "response: Quince" in caplog.text
-    sent = [folder.record, *(path for path in (folder.logs / "wandb").rglob("*") if path.is_file())]
-    assert not any(b"Quince" in path.read_bytes() for path in sent)
+    return ["data=custom", f"data.root={tmp_path / 'a.txt'}"]
+
+
+def sends(folder, text):
+    files = [path for path in (folder.logs / "wandb").rglob("*") if path.is_file()]
+    return any(text.encode() in path.read_bytes() for path in files)
+
+
+def tables(folder):
+    return [own for own in of_kind(folder, "artifact") if own.type == "run_table"]
+
+
+def test_a_users_own_text_is_sent_only_when_asked(own_environment, tmp_path, caplog, chats, without_report):
+    caplog.set_level("INFO")
+    folder = train_here(tmp_path / "run", *chats, "logger=wandb", "logger.log_model=true", "knn=none")
+    assert "response: Quince" in caplog.text and not sends(folder, "Quince")
+    assert "logger.log_text=true sends them" in caplog.text
+    (model,) = of_kind(folder, "artifact")
+    (record,) = (own.local_path for own in model.manifest.contents if own.path == "run.json")
+    assert read_json(Path(record))["data"]["notes"] == [] != folder.read_record()["data"]["notes"]
+    assert sends(eval_here(folder.path, tmp_path / "asked", "logger.log_text=true"), "Quince")
+
+
+def test_a_model_that_learnt_private_text_keeps_its_replies_on_a_public_corpus(
+    own_environment, tmp_path, chats, without_report
+):
+    private = train_here(tmp_path / "private", *chats, "knn=none")
+    further = train_here(tmp_path / "further", f"model.pretrained={private.path}", "knn=none", "logger=wandb")
+    assert not tables(further)
+    on_demo = eval_here(private.path, tmp_path / "demo", "data=demo", "data.tasks=en-en", "data.limit=2")
+    shutil.rmtree(private.path)
+    shutil.copytree(RELEASED / "tuned", private.path)
+    assert not further.read_record()["public_text"] and not on_demo.read_record()["public_text"]
+    assert not tables(eval_here(further.path, tmp_path / "again"))
+
+
+def test_a_released_runs_default_is_no_leave_to_send_private_text(
+    own_environment, tmp_path, chats, without_report
+):
+    run = shutil.copytree(RELEASED / "tuned", tmp_path / "run")
+    assert not sends(eval_here(run, tmp_path / "other", *chats, "logger=wandb", "knn=none"), "Quince")
+    words = {"logger": "wandb", "run_dir": str(tmp_path / "added"), "trainer.accelerator": "cpu"}
+    assert not tables(run_here(addition_job(run, tmp_path / "a.txt", "en-en", None, words)))
+    assert tables(eval_here(run, tmp_path / "public", "logger=wandb", "knn=none"))
+    resumed = {"resume": "true", "run_dir": str(run)}
+    for overrides, file, expected in (
+        (resumed, None, True),
+        (resumed | {"logger": "wandb"}, None, None),
+        ({}, run / "config.yaml", None),
+    ):
+        assert training_job(overrides, "", None, file).values["logger"]["log_text"] is expected
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ("data=dailydialog model.pretrained=facebook/bart-base", True),
+        ("data=dailydialog data.root=mine", False),
+        ("data=dailydialog data.references=more.txt", False),
+        ("data.reader=tests.retort.ideas.read_counting", False),
+        ("model.pretrained=.", False),  # such as the export of a private run
+    ],
+)
+def test_only_what_retort_fetches_itself_counts_as_public(tmp_path, settings, expected):
+    from retort.tracking.privacy import has_public_text
+
+    with claimed(small_job(tmp_path, *settings.split())) as folder:
+        assert has_public_text(folder) is expected
