@@ -51,7 +51,7 @@ class Metric:
     higher_is_better: bool | None = True  # None for a figure that only describes
     tested = True  # gets intervals and paired tests
     minor = False  # left out of narrow comparisons
-    identity: str | None = None  # runs compare only if it is equal; None stands for the metric's settings
+    identity: str | None = None  # runs compare only if it is equal; None stands for settings and weights
 
     def applies(self, replies: Replies) -> bool:
         """Whether these replies get a score, for instance in their language."""

@@ -1,26 +1,64 @@
 """BERTScore (Zhang et al. 2020): F1 over tokens that are matched by their cosine.
 
-torchmetrics 1.9 has it too, but gives the scores of a batch to the wrong pairs. The tests hold this equal
-to that library on single pairs.
+The tests hold it equal to the authors' `bert_score` package. Retort does not call that, because under
+transformers 5 it loses RoBERTa's leading space, and fails on an empty reply.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import PurePath
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
+from transformers import GPT2Tokenizer, RobertaTokenizer
 
 from evaluation.learned.pairs import PairMetric
-from evaluation.learned.pretrained import best_device, load_pretrained, located, tokenized
+from evaluation.learned.pretrained import best_device, fingerprint, load_pretrained, located, tokenized
 from evaluation.metric import Replies
 from retort_core.errors import require
+
+# The package's choices: a model for each language, and the layer that it tuned for each model.
+_MULTILINGUAL = "google-bert/bert-base-multilingual-cased"
+_MODELS = {
+    "en": "FacebookAI/roberta-large",
+    "zh": "google-bert/bert-base-chinese",
+    "tr": "dbmdz/bert-base-turkish-cased",
+}
+LAYERS = {
+    "bert-base-chinese": 8,
+    "bert-base-multilingual-cased": 9,
+    "bert-base-turkish-cased": 10,
+    "bert-base-uncased": 9,
+    "bert-large-uncased": 18,
+    "deberta-base": 9,
+    "deberta-base-mnli": 9,
+    "deberta-large": 16,
+    "deberta-large-mnli": 18,
+    "deberta-v3-base": 9,
+    "deberta-v3-large": 12,
+    "deberta-xlarge": 18,
+    "deberta-xlarge-mnli": 40,
+    "distilbert-base-multilingual-cased": 5,
+    "distilbert-base-uncased": 5,
+    "distilroberta-base": 5,
+    "mdeberta-v3-base": 10,
+    "roberta-base": 10,
+    "roberta-large": 17,
+    "roberta-large-mnli": 19,
+    "xlm-roberta-base": 9,
+    "xlm-roberta-large": 17,
+}
+
+
+def default_model(language: str) -> str:
+    return _MODELS.get(language, _MULTILINGUAL)
 
 
 @dataclass
 class BertScoreOptions:
     model: str | None = None  # null: by the replies' language
-    layer: int | None = None  # null: the usual one for a default model, and else the last
+    layer: int | None = None  # null: the model's entry in LAYERS, or else its last
     batch_size: int = 64
 
 
@@ -28,43 +66,45 @@ class BertScore(PairMetric):
     title = "BERTScore"
 
     def __init__(self, options: BertScoreOptions) -> None:
-        self.named = options.model and located("metrics.bertscore.model", options.model)
-        super().__init__(
-            f"{self.named or 'default models'}, layer {options.layer or 'default'}", options.batch_size
-        )
+        super().__init__(options.batch_size)
         self.options, self.loaded = options, ""
-        if self.named:
-            self._load(self.named, options.layer)
+        if options.model:
+            self._load(located("metrics.bertscore.model", options.model))
+            self.identity = f"weights {fingerprint(self.model)}, layer {self.layer}"
+        else:
+            self.identity = f"bert_score's models, layer {options.layer or 'default'}"
 
-    def _load(self, name: str, layer: int | None) -> None:
-        if name != self.loaded:
-            self.model, self.tokenizer = load_pretrained(name)
-            depth = self.model.config.num_hidden_layers
-            self.loaded, self.layer = name, depth if layer is None else layer
-            require(0 < self.layer <= depth, "metrics.bertscore.layer", layer, f"from 1 to {depth}")
-            self._known.clear()
+    def _load(self, name: str) -> None:
+        if name == self.loaded:
+            return
+        self.model, self.tokenizer = load_pretrained(name)
+        is_encoder = not getattr(self.model.config, "is_encoder_decoder", False)
+        require(is_encoder, "metrics.bertscore.model", name, "an encoder, such as BERT")
+        depth, asked = self.model.config.num_hidden_layers, self.options.layer
+        self.loaded, self.layer = name, LAYERS.get(PurePath(name).name, depth) if asked is None else asked
+        require(0 < self.layer <= depth, "metrics.bertscore.layer", self.layer, f"from 1 to {depth}")
+        self._known.clear()
 
     def values(self, replies: Replies) -> list[float]:
-        if not self.named:
-            is_english = replies.language == "en"
-            name, layer = (
-                ("FacebookAI/roberta-large", 17)
-                if is_english
-                else ("google-bert/bert-base-multilingual-cased", 9)
-            )
-            self._load(name, self.options.layer or layer)
+        if not self.options.model:
+            self._load(default_model(replies.language))
         return super().values(replies)
 
     def pair_scores(self, references: Sequence[str], predictions: Sequence[str]) -> Tensor:
         (ours, our_words), (theirs, their_words) = self._states(predictions), self._states(references)
-        cosines = (ours @ theirs.mT) * our_words[:, :, None] * their_words[:, None]
-        precision = cosines.amax(dim=2).sum(dim=1) / our_words.sum(dim=1)
-        recall = cosines.amax(dim=1).sum(dim=1) / their_words.sum(dim=1)
+        cosines = ours @ theirs.mT
+        precision = (cosines.amax(dim=2) * our_words).sum(dim=1) / our_words.sum(dim=1)
+        recall = (cosines.amax(dim=1) * their_words).sum(dim=1) / their_words.sum(dim=1)
         return (200 * precision * recall / (precision + recall)).nan_to_num(0.0)  # an empty reply scores 0
 
     def _states(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
-        """Of unit length, and a mask without the padding and the special tokens."""
-        inputs = tokenized(self.tokenizer, texts, return_special_tokens_mask=True).to(best_device())
-        special = inputs.pop("special_tokens_mask")
+        """Unit vectors, zero at the padding, and the tokens to score. CLS and SEP serve only as matches."""
+        tokenizer = self.tokenizer
+        space = " " * isinstance(tokenizer, GPT2Tokenizer | RobertaTokenizer)
+        spaced = [text and space + text for text in map(str.strip, texts)]
+        inputs = tokenized(tokenizer, spaced, split_special_tokens=False).to(best_device())
         states = self.model.to(best_device())(**inputs, output_hidden_states=True).hidden_states[self.layer]
-        return normalize(states.float(), dim=-1), torch.logical_not(special)
+        ids, mask = inputs["input_ids"], inputs["attention_mask"].bool()
+        marks = [own for own in (tokenizer.cls_token_id, tokenizer.sep_token_id) if own is not None]
+        words = mask & ~torch.isin(ids, ids.new_tensor(marks))
+        return normalize(states.float(), dim=-1) * mask[:, :, None], words

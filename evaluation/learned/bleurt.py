@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import AutoModelForSequenceClassification
 
 from evaluation.learned.pairs import PairMetric
-from evaluation.learned.pretrained import best_device, load_pretrained, located, tokenized
+from evaluation.learned.pretrained import best_device, fingerprint, load_pretrained, located, tokenized
 from evaluation.metric import Replies
 from retort_core.errors import UserError
 
@@ -23,11 +23,13 @@ class Bleurt(PairMetric):
     title = "BLEURT"
 
     def __init__(self, options: BleurtOptions) -> None:
-        super().__init__(located("The BLEURT model", options.model), options.batch_size)
+        super().__init__(options.batch_size)
+        name = located("The BLEURT model", options.model)
         self.languages = [code.strip().lower() for code in options.languages]
-        self.model, self.tokenizer = load_pretrained(self.identity, AutoModelForSequenceClassification)
+        self.model, self.tokenizer = load_pretrained(name, AutoModelForSequenceClassification)
         if (outputs := self.model.config.num_labels) != 1:
-            raise UserError(f"{self.identity} is no regression model: it has {outputs} outputs, not one.")
+            raise UserError(f"{name} is no regression model: it has {outputs} outputs, not one.")
+        self.identity = f"weights {fingerprint(self.model)}"
 
     def applies(self, replies: Replies) -> bool:
         return replies.language in self.languages

@@ -13,11 +13,9 @@ from retort_core.errors import require
 class PairMetric(Metric):
     """It goes by the corpus's own reference, and scores a pair once however many systems share it."""
 
-    identity: str
-
-    def __init__(self, identity: str, batch_size: int) -> None:
+    def __init__(self, batch_size: int) -> None:
         require(batch_size > 0, f"The batch size of {self.title}", batch_size, "at least 1")
-        self.identity, self.batch_size = identity, batch_size
+        self.batch_size = batch_size
         self._known: dict[tuple[str, str], float] = {}
 
     def pair_scores(self, references: Sequence[str], predictions: Sequence[str]) -> Tensor:

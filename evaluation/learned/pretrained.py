@@ -1,5 +1,6 @@
 """Loading a pretrained encoder, and reading texts with it."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from retort_core.devices import avoid_cudnn_attention
 from retort_core.errors import UserError, require
 
 _MOST_TOKENS = 512
+_UNUSED = "pooler."  # a bare encoder's, which is drawn at random where a checkpoint lacks it
 
 
 def located(key: str, name: str) -> str:
@@ -38,7 +40,7 @@ def load_pretrained(name: str, kind: Any = AutoModel) -> tuple[Any, Any]:
         raise UserError(f"Cannot load the model {name}: {cause}") from error
     finally:
         logging.set_verbosity(verbosity)
-    if missing := [key for key in loading["missing_keys"] if not key.startswith("pooler.")]:
+    if missing := [key for key in loading["missing_keys"] if not key.startswith(_UNUSED)]:
         raise UserError(f"{name} has no weights for {min(missing)}, so it would score at random.")
     if len(tokenizer) <= len(tokenizer.all_special_tokens):
         raise UserError(f"{name} has no tokenizer files.")
@@ -47,15 +49,23 @@ def load_pretrained(name: str, kind: Any = AutoModel) -> tuple[Any, Any]:
     return model.eval(), tokenizer
 
 
+def fingerprint(model: torch.nn.Module) -> str:
+    """A short hash of the weights, which is the same for a Hub id and for any copy of it."""
+    digest = hashlib.sha256()
+    for name, weights in sorted(model.named_parameters()):
+        if not name.startswith(_UNUSED):
+            digest.update(weights.detach().cpu().contiguous().numpy().data)
+    return digest.hexdigest()[:12]
+
+
 def tokenized(tokenizer: Any, *columns: Sequence[str], **arguments: Any) -> Any:
-    """One padded batch. A text that spells a special token stays text."""
+    """One padded batch. By default, a text that spells a special token stays text."""
     return tokenizer(
         *map(list, columns),
         padding=True,
         truncation=True,
-        split_special_tokens=True,
         return_tensors="pt",
-        **arguments,
+        **{"split_special_tokens": True} | arguments,
     )
 
 

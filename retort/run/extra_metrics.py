@@ -1,6 +1,5 @@
 """A run's own metrics on disk: enough of them for tables and tests, without their code."""
 
-import json
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
@@ -22,7 +21,7 @@ def describe_metric(metric: Metric, settings: Values) -> Values:
         "tested": metric.tested,
         "is_mean": type(metric).score is Metric.score,
         "settings": settings,
-        "identity": metric.identity or json.dumps(settings, sort_keys=True),
+        "identity": metric.identity,
     }
 
 

@@ -15,8 +15,8 @@ from tests.retort.made_up_runs import command_output, made_up_run
 TOKENS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *(f"w{rank}" for rank in range(40))]
 
 
-def random_model(folder, model_class=BertForSequenceClassification, outputs=1):
-    torch.manual_seed(0)
+def random_model(folder, model_class=BertForSequenceClassification, outputs=1, seed=0):
+    torch.manual_seed(seed)
     shape = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
     config = BertConfig(vocab_size=len(TOKENS), num_labels=outputs, initializer_range=0.5, **shape)
     model, tokenizer = (
@@ -59,13 +59,14 @@ def test_empty_and_overlong_replies_are_scored(tmp_path):
     assert all("bleurt" in scores for scores in read_json(run.metrics)["systems"]["model"]["en-en"].values())
 
 
-def test_two_models_are_never_mixed(tmp_path):
+def test_a_model_is_known_by_its_weights_and_two_are_never_mixed(tmp_path):
     runs = [made_up_run(tmp_path / name, {"data.tasks": ["en-en", "en-de"]}, dialogues=2) for name in "ab"]
-    for name in ("first", "second"):
+    for run, name in zip(runs, ("judge", "its copy"), strict=True):
         random_model(tmp_path / name)
-    for run in runs:
-        command_output(bleurt, run.path, "--model", tmp_path / "first")
-    command_output(bleurt, runs[1].path, "--model", tmp_path / "second", "--lang", "de")
+        command_output(bleurt, run.path, "--model", tmp_path / name)
+    assert "bleurt" in command_output(compare, runs[0].path, runs[1].path, "--format", "csv")
+    random_model(tmp_path / "judge", seed=1)
+    command_output(bleurt, runs[1].path, "--model", tmp_path / "judge", "--lang", "de")
     tasks = read_json(runs[1].metrics)["systems"]["model"]
     assert [task for task, subsets in tasks.items() if "bleurt" in subsets["all"]] == ["en-de"]
     with pytest.raises(UserError, match="different models"):

@@ -1,25 +1,31 @@
 """`retort judge` and `retort measure`, on a small random encoder."""
 
+import os
 import shutil
-from dataclasses import replace
+import stat
+from dataclasses import dataclass, replace
+from pathlib import Path
 from statistics import fmean
+from tempfile import TemporaryDirectory
 
+import bert_score
 import numpy as np
 import pytest
 import torch
-from torchmetrics.functional.text import bert_score
-from transformers import BertConfig, BertModel, BertTokenizer
+from transformers import AutoTokenizer, BertConfig, BertModel, BertTokenizer, RobertaConfig, RobertaModel
 
 from datamodules.contrasts import TRUE, UNUSED, WRONG, Contrasts
 from datamodules.dialogue import Dialogue
 from datamodules.settings import Task
+from evaluation.learned import bertscore
 from evaluation.learned.bertscore import BertScore, BertScoreOptions
 from evaluation.learned.coherence import Coherence, CoherenceOptions
 from evaluation.learned.judge import evened
-from evaluation.metric import Replies
+from evaluation.metric import Metric, Replies
 from evaluation.predictions import read_predictions
 from retort.commands.judge import judge
 from retort.commands.measure import measure
+from retort.config.composition import compose_config
 from retort.run.folder import RunFolder
 from retort_core.errors import UserError
 from retort_core.files import read_json
@@ -31,6 +37,8 @@ from tests.small_models import demo_corpus
 
 pytestmark = pytest.mark.slow
 
+SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
+
 
 @pytest.fixture(scope="module")
 def encoder(tmp_path_factory):
@@ -39,9 +47,10 @@ def encoder(tmp_path_factory):
     words = sorted({*word_tokens(" ".join(lines)), *(f"w{rank}" for rank in range(40))})
     tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words]
     torch.manual_seed(0)
-    shape = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
-    BertModel(BertConfig(vocab_size=len(tokens), initializer_range=0.2, **shape)).save_pretrained(folder)
-    BertTokenizer({token: index for index, token in enumerate(tokens)}).save_pretrained(folder)
+    BertModel(BertConfig(vocab_size=len(tokens), initializer_range=0.2, **SHAPE)).save_pretrained(folder)
+    BertTokenizer({token: index for index, token in enumerate(tokens)}, model_max_length=512).save_pretrained(
+        folder
+    )
     return folder
 
 
@@ -115,7 +124,7 @@ def test_a_trained_judge_prefers_the_references_and_scores_each_reply_by_itself(
 
 def test_runs_are_measured_together_and_judges_do_not_mix(encoder, coherence, tmp_path):
     runs = [
-        made_up_run(tmp_path / f"seed={seed}", {"seed": seed, "data.tasks": ["en-en", "en-de"]}, dialogues=6)
+        made_up_run(tmp_path / f"seed={seed}", {"seed": seed, "data.tasks": ["en-en", "en-de"]}, dialogues=36)
         for seed in (1, 2)
     ]
     paths = [run.path for run in runs]
@@ -187,11 +196,110 @@ def test_a_judge_takes_an_empty_folder_and_leaves_none_after_a_mistake(encoder, 
         train_judge(encoder, encoder)
 
 
-@pytest.mark.parametrize("layer", [1, None])
-def test_bertscore_is_that_of_torchmetrics_pair_by_pair(encoder, layer):
+def test_a_judge_obeys_the_umask(encoder, tmp_path):
+    usual = os.umask(0o002)
+    try:
+        train_judge(encoder, tmp_path, "trainer.max_steps=1", "data.limit=4")
+    finally:
+        os.umask(usual)
+    assert {stat.S_IMODE(path.stat().st_mode) for path in tmp_path.rglob("*")} == {0o664, 0o775}
+
+
+@pytest.mark.parametrize("below", [".", "new"])
+def test_a_folder_that_cannot_be_written_is_refused_before_any_model_loads(below):
+    with TemporaryDirectory() as folder:
+        Path(folder).chmod(0o555)
+        compose_config({"data.tasks": "en-en"})  # imports what another user may not be able to read
+        user = os.geteuid()
+        os.seteuid(user or 65534)  # root may write anywhere
+        try:
+            with pytest.raises(UserError, match=r"Cannot write in .*: Permission denied"):
+                train_judge("/absent", Path(folder, below))
+        finally:
+            os.seteuid(user)
+
+
+@dataclass
+class OwnOptions:
+    judge: str = ""
+
+
+class OwnJudge(Metric):
+    def __init__(self, options: OwnOptions):
+        self.score_of_all = float(Path(options.judge, "model.bin").read_text())
+
+    def values(self, replies):
+        return [self.score_of_all] * len(replies)
+
+
+@pytest.fixture
+def own_judge(tmp_path, monkeypatch):
+    """Settings for a user's metric with these weights, always in a folder of one name."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "judge").mkdir()
+
+    def settings(weights):
+        (tmp_path / "judge" / "model.bin").write_text(weights)
+        return [f"metrics.own._target_={__name__}.OwnJudge", "metrics.own.judge=judge"]
+
+    return settings
+
+
+def test_a_users_own_judges_are_told_apart_by_their_weights(own_judge, tmp_path):
+    runs = [made_up_run(tmp_path / str(seed), {"seed": seed}, dialogues=2).path for seed in (1, 2)]
+    for run, weights in zip(runs, "12", strict=True):
+        command_output(measure, run, *own_judge(weights))
+    with pytest.raises(UserError, match="different models"):
+        compared(*runs)
+
+
+def test_one_run_never_holds_the_scores_of_two_judges(own_judge, tmp_path, without_report):
+    run = train_here(tmp_path / "run", *own_judge("1"), "knn=none", "data.limit=3")
+    own_judge("2")
+    again = eval_here(run.path, tmp_path / "again", "rerank=mbr", "rerank.candidates=2", config_dir=tmp_path)
+    assert {own["en-en"]["all"]["own"] for own in read_json(again.metrics)["systems"].values()} == {2}
+
+
+def test_bertscore_is_known_by_its_weights_and_layer(encoder, tmp_path):
+    def identity(folder, layer=None):
+        return BertScore(BertScoreOptions(str(folder), layer)).identity
+
+    copy = shutil.copytree(encoder, tmp_path / "copy")
+    assert identity(encoder) == identity(copy) == identity(copy, 2) != identity(copy, 1)
+    BertModel(BertConfig.from_pretrained(copy), add_pooling_layer=False).save_pretrained(copy)
+    assert identity(encoder) != identity(copy) == identity(copy)
+
+
+@pytest.mark.parametrize(("family", "layer"), [("bert", 1), ("bert", 2), ("roberta", 1)])
+def test_bertscore_is_that_of_the_authors_package(encoder, tmp_path, family, layer):
+    ours = theirs = encoder
+    if family == "roberta":
+        config = RobertaConfig(vocab_size=50265, initializer_range=0.2, **SHAPE)
+        model, ours, theirs = RobertaModel(config), tmp_path / "ours", tmp_path / "theirs"
+        # The package asks for the space at each call, which transformers 5 ignores.
+        for folder in (ours, theirs):
+            model.save_pretrained(folder)
+            tokenizer = AutoTokenizer.from_pretrained("facebook/bart-base", add_prefix_space=folder == theirs)
+            tokenizer.model_max_length = 510
+            tokenizer.save_pretrained(folder)
     rows = made_up_predictions(3, seed=0)
-    metric = BertScore(BertScoreOptions(str(encoder), layer, batch_size=5))
-    model = {"model": metric.model, "user_tokenizer": metric.tokenizer, "num_layers": layer, "max_length": 16}
-    expected = [100 * float(bert_score([row.prediction], [row.reference], **model)["f1"]) for row in rows]
+    rows.append(replace(rows[0], prediction=" w1 [UNK] <unk> w2 [SEP] "))
+    texts = [row.prediction for row in rows], [row.reference for row in rows]
+    expected = 100 * bert_score.score(*texts, model_type=str(theirs), num_layers=layer)[2].numpy()
+    metric = BertScore(BertScoreOptions(str(ours), layer, batch_size=5))
     assert metric.values(Replies(rows)) == pytest.approx(expected, abs=1e-3) and np.ptp(expected) > 5
-    assert metric.values(Replies([replace(rows[0], prediction="")])) == [0]
+    assert metric.values(Replies([replace(rows[0], prediction=" ")])) == [0]
+
+
+def test_bertscore_takes_the_packages_model_for_each_language_and_its_layers(encoder, monkeypatch):
+    asked = []
+    monkeypatch.setattr(bertscore, "load_pretrained", lambda name: asked.append(name) or 1 / 0)
+    for language in ("en", "zh", "tr", "de"):
+        with pytest.raises(ZeroDivisionError):
+            BertScore(BertScoreOptions()).values(
+                Replies(made_up_predictions(1, seed=0, task=f"en-{language}"))
+            )
+        assert asked[-1].endswith(bert_score.utils.lang2model[language])
+    layers = {name.rpartition("/")[2]: own for name, own in bert_score.utils.model2layers.items()}
+    assert bertscore.LAYERS.items() <= layers.items()
+    assert all(name.rpartition("/")[2] in bertscore.LAYERS for name in asked)
