@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from datamodules.corpora.custom.values import list_in
 from datamodules.corpora.file_formats import json_records, parquet_records, table_records
 from datamodules.corpora.sources import Source
 from datamodules.examples import Examples
@@ -51,9 +52,12 @@ class ExampleFile:
             return self._in_order(lines, examples)
         values = [(where, _value(where, record, keys)) for where, record in self.records]
         if not any(isinstance(record, dict) and "id" in record for _, record in self.records):
-            return self._in_order(values, examples)
+            found = self._in_order(values, examples)
+            for row, (where, record) in enumerate(self.records):
+                _require_same_example(where, record, examples, row)
+            return found
         rows = {(str(examples.task_of(row)), examples.id(row)): row for row in range(len(examples))}
-        found: dict[int, tuple[str, Any]] = {}
+        found = {}
         for (where, record), value in zip(self.records, values, strict=True):
             row = _row_of(where, record, rows, examples)
             if row in found:
@@ -96,9 +100,14 @@ def _checked(value: Any, where: str) -> Any:
 def _value(where: str, record: Any, keys: Sequence[str]) -> Any:
     if not isinstance(record, dict):
         return record
-    for key in keys:
-        if fold_name(key) in record:
-            return record[fold_name(key)]
+    present = [key for key in keys if fold_name(key) in record]
+    if len(present) > 1:
+        raise UserError(
+            f"{where} has {' and '.join(present)}, and {'either' if len(present) == 2 else 'any'} could be "
+            "meant. Keep one, and remove or rename the rest. The true reply may be named reference."
+        )
+    if present:
+        return record[fold_name(present[0])]
     raise UserError(
         f"{where} has none of the keys {', '.join(keys)}. It has {', '.join(record) or 'no key'}."
     )
@@ -112,9 +121,24 @@ def _row_of(where: str, record: Any, rows: dict[tuple[str, str], int], examples:
     task, name = str(record.get("task", examples.tasks[0])).strip().lower(), str(record["id"]).strip()
     if (task, name) not in rows:
         raise UserError(f"{where} is extra: {task} has no test example {name}. {_LISTING}")
-    row, reference = rows[task, name], record.get("reference")
-    if isinstance(reference, str) and spelling(reference) != spelling(examples.response(row)):
+    _require_same_example(where, record, examples, rows[task, name])
+    return rows[task, name]
+
+
+def _require_same_example(where: str, record: Any, examples: Examples, row: int) -> None:
+    """By the record's task and reference, where it has them."""
+    if not isinstance(record, dict):
+        return
+    given = record.get("reference")
+    texts = list_in(given) or ([] if given in (None, "", []) else [given])
+    # A text may only look like a list, and a spreadsheet or an exporter makes a number of "42".
+    spellings = {spelling(str(text)) for text in (given, *texts)}
+    is_other_task = str(record.get("task")).strip().lower() in set(map(str, examples.tasks)) - {
+        str(examples.task_of(row))
+    }
+    if is_other_task or (texts and spelling(examples.response(row)) not in spellings):
+        cause = "it is for other data" if "id" in record else "the file has another order or other data"
         raise UserError(
-            f"{where} has another reference than {named(examples, row)}, so it is for other data."
+            f"{where} has another {'task' if is_other_task else 'reference'} than {named(examples, row)}, "
+            f"so {cause}. {_LISTING}"
         )
-    return row

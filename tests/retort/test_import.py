@@ -88,6 +88,9 @@ def test_each_form_of_file_gives_the_same_replies(imported, rows):
         "shuffled.JSONL.gz": gzip.compress(lines_of(rows[::-1]).encode()),
         "no ids.out": lines_of({"generated_text": text} for text in texts),
         "table.csv": "ID;Generated text\n" + "".join(f'{row["id"]};"{row["reply"]}"\n' for row in rows[::-1]),
+        "lists.jsonl": lines_of(
+            {"reference": ["Oh.", row["reference"]], "reply": row["reply"]} for row in rows
+        ),
         "list.json": json.dumps(texts, indent=1),
     }
     for name, content in forms.items():
@@ -119,6 +122,21 @@ def test_each_form_of_file_gives_the_same_replies(imported, rows):
             lambda rows: lines_of([*rows[:-1], rows[-1] | {"reply": None}]),
             "line 79: the reply must be text",
         ),
+        (
+            "a.jsonl",
+            lambda rows: lines_of({"response": row["reference"], "generated_text": "Hi"} for row in rows),
+            "line 1 has response and generated_text",
+        ),
+        (
+            "a.jsonl",
+            lambda rows: lines_of({"reference": row["reference"], "reply": "Hi"} for row in rows[::-1]),
+            "line 1 has another reference than example 0:1 .* another order",
+        ),
+        (
+            "a.jsonl",
+            lambda rows: lines_of(row | {"reference": ["Other."]} for row in rows),
+            "another reference",
+        ),
         ("a.jsonl", lambda rows: lines_of([rows[0], {"reply": "Hi"}]), "line 2 has no id"),
         ("a.jsonl", lambda rows: lines_of(listed()), "line 1 has none of the keys prediction, reply"),
         ("a.jsonl", lambda rows: lines_of(rows)[:-9], "line 79: not valid JSON"),
@@ -139,6 +157,9 @@ def test_several_tasks_need_their_names_and_get_the_share_in_the_wrong_language(
     assert scores["de-en"]["all"]["wrong_language"] > 90 and scores["de-de"]["all"]["wrong_language"] < 3
     with pytest.raises(UserError, match="has no task"):
         imported("b.jsonl", lines_of([{"id": "0:1", "reply": "Hi"}]), tasks)
+    swapped = sorted(records, key=lambda row: row["task"] == records[0]["task"])
+    with pytest.raises(UserError, match="has another task"):
+        imported("d.jsonl", lines_of({"task": row["task"], "reply": "Hi"} for row in swapped), tasks)
     with pytest.raises(UserError, match=r"no use for optim\.lr"):
         imported("c.jsonl", lines_of(records), "optim.lr=1")
 
