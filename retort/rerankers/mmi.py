@@ -13,6 +13,7 @@ from lightning_modules.inference.reranker import Candidate, Reranker, Trial
 from lightning_modules.inference.texts import TextScorer
 from retort.config.composition import read_config
 from retort.run.folder import RunFolder
+from retort.run.labels import training_labels
 from retort.run.opened import OpenedRun
 from retort.run.systems import SystemPlan
 from retort_core.errors import UserError, require
@@ -20,6 +21,7 @@ from retort_core.text import word_tokens
 
 _WEIGHTS = (0.0, 0.25, 0.5, 0.75, 1.0, 1.5, 2.0, 3.0)
 _LENGTH_BONUSES = (0.0, 0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 4.0)
+_UNTUNED = {"weight": 0.5, "length_bonus": 0.0}  # with no novel validation example to choose on
 
 
 @dataclass
@@ -68,6 +70,12 @@ class Mmi(Reranker):
         ]
 
     def tune(self, trials: list[Trial]) -> dict[str, float]:
+        fixed = (self.options.weight, self.options.length_bonus)
+        if not trials:
+            return {
+                name: usual if own is None else own
+                for (name, usual), own in zip(_UNTUNED.items(), fixed, strict=True)
+            }
         terms, counts = [], []
         for task in dict.fromkeys(trial.task for trial in trials):
             own = [trial for trial in trials if trial.task == task]
@@ -89,7 +97,6 @@ class Mmi(Reranker):
                 )
             )
 
-        fixed = (self.options.weight, self.options.length_bonus)
         weights, bonuses = (
             grid if own is None else [own]
             for own, grid in zip(fixed, (_WEIGHTS, _LENGTH_BONUSES), strict=True)
@@ -125,4 +132,6 @@ def _reversed_run(path: Path) -> TextScorer:
         raise UserError(
             f"rerank.backward={path} has a generator of its own, whose code is not imported for this."
         )
-    return TextScorer(run.system(SystemPlan(retrieval=False)), run.config.data)
+    return TextScorer(
+        run.system(SystemPlan(retrieval=False)), run.config.data, training_labels(folder, run.config.data)
+    )

@@ -12,6 +12,7 @@ from lightning_modules.hdld.module import Hdld
 from lightning_modules.inference.reranker import Candidate
 from retort.experiment import build
 from retort.rerankers.mbr import Mbr, MbrOptions
+from retort.rerankers.mmi import Mmi, MmiOptions
 from retort.run.folder import RunFolder
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
@@ -71,6 +72,10 @@ def test_mmi_adds_a_reversed_runs_score_of_the_last_utterance(run, tmp_path):
         eval_here(run.path, tmp_path / "forward", "rerank=mmi", f"rerank.backward={run.path}")
     with pytest.raises(UserError, match="must have the task en-de"):
         train_here(tmp_path / "other", *settings, "data.tasks=de-en")
+
+
+def test_mmi_with_nothing_to_tune_on_keeps_the_users_value_and_fixes_the_other():
+    assert Mmi(MmiOptions(length_bonus=2)).tune([]) == {"weight": 0.5, "length_bonus": 2}
 
 
 def last_turns(run):
