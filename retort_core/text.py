@@ -18,8 +18,10 @@ _WORDS_AND_MARKS = regex.compile(rf"{_WORD}|{_EMOJI}|[^\s\x1c-\x1f]", regex.V1)
 # The same for ASCII, which these read several times as fast.
 _ASCII_WORDS_AND_MARKS = re.compile(r"[a-z0-9]+|\S")
 _ASCII_MARKS_AS_SPACES = bytes(code if chr(code).isalnum() else ord(" ") for code in range(256))
-_SPACED_APOSTROPHE = re.compile(r"(?i)(?<=\w) ?['’] ?(?=(?:s|t|m|d|ll|re|ve|clock|am)\b)")
-_NEEDLESS_SPACE = re.compile(r" (?=[.,!?;:%)])|(?<=[($]) ")
+CONTRACTED_ENDINGS = ("s", "t", "m", "d", "ll", "re", "ve", "clock", "am")
+NEEDLESS_SPACES = (*(f" {mark}" for mark in ".,!?;:%)"), "( ", "$ ")
+SPACED_APOSTROPHE = re.compile(rf"(?i)(?<=\w) ?['’] ?(?=(?:{'|'.join(CONTRACTED_ENDINGS)})\b)")
+NEEDLESS_SPACE = re.compile(r" (?=[.,!?;:%)])|(?<=[($]) ")
 
 _LANGUAGE_OF_SCRIPT = {
     "zh": HAN,
@@ -62,7 +64,7 @@ def spelling(text: str) -> str:
 
 def closed_up(text: str) -> str:
     """ "I ’ m fine , thanks ." as people write it, with the same `word_tokens`."""
-    return _NEEDLESS_SPACE.sub("", _SPACED_APOSTROPHE.sub("'", text))
+    return NEEDLESS_SPACE.sub("", SPACED_APOSTROPHE.sub("'", text))
 
 
 def unspaced_language(text: str) -> str | None:

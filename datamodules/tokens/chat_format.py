@@ -26,6 +26,8 @@ def joint_texts(pretrained: Any) -> dict[str, str]:
     usual = _around(pretrained, "user", "assistant", "user")
     if usual is None:
         raise UserError("The chat template of model.pretrained does not show each turn of a plain chat once.")
+    if usual[0].endswith(" ") and usual[1] == usual[3] + " ":
+        usual[3] = usual[1]  # the prompt leaves that space to the reply's first piece
     # A template may refuse a system prompt, or a chat that the assistant opens. A user's turn then stands in.
     system = _around(pretrained, "system", "user") or [usual[0], "\n\n"]
     opening = _around(pretrained, "assistant", "user") or [usual[0] + usual[3]]
@@ -37,8 +39,14 @@ def _around(pretrained: Any, *roles: str) -> list[str] | None:
     """The text before, between and after the turns, where the assistant is to answer."""
     messages = [{"role": role, "content": _MARK} for role in roles]
     with suppress(TemplateError):
+        # An export's template would add its labels and language tag, which are no part of a joint.
         text = pretrained.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=True, enable_thinking=False
+            messages,
+            tokenize=False,
+            add_generation_prompt=True,
+            enable_thinking=False,
+            labels="",
+            language="",
         )
         return parts if len(parts := text.split(_MARK)) == len(roles) + 1 else None
     return None

@@ -51,7 +51,7 @@ class DialogueTokenizer:
         self.definition = definition
         self.layout = layout
         self._text = text_only(definition)
-        self._ends_at_line_end = "\n" in self._text.decode([layout.eos])
+        self.ends_at_line_end = "\n" in self._text.decode([layout.eos])
 
     def __reduce__(self) -> tuple[type, tuple[str, TokenLayout]]:
         return type(self), (self.definition, self.layout)  # pickling `_text` would let text match controls
@@ -67,7 +67,7 @@ class DialogueTokenizer:
         return [text.ids for text in self._text.encode_batch_fast(prepared, add_special_tokens=False)]
 
     def _prepared(self, text: str) -> str:
-        text = " ".join(text.split()) if self._ends_at_line_end else text
+        text = " ".join(text.split()) if self.ends_at_line_end else text
         return " " * bool(self.layout.leading_space) + (
             closed_up(text) if self.layout.closes_spaces else text
         )

@@ -14,5 +14,7 @@ def export(run: Run, folder: Annotated[Path, typer.Argument(help="A new or empty
     from retort.messages import quiet_libraries
 
     quiet_libraries()
-    export_run(run, folder.expanduser())
-    typer.echo(f"Exported. {folder / 'README.md'} shows how to use it.")
+    differences = export_run(run, folder.expanduser())
+    typer.echo(f"Exported. {folder / 'README.md'} shows how to use it. It differs from the run in this:")
+    for sentence in differences:
+        typer.echo(f"- {sentence}")

@@ -1,24 +1,30 @@
 """A run's backbone as an ordinary `transformers` folder, with a model card."""
 
-import json
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from tokenizers import Tokenizer
 from transformers import GenerationConfig, PreTrainedTokenizerFast
 
+from conf.schema import Config
+from datamodules.settings import Task
+from datamodules.tokens.chat_template import chat_template
 from datamodules.tokens.tokenizer import LABEL_TOKENS, DialogueTokenizer, TokenLayout
 from evaluation.catalogue import METRICS
+from evaluation.predictions import Prediction, read_predictions
+from lightning_modules.inference.texts import encode_contexts
 from lightning_modules.saving import load_backbone
 from lightning_modules.settings import DecodeSettings
 from retort.config.composition import read_config
 from retort.config.typed import typed_config
+from retort.config.values import Values
 from retort.run.folder import RunFolder
+from retort.run.labels import training_labels
 from retort_core.errors import UserError
-from retort_core.files import atomic_path, read_json
+from retort_core.files import filling, read_json
+from retort_core.text import NEEDLESS_SPACE, SPACED_APOSTROPHE
 
 _NON_COMMERCIAL = "CC BY-NC-SA 4.0, which rules out commercial use"
 _CORPORA = {
@@ -27,14 +33,12 @@ _CORPORA = {
     "dailydialog": f"DailyDialog (Li et al. 2017), under {_NON_COMMERCIAL}",
     "opensubtitles": "OpenSubtitles (Lison and Tiedemann 2016), under the terms that OPUS states",
 }
-_JOINING = (
-    "{% set last = namespace(role='start') %}{% for message in messages %}"
-    "{{ joints[last.role ~ '>' ~ message.role] ~ lead ~ message.content }}{% set last.role = message.role %}"
-    "{% endfor %}{% if add_generation_prompt %}{{ joints[last.role ~ '>assistant'] ~ lead }}{% endif %}"
-)
+_CHECKED_CONTEXTS = 200
+_UNCUT = 1_000_000  # tokens
 
 
-def export_run(run: Path, target: Path) -> None:
+def export_run(run: Path, target: Path) -> list[str]:
+    """Gives a sentence for each way in which plain `generate` will not reply as the run does."""
     folder = RunFolder.open(run)
     folder.require_stage("test model")
     if folder.has_own_generator:
@@ -45,87 +49,66 @@ def export_run(run: Path, target: Path) -> None:
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{target} is not empty. Export to a new folder.")
     config, tokenizer = typed_config(read_config(folder.config)), DialogueTokenizer.load(folder.tokenizer)
-    layout, piece = tokenizer.layout, tokenizer.piece
+    labels = _default_labels(folder, tokenizer, config)
+    layout, plain = tokenizer.layout, _plain_tokenizer(tokenizer, config, labels)
     model = load_backbone(folder.best_checkpoint, tokenizer).model
     prefix = layout.decoder_prefixes.get(config.data.parsed_tasks[0].response, [])
-    model.generation_config = _generation_config(config.decode, layout, prefix)
+    rules = _reply_only_rules(config.decode, layout)
+    model.generation_config = _generation_config(config.decode, layout, prefix, rules)
+    differences = _differences(config, layout, rules)
+    differences += _other_ids(read_predictions(folder.predictions("model")), tokenizer, plain, config)
+    card = _model_card(folder, config, tokenizer, labels, rules, differences)
+    with filling(target) as staged:
+        model.save_pretrained(staged)
+        plain.save_pretrained(staged)
+        (staged / "README.md").write_text(card, "utf-8")
+    return differences
+
+
+def _default_labels(folder: RunFolder, tokenizer: DialogueTokenizer, config: Config) -> str:
+    """The tokens that the run's model gets when a user sets no label."""
+    stand_ins = training_labels(folder, config.data).stand_ins
+    kinds = tokenizer.layout.labels if config.data.labels else {}
+    return "".join(tokenizer.piece(ids[stand_ins.get(kind, -1) + 1]) for kind, ids in kinds.items())
+
+
+def _plain_tokenizer(tokenizer: DialogueTokenizer, config: Config, labels: str) -> PreTrainedTokenizerFast:
+    layout, plain = tokenizer.layout, Tokenizer.from_str(tokenizer.definition)
     # Without a template of its own, the tokenizer adds nothing to a source that is written out in full.
-    plain = Tokenizer.from_str(tokenizer.definition)
     plain.post_processor = None
-    metrics = read_json(folder.metrics)
-    pretrained = config.model.pretrained
-    card = Environment(
-        loader=PackageLoader("retort.reports"),
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        keep_trailing_newline=True,
-    )
-    text = card.get_template("model_card.md.jinja").render(
-        config=config,
-        base=Path(pretrained).name if pretrained and Path(pretrained).is_absolute() else pretrained,
-        corpus=_CORPORA.get(config.data.name, "a corpus of the trainer's own, whose terms apply"),
-        start="".join(map(piece, layout.source_start)),
-        labels=LABEL_TOKENS if config.data.labels and layout.labels else {},
-        eos=piece(layout.eos),
-        tags={
-            name: piece(layout.language_tags[name]) if name in layout.language_tags else ""
-            for name in config.data.response_languages
-        },
-        layout=layout,
-        ends_at_line_end="\n" in plain.decode([layout.eos]),
-        prefixes=layout.decoder_prefixes,
-        scores=metrics["systems"]["model"],
-        signature=metrics["signature"],
-        titles={name: METRICS[name].title for name in ("bleu2", "bleu4", "dist2", "f1_word", "sacrebleu")},
-    )
-    # Staged inside the folder, which may be the current one or a mount point.
-    staged = target / ".export"
-    with atomic_path(staged) as temporary, _as_os_errors():
-        model.save_pretrained(temporary)
-        # A line end is ordinary text, and naming it here would make it a special token.
-        added = plain.get_added_tokens_decoder()
-        special = {
-            role: piece(own)
-            for role, own in (("eos_token", layout.eos), ("pad_token", layout.pad))
-            if own in added
-        }
-        special |= {"chat_template": _chat_template(plain, layout)} if layout.joints else {}
-        # Converters, such as CTranslate2's, ask for these two.
-        named = {"bos_token": "<s>", "unk_token": "<unk>"}
-        special |= {role: name for role, name in named.items() if plain.token_to_id(name) is not None}
-        PreTrainedTokenizerFast(tokenizer_object=plain, **special).save_pretrained(temporary)
-        (temporary / "README.md").write_text(text, "utf-8")
-    for file in list(staged.iterdir()):
-        file.rename(target / file.name)
-    staged.rmdir()
+    plain.no_truncation()
+    plain.no_padding()
+    # A line end is ordinary text, and naming it here would make it a special token.
+    added = plain.get_added_tokens_decoder()
+    roles = {"eos_token": layout.eos, "pad_token": layout.pad}
+    special = {role: tokenizer.piece(own) for role, own in roles.items() if own in added}
+    # Converters, such as CTranslate2's, ask for these two.
+    named = {"bos_token": "<s>", "unk_token": "<unk>"}
+    special |= {role: name for role, name in named.items() if plain.token_to_id(name) in added}
+    if layout.joints:
+        languages = [task.response for task in config.data.parsed_tasks]
+        special["chat_template"] = chat_template(tokenizer, labels, languages)
+    return PreTrainedTokenizerFast(tokenizer_object=plain, **special)
 
 
-@contextmanager
-def _as_os_errors() -> Iterator[None]:
-    """safetensors and tokenizers report a failed write as a plain exception."""
-    try:
-        yield
-    except Exception as error:
-        if cause := re.search(r"([^:]*) \(os error (\d+)\)", str(error)):
-            raise OSError(int(cause[2]), cause[1].strip()) from error
-        raise
-
-
-def _chat_template(tokenizer: Tokenizer, layout: TokenLayout) -> str:
-    """It joins the turns as the run did, whether or not the base model had a template."""
-    joints = {
-        key: tokenizer.decode(ids, skip_special_tokens=False) for key, ids in (layout.joints or {}).items()
+def _reply_only_rules(decode: DecodeSettings, layout: TokenLayout) -> list[str]:
+    """The settings that a run applies to the reply alone, and `generate` to the prompt too."""
+    prefix_holds_eos = any(layout.eos in prefix for prefix in layout.decoder_prefixes.values())
+    rules = {
+        "repetition_penalty": decode.repetition_penalty != 1 and (layout.joints or prefix_holds_eos),
+        "no_repeat_ngram": decode.no_repeat_ngram and layout.joints,
     }
-    lead = " " * bool(layout.leading_space)
-    return f"{{% set joints, lead = {json.dumps([joints, lead], ensure_ascii=False)} %}}{_JOINING}"
+    return [name for name, differs in rules.items() if differs]
 
 
-def _generation_config(decode: DecodeSettings, layout: TokenLayout, prefix: list[int]) -> GenerationConfig:
+def _generation_config(
+    decode: DecodeSettings, layout: TokenLayout, prefix: list[int], left_out: list[str]
+) -> GenerationConfig:
     sampling = {"top_k": decode.top_k or 0, "top_p": decode.top_p, "temperature": decode.temperature}
     return GenerationConfig(
         max_new_tokens=decode.max_tokens,
         min_new_tokens=decode.min_tokens,
-        no_repeat_ngram_size=decode.no_repeat_ngram,
+        no_repeat_ngram_size=0 if "no_repeat_ngram" in left_out else decode.no_repeat_ngram,
         num_beams=decode.beams,
         length_penalty=decode.length_penalty if decode.beams > 1 else None,
         do_sample=decode.samples,
@@ -133,6 +116,104 @@ def _generation_config(decode: DecodeSettings, layout: TokenLayout, prefix: list
         eos_token_id=layout.eos,
         pad_token_id=layout.pad,
         decoder_start_token_id=prefix[0] if prefix else None,
-        repetition_penalty=decode.repetition_penalty,
+        repetition_penalty=1.0 if "repetition_penalty" in left_out else decode.repetition_penalty,
         forced_bos_token_id=prefix[1] if len(prefix) > 1 else None,
+    )
+
+
+def _differences(config: Config, layout: TokenLayout, rules: list[str]) -> list[str]:
+    data, counted = config.data, "prompt" if layout.joints else "decoder's start, which is also its end token"
+    sentences = [
+        f"decode.{name}={getattr(config.decode, name)} is not in the generation config, because transformers "
+        f"would also count the {counted}. The model card's code applies it to the reply alone."
+        for name in rules
+    ]
+    sentences += ["The kNN datastore is not exported."] * config.knn.enabled
+    sentences += [f"The reranker, {config.rerank.name}, is not exported."] * bool(config.rerank._target_)
+    kept = "only the last utterance" if data.turns == "reversed" else "the latest turns"
+    return [
+        *sentences,
+        f"Long contexts are not cut. The run read {kept}, up to {data.source_tokens} tokens in all and "
+        f"{data.utterance_tokens} for each.",
+    ]
+
+
+def _other_ids(
+    tested: list[Prediction], tokenizer: DialogueTokenizer, plain: PreTrainedTokenizerFast, config: Config
+) -> list[str]:
+    """A run encodes each turn by itself, and a tokenizer may divide the joined text otherwise."""
+    sample, differing = tested[:: -(-len(tested) // _CHECKED_CONTEXTS)], 0
+    limits: Values = {"source_tokens": 2 * _UNCUT, "future_tokens": _UNCUT, "utterance_tokens": _UNCUT}
+    uncut = replace(config.data, turns="all", labels=False, **limits)
+    for row in sample:
+        split = encode_contexts([row.context], Task.parse(row.task), tokenizer, uncut)
+        forward = split.batch(np.arange(1)).forward
+        ids = forward.source.ids[0].tolist() + forward.prefix[0].tolist() * bool(tokenizer.layout.joints)
+        differing += plain.encode(_source(row, tokenizer, plain)) != ids
+    if not differing:
+        return []
+    advice = " The model card's code encodes each turn by itself, as the run did." * bool(
+        tokenizer.layout.joints
+    )
+    return [
+        f"As one text, {differing} of {len(sample)} test contexts get other tokens than in the run.{advice}"
+    ]
+
+
+def _source(row: Prediction, tokenizer: DialogueTokenizer, plain: PreTrainedTokenizerFast) -> str:
+    """As a user of the export writes it, but for the labels."""
+    layout, turns = tokenizer.layout, len(row.context)
+    if not layout.joints:
+        text = "".join(turn + tokenizer.piece(layout.eos) for turn in row.context)
+        return "".join(map(tokenizer.piece, layout.source_start)) + text + _tag(tokenizer, row.language)
+    messages = [
+        {"role": ("assistant", "user")[(turns - turn) % 2], "content": text}
+        for turn, text in enumerate(row.context)
+    ]
+    return str(
+        plain.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=True, labels="", language=row.language
+        )
+    )
+
+
+def _tag(tokenizer: DialogueTokenizer, language: str) -> str:
+    tags = tokenizer.layout.language_tags
+    return tokenizer.piece(tags[language]) if language in tags else ""
+
+
+def _model_card(
+    folder: RunFolder,
+    config: Config,
+    tokenizer: DialogueTokenizer,
+    labels: str,
+    rules: list[str],
+    differences: list[str],
+) -> str:
+    layout, metrics, pretrained = tokenizer.layout, read_json(folder.metrics), config.model.pretrained
+    templates = Environment(
+        loader=PackageLoader("retort.reports"),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    return templates.get_template("model_card.md.jinja").render(
+        config=config,
+        base=Path(pretrained).name if pretrained and Path(pretrained).is_absolute() else pretrained,
+        corpus=_CORPORA.get(config.data.name, "a corpus of the trainer's own, whose terms apply"),
+        start="".join(map(tokenizer.piece, layout.source_start)),
+        labels=LABEL_TOKENS if config.data.labels and layout.labels else {},
+        default_labels=labels,
+        eos=tokenizer.piece(layout.eos),
+        tags={language: _tag(tokenizer, language) for language in config.data.response_languages},
+        layout=layout,
+        ends_at_line_end=tokenizer.ends_at_line_end,
+        apostrophe=SPACED_APOSTROPHE.pattern,
+        needless_space=NEEDLESS_SPACE.pattern,
+        prefixes=layout.decoder_prefixes,
+        rules=rules,
+        differences=differences,
+        scores=metrics["systems"]["model"],
+        signature=metrics["signature"],
+        titles={name: METRICS[name].title for name in ("bleu2", "bleu4", "dist2", "f1_word", "sacrebleu")},
     )
