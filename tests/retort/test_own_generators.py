@@ -81,11 +81,11 @@ def test_a_run_is_trained_further_from_its_best_weights(tmp_path):
         train_here(tmp_path / "other", *settings)
 
 
-def test_further_training_on_other_data_takes_new_languages_and_leaves_a_note(tmp_path):
+def test_further_training_on_other_data_takes_new_languages_and_keeps_the_earlier_data(tmp_path):
     first = train_here(tmp_path / "first", "knn=none")
     again = train_here(tmp_path / "again", f"model.pretrained={first.path}", "data.tasks=zh-de", "model=hdld")
     assert {row.task for row in read_predictions(again.predictions("knn"))} == {"zh-de"}
-    assert "not audited" in again.read_record()["data"]["notes"][-1]
+    assert "earlier" in again.read_record()["data"]["hashes"]
 
 
 @pytest.fixture
