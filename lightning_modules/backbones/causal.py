@@ -5,13 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 
 from datamodules.batch import Direction, Passes
 from datamodules.batching import PassCosts
 from datamodules.tokens.tokenizer import DialogueTokenizer
 from lightning_modules.backbones.backbone import Shape
-from lightning_modules.backbones.roomy_cache import decoding_cache
+from lightning_modules.backbones.checks import agree, own_logits, trying_out
+from lightning_modules.backbones.roomy_cache import decoding_cache, has_attention
 from lightning_modules.backbones.stock import StockBackbone, cache_argument
 from lightning_modules.inference.decoding import Steps
 from retort_core.devices import sent
@@ -32,8 +34,13 @@ class Causal(StockBackbone):
 
     def __init__(self, model: Any, tokenizer: DialogueTokenizer) -> None:
         super().__init__(model, tokenizer)
-        self._arguments = set(inspect.signature(model.base_model.forward).parameters)
-        self._cache_argument = cache_argument(model.base_model)
+        self._arguments = set(inspect.signature(self._body.forward).parameters)
+        self._cache_argument = cache_argument(self._body)
+
+    @property
+    def _body(self) -> Any:
+        """The model without its output layer. Llama 4 names none as its base."""
+        return self.model.get_decoder() if self.model.base_model is self.model else self.model.base_model
 
     @classmethod
     def shape_of(cls, config: Any) -> Shape:
@@ -51,20 +58,38 @@ class Causal(StockBackbone):
             changes["activation_function"] = "gelu_pytorch_tanh"  # the same function, as one operator
         return changes
 
-    @torch.no_grad()
     def check(self) -> None:
-        ids, problem = torch.arange(8)[None], f"Retort cannot use a {self.model.config.model_type} model:"
+        problem = f"Retort cannot use a {self.model.config.model_type} model:"
         if self._cache_argument not in self._arguments:
             raise UserError(f"{problem} it keeps no cache of keys and values.")
-        was_training = self.training
-        self.eval()
-        ours, theirs = self.logits(self.states(ids, torch.ones_like(ids))), self.model(ids).logits
-        earlier = self.model(ids[:, :4]).logits
-        self.train(was_training)
-        if not torch.allclose(earlier, theirs[:, :4], rtol=1e-3, atol=1e-2):
-            raise UserError(f"{problem} it reads ahead, so it is no causal model.")
-        if ours.shape != theirs.shape or not torch.allclose(ours, theirs, rtol=1e-3, atol=1e-3):
-            raise UserError(f"{problem} its logits are not those of its output layer.")
+        ids = torch.randint(
+            min(len(self.tokenizer), 1000), (2, 8), generator=torch.Generator().manual_seed(0)
+        )
+        with trying_out(self.model, problem):
+            theirs = own_logits(self.model, ids)
+            if not agree(own_logits(self.model, ids[:, :4]), theirs[:, :4]):
+                raise UserError(f"{problem} it reads ahead, so it is no causal model.")
+            if not agree(self.logits(self.states(ids, torch.ones_like(ids))), theirs):
+                raise UserError(f"{problem} its logits are not those of its output layer.")
+            if not self._decodes_as_it_reads(ids):
+                raise UserError(f"{problem} in a padded batch, its cached steps differ from its whole pass.")
+
+    def _decodes_as_it_reads(self, ids: Tensor) -> bool:
+        """Two sources of unequal length, whose rows are repeated, reordered and dropped between steps."""
+        read = [ids[0, :6], ids[1, :2]]
+        steps = _CachedSteps(self, ids[:, :6], torch.arange(6) < torch.tensor([[6], [2]]))
+        for step, rows in enumerate([[0, 1], [0, 1, 1], [2, 0, 1], [2, 1]]):
+            new = ids[step % 2, -len(rows) :, None]
+            read = [torch.cat([read[row], token]) for row, token in zip(rows, new, strict=True)]
+            if step:
+                steps.select(torch.tensor(rows), same_sources=False)
+            whole = pad_sequence(read, batch_first=True)
+            states = self.states(whole, torch.ones_like(whole))[
+                range(len(rows)), [len(own) - 1 for own in read]
+            ]
+            if not agree(steps.read(new)[0], self.logits(states)):
+                return False
+        return True
 
     def pass_costs(self, device: torch.device) -> PassCosts:
         return PassCosts(enough_tokens=1024) if device.type == "cpu" else super().pass_costs(device)
@@ -74,7 +99,9 @@ class Causal(StockBackbone):
         inputs = {"attention_mask": mask, self._cache_argument: cache, "use_cache": cache is not None}
         if cache is not None and "position_ids" in self._arguments:
             inputs["position_ids"] = (mask.cumsum(dim=1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-        return self.model.base_model(input_ids=ids, **inputs).last_hidden_state
+        if cache is not None and not has_attention(cache):  # such a model masks its inputs, and not its past
+            inputs["attention_mask"] = mask[:, -ids.shape[1] :]
+        return self._body(input_ids=ids, **inputs).last_hidden_state
 
     def target_states(self, direction: Direction) -> Tensor:
         ids, places = (
@@ -91,7 +118,7 @@ class Causal(StockBackbone):
         return cap * (logits / cap).tanh() if cap else logits
 
     def start(self, direction: Direction, key_layer: str) -> Steps:
-        return _CachedSteps(self, direction)
+        return _CachedSteps(self, direction.source.ids, direction.source.mask)
 
 
 def _a_pass_each(direction: Direction) -> Passes:
@@ -106,12 +133,10 @@ def _a_pass_each(direction: Direction) -> Passes:
 class _CachedSteps:
     """The sources are padded on the left, and read with the prefix."""
 
-    def __init__(self, backbone: Causal, direction: Direction) -> None:
-        order = direction.source.mask.argsort(dim=1, stable=True)
+    def __init__(self, backbone: Causal, ids: Tensor, mask: Tensor) -> None:
+        order = mask.argsort(dim=1, stable=True)
         self.backbone, self.cache = backbone, decoding_cache(backbone.model.config, order.device)
-        self.unread, self.mask = (
-            own.gather(1, order).long() for own in (direction.source.ids, direction.source.mask)
-        )
+        self.unread, self.mask = (own.gather(1, order).long() for own in (ids, mask))
 
     def read(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         self.mask = torch.cat([self.mask, torch.ones_like(ids)], dim=1)

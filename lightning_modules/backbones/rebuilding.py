@@ -40,7 +40,9 @@ def config_text(model: Any) -> str:
 
 
 def model_config(text: str) -> Any:
-    return AutoConfig.for_model(**json.loads(text))
+    # JSON has no Infinity, so transformers writes {"__float__": "Infinity"}.
+    values = json.loads(text, object_hook=lambda own: float(own["__float__"]) if "__float__" in own else own)
+    return AutoConfig.for_model(**values)
 
 
 def weight_ties(model: nn.Module) -> dict[str, str]:
@@ -71,6 +73,7 @@ def model_with_weights(config: Any, weights: Mapping[str, Tensor]) -> Any:
     """It shares the memory of `weights`, and is tied exactly where they are."""
     model, own, shared = weightless_model(config), dict(weights), dict[int, nn.Parameter]()
     for name, blank in model.named_parameters(remove_duplicate=False):
-        own[name] = shared.setdefault(own[name].data_ptr(), nn.Parameter(own[name], blank.requires_grad))
+        address = own[name].data_ptr() or id(own[name])  # an empty tensor has none
+        own[name] = shared.setdefault(address, nn.Parameter(own[name], blank.requires_grad))
     model.load_state_dict(own, assign=True)
     return model

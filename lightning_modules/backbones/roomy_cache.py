@@ -47,3 +47,8 @@ def decoding_cache(config: Any, device: torch.device) -> Any:
     if device.type == "cpu":
         cache.layers = [_RoomyLayer() if type(own) is DynamicLayer else own for own in cache.layers]
     return cache
+
+
+def has_attention(cache: Any) -> bool:
+    """False for a purely recurrent model, such as Mamba."""
+    return not cache.layers or any(hasattr(layer, "keys") for layer in cache.layers)

@@ -1,14 +1,12 @@
 """The tokenizer and backbone that training starts from: made from scratch, pretrained, or another run's."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from tokenizers import Tokenizer
-from transformers import AutoConfig, AutoTokenizer, MarianConfig, MBartConfig
+from transformers import MarianConfig, MBartConfig
 
 from datamodules.tokens.chat_format import causal_tokenizer, with_controls
 from datamodules.tokens.tokenizer import (
@@ -22,6 +20,7 @@ from datamodules.tokens.tokenizer import (
 from datamodules.tokens.trimming import trimmed
 from lightning_modules.backbones.backbone import Shape
 from lightning_modules.backbones.families import add_control_tokens
+from lightning_modules.backbones.pretrained import pretrained_config, pretrained_model, pretrained_tokenizer
 from lightning_modules.backbones.rebuilding import (
     as_backbone,
     backbone_kind,
@@ -34,7 +33,6 @@ from lightning_modules.backbones.stock import StockBackbone
 from lightning_modules.backbones.vocabulary import fit_vocabulary
 from lightning_modules.checkpoint_files import BEST_CHECKPOINT, read_checkpoint
 from lightning_modules.settings import ModelSettings
-from retort_core.errors import UserError
 
 _SCRATCH_POSITIONS = 1024
 _SCRATCH_SHAPES: dict[str, Callable[..., Any]] = {
@@ -50,17 +48,6 @@ _SCRATCH_SHAPES: dict[str, Callable[..., Any]] = {
         forced_eos_token_id=None,
     ),
 }
-
-
-@contextmanager
-def _loading(pretrained: str) -> Iterator[str]:
-    try:
-        yield pretrained
-    except (OSError, ValueError) as error:
-        reason = str(error).strip().splitlines()[0]
-        raise UserError(
-            f"Cannot load model.pretrained={pretrained} as a folder or Hub id: {reason}"
-        ) from error
 
 
 def earlier_run(settings: ModelSettings) -> dict[str, Any] | None:
@@ -93,8 +80,7 @@ def starting_config(settings: ModelSettings) -> Any:
     elif (run := earlier_run(settings)) is not None:
         config = model_config(run["config"] if "config" in run else run["blueprint"]["backbone"]["config"])
     else:
-        with _loading(settings.pretrained) as source:
-            config = AutoConfig.from_pretrained(source)
+        config = pretrained_config(settings.pretrained)
     dropouts = (settings.dropout, settings.attention_dropout, settings.activation_dropout)
     config.update(backbone_kind(config).training_config(config, *dropouts))
     return config
@@ -113,28 +99,16 @@ def starting_tokenizer(
         return add_control_tokens(learn(training_text, settings.vocabulary), config, languages)
     of_run = earlier_run(settings) and DialogueTokenizer.load(Path(settings.pretrained, "tokenizer"))
     if not config.is_encoder_decoder:
-        plain = of_run or causal_tokenizer(_pretrained_tokenizer(settings.pretrained), training_text, trims)
+        plain = of_run or causal_tokenizer(pretrained_tokenizer(settings.pretrained), training_text, trims)
         return with_controls(plain, languages, controls)
     if of_run:
         tokenizer = Tokenizer.from_str(of_run.definition)
     else:
-        tokenizer = with_byte_fallback(_pretrained_tokenizer(settings.pretrained).backend_tokenizer)
+        tokenizer = with_byte_fallback(pretrained_tokenizer(settings.pretrained).backend_tokenizer)
         if trims:
             named = (getattr(config, f"{name}_token_id", None) for name in ("pad", "eos", "bos"))
             tokenizer = trimmed(tokenizer, training_text, fixed_ids=1 + max(number or 0 for number in named))
     return add_control_tokens(tokenizer, config, languages, controls.will_train)
-
-
-def _pretrained_tokenizer(pretrained: str) -> Any:
-    with _loading(pretrained) as source:
-        loaded: Any = AutoTokenizer.from_pretrained(source)
-    tokenizer = getattr(loaded, "backend_tokenizer", None)
-    # transformers makes a tokenizer of special tokens alone when it finds no tokenizer files.
-    if tokenizer is None or tokenizer.get_vocab_size() - len(tokenizer.get_added_tokens_decoder()) < 8:
-        raise UserError(
-            f"model.pretrained={pretrained} has no tokenizer files that the tokenizers library reads."
-        )
-    return loaded
 
 
 def starting_backbone(settings: ModelSettings, tokenizer: DialogueTokenizer) -> StockBackbone:
@@ -152,12 +126,8 @@ def starting_backbone(settings: ModelSettings, tokenizer: DialogueTokenizer) -> 
         if len(tokenizer) > len(known):
             fit_vocabulary(model, known, max(len(tokenizer), config.vocab_size))
     else:
-        with _loading(settings.pretrained) as source:
-            # On a GPU, transformers would fetch kernels from the Hub, which the reopened run would lack.
-            model = backbone_kind(config).auto_class.from_pretrained(
-                source, config=config, dtype=torch.float32, use_kernels=False
-            )
-        ids = _pretrained_tokenizer(settings.pretrained).backend_tokenizer.get_vocab()
+        model = pretrained_model(settings.pretrained, config)
+        ids = pretrained_tokenizer(settings.pretrained).backend_tokenizer.get_vocab()
         if settings.trim_vocabulary and (len(known) < len(ids) or len(tokenizer) > len(known)):
             fit_vocabulary(model, [ids[tokenizer.piece(token)] for token in known], len(tokenizer))
             # A config may name a language code here, whose id has moved. Decoding takes the layout's.

@@ -13,7 +13,8 @@ from lightning_modules.memory import TokenBytes
 
 def cache_argument(module: nn.Module) -> str:
     """transformers renamed it within the range of versions that Retort supports."""
-    return "cache" if "cache" in inspect.signature(module.forward).parameters else "past_key_values"
+    arguments = inspect.signature(module.forward).parameters
+    return next((name for name in ("cache", "cache_params") if name in arguments), "past_key_values")
 
 
 class StockBackbone(Backbone):

@@ -1,30 +1,78 @@
 """Cutting and extending a pretrained model's embedding and output layer."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+
+from lightning_modules.backbones.checks import agree, own_logits, trying_out
+from retort_core.errors import UserError
 
 
-@torch.no_grad()
 def fit_vocabulary(model: Any, old_ids: Sequence[int], size: int) -> None:
     """Keep the rows of the ascending `old_ids`, and fill up to `size` with rows near their mean.
 
-    Not `resize_token_embeddings`: it replaces an untied output head, such as mT5's, with the embedding.
+    The kept tokens must keep their logits, or the model is refused.
     """
     # Some checkpoints lack rows for their tokenizer's last ids.
     kept = torch.tensor([old for old in old_ids if old < model.config.vocab_size])
-    added, head = size - len(kept), model.get_output_embeddings()
+    is_trimmed = kept[-1] >= len(kept)
+    change = (
+        "model.trim_vocabulary=true" if is_trimmed else "the tokens of data.labels or of several languages"
+    )
+    problem = f"Retort cannot use a {model.config.model_type} model with {change}:"
+    # From the middle, where ids move and differ from positions. Gemma 3n's second table lacks the last ones.
+    ids = torch.linspace(0.2 * len(kept), 0.9 * len(kept), 8).long()[None]
+    with trying_out(model, problem):
+        with _tables_that_read(model, kept[ids]) as tables:
+            whole = own_logits(model, kept[ids])[..., kept]
+        _resize(model, tables, kept, size)
+        if not agree(own_logits(model, ids)[..., : len(kept)], whole):
+            raise UserError(f"{problem} that changes the logits of the tokens that it keeps.")
+        own_logits(model, torch.full_like(ids, size - 1))  # fails on a table that has not grown
+
+
+def _vocabulary_sizes(config: Any) -> dict[str, Any]:
+    return {name: size for name, size in vars(config).items() if "vocab_size" in name}
+
+
+@contextmanager
+def _tables_that_read(model: Any, ids: Tensor) -> Iterator[list[Any]]:
+    """The input embeddings, and any others that look up the token ids, such as Gemma 4's for each layer."""
     stacks = [model.get_encoder(), model.get_decoder()] if model.config.is_encoder_decoder else []
     tables = [model.get_input_embeddings(), *(stack.embed_tokens for stack in stacks)]
+    sizes = _vocabulary_sizes(model.config).values()
+
+    def note(module: nn.Module, inputs: tuple[Any, ...]) -> None:
+        if module not in tables and inputs and torch.is_tensor(inputs[0]) and torch.equal(inputs[0], ids):
+            tables.append(module)
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if isinstance(module, nn.Embedding) and len(module.weight) in sizes:
+                hooks.enter_context(module.register_forward_pre_hook(note))
+        yield tables
+
+
+def _resize(model: Any, tables: list[Any], kept: Tensor, size: int) -> None:
+    """Not `resize_token_embeddings`: it replaces an untied output head, such as mT5's, with the embedding."""
+    added, head, lengths = (
+        size - len(kept),
+        model.get_output_embeddings(),
+        [len(own.weight) for own in tables],
+    )
     fitted: dict[int, nn.Parameter] = {}
     for module, weight in [(module, module.weight) for module in (*tables, head)]:
         if id(weight) not in fitted:
-            known = weight[kept]
-            new = known.mean(dim=0) + 0.3 * known.std(dim=0) * torch.randn(added, known.shape[1])
+            known = weight[kept[kept < len(weight)]]
+            new = known.mean(dim=0) + 0.3 * known.std(dim=0) * torch.randn(size - len(known), known.shape[1])
             fitted[id(weight)] = nn.Parameter(torch.cat([known, new]))
         module.weight = fitted[id(weight)]
+    model.config.update(
+        {name: size for name, old in _vocabulary_sizes(model.config).items() if old in lengths}
+    )
     head.out_features = model.config.vocab_size = size
     if head.bias is not None:
         head.bias = nn.Parameter(nn.functional.pad(head.bias[kept], (0, added)))

@@ -10,42 +10,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from datamodules.settings import DataSettings, Task
 from datamodules.tokens.chat_format import causal_tokenizer
 from lightning_modules.inference.texts import encode_contexts
+from lightning_modules.saving import generator_checkpoint, needs_method
 from lightning_modules.settings import DecodeSettings
-from retort.experiment import build
 from retort_core.errors import UserError
 from retort_core.text import closed_up, word_tokens
-
-
-def built(folder, *settings):
-    method, data = build(
-        "model=gpt",
-        f"model.pretrained={folder}",
-        "data.tasks=en-en",
-        "data.limit=4",
-        "data.labels=false",
-        *settings,
-    )
-    return method.eval(), data
-
-
-def prompts(direction):
-    rows = zip(direction.source.ids, direction.source.mask, direction.prefix, strict=True)
-    return [torch.cat([ids[mask], prefix]) for ids, mask, prefix in rows]
-
-
-def own_logits(model, direction):
-    """One example at a time, with no padding."""
-    targets = direction.target.tokens.split(direction.target.lengths.tolist())
-    return torch.cat(
-        [
-            model(torch.cat([prompt, target])[None]).logits[0, len(prompt) - 1 : -1]
-            for prompt, target in zip(prompts(direction), targets, strict=True)
-        ]
-    )
-
-
-def whole_split(data):
-    return data.encoded("train").batch(np.arange(len(data.examples["train"])))
+from tests.lightning_modules.causal_setups import built, other_model, own_logits, prompts, whole_split
 
 
 def test_logits_equal_the_pretrained_models_own(causal_folder):
@@ -57,9 +26,19 @@ def test_logits_equal_the_pretrained_models_own(causal_folder):
     )
 
 
-def test_a_trimmed_model_gives_the_kept_pieces_their_logits(causal_folder):
-    (whole, all_data), (cut, data) = built(causal_folder, "model.trim_vocabulary=false"), built(causal_folder)
-    ids = AutoTokenizer.from_pretrained(causal_folder).get_vocab()
+def test_the_vocabulary_is_whole_by_default(causal_folders):
+    method, data = built(causal_folders["gpt2"])
+    pretrained = AutoModelForCausalLM.from_pretrained(causal_folders["gpt2"]).get_input_embeddings().weight
+    assert len(data.tokenizer) == len(pretrained) and torch.equal(
+        method.backbone.token_embeddings(), pretrained
+    )
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "gemma4_text"])
+def test_a_trimmed_model_gives_the_kept_pieces_their_logits(causal_folders, tmp_path, kind):
+    folder = causal_folders.get(kind) or other_model(kind, causal_folders, tmp_path)
+    (whole, all_data), (cut, data) = (built(folder, f"model.trim_vocabulary={own}") for own in (False, True))
+    ids = AutoTokenizer.from_pretrained(folder).get_vocab()
     kept = [ids[data.tokenizer.piece(token)] for token in range(len(data.tokenizer))]
     logits = [
         own.backbone.logits(own.backbone.target_states(whole_split(fed).forward))
@@ -248,23 +227,7 @@ def test_a_tokenised_corpus_is_closed_up_and_keeps_its_words(causal_folders):
         assert tokenizer.decode(tokenizer.encode(["Well , no ."])) == [expected]
 
 
-SIZES = {
-    "hidden_size": 16,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 2,
-    "intermediate_size": 16,
-    "num_key_value_heads": 2,
-}
-
-
-def other_model(kind, causal_folders, folder, **changes):
-    tokenizer = AutoTokenizer.from_pretrained(causal_folders["gpt2"])
-    ids = {"vocab_size": len(tokenizer), "pad_token_id": None, "bos_token_id": 0, "eos_token_id": 0}
-    AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(kind, **SIZES | ids | {"initializer_range": 0.3} | changes)
-    ).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return folder
+MAMBA_2 = {"mamba_n_heads": 4, "mamba_d_head": 8, "mamba_d_state": 4, "mamba_chunk_size": 8}
 
 
 @pytest.mark.parametrize(
@@ -276,10 +239,15 @@ def other_model(kind, causal_folders, folder, **changes):
         ("opt", {"word_embed_proj_dim": 8, "ffn_dim": 16, "pad_token_id": 1}),
         ("bloom", {}),
         ("mamba", {}),
+        ("bamba", MAMBA_2 | {"attn_layer_indices": [1]}),
+        (
+            "granitemoehybrid",
+            MAMBA_2 | {"layer_types": ["mamba", "attention"], "shared_intermediate_size": 8},
+        ),
     ],
 )
 def test_other_causal_models_need_no_code_of_their_own(causal_folders, tmp_path, kind, changes):
-    method, data = built(other_model(kind, causal_folders, tmp_path, **changes), "data.limit=2")
+    method, data = built(other_model(kind, causal_folders, tmp_path, **changes), "data.limit=1")
     batch, backbone, end = whole_split(data), method.backbone, data.tokenizer.layout.eos
     torch.testing.assert_close(
         backbone.logits(backbone.target_states(batch.forward)),
@@ -287,23 +255,35 @@ def test_other_causal_models_need_no_code_of_their_own(causal_folders, tmp_path,
         atol=1e-4,
         rtol=1e-4,
     )
-    for (ours,), prompt in zip(
-        backbone.candidates(batch, DecodeSettings(max_tokens=4), 1), prompts(batch.forward), strict=True
-    ):
+    found = backbone.candidates(batch, DecodeSettings(beams=2, max_tokens=4, length_penalty=0), 1)
+    for (ours,), prompt in zip(found, prompts(batch.forward), strict=True):
         theirs = backbone.model.generate(
             prompt[None],
             attention_mask=torch.ones_like(prompt[None]),
+            num_beams=2,
+            length_penalty=0,
             max_new_tokens=4,
             eos_token_id=end,
             pad_token_id=end,
+            output_scores=True,
+            return_dict_in_generate=True,
         )
-        assert ours.ids == [token for token in theirs[0, len(prompt) :].tolist() if token != end]
+        assert ours.ids == [token for token in theirs.sequences[0, len(prompt) :].tolist() if token != end]
+        assert ours.log_probability == pytest.approx(theirs.sequences_scores.item(), abs=1e-3)
+    assert not needs_method(generator_checkpoint(method, data.encoded("train").batch(np.arange(1)), 0))
 
 
 @pytest.mark.parametrize(("kind", "message"), [("bert", "reads ahead"), ("openai-gpt", "no cache")])
 def test_a_model_that_would_give_wrong_results_is_refused(causal_folders, tmp_path, kind, message):
     with pytest.raises(UserError, match=message):
         built(other_model(kind, causal_folders, tmp_path, max_position_embeddings=1024))
+
+
+def test_a_model_whose_cached_steps_go_wrong_is_refused_even_with_no_training(causal_folders, tmp_path):
+    """It keeps its recurrent state outside the cache, where a choice of rows does not reach."""
+    layers = {"block_types": ["recurrent", "attention"], "pad_token_id": 0}
+    with pytest.raises(UserError, match="cached steps"):
+        built(other_model("recurrent_gemma", causal_folders, tmp_path, **layers), "trainer.max_steps=0")
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,40 @@
+"""Trying a `transformers` model on a few tokens, so that one that would go wrong is refused instead."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from retort_core.errors import UserError
+
+
+def own_logits(model: Any, ids: Tensor) -> Tensor:
+    """From the model's own forward pass, with no cache."""
+    decoder = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
+    return model(input_ids=ids, **decoder, use_cache=False).logits
+
+
+def agree(logits: Tensor, expected: Tensor) -> bool:
+    """To within a hundredth of the logits' spread, which leaves room for a deep model's rounding."""
+    if logits.shape != expected.shape:
+        return False
+    return bool((logits - expected).abs().max() <= 0.01 * expected.std(dim=-1).mean())
+
+
+@contextmanager
+def trying_out(model: Any, problem: str) -> Iterator[None]:
+    """Without dropout or gradients. Whatever a model's own code raises here is a reason to refuse it."""
+    was_training = model.training
+    try:
+        with torch.no_grad():
+            model.eval()
+            yield
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0][:200]
+        raise UserError(f"{problem} it fails with {type(error).__name__}: {reason}") from error
+    finally:
+        model.train(was_training)
