@@ -22,7 +22,13 @@ from datamodules.tokens.tokenizer import DialogueTokenizer
 from lightning_modules.backbones.backbone import Backbone
 from lightning_modules.backbones.causal import Causal
 from lightning_modules.backbones.encoder_decoder import EncoderDecoder
-from lightning_modules.backbones.lora import has_adapters, merged_weights
+from lightning_modules.backbones.lora import (
+    adapter_layers,
+    base_weights,
+    has_adapters,
+    merged,
+    merged_weights,
+)
 from lightning_modules.backbones.rebuilding import (
     as_backbone,
     config_text,
@@ -44,11 +50,12 @@ _SHORT_REPLY = DecodeSettings(min_tokens=3, max_tokens=3)
 def generator_checkpoint(method: Any, probe: Batch, step: int) -> dict[str, Any]:
     """`probe` is any small batch, on which the generator is compared with its stock copy."""
     generator, blueprint = method.configure_generator(), method.blueprint
-    stock = stock_copy(generator, move_data_to_device(probe, method.device))
-    if stock is None:
+    if not is_stock(generator, move_data_to_device(probe, method.device)):
         return {"state_dict": method.state_dict(), "step": step, "blueprint": blueprint.saved()}
+    checkpoint = plain_checkpoint(generator)
+    stock = _stock_backbone(checkpoint, generator.tokenizer)
     described = replace(blueprint, lora=LoraSettings()).starting_from(stock).saved()
-    return plain_checkpoint(stock) | {"step": step, "blueprint": described}
+    return checkpoint | {"step": step, "blueprint": described}
 
 
 def plain_checkpoint(backbone: StockBackbone) -> dict[str, Any]:
@@ -63,6 +70,10 @@ def load_backbone(path: Path, tokenizer: DialogueTokenizer) -> StockBackbone:
     checkpoint = read_checkpoint(path)
     if needs_method(checkpoint):
         raise UserError(f"{path} holds a method's own generator, and its run.json does not say so.")
+    return _stock_backbone(checkpoint, tokenizer)
+
+
+def _stock_backbone(checkpoint: Mapping[str, Any], tokenizer: DialogueTokenizer) -> StockBackbone:
     model = model_with_weights(model_config(checkpoint["config"]), checkpoint["state_dict"])
     return as_backbone(model, tokenizer).eval()
 
@@ -108,7 +119,8 @@ def reopening_fault(method: Any, probe: Batch) -> str | None:
         copy = Blueprint.restored(method.blueprint.saved(), type(method)).rebuild()
         load_weights(copy, weights, "Its constructor alone does not make all of its weights.")
         probe = move_data_to_device(probe, method.device)
-        same = _alike(method.configure_generator(), copy.to(method.device).configure_generator(), probe)
+        generators = (method.configure_generator(), copy.to(method.device).configure_generator())
+        same = _alike(*(_figures(generator, probe) for generator in generators))
     except Exception as error:  # from the user's code, which found something missing in the copy
         return str(error) if isinstance(error, UserError) else f"A copy fails with {error!r}."
     return None if same else "It depends on something that is neither a parameter nor a buffer of the method."
@@ -144,18 +156,20 @@ def decodes_as_it_scores(generator: Generator, probe: Batch) -> bool:
     return np.allclose(scores.tolist(), [reply.log_probability for reply in replies], atol=1e-2)
 
 
-def stock_copy(generator: Generator, probe: Batch) -> StockBackbone | None:
-    """Stock code with the same weights and any adapters merged, if that gives the same probabilities."""
+def is_stock(generator: Generator, probe: Batch) -> bool:
+    """Whether stock code with the same weights, and any adapters merged, gives the same probabilities."""
     if not isinstance(generator, StockBackbone) or type(generator) not in (EncoderDecoder, Causal):
-        return None
-    config, weights = model_config(config_text(generator.model)), merged_weights(generator.model)
-    if _shapes(weights) != _shapes(weightless_model(config).state_dict()):
-        return None
-    copy = as_backbone(model_with_weights(config, weights), generator.tokenizer).to(
-        probe.forward.prefix.device
-    )
-    # Merging rounds, and may so change which token is the likeliest.
-    return copy if _alike(generator, copy, probe, roughly=has_adapters(generator.model)) else None
+        return False
+    model = generator.model
+    config = model_config(config_text(model))
+    if _shapes(base_weights(model)) != _shapes(weightless_model(config).state_dict()):
+        return False
+    roughly = has_adapters(model)  # merging rounds, and may so change which token is the likeliest
+    expected = _figures(generator, probe, with_replies=not roughly)
+    with merged(adapter_layers(model)):
+        stock = as_backbone(model_with_weights(config, base_weights(model)), generator.tokenizer)
+        found = _figures(stock.to(probe.forward.prefix.device), probe, with_replies=not roughly)
+    return _alike(expected, found, roughly)
 
 
 def _shapes(weights: Mapping[str, Tensor]) -> dict[str, Any]:
@@ -163,14 +177,15 @@ def _shapes(weights: Mapping[str, Tensor]) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def _alike(one: Generator, other: Generator, probe: Batch, roughly: bool = False) -> bool:
-    figures = []
-    for generator in (one, other):
-        with _probing(generator, probe):
-            scores = generator.score(probe).tolist()
-            replies = [] if roughly else [best for best, *_ in generator.candidates(probe, _SHORT_REPLY, 1)]
-        figures.append([*scores, *(reply.log_probability for reply in replies)])
-    return np.allclose(figures[0], figures[1], rtol=1e-3 if roughly else 1e-6, atol=1e-5, equal_nan=True)
+def _figures(generator: Generator, probe: Batch, with_replies: bool = True) -> list[float]:
+    with _probing(generator, probe):
+        scores = generator.score(probe).tolist()
+        replies = generator.candidates(probe, _SHORT_REPLY, 1) if with_replies else []
+    return [*scores, *(best.log_probability for best, *_ in replies)]
+
+
+def _alike(one: list[float], other: list[float], roughly: bool = False) -> bool:
+    return np.allclose(one, other, rtol=1e-3 if roughly else 1e-6, atol=1e-5, equal_nan=True)
 
 
 @contextmanager

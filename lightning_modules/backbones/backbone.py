@@ -1,6 +1,8 @@
 """A generator that works token by token, which gives it decoding, scoring and kNN-Chat."""
 
 from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -11,11 +13,12 @@ from torch.nn.utils import parametrize
 from datamodules.batch import Batch, Direction
 from datamodules.settings import DataSettings, Views
 from datamodules.tokens.tokenizer import DialogueTokenizer
+from lightning_modules.backbones.lora import merged_for_decoding
 from lightning_modules.backbones.onednn import fastest_linears
 from lightning_modules.inference.decoding import Mixer, Steps, generate
 from lightning_modules.inference.generator import Generator, Hypothesis
 from lightning_modules.settings import DecodeSettings
-from retort_core.devices import casting_weights_once
+from retort_core.devices import autocast_dtype, casting_weights_once
 from retort_core.errors import UserError
 
 _FUTURE_FRAME = 2  # a start token and a language tag
@@ -67,9 +70,24 @@ class Backbone(Generator):
         key_layer: str = "final",
     ) -> list[list[Hypothesis]]:
         device = direction.prefix.device
-        with parametrize.cached(), casting_weights_once(device), fastest_linears(self, device):
+        with self._preparing_weights_once(device), fastest_linears(self, device):
             steps, seeds = self.start(direction, key_layer), direction.source.seeds
             return generate(steps, direction.prefix, self.layout.eos, decode, n, mixer, seeds)
+
+    @contextmanager
+    def _preparing_weights_once(self, device: torch.device) -> Iterator[None]:
+        # Autocast keeps the cast copies only of weights that require a gradient.
+        weights = self.parameters() if autocast_dtype(device) else ()
+        frozen = [own for own in weights if own.is_floating_point() and not own.requires_grad]
+        with merged_for_decoding(self), parametrize.cached():
+            try:
+                for weight in frozen:
+                    weight.requires_grad_(True)
+                with casting_weights_once(device):
+                    yield
+            finally:
+                for weight in frozen:
+                    weight.requires_grad_(False)
 
     def score(self, batch: Batch) -> Tensor:
         target = batch.forward.target

@@ -1,31 +1,23 @@
 """LoRA through `peft`, and a model's weights with its adapters merged in."""
 
 import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
 
+from lightning_modules.backbones.checks import agree, own_logits, trying_out
 from lightning_modules.settings import LoraSettings
+from retort_core.devices import autocast_dtype
 from retort_core.errors import UserError
-
-_PARAMETRISED = ".parametrizations.weight."
-
-
-class _AddedRows(nn.Module):
-    """Lets the embeddings of the added tokens train, in a table that is otherwise frozen."""
-
-    def __init__(self, table: Tensor, added: range) -> None:
-        super().__init__()
-        self.added, self.added_rows = added, nn.Parameter(table[added.start : added.stop].detach().clone())
-
-    def forward(self, table: Tensor) -> Tensor:
-        return torch.cat([table[: self.added.start], self.added_rows, table[self.added.stop :]])
 
 
 def add_adapters(model: Any, settings: LoraSettings, added_tokens: range) -> None:
     from peft import LoraConfig, inject_adapter_in_model  # seconds that other runs need not spend
+
+    from lightning_modules.backbones.token_rows import train_token_rows
 
     targets = settings.targets or "all-linear"
     alpha: Any = settings.alpha  # peft declares an int, and only divides it
@@ -38,17 +30,21 @@ def add_adapters(model: Any, settings: LoraSettings, added_tokens: range) -> Non
         if _has_a_row_per_token(model, own)
     ):
         raise UserError("lora.targets cannot name the embedding or the output layer, which may be tied.")
+    ids = torch.arange(8, device=model.device)[None]
+    problem = f"lora.targets={targets} does not fit the model:"
+    with trying_out(model, problem):
+        expected = own_logits(model, ids)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message="fan_in_fan_out")  # peft sets it for GPT-2, and says so
             inject_adapter_in_model(config, model)
     except ValueError as error:
-        raise UserError(f"lora.targets={targets} does not fit the model: {error}") from error
+        raise UserError(f"{problem} {error}") from error
     if added_tokens:
-        table = model.get_input_embeddings().weight
-        rows = _AddedRows(table, added_tokens)
-        for module in [own for own in model.modules() if own._parameters.get("weight") is table]:
-            parametrize.register_parametrization(module, "weight", rows)
+        train_token_rows(model, added_tokens)
+    with trying_out(model, problem):  # peft takes any subclass of a layer for the plain one
+        if not agree(own_logits(model, ids), expected):
+            raise UserError(f"{problem} its logits change before any training.")
 
 
 def _has_a_row_per_token(model: Any, module: nn.Module) -> bool:
@@ -59,19 +55,73 @@ def has_adapters(model: nn.Module) -> bool:
     return hasattr(model, "peft_config")
 
 
-@torch.no_grad()
-def merged_weights(model: Any) -> dict[str, Tensor]:
+def adapter_layers(module: nn.Module) -> list[Any]:
+    return [layer for layer in module.modules() if hasattr(layer, "merged_adapters")]
+
+
+@contextmanager
+def merged(layers: Iterable[Any]) -> Iterator[None]:
+    """These adapters are merged in place for a while, so that the device holds no second copy.
+
+    The base weights wait on the host, since `unmerge` would round them. Token rows need not: the rows that
+    they replace are never read.
+    """
+    layers = [layer for layer in layers if not layer.merged]
+    weights = {_adapted_weight(layer) for layer in layers if not _holds_token_rows(layer)}
+    originals = {weight: weight.detach().to("cpu", copy=True) for weight in weights}
+    try:
+        for layer in layers:
+            device = _adapted_weight(layer).device
+            # Training goes on with the tensors that this makes.
+            with torch.inference_mode(False), torch.no_grad(), _in_float32(device):
+                layer.merge()
+        yield
+    finally:
+        for layer in layers:
+            layer.merged_adapters.clear()
+        for weight, original in originals.items():
+            weight.data.copy_(original)
+
+
+def merged_for_decoding(module: nn.Module) -> AbstractContextManager[None]:
+    """The adapters of embeddings and of experts would build a whole weight again for each token."""
+    return merged(
+        layer
+        for layer in adapter_layers(module)
+        if _holds_token_rows(layer) or hasattr(layer, "parameter_name")
+    )
+
+
+def _holds_token_rows(layer: Any) -> bool:
+    return hasattr(layer, "trainable_tokens_delta")
+
+
+def _adapted_weight(layer: Any) -> Tensor:
+    return getattr(layer.get_base_layer(), getattr(layer, "parameter_name", "weight"))
+
+
+def _in_float32(device: torch.device) -> AbstractContextManager[Any]:
+    return torch.autocast(device.type, enabled=False) if autocast_dtype(device) else nullcontext()
+
+
+def base_weights(model: nn.Module) -> dict[str, Any]:
+    """The model's `state_dict` without its adapters, under the names of the plain model."""
+    return {
+        name.replace(".base_layer", ""): weight
+        for name, weight in model.state_dict(keep_vars=True).items()
+        if ".lora_" not in name and ".trainable_tokens_" not in name
+    }
+
+
+def merged_weights(model: nn.Module) -> dict[str, Tensor]:
     """The `state_dict` of the plain model that computes the same. The model itself is left as it is."""
-    weights, tables = {}, dict[int, Tensor]()
     if not has_adapters(model):
         return model.state_dict()
-    for name, weight in model.state_dict().items():
-        if name.endswith(f"{_PARAMETRISED}original"):
-            module = model.get_submodule(owner := name.partition(_PARAMETRISED)[0])
-            weights[f"{owner}.weight"] = tables.setdefault(weight.data_ptr(), module.weight)
-        elif name.endswith(".base_layer.weight"):
-            layer = model.get_submodule(owner := name.removesuffix(".base_layer.weight"))
-            weights[f"{owner}.weight"] = weight + layer.get_delta_weight("default")
-        elif ".lora_" not in name and not name.endswith(".added_rows"):
-            weights[name.replace(".base_layer.", ".")] = weight
-    return weights
+    on_host: dict[Tensor, Tensor] = {}
+    for layer in adapter_layers(model):
+        if (weight := _adapted_weight(layer)) not in on_host:  # tied tables stay one tensor
+            with merged([layer]):
+                on_host[weight] = weight.detach().to("cpu", copy=True)
+    weights = base_weights(model)
+    on_host |= {weight: weight.detach().cpu() for weight in set(weights.values()) - on_host.keys()}
+    return {name: on_host[weight] for name, weight in weights.items()}

@@ -11,8 +11,8 @@ from lightning_modules.inference.generator import Generator
 from lightning_modules.knn_chat import keyed
 from lightning_modules.saving import (
     decodes_as_it_scores,
+    is_stock,
     reopening_fault,
-    stock_copy,
     training_only_parameters,
 )
 from lightning_modules.seq2seq import Seq2Seq
@@ -35,7 +35,7 @@ def check_before_fit(method: Seq2Seq, probe: Batch, config: Config) -> bool:
         raise UserError(f"{name}.configure_generator must give a Generator, not {type(generator).__name__}.")
     if config.knn.enabled:
         keyed(generator, config.knn.key_layer)
-    own = stock_copy(generator, probe) is None
+    own = not is_stock(generator, probe)
     if own and (fault := reopening_fault(method, probe)):
         raise UserError(
             f"The generator of {name} could not be saved and opened again, so it is not trained. {fault}"

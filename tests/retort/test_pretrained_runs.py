@@ -104,11 +104,24 @@ def base(request, causal_folders, tmp_path):
     return save_small_model(request.param, tmp_path / "base")
 
 
+def give_names_of_format_2(path):
+    checkpoint = torch.load(path, weights_only=True)
+    checkpoint["state_dict"] = {
+        name.replace("trainable_tokens_delta.default", "parametrizations.weight.0.added_rows"): own
+        for name, own in checkpoint["state_dict"].items()
+    }
+    # The optimiser's state goes by position, and format 2 has these rows first too.
+    rows = next(own for name, own in checkpoint["state_dict"].items() if name.endswith("added_rows"))
+    assert checkpoint["optimizer_states"][0]["state"][0]["exp_avg"].shape == rows.shape
+    torch.save(checkpoint, path)
+
+
 def test_lora_trains_adapters_and_added_tokens_resumes_and_is_saved_merged(base, tmp_path, monkeypatch):
     settings = [
         *gpt(base),
         "lora=default",
         "lora.rank=2",
+        "model.trim_vocabulary=true",  # which makes the real vocabularies quick
         "knn=none",
         "data.limit=3",
         "trainer.checkpoint_minutes=0",
@@ -120,7 +133,9 @@ def test_lora_trains_adapters_and_added_tokens_resumes_and_is_saved_merged(base,
         weights(run.last_checkpoint),
         weights(run.best_checkpoint),
     )
-    assert all(".lora_" in name or name.endswith(("added_rows", "final_logits_bias")) for name in last)
+    assert all(
+        ".lora_" in name or name.endswith(("tokens_delta.default", "final_logits_bias")) for name in last
+    )
     for name in before:
         moved = (before[name] != best[name]).reshape(len(before[name]), -1).any(dim=1)
         if "norm" in name.lower() or "ln_" in name:
@@ -143,6 +158,8 @@ def test_lora_trains_adapters_and_added_tokens_resumes_and_is_saved_merged(base,
     with monkeypatch.context() as patch, pytest.raises(ConnectionError):
         patch.setattr(Seq2Seq, "on_train_batch_start", crash)
         train_here(tmp_path / "broken", *settings)
+    if method.backbone.model.config.model_type in ("gpt2", "mt5"):
+        give_names_of_format_2(RunFolder(tmp_path / "broken").last_checkpoint)
     assert curves(resume_here(RunFolder(tmp_path / "broken")))[-1] == curves(run)[-1]
 
     shutil.rmtree(base)
