@@ -9,3 +9,7 @@ context_size: null
 decoder_size: null
 code_size: 100
 kl_warmup_steps: null
+state_weight: 0.004
+kl_weight: 0.01
+prior_share: 0.5
+code_trains_encoders: false

@@ -1,6 +1,7 @@
 """NEXUS (Shen et al., 2018): HRED with a code that ties the response to both sides. It is our reading."""
 
 import zlib
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,8 @@ from lightning_modules.inference.generator import Hypothesis
 from lightning_modules.rivals.hred import GruSteps, HredBackbone, HredOptions, Spoken, last_state
 from lightning_modules.seq2seq import Seq2Seq
 from lightning_modules.settings import DecodeSettings, OptimSettings
+from retort_core.devices import sent
+from retort_core.errors import require
 
 _LEAST_SCALE = 0.1  # or the likelihood of a state that is easy to predict would have no bound
 _MOST_WARMUP_EPOCHS = 5  # a run that stops early has no planned length to take a quarter of
@@ -26,6 +29,18 @@ _MOST_WARMUP_EPOCHS = 5  # a run that stops early has no planned length to take 
 class NexusOptions(HredOptions):
     code_size: int = 100
     kl_warmup_steps: int | None = None  # null is a quarter of training
+    # Sums over dimensions dwarf the response's loss, so these weights are about one over a number of them.
+    state_weight: float = 0.004  # of the terms in which the code predicts the past's and the future's states
+    kl_weight: float = 0.01
+    prior_share: float = 0.5  # of the training examples, whose decoder gets its code from the prior
+    # The code's terms have far larger gradients than the response, and would blind the encoders to it.
+    code_trains_encoders: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for key in ("state_weight", "kl_weight"):
+            require(getattr(self, key) >= 0, f"model.{key}", getattr(self, key), "at least 0")
+        require(0 <= self.prior_share <= 1, "model.prior_share", self.prior_share, "from 0 to 1")
 
 
 class Gaussian(nn.Linear):
@@ -35,6 +50,10 @@ class Gaussian(nn.Linear):
     def given(self, *inputs: Tensor) -> Normal:
         mean, scale = self(torch.cat(inputs, dim=1)).float().chunk(2, dim=1)
         return Normal(mean, nn.functional.softplus(scale) + _LEAST_SCALE, validate_args=False)
+
+
+def drawn(gaussian: Normal, noise: Tensor) -> Tensor:
+    return gaussian.mean + gaussian.scale * noise
 
 
 def divergence(posterior: Normal, prior: Normal) -> Tensor:
@@ -73,8 +92,8 @@ class NexusBackbone(HredBackbone):
     def start(self, direction: Direction, key_layer: str) -> Steps:
         past = self.context(direction.source)
         prior = self.prior.given(past)
-        code = prior.mean + prior.scale * self._noise(direction.source, prior.mean.shape[1]).to(prior.mean)
-        return GruSteps(self, torch.cat([past, code], dim=1))
+        code = drawn(prior, self._noise(direction.source, prior.mean.shape[1]).to(prior.mean))
+        return NexusSteps(self, torch.cat([past, code], dim=1), torch.cat([past, prior.mean], dim=1))
 
     def _noise(self, source: Padded, size: int) -> Tensor:
         """Each row's follows from its text and the seed, whatever batch it is in."""
@@ -85,6 +104,21 @@ class NexusBackbone(HredBackbone):
         return torch.from_numpy(np.stack([own.standard_normal(size, np.float32) for own in generators]))
 
 
+class NexusSteps(GruSteps):
+    """Its kNN keys are those of the prior's mean, as the datastore's are. A draw's would miss them."""
+
+    def __init__(self, backbone: HredBackbone, drawn: Tensor, mean: Tensor) -> None:
+        super().__init__(backbone, drawn)
+        self.at_mean = GruSteps(backbone, mean)
+
+    def read(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        return self.backbone.logits(self.advance(ids)), self.at_mean.advance(ids)
+
+    def select(self, rows: Tensor, same_sources: bool) -> None:
+        super().select(rows, same_sources)
+        self.at_mean.select(rows, same_sources)
+
+
 class Nexus(Seq2Seq):
     backbone: NexusBackbone
     takes_pretrained = False
@@ -92,27 +126,40 @@ class Nexus(Seq2Seq):
 
     def __init__(self, backbone: EncoderDecoder, optim: OptimSettings, options: NexusOptions) -> None:
         super().__init__(NexusBackbone(backbone, options), optim)
-        reader, self.kl_warmup_steps = self.backbone.context_reader, options.kl_warmup_steps
+        reader, self.options = self.backbone.context_reader, options
         self.future_reader = nn.GRU(reader.input_size, reader.hidden_size, batch_first=True)
         self.posterior = Gaussian(2 * reader.hidden_size, options.code_size)
         self.past_head, self.future_head = (Gaussian(options.code_size, reader.hidden_size) for _ in range(2))
 
     def loss_terms(self, batch: Batch) -> dict[str, Tensor]:
-        backbone, forward = self.backbone, batch.forward
+        backbone, forward, options = self.backbone, batch.forward, self.options
         assert batch.future is not None
-        past = backbone.context(forward.source)
-        future = last_state(self.future_reader, backwards(backbone.utterances(batch.future)))
-        posterior = self.posterior.given(past, future)
-        code = posterior.rsample()
-        logits = backbone.logits(backbone.teacher_forced(forward, torch.cat([past, code], dim=1)))
-        kl = forward.mean(divergence(posterior, backbone.prior.given(past)))
+        context = backbone.context(forward.source)
+        with nullcontext() if options.code_trains_encoders else torch.no_grad():
+            past, later = context.clone(), backwards(backbone.utterances(batch.future))
+        future = last_state(self.future_reader, later)
+        prior, posterior = backbone.prior.given(past), self.posterior.given(past, future)
+        noise, from_prior = self.draws(batch)
+        code = drawn(posterior, noise)
+        # A decoder that met only the posterior's codes would trust the prior's too much.
+        given = torch.where(from_prior, drawn(prior, noise), code)
+        logits = backbone.logits(backbone.teacher_forced(forward, torch.cat([context, given], dim=1)))
+        kl, weight = forward.mean(divergence(posterior, prior)), options.state_weight
         self.observe("full_kl", kl)
         return {
             "main": forward.mean(self.token_losses(logits.log_softmax(dim=1), forward.target.tokens)),
-            "past": -0.5 * forward.mean(self.past_head.given(code).log_prob(past.detach())),
-            "future": -forward.mean(self.future_head.given(code).log_prob(future.detach())),
-            "kl": self.beta * kl,
+            "past": -0.5 * weight * forward.mean(self.past_head.given(code).log_prob(past.detach())),
+            "future": -weight * forward.mean(self.future_head.given(code).log_prob(future.detach())),
+            "kl": options.kl_weight * self.beta * kl,
         }
+
+    def draws(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Each example's noise (rows, code size), and whether its decoder gets the prior's code (rows, 1)."""
+        randoms, options = list(map(np.random.default_rng, self.example_seeds(batch))), self.options
+        noise = np.stack([own.standard_normal(options.code_size, np.float32) for own in randoms])
+        from_prior = np.stack([own.random(1) < options.prior_share for own in randoms])
+        device = batch.forward.prefix.device
+        return sent(torch.from_numpy(noise), device), sent(torch.from_numpy(from_prior), device)
 
     @property
     def beta(self) -> float:
@@ -121,4 +168,4 @@ class Nexus(Seq2Seq):
         planned = min(
             trainer.estimated_stepping_batches / 4, _MOST_WARMUP_EPOCHS * trainer.num_training_batches
         )
-        return min(1.0, trainer.global_step / (self.kl_warmup_steps or planned))
+        return min(1.0, trainer.global_step / (self.options.kl_warmup_steps or planned))

@@ -9,8 +9,11 @@ import pytest
 import torch
 from torch.distributions import kl_divergence
 from torch.nn.functional import cross_entropy
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from datamodules.batch import Padded
+from lightning_modules.inference.system import System
 from lightning_modules.rivals.d2gpo import D2gpoOptions, prior, word_vectors
 from lightning_modules.rivals.prophetchat.talks import talks_of
 from lightning_modules.rivals.regdg import with_future
@@ -56,9 +59,12 @@ def per_token(batch, values):
     return sum(values) / batch.forward.target.count
 
 
+def plain_vectors(backbone, turns):
+    return [backbone.utterance_reader(backbone.embedding(ids))[0][-1] for ids in turns]
+
+
 def plain_state(backbone, reader, turns):
-    vectors = [backbone.utterance_reader(backbone.embedding(ids))[0][-1] for ids in turns]
-    return reader(torch.stack(vectors))[0][-1]
+    return reader(torch.stack(plain_vectors(backbone, turns)))[0][-1]
 
 
 def plain_nll(backbone, forward, row, context):
@@ -101,28 +107,109 @@ def test_hred_has_its_authors_sizes_at_the_papers_width():
     assert [backbone.embedding.embedding_dim, *(own.hidden_size for own in readers)] == [256, 512, 1000, 512]
 
 
-def test_nexus_has_the_loss_of_its_equation():
-    method, _, batch = built("nexus", "model.code_size=16")
-    backbone, forward, terms = (
-        method.backbone,
-        batch.forward,
-        {"main": [], "past": [], "future": [], "kl": []},
-    )
-    torch.manual_seed(0)
-    for row, noise in enumerate(torch.randn(8, 16)):
-        past = plain_state(backbone, backbone.context_reader, turns_of(forward.source, row))[None]
+def test_the_grus_compute_in_the_precision_that_autocast_asks_for():
+    method, _, batch = built("nexus")
+    calls = []
+
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is torch.gru:
+                given = {own.dtype for own in tree_leaves(args) if torch.is_tensor(own)} - {torch.int64}
+                calls.append((*given, torch.is_autocast_enabled("cpu")))
+            return func(*args, **(kwargs or {}))
+
+    exact = method.loss_terms(batch)["main"]
+    with torch.autocast("cpu", torch.bfloat16), Watch():
+        terms = method.loss_terms(batch)
+    # Left to autocast, cuDNN's GRU would take float16.
+    assert calls == [(torch.bfloat16, False)] * 5
+    sum(terms.values()).backward()
+    assert all(own.grad.dtype == torch.float32 and own.grad.any() for own in method.parameters())
+    assert terms["main"].item() == pytest.approx(exact.item(), rel=0.01)
+
+
+@pytest.mark.parametrize(("weight", "share", "reaches"), [(0.1, 0.5, False), (1, 0, True)])
+def test_nexus_has_the_loss_of_its_equation(weight, share, reaches):
+    settings = [f"state_weight={weight}", f"kl_weight={weight**2}", f"prior_share={share}"]
+    settings.append(f"code_trains_encoders={reaches}")
+    method, _, batch = built("nexus", "model.code_size=16", *(f"model.{own}" for own in settings))
+    backbone, forward = method.backbone, batch.forward
+    terms, (noises, from_prior) = {"main": [], "past": [], "future": [], "kl": []}, method.draws(batch)
+    assert set(from_prior.flatten().tolist()) == {False, share > 0}
+    for row, noise in enumerate(noises):
+        context = plain_state(backbone, backbone.context_reader, turns_of(forward.source, row))[None]
         tags, *later = turns_of(batch.future, row)
-        future = plain_state(backbone, method.future_reader, [tags, *reversed(later)])[None]
-        posterior = method.posterior.given(past, future)
+        said = torch.stack(plain_vectors(backbone, [tags, *reversed(later)]))
+        past, said = (own if reaches else own.detach() for own in (context, said))
+        future = method.future_reader(said)[0][-1:]
+        prior, posterior = backbone.prior.given(past), method.posterior.given(past, future)
         code = posterior.mean + posterior.stddev * noise
-        terms["main"].append(plain_nll(backbone, forward, row, torch.cat([past[0], code[0]])))
-        terms["past"].append(-0.5 * method.past_head.given(code).log_prob(past.detach()).sum())
-        terms["future"].append(-method.future_head.given(code).log_prob(future.detach()).sum())
-        terms["kl"].append(kl_divergence(posterior, backbone.prior.given(past)).sum())
-    torch.manual_seed(0)
+        given = prior.mean + prior.stddev * noise if from_prior[row] else code
+        terms["main"].append(plain_nll(backbone, forward, row, torch.cat([context[0], given[0]])))
+        terms["past"].append(-0.5 * weight * method.past_head.given(code).log_prob(past.detach()).sum())
+        terms["future"].append(-weight * method.future_head.given(code).log_prob(future.detach()).sum())
+        terms["kl"].append(weight**2 * kl_divergence(posterior, prior).sum())
     assert_same_terms(
         method, method.loss_terms(batch), {name: per_token(batch, own) for name, own in terms.items()}
     )
+
+
+def test_only_the_response_trains_nexuss_encoders():
+    method, _, batch = built("nexus")
+    terms, backbone = method.loss_terms(batch), method.backbone
+    (terms["past"] + terms["future"] + terms["kl"]).backward()
+    encoders = (backbone.embedding, backbone.utterance_reader, backbone.context_reader)
+    assert all(own.grad is None for part in encoders for own in part.parameters())
+    assert backbone.prior.weight.grad.any()
+
+
+@pytest.mark.parametrize("name", ["nexus", "prophetchat"])
+def test_a_steps_draws_do_not_depend_on_its_passes(name):
+    method, data, _ = built(name, *["model.imagined_tokens=4"] * (name == "prophetchat"))
+    method.begin_phase(method.configure_phases()[-1].name)
+    for weight in method.parameters():
+        weight.data += 0.2 * torch.randn_like(weight)
+    losses = {}
+    for tokens in (10_000, 100):
+        data.settings.device_tokens = tokens
+        batches = next(iter(data.train_dataloader())).batches
+        torch.manual_seed(0)
+        losses[len(batches)] = sum(sum(method.loss_terms(own).values()).item() for own in batches)
+    few, many = losses.values()
+    assert few == pytest.approx(many, rel=2e-6)
+
+
+@pytest.mark.parametrize("name", ["tiny", "nexus", "prophetchat"])
+def test_samples_follow_from_the_example_and_the_seed_whatever_the_batches(name):
+    method, data, _ = built(name, *PROPHET[1:] * (name == "prophetchat"))
+
+    def candidates(seed, together):
+        decode = DecodeSettings(temperature=1.0, max_tokens=4, seed=seed)
+        system = System("model", method.configure_generator(), data.tokenizer, decode)
+        data.sampling, found = replace(data.sampling, decoded_together=together), {}
+        for batch in data.contexts("test", np.arange(6)):
+            texts = ([one.text for one in own] for own in system.candidates(batch, 2))
+            found.update(zip(batch.rows.tolist(), texts, strict=True))
+        return found
+
+    found = candidates(0, 6)
+    assert found == candidates(0, 2) != candidates(1, 6)
+    texts = [text for own in found.values() for text in own]
+    assert len(set(texts)) > 6, "neither the examples nor their candidates should share their draws"
+
+
+@torch.no_grad()
+def test_nexus_looks_up_the_keys_that_its_datastore_holds_whatever_its_code():
+    method, _, batch = built("nexus")
+    backbone, forward, queries = method.eval().backbone, batch.forward, []
+
+    def following_the_targets(logits, keys):
+        queries.append(keys)
+        return torch.zeros_like(logits).scatter(1, forward.target.ids[:, len(queries) - 1, None], 1)
+
+    backbone.search(forward, replace(GREEDY, max_tokens=2), 1, following_the_targets)
+    stored = forward.target.spread(backbone.token_states(forward, "final").keys)
+    torch.testing.assert_close(torch.stack(queries, dim=1), stored[:, :2])
 
 
 def test_nexus_raises_the_weight_of_its_kl_over_the_first_quarter():
@@ -275,10 +362,9 @@ def test_prophetchats_gate_learns_the_mixture_on_imagined_futures():
     method, _, batch = built(*PROPHET)
     method.begin_phase("gate")
     prophet, forward = method.prophet, batch.forward
-    torch.manual_seed(0)
     futures = [
         own[0].utterances[0] + own[0].tail
-        for own in prophet.imagine(talks_of(forward.source, forward.prefix))
+        for own in prophet.imagine(talks_of(forward.source, forward.prefix), method.example_seeds(batch))
     ]
     backward = replace(forward, source=Padded.of(list(map(np.array, futures)), prophet.layout.pad))
     states = prophet.from_past.target_states(forward), prophet.from_future.target_states(backward)
@@ -286,7 +372,6 @@ def test_prophetchats_gate_learns_the_mixture_on_imagined_futures():
     mixed = gate * prophet.from_past.logits(states[0]).softmax(1) + (1 - gate) * prophet.from_future.logits(
         states[1]
     ).softmax(1)
-    torch.manual_seed(0)
     terms = method.loss_terms(with_other_future(batch))
     assert_same_terms(method, terms, {"gate": -mixed.gather(1, forward.target.tokens[:, None]).log().mean()})
 

@@ -4,11 +4,8 @@ import sys
 import time
 from pathlib import Path
 
-from torch.distributions import Normal
-
 import retort.pipeline.stages
 from lightning_modules import ranks
-from lightning_modules.rivals.prophetchat import generator
 from retort.config.overrides import parse_overrides
 from retort.config.typed import typed_config
 from retort.jobs.claims import claimed
@@ -41,12 +38,6 @@ def methods(causal_folder):
     return METHODS | {"gpt": causal, "lora": [*causal, "lora=default", "data.labels=true"]}
 
 
-def without_draws(replace):
-    """Each process draws NEXUS's codes and ProphetChat's futures for itself, as it does dropout."""
-    replace(Normal, "rsample", lambda self: self.loc + self.scale)
-    replace(generator, "_TOP_K", 1)
-
-
 def run_all(jobs):
     device = connect(typed_config(jobs[0].values).trainer)
     retort.pipeline.stages.write_run_report = lambda *_: None
@@ -67,7 +58,6 @@ def slowly(build):
 if __name__ == "__main__":
     folder = Path(sys.argv[2])
     if sys.argv[1] == "methods":
-        without_draws(setattr)
         devices = ["trainer=ddp_cpu", "trainer.devices=1", "trainer.num_nodes=2"]
         run_all(
             [

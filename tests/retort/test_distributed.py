@@ -9,7 +9,7 @@ from evaluation.predictions import read_predictions
 from retort.run.folder import RunFolder
 from retort_core.files import read_json
 from retrieval.datastore import Datastore
-from tests.retort.on_ranks import COMPARABLE, FEW, methods, without_draws
+from tests.retort.on_ranks import COMPARABLE, FEW, methods
 from tests.retort.real_runs import (
     ROOT,
     SMALL,
@@ -56,10 +56,7 @@ def assert_same_training(one, other):
     assert curves(one) == [pytest.approx(record, rel=1e-4, abs=1e-6) for record in curves(other)]
 
 
-def test_every_method_takes_the_same_steps_on_two_nodes_as_in_one_process(
-    tmp_path, causal_folders, monkeypatch
-):
-    without_draws(monkeypatch.setattr)
+def test_every_method_takes_the_same_steps_on_two_nodes_as_in_one_process(tmp_path, causal_folders):
     torchrun(2, 1, "tests.retort.on_ranks", "methods", tmp_path / "two", causal_folders["llama"])
     for name, settings in methods(causal_folders["llama"]).items():
         alone = train_here(tmp_path / name, *COMPARABLE, *FEW, *settings, "data.device_tokens=4096")
