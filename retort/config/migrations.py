@@ -3,7 +3,14 @@
 from retort.config.values import Values, merged
 
 # By method: options that are newer than some saved configs, at the values that those runs trained with.
-_EARLIER_OPTIONS: dict[str, Values] = {}
+_EARLIER_OPTIONS: dict[str, Values] = {
+    "lightning_modules.rivals.nexus.Nexus": {
+        "state_weight": 1.0,
+        "kl_weight": 1.0,
+        "prior_share": 0.0,
+        "code_trains_encoders": True,
+    },
+}
 
 
 def migrated(saved: Values) -> Values:
