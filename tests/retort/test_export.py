@@ -121,9 +121,9 @@ def sentencepiece_model(folder, template, legacy):
 
 
 @pytest.mark.parametrize(("template", "legacy"), [("spaces", False), ("lines", True)])
-def test_sentencepiece_keeps_its_spaces(tokenised, tmp_path, template, legacy):
+def test_sentencepiece_keeps_its_spaces(tmp_path, template, legacy):
     base = sentencepiece_model(tmp_path / "base", TEMPLATES[template], legacy)
-    run = train_here(tmp_path / "run", *UNTRAINED, *tokenised, f"model.pretrained={base}")
+    run = train_here(tmp_path / "run", *UNTRAINED, "data.labels=false", f"model.pretrained={base}")
     differences = export_run(run.path, tmp_path / "plain")
     assert plain_replies(tmp_path / "plain", CHATS) == TrainedRun(run.path).reply(CHATS)
     assert [own[:13] for own in differences] == ["Long contexts"]
