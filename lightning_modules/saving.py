@@ -119,8 +119,8 @@ def reopening_fault(method: Any, probe: Batch) -> str | None:
         copy = Blueprint.restored(method.blueprint.saved(), type(method)).rebuild()
         load_weights(copy, weights, "Its constructor alone does not make all of its weights.")
         probe = move_data_to_device(probe, method.device)
-        generators = (method.configure_generator(), copy.to(method.device).configure_generator())
-        same = _alike(*(_figures(generator, probe) for generator in generators))
+        expected = _figures(method.configure_generator(), probe)
+        same = _alike(expected, _figures(copy.to(method.device).configure_generator(), probe))
     except Exception as error:  # from the user's code, which found something missing in the copy
         return str(error) if isinstance(error, UserError) else f"A copy fails with {error!r}."
     return None if same else "It depends on something that is neither a parameter nor a buffer of the method."

@@ -40,7 +40,8 @@ class Causal(StockBackbone):
     @property
     def _body(self) -> Any:
         """The model without its output layer. Llama 4 names none as its base."""
-        return self.model.get_decoder() if self.model.base_model is self.model else self.model.base_model
+        base = self.model.base_model
+        return getattr(base, "model", base) if base is self.model else base
 
     @classmethod
     def shape_of(cls, config: Any) -> Shape:

@@ -238,6 +238,7 @@ MAMBA_2 = {"mamba_n_heads": 4, "mamba_d_head": 8, "mamba_d_state": 4, "mamba_chu
         ("phi", {}),
         ("opt", {"word_embed_proj_dim": 8, "ffn_dim": 16, "pad_token_id": 1}),
         ("bloom", {}),
+        ("llama4_text", {"head_dim": 8, "intermediate_size_mlp": 16, "num_local_experts": 2}),
         ("mamba", {}),
         ("bamba", MAMBA_2 | {"attn_layer_indices": [1]}),
         (
