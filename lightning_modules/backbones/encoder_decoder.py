@@ -1,7 +1,7 @@
 """The `transformers` encoder-decoders as a Backbone."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from lightning_modules.backbones.backbone import Shape, TokenStates
 from lightning_modules.backbones.compiling import is_compiled
 from lightning_modules.backbones.families import family_of
 from lightning_modules.backbones.lora import has_adapters
+from lightning_modules.backbones.sparse_lookups import sparse_lookups
 from lightning_modules.backbones.stock import StockBackbone, cache_argument
 from lightning_modules.backbones.unpadding import skipping_padding
 from lightning_modules.inference.decoding import Steps
@@ -79,9 +80,14 @@ class EncoderDecoder(StockBackbone):
         is_worth_it = device.type == "cpu" and self.width >= _LEAST_WIDTH_TO_SKIP_PADDING
         return is_worth_it and not fixed and not has_adapters(self.model)
 
-    def unpadded(self, stack: Any, *masks: Tensor) -> AbstractContextManager[None]:
-        skips = self._skips_padding(masks[0].device)
-        return skipping_padding(stack, self.family, *masks) if skips else nullcontext()
+    @contextmanager
+    def unpadded(self, stack: Any, *masks: Tensor) -> Iterator[None]:
+        """Spares a wide model on a CPU the padding, and the embeddings' rows that it does not look up."""
+        with ExitStack() as shortcuts:
+            if self._skips_padding(masks[0].device):
+                shortcuts.enter_context(skipping_padding(stack, self.family, *masks))
+                shortcuts.enter_context(sparse_lookups(stack, self.token_embeddings()))
+            yield
 
     def embed(self, ids: Tensor) -> Tensor:
         """Token embeddings as the encoder adds positions to them: after any scaling."""
