@@ -43,7 +43,7 @@ class Spoken(NamedTuple):
 
 def run_gru(gru: nn.GRU, inputs: Tensor | PackedSequence, state: Tensor | None = None) -> tuple[Any, Tensor]:
     """On a GPU, autocast gives a GRU float16 even when bfloat16 was asked for, so that cast is made here."""
-    device = gru.weight_ih_l0.device
+    device = gru.get_parameter("weight_ih_l0").device
     if (dtype := autocast_dtype(device)) != torch.bfloat16:
         return gru(inputs, state)
     weights = {name: own.to(dtype) for name, own in gru.named_parameters()}
