@@ -427,9 +427,7 @@ def test_each_memorises_a_handful_of_dialogues(choice):
     method, data, _ = built(*choice.split(), *size, "optim.lr=1e-2", "optim.warmup_steps=10")
     for phase in method.configure_phases():
         method.begin_phase(phase.name)
-        quiet_trainer(
-            max_steps=phase.max_steps or (400 if choice == "nexus" else 120), limit_val_batches=0
-        ).fit(method, data)
+        quiet_trainer(max_steps=phase.max_steps or 120, limit_val_batches=0).fit(method, data)
     batch = data.encoded("train").batch(np.arange(len(data.examples["train"])))
     replies = method.as_system().reply(batch, data.examples["train"])
     assert np.mean(np.array(replies) == data.tokenizer.decode(batch.forward.target.rows())) >= 0.9
