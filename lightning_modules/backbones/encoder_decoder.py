@@ -86,7 +86,7 @@ class EncoderDecoder(StockBackbone):
         with ExitStack() as shortcuts:
             if self._skips_padding(masks[0].device):
                 shortcuts.enter_context(skipping_padding(stack, self.family, *masks))
-                shortcuts.enter_context(sparse_lookups(stack, self.token_embeddings()))
+                shortcuts.enter_context(sparse_lookups(stack, self.model.get_output_embeddings().weight))
             yield
 
     def embed(self, ids: Tensor) -> Tensor:

@@ -63,8 +63,9 @@ def test_skipping_padding_changes_no_logit_gradient_or_key(family_setup, family,
     torch.testing.assert_close(*results)
     assert rows[0] - rows[1] == (~real).sum() > 0
     # Without the output layer's share too, the optimiser gets a dense gradient.
-    (of_table,) = torch.autograd.grad(backbone.encode(direction.source).sum(), backbone.token_embeddings())
-    assert not of_table.is_sparse
+    backbone.encode(direction.source).sum().backward()
+    assert not backbone.token_embeddings().grad.is_sparse
+    backbone.zero_grad()
 
 
 @pytest.mark.parametrize("family", PRETRAINED)
