@@ -37,7 +37,9 @@ class ExampleFile:
             header = find_header(self.lines, ["id", "task"], lambda _: False)
             records = table_records(source, header, self.lines) if header else iter(())
         elif source.suffix in (".json", ".jsonl", ".ndjson") or "".join(self.lines[:9]).lstrip()[:2] == '{"':
-            records = json_records(source, lambda _: source.suffix == ".json")
+            records = json_records(
+                source, lambda items: source.suffix == ".json" or any(isinstance(own, dict) for own in items)
+            )
         else:
             return None
         return [(source.at(line), _checked(value, source.at(line))) for line, value, _ in records]

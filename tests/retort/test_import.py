@@ -91,6 +91,7 @@ def test_each_form_of_file_gives_the_same_replies(imported, rows):
         "lists.jsonl": lines_of(
             {"reference": ["Oh.", row["reference"]], "reply": row["reply"]} for row in rows
         ),
+        "array.jsonl": json.dumps(rows, indent=1),
         "list.json": json.dumps(texts, indent=1),
     }
     for name, content in forms.items():
