@@ -19,7 +19,7 @@ from retort.config.composition import read_config
 from retort.config.values import Values
 from retort.jobs.inheritance import inherit
 from retort.jobs.planning import Job, file_name
-from retort.run.folder import FIRST_FORMAT, RunFolder
+from retort.run.folder import RUN_FORMAT, RunFolder
 from retort_core.errors import UserError
 from retort_core.files import remove, write_json, write_text
 
@@ -90,9 +90,11 @@ def _prepare(folder: RunFolder, job: Job) -> None:
             folder.read_record()["stages"],
         )
     write_text(folder.config, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
-    if not resumes:
+    if resumes:
+        folder.update_record(format=RUN_FORMAT)  # as its config now is
+    else:
         record: Values = {
-            "format": FIRST_FORMAT,
+            "format": RUN_FORMAT,
             "versions": _versions(),
             "git_commit": _commit(),
             "stages": {},

@@ -14,7 +14,7 @@ from retort.config.typed import typed_config
 from retort.jobs.claims import claimed
 from retort.jobs.planning import Job
 from retort.reports.html import write_run_report
-from retort.run.folder import NEWEST_FORMAT, RunFolder, describe_data
+from retort.run.folder import RunFolder, describe_data
 from retort.run.scoring import Scoring, predictions_of
 from retort_core.errors import UserError
 from retort_core.files import file_hash
@@ -39,7 +39,7 @@ def import_replies(path: Path, overrides: Overrides, config_dir: Path | None) ->
     # Files of one name are different systems, unless the user says that they are one system's seeds.
     source = {"file": path.name, "hash": file_hash(path)[:8], "named": "model.name" in overrides}
     with claimed(Job(values)) as folder:
-        folder.update_record(format=NEWEST_FORMAT, imported=source, data=describe_data(divided.corpus))
+        folder.update_record(imported=source, data=describe_data(divided.corpus))
         divided.corpus.save(folder.corpus)
         scoring = Scoring(folder, metrics, values["metrics"])
         scoring.score({"model": predictions_of(divided, replies)}, divided)

@@ -32,7 +32,7 @@ def inherit(
     current = [stage for stage in record["stages"] if not is_outdated(stage, changed)]
     entries: Values = {
         key: record[key]
-        for key in ("format", "own_generator", "data", "references", "labels", "precision")
+        for key in ("own_generator", "data", "references", "labels", "precision")
         if key in record
     }
     entries["evaluates"] = str(parent.path)

@@ -73,11 +73,8 @@ class Fit:
         folder, method = self.folder, self.method
         if (reranker := make_reranker(self.experiment.values)) and reranker.companion_name:
             reranker.require_companion(reranker.companion_name in method.configure_companions())
-        own_generator = ranks.on_first(lambda: check_before_fit(method, self.probe, self.experiment.config))
-        is_causal, is_untrained = bool(self.data.tokenizer.layout.joints), self.settings.max_steps == 0
-        if own_generator or len(self.phases) > 1 or self.frozen or is_causal or is_untrained:
-            ranks.on_first(folder.require_new_format)
-        if is_untrained:
+        ranks.on_first(lambda: check_before_fit(method, self.probe, self.experiment.config))
+        if self.settings.max_steps == 0:
             log.info("With trainer.max_steps=0, the model is tested as it is.")
             ranks.on_first(lambda: self._save_generator(0))
             ranks.on_first(lambda: self._finish(trained=False))

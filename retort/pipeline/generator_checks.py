@@ -28,8 +28,7 @@ def probe_batch(data: DialogueData) -> Batch:
     return split.batch(np.flatnonzero(split.examples.task == 0)[:2])
 
 
-def check_before_fit(method: Seq2Seq, probe: Batch, config: Config) -> bool:
-    """Gives whether the generator is the method's own, which opens only with the method's code."""
+def check_before_fit(method: Seq2Seq, probe: Batch, config: Config) -> None:
     generator, name = method.configure_generator(), type(method).__name__
     if not isinstance(generator, Generator):
         raise UserError(f"{name}.configure_generator must give a Generator, not {type(generator).__name__}.")
@@ -47,7 +46,6 @@ def check_before_fit(method: Seq2Seq, probe: Batch, config: Config) -> bool:
         log.info(
             "%s parameters serve only in training: validation, test and chat do without them.", f"{unused:,}"
         )
-    return own
 
 
 def check_after_fit(method: Seq2Seq, probe: Batch) -> None:

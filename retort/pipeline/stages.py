@@ -132,8 +132,7 @@ class Pipeline:
     def _check_settings(self) -> None:
         check_index(self.config.knn, self.device)
         self.scoring = Scoring(self.folder, self.experiment.metrics, self.values["metrics"])
-        if make_reranker(self.values):
-            ranks.on_first(self.folder.require_new_format)
+        make_reranker(self.values)  # which checks its options
         if "fit" not in self.record["stages"]:
             check_fit_settings(self.experiment)
 

@@ -8,8 +8,7 @@ from datamodules.audit.audited import AuditedCorpus
 from retort_core.errors import UserError
 from retort_core.files import read_versioned_json, write_json
 
-# A run has the lowest format whose readers get it right. docs/runs.md says what takes format 2.
-FIRST_FORMAT, NEWEST_FORMAT = 1, 2
+RUN_FORMAT = 3
 SCORES_FORMAT = 1
 
 
@@ -33,7 +32,7 @@ class RunFolder:
         return folder
 
     def read_record(self) -> dict[str, Any]:
-        record = read_versioned_json(self.record, NEWEST_FORMAT)
+        record = read_versioned_json(self.record, RUN_FORMAT)
         if not isinstance(record.get("stages"), dict):
             raise UserError(f"{self.record} is damaged: it has no stages. Restore it, or start a new run.")
         return record
@@ -55,11 +54,8 @@ class RunFolder:
     def update_record(self, **entries: Any) -> None:
         write_json(self.record, self.read_record() | entries)
 
-    def require_new_format(self) -> None:
-        self.update_record(format=NEWEST_FORMAT)
-
     def note_own_generator(self) -> None:
-        self.update_record(format=NEWEST_FORMAT, own_generator=True)
+        self.update_record(own_generator=True)
 
     @property
     def has_own_generator(self) -> bool:

@@ -98,7 +98,6 @@ def test_the_reranker_adds_systems_that_choose_among_the_best_beams(ideas, tmp_p
     ]
     assert TrainedRun(reranked.path, config_dir=ideas).reply(contexts(run)) == replies(reranked, "knn+fresh")
     assert ("en-en", "all", "tiny + knn + fresh", "bleu1") in compared(reranked.path)
-    assert (run.read_record()["format"], reranked.read_record()["format"]) == (1, 2)
 
 
 def test_the_metric_is_monitored_scored_and_compared_without_its_code(ideas, tmp_path):

@@ -53,9 +53,7 @@ def exported(run, folder, monkeypatch):
 
 def test_a_causal_run_stores_explains_takes_additions_and_exports(causal_folder, tmp_path, monkeypatch):
     run = train_here(tmp_path / "run", *gpt(causal_folder), "data.labels=false", "knn.index=exact")
-    assert (
-        TrainedRun(run.path).reply(contexts(run)) == replies(run, "knn") and run.read_record()["format"] == 2
-    )
+    assert TrainedRun(run.path).reply(contexts(run)) == replies(run, "knn")
     assert read_json(run.metrics)["context"]["en-en"]["n"] > 0
     (tmp_path / "new.txt").write_text("Where is the lighthouse? __eou__ Past the pier.")
     added = run_here(
