@@ -70,7 +70,7 @@ class Fit:
         return probe_batch(self.data)
 
     def run(self) -> None:
-        folder, method = self.folder, self.method
+        method = self.method
         if (reranker := make_reranker(self.experiment.values)) and reranker.companion_name:
             reranker.require_companion(reranker.companion_name in method.configure_companions())
         ranks.on_first(lambda: check_before_fit(method, self.probe, self.experiment.config))
