@@ -167,9 +167,10 @@ class TrainedRun:
         config, results, count = self._config, dict[int, T](), len(split.examples)
         together = max(1, config.decode.batch_size // n)
         with progress_bar("Replying", count, progress) as advance, self._computing():
-            for rows in sorted_batches(np.arange(count), split.lengths()[:, :1], self._tokens, together):
+            batches = sorted_batches(np.arange(count), split.lengths()[:, :1], self._tokens, together)
+            for number, rows in enumerate(batches):
                 batch = move_data_to_device(split.batch(rows), self._system.device)
-                batch.answered = self._answered
+                batch.number, batch.answered = number, self._answered
                 results.update(zip(rows.tolist(), step(batch), strict=True))
                 advance(len(rows))
         self._answered += count

@@ -41,9 +41,10 @@ class System(LightningModule):
 
     def seeded_for(self, batch: Batch) -> AbstractContextManager[None]:
         """Gives each row a seed that follows from its example, whichever batch it is in."""
-        source, numbers = batch.forward.source, batch.answered + batch.rows
-        source.seeds = child_seeds(numbers, self.seed)
-        return seeded(source.ids.device, self.seed, int(numbers[0]))
+        source = batch.forward.source
+        source.seeds = child_seeds(batch.answered + batch.rows, self.seed)
+        # For a user's generator that draws from torch.
+        return seeded(source.ids.device, self.seed, batch.answered + batch.number)
 
     def candidates(self, batch: Batch, n: int) -> list[list[Candidate]]:
         """In the generator's order, before any reranking."""
