@@ -19,8 +19,7 @@ settings.load_profile("seeded")
 @pytest.hookimpl(tryfirst=True)  # ahead of the choice by `-m`
 def pytest_collection_modifyitems(items):
     for item in items:
-        # mBART's vocabulary of 250,000 makes even a small model slow.
-        if "corpora" in item.fixturenames or "mbart-" in item.name:
+        if "corpora" in item.fixturenames or "mbart" in item.name:
             item.add_marker(pytest.mark.slow)
     # The longest files first, so that no worker is left alone with one at the end.
     items.sort(key=lambda item: item.path.name not in ("test_interruptions.py", "test_distributed.py"))

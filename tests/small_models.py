@@ -1,12 +1,14 @@
 """Small random models of each family, and data to feed them."""
 
-import shutil
+import string
 from functools import cache
+from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
 from huggingface_hub import hf_hub_download
 from lightning.pytorch import Trainer
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForSeq2SeqLM,
@@ -36,13 +38,26 @@ FAMILIES = ("scratch", "bart", "mbart-cc25", "mbart-50", "t5", "t5-unscaled", "m
 NO_DROPOUT = {"dropout": 0.0, "attention_dropout": 0.0, "activation_dropout": 0.0}
 
 
+def mbart_pieces(whole):
+    """XLM-R has mBART's SentencePiece model, whose 250,000 pieces make even a small model slow."""
+    path = hf_hub_download("FacebookAI/xlm-roberta-base", "sentencepiece.bpe.model")
+    model = ModelProto.FromString(Path(path).read_bytes())
+    if not whole:
+        characters = set(
+            "".join(own.read_text() for own in Path(demo.__file__).parent.glob("demo_data/*.txt"))
+        )
+        characters.update(string.printable)
+        rare = [own for own in model.pieces[4000:] if own.piece in characters]
+        del model.pieces[4000:]
+        model.pieces.extend(rare)
+    return model.SerializeToString()
+
+
 def real_tokenizer(family):
     if family.startswith("mbart"):
-        # mBART and XLM-R share their SentencePiece model.
-        pieces = hf_hub_download("FacebookAI/xlm-roberta-base", "sentencepiece.bpe.model")
         with TemporaryDirectory() as folder:
-            shutil.copy(pieces, folder)
-            return (MBart50Tokenizer if family == "mbart-50" else MBartTokenizer).from_pretrained(folder)
+            Path(folder, "sentencepiece.bpe.model").write_bytes(mbart_pieces(family.endswith("-whole")))
+            return (MBart50Tokenizer if "-50" in family else MBartTokenizer).from_pretrained(folder)
     return AutoTokenizer.from_pretrained(
         "facebook/bart-base" if family in ("bart", "blenderbot") else "google-t5/t5-small"
     )

@@ -16,7 +16,7 @@ def family_settings(tmp_path_factory):
         if family == "scratch":
             return small_model_settings()
         folder = save_small_model(family, tmp_path_factory.mktemp(family))
-        return small_model_settings(folder, trim_vocabulary=False)
+        return small_model_settings(folder)
 
     return settings
 

@@ -97,7 +97,7 @@ def test_a_checkpoint_and_an_export_give_the_same_logits_and_ties(family_setup, 
 
 
 def test_mbart_keeps_its_real_language_codes(family_setup, family_settings):
-    tokenizer = starting_tokenizer(family_settings("mbart-cc25"), ["de", "en", "it", "sw", "zh"], [])
+    tokenizer = starting_tokenizer(family_settings("mbart-cc25-whole"), ["de", "en", "it", "sw", "zh"], [])
     tags = dict(tokenizer.layout.language_tags)
     assert tokenizer.layout.first_new_id == 250_027 <= tags.pop("sw")
     assert tags == {"de": 250_003, "en": 250_004, "it": 250_011, "zh": 250_025}

@@ -12,7 +12,7 @@ from datamodules.tokens.trimming import trimmed
 from retort_core.errors import UserError
 from tests.small_models import small_model_settings, small_setup
 
-FAMILIES = ("bart", "mbart-50", "mt5")
+FAMILIES = ("bart", "mbart-50-whole", "mt5")
 
 
 @pytest.fixture(scope="module")

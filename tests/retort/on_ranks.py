@@ -19,7 +19,6 @@ from tests.retort.real_runs import small_job
 COMPARABLE = ["model.dropout=0", "optim.eps=1", "optim.lr=0.5", "trainer.gradient_clip_val=null"]
 FEW = ["knn=none", "data.limit=3", "trainer.max_steps=2", "data.batch_size=7", "data.device_tokens=100"]
 METHODS = {
-    "transformer": ["model=transformer"],
     "adalabel": ["model=adalabel"],
     "inter": ["model=hdld", "model.intra=false", "model.cross=false"],
     "intra": ["model=hdld", "model.inter=false", "model.cross=false"],

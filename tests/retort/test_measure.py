@@ -105,7 +105,7 @@ def test_a_trained_judge_prefers_the_references_and_scores_each_reply_by_itself(
     coherence, tmp_path, without_report
 ):
     settings = ["trainer.monitor=coherence", "trainer.val_replies=5", "knn=none", "data.limit=24"]
-    run = train_here(tmp_path / "run", *coherence, *settings)
+    run = train_here(tmp_path / "run", *coherence, *settings, "data.labels=false")
     assert 0 < curves(run)[-1]["valid/coherence"] < 100
     metric = Coherence(CoherenceOptions(coherence[1].partition("=")[2]))
     rows = read_predictions(run.predictions("random"))

@@ -50,7 +50,9 @@ def test_a_compiled_run_takes_the_same_steps_and_stays_a_stock_model(tmp_path):
 
     settings = ["model.dropout=0", "model.layers=1", "knn=none", "trainer.val_replies=2"]
     plain, graphs = train_here(tmp_path / "plain", *settings), counters["stats"]["unique_graphs"]
-    compiled = train_here(tmp_path / "compiled", *settings, "trainer.compile=true")
+    # Both passes are traced as usual. Only torch's own build of C++ kernels is spared, which takes minutes.
+    with torch.compiler.set_stance(force_backend="aot_eager"):
+        compiled = train_here(tmp_path / "compiled", *settings, "trainer.compile=true")
     assert counters["stats"]["unique_graphs"] > graphs and not compiled.has_own_generator
     assert curves(compiled) == [pytest.approx(record, rel=1e-3) for record in curves(plain)]
 

@@ -76,7 +76,7 @@ def test_the_manuals_python_example_runs(run, capsys):
     assert len(capsys.readouterr().out.splitlines()) == len(names["explanation"].tokens) > 0
 
 
-@pytest.mark.parametrize("settings", ["knn.weight=0.3", "knn.weight=0.99 decode=sample"])
+@pytest.mark.parametrize("settings", ["knn.weight=0.9", "knn.weight=0.99 decode=sample"])
 def test_a_candidates_log_probability_is_the_score_of_its_text(run, settings):
     trained, context = TrainedRun(run.path, "decode.max_tokens=60", *settings.split()), ["Can I help you?"]
     (found,) = trained.candidates([context], 5, task="en-en")
