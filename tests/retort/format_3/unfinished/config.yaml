@@ -1,0 +1,135 @@
+name: nexus-demo
+seed: 0
+run_dir: unfinished
+resume: false
+experiment_name: null
+config_dir: null
+data:
+  name: demo
+  reader: datamodules.corpora.demo.read
+  root: null
+  tasks:
+  - en-en
+  turns: all
+  limit: 3
+  test_examples: null
+  split_seed: 0
+  dedupe: false
+  leak_threshold: 0.25
+  labels: true
+  test_labels: true
+  label_dropout: 0.1
+  source_tokens: 256
+  future_tokens: 128
+  utterance_tokens: 128
+  batch_size: 8
+  batch_tokens: null
+  device_tokens: null
+model:
+  name: nexus
+  _target_: lightning_modules.rivals.nexus.Nexus
+  pretrained: null
+  trim_vocabulary: false
+  width: 8
+  layers: 1
+  heads: 2
+  feed_forward: 16
+  vocabulary: 330
+  scratch_tokens: subwords
+  scratch_shape: mbart
+  dropout: 0.1
+  attention_dropout: 0.0
+  activation_dropout: 0.0
+  gradient_checkpointing: false
+  embedding_size: null
+  utterance_size: null
+  context_size: null
+  decoder_size: null
+  code_size: 4
+  kl_warmup_steps: null
+  state_weight: 0.004
+  kl_weight: 0.01
+  prior_share: 0.5
+  code_trains_encoders: false
+lora:
+  name: none
+  enabled: false
+  rank: 16
+  alpha: 32.0
+  dropout: 0.0
+  targets: null
+optim:
+  lr: 0.005
+  betas:
+  - 0.9
+  - 0.98
+  eps: 1.0e-08
+  weight_decay: 0.01
+  warmup_steps: null
+  max_warmup_steps: 100
+  schedule: linear
+  label_smoothing: 0.0
+knn:
+  name: none
+  enabled: false
+  k: null
+  weight: null
+  temperature: null
+  adaptive: false
+  tune_on: novel
+  tune_examples: null
+  index: auto
+  probes: null
+  rerank: null
+  key_layer: final
+  key_dtype: float16
+decode:
+  beams: 1
+  length_penalty: 1.0
+  top_k: null
+  top_p: null
+  temperature: null
+  seed: null
+  max_tokens: 8
+  min_tokens: 0
+  no_repeat_ngram: 0
+  repetition_penalty: 1.0
+  batch_size: 128
+rerank:
+  name: none
+  _target_: null
+  candidates: 8
+metrics: {}
+callbacks: {}
+trainer:
+  accelerator: cpu
+  devices: '1'
+  num_nodes: 1
+  strategy: auto
+  timeout_seconds: 1800.0
+  precision: auto
+  max_epochs: null
+  max_steps: 6
+  max_time: null
+  gradient_clip_val: 1.0
+  val_check_interval: 3
+  val_examples: null
+  val_replies: 0
+  monitor: perplexity
+  monitor_subset: novel
+  patience: 3
+  checkpoint_minutes: 30.0
+  log_every_n_steps: 1
+  enable_progress_bar: true
+  deterministic: false
+  fast_dev_run: 0
+  profiler: null
+  detect_anomaly: false
+  compile: false
+logger:
+  name: csv
+  project: retort
+  entity: null
+  offline: false
+  log_text: null
+  log_model: false

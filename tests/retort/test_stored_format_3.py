@@ -1,0 +1,42 @@
+"""The stored runs of format 3, which are never written again."""
+
+import json
+import shutil
+
+import pytest
+import yaml
+
+from datamodules.audit.audited import AuditedCorpus
+from retort.jobs.planning import training_job
+from retort.run.folder import RunFolder
+from tests.retort.made_up_runs import compared
+from tests.retort.real_runs import ROOT, curves, eval_here, replies, resume_here
+
+pytestmark = pytest.mark.usefixtures("without_report")
+
+STORED = ROOT / "tests" / "retort" / "format_3"
+
+
+def test_a_run_that_was_trained_further_gives_its_samples_again_and_knows_its_parents_data(tmp_path):
+    stored = RunFolder(STORED / "further")
+    again = eval_here(stored.path, tmp_path / "again")
+    assert all(replies(again, system) == replies(stored, system) for system in ("model", "knn"))
+    assert compared(stored.path) == compared(again.path)
+    assert len(AuditedCorpus.load(again.corpus).earlier) == 3
+
+
+def test_an_unfinished_run_goes_on(tmp_path):
+    run = resume_here(RunFolder(shutil.copytree(STORED / "unfinished", tmp_path / "run")))
+    expected = map(json.loads, (STORED / "unfinished_curves.jsonl").read_text().splitlines())
+    for ours, theirs in zip(curves(run), expected, strict=True):
+        assert {name: ours[name] for name in theirs} == pytest.approx(theirs, rel=1e-3)
+
+
+def test_a_nexus_run_from_before_its_weights_resumes_with_the_loss_that_it_began_with(tmp_path):
+    run = RunFolder(shutil.copytree(STORED / "unfinished", tmp_path / "run"))
+    earlier = {"state_weight": 1, "kl_weight": 1, "prior_share": 0, "code_trains_encoders": True}
+    saved = yaml.safe_load(run.config.read_text())
+    saved["model"] = {key: value for key, value in saved["model"].items() if key not in earlier}
+    run.config.write_text(yaml.safe_dump(saved, sort_keys=False))
+    model = training_job({"resume": "true", "run_dir": str(run.path)}, "", None, None).values["model"]
+    assert {key: model[key] for key in earlier} == earlier
