@@ -180,7 +180,7 @@ def _context(group: Group) -> Iterator[Finding]:
     )
     figures = f"perplexity {true:.1f}, or {shuffled:.1f} with shuffled ones"
     if (log_ratio := log_ratio_over_seeds(list(by_seed.values()))) is None:
-        yield Finding(f"Too few dialogues tell whether {model.label} uses its contexts", figures)
+        yield Finding(f"There are too few dialogues to test {model.label}'s use of context", figures)
         return
     low, high = (math.exp(min(own, 700)) for own in log_ratio.interval)
     claim = f"{model.label} {'uses' if low > 1 else 'shows no use of'} its contexts"

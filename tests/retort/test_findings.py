@@ -80,9 +80,8 @@ def test_every_row_gets_a_finding(tmp_path):
         made_up_run(tmp_path / name, {"model.name": name, "knn.name": "none"}, dialogues=24)
         for name in "abcdefgh"
     ]
-    assert [claim for claim in claims(*runs) if "baselines" not in claim] == [
-        f"{name} cannot be told from a" for name in "bcdefgh"
-    ]
+    text = command_output(compare, *(run.path for run in runs), "--subset", "novel", "--metrics", "bleu1")
+    assert re.findall(r"(\w) cannot be told from a", text) == list("bcdefgh")
 
 
 def test_a_poor_index_is_named(tmp_path):
@@ -94,10 +93,10 @@ def test_a_poor_index_is_named(tmp_path):
 
 def test_a_few_dialogues_give_no_verdict_and_no_p(tmp_path):
     run = made_up_run(tmp_path)
-    assert list(claims(run)) == ["Too few test dialogues are clean to compare the systems"]
     assert {subset for (_, subset, _, _), line in compared(run.path).items() if line["p"] or line["low"]} == {
         "all"
     }
+    assert list(claims(run)) == ["Too few test dialogues are clean to compare the systems"]
 
 
 def test_findings_that_must_count_paraphrases_say_so(tmp_path):
