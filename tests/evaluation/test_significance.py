@@ -75,6 +75,7 @@ def trials(checkpoints, name, seeds):
 
 
 @pytest.mark.parametrize("seeds", [2, 3, 5])
+@pytest.mark.slow
 def test_equal_methods_are_seldom_starred(checkpoints, seeds):
     for name in TESTED:
         found = [ours.minus(theirs) for ours, theirs in trials(checkpoints, name, seeds)]
@@ -82,6 +83,7 @@ def test_equal_methods_are_seldom_starred(checkpoints, seeds):
         assert np.mean([own.p_value < 0.05 for own in found]) <= 0.065, name
 
 
+@pytest.mark.slow
 def test_three_seeds_find_a_gap_of_four_standard_errors(checkpoints):
     for name in TESTED:
         pairs = list(trials(checkpoints, name, 3))

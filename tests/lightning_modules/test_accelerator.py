@@ -97,6 +97,7 @@ def test_a_host_tensor_in_a_loss_fails_and_a_boolean_index_counts():
 
 
 @pytest.mark.parametrize("name", ["tiny", "hdld"])
+@pytest.mark.slow
 def test_a_step_of_several_passes_waits_twice(name):
     method, data, _ = method_and_batch(f"model={name}", "data.device_tokens=100", "model.dropout=0.1")
     totals, passes = [], []

@@ -84,6 +84,7 @@ def test_the_tutorials_commands_run(users_folder, monkeypatch, causal_folders, w
     ).is_file()
 
 
+@pytest.mark.slow
 def test_every_training_command_of_the_readme_and_the_papers_tables_composes(capsys):
     pages = ["README.md", "docs/reproducing.md", "docs/results.md", "docs/hdld-rivals.md"]
     training = [words[1:] for page in pages for words in commands(ROOT / page) if words[1:2] == ["train"]]

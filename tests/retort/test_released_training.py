@@ -14,6 +14,7 @@ pytestmark = pytest.mark.usefixtures("without_report")
 
 
 @pytest.mark.parametrize("method", PINS)
+@pytest.mark.slow
 def test_the_first_losses_are_the_released_ones(tmp_path, method):
     *steps, validation = curves(train_here(tmp_path, *PINS[method]["settings"].split()))
     assert [step["train/loss"] for step in steps] == pytest.approx(PINS[method]["losses"], rel=1e-4)
