@@ -80,7 +80,9 @@ def test_equal_methods_are_seldom_starred(checkpoints, seeds):
     for name in TESTED:
         found = [ours.minus(theirs) for ours, theirs in trials(checkpoints, name, seeds)]
         assert all(own.of_methods for own in found)
-        assert np.mean([own.p_value < 0.05 for own in found]) <= 0.065, name
+        rate = np.mean([own.p_value < 0.05 for own in found])
+        print(f"{name}, {seeds} seeds: {rate:.1%} starred")
+        assert rate <= 0.065, name
 
 
 @pytest.mark.slow
@@ -89,7 +91,9 @@ def test_three_seeds_find_a_gap_of_four_standard_errors(checkpoints):
         pairs = list(trials(checkpoints, name, 3))
         gain = 4 * np.std([ours.score - theirs.score for ours, theirs in pairs])
         found = [replace(ours, score=ours.score + gain).minus(theirs) for ours, theirs in pairs]
-        assert np.mean([own.p_value < 0.05 and own.gap > 0 for own in found]) >= 0.7, name
+        rate = np.mean([own.p_value < 0.05 and own.gap > 0 for own in found])
+        print(f"{name}: {rate:.1%} found")
+        assert rate >= 0.7, name
 
 
 @pytest.mark.parametrize("seeds", [(2,), (3,), (2, 5)], ids=str)
