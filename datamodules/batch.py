@@ -72,7 +72,7 @@ class Padded:
         return self.spread(per_token).sum(dim=1)
 
 
-class Passes(NamedTuple):
+class Packed(NamedTuple):
     """For a causal model: sequences of source, prefix and target, of which one may serve several rows."""
 
     ids: Tensor  # (sequences, length), right-padded
@@ -89,7 +89,7 @@ class Direction:
     target: Padded  # ends with EOS
     token_weight: float  # one over the target tokens of the whole step, on all devices
     # It rests on the fields above, so `dataclasses.replace` drops it.
-    passes: Passes | None = field(default=None, init=False)
+    packed: Packed | None = field(default=None, init=False)
 
     def mean(self, per_token: Tensor) -> Tensor:
         """This batch's share of the step's mean of a value per target token, (tokens,)."""

@@ -14,7 +14,7 @@ from datamodules.batching import sorted_batches
 from datamodules.dialogue import Corpus
 from datamodules.divided import DividedCorpus
 from datamodules.examples import Examples, cut_splits
-from datamodules.loaders import Needs, Pass, TrainingSteps, place
+from datamodules.loaders import Needs, SplitLoader, TrainingSteps, place
 from datamodules.settings import HELD_OUT_SUBSETS, DataSettings
 from datamodules.tokens.causal_encoding import encode_split
 from datamodules.tokens.encoding import EncodedSplit, Readings
@@ -104,7 +104,7 @@ class DialogueData(LightningDataModule):
             )
         return steps
 
-    def val_dataloader(self) -> Pass:
+    def val_dataloader(self) -> SplitLoader:
         needs = self.current_needs
         samples = self.validation_samples(self.sampling.validation_examples)
         if not needs.validates_by_loss:
@@ -112,12 +112,12 @@ class DialogueData(LightningDataModule):
         rows = samples[self.validation_subset]
         split = self.encoded("valid").viewed(needs.views)
         batches = self._sorted(split, rows, partial(split.readings, training=True))
-        return Pass(self, "valid", split, batches, with_views=True)
+        return SplitLoader(self, "valid", split, batches, with_views=True)
 
-    def test_dataloader(self) -> Pass:
+    def test_dataloader(self) -> SplitLoader:
         return self.contexts("test")
 
-    def predict_dataloader(self) -> Pass:
+    def predict_dataloader(self) -> SplitLoader:
         return self.contexts("test")
 
     @property
@@ -125,16 +125,18 @@ class DialogueData(LightningDataModule):
         method: Any = self.trainer and self.trainer.lightning_module
         return method.data_needs() if hasattr(method, "data_needs") else self.needs
 
-    def batches(self, name: str, rows: np.ndarray | None = None, split: EncodedSplit | None = None) -> Pass:
+    def batches(
+        self, name: str, rows: np.ndarray | None = None, split: EncodedSplit | None = None
+    ) -> SplitLoader:
         """Batches of `rows`, or of the whole split, for teacher forcing. Each holds one task."""
         split = split or self.encoded(name)
-        return Pass(self, name, split, self._sorted(split, rows, split.readings))
+        return SplitLoader(self, name, split, self._sorted(split, rows, split.readings))
 
-    def contexts(self, name: str, rows: np.ndarray | None = None, replies: int = 1) -> Pass:
+    def contexts(self, name: str, rows: np.ndarray | None = None, replies: int = 1) -> SplitLoader:
         """The same for decoding so many `replies` to each, where a reference's length means nothing."""
         split, most_rows = self.encoded(name), max(1, self.sampling.decoded_together // replies)
         sources = split.lengths()[:, :1]
-        return Pass(
+        return SplitLoader(
             self, name, split, self._sorted(split, rows, lambda own: Readings(sources[own], own), most_rows)
         )
 

@@ -35,7 +35,7 @@ def place() -> tuple[int, int]:
 
 
 @dataclass
-class Pass:
+class SplitLoader:
     """One device's part of a pass over a split. Whole batches are dealt out, so none is repeated."""
 
     data: "DialogueData"

@@ -12,7 +12,7 @@ def total_memory(device: torch.device) -> int | None:
     return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
 
 
-def sent(tensor: Tensor, device: torch.device) -> Tensor:
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """A host tensor on the device. Apple's GPUs may read an unawaited copy before it is whole."""
     return tensor.to(device, non_blocking=device.type != "mps")
 

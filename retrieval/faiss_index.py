@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from retort_core.devices import sent
+from retort_core.devices import to_device
 from retort_core.errors import UserError
 from retort_core.files import atomic_path
 from retrieval.datastore import REBUILD, Datastore
@@ -140,5 +140,7 @@ class FaissSearch:
         distances, entries = map(torch.from_numpy, found)
         if self.rerank:
             near_keys = on_cpu if self.keys.is_cpu else queries.float()
-            distances, entries = rerank(self.keys, near_keys, sent(entries, self.keys.device), k)
-        return Neighbours.of(self.tokens, sent(distances, queries.device), sent(entries, queries.device), k)
+            distances, entries = rerank(self.keys, near_keys, to_device(entries, self.keys.device), k)
+        return Neighbours.of(
+            self.tokens, to_device(distances, queries.device), to_device(entries, queries.device), k
+        )

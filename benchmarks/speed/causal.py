@@ -51,7 +51,7 @@ def retort_training(count: int) -> Figures:
     data.needs = method.to(DEVICE).data_needs()
     epoch = list(data.train_dataloader())
     costs = [
-        sum(own.forward.passes.ids.numel() for own in step.batches if own.forward.passes) for step in epoch
+        sum(own.forward.packed.ids.numel() for own in step.batches if own.forward.packed) for step in epoch
     ]
     chosen = [0, *typical(costs, count)]
     make_trainer(settings, "", [Clock()], max_steps=len(chosen), limit_val_batches=0).fit(
@@ -85,9 +85,9 @@ def stock_training(count: int, whole: bool) -> Figures:
     examples: Any = []
     for chosen in epoch[[int(costs.argmin()), *typical(costs, count)]].flatten():
         forward = split.batch(readings.rows(chosen[None]) if whole else chosen[None]).forward
-        assert forward.passes is not None
-        ids = torch.cat([forward.passes.ids[0], forward.target.tokens[-1:]])
-        labels = torch.full_like(ids, -100).index_put([forward.passes.places + 1], forward.target.tokens)
+        assert forward.packed is not None
+        ids = torch.cat([forward.packed.ids[0], forward.target.tokens[-1:]])
+        labels = torch.full_like(ids, -100).index_put([forward.packed.places + 1], forward.target.tokens)
         examples.append({"input_ids": ids.tolist(), "labels": labels.tolist()})
     ends = []
 

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from datamodules.batch import Direction, Padded, Passes
+from datamodules.batch import Direction, Packed, Padded
 from datamodules.examples import Examples
 from datamodules.settings import DataSettings
 from datamodules.tokens.encoding import EncodedSplit, Readings
@@ -73,7 +73,7 @@ class CausalSplit(EncodedSplit):
         sequences = [
             np.concatenate([*own, ids[:-1]]) for *own, ids in zip(sources, prefixes, targets, strict=True)
         ]
-        direction.passes = self._passes(sequences, targets, self._shared(rows, first))
+        direction.packed = self._packed(sequences, targets, self._shared(rows, first))
         return direction
 
     def _prompt(self, row: int, first: int) -> tuple[np.ndarray, np.ndarray]:
@@ -91,9 +91,9 @@ class CausalSplit(EncodedSplit):
         numbers = [place // 2 if place % 2 else -1 for place in range(len(parts))]
         return np.concatenate(parts), np.repeat(numbers, list(map(len, parts)))
 
-    def _passes(self, sequences: list[np.ndarray], targets: list[np.ndarray], numbers: np.ndarray) -> Passes:
+    def _packed(self, sequences: list[np.ndarray], targets: list[np.ndarray], numbers: np.ndarray) -> Packed:
         longest = {numbers[row]: sequences[row] for row in np.argsort(list(map(len, sequences)))}
         ids = Padded.of([longest[number] for number in range(len(longest))], self.layout.pad).ids
         ends = numbers * ids.shape[1] + list(map(len, sequences))
         places = [np.arange(end - len(target), end) for end, target in zip(ends, targets, strict=True)]
-        return Passes(ids, torch.from_numpy(np.concatenate(places)))
+        return Packed(ids, torch.from_numpy(np.concatenate(places)))

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 
-from datamodules.batch import Direction, Passes
+from datamodules.batch import Direction, Packed
 from datamodules.batching import PassCosts
 from datamodules.tokens.tokenizer import DialogueTokenizer
 from lightning_modules.backbones.backbone import Shape
@@ -16,7 +16,7 @@ from lightning_modules.backbones.checks import agree, own_logits, trying_out
 from lightning_modules.backbones.roomy_cache import decoding_cache, has_attention
 from lightning_modules.backbones.stock import StockBackbone, cache_argument
 from lightning_modules.inference.decoding import Steps
-from retort_core.devices import sent
+from retort_core.devices import to_device
 from retort_core.errors import UserError
 
 # What configs call each rate.
@@ -106,7 +106,7 @@ class Causal(StockBackbone):
 
     def target_states(self, direction: Direction) -> Tensor:
         ids, places = (
-            sent(own, direction.prefix.device) for own in direction.passes or _a_pass_each(direction)
+            to_device(own, direction.prefix.device) for own in direction.packed or _unpacked(direction)
         )
         # Padding on the right needs no mask, as attention is causal.
         return self.states(ids, torch.ones_like(ids)).flatten(0, 1)[places]
@@ -122,13 +122,13 @@ class Causal(StockBackbone):
         return _CachedSteps(self, direction.source.ids, direction.source.mask)
 
 
-def _a_pass_each(direction: Direction) -> Passes:
+def _unpacked(direction: Direction) -> Packed:
     source, prefix, target = direction.source, direction.prefix, direction.target
     ids = torch.cat([source.ids, prefix, target.ids[:, :-1]], dim=1)
     real = torch.cat([source.mask, torch.ones_like(prefix, dtype=torch.bool), target.mask[:, 1:]], dim=1)
     ids = ids.gather(1, (~real).argsort(dim=1, stable=True))[:, : int(real.sum(dim=1).max())]
     starts = torch.arange(len(ids), device=ids.device) * ids.shape[1] + source.lengths + prefix.shape[1] - 1
-    return Passes(ids, (starts[:, None] + torch.arange(target.ids.shape[1], device=ids.device))[target.mask])
+    return Packed(ids, (starts[:, None] + torch.arange(target.ids.shape[1], device=ids.device))[target.mask])
 
 
 class _CachedSteps:

@@ -11,7 +11,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from datamodules.batch import Batch
 from datamodules.datamodule import DialogueData
-from datamodules.loaders import Pass
+from datamodules.loaders import SplitLoader
 from evaluation.metric import Metric
 from evaluation.predictions import Prediction
 from evaluation.significance import DialogueCounts
@@ -61,7 +61,7 @@ class ValidationScores(Callback):
         self.system, self.metrics = system, metrics
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.loader = cast(Pass, trainer.val_dataloaders)
+        self.loader = cast(SplitLoader, trainer.val_dataloaders)
         self.likelihood = np.zeros((2, len(self.loader.split.examples)))
 
     def on_validation_batch_end(

@@ -21,7 +21,7 @@ from transformers import (
 from lightning_modules.inference.generator import Hypothesis
 from lightning_modules.inference.seeding import given_or_drawn
 from lightning_modules.settings import DecodeSettings
-from retort_core.devices import sent
+from retort_core.devices import to_device
 
 # From the model's logits (rows, vocabulary) and kNN keys (rows, width) to the logits to decode from.
 Mixer = Callable[[Tensor, Tensor], Tensor]
@@ -63,18 +63,18 @@ class _OpenRows:
 
     def ruled(self, scores: Tensor) -> Tensor:
         """The rules come after mixing, or a neighbour would bring a banned token back."""
-        return self._rules(sent(self.ids, self.device), scores) if self._rules else scores
+        return self._rules(to_device(self.ids, self.device), scores) if self._rules else scores
 
     def extend(self, tokens: Tensor, parents: Tensor | None = None, *, same_sources: bool = False) -> None:
         """Row i becomes row `parents[i]` followed by `tokens[i]`. Beams come as (sources, beams)."""
         if parents is not None:
             self.ids = self.ids[parents.flatten()]
             if parents.ndim == 2 and self._select_beams:
-                self._select_beams(sent(parents, self.device), same_sources)
+                self._select_beams(to_device(parents, self.device), same_sources)
             else:
-                self.steps.select(sent(parents.flatten(), self.device), same_sources)
+                self.steps.select(to_device(parents.flatten(), self.device), same_sources)
         self.ids = torch.cat([self.ids, tokens.reshape(-1, 1)], dim=1)
-        self._unread = sent(tokens.reshape(-1, 1), self.device)
+        self._unread = to_device(tokens.reshape(-1, 1), self.device)
 
     def hypotheses(self, ids: Tensor, totals: Tensor) -> list[Hypothesis]:
         replies = (
@@ -141,7 +141,7 @@ def _sample(scores: Tensor, randoms: Sequence[np.random.Generator]) -> Tensor:
     side = math.isqrt(size - 1) + 1
     blocks = pad(scores.float(), (0, side**2 - size), value=-math.inf).view(rows, side, side)
     on_host = torch.from_numpy(np.stack([own.gumbel(size=(2, side)) for own in randoms])).float()
-    for_block, for_token = sent(on_host, scores.device).view(rows, -1, 2, side).unbind(dim=2)
+    for_block, for_token = to_device(on_host, scores.device).view(rows, -1, 2, side).unbind(dim=2)
     block = (blocks.logsumexp(dim=2)[:, None] + for_block).argmax(dim=2)
     within = blocks.gather(1, block[:, :, None].expand(-1, -1, side))
     return block * side + (within + for_token).argmax(dim=2)

@@ -18,7 +18,7 @@ from lightning_modules.inference.generator import Hypothesis
 from lightning_modules.rivals.hred import GruSteps, HredBackbone, HredOptions, Spoken, last_state
 from lightning_modules.seq2seq import Seq2Seq
 from lightning_modules.settings import DecodeSettings, OptimSettings
-from retort_core.devices import sent
+from retort_core.devices import to_device
 from retort_core.errors import require
 
 _LEAST_SCALE = 0.1  # or the likelihood of a state that is easy to predict would have no bound
@@ -159,7 +159,7 @@ class Nexus(Seq2Seq):
         noise = np.stack([own.standard_normal(options.code_size, np.float32) for own in randoms])
         from_prior = np.stack([own.random(1) < options.prior_share for own in randoms])
         device = batch.forward.prefix.device
-        return sent(torch.from_numpy(noise), device), sent(torch.from_numpy(from_prior), device)
+        return to_device(torch.from_numpy(noise), device), to_device(torch.from_numpy(from_prior), device)
 
     @property
     def beta(self) -> float:

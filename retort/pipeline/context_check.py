@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from datamodules.datamodule import DialogueData
-from datamodules.loaders import Pass
+from datamodules.loaders import SplitLoader
 from datamodules.shuffling import with_other_contexts
 from datamodules.tokens.causal_encoding import encode_split
 from evaluation.context_use import context_use
@@ -14,7 +14,9 @@ from evaluation.context_use import context_use
 _EXAMPLES_PER_TASK = 500
 
 
-def check_context(data: DialogueData, scored: Callable[[str, Pass], dict[int, float]]) -> dict[str, Any]:
+def check_context(
+    data: DialogueData, scored: Callable[[str, SplitLoader], dict[int, float]]
+) -> dict[str, Any]:
     """By task, for a sample of the novel test examples: on a copy, a context recalls its response.
 
     `scored` gives the log-probability of each example of a pass, in order.

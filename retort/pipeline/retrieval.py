@@ -14,7 +14,7 @@ from torch import Tensor
 from datamodules.audit.audited import AuditedCorpus
 from datamodules.batch import Batch
 from datamodules.datamodule import DialogueData
-from datamodules.loaders import Pass
+from datamodules.loaders import SplitLoader
 from lightning_modules import ranks
 from lightning_modules.backbones.backbone import TokenStates
 from lightning_modules.callbacks.datastore import BuildDatastores
@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 _RECALL_EXAMPLES = 128
 
-Predict = Callable[[str, Callable[[Batch], Any], Callback, Pass], None]
+Predict = Callable[[str, Callable[[Batch], Any], Callback, SplitLoader], None]
 
 
 class RetrievalStages:

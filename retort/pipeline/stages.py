@@ -15,7 +15,7 @@ from datamodules.audit.audited import AuditedCorpus
 from datamodules.batch import Batch
 from datamodules.datamodule import DialogueData, Files
 from datamodules.dialogue import SPLITS
-from datamodules.loaders import Needs, Pass
+from datamodules.loaders import Needs, SplitLoader
 from lightning_modules import ranks
 from lightning_modules.callbacks.batch_pass import ByExample
 from lightning_modules.callbacks.scores import TestScores
@@ -198,13 +198,15 @@ class Pipeline:
         )
         log.info("Examples: %s. Near copies of training: %s.", sizes, copies)
 
-    def _predict(self, title: str, step: Callable[[Batch], Any], callback: Callback, batches: Pass) -> None:
+    def _predict(
+        self, title: str, step: Callable[[Batch], Any], callback: Callback, batches: SplitLoader
+    ) -> None:
         trainer = make_trainer(self.config.trainer, title, [callback], self.folder)
         trainer.predict(
             Reading(self.opened.modules, step, self.config.seed), batches, return_predictions=False
         )
 
-    def _by_example(self, title: str, step: Callable[[Batch], Any], batches: Pass) -> dict[int, Any]:
+    def _by_example(self, title: str, step: Callable[[Batch], Any], batches: SplitLoader) -> dict[int, Any]:
         collected = ByExample()
         self._predict(title, step, collected, batches)
         return collected.results

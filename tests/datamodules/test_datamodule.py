@@ -9,7 +9,7 @@ from datamodules.audit.audited import AuditedCorpus
 from datamodules.batching import PassCosts
 from datamodules.corpora import demo
 from datamodules.dialogue import SPLITS, Dialogue, ReadRequest
-from datamodules.loaders import Needs, Pass
+from datamodules.loaders import Needs, SplitLoader
 from datamodules.settings import DataSettings, Views
 from retort_core.errors import UserError
 from tests.small_models import data_module, demo_corpus, small_setup
@@ -145,7 +145,9 @@ def test_steps_can_start_anywhere_and_ranks_take_equally_many():
 def test_a_pass_gives_seven_examples_once_on_any_number_of_ranks(ranks):
     split, batches = data_of().encoded("test"), np.split(np.arange(7), [3, 5, 6])
     dealt = [
-        batch for rank in range(ranks) for batch in Pass(None, "test", split, batches).share(rank, ranks)
+        batch
+        for rank in range(ranks)
+        for batch in SplitLoader(None, "test", split, batches).share(rank, ranks)
     ]
     assert sorted(row for batch in dealt if not batch.filler for row in batch.rows) == list(range(7))
     assert len(dealt) == max(4, ranks)

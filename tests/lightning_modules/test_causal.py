@@ -64,7 +64,7 @@ def test_a_dialogue_is_read_once_for_the_same_losses_gradients_and_keys(causal_f
         expected = (
             len(batch.rows) if passes == "all" else passes[method.backbone.model.config.model_type == "llama"]
         )
-        assert len(batch.forward.passes.ids) == expected
+        assert len(batch.forward.packed.ids) == expected
     results = []
     for own in (batch, replace(batch, forward=replace(batch.forward))):  # which drops the shared passes
         loss = method.loss_terms(own)["main"]
@@ -84,8 +84,8 @@ def test_an_epoch_and_a_pass_hold_each_example_once_and_keep_a_dialogue_together
         assert sorted(row for batch in batches for row in batch.rows) == list(
             range(len(data.examples["train"]))
         )
-        assert sum(len(batch.forward.passes.ids) for batch in batches) in (12, 24)
-        assert all(batch.forward.passes.ids.numel() <= 400 for batch in batches)
+        assert sum(len(batch.forward.packed.ids) for batch in batches) in (12, 24)
+        assert all(batch.forward.packed.ids.numel() <= 400 for batch in batches)
     for step in steps:
         assert sum(
             batch.forward.mean(torch.ones(len(batch.forward.target.tokens))) for batch in step.batches
