@@ -1,6 +1,6 @@
 """The metrics that every run gets. A new built-in metric is one more entry of METRICS."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import numpy as np
@@ -37,7 +37,8 @@ class Distinct(Metric):
 
     def tally(self, replies: Replies) -> Tally:
         counted = replies.word_counts
-        ids = [counts.gram_ids((counted.tokens[row] for row in own), self.order) for own in replies.dialogues]
+        tokens = ([counted.tokens[row] for row in rows] for rows in replies.dialogues)
+        ids = [counts.gram_ids(dialogue, self.order) for dialogue in tokens]
         return DistinctGrams(ids, replies.by_dialogue(counted.rows[:, counts.GRAM_TOTALS[self.order]]))
 
 
@@ -80,3 +81,8 @@ METRICS: dict[str, Metric] = {
     "verbatim": Verbatim(),
     "wrong_language": WrongLanguage(),
 }
+
+
+def beyond_reply_scores(metrics: Mapping[str, Metric]) -> dict[str, Metric]:
+    """Those that `evaluation.metrics.ReplyScores` does not give."""
+    return {name: metric for name, metric in metrics.items() if not isinstance(metric, Overlap | Distinct)}

@@ -12,10 +12,12 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from datamodules.batch import Batch
 from datamodules.datamodule import DialogueData
 from datamodules.loaders import SplitLoader
+from evaluation.catalogue import beyond_reply_scores
 from evaluation.metric import Metric
+from evaluation.metrics import SubsetScores
 from evaluation.predictions import Prediction
 from evaluation.significance import DialogueCounts
-from evaluation.subsets import TaskScores, count_predictions, score_predictions, score_subsets
+from evaluation.subsets import SUBSETS, TaskScores, count_predictions, score_predictions, score_subsets
 from evaluation.training_text import TrainingText
 from lightning_modules import ranks
 from lightning_modules.inference.system import System
@@ -27,7 +29,7 @@ def as_predictions(data: DialogueData, split: str, replies: Iterable[tuple[int, 
     """From (example, reply) pairs in any order to predictions in the split's order."""
     pairs = sorted(replies)
     examples = data.divided.described(split, [row for row, _ in pairs])
-    return [Prediction(**own, prediction=reply) for own, (_, reply) in zip(examples, pairs, strict=True)]
+    return [Prediction(**row, prediction=reply) for row, (_, reply) in zip(examples, pairs, strict=True)]
 
 
 def paired(batch: Batch, results: list[Any]) -> list[tuple[int, Any]]:
@@ -46,6 +48,14 @@ def validation_key(name: str, subset: str = "all") -> str:
 def can_monitor(callback: Callback, data: DialogueData) -> bool:
     """False for a callback that would choose by a figure of the novel examples, if there are too few."""
     return "/novel_" not in str(getattr(callback, "monitor", "")) or data.divided.can_choose_on("novel")
+
+
+def _subset_scores(
+    data: DialogueData, split: str, subsets: Mapping[str, np.ndarray], device: torch.device
+) -> SubsetScores:
+    rows = np.unique(np.concatenate(list(subsets.values()))).tolist()
+    examples = dict(zip(rows, as_predictions(data, split, ((row, "") for row in rows)), strict=True))
+    return SubsetScores(examples, {name: set(rows.tolist()) for name, rows in subsets.items()}, device)
 
 
 def _log(module: LightningModule, figures: Mapping[str, float]) -> None:
@@ -82,26 +92,37 @@ class ValidationScores(Callback):
 
     def _reply_scores(self, trainer: Trainer, data: DialogueData) -> dict[str, float]:
         samples = data.validation_samples(data.sampling.validation_replies)
-        replies = self._replies(trainer, data, np.union1d(samples["all"], samples[data.validation_subset]))
+        metric = _subset_scores(data, "valid", samples, trainer.strategy.root_device)
+        replies = self._replies(trainer, data, np.array(list(metric.examples), dtype=np.int64))
+        metric.update(replies)
+        # This waits for the slowest rank without a timeout, which `compute` would not.
+        gathered = dict(from_all_ranks(replies))
+        scores = metric.compute()
         figures: dict[str, float] = {}
         for subset, rows in samples.items():
-            sampled = [(row, replies[row]) for row in rows.tolist() if row in replies]
-            scores = score_predictions(as_predictions(data, "valid", sampled), metrics=self.metrics)
+            by_task = {task: subsets[subset] for task, subsets in scores.items() if subset in subsets}
+            sampled = [(row, gathered[row]) for row in rows.tolist() if row in gathered]
+            predictions = as_predictions(data, "valid", sampled)
+            for task, others in score_predictions(
+                predictions, None, beyond_reply_scores(self.metrics)
+            ).items():
+                by_task[task] |= others["all"]
             for name in self.metrics:
                 key = validation_key(name, subset)
-                by_task = {task: own["all"][name] for task, own in scores.items() if name in own["all"]}
-                figures |= {key.replace("/", f"/{task}/", 1): value for task, value in by_task.items()}
-                figures |= {key: float(np.mean(list(by_task.values())))} if by_task else {}
+                values = {task: scored[name] for task, scored in by_task.items() if name in scored}
+                figures |= {key.replace("/", f"/{task}/", 1): value for task, value in values.items()}
+                figures |= {key: float(np.mean(list(values.values())))} if values else {}
         return figures
 
-    def _replies(self, trainer: Trainer, data: DialogueData, rows: np.ndarray) -> dict[int, str]:
+    def _replies(self, trainer: Trainer, data: DialogueData, rows: np.ndarray) -> list[tuple[int, str]]:
+        """To this rank's share of `rows`."""
         if not len(rows):
-            return {}
+            return []
         system, examples, replies = self.system(), data.examples["valid"], []
         with torch.no_grad(), trainer.precision_plugin.forward_context():
             for batch in islice(data.contexts("valid", rows), trainer.fast_dev_run or None):  # type: ignore[attr-defined]
                 replies += paired(batch, system.reply(trainer.strategy.batch_to_device(batch), examples))
-        return dict(from_all_ranks(replies))
+        return replies
 
 
 class ValidationLoss(Callback):
@@ -125,7 +146,11 @@ class ValidationLoss(Callback):
 
 
 class TestScores(Callback):
-    """Gathers the replies from all processes. The first scores them, and keeps what it counted."""
+    """Logs `test/SYSTEM/TASK/SUBSET/METRIC` for the replies of `trainer.test`.
+
+    Each rank counts its replies into torchmetrics metrics. A metric that needs all of a task's replies at
+    once, as a user's may, is computed by the first rank.
+    """
 
     __test__ = False  # for pytest, which would take it for a class of tests
 
@@ -135,28 +160,33 @@ class TestScores(Callback):
         self.counts: dict[str, DialogueCounts] = {}
 
     def on_test_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.loader = loader = cast(SplitLoader, trainer.test_dataloaders)
+        subsets = {name: np.flatnonzero(loader.data.divided.in_subset(loader.name, name)) for name in SUBSETS}
+        self.metric = _subset_scores(loader.data, loader.name, subsets, trainer.strategy.root_device)
         self.replies: list[tuple[int, str]] = []
 
     def on_test_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Batch, *_: Any, **__: Any
     ) -> None:
-        self.replies += paired(batch, outputs["replies"])
+        replies = paired(batch, outputs["replies"])
+        self.metric.update(replies)
+        self.replies += replies
 
     def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        loader: Any = trainer.test_dataloaders
-        replies = from_all_ranks(self.replies)
+        data, replies = self.loader.data, from_all_ranks(self.replies)
 
-        def score() -> TaskScores:
-            self.predictions = as_predictions(loader.data, loader.name, replies)
-            self.counts = count_predictions(
-                self.predictions, TrainingText(loader.data.divided.training_text()), self.metrics
-            )
+        def score_others() -> TaskScores:
+            self.predictions = as_predictions(data, self.loader.name, replies)
+            training = TrainingText(data.divided.training_text())
+            self.counts = count_predictions(self.predictions, training, self.metrics)
             return score_subsets(self.predictions, self.counts)
 
+        others = ranks.on_first(score_others)
         figures = {
             f"test/{self.system}/{task}/{subset}/{name}": float(value)
-            for task, subsets in ranks.on_first(score).items()
+            for task, subsets in self.metric.compute().items()
             for subset, scores in subsets.items()
-            for name, value in scores.items()
+            for name, value in (others[task][subset] | scores).items()
+            if name == "n" or name in self.metrics
         }
         _log(pl_module, figures)

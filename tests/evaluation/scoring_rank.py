@@ -1,15 +1,18 @@
 """One of three processes that score a corpus together."""
 
 import json
+import warnings
+from dataclasses import replace
 from datetime import timedelta
 
 import torch.distributed
 
-from evaluation.metrics import ReplyScores
-from evaluation.subsets import score_predictions
+from evaluation.metrics import SubsetScores
+from evaluation.subsets import SUBSETS
 from tests.evaluation.made_up_replies import made_up_predictions
 
 PREDICTIONS = made_up_predictions(8, seed=0)
+PREDICTIONS += [replace(row, task="en-zh") for row in made_up_predictions(3, seed=1)]
 
 
 def score_on_rank(rank, folder):
@@ -17,11 +20,12 @@ def score_on_rank(rank, folder):
     torch.distributed.init_process_group(
         "gloo", (folder / "rendezvous").as_uri(), timedelta(seconds=120), world_size=3, rank=rank
     )
-    if rank == 0:
-        (folder / "alone.json").write_text(json.dumps(score_predictions(PREDICTIONS)["en-en"]["all"]))
-    metric = ReplyScores("en")
-    for row in [PREDICTIONS[:5], PREDICTIONS[5:], []][rank]:
-        metric.update([row.prediction], [row.reference])
-    scores = {name: value.item() for name, value in metric.compute().items()}
-    (folder / f"rank{rank}.json").write_text(json.dumps(scores))
+    warnings.simplefilter("error", UserWarning)
+    examples = dict(enumerate(PREDICTIONS))
+    subsets = {name: {row for row, example in examples.items() if example.is_in(name)} for name in SUBSETS}
+    metric = SubsetScores(examples, subsets, torch.device("cpu"))
+    replies = [(row, example.prediction) for row, example in examples.items()]
+    for reply in [replies[:5], replies[5:], []][rank]:
+        metric.update([reply])
+    (folder / f"rank{rank}.json").write_text(json.dumps(metric.compute()))
     torch.distributed.destroy_process_group()

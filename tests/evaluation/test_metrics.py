@@ -13,7 +13,9 @@ from hypothesis import strategies as st
 from nltk.translate.bleu_score import SmoothingFunction, corpus_bleu
 
 from evaluation.counts import gram_ids, score_replies
-from evaluation.metrics import ReplyScores, signature
+from evaluation.metrics import ReplyScores
+from evaluation.protocols import signature
+from evaluation.subsets import score_predictions
 from retort_core.errors import UserError
 from retort_core.text import word_tokens
 from tests.evaluation.made_up_replies import made_up_predictions
@@ -140,10 +142,9 @@ def test_the_signature_tells_protocols_apart():
 
 
 def test_ranks_agree_with_one_process(tmp_path):
-    """Rank 2 has no replies, and only rank 0 calls `score_predictions`, which must not wait for others."""
+    """Rank 2 has no replies, and rank 0 has none of the second task."""
     torch.multiprocessing.start_processes(score_on_rank, (tmp_path,), nprocs=3, start_method="fork")
-    expected = score_replies(
-        [row.prediction for row in PREDICTIONS], [row.reference for row in PREDICTIONS], "en"
-    )
-    for name in ("rank0", "rank1", "rank2", "alone"):
-        assert json.loads((tmp_path / f"{name}.json").read_text()) == expected
+    expected = score_predictions(PREDICTIONS)
+    assert len(expected) == 2 and {"all", "clean", "leaked"} <= set(expected["en-en"])
+    for rank in range(3):
+        assert json.loads((tmp_path / f"rank{rank}.json").read_text()) == expected
