@@ -58,9 +58,9 @@ class Contrasts:
         self.size, self.seed, self.spell, self.reshuffles, self.epoch = size, seed, spell, reshuffles, 0
         self.parts = {
             task: [
-                (own, turns[start : start + _MOST_TURNS])
-                for own in dialogues
-                for turns in [response_turns(own, task, "all")]
+                (dialogue, turns[start : start + _MOST_TURNS])
+                for dialogue in dialogues
+                for turns in [response_turns(dialogue, task, "all")]
                 for start in range(0, len(turns), _MOST_TURNS)
             ]
             for task in tasks
@@ -80,8 +80,8 @@ class Contrasts:
         for task, parts in self.parts.items():
             shuffled, count = chance.sample(parts, len(parts)), self._batches_of(task)
             batches += [(task, shuffled[start::count]) for start in range(count)]
-        for task, own in chance.sample(batches, len(batches)):
-            yield self._contrast(task, own, chance)
+        for task, batch in chance.sample(batches, len(batches)):
+            yield self._contrast(task, batch, chance)
 
     def _contrast(
         self, task: Task, parts: list[tuple[Dialogue, list[int]]], chance: random.Random
@@ -94,17 +94,17 @@ class Contrasts:
         contexts, marks, responses = [], [], []
         for dialogue, turns in parts:
             first = max(0, turns[0] - _MOST_TURNS)
-            pasts = [place(text) for text in dialogue.utterances[task.context][first : turns[-1]]]
-            own = [place(dialogue.utterances[task.response][turn]) for turn in turns]
-            responses += own
-            for turn, true in zip(turns, own, strict=True):
+            pasts = [place(text) for text in dialogue.texts(task.context)[first : turns[-1]]]
+            replies = [place(dialogue.texts(task.response)[turn]) for turn in turns]
+            responses += replies
+            for turn, true in zip(turns, replies, strict=True):
                 contexts.append(pasts[: turn - first])
-                broken = garbled(dialogue.utterances[task.response][turn], chance)
+                broken = garbled(dialogue.texts(task.response)[turn], chance)
                 is_used = broken is not None and chance.random() < _GARBLED_SHARE
                 # A text that is of several kinds takes the last.
                 marks.append(
                     {
-                        WRONG["other_turn"]: own,
+                        WRONG["other_turn"]: replies,
                         WRONG["repeated"]: contexts[-1],
                         WRONG["garbled"]: [place(broken)] if broken and is_used else [],
                         TRUE: [true],
@@ -112,7 +112,7 @@ class Contrasts:
                 )
         kinds = np.full((len(contexts), len(places)), UNUSED, np.int8)
         kinds[:, responses] = WRONG["unrelated"]
-        for row, own_marks in enumerate(marks):
-            for kind, columns in own_marks.items():
+        for row, row_marks in enumerate(marks):
+            for kind, columns in row_marks.items():
                 kinds[row, columns] = kind
         return Contrast(list(places), contexts, kinds)

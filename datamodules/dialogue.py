@@ -1,7 +1,9 @@
 """What every corpus reader takes and gives."""
 
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from pathlib import Path
+
+from retort_core.errors import UserError
 
 SPLITS = ("train", "valid", "test")
 
@@ -27,6 +29,23 @@ class Dialogue:
     """One conversation, with the same number of utterances in each of its languages.
 
     Labels are positions in TOPICS, ACTS and EMOTIONS, counted from 0; None means unknown.
+
+    Attributes:
+        utterances: What was said, oldest first, by language.
+        topic: The dialogue's label.
+        acts: A label for each utterance.
+        emotions: A label for each utterance.
+        bad_labels: Whether the corpus gave labels that could not be used.
+        response_turns: The utterances, counted from 0, that may be learnt. None allows each that has an
+            utterance or the grounding before it.
+        has_persona: An argument only. If true, the first utterance given becomes the `grounding`, and the
+            labels, roles and `response_turns` shift with the others.
+        roles: Who said each utterance: `user`, `assistant`, `tool`, `system`, or a speaker's name. None
+            stands for two speakers who alternate.
+        grounding: Text that the model reads first and the audit ignores, such as a persona or a document.
+            It is one text, or one for each language.
+        added: True if the dialogue joined the datastore after training.
+        turns: In place of `data.turns`, for a run that is tested on another corpus.
     """
 
     utterances: dict[str, tuple[str, ...]]
@@ -34,21 +53,63 @@ class Dialogue:
     acts: tuple[int, ...] | None = None
     emotions: tuple[int, ...] | None = None
     bad_labels: bool = False
-    response_turns: tuple[int, ...] | None = None  # the turns that may be responses; None allows all
-    added: bool | None = None  # true if it joined the datastore after training
-    has_persona: bool | None = None  # true if the first utterance is a persona or system prompt
-    turns: str | None = None  # in place of data.turns, for a run that is tested on another corpus
+    response_turns: tuple[int, ...] | None = None
+    has_persona: InitVar[bool | None] = None
+    roles: tuple[str, ...] | None = None
+    grounding: str | dict[str, str] | None = None
+    added: bool | None = None
+    turns: str | None = None
+
+    def __post_init__(self, has_persona: bool | None) -> None:
+        if self.roles is not None and len(self.roles) != len(self):
+            raise UserError(f"A Dialogue has {len(self)} utterances, but {len(self.roles)} roles.")
+        if not has_persona:
+            return
+        if self.grounding is not None:
+            raise UserError("A Dialogue takes has_persona or grounding, but not both.")
+        personas = {language: text[0] for language, text in self.utterances.items()}
+        distinct, allowed = set(personas.values()), self.response_turns
+        shifted = {
+            "grounding": distinct.pop() if len(distinct) == 1 else personas,
+            "utterances": {language: text[1:] for language, text in self.utterances.items()},
+            "acts": self.acts and self.acts[1:],
+            "emotions": self.emotions and self.emotions[1:],
+            "roles": self.roles and self.roles[1:],
+            "response_turns": allowed and tuple(turn - 1 for turn in allowed if turn),
+        }
+        for name, value in shifted.items():
+            object.__setattr__(self, name, value)
 
     def __len__(self) -> int:
         return len(next(iter(self.utterances.values())))
 
+    @property
+    def grounded(self) -> bool:
+        return self.grounding is not None
+
+    def texts(self, language: str) -> tuple[str, ...]:
+        """All that a model may read in this language: any grounding, then the utterances."""
+        if self.grounding is None:
+            return self.utterances[language]
+        grounding = self.grounding if isinstance(self.grounding, str) else self.grounding[language]
+        return (grounding, *self.utterances[language])
+
 
 @dataclass(frozen=True)
 class ReadRequest:
-    root: Path | None  # None asks for the corpus's download
+    """What a corpus reader is asked for.
+
+    Attributes:
+        root: `data.root`. None asks for the corpus's download.
+        languages: Those that the tasks need.
+        split_seed: For splits that the corpus does not bring.
+        for_testing: True if only the test split is wanted, so a lone file need not be divided.
+    """
+
+    root: Path | None
     languages: tuple[str, ...]
-    split_seed: int = 0  # for splits that the corpus does not bring
-    for_testing: bool = False  # only the test split is wanted, so a lone file is not divided
+    split_seed: int = 0
+    for_testing: bool = False
 
 
 # Right replies besides the corpus's own: by task, then by the id of a test example.
@@ -57,7 +118,16 @@ References = dict[str, dict[str, list[str]]]
 
 @dataclass
 class Corpus:
-    splits: dict[str, list[Dialogue]]  # keyed by SPLITS
-    notes: list[str] = field(default_factory=list)  # what a reader of the scores must know about this data
+    """What a corpus reader gives.
+
+    Attributes:
+        splits: The dialogues of `train`, `valid` and `test`.
+        notes: What a reader of the scores must know about this data. They appear in the report.
+        references: Further right replies, by task and then by the id of a test example.
+        earlier: What the model's ancestor runs trained on.
+    """
+
+    splits: dict[str, list[Dialogue]]
+    notes: list[str] = field(default_factory=list)
     references: References = field(default_factory=dict)
-    earlier: list[Dialogue] = field(default_factory=list)  # what the model's ancestor runs trained on
+    earlier: list[Dialogue] = field(default_factory=list)

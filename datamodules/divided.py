@@ -40,10 +40,10 @@ class DividedCorpus:
         examples, hidden = self.examples[split], LABELS.keys() - self.told_labels(split)
         if not self.settings.labels:
             return examples
-        told = (without_labels(own, hidden) for own in examples.dialogues)
+        told = (without_labels(dialogue, hidden) for dialogue in examples.dialogues)
         filled = self.training_labels.filled
         return replace(
-            examples, dialogues=[filled(own) if own.added or split != "train" else own for own in told]
+            examples, dialogues=[filled(one) if one.added or split != "train" else one for one in told]
         )
 
     def described(self, split: str, rows: Iterable[int] | None = None) -> Iterator[dict[str, Any]]:

@@ -14,32 +14,52 @@ HDLD_PAST_WORDS = 100
 
 
 def response_turns(dialogue: Dialogue, task: Task, turns: str) -> list[int]:
-    """The utterances, counted from 0, that serve as responses under `data.turns`."""
+    """The places in `dialogue.texts` of the utterances that serve as responses under `data.turns`."""
     kept: Sequence[int]
-    turns = dialogue.turns or turns
+    turns, grounded = dialogue.turns or turns, dialogue.grounded
+    count = grounded + len(dialogue)
     if dialogue.added:
-        kept = range(1, len(dialogue)) if dialogue.utterances.keys() >= set(task) else ()
+        kept = range(1, count) if dialogue.utterances.keys() >= set(task) else ()
     elif turns == "released":
-        kept = range(1, len(dialogue) - (task.context == task.response), 2)
+        kept = range(1, count - (task.context == task.response), 2)
     elif turns == "hdld":
         # English words where there are any: all tasks then share their cuts, and Chinese has no spaces.
-        text = dialogue.utterances.get("en") or dialogue.utterances[task.context]
-        words = list(accumulate(len(utterance.split()) for utterance in text))
-        kept = [turn for turn in range(2, len(dialogue) - 1) if words[turn - 1] < HDLD_PAST_WORDS]
+        texts = dialogue.texts("en" if "en" in dialogue.utterances else task.context)
+        words = list(accumulate(len(text.split()) for text in texts))
+        kept = [turn for turn in range(2, count - 1) if words[turn - 1] < HDLD_PAST_WORDS]
     else:
-        kept = range(1, len(dialogue))
-    allowed = dialogue.response_turns
-    return [turn for turn in kept if allowed is None or turn in allowed]
+        kept = range(1, count)
+    if dialogue.response_turns is None:
+        return list(kept)
+    allowed = set(dialogue.response_turns)
+    return [turn for turn in kept if turn - grounded in allowed]
 
 
 def backwards(dialogue: Dialogue) -> Dialogue:
-    """For `data.turns=reversed`. A persona is no turn, and any utterance may be predicted."""
-    stop = 0 if dialogue.has_persona else None
-    acts, emotions = (labels and labels[:stop:-1] for labels in (dialogue.acts, dialogue.emotions))
-    utterances = {language: text[:stop:-1] for language, text in dialogue.utterances.items()}
+    """For `data.turns=reversed`, which reads no grounding and may predict any utterance."""
     return replace(
-        dialogue, utterances=utterances, acts=acts, emotions=emotions, response_turns=None, has_persona=None
+        dialogue,
+        utterances={language: text[::-1] for language, text in dialogue.utterances.items()},
+        acts=dialogue.acts and dialogue.acts[::-1],
+        emotions=dialogue.emotions and dialogue.emotions[::-1],
+        response_turns=None,
+        roles=None,
+        grounding=None,
     )
+
+
+def chat_roles(dialogue: Dialogue, turn: int) -> tuple[str, ...]:
+    """The role of each text before the response at this place in `dialogue.texts`.
+
+    Whoever gives the response is the assistant, and every other speaker is the user.
+    """
+    said = turn - dialogue.grounded
+    if dialogue.roles is None:
+        roles = [("assistant", "user")[distance % 2] for distance in range(said, 0, -1)]
+    else:
+        as_seen = {"tool": "tool", "system": "system", dialogue.roles[said]: "assistant"}
+        roles = [as_seen.get(speaker, "user") for speaker in dialogue.roles[:said]]
+    return ("system",) * dialogue.grounded + tuple(roles)
 
 
 @dataclass(frozen=True)
@@ -50,7 +70,7 @@ class Examples:
     tasks: Sequence[Task]
     task: np.ndarray
     dialogue: np.ndarray
-    turn: np.ndarray  # of the response
+    turn: np.ndarray  # the response's place in `Dialogue.texts`, which counts any grounding as 0
 
     @classmethod
     def cut(cls, dialogues: Sequence[Dialogue], tasks: Sequence[Task], turns: str) -> "Examples":
@@ -80,16 +100,26 @@ class Examples:
     def id(self, row: int) -> str:
         return f"{self.dialogue[row]}:{self.turn[row]}"
 
+    def dialogue_of(self, row: int) -> Dialogue:
+        return self.dialogues[self.dialogue[row]]
+
     def past(self, row: int) -> tuple[str, ...]:
-        return self.dialogues[self.dialogue[row]].utterances[self.task_of(row).context][: self.turn[row]]
+        """The texts before the response: any grounding, then the utterances."""
+        return self.dialogue_of(row).texts(self.task_of(row).context)[: self.turn[row]]
+
+    def roles(self, row: int) -> tuple[str, ...]:
+        """For each text of the past: `system`, `user`, `assistant` or `tool`."""
+        return chat_roles(self.dialogue_of(row), int(self.turn[row]))
 
     def response(self, row: int) -> str:
-        return self.dialogues[self.dialogue[row]].utterances[self.task_of(row).response][self.turn[row]]
+        dialogue = self.dialogue_of(row)
+        return dialogue.utterances[self.task_of(row).response][self.turn[row] - dialogue.grounded]
 
     def labels(self, row: int) -> dict[str, int | None]:
         """Of the response, by kind."""
-        dialogue, turn = self.dialogues[self.dialogue[row]], self.turn[row]
-        act, emotion = (own[turn] if own else None for own in (dialogue.acts, dialogue.emotions))
+        dialogue = self.dialogue_of(row)
+        turn = self.turn[row] - dialogue.grounded
+        act, emotion = (labels[turn] if labels else None for labels in (dialogue.acts, dialogue.emotions))
         return {"topic": dialogue.topic, "act": act, "emotion": emotion}
 
     def responses_by_language(self) -> dict[str, set[str]]:

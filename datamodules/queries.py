@@ -22,6 +22,9 @@ class Query:
         number: Seeds the samples, so that they do not depend on the batch or the device.
         id: `<dialogue>:<turn>` for an example of a split, and None in a chat.
         explain: Asks for evidence that is too costly to give with every reply.
+        roles: Who said the utterances of the context: `user`, `assistant`, `tool` or `system`. They are
+            matched from the end, and before the first of them the user and the assistant alternate. So they
+            still fit a context that has gained or lost turns at its start. None leaves all to alternate.
     """
 
     task: str
@@ -31,22 +34,26 @@ class Query:
     number: int = 0
     id: str | None = None
     explain: bool = False
+    roles: tuple[str, ...] | None = None
 
 
 def queries_of(examples: Examples, rows: Iterable[int], label_kinds: Collection[str] = ()) -> list[Query]:
     """Of the responses' labels, they hold only these kinds."""
     queries = []
     for row in rows:
-        past, labels = examples.past(row), examples.labels(row)
-        has_persona = examples.dialogues[examples.dialogue[row]].has_persona and len(past) > 1
+        dialogue, past, labels = examples.dialogue_of(row), examples.past(row), examples.labels(row)
+        # A context is never empty: a response that opens the talk answers the grounding.
+        start = int(dialogue.grounded and len(past) > 1)
+        roles = examples.roles(row)[start:]
         queries.append(
             Query(
                 str(examples.task_of(row)),
-                past[1:] if has_persona else past,
-                past[0] if has_persona else None,
+                past[start:],
+                past[0] if start else None,
                 {kind: label for kind in label_kinds if (label := labels[kind]) is not None},
                 int(row),
                 examples.id(row),
+                roles=None if roles == _all_roles((), len(roles)) else roles,
             )
         )
     return queries
@@ -54,13 +61,25 @@ def queries_of(examples: Examples, rows: Iterable[int], label_kinds: Collection[
 
 def examples_of(queries: Sequence[Query], task: Task) -> Examples:
     """An example for each query, with an empty response."""
-    dialogues = []
-    for query in queries:
-        text = (*filter(None, [query.grounding]), *query.context, "")
-        topic, *others = map(query.labels.get, LABELS)
-        acts, emotions = (None if label is None else (label,) * len(text) for label in others)
-        dialogues.append(
-            Dialogue(dict.fromkeys(task, text), topic, acts, emotions, has_persona=bool(query.grounding))
-        )
-    rows, turns = np.arange(len(queries)), np.array([len(one) - 1 for one in dialogues], np.int64)
+    dialogues = [dialogue_of(query, task) for query in queries]
+    rows = np.arange(len(queries))
+    turns = np.array([dialogue.grounded + len(dialogue) - 1 for dialogue in dialogues], np.int64)
     return Examples(dialogues, [task], np.zeros_like(rows), rows, turns)
+
+
+def dialogue_of(query: Query, task: Task, response: str = "") -> Dialogue:
+    """The query's context and then the response, which every utterance shares its labels with."""
+    text = (*query.context, response)
+    topic, *others = map(query.labels.get, LABELS)
+    acts, emotions = (None if label is None else (label,) * len(text) for label in others)
+    roles = (*_all_roles(query.roles, len(query.context)), "assistant") if query.roles else None
+    return Dialogue(
+        dict.fromkeys(task, text), topic, acts, emotions, roles=roles, grounding=query.grounding or None
+    )
+
+
+def _all_roles(last: tuple[str, ...], count: int) -> tuple[str, ...]:
+    """So many roles that end as `last` does."""
+    order = ("user", "assistant") if last[:1] == ("user",) else ("assistant", "user")
+    earlier = (order[distance % 2] for distance in range(count - len(last), 0, -1))
+    return (*earlier, *last[max(0, len(last) - count) :])

@@ -4,7 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from datamodules.dialogue import LABELS
 from datamodules.examples import Examples
+from datamodules.queries import dialogue_of, queries_of
 
 
 def with_other_contexts(examples: Examples, rows: np.ndarray) -> Examples:
@@ -13,24 +15,15 @@ def with_other_contexts(examples: Examples, rows: np.ndarray) -> Examples:
     So every past is still used once, and in another dialogue unless one has most of the examples.
     A response keeps its labels.
     """
-    dialogues, turns = [], []
+    dialogues = []
     for task, task_rows in examples.rows_by_task().items():
-        own = np.intersect1d(task_rows, rows)
-        for row, other in zip(own, np.roll(own, len(own) // 2), strict=True):
-            dialogue, turn = examples.dialogues[examples.dialogue[row]], examples.turn[row]
-            text = (*examples.past(other), examples.response(row))
-            acts, emotions = (
-                labels and (labels[turn],) * len(text) for labels in (dialogue.acts, dialogue.emotions)
-            )
-            persona = examples.dialogues[examples.dialogue[other]].has_persona
+        chosen = np.intersect1d(task_rows, rows)
+        queries = queries_of(examples, chosen, LABELS)
+        for row, query, other in zip(
+            chosen, queries, np.roll(range(len(chosen)), len(chosen) // 2), strict=True
+        ):
             dialogues.append(
-                replace(
-                    dialogue,
-                    utterances=dict.fromkeys(task, text),
-                    acts=acts,
-                    emotions=emotions,
-                    has_persona=persona,
-                )
+                dialogue_of(replace(queries[other], labels=query.labels), task, examples.response(row))
             )
-            turns.append(len(text) - 1)
-    return Examples(dialogues, examples.tasks, examples.task[rows], np.arange(len(rows)), np.array(turns))
+    turns = np.array([dialogue.grounded + len(dialogue) - 1 for dialogue in dialogues])
+    return Examples(dialogues, examples.tasks, examples.task[rows], np.arange(len(rows)), turns)

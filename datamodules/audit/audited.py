@@ -15,13 +15,14 @@ import numpy as np
 from datamodules.audit.other_sources import copies_of
 from datamodules.audit.overlap import Overlap, deduplicate, find_overlaps
 from datamodules.audit.paraphrases import PARAPHRASE_COSINE, Likeness, find_paraphrases, without_paraphrases
+from datamodules.audit.terms import audit_language, read_in
 from datamodules.dialogue import SPLITS, Corpus, Dialogue, References
 from datamodules.settings import DataSettings
 from retort_core.errors import UserError
 from retort_core.files import atomic_path
 
 HELD_OUT = ("valid", "test")
-AUDIT_REVISION = 1  # goes up when the audit flags other dialogues, which outdates every stored flag
+AUDIT_REVISION = 2  # goes up when the audit flags other dialogues, which outdates every stored flag
 
 
 def limited(corpus: Corpus, limit: int | None) -> Corpus:
@@ -57,10 +58,12 @@ class AuditedCorpus:
     splits: dict[str, list[Dialogue]]
     leaked: dict[str, list[int]]  # numbers of dialogues, per split
     notes: list[str]
-    found_paraphrases: dict[str, list[int]] | None = None  # the first release did not look for them
+    # The clean dialogues that are not novel.
+    paraphrases: dict[str, list[int]] = field(default_factory=lambda: {split: [] for split in SPLITS})
     references: References = field(default_factory=dict)
-    # What ancestor runs trained on and the training split lacks. Formats 1 and 2 did not keep it.
+    # What ancestor runs trained on and the training split lacks. None if that is not known.
     earlier: list[Dialogue] | None = None
+    audit_revision: int = AUDIT_REVISION  # of the audit that gave the flags
 
     @classmethod
     def audit(cls, corpus: Corpus, settings: DataSettings) -> "AuditedCorpus":
@@ -74,8 +77,8 @@ class AuditedCorpus:
         """The subsets are those found before `data.dedupe`, so runs with and without it share them."""
         splits, notes = dict(corpus.splits), list(corpus.notes)
         numbered = {split: list(enumerate(findings.get(split, ()))) for split in SPLITS}
-        leaked = {split: [n for n, own in numbered[split] if own.overlap.leaked] for split in SPLITS}
-        paraphrases = {split: [n for n, own in numbered[split] if own.is_paraphrase] for split in SPLITS}
+        leaked = {split: [n for n, found in numbered[split] if found.overlap.leaked] for split in SPLITS}
+        paraphrases = {split: [n for n, found in numbered[split] if found.is_paraphrase] for split in SPLITS}
         if settings.dedupe:
             splits["train"] = _deduplicated(splits["train"], [*splits["valid"], *splits["test"]], settings)
             removed = len(corpus.splits["train"]) - len(splits["train"])
@@ -86,12 +89,41 @@ class AuditedCorpus:
         audited = cls(splits, leaked, notes, paraphrases, corpus.references)
         return audited.with_earlier(corpus.earlier, settings.leak_threshold)
 
+    def reaudited(self, settings: DataSettings) -> "AuditedCorpus":
+        """With the flags that today's audit gives. What `data.dedupe` removed is gone, so its flags stay."""
+        train = [dialogue for dialogue in self.splits["train"] if not dialogue.added]
+        additions = [dialogue for dialogue in self.splits["train"] if dialogue.added]
+        # A test split from another corpus is judged in a language that the training split has too.
+        languages = {
+            split: audit_language(list(train[0].utterances.keys() & self.splits[split][0].utterances))
+            for split in HELD_OUT
+        }
+        leaked, paraphrases = dict(self.leaked), dict(self.paraphrases)
+        for language in set(languages.values()):
+            judged = [split for split in HELD_OUT if languages[split] == language]
+            sides = {split: self.splits[split] if split in judged else [] for split in HELD_OUT}
+            corpus = Corpus(
+                {name: read_in(language, side) for name, side in (sides | {"train": train}).items()}
+            )
+            fresh = self.audit(corpus, replace(settings, limit=None, dedupe=False))
+            for split in judged:
+                leaked[split], paraphrases[split] = fresh.leaked[split], fresh.paraphrases[split]
+                if settings.dedupe:
+                    leaked[split] = sorted({*leaked[split], *self.leaked[split]})
+                    paraphrases[split] = sorted(
+                        {*paraphrases[split], *self.paraphrases[split]} - {*leaked[split]}
+                    )
+        audited = replace(self, splits=self.splits | {"train": train}, leaked=leaked, paraphrases=paraphrases)
+        for others in (self.earlier or [], additions):
+            audited = audited.with_copies_of(others, settings.leak_threshold)
+        return replace(audited, splits=self.splits, audit_revision=AUDIT_REVISION)
+
     def with_earlier(self, seen: Sequence[Dialogue], threshold: float) -> "AuditedCorpus":
         """It keeps their text, so that its own descendants need no other run's folder."""
-        earlier = {_text(own): Dialogue(own.utterances) for own in seen}
-        for own in self.splits["train"] if earlier else ():
-            if not own.added:
-                earlier.pop(_text(own), None)
+        earlier = {_text(dialogue): Dialogue(dialogue.utterances) for dialogue in seen}
+        for dialogue in self.splits["train"] if earlier else ():
+            if not dialogue.added:
+                earlier.pop(_text(dialogue), None)
         kept = list(earlier.values())
         return replace(self.with_copies_of(kept, threshold), earlier=kept)
 
@@ -106,20 +138,10 @@ class AuditedCorpus:
         found = copies_of(others, self.splits["train"], held_out, threshold)
         leaked, paraphrases = dict(self.leaked), dict(self.paraphrases)
         for split in splits:
-            copies, reworded = ({places[at][1] for at in own if places[at][0] == split} for own in found)
+            copies, reworded = ({places[at][1] for at in hits if places[at][0] == split} for hits in found)
             leaked[split] = sorted(copies.union(leaked[split]))
             paraphrases[split] = sorted(reworded.union(paraphrases[split]).difference(leaked[split]))
-        return replace(self, leaked=leaked, found_paraphrases=paraphrases)
-
-    @cached_property
-    def paraphrases(self) -> dict[str, list[int]]:
-        """The clean dialogues that are not novel."""
-        if self.found_paraphrases is not None:
-            return self.found_paraphrases
-        return {"train": []} | {
-            split: paraphrased(self.splits["train"], self.splits[split], self.leaked[split])
-            for split in HELD_OUT
-        }
+        return replace(self, leaked=leaked, paraphrases=paraphrases)
 
     def in_subset(self, split: str, subset: str) -> np.ndarray:
         """A flag for each dialogue."""
@@ -133,11 +155,14 @@ class AuditedCorpus:
 
     @cached_property
     def hashes(self) -> dict[str, str]:
-        """Of each split's text and labels, however its files were saved, and of any `earlier` text."""
+        """Of each split's text and labels, however its files were saved, and of any `earlier` text.
+
+        Roles are left out: runs whose contexts and responses are the same can be compared.
+        """
         hashes = {}
         for split, dialogues in (self.splits | ({"earlier": self.earlier} if self.earlier else {})).items():
             digest = hashlib.sha256()
-            for line in _lines(dialogues):
+            for line in _lines(dialogues, with_roles=False):
                 digest.update(line)
             hashes[split] = digest.hexdigest()
         return hashes
@@ -146,6 +171,7 @@ class AuditedCorpus:
         sizes = {split: len(dialogues) for split, dialogues in self.splits.items()}
         header: dict[str, Any] = {"dialogues": sizes, "leaked": self.leaked, "notes": self.notes}
         header |= {"paraphrases": self.paraphrases, "references": self.references}
+        header |= {"audit_revision": self.audit_revision}
         header |= {} if self.earlier is None else {"earlier": len(self.earlier)}
         with atomic_path(path) as temporary, gzip.open(temporary, "wb", compresslevel=1) as stream:
             stream.write(json.dumps(header).encode() + b"\n")
@@ -169,15 +195,11 @@ class AuditedCorpus:
             splits,
             header["leaked"],
             header["notes"],
-            header.get("paraphrases"),
+            header.get("paraphrases") or {split: [] for split in splits},
             header.get("references", {}),
             earlier if "earlier" in header else None,
+            header.get("audit_revision", 0),
         )
-
-
-def paraphrased(train: Sequence[Dialogue], held_out: Sequence[Dialogue], leaked: Sequence[int]) -> list[int]:
-    alike = {n for n, own in enumerate(find_paraphrases(train, held_out)) if own.cosine >= PARAPHRASE_COSINE}
-    return sorted(alike.difference(leaked))
 
 
 def _deduplicated(train: list[Dialogue], held_out: list[Dialogue], settings: DataSettings) -> list[Dialogue]:
@@ -193,11 +215,25 @@ def _text(dialogue: Dialogue) -> tuple[tuple[str, tuple[str, ...]], ...]:
     return tuple((language, tuple(text)) for language, text in sorted(dialogue.utterances.items()))
 
 
-def _lines(dialogues: Sequence[Dialogue]) -> Iterator[bytes]:
-    names = [own.name for own in fields(Dialogue)]
+def _lines(dialogues: Sequence[Dialogue], with_roles: bool = True) -> Iterator[bytes]:
+    names = [one.name for one in fields(Dialogue) if with_roles or one.name != "roles"]
     for dialogue in dialogues:
         known = {name: value for name in names if (value := getattr(dialogue, name)) is not None}
+        if dialogue.grounded:
+            known = _with_grounding_first(dialogue, known)
         yield json.dumps(known, ensure_ascii=False, sort_keys=True).encode() + b"\n"
+
+
+def _with_grounding_first(dialogue: Dialogue, known: dict[str, Any]) -> dict[str, Any]:
+    """A stored line counts its texts as the examples' ids do."""
+    line = {name: value for name, value in known.items() if name != "grounding"} | {"has_persona": True}
+    line["utterances"] = {language: dialogue.texts(language) for language in dialogue.utterances}
+    for name, first in (("acts", 0), ("emotions", 0), ("roles", "system")):
+        if name in line:
+            line[name] = (first, *line[name])
+    if "response_turns" in line:
+        line["response_turns"] = [turn + 1 for turn in line["response_turns"]]
+    return line
 
 
 def _dialogue(line: bytes) -> Dialogue:

@@ -30,7 +30,10 @@ class Utterances(NamedTuple):
         cls, dialogues: Sequence[Dialogue], language: str, tokenizer: DialogueTokenizer, limit: int
     ) -> "Utterances":
         # A dialogue that was added in other languages only keeps its place.
-        texts = chain.from_iterable(own.utterances.get(language, ("",) * len(own)) for own in dialogues)
+        texts = chain.from_iterable(
+            one.texts(language) if language in one.utterances else ("",) * (one.grounded + len(one))
+            for one in dialogues
+        )
         tokens, lengths = [np.empty(0, np.int32)], [np.zeros(1, np.int64)]
         while chunk := list(islice(texts, _UTTERANCES_PER_CALL)):
             distinct = list(dict.fromkeys(chunk))
@@ -74,12 +77,10 @@ class EncodedSplit:
             language: Utterances.encode(examples.dialogues, language, tokenizer, settings.utterance_tokens)
             for language in settings.languages
         }
-        bounds = np.cumsum([0, *map(len, examples.dialogues)], dtype=np.int32)
+        bounds = np.cumsum([0, *(one.grounded + len(one) for one in examples.dialogues)], dtype=np.int32)
         self.opening, self.end = bounds[examples.dialogue], bounds[examples.dialogue + 1]
         self.response = self.opening + examples.turn
-        self.has_persona = np.array([bool(own.has_persona) for own in examples.dialogues], bool)[
-            examples.dialogue
-        ]
+        self.has_persona = np.array([one.grounded for one in examples.dialogues], bool)[examples.dialogue]
         self.future_frame = len(self.layout.source_start) + bool(self.layout.language_tags)
         self.source_frame, self.turn_frame = self._frames()
         room = settings.source_tokens - self.source_frame
