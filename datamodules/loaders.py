@@ -13,6 +13,7 @@ from datamodules.batching import PassCosts, StepSampler, hidden_labels, share_ou
 from datamodules.prefetch import built_ahead
 from datamodules.settings import Views
 from datamodules.tokens.encoding import EncodedSplit
+from retort_core.lightning_internals import batches_begun_in_epoch
 
 if TYPE_CHECKING:
     from datamodules.datamodule import DialogueData
@@ -53,11 +54,11 @@ class SplitLoader:
         return built_ahead(self.share(*place()), self.data.current_needs.device)
 
     def share(self, rank: int, ranks: int) -> Iterator[Batch]:
-        own = list(enumerate(self.batches))[rank::ranks]
-        for number, rows in own or [(0, np.zeros(1, np.int64))]:
+        dealt = list(enumerate(self.batches))[rank::ranks]
+        for number, rows in dealt or [(0, np.zeros(1, np.int64))]:
             shown = np.zeros((len(rows), len(self.split.layout.labels)), bool)
             batch = self.split.training_batch(rows, shown) if self.with_views else self.split.batch(rows)
-            batch.number, batch.filler = number, not own
+            batch.number, batch.filler = number, not dealt
             yield batch
 
 
@@ -78,7 +79,7 @@ class TrainingSteps:
     def __iter__(self) -> Iterator[Step]:
         # A generator, because Lightning makes the iterator before it restores its progress.
         trainer = self.data.trainer
-        done = trainer.fit_loop.epoch_loop.batch_idx + 1 if trainer is not None and trainer.training else 0
+        done = batches_begun_in_epoch(trainer) if trainer is not None and trainer.training else 0
         yield from built_ahead(self.epoch(self.sampler.current_epoch, done, *place()), self.device)
 
     def state_dict(self) -> dict[str, Any]:

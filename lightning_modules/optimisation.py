@@ -7,27 +7,27 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
 
 from lightning_modules.settings import OptimSettings
+from retort_core.lightning_internals import add_step_scheduler
 
 _WARMUP_SHARE = 0.1
 
 
 def adamw(
-    parameters: Iterable[nn.Parameter], own_groups: list[dict[str, Any]], settings: OptimSettings, fused: bool
+    parameters: Iterable[nn.Parameter], special: list[dict[str, Any]], settings: OptimSettings, fused: bool
 ) -> torch.optim.Optimizer:
-    """Parameters outside `own_groups` form the first group. Each group's biases and norms do not decay."""
-    own_groups = [group | {"params": list(group["params"])} for group in own_groups]
-    taken = {parameter for group in own_groups for parameter in group["params"]}
+    """Parameters outside `special` form the first group. Each group's biases and norms do not decay."""
+    special = [group | {"params": list(group["params"])} for group in special]
+    taken = {parameter for group in special for parameter in group["params"]}
     others = {"params": [parameter for parameter in parameters if parameter not in taken], "name": "main"}
     groups = []
-    for number, group in enumerate([others, *own_groups]):
+    for number, group in enumerate([others, *special]):
         name = group.get("name", f"group{number}")
-        matrices = [own for own in group["params"] if own.requires_grad and own.ndim > 1]
-        vectors = [own for own in group["params"] if own.requires_grad and own.ndim <= 1]
+        matrices = [weight for weight in group["params"] if weight.requires_grad and weight.ndim > 1]
+        vectors = [weight for weight in group["params"] if weight.requires_grad and weight.ndim <= 1]
         groups.append(group | {"params": matrices, "name": name})
         groups.append(group | {"params": vectors, "name": f"{name}_no_decay", "weight_decay": 0.0})
     # The first two stay even if empty, since a saved optimiser has them.
@@ -69,7 +69,7 @@ class Schedule(Callback):
             )
             # A plain function, or the scheduler's saved state would hold the settings and the old total.
             self.scheduler = LambdaLR(trainer.optimizers[0], lambda step: factor(step))
-            trainer.lr_scheduler_configs.append(LRSchedulerConfig(self.scheduler, interval="step"))
+            add_step_scheduler(trainer, self.scheduler)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # A checkpoint may lack the scheduler, or hold the rate of a shorter fit.

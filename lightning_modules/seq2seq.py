@@ -38,6 +38,7 @@ from lightning_modules.phases import Phase, SetAside
 from lightning_modules.saving import load_method
 from lightning_modules.settings import OptimSettings
 from retort_core.errors import UserError, require_choice
+from retort_core.lightning_internals import attached_trainer, total_batch_index
 
 
 def smoothed_losses(log_probabilities: Tensor, gold: Tensor, smoothing: float) -> Tensor:
@@ -126,8 +127,7 @@ class Seq2Seq(LightningModule):
     def training_step(self, step: Step, _: int) -> dict[str, Any]:
         trainer = self.trainer
         # Dropout depends on the step alone, so a resumed run needs no generator state.
-        taken = trainer.fit_loop.epoch_loop.total_batch_idx
-        seed_torch(self.blueprint.seed, taken, trainer.global_rank, self._phase_number)
+        seed_torch(self.blueprint.seed, total_batch_index(trainer), trainer.global_rank, self._phase_number)
         self._figures = {}
         # A step's number of passes follows its examples' lengths, which Lightning cannot accumulate. It gets
         # the last pass's loss, and only that backward pass is synchronised. DDP averages over the devices.
@@ -231,8 +231,9 @@ class Seq2Seq(LightningModule):
         )
 
     def data_needs(self) -> Needs:
-        device = self._trainer.strategy.root_device if self._trainer else self.device
-        if self._trainer and self._trainer.state.fn not in (None, "fit"):
+        trainer = attached_trainer(self)
+        device = trainer.strategy.root_device if trainer else self.device
+        if trainer and trainer.state.fn not in (None, "fit"):
             costs = inference_costs(device, self.configure_generator(), self)
         else:
             costs = training_costs(device, self.backbone, self, self.memory_factor)

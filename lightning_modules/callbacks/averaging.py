@@ -1,10 +1,11 @@
 """Validation beside callbacks that swap averaged weights in for it."""
 
 from collections.abc import Iterable
-from typing import Any
 
-from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
+
+from retort_core.lightning_internals import run_first
 
 
 class ValidatesFirst(Callback):
@@ -16,10 +17,10 @@ class ValidatesFirst(Callback):
     def __init__(self, validation: Callback) -> None:
         self.validation = validation
 
-    def setup(self, trainer: Any, pl_module: LightningModule, stage: str) -> None:
-        trainer.callbacks = sorted(trainer.callbacks, key=lambda own: own is not self.validation)
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        run_first(trainer, self.validation)
 
 
 def leave_an_average(callbacks: Iterable[Callback]) -> bool:
     """Whether one of them changes the weights once more after fit's last validation."""
-    return any(isinstance(own, (WeightAveraging, StochasticWeightAveraging)) for own in callbacks)
+    return any(isinstance(callback, WeightAveraging | StochasticWeightAveraging) for callback in callbacks)

@@ -15,6 +15,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning_modules import ranks
 from lightning_modules.checkpoint_files import write_checkpoint
 from retort_core.errors import UserError
+from retort_core.lightning_internals import local_checkpoint, resume_after_step, validates_after
 
 log = logging.getLogger(__name__)
 
@@ -59,13 +60,14 @@ class Checkpoints(Callback):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         if self.saves_last and self.frozen:  # a user's callback gets whole checkpoints
-            kept = {name: own for name, own in checkpoint["state_dict"].items() if name not in self.frozen}
+            weights = checkpoint["state_dict"]
+            kept = {name: weight for name, weight in weights.items() if name not in self.frozen}
             checkpoint.update(state_dict=kept, omits_frozen=True)
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        checkpoint["loops"]["fit_loop"] = _loop_after(checkpoint["global_step"], self.steps_per_epoch)
+        resume_after_step(checkpoint, self.steps_per_epoch)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.saved_at, self.saved_step, self.validated = time.monotonic(), trainer.global_step, False
@@ -83,7 +85,7 @@ class Checkpoints(Callback):
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
         # The first validation may run out of memory, and would take the steps before it along.
         step = trainer.global_step + 1
-        validates = step == trainer.max_steps or step % (trainer.val_check_batch or 1) == 0
+        validates = step == trainer.max_steps or validates_after(trainer, step)
         is_untried = validates and self.progress["best"] is None and pl_module.device.type != "cpu"
         is_old = time.monotonic() - self.saved_at > 60 * self.minutes
         self._save_last(trainer, due=self.validated or is_untried or is_old)
@@ -134,7 +136,7 @@ class Checkpoints(Callback):
         """Save the steps before one that failed. Any other process is waiting in that step."""
         if self.is_in_step and trainer.global_step > self.saved_step:
             self.saves_last = True
-            write_checkpoint(self.last, trainer._checkpoint_connector.dump_checkpoint(weights_only=False))
+            write_checkpoint(self.last, local_checkpoint(trainer))
             log.info("Saved the state at step %d.", trainer.global_step)
 
     def _save_last(self, trainer: Trainer, due: bool) -> None:
@@ -153,37 +155,3 @@ def saved_progress(checkpoint: dict[str, Any]) -> tuple[int, bool]:
     """The phase that a last.ckpt is from, and whether that phase has ended."""
     progress = checkpoint["callbacks"][Checkpoints.__qualname__]
     return progress.get("phase", 0), progress["finished"]
-
-
-def _loop_after(step: int, steps_per_epoch: int) -> dict[str, Any]:
-    """Lightning's progress counters at the end of a step, from which it goes on without repeating a hook.
-
-    They follow from the step alone. So it does not matter in which hook a checkpoint was saved, nor that
-    format 1 began by counting all of fit as one epoch.
-    """
-    epoch, position = divmod(step, steps_per_epoch)
-
-    def counted(begun: int, processed: int, completed: int) -> dict[str, int]:
-        return {"ready": begun, "started": begun, "processed": processed, "completed": completed}
-
-    steps = {
-        "total": {"ready": step, "completed": step},
-        "current": {"ready": position, "completed": position},
-    }
-    epochs = counted(epoch + 1, epoch, epoch)
-    return {
-        "state_dict": {},
-        "epoch_progress": {"total": epochs, "current": epochs},
-        "epoch_loop.state_dict": {"_batches_that_stepped": step - 1},
-        "epoch_loop.batch_progress": {
-            "total": counted(step, step, step - 1),
-            "current": counted(position, position, position - 1),
-            "is_last_batch": False,
-        },
-        "epoch_loop.automatic_optimization.optim_progress": {
-            "optimizer": {
-                "step": steps,
-                "zero_grad": {name: own | {"started": own["ready"]} for name, own in steps.items()},
-            }
-        },
-    }

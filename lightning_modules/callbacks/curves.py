@@ -8,6 +8,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from datamodules.batch import Step
 from lightning_modules import ranks
+from retort_core.lightning_internals import total_batch_index
 
 
 class TrainingCurves(Callback):
@@ -25,7 +26,10 @@ class TrainingCurves(Callback):
     def state_dict(self) -> dict[str, Any]:
         """Summed over the devices, of which a resume may have another number."""
         of_ranks = [self.sums] * ranks.count() if self.is_alone else ranks.gather(self.sums)
-        return {"sums": {name: sum(own[name] for own in of_ranks) for name in self.sums}, "steps": self.steps}
+        return {
+            "sums": {name: sum(sums[name] for sums in of_ranks) for name in self.sums},
+            "steps": self.steps,
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.sums = Counter({name: total / ranks.count() for name, total in state_dict["sums"].items()})
@@ -42,10 +46,12 @@ class TrainingCurves(Callback):
         self.sums.update(dict(zip(shares, torch.stack(list(shares.values())).tolist(), strict=True)))
         self.steps += 1
         taken = step % trainer.log_every_n_steps == 0 or trainer.should_stop  # type: ignore[attr-defined]
-        first = trainer.fit_loop.epoch_loop.total_batch_idx == 0
+        first = total_batch_index(trainer) == 0
         # In between, callbacks and the progress bar see this device's estimate, as is usual in Lightning.
         of_ranks = ranks.gather(self.sums) if taken or first else [self.sums] * trainer.world_size
-        figures = {self.prefix + name: sum(own[name] for own in of_ranks) / self.steps for name in self.sums}
+        figures = {
+            self.prefix + name: sum(sums[name] for sums in of_ranks) / self.steps for name in self.sums
+        }
         figures |= {f"{self.prefix}lr": self.rate, "epoch": batch.epoch}
         # As host tensors, or Lightning would copy each to the device and back.
         logged = {name: torch.tensor(float(value)) for name, value in (figures | {"step": step}).items()}
