@@ -1,147 +1,156 @@
-"""The findings, sample replies and tables that end a run."""
+"""What ends a run in the terminal: the findings, and one small table with a row for each task."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
+from statistics import fmean
 
-from rich import box
-from rich.cells import cell_len
+from rich.cells import cell_len, chop_cells
 from rich.console import Console
-from rich.padding import Padding
-from rich.table import Table
 from rich.text import Text
 
 from evaluation.baselines import BASELINES
-from evaluation.metric import Metric
-from evaluation.predictions import Prediction
-from evaluation.subsets import SUBSETS
+from evaluation.catalogue import METRICS
 from retort.reports.comparison import Group, compare_runs
-from retort.reports.display import (
-    distinct_subsets,
-    plain,
-    score_text,
-    spaced_positions,
-    subset_title,
-    visible,
+from retort.reports.display import plain, score_text, visible
+from retort.reports.findings import (
+    Finding,
+    fairest_subset,
+    findings,
+    findings_across_tasks,
+    findings_legend,
+    findings_title,
+    short_legend,
 )
-from retort.reports.findings import findings, findings_legend, findings_title
-from retort.reports.results import REFERENCE, RunResults
+from retort.reports.results import RunResults
 from retort.run.folder import RunFolder
 
-_LEGEND = (
-    "leaked: the dialogue nearly copies a training dialogue. clean: it does not. "
-    "novel: it is no paraphrase of one either. "
-    + "".join(f"{name}: {baseline.meaning}. " for name, baseline in BASELINES.items())
-    + "verbatim: % of replies that repeat a training response."
-)
-_SAMPLES = 4
-_CONTEXT_TURNS = 2
+_MAIN_METRIC = "bleu2"
+_FURTHER_METRICS = ("bleu4", "dist2", "f1_word", "bleu1", "dist1")  # after the run's extra ones
+_MOST_FINDING_LINES = 12  # beyond these, the findings leave their figures to the report
+_GAP = "   "  # between two metrics
+
+Block = tuple[list[str], list[str]]  # the lines of some columns' heading, and of their rows
 
 
 def print_findings(groups: Sequence[Group], console: Console) -> None:
+    """Each task's findings in full."""
     for group in groups:
         console.print()
-        console.print(plain(findings_title(group), "bold cyan"))
-        for finding in findings(group):
-            sentence = Text.assemble(plain(finding.claim, "bold"), plain(finding.ending))
-            console.print(Padding(sentence, (0, 0, 0, 2), expand=False))
+        _print(console, plain(findings_title(group), "bold cyan"))
+        for line in _finding_lines(findings(group), console):
+            console.print(line)
     console.print()
-    console.print(plain(findings_legend(groups), "dim"))
+    _print(console, plain(findings_legend(groups), "dim"))
 
 
 def print_summary(folder: RunFolder, console: Console) -> None:
+    """Print a finished run's findings and main scores. The report and `retort compare` have the rest."""
     results = RunResults.read(folder)
-    print_findings(compare_runs([results], subsets=()), console)
-    for sample in _samples(results):
-        console.print()
-        console.print(_sample_table(sample))
-    for task in results.tasks:
-        for metrics in _columns(results, task, console.width):
-            console.print()
-            console.print(_score_table(results, task, metrics))
+    groups = compare_runs([results], subsets=())
+    found = findings_across_tasks(groups)
+    if len(_finding_lines(found, console)) > _MOST_FINDING_LINES:
+        found = [finding._replace(figures="") for finding in found]
+    title = findings_title(groups[0]) if len(groups) == 1 else f"{groups[0].corpus}, {len(groups)} tasks"
+    baseline = _best_baseline(groups)
+    legend = short_legend(groups, found)
+    if baseline:
+        legend += f" The best baseline is {baseline}: {BASELINES[baseline].meaning}."
+
     console.print()
-    console.print(plain(_LEGEND, "dim"))
-    console.print(plain(results.signature, "dim"))
+    _print(console, plain(title, "bold cyan"))
+    for line in _finding_lines(found, console):
+        console.print(line)
+    console.print()
+    for line in _table(groups, [*results.trained_systems, *filter(None, [baseline])], console.width):
+        console.print(line, soft_wrap=True)
+    console.print()
+    _print(console, plain(legend.strip(), "dim"))
+    _print(console, plain(results.signature, "dim"))
     for note in results.notes:
-        console.print(plain(f"Note: {note}", "yellow"))
+        _print(console, plain(f"Note: {note}", "yellow"))
 
 
-def _columns(results: RunResults, task: str, width: int) -> list[dict[str, Metric]]:
-    """The task's metrics, in as few tables as fit the terminal. A minor one gives way to spare a table."""
-    measured = {name for system in results.systems for name in results.scores(system, task).get("all", {})}
-    metrics = {name: metric for name, metric in results.metrics_of("model").items() if name in measured}
-    needed = {name: 1 + max(5, *map(cell_len, own.heading.splitlines())) for name, own in metrics.items()}
-    room = width - 2 - max(map(cell_len, [*results.systems, REFERENCE]))
-    for name in [name for name, metric in metrics.items() if metric.minor]:
-        if sum(map(needed.__getitem__, metrics)) > room:
-            del metrics[name]
-    tables: list[dict[str, Metric]] = []
-    free = 0
-    for name, metric in metrics.items():
-        if needed[name] > free:
-            tables, free = [*tables, {}], room
-        tables[-1][name], free = metric, free - needed[name]
-    return tables
+def _wrapped(text: Text, console: Console, indent: int = 0) -> list[Text]:
+    """Without the trailing spaces that rich leaves where it breaks a line."""
+    lines = text.wrap(console, console.width - indent)
+    for line in lines:
+        line.rstrip()
+        line.pad_left(indent)
+    return list(lines)
 
 
-def _score_table(results: RunResults, task: str, metrics: dict[str, Metric]) -> Table:
-    sizes = results.sizes(task)
-    subsets = distinct_subsets(sizes, SUBSETS)
-    table = Table(
-        title=plain(
-            f"{task} ({'; '.join(subset_title(subset, sizes) for subset in subsets)})".replace(
-                " examples;", ";"
-            ),
-            "bold",
-        ),
-        title_justify="left",
-        box=box.SIMPLE_HEAD,
-        padding=0,
-        show_edge=False,
-    )
-    table.add_column("\nsystem", no_wrap=True)
-    for metric in metrics.values():
-        table.add_column(
-            Text("\n".join(map(visible, metric.heading.splitlines()))),
-            justify="right",
-            min_width=5,
-            no_wrap=True,
-        )
-    for subset in subsets:
-        if len(subsets) > 1:
-            table.add_row(plain(subset, "bold cyan"))
-        for system in [*results.systems, REFERENCE]:
-            if scores := results.scores(system, task).get(subset):
-                table.add_row(
-                    plain(f"  {system}"),
-                    *(score_text(scores.get(metric)) for metric in metrics),
-                    style="bold" if system in results.trained_systems else None,
-                )
-    return table
+def _print(console: Console, text: Text) -> None:
+    for line in _wrapped(text, console):
+        console.print(line)
 
 
-def _samples(results: RunResults) -> list[dict[str, Prediction]]:
-    """Evenly spaced examples of the tasks in turn, novel ones where there are any."""
-    systems = results.trained_systems or results.systems[:1]
-    replies = results.replies(systems)
-    tasks = results.tasks[:_SAMPLES]
-    samples = []
-    for task in tasks:
-        of_task = [reply for reply in replies if reply[systems[0]].task == task]
-        pool = [reply for reply in of_task if reply[systems[0]].novel] or of_task
-        samples += [pool[position] for position in spaced_positions(len(pool), _SAMPLES // len(tasks))]
-    return samples
+def _finding_lines(found: Sequence[Finding], console: Console) -> list[Text]:
+    sentences = (Text.assemble(plain(finding.claim, "bold"), plain(finding.ending)) for finding in found)
+    return [line for sentence in sentences for line in _wrapped(sentence, console, indent=2)]
 
 
-def _sample_table(sample: dict[str, Prediction]) -> Table:
-    example = next(iter(sample.values()))
-    table = Table.grid(padding=(0, 2))
-    table.add_column(style="dim", no_wrap=True)
-    table.add_column(overflow="fold")
-    table.add_row("sample", plain(f"{example.task}, example {example.id}, {example.subset}", "dim"))
-    for index, utterance in enumerate(example.context[-_CONTEXT_TURNS:]):
-        table.add_row("" if index else "context", plain(utterance))
-    table.add_row(REFERENCE, plain(example.reference))
-    for system, row in sample.items():
-        table.add_row(
-            plain(system), plain(row.prediction, "bold") if row.prediction else plain("(empty)", "dim")
-        )
-    return table
+def _shown_subset(group: Group) -> str:
+    """Where no subset is large enough for a verdict, leaked examples are still left out if any remain."""
+    return fairest_subset(group) or ("clean" if "clean" in group.sizes else "leaked")
+
+
+def _score(group: Group, system: str, metric: str) -> float | None:
+    for method, scores in group.scores(_shown_subset(group)).items():
+        if method.system == system and metric in scores:
+            return scores[metric].value
+    return None
+
+
+def _best_baseline(groups: Sequence[Group]) -> str | None:
+    baselines = [method.system for method in groups[0].methods if not method.is_trained]
+    means = {name: fmean(_score(group, name, _MAIN_METRIC) or 0 for group in groups) for name in baselines}
+    return max(means, key=means.__getitem__, default=None)
+
+
+def _table(groups: Sequence[Group], systems: Sequence[str], width: int) -> list[Text]:
+    """The systems side by side under each metric, for as many metrics as fit."""
+    labels = [("task", "examples")]
+    labels += [
+        (group.task, f"{group.sizes[_shown_subset(group)]:,} {_shown_subset(group)}") for group in groups
+    ]
+    left, right = (max(map(cell_len, column)) for column in zip(*labels, strict=True))
+    heading, *rows = (f"{task:<{left}}  {examples:>{right}}" for task, examples in labels)
+    blocks: list[Block] = [([heading], rows)]
+    room = free = width - cell_len(heading) - len(_GAP)
+    extra = [name for name in groups[0].metrics if name not in METRICS]
+    for metric in (_MAIN_METRIC, *extra, *_FURTHER_METRICS):
+        block = _metric_block(groups, systems, metric, room)
+        if len(blocks) == 1 or cell_len(block[1][0]) <= free:
+            blocks.append(block)
+            free -= cell_len(block[1][0]) + len(_GAP)
+    height = max(len(lines) for lines, _ in blocks)
+    columns = [[" " * cell_len(rows[0])] * (height - len(lines)) + lines + rows for lines, rows in blocks]
+    return [
+        Text(_GAP.join(cells).rstrip(), style="bold" * (number < height))
+        for number, cells in enumerate(zip(*columns, strict=True))
+    ]
+
+
+def _metric_block(groups: Sequence[Group], systems: Sequence[str], metric: str, room: int) -> Block:
+    """A system's name breaks before each of its parts, and within them if the columns would not fit."""
+    cells = [[score_text(_score(group, system, metric)) for system in systems] for group in groups]
+    widest = max((room + 1) // len(systems) - 1, *(len(cell) for row in cells for cell in row))
+    names = [
+        [
+            piece
+            for part in visible(system).replace("+", "\n+").split("\n")
+            for piece in chop_cells(part, widest)
+        ]
+        for system in systems
+    ]
+    headings = list(zip_longest(*names, fillvalue=""))
+    widths = [max(map(cell_len, column)) for column in zip(*headings, *cells, strict=True)]
+    lines = [
+        " ".join(" " * (width - cell_len(cell)) + cell for cell, width in zip(row, widths, strict=True))
+        for row in (*headings, *cells)
+    ]
+    lines.insert(0, f"{visible(groups[0].metrics[metric].title)} ")
+    total = max(map(cell_len, lines))
+    lines[0] += "─" * (total - cell_len(lines[0]))
+    lines = [line + " " * (total - cell_len(line)) for line in lines]
+    return lines[: -len(groups)], lines[-len(groups) :]

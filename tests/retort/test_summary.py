@@ -1,54 +1,137 @@
+"""The end of a run's terminal output."""
+
 import io
+import re
+import shutil
 from dataclasses import replace
 
 import pytest
 from rich.cells import cell_len
 from rich.console import Console
 
+from evaluation.predictions import read_predictions, write_predictions
 from retort.reports.summary import print_summary
 from retort_core.errors import UserError
-from retort_core.files import read_json
-from tests.retort.made_up_runs import made_up_run, with_awkward_reply
+from retort_core.files import read_json, write_json
+from tests.retort.made_up_runs import made_up_run
+
+NINE_TASKS = [f"{context}-{response}" for context in ("de", "en", "it") for response in ("de", "en", "it")]
 
 
 def summary_of(folder, width=80):
     output = io.StringIO()
     print_summary(folder, Console(file=output, width=width))
-    return output.getvalue()
+    lines = output.getvalue().splitlines()
+    assert all(cell_len(line) <= width and line == line.rstrip() for line in lines)
+    return lines
 
 
-def test_every_score_of_every_subset_is_shown_whole(tmp_path):
-    folder = made_up_run(tmp_path, {"data.tasks": ["en-en", "en-zh"]}, notes=["Made-up data."])
-    text = summary_of(folder, width=86)
-    rows = [line.split() for line in text.splitlines()]
+def as_text(lines):
+    return " ".join(" ".join(lines).split())
+
+
+def row_of(lines, task):
+    (row,) = [line.split() for line in lines if line.startswith(task)]
+    return row
+
+
+def add_systems(folder, names):
+    """Each is a copy of the model."""
     metrics = read_json(folder.metrics)
-    for system, tasks in {**metrics["systems"], "reference": metrics["references"]}.items():
-        for subsets in tasks.values():
-            for scores in subsets.values():
-                shown = [f"{value:.2f}".replace("100.00", "100.0") for value in list(scores.values())[1:]]
-                assert [system, *shown] in rows
-    assert [row for row in rows if row in (["all"], ["clean"])] == [["all"], ["clean"]] * 2
-    narrow = summary_of(folder)
-    assert max(map(cell_len, narrow.splitlines())) <= 80 and "…" not in narrow and narrow.count("wrong") >= 2
-    assert "Note: Made-up data." in text
+    for name in names:
+        shutil.copy(folder.predictions("model"), folder.predictions(name))
+        metrics["systems"][name] = metrics["systems"]["model"]
+    write_json(folder.metrics, metrics)
 
 
-@pytest.mark.parametrize(("leaked_every", "title"), [(0, "all = clean"), (1, "none clean")])
-def test_a_missing_subset_is_named(tmp_path, leaked_every, title):
-    assert title in summary_of(made_up_run(tmp_path, {"knn.name": "none"}, leaked_every=leaked_every))
+def add_metric(folder, name, title, value):
+    """Every reply of every system gets `value`."""
+    metrics = read_json(folder.metrics)
+    described = {"title": title, "higher_is_better": True, "tested": True, "is_mean": True}
+    write_json(folder.metrics, metrics | {"metrics": {name: described | {"settings": {}, "identity": name}}})
+    counts = {}
+    for row in read_predictions(folder.predictions("model")):
+        counts.setdefault(row.task, {}).setdefault(row.dialogue, []).append(value)
+    rows = {task: {name: [[sum(values), len(values)] for values in counts[task].values()]} for task in counts}
+    for system in metrics["systems"]:
+        write_json(folder.counts(system), rows)
 
 
-def test_replies_stay_text(tmp_path):
-    text = summary_of(made_up_run(tmp_path, edit=with_awkward_reply, notes=["[/oops]"]))
-    assert r"<script>alert(1)</script> =1+1 50% & $x_1$ [bold]a[/] :smile: \x1b[2J | b" in " ".join(
-        text.split()
+@pytest.mark.parametrize(("dialogues", "subset"), [(24, "novel"), (16, "clean")])
+def test_a_row_has_its_tasks_scores_on_the_fairest_subset(tmp_path, dialogues, subset):
+    folder = made_up_run(tmp_path, {"data.tasks": ["en-en", "en-zh"]}, dialogues=dialogues)
+    lines, scores = summary_of(folder), read_json(folder.metrics)["systems"]
+    best = max(
+        ("copy", "parrot", "random", "constant"),
+        key=lambda name: sum(subsets[subset]["bleu2"] for subsets in scores[name].values()),
     )
-    assert "\x1b" not in text
-    assert "[/oops]" in text
+    assert row_of(lines, "task") == ["task", "examples", *["model", "knn", best] * 3]
+    assert re.search(r"BLEU-2 ─+ BLEU-4 ─+ Dist-2 ─+ task", as_text(lines))
+    for task in ("en-en", "en-zh"):
+        expected = [
+            f"{scores[system][task][subset][metric]:.2f}"
+            for metric in ("bleu2", "bleu4", "dist2")
+            for system in ("model", "knn", best)
+        ]
+        assert row_of(lines, task) == [task, str(scores["model"][task][subset]["n"]), subset, *expected]
+    assert f"The best baseline is {best}:" in as_text(lines)
+    assert ("clean ones include paraphrases" in as_text(lines)) == (subset == "clean")
 
 
-def test_an_empty_reply_is_shown_as_such(tmp_path):
-    assert "(empty)" in summary_of(made_up_run(tmp_path, edit=lambda row: replace(row, prediction="")))
+def test_a_verdict_is_said_once_and_one_that_differs_is_not_hidden(tmp_path):
+    folder = made_up_run(tmp_path, {"data.tasks": NINE_TASKS[:4]}, quality=0.6, dialogues=24, notes=["Toy."])
+    rows = read_predictions(folder.predictions("model"))
+
+    def reply(row):
+        """kNN changes nothing in de-it, adds a word to the reference in de-en, and is else perfect."""
+        if row.task == "de-it":
+            return row.prediction
+        return row.reference + " w1" * (row.task == "de-en")
+
+    write_predictions(folder.predictions("knn"), [replace(row, prediction=reply(row)) for row in rows])
+    lines = summary_of(folder)
+    text = as_text(lines)
+    assert text.count("beats the baselines") == 1 and "tiny beats the baselines† (all tasks): " in text
+    assert "kNN helps on novel examples† (all but de-it): at worst, in de-en, +" in text
+    assert "kNN makes no clear difference on novel examples† (de-it): 0.00 BLEU-4" in text
+    assert "† Another seed may undo this" in text and "Note: Toy." in text
+    assert len(lines) <= 22
+
+
+def test_nine_tasks_eight_systems_and_an_extra_metric_fit_a_screen(tmp_path):
+    folder = made_up_run(tmp_path, {"data.tasks": NINE_TASKS}, dialogues=10, leaked_every=0)
+    add_systems(folder, ["model+mbr", "knn+mbr"])
+    add_metric(folder, "calm", "Calm", 0.25)
+    lines = summary_of(folder)
+    names = r"(model knn model knn \w+ ){2}task examples( \+mbr){4}"
+    assert re.search(rf"BLEU-2 ─+ Calm ─+ {names}", as_text(lines)), lines
+    assert all(row_of(lines, task)[-5:] == ["0.25"] * 5 for task in NINE_TASKS)
+    assert len(lines) <= 30
+
+
+def test_many_systems_with_long_names_all_get_a_verdict_and_a_column(tmp_path):
+    folder = made_up_run(tmp_path, dialogues=24)
+    rerankers = [f"a_long_reranker_{number}" for number in range(6)]
+    add_systems(folder, [f"model+{name}" for name in rerankers])
+    lines = summary_of(folder)
+    assert all(f"tiny + {name} cannot be told from tiny" in as_text(lines) for name in rerankers)
+    assert len(row_of(lines, "en-en")[3:]) == 9 and len(lines) <= 24
+
+
+@pytest.mark.parametrize(("leaked_every", "subset"), [(3, "clean"), (1, "leaked")])
+def test_too_few_dialogues_for_a_verdict_still_give_scores_and_name_their_subset(
+    tmp_path, leaked_every, subset
+):
+    lines = summary_of(made_up_run(tmp_path, {"knn.name": "none"}, leaked_every=leaked_every))
+    assert row_of(lines, "en-en")[2] == subset and "Too few test dialogues are clean" in as_text(lines)
+    assert ("Leaked examples nearly copy" in as_text(lines)) == (subset == "leaked")
+
+
+def test_users_text_stays_text(tmp_path):
+    folder = made_up_run(tmp_path, notes=["[/oops] :smile: \x1b[2J"])
+    add_metric(folder, "odd", "[b]\x1b:x:", 1)
+    text = as_text(summary_of(folder))
+    assert r"Note: [/oops] :smile: \x1b[2J" in text and r"[b]\x1b:x: ─" in text
 
 
 def test_an_unfinished_run_is_refused(tmp_path):
