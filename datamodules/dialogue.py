@@ -89,10 +89,14 @@ class Dialogue:
 
     def texts(self, language: str) -> tuple[str, ...]:
         """All that a model may read in this language: any grounding, then the utterances."""
-        if self.grounding is None:
-            return self.utterances[language]
-        grounding = self.grounding if isinstance(self.grounding, str) else self.grounding[language]
-        return (grounding, *self.utterances[language])
+        utterances = self.utterances[language]
+        return utterances if self.grounding is None else (self.text(language, 0), *utterances)
+
+    def text(self, language: str, place: int) -> str:
+        """One of `texts`."""
+        if self.grounding is None or place:
+            return self.utterances[language][place - self.grounded]
+        return self.grounding if isinstance(self.grounding, str) else self.grounding[language]
 
 
 @dataclass(frozen=True)

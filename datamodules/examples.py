@@ -48,18 +48,18 @@ def backwards(dialogue: Dialogue) -> Dialogue:
     )
 
 
-def chat_roles(dialogue: Dialogue, turn: int) -> tuple[str, ...]:
-    """The role of each text before the response at this place in `dialogue.texts`.
+def chat_roles(dialogue: Dialogue, turn: int, first: int = 0) -> tuple[str, ...]:
+    """The roles of `dialogue.texts` from `first` up to the response at `turn`.
 
     Whoever gives the response is the assistant, and every other speaker is the user.
     """
-    said = turn - dialogue.grounded
+    start, said = max(0, first - dialogue.grounded), turn - dialogue.grounded
     if dialogue.roles is None:
-        roles = [("assistant", "user")[distance % 2] for distance in range(said, 0, -1)]
+        roles = [("assistant", "user")[distance % 2] for distance in range(said - start, 0, -1)]
     else:
         as_seen = {"tool": "tool", "system": "system", dialogue.roles[said]: "assistant"}
-        roles = [as_seen.get(speaker, "user") for speaker in dialogue.roles[:said]]
-    return ("system",) * dialogue.grounded + tuple(roles)
+        roles = [as_seen.get(speaker, "user") for speaker in dialogue.roles[start:said]]
+    return ("system",) * (first < dialogue.grounded) + tuple(roles)
 
 
 @dataclass(frozen=True)
@@ -112,8 +112,7 @@ class Examples:
         return chat_roles(self.dialogue_of(row), int(self.turn[row]))
 
     def response(self, row: int) -> str:
-        dialogue = self.dialogue_of(row)
-        return dialogue.utterances[self.task_of(row).response][self.turn[row] - dialogue.grounded]
+        return self.dialogue_of(row).text(self.task_of(row).response, self.turn[row])
 
     def labels(self, row: int) -> dict[str, int | None]:
         """Of the response, by kind."""

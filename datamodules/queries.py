@@ -69,13 +69,13 @@ def examples_of(queries: Sequence[Query], task: Task) -> Examples:
 
 def dialogue_of(query: Query, task: Task, response: str = "") -> Dialogue:
     """The query's context and then the response, which every utterance shares its labels with."""
-    text = (*query.context, response)
+    text, grounding = (*query.context, response), query.grounding or None
+    roles = (*_all_roles(query.roles, len(query.context)), "assistant") if query.roles else None
+    if grounding is None and roles == ("system", "assistant"):  # as `queries_of` holds an opening
+        text, grounding, roles = text[1:], text[0], None
     topic, *others = map(query.labels.get, LABELS)
     acts, emotions = (None if label is None else (label,) * len(text) for label in others)
-    roles = (*_all_roles(query.roles, len(query.context)), "assistant") if query.roles else None
-    return Dialogue(
-        dict.fromkeys(task, text), topic, acts, emotions, roles=roles, grounding=query.grounding or None
-    )
+    return Dialogue(dict.fromkeys(task, text), topic, acts, emotions, roles=roles, grounding=grounding)
 
 
 def _all_roles(last: tuple[str, ...], count: int) -> tuple[str, ...]:

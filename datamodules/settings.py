@@ -1,6 +1,6 @@
 """The `data.*` settings."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from retort_core.errors import UserError, require, require_choice
@@ -36,6 +36,16 @@ class Task(NamedTuple):
         return f"{self.context}-{self.response}"
 
 
+@dataclass(frozen=True)
+class Limits:
+    """In tokens, for the length settings that are null. The defaults are the least that data leads to."""
+
+    utterance: int = 128
+    source: int = 256
+    future: int = 128
+    reply: int = 64
+
+
 @dataclass
 class DataSettings:
     name: str = "demo"
@@ -51,9 +61,12 @@ class DataSettings:
     labels: bool = True
     test_labels: bool = True  # false tests a model that trained with labels without them
     label_dropout: float = 0.1
-    source_tokens: int = 256
-    future_tokens: int = 128
-    utterance_tokens: int = 128
+    # Where one of these three is null, it follows the training split and the model's positions.
+    source_tokens: int | None = 256
+    future_tokens: int | None = 128
+    utterance_tokens: int | None = 128
+    # True ends a cut response with EOS, and cuts the grounding to leave room for the longest utterance.
+    rigid_cuts: bool = False
     batch_size: int | None = None
     batch_tokens: int | None = 1024
     device_tokens: int | None = None  # null follows the device's memory
@@ -74,11 +87,31 @@ class DataSettings:
         require(self.split_seed >= 0, "data.split_seed", self.split_seed, "at least 0")
         require(0 < self.leak_threshold <= 1, "data.leak_threshold", self.leak_threshold, "in (0, 1]")
         require(0 <= self.label_dropout <= 1, "data.label_dropout", self.label_dropout, "from 0 to 1")
-        require(self.utterance_tokens > 1, "data.utterance_tokens", self.utterance_tokens, "at least 2")
+        utterance = 2 if self.utterance_tokens is None else self.utterance_tokens
+        require(utterance > 1, "data.utterance_tokens", utterance, "at least 2")
         for key, extra in (("source_tokens", SOURCE_CONTROL_TOKENS), ("future_tokens", 0)):
-            least = self.utterance_tokens + extra
-            room = f"at least {least}, to hold one utterance of data.utterance_tokens={self.utterance_tokens}"
-            require(getattr(self, key) >= least, f"data.{key}", getattr(self, key), room)
+            least, value = utterance + extra, getattr(self, key)
+            room = f"at least {least}, to hold one utterance of data.utterance_tokens={utterance}"
+            require(value is None or value >= least, f"data.{key}", value, room)
+
+    def limits(self, fitted: Limits | None = None) -> Limits:
+        """The settings where they are given, and `fitted` where they are null."""
+        fitted, source, future = fitted or Limits(), self.source_tokens, self.future_tokens
+        holders = filter(None, [source and source - SOURCE_CONTROL_TOKENS, future])
+        utterance = self.utterance_tokens or min([fitted.utterance, *holders])
+        return Limits(
+            utterance,
+            source or max(fitted.source, utterance + SOURCE_CONTROL_TOKENS),
+            future or max(fitted.future, utterance),
+            fitted.reply,
+        )
+
+    def within(self, fitted: Limits | None) -> "DataSettings":
+        """With no length left null."""
+        limits = self.limits(fitted)
+        return replace(
+            self, utterance_tokens=limits.utterance, source_tokens=limits.source, future_tokens=limits.future
+        )
 
     @property
     def parsed_tasks(self) -> list[Task]:
@@ -95,9 +128,16 @@ class DataSettings:
 
 @dataclass(frozen=True)
 class Views:
-    """What a training method reads besides the past and the response."""
+    """What a training method reads besides the past and the response.
 
-    backward: bool = False  # the reversed future, with the past's last utterance as its target
-    dialogue: bool = False  # past and future as one sequence
-    length_ratio: float | None = None  # utterances of past per utterance of future
-    future: bool = False  # the utterances after the response, in their order
+    Attributes:
+        backward: Asks for `Batch.backward`: the reversed future, with the past's last utterance as target.
+        dialogue: Asks for `Batch.dialogue`: past and future as one sequence.
+        length_ratio: Trims the longer side to so many utterances of past per utterance of future.
+        future: Asks for `Batch.future`: the utterances after the response, in their order.
+    """
+
+    backward: bool = False
+    dialogue: bool = False
+    length_ratio: float | None = None
+    future: bool = False

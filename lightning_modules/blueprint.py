@@ -85,7 +85,7 @@ class Blueprint:
             saved["gradient_clip_val"],
             DecodeSettings(**saved["decode"]),
             lora=LoraSettings(**saved["lora"]),
-            tokenizer=DialogueTokenizer(tokenizer["definition"], TokenLayout(**tokenizer["layout"])),
+            tokenizer=DialogueTokenizer(tokenizer["definition"], TokenLayout.restored(tokenizer["layout"])),
             backbone=saved["backbone"],
         )
 

@@ -1,8 +1,9 @@
 """The `model.*`, `lora.*`, `optim.*`, `decode.*` and `rerank.*` settings."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from datamodules.settings import Limits
 from retort_core.errors import UserError, require, require_choice
 
 
@@ -85,7 +86,7 @@ class DecodeSettings:
     top_p: float | None = None
     temperature: float | None = None
     seed: int | None = None  # of the samples; null is the run's own
-    max_tokens: int = 64
+    max_tokens: int | None = 64  # null follows the training responses
     min_tokens: int = 0
     no_repeat_ngram: int = 0
     repetition_penalty: float = 1.0
@@ -98,12 +99,21 @@ class DecodeSettings:
         require(self.top_p is None or 0 < self.top_p <= 1, "decode.top_p", self.top_p, "in (0, 1]")
         require(self.seed is None or self.seed >= 0, "decode.seed", self.seed, "at least 0")
         within = f"from 0 to decode.max_tokens={self.max_tokens}"
-        require(0 <= self.min_tokens <= self.max_tokens, "decode.min_tokens", self.min_tokens, within)
+        fits = 0 <= self.min_tokens <= (self.max_tokens or self.min_tokens)
+        require(fits, "decode.min_tokens", self.min_tokens, within if self.max_tokens else "at least 0")
         require(self.no_repeat_ngram >= 0, "decode.no_repeat_ngram", self.no_repeat_ngram, "at least 0")
         if self.samples and self.beams > 1:
             raise UserError(
                 f"decode.top_k, top_p and temperature sample, which needs decode.beams=1, not {self.beams}."
             )
+
+    def reply_limit(self, fitted: Limits | None = None) -> int:
+        """`max_tokens`, or the limit that was fitted to the data if that is null."""
+        return self.max_tokens or max((fitted or Limits()).reply, self.min_tokens)
+
+    def within(self, fitted: Limits | None) -> "DecodeSettings":
+        """With `max_tokens` no longer null."""
+        return replace(self, max_tokens=self.reply_limit(fitted))
 
     @property
     def samples(self) -> bool:

@@ -9,6 +9,7 @@ import torch
 from huggingface_hub import hf_hub_download
 from lightning.pytorch import Trainer
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
+from tokenizers import Tokenizer, decoders, normalizers, pre_tokenizers
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForSeq2SeqLM,
@@ -30,6 +31,7 @@ from datamodules.corpora import demo
 from datamodules.datamodule import DialogueData
 from datamodules.dialogue import ReadRequest
 from datamodules.settings import DataSettings
+from datamodules.tokens.tokenizer import train_subwords
 from datamodules.tokens.trimming import trimmed
 from lightning_modules.backbones.starting_point import starting_backbone, starting_tokenizer
 from lightning_modules.settings import ModelSettings
@@ -122,6 +124,19 @@ def save_small_causal_model(family, folder):
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
+
+
+def sentencepiece_tokenizer(template, legacy):
+    """`legacy` puts a space after each special token, as the first Llama tokenizers do."""
+    pieces = Tokenizer.from_str(train_subwords(["[INST] It is Tom , a user [/INST]"] * 2, 300).to_str())
+    if legacy:
+        pieces.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    pieces.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="never" if legacy else "first")
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    pieces.decoder = decoders.Sequence(steps)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=pieces, bos_token="<s>", eos_token="</s>", chat_template=template
+    )
 
 
 @cache

@@ -35,6 +35,7 @@ SETTINGS = [
     "model=gpt",
     f"model.pretrained={MODEL}",
     "data.source_tokens=896",
+    "decode.max_tokens=64",
 ]
 
 

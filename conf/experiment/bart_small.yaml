@@ -1,6 +1,7 @@
 # @package _global_
 # A short fine-tuning of BART-base on en-en, sized for a CPU.
 defaults:
+  - /experiment/recipe/short_turns
   - override /data: xdailydialog
   - override /model: bart
 

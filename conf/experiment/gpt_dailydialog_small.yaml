@@ -1,9 +1,12 @@
 # @package _global_
 # distilgpt2 for one epoch on DailyDialog, sized for a CPU.
 defaults:
+  - /experiment/recipe/short_turns
   - override /data: dailydialog
   - override /model: gpt
 
+data:
+  source_tokens: 512
 model:
   pretrained: distilbert/distilgpt2
   trim_vocabulary: true

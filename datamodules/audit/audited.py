@@ -101,22 +101,18 @@ class AuditedCorpus:
         leaked, paraphrases = dict(self.leaked), dict(self.paraphrases)
         for language in set(languages.values()):
             judged = [split for split in HELD_OUT if languages[split] == language]
-            sides = {split: self.splits[split] if split in judged else [] for split in HELD_OUT}
-            corpus = Corpus(
-                {name: read_in(language, side) for name, side in (sides | {"train": train}).items()}
-            )
-            fresh = self.audit(corpus, replace(settings, limit=None, dedupe=False))
+            sides = {split: self.splits[split] * (split in judged) for split in HELD_OUT} | {"train": train}
+            corpus = Corpus({split: read_in(language, side) for split, side in sides.items()})
+            fresh = replace(self.audit(corpus, replace(settings, limit=None, dedupe=False)), splits=sides)
+            for others in (self.earlier or [], additions):
+                fresh = fresh.with_copies_of(others, settings.leak_threshold, judged)
             for split in judged:
-                leaked[split], paraphrases[split] = fresh.leaked[split], fresh.paraphrases[split]
+                copies, reworded = {*fresh.leaked[split]}, {*fresh.paraphrases[split]}
                 if settings.dedupe:
-                    leaked[split] = sorted({*leaked[split], *self.leaked[split]})
-                    paraphrases[split] = sorted(
-                        {*paraphrases[split], *self.paraphrases[split]} - {*leaked[split]}
-                    )
-        audited = replace(self, splits=self.splits | {"train": train}, leaked=leaked, paraphrases=paraphrases)
-        for others in (self.earlier or [], additions):
-            audited = audited.with_copies_of(others, settings.leak_threshold)
-        return replace(audited, splits=self.splits, audit_revision=AUDIT_REVISION)
+                    copies.update(self.leaked[split])
+                    reworded.update(self.paraphrases[split])
+                leaked[split], paraphrases[split] = sorted(copies), sorted(reworded - copies)
+        return replace(self, leaked=leaked, paraphrases=paraphrases, audit_revision=AUDIT_REVISION)
 
     def with_earlier(self, seen: Sequence[Dialogue], threshold: float) -> "AuditedCorpus":
         """It keeps their text, so that its own descendants need no other run's folder."""

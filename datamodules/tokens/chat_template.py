@@ -1,73 +1,213 @@
-"""A chat template under which plain `transformers` gives a causal model the ids that a run gives it."""
+"""A pretrained model's chat template, applied so that users' text can give no special token."""
 
 import json
-from collections.abc import Sequence
-from importlib.resources import files
-from itertools import product, takewhile
+import re
+import secrets
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from datetime import date
+from functools import lru_cache
+from itertools import groupby
+from typing import Any, NamedTuple
 
-from tokenizers import Tokenizer
+import numpy as np
+from jinja2 import TemplateError
+from tokenizers import Encoding, Tokenizer
 
-from datamodules.tokens.tokenizer import DialogueTokenizer
-from retort_core.text import CONTRACTED_ENDINGS, NEEDLESS_SPACES
+from retort_core.errors import UserError
 
-_WORD = "a"  # stands for a turn's text
+_MARK = "Xq7Turn"  # stands for a turn's text
+_ESCAPE = "\ud800"  # a lone surrogate, which no text holds
+_DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
-def chat_template(tokenizer: DialogueTokenizer, labels: str, languages: Sequence[str]) -> str:
-    """It takes `labels` and `language`, whose defaults are these labels and the first of `languages`."""
-    layout, piece, plain = tokenizer.layout, tokenizer.piece, Tokenizer.from_str(tokenizer.definition)
-    joints, (word,) = layout.joints or {}, tokenizer.encode([_WORD])
+class Message(NamedTuple):
+    role: str
+    content: str
 
-    def spelt(key: str, ids: list[int], before_turn: bool = False) -> str:
-        return _text_of(plain, ids, [] if key.startswith("start") else word, word if before_turn else [])
 
-    names = {
-        "joints": {key: spelt(key, ids, before_turn=True) for key, ids in joints.items()},
-        "prompts": {key: spelt(key, ids) for key, ids in joints.items() if key.endswith(">assistant")},
-        "end_of_turn": spelt("assistant", _end_of_turn(plain, joints["assistant>user"], layout.eos)),
-        "default_labels": labels,
-        "tags": {language: piece(tag) for language, tag in layout.language_tags.items()},
-        "first_language": languages[0],
-        "one_line": tokenizer.ends_at_line_end,
-        "closes_spaces": bool(layout.closes_spaces),
-        "endings": CONTRACTED_ENDINGS,
-        "needless_spaces": NEEDLESS_SPACES,
-    }
-    head = "".join(
-        f"{{%- set {key} = {json.dumps(own, ensure_ascii=False)} -%}}\n" for key, own in names.items()
+def self_contained(template: str, special_tokens: Mapping[str, Any], reasons: bool) -> str:
+    """The template with all that it reads besides the messages, so that a run's prompts never change.
+
+    A reasoning model is asked to think only if its training text `reasons`.
+    """
+    head = [f"set {name} = {jinja_value(token)}" for name, token in special_tokens.items()]
+    head.append(f"set enable_thinking = enable_thinking | default({jinja_value(reasons)})")
+    dated = _DATE.sub(lambda call: jinja_value(date.today().strftime(call[2])), template)
+    return "".join(f"{{%- {statement} %}}\n" for statement in head) + dated
+
+
+def jinja_value(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def render(template: str, messages: Iterable[Message], add_generation_prompt: bool = True) -> str:
+    """What `apply_chat_template` tokenises."""
+    # Commands that use no model import this module, and transformers takes seconds to load.
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    chat: Any = [message._asdict() for message in messages]
+    # An export's template would add its labels and language tag, which a run adds as ids.
+    texts, _ = render_jinja_template(
+        [chat], chat_template=template, add_generation_prompt=add_generation_prompt, labels="", language=""
     )
-    return head + files(__package__).joinpath("chat_template.jinja").read_text("utf-8").partition("\n")[2]
+    # A last space belongs to the reply's first token, as it does in the chats that the model has learnt.
+    return texts[0].rstrip(" ") if add_generation_prompt else texts[0]
 
 
-def _text_of(tokenizer: Tokenizer, ids: list[int], before: list[int], after: list[int]) -> str:
-    """The text that gives `ids` between these words.
+@lru_cache(maxsize=4096)
+def around_turns(
+    template: str, roles: tuple[str, ...], add_generation_prompt: bool = True
+) -> list[str] | None:
+    """The text before, between and after such turns. None if the template refuses them, or leaves one out."""
+    try:
+        parts = render(template, [Message(role, _MARK) for role in roles], add_generation_prompt).split(_MARK)
+    except (TemplateError, TypeError):
+        return None
+    return parts if len(parts) == len(roles) + 1 else None
 
-    Decoding alone would not do: SentencePiece puts a space before some words unasked, and not before others.
+
+def accepted(template: str, messages: list[Message]) -> list[Message]:
+    """The messages as they are if the template takes them, and else as a chat of two who alternate."""
+    if around_turns(template, tuple(role for role, _ in messages)):
+        return messages
+    system = messages[:1] if messages[0].role == "system" else []
+    kept = [*system, *_alternating(messages[len(system) :])]
+    return kept if around_turns(template, tuple(role for role, _ in kept)) else _alternating(messages)
+
+
+def _alternating(messages: list[Message]) -> list[Message]:
+    """The user opens and closes it, if only with an empty turn."""
+    runs = groupby(messages, lambda message: "assistant" if message.role == "assistant" else "user")
+    chat = [Message(role, "\n\n".join(content for _, content in run)) for role, run in runs]
+    if not chat or chat[0].role == "assistant":
+        chat.insert(0, Message("user", ""))
+    return chat + [Message("user", "")] * (chat[-1].role == "assistant")
+
+
+def _any_of(names: Iterable[str]) -> str:
+    return "|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)"
+
+
+def _control_names(tokenizer: Tokenizer) -> list[str]:
+    return [token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special]
+
+
+def without_controls(tokenizer: Tokenizer, texts: Iterable[str]) -> Iterator[str]:
+    """The stretches of the texts between their special tokens."""
+    controls = re.compile(_any_of(_control_names(tokenizer)))
+    return (part for text in texts for part in controls.split(text))
+
+
+class Prompt(NamedTuple):
+    messages: list[Message]
+    text: str
+    encoding: Encoding
+
+
+class ChatTemplate:
+    """A whole prompt is tokenised at once, as `apply_chat_template` does it.
+
+    Special tokens go by secret names here. The template's own get those names, and the users' do not.
     """
 
-    def decoded(own: list[int]) -> str:
-        return tokenizer.decode(own, skip_special_tokens=False)
+    def __init__(self, template: str, renamed: Callable[[str], Tokenizer], eos: int) -> None:
+        """`renamed` gives the tokenizer with a prefix before the name of each special token."""
+        self.template, self._secret = template, f"control {secrets.token_hex(8)}"
+        self._tokenizer = renamed(self._secret)
+        names = _any_of(name.removeprefix(self._secret) for name in _control_names(self._tokenizer))
+        self._in_message, self._in_prompt = (
+            re.compile(f"(?=(?:{names}))."),
+            re.compile(f"(?:{names})(?!{_ESCAPE})"),
+        )
 
-    start, end = decoded(before), _WORD * bool(after)
-    text = decoded(before + ids + after).removeprefix(start).removesuffix(end)
-    special = [own.content for own in tokenizer.get_added_tokens_decoder().values() if own.special]
-    tight = text
-    for token in special:
-        tight = tight.replace(f"{token} ", token)
-    spellings = (own + space for own, space in product((text, tight, text.rstrip(" ")), ("", " ")))
-    return next(
-        (
-            own
-            for own in spellings
-            if tokenizer.encode(start + own + end, add_special_tokens=False).ids == before + ids + after
-        ),
-        text,
-    )
+        # Replies are encoded after this prompt, since a tokenizer may start a text otherwise than go on.
+        self._question = Message("user", "?")
+        self._before_reply = self._text([self._question])
+        (self._before_reply_ids,) = self._ids([self._before_reply])
+        opening, _, closing = self._whole_chat(_MARK).partition(_MARK)
+        end = self._tokenizer.decode([eos], skip_special_tokens=False).strip(" ")
+        self._from_end = closing[closing.index(end) :] if end in closing else ""
+        self.leaves_space = opening.endswith(" ")  # to the reply's first token
+        # What the assistant writes before its words, such as the name of a channel.
+        self.opening = (
+            self._continuations([opening.rstrip(" ")])[0] if opening.startswith(self._before_reply) else []
+        )
 
+    def prompts(self, chats: Sequence[list[Message]]) -> list[Prompt]:
+        chats = [accepted(self.template, messages) for messages in chats]
+        texts = list(map(self._text, chats))
+        return list(map(Prompt, chats, texts, self._tokenizer.encode_batch(texts, add_special_tokens=False)))
 
-def _end_of_turn(tokenizer: Tokenizer, joint: list[int], eos: int) -> list[int]:
-    """The start of the joint that follows a reply: up to its end token, and the white space after that."""
-    if eos not in joint:
-        return [eos]
-    end = joint.index(eos) + 1
-    return [*joint[:end], *takewhile(lambda own: tokenizer.decode([own]).isspace(), joint[end:])]
+    def turns(self, prompt: Prompt) -> np.ndarray:
+        """For each token, the number of the message whose content it is part of, or -1."""
+        around = around_turns(self.template, tuple(role for role, _ in prompt.messages)) or []
+        starts, ends = np.array(prompt.encoding.offsets).T
+        numbers, place = np.full(len(starts), -1, np.int16), 0
+        for number, ((_, content), before) in enumerate(zip(prompt.messages, around, strict=False)):
+            place += len(self._named(before).strip())
+            if (found := prompt.text.find(content.strip(), place)) >= 0:  # a template may rewrite a turn
+                place = found + len(content.strip())
+                numbers[(ends > found) & (starts < place)] = number
+        return numbers
+
+    def frames(self) -> tuple[int, int]:
+        """About how many tokens the template adds to the contents: in all, and for each message."""
+        (content,) = map(len, self._ids([_MARK]))
+        chats = (["user"], ["system", "user"], ["user", "assistant", "user"])
+        prompts = self.prompts([[Message(role, _MARK) for role in roles] for roles in chats])
+        one, grounded, three = (
+            len(prompt.encoding) - content * len(roles) for prompt, roles in zip(prompts, chats, strict=True)
+        )
+        each = max(0, -((one - three) // 2))
+        return max(one, grounded) - each + 1, each
+
+    def reply_ids(self, texts: Sequence[str]) -> list[list[int]]:
+        """What the template has the assistant write after the prompt, up to the token that ends it."""
+        chats = [self._whole_chat(text).removesuffix(self._from_end) for text in texts]
+        # Some prompts open a thought that the template leaves out of a finished chat. The prompt counts.
+        return self._continuations(
+            [
+                chat
+                if chat.startswith(self._before_reply)
+                else self._before_reply + " " * self.leaves_space + text
+                for chat, text in zip(chats, texts, strict=True)
+            ]
+        )
+
+    def without_opening(self, ids: Sequence[int]) -> Sequence[int]:
+        """A reply's words. If the model first wrote to another channel, that goes too."""
+        size = len(self.opening)
+        starts = range(len(ids) - size + 1) if size else ()
+        return next(
+            (ids[start + size :] for start in starts if list(ids[start : start + size]) == self.opening), ids
+        )
+
+    def _continuations(self, texts: list[str]) -> list[list[int]]:
+        """Of texts that start with the prompt. If a token spans the border, the rest is encoded apart."""
+        known = self._before_reply_ids
+        return [
+            ids[len(known) :]
+            if ids[: len(known)] == known
+            else self._ids([text[len(self._before_reply) :]])[0]
+            for text, ids in zip(texts, self._ids(texts), strict=True)
+        ]
+
+    def _whole_chat(self, reply: str) -> str:
+        return self._text([self._question, Message("assistant", reply)], add_generation_prompt=False)
+
+    def _text(self, messages: list[Message], add_generation_prompt: bool = True) -> str:
+        escaped = [
+            Message(role, self._in_message.sub(rf"\g<0>{_ESCAPE}", content)) for role, content in messages
+        ]
+        try:
+            return self._named(render(self.template, escaped, add_generation_prompt)).replace(_ESCAPE, "")
+        except TemplateError as error:
+            raise UserError(
+                f"The model's chat template refuses {messages[-1].content[:60]!r}: {error}"
+            ) from error
+
+    def _named(self, text: str) -> str:
+        return self._in_prompt.sub(rf"{self._secret}\g<0>", text)
+
+    def _ids(self, texts: list[str]) -> list[list[int]]:
+        return [text.ids for text in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]

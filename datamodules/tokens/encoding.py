@@ -1,7 +1,7 @@
 """A split's utterances as token ids, and the sequences that examples make of them."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from datamodules.batch import Batch, Direction, Padded, WholeDialogue
 from datamodules.dialogue import Dialogue
 from datamodules.examples import Examples
 from datamodules.settings import DataSettings, Views
-from datamodules.tokens.tokenizer import DialogueTokenizer
+from datamodules.tokens.tokenizer import DialogueTokenizer, clipped
 from retort_core.errors import UserError
 
 # More would outlive the young generations, and make the garbage collector walk the whole corpus.
@@ -24,29 +24,44 @@ class Utterances(NamedTuple):
 
     tokens: np.ndarray
     starts: np.ndarray  # one more than there are utterances
+    displaced: dict[int, int]  # for each utterance that was cut, the token whose place its EOS took
 
     @classmethod
     def encode(
         cls, dialogues: Sequence[Dialogue], language: str, tokenizer: DialogueTokenizer, limit: int
     ) -> "Utterances":
-        # A dialogue that was added in other languages only keeps its place.
-        texts = chain.from_iterable(
-            one.texts(language) if language in one.utterances else ("",) * (one.grounded + len(one))
-            for one in dialogues
-        )
+        texts, done, displaced = all_texts(dialogues, language), 0, dict[int, int]()
         tokens, lengths = [np.empty(0, np.int32)], [np.zeros(1, np.int64)]
         while chunk := list(islice(texts, _UTTERANCES_PER_CALL)):
             distinct = list(dict.fromkeys(chunk))
-            encoded = dict(zip(distinct, tokenizer.encode(distinct), strict=True))
+            encoded = dict(
+                zip(distinct, tokenizer.encode([clipped(text, limit) for text in distinct]), strict=True)
+            )
+            if cut := {text: ids[limit - 1] for text, ids in encoded.items() if len(ids) >= limit}:
+                displaced |= {number: cut[text] for number, text in enumerate(chunk, done) if text in cut}
             for ids in encoded.values():
                 ids[limit - 1 :] = [tokenizer.layout.eos]
             closed = [encoded[text] for text in chunk]
             tokens.append(np.fromiter(chain.from_iterable(closed), np.int32))
             lengths.append(np.fromiter(map(len, closed), np.int64))
-        return cls(np.concatenate(tokens), np.concatenate(lengths).cumsum())
+            done += len(chunk)
+        return cls(np.concatenate(tokens), np.concatenate(lengths).cumsum(), displaced)
 
     def span(self, first: int, end: int) -> np.ndarray:
         return self.tokens[self.starts[first] : self.starts[end]]
+
+
+def all_texts(dialogues: Sequence[Dialogue], language: str) -> Iterator[str]:
+    """A dialogue that was added in other languages only keeps its place."""
+    return chain.from_iterable(
+        one.texts(language) if language in one.utterances else ("",) * (one.grounded + len(one))
+        for one in dialogues
+    )
+
+
+def text_bounds(dialogues: Sequence[Dialogue]) -> np.ndarray:
+    """Where each dialogue starts among `all_texts`, and where the last ends."""
+    return np.cumsum([0, *(one.grounded + len(one) for one in dialogues)], dtype=np.int32)
 
 
 class Readings(NamedTuple):
@@ -67,46 +82,67 @@ class Readings(NamedTuple):
 class EncodedSplit:
     """Examples as ranges of utterances: the past is [first, response), the future [response, end).
 
-    A persona that the past has lost is pinned in front of it.
+    They count as `all_texts` does. The grounding is pinned in front of the past, however that is cut.
     """
 
     def __init__(self, examples: Examples, tokenizer: DialogueTokenizer, settings: DataSettings) -> None:
         self.examples, self.layout, self.views = examples, tokenizer.layout, Views()
-        self.labelled = settings.labels and bool(self.layout.labels)
+        self.settings, self.limits = settings, settings.limits(self.layout.limits)
+        self.labelled, limits = settings.labels and bool(self.layout.labels), self.limits
         self.text = {
-            language: Utterances.encode(examples.dialogues, language, tokenizer, settings.utterance_tokens)
-            for language in settings.languages
+            language: Utterances.encode(examples.dialogues, language, tokenizer, limits.utterance)
+            for language in sorted({language for task in examples.tasks for language in task})
         }
-        bounds = np.cumsum([0, *(one.grounded + len(one) for one in examples.dialogues)], dtype=np.int32)
+        bounds = text_bounds(examples.dialogues)
         self.opening, self.end = bounds[examples.dialogue], bounds[examples.dialogue + 1]
         self.response = self.opening + examples.turn
-        self.has_persona = np.array([one.grounded for one in examples.dialogues], bool)[examples.dialogue]
+        self.grounded = np.array([one.grounded for one in examples.dialogues], bool)[examples.dialogue]
         self.future_frame = len(self.layout.source_start) + bool(self.layout.language_tags)
         self.source_frame, self.turn_frame = self._frames()
-        room = settings.source_tokens - self.source_frame
-        if (spare := room - self.turn_frame - settings.utterance_tokens) < 0:
+        room = limits.source - self.source_frame
+        if (spare := room - self.turn_frame - limits.utterance) < 0:
             raise UserError(
-                f"data.source_tokens must be at least {settings.source_tokens - spare}, to hold this model's "
-                f"prompt and one utterance of data.utterance_tokens={settings.utterance_tokens}."
+                f"data.source_tokens must be at least {limits.source - spare}, to hold this model's "
+                f"prompt and one utterance of data.utterance_tokens={limits.utterance}."
             )
         self.first, self.pinned = self.opening.copy(), np.zeros(len(examples), np.int32)
         for task, rows in examples.rows_by_task().items():
             past, future = self.text[task.context].starts, self.text[task.response].starts
             cut, opening = self.response[rows], self.opening[rows]
-            pins = self.has_persona[rows] & (cut > opening + 1)
-            self.pinned[rows] = pins * np.minimum(past[opening + 1] - past[opening], spare)
+            pins = self.grounded[rows] & (cut > opening + 1)
+            unused = 0 if settings.rigid_cuts else limits.utterance - (past[cut] - past[cut - 1])
+            self.pinned[rows] = pins * np.minimum(past[opening + 1] - past[opening], spare + unused)
             past = past + self.turn_frame * np.arange(len(past))
             oldest = np.searchsorted(past, past[cut] - (room - self.pinned[rows]))
-            farthest = np.searchsorted(future, future[cut] + settings.future_tokens, side="right") - 1
+            farthest = np.searchsorted(future, future[cut] + limits.future, side="right") - 1
             self.first[rows] = cut - 1 if settings.turns == "reversed" else np.maximum(opening + pins, oldest)
             self.end[rows] = np.minimum(self.end[rows], farthest)
         self.ratio_first, self.ratio_end = self.first, self.end
+
+    def lost_turns(self) -> np.ndarray:
+        """For each example, whether its context has turns that the source has no room for."""
+        return (self.first > self.opening + self.grounded) & (self.settings.turns != "reversed")
+
+    def cut_responses(self) -> np.ndarray:
+        """For each example, whether its response is longer than the limit on utterances."""
+        cut = np.zeros(len(self.examples), bool)
+        for task, rows in self.examples.rows_by_task().items():
+            cut[rows] = np.isin(self.response[rows], list(self.text[task.response].displaced))
+        return cut
+
+    def _target(self, language: str, number: int) -> np.ndarray:
+        """An utterance to predict. One that was cut gets no EOS, which would teach stopping short."""
+        text = self.text[language]
+        tokens = text.span(number, number + 1)
+        if number not in text.displaced or self.settings.rigid_cuts:
+            return tokens
+        return np.append(tokens[:-1], text.displaced[number])
 
     def _frames(self) -> tuple[int, int]:
         """The most tokens that a source adds to its utterances: in all, and for each."""
         return self.future_frame + self.labelled * len(self.layout.labels), 0
 
-    def _persona(self, row: int) -> np.ndarray:
+    def _grounding(self, row: int) -> np.ndarray:
         """The pinned tokens, which end as any utterance does."""
         tokens = self.text[self.examples.task_of(row).context].span(self.opening[row], self.opening[row] + 1)
         return np.append(tokens[: self.pinned[row] - 1], tokens[-1]) if self.pinned[row] else tokens[:0]
@@ -191,14 +227,14 @@ class EncodedSplit:
             task, cut = self.examples.task_of(row), self.response[row]
             past = self.text[task.context]
             parts.append([head, self._earlier(row, first), past.span(cut - 1, cut)])
-            targets.append(self.text[task.response].span(cut, cut + 1))
+            targets.append(self._target(task.response, cut))
             languages.append(task.response)
         return self._direction(parts, targets, languages)
 
     def _earlier(self, row: int, first: np.ndarray) -> np.ndarray:
         """The past but for its last utterance."""
         tokens = self.text[self.examples.task_of(row).context].span(first[row], self.response[row] - 1)
-        return np.concatenate([self._persona(row), tokens]) if self.pinned[row] else tokens
+        return np.concatenate([self._grounding(row), tokens]) if self.pinned[row] else tokens
 
     def _tag(self, language: str) -> np.ndarray:
         tags = self.layout.language_tags
@@ -212,7 +248,7 @@ class EncodedSplit:
             future = self.text[task.response]
             turns = reversed(range(cut, self.ratio_end[row]))
             parts.append([head, *(future.span(turn, turn + 1) for turn in turns)])
-            targets.append(self.text[task.context].span(cut - 1, cut))
+            targets.append(self._target(task.context, cut - 1))
             languages.append(task.context)
         return self._direction(parts, targets, languages)
 
@@ -247,7 +283,7 @@ class EncodedSplit:
 
     def _tagged(self, parts: list[list[np.ndarray]], languages: list[str]) -> Padded:
         tags = {language: self._tag(language) for language in set(languages)}
-        sequences = [np.concatenate([*row, tags[own]]) for row, own in zip(parts, languages, strict=True)]
+        sequences = [np.concatenate([*row, tags[name]]) for row, name in zip(parts, languages, strict=True)]
         source = Padded.of(sequences, self.layout.pad)
         ends = source.ids.numpy() == self.layout.eos
         turns = ends.cumsum(axis=1) - ends

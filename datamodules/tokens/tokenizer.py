@@ -3,20 +3,23 @@
 import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
-from functools import cached_property
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from datamodules.dialogue import ACTS, EMOTIONS, TOPICS
+from datamodules.settings import Limits
+from datamodules.tokens.chat_template import ChatTemplate
 from retort_core.errors import UserError
 from retort_core.files import read_json, write_json, write_text
 from retort_core.text import closed_up
 
 _FIRST_PIECES = ["<s>", "<pad>", "</s>", "<unk>"]
 _VISIBLE_SPACES = str.maketrans({" ": "␣", "\n": r"\n", "\r": r"\r", "\t": r"\t"})
+_SEPARATORS_KEY = "joints"  # in a saved layout, whose text is part of its fingerprint
 LABEL_TOKENS = {
     kind: [f"<{kind}:{name}>" for name in ("unknown", *names)]
     for kind, names in (("topic", TOPICS), ("act", ACTS), ("emotion", EMOTIONS))
@@ -35,14 +38,30 @@ class TokenLayout:
     language_tags: dict[str, int]
     decoder_prefixes: dict[str, list[int]]  # forced, per response language
     first_new_id: int  # ids from here on have no pretrained embedding
-    # The rest is for a causal model. Its turns are joined by these ids, under keys such as "user>assistant".
-    joints: dict[str, list[int]] | None = None
+    positions: int | None = None  # the longest sequence that the model takes
+    limits: Limits | None = None  # fitted to the training split
+    # A causal model has one of these two: a Jinja template that needs nothing but the messages, or the ids
+    # that stand between two turns, under keys such as "user>assistant".
+    chat_template: str | None = None
+    separators: dict[str, list[int]] | None = None
     closes_spaces: bool | None = None  # before punctuation, for a corpus that came tokenised
-    leading_space: bool | None = None  # before each utterance
+    leading_space: bool | None = None  # before each utterance, for `separators`
+
+    @property
+    def causal(self) -> bool:
+        return bool(self.chat_template or self.separators)
 
     def saved(self) -> dict[str, Any]:
-        """Without what is unset, so that a layout from before those fields keeps its fingerprint."""
-        return {name: value for name, value in asdict(self).items() if value is not None}
+        """Without what is unset, so that a further field leaves the fingerprints of datastores valid."""
+        values = asdict(self)
+        values[_SEPARATORS_KEY] = values.pop("separators")
+        return {name: value for name, value in values.items() if value is not None}
+
+    @classmethod
+    def restored(cls, saved: Mapping[str, Any]) -> "TokenLayout":
+        values = dict(saved)
+        separators, limits = values.pop(_SEPARATORS_KEY, None), values.pop("limits", None)
+        return cls(**values, separators=separators, limits=limits and Limits(**limits))
 
 
 class DialogueTokenizer:
@@ -62,17 +81,42 @@ class DialogueTokenizer:
     def __len__(self) -> int:
         return self._text.get_vocab_size()
 
+    def with_layout(self, **changes: Any) -> "DialogueTokenizer":
+        """For changes that leave the ids alone. It spares parsing the definition again."""
+        changed = object.__new__(type(self))
+        changed.__dict__ = {name: value for name, value in vars(self).items() if name != "fingerprint"}
+        changed.layout = replace(self.layout, **changes)
+        return changed
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        assert self.layout.chat_template is not None
+        return ChatTemplate(
+            self.layout.chat_template, partial(renamed_controls, self.definition), self.layout.eos
+        )
+
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        prepared = list(map(self._prepared, texts)) if self.layout.joints else list(texts)
+        """Each text's ids as a response, without its EOS."""
+        prepared = list(map(self.prepared, texts)) if self.layout.causal else list(texts)
+        if self.layout.chat_template:
+            return self.template.reply_ids(prepared)
         return [text.ids for text in self._text.encode_batch_fast(prepared, add_special_tokens=False)]
 
-    def _prepared(self, text: str) -> str:
+    def prepared(self, text: str) -> str:
+        """As a causal model reads it."""
         text = " ".join(text.split()) if self.ends_at_line_end else text
         return " " * bool(self.layout.leading_space) + (
             closed_up(text) if self.layout.closes_spaces else text
         )
 
+    def start_of(self, text: str, tokens: int) -> str:
+        """The text of its first `tokens` tokens."""
+        offsets = self._text.encode(clipped(text, tokens + 1), add_special_tokens=False).offsets
+        return text[: offsets[tokens][0]] if len(offsets) > tokens else clipped(text, tokens + 1)
+
     def decode(self, ids: Sequence[Sequence[int]]) -> list[str]:
+        if self.layout.chat_template:
+            ids = list(map(self.template.without_opening, ids))
         return [text.strip() for text in self._text.decode_batch(ids, skip_special_tokens=True)]
 
     def piece(self, token: int) -> str:
@@ -94,7 +138,7 @@ class DialogueTokenizer:
 
     @classmethod
     def load(cls, folder: Path) -> "DialogueTokenizer":
-        layout = TokenLayout(**read_json(folder / "layout.json"))
+        layout = TokenLayout.restored(read_json(folder / "layout.json"))
         path = folder / "tokenizer.json"
         try:
             return cls(path.read_bytes().decode(), layout)
@@ -104,18 +148,31 @@ class DialogueTokenizer:
 
 # Pre-tokenizers split at spaces or replace them, so no text matches a piece that starts like this.
 _UNREACHABLE = "control token "
+_MOST_CHARACTERS_PER_TOKEN = 100
+
+
+def clipped(text: str, tokens: int) -> str:
+    """Enough of it for so many tokens, so that a turn of megabytes is never tokenised whole."""
+    return text[: tokens * _MOST_CHARACTERS_PER_TOKEN]
 
 
 def text_only(definition: str) -> Tokenizer:
-    """The tokenizer with its special tokens renamed.
+    """A tokenizer under which no text gives a special token.
 
     Switching off their matching is not enough: a Unigram vocabulary also lists them as ordinary pieces.
     """
+    tokenizer = renamed_controls(definition, _UNREACHABLE)
+    tokenizer.encode_special_tokens = True
+    return tokenizer
+
+
+def renamed_controls(definition: str, prefix: str) -> Tokenizer:
+    """The tokenizer with `prefix` before the name of each special token."""
     spec = json.loads(definition)
     renamed = {}
     for token in spec["added_tokens"]:
         if token["special"]:
-            renamed[token["content"]] = _UNREACHABLE + token["content"]
+            renamed[token["content"]] = prefix + token["content"]
             token["content"] = renamed[token["content"]]
     model = spec["model"]
     if model["type"] == "Unigram":
@@ -124,9 +181,7 @@ def text_only(definition: str) -> Tokenizer:
         model["vocab"] = {renamed.get(piece, piece): number for piece, number in model["vocab"].items()}
         model["unk_token"] = renamed.get(model.get("unk_token"), model.get("unk_token"))
     spec.update(post_processor=None, truncation=None, padding=None)
-    tokenizer = Tokenizer.from_str(json.dumps(spec))
-    tokenizer.encode_special_tokens = True
-    return tokenizer
+    return Tokenizer.from_str(json.dumps(spec))
 
 
 def with_byte_fallback(tokenizer: Tokenizer) -> Tokenizer:
@@ -193,7 +248,7 @@ def add_controls(
     """Extend `tokenizer`, and give the ids of the labels and of the language `tags` that will be used."""
     labels, tags = LABEL_TOKENS if controls.labels else {}, tags if controls.tags else {}
     if controls.will_train:
-        names = [*(name for own in labels.values() for name in own), *tags.values()]
+        names = [*(name for kind in labels.values() for name in kind), *tags.values()]
         tokenizer.add_special_tokens([AddedToken(name, special=True, normalized=False) for name in names])
     ids = {token.content: number for number, token in tokenizer.get_added_tokens_decoder().items()}
     return (

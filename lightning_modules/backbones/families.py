@@ -99,8 +99,8 @@ class Mbart(Bart):
 
     def language_tag(self, language: str, tokenizer: Tokenizer) -> str:
         codes = (token.content for token in tokenizer.get_added_tokens_decoder().values())
-        own = [code for code in codes if re.fullmatch(rf"{language}_[A-Z]{{2}}", code)]
-        return own[0] if own else super().language_tag(language, tokenizer)
+        found = [code for code in codes if re.fullmatch(rf"{language}_[A-Z]{{2}}", code)]
+        return found[0] if found else super().language_tag(language, tokenizer)
 
     def source_start(self, config: Any) -> list[int]:
         return []

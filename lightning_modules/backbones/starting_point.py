@@ -93,7 +93,19 @@ def starting_tokenizer(
     controls: Controls = ALL_CONTROLS,
 ) -> DialogueTokenizer:
     """A model that will not train keeps its whole vocabulary."""
-    config, trims = starting_config(settings), settings.trim_vocabulary and controls.will_train
+    config = starting_config(settings)
+    tokenizer = _tokenizer_for(config, settings, languages, training_text, controls)
+    return tokenizer.with_layout(positions=backbone_kind(config).shape_of(config).positions, limits=None)
+
+
+def _tokenizer_for(
+    config: Any,
+    settings: ModelSettings,
+    languages: Sequence[str],
+    training_text: Iterable[str],
+    controls: Controls,
+) -> DialogueTokenizer:
+    trims = settings.trim_vocabulary and controls.will_train
     if settings.pretrained is None:
         learn = train_words if settings.scratch_tokens == "words" else train_subwords
         return add_control_tokens(learn(training_text, settings.vocabulary), config, languages)

@@ -106,7 +106,7 @@ def generate(
     rows = _OpenRows(steps, prefix, eos, settings, mixer)
     if settings.samples:
         seeds = given_or_drawn(seeds, len(prefix))
-        randoms = [own for seed in seeds for own in np.random.default_rng(seed).spawn(n)]
+        randoms = [path for seed in seeds for path in np.random.default_rng(seed).spawn(n)]
         return _single_paths(rows, settings, n, randoms)
     if max(settings.beams, n) == 1:
         return _single_paths(rows, settings, n)
@@ -140,7 +140,7 @@ def _sample(scores: Tensor, randoms: Sequence[np.random.Generator]) -> Tensor:
     rows, size = scores.shape
     side = math.isqrt(size - 1) + 1
     blocks = pad(scores.float(), (0, side**2 - size), value=-math.inf).view(rows, side, side)
-    on_host = torch.from_numpy(np.stack([own.gumbel(size=(2, side)) for own in randoms])).float()
+    on_host = torch.from_numpy(np.stack([random.gumbel(size=(2, side)) for random in randoms])).float()
     for_block, for_token = to_device(on_host, scores.device).view(rows, -1, 2, side).unbind(dim=2)
     block = (blocks.logsumexp(dim=2)[:, None] + for_block).argmax(dim=2)
     within = blocks.gather(1, block[:, :, None].expand(-1, -1, side))
@@ -159,7 +159,7 @@ def _single_paths(
         for example, reply in zip(examples.tolist(), rows.hypotheses(ids, totals[:, 0]), strict=True):
             replies[example].append(reply)
 
-    for length in range(settings.max_tokens):
+    for length in range(settings.reply_limit()):
         logits = rows.next_logits()
         scores, draws = rows.ruled(logits), n if length == 0 else 1  # so that each context is read only once
         tokens = _sample(scores, randoms) if randoms else scores.argmax(dim=1, keepdim=True)
@@ -180,7 +180,7 @@ def _single_paths(
         if not len(examples):
             break
     finish(examples, rows.ids, totals)
-    return [sorted(own, key=lambda reply: -reply.log_probability) for own in replies]
+    return [sorted(found, key=lambda reply: -reply.log_probability) for found in replies]
 
 
 def _with_fewest_moves(going_on: Tensor, stopping: Tensor) -> Tensor:
@@ -196,7 +196,7 @@ def _beam_search(rows: _OpenRows, settings: DecodeSettings, n: int) -> list[list
     replies: list[list[tuple[float, Hypothesis]]] = [[] for _ in examples]
     finished = torch.full((len(examples), beams), -torch.inf)  # scores, best first
     totals = torch.zeros(len(examples), 1)  # the first step needs only one row per example
-    for length in range(1, settings.max_tokens + 1):
+    for length in range(1, settings.reply_limit() + 1):
         scores = rows.ruled(rows.next_logits().log_softmax(dim=1))
         # Twice as many as there are beams, so that enough remain after those that end here.
         gains, options = _on_host(*scores.topk(min(2 * beams, scores.shape[1])))
@@ -205,7 +205,7 @@ def _beam_search(rows: _OpenRows, settings: DecodeSettings, n: int) -> list[list
         tokens = options.view(len(examples), -1).gather(1, best.indices)
         first_rows = torch.arange(len(examples))[:, None] * totals.shape[1]
         parents = first_rows + best.indices // options.shape[1]
-        ends = (tokens == rows.eos) | (length == settings.max_tokens)
+        ends = (tokens == rows.eos) | (length == settings.reply_limit())
 
         penalty = length**settings.length_penalty
         ending = (best.values / penalty).masked_fill(~ends, -torch.inf)[:, :beams]
@@ -226,4 +226,4 @@ def _beam_search(rows: _OpenRows, settings: DecodeSettings, n: int) -> list[list
             same_sources=kept.values.shape == totals.shape and bool(going_on.all()),
         )
         examples, finished, totals = examples[going_on], finished[going_on], kept.values[going_on]
-    return [[reply for _, reply in sorted(own, key=lambda pair: -pair[0])[:n]] for own in replies]
+    return [[reply for _, reply in sorted(found, key=lambda pair: -pair[0])[:n]] for found in replies]

@@ -20,6 +20,7 @@ from lightning_modules.seq2seq import Seq2Seq
 from lightning_modules.settings import DecodeSettings, OptimSettings
 from retort_core.devices import to_device
 from retort_core.errors import require
+from retort_core.lightning_internals import attached_trainer
 
 _LEAST_SCALE = 0.1  # or the likelihood of a state that is easy to predict would have no bound
 _MOST_WARMUP_EPOCHS = 5  # a run that stops early has no planned length to take a quarter of
@@ -163,7 +164,7 @@ class Nexus(Seq2Seq):
 
     @property
     def beta(self) -> float:
-        if (trainer := self._trainer) is None:
+        if (trainer := attached_trainer(self)) is None:
             return 1.0
         planned = min(
             trainer.estimated_stepping_batches / 4, _MOST_WARMUP_EPOCHS * trainer.num_training_batches

@@ -9,12 +9,14 @@ from tokenizers import Tokenizer
 from transformers import GenerationConfig, PreTrainedTokenizerFast
 
 from conf.schema import Config
+from datamodules.queries import Query, examples_of
 from datamodules.settings import Task
-from datamodules.tokens.chat_template import chat_template
+from datamodules.tokens.causal_encoding import encode_split
+from datamodules.tokens.chat_template import Message, accepted, around_turns
+from datamodules.tokens.export_template import export_template
 from datamodules.tokens.tokenizer import LABEL_TOKENS, DialogueTokenizer, TokenLayout
 from evaluation.catalogue import METRICS
 from evaluation.predictions import Prediction, read_predictions
-from lightning_modules.inference.texts import encode_contexts
 from lightning_modules.saving import load_backbone
 from lightning_modules.settings import DecodeSettings
 from retort.config.composition import read_config
@@ -49,6 +51,8 @@ def export_run(run: Path, target: Path) -> list[str]:
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{target} is not empty. Export to a new folder.")
     config, tokenizer = typed_config(read_config(folder.config)), DialogueTokenizer.load(folder.tokenizer)
+    limits = tokenizer.layout.limits
+    config = replace(config, data=config.data.within(limits), decode=config.decode.within(limits))
     labels = _default_labels(folder, tokenizer, config)
     layout, plain = tokenizer.layout, _plain_tokenizer(tokenizer, config, labels)
     model = load_backbone(folder.best_checkpoint, tokenizer).model
@@ -56,6 +60,7 @@ def export_run(run: Path, target: Path) -> list[str]:
     rules = _reply_only_rules(config.decode, layout)
     model.generation_config = _generation_config(config.decode, layout, prefix, rules)
     differences = _differences(config, layout, rules)
+    differences += _template_differences(tokenizer)
     differences += _other_ids(read_predictions(folder.predictions("model")), tokenizer, plain, config)
     card = _model_card(folder, config, tokenizer, labels, rules, differences)
     with filling(target) as staged:
@@ -81,13 +86,13 @@ def _plain_tokenizer(tokenizer: DialogueTokenizer, config: Config, labels: str) 
     # A line end is ordinary text, and naming it here would make it a special token.
     added = plain.get_added_tokens_decoder()
     roles = {"eos_token": layout.eos, "pad_token": layout.pad}
-    special = {role: tokenizer.piece(own) for role, own in roles.items() if own in added}
+    special = {role: tokenizer.piece(token) for role, token in roles.items() if token in added}
     # Converters, such as CTranslate2's, ask for these two.
     named = {"bos_token": "<s>", "unk_token": "<unk>"}
     special |= {role: name for role, name in named.items() if plain.token_to_id(name) in added}
-    if layout.joints:
+    if layout.causal:
         languages = [task.response for task in config.data.parsed_tasks]
-        special["chat_template"] = chat_template(tokenizer, labels, languages)
+        special["chat_template"] = export_template(tokenizer, labels, languages)
     return PreTrainedTokenizerFast(tokenizer_object=plain, **special)
 
 
@@ -95,8 +100,8 @@ def _reply_only_rules(decode: DecodeSettings, layout: TokenLayout) -> list[str]:
     """The settings that a run applies to the reply alone, and `generate` to the prompt too."""
     prefix_holds_eos = any(layout.eos in prefix for prefix in layout.decoder_prefixes.values())
     rules = {
-        "repetition_penalty": decode.repetition_penalty != 1 and (layout.joints or prefix_holds_eos),
-        "no_repeat_ngram": decode.no_repeat_ngram and layout.joints,
+        "repetition_penalty": decode.repetition_penalty != 1 and (layout.causal or prefix_holds_eos),
+        "no_repeat_ngram": decode.no_repeat_ngram and layout.causal,
     }
     return [name for name, differs in rules.items() if differs]
 
@@ -122,7 +127,7 @@ def _generation_config(
 
 
 def _differences(config: Config, layout: TokenLayout, rules: list[str]) -> list[str]:
-    data, counted = config.data, "prompt" if layout.joints else "decoder's start, which is also its end token"
+    data, counted = config.data, "prompt" if layout.causal else "decoder's start, which is also its end token"
     sentences = [
         f"decode.{name}={getattr(config.decode, name)} is not in the generation config, because transformers "
         f"would also count the {counted}. The model card's code applies it to the reply alone."
@@ -138,6 +143,18 @@ def _differences(config: Config, layout: TokenLayout, rules: list[str]) -> list[
     ]
 
 
+def _template_differences(tokenizer: DialogueTokenizer) -> list[str]:
+    if not (template := tokenizer.layout.chat_template):
+        return []
+    chats = [("system", "user"), ("assistant", "user"), ("user", "user"), ("user", "assistant", "tool")]
+    refused = [" then ".join(roles) for roles in chats if not around_turns(template, roles)]
+    sentence = (
+        f"The chat template does not take {', or '.join(refused)}. The run gave such turns to the user, "
+        "joined a speaker's turns with a blank line, and let an empty turn of the user's open the chat."
+    )
+    return [sentence] * bool(refused)
+
+
 def _other_ids(
     tested: list[Prediction], tokenizer: DialogueTokenizer, plain: PreTrainedTokenizerFast, config: Config
 ) -> list[str]:
@@ -146,14 +163,15 @@ def _other_ids(
     limits: Values = {"source_tokens": 2 * _UNCUT, "future_tokens": _UNCUT, "utterance_tokens": _UNCUT}
     uncut = replace(config.data, turns="all", labels=False, **limits)
     for row in sample:
-        split = encode_contexts([row.context], Task.parse(row.task), tokenizer, uncut)
+        examples = examples_of([Query(row.task, tuple(row.context))], Task.parse(row.task))
+        split = encode_split(examples, tokenizer, uncut)
         forward = split.batch(np.arange(1)).forward
-        ids = forward.source.ids[0].tolist() + forward.prefix[0].tolist() * bool(tokenizer.layout.joints)
+        ids = forward.source.ids[0].tolist() + forward.prefix[0].tolist() * bool(tokenizer.layout.causal)
         differing += plain.encode(_source(row, tokenizer, plain)) != ids
     if not differing:
         return []
     advice = " The model card's code encodes each turn by itself, as the run did." * bool(
-        tokenizer.layout.joints
+        tokenizer.layout.separators
     )
     return [
         f"As one text, {differing} of {len(sample)} test contexts get other tokens than in the run.{advice}"
@@ -163,13 +181,12 @@ def _other_ids(
 def _source(row: Prediction, tokenizer: DialogueTokenizer, plain: PreTrainedTokenizerFast) -> str:
     """As a user of the export writes it, but for the labels."""
     layout, turns = tokenizer.layout, len(row.context)
-    if not layout.joints:
+    if not layout.causal:
         text = "".join(turn + tokenizer.piece(layout.eos) for turn in row.context)
         return "".join(map(tokenizer.piece, layout.source_start)) + text + _tag(tokenizer, row.language)
-    messages = [
-        {"role": ("assistant", "user")[(turns - turn) % 2], "content": text}
-        for turn, text in enumerate(row.context)
-    ]
+    chat = [Message(("assistant", "user")[(turns - turn) % 2], text) for turn, text in enumerate(row.context)]
+    chat = accepted(layout.chat_template, chat) if layout.chat_template else chat
+    messages = [message._asdict() for message in chat]
     return str(
         plain.apply_chat_template(
             messages, tokenize=False, add_generation_prompt=True, labels="", language=row.language
@@ -207,6 +224,7 @@ def _model_card(
         eos=tokenizer.piece(layout.eos),
         tags={language: _tag(tokenizer, language) for language in config.data.response_languages},
         layout=layout,
+        opening=tokenizer.template.opening if layout.chat_template else [],
         ends_at_line_end=tokenizer.ends_at_line_end,
         apostrophe=SPACED_APOSTROPHE.pattern,
         needless_space=NEEDLESS_SPACE.pattern,

@@ -1,11 +1,26 @@
 """Checks of settings against the backbone's shape, made before any weights load."""
 
 from conf.schema import Config
+from datamodules.settings import DataSettings, Limits
+from datamodules.tokens.limits import limits_for
 from lightning_modules.backbones.backbone import Shape
 from retort_core.errors import UserError
 
 
-def check_against_model(config: Config, shape: Shape) -> None:
+def _least_limits(config: Config, shape: Shape) -> Limits:
+    return limits_for(config.data, shape.positions, causal=not shape.has_encoder)
+
+
+def data_before_reading(config: Config, shape: Shape) -> DataSettings:
+    """The data settings, with the least that each null length can come to."""
+    return config.data.within(_least_limits(config, shape))
+
+
+def check_against_model(config: Config, shape: Shape, limits: Limits | None = None) -> None:
+    """`limits` are those of the run's tokenizer, once it has one."""
     if shape.overflows_float16 and config.trainer.precision == "16-mixed":
         raise UserError("T5 and mT5 give NaN with trainer.precision=16-mixed. Use bf16-mixed or 32-true.")
-    shape.require_room_for_reply("decode.max_tokens", config.decode.max_tokens, config.data)
+    limits = limits or _least_limits(config, shape)
+    shape.require_room_for_reply(
+        "decode.max_tokens", config.decode.reply_limit(limits), config.data.within(limits)
+    )

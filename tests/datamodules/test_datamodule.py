@@ -87,7 +87,7 @@ def test_an_utterance_is_cut_once_and_the_future_loses_its_farthest_utterances()
     data = data_of(Views(backward=True), utterance_tokens=2, future_tokens=5, labels=False)
     batch = training_example(data, row=1)
     assert words(data, batch.forward.source) == "one </s> two </s> <language:de>"
-    assert words(data, batch.backward.target) == "two </s>"
+    assert words(data, batch.backward.target) == "two two"
     assert words(data, batch.backward.source) == "vier </s> drei </s> <language:en>"
 
 

@@ -7,9 +7,10 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from datamodules.queries import Query, examples_of
 from datamodules.settings import DataSettings, Task
+from datamodules.tokens.causal_encoding import encode_split
 from datamodules.tokens.chat_format import causal_tokenizer
-from lightning_modules.inference.texts import encode_contexts
 from lightning_modules.saving import generator_checkpoint, needs_method
 from lightning_modules.settings import DecodeSettings
 from retort_core.errors import UserError
@@ -157,47 +158,11 @@ def test_the_repetition_penalty_is_that_of_transformers_on_the_reply_alone(causa
         assert ours.ids == [token for token in theirs[0, len(prompt) :].tolist() if token != end]
 
 
-TEMPLATES = {
-    "its own": None,
-    "end of text between turns": "{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}",
-    "plain names": "{% for m in messages %}{{ m.role }}: {{ m.content ~ '\\n' }}{% endfor %}assistant: ",
-}
-
-
-def prompt_of(tokenizer, context, persona=None, **settings):
-    split = encode_contexts([context], Task("en", "en"), tokenizer, DataSettings(**settings), persona=persona)
+def prompt_of(tokenizer, context):
+    split = encode_split(
+        examples_of([Query("en-en", tuple(context))], Task("en", "en")), tokenizer, DataSettings()
+    )
     return prompts(split.batch(np.arange(1)).forward)[0].tolist()
-
-
-@pytest.mark.parametrize("template", TEMPLATES)
-@pytest.mark.parametrize(
-    "roles", ["user", "user assistant user", "assistant user", "system user", "system assistant user"]
-)
-def test_the_prompt_is_the_chat_templates(causal_folders, template, roles):
-    real = AutoTokenizer.from_pretrained(causal_folders["llama"])
-    real.chat_template = TEMPLATES[template] or real.chat_template
-    messages = [
-        {"role": role, "content": f"Good morning {number}!"} for number, role in enumerate(roles.split())
-    ]
-    persona = messages[0]["content"] if roles.startswith("system") else None
-    ours = prompt_of(
-        causal_tokenizer(real, [], trim=False), [own["content"] for own in messages[bool(persona) :]], persona
-    )
-    assert ours == real.encode(
-        real.apply_chat_template(messages, tokenize=False, add_generation_prompt=True).rstrip(" ")
-    )
-
-
-def test_a_template_that_takes_only_a_plain_chat_gets_the_persona_in_the_users_turn(causal_folders):
-    real = AutoTokenizer.from_pretrained(causal_folders["llama"])
-    real.chat_template = (
-        "{% if messages[0].role != 'user' %}{{ raise_exception('no') }}{% endif %}"
-        + TEMPLATES["end of text between turns"]
-    )
-    assert (
-        real.decode(prompt_of(causal_tokenizer(real, [], trim=False), ["Hi"], "Be brief."))
-        == "Be brief.\n\nHi<|im_end|>"
-    )
 
 
 def test_a_users_text_cannot_end_its_turn(causal_folder):

@@ -6,15 +6,13 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, normalizers, pre_tokenizers
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
-from datamodules.tokens.tokenizer import train_subwords
 from retort.commands.exporting import export_run
 from retort.trained import TrainedRun
 from retort_core.text import closed_up
 from tests.retort.real_runs import code_blocks, contexts, train_here
-from tests.small_models import save_small_model
+from tests.small_models import save_small_model, sentencepiece_tokenizer
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_report")]
 
@@ -93,25 +91,14 @@ def test_the_template_closes_up_any_text_as_retort_does(closing, parts):
 def test_a_whole_chat_ends_as_under_the_base_models_template(closing, causal_folders):
     base = AutoTokenizer.from_pretrained(causal_folders["llama"])
     chat = [*messages(["Hi"]), {"role": "assistant", "content": "Hello."}]
-    for turns in (chat, chat[:1]):
+    for turns in (chat, chat[:1], chat[:1] * 2):
         assert closing[2].apply_chat_template(turns, tokenize=False) == base.apply_chat_template(
             turns, tokenize=False
         )
-    with pytest.raises(Exception, match="must take turns"):
-        closing[2].apply_chat_template([chat[0], chat[0]])
 
 
 def sentencepiece_model(folder, template, legacy):
-    """`legacy` puts a space after each special token, as the first Llama tokenizers do."""
-    pieces = Tokenizer.from_str(train_subwords(["[INST] It is Tom , a user [/INST]"] * 2, 300).to_str())
-    if legacy:
-        pieces.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
-    pieces.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="never" if legacy else "first")
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
-    pieces.decoder = decoders.Sequence(steps)
-    tokenizer = PreTrainedTokenizerFast(
-        tokenizer_object=pieces, bos_token="<s>", eos_token="</s>", chat_template=template
-    )
+    tokenizer = sentencepiece_tokenizer(template, legacy)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     torch.manual_seed(0)
     config = LlamaConfig(vocab_size=len(tokenizer), initializer_range=0.5, **sizes)
@@ -129,7 +116,7 @@ def test_sentencepiece_keeps_its_spaces(tmp_path, template, legacy):
     assert [own[:13] for own in differences] == ["Long contexts"]
 
 
-def test_labels_and_tags_are_in_the_template_and_stay_out_of_a_further_runs_joints(causal_folders, tmp_path):
+def test_labels_and_tags_are_in_the_template_and_stay_out_of_a_further_runs_prompts(causal_folders, tmp_path):
     settings = [*UNTRAINED, "data.tasks=en-en,en-de", "data.limit=2", "trainer.max_steps=1"]
     settings.append("data.label_dropout=0")  # so that the default labels are not the unknown ones
     run = train_here(tmp_path / "run", *settings, f"model.pretrained={causal_folders['gpt2']}")

@@ -1,5 +1,6 @@
 # @package _global_
 defaults:
+  - /experiment/recipe/short_turns
   - override /model: hdld
   - override /knn: none
 

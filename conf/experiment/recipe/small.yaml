@@ -1,5 +1,8 @@
 # @package _global_
 # `tiny`'s size on a CPU's budget: too few epochs to overfit, so dropout would only slow learning.
+defaults:
+  - /experiment/recipe/short_turns
+
 data:
   batch_tokens: null
   batch_size: 64

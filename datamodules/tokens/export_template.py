@@ -1,0 +1,93 @@
+"""A chat template under which plain `transformers` gives a causal model the ids that a run gives it."""
+
+from collections.abc import Sequence
+from importlib.resources import files
+from itertools import product, takewhile
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from datamodules.tokens.chat_template import jinja_value
+from datamodules.tokens.tokenizer import DialogueTokenizer
+from retort_core.text import CONTRACTED_ENDINGS, NEEDLESS_SPACES
+
+_WORD = "a"  # stands for a turn's text
+
+
+def export_template(tokenizer: DialogueTokenizer, labels: str, languages: Sequence[str]) -> str:
+    """It takes `labels` and `language`, whose defaults are these labels and the first of `languages`."""
+    layout = tokenizer.layout
+    template = layout.chat_template or _of_separators(tokenizer)
+    if layout.closes_spaces or tokenizer.ends_at_line_end:
+        preparation = _jinja(
+            "prepared_messages",
+            one_line=tokenizer.ends_at_line_end,
+            closes_spaces=bool(layout.closes_spaces),
+            endings=CONTRACTED_ENDINGS,
+            needless_spaces=NEEDLESS_SPACES,
+        )
+        template = preparation + template
+    tags = {language: tokenizer.piece(tag) for language, tag in layout.language_tags.items()}
+    if not (labels or tags or (layout.chat_template and tokenizer.template.leaves_space)):
+        return template  # as it is, a `generation` block still marks the assistant's tokens
+    ending = _jinja("prompt_ending", default_labels=labels, tags=tags, first_language=languages[0])
+    inner = template.removesuffix("\n")  # as Jinja does
+    # The base may be an export too, which must not add its own labels.
+    start = '{%- set chat %}{%- set labels = "" %}{%- set language = "" %}\n'
+    return start + inner + "{%+ endset %}\n" + ending
+
+
+def _jinja(name: str, **values: Any) -> str:
+    """One of this package's files without its opening comment, after the values that it reads."""
+    head = "".join(f"{{%- set {key} = {jinja_value(value)} -%}}\n" for key, value in values.items())
+    return head + files(__package__).joinpath(f"{name}.jinja").read_text("utf-8").partition("\n")[2]
+
+
+def _of_separators(tokenizer: DialogueTokenizer) -> str:
+    layout, plain = tokenizer.layout, Tokenizer.from_str(tokenizer.definition)
+    separators, (word,) = layout.separators or {}, tokenizer.encode([_WORD])
+
+    def spelt(key: str, ids: list[int], before_turn: bool = False) -> str:
+        return _text_of(plain, ids, [] if key.startswith("start") else word, word if before_turn else [])
+
+    return _jinja(
+        "separated_template",
+        separators={key: spelt(key, ids, before_turn=True) for key, ids in separators.items()},
+        prompts={key: spelt(key, ids) for key, ids in separators.items() if key.endswith(">assistant")},
+        following={"start": "user", "system": "user", "user": "assistant", "assistant": "user"},
+        end_of_turn=spelt("assistant", _end_of_turn(plain, separators["assistant>user"], layout.eos)),
+    )
+
+
+def _text_of(tokenizer: Tokenizer, ids: list[int], before: list[int], after: list[int]) -> str:
+    """The text that gives `ids` between these words.
+
+    Decoding alone would not do: SentencePiece puts a space before some words unasked, and not before others.
+    """
+
+    def decoded(tokens: list[int]) -> str:
+        return tokenizer.decode(tokens, skip_special_tokens=False)
+
+    start, end = decoded(before), _WORD * bool(after)
+    text = decoded(before + ids + after).removeprefix(start).removesuffix(end)
+    special = [token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special]
+    tight = text
+    for token in special:
+        tight = tight.replace(f"{token} ", token)
+    spellings = (spelling + space for spelling, space in product((text, tight, text.rstrip(" ")), ("", " ")))
+    return next(
+        (
+            spelling
+            for spelling in spellings
+            if tokenizer.encode(start + spelling + end, add_special_tokens=False).ids == before + ids + after
+        ),
+        text,
+    )
+
+
+def _end_of_turn(tokenizer: Tokenizer, separator: list[int], eos: int) -> list[int]:
+    """The start of the separator that follows a reply: up to its end token, and any white space next."""
+    if eos not in separator:
+        return [eos]
+    end = separator.index(eos) + 1
+    return [*separator[:end], *takewhile(lambda token: tokenizer.decode([token]).isspace(), separator[end:])]

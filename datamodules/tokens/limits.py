@@ -1,0 +1,125 @@
+"""Limits on lengths that follow the training split and the model's positions."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from datamodules.examples import Examples
+from datamodules.queries import examples_of, queries_of
+from datamodules.settings import SOURCE_CONTROL_TOKENS, DataSettings, Limits
+from datamodules.tokens.causal_encoding import encode_split
+from datamodules.tokens.encoding import EncodedSplit, all_texts, text_bounds
+from datamodules.tokens.tokenizer import DialogueTokenizer, clipped
+
+_LEAST = Limits()
+_LEAST_CAUSAL_SOURCE = 512
+_MOST_UTTERANCE = 4096
+_AMPLE_SOURCE = 1024  # an endless chat would otherwise make every source as long as the model allows
+_STEP = 32  # limits are rounded up, which leaves some room for the other splits
+_FUTURE_TAGS = 2
+# A text sets no limit if it has more characters than this, and is several times as long as nearly all others.
+_ORDINARY_CHARACTERS, _OUTLIER_FACTOR, _NEARLY_ALL = 4096, 4, 0.99
+# Only so many of those with the most characters are tokenised, which spares a pass over the corpus.
+_MEASURED_TEXTS, _MEASURED_CONTEXTS = 500, 30
+
+
+class Longest(NamedTuple):
+    """In tokens."""
+
+    text: int = 0
+    response: int = 0
+    source: int = 0
+    frame: int = SOURCE_CONTROL_TOKENS  # what a source adds to a lone utterance
+
+
+def fit_limits(tokenizer: DialogueTokenizer, train: Examples, settings: DataSettings) -> DialogueTokenizer:
+    """The tokenizer, with limits in its layout under which the training split is cut as little as may be."""
+    layout, longest = tokenizer.layout, _longest(tokenizer, train, settings)
+    return tokenizer.with_layout(limits=limits_for(settings, layout.positions, layout.causal, longest))
+
+
+def limits_for(
+    settings: DataSettings,
+    positions: int | None,
+    causal: bool,
+    longest: Longest = Longest(),  # noqa: B008 (a tuple)
+) -> Limits:
+    """A source and one utterance, the reply or the future, fit the positions together.
+
+    So whatever settings pass a method's checks before the data is read, still do afterwards.
+    """
+    shared = (positions or 4 * _MOST_UTTERANCE) - _FUTURE_TAGS * (not causal)
+    source, future, frame = (
+        settings.source_tokens,
+        settings.future_tokens,
+        max(longest.frame, SOURCE_CONTROL_TOKENS),
+    )
+    beside = shared - (source or shared // 2)
+    utterance = settings.utterance_tokens or max(
+        2,
+        min(
+            max(_LEAST.utterance, min(_rounded(longest.text), beside)),
+            (source or shared // 2) - frame,
+            future or _MOST_UTTERANCE,
+        ),
+    )
+    future = future or max(utterance, min(_LEAST.future, shared // 2))
+    if source is None:
+        wanted = min(_rounded(longest.source), max(_AMPLE_SOURCE, 2 * utterance + frame))
+        least = _LEAST_CAUSAL_SOURCE if causal else _LEAST.source
+        room = shared - (max(shared // 2, utterance) if causal else future)
+        source = max(utterance + frame, min(max(least, wanted), room))
+    reply = max(_LEAST.reply, min(_rounded(longest.response), utterance))
+    return Limits(utterance, source, future, max(1, min(reply, shared - source * causal)))
+
+
+def _rounded(tokens: int) -> int:
+    return -(-tokens // _STEP) * _STEP
+
+
+def _longest(tokenizer: DialogueTokenizer, train: Examples, settings: DataSettings) -> Longest:
+    bounds = text_bounds(train.dialogues)
+    openings = bounds[train.dialogue]
+    responses = openings + train.turn
+    sizes = {
+        language: np.fromiter(map(len, all_texts(train.dialogues, language)), np.int64)
+        for language in settings.languages
+    }
+
+    def most_tokens(language: str, numbers: np.ndarray) -> int:
+        characters = sizes[language][numbers]
+        usual = np.quantile(characters, _NEARLY_ALL, method="lower")
+        numbers = numbers[characters <= max(_ORDINARY_CHARACTERS, _OUTLIER_FACTOR * usual)]
+        numbers = numbers[_largest(sizes[language][numbers], _MEASURED_TEXTS)]
+        texts = [
+            clipped(train.dialogues[dialogue].text(language, number - bounds[dialogue]), _MOST_UTTERANCE)
+            for number, dialogue in zip(numbers, np.searchsorted(bounds, numbers, "right") - 1, strict=True)
+        ]
+        return min(1 + max(map(len, tokenizer.encode(texts))), _MOST_UTTERANCE)
+
+    by_task = train.rows_by_task()
+    response = max(most_tokens(task.response, responses[rows]) for task, rows in by_task.items())
+    text = max(response, *(most_tokens(language, np.arange(bounds[-1])) for language in sizes))
+    utterance, source, frame = settings.utterance_tokens or max(2, text), 0, 0
+    ample = replace(
+        settings,
+        utterance_tokens=utterance,
+        source_tokens=2 * (utterance + _AMPLE_SOURCE + _MOST_UTTERANCE),
+        future_tokens=utterance,
+    )
+    for task, rows in by_task.items():
+        before = np.append(0, sizes[task.context].cumsum())
+        chosen = rows[_largest(before[responses[rows]] - before[openings[rows]], _MEASURED_CONTEXTS)]
+        queries = [
+            replace(query, context=query.context[-_AMPLE_SOURCE:]) for query in queries_of(train, chosen)
+        ]
+        split = encode_split(examples_of(queries, task), tokenizer, ample)
+        # The estimate that chooses the turns counts, where it is above a template's true length.
+        source = max(source, int(EncodedSplit.lengths(split)[:, 0].max()), int(split.lengths()[:, 0].max()))
+        frame = split.source_frame + split.turn_frame
+    return Longest(text, response, source, frame)
+
+
+def _largest(values: np.ndarray, count: int) -> np.ndarray:
+    return np.argsort(values, kind="stable")[-count:]

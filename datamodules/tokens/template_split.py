@@ -1,0 +1,128 @@
+"""Prompts from a chat template. Examples share a pass only where their ids are seen to agree."""
+
+from collections import deque
+from typing import NamedTuple
+
+import numpy as np
+
+from datamodules.examples import Examples, chat_roles
+from datamodules.settings import DataSettings, Views
+from datamodules.tokens.causal_split import CausalSplit
+from datamodules.tokens.chat_template import Message, Prompt
+from datamodules.tokens.encoding import EncodedSplit
+from datamodules.tokens.tokenizer import DialogueTokenizer, clipped
+from retort_core.errors import UserError
+
+_PROMPTS_PER_CALL = 256
+_SHRINKING = 0.9
+_SPEAKERS = 8  # each has a prompt of their own, so this many of a dialogue's are searched
+
+
+class _Prompts(NamedTuple):
+    """Each example's prompt is the start of a stored one."""
+
+    stored: list[tuple[np.ndarray, np.ndarray]]  # ids, and the number of each one's message or -1
+    numbers: np.ndarray  # for each example, which of them
+    lengths: np.ndarray
+
+
+class TemplateSplit(CausalSplit):
+    def __init__(self, examples: Examples, tokenizer: DialogueTokenizer, settings: DataSettings) -> None:
+        self.tokenizer, self.template = tokenizer, tokenizer.template
+        super().__init__(examples, tokenizer, settings)
+        self._contents: dict[tuple[str, int, int], str] = {}
+        self._prompts = self._ratio_prompts = self._encoded(self.first)
+
+    def _frames(self) -> tuple[int, int]:
+        self._controls, _ = super()._frames()
+        whole, each = self.template.frames()
+        return self._controls + whole, each - 1  # an utterance's length counts an EOS
+
+    def viewed(self, views: Views) -> EncodedSplit:
+        split = super().viewed(views)
+        assert isinstance(split, TemplateSplit)
+        split._ratio_prompts = (
+            self._prompts if views.length_ratio is None else self._encoded(split.ratio_first)
+        )
+        return split
+
+    def lengths(self, *, training: bool = False) -> np.ndarray:
+        lengths = super().lengths(training=training)
+        lengths[:, 0] = (self._ratio_prompts if training else self._prompts).lengths + self._controls
+        return lengths
+
+    def _prompts_from(self, first: np.ndarray) -> _Prompts:
+        return self._prompts if first is self.first else self._ratio_prompts
+
+    def _sharing_keys(self, rows: np.ndarray, first: np.ndarray) -> list[np.ndarray]:
+        return [self._prompts_from(first).numbers[rows]]
+
+    def _prompt(self, row: int, first: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        prompts = self._prompts_from(first)
+        ids, turns = prompts.stored[prompts.numbers[row]]
+        return ids[: prompts.lengths[row]], turns[: prompts.lengths[row]].astype(np.int64)
+
+    def _encoded(self, first: np.ndarray) -> _Prompts:
+        """The latest examples come first, and an earlier one shares a stored prompt if that holds it."""
+        count = len(self.examples)
+        prompts = _Prompts([], np.zeros(count, np.int64), np.zeros(count, np.int32))
+        latest, group = deque[int](maxlen=_SPEAKERS), None
+        for end in range(count, 0, -_PROMPTS_PER_CALL):
+            rows = range(end - 1, max(end - _PROMPTS_PER_CALL, 0) - 1, -1)
+            self._contents.clear()
+            chats = [self._messages(row, first[row]) for row in rows]
+            for row, prompt in zip(rows, self.template.prompts(chats), strict=True):
+                fitting = self._fitting(prompt, row, first)
+                ids = np.array(fitting.encoding.ids, np.int32)
+                read = np.append(
+                    ids, self._target(self.examples.task_of(row).response, self.response[row])[:-1]
+                )
+                if group != (group := (self.examples.task[row], self.opening[row])):
+                    latest.clear()
+                holders = (n for n in latest if np.array_equal(prompts.stored[n][0][: len(read)], read))
+                if (number := next(holders, None)) is None:
+                    number = len(prompts.stored)
+                    prompts.stored.append((ids, self.template.turns(fitting)))
+                    latest.appendleft(number)
+                prompts.numbers[row], prompts.lengths[row] = number, len(ids)
+        return prompts
+
+    def _fitting(self, prompt: Prompt, row: int, first: np.ndarray) -> Prompt:
+        """The frames are estimates. Where they fall short, `first` moves on, and then texts are cut."""
+        share = 1.0
+        while len(prompt.encoding) + self._controls > self.limits.source:
+            if first[row] < self.response[row] - 1:
+                first[row] += 1
+            elif (share := share * _SHRINKING) * self.limits.utterance < 1:
+                raise UserError(f"data.source_tokens={self.limits.source} cannot hold this model's prompt.")
+            (prompt,) = self.template.prompts([self._messages(row, first[row], share)])
+        return prompt
+
+    def _messages(self, row: int, first: int, share: float = 1.0) -> list[Message]:
+        """Each keeps this `share` of its tokens."""
+        dialogue, language = self.examples.dialogue_of(row), self.examples.task_of(row).context
+        opening, turn, starts = (
+            int(self.opening[row]),
+            int(self.examples.turn[row]),
+            self.text[language].starts,
+        )
+        places = range(first - opening, turn)
+        said = [
+            (role, place, starts[opening + place + 1] - starts[opening + place])
+            for role, place in zip(chat_roles(dialogue, turn, places.start), places, strict=True)
+        ]
+        if self.pinned[row]:
+            said.insert(0, ("system", 0, self.pinned[row]))
+        messages = []
+        for role, place, length in said:
+            key = (language, opening + place, max(1, int(length * share)))
+            if key not in self._contents:
+                self._contents[key] = self._content(dialogue.text(language, place), *key)
+            messages.append(Message(role, self._contents[key]))
+        return messages
+
+    def _content(self, text: str, language: str, number: int, length: int) -> str:
+        """The text within `length` tokens, of which one is the end of its turn."""
+        text, encoded = self.tokenizer.prepared(clipped(text, self.limits.utterance)), self.text[language]
+        is_whole = number not in encoded.displaced and length == len(encoded.span(number, number + 1))
+        return text if is_whole else self.tokenizer.start_of(text, length - 1)
