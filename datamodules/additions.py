@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from datamodules.audit.audited import AuditedCorpus
 from datamodules.corpora.custom import CustomOptions, read_file
@@ -24,7 +25,11 @@ def read_additions(files: Mapping[str, Path], options: CustomOptions) -> list[Di
             counts = " and ".join(str(len(version)) for version in versions)
             raise UserError(f"Dialogue {number} of {names} has {counts} utterances.")
         utterances = {name: text for version in versions for name, text in version.utterances.items()}
-        additions.append(replace(versions[0], utterances=utterances, added=True))
+        groundings = {name: version.grounding for name, version in zip(files, versions, strict=True)}
+        grounding: Any = versions[0].grounding if len(set(groundings.values())) == 1 else groundings
+        if len({version.grounded for version in versions}) > 1:
+            raise UserError(f"Dialogue {number} of {names} has a persona or grounding in only one of them.")
+        additions.append(replace(versions[0], utterances=utterances, grounding=grounding, added=True))
     return additions
 
 

@@ -1,47 +1,41 @@
 """A file of contexts to reply to, in any form that `data=custom` reads."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from datamodules.corpora.custom.conversations import Conversation, Message, turns_of
+from datamodules.corpora.custom.conversations import DialogueMaker
 from datamodules.corpora.custom.files import UserFile
 from datamodules.corpora.custom.options import CustomOptions
-from datamodules.corpora.eou import split_turns
+from datamodules.corpora.custom.trees import Branch
 from datamodules.corpora.sources import Source
 from retort_core.errors import UserError
-from retort_core.lines import filled_length
 
 
 class Context(NamedTuple):
     turns: list[str]
     persona: str | None = None
+    roles: tuple[str, ...] | None = None  # as whoever replies sees them; None if the file does not say
 
 
 def read_contexts(path: Path, options: CustomOptions | None = None) -> list[Context]:
-    """In the file's order. A pair gives its context, and a dialogue all of its turns."""
+    """In the file's order. A pair gives its context, a dialogue all its turns, and a tree each branch."""
     file = UserFile(Source(path), options or CustomOptions(), needs_responses=False)
-    with file.hinting():
-        file_format = file.format()
-        conversations = _of_lines(file) if file_format == "text" else file.conversations(file_format)
-        contexts = [_context(conversation, file.source) for conversation in conversations]
+    maker, contexts = DialogueMaker(file.source, file.options), []
+    for conversation in file.conversations():
+        branches = [branch for _, branches in maker.branches(conversation) for branch in branches]
+        if not all(branch.messages for branch in branches):
+            raise UserError(
+                f"{file.source.at(conversation.line)} is blank. Remove it, so each reply has its context."
+            )
+        contexts += [_context(branch, maker.respond_as) for branch in branches]
     if not contexts:
         raise UserError(f"{path} holds no context.")
     return contexts
 
 
-def _of_lines(file: UserFile) -> Iterator[Conversation]:
-    lines = list(file.source.lines())
-    for number, line in enumerate(lines[: filled_length(lines)], 1):
-        turns = split_turns(line, file.options.between_turns)
-        yield Conversation(number, [Message(number, turn) for turn in turns])
-
-
-def _context(conversation: Conversation, source: Source) -> Context:
-    turns, has_persona = turns_of(conversation, responder=None)
-    texts = [turn.text for turn in turns]
-    if len(texts) == has_persona:
-        raise UserError(
-            f"{source.at(conversation.line)} is blank. Remove it, so that each reply has its context."
-        )
-    return Context(texts[1:], texts[0]) if has_persona else Context(texts)
+def _context(branch: Branch, respond_as: str | None) -> Context:
+    roles = [
+        "assistant" if respond_as and turn.speaker == respond_as else turn.role for turn in branch.messages
+    ]
+    known = tuple(role or "user" for role in roles) if any(roles) else None
+    return Context([turn.text for turn in branch.messages], branch.grounding or None, known)

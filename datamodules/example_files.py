@@ -7,15 +7,29 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from datamodules.corpora.custom.values import list_in
+from datamodules.corpora.custom.values import fields_shown, has_words, list_in
 from datamodules.corpora.file_formats import json_records, parquet_records, table_records
 from datamodules.corpora.sources import Source
 from datamodules.examples import Examples
 from retort_core.errors import UserError
-from retort_core.lines import MAX_UNPACKED_BYTES, filled_length
-from retort_core.tables import find_header, fold_name
+from retort_core.lines import MAX_UNPACKED_BYTES, filled_length, unescaped
+from retort_core.tables import Header, find_header, fold_name
 from retort_core.text import spelling
 
+REPLY_FIELDS = (
+    "prediction",
+    "predict",
+    "reply",
+    "response",
+    "hypothesis",
+    "output",
+    "generated_text",
+    "text",
+)
+REFERENCE_FIELDS = ("reference", "label", "target", "gold")
+FURTHER_REFERENCE_FIELDS = ("references", "other_references")
+
+_COLUMNS = ("id", "task", *REPLY_FIELDS, *REFERENCE_FIELDS, *FURTHER_REFERENCE_FIELDS)
 _LISTING = "`retort examples` with the same settings lists them."
 
 
@@ -33,16 +47,58 @@ class ExampleFile:
         source = Source(self.path)
         if source.suffix == ".parquet":
             records = parquet_records(source)
-        elif source.suffix == ".csv":
-            header = find_header(self.lines, ["id", "task"], lambda _: False)
-            records = table_records(source, header, self.lines) if header else iter(())
+        elif header := self._header(source.suffix):
+            header.refuse_twins(_COLUMNS, str(source))
+            records = table_records(source, header, self.lines, way_past=" Or save the file as JSON Lines.")
         elif source.suffix in (".json", ".jsonl", ".ndjson") or "".join(self.lines[:9]).lstrip()[:2] == '{"':
             records = json_records(
-                source, lambda items: source.suffix == ".json" or any(isinstance(own, dict) for own in items)
+                source,
+                lambda items: source.suffix == ".json" or any(isinstance(item, dict) for item in items),
             )
         else:
             return None
         return [(source.at(line), _checked(value, source.at(line))) for line, value, _ in records]
+
+    def replies(self, examples: Examples, keep_marks: bool = False) -> list[str]:
+        """The reply to each example. In a file of lines, `\\n` is a line break, unless `keep_marks`."""
+        if not (self.lines if self.records is None else self.records):
+            raise UserError(f"{self.path} is empty.")
+        found = self.by_example(examples, REPLY_FIELDS)
+        if missing := [row for row in range(len(examples)) if row not in found]:
+            others = f", nor to {len(missing) - 1:,} more" * (len(missing) > 1)
+            raise UserError(f"{self.path} has no reply to {named(examples, missing[0])}{others}.")
+        replies = [_reply(*found[row]) for row in range(len(examples))]
+        return list(map(unescaped, replies)) if self.records is None and not keep_marks else replies
+
+    def scored_pairs(
+        self, prediction: str | None = None, reference: str | None = None
+    ) -> tuple[list[str], list[list[str]]]:
+        """Each record's reply and its references, from the usual fields or from those named."""
+        if not self.records or not isinstance(self.records[0][1], dict):
+            raise UserError(
+                f"{self.path} holds no records with a prediction and a reference. Give JSON Lines or a table "
+                "with a header, or name a file of references after this one."
+            )
+        others = [name for name in REPLY_FIELDS if fold_name(name) != fold_name(reference or "")]
+        replies, references = [], []
+        for where, record in self.records:
+            if not isinstance(record, dict):
+                raise UserError(f"{where} is not a record with a prediction and a reference.")
+            reply = _value(
+                where, record, [prediction] if prediction else others, "Name it with --prediction."
+            )
+            replies.append(_reply(where, reply))
+            further = (
+                [] if reference else [key for key in FURTHER_REFERENCE_FIELDS if fold_name(key) in record]
+            )
+            given = [record[fold_name(key)] for key in further]
+            if reference or "reference" in record or not further:
+                keys = [reference or "reference"] if reference or "reference" in record else REFERENCE_FIELDS
+                given.insert(0, _value(where, record, keys, "Name it with --reference."))
+            references.append([text for value in given for text in _references(where, value)])
+            if not references[-1]:
+                raise UserError(f"{where}: the reference is blank. Remove this record.")
+        return replies, references
 
     def by_example(self, examples: Examples, keys: Sequence[str]) -> dict[int, tuple[str, Any]]:
         """Each example's place in the file, and its line or what its record has under one of `keys`."""
@@ -56,16 +112,40 @@ class ExampleFile:
         if not any(isinstance(record, dict) and "id" in record for _, record in self.records):
             found = self._in_order(values, examples)
             for row, (where, record) in enumerate(self.records):
-                _require_same_example(where, record, examples, row)
+                _require_same_example(where, record, self._reference_key, examples, row)
             return found
         rows = {(str(examples.task_of(row)), examples.id(row)): row for row in range(len(examples))}
         found = {}
         for (where, record), value in zip(self.records, values, strict=True):
             row = _row_of(where, record, rows, examples)
+            _require_same_example(where, record, self._reference_key, examples, row)
             if row in found:
                 raise UserError(f"{where} repeats {named(examples, row)}, which is at {found[row][0]}.")
             found[row] = value
         return found
+
+    def _header(self, suffix: str) -> Header | None:
+        """Only a .csv file must have one. In another, a line of text may only look like a name."""
+
+        def fits(header: Header) -> bool:
+            return sum(map(bool, map(header.column, _COLUMNS))) > 1 and header.has_plain_names
+
+        if suffix in (".json", ".jsonl", ".ndjson"):
+            return None
+        header = find_header(self.lines, _COLUMNS, fits)
+        return header if header and (suffix == ".csv" or fits(header)) else None
+
+    @cached_property
+    def _reference_key(self) -> str:
+        """A `label` or `target` with few different values names classes, and holds no true replies."""
+        records = [record for _, record in self.records or () if isinstance(record, dict)]
+        for key in REFERENCE_FIELDS:
+            texts = [str(record[key]) for record in records if isinstance(record.get(key), str | list)]
+            if texts and (
+                key == "reference" or 2 * len({text for text in texts if has_words(text)}) > len(texts)
+            ):
+                return key
+        return "reference"
 
     def _in_order(self, values: list[tuple[str, Any]], examples: Examples) -> dict[int, tuple[str, Any]]:
         if len(values) != len(examples):
@@ -96,23 +176,37 @@ def _checked(value: Any, where: str) -> Any:
         json.dumps(value, ensure_ascii=False, default=str).encode()
     except UnicodeEncodeError as error:
         raise UserError(f"{where} holds half of an escaped character.") from error
-    return {fold_name(key): own for key, own in value.items()} if isinstance(value, dict) else value
+    return {fold_name(key): field for key, field in value.items()} if isinstance(value, dict) else value
 
 
-def _value(where: str, record: Any, keys: Sequence[str]) -> Any:
+def _value(where: str, record: Any, keys: Sequence[str], way_past: str = "") -> Any:
     if not isinstance(record, dict):
         return record
     present = [key for key in keys if fold_name(key) in record]
     if len(present) > 1:
         raise UserError(
             f"{where} has {' and '.join(present)}, and {'either' if len(present) == 2 else 'any'} could be "
-            "meant. Keep one, and remove or rename the rest. The true reply may be named reference."
+            f"meant. {way_past or 'Keep one, and rename the rest. The true reply may be named reference.'}"
         )
     if present:
         return record[fold_name(present[0])]
-    raise UserError(
-        f"{where} has none of the keys {', '.join(keys)}. It has {', '.join(record) or 'no key'}."
-    )
+    lack = f"{where} has none of the keys {', '.join(keys)}."
+    raise UserError(f"{lack} Its fields are:{fields_shown(record)}{way_past}".strip())
+
+
+def _reply(where: str, value: Any) -> str:
+    if not isinstance(value, str) and type(value) is not int:
+        raise UserError(f'{where}: the reply must be text. An empty one is "".')
+    return str(value).strip()
+
+
+def _references(where: str, value: Any) -> list[str]:
+    items = list_in(value)
+    if items is None or (isinstance(value, str) and not all(isinstance(item, str) for item in items)):
+        items = [] if value is None else [value]
+    if not all(isinstance(item, str) or type(item) is int for item in items):
+        raise UserError(f"{where}: a reference must be a text or a list of texts.")
+    return [text for item in items if (text := str(item).strip())]
 
 
 def _row_of(where: str, record: Any, rows: dict[tuple[str, str], int], examples: Examples) -> int:
@@ -123,15 +217,14 @@ def _row_of(where: str, record: Any, rows: dict[tuple[str, str], int], examples:
     task, name = str(record.get("task", examples.tasks[0])).strip().lower(), str(record["id"]).strip()
     if (task, name) not in rows:
         raise UserError(f"{where} is extra: {task} has no test example {name}. {_LISTING}")
-    _require_same_example(where, record, examples, rows[task, name])
     return rows[task, name]
 
 
-def _require_same_example(where: str, record: Any, examples: Examples, row: int) -> None:
+def _require_same_example(where: str, record: Any, key: str, examples: Examples, row: int) -> None:
     """By the record's task and reference, where it has them."""
     if not isinstance(record, dict):
         return
-    given = record.get("reference")
+    given = record.get(key)
     texts = list_in(given) or ([] if given in (None, "", []) else [given])
     # A text may only look like a list, and a spreadsheet or an exporter makes a number of "42".
     spellings = {spelling(str(text)) for text in (given, *texts)}
@@ -141,6 +234,6 @@ def _require_same_example(where: str, record: Any, examples: Examples, row: int)
     if is_other_task or (texts and spelling(examples.response(row)) not in spellings):
         cause = "it is for other data" if "id" in record else "the file has another order or other data"
         raise UserError(
-            f"{where} has another {'task' if is_other_task else 'reference'} than {named(examples, row)}, "
+            f"{where} has another {'task' if is_other_task else key} than {named(examples, row)}, "
             f"so {cause}. {_LISTING}"
         )

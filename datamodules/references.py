@@ -8,9 +8,10 @@ from typing import Any
 
 from datamodules.corpora.custom.values import list_in
 from datamodules.dialogue import References
-from datamodules.example_files import ExampleFile
+from datamodules.example_files import FURTHER_REFERENCE_FIELDS, ExampleFile
 from datamodules.examples import Examples
 from retort_core.errors import UserError
+from retort_core.lines import unescaped
 from retort_core.text import letter_tokens, spelling
 
 
@@ -19,13 +20,15 @@ def read_references(path: Path, examples: Examples) -> References:
     if file.records and isinstance(file.records[0][1], dict) and "dialogue" in file.records[0][1]:
         found: Iterable[tuple[int, tuple[str, Any]]] = _by_dialogue(file.records, examples)
     else:
-        found = file.by_example(examples, ("references", "other_references")).items()
+        found = file.by_example(examples, FURTHER_REFERENCE_FIELDS).items()
     for row, (where, value) in found:
         texts = (list_in(value) or value.split("\t")) if isinstance(value, str) else value
         if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
             raise UserError(f"{where}: the references must be a list of texts.")
-        own = spelling(examples.response(row))
-        if others := [text.strip() for text in texts if spelling(text) not in ("", own)]:
+        if file.records is None:
+            texts = list(map(unescaped, texts))
+        true_reply = spelling(examples.response(row))
+        if others := [text.strip() for text in texts if spelling(text) not in ("", true_reply)]:
             references.setdefault(str(examples.task_of(row)), {})[examples.id(row)] = others
     if not references:
         raise UserError(
@@ -52,15 +55,16 @@ def _by_dialogue(records: list[tuple[str, Any]], examples: Examples) -> Iterator
             ) from error
     for task, rows in examples.rows_by_task().items():
         # A dialogue that occurs twice has two records, which are taken in turn.
-        unused = {letters: cycle(own) for letters, own in known.items()}
+        unused = {letters: cycle(copies) for letters, copies in known.items()}
         matches = [
-            next(unused.get(_letters(own.utterances[task.response]), iter(())), None)
-            for own in examples.dialogues
+            next(unused.get(_letters(dialogue.utterances[task.response]), iter(())), None)
+            for dialogue in examples.dialogues
         ]
         for row in rows.tolist():
             match, dialogue = matches[examples.dialogue[row]], examples.dialogues[examples.dialogue[row]]
-            if match is not None and len(match[1]) == len(dialogue):
-                yield row, (match[0], match[1][examples.turn[row] - 1])
+            turn = examples.turn[row] - dialogue.grounded
+            if match is not None and len(match[1]) == len(dialogue) and turn:
+                yield row, (match[0], match[1][turn - 1])
 
 
 def _letters(utterances: Iterable[str]) -> str:

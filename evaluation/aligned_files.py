@@ -3,17 +3,18 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from evaluation.leftovers import warn_of_leftovers
+from evaluation.leftovers import refuse_leftovers
 from retort_core.errors import UserError
-from retort_core.lines import filled_length, read_lines
+from retort_core.lines import filled_length, read_lines, unescaped
 
 
 def read_aligned(
-    predictions_path: Path, references_paths: Sequence[Path]
+    predictions_path: Path, references_paths: Sequence[Path], keep_marks: bool = False
 ) -> tuple[list[str], list[list[str]]]:
     """Each prediction, and its references from all the files. Tabs divide the references of a line.
 
-    A blank prediction is an empty reply. Blank lines after the last reference are no examples.
+    A blank prediction is an empty reply. Blank lines after the last reference are no examples. Without
+    `keep_marks`, `\\n` is a line break, and what a decoder left behind is refused.
     """
     refuse_tables(predictions_path, (".csv", ".tsv", ".json", ".jsonl", ".ndjson"))
     for path in references_paths:
@@ -29,7 +30,9 @@ def read_aligned(
                 f"{path} has {min(len(lines), max(count, filled_length(lines))):,} lines and {longest} has "
                 f"{count:,}. Each example needs a line in every file, blank if it has no text."
             )
-        warn_of_leftovers(path, lines)
+        if not keep_marks:
+            refuse_leftovers(path, lines, "line")
+            lines[:] = map(unescaped, lines)
     references = [
         [text for lines in files.values() for text in lines[row].split("\t") if text.strip()]
         for row in range(count)
@@ -46,5 +49,5 @@ def refuse_tables(path: Path, suffixes: Sequence[str]) -> None:
     if Path(path.name.lower().removesuffix(".gz")).suffix in suffixes:
         raise UserError(
             f"{path} is named as a table or JSON, whose syntax would be scored as words. "
-            "Give a .txt file with one reply per line, or score a run with `retort compare`."
+            "Give .txt files with one reply per line, or one file alone with both in each record."
         )

@@ -1,13 +1,12 @@
 """What a tokenizer or decoder left in a file of replies. It would be scored as words."""
 
-import logging
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
-log = logging.getLogger(__name__)
+from retort_core.errors import UserError
 
-_SUBWORD = r"@@(?= |$)|▁|(?<= )##(?=\w)|(?<!\S)Ġ(?=[a-z]{2})"
+_SUBWORD = r"(?<=[^\s@])@@(?= |$)|▁|(?<= )##(?=\w)|(?<!\S)Ġ(?=[a-z]{2})"
 _SPECIAL = (
     r"(?i)</?s>|<(?:unk|pad|[sbe]os|end|start|extra_id_\d+)>|\[(?:unk|pad|cls|sep)\]|<\|\w+\|>"
     r"|(?<!\w)_+(?:unk|eou|eot|end|start)_*(?!\w)"
@@ -20,10 +19,17 @@ _LEFTOVERS = {
 }
 
 
-def warn_of_leftovers(path: Path, lines: Sequence[str]) -> None:
+def refuse_leftovers(path: Path, texts: Sequence[str], unit: str = "reply") -> None:
+    """`unit` is what the message counts the texts as."""
     for pattern, advice in _LEFTOVERS.items():
         search = re.compile(pattern).search
-        if found := [(number, match[0]) for number, line in enumerate(lines, 1) if (match := search(line))]:
-            (number, text), others = found[0], len(found) - 1
-            where = f"line {number}" + (f" and {others:,} more" if others else "")
-            log.warning("%s, %s: %s is scored as text, but looks like %s.", path, where, text, advice)
+        if found := [(number, match[0]) for number, text in enumerate(texts, 1) if (match := search(text))]:
+            (number, mark), others = found[0], len(found) - 1
+            where = f"{unit} {number}" + (f" and {others:,} more" if others else "")
+            raise UserError(
+                f"{path}, {where}: {mark} would be scored as text, but looks like {advice}. "
+                "--keep-marks scores it as it is."
+            )
+
+
+warn_of_leftovers = refuse_leftovers

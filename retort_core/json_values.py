@@ -16,9 +16,9 @@ MAX_DEPTH = 100
 def is_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(MAX_DEPTH + 1):
-        if not (nested := [own for own in level if isinstance(own, dict | list)]):
+        if not (nested := [item for item in level if isinstance(item, dict | list)]):
             return False
-        level = [item for own in nested for item in (own.values() if isinstance(own, dict) else own)]
+        level = [item for outer in nested for item in (outer.values() if isinstance(outer, dict) else outer)]
     return True
 
 

@@ -7,11 +7,11 @@ import zipfile
 import zlib
 from collections import deque
 from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import IO, cast
 
-from charset_normalizer import from_bytes
+import webencodings
 
 from retort_core.errors import UserError
 
@@ -23,17 +23,9 @@ ANY_RATIO_BYTES = 16 << 20
 
 _BLOCK = 1 << 16
 _BOM = "\ufeff"
-_WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
-_OTHER_FORMATS = (
-    (b"PK\x03\x04", "a zip archive or a workbook"),
-    (b"\xd0\xcf\x11\xe0", "an Office document"),
-    (b"\xfd7zXZ\x00", "an xz archive"),
-    (b"PAR1\x15", "a Parquet file"),
-)
-
-
-class Undecodable(UserError):
-    """The bytes are not in the expected encoding."""
+# No text holds a NUL, so one can stand for bad bytes until their line is known.
+_AS_NUL = "retort.nul"
+codecs.register_error(_AS_NUL, lambda error: ("\0", cast(UnicodeDecodeError, error).end))
 
 
 def read_lines(path: Path) -> list[str]:
@@ -50,17 +42,29 @@ def filled_length(lines: Sequence[str]) -> int:
     return next((number for number in range(len(lines), 0, -1) if lines[number - 1].strip()), 0)
 
 
+def unescaped(line: str) -> str:
+    """A text that was written on one line, with `\\n` for its line breaks, as `retort generate` writes it."""
+    return line.replace("\\r\\n", "\n").replace("\\n", "\n")
+
+
 def decode_lines(
     stream: IO[bytes], name: str, encoding: str | None = None, longest: int = MAX_LINE_CHARACTERS
 ) -> Iterator[str]:
     """The lines of an open file or archive member, which messages call `name`. Closes the stream.
 
-    The file may be gzipped. Without `encoding`, it is in UTF-8, 16 or 32. Only LF, CRLF and CR end a line.
+    The file may be gzipped. A byte-order mark says its encoding, or else `encoding` does, or else it is
+    UTF-8. Only LF, CRLF and CR end a line.
     """
+    codec = codecs.lookup(encoding or "utf-8")
     try:
-        yield from _split_lines(_decoded(_blocks(stream, name), name, encoding), name, encoding, longest)
+        text, _ = webencodings.iter_decode(
+            _blocks(stream, name), webencodings.Encoding(codec.name, codec), _AS_NUL
+        )
+        yield from _split_lines(text, name, encoding, longest)
     except (EOFError, zlib.error, gzip.BadGzipFile, zipfile.BadZipFile) as error:
         raise UserError(f"{name} is damaged or cut short: {error}.") from error
+    except UnicodeError as error:  # Python's utf-16 and utf-32 need a mark
+        raise UserError(f"{name} cannot be read with data.encoding={encoding}: {error}.") from error
 
 
 def check_unpacked_size(name: str, unpacked: int, packed: int | None) -> None:
@@ -69,7 +73,7 @@ def check_unpacked_size(name: str, unpacked: int, packed: int | None) -> None:
     if packed is not None and unpacked > max(ANY_RATIO_BYTES, MAX_PACKING_RATIO * packed):
         raise UserError(
             f"{name} unpacks to more than the limit of {MAX_PACKING_RATIO} times its packed size. "
-            "If it really is text, unpack it first."
+            "If that is right, give it as plain text."
         )
 
 
@@ -88,40 +92,18 @@ def _blocks(stream: IO[bytes], name: str) -> Iterator[bytes]:
         yield from ahead
 
 
-def _decoded(blocks: Iterator[bytes], name: str, encoding: str | None) -> Iterator[str]:
-    """The text, with LF for every line end. A NUL stands for the first bytes that cannot be decoded."""
-    head = b"".join(islice(blocks, 1))
-    for signature, kind in _OTHER_FORMATS:
-        if head.startswith(signature):
-            raise UserError(f"{name} is {kind}, not text. Unpack it, or save it as UTF-8 text or CSV.")
-    characters = codecs.getincrementaldecoder(encoding or _unicode_encoding(head))()
-    decoder = io.IncrementalNewlineDecoder(characters, translate=True)
-    for block in chain([head], blocks, [b""]):
-        state = decoder.getstate()
-        try:
-            yield decoder.decode(block, final=not block)
-        except UnicodeDecodeError as error:
-            decoder.setstate(state)
-            sound = block[: max(0, len(block) - len(error.object) + error.start)]
-            yield decoder.decode(sound) + "\0"
-
-
-def _unicode_encoding(head: bytes) -> str:
-    # A block may end inside a character. Narrow text can pass for UTF-16, but then shows no space or mark.
-    samples = (head, head[: len(head) // 2 * 2 - 2])
-    guesses = filter(None, (from_bytes(sample, cp_isolation=_WIDE).best() for sample in samples))
-    return next((own.encoding for own in guesses if own.bom or set(str(own)) & set(" \r\n")), "utf-8")
-
-
 def _split_lines(blocks: Iterator[str], name: str, encoding: str | None, longest: int) -> Iterator[str]:
     unfinished: list[str] = []
     number, length = 1, 0
-    for block in blocks:
+    line_ends = io.IncrementalNewlineDecoder(None, translate=True)
+    for decoded in chain(blocks, [""]):
+        block = line_ends.decode(decoded, final=not decoded)
         if "\0" in block:
             number += block.count("\n", 0, block.index("\0"))
-            raise Undecodable(
-                f"{name}, line {number}: these bytes are not {encoding or 'UTF-8, UTF-16 or UTF-32'} text. "
-                "Save the file as UTF-8."
+            raise UserError(
+                f"{name}, line {number}: these bytes are not {encoding or 'UTF-8'} text. Save the file as "
+                "UTF-8 text or CSV. Or, for dialogues of your own, name its encoding, as in "
+                "data.encoding=cp1252, gbk or utf-16-le."
             )
         lines = block.split("\n")
         unfinished.append(lines[0])

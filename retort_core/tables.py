@@ -1,7 +1,6 @@
 """CSV and TSV files as spreadsheets and scripts save them."""
 
 import csv
-import logging
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,14 +8,14 @@ from functools import lru_cache
 from pathlib import Path
 
 from retort_core.errors import UserError, suggestion
-from retort_core.lines import read_lines
-
-log = logging.getLogger(__name__)
+from retort_core.lines import MAX_UNPACKED_BYTES, read_lines
 
 HEADER_SEARCH_LINES = 50
 _DELIMITERS = "\x1f,;\t"  # no file holds the first, so under a lone name a comma is text
 _PLAIN_NAME = re.compile(r"([\w/#-]+([ .:][\w/#-]+){0,3})?")
-_QUOTED = re.compile('"((?:[^"]|"")*)"')
+_QUOTED = re.compile('"((?:[^"]|"")*+)"')
+
+csv.field_size_limit(MAX_UNPACKED_BYTES - 1)  # a cell may hold whatever a JSON string may
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +40,7 @@ class Header:
         return next((name for name in self.names if fold_name(name) == fold_name(wanted)), None)
 
     def refuse_twins(self, columns: Collection[str], name: str) -> None:
-        folded = [fold_name(own) for own in self.names]
+        folded = list(map(fold_name, self.names))
         if twin := next((column for column in columns if folded.count(fold_name(column)) > 1), None):
             raise UserError(f"{name}, line {self.start + 1}: more than one column is named {twin}.")
 
@@ -52,7 +51,7 @@ def read_table(path: Path, columns: Sequence[str]) -> list[Row]:
 
 
 def parse_table(lines: Sequence[str], name: str, columns: Sequence[str]) -> Iterator[Row]:
-    header = find_header(lines, columns, lambda own: all(map(own.column, columns)))
+    header = find_header(lines, columns, lambda found: all(map(found.column, columns)))
     if header is None:
         raise UserError(f"{name} has no header. It needs the columns {' and '.join(columns)}.")
     written = {column: header.column(column) or "" for column in columns}
@@ -63,8 +62,8 @@ def parse_table(lines: Sequence[str], name: str, columns: Sequence[str]) -> Iter
             f"Line {header.start + 1} has: {', '.join(names)[:200]}.{suggestion(missing[0], names)}"
         )
     header.refuse_twins(columns, name)
-    for row in rows_below(header, lines, name):
-        yield Row(row.line, {column: row.cells[own] for column, own in written.items()})
+    for row in rows_below(header, lines, name, has_remarks=True):
+        yield Row(row.line, {column: row.cells[spelt] for column, spelt in written.items()})
 
 
 @lru_cache(maxsize=1024)
@@ -80,23 +79,39 @@ def find_header(
     folded = {fold_name(column) for column in wanted}
     likeliest, likeness = None, (0, False, 0)
     for start in range(min(len(lines), HEADER_SEARCH_LINES)):
-        readings = [Header(start, own, _first_record(lines, start, own)) for own in _DELIMITERS]
+        readings = [Header(start, mark, _first_record(lines, start, mark)) for mark in _DELIMITERS]
         for header in sorted(readings, key=lambda reading: -len(reading.names)):
             if fits(header):
                 return header
             named = [fold_name(name) for name in header.names if name]
-            own = (len(folded.intersection(named)), header.has_plain_names, min(2, len(named)))
-            if named and own > likeness:
-                likeliest, likeness = header, own
+            rank = (len(folded.intersection(named)), header.has_plain_names, min(2, len(named)))
+            if named and rank > likeness:
+                likeliest, likeness = header, rank
     return likeliest
 
 
-def rows_below(header: Header, lines: Sequence[str], name: str) -> Iterator[Row]:
-    """The rows that hold anything, with a cell for each named column."""
-    width, folded = len(header.names), [fold_name(own) for own in header.names]
-    unnamed = [position for position, own in enumerate(header.names) if not own]
+def rows_below(
+    header: Header,
+    lines: Sequence[str],
+    name: str,
+    quotes: bool | None = None,
+    way_past: str = "",
+    has_remarks: bool = False,
+) -> Iterator[Row]:
+    """The rows that hold anything, with a cell for each named column.
+
+    With `quotes` true the quoting is taken to be right, and with false a double quote is only text. None
+    refuses what looks like a slip in quoting, with a message that ends in `way_past`. One such slip
+    puts text in a column with no name, which is allowed where people write remarks.
+    """
+    width, folded = len(header.names), list(map(fold_name, header.names))
+    # A first column with no name is a row index, into which no text can have slipped.
+    first_named = next(position for position, column in enumerate(header.names) if column)
+    unnamed = [position for position in range(first_named, width) if not header.names[position]]
+    has_spaces = f"{header.delimiter} " in lines[header.start]
+    advice = f"Put double quotes around text that holds {header.delimiter!r}"
     section = -1
-    for line, cells in _records(lines, name, header):
+    for line, cells in _records(lines, name, header, quotes):
         if not any(cells):
             continue
         if (
@@ -106,18 +121,19 @@ def rows_below(header: Header, lines: Sequence[str], name: str) -> Iterator[Row]
             section += 1
             continue
         if any(cells[width:]):
-            raise UserError(
-                f"{name}, line {line}: {len(cells)} cells under a header of {width}. "
-                f"Put double quotes around text that holds {header.delimiter!r}."
-            )
+            raise UserError(f"{name}, line {line}: {len(cells)} cells under a header of {width}. {advice}.")
         cells += [""] * (width - len(cells))
-        if unnamed and any(letter.isalpha() for position in unnamed for letter in cells[position]):
-            log.warning(
-                "%s, line %d: text in a column with no name is not read, here or below. "
-                "Put double quotes around text that holds %r.",
-                *(name, line, header.delimiter),
+        if quotes is None and unnamed and not has_remarks and any(cells[position] for position in unnamed):
+            raise UserError(
+                f"{name}, line {line}: there is text in a column with no name. {advice}, or name the column."
+                f"{way_past}"
             )
-            unnamed = []
+        for position, cell in enumerate(cells) if quotes is None else ():
+            if "\n" in cell and _holds_rows(cell, position, header, has_spaces):
+                raise UserError(
+                    f"{name}, line {line}: a double quote opens a cell that runs on to line "
+                    f"{line + cell.count(chr(10))}, over what look like rows. Remove that quote.{way_past}"
+                )
         named = dict(zip(header.names, cells, strict=False))
         named.pop("", None)
         yield Row(line, named, section)
@@ -137,45 +153,42 @@ def _with_ends(lines: Sequence[str], start: int) -> Iterator[str]:
         yield (trimmed if trimmed.endswith('"') else lines[index]) + "\n"
 
 
-def _records(lines: Sequence[str], name: str, header: Header) -> Iterator[tuple[int, list[str]]]:
+def _records(
+    lines: Sequence[str], name: str, header: Header, quotes: bool | None
+) -> Iterator[tuple[int, list[str]]]:
     """From the header on, with the line that each starts on."""
-    body = lines[header.start :]
-    # Scripts write TSV with no quoting, so where each line is a whole row, a lone quote is only text.
-    if header.delimiter == "\t" and all(_is_whole_row(line, header) for line in body if line.strip()):
-        for line, text in enumerate(body, header.start + 1):
-            yield line, [_unquoted(cell.strip()) for cell in text.split("\t")]
-        return
-    reader = csv.reader(_with_ends(body, 0), delimiter=header.delimiter, skipinitialspace=True, strict=True)
-    done = 0
+    if quotes is None and header.delimiter == "\t":
+        # Scripts write TSV with no quoting, so where each line is a whole row, a lone quote is only text.
+        tabs = len(header.names) - 1
+        quotes = any(line.count("\t") != tabs for line in lines[header.start :] if line.strip())
+    reader = csv.reader(
+        _with_ends(lines, header.start),
+        delimiter=header.delimiter,
+        quoting=csv.QUOTE_NONE if quotes is False else csv.QUOTE_MINIMAL,
+        skipinitialspace=True,
+        strict=True,
+    )
+    line = header.start + 1
     try:
         for cells in reader:
-            if reader.line_num > done + 1:
-                _warn_of_swallowed_rows(body[done : reader.line_num], name, header.start + done + 1, header)
-            yield header.start + done + 1, [cell.strip() for cell in cells]
-            done = reader.line_num
+            yield line, list(map(_unquoted if quotes is False else str.strip, cells))
+            line = header.start + reader.line_num + 1
     except csv.Error as error:
         raise UserError(
-            f"{name}, line {header.start + done + 1}: cannot read this row ({error}). A cell that starts "
-            'with a double quote must end with one, and have each quote inside it written twice ("").'
+            f"{name}, line {line}: cannot read this row ({error}). A cell that starts with a double quote "
+            'must end with one, and have each quote inside it written twice ("").'
         ) from error
 
 
-def _is_whole_row(line: str, header: Header) -> bool:
-    return line.count(header.delimiter) == len(header.names) - 1
-
-
 def _unquoted(cell: str) -> str:
-    quoted = cell.startswith('"') and _QUOTED.fullmatch(cell)
+    quoted = _QUOTED.fullmatch(cell := cell.strip())
     return quoted[1].replace('""', '"').strip() if quoted else cell
 
 
-def _warn_of_swallowed_rows(spanned: Sequence[str], name: str, line: int, header: Header) -> None:
-    # Prose has a comma on most lines, so rows of two columns show only by their first cells.
-    rows = [text for text in spanned if _is_whole_row(text, header)]
-    keyed = [text for text in rows if " " not in text.partition(header.delimiter)[0]]
-    if len(header.names) > 1 and 2 * len(keyed) > len(spanned):
-        log.warning(
-            "%s, line %d: a double quote opens a cell that runs on to line %d, over what look like rows. "
-            "If they are, remove that quote.",
-            *(name, line, line + len(spanned) - 1),
-        )
+def _holds_rows(cell: str, position: int, header: Header, has_spaces: bool) -> bool:
+    """Whether the cell is the end of one row, any whole rows, and the start of another."""
+    width, delimiter = len(header.names), header.delimiter
+    is_prose = f"{delimiter} " in cell and not (has_spaces and width > 2)
+    counts = [line.count(delimiter) for line in cell.split("\n") if line.strip()]
+    expected = [width - 1 - position, *[width - 1] * (len(counts) - 2), position]
+    return width > 1 and not is_prose and counts == expected

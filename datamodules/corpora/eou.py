@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import islice
 
-from datamodules.corpora.faults import StrayMarkers, check_turn_count, warn_about_lines
+from datamodules.corpora.faults import check_turn_count, warn_about_lines
 from datamodules.corpora.sources import Source
 from datamodules.dialogue import Dialogue
 from retort_core.errors import UserError
@@ -40,22 +40,19 @@ def split_lines(
     warn_about_lines(source, with_gaps, "empty utterances were left out.")
 
 
-def read_eou(source: Source, language: str, separator: re.Pattern[str] = EOU) -> Iterator[Dialogue]:
-    """The dialogues of a file that no other file is aligned with."""
-    undivided, markers = [], StrayMarkers([EOU.pattern, separator.pattern.lower()])
-
-    def divided_lines() -> Iterator[tuple[int, str]]:
-        for number, line in source.filled_lines():
-            if separator.search(line):
-                markers.look(number, line)
-                yield number, line
-            else:
-                undivided.append(number)
-
-    for _, utterances in split_lines(divided_lines(), source, separator):
-        yield Dialogue({language: utterances})
-    markers.warn(source)
+def divided_lines(source: Source, separator: re.Pattern[str] = EOU) -> Iterator[tuple[int, str]]:
+    """The numbered lines that hold a dialogue, in a file that no other file is aligned with."""
+    undivided = []
+    for number, line in source.filled_lines():
+        if separator.search(line):
+            yield number, line
+        else:
+            undivided.append(number)
     warn_about_lines(source, undivided, "left out, since a line without a separator is no dialogue.")
+
+
+def read_eou(source: Source, language: str) -> Iterator[Dialogue]:
+    return (Dialogue({language: utterances}) for _, utterances in split_lines(divided_lines(source), source))
 
 
 def split_turns(text: str, separator: re.Pattern[str]) -> list[str]:

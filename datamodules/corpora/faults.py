@@ -12,11 +12,6 @@ log = logging.getLogger(__name__)
 
 MAX_TURNS = 1_000
 _LINES_NAMED = 20
-_MARKERS = {
-    "_comma_": "Put commas in its place, and double quotes around those cells.",
-    "__eot__": "If it ends a turn, set data.separator=__eot__.",
-    "__eou__": "It divides turns only in a context or a whole dialogue.",
-}
 
 
 def name_lines(numbers: Sequence[int], unit: str = "line") -> str:
@@ -32,28 +27,11 @@ def warn_about_lines(file: Source, numbers: Collection[int], fault: str) -> None
         log.warning("%s, %s: %s", file, name_lines(sorted(set(numbers)), file.unit), fault)
 
 
-class StrayMarkers:
-    """Finds other tools' markers, which a model would learn as words."""
-
-    def __init__(self, expected: Collection[str] = ()) -> None:
-        self._lines: dict[str, list[int]] = {marker: [] for marker in _MARKERS if marker not in expected}
-
-    def look(self, line: int, text: str) -> None:
-        if "_" in text:
-            for marker, lines in self._lines.items():
-                if marker in text:
-                    lines.append(line)
-
-    def warn(self, file: Source) -> None:
-        for marker, lines in self._lines.items():
-            warn_about_lines(
-                file, lines, f"the text holds {marker}, which is learnt as written. {_MARKERS[marker]}"
-            )
-
-
-def check_turn_count(count: int, file: Source, line: int) -> None:
+def check_turn_count(count: int, file: Source, line: int, advice: str = "") -> None:
     if count > MAX_TURNS:
-        raise UserError(f"{file.at(line)}: {count:,} turns in one dialogue; the limit is {MAX_TURNS:,}.")
+        raise UserError(
+            f"{file.at(line)}: {count:,} turns in one dialogue; the limit is {MAX_TURNS:,}.{advice}"
+        )
 
 
 def check_same_length(file: object, length: int, other: object, other_length: int) -> None:

@@ -1,6 +1,7 @@
 """A file's records, whatever holds them: JSON values, a table's rows or a Parquet file's."""
 
 from collections.abc import Callable, Iterator
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 from datamodules.corpora.sources import Source
@@ -28,19 +29,16 @@ def json_records(source: Source, holds_records: Callable[[list[Any]], bool]) -> 
     return (Record(line, value) for line, value in json_values(lines, str(source), holds_records))
 
 
-def table_records(source: Source, header: Header, lines: list[str]) -> Iterator[Record]:
-    return (Record(row.line, row.cells, row.section) for row in rows_below(header, lines, str(source)))
+def table_records(
+    source: Source, header: Header, lines: list[str], quotes: bool | None = None, way_past: str = ""
+) -> Iterator[Record]:
+    rows = rows_below(header, lines, str(source), quotes, way_past)
+    return (Record(row.line, row.cells, row.section) for row in rows)
 
 
 def parquet_records(source: Source) -> Iterator[Record]:
-    try:
-        from pyarrow import ArrowException, parquet
-    except ImportError as error:
-        raise UserError(f"{source} is a Parquet file, which needs `pip install pyarrow`.") from error
-    with source.open() as stream:
-        try:
-            batches = parquet.ParquetFile(stream).iter_batches(batch_size=1024)
-            rows = (row for batch in batches for row in batch.to_pylist())
-            yield from (Record(number, row) for number, row in enumerate(rows, 1))
-        except (ArrowException, UnicodeDecodeError) as error:
-            raise UserError(f"{source} is not a whole Parquet file: {error}") from error
+    if find_spec("pyarrow") is None:
+        raise UserError(f"{source} is a Parquet file, which needs `pip install pyarrow`.")
+    from datamodules.corpora.parquet import parquet_rows
+
+    return (Record(number, row) for number, row in enumerate(parquet_rows(source), 1))

@@ -31,14 +31,14 @@ def shards_by_split(files: Sequence[Source], root: Path) -> dict[str, list[Sourc
     wholes: dict[tuple[tuple[str, ...], str], list[Source]] = {}
     for file in files:
         wholes.setdefault((file.folder, _SHARD.sub("", file.name)), []).append(file)
-    shards = {own[0]: own for own in wholes.values()}
+    shards = {parts[0]: parts for parts in wholes.values()}
     chosen = {split: shards[first] for split, first in files_by_split(list(shards), root).items()}
-    for own in chosen.values():
-        numbered = _SHARD.search(own[0].name)
+    for parts in chosen.values():
+        numbered = _SHARD.search(parts[0].name)
         if numbered is None:
-            nearest(own)  # refuses a plain and a gzipped file of one name
-        elif numbered[2] and len(own) != int(numbered[2]) and len(files) > 1:
-            raise UserError(f"{own[0]} is one of {int(numbered[2])} parts, and {root} has {len(own)}.")
+            nearest(parts)  # refuses a plain and a gzipped file of one name
+        elif numbered[2] and len(parts) != int(numbered[2]) and len(files) > 1:
+            raise UserError(f"{parts[0]} is one of {int(numbered[2])} parts, and {root} has {len(parts)}.")
     return chosen
 
 

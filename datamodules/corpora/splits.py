@@ -41,6 +41,7 @@ def complete_splits(
     if len(pool) <= len(carved):
         raise UserError(
             f"{source} has too few dialogues ({len(pool)}) to carve the missing {' and '.join(missing)} from."
+            + " If it is one long chat, data.pause divides it." * (len(pool) == 1)
         )
 
     # Of Python's and NumPy's generators, only `random()` is promised to stay the same across versions.

@@ -1,4 +1,4 @@
-"""`retort score`: the scores of line-aligned text files."""
+"""`retort score`: the scores of a file of replies."""
 
 import json
 from pathlib import Path
@@ -6,13 +6,26 @@ from typing import Annotated
 
 import typer
 
+from retort_core.errors import UserError
+
 
 def score(
-    predictions: Annotated[Path, typer.Argument(help="One reply per line; a blank line is an empty reply.")],
-    references: Annotated[
-        list[Path],
-        typer.Argument(help="A reference per line. For several, give more files, or put tabs between them."),
+    predictions: Annotated[
+        Path,
+        typer.Argument(
+            help="JSON Lines or a table with a prediction and a reference in each record. Or, before files "
+            "of references, one reply per line."
+        ),
     ],
+    references: Annotated[
+        list[Path] | None,
+        typer.Argument(help="A reference per line. For several, give more files, or put tabs between them."),
+    ] = None,
+    prediction: Annotated[str | None, typer.Option(help="The records' field with the reply.")] = None,
+    reference: Annotated[str | None, typer.Option(help="Their field with a reference, or a list.")] = None,
+    keep_marks: Annotated[
+        bool, typer.Option("--keep-marks", help="Score subword marks, special tokens and \\n as text.")
+    ] = False,
     lang: Annotated[
         str | None, typer.Option(help="The replies' language code. Default: by the references' script.")
     ] = None,
@@ -25,10 +38,22 @@ def score(
     from evaluation.aligned_files import read_aligned
     from evaluation.catalogue import METRICS
     from evaluation.counts import score_replies
+    from evaluation.leftovers import refuse_leftovers
     from evaluation.protocols import scoring_language, signature
 
-    replies, expected = read_aligned(predictions.expanduser(), [path.expanduser() for path in references])
-    language = lang or scoring_language(own[0] for own in expected)
+    path = predictions.expanduser()
+    if references and (prediction or reference):
+        raise UserError("--prediction and --reference name the fields of one file. Give that file alone.")
+    if references:
+        replies, expected = read_aligned(path, [file.expanduser() for file in references], keep_marks)
+    else:
+        from datamodules.example_files import ExampleFile
+
+        replies, expected = ExampleFile(path).scored_pairs(prediction, reference)
+        if not keep_marks:
+            refuse_leftovers(path, replies)
+            refuse_leftovers(path, list(map(" ".join, expected)), "reference")
+    language = lang or scoring_language(texts[0] for texts in expected)
     scores = score_replies(replies, expected, language, protocol)
     signed = signature(protocol, max(map(len, expected)))
     if as_json:

@@ -11,7 +11,7 @@ _NAMES = [field.name for field in fields(CustomOptions) if field.name != "langua
 
 
 def without_file_options(overrides: Overrides) -> Overrides:
-    return {key: value for key, value in overrides.items() if key not in [f"data.{own}" for own in _NAMES]}
+    return {key: value for key, value in overrides.items() if key not in [f"data.{name}" for name in _NAMES]}
 
 
 def file_options(overrides: Overrides, saved: Values | None = None) -> CustomOptions:

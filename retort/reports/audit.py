@@ -16,6 +16,7 @@ from retort.reports.display import plain
 from retort_core.terminal import visible
 
 _TURNS_SHOWN = 4
+_PAIR_TURNS_SHOWN, _PAIR_CHARACTERS = 40, 400
 
 
 def split_counts(corpus: Corpus, audited: AuditedCorpus, settings: DataSettings) -> dict[str, dict[str, int]]:
@@ -48,15 +49,21 @@ def first_examples(examples: Examples, count: int = 3) -> str:
     last_rows = dict(zip(examples.dialogue[:10_000].tolist(), range(10_000), strict=False))
     lines = ["Training examples, as they were read:"]
     for row in list(last_rows.values())[:count]:
-        past = examples.past(row)
-        lines += ["", *[f"  ({len(past) - _TURNS_SHOWN} earlier)"] * (len(past) > _TURNS_SHOWN)]
+        past, grounded = examples.past(row), examples.dialogue_of(row).grounded
+        lines += ["", *[f"  grounding: {_short(past[0])}"] * grounded]
+        past = past[grounded:]
+        lines += [f"  ({len(past) - _TURNS_SHOWN} earlier)"] * (len(past) > _TURNS_SHOWN)
         lines += [f"  context:  {_short(turn)}" for turn in past[-_TURNS_SHOWN:]]
         lines.append(f"  response: {_short(examples.response(row))}")
     return "\n".join(lines) + "\n"
 
 
 def _short(turn: str) -> str:
-    return visible(turn if len(turn) <= 100 else turn[:99] + "…")
+    return visible(_start(turn, 100))
+
+
+def _start(text: str, length: int) -> str:
+    return text if len(text) <= length else text[: length - 1] + "…"
 
 
 def print_closest_pairs(
@@ -65,20 +72,20 @@ def print_closest_pairs(
     """The nearest copies, and then the nearest of the clean dialogues that are not novel."""
     numbered = [(split, *pair) for split in ("test", "valid") for pair in enumerate(findings[split])]
     copies = [
-        (own.overlap.share, f"{own.overlap.share:.0%} shared", split, number, own.overlap.closest)
-        for split, number, own in numbered
-        if own.overlap.closest is not None and not own.is_paraphrase
+        (found.overlap.share, f"{found.overlap.share:.0%} shared", split, number, found.overlap.closest)
+        for split, number, found in numbered
+        if found.overlap.closest is not None and not found.is_paraphrase
     ]
     paraphrases = [
         (
-            own.likeness.cosine,
-            f"not novel, cosine {own.likeness.cosine:.2f}",
+            found.likeness.cosine,
+            f"not novel, cosine {found.likeness.cosine:.2f}",
             split,
             number,
-            own.likeness.closest,
+            found.likeness.closest,
         )
-        for split, number, own in numbered
-        if own.likeness.closest is not None and own.is_paraphrase
+        for split, number, found in numbered
+        if found.likeness.closest is not None and found.is_paraphrase
     ]
     for pairs in (copies, paraphrases):
         for _, nearness, split, number, closest in sorted(pairs, key=lambda pair: -pair[0])[:count]:
@@ -86,6 +93,9 @@ def print_closest_pairs(
             table.add_column(f"{split} dialogue {number + 1}: {nearness}", ratio=1)
             table.add_column(f"train dialogue {closest + 1}", ratio=1)
             sides = (corpus.splits[split][number], corpus.splits["train"][closest])
-            for turns in zip_longest(*map(judged_text, sides), fillvalue=""):
-                table.add_row(*map(plain, turns))
+            rows = list(zip_longest(*map(judged_text, sides), fillvalue=""))
+            for turns in rows[:_PAIR_TURNS_SHOWN]:
+                table.add_row(*(plain(_start(turn, _PAIR_CHARACTERS)) for turn in turns))
+            if len(rows) > _PAIR_TURNS_SHOWN:
+                table.add_row("…", "…")
             console.print(table)

@@ -9,6 +9,7 @@ from evaluation.counts import score_replies
 from evaluation.protocols import signature
 from retort.commands.score import score
 from retort_core.errors import UserError
+from tests.datamodules.corpora.containers import CONTAINERS
 from tests.retort.made_up_runs import command_output
 
 PREDICTIONS = ["Good morning, Anna!", "", "It costs 5 €\u2028a day."]
@@ -126,8 +127,39 @@ def test_japanese_is_recognised(score_files):
         ("7 pots @ 5 € <3 #1 my_end", None),
     ],
 )
-def test_what_a_decoder_left_in_is_named(score_files, caplog, line, named):
-    score_files(f"fine\n{line}\n", "fine\na teapot\n")
-    assert [f"replies.txt, line 2: {named} is scored" in message for message in caplog.messages] == [
-        True
-    ] * bool(named)
+def test_what_a_decoder_left_in_is_refused_unless_it_is_wanted(score_files, line, named):
+    texts = f"fine\n{line}\n", "fine\na teapot\n"
+    kept = score_files(*texts, "--keep-marks")
+    if named is None:
+        assert score_files(*texts) == kept
+    else:
+        with pytest.raises(UserError, match=f"replies.txt, line 2: {named} would be scored .*--keep-marks"):
+            score_files(*texts)
+
+
+def test_an_escaped_line_break_is_no_word(score_files):
+    texts = "Two things.\\nFirst, rest.", "Two things. First, rest."
+    assert score_files(*texts, "--json")["bleu2"] == pytest.approx(100)
+    assert score_files(*texts, "--json", "--keep-marks")["bleu2"] < 100
+
+
+@pytest.mark.parametrize("name", CONTAINERS)
+def test_one_file_may_hold_each_prediction_with_its_reference(tmp_path, name):
+    replies, expected = ["Two things.\n- Rest, first.", "", "42"], ["Two things:\nrest.", "Bye.", "42"]
+
+    def scores(*options, **columns):
+        content = CONTAINERS[name](
+            [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        )
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return json.loads(command_output(score, tmp_path / name, "--json", *options))["bleu2"]
+
+    right = score_replies(replies, expected, "en")["bleu2"]
+    assert scores(prompt=expected, predict=replies, label=expected) == right
+    assert scores(Prediction=replies, references=[[text] for text in expected]) == right
+    assert scores(reply=replies, reference=expected, other_references=[[text] for text in replies]) > right
+    assert scores("--reference", "response", response=expected, output=replies) == right
+    with pytest.raises(UserError, match=r"has response and output.*--prediction"):
+        scores(response=expected, output=replies)
+    with pytest.raises(UserError, match=r"reply 1: @@ would be scored"):
+        scores(reply=["a tea@@ pot"], target=["a teapot"])

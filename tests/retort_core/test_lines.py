@@ -19,7 +19,7 @@ def decode(data):
 
 @given(
     lines=st.lists(LINE, max_size=8),
-    encoding=st.sampled_from(["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]),
+    encoding=st.sampled_from(["utf-8", "utf-16-le", "utf-16-be"]),
     end=st.sampled_from(["\n", "\r\n", "\r"]),
     pack=st.sampled_from([bytes, gzip.compress]),
 )
@@ -28,10 +28,12 @@ def test_every_way_of_saving_gives_the_same_lines(lines, encoding, end, pack):
     assert decode(pack(text.encode(encoding))) == lines
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
 @pytest.mark.parametrize("text", ["Grüß dich\n\n一起去 ok", "你好吗\n我很好，谢谢", "Привет\nКак дела?"])
-def test_no_byte_order_mark_is_needed(encoding, text):
-    assert decode(text.encode(encoding)) == text.split("\n")
+def test_wide_text_with_no_byte_order_mark_needs_its_encodings_name(encoding, text):
+    with pytest.raises(UserError, match=r"chats\.txt, line \d: .*data\.encoding"):
+        decode(text.encode(encoding))
+    assert list(decode_lines(io.BytesIO(text.encode(encoding)), "a", encoding)) == text.split("\n")
 
 
 @pytest.mark.parametrize("shift", range(4))
@@ -114,8 +116,8 @@ def test_unpacked_size_limit(monkeypatch):
 def test_cut_gzip_and_other_formats_are_named():
     with pytest.raises(UserError, match=r"chats\.txt is damaged or cut short"):
         decode(gzip.compress(b"hello\n" * 100)[:-9])
-    with pytest.raises(UserError, match="zip archive or a workbook"):
-        decode(b"PK\x03\x04rest")
+    with pytest.raises(UserError, match=r"line 1: .*Save the file as UTF-8 text or CSV"):
+        decode(b"PK\x03\x04\x14\0rest")
 
 
 def test_paths(tmp_path):

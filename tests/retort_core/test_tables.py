@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from retort_core.errors import UserError
-from retort_core.tables import Row, parse_table, read_table
+from retort_core.tables import Row, find_header, read_table, rows_below
 
 CELL = st.text("ab é你,;\t\"'\n\u2028", min_size=1, max_size=8).map(lambda text: f"<{text}>")
 
@@ -32,8 +32,10 @@ def test_reads_back_what_the_csv_module_writes(rows, delimiter, quoting, titles)
     writer = csv.writer(saved, delimiter=delimiter, quoting=quoting, lineterminator="\n")
     writer.writerows([*titles, ["Text ", "Other", " Dialogue ID"], ["", "", ""]])
     writer.writerows([text, "unused", key] for key, text in rows)
-    read = parse_table(saved.getvalue().split("\n"), "sheet", ["dialogue_id", "text"])
-    assert [row.cells for row in read] == [{"dialogue_id": key, "text": text} for key, text in rows]
+    lines = saved.getvalue().split("\n")
+    header = find_header(lines, ["dialogue_id", "text"], lambda found: bool(found.column("dialogue_id")))
+    read = rows_below(header, lines, "sheet", quotes=True)
+    assert [(row.cells["Text"], row.cells["Dialogue ID"]) for row in read] == [row[::-1] for row in rows]
 
 
 def test_rows_know_the_line_they_start_on(table):
@@ -45,18 +47,14 @@ def test_rows_know_the_line_they_start_on(table):
     ]
 
 
-def test_text_under_no_name_is_reported_and_a_row_index_is_not(table, caplog):
-    assert table(",id,text\n0,1,a\n")[0].cells == {"id": "1", "text": "a"} and not caplog.messages
-    table("id,text,\n1,ok,\n1,Well, maybe\n2,No, never\n")
-    (warning,) = caplog.messages
-    assert "line 3: text in a column with no name" in warning
+def test_a_row_index_and_a_raters_remark_need_no_name(table):
+    assert table(",id,text,\nr0,1,a,well put\n")[0].cells == {"id": "1", "text": "a"}
 
 
-def test_a_quote_that_swallows_rows_is_reported_and_a_long_cell_is_not(table, caplog):
-    assert len(table('id,text\n1,"Dear Ann, hello.\nIt rained, as ever.\nSo long, Bo"\n')) == 1
-    assert not caplog.messages
-    assert len(table('id,text\n1,ok\n1,"It is\n2,lost\n2,six foot"\n')) == 2
-    assert "line 3: a double quote opens a cell that runs on to line 5" in caplog.text
+def test_a_quote_that_swallows_rows_is_refused_and_a_long_cell_is_not(table):
+    assert len(table('id,text\n1,"Dear Ann, hello.\nYes, it rained.\nBye, Bo"\n')) == 1
+    with pytest.raises(UserError, match="line 3: a double quote opens a cell that runs on to line 5"):
+        table('id,text\n1,ok\n1,"It is\n2,lost\n2,six foot"\n')
 
 
 @pytest.mark.parametrize("texts", [['"Hi," he said', "ok"], ['"Hi', 'there"']])

@@ -1,10 +1,12 @@
 """The user's own dialogues: lines of text, JSON, tables or Parquet."""
 
-from datamodules.corpora.custom.conversations import to_dialogues
+import logging
+from itertools import chain
+
+from datamodules.corpora.custom.conversations import DialogueMaker, TreeDialogue, plain_dialogues, unfolded
 from datamodules.corpora.custom.files import UserFile
-from datamodules.corpora.custom.options import CustomOptions
-from datamodules.corpora.custom.records import UnknownLayout
-from datamodules.corpora.eou import read_eou
+from datamodules.corpora.custom.options import ANY_SPEAKER, CustomOptions
+from datamodules.corpora.custom.trees import MAX_SHARED_TURNS
 from datamodules.corpora.faults import requested_languages
 from datamodules.corpora.file_formats import FORMAT_OF_SUFFIX
 from datamodules.corpora.sources import Source, list_sources
@@ -15,6 +17,8 @@ from retort_core.errors import UserError
 
 __all__ = ["CustomOptions", "read"]
 
+log = logging.getLogger(__name__)
+
 
 def read(request: ReadRequest, options: CustomOptions) -> Corpus:
     root = request.root
@@ -23,42 +27,35 @@ def read(request: ReadRequest, options: CustomOptions) -> Corpus:
     requested_languages(request, [options.language], "this corpus", " data.language names its language.")
     files = data_files(list_sources(root), root, [".txt", *FORMAT_OF_SUFFIX])
     found = {
-        split: [dialogue for shard in shards for dialogue in read_file(shard, options)]
+        split: [dialogue for shard in shards for dialogue in _with_whole_trees(shard, options)]
         for split, shards in shards_by_split(files, root).items()
     }
-    return complete_splits(found, request.split_seed, str(root), request.for_testing)
+    corpus = complete_splits(found, request.split_seed, str(root), request.for_testing)
+    if trees := [each for each in chain(*found.values()) if isinstance(each, TreeDialogue)]:
+        note = f"Reply trees: {len(trees):,}. Each was kept in one split, and its branches are its dialogues."
+        if cut := sum(tree.cut_branches for tree in trees):
+            note += f" Deep branches that keep only the {MAX_SHARED_TURNS} messages above them: {cut:,}."
+        log.info("%s", note)
+        corpus.notes.append(note)
+        corpus.splits = {split: unfolded(dialogues) for split, dialogues in corpus.splits.items()}
+    return corpus
 
 
 def read_file(source: Source, options: CustomOptions) -> list[Dialogue]:
-    file = UserFile(source, options)
-    with file.hinting():
-        if (file_format := file.format()) == "text":
-            dialogues = _read_text(file)
-        else:
-            dialogues = list(to_dialogues(file.conversations(file_format), source, options))
+    return unfolded(_with_whole_trees(source, options))
+
+
+def _with_whole_trees(source: Source, options: CustomOptions) -> list[Dialogue]:
+    file, dialogues = UserFile(source, options), None
+    if file.format == "text" and options.respond_as in (None, ANY_SPEAKER) and not options.pause:
+        dialogues = plain_dialogues((turns for _, turns in file.lines()), options.language)
+    if dialogues is None:
+        dialogues = list(DialogueMaker(file.source, options).dialogues(file.conversations()))
     if not dialogues:
         raise UserError(f"{source} holds no dialogues.")
-    if options.persona_key is not None and not any(dialogue.has_persona for dialogue in dialogues):
-        raise UserError(
-            f"data.persona_key is {options.persona_key}, but no dialogue of {source} has text there."
-        )
+    for key in ("persona_key", "grounding_key"):
+        if options.is_set(key) and not any(dialogue.grounded for dialogue in unfolded(dialogues)):
+            raise UserError(
+                f"data.{key} is {getattr(options, key)}, but no dialogue of {source} has text there."
+            )
     return dialogues
-
-
-def _read_text(file: UserFile) -> list[Dialogue]:
-    source, options = file.source, file.options
-    if options.respond_as is not None or options.select is not None:
-        key, lack = (
-            ("respond_as", "names no speakers") if options.respond_as else ("select", "has no records")
-        )
-        raise UserError(
-            f"data.{key} is set, but {source} is text with a dialogue on each line, which {lack}."
-        )
-    head = [line for line in file.head() if line.strip()]
-    if head and not any(map(options.between_turns.search, head)):
-        raise UnknownLayout(
-            f"{source} has no {options.separator} between utterances (data.separator), is not JSON, and has "
-            f"no header with the columns {options.dialogue_column} and {options.text_column}, "
-            f"or {options.context_column} and {options.response_column}."
-        )
-    return list(read_eou(source, options.language, options.between_turns))

@@ -1,129 +1,193 @@
-"""Turns the messages of a user's file into dialogues: who speaks when, and which turns are responses."""
+"""Turns the conversations of a user's file into dialogues."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import groupby
-from typing import NamedTuple
+from operator import attrgetter
 
-from datamodules.corpora.custom.options import CustomOptions
-from datamodules.corpora.faults import StrayMarkers, check_turn_count, warn_about_lines
+from datamodules.corpora.custom.messages import Conversation, Message, fold_speaker, role_of
+from datamodules.corpora.custom.options import ANY_SPEAKER, CustomOptions
+from datamodules.corpora.custom.speakers import starts_with_name, with_responses
+from datamodules.corpora.custom.trees import Branch, branches_of, trees_of
+from datamodules.corpora.faults import check_turn_count, warn_about_lines
 from datamodules.corpora.sources import Source
 from datamodules.dialogue import Dialogue
 from retort_core.errors import UserError, suggestion
 
 _SPEAKERS_NAMED = 10
-_PERSONA_SPEAKERS = ("system", "developer")
-_ANSWERING_SPEAKERS = ("assistant", "gpt")
-
-
-class Message(NamedTuple):
-    line: int
-    text: str
-    speaker: str | None = None
-    context_only: bool = False
+# EmpatheticDialogues' and Ubuntu's. The first is no marker inside a name such as is_comma_separated.
+_STRAY_MARKER = re.compile(r"_comma_(?![a-z])|__eo[ut]__")
+_END_MARKERS = re.compile(r"__eo[ut]__")
 
 
 @dataclass(frozen=True, slots=True)
-class Conversation:
-    line: int
-    messages: Sequence[Message]
-    is_pair: bool = False
+class TreeDialogue(Dialogue):
+    """All of a reply tree's messages. It stands for its branches until the corpus has been split."""
 
-    def with_persona(self, text: str) -> "Conversation":
-        if not text.strip():
-            return self
-        return replace(self, messages=[Message(self.line, text, "developer", True), *self.messages])
+    branches: tuple[Dialogue, ...] = ()
+    cut_branches: int = 0
 
 
-def to_dialogues(
-    conversations: Iterable[Conversation], source: Source, options: CustomOptions
-) -> Iterator[Dialogue]:
-    responder = _fold(options.respond_as)
-    speakers: set[str] = set()
-    empty: list[int] = []
-    half_pairs: list[int] = []
-    unanswered: list[int] = []
-    system_within: list[int] = []
-    markers = StrayMarkers()
-    for conversation in conversations:
-        for line, text, speaker, _ in conversation.messages:
-            if not text.strip():
-                empty.append(line)
-            elif responder and not _fold(speaker):
-                raise UserError(
-                    f"{source.at(line)}: data.respond_as is set, but this message names no speaker."
-                )
-            markers.look(line, text)
-        turns, has_persona = turns_of(conversation, responder)
-        check_turn_count(len(turns), source, conversation.line)
-        speakers.update(turn.speaker for turn in turns if turn.speaker and not turn.context_only)
-        # Whoever opens the talk is not answering the persona, unless it is known to be the responder.
-        answering = (responder,) if responder else _ANSWERING_SPEAKERS
-        first = 2 if has_persona and len(turns) > 2 and turns[1].speaker not in answering else 1
-        if responder is None:
-            system_within += [turn.line for turn in turns[1:] if turn.speaker == "system"]
-        responses = tuple(
-            index
-            for index, turn in enumerate(turns)
-            if index >= first and not turn.context_only and responder in (None, turn.speaker)
+def unfolded(dialogues: Iterable[Dialogue]) -> list[Dialogue]:
+    return [
+        branch
+        for each in dialogues
+        for branch in (each.branches if isinstance(each, TreeDialogue) else [each])
+    ]
+
+
+def plain_dialogues(lines: Iterable[tuple[str, ...]], language: str) -> list[Dialogue] | None:
+    """What `DialogueMaker` makes of lines of turns, several times as fast. None if a line needs it."""
+    dialogues = []
+    for turns in lines:
+        text = " ".join(turns)
+        has_names = (":" in text or "：" in text) and all(map(starts_with_name, turns))
+        if has_names or ("_" in text and ("_comma_" in text or "__eo" in text)):
+            return None
+        dialogues.append(Dialogue({language: turns}))
+    return dialogues
+
+
+class DialogueMaker:
+    def __init__(self, source: Source, options: CustomOptions) -> None:
+        self.source, self.options = source, options
+        self.respond_as = None if options.respond_as is None else fold_speaker(options.respond_as)
+        self._speakers: set[tuple[str | None, str | None]] = set()  # with their roles
+        self._empty: list[int] = []
+
+    def dialogues(self, conversations: Iterable[Conversation]) -> Iterator[Dialogue]:
+        half_pairs, unanswered = [], []
+        for conversation in conversations:
+            for messages, branches in self.branches(conversation):
+                made = tuple(map(self._dialogue, branches))
+                answered = tuple(dialogue for dialogue in made if _has_response(dialogue))
+                if not answered and conversation.is_pair:
+                    half_pairs.append(conversation.line)
+                    continue
+                if not answered:
+                    unanswered.append(messages[0].line if messages else conversation.line)
+                if not conversation.is_tree:
+                    yield from filter(len, made)
+                elif answered:
+                    texts = {self.options.language: tuple(filter(None, map(attrgetter("text"), messages)))}
+                    cut = sum(branch.is_cut for branch in branches)
+                    yield TreeDialogue(texts, branches=answered, cut_branches=cut)
+        self._check_responder()
+        warn_about_lines(self.source, half_pairs, "pairs with no context or no response were left out.")
+        warn_about_lines(
+            self.source, set(self._empty) - set(half_pairs), "messages with no text were left out."
         )
-        if conversation.is_pair and not responses:
-            half_pairs.append(conversation.line)
-            continue
-        if not responses:
-            unanswered.append(conversation.line)
-        if turns:
-            yield Dialogue(
-                {options.language: tuple(turn.text for turn in turns)},
-                response_turns=None if len(responses) == len(turns) - 1 else responses,
-                has_persona=has_persona or None,
+        warn_about_lines(self.source, unanswered, "no turn of these dialogues can be a response.")
+
+    def branches(self, conversation: Conversation) -> Iterator[tuple[list[Message], list[Branch]]]:
+        """The messages of each tree, and its branches. A plain conversation is one tree of one branch."""
+        if conversation.is_tree:
+            may_be_chat = bool(self.options.pause) or not conversation.is_whole_file
+            for tree in trees_of(conversation, self.source, may_be_chat):
+                messages = self._tidied(tree.messages)
+                yield messages, list(branches_of(tree._replace(messages=messages), conversation.grounding))
+            return
+        turns = _merged([message for message in self._tidied(conversation.messages) if message.text])
+        grounding = conversation.grounding or next((turn.place.grounding for turn in turns), "")
+        while turns and turns[0].role == "system":
+            grounding = f"{grounding} {turns.pop(0).text}".lstrip()
+        check_turn_count(
+            len(turns), self.source, conversation.line, " data.pause divides a chat by its times."
+        )
+        yield turns, [Branch(grounding, turns, 0, False)]
+
+    def _tidied(self, messages: Sequence[Message]) -> list[Message]:
+        tidied = []
+        for message in messages:
+            text = message.text
+            if "_" in text and self.options.markers != "keep":
+                text = self._without_markers(message)
+            if (text := text.strip()) is not message.text:
+                message = message._replace(text=text)
+            if not text:
+                self._empty.append(message.line)
+            elif self.respond_as not in (None, ANY_SPEAKER):
+                if not (message.speaker or message.role):
+                    raise UserError(
+                        f"{self.source.at(message.line)}: data.respond_as is set, but this message names "
+                        "no speaker."
+                    )
+                self._speakers.add((message.speaker, message.role))
+            tidied.append(message)
+        return with_responses(tidied, self.respond_as)
+
+    def _without_markers(self, message: Message) -> str:
+        if self.options.markers == "clean":
+            parts = _END_MARKERS.split(message.text.replace("_comma_", ","))
+            return " ".join(filter(None, map(str.strip, parts)))
+        if marker := _STRAY_MARKER.search(message.text):
+            raise UserError(
+                f"{self.source.at(message.line)}: the text holds {marker[0]}, which would be learnt as a "
+                "word. If it ends a turn, name it in data.separator. Otherwise set data.markers=clean, "
+                "which takes such markers out, or data.markers=keep."
             )
-    if responder and speakers and responder not in speakers:
-        raise UserError(
-            f"data.respond_as is {options.respond_as}, but the speakers who can respond in {source} are "
-            f"{', '.join(sorted(speakers)[:_SPEAKERS_NAMED])}.{suggestion(responder, speakers)}"
+        return message.text
+
+    def _dialogue(self, branch: Branch) -> Dialogue:
+        grounding, turns, first_new, _ = branch
+        first = 0 if grounding else 1
+        start = max(first, first_new)
+        if start == 0 and turns and not self._answers_grounding(turns):
+            start = 1
+        responses = tuple([at for at in range(start, len(turns)) if turns[at].learnt])
+        return Dialogue(
+            {self.options.language: tuple(map(attrgetter("text"), turns))},
+            response_turns=None if len(responses) == len(turns) - first else _shared(responses),
+            roles=_roles(tuple(map(attrgetter("speaker", "role"), turns))),
+            grounding=grounding or None,
         )
-    markers.warn(source)
-    warn_about_lines(
-        source,
-        system_within,
-        "system speaks in mid-dialogue, and its turns are not learnt. If it is the side that answers, set "
-        "data.respond_as=system.",
-    )
-    warn_about_lines(source, half_pairs, "pairs with no context or no response were left out.")
-    warn_about_lines(source, set(empty) - set(half_pairs), "messages with no text were left out.")
-    warn_about_lines(source, unanswered, "no turn of these dialogues can be a response.")
+
+    def _answers_grounding(self, turns: Sequence[Message]) -> bool:
+        """Whoever opens the talk does not, unless known to be the responder or the only one to speak."""
+        is_chosen = self.respond_as not in (None, ANY_SPEAKER)
+        return is_chosen or turns[0].role == "assistant" or (len(turns) == 1 and turns[0].role != "user")
+
+    def _check_responder(self) -> None:
+        if self.respond_as is None or not self._speakers:
+            return
+        able = [
+            (name, role)
+            for name, role in self._speakers
+            if role not in ("tool", "system") or name == "system"
+        ]
+        names, role = sorted({name for name, _ in able if name}), role_of(self.respond_as)
+        if self.respond_as not in names and not (role and any(role == other for _, other in able)):
+            raise UserError(
+                f"data.respond_as is {self.options.respond_as}, but the speakers who can respond in "
+                f"{self.source} are {', '.join(names[:_SPEAKERS_NAMED])}.{suggestion(self.respond_as, names)}"
+            )
 
 
-def turns_of(conversation: Conversation, responder: str | None) -> tuple[list[Message], bool]:
-    """The turns, and whether the first is a persona."""
-    messages = []
-    for line, text, speaker, context_only in conversation.messages:
-        if (speaker := _fold(speaker)) == "system":  # in task-oriented corpora, the side that answers
-            context_only = responder != "system"
-        if text := text.strip():
-            messages.append(Message(line, text, speaker, context_only))
-    turns = _merge(messages)
-    return turns, bool(turns) and turns[0].speaker in _PERSONA_SPEAKERS and turns[0].context_only
+def _has_response(dialogue: Dialogue) -> bool:
+    if dialogue.response_turns is None:
+        return len(dialogue) + dialogue.grounded > 1
+    return bool(dialogue.response_turns)
 
 
-@lru_cache(maxsize=1024)
-def _fold(speaker: str | None) -> str | None:
-    return " ".join((speaker or "").split()).casefold() or None
+@lru_cache(maxsize=4096)
+def _shared(turns: tuple[int, ...]) -> tuple[int, ...]:
+    """One tuple in memory for all the dialogues that have an equal one."""
+    return turns
 
 
-def _voice(message: Message) -> tuple[str, bool] | None:
-    if message.speaker is None:
-        return None
-    is_persona = message.context_only and message.speaker in _PERSONA_SPEAKERS
-    return "system" if is_persona else message.speaker, message.context_only
+@lru_cache(maxsize=4096)
+def _roles(voices: tuple[tuple[str | None, str | None], ...]) -> tuple[str, ...] | None:
+    """Users who have names keep them, so that one of them can be the responder."""
+    roles = [name if role == "user" and name and not role_of(name) else role or name for name, role in voices]
+    return tuple(filter(None, roles)) if all(roles) else None
 
 
-def _merge(messages: Sequence[Message]) -> list[Message]:
+def _merged(messages: Sequence[Message]) -> list[Message]:
     """Joins one speaker's consecutive messages into a turn."""
     turns: list[Message] = []
-    for speaker, group in groupby(messages, key=_voice):
+    for (speaker, *_), group in groupby(messages, key=attrgetter("speaker", "role", "learnt")):
         run = list(group)
         if speaker is None or len(run) == 1:
             turns += run

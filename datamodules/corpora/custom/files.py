@@ -1,18 +1,19 @@
 """One file of the user's: its format, and its conversations."""
 
-import logging
-import shlex
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 
-from datamodules.corpora.custom import hints
-from datamodules.corpora.custom.conversations import Conversation
 from datamodules.corpora.custom.layouts import KNOWN_NAMES
+from datamodules.corpora.custom.messages import Conversation, Message
 from datamodules.corpora.custom.options import CustomOptions
 from datamodules.corpora.custom.parlai import read_convai2, read_parlai
-from datamodules.corpora.custom.records import RecordReader, UnknownLayout
+from datamodules.corpora.custom.records import RecordReader
+from datamodules.corpora.custom.speakers import with_names
+from datamodules.corpora.custom.times import in_time_order
+from datamodules.corpora.custom.trees import marked_as_tree
+from datamodules.corpora.custom.values import shown
+from datamodules.corpora.eou import divided_lines, split_lines, split_turns
 from datamodules.corpora.file_formats import (
     FORMAT_OF_SUFFIX,
     Record,
@@ -23,28 +24,62 @@ from datamodules.corpora.file_formats import (
 from datamodules.corpora.sources import Source
 from retort_core.errors import UserError
 from retort_core.json_values import starts_like_json
-from retort_core.lines import MAX_UNPACKED_BYTES, Undecodable
-from retort_core.tables import HEADER_SEARCH_LINES, Header, find_header, fold_name
+from retort_core.lines import MAX_UNPACKED_BYTES, filled_length
+from retort_core.tables import HEADER_SEARCH_LINES, Header, find_header
 
-_RECORDS_SAMPLED = 50
+_QUOTES = " data.quotes=true reads the cells as they stand, and data.quotes=false takes quotes as text."
+_LINE_CHOICES = """Say what the lines hold:
+  a dialogue each: data.separator=tab, or the marker between its turns
+  a table below a header: data.format=table
+  ParlAI's numbered lines, or its text: and labels: lines: data.format=convai2 or data.format=parlai"""
 
 
 class UserFile:
     def __init__(self, source: Source, options: CustomOptions, needs_responses: bool = True) -> None:
         self.source, self.options = replace(source, encoding=options.encoding), options
-        self.reader = RecordReader(self.source, options, needs_responses)
+        self.needs_responses = needs_responses
+        self._reader = RecordReader(self.source, options, needs_responses)
+        self.format = self._format()
 
-    def head(self) -> list[str]:
+    def conversations(self) -> Iterator[Conversation]:
+        """Their messages have their speakers, and are in order."""
+        if self.format in ("convai2", "parlai"):
+            found = (read_convai2 if self.format == "convai2" else read_parlai)(self.source)
+        elif self.format == "text":
+            found = (
+                Conversation(line, [Message(line, turn) for turn in turns]) for line, turns in self.lines()
+            )
+        else:
+            found = map(marked_as_tree, self._reader.conversations(self._records()))
+        return in_time_order(with_names(found, self.options), self.source, self.options, self.needs_responses)
+
+    def lines(self) -> Iterator[tuple[int, tuple[str, ...]]]:
+        """The turns on each line of a text file. Among contexts, even one turn or none makes a line."""
+        source, separator = self.source, self.options.between_turns
+        if self.options.select is not None:
+            raise UserError(f"data.select is set, but {source} is text, which has no records.")
+        if not self.needs_responses:
+            lines = list(source.lines())
+            turns = (tuple(split_turns(line, separator)) for line in lines[: filled_length(lines)])
+            return enumerate(turns, 1)
+        head = [line for line in self._head() if line.strip()]
+        if head and not any(map(separator.search, head)):
+            raise UserError(
+                f"{source} has no {self.options.separator} between turns. It starts: {shown(head[0])}\n"
+                f"{_LINE_CHOICES}"
+            )
+        return split_lines(divided_lines(source, separator), source, separator)
+
+    def _head(self) -> list[str]:
         return list(islice(self.source.lines(longest=MAX_UNPACKED_BYTES), HEADER_SEARCH_LINES))
 
-    def format(self) -> str:
-        named = (
-            self.options.format if self.options.is_set("format") else FORMAT_OF_SUFFIX.get(self.source.suffix)
-        )
-        if named and (named != "table" or self.options.is_set("format")):
-            return named
+    def _format(self) -> str:
+        if self.options.is_set("format"):
+            return self.options.format
+        if (named := FORMAT_OF_SUFFIX.get(self.source.suffix)) in ("json", "parquet"):
+            return str(named)
         # Spreadsheets save tables as .txt too, and a .tsv file may be lines of turns with no header.
-        head = self.head()
+        head = self._head()
         if named is None and starts_like_json("".join(head)):
             return "json"
         header = self._header(head)
@@ -55,95 +90,31 @@ class UserFile:
         is_divided = any(map(self.options.between_turns.search, head))
         return "table" if named and not is_divided else "text"
 
-    def records(self, file_format: str) -> Iterator[Record]:
-        if file_format == "json":
-            return json_records(self.source, self.reader.holds_records)
-        if file_format == "parquet":
+    def _records(self) -> Iterator[Record]:
+        if self.format == "json":
+            return json_records(self.source, self._reader.holds_records)
+        if self.format == "parquet":
             return parquet_records(self.source)
-        lines = list(self.source.lines())
+        lines = list(self.source.lines(longest=MAX_UNPACKED_BYTES))
         if (header := self._header(lines)) is None:
             return iter(())
         if not header.has_plain_names and not any(map(header.column, self._names())):
-            raise UnknownLayout(
-                f"{self.source.at(header.start + 1)}: a table needs a header that names its columns."
+            raise UserError(
+                f"{self.source.at(header.start + 1)}: a table needs a header that names its columns, not "
+                f"{shown(lines[header.start])}. For a dialogue on each line, set data.separator=tab, or the "
+                "marker between its turns."
             )
         header.refuse_twins(self._names(), str(self.source))
-        return table_records(self.source, header, lines)
-
-    def conversations(self, file_format: str) -> Iterator[Conversation]:
-        if file_format in ("convai2", "parlai"):
-            return (read_convai2 if file_format == "convai2" else read_parlai)(self.source)
-        return self.reader.conversations(self.records(file_format))
-
-    @contextmanager
-    def hinting(self) -> Iterator[None]:
-        """Adds to a refusal the settings that would mend it."""
-        try:
-            yield
-        except Undecodable as error:
-            raise UserError(
-                f"{error} Or name its encoding, as in data.encoding=gbk or data.encoding=cp1252."
-            ) from error
-        except UnknownLayout as error:
-            raise UserError(f"{error}{self._hint()}") from error
+        return table_records(self.source, header, lines, self.options.quotes, _QUOTES)
 
     def _names(self) -> list[str]:
-        own = self.options
-        columns = (
-            own.text_column,
-            own.context_column,
-            own.response_column,
-            own.speaker_column,
-            own.turn_column,
-        )
-        return [*own.dialogue_column.split(","), *columns, own.messages_key, *KNOWN_NAMES]
+        settings = ("text_column", "context_column", "response_column", "speaker_column", "turn_column")
+        columns = [getattr(self.options, setting) for setting in (*settings, "messages_key")]
+        return [*self.options.dialogue_column.split(","), *columns, *KNOWN_NAMES]
 
     def _fits(self, header: Header) -> bool:
-        layout = self.reader.layout(header.names)
-        return bool(layout.dialogue_id or (layout.context and layout.response))
+        layout = self._reader.layout(header.names)
+        return bool(layout.is_utterance or (layout.context and (layout.response or layout.chosen)))
 
     def _header(self, lines: list[str]) -> Header | None:
         return find_header(lines, self._names(), self._fits)
-
-    def _hint(self) -> str:
-        logging.disable(logging.WARNING)  # of the readings that are only tried
-        try:
-            working = next(filter(self._finds_an_exchange, self._guesses()), {})
-        finally:
-            logging.disable(logging.NOTSET)
-        words = [
-            f"data.{key}={value}"
-            for key, value in working.items()
-            if fold_name(value) != fold_name(getattr(self.options, key) or "")
-        ]
-        return f" Try: {shlex.join(words)}" if words else ""
-
-    def _finds_an_exchange(self, guess: hints.Settings) -> bool:
-        try:
-            options = replace(self.options, **{"select": None, **guess})  # type: ignore[arg-type]
-            return UserFile(self.source, options, self.reader.needs_responses)._has_an_exchange()
-        except UserError:
-            return False
-
-    def _guesses(self) -> Iterable[hints.Settings]:
-        file_format = self.format()
-        with suppress(UserError):
-            if file_format == "text" and (header := self._header(self.head())) and header.has_plain_names:
-                as_table = hints.for_records(self._sample("table"))
-                yield from ({"format": "table", **own} for own in as_table)
-            elif file_format != "text":
-                yield from hints.for_records(self._sample(file_format))
-        if file_format in ("text", "table"):
-            yield from hints.for_lines(self.head())
-
-    def _sample(self, file_format: str) -> list[object]:
-        return [record.value for record in islice(self.records(file_format), _RECORDS_SAMPLED)]
-
-    def _has_an_exchange(self) -> bool:
-        if (file_format := self.format()) == "text":
-            return any(map(self.options.between_turns.search, self.head()))
-        if file_format in ("convai2", "parlai"):
-            conversations = self.conversations(file_format)
-        else:
-            conversations = self.reader.conversations(islice(self.records(file_format), _RECORDS_SAMPLED))
-        return any(len(own.messages) > 1 for own in islice(conversations, _RECORDS_SAMPLED))

@@ -3,13 +3,16 @@
 import re
 from dataclasses import dataclass
 
-from datamodules.corpora.custom.options import CustomOptions
+from datamodules.corpora.custom.options import NO_COLUMN, CustomOptions
 from retort_core.tables import fold_name
 
 _OTHER_LISTS = ("conversations", "conversation")
 # Alpaca's, and OpenAI's older form.
 _OTHER_PAIRS = (("instruction", "output"), ("prompt", "completion"))
-KNOWN_NAMES = (*_OTHER_LISTS, *(name for pair in _OTHER_PAIRS for name in pair))
+_PROMPTS = ("prompt", "instruction", "question", "input")
+_TIMES = ("timestamp", "timestamp_ms", "created_at", "date")
+_PARENTS = ("parent_id", "reply_to")
+KNOWN_NAMES = (*_OTHER_LISTS, *(name for pair in _OTHER_PAIRS for name in pair), "chosen", "content")
 
 
 @dataclass(frozen=True)
@@ -17,47 +20,63 @@ class Layout:
     """Each is a field's name as the record spells it, or None."""
 
     messages: str | None
-    dialogue_id: tuple[str, ...]  # empty unless the record is one utterance
+    dialogue_id: tuple[str, ...]
     text: str | None
     speaker: str | None
     role: str | None
-    turn: str | None
     calls: str | None
+    weight: str | None
+    turn: str | None
+    time: str | None
+    id: str | None
+    parent: str | None
     context: str | None
     older_contexts: tuple[str, ...]  # the oldest first
     rest_of_context: str | None
     history: str | None
     response: str | None
+    chosen: str | None
+    label: str | None
     persona: str | None
+    grounding: str | None
+    lacking: str | None  # a setting that names a field of utterances, which this record lacks
+    is_utterance: bool
     is_pair: bool
 
     @property
     def holds_dialogue(self) -> bool:
-        return bool(self.messages or self.dialogue_id or self.is_pair)
+        return bool(self.messages or self.is_utterance or self.is_pair)
 
     @property
     def pair_fields(self) -> tuple[str | None, ...]:
-        return self.context, *self.older_contexts, self.rest_of_context, self.history, self.response
+        past = (self.context, *self.older_contexts, self.rest_of_context, self.history)
+        return *past, self.response, self.chosen, self.label
 
     @property
     def message_fields(self) -> tuple[str | None, ...]:
-        return self.text, self.speaker, self.role, self.calls
+        return self.text, self.speaker, self.role, self.calls, self.weight, self.time, self.id, self.parent
 
 
 def layout_of(names: tuple[str, ...], options: CustomOptions, needs_response: bool) -> Layout:
     folded = {fold_name(name): name for name in names}
 
     def find(*wanted: str) -> str | None:
-        return next(
-            (own for name in wanted if (own := name if name in names else folded.get(fold_name(name)))), None
-        )
+        found = (name if name in names else folded.get(fold_name(name)) for name in wanted)
+        return next(filter(None, found), None)
+
+    def column(setting: str, *usual: str) -> str | None:
+        named = getattr(options, setting)
+        return None if named == NO_COLUMN else find(named) if options.is_set(setting) else find(*usual)
 
     context, response = find(options.context_column), find(options.response_column)
     names_pair = options.is_set("context_column") or options.is_set("response_column")
-    if not (context and response) and not names_pair:
+    chosen = None if options.is_set("response_column") else find("chosen")
+    if chosen and not options.is_set("context_column"):
+        context = context or find(*_PROMPTS)
+    elif not (context and response) and not names_pair:
         others = ((find(first), find(second)) for first, second in _OTHER_PAIRS)
         context, response = next(
-            (own for own in others if own[0] and (own[1] or not (needs_response or context))),
+            (pair for pair in others if pair[0] and (pair[1] or not (needs_response or context))),
             (context, response),
         )
     is_alpaca = fold_name(context or "") == "instruction"
@@ -69,27 +88,40 @@ def layout_of(names: tuple[str, ...], options: CustomOptions, needs_response: bo
     }
 
     text, role = find(options.text_column, "content", "value"), find("role", "from")
-    ids = [find(options.dialogue_column)]
-    if ids == [None]:
-        ids = [find(part) for part in options.dialogue_column.split(",")]
-    # These two may be absent, unless the user has named them.
-    counted_on = [getattr(options, own) for own in ("speaker_column", "turn_column") if options.is_set(own)]
-    is_utterance = (
-        text and all(ids) and all(map(find, counted_on)) and not (names_pair and context and response)
-    )
+    parts = [options.dialogue_column] if find(options.dialogue_column) else options.dialogue_column.split(",")
+    ids = tuple(filter(None, map(find, parts))) if all(map(find, parts)) else ()
+    turn, time = column("turn_column", "turn"), column("time_column", *_TIMES)
+    if turn and ids and not (options.is_set("time_column") or options.pause):
+        time = None  # the turn numbers give the order
+    message_id = column("id_column", "message_id", "utterance_id", "comment_id", "id") or turn
+    parent = column("parent_column", *_PARENTS) if message_id else None
+    # These may be absent, unless the user has named them.
+    optional = ("speaker_column", "turn_column", "time_column", "id_column", "parent_column")
+    lacking = next((key for key in optional if options.names_column(key) and not column(key)), None)
+    is_placed = ids or (not options.is_set("dialogue_column") and (parent or (time and options.pause)))
+    label = column("label_column", "label")
     return Layout(
         messages=find(options.messages_key) or (None if names_pair else find(*_OTHER_LISTS)),
-        dialogue_id=tuple(filter(None, ids)) if is_utterance else (),
+        dialogue_id=ids,
         text=text,
-        speaker=find(options.speaker_column) or (None if options.is_set("speaker_column") else role),
+        speaker=column("speaker_column", "speaker", "role", "from"),
         role=role,
-        turn=find(options.turn_column),
         calls=find("tool_calls", "function_call"),
+        weight=find("weight", "loss_mask"),
+        turn=turn,
+        time=time,
+        id=message_id if parent else None,
+        parent=parent,
         context=context,
         older_contexts=tuple(older[number] for number in sorted(older, reverse=True)),
         rest_of_context=find("input") if is_alpaca else None,
         history=find("history") if is_alpaca else None,
         response=response,
+        chosen=chosen,
+        label=None if label in (context, response) else label,
         persona=find(options.persona_key or "system"),
-        is_pair=bool(context and (response or not needs_response)),
+        grounding=column("grounding_key"),
+        lacking=lacking,
+        is_utterance=bool(text and is_placed and not lacking and not (names_pair and context and response)),
+        is_pair=bool(chosen or (context and (response or not needs_response))),
     )

@@ -13,31 +13,50 @@ from datamodules.corpora.faults import language_code
 from retort_core.errors import UserError, require, require_choice
 
 FORMATS = ("auto", "text", "json", "table", "parquet", "convai2", "parlai")
+NO_COLUMN = "none"
+ANY_SPEAKER = "any"
+
+_PAUSE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(s|m|min|h|d)\s*", re.IGNORECASE)
+_SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3_600, "d": 86_400}
 
 
 @dataclass
 class CustomOptions:
-    """Column names also serve as the keys of JSON objects."""
+    """Column names also serve as the keys of JSON objects.
+
+    For a column that a file may lack, null looks for the usual names, and `none` reads no such column.
+    """
 
     language: str = "en"
-    respond_as: str | None = None  # only this speaker's turns are responses
+    respond_as: str | None = None  # a speaker or `any`; null is the assistant, where there is one
     dialogue_column: str = "dialogue_id"  # or several, with commas between
     text_column: str = "text"
     speaker_column: str = "speaker"
     turn_column: str = "turn"
+    time_column: str | None = None
+    day_first: bool | None = None  # in a date such as 03/04/2024; null lets the file's other dates say
+    pause: str | None = None  # the silence that starts a new dialogue, such as 6h
+    id_column: str | None = None  # of a message in a reply tree
+    parent_column: str | None = None
     context_column: str = "context"
     response_column: str = "response"
+    label_column: str | None = None  # 0 or false where a pair's response is a wrong one
     messages_key: str = "messages"
-    persona_key: str | None = None  # of a text or a list of texts that opens the dialogue
+    persona_key: str | None = None  # in place of a record's `system`
+    grounding_key: str | None = None  # of text that follows any persona
     select: str | None = None  # a JMESPath expression that takes each record's place
     separator: str = "__eou__"  # between the turns in one text
+    markers: str = "refuse"  # or keep or clean those of other tools, such as _comma_
+    quotes: bool | None = None  # true trusts a table's quoting, and false takes quotes as text
     format: str = "auto"
-    encoding: str | None = None  # for a file that is not in Unicode
+    encoding: str | None = None  # for a file with no byte-order mark that is not in UTF-8
 
     def __post_init__(self) -> None:
         self.language = language_code(self.language)
         self.format = self.format.lower()
         require_choice("data.format", self.format, FORMATS)
+        require_choice("data.markers", self.markers, ("refuse", "keep", "clean"))
+        require(self.pause is None or self.pause_seconds > 0, "data.pause", self.pause, "like 30m, 6h or 2d")
         require(bool(self.separator), "data.separator", "empty", "a text, tab or newline")
         if self.respond_as is not None:
             require(bool(self.respond_as.strip()), "data.respond_as", "blank", "a speaker's name or null")
@@ -63,6 +82,15 @@ class CustomOptions:
     def between_turns(self) -> re.Pattern[str]:
         names = {"tab": "\t", r"\t": "\t", "newline": "\n", r"\n": "\n"}
         return re.compile(re.escape(names.get(self.separator.lower(), self.separator)), re.IGNORECASE)
+
+    @property
+    def pause_seconds(self) -> float:
+        pause = _PAUSE.fullmatch(self.pause or "")
+        return float(pause[1]) * _SECONDS[pause[2].lower()] if pause else 0.0
+
+    def names_column(self, name: str) -> bool:
+        """Whether the user has named a column here, which the file must then have."""
+        return self.is_set(name) and getattr(self, name) != NO_COLUMN
 
     def is_set(self, name: str) -> bool:
         return bool(getattr(self, name) != getattr(CustomOptions, name))

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from datamodules.corpora.custom.conversations import Conversation, Message
+from datamodules.corpora.custom.messages import Conversation, Message, spoken
 from datamodules.corpora.sources import Source
 from retort_core.errors import UserError
 
-NUMBERED = re.compile(r"\s*(\d+)\s(.*)")
-FIELD = re.compile(r"(\w+):(.*)")
+_NUMBERED = re.compile(r"\s*(\d+)\s(.*)")
+_FIELD = re.compile(r"(\w+):(.*)")
 _OWN_PERSONA, _OTHER_PERSONA = "your persona:", "partner's persona:"
 _ESCAPES = {r"\n": "\n", r"\t": "\t", r"\r": "\r", "__PIPE__": "|"}
 
@@ -19,7 +19,7 @@ def read_convai2(source: Source) -> Iterator[Conversation]:
     """Lines are numbered from 1 in each dialogue."""
     episode: list[Exchange] = []
     for line, text in source.filled_lines():
-        if not (numbered := NUMBERED.fullmatch(text)):
+        if not (numbered := _NUMBERED.fullmatch(text)):
             raise UserError(f"{source.at(line)}: with data.format=convai2, each line starts with a number.")
         if numbered[1] == "1" and episode:
             yield _conversation(episode)
@@ -34,7 +34,9 @@ def read_parlai(source: Source) -> Iterator[Conversation]:
     """Tabs divide `key:value` fields, and `episode_done` ends a dialogue."""
     episode: list[Exchange] = []
     for line, text in source.filled_lines():
-        fields = {field[1]: field[2] for part in text.split("\t") if (field := FIELD.fullmatch(part.strip()))}
+        fields = {
+            field[1]: field[2] for part in text.split("\t") if (field := _FIELD.fullmatch(part.strip()))
+        }
         answers = fields.get("labels", fields.get("eval_labels"))
         if "text" not in fields and answers is None:
             raise UserError(f"{source.at(line)}: with data.format=parlai, each line has text: or labels:.")
@@ -53,13 +55,11 @@ def _conversation(episode: list[Exchange]) -> Conversation:
         persona += [part[len(_OWN_PERSONA) :].strip() for part in parts if part.startswith(_OWN_PERSONA)]
         said = "\n".join(part for part in parts if not part.startswith((_OWN_PERSONA, _OTHER_PERSONA)))
         messages += _spoken(line, [("user", said), ("assistant", _unescaped(answer))])
-    return Conversation(episode[0][0], messages).with_persona(" ".join(persona))
+    return Conversation(episode[0][0], messages, " ".join(persona))
 
 
 def _spoken(line: int, turns: Iterable[tuple[str, str]]) -> list[Message]:
-    return [
-        Message(line, text, speaker) for speaker, text in turns if text.strip() not in ("", "__SILENCE__")
-    ]
+    return [spoken(line, text, speaker) for speaker, text in turns if text.strip() not in ("", "__SILENCE__")]
 
 
 def _unescaped(text: str) -> str:

@@ -1,64 +1,86 @@
 """Gathers records of one utterance each into conversations."""
 
-import math
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from itertools import pairwise
+from operator import itemgetter
 from typing import Any
 
-from datamodules.corpora.custom.conversations import Conversation, Message
 from datamodules.corpora.custom.layouts import Layout
-from datamodules.corpora.custom.values import BadRecord, list_in, text_of
-from datamodules.corpora.faults import warn_about_lines
+from datamodules.corpora.custom.message_fields import MessageReader
+from datamodules.corpora.custom.messages import Conversation, Message
+from datamodules.corpora.custom.options import NO_COLUMN
+from datamodules.corpora.custom.values import BadRecord, id_of, list_in, number_of, shown
 from datamodules.corpora.file_formats import Record
 from datamodules.corpora.sources import Source
 from retort_core.errors import UserError
 
 
+@dataclass(slots=True)
+class _Group:
+    layout: Layout
+    grounding: str = ""
+    turns: list[tuple[float, Message]] = field(default_factory=list)
+
+
 class UtteranceRows:
     """One conversation per dialogue id, wherever its rows are, in turn order or else in the rows' order."""
 
-    def __init__(self, source: Source) -> None:
-        self.source = source
-        self._groups: dict[str, list[tuple[float, Message]]] = {}
-        self._personas: dict[str, str] = {}
+    def __init__(self, source: Source, reader: MessageReader) -> None:
+        self.source, self.reader, self.options = source, reader, reader.options
+        self._groups: dict[str, _Group] = {}
         self._previous = ("", 0)
-        self._returns: list[int] = []
+        self._returns: list[list[int]] = []  # the lines of each run of rows whose id has come before
+        self._is_returning = False
 
-    def add(
-        self, record: Record, row: dict[str, Any], layout: Layout, message: Message, persona: str
-    ) -> None:
-        parts = [text_of(row[name]).strip() for name in layout.dialogue_id]
+    def add(self, record: Record, row: dict[str, Any], layout: Layout, grounding: str) -> None:
+        parts = [id_of(row[name]) for name in layout.dialogue_id]
         if "" in parts:
             raise BadRecord(f"the {layout.dialogue_id[parts.index('')]} cell is empty")
         dialogue_id = "\t".join(parts)
-        # Turn numbers show by themselves whether two dialogues share an id.
-        if (
-            not layout.turn
-            and dialogue_id in self._groups
-            and self._previous != (dialogue_id, record.section)
-        ):
-            self._returns.append(record.line)
-        self._previous = (dialogue_id, record.section)
-        if persona:
-            self._personas.setdefault(dialogue_id, persona)
-        turn = _turn(row[layout.turn], layout.turn) if layout.turn else 0.0
-        self._groups.setdefault(dialogue_id, []).append((turn, message))
+        if self._previous != (dialogue_id, record.section):
+            self._previous = (dialogue_id, record.section)
+            is_ordered = layout.turn or layout.time or layout.parent or self.options.turn_column == NO_COLUMN
+            self._is_returning = dialogue_id in self._groups and not is_ordered
+            if self._is_returning:
+                self._returns.append([])
+        if self._is_returning:
+            self._returns[-1].append(record.line)
+        if (group := self._groups.get(dialogue_id)) is None:
+            group = self._groups[dialogue_id] = _Group(layout)
+        if layout.text and _are_spans(spans := list_in(row[layout.text])):
+            row = row | {layout.text: spans}
+        messages = self.reader.of_object(record.line, row, layout)
+        if parts:
+            group.grounding = group.grounding or grounding
+        elif grounding:  # these rows hold many dialogues, so each keeps its own
+            messages = [said._replace(place=said.place._replace(grounding=grounding)) for said in messages]
+        turn = _turn(row[layout.turn], layout.turn) if layout.turn and parts else 0.0
+        group.turns += [(turn, message) for message in messages]
 
     def conversations(self) -> Iterator[Conversation]:
+        # Chats that run side by side return a row at a time. Numbering that starts again returns in blocks.
+        blocks = [lines for lines in self._returns if len(lines) > 1]
+        if 2 * len(blocks) > len(self._returns):
+            raise UserError(
+                f"{self.source.at(blocks[0][0])}: an earlier dialogue's id returns here. If the ids start "
+                "again, name a second column too, as in data.dialogue_column=episode,scene. If these rows "
+                "continue that dialogue, set data.turn_column=none."
+            )
         for dialogue_id in list(self._groups):
-            turns = self._groups.pop(dialogue_id)
-            self._refuse_repeated_turns(dialogue_id, turns)
-            first, ordered = turns[0][1], [message for _, message in sorted(turns, key=lambda own: own[0])]
-            items = list_in(first.text) if len(turns) == 1 else None
-            if items and all(isinstance(item, str) for item in items):  # the row is a whole dialogue
-                ordered = [Message(first.line, item) for item in items]
-            yield Conversation(first.line, ordered).with_persona(self._personas.get(dialogue_id, ""))
-        warn_about_lines(
-            self.source,
-            self._returns,
-            "an earlier dialogue's id returns here, and the rows join that dialogue. If the ids start again, "
-            "name a second column too, as in data.dialogue_column=episode,scene.",
-        )
+            group = self._groups.pop(dialogue_id)
+            layout, line = group.layout, group.turns[0][1].line
+            if not layout.parent:
+                self._refuse_repeated_turns(dialogue_id, group.turns)
+            messages = [message for _, message in sorted(group.turns, key=itemgetter(0))]
+            if len(messages) == 1 and not messages[0].speaker:  # the row may be a whole dialogue
+                items = self.reader.turns_in(messages[0].text) or []
+                if len(items) > 1 and all(isinstance(item, str | Message) for item in items):
+                    messages = self.reader.messages(line, items)
+            if dialogue_id:
+                yield Conversation(line, messages, group.grounding, has_id=True)
+            else:
+                yield Conversation(line, messages, is_tree=not self.options.pause, is_whole_file=True)
 
     def _refuse_repeated_turns(self, dialogue_id: str, turns: list[tuple[float, Message]]) -> None:
         # Equal numbers in a row are one exchange; apart, they suggest two dialogues under one id.
@@ -71,14 +93,17 @@ class UtteranceRows:
             seen.add(turn)
 
 
+def _are_spans(items: list[Any] | None) -> bool:
+    """As opposed to a message that only quotes some JSON."""
+    kinds = [str(item.get("type")) if isinstance(item, dict) else None for item in items or ()]
+    has_span = any(isinstance(item, dict) and {"type", "text"} <= item.keys() for item in items or ())
+    return has_span and not {None, "text", "plain"}.isdisjoint(kinds)
+
+
 def _turn(value: Any, column: str) -> float:
-    try:
-        turn = float(str(value).replace(",", "."))
-    except ValueError:
-        turn = math.nan
-    if not math.isfinite(turn):
+    if (turn := number_of(value)) is None:
         raise BadRecord(
-            f"the {column} cell must be a number that orders the dialogue, not {str(value)[:40]!r}. "
-            "Mend it, or rename the column to keep the rows' order"
+            f"the {column} cell must be a number that orders the dialogue, not {shown(value)}. "
+            "Mend it, or set data.turn_column=none to keep the rows' order"
         )
     return turn

@@ -3,6 +3,11 @@ import zipfile
 
 import pytest
 
+from datamodules.corpora import custom
+from datamodules.corpora.custom import CustomOptions
+from datamodules.corpora.sources import Source
+from tests.datamodules.corpora.containers import CONTAINERS
+
 
 @pytest.fixture
 def write(tmp_path):
@@ -34,3 +39,16 @@ def zipped():
 def warned(caplog):
     """Gives the warnings logged so far."""
     return lambda: [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
+
+
+@pytest.fixture
+def read(write):
+    def read(name, content, **settings):
+        return custom.read_file(Source(write({name: content}) / name), CustomOptions(**settings))
+
+    return read
+
+
+@pytest.fixture(params=CONTAINERS)
+def read_records(request, read):
+    return lambda records, **settings: read(request.param, CONTAINERS[request.param](records), **settings)

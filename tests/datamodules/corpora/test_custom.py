@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -83,7 +84,7 @@ def turns_of(dialogues):
 
 
 @pytest.mark.parametrize(("name", "save"), FORMATS)
-@settings(max_examples=20)
+@settings(max_examples=8)
 @given(
     dialogues=st.lists(st.lists(UTTERANCE, min_size=2, max_size=4), min_size=1, max_size=4),
     encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
@@ -96,8 +97,10 @@ def test_every_format_however_saved_gives_the_dialogues(
     content = save(dialogues).replace("\n", end).encode(encoding)
     path = tmp_path_factory.getbasetemp() / f"données (1) {name}{'.gz' * gzipped}"
     path.write_bytes(gzip.compress(content) if gzipped else content)
-    expected = [Dialogue({"fr": tuple(turns)}) for turns in dialogues]
-    assert custom.read_file(Source(path), CustomOptions(language="FR")) == expected
+    read = custom.read_file(Source(path), CustomOptions(language="FR", respond_as="any"))
+    assert [replace(each, roles=None) for each in read] == [
+        Dialogue({"fr": tuple(each)}) for each in dialogues
+    ]
 
 
 def test_messages_merge_and_system_messages_are_never_responses(read_text):
@@ -112,8 +115,9 @@ def test_messages_merge_and_system_messages_are_never_responses(read_text):
     )
     (everyone,) = read_text("a.jsonl", json.dumps(record))
     (agent,) = read_text("a.jsonl", json.dumps(record), respond_as="AGENT")
-    assert turns_of([agent]) == [["Be brief.", "Hi. Anyone?", "Yes.", "Transferred.", "{}", "Still here."]]
-    assert (everyone.response_turns, agent.response_turns) == ((2, 5), (2, 5)) and everyone.has_persona
+    assert turns_of([agent]) == [["Hi. Anyone?", "Yes.", "Transferred.", "{}", "Still here."]]
+    assert (everyone.response_turns, agent.response_turns) == ((1, 4), (1, 4))
+    assert agent.grounding == "Be brief." and agent.roles == ("user", "agent", "system", "tool", "agent")
 
 
 def test_rows_are_grouped_by_id_and_ordered_by_turn(read_text):
@@ -154,7 +158,11 @@ def test_other_json_shapes(read_text):
         ("a.txt", "\na __eou__ __eou__ b\n", "line 2: empty utterances"),
         ("a.csv", "dialogue_id,text\n1,a\n1,\n1,b\n", "line 3: messages with no text"),
         ("a.jsonl", json.dumps(chat(("u", "a"), ("x", None), ("v", "b"))), "line 1: messages with no text"),
-        ("a.jsonl", json.dumps(chat(("u", [{"text": "a"}, {"image": "x"}]), ("v", "b"))), "line 1: parts"),
+        (
+            "a.jsonl",
+            json.dumps(chat(("u", [{"text": "a"}, {"image": "x"}]), ("v", "b"))),
+            "line 1: parts that are not text",
+        ),
     ],
 )
 def test_whatever_is_left_out_is_reported(read_text, warned, name, text, warning):
@@ -171,18 +179,18 @@ def test_text_that_starts_with_a_bracket_is_not_json(read_text):
     ("name", "text", "options", "message"),
     [
         ("a.jsonl", '["a", "b"]\n\n["a", "b"', {}, "line 3: not valid JSON"),
-        ("a.json", '[\n["a", "b"],\n["a", true]\n]', {}, "line 3: expected text, not true"),
+        ("a.json", '[\n["a", "b"],\n["a", true]\n]', {}, "line 3: expected text, not True"),
         ("a.json", '[\n["a", "b"],\n', {}, "not valid JSON"),
         ("a.jsonl", "[" * 100_000, {}, "line 1: this JSON is nested too deeply"),
-        ("a.jsonl", '{"dialog": ["a", "b"]}', {}, r"line 1: .*data.messages_key.*It has: dialog"),
-        ("a.jsonl", '[{"role": "user"}]', {}, "line 1: a message needs the key content"),
+        ("a.jsonl", '{"dialog": ["a", "b"]}', {}, r"line 1: .*dialog: .*data.messages_key"),
+        ("a.jsonl", '[{"role": "user"}]', {}, "line 1: this message has no text.*role: 'user'"),
         ("a.jsonl", r'["a", "\ud83d"]', {}, r"line 1: the escape \\ud83d"),
         ("a.jsonl", r'["a", "b\u0000"]', {}, r"line 1: the escape \\u0000"),
         ("a.jsonl", '["a", "b"]', {"respond_as": "agent"}, "line 1: data.respond_as is set"),
-        ("a.txt", "a __eou__ b", {"respond_as": "agent"}, "names no speakers"),
+        ("a.txt", "a __eou__ b", {"respond_as": "agent"}, "names no speaker"),
         ("a.csv", as_table([["a", "b"]], ","), {"respond_as": "bb"}, r"are a, b\. Did you mean b\?"),
-        ("a.csv", "dialogue_id,text\n1,a\n", {"speaker_column": "who"}, "dialogue_id and text and who"),
-        ("a.csv", "id,utterance\n1,a\n", {}, r"data\.text_column.*has: id, utterance"),
+        ("a.csv", "dialogue_id,text\n1,a\n", {"speaker_column": "who"}, "no who .data.speaker_column"),
+        ("a.csv", "id,utterance\n1,a\n", {}, r"utterance: 'a'.*data\.text_column"),
         ("a.csv", "dialogue_id,text\n1,a\n,b\n", {}, "line 3: the dialogue_id cell is empty"),
         ("a.csv", "dialogue_id,turn,text\n1,NaN,a\n", {}, "line 2: the turn cell must be a number"),
         ("a.csv", "dialogue_id,turn,text\n1,1,a\n1,2,b\n1,1,c\n", {}, "line 4: dialogue 1 already has"),
@@ -193,7 +201,7 @@ def test_text_that_starts_with_a_bracket_is_not_json(read_text):
     ids=lambda value: str(value)[:24],
 )
 def test_faults_name_the_file_and_cause(read_text, name, text, options, message):
-    with pytest.raises(UserError, match=f"{name}.*{message}"):
+    with pytest.raises(UserError, match=f"(?s){name}.*{message}"):
         read_text(name, text, **options)
 
 

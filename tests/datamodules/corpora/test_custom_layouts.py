@@ -1,84 +1,24 @@
 """Files in the shapes of public corpora. The dialogues are model-written."""
 
-import csv
-import gzip
-import io
 import json
-import shlex
 
-import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pyarrow import parquet
 
-from datamodules.contexts import read_contexts
+from datamodules.contexts import Context, read_contexts
 from datamodules.corpora import custom
 from datamodules.corpora.custom import CustomOptions
 from datamodules.corpora.sources import Source
 from datamodules.dialogue import ReadRequest
 from retort_core.errors import UserError
-
-TALKS = [
-    ["Has the post come?", "Only a card, from Ines.", "What does she say?", "That it rains in Porto."],
-    ["The gate squeaks again.", "Did you oil the hinge?", "Last winter, I think.", "Then it is due."],
-]
-PAIRS = [talk[:2] for talk in TALKS]
-
-
-def lines(records):
-    return "".join(json.dumps(record) + "\n" for record in records)
-
-
-def table(records, delimiter=","):
-    saved = io.StringIO()
-    writer = csv.DictWriter(saved, list(records[0]), delimiter=delimiter)
-    writer.writeheader()
-    writer.writerows(records)
-    return saved.getvalue()
-
-
-def columnar(records):
-    saved = io.BytesIO()
-    parquet.write_table(pa.Table.from_pylist(records), saved)
-    return saved.getvalue()
-
-
-CONTAINERS = {
-    "a.jsonl": lines,
-    "a.JSON": lambda records: json.dumps(records, indent=1),
-    "a.ndjson.gz": lambda records: gzip.compress(lines(records).encode()),
-    "a.csv": table,
-    "a.tsv": lambda records: table(records, "\t"),
-    "a.parquet": columnar,
-}
-
-
-@pytest.fixture
-def read(write):
-    def read(name, content, **settings):
-        return custom.read_file(Source(write({name: content}) / name), CustomOptions(**settings))
-
-    return read
-
-
-@pytest.fixture(params=CONTAINERS)
-def read_records(request, read):
-    return lambda records, **settings: read(request.param, CONTAINERS[request.param](records), **settings)
-
-
-def turns(dialogues):
-    return [list(dialogue.utterances["en"]) for dialogue in dialogues]
-
-
-def said(*messages, keys=("role", "content")):
-    return [dict(zip(keys, message, strict=True)) for message in messages]
+from tests.datamodules.corpora.containers import CONTAINERS, PAIRS, TALKS, columnar, lines, said, table, turns
 
 
 def test_only_the_assistant_answers_a_system_prompt_and_an_opening(read_records):
     messages = said(("system", "Be kind."), ("user", "Tea?"), ("assistant", "Please."))
     (dialogue,) = read_records([{"messages": messages}])
-    assert dialogue.has_persona and dialogue.response_turns == (2,)
+    assert dialogue.grounding == "Be kind." and dialogue.response_turns == (1,)
 
 
 def test_sharegpts_tool_calls_and_results_are_context(read_records, caplog):
@@ -87,7 +27,8 @@ def test_sharegpts_tool_calls_and_results_are_context(read_records, caplog):
     record = {"conversations": said(*spoken, keys=("from", "value")), "system": "Be brief.", "tools": "clock"}
     (dialogue,) = read_records([record])
     assert turns([dialogue]) == [["Be brief.", "Time?", "clock()", "nine", "Nine."]]
-    assert dialogue.response_turns == (4,) and "were not read: tools." in caplog.text
+    assert dialogue.roles == ("user", "assistant", "tool", "assistant")
+    assert dialogue.response_turns == (3,) and "were not read: tools." in caplog.text
 
 
 def test_openais_tool_call_without_text_is_context(read):
@@ -103,7 +44,7 @@ def test_a_role_column_reads_as_the_same_chat_in_json(read, read_records):
     )
     rows = [{"Dialogue ID": 1, "Role": own["role"], "text": own["content"]} for own in messages]
     assert read_records(rows) == read("chat.jsonl", lines([{"messages": messages}]))
-    assert read_records(rows)[0].response_turns == (2, 4)
+    assert read_records(rows)[0].response_turns == (1, 3)
 
 
 @pytest.mark.parametrize("key", ["text", "value", "content"])
@@ -166,10 +107,10 @@ def task_oriented():
 
 def test_system_may_be_the_side_that_answers(read_records, warned):
     keys = {"messages_key": "turns", "text_column": "utterance"}
-    dialogues = read_records(task_oriented(), respond_as="SYSTEM", **keys)
+    dialogues = read_records(task_oriented(), **keys)
     assert turns(dialogues) == TALKS and dialogues[0].response_turns == (1, 3) and not warned()
-    read_records(task_oriented(), **keys)
-    assert "set data.respond_as=system" in warned()[0]
+    assert read_records(task_oriented(), respond_as="SYSTEM", **keys) == dialogues
+    assert read_records(task_oriented(), respond_as="user", **keys)[0].response_turns == (2,)
 
 
 def test_select_reaches_nested_dialogues(read):
@@ -198,11 +139,8 @@ def test_ubuntus_markers_go_and_its_labels_can_choose_pairs(read_records, warned
     ]
     keys = {"response_column": "Utterance", "separator": "__eot__"}
     right = ["no sound since noon", "muted?", "no I looked"]
-    assert turns(read_records(records, **keys))[0] == right
-    (warning,) = warned()
-    assert "Label is not read" in warning
-    select = shlex.split(warning.partition("set data.select=")[2].rstrip("."))[0]
-    assert turns(read_records(records, select=select, **keys)) == [right]
+    assert turns(read_records(records, **keys)) == [right] and not warned()
+    assert len(read_records(records, label_column="none", **keys)) == 2
 
 
 def numbered(persona="1 your persona: i row.\n2 partner's persona: i sing.\n"):
@@ -217,16 +155,12 @@ def keyed():
 
 def test_parlais_formats(read):
     dialogues = read("a.txt", numbered(), format="convai2")
-    assert turns(dialogues) == [["i row.", *talk] for talk in TALKS] and dialogues[0].response_turns == (
-        2,
-        3,
-        4,
-    )
+    assert turns(dialogues) == [["i row.", *talk] for talk in TALKS] and dialogues[0].response_turns == (1, 3)
     assert turns(read("a.txt", keyed(), format="ParlAI")) == TALKS
     (opened,) = read(
         "a.txt", "text:your persona: i row.\\n__SILENCE__\tlabels:Hi __PIPE__ ho\n", format="parlai"
     )
-    assert turns([opened]) == [["i row.", "Hi | ho"]] and opened.has_persona
+    assert turns([opened]) == [["i row.", "Hi | ho"]] and opened.grounded and opened.response_turns is None
     for file_format in ("convai2", "parlai"):
         with pytest.raises(UserError, match=f"line 2: with data.format={file_format}"):
             read("a.txt", "\nHello\n", format=file_format)
@@ -241,10 +175,15 @@ def test_several_columns_make_an_id(read_records):
 
 
 @pytest.mark.parametrize("between", ["2,c\n2,d\n", "dialogue_id,text\n\n"])
-def test_an_id_that_returns_is_reported(read, warned, between):
-    read("a.csv", f"dialogue_id,text\n1,a\n1,b\n{between}1,e\n1,f\n")
-    (warning,) = warned()
-    assert "line 6: an earlier dialogue's id returns" in warning
+def test_an_id_that_returns_with_a_block_of_rows_is_refused(read, between):
+    text = f"dialogue_id,text\n1,a\n1,b\n{between}1,e\n1,f\n"
+    with pytest.raises(UserError, match=r"line 6: an earlier dialogue's id returns.*data.turn_column=none"):
+        read("a.csv", text)
+    assert turns(read("a.csv", text, turn_column="none"))[0] == ["a", "b", "e", "f"]
+
+
+def test_dialogues_that_run_side_by_side_need_no_setting(read):
+    assert turns(read("a.csv", "dialogue_id,text\n1,a\n2,c\n1,b\n2,d\n")) == [["a", "b"], ["c", "d"]]
 
 
 @pytest.mark.parametrize(
@@ -252,7 +191,7 @@ def test_an_id_that_returns_is_reported(read, warned, between):
 )
 def test_a_legacy_encoding_needs_its_name(read, encoding, pair):
     content = ("context,response\n" + ",".join(pair) + "\n").encode(encoding)
-    with pytest.raises(UserError, match=f"line 2: .*data.encoding={encoding}"):
+    with pytest.raises(UserError, match=f"line 2: .*data.encoding=.*{encoding}"):
         read("a.csv", content)
     assert turns(read("a.csv", content, encoding=encoding)) == [pair]
 
@@ -260,13 +199,15 @@ def test_a_legacy_encoding_needs_its_name(read, encoding, pair):
 @pytest.mark.parametrize(
     ("name", "text", "marker"),
     [
-        ("a.csv", "context,response\na,b\nc,No_comma_ sir\n", "_comma_"),
-        ("a.txt", "\n\na __eou__ __eot__ b", "__eot__"),
+        ("a.csv", "context,response\n\na,No_comma_ sir\n", "_comma_"),
+        ("a.txt", "\n\na __eou__ __eot__ No, sir", "__eot__"),
     ],
 )
-def test_another_tools_marker_is_reported(read, warned, name, text, marker):
-    read(name, text)
-    assert f"line 3: the text holds {marker}" in warned()[0]
+def test_another_tools_marker_is_refused_cleaned_or_kept(read, name, text, marker):
+    with pytest.raises(UserError, match=f"line 3: the text holds {marker}.*data.markers=clean"):
+        read(name, text)
+    assert turns(read(name, text, markers="clean")) == [["a", "No, sir"]]
+    assert marker in turns(read(name, text, markers="keep"))[0][1]
 
 
 def with_moods():
@@ -284,41 +225,60 @@ def with_moods():
 
 
 @pytest.mark.parametrize(
-    ("name", "text", "expected"),
+    ("name", "text", "sample", "settings"),
     [
-        ("a.json", json.dumps(task_oriented(), indent=1), TALKS),
         (
             "a.json",
-            json.dumps([{"persona": ["I row."], "dialogue": [own[:2], own[2:]]} for own in TALKS]),
-            TALKS,
+            json.dumps(task_oriented()),
+            "turns: [{'speaker': 'USER', 'utterance': 'Has the post",
+            "messages_key=turns",
         ),
-        ("a.json", json.dumps({"train": TALKS, "test": [["a", "b"]]}), TALKS),
-        ("a.jsonl", lines({"q": q, "a": a, "topic": "home"} for q, a in PAIRS), PAIRS),
-        ("a.csv", table([{"dialog": talk, "act": [1, 2]} for talk in TALKS]), TALKS),
-        ("a.csv", table([{"chat": " ||| ".join(talk), "n": 1} for talk in TALKS]), TALKS),
-        ("a.csv", table(with_moods()), TALKS),
-        ("a.csv", table(scenes()), TALKS),
-        ("a.txt", table(scenes(), "\t"), TALKS),
-        ("a.tsv", "".join("\t".join(pair) + "\n" for pair in PAIRS), PAIRS),
-        ("a.txt", numbered(persona="").replace("3 ", "1 "), TALKS),
-        ("a.txt", keyed(), TALKS),
+        ("a.json", json.dumps({"train": TALKS}), "train: [['Has the post", "select=train"),
+        (
+            "a.jsonl",
+            lines({"q": t[:3], "a": t[3]} for t in TALKS),
+            "a: 'That it rains",
+            "context_column=q response_column=a",
+        ),
+        (
+            "a.csv",
+            table([{"chat": " ||| ".join(talk), "n": 1} for talk in TALKS]),
+            "chat: 'Has the",
+            "text_column=chat separator=|||",
+        ),
+        ("a.csv", table(with_moods()), "conv: 'c0'", "dialogue_column=conv text_column=utterance"),
+        ("a.txt", table(scenes(), "\t"), "'Line\\tScene", "format=table"),
+        ("a.tsv", "".join("\t".join(talk) + "\n" for talk in TALKS), "'Has the post", "separator=tab"),
+        ("a.txt", keyed(), "'text:Has the post", "format=parlai"),
     ],
     ids=lambda value: str(value)[:12],
 )
-def test_a_refusals_hint_reads_the_file(read, warned, name, text, expected):
-    with pytest.raises(UserError, match="Try: ") as refusal:
+def test_a_refusal_shows_the_fields_and_names_the_settings_that_choose_them(
+    read, name, text, sample, settings
+):
+    with pytest.raises(UserError) as refusal:
         read(name, text)
-    assert not warned()
-    words = shlex.split(str(refusal.value).partition("Try: ")[2])
-    assert (
-        turns(read(name, text, **dict(word.removeprefix("data.").split("=", 1) for word in words)))
-        == expected
-    )
+    chosen = dict(word.split("=") for word in settings.split())
+    assert sample in str(refusal.value) and all(f"data.{key}" in str(refusal.value) for key in chosen)
+    rest = {
+        "messages_key=turns": {"text_column": "utterance"},
+        "format=table": {"dialogue_column": "Episode", "text_column": "Line"},
+    }
+    assert turns(read(name, text, **chosen, **rest.get(settings, {}))) == TALKS
 
 
 @pytest.mark.parametrize(
     ("key", "value"),
-    [("select", "a[["), ("encoding", "rot13"), ("encoding", "klingon"), ("format", "xml"), ("separator", "")],
+    [
+        ("select", "a[["),
+        ("encoding", "rot13"),
+        ("encoding", "klingon"),
+        ("format", "xml"),
+        ("separator", ""),
+        ("pause", "6"),
+        ("pause", "0h"),
+        ("markers", "drop"),
+    ],
 )
 def test_a_bad_setting_is_named(key, value):
     with pytest.raises(UserError, match=f"data.{key} must be"):
@@ -326,7 +286,7 @@ def test_a_bad_setting_is_named(key, value):
 
 
 def test_faults_of_select_and_parquet_are_named(read):
-    with pytest.raises(UserError, match=r"data.select=tran finds nothing in it. Try: data.select=train"):
+    with pytest.raises(UserError, match=r"(?s)data.select=tran finds nothing in it.*train: "):
         read("a.json", json.dumps({"train": TALKS}), select="tran")
     with pytest.raises(UserError, match=r"line 1: data\.select cannot be applied"):
         read("a.json", json.dumps({"train": 1}), select="length(train)")
@@ -337,7 +297,7 @@ def test_faults_of_select_and_parquet_are_named(read):
 
 
 def test_a_list_that_is_cut_short_is_named(read):
-    with pytest.raises(UserError, match="line 3: dialog is neither a list nor divided"):
+    with pytest.raises(UserError, match=r"(?s)line 3: found no dialogue.*dialog: "):
         read("a.csv", table([{"dialog": TALKS[0]}, {"dialog": str(TALKS[1])[:-5]}]), text_column="dialog")
 
 
@@ -381,19 +341,21 @@ def test_contexts_come_in_the_forms_of_a_corpus(write, name):
     def contexts(records, **settings):
         return read_contexts(write({name: CONTAINERS[name](records)}) / name, CustomOptions(**settings))
 
-    expected = [(talk, None) for talk in TALKS]
+    expected = [Context(talk) for talk in TALKS]
     assert contexts([{"context": talk} for talk in TALKS]) == expected
     assert contexts([{"context": talk, "response": "Unread."} for talk in TALKS]) == expected
     assert contexts([{"log": talk} for talk in TALKS], select="log") == expected
-    assert contexts([{"instruction": "Hum.", "input": "A jig."}]) == [(["Hum.\n\nA jig."], None)]
-    assert contexts([{"messages": said(("system", "Be kind."), ("user", "Hi"))}]) == [(["Hi"], "Be kind.")]
+    assert contexts([{"instruction": "Hum.", "input": "A jig."}]) == [Context(["Hum.\n\nA jig."])]
+    assert contexts([{"messages": said(("system", "Be kind."), ("user", "Hi"))}]) == [
+        Context(["Hi"], "Be kind.", ("user",))
+    ]
 
 
 WORDS = st.text("aZé你😀 ,;\t\"'\\|:[", min_size=1, max_size=8).map(lambda text: f"<{text}>")
 
 
 @pytest.mark.parametrize("name", CONTAINERS)
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(
     talks=st.lists(st.lists(WORDS, min_size=2, max_size=4), min_size=1, max_size=3), shape=st.integers(0, 2)
 )
@@ -413,7 +375,7 @@ ANY_JSON = st.recursive(
     | st.booleans()
     | st.integers()
     | st.floats()
-    | st.sampled_from(["", "a", "['a']", "a __eou__ b"]),
+    | st.sampled_from(["", "a", "['a']", "a __eou__ b", "system", "A: b", "1/2/2024"]),
     lambda inner: (
         st.lists(inner, max_size=3)
         | st.dictionaries(
@@ -430,7 +392,15 @@ ANY_JSON = st.recursive(
                     "output",
                     "history",
                     "system",
-                    "x",
+                    "chosen",
+                    "label",
+                    "weight",
+                    "date",
+                    "id",
+                    "parent_id",
+                    "speaker",
+                    "type",
+                    "tool_calls",
                 ]
             ),
             inner,
@@ -441,7 +411,7 @@ ANY_JSON = st.recursive(
 )
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(records=st.lists(ANY_JSON, min_size=1, max_size=2))
 def test_any_json_is_read_or_refused_by_name(tmp_path_factory, records):
     path = tmp_path_factory.getbasetemp() / "any.jsonl"

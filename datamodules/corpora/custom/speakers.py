@@ -1,0 +1,104 @@
+"""Who speaks: names at the start of turns, the side that answers, and whose turns are responses."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+
+from datamodules.corpora.custom.messages import Conversation, Message, fold_speaker, role_of, spoken
+from datamodules.corpora.custom.options import ANY_SPEAKER, NO_COLUMN, CustomOptions
+
+# Up to three words and a colon, but not the colon of 10:30 or https://.
+_WORD = r"[^\s:：,;!?，。！？\"{]{1,20}+"
+_NAME = re.compile(rf"\s*+({_WORD}(?: {_WORD}){{0,2}}) ?(?:：|:(?![\d/]))")
+_CONVERSATIONS_SAMPLED = 200
+
+
+def starts_with_name(text: str) -> bool:
+    return bool(_NAME.match(text))
+
+
+def with_names(conversations: Iterable[Conversation], options: CustomOptions) -> Iterator[Conversation]:
+    """Where every turn starts with one of a few names and a colon, that is its speaker."""
+    if options.speaker_column == NO_COLUMN:
+        yield from conversations
+        return
+    rest = iter(conversations)
+    sample = list(islice(rest, _CONVERSATIONS_SAMPLED))
+    named = [names for conversation in sample if (names := _names(conversation.messages))]
+    # A short dialogue cannot show that its names are few, but the file can.
+    is_script = 2 * len(named) > len(sample) and _are_few(list(chain(*named)), least=2)
+    wraps = options.between_turns.search("\n") is not None
+    for conversation in chain(sample, rest):
+        if is_script or _are_few(_names(conversation.messages)):
+            conversation = conversation._replace(messages=list(_named(conversation.messages, wraps)))
+        yield conversation
+
+
+def _names(messages: Sequence[Message]) -> list[str]:
+    """Empty unless every message starts with a name and has no other speaker."""
+    names = []
+    for message in messages:
+        if message.role == "system" or not message.text.strip():
+            continue
+        if message.speaker or not (name := _NAME.match(message.text)):
+            return []
+        names.append(fold_speaker(name[1]))
+    return names
+
+
+def _are_few(names: Sequence[str], least: int = 0) -> bool:
+    distinct = set(names)
+    return bool(names) and (2 <= len(distinct) <= max(least, len(names) / 2) or all(map(role_of, distinct)))
+
+
+def _named(messages: Sequence[Message], wraps: bool) -> Iterator[Message]:
+    """If lines divide the turns, a line with no name goes on with the turn before it."""
+    speaker = ""
+    for message in messages:
+        name = None if message.speaker else _NAME.match(message.text)
+        speaker = name[1] if name else speaker * wraps
+        if message.speaker or not speaker:
+            yield message
+        else:
+            text = message.text[name.end() :] if name else message.text
+            yield spoken(message.line, text, speaker, learnt=message.learnt, place=message.place)
+
+
+def with_responses(messages: Sequence[Message], respond_as: str | None) -> list[Message]:
+    """`learnt` now marks the responses. `respond_as` is folded."""
+    roles = {message.role for message in messages}
+    if "system" in roles and _system_answers(messages, roles, respond_as):
+        messages = [
+            said._replace(role="assistant") if said.speaker == "system" else said for said in messages
+        ]
+        roles.add("assistant")
+    wanted = role_of(respond_as) if respond_as else "assistant"
+
+    def responds(message: Message) -> bool:
+        if message.role in ("tool", "system"):
+            return False
+        if respond_as == ANY_SPEAKER or (respond_as is None and "assistant" not in roles):
+            return True
+        return (wanted is not None and message.role == wanted) or (
+            respond_as is not None and message.speaker == respond_as
+        )
+
+    return [said if not said.learnt or responds(said) else unlearnt(said) for said in messages]
+
+
+def unlearnt(message: Message) -> Message:
+    line, text, speaker, role, _, place = message
+    return Message(line, text, speaker, role, False, place)  # several times as fast as _replace
+
+
+def _system_answers(messages: Sequence[Message], roles: set[str | None], respond_as: str | None) -> bool:
+    """In task-oriented corpora, `system` is the one other side's partner and gives no instructions."""
+    if respond_as == "system":
+        return True
+    others = [at for at, message in enumerate(messages) if message.role not in ("system", "tool")]
+    return (
+        "assistant" not in roles
+        and len(speakers := {messages[at].speaker for at in others}) == 1
+        and None not in speakers
+        and any(message.speaker == "system" for message in messages[others[0] :])
+    )

@@ -1,0 +1,71 @@
+"""A Parquet file's rows, as the values that JSON would hold. It needs the optional pyarrow."""
+
+import io
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import compute, parquet
+
+from datamodules.corpora.sources import Source
+from retort_core.errors import UserError
+from retort_core.lines import check_unpacked_size
+
+_BATCH_ROWS = 1_024
+_DELTA_BATCH_ROWS = 16  # pyarrow unpacks delta-coded text before it can be measured
+_VALUE_BYTES = 8
+
+
+def parquet_rows(source: Source) -> Iterator[dict[str, Any]]:
+    with source.open() as stream:
+        packed = stream.seek(0, io.SEEK_END)
+        try:
+            metadata = parquet.read_metadata(stream)
+            groups = map(metadata.row_group, range(metadata.num_row_groups))
+            chunks = [group.column(number) for group in groups for number in range(group.num_columns)]
+            widths = {column.path: max(_VALUE_BYTES, column.length) for column in metadata.schema}
+            sizes = (
+                max(chunk.total_uncompressed_size, chunk.num_values * widths[chunk.path_in_schema])
+                for chunk in chunks
+            )
+            check_unpacked_size(str(source), sum(sizes), packed)
+            # The metadata counts a repeated text once, so it is read as a dictionary and measured as such.
+            deltas = {chunk.path_in_schema for chunk in chunks if "DELTA" in " ".join(chunk.encodings)}
+            file = parquet.ParquetFile(
+                stream, metadata=metadata, read_dictionary=list(widths.keys() - deltas)
+            )
+            schema, unpacked = pa.schema(map(_plain_field, file.schema_arrow)), 0
+            # pyarrow cannot make one batch of nested dictionaries from two row groups.
+            for group in range(metadata.num_row_groups):
+                for batch in file.iter_batches(_DELTA_BATCH_ROWS if deltas else _BATCH_ROWS, [group]):
+                    unpacked += sum(map(_unpacked_bytes, batch.columns))
+                    check_unpacked_size(str(source), unpacked, packed)
+                    yield from batch.cast(schema).to_pylist(maps_as_pydicts="strict")
+        except (pa.ArrowException, UnicodeDecodeError, KeyError) as error:
+            raise UserError(f"{source} is not a whole Parquet file: {error}") from error
+
+
+def _plain_field(field: pa.Field) -> pa.Field:
+    """Times become numbers, since Python's own cannot hold every one."""
+    kind = field.type
+    if pa.types.is_dictionary(kind):
+        return _plain_field(field.with_type(kind.value_type))
+    if pa.types.is_struct(kind):
+        kind = pa.struct(map(_plain_field, kind))
+    elif pa.types.is_map(kind):
+        kind = pa.map_(_plain_field(kind.key_field), _plain_field(kind.item_field))
+    elif pa.types.is_nested(kind):
+        kind = pa.large_list(_plain_field(kind.value_field))
+    elif pa.types.is_date(kind):
+        kind = pa.string()
+    elif pa.types.is_temporal(kind):
+        kind = pa.int64() if kind.bit_width == 64 else pa.int32()
+    return field.with_type(kind)
+
+
+def _unpacked_bytes(array: pa.Array) -> int:
+    if pa.types.is_dictionary(array.type):
+        return compute.sum(compute.binary_length(array.dictionary).take(array.indices)).as_py() or 0
+    if pa.types.is_struct(array.type):
+        return sum(map(_unpacked_bytes, array.flatten()))
+    return _unpacked_bytes(array.values) if pa.types.is_nested(array.type) else array.nbytes
