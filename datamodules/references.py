@@ -12,6 +12,7 @@ from datamodules.example_files import FURTHER_REFERENCE_FIELDS, ExampleFile
 from datamodules.examples import Examples
 from retort_core.errors import UserError
 from retort_core.lines import unescaped
+from retort_core.tables import cells_of
 from retort_core.text import letter_tokens, spelling
 
 
@@ -22,7 +23,7 @@ def read_references(path: Path, examples: Examples) -> References:
     else:
         found = file.by_example(examples, FURTHER_REFERENCE_FIELDS).items()
     for row, (where, value) in found:
-        texts = (list_in(value) or value.split("\t")) if isinstance(value, str) else value
+        texts = (list_in(value) or cells_of(value)) if isinstance(value, str) else value
         if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
             raise UserError(f"{where}: the references must be a list of texts.")
         if file.records is None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from evaluation.leftovers import refuse_leftovers
 from retort_core.errors import UserError
 from retort_core.lines import filled_length, read_lines, unescaped
+from retort_core.tables import cells_of
 
 
 def read_aligned(
@@ -34,7 +35,7 @@ def read_aligned(
             refuse_leftovers(path, lines, "line")
             lines[:] = map(unescaped, lines)
     references = [
-        [text for lines in files.values() for text in lines[row].split("\t") if text.strip()]
+        [text for lines in files.values() for text in cells_of(lines[row]) if text.strip()]
         for row in range(count)
     ]
     if [] in references:

@@ -13,7 +13,9 @@ from retort_core.lines import MAX_UNPACKED_BYTES, read_lines
 HEADER_SEARCH_LINES = 50
 _DELIMITERS = "\x1f,;\t"  # no file holds the first, so under a lone name a comma is text
 _PLAIN_NAME = re.compile(r"([\w/#-]+([ .:][\w/#-]+){0,3})?")
+_CODE_FENCE = "```"  # of a table that was copied from a page
 _QUOTED = re.compile('"((?:[^"]|"")*+)"')
+_QUOTED_CELLS = re.compile(f"{_QUOTED.pattern}(?:[,;]{_QUOTED.pattern})+")
 
 csv.field_size_limit(MAX_UNPACKED_BYTES - 1)  # a cell may hold whatever a JSON string may
 
@@ -66,6 +68,15 @@ def parse_table(lines: Sequence[str], name: str, columns: Sequence[str]) -> Iter
         yield Row(row.line, {column: row.cells[spelt] for column, spelt in written.items()})
 
 
+def cells_of(line: str) -> list[str]:
+    """Of a line that is one text, or several with tabs between them, which a spreadsheet may have quoted."""
+    if "\t" in line:
+        return list(map(_unquoted, line.split("\t")))
+    if _QUOTED_CELLS.fullmatch(line):
+        return [_unquoted(cell[0]) for cell in _QUOTED.finditer(line)]
+    return [line]
+
+
 @lru_cache(maxsize=1024)
 def fold_name(column: str) -> str:
     """Makes `Dialogue ID`, `dialogue-id` and `dialogue_id` the same name."""
@@ -112,7 +123,7 @@ def rows_below(
     advice = f"Put double quotes around text that holds {header.delimiter!r}"
     section = -1
     for line, cells in _records(lines, name, header, quotes):
-        if not any(cells):
+        if not any(cells) or cells == [_CODE_FENCE]:
             continue
         if (
             cells[0].casefold()[:1] == header.names[0].casefold()[:1]

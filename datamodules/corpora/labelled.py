@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 
 from datamodules.corpora.eou import EOU, has_eou, split_lines
 from datamodules.corpora.faults import check_same_length, warn_about_lines
@@ -9,10 +10,6 @@ from datamodules.corpora.sources import Source
 from datamodules.dialogue import ACTS, EMOTIONS, TOPICS, Dialogue
 from retort_core.errors import UserError
 
-# The files count topics and acts from 1, and emotions from 0.
-_TOPIC_CODES = {str(index + 1): index for index in range(len(TOPICS))}
-_ACT_CODES = {str(index + 1): index for index in range(len(ACTS))}
-_EMOTION_CODES = {str(index): index for index in range(len(EMOTIONS))}
 _LABEL_FIELDS = 3
 _QUOTED_CELL = re.compile(r'"((?:[^"]|"")*+)"')
 _LABELS_WITHOUT_TABS = re.compile(r'(\d[,; "]+){4}\d"?$')
@@ -38,6 +35,10 @@ def read_with_inline_labels(source: Source, language: str) -> dict[int, Dialogue
         number: _labelled(language, utterances, *rows[number][1:])
         for number, utterances in split_lines(texts, source)
     }
+    titles = [number for number in _faulty(dialogues) if not EOU.search(rows[number][0])]
+    for number in titles:
+        del dialogues[number]
+    warn_about_lines(source, titles, "left out, since a line with no __eou__ and no labels is no dialogue.")
     warn_about_lines(source, _faulty(dialogues), f"the labels do not fit the utterances. {_KEPT}")
     return dialogues
 
@@ -80,9 +81,10 @@ def _split_fields(line: str) -> list[str]:
 def _labelled(language: str, utterances: tuple[str, ...], *fields: str | None) -> Dialogue:
     """`fields` are the topic, acts and emotions as written, each None if the corpus has no such label."""
     topic_field, acts_field, emotions_field = fields
-    topic = _TOPIC_CODES.get((topic_field or "").strip())
-    acts = _one_per_turn(acts_field, _ACT_CODES, len(utterances))
-    emotions = _one_per_turn(emotions_field, _EMOTION_CODES, len(utterances))
+    # The files count topics and acts from 1, and emotions from 0.
+    topic = _position(topic_field or "", 1, len(TOPICS))
+    acts = _one_per_turn(acts_field, 1, len(ACTS), len(utterances))
+    emotions = _one_per_turn(emotions_field, 0, len(EMOTIONS), len(utterances))
     bad_topic = topic_field is not None and topic is None
     if (acts_field is not None and acts is None) or (emotions_field is not None and emotions is None):
         # When one list does not fit, the other may be misaligned too.
@@ -90,11 +92,19 @@ def _labelled(language: str, utterances: tuple[str, ...], *fields: str | None) -
     return Dialogue({language: utterances}, topic, acts, emotions, bad_labels=bad_topic)
 
 
-def _one_per_turn(field: str | None, codes: dict[str, int], turns: int) -> tuple[int, ...] | None:
-    words = (field or "").split()
-    if len(words) != turns or not all(word in codes for word in words):
+def _one_per_turn(field: str | None, first: int, count: int, turns: int) -> tuple[int, ...] | None:
+    positions = [_position(word, first, count) for word in (field or "").split()]
+    known = tuple(position for position in positions if position is not None)
+    return known if len(known) == len(positions) == turns else None
+
+
+@lru_cache(maxsize=256)
+def _position(code: str, first: int, count: int) -> int | None:
+    """A spreadsheet may have saved 3 as 3.0 or 3.00E+00."""
+    try:
+        return range(first, first + count).index(float(code))  # type: ignore[arg-type]
+    except ValueError:
         return None
-    return tuple(codes[word] for word in words)
 
 
 def _faulty(dialogues: dict[int, Dialogue]) -> list[int]:

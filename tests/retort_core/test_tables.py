@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from retort_core.errors import UserError
-from retort_core.tables import Row, find_header, read_table, rows_below
+from retort_core.tables import Row, cells_of, find_header, read_table, rows_below
 
 CELL = st.text("ab é你,;\t\"'\n\u2028", min_size=1, max_size=8).map(lambda text: f"<{text}>")
 
@@ -76,3 +76,8 @@ def test_unquoted_tsv_keeps_its_quotes(table, texts):
 def test_ambiguous_tables_are_refused_with_their_cause(table, text, message):
     with pytest.raises(UserError, match=f"sheet.csv.*{message}"):
         table(text)
+
+
+@pytest.mark.parametrize("line", ['a, b\tc "d"', '"a, b"\t"c ""d"""', '"a, b";"c ""d"""'])
+def test_a_line_of_references_as_a_spreadsheet_saves_it(line):
+    assert cells_of(line) == ["a, b", 'c "d"'] and cells_of('"Go," I said, "now"') == ['"Go," I said, "now"']

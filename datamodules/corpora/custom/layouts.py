@@ -28,6 +28,7 @@ class Layout:
     weight: str | None
     turn: str | None
     time: str | None
+    clock: str | None  # the time of day, where `time` is only a date
     id: str | None
     parent: str | None
     context: str | None
@@ -70,7 +71,10 @@ def layout_of(names: tuple[str, ...], options: CustomOptions, needs_response: bo
 
     context, response = find(options.context_column), find(options.response_column)
     names_pair = options.is_set("context_column") or options.is_set("response_column")
-    chosen = None if options.is_set("response_column") else find("chosen")
+    is_preference = find("rejected") or not find(
+        options.response_column, options.text_column, "output", "completion"
+    )
+    chosen = find("chosen") if is_preference and not options.is_set("response_column") else None
     if chosen and not options.is_set("context_column"):
         context = context or find(*_PROMPTS)
     elif not (context and response) and not names_pair:
@@ -93,8 +97,8 @@ def layout_of(names: tuple[str, ...], options: CustomOptions, needs_response: bo
     turn, time = column("turn_column", "turn"), column("time_column", *_TIMES)
     if turn and ids and not (options.is_set("time_column") or options.pause):
         time = None  # the turn numbers give the order
-    message_id = column("id_column", "message_id", "utterance_id", "comment_id", "id") or turn
-    parent = column("parent_column", *_PARENTS) if message_id else None
+    message_id = column("id_column", "message_id", "utterance_id", "comment_id", "id")
+    parent = column("parent_column", *_PARENTS) if message_id or turn else None
     # These may be absent, unless the user has named them.
     optional = ("speaker_column", "turn_column", "time_column", "id_column", "parent_column")
     lacking = next((key for key in optional if options.names_column(key) and not column(key)), None)
@@ -110,7 +114,8 @@ def layout_of(names: tuple[str, ...], options: CustomOptions, needs_response: bo
         weight=find("weight", "loss_mask"),
         turn=turn,
         time=time,
-        id=message_id if parent else None,
+        clock=find("time") if fold_name(time or "") == "date" else None,
+        id=message_id or (turn if parent else None),
         parent=parent,
         context=context,
         older_contexts=tuple(older[number] for number in sorted(older, reverse=True)),

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from datamodules.corpora.custom.layouts import Layout, layout_of
-from datamodules.corpora.custom.messages import NOWHERE, Message, Place, spoken
+from datamodules.corpora.custom.messages import NOWHERE, Message, Place, fold_speaker, spoken
 from datamodules.corpora.custom.options import CustomOptions
 from datamodules.corpora.custom.values import (
     BadRecord,
@@ -95,9 +95,11 @@ class MessageReader:
         speaker = _name(item[layout.speaker]) if layout.speaker else ""
         role = speaker if layout.role == layout.speaker else _name(item[layout.role]) if layout.role else ""
         place = NOWHERE
-        if layout.time or layout.parent:
-            ids = (id_of(item[name]) if name else "" for name in (layout.id, layout.parent))
-            place = Place(item[layout.time] if layout.time else None, *ids)
+        if layout.time or layout.parent or layout.id:
+            time = item[layout.time] if layout.time else None
+            if layout.clock and isinstance(time, str) and ":" not in time and ":" in str(item[layout.clock]):
+                time = f"{time} {item[layout.clock]}"
+            place = Place(time, *(id_of(item[name]) if name else "" for name in (layout.id, layout.parent)))
         learnt = not layout.weight or is_learnt(item[layout.weight], layout.weight)
         content = item[layout.text] if layout.text else None
         text, tools = self._parts(line, content) if isinstance(content, list) else (text_of(content), [])
@@ -105,8 +107,11 @@ class MessageReader:
             tools.append(("tool_call", calls))
         said = [spoken(line, text, speaker, role, learnt, place)] if not tools or text.strip() else []
         for kind, value in tools:
-            written = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-            said.append(spoken(line, text_of(written), kind, place=place))
+            if not isinstance(value, str):
+                value = json.dumps(value, ensure_ascii=False, default=str, sort_keys=True)
+            message = spoken(line, text_of(value), kind, place=place)
+            is_call = kind == "tool_call" and speaker
+            said.append(message._replace(speaker=fold_speaker(speaker)) if is_call else message)
         return said
 
     def _parts(self, line: int, parts: list[Any]) -> tuple[str, list[tuple[str, Any]]]:
@@ -154,4 +159,6 @@ def is_learnt(weight: Any, column: str) -> bool:
 
 
 def _name(value: Any) -> str:
-    return value if isinstance(value, str) and value.isascii() else text_of(id_of(value))
+    if isinstance(value, dict | list):
+        raise BadRecord(f"expected a speaker's name, not {shown(value)}")
+    return text_of(value if isinstance(value, str | bytes) else id_of(value))

@@ -33,6 +33,8 @@ class PairReader:
         return Conversation(line, context + answer * needs_responses, is_pair=True)
 
     def _is_wrong(self, record: dict[str, Any], layout: Layout) -> bool:
+        if layout.weight and number_of(record[layout.weight]) == 0:
+            return True
         is_named = self.reader.options.names_column("label_column")
         if not layout.label:
             if is_named:

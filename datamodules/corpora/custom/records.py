@@ -9,7 +9,7 @@ from jmespath.exceptions import JMESPathError
 from datamodules.corpora.custom.layouts import Layout
 from datamodules.corpora.custom.message_fields import MessageReader, is_learnt
 from datamodules.corpora.custom.messages import Conversation
-from datamodules.corpora.custom.options import CustomOptions
+from datamodules.corpora.custom.options import NO_COLUMN, CustomOptions
 from datamodules.corpora.custom.pairs import PairReader
 from datamodules.corpora.custom.utterance_rows import UtteranceRows
 from datamodules.corpora.custom.values import BadRecord, fields_shown, list_in, shown, structure_in, text_of
@@ -21,7 +21,7 @@ from retort_core.errors import UserError
 log = logging.getLogger(__name__)
 
 _RECORDS_WATCHED = 1_000  # for fields that go unused
-CHOICES = """Say where the dialogue is:
+_CHOICES = """Say where the dialogue is:
   a list of turns: data.messages_key=FIELD
   turns in one text: data.text_column=FIELD, with data.separator=newline, tab or a marker
   a context and its response: data.context_column=FIELD data.response_column=FIELD
@@ -37,6 +37,7 @@ class RecordReader:
         self._reader = MessageReader(options, needs_responses)
         self._pairs, self._rows = PairReader(self._reader), UtteranceRows(source, self._reader)
         self._unselected: list[int] = []
+        self._first_root: tuple[int, str] | None = None  # its line, and its fault if there is no tree
         self.layout = self._reader.layout
 
     def holds_records(self, items: list[Any]) -> bool:
@@ -45,7 +46,9 @@ class RecordReader:
             return bool(items) and isinstance(items[0], list)
         layout = self.layout(items[0])
         is_message = layout.speaker or (layout.text and self._turns_in(items[0][layout.text]) is None)
-        return layout.holds_dialogue or self._is_struct_of_lists(items[0], layout) or not is_message
+        if layout.holds_dialogue or self._is_struct_of_lists(items[0], layout) or not is_message:
+            return True
+        return bool(layout.id) and any(isinstance(item, dict) and self.layout(item).parent for item in items)
 
     def conversations(self, records: Iterable[Record]) -> Iterator[Conversation]:
         count, first = 0, None
@@ -66,6 +69,8 @@ class RecordReader:
                 f"{self.source}: data.select={self.options.select} finds nothing in it. "
                 f"Its first record has:{sample.rstrip()}"
             )
+        if self._first_root and not self._rows.has_parents:
+            raise UserError(f"{self.source.at(self._first_root[0])}: {self._first_root[1]}.")
         yield from self._rows.conversations()
         self._report()
 
@@ -113,9 +118,18 @@ class RecordReader:
         if layout.text and self._reader.turns_in(value[layout.text]) is not None:
             self._note_unused(value, layout.text)
             return self._of_turns(line, value[layout.text], value, layout)
+        is_tree_wanted = self.options.parent_column != NO_COLUMN and layout.lacking in (None, "parent_column")
+        if layout.text and layout.id and is_tree_wanted and not self.options.is_set("dialogue_column"):
+            # JSON may leave a root's parent out, so only the other records show whether this is one.
+            self._first_root = self._first_root or (line, self._no_dialogue(value, layout))
+            self._rows.add(record, value, layout, grounding)
+            return None
+        raise BadRecord(self._no_dialogue(value, layout))
+
+    def _no_dialogue(self, record: dict[str, Any], layout: Layout) -> str:
         lack = f"{getattr(self.options, layout.lacking)} (data.{layout.lacking})" if layout.lacking else None
-        raise BadRecord(
-            f"found no {lack or 'dialogue'} in this record. Its fields are:{fields_shown(value)}{CHOICES}"
+        return (
+            f"found no {lack or 'dialogue'} in this record. Its fields are:{fields_shown(record)}{_CHOICES}"
         )
 
     def _turns_in(self, value: Any) -> list[Any] | None:
@@ -156,6 +170,8 @@ class RecordReader:
         if not isinstance(record, dict):
             return ""
         layout, texts = self.layout(record), []
+        if not (layout.persona or layout.grounding):
+            return ""
         for name in (layout.persona, layout.grounding):
             # A `system` that is no text is something else, such as the number of a system under test.
             if name and (

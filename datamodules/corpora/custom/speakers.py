@@ -24,9 +24,9 @@ def with_names(conversations: Iterable[Conversation], options: CustomOptions) ->
         return
     rest = iter(conversations)
     sample = list(islice(rest, _CONVERSATIONS_SAMPLED))
-    named = [names for conversation in sample if (names := _names(conversation.messages))]
-    # A short dialogue cannot show that its names are few, but the file can.
-    is_script = 2 * len(named) > len(sample) and _are_few(list(chain(*named)), least=2)
+    # A short dialogue cannot show that its names are few, but the file can. A lone `Translate:` is no name.
+    exchanges = [_names(conversation.messages) for conversation in sample if len(conversation.messages) > 1]
+    is_script = 2 * sum(map(bool, exchanges)) > len(exchanges) and _are_few(list(chain(*exchanges)), least=2)
     wraps = options.between_turns.search("\n") is not None
     for conversation in chain(sample, rest):
         if is_script or _are_few(_names(conversation.messages)):
@@ -72,6 +72,12 @@ def with_responses(messages: Sequence[Message], respond_as: str | None) -> list[
             said._replace(role="assistant") if said.speaker == "system" else said for said in messages
         ]
         roles.add("assistant")
+    if "assistant" in roles and None in roles:  # whoever calls a tool is the assistant, under any name
+        callers = {said.speaker for said in messages if said.role == "assistant"} - {None}
+        messages = [
+            said._replace(role="assistant") if said.speaker in callers and not said.role else said
+            for said in messages
+        ]
     wanted = role_of(respond_as) if respond_as else "assistant"
 
     def responds(message: Message) -> bool:

@@ -148,7 +148,7 @@ def _sorted(
 def _seconds(message: Message, source: Source, day_first: bool) -> float | None:
     """Unix time. A number that is none, such as a spreadsheet's count of days, stays as it is."""
     time = message.place.time
-    if not (text := shown(time) if isinstance(time, dict | list) else id_of(time)):
+    if not (text := id_of(time)):
         return None
     if (number := number_of(text)) is not None:
         units = (number / unit for unit in (1, 1e3, 1e6, 1e9))

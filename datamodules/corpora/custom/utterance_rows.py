@@ -18,7 +18,6 @@ from retort_core.errors import UserError
 
 @dataclass(slots=True)
 class _Group:
-    layout: Layout
     grounding: str = ""
     turns: list[tuple[float, Message]] = field(default_factory=list)
 
@@ -32,12 +31,14 @@ class UtteranceRows:
         self._previous = ("", 0)
         self._returns: list[list[int]] = []  # the lines of each run of rows whose id has come before
         self._is_returning = False
+        self.has_parents = False
 
     def add(self, record: Record, row: dict[str, Any], layout: Layout, grounding: str) -> None:
         parts = [id_of(row[name]) for name in layout.dialogue_id]
         if "" in parts:
             raise BadRecord(f"the {layout.dialogue_id[parts.index('')]} cell is empty")
         dialogue_id = "\t".join(parts)
+        self.has_parents |= bool(layout.parent)
         if self._previous != (dialogue_id, record.section):
             self._previous = (dialogue_id, record.section)
             is_ordered = layout.turn or layout.time or layout.parent or self.options.turn_column == NO_COLUMN
@@ -47,7 +48,7 @@ class UtteranceRows:
         if self._is_returning:
             self._returns[-1].append(record.line)
         if (group := self._groups.get(dialogue_id)) is None:
-            group = self._groups[dialogue_id] = _Group(layout)
+            group = self._groups[dialogue_id] = _Group()
         if layout.text and _are_spans(spans := list_in(row[layout.text])):
             row = row | {layout.text: spans}
         messages = self.reader.of_object(record.line, row, layout)
@@ -69,8 +70,8 @@ class UtteranceRows:
             )
         for dialogue_id in list(self._groups):
             group = self._groups.pop(dialogue_id)
-            layout, line = group.layout, group.turns[0][1].line
-            if not layout.parent:
+            line = group.turns[0][1].line
+            if not self.has_parents:
                 self._refuse_repeated_turns(dialogue_id, group.turns)
             messages = [message for _, message in sorted(group.turns, key=itemgetter(0))]
             if len(messages) == 1 and not messages[0].speaker:  # the row may be a whole dialogue

@@ -4,6 +4,7 @@ import ast
 import json
 import re
 import reprlib
+import unicodedata
 import warnings
 from contextlib import suppress
 from typing import Any
@@ -14,7 +15,7 @@ _NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # NUL, and halves of surrogate pair
 _PRINTED_START = re.compile(r"""\s*+(\[\s*+(['"{\[]|\]\s*+$)|\{\s*+['"])""")
 # A string always matches, closed or not, so no stretch of text is scanned twice.
 _PYTHON_TOKEN = re.compile(
-    r"""("(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?|[}\]]|\w++\(?|,\s*+dtype=\w++\))(\s++(?=['"{\[\w.]))?""",
+    r"""("(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?|[}\]]|\w++\(?|\s++|,\s*+dtype=\w++\))(\s++(?=['"{\[\w.]))?""",
     re.DOTALL,
 )
 _AS_JSON = {"None": "null", "nan": "null", "True": "true", "False": "false", "array(": ""}
@@ -48,15 +49,13 @@ def id_of(value: Any) -> str:
     """The same for 7, 7.0 and "7.0", since a column of numbers with a gap is saved as floats."""
     if value is None or value != value:
         return ""
-    if isinstance(value, dict | list):
-        raise BadRecord(f"expected an id or a name, not {shown(value)}")
     text = str(value).strip()
     return text[:-2] if text.endswith(".0") and text[:-2].lstrip("-").isdigit() else text
 
 
 def number_of(value: Any) -> float | None:
     """True and false count as 1 and 0. None for anything else that is no finite number."""
-    text = str(value).strip().lower()
+    text = unicodedata.normalize("NFKC", str(value)).strip().lower()
     try:
         number = _FLAGS[text] if text in _FLAGS else float(text.replace(",", "."))
     except ValueError:
@@ -104,7 +103,7 @@ def _python_as_json(text: str) -> str:
         token, comma = match[1], "," * bool(match[2])  # NumPy prints no commas
         if token[0] in "'\"":
             return json.dumps(ast.literal_eval(token)) + comma
-        return ("" if token[0] == "," else _AS_JSON.get(token, token)) + comma
+        return ("" if token[0] == "," or token.isspace() else _AS_JSON.get(token, token)) + comma
 
     with warnings.catch_warnings(action="ignore"):  # of escapes that Python does not know
         return _PYTHON_TOKEN.sub(respelt, text)

@@ -1,6 +1,7 @@
 """What is learnt from a chat, and in which order it was said. The dialogues are model-written."""
 
 import io
+import json
 import random
 import uuid
 from datetime import datetime, timedelta
@@ -9,6 +10,7 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
+from datamodules.contexts import read_contexts
 from datamodules.corpora import custom
 from datamodules.corpora.custom import CustomOptions
 from datamodules.corpora.custom.trees import MAX_SHARED_TURNS
@@ -85,9 +87,10 @@ def test_labels_leave_out_wrong_pairs_unless_they_may_be_classes(read_records):
     assert len(read_records(pairs(0, 1, 2), label_column="label")) == 2
 
 
-def test_a_tool_call_stays_between_its_messages_text_and_its_result(read_records):
+@pytest.mark.parametrize("name", ["assistant", "agent"])
+def test_a_tool_call_stays_between_its_messages_text_and_its_result(read_records, name):
     calls = [None, [{"name": "clock"}], None, None]
-    spoken = said(("user", "Time?"), ("assistant", "I will look."), ("tool", "nine"), ("assistant", "Nine."))
+    spoken = said(("user", "Time?"), (name, "I will look."), ("tool", "nine"), (name, "Nine."))
     messages = [message | {"tool_calls": call} for message, call in zip(spoken, calls, strict=True)]
     whole = ["Time?", "I will look.", '[{"name": "clock"}]', "nine", "Nine."]
     assert learnt(read_records([{"messages": messages}])) == [whole[:2], whole]
@@ -186,6 +189,12 @@ def test_other_colons_stay_text(read, talk):
     assert turns(read("a.jsonl", lines([talk]))) == [talk]
 
 
+def test_the_first_word_of_an_instruction_is_no_name(write):
+    asked = ["Translate: tea", "Spell: tea", "Translate: milk", "Spell: milk"]
+    contexts = read_contexts(write({"a.txt": "\n".join(asked)}) / "a.txt")
+    assert [context.turns for context in contexts] == [[text] for text in asked]
+
+
 START = datetime(2024, 3, 12, 23, 58)
 TIMES = {
     "timestamp": lambda time: time.isoformat() + "+02:00",
@@ -217,6 +226,13 @@ def test_times_order_the_messages_and_pauses_divide_them(read_records, column):
     assert turns(read_records(log, pause="30m")) == TALKS
     with pytest.raises(UserError, match=r"data\.pause=6h"):
         read_records(log)
+
+
+def test_a_date_and_a_time_may_have_a_column_each(read):
+    rows = [
+        {"dialogue_id": 1, "date": "3/3/24", "time": f"9:0{at}", "text": text} for at, text in enumerate(TALK)
+    ]
+    assert turns(read("a.csv", table(rows[::-1]))) == [TALK]
 
 
 def test_another_column_or_none_may_order_them(read):
@@ -268,6 +284,17 @@ def test_each_message_of_a_tree_is_one_example_after_its_ancestors(read_records,
     parents = [None, None, *(draw.randrange(at) for at in range(2, 40))]
     rows = draw.sample(tree_rows(parents, column), 40)
     assert sorted(learnt(read_records(rows))) == sorted(path_to(at, parents) for at in range(2, 40))
+
+
+@pytest.mark.parametrize("save", [lines, json.dumps])
+def test_json_may_leave_a_roots_parent_out(read, save):
+    rows = [
+        {key: value for key, value in row.items() if value is not None}
+        for row in tree_rows([None, 0, None, 2])
+    ]
+    assert turns(read("a.json", save(rows))) == [["m0", "m1"], ["m2", "m3"]]
+    with pytest.raises(UserError, match="line 1: found no dialogue"):
+        read("a.jsonl", lines(rows[::2]))
 
 
 def test_a_trees_roles_grounding_and_deleted_messages(read, warned):

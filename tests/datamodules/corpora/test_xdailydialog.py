@@ -3,6 +3,8 @@ import gzip
 import pytest
 
 from datamodules.corpora import demo, xdailydialog
+from datamodules.corpora.labelled import read_with_inline_labels
+from datamodules.corpora.sources import Source
 from datamodules.dialogue import ACTS, EMOTIONS, TOPICS, Dialogue, ReadRequest
 from retort_core.errors import UserError
 
@@ -161,3 +163,15 @@ def test_the_demo_corpus(tmp_path, warned):
     assert not warned()
     with pytest.raises(UserError, match=r"data\.root is set.*data=custom"):
         demo.read(ReadRequest(tmp_path, ("en",)))
+
+
+def test_a_title_a_total_and_a_spreadsheets_numbers_change_nothing(write):
+    line = "Tea? __eou__ Please. __eou__\t{}\t2 1\t0 4\n"
+    root = write(
+        {"clean.txt": line.format(3), "saved.txt": f"Our chats\n{line.format('3.00E+00')}Total\t3\n"}
+    )
+    clean, saved = (
+        list(read_with_inline_labels(Source(root / name), "en").values())
+        for name in ("clean.txt", "saved.txt")
+    )
+    assert saved == clean and clean[0].topic == 2
