@@ -44,8 +44,8 @@ def count_replies(
         raise UserError(f"There are {len(predictions)} predictions for {len(references)} references.")
     find_protocol(protocol, language)
     counted = [
-        _count_reply(prediction, own, language, protocol)
-        for prediction, own in zip(predictions, _listed(references), strict=True)
+        _count_reply(prediction, texts, language, protocol)
+        for prediction, texts in zip(predictions, _listed(references), strict=True)
     ]
     rows = np.array([row for row, _ in counted], dtype=np.int64).reshape(-1, COLUMNS)
     return ReplyCounts(rows, [tokens for _, tokens in counted])
@@ -122,6 +122,21 @@ def corpus_scores(totals: np.ndarray, distinct_grams: Sequence[int], smoothing: 
 def score_replies(
     predictions: Sequence[str], references: References, language: str, protocol: str = "words"
 ) -> dict[str, float]:
+    """Score replies against their references, as one corpus.
+
+    Args:
+        predictions: The replies. An empty one counts too.
+        references: For each reply, a text or a list of texts.
+        language: The replies' language, such as "en" or "zh", which chooses sacreBLEU's tokenizer.
+        protocol: "words", or "released" for tokens that are split at spaces.
+
+    Returns:
+        `bleu1` to `bleu4`, `dist1`, `dist2`, `f1_char`, `f1_word` and `sacrebleu`, each from 0 to 100, with
+        the replies' mean `length` in tokens and their number `n`.
+
+    Raises:
+        UserError: If the two lists differ in length, or the protocol does not suit the language.
+    """
     counts = count_replies(predictions, references, language, protocol)
     distinct_grams = [len(gram_ids(counts.tokens, order)) for order in DISTINCT_ORDERS]
     return corpus_scores(counts.rows.sum(0), distinct_grams, find_protocol(protocol, language).smoothing)
@@ -155,22 +170,24 @@ def _shared(first: Sequence[Hashable], *others: Sequence[Hashable]) -> int:
     """How many of `first`'s items match. Each matches at most as often as one of the `others` has it."""
     common = set(first).intersection(others[0] if len(others) == 1 else chain(*others))
     if len(common) <= _FEW_ITEMS:
-        ours, *theirs = (map(own.count, common) for own in (first, *others))
+        ours, *theirs = (map(items.count, common) for items in (first, *others))
     else:
-        ours, *theirs = (map(Counter(own).__getitem__, common) for own in (first, *others))
+        ours, *theirs = (map(Counter(items).__getitem__, common) for items in (first, *others))
     return sum(map(min, ours, map(max, *theirs) if len(theirs) > 1 else theirs[0]))
 
 
 def _listed(references: References) -> Iterator[tuple[str, ...]]:
     """A blank reference among others is left out."""
-    for own in references:
-        yield (own,) if isinstance(own, str) else tuple(text for text in own if text.strip()) or ("",)
+    for given in references:
+        yield (given,) if isinstance(given, str) else tuple(text for text in given if text.strip()) or ("",)
 
 
 def _matches(predicted: Sequence[str], references: Sequence[Sequence[str]]) -> list[int]:
     matches = [0] * len(ORDERS)
     for order in ORDERS:
-        matches[order - 1] = _shared(_grams(predicted, order), *[_grams(own, order) for own in references])
+        matches[order - 1] = _shared(
+            _grams(predicted, order), *[_grams(tokens, order) for tokens in references]
+        )
         if not matches[order - 1]:
             break
     return matches
@@ -182,7 +199,7 @@ def _closest_length(predicted: Sequence[str], references: Sequence[Sequence[str]
 
 def _best_overlap(predicted: Sequence[str], references: Sequence[Sequence[str]]) -> tuple[int, int]:
     """The shared items and the items of both, for the reference with the best F1; of equals the shortest."""
-    overlaps = [(_shared(predicted, own), len(predicted) + len(own)) for own in references]
+    overlaps = [(_shared(predicted, tokens), len(predicted) + len(tokens)) for tokens in references]
     return max(overlaps, key=lambda overlap: (overlap[0] / max(overlap[1], 1), -overlap[1]))
 
 
@@ -196,7 +213,7 @@ def _token_counts(predicted: Sequence[str], references: Sequence[Sequence[str]])
         # NLTK counts one candidate even for a reply that is shorter than the order.
         *(max(len(predicted) - order + 1, 1) for order in ORDERS),
         *_best_overlap(predicted, references),
-        *_best_overlap("".join(predicted), ["".join(own) for own in references]),
+        *_best_overlap("".join(predicted), ["".join(tokens) for tokens in references]),
     ]
 
 

@@ -15,7 +15,15 @@ from retort_core.errors import UserError
 
 
 class Replies(list[Prediction]):
-    """One system's replies to one task, with what several metrics would each work out."""
+    """One system's replies to one task, with what several metrics would each work out.
+
+    Args:
+        rows: The `Prediction`s, of which this is a list.
+        training: The training split's text, where it is at hand.
+
+    Attributes:
+        language: The replies' language, such as "en".
+    """
 
     def __init__(self, rows: Iterable[Prediction], training: TrainingText | None = None) -> None:
         super().__init__(rows)
@@ -45,28 +53,64 @@ class Replies(list[Prediction]):
 
 
 class Metric:
-    """Override `values` for a mean over replies, or `counts` and `score` for a figure of the whole corpus."""
+    """Override `values` for a mean over replies, or `counts` and `score` for a figure of the whole corpus.
 
-    title = ""  # for tables; the default is the metric's name
-    higher_is_better: bool | None = True  # None for a figure that only describes
-    tested = True  # gets intervals and paired tests
-    minor = False  # left out of narrow comparisons
-    identity: str | None = None  # runs compare only if it is equal; None stands for settings and weights
+    Attributes:
+        title: For tables. The default is the metric's name in the config.
+        higher_is_better: None for a figure that only describes.
+        tested: Whether it gets intervals and paired tests.
+        minor: Whether narrow comparisons leave it out.
+        identity: Runs compare only if it is equal. None stands for the metric's settings and weights.
+    """
+
+    title = ""
+    higher_is_better: bool | None = True
+    tested = True
+    minor = False
+    identity: str | None = None
 
     def applies(self, replies: Replies) -> bool:
-        """Whether these replies get a score, for instance in their language."""
+        """Say whether these replies get a score, for instance in their language.
+
+        Args:
+            replies: One system's replies to one task.
+
+        Returns:
+            False to leave the metric out of this task's scores.
+        """
         return True
 
     def values(self, replies: Replies) -> Sequence[float]:
-        """A value for each reply."""
+        """Score each reply by itself.
+
+        Args:
+            replies: One system's replies to one task.
+
+        Returns:
+            A finite value for each reply, in their order. The score is the mean.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define values, or counts and score.")
 
     def counts(self, replies: Replies) -> ArrayLike:
-        """A row of numbers for each reply. Rows are summed over the replies that are scored together."""
+        """Count what `score` needs.
+
+        Args:
+            replies: One system's replies to one task.
+
+        Returns:
+            (replies, columns). The rows of the replies that are scored together are summed.
+        """
         return [(value, 1) for value in self.values(replies)]
 
     def score(self, totals: np.ndarray) -> np.ndarray:
-        """From summed rows, (..., columns), to scores, (...)."""
+        """Work out the score from summed counts.
+
+        Args:
+            totals: (..., columns). The leading axes hold resamples of the dialogues.
+
+        Returns:
+            (...), a score for each row of totals.
+        """
         return totals[..., 0] / totals[..., 1]
 
     def tally(self, replies: Replies) -> Tally:

@@ -9,10 +9,19 @@ from torch import nn
 
 @dataclass(frozen=True)
 class Phase:
+    """One fit of a method that trains in several. It starts from the best state of the phase before it.
+
+    Attributes:
+        name: For logs, and the value of the method's `training_phase`.
+        trains: The modules that learn. The others are frozen, with their dropout off.
+        max_steps: None takes the trainer's limits.
+        optim: The `optim` settings that differ in this phase, such as `{"lr": 1e-3}`.
+    """
+
     name: str
     trains: Sequence[nn.Module]
-    max_steps: int | None = None  # None takes the trainer's limits
-    optim: Mapping[str, Any] = field(default_factory=dict)  # the `optim` settings that differ in this phase
+    max_steps: int | None = None
+    optim: Mapping[str, Any] = field(default_factory=dict)
 
 
 class SetAside:
@@ -21,8 +30,12 @@ class SetAside:
     def __init__(self, method: nn.Module, phase: Phase) -> None:
         modules = {module for part in phase.trains for module in part.modules()}
         weights = {weight for part in phase.trains for weight in part.parameters()}
-        self.modules = [own for own in method.modules() if own.training and modules.isdisjoint(own.modules())]
-        self.weights = [own for own in method.parameters() if own.requires_grad and own not in weights]
+        self.modules = [
+            part for part in method.modules() if part.training and modules.isdisjoint(part.modules())
+        ]
+        self.weights = [
+            weight for weight in method.parameters() if weight.requires_grad and weight not in weights
+        ]
         self._switch(on=False)
 
     def restore(self) -> None:

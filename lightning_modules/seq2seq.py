@@ -47,12 +47,25 @@ def smoothed_losses(log_probabilities: Tensor, gold: Tensor, smoothing: float) -
 
 
 class Seq2Seq(LightningModule):
-    """Trains a backbone. A new method overrides `loss_terms`, and the `configure_` hooks that it needs."""
+    """Trains a backbone. A new method overrides `loss_terms`, and the `configure_` hooks that it needs.
+
+    Args:
+        backbone: The model that the `model` settings describe.
+        optim: The `optim` settings.
+
+    Attributes:
+        backbone: That model.
+        views: What the training batches must hold beside `batch.forward`.
+        needs_encoder: True for a method that cannot use a causal model.
+        takes_pretrained: False for a method that builds another network in place of its backbone.
+        memory_factor: A pass holds so many times the activations of a plain one.
+        training_phase: The name of the phase that is being trained, or None before `begin_phase`.
+    """
 
     views = Views()
     needs_encoder = False
-    takes_pretrained = True  # False for a method that builds another network in place of its backbone
-    memory_factor: float = 1  # a pass holds so many times the activations of a plain one
+    takes_pretrained = True
+    memory_factor: float = 1
     training_phase: str | None = None
 
     def __init__(self, backbone: Backbone, optim: OptimSettings) -> None:
@@ -67,54 +80,113 @@ class Seq2Seq(LightningModule):
 
     @classmethod
     def check_settings(cls, shape: Shape, data: DataSettings, options: Any) -> None:
-        """Raise a UserError for settings that cannot work. This runs before any data or weights load."""
+        """Refuse settings that cannot work, before any data or weights load.
+
+        Args:
+            shape: What is known of the backbone.
+            data: The `data` settings.
+            options: The method's own options, or None if its constructor takes none.
+
+        Raises:
+            UserError: Naming the setting to change.
+        """
         shape.require_room(data, cls.views if isinstance(cls.views, Views) else Views())
 
     def before_fit(self, data: DialogueData) -> None:
-        """See the training data. Whatever generation needs of it must go into parameters or buffers."""
+        """See the training data. Whatever generation needs of it must go into parameters or buffers.
+
+        Args:
+            data: The DataModule, which is set up.
+        """
 
     def loss_terms(self, batch: Batch) -> dict[str, Tensor]:
-        """Named terms whose sum is the loss. Each is logged.
+        """Work out the loss of one batch.
 
         Average with `batch.forward.mean`, which weighs all of a step's tokens alike, whichever batch and
         device they are on.
+
+        Args:
+            batch: Training examples, with the method's `views`.
+
+        Returns:
+            Named scalars whose sum is the loss. Each is logged.
         """
         forward = batch.forward
         log_probabilities = self.backbone.logits(self.backbone.target_states(forward)).log_softmax(dim=1)
         return {"main": forward.mean(self.token_losses(log_probabilities, forward.target.tokens))}
 
     def configure_generator(self) -> Generator:
-        """What validation, test and chat use. It must be made of this method's own modules."""
+        """Choose what validation, test and chat reply through.
+
+        Returns:
+            A generator that is made of this method's own modules.
+        """
         return self.backbone
 
     def configure_groups(self) -> list[dict[str, Any]]:
-        """Groups as torch's optimisers take them, for the parameters that need settings of their own."""
+        """Give some parameters optimiser settings of their own.
+
+        Returns:
+            Groups as torch's optimisers take them, such as `{"name": "prior", "params": ..., "lr": 1e-2}`.
+        """
         return []
 
     def configure_phases(self) -> list[Phase]:
-        """The last trains what is tested. The others are validated by their loss."""
+        """Divide training into fits.
+
+        Returns:
+            The phases in order. The last trains what is tested; the others are validated by their loss.
+        """
         return [Phase("main", [self])]
 
     def configure_companions(self) -> dict[str, StockBackbone]:
-        """Further models to save with the best checkpoint, for a reranker."""
+        """Save further models with the best checkpoint, for a reranker.
+
+        Returns:
+            The models by name.
+        """
         return {}
 
     # What a method may call.
 
     def token_losses(self, log_probabilities: Tensor, gold: Tensor) -> Tensor:
-        """The negative log-likelihood of each token, with `optim.label_smoothing`."""
+        """Work out each token's negative log-likelihood, with `optim.label_smoothing`.
+
+        Args:
+            log_probabilities: (tokens, vocabulary).
+            gold: (tokens,), the true ids.
+
+        Returns:
+            (tokens,).
+        """
         return smoothed_losses(log_probabilities, gold, self.phase_optim.label_smoothing)
 
     def example_seeds(self, batch: Batch) -> np.ndarray:
-        """(rows,): new in each epoch of training, and the same whichever batch and device a row is on."""
+        """Give seeds for draws that must not depend on which batch and device an example is on.
+
+        Args:
+            batch: The examples.
+
+        Returns:
+            (rows,), integers that are new in each epoch of training.
+        """
         return child_seeds(batch.rows, self.blueprint.seed, 1 + self.current_epoch * self.training)
 
     def observe(self, name: str, share: Tensor) -> None:
-        """Log a figure beside the loss terms; the shares of a step's batches and devices are summed."""
+        """Log a figure beside the loss terms.
+
+        Args:
+            name: It is logged as `train/NAME`.
+            share: A scalar. The shares of a step's batches and devices are summed.
+        """
         self._figures[name] = self._figures.get(name, 0) + share.detach()
 
     def begin_phase(self, name: str) -> None:
-        """Make the next fit train this phase."""
+        """Make the next fit train one phase.
+
+        Args:
+            name: That of one of `configure_phases()`.
+        """
         phases = {phase.name: phase for phase in self.configure_phases()}
         require_choice("The phase", name, phases)
         if self._set_aside is not None:
@@ -217,7 +289,17 @@ class Seq2Seq(LightningModule):
         strict: bool | None = None,
         weights_only: Any = None,
     ) -> Any:
-        """Needs no config, corpus or base model. It always loads with `weights_only=True`."""
+        """Rebuild a method. It needs no config, corpus or base model.
+
+        Args:
+            checkpoint_path: A run's checkpoint, or one that a Trainer saved.
+            map_location: The device to put it on. The default is the CPU.
+            strict: False allows missing and unexpected weights.
+            weights_only: Ignored, since it always loads with `weights_only=True`.
+
+        Returns:
+            The method, with the checkpoint's weights.
+        """
         return load_method(Path(checkpoint_path), cls, strict is not False).to(map_location or "cpu")
 
     # What the DataModule and the callbacks ask.

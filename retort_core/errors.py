@@ -8,7 +8,11 @@ USER_ERROR, INTERRUPTED = 2, 130
 
 
 class UserError(Exception):
-    """Bad input. The message names the file, line or key; commands print it and exit with code 2."""
+    """Bad input. A command prints the message without a traceback, and exits with code 2.
+
+    Args:
+        message: What is wrong and how to mend it. It names the file, line or key.
+    """
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

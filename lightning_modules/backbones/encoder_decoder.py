@@ -26,7 +26,17 @@ _LEAST_WIDTH_TO_SKIP_PADDING = 512
 
 
 class EncoderDecoder(StockBackbone):
-    """A subclass may override `encode`, `decode` and `logits`: training and decoding both go through them."""
+    """A subclass may override `encode`, `decode` and `logits`: training and decoding both go through them.
+
+    Args:
+        model: A `transformers` encoder-decoder.
+        tokenizer: The run's.
+
+    Attributes:
+        model: That model.
+        width: The size of its states.
+        vocabulary_size: The size of its logits.
+    """
 
     key_layers = ("final", "feed_forward")
     auto_class = AutoModelForSeq2SeqLM
@@ -90,11 +100,26 @@ class EncoderDecoder(StockBackbone):
             yield
 
     def embed(self, ids: Tensor) -> Tensor:
-        """Token embeddings as the encoder adds positions to them: after any scaling."""
+        """Look tokens up as the encoder does before it adds positions: after any scaling.
+
+        Args:
+            ids: (rows, length).
+
+        Returns:
+            (rows, length, width).
+        """
         return self.family.embed(self.encoder, ids)
 
     def encode(self, source: Padded, embeddings: Tensor | None = None) -> Tensor:
-        """(rows, length, width), from `embeddings` in place of the source's own if they are given."""
+        """Run the encoder.
+
+        Args:
+            source: The padded ids, such as `batch.forward.source`.
+            embeddings: (rows, source length, width), to read in place of `embed(source.ids)`.
+
+        Returns:
+            (rows, source length, width).
+        """
         inputs = {"input_ids": source.ids} if embeddings is None else {"inputs_embeds": embeddings}
         mask = padding_mask(source.mask, self.token_embeddings().dtype)
         with self.unpadded(self.encoder, source.mask):
@@ -103,7 +128,18 @@ class EncoderDecoder(StockBackbone):
     def decode(
         self, ids: Tensor, memory: Tensor, memory_mask: Tensor, cache: Any = None, decoder: Any = None
     ) -> Tensor:
-        """The states after each of `ids`. Padding on the right needs no mask, as attention is causal."""
+        """Run the decoder. Padding on the right needs no mask, as attention is causal.
+
+        Args:
+            ids: (rows, length). With a cache, only those that it has not read.
+            memory: The encoder's states, (rows, source length, width).
+            memory_mask: (rows, source length), true at real tokens.
+            cache: A `transformers` cache while decoding, which this extends. None in training.
+            decoder: Another decoder of the same kind, to run in place of the model's.
+
+        Returns:
+            (rows, length, width), the states after each of `ids`.
+        """
         return (decoder or self.decoder)(
             input_ids=ids,
             attention_mask=causal_mask(ids, 0 if cache is None else cache.get_seq_length(), memory.dtype),
@@ -114,7 +150,16 @@ class EncoderDecoder(StockBackbone):
         ).last_hidden_state
 
     def teacher_forced(self, direction: Direction, memory: Tensor, decoder: Any = None) -> Tensor:
-        """(rows, target length, width): state j predicts target token j from the tokens before it."""
+        """Run the decoder over the prefix and the targets.
+
+        Args:
+            direction: The sources and their targets, such as `batch.forward`.
+            memory: The encoder's states, (rows, source length, width).
+            decoder: As for `decode`.
+
+        Returns:
+            (rows, target length, width). State j predicts target token j from the tokens before it.
+        """
         ids = torch.cat([direction.prefix, direction.target.ids[:, :-1]], dim=1)
         forced = direction.prefix.shape[1] - 1
         real = nn.functional.pad(direction.target.mask, (forced, 0), value=True)
@@ -122,10 +167,25 @@ class EncoderDecoder(StockBackbone):
             return self.decode(ids, memory, direction.source.mask, decoder=decoder)[:, forced:]
 
     def target_states(self, direction: Direction) -> Tensor:
-        """(target tokens, width). Leaving out the padding spares the output layer most of its work."""
+        """Encode and read the targets. Leaving out the padding spares the output layer most of its work.
+
+        Args:
+            direction: The sources and their targets, such as `batch.forward`.
+
+        Returns:
+            (target tokens, width).
+        """
         return direction.target.real(self.teacher_forced(direction, self.encode(direction.source)))
 
     def logits(self, states: Tensor) -> Tensor:
+        """Apply the output layer, with the family's scaling and bias.
+
+        Args:
+            states: (..., width).
+
+        Returns:
+            (..., vocabulary), in float32.
+        """
         return self.family.logits(self.model, states).float()
 
     def token_states(self, direction: Direction, key_layer: str) -> TokenStates:

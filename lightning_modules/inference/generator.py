@@ -14,8 +14,15 @@ from retort_core.devices import avoid_cudnn_attention
 
 
 class Hypothesis(NamedTuple):
-    ids: list[int]  # without the decoder's prefix and EOS
-    log_probability: float  # of those ids, and of EOS unless decode.max_tokens cut the reply
+    """One reply of a generator.
+
+    Attributes:
+        ids: Its tokens, without the decoder's prefix and EOS.
+        log_probability: Of those ids, and of EOS unless decode.max_tokens cut the reply.
+    """
+
+    ids: list[int]
+    log_probability: float
 
 
 class Generator(nn.Module, ABC):
@@ -27,14 +34,30 @@ class Generator(nn.Module, ABC):
 
     @abstractmethod
     def candidates(self, batch: Batch, decode: DecodeSettings, n: int) -> list[list[Hypothesis]]:
-        """For each row, up to `n` replies to `batch.forward.source`, the best first."""
+        """Reply to each row's context.
+
+        Args:
+            batch: The contexts are `batch.forward.source`.
+            decode: The `decode` settings.
+            n: The most replies for a row.
+
+        Returns:
+            For each row, up to `n` replies, the best first.
+        """
 
     @abstractmethod
     def score(self, batch: Batch) -> Tensor:
-        """(rows,): the log-probability of each `batch.forward.target`."""
+        """Score each row's given reply.
+
+        Args:
+            batch: The contexts are `batch.forward.source`, and the replies `batch.forward.target`.
+
+        Returns:
+            (rows,), the log-probability of each reply, EOS included.
+        """
 
     def token_embeddings(self) -> Tensor | None:
-        """(vocabulary, width), for the report's plot."""
+        """(vocabulary, width), for a plot of them."""
         return None
 
     def token_bytes(self) -> TokenBytes | None:
