@@ -34,7 +34,20 @@ class TokenStates(NamedTuple):
 
 
 class Backbone(Generator):
-    key_layers: tuple[str, ...] = ("final",)  # the values of knn.key_layer that it serves
+    """A generator made from `target_states`, `logits` and `start`.
+
+    From those it gets greedy, beam and sampled decoding, scoring and kNN keys.
+
+    Args:
+        tokenizer: The run's.
+
+    Attributes:
+        tokenizer: It has `encode(texts)`, `decode(lists_of_ids)` and `len()`.
+        layout: The tokenizer's special ids, such as `pad` and `eos`.
+        key_layers: The values of knn.key_layer that it serves.
+    """
+
+    key_layers: tuple[str, ...] = ("final",)
     scores_as_it_decodes = True
 
     def __init__(self, tokenizer: DialogueTokenizer) -> None:
@@ -43,15 +56,37 @@ class Backbone(Generator):
 
     @abstractmethod
     def target_states(self, direction: Direction) -> Tensor:
-        """(target tokens, width): each state predicts its token from the source and the tokens before it."""
+        """Read the targets with teacher forcing.
+
+        Args:
+            direction: The sources and their targets, such as `batch.forward`.
+
+        Returns:
+            (target tokens, width). Each state predicts its token from the source and the tokens before it.
+        """
 
     @abstractmethod
     def logits(self, states: Tensor) -> Tensor:
-        """(..., vocabulary), in float32."""
+        """Apply the output layer.
+
+        Args:
+            states: (..., width).
+
+        Returns:
+            (..., vocabulary), in float32.
+        """
 
     @abstractmethod
     def start(self, direction: Direction, key_layer: str) -> Steps:
-        """Read the sources, to decode from them. The first ids that `Steps.read` gets are the prefix."""
+        """Read the sources, to decode from them.
+
+        Args:
+            direction: Only its `source` and `prefix` may be read.
+            key_layer: Which of `key_layers` gives the kNN keys.
+
+        Returns:
+            The decoder's steps. The first ids that `Steps.read` gets are the prefix.
+        """
 
     def token_states(self, direction: Direction, key_layer: str) -> TokenStates:
         states = self.target_states(direction)
@@ -72,13 +107,14 @@ class Backbone(Generator):
         device = direction.prefix.device
         with self._preparing_weights_once(device), fastest_linears(self, device):
             steps, seeds = self.start(direction, key_layer), direction.source.seeds
+            decode = decode.within(self.layout.limits)
             return generate(steps, direction.prefix, self.layout.eos, decode, n, mixer, seeds)
 
     @contextmanager
     def _preparing_weights_once(self, device: torch.device) -> Iterator[None]:
         # Autocast keeps the cast copies only of weights that require a gradient.
         weights = self.parameters() if autocast_dtype(device) else ()
-        frozen = [own for own in weights if own.is_floating_point() and not own.requires_grad]
+        frozen = [weight for weight in weights if weight.is_floating_point() and not weight.requires_grad]
         with merged_for_decoding(self), parametrize.cached():
             try:
                 for weight in frozen:
@@ -96,10 +132,17 @@ class Backbone(Generator):
 
 
 class Shape(NamedTuple):
-    """What is known of a backbone before its weights load."""
+    """What is known of a backbone before its weights load.
 
-    has_encoder: bool  # without one, a source and its reply share the positions
-    positions: int | None  # the longest sequence that it takes
+    Attributes:
+        has_encoder: Without one, a source and its reply share the positions.
+        positions: The longest sequence that it takes, or None for any.
+        decoder_layers: How many the decoder has.
+        overflows_float16: Whether its activations outgrow float16.
+    """
+
+    has_encoder: bool
+    positions: int | None
     decoder_layers: int
     overflows_float16: bool
 
@@ -115,18 +158,19 @@ class Shape(NamedTuple):
         if self.has_encoder:
             self.require_positions(f"{what} plus the decoder's prefix", tokens + _PREFIX)
         else:
-            self.require_positions(f"{what} plus data.source_tokens", tokens + data.source_tokens)
+            self.require_positions(f"{what} plus data.source_tokens", tokens + data.limits().source)
 
     def require_room(self, data: DataSettings, views: Views) -> None:
         """For the sequences of a method that has these views."""
-        self.require_positions("data.source_tokens", data.source_tokens)
+        limits = data.limits()
+        self.require_positions("data.source_tokens", limits.source)
         self.require_room_for_reply(
-            "data.utterance_tokens", data.utterance_tokens - _PREFIX * self.has_encoder, data
+            "data.utterance_tokens", limits.utterance - _PREFIX * self.has_encoder, data
         )
         if views.backward or views.dialogue:
             self.require_encoder("A method that reads the dialogue backwards, or as a whole,")
         if views.backward or views.future:
-            self.require_positions("data.future_tokens plus its tags", data.future_tokens + _FUTURE_FRAME)
+            self.require_positions("data.future_tokens plus its tags", limits.future + _FUTURE_FRAME)
         if views.dialogue:
-            both = data.source_tokens + data.future_tokens
+            both = limits.source + limits.future
             self.require_positions("data.source_tokens plus data.future_tokens", both)
