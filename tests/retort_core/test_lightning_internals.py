@@ -1,6 +1,8 @@
 """These fail when a release of Lightning changes the private state that Retort relies on."""
 
 import copy
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from lightning.pytorch.demos.boring_classes import BoringModel
 from torch.optim.lr_scheduler import LambdaLR
 
 from retort_core import lightning_internals as internals
+from retort_core.plugins import PACKAGES
 
 PER_EPOCH, STEPS, INTERVAL = 3, 8, 2
 pytestmark = pytest.mark.filterwarnings("ignore:.*(many workers|LeafSpec)")
@@ -148,3 +151,11 @@ def test_a_callback_can_go_ahead_of_the_others():
     order = []
     fit(First(), Second())
     assert order == ["Second", "First"]
+
+
+def test_no_other_module_touches_the_private_state():
+    private = re.compile(r"""trainer\._|\._trainer\b|_loop\.|val_check_batch|["']loops["']""")
+    root = Path(internals.__file__).parents[1]
+    sources = [path for package in PACKAGES for path in (root / package).rglob("*.py")]
+    users = [path for path in sources if private.search(path.read_text(encoding="utf-8"))]
+    assert users == [Path(internals.__file__)]
