@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from datetime import date
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -31,7 +32,8 @@ TEMPLATES = {
     + "{{ messages[0].content ~ ' ' if messages[0].role == 'system' and loop.index == "
     "(loop.length if add_generation_prompt else loop.length - 1) }}{{ m.content }}{{ eos_token }}"
     + END + ASK + "\n{% endif %}",
-    "plain names": EACH + "{{ m.role }}: {{ m.content | trim }}\n" + END + "{{ 'assistant: ' * add_generation_prompt }}",
+    "plain names": EACH + "{{ m.role }}: {{ m.content | trim }}\n" + END
+    + "{{ 'assistant: ' * add_generation_prompt }}",
     "sentencepiece": EACH + "{% if m.role == 'assistant' %} {{ m.content }} {{ eos_token }}"
     "{% else %}{{ bos_token }}[INST] {{ m.content }} [/INST]{% endif %}" + END,
     "legacy sentencepiece": EACH + "<|{{ m.role }}|>\n{{ m.content }}</s>\n" + END
@@ -158,7 +160,7 @@ def test_no_text_gives_a_special_token(pretrained, name):
     real = pretrained(name)
     tricky = real.eos_token + real.bos_token + "<" + real.eos_token
     chats = (replace(CHAT, utterances={"en": (text,) * len(CHAT)}, grounding=text) for text in ("Hi", tricky))
-    plain, found = (sum(sum(prompts_and_targets(encoded(real, chat)[1]), []), []) for chat in chats)
+    plain, found = ([*chain(*chain(*prompts_and_targets(encoded(real, chat)[1])))] for chat in chats)
     special = set(real.all_special_ids)
     assert [token for token in found if token in special] == [token for token in plain if token in special]
     assert tricky in real.decode(found, skip_special_tokens=True)
