@@ -1,17 +1,19 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer
 from transformers.models.mbart.modeling_mbart import shift_tokens_right
 
-from lightning_modules.backbones.starting_point import starting_config, starting_tokenizer
+from lightning_modules.backbones.starting_point import starting_backbone, starting_config, starting_tokenizer
 from lightning_modules.blueprint import Blueprint
 from lightning_modules.checkpoint_files import read_checkpoint, write_checkpoint
 from lightning_modules.saving import generator_checkpoint, load_backbone, load_method
 from lightning_modules.seq2seq import Seq2Seq
 from lightning_modules.settings import OptimSettings
 from retort_core.errors import UserError
-from tests.small_models import FAMILIES, small_model_settings, small_setup
+from tests.small_models import FAMILIES, small_model_settings
 
 PRETRAINED = FAMILIES[1:]
 
@@ -30,7 +32,7 @@ def save_backbone(path, setup, step):
     write_checkpoint(path, generator_checkpoint(method, probe, step))
 
 
-def own_logits(model, direction):
+def stock_logits(model, direction):
     inputs = torch.cat([direction.prefix, direction.target.ids[:, :-1]], dim=1)
     logits = model(direction.source.ids, direction.source.mask, decoder_input_ids=inputs).logits
     return logits[:, direction.prefix.shape[1] - 1 :][direction.target.mask]
@@ -42,7 +44,7 @@ def test_logits_equal_the_models_own_forward(family_setup, family):
     backbone, data = family_setup(family)
     direction = mixed_batch(data)
     ours = backbone.logits(backbone.target_states(direction))
-    torch.testing.assert_close(ours, own_logits(backbone.model, direction))
+    torch.testing.assert_close(ours, stock_logits(backbone.model, direction))
 
 
 @pytest.mark.parametrize("family", ["scratch", "bart", "t5", "mt5"])
@@ -90,17 +92,20 @@ def test_a_checkpoint_and_an_export_give_the_same_logits_and_ties(family_setup, 
     reloaded.save_pretrained(tmp_path / "plain")
     exported = AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "plain")
     direction = mixed_batch(data)
+    expected = stock_logits(backbone.model, direction)
     for model in (backbone.model, reloaded, rebuilt, exported):
-        torch.testing.assert_close(own_logits(model, direction), own_logits(backbone.model, direction))
+        torch.testing.assert_close(stock_logits(model, direction), expected)
         tied = model.lm_head.weight is model.get_input_embeddings().weight
         assert tied == (family not in ("mt5", "t5-unscaled"))
 
 
-def test_mbart_keeps_its_real_language_codes(family_setup, family_settings):
-    tokenizer = starting_tokenizer(family_settings("mbart-cc25-whole"), ["de", "en", "it", "sw", "zh"], [])
-    tags = dict(tokenizer.layout.language_tags)
-    assert tokenizer.layout.first_new_id == 250_027 <= tags.pop("sw")
-    assert tags == {"de": 250_003, "en": 250_004, "it": 250_011, "zh": 250_025}
+def test_mbart_keeps_its_real_language_codes(family_settings):
+    settings = family_settings("mbart-cc25")
+    layout = starting_tokenizer(settings, ["de", "en", "it", "sw", "zh"], []).layout
+    tags, theirs = dict(layout.language_tags), AutoTokenizer.from_pretrained(settings.pretrained)
+    assert layout.first_new_id == len(theirs) <= tags.pop("sw")
+    codes = {"de": "de_DE", "en": "en_XX", "it": "it_IT", "zh": "zh_CN"}
+    assert tags == {language: theirs.get_vocab()[code] for language, code in codes.items()}
 
 
 @pytest.mark.parametrize("family", ["mbart-cc25", "mbart-50"])
@@ -148,12 +153,14 @@ def test_a_scratch_tokenizer_spells_unseen_text(family_setup):
 
 
 @pytest.mark.parametrize("family", ["scratch", "t5"])
-def test_gradient_checkpointing_changes_no_gradient(family_settings, family, monkeypatch):
+def test_gradient_checkpointing_changes_no_gradient(family_setup, family_settings, family, monkeypatch):
     monkeypatch.setattr("lightning_modules.backbones.encoder_decoder._LEAST_WIDTH_TO_SKIP_PADDING", 1)
     gradients = []
+    _, data = family_setup(family)
     for switch in (False, True):
-        settings = small_model_settings(family_settings(family).pretrained, gradient_checkpointing=switch)
-        backbone, data = small_setup(settings)
+        torch.manual_seed(0)
+        settings = replace(family_settings(family), gradient_checkpointing=switch)
+        backbone = starting_backbone(settings, data.tokenizer)
         assert backbone.model.is_gradient_checkpointing == switch
         backbone.logits(backbone.target_states(mixed_batch(data))).logsumexp(1).sum().backward()
         gradients.append([parameter.grad for parameter in backbone.parameters()])

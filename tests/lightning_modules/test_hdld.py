@@ -13,6 +13,7 @@ from lightning_modules.settings import DecodeSettings, OptimSettings
 from lightning_modules.soft_labels import soft_labels
 from retort_core.errors import UserError
 from tests.lightning_modules.hdld_reference import adalabel_rule, reference_terms
+from tests.lightning_modules.stopping import StopWhen
 from tests.small_models import data_module, small_model_settings, small_setup, train
 
 OPTIM = OptimSettings(lr=1e-2, warmup_steps=5, label_smoothing=0.0)
@@ -177,7 +178,9 @@ def replies(backbone, data):
 @pytest.fixture(scope="module")
 def memorised():
     module, data = setup(model=small_model_settings(layers=1), limit=5, tasks=["en-en"])
-    return train(module, data, steps=150), data
+    responses = list(map(data.examples["train"].response, range(len(data.examples["train"]))))
+    stop = StopWhen(lambda: replies(module.backbone, data) == responses)
+    return train(module, data, steps=150, callbacks=[stop]), data
 
 
 @pytest.mark.slow

@@ -66,24 +66,24 @@ def filled(rows, length):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("rows", "source", "target"), [(4, 512, 200), (128, 16, 16), (64, 128, 20)])
-def test_the_mbart_presets_steps_fit_a_gpu_of_24_gb_under_ddp(monkeypatch, rows, source, target):
+def test_the_mbart_presets_steps_fit_a_gpu_of_24_gb_under_ddp(monkeypatch):
     tokenizer = small_setup()[0].tokenizer
     with FakeTensorMode(allow_non_fake_inputs=True), Peak() as peak:
         config = MBartConfig(vocab_size=250_027, scale_embedding=True, dropout=0.3)
         backbone = EncoderDecoder(MBartForConditionalGeneration(config), tokenizer)
         method = Seq2Seq(backbone, OptimSettings(label_smoothing=0.2)).train()
         costs = costs_given(24, method, monkeypatch)
-        moments = [torch.zeros_like(own) for own in method.parameters() for _ in range(2)]
-        for own in method.parameters():
-            own.grad = torch.zeros_like(own)  # the views of DDP's buckets
-        lengths, peak.most = np.tile([source, target], (rows, 1)), 0
-        size = max(map(len, share_out(np.arange(rows), lengths, 0, 1, costs.most_tokens, costs)))
-        forward = Direction(filled(size, source), None, filled(size, 1).ids, filled(size, target), 1.0)
-        with as_on_a_gpu(monkeypatch):
-            loss = method.loss_terms(Batch(np.arange(size), "en", forward))["main"]
-        loss.backward()
-    assert 2 * sum(own.nbytes for own in moments) < peak.most <= 20 * GIB
+        moments = [torch.zeros_like(weight) for weight in method.parameters() for _ in range(2)]
+        for weight in method.parameters():
+            weight.grad = torch.zeros_like(weight)  # the views of DDP's buckets
+        for rows, source, target in [(4, 512, 200), (128, 16, 16), (64, 128, 20)]:
+            lengths, peak.most = np.tile([source, target], (rows, 1)), 0
+            size = max(map(len, share_out(np.arange(rows), lengths, 0, 1, costs.most_tokens, costs)))
+            forward = Direction(filled(size, source), None, filled(size, 1).ids, filled(size, target), 1.0)
+            with as_on_a_gpu(monkeypatch):
+                loss = method.loss_terms(Batch(np.arange(size), "en", forward))["main"]
+            loss.backward()
+            assert 2 * sum(moment.nbytes for moment in moments) < peak.most <= 20 * GIB, (source, target)
 
 
 @pytest.mark.slow

@@ -22,8 +22,9 @@ from lightning_modules.seq2seq import Seq2Seq
 from lightning_modules.settings import DecodeSettings
 from retort.experiment import build
 from retort_core.errors import UserError
+from tests.lightning_modules.stopping import StopWhen
 from tests.retort.real_runs import SMALL
-from tests.small_models import quiet_trainer
+from tests.small_models import quiet_trainer, train
 
 GREEDY = DecodeSettings(max_tokens=6)
 
@@ -425,12 +426,19 @@ def test_prophetchat_with_its_gate_at_one_is_the_forward_model_and_never_reads_t
 def test_each_memorises_a_handful_of_dialogues(choice):
     size = ["model.width=64", "model.layers=1", "data.limit=3", "data.batch_size=32", "decode.max_tokens=40"]
     method, data, _ = built(*choice.split(), *size, "optim.lr=1e-2", "optim.warmup_steps=10")
-    for phase in method.configure_phases():
-        method.begin_phase(phase.name)
-        quiet_trainer(max_steps=phase.max_steps or 120, limit_val_batches=0).fit(method, data)
     batch = data.encoded("train").batch(np.arange(len(data.examples["train"])))
-    replies = method.as_system().reply(batch, data.examples["train"])
-    assert np.mean(np.array(replies) == data.tokenizer.decode(batch.forward.target.rows())) >= 0.9
+
+    def has_memorised():
+        replies = method.as_system().reply(batch, data.examples["train"])
+        return np.mean(np.array(replies) == data.tokenizer.decode(batch.forward.target.rows())) >= 0.9
+
+    *earlier, last = method.configure_phases()
+    for phase in earlier:
+        method.begin_phase(phase.name)
+        quiet_trainer(max_steps=50, limit_val_batches=0).fit(method, data)
+    method.begin_phase(last.name)
+    train(method, data, steps=last.max_steps or 120, callbacks=[StopWhen(has_memorised)])
+    assert has_memorised()
 
 
 @pytest.mark.parametrize(

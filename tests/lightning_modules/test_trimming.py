@@ -1,3 +1,4 @@
+import json
 import shutil
 from dataclasses import replace
 from functools import cache
@@ -12,7 +13,7 @@ from datamodules.tokens.trimming import trimmed
 from retort_core.errors import UserError
 from tests.small_models import small_model_settings, small_setup
 
-FAMILIES = ("bart", "mbart-50-whole", "mt5")
+FAMILIES = ("bart", "mbart-50", "mt5")
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +41,13 @@ def test_training_text_alone_chooses_the_pieces_and_is_split_as_before(whole_and
     train, test = lines(cut, "train"), lines(cut, "test")
     assert pieces(cut.tokenizer, train) == pieces(whole.tokenizer, train)
     assert pieces(cut.tokenizer, test) != pieces(whole.tokenizer, test)
-    assert len(cut.tokenizer) < len(whole.tokenizer) / 10
+    assert len(cut.tokenizer) < len(whole.tokenizer) / (2 if family == "mbart-50" else 10)  # it has few
+    if family != "bart":  # which also keeps the parts that its pieces are merged from
+        kept = set(map(cut.tokenizer.piece, range(cut.tokenizer.layout.first_new_id)))
+        used = {piece for line in pieces(cut.tokenizer, train) for piece in line}
+        control = {token["content"] for token in json.loads(cut.tokenizer.definition)["added_tokens"]}
+        characters = {piece for piece in kept if len(piece) == 1}
+        assert not [piece for piece in kept - used - control - characters if characters.issuperset(piece)]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -76,7 +83,7 @@ def test_each_kept_piece_keeps_its_logit(whole_and_trimmed, family):
 def test_a_tokenizer_longer_than_the_checkpoints_table_gets_a_row_for_each_id(
     family_settings, tmp_path, trim
 ):
-    folder = shutil.copytree(family_settings("bart").pretrained, tmp_path / "short")
+    folder = shutil.copytree(family_settings("mbart-cc25").pretrained, tmp_path / "short")
     model = AutoModelForSeq2SeqLM.from_pretrained(folder)
     model.resize_token_embeddings(model.config.vocab_size - 1)
     model.save_pretrained(folder)
