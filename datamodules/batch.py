@@ -13,11 +13,17 @@ from retort_core.devices import at_true, put_at_true
 
 @dataclass
 class Padded:
-    """Right-padded sequences."""
+    """Right-padded sequences.
 
-    ids: Tensor  # (rows, length)
-    mask: Tensor  # (rows, length), true at real tokens
-    # Of a source: the utterance at each position, counted from 0. Labels, tags and padding have -1.
+    Attributes:
+        ids: (rows, length).
+        mask: (rows, length), true at real tokens.
+        turns: For a source, (rows, length): the utterance at each position, counted from 0. Labels, tags
+            and padding have -1.
+    """
+
+    ids: Tensor
+    mask: Tensor
     turns: Tensor | None = None
     # Of a source that is to be answered: (rows,), the seed of each row's samples. A slice drops it, since a
     # row that it repeats would repeat its samples.
@@ -59,6 +65,7 @@ class Padded:
 
     @property
     def lengths(self) -> Tensor:
+        """The number of real tokens in each row: (rows,)."""
         return self.mask.sum(dim=1)
 
     def rows(self) -> list[list[int]]:
@@ -68,7 +75,14 @@ class Padded:
         return Padded(self.ids[rows], self.mask[rows], None if self.turns is None else self.turns[rows])
 
     def row_sums(self, per_token: Tensor) -> Tensor:
-        """(rows,), from a value for each real token."""
+        """Adds up each row's values.
+
+        Args:
+            per_token: (real tokens,), in the order of `tokens`.
+
+        Returns:
+            (rows,).
+        """
         return self.spread(per_token).sum(dim=1)
 
 
@@ -81,18 +95,33 @@ class Packed(NamedTuple):
 
 @dataclass
 class Direction:
-    """A source and the utterance to predict from it."""
+    """A source and the utterance to predict from it.
+
+    Attributes:
+        source: What the model reads.
+        nearest: (rows, source length), true at the utterance next to the target.
+        prefix: (rows, prefix length), the decoder's forced first ids.
+        target: What the model is to write. It ends with EOS, unless it had to be cut.
+        token_weight: One over the target tokens of the whole step, on all devices.
+    """
 
     source: Padded
-    nearest: Tensor  # (rows, source length), true at the utterance next to the target
-    prefix: Tensor  # (rows, prefix length), the decoder's forced start
-    target: Padded  # ends with EOS
-    token_weight: float  # one over the target tokens of the whole step, on all devices
+    nearest: Tensor
+    prefix: Tensor
+    target: Padded
+    token_weight: float
     # It rests on the fields above, so `dataclasses.replace` drops it.
     packed: Packed | None = field(default=None, init=False)
 
     def mean(self, per_token: Tensor) -> Tensor:
-        """This batch's share of the step's mean of a value per target token, (tokens,)."""
+        """This batch's share of the step's mean, which weighs every token alike on any number of devices.
+
+        Args:
+            per_token: (target tokens,).
+
+        Returns:
+            A scalar.
+        """
         return per_token.sum() * self.token_weight
 
 
@@ -107,14 +136,25 @@ class WholeDialogue:
 
 @dataclass
 class Batch:
-    rows: np.ndarray  # which examples of the split these are
-    language: str | None  # of the responses, if they share one
+    """Examples as a method or a generator gets them.
+
+    Attributes:
+        rows: Which examples of the split these are.
+        language: That of the responses, if they share one.
+        forward: The past, and the response as its target.
+        backward: Under `Views.backward`, the reversed future, and the past's last utterance as its target.
+        dialogue: Under `Views.dialogue`, past and future in one sequence.
+        future: Under `Views.future`, the utterances after the response, as a source.
+    """
+
+    rows: np.ndarray
+    language: str | None
     forward: Direction
     backward: Direction | None = None
     dialogue: WholeDialogue | None = None
     number: int = 0  # its place in a pass over a split, whatever the number of devices
     filler: bool = False  # only keeps a device without examples in step with the others
-    future: Padded | None = None  # the utterances after the response, as a source
+    future: Padded | None = None
     answered: int = 0  # contexts that a chat has answered before these, so that asking again samples anew
 
 

@@ -111,7 +111,11 @@ def share_out(
     """
     rows = step[rank::ranks]
     groups = _tight_groups(rows, lengths, costs.extra_pass * lengths.shape[1]) if len(rows) else []
-    return [part for own in groups for part in np.split(own, cut_points(costs.weighed(lengths[own]), tokens))]
+    return [
+        part
+        for group in groups
+        for part in np.split(group, cut_points(costs.weighed(lengths[group]), tokens))
+    ]
 
 
 def _tight_groups(rows: np.ndarray, lengths: np.ndarray, batch_cost: float) -> list[np.ndarray]:

@@ -91,7 +91,7 @@ def load_method(path: Path, asked: type, strict: bool = True) -> Any:
     if needs_method(checkpoint):
         asked = saved_class(saved, asked)
     else:
-        weights = {f"backbone.model.{name}": own for name, own in weights.items()}
+        weights = {f"backbone.model.{name}": weight for name, weight in weights.items()}
     with torch.random.fork_rng([]):
         method = Blueprint.restored(saved, asked).rebuild()
     advice = "" if needs_method(checkpoint) else " It holds the generator alone, which Seq2Seq opens."
@@ -173,7 +173,7 @@ def is_stock(generator: Generator, probe: Batch) -> bool:
 
 
 def _shapes(weights: Mapping[str, Tensor]) -> dict[str, Any]:
-    return {name: getattr(own, "shape", None) for name, own in weights.items()}
+    return {name: getattr(weight, "shape", None) for name, weight in weights.items()}
 
 
 @torch.no_grad()

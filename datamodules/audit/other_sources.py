@@ -17,10 +17,10 @@ def copies_of(
     """
     leaked, reworded = set[int](), set[int]()
     for language, sources in _by_language(others, held_out).items():
-        numbers = [number for number, own in enumerate(held_out) if language in own.utterances]
+        numbers = [number for number, one in enumerate(held_out) if language in one.utterances]
         queries, known = read_in(language, held_out), read_in(language, train)
         first, pooled = len(known), [*known, *read_in(language, sources)]
-        before, after = (find_overlaps(own, queries, threshold) for own in (known, pooled))
+        before, after = (find_overlaps(pool, queries, threshold) for pool in (known, pooled))
         alike = find_paraphrases(pooled, queries, first)
         for number, old, new, likeness in zip(numbers, before, after, alike, strict=True):
             if new.leaked and (not old.leaked or new.closest in range(first, len(pooled))):
@@ -32,10 +32,10 @@ def copies_of(
 
 def _by_language(others: Sequence[Dialogue], held_out: Sequence[Dialogue]) -> dict[str, list[Dialogue]]:
     """A parallel corpus is judged in one language. An addition's translation is the user's, so in each."""
-    languages = {language for own in held_out for language in own.utterances}
+    languages = {language for one in held_out for language in one.utterances}
     grouped: dict[str, list[Dialogue]] = {}
-    for own in others:
-        shared = sorted(languages.intersection(own.utterances))
-        for language in shared if own.added or not shared else [audit_language(shared)]:
-            grouped.setdefault(language, []).append(own)
+    for one in others:
+        shared = sorted(languages.intersection(one.utterances))
+        for language in shared if one.added or not shared else [audit_language(shared)]:
+            grouped.setdefault(language, []).append(one)
     return grouped

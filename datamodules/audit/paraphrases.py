@@ -94,7 +94,7 @@ def _matches(
 
     # A word's level rises by 2 as its frequency doubles. A query skips all words from some level above 0 on.
     levels = np.ceil(2 * np.log2(np.maximum(frequency / _COMMON_DIALOGUES, 1))).astype(np.int16)
-    known_norms, query_norms = (_norms_from_each_level(own, levels) for own in (known, queries))
+    known_norms, query_norms = (_norms_from_each_level(side, levels) for side in (known, queries))
     cuts = 1 + (query_norms[1:] <= _SKIPPED_NORM).argmax(axis=0)
     searched = queries.copy()
     searched.data[levels[queries.indices] >= cuts.repeat(np.diff(queries.indptr))] = 0

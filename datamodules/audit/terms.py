@@ -22,7 +22,7 @@ def judged_text(dialogue: Dialogue) -> tuple[str, ...]:
 
 def read_in(language: str, dialogues: Sequence[Dialogue]) -> list[Dialogue]:
     """Those that have this language, to be judged by it."""
-    return [Dialogue({language: own.utterances[language]}) for own in dialogues if language in own.utterances]
+    return [Dialogue({language: one.utterances[language]}) for one in dialogues if language in one.utterances]
 
 
 def terms(dialogue: Dialogue) -> list[str]:

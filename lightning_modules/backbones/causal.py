@@ -28,7 +28,12 @@ _DROPOUTS = (
 
 
 class Causal(StockBackbone):
-    """A subclass may override `states` and `logits`: training and decoding both go through them."""
+    """A subclass may override `states` and `logits`: training and decoding both go through them.
+
+    Args:
+        model: A model of `AutoModelForCausalLM`.
+        tokenizer: The run's tokenizer.
+    """
 
     auto_class = AutoModelForCausalLM
 
@@ -86,7 +91,7 @@ class Causal(StockBackbone):
                 steps.select(torch.tensor(rows), same_sources=False)
             whole = pad_sequence(read, batch_first=True)
             states = self.states(whole, torch.ones_like(whole))[
-                range(len(rows)), [len(own) - 1 for own in read]
+                range(len(rows)), [len(row) - 1 for row in read]
             ]
             if not agree(steps.read(new)[0], self.logits(states)):
                 return False
@@ -96,7 +101,16 @@ class Causal(StockBackbone):
         return PassCosts(enough_tokens=1024) if device.type == "cpu" else super().pass_costs(device)
 
     def states(self, ids: Tensor, mask: Tensor, cache: Any = None) -> Tensor:
-        """(rows, length of `ids`, width). `mask` covers the cached positions too."""
+        """Runs the model without its output layer.
+
+        Args:
+            ids: (rows, length).
+            mask: 1 at real tokens. It covers the cached positions too.
+            cache: While decoding, the `transformers` cache, which this call extends.
+
+        Returns:
+            (rows, length of `ids`, width).
+        """
         inputs = {"attention_mask": mask, self._cache_argument: cache, "use_cache": cache is not None}
         if cache is not None and "position_ids" in self._arguments:
             inputs["position_ids"] = (mask.cumsum(dim=1) - 1).clamp(min=0)[:, -ids.shape[1] :]
@@ -106,7 +120,7 @@ class Causal(StockBackbone):
 
     def target_states(self, direction: Direction) -> Tensor:
         ids, places = (
-            to_device(own, direction.prefix.device) for own in direction.packed or _unpacked(direction)
+            to_device(part, direction.prefix.device) for part in direction.packed or _unpacked(direction)
         )
         # Padding on the right needs no mask, as attention is causal.
         return self.states(ids, torch.ones_like(ids)).flatten(0, 1)[places]
@@ -137,7 +151,7 @@ class _CachedSteps:
     def __init__(self, backbone: Causal, ids: Tensor, mask: Tensor) -> None:
         order = mask.argsort(dim=1, stable=True)
         self.backbone, self.cache = backbone, decoding_cache(backbone.model.config, order.device)
-        self.unread, self.mask = (own.gather(1, order).long() for own in (ids, mask))
+        self.unread, self.mask = (part.gather(1, order).long() for part in (ids, mask))
 
     def read(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         self.mask = torch.cat([self.mask, torch.ones_like(ids)], dim=1)

@@ -31,10 +31,22 @@ class Steps(Protocol):
     """A decoder that has read its sources, and remembers each row's tokens so far."""
 
     def read(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """After the new `ids` (rows, length): the next token's logits, and its kNN keys (rows, width)."""
+        """Takes each row's new tokens.
+
+        Args:
+            ids: (rows, length).
+
+        Returns:
+            The next token's logits (rows, vocabulary), and its kNN keys (rows, width).
+        """
 
     def select(self, rows: Tensor, same_sources: bool) -> None:
-        """Row i becomes a copy of row `rows[i]`. With `same_sources`, each keeps the source that it had."""
+        """Keeps, repeats and reorders rows.
+
+        Args:
+            rows: Row i becomes a copy of row `rows[i]`.
+            same_sources: True if each row keeps the source that it had.
+        """
 
 
 @runtime_checkable
