@@ -1,7 +1,6 @@
 """How often `retort compare` stars a difference between seeds of one config, where there is none to find."""
 
 from collections import Counter
-from dataclasses import replace
 from itertools import combinations
 from pathlib import Path
 
@@ -9,19 +8,18 @@ import typer
 
 from retort.reports.comparison import compare_runs
 from retort.reports.findings import findings
-from retort.reports.results import RunResults, open_runs
+from retort.reports.runs import open_results
+from retort.run.results import Results
 
 
-def false_alarms(runs: list[RunResults]) -> Counter[str]:
+def false_alarms(runs: list[Results]) -> Counter[str]:
     """Over every way to split the runs into two equal halves with different names."""
     counts: Counter[str] = Counter()
     for others in combinations(runs[1:], len(runs) // 2):
-        named = [
-            replace(run, settings=run.settings | {"model.name": "other" if run in others else "one"})
-            for run in runs
-        ]
+        for run in runs:
+            run.settings["model.name"] = "other" if run in others else "one"
         counts["splits"] += 1
-        for group in compare_runs(named):
+        for group in compare_runs(runs):
             for row in (row for rows in group.tables.values() for row in rows if row.label == "other"):
                 for score in row.scores.values():
                     if score.difference is not None:
@@ -36,7 +34,7 @@ def false_alarms(runs: list[RunResults]) -> Counter[str]:
 
 
 def main(runs: list[Path]) -> None:
-    for name, count in false_alarms(open_runs(runs)).items():
+    for name, count in false_alarms(open_results(runs)).items():
         print(f"{name}: {count}")
 
 

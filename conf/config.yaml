@@ -10,6 +10,8 @@ defaults:
   - model: tiny
   - lora: none
   - rerank: none
+  - systems: none
+  - stages: none
   - metrics: none
   - callbacks: none
   - logger: csv

@@ -17,6 +17,15 @@ from retrieval.settings import KnnSettings
 
 # What `trainer=...` chooses. The trainer's other keys belong to the experiment.
 DEVICE_KEYS = tuple(f"trainer.{key}" for key in ("accelerator", "devices", "num_nodes", "strategy"))
+# No stage counts these among its settings. They say where and how a run works, not what it computes.
+NO_EFFECT = (
+    *DEVICE_KEYS,
+    *("name", "run_dir", "resume", "config_dir", "experiment_name", "logger", "model.gradient_checkpointing"),
+    *(f"trainer.{key}" for key in ("enable_progress_bar", "log_every_n_steps", "checkpoint_minutes")),
+    *(f"trainer.{key}" for key in ("timeout_seconds", "profiler", "detect_anomaly", "compile")),
+)
+# Nor these sizes of batches, which may only change the last digits of a probability.
+ROUNDING = ("data.device_tokens", "decode.batch_size")
 _PRECISIONS = {"32": "32-true", "bf16": "bf16-mixed", "16": "16-mixed"}
 
 
@@ -124,7 +133,9 @@ class Config:
     knn: KnnSettings = field(default_factory=KnnSettings)
     decode: DecodeSettings = field(default_factory=DecodeSettings)
     rerank: RerankSettings = field(default_factory=RerankSettings)
-    # Each entry of these two has a name, and a `_target_` with its settings.
+    # Each entry of these four has a name, and a `_target_` with its settings.
+    systems: dict[str, Any] = field(default_factory=dict)
+    stages: dict[str, Any] = field(default_factory=dict)
     metrics: dict[str, Any] = field(default_factory=dict)
     callbacks: dict[str, Any] = field(default_factory=dict)
     trainer: TrainerSettings = field(default_factory=TrainerSettings)

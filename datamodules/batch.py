@@ -155,7 +155,6 @@ class Batch:
     number: int = 0  # its place in a pass over a split, whatever the number of devices
     filler: bool = False  # only keeps a device without examples in step with the others
     future: Padded | None = None
-    answered: int = 0  # contexts that a chat has answered before these, so that asking again samples anew
 
 
 @dataclass

@@ -3,8 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property, partial
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from lightning.pytorch import LightningDataModule
@@ -20,13 +19,6 @@ from datamodules.tokens.causal_encoding import encode_split
 from datamodules.tokens.encoding import EncodedSplit, Readings
 from datamodules.tokens.tokenizer import DialogueTokenizer
 from retort_core.errors import UserError
-
-
-class Files(NamedTuple):
-    """Where one process leaves the prepared data for the others, and for later."""
-
-    corpus: Path
-    tokenizer: Path
 
 
 @dataclass(frozen=True)
@@ -53,44 +45,50 @@ class DialogueData(LightningDataModule):
         *,
         seed: int = 0,
         sampling: Sampling = Sampling(),
-        files: Files | None = None,
     ) -> None:
-        """`make_tokenizer` gets the training text. Without `files`, nothing is written."""
+        """`make_tokenizer` gets the training text."""
         super().__init__()
-        self.settings, self.seed, self.sampling, self.files = settings, seed, sampling, files
+        self.settings, self.seed, self.sampling = settings, seed, sampling
         self._read, self._make_tokenizer = read, make_tokenizer
         self._encoded: dict[str, EncodedSplit] = {}
         self.needs = Needs()  # for loaders that are made outside a Trainer
 
+    @classmethod
+    def of(
+        cls,
+        corpus: AuditedCorpus,
+        tokenizer: DialogueTokenizer,
+        settings: DataSettings,
+        seed: int,
+        sampling: Sampling,
+    ) -> "DialogueData":
+        """From what has been prepared before."""
+        data = cls(settings, lambda: Corpus(corpus.splits), lambda _: tokenizer, seed=seed, sampling=sampling)
+        data.use(corpus, tokenizer)
+        return data
+
     def prepare_data(self) -> None:
         """Download, read, split and audit the corpus, and make the tokenizer."""
-        if self.files is None:
-            self.setup()
-        elif not self.files.corpus.exists():
-            corpus, tokenizer = self._prepared()
-            tokenizer.save(self.files.tokenizer)
-            corpus.save(self.files.corpus)
+        self.setup()
 
     def setup(self, stage: str | None = None) -> None:
         """Divide each dialogue into pasts and futures."""
-        if hasattr(self, "examples"):
-            return
-        if self.files is None:
-            self.use(*self._prepared())
-        else:
-            self.use(AuditedCorpus.load(self.files.corpus), DialogueTokenizer.load(self.files.tokenizer))
+        if not hasattr(self, "examples"):
+            corpus = AuditedCorpus.audit(self._read(), self.settings)
+            cut_splits(
+                corpus.splits, self.settings
+            )  # refuses a split without examples, ahead of the slow part
+            self.use(corpus, self.tokenizer_for(corpus))
 
     def use(self, corpus: AuditedCorpus, tokenizer: DialogueTokenizer) -> None:
         self.corpus, self.tokenizer = corpus, tokenizer
         self.divided = DividedCorpus(corpus, self.settings)
         self.examples = self.divided.examples
 
-    def _prepared(self) -> tuple[AuditedCorpus, DialogueTokenizer]:
-        corpus, languages = AuditedCorpus.audit(self._read(), self.settings), self.settings.languages
-        cut_splits(corpus.splits, self.settings)  # refuses a split without examples, ahead of the slow part
-        train = corpus.splits["train"]
-        return corpus, self._make_tokenizer(
-            line for dialogue in train for language in languages for line in dialogue.utterances[language]
+    def tokenizer_for(self, corpus: AuditedCorpus) -> DialogueTokenizer:
+        train, languages = corpus.splits["train"], self.settings.languages
+        return self._make_tokenizer(
+            line for dialogue in train for language in languages for line in dialogue.texts(language)
         )
 
     def train_dataloader(self) -> TrainingSteps:
@@ -132,9 +130,9 @@ class DialogueData(LightningDataModule):
         split = split or self.encoded(name)
         return SplitLoader(self, name, split, self._sorted(split, rows, split.readings))
 
-    def contexts(self, name: str, rows: np.ndarray | None = None, replies: int = 1) -> SplitLoader:
-        """The same for decoding so many `replies` to each, where a reference's length means nothing."""
-        split, most_rows = self.encoded(name), max(1, self.sampling.decoded_together // replies)
+    def contexts(self, name: str, rows: np.ndarray | None = None) -> SplitLoader:
+        """The same for decoding, where a reference's length means nothing."""
+        split, most_rows = self.encoded(name), self.sampling.decoded_together
         sources = split.lengths()[:, :1]
         return SplitLoader(
             self, name, split, self._sorted(split, rows, lambda own: Readings(sources[own], own), most_rows)

@@ -55,6 +55,7 @@ class DataSettings:
     turns: str = "all"
     limit: int | None = None
     test_examples: int | None = None
+    references: str | None = None
     split_seed: int = 0
     dedupe: Any = False  # or true, or "novel"
     leak_threshold: float = 0.25

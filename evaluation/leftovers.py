@@ -30,6 +30,3 @@ def refuse_leftovers(path: Path, texts: Sequence[str], unit: str = "reply") -> N
                 f"{path}, {where}: {mark} would be scored as text, but looks like {advice}. "
                 "--keep-marks scores it as it is."
             )
-
-
-warn_of_leftovers = refuse_leftovers

@@ -68,11 +68,6 @@ def signature(protocol: str = "words", references: int = 1) -> str:
     )
 
 
-def is_first_rule(signed: str) -> bool:
-    """The first release's tokens cut words at combining marks, and kept a run of kana whole."""
-    return "|tok:words|" in signed
-
-
 def lasting_parts(signed: str) -> list[str]:
     """What scoring the same replies again, here and now, would not make equal."""
     return [part for part in signed.split("|") if not part.startswith(("sacrebleu:", "nrefs:", "tok:words"))]

@@ -53,7 +53,7 @@ def inference_costs(device: torch.device, generator: "Generator", model: nn.Modu
 
 def _costs(device: torch.device, generator: "Generator", weights: int, factor: float = 1) -> PassCosts:
     costs, token = generator.pass_costs(device), generator.token_bytes()
-    if token is None or (memory := _least_memory(device)) is None:
+    if token is None or (memory := least_memory(device)) is None:
         return costs
     # Sources and targets may both fill the budget. The estimates are high enough to cover the rest.
     tokens = max(_FEWEST_TOKENS, int((_USABLE_SHARE * memory - weights) / (1.5 * factor * token.source)))
@@ -63,7 +63,7 @@ def _costs(device: torch.device, generator: "Generator", weights: int, factor: f
 
 
 @cache
-def _least_memory(device: torch.device) -> int | None:
+def least_memory(device: torch.device) -> int | None:
     """Of all the job's devices, whose processes must cut the same batches."""
     own = devices.total_memory(device)
     return own and min(ranks.gather(own))

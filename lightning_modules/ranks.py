@@ -1,12 +1,10 @@
 """Agreement between the processes of one run. With a single process, each function is trivial."""
 
+import sys
 from collections.abc import Callable
 from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
-
-import torch
-import torch.distributed as distributed
 
 T = TypeVar("T")
 
@@ -14,24 +12,26 @@ T = TypeVar("T")
 @cache
 def _patient_group() -> Any:
     """Apart from the training group, whose timeout an index build would outlast. A dead peer ends it."""
-    return distributed.new_group(backend="gloo", timeout=timedelta(days=14))
+    return _distributed().new_group(backend="gloo", timeout=timedelta(days=14))
 
 
-def _connected() -> bool:
-    return distributed.is_available() and distributed.is_initialized()
+def _distributed() -> Any:
+    """torch.distributed if there are other processes. Commands that do without torch never import it."""
+    module: Any = sys.modules.get("torch.distributed")
+    return module if module and module.is_available() and module.is_initialized() else None
 
 
 def rank() -> int:
-    return distributed.get_rank() if _connected() else 0
+    return distributed.get_rank() if (distributed := _distributed()) else 0
 
 
 def count() -> int:
-    return distributed.get_world_size() if _connected() else 1
+    return distributed.get_world_size() if (distributed := _distributed()) else 1
 
 
 def gather(value: T) -> list[T]:
     """Every process's `value`, in rank order, on every process."""
-    if not _connected():
+    if not (distributed := _distributed()):
         return [value]
     values = [value] * distributed.get_world_size()
     distributed.all_gather_object(values, value, group=_patient_group())
@@ -40,8 +40,10 @@ def gather(value: T) -> list[T]:
 
 def any_of(*flags: bool) -> list[bool]:
     """For each flag, whether any process has it. This is cheap enough for every step."""
-    if not _connected():
+    if not (distributed := _distributed()):
         return list(flags)
+    import torch
+
     counts = torch.tensor(flags, dtype=torch.int32)
     distributed.all_reduce(counts, group=_patient_group())
     return counts.bool().tolist()
@@ -49,7 +51,7 @@ def any_of(*flags: bool) -> list[bool]:
 
 def on_first(work: Callable[[], T]) -> T:
     """Run `work` on the first process alone, while the others wait for its result."""
-    if not _connected():
+    if not (distributed := _distributed()):
         return work()
     group = _patient_group()
     result: list[Any] = [work() if rank() == 0 else None]
@@ -58,7 +60,7 @@ def on_first(work: Callable[[], T]) -> T:
 
 
 def disconnect() -> None:
-    if _connected():
+    if distributed := _distributed():
         gather(None)
         _patient_group.cache_clear()
         distributed.destroy_process_group()

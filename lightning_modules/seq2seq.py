@@ -30,8 +30,8 @@ from lightning_modules.callbacks.scores import (
     paired,
 )
 from lightning_modules.inference.generator import Generator
+from lightning_modules.inference.responder import Responder
 from lightning_modules.inference.seeding import child_seeds, seed_torch, seeded
-from lightning_modules.inference.system import System
 from lightning_modules.memory import inference_costs, training_costs
 from lightning_modules.optimisation import Schedule, adamw
 from lightning_modules.phases import Phase, SetAside
@@ -251,17 +251,16 @@ class Seq2Seq(LightningModule):
 
     def validation_step(self, batch: Batch, _: int) -> dict[str, Tensor]:
         if not self._validates_by_loss:
-            return {"nll": -self.as_system().score(batch)}
+            return {"nll": -self.responder().score(batch)}
         with seeded(self.device, self.blueprint.seed, batch.number):
             return {"loss": torch.stack(list(self.loss_terms(batch).values())).sum()}
 
     def test_step(self, batch: Batch, _: int) -> dict[str, list[str]]:
-        loader: Any = self.trainer.test_dataloaders
-        return {"replies": self.as_system().reply(batch, loader.split.examples)}
+        return {"replies": self.responder().reply(batch)}
 
     def predict_step(self, batch: Batch, _: int) -> list[Prediction]:
         loader: Any = self.trainer.predict_dataloaders
-        replies = self.as_system().reply(batch, loader.split.examples)
+        replies = self.responder().reply(batch)
         return as_predictions(loader.data, loader.name, paired(batch, replies))
 
     def configure_optimizers(self) -> Any:
@@ -272,7 +271,7 @@ class Seq2Seq(LightningModule):
     def configure_callbacks(self) -> list[Callback]:
         """Retort's part of the loop is in callbacks, which leaves the module's own hooks to a method."""
         early, metrics = self.training_phase if self._validates_by_loss else None, self.blueprint.metrics
-        validation = ValidationLoss(early) if early else ValidationScores(self.as_system, metrics)
+        validation = ValidationLoss(early) if early else ValidationScores(self.responder, metrics)
         training = [Schedule(self.phase_optim), TrainingCurves(early)]
         return [*training, validation, ValidatesFirst(validation), TestScores("model", metrics)]
 
@@ -304,13 +303,11 @@ class Seq2Seq(LightningModule):
 
     # What the DataModule and the callbacks ask.
 
-    def as_system(self) -> System:
+    def responder(self) -> Responder:
         """It leaves the generator in eval mode."""
         blueprint = self.blueprint
         assert blueprint.tokenizer is not None
-        return System(
-            "model", self.configure_generator(), blueprint.tokenizer, blueprint.decode, blueprint.seed
-        )
+        return Responder(self.configure_generator(), blueprint.tokenizer, blueprint.decode, blueprint.seed)
 
     def data_needs(self) -> Needs:
         trainer = attached_trainer(self)

@@ -15,7 +15,7 @@ from retort.commands.eval import evaluate
 from retort.commands.export import export
 from retort.commands.generate import generate
 from retort.commands.judge import judge
-from retort.commands.measure import bleurt, measure
+from retort.commands.measure import measure
 from retort.commands.outside import examples, import_
 from retort.commands.score import score
 from retort.commands.train import train
@@ -48,7 +48,6 @@ for command in (
     chat,
     add,
     export,
-    bleurt,
     dashboard,
 ):
     app.command()(command)

@@ -1,4 +1,4 @@
-"""A method and its data from settings, for a Trainer of your own and for the pipeline."""
+"""A method and its data from settings, for a Trainer of your own and for the fit stage."""
 
 import os
 from functools import cached_property, partial
@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from datamodules.datamodule import DialogueData, Files, Sampling
+from datamodules.datamodule import DialogueData, Sampling
 from datamodules.dialogue import Corpus
 from datamodules.tokens.tokenizer import Controls
 from evaluation.metric import Metric
@@ -34,9 +34,15 @@ __all__ = ["build"]
 
 
 def build(*settings: str, config_dir: str | os.PathLike[str] | None = None) -> tuple[Seq2Seq, DialogueData]:
-    """`settings` are `KEY=VALUE` words, as on the command line. Nothing is written to disk but downloads.
+    """Make a method and its data, for a Trainer of your own. Nothing is written to disk but downloads.
 
-    The data is read here, since the model's vocabulary comes from it.
+    Args:
+        settings: `KEY=VALUE` words, as on the command line.
+        config_dir: A folder of your own config groups and modules.
+
+    Returns:
+        The LightningModule, and its LightningDataModule. That has read the corpus already, since the
+        model's vocabulary comes from it.
     """
     values = compose_config(parse_overrides(list(settings)), None if config_dir is None else Path(config_dir))
     experiment = Experiment(values)
@@ -81,7 +87,7 @@ class Experiment:
         method.check_settings(self._shape, self.config.data, self._target.options)
         check_against_model(self.config, self._shape)
 
-    def data(self, files: Files | None = None) -> DialogueData:
+    def data(self) -> DialogueData:
         config, trainer = self.config, self.config.trainer
         controls = Controls(
             config.data.labels, len(config.data.languages) > 1, will_train=trainer.max_steps != 0
@@ -94,7 +100,6 @@ class Experiment:
             sampling=Sampling(
                 trainer.val_examples, trainer.val_replies, trainer.monitor_subset, config.decode.batch_size
             ),
-            files=files,
         )
 
     def method(self, data: DialogueData) -> Seq2Seq:

@@ -7,6 +7,7 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from retort_core.errors import UserError
 from retort_core.json_values import is_too_deep
 
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".onnx")
+_LARGE_BYTES = 1 << 24
 
 
 def remove(path: Path) -> None:
@@ -110,9 +112,33 @@ def read_versioned_json(path: Path, newest_format: int) -> dict[str, Any]:
     return content
 
 
+def text_hash(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
+
+
 def file_hash(path: Path) -> str:
+    status = path.stat()
+    is_large = status.st_size > _LARGE_BYTES
+    return (_kept_hash if is_large else _hash)(path, status.st_ino, status.st_size, status.st_ctime_ns)
+
+
+def _hash(path: Path, *_: int) -> str:
     with path.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+_kept_hash = lru_cache(_hash)  # several stages ask for the hash of one checkpoint
+
+
+def content_hash(path: Path) -> str | None:
+    """Of a file, or of a folder's visible files and their names. None if there is neither."""
+    if not path.is_dir():
+        return file_hash(path) if path.is_file() else None
+    names = sorted(file.relative_to(path) for file in path.rglob("*") if file.is_file())
+    visible = [
+        name for name in names if not any(part.startswith((".", "__pycache__")) for part in name.parts)
+    ]
+    return text_hash("".join(f"{name.as_posix()} {file_hash(path / name)}" for name in visible))
 
 
 def weights_hash(path: Path) -> str | None:

@@ -87,7 +87,7 @@ class Datastore:
         return np.frombuffer(pages, dtype).reshape(shape)
 
     def verify(self, *names: str) -> None:
-        """These files, or else the entries'. A store from the first release has no checksums."""
+        """These files, or else the entries'."""
         for name in names or _FILES:
             path, recorded = self.folder / name, self.manifest.get("checksums", {}).get(name)
             if not path.is_file():

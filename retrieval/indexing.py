@@ -49,44 +49,40 @@ def check_index(settings: KnnSettings, device: torch.device) -> None:
             check_for_gpu(settings)
 
 
-def is_indexed(store: Datastore, settings: KnnSettings) -> bool:
-    """Whether the store has the index that `settings` ask for, and its recall under them."""
-    index = store.manifest.get("index", {})
-    asked = index.get("asked") or index.get("recall", {})
-    current = (asked.get("probes", 0), asked.get("rerank")) == (settings.probes, settings.rerank)
-    return index.get("requested") == settings.index and (current or index["factory"] == EXACT)
-
-
 def index_store(
     store: Datastore,
     settings: KnnSettings,
     device: torch.device,
     held_out_keys: Callable[[], Tensor],
     advance: Callable[[int], None] = lambda _: None,
+    least: str = EXACT,
 ) -> None:
     """Build the index, unless it is there or not needed, and record it and its recall in the manifest.
 
     The auto index searches harder, and then gives way to a finer one, until its recall is enough.
+    A store that is too small to gain from an index gets `least`.
     """
     build = partial(_build, store, settings.index, device, advance)
-    if store.manifest.get("index", {}).get("requested") != settings.index:
-        factory = EXACT
-        if _uses_faiss(settings):
-            faiss_index = _faiss_index(f"knn.index={settings.index}")
-            on_gpu = faiss_index.has_gpu(device)
-            factory = choose_index(settings.index, len(store), store.width, on_gpu, is_lopsided(store.keys))
-        elif settings.index != EXACT:
-            log.info("knn.index=auto uses faiss only on Linux, if it is installed. This search is exact.")
+    factory = EXACT
+    if _uses_faiss(settings):
+        on_gpu = _faiss_index(f"knn.index={settings.index}").has_gpu(device)
+        factory = choose_index(settings.index, len(store), store.width, on_gpu, is_lopsided(store.keys))
+        factory = least if factory == EXACT and settings.index == "auto" else factory
+    elif settings.index != EXACT:
+        log.info("knn.index=auto uses faiss only on Linux, if it is installed. This search is exact.")
+    if store.manifest.get("index", {}).get("factory") != factory:
         build(factory)
+    store.manifest["index"] = {"requested": settings.index, "factory": factory}
     if store.manifest["index"]["factory"] != EXACT:
         held_out = HeldOut(store, held_out_keys())
         is_left_to_auto = (settings.index, settings.probes, settings.rerank) == ("auto", None, None)
         while (factory := store.manifest["index"]["factory"]) != EXACT:
             effort, recall = _effort_and_recall(store, settings, device, held_out)
             if recall >= WANTED_RECALL or not is_left_to_auto:
-                store.manifest["index"] |= {
-                    "asked": {"probes": settings.probes, "rerank": settings.rerank},
-                    "recall": {"k": RECALL_AT, **effort._asdict(), "value": round(recall, 3)},
+                store.manifest["index"]["recall"] = {
+                    "k": RECALL_AT,
+                    **effort._asdict(),
+                    "value": round(recall, 3),
                 }
                 break
             log.info("%s reaches a recall of only %.2f: trying %s.", factory, recall, finer_index(factory))

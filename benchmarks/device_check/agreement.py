@@ -22,9 +22,10 @@ from lightning_modules.settings import DecodeSettings
 from retort.config.overrides import parse_overrides
 from retort.experiment import build
 from retort.jobs.claims import claimed
+from retort.jobs.execution import execute
 from retort.jobs.planning import training_job
-from retort.pipeline.stages import Pipeline
 from retort.run.folder import RunFolder
+from retort.run.run import Run
 from retort.tracking.curves import read_curves
 from retrieval.datastore import Datastore, Provenance, ShardWriter
 from retrieval.indexing import index_store, open_search
@@ -134,9 +135,9 @@ class Agreement:
         overrides = parse_overrides([*settings, *own, f"run_dir={self.scratch / name}"])
         for _ in range(3):  # a stop in each of two phases
             with claimed(training_job(overrides, "", None, None)) as folder, suppress(Interrupted):
-                Pipeline(folder, device).run()
+                execute(folder, device)
                 break
-        folder.require_stage("report")
+        Run.open(folder.path).require_stage("report")
         return read_curves(folder.curves)[-1]["valid/perplexity"]
 
     def _on_cpu(self, method: str) -> float:

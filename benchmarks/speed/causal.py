@@ -22,7 +22,7 @@ from transformers import (
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from retort.messages import quiet_libraries
-from retort.pipeline.trainers import make_trainer
+from retort.run.trainers import make_trainer
 from speed.inputs import corpus_root, prepared
 from speed.measuring import DEVICE, Figures, clock, timed, typical
 

@@ -11,13 +11,12 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
 from datamodules.batch import Batch
-from datamodules.datamodule import Files
+from datamodules.datamodule import DialogueData, Sampling
 from lightning_modules.saving import load_backbone
 from lightning_modules.settings import DecodeSettings
 from retort.commands.exporting import export_run
-from retort.config.composition import read_config
-from retort.experiment import Experiment
 from retort.run.folder import RunFolder
+from retort.run.run import Run
 from retrieval.datastore import Datastore
 from retrieval.indexing import open_search
 from retrieval.mixing import Interpolation, Weighing
@@ -49,15 +48,11 @@ class Decoders:
     """Each way to decode gives its replies and the seconds that they took. Loading is never timed."""
 
     def __init__(self, run: RunFolder, examples: int, beams: int = 1) -> None:
-        values = read_config(run.config)
-        values["data"]["test_examples"] = None
-        experiment = Experiment(values)
-        self.run, self.config, self.data = (
-            run,
-            experiment.config,
-            experiment.data(Files(run.corpus, run.tokenizer)),
-        )
-        self.data.setup()
+        opened = Run.open(run.path)
+        opened.values["data"]["test_examples"] = None
+        self.run, self.config = run, opened.config
+        sampling = Sampling(decoded_together=self.config.decode.batch_size)
+        self.data = DialogueData.of(opened.corpus, opened.tokenizer, self.config.data, 0, sampling)
         self.backbone = load_backbone(run.best_checkpoint, self.data.tokenizer).to(DEVICE)
         self.store = Datastore(run.datastores / "en")
         self.test = self.data.encoded("test")

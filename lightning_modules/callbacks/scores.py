@@ -20,7 +20,7 @@ from evaluation.significance import DialogueCounts
 from evaluation.subsets import SUBSETS, TaskScores, count_predictions, score_predictions, score_subsets
 from evaluation.training_text import TrainingText
 from lightning_modules import ranks
-from lightning_modules.inference.system import System
+from lightning_modules.inference.responder import Responder
 
 _LARGEST_LOG = 88  # whose exponential float32 holds
 
@@ -67,8 +67,8 @@ def _log(module: LightningModule, figures: Mapping[str, float]) -> None:
 class ValidationScores(Callback):
     """Logs perplexity, and the reply scores of a fixed sample, also by subset."""
 
-    def __init__(self, system: Callable[[], System], metrics: Mapping[str, Metric]) -> None:
-        self.system, self.metrics = system, metrics
+    def __init__(self, responder: Callable[[], Responder], metrics: Mapping[str, Metric]) -> None:
+        self.responder, self.metrics = responder, metrics
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.loader = cast(SplitLoader, trainer.val_dataloaders)
@@ -118,10 +118,10 @@ class ValidationScores(Callback):
         """To this rank's share of `rows`."""
         if not len(rows):
             return []
-        system, examples, replies = self.system(), data.examples["valid"], []
+        responder, replies = self.responder(), []
         with torch.no_grad(), trainer.precision_plugin.forward_context():
             for batch in islice(data.contexts("valid", rows), trainer.fast_dev_run or None):  # type: ignore[attr-defined]
-                replies += paired(batch, system.reply(trainer.strategy.batch_to_device(batch), examples))
+                replies += paired(batch, responder.reply(trainer.strategy.batch_to_device(batch)))
         return replies
 
 

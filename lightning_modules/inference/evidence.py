@@ -1,37 +1,48 @@
 """Why kNN-Chat said what it said: each token's probabilities, and the training dialogues behind them."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
-import numpy as np
-import torch
-from lightning.fabric.utilities import move_data_to_device
-
-from datamodules.batch import Padded
-from datamodules.datamodule import DialogueData
+from datamodules.batch import Batch
 from datamodules.dialogue import Dialogue
-from datamodules.tokens.encoding import EncodedSplit
-from lightning_modules.inference.system import System
 from lightning_modules.knn_chat import KnnChat
 
 _ORIGINS_PER_TOKEN = 3
-_EXAMPLES_PER_TASK = 3
 
 
 @dataclass(frozen=True)
 class Origin:
-    """A training response whose stored tokens were among the neighbours, and agreed with the reply."""
+    """A training response whose stored tokens were among the neighbours, and agreed with the reply.
 
-    dialogue: int  # counted from 0, as is the turn
+    Attributes:
+        dialogue: Its dialogue's number in the training split, from 0.
+        turn: Its place in that dialogue, from 0.
+        context: The utterance that it answers.
+        response: Its text.
+        share: Its part of the kNN distribution.
+    """
+
+    dialogue: int
     turn: int
-    context: str  # the utterance that it answers
+    context: str
     response: str
-    share: float  # of the kNN distribution
+    share: float
 
 
 @dataclass(frozen=True)
 class TokenEvidence:
+    """One token of a reply.
+
+    Attributes:
+        text: The token, with its spaces made visible.
+        model: Its probability under the model alone.
+        knn: Its probability under the neighbours.
+        mixed: Its probability under their mixture.
+        origins: The training responses that back it most.
+    """
+
     text: str
     model: float
     knn: float
@@ -41,34 +52,28 @@ class TokenEvidence:
 
 @dataclass(frozen=True)
 class Explanation:
+    """A reply and where it came from.
+
+    Attributes:
+        task: Such as `en-en`.
+        context: The utterances that it answers.
+        reply: Its text.
+        tokens: kNN's evidence, if the system has kNN. The last is the reply's end, unless that was cut.
+        evidence: What the system's other parts say of it.
+    """
+
     task: str
     context: list[str]
     reply: str
-    tokens: list[TokenEvidence]  # the last is the end of the reply, unless it ran out of tokens
+    tokens: list[TokenEvidence]
+    evidence: Mapping[str, Any] = field(default_factory=dict)
 
 
-@torch.no_grad()
 def explain(
-    system: System,
-    split: EncodedSplit,
-    row: int,
-    training: Sequence[Dialogue],
-    tasks: list[str],
-    draw: int = 0,
-) -> Explanation:
-    """Reply to one example, then look up the reply's own tokens. `tasks` are the run's, in its order.
-
-    When sampling, each `draw` gives another reply.
-    """
-    chat, tokenizer = system.generator, system.tokenizer
-    assert isinstance(chat, KnnChat)
-    batch = move_data_to_device(split.batch(np.array([row])), system.device)
-    batch.answered = draw
-    (ids,) = system.reply_ids(batch, split.examples)
-    ended = [*ids, tokenizer.layout.eos][: system.decode.max_tokens]
-    target = move_data_to_device(Padded.of([np.array(ended)], tokenizer.layout.pad), system.device)
-    with system.seeded_for(batch):
-        states = chat.backbone.token_states(replace(batch.forward, target=target), chat.key_layer)
+    chat: KnnChat, batch: Batch, training: Sequence[Dialogue], tasks: list[str]
+) -> list[TokenEvidence]:
+    """Look up each token of the batch's one target. `tasks` are the run's, in its order."""
+    states = chat.backbone.token_states(batch.forward, chat.key_layer)
     model = chat.backbone.logits(states.final).softmax(dim=1).gather(1, states.tokens[:, None])
     retriever = chat.retriever(batch)
     neighbours = retriever.search(states.keys, retriever.weighing.k)
@@ -86,20 +91,11 @@ def explain(
                 totals[tuple(retriever.store.origins[entry, :3].tolist())] += share
         found = []
         for (task, dialogue, turn), share in sorted(totals.items(), key=lambda item: -item[1]):
-            past, future = (training[dialogue].utterances[language] for language in tasks[task].split("-"))
+            past, future = (training[dialogue].texts(language) for language in tasks[task].split("-"))
             found.append(Origin(dialogue, turn, past[turn - 1], future[turn], share))
         return found[:_ORIGINS_PER_TOKEN]
 
-    tokens = [
+    return [
         TokenEvidence(text, float(model[at]), float(shares[at].sum()), float(mixed[at]), origins(at))
-        for at, text in enumerate(map(tokenizer.shown, ended))
+        for at, text in enumerate(map(chat.backbone.tokenizer.shown, states.tokens.tolist()))
     ]
-    examples = split.examples
-    return Explanation(
-        str(examples.task_of(row)), list(examples.past(row)), tokenizer.decode([ids])[0], tokens
-    )
-
-
-def explain_test_sample(system: System, data: DialogueData) -> list[Explanation]:
-    rows, training = data.divided.sample("test", _EXAMPLES_PER_TASK), data.corpus.splits["train"]
-    return [explain(system, data.encoded("test"), row, training, data.settings.tasks) for row in rows]

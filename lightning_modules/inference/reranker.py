@@ -1,20 +1,39 @@
 """Choosing a reply among a generator's candidates."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from datamodules.settings import Task
 from lightning_modules.settings import DecodeSettings
-from retort_core.errors import UserError
 
 
-class Candidate(NamedTuple):
+@dataclass(frozen=True)
+class Candidate:
+    """One reply that a system offers.
+
+    Attributes:
+        text: The reply.
+        log_probability: Of its tokens and its end. A system that has none leaves it at 0.
+        evidence: Why the system gave it, as values that JSON can hold. Its keys join the prediction's, and
+            `/why` shows them.
+        ids: Its tokens, if the run's model wrote it.
+    """
+
     text: str
-    log_probability: float
+    log_probability: float = 0.0
+    evidence: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    ids: tuple[int, ...] = field(default=(), repr=False)
 
 
 class Trial(NamedTuple):
-    """A validation example, with the candidates that were decoded for it."""
+    """A validation example, with the candidates that were decoded for it.
+
+    Attributes:
+        context: The utterances so far, oldest first.
+        reference: The corpus's response.
+        candidates: In the order of the system that is reranked.
+        task: Such as `en-en`.
+    """
 
     context: list[str]
     reference: str
@@ -23,40 +42,72 @@ class Trial(NamedTuple):
 
 
 class Reranker:
-    """One that is also an `nn.Module` goes to the device with its system."""
+    """Subclass it and define `scores`. One that is also an `nn.Module` goes to the run's device.
 
-    # Of a model that the method must have saved, which comes as `companion`.
-    companion_name: str | None = None
-    companion: Any = None  # a `TextScorer`
-    tune_examples = 0  # novel validation examples per task that `tune` gets; with 0 it is not called
-    tuned: Any = None  # what `tune` gave for this system
+    Attributes:
+        tune_examples: How many novel validation examples of each task `tune` gets. With 0 it is not called.
+        tuned: What `tune` gave for this system.
+    """
+
+    tune_examples = 0
+    tuned: Any = None
 
     def scores(self, context: list[str], candidates: list[Candidate]) -> Sequence[float]:
-        """A score for each candidate. The highest wins, and of equals the first."""
+        """Judge one context's candidates.
+
+        Args:
+            context: The utterances so far, oldest first, after any grounding.
+            candidates: In the order of the system that is reranked.
+
+        Returns:
+            A score for each candidate. The highest wins, and of equals the first.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define scores or batch_scores.")
 
     def batch_scores(
         self, task: str, contexts: list[list[str]], candidates: list[list[Candidate]]
     ) -> Sequence[Sequence[float]]:
-        """The same for several contexts of one task."""
+        """The same for several contexts at once.
+
+        Args:
+            task: That of all the contexts.
+            contexts: As `scores` gets one.
+            candidates: Each context's.
+
+        Returns:
+            Each context's scores.
+        """
         return list(map(self.scores, contexts, candidates))
 
-    def check_tasks(self, tasks: list[Task]) -> None:
-        """Raise a UserError if it cannot serve these. This runs before any training."""
-
-    def require_companion(self, is_there: bool) -> None:
-        if not is_there:
-            raise UserError(
-                f"{type(self).__name__} needs a {self.companion_name} model, which this run lacks."
-            )
-
     def decoding(self, decode: DecodeSettings) -> DecodeSettings:
-        """How the candidates are decoded, given the run's own settings."""
+        """Choose how the candidates are decoded.
+
+        Args:
+            decode: The run's own settings.
+
+        Returns:
+            Those, or a copy from `dataclasses.replace`.
+        """
         return decode
 
     def tune(self, trials: list[Trial]) -> Any:
-        """Choose values on validation data. The result is stored as JSON, and comes back as `self.tuned`.
+        """Choose values on validation data.
 
-        If no validation example is novel, `trials` is empty, and the result must be fixed values.
+        Args:
+            trials: Novel validation examples. If there is none, the result must be fixed values.
+
+        Returns:
+            What JSON can hold. It comes back as `self.tuned`.
         """
         raise NotImplementedError(f"{type(self).__name__} sets tune_examples, so it must define tune.")
+
+    # For one that needs more of the run. These are called when a system's of the same names are.
+
+    def check(self, run: Any) -> None:
+        pass
+
+    def check_method(self, method: Any) -> None:
+        pass
+
+    def load(self, run: Any) -> None:
+        pass

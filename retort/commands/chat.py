@@ -1,12 +1,13 @@
 """`retort chat`."""
 
-from retort.commands.generate import Label, Persona, Run, TaskName
+from retort.commands.generate import Label, Persona, Run, SystemName, TaskName
 from retort.commands.train import CodeDir, Settings
 
 
 def chat(
     run: Run,
     settings: Settings = None,
+    system: SystemName = None,
     task: TaskName = None,
     topic: Label = None,
     act: Label = None,
@@ -21,4 +22,5 @@ def chat(
     from retort.trained import TrainedRun
 
     labels = {"topic": topic, "act": act, "emotion": emotion, "persona": persona}
-    Conversation(TrainedRun(run, *settings or [], config_dir=config_dir), task, labels, Console()).run()
+    trained = TrainedRun(run, *settings or [], system=system, config_dir=config_dir)
+    Conversation(trained, task, labels, Console()).run()

@@ -57,18 +57,14 @@ class Conversation:
                     log.error("%s", error)
 
     def _choose(self, **choices: Any) -> None:
-        self.trained.reply([], **self.choices | choices)  # refuses a bad choice before it is kept
+        self.trained.queries([], **self.choices | choices)  # refuses a bad choice before it is kept
         self.choices |= choices
 
     def _answer(self, message: str) -> None:
         context = [*self.turns, message]
-        if self.trained.uses_knn:
-            self.explanation = self.trained.explain(context, **self.choices)
-            reply = self.explanation.reply
-        else:
-            (reply,) = self.trained.reply([context], **self.choices)
-        self.turns = [*context, reply]
-        self.console.print(plain(f"Bot: {reply}", "bold"))
+        self.explanation = self.trained.explained(*self.trained.queries([context], **self.choices))
+        self.turns = [*context, self.explanation.reply]
+        self.console.print(plain(f"Bot: {self.explanation.reply}", "bold"))
 
     def _obey(self, command: str, argument: str) -> None:
         if command not in _COMMANDS:
@@ -88,8 +84,12 @@ class Conversation:
                 self.console.print(plain(f"{name} {meaning}"))
 
     def _show_evidence(self) -> None:
-        if self.explanation is None:
-            raise UserError("Evidence needs a reply that was made with kNN.")
+        if self.explanation is None or not (self.explanation.tokens or self.explanation.evidence):
+            raise UserError("Evidence needs a reply from a system that gives some, such as kNN.")
+        for key, value in self.explanation.evidence.items():
+            self.console.print(plain(f"{key}: {value}"))
+        if not self.explanation.tokens:
+            return
         table = Table("Token", "Model", "kNN", "Mixed", "Training dialogue", box=box.SIMPLE_HEAD)
         for token in self.explanation.tokens:
             backers = [f"{one.dialogue + 1}: {one.context} → {one.response}" for one in token.origins[:1]]

@@ -54,7 +54,7 @@ def compare(
     from retort.reports.compact import compact_grids
     from retort.reports.comparison import compare_runs
     from retort.reports.methods import named_system
-    from retort.reports.results import RunResults, open_runs
+    from retort.reports.runs import open_results
     from retort.reports.summary import print_findings
     from retort.reports.sweeps import require_swept
 
@@ -63,11 +63,11 @@ def compare(
     if subset is not None:
         require_choice("--subset", subset, SUBSETS)
     is_a_run = baseline is not None and (baseline.expanduser() / "run.json").is_file()
-    results = open_runs([*runs, baseline] if baseline and is_a_run else runs, config_dir)
+    results = open_results([*runs, baseline] if baseline and is_a_run else runs, config_dir)
     against, system = None, "model"
     if baseline is not None:
         against, system = (
-            (RunResults.open(baseline), system) if is_a_run else named_system(results, str(baseline))
+            (open_results([baseline])[0], system) if is_a_run else named_system(results, str(baseline))
         )
     if by is not None:
         require_swept(by, results)

@@ -19,13 +19,10 @@ from evaluation.catalogue import METRICS
 from evaluation.predictions import Prediction, read_predictions
 from lightning_modules.saving import load_backbone
 from lightning_modules.settings import DecodeSettings
-from retort.config.composition import read_config
-from retort.config.typed import typed_config
 from retort.config.values import Values
-from retort.run.folder import RunFolder
-from retort.run.labels import training_labels
+from retort.run.run import Run
 from retort_core.errors import UserError
-from retort_core.files import filling, read_json
+from retort_core.files import filling
 from retort_core.text import NEEDLESS_SPACE, SPACED_APOSTROPHE
 
 _NON_COMMERCIAL = "CC BY-NC-SA 4.0, which rules out commercial use"
@@ -39,21 +36,20 @@ _CHECKED_CONTEXTS = 200
 _UNCUT = 1_000_000  # tokens
 
 
-def export_run(run: Path, target: Path) -> list[str]:
+def export_run(path: Path, target: Path) -> list[str]:
     """Gives a sentence for each way in which plain `generate` will not reply as the run does."""
-    folder = RunFolder.open(run)
-    folder.require_stage("test model")
-    if folder.has_own_generator:
+    run = Run.open(path)
+    run.require_stage("test model")
+    if run.has_own_generator:
         raise UserError(
-            f"The method of {run} has a generator of its own, which plain transformers could not load. "
+            f"The method of {path} has a generator of its own, which plain transformers could not load. "
             "Reply with TrainedRun or `retort generate`."
         )
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{target} is not empty. Export to a new folder.")
-    config, tokenizer = typed_config(read_config(folder.config)), DialogueTokenizer.load(folder.tokenizer)
-    limits = tokenizer.layout.limits
-    config = replace(config, data=config.data.within(limits), decode=config.decode.within(limits))
-    labels = _default_labels(folder, tokenizer, config)
+    folder, tokenizer, limits = run.folder, run.tokenizer, run.tokenizer.layout.limits
+    config = replace(run.config, data=run.config.data.within(limits), decode=run.config.decode.within(limits))
+    labels = _default_labels(run, tokenizer, config)
     layout, plain = tokenizer.layout, _plain_tokenizer(tokenizer, config, labels)
     model = load_backbone(folder.best_checkpoint, tokenizer).model
     prefix = layout.decoder_prefixes.get(config.data.parsed_tasks[0].response, [])
@@ -62,7 +58,7 @@ def export_run(run: Path, target: Path) -> list[str]:
     differences = _differences(config, layout, rules)
     differences += _template_differences(tokenizer)
     differences += _other_ids(read_predictions(folder.predictions("model")), tokenizer, plain, config)
-    card = _model_card(folder, config, tokenizer, labels, rules, differences)
+    card = _model_card(run, config, tokenizer, labels, rules, differences)
     with filling(target) as staged:
         model.save_pretrained(staged)
         plain.save_pretrained(staged)
@@ -70,9 +66,9 @@ def export_run(run: Path, target: Path) -> list[str]:
     return differences
 
 
-def _default_labels(folder: RunFolder, tokenizer: DialogueTokenizer, config: Config) -> str:
+def _default_labels(run: Run, tokenizer: DialogueTokenizer, config: Config) -> str:
     """The tokens that the run's model gets when a user sets no label."""
-    stand_ins = training_labels(folder, config.data).stand_ins
+    stand_ins = run.training_labels.stand_ins
     kinds = tokenizer.layout.labels if config.data.labels else {}
     return "".join(tokenizer.piece(ids[stand_ins.get(kind, -1) + 1]) for kind, ids in kinds.items())
 
@@ -200,14 +196,14 @@ def _tag(tokenizer: DialogueTokenizer, language: str) -> str:
 
 
 def _model_card(
-    folder: RunFolder,
+    run: Run,
     config: Config,
     tokenizer: DialogueTokenizer,
     labels: str,
     rules: list[str],
     differences: list[str],
 ) -> str:
-    layout, metrics, pretrained = tokenizer.layout, read_json(folder.metrics), config.model.pretrained
+    layout, metrics, pretrained = tokenizer.layout, run.scores(), config.model.pretrained
     templates = Environment(
         loader=PackageLoader("retort.reports"),
         undefined=StrictUndefined,

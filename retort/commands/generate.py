@@ -1,5 +1,6 @@
 """`retort generate`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +11,9 @@ from retort.commands.train import CodeDir, Settings
 Run = Annotated[Path, typer.Argument(help="A run that has finished training.")]
 TaskName = Annotated[str | None, typer.Option(help="One of the run's tasks, such as zh-en.")]
 Label = Annotated[str | None, typer.Option(help="A label for the reply, by name.")]
+SystemName = Annotated[
+    str | None, typer.Option(help="One of the run's systems, such as model or copy. Default: the fullest.")
+]
 Persona = Annotated[str | None, typer.Option(help="A persona or system prompt to put before each context.")]
 
 
@@ -19,6 +23,7 @@ def generate(
         Path, typer.Argument(help="Contexts: one on each line, or in any form that data=custom reads.")
     ],
     settings: Settings = None,
+    system: SystemName = None,
     task: TaskName = None,
     topic: Label = None,
     act: Label = None,
@@ -38,22 +43,13 @@ def generate(
     from retort_core.terminal import visible
 
     words = [f"{key}={value}" for key, value in without_file_options(overrides).items()]
-    trained = TrainedRun(run, *words, config_dir=config_dir)
-    by_persona: dict[str | None, list[int]] = {}
-    for number, context in enumerate(contexts):
-        by_persona.setdefault(context.persona or persona, []).append(number)
-    replies: dict[int, str] = {}
-    for own, numbers in by_persona.items():
-        turns = [contexts[number].turns for number in numbers]
-        said = trained.reply(
-            turns,
-            task=task,
-            topic=topic,
-            act=act,
-            emotion=emotion,
-            persona=own,
-            progress=len(by_persona) == 1,
-        )
-        replies.update(zip(numbers, said, strict=True))
-    for number in range(len(contexts)):
-        typer.echo(visible(replies[number]))
+    trained = TrainedRun(run, *words, system=system, config_dir=config_dir)
+    queries = trained.queries(
+        [context.turns for context in contexts], task=task, topic=topic, act=act, emotion=emotion
+    )
+    queries = [
+        replace(query, grounding=context.persona or persona, roles=context.roles)
+        for query, context in zip(queries, contexts, strict=True)
+    ]
+    for reply in trained.answer(queries, progress=True):
+        typer.echo(visible(reply.text))

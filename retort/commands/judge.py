@@ -61,8 +61,8 @@ def judge(settings: Settings = None, config_dir: ConfigDir = None) -> None:
             f"Cannot write in {values['run_dir'] or 'runs'}: {error.strerror}. Choose another run_dir."
         ) from error
 
+    from retort.jobs.judging import train_judge
     from retort.messages import quiet_libraries
-    from retort.pipeline.judging import train_judge
 
     quiet_libraries()
     try:

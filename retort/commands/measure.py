@@ -1,4 +1,4 @@
-"""`retort measure`, and `retort bleurt`, which is short for one use of it."""
+"""`retort measure`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -8,7 +8,7 @@ from rich.console import Console
 
 from retort.commands.train import ConfigDir
 from retort.config.overrides import Overrides
-from retort_core.errors import UserError, require
+from retort_core.errors import UserError
 
 
 def measure(
@@ -26,27 +26,6 @@ def measure(
     if not runs:
         raise UserError("Name at least one run folder.")
     _measure(list(map(Path, runs)), parse_overrides([word for word in words if word not in runs]), config_dir)
-
-
-def bleurt(
-    run: Annotated[Path, typer.Argument(help="A finished run folder.")],
-    model: Annotated[
-        str | None, typer.Option(help="Hub id or folder of a sequence-regression model.")
-    ] = None,
-    lang: Annotated[
-        list[str] | None,
-        typer.Option(help="A response language that the model knows; repeat for more. Default: en."),
-    ] = None,
-    batch_size: Annotated[int, typer.Option(help="Pairs per forward pass.")] = 32,
-) -> None:
-    """Score a run's saved predictions with BLEURT, and add the result to its metrics.json and report."""
-    require(batch_size > 0, "--batch-size", batch_size, "1 or more")
-    options = {"model": model, "languages": ",".join(lang or []), "batch_size": str(batch_size)}
-    _measure(
-        [run],
-        {"metrics": "bleurt"} | {f"metrics.bleurt.{key}": own for key, own in options.items() if own},
-        None,
-    )
 
 
 def _measure(runs: list[Path], overrides: Overrides, config_dir: Path | None) -> None:

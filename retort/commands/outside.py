@@ -43,6 +43,12 @@ def import_(
         Path, typer.Argument(help="A reply per line in the examples' order, or JSON Lines with ids.")
     ],
     settings: Settings = None,
+    keep_marks: Annotated[
+        bool,
+        typer.Option(
+            "--keep-marks", help="Score subword marks, special tokens and \\n as the text that they are."
+        ),
+    ] = False,
     config_dir: ConfigDir = None,
 ) -> None:
     """Make a run folder from another tool's replies, with baselines, paired tests and a report."""
@@ -52,6 +58,6 @@ def import_(
     from retort.jobs.importing import import_replies
     from retort.reports.summary import print_summary
 
-    folder = import_replies(file.expanduser(), parse_overrides(settings or []), config_dir)
+    folder = import_replies(file.expanduser(), parse_overrides(settings or []), config_dir, keep_marks)
     print_summary(folder, Console())
     log.info("Report: %s", folder.report)

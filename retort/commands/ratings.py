@@ -37,7 +37,7 @@ def export(
     """Write blind, shuffled sheets with either paper's criteria, and a separate key."""
     from evaluation.subsets import SUBSETS
     from retort.reports.rating_candidates import sample_conversations, sample_replies
-    from retort.reports.results import open_runs
+    from retort.reports.runs import open_results
 
     require_choice("--criteria", criteria, CRITERIA)
     require_choice("--subset", subset, SUBSETS)
@@ -46,7 +46,7 @@ def export(
     if criteria == DIALOGUE_LEVEL:
         candidates = sample_conversations([path.expanduser() for path in runs], samples, seed)
     else:
-        candidates = sample_replies(open_runs(runs), system or [], task or [], subset, samples, seed)
+        candidates = sample_replies(open_results(runs), system or [], task or [], subset, samples, seed)
     rows = write_sheets(out.expanduser(), candidates, criteria, raters, seed)
     typer.echo(f"Wrote a sheet of {rows:,} rows for each rater, and instructions, to {out / SHEETS_FOLDER}.")
     typer.echo(

@@ -15,18 +15,18 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from conf.schema import DEVICE_KEYS, Config
+from evaluation.baselines import BASELINES
 from evaluation.catalogue import METRICS
 from retort.config import targets
-from retort.config.migrations import migrated
 from retort.config.overrides import Overrides, unquoted
 from retort.config.parsing import option_type, parsed
 from retort.config.paths import make_paths_absolute, path_settings
-from retort.config.typed import OPEN_GROUPS, REFERENCES, literal, own_keys, plain, typed_config
+from retort.config.targets import LIST_GROUPS
+from retort.config.typed import OPEN_GROUPS, literal, own_keys, plain, typed_config
 from retort.config.values import Values, changed_keys, flatten, merged, section_at, set_value
 from retort_core.errors import UserError, require, require_choice, suggestion
 from retort_core.plugins import is_built_in
 
-_LIST_GROUPS = ("metrics", "callbacks")  # these take several choices
 GROUPS = (
     "experiment",
     "data",
@@ -36,7 +36,7 @@ GROUPS = (
     "knn",
     "decode",
     "rerank",
-    *_LIST_GROUPS,
+    *LIST_GROUPS,
     "trainer",
     "logger",
 )
@@ -126,20 +126,6 @@ def with_typed_options(values: Values, sections: Collection[str]) -> Values:
     return values
 
 
-def read_config(path: Path) -> Values:
-    """A saved config, with the default for any setting that is newer than the file."""
-    try:
-        saved = yaml.safe_load(path.read_bytes())
-    except (OSError, yaml.YAMLError, RecursionError) as error:
-        raise UserError(f"Cannot read the config {path}: {error}") from error
-    if not isinstance(saved, dict) or not all(isinstance(saved.get(group, {}), dict) for group in GROUPS):
-        raise UserError(f"{path} is not a run's config.")
-    # Every release has written this key near the end.
-    if path.with_name("run.json").exists() and "log_text" not in saved.get("logger", {}):
-        raise UserError(f"{path} is cut short. Restore it, or start a new run.")
-    return merged(asdict(Config()), migrated(saved))
-
-
 def _from_groups(groups: Overrides, folder: str | None) -> Values:
     search = [f"hydra.searchpath=['file://{_escaped(folder)}']"] if folder and Path(folder).is_dir() else []
     try:
@@ -147,7 +133,7 @@ def _from_groups(groups: Overrides, folder: str | None) -> Values:
             loader = GlobalHydra.instance().config_loader()
             words = []
             for group, choice in groups.items():
-                several = group in _LIST_GROUPS
+                several = group in LIST_GROUPS
                 choices = (parsed(choice, list[str]) or ["none"]) if several else [choice]
                 for own in choices:
                     require_choice(group, own, loader.get_group_options(group, None, "config", search))
@@ -174,7 +160,7 @@ def _on_top_of(saved: Values, composed: Values, groups: Overrides, defaults: Val
 
 
 def _withdraw_leave_to_send_text(values: Values, saved: Values) -> None:
-    """It was given for one run and one logger. Earlier releases also saved it when nobody had asked."""
+    """It was given for one run and one logger."""
     is_same_run = saved["run_dir"] is not None and saved["logger"]["name"] == values["logger"]["name"]
     if values["logger"]["log_text"] and not is_same_run:
         values["logger"]["log_text"] = None
@@ -182,7 +168,7 @@ def _withdraw_leave_to_send_text(values: Values, saved: Values) -> None:
 
 def _name_code(values: Values, key: str, text: str) -> None:
     section, _, name = key.rpartition(".")
-    is_entry = section.partition(".")[0] in _LIST_GROUPS and "." in section
+    is_entry = section.partition(".")[0] in LIST_GROUPS and "." in section
     if not is_entry and (section not in OPEN_GROUPS or name not in own_keys(section)):
         raise _unknown_setting(key, values)
     set_value(values, key, parsed(text, str))
@@ -193,7 +179,7 @@ def _sections_to_type(
 ) -> list[str]:
     """Importing a method takes seconds, which Retort's own are spared: their files list every option."""
     chosen = []
-    for section in targets.sections(values, [*OPEN_GROUPS, "metrics"]):
+    for section in targets.sections(values, [group for group in targets.CODE_GROUPS if group != "callbacks"]):
         group, built_in = section.partition(".")[0], is_built_in(targets.target_name(values, section))
         keys = [key.removeprefix(f"{section}.") for key in overrides if key.startswith(f"{section}.")]
         has_typed_option = any(
@@ -211,8 +197,8 @@ def _kind_of(key: str, values: Values, schemas: dict[str, Any]) -> Any:
     for section, schema in schemas.items():
         if key.startswith(f"{section}.") and (kind := option_type(schema, key.removeprefix(f"{section}."))):
             return kind
-    known = flatten(values) | {f"data.{REFERENCES}": ""}
-    if group in _LIST_GROUPS and rest in values[group]:
+    known = flatten(values)
+    if group in LIST_GROUPS and rest in values[group]:
         return Any  # null removes the entry
     if group == "callbacks" and rest.partition(".")[0] in values[group]:
         return Any  # any argument of its constructor
@@ -220,7 +206,7 @@ def _kind_of(key: str, values: Values, schemas: dict[str, Any]) -> Any:
         raise _unknown_setting(key, values)
     if option_type(Config, key) is int:
         return int
-    is_option = group == "metrics" or (group in OPEN_GROUPS and rest not in own_keys(group))
+    is_option = group in LIST_GROUPS or (group in OPEN_GROUPS and rest not in own_keys(group))
     return (
         list[str]
         if isinstance(known[key], list) or key == "lora.targets"
@@ -231,7 +217,7 @@ def _kind_of(key: str, values: Values, schemas: dict[str, Any]) -> Any:
 
 
 def _unknown_setting(key: str, values: Values) -> UserError:
-    known = [*flatten(values), f"data.{REFERENCES}"]
+    known = list(flatten(values))
     in_a_group = [name for name in known if name.endswith(f".{key}")]
     nearest = f" Did you mean {in_a_group[0]}?" if in_a_group else suggestion(key, [*known, *GROUPS])
     return UserError(f"There is no setting {key}.{_ADVICE.get(key, nearest)}")
@@ -244,7 +230,7 @@ def _finished(values: Values, schemas: dict[str, Any], saved: Values) -> Values:
         raise UserError(f"{error.full_key} cannot be resolved: {str(error).splitlines()[0]}") from error
     if isinstance(values["trainer"]["devices"], list):
         values["trainer"]["devices"] = str(values["trainer"]["devices"])
-    for group in _LIST_GROUPS:
+    for group in LIST_GROUPS:
         values[group] = {name: entry for name, entry in values[group].items() if entry is not None}
         for name, entry in values[group].items():
             require(
@@ -260,6 +246,15 @@ def _finished(values: Values, schemas: dict[str, Any], saved: Values) -> Values:
             and not name.startswith(("clean_", "novel_"))
         )
         require(is_free, "A metric's name", name, "a word that none of Retort's own scores has")
+    for name in values["systems"]:
+        is_free = name.isidentifier() and name not in (
+            "model",
+            "knn",
+            "reference",
+            values["rerank"]["name"],
+            *BASELINES,
+        )
+        require(is_free, "A system's name", name, "a word that no other system or reranker has")
     make_paths_absolute(values, schemas, saved)
     config = typed_config(values)
     if not config.knn.enabled and (config.knn.k, config.knn.weight, config.knn.temperature) != (None,) * 3:

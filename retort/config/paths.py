@@ -8,11 +8,10 @@ from typing import Any
 
 from retort.config import targets
 from retort.config.parsing import option_type
-from retort.config.typed import REFERENCES
 from retort.config.values import Values, flatten, set_value
 
 # Listed here because Retort's own classes take seconds to import. Others annotate an option as a Path.
-_PATH_OPTIONS = {"retort.rerankers.mmi.Mmi": "backward", "evaluation.learned.coherence.Coherence": "judge"}
+_PATH_OPTIONS = {"retort.systems.mmi.Mmi": "backward", "evaluation.learned.coherence.Coherence": "judge"}
 _HUB_ID_OR_PATH_OPTIONS = {
     "evaluation.learned.bertscore.BertScore": "model",
     "evaluation.learned.bleurt.Bleurt": "model",
@@ -49,12 +48,12 @@ def _always_paths(values: Values, schemas: Mapping[str, Any]) -> list[str]:
         for field in (fields(schema) if schema else ())
         if option_type(schema, field.name) in (Path, list[Path])
     ]
-    return ["data.root", *_options(values, _PATH_OPTIONS), *annotated]
+    return ["data.root", "data.references", *_options(values, _PATH_OPTIONS), *annotated]
 
 
 def _maybe_paths(values: Values) -> list[str]:
-    """Hub ids, and an option that a user's reader may define otherwise."""
-    return ["model.pretrained", f"data.{REFERENCES}", *_options(values, _HUB_ID_OR_PATH_OPTIONS)]
+    """Or else they are Hub ids."""
+    return ["model.pretrained", *_options(values, _HUB_ID_OR_PATH_OPTIONS)]
 
 
 def _options(values: Values, by_target: Mapping[str, str]) -> list[str]:

@@ -1,10 +1,11 @@
-"""The code that a config names: its reader, method, reranker, metrics and callbacks."""
+"""The code that a config names: its reader, method, reranker, systems, stages, metrics and callbacks."""
 
+import inspect
 import json
 import os
 import sys
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -15,22 +16,21 @@ from datamodules.examples import backwards, cut_splits
 from datamodules.references import read_references
 from evaluation.catalogue import METRICS
 from evaluation.metric import Metric
-from retort.config.typed import REFERENCES, literal, own_keys, typed, typed_config
-from retort.config.values import Values, section_at
+from retort.config.typed import literal, own_keys, typed, typed_config
+from retort.config.values import Values, flatten, section_at
 from retort_core.errors import UserError
 from retort_core.files import weights_hash
 from retort_core.plugins import is_built_in, options_schema
 
 T = TypeVar("T")
 
-CODE_GROUPS = ("data", "model", "rerank", "metrics", "callbacks")
+LIST_GROUPS = ("systems", "stages", "metrics", "callbacks")  # these take several choices
+CODE_GROUPS = ("data", "model", "rerank", *LIST_GROUPS)
 
 
 def sections(values: Values, groups: Collection[str] = CODE_GROUPS) -> list[str]:
     """The dotted keys of the sections that name code."""
-    entries = [
-        f"{group}.{name}" for group in ("metrics", "callbacks") for name, own in values[group].items() if own
-    ]
+    entries = [f"{group}.{name}" for group in LIST_GROUPS for name, entry in values[group].items() if entry]
     named = ["data", "model", *["rerank"] * bool(values["rerank"]["_target_"]), *entries]
     return [section for section in named if section.partition(".")[0] in groups]
 
@@ -51,17 +51,6 @@ def outside_code(values: Values, groups: Collection[str] = CODE_GROUPS) -> list[
     """`key=name` for each class or function in these groups that is not Retort's."""
     names = {f"{own}.{target_key(own)}": target_name(values, own) for own in sections(values, groups)}
     return [f"{key}={name}" for key, name in names.items() if not is_built_in(name)]
-
-
-def require_leave_to_import(values: Values, groups: Collection[str], config_dir: Path | None) -> None:
-    """A run may be a stranger's, so the code that it names runs only if the user says where that code is."""
-    if config_dir is None and (names := outside_code(values, groups)):
-        optional = dict.fromkeys(name.partition(".")[0] for name in names if not name.startswith("model."))
-        raise UserError(
-            f"This needs code from outside Retort: {', '.join(names)}. If you trust it, add --config-dir "
-            f"with its folder (the run had {values['config_dir'] or 'none, so any will do'})."
-            + "".join(f" With {group}=none, that group's code is left out." for group in optional)
-        )
 
 
 def imported(values: Values, section: str) -> Any:
@@ -90,8 +79,23 @@ def schema_of(values: Values, section: str) -> Any:
     return schema
 
 
-def _has_option(schema: Any, name: str) -> bool:
-    return schema is not None and name in [field.name for field in fields(schema)]
+def source_file(code: Any) -> dict[str, Path]:
+    """Of a user's class, by its file's name. Retort's own code has revision numbers."""
+    path = None if is_built_in(code.__module__) else inspect.getsourcefile(code)
+    return {Path(path).name: Path(path)} if path else {}
+
+
+def input_files(values: Values, section: str) -> dict[str, Path]:
+    """What a section's code reads: its own source, and the files and folders that its options name."""
+    files, options = source_file(imported(values, section)), Target.named_in(values, section).options
+    for key, value in flatten(asdict(options) if options else {}, f"{section}.").items():
+        for number, item in enumerate(value if isinstance(value, list) else [value]):
+            label = f"{key}[{number}]" if isinstance(value, list) else key
+            if isinstance(item, Path | str) and os.path.isfile(f"{item}/run.json"):  # noqa: PTH113
+                files[label] = Path(item, "checkpoints", "best.ckpt")  # a run's logs and report may change
+            elif isinstance(item, Path) or (isinstance(item, str) and os.path.isfile(item)):  # noqa: PTH113
+                files[label] = Path(item)
+    return files
 
 
 @dataclass(frozen=True)
@@ -107,8 +111,6 @@ class Target:
         if base is not None and not (isinstance(function, type) and issubclass(function, base)):
             raise UserError(f"{section}._target_={name} is not a subclass of {base.__name__}.")
         schema, given = schema_of(values, section), option_values(values, section)
-        if section == "data" and not _has_option(schema, REFERENCES):
-            given.pop(REFERENCES, None)
         if schema is None and given:
             raise UserError(f"There is no setting {section}.{next(iter(given))} for {name}.")
         return cls(function, typed(schema, given, f"{section}.") if schema else None)
@@ -130,14 +132,13 @@ def read_corpus(values: Values, with_references: bool = True, *, for_testing: bo
         corpus = replace(
             corpus, splits={name: list(map(backwards, own)) for name, own in corpus.splits.items()}
         )
-    is_the_readers = _has_option(schema_of(values, "data"), REFERENCES)
-    if is_the_readers or not with_references or not values["data"].get(REFERENCES):
+    if not with_references or not data.references:
         return corpus
     return replace(corpus, references=further_references(values, limited(corpus, data.limit).splits["test"]))
 
 
 def further_references(values: Values, test: list[Dialogue]) -> References:
-    if (path := values["data"].get(REFERENCES)) is None:
+    if (path := values["data"]["references"]) is None:
         return {}
     return read_references(
         Path(path).expanduser(), cut_splits({"test": test}, typed_config(values).data)["test"]

@@ -22,10 +22,6 @@ T = TypeVar("T")
 OPEN_GROUPS = {"data": DataSettings, "model": ModelSettings, "rerank": RerankSettings}
 
 
-# Every corpus takes this option, unless its reader has one of the same name. It is absent until it is set.
-REFERENCES = "references"
-
-
 def literal(value: Any) -> Any:
     """Escaped, so that OmegaConf gives each text in it back as it is, even one that holds `${`."""
     return _mapped(value, lambda own: re.sub(r"(\\*)\$\{", r"\1\1\\${", own) if isinstance(own, str) else own)

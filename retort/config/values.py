@@ -1,6 +1,6 @@
 """A config as plain nested values, and its dotted keys."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 Values = dict[str, Any]
@@ -11,6 +11,11 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Values:
     for key, value in values.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
     return flat
+
+
+def is_under(key: str, sections: Iterable[str]) -> bool:
+    """Whether a dotted key is one of these keys, or lies in one of these groups."""
+    return any(f"{key}.".startswith(f"{section}.") for section in sections)
 
 
 def section_at(values: Values, key: str) -> Values:

@@ -10,7 +10,6 @@ from retort.config.file_options import file_options, without_file_options
 from retort.config.overrides import Overrides
 from retort.config.typed import typed_config
 from retort.jobs.planning import Job, evaluation_job
-from retort.run.ancestry import stored_corpus
 from retort_core.errors import UserError, require_choice
 
 
@@ -42,5 +41,5 @@ def addition_job(
     if not len(Examples.cut(additions, [task], "all")):
         raise UserError(f"{file} holds no response: no dialogue has an utterance that answers another.")
     assert job.parent is not None
-    corpus = with_additions(job.corpus or stored_corpus(job.parent), additions, config.data.leak_threshold)
+    corpus = with_additions(job.corpus or job.parent.corpus, additions, config.data.leak_threshold)
     return replace(job, corpus=corpus)

@@ -15,11 +15,12 @@ import yaml
 from filelock import FileLock, Timeout
 
 from retort import __version__
-from retort.config.composition import read_config
 from retort.config.values import Values
 from retort.jobs.inheritance import inherit
 from retort.jobs.planning import Job, file_name
 from retort.run.folder import RUN_FORMAT, RunFolder
+from retort.run.migrations import read_config
+from retort.run.run import Run
 from retort_core.errors import UserError
 from retort_core.files import remove, write_json, write_text
 
@@ -69,7 +70,7 @@ def make_folder(values: Values) -> Path:
 def _prepare(folder: RunFolder, job: Job) -> None:
     values = job.values | {"run_dir": str(folder.path)}
     resumes = folder.record.exists()
-    retries = resumes and job.parent is not None and _is_unfinished_test_of(folder, job.parent)
+    retries = resumes and job.parent is not None and _is_unfinished_test_of(folder, job.parent.folder)
     if retries and (read_config(folder.config) != values or job.corpus is not None):
         _empty(folder)
         resumes = False
@@ -85,14 +86,13 @@ def _prepare(folder: RunFolder, job: Job) -> None:
         remove(leftover)
     remove(folder.failure)
     if resumes:
+        Run.open(folder.path).upgrade()
         job.earlier_config, job.earlier_stages = (
             folder.config.read_text("utf-8"),
             folder.read_record()["stages"],
         )
     write_text(folder.config, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
-    if resumes:
-        folder.update_record(format=RUN_FORMAT)  # as its config now is
-    else:
+    if not resumes:
         record: Values = {
             "format": RUN_FORMAT,
             "versions": _versions(),
@@ -101,7 +101,7 @@ def _prepare(folder: RunFolder, job: Job) -> None:
         }
         if job.parent:
             try:
-                record |= inherit(job.parent, folder, job.values, record["versions"], job.corpus)
+                record |= inherit(job.parent, folder, job.corpus, job.references)
             except UserError:
                 _empty(folder)
                 raise

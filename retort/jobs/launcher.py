@@ -15,7 +15,7 @@ from typing import Any
 
 from retort.jobs.claims import claimed, undo_claim
 from retort.jobs.planning import Job
-from retort.pipeline.cluster import external_launcher
+from retort.run.cluster import external_launcher
 from retort.run.folder import RunFolder
 from retort_core.errors import INTERRUPTED, USER_ERROR, UserError
 from retort_core.terminal import notices
@@ -88,6 +88,7 @@ class _Queue:
             folder.logs.mkdir(exist_ok=True)
             output = claim.enter_context((folder.logs / "console.log").open("ab"))
         command = [sys.executable, "-m", "retort.jobs.worker", str(folder.path)]
+        command += [str(job.parent.folder.path)] if job.parent else []
         process = subprocess.Popen(command, env=self.environments[slot], stdout=output, stderr=output)
         self.running[slot] = _Worker(job, folder, process, claim)
 

@@ -10,8 +10,8 @@ from retort.config.overrides import Overrides
 from retort.config.targets import read_corpus
 from retort.config.typed import typed_config
 from retort.config.values import Values
-from retort.run.ancestry import notes_on_unknown_data, stored_corpus
-from retort.run.folder import RunFolder
+from retort.run.ancestry import notes_on_unknown_data
+from retort.run.run import Run
 from retort_core.errors import UserError
 
 # The model has learnt its input under these, whichever corpus it is given.
@@ -42,14 +42,14 @@ def with_trained_settings(chosen: Values, values: Values) -> Values:
     return values | {"data": data}
 
 
-def with_other_test_split(parent: RunFolder, saved: Values, values: Values) -> AuditedCorpus:
+def with_other_test_split(parent: Run, values: Values) -> AuditedCorpus:
     """The run's own train and valid splits stay, so leaks are those of what it and its ancestors saw."""
-    own, old, new = stored_corpus(parent), typed_config(saved).data, typed_config(values).data
+    stored, old, new = parent.corpus, parent.config.data, typed_config(values).data
     other = limited(read_corpus(values, for_testing=True), new.limit)
     cut_splits({"test": other.splits["test"]}, new)
     turns = None if old.turns == new.turns else old.turns
     splits = {
-        name: [replace(one, turns=one.turns or turns) for one in own.splits[name]]
+        name: [replace(one, turns=one.turns or turns) for one in stored.splits[name]]
         for name in ("train", "valid")
     }
     test = other.splits["test"]
@@ -60,11 +60,11 @@ def with_other_test_split(parent: RunFolder, saved: Values, values: Values) -> A
     note = f"The model was trained on {old.name}. Baselines and any datastore come from that corpus."
     corpus = AuditedCorpus(
         splits | {"test": test},
-        own.leaked | {"test": judged.leaked["test"]},
-        [*other.notes, note, *notes_on_unknown_data(own)],
-        own.paraphrases | {"test": judged.paraphrases["test"]},
+        stored.leaked | {"test": judged.leaked["test"]},
+        [*other.notes, note, *notes_on_unknown_data(stored)],
+        stored.paraphrases | {"test": judged.paraphrases["test"]},
         other.references,
-        own.earlier,
+        stored.earlier,
     )
     in_other_languages = [one for one in splits["train"] if one.added and set(one.utterances) != {language}]
-    return corpus.with_copies_of([*(own.earlier or []), *in_other_languages], new.leak_threshold, ["test"])
+    return corpus.with_copies_of([*(stored.earlier or []), *in_other_languages], new.leak_threshold, ["test"])

@@ -3,32 +3,40 @@
 import logging
 import re
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from conf.schema import NO_EFFECT, ROUNDING
 from datamodules.audit.audited import AuditedCorpus
 from retort.config import targets
-from retort.config.composition import compose_config, read_config, with_typed_options
+from retort.config.composition import compose_config, with_typed_options
 from retort.config.overrides import Overrides, unquoted
-from retort.config.values import Values
-from retort.jobs.other_corpus import (
-    corpus_overrides,
-    with_other_test_split,
-    with_trained_settings,
-)
-from retort.run.changes import refuse_on_eval, refuse_on_resume
+from retort.config.values import Values, is_under, set_value
+from retort.jobs.other_corpus import corpus_overrides, with_other_test_split, with_trained_settings
 from retort.run.folder import RunFolder
-from retort.run.reopening import reopened_config
+from retort.run.migrations import read_config
+from retort.run.reopening import refuse_changes, reopened_config
+from retort.run.run import Run
+from retort.stages.fit import Fit
+from retort.stages.prepare import references_hash
 from retort_core.errors import UserError
 
 log = logging.getLogger(__name__)
+
+# Fit reads these too. A resume compares the corpus's text, and an eval takes the trained model as it is.
+_RESUMABLE = (*NO_EFFECT, *ROUNDING, "data.root", "trainer.max_time")
+_RETESTABLE = (
+    *(*NO_EFFECT, *ROUNDING, "decode", "metrics", "trainer.precision"),
+    *("data.test_examples", "data.test_labels", "data.references"),
+)
 
 
 @dataclass
 class Job:
     values: Values
-    parent: RunFolder | None = None  # the finished run whose model this job tests
-    corpus: AuditedCorpus | None = None  # the parent's, if this job adds to it or replaces its test split
+    parent: Run | None = None  # the finished run whose model this job tests
+    corpus: AuditedCorpus | None = None  # the parent's, if this job changes it
+    references: str | None = None  # the file that this job has read them from
     earlier_config: str | None = None  # of the run that this job resumes, once its folder is claimed
     earlier_stages: Values | None = None
 
@@ -41,7 +49,7 @@ def training_job(overrides: Overrides, label: str, config_dir: Path | None, conf
     run_dir = Path(unquoted(overrides.get("run_dir", ""))).expanduser()
     resumes = overrides.get("resume", "").lower() == "true"
     if resumes and "run_dir" in overrides and RunFolder(run_dir).record.exists():
-        return _resumed(RunFolder.open(run_dir), overrides, config_dir)
+        return _resumed(Run.open(run_dir), overrides, config_dir)
     values = compose_config(overrides, config_dir, saved)
     if values["resume"] and (not resumes or values["run_dir"] is None):
         raise UserError("Resume with both resume=true and run_dir=FOLDER on the command line.")
@@ -50,20 +58,29 @@ def training_job(overrides: Overrides, label: str, config_dir: Path | None, conf
     return Job(values)
 
 
-def _resumed(folder: RunFolder, overrides: Overrides, config_dir: Path | None) -> Job:
-    folder.require_own_model()
-    saved = read_config(folder.config)
-    _announce_outside_code(saved, folder.config)
-    values = compose_config(overrides, config_dir, saved)
-    # Format 1 began by saving only the options that were given, and typed by their looks.
+def _resumed(run: Run, overrides: Overrides, config_dir: Path | None) -> Job:
+    run.require_model()
+    _announce_outside_code(run.saved, run.folder.config)
+    values = compose_config(overrides, config_dir, run.saved)
+    # An option that the saved config lacks has had its default.
     retyped = [
         section
         for section in targets.sections(values, ("data", "model"))
-        if targets.target_name(saved, section) == targets.target_name(values, section)
-        and targets.option_values(saved, section) != targets.option_values(values, section)
+        if targets.target_name(run.saved, section) == targets.target_name(values, section)
+        and targets.option_values(run.saved, section) != targets.option_values(values, section)
     ]
-    saved = with_typed_options(saved | {"config_dir": values["config_dir"]}, retyped)
-    refuse_on_resume(saved, values, folder.read_record()["stages"], folder.path)
+    used = with_typed_options(run.saved | {"config_dir": values["config_dir"]}, retyped)
+    for stage in run.stages.values():  # in case config.yaml has been edited
+        for key, value in stage.get("settings", {}).items():
+            set_value(used, key, value)
+
+    def is_free(key: str) -> bool:
+        return is_under(key, _RESUMABLE) or not (is_under(key, Fit.settings) or run.has_read(run.stages, key))
+
+    reason = (
+        f"A resume cannot change the run in {run.folder.path} (`retort eval` takes other knn and decode keys)"
+    )
+    refuse_changes(used, values, is_free, reason)
     return Job(values)
 
 
@@ -92,28 +109,51 @@ def _repeated(config_file: Path, overrides: Overrides) -> Values:
 def evaluation_job(
     run: Path, overrides: Overrides, label: str, config_dir: Path | None = None, suffix: str = "eval"
 ) -> Job:
-    parent = RunFolder.open(run)
+    parent = Run.open(run)
+    parent.require_stage("prepare")
     parent.require_stage("fit")
-    saved: Values = read_config(parent.config) | {"run_dir": None, "resume": False}
+    saved: Values = parent.saved | {"run_dir": None, "resume": False}
     saved["name"] += f"-{suffix}"
     if saved["data"]["labels"]:  # which goes on saying how the model was trained
         overrides = {
-            "data.test_labels" if key == "data.labels" else key: own for key, own in overrides.items()
+            "data.test_labels" if key == "data.labels" else key: value for key, value in overrides.items()
         }
     of_corpus = corpus_overrides(overrides)
     # The devices that trained the run may not be here.
-    own = {"trainer": "default"} | {key: value for key, value in overrides.items() if key not in of_corpus}
-    values, corpus = reopened_config(parent, saved, own, config_dir, ("rerank", "metrics")), None
-    refuse_on_eval(saved, values)
-    if of_corpus:
-        # Apart, because a data group may also set a model's size.
-        chosen = reopened_config(parent, saved, of_corpus, config_dir, ["data"])
-        values = with_trained_settings(chosen["data"], values)
-        corpus = with_other_test_split(parent, saved, values)
+    others = {"trainer": "default"} | {key: value for key, value in overrides.items() if key not in of_corpus}
+    values = reopened_config(parent, saved, others, config_dir, ("systems", "stages", "rerank", "metrics"))
+    reason = "eval tests the model and data that the run has"
+    refuse_changes(
+        saved, values, lambda key: is_under(key, _RETESTABLE) or not is_under(key, Fit.settings), reason
+    )
     if label:
         values["name"] += f"-{label}"
         values["run_dir"] = values["run_dir"] and str(Path(values["run_dir"]) / file_name(label))
-    return Job(values, parent, corpus)
+    if not of_corpus:
+        return _with_references(Job(values, parent), is_named="data.references" in overrides)
+    # Apart, because a data group may also set a model's size.
+    values = with_trained_settings(
+        reopened_config(parent, saved, of_corpus, config_dir, ["data"])["data"], values
+    )
+    return Job(values, parent, with_other_test_split(parent, values), values["data"]["references"])
+
+
+def _with_references(job: Job, is_named: bool) -> Job:
+    """A file that only the run names is read only if it is the one that the run has read."""
+    assert job.parent is not None
+    path, corpus = job.values["data"]["references"], job.parent.corpus
+    if not is_named:
+        recorded = job.parent.stages["prepare"].get("files", {}).get("data.references")
+        found = recorded and references_hash(path).get("data.references")
+        if not found:
+            return job
+        if found != recorded:
+            raise UserError(
+                f"The references in {path} have changed since the run read them. To use the new ones, add "
+                f"data.references={path}."
+            )
+    references = targets.further_references(job.values, corpus.splits["test"])
+    return replace(job, corpus=replace(corpus, references=references), references=path)
 
 
 def file_name(name: str) -> str:

@@ -1,4 +1,4 @@
-"""`python -m retort.jobs.worker RUN`: one process of one job. Only workers create Trainers."""
+"""`python -m retort.jobs.worker RUN [PARENT]`: one process of one job. Only workers create Trainers."""
 
 import gc
 import logging
@@ -11,12 +11,12 @@ import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from retort.config.composition import read_config
 from retort.config.typed import typed_config
 from retort.jobs.claims import claimed, undo_claim
 from retort.jobs.planning import Job
 from retort.messages import quiet_libraries, show_messages
 from retort.run.folder import RunFolder
+from retort.run.migrations import read_config
 from retort_core.errors import INTERRUPTED, USER_ERROR, UserError
 
 log = logging.getLogger("retort.jobs.worker")
@@ -26,15 +26,15 @@ _SECONDS_TO_DEFER = 5
 _LOST_PEER = re.compile("Connection (closed|reset) by peer|Broken pipe|remote process exited")
 
 
-def run(job: Job, folder: RunFolder | None = None) -> int:
-    """Join the job's other processes and run its pipeline. Without `folder`, the first process claims one."""
+def run(job: Job, folder: RunFolder | None = None, parent: Path | None = None) -> int:
+    """Join the job's other processes and run its stages. Without `folder`, the first process claims one."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     # The libraries make a million objects that never die, and scanning them costs seconds.
     gc.disable()
     from lightning_modules import ranks
     from lightning_modules.callbacks.checkpoints import Interrupted
-    from retort.pipeline.stages import Pipeline
-    from retort.pipeline.trainers import connect
+    from retort.jobs.execution import execute
+    from retort.run.trainers import connect
 
     gc.freeze()
     gc.enable()
@@ -48,7 +48,7 @@ def run(job: Job, folder: RunFolder | None = None) -> int:
                 show_messages(file=folder.logs / "run.log")
             else:
                 show_messages(logging.ERROR)
-            Pipeline(folder, device).run()
+            execute(folder, device, job.parent.folder.path if job.parent else parent)
         except Interrupted:
             time.sleep(_SECONDS_TO_DEFER if ranks.rank() else 0)
             return INTERRUPTED
@@ -89,4 +89,4 @@ if __name__ == "__main__":
     _end_with_parent()
     show_messages()
     run_folder = RunFolder(Path(sys.argv[1]))
-    sys.exit(run(Job(read_config(run_folder.config)), run_folder))
+    sys.exit(run(Job(read_config(run_folder.config)), run_folder, *map(Path, sys.argv[2:3])))

@@ -6,33 +6,33 @@ from dataclasses import replace
 from evaluation.predictions import Prediction
 from evaluation.protocols import lasting_parts
 from retort.reports.methods import setting_text
-from retort.reports.results import RunResults
+from retort.run.results import Results
 from retort_core.errors import UserError
 
 
-def group_runs(runs: Sequence[RunResults]) -> dict[tuple[str, str], list[RunResults]]:
+def group_runs(runs: Sequence[Results]) -> dict[tuple[str, str], list[Results]]:
     """By corpus and task."""
-    grouped: dict[tuple[str, str], list[RunResults]] = {}
+    grouped: dict[tuple[str, str], list[Results]] = {}
     for run in runs:
         for task in run.tasks:
             grouped.setdefault((str(run.settings.get("data.name")), task), []).append(run)
     return grouped
 
 
-def require_same_metrics(runs: Sequence[RunResults]) -> None:
+def require_same_metrics(runs: Sequence[Results]) -> None:
     """Two ways to measure must not stand under one name."""
-    first: dict[str, RunResults] = {}
+    first: dict[str, Results] = {}
     for run in runs:
-        for name, description in run.own_metrics.items():
+        for name, description in run.extra_metrics.items():
             other = first.setdefault(name, run)
-            if (ours := description["identity"]) != (theirs := other.own_metrics[name]["identity"]):
+            if (ours := description["identity"]) != (theirs := other.extra_metrics[name]["identity"]):
                 raise UserError(
                     f"{description['title']} comes from different models or settings: {theirs} in "
                     f"{other.folder.path}, and {ours} in {run.folder.path}. Run `retort measure` on both."
                 )
 
 
-def shared_examples(runs: Sequence[RunResults], task: str) -> list[Prediction]:
+def shared_examples(runs: Sequence[Results], task: str) -> list[Prediction]:
     """A task's examples: clean or novel only if all the runs agree, and with any run's further references."""
     tested = [comparable_predictions(run, run.systems[0], task, like=runs[0]) for run in runs]
     examples = []
@@ -57,7 +57,7 @@ def shared_examples(runs: Sequence[RunResults], task: str) -> list[Prediction]:
     return examples
 
 
-def comparable_predictions(run: RunResults, system: str, task: str, like: RunResults) -> list[Prediction]:
+def comparable_predictions(run: Results, system: str, task: str, like: Results) -> list[Prediction]:
     """A system's predictions for a task, provided that its examples and signature are those of `like`."""
     if _protocol(run) != _protocol(like):
         raise UserError(
@@ -79,18 +79,18 @@ def comparable_predictions(run: RunResults, system: str, task: str, like: RunRes
     return predictions
 
 
-def _of_task(run: RunResults, system: str, task: str) -> list[Prediction]:
+def _of_task(run: Results, system: str, task: str) -> list[Prediction]:
     predictions = [row for row in run.predictions(system) if row.task == task]
     if not predictions:
         raise UserError(f"{run.folder.predictions(system)} holds no predictions for {task}.")
     return predictions
 
 
-def _protocol(run: RunResults) -> list[str]:
+def _protocol(run: Results) -> list[str]:
     return lasting_parts(run.signature)
 
 
-def _own_parts(run: RunResults, other: RunResults) -> str:
+def _own_parts(run: Results, other: Results) -> str:
     return "|".join(part for part in _protocol(run) if part not in _protocol(other)) or "nothing"
 
 

@@ -27,7 +27,7 @@ from retort.reports.comparability import (
 )
 from retort.reports.display import distinct_subsets
 from retort.reports.methods import Method, find_methods, rename
-from retort.reports.results import REFERENCE, RunResults
+from retort.run.results import REFERENCE, Results
 from retort_core.text import word_tokens
 
 STAR, DAGGER = "*", "†"  # two methods differ; two sets of checkpoints do
@@ -99,8 +99,8 @@ class Group:
 
 
 def compare_runs(
-    runs: Sequence[RunResults],
-    baseline: RunResults | None = None,
+    runs: Sequence[Results],
+    baseline: Results | None = None,
     subsets: Sequence[str] = SUBSETS,
     swept_key: str | None = None,
     names: Mapping[str, str] | None = None,
@@ -125,7 +125,7 @@ def compare_runs(
 def _compare_group(
     corpus: str,
     task: str,
-    runs: list[RunResults],
+    runs: list[Results],
     methods: list[Method],
     against: Method,
     subsets: Sequence[str],
@@ -141,7 +141,7 @@ def _compare_group(
             rows = [
                 replace(row, prediction=reply) for row, reply in zip(group.examples, replies, strict=True)
             ]
-            counts = DialogueCounts.of(rows, run.metrics_of(method.system), run.training)
+            counts = DialogueCounts.of(rows, run.metrics_of(method.system), None)
             group.counts.setdefault(method, []).append(counts)
             group.replies.setdefault(method, replies)
 
@@ -201,13 +201,13 @@ def _rows(group: Group, subset: str) -> list[Row]:
     return [*rows, Row(REFERENCE, "reference", own_scores)]
 
 
-def _stored_scores(run: RunResults, system: str, task: str, subset: str, size: int) -> dict[str, float]:
+def _stored_scores(run: Results, system: str, task: str, subset: str, size: int) -> dict[str, float]:
     """For the scores that the predictions alone do not give, if the run has them for this very subset."""
     stored = run.scores(system, task).get(subset, {})
     return stored if stored.get("n") == size else {}
 
 
-def _published_rows(group: Group, runs: Sequence[RunResults]) -> list[Row]:
+def _published_rows(group: Group, runs: Sequence[Results]) -> list[Row]:
     rows: dict[str, Row] = {}
     for run in runs:
         other_data = any(run.settings.get(f"data.{key}") for key in ("limit", "dedupe", "test_examples"))
@@ -233,10 +233,10 @@ def _published_rows(group: Group, runs: Sequence[RunResults]) -> list[Row]:
     return list(rows.values())
 
 
-def _notes(group: Group, runs: Sequence[RunResults], subsets: Sequence[str]) -> list[str]:
+def _notes(group: Group, runs: Sequence[Results], subsets: Sequence[str]) -> list[str]:
     notes = [note for run in runs for note in run.notes]
     for run in runs:
-        for name, description in run.own_metrics.items():
+        for name, description in run.extra_metrics.items():
             if description["tested"] and not description["is_mean"] and name not in run.code:
                 notes.append(
                     f"{description['title']} has a formula of its own, so its intervals need --config-dir."

@@ -19,9 +19,10 @@ from retort.reports.dot_plot import dot_plots
 from retort.reports.findings import findings, findings_legend, findings_title
 from retort.reports.layout import explanation, measured_metrics
 from retort.reports.methods import setting_text
-from retort.reports.results import RunResults
 from retort.reports.sweeps import find_sweeps
 from retort.run.folder import RunFolder
+from retort.run.results import Results
+from retort.run.run import Run
 from retort_core.errors import UserError
 from retort_core.files import read_json, read_versioned_json, write_text
 
@@ -31,12 +32,13 @@ _TUNING_FORMAT = 1
 
 
 def write_run_report(folder: RunFolder, metrics: Mapping[str, Metric] = METRICS) -> None:
-    run = RunResults.read(folder, metrics)
+    run = Run.open(folder.path).results
+    run.code = metrics
     _write_page(folder.report, run.name, [run], compare_runs([run]), swept_key=None)
 
 
 def write_comparison_report(
-    path: Path, runs: Sequence[RunResults], groups: Sequence[Group], swept_key: str | None = None
+    path: Path, runs: Sequence[Results], groups: Sequence[Group], swept_key: str | None = None
 ) -> None:
     _write_page(path, f"Comparison of {len(runs)} run{'s' * (len(runs) > 1)}", runs, groups, swept_key)
 
@@ -62,7 +64,7 @@ def _template() -> Template:
 
 
 def _write_page(
-    path: Path, title: str, runs: Sequence[RunResults], groups: Sequence[Group], swept_key: str | None
+    path: Path, title: str, runs: Sequence[Results], groups: Sequence[Group], swept_key: str | None
 ) -> None:
     sweeps = find_sweeps(groups, swept_key) if swept_key else []
     page = _template().render(
@@ -86,7 +88,7 @@ def _write_page(
     write_text(path, page)
 
 
-def _run_section(run: RunResults) -> dict[str, Any]:
+def _run_section(run: Results) -> dict[str, Any]:
     languages = dict.fromkeys(task.partition("-")[2] for task in run.tasks)
     tunings = {language: run.folder.tuning(language) for language in languages}
     return {

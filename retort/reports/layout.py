@@ -7,7 +7,7 @@ from evaluation.significance import SIGNIFICANT
 from evaluation.subsets import SUBSETS
 from retort.reports.comparison import DAGGER, Group, Row
 from retort.reports.display import gap_text, p_value_text, score_text, spaced_positions, subset_title
-from retort.reports.results import RunResults
+from retort.run.results import Results
 
 MORE_SEEDS = "To compare methods, train each with -m seed=0,1,2 and give all the runs to retort compare."
 
@@ -77,7 +77,7 @@ def reply_grids(group: Group, subset: str, count: int) -> list[Grid]:
     return grids
 
 
-def metric_grid(run: RunResults, metric: str) -> Grid:
+def metric_grid(run: Results, metric: str) -> Grid:
     """One stored metric of a run, with a column per subset."""
     lines = []
     for task in run.tasks:

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from evaluation.baselines import BASELINES
-from retort.reports.results import RunResults
-from retort.run.changes import is_outdated
-from retort.run.systems import SystemPlan
+from retort.config.values import is_under
+from retort.run.fingerprints import read_settings
+from retort.run.results import Results
 from retort_core.errors import UserError
 
 # The training data's hash stands in for its path.
-_SAME_METHOD = ("seed", "experiment_name", "data.root", "data.references")
+_SAME_METHOD = ("seed", "data.root", "data.references", "metrics")
 _TRAINING_DATA = "training_data"
 # These change what a score means, so a label shows them even where the model's name tells rows apart.
 _ALWAYS_SHOWN = ("data.dedupe", "data.tasks", "data.limit")
@@ -26,7 +26,7 @@ class Method:
 
     system: str
     settings: dict[str, Any]
-    runs: list[RunResults] = field(default_factory=list)
+    runs: list[Results] = field(default_factory=list)
     label: str = ""
 
     @property
@@ -56,12 +56,12 @@ class Method:
     def named(self, model: str) -> str:
         return " + ".join([model, *(part for part in self.system.split("+") if part != "model")])
 
-    def stands_for(self, run: RunResults, system: str = "model") -> bool:
+    def stands_for(self, run: Results, system: str = "model") -> bool:
         """Whether this is the row of that system of the run."""
         return self.system == system and self.settings == method_settings(run, system)
 
 
-def find_methods(runs: Sequence[RunResults], task: str, swept_key: str | None = None) -> list[Method]:
+def find_methods(runs: Sequence[Results], task: str, swept_key: str | None = None) -> list[Method]:
     """The trained methods in the order of their runs, then the baselines."""
     trained: list[Method] = []
     for run in runs:
@@ -74,7 +74,7 @@ def find_methods(runs: Sequence[RunResults], task: str, swept_key: str | None = 
     return trained + baselines
 
 
-def named_system(runs: Sequence[RunResults], name: str) -> tuple[RunResults, str]:
+def named_system(runs: Sequence[Results], name: str) -> tuple[Results, str]:
     """Any seed's run, and its system, for a name such as `gpt` or `gpt + mbr`."""
     names = {
         (run, system): Method(system, run.settings).family
@@ -135,25 +135,32 @@ def setting_text(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def method_settings(run: RunResults, system: str) -> dict[str, Any]:
-    stage = SystemPlan.named(system).stage
+def method_settings(run: Results, system: str) -> dict[str, Any]:
+    """Those that the system's test read, or any stage before it."""
+    stages = run.run.stages
+    before = ["prepare", *run.run.rests_on(f"test {system}")]
+    read = read_settings(
+        run.run.values, [key for name in before if name in stages for key in stages[name]["reads"]]
+    )
     settings = {
         key: value
         for key, value in run.settings.items()
-        if is_outdated(stage, [key]) and key not in _SAME_METHOD and not key.startswith("metrics.")
+        if (key in read or key == "replies") and not is_under(key, _SAME_METHOD)
     }
     if system in BASELINES:
         settings = {
             key: value for key, value in settings.items() if key.startswith("data.") and "label" not in key
         }
-        settings["data.labels"] = BASELINES[system].reads_labels and run.has_labelled_baselines
+        settings["data.labels"] = BASELINES[system].reads_labels and run.metrics.get(
+            "labelled_baselines", False
+        )
     hashes = run.record.get("data", {}).get("hashes", {})
     # A model has also seen what the runs before it trained on.
     seen = ("train",) if system in BASELINES else ("train", "earlier")
     return settings | {_TRAINING_DATA: "+".join(hashes[name][:8] for name in seen if name in hashes)}
 
 
-def _add_trained(methods: list[Method], run: RunResults, system: str) -> None:
+def _add_trained(methods: list[Method], run: Results, system: str) -> None:
     settings = method_settings(run, system)
     method = next((known for known in methods if (known.system, known.settings) == (system, settings)), None)
     if method is None:
@@ -162,7 +169,7 @@ def _add_trained(methods: list[Method], run: RunResults, system: str) -> None:
         method.runs.append(run)
 
 
-def _is_same_model(one: RunResults, other: RunResults, system: str) -> bool:
+def _is_same_model(one: Results, other: Results, system: str) -> bool:
     """A checkpoint that is tested again is no new seed, even if rounding changes a reply."""
     if one.seed != other.seed:
         return False
@@ -171,7 +178,7 @@ def _is_same_model(one: RunResults, other: RunResults, system: str) -> bool:
     return has_same_weights or one.predictions(system) == other.predictions(system)
 
 
-def _baselines(runs: Sequence[RunResults], system: str, task: str) -> list[Method]:
+def _baselines(runs: Sequence[Results], system: str, task: str) -> list[Method]:
     """The first run's row, and another wherever other training data or labels change the replies."""
     methods: dict[object, Method] = {}
     for run in runs:

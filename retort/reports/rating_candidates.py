@@ -7,13 +7,13 @@ from pathlib import Path
 from evaluation.ratings.sheets import Candidate, reply_columns
 from retort.reports.comparability import comparable_predictions, group_runs, shared_examples
 from retort.reports.methods import find_methods
-from retort.reports.results import REFERENCE, RunResults
+from retort.run.results import REFERENCE, Results
 from retort_core.errors import UserError, require_choice
 from retort_core.lines import read_lines
 
 
 def sample_replies(
-    runs: Sequence[RunResults],
+    runs: Sequence[Results],
     systems: Sequence[str],
     tasks: Sequence[str],
     subset: str,

@@ -21,8 +21,8 @@ from retort.reports.findings import (
     findings_title,
     short_legend,
 )
-from retort.reports.results import RunResults
 from retort.run.folder import RunFolder
+from retort.run.run import Run
 
 _MAIN_METRIC = "bleu2"
 _FURTHER_METRICS = ("bleu4", "dist2", "f1_word", "bleu1", "dist1")  # after the run's extra ones
@@ -45,7 +45,7 @@ def print_findings(groups: Sequence[Group], console: Console) -> None:
 
 def print_summary(folder: RunFolder, console: Console) -> None:
     """Print a finished run's findings and main scores. The report and `retort compare` have the rest."""
-    results = RunResults.read(folder)
+    results = Run.open(folder.path).results
     groups = compare_runs([results], subsets=())
     found = findings_across_tasks(groups)
     if len(_finding_lines(found, console)) > _MOST_FINDING_LINES:

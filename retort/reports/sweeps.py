@@ -13,7 +13,7 @@ from evaluation.catalogue import METRICS
 from retort.reports.comparison import Group, Row
 from retort.reports.display import plain, score_text, subset_title
 from retort.reports.methods import differing_keys, method_settings, setting_text
-from retort.reports.results import RunResults
+from retort.run.results import Results
 from retort_core.errors import UserError, suggestion
 
 _BAR_METRICS = ("bleu2", "dist2")
@@ -28,11 +28,11 @@ class Sweep:
     series: dict[str, dict[str, Row]]  # by name, then by value; a series differs in the swept key alone
 
 
-def require_swept(key: str, runs: Sequence[RunResults]) -> None:
+def require_swept(key: str, runs: Sequence[Results]) -> None:
     known = {name for run in runs for name in run.settings}
     if key not in known:
         raise UserError(f"--by {key}: no run has this setting.{suggestion(key, known)}")
-    settings = [method_settings(run, "knn+reranked") for run in runs]
+    settings = [method_settings(run, system) for run in runs for system in run.trained_systems]
     if not any(key in each for each in settings):
         raise UserError(
             f"--by {key}: runs that differ only in {key} share a row, so there is nothing to plot."

@@ -1,1 +1,1 @@
-"""A run on disk: its folder, its record and its systems."""
+"""A run: its folder, what its stages and systems declare, the runner, and older formats."""

@@ -1,20 +1,23 @@
 """A run's device and precision, and what to say when the device fails."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 
+from datamodules.batching import PassCosts
+from retort.run.run import Run
 from retort_core.errors import UserError
 
 _HALF_TYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
 
-def precision_for(asked: str, recorded: str | None, device: torch.device) -> str:
+def precision_for(asked: str, recorded: str | None, device: torch.device | str) -> str:
     """`auto` keeps what the run has used so far, so that its queries are computed as its keys were."""
     if asked != "auto":
         return asked
-    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    has_bf16 = torch.device(device).type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return recorded or ("bf16-mixed" if has_bf16 else "32-true")
 
 
@@ -24,6 +27,21 @@ def computing_in(precision: str, device: torch.device) -> AbstractContextManager
         return nullcontext()
     # As in Lightning, a CPU takes bfloat16 for either.
     return torch.autocast(device.type, torch.bfloat16 if device.type == "cpu" else _HALF_TYPES[precision])
+
+
+@contextmanager
+def advising_on_memory(run: Run, work: str, costs: PassCosts) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        tokens, rows = costs.tokens(run.config.data.device_tokens), run.config.decode.batch_size
+        checkpointing = ", or with model.gradient_checkpointing=true" * work.startswith("Training")
+        raise UserError(
+            f"{work} ran out of the device's memory. Repeat the command with data.device_tokens="
+            f"{max(1, tokens // 2)}{checkpointing}. If it was decoding, add decode.batch_size="
+            f"{max(1, rows // 2)}. If the run has taken any steps, they are kept: add resume=true "
+            f"run_dir={run.folder.path}."
+        ) from error
 
 
 def require_working(device: torch.device) -> None:

@@ -63,6 +63,12 @@ class RecordedMetric(Metric):
         return _read_counts(self.path).get(replies[0].task, {}).get(self.name)
 
 
+def recorded_metrics(
+    folder: RunFolder, system: str, described: Values, code: Mapping[str, Metric]
+) -> dict[str, Metric]:
+    return {name: RecordedMetric(name, described[name], folder, system, code.get(name)) for name in described}
+
+
 def _read_counts(path: Path) -> Values:
     """A system that was tested after `retort measure` has none."""
     return read_json(path) if path.exists() else {}

@@ -1,21 +1,22 @@
 """Where a run keeps each of its files."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from datamodules.audit.audited import AuditedCorpus
 from retort_core.errors import UserError
 from retort_core.files import read_versioned_json, write_json
 
-RUN_FORMAT = 3
+RUN_FORMAT = 4
 SCORES_FORMAT = 1
 
 
-def describe_data(corpus: AuditedCorpus) -> dict[str, Any]:
-    sizes = {split: len(dialogues) for split, dialogues in corpus.splits.items()}
-    added = sum(bool(dialogue.added) for dialogue in corpus.splits["train"])
-    return {"hashes": corpus.hashes, "dialogues": sizes, "added_dialogues": added, "notes": corpus.notes}
+def _plain(name: str) -> str:
+    """A name from a run's own files, which must not lead out of its folder."""
+    if not re.fullmatch(r"[\w*+-][\w +-]*", name):
+        raise UserError(f"The run is damaged: {name!r} is no name for a system, a stage or a language.")
+    return name
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,22 @@ class RunFolder:
         folder = cls(path.expanduser())
         if not folder.record.is_file():
             raise UserError(f"{path} is not a run folder: it has no run.json.")
-        folder.read_record()
+        folder.refuse_outward_links()
         return folder
+
+    def refuse_outward_links(self) -> None:
+        """A stranger's run could bring one of the user's own files into a new run, or into its report."""
+        parts = [
+            path
+            for part in self.contents
+            for path in (part, *part.glob("*" if part == self.logs else "**/*"))
+        ]
+        for path in filter(Path.is_symlink, parts):
+            if not path.resolve().is_relative_to(self.path.resolve()):
+                raise UserError(
+                    f"{path} is a link to {path.resolve()}, outside the run. If you trust it, use a copy "
+                    "of the run from `cp -rL`."
+                )
 
     def read_record(self) -> dict[str, Any]:
         record = read_versioned_json(self.record, RUN_FORMAT)
@@ -37,37 +52,21 @@ class RunFolder:
             raise UserError(f"{self.record} is damaged: it has no stages. Restore it, or start a new run.")
         return record
 
-    def require_own_model(self) -> None:
-        if "imported" in self.read_record():
-            raise UserError(
-                f"{self.path} holds imported replies and no model. Use compare, measure or ratings."
-            )
-
-    def require_stage(self, stage: str) -> None:
-        self.require_own_model()
-        if stage not in self.read_record()["stages"]:
-            raise UserError(
-                f"{self.path} has not finished its {stage} stage. "
-                f"Continue it with resume=true run_dir={self.path}."
-            )
-
     def update_record(self, **entries: Any) -> None:
         write_json(self.record, self.read_record() | entries)
-
-    def note_own_generator(self) -> None:
-        self.update_record(own_generator=True)
-
-    @property
-    def has_own_generator(self) -> bool:
-        """Whether best.ckpt opens only with the method's code."""
-        return bool(self.read_record().get("own_generator"))
 
     @property
     def contents(self) -> list[Path]:
         """Every name that a run takes in its folder."""
         files = [self.config, self.record, self.corpus, self.metrics, self.report]
         folders = [self.tokenizer, self.best_checkpoint.parent, self.datastores, self.logs]
-        return [*files, *folders, self.predictions("model").parent]
+        return [*files, *folders, self.predictions("model").parent, self.output("any").parent]
+
+    def output(self, stage: str) -> Path:
+        return self.path / "stages" / _plain(stage)
+
+    def result(self, stage: str) -> Path:
+        return self.output(stage) / "result.json"
 
     @property
     def lock(self) -> Path:
@@ -115,21 +114,24 @@ class RunFolder:
         return self.path / "checkpoints" / "companions" / f"{name}.ckpt"
 
     def reranker_tuning(self, system: str) -> Path:
-        return self.path / "checkpoints" / f"{system}.json"
+        return self.path / "checkpoints" / f"{_plain(system)}.json"
 
     def counts(self, system: str) -> Path:
         """Of the metrics that the config adds."""
-        return self.path / "predictions" / "counts" / f"{system}.json"
+        return self.path / "predictions" / "counts" / f"{_plain(system)}.json"
 
     @property
     def datastores(self) -> Path:
         return self.path / "datastore"
 
+    def datastore(self, language: str) -> Path:
+        return self.datastores / _plain(language)
+
     def tuning(self, language: str) -> Path:
-        return self.datastores / language / "tuning.json"
+        return self.datastore(language) / "tuning.json"
 
     def predictions(self, system: str) -> Path:
-        return self.path / "predictions" / f"{system}.jsonl"
+        return self.path / "predictions" / f"{_plain(system)}.jsonl"
 
     @property
     def metrics(self) -> Path:

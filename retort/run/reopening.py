@@ -1,19 +1,38 @@
-"""The settings under which a trained run is used again, and the code that they may import."""
+"""The settings under which a run is used again, and the code that they may import."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from retort.config.composition import compose_config
 from retort.config.overrides import Overrides
-from retort.config.targets import require_leave_to_import
-from retort.config.values import Values
-from retort.run.folder import RunFolder
+from retort.config.targets import outside_code
+from retort.config.values import Values, changed_keys, flatten
+from retort.run.run import Run
+from retort_core.errors import UserError
 
 
 def reopened_config(
-    folder: RunFolder, saved: Values, overrides: Overrides, config_dir: Path | None, runs: Collection[str]
+    run: Run, saved: Values, overrides: Overrides, config_dir: Path | None, groups: Collection[str]
 ) -> Values:
-    """`runs` are the groups whose code the command runs, besides the method's if the generator needs that."""
-    values = compose_config(overrides, config_dir, saved, imports=() if config_dir is None else runs)
-    require_leave_to_import(values, [*runs, *["model"] * folder.has_own_generator], config_dir)
+    """A run may be a stranger's, so its code is imported only if the user says where that is.
+
+    `groups` are those whose code the command runs, besides the method's if the generator needs that.
+    """
+    imports = () if config_dir is None else groups
+    values = compose_config(overrides, config_dir, saved | {"config_dir": None}, imports)
+    if config_dir is None and (names := outside_code(values, [*groups, *["model"] * run.has_own_generator])):
+        optional = dict.fromkeys(name.partition(".")[0] for name in names if not name.startswith("model."))
+        raise UserError(
+            f"This needs code from outside Retort: {', '.join(names)}. If you trust it, add --config-dir "
+            f"with its folder (the run had {saved['config_dir'] or 'none, so any will do'})."
+            + "".join(f" With {group}=none, that group's code is left out." for group in optional)
+        )
     return values
+
+
+def refuse_changes(saved: Values, values: Values, is_free: Callable[[str], bool], reason: str) -> None:
+    old, new = flatten(saved), flatten(values)
+    if keys := [key for key in changed_keys(saved, values) if not is_free(key)]:
+        changes = "; ".join(f"{key} was {old.get(key)} and is now {new.get(key)}" for key in keys)
+        advice = " For other samples from the same model, set decode.seed." if "seed" in keys else ""
+        raise UserError(f"{reason}: {changes}.{advice}")

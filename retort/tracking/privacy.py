@@ -3,10 +3,8 @@
 from contextlib import suppress
 from pathlib import Path
 
-from retort.config.composition import read_config
-from retort.config.typed import REFERENCES
 from retort.config.values import Values
-from retort.run.folder import RunFolder
+from retort.run.run import Run
 from retort_core.errors import UserError
 
 _PUBLIC_READERS = [
@@ -15,12 +13,12 @@ _PUBLIC_READERS = [
 PUBLIC_TEXT = "public_text"  # in run.json, since the runs that it rests on may be moved or replaced
 
 
-def has_public_text(folder: RunFolder, descendants: tuple[Path, ...] = ()) -> bool:
+def has_public_text(run: Run, descendants: tuple[Path, ...] = ()) -> bool:
     """Whether Retort itself fetched all that the run, and each run before it, has read. In doubt it is not.
 
     A model can repeat its training text, so its replies are no more public than that.
     """
-    values, record = read_config(folder.config), folder.read_record()
+    values, record = run.values, run.record
     if not _names_public_corpus(values["data"]) or record.get("data", {}).get("added_dialogues"):
         return False
     if PUBLIC_TEXT in record:
@@ -29,18 +27,16 @@ def has_public_text(folder: RunFolder, descendants: tuple[Path, ...] = ()) -> bo
     if "evaluates" not in record and not (pretrained and Path(pretrained).is_absolute()):
         return True  # from scratch, or from the Hub
     with suppress(UserError):  # it is gone, or it is a folder of weights whose past is unknown
-        earlier = RunFolder.open(Path(record.get("evaluates") or pretrained).resolve())
-        is_replaced = "evaluates" in record and _training_hash(earlier.read_record()) != _training_hash(
-            record
-        )
-        if not is_replaced and earlier.path not in descendants:
-            return has_public_text(earlier, (*descendants, earlier.path))
+        earlier = Run.open(Path(record.get("evaluates") or pretrained).resolve())
+        is_replaced = "evaluates" in record and _training_hash(earlier.record) != _training_hash(record)
+        if not is_replaced and earlier.folder.path not in descendants:
+            return has_public_text(earlier, (*descendants, earlier.folder.path))
     return False
 
 
 def _names_public_corpus(data: Values) -> bool:
     """Files under data.root may hold anything, whichever corpus's layout they have."""
-    return data["reader"] in _PUBLIC_READERS and data["root"] is None and not data.get(REFERENCES)
+    return data["reader"] in _PUBLIC_READERS and data["root"] is None and not data["references"]
 
 
 def _training_hash(record: Values) -> str | None:

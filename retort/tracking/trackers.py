@@ -7,10 +7,10 @@ from importlib.util import find_spec
 
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
 
-from conf.schema import Config
 from lightning_modules import ranks
 from retort.config.values import Values, flatten
 from retort.run.folder import RunFolder
+from retort.run.run import Run
 from retort.tracking.privacy import PUBLIC_TEXT, has_public_text
 from retort.tracking.wandb_run import log_model, log_replies, wandb_logger
 from retort_core.errors import UserError
@@ -20,10 +20,11 @@ log = logging.getLogger(__name__)
 
 
 @contextmanager
-def run_trackers(folder: RunFolder, config: Config, values: Values) -> Iterator[list[Logger]]:
+def run_trackers(run: Run) -> Iterator[list[Logger]]:
     """The loggers for fit. If the block ends well, they also get the run's results."""
+    folder, config = run.folder, run.config
     if ranks.rank() == 0:
-        folder.update_record(**{PUBLIC_TEXT: has_public_text(folder)})
+        run.update(**{PUBLIC_TEXT: has_public_text(run)})
     if config.logger.name == "csv" or ranks.rank() > 0:
         yield []
     elif config.logger.name == "tensorboard":
@@ -34,8 +35,8 @@ def run_trackers(folder: RunFolder, config: Config, values: Values) -> Iterator[
         )
         board.finalize("success")
     else:
-        sends_text = _sends_text(folder, config)
-        with wandb_logger(folder, config, values) as logger:
+        sends_text = _sends_text(run)
+        with wandb_logger(folder, config, run.values) as logger:
             yield [logger]
             logger.experiment.summary.update(_scores(folder))
             if sends_text:
@@ -44,10 +45,10 @@ def run_trackers(folder: RunFolder, config: Config, values: Values) -> Iterator[
                 log_model(logger, folder, sends_text)
 
 
-def _sends_text(folder: RunFolder, config: Config) -> bool:
-    if config.logger.log_text is not None:
-        return config.logger.log_text
-    if not (is_public := folder.read_record()[PUBLIC_TEXT]):
+def _sends_text(run: Run) -> bool:
+    if run.config.logger.log_text is not None:
+        return run.config.logger.log_text
+    if not (is_public := run.record[PUBLIC_TEXT]):
         log.info("W&B gets no dialogues or replies, which may be private. logger.log_text=true sends them.")
     return is_public
 

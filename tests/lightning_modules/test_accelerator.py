@@ -10,7 +10,6 @@ from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import Callback
 
 from lightning_modules.inference.evidence import explain
-from lightning_modules.inference.system import System
 from lightning_modules.knn_chat import KnnChat
 from lightning_modules.settings import DecodeSettings
 from retort.experiment import build
@@ -67,10 +66,10 @@ def test_every_method_trains_and_replies_as_on_the_cpu(name):
         method.begin_phase(phase.name)
         waits = assert_trains_alike(copy.deepcopy(method), batch)
         assert waits == 0 or name in ("hred", "nexus", "prophetchat")  # their shapes follow the utterances
-    test, examples = data.encoded("test").batch(np.arange(3)), data.examples["test"]
-    expected = method.as_system().reply(test, examples)
+    test = data.encoded("test").batch(np.arange(3))
+    expected = method.responder().reply(test)
     with pretend_device(), torch.no_grad():
-        assert method.to(DEVICE).as_system().reply(move_data_to_device(test, DEVICE), examples) == expected
+        assert method.to(DEVICE).responder().reply(move_data_to_device(test, DEVICE)) == expected
 
 
 @pytest.mark.parametrize("lora", ["none", "default"])
@@ -157,11 +156,10 @@ def test_decoding_with_knn_waits_once_for_each_token(half_trained, tmp_path, kin
 def test_a_reply_is_explained_on_the_device(half_trained, tmp_path):
     backbone, data = copy.deepcopy(half_trained[0]), half_trained[1]
     chat = knn_chat(backbone, data, tmp_path, "exact")
-    system = System("knn", chat, data.tokenizer, DecodeSettings(max_tokens=5))
-    arguments = (data.encoded("test"), 0, data.corpus.splits["train"], data.settings.tasks)
-    with pretend_device():
-        explained = explain(system.to(DEVICE), *arguments)
-    assert explained.reply and all(0 < token.mixed <= 1 for token in explained.tokens)
+    with pretend_device(), torch.no_grad():
+        batch = move_data_to_device(data.encoded("test").batch(np.arange(1)), DEVICE)
+        tokens = explain(chat.to(DEVICE), batch, data.corpus.splits["train"], data.settings.tasks)
+    assert tokens and all(0 < token.mixed <= 1 for token in tokens)
 
 
 def test_a_greedy_token_of_twelve_layers_takes_few_operators_in_bfloat16():

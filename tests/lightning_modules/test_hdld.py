@@ -8,7 +8,7 @@ from datamodules.batch import Padded
 from lightning_modules.adalabel import AdaLabel
 from lightning_modules.backbones.starting_point import starting_shape
 from lightning_modules.hdld.module import Hdld, HdldOptions
-from lightning_modules.inference.system import System
+from lightning_modules.inference.responder import Responder
 from lightning_modules.settings import DecodeSettings, OptimSettings
 from lightning_modules.soft_labels import soft_labels
 from retort_core.errors import UserError
@@ -170,9 +170,9 @@ def test_soft_labels_are_the_dense_rule_and_sum_to_one_with_gold_on_top(vocabula
 
 
 def replies(backbone, data):
-    system = System("model", backbone, data.tokenizer, DecodeSettings(max_tokens=30))
+    system = Responder(backbone, data.tokenizer, DecodeSettings(max_tokens=30))
     split = data.encoded("train").viewed(data.needs.views)
-    return system.reply(split.batch(np.arange(len(split.examples))), split.examples)
+    return system.reply(split.batch(np.arange(len(split.examples))))
 
 
 @pytest.fixture(scope="module")

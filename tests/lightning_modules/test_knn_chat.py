@@ -1,46 +1,48 @@
 from collections import Counter
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
-from lightning_modules.callbacks.datastore import BuildDatastores
-from lightning_modules.callbacks.tuning import TuneKnn
-from lightning_modules.inference.system import Reading, System
+from lightning_modules.callbacks.build_index import Datastores
+from lightning_modules.inference.responder import Responder
 from lightning_modules.knn_chat import KnnChat
+from lightning_modules.knn_tuning import tune_knn
 from lightning_modules.settings import DecodeSettings
 from retort_core.errors import UserError
 from retort_core.files import read_json
 from retrieval.datastore import Datastore, Provenance
-from retrieval.indexing import index_store
 from retrieval.mixing import Interpolation
 from retrieval.retriever import Retriever
 from retrieval.settings import KnnSettings
-from tests.small_models import data_module, quiet_trainer, small_setup
+from tests.small_models import data_module, small_setup
 
 PROVENANCE = Provenance("weights", "tokenizer", "final")
 
 
-def run_pass(backbone, data, callback, batches, key_layer="final"):
-    reading = Reading(backbone, lambda batch: backbone.token_states(batch.forward, key_layer))
-    quiet_trainer(callbacks=[callback]).predict(reading, batches, return_predictions=False)
-    backbone.eval()
+@torch.no_grad()
+def each_batch(step, batches):
+    for batch in batches:
+        step(batch)
 
 
 def build(folder, backbone, data, settings):
-    callback = BuildDatastores(folder, data, settings, PROVENANCE)
-    run_pass(backbone, data, callback, data.batches("train"), settings.key_layer)
-    for task in data.examples["train"].tasks:
-        store = Datastore(folder / task.response)
-        index_store(store, settings, torch.device("cpu"), store.key_tensor[:8].float)
+    stores = Datastores(folder, backbone.eval(), data, settings, PROVENANCE)
+    stores.store(each_batch)
+    stores.index(torch.device("cpu"), nullcontext)
+
+
+def tune(folder, backbone, data, settings):
+    tune_knn(Datastores(folder, backbone, data, settings, PROVENANCE), each_batch)
 
 
 def knn_chat(folder, backbone, data, settings, decode):
     def retriever(language, device):
         return Retriever.open(folder / language, PROVENANCE, settings, device)
 
-    return System("knn", KnnChat(backbone, retriever, settings.key_layer), data.tokenizer, decode)
+    return Responder(KnnChat(backbone, retriever, settings.key_layer), data.tokenizer, decode)
 
 
 @pytest.mark.parametrize(
@@ -65,9 +67,7 @@ def test_weight_one_reproduces_training_replies(family_settings, tmp_path, famil
     checked = 0
     for batch in data.contexts("train"):
         sources = [tuple(row) for row in batch.forward.source.ids.tolist()]
-        for row, source, reply in zip(
-            batch.rows, sources, chat.reply(batch, data.examples["train"]), strict=True
-        ):
+        for row, source, reply in zip(batch.rows, sources, chat.reply(batch), strict=True):
             if sources.count(source) == 1:
                 assert reply == data.examples["train"].response(row)
                 checked += 1
@@ -107,8 +107,7 @@ def test_a_key_is_the_decoders_final_state_with_every_label_shown(half_trained, 
 
 def test_tuning_sees_novel_tokens_and_scores_them_as_the_model_does(half_trained, stores):
     backbone, data = half_trained
-    callback = TuneKnn(backbone, stores, data, KnnSettings(), PROVENANCE)
-    run_pass(backbone, data, callback, data.batches("valid", callback.rows))
+    tune(stores, backbone, data, KnnSettings())
     novel = data.divided.in_subset("valid", "novel")
     direction = (
         data.encoded("valid").batch(np.flatnonzero(novel & (data.examples["valid"].task == 0))).forward
@@ -136,9 +135,7 @@ def test_too_few_examples_give_fixed_settings_and_no_copy_is_tuned_on(
     backbone, data = half_trained
     corpus = replace(data.corpus, leaked={"valid": list(range(23))})
     data = data_module(corpus, data.tokenizer, data.settings)
-    callback = TuneKnn(backbone, stores, data, settings, PROVENANCE)
-    assert not len(callback.rows)
-    run_pass(backbone, data, callback, data.batches("valid", callback.rows))
+    tune(stores, backbone, data, settings)
     assert Retriever.open(stores / "en", PROVENANCE, settings, torch.device("cpu")).weighing == expected
 
 
@@ -146,6 +143,4 @@ def test_tuning_on_the_stores_own_split_is_refused(half_trained, stores):
     backbone, data = half_trained
     corpus = replace(data.corpus, splits=data.corpus.splits | {"valid": data.corpus.splits["train"]})
     with pytest.raises(UserError, match="would find itself"):
-        TuneKnn(
-            backbone, stores, data_module(corpus, data.tokenizer, data.settings), KnnSettings(), PROVENANCE
-        )
+        tune(stores, backbone, data_module(corpus, data.tokenizer, data.settings), KnnSettings())

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from datamodules.batch import Padded
-from lightning_modules.inference.system import System
+from lightning_modules.inference.responder import Responder
 from lightning_modules.rivals.d2gpo import D2gpoOptions, prior, word_vectors
 from lightning_modules.rivals.prophetchat.talks import talks_of
 from lightning_modules.rivals.regdg import with_future
@@ -186,10 +186,10 @@ def test_samples_follow_from_the_example_and_the_seed_whatever_the_batches(name)
 
     def candidates(seed, together):
         decode = DecodeSettings(temperature=1.0, max_tokens=4, seed=seed)
-        system = System("model", method.configure_generator(), data.tokenizer, decode)
+        system = Responder(method.configure_generator(), data.tokenizer, decode)
         data.sampling, found = replace(data.sampling, decoded_together=together), {}
         for batch in data.contexts("test", np.arange(6)):
-            texts = ([one.text for one in own] for own in system.candidates(batch, 2))
+            texts = ([tuple(one.ids) for one in own] for own in system.hypotheses(batch, 2))
             found.update(zip(batch.rows.tolist(), texts, strict=True))
         return found
 
@@ -429,7 +429,7 @@ def test_each_memorises_a_handful_of_dialogues(choice):
     batch = data.encoded("train").batch(np.arange(len(data.examples["train"])))
 
     def has_memorised():
-        replies = method.as_system().reply(batch, data.examples["train"])
+        replies = method.responder().reply(batch)
         return np.mean(np.array(replies) == data.tokenizer.decode(batch.forward.target.rows())) >= 0.9
 
     *earlier, last = method.configure_phases()

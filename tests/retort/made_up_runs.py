@@ -77,7 +77,8 @@ def made_up_run(path, settings=None, *, quality=0.3, dialogues=12, leaked_every=
     write_text(folder.config, yaml.safe_dump(config))
     data = {"hashes": {"train": "0" * 64}, "dialogues": {"test": dialogues}, "notes": list(notes)}
     write_json(
-        folder.record, {"format": 1, "versions": {}, "data": data, "stages": {"fit": {"seconds": 1.5}}}
+        folder.record,
+        {"format": 1, "versions": {}, "data": data, "stages": {"prepare": {}, "fit": {"seconds": 1.5}}},
     )
     return folder
 

@@ -4,14 +4,15 @@ import sys
 import time
 from pathlib import Path
 
-import retort.pipeline.stages
 from lightning_modules import ranks
+from lightning_modules.callbacks import build_index
 from retort.config.overrides import parse_overrides
 from retort.config.typed import typed_config
 from retort.jobs.claims import claimed
+from retort.jobs.execution import execute
 from retort.jobs.planning import evaluation_job
-from retort.pipeline import retrieval
-from retort.pipeline.trainers import connect
+from retort.run.trainers import connect
+from retort.stages import report
 from tests.retort.ideas import method
 from tests.retort.real_runs import small_job
 
@@ -39,10 +40,10 @@ def methods(causal_folder):
 
 def run_all(jobs):
     device = connect(typed_config(jobs[0].values).trainer)
-    retort.pipeline.stages.write_run_report = lambda *_: None
+    report.write_run_report = lambda *_: None
     for job in jobs:
         claim = claimed(job)
-        retort.pipeline.stages.Pipeline(ranks.on_first(claim.__enter__), device).run()
+        execute(ranks.on_first(claim.__enter__), device, job.parent and job.parent.folder.path)
     ranks.disconnect()
 
 
@@ -65,7 +66,7 @@ if __name__ == "__main__":
             ]
         )
     else:
-        retrieval.index_store = slowly(retrieval.index_store)
+        build_index.index_store = slowly(build_index.index_store)
         settings = [
             "trainer=ddp_cpu",
             "trainer.devices=3",

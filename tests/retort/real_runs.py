@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +13,8 @@ import torch
 from evaluation.predictions import read_predictions
 from retort.config.overrides import parse_overrides
 from retort.jobs.claims import claimed
+from retort.jobs.execution import execute
 from retort.jobs.planning import evaluation_job, training_job
-from retort.pipeline.stages import Pipeline
 
 ROOT = Path(__file__).parents[2]
 RELEASED = ROOT / "tests" / "retort" / "format_1"
@@ -26,7 +27,7 @@ SMALL = [
 
 def run_here(job):
     with claimed(job) as folder:
-        Pipeline(folder, torch.device("cpu")).run()
+        execute(folder, torch.device("cpu"), job.parent and job.parent.folder.path)
     return folder
 
 
@@ -65,6 +66,21 @@ def contexts(folder):
 
 def code_blocks(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+@contextmanager
+def manuals_ideas(folder):
+    """The files of docs/extending.md, whose modules are forgotten afterwards."""
+    page, path = (ROOT / "docs" / "extending.md").read_text(), list(sys.path)
+    for name, text in re.findall(r"```\w+\n# (ideas/\S+)\n(.*?)```", page, re.DOTALL):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    try:
+        yield folder / "ideas"
+    finally:
+        sys.path[:] = path
+        for module in (folder / "ideas").glob("*.py"):
+            sys.modules.pop(module.stem, None)
 
 
 def curves(folder):

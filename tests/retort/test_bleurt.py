@@ -7,12 +7,17 @@ from transformers import BertConfig, BertForSequenceClassification, BertModel, B
 
 from evaluation.predictions import read_predictions
 from retort.commands.compare import compare
-from retort.commands.measure import bleurt
+from retort.commands.measure import measure
 from retort_core.errors import UserError
 from retort_core.files import read_json
 from tests.retort.made_up_runs import command_output, made_up_run
 
 TOKENS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *(f"w{rank}" for rank in range(40))]
+
+
+def bleurt(run, model, *options):
+    words = [f"metrics.bleurt.{option}" for option in (f"model={model}", *options)]
+    return command_output(measure, run, "metrics=bleurt", *words)
 
 
 def random_model(folder, model_class=BertForSequenceClassification, outputs=1, seed=0):
@@ -34,7 +39,7 @@ def test_bleurt_is_the_mean_output_on_reference_then_reply(tmp_path):
     before = read_json(run.metrics)
     assert "bleurt" not in command_output(compare, run.path, "--format", "csv")
 
-    text = command_output(bleurt, run.path, "--model", tmp_path / "judge", "--batch-size", 7)
+    text = bleurt(run.path, tmp_path / "judge", "batch_size=7")
     clean = [
         row for row in read_predictions(run.predictions("knn")) if row.task == "en-en" and not row.leaked
     ]
@@ -55,7 +60,7 @@ def test_empty_and_overlong_replies_are_scored(tmp_path):
     run = made_up_run(
         tmp_path / "run", dialogues=2, edit=lambda row: replace(row, prediction="w1 " * 600 * row.leaked)
     )
-    command_output(bleurt, run.path, "--model", tmp_path / "judge")
+    bleurt(run.path, tmp_path / "judge")
     assert all("bleurt" in scores for scores in read_json(run.metrics)["systems"]["model"]["en-en"].values())
 
 
@@ -63,10 +68,10 @@ def test_a_model_is_known_by_its_weights_and_two_are_never_mixed(tmp_path):
     runs = [made_up_run(tmp_path / name, {"data.tasks": ["en-en", "en-de"]}, dialogues=2) for name in "ab"]
     for run, name in zip(runs, ("judge", "its copy"), strict=True):
         random_model(tmp_path / name)
-        command_output(bleurt, run.path, "--model", tmp_path / name)
+        bleurt(run.path, tmp_path / name)
     assert "bleurt" in command_output(compare, runs[0].path, runs[1].path, "--format", "csv")
     random_model(tmp_path / "judge", seed=1)
-    command_output(bleurt, runs[1].path, "--model", tmp_path / "judge", "--lang", "de")
+    bleurt(runs[1].path, tmp_path / "judge", "languages=de")
     tasks = read_json(runs[1].metrics)["systems"]["model"]
     assert [task for task, subsets in tasks.items() if "bleurt" in subsets["all"]] == ["en-de"]
     with pytest.raises(UserError, match="different models"):
@@ -91,7 +96,7 @@ def test_an_unfit_model_is_refused_and_leaves_no_score(tmp_path, make, message):
     run = made_up_run(tmp_path / "run", dialogues=2)
     make(tmp_path / "judge")
     with pytest.raises(UserError, match=message):
-        command_output(bleurt, run.path, "--model", tmp_path / "judge")
+        bleurt(run.path, tmp_path / "judge")
     assert "bleurt" not in run.metrics.read_text()
 
 
@@ -99,4 +104,4 @@ def test_a_run_without_english_replies_is_refused(tmp_path):
     random_model(tmp_path / "judge")
     run = made_up_run(tmp_path / "run", {"data.tasks": ["en-zh"]})
     with pytest.raises(UserError, match=r"other languages.*en-zh"):
-        command_output(bleurt, run.path, "--model", tmp_path / "judge")
+        bleurt(run.path, tmp_path / "judge")

@@ -6,7 +6,7 @@ from rich.cells import cell_len
 
 from evaluation.predictions import read_predictions, write_predictions
 from retort.commands.compare import compare
-from retort.reports.results import open_runs
+from retort.reports.runs import open_results
 from retort.run.folder import RunFolder
 from retort_core.errors import UserError
 from retort_core.files import read_json, write_json
@@ -87,7 +87,7 @@ def test_the_luck_of_seeds_is_no_difference_between_methods(tmp_path):
         "methods",
         "",
     )
-    counts = false_alarms(open_runs(runs[:2] + runs[4:]))
+    counts = false_alarms(open_results(runs[:2] + runs[4:]))
     assert (counts["splits"], counts["findings"]) == (3, 3) and counts["starred"] <= 0.05 * counts["tests"]
 
 

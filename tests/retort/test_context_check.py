@@ -8,7 +8,7 @@ from torch.nn.functional import cross_entropy
 
 from datamodules.shuffling import with_other_contexts
 from evaluation.context_use import context_use
-from retort.pipeline.context_check import check_context
+from retort.stages.context import check_context
 from tests.small_models import data_module, small_setup
 
 
@@ -57,7 +57,7 @@ def test_perplexity_is_the_models_own_and_a_model_blind_to_its_source_has_ratio_
 @pytest.mark.parametrize("novel", [0, 1, 2])
 def test_it_takes_two_novel_dialogues_and_no_copy_stands_in(novel):
     backbone, data = small_setup()
-    corpus = replace(data.corpus, leaked={"test": list(range(novel, 6))}, found_paraphrases={"test": []})
+    corpus = replace(data.corpus, leaked={"test": list(range(novel, 6))}, paraphrases={"test": []})
     found = checked(backbone, data_module(corpus, data.tokenizer, data.settings))
     shorter = min(map(len, corpus.splits["test"][:2])) - 1
     assert {task: own["n"] for task, own in found.items()} == ({"en-en": 2 * shorter} if novel == 2 else {})

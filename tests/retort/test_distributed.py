@@ -114,7 +114,7 @@ def test_seven_examples_get_the_same_store_and_replies_on_one_two_and_three_rank
 def test_the_command_runs_on_two_torchrun_nodes_into_one_folder(tmp_path):
     devices = ["trainer=ddp_cpu", "trainer.devices=1", "trainer.num_nodes=2"]
     torchrun(2, 1, "retort", "train", *SMALL, *devices, f"run_dir={tmp_path / 'run'}")
-    assert list(RunFolder(tmp_path / "run").read_record()["stages"])[-2:] == ["baselines", "report"]
+    assert list(RunFolder(tmp_path / "run").read_record()["stages"])[-2:] == ["score", "report"]
 
 
 def test_a_batch_too_small_to_share_out_is_refused_once_with_advice(tmp_path):

@@ -1,6 +1,5 @@
 """The examples of docs/extending.md, as they are written there."""
 
-import re
 import shutil
 import sys
 
@@ -15,7 +14,16 @@ from retort.trained import TrainedRun
 from retort_core.errors import UserError
 from retort_core.files import read_json
 from tests.retort.made_up_runs import compared
-from tests.retort.real_runs import RELEASED, ROOT, contexts, curves, eval_here, replies, train_here, weights
+from tests.retort.real_runs import (
+    RELEASED,
+    contexts,
+    curves,
+    eval_here,
+    manuals_ideas,
+    replies,
+    train_here,
+    weights,
+)
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_report")]
 
@@ -23,21 +31,13 @@ LEARNS = ["data.labels=false", "trainer.max_steps=60", "optim.lr=0.02"]
 
 
 @pytest.fixture
-def ideas(request, tmp_path, monkeypatch):
-    folder = tmp_path / "ideas"
-    if getattr(request, "param", None) == "released":
-        shutil.copytree(RELEASED / "ideas", folder)
-    else:
-        page = (ROOT / "docs" / "extending.md").read_text()
-        for name, text in re.findall(r"```\w+\n# (ideas/\S+)\n(.*?)```", page, re.DOTALL):
-            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-            (tmp_path / name).write_text(text)
+def ideas(request, tmp_path):
     for split in ("train", "valid", "test"):
         (tmp_path / f"{split}.txt").write_text("\n".join(f"Hi {split}|{split} {n}" for n in range(9)))
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    yield folder
-    for module in folder.glob("*.py"):
-        sys.modules.pop(module.stem, None)
+    with manuals_ideas(tmp_path) as folder:
+        if getattr(request, "param", None) == "released":
+            shutil.copytree(RELEASED / "ideas", folder, dirs_exist_ok=True)
+        yield folder
 
 
 @pytest.mark.parametrize("ideas", ["current", "released"], indirect=True)

@@ -15,8 +15,8 @@ from lightning_modules.seq2seq import Seq2Seq
 from retort.commands.compare import compare
 from retort.commands.exporting import export_run
 from retort.jobs.claims import undo_claim
-from retort.pipeline.stages import Pipeline
 from retort.run.folder import RunFolder
+from retort.stages.test import Test
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
 from retort_core.files import read_json
@@ -60,7 +60,7 @@ def test_a_resume_that_fails_after_a_stage_takes_its_own_retry(tmp_path, monkeyp
     adding_knn = ["resume=true", "knn=tuned", "knn.key_layer=feed_forward"]
     job = small_job(run.path, *adding_knn)
     with monkeypatch.context() as patch, pytest.raises(UserError, match="disk"):
-        patch.setattr(Pipeline, "_test", refuse)
+        patch.setattr(Test, "run", refuse)
         run_here(job)
     undo_claim(job, run)
     assert len(replies(run_here(small_job(run.path, *adding_knn)), "knn")) == len(replies(run))
@@ -68,7 +68,7 @@ def test_a_resume_that_fails_after_a_stage_takes_its_own_retry(tmp_path, monkeyp
 
 def test_a_failed_eval_takes_a_retry_and_a_finished_one_does_not(finished, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(UserError, match="disk"):
-        patch.setattr(Pipeline, "_test", refuse)
+        patch.setattr(Test, "run", refuse)
         eval_here(finished.path, tmp_path, "decode.beams=2")
     assert replies(eval_here(finished.path, tmp_path, "decode.beams=2"), "knn")
     with pytest.raises(UserError, match="already holds a run"):

@@ -11,14 +11,14 @@ from evaluation.predictions import read_predictions, write_predictions
 from retort.commands.compare import compare
 from retort.reports.comparison import compare_runs
 from retort.reports.findings import findings
-from retort.reports.results import open_runs
+from retort.reports.runs import open_results
 from retort.reports.summary import print_summary
 from retort_core.files import read_json, write_json
 from tests.retort.made_up_runs import command_output, compared, made_up_run
 
 
 def claims(*runs):
-    (group,) = compare_runs(open_runs(run.path for run in runs), subsets=())
+    (group,) = compare_runs(open_results(run.path for run in runs), subsets=())
     return {own.claim: own.ending for own in findings(group)}
 
 

@@ -43,7 +43,7 @@ def rows():
 
 @pytest.fixture
 def imported(tmp_path, monkeypatch):
-    monkeypatch.setattr("retort.jobs.importing.write_run_report", lambda *_: None)
+    monkeypatch.setattr("retort.stages.report.write_run_report", lambda *_: None)
 
     def run(name, content, *settings):
         (tmp_path / name).parent.mkdir(exist_ok=True)
@@ -67,7 +67,7 @@ def test_a_runs_own_replies_get_the_runs_own_scores_and_a_row_beside_it(tmp_path
     )
     assert read_json(folder.metrics)["systems"] == read_json(run.metrics)["systems"]
     assert (
-        "constant" in shown
+        "copy" in shown
         and "theirs" in folder.report.read_text()
         and "optim.lr" not in folder.report.read_text()
     )
@@ -242,6 +242,6 @@ def test_further_references_reach_a_run_an_eval_and_all_the_runs_of_a_comparison
     assert compared(outside.path, own.path)["en-en", "all", "replies", "f1_word"]["score"] == "100.0"
 
 
-def test_a_readers_own_option_of_that_name_stays_its_own():
-    values = compose_config({"data.reader": "tests.retort.ideas.read_counting", "data.references": "3"})
-    assert read_corpus(values).notes == ["3 references"]
+def test_a_readers_option_cannot_take_the_name_of_that_setting():
+    with pytest.raises(UserError, match=r"data\.references is one of Retort's settings"):
+        compose_config({"data.reader": "tests.retort.ideas.read_counting"})

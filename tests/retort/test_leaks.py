@@ -13,8 +13,8 @@ from lightning_modules.inference.reranker import Reranker
 from retort.config.composition import compose_config
 from retort.config.typed import typed_config
 from retort.jobs.additions import addition_job
+from retort.jobs.judging import _batches
 from retort.jobs.planning import evaluation_job
-from retort.pipeline.judging import _batches
 from retort.run.folder import RunFolder
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
@@ -119,8 +119,8 @@ class Counting(Reranker):
 def test_a_judge_is_validated_on_novel_dialogues_or_on_none():
     corpus = AuditedCorpus.load(RELEASED / "tuned" / "corpus.jsonl.gz")
     config = typed_config(compose_config({"data.tasks": "en-en", "data.batch_size": "4"}))
-    assert _batches(replace(corpus, found_paraphrases={"valid": [0, 1]}), config)[1] is not None
-    assert _batches(replace(corpus, found_paraphrases={"valid": [0, 1, 2]}), config)[1] is None
+    assert _batches(replace(corpus, paraphrases={"valid": [0, 1]}), config)[1] is not None
+    assert _batches(replace(corpus, paraphrases={"valid": [0, 1, 2]}), config)[1] is None
 
 
 @pytest.mark.parametrize("preset", ["hdld_dailydialog", "mbart_en-en", "mt5_en-en"])
@@ -192,7 +192,7 @@ def test_a_pretrained_models_data_is_said_to_be_unknown_in_its_descendants_too(t
 def labelled(tmp_path_factory):
     """It never saw an unknown label."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("retort.pipeline.stages.write_run_report", lambda *_: None)
+        patch.setattr("retort.stages.report.write_run_report", lambda *_: None)
         return train_here(
             tmp_path_factory.mktemp("labelled"), "data.label_dropout=0", "knn=none", "trainer.max_steps=30"
         )

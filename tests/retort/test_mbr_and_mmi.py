@@ -6,14 +6,13 @@ import pytest
 import torch
 from nltk import ngrams
 
-from datamodules.settings import Task
 from evaluation.predictions import read_predictions
 from lightning_modules.hdld.module import Hdld
 from lightning_modules.inference.reranker import Candidate
 from retort.experiment import build
-from retort.rerankers.mbr import Mbr, MbrOptions
-from retort.rerankers.mmi import Mmi, MmiOptions
 from retort.run.folder import RunFolder
+from retort.systems.mbr import Mbr, MbrOptions
+from retort.systems.mmi import Mmi, MmiOptions
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
 from retort_core.files import read_json
@@ -101,10 +100,9 @@ def test_mmi_takes_hdlds_own_backward_model(tmp_path):
     batch = data.encoded("train").viewed(method.views).training_batch(np.array([row]), np.zeros((1, 3), bool))
     with torch.no_grad():
         expected = method.backward_backbone.score(replace(batch, forward=batch.backward)).tolist()
-    companion = TrainedRun(run.path)._system.reranker.companion
-    assert companion(Task("en", "de"), [[examples.response(row)]], examples.past(row)[-1:]) == pytest.approx(
-        expected, abs=1e-4
-    )
+    mmi = TrainedRun(run.path)._system.reranker
+    found = mmi.backward_scores("de-en", [examples.response(row)], examples.past(row)[-1:])
+    assert found == pytest.approx(expected, abs=1e-4)
 
 
 def test_mmi_without_a_backward_model_is_refused_before_training(run, tmp_path):

@@ -47,7 +47,7 @@ def test_a_changed_backbone_is_the_one_that_is_tested_and_reopened(tmp_path, nam
         curves(run)[-1]["valid/perplexity"], rel=1e-4
     )
     assert TrainedRun(run.path, config_dir=tmp_path).reply(contexts(run)) == replies(run, "knn")
-    assert run.has_own_generator and "generator of" not in caplog.text
+    assert run.read_record().get("own_generator") and "generator of" not in caplog.text
     with pytest.raises(UserError, match="own"):
         export_run(run.path, tmp_path / "exported")
     assert not (tmp_path / "exported").exists()
@@ -113,7 +113,7 @@ def test_opening_a_run_imports_no_code_that_it_does_not_need(strangers_run, tmp_
     export_run(run.path, tmp_path / "exported")
     with pytest.raises(UserError, match=r"model\.pattern"):
         TrainedRun(run.path, "model.pattern=2:1")
-    assert "stranger" not in sys.modules and not run.has_own_generator
+    assert "stranger" not in sys.modules and not run.read_record().get("own_generator")
 
 
 def test_code_that_a_run_needs_is_imported_only_with_leave(strangers_run, tmp_path, caplog):

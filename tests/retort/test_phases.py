@@ -36,7 +36,7 @@ def test_each_phase_trains_only_its_own_modules(unbroken):
     early = [json.loads(line) for line in unbroken.phase_curves(0).read_text().splitlines()]
     assert [record["step"] for record in early if "train/teacher/guess" in record] == [1, 2, 3]
     assert "valid/teacher/loss" in early[-1] and curves(unbroken)[-1]["step"] == 6
-    assert curves(unbroken)[1]["epoch"] == 1 and unbroken.read_record()["format"] == 3
+    assert curves(unbroken)[1]["epoch"] == 1
 
 
 @pytest.mark.parametrize("stop", [("teacher", 1), ("teacher", 2), *(("student", step) for step in range(6))])

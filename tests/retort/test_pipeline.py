@@ -11,8 +11,8 @@ from evaluation.predictions import read_predictions
 from retort.config.overrides import parse_overrides
 from retort.jobs.claims import claimed
 from retort.jobs.planning import evaluation_job, training_job
-from retort.reports.results import RunResults
 from retort.run.folder import RunFolder
+from retort.run.run import Run
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
 from retort_core.files import read_json
@@ -81,7 +81,7 @@ def test_a_moved_run_without_its_corpus_is_tested_again_to_the_same_results(tmp_
 def test_adding_knn_by_a_resume_writes_the_report_again(tmp_path, monkeypatch):
     reported = []
     monkeypatch.setattr(
-        "retort.pipeline.stages.write_run_report", lambda run, _: reported.append(read_json(run.metrics))
+        "retort.stages.report.write_run_report", lambda run, _: reported.append(read_json(run.metrics))
     )
     train_here(tmp_path, "knn=none")
     train_here(tmp_path, "knn=tuned", "resume=true")
@@ -117,11 +117,13 @@ def test_an_eval_that_changes_only_knn_shares_the_other_systems_results(run, tmp
     assert recalls[0] < recalls[1]
 
 
-def test_a_store_from_other_weights_is_refused(run, tmp_path):
+def test_a_store_from_other_weights_is_refused_in_chat_and_built_again_by_eval(run, tmp_path, without_report):
     copy = RunFolder(shutil.copytree(run.path, tmp_path / "copy"))
     torch.save(torch.load(copy.best_checkpoint, weights_only=True) | {"step": 0}, copy.best_checkpoint)
     with pytest.raises(UserError, match="in its weights"):
-        eval_here(copy.path, tmp_path / "again", "knn.k=2")
+        TrainedRun(copy.path).reply([["Hi"]], task="en-en")
+    again = eval_here(copy.path, tmp_path / "again", "knn=paper", "data.test_examples=2")
+    assert not (again.datastores / "en" / "keys.bin").samefile(copy.datastores / "en" / "keys.bin")
 
 
 def test_changes_that_would_make_another_run_are_refused_by_key(run):
@@ -182,7 +184,7 @@ def test_a_sample_of_the_test_examples_gets_the_same_replies_and_a_note(run, tmp
     assert [row.task for row in rows] == ["en-en"] * 9 + ["de-zh"] * 9
     assert [row.id for row in rows[:9]] == [row.id for row in rows[9:]]
     assert all(row in read_predictions(run.predictions("model")) for row in rows)
-    assert "at most 9 examples" in RunResults.read(sampled).notes[-1]
+    assert "at most 9 examples" in Run.open(sampled.path).results.notes[-1]
 
 
 @pytest.fixture
@@ -335,7 +337,7 @@ def test_a_users_file_trains_and_a_resume_notices_that_it_changed(tmp_path, with
     assert {row.reference.split()[1] for row in read_predictions(run.predictions("knn"))} == {"agent"}
     assert all(math.isfinite(value) for record in curves(run) for value in record.values())
     write_chats(chats, "salut")
-    with pytest.raises(UserError, match=r"cannot change the data.*data\.root"):
+    with pytest.raises(UserError, match=r"cannot change what the run began with.*data\.root"):
         run_here(small_job(run.path, *settings, "resume=true"))
 
 

@@ -7,8 +7,8 @@ import pytest
 
 from retort.commands.compare import compare
 from retort.jobs.planning import evaluation_job
-from retort.reports.results import RunResults
 from retort.run.folder import RunFolder
+from retort.run.run import Run
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
 from retort_core.files import read_json
@@ -23,7 +23,9 @@ def stored(request):
 
 def assert_same_replies(one, other):
     for system in ("model", "knn"):
-        assert RunResults.read(one).predictions(system) == RunResults.read(other).predictions(system)
+        assert Run.open(one.path).results.predictions(system) == Run.open(other.path).results.predictions(
+            system
+        )
 
 
 def test_a_stored_run_gives_its_replies_again(stored, tmp_path, without_report):
@@ -60,8 +62,8 @@ def test_the_names_that_saved_configs_hold_still_import(name):
 
 
 def test_a_newer_run_format_is_refused(tmp_path):
-    (tmp_path / "run.json").write_text('{"format": 4}')
-    with pytest.raises(UserError, match="format 4"):
+    (tmp_path / "run.json").write_text('{"format": 5}')
+    with pytest.raises(UserError, match="format 5"):
         evaluation_job(tmp_path, {}, "")
 
 

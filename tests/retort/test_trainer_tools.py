@@ -4,7 +4,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from lightning_modules.inference.system import System
+from lightning_modules.inference.responder import Responder
 from lightning_modules.seq2seq import Seq2Seq
 from retort_core.files import read_json
 from tests.retort.ideas import Nested, method
@@ -32,7 +32,7 @@ def test_tensorboard_gets_the_curves_and_scores_and_each_stage_a_profile(tmp_pat
     score = read_json(run.metrics)["systems"]["copy"]["en-en"]["clean"]["bleu1"]
     assert events.Scalars("test/copy/en-en/clean/bleu1")[0].value == pytest.approx(score)
     assert "training_step" in (run.logs / "profiles" / "fit-training.txt").read_text()
-    assert "test_step" in (run.logs / "profiles" / "test-testing_knn.txt").read_text()
+    assert "predict_step" in (run.logs / "profiles" / "predict-testing_knn.txt").read_text()
 
 
 @pytest.mark.filterwarnings("ignore:Error detected", "ignore:Anomaly Detection")
@@ -53,7 +53,7 @@ def test_a_compiled_run_takes_the_same_steps_and_stays_a_stock_model(tmp_path):
     # Both passes are traced as usual. Only torch's own build of C++ kernels is spared, which takes minutes.
     with torch.compiler.set_stance(force_backend="aot_eager"):
         compiled = train_here(tmp_path / "compiled", *settings, "trainer.compile=true")
-    assert counters["stats"]["unique_graphs"] > graphs and not compiled.has_own_generator
+    assert counters["stats"]["unique_graphs"] > graphs and not compiled.read_record().get("own_generator")
     assert curves(compiled) == [pytest.approx(record, rel=1e-3) for record in curves(plain)]
 
 
@@ -65,13 +65,13 @@ def averaged_run(folder, kind, *settings):
 
 
 def test_a_moving_average_is_scored_decoded_with_and_saved(tmp_path, monkeypatch):
-    decoded_with, reply = [], System.reply
+    decoded_with, reply = [], Responder.reply
 
     def noted(self, *arguments):
         decoded_with.append(self.generator.token_embeddings().detach().clone())
         return reply(self, *arguments)
 
-    monkeypatch.setattr(System, "reply", noted)
+    monkeypatch.setattr(Responder, "reply", noted)
     settings = ["trainer.monitor_subset=all", "trainer.val_replies=2", "trainer.val_check_interval=4"]
     best, last = averaged_run(tmp_path, "EMAWeightAveraging", "callbacks.average.decay=0.5", *settings)
     torch.testing.assert_close(best, last["state_dict"])

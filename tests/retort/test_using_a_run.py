@@ -167,7 +167,7 @@ def test_an_export_serves_as_a_pretrained_model(run, tmp_path, without_report):
 )
 def test_contexts_are_read_as_people_save_them(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
-    assert read_contexts(tmp_path / name) == [(["Hi", "¿Qué?"], None), (["Bye"], None)]
+    assert read_contexts(tmp_path / name) == [(["Hi", "¿Qué?"], None, None), (["Bye"], None, None)]
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from retort.jobs.additions import addition_job
 from retort.jobs.claims import claimed
 from retort.jobs.planning import training_job
 from retort.run.folder import RunFolder
+from retort.run.run import Run
 from retort.tracking.dashboard import workspace
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
@@ -278,7 +279,7 @@ def test_a_released_runs_default_is_no_leave_to_send_private_text(
         ("data=dailydialog model.pretrained=facebook/bart-base", True),
         ("data=dailydialog data.root=mine", False),
         ("data=dailydialog data.references=more.txt", False),
-        ("data.reader=tests.retort.ideas.read_counting", False),
+        ("data.reader=tests.retort.test_wandb.sends", False),
         ("model.pretrained=.", False),  # such as the export of a private run
     ],
 )
@@ -286,4 +287,4 @@ def test_only_what_retort_fetches_itself_counts_as_public(tmp_path, settings, ex
     from retort.tracking.privacy import has_public_text
 
     with claimed(small_job(tmp_path, *settings.split())) as folder:
-        assert has_public_text(folder) is expected
+        assert has_public_text(Run.open(folder.path)) is expected

@@ -8,7 +8,7 @@ from retort_core.errors import UserError
 from retort_core.files import read_json
 from retrieval.datastore import Datastore
 from retrieval.index_choice import check_for_gpu, choose_index
-from retrieval.indexing import INDEX_FILE, check_index, index_store, is_indexed, open_search
+from retrieval.indexing import INDEX_FILE, check_index, index_store, open_search
 from retrieval.search import ExactSearch
 from retrieval.settings import KnnSettings
 from tests.retrieval.stores import CPU, by_differences, clustered, store_of
@@ -111,13 +111,14 @@ def test_the_automatic_index_searches_harder_until_its_recall_is_enough_unless_t
     store = Datastore(searching(tmp_path, keys, queries).store.folder)
     reopened = open_search(store, KnnSettings(), CPU)
     assert share_found(reopened, keys, others, 16) >= 0.9 and share_found(reopened, keys, others, 1) >= 0.9
-    assert store.manifest["index"]["factory"].endswith("x4fs") and is_indexed(store, KnnSettings())
+    assert store.manifest["index"]["factory"].endswith("x4fs")
 
     as_released = KnnSettings(probes=16, rerank=3)
-    assert not is_indexed(store, as_released)
+    built = (store.folder / INDEX_FILE).stat().st_ino
     index_store(store, as_released, CPU, lambda: queries)
     share = share_found(open_search(store, as_released, CPU), keys, queries, 16)
     assert store.manifest["index"]["recall"]["value"] == pytest.approx(share, abs=1e-3) and share < 0.8
+    assert (store.folder / INDEX_FILE).stat().st_ino == built
 
 
 @pytest.mark.parametrize(("spread", "factory"), [(0.02, "SQ8"), (1e-4, "exact")])
@@ -178,8 +179,6 @@ def test_the_manifests_recall_is_that_of_the_held_out_queries(tmp_path, probes):
     recorded = read_json(search.store.folder / "manifest.json")["index"]["recall"]
     assert recorded == {"k": 16, "probes": probes, "rerank": 3, "value": pytest.approx(share, abs=1e-3)}
     assert (share == 1) == (probes == 32)
-    assert is_indexed(search.store, KnnSettings(index="IVF6,Flat", probes=probes))
-    assert not is_indexed(search.store, KnnSettings(index="IVF6,Flat", probes=2))
 
 
 def test_any_copy_of_a_nearest_key_counts_toward_recall(tmp_path):

@@ -1,0 +1,2 @@
+embeddings:
+  _target_: retort.stages.embeddings.Embeddings

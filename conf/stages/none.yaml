@@ -1,0 +1,1 @@
+# No metrics beyond those that every run gets.

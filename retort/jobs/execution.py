@@ -1,0 +1,46 @@
+"""One process's way through a job, from the checks to the summary."""
+
+import logging
+from pathlib import Path
+
+import torch
+from rich.console import Console
+
+from lightning_modules import ranks
+from lightning_modules.memory import least_memory
+from retort.config.targets import make_metrics
+from retort.experiment import Experiment
+from retort.jobs.dev_run import dev_run
+from retort.reports.summary import print_summary
+from retort.run.folder import RunFolder
+from retort.run.run import Run
+from retort.run.runner import Runner
+from retort.run.system import planned_systems
+from retort.stages.plan import plan
+from retort.tracking.trackers import run_trackers
+
+log = logging.getLogger(__name__)
+
+
+def execute(folder: RunFolder, device: torch.device, parent: Path | None = None) -> None:
+    """`parent` is a run whose results this one may take over."""
+    run = ranks.on_first(lambda: Run.open(folder.path))
+    run.device = device
+    run.precision = ranks.on_first(lambda: run.precision)
+    least_memory(device)  # which asks every process, so the first could not do it alone in a stage
+    if run.config.trainer.fast_dev_run:
+        dev_run(Experiment(run.values))
+        return
+    trackers: list[object] = []
+    runner = Runner(run, plan(run, planned_systems(run), make_metrics(run.values), trackers))
+    runner.check()
+    with run_trackers(run) as loggers:
+        trackers += loggers
+        if parent is not None:
+            ranks.on_first(lambda: runner.take_over(Run.open(parent)))
+        runner.execute()
+    if ranks.rank() == 0:
+        print_summary(folder, Console())
+        log.info("Report: %s", folder.report)
+        if run.config.data.name == "demo":
+            log.info("That was a demo. For real data: python train.py data=xdailydialog model=mbart")

@@ -1,1 +1,0 @@
-"""The rerankers that `rerank=` offers."""

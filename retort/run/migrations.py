@@ -1,0 +1,217 @@
+"""Older run folders, lifted to today's format as they are opened. Nothing else in `retort` knows of them."""
+
+from dataclasses import asdict, replace
+from functools import cached_property
+from pathlib import Path
+
+import yaml
+
+from conf.schema import Config
+from datamodules.audit.audited import AUDIT_REVISION, AuditedCorpus
+from datamodules.labels import TrainingLabels
+from evaluation.baselines import BASELINES
+from evaluation.predictions import Prediction, write_predictions
+from retort.config.composition import GROUPS
+from retort.config.values import Values, merged
+from retort.run import ancestry
+from retort.run.folder import RUN_FORMAT, RunFolder
+from retort.run.run import Run
+from retort.run.scoring import annotated, describe_data, replies_of, scored
+from retort_core.errors import UserError
+from retort_core.files import read_json, write_json, write_text
+
+_MOVED = {
+    "retort.rerankers.mbr.Mbr": "retort.systems.mbr.Mbr",
+    "retort.rerankers.mmi.Mmi": "retort.systems.mmi.Mmi",
+}
+# By method: options that are newer than some saved configs, at the values that those runs trained with.
+_EARLIER_OPTIONS: dict[str, Values] = {
+    "lightning_modules.rivals.nexus.Nexus": {
+        "state_weight": 1.0,
+        "kl_weight": 1.0,
+        "prior_share": 0.0,
+        "code_trains_encoders": True,
+    },
+}
+# Formats 1 and 2 kept none of an ancestor's data, and began a note thus if it was not the run's own.
+_HAD_OTHER_DATA = "The model started from a run with other training data"
+_FIRST_BLEURT = {"title": "BLEURT", "higher_is_better": True, "tested": False, "is_mean": True}
+_FIRST_TOKENS = "|tok:words|"  # which cut words at combining marks, and kept a run of kana whole
+
+
+def opened(folder: RunFolder) -> Run:
+    record, values = folder.read_record(), read_config(folder.config)
+    if record["format"] == RUN_FORMAT and record.get("data", {}).get("audit") in (None, AUDIT_REVISION):
+        return Run(folder, record, values)
+    if record["format"] < 4:
+        record |= {"stages": _declared_stages(record, folder), "format": RUN_FORMAT}
+    return OlderRun(folder, record, values)
+
+
+def read_config(path: Path) -> Values:
+    """A saved config, with a value for any setting that is newer than the file."""
+    try:
+        saved = yaml.safe_load(path.read_bytes())
+    except (OSError, yaml.YAMLError, RecursionError) as error:
+        raise UserError(f"Cannot read the config {path}: {error}") from error
+    if not isinstance(saved, dict) or not all(isinstance(saved.get(group, {}), dict) for group in GROUPS):
+        raise UserError(f"{path} is not a run's config.")
+    # Every release has written this key near the end.
+    if path.with_name("run.json").exists() and "log_text" not in saved.get("logger", {}):
+        raise UserError(f"{path} is cut short. Restore it, or start a new run.")
+    earlier = {"model": _EARLIER_OPTIONS.get(saved.get("model", {}).get("_target_"), {})}
+    values = merged(asdict(Config()), merged(earlier, saved))
+    values["rerank"]["_target_"] = _MOVED.get(values["rerank"]["_target_"], values["rerank"]["_target_"])
+    if not isinstance(values["data"]["references"], str):  # a reader's own option could have this name
+        values["data"]["references"] = None
+    return values
+
+
+def _declared_stages(record: Values, folder: RunFolder) -> Values:
+    """Formats 1 to 3 listed only the stages' times. Revision 0 is reused by no other run."""
+    times, stages = record["stages"], Values()
+    tested = read_json(folder.metrics).get("systems", {}) if folder.metrics.is_file() else {}
+    knn = {
+        "datastore": ["knn.key_layer", "knn.key_dtype"],
+        "add": [],
+        "index": ["knn.index"],
+        "tune": ["knn"],
+    }
+
+    def declare(name: str, reads: list[str], needs: list[str], revision: int = 0) -> None:
+        needed = dict.fromkeys(need for need in needs if need in stages)
+        stages[name] = times.get(name, {}) | {"revision": revision, "reads": reads, "needs": needed}
+
+    if "prepare" in times or "imported" in record:
+        declare("prepare", ["data", "model.pretrained"], [])
+    if "fit" in times:
+        declare(
+            "fit", ["seed", "data", "model", "lora", "optim", "trainer", "callbacks", "decode", "metrics"], []
+        )
+    for place, (name, reads) in enumerate(knn.items()):
+        if name in times:
+            declare(name, reads, ["fit", *list(knn)[:place]], revision=1)
+    for system in tested:
+        base, _, reranker = system.partition("+")
+        reads = ["data", "model.name", "decode", *["knn"] * (base == "knn"), *["rerank"] * bool(reranker)]
+        needs = ["fit", *(knn if base == "knn" else ())]
+        if folder.reranker_tuning(system).exists():
+            declare(f"tune {system}", reads, needs)
+        declare(f"test {system}", ["data"] if system in BASELINES else reads, [*needs, f"tune {system}"])
+    if "context" in times:
+        declare("context", [], ["fit"])
+    if folder.evidence.exists():
+        declare("evidence", [], ["fit", *knn])
+    if "report" in times:
+        declare("report", [], [])
+    return stages
+
+
+class OlderRun(Run):
+    """Of an older format, or with the flags of an older audit. What it lacks is worked out in memory."""
+
+    def __init__(self, folder: RunFolder, record: Values, saved: Values) -> None:
+        super().__init__(folder, record, saved)
+        self._has_corpus = folder.corpus.is_file() and "prepare" in self.stages  # a copy may lack it
+        self._has_novel_flags = (
+            "references" in record or "imported" in record
+        )  # the first release has neither
+
+    def upgrade(self) -> None:
+        folder, entries = self.folder, Values()
+        if self._has_corpus:
+            entries = {"data": describe_data(self.corpus) | {"notes": self.record["data"]["notes"]}}
+            entries["labels"] = asdict(self.training_labels)
+            for stage in self.stages.values():  # they ran with the stored flags, and stay as they are
+                stage.pop("splits", None)
+        if folder.metrics.is_file():
+            scores = self.scores()
+            for system, rows in self._rescored[0].items():
+                write_predictions(folder.predictions(system), rows)
+            if "context" in self.stages and "context" in scores:
+                write_json(folder.result("context"), scores["context"])
+            write_json(folder.metrics, scores)
+        if self._has_corpus:
+            self.corpus.save(folder.corpus)
+        write_text(folder.config, yaml.safe_dump(self.saved, sort_keys=False, allow_unicode=True))
+        write_json(folder.record, self.record | entries)
+
+    def ancestry(self, descendants: frozenset[Path]) -> ancestry.Ancestry:
+        if self.stored_corpus.earlier is not None:
+            return super().ancestry(descendants)
+        pretrained = self.values["model"]["pretrained"]
+        if self._is_child_of(pretrained):
+            return ancestry.seen_by(pretrained, descendants | {self.folder.path.resolve()})
+        had_other_data = any(note.startswith(_HAD_OTHER_DATA) for note in self.record["data"]["notes"])
+        notes = [ancestry.LOST] if had_other_data else [ancestry.PRETRAINED] * bool(pretrained)
+        return ancestry.Ancestry([], notes)
+
+    def _is_child_of(self, pretrained: str | None) -> bool:
+        """Whether that is a run with the same vocabulary. The path may have come from a stranger."""
+        folders = [self.folder, RunFolder(Path(pretrained or self.folder.record))]
+        files = [folder.tokenizer / "tokenizer.json" for folder in folders if folder.record.is_file()]
+        found = [read_json(file)["model"] for file in files if file.is_file()]
+        return len(found) == 2 and found[0] == found[1]
+
+    @cached_property
+    def corpus(self) -> AuditedCorpus:
+        stored, settings = self.stored_corpus, self.config.data
+        if stored.earlier is None:
+            dialogues, notes = self.ancestry(frozenset())
+            stored = replace(
+                stored.with_earlier(dialogues, settings.leak_threshold), notes=[*stored.notes, *notes]
+            )
+        corpus = stored.reaudited(settings)
+        if "fit" in self.stages or not self.folder.last_checkpoint.exists() or not self._has_novel_flags:
+            return corpus
+        # A fit goes on choosing its checkpoint on the examples that it began with.
+        kept = {
+            name: getattr(corpus, name) | {"valid": getattr(self.stored_corpus, name)["valid"]}
+            for name in ("leaked", "paraphrases")
+        }
+        return replace(corpus, **kept)
+
+    @cached_property
+    def split_hashes(self) -> dict[str, str]:
+        return describe_data(self.stored_corpus)["contents"]
+
+    @cached_property
+    def training_labels(self) -> TrainingLabels:
+        if "labels" in self.record:
+            return super().training_labels
+        has_labels = self._has_corpus and self.config.data.labels
+        return self.divided.training_labels if has_labels else TrainingLabels()
+
+    def predictions(self, system: str) -> list[Prediction]:
+        return self._rescored[0].get(system) or super().predictions(system)
+
+    def scores(self) -> Values:
+        return self._rescored[1]
+
+    @cached_property
+    def _rescored(self) -> tuple[dict[str, list[Prediction]], Values]:
+        scores = super().scores()
+        if model := scores.pop("bleurt_model", None):
+            scores["metrics"] = {"bleurt": _FIRST_BLEURT | {"identity": model}} | scores.get("metrics", {})
+        stored = [system for system in scores["systems"] if self.folder.predictions(system).exists()]
+        if not self._has_corpus or not stored:
+            return {}, scores
+        systems = {system: annotated(Run.predictions(self, system), self.divided) for system in stored}
+        if _FIRST_TOKENS in scores["signature"] and systems.keys() & BASELINES:
+            systems |= {name: replies_of(self.system(name)) for name in BASELINES}
+            scores["labelled_baselines"] = self.has_labelled_examples
+        return systems, scored(self, systems, scores, {})
+
+    @property
+    def notes(self) -> list[str]:
+        if not self._has_corpus:
+            return super().notes
+        old, new = self.stored_corpus, self.corpus
+        subsets = ["leaked", *["novel"] * self._has_novel_flags]
+        differs = [old.in_subset("test", name) != new.in_subset("test", name) for name in subsets]
+        moved = sum(map(any, zip(*differs, strict=True)))
+        note = (
+            f"The leak flags of {self.folder.path} came from an older audit, and were worked out again. "
+            f"Test dialogues that changed their subset: {moved:,}."
+        )
+        return [*super().notes, *[note] * bool(moved)]

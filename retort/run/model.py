@@ -1,0 +1,64 @@
+"""A run's trained model, on the run's device. Its systems and stages share it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+
+from datamodules.batching import PassCosts
+from datamodules.datamodule import DialogueData, Sampling
+from datamodules.loaders import Needs
+from lightning_modules.backbones.starting_point import starting_shape
+from lightning_modules.inference.generator import Generator
+from lightning_modules.memory import inference_costs
+from lightning_modules.saving import load_backbone, load_method
+from lightning_modules.seq2seq import Seq2Seq
+from retort.config.preflight import check_against_model
+from retort.config.targets import Target
+from retort.run.devices import computing_in
+from retort.run.run import Run
+from retort_core.files import file_hash
+from retrieval.datastore import Provenance
+
+
+class TrainedModel:
+    """It imports a method that has its own generator, so the caller must have the user's leave."""
+
+    def __init__(self, run: Run) -> None:
+        self.run, self.device, path = run, torch.device(run.device), run.folder.best_checkpoint
+        self.shape = starting_shape(replace(run.config.model, pretrained=str(run.folder.path)))
+        check_against_model(run.config, self.shape)
+        self.generator: Generator
+        self.modules: torch.nn.Module  # a generator's hooks may use its method's other modules
+        if run.has_own_generator:
+            method = load_method(path, Target.named_in(run.values, "model", Seq2Seq).function)  # type: ignore[arg-type]
+            self.modules, self.generator = method.eval(), method.configure_generator().eval()
+        else:
+            self.modules = self.generator = load_backbone(path, run.tokenizer)
+        self.modules.to(self.device)
+        self.generator.to(self.device)
+
+    @cached_property
+    def costs(self) -> PassCosts:
+        return inference_costs(self.device, self.generator, self.modules)
+
+    @cached_property
+    def data(self) -> DialogueData:
+        """The run's splits as batches, for teacher forcing."""
+        run = self.run
+        data = DialogueData.of(run.corpus, run.tokenizer, run.config.data, run.config.seed, Sampling())
+        data.needs = Needs(costs=self.costs, device=self.device)
+        return data
+
+    @cached_property
+    def provenance(self) -> Provenance:
+        run = self.run
+        weights = file_hash(run.folder.best_checkpoint)
+        return Provenance(weights, run.tokenizer.fingerprint, run.config.knn.key_layer)
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        with torch.no_grad(), computing_in(self.run.precision, self.device):
+            yield

@@ -1,0 +1,95 @@
+"""A finished run's replies and scores, in the forms that tables and pages ask for."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from evaluation.baselines import BASELINES
+from evaluation.catalogue import METRICS
+from evaluation.metric import Metric
+from evaluation.predictions import Prediction
+from retort.config.values import flatten
+from retort.run.extra_metrics import recorded_metrics
+from retort_core.files import read_json
+
+if TYPE_CHECKING:
+    from retort.run.run import Run
+
+REFERENCE = "reference"
+_OF_IMPORTED_RUNS = ("name", "seed", "run_dir", "model.name", "data.", "metrics.")
+
+
+class Results:
+    def __init__(self, run: "Run") -> None:
+        self.run, self.folder, self.record, self.metrics = run, run.folder, run.record, run.scores()
+        self.code: Mapping[str, Metric] = {}  # of the extra metrics, where it is at hand
+        self.settings = flatten(run.values)
+        if source := self.record.get("imported"):
+            self.settings = {
+                key: self.settings[key] for key in self.settings if key.startswith(_OF_IMPORTED_RUNS)
+            }
+            self.settings |= {} if source["named"] else {"replies": source["hash"]}
+        self._predictions: dict[str, list[Prediction]] = {}
+
+    @property
+    def extra_metrics(self) -> dict[str, dict[str, Any]]:
+        """How metrics.json describes those that not every run has."""
+        return self.metrics.get("metrics", {})
+
+    def metrics_of(self, system: str) -> dict[str, Metric]:
+        return METRICS | recorded_metrics(self.folder, system, self.extra_metrics, self.code)
+
+    @property
+    def name(self) -> str:
+        return self.folder.path.resolve().name
+
+    @property
+    def seed(self) -> int | str:
+        """Imported replies have none, so their file's hash tells one training from another."""
+        return self.record["imported"]["hash"] if "imported" in self.record else self.settings["seed"]
+
+    @property
+    def signature(self) -> str:
+        return self.metrics["signature"]
+
+    @property
+    def notes(self) -> list[str]:
+        return self.run.notes
+
+    @property
+    def systems(self) -> list[str]:
+        return [*self.trained_systems, *(name for name in BASELINES if name in self.metrics["systems"])]
+
+    @property
+    def trained_systems(self) -> list[str]:
+        return [name for name in self.metrics["systems"] if name not in BASELINES]
+
+    @property
+    def tasks(self) -> list[str]:
+        return list(self.metrics["systems"][self.systems[0]])
+
+    def recall(self, task: str) -> float | None:
+        """The share of the nearest keys that the task's index finds, if it is an approximate one."""
+        manifest = self.folder.datastore(task.partition("-")[2]) / "manifest.json"
+        return (
+            read_json(manifest).get("index", {}).get("recall", {}).get("value")
+            if manifest.is_file()
+            else None
+        )
+
+    def sizes(self, task: str) -> dict[str, int]:
+        """The number of examples in each subset that has any."""
+        return {subset: int(scores["n"]) for subset, scores in self.scores(self.systems[0], task).items()}
+
+    def scores(self, system: str, task: str) -> dict[str, dict[str, float]]:
+        """By subset and metric. The references' own figures go by the name REFERENCE."""
+        tasks = (
+            self.metrics.get("references", {})
+            if system == REFERENCE
+            else self.metrics["systems"].get(system, {})
+        )
+        return tasks.get(task, {})
+
+    def predictions(self, system: str) -> list[Prediction]:
+        if system not in self._predictions:
+            self._predictions[system] = self.run.predictions(system)
+        return self._predictions[system]

@@ -1,0 +1,199 @@
+"""Systems: text in, replies out. `_parts` lists Retort's own, and the config names any others."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any
+
+from datamodules.queries import Query
+from evaluation.baselines import BASELINES
+from lightning_modules.inference.reranker import Candidate
+from retort.config.targets import Target, imported, input_files, sections, source_file
+from retort.run.stage import Stage
+from retort_core.errors import UserError
+
+if TYPE_CHECKING:
+    from retort.run.run import Run
+
+
+class System:
+    """A way of replying. Subclass it and define `candidates`, or subclass `Wrapper`.
+
+    Its constructor may take `options`, and is also called to plan a run, so it should load nothing.
+
+    Attributes:
+        name: Its name in tables and files. Retort sets it, and `run`, after the constructor.
+        run: The `Run` that it belongs to.
+        settings: The dotted keys and groups that it reads, besides its own options.
+        splits: The splits that it reads itself, and not through a stage.
+    """
+
+    name: str
+    run: "Run"
+    settings: Sequence[str] = ()
+    splits: Sequence[str] = ("train", "valid")
+
+    files: Mapping[str, Path] = {}
+    needs: Sequence[str] = ()  # stages that others declare
+    uses_model = False  # so it is tested on every device
+
+    def stages(self) -> list[Stage]:
+        """The stages that must have run before it can reply."""
+        return []
+
+    def load(self) -> None:
+        """Read its stages' results, and load its weights onto `run.device`. Each process calls this once."""
+
+    def candidates(self, queries: Sequence[Query], n: int) -> list[list[Candidate]]:
+        """Reply to several contexts of one task.
+
+        Args:
+            queries: The contexts.
+            n: How many replies to each are wanted.
+
+        Returns:
+            For each query, from one to `n` candidates, the best first.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define candidates.")
+
+    def reply(self, queries: Sequence[Query]) -> list[Candidate]:
+        """The best candidate for each of `queries`."""
+        return [best for best, *_ in self.checked(self.candidates(queries, 1), queries)]
+
+    def score(self, queries: Sequence[Query], replies: Sequence[str]) -> list[float]:
+        """The log-probability of each of `replies` after its one of `queries`, if the system has one."""
+        raise UserError(f"The system {self.name} cannot score a given reply.")
+
+    def batches(self, queries: Sequence[Query], n: int = 1) -> list[list[int]]:
+        """The positions of the queries that should be answered together."""
+        return [list(range(len(queries)))] * bool(queries)
+
+    def later_stages(self) -> list[Stage]:
+        """Those that examine it for the report."""
+        return []
+
+    def check(self) -> None:
+        """Raise a UserError if it cannot work. This is called before any stage, and again before fit."""
+
+    def check_method(self, method: Any) -> None:
+        """Raise a UserError if it could not use what this method trains. This is called before fit."""
+
+    def layers(self) -> Iterator["System"]:
+        """From the innermost system to this one."""
+        yield self
+
+    def loaded(self) -> "System":
+        for layer in self.layers():
+            layer.load()
+        return self
+
+    def checked(self, found: list[list[Candidate]], queries: Sequence[Query]) -> list[list[Candidate]]:
+        are_lists = isinstance(found, list) and all(isinstance(each, list) and each for each in found)
+        if (
+            not are_lists
+            or len(found) != len(queries)
+            or not all(isinstance(each[0], Candidate) for each in found)
+        ):
+            raise UserError(
+                f"The system {self.name} must give a list of one or more Candidates for each query."
+            )
+        return found
+
+
+class Wrapper(System):
+    """A system that is made of another. It may change the queries, the candidates, or both.
+
+    Attributes:
+        inner: The system that it wraps.
+    """
+
+    inner: System
+
+    def rewrite(self, query: Query) -> Query:
+        """The query that the inner system gets in place of `query`."""
+        return query
+
+    def candidates(self, queries: Sequence[Query], n: int) -> list[list[Candidate]]:
+        return self.inner.candidates(list(map(self.rewrite, queries)), n)
+
+    def score(self, queries: Sequence[Query], replies: Sequence[str]) -> list[float]:
+        return self.inner.score(list(map(self.rewrite, queries)), replies)
+
+    def batches(self, queries: Sequence[Query], n: int = 1) -> list[list[int]]:
+        return self.inner.batches(queries, n)
+
+    def layers(self) -> Iterator[System]:
+        yield from self.inner.layers()
+        yield self
+
+    def name_for(self, part: str) -> str:
+        return f"{self.inner.name}+{part}"
+
+
+@dataclass(frozen=True)
+class Part:
+    """A system as the config names it, before anything wraps it or is wrapped in it."""
+
+    name: str
+    make: Callable[[], System]
+    wraps: bool = False
+    section: str | None = None  # of the config, with its code and options
+
+
+def _built_in(path: str, *arguments: Any) -> Callable[[], System]:
+    """Imported only when it is used, since `retort import` and the reports do without torch."""
+    return lambda: resolve_name(f"retort.systems.{path}")(*arguments)
+
+
+def _parts(run: "Run") -> Iterator[Part]:
+    """Wrappers apply in this order: kNN needs the model's tokens, and a reranker has the last word."""
+    values = run.values
+    if "imported" in run.record:
+        yield Part("model", _built_in("imported.Imported"))
+    else:
+        yield Part("model", _built_in("model.Model"))
+    if run.config.knn.enabled:
+        yield Part("knn", _built_in("knn.Knn"), wraps=True)
+    for section in sections(values, ["systems"]):
+        target = Target.named_in(values, section, System)
+        yield Part(section.partition(".")[2], target, issubclass(imported(values, section), Wrapper), section)
+    if run.config.rerank._target_:
+        yield Part(run.config.rerank.name, _built_in("reranked.Reranked"), wraps=True, section="rerank")
+    for name in BASELINES:
+        yield Part(name, _built_in("baseline.Baseline"))
+
+
+def planned_systems(run: "Run") -> dict[str, System]:
+    """By name, with nothing loaded: the model under each choice of the wrappers, and then the others."""
+    model, *parts = _parts(run)
+    wrappers = [part for part in reversed(parts) if part.wraps]
+    choices = product(*([None, part] for part in wrappers))
+    chains = [[model, *filter(None, reversed(choice))] for choice in choices]
+    systems = [_composed(run, chain) for chain in [*chains, *([part] for part in parts if not part.wraps)]]
+    return {system.name: system for system in systems}
+
+
+def _composed(run: "Run", chain: Sequence[Part]) -> System:
+    *inner, part = chain
+    system = part.make()
+    system.run, system.name = run, part.name
+    if isinstance(system, Wrapper):
+        system.inner = _composed(run, inner)
+        system.name = system.name_for(part.name)
+    if part.section:
+        system.settings = (*system.settings, part.section)
+        system.files = {**system.files, **input_files(run.values, part.section)}
+    return system
+
+
+def stages_of(system: System) -> list[Stage]:
+    """Those of all its layers. Each reads its layer's files, and its settings unless it names others."""
+    stages = []
+    for layer in system.layers():
+        for stage in layer.stages():
+            stage.settings = layer.settings if stage.settings is None else stage.settings
+            stage.files = {**layer.files, **stage.files, **source_file(type(stage))}
+            stages.append(stage)
+    return stages

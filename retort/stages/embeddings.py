@@ -1,0 +1,42 @@
+"""Token embeddings in two dimensions, for the report's version of HDLD's Figure 4."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from datamodules.datamodule import DialogueData
+from retort.run.run import Run
+from retort.run.stage import Stage
+from retort_core.errors import UserError
+from retort_core.files import write_json
+
+_MOST_TOKENS = 2000
+
+
+class Embeddings(Stage):
+    splits = ("train",)
+    writes = ("logs/embeddings.json",)
+
+    def run(self, run: Run) -> None:
+        if (table := run.model.generator.token_embeddings()) is None:
+            raise UserError("This run's generator has no token embeddings to plot. Set stages=none.")
+        write_json(run.folder.embeddings, projected_embeddings(table, run.model.data))
+
+
+@torch.no_grad()
+def projected_embeddings(table: torch.Tensor, data: DialogueData) -> dict[str, Any]:
+    """The first two principal components of tokens taken evenly from all of training's frequency ranks."""
+    texts = data.encoded("train").text.values()
+    counts = np.sum([np.bincount(text.tokens, minlength=len(table)) for text in texts], axis=0)
+    counts[data.tokenizer.layout.eos] = 0
+    ranked = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
+    tokens = ranked[np.linspace(0, len(ranked) - 1, min(len(ranked), _MOST_TOKENS)).astype(int)]
+    vectors = table[torch.from_numpy(tokens)].cpu()
+    centred = vectors - vectors.mean(dim=0)
+    axes = torch.linalg.eigh(centred.T @ centred).eigenvectors.flip(1)[:, :2]
+    return {
+        "tokens": [data.tokenizer.piece(token) for token in tokens.tolist()],
+        "counts": counts[tokens].tolist(),
+        "points": (centred @ axes).double().round(decimals=4).tolist(),
+    }

@@ -1,0 +1,61 @@
+"""Whether what a method trains is what will be saved, opened and tested."""
+
+import logging
+
+import numpy as np
+
+from datamodules.batch import Batch
+from datamodules.datamodule import DialogueData
+from lightning_modules.inference.generator import Generator
+from lightning_modules.saving import (
+    decodes_as_it_scores,
+    is_stock,
+    reopening_fault,
+    training_only_parameters,
+)
+from lightning_modules.seq2seq import Seq2Seq
+from retort_core.errors import UserError
+from retort_core.plugins import is_built_in
+
+log = logging.getLogger(__name__)
+
+
+def probe_batch(data: DialogueData) -> Batch:
+    """The first two validation examples of one task."""
+    split = data.encoded("valid")
+    return split.batch(np.flatnonzero(split.examples.task == 0)[:2])
+
+
+def check_before_fit(method: Seq2Seq, probe: Batch) -> None:
+    generator, name = method.configure_generator(), type(method).__name__
+    if not isinstance(generator, Generator):
+        raise UserError(f"{name}.configure_generator must give a Generator, not {type(generator).__name__}.")
+    is_custom = not is_stock(generator, probe)
+    if is_custom and (fault := reopening_fault(method, probe)):
+        raise UserError(
+            f"The generator of {name} could not be saved and opened again, so it is not trained. {fault}"
+        )
+    if is_custom:
+        code = "" if is_built_in(type(method).__module__) else "opens only with its code, and "
+        log.info("%s has a generator of its own, so the run %scannot be exported.", name, code)
+    if unused := training_only_parameters(method, probe):
+        log.info(
+            "%s parameters serve only in training: validation, test and chat do without them.", f"{unused:,}"
+        )
+
+
+def check_after_fit(method: Seq2Seq, probe: Batch) -> None:
+    """For what shows only once the weights have moved."""
+    name = type(method).__name__
+    if fault := reopening_fault(method, probe):
+        log.warning(
+            "The saved generator of %s, which is tested, differs from the one that was trained. %s",
+            name,
+            fault,
+        )
+    if not decodes_as_it_scores(method.configure_generator(), probe):
+        log.warning(
+            "The generator of %s decodes with other probabilities than it scores with. A change to "
+            "target_states or teacher_forced does not reach decoding; one to encode, decode or logits does.",
+            name,
+        )

@@ -1,0 +1,37 @@
+"""The stages of a run, in their order."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from evaluation.metric import Metric
+from retort.config.targets import Target, input_files, sections
+from retort.run.run import Run
+from retort.run.stage import Stage
+from retort.run.system import System, stages_of
+from retort.stages.fit import Fit
+from retort.stages.prepare import Prepare
+from retort.stages.report import Report
+from retort.stages.score import Measure, Score
+from retort.stages.test import Test
+
+
+def plan(
+    run: Run, systems: Mapping[str, System], metrics: Mapping[str, Metric], trackers: Sequence[Any] = ()
+) -> list[Stage]:
+    """`trackers` are the Lightning loggers that fit writes to."""
+    stages: list[Stage] = [Prepare(), *[Fit(trackers)] * ("imported" not in run.record)]
+    stages += [stage for system in systems.values() for stage in stages_of(system)]
+    stages += map(Test, systems.values())
+    stages += [stage for system in systems.values() for stage in system.later_stages()]
+    stages += [_named_stage(run, section) for section in sections(run.values, ["stages"])]
+    stages += [Measure(run, system, metrics) for system in systems if run.values["metrics"]]
+    stages.append(Score(list(systems), metrics, stages))
+    return [*stages, Report(metrics)]
+
+
+def _named_stage(run: Run, section: str) -> Stage:
+    stage: Stage = Target.named_in(run.values, section, Stage)()
+    stage.name = section.partition(".")[2]
+    stage.settings = (*(stage.settings or ()), section)
+    stage.files = {**stage.files, **input_files(run.values, section)}
+    return stage

@@ -1,0 +1,68 @@
+"""The stage that reads and audits the corpus, and stores it with the run."""
+
+import logging
+from dataclasses import asdict
+from pathlib import Path
+
+from datamodules.audit.audited import AuditedCorpus, limited
+from datamodules.dialogue import Corpus
+from datamodules.divided import DividedCorpus
+from retort.config.targets import read_corpus
+from retort.reports.audit import first_examples
+from retort.run.ancestry import with_ancestry
+from retort.run.run import Run
+from retort.run.scoring import describe_data
+from retort.run.stage import Stage
+from retort_core.files import content_hash, text_hash
+
+log = logging.getLogger(__name__)
+
+
+class Prepare(Stage):
+    name = "prepare"
+    settings = ("data", "model.pretrained")
+    splits = needs = ()
+    writes = ("corpus.jsonl.gz",)
+    is_final = True
+
+    def __init__(self) -> None:
+        self._hash: str | None = None
+        self._corpus: Corpus | None = None
+
+    def file_hashes(self, run: Run) -> dict[str, str | None]:
+        """A reader may take any of a folder's files, so the corpus is known by what it gives."""
+        if self._hash is None:
+            has_run = self.name in run.stages
+            corpus = limited(read_corpus(run.values, with_references=not has_run), run.config.data.limit)
+            self._hash = text_hash("".join(AuditedCorpus(corpus.splits, {}, []).hashes.values()))
+            self._corpus = None if has_run else corpus
+        return {"data.root": self._hash} | references_hash(run.config.data.references)
+
+    def result_hash(self, run: Run) -> str:
+        return ""  # later stages name the splits that they read
+
+    def run(self, run: Run) -> None:
+        assert self._corpus is not None
+        corpus, self._corpus, settings = self._corpus, None, run.config.data
+        audited = AuditedCorpus.audit(with_ancestry(corpus, run.config.model.pretrained), settings)
+        divided = DividedCorpus(audited, settings)
+        if settings.name == "custom":
+            log.info("%s", first_examples(divided.examples["train"]))
+        sizes = ", ".join(f"{len(examples):,} {split}" for split, examples in divided.examples.items())
+        leaked, tested, reworded = (
+            len(part["test"]) for part in (audited.leaked, audited.splits, audited.paraphrases)
+        )
+        log.info(
+            "Examples: %s. Near copies of training: %d of %d test dialogues, and %d more in other words.",
+            *(sizes, leaked, tested, reworded),
+        )
+        store_corpus(run, divided)
+
+
+def store_corpus(run: Run, divided: DividedCorpus) -> None:
+    divided.corpus.save(run.folder.corpus)
+    run.update(data=describe_data(divided.corpus), labels=asdict(divided.training_labels))
+
+
+def references_hash(path: str | None) -> dict[str, str | None]:
+    return {"data.references": content_hash(Path(path))} if path and not Path(path).is_dir() else {}

@@ -1,0 +1,50 @@
+"""The stages that write report.html, and the evidence that it shows."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+
+from evaluation.metric import Metric
+from retort.reports.html import write_run_report
+from retort.run.run import Run
+from retort.run.stage import Stage
+from retort.run.system import System, stages_of
+from retort_core.files import write_json
+
+_EXAMPLES_PER_TASK = 3
+
+
+class Report(Stage):
+    name = "report"
+    splits = ()
+    needs = ("score",)
+    writes = ("report.html",)
+    is_shared = False  # it shows the run's name and every setting
+
+    def __init__(self, metrics: Mapping[str, Metric]) -> None:
+        self.metrics = metrics
+
+    def run(self, run: Run) -> None:
+        write_run_report(run.folder, self.metrics)
+
+
+class Evidence(Stage):
+    """Where a few of kNN's test replies come from."""
+
+    name = "evidence"
+    splits = ("train", "test")
+    writes = ("logs/evidence.json",)
+    rounds = True
+
+    def __init__(self, system: System) -> None:
+        self.system, self.needs = system.name, [stage.name for stage in stages_of(system)]
+        self.settings = ["data.test_labels", *(key for layer in system.layers() for key in layer.settings)]
+
+    def run(self, run: Run) -> None:
+        system, shown = run.system(self.system), []
+        for query in run.queries("test", run.divided.sample("test", _EXAMPLES_PER_TASK)):
+            (reply,) = system.reply([replace(query, explain=True)])
+            tokens = list(map(asdict, reply.evidence["tokens"]))
+            shown.append(
+                {"task": query.task, "context": query.context, "reply": reply.text, "tokens": tokens}
+            )
+        write_json(run.folder.evidence, shown)

@@ -1,0 +1,41 @@
+"""The stage in which one system replies to the test examples."""
+
+from functools import partial
+
+from evaluation.predictions import write_predictions
+from lightning_modules import ranks
+from retort.run.run import Run
+from retort.run.scoring import replies_of
+from retort.run.stage import Stage
+from retort.run.system import System, stages_of
+from retort_core.files import remove
+
+
+class Test(Stage):
+    __test__ = False  # for pytest, which would take it for a class of tests
+
+    def __init__(self, system: System) -> None:
+        layers = list(system.layers())
+        self.name, self.system = f"test {system.name}", system
+        self.settings = ["data.test_labels", *(key for layer in layers for key in layer.settings)]
+        self.splits = sorted({"test", *(split for layer in layers for split in layer.splits)})
+        self.files = {label: path for layer in layers for label, path in layer.files.items()}
+        self.needs = [*layers[0].needs, *(stage.name for stage in stages_of(system))]
+        self.writes = (f"predictions/{system.name}.jsonl",)
+        self.distributed = self.rounds = layers[0].uses_model
+
+    def check(self, run: Run) -> None:
+        for layer in self.system.layers():
+            layer.check()
+
+    def run(self, run: Run) -> None:
+        name = self.system.name
+        if self.distributed:
+            from retort.stages.batches import map_batches
+
+            predictions = replies_of(run.system(name), partial(map_batches, run, f"Testing {name}"))
+        else:
+            predictions = replies_of(self.system.loaded())
+        if ranks.rank() == 0:
+            remove(run.folder.counts(name))
+            write_predictions(run.folder.predictions(name), predictions)

@@ -1,0 +1,1 @@
+"""The ways of replying that Retort brings. `retort/run/system.py` lists them."""

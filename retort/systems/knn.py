@@ -1,0 +1,75 @@
+"""kNN-Chat: the model, with its next-token distribution mixed with a datastore's."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from datamodules.queries import Query
+from lightning_modules.inference.evidence import TokenEvidence, explain
+from lightning_modules.inference.reranker import Candidate
+from lightning_modules.knn_chat import KnnChat, keyed
+from retort.run.stage import Stage
+from retort.run.system import Wrapper
+from retort.stages.index import AddKeys, Index, StoreKeys
+from retort.stages.report import Evidence
+from retort.stages.tune import TuneKnn
+from retort.systems.model import Model
+from retort_core.errors import UserError
+from retrieval.indexing import check_index
+from retrieval.retriever import Retriever
+
+
+class Knn(Wrapper):
+    inner: Model
+    settings = ("knn",)
+    splits = ()
+
+    def name_for(self, part: str) -> str:
+        return part
+
+    def stages(self) -> list[Stage]:
+        has_additions = self.run.record.get("data", {}).get("added_dialogues")
+        stores: list[Stage] = [StoreKeys(), *[AddKeys()] * bool(has_additions)]
+        return [*stores, Index(stores), *[TuneKnn()] * self.run.config.knn.needs_tuning]
+
+    def later_stages(self) -> list[Stage]:
+        return [Evidence(self)]
+
+    def check(self) -> None:
+        check_index(self.run.config.knn, torch.device(self.run.device))
+        hashes = self.run.record.get("data", {}).get("hashes", {})
+        for split in ["valid"] * self.run.config.knn.needs_tuning + ["test"]:
+            if hashes and hashes[split] == hashes["train"]:
+                raise UserError(
+                    f"The {split} split is the training split, so each kNN query would find itself. "
+                    "Hold out other dialogues, or set knn=none."
+                )
+
+    def check_method(self, method: Any) -> None:
+        keyed(method.configure_generator(), self.run.config.knn.key_layer)
+
+    def load(self) -> None:
+        run, settings = self.run, self.run.config.knn
+
+        def open_retriever(language: str, device: torch.device) -> Retriever:
+            return Retriever.open(run.folder.datastore(language), run.model.provenance, settings, device)
+
+        self.inner.generator = self.chat = KnnChat(self.inner.generator, open_retriever, settings.key_layer)
+
+    def candidates(self, queries: Sequence[Query], n: int) -> list[list[Candidate]]:
+        return [
+            [replace(one, evidence={"tokens": self._explain(query, one)}) for one in found]
+            if query.explain
+            else found
+            for query, found in zip(queries, self.inner.candidates(queries, n), strict=True)
+        ]
+
+    def _explain(self, query: Query, candidate: Candidate) -> list[TokenEvidence]:
+        run, responder = self.run, self.inner.responder
+        batch = self.inner.batch_of(
+            query, [*candidate.ids, run.tokenizer.layout.eos][: responder.decode.max_tokens]
+        )
+        with run.model.computing(), responder.seeded_for(batch):
+            return explain(self.chat, batch, run.stored_corpus.splits["train"], run.config.data.tasks)
