@@ -8,6 +8,7 @@ from pathlib import Path
 
 from conf.schema import NO_EFFECT, ROUNDING
 from datamodules.audit.audited import AuditedCorpus
+from retort import __version__
 from retort.config import targets
 from retort.config.composition import compose_config, with_typed_options
 from retort.config.overrides import Overrides, unquoted
@@ -61,6 +62,11 @@ def training_job(overrides: Overrides, label: str, config_dir: Path | None, conf
 def _resumed(run: Run, overrides: Overrides, config_dir: Path | None) -> Job:
     run.require_model()
     _announce_outside_code(run.saved, run.folder.config)
+    if run.record.get("versions", {}).get("retort") != __version__:
+        # The command that began the run is repeated, and its groups may have other defaults by now.
+        names = {group: run.saved[group]["name"] for group in ("data", "model", "lora", "knn", "rerank")}
+        names["experiment"] = run.saved["experiment_name"]
+        overrides = {key: value for key, value in overrides.items() if names.get(key) != unquoted(value)}
     values = compose_config(overrides, config_dir, run.saved)
     # An option that the saved config lacks has had its default.
     retyped = [

@@ -33,6 +33,10 @@ _EARLIER_OPTIONS: dict[str, Values] = {
         "code_trains_encoders": True,
     },
 }
+_EARLIER_READING = {
+    **dict.fromkeys(("time_column", "parent_column", "label_column"), "none"),
+    **{"markers": "keep", "quotes": True},
+}
 # Formats 1 and 2 kept none of an ancestor's data, and began a note thus if it was not the run's own.
 _HAD_OTHER_DATA = "The model started from a run with other training data"
 _FIRST_BLEURT = {"title": "BLEURT", "higher_is_better": True, "tested": False, "is_mean": True}
@@ -59,7 +63,12 @@ def read_config(path: Path) -> Values:
     # Every release has written this key near the end.
     if path.with_name("run.json").exists() and "log_text" not in saved.get("logger", {}):
         raise UserError(f"{path} is cut short. Restore it, or start a new run.")
-    earlier = {"model": _EARLIER_OPTIONS.get(saved.get("model", {}).get("_target_"), {})}
+    earlier: Values = {"model": _EARLIER_OPTIONS.get(saved.get("model", {}).get("_target_"), {})}
+    if "systems" not in saved and "data" in saved:  # formats 1 to 3
+        earlier["data"] = {"rigid_cuts": True}
+        if saved["data"].get("reader") == "datamodules.corpora.custom.read":
+            earlier["data"] |= _EARLIER_READING
+            saved["data"]["respond_as"] = saved["data"].get("respond_as") or "any"
     values = merged(asdict(Config()), merged(earlier, saved))
     values["rerank"]["_target_"] = _MOVED.get(values["rerank"]["_target_"], values["rerank"]["_target_"])
     if not isinstance(values["data"]["references"], str):  # a reader's own option could have this name
