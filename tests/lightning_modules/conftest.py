@@ -7,6 +7,15 @@ from lightning_modules.settings import OptimSettings
 from tests.small_models import save_small_model, small_model_settings, small_setup, train
 
 
+@pytest.hookimpl(tryfirst=True)  # ahead of the choice by `-m`
+def pytest_collection_modifyitems(items):
+    # Each takes seconds to set up. The quick tests keep the two families that these are variants of.
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if parameters.get("family") in ("blenderbot", "t5-unscaled", "mt5"):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session")
 def family_settings(tmp_path_factory):
     """From a family's name to the settings that load a small model of it."""
