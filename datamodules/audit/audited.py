@@ -222,7 +222,8 @@ def _lines(dialogues: Sequence[Dialogue], with_roles: bool = True) -> Iterator[b
 
 def _with_grounding_first(dialogue: Dialogue, known: dict[str, Any]) -> dict[str, Any]:
     """A stored line counts its texts as the examples' ids do."""
-    line = {name: value for name, value in known.items() if name != "grounding"} | {"has_persona": True}
+    line = {name: value for name, value in known.items() if name != "grounding"}
+    line["has_persona"] = True
     line["utterances"] = {language: dialogue.texts(language) for language in dialogue.utterances}
     for name, first in (("acts", 0), ("emotions", 0), ("roles", "system")):
         if name in line:

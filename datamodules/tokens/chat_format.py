@@ -72,7 +72,7 @@ def _end_of_reply(tokenizer: Tokenizer, after_reply: list[list[str]]) -> str | N
     """The first special token that follows a reply, or else the first line end."""
     special = {token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special}
     pieces = list(chain.from_iterable(after_reply))
-    line_ends = (piece for piece in pieces if "\n" in tokenizer.decode([tokenizer.token_to_id(piece)]))
+    line_ends = (piece for piece in pieces if "\n" in tokenizer.decode([tokenizer.token_to_id(piece) or 0]))
     return next(chain((piece for piece in pieces if piece in special), line_ends), None)
 
 

@@ -47,11 +47,12 @@ def render(template: str, messages: Iterable[Message], add_generation_prompt: bo
 
     chat: Any = [message._asdict() for message in messages]
     # An export's template would add its labels and language tag, which a run adds as ids.
-    texts, _ = render_jinja_template(
+    rendered: Any = render_jinja_template(
         [chat], chat_template=template, add_generation_prompt=add_generation_prompt, labels="", language=""
     )
+    ((text,), _) = rendered
     # A last space belongs to the reply's first token, as it does in the chats that the model has learnt.
-    return texts[0].rstrip(" ") if add_generation_prompt else texts[0]
+    return text.rstrip(" ") if add_generation_prompt else text
 
 
 @lru_cache(maxsize=4096)

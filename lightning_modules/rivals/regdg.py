@@ -63,7 +63,7 @@ class Regdg(Seq2Seq):
     @classmethod
     def check_settings(cls, shape: Shape, data: DataSettings, options: RegdgOptions) -> None:
         shape.require_room(data, cls.views)
-        both = data.source_tokens + data.future_tokens + 2
+        both = data.limits().source + data.limits().future + 2
         shape.require_positions("data.source_tokens plus data.future_tokens and its tags", both)
 
     def __init__(self, backbone: EncoderDecoder, optim: OptimSettings, options: RegdgOptions) -> None:

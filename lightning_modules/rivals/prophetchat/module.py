@@ -31,7 +31,7 @@ class ProphetChat(Seq2Seq):
     @classmethod
     def check_settings(cls, shape: Shape, data: DataSettings, options: ProphetOptions) -> None:
         shape.require_room(data, cls.views)
-        longest = data.source_tokens + options.imagined_tokens + 1
+        longest = data.limits().source + options.imagined_tokens + 1
         shape.require_positions("data.source_tokens plus model.imagined_tokens and its end", longest)
         if any(task.context != task.response for task in data.parsed_tasks):
             raise UserError("ProphetChat continues its own reply, so it cannot take a cross-lingual task.")
