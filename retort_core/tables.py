@@ -139,7 +139,7 @@ def rows_below(
                 f"{name}, line {line}: there is text in a column with no name. {advice}, or name the column."
                 f"{way_past}"
             )
-        for position, cell in enumerate(cells) if quotes is None else ():
+        for position, cell in enumerate(cells) if quotes is None and "\n" in "".join(cells) else ():
             if "\n" in cell and _holds_rows(cell, position, header, has_spaces):
                 raise UserError(
                     f"{name}, line {line}: a double quote opens a cell that runs on to line "

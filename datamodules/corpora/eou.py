@@ -61,5 +61,7 @@ def split_turns(text: str, separator: re.Pattern[str]) -> list[str]:
 
 def unmarked(turn: str, separator: re.Pattern[str]) -> str:
     """One turn's text. Where another separator ends the turns, `__eou__` only ends its sentences."""
+    if "__" not in turn and not separator.search(turn):
+        return turn.strip()
     pieces = separator.split(turn)
     return " ".join(filter(None, (part.strip() for piece in pieces for part in EOU.split(piece))))

@@ -4,12 +4,11 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import groupby
 from operator import attrgetter
 
 from datamodules.corpora.custom.messages import Conversation, Message, fold_speaker, role_of
 from datamodules.corpora.custom.options import ANY_SPEAKER, CustomOptions
-from datamodules.corpora.custom.speakers import starts_with_name, with_responses
+from datamodules.corpora.custom.speakers import mark_responses, starts_with_name
 from datamodules.corpora.custom.trees import Branch, branches_of, trees_of
 from datamodules.corpora.faults import check_turn_count, warn_about_lines
 from datamodules.corpora.sources import Source
@@ -20,6 +19,7 @@ _SPEAKERS_NAMED = 10
 # EmpatheticDialogues' and Ubuntu's. The first is no marker inside a name such as is_comma_separated.
 _STRAY_MARKER = re.compile(r"_comma_(?![a-z])|__eo[ut]__")
 _END_MARKERS = re.compile(r"__eo[ut]__")
+_text, _who, _voice = attrgetter("text"), attrgetter("speaker", "role"), attrgetter("role", "learnt")
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +62,7 @@ class DialogueMaker:
         for conversation in conversations:
             for messages, branches in self.branches(conversation):
                 made = tuple(map(self._dialogue, branches))
-                answered = tuple(dialogue for dialogue in made if _has_response(dialogue))
+                answered = tuple(filter(_has_response, made))
                 if not answered and conversation.is_pair:
                     half_pairs.append(conversation.line)
                     continue
@@ -71,7 +71,7 @@ class DialogueMaker:
                 if not conversation.is_tree:
                     yield from filter(len, made)
                 elif answered:
-                    texts = {self.options.language: tuple(filter(None, map(attrgetter("text"), messages)))}
+                    texts = {self.options.language: tuple(filter(None, map(_text, messages)))}
                     cut = sum(branch.is_cut for branch in branches)
                     yield TreeDialogue(texts, branches=answered, cut_branches=cut)
         self._check_responder()
@@ -86,11 +86,12 @@ class DialogueMaker:
         if conversation.is_tree:
             may_be_chat = bool(self.options.pause) or not conversation.is_whole_file
             for tree in trees_of(conversation, self.source, may_be_chat):
-                messages = self._tidied(tree.messages)
-                yield messages, list(branches_of(tree._replace(messages=messages), conversation.grounding))
+                self._tidy(tree.messages)
+                yield tree.messages, list(branches_of(tree, conversation.grounding))
             return
-        turns = _merged([message for message in self._tidied(conversation.messages) if message.text])
-        grounding = conversation.grounding or next((turn.place.grounding for turn in turns), "")
+        self._tidy(conversation.messages)
+        turns = _merged(conversation.messages)
+        grounding = conversation.grounding or (turns[0].place.grounding if turns else "")
         while turns and turns[0].role == "system":
             grounding = f"{grounding} {turns.pop(0).text}".lstrip()
         check_turn_count(
@@ -98,15 +99,12 @@ class DialogueMaker:
         )
         yield turns, [Branch(grounding, turns, 0, False)]
 
-    def _tidied(self, messages: Sequence[Message]) -> list[Message]:
-        tidied = []
+    def _tidy(self, messages: Sequence[Message]) -> None:
         for message in messages:
-            text = message.text
-            if "_" in text and self.options.markers != "keep":
-                text = self._without_markers(message)
-            if (text := text.strip()) is not message.text:
-                message = message._replace(text=text)
-            if not text:
+            if "_" in message.text and self.options.markers != "keep":
+                message.text = self._without_markers(message)
+            message.text = message.text.strip()
+            if not message.text:
                 self._empty.append(message.line)
             elif self.respond_as not in (None, ANY_SPEAKER):
                 if not (message.speaker or message.role):
@@ -115,8 +113,7 @@ class DialogueMaker:
                         "no speaker."
                     )
                 self._speakers.add((message.speaker, message.role))
-            tidied.append(message)
-        return with_responses(tidied, self.respond_as)
+        mark_responses(messages, self.respond_as)
 
     def _without_markers(self, message: Message) -> str:
         if self.options.markers == "clean":
@@ -138,9 +135,9 @@ class DialogueMaker:
             start = 1
         responses = tuple([at for at in range(start, len(turns)) if turns[at].learnt])
         return Dialogue(
-            {self.options.language: tuple(map(attrgetter("text"), turns))},
+            {self.options.language: tuple(map(_text, turns))},
             response_turns=None if len(responses) == len(turns) - first else _shared(responses),
-            roles=_roles(tuple(map(attrgetter("speaker", "role"), turns))),
+            roles=_roles(tuple(map(_who, turns))),
             grounding=grounding or None,
         )
 
@@ -185,12 +182,17 @@ def _roles(voices: tuple[tuple[str | None, str | None], ...]) -> tuple[str, ...]
 
 
 def _merged(messages: Sequence[Message]) -> list[Message]:
-    """Joins one speaker's consecutive messages into a turn."""
+    """Joins one speaker's consecutive messages into a turn, and leaves out those with no text."""
     turns: list[Message] = []
-    for (speaker, *_), group in groupby(messages, key=attrgetter("speaker", "role", "learnt")):
-        run = list(group)
-        if speaker is None or len(run) == 1:
-            turns += run
+    runs: dict[int, list[str]] = {}
+    last = None
+    for message in messages:
+        if not message.text:
+            continue
+        if message.speaker and last and message.speaker == last.speaker and _voice(message) == _voice(last):
+            runs.setdefault(len(turns) - 1, [last.text]).append(message.text)
         else:
-            turns.append(run[0]._replace(text=" ".join(message.text for message in run)))
+            turns.append(last := message)
+    for at, texts in runs.items():
+        turns[at].text = " ".join(texts)
     return turns

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 
 from datamodules.corpora.custom.options import NO_COLUMN, CustomOptions
 from retort_core.tables import fold_name
@@ -48,12 +49,18 @@ class Layout:
     def holds_dialogue(self) -> bool:
         return bool(self.messages or self.is_utterance or self.is_pair)
 
-    @property
+    @cached_property
+    def is_bare_message(self) -> bool:
+        """Whether it has a text, perhaps a speaker, and nothing else that is read."""
+        others = (self.calls, self.weight, self.time, self.id, self.parent, self.lacking)
+        return bool(self.text) and self.role in (None, self.speaker) and not any(others)
+
+    @cached_property
     def pair_fields(self) -> tuple[str | None, ...]:
         past = (self.context, *self.older_contexts, self.rest_of_context, self.history)
         return *past, self.response, self.chosen, self.label
 
-    @property
+    @cached_property
     def message_fields(self) -> tuple[str | None, ...]:
         return self.text, self.speaker, self.role, self.calls, self.weight, self.time, self.id, self.parent
 

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from datamodules.corpora.custom.layouts import Layout, layout_of
@@ -71,7 +72,7 @@ class MessageReader:
                     self.note_unused(item, *layout.message_fields)
                 messages += self.of_object(line, item, layout)
             elif isinstance(item, Message):
-                messages.append(item._replace(line=line))
+                messages.append(replace(item, line=line))
             elif isinstance(item, list):
                 raise BadRecord(
                     f"expected text or a message, not the list {shown(item)}. A list of lists becomes one "
@@ -83,6 +84,10 @@ class MessageReader:
 
     def of_object(self, line: int, item: dict[str, Any], layout: Layout) -> list[Message]:
         """Its text, and then any tool calls and results, which are only context."""
+        if layout.is_bare_message:  # as most are
+            text, speaker = item[layout.text or ""], item[layout.speaker] if layout.speaker else ""
+            if isinstance(text, str) and isinstance(speaker, str):
+                return [spoken(line, text_of(text), speaker)]
         lacking = [] if layout.text or layout.calls else ["text_column"]
         if not layout.speaker and self.options.names_column("speaker_column"):
             lacking.append("speaker_column")
@@ -111,7 +116,7 @@ class MessageReader:
                 value = json.dumps(value, ensure_ascii=False, default=str, sort_keys=True)
             message = spoken(line, text_of(value), kind, place=place)
             is_call = kind == "tool_call" and speaker
-            said.append(message._replace(speaker=fold_speaker(speaker)) if is_call else message)
+            said.append(replace(message, speaker=fold_speaker(speaker)) if is_call else message)
         return said
 
     def _parts(self, line: int, parts: list[Any]) -> tuple[str, list[tuple[str, Any]]]:

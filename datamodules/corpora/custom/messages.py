@@ -2,9 +2,11 @@
 
 import unicodedata
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from datamodules.corpora.custom.values import text_of
 from retort_core.tables import fold_name
 
 _CALLS = ("functioncall", "toolcall")
@@ -29,7 +31,10 @@ class Place(NamedTuple):
 NOWHERE = Place()
 
 
-class Message(NamedTuple):
+@dataclass(slots=True)
+class Message:
+    """Each step of the reader changes it in place, which is several times as fast as making another."""
+
     line: int
     text: str
     speaker: str | None = None  # folded
@@ -66,6 +71,6 @@ def role_of(speaker: str) -> str | None:
 
 @lru_cache(maxsize=4096)
 def _who(speaker: str, role: str) -> tuple[str | None, str | None, bool]:
-    name = fold_speaker(speaker) or fold_speaker(role) or None
+    name = fold_speaker(text_of(speaker)) or fold_speaker(text_of(role)) or None
     is_call = fold_name(role or speaker) in _CALLS
     return name, role_of(role) or role_of(speaker), is_call

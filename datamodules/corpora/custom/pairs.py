@@ -1,5 +1,6 @@
 """Records with a context and one response: plain pairs, labelled pairs and preferences."""
 
+from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
@@ -27,10 +28,11 @@ class PairReader:
             answer = (
                 self._answer(line, record[layout.response]) if layout.response and needs_responses else []
             )
-        if any(message.role in ("user", "assistant") for message in past):
-            answer = [said if said.speaker else said._replace(role="assistant") for said in answer]
-        context = [message._replace(learnt=False) for message in past]
-        return Conversation(line, context + answer * needs_responses, is_pair=True)
+        for message in past:
+            message.learnt = False
+        if {"user", "assistant"} & {message.role for message in past}:
+            answer = [said if said.speaker else replace(said, role="assistant") for said in answer]
+        return Conversation(line, past + answer * needs_responses, is_pair=True)
 
     def _is_wrong(self, record: dict[str, Any], layout: Layout) -> bool:
         if layout.weight and number_of(record[layout.weight]) == 0:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from jmespath.exceptions import JMESPathError
@@ -139,7 +140,8 @@ class RecordReader:
             return []
 
     def _is_struct_of_lists(self, record: dict[str, Any], layout: Layout) -> bool:
-        return bool(layout.text and layout.speaker and list_in(record[layout.speaker]))
+        speakers = layout.text and layout.speaker and record[layout.speaker]
+        return isinstance(speakers, list) or ("[" in str(speakers) and bool(list_in(speakers)))
 
     def _of_turns(
         self, line: int, value: Any, record: dict[str, Any] | None = None, layout: Layout | None = None
@@ -158,7 +160,7 @@ class RecordReader:
             if len(weights) != len(items):
                 raise BadRecord(f"{layout.weight} has {len(weights)} items for {len(items)} messages")
             messages = [
-                message if is_learnt(weight, layout.weight) else message._replace(learnt=False)
+                message if is_learnt(weight, layout.weight) else replace(message, learnt=False)
                 for item, weight in zip(items, weights, strict=True)
                 for message in self._reader.messages(line, [item])
             ]

@@ -64,37 +64,23 @@ def _named(messages: Sequence[Message], wraps: bool) -> Iterator[Message]:
             yield spoken(message.line, text, speaker, learnt=message.learnt, place=message.place)
 
 
-def with_responses(messages: Sequence[Message], respond_as: str | None) -> list[Message]:
-    """`learnt` now marks the responses. `respond_as` is folded."""
+def mark_responses(messages: Sequence[Message], respond_as: str | None) -> None:
+    """Leaves `learnt` true for the responses only. `respond_as` is folded."""
     roles = {message.role for message in messages}
+    assistants: set[str | None] = set()
     if "system" in roles and _system_answers(messages, roles, respond_as):
-        messages = [
-            said._replace(role="assistant") if said.speaker == "system" else said for said in messages
-        ]
-        roles.add("assistant")
-    if "assistant" in roles and None in roles:  # whoever calls a tool is the assistant, under any name
-        callers = {said.speaker for said in messages if said.role == "assistant"} - {None}
-        messages = [
-            said._replace(role="assistant") if said.speaker in callers and not said.role else said
-            for said in messages
-        ]
+        assistants = {"system"}
+    elif "assistant" in roles and None in roles:  # whoever calls a tool is the assistant, under any name
+        assistants = {message.speaker for message in messages if message.role == "assistant"} - {None}
+    is_anyone = respond_as == ANY_SPEAKER or not (respond_as or assistants or "assistant" in roles)
     wanted = role_of(respond_as) if respond_as else "assistant"
-
-    def responds(message: Message) -> bool:
-        if message.role in ("tool", "system"):
-            return False
-        if respond_as == ANY_SPEAKER or (respond_as is None and "assistant" not in roles):
-            return True
-        return (wanted is not None and message.role == wanted) or (
-            respond_as is not None and message.speaker == respond_as
-        )
-
-    return [said if not said.learnt or responds(said) else unlearnt(said) for said in messages]
-
-
-def unlearnt(message: Message) -> Message:
-    line, text, speaker, role, _, place = message
-    return Message(line, text, speaker, role, False, place)  # several times as fast as _replace
+    for message in messages:
+        if message.role in (None, "system") and message.speaker in assistants:
+            message.role = "assistant"
+        if message.role in ("tool", "system") or not (
+            is_anyone or (wanted and message.role == wanted) or (respond_as and message.speaker == respond_as)
+        ):
+            message.learnt = False
 
 
 def _system_answers(messages: Sequence[Message], roles: set[str | None], respond_as: str | None) -> bool:

@@ -19,7 +19,8 @@ from retort_core.errors import UserError
 @dataclass(slots=True)
 class _Group:
     grounding: str = ""
-    turns: list[tuple[float, Message]] = field(default_factory=list)
+    messages: list[Message] = field(default_factory=list)
+    turns: list[float] = field(default_factory=list)
 
 
 class UtteranceRows:
@@ -49,15 +50,16 @@ class UtteranceRows:
             self._returns[-1].append(record.line)
         if (group := self._groups.get(dialogue_id)) is None:
             group = self._groups[dialogue_id] = _Group()
-        if layout.text and _are_spans(spans := list_in(row[layout.text])):
-            row = row | {layout.text: spans}
-        messages = self.reader.of_object(record.line, row, layout)
-        if parts:
-            group.grounding = group.grounding or grounding
-        elif grounding:  # these rows hold many dialogues, so each keeps its own
-            messages = [said._replace(place=said.place._replace(grounding=grounding)) for said in messages]
+        if isinstance(text := row[layout.text or ""], str) and text[:1] == "[" and _are_spans(list_in(text)):
+            row = row | {layout.text or "": list_in(text)}
         turn = _turn(row[layout.turn], layout.turn) if layout.turn and parts else 0.0
-        group.turns += [(turn, message) for message in messages]
+        for message in self.reader.of_object(record.line, row, layout):
+            group.messages.append(message)
+            group.turns.append(turn)
+            if grounding and not parts:  # these rows hold many dialogues, so each keeps its own
+                message.place = message.place._replace(grounding=grounding)
+        if grounding and parts:
+            group.grounding = group.grounding or grounding
 
     def conversations(self) -> Iterator[Conversation]:
         # Chats that run side by side return a row at a time. Numbering that starts again returns in blocks.
@@ -70,10 +72,12 @@ class UtteranceRows:
             )
         for dialogue_id in list(self._groups):
             group = self._groups.pop(dialogue_id)
-            line = group.turns[0][1].line
-            if not self.has_parents:
-                self._refuse_repeated_turns(dialogue_id, group.turns)
-            messages = [message for _, message in sorted(group.turns, key=itemgetter(0))]
+            messages, line = group.messages, group.messages[0].line
+            if any(group.turns):
+                numbered = list(zip(group.turns, messages, strict=True))
+                if not self.has_parents:
+                    self._refuse_repeated_turns(dialogue_id, numbered)
+                messages = [message for _, message in sorted(numbered, key=itemgetter(0))]
             if len(messages) == 1 and not messages[0].speaker:  # the row may be a whole dialogue
                 items = self.reader.turns_in(messages[0].text) or []
                 if len(items) > 1 and all(isinstance(item, str | Message) for item in items):
