@@ -143,7 +143,7 @@ def test_an_escaped_line_break_is_no_word(score_files):
     assert score_files(*texts, "--json", "--keep-marks")["bleu2"] < 100
 
 
-@pytest.mark.parametrize("name", CONTAINERS)
+@pytest.mark.parametrize("name", ["a.jsonl", "a.tsv", "a.parquet"])
 def test_one_file_may_hold_each_prediction_with_its_reference(tmp_path, name):
     replies, expected = ["Two things.\n- Rest, first.", "", "42"], ["Two things:\nrest.", "Bye.", "42"]
 

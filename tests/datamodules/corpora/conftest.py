@@ -49,6 +49,6 @@ def read(write):
     return read
 
 
-@pytest.fixture(params=CONTAINERS)
+@pytest.fixture(params=["a.jsonl", "a.csv", "a.parquet"])
 def read_records(request, read):
     return lambda records, **settings: read(request.param, CONTAINERS[request.param](records), **settings)

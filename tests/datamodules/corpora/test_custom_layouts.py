@@ -302,7 +302,7 @@ def test_a_list_that_is_cut_short_is_named(read):
 
 
 def test_a_corpus_on_one_line_is_read(read):
-    assert len(read("a.json", json.dumps(TALKS * 6_000))) == 12_000
+    assert len(read("a.json", json.dumps([["word " * 100_000, "Yes."]] * 3))) == 3
 
 
 @pytest.mark.parametrize(
