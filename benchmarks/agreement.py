@@ -111,7 +111,7 @@ def main(
     )
     if not (folder := corpora / "dailydialog-eval").is_dir():
         raise typer.BadParameter(
-            "$RETORT_CORPORA must hold dailydialog and dailydialog-eval: see docs/extending.md."
+            "$RETORT_CORPORA must hold dailydialog and dailydialog-eval: see CONTRIBUTING.md."
         )
     sets = {"gupta": list(gupta(folder)), "zhao": list(zhao(folder, corpora / "dailydialog"))}
     # Some of Zhao's replies are the reference itself, which flatters every score that compares the two.

@@ -1,4 +1,4 @@
-"""The commands in the README and the docs, as they are written there."""
+"""The commands, examples and links in the README and the docs, as they are written there."""
 
 import io
 import json
@@ -7,13 +7,15 @@ import shlex
 import subprocess
 
 import pytest
+from typer.main import get_command
 
-from retort.cli import main
+from retort.cli import app, main
 from retort_core.files import read_json
-from tests.retort.real_runs import ROOT, SMALL, run_here
+from tests.retort.real_runs import ROOT, SMALL, code_blocks, run_here
 
 DEMO = ROOT / "datamodules" / "corpora" / "demo_data"
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCS = sorted((ROOT / "docs").glob("*.md"))
+PAGES = [*sorted(ROOT.glob("*.md")), *DOCS]
 
 
 def commands(page):
@@ -86,11 +88,66 @@ def test_the_tutorials_commands_run(users_folder, monkeypatch, causal_folders, w
 
 @pytest.mark.slow
 def test_every_training_command_of_the_readme_and_the_papers_tables_composes(capsys):
-    pages = ["README.md", "docs/reproducing.md", "docs/results.md", "docs/hdld-rivals.md"]
+    pages = ["README.md", "docs/reproducing.md", "docs/results.md", "docs/hdld.md"]
     training = [words[1:] for page in pages for words in commands(ROOT / page) if words[1:2] == ["train"]]
     assert len(training) > 15
     for words in training:
         assert exit_code([*words, "--show-config"]) == 0, capsys.readouterr().err
+
+
+def pasted(block):
+    """Runs an example in a namespace of its own, and gives the names that it made."""
+    names = {"__name__": "__main__"}
+    exec(block, names)
+    return names
+
+
+def test_the_examples_for_a_stock_trainer_run_alone(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    fitted, *_ = list(map(pasted, code_blocks(ROOT / "docs" / "python.md")))
+    assert {f"test/model/en-en/clean/{name}" for name in ("bleu4", "dist2", "f1_char")} < set(
+        fitted["scores"]
+    )
+    assert (tmp_path / "runs" / "index" / "en" / "index.faiss").is_file()
+    assert not list(tmp_path.rglob("run.json"))
+
+
+@pytest.mark.slow
+def test_the_example_of_a_trained_run_follows_its_command(tmp_path, monkeypatch, capsys, without_report):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("retort.jobs.launcher.run_jobs", lambda jobs, _=1: run_here(*jobs) and 0)
+    page = ROOT / "docs" / "using-a-run.md"
+    (training,) = (words for _, *words in commands(page) if words[0] == "train")
+    assert exit_code(training) == 0
+    capsys.readouterr()
+    (names,) = map(pasted, code_blocks(page))
+    assert len(names["replies"]) == 1
+    assert len(capsys.readouterr().out.splitlines()) == len(names["explanation"].tokens) > 0
+
+
+def test_every_other_python_example_runs_alone():
+    for page in PAGES:
+        if page.name not in ("python.md", "using-a-run.md"):
+            assert all(len(pasted(block)) > 2 for block in code_blocks(page))
+
+
+def test_the_manual_names_every_command_and_option():
+    def names(words, command):
+        yield words
+        options = [parameter for parameter in command.params if parameter.param_type_name == "option"]
+        yield from (name for option in options for name in option.opts)
+        for name, inner in getattr(command, "commands", {}).items():
+            yield from names(f"{words} {name}", inner)
+
+    manual, wanted = "".join(page.read_text() for page in DOCS), set(names("retort", get_command(app)))
+    assert {"retort ratings export", "--jobs"} < wanted
+    assert [name for name in sorted(wanted) if not re.search(rf"{name}(?![\w-])", manual)] == []
+
+
+def test_the_guide_to_the_code_names_files_that_exist():
+    guide = (ROOT / "CONTRIBUTING.md").read_text()
+    paths = re.findall(r"`(\w+/[\w/.]+)`", guide)
+    assert len(paths) > 30 and [path for path in paths if not (ROOT / path).exists()] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

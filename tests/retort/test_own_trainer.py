@@ -15,7 +15,7 @@ from lightning_modules.seq2seq import Seq2Seq
 from retort.experiment import build
 from retort_core.errors import UserError
 from tests.retort.ideas import Gate, Nested, NestedOptions, method
-from tests.retort.real_runs import ROOT, SMALL, code_blocks, curves, replies, train_here, weights
+from tests.retort.real_runs import SMALL, curves, replies, train_here, weights
 from tests.small_models import quiet_trainer
 
 
@@ -26,15 +26,6 @@ def assert_same_weights(one, other):
 def logged(logger, name):
     with Path(logger.log_dir, "metrics.csv").open() as table:
         return [float(row[name]) for row in csv.DictReader(table) if row[name]]
-
-
-def test_the_manuals_examples_run_and_make_no_run_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    names = {"settings": [*SMALL, "trainer.val_replies=3"]}
-    for block in code_blocks(ROOT / "docs" / "python.md"):
-        exec(block, names)
-    assert [path.name for path in tmp_path.iterdir()] == ["lightning_logs"]
-    assert {f"test/model/en-en/clean/{name}" for name in ("bleu4", "dist2", "f1_char")} < set(names["scores"])
 
 
 def test_epochs_are_real_and_the_logged_scores_are_those_of_the_predictions():

@@ -69,13 +69,6 @@ def test_the_evidence_adds_up_to_the_mixture(run):
     assert run.report.read_text().count('class="scores evidence"') == 6
 
 
-def test_the_manuals_python_example_runs(run, capsys):
-    names = {"folder": run.path}
-    exec(code_blocks(ROOT / "docs" / "using-a-run.md")[0], names)
-    assert len(names["replies"]) == 1
-    assert len(capsys.readouterr().out.splitlines()) == len(names["explanation"].tokens) > 0
-
-
 @pytest.mark.parametrize("settings", ["knn.weight=0.9", "knn.weight=0.99 decode=sample"])
 def test_a_candidates_log_probability_is_the_score_of_its_text(run, settings):
     trained, context = TrainedRun(run.path, "decode.max_tokens=60", *settings.split()), ["Can I help you?"]
