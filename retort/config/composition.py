@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Collection
 from dataclasses import asdict
+from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
@@ -87,7 +88,7 @@ def compose_config(
     values["experiment_name"] = groups.get("experiment")
     asks_to_send_text = "logger.log_text" in overrides or values["logger"]["log_text"]
     if saved is not None:
-        values = _on_top_of(literal(saved), values, groups, _from_groups({}, folder)) | {"config_dir": folder}
+        values = _on_top_of(literal(saved), values, groups, _from_groups({}, None)) | {"config_dir": folder}
     single = {key: text for key, text in overrides.items() if key not in GROUPS}
     for key in [key for key in single if key.endswith("._target_") or key == "data.reader"]:
         _name_code(values, key, single.pop(key))
@@ -127,6 +128,16 @@ def with_typed_options(values: Values, sections: Collection[str]) -> Values:
 
 
 def _from_groups(groups: Overrides, folder: str | None) -> Values:
+    """Hydra is slow, and a sweep composes the same groups for each job. Only a user's files may change."""
+    return _composed(groups, folder) if folder else copy.deepcopy(_built_in(*groups.items()))
+
+
+@cache
+def _built_in(*groups: tuple[str, str]) -> Values:
+    return _composed(dict(groups), None)
+
+
+def _composed(groups: Overrides, folder: str | None) -> Values:
     search = [f"hydra.searchpath=['file://{_escaped(folder)}']"] if folder and Path(folder).is_dir() else []
     try:
         with initialize_config_module("conf", version_base="1.3"):

@@ -1,10 +1,12 @@
 """From a config's plain values to checked dataclasses, and back."""
 
+import copy
 import json
 import re
 from collections.abc import Callable
 from dataclasses import asdict, fields
 from enum import Enum
+from functools import lru_cache
 from typing import Any, TypeVar, cast
 
 from omegaconf import OmegaConf
@@ -67,4 +69,9 @@ def typed_config(values: Values) -> Config:
         group: {key: values[group][key] for key in values[group] if key in own_keys(group)}
         for group in OPEN_GROUPS
     }
-    return typed(Config, values | known)
+    return copy.deepcopy(_config_from(json.dumps(values | known)))
+
+
+@lru_cache(maxsize=8)  # OmegaConf is slow, and each part of a job asks for the same config
+def _config_from(values: str) -> Config:
+    return typed(Config, json.loads(values))

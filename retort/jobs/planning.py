@@ -128,10 +128,7 @@ def evaluation_job(
     # The devices that trained the run may not be here.
     others = {"trainer": "default"} | {key: value for key, value in overrides.items() if key not in of_corpus}
     values = reopened_config(parent, saved, others, config_dir, ("systems", "stages", "rerank", "metrics"))
-    reason = "eval tests the model and data that the run has"
-    refuse_changes(
-        saved, values, lambda key: is_under(key, _RETESTABLE) or not is_under(key, Fit.settings), reason
-    )
+    refuse_on_eval(saved, values)
     if label:
         values["name"] += f"-{label}"
         values["run_dir"] = values["run_dir"] and str(Path(values["run_dir"]) / file_name(label))
@@ -142,6 +139,13 @@ def evaluation_job(
         reopened_config(parent, saved, of_corpus, config_dir, ["data"])["data"], values
     )
     return Job(values, parent, with_other_test_split(parent, values), values["data"]["references"])
+
+
+def refuse_on_eval(saved: Values, values: Values) -> None:
+    def is_free(key: str) -> bool:
+        return is_under(key, _RETESTABLE) or not is_under(key, Fit.settings)
+
+    refuse_changes(saved, values, is_free, "eval tests the model and data that the run has")
 
 
 def _with_references(job: Job, is_named: bool) -> Job:
@@ -158,6 +162,8 @@ def _with_references(job: Job, is_named: bool) -> Job:
                 f"The references in {path} have changed since the run read them. To use the new ones, add "
                 f"data.references={path}."
             )
+        if job.parent.config.data.test_examples in (None, job.values["data"]["test_examples"]):
+            return job  # which has those of every example that it tests
     references = targets.further_references(job.values, corpus.splits["test"])
     return replace(job, corpus=replace(corpus, references=references), references=path)
 

@@ -6,6 +6,7 @@ from dataclasses import asdict, replace
 from evaluation.metric import Metric
 from retort.reports.html import write_run_report
 from retort.run.run import Run
+from retort.run.scoring import answered
 from retort.run.stage import Stage
 from retort.run.system import System, stages_of
 from retort_core.files import write_json
@@ -40,11 +41,11 @@ class Evidence(Stage):
         self.settings = ["data.test_labels", *(key for layer in system.layers() for key in layer.settings)]
 
     def run(self, run: Run) -> None:
-        system, shown = run.system(self.system), []
-        for query in run.queries("test", run.divided.sample("test", _EXAMPLES_PER_TASK)):
-            (reply,) = system.reply([replace(query, explain=True)])
-            tokens = list(map(asdict, reply.evidence["tokens"]))
-            shown.append(
-                {"task": query.task, "context": query.context, "reply": reply.text, "tokens": tokens}
-            )
+        system, rows = run.system(self.system), run.divided.sample("test", _EXAMPLES_PER_TASK)
+        queries = [replace(query, explain=True) for query in run.queries("test", rows)]
+        shown = [
+            {"task": query.task, "context": query.context, "reply": reply.text}
+            | {"tokens": list(map(asdict, reply.evidence["tokens"]))}
+            for query, reply in zip(queries, answered(system, queries, system.reply), strict=True)
+        ]
         write_json(run.folder.evidence, shown)

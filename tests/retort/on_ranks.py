@@ -5,16 +5,19 @@ import time
 from pathlib import Path
 
 from lightning_modules import ranks
-from lightning_modules.callbacks import build_index
+from lightning_modules.callbacks import BuildIndex, build_index
 from retort.config.overrides import parse_overrides
 from retort.config.typed import typed_config
+from retort.experiment import build
 from retort.jobs.claims import claimed
 from retort.jobs.execution import execute
+from retort.jobs.launcher import run_jobs
 from retort.jobs.planning import evaluation_job
 from retort.run.trainers import connect
 from retort.stages import report
 from tests.retort.ideas import method
-from tests.retort.real_runs import small_job
+from tests.retort.real_runs import SMALL, small_job
+from tests.small_models import quiet_trainer
 
 # A large epsilon keeps Adam's first steps proportional to the gradient, so that weights show its scale.
 COMPARABLE = ["model.dropout=0", "optim.eps=1", "optim.lr=0.5", "trainer.gradient_clip_val=null"]
@@ -38,13 +41,19 @@ def methods(causal_folder):
     return METHODS | {"gpt": causal, "lora": [*causal, "lora=default", "data.labels=true"]}
 
 
-def run_all(jobs):
-    device = connect(typed_config(jobs[0].values).trainer)
+def run_all(jobs, device):
+    """The last goes the way of the command line, which also ends the process group."""
     report.write_run_report = lambda *_: None
-    for job in jobs:
+    for job in jobs[:-1]:
         claim = claimed(job)
-        execute(ranks.on_first(claim.__enter__), device, job.parent and job.parent.folder.path)
-    ranks.disconnect()
+        execute(ranks.on_first(claim.__enter__), device)
+    assert run_jobs(jobs[-1:]) == 0
+
+
+def fit_and_index(folder, **devices):
+    module, data = build(*SMALL, *COMPARABLE, "data.limit=3", "data.device_tokens=100")
+    quiet_trainer(max_steps=2, callbacks=[BuildIndex(folder)], **devices).fit(module, data)
+    return module, data
 
 
 def slowly(build):
@@ -59,20 +68,15 @@ if __name__ == "__main__":
     folder = Path(sys.argv[2])
     if sys.argv[1] == "methods":
         devices = ["trainer=ddp_cpu", "trainer.devices=1", "trainer.num_nodes=2"]
-        run_all(
-            [
-                small_job(folder / name, *COMPARABLE, *FEW, *own, *devices)
-                for name, own in methods(sys.argv[3]).items()
-            ]
-        )
+        jobs = [
+            small_job(folder / name, *COMPARABLE, *FEW, *settings, *devices)
+            for name, settings in methods(sys.argv[3]).items()
+        ]
+        device = connect(typed_config(jobs[0].values).trainer)
+        fit_and_index(folder / "stock", strategy="ddp", num_nodes=2)
+        run_all(jobs, device)
     else:
         build_index.index_store = slowly(build_index.index_store)
-        settings = [
-            "trainer=ddp_cpu",
-            "trainer.devices=3",
-            f"trainer.timeout_seconds={TIMEOUT}",
-            *sys.argv[3:],
-        ]
-        run_all(
-            [evaluation_job(folder / "run", parse_overrides([*settings, f"run_dir={folder / 'three'}"]), "")]
-        )
+        devices = ["trainer=ddp_cpu", "trainer.devices=3", f"trainer.timeout_seconds={TIMEOUT}"]
+        overrides = parse_overrides([*devices, *sys.argv[3:], f"run_dir={folder / 'three'}"])
+        run_all([evaluation_job(folder / "run", overrides, "", folder / "ideas")], None)

@@ -9,7 +9,7 @@ from evaluation.predictions import read_predictions
 from retort.run.folder import RunFolder
 from retort_core.files import read_json
 from retrieval.datastore import Datastore
-from tests.retort.on_ranks import COMPARABLE, FEW, methods
+from tests.retort.on_ranks import COMPARABLE, FEW, fit_and_index, methods
 from tests.retort.real_runs import (
     ROOT,
     SMALL,
@@ -17,6 +17,7 @@ from tests.retort.real_runs import (
     assert_same_results,
     curves,
     eval_here,
+    manuals_ideas,
     retort,
     train_here,
     weights,
@@ -61,6 +62,10 @@ def test_every_method_takes_the_same_steps_on_two_nodes_as_in_one_process(tmp_pa
     for name, settings in methods(causal_folders["llama"]).items():
         alone = train_here(tmp_path / name, *COMPARABLE, *FEW, *settings, "data.device_tokens=4096")
         assert_same_training(alone, RunFolder(tmp_path / "two" / name))
+    fit_and_index(tmp_path / "stock")
+    alone, shared = (Datastore(folder / "stock" / "en") for folder in (tmp_path, tmp_path / "two"))
+    assert (alone.origins == shared.origins).all() and (shared.folder / "index.faiss").exists()
+    torch.testing.assert_close(alone.key_tensor, shared.key_tensor, atol=5e-3, rtol=0)
 
 
 def test_a_sweep_on_two_ranks_gives_one_folder_per_job_and_one_process_results(tmp_path):
@@ -96,10 +101,14 @@ def test_seven_examples_get_the_same_store_and_replies_on_one_two_and_three_rank
         "decode=sample",
         "decode.batch_size=4",
         "data.device_tokens=400",
+        "systems=hint",
     ]
 
-    one = eval_here(run.path, tmp_path / "one", *settings)
-    done = retort("eval", run.path, *settings, "trainer=ddp_cpu", f"run_dir={tmp_path / 'two'}")
+    with manuals_ideas(tmp_path) as ideas:
+        one = eval_here(run.path, tmp_path / "one", *settings, config_dir=ideas)
+    done = retort(
+        "eval", run.path, f"--config-dir={ideas}", *settings, "trainer=ddp_cpu", f"run_dir={tmp_path / 'two'}"
+    )
     assert done.returncode == 0, done.stderr
     # With an index build that outlasts the process group's timeout.
     torchrun(1, 3, "tests.retort.on_ranks", "eval", tmp_path, *settings)
@@ -107,14 +116,9 @@ def test_seven_examples_get_the_same_store_and_replies_on_one_two_and_three_rank
     assert len(read_predictions(one.predictions("knn"))) == 7
     for other in (RunFolder(tmp_path / "two"), RunFolder(tmp_path / "three")):
         assert_same_results(one, other)
+        assert one.predictions("knn+hint").read_text() == other.predictions("knn+hint").read_text()
         assert_same_entries(Datastore(one.datastores / "en"), Datastore(other.datastores / "en"))
         assert one.tuning("en").read_text() == other.tuning("en").read_text()
-
-
-def test_the_command_runs_on_two_torchrun_nodes_into_one_folder(tmp_path):
-    devices = ["trainer=ddp_cpu", "trainer.devices=1", "trainer.num_nodes=2"]
-    torchrun(2, 1, "retort", "train", *SMALL, *devices, f"run_dir={tmp_path / 'run'}")
-    assert list(RunFolder(tmp_path / "run").read_record()["stages"])[-2:] == ["score", "report"]
 
 
 def test_a_batch_too_small_to_share_out_is_refused_once_with_advice(tmp_path):
