@@ -20,7 +20,7 @@ class PassCosts(NamedTuple):
         return setting or self.most_tokens
 
     def weighed(self, lengths: np.ndarray) -> np.ndarray:
-        """(readings,): what each counts as in a pass's budget. Columns 1 and 3 of `lengths` are targets."""
+        """(sequences,): what each counts as in a pass's budget. Columns 1 and 3 of `lengths` are targets."""
         targets = lengths[:, 1::2].max(axis=1, initial=0)
         return np.maximum(lengths.max(axis=1), (self.target_weight * targets).astype(lengths.dtype))
 

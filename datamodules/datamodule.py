@@ -16,7 +16,8 @@ from datamodules.examples import Examples, cut_splits
 from datamodules.loaders import Needs, SplitLoader, TrainingSteps, place
 from datamodules.settings import HELD_OUT_SUBSETS, DataSettings
 from datamodules.tokens.causal_encoding import encode_split
-from datamodules.tokens.encoding import EncodedSplit, Readings
+from datamodules.tokens.encoding import EncodedSplit, Sequences
+from datamodules.tokens.limits import fit_limits
 from datamodules.tokens.tokenizer import DialogueTokenizer
 from retort_core.errors import UserError
 
@@ -75,21 +76,20 @@ class DialogueData(LightningDataModule):
         """Divide each dialogue into pasts and futures."""
         if not hasattr(self, "examples"):
             corpus = AuditedCorpus.audit(self._read(), self.settings)
-            cut_splits(
-                corpus.splits, self.settings
-            )  # refuses a split without examples, ahead of the slow part
             self.use(corpus, self.tokenizer_for(corpus))
 
     def use(self, corpus: AuditedCorpus, tokenizer: DialogueTokenizer) -> None:
         self.corpus, self.tokenizer = corpus, tokenizer
+        self.settings = self.settings.within(tokenizer.layout.limits)
         self.divided = DividedCorpus(corpus, self.settings)
         self.examples = self.divided.examples
 
     def tokenizer_for(self, corpus: AuditedCorpus) -> DialogueTokenizer:
-        train, languages = corpus.splits["train"], self.settings.languages
-        return self._make_tokenizer(
-            line for dialogue in train for language in languages for line in dialogue.texts(language)
-        )
+        """With the limits that suit the training split."""
+        train = cut_splits(corpus.splits, self.settings)["train"]  # it may refuse, so it goes first
+        languages = self.settings.languages
+        texts = (text for one in train.dialogues for language in languages for text in one.texts(language))
+        return fit_limits(self._make_tokenizer(texts), train, self.settings)
 
     def train_dataloader(self) -> TrainingSteps:
         steps, (_, ranks) = TrainingSteps(self, self.current_needs), place()
@@ -109,7 +109,7 @@ class DialogueData(LightningDataModule):
             return self.batches("valid", np.union1d(samples["all"], samples[self.validation_subset]))
         rows = samples[self.validation_subset]
         split = self.encoded("valid").viewed(needs.views)
-        batches = self._sorted(split, rows, partial(split.readings, training=True))
+        batches = self._sorted(split, rows, partial(split.sequences, training=True))
         return SplitLoader(self, "valid", split, batches, with_views=True)
 
     def test_dataloader(self) -> SplitLoader:
@@ -128,21 +128,24 @@ class DialogueData(LightningDataModule):
     ) -> SplitLoader:
         """Batches of `rows`, or of the whole split, for teacher forcing. Each holds one task."""
         split = split or self.encoded(name)
-        return SplitLoader(self, name, split, self._sorted(split, rows, split.readings))
+        return SplitLoader(self, name, split, self._sorted(split, rows, split.sequences))
 
     def contexts(self, name: str, rows: np.ndarray | None = None) -> SplitLoader:
         """The same for decoding, where a reference's length means nothing."""
         split, most_rows = self.encoded(name), self.sampling.decoded_together
         sources = split.lengths()[:, :1]
         return SplitLoader(
-            self, name, split, self._sorted(split, rows, lambda own: Readings(sources[own], own), most_rows)
+            self,
+            name,
+            split,
+            self._sorted(split, rows, lambda some: Sequences(sources[some], some), most_rows),
         )
 
     def _sorted(
         self,
         split: EncodedSplit,
         rows: np.ndarray | None,
-        readings_of: Callable[[np.ndarray], Readings],
+        sequences_of: Callable[[np.ndarray], Sequences],
         most_rows: int | None = None,
     ) -> list[np.ndarray]:
         batches: list[np.ndarray] = []
@@ -150,11 +153,11 @@ class DialogueData(LightningDataModule):
         tokens = costs.tokens(self.settings.device_tokens)
         for task_rows in split.examples.rows_by_task().values():
             if len(chosen := task_rows if rows is None else np.intersect1d(task_rows, rows)):
-                readings = readings_of(chosen)
-                every = np.arange(len(readings.lengths))
+                sequences = sequences_of(chosen)
+                every = np.arange(len(sequences.lengths))
                 batches += map(
-                    readings.rows,
-                    sorted_batches(every, readings.lengths, tokens, most_rows, costs),
+                    sequences.rows,
+                    sorted_batches(every, sequences.lengths, tokens, most_rows, costs),
                 )
         return batches
 

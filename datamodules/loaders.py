@@ -68,8 +68,8 @@ class TrainingSteps:
     def __init__(self, data: "DialogueData", needs: Needs) -> None:
         self.data, self.costs, self.device = data, needs.costs, needs.device
         self.split = data.encoded("train").viewed(needs.views)
-        self.readings = self.split.readings(np.arange(len(self.split.examples)), training=True)
-        self.lengths = self.readings.lengths
+        self.sequences = self.split.sequences(np.arange(len(self.split.examples)), training=True)
+        self.lengths = self.sequences.lengths
         settings = data.settings
         self.sampler = StepSampler(self.lengths[:, 0], settings.batch_size, settings.batch_tokens, data.seed)
 
@@ -97,7 +97,7 @@ class TrainingSteps:
         hidden = hidden_labels(len(split.examples), kinds, settings.label_dropout, self.data.seed, number)
         for position, step in enumerate(self.sampler.epoch(number)[start:], start=start + 1):
             parts = share_out(step, lengths, rank, ranks, tokens, self.costs)
-            chosen = map(self.readings.rows, parts or [step[:1]])
+            chosen = map(self.sequences.rows, parts or [step[:1]])
             batches = [split.training_batch(rows, hidden[rows]) for rows in chosen]
             weights = bool(parts) / lengths[step].sum(axis=0)
             for batch in batches:

@@ -63,9 +63,9 @@ class DataSettings:
     test_labels: bool = True  # false tests a model that trained with labels without them
     label_dropout: float = 0.1
     # Where one of these three is null, it follows the training split and the model's positions.
-    source_tokens: int | None = 256
-    future_tokens: int | None = 128
-    utterance_tokens: int | None = 128
+    source_tokens: int | None = None
+    future_tokens: int | None = None
+    utterance_tokens: int | None = None
     # True ends a cut response with EOS, and cuts the grounding to leave room for the longest utterance.
     rigid_cuts: bool = False
     batch_size: int | None = None
@@ -88,7 +88,7 @@ class DataSettings:
         require(self.split_seed >= 0, "data.split_seed", self.split_seed, "at least 0")
         require(0 < self.leak_threshold <= 1, "data.leak_threshold", self.leak_threshold, "in (0, 1]")
         require(0 <= self.label_dropout <= 1, "data.label_dropout", self.label_dropout, "from 0 to 1")
-        utterance = 2 if self.utterance_tokens is None else self.utterance_tokens
+        utterance = Limits.utterance if self.utterance_tokens is None else self.utterance_tokens
         require(utterance > 1, "data.utterance_tokens", utterance, "at least 2")
         for key, extra in (("source_tokens", SOURCE_CONTROL_TOKENS), ("future_tokens", 0)):
             least, value = utterance + extra, getattr(self, key)

@@ -86,7 +86,7 @@ class DecodeSettings:
     top_p: float | None = None
     temperature: float | None = None
     seed: int | None = None  # of the samples; null is the run's own
-    max_tokens: int | None = 64  # null follows the training responses
+    max_tokens: int | None = None  # null follows the training responses
     min_tokens: int = 0
     no_repeat_ngram: int = 0
     repetition_penalty: float = 1.0

@@ -23,7 +23,7 @@ from lightning_modules.saving import load_weights, needs_method
 from lightning_modules.seq2seq import Seq2Seq
 from retort.config.composition import compose_config
 from retort.config.overrides import parse_overrides
-from retort.config.preflight import check_against_model
+from retort.config.preflight import check_against_model, data_before_reading
 from retort.config.targets import Target, make_metrics, read_corpus
 from retort.config.typed import typed_config
 from retort.config.values import Values
@@ -84,7 +84,9 @@ class Experiment:
             )
         if self.config.lora.enabled and self.config.model.pretrained is None:
             raise UserError("LoRA adapts a pretrained model. Set model.pretrained, or lora=none.")
-        method.check_settings(self._shape, self.config.data, self._target.options)
+        method.check_settings(
+            self._shape, data_before_reading(self.config, self._shape), self._target.options
+        )
         check_against_model(self.config, self._shape)
 
     def data(self) -> DialogueData:
@@ -117,7 +119,8 @@ class Experiment:
         )
         torch.manual_seed(config.seed)
         method: Seq2Seq = blueprint.build(starting_backbone(config.model, data.tokenizer))
-        self._shape.require_room(config.data, method.views)
+        self._shape.require_room(data.settings, method.views)
+        check_against_model(config, self._shape, data.tokenizer.layout.limits)
         data.needs = method.data_needs()
         method.before_fit(data)
         if (run := earlier_run(config.model)) is not None and needs_method(run):

@@ -76,8 +76,8 @@ def stock_training(count: int, whole: bool) -> Figures:
     _, data = prepared(SETTINGS)
     split = data.encoded("train")
     every = np.arange(len(split.examples))
-    readings = split.readings(every)
-    lengths = readings.lengths[:, 0] if whole else split.lengths().sum(axis=1)
+    sequences = split.sequences(every)
+    lengths = sequences.lengths[:, 0] if whole else split.lengths().sum(axis=1)
     order = list(
         LengthGroupedSampler(BATCH_SIZE, lengths=lengths.tolist(), generator=torch.Generator().manual_seed(0))
     )
@@ -85,7 +85,7 @@ def stock_training(count: int, whole: bool) -> Figures:
     costs = lengths[epoch].max(axis=1)
     examples: Any = []
     for chosen in epoch[[int(costs.argmin()), *typical(costs, count)]].flatten():
-        forward = split.batch(readings.rows(chosen[None]) if whole else chosen[None]).forward
+        forward = split.batch(sequences.rows(chosen[None]) if whole else chosen[None]).forward
         assert forward.packed is not None
         ids = torch.cat([forward.packed.ids[0], forward.target.tokens[-1:]])
         labels = torch.full_like(ids, -100).index_put([forward.packed.places + 1], forward.target.tokens)

@@ -7,5 +7,3 @@ model:
   name: gpt
   pretrained: Qwen/Qwen2.5-0.5B-Instruct
   dropout: 0.0
-data:
-  source_tokens: 512

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from datamodules.batch import Direction, Packed, Padded
-from datamodules.tokens.encoding import EncodedSplit, Readings
+from datamodules.tokens.encoding import EncodedSplit, Sequences
 
 
 class CausalSplit(EncodedSplit, ABC):
@@ -27,7 +27,7 @@ class CausalSplit(EncodedSplit, ABC):
         keys = np.stack(self._sharing_keys(rows, first), axis=1)
         return np.unique(keys, axis=0, return_inverse=True)[1].reshape(-1)
 
-    def readings(self, rows: np.ndarray, *, training: bool = False) -> Readings:
+    def sequences(self, rows: np.ndarray, *, training: bool = False) -> Sequences:
         numbers = self._shared(rows, self.ratio_first if training else self.first)
         examples, starts = rows[np.argsort(numbers, kind="stable")], np.cumsum([0, *np.bincount(numbers)])
         sources, responses = self.lengths(training=training)[examples, :2].T
@@ -35,7 +35,7 @@ class CausalSplit(EncodedSplit, ABC):
             np.maximum.reduceat(sources + responses, starts[:-1]),
             np.add.reduceat(responses, starts[:-1]),
         ]
-        return Readings(np.stack(lengths, axis=1), examples, starts)
+        return Sequences(np.stack(lengths, axis=1), examples, starts)
 
     def _forward(self, rows: np.ndarray, first: np.ndarray, heads: list[np.ndarray]) -> Direction:
         sources, turns, prefixes, targets = [], [], [], []

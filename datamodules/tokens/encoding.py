@@ -64,14 +64,13 @@ def text_bounds(dialogues: Sequence[Dialogue]) -> np.ndarray:
     return np.cumsum([0, *(one.grounded + len(one) for one in dialogues)], dtype=np.int32)
 
 
-class Readings(NamedTuple):
-    """What batches are made of: sequences that the model reads, each for one or more examples."""
+class Sequences(NamedTuple):
+    """What batches are made of. The model reads each in one pass, for one or more examples."""
 
-    lengths: np.ndarray  # (readings, sequences); the second column counts the response tokens
+    lengths: np.ndarray  # (sequences, parts); the second column counts the response tokens
     examples: np.ndarray
-    starts: np.ndarray | None = (
-        None  # of each reading's part of `examples`, and its end; None if each has one
-    )
+    # Of each sequence's part of `examples`, and its end. None if each has one.
+    starts: np.ndarray | None = None
 
     def rows(self, chosen: np.ndarray) -> np.ndarray:
         if self.starts is None:
@@ -147,8 +146,8 @@ class EncodedSplit:
         tokens = self.text[self.examples.task_of(row).context].span(self.opening[row], self.opening[row] + 1)
         return np.append(tokens[: self.pinned[row] - 1], tokens[-1]) if self.pinned[row] else tokens[:0]
 
-    def readings(self, rows: np.ndarray, *, training: bool = False) -> Readings:
-        return Readings(self.lengths(training=training)[rows], rows)
+    def sequences(self, rows: np.ndarray, *, training: bool = False) -> Sequences:
+        return Sequences(self.lengths(training=training)[rows], rows)
 
     def viewed(self, views: Views) -> "EncodedSplit":
         """The same tokens, with `views` in its training batches."""

@@ -20,7 +20,7 @@ class Responder:
     ) -> None:
         self.generator, self.tokenizer = generator.eval(), tokenizer
         self.seed = seed if decode.seed is None else decode.seed
-        self.decode = replace(decode, seed=self.seed)
+        self.decode = replace(decode.within(tokenizer.layout.limits), seed=self.seed)
 
     def seeded_for(self, batch: Batch) -> AbstractContextManager[None]:
         """Gives each row a seed that follows from its example, whichever batch it is in."""

@@ -60,7 +60,7 @@ class Knn(Wrapper):
 
     def candidates(self, queries: Sequence[Query], n: int) -> list[list[Candidate]]:
         return [
-            [replace(one, evidence={"tokens": self._explain(query, one)}) for one in found]
+            [replace(one, evidence={**one.evidence, "tokens": self._explain(query, one)}) for one in found]
             if query.explain
             else found
             for query, found in zip(queries, self.inner.candidates(queries, n), strict=True)

@@ -74,13 +74,14 @@ class Mmi(Reranker):
             self.backward.generator = load_backbone(run.folder.companion("backward"), run.tokenizer).to(
                 run.device
             )
-            self.backward.data = replace(run.config.data, labels=False)
+            self.backward.data = replace(self.backward.data, labels=False)
 
     def backward_scores(self, task: str, replies: list[str], lasts: list[str]) -> list[float]:
         """log p(last utterance | reply). A long utterance is cut, as it is in training."""
         backward, reverse = self.backward, str(Task(*reversed(Task.parse(task))))
-        tokenizer, limit = backward.run.tokenizer, backward.data.utterance_tokens
-        targets = [[*ids[: limit - 1], tokenizer.layout.eos] for ids in tokenizer.encode(lasts)]
+        tokenizer, limit = backward.run.tokenizer, backward.data.limits().utterance
+        words = limit - backward.data.rigid_cuts
+        targets = [[*ids[:words], tokenizer.layout.eos][:limit] for ids in tokenizer.encode(lasts)]
         return backward.score_ids([Query(reverse, (reply.strip(),)) for reply in replies], targets)
 
     def batch_scores(

@@ -18,6 +18,7 @@ from retort.config.targets import imported, source_file
 from retort.run.stage import Stage
 from retort.run.system import System
 from retort.stages.context import ContextUse
+from retort.stages.lengths import Lengths
 
 
 class Model(System):
@@ -31,12 +32,13 @@ class Model(System):
         return source_file(imported(self.run.values, "model")) if self.run.has_own_generator else {}
 
     def later_stages(self) -> list[Stage]:
-        return [ContextUse()]
+        return [ContextUse(), Lengths()]
 
     def load(self) -> None:
         """A wrapper may then put another `generator` or `decode` in place."""
-        run = self.run
-        self.generator, self.decode, self.data = run.model.generator, run.config.decode, run.config.data
+        run, limits = self.run, self.run.tokenizer.layout.limits
+        self.generator = run.model.generator
+        self.decode, self.data = run.config.decode.within(limits), run.config.data.within(limits)
 
     @property
     def responder(self) -> Responder:
@@ -47,13 +49,19 @@ class Model(System):
 
     def candidates(self, queries: Sequence[Query], n: int) -> list[list[Candidate]]:
         split, responder, found = self._encoded(queries), self.responder, {}
+        limit = responder.decode.reply_limit()  # it counts the EOS, which a hypothesis leaves out
         for rows in self._sorted(split, n):
             with self.run.model.computing():
                 hypotheses = responder.hypotheses(self._batch(split, rows, queries), n)
             for row, each in zip(rows.tolist(), hypotheses, strict=True):
                 texts = self.run.tokenizer.decode([one.ids for one in each])
                 found[row] = [
-                    Candidate(text, one.log_probability, ids=tuple(one.ids))
+                    Candidate(
+                        text,
+                        one.log_probability,
+                        {"cut": True} if len(one.ids) >= limit else {},
+                        tuple(one.ids),
+                    )
                     for text, one in zip(texts, each, strict=True)
                 ]
         return [found[row] for row in range(len(queries))]

@@ -19,7 +19,7 @@ from lightning_modules.backbones.starting_point import starting_tokenizer
 from tests.small_models import small_model_settings
 
 TASK = Task("en", "en")
-NULL = DataSettings(utterance_tokens=None, source_tokens=None, future_tokens=None, labels=False)
+NULL = DataSettings(labels=False)
 SHORT = Dialogue({"en": ("Is it the one?", "It is the one.")})
 
 

@@ -55,6 +55,9 @@ def test_a_causal_run_stores_explains_takes_additions_and_exports(causal_folder,
     run = train_here(tmp_path / "run", *gpt(causal_folder), "data.labels=false", "knn.index=exact")
     assert TrainedRun(run.path).reply(contexts(run)) == replies(run, "knn")
     assert read_json(run.metrics)["context"]["en-en"]["n"] > 0
+    lengths, rows = read_json(run.result("lengths")), read_predictions(run.predictions("knn"))
+    assert lengths["test"] == {"examples": len(rows), "lost_turns": 0} and lengths["limits"]["reply"] == 8
+    assert any(row.evidence == {"cut": True} for row in read_predictions(run.predictions("model")))
     (tmp_path / "new.txt").write_text("Where is the lighthouse? __eou__ Past the pier.")
     added = run_here(
         addition_job(
@@ -65,6 +68,7 @@ def test_a_causal_run_stores_explains_takes_additions_and_exports(causal_folder,
         ["Where is the lighthouse?"]
     )
     assert explanation.reply == explanation.tokens[0].origins[0].response == "Past the pier."
+    assert not explanation.evidence
 
     names, plain = exported(run, tmp_path / "plain", monkeypatch), TrainedRun(run.path, "knn=none")
     assert [names["reply"](own, "en") for own in contexts(run)[:8]] == replies(run)[:8]

@@ -1,0 +1,24 @@
+"""The stage that counts what the limits on lengths cut."""
+
+from dataclasses import asdict, replace
+from typing import Any
+
+from retort.run.run import Run
+from retort.run.stage import Stage
+
+
+class Lengths(Stage):
+    name = "lengths"
+    settings = ("decode.max_tokens", "decode.min_tokens")
+    splits = ("train", "test")
+    distributed = True  # the model's data asks every device for its memory
+
+    def run(self, run: Run) -> dict[str, Any]:
+        data, fitted = run.model.data, run.tokenizer.layout.limits
+        train, test = data.encoded("train"), data.encoded("test")
+        counts = {
+            name: {"examples": len(split.examples), "lost_turns": int(split.lost_turns().sum())}
+            for name, split in (("train", train), ("test", test))
+        }
+        counts["train"]["cut_responses"] = int(train.cut_responses().sum())
+        return counts | {"limits": asdict(replace(train.limits, reply=run.config.decode.reply_limit(fitted)))}
