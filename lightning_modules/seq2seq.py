@@ -273,7 +273,7 @@ class Seq2Seq(LightningModule):
         early, metrics = self.training_phase if self._validates_by_loss else None, self.blueprint.metrics
         validation = ValidationLoss(early) if early else ValidationScores(self.responder, metrics)
         training = [Schedule(self.phase_optim), TrainingCurves(early)]
-        return [*training, validation, ValidatesFirst(validation), TestScores("model", metrics)]
+        return [*training, validation, ValidatesFirst(validation), TestScores(metrics)]
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self.blueprint.backbone is not None:

@@ -16,8 +16,7 @@ from evaluation.catalogue import beyond_reply_scores
 from evaluation.metric import Metric
 from evaluation.metrics import SubsetScores
 from evaluation.predictions import Prediction
-from evaluation.significance import DialogueCounts
-from evaluation.subsets import SUBSETS, TaskScores, count_predictions, score_predictions, score_subsets
+from evaluation.subsets import SUBSETS, TaskScores, score_predictions
 from evaluation.training_text import TrainingText
 from lightning_modules import ranks
 from lightning_modules.inference.responder import Responder
@@ -65,7 +64,10 @@ def _log(module: LightningModule, figures: Mapping[str, float]) -> None:
 
 
 class ValidationScores(Callback):
-    """Logs perplexity, and the reply scores of a fixed sample, also by subset."""
+    """Logs perplexity, and the reply scores of a fixed sample, also by subset.
+
+    Each rank counts its replies into torchmetrics metrics. A user's metric gets those of all ranks.
+    """
 
     def __init__(self, responder: Callable[[], Responder], metrics: Mapping[str, Metric]) -> None:
         self.responder, self.metrics = responder, metrics
@@ -146,7 +148,7 @@ class ValidationLoss(Callback):
 
 
 class TestScores(Callback):
-    """Logs `test/SYSTEM/TASK/SUBSET/METRIC` for the replies of `trainer.test`.
+    """Logs `test/model/TASK/SUBSET/METRIC` for the replies of `trainer.test`.
 
     Each rank counts its replies into torchmetrics metrics. A metric that needs all of a task's replies at
     once, as a user's may, is computed by the first rank.
@@ -154,10 +156,8 @@ class TestScores(Callback):
 
     __test__ = False  # for pytest, which would take it for a class of tests
 
-    def __init__(self, system: str, metrics: Mapping[str, Metric]) -> None:
-        self.system, self.metrics = system, metrics
-        self.predictions: list[Prediction] = []
-        self.counts: dict[str, DialogueCounts] = {}
+    def __init__(self, metrics: Mapping[str, Metric]) -> None:
+        self.metrics = metrics
 
     def on_test_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.loader = loader = cast(SplitLoader, trainer.test_dataloaders)
@@ -176,14 +176,13 @@ class TestScores(Callback):
         data, replies = self.loader.data, from_all_ranks(self.replies)
 
         def score_others() -> TaskScores:
-            self.predictions = as_predictions(data, self.loader.name, replies)
             training = TrainingText(data.divided.training_text())
-            self.counts = count_predictions(self.predictions, training, self.metrics)
-            return score_subsets(self.predictions, self.counts)
+            predictions = as_predictions(data, self.loader.name, replies)
+            return score_predictions(predictions, training, beyond_reply_scores(self.metrics))
 
         others = ranks.on_first(score_others)
         figures = {
-            f"test/{self.system}/{task}/{subset}/{name}": float(value)
+            f"test/model/{task}/{subset}/{name}": float(value)
             for task, subsets in self.metric.compute().items()
             for subset, scores in subsets.items()
             for name, value in (others[task][subset] | scores).items()
