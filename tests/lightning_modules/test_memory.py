@@ -26,7 +26,7 @@ GIB, GPU = 2**30, torch.device("cuda")
 
 
 def costs_given(gigabytes, method, monkeypatch):
-    monkeypatch.setattr(memory, "_least_memory", lambda _: gigabytes * 1e9)
+    monkeypatch.setattr(memory, "least_memory", lambda _: gigabytes * 1e9)
     return memory.training_costs(GPU, method.backbone, method, method.memory_factor)
 
 
@@ -117,7 +117,7 @@ def test_after_fit_no_room_is_kept_for_gradients_or_the_optimiser(monkeypatch):
     method = Seq2Seq(backbone, OptimSettings())
     with torch.device("meta"):
         method.ballast = torch.nn.Linear(40_000, 40_000)  # as many weights as a 1.5B model has
-    monkeypatch.setattr(memory, "_least_memory", lambda _: 24e9)
+    monkeypatch.setattr(memory, "least_memory", lambda _: 24e9)
     budgets = {}
     for job in TrainerFn.FITTING, TrainerFn.TESTING:
         method.trainer = quiet_trainer()
