@@ -40,25 +40,22 @@ FAMILIES = ("scratch", "bart", "mbart-cc25", "mbart-50", "t5", "t5-unscaled", "m
 NO_DROPOUT = {"dropout": 0.0, "attention_dropout": 0.0, "activation_dropout": 0.0}
 
 
-def mbart_pieces(whole):
-    """XLM-R has mBART's SentencePiece model, whose 250,000 pieces make even a small model slow."""
+def mbart_pieces():
+    """XLM-R has mBART's SentencePiece model, whose 250,000 pieces would make even a small model slow."""
     path = hf_hub_download("FacebookAI/xlm-roberta-base", "sentencepiece.bpe.model")
     model = ModelProto.FromString(Path(path).read_bytes())
-    if not whole:
-        characters = set(
-            "".join(own.read_text() for own in Path(demo.__file__).parent.glob("demo_data/*.txt"))
-        )
-        characters.update(string.printable)
-        rare = [own for own in model.pieces[4000:] if own.piece in characters]
-        del model.pieces[4000:]
-        model.pieces.extend(rare)
+    texts = (file.read_text() for file in Path(demo.__file__).parent.glob("demo_data/*.txt"))
+    characters = set("".join(texts) + string.printable)
+    rare = [entry for entry in model.pieces[4000:] if entry.piece in characters]
+    del model.pieces[4000:]
+    model.pieces.extend(rare)
     return model.SerializeToString()
 
 
 def real_tokenizer(family):
     if family.startswith("mbart"):
         with TemporaryDirectory() as folder:
-            Path(folder, "sentencepiece.bpe.model").write_bytes(mbart_pieces(family.endswith("-whole")))
+            Path(folder, "sentencepiece.bpe.model").write_bytes(mbart_pieces())
             return (MBart50Tokenizer if "-50" in family else MBartTokenizer).from_pretrained(folder)
     return AutoTokenizer.from_pretrained(
         "facebook/bart-base" if family in ("bart", "blenderbot") else "google-t5/t5-small"

@@ -18,13 +18,11 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_report")]
 
 UNTRAINED = ["model=gpt", "trainer.max_steps=0", "knn=none", "data.limit=3"]
 CHATS = [["I ’ m here , Tom ."], ["Tea ( green ) ?", "Yes , please ."], ["Hi", "It ' s $ 5 !", "Why\nnot ?"]]
-# In the manner of Llama 2 and of Zephyr.
-TEMPLATES = {
-    "spaces": "{% for m in messages %}{% if m.role == 'assistant' %}{{ ' ' + m.content + '</s>' }}"
-    "{% else %}{{ '<s>[INST] ' + m.content + ' [/INST]' }}{% endif %}{% endfor %}",
-    "lines": "{% for m in messages %}{{ '<|' + m.role + '|>\n' + m.content + '</s>\n' }}{% endfor %}"
-    "{% if add_generation_prompt %}{{ '<|assistant|>\n' }}{% endif %}",
-}
+# As a reasoning model's: the last reply opens with a header, and earlier ones do not.
+TEMPLATE = (
+    "{% for m in messages %}{% if m.role == 'assistant' %}{{ ' final:' * loop.last }} {{ m.content }}</s>"
+    "{% else %}<s>[INST] {{ m.content }} [/INST]{% endif %}{% endfor %}"
+)
 
 
 def messages(context):
@@ -97,8 +95,8 @@ def test_a_whole_chat_ends_as_under_the_base_models_template(closing, causal_fol
         )
 
 
-def sentencepiece_model(folder, template, legacy):
-    tokenizer = sentencepiece_tokenizer(template, legacy)
+def sentencepiece_model(folder):
+    tokenizer = sentencepiece_tokenizer(TEMPLATE, legacy=False)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     torch.manual_seed(0)
     config = LlamaConfig(vocab_size=len(tokenizer), initializer_range=0.5, **sizes)
@@ -107,13 +105,13 @@ def sentencepiece_model(folder, template, legacy):
     return folder
 
 
-@pytest.mark.parametrize(("template", "legacy"), [("spaces", False), ("lines", True)])
-def test_sentencepiece_keeps_its_spaces(tmp_path, template, legacy):
-    base = sentencepiece_model(tmp_path / "base", TEMPLATES[template], legacy)
+def test_sentencepiece_keeps_its_spaces(tmp_path, monkeypatch):
+    base = sentencepiece_model(tmp_path / "base")
     run = train_here(tmp_path / "run", *UNTRAINED, "data.labels=false", f"model.pretrained={base}")
     differences = export_run(run.path, tmp_path / "plain")
-    assert plain_replies(tmp_path / "plain", CHATS) == TrainedRun(run.path).reply(CHATS)
-    assert [own[:13] for own in differences] == ["Long contexts"]
+    expected, reply = TrainedRun(run.path).reply(CHATS), card_reply(tmp_path / "plain", monkeypatch)
+    assert plain_replies(tmp_path / "plain", CHATS) == expected == [reply(chat, "en") for chat in CHATS]
+    assert [sentence[:13] for sentence in differences] == ["Long contexts"]
 
 
 def test_labels_and_tags_are_in_the_template_and_stay_out_of_a_further_runs_prompts(causal_folders, tmp_path):

@@ -79,10 +79,10 @@ def test_a_causal_run_stores_explains_takes_additions_and_exports(causal_folder,
     assert replies(again) == replies(run)
 
 
-def test_a_causal_run_takes_labels_and_several_tasks(causal_folder, tmp_path, monkeypatch):
+def test_a_causal_run_takes_labels_and_several_tasks(causal_folders, tmp_path, monkeypatch):
     run = train_here(
         tmp_path / "run",
-        *gpt(causal_folder),
+        *gpt(causal_folders["llama"]),
         "data.tasks=en-en,zh-de",
         "data.limit=3",
         "decode.beams=2",
