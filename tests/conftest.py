@@ -1,4 +1,3 @@
-import gc
 import logging
 import os
 from pathlib import Path
@@ -6,6 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from retort.environment import importing_libraries
 from retort_core.plugins import PACKAGES
 
 # Test workers and the processes that they start share the cores, where idle threads would spin.
@@ -22,11 +22,20 @@ def pytest_collection_modifyitems(items):
         if "corpora" in item.fixturenames or "mbart" in item.name:
             item.add_marker(pytest.mark.slow)
     # The longest files first, so that no worker is left alone with one at the end.
-    items.sort(key=lambda item: item.path.name not in ("test_interruptions.py", "test_distributed.py"))
+    longest = ("test_interruptions.py", "test_distributed.py")
+    items.sort(
+        key=lambda item: (
+            item.path.name not in longest,
+            item.path.parent.name != "retort",
+            item.path.parent.name != "lightning_modules",
+        )
+    )
 
 
-def pytest_collection_finish():
-    gc.freeze()  # spares each later collection the imported libraries
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with importing_libraries():
+        return (yield)
 
 
 @pytest.fixture(scope="session")

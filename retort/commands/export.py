@@ -6,12 +6,14 @@ from typing import Annotated
 import typer
 
 from retort.commands.generate import Run
+from retort.environment import importing_libraries
 
 
 def export(run: Run, folder: Annotated[Path, typer.Argument(help="A new or empty folder.")]) -> None:
     """Write the run's model, without its datastore, as a folder that plain transformers loads."""
-    from retort.commands.exporting import export_run
-    from retort.messages import quiet_libraries
+    with importing_libraries():
+        from retort.commands.exporting import export_run
+        from retort.messages import quiet_libraries
 
     quiet_libraries()
     differences = export_run(run, folder.expanduser())

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from retort.commands.train import CodeDir, Settings
+from retort.environment import importing_libraries
 
 Run = Annotated[Path, typer.Argument(help="A run that has finished training.")]
 TaskName = Annotated[str | None, typer.Option(help="One of the run's tasks, such as zh-en.")]
@@ -39,8 +40,9 @@ def generate(
     overrides = parse_overrides(settings or [])
     contexts = read_contexts(file.expanduser(), file_options(overrides))
 
-    from retort.trained import TrainedRun
-    from retort_core.terminal import visible
+    with importing_libraries():
+        from retort.trained import TrainedRun
+        from retort_core.terminal import visible
 
     words = [f"{key}={value}" for key, value in without_file_options(overrides).items()]
     trained = TrainedRun(run, *words, system=system, config_dir=config_dir)

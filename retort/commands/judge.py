@@ -6,6 +6,7 @@ from contextlib import suppress
 from tempfile import TemporaryFile
 
 from retort.commands.train import ConfigDir, Settings
+from retort.environment import importing_libraries
 from retort_core.errors import UserError, require
 
 log = logging.getLogger(__name__)
@@ -61,8 +62,9 @@ def judge(settings: Settings = None, config_dir: ConfigDir = None) -> None:
             f"Cannot write in {values['run_dir'] or 'runs'}: {error.strerror}. Choose another run_dir."
         ) from error
 
-    from retort.jobs.judging import train_judge
-    from retort.messages import quiet_libraries
+    with importing_libraries():
+        from retort.jobs.judging import train_judge
+        from retort.messages import quiet_libraries
 
     quiet_libraries()
     try:

@@ -1,6 +1,5 @@
 """`python -m retort.jobs.worker RUN [PARENT]`: one process of one job. Only workers create Trainers."""
 
-import gc
 import logging
 import os
 import re
@@ -12,6 +11,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from retort.config.typed import typed_config
+from retort.environment import importing_libraries
 from retort.jobs.claims import claimed, undo_claim
 from retort.jobs.planning import Job
 from retort.messages import quiet_libraries, show_messages
@@ -29,15 +29,12 @@ _LOST_PEER = re.compile("Connection (closed|reset) by peer|Broken pipe|remote pr
 def run(job: Job, folder: RunFolder | None = None, parent: Path | None = None) -> int:
     """Join the job's other processes and run its stages. Without `folder`, the first process claims one."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    # The libraries make a million objects that never die, and scanning them costs seconds.
-    gc.disable()
-    from lightning_modules import ranks
-    from lightning_modules.callbacks.checkpoints import Interrupted
-    from retort.jobs.execution import execute
-    from retort.run.trainers import connect
+    with importing_libraries():
+        from lightning_modules import ranks
+        from lightning_modules.callbacks.checkpoints import Interrupted
+        from retort.jobs.execution import execute
+        from retort.run.trainers import connect
 
-    gc.freeze()
-    gc.enable()
     quiet_libraries()
     with ExitStack() as claim:
         claims_itself = folder is None
