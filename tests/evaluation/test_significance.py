@@ -154,6 +154,7 @@ def equals():
     return system(1, dialogues=1000), system(2, dialogues=1000)
 
 
+@pytest.mark.slow
 def test_equal_checkpoints_are_seldom_told_apart_on_the_fewest_dialogues(equals):
     found = [p_values(*(own.select(chosen) for own in equals)) for chosen in draws(500, 1000, 10)]
     rates = {name: np.mean([trial[name] < 0.05 for trial in found]) for name in TESTED}

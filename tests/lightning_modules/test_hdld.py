@@ -69,6 +69,7 @@ def test_loss_and_gradients_equal_the_reference(name):
         assert module._figures["forward/epsilon"] > 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["bart", "mbart-50"])
 def test_a_pretrained_backbone_equals_the_reference(family_settings, family):
     module, data = setup(model=family_settings(family), tasks=["en-en", "it-de"])
