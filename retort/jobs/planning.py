@@ -1,5 +1,6 @@
 """Jobs: a config with a folder to run in. A job starts a run, resumes one, or tests a finished one again."""
 
+import json
 import logging
 import re
 import zlib
@@ -78,7 +79,7 @@ def _resumed(run: Run, overrides: Overrides, config_dir: Path | None) -> Job:
     used = with_typed_options(run.saved | {"config_dir": values["config_dir"]}, retyped)
     for stage in run.stages.values():  # in case config.yaml has been edited
         for key, value in stage.get("settings", {}).items():
-            set_value(used, key, value)
+            set_value(used, key, json.loads(value))
 
     def is_free(key: str) -> bool:
         return is_under(key, _RESUMABLE) or not (is_under(key, Fit.settings) or run.has_read(run.stages, key))

@@ -17,11 +17,14 @@ if TYPE_CHECKING:
 _SHAPE_EXAMPLES = ("data.tasks", "data.turns")
 
 
-def read_settings(values: Values, reads: Iterable[str]) -> Values:
-    """By dotted key, the settings under these keys and groups that can change a result."""
+def read_settings(values: Values, reads: Iterable[str]) -> dict[str, str]:
+    """By dotted key, the settings under these keys and groups that can change a result.
+
+    Each is JSON text, in which an infinite or undefined number equals itself.
+    """
     reads = list(reads)
     return {
-        key: value
+        key: json.dumps(value)
         for key, value in flatten(values).items()
         if is_under(key, reads) and not is_under(key, (*NO_EFFECT, *ROUNDING))
     }
@@ -30,7 +33,7 @@ def read_settings(values: Values, reads: Iterable[str]) -> Values:
 @dataclass(frozen=True)
 class Inputs:
     revision: int
-    settings: Values
+    settings: dict[str, str]
     files: dict[str, str | None]
     splits: dict[str, str]
     needs: dict[str, str]  # each one's fingerprint

@@ -79,13 +79,9 @@ def read_config(path: Path) -> Values:
 def _declared_stages(record: Values, folder: RunFolder) -> Values:
     """Formats 1 to 3 listed only the stages' times. Revision 0 is reused by no other run."""
     times, stages = record["stages"], Values()
-    tested = read_json(folder.metrics).get("systems", {}) if folder.metrics.is_file() else {}
-    knn = {
-        "datastore": ["knn.key_layer", "knn.key_dtype"],
-        "add": [],
-        "index": ["knn.index"],
-        "tune": ["knn"],
-    }
+    tested = [*(read_json(folder.metrics).get("systems", ()) if folder.metrics.is_file() else ())]
+    tested += [name.removeprefix("test ") for name in times if name.startswith("test ")]
+    knn = ["datastore", "add", "index", "tune"]
 
     def declare(name: str, reads: list[str], needs: list[str], revision: int = 0) -> None:
         needed = dict.fromkeys(need for need in needs if need in stages)
@@ -97,9 +93,14 @@ def _declared_stages(record: Values, folder: RunFolder) -> Values:
         declare(
             "fit", ["seed", "data", "model", "lora", "optim", "trainer", "callbacks", "decode", "metrics"], []
         )
-    for place, (name, reads) in enumerate(knn.items()):
-        if name in times:
-            declare(name, reads, ["fit", *list(knn)[:place]], revision=1)
+    if "datastore" in times:
+        declare("datastore", ["knn.key_layer", "knn.key_dtype"], ["fit"], revision=1)
+    if "add" in times or ("index" in times and record["data"].get("added_dialogues")):
+        declare("add", [], ["datastore"], revision=1)
+    if "index" in times:
+        declare("index", ["knn.index"], ["datastore", "add"], revision=1)
+    if "tune" in times:
+        declare("tune", ["knn"], ["index"], revision=1)
     for system in tested:
         base, _, reranker = system.partition("+")
         reads = ["data", "model.name", "decode", *["knn"] * (base == "knn"), *["rerank"] * bool(reranker)]
@@ -110,7 +111,7 @@ def _declared_stages(record: Values, folder: RunFolder) -> Values:
     if "context" in times:
         declare("context", [], ["fit"])
     if folder.evidence.exists():
-        declare("evidence", [], ["fit", *knn])
+        declare("evidence", [], knn)
     if "report" in times:
         declare("report", [], [])
     return stages

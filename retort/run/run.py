@@ -1,5 +1,6 @@
 """A run: its config, stages, corpus, systems and results. Opening one imports nothing that it names."""
 
+import json
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
@@ -91,9 +92,9 @@ class Run:
     def has_read(self, stages: Iterable[str], key: str) -> bool:
         return any(is_under(key, self.stages[name]["reads"]) for name in stages if name in self.stages)
 
-    def setting_in(self, stage: str, key: str) -> Any:
-        """The value that a finished stage ran with."""
-        return self.stages[stage].get("settings", {}).get(key, self._saved_settings.get(key))
+    def setting_in(self, stage: str, key: str) -> str:
+        """The value that a finished stage ran with, as JSON text."""
+        return self.stages[stage].get("settings", {}).get(key, json.dumps(self._saved_settings.get(key)))
 
     def require_model(self) -> None:
         if "imported" in self.record:

@@ -1,5 +1,6 @@
 """Running the stages that a run lacks. Every process of a job goes through all of them."""
 
+import logging
 import os
 import re
 import shutil
@@ -15,6 +16,8 @@ from retort.run.run import Run
 from retort.run.stage import Stage
 from retort_core.errors import UserError, require, require_choice
 from retort_core.files import remove, write_json
+
+log = logging.getLogger(__name__)
 
 
 class Runner:
@@ -72,8 +75,8 @@ class Runner:
         """None if the run has the stage's result. Otherwise it forgets that, and all that rests on it."""
         run = self.run
         if stage.is_final and stage.name in run.stages:
-            if "evaluates" not in run.record and run.stages[stage.name]["revision"] == stage.revision:
-                refuse_changed_files(run, run.stages[stage.name].get("files"), stage)
+            if "evaluates" not in run.record:
+                self._check_files(stage)
             self._fingerprints[stage.name] = stage.result_hash(run)
             return None
         wanted = self._wanted(stage)
@@ -88,6 +91,15 @@ class Runner:
             run.update(precision=run.precision)
         remove(run.folder.output(stage.name))
         return wanted
+
+    def _check_files(self, stage: Stage) -> None:
+        entry = self.run.stages[stage.name]
+        if entry["revision"] == stage.revision:
+            refuse_changed_files(self.run, entry.get("files"), stage)
+        else:
+            log.info(
+                "An earlier release ran the %s stage. The run goes on with what that stored.", stage.name
+            )
 
     def _finish(self, stage: Stage, inputs: Inputs, result: object, start: float) -> None:
         run = self.run

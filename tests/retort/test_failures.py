@@ -168,13 +168,14 @@ def test_k_is_capped_at_the_store(finished, tmp_path):
 def test_a_first_release_run_resumes_on_the_examples_that_it_stored(tmp_path, caplog):
     run = RunFolder(shutil.copytree(RELEASED / "tuned", tmp_path / "run"))
     before = replies(run)
+    caplog.set_level("INFO")
     config = yaml.safe_load(run.config.read_text())
     config["data"] |= {"reader": "datamodules.corpora.custom.read", "root": str(tmp_path / "refused.csv")}
     (tmp_path / "refused.csv").write_text("no,dialogue\n")
     run.config.write_text(yaml.safe_dump(config))
     run.update_record(stages={name: {} for name in ("prepare", "datastore", "index", "tune")})
     shutil.rmtree(run.predictions("model").parent)
-    assert replies(resume_here(run)) == before and "the examples that it stored" in caplog.text
+    assert replies(resume_here(run)) == before and "goes on with what that stored" in caplog.text
 
 
 def test_a_killed_rank_ends_the_run_with_the_way_on(tmp_path):

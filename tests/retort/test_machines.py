@@ -29,6 +29,7 @@ def test_a_whole_run_in_bf16_keeps_that_precision_in_a_resume_and_in_chat(tmp_pa
     run = train_here(tmp_path, *settings, "trainer.precision=bf16-mixed")
     run.report.unlink()
     run.config.write_text(run.config.read_text().replace("bf16-mixed", "auto"))  # as a GPU's run has it
+    run.record.write_text(run.record.read_text().replace('\\"bf16-mixed', '\\"auto'))
     resume_here(run)
     assert run.read_record()["precision"] == "bf16-mixed" and run.report.exists()
     types, linear = set(), torch.nn.Linear.forward

@@ -40,3 +40,25 @@ def test_a_nexus_run_from_before_its_weights_resumes_with_the_loss_that_it_began
     run.config.write_text(yaml.safe_dump(saved, sort_keys=False))
     model = training_job({"resume": "true", "run_dir": str(run.path)}, "", None, None).values["model"]
     assert {key: model[key] for key in earlier} == earlier
+
+
+def test_an_eval_reuses_its_datastore_and_a_resume_keeps_all_that_it_has_finished(tmp_path):
+    run = RunFolder(shutil.copytree(STORED / "further", tmp_path / "run"))
+    assert eval_here(run.path, tmp_path / "again").tuning("en").samefile(run.tuning("en"))
+    stages = resume_here(run).read_record()["stages"]
+    assert {name for name in stages if "fingerprint" in stages[name]} <= {
+        "lengths",
+        "evidence",
+        "score",
+        "report",
+    }
+    assert compared(run.path) == compared(STORED / "further")
+
+
+def test_the_command_that_began_a_run_resumes_it_although_its_groups_have_other_defaults_now(tmp_path):
+    run = RunFolder(shutil.copytree(STORED / "unfinished", tmp_path / "run"))
+    plain = {"resume": "true", "run_dir": str(run.path)}
+    repeated, expected = (
+        training_job(words, "", None, None) for words in ({"data": "demo", "model": "nexus"} | plain, plain)
+    )
+    assert repeated.values == expected.values and expected.values["data"]["rigid_cuts"]
