@@ -57,7 +57,9 @@ class Decoders:
         self.store = Datastore(run.datastores / "en")
         self.test = self.data.encoded("test")
         self.rows = np.arange(min(examples, len(self.test.examples)))
-        self.decode = DecodeSettings(beams=beams, max_tokens=self.config.decode.max_tokens)
+        self.decode = DecodeSettings(beams=beams, max_tokens=self.config.decode.max_tokens).within(
+            opened.tokenizer.layout.limits
+        )
         self.knn_seconds = 0.0
         self.held_out_keys(2)  # a warm-up
 
@@ -142,7 +144,7 @@ class Decoders:
                 [forced] * len(sources),
                 max_batch_size=_STOCK_BATCH_SIZE,  # it sorts by length itself
                 beam_size=self.decode.beams,
-                max_decoding_length=len(forced) + self.decode.max_tokens,
+                max_decoding_length=len(forced) + self.decode.reply_limit(),
             )
         )
         replies = ([ids[piece] for piece in result.hypotheses[0][len(forced) :]] for result in results)

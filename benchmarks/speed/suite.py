@@ -18,6 +18,8 @@ from speed.measuring import DEVICE, Figures, in_own_process
 from speed.search import compare_indexes, stock_index
 from speed.training import retort_training, stock_training
 
+_LIMITS = ("data.utterance_tokens=128", "data.source_tokens=256", "data.future_tokens=128")  # the papers'
+
 
 def _compared(ours: Figures, baseline: Figures, rate: str) -> Figures:
     return {"ratio": ours[rate] / baseline[rate], "ours": ours, "baseline": baseline}
@@ -32,7 +34,7 @@ class Suite:
     def _mbart(self) -> list[str]:
         # A child inherits its parent's peak memory, so the parent must never hold this model.
         model = f"model.pretrained={in_own_process(random_mbart_large, self.work)}"
-        return ["data=xdailydialog", *corpus_root("xdailydialog-3lang"), "model=mbart", model]
+        return ["data=xdailydialog", *corpus_root("xdailydialog-3lang"), "model=mbart", model, *_LIMITS]
 
     @cached_property
     def _our_training(self) -> Figures:
@@ -55,7 +57,13 @@ class Suite:
         return _compared(self._our_training, stock, "examples_per_second")
 
     def hdld(self) -> Figures:
-        settings = ["data=dailydialog", *corpus_root("dailydialog"), "model=hdld", "data.batch_size=128"]
+        settings = [
+            "data=dailydialog",
+            *corpus_root("dailydialog"),
+            "model=hdld",
+            "data.batch_size=128",
+            *_LIMITS,
+        ]
         return in_own_process(compare_hdld, settings, 1 if self.quick else 2)
 
     @cached_property

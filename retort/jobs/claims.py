@@ -101,7 +101,7 @@ def _prepare(folder: RunFolder, job: Job) -> None:
         }
         if job.parent:
             try:
-                record |= inherit(job.parent, folder, job.corpus, job.references)
+                record |= inherit(job, folder)
             except UserError:
                 _empty(folder)
                 raise

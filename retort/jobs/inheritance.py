@@ -2,27 +2,28 @@
 
 from dataclasses import asdict
 
-from datamodules.audit.audited import AuditedCorpus
 from retort.config.values import Values
+from retort.jobs.planning import Job
 from retort.run.folder import RunFolder
-from retort.run.run import Run
 from retort.run.runner import link, link_result
 from retort.run.scoring import describe_data
 from retort.stages.fit import Fit
 from retort.stages.prepare import references_hash
 
 
-def inherit(parent: Run, folder: RunFolder, corpus: AuditedCorpus | None, references: str | None) -> Values:
-    """Gives entries for the record. `corpus` is the parent's with changes, if it has any."""
+def inherit(job: Job, folder: RunFolder) -> Values:
+    """Gives entries for the record."""
+    parent, references = job.parent, job.references
+    assert parent is not None
     entries = {key: parent.record[key] for key in ("own_generator", "precision") if key in parent.record}
     link_result(Fit(), parent, folder.path)
-    data, corpus = parent.record["data"], corpus or parent.corpus
+    data, corpus = parent.record["data"], job.corpus or parent.corpus
     if corpus is parent.stored_corpus:
         link(parent.folder.corpus, folder.corpus)
     else:
         corpus.save(folder.corpus)
         later = [note for note in data["notes"] if note not in parent.stored_corpus.notes]
-        data = describe_data(corpus) | {"notes": [*later, *corpus.notes]}
+        data = describe_data(corpus, job.values["data"]["turns"]) | {"notes": [*later, *corpus.notes]}
     # These two never run again here. Their settings are those of the new config, which may differ in some.
     stages: Values = {name: parent.stages[name] | {"settings": {}} for name in ("prepare", "fit")}
     files = stages["prepare"].get("files", {})

@@ -14,8 +14,6 @@ from retort_core.files import text_hash
 if TYPE_CHECKING:
     from retort.run.run import Run
 
-_SHAPE_EXAMPLES = ("data.tasks", "data.turns")
-
 
 def read_settings(values: Values, reads: Iterable[str]) -> dict[str, str]:
     """By dotted key, the settings under these keys and groups that can change a result.
@@ -80,5 +78,5 @@ class Inputs:
 
 
 def reads_of(stage: Stage) -> list[str]:
-    shapes = [*_SHAPE_EXAMPLES * bool(stage.splits), *["data.test_examples"] * ("test" in stage.splits)]
+    shapes = [*["data.tasks"] * bool(stage.splits), *["data.test_examples"] * ("test" in stage.splits)]
     return [*(stage.settings or ()), *shapes]

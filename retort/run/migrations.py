@@ -130,7 +130,10 @@ class OlderRun(Run):
     def upgrade(self) -> None:
         folder, entries = self.folder, Values()
         if self._has_corpus:
-            entries = {"data": describe_data(self.corpus) | {"notes": self.record["data"]["notes"]}}
+            entries = {
+                "data": describe_data(self.corpus, self.config.data.turns)
+                | {"notes": self.record["data"]["notes"]}
+            }
             entries["labels"] = asdict(self.training_labels)
             for stage in self.stages.values():  # they ran with the stored flags, and stay as they are
                 stage.pop("splits", None)
@@ -183,7 +186,7 @@ class OlderRun(Run):
 
     @cached_property
     def split_hashes(self) -> dict[str, str]:
-        return describe_data(self.stored_corpus)["contents"]
+        return describe_data(self.stored_corpus, self.config.data.turns)["contents"]
 
     @cached_property
     def training_labels(self) -> TrainingLabels:

@@ -53,7 +53,25 @@ class Results:
 
     @property
     def notes(self) -> list[str]:
-        return self.run.notes
+        return [*self.run.notes, *(sentence for sentence, count in self.lengths.items() if count)]
+
+    @property
+    def lengths(self) -> dict[str, int]:
+        """A sentence on each limit, with how much it cut."""
+        if not (counts := self.metrics.get("lengths")):
+            return {}
+        limits, train, test, cut = (counts[key] for key in ("limits", "train", "test", "cut_replies"))
+        replies = ", ".join(f"{count:,} of {system}" for system, count in cut.items()) or "none"
+        contexts = (
+            f"Contexts that lost turns to data.source_tokens={limits['source']}: {test['lost_turns']:,} of "
+            f"{test['examples']:,} in test, and {train['lost_turns']:,} of {train['examples']:,} in training."
+        )
+        responses = f"Training responses that data.utterance_tokens={limits['utterance']} cut"
+        return {
+            contexts: test["lost_turns"] + train["lost_turns"],
+            f"{responses}: {train['cut_responses']:,}.": train["cut_responses"],
+            f"Test replies that ran into decode.max_tokens={limits['reply']}: {replies}.": sum(cut.values()),
+        }
 
     @property
     def systems(self) -> list[str]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from datamodules.audit.audited import AuditedCorpus
+from datamodules.audit.audited import HELD_OUT, AuditedCorpus
 from datamodules.divided import DividedCorpus
 from datamodules.queries import Query
 from evaluation.catalogue import METRICS
@@ -28,16 +28,20 @@ if TYPE_CHECKING:
 MapBatches = Callable[[Callable[[list[Query]], list[Any]], list[list[Query]]], Any]
 
 
-def describe_data(corpus: AuditedCorpus) -> Values:
-    """For run.json. `contents` has a hash of each part that a stage may read."""
+def describe_data(corpus: AuditedCorpus, turns: str) -> Values:
+    """For run.json. `contents` has a hash of each part that a stage may read, as `data.turns` cuts it."""
     train = [dialogue for dialogue in corpus.splits["train"] if not dialogue.added]
     added = len(corpus.splits["train"]) - len(train)
-    parts: Values = {
-        split: [corpus.hashes[split], corpus.leaked[split], corpus.paraphrases[split]]
-        for split in corpus.splits
+    # Under another corpus's test split, the run's own dialogues keep their way of being cut.
+    splits = corpus.splits | ({"trained": train} if added else {})
+    plain = {
+        name: [replace(one, turns=None) if one.turns else one for one in splits[name]] for name in splits
     }
-    parts["trained"] = [(replace(corpus, splits={"train": train}) if added else corpus).hashes["train"]]
-    parts |= {"references": [corpus.references], "earlier": [corpus.hashes.get("earlier")]}
+    hashes = replace(corpus, splits=plain).hashes if added or train[0].turns else corpus.hashes
+    parts: Values = {name: [hashes[name], splits[name][0].turns or turns] for name in splits}
+    parts |= {name: [*parts[name], corpus.leaked[name], corpus.paraphrases[name]] for name in HELD_OUT}
+    parts |= {"references": corpus.references, "earlier": hashes.get("earlier")}
+    parts.setdefault("trained", parts["train"])
     return {
         "hashes": corpus.hashes,
         "contents": {name: text_hash(json.dumps(part, sort_keys=True)) for name, part in parts.items()},

@@ -61,7 +61,9 @@ class Prepare(Stage):
 
 def store_corpus(run: Run, divided: DividedCorpus) -> None:
     divided.corpus.save(run.folder.corpus)
-    run.update(data=describe_data(divided.corpus), labels=asdict(divided.training_labels))
+    run.update(
+        data=describe_data(divided.corpus, divided.settings.turns), labels=asdict(divided.training_labels)
+    )
 
 
 def references_hash(path: str | None) -> dict[str, str | None]:

@@ -62,7 +62,10 @@ class Score(Stage):
                 write_predictions(run.folder.predictions(system), systems[system])
         content = run.scores() if run.folder.metrics.exists() else {}
         content["labelled_baselines"] = run.has_labelled_examples
-        content |= {"context": run.result("context")} if "context" in run.stages else {}
+        content |= {name: run.result(name) for name in ("context", "lengths") if name in run.stages}
+        if "lengths" in content:
+            cut = {name: sum("cut" in row.evidence for row in rows) for name, rows in systems.items()}
+            content["lengths"]["cut_replies"] = {name: count for name, count in cut.items() if count}
         content = with_metrics(content, self.metrics, run.values["metrics"])
         write_json(run.folder.metrics, scored(run, systems, content, self.metrics))
 

@@ -58,6 +58,7 @@ def assert_trains_alike(method, batch):
 
 
 @pytest.mark.parametrize("name", METHODS)
+@pytest.mark.slow
 def test_every_method_trains_and_replies_as_on_the_cpu(name):
     method, data, batch = method_and_batch(
         f"model={name}", *["model.imagined_tokens=3"] * (name == "prophetchat")
@@ -133,6 +134,7 @@ def knn_chat(backbone, data, folder, index, adaptive=False):
 
 @pytest.mark.parametrize(("index", "adaptive"), [("exact", False), ("Flat", False), ("exact", True)])
 @pytest.mark.parametrize("kind", DECODINGS)
+@pytest.mark.slow
 def test_decoding_with_knn_waits_once_for_each_token(half_trained, tmp_path, kind, index, adaptive):
     backbone, data = copy.deepcopy(half_trained[0]), half_trained[1]
     batch, decode = data.encoded("test").batch(np.arange(0, 48, 4)), replace(DECODINGS[kind], max_tokens=12)

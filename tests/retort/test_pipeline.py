@@ -66,6 +66,25 @@ def test_the_scores_are_nltks_on_the_saved_predictions(run):
         assert (scores["n"], scores["bleu2"]) == (len(rows), pytest.approx(expected)) and expected > 0
 
 
+def test_the_report_says_what_the_limits_cut(run, tmp_path):
+    assert "lost turns to data.source_tokens=256: 0 of" in run.report.read_text()
+    limits = ["data.utterance_tokens=10", "data.source_tokens=15", "decode.min_tokens=8"]
+    cut = train_here(tmp_path, "data.limit=2", "knn=none", *limits)
+    rows, opened = read_predictions(cut.predictions("model")), Run.open(cut.path)
+    encode, train = opened.tokenizer.encode, opened.examples["train"]
+    lost = sum(
+        sum(min(len(ids) + 1, 10) for ids in encode(row.context)) > 12 for row in rows
+    )  # beside 3 labels
+    long = sum(len(ids) >= 10 for ids in encode(list(map(train.response, range(len(train))))))
+    page = cut.report.read_text()
+    assert 0 < lost < len(rows) and f"source_tokens=15: {lost} of {len(rows)} in test" in page
+    assert (
+        long
+        and f"utterance_tokens=10 cut: {long}." in page
+        and f"max_tokens=8: {len(rows)} of model." in page
+    )
+
+
 def test_fit_ends_with_a_validation_between_intervals(run):
     assert [record["step"] for record in curves(run) if "valid/perplexity" in record] == [30, 60, 70]
 
@@ -184,7 +203,7 @@ def test_a_sample_of_the_test_examples_gets_the_same_replies_and_a_note(run, tmp
     assert [row.task for row in rows] == ["en-en"] * 9 + ["de-zh"] * 9
     assert [row.id for row in rows[:9]] == [row.id for row in rows[9:]]
     assert all(row in read_predictions(run.predictions("model")) for row in rows)
-    assert "at most 9 examples" in Run.open(sampled.path).results.notes[-1]
+    assert "at most 9 examples" in Run.open(sampled.path).notes[-1]
 
 
 @pytest.fixture

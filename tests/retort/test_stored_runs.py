@@ -1,6 +1,7 @@
 """Runs that a release wrote must open in every later one, so the stored folders are never written again."""
 
 import shutil
+from dataclasses import replace
 from importlib import import_module
 
 import pytest
@@ -23,9 +24,8 @@ def stored(request):
 
 def assert_same_replies(one, other):
     for system in ("model", "knn"):
-        assert Run.open(one.path).results.predictions(system) == Run.open(other.path).results.predictions(
-            system
-        )
+        ours, theirs = (Run.open(run.path).predictions(system) for run in (one, other))
+        assert ours == [replace(row, evidence={}) for row in theirs]  # which the first release did not keep
 
 
 def test_a_stored_run_gives_its_replies_again(stored, tmp_path, without_report):

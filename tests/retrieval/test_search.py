@@ -36,6 +36,7 @@ def test_exact_search_tells_close_keys_apart_as_float64_differences_do(tmp_path)
 
 @pytest.mark.parametrize("index", ["auto", "IVF4096,PQ64"])
 @pytest.mark.parametrize(("entries", "width"), [(1, 16), (100, 16), (100, 13), (1500, 30), (10_000, 13)])
+@pytest.mark.slow
 def test_stores_of_any_size_and_width_find_their_neighbours(tmp_path, capfd, index, entries, width):
     keys, queries = clustered(entries, width), clustered(50, width, seed=1)
     search = searching(tmp_path / "données", keys, index=index)
