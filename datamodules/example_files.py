@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from datamodules.corpora.custom.values import fields_shown, has_words, list_in
-from datamodules.corpora.file_formats import json_records, parquet_records, table_records
+from datamodules.corpora.file_formats import FORMAT_OF_SUFFIX, json_records, parquet_records
 from datamodules.corpora.sources import Source
 from datamodules.examples import Examples
 from retort_core.errors import UserError
 from retort_core.lines import MAX_UNPACKED_BYTES, filled_length, unescaped
-from retort_core.tables import Header, find_header, fold_name
+from retort_core.tables import Header, find_header, fold_name, rows_below
 from retort_core.text import spelling
 
 REPLY_FIELDS = (
@@ -45,16 +45,14 @@ class ExampleFile:
     def records(self) -> list[tuple[str, Any]] | None:
         """Each record with its place, or None for a file of text, in which tabs may divide references."""
         source = Source(self.path)
-        if source.suffix == ".parquet":
+        if (named := FORMAT_OF_SUFFIX.get(source.suffix)) == "parquet":
             records = parquet_records(source)
-        elif header := self._header(source.suffix):
+        elif named != "json" and (header := self._header(source.suffix)):
             header.refuse_twins(_COLUMNS, str(source))
-            records = table_records(source, header, self.lines, way_past=" Or save the file as JSON Lines.")
-        elif source.suffix in (".json", ".jsonl", ".ndjson") or "".join(self.lines[:9]).lstrip()[:2] == '{"':
-            records = json_records(
-                source,
-                lambda items: source.suffix == ".json" or any(isinstance(item, dict) for item in items),
-            )
+            records = rows_below(header, self.lines, str(source), way_past=" Or save the file as JSON Lines.")
+        elif named == "json" or "".join(self.lines[:9]).lstrip()[:2] == '{"':
+            is_array = source.suffix == ".json"
+            records = json_records(source, lambda items: is_array or dict in map(type, items))
         else:
             return None
         return [(source.at(line), _checked(value, source.at(line))) for line, value, _ in records]
@@ -84,13 +82,9 @@ class ExampleFile:
         for where, record in self.records:
             if not isinstance(record, dict):
                 raise UserError(f"{where} is not a record with a prediction and a reference.")
-            reply = _value(
-                where, record, [prediction] if prediction else others, "Name it with --prediction."
-            )
-            replies.append(_reply(where, reply))
-            further = (
-                [] if reference else [key for key in FURTHER_REFERENCE_FIELDS if fold_name(key) in record]
-            )
+            keys: Sequence[str] = [prediction] if prediction else others
+            replies.append(_reply(where, _value(where, record, keys, "Name it with --prediction.")))
+            further = [key for key in FURTHER_REFERENCE_FIELDS if fold_name(key) in record and not reference]
             given = [record[fold_name(key)] for key in further]
             if reference or "reference" in record or not further:
                 keys = [reference or "reference"] if reference or "reference" in record else REFERENCE_FIELDS
@@ -104,9 +98,7 @@ class ExampleFile:
         """Each example's place in the file, and its line or what its record has under one of `keys`."""
         if self.records is None:
             count = min(len(self.lines), max(len(examples), filled_length(self.lines)))
-            lines = [
-                (f"{self.path}, line {number}", line) for number, line in enumerate(self.lines[:count], 1)
-            ]
+            lines = [(f"{self.path}, line {at + 1}", self.lines[at]) for at in range(count)]
             return self._in_order(lines, examples)
         values = [(where, _value(where, record, keys)) for where, record in self.records]
         if not any(isinstance(record, dict) and "id" in record for _, record in self.records):
@@ -130,8 +122,6 @@ class ExampleFile:
         def fits(header: Header) -> bool:
             return sum(map(bool, map(header.column, _COLUMNS))) > 1 and header.has_plain_names
 
-        if suffix in (".json", ".jsonl", ".ndjson"):
-            return None
         header = find_header(self.lines, _COLUMNS, fits)
         return header if header and (suffix == ".csv" or fits(header)) else None
 
@@ -141,9 +131,7 @@ class ExampleFile:
         records = [record for _, record in self.records or () if isinstance(record, dict)]
         for key in REFERENCE_FIELDS:
             texts = [str(record[key]) for record in records if isinstance(record.get(key), str | list)]
-            if texts and (
-                key == "reference" or 2 * len({text for text in texts if has_words(text)}) > len(texts)
-            ):
+            if texts and (key == "reference" or 2 * len(set(filter(has_words, texts))) > len(texts)):
                 return key
         return "reference"
 
@@ -228,9 +216,8 @@ def _require_same_example(where: str, record: Any, key: str, examples: Examples,
     texts = list_in(given) or ([] if given in (None, "", []) else [given])
     # A text may only look like a list, and a spreadsheet or an exporter makes a number of "42".
     spellings = {spelling(str(text)) for text in (given, *texts)}
-    is_other_task = str(record.get("task")).strip().lower() in set(map(str, examples.tasks)) - {
-        str(examples.task_of(row))
-    }
+    task = str(record.get("task")).strip().lower()
+    is_other_task = task in map(str, examples.tasks) and task != str(examples.task_of(row))
     if is_other_task or (texts and spelling(examples.response(row)) not in spellings):
         cause = "it is for other data" if "id" in record else "the file has another order or other data"
         raise UserError(

@@ -7,7 +7,7 @@ from typing import Any
 
 from retort_core.errors import UserError
 
-_BETWEEN_VALUES = re.compile(r"[\s,]*")
+_VALUE_START = re.compile(r"[^\s,]")
 _START = re.compile(r'[\s\[]*[\[{]\s*"')
 # Far more than any export needs, and far less than code that walks a value can recurse.
 MAX_DEPTH = 100
@@ -52,13 +52,11 @@ def json_values(
 def _spanning_values(
     text: str, name: str, holds_records: Callable[[list[Any]], bool]
 ) -> Iterator[tuple[int, Any]]:
-    decoder = json.JSONDecoder()
+    decoder, line, inside_array = json.JSONDecoder(), 1, False
     position = counted = 0
-    line = 1
-    inside_array = False
-    while (position := _after_separators(text, position)) < len(text):
-        line += text.count("\n", counted, position)
-        counted = position
+    while start := _VALUE_START.search(text, position):
+        position = start.start()
+        line, counted = line + text.count("\n", counted, position), position
         if inside_array and text[position] == "]":
             inside_array, position = False, position + 1
             continue
@@ -73,11 +71,6 @@ def _spanning_values(
         else:
             position = end
             yield line, value
-
-
-def _after_separators(text: str, position: int) -> int:
-    separators = _BETWEEN_VALUES.match(text, position)
-    return separators.end() if separators else position
 
 
 def _refuse_if_too_deep(value: Any, name: str, line: int) -> None:

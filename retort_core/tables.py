@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 from retort_core.errors import UserError, suggestion
 from retort_core.lines import MAX_UNPACKED_BYTES, read_lines
@@ -20,8 +21,7 @@ _QUOTED_CELLS = re.compile(f"{_QUOTED.pattern}(?:[,;]{_QUOTED.pattern})+")
 csv.field_size_limit(MAX_UNPACKED_BYTES - 1)  # a cell may hold whatever a JSON string may
 
 
-@dataclass(frozen=True, slots=True)
-class Row:
+class Row(NamedTuple):
     line: int  # where the row starts in its file, counted from 1
     cells: dict[str, str]  # stripped
     section: int = 0  # how often the header has been repeated above, as in files joined end to end
@@ -49,10 +49,7 @@ class Header:
 
 def read_table(path: Path, columns: Sequence[str]) -> list[Row]:
     """The non-empty rows below the first line that names all of `columns`, keyed by the names given here."""
-    return list(parse_table(read_lines(path), str(path), columns))
-
-
-def parse_table(lines: Sequence[str], name: str, columns: Sequence[str]) -> Iterator[Row]:
+    lines, name = read_lines(path), str(path)
     header = find_header(lines, columns, lambda found: all(map(found.column, columns)))
     if header is None:
         raise UserError(f"{name} has no header. It needs the columns {' and '.join(columns)}.")
@@ -64,16 +61,16 @@ def parse_table(lines: Sequence[str], name: str, columns: Sequence[str]) -> Iter
             f"Line {header.start + 1} has: {', '.join(names)[:200]}.{suggestion(missing[0], names)}"
         )
     header.refuse_twins(columns, name)
-    for row in rows_below(header, lines, name, has_remarks=True):
-        yield Row(row.line, {column: row.cells[spelt] for column, spelt in written.items()})
+    rows = rows_below(header, lines, name, has_remarks=True)
+    return [Row(line, {column: cells[written[column]] for column in columns}) for line, cells, _ in rows]
 
 
 def cells_of(line: str) -> list[str]:
     """Of a line that is one text, or several with tabs between them, which a spreadsheet may have quoted."""
     if "\t" in line:
-        return list(map(_unquoted, line.split("\t")))
+        return list(map(unquoted, line.split("\t")))
     if _QUOTED_CELLS.fullmatch(line):
-        return [_unquoted(cell[0]) for cell in _QUOTED.finditer(line)]
+        return [unquoted(cell[0]) for cell in _QUOTED.finditer(line)]
     return [line]
 
 
@@ -118,27 +115,22 @@ def rows_below(
     width, folded = len(header.names), list(map(fold_name, header.names))
     # A first column with no name is a row index, into which no text can have slipped.
     first_named = next(position for position, column in enumerate(header.names) if column)
-    unnamed = [position for position in range(first_named, width) if not header.names[position]]
+    unnamed = [at for at in range(first_named, width) if not (header.names[at] or has_remarks)]
     has_spaces = f"{header.delimiter} " in lines[header.start]
     advice = f"Put double quotes around text that holds {header.delimiter!r}"
-    section = -1
+    section, initial = -1, header.names[0][:1].casefold()  # folding every row would be slow
     for line, cells in _records(lines, name, header, quotes):
         if not any(cells) or cells == [_CODE_FENCE]:
             continue
-        if (
-            cells[0].casefold()[:1] == header.names[0].casefold()[:1]
-            and list(map(fold_name, cells)) == folded
-        ):
+        if cells[0][:1].casefold() == initial and list(map(fold_name, cells)) == folded:
             section += 1
             continue
         if any(cells[width:]):
             raise UserError(f"{name}, line {line}: {len(cells)} cells under a header of {width}. {advice}.")
         cells += [""] * (width - len(cells))
-        if quotes is None and unnamed and not has_remarks and any(cells[position] for position in unnamed):
-            raise UserError(
-                f"{name}, line {line}: there is text in a column with no name. {advice}, or name the column."
-                f"{way_past}"
-            )
+        if quotes is None and unnamed and any(cells[position] for position in unnamed):
+            fault = f"there is text in a column with no name. {advice}, or name the column.{way_past}"
+            raise UserError(f"{name}, line {line}: {fault}")
         for position, cell in enumerate(cells) if quotes is None and "\n" in "".join(cells) else ():
             if "\n" in cell and _holds_rows(cell, position, header, has_spaces):
                 raise UserError(
@@ -182,7 +174,7 @@ def _records(
     line = header.start + 1
     try:
         for cells in reader:
-            yield line, list(map(_unquoted if quotes is False else str.strip, cells))
+            yield line, list(map(unquoted if quotes is False else str.strip, cells))
             line = header.start + reader.line_num + 1
     except csv.Error as error:
         raise UserError(
@@ -191,7 +183,7 @@ def _records(
         ) from error
 
 
-def _unquoted(cell: str) -> str:
+def unquoted(cell: str) -> str:
     quoted = _QUOTED.fullmatch(cell := cell.strip())
     return quoted[1].replace('""', '"').strip() if quoted else cell
 

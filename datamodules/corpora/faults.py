@@ -29,9 +29,7 @@ def warn_about_lines(file: Source, numbers: Collection[int], fault: str) -> None
 
 def check_turn_count(count: int, file: Source, line: int, advice: str = "") -> None:
     if count > MAX_TURNS:
-        raise UserError(
-            f"{file.at(line)}: {count:,} turns in one dialogue; the limit is {MAX_TURNS:,}.{advice}"
-        )
+        raise file.error(line, f"{count:,} turns in one dialogue; the limit is {MAX_TURNS:,}.{advice}")
 
 
 def check_same_length(file: object, length: int, other: object, other_length: int) -> None:

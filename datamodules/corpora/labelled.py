@@ -9,9 +9,9 @@ from datamodules.corpora.faults import check_same_length, warn_about_lines
 from datamodules.corpora.sources import Source
 from datamodules.dialogue import ACTS, EMOTIONS, TOPICS, Dialogue
 from retort_core.errors import UserError
+from retort_core.tables import unquoted
 
 _LABEL_FIELDS = 3
-_QUOTED_CELL = re.compile(r'"((?:[^"]|"")*+)"')
 _LABELS_WITHOUT_TABS = re.compile(r'(\d[,; "]+){4}\d"?$')
 _KEPT = "The text is kept, and these labels count as unknown."
 
@@ -29,7 +29,7 @@ def read_with_inline_labels(source: Source, language: str) -> dict[int, Dialogue
     rows = {number: _split_fields(line) for number, line in source.filled_lines()}
     for number, (text, topic, *_) in rows.items():
         if not topic and _LABELS_WITHOUT_TABS.search(text[-200:]):
-            raise UserError(f"{source}, line {number}: the labels must be separated from the text by tabs.")
+            raise source.error(number, "the labels must be separated from the text by tabs.")
     texts = ((number, fields[0]) for number, fields in rows.items())
     dialogues = {
         number: _labelled(language, utterances, *rows[number][1:])
@@ -72,9 +72,7 @@ def _split_fields(line: str) -> list[str]:
     labels: list[str] = []
     while len(fields) > 1 and len(labels) < _LABEL_FIELDS and not EOU.search(fields[-1]):
         labels.insert(0, fields.pop().strip(' "'))
-    text = "\t".join(fields)
-    if quoted := _QUOTED_CELL.fullmatch(text):  # a spreadsheet saved the file
-        text = quoted[1].replace('""', '"')
+    text = unquoted("\t".join(fields))  # a spreadsheet may have saved the file
     return [text, *labels, *[""] * (_LABEL_FIELDS - len(labels))]
 
 

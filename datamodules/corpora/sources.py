@@ -31,7 +31,7 @@ class Source:
 
     path: Path
     members: tuple[str, ...] = ()
-    encoding: str | None = None  # None for any of Unicode's
+    encoding: str | None = None  # for a file with no byte-order mark that is not in UTF-8
 
     def __str__(self) -> str:
         return "/".join([str(self.path), *self.members])
@@ -57,6 +57,9 @@ class Source:
 
     def at(self, number: int) -> str:
         return f"{self}, {self.unit} {number}"
+
+    def error(self, number: int, fault: str) -> UserError:
+        return UserError(f"{self.at(number)}: {fault}")
 
     @property
     def folder(self) -> tuple[str, ...]:

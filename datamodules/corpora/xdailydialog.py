@@ -115,14 +115,10 @@ def _files_by_split(sources: Sequence[Source], request: ReadRequest, root: objec
     files = {}
     for split in SPLITS:
         beside = [candidates[0] for (other, _), candidates in found.items() if other == split]
-        if not beside:
-            continue
-        for language in languages:
-            if (split, language) not in found:
-                raise UserError(
-                    f"{beside[0]} has no counterpart in {language}: that {split} file is missing."
-                )
-        files[split] = {language: nearest(found[split, language]) for language in languages}
+        if beside and (missing := [language for language in languages if (split, language) not in found]):
+            raise UserError(f"{beside[0]} has no counterpart in {missing[0]}: that {split} file is missing.")
+        if beside:
+            files[split] = {language: nearest(found[split, language]) for language in languages}
     return files
 
 

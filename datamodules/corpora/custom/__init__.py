@@ -55,7 +55,5 @@ def _with_whole_trees(source: Source, options: CustomOptions) -> list[Dialogue]:
         raise UserError(f"{source} holds no dialogues.")
     for key in ("persona_key", "grounding_key"):
         if options.is_set(key) and not any(dialogue.grounded for dialogue in unfolded(dialogues)):
-            raise UserError(
-                f"data.{key} is {getattr(options, key)}, but no dialogue of {source} has text there."
-            )
+            raise UserError(f"data.{key} is {getattr(options, key)}, but {source} has no text there.")
     return dialogues

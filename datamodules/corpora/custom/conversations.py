@@ -8,8 +8,8 @@ from operator import attrgetter
 
 from datamodules.corpora.custom.messages import Conversation, Message, fold_speaker, role_of
 from datamodules.corpora.custom.options import ANY_SPEAKER, CustomOptions
-from datamodules.corpora.custom.speakers import mark_responses, starts_with_name
-from datamodules.corpora.custom.trees import Branch, branches_of, trees_of
+from datamodules.corpora.custom.speakers import NAME, mark_responses
+from datamodules.corpora.custom.trees import Branch, trees_of
 from datamodules.corpora.faults import check_turn_count, warn_about_lines
 from datamodules.corpora.sources import Source
 from datamodules.dialogue import Dialogue
@@ -20,6 +20,8 @@ _SPEAKERS_NAMED = 10
 _STRAY_MARKER = re.compile(r"_comma_(?![a-z])|__eo[ut]__")
 _END_MARKERS = re.compile(r"__eo[ut]__")
 _text, _who, _voice = attrgetter("text"), attrgetter("speaker", "role"), attrgetter("role", "learnt")
+# Equal values share one object in memory. Greetings recur, and a pair's context repeats the pair before it.
+_shared_text, _shared_turns = lru_cache(4096)(str), lru_cache(4096)(tuple)
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,11 +33,7 @@ class TreeDialogue(Dialogue):
 
 
 def unfolded(dialogues: Iterable[Dialogue]) -> list[Dialogue]:
-    return [
-        branch
-        for each in dialogues
-        for branch in (each.branches if isinstance(each, TreeDialogue) else [each])
-    ]
+    return [branch for each in dialogues for branch in getattr(each, "branches", [each])]
 
 
 def plain_dialogues(lines: Iterable[tuple[str, ...]], language: str) -> list[Dialogue] | None:
@@ -43,10 +41,10 @@ def plain_dialogues(lines: Iterable[tuple[str, ...]], language: str) -> list[Dia
     dialogues = []
     for turns in lines:
         text = " ".join(turns)
-        has_names = (":" in text or "：" in text) and all(map(starts_with_name, turns))
+        has_names = (":" in text or "：" in text) and all(map(NAME.match, turns))
         if has_names or ("_" in text and ("_comma_" in text or "__eo" in text)):
             return None
-        dialogues.append(Dialogue({language: turns}))
+        dialogues.append(Dialogue({language: tuple(map(_shared_text, turns))}))
     return dialogues
 
 
@@ -55,7 +53,7 @@ class DialogueMaker:
         self.source, self.options = source, options
         self.respond_as = None if options.respond_as is None else fold_speaker(options.respond_as)
         self._speakers: set[tuple[str | None, str | None]] = set()  # with their roles
-        self._empty: list[int] = []
+        self._empty: set[int] = set()  # lines
 
     def dialogues(self, conversations: Iterable[Conversation]) -> Iterator[Dialogue]:
         half_pairs, unanswered = [], []
@@ -76,28 +74,25 @@ class DialogueMaker:
                     yield TreeDialogue(texts, branches=answered, cut_branches=cut)
         self._check_responder()
         warn_about_lines(self.source, half_pairs, "pairs with no context or no response were left out.")
-        warn_about_lines(
-            self.source, set(self._empty) - set(half_pairs), "messages with no text were left out."
-        )
+        warn_about_lines(self.source, self._empty - set(half_pairs), "messages with no text were left out.")
         warn_about_lines(self.source, unanswered, "no turn of these dialogues can be a response.")
 
     def branches(self, conversation: Conversation) -> Iterator[tuple[list[Message], list[Branch]]]:
         """The messages of each tree, and its branches. A plain conversation is one tree of one branch."""
         if conversation.is_tree:
             may_be_chat = bool(self.options.pause) or not conversation.is_whole_file
-            for tree in trees_of(conversation, self.source, may_be_chat):
-                self._tidy(tree.messages)
-                yield tree.messages, list(branches_of(tree, conversation.grounding))
+            for messages, branches in trees_of(conversation, self.source, may_be_chat):
+                self._tidy(messages)
+                yield messages, list(branches)
             return
         self._tidy(conversation.messages)
         turns = _merged(conversation.messages)
         grounding = conversation.grounding or (turns[0].place.grounding if turns else "")
         while turns and turns[0].role == "system":
             grounding = f"{grounding} {turns.pop(0).text}".lstrip()
-        check_turn_count(
-            len(turns), self.source, conversation.line, " data.pause divides a chat by its times."
-        )
-        yield turns, [Branch(grounding, turns, 0, False)]
+        advice = " data.pause divides a chat by its times."
+        check_turn_count(len(turns), self.source, conversation.line, advice)
+        yield turns, [Branch(grounding, turns)]
 
     def _tidy(self, messages: Sequence[Message]) -> None:
         for message in messages:
@@ -105,13 +100,11 @@ class DialogueMaker:
                 message.text = self._without_markers(message)
             message.text = message.text.strip()
             if not message.text:
-                self._empty.append(message.line)
+                self._empty.add(message.line)
             elif self.respond_as not in (None, ANY_SPEAKER):
                 if not (message.speaker or message.role):
-                    raise UserError(
-                        f"{self.source.at(message.line)}: data.respond_as is set, but this message names "
-                        "no speaker."
-                    )
+                    fault = "data.respond_as is set, but this message names no speaker."
+                    raise self.source.error(message.line, fault)
                 self._speakers.add((message.speaker, message.role))
         mark_responses(messages, self.respond_as)
 
@@ -135,8 +128,8 @@ class DialogueMaker:
             start = 1
         responses = tuple([at for at in range(start, len(turns)) if turns[at].learnt])
         return Dialogue(
-            {self.options.language: tuple(map(_text, turns))},
-            response_turns=None if len(responses) == len(turns) - first else _shared(responses),
+            {self.options.language: tuple(map(_shared_text, map(_text, turns)))},
+            response_turns=None if len(responses) == len(turns) - first else _shared_turns(responses),
             roles=_roles(tuple(map(_who, turns))),
             grounding=grounding or None,
         )
@@ -149,11 +142,7 @@ class DialogueMaker:
     def _check_responder(self) -> None:
         if self.respond_as is None or not self._speakers:
             return
-        able = [
-            (name, role)
-            for name, role in self._speakers
-            if role not in ("tool", "system") or name == "system"
-        ]
+        able = [who for who in self._speakers if who[1] not in ("tool", "system") or who[0] == "system"]
         names, role = sorted({name for name, _ in able if name}), role_of(self.respond_as)
         if self.respond_as not in names and not (role and any(role == other for _, other in able)):
             raise UserError(
@@ -163,15 +152,7 @@ class DialogueMaker:
 
 
 def _has_response(dialogue: Dialogue) -> bool:
-    if dialogue.response_turns is None:
-        return len(dialogue) + dialogue.grounded > 1
-    return bool(dialogue.response_turns)
-
-
-@lru_cache(maxsize=4096)
-def _shared(turns: tuple[int, ...]) -> tuple[int, ...]:
-    """One tuple in memory for all the dialogues that have an equal one."""
-    return turns
+    return dialogue.response_turns != () and len(dialogue) + dialogue.grounded > 1
 
 
 @lru_cache(maxsize=4096)

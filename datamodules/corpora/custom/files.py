@@ -6,26 +6,20 @@ from itertools import islice
 
 from datamodules.corpora.custom.layouts import KNOWN_NAMES
 from datamodules.corpora.custom.messages import Conversation, Message
-from datamodules.corpora.custom.options import CustomOptions
-from datamodules.corpora.custom.parlai import read_convai2, read_parlai
+from datamodules.corpora.custom.options import NO_COLUMN, CustomOptions
+from datamodules.corpora.custom.parlai import read_episodes
 from datamodules.corpora.custom.records import RecordReader
 from datamodules.corpora.custom.speakers import with_names
-from datamodules.corpora.custom.times import in_time_order
+from datamodules.corpora.custom.times import TimeOrder
 from datamodules.corpora.custom.trees import marked_as_tree
 from datamodules.corpora.custom.values import shown
 from datamodules.corpora.eou import divided_lines, split_lines, split_turns
-from datamodules.corpora.file_formats import (
-    FORMAT_OF_SUFFIX,
-    Record,
-    json_records,
-    parquet_records,
-    table_records,
-)
+from datamodules.corpora.file_formats import FORMAT_OF_SUFFIX, Record, json_records, parquet_records
 from datamodules.corpora.sources import Source
 from retort_core.errors import UserError
 from retort_core.json_values import starts_like_json
 from retort_core.lines import MAX_UNPACKED_BYTES, filled_length
-from retort_core.tables import HEADER_SEARCH_LINES, Header, find_header
+from retort_core.tables import HEADER_SEARCH_LINES, Header, find_header, rows_below
 
 _QUOTES = " data.quotes=true reads the cells as they stand, and data.quotes=false takes quotes as text."
 _LINE_CHOICES = """Say what the lines hold:
@@ -39,19 +33,24 @@ class UserFile:
         self.source, self.options = replace(source, encoding=options.encoding), options
         self.needs_responses = needs_responses
         self._reader = RecordReader(self.source, options, needs_responses)
+        settings = ("text_column", "context_column", "response_column", "speaker_column", "turn_column")
+        columns = [getattr(options, setting) for setting in (*settings, "messages_key")]
+        self._names = [*options.dialogue_column.split(","), *columns, *KNOWN_NAMES]
         self.format = self._format()
 
     def conversations(self) -> Iterator[Conversation]:
         """Their messages have their speakers, and are in order."""
         if self.format in ("convai2", "parlai"):
-            found = (read_convai2 if self.format == "convai2" else read_parlai)(self.source)
+            found = read_episodes(self.source, is_numbered=self.format == "convai2")
         elif self.format == "text":
             found = (
                 Conversation(line, [Message(line, turn) for turn in turns]) for line, turns in self.lines()
             )
         else:
             found = map(marked_as_tree, self._reader.conversations(self._records()))
-        return in_time_order(with_names(found, self.options), self.source, self.options, self.needs_responses)
+        if self.options.speaker_column != NO_COLUMN:
+            found = with_names(found, self.options)
+        return TimeOrder(self.source, self.options).apply(found, self.needs_responses)
 
     def lines(self) -> Iterator[tuple[int, tuple[str, ...]]]:
         """The turns on each line of a text file. Among contexts, even one turn or none makes a line."""
@@ -82,10 +81,10 @@ class UserFile:
         head = self._head()
         if named is None and starts_like_json("".join(head)):
             return "json"
-        header = self._header(head)
-        if header is not None and self._fits(header):
+        header = find_header(head, self._names, self._fits)
+        if header and self._fits(header):
             return "table"
-        if header is not None and any(map(header.column, self._names())) and header.has_plain_names:
+        if header and any(map(header.column, self._names)) and header.has_plain_names:
             return "table" if named or len(header.names) > 1 else "text"
         is_divided = any(map(self.options.between_turns.search, head))
         return "table" if named and not is_divided else "text"
@@ -96,25 +95,17 @@ class UserFile:
         if self.format == "parquet":
             return parquet_records(self.source)
         lines = list(self.source.lines(longest=MAX_UNPACKED_BYTES))
-        if (header := self._header(lines)) is None:
+        if (header := find_header(lines, self._names, self._fits)) is None:
             return iter(())
-        if not header.has_plain_names and not any(map(header.column, self._names())):
+        if not header.has_plain_names and not any(map(header.column, self._names)):
             raise UserError(
                 f"{self.source.at(header.start + 1)}: a table needs a header that names its columns, not "
                 f"{shown(lines[header.start])}. For a dialogue on each line, set data.separator=tab, or the "
                 "marker between its turns."
             )
-        header.refuse_twins(self._names(), str(self.source))
-        return table_records(self.source, header, lines, self.options.quotes, _QUOTES)
-
-    def _names(self) -> list[str]:
-        settings = ("text_column", "context_column", "response_column", "speaker_column", "turn_column")
-        columns = [getattr(self.options, setting) for setting in (*settings, "messages_key")]
-        return [*self.options.dialogue_column.split(","), *columns, *KNOWN_NAMES]
+        header.refuse_twins(self._names, str(self.source))
+        return rows_below(header, lines, str(self.source), self.options.quotes, _QUOTES)
 
     def _fits(self, header: Header) -> bool:
         layout = self._reader.layout(header.names)
         return bool(layout.is_utterance or (layout.context and (layout.response or layout.chosen)))
-
-    def _header(self, lines: list[str]) -> Header | None:
-        return find_header(lines, self._names(), self._fits)

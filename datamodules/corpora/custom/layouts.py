@@ -1,139 +1,91 @@
 """Which of a record's fields hold what. Names match as loosely as a table's do."""
 
 import re
-from dataclasses import dataclass
-from functools import cached_property
 
 from datamodules.corpora.custom.options import NO_COLUMN, CustomOptions
 from retort_core.tables import fold_name
 
 _OTHER_LISTS = ("conversations", "conversation")
-# Alpaca's, and OpenAI's older form.
-_OTHER_PAIRS = (("instruction", "output"), ("prompt", "completion"))
-_PROMPTS = ("prompt", "instruction", "question", "input")
-_TIMES = ("timestamp", "timestamp_ms", "created_at", "date")
-_PARENTS = ("parent_id", "reply_to")
-KNOWN_NAMES = (*_OTHER_LISTS, *(name for pair in _OTHER_PAIRS for name in pair), "chosen", "content")
+_OTHER_PAIRS = {"instruction": "output", "prompt": "completion"}  # Alpaca's, and OpenAI's older form
+# The fields of a message that a file may lack, unless the user has named them.
+_USUAL_NAMES = {
+    "speaker_column": ("speaker", "role", "from", "sender", "sender_name"),
+    "turn_column": ("turn",),
+    "time_column": ("timestamp", "timestamp_ms", "created_at", "date"),
+    "id_column": ("message_id", "utterance_id", "comment_id", "id"),
+    "parent_column": ("parent_id", "reply_to"),
+}
+KNOWN_NAMES = (*_OTHER_LISTS, *_OTHER_PAIRS, *_OTHER_PAIRS.values(), "chosen", "content")
 
 
-@dataclass(frozen=True)
 class Layout:
-    """Each is a field's name as the record spells it, or None."""
+    """Most attributes are a field's name as the record spells it, or None."""
 
-    messages: str | None
-    dialogue_id: tuple[str, ...]
-    text: str | None
-    speaker: str | None
-    role: str | None
-    calls: str | None
-    weight: str | None
-    turn: str | None
-    time: str | None
-    clock: str | None  # the time of day, where `time` is only a date
-    id: str | None
-    parent: str | None
-    context: str | None
-    older_contexts: tuple[str, ...]  # the oldest first
-    rest_of_context: str | None
-    history: str | None
-    response: str | None
-    chosen: str | None
-    label: str | None
-    persona: str | None
-    grounding: str | None
-    lacking: str | None  # a setting that names a field of utterances, which this record lacks
-    is_utterance: bool
-    is_pair: bool
+    def __init__(self, names: tuple[str, ...], options: CustomOptions, needs_response: bool) -> None:
+        self._names, self._options = names, options
+        self._folded = {fold_name(name): name for name in names}
+        names_pair = options.is_set("context_column") or options.is_set("response_column")
+        self.messages = self._find(options.messages_key, *(() if names_pair else _OTHER_LISTS))
+        self.persona = self._find(options.persona_key or "system")
+        self.grounding = self._column("grounding_key")
+        self._find_pair(names_pair, needs_response)
+        self._find_message()
+        is_placed = self.dialogue_id or (
+            not options.is_set("dialogue_column") and (self.parent or (self.time and options.pause))
+        )
+        is_named_pair = names_pair and self.context and self.response
+        self.is_utterance = bool(self.text and is_placed and not self.lacking and not is_named_pair)
+        self.is_pair = bool(self.chosen or (self.context and (self.response or not needs_response)))
 
-    @property
-    def holds_dialogue(self) -> bool:
-        return bool(self.messages or self.is_utterance or self.is_pair)
+    def _find_pair(self, names_pair: bool, needs_response: bool) -> None:
+        options, find = self._options, self._find
+        context, response = find(options.context_column), find(options.response_column)
+        has_rival = response or find(options.text_column, *_OTHER_PAIRS.values())
+        is_preference = (find("rejected") or not has_rival) and not options.is_set("response_column")
+        self.chosen = find("chosen") if is_preference else None
+        if self.chosen and not options.is_set("context_column"):
+            context = context or find("prompt", "instruction", "question", "input")
+        elif not (context and response) and not names_pair:
+            for first, second in _OTHER_PAIRS.items():
+                if find(first) and (find(second) or not (needs_response or context)):
+                    context, response = find(first), find(second)
+                    break
+        self.context, self.response, stem = context, response, fold_name(context or "")
+        self.rest_of_context = find("input") if stem == "instruction" else None
+        self.history = find("history") if stem == "instruction" else None
+        # DialoGPT's tutorials keep the turns before `context` in `context/0`, `context/1` and so on.
+        numbered = [name for name in self._folded if re.fullmatch(rf"{re.escape(stem)}/\d{{1,4}}", name)]
+        numbered.sort(key=lambda name: -int(name.rpartition("/")[2]))
+        self.older_contexts = [self._folded[name] for name in numbered]
+        label = self._column("label_column", "label")
+        self.label = None if label in (context, response) else label
+        past = (context, *self.older_contexts, self.rest_of_context, self.history)
+        self.pair_fields = (*past, response, self.chosen, self.label)
 
-    @cached_property
-    def is_bare_message(self) -> bool:
-        """Whether it has a text, perhaps a speaker, and nothing else that is read."""
-        others = (self.calls, self.weight, self.time, self.id, self.parent, self.lacking)
-        return bool(self.text) and self.role in (None, self.speaker) and not any(others)
+    def _find_message(self) -> None:
+        options, find = self._options, self._find
+        found = {setting: self._column(setting, *usual) for setting, usual in _USUAL_NAMES.items()}
+        self.lacking = next((key for key in found if options.names_column(key) and not found[key]), None)
+        self.speaker, self.turn, time, message_id, parent = found.values()
+        self.text, self.role = find(options.text_column, "content", "value"), find("role", "from")
+        self.calls, self.weight = find("tool_calls", "function_call"), find("weight", "loss_mask")
+        column = options.dialogue_column
+        ids = [find(name) for name in ([column] if find(column) else column.split(","))]
+        self.dialogue_id = ids if all(ids) else []
+        is_numbered = self.turn and self.dialogue_id and not (options.is_set("time_column") or options.pause)
+        self.time = None if is_numbered else time
+        self.clock = find("time") if fold_name(self.time or "") == "date" else None  # the time of day
+        self.parent = parent if message_id or self.turn else None
+        self.id = message_id or (self.turn if self.parent else None)
+        details = (self.calls, self.weight, self.time, self.id, self.parent)
+        self.message_fields = (self.text, self.speaker, self.role, *details)
+        self.is_bare = self.role in (None, self.speaker) and not any(details) and not self.lacking
 
-    @cached_property
-    def pair_fields(self) -> tuple[str | None, ...]:
-        past = (self.context, *self.older_contexts, self.rest_of_context, self.history)
-        return *past, self.response, self.chosen, self.label
-
-    @cached_property
-    def message_fields(self) -> tuple[str | None, ...]:
-        return self.text, self.speaker, self.role, self.calls, self.weight, self.time, self.id, self.parent
-
-
-def layout_of(names: tuple[str, ...], options: CustomOptions, needs_response: bool) -> Layout:
-    folded = {fold_name(name): name for name in names}
-
-    def find(*wanted: str) -> str | None:
-        found = (name if name in names else folded.get(fold_name(name)) for name in wanted)
+    def _find(self, *wanted: str) -> str | None:
+        found = (name if name in self._names else self._folded.get(fold_name(name)) for name in wanted)
         return next(filter(None, found), None)
 
-    def column(setting: str, *usual: str) -> str | None:
-        named = getattr(options, setting)
-        return None if named == NO_COLUMN else find(named) if options.is_set(setting) else find(*usual)
-
-    context, response = find(options.context_column), find(options.response_column)
-    names_pair = options.is_set("context_column") or options.is_set("response_column")
-    is_preference = find("rejected") or not find(
-        options.response_column, options.text_column, "output", "completion"
-    )
-    chosen = find("chosen") if is_preference and not options.is_set("response_column") else None
-    if chosen and not options.is_set("context_column"):
-        context = context or find(*_PROMPTS)
-    elif not (context and response) and not names_pair:
-        others = ((find(first), find(second)) for first, second in _OTHER_PAIRS)
-        context, response = next(
-            (pair for pair in others if pair[0] and (pair[1] or not (needs_response or context))),
-            (context, response),
-        )
-    is_alpaca = fold_name(context or "") == "instruction"
-    # DialoGPT's tutorials keep the turns before `context` in `context/0`, `context/1` and so on.
-    older = {
-        int(numbered[1]): name
-        for name in names
-        if (numbered := re.fullmatch(rf"{re.escape(fold_name(context or ''))}/(\d{{1,4}})", fold_name(name)))
-    }
-
-    text, role = find(options.text_column, "content", "value"), find("role", "from")
-    parts = [options.dialogue_column] if find(options.dialogue_column) else options.dialogue_column.split(",")
-    ids = tuple(filter(None, map(find, parts))) if all(map(find, parts)) else ()
-    turn, time = column("turn_column", "turn"), column("time_column", *_TIMES)
-    if turn and ids and not (options.is_set("time_column") or options.pause):
-        time = None  # the turn numbers give the order
-    message_id = column("id_column", "message_id", "utterance_id", "comment_id", "id")
-    parent = column("parent_column", *_PARENTS) if message_id or turn else None
-    # These may be absent, unless the user has named them.
-    optional = ("speaker_column", "turn_column", "time_column", "id_column", "parent_column")
-    lacking = next((key for key in optional if options.names_column(key) and not column(key)), None)
-    is_placed = ids or (not options.is_set("dialogue_column") and (parent or (time and options.pause)))
-    label = column("label_column", "label")
-    return Layout(
-        messages=find(options.messages_key) or (None if names_pair else find(*_OTHER_LISTS)),
-        dialogue_id=ids,
-        text=text,
-        speaker=column("speaker_column", "speaker", "role", "from"),
-        role=role,
-        calls=find("tool_calls", "function_call"),
-        weight=find("weight", "loss_mask"),
-        turn=turn,
-        time=time,
-        clock=find("time") if fold_name(time or "") == "date" else None,
-        id=message_id or (turn if parent else None),
-        parent=parent,
-        context=context,
-        older_contexts=tuple(older[number] for number in sorted(older, reverse=True)),
-        rest_of_context=find("input") if is_alpaca else None,
-        history=find("history") if is_alpaca else None,
-        response=response,
-        chosen=chosen,
-        label=None if label in (context, response) else label,
-        persona=find(options.persona_key or "system"),
-        grounding=column("grounding_key"),
-        lacking=lacking,
-        is_utterance=bool(text and is_placed and not lacking and not (names_pair and context and response)),
-        is_pair=bool(chosen or (context and (response or not needs_response))),
-    )
+    def _column(self, setting: str, *usual: str) -> str | None:
+        if (named := getattr(self._options, setting)) == NO_COLUMN:
+            return None
+        return self._find(named) if self._options.is_set(setting) else self._find(*usual)

@@ -1,7 +1,6 @@
 """Messages and conversations, as a file gives them."""
 
 import unicodedata
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ from retort_core.tables import fold_name
 
 _CALLS = ("functioncall", "toolcall")
 _ROLES = {
-    **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot", "chatbot", *_CALLS], "assistant"),
+    **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot", "chatbot", "ai", *_CALLS], "assistant"),
     **dict.fromkeys(["user", "human", "prompter"], "user"),
     **dict.fromkeys(["tool", "function", "ipython", "observation", "toolresponse"], "tool"),
     "functionresponse": "tool",
@@ -41,11 +40,12 @@ class Message:
     role: str | None = None  # user, assistant, tool or system, if the file says so
     learnt: bool = True  # false keeps it from being a response, whoever says it
     place: Place = NOWHERE
+    turn: float = 0.0  # its number, where rows have one
 
 
 class Conversation(NamedTuple):
     line: int
-    messages: Sequence[Message]
+    messages: list[Message]
     grounding: str = ""
     is_pair: bool = False
     has_id: bool = False  # the file itself says that these messages are one dialogue

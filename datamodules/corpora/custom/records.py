@@ -2,18 +2,20 @@
 
 import logging
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from jmespath.exceptions import JMESPathError
 
+from datamodules.corpora.custom import values
 from datamodules.corpora.custom.layouts import Layout
-from datamodules.corpora.custom.message_fields import MessageReader, is_learnt
+from datamodules.corpora.custom.message_fields import MessageReader
 from datamodules.corpora.custom.messages import Conversation
 from datamodules.corpora.custom.options import NO_COLUMN, CustomOptions
-from datamodules.corpora.custom.pairs import PairReader
+from datamodules.corpora.custom.pairs import read_pair
 from datamodules.corpora.custom.utterance_rows import UtteranceRows
-from datamodules.corpora.custom.values import BadRecord, fields_shown, list_in, shown, structure_in, text_of
+from datamodules.corpora.custom.values import BadRecord, Fields, fields_shown, list_in, number_of, shown
 from datamodules.corpora.faults import warn_about_lines
 from datamodules.corpora.file_formats import Record
 from datamodules.corpora.sources import Source
@@ -27,172 +29,159 @@ _CHOICES = """Say where the dialogue is:
   turns in one text: data.text_column=FIELD, with data.separator=newline, tab or a marker
   a context and its response: data.context_column=FIELD data.response_column=FIELD
   one message: data.text_column=FIELD, with data.dialogue_column=FIELD for its dialogue, or
-    data.parent_column=FIELD for the message that it answers, or data.pause=6h to divide one long chat
+    data.id_column=FIELD data.parent_column=FIELD for a reply tree, or data.pause=6h for one long chat
   further down: data.select, with a JMESPath expression"""
 
 
-class RecordReader:
+class RecordReader(MessageReader):
     def __init__(self, source: Source, options: CustomOptions, needs_responses: bool) -> None:
         """Without `needs_responses`, a pair gives only its context, and one text is a dialogue."""
-        self.source, self.options = source, options
-        self._reader = MessageReader(options, needs_responses)
-        self._pairs, self._rows = PairReader(self._reader), UtteranceRows(source, self._reader)
+        super().__init__(options, needs_responses)
+        self.source, self._rows = source, UtteranceRows(source, self)
         self._unselected: list[int] = []
-        self._first_root: tuple[int, str] | None = None  # its line, and its fault if there is no tree
-        self.layout = self._reader.layout
+        self._wrong = 0  # records left out for their label
+        self._class_label = self._rootless = ""  # what to refuse, if a 0 or no parent turns up
 
     def holds_records(self, items: list[Any]) -> bool:
         """As opposed to the utterances or messages of one dialogue."""
-        if not items or not isinstance(items[0], dict):
+        if not items or not isinstance(first := items[0], dict):
             return bool(items) and isinstance(items[0], list)
-        layout = self.layout(items[0])
-        is_message = layout.speaker or (layout.text and self._turns_in(items[0][layout.text]) is None)
-        if layout.holds_dialogue or self._is_struct_of_lists(items[0], layout) or not is_message:
+        layout, is_message = self.layout(first), False
+        with suppress(BadRecord):  # it is raised again where the line is known
+            is_message = bool(layout.speaker or (layout.text and self.turns_in(first[layout.text]) is None))
+        if not is_message or layout.messages or layout.is_utterance or layout.is_pair:
             return True
-        return bool(layout.id) and any(isinstance(item, dict) and self.layout(item).parent for item in items)
+        is_tree = layout.id and any(isinstance(item, dict) and self.layout(item).parent for item in items)
+        return bool(is_tree) or _is_struct_of_lists(first, layout)
 
     def conversations(self, records: Iterable[Record]) -> Iterator[Conversation]:
-        count, first = 0, None
-        for count, record in enumerate(records, 1):
-            self._reader.watching, first = count <= _RECORDS_WATCHED, first or record
+        source, count, first = self.source, 0, None
+        for count, (line, record, section) in enumerate(records, 1):
+            self.watching, first = count <= _RECORDS_WATCHED, first or record
             try:
-                for value in self._selected(record):
-                    grounding = self._grounding(value)
-                    if not grounding and value is not record.value:
-                        grounding = self._grounding(record.value)
-                    if (conversation := self._conversation(record, value, grounding)) is not None:
+                for value in self._selected(line, record) if self.options.selection else [record]:
+                    grounding = self._grounding(value) or ("" if value is record else self._grounding(record))
+                    if conversation := self._conversation(line, value, section, grounding):
                         yield conversation._replace(grounding=grounding) if grounding else conversation
             except BadRecord as fault:
-                raise UserError(f"{self.source.at(record.line)}: {fault}.") from None
-        if first and len(self._unselected) == count:
-            sample = fields_shown(first.value) if isinstance(first.value, dict) else f" {shown(first.value)}"
-            raise UserError(
-                f"{self.source}: data.select={self.options.select} finds nothing in it. "
-                f"Its first record has:{sample.rstrip()}"
-            )
-        if self._first_root and not self._rows.has_parents:
-            raise UserError(f"{self.source.at(self._first_root[0])}: {self._first_root[1]}.")
+                raise source.error(line, f"{fault}.") from None
+        if len(self._unselected) == count > 0:
+            sample = fields_shown(first).rstrip() if isinstance(first, dict) else f" {shown(first)}"
+            fault = f"data.select={self.options.select} finds nothing in it. Its first record has:{sample}"
+            raise UserError(f"{source}: {fault}")
+        if self._rootless and not self._rows.has_parents:
+            raise UserError(self._rootless)
         yield from self._rows.conversations()
-        self._report()
+        warn_about_lines(source, self.with_other_parts, "parts that are not text were left out.")
+        warn_about_lines(source, self._unselected, "left out, since data.select finds nothing there.")
+        if self._wrong:
+            log.info("%s: records labelled 0 or false were left out: %s.", source, f"{self._wrong:,}")
+        if unused := ", ".join(map(str, self.unused)):
+            log.info("%s: these fields hold text and were not read: %s.", source, unused[:200])
 
-    def _selected(self, record: Record) -> list[Any]:
-        if self.options.selection is None:
-            return [record.value]
+    def _selected(self, line: int, record: Any) -> list[Any]:
         try:
-            value = self.options.selection.search(record.value)
+            value = self.options.selection.search(record)
         except JMESPathError as error:
             raise BadRecord(f"data.select cannot be applied: {error}") from error
         if not value:
-            self._unselected.append(record.line)
+            self._unselected.append(line)
             return []
-        if isinstance(record.value, dict) and value is not record.value:
-            self._note_unused(
-                record.value, *(name for name in record.value if name in str(self.options.select))
-            )
+        if isinstance(record, dict) and value is not record:
+            self.note_unused(record, *(name for name in record if name in str(self.options.select)))
         items = list_in(value)
         return items if items and self.holds_records(items) else [value]
 
-    def _conversation(self, record: Record, value: Any, grounding: str) -> Conversation | None:
-        """None for a wrong pair, and for one utterance, which waits for the rest of its dialogue."""
-        line = record.line
-        if not isinstance(value, dict):
-            return self._of_turns(line, value)
-        layout = self.layout(value)
-        if layout.chosen and value[layout.chosen] and not isinstance(value[layout.chosen], bool | int):
-            self._note_unused(value, layout.messages, *layout.pair_fields)
-            return self._pairs.conversation(line, value, layout)
+    def _conversation(self, line: int, record: Any, section: int, grounding: str) -> Conversation | None:
+        """None for a wrong response, and for one utterance, which waits for the rest of its dialogue."""
+        if not isinstance(record, dict):
+            return self._chat(line, record, {})
+        layout, options = self.layout(record), self.options
+        text, chosen = record.get(layout.text), record.get(layout.chosen)
+        if chosen and not isinstance(chosen, int):
+            return self._pair(line, record, layout)
         has_other_layout = layout.is_utterance or layout.is_pair
-        if layout.messages and not (has_other_layout and list_in(value[layout.messages]) is None):
-            self._note_unused(value, layout.messages)
-            return self._of_turns(line, value[layout.messages], value, layout)
-        if self._is_struct_of_lists(value, layout):
-            columns = {name: list_in(field) or field for name, field in value.items()}
-            return self._of_turns(line, columns)
-        is_list = layout.text and not layout.speaker and isinstance(value[layout.text], list)
-        if layout.is_utterance and not is_list:
-            self._note_unused(value, *layout.message_fields, layout.turn)
-            self._rows.add(record, value, layout, grounding)
-            return None
-        if layout.is_pair:
-            self._note_unused(value, *layout.pair_fields)
-            return self._pairs.conversation(line, value, layout)
-        if layout.text and self._reader.turns_in(value[layout.text]) is not None:
-            self._note_unused(value, layout.text)
-            return self._of_turns(line, value[layout.text], value, layout)
-        is_tree_wanted = self.options.parent_column != NO_COLUMN and layout.lacking in (None, "parent_column")
-        if layout.text and layout.id and is_tree_wanted and not self.options.is_set("dialogue_column"):
+        if layout.messages and not (has_other_layout and list_in(record[layout.messages]) is None):
+            self.note_unused(record, layout.messages)
+            return self._chat(line, record[layout.messages], record)
+        if _is_struct_of_lists(record, layout):
+            return self._chat(line, {name: list_in(field) or field for name, field in record.items()}, {})
+        if not layout.is_utterance or (isinstance(text, list) and not layout.speaker):
+            if layout.is_pair:
+                return self._pair(line, record, layout)
+            if self.turns_in(text) is not None:
+                self.note_unused(record, layout.text)
+                return self._chat(line, text, record)
             # JSON may leave a root's parent out, so only the other records show whether this is one.
-            self._first_root = self._first_root or (line, self._no_dialogue(value, layout))
-            self._rows.add(record, value, layout, grounding)
+            wants_tree = options.parent_column != NO_COLUMN and layout.lacking in (None, "parent_column")
+            if not (layout.text and layout.id and wants_tree and not options.is_set("dialogue_column")):
+                raise BadRecord(self._no_dialogue(record, layout))
+            self._rootless = self._rootless or f"{self.source.at(line)}: {self._no_dialogue(record, layout)}."
+        self.note_unused(record, *layout.message_fields, layout.turn)
+        self._rows.add(line, record, layout, section, grounding)
+        return None
+
+    def _no_dialogue(self, record: Fields, layout: Layout) -> str:
+        key = layout.lacking
+        lack = f"{getattr(self.options, key)} (data.{key})" if key else "dialogue"
+        return f"found no {lack} in this record. Its fields are:{fields_shown(record)}{_CHOICES}"
+
+    def _chat(self, line: int, turns: Any, record: Fields) -> Conversation | None:
+        if (items := self.turns_in(turns)) is None:
+            wanted = "a list of texts or messages, or a text that data.separator divides"
+            raise BadRecord(f"a dialogue must be {wanted}, not {shown(turns)}")
+        layout = self.layout(record)
+        # A chat's numbers often name classes, so only false, as KTO's data has it, says that it is wrong.
+        is_false = layout.label and str(record[layout.label]).lower() == "false"
+        if (is_false or self.options.names_column("label_column")) and self._is_wrong(record, layout):
             return None
-        raise BadRecord(self._no_dialogue(value, layout))
+        weights = values.structure_in(record[layout.weight], of_numbers=True) if layout.weight else None
+        if not isinstance(weights, list):
+            return Conversation(line, self.messages(line, items), has_id=bool(layout.dialogue_id))
+        if len(weights) != len(items):
+            raise BadRecord(f"{layout.weight} has {len(weights)} items for {len(items)} messages")
+        messages = [
+            message if values.is_learnt(weight, layout.weight) else replace(message, learnt=False)
+            for item, weight in zip(items, weights, strict=True)
+            for message in self.messages(line, [item])
+        ]
+        return Conversation(line, messages, has_id=bool(layout.dialogue_id))
 
-    def _no_dialogue(self, record: dict[str, Any], layout: Layout) -> str:
-        lack = f"{getattr(self.options, layout.lacking)} (data.{layout.lacking})" if layout.lacking else None
-        return (
-            f"found no {lack or 'dialogue'} in this record. Its fields are:{fields_shown(record)}{_CHOICES}"
-        )
+    def _pair(self, line: int, record: Fields, layout: Layout) -> Conversation | None:
+        self.note_unused(record, layout.chosen and layout.messages, *layout.pair_fields)
+        is_masked = self.needs_responses and layout.weight and number_of(record[layout.weight]) == 0
+        return None if is_masked or self._is_wrong(record, layout) else read_pair(self, line, record, layout)
 
-    def _turns_in(self, value: Any) -> list[Any] | None:
-        try:
-            return self._reader.turns_in(value)
-        except BadRecord:  # it is raised again where the line is known
-            return []
-
-    def _is_struct_of_lists(self, record: dict[str, Any], layout: Layout) -> bool:
-        speakers = layout.text and layout.speaker and record[layout.speaker]
-        return isinstance(speakers, list) or ("[" in str(speakers) and bool(list_in(speakers)))
-
-    def _of_turns(
-        self, line: int, value: Any, record: dict[str, Any] | None = None, layout: Layout | None = None
-    ) -> Conversation:
-        if (items := self._reader.turns_in(value)) is None:
+    def _is_wrong(self, record: Fields, layout: Layout) -> bool:
+        is_named = self.options.names_column("label_column")
+        if not (self.needs_responses and (layout.label or is_named)):
+            return False
+        if not layout.label:
+            raise BadRecord(f"this record has no {self.options.label_column} (data.label_column)")
+        label = number_of(record[layout.label])
+        self._wrong += label == 0
+        if label not in (0, 1) and not is_named:
+            self._class_label = self._class_label or shown(record[layout.label])
+        if self._wrong and self._class_label:
             raise BadRecord(
-                "a dialogue must be a list of texts or messages, or a text that data.separator divides, "
-                f"not {shown(value)}"
+                f"{layout.label} holds both 0 and {self._class_label}, so it may name classes and not wrong "
+                "responses. Set data.label_column=none to learn every pair, or name the column there to "
+                "leave out those labelled 0"
             )
-        if (
-            record
-            and layout
-            and layout.weight
-            and isinstance(weights := structure_in(record[layout.weight], of_numbers=True), list)
-        ):
-            if len(weights) != len(items):
-                raise BadRecord(f"{layout.weight} has {len(weights)} items for {len(items)} messages")
-            messages = [
-                message if is_learnt(weight, layout.weight) else replace(message, learnt=False)
-                for item, weight in zip(items, weights, strict=True)
-                for message in self._reader.messages(line, [item])
-            ]
-        else:
-            messages = self._reader.messages(line, items)
-        return Conversation(line, messages, has_id=bool(layout and layout.dialogue_id))
+        return label == 0
 
     def _grounding(self, record: Any) -> str:
-        if not isinstance(record, dict):
+        if not isinstance(record, dict) or not ((layout := self.layout(record)).persona or layout.grounding):
             return ""
-        layout, texts = self.layout(record), []
-        if not (layout.persona or layout.grounding):
-            return ""
-        for name in (layout.persona, layout.grounding):
-            # A `system` that is no text is something else, such as the number of a system under test.
-            if name and (
-                self.options.persona_key or name == layout.grounding or isinstance(record[name], str)
-            ):
-                parts = [record[name]] if (items := list_in(record[name])) is None else items
-                texts.append(" ".join(text_of(part).strip() for part in parts).strip())
+        # A `system` that is no text is something else, such as the number of a system under test.
+        is_persona = self.options.persona_key or isinstance(record.get(layout.persona), str)
+        texts = []
+        for value in (record.get(layout.persona) if is_persona else None, record.get(layout.grounding)):
+            parts = [value] if (items := list_in(value)) is None else items
+            texts.append(" ".join(values.text_of(part).strip() for part in parts).strip())
         return "\n\n".join(dict.fromkeys(filter(None, texts)))
 
-    def _note_unused(self, record: dict[str, Any], *used: str | None) -> None:
-        if self._reader.watching:
-            layout = self.layout(record)
-            self._reader.note_unused(record, *used, layout.persona, layout.grounding, *layout.dialogue_id)
 
-    def _report(self) -> None:
-        source = self.source
-        warn_about_lines(source, self._reader.with_other_parts, "parts that are not text were left out.")
-        warn_about_lines(source, self._unselected, "left out, since data.select finds nothing there.")
-        if self._pairs.wrong:
-            log.info("%s: pairs labelled 0 or false were left out: %s.", source, f"{self._pairs.wrong:,}")
-        if unused := ", ".join(map(str, self._reader.unused)):
-            log.info("%s: these fields hold text and were not read: %s.", source, unused[:200])
+def _is_struct_of_lists(record: Fields, layout: Layout) -> bool:
+    speakers = layout.text and record.get(layout.speaker)
+    return isinstance(speakers, list) or ("[" in str(speakers) and bool(list_in(speakers)))

@@ -5,28 +5,22 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 
 from datamodules.corpora.custom.messages import Conversation, Message, fold_speaker, role_of, spoken
-from datamodules.corpora.custom.options import ANY_SPEAKER, NO_COLUMN, CustomOptions
+from datamodules.corpora.custom.options import ANY_SPEAKER, CustomOptions
 
 # Up to three words and a colon, but not the colon of 10:30 or https://.
 _WORD = r"[^\s:：,;!?，。！？\"{]{1,20}+"
-_NAME = re.compile(rf"\s*+({_WORD}(?: {_WORD}){{0,2}}) ?(?:：|:(?![\d/]))")
+NAME = re.compile(rf"\s*+({_WORD}(?: {_WORD}){{0,2}}) ?(?:：|:(?![\d/]))")
 _CONVERSATIONS_SAMPLED = 200
-
-
-def starts_with_name(text: str) -> bool:
-    return bool(_NAME.match(text))
 
 
 def with_names(conversations: Iterable[Conversation], options: CustomOptions) -> Iterator[Conversation]:
     """Where every turn starts with one of a few names and a colon, that is its speaker."""
-    if options.speaker_column == NO_COLUMN:
-        yield from conversations
-        return
     rest = iter(conversations)
     sample = list(islice(rest, _CONVERSATIONS_SAMPLED))
     # A short dialogue cannot show that its names are few, but the file can. A lone `Translate:` is no name.
     exchanges = [_names(conversation.messages) for conversation in sample if len(conversation.messages) > 1]
-    is_script = 2 * sum(map(bool, exchanges)) > len(exchanges) and _are_few(list(chain(*exchanges)), least=2)
+    has_names = _are_few(list(chain(*exchanges)), least=2) or any(map(_are_few, exchanges))
+    is_script = has_names and 2 * sum(map(bool, exchanges)) > len(exchanges)
     wraps = options.between_turns.search("\n") is not None
     for conversation in chain(sample, rest):
         if is_script or _are_few(_names(conversation.messages)):
@@ -40,7 +34,7 @@ def _names(messages: Sequence[Message]) -> list[str]:
     for message in messages:
         if message.role == "system" or not message.text.strip():
             continue
-        if message.speaker or not (name := _NAME.match(message.text)):
+        if message.speaker or not (name := NAME.match(message.text)):
             return []
         names.append(fold_speaker(name[1]))
     return names
@@ -55,7 +49,7 @@ def _named(messages: Sequence[Message], wraps: bool) -> Iterator[Message]:
     """If lines divide the turns, a line with no name goes on with the turn before it."""
     speaker = ""
     for message in messages:
-        name = None if message.speaker else _NAME.match(message.text)
+        name = None if message.speaker else NAME.match(message.text)
         speaker = name[1] if name else speaker * wraps
         if message.speaker or not speaker:
             yield message

@@ -22,6 +22,8 @@ _AS_JSON = {"None": "null", "nan": "null", "True": "true", "False": "false", "ar
 _FLAGS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _FIELDS_SHOWN = 30
 
+Fields = dict[Any, Any]  # a record, in which `get(None)` stands for a field that it lacks
+
 _short = reprlib.Repr()
 _short.maxstring, _short.maxlist, _short.maxdict, _short.maxlevel = 50, 2, 6, 2
 
@@ -63,11 +65,17 @@ def number_of(value: Any) -> float | None:
     return number if number - number == 0 else None
 
 
+def is_learnt(weight: Any, column: str | None) -> bool:
+    if (number := number_of(weight)) is None and id_of(weight):
+        raise BadRecord(f"{column} must be a number, true or false, not {shown(weight)}")
+    return number != 0
+
+
 def shown(value: Any) -> str:
     return _short.repr(value)
 
 
-def fields_shown(record: dict[str, Any]) -> str:
+def fields_shown(record: Fields) -> str:
     """A line for each field, with a sample."""
     fields = list(record.items())
     lines = [f"  {shown(name)[1:-1]}: {shown(value)}\n" for name, value in fields[:_FIELDS_SHOWN]]

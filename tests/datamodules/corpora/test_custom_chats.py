@@ -39,7 +39,7 @@ def chat(talk=TALK, sides=("user", "assistant"), **columns):
 
 
 @pytest.mark.parametrize(
-    "sides", [("user", "assistant"), ("human", "GPT"), ("Ann", "bot"), ("user", "model")]
+    "sides", [("user", "assistant"), ("human", "GPT"), ("Ann", "bot"), ("user", "model"), ("human", "ai")]
 )
 def test_only_the_assistant_responds_wherever_its_turns_stand(read, sides):
     text = lines([{"messages": chat(sides=sides)}, {"messages": chat(sides=sides[::-1])}])
@@ -85,6 +85,35 @@ def test_labels_leave_out_wrong_pairs_unless_they_may_be_classes(read_records):
     with pytest.raises(UserError, match=r"holds both 0 and '?2.*data.label_column=none"):
         read_records(pairs(0, 1, 2))
     assert len(read_records(pairs(0, 1, 2), label_column="label")) == 2
+
+
+def test_a_chat_labelled_false_is_left_out_but_a_number_may_be_its_class(read_records):
+    def chats(*labels):
+        return [{"messages": chat(talk), "label": label} for talk, label in zip(TALKS, labels, strict=True)]
+
+    assert turns(read_records(chats(True, False))) == [TALK]
+    assert turns(read_records(chats(1, 0), label_column="label")) == [TALK]
+    assert turns(read_records(chats(1, 0))) == TALKS
+    assert turns(read_records(chats(True, False), label_column="none")) == TALKS
+
+
+@pytest.mark.parametrize("result", [{"hour": 9}, [{"hour": 9}]])
+def test_a_tools_result_may_be_data(read, result):
+    messages = said(("user", "Time?"), ("tool", result), ("assistant", "Nine."))
+    assert learnt(read("a.jsonl", lines([messages]))) == [["Time?", json.dumps(result), "Nine."]]
+
+
+def test_an_exports_senders_and_its_messages_with_no_text(read, warned):
+    sent = said(("Ann", "Tea?"), ("Ann", "Or milk?"), ("Bo", "Tea."), keys=("sender_name", "content"))
+    export = {"messages": [{"sender_name": "Bo", "photos": [{"uri": "cup.jpg"}]}, *sent]}
+    assert learnt(read("a.json", json.dumps(export))) == [["Tea? Or milk?", "Tea."]]
+    assert "messages with no text were left out" in warned()[0]
+
+
+def test_a_speaker_may_be_an_object_and_parts_may_have_another_name(read_records):
+    messages = [{"author": {"role": each["role"]}, "parts": [{"text": each["content"]}]} for each in chat()]
+    dialogues = read_records([{"messages": messages}], speaker_column="author", text_column="parts")
+    assert learnt(dialogues) == [TALK[:2], TALK]
 
 
 @pytest.mark.parametrize("name", ["assistant", "agent"])
@@ -166,6 +195,8 @@ def test_names_before_a_colon_are_speakers(read_records, read):
     )
     assert turns(read_records([{"context": turns[:3], "response": turns[3]} for turns in scripts])) == TALKS
     assert turns(read("a.txt", "\n".join(map(" __eou__ ".join, scripts)))) == TALKS
+    strangers = [{"messages": scripts[0]}, {"messages": script(TALK[:2], ("Cy", "Di"))}]
+    assert turns(read_records(strangers)) == [TALK, TALK[:2]]
     assert learnt(read_records([{"messages": script(TALK, ("User", "Bot"))}])) == [TALK[:2], TALK]
     assert turns(read_records([{"messages": scripts[0]}], speaker_column="none")) == scripts[:1]
 
@@ -226,6 +257,12 @@ def test_times_order_the_messages_and_pauses_divide_them(read_records, column):
     assert turns(read_records(log, pause="30m")) == TALKS
     with pytest.raises(UserError, match=r"data\.pause=6h"):
         read_records(log)
+
+
+@pytest.mark.parametrize("digits", ["%Y%m%d%H%M", "%Y%m%d%H%M%S"])
+def test_a_date_in_digits_alone_is_no_unix_time(read, digits):
+    rows = timed(with_ids=False, spell=lambda time: time.strftime(digits))
+    assert turns(read("a.csv", table(rows[::-1]), pause="30m")) == TALKS
 
 
 def test_a_date_and_a_time_may_have_a_column_each(read):
@@ -295,6 +332,11 @@ def test_json_may_leave_a_roots_parent_out(read, save):
     assert turns(read("a.json", save(rows))) == [["m0", "m1"], ["m2", "m3"]]
     with pytest.raises(UserError, match="line 1: found no dialogue"):
         read("a.jsonl", lines(rows[::2]))
+
+
+def test_a_parents_id_may_say_its_kind_as_reddits_do(read_records):
+    rows = tree_rows(["t3_post", "t1_0", "t1_1", "t1_0"])
+    assert learnt(read_records(rows)) == [["m0", "m1"], ["m0", "m1", "m2"], ["m0", "m3"]]
 
 
 def test_a_trees_roles_grounding_and_deleted_messages(read, warned):
