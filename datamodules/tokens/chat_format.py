@@ -1,5 +1,6 @@
 """A causal model's tokenizer, whose turns are joined by its chat template, or else by line ends."""
 
+import json
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -8,7 +9,8 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from datamodules.tokens.chat_template import around_turns, self_contained, without_controls
+from datamodules.tokens.chat_template import THINK_TAGS, around_turns, self_contained, without_controls
+from datamodules.tokens.thinking import with_thinking
 from datamodules.tokens.tokenizer import Controls, DialogueTokenizer, TokenLayout, add_controls
 from datamodules.tokens.trimming import trimmed
 from retort_core.errors import UserError
@@ -18,21 +20,21 @@ _ROLE_PAIRS = {"start": ("system", "user", "assistant"), "system": ("user", "ass
 _ROLE_PAIRS |= {"assistant": ("user",), "user": ("assistant",)}
 
 
-def causal_tokenizer(pretrained: Any, training_text: Iterable[str], trim: bool) -> DialogueTokenizer:
+def causal_tokenizer(
+    pretrained: Any, training_text: Iterable[str], trim: bool, will_train: bool = True
+) -> DialogueTokenizer:
     """As yet without control tokens. `pretrained` is a `transformers` tokenizer."""
     tokenizer, texts = pretrained.backend_tokenizer, list(training_text)
     closes_spaces = 2 * sum(bool(re.search(r" [.!?]$", text)) for text in texts) > len(texts)
     prepared: Iterable[str] = map(closed_up, texts) if closes_spaces else texts
     template, pieces = None, dict[str, list[str]]()
     if pretrained.chat_template:
-        reasons = any("</think>" in text for text in texts)
-        template = self_contained(pretrained.get_chat_template(), pretrained.special_tokens_map, reasons)
-        between = around_turns(template, ("user", "assistant", "user"))
-        whole = around_turns(template, ("user", "assistant"), add_generation_prompt=False)
-        if between is None or whole is None:
-            raise UserError(
-                "The chat template of model.pretrained does not show each turn of a plain chat once."
-            )
+        has_thoughts = any(THINK_TAGS[1] in text for text in texts)
+        template = self_contained(pretrained.get_chat_template(), pretrained.special_tokens_map)
+        _around_plain_chat(template)  # for its refusal
+        template = with_thinking(template, tokenizer, has_thoughts, will_train)
+        between, whole = _around_plain_chat(template)
+        tokenizer = _with_special(tokenizer, "".join(between + whole), THINK_TAGS * has_thoughts)
         after_reply = [_pieces(tokenizer, text) for text in (whole[2], between[2])]
         # A text may follow a special token, a line end or a space, and each gives it other pieces.
         prepared = chain(
@@ -48,7 +50,7 @@ def causal_tokenizer(pretrained: Any, training_text: Iterable[str], trim: bool) 
             for before, roles in _ROLE_PAIRS.items()
             for role in roles
         }
-    end = _end_of_reply(tokenizer, after_reply) or pretrained.eos_token
+    end = _end_of_reply(tokenizer, after_reply, pretrained.eos_token)
     if end is None:
         raise UserError("The tokenizer of model.pretrained has nothing that ends a turn.")
     if trim:
@@ -68,12 +70,32 @@ def causal_tokenizer(pretrained: Any, training_text: Iterable[str], trim: bool) 
     return DialogueTokenizer(tokenizer.to_str(), layout)
 
 
-def _end_of_reply(tokenizer: Tokenizer, after_reply: list[list[str]]) -> str | None:
-    """The first special token that follows a reply, or else the first line end."""
+def _around_plain_chat(template: str) -> tuple[list[str], list[str]]:
+    """The template's text around the turns of a prompt, and around those of a finished chat."""
+    between = around_turns(template, ("user", "assistant", "user"))
+    whole = around_turns(template, ("user", "assistant"), add_generation_prompt=False)
+    if between is None or whole is None:
+        raise UserError("The chat template of model.pretrained does not show each turn of a plain chat once.")
+    return between, whole
+
+
+def _with_special(tokenizer: Tokenizer, frame: str, spared: Sequence[str]) -> Tokenizer:
+    """The added tokens in a template's `frame` become special: no text gives them, no reply shows them."""
+    spec = json.loads(tokenizer.to_str())
+    for token in spec["added_tokens"]:
+        name = token["content"]
+        token["special"] |= name in frame and name not in spared and bool(re.fullmatch(r"<.+>|\[.+\]", name))
+    return Tokenizer.from_str(json.dumps(spec))
+
+
+def _end_of_reply(tokenizer: Tokenizer, after_reply: list[list[str]], eos: str | None) -> str | None:
+    """The EOS if it follows every reply. Else the first special token that does, a line end, or the EOS."""
+    if all(eos in pieces for pieces in after_reply):
+        return eos
     special = {token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special}
     pieces = list(chain.from_iterable(after_reply))
     line_ends = (piece for piece in pieces if "\n" in tokenizer.decode([tokenizer.token_to_id(piece) or 0]))
-    return next(chain((piece for piece in pieces if piece in special), line_ends), None)
+    return next(chain((piece for piece in pieces if piece in special), line_ends), eos)
 
 
 def _pieces(tokenizer: Tokenizer, text: str) -> list[str]:

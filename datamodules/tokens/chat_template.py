@@ -15,6 +15,7 @@ from tokenizers import Encoding, Tokenizer
 
 from retort_core.errors import UserError
 
+THINK_TAGS = ("<think>", "</think>")
 _MARK = "Xq7Turn"  # stands for a turn's text
 _ESCAPE = "\ud800"  # a lone surrogate, which no text holds
 _DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
@@ -25,13 +26,9 @@ class Message(NamedTuple):
     content: str
 
 
-def self_contained(template: str, special_tokens: Mapping[str, Any], reasons: bool) -> str:
-    """The template with all that it reads besides the messages, so that a run's prompts never change.
-
-    A reasoning model is asked to think only if its training text `reasons`.
-    """
+def self_contained(template: str, special_tokens: Mapping[str, Any]) -> str:
+    """The template with all that it reads besides the messages, so that a run's prompts never change."""
     head = [f"set {name} = {jinja_value(token)}" for name, token in special_tokens.items()]
-    head.append(f"set enable_thinking = enable_thinking | default({jinja_value(reasons)})")
     dated = _DATE.sub(lambda call: jinja_value(date.today().strftime(call[2])), template)
     return "".join(f"{{%- {statement} %}}\n" for statement in head) + dated
 
@@ -51,8 +48,7 @@ def render(template: str, messages: Iterable[Message], add_generation_prompt: bo
         [chat], chat_template=template, add_generation_prompt=add_generation_prompt, labels="", language=""
     )
     ((text,), _) = rendered
-    # A last space belongs to the reply's first token, as it does in the chats that the model has learnt.
-    return text.rstrip(" ") if add_generation_prompt else text
+    return str(text)
 
 
 @lru_cache(maxsize=4096)
@@ -124,15 +120,13 @@ class ChatTemplate:
         # Replies are encoded after this prompt, since a tokenizer may start a text otherwise than go on.
         self._question = Message("user", "?")
         self._before_reply = self._text([self._question])
-        (self._before_reply_ids,) = self._ids([self._before_reply])
+        self._starts = {start: self._ids([start])[0] for start in (self._before_reply, "a\n", "")}
         opening, _, closing = self._whole_chat(_MARK).partition(_MARK)
         end = self._tokenizer.decode([eos], skip_special_tokens=False).strip(" ")
         self._from_end = closing[closing.index(end) :] if end in closing else ""
-        self.leaves_space = opening.endswith(" ")  # to the reply's first token
-        # What the assistant writes before its words, such as the name of a channel.
-        self.opening = (
-            self._continuations([opening.rstrip(" ")])[0] if opening.startswith(self._before_reply) else []
-        )
+        # What the assistant writes before its words, such as an empty thought or the name of a channel.
+        header = self._after_prompt(opening, "").rstrip(" ")
+        self.opening = self._continuations([header])[0] if header.strip() else []
 
     def prompts(self, chats: Sequence[list[Message]]) -> list[Prompt]:
         chats = [accepted(self.template, messages) for messages in chats]
@@ -164,15 +158,8 @@ class ChatTemplate:
 
     def reply_ids(self, texts: Sequence[str]) -> list[list[int]]:
         """What the template has the assistant write after the prompt, up to the token that ends it."""
-        chats = [self._whole_chat(text).removesuffix(self._from_end) for text in texts]
-        # Some prompts open a thought that the template leaves out of a finished chat. The prompt counts.
         return self._continuations(
-            [
-                chat
-                if chat.startswith(self._before_reply)
-                else self._before_reply + " " * self.leaves_space + text
-                for chat, text in zip(chats, texts, strict=True)
-            ]
+            [self._after_prompt(self._whole_chat(text).removesuffix(self._from_end), text) for text in texts]
         )
 
     def without_opening(self, ids: Sequence[int]) -> Sequence[int]:
@@ -183,15 +170,22 @@ class ChatTemplate:
             (ids[start + size :] for start in starts if list(ids[start : start + size]) == self.opening), ids
         )
 
+    def _after_prompt(self, chat: str, reply: str) -> str:
+        """Some prompts open a thought that a finished chat leaves out. The reply then follows the prompt."""
+        if chat.startswith(self._before_reply):
+            return chat[len(self._before_reply) :]
+        is_open = self._before_reply.rstrip().endswith(THINK_TAGS[0])
+        return reply.removeprefix(THINK_TAGS[0]).lstrip() if is_open else reply
+
     def _continuations(self, texts: list[str]) -> list[list[int]]:
-        """Of texts that start with the prompt. If a token spans the border, the rest is encoded apart."""
-        known = self._before_reply_ids
-        return [
-            ids[len(known) :]
-            if ids[: len(known)] == known
-            else self._ids([text[len(self._before_reply) :]])[0]
-            for text, ids in zip(texts, self._ids(texts), strict=True)
-        ]
+        """Their ids after the prompt or, if a token would span that border, after a line end or alone."""
+        found: dict[str, list[int]] = {}
+        for start, known in self._starts.items():
+            waiting = [text for text in texts if text not in found]
+            for text, ids in zip(waiting, self._ids([start + text for text in waiting]), strict=True):
+                if ids[: len(known)] == known:
+                    found[text] = ids[len(known) :]
+        return [found[text] for text in texts]
 
     def _whole_chat(self, reply: str) -> str:
         return self._text([self._question, Message("assistant", reply)], add_generation_prompt=False)

@@ -28,7 +28,7 @@ def export_template(tokenizer: DialogueTokenizer, labels: str, languages: Sequen
         )
         template = preparation + template
     tags = {language: tokenizer.piece(tag) for language, tag in layout.language_tags.items()}
-    if not (labels or tags or (layout.chat_template and tokenizer.template.leaves_space)):
+    if not (labels or tags):
         return template  # as it is, a `generation` block still marks the assistant's tokens
     ending = _jinja("prompt_ending", default_labels=labels, tags=tags, first_language=languages[0])
     inner = template.removesuffix("\n")  # as Jinja does

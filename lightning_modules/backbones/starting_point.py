@@ -111,7 +111,9 @@ def _tokenizer_for(
         return add_control_tokens(learn(training_text, settings.vocabulary), config, languages)
     of_run = earlier_run(settings) and DialogueTokenizer.load(Path(settings.pretrained, "tokenizer"))
     if not config.is_encoder_decoder:
-        plain = of_run or causal_tokenizer(pretrained_tokenizer(settings.pretrained), training_text, trims)
+        plain = of_run or causal_tokenizer(
+            pretrained_tokenizer(settings.pretrained), training_text, trims, controls.will_train
+        )
         return with_controls(plain, languages, controls)
     if of_run:
         tokenizer = Tokenizer.from_str(of_run.definition)

@@ -148,7 +148,9 @@ def _template_differences(tokenizer: DialogueTokenizer) -> list[str]:
         f"The chat template does not take {', or '.join(refused)}. The run gave such turns to the user, "
         "joined a speaker's turns with a blank line, and let an empty turn of the user's open the chat."
     )
-    return [sentence] * bool(refused)
+    header = Tokenizer.from_str(tokenizer.definition).decode(tokenizer.template.opening).strip()
+    shown = f"Replies start with the header {header!r}. The run left it out, as the model card's code does."
+    return [sentence] * bool(refused) + [shown] * bool(header)
 
 
 def _other_ids(

@@ -6,6 +6,7 @@ from itertools import chain
 
 import numpy as np
 import pytest
+from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from datamodules.dialogue import Dialogue
@@ -33,7 +34,9 @@ TEMPLATES = {
     "(loop.length if add_generation_prompt else loop.length - 1) }}{{ m.content }}{{ eos_token }}"
     + END + ASK + "\n{% endif %}",
     "plain names": EACH + "{{ m.role }}: {{ m.content | trim }}\n" + END
-    + "{{ 'assistant: ' * add_generation_prompt }}",
+    + "{{ 'assistant:' * add_generation_prompt }}",
+    "two closing tokens": EACH + HEAD + "{{ m.content }}<file_sep>{{ eos_token }}"
+    + END + ASK + "\n{% endif %}",
     "sentencepiece": EACH + "{% if m.role == 'assistant' %} {{ m.content }} {{ eos_token }}"
     "{% else %}{{ bos_token }}[INST] {{ m.content }} [/INST]{% endif %}" + END,
     "legacy sentencepiece": EACH + "<|{{ m.role }}|>\n{{ m.content }}</s>\n" + END
@@ -53,14 +56,15 @@ def pretrained(causal_folders):
         if "sentencepiece" in name:
             return sentencepiece_tokenizer(TEMPLATES[name], legacy="legacy" in name)
         real = AutoTokenizer.from_pretrained(causal_folders["llama"])
+        real.add_tokens(["<think>", "</think>"])  # not special, as in public reasoning models
         real.chat_template = template or TEMPLATES[name] or real.chat_template
         return real
 
     return load
 
 
-def encoded(real, dialogue=CHAT, **settings):
-    tokenizer = causal_tokenizer(real, dialogue.texts("en"), trim=False)
+def encoded(real, dialogue=CHAT, will_train=True, **settings):
+    tokenizer = causal_tokenizer(real, dialogue.texts("en"), trim=False, will_train=will_train)
     examples = Examples.cut([dialogue], [Task("en", "en")], "all")
     return tokenizer, encode_split(examples, tokenizer, DataSettings(**settings))
 
@@ -88,8 +92,7 @@ def test_prompts_and_targets_are_the_templates_and_the_exports(pretrained, name)
     exported = export_template(tokenizer, "", ["en"])
     for turn, prompt, target in zip(CHAT.response_turns, *prompts_and_targets(split), strict=True):
         asking = {"conversation": messages(CHAT, turn), "add_generation_prompt": True}
-        text = real.apply_chat_template(**asking, tokenize=False, enable_thinking=False)
-        assert prompt == real.encode(text.rstrip(" "), add_special_tokens=False)
+        assert prompt == real.apply_chat_template(**asking)["input_ids"]
         assert prompt == real.apply_chat_template(**asking, chat_template=exported)["input_ids"]
         whole = real.apply_chat_template(messages(CHAT, turn + 1))["input_ids"]
         assert prompt + target == whole[: len(prompt + target)]
@@ -126,11 +129,43 @@ def test_a_corpus_with_thoughts_is_learnt_with_them(pretrained):
         assert tokenizer.decode([target]) == [texts[turn]]
 
 
-def test_a_prompt_that_opens_a_thought_is_also_the_one_in_training(pretrained):
-    real = pretrained("", EACH + HEAD + "{{ m.content }}<|im_end|>" + END + ASK + "\n<think>\n{% endif %}")
-    prompts, targets = prompts_and_targets(encoded(real)[1])
-    assert prompts[1] == real.apply_chat_template(messages(CHAT, 3), add_generation_prompt=True)["input_ids"]
-    assert targets[1] == real.encode("It is, a user.<|im_end|>")
+def test_an_empty_thought_is_learnt_and_is_no_text(pretrained):
+    real = pretrained("reasoning")
+    tokenizer, split = encoded(real)
+    target = prompts_and_targets(split)[1][0]
+    assert real.decode(target) == "<think></think>look(Tom)<|im_end|>"
+    assert Tokenizer.from_str(tokenizer.definition).decode(target) == "look(Tom)"  # as an export does
+
+
+@pytest.mark.parametrize("will_train", [True, False])
+def test_thinking_is_off_if_the_model_cannot_learn_to_end_its_thought(pretrained, will_train):
+    """Either it will not train, or no finished chat goes on from the prompt."""
+    opens = "{% if enable_thinking is false %}<think></think>{% else %}<think>\n{% endif %}"
+    closed = "{% if enable_thinking is false %}<think></think>{% endif %}"
+    real = pretrained("", TEMPLATES["reasoning"].replace(closed, opens if will_train else closed))
+    prompts, targets = prompts_and_targets(encoded(real, will_train=will_train)[1])
+    asking = {"add_generation_prompt": True, "enable_thinking": False}
+    assert prompts[1] == real.apply_chat_template(messages(CHAT, 3), **asking)["input_ids"]
+    assert prompts[1] + targets[1] == real.apply_chat_template(messages(CHAT, 4))["input_ids"][:-1]
+
+
+@pytest.mark.parametrize(
+    ("in_chat", "in_prompt", "reply", "learnt"),
+    [
+        ("\n", "\n<think>\n", "So.", "So."),
+        ("\n", "\n<think>\n", "<think>\nHm.</think>So.", "Hm.</think>So."),
+        (": ", ": ", "It is.", "It is."),
+    ],
+)
+def test_the_reply_follows_a_prompt_that_no_finished_chat_starts_with(
+    pretrained, in_chat, in_prompt, reply, learnt
+):
+    turn = "<|im_start|>{{ m.role }}" + in_chat + "{{ m.content }}<|im_end|>"
+    real = pretrained("", EACH + turn + END + ASK + in_prompt + "{% endif %}")
+    chat = Dialogue({"en": ("Why?", reply)}, roles=("user", "assistant"))
+    (prompt,), (target,) = prompts_and_targets(encoded(real, chat)[1])
+    assert prompt == real.apply_chat_template(messages(chat, 1), add_generation_prompt=True)["input_ids"]
+    assert target == real.encode(learnt + "<|im_end|>")
 
 
 @pytest.mark.parametrize(

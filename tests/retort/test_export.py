@@ -111,7 +111,7 @@ def test_sentencepiece_keeps_its_spaces(tmp_path, monkeypatch):
     differences = export_run(run.path, tmp_path / "plain")
     expected, reply = TrainedRun(run.path).reply(CHATS), card_reply(tmp_path / "plain", monkeypatch)
     assert plain_replies(tmp_path / "plain", CHATS) == expected == [reply(chat, "en") for chat in CHATS]
-    assert [sentence[:13] for sentence in differences] == ["Long contexts"]
+    assert len(differences) == 2 and "Long contexts" in differences[0] and "'final:'" in differences[1]
 
 
 def test_labels_and_tags_are_in_the_template_and_stay_out_of_a_further_runs_prompts(causal_folders, tmp_path):
