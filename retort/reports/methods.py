@@ -135,25 +135,22 @@ def setting_text(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def method_settings(run: Results, system: str) -> dict[str, Any]:
+def method_settings(results: Results, system: str) -> dict[str, Any]:
     """Those that the system's test read, or any stage before it."""
-    stages = run.run.stages
-    before = ["prepare", *run.run.rests_on(f"test {system}")]
-    read = read_settings(
-        run.run.values, [key for name in before if name in stages for key in stages[name]["reads"]]
-    )
+    run = results.run
+    before = [name for name in ("prepare", *run.rests_on(f"test {system}")) if name in run.stages]
+    read = read_settings(run.values, [key for name in before for key in run.stages[name]["reads"]])
     settings = {
         key: value
-        for key, value in run.settings.items()
+        for key, value in results.settings.items()
         if (key in read or key == "replies") and not is_under(key, _SAME_METHOD)
     }
     if system in BASELINES:
         settings = {
             key: value for key, value in settings.items() if key.startswith("data.") and "label" not in key
         }
-        settings["data.labels"] = BASELINES[system].reads_labels and run.metrics.get(
-            "labelled_baselines", False
-        )
+        is_labelled = results.metrics.get("labelled_baselines", False)
+        settings["data.labels"] = BASELINES[system].reads_labels and is_labelled
     hashes = run.record.get("data", {}).get("hashes", {})
     # A model has also seen what the runs before it trained on.
     seen = ("train",) if system in BASELINES else ("train", "earlier")

@@ -30,10 +30,10 @@ def write_counts(
 ) -> None:
     """By task and metric, a row for each dialogue."""
     content = _read_counts(folder.counts(system))
-    for task, own in counts.items():
+    for task, counted in counts.items():
         content[task] = {name: rows for name, rows in content.get(task, {}).items() if name not in names} | {
             name: tally.counts.tolist()
-            for name, tally in own.tallies.items()
+            for name, tally in counted.tallies.items()
             if name in names and isinstance(tally, Sums)
         }
     write_json(folder.counts(system), content, indent=None)

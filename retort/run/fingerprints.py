@@ -68,8 +68,8 @@ class Inputs:
             entry.get("rounding", {}),
         )
 
-    def but_for_the_means(self, other: "Inputs") -> "Inputs":
-        """As if `other`'s code and machine had made it. A run keeps what it has finished on any."""
+    def on_machine_of(self, other: "Inputs") -> "Inputs":
+        """As if `other`'s machine and release had made it. A resume keeps what is finished on any."""
         return replace(self, revision=other.revision, rounding=other.rounding)
 
     @property

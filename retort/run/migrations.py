@@ -123,9 +123,8 @@ class OlderRun(Run):
     def __init__(self, folder: RunFolder, record: Values, saved: Values) -> None:
         super().__init__(folder, record, saved)
         self._has_corpus = folder.corpus.is_file() and "prepare" in self.stages  # a copy may lack it
-        self._has_novel_flags = (
-            "references" in record or "imported" in record
-        )  # the first release has neither
+        # The first release has neither key.
+        self._has_novel_flags = "references" in record or "imported" in record
 
     def upgrade(self) -> None:
         folder, entries = self.folder, Values()

@@ -82,7 +82,7 @@ class Runner:
         wanted = self._wanted(stage)
         if _has_result(run, stage):
             recorded = wanted.recorded(stage, run)
-            if recorded.but_for_the_means(wanted).fingerprint == wanted.fingerprint:
+            if recorded.on_machine_of(wanted).fingerprint == wanted.fingerprint:
                 self._fingerprints[stage.name] = run.stages[stage.name].get("fingerprint", wanted.fingerprint)
                 return None
         if not stage.is_final:
@@ -162,11 +162,12 @@ def require_results(run: Run, stages: Iterable[Stage]) -> None:
                 f"{run.folder.path} lacks the {stage.name} stage. Continue it with resume=true "
                 f"run_dir={run.folder.path}, or give these settings to `retort eval`."
             )
-        settings, files = read_settings(run.values, stage.settings or ()), run.stages[stage.name].get("files")
-        changed = [key for key, value in settings.items() if value != run.setting_in(stage.name, key)]
-        changed = [key for key in changed if not stage.tolerates(key, run)] + _changed_files(
-            run, files, stage
-        )
+        changed = [
+            key
+            for key, value in read_settings(run.values, stage.settings or ()).items()
+            if value != run.setting_in(stage.name, key) and not stage.tolerates(key, run)
+        ]
+        changed += _changed_files(run, run.stages[stage.name].get("files"), stage)
         if changed:
             raise UserError(
                 f"The {stage.name} stage ran with another {', '.join(changed)}. `retort eval` makes a run "
