@@ -55,19 +55,15 @@ class BuildIndex(Callback):
         keyed(pl_module.configure_generator(), self.settings.key_layer)
         check_index(self.settings, trainer.strategy.root_device)
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        self.data = trainer.train_dataloader.data  # type: ignore[union-attr]
-
     def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
-        if not hasattr(self, "data"):  # fit took no step
+        if trainer.train_dataloader is None:  # limit_train_batches=0
             return
+        data = trainer.train_dataloader.data
         device, computing = trainer.strategy.root_device, trainer.precision_plugin.forward_context
         modes, home = {module: module.training for module in pl_module.modules()}, pl_module.device
         generator = pl_module.to(device).eval().configure_generator()
-        provenance = Provenance(
-            _state_hash(generator), self.data.tokenizer.fingerprint, self.settings.key_layer
-        )
-        stores = Datastores(self.folder, generator, self.data, self.settings, provenance)
+        provenance = Provenance(_state_hash(generator), data.tokenizer.fingerprint, self.settings.key_layer)
+        stores = Datastores(self.folder, generator, data, self.settings, provenance)
 
         def each_batch(step: Callable[[Batch], None], batches: SplitLoader) -> None:
             for batch in (batch for batch in batches if not batch.filler):
@@ -113,7 +109,8 @@ class Datastores:
 
     def extend(self, each_batch: EachBatch) -> None:
         """With the added dialogues that come after the last one in each store."""
-        if not ranks.on_first(lambda: all((self.folder / name).is_dir() for name in self.languages)):
+        manifests = [self.folder / name / "manifest.json" for name in self.languages]
+        if not ranks.on_first(lambda: all(map(Path.is_file, manifests))):
             self.store(each_batch)  # the run was killed just as one store replaced another
         last = ranks.on_first(
             lambda: {name: Datastore(self.folder / name).origins[:, 1].max() for name in self.languages}

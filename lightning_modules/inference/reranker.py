@@ -101,13 +101,13 @@ class Reranker:
         """
         raise NotImplementedError(f"{type(self).__name__} sets tune_examples, so it must define tune.")
 
-    # For one that needs more of the run. These are called when a system's of the same names are.
+    # For one that needs more of the run. They follow its system's hooks, under names that no subclass has.
 
-    def check(self, run: Any) -> None:
+    def check_for_run(self, run: Any) -> None:
         pass
 
-    def check_method(self, method: Any) -> None:
+    def check_for_method(self, method: Any) -> None:
         pass
 
-    def load(self, run: Any) -> None:
+    def load_for_run(self, run: Any) -> None:
         pass

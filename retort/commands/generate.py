@@ -13,7 +13,7 @@ Run = Annotated[Path, typer.Argument(help="A run that has finished training.")]
 TaskName = Annotated[str | None, typer.Option(help="One of the run's tasks, such as zh-en.")]
 Label = Annotated[str | None, typer.Option(help="A label for the reply, by name.")]
 SystemName = Annotated[
-    str | None, typer.Option(help="One of the run's systems, such as model or copy. Default: the fullest.")
+    str | None, typer.Option(help="One of the run's systems, such as model or copy. Default: all wrappers.")
 ]
 Persona = Annotated[str | None, typer.Option(help="A persona or system prompt to put before each context.")]
 

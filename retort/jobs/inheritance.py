@@ -10,12 +10,14 @@ from retort.run.scoring import describe_data
 from retort.stages.fit import Fit
 from retort.stages.prepare import references_hash
 
+_OF_THE_MODEL = ("own_generator", "method_files", "precision")
+
 
 def inherit(job: Job, folder: RunFolder) -> Values:
     """Gives entries for the record."""
     parent, references = job.parent, job.references
     assert parent is not None
-    entries = {key: parent.record[key] for key in ("own_generator", "precision") if key in parent.record}
+    entries = {key: parent.record[key] for key in _OF_THE_MODEL if key in parent.record}
     link_result(Fit(), parent, folder.path)
     data, corpus = parent.record["data"], job.corpus or parent.corpus
     if corpus is parent.stored_corpus:

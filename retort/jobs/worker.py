@@ -30,6 +30,8 @@ def run(job: Job, folder: RunFolder | None = None, parent: Path | None = None) -
     """Join the job's other processes and run its stages. Without `folder`, the first process claims one."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     with importing_libraries():
+        import torch
+
         from lightning_modules import ranks
         from lightning_modules.callbacks.checkpoints import Interrupted
         from retort.jobs.execution import execute
@@ -63,6 +65,9 @@ def run(job: Job, folder: RunFolder | None = None, parent: Path | None = None) -
             time.sleep(_SECONDS_TO_DEFER if ranks.rank() else 0)
             if folder is not None and folder.failure.exists():
                 return USER_ERROR  # only the lost connection to a process that has said what is wrong
+            if isinstance(error, torch.OutOfMemoryError):
+                log.error("The device ran out of memory. Free some of it, and continue with resume=true.")
+                return USER_ERROR
             if ranks.count() > 1 and isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)):
                 log.error("Another process of this run has died. The system may have killed it for memory.")
                 return INTERRUPTED

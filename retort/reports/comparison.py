@@ -234,7 +234,8 @@ def _published_rows(group: Group, runs: Sequence[Results]) -> list[Row]:
 
 
 def _notes(group: Group, runs: Sequence[Results], subsets: Sequence[str]) -> list[str]:
-    notes = [note for run in runs for note in run.notes]
+    names = {note: [run.name for run in runs if note in run.notes] for run in runs for note in run.notes}
+    notes = [note if len(of) == len(runs) else f"{', '.join(of)}: {note}" for note, of in names.items()]
     for run in runs:
         for name, description in run.extra_metrics.items():
             if description["tested"] and not description["is_mean"] and name not in run.code:

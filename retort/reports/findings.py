@@ -60,7 +60,7 @@ class Gap(NamedTuple):
             -value if flipped else value for value in (self.difference.gap, *self.difference.interval)
         )
         low, high = sorted(ends)
-        by_chance = ", but one of many tests" * (not self.sign and (low > 0 or high < 0))
+        by_chance = ", which may be chance among many tests" * (not self.sign and (low > 0 or high < 0))
         return f"{gap_text(gap)} {self.title}{where} ({score_text(low)} to {score_text(high)}{by_chance})"
 
 

@@ -15,6 +15,7 @@ from retort_core.errors import UserError
 # The training data's hash stands in for its path.
 _SAME_METHOD = ("seed", "data.root", "data.references", "metrics")
 _TRAINING_DATA = "training_data"
+_CONTENT = ".hash"  # ends the key of a file's content, since one path may hold another file by the next run
 # These change what a score means, so a label shows them even where the model's name tells rows apart.
 _ALWAYS_SHOWN = ("data.dedupe", "data.tasks", "data.limit")
 _KEYS_IN_LABEL = 3
@@ -138,7 +139,7 @@ def setting_text(value: Any) -> str:
 def method_settings(results: Results, system: str) -> dict[str, Any]:
     """Those that the system's test read, or any stage before it."""
     run = results.run
-    before = [name for name in ("prepare", *run.rests_on(f"test {system}")) if name in run.stages]
+    before = sorted({"prepare", *run.rests_on(f"test {system}")} & run.stages.keys())
     read = read_settings(run.values, [key for name in before for key in run.stages[name]["reads"]])
     settings = {
         key: value
@@ -151,6 +152,10 @@ def method_settings(results: Results, system: str) -> dict[str, Any]:
         }
         is_labelled = results.metrics.get("labelled_baselines", False)
         settings["data.labels"] = BASELINES[system].reads_labels and is_labelled
+    else:
+        files = [run.record.get("method_files", {}), *(run.stages[name].get("files", {}) for name in before)]
+        found = {label: content for each in files for label, content in each.items() if content}
+        settings |= {f"{key}{_CONTENT}": found[key][:8] for key in found if not is_under(key, _SAME_METHOD)}
     hashes = run.record.get("data", {}).get("hashes", {})
     # A model has also seen what the runs before it trained on.
     seen = ("train",) if system in BASELINES else ("train", "earlier")
@@ -203,12 +208,11 @@ def _telling_keys(family: Sequence[Method], shown: list[str]) -> list[str]:
 
     every_key = dict.fromkeys(key for method in family for key in method.settings)
     differing = [key for key in every_key if key not in shown and variety([key]) > 1]
-    differing.sort(
-        key=lambda key: (key == _TRAINING_DATA, not key.endswith(".name"), key not in _ALWAYS_SHOWN)
-    )
+    hashes = [key for key in differing if key == _TRAINING_DATA or key.endswith(_CONTENT)]
+    differing.sort(key=lambda key: (key in hashes, not key.endswith(".name"), key not in _ALWAYS_SHOWN))
     keys = list(shown)
     for key in differing:
-        is_few = len(differing) <= _KEYS_IN_LABEL and key != _TRAINING_DATA
+        is_few = len(differing) <= _KEYS_IN_LABEL and key not in hashes
         if is_few or variety([*keys, key]) > variety(keys):
             keys.append(key)
     return keys

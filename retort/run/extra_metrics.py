@@ -11,7 +11,7 @@ from evaluation.tallies import Sums
 from retort.config.values import Values
 from retort.run.folder import RunFolder
 from retort_core.errors import UserError
-from retort_core.files import read_json, write_json
+from retort_core.files import read_json, remove, write_json
 
 
 def describe_metric(metric: Metric, settings: Values) -> Values:
@@ -37,6 +37,19 @@ def write_counts(
             if name in names and isinstance(tally, Sums)
         }
     write_json(folder.counts(system), content, indent=None)
+
+
+def forget_measures(folder: RunFolder, system: str) -> None:
+    """Those of its earlier replies."""
+    remove(folder.counts(system))
+    if folder.metrics.is_file():
+        content = read_json(folder.metrics)
+        for subsets in content["systems"].get(system, {}).values():
+            for subset, scores in subsets.items():
+                subsets[subset] = {
+                    name: scores[name] for name in scores if name not in content.get("metrics", ())
+                }
+        write_json(folder.metrics, content)
 
 
 class RecordedMetric(Metric):

@@ -58,11 +58,13 @@ class Inputs:
         """What it read in `holder`. Whatever that record lacks is taken from that run, or else from here."""
         entry = holder.stages[stage.name]
         settings = self.settings | entry.get("settings", {})
-        gone = {label: None for label, found in self.files.items() if found is None}
+        files = entry.get("files", self.files)
         return Inputs(
             entry["revision"],
             {key: holder.setting_in(stage.name, key) for key in settings},
-            entry.get("files", self.files) | gone,
+            {
+                label: found and files.get(label) for label, found in self.files.items()
+            },  # one that is gone is equal
             entry.get("splits") or {split: holder.split_hashes[split] for split in self.splits},
             {name: found or self.needs.get(name, "") for name, found in entry["needs"].items()},
             entry.get("rounding", {}),

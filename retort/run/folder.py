@@ -40,10 +40,11 @@ class RunFolder:
             for path in (part, *part.glob("*" if part == self.logs else "**/*"))
         ]
         for path in filter(Path.is_symlink, parts):
-            if not path.resolve().is_relative_to(self.path.resolve()):
+            # A linked folder is not searched, so it could hold another link.
+            if path.is_dir() or not path.resolve().is_relative_to(self.path.resolve()):
                 raise UserError(
-                    f"{path} is a link to {path.resolve()}, outside the run. If you trust it, use a copy "
-                    "of the run from `cp -rL`."
+                    f"{path} is a link to {path.resolve()}, which may lead outside the run. If you trust it, "
+                    "use a copy of the run from `cp -rL`."
                 )
 
     def read_record(self) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from retort.run import ancestry
 from retort.run.folder import RUN_FORMAT, RunFolder
 from retort.run.run import Run
 from retort.run.scoring import annotated, describe_data, replies_of, scored
+from retort.run.system import baseline_of
 from retort_core.errors import UserError
 from retort_core.files import read_json, write_json, write_text
 
@@ -45,7 +46,10 @@ _FIRST_TOKENS = "|tok:words|"  # which cut words at combining marks, and kept a 
 
 def opened(folder: RunFolder) -> Run:
     record, values = folder.read_record(), read_config(folder.config)
-    if record["format"] == RUN_FORMAT and record.get("data", {}).get("audit") in (None, AUDIT_REVISION):
+    data = record.get("data")
+    if record["format"] == RUN_FORMAT and (
+        not data or ("contents" in data and data["audit"] == AUDIT_REVISION)
+    ):
         return Run(folder, record, values)
     if record["format"] < 4:
         record |= {"stages": _declared_stages(record, folder), "format": RUN_FORMAT}
@@ -134,8 +138,12 @@ class OlderRun(Run):
                 | {"notes": self.record["data"]["notes"]}
             }
             entries["labels"] = asdict(self.training_labels)
-            for stage in self.stages.values():  # they ran with the stored flags, and stay as they are
+            has_new_flags = entries["data"]["contents"] != self.split_hashes
+            # They ran with the stored flags. This run keeps them, and no other run may reuse them.
+            for name, stage in self.stages.items():
                 stage.pop("splits", None)
+                if has_new_flags and name not in ("prepare", "fit", "datastore", "add"):
+                    stage["revision"] = 0
         if folder.metrics.is_file():
             scores = self.scores()
             for system, rows in self._rescored[0].items():
@@ -210,7 +218,7 @@ class OlderRun(Run):
             return {}, scores
         systems = {system: annotated(Run.predictions(self, system), self.divided) for system in stored}
         if _FIRST_TOKENS in scores["signature"] and systems.keys() & BASELINES:
-            systems |= {name: replies_of(self.system(name)) for name in BASELINES}
+            systems |= {name: replies_of(baseline_of(self, name)) for name in BASELINES}
             scores["labelled_baselines"] = self.has_labelled_examples
         return systems, scored(self, systems, scores, {})
 

@@ -46,10 +46,12 @@ class Runner:
         for name, wanted in found.items():
             stage = self.stages[name]
             is_offered = stage.is_shared and not (tests_again and stage.rounds) and _has_result(parent, stage)
-            if is_offered and entries.keys() >= set(stage.needs):
+            if is_offered and name not in entries and entries.keys() >= set(stage.needs):
                 link_result(stage, parent, self.run.folder.path)
                 entries[name] = _entry(stage, wanted) | parent.stages[name] | {"needs": wanted.needs}
                 entries[name]["fingerprint"] = wanted.fingerprint
+        if reused := [name for name in entries if name not in self.run.stages]:
+            log.info("Reusing these stages: %s.", ", ".join(reused))
         self.run.update(stages=entries)
 
     def execute(self) -> None:
@@ -163,15 +165,15 @@ def require_results(run: Run, stages: Iterable[Stage]) -> None:
                 f"run_dir={run.folder.path}, or give these settings to `retort eval`."
             )
         changed = [
-            key
+            f"another {key}"
             for key, value in read_settings(run.values, stage.settings or ()).items()
             if value != run.setting_in(stage.name, key) and not stage.tolerates(key, run)
         ]
-        changed += _changed_files(run, run.stages[stage.name].get("files"), stage)
-        if changed:
+        files = _changed_files(run, run.stages[stage.name].get("files"), stage)
+        if changed := changed or [f"other content in {stage.files[label]}" for label in files]:
             raise UserError(
-                f"The {stage.name} stage ran with another {', '.join(changed)}. `retort eval` makes a run "
-                "with the new one."
+                f"The {stage.name} stage ran with {' and '.join(changed)}. Run `retort eval` with the same "
+                "settings, and use the run that it makes."
             )
 
 

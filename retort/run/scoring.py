@@ -39,6 +39,8 @@ def describe_data(corpus: AuditedCorpus, turns: str) -> Values:
     }
     hashes = replace(corpus, splits=plain).hashes if added or train[0].turns else corpus.hashes
     parts: Values = {name: [hashes[name], splits[name][0].turns or turns] for name in splits}
+    for name, dialogues in splits.items():  # a chat template writes them into the prompt
+        parts[name] += [list(filter(None, (one.roles for one in dialogues)))]
     parts |= {name: [*parts[name], corpus.leaked[name], corpus.paraphrases[name]] for name in HELD_OUT}
     parts |= {"references": corpus.references, "earlier": hashes.get("earlier")}
     parts.setdefault("trained", parts["train"])

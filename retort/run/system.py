@@ -1,5 +1,6 @@
 """Systems: text in, replies out. `_parts` lists Retort's own, and the config names any others."""
 
+import reprlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
@@ -90,15 +91,12 @@ class System:
         return self
 
     def checked(self, found: list[list[Candidate]], queries: Sequence[Query]) -> list[list[Candidate]]:
-        are_lists = isinstance(found, list) and all(isinstance(each, list) and each for each in found)
-        if (
-            not are_lists
-            or len(found) != len(queries)
-            or not all(isinstance(each[0], Candidate) for each in found)
-        ):
-            raise UserError(
-                f"The system {self.name} must give a list of one or more Candidates for each query."
-            )
+        rule = f"The system {self.name} must give a list of one or more Candidates for each query"
+        if not isinstance(found, list) or len(found) != len(queries):
+            raise UserError(f"{rule}. For {len(queries)} queries it gave {reprlib.repr(found)}.")
+        for query, each in zip(queries, found, strict=True):
+            if not (isinstance(each, list) and each and isinstance(each[0], Candidate)):
+                raise UserError(f"{rule}. For {query.id or 'this one'} it gave {reprlib.repr(each)}.")
         return found
 
 
@@ -173,6 +171,11 @@ def planned_systems(run: "Run") -> dict[str, System]:
     chains = [[model, *filter(None, reversed(choice))] for choice in choices]
     systems = [_composed(run, chain) for chain in [*chains, *([part] for part in parts if not part.wraps)]]
     return {system.name: system for system in systems}
+
+
+def baseline_of(run: "Run", name: str) -> System:
+    """Unlike `planned_systems`, this imports nothing that the run names."""
+    return _composed(run, [Part(name, _built_in("baseline.Baseline"))]).loaded()
 
 
 def _composed(run: "Run", chain: Sequence[Part]) -> System:

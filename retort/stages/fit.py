@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from retort.config.targets import imported, source_file
 from retort.run.folder import RunFolder
 from retort.run.run import Run
 from retort.run.stage import Stage
@@ -30,7 +31,9 @@ class Fit(Stage):
     def result_hash(self, run: Run) -> str:
         if (found := content_hash(run.folder.best_checkpoint)) is None:
             raise UserError(f"{run.folder.best_checkpoint} is missing.")
-        return found
+        # A generator of the user's own is its weights and its code.
+        code = source_file(imported(run.values, "model")) if run.has_own_generator else {}
+        return "".join([found, *map(file_hash, code.values())])
 
     def check(self, run: Run) -> None:
         from retort.experiment import Experiment

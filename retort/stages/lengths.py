@@ -11,7 +11,6 @@ class Lengths(Stage):
     name = "lengths"
     settings = ("decode.max_tokens", "decode.min_tokens")
     splits = ("train", "test")
-    distributed = True  # the model's data asks every device for its memory
 
     def run(self, run: Run) -> dict[str, Any]:
         data, fitted = run.model.data, run.tokenizer.layout.limits

@@ -31,8 +31,9 @@ class Prepare(Stage):
 
     def file_hashes(self, run: Run) -> dict[str, str | None]:
         """A reader may take any of a folder's files, so the corpus is known by what it gives."""
-        if self._hash is None:
-            has_run = self.name in run.stages
+        has_run, root = self.name in run.stages, run.config.data.root
+        is_gone = has_run and root and not Path(root).exists()  # and the run has its own copy
+        if self._hash is None and not is_gone:
             corpus = limited(read_corpus(run.values, with_references=not has_run), run.config.data.limit)
             self._hash = text_hash("".join(AuditedCorpus(corpus.splits, {}, []).hashes.values()))
             self._corpus = None if has_run else corpus
@@ -56,14 +57,8 @@ class Prepare(Stage):
             "Examples: %s. Near copies of training: %d of %d test dialogues, and %d more in other words.",
             *(sizes, leaked, tested, reworded),
         )
-        store_corpus(run, divided)
-
-
-def store_corpus(run: Run, divided: DividedCorpus) -> None:
-    divided.corpus.save(run.folder.corpus)
-    run.update(
-        data=describe_data(divided.corpus, divided.settings.turns), labels=asdict(divided.training_labels)
-    )
+        audited.save(run.folder.corpus)
+        run.update(data=describe_data(audited, settings.turns), labels=asdict(divided.training_labels))
 
 
 def references_hash(path: str | None) -> dict[str, str | None]:

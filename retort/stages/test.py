@@ -4,11 +4,11 @@ from functools import partial
 
 from evaluation.predictions import write_predictions
 from lightning_modules import ranks
+from retort.run.extra_metrics import forget_measures
 from retort.run.run import Run
 from retort.run.scoring import replies_of
 from retort.run.stage import Stage
 from retort.run.system import System, stages_of
-from retort_core.files import remove
 
 
 class Test(Stage):
@@ -37,5 +37,5 @@ class Test(Stage):
         else:
             predictions = replies_of(self.system.loaded())
         if ranks.rank() == 0:
-            remove(run.folder.counts(name))
+            forget_measures(run.folder, name)
             write_predictions(run.folder.predictions(name), predictions)

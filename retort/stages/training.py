@@ -21,7 +21,7 @@ from lightning_modules.checkpoint_files import read_checkpoint, write_checkpoint
 from lightning_modules.phases import Phase
 from lightning_modules.saving import generator_checkpoint, needs_method, plain_checkpoint
 from lightning_modules.seq2seq import Seq2Seq
-from retort.config.targets import make_callbacks
+from retort.config.targets import input_files, make_callbacks
 from retort.experiment import Experiment
 from retort.run.devices import advising_on_memory
 from retort.run.run import Run
@@ -32,6 +32,7 @@ from retort.run.trainers import make_trainer
 from retort.stages.generator_checks import check_after_fit, check_before_fit, probe_batch
 from retort.tracking.curves import CurvesLogger
 from retort_core.errors import UserError
+from retort_core.files import content_hash
 
 log = logging.getLogger(__name__)
 
@@ -87,7 +88,9 @@ class Training:
         if self.folder.last_checkpoint.exists():
             refuse_changed_files(run, run.record.get("fit_began_with"), self.stage)
             return
-        run.update(fit_began_with=self.stage.file_hashes(run))
+        # The method's own files may be mended before a resume, so they only tell methods apart.
+        own = {label: content_hash(path) for label, path in input_files(run.values, "model").items()}
+        run.update(fit_began_with=self.stage.file_hashes(run), method_files=own)
         note = (
             f"Too few validation examples are {self.settings.monitor_subset} to choose a checkpoint by, "
             "so fit runs to its end and the last one is kept."

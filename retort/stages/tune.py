@@ -52,6 +52,7 @@ class TuneReranker(Stage):
         return not key.startswith("rerank.")
 
     def run(self, run: Run) -> None:
+        from retort.run.devices import computing_in
         from retort.stages.batches import map_batches
 
         path, examples = run.folder.reranker_tuning(self.system.name), run.examples["valid"]
@@ -66,5 +67,5 @@ class TuneReranker(Stage):
             Trial(list(examples.past(query.number)), examples.response(query.number), candidates, query.task)
             for query, candidates in zip(queries, found, strict=True)
         ]
-        with run.model.computing():
+        with computing_in(run.precision, run.model.device):  # with gradients, which a reranker may learn by
             ranks.on_first(lambda: write_json(path, reranker.tune(trials)))

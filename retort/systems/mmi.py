@@ -1,5 +1,6 @@
 """Maximum mutual information (Li et al. 2016): a reply should also make the last utterance likely."""
 
+import gc
 from dataclasses import dataclass, replace
 from itertools import islice, product
 from pathlib import Path
@@ -41,7 +42,7 @@ class Mmi(Reranker):
         self.options = options
         self.tune_examples = options.tune_examples if None in (options.weight, options.length_bonus) else 0
 
-    def check(self, run: Run) -> None:
+    def check_for_run(self, run: Run) -> None:
         if self.options.backward is None:
             self._require_own_model("fit" not in run.stages or run.folder.companion("backward").exists())
             return
@@ -55,7 +56,7 @@ class Mmi(Reranker):
             if needed not in other.config.data.tasks:
                 raise UserError(f"{setting} must have the task {needed}.")
 
-    def check_method(self, method: Any) -> None:
+    def check_for_method(self, method: Any) -> None:
         self._require_own_model(bool(self.options.backward) or "backward" in method.configure_companions())
 
     def _require_own_model(self, is_there: bool) -> None:
@@ -65,10 +66,11 @@ class Mmi(Reranker):
                 "one with data.turns=reversed, and set rerank.backward to that run."
             )
 
-    def load(self, run: Run) -> None:
+    def load_for_run(self, run: Run) -> None:
+        gc.collect()  # an earlier stage's backward model may still be on the device
         self.backward = Model()
         self.backward.run = run if self.options.backward is None else Run.open(Path(self.options.backward))
-        self.backward.run.device = run.device
+        self.backward.run.device, self.backward.run.precision = run.device, run.precision
         self.backward.load()
         if self.options.backward is None:
             self.backward.generator = load_backbone(run.folder.companion("backward"), run.tokenizer).to(

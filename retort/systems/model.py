@@ -14,7 +14,6 @@ from datamodules.tokens.causal_encoding import encode_split
 from datamodules.tokens.encoding import EncodedSplit
 from lightning_modules.inference.reranker import Candidate
 from lightning_modules.inference.responder import Responder
-from retort.config.targets import imported, source_file
 from retort.run.stage import Stage
 from retort.run.system import System
 from retort.stages.context import ContextUse
@@ -26,10 +25,6 @@ class Model(System):
     splits = ()
     needs = ("fit",)
     uses_model = True
-
-    @property
-    def files(self) -> dict:  # type: ignore[override]
-        return source_file(imported(self.run.values, "model")) if self.run.has_own_generator else {}
 
     def later_stages(self) -> list[Stage]:
         return [ContextUse(), Lengths()]

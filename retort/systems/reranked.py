@@ -31,20 +31,19 @@ class Reranked(Wrapper):
         return stages
 
     def check(self) -> None:
-        self.reranker.check(self.run)
+        self.reranker.check_for_run(self.run)
 
     def check_method(self, method: Any) -> None:
-        self.reranker.check_method(method)
+        self.reranker.check_for_method(method)
 
     def load(self) -> None:
         model: Any = next(self.layers())
         model.decode = self.reranker.decoding(model.decode)
-        self.reranker.load(self.run)
+        self.reranker.load_for_run(self.run)
         if isinstance(self.reranker, nn.Module):
             self.reranker.to(self.run.device).eval()
-        if (
-            tuning := self.run.folder.reranker_tuning(self.name)
-        ).exists() and f"tune {self.name}" in self.run.stages:
+        tuning = self.run.folder.reranker_tuning(self.name)
+        if f"tune {self.name}" in self.run.stages and tuning.exists():
             self.reranker.tuned = read_json(tuning)
 
     def batches(self, queries: Sequence[Query], n: int = 1) -> list[list[int]]:

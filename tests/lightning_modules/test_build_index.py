@@ -20,3 +20,14 @@ def test_a_stock_trainer_leaves_an_index_in_which_each_training_token_finds_its_
     distances, entries = index.search(states.numpy(), 1)
     assert index.ntotal == len(states) and distances.max() < 1e-3
     assert Datastore(tmp_path / "de").tokens[entries[:, 0]].tolist() == forward.target.tokens.tolist()
+
+
+def test_a_fit_that_had_ended_is_indexed_when_it_is_resumed(tmp_path):
+    module, data = build(*SMALL, "data.limit=2")
+    trainer = quiet_trainer(max_steps=1)
+    trainer.fit(module, data)
+    trainer.save_checkpoint(tmp_path / "last.ckpt")
+    quiet_trainer(max_steps=1, callbacks=[BuildIndex(tmp_path)]).fit(
+        module, data, ckpt_path=tmp_path / "last.ckpt"
+    )
+    assert faiss.read_index(str(tmp_path / "en" / "index.faiss")).ntotal == len(Datastore(tmp_path / "en"))

@@ -182,13 +182,17 @@ class Nested(Seq2Seq):
 
 
 class UsualLength(Reranker):
-    """Prefers the length that the validation references have on average."""
+    """Prefers the length that the validation references have on average, which it finds by a gradient."""
 
     tune_examples = 6
 
     def tune(self, trials):
-        lengths = [len(trial.reference) for trial in trials]
-        return {"length": sum(lengths) / len(lengths), "candidates": [len(own.candidates) for own in trials]}
+        length = torch.zeros((), requires_grad=True)
+        ((self.load(trials) - length) ** 2 / 2).mean().backward()
+        return {"length": -float(length.grad), "candidates": [len(own.candidates) for own in trials]}
+
+    def load(self, trials):
+        return torch.tensor([float(len(trial.reference)) for trial in trials])
 
     def scores(self, context, candidates):
         return [-abs(len(candidate.text) - self.tuned["length"]) for candidate in candidates]

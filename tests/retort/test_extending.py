@@ -1,5 +1,6 @@
 """The examples of docs/extending.md, as they are written there."""
 
+import hashlib
 import shutil
 import sys
 
@@ -9,7 +10,9 @@ import torch
 from evaluation.predictions import read_predictions
 from retort.config.composition import compose_config
 from retort.config.targets import Target, read_corpus
+from retort.reports.methods import method_settings
 from retort.run.folder import RunFolder
+from retort.run.run import Run
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
 from retort_core.files import read_json
@@ -21,6 +24,7 @@ from tests.retort.real_runs import (
     eval_here,
     manuals_ideas,
     replies,
+    resume_here,
     train_here,
     weights,
 )
@@ -48,6 +52,8 @@ def test_the_method_trains_on_the_corpus(ideas, tmp_path):
     assert curves(run)[0]["train/calm"] == pytest.approx(0.5, rel=1e-2)
     references = [row.reference for row in read_predictions(run.predictions("model"))]
     assert references == [f"test {n}" for n in range(9)]
+    source = hashlib.sha256((ideas / "calm.py").read_bytes()).hexdigest()
+    assert method_settings(Run.open(run.path).results, "model")["calm.py.hash"] == source[:8]
 
 
 def test_an_option_with_the_name_of_a_setting_is_refused(ideas):
@@ -75,6 +81,13 @@ def test_the_latent_variable_changes_the_test_replies_and_those_of_the_reopened_
 
     # Decoding is greedy, so only the latent variable can make the seed matter.
     assert reopened(run) == replies(run) != reopened(run, "decode.seed=1")
+
+    stages = run.read_record()["stages"]
+    assert resume_here(run).read_record()["stages"] == stages
+    with (ideas / "latent.py").open("a") as source:
+        source.write("# edited\n")
+    edited = eval_here(run.path, tmp_path / "edited", config_dir=ideas)
+    assert not (edited.datastore("en") / "keys.bin").samefile(run.datastore("en") / "keys.bin")
 
     muted = RunFolder(shutil.copytree(run.path, tmp_path / "muted"))
     checkpoint = torch.load(muted.best_checkpoint, weights_only=True)

@@ -69,10 +69,12 @@ def test_a_resume_that_fails_after_a_stage_takes_its_own_retry(tmp_path, monkeyp
 def test_a_failed_eval_takes_a_retry_and_a_finished_one_does_not(finished, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(UserError, match="disk"):
         patch.setattr(Test, "run", refuse)
-        eval_here(finished.path, tmp_path, "decode.beams=2")
-    assert replies(eval_here(finished.path, tmp_path, "decode.beams=2"), "knn")
+        eval_here(finished.path, tmp_path, "knn.index=HNSW8")
+    again = eval_here(finished.path, tmp_path, "knn.index=HNSW8")
+    assert replies(again, "knn")
+    assert read_json(again.datastore("en") / "manifest.json")["index"]["factory"] == "HNSW8"
     with pytest.raises(UserError, match="already holds a run"):
-        eval_here(finished.path, tmp_path, "decode.beams=2")
+        eval_here(finished.path, tmp_path, "knn.index=HNSW8")
 
 
 def test_a_checkpoint_that_is_tested_twice_is_one_seed(finished, run):

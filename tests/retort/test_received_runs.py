@@ -11,11 +11,12 @@ import yaml
 from retort.commands.compare import compare
 from retort.jobs.planning import evaluation_job
 from retort.run.folder import RunFolder
+from retort.run.run import Run
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
 from retort_core.files import read_json, write_json
 from tests.retort.made_up_runs import command_output, compared
-from tests.retort.real_runs import ROOT, eval_here
+from tests.retort.real_runs import RELEASED, ROOT, eval_here
 
 STORED = ROOT / "tests" / "retort" / "format_3" / "further"
 
@@ -70,6 +71,30 @@ def test_a_link_that_leads_out_of_it_is_refused(run, tmp_path, name):
             opening()
 
 
+def test_a_link_cannot_hide_in_a_linked_folder(run, tmp_path):
+    (run.path / "elsewhere").mkdir()
+    (run.path / "elsewhere" / "backward.ckpt").symlink_to(tmp_path / "private")
+    (run.path / "checkpoints" / "companions").symlink_to("../elsewhere")
+    with pytest.raises(UserError, match="outside the run"):
+        TrainedRun(run.path)
+
+
+def test_scoring_a_first_release_run_again_imports_none_of_its_code(tmp_path):
+    run = RunFolder(shutil.copytree(RELEASED / "tuned", tmp_path / "received"))
+    (run.path / "planted.py").write_text("raise SystemExit")
+    config = yaml.safe_load(run.config.read_text())
+    config |= {"config_dir": str(run.path), "rerank": {"_target_": "planted.Reranker", "name": "planted"}}
+    run.config.write_text(yaml.safe_dump(config, sort_keys=False))
+    assert Run.open(run.path).scores() == Run.open(RELEASED / "tuned").scores()
+
+
+def test_an_older_run_without_its_corpus_still_replies_once_it_has_been_upgraded(run):
+    run.corpus.unlink()
+    expected = TrainedRun(run.path, "knn=none").reply([["Hello"]])
+    Run.open(run.path).upgrade()
+    assert TrainedRun(run.path, "knn=none").reply([["Hello"]]) == expected
+
+
 def test_a_systems_name_cannot_lead_out_of_it(run):
     scores = read_json(run.metrics)
     write_json(run.metrics, scores | {"systems": {"../../other": scores["systems"]["model"]}})
@@ -89,4 +114,7 @@ def test_wrong_flags_of_an_older_audit_are_worked_out_again_and_compare_says_so(
         rows = map(json.loads, path.read_text().splitlines())
         path.write_text("".join(json.dumps(row | {"leaked": not row["leaked"]}) + "\n" for row in rows))
     assert "changed their subset: 3." in " ".join(command_output(compare, run.path).split())
-    assert compared(run.path) == compared(STORED) == compared(eval_here(run.path, tmp_path / "again").path)
+    assert compared(run.path) == compared(STORED)
+    Run.open(run.path).upgrade()
+    again = eval_here(run.path, tmp_path / "again")
+    assert compared(again.path) == compared(STORED) and not again.tuning("en").samefile(run.tuning("en"))

@@ -1,13 +1,17 @@
 """What the manual's examples leave out: a reranker that is tuned, and a metric with its own formula."""
 
+import shutil
+
 import pytest
 
 from evaluation.predictions import read_predictions
+from retort.commands.measure import measure
+from retort.run.folder import RunFolder
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
 from retort_core.files import read_json
-from tests.retort.made_up_runs import compared
-from tests.retort.real_runs import contexts, eval_here, replies, train_here
+from tests.retort.made_up_runs import command_output, compared
+from tests.retort.real_runs import contexts, eval_here, replies, resume_here, train_here
 
 pytestmark = pytest.mark.slow
 
@@ -39,6 +43,15 @@ def test_an_eval_with_other_candidates_repeats_only_the_reranked_systems(run, tm
     assert again.predictions("knn").samefile(run.predictions("knn"))
     assert read_json(again.reranker_tuning("knn+usual"))["candidates"] == [2] * 6
     assert compared(again.path)["en-en", "all", "tiny + knn", "ratio"]["score"]
+
+
+def test_a_measured_score_goes_with_the_replies_that_it_was_of(run, tmp_path, without_report):
+    copy = RunFolder(shutil.copytree(run.path, tmp_path / "copy"))
+    command_output(measure, copy.path, "metrics.later._target_=tests.retort.ideas.LengthRatio")
+    copy.predictions("copy").unlink()
+    systems = read_json(resume_here(copy).metrics)["systems"]
+    assert "later" in systems["model"]["en-en"]["all"] and "later" not in systems["copy"]["en-en"]["all"]
+    assert "ratio" in systems["copy"]["en-en"]["all"]
 
 
 def test_an_eval_can_leave_out_the_outside_code(run, tmp_path, without_report):

@@ -10,11 +10,14 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from conf.schema import NO_EFFECT
+from datamodules.audit.audited import AuditedCorpus
+from datamodules.dialogue import SPLITS, Dialogue
 from lightning_modules.seq2seq import Seq2Seq
 from retort.config.values import flatten, is_under, set_value
 from retort.jobs.planning import refuse_on_eval, training_job
 from retort.run.folder import RunFolder
 from retort.run.run import Run
+from retort.run.scoring import describe_data
 from retort_core.errors import UserError
 from tests.retort.real_runs import eval_here, manuals_ideas, resume_here, train_here
 
@@ -258,3 +261,11 @@ def test_a_lora_run_resumes_only_on_the_base_weights_that_it_began_with(
         resume_here(run)
     file.write_bytes(original)
     assert resume_here(run).metrics.exists()
+
+
+def test_roles_count_among_what_a_stage_has_read():
+    def contents(*roles):
+        splits = {split: [Dialogue({"en": (split, "b", "c")}, roles=roles)] for split in SPLITS}
+        return describe_data(AuditedCorpus(splits, {"valid": [], "test": []}, []), "all")["contents"]["test"]
+
+    assert contents("user", "user", "assistant") != contents("system", "user", "assistant")

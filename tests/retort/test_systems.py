@@ -19,14 +19,14 @@ from tests.retort.real_runs import contexts, eval_here, manuals_ideas, replies, 
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_report")]
 
+# Enough for the replies to depend on the context.
 LEARNS = [
     "data.labels=false",
     "data.limit=6",
     "knn.index=exact",
     "decode.min_tokens=6",
     "decode.no_repeat_ngram=1",
-    "trainer.max_steps=20",
-    "optim.lr=0.02",
+    *("trainer.max_steps=120", "optim.lr=0.005", "model.width=32", "model.layers=1", "model.dropout=0"),
 ]
 
 
@@ -91,8 +91,11 @@ def test_its_stage_is_reused_until_something_that_it_reads_changes(run, ideas, t
     source = (ideas / "hint.py").read_text()
     (ideas / "hint.py").write_text(source + "# edited\n")
     try:
-        assert not is_reused("edited")[0]
-        with pytest.raises(UserError, match=r"another hint\.py"):
+        reused, edited = is_reused("edited")
+        labels = {label for _, _, label, _ in compared(run.path, edited.path)}
+        assert not reused and len([one for one in labels if one.startswith("tiny + hint hint.py.hash=")]) == 2
+        assert "tiny" in labels
+        with pytest.raises(UserError, match=r"other content in .*hint\.py"):
             TrainedRun(run.path, config_dir=ideas)
     finally:
         (ideas / "hint.py").write_text(source)
@@ -144,7 +147,7 @@ class Unstorable(Stage):
 @pytest.mark.parametrize(
     ("section", "name", "message"),
     [
-        ("systems.mine", "Texts", "mine must give a list of one or more Candidates"),
+        ("systems.mine", "Texts", "mine must give a list of one or more Candidates .* For 0:1 it gave 'Yes'"),
         ("systems.mine", "Clashing", "has the key reference"),
         ("systems.copy", "Echo", "no other system"),
         ("systems.mine", "Counts", "not a subclass of System"),

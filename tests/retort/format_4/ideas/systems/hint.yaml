@@ -1,0 +1,2 @@
+hint:
+  _target_: hint.Hint
