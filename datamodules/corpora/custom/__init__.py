@@ -1,6 +1,9 @@
 """The user's own dialogues: lines of text, JSON, tables or Parquet."""
 
+import gc
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import chain
 
 from datamodules.corpora.custom.conversations import DialogueMaker, TreeDialogue, plain_dialogues, unfolded
@@ -45,6 +48,19 @@ def read_file(source: Source, options: CustomOptions) -> list[Dialogue]:
     return unfolded(_with_whole_trees(source, options))
 
 
+@contextmanager
+def _without_collector() -> Iterator[None]:
+    """Dialogues hold no cycles, and searching them for some takes a quarter of the time to read them."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collector()
 def _with_whole_trees(source: Source, options: CustomOptions) -> list[Dialogue]:
     file, dialogues = UserFile(source, options), None
     if file.format == "text" and options.respond_as in (None, ANY_SPEAKER) and not options.pause:

@@ -44,7 +44,7 @@ def plain_dialogues(lines: Iterable[tuple[str, ...]], language: str) -> list[Dia
         has_names = (":" in text or "：" in text) and all(map(NAME.match, turns))
         if has_names or ("_" in text and ("_comma_" in text or "__eo" in text)):
             return None
-        dialogues.append(Dialogue({language: tuple(map(_shared_text, turns))}))
+        dialogues.append(Dialogue({language: (_shared_text(turns[0]), *turns[1:])}))
     return dialogues
 
 
