@@ -34,14 +34,16 @@ class Layout:
             not options.is_set("dialogue_column") and (self.parent or (self.time and options.pause))
         )
         is_named_pair = names_pair and self.context and self.response
-        self.is_utterance = bool(self.text and is_placed and not self.lacking and not is_named_pair)
+        self.is_placed = bool(is_placed and not self.lacking and not is_named_pair)
+        self.is_utterance = bool(self.text) and self.is_placed
         self.is_pair = bool(self.chosen or (self.context and (self.response or not needs_response)))
 
     def _find_pair(self, names_pair: bool, needs_response: bool) -> None:
         options, find = self._options, self._find
         context, response = find(options.context_column), find(options.response_column)
         has_rival = response or find(options.text_column, *_OTHER_PAIRS.values())
-        is_preference = (find("rejected") or not has_rival) and not options.is_set("response_column")
+        self.rejected = find("rejected")
+        is_preference = (self.rejected or not has_rival) and not options.is_set("response_column")
         self.chosen = find("chosen") if is_preference else None
         if self.chosen and not options.is_set("context_column"):
             context = context or find("prompt", "instruction", "question", "input")

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from datamodules.corpora.custom.layouts import Layout
@@ -14,7 +15,7 @@ from datamodules.corpora.custom.values import (
     fields_shown,
     has_words,
     id_of,
-    is_learnt,
+    number_of,
     shown,
     structure_in,
     text_of,
@@ -60,25 +61,33 @@ class MessageReader:
         is_divided = not self.needs_responses or self.options.between_turns.search(value)
         return split_turns(value, self.options.between_turns) if is_divided else None
 
-    def messages(self, line: int, items: list[Any]) -> list[Message]:
-        messages, objects = [], []
-        for item in items:
+    def messages(self, line: int, items: list[Any], mask: Any = None) -> list[Message]:
+        """`mask` may be a list with a weight for each item."""
+        weights = mask if isinstance(mask, list) else ()
+        if weights is mask and len(weights) != len(items):
+            raise BadRecord(f"there are {len(weights)} weights for {len(items)} messages")
+        messages, textless = [], 0
+        for at, item in enumerate(items):
             if isinstance(item, dict):
-                objects.append(layout := self.layout(item))
+                layout = self.layout(item)
+                textless += not (layout.text or layout.calls)
                 if self.watching:
                     self.note_unused(item, *layout.message_fields)
-                messages += self.of_object(line, item, layout)
-            elif isinstance(item, tuple):  # of a transcript
-                messages.append(spoken(line, text_of(item[0]), item[1]))
+                said = self.of_object(line, item, layout)
             elif isinstance(item, list):
                 raise BadRecord(
                     f"expected text or a message, not the list {shown(item)}. A list of lists becomes one "
                     "list with data.select=FIELD[], and several dialogues with data.select=FIELD"
                 )
+            elif isinstance(item, tuple):  # of a transcript
+                said = [spoken(line, text_of(item[0]), item[1])]
             else:
-                messages.append(Message(line, text_of(item)))
+                said = [Message(line, text_of(item))]
+            if weights and not _is_learnt(weights[at], "a message's weight"):
+                said = [replace(message, learnt=False) for message in said]
+            messages += said
         # Exports leave out the text of a photo or a call, so only a list with no text at all is misread.
-        if len(objects) == len(items) > 0 and not any(layout.text or layout.calls for layout in objects):
+        if textless == len(items) > 0:
             raise _lacks(self.options.text_column, items[0])
         return messages
 
@@ -100,7 +109,7 @@ class MessageReader:
         text, tools = self._parts(line, content) if isinstance(content, list) else (text_of(content), [])
         if layout.calls and has_words(calls := structure_in(item[layout.calls])):
             tools.append(("tool_call", _as_json(calls)))
-        learnt = not layout.weight or is_learnt(item[layout.weight], layout.weight)
+        learnt = not layout.weight or _is_learnt(item[layout.weight], layout.weight)
         said = [spoken(line, text, speaker, role, learnt, place)] if not tools or text.strip() else []
         return said + [
             spoken(line, value, speaker if kind == "tool_call" else "", kind, place=place)
@@ -129,7 +138,7 @@ class MessageReader:
     def _result(self, line: int, value: Any) -> str:
         """A tool gives text, parts with text, or any data."""
         parts = value if isinstance(value, list) else []
-        has_text = any(isinstance(part, dict) and part.get("type") == "text" for part in parts)
+        has_text = any(isinstance(part, dict) and "text" in str(part.get("type")) for part in parts)
         return self._parts(line, parts)[0] if has_text else _as_json(value)
 
     def _messages_in_object(self, value: Fields) -> list[Any] | None:
@@ -142,6 +151,12 @@ class MessageReader:
             raise BadRecord(f"the lists {layout.text} and {layout.speaker} differ in length")
         names = [name for name in value if isinstance(value[name], list) and len(value[name]) == len(texts)]
         return [{name: value[name][at] for name in names} for at in range(len(texts))]
+
+
+def _is_learnt(weight: Any, column: str) -> bool:
+    if (number := number_of(weight)) is None and id_of(weight):
+        raise BadRecord(f"{column} must be a number, true or false, not {shown(weight)}")
+    return number != 0
 
 
 def _lacks(name: str, message: Fields) -> BadRecord:

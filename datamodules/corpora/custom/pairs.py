@@ -12,7 +12,7 @@ from datamodules.corpora.eou import unmarked
 
 
 def read_pair(reader: MessageReader, line: int, record: Fields, layout: Layout) -> Conversation:
-    past, answer = reader.messages(line, _past(reader, record, layout)), []
+    past, answer = reader.messages(line, _past(reader, record, layout)), list[Message]()
     if layout.chosen:
         chosen = reader.messages(line, _answer(reader, record[layout.chosen], may_be_transcript=True))
         past, answer = _preferred(past, chosen)

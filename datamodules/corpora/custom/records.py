@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from jmespath.exceptions import JMESPathError
@@ -46,9 +45,11 @@ class RecordReader(MessageReader):
         """As opposed to the utterances or messages of one dialogue."""
         if not items or not isinstance(first := items[0], dict):
             return bool(items) and isinstance(items[0], list)
-        layout, is_message = self.layout(first), False
+        layout = self.layout(first)
+        # A whole thread may have a sender too.
+        is_message = layout.speaker is not None and "sender" not in layout.speaker.lower()
         with suppress(BadRecord):  # it is raised again where the line is known
-            is_message = bool(layout.speaker or (layout.text and self.turns_in(first[layout.text]) is None))
+            is_message = is_message or bool(layout.text and self.turns_in(first[layout.text]) is None)
         if not is_message or layout.messages or layout.is_utterance or layout.is_pair:
             return True
         is_tree = layout.id and any(isinstance(item, dict) and self.layout(item).parent for item in items)
@@ -63,8 +64,8 @@ class RecordReader(MessageReader):
                     grounding = self._grounding(value) or ("" if value is record else self._grounding(record))
                     if conversation := self._conversation(line, value, section, grounding):
                         yield conversation._replace(grounding=grounding) if grounding else conversation
-            except BadRecord as fault:
-                raise source.error(line, f"{fault}.") from None
+            except BadRecord as error:
+                raise source.error(line, f"{error}.") from None
         if len(self._unselected) == count > 0:
             sample = fields_shown(first).rstrip() if isinstance(first, dict) else f" {shown(first)}"
             fault = f"data.select={self.options.select} finds nothing in it. Its first record has:{sample}"
@@ -98,7 +99,7 @@ class RecordReader(MessageReader):
             return self._chat(line, record, {})
         layout, options = self.layout(record), self.options
         text, chosen = record.get(layout.text), record.get(layout.chosen)
-        if chosen and not isinstance(chosen, int):
+        if layout.chosen and (chosen or record.get(layout.rejected)) and not isinstance(chosen, int):
             return self._pair(line, record, layout)
         has_other_layout = layout.is_utterance or layout.is_pair
         if layout.messages and not (has_other_layout and list_in(record[layout.messages]) is None):
@@ -106,7 +107,9 @@ class RecordReader(MessageReader):
             return self._chat(line, record[layout.messages], record)
         if _is_struct_of_lists(record, layout):
             return self._chat(line, {name: list_in(field) or field for name, field in record.items()}, {})
-        if not layout.is_utterance or (isinstance(text, list) and not layout.speaker):
+        # JSON leaves out the text of a photo or a call, so the rows before it show that this is one too.
+        is_textless = layout.is_placed and self._rows.has_begun and not (layout.text or layout.is_pair)
+        if not (layout.is_utterance or is_textless) or (isinstance(text, list) and not layout.speaker):
             if layout.is_pair:
                 return self._pair(line, record, layout)
             if self.turns_in(text) is not None:
@@ -136,16 +139,7 @@ class RecordReader(MessageReader):
         if (is_false or self.options.names_column("label_column")) and self._is_wrong(record, layout):
             return None
         weights = values.structure_in(record[layout.weight], of_numbers=True) if layout.weight else None
-        if not isinstance(weights, list):
-            return Conversation(line, self.messages(line, items), has_id=bool(layout.dialogue_id))
-        if len(weights) != len(items):
-            raise BadRecord(f"{layout.weight} has {len(weights)} items for {len(items)} messages")
-        messages = [
-            message if values.is_learnt(weight, layout.weight) else replace(message, learnt=False)
-            for item, weight in zip(items, weights, strict=True)
-            for message in self.messages(line, [item])
-        ]
-        return Conversation(line, messages, has_id=bool(layout.dialogue_id))
+        return Conversation(line, self.messages(line, items, weights), has_id=bool(layout.dialogue_id))
 
     def _pair(self, line: int, record: Fields, layout: Layout) -> Conversation | None:
         self.note_unused(record, layout.chosen and layout.messages, *layout.pair_fields)

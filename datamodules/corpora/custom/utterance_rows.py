@@ -22,13 +22,14 @@ class UtteranceRows:
         self._groundings: dict[str, str] = {}
         self._previous = ("", 0)
         self._returns: list[list[int]] = []  # the lines of each run of rows whose id has come before
-        self._is_returning = self.has_parents = False
+        self._is_returning = self.has_parents = self.has_begun = False
 
     def add(self, line: int, row: Fields, layout: Layout, section: int, grounding: str) -> None:
         parts = [id_of(row[name]) for name in layout.dialogue_id]
         if "" in parts:
             raise BadRecord(f"the {layout.dialogue_id[parts.index('')]} cell is empty")
         dialogue_id = "\t".join(parts)
+        self.has_begun = True
         self.has_parents |= bool(layout.parent)
         if self._previous != (dialogue_id, section):
             self._previous = (dialogue_id, section)
@@ -38,7 +39,7 @@ class UtteranceRows:
                 self._returns.append([])
         if self._is_returning:
             self._returns[-1].append(line)
-        if isinstance(text := row[layout.text], str) and text[:1] == "[" and _are_spans(list_in(text)):
+        if isinstance(text := row.get(layout.text), str) and text[:1] == "[" and _are_spans(list_in(text)):
             row = row | {layout.text: list_in(text)}
         if (turn := number_of(row[layout.turn]) if layout.turn and parts else 0.0) is None:
             raise BadRecord(

@@ -65,12 +65,6 @@ def number_of(value: Any) -> float | None:
     return number if number - number == 0 else None
 
 
-def is_learnt(weight: Any, column: str | None) -> bool:
-    if (number := number_of(weight)) is None and id_of(weight):
-        raise BadRecord(f"{column} must be a number, true or false, not {shown(weight)}")
-    return number != 0
-
-
 def shown(value: Any) -> str:
     return _short.repr(value)
 

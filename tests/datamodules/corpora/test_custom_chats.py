@@ -76,6 +76,11 @@ def test_a_preference_teaches_the_last_turn_of_chosen(read_records, record):
     assert learnt([dialogue]) == [TALK] and dialogue.roles == ("user", "assistant") * 2
 
 
+def test_a_preference_with_nothing_chosen_teaches_nothing(read_records):
+    records = [{"messages": chat(TALK[:3]), "chosen": text, "rejected": "No."} for text in ("", TALK[3])]
+    assert learnt(read_records(records)) == [TALK]
+
+
 def test_labels_leave_out_wrong_pairs_unless_they_may_be_classes(read_records):
     def pairs(*labels):
         return [{"prompt": "Well?", "completion": str(label), "label": label} for label in labels]
@@ -108,6 +113,10 @@ def test_an_exports_senders_and_its_messages_with_no_text(read, warned):
     export = {"messages": [{"sender_name": "Bo", "photos": [{"uri": "cup.jpg"}]}, *sent]}
     assert learnt(read("a.json", json.dumps(export))) == [["Tea? Or milk?", "Tea."]]
     assert "messages with no text were left out" in warned()[0]
+    assert learnt(read("a.json", json.dumps(export | {"loss_mask": [1, 1, 1, 0]}))) == []
+    rows = [message | {"dialogue_id": 1} for message in export["messages"][::-1]]
+    assert learnt(read("a.jsonl", lines(rows))) == [["Tea.", "Or milk? Tea?"]]
+    assert turns(read("a.json", json.dumps([{"sender": "Bo", "text": "a __eou__ b"}]))) == [["a", "b"]]
 
 
 def test_a_speaker_may_be_an_object_and_parts_may_have_another_name(read_records):
