@@ -9,6 +9,7 @@ defaults:
   - data: demo
   - model: tiny
   - lora: none
+  - exemplars: none
   - rerank: none
   - systems: none
   - stages: none

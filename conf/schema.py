@@ -13,7 +13,7 @@ from lightning_modules.settings import (
     RerankSettings,
 )
 from retort_core.errors import require, require_choice
-from retrieval.settings import KnnSettings
+from retrieval.settings import ExemplarSettings, KnnSettings
 
 # What `trainer=...` chooses. The trainer's other keys belong to the experiment.
 DEVICE_KEYS = tuple(f"trainer.{key}" for key in ("accelerator", "devices", "num_nodes", "strategy"))
@@ -131,6 +131,7 @@ class Config:
     lora: LoraSettings = field(default_factory=LoraSettings)
     optim: OptimSettings = field(default_factory=OptimSettings)
     knn: KnnSettings = field(default_factory=KnnSettings)
+    exemplars: ExemplarSettings = field(default_factory=ExemplarSettings)
     decode: DecodeSettings = field(default_factory=DecodeSettings)
     rerank: RerankSettings = field(default_factory=RerankSettings)
     # Each entry of these four has a name, and a `_target_` with its settings.

@@ -92,6 +92,16 @@ class Packed(NamedTuple):
     ids: Tensor  # (sequences, length), right-padded
     places: Tensor  # (target tokens,): in `ids.flatten()`, the position that predicts each
 
+    @classmethod
+    def of(cls, sequences: list[np.ndarray], targets: list[int], numbers: np.ndarray, pad: int) -> "Packed":
+        """Each row's sequence ends in so many `targets`. Of those with one number, the longest holds all."""
+        lengths = list(map(len, sequences))
+        longest = {numbers[row]: sequences[row] for row in np.argsort(lengths)}
+        ids = Padded.of([longest[number] for number in range(len(longest))], pad).ids
+        ends = numbers * ids.shape[1] + lengths
+        places = [np.arange(end - count, end) for end, count in zip(ends, targets, strict=True)]
+        return cls(ids, torch.from_numpy(np.concatenate(places)))
+
 
 @dataclass
 class Direction:

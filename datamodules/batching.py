@@ -1,5 +1,7 @@
 """Which examples go together. Nothing here depends on the number of devices but `share_out`."""
 
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -59,12 +61,31 @@ def sorted_batches(
     tokens: int,
     most_rows: int | None = None,
     costs: PassCosts = PassCosts(),  # noqa: B008 (a tuple)
+    groups: np.ndarray | None = None,
 ) -> list[np.ndarray]:
-    """`rows` in batches of like length, the longest first so that a lack of memory shows at once."""
+    """`rows` in batches of like length, the longest first so that a lack of memory shows at once.
+
+    Those that have one number in `groups` stay together, and go by their longest source.
+    """
     if not len(rows):
         return []
-    rows = rows[np.argsort(-length_cells(lengths[rows]), kind="stable")]
+    if groups is None:
+        rows = rows[np.argsort(-length_cells(lengths[rows]), kind="stable")]
+    else:
+        longest = np.zeros(groups.max() + 1, np.int64)
+        np.maximum.at(longest, groups, lengths[rows, 0])
+        rows = rows[np.lexsort((-lengths[rows, 0], groups, -longest[groups]))]
     return np.split(rows, cut_points(costs.weighed(lengths[rows]), tokens, most_rows))
+
+
+def holders(sequences: Sequence[np.ndarray]) -> np.ndarray:
+    """For each sequence, the place of one that starts with it and starts no longer one."""
+    keys = [sequence.astype(np.int32).tobytes() for sequence in sequences]
+    found, order = np.arange(len(keys)), sorted(range(len(keys)), key=keys.__getitem__, reverse=True)
+    for longer, shorter in pairwise(order):
+        if keys[longer].startswith(keys[shorter]):
+            found[shorter] = found[longer]
+    return found
 
 
 class StepSampler:

@@ -32,6 +32,12 @@ class Sampling:
     decoded_together: int = 128
 
 
+def _by_task(split: EncodedSplit, rows: np.ndarray | None) -> list[np.ndarray]:
+    """`rows`, or else all, for each task that has some."""
+    of_tasks = split.examples.rows_by_task().values()
+    return [some for every in of_tasks if len(some := every if rows is None else np.intersect1d(every, rows))]
+
+
 class DialogueData(LightningDataModule):
     corpus: AuditedCorpus
     divided: DividedCorpus
@@ -46,11 +52,12 @@ class DialogueData(LightningDataModule):
         *,
         seed: int = 0,
         sampling: Sampling = Sampling(),
+        rewrite: Callable[["DialogueData", str, Examples], Examples] | None = None,
     ) -> None:
-        """`make_tokenizer` gets the training text."""
+        """`make_tokenizer` gets the training text. `rewrite` gives a split's rows as the model reads them."""
         super().__init__()
         self.settings, self.seed, self.sampling = settings, seed, sampling
-        self._read, self._make_tokenizer = read, make_tokenizer
+        self._read, self._make_tokenizer, self._rewrite = read, make_tokenizer, rewrite
         self._encoded: dict[str, EncodedSplit] = {}
         self.needs = Needs()  # for loaders that are made outside a Trainer
 
@@ -132,40 +139,31 @@ class DialogueData(LightningDataModule):
 
     def contexts(self, name: str, rows: np.ndarray | None = None) -> SplitLoader:
         """The same for decoding, where a reference's length means nothing."""
-        split, most_rows = self.encoded(name), self.sampling.decoded_together
-        sources = split.lengths()[:, :1]
-        return SplitLoader(
-            self,
-            name,
-            split,
-            self._sorted(split, rows, lambda some: Sequences(sources[some], some), most_rows),
-        )
+        split, costs, batches = self.encoded(name), self.current_needs.costs, list[np.ndarray]()
+        limits = (costs.tokens(self.settings.device_tokens), self.sampling.decoded_together, costs)
+        for chosen in _by_task(split, rows):
+            batches += sorted_batches(chosen, split.lengths()[:, :1], *limits, split.source_groups(chosen))
+        return SplitLoader(self, name, split, batches)
 
     def _sorted(
         self,
         split: EncodedSplit,
         rows: np.ndarray | None,
         sequences_of: Callable[[np.ndarray], Sequences],
-        most_rows: int | None = None,
     ) -> list[np.ndarray]:
         batches: list[np.ndarray] = []
         costs = self.current_needs.costs
         tokens = costs.tokens(self.settings.device_tokens)
-        for task_rows in split.examples.rows_by_task().values():
-            if len(chosen := task_rows if rows is None else np.intersect1d(task_rows, rows)):
-                sequences = sequences_of(chosen)
-                every = np.arange(len(sequences.lengths))
-                batches += map(
-                    sequences.rows,
-                    sorted_batches(every, sequences.lengths, tokens, most_rows, costs),
-                )
+        for sequences in map(sequences_of, _by_task(split, rows)):
+            every = np.arange(len(sequences.lengths))
+            batches += map(sequences.rows, sorted_batches(every, sequences.lengths, tokens, None, costs))
         return batches
 
     def encoded(self, split: str) -> EncodedSplit:
         if split not in self._encoded:
-            self._encoded[split] = encode_split(
-                self.divided.model_input(split), self.tokenizer, self.settings
-            )
+            examples = self.divided.model_input(split)
+            examples = self._rewrite(self, split, examples) if self._rewrite else examples
+            self._encoded[split] = encode_split(examples, self.tokenizer, self.settings)
         return self._encoded[split]
 
     @cached_property

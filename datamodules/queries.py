@@ -53,7 +53,7 @@ def queries_of(examples: Examples, rows: Iterable[int], label_kinds: Collection[
                 {kind: label for kind in label_kinds if (label := labels[kind]) is not None},
                 int(row),
                 examples.id(row),
-                roles=None if roles == _all_roles((), len(roles)) else roles,
+                roles=None if roles == all_roles((), len(roles)) else roles,
             )
         )
     return queries
@@ -70,7 +70,7 @@ def examples_of(queries: Sequence[Query], task: Task) -> Examples:
 def dialogue_of(query: Query, task: Task, response: str = "") -> Dialogue:
     """The query's context and then the response, which every utterance shares its labels with."""
     text, grounding = (*query.context, response), query.grounding or None
-    roles = (*_all_roles(query.roles, len(query.context)), "assistant") if query.roles else None
+    roles = (*all_roles(query.roles, len(query.context)), "assistant") if query.roles else None
     if grounding is None and roles == ("system", "assistant"):  # as `queries_of` holds an opening
         text, grounding, roles = text[1:], text[0], None
     topic, *others = map(query.labels.get, LABELS)
@@ -78,7 +78,7 @@ def dialogue_of(query: Query, task: Task, response: str = "") -> Dialogue:
     return Dialogue(dict.fromkeys(task, text), topic, acts, emotions, roles=roles, grounding=grounding)
 
 
-def _all_roles(last: tuple[str, ...], count: int) -> tuple[str, ...]:
+def all_roles(last: tuple[str, ...], count: int) -> tuple[str, ...]:
     """So many roles that end as `last` does."""
     order = ("user", "assistant") if last[:1] == ("user",) else ("assistant", "user")
     earlier = (order[distance % 2] for distance in range(count - len(last), 0, -1))

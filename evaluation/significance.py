@@ -49,7 +49,10 @@ class DialogueCounts:
         return DialogueCounts(self.sizes[list(dialogues)], tallies, self.tested)
 
     def scores(self) -> dict[str, float]:
-        return {"n": int(self.sizes.sum())} | {name: tally.score() for name, tally in self.tallies.items()}
+        scores = {
+            name: score for name, tally in self.tallies.items() if not math.isnan(score := tally.score())
+        }
+        return {"n": int(self.sizes.sum())} | scores
 
 
 class Variance(NamedTuple):

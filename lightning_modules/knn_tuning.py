@@ -1,86 +1,95 @@
-"""Tuning kNN-Chat: one search for each validation token, and then each language's weighing."""
+"""Tuning kNN-Chat: one search for each validation token, and then each language's mixer."""
 
 import logging
-from dataclasses import asdict
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from datamodules.batch import Batch
 from lightning_modules import ranks
-from lightning_modules.callbacks.build_index import Datastores, EachBatch
-from retort_core.files import write_json
-from retrieval.datastore import FORMAT, Datastore
+from lightning_modules.datastores import Datastores, EachBatch
+from retrieval.datastore import Datastore
 from retrieval.indexing import open_search
-from retrieval.retriever import TUNING_FILE, tune_weighing
-from retrieval.search import Neighbours, Search
-from retrieval.settings import KnnSettings
-from retrieval.tuning import Evidence, untuned
+from retrieval.mixing import Mixer
+from retrieval.neighbours import Neighbours
+from retrieval.retriever import Retriever
+from retrieval.tuning import ValidationTokens, tune_mixer
 
 log = logging.getLogger(__name__)
 
 
-def tune_knn(datastores: Datastores, each_batch: EachBatch) -> None:
+def tune_knn(
+    datastores: Datastores,
+    make_mixer: Callable[[], Mixer],
+    each_batch: EachBatch,
+    device: torch.device,
+    computing: Callable[[], AbstractContextManager[Any]],
+) -> None:
     """Every process calls this."""
     data, settings = datastores.data, datastores.settings
-    stores = {
-        name: Datastore(datastores.folder / name, datastores.provenance) for name in datastores.languages
-    }
-    for store in stores.values():
-        store.refuse_own_split(data.corpus.hashes["valid"])
+    rows = data.divided.sample("valid", settings.tune_examples, settings.tune_on)
     if not data.divided.can_choose_on(settings.tune_on):
-        ranks.on_first(lambda: _fix(stores, settings))
-        return
-    searches: dict[str, Search] = {}
-    evidence: dict[str, dict[int, Evidence]] = {language: {} for language in stores}
+        log.info(
+            "Too few validation examples are %s to tune on, so kNN has fixed settings.", settings.tune_on
+        )
+        rows = rows[:0]
+
+    def logits_of(states: Tensor) -> Tensor:
+        with computing():
+            return datastores.backbone.logits(states.to(device))
+
+    def tune(language: str) -> None:
+        store, mixer = Datastore(datastores.folder / language, datastores.provenance), make_mixer()
+        store.refuse_own_split(data.corpus.hashes["valid"])
+        is_in_language = np.array([task.response == language for task in data.examples["valid"].tasks])
+        chosen = rows[is_in_language[data.examples["valid"].task[rows]]]
+        retriever = Retriever(store, open_search(store, settings, device), mixer)
+        parts = _searched(datastores, retriever, chosen, each_batch) if len(chosen) else []
+        if ranks.rank() == 0:
+            empty = [torch.empty(0, mixer.k)] * 3 + [torch.empty(0)] * 3
+            *found, targets, scores, states = map(torch.cat, zip(*parts, strict=True)) if parts else empty
+            validation = ValidationTokens(
+                Neighbours(found[0], found[1], found[2], store),
+                targets,
+                scores,
+                lambda some: logits_of(states[some]),
+            )
+            _announce(language, tune_mixer(mixer, validation, store.folder, settings.tune_on), settings.name)
+            if mixer.is_idle and settings.weight is None:
+                log.info("At weight 0 the %s datastore changes no reply. knn.weight sets another.", language)
+
+    for language in datastores.languages:  # one by one, so that memory need hold only one index
+        tune(language)
+
+
+def _searched(
+    datastores: Datastores, retriever: Retriever, rows: np.ndarray, each_batch: EachBatch
+) -> list[list[Tensor]]:
+    """For each batch: its neighbours, its true tokens, their log-probabilities and its final states."""
+    parts = {}
 
     def search(batch: Batch) -> None:
-        language, states = str(batch.language), datastores.states(batch)
-        log_probabilities = datastores.backbone.logits(states.final).log_softmax(dim=1)
-        with torch.autocast(states.keys.device.type, enabled=False):
-            if language not in searches:
-                searches.clear()  # batches come task by task, so memory need hold only one index
-                searches[language] = open_search(stores[language], settings, states.keys.device)
-            neighbours = searches[language](
-                states.keys, settings.within(len(stores[language])).most_neighbours
-            )
-        evidence[language][batch.number] = Evidence(
-            Neighbours(*(column.cpu() for column in neighbours)),
-            states.tokens.cpu(),
-            log_probabilities.gather(1, states.tokens[:, None])[:, 0].cpu(),
+        states = datastores.states(batch)
+        scores = datastores.backbone.logits(states.final).log_softmax(dim=1).gather(1, states.tokens[:, None])
+        found = retriever.neighbours(states.keys)
+        columns = (found.distances, found.tokens, found.entries, states.tokens, scores[:, 0], states.final)
+        parts[batch.number] = [column.cpu() for column in columns]
+
+    each_batch(search, datastores.data.batches("valid", rows))
+    gathered = {number: part for share in ranks.gather_on_first(parts) for number, part in share.items()}
+    return [gathered[number] for number in sorted(gathered)]
+
+
+def _announce(language: str, tuning: dict[str, Any], name: str) -> None:
+    if tuning["subset"]:
+        chosen = (
+            ", ".join(f"{key} {value:g}" for key, value in tuning["chosen"].items())
+            if "surface" in tuning
+            else name
         )
-
-    each_batch(
-        search, data.batches("valid", data.divided.sample("valid", settings.tune_examples, settings.tune_on))
-    )
-    searches.clear()
-    of_ranks = ranks.gather(evidence)
-    ranks.on_first(lambda: _choose(stores, of_ranks, settings))
-
-
-def _fix(stores: dict[str, Datastore], settings: KnnSettings) -> None:
-    for store in stores.values():
-        chosen = asdict(untuned(settings, len(store)))
-        write_json(store.folder / TUNING_FILE, {"format": FORMAT, "subset": None, "chosen": chosen})
-    log.info("Too few validation examples are %s to tune on, so kNN has fixed settings.", settings.tune_on)
-
-
-def _choose(
-    stores: dict[str, Datastore], of_ranks: list[dict[str, dict[int, Evidence]]], settings: KnnSettings
-) -> None:
-    for language, store in stores.items():
-        parts = {number: part for of_rank in of_ranks for number, part in of_rank[language].items()}
-        evidence = Evidence.join([parts[number] for number in sorted(parts)])
-        tuning = tune_weighing(store.folder, evidence, settings.within(len(store)), settings.tune_on)
-        chosen = ", ".join(f"{key} {value:g}" for key, value in tuning.get("chosen", {}).items())
-        log.info(
-            "kNN %s: %s; perplexity %.1f to %.1f (validation, %s).",
-            *(
-                language,
-                chosen or "Meta-k",
-                tuning["model_perplexity"],
-                tuning["perplexity"],
-                settings.tune_on,
-            ),
-        )
-        if settings.weight is None and tuning.get("chosen", {}).get("weight") == 0:
-            log.info("At weight 0 the %s datastore changes no reply. knn.weight sets another.", language)
+        figures = f"perplexity {tuning['model_perplexity']:.1f} to {tuning['perplexity']:.1f}"
+        log.info("kNN %s: %s; %s (validation, %s).", language, chosen, figures, tuning["subset"])

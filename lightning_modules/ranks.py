@@ -38,6 +38,15 @@ def gather(value: T) -> list[T]:
     return values
 
 
+def gather_on_first(value: T) -> list[T]:
+    """As `gather`, for a large value. The other processes get none."""
+    if not (distributed := _distributed()):
+        return [value]
+    values = [value] * count() if rank() == 0 else None
+    distributed.gather_object(value, values, dst=0, group=_patient_group())
+    return values or []
+
+
 def any_of(*flags: bool) -> list[bool]:
     """For each flag, whether any process has it. This is cheap enough for every step."""
     if not (distributed := _distributed()):

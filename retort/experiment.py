@@ -9,6 +9,7 @@ import torch
 
 from datamodules.datamodule import DialogueData, Sampling
 from datamodules.dialogue import Corpus
+from datamodules.examples import Examples
 from datamodules.tokens.tokenizer import Controls
 from evaluation.metric import Metric
 from lightning_modules.backbones.backbone import Shape
@@ -19,6 +20,7 @@ from lightning_modules.backbones.starting_point import (
     starting_tokenizer,
 )
 from lightning_modules.blueprint import Blueprint
+from lightning_modules.exemplar_pool import ExemplarPool
 from lightning_modules.saving import load_weights, needs_method
 from lightning_modules.seq2seq import Seq2Seq
 from retort.config.composition import compose_config
@@ -29,6 +31,7 @@ from retort.config.typed import typed_config
 from retort.config.values import Values
 from retort.run.ancestry import with_ancestry
 from retort_core.errors import UserError
+from retrieval.exemplars import ExemplarRetriever
 
 __all__ = ["build"]
 
@@ -56,9 +59,21 @@ def _read(values: Values) -> Corpus:
     return with_ancestry(read_corpus(values), values["model"]["pretrained"])
 
 
+def exemplar_pool(values: Values, train: Examples, device: Any) -> ExemplarPool:
+    config, target = typed_config(values), Target.named_in(values, "exemplars", ExemplarRetriever)
+
+    def make_retriever() -> ExemplarRetriever:
+        retriever: ExemplarRetriever = target()
+        retriever.seed, retriever.device = config.seed, device
+        return retriever
+
+    return ExemplarPool(train, make_retriever, config.exemplars.count, config.data.leak_threshold)
+
+
 class Experiment:
-    def __init__(self, values: Values) -> None:
-        self.values, self.config = values, typed_config(values)
+    def __init__(self, values: Values, device: Any = "cpu") -> None:
+        self.values, self.config, self.device = values, typed_config(values), device
+        self._pool: ExemplarPool | None = None
 
     @cached_property
     def metrics(self) -> dict[str, Metric]:
@@ -84,6 +99,8 @@ class Experiment:
             )
         if self.config.lora.enabled and self.config.model.pretrained is None:
             raise UserError("LoRA adapts a pretrained model. Set model.pretrained, or lora=none.")
+        if self.config.exemplars.train and self.config.exemplars._target_ is None:
+            raise UserError("exemplars.train=true needs exemplars to train with. Add exemplars=similar.")
         method.check_settings(
             self._shape, data_before_reading(self.config, self._shape), self._target.options
         )
@@ -102,7 +119,12 @@ class Experiment:
             sampling=Sampling(
                 trainer.val_examples, trainer.val_replies, trainer.monitor_subset, config.decode.batch_size
             ),
+            rewrite=self._with_exemplars if config.exemplars.train else None,
         )
+
+    def _with_exemplars(self, data: DialogueData, split: str, examples: Examples) -> Examples:
+        self._pool = self._pool or exemplar_pool(self.values, data.examples["train"], self.device)
+        return self._pool.shown_in(data, split, examples)
 
     def method(self, data: DialogueData) -> Seq2Seq:
         """`data` must be set up."""

@@ -17,6 +17,7 @@ from lightning_modules.callbacks.progress import progress_bar
 from lightning_modules.inference.evidence import Explanation
 from lightning_modules.inference.reranker import Candidate
 from retort.config.overrides import parse_overrides
+from retort.config.targets import REPLYING_GROUPS
 from retort.config.values import is_under
 from retort.run.devices import require_working
 from retort.run.reopening import refuse_changes, reopened_config
@@ -28,15 +29,7 @@ from retort_core.errors import UserError, require, require_choice
 
 log = logging.getLogger(__name__)
 
-_FOR_REPLYING = (
-    "decode",
-    "knn",
-    "systems",
-    "rerank",
-    "trainer.precision",
-    "data.device_tokens",
-    "config_dir",
-)
+_FOR_REPLYING = (*REPLYING_GROUPS, "decode", "trainer.precision", "data.device_tokens", "config_dir")
 
 
 class TrainedRun:
@@ -64,7 +57,7 @@ class TrainedRun:
         self._run = opened = Run.open(Path(run))
         opened.require_stage("fit")
         overrides, code = parse_overrides(list(settings)), None if config_dir is None else Path(config_dir)
-        opened.values = reopened_config(opened, opened.saved, overrides, code, ["systems", "rerank"])
+        opened.values = reopened_config(opened, opened.saved, overrides, code, REPLYING_GROUPS)
         reason = "These settings need a new run, from `retort eval`"
         refuse_changes(opened.saved, opened.values, lambda key: is_under(key, _FOR_REPLYING), reason)
         opened.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
@@ -154,7 +147,9 @@ class TrainedRun:
         """
         explanation = self.explained(*self.queries([context], **choices))
         if not (explanation.tokens or explanation.evidence):
-            raise UserError(f"The system {self._system.name} gives no evidence. One with kNN does.")
+            raise UserError(
+                f"The system {self._system.name} gives no evidence. One with kNN or exemplars does."
+            )
         return explanation
 
     # What the commands use.

@@ -1,7 +1,8 @@
 """What Retort asks of a torch device, in ways that do not make the host wait for it."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -39,6 +40,33 @@ def avoid_cudnn_attention() -> None:
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
     is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
     return torch.get_autocast_dtype(device.type) if is_on else None
+
+
+@contextmanager
+def in_float32(device: torch.device) -> Iterator[None]:
+    """For work that autocast would round too coarsely."""
+    with torch.autocast(device.type, enabled=False) if autocast_dtype(device) else nullcontext():
+        yield
+
+
+@cache
+def onednn_is_faster() -> bool:
+    """torch multiplies float32 with MKL, which leaves AVX-512 unused on AMD's CPUs."""
+    cpu = torch.cpu.get_capabilities()
+    has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    return has_both and bool(cpu.get("avx512_f")) and "AMD" in cpu.get("cpu_name", "")
+
+
+def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The operator that torch's own compiler calls."""
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`torch.nn.functional.linear` for large float32 tensors, without a gradient, by the faster library."""
+    if inputs.is_cpu and torch.backends.mkldnn.enabled and onednn_is_faster():
+        return onednn_linear(inputs, weight, bias)
+    return torch.nn.functional.linear(inputs, weight, bias)
 
 
 @contextmanager

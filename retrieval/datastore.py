@@ -6,20 +6,27 @@ import shutil
 import warnings
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import safetensors.torch
 import torch
 from torch import Tensor
 
+from retort_core.devices import to_device
 from retort_core.errors import UserError
 from retort_core.files import atomic_path, read_versioned_json, write_json
 from retrieval.checksums import checksum, is_intact
+from retrieval.transforms import Transform
 
-FORMAT = 1
+FORMAT = 2  # format 1 had no transform
+TRANSFORM_FILE = "transform.safetensors"
 ORIGIN_COLUMNS = ("task", "dialogue", "turn", "position")
 REBUILD = "Delete the run's datastore folder, and `retort eval` will build it again."
 _FILES = ("keys.bin", "tokens.bin", "origins.bin")
+_ENTRIES_PER_BLOCK = 16_384
 
 
 @dataclass(frozen=True)
@@ -72,8 +79,8 @@ class Datastore:
         self.keys = self._map("keys.bin", self.manifest["key_dtype"], (entries, self.width))
         self.tokens = self._map("tokens.bin", "<i4", (entries,))
         self.origins = self._map("origins.bin", "<i4", (entries, len(ORIGIN_COLUMNS)))
-        with warnings.catch_warnings(action="ignore"):  # that the arrays are read-only
-            self.key_tensor, self.token_tensor = torch.from_numpy(self.keys), torch.from_numpy(self.tokens)
+        self.key_tensor = _tensor(self.keys)
+        self._placed: dict[tuple[str, torch.device], Any] = {}
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -102,24 +109,31 @@ class Datastore:
                 "tune or score on, so each query would find itself. Use a held-out split."
             )
 
+    def placed(self, name: str, device: torch.device) -> Any:
+        """The `tokens`, the `origins` or the `transform`, which is copied to a device only once."""
+        if (name, device) not in self._placed:
+            part = getattr(self, name)
+            self._placed[name, device] = (
+                part.to(device) if name == "transform" else to_device(_tensor(part), device)
+            )
+        return self._placed[name, device]
+
+    def transformed(self, states: Tensor) -> Tensor:
+        """The keys of a model's states (rows, width)."""
+        return states if self.transform is None else self.placed("transform", states.device)(states)
+
+    @cached_property
+    def transform(self) -> Transform | None:
+        if TRANSFORM_FILE not in self.manifest.get("checksums", {}):
+            return None
+        self.verify(TRANSFORM_FILE)
+        return Transform(**safetensors.torch.load((self.folder / TRANSFORM_FILE).read_bytes()))
+
     @classmethod
     def merge(
-        cls,
-        folder: Path,
-        shards: Sequence[ShardWriter],
-        provenance: Provenance,
-        split_hash: str,
-        *,
-        extend: bool = False,
+        cls, folder: Path, shards: Sequence[ShardWriter], provenance: Provenance, split_hash: str
     ) -> "Datastore":
-        """Join shards, using them up. Entries go in order of place, so the shards leave no trace.
-
-        With `extend`, they follow the entries that `folder` already holds.
-        """
-        earlier = 0
-        if extend:
-            (store := cls(folder, provenance)).verify()
-            earlier = len(store)
+        """Join shards, using them up. Entries go in order of place, so the shards leave no trace."""
         shards = [shard for shard in shards if shard.chunks]
         width, key_dtype = shards[0].width, shards[0].key_dtype
         row_bytes = (width * np.dtype(key_dtype).itemsize, 4, 4 * len(ORIGIN_COLUMNS))
@@ -133,9 +147,7 @@ class Datastore:
         with atomic_path(folder) as temporary:
             temporary.mkdir()
             for name, size in zip(_FILES, row_bytes, strict=True):
-                if extend:
-                    shutil.copyfile(folder / name, temporary / name)  # another run may share the file
-                elif len(shards) == 1 and shards[0].chunks == sorted(shards[0].chunks):
+                if len(shards) == 1 and shards[0].chunks == sorted(shards[0].chunks):
                     (shards[0].folder / name).rename(temporary / name)
                     continue
                 with (temporary / name).open("ab") as merged:
@@ -145,14 +157,47 @@ class Datastore:
                             merged.write(shard.read(entries * size))
                 for writer in shards:
                     (writer.folder / name).unlink()
-            manifest = {
-                "format": FORMAT,
-                "entries": earlier + sum(entries for *_, entries in chunks),
+            shape = {
+                "entries": sum(entries for *_, entries in chunks),
                 "width": width,
                 "key_dtype": key_dtype,
-                "split": split_hash,
-                **asdict(provenance),
-                "checksums": {name: checksum(temporary / name) for name in _FILES},
             }
-            write_json(temporary / "manifest.json", manifest)
+            _write_manifest(temporary, {**shape, "split": split_hash, **asdict(provenance)})
         return cls(folder)
+
+    def saved_as(
+        self, folder: Path, transform: Transform | None, after: "Datastore | None" = None
+    ) -> "Datastore":
+        """A store of these plain states under `transform`, which uses this one up.
+
+        Its entries follow those of `after`, which has the same transform.
+        """
+        if transform is None and after is None:
+            with atomic_path(folder) as temporary:
+                self.folder.rename(temporary)
+            return Datastore(folder)
+        with atomic_path(folder) as temporary:
+            temporary.mkdir()
+            for name in _FILES if after else ():
+                shutil.copyfile(folder / name, temporary / name)  # another run may share the file
+            writer = ShardWriter(temporary, self.manifest["key_dtype"])
+            for start in range(0, len(self), _ENTRIES_PER_BLOCK):
+                rows = slice(start, start + _ENTRIES_PER_BLOCK)
+                keys = transform(self.key_tensor[rows]) if transform else self.key_tensor[rows]
+                writer.add(start, keys, _tensor(self.tokens[rows]), self.origins[rows])
+            if transform is not None:
+                parts = {name: part.contiguous() for name, part in transform._asdict().items()}
+                (temporary / TRANSFORM_FILE).write_bytes(safetensors.torch.save(parts))
+            shape = {"entries": len(self) + len(after or ()), "width": writer.width}
+            _write_manifest(temporary, self.manifest | shape)
+        return Datastore(folder)
+
+
+def _tensor(array: np.ndarray) -> Tensor:
+    with warnings.catch_warnings(action="ignore"):  # that the array is read-only
+        return torch.from_numpy(array)
+
+
+def _write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
+    checksums = {path.name: checksum(path) for path in sorted(folder.iterdir())}
+    write_json(folder / "manifest.json", {"format": FORMAT} | manifest | {"checksums": checksums})

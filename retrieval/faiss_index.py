@@ -23,11 +23,14 @@ from retort_core.files import atomic_path
 from retrieval.datastore import REBUILD, Datastore
 from retrieval.effort import Effort
 from retrieval.index_choice import GPU_MOST_NEIGHBOURS, KEYS_PER_CENTROID
-from retrieval.search import Neighbours, placed_keys, rerank
+from retrieval.neighbours import Neighbours
+from retrieval.recall import RECALL_AT
+from retrieval.search import placed_keys, rerank
 
 log = logging.getLogger(__name__)
 
 _KEYS_PER_ADD = 32_768
+_MOST_OVERFETCHED_K = 64  # farther neighbours weigh too little for their order to matter
 _FEWEST_TRAINING_KEYS = 16_384
 
 
@@ -105,13 +108,13 @@ def _shorten_training(index: Any) -> None:
 class FaissSearch:
     """Searches an index; with `rerank`, fetches that many times k and orders them by the stored keys.
 
-    A k under `least_k` fetches as many as that does.
+    With `is_auto`, a small k fetches as many as its recall was measured with, and a large k few spare ones.
     """
 
     def __init__(
-        self, store: Datastore, path: Path, effort: Effort, device: torch.device, least_k: int = 1
+        self, store: Datastore, path: Path, effort: Effort, device: torch.device, is_auto: bool = False
     ) -> None:
-        self.store, self.least_k = store, least_k
+        self.store, self.is_auto = store, is_auto
         store.verify(path.name)
         with _explained(f"{path} is damaged", f" {REBUILD}"), path.open("rb") as stream:
             self.index = faiss.read_index(faiss.PyCallbackIOReader(stream.read))  # type: ignore[attr-defined]
@@ -122,7 +125,6 @@ class FaissSearch:
         inverted = faiss.try_extract_index_ivf(on_cpu)
         self.lists = 0 if inverted is None else inverted.nlist
         self.keys = placed_keys(store, device) if effort.rerank else store.key_tensor
-        self.tokens = store.token_tensor.to(device)
         self.use(effort)
 
     def use(self, effort: Effort) -> None:
@@ -133,7 +135,9 @@ class FaissSearch:
 
     def __call__(self, queries: Tensor, k: int) -> Neighbours:
         on_cpu = queries.detach().float().cpu().contiguous()
-        fetched = max(k, self.least_k) * self.rerank or k
+        fetched = k * self.rerank or k
+        if self.is_auto and self.rerank:
+            fetched = max(k, RECALL_AT) + (self.rerank - 1) * min(max(k, RECALL_AT), _MOST_OVERFETCHED_K)
         found = self.index.search(
             on_cpu.numpy(), min(fetched, GPU_MOST_NEIGHBOURS) if self.is_on_gpu else fetched
         )
@@ -142,5 +146,5 @@ class FaissSearch:
             near_keys = on_cpu if self.keys.is_cpu else queries.float()
             distances, entries = rerank(self.keys, near_keys, to_device(entries, self.keys.device), k)
         return Neighbours.of(
-            self.tokens, to_device(distances, queries.device), to_device(entries, queries.device), k
+            self.store, to_device(distances, queries.device), to_device(entries, queries.device), k
         )

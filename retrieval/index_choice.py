@@ -23,13 +23,13 @@ _LISTS = re.compile(r"IVF(\d+)")
 _CODES = re.compile(r"(?<![A-Z])PQ(\d+)(?:x(\d+))?")
 
 
-def check_for_gpu(settings: KnnSettings) -> None:
+def check_for_gpu(settings: KnnSettings, k: int) -> None:
     """Refuse what faiss's GPU indexes cannot do."""
     if settings.index == EXACT:
         return
     effort = Effort().under(settings)
-    fetched = settings.most_neighbours * max(1, effort.rerank)
-    for keys, value in (("knn.k times knn.rerank", fetched), ("knn.probes", effort.probes)):
+    fetched = (settings.k or 1) * max(1, settings.rerank or 1)  # a tuned k gets as many as there is room for
+    for keys, value in (("knn.k", k), ("knn.k times knn.rerank", fetched), ("knn.probes", effort.probes)):
         if value > GPU_MOST_NEIGHBOURS:
             raise UserError(f"{keys} is {value}, and a GPU index allows at most {GPU_MOST_NEIGHBOURS}.")
     if re.search(r"x4fs|HNSW", settings.index):

@@ -39,14 +39,14 @@ def _faiss_index(who: str) -> Any:
     return import_module("retrieval.faiss_index")
 
 
-def check_index(settings: KnnSettings, device: torch.device) -> None:
+def check_index(settings: KnnSettings, device: torch.device, k: int = RECALL_AT) -> None:
     """Find a bad `knn.index` before any training is spent."""
     if settings.enabled and _uses_faiss(settings):
         faiss_index = _faiss_index(f"knn.index={settings.index}")
         if settings.index != "auto":
             faiss_index.check_factory(settings.index)
         if faiss_index.has_gpu(device):
-            check_for_gpu(settings)
+            check_for_gpu(settings, k)
 
 
 def index_store(
@@ -127,8 +127,7 @@ def open_search(store: Datastore, settings: KnnSettings, device: torch.device) -
     if index["factory"] == EXACT:
         return ExactSearch(store)
     measured = {key: value for key, value in index.get("recall", {}).items() if key in Effort._fields}
-    # Fewer candidates than were measured would hold the very nearest keys less often.
-    least_k = RECALL_AT if settings.index == "auto" and settings.rerank is None else 1
+    is_auto = settings.index == "auto" and settings.rerank is None
     return _faiss_index(f"The index in {store.folder}").FaissSearch(
-        store, store.folder / INDEX_FILE, Effort(**measured).under(settings), device, least_k
+        store, store.folder / INDEX_FILE, Effort(**measured).under(settings), device, is_auto
     )

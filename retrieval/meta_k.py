@@ -1,13 +1,15 @@
 """Meta-k (Zheng et al., 2021): a small network chooses, token by token, how many neighbours to trust."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from retrieval.mixing import neighbour_probabilities
-from retrieval.search import Neighbours
-from retrieval.tuning import Evidence
+from retrieval.interpolation import Interpolation, InterpolationOptions
+from retrieval.mixing import Mixer, neighbour_probabilities, with_masses
+from retrieval.neighbours import Neighbours
+from retrieval.tuning import LEAST_PROBABILITY, ValidationTokens
 
 _HIDDEN_UNITS = 32
 _STEPS = 600
@@ -21,7 +23,45 @@ def distinct_counts(neighbours: Neighbours) -> Tensor:
     return (is_new.scatter(1, order, is_new) & neighbours.distances.isfinite()).cumsum(dim=1)
 
 
-class MetaK(nn.Module):
+@dataclass
+class MetaKOptions:
+    k: int = 64
+    temperature: float | None = None  # null takes that of the best interpolation
+
+
+class MetaK(Mixer):
+    """With no validation tokens to train on, it interpolates with fixed values."""
+
+    def __init__(self, options: MetaKOptions) -> None:
+        self.k = options.k
+        self.network: MetaKNetwork | None = None
+        self.plain = Interpolation(InterpolationOptions(options.k, None, options.temperature))
+
+    def mix(self, logits: Tensor, neighbours: Neighbours) -> Tensor:
+        if self.network is None:
+            return self.plain.mix(logits, neighbours)
+        return with_masses(logits, neighbours.tokens, *self.network(neighbours))
+
+    def shares(self, neighbours: Neighbours) -> Tensor:
+        return self.plain.shares(neighbours) if self.network is None else self.network(neighbours)[0]
+
+    def tune(self, validation: ValidationTokens) -> dict[str, Any]:
+        tuned = self.plain.tune(validation)
+        if not len(validation):
+            return tuned
+        return {"meta_k": _trained(validation, tuned["chosen"]["temperature"]).to_json()}
+
+    def load(self, tuned: dict[str, Any]) -> None:
+        if "meta_k" in tuned:
+            self.network = MetaKNetwork.from_json(tuned["meta_k"])
+            self.k = self.network.k
+        else:
+            self.plain.load(tuned)
+
+
+class MetaKNetwork(nn.Module):
+    """It gives the probability of each neighbour (rows, k), and the share left to the model (rows, 1)."""
+
     mean: Tensor
     spread: Tensor
     covers: Tensor
@@ -55,19 +95,18 @@ class MetaK(nn.Module):
         return {"k": self.k, "temperature": self.temperature, "weights": weights}
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "MetaK":
+    def from_json(cls, stored: dict[str, Any]) -> "MetaKNetwork":
         network = cls(stored["k"], stored["temperature"])
         network.load_state_dict({name: torch.tensor(values) for name, values in stored["weights"].items()})
         return network.requires_grad_(False)
 
 
-def train_meta_k(evidence: Evidence, k: int, temperature: float) -> MetaK:
+def _trained(validation: ValidationTokens, temperature: float) -> MetaKNetwork:
     """Maximise the held-out tokens' likelihood; the backbone takes no part."""
     with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        network = MetaK(k, temperature)
-        sample = evidence.take(torch.randperm(len(evidence.gold))[:20_000])
-        features = network.features(sample.neighbours.nearest(k))
+        network = MetaKNetwork(validation.neighbours.tokens.shape[1], temperature)
+        features = network.features(validation.neighbours[torch.randperm(len(validation))[:20_000]])
         network.mean = features.nanmean(dim=0).nan_to_num(0.0)
         network.spread = (
             (features - network.mean).square().nanmean(dim=0).sqrt().nan_to_num(1).clamp(min=1e-6)
@@ -75,9 +114,12 @@ def train_meta_k(evidence: Evidence, k: int, temperature: float) -> MetaK:
         optimiser = torch.optim.AdamW(network.parameters(), lr=1e-2, weight_decay=0.1)
         schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1.0, 0.0, _STEPS)
         for _ in range(_STEPS):
-            batch = evidence.take(torch.randint(len(evidence.gold), (_TOKENS_PER_STEP,)))
+            rows = torch.randint(len(validation), (_TOKENS_PER_STEP,))
+            masses, model_share = network(neighbours := validation.neighbours[rows])
+            likelihood = (masses * (neighbours.tokens == validation.targets[rows, None])).sum(dim=1)
+            likelihood = likelihood + model_share[:, 0] * validation.log_probabilities[rows].exp()
             optimiser.zero_grad()
-            (-batch.log_likelihood(network).mean()).backward()
+            (-likelihood.clamp(min=LEAST_PROBABILITY).log().mean()).backward()
             optimiser.step()
             schedule.step()
     return network.requires_grad_(False)

@@ -1,38 +1,24 @@
 """Nearest keys by squared L2 distance."""
 
 from collections.abc import Iterator
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from retort_core import devices
 from retrieval.datastore import Datastore
+from retrieval.neighbours import Neighbours
 
 _KEYS_PER_BLOCK = 16_384
-_QUERIES_PER_BLOCK = 1024
+_KEYS_PER_GROUP = 16
+_SCORES_PER_PASS = 2**25
 _VALUES_PER_RERANK = 2**19  # small enough to stay in the processor's cache
-_BYTES_KEPT_WITHOUT_GPU = 1 << 29
-
-
-class Neighbours(NamedTuple):
-    """Each (queries, k), nearest first. A missing neighbour has entry -1, distance infinity and token 0."""
-
-    distances: Tensor
-    tokens: Tensor
-    entries: Tensor
-
-    def nearest(self, k: int) -> "Neighbours":
-        return Neighbours(*(column[:, :k] for column in self))
-
-    @classmethod
-    def of(cls, tokens: Tensor, distances: Tensor, entries: Tensor, k: int) -> "Neighbours":
-        """From the store's `tokens` and a search's raw result, which may hold -1 or have too few columns."""
-        short = (0, k - entries.shape[1])
-        entries = torch.nn.functional.pad(entries, short, value=-1)
-        missing = entries < 0
-        distances = torch.nn.functional.pad(distances.float(), short).masked_fill(missing, torch.inf)
-        return cls(distances, tokens[entries].long().masked_fill(missing, 0), entries)
+_BYTES_KEPT_WITHOUT_GPU = 1 << 30
+# Candidates beyond k, for the keys that rounding has put too far back.
+_SPARE, _SPARE_ON_DEVICE = 8, 256
+# Of a score, relative to the squared norms in it. The largest error seen is a tenth of this.
+_ROUNDING = 2**-17
 
 
 def fits(size: int, device: torch.device) -> bool:
@@ -65,34 +51,68 @@ def rerank(keys: Tensor, queries: Tensor, candidates: Tensor, k: int) -> tuple[T
 
 
 class ExactSearch:
-    """Compares every key, in float64: a float32 matrix product cannot tell close keys apart."""
+    """A float32 product over all the keys finds candidates, and direct differences rank them.
+
+    The product cannot tell very close keys apart. A CPU takes more candidates wherever that could matter.
+    Another device would have to wait to know, so it always takes many.
+    """
 
     def __init__(self, store: Datastore) -> None:
         self.store = store
         self.device: torch.device | None = None
 
     def __call__(self, queries: Tensor, k: int) -> Neighbours:
-        # Apple's GPUs have no float64.
-        device = torch.device("cpu") if queries.is_mps else queries.device
-        if device != self.device:
-            self.device, self.keys = device, placed_keys(self.store, device)
-            self.tokens = self.store.token_tensor.to(queries.device)
-            self.blocks = list(self._converted()) if fits(10 * self.keys.numel(), device) else None
-        found = [self._search(block, k) for block in queries.to(device).double().split(_QUERIES_PER_BLOCK)]
-        distances, entries = (torch.cat(parts) for parts in zip(*found, strict=True))
-        return Neighbours.of(self.tokens, distances.float().to(queries.device), entries.to(queries.device), k)
+        with devices.in_float32(queries.device):
+            if queries.device != self.device:
+                self._place(queries.device)
+            spare = _SPARE if queries.is_cpu else _SPARE_ON_DEVICE
+            distances, entries = self._nearest(queries.float(), k, k + spare)
+        return Neighbours.of(self.store, distances.to(queries.device), entries.to(queries.device), k)
 
-    def _converted(self) -> Iterator[tuple[Tensor, Tensor]]:
+    def _place(self, device: torch.device) -> None:
+        self.device, self.keys = device, placed_keys(self.store, device)
+        # Rounding grows with the norms, and centring changes no distance.
+        self.centre = self.keys[:: max(1, len(self.keys) // 4096)].to(device).float().mean(dim=0)
+        self.blocks = list(self._centred()) if fits(6 * self.keys.numel(), device) else None
+
+    def _centred(self) -> Iterator[tuple[Tensor, Tensor]]:
         for block in self.keys.split(_KEYS_PER_BLOCK):
-            keys = block.to(self.device).double()
+            keys = block.to(self.device).float() - self.centre
             yield keys, keys.square().sum(dim=1)
 
-    def _search(self, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        scores, entries = [], []
-        for number, (keys, norms) in enumerate(self.blocks or self._converted()):
-            best = torch.addmm(norms, queries, keys.T, alpha=-2).topk(min(k, len(keys)), largest=False)
-            scores.append(best.values)
-            entries.append(best.indices + number * _KEYS_PER_BLOCK)
-        chosen = torch.cat(scores, dim=1).topk(min(k, len(self.keys)), largest=False).indices
-        candidates = torch.cat(entries, dim=1).gather(1, chosen).sort(dim=1).values
-        return rerank(self.keys, queries.to(self.keys.device), candidates.to(self.keys.device), k)
+    def _nearest(self, queries: Tensor, k: int, wanted: int) -> tuple[Tensor, Tensor]:
+        wanted, found = min(wanted, len(self.keys)), []
+        for part in queries.split(max(1, _SCORES_PER_PASS // max(_KEYS_PER_BLOCK, 8 * wanted))):
+            centred = part - self.centre
+            scores, candidates = self._candidates(centred, wanted)
+            near = self.keys.device
+            distances, entries = rerank(self.keys, part.to(near), candidates.sort(dim=1).values.to(near), k)
+            if part.is_cpu and wanted < len(self.keys):
+                norms, farthest = centred.square().sum(dim=1), distances[:, -1]
+                error = _ROUNDING * (norms + farthest)
+                if (unsure := scores.amax(dim=1) + norms - error < farthest).any():
+                    distances[unsure], entries[unsure] = self._nearest(part[unsure], k, 8 * wanted)
+            found.append((distances, entries))
+        distances, entries = map(torch.cat, zip(*found, strict=True))
+        return distances, entries
+
+    def _candidates(self, queries: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """The least squared distances, less each query's squared norm, and their entries."""
+        scores, entries, doubled = queries[:, :0], queries[:, :0].long(), -2 * queries
+        for number, (keys, norms) in enumerate(self.blocks or self._centred()):
+            least, places = _least(devices.linear(doubled, keys, norms), count)
+            scores, places_kept = _least(torch.cat([scores, least], dim=1), count)
+            entries = torch.cat([entries, places + number * _KEYS_PER_BLOCK], dim=1).gather(1, places_kept)
+        return scores, entries
+
+
+def _least(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`topk`, unsorted. The least scores lie in the groups with the least minima, which are quick to find."""
+    rows, width = scores.shape
+    groups = width // _KEYS_PER_GROUP
+    if groups < 4 * count or width % _KEYS_PER_GROUP:
+        return scores.topk(min(count, width), largest=False, sorted=False)
+    chosen = scores.view(rows, -1, groups).amin(dim=1).topk(count, largest=False, sorted=False).indices
+    places = (chosen[:, None] + torch.arange(0, width, groups, device=scores.device)[:, None]).flatten(1)
+    least, among = scores.gather(1, places).topk(count, largest=False, sorted=False)
+    return least, places.gather(1, among)

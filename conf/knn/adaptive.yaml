@@ -1,3 +1,3 @@
 name: adaptive
-adaptive: true
+_target_: retrieval.meta_k.MetaK
 k: 32

@@ -5,3 +5,6 @@ temperature: 10
 index: IVF4096,PQ64
 probes: 32
 rerank: 0
+max_k: 64
+key_layer: final
+transform: none

@@ -20,6 +20,13 @@ _PAIRS_PER_RECOUNT = 100_000
 Flags = NDArray[np.bool_]
 
 
+def telling_grams(table: PhraseTable, rows: Integers, frequency: Integers, targets: int) -> sparse.csr_array:
+    """(rows, phrases): the grams of each phrase but the stock ones, given how many of the targets have it."""
+    stock = (frequency > STOCK_DIALOGUES) & (100 * frequency > STOCK_PERCENT * targets)
+    phrases = table.has_phrase[rows]
+    return _with_values(phrases, np.where(stock, 0, table.gram_counts)[phrases.indices])
+
+
 class CopySearch:
     """Compares some rows of a PhraseTable, the queries, with others, the targets.
 
@@ -31,10 +38,7 @@ class CopySearch:
         self._targets = table.has_phrase[targets]
         self._holders = self._targets.T.tocsr()
         self._frequency = np.diff(self._holders.indptr).astype(np.int64)
-        stock = (self._frequency > STOCK_DIALOGUES) & (100 * self._frequency > STOCK_PERCENT * len(targets))
-
-        grams = table.has_phrase[queries]
-        grams = _with_values(grams, np.where(stock, 0, table.gram_counts)[grams.indices])
+        grams = telling_grams(table, queries, self._frequency, len(targets))
         sizes = grams.sum(axis=1)
         self.stock_only: Flags = sizes == 0
         self._sizes = sizes.clip(min=1)

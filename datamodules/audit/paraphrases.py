@@ -55,6 +55,21 @@ def without_paraphrases(train: Sequence[Dialogue], held_out: Sequence[Dialogue])
         kept = kept[~alike]
 
 
+def word_vectors(dialogues: Sequence[Dialogue]) -> sparse.csr_array:
+    """(dialogues, words), whose rows' products are those cosines."""
+    counts, _ = _counts(dialogues, [])
+    _weigh(counts, _word_weights(counts)[1])
+    return counts
+
+
+def _word_weights(known: sparse.csr_array) -> tuple[np.ndarray, np.ndarray]:
+    """How many dialogues have each word, and its weight."""
+    frequency = np.bincount(known.indices, minlength=known.shape[1])
+    # As scikit-learn has it, with smoothing. A word that training lacks counts for nothing.
+    weights = np.where(frequency > 0, 1 + np.log((1 + known.shape[0]) / (1 + frequency)), 0)
+    return frequency, weights.astype(np.float32)
+
+
 def _counts(
     train: Sequence[Dialogue], held_out: Sequence[Dialogue]
 ) -> tuple[sparse.csr_array, sparse.csr_array]:
@@ -84,12 +99,9 @@ def _matches(
     Every row from `first` on that reaches PARAPHRASE_COSINE is there in full. The bound is that of L2AP
     (Anastasiu and Karypis 2014): skipped words add at most the product of the two vectors' norms on them.
     """
-    frequency = np.bincount(known.indices, minlength=known.shape[1])
-    # As scikit-learn has it, with smoothing. A word that training lacks counts for nothing.
-    weights = np.where(frequency > 0, 1 + np.log((1 + known.shape[0]) / (1 + frequency)), 0)
-    queries = queries.copy()
+    (frequency, weights), queries = _word_weights(known), queries.copy()
     for counts in (known, queries):
-        _weigh(counts, weights.astype(np.float32))
+        _weigh(counts, weights)
     known = known[first:] if first else known
 
     # A word's level rises by 2 as its frequency doubles. A query skips all words from some level above 0 on.

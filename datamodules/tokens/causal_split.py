@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from datamodules.batch import Direction, Packed, Padded
+from datamodules.batching import holders
 from datamodules.tokens.encoding import EncodedSplit, Sequences
 
 
@@ -54,12 +55,9 @@ class CausalSplit(EncodedSplit, ABC):
             np.concatenate([*before, ids[:-1]])
             for *before, ids in zip(sources, prefixes, targets, strict=True)
         ]
-        direction.packed = self._packed(sequences, targets, self._shared(rows, first))
+        numbers = self._shared(rows, first)
+        direction.packed = Packed.of(sequences, list(map(len, targets)), numbers, self.layout.pad)
         return direction
 
-    def _packed(self, sequences: list[np.ndarray], targets: list[np.ndarray], numbers: np.ndarray) -> Packed:
-        longest = {numbers[row]: sequences[row] for row in np.argsort(list(map(len, sequences)))}
-        ids = Padded.of([longest[number] for number in range(len(longest))], self.layout.pad).ids
-        ends = numbers * ids.shape[1] + list(map(len, sequences))
-        places = [np.arange(end - len(target), end) for end, target in zip(ends, targets, strict=True)]
-        return Packed(ids, torch.from_numpy(np.concatenate(places)))
+    def source_groups(self, rows: np.ndarray) -> np.ndarray:
+        return holders([self._prompt(row, self.first)[0][:-1] for row in rows])

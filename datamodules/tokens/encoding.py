@@ -149,6 +149,10 @@ class EncodedSplit:
     def sequences(self, rows: np.ndarray, *, training: bool = False) -> Sequences:
         return Sequences(self.lengths(training=training)[rows], rows)
 
+    def source_groups(self, rows: np.ndarray) -> np.ndarray | None:
+        """For a model that reads once what several sources start with: a number that those rows share."""
+        return None
+
     def viewed(self, views: Views) -> "EncodedSplit":
         """The same tokens, with `views` in its training batches."""
         split = copy.copy(self)

@@ -1,5 +1,6 @@
 """A generator that works token by token, which gives it decoding, scoring and kNN-Chat."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ from datamodules.settings import DataSettings, Views
 from datamodules.tokens.tokenizer import DialogueTokenizer
 from lightning_modules.backbones.lora import merged_for_decoding
 from lightning_modules.backbones.onednn import fastest_linears
-from lightning_modules.inference.decoding import Mixer, Steps, generate
+from lightning_modules.inference.decoding import MixStep, Steps, generate
 from lightning_modules.inference.generator import Generator, Hypothesis
 from lightning_modules.settings import DecodeSettings
 from retort_core.devices import autocast_dtype, casting_weights_once
@@ -88,6 +89,11 @@ class Backbone(Generator):
             The decoder's steps. The first ids that `Steps.read` gets are the prefix.
         """
 
+    @property
+    def best_key_layer(self) -> str:
+        """What `knn.key_layer=auto` stands for."""
+        return "final"
+
     def token_states(self, direction: Direction, key_layer: str) -> TokenStates:
         states = self.target_states(direction)
         return TokenStates(states, states, direction.target.tokens)
@@ -101,7 +107,7 @@ class Backbone(Generator):
         direction: Direction,
         decode: DecodeSettings,
         n: int = 1,
-        mixer: Mixer | None = None,
+        mixer: MixStep | None = None,
         key_layer: str = "final",
     ) -> list[list[Hypothesis]]:
         device = direction.prefix.device
@@ -153,6 +159,10 @@ class Shape(NamedTuple):
     def require_encoder(self, who: str) -> None:
         if not self.has_encoder:
             raise UserError(f"{who} needs an encoder, and model.pretrained is a causal model.")
+
+    def room_for_reply(self, data: DataSettings) -> float:
+        """The most tokens that a reply can have."""
+        return (self.positions or math.inf) - (_PREFIX if self.has_encoder else data.limits().source)
 
     def require_room_for_reply(self, what: str, tokens: int, data: DataSettings) -> None:
         if self.has_encoder:

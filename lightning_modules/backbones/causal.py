@@ -3,17 +3,18 @@
 import inspect
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, DynamicCache
 
-from datamodules.batch import Direction, Packed
-from datamodules.batching import PassCosts
+from datamodules.batch import Direction, Packed, Padded
+from datamodules.batching import PassCosts, holders
 from datamodules.tokens.tokenizer import DialogueTokenizer
-from lightning_modules.backbones.backbone import Shape
+from lightning_modules.backbones.backbone import Shape, TokenStates
 from lightning_modules.backbones.checks import agree, own_logits, trying_out
-from lightning_modules.backbones.roomy_cache import decoding_cache, has_attention
+from lightning_modules.backbones.roomy_cache import decoding_cache, has_attention, keeps_every_position
 from lightning_modules.backbones.stock import StockBackbone, cache_argument
 from lightning_modules.inference.decoding import Steps
 from retort_core.devices import to_device
@@ -25,6 +26,8 @@ _DROPOUTS = (
     ("attention_dropout", "attn_pdrop"),
     ("activation_dropout",),
 )
+# What models call a layer's feed-forward block.
+_FEED_FORWARDS = ("mlp", "feed_forward", "ffn", "block_sparse_moe", "shared_mlp", "fc1")
 
 
 class Causal(StockBackbone):
@@ -81,10 +84,10 @@ class Causal(StockBackbone):
                 raise UserError(f"{problem} in a padded batch, its cached steps differ from its whole pass.")
 
     def _decodes_as_it_reads(self, ids: Tensor) -> bool:
-        """Two sources of unequal length, whose rows are repeated, reordered and dropped between steps."""
-        read = [ids[0, :6], ids[1, :2]]
-        steps = _CachedSteps(self, ids[:, :6], torch.arange(6) < torch.tensor([[6], [2]]))
-        for step, rows in enumerate([[0, 1], [0, 1, 1], [2, 0, 1], [2, 1]]):
+        """Sources of unequal length, of which one starts another, are repeated, reordered and dropped."""
+        read = [ids[0, :6], ids[1, :2], ids[0, :3]]
+        steps = _CachedSteps(self, Padded.of([row.numpy() for row in read], 0), "final")
+        for step, rows in enumerate([[0, 1, 2], [0, 1, 1, 2], [3, 0, 1], [2, 0]]):
             new = ids[step % 2, -len(rows) :, None]
             read = [torch.cat([read[row], token]) for row, token in zip(rows, new, strict=True)]
             if step:
@@ -119,11 +122,21 @@ class Causal(StockBackbone):
         return self._body(input_ids=ids, **inputs).last_hidden_state
 
     def target_states(self, direction: Direction) -> Tensor:
-        ids, places = (
-            to_device(part, direction.prefix.device) for part in direction.packed or _unpacked(direction)
-        )
+        ids, places = _packed(direction)
         # Padding on the right needs no mask, as attention is causal.
         return self.states(ids, torch.ones_like(ids)).flatten(0, 1)[places]
+
+    def token_states(self, direction: Direction, key_layer: str) -> TokenStates:
+        with self.recording_keys(key_layer) as recorded:
+            final = self.target_states(direction)
+        keys = recorded[0].flatten(0, -2)[_packed(direction).places] if recorded else final
+        return TokenStates(keys, final, direction.target.tokens)
+
+    def last_feed_forward(self) -> nn.Module | None:
+        depth = self.model.config.num_hidden_layers
+        stacks = (one for one in self._body.modules() if isinstance(one, nn.ModuleList) and len(one) == depth)
+        blocks = (getattr(stack[-1], name, None) for stack in stacks for name in _FEED_FORWARDS)
+        return next((block for block in blocks if isinstance(block, nn.Module)), None)
 
     def logits(self, states: Tensor) -> Tensor:
         config, logits = self.model.config, self.model.get_output_embeddings()(states).float()
@@ -133,32 +146,61 @@ class Causal(StockBackbone):
         return cap * (logits / cap).tanh() if cap else logits
 
     def start(self, direction: Direction, key_layer: str) -> Steps:
-        return _CachedSteps(self, direction.source.ids, direction.source.mask)
+        return _CachedSteps(self, direction.source, key_layer)
 
 
-def _unpacked(direction: Direction) -> Packed:
-    source, prefix, target = direction.source, direction.prefix, direction.target
-    ids = torch.cat([source.ids, prefix, target.ids[:, :-1]], dim=1)
-    real = torch.cat([source.mask, torch.ones_like(prefix, dtype=torch.bool), target.mask[:, 1:]], dim=1)
-    ids = ids.gather(1, (~real).argsort(dim=1, stable=True))[:, : int(real.sum(dim=1).max())]
-    starts = torch.arange(len(ids), device=ids.device) * ids.shape[1] + source.lengths + prefix.shape[1] - 1
-    return Packed(ids, (starts[:, None] + torch.arange(target.ids.shape[1], device=ids.device))[target.mask])
+def _sequences(padded: Padded) -> list[np.ndarray]:
+    ids, mask = torch.stack([padded.ids, padded.mask]).cpu().numpy()
+    return [row[real > 0] for row, real in zip(ids, mask, strict=True)]
+
+
+def _packed(direction: Direction) -> Packed:
+    packed = direction.packed
+    if packed is None:
+        sources, targets = _sequences(direction.source), _sequences(direction.target)
+        parts = zip(sources, direction.prefix.cpu().numpy(), targets, strict=True)
+        sequences = [np.concatenate([source, prefix, target[:-1]]) for source, prefix, target in parts]
+        numbers = np.unique(holders(sequences), return_inverse=True)[1]
+        packed = Packed.of(sequences, list(map(len, targets)), numbers, 0)
+    return Packed(*(to_device(part, direction.prefix.device) for part in packed))
 
 
 class _CachedSteps:
-    """The sources are padded on the left, and read with the prefix."""
+    """The sources are padded on the left."""
 
-    def __init__(self, backbone: Causal, ids: Tensor, mask: Tensor) -> None:
-        order = mask.argsort(dim=1, stable=True)
-        self.backbone, self.cache = backbone, decoding_cache(backbone.model.config, order.device)
-        self.unread, self.mask = (part.gather(1, order).long() for part in (ids, mask))
+    def __init__(self, backbone: Causal, source: Padded, key_layer: str) -> None:
+        order = source.mask.argsort(dim=1, stable=True)
+        self.backbone, self.key_layer = backbone, key_layer
+        self.cache = decoding_cache(backbone.model.config, order.device)
+        self.unread, self.mask = (part.gather(1, order).long() for part in (source.ids, source.mask))
+        # Without position ids, a token's cached key may depend on the padding before it.
+        if order.numel() and keeps_every_position(self.cache) and "position_ids" in backbone._arguments:
+            self._read_each_dialogue_once(_sequences(source))
+
+    def _read_each_dialogue_once(self, sources: list[np.ndarray]) -> None:
+        """A source that starts a longer one takes that one's keys and values."""
+        longest, numbers = np.unique(holders(sources), return_inverse=True)
+        ids = to_device(Padded.of([sources[row] for row in longest], 0).ids, self.mask.device)
+        shared: Any = DynamicCache(config=self.backbone.model.config)
+        self.backbone.states(ids, torch.ones_like(ids), shared)
+        if shared.get_seq_length() != ids.shape[1]:  # a subclass's `states` has added positions
+            return
+        rows = to_device(torch.from_numpy(numbers[:, None]), ids.device)
+        places = (rows, slice(None), (self.mask.cumsum(dim=1) - 1).clamp(min=0))
+        for ours, theirs in zip(self.cache.layers, shared.layers, strict=True):
+            if theirs.is_initialized:
+                ours.update(theirs.keys[places].transpose(1, 2), theirs.values[places].transpose(1, 2))
+                theirs.keys = theirs.values = None
+        self.unread = self.unread[:, :0]
 
     def read(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         self.mask = torch.cat([self.mask, torch.ones_like(ids)], dim=1)
         if self.unread.shape[1]:
             ids, self.unread = torch.cat([self.unread, ids], dim=1), self.unread[:, :0]
-        states = self.backbone.states(ids, self.mask, self.cache)[:, -1]
-        return self.backbone.logits(states), states
+        with self.backbone.recording_keys(self.key_layer) as recorded:
+            states = self.backbone.states(ids, self.mask, self.cache)[:, -1]
+        keys = recorded[0].reshape(*ids.shape, -1)[:, -1] if recorded else states
+        return self.backbone.logits(states), keys
 
     def select(self, rows: Tensor, same_sources: bool) -> None:
         self.cache.reorder_cache(rows)

@@ -38,7 +38,6 @@ class EncoderDecoder(StockBackbone):
         vocabulary_size: The size of its logits.
     """
 
-    key_layers = ("final", "feed_forward")
     auto_class = AutoModelForSeq2SeqLM
 
     def __init__(self, model: Any, tokenizer: DialogueTokenizer) -> None:
@@ -197,17 +196,8 @@ class EncoderDecoder(StockBackbone):
     def start(self, direction: Direction, key_layer: str) -> Steps:
         return _CachedSteps(self, direction.source, key_layer)
 
-    @contextmanager
-    def recording_keys(self, key_layer: str) -> Iterator[list[Tensor]]:
-        """A list with the keys (rows, length, width) of the decoder's latest call; empty for final states."""
-        latest: list[Tensor] = []
-
-        def keep(_: nn.Module, inputs: tuple[Tensor]) -> None:
-            latest[:] = inputs[:1]
-
-        block = self.family.feed_forward(self.family.layers(self.decoder)[-1])
-        with nullcontext() if key_layer == "final" else block.register_forward_pre_hook(keep):
-            yield latest
+    def last_feed_forward(self) -> nn.Module:
+        return self.family.feed_forward(self.family.layers(self.decoder)[-1])
 
 
 class _CachedSteps:

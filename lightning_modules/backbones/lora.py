@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lightning_modules.backbones.checks import agree, own_logits, trying_out
 from lightning_modules.settings import LoraSettings
-from retort_core.devices import autocast_dtype
+from retort_core.devices import in_float32
 from retort_core.errors import UserError
 
 
@@ -73,7 +73,7 @@ def merged(layers: Iterable[Any]) -> Iterator[None]:
         for layer in layers:
             device = _adapted_weight(layer).device
             # Training goes on with the tensors that this makes.
-            with torch.inference_mode(False), torch.no_grad(), _in_float32(device):
+            with torch.inference_mode(False), torch.no_grad(), in_float32(device):
                 layer.merge()
         yield
     finally:
@@ -98,10 +98,6 @@ def _holds_token_rows(layer: Any) -> bool:
 
 def _adapted_weight(layer: Any) -> Tensor:
     return getattr(layer.get_base_layer(), getattr(layer, "parameter_name", "weight"))
-
-
-def _in_float32(device: torch.device) -> AbstractContextManager[Any]:
-    return torch.autocast(device.type, enabled=False) if autocast_dtype(device) else nullcontext()
 
 
 def base_weights(model: nn.Module) -> dict[str, Any]:

@@ -1,26 +1,24 @@
-"""Wide linear layers through oneDNN while decoding, on the CPUs where torch's own choice is slow."""
+"""Wide linear layers through oneDNN after training, on the CPUs where torch's own choice is slow."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from retort_core.devices import autocast_dtype
+from retort_core.devices import autocast_dtype, onednn_is_faster, onednn_linear
 
-# In a narrower layer, the copies in and out and the mode's own calls cost what oneDNN saves.
+# In a narrower layer, the mode's own calls cost what oneDNN saves.
 _LEAST_WIDTH = 512
+# For so many rows, laying a weight out anew is much of a product's time, so a laid-out copy is kept.
+_FEW_ROWS = range(2, 257)
+_MOST_PACKED_BYTES = 2 << 30
 
-
-@cache
-def onednn_is_faster() -> bool:
-    """torch multiplies float32 with MKL, which leaves AVX-512 unused on AMD's CPUs."""
-    cpu = torch.cpu.get_capabilities()
-    has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-    return has_both and bool(cpu.get("avx512_f")) and "AMD" in cpu.get("cpu_name", "")
+# By module, and then by the id of a weight: its laid-out copy, once it has one.
+_PACKED: WeakKeyDictionary[nn.Module, dict[int, Tensor | None]] = WeakKeyDictionary()
 
 
 def _is_wide(weight: Tensor) -> bool:
@@ -28,18 +26,41 @@ def _is_wide(weight: Tensor) -> bool:
     return is_plain and min(weight.shape) >= _LEAST_WIDTH
 
 
+def keep_packed_weights(module: nn.Module) -> None:
+    """For a module whose weights will never change."""
+    weights = list(filter(_is_wide, module.parameters()))
+    if sum(weight.nbytes for weight in weights) <= _MOST_PACKED_BYTES:
+        _PACKED[module] = dict.fromkeys(map(id, weights))
+
+
 class _WideLinears(TorchFunctionMode):
+    def __init__(self, packed: dict[int, Tensor | None]) -> None:
+        super().__init__()
+        self.packed = packed
+
     def __torch_function__(
         self, function: Callable[..., Any], _: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        is_linear = function is nn.functional.linear and not kwargs
-        if is_linear and _is_wide(args[1]) and args[0].numel() and args[0].layout == torch.strided:
-            return function(args[0].to_mkldnn(), *args[1:]).to_dense()
+        if function is nn.functional.linear and not kwargs and self._suits(*args[:2]):
+            return self._product(args[0], args[1], id(args[1]), *args[2:])
+        if function is torch.addmm and not kwargs and args[0].ndim == 1 and self._suits(*args[1:]):  # GPT-2's
+            return self._product(args[1], args[2].T, id(args[2]), args[0])
         return function(*args, **kwargs or {})
+
+    def _suits(self, inputs: Tensor, weight: Tensor) -> bool:
+        is_plain = inputs.layout == torch.strided and inputs.dtype == torch.float32 and inputs.numel() > 0
+        return is_plain and _is_wide(weight) and not torch.is_grad_enabled()
+
+    def _product(self, inputs: Tensor, weight: Tensor, key: int, bias: Tensor | None = None) -> Tensor:
+        rows = inputs.reshape(-1, inputs.shape[-1])
+        if key in self.packed and self.packed[key] is None and len(rows) in _FEW_ROWS:
+            self.packed[key] = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _FEW_ROWS[-1])
+        packed = self.packed.get(key)
+        return onednn_linear(rows, weight if packed is None else packed, bias).view(*inputs.shape[:-1], -1)
 
 
 def fastest_linears(module: nn.Module, device: torch.device) -> AbstractContextManager[Any]:
-    """For work without gradients. Under autocast, torch chooses oneDNN itself."""
+    """It changes only work without gradients. Under autocast, torch chooses oneDNN itself."""
     is_allowed = torch.backends.mkldnn.enabled and autocast_dtype(device) is None
     gains = is_allowed and onednn_is_faster() and any(map(_is_wide, module.parameters()))
-    return _WideLinears() if gains else nullcontext()
+    return _WideLinears(_PACKED.get(module, {})) if gains else nullcontext()

@@ -49,6 +49,11 @@ def decoding_cache(config: Any, device: torch.device) -> Any:
     return cache
 
 
+def keeps_every_position(cache: Any) -> bool:
+    """False if a layer has a sliding window or a recurrent state."""
+    return bool(cache.layers) and all(type(layer) in (DynamicLayer, _RoomyLayer) for layer in cache.layers)
+
+
 def has_attention(cache: Any) -> bool:
     """False for a purely recurrent model, such as Mamba."""
     return not cache.layers or any(hasattr(layer, "keys") for layer in cache.layers)

@@ -2,6 +2,8 @@
 
 import inspect
 from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -37,6 +39,31 @@ class StockBackbone(Backbone):
 
     def check(self) -> None:
         """Raise a UserError if this class does not compute what the model does."""
+
+    @abstractmethod
+    def last_feed_forward(self) -> nn.Module | None:
+        """The decoder's last feed-forward block, or its first layer."""
+
+    @property
+    def key_layers(self) -> tuple[str, ...]:  # type: ignore[override]
+        return ("final",) if self.last_feed_forward() is None else ("final", "feed_forward")
+
+    @property
+    def best_key_layer(self) -> str:
+        """A subclass may move or change the states after that block, so it keeps the final ones."""
+        return self.key_layers[-1] if StockBackbone in type(self).__bases__ else "final"
+
+    @contextmanager
+    def recording_keys(self, key_layer: str) -> Iterator[list[Tensor]]:
+        """A list with the keys of the decoder's latest call, which stays empty for final states."""
+        latest: list[Tensor] = []
+
+        def keep(_: nn.Module, inputs: tuple[Tensor, ...], named: dict[str, Tensor]) -> None:
+            latest[:] = (*inputs, *named.values())[:1]
+
+        block = None if key_layer == "final" else self.last_feed_forward()
+        with nullcontext() if block is None else block.register_forward_pre_hook(keep, with_kwargs=True):
+            yield latest
 
     @property
     def width(self) -> int:

@@ -24,7 +24,7 @@ from lightning_modules.settings import DecodeSettings
 from retort_core.devices import to_device
 
 # From the model's logits (rows, vocabulary) and kNN keys (rows, width) to the logits to decode from.
-Mixer = Callable[[Tensor, Tensor], Tensor]
+MixStep = Callable[[Tensor, Tensor], Tensor]
 
 
 class Steps(Protocol):
@@ -61,7 +61,7 @@ class _OpenRows:
     """The unfinished replies. Their ids are on the host, where the search keeps its books."""
 
     def __init__(
-        self, steps: Steps, prefix: Tensor, eos: int, settings: DecodeSettings, mixer: Mixer | None
+        self, steps: Steps, prefix: Tensor, eos: int, settings: DecodeSettings, mixer: MixStep | None
     ) -> None:
         self.steps, self.eos, self.mixer, self.device = steps, eos, mixer, prefix.device
         self.ids, self._unread = prefix.cpu(), prefix
@@ -108,7 +108,7 @@ def generate(
     eos: int,
     settings: DecodeSettings,
     n: int = 1,
-    mixer: Mixer | None = None,
+    mixer: MixStep | None = None,
     seeds: np.ndarray | None = None,
 ) -> list[list[Hypothesis]]:
     """For each row, `n` samples if the settings sample, and else the best `n` of at least `n` beams.

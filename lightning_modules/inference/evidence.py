@@ -73,14 +73,17 @@ def explain(
     chat: KnnChat, batch: Batch, training: Sequence[Dialogue], tasks: list[str]
 ) -> list[TokenEvidence]:
     """Look up each token of the batch's one target. `tasks` are the run's, in its order."""
+    if (retriever := chat.retriever(batch)) is None:
+        return []
     states = chat.backbone.token_states(batch.forward, chat.key_layer)
-    model = chat.backbone.logits(states.final).softmax(dim=1).gather(1, states.tokens[:, None])
-    retriever = chat.retriever(batch)
-    neighbours = retriever.search(states.keys, retriever.weighing.k)
-    masses, model_share = retriever.weighing(neighbours)
+    logits, neighbours = chat.backbone.logits(states.final), retriever.neighbours(states.keys)
+    model, mixed = (
+        one.softmax(dim=1).gather(1, states.tokens[:, None])
+        for one in (logits, retriever.mixer.mix(logits.clone(), neighbours))
+    )
+    masses = retriever.mixer.shares(neighbours)
     agreeing = masses * (neighbours.tokens == states.tokens[:, None])
     shares = (agreeing / masses.sum(dim=1, keepdim=True)).nan_to_num(0.0)
-    mixed = agreeing.sum(dim=1, keepdim=True) + model_share * model
 
     def origins(position: int) -> list[Origin]:
         totals: dict[tuple[int, ...], float] = defaultdict(float)

@@ -85,8 +85,11 @@ class Conversation:
 
     def _show_evidence(self) -> None:
         if self.explanation is None or not (self.explanation.tokens or self.explanation.evidence):
-            raise UserError("Evidence needs a reply from a system that gives some, such as kNN.")
-        for key, value in self.explanation.evidence.items():
+            raise UserError("Evidence needs a reply from a system that gives some, such as kNN or exemplars.")
+        evidence = dict(self.explanation.evidence)
+        for one in evidence.pop("exemplars", ()):
+            self.console.print(plain(f"Exemplar {one['id']}: {one['context'][-1]} → {one['response']}"))
+        for key, value in evidence.items():
             self.console.print(plain(f"{key}: {value}"))
         if not self.explanation.tokens:
             return

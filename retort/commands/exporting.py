@@ -130,6 +130,9 @@ def _differences(config: Config, layout: TokenLayout, rules: list[str]) -> list[
         for name in rules
     ]
     sentences += ["The kNN datastore is not exported."] * config.knn.enabled
+    sentences += ["The exemplars are not exported."] * bool(
+        config.exemplars._target_ or config.exemplars.train
+    )
     sentences += [f"The reranker, {config.rerank.name}, is not exported."] * bool(config.rerank._target_)
     kept = "only the last utterance" if data.turns == "reversed" else "the latest turns"
     return [

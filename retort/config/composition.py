@@ -27,6 +27,7 @@ from retort.config.typed import OPEN_GROUPS, literal, own_keys, plain, typed_con
 from retort.config.values import Values, changed_keys, flatten, merged, section_at, set_value
 from retort_core.errors import UserError, require, require_choice, suggestion
 from retort_core.plugins import is_built_in
+from retrieval.settings import INDEX_KEYS, MIXER_KEYS
 
 GROUPS = (
     "experiment",
@@ -35,6 +36,7 @@ GROUPS = (
     "lora",
     "optim",
     "knn",
+    "exemplars",
     "decode",
     "rerank",
     *LIST_GROUPS,
@@ -46,10 +48,8 @@ _CHOICE_KEYS = {
     "trainer": DEVICE_KEYS,
     "logger": ("logger.name",),
     "decode": tuple(f"decode.{key}" for key in ("beams", "top_k", "top_p", "temperature")),
-    "knn": tuple(
-        f"knn.{key}"
-        for key in ("name", "enabled", "adaptive", "k", "weight", "temperature", "index", "probes", "rerank")
-    ),
+    "knn": tuple(f"knn.{key}" for key in ("name", "enabled", "_target_", *MIXER_KEYS, *INDEX_KEYS)),
+    "exemplars": ("exemplars.name", "exemplars._target_"),
 }
 # Typing one of these keys unsets the other, whose default would otherwise hold it back.
 _UNSETS = {
@@ -164,6 +164,9 @@ def _on_top_of(saved: Values, composed: Values, groups: Overrides, defaults: Val
     values |= {group: composed[group] for group in groups.keys() - {"experiment", *_CHOICE_KEYS}}
     if values["data"]["name"] == saved["data"]["name"]:
         values["data"]["root"] = saved["data"]["root"]
+    for group in groups.keys() & _CHOICE_KEYS.keys() & OPEN_GROUPS.keys():  # options go with their code
+        kept = {key: value for key, value in values[group].items() if key in own_keys(group)}
+        values[group] = kept | targets.option_values(composed, group)
     keys = [key for key in changed_keys(defaults, composed) if key in fresh]
     for key in [*keys, *(key for group in groups for key in _CHOICE_KEYS.get(group, ()))]:
         set_value(values, key, fresh[key])
@@ -182,6 +185,8 @@ def _name_code(values: Values, key: str, text: str) -> None:
     is_entry = section.partition(".")[0] in LIST_GROUPS and "." in section
     if not is_entry and (section not in OPEN_GROUPS or name not in own_keys(section)):
         raise _unknown_setting(key, values)
+    if section == "knn" and is_built_in(targets.target_name(values, section)):
+        values["knn"].pop("max_k", None)  # an option of the default mixer
     set_value(values, key, parsed(text, str))
 
 
@@ -220,7 +225,7 @@ def _kind_of(key: str, values: Values, schemas: dict[str, Any]) -> Any:
     is_option = group in LIST_GROUPS or (group in OPEN_GROUPS and rest not in own_keys(group))
     return (
         list[str]
-        if isinstance(known[key], list) or key == "lora.targets"
+        if isinstance(known[key], list) or key in ("lora.targets", "knn.tasks")
         else Any
         if is_option and not isinstance(known[key], str)
         else str
@@ -261,6 +266,7 @@ def _finished(values: Values, schemas: dict[str, Any], saved: Values) -> Values:
         is_free = name.isidentifier() and name not in (
             "model",
             "knn",
+            "exemplars",
             "reference",
             values["rerank"]["name"],
             *BASELINES,

@@ -1,4 +1,4 @@
-"""The code that a config names: its reader, method, reranker, systems, stages, metrics and callbacks."""
+"""The code that a config names: its reader and method, and each part that follows training."""
 
 import inspect
 import json
@@ -21,17 +21,21 @@ from retort.config.values import Values, flatten, section_at
 from retort_core.errors import UserError
 from retort_core.files import weights_hash
 from retort_core.plugins import is_built_in, options_schema
+from retrieval.settings import MIXER_KEYS
 
 T = TypeVar("T")
 
 LIST_GROUPS = ("systems", "stages", "metrics", "callbacks")  # these take several choices
-CODE_GROUPS = ("data", "model", "rerank", *LIST_GROUPS)
+CODE_GROUPS = ("data", "model", "knn", "exemplars", "rerank", *LIST_GROUPS)
+REPLYING_GROUPS = ("knn", "exemplars", "systems", "rerank")  # their code runs when a trained model replies
+_SHARED_KEYS = {"knn": MIXER_KEYS}  # Retort's settings that the code's options may have too
 
 
 def sections(values: Values, groups: Collection[str] = CODE_GROUPS) -> list[str]:
     """The dotted keys of the sections that name code."""
     entries = [f"{group}.{name}" for group in LIST_GROUPS for name, entry in values[group].items() if entry]
-    named = ["data", "model", *["rerank"] * bool(values["rerank"]["_target_"]), *entries]
+    wrappers = [group for group in ("exemplars", "rerank") if values[group]["_target_"]]
+    named = ["data", "model", *["knn"] * bool(values["knn"]["enabled"]), *wrappers, *entries]
     return [section for section in named if section.partition(".")[0] in groups]
 
 
@@ -71,7 +75,8 @@ def imported(values: Values, section: str) -> Any:
 def schema_of(values: Values, section: str) -> Any:
     """The dataclass of the section's options, or None."""
     schema = options_schema(imported(values, section))
-    if schema and (taken := [field.name for field in fields(schema) if field.name in own_keys(section)]):
+    reserved = own_keys(section).difference(_SHARED_KEYS.get(section, ()))
+    if schema and (taken := [field.name for field in fields(schema) if field.name in reserved]):
         raise UserError(
             f"{section}.{taken[0]} is one of Retort's settings, so it would never reach {schema.__name__}. "
             "Give that option another name."
@@ -111,6 +116,9 @@ class Target:
         if base is not None and not (isinstance(function, type) and issubclass(function, base)):
             raise UserError(f"{section}._target_={name} is not a subclass of {base.__name__}.")
         schema, given = schema_of(values, section), option_values(values, section)
+        for field in fields(schema) if schema else ():
+            if field.name in _SHARED_KEYS.get(section, ()) and values[section][field.name] is not None:
+                given[field.name] = values[section][field.name]
         if schema is None and given:
             raise UserError(f"There is no setting {section}.{next(iter(given))} for {name}.")
         return cls(function, typed(schema, given, f"{section}.") if schema else None)

@@ -17,11 +17,18 @@ from datamodules.settings import DataSettings
 from lightning_modules.settings import ModelSettings, RerankSettings
 from retort.config.values import Values, flatten
 from retort_core.errors import UserError, suggestion
+from retrieval.settings import ExemplarSettings, KnnSettings
 
 T = TypeVar("T")
 
-# In these groups, keys beyond the schema's are the options of the reader, method or reranker that is named.
-OPEN_GROUPS = {"data": DataSettings, "model": ModelSettings, "rerank": RerankSettings}
+# In these groups, keys beyond the schema's are the options of the class or function that is named.
+OPEN_GROUPS = {
+    "data": DataSettings,
+    "model": ModelSettings,
+    "knn": KnnSettings,
+    "exemplars": ExemplarSettings,
+    "rerank": RerankSettings,
+}
 
 
 def literal(value: Any) -> Any:

@@ -23,7 +23,7 @@ def addition_job(
 ) -> Job:
     job = evaluation_job(run, without_file_options(overrides), "", config_dir, suffix="added")
     config = typed_config(job.values)
-    if not config.knn.enabled:
+    if not (config.knn.enabled or config.exemplars._target_):
         raise UserError("Dialogues go into the datastore, and this run has knn=none. Add knn=tuned.")
     if task_name is None and len(config.data.tasks) > 1:
         raise UserError(

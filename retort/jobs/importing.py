@@ -24,7 +24,9 @@ _KEYS = ("data", "experiment", "metrics", "model.name", "name", "seed", "run_dir
 
 def import_replies(path: Path, overrides: Overrides, config_dir: Path | None, keep_marks: bool) -> RunFolder:
     require_keys(overrides, _KEYS, "import")
-    values = compose_config({"model.name": "imported", "knn": "none"} | overrides, config_dir)
+    values = compose_config(
+        {"model.name": "imported", "knn": "none", "exemplars": "none"} | overrides, config_dir
+    )
     values["model"]["pretrained"] = None  # of a preset
     if "model.name" not in overrides:
         values["model"]["name"] = path.name.partition(".")[0] or path.name

@@ -18,7 +18,7 @@ def inherit(job: Job, folder: RunFolder) -> Values:
     parent, references = job.parent, job.references
     assert parent is not None
     entries = {key: parent.record[key] for key in _OF_THE_MODEL if key in parent.record}
-    link_result(Fit(), parent, folder.path)
+    link_result(Fit(parent.values), parent, folder.path)
     data, corpus = parent.record["data"], job.corpus or parent.corpus
     if corpus is parent.stored_corpus:
         link(parent.folder.corpus, folder.corpus)

@@ -65,7 +65,10 @@ def _resumed(run: Run, overrides: Overrides, config_dir: Path | None) -> Job:
     _announce_outside_code(run.saved, run.folder.config)
     if run.record.get("versions", {}).get("retort") != __version__:
         # The command that began the run is repeated, and its groups may have other defaults by now.
-        names = {group: run.saved[group]["name"] for group in ("data", "model", "lora", "knn", "rerank")}
+        names = {
+            group: run.saved[group]["name"]
+            for group in ("data", "model", "lora", "knn", "exemplars", "rerank")
+        }
         names["experiment"] = run.saved["experiment_name"]
         overrides = {key: value for key, value in overrides.items() if names.get(key) != unquoted(value)}
     values = compose_config(overrides, config_dir, run.saved)
@@ -82,7 +85,9 @@ def _resumed(run: Run, overrides: Overrides, config_dir: Path | None) -> Job:
             set_value(used, key, json.loads(value))
 
     def is_free(key: str) -> bool:
-        return is_under(key, _RESUMABLE) or not (is_under(key, Fit.settings) or run.has_read(run.stages, key))
+        return is_under(key, _RESUMABLE) or not (
+            is_under(key, Fit(run.saved).settings) or run.has_read(run.stages, key)
+        )
 
     reason = (
         f"A resume cannot change the run in {run.folder.path} (`retort eval` takes other knn and decode keys)"
@@ -128,7 +133,9 @@ def evaluation_job(
     of_corpus = corpus_overrides(overrides)
     # The devices that trained the run may not be here.
     others = {"trainer": "default"} | {key: value for key, value in overrides.items() if key not in of_corpus}
-    values = reopened_config(parent, saved, others, config_dir, ("systems", "stages", "rerank", "metrics"))
+    values = reopened_config(
+        parent, saved, others, config_dir, (*targets.REPLYING_GROUPS, "stages", "metrics")
+    )
     refuse_on_eval(saved, values)
     if label:
         values["name"] += f"-{label}"

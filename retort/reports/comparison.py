@@ -67,7 +67,7 @@ class Group:
     examples: list[Prediction]
     metrics: dict[str, Metric]  # that any of the runs has
     shown: list[str]  # the metrics that get a column if they were measured
-    replies: dict[Method, list[str]] = field(default_factory=dict)  # of each method's first run
+    replies: dict[Method, list[Prediction]] = field(default_factory=dict)  # of each method's first run
     counts: dict[Method, list[DialogueCounts]] = field(default_factory=dict)  # of each of its runs
     tables: dict[str, list[Row]] = field(default_factory=dict)  # by subset
     notes: list[str] = field(default_factory=list)
@@ -132,16 +132,18 @@ def _compare_group(
 ) -> Group:
     require_same_metrics(runs)
     metrics = {name: metric for run in runs for name, metric in run.metrics_of("model").items()}
+    other_tokens = len({tuple(tokens) for run in runs if (tokens := run.reference_tokens(task))}) > 1
+    if other_tokens:
+        del metrics["perplexity"]
     group = Group(corpus, task, methods, against, shared_examples(runs, task), metrics, list(metrics))
+    group.notes += ["Perplexity is left out, since the models count different tokens."] * other_tokens
     for method in methods:
         for run in method.runs:
-            replies = [
-                row.prediction for row in comparable_predictions(run, method.system, task, like=runs[0])
-            ]
-            rows = [
-                replace(row, prediction=reply) for row, reply in zip(group.examples, replies, strict=True)
-            ]
-            counts = DialogueCounts.of(rows, run.metrics_of(method.system), None)
+            replies = comparable_predictions(run, method.system, task, like=runs[0])
+            pairs = zip(group.examples, replies, strict=True)
+            rows = [replace(row, prediction=reply.prediction) for row, reply in pairs]
+            measured = {name: one for name, one in run.metrics_of(method.system).items() if name in metrics}
+            counts = DialogueCounts.of(rows, measured, None)
             group.counts.setdefault(method, []).append(counts)
             group.replies.setdefault(method, replies)
 

@@ -75,6 +75,7 @@ def findings(group: Group) -> list[Finding]:
         for method in (row for row in group.methods if row.is_trained and row is not group.against):
             is_its_knn = method.system == "knn" and group.against.stands_for(method.runs[0])
             found.append((_knn if is_its_knn else _rival)(group, method, subset))
+        found += _perplexities(group, subset)
     return [*found, *_context(group), *_poor_indexes(group), *_language(group)]
 
 
@@ -166,7 +167,7 @@ def _headline_gaps(group: Group, method: Method, subset: str) -> list[Gap]:
     added = [
         name
         for name, metric in group.metrics.items()
-        if name not in METRICS and metric.higher_is_better is not None
+        if name not in (*METRICS, "perplexity") and metric.higher_is_better is not None
     ]
     return list(_gaps(group, method, [(subset, name) for name in (*_HEADLINE_METRICS, *added)]).values())
 
@@ -225,6 +226,21 @@ def _knn(group: Group, method: Method, subset: str) -> Finding:
     figures = ", ".join(gap.text(f" on {name}") for name, gap in gaps.items()) if quotes_both else fair.text()
     name = "kNN" if sum(row.system == "knn" for row in group.methods) == 1 else f"kNN ({method.label})"
     return Finding(f"{name} {verdict}", figures, not fair.difference.of_methods, fair.gain)
+
+
+def _perplexities(group: Group, subset: str) -> Iterator[Finding]:
+    """What kNN or exemplars do to the same model's perplexity, on fair and on leaked examples."""
+    for method in (row for row in group.methods if row.system in ("knn", "model+exemplars")):
+        cells = [(name, "perplexity") for name in (subset, "leaked") if name in group.sizes]
+        if "perplexity" not in group.metrics or not method.shares_checkpoints(group.against):
+            continue
+        gaps = {name: gap._replace(title="on") for (name, _), gap in _gaps(group, method, cells).items()}
+        if fair := gaps.get(subset):
+            verdict = {1: "lowers", 0: "does not clearly change", -1: "raises"}[fair.sign]
+            figures = ", ".join(gap.text(f" {name}") for name, gap in gaps.items())
+            yield Finding(
+                f"{method.label} {verdict} perplexity", figures, not fair.difference.of_methods, fair.gain
+            )
 
 
 def _context(group: Group) -> Iterator[Finding]:

@@ -169,14 +169,21 @@ def _replies(groups: Sequence[Group]) -> dict[str, Any]:
         examples = []
         for position in display.spaced_positions(len(group.examples), _EXAMPLES_PER_TASK):
             example = group.examples[position]
-            replies = [example.reference, *(group.replies[method][position] for method in group.methods)]
+            replies = [group.replies[method][position] for method in group.methods]
+            shown = {
+                number: [[stored(one["context"][-1]), stored(one["response"])] for one in exemplars]
+                for number, reply in enumerate(replies, start=1)
+                if (exemplars := reply.evidence.get("exemplars"))
+                and "+exemplars" in group.methods[number - 1].system
+            }
             examples.append(
                 {
                     "id": example.id,
                     "subset": example.subset,
                     "context": [stored(utterance) for utterance in example.context],
-                    "replies": [stored(reply) for reply in replies],
+                    "replies": [stored(example.reference), *(stored(reply.prediction) for reply in replies)],
                 }
+                | ({"exemplars": shown} if shown else {})
             )
         systems = [{"label": method.label, "trained": method.is_trained} for method in group.methods]
         systems.insert(0, {"label": "reference", "trained": False})

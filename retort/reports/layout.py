@@ -70,7 +70,10 @@ def reply_grids(group: Group, subset: str, count: int) -> list[Grid]:
         example = group.examples[positions[index]]
         lines = [Line(["context", utterance]) for utterance in example.context]
         lines.append(Line(["reference", example.reference], starts_block=True))
-        lines += [Line([method.label, group.replies[method][positions[index]]]) for method in group.methods]
+        lines += [
+            Line([method.label, group.replies[method][positions[index]].prediction])
+            for method in group.methods
+        ]
         grids.append(
             Grid(f"{group.title}, example {example.id}, {example.subset}", ["Source", "Text"], lines, False)
         )

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from evaluation.metric import Metric, Replies
+from evaluation.perplexity import Perplexity
 from evaluation.significance import DialogueCounts
 from evaluation.tallies import Sums
 from retort.config.values import Values
@@ -47,7 +48,9 @@ def forget_measures(folder: RunFolder, system: str) -> None:
         for subsets in content["systems"].get(system, {}).values():
             for subset, scores in subsets.items():
                 subsets[subset] = {
-                    name: scores[name] for name in scores if name not in content.get("metrics", ())
+                    name: scores[name]
+                    for name in scores
+                    if name not in ("perplexity", *content.get("metrics", ()))
                 }
         write_json(folder.metrics, content)
 
@@ -77,9 +80,21 @@ class RecordedMetric(Metric):
 
 
 def recorded_metrics(
-    folder: RunFolder, system: str, described: Values, code: Mapping[str, Metric]
+    folder: RunFolder, system: str, content: Values, code: Mapping[str, Metric]
 ) -> dict[str, Metric]:
-    return {name: RecordedMetric(name, described[name], folder, system, code.get(name)) for name in described}
+    """Those that metrics.json's `content` describes, and the system's perplexity."""
+    described, metrics = content.get("metrics", {}), dict[str, Metric]()
+    if losses := reference_losses(folder, system, content):
+        metrics["perplexity"] = Perplexity(losses)
+    return metrics | {
+        name: RecordedMetric(name, described[name], folder, system, code.get(name)) for name in described
+    }
+
+
+def reference_losses(folder: RunFolder, system: str, content: Values) -> Values:
+    """By task, each test example's loss and tokens. A copy of a run may lack them."""
+    scorer = content.get("perplexity_of", {}).get(system)
+    return _read_counts(folder.result(f"perplexity {scorer}")) if scorer else {}
 
 
 def _read_counts(path: Path) -> Values:

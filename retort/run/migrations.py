@@ -47,6 +47,8 @@ _FIRST_TOKENS = "|tok:words|"  # which cut words at combining marks, and kept a 
 def opened(folder: RunFolder) -> Run:
     record, values = folder.read_record(), read_config(folder.config)
     data = record.get("data")
+    for stage in record["stages"].values():
+        stage.get("settings", {}).pop("knn.adaptive", None)
     if record["format"] == RUN_FORMAT and (
         not data or ("contents" in data and data["audit"] == AUDIT_REVISION)
     ):
@@ -73,11 +75,24 @@ def read_config(path: Path) -> Values:
         if saved["data"].get("reader") == "datamodules.corpora.custom.read":
             earlier["data"] |= _EARLIER_READING
             saved["data"]["respond_as"] = saved["data"].get("respond_as") or "any"
+    if "adaptive" in saved.get("knn", {}):
+        saved["knn"] = _with_mixer(saved["knn"])
     values = merged(asdict(Config()), merged(earlier, saved))
     values["rerank"]["_target_"] = _MOVED.get(values["rerank"]["_target_"], values["rerank"]["_target_"])
     if not isinstance(values["data"]["references"], str):  # a reader's own option could have this name
         values["data"]["references"] = None
     return values
+
+
+def _with_mixer(knn: Values) -> Values:
+    """From before mixers and transforms. A run without kNN has no keys, and gets today's if it adds some."""
+    if knn.pop("adaptive"):
+        knn["_target_"] = "retrieval.meta_k.MetaK"
+    elif knn.get("enabled"):
+        knn["max_k"] = 64
+    if knn.get("enabled"):
+        return knn | {"transform": "none"}
+    return knn | {"key_layer": "auto"} if knn.get("key_layer") == "final" else knn
 
 
 def _declared_stages(record: Values, folder: RunFolder) -> Values:

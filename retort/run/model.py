@@ -10,8 +10,11 @@ import torch
 from datamodules.batching import PassCosts
 from datamodules.datamodule import DialogueData, Sampling
 from datamodules.loaders import Needs
+from lightning_modules.backbones.lora import has_adapters
+from lightning_modules.backbones.onednn import fastest_linears, keep_packed_weights
 from lightning_modules.backbones.starting_point import starting_shape
 from lightning_modules.inference.generator import Generator
+from lightning_modules.knn_chat import keyed
 from lightning_modules.memory import inference_costs
 from lightning_modules.saving import load_backbone, load_method
 from lightning_modules.seq2seq import Seq2Seq
@@ -37,6 +40,8 @@ class TrainedModel:
             self.modules, self.generator = method.eval(), method.configure_generator().eval()
         else:
             self.modules = self.generator = load_backbone(path, run.tokenizer)
+            if not has_adapters(self.modules):  # which are merged in and out
+                keep_packed_weights(self.modules)
         self.modules.to(self.device)
         self.generator.to(self.device)
 
@@ -56,9 +61,14 @@ class TrainedModel:
     def provenance(self) -> Provenance:
         run = self.run
         weights = file_hash(run.folder.best_checkpoint)
-        return Provenance(weights, run.tokenizer.fingerprint, run.config.knn.key_layer)
+        _, key_layer = keyed(self.generator, run.config.knn.key_layer)
+        return Provenance(weights, run.tokenizer.fingerprint, key_layer)
 
     @contextmanager
     def computing(self) -> Iterator[None]:
-        with torch.no_grad(), computing_in(self.run.precision, self.device):
+        with (
+            torch.no_grad(),
+            computing_in(self.run.precision, self.device),
+            fastest_linears(self.modules, self.device),
+        ):
             yield

@@ -8,7 +8,7 @@ from evaluation.catalogue import METRICS
 from evaluation.metric import Metric
 from evaluation.predictions import Prediction
 from retort.config.values import flatten
-from retort.run.extra_metrics import recorded_metrics
+from retort.run.extra_metrics import recorded_metrics, reference_losses
 from retort_core.files import read_json
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class Results:
         return self.metrics.get("metrics", {})
 
     def metrics_of(self, system: str) -> dict[str, Metric]:
-        return METRICS | recorded_metrics(self.folder, system, self.extra_metrics, self.code)
+        return METRICS | recorded_metrics(self.folder, system, self.metrics, self.code)
 
     @property
     def name(self) -> str:
@@ -53,7 +53,15 @@ class Results:
 
     @property
     def notes(self) -> list[str]:
-        return [*self.run.notes, *(sentence for sentence, count in self.lengths.items() if count)]
+        unscored = sum(self.reference_tokens(task).count(0) for task in self.tasks)
+        counted = self.lengths | {
+            f"References too long for the model, which perplexity leaves out: {unscored:,}.": unscored
+        }
+        return [*self.run.notes, *(sentence for sentence, count in counted.items() if count)]
+
+    def reference_tokens(self, task: str) -> list[int]:
+        """How many of each test reference's tokens its perplexity counts."""
+        return [tokens for _, tokens in reference_losses(self.folder, "model", self.metrics).get(task, ())]
 
     @property
     def lengths(self) -> dict[str, int]:

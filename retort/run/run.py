@@ -12,6 +12,7 @@ from datamodules.divided import DividedCorpus
 from datamodules.examples import Examples
 from datamodules.labels import TrainingLabels
 from datamodules.queries import Query, queries_of
+from datamodules.settings import Task
 from datamodules.tokens.tokenizer import DialogueTokenizer
 from evaluation.predictions import Prediction, read_predictions
 from retort.config.typed import typed_config
@@ -222,6 +223,12 @@ class Run:
         """What a reader of the scores must know."""
         most = self.values["data"]["test_examples"]
         sampled = [f"Each task was tested on a sample of at most {most:,} examples."] if most else []
+        knn, tasks = self.values["knn"], self.values["data"]["tasks"]
+        stored = {Task.parse(task).response for task in knn["tasks"] or tasks}
+        if knn["enabled"] and (alone := [task for task in tasks if Task.parse(task).response not in stored]):
+            sampled.append(
+                f"knn.tasks leaves {', '.join(alone)} without a datastore, so kNN is the model there."
+            )
         return [*self.record.get("data", {}).get("notes", []), *sampled]
 
     @cached_property

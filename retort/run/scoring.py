@@ -116,7 +116,7 @@ def scored(
     training = TrainingText(run.divided.training_text()) if run.folder.corpus.is_file() else None
     content = {"format": SCORES_FORMAT, **earlier, "systems": {}}
     for system, predictions in systems.items():
-        metrics = METRICS | recorded_metrics(run.folder, system, earlier.get("metrics", {}), code)
+        metrics = METRICS | recorded_metrics(run.folder, system, earlier, code)
         content["systems"][system] = tasks = score_predictions(predictions, training, metrics)
         for task, subsets in tasks.items():
             for subset, scores in subsets.items():

@@ -14,6 +14,7 @@ from lightning_modules.inference.reranker import Candidate
 from retort.config.targets import Target, imported, input_files, sections, source_file
 from retort.run.stage import Stage
 from retort_core.errors import UserError
+from retort_core.plugins import is_built_in
 
 if TYPE_CHECKING:
     from retort.run.run import Run
@@ -71,6 +72,10 @@ class System:
         """The positions of the queries that should be answered together."""
         return [list(range(len(queries)))] * bool(queries)
 
+    def scorer(self) -> "System | None":
+        """The system whose `score` gives its perplexity, if it has one."""
+        return None if type(self).score is System.score else self
+
     def later_stages(self) -> list[Stage]:
         """Those that examine it for the report."""
         return []
@@ -122,6 +127,11 @@ class Wrapper(System):
     def batches(self, queries: Sequence[Query], n: int = 1) -> list[list[int]]:
         return self.inner.batches(queries, n)
 
+    def scorer(self) -> System | None:
+        """If it changes only its candidates, the inner system's probabilities are not its own."""
+        is_changed = type(self).score is not Wrapper.score or type(self).rewrite is not Wrapper.rewrite
+        return self if is_changed and self.inner.scorer() else None
+
     def layers(self) -> Iterator[System]:
         yield from self.inner.layers()
         yield self
@@ -153,7 +163,9 @@ def _parts(run: "Run") -> Iterator[Part]:
     else:
         yield Part("model", _built_in("model.Model"))
     if run.config.knn.enabled:
-        yield Part("knn", _built_in("knn.Knn"), wraps=True)
+        yield Part("knn", _built_in("knn.Knn"), wraps=True, section="knn")
+    if run.config.exemplars._target_:
+        yield Part("exemplars", _built_in("exemplars.Exemplars"), wraps=True, section="exemplars")
     for section in sections(values, ["systems"]):
         target = Target.named_in(values, section, System)
         yield Part(section.partition(".")[2], target, issubclass(imported(values, section), Wrapper), section)
@@ -192,11 +204,12 @@ def _composed(run: "Run", chain: Sequence[Part]) -> System:
 
 
 def stages_of(system: System) -> list[Stage]:
-    """Those of all its layers. Each reads its layer's files, and its settings unless it names others."""
+    """Those of all its layers. One that names no settings reads its layer's, and a user's its files too."""
     stages = []
     for layer in system.layers():
         for stage in layer.stages():
             stage.settings = layer.settings if stage.settings is None else stage.settings
-            stage.files = {**layer.files, **stage.files, **source_file(type(stage))}
+            if not is_built_in(type(stage).__module__):
+                stage.files = {**layer.files, **stage.files, **source_file(type(stage))}
             stages.append(stage)
     return stages

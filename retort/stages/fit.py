@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from retort.config.targets import imported, source_file
+from retort.config.values import Values
 from retort.run.folder import RunFolder
 from retort.run.run import Run
 from retort.run.stage import Stage
@@ -15,14 +16,18 @@ from retort_core.files import content_hash, file_hash, text_hash
 
 class Fit(Stage):
     name = "fit"
-    settings = ("seed", "data", "model", "lora", "optim", "trainer", "callbacks", "decode", "metrics")
+    settings: tuple[str, ...] = (
+        *("seed", "data", "model", "lora", "optim", "trainer", "callbacks", "decode", "metrics"),
+        "exemplars.train",
+    )
     splits = ("train", "valid")
     needs = ("prepare",)
     writes = ("checkpoints/best.ckpt", "checkpoints/companions/*.ckpt", "tokenizer/*", "logs/curves*.jsonl")
     distributed = is_final = True
 
-    def __init__(self, trackers: Sequence[Any] = ()) -> None:
+    def __init__(self, values: Values, trackers: Sequence[Any] = ()) -> None:
         self.trackers = trackers
+        self.settings += ("exemplars",) * values["exemplars"]["train"]
 
     def file_hashes(self, run: Run) -> dict[str, str | None]:
         pretrained = run.config.model.pretrained

@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING
 
 from retort.run.run import Run
 from retort.run.stage import Stage
+from retrieval.settings import INDEX_KEYS, STORE_KEYS
 
 if TYPE_CHECKING:
-    from lightning_modules.callbacks.build_index import Datastores
+    from lightning_modules.datastores import Datastores
 
 
 def datastores(run: Run) -> "Datastores":
-    from lightning_modules.callbacks.build_index import Datastores
+    from lightning_modules.datastores import Datastores
 
     model = run.model
     return Datastores(run.folder.datastores, model.generator, model.data, run.config.knn, model.provenance)
@@ -19,10 +20,15 @@ def datastores(run: Run) -> "Datastores":
 
 class StoreKeys(Stage):
     name = "datastore"
-    settings: tuple[str, ...] = ("knn.key_layer", "knn.key_dtype", "trainer.precision")
+    settings: tuple[str, ...] = (*(f"knn.{key}" for key in STORE_KEYS), "seed", "trainer.precision")
     splits: tuple[str, ...] = ("trained",)
     # The manifest describes the index too, which the next stage keeps if it is the one that is wanted.
-    writes = ("datastore/*/manifest.json", "datastore/*/*.bin", "datastore/*/index.faiss")
+    writes = (
+        "datastore/*/manifest.json",
+        "datastore/*/*.bin",
+        "datastore/*/*.safetensors",
+        "datastore/*/index.faiss",
+    )
     distributed = True
 
     def tolerates(self, key: str, run: Run) -> bool:
@@ -31,7 +37,7 @@ class StoreKeys(Stage):
     def run(self, run: Run) -> None:
         from retort.stages.batches import each_batch
 
-        datastores(run).store(partial(each_batch, run, "Storing keys"))
+        datastores(run).store(partial(each_batch, run, "Storing keys"), run.model.device)
 
 
 class AddKeys(StoreKeys):
@@ -45,12 +51,12 @@ class AddKeys(StoreKeys):
     def run(self, run: Run) -> None:
         from retort.stages.batches import each_batch
 
-        datastores(run).extend(partial(each_batch, run, "Storing new keys"))
+        datastores(run).extend(partial(each_batch, run, "Storing new keys"), run.model.device)
 
 
 class Index(Stage):
     name = "index"
-    settings = ("knn.index", "knn.probes", "knn.rerank")
+    settings = tuple(f"knn.{key}" for key in INDEX_KEYS)
     splits = ("valid",)  # which recall is measured on
     writes = ("datastore/*/manifest.json",)
 

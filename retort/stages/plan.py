@@ -9,6 +9,7 @@ from retort.run.run import Run
 from retort.run.stage import Stage
 from retort.run.system import System, stages_of
 from retort.stages.fit import Fit
+from retort.stages.perplexity import ScoreReferences
 from retort.stages.prepare import Prepare
 from retort.stages.report import Report
 from retort.stages.score import Measure, Score
@@ -19,13 +20,15 @@ def plan(
     run: Run, systems: Mapping[str, System], metrics: Mapping[str, Metric], trackers: Sequence[Any] = ()
 ) -> list[Stage]:
     """`trackers` are the Lightning loggers that fit writes to."""
-    stages: list[Stage] = [Prepare(), *[Fit(trackers)] * ("imported" not in run.record)]
+    stages: list[Stage] = [Prepare(), *[Fit(run.values, trackers)] * ("imported" not in run.record)]
     stages += [stage for system in systems.values() for stage in stages_of(system)]
     stages += map(Test, systems.values())
+    scorers = {name: scorer for name, system in systems.items() if (scorer := system.scorer())}
+    stages += map(ScoreReferences, scorers.values())
     stages += [stage for system in systems.values() for stage in system.later_stages()]
     stages += [_named_stage(run, section) for section in sections(run.values, ["stages"])]
     stages += [Measure(run, system, metrics) for system in systems if run.values["metrics"]]
-    stages.append(Score(list(systems), metrics, stages))
+    stages.append(Score(list(systems), {name: one.name for name, one in scorers.items()}, metrics, stages))
     return [*stages, Report(metrics)]
 
 

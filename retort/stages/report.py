@@ -39,6 +39,7 @@ class Evidence(Stage):
     def __init__(self, system: System) -> None:
         self.system, self.needs = system.name, [stage.name for stage in stages_of(system)]
         self.settings = ["data.test_labels", *(key for layer in system.layers() for key in layer.settings)]
+        self.files = system.files
 
     def run(self, run: Run) -> None:
         system, rows = run.system(self.system), run.divided.sample("test", _EXAMPLES_PER_TASK)

@@ -50,7 +50,14 @@ class Score(Stage):
     writes = ("metrics.json",)
     is_shared = False  # `retort measure` may have added to it
 
-    def __init__(self, systems: list[str], metrics: Mapping[str, Metric], earlier: Sequence[Stage]) -> None:
+    def __init__(
+        self,
+        systems: list[str],
+        scorers: Mapping[str, str],
+        metrics: Mapping[str, Metric],
+        earlier: Sequence[Stage],
+    ) -> None:
+        self.scorers = dict(scorers)
         self.systems, self.metrics, self.needs = systems, metrics, [stage.name for stage in earlier]
 
     def run(self, run: Run) -> None:
@@ -61,6 +68,7 @@ class Score(Stage):
             if systems[system] != stored:
                 write_predictions(run.folder.predictions(system), systems[system])
         content = run.scores() if run.folder.metrics.exists() else {}
+        content["perplexity_of"] = self.scorers
         content["labelled_baselines"] = run.has_labelled_examples
         content |= {name: run.result(name) for name in ("context", "lengths") if name in run.stages}
         if "lengths" in content:

@@ -11,18 +11,25 @@ from retort.run.stage import Stage
 from retort.run.system import System, stages_of
 
 
-class Test(Stage):
-    __test__ = False  # for pytest, which would take it for a class of tests
+class SystemStage(Stage):
+    """It gives the test examples to one system, so it reads all that the system does."""
 
-    def __init__(self, system: System) -> None:
+    def __init__(self, work: str, system: System) -> None:
         layers = list(system.layers())
-        self.name, self.system = f"test {system.name}", system
+        self.name, self.system = f"{work} {system.name}", system
         self.settings = ["data.test_labels", *(key for layer in layers for key in layer.settings)]
         self.splits = sorted({"test", *(split for layer in layers for split in layer.splits)})
         self.files = {label: path for layer in layers for label, path in layer.files.items()}
         self.needs = [*layers[0].needs, *(stage.name for stage in stages_of(system))]
-        self.writes = (f"predictions/{system.name}.jsonl",)
         self.distributed = self.rounds = layers[0].uses_model
+
+
+class Test(SystemStage):
+    __test__ = False  # for pytest, which would take it for a class of tests
+
+    def __init__(self, system: System) -> None:
+        super().__init__("test", system)
+        self.writes = (f"predictions/{system.name}.jsonl",)
 
     def check(self, run: Run) -> None:
         for layer in self.system.layers():

@@ -1,5 +1,6 @@
 """What the fit stage does: each phase of a method under a Trainer of its own."""
 
+import json
 import logging
 import math
 from dataclasses import replace
@@ -32,7 +33,7 @@ from retort.run.trainers import make_trainer
 from retort.stages.generator_checks import check_after_fit, check_before_fit, probe_batch
 from retort.tracking.curves import CurvesLogger
 from retort_core.errors import UserError
-from retort_core.files import content_hash
+from retort_core.files import content_hash, text_hash
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +59,7 @@ def fit_callbacks(experiment: Experiment, method: Seq2Seq, is_last_phase: bool) 
 class Training:
     def __init__(self, run: Run, stage: Stage, trackers: list[Logger]) -> None:
         self.run, self.stage, self.folder, self.trackers = run, stage, run.folder, trackers
-        self.experiment = experiment = Experiment(run.values)
+        self.experiment = experiment = Experiment(run.values, run.device)
         self.settings = replace(run.config.trainer, precision=run.precision)
         self.layers = [layer for system in planned_systems(run).values() for layer in system.layers()]
         for layer in self.layers:
@@ -90,6 +91,9 @@ class Training:
             return
         # The method's own files may be mended before a resume, so they only tell methods apart.
         own = {label: content_hash(path) for label, path in input_files(run.values, "model").items()}
+        if run.config.exemplars.train:  # an eval may test with others
+            files = map(content_hash, input_files(run.values, "exemplars").values())
+            own["exemplars.train"] = text_hash(json.dumps([run.values["exemplars"], *files], sort_keys=True))
         run.update(fit_began_with=self.stage.file_hashes(run), method_files=own)
         note = (
             f"Too few validation examples are {self.settings.monitor_subset} to choose a checkpoint by, "

@@ -1,7 +1,9 @@
 """The stages that choose kNN's and a reranker's values on validation data."""
 
 import logging
+from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 from lightning_modules import ranks
 from lightning_modules.inference.reranker import Trial
@@ -10,31 +12,40 @@ from retort.run.scoring import answered
 from retort.run.stage import Stage
 from retort.run.system import Wrapper, stages_of
 from retort_core.files import write_json
+from retrieval.settings import INDEX_KEYS, STORE_KEYS
+
+if TYPE_CHECKING:
+    from retrieval.mixing import Mixer
 
 log = logging.getLogger(__name__)
-
-_FIXED_VALUES = ("knn.k", "knn.weight", "knn.temperature")
 
 
 class TuneKnn(Stage):
     name = "tune"
-    settings = (*_FIXED_VALUES, "knn.adaptive", "knn.tune_on", "knn.tune_examples")
     splits = ("valid",)
     needs = ("index",)
     writes = ("datastore/*/tuning.json",)
     distributed = True
 
+    def __init__(self, system: Wrapper, make_mixer: Callable[[], "Mixer"]) -> None:
+        self.make_mixer, self.files = make_mixer, system.files
+        others = ("name", "enabled", *STORE_KEYS, *INDEX_KEYS)
+        self.settings = [f"knn.{key}" for key in system.run.values["knn"] if key not in others]
+
     def tolerates(self, key: str, run: Run) -> bool:
-        """A fixed value can take the place of a tuned one, but not the reverse, nor one of Meta-k's."""
-        knn = run.values["knn"]
-        return key in _FIXED_VALUES and not knn["adaptive"] and knn[key.removeprefix("knn.")] is not None
+        """A value that the mixer holds fixed takes the place of a tuned one."""
+        from retrieval.interpolation import Interpolation
+
+        mixer = self.make_mixer()
+        return isinstance(mixer, Interpolation) and key.removeprefix("knn.") in mixer.fixed
 
     def run(self, run: Run) -> None:
         from lightning_modules.knn_tuning import tune_knn
         from retort.stages.batches import each_batch
         from retort.stages.index import datastores
 
-        tune_knn(datastores(run), partial(each_batch, run, "Tuning kNN"))
+        each = partial(each_batch, run, "Tuning kNN")
+        tune_knn(datastores(run), self.make_mixer, each, run.model.device, run.model.computing)
 
 
 class TuneReranker(Stage):

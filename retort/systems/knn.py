@@ -9,38 +9,57 @@ import torch
 from datamodules.queries import Query
 from lightning_modules.inference.evidence import TokenEvidence, explain
 from lightning_modules.inference.reranker import Candidate
-from lightning_modules.knn_chat import KnnChat, keyed
+from lightning_modules.knn_chat import KnnChat, keyed, stored_tasks
+from retort.config.targets import Target
 from retort.run.stage import Stage
-from retort.run.system import Wrapper
+from retort.run.system import System, Wrapper
 from retort.stages.index import AddKeys, Index, StoreKeys
 from retort.stages.report import Evidence
 from retort.stages.tune import TuneKnn
 from retort.systems.model import Model
-from retort_core.errors import UserError
+from retort_core.errors import UserError, require
 from retrieval.indexing import check_index
+from retrieval.mixing import Mixer
 from retrieval.retriever import Retriever
+from retrieval.settings import MIXER_KEYS
 
 
 class Knn(Wrapper):
     inner: Model
-    settings = ("knn",)
     splits = ()
 
     def name_for(self, part: str) -> str:
         return part
 
+    def mixer(self) -> Mixer:
+        """A new one, which is not tuned."""
+        target, settings = Target.named_in(self.run.values, "knn", Mixer), self.run.config.knn
+        mixer: Mixer = target()
+        for key in (key for key in MIXER_KEYS if not hasattr(target.options, key)):
+            if key != "k" and getattr(settings, key) is not None:
+                raise UserError(f"{type(mixer).__name__} has no option {key}, so knn.{key} must stay null.")
+            if key == "k" and settings.k:
+                mixer.k = settings.k
+        require(isinstance(mixer.k, int) and mixer.k > 0, f"{type(mixer).__name__}.k", mixer.k, "at least 1")
+        return mixer
+
+    def scorer(self) -> System:
+        return self
+
     def stages(self) -> list[Stage]:
         has_additions = self.run.record.get("data", {}).get("added_dialogues")
         stores: list[Stage] = [StoreKeys(), *[AddKeys()] * bool(has_additions)]
-        return [*stores, Index(stores), *[TuneKnn()] * self.run.config.knn.needs_tuning]
+        return [*stores, Index(stores), *[TuneKnn(self, self.mixer)] * self.mixer().needs_tuning]
 
     def later_stages(self) -> list[Stage]:
         return [Evidence(self)]
 
     def check(self) -> None:
-        check_index(self.run.config.knn, torch.device(self.run.device))
+        mixer, config = self.mixer(), self.run.config
+        check_index(config.knn, torch.device(self.run.device), mixer.k)
+        stored_tasks(config.knn, config.data)
         hashes = self.run.record.get("data", {}).get("hashes", {})
-        for split in ["valid"] * self.run.config.knn.needs_tuning + ["test"]:
+        for split in ["valid"] * mixer.needs_tuning + ["test"]:
             if hashes and hashes[split] == hashes["train"]:
                 raise UserError(
                     f"The {split} split is the training split, so each kNN query would find itself. "
@@ -53,8 +72,11 @@ class Knn(Wrapper):
     def load(self) -> None:
         run, settings = self.run, self.run.config.knn
 
-        def open_retriever(language: str, device: torch.device) -> Retriever:
-            return Retriever.open(run.folder.datastore(language), run.model.provenance, settings, device)
+        def open_retriever(language: str, device: torch.device) -> Retriever | None:
+            if language not in (task.response for task in stored_tasks(settings, run.config.data)):
+                return None
+            folder = run.folder.datastore(language)
+            return Retriever.open(folder, run.model.provenance, settings, self.mixer(), device)
 
         self.inner.generator = self.chat = KnnChat(self.inner.generator, open_retriever, settings.key_layer)
 

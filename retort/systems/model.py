@@ -72,8 +72,8 @@ class Model(System):
             return []
         split, model, scores = self._encoded(queries), self.run.model, dict[int, float]()
         lengths = np.column_stack([split.lengths()[:, 0], list(map(len, targets))])
-        tokens = self.generator.pass_costs(model.device).tokens(self.data.device_tokens)
-        for rows in sorted_batches(np.arange(len(targets)), lengths, tokens):
+        every, tokens = np.arange(len(targets)), model.costs.tokens(self.data.device_tokens)
+        for rows in sorted_batches(every, lengths, tokens, None, model.costs, split.source_groups(every)):
             with model.computing():
                 found = self.responder.score(self._batch(split, rows, queries, targets))
             scores.update(zip(rows.tolist(), found.tolist(), strict=True))
@@ -91,7 +91,9 @@ class Model(System):
     def _sorted(self, split: EncodedSplit, n: int) -> list[np.ndarray]:
         costs, most_rows = self.run.model.costs, max(1, self.decode.batch_size // n)
         rows, tokens = np.arange(len(split.examples)), costs.tokens(self.data.device_tokens)
-        return sorted_batches(rows, split.lengths()[:, :1], tokens, most_rows, costs)
+        return sorted_batches(
+            rows, split.lengths()[:, :1], tokens, most_rows, costs, split.source_groups(rows)
+        )
 
     def _batch(
         self,

@@ -11,7 +11,7 @@ from datamodules.queries import Query
 from lightning_modules.inference.reranker import Candidate, Reranker
 from retort.config.targets import Target
 from retort.run.stage import Stage
-from retort.run.system import Wrapper
+from retort.run.system import System, Wrapper
 from retort.stages.tune import TuneReranker
 from retort_core.errors import UserError
 from retort_core.files import read_json
@@ -29,6 +29,10 @@ class Reranked(Wrapper):
     def stages(self) -> list[Stage]:
         stages: list[Stage] = [TuneReranker(self)] if self.reranker.tune_examples else []
         return stages
+
+    def scorer(self) -> System | None:
+        """The model that proposes its candidates."""
+        return self.inner.scorer()
 
     def check(self) -> None:
         self.reranker.check_for_run(self.run)

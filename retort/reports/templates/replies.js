@@ -18,6 +18,9 @@ function card({ task, example }) {
   task.systems.forEach((system, index) => {
     const reply = element("dd", texts[example.replies[index]], system.trained ? "trained" : "");
     list.append(element("dt", system.label), reply);
+    for (const [context, response] of example.exemplars?.[index] ?? []) {
+      list.append(element("dt", ""), element("dd", `exemplar: ${texts[context]} → ${texts[response]}`, "context"));
+    }
   });
   const article = element("article", "", example.subset);
   article.append(element("h4", `${task.title}, example ${example.id}, ${example.subset}`), list);

@@ -1,0 +1,2 @@
+name: similar
+_target_: retrieval.exemplars.Similar
