@@ -54,7 +54,7 @@ def measure(size: int) -> Figures:
         stage = "search"
         search = open_search(store, settings, cpu)
         for _ in range(32):
-            search(keys(128), settings.most_neighbours)
+            search(keys(128), 64)
         disk = {path.stem: path.stat().st_size / 1e9 for path in store.folder.glob("[ki]*")}
     return {
         "keys": size,

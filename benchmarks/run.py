@@ -18,11 +18,13 @@ NAMES = (
     "hdld",
     "gpt_train",
     "gpt_train_whole",
+    "gpt_decode",
     "candidates",
     "decode",
     "decode_sorted",
     "decode_beam",
     "search",
+    "exact",
     "index",
 )
 

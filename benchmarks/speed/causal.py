@@ -1,6 +1,7 @@
-"""distilgpt2 on DailyDialog, in float32: training against `Trainer`, and sampling against `generate`."""
+"""distilgpt2 on DailyDialog, in float32: training against `Trainer`, and decoding against `generate`."""
 
 import sys
+from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import replace
 from functools import partial
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import Callback
+from torch import Tensor
 from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
@@ -21,8 +23,11 @@ from transformers import (
 )
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
+from datamodules.batch import Batch, Direction
+from lightning_modules.backbones.onednn import keep_packed_weights
 from retort.messages import quiet_libraries
 from retort.run.trainers import make_trainer
+from speed.decoding import STOCK_BATCH_SIZE, described, timed_replies
 from speed.inputs import corpus_root, prepared
 from speed.measuring import DEVICE, Figures, clock, timed, typical
 
@@ -106,11 +111,53 @@ def stock_training(count: int, whole: bool) -> Figures:
     return _epoch_rate(ends, len(epoch), len(every)) | {"vocabulary": model.config.vocab_size}
 
 
+def _padded_on_the_left(direction: Direction) -> tuple[Tensor, Tensor]:
+    source, prefix = direction.source, direction.prefix
+    order = source.mask.argsort(dim=1, stable=True)
+    ids, mask = (
+        torch.cat([own.gather(1, order), last], dim=1)
+        for own, last in ((source.ids, prefix), (source.mask, prefix >= 0))
+    )
+    return ids, mask
+
+
+def compare_decoding(examples: int, settings: Sequence[str] = SETTINGS) -> Figures:
+    """Greedy replies of the untouched model to the first test examples. `generate` takes them by length."""
+    experiment, data = prepared([*settings, "trainer.max_steps=0"])
+    backbone: Any = experiment.method(data).backbone.to(DEVICE).eval()
+    stock = AutoModelForCausalLM.from_pretrained(str(experiment.config.model.pretrained)).to(DEVICE)
+    decode, split, end = experiment.config.decode, data.encoded("test"), backbone.layout.eos
+    rows = np.arange(min(examples, len(split.examples)))
+    keep_packed_weights(backbone)  # as a run does after fit
+
+    def ours(batch: Batch) -> list[list[int]]:
+        return [best.ids for (best,) in backbone.candidates(batch, decode, 1)]
+
+    def theirs(batch: Batch) -> list[list[int]]:
+        ids, mask = _padded_on_the_left(batch.forward)
+        limits = {"max_new_tokens": decode.max_tokens, "eos_token_id": end, "pad_token_id": end}
+        found = stock.generate(ids, attention_mask=mask.long(), do_sample=False, **limits)
+        return [row[: [*row, end].index(end)] for row in found[:, ids.shape[1] :].tolist()]
+
+    for side in (ours, theirs):  # a warm-up
+        timed_replies([split.batch(rows[:2])], side)
+    by_length = rows[np.argsort(-split.lengths()[rows, 0], kind="stable")]
+    parts = np.split(by_length, range(STOCK_BATCH_SIZE, len(rows), STOCK_BATCH_SIZE))
+    expected, their_seconds = timed_replies(map(split.batch, parts), theirs)
+    replies, seconds = timed_replies(data.contexts("test", rows), ours)
+    return {
+        "ratio": their_seconds / seconds,
+        "ours": described(replies, seconds, expected),
+        "baseline": described(expected, their_seconds),
+    }
+
+
 @torch.no_grad()
 def compare_candidates(batches: int) -> Figures:
     """Both sides have the untouched model, and the same batches of 8 test contexts of like length."""
     experiment, data = prepared([*SETTINGS, "trainer.max_steps=0"])
     backbone: Any = experiment.method(data).backbone.to(DEVICE).eval()
+    keep_packed_weights(backbone)
     stock = AutoModelForCausalLM.from_pretrained(MODEL).to(DEVICE)
     decode, split, end = (
         replace(experiment.config.decode, top_k=20),
@@ -125,12 +172,7 @@ def compare_candidates(batches: int) -> Figures:
     torch.manual_seed(0)
     for rows in groups[typical(lengths[groups].max(axis=1), batches)]:
         batch = move_data_to_device(split.batch(rows), DEVICE)
-        source, prefix = batch.forward.source, batch.forward.prefix
-        order = source.mask.argsort(dim=1, stable=True)
-        ids, mask = (
-            torch.cat([own.gather(1, order), last], dim=1)
-            for own, last in ((source.ids, prefix), (source.mask, prefix >= 0))
-        )
+        ids, mask = _padded_on_the_left(batch.forward)
         sampling = {
             "do_sample": True,
             "top_k": 20,

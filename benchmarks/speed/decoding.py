@@ -1,6 +1,7 @@
 """Replies to a run's first test examples: Retort's, `generate`'s and CTranslate2's."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,34 +13,38 @@ from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
 from datamodules.batch import Batch
 from datamodules.datamodule import DialogueData, Sampling
-from lightning_modules.saving import load_backbone
+from lightning_modules.knn_chat import keyed
 from lightning_modules.settings import DecodeSettings
 from retort.commands.exporting import export_run
 from retort.run.folder import RunFolder
 from retort.run.run import Run
+from retort.run.system import planned_systems
 from retrieval.datastore import Datastore
 from retrieval.indexing import open_search
-from retrieval.mixing import Interpolation, Weighing
+from retrieval.interpolation import Interpolation, InterpolationOptions
+from retrieval.mixing import Mixer
+from retrieval.neighbours import Neighbours
 from retrieval.retriever import Retriever
 from speed.measuring import DEVICE, Figures, timed
 
 Replies = dict[int, list[int]]  # by example
 
-PAPER = Interpolation(k=16, weight=0.2, temperature=10)
-_STOCK_BATCH_SIZE = 32
+PAPER = Interpolation(InterpolationOptions(k=16, weight=0.2, temperature=10))
+STOCK_BATCH_SIZE = 32
+_EQUAL_TOKENS = 16
 
 
 class DenseKnn(LogitsProcessor):
     """kNN-Chat as it is usually written: every row is searched, and mixed over the whole vocabulary."""
 
-    def __init__(self, search: Callable[[Tensor], Sequence[Tensor]], keys: list[Tensor]) -> None:
-        """`search` gives the distances and the tokens of the neighbours of the latest `keys`."""
+    def __init__(self, search: Callable[[Tensor], Neighbours], keys: list[Tensor]) -> None:
+        """`search` gives the neighbours of the latest `keys`."""
         self.search, self.keys = search, keys
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
-        distances, tokens, *_ = self.search(self.keys[0][:, -1])
+        found = self.search(self.keys[0][:, -1])
         knn = torch.zeros_like(scores).scatter_add_(
-            1, tokens, torch.softmax(-distances / PAPER.temperature, dim=1)
+            1, found.tokens, torch.softmax(-found.distances / PAPER.temperature, dim=1)
         )
         return (PAPER.weight * knn + (1 - PAPER.weight) * scores.softmax(dim=1)).log()
 
@@ -48,12 +53,13 @@ class Decoders:
     """Each way to decode gives its replies and the seconds that they took. Loading is never timed."""
 
     def __init__(self, run: RunFolder, examples: int, beams: int = 1) -> None:
-        opened = Run.open(run.path)
+        self.opened = opened = Run.open(run.path)
+        opened.device = DEVICE
         opened.values["data"]["test_examples"] = None
         self.run, self.config = run, opened.config
         sampling = Sampling(decoded_together=self.config.decode.batch_size)
         self.data = DialogueData.of(opened.corpus, opened.tokenizer, self.config.data, 0, sampling)
-        self.backbone = load_backbone(run.best_checkpoint, self.data.tokenizer).to(DEVICE)
+        self.backbone, self.key_layer = keyed(opened.model.generator, self.config.knn.key_layer)
         self.store = Datastore(run.datastores / "en")
         self.test = self.data.encoded("test")
         self.rows = np.arange(min(examples, len(self.test.examples)))
@@ -61,36 +67,46 @@ class Decoders:
             opened.tokenizer.layout.limits
         )
         self.knn_seconds = 0.0
-        self.held_out_keys(2)  # a warm-up
+        warm_up = move_data_to_device(self.test.batch(self.rows[:4]).forward, DEVICE)
+        self.backbone.search(warm_up, replace(self.decode, max_tokens=2))
+
+    def tuned_mixer(self) -> Mixer:
+        knn: Any = planned_systems(self.opened)["knn"]
+        arguments = (self.opened.model.provenance, self.config.knn, knn.mixer(), DEVICE)
+        return Retriever.open(self.store.folder, *arguments).mixer
 
     @torch.inference_mode()
     def held_out_keys(self, examples: int) -> Tensor:
         batches = self.data.batches("valid", self.data.divided.sample("valid", examples))
         directions = (move_data_to_device(batch.forward, DEVICE) for batch in batches)
-        return torch.cat([self.backbone.target_states(direction).cpu() for direction in directions])
+        states = (self.backbone.token_states(direction, self.key_layer).keys for direction in directions)
+        return torch.cat([self.store.transformed(part).cpu() for part in states])
 
-    def ours(self, weighing: Weighing | None) -> tuple[Replies, float]:
+    def ours(self, mixer: Mixer | None) -> tuple[Replies, float]:
         """With the run's own index. `knn_seconds` then holds the time spent on search and mixing."""
         self.knn_seconds = 0.0
-        retriever = Retriever(self.store, open_search(self.store, self.config.knn, DEVICE), weighing or PAPER)
+        retriever = Retriever(self.store, open_search(self.store, self.config.knn, DEVICE), mixer or PAPER)
 
-        def mixer(logits: Tensor, keys: Tensor) -> Tensor:
+        def mix(logits: Tensor, keys: Tensor) -> Tensor:
             mixed, seconds = timed(lambda: retriever(logits, keys))
             self.knn_seconds += seconds
             return mixed
 
         def reply(batch: Batch) -> list[list[int]]:
-            found = self.backbone.search(batch.forward, self.decode, 1, mixer if weighing else None)
+            found = self.backbone.search(
+                batch.forward, self.decode, 1, mix if mixer else None, self.key_layer
+            )
             return [best.ids for (best,) in found]
 
-        return _timed_replies(self.data.contexts("test", self.rows), reply)
+        return timed_replies(self.data.contexts("test", self.rows), reply)
 
     def stock(self, by_length: bool, index: Any = None) -> tuple[Replies, float]:
         """With `index`, mixed at the paper's settings."""
-        layout, rows = self.backbone.layout, self.rows
+        backbone: Any = self.backbone
+        model, layout, rows = backbone.model, backbone.layout, self.rows
         if by_length:
             rows = np.argsort(-self.test.lengths()[rows, 0], kind="stable")
-        self.backbone.model.generation_config = GenerationConfig(
+        model.generation_config = GenerationConfig(
             max_new_tokens=self.decode.max_tokens,
             num_beams=self.decode.beams,
             eos_token_id=layout.eos,
@@ -102,16 +118,18 @@ class Decoders:
         def keep(_: Any, inputs: tuple[Tensor]) -> None:
             keys[:] = inputs
 
-        def search(queries: Tensor) -> list[Tensor]:
-            distances, entries = map(torch.from_numpy, index.search(queries.cpu().numpy(), PAPER.k))
-            return [distances.to(DEVICE), self.store.token_tensor[entries].long().to(DEVICE)]
+        def search(states: Tensor) -> Neighbours:
+            found = index.search(self.store.transformed(states).cpu().numpy(), PAPER.k)
+            distances, entries = (torch.from_numpy(part).to(DEVICE) for part in found)
+            return Neighbours.of(self.store, distances, entries, PAPER.k)
 
-        with self.backbone.model.lm_head.register_forward_pre_hook(keep):
+        reader = model.lm_head if self.key_layer == "final" else backbone.last_feed_forward()
+        with reader.register_forward_pre_hook(keep):
             mixture = [] if index is None else [DenseKnn(search, keys)]
 
             def reply(batch: Batch) -> list[list[int]]:
                 source, prefix = batch.forward.source, batch.forward.prefix
-                ids = self.backbone.model.generate(
+                ids = model.generate(
                     input_ids=source.ids,
                     attention_mask=source.mask,
                     decoder_input_ids=prefix,
@@ -120,11 +138,18 @@ class Decoders:
                 ended = ([*row, layout.eos] for row in ids[:, prefix.shape[1] :].tolist())
                 return [row[: row.index(layout.eos)] for row in ended]
 
-            parts = np.split(rows, range(_STOCK_BATCH_SIZE, len(rows), _STOCK_BATCH_SIZE))
-            return _timed_replies(map(self.test.batch, parts), reply)
+            parts = np.split(rows, range(STOCK_BATCH_SIZE, len(rows), STOCK_BATCH_SIZE))
+            return timed_replies(map(self.test.batch, parts), reply)
 
-    def ctranslate2(self, scratch: Path) -> tuple[Replies, float]:
+    def against_ctranslate2(self, scratch: Path) -> Figures:
+        """Without kNN. Left alone, the two end their beams differently, so every reply gets one length."""
         import ctranslate2
+
+        decode, self.decode = (
+            self.decode,
+            replace(self.decode, min_tokens=_EQUAL_TOKENS, max_tokens=_EQUAL_TOKENS),
+        )
+        ours, self.decode = self.ours(None), decode
 
         export_run(self.run.path, scratch / "plain")
         converted = ctranslate2.converters.TransformersConverter(str(scratch / "plain"))
@@ -142,17 +167,19 @@ class Decoders:
             lambda: translator.translate_batch(
                 [list(map(tokenizer.piece, source)) for source in sources],
                 [forced] * len(sources),
-                max_batch_size=_STOCK_BATCH_SIZE,  # it sorts by length itself
+                max_batch_size=STOCK_BATCH_SIZE,  # it sorts by length itself
                 beam_size=self.decode.beams,
-                max_decoding_length=len(forced) + self.decode.reply_limit(),
+                min_decoding_length=len(forced) + _EQUAL_TOKENS,
+                max_decoding_length=len(forced) + _EQUAL_TOKENS,
             )
         )
         replies = ([ids[piece] for piece in result.hypotheses[0][len(forced) :]] for result in results)
-        return dict(enumerate(replies)), seconds
+        theirs = described(dict(enumerate(replies)), seconds)
+        return {"ratio": seconds / ours[1], "ours": described(*ours), "baseline": theirs}
 
 
 @torch.inference_mode()
-def _timed_replies(
+def timed_replies(
     batches: Iterable[Batch], reply: Callable[[Batch], list[list[int]]]
 ) -> tuple[Replies, float]:
     return timed(

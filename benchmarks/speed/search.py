@@ -14,11 +14,12 @@ from retrieval.datastore import Datastore
 from retrieval.faiss_index import placed
 from retrieval.indexing import index_store, open_search
 from retrieval.recall import RECALL_AT, RECALL_QUERIES, recall
-from retrieval.search import ExactSearch
+from retrieval.search import ExactSearch, rerank
 from retrieval.settings import KnnSettings
 from speed.measuring import DEVICE, Figures, timed
 
 _PROBES, _QUERIES_PER_CALL, _ROUNDS = 32, 64, 5
+_KEYS_PER_BLOCK = 16_384
 
 
 def stock_index(store: Datastore, factory: str) -> Any:
@@ -30,6 +31,40 @@ def stock_index(store: Datastore, factory: str) -> Any:
     index.train(keys)
     index.add(keys)
     return index
+
+
+def compare_exact(store: Datastore, queries: Tensor, k: int = RECALL_AT) -> Figures:
+    """Against a float64 product over blocks of keys that are converted beforehand."""
+    keys, ours = store.key_tensor.to(DEVICE), ExactSearch(store)
+    blocks = [(block.double(), block.double().square().sum(dim=1)) for block in keys.split(_KEYS_PER_BLOCK)]
+
+    def in_float64(part: Tensor) -> Tensor:
+        best = [
+            torch.addmm(norms, part.double(), block.T, alpha=-2).topk(min(k, len(block)), largest=False)
+            for block, norms in blocks
+        ]
+        chosen = torch.cat([one.values for one in best], dim=1).topk(k, largest=False).indices
+        entries = torch.cat([one.indices + at * _KEYS_PER_BLOCK for at, one in enumerate(best)], dim=1)
+        return rerank(keys, part.double(), entries.gather(1, chosen), k)[1]
+
+    (found, our_rate), (nearest, their_rate) = (
+        _rate(search, queries.to(DEVICE)) for search in (lambda part: ours(part, k).entries, in_float64)
+    )
+    return {
+        "ratio": our_rate / their_rate,
+        "keys": len(store),
+        "width": store.width,
+        "queries": len(queries),
+        "ours": {"queries_per_second": our_rate, "recall": recall(store, queries, found, nearest)},
+        "baseline": {"queries_per_second": their_rate},
+    }
+
+
+def _rate(search: Callable[[Tensor], Tensor], queries: Tensor) -> tuple[Tensor, float]:
+    """The entries that it finds, and its queries per second."""
+    blocks = queries.split(_QUERIES_PER_CALL)
+    rounds = [timed(lambda: torch.cat([search(block) for block in blocks])) for _ in range(_ROUNDS)]
+    return rounds[0][0], len(queries) / float(np.median([seconds for _, seconds in rounds]))
 
 
 def compare_indexes(store: Datastore, queries: Tensor, factory: str, scratch: Path) -> dict[str, Figures]:
@@ -48,17 +83,14 @@ def compare_indexes(store: Datastore, queries: Tensor, factory: str, scratch: Pa
     nearest = ExactSearch(store)(queries, RECALL_AT).entries
 
     def measured(search: Callable[[Tensor], Tensor]) -> Figures:
-        blocks = queries.split(_QUERIES_PER_CALL)
-        rounds = [timed(lambda: torch.cat([search(block) for block in blocks])) for _ in range(_ROUNDS)]
-        return {
-            "queries_per_second": len(queries) / float(np.median([seconds for _, seconds in rounds])),
-            "recall": recall(store, queries, rounds[0][0], nearest),
-        }
+        found, rate = _rate(search, queries)
+        return {"queries_per_second": rate, "recall": recall(store, queries, found, nearest)}
 
     our_search = measured(lambda block: ours(block.to(DEVICE), RECALL_AT).entries)
     stock_search = measured(lambda block: torch.from_numpy(stock.search(block.numpy(), RECALL_AT)[1]))
     own = fresh.manifest["index"]
     size = {"keys": len(store), "width": store.width}
+    size["bytes_per_key"] = sum(path.stat().st_size for path in store.folder.iterdir()) // len(store)
     return {
         "index": {
             "ratio": stock_seconds / our_seconds,

@@ -1,6 +1,5 @@
 """The named benchmarks. A measurement that several of them share is made once."""
 
-from dataclasses import asdict
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
@@ -8,14 +7,13 @@ from tempfile import TemporaryDirectory
 
 from retort.run.folder import RunFolder
 from retrieval.index_choice import KEYS_PER_CENTROID
-from retrieval.mixing import Interpolation, Weighing
-from retrieval.retriever import load_weighing
+from retrieval.mixing import Mixer
 from speed import causal
 from speed.decoding import PAPER, Decoders, described
 from speed.hdld import compare_hdld
 from speed.inputs import corpus_root, fine_tuned_bart, random_mbart_large
-from speed.measuring import DEVICE, Figures, in_own_process
-from speed.search import compare_indexes, stock_index
+from speed.measuring import Figures, in_own_process
+from speed.search import compare_exact, compare_indexes, stock_index
 from speed.training import retort_training, stock_training
 
 _LIMITS = ("data.utterance_tokens=128", "data.source_tokens=256", "data.future_tokens=128")  # the papers'
@@ -78,6 +76,9 @@ class Suite:
         stock = in_own_process(causal.stock_training, 2 * self.steps, True)
         return _compared(self._our_gpt_training, stock, "responses_per_second")
 
+    def gpt_decode(self) -> Figures:
+        return in_own_process(causal.compare_decoding, 64 if self.quick else 256)
+
     def candidates(self) -> Figures:
         return in_own_process(causal.compare_candidates, self.steps)
 
@@ -93,10 +94,14 @@ class Suite:
         """A store too small for an index gets fewer lists, as it would from a careful user."""
         return min(wanted, len(self._decoders.store) // KEYS_PER_CENTROID)
 
-    def _our_decoding(self, decoders: Decoders, weighing: Weighing) -> Figures:
-        replies, seconds = decoders.ours(weighing)
-        knn = asdict(weighing) if isinstance(weighing, Interpolation) else {"k": weighing.k}
-        knn |= {"keys": len(decoders.store), "knn_share": decoders.knn_seconds / seconds}
+    def _our_decoding(self, decoders: Decoders, mixer: Mixer) -> Figures:
+        replies, seconds = decoders.ours(mixer)
+        knn = {
+            "k": mixer.k,
+            "weight": getattr(mixer, "weight", None),
+            "keys": len(decoders.store),
+            "knn_share": decoders.knn_seconds / seconds,
+        }
         return described(replies, seconds) | knn
 
     def decode(self) -> Figures:
@@ -115,12 +120,12 @@ class Suite:
 
     def _against_plain_decoding(self, decoders: Decoders) -> Figures:
         expected, seconds = decoders.stock(by_length=True)
-        ours = self._our_decoding(decoders, load_weighing(decoders.store.folder, decoders.config.knn, DEVICE))
+        ours = self._our_decoding(decoders, decoders.tuned_mixer())
         figures = _compared(ours, described(expected, seconds), "replies_per_second")
         figures["ours_without_knn"] = described(*decoders.ours(None), expected)
         if find_spec("ctranslate2") is not None:
             with TemporaryDirectory() as scratch:
-                figures["ctranslate2"] = described(*decoders.ctranslate2(Path(scratch)), expected)
+                figures["ctranslate2"] = decoders.against_ctranslate2(Path(scratch))
         return figures
 
     @cached_property
@@ -133,6 +138,9 @@ class Suite:
 
     def search(self) -> Figures:
         return self._indexes["search"]
+
+    def exact(self) -> Figures:
+        return compare_exact(self._decoders.store, self._decoders.held_out_keys(32 if self.quick else 128))
 
     def index(self) -> Figures:
         return self._indexes["index"]

@@ -38,7 +38,11 @@ class Runner:
                 self._fingerprints[name] = stage.result_hash(self.run)
             elif self._fingerprints.keys() >= set(stage.needs) and name in parent.stages:
                 wanted = self._wanted(stage)
-                if wanted.fingerprint == wanted.recorded(stage, parent).fingerprint:
+                recorded = wanted.recorded(stage, parent)
+                # A release that adds a setting gives an equal result another fingerprint.
+                renamed = {parent.stages[need].get("fingerprint"): found[need].fingerprint for need in found}
+                needs = {need: renamed.get(earlier, earlier) for need, earlier in recorded.needs.items()}
+                if wanted.fingerprint == replace(recorded, needs=needs).fingerprint:
                     found[name], self._fingerprints[name] = wanted, wanted.fingerprint
         # If nothing differs, the point of an eval is to test again.
         tests_again = self._fingerprints.keys() == self.stages.keys()

@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 
 from retort.commands.exporting import export_run
+from speed.causal import compare_decoding
 from speed.decoding import PAPER, Decoders
 from speed.hdld import compare_hdld
 from speed.measuring import typical
-from speed.search import compare_indexes
+from speed.search import compare_exact, compare_indexes
 from speed.training import retort_training, stock_training
 from tests.retort.real_runs import SMALL, train_here
 
@@ -29,6 +30,13 @@ def test_the_baselines_give_retorts_replies_and_the_true_recall(tmp_path, withou
     assert plain != mixed == decoders.stock(by_length=False, index=index)[0]
     search = compare_indexes(decoders.store, decoders.held_out_keys(4), "IVF4,PQ2x3", tmp_path)["search"]
     assert 0 < search["baseline"]["recall"] < 0.9 < search["ours"]["recall"]
+    assert compare_exact(decoders.store, decoders.held_out_keys(4))["ours"]["recall"] == 1
+
+
+def test_both_sides_of_gpt_decode_write_the_same_tokens(causal_folders):
+    settings = ["model=gpt", f"model.pretrained={causal_folders['gpt2']}", "data.tasks=en-en", "data.limit=2"]
+    ours = compare_decoding(9, [*settings, "decode.max_tokens=3"])["ours"]
+    assert (ours["replies"], ours["same_tokens_as_generate"]) == (9, 1) and ours["tokens_per_reply"] > 1
 
 
 def test_both_sides_of_a_training_benchmark_take_full_steps(tmp_path, without_report):

@@ -15,10 +15,12 @@ from lightning_modules.settings import DecodeSettings
 from retort.experiment import build
 from retrieval.datastore import Datastore, ShardWriter
 from retrieval.indexing import index_store, open_search
-from retrieval.meta_k import MetaK
-from retrieval.mixing import Interpolation
+from retrieval.interpolation import Interpolation, InterpolationOptions
+from retrieval.meta_k import MetaK, MetaKNetwork, MetaKOptions
+from retrieval.mixing import placed
 from retrieval.retriever import Retriever
 from retrieval.settings import KnnSettings
+from retrieval.transforms import standardising
 from tests.pretend_device import DEVICE, Pretence, pretend_device, pretend_strategy
 from tests.retort.real_runs import SMALL
 from tests.retrieval.stores import CPU, PROVENANCE
@@ -120,14 +122,15 @@ def knn_chat(backbone, data, folder, index, adaptive=False):
         states = backbone.token_states(data.encoded("train").batch(np.arange(40)).forward, "final")
     shard, settings = ShardWriter(folder / "shard", "float16"), KnnSettings(index=index)
     shard.add(0, states.keys, states.tokens, np.tile([0, 0, 1, 0], (len(states.keys), 1)))
-    store = Datastore.merge(folder / "store", [shard], PROVENANCE, "")
-    index_store(store, settings, CPU, lambda: states.keys[:4])
+    plain = Datastore.merge(folder / "states", [shard], PROVENANCE, "")
+    store = plain.saved_as(folder / "store", standardising(states.keys))
+    index_store(store, settings, CPU, lambda: store.transformed(states.keys[:4]))
     torch.manual_seed(0)
-    network = MetaK(4, 10.0)
+    mixer = MetaK(MetaKOptions(4)) if adaptive else Interpolation(InterpolationOptions(4, 0.5, 10.0))
+    mixer.load({"meta_k": MetaKNetwork(4, 10.0).to_json(), "chosen": {}})
 
     def opened(_, device):
-        weighing = network.to(device) if adaptive else Interpolation(4, 0.5, 10.0)
-        return Retriever(store, open_search(store, settings, device), weighing)
+        return Retriever(store, open_search(store, settings, device), placed(mixer, device))
 
     return KnnChat(backbone, opened, "final")
 

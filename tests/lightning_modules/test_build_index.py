@@ -15,10 +15,12 @@ def test_a_stock_trainer_leaves_an_index_in_which_each_training_token_finds_its_
     assert module.training and sorted(path.parent.name for path in tmp_path.glob("*/*.faiss")) == ["de", "en"]
     forward = data.encoded("train").batch(np.flatnonzero(data.examples["train"].task == 1)).forward
     with torch.no_grad():
-        states = module.eval().backbone.target_states(forward)
+        states = Datastore(tmp_path / "de").transformed(
+            module.eval().backbone.token_states(forward, "feed_forward").keys
+        )
     index = faiss.read_index(str(tmp_path / "de" / "index.faiss"))
     distances, entries = index.search(states.numpy(), 1)
-    assert index.ntotal == len(states) and distances.max() < 1e-3
+    assert index.ntotal == len(states) and distances.max() < 1e-5 * states.square().sum(dim=1).max()
     assert Datastore(tmp_path / "de").tokens[entries[:, 0]].tolist() == forward.target.tokens.tolist()
 
 

@@ -67,7 +67,7 @@ def test_a_dialogue_is_read_once_for_the_same_losses_gradients_and_keys(causal_f
         )
         assert len(batch.forward.packed.ids) == expected
     results = []
-    for own in (batch, replace(batch, forward=replace(batch.forward))):  # which drops the shared passes
+    for own in (batch, replace(batch, forward=replace(batch.forward))):  # which finds the shared passes anew
         loss = method.loss_terms(own)["main"]
         keys = method.backbone.token_states(own.forward, "final").keys
         results.append((loss, keys, torch.autograd.grad(loss, list(method.parameters()))))
@@ -114,6 +114,38 @@ def test_replies_equal_those_of_generate_in_batches_of_unequal_length(causal_fol
         ]
         assert ours.ids == [token for token in theirs.tolist() if token != end]
     assert len({len(own.ids) for (own,) in found}) > 1 and len(set(batch.forward.source.lengths.tolist())) > 5
+
+
+def test_decoding_reads_each_dialogue_once(causal_folder):
+    method, data = built(causal_folder)
+    (batch,), shapes = data.contexts("test"), []
+    embeddings = method.backbone.model.get_input_embeddings()
+    embeddings.register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape))
+    method.backbone.candidates(batch, DecodeSettings(max_tokens=1), 1)
+    # A template gives each of the two speakers a prompt of their own.
+    assert shapes[0][0] == 4 * (1 + bool(data.tokenizer.layout.chat_template)) < len(batch.rows) / 2
+    assert shapes[1:] == [(len(batch.rows), 1)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "norm"), [("gpt2", "ln_2"), ("llama", "post_attention_layernorm"), ("opt", "final_layer_norm")]
+)
+@torch.no_grad()
+def test_a_feed_forward_key_is_what_the_last_layers_norm_gives(causal_folders, tmp_path, kind, norm):
+    sizes = {"ffn_dim": 16, "word_embed_proj_dim": 16}
+    method, data = built(causal_folders.get(kind) or other_model(kind, causal_folders, tmp_path, **sizes))
+    backbone, forward, outputs = method.backbone, whole_split(data).forward, []
+    (last,) = (module for name, module in backbone.model.named_modules() if name.endswith(f".1.{norm}"))
+    with last.register_forward_hook(lambda _, __, output: outputs.append(output.reshape(-1, 16))):
+        own_logits(backbone.model, forward)
+    expected = [one[len(prompt) - 1 : -1] for one, prompt in zip(outputs, prompts(forward), strict=True)]
+    torch.testing.assert_close(
+        backbone.token_states(forward, "feed_forward").keys, torch.cat(expected), atol=1e-4, rtol=0
+    )
+    first = backbone.start(forward, "feed_forward").read(forward.prefix)[1]
+    torch.testing.assert_close(first, torch.stack([one[0] for one in expected]), atol=1e-4, rtol=0)
+    assert backbone.best_key_layer == "feed_forward"
+    assert type("Own", (type(backbone),), {})(backbone.model, data.tokenizer).best_key_layer == "final"
 
 
 def test_sampled_candidates_keep_to_the_top_k_and_carry_their_own_log_probabilities(causal_folder):

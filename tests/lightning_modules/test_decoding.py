@@ -7,8 +7,8 @@ from transformers import GenerationConfig
 
 from lightning_modules.inference.seeding import seeded
 from lightning_modules.settings import DecodeSettings
-from retrieval.mixing import Interpolation, mix
-from retrieval.search import Neighbours
+from retrieval.mixing import interpolate
+from retrieval.neighbours import Neighbours
 from tests.small_models import FAMILIES
 
 
@@ -46,7 +46,7 @@ def by_transformers(backbone, direction, settings, n=1):
 def always_suggesting(token, weight):
     def mixer(logits, keys):
         ones = torch.ones(len(keys), 1)
-        return mix(logits, Neighbours(ones, ones.long() * token, ones.long()), Interpolation(1, weight, 1.0))
+        return interpolate(logits, Neighbours(ones, ones.long() * token, ones.long()), weight, 1.0)
 
     return mixer
 

@@ -6,20 +6,25 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_modules.callbacks.build_index import Datastores
+from lightning_modules.datastores import Datastores
 from lightning_modules.inference.responder import Responder
 from lightning_modules.knn_chat import KnnChat
 from lightning_modules.knn_tuning import tune_knn
 from lightning_modules.settings import DecodeSettings
 from retort_core.errors import UserError
 from retort_core.files import read_json
+from retrieval import transforms
 from retrieval.datastore import Datastore, Provenance
-from retrieval.mixing import Interpolation
+from retrieval.interpolation import Interpolation, InterpolationOptions
+from retrieval.meta_k import MetaK, MetaKOptions
 from retrieval.retriever import Retriever
 from retrieval.settings import KnnSettings
+from tests.planted import CLOSE_RESPONSE, NEAR_COPY, REWORDED, SAME_RESPONSE, planted_corpus
 from tests.small_models import data_module, small_setup
 
 PROVENANCE = Provenance("weights", "tokenizer", "final")
+CPU = torch.device("cpu")
+PLAIN = KnnSettings(key_layer="final", transform="none")
 
 
 @torch.no_grad()
@@ -30,38 +35,46 @@ def each_batch(step, batches):
 
 def build(folder, backbone, data, settings):
     stores = Datastores(folder, backbone.eval(), data, settings, PROVENANCE)
-    stores.store(each_batch)
+    stores.store(each_batch, CPU)
     stores.index(torch.device("cpu"), nullcontext)
 
 
-def tune(folder, backbone, data, settings):
-    tune_knn(Datastores(folder, backbone, data, settings, PROVENANCE), each_batch)
+def interpolation(**values):
+    return Interpolation(InterpolationOptions(**values))
+
+
+def tune(folder, backbone, data, settings, make_mixer=interpolation):
+    tune_knn(
+        Datastores(folder, backbone, data, settings, PROVENANCE), make_mixer, each_batch, CPU, torch.no_grad
+    )
 
 
 def knn_chat(folder, backbone, data, settings, decode):
     def retriever(language, device):
-        return Retriever.open(folder / language, PROVENANCE, settings, device)
+        return Retriever.open(
+            folder / language, PROVENANCE, settings, interpolation(k=1, weight=1, temperature=1), device
+        )
 
     return Responder(KnnChat(backbone, retriever, settings.key_layer), data.tokenizer, decode)
 
 
 @pytest.mark.parametrize(
-    ("family", "key_layer", "beams"),
+    ("family", "key_layer", "transform", "beams"),
     [
-        ("scratch", "final", 1),
-        ("scratch", "feed_forward", 3),
-        ("bart", "final", 1),
-        ("mbart-50", "final", 1),
-        ("mt5", "feed_forward", 1),
+        ("scratch", "final", "learned", 1),
+        ("scratch", "feed_forward", "standardise", 3),
+        ("bart", "final", "none", 1),
+        ("mbart-50", "auto", "learned", 1),
+        ("mt5", "feed_forward", "none", 1),
     ],
 )
-def test_weight_one_reproduces_training_replies(family_settings, tmp_path, family, key_layer, beams):
+def test_weight_one_reproduces_training_replies(
+    family_settings, tmp_path, family, key_layer, transform, beams
+):
     tasks = ["en-en", "en-it"] if family != "mt5" else ["en-en"]
     sizes = {"source_tokens": 40, "utterance_tokens": 35}
     backbone, data = small_setup(family_settings(family), limit=4, tasks=tasks, **sizes)
-    settings = KnnSettings(
-        k=1, weight=1, temperature=1, index="exact", key_dtype="float32", key_layer=key_layer
-    )
+    settings = KnnSettings(index="exact", key_dtype="float32", key_layer=key_layer, transform=transform)
     build(tmp_path, backbone, data, settings)
     chat = knn_chat(tmp_path, backbone, data, settings, DecodeSettings(beams=beams))
     checked = 0
@@ -77,7 +90,7 @@ def test_weight_one_reproduces_training_replies(family_settings, tmp_path, famil
 @pytest.fixture(scope="module")
 def stores(half_trained, tmp_path_factory):
     folder = tmp_path_factory.mktemp("données")
-    build(folder, *half_trained, KnnSettings())
+    build(folder, *half_trained, PLAIN)
     return folder
 
 
@@ -107,7 +120,7 @@ def test_a_key_is_the_decoders_final_state_with_every_label_shown(half_trained, 
 
 def test_tuning_sees_novel_tokens_and_scores_them_as_the_model_does(half_trained, stores):
     backbone, data = half_trained
-    tune(stores, backbone, data, KnnSettings())
+    tune(stores, backbone, data, PLAIN)
     novel = data.divided.in_subset("valid", "novel")
     direction = (
         data.encoded("valid").batch(np.flatnonzero(novel & (data.examples["valid"].task == 0))).forward
@@ -122,21 +135,23 @@ def test_tuning_sees_novel_tokens_and_scores_them_as_the_model_does(half_trained
 
 
 @pytest.mark.parametrize(
-    ("settings", "expected"),
+    ("subset", "make_mixer", "expected"),
     [
-        (KnnSettings(tune_on="clean"), Interpolation(16, 0.2, 10)),
-        (KnnSettings(weight=0), Interpolation(16, 0, 10)),
-        (KnnSettings(adaptive=True, k=4), Interpolation(4, 0.2, 10)),
+        ("clean", interpolation, (16, 0.2, 10)),
+        ("novel", lambda: interpolation(weight=0), (16, 0, 10)),
+        ("novel", lambda: MetaK(MetaKOptions(4)), (4, 0.2, 10)),
     ],
 )
 def test_too_few_examples_give_fixed_settings_and_no_copy_is_tuned_on(
-    half_trained, stores, settings, expected
+    half_trained, stores, subset, make_mixer, expected
 ):
     backbone, data = half_trained
     corpus = replace(data.corpus, leaked={"valid": list(range(23))})
     data = data_module(corpus, data.tokenizer, data.settings)
-    tune(stores, backbone, data, settings)
-    assert Retriever.open(stores / "en", PROVENANCE, settings, torch.device("cpu")).weighing == expected
+    tune(stores, backbone, data, replace(PLAIN, tune_on=subset), make_mixer)
+    mixer = Retriever.open(stores / "en", PROVENANCE, PLAIN, make_mixer(), CPU).mixer
+    chosen = getattr(mixer, "plain", mixer)
+    assert (chosen.k, chosen.weight, chosen.temperature) == expected
 
 
 def test_tuning_on_the_stores_own_split_is_refused(half_trained, stores):
@@ -144,3 +159,46 @@ def test_tuning_on_the_stores_own_split_is_refused(half_trained, stores):
     corpus = replace(data.corpus, splits=data.corpus.splits | {"valid": data.corpus.splits["train"]})
     with pytest.raises(UserError, match="would find itself"):
         tune(stores, backbone, data_module(corpus, data.tokenizer, data.settings), KnnSettings())
+
+
+def test_a_store_takes_a_nested_sample_of_dialogues_and_only_the_named_tasks(half_trained, tmp_path):
+    def stored(**settings):
+        build(
+            folder := tmp_path / str(settings["dialogues"]),
+            *half_trained,
+            replace(PLAIN, index="exact", **settings),
+        )
+        return {path.name: set(Datastore(path).origins[:, 1]) for path in folder.iterdir()}
+
+    few, more = stored(dialogues=3), stored(dialogues=9, tasks=["en-de"])
+    assert few["en"] == few["de"] != {0, 1, 2} and len(few["de"]) == 3
+    assert list(more) == ["de"] and len(more["de"]) == 9 and few["de"] < more["de"]
+
+
+def test_no_copy_of_a_response_or_of_its_dialogue_is_a_neighbour_while_a_transform_is_learnt(
+    tmp_path, monkeypatch
+):
+    backbone, data = small_setup(corpus=planted_corpus())
+    build(tmp_path / "plain", backbone, data, replace(PLAIN, index="exact"))
+    (_, dialogues, turns, _), steps, gradient = (
+        Datastore(tmp_path / "plain" / "en").origins.T,
+        [],
+        transforms._gradient,
+    )
+
+    def watched(weight, queries, candidates, agree, apart):
+        # Whatever a pair that is kept apart holds, it must not move the weights.
+        slope = gradient(weight, queries, candidates, agree, apart)
+        assert slope.any() and torch.equal(slope, gradient(weight, queries, candidates, agree ^ apart, apart))
+        steps.append(apart.numpy())
+        return slope
+
+    monkeypatch.setattr(transforms, "_gradient", watched)
+    build(tmp_path / "learnt", backbone, data, KnnSettings(index="exact"))
+    seen = set()
+    for (queries, candidates), apart in zip(transforms.draws(len(turns), len(steps), 0), steps, strict=True):
+        is_planted = (dialogues[queries] == 0) & (turns[queries] == 1)
+        allowed = candidates[~apart[is_planted].all(axis=0)]
+        seen |= set(zip(dialogues[allowed], turns[allowed], strict=True))
+    assert not {dialogue for dialogue, _ in seen} & {0, NEAR_COPY, REWORDED}
+    assert (SAME_RESPONSE, 1) not in seen and {(SAME_RESPONSE, 2), (CLOSE_RESPONSE, 2), (9, 1)} <= seen

@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.pytorch_utils import Conv1D
 
 from lightning_modules.backbones import onednn
 from lightning_modules.settings import DecodeSettings
@@ -43,7 +44,7 @@ def test_onednn_changes_no_reply_or_probability(family_setup, monkeypatch, famil
     monkeypatch.setattr(onednn, "_LEAST_WIDTH", 1)
     with Calls() as wide:
         found = backbone.search(forward, settings)
-    assert narrow.counts["mkldnn_linear"] == 0 < wide.counts["mkldnn_linear"]
+    assert narrow.counts["_linear_pointwise"] == 0 < wide.counts["_linear_pointwise"]
     for (ours,), (theirs,) in zip(found, expected, strict=True):
         assert ours.ids == theirs.ids
         assert ours.log_probability == pytest.approx(theirs.log_probability, abs=1e-3)
@@ -74,3 +75,20 @@ def test_autocast_and_torchs_own_switch_are_obeyed(monkeypatch):
         assert calls() == 0
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     assert calls() == 0
+
+
+@torch.no_grad()
+def test_packed_weights_give_the_same_results_and_are_kept_only_on_request():
+    torch.manual_seed(0)
+    layers, states = nn.Sequential(nn.Linear(512, 600), Conv1D(520, 600)), torch.randn(300, 512)
+    expected = layers(states)
+    for is_kept in (False, True):
+        if is_kept:
+            onednn.keep_packed_weights(layers)
+        with Calls() as calls, onednn.fastest_linears(layers, CPU):
+            for rows in (1, 4, 300, 1, 4):
+                torch.testing.assert_close(layers(states[:rows]), expected[:rows], atol=1e-4, rtol=0)
+        assert (calls.counts["_linear_pointwise"], calls.counts["_reorder_linear_weight"]) == (
+            10,
+            2 * is_kept,
+        )

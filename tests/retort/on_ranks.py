@@ -4,8 +4,8 @@ import sys
 import time
 from pathlib import Path
 
-from lightning_modules import ranks
-from lightning_modules.callbacks import BuildIndex, build_index
+from lightning_modules import datastores, ranks
+from lightning_modules.callbacks import BuildIndex
 from retort.config.overrides import parse_overrides
 from retort.config.typed import typed_config
 from retort.experiment import build
@@ -15,6 +15,7 @@ from retort.jobs.launcher import run_jobs
 from retort.jobs.planning import evaluation_job
 from retort.run.trainers import connect
 from retort.stages import report
+from retrieval.settings import KnnSettings
 from tests.retort.ideas import method
 from tests.retort.real_runs import SMALL, small_job
 from tests.small_models import quiet_trainer
@@ -30,6 +31,7 @@ METHODS = {
     "hdld": ["model=hdld", "model.gradient_checkpointing=true"],
     **{name: [f"model={name}"] for name in ("hred", "nexus", "regdg", "d2gpo")},
     "prophetchat": ["model=prophetchat", "model.gate_steps=2", "model.imagined_tokens=4"],
+    "exemplars": ["exemplars=similar", "exemplars.train=true"],
     "phased": [method("Phased"), "callbacks=early_stopping,model_checkpoint,learning_rate_monitor"],
     "own generator": [method("Gru"), "trainer.val_replies=4"],
 }
@@ -52,7 +54,9 @@ def run_all(jobs, device):
 
 def fit_and_index(folder, **devices):
     module, data = build(*SMALL, *COMPARABLE, "data.limit=3", "data.device_tokens=100")
-    quiet_trainer(max_steps=2, callbacks=[BuildIndex(folder)], **devices).fit(module, data)
+    quiet_trainer(
+        max_steps=2, callbacks=[BuildIndex(folder, KnnSettings(transform="standardise"))], **devices
+    ).fit(module, data)
     return module, data
 
 
@@ -76,7 +80,7 @@ if __name__ == "__main__":
         fit_and_index(folder / "stock", strategy="ddp", num_nodes=2)
         run_all(jobs, device)
     else:
-        build_index.index_store = slowly(build_index.index_store)
+        datastores.index_store = slowly(datastores.index_store)
         devices = ["trainer=ddp_cpu", "trainer.devices=3", f"trainer.timeout_seconds={TIMEOUT}"]
         overrides = parse_overrides([*devices, *sys.argv[3:], f"run_dir={folder / 'three'}"])
         run_all([evaluation_job(folder / "run", overrides, "", folder / "ideas")], None)

@@ -96,8 +96,8 @@ def test_seven_examples_get_the_same_store_and_replies_on_one_two_and_three_rank
         (corpus / f"{split}.txt").write_text("\n".join(own))
     run = train_here(tmp_path / "run", "data=custom", f"data.root={corpus}", "data.limit=30", "knn=none")
     settings = [
-        "knn=tuned",
-        "knn.weight=0.5",
+        "knn=gate",
+        "exemplars=as_long",
         "decode=sample",
         "decode.batch_size=4",
         "data.device_tokens=400",
@@ -116,7 +116,8 @@ def test_seven_examples_get_the_same_store_and_replies_on_one_two_and_three_rank
     assert len(read_predictions(one.predictions("knn"))) == 7
     for other in (RunFolder(tmp_path / "two"), RunFolder(tmp_path / "three")):
         assert_same_results(one, other)
-        assert one.predictions("knn+hint").read_text() == other.predictions("knn+hint").read_text()
+        for system in ("knn+hint", "knn+exemplars+hint"):
+            assert one.predictions(system).read_text() == other.predictions(system).read_text()
         assert_same_entries(Datastore(one.datastores / "en"), Datastore(other.datastores / "en"))
         assert one.tuning("en").read_text() == other.tuning("en").read_text()
 

@@ -31,7 +31,9 @@ def test_a_run_with_a_users_system_gives_its_replies_again_from_its_stored_stage
         assert replies(again, system) == replies(run, system) and all(replies(run, system))
     assert again.result("phrasebook").samefile(run.result("phrasebook"))
     assert again.tuning("en").samefile(run.tuning("en"))
-    assert compared(again.path) == compared(run.path)
+    assert {cell: one for cell, one in compared(again.path).items() if cell[3] != "perplexity"} == compared(
+        run.path
+    )
 
 
 def test_an_unfinished_run_goes_on(tmp_path):

@@ -1,13 +1,14 @@
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
 
-from retrieval.meta_k import MetaK, distinct_counts, train_meta_k
-from retrieval.mixing import Interpolation, mix
-from retrieval.search import Neighbours
-from retrieval.settings import KnnSettings
-from retrieval.tuning import Evidence, tune
+from retrieval.interpolation import Interpolation, InterpolationOptions
+from retrieval.meta_k import MetaK, MetaKNetwork, MetaKOptions, distinct_counts
+from retrieval.mixing import interpolate
+from retrieval.neighbours import Neighbours
+from retrieval.tuning import ValidationTokens
 
 VOCABULARY = 12
 
@@ -40,7 +41,7 @@ def test_the_mixture_equals_the_dense_formula(weight, temperature):
     logits, neighbours = random_case()
     model = logits.double().softmax(dim=1)
     expected = weight * dense_knn(neighbours, 8, temperature, model) + (1 - weight) * model
-    mixed = mix(logits.clone(), neighbours, Interpolation(8, weight, temperature))
+    mixed = Interpolation(InterpolationOptions(8, weight, temperature)).mix(logits.clone(), neighbours)
     torch.testing.assert_close(mixed.softmax(dim=1), expected.float(), atol=1e-4, rtol=1e-4)
     assert torch.equal(mixed[0], logits[0])
     assert torch.equal(mixed, logits) == (weight == 0)
@@ -49,7 +50,7 @@ def test_the_mixture_equals_the_dense_formula(weight, temperature):
 @torch.no_grad()
 def test_meta_k_equals_its_dense_formula_and_survives_json():
     logits, neighbours = random_case()
-    network, model = MetaK(8, temperature=10.0), logits.double().softmax(dim=1)
+    network, model = MetaKNetwork(8, temperature=10.0), logits.double().softmax(dim=1)
     network.mean, network.spread = torch.tensor([430.0] * 8 + [3.0] * 8), torch.tensor([20.0] * 8 + [2.0] * 8)
     counts = [[len(set(row[: i + 1])) for i in range(8)] for row in neighbours.tokens.tolist()]
     assert distinct_counts(neighbours)[2:].tolist() == counts[2:]
@@ -58,45 +59,69 @@ def test_meta_k_equals_its_dense_formula_and_survives_json():
     pi = second(first((features - network.mean) / network.spread).tanh()).softmax(dim=1)
     parts = [model, *(dense_knn(neighbours, k, 10.0, model) for k in (1, 2, 4, 8))]
     expected = sum(pi[:, number, None] * part for number, part in enumerate(parts))
-    mixed = mix(logits.clone(), neighbours, MetaK.from_json(network.to_json())).softmax(dim=1)
+    (mixer := MetaK(MetaKOptions())).load({"meta_k": network.to_json()})
+    mixed = mixer.mix(logits.clone(), neighbours).softmax(dim=1)
     torch.testing.assert_close(mixed[2:], expected[2:].float())
     torch.testing.assert_close(mixed[0], model[0].float())
     assert mixed[1].isfinite().all()
 
 
-def evidence_of(logits, neighbours, gold):
-    return Evidence(neighbours, gold, logits.log_softmax(dim=1).gather(1, gold[:, None])[:, 0])
+def validation_of(logits, neighbours, gold):
+    scores = logits.log_softmax(dim=1).gather(1, gold[:, None])[:, 0]
+    return ValidationTokens(neighbours, gold, scores, lambda rows: logits[rows].clone())
+
+
+def tuned(validation, **fixed):
+    return Interpolation(InterpolationOptions(**fixed)).tune(validation)
 
 
 def test_the_tuning_surface_is_the_decoders_own_perplexity_and_its_best_is_chosen():
     logits, neighbours = random_case(rows=200)
     gold = torch.where(torch.rand(200) < 0.5, neighbours.tokens[:, 1], logits.argmax(dim=1))
-    chosen, details = tune(evidence_of(logits, neighbours, gold), KnnSettings())
-    grid, by_decoder = details["surface"], {}
+    tuning = tuned(validation_of(logits, neighbours, gold))
+    grid, by_decoder = tuning["surface"], {}
     for point in itertools.product(grid["k"], grid["weight"], grid["temperature"]):
-        mixed = mix(logits.clone(), neighbours.nearest(point[0]), Interpolation(*point))
-        by_decoder[Interpolation(*point)] = float(torch.nn.functional.cross_entropy(mixed, gold).exp())
+        mixed = interpolate(logits.clone(), neighbours.nearest(point[0]), *point[1:])
+        by_decoder[point] = float(torch.nn.functional.cross_entropy(mixed, gold).exp())
     shape = (len(grid["k"]), len(grid["weight"]), -1)
     expected = torch.tensor(list(by_decoder.values())).view(shape).transpose(1, 2)
     torch.testing.assert_close(torch.tensor(grid["perplexity"]), expected, atol=0, rtol=1e-4)
-    assert chosen == min(by_decoder, key=by_decoder.get) and chosen.k > 1
+    assert (
+        tuple(tuning["chosen"].values()) == min(by_decoder, key=by_decoder.get) and tuning["chosen"]["k"] > 1
+    )
 
 
 def test_useless_neighbours_get_weight_zero_and_fixed_values_stay():
     logits, neighbours = random_case(rows=200)
-    evidence = evidence_of(logits, neighbours, logits.argmax(dim=1))
-    assert tune(evidence, KnnSettings())[0].weight == 0
-    chosen, _ = tune(evidence, KnnSettings(k=3, weight=0.7))
-    assert (chosen.k, chosen.weight) == (3, 0.7)
+    validation = validation_of(logits, neighbours, logits.argmax(dim=1))
+    assert tuned(validation)["chosen"]["weight"] == 0
+    chosen = tuned(validation, k=3, weight=0.7)["chosen"]
+    assert (chosen["k"], chosen["weight"]) == (3, 0.7)
+
+
+@pytest.mark.parametrize(("temperature", "k"), [(1000, 128), (0.13, 64)])
+def test_a_large_k_is_chosen_only_where_it_pays(temperature, k):
+    # Every second near neighbour is right, and all the far ones are. At a low temperature they barely count.
+    places = torch.arange(128).expand(10, 128)
+    neighbours = Neighbours((places >= 64).float(), (places < 64) * (places % 2 == 0).long(), places)
+    tuning = tuned(
+        validation_of(torch.zeros(10, 5), neighbours, torch.zeros(10).long()), temperature=temperature
+    )
+    by_k = torch.tensor(tuning["surface"]["perplexity"]).amin(dim=(1, 2))
+    assert by_k[-1] < by_k[:-1].min() and (tuning["chosen"]["k"] == 128) == (k == 128)
 
 
 def test_meta_k_learns_to_trust_only_near_neighbours():
     logits, neighbours = random_case(rows=3000)
     near = torch.rand(3000) < 0.5
-    neighbours = neighbours._replace(distances=neighbours.distances + 200 * ~near[:, None])
-    evidence = evidence_of(
-        logits, neighbours, torch.where(near, neighbours.tokens[:, 0], logits.argmax(dim=1))
+    neighbours = replace(neighbours, distances=neighbours.distances + 200 * ~near[:, None])
+    gold = torch.where(near, neighbours.tokens[:, 0], logits.argmax(dim=1))
+    seen, unseen = (
+        validation_of(logits[rows], neighbours[rows], gold[rows]) for rows in (slice(2000), slice(2000, None))
     )
-    seen, unseen = evidence.take(torch.arange(2000)), evidence.take(torch.arange(2000, 3000))
-    fixed, _ = tune(seen, KnnSettings())
-    assert unseen.perplexity(train_meta_k(seen, 8, fixed.temperature)) < 0.7 * unseen.perplexity(fixed)
+    fixed, adaptive = Interpolation(InterpolationOptions()), MetaK(MetaKOptions(8))
+    for mixer in (fixed, adaptive):
+        mixer.load(mixer.tune(seen))
+    assert unseen.perplexity(adaptive.mix) < 0.7 * unseen.perplexity(
+        lambda own, near: fixed.mix(own, near.nearest(fixed.k))
+    )

@@ -1,17 +1,20 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from retort_core.errors import UserError
 from retort_core.files import read_json
-from retrieval.datastore import Datastore
+from retrieval.datastore import Datastore, ShardWriter
 from retrieval.index_choice import check_for_gpu, choose_index
 from retrieval.indexing import INDEX_FILE, check_index, index_store, open_search
 from retrieval.search import ExactSearch
 from retrieval.settings import KnnSettings
-from tests.retrieval.stores import CPU, by_differences, clustered, store_of
+from tests.pretend_device import DEVICE, pretend_device
+from tests.retrieval.stores import CPU, PROVENANCE, by_differences, clustered, store_of
 
 
 def searching(folder, keys, queries=None, **settings):
@@ -21,9 +24,10 @@ def searching(folder, keys, queries=None, **settings):
     return open_search(store, settings, CPU)
 
 
-def test_exact_search_tells_close_keys_apart_as_float64_differences_do(tmp_path):
+@pytest.mark.parametrize("clusters", [1, 3])
+def test_exact_search_tells_close_keys_apart_as_float64_differences_do(tmp_path, clusters):
     torch.manual_seed(0)
-    keys = 30 + 0.003 * torch.randn(20_000, 16)
+    keys = 30 * (1 - torch.arange(20_000)[:, None] % clusters) + 0.003 * torch.randn(20_000, 16)
     queries = keys[::500] + 0.0005 * torch.randn(40, 16)
     expected = by_differences(keys, queries, 8)
     in_float32 = (keys.square().sum(1) - 2 * queries @ keys.T).argmin(dim=1)
@@ -32,6 +36,35 @@ def test_exact_search_tells_close_keys_apart_as_float64_differences_do(tmp_path)
     assert torch.equal(found.entries, expected.indices)
     assert torch.equal(found.tokens, expected.indices + 1)
     torch.testing.assert_close(found.distances, expected.values.float(), atol=0, rtol=1e-5)
+
+
+@pytest.mark.parametrize("k", [1, 16, 300])
+def test_exact_search_on_a_device_finds_the_same_neighbours_without_float64_or_a_wait(tmp_path, k):
+    class NoFloat64(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, _, args=(), kwargs=None):
+            result = operator(*args, **kwargs or {})
+            assert getattr(result, "dtype", None) != torch.float64
+            return result
+
+    keys, queries = 100 + clustered(40_000, 12), 100 + clustered(9, 12, seed=1)
+    search, expected = ExactSearch(store_of(tmp_path, keys)), by_differences(keys, queries, k)
+    with torch.autocast("cpu"), NoFloat64():
+        on_host = search(queries, k)
+    with pretend_device() as device:
+        search(on_device := queries.to(DEVICE), k)
+        before = device.waits.total()
+        found = search(on_device, k)
+        assert device.waits.total() == before
+        found = found.to(CPU)
+    for neighbours in (on_host, found):
+        assert torch.equal(neighbours.entries.sort().values, expected.indices.sort().values)
+
+
+def test_neighbours_say_where_they_came_from(tmp_path):
+    keys, shard = clustered(3, 4), ShardWriter(tmp_path / "shard", "float32")
+    shard.add(0, keys, torch.arange(3), np.arange(12).reshape(3, 4))
+    origins = ExactSearch(Datastore.merge(tmp_path / "store", [shard], PROVENANCE, ""))(keys[2:], 4).origins
+    assert [column[0, 0] for column in origins] == [8, 9, 10, 11] and origins.dialogue[0, 3] == -1
 
 
 @pytest.mark.parametrize("index", ["auto", "IVF4096,PQ64"])
@@ -141,12 +174,16 @@ def test_the_automatic_index_depends_on_the_device():
 
 @pytest.mark.parametrize(
     ("settings", "key"),
-    [({"k": 1024}, "knn.k"), ({"probes": 4096}, "knn.probes"), ({"index": "PQ8x4fs"}, "knn.index")],
+    [
+        ({"k": 1024, "rerank": 3}, "knn.k"),
+        ({"probes": 4096}, "knn.probes"),
+        ({"index": "PQ8x4fs"}, "knn.index"),
+    ],
 )
 def test_what_a_gpu_index_cannot_do_is_refused(settings, key):
-    check_for_gpu(KnnSettings())
+    check_for_gpu(KnnSettings(), 1024)
     with pytest.raises(UserError, match=key):
-        check_for_gpu(KnnSettings(**settings))
+        check_for_gpu(KnnSettings(**settings), 16)
 
 
 def test_a_string_that_faiss_cannot_parse_is_refused():

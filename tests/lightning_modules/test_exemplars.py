@@ -1,0 +1,124 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from datamodules.dialogue import Dialogue
+from datamodules.examples import Examples
+from datamodules.exemplars import Exemplar, fitting, shown_to, with_exemplars
+from datamodules.queries import examples_of, queries_of
+from datamodules.settings import Task
+from datamodules.tokens.causal_encoding import encode_split
+from lightning_modules.exemplar_pool import ExemplarPool
+from retort.experiment import build
+from retort_core.errors import UserError
+from retrieval.exemplars import ExemplarRetriever, Random, Similar
+from tests.lightning_modules.causal_setups import built, prompts
+from tests.planted import (
+    CLOSE_RESPONSE,
+    NEAR_COPY,
+    QUESTION,
+    RESPONSE,
+    REWORDED,
+    SAME_RESPONSE,
+    planted_corpus,
+)
+from tests.retort.real_runs import SMALL
+from tests.small_models import small_setup
+
+TASK = Task("en", "en")
+SHOWN = [Exemplar("0:1", ("Tea?",), "Yes, please."), Exemplar("1:1", ("Is it far?",), "No.")]
+
+
+class InOrder(ExemplarRetriever):
+    """It offers the planted examples first."""
+
+    def index(self, contexts, responses):
+        pass
+
+    def search(self, contexts, n):
+        return [range(n)] * len(contexts)
+
+
+@pytest.fixture(scope="module")
+def data():
+    return small_setup(corpus=planted_corpus())[1]
+
+
+@pytest.mark.parametrize("retriever", [Similar, InOrder, Random])
+def test_a_training_example_gets_no_exemplar_that_gives_its_response_away(data, retriever):
+    train = data.examples["train"]
+    pool = ExemplarPool(train, retriever, 3, 0.25)
+    places = {
+        (train.past(row)[-1], train.response(row)): int(train.dialogue[row]) for row in range(len(train))
+    }
+    *shown, last = pool.shown_in(data, "train", train).past(0)
+    assert last == QUESTION and len(shown) == 6
+    assert not {places[pair] for pair in zip(shown[::2], shown[1::2], strict=True)} & {0, NEAR_COPY, REWORDED}
+    assert not any("behind the fish market" in text.lower() for text in shown)
+    if retriever is not Random:  # outside training, nothing hides them
+        found = {one.id for one in ExemplarPool(train, retriever, 15, 0.25).nearest(TASK, [(QUESTION,)])[0]}
+        assert {f"{number}:1" for number in (0, NEAR_COPY, REWORDED, SAME_RESPONSE, CLOSE_RESPONSE)} <= found
+
+
+def test_a_contexts_exemplars_do_not_depend_on_the_others_and_random_ones_follow_the_seed(data):
+    train = data.examples["train"]
+    contexts = [train.past(row) for row in range(0, len(train), 7)]
+    for retriever in (Similar, Random):
+        pool = ExemplarPool(train, retriever, 2, 0.25)
+        together = pool.nearest(TASK, contexts)
+        assert together == [pool.nearest(TASK, [context])[0] for context in contexts]
+        assert ([found[0].context[0] for found in together] == [one[-1] for one in contexts]) == (
+            retriever is Similar
+        )
+    assert together != ExemplarPool(train, type("Other", (Random,), {"seed": 1}), 2, 0.25).nearest(
+        TASK, contexts
+    )
+    assert ExemplarPool(train, Similar, 1, 0.25).nearest(TASK, [(QUESTION,)]) == [
+        [("0:1", (QUESTION,), RESPONSE)]
+    ]
+
+
+@pytest.mark.parametrize("found", [[[-1]], [[10**6]], [["0"]], []])
+def test_a_retrievers_mistake_is_named(data, found):
+    broken = type("Broken", (InOrder,), {"search": lambda *_: found})
+    with pytest.raises(UserError, match=r"Broken\.search must give"):
+        ExemplarPool(data.examples["train"], broken, 2, 0.25).nearest(TASK, [(QUESTION,)])
+
+
+@pytest.mark.parametrize("kind", ["encoder-decoder", "gpt2", "llama"])
+def test_training_and_replying_read_the_same_exemplars_before_the_context(causal_folders, kind):
+    _, data = built(causal_folders[kind]) if kind in causal_folders else build(*SMALL, "data.labels=false")
+    talks = [
+        Dialogue({"en": ("Hello.", "Hi.", "How are you?", "Well.")}),
+        Dialogue(
+            {"en": ("Hello.", "Anyone?", "Here.")}, roles=("user", "user", "assistant"), grounding="Be brief."
+        ),
+    ]
+    examples = Examples.cut(talks, [TASK], "all")
+    rows = np.arange(len(examples))
+    shown = fitting(examples, [SHOWN] * len(rows), data.tokenizer, data.settings)
+    assert [len(own) for own in shown] == [2, 2, 2, 0, 2, 2]
+    queries = list(map(shown_to, queries_of(examples, rows), shown))
+    plain, trained, asked = (
+        encode_split(side, data.tokenizer, data.settings).batch(rows).forward
+        for side in (examples, with_exemplars(examples, shown), examples_of(queries, TASK))
+    )
+    assert [ids.tolist() for ids in prompts(trained)] == [ids.tolist() for ids in prompts(asked)]
+    assert trained.target.rows() == plain.target.rows()
+    (text,) = data.tokenizer.decode([prompts(trained)[-1].tolist()])
+    places = [text.index(words) for words in ("Be brief", "Is it far", "No", "Tea", "Yes", "Hello", "Anyone")]
+    assert places == sorted(places)
+
+
+def test_exemplars_give_way_whole_to_the_real_context(data):
+    examples, counts = data.examples["test"], set()
+    settings, rows = replace(data.settings, source_tokens=60, utterance_tokens=30), np.arange(len(examples))
+    shown = fitting(examples, [SHOWN] * len(rows), data.tokenizer, settings)
+    plain, opened = (
+        encode_split(side, data.tokenizer, settings) for side in (examples, with_exemplars(examples, shown))
+    )
+    for exemplars, with_them, without in zip(shown, opened.lost_turns(), plain.lost_turns(), strict=True):
+        assert with_them == without and not (without and exemplars) and exemplars == SHOWN[: len(exemplars)]
+        counts.add(len(exemplars))
+    assert counts == {0, 1, 2}
