@@ -23,6 +23,7 @@ _PLANTED = [
         "Where does the choir rehearse?",
         RESPONSE.upper(),
         "My cousin plays viola, and his teacher composes odd waltzes and tangos for weddings.",
+        "We usually meet on Tuesdays, unless somebody has booked our hall for badminton or pottery.",
     ),
     (
         "Where does the parade begin?",

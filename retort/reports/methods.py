@@ -140,7 +140,11 @@ def method_settings(results: Results, system: str) -> dict[str, Any]:
     """Those that the system's test read, or any stage before it."""
     run = results.run
     before = sorted({"prepare", *run.rests_on(f"test {system}")} & run.stages.keys())
-    read = read_settings(run.values, [key for name in before for key in run.stages[name]["reads"]])
+    # The exemplars that fit read count by their hash, since an eval may set others.
+    reads = [
+        key for name in before for key in run.stages[name]["reads"] if (name, key) != ("fit", "exemplars")
+    ]
+    read = read_settings(run.values, reads)
     settings = {
         key: value
         for key, value in results.settings.items()

@@ -132,3 +132,8 @@ def compared(*arguments):
     """The lines of `retort compare`'s CSV by task, subset, system and metric."""
     lines = csv.DictReader(io.StringIO(command_output(compare, *arguments, "--format", "csv")))
     return {(line["task"], line["subset"], line["system"], line["metric"]): line for line in lines}
+
+
+def scores_of_replies(*arguments):
+    """As `compared`, without the perplexities, which earlier runs lack."""
+    return {cell: line for cell, line in compared(*arguments).items() if cell[3] != "perplexity"}

@@ -55,7 +55,7 @@ def imported(tmp_path, monkeypatch):
     return run
 
 
-def test_a_runs_own_replies_get_the_runs_own_scores_and_a_row_beside_it(tmp_path, rows, without_report):
+def test_a_runs_own_replies_get_the_runs_own_scores_and_a_row_beside_it(tmp_path, rows):
     run = train_here(tmp_path / "run", "knn=none", "trainer.max_steps=20", "decode=sample")
     tested = read_predictions(run.predictions("model"))
     assert [(own.id, own.context, own.novel) for own in tested] == [
@@ -65,7 +65,8 @@ def test_a_runs_own_replies_get_the_runs_own_scores_and_a_row_beside_it(tmp_path
     shown = command_output(
         import_, run.predictions("model"), *DATA, "model.name=theirs", f"run_dir={folder.path}"
     )
-    assert read_json(folder.metrics)["systems"] == read_json(run.metrics)["systems"]
+    ours, theirs = (read_json(own.metrics)["systems"] for own in (run, folder))
+    assert all(scores.pop("perplexity") for scores in ours["model"]["en-en"].values()) and ours == theirs
     assert (
         "copy" in shown
         and "theirs" in folder.report.read_text()
@@ -139,7 +140,11 @@ def test_each_form_of_file_gives_the_same_replies(imported, rows):
             "another reference",
         ),
         ("a.jsonl", lambda rows: lines_of([rows[0], {"reply": "Hi"}]), "line 2 has no id"),
-        ("a.jsonl", lambda rows: lines_of(listed()), "line 1 has none of the keys prediction, reply"),
+        (
+            "a.jsonl",
+            lambda rows: lines_of(listed()),
+            "line 1 has none of the keys prediction, predict, reply",
+        ),
         ("a.jsonl", lambda rows: lines_of(rows)[:-9], "line 79: not valid JSON"),
     ],
 )

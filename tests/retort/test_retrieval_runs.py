@@ -63,7 +63,7 @@ def test_each_system_that_scores_has_the_perplexity_of_its_references_in_each_su
             assert figures["perplexity"] == pytest.approx(expected, rel=1e-4)
     assert len({scores[system]["en-en"]["all"]["perplexity"] for system in list(scores)[:4]}) == 4
     cell = compared(run.path)["en-en", "all", "tiny + knn", "perplexity"]
-    assert float(cell["low"]) < float(cell["value"]) < float(cell["high"]) and float(cell["gap_high"]) < 0
+    assert float(cell["low"]) < float(cell["score"]) < float(cell["high"]) and float(cell["gap_high"]) < 0
 
 
 def test_a_mixer_and_a_retriever_of_one_file_each_work_on_the_runs_own_store(

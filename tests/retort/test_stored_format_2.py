@@ -10,7 +10,7 @@ from retort.commands.measure import measure
 from retort.jobs.planning import training_job
 from retort.run.folder import RunFolder
 from retort.trained import TrainedRun
-from tests.retort.made_up_runs import command_output, compared
+from tests.retort.made_up_runs import command_output, compared, scores_of_replies
 from tests.retort.real_runs import ROOT, contexts, curves, eval_here, replies, run_here
 
 pytestmark = pytest.mark.usefixtures("without_report")
@@ -32,7 +32,7 @@ def test_a_stored_run_gives_its_replies_again(ideas, tmp_path, name, last):
     again = eval_here(stored.path, tmp_path / "again", config_dir=ideas)
     assert all(replies(again, system) == replies(stored, system) for system in ("model", "knn", last))
     assert TrainedRun(stored.path, config_dir=ideas).reply(contexts(stored)) == replies(stored, last)
-    assert compared(stored.path) == compared(again.path)
+    assert compared(stored.path) == scores_of_replies(again.path)
 
 
 def test_an_unfinished_run_goes_on_through_its_phases(ideas, tmp_path):

@@ -9,7 +9,7 @@ import yaml
 from datamodules.audit.audited import AuditedCorpus
 from retort.jobs.planning import training_job
 from retort.run.folder import RunFolder
-from tests.retort.made_up_runs import compared
+from tests.retort.made_up_runs import compared, scores_of_replies
 from tests.retort.real_runs import ROOT, curves, eval_here, replies, resume_here
 
 pytestmark = pytest.mark.usefixtures("without_report")
@@ -21,7 +21,7 @@ def test_a_run_that_was_trained_further_gives_its_samples_again_and_knows_its_pa
     stored = RunFolder(STORED / "further")
     again = eval_here(stored.path, tmp_path / "again")
     assert all(replies(again, system) == replies(stored, system) for system in ("model", "knn"))
-    assert compared(stored.path) == compared(again.path)
+    assert compared(stored.path) == scores_of_replies(again.path)
     assert len(AuditedCorpus.load(again.corpus).earlier) == 3
 
 
@@ -48,11 +48,13 @@ def test_an_eval_reuses_its_datastore_and_a_resume_keeps_all_that_it_has_finishe
     stages = resume_here(run).read_record()["stages"]
     assert {name for name in stages if "fingerprint" in stages[name]} <= {
         "lengths",
+        "perplexity model",
+        "perplexity knn",
         "evidence",
         "score",
         "report",
     }
-    assert compared(run.path) == compared(STORED / "further")
+    assert scores_of_replies(run.path) == compared(STORED / "further")
 
 
 def test_the_command_that_began_a_run_resumes_it_although_its_groups_have_other_defaults_now(tmp_path):

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from retort.run.folder import RunFolder
-from tests.retort.made_up_runs import compared
+from tests.retort.made_up_runs import compared, scores_of_replies
 from tests.retort.real_runs import ROOT, curves, eval_here, replies, resume_here
 
 pytestmark = pytest.mark.usefixtures("without_report")
@@ -31,9 +31,7 @@ def test_a_run_with_a_users_system_gives_its_replies_again_from_its_stored_stage
         assert replies(again, system) == replies(run, system) and all(replies(run, system))
     assert again.result("phrasebook").samefile(run.result("phrasebook"))
     assert again.tuning("en").samefile(run.tuning("en"))
-    assert {cell: one for cell, one in compared(again.path).items() if cell[3] != "perplexity"} == compared(
-        run.path
-    )
+    assert scores_of_replies(again.path) == compared(run.path)
 
 
 def test_an_unfinished_run_goes_on(tmp_path):

@@ -13,7 +13,7 @@ from retort.run.run import Run
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
 from retort_core.files import read_json
-from tests.retort.made_up_runs import command_output, compared
+from tests.retort.made_up_runs import command_output, compared, scores_of_replies
 from tests.retort.real_runs import ROOT, eval_here, resume_here
 
 
@@ -70,7 +70,9 @@ def test_a_newer_run_format_is_refused(tmp_path):
 def test_a_first_release_run_compares_as_if_it_had_been_tested_today(stored, tmp_path, without_report):
     before = {path: path.read_bytes() for path in stored.path.rglob("*") if path.is_file()}
     today = eval_here(stored.path, tmp_path / "today")
-    assert compared(stored.path) == compared(today.path) == compared(stored.path, today.path)
+    assert (
+        compared(stored.path) == scores_of_replies(today.path) == scores_of_replies(stored.path, today.path)
+    )
     assert {"constant"} < {system for _, _, system, _ in compared(stored.path)}
     assert before == {path: path.read_bytes() for path in stored.path.rglob("*") if path.is_file()}
 
