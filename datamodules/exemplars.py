@@ -9,8 +9,8 @@ import numpy as np
 from datamodules.dialogue import Dialogue
 from datamodules.examples import Examples, chat_roles
 from datamodules.queries import Query, all_roles
-from datamodules.settings import DataSettings
 from datamodules.tokens.causal_encoding import encode_split
+from datamodules.tokens.encoding import EncodedSplit
 from datamodules.tokens.tokenizer import DialogueTokenizer
 
 _ROLES = ("user", "assistant")
@@ -32,21 +32,32 @@ def shown_to(query: Query, exemplars: Sequence[Exemplar]) -> Query:
     return replace(query, context=_turns(exemplars) + query.context, roles=roles) if exemplars else query
 
 
-def with_exemplars(examples: Examples, exemplars: Sequence[Sequence[Exemplar]]) -> Examples:
-    """The same rows, each in a dialogue of its own that opens with its exemplars."""
-    dialogues = [_opened(examples, row, shown) for row, shown in enumerate(exemplars)]
-    turns = examples.turn + np.array([2 * len(shown) for shown in exemplars], examples.turn.dtype)
-    return Examples(dialogues, examples.tasks, examples.task, np.arange(len(examples)), turns)
+def with_exemplars(split: EncodedSplit, exemplars: Sequence[Sequence[Exemplar]]) -> Examples:
+    """The same rows, each in a dialogue of its own that opens with its exemplars.
+
+    Rows whose contexts already lose turns get none, and share their dialogue, which may be very long.
+    """
+    examples, is_full, dialogues = split.examples, split.lost_turns(), list[Dialogue]()
+    numbers, turns = np.empty_like(examples.dialogue), examples.turn.copy()
+    ends = np.maximum(split.end, split.response + 1) - split.opening - split.grounded
+    for row, shown in enumerate(exemplars):
+        if not is_full[row]:
+            dialogues.append(_opened(examples, row, shown, ends[row]))
+            turns[row] += 2 * len(shown)
+        elif not dialogues or dialogues[-1] is not examples.dialogue_of(row):
+            dialogues.append(examples.dialogue_of(row))
+        numbers[row] = len(dialogues) - 1
+    return Examples(dialogues, examples.tasks, examples.task, numbers, turns)
 
 
-def _opened(examples: Examples, row: int, exemplars: Sequence[Exemplar]) -> Dialogue:
+def _opened(examples: Examples, row: int, exemplars: Sequence[Exemplar], end: int) -> Dialogue:
     dialogue, turns, place = examples.dialogue_of(row), _turns(exemplars), int(examples.turn[row])
     past = chat_roles(dialogue, place, dialogue.grounded)
-    future = (_ROLES[1 - step % 2] for step in range(len(dialogue) - len(past)))
-    acts, emotions = (labels and (0,) * len(turns) + labels for labels in (dialogue.acts, dialogue.emotions))
+    future = (_ROLES[1 - step % 2] for step in range(end - len(past)))
+    acts, emotions = (own and (0,) * len(turns) + own[:end] for own in (dialogue.acts, dialogue.emotions))
     return replace(
         dialogue,
-        utterances={language: turns + dialogue.utterances[language] for language in examples.task_of(row)},
+        utterances={name: turns + dialogue.utterances[name][:end] for name in examples.task_of(row)},
         acts=acts,
         emotions=emotions,
         roles=(*_ROLES * len(exemplars), *past, *future),
@@ -55,18 +66,16 @@ def _opened(examples: Examples, row: int, exemplars: Sequence[Exemplar]) -> Dial
 
 
 def fitting(
-    examples: Examples,
-    exemplars: Sequence[Sequence[Exemplar]],
-    tokenizer: DialogueTokenizer,
-    settings: DataSettings,
+    plain: EncodedSplit, exemplars: Sequence[Sequence[Exemplar]], tokenizer: DialogueTokenizer
 ) -> list[Sequence[Exemplar]]:
     """Each row's best exemplars, as far as its source has room for them whole beside the real context.
 
     A response that opens its dialogue gets none, as it would seem to follow on from the last.
     """
-    split = encode_split(with_exemplars(examples, exemplars), tokenizer, settings)
-    lost, opens = (split.first - split.opening - split.grounded).clip(min=0), examples.turn <= split.grounded
+    split = encode_split(with_exemplars(plain, exemplars), tokenizer, plain.settings)
+    lost = (split.first - split.opening - split.grounded).clip(min=0)
+    get_none = plain.lost_turns() | (plain.examples.turn <= plain.grounded)
     return [
-        () if is_opening else shown[: max(0, len(shown) - (turns + 1) // 2)]
-        for shown, turns, is_opening in zip(exemplars, lost, opens, strict=True)
+        () if gets_none else shown[: max(0, len(shown) - (turns + 1) // 2)]
+        for shown, turns, gets_none in zip(exemplars, lost, get_none, strict=True)
     ]

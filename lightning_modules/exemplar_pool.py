@@ -12,6 +12,7 @@ from datamodules.datamodule import DialogueData
 from datamodules.examples import Examples
 from datamodules.exemplars import Exemplar, fitting, with_exemplars
 from datamodules.settings import Task
+from datamodules.tokens.causal_encoding import encode_split
 from retort_core.errors import UserError
 from retort_core.text import spelling, word_tokens
 from retrieval.exemplars import Context, ExemplarRetriever
@@ -61,7 +62,8 @@ class ExemplarPool:
         for task, rows in examples.rows_by_task().items():
             contexts = [_context(examples, row) for row in rows]
             found += self.nearest(task, contexts, *[self._screen(rows)] * (split == "train"))
-        return with_exemplars(examples, fitting(examples, found, data.tokenizer, data.settings))
+        plain = encode_split(examples, data.tokenizer, data.settings)
+        return with_exemplars(plain, fitting(plain, found, data.tokenizer))
 
     def _screen(self, rows: np.ndarray) -> Screen:
         """Training examples see nothing of their dialogues, of near copies, or like their responses."""

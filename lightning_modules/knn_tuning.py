@@ -14,7 +14,7 @@ from lightning_modules import ranks
 from lightning_modules.datastores import Datastores, EachBatch
 from retrieval.datastore import Datastore
 from retrieval.indexing import open_search
-from retrieval.mixing import Mixer
+from retrieval.mixing import Mixer, placed
 from retrieval.neighbours import Neighbours
 from retrieval.retriever import Retriever
 from retrieval.tuning import ValidationTokens, tune_mixer
@@ -58,7 +58,8 @@ def tune_knn(
                 scores,
                 lambda some: logits_of(states[some]),
             )
-            _announce(language, tune_mixer(mixer, validation, store.folder, settings.tune_on), settings.name)
+            tuning = tune_mixer(placed(mixer, device), validation, store.folder, settings.tune_on)
+            _announce(language, tuning, mixer.describe())
             if mixer.is_idle and settings.weight is None:
                 log.info("At weight 0 the %s datastore changes no reply. knn.weight sets another.", language)
 
@@ -84,12 +85,7 @@ def _searched(
     return [gathered[number] for number in sorted(gathered)]
 
 
-def _announce(language: str, tuning: dict[str, Any], name: str) -> None:
+def _announce(language: str, tuning: dict[str, Any], chosen: str) -> None:
     if tuning["subset"]:
-        chosen = (
-            ", ".join(f"{key} {value:g}" for key, value in tuning["chosen"].items())
-            if "surface" in tuning
-            else name
-        )
         figures = f"perplexity {tuning['model_perplexity']:.1f} to {tuning['perplexity']:.1f}"
         log.info("kNN %s: %s; %s (validation, %s).", language, chosen, figures, tuning["subset"])

@@ -49,6 +49,9 @@ class Interpolation(Mixer):
     def shares(self, neighbours: Neighbours) -> Tensor:
         return self.weight * neighbour_probabilities(neighbours.distances, self.temperature)
 
+    def describe(self) -> str:
+        return ", ".join(f"{name} {getattr(self, name):g}" for name in _PUBLISHED)
+
     def load(self, tuned: dict[str, Any]) -> None:
         chosen = tuned["chosen"] | self.fixed
         self.k, self.weight, self.temperature = (chosen[name] for name in _PUBLISHED)

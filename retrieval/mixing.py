@@ -49,7 +49,8 @@ class Mixer:
             validation: Held-out tokens with their `k` neighbours. If it is empty, give fixed values.
 
         Returns:
-            A dict that JSON can hold, which `load` gets before any mixing.
+            A dict that JSON can hold, which `load` gets before any mixing. Nothing else is kept, so it
+            must hold any weights that were learnt.
         """
         raise NotImplementedError
 
@@ -60,6 +61,10 @@ class Mixer:
             tuned: That dict, with the figures of the tuning beside its own keys.
         """
         self.tuned = tuned
+
+    def describe(self) -> str:
+        """A few words for the log, on what was tuned."""
+        return type(self).__name__
 
     def shares(self, neighbours: Neighbours) -> Tensor:
         """Say how much each neighbour counts, for `/why` and the report. By default they count alike.
@@ -127,6 +132,9 @@ def with_masses(logits: Tensor, tokens: Tensor, masses: Tensor, model_share: Ten
 
     Only those tokens' entries change, so the cost is one log-sum-exp per row.
     """
+    if any(part.requires_grad for part in (logits, masses, model_share)):  # a mixer is learning
+        mixture = (model_share * logits.softmax(dim=1)).scatter_add(1, tokens, masses.to(logits.dtype))
+        return mixture.clamp(min=torch.finfo(mixture.dtype).tiny).log()
     scale = logits.logsumexp(dim=1, keepdim=True) - model_share.log().clamp(min=_LEAST_LOG_SHARE)
     own = logits.gather(1, tokens)
     # The entries that are about to be replaced serve to add up each token's neighbours.

@@ -185,8 +185,10 @@ def _name_code(values: Values, key: str, text: str) -> None:
     is_entry = section.partition(".")[0] in LIST_GROUPS and "." in section
     if not is_entry and (section not in OPEN_GROUPS or name not in own_keys(section)):
         raise _unknown_setting(key, values)
-    if section == "knn" and is_built_in(targets.target_name(values, section)):
-        values["knn"].pop("max_k", None)  # an option of the default mixer
+    if section == "knn" and (earlier := targets.target_name(values, section)) != parsed(text, str):
+        values["knn"] |= dict.fromkeys(MIXER_KEYS)  # options go with their code
+        if is_built_in(earlier):
+            values["knn"].pop("max_k", None)
     set_value(values, key, parsed(text, str))
 
 

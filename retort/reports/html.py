@@ -114,8 +114,9 @@ def _read_curves(paths: Sequence[Path]) -> list[dict[str, float]]:
 
 def _tuning(path: Path) -> dict[str, Any]:
     tuning = read_versioned_json(path, _TUNING_FORMAT)
-    if "surface" in tuning:
-        tuning["chart"] = charts.tuning_chart(tuning["surface"], tuning["chosen"], tuning["model_perplexity"])
+    surface = tuning.get("surface")  # a user's mixer may have another use for the name
+    if isinstance(surface, dict) and surface.keys() == {"k", "temperature", "weight", "perplexity"}:
+        tuning["chart"] = charts.tuning_chart(surface, tuning["chosen"], tuning["model_perplexity"])
     return tuning
 
 

@@ -140,10 +140,9 @@ def method_settings(results: Results, system: str) -> dict[str, Any]:
     """Those that the system's test read, or any stage before it."""
     run = results.run
     before = sorted({"prepare", *run.rests_on(f"test {system}")} & run.stages.keys())
-    # The exemplars that fit read count by their hash, since an eval may set others.
-    reads = [
-        key for name in before for key in run.stages[name]["reads"] if (name, key) != ("fit", "exemplars")
-    ]
+    # The exemplars that fit read count by their hash, since an eval may set others. Older runs list none.
+    unread = [("fit", "exemplars"), *[("fit", "exemplars.train")] * (not run.values["exemplars"]["train"])]
+    reads = [key for name in before for key in run.stages[name]["reads"] if (name, key) not in unread]
     read = read_settings(run.values, reads)
     settings = {
         key: value

@@ -90,6 +90,8 @@ def _with_mixer(knn: Values) -> Values:
         knn["_target_"] = "retrieval.meta_k.MetaK"
     elif knn.get("enabled"):
         knn["max_k"] = 64
+        if None not in map(knn.get, ("k", "weight", "temperature")) and knn.get("tune_examples", 0) is None:
+            del knn["tune_examples"]  # nothing was tuned, so it is the same method as today's
     if knn.get("enabled"):
         return knn | {"transform": "none"}
     return knn | {"key_layer": "auto"} if knn.get("key_layer") == "final" else knn

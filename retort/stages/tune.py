@@ -49,12 +49,12 @@ class TuneKnn(Stage):
 
 
 class TuneReranker(Stage):
-    splits = ("valid",)
     distributed = rounds = True
 
     def __init__(self, system: Wrapper) -> None:
         self.name, self.system = f"tune {system.name}", system
         self.settings = [key for layer in system.layers() for key in layer.settings]
+        self.splits = sorted({"valid", *(split for layer in system.layers() for split in layer.splits)})
         self.files = {label: path for layer in system.layers() for label, path in layer.files.items()}
         self.needs = ["fit", *(stage.name for stage in stages_of(system.inner))]
         self.writes = (f"checkpoints/{system.name}.json",)

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 from datamodules.exemplars import Exemplar, fitting, shown_to
 from datamodules.queries import Query, examples_of
 from datamodules.settings import Task
+from datamodules.tokens.causal_encoding import encode_split
 from lightning_modules.exemplar_pool import ExemplarPool
 from lightning_modules.inference.reranker import Candidate
 from retort.config.targets import Target
@@ -51,7 +52,9 @@ class Exemplars(Wrapper):
         run, task = self.run, Task.parse(queries[0].task)
         found = _POOLS[run].nearest(task, [query.context for query in queries])
         settings = replace(run.config.data.within(run.tokenizer.layout.limits), tasks=[str(task)])
-        return fitting(examples_of(queries, task), found, run.tokenizer, settings)
+        return fitting(
+            encode_split(examples_of(queries, task), run.tokenizer, settings), found, run.tokenizer
+        )
 
 
 def _listed(exemplar: Exemplar) -> dict[str, Any]:

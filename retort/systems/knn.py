@@ -35,11 +35,10 @@ class Knn(Wrapper):
         """A new one, which is not tuned."""
         target, settings = Target.named_in(self.run.values, "knn", Mixer), self.run.config.knn
         mixer: Mixer = target()
-        for key in (key for key in MIXER_KEYS if not hasattr(target.options, key)):
-            if key != "k" and getattr(settings, key) is not None:
+        for key in MIXER_KEYS:
+            if key != "k" and getattr(settings, key) is not None and not hasattr(target.options, key):
                 raise UserError(f"{type(mixer).__name__} has no option {key}, so knn.{key} must stay null.")
-            if key == "k" and settings.k:
-                mixer.k = settings.k
+        mixer.k = settings.k or vars(mixer).get("k") or getattr(target.options, "k", None) or mixer.k
         require(isinstance(mixer.k, int) and mixer.k > 0, f"{type(mixer).__name__}.k", mixer.k, "at least 1")
         return mixer
 

@@ -97,12 +97,13 @@ def test_training_and_replying_read_the_same_exemplars_before_the_context(causal
     ]
     examples = Examples.cut(talks, [TASK], "all")
     rows = np.arange(len(examples))
-    shown = fitting(examples, [SHOWN] * len(rows), data.tokenizer, data.settings)
+    split = encode_split(examples, data.tokenizer, data.settings)
+    shown = fitting(split, [SHOWN] * len(rows), data.tokenizer)
     assert [len(own) for own in shown] == [2, 2, 2, 0, 2, 2]
     queries = list(map(shown_to, queries_of(examples, rows), shown))
     plain, trained, asked = (
         encode_split(side, data.tokenizer, data.settings).batch(rows).forward
-        for side in (examples, with_exemplars(examples, shown), examples_of(queries, TASK))
+        for side in (examples, with_exemplars(split, shown), examples_of(queries, TASK))
     )
     assert [ids.tolist() for ids in prompts(trained)] == [ids.tolist() for ids in prompts(asked)]
     assert trained.target.rows() == plain.target.rows()
@@ -114,11 +115,18 @@ def test_training_and_replying_read_the_same_exemplars_before_the_context(causal
 def test_exemplars_give_way_whole_to_the_real_context(data):
     examples, counts = data.examples["test"], set()
     settings, rows = replace(data.settings, source_tokens=60, utterance_tokens=30), np.arange(len(examples))
-    shown = fitting(examples, [SHOWN] * len(rows), data.tokenizer, settings)
-    plain, opened = (
-        encode_split(side, data.tokenizer, settings) for side in (examples, with_exemplars(examples, shown))
-    )
+    plain = encode_split(examples, data.tokenizer, settings)
+    shown = fitting(plain, [SHOWN] * len(rows), data.tokenizer)
+    opened = encode_split(with_exemplars(plain, shown), data.tokenizer, settings)
+    assert (opened.end - opened.response).tolist() == (plain.end - plain.response).tolist()
     for exemplars, with_them, without in zip(shown, opened.lost_turns(), plain.lost_turns(), strict=True):
         assert with_them == without and not (without and exemplars) and exemplars == SHOWN[: len(exemplars)]
         counts.add(len(exemplars))
     assert counts == {0, 1, 2}
+
+
+def test_a_long_dialogue_is_not_copied_for_each_of_its_examples(data):
+    examples = Examples.cut([Dialogue({"en": ("Is it far from here?",) * 2000})], [TASK], "all")
+    plain = encode_split(examples, data.tokenizer, data.settings)
+    opened = with_exemplars(plain, fitting(plain, [SHOWN] * len(examples), data.tokenizer))
+    assert sum(map(len, opened.dialogues)) < 10 * 2000 and opened.past(1998) == examples.past(1998)

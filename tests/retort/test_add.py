@@ -88,6 +88,7 @@ def test_adding_a_test_dialogue_marks_it_leaked(run, tmp_path, copies):
     ("text", "settings", "arguments", "message"),
     [
         ("a __eou__ b", ["knn=none"], {}, "knn=tuned"),
+        ("a __eou__ b", ["knn.tasks=de-zh"], {}, "keeps en-en out"),
         ("a __eou__ b", ["model.width=8"], {}, r"model\.width"),
         ("a __eou__ b", [], {"task": None}, "--task"),
         ("a __eou__ b", [], {"task": "de-zh"}, "--translation"),

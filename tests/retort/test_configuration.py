@@ -101,6 +101,7 @@ def test_the_measure_that_is_typed_replaces_the_other():
 
 def test_choosing_a_group_on_top_of_a_run_keeps_its_other_settings():
     words = ["experiment=mbart_en-en", "logger=wandb", "logger.log_text=false", "knn.key_layer=feed_forward"]
+    words += ["knn.transform=standardise"]
     choices = {"logger": "wandb", "decode": "greedy", "knn": "tuned", "trainer": "ddp"}
     saved = compose_config(parse_overrides(words))
     assert compose_config(choices, saved=saved) == compose_config(parse_overrides(words) | choices)

@@ -102,10 +102,10 @@ class FixedOptions:
 
 class Fixed(Mixer):
     def __init__(self, options: FixedOptions):
-        self.options, self.k = options, options.k
+        self.options = options
 
     def mix(self, logits, neighbours):
-        assert neighbours.origins.dialogue.shape == (len(logits), self.k)
+        assert neighbours.origins.dialogue.shape == (len(logits), self.options.k)
         return interpolate(logits, neighbours, self.options.weight, self.options.scale)
 
 
@@ -120,6 +120,7 @@ def test_a_mixer_that_needs_no_tuning_chats_at_once_with_its_options(run, ideas)
     assert scores(own, "knn.k=5", "knn.weight=0.1", "knn.scale=2") == scores(
         "knn.k=5", "knn.weight=0.1", "knn.temperature=2"
     )
+    assert scores("knn=adaptive", own) == scores(own)  # without Meta-k's k
     with pytest.raises(UserError, match="Fixed has no option temperature"):
         scores(own, "knn.temperature=2")
 

@@ -47,6 +47,17 @@ def test_the_mixture_equals_the_dense_formula(weight, temperature):
     assert torch.equal(mixed, logits) == (weight == 0)
 
 
+def test_a_mixer_can_learn_its_weight_through_the_mixture():
+    logits, neighbours = random_case()
+    model, weight = logits.double().softmax(dim=1), torch.tensor(0.3, requires_grad=True)
+    expected = weight * dense_knn(neighbours, 8, 10.0, model) + (1 - weight) * model
+    ours, theirs = (
+        torch.autograd.grad(mixture.gather(1, neighbours.tokens[:, 1:2]).sum(), weight)
+        for mixture in (interpolate(logits, neighbours, weight, 10.0).log_softmax(dim=1), expected.log())
+    )
+    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=0)
+
+
 @torch.no_grad()
 def test_meta_k_equals_its_dense_formula_and_survives_json():
     logits, neighbours = random_case()
