@@ -17,11 +17,11 @@ from datamodules.loaders import SplitLoader
 from lightning_modules import ranks
 from lightning_modules.backbones.backbone import TokenStates
 from lightning_modules.backbones.onednn import fastest_linears
-from lightning_modules.callbacks.progress import progress_bar
 from lightning_modules.inference.generator import Generator
 from lightning_modules.inference.seeding import seeded
 from lightning_modules.key_transforms import fit_transform
 from lightning_modules.knn_chat import keyed, stored_tasks
+from lightning_modules.progress import progress_bar
 from retort_core.files import remove
 from retrieval.datastore import Datastore, Provenance, ShardWriter
 from retrieval.index_choice import EXACT

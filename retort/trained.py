@@ -13,9 +13,9 @@ import torch
 from datamodules.dialogue import LABELS
 from datamodules.queries import Query
 from datamodules.settings import Task
-from lightning_modules.callbacks.progress import progress_bar
 from lightning_modules.inference.evidence import Explanation
 from lightning_modules.inference.reranker import Candidate
+from lightning_modules.progress import progress_bar
 from retort.config.overrides import parse_overrides
 from retort.config.targets import REPLYING_GROUPS
 from retort.config.values import is_under
