@@ -1,6 +1,7 @@
 """Mixers, exemplars and test perplexity in whole runs, with the examples of docs/extending.md."""
 
 import io
+import json
 import math
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ import torch
 
 from retort.cli import main
 from retort.commands.compare import compare
+from retort.reports.html import write_run_report
 from retort.run.run import Run
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
@@ -16,6 +18,7 @@ from retort_core.files import read_json
 from retrieval.mixing import Mixer, interpolate
 from tests.retort.made_up_runs import command_output, compared
 from tests.retort.real_runs import contexts, eval_here, manuals_ideas, replies, small_job, train_here, weights
+from tests.retort.test_html import Page
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_report")]
 
@@ -64,6 +67,17 @@ def test_each_system_that_scores_has_the_perplexity_of_its_references_in_each_su
     assert len({scores[system]["en-en"]["all"]["perplexity"] for system in list(scores)[:4]}) == 4
     cell = compared(run.path)["en-en", "all", "tiny + knn", "perplexity"]
     assert float(cell["low"]) < float(cell["score"]) < float(cell["high"]) and float(cell["gap_high"]) < 0
+
+
+def test_the_report_shows_each_reply_with_its_exemplars(run):
+    write_run_report(run)
+    data = json.loads(next(text for text in Page(run.report).texts if text.startswith('{"texts"')))
+    (task,), rows = data["tasks"], {row.id: row for row in Run.open(run.path).predictions("model+exemplars")}
+    place = [system["label"] for system in task["systems"]].index("tiny + exemplars")
+    assert len(task["examples"]) > 10
+    for example in task["examples"]:
+        shown = [data["texts"][response] for _, response in example["exemplars"][str(place)]]
+        assert shown == [one["response"] for one in rows[example["id"]].evidence["exemplars"]]
 
 
 def test_a_mixer_and_a_retriever_of_one_file_each_work_on_the_runs_own_store(
@@ -120,7 +134,7 @@ def test_a_mixer_that_needs_no_tuning_chats_at_once_with_its_options(run, ideas)
     assert scores(own, "knn.k=5", "knn.weight=0.1", "knn.scale=2") == scores(
         "knn.k=5", "knn.weight=0.1", "knn.temperature=2"
     )
-    assert scores("knn=adaptive", own) == scores(own)  # without Meta-k's k
+    assert scores("knn=adaptive", "knn.index=exact", own) == scores(own)  # without Meta-k's k
     with pytest.raises(UserError, match="Fixed has no option temperature"):
         scores(own, "knn.temperature=2")
 
@@ -170,7 +184,10 @@ def test_a_model_that_trains_with_exemplars_is_another_method_and_may_be_tested_
     )
     labels = {label for _, _, label, _ in compared(run.path, trained.path, control.path)}
     assert len([label for label in labels if label.startswith("tiny + exemplars exemplars.")]) == 3
-    assert len([label for label in labels if label.startswith("tiny exemplars.train=")]) == 2
+    assert {label for label in labels if label.startswith("tiny") and "+" not in label} == {
+        "tiny",
+        "tiny exemplars.train=true",
+    }
     with pytest.raises(UserError, match=r"exemplars\.count was 2"):
         small_job(trained.path, "resume=true", "data.limit=24", "exemplars.count=1")
 

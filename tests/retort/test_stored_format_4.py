@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from retort.run.folder import RunFolder
+from retort_core.files import read_json
 from tests.retort.made_up_runs import compared, scores_of_replies
 from tests.retort.real_runs import ROOT, curves, eval_here, replies, resume_here
 
@@ -32,6 +33,28 @@ def test_a_run_with_a_users_system_gives_its_replies_again_from_its_stored_stage
     assert again.result("phrasebook").samefile(run.result("phrasebook"))
     assert again.tuning("en").samefile(run.tuning("en"))
     assert scores_of_replies(again.path) == compared(run.path)
+
+
+def test_a_run_with_learned_keys_and_exemplars_gives_its_replies_and_perplexities_again(tmp_path):
+    run = RunFolder(shutil.copytree(STORED / "retrieving", tmp_path / "run"))
+    again = eval_here(run.path, tmp_path / "again", "decode.batch_size=1")
+    assert again.tuning("en").samefile(run.tuning("en"))
+    systems = ("model", "knn", "model+exemplars", "knn+exemplars")
+    ours, theirs = (
+        [read_json(one.metrics)["systems"][system]["en-en"]["all"]["perplexity"] for system in systems]
+        for one in (again, run)
+    )
+    assert ours == pytest.approx(theirs, rel=1e-4) and len(set(theirs)) == 4
+    for system in systems:
+        assert not again.predictions(system).samefile(run.predictions(system))
+        assert replies(again, system) == replies(run, system) and all(replies(run, system))
+
+
+def test_a_run_with_no_perplexities_shares_its_rows_with_one_that_has_them(ideas, tmp_path):
+    old = RunFolder(shutil.copytree(STORED / "finished", tmp_path / "old"))
+    new = eval_here(old.path, tmp_path / "new", "decode.batch_size=1", config_dir=ideas)
+    assert "perplexity" in {metric for *_, metric in compared(new.path)}
+    assert scores_of_replies(old.path, new.path) == compared(old.path)
 
 
 def test_an_unfinished_run_goes_on(tmp_path):
