@@ -36,6 +36,7 @@ _LISTING = "`retort examples` with the same settings lists them."
 @dataclass
 class ExampleFile:
     path: Path
+    columns: Sequence[str] = _COLUMNS  # by which a table's header is known
 
     @cached_property
     def lines(self) -> list[str]:
@@ -48,7 +49,7 @@ class ExampleFile:
         if (named := FORMAT_OF_SUFFIX.get(source.suffix)) == "parquet":
             records = parquet_records(source)
         elif named != "json" and (header := self._header(source.suffix)):
-            header.refuse_twins(_COLUMNS, str(source))
+            header.refuse_twins(self.columns, str(source))
             records = rows_below(header, self.lines, str(source), way_past=" Or save the file as JSON Lines.")
         elif named == "json" or "".join(self.lines[:9]).lstrip()[:2] == '{"':
             is_array = source.suffix == ".json"
@@ -89,7 +90,7 @@ class ExampleFile:
             if reference or "reference" in record or not further:
                 keys = [reference or "reference"] if reference or "reference" in record else REFERENCE_FIELDS
                 given.insert(0, _value(where, record, keys, "Name it with --reference."))
-            references.append([text for value in given for text in _references(where, value)])
+            references.append([text for value in given for text in references_in(where, value)])
             if not references[-1]:
                 raise UserError(f"{where}: the reference is blank. Remove this record.")
         return replies, references
@@ -120,9 +121,9 @@ class ExampleFile:
         """Only a .csv file must have one. In another, a line of text may only look like a name."""
 
         def fits(header: Header) -> bool:
-            return sum(map(bool, map(header.column, _COLUMNS))) > 1 and header.has_plain_names
+            return sum(map(bool, map(header.column, self.columns))) > 1 and header.has_plain_names
 
-        header = find_header(self.lines, _COLUMNS, fits)
+        header = find_header(self.lines, self.columns, fits)
         return header if header and (suffix == ".csv" or fits(header)) else None
 
     @cached_property
@@ -188,7 +189,7 @@ def _reply(where: str, value: Any) -> str:
     return str(value).strip()
 
 
-def _references(where: str, value: Any) -> list[str]:
+def references_in(where: str, value: Any) -> list[str]:
     items = list_in(value)
     if items is None or (isinstance(value, str) and not all(isinstance(item, str) for item in items)):
         items = [] if value is None else [value]

@@ -8,6 +8,7 @@ import numpy as np
 from evaluation import counts
 from evaluation.metric import Metric, Replies
 from evaluation.tallies import DistinctGrams, Tally
+from retort_core.text import word_tokens
 
 
 class Overlap(Metric):
@@ -27,8 +28,11 @@ class SacreBleu(Overlap):
     heading, tested, minor = "sacre\nBLEU", False, True
 
 
-class Length(Overlap):
-    heading, higher_is_better, tested, minor = "mean\nlen", None, False, True
+class Length(Metric):
+    title, heading, higher_is_better, tested, minor = "Length", "mean\nlen", None, False, True
+
+    def values(self, replies: Replies) -> list[float]:
+        return [len(word_tokens(row.prediction)) for row in replies]
 
 
 class Distinct(Metric):
@@ -77,7 +81,7 @@ METRICS: dict[str, Metric] = {
     "f1_char": Overlap("F1-char", counts.character_f1),
     "f1_word": Overlap("F1-word", counts.word_f1),
     "sacrebleu": SacreBleu("sacreBLEU", counts.sacrebleu),
-    "length": Length("Length", counts.mean_length),
+    "length": Length(),
     "verbatim": Verbatim(),
     "wrong_language": WrongLanguage(),
 }
@@ -85,4 +89,8 @@ METRICS: dict[str, Metric] = {
 
 def beyond_reply_scores(metrics: Mapping[str, Metric]) -> dict[str, Metric]:
     """Those that `evaluation.metrics.ReplyScores` does not give."""
-    return {name: metric for name, metric in metrics.items() if not isinstance(metric, Overlap | Distinct)}
+    return {
+        name: metric
+        for name, metric in metrics.items()
+        if not isinstance(metric, Overlap | Distinct | Length)
+    }

@@ -60,6 +60,7 @@ class Metric:
         higher_is_better: None for a figure that only describes.
         tested: Whether it gets intervals and paired tests.
         minor: Whether narrow comparisons leave it out.
+        costly: Whether validation leaves it out, as it should a metric that is paid for by the reply.
         identity: Runs compare only if it is equal. None stands for the metric's settings and weights.
     """
 
@@ -67,6 +68,7 @@ class Metric:
     higher_is_better: bool | None = True
     tested = True
     minor = False
+    costly = False
     identity: str | None = None
 
     def applies(self, replies: Replies) -> bool:
@@ -80,14 +82,22 @@ class Metric:
         """
         return True
 
-    def values(self, replies: Replies) -> Sequence[float]:
+    def prepare(self, rows: Sequence[Prediction]) -> None:
+        """Do at once any work that is better done for many systems and tasks together.
+
+        Args:
+            rows: Replies that are about to be scored. Others may be scored without this call.
+        """
+
+    def values(self, replies: Replies) -> Sequence[float | None]:
         """Score each reply by itself.
 
         Args:
             replies: One system's replies to one task.
 
         Returns:
-            A finite value for each reply, in their order. The score is the mean.
+            A finite value for each reply, in their order. The score is the mean. A reply whose value is
+            None is left out of it, and a note counts those.
         """
         raise NotImplementedError(f"{type(self).__name__} must define values, or counts and score.")
 
@@ -100,7 +110,7 @@ class Metric:
         Returns:
             (replies, columns). The rows of the replies that are scored together are summed.
         """
-        return [(value, 1) for value in self.values(replies)]
+        return [(0, 0) if value is None else (value, 1) for value in self.values(replies)]
 
     def score(self, totals: np.ndarray) -> np.ndarray:
         """Work out the score from summed counts.
@@ -111,7 +121,8 @@ class Metric:
         Returns:
             (...), a score for each row of totals.
         """
-        return totals[..., 0] / totals[..., 1]
+        with np.errstate(invalid="ignore"):  # where no reply has a value, there is no score
+            return totals[..., 0] / totals[..., 1]
 
     def tally(self, replies: Replies) -> Tally:
         counts = np.asarray(self.counts(replies), dtype=np.float64)

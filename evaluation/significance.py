@@ -132,15 +132,16 @@ class Estimate:
 
 
 def estimates(runs: Sequence[DialogueCounts], seeds: Sequence[Hashable] = ()) -> dict[str, Estimate]:
-    """For each metric that all of a system's runs test. Too few dialogues give none."""
+    """For each metric that all of a system's runs test. Too few dialogues with a score give none."""
     dialogues, *others = {len(run) for run in runs}
     if others:
         raise ValueError("The runs must hold the same dialogues.")
-    return {
+    found = {
         name: Estimate.of([run.tallies[name] for run in runs], dialogues, seeds)
         for name in runs[0].tested
         if dialogues >= FEWEST_DIALOGUES and all(name in run.tested for run in runs)
     }
+    return {name: one for name, one in found.items() if np.isfinite(one.deviations).all()}
 
 
 def holm(p_values: Sequence[float]) -> list[float]:

@@ -7,6 +7,7 @@ import typer
 
 from retort.commands import ratings
 from retort.commands.add import add
+from retort.commands.agreement import agreement
 from retort.commands.audit import audit
 from retort.commands.chat import chat
 from retort.commands.compare import compare
@@ -44,6 +45,7 @@ for command in (
     compare,
     measure,
     judge,
+    agreement,
     generate,
     chat,
     add,

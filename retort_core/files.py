@@ -11,11 +11,18 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+import platformdirs
+
 from retort_core.errors import UserError
 from retort_core.json_values import is_too_deep
 
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".onnx")
 _LARGE_BYTES = 1 << 24
+
+
+def cache_folder() -> Path:
+    chosen = os.environ.get("RETORT_CACHE")
+    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("retort", appauthor=False)
 
 
 def remove(path: Path) -> None:

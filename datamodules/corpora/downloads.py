@@ -8,12 +8,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import platformdirs
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TransferSpeedColumn
 
 from retort_core.errors import UserError
-from retort_core.files import atomic_path
+from retort_core.files import atomic_path, cache_folder
 
 log = logging.getLogger(__name__)
 
@@ -35,11 +34,6 @@ class Download:
         mirror = os.environ.get("RETORT_MIRROR")
         base = f"{mirror.rstrip('/')}/{self.corpus}" if mirror else self.base_url
         return f"{base}/{self.file_name}"
-
-
-def cache_folder() -> Path:
-    chosen = os.environ.get("RETORT_CACHE")
-    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("retort", appauthor=False)
 
 
 def fetch(download: Download) -> Path:

@@ -4,17 +4,18 @@ import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import combinations, product
 from pathlib import Path
 from statistics import fmean
 
 from sklearn.metrics import cohen_kappa_score
 
 from evaluation.ratings.criteria import SCALE
-from evaluation.ratings.sheets import KEY_FORMAT
+from evaluation.ratings.sheets import EMPTY_REPLY, KEY_FILE, KEY_FORMAT, SHEETS_FOLDER, item_id
 from retort_core.errors import UserError
 from retort_core.files import read_versioned_json
 from retort_core.tables import read_table
+from retort_core.terminal import before_visible
 
 Ratings = dict[tuple[str, str], int]  # one rater's, by item and criterion
 
@@ -26,16 +27,23 @@ class Key:
     path: Path
     criteria: list[str]
     sources: dict[str, list[tuple[str, str]]]  # by item, each task and system that it stands for
+    examples: dict[str, str]  # by item
+    seed: int
 
     @classmethod
-    def read(cls, path: Path) -> "Key":
+    def in_folder(cls, folder: Path) -> "Key":
+        """`folder` may also be the key itself."""
+        path = folder if folder.suffix.lower() == ".json" else folder / KEY_FILE
+        if not path.is_file():
+            raise UserError(f"{folder} is not what `retort ratings export` wrote: there is no {path}.")
         content = read_versioned_json(path, KEY_FORMAT)
         try:
             sources = {
                 item: [(entry["task"], system) for system in entry["systems"]]
                 for item, entry in content["items"].items()
             }
-            return cls(path, list(content["criteria"]), sources)
+            examples = {item: entry["example"] for item, entry in content["items"].items()}
+            return cls(path, list(content["criteria"]), sources, examples, content["seed"])
         except (KeyError, TypeError, AttributeError) as error:
             raise UserError(f"{path} is not the key of a ratings export.") from error
 
@@ -45,6 +53,21 @@ class RatingResults:
     means: dict[str, dict[str, dict[str, float]]]  # by task, system and criterion, with `n` rated items
     kappa: dict[str, float]  # by criterion and `overall`; absent where it is undefined
     unrated: dict[str, int]  # blank cells by sheet
+
+
+def sheets_in(folder: Path) -> list[Path]:
+    """Workbooks are listed too, so that one is refused by name and not passed over."""
+    sheets = [
+        path
+        for path in sorted((folder / SHEETS_FOLDER).glob("*"))
+        if path.suffix.lower() in (".csv", ".tsv", ".txt", ".gz", ".xlsx", ".xls", ".ods", ".numbers")
+        and not path.name.lower().startswith((".", "~$", "instructions"))
+    ]
+    if not sheets:
+        raise UserError(
+            f"{folder / SHEETS_FOLDER} holds no sheets. Put them there, or name them after the folder."
+        )
+    return sheets
 
 
 def score_sheets(key: Key, sheets: Sequence[Path]) -> RatingResults:
@@ -80,6 +103,38 @@ def read_ratings(sheet: Path, key: Key) -> Ratings:
                     raise UserError(f"{place} (item {item}): {name} must be 0, 1 or 2, not {cell!r}.")
                 ratings[item, name] = int(grade[1])
     return ratings
+
+
+def read_texts(sheets: Sequence[Path], key: Key) -> dict[str, tuple[list[str], str]]:
+    """Each item's context and reply. The key has no text, but an item's id is a hash of it."""
+    if any(task == "conversations" for sources in key.sources.values() for task, _ in sources):
+        raise UserError(f"{key.path.parent} rates whole conversations, and metrics score single replies.")
+    texts, changed = {}, {}
+    for sheet in sheets:
+        for row in read_table(sheet, ["item", "context", "reply"]):
+            if (item := row.cells["item"].lstrip("'").lower()) not in key.sources:
+                continue
+            changed[item] = f"{sheet}, line {row.line}"
+            for context, reply in product(
+                _before_export(row.cells["context"]), _before_export(row.cells["reply"])
+            ):
+                shown = {"context": context, "reply": reply}
+                if item_id(key.seed, key.sources[item][0][0], key.examples[item], shown) == item:
+                    turns = [turn.partition(": ")[2] for turn in context.split("\n")]
+                    texts[item] = turns, "" if reply == EMPTY_REPLY else reply
+    if item := next((item for item in changed if item not in texts), ""):
+        raise UserError(
+            f"{changed[item]}: the text of item {item} is not what was exported, in this sheet or any other. "
+            "Add a sheet as it was exported."
+        )
+    return texts
+
+
+def _before_export(cell: str) -> set[str]:
+    """The texts that may have given this cell, which was guarded against spreadsheets and stripped."""
+    return {
+        guess for text in (cell, cell.removeprefix("'"), f"{cell} ") for guess in (text, before_visible(text))
+    }
 
 
 def _means(key: Key, raters: Sequence[Ratings]) -> dict[str, dict[str, dict[str, float]]]:

@@ -17,6 +17,7 @@ from retort_core.files import atomic_path, write_json, write_text
 KEY_FORMAT = 1
 KEY_FILE = "key.json"
 SHEETS_FOLDER = "sheets"
+EMPTY_REPLY = "(empty reply)"
 
 _LOOSE_MARK = re.compile(r" (?=[.,!?;:]+(?: |$))")
 _LOOSE_APOSTROPHE = re.compile(r"(?<=\w) ?’ (?=\w)")
@@ -36,7 +37,7 @@ class Candidate:
 def reply_columns(context: Sequence[str], reply: str) -> dict[str, str]:
     """The context with its speakers named so that B replies next."""
     turns = [f"{'BA'[(len(context) - turn) % 2]}: {tidy_spacing(text)}" for turn, text in enumerate(context)]
-    return {"context": "\n".join(turns), "reply": tidy_spacing(reply) or "(empty reply)"}
+    return {"context": "\n".join(turns), "reply": tidy_spacing(reply) or EMPTY_REPLY}
 
 
 def tidy_spacing(text: str) -> str:
@@ -55,7 +56,7 @@ def write_sheets(folder: Path, candidates: Iterable[Candidate], criteria: str, r
     items: dict[str, dict[str, Any]] = {}
     shown: dict[str, dict[str, str]] = {}
     for candidate in candidates:
-        item = _item_id(candidate, seed)
+        item = item_id(seed, candidate.task, candidate.example, candidate.shown)
         items.setdefault(item, {"task": candidate.task, "example": candidate.example, "systems": []})
         items[item]["systems"].append(candidate.system)
         shown[item] = candidate.shown
@@ -76,7 +77,7 @@ def write_sheets(folder: Path, candidates: Iterable[Candidate], criteria: str, r
     return len(items)
 
 
-def _item_id(candidate: Candidate, seed: int) -> str:
+def item_id(seed: int, task: str, example: str, shown: dict[str, str]) -> str:
     """Says nothing of the system, matches no other export's item by accident, and is no number or date."""
-    content = json.dumps([seed, candidate.task, candidate.example, candidate.shown])
+    content = json.dumps([seed, task, example, shown])
     return "x" + hashlib.sha256(content.encode()).hexdigest()[:11]

@@ -70,7 +70,8 @@ class ValidationScores(Callback):
     """
 
     def __init__(self, responder: Callable[[], Responder], metrics: Mapping[str, Metric]) -> None:
-        self.responder, self.metrics = responder, metrics
+        self.responder = responder
+        self.metrics = {name: metric for name, metric in metrics.items() if not metric.costly}
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.loader = cast(SplitLoader, trainer.val_dataloaders)

@@ -33,16 +33,20 @@ def _measure(runs: list[Path], overrides: Overrides, config_dir: Path | None) ->
     from retort.config.overrides import require_keys
     from retort.jobs.measuring import measure_runs
     from retort.messages import quiet_libraries
+    from retort.reports.display import plain
     from retort.reports.formats import terminal_table
     from retort.reports.layout import metric_grid
+    from retort.run.extra_metrics import unscored_replies
 
     require_keys(overrides, ["metrics"], "measure")
     values = compose_config(overrides, config_dir)
     if not values["metrics"]:
         raise UserError(
-            "Say what to measure: metrics=bleurt, bertscore or coherence, or several with commas."
+            "Say what to measure: metrics=bleurt, bertscore, coherence or llm_judge, or several with commas."
         )
     quiet_libraries()
     for run in measure_runs(runs, values):
         for name in values["metrics"]:
             Console().print(terminal_table(metric_grid(run, name)))
+            if note := unscored_replies(run.folder, run.metrics).get(name):
+                Console().print(plain(note, "yellow"))

@@ -10,7 +10,7 @@ from rich.console import Console
 
 from evaluation.ratings.criteria import CRITERIA, DIALOGUE_LEVEL
 from evaluation.ratings.sheets import KEY_FILE, SHEETS_FOLDER, write_sheets
-from retort_core.errors import UserError, require, require_choice
+from retort_core.errors import require, require_choice
 
 app = typer.Typer(help="Human evaluation: write blind rating sheets, and score them.", no_args_is_help=True)
 
@@ -65,20 +65,14 @@ def score(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON alone.")] = False,
 ) -> None:
     """Read filled-in sheets, and give each system's means and the raters' weighted kappa."""
-    from evaluation.ratings.scoring import Key, score_sheets
+    from evaluation.ratings.scoring import Key, score_sheets, sheets_in
     from retort.reports.display import plain
     from retort.reports.formats import terminal_table
     from retort.reports.layout import rating_grids
 
-    folder = folder.expanduser()
-    key_path = folder if folder.suffix.lower() == ".json" else folder / KEY_FILE
-    if not key_path.is_file():
-        raise UserError(f"{folder} is not what `retort ratings export` wrote: there is no {key_path}.")
-    key = Key.read(key_path)
+    key = Key.in_folder(folder.expanduser())
     # A sheet that is named twice would agree with itself.
-    chosen = {
-        path.expanduser().resolve(): path.expanduser() for path in sheets or _sheets_in(key_path.parent)
-    }
+    chosen = {path.expanduser().resolve(): path.expanduser() for path in sheets or sheets_in(key.path.parent)}
     results = score_sheets(key, list(chosen.values()))
     if as_json:
         typer.echo(json.dumps(asdict(results), indent=2))
@@ -92,18 +86,3 @@ def score(
     for sheet, blanks in results.unrated.items():
         if blanks:
             console.print(plain(f"{sheet} lacks {blanks:,} of its ratings.", "yellow"))
-
-
-def _sheets_in(folder: Path) -> list[Path]:
-    """Workbooks are listed too, so that one is refused by name and not passed over."""
-    sheets = [
-        path
-        for path in sorted((folder / SHEETS_FOLDER).glob("*"))
-        if path.suffix.lower() in (".csv", ".tsv", ".txt", ".gz", ".xlsx", ".xls", ".ods", ".numbers")
-        and not path.name.lower().startswith((".", "~$", "instructions"))
-    ]
-    if not sheets:
-        raise UserError(
-            f"{folder / SHEETS_FOLDER} holds no sheets. Put them there, or name them after the folder."
-        )
-    return sheets

@@ -35,6 +35,9 @@ def measure_runs(paths: Sequence[Path], values: Values) -> list[Results]:
                     f"{name} is for other languages than the tasks of {results.folder.path}: "
                     f"{', '.join(results.tasks)}."
                 )
+    rows = [row for results in runs for system in results.systems for row in results.predictions(system)]
+    for metric in metrics.values():
+        metric.prepare(rows)
     for results in runs:
         with locked(results.folder):
             _measure(results, metrics, values["metrics"])

@@ -2,12 +2,16 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from evaluation.significance import SIGNIFICANT
 from evaluation.subsets import SUBSETS
 from retort.reports.comparison import DAGGER, Group, Row
 from retort.reports.display import gap_text, p_value_text, score_text, spaced_positions, subset_title
 from retort.run.results import Results
+
+if TYPE_CHECKING:
+    from evaluation.ratings.agreement import Correlation
 
 MORE_SEEDS = "To compare methods, train each with -m seed=0,1,2 and give all the runs to retort compare."
 
@@ -108,6 +112,24 @@ def rating_grids(
         lines = [Line([name, score_text(value)]) for name, value in kappa.items()]
         grids.append(Grid("Agreement of the raters", ["Criterion", "weighted kappa"], lines))
     return grids
+
+
+def agreement_grid(
+    name: str, replies: int, found: Mapping[str, "Correlation"], titles: Mapping[str, str]
+) -> Grid:
+    lines = [
+        Line(
+            [
+                titles.get(key, "A rater and the others"),
+                score_text(one.spearman) or "none",
+                "" if one.low is None else f"{one.low:.2f} to {one.high:.2f}",
+                f"{one.n:,}",
+            ],
+            starts_block=key not in titles,
+        )
+        for key, one in found.items()
+    ]
+    return Grid(f"{name}, {replies:,} rated replies", ["Score", "Spearman", "95% interval", "scored"], lines)
 
 
 def explanation(groups: Sequence[Group]) -> str:

@@ -21,6 +21,7 @@ def describe_metric(metric: Metric, settings: Values) -> Values:
         "higher_is_better": metric.higher_is_better,
         "tested": metric.tested,
         "is_mean": type(metric).score is Metric.score,
+        "counts_replies": type(metric).counts is Metric.counts and type(metric).tally is Metric.tally,
         "settings": settings,
         "identity": metric.identity,
     }
@@ -88,6 +89,25 @@ def recorded_metrics(
         metrics["perplexity"] = Perplexity(losses)
     return metrics | {
         name: RecordedMetric(name, described[name], folder, system, code.get(name)) for name in described
+    }
+
+
+def unscored_replies(folder: RunFolder, content: Values) -> dict[str, str]:
+    """A sentence for each metric that gave some replies no value."""
+    names = [
+        name for name, described in content.get("metrics", {}).items() if described.get("counts_replies")
+    ]
+    lacking: dict[str, list[str]] = {}
+    for system, tasks in content["systems"].items() if names else ():
+        stored = _read_counts(folder.counts(system))
+        for name in names:
+            measured = [task for task in tasks if name in stored.get(task, ())]
+            total = sum(tasks[task]["all"]["n"] for task in measured)
+            if count := total - round(sum(row[1] for task in measured for row in stored[task][name])):
+                lacking.setdefault(name, []).append(f"{count:,} of {system}'s {total:,}")
+    return {
+        name: f"Replies that {name} could not score, and leaves out: {', '.join(counts)}."
+        for name, counts in lacking.items()
     }
 
 

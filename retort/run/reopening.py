@@ -14,7 +14,7 @@ from retort_core.errors import UserError
 def reopened_config(
     run: Run, saved: Values, overrides: Overrides, config_dir: Path | None, groups: Collection[str]
 ) -> Values:
-    """A run may be a stranger's, so its code is imported only if the user says where that is.
+    """A run may be a stranger's, so its code is imported and its server is called only if the user says so.
 
     `groups` are those whose code the command runs, besides the method's if the generator needs that.
     """
@@ -27,6 +27,13 @@ def reopened_config(
             f"with its folder (the run had {saved['config_dir'] or 'none, so any will do'})."
             + "".join(f" With {group}=none, that group's code is left out." for group in optional)
         )
+    for name, metric in values["metrics"].items() if config_dir is None and "metrics" in groups else ():
+        key, url = f"metrics.{name}.url", metric and metric.get("url")
+        if url and key not in overrides:
+            raise UserError(
+                f"The run names a server, which would get its dialogues and your OPENAI_API_KEY. If you "
+                f"trust it, add {key}={url}. With metrics=none, nothing is sent."
+            )
     return values
 
 

@@ -8,7 +8,7 @@ from evaluation.catalogue import METRICS
 from evaluation.metric import Metric
 from evaluation.predictions import Prediction
 from retort.config.values import flatten
-from retort.run.extra_metrics import recorded_metrics, reference_losses
+from retort.run.extra_metrics import recorded_metrics, reference_losses, unscored_replies
 from retort_core.files import read_json
 
 if TYPE_CHECKING:
@@ -57,7 +57,8 @@ class Results:
         counted = self.lengths | {
             f"References too long for the model, which perplexity leaves out: {unscored:,}.": unscored
         }
-        return [*self.run.notes, *(sentence for sentence, count in counted.items() if count)]
+        sentences = (sentence for sentence, count in counted.items() if count)
+        return [*self.run.notes, *sentences, *unscored_replies(self.folder, self.metrics).values()]
 
     def reference_tokens(self, task: str) -> list[int]:
         """How many of each test reference's tokens its perplexity counts."""

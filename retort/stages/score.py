@@ -38,6 +38,8 @@ class Measure(Stage):
 
     def run(self, run: Run) -> None:
         predictions = annotated(run.predictions(self.system), run.divided)
+        for metric in self.metrics.values():
+            metric.prepare(predictions)
         write_counts(
             run.folder, self.system, count_predictions(predictions, None, self.metrics), self.metrics
         )

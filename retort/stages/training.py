@@ -44,6 +44,8 @@ def check_training(experiment: Experiment) -> None:
     name = experiment.config.trainer.monitor
     if name != "perplexity" and experiment.metrics[name].higher_is_better is None:
         raise UserError(f"trainer.monitor={name} has no direction: its higher_is_better is None.")
+    if name != "perplexity" and experiment.metrics[name].costly:
+        raise UserError(f"trainer.monitor={name} is a costly metric, which validation leaves out.")
 
 
 def fit_callbacks(experiment: Experiment, method: Seq2Seq, is_last_phase: bool) -> list[Callback]:

@@ -3,13 +3,17 @@ import json
 from dataclasses import replace
 
 import pytest
+from scipy.stats import spearmanr
 
+from evaluation.counts import score_replies
 from evaluation.predictions import read_predictions
-from evaluation.ratings.sheets import reply_columns
+from evaluation.ratings.scoring import Key, read_texts, sheets_in
+from evaluation.ratings.sheets import Candidate, reply_columns, write_sheets
+from retort.commands.agreement import agreement
 from retort.commands.ratings import app
 from retort_core.errors import UserError
 from retort_core.files import read_json
-from tests.retort.made_up_runs import command_output, made_up_run
+from tests.retort.made_up_runs import AWKWARD_REPLIES, command_output, made_up_run
 
 CRITERIA = ["readability", "coherency", "informativeness"]
 GRADES = {"tiny": 0, "tiny + knn": 1, "reference": 2}
@@ -101,6 +105,32 @@ def test_spacing_does_not_give_a_system_away():
         "reply": "Well, I’m fine... .5!",
     }
     assert reply_columns([], "你 好 ！")["reply"] == "你好！"
+
+
+def test_sheets_give_each_metrics_agreement_with_the_raters(run, folder):
+    fill(folder, 2, GRADES | {"tiny": 1}, encoding="utf-16", delimiter=";")
+    found = json.loads(command_output(agreement, folder, "--json"))["demo en-en coherency"]
+    examples = {entry["example"] for entry in read_json(folder / "key.json")["items"].values()}
+    model, knn = (
+        [row for row in read_predictions(run.predictions(name)) if row.id in examples]
+        for name in ("model", "knn")
+    )
+    f1 = [score_replies([row.prediction], [row.reference], "en")["f1_word"] for row in model + knn]
+    assert found["f1_word"]["spearman"] == pytest.approx(spearmanr(f1, [0.5] * 5 + [1] * 5).statistic)
+    # The references count only for a score that does not compare with them.
+    assert (found["f1_word"]["n"], found["length"]["n"], found["raters"]["n"]) == (10, 15, 15)
+
+
+def test_a_sheet_gives_back_the_text_that_was_rated(tmp_path):
+    replies = [*AWKWARD_REPLIES, "", "'tis", "'=1", "12", "a \\x1b b"]
+    context = ["=A1: b", "\x07", ""]
+    candidates = [Candidate("demo en-en", "0:3", "one", reply_columns(context, reply)) for reply in replies]
+    write_sheets(tmp_path / "out", candidates, "hdld", 1, 0)
+    key, sheets = Key.in_folder(tmp_path / "out"), sheets_in(tmp_path / "out")
+    assert sorted(read_texts(sheets, key).values()) == [(context, reply) for reply in sorted(replies)]
+    write_sheet(sheets[0], [row | {"reply": row["reply"].upper()} for row in read_sheet(sheets[0])])
+    with pytest.raises(UserError, match=r"rater-1.csv, line \d+: the text of item"):
+        read_texts(sheets, key)
 
 
 def test_means_and_kappa_on_a_worked_example(folder):

@@ -1,0 +1,58 @@
+"""Two public sets of rated replies, as records for `retort agreement`: `python benchmarks/rated_replies.py`.
+
+It needs DailyDialog and the ratings under $RETORT_CORPORA.
+"""
+
+import csv
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from datamodules.corpora import dailydialog
+from datamodules.dialogue import ReadRequest
+from retort_core.lines import read_lines
+from retort_core.text import letter_tokens
+from speed.inputs import corpora_folder
+
+
+def gupta(folder: Path) -> Iterator[dict[str, Any]]:
+    for row in csv.DictReader(read_lines(folder / "gupta" / "mturk_rating_processed_output.csv")):
+        record = {
+            "context": row["context"].split("||||"),
+            "reply": row["response"],
+            "reference": row["prevgt"],
+            "rating": float(row["human_average_rating"]),
+        }
+        yield {"set": "gupta", **record}
+        others = [own for own in row["all_references"].split("\t") if own != row["prevgt"]]
+        yield {"set": "gupta_all_references", **record, "other_references": others}
+
+
+def zhao(folder: Path, corpus: Path) -> Iterator[dict[str, Any]]:
+    """Its file has no references, so each is looked up in DailyDialog by the end of its context."""
+
+    def key(context: Sequence[str]) -> str:
+        return "".join(letter_tokens(" ".join(context[-2:])))
+
+    splits = dailydialog.read(ReadRequest(corpus, ("en",))).splits
+    texts = [own.utterances["en"] for split in ("train", "valid", "test") for own in splits[split]]
+    following = {key(text[:turn]): text[turn] for text in texts for turn in range(1, len(text))}
+    ratings = json.loads((folder / "zhao" / "turn_overall_ratings.json").read_bytes())["dailydialog-zhao"]
+    for line, rating in zip(read_lines(folder / "zhao" / "dailydialog-zhao_text.txt"), ratings, strict=True):
+        _, *context, reply = line.split("\t")
+        reference = following.get(key(context))
+        record = {"context": context, "reply": reply, "reference": reference, "rating": rating}
+        yield {"set": "zhao", **record}
+        # Some replies are the reference itself, which flatters every score that compares the two.
+        if reference and letter_tokens(reference) != letter_tokens(reply):
+            yield {"set": "zhao_other_replies", **record}
+
+
+if __name__ == "__main__":
+    corpora = corpora_folder()
+    if not (ratings := corpora / "dailydialog-eval").is_dir():
+        sys.exit("$RETORT_CORPORA must hold dailydialog and dailydialog-eval: see CONTRIBUTING.md.")
+    for record in (*gupta(ratings), *zhao(ratings, corpora / "dailydialog")):
+        print(json.dumps(record))

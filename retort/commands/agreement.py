@@ -1,0 +1,70 @@
+"""`retort agreement`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from retort.commands.train import ConfigDir, Settings
+from retort_core.errors import UserError
+
+
+def agreement(
+    file: Annotated[
+        Path,
+        typer.Argument(help="Records with a context, a reply and a rating, or a folder of `ratings export`."),
+    ],
+    settings: Settings = None,
+    task: Annotated[
+        str | None, typer.Option(help="The records' languages, such as de-de. Default: by their script.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON alone.")] = False,
+    config_dir: ConfigDir = None,
+) -> None:
+    """Say how well each metric follows people's ratings of single replies.
+
+    For example: agreement rated.jsonl metrics=coherence metrics.coherence.judge=judges/dailydialog
+    """
+    from datamodules.settings import Task
+    from evaluation.ratings import agreement as rating_agreement
+    from evaluation.ratings.scoring import Key, sheets_in
+    from retort.config.composition import compose_config
+    from retort.config.overrides import parse_overrides, require_keys
+    from retort.config.targets import make_metrics
+    from retort.reports.formats import terminal_table
+    from retort.reports.layout import agreement_grid
+    from retort.reports.rated_replies import rated_records, rated_sheets
+
+    overrides, file = parse_overrides(settings or []), file.expanduser()
+    require_keys(overrides, ["metrics"], "agreement")
+    if file.is_dir():
+        sets = rated_sheets(Key.in_folder(file), sheets_in(file))
+    else:
+        sets = rated_records(file, task and str(Task.parse(task)))
+    values = compose_config(overrides, config_dir)
+    if values["metrics"]:
+        from retort.messages import quiet_libraries
+
+        quiet_libraries()
+    metrics = make_metrics(values)
+    rows = [row for rated in sets.values() for row in rating_agreement.predictions(rated)]
+    for metric in metrics.values():
+        metric.prepare(rows)
+    found = {name: rating_agreement.agreement(rated, metrics) for name, rated in sets.items()}
+    for name in values["metrics"]:
+        if not any(name in own for own in found.values()):
+            tasks = ", ".join(dict.fromkeys(row.task for row in rows))
+            raise UserError(
+                f"{name} scores none of these {tasks} replies. It needs a reference, or other languages "
+                "(--task), or it scores only a whole corpus."
+            )
+    if as_json:
+        figures = {name: {key: one._asdict() for key, one in own.items()} for name, own in found.items()}
+        typer.echo(json.dumps(figures, indent=2))
+        return
+    console, titles = Console(), {name: metric.title for name, metric in metrics.items()}
+    for name, own in found.items():
+        console.print(terminal_table(agreement_grid(name, len(sets[name]), own, titles)))
+        console.print()
