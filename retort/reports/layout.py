@@ -122,7 +122,7 @@ def agreement_grid(
             [
                 titles.get(key, "A rater and the others"),
                 score_text(one.spearman) or "none",
-                "" if one.low is None else f"{one.low:.2f} to {one.high:.2f}",
+                "" if one.low is None else f"{one.low:z.2f} to {one.high:z.2f}",
                 f"{one.n:,}",
             ],
             starts_block=key not in titles,
