@@ -76,6 +76,6 @@ def fitting(
     lost = (split.first - split.opening - split.grounded).clip(min=0)
     get_none = plain.lost_turns() | (plain.examples.turn <= plain.grounded)
     return [
-        () if gets_none else shown[: max(0, len(shown) - (turns + 1) // 2)]
+        shown[: 0 if gets_none else max(0, len(shown) - (turns + 1) // 2)]
         for shown, turns, gets_none in zip(exemplars, lost, get_none, strict=True)
     ]

@@ -68,7 +68,7 @@ def test_autocast_and_torchs_own_switch_are_obeyed(monkeypatch):
     def calls():
         with Calls() as seen, onednn.fastest_linears(layer, CPU):
             layer(states)
-        return seen.counts["mkldnn_linear"]
+        return seen.counts["_linear_pointwise"]
 
     assert calls() == 1
     with torch.autocast("cpu", torch.bfloat16):
