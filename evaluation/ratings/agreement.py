@@ -12,6 +12,7 @@ from evaluation.metric import Metric, Replies
 from evaluation.predictions import Prediction
 from evaluation.significance import FEWEST_DIALOGUES
 from evaluation.tallies import Sums
+from retort_core.text import letter_tokens
 
 RATERS = "raters"
 _ROUNDS = 1000
@@ -68,7 +69,7 @@ def agreement(rated: Sequence[Rated], metrics: Mapping[str, Metric]) -> dict[str
     """For replies to one task. A metric counts on the replies that it can score."""
     rows, means = predictions(rated), np.array([fmean(one.ratings) for one in rated])
     numbers: dict[tuple[str, ...], int] = {}
-    contexts = np.array([numbers.setdefault(tuple(one.context), len(numbers)) for one in rated])
+    contexts = np.array([numbers.setdefault(_words(one.context), len(numbers)) for one in rated])
     found = {}
     for name, metric in metrics.items():
         places = np.arange(len(rows))
@@ -92,6 +93,11 @@ def agreement(rated: Sequence[Rated], metrics: Mapping[str, Metric]) -> dict[str
         shared = sum(len(one.ratings) > 1 for one in rated)
         found[RATERS] = correlation(*np.array(pairs).T)._replace(n=shared)
     return found
+
+
+def _words(context: Sequence[str]) -> tuple[str, ...]:
+    """One context may have been pasted with other spacing, case or quotation marks."""
+    return tuple(" ".join(letter_tokens(turn)) or turn for turn in context)
 
 
 def _values(metric: Metric, rows: Sequence[Prediction]) -> np.ndarray | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from datamodules.corpora.custom.values import (
@@ -32,17 +33,27 @@ def rated_records(path: Path, task: str | None) -> dict[str, list[Rated]]:
     if not records:
         raise UserError(f"{path} holds no records. Give JSON Lines or a table with {', '.join(_NEEDED)}.")
     sets: dict[str, list[tuple[list[str], str, list[str], list[float]]]] = {}
+    means = []
     for where, record in records:
         try:
             fields = _fields(where, record)
         except BadRecord as error:
             raise UserError(f"{where}: {error}") from error
         sets.setdefault(id_of(record.get("set")) or "all", []).append(fields)
+        means.append(fmean(fields[-1]))
+    if not fields[1] and _ends_in_a_summary(means):
+        raise UserError(f"{where}: this has no reply, and the sum or mean of the ratings above. Delete it.")
     languages = {name: scoring_language(reply for _, reply, _, _ in rows) for name, rows in sets.items()}
     return {
         name: [Rated(task or f"{languages[name]}-{languages[name]}", *fields) for fields in rows]
         for name, rows in sets.items()
     }
+
+
+def _ends_in_a_summary(ratings: list[float]) -> bool:
+    """As a spreadsheet may. It rounds a mean, and a single rating is its own sum."""
+    *above, last = ratings
+    return len(set(above)) > 1 and min(abs(last - sum(above)), abs(last - fmean(above))) <= 0.005
 
 
 def _fields(where: str, record: Any) -> tuple[list[str], str, list[str], list[float]]:

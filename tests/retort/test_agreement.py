@@ -107,6 +107,21 @@ def test_a_table_gives_what_json_lines_gives(tmp_path):
     assert figures(tmp_path / "rated.csv") == figures(tmp_path / "rated.parquet") == expected
 
 
+def test_a_context_is_one_however_it_is_spelt(tmp_path):
+    records = made_up(30)
+    pasted = [records[0] | {"context": ["hello ,\u00a0you", "Turn 0"]}, *records[1:]]
+    assert figures(saved(tmp_path, pasted)) == figures(saved(tmp_path, records))
+
+
+@pytest.mark.parametrize("summary", [np.sum, np.mean])
+def test_a_row_of_totals_is_no_reply_but_an_empty_reply_is(tmp_path, summary):
+    records, last = made_up(7), {"context": "Total", "reply": ""}
+    rating = round(summary([np.mean(one["rating"]) for one in records]), 2)
+    with pytest.raises(UserError, match="line 8: this has no reply, and the sum or mean"):
+        figures(saved(tmp_path, [*records, last | {"rating": rating}]))
+    assert figures(saved(tmp_path, [*records, last | {"rating": 1}]))["all"]["length"]["n"] == 8
+
+
 @pytest.mark.parametrize(
     ("record", "message"),
     [
