@@ -17,7 +17,7 @@ _VALUES_PER_RERANK = 2**19  # small enough to stay in the processor's cache
 _BYTES_KEPT_WITHOUT_GPU = 1 << 30
 # Candidates beyond k, for the keys that rounding has put too far back.
 _SPARE, _SPARE_ON_DEVICE = 8, 256
-# Of a score, relative to the squared norms in it. The largest error seen is a tenth of this.
+# Of a score, relative to the squared norms in it. distilgpt2's keys show up to a fifth of this.
 _ROUNDING = 2**-17
 
 
