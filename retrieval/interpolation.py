@@ -1,4 +1,4 @@
-"""kNN-Chat's own mixer: one weight and one temperature for every token."""
+"""kNN-Chat's own mixer, with one weight for every token, or one that falls with distance."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +13,7 @@ from retrieval.tuning import LEAST_PROBABILITY, ValidationTokens
 
 _PUBLISHED: dict[str, Any] = {"k": 16, "weight": 0.2, "temperature": 10.0}
 _WEIGHTS = [0.0, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95]
+_FALLOFFS = [0.0, 0.5, 1.0, 2.0, 3.0]
 # Beyond this k, search takes a real share of decoding, so each doubling must lower perplexity by this share.
 _CHEAP_K, _LEAST_GAIN = 64, 0.002
 _TOKENS_PER_PASS = 1024
@@ -25,6 +26,7 @@ class InterpolationOptions:
     weight: float | None = None
     temperature: float | None = None
     max_k: int = 1024
+    by_distance: bool = False  # a weight that is set holds for every token even so
 
     def __post_init__(self) -> None:
         require(self.max_k > 0, "knn.max_k", self.max_k, "at least 1")
@@ -33,6 +35,7 @@ class InterpolationOptions:
 class Interpolation(Mixer):
     def __init__(self, options: InterpolationOptions) -> None:
         self.fixed = {name: value for name in _PUBLISHED if (value := getattr(options, name)) is not None}
+        self.by_distance = options.by_distance and options.weight is None
         self.load({"chosen": _PUBLISHED | {"k": options.max_k}})
 
     @property
@@ -44,20 +47,26 @@ class Interpolation(Mixer):
         return self.weight == 0
 
     def mix(self, logits: Tensor, neighbours: Neighbours) -> Tensor:
-        return interpolate(logits, neighbours, self.weight, self.temperature)
+        return interpolate(logits, neighbours, self._weights(neighbours), self.temperature)
 
     def shares(self, neighbours: Neighbours) -> Tensor:
-        return self.weight * neighbour_probabilities(neighbours.distances, self.temperature)
+        return self._weights(neighbours) * neighbour_probabilities(neighbours.distances, self.temperature)
+
+    def _weights(self, neighbours: Neighbours) -> float | Tensor:
+        return _falling(self.weight, neighbours, self.distance, self.falloff)
 
     def describe(self) -> str:
-        return ", ".join(f"{name} {getattr(self, name):g}" for name in _PUBLISHED)
+        names = [*_PUBLISHED, *["falloff"] * bool(self.falloff)]
+        return ", ".join(f"{name} {getattr(self, name):g}" for name in names)
 
     def load(self, tuned: dict[str, Any]) -> None:
         chosen = tuned["chosen"] | self.fixed
         self.k, self.weight, self.temperature = (chosen[name] for name in _PUBLISHED)
+        self.falloff = chosen.get("falloff", 0.0) if self.by_distance else 0.0
+        self.distance = chosen.get("distance", 1.0)
 
     def tune(self, validation: ValidationTokens) -> dict[str, Any]:
-        """The best values, and the whole surface that they were chosen from."""
+        """The best values, and the surface that they were chosen from, at the best falloff."""
         if not len(validation):
             return {"chosen": _PUBLISHED | self.fixed}
         distances = validation.neighbours.distances
@@ -66,38 +75,63 @@ class Interpolation(Mixer):
             "temperature": _temperatures(distances[:, :_CHEAP_K]),
             "weight": _WEIGHTS,
         } | {name: [value] for name, value in self.fixed.items()}
-        surface = _perplexities(validation, *grid.values())
+        falloffs = _FALLOFFS if self.by_distance else [0.0]
+        usual = float(f"{_usual(distances[:, 0]):.2g}")
+        surfaces = _perplexities(validation, usual, falloffs, *grid.values())
         doublings = (torch.tensor(grid["k"]) / _CHEAP_K).log2().clamp(min=0)
-        charged = surface * (1 + _LEAST_GAIN * doublings.double())[:, None, None]
-        best = torch.unravel_index(charged.argmin(), surface.shape)
-        chosen = {name: grid[name][int(at)] for name, at in zip(grid, best, strict=True)}
-        return {"chosen": _PUBLISHED | chosen, "surface": {**grid, "perplexity": surface.tolist()}}
+        charged = surfaces * (1 + _LEAST_GAIN * doublings.double())[:, None, None]
+        layer, *best = map(int, torch.unravel_index(charged.argmin(), surfaces.shape))
+        chosen = {name: grid[name][at] for name, at in zip(grid, best, strict=True)}
+        if falloffs[layer]:
+            chosen |= {"falloff": falloffs[layer], "distance": usual}
+        return {"chosen": _PUBLISHED | chosen, "surface": {**grid, "perplexity": surfaces[layer].tolist()}}
+
+
+def _falling(weight: float | Tensor, neighbours: Neighbours, usual: float, falloff: float) -> float | Tensor:
+    """Each row's weight. Its odds are `weight`'s times (usual / the nearest key's distance) ** falloff."""
+    if not falloff:
+        return weight
+    raised = weight * (usual / neighbours.distances[:, :1].clamp(min=usual / 1000)) ** falloff
+    return (raised / (raised + 1 - weight)).clamp(max=_WEIGHTS[-1])
+
+
+def _usual(distances: Tensor) -> float:
+    distances = distances[distances.isfinite() & (distances > 0)]
+    return float(distances.median()) if len(distances) else 1.0
 
 
 def _temperatures(distances: Tensor) -> list[float]:
     """A grid around the usual gap between near and far neighbours, which differs by model a thousandfold."""
-    gaps = distances - distances[:, :1]
-    gaps = gaps[gaps.isfinite() & (gaps > 0)]
-    scale = float(gaps.median()) if len(gaps) else 1.0
+    scale = _usual(distances - distances[:, :1])
     return [float(f"{scale * 2.0**power:.2g}") for power in range(-7, 5)]
 
 
 def _perplexities(
-    validation: ValidationTokens, ks: list[int], temperatures: list[float], weights: list[float]
+    validation: ValidationTokens,
+    usual: float,
+    falloffs: list[float],
+    ks: list[int],
+    temperatures: list[float],
+    weights: list[float],
 ) -> Tensor:
-    """(ks, temperatures, weights). Running sums over the neighbours give every k at once."""
-    totals = torch.zeros(len(ks), len(temperatures), len(weights), dtype=torch.float64)
+    """(falloffs, ks, temperatures, weights). Running sums over the neighbours give every k at once."""
+    totals = torch.zeros(len(falloffs), len(ks), len(temperatures), len(weights), dtype=torch.float64)
     ends = torch.tensor(ks).clamp(max=validation.neighbours.tokens.shape[1]) - 1
-    weight = torch.tensor(weights)
+    usual_weights = torch.tensor([weights])
     for start in range(0, len(validation), _TOKENS_PER_PASS):
         rows = slice(start, start + _TOKENS_PER_PASS)
         neighbours, model = validation.neighbours[rows], validation.log_probabilities[rows, None].exp()
         is_target = neighbours.tokens == validation.targets[rows, None]
         gaps = neighbours.distances[:, :1] - neighbours.distances
+        row_weights = [
+            torch.as_tensor(_falling(usual_weights, neighbours, usual, falloff))[:, None]
+            for falloff in falloffs
+        ]
         for column, temperature in enumerate(temperatures):
             masses = (gaps / temperature).exp()
             knn = (masses * is_target).cumsum(dim=1)[:, ends] / masses.cumsum(dim=1)[:, ends]
             knn = torch.where(neighbours.distances[:, :1].isfinite(), knn, model)
-            likelihood = weight * knn[..., None] + (1 - weight) * model[..., None]
-            totals[:, column] += likelihood.clamp(min=LEAST_PROBABILITY).log().double().sum(dim=0)
+            for layer, weight in zip(totals, row_weights, strict=True):
+                likelihood = weight * knn[..., None] + (1 - weight) * model[..., None]
+                layer[:, column] += likelihood.clamp(min=LEAST_PROBABILITY).log().double().sum(dim=0)
     return (-totals / len(validation)).exp()

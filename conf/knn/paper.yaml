@@ -6,5 +6,6 @@ index: IVF4096,PQ64
 probes: 32
 rerank: 0
 max_k: 64
+by_distance: false
 key_layer: final
 transform: none

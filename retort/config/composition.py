@@ -188,7 +188,8 @@ def _name_code(values: Values, key: str, text: str) -> None:
     if section == "knn" and (earlier := targets.target_name(values, section)) != parsed(text, str):
         values["knn"] |= dict.fromkeys(MIXER_KEYS)  # options go with their code
         if is_built_in(earlier):
-            values["knn"].pop("max_k", None)
+            for option in ("max_k", "by_distance"):
+                values["knn"].pop(option, None)
     set_value(values, key, parsed(text, str))
 
 

@@ -89,7 +89,7 @@ def _with_mixer(knn: Values) -> Values:
     if knn.pop("adaptive"):
         knn["_target_"] = "retrieval.meta_k.MetaK"
     elif knn.get("enabled"):
-        knn["max_k"] = 64
+        knn |= {"max_k": 64, "by_distance": False}
         if None not in map(knn.get, ("k", "weight", "temperature")) and knn.get("tune_examples", 0) is None:
             del knn["tune_examples"]  # nothing was tuned, so it is the same method as today's
     if knn.get("enabled"):

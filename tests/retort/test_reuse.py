@@ -47,6 +47,7 @@ CHANGES = {
     **{"knn.k": 2, "knn.weight": 0.2, "knn.temperature": 500, "knn.tune_on": "all", "knn.tune_examples": 2},
     **{"knn.index": "exact", "knn.probes": 2, "knn.rerank": 0, "knn.key_layer": "final"},
     **{"knn.transform": "none", "knn.key_width": 4, "knn.dialogues": 5, "knn.tasks": "en-en", "knn.max_k": 1},
+    "knn.by_distance": False,
     **{"exemplars._target_": "as_long.AsLong", "exemplars.name": "other", "exemplars.count": 1},
     **{"knn.key_dtype": "float32", "knn._target_": "gate.Gate knn.weight=null", "knn.name": "other"},
     **{"knn.enabled": "false knn.weight=null", "trainer.precision": "bf16", "systems.hint.letters": 9},

@@ -122,14 +122,41 @@ def test_a_large_k_is_chosen_only_where_it_pays(temperature, k):
     assert by_k[-1] < by_k[:-1].min() and (tuning["chosen"]["k"] == 128) == (k == 128)
 
 
-def test_meta_k_learns_to_trust_only_near_neighbours():
+def where_only_near_neighbours_are_right(farther):
     logits, neighbours = random_case(rows=3000)
     near = torch.rand(3000) < 0.5
-    neighbours = replace(neighbours, distances=neighbours.distances + 200 * ~near[:, None])
+    neighbours = replace(neighbours, distances=neighbours.distances + farther * ~near[:, None])
     gold = torch.where(near, neighbours.tokens[:, 0], logits.argmax(dim=1))
-    seen, unseen = (
+    return (
         validation_of(logits[rows], neighbours[rows], gold[rows]) for rows in (slice(2000), slice(2000, None))
     )
+
+
+def test_a_falling_weight_follows_its_equation_unless_the_weight_is_set():
+    logits, neighbours = random_case()
+    neighbours.distances[2:5, 0] = torch.tensor([0.0, -1e-3, 250.0])  # a coarse index may go below 0
+    tuning = {"chosen": {"k": 8, "temperature": 10.0, "weight": 0.2, "falloff": 2.0, "distance": 500.0}}
+    odds = 0.2 / 0.8 * (500 / neighbours.distances[:, :1].double()) ** 2
+    model = logits.double().softmax(dim=1)
+    for fixed, weight in ((None, (1 - 1 / (1 + odds)).clamp(max=0.95)), (0.4, torch.full_like(odds, 0.4))):
+        (mixer := Interpolation(InterpolationOptions(weight=fixed, by_distance=True))).load(tuning)
+        expected = weight * dense_knn(neighbours, 8, 10.0, model) + (1 - weight) * model
+        torch.testing.assert_close(mixer.mix(logits.clone(), neighbours).softmax(dim=1), expected.float())
+        torch.testing.assert_close(mixer.shares(neighbours).sum(dim=1)[1:], weight[1:, 0].float())
+
+
+def test_the_weight_is_tuned_to_fall_where_far_neighbours_are_wrong():
+    seen, unseen = where_only_near_neighbours_are_right(2000)
+    constant, falling = (Interpolation(InterpolationOptions(k=8, by_distance=own)) for own in (False, True))
+    for mixer in (constant, falling):
+        mixer.load(tuning := mixer.tune(seen))
+    assert unseen.perplexity(falling.mix) < 0.7 * unseen.perplexity(constant.mix)
+    best = float(torch.tensor(tuning["surface"]["perplexity"]).min())
+    assert seen.perplexity(falling.mix) == pytest.approx(best, rel=1e-4)
+
+
+def test_meta_k_learns_to_trust_only_near_neighbours():
+    seen, unseen = where_only_near_neighbours_are_right(200)
     fixed, adaptive = Interpolation(InterpolationOptions()), MetaK(MetaKOptions(8))
     for mixer in (fixed, adaptive):
         mixer.load(mixer.tune(seen))
