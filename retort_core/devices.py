@@ -1,11 +1,14 @@
 """What Retort asks of a torch device, in ways that do not make the host wait for it."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache
 
 import torch
 from torch import Tensor
+
+_USUAL_ROWS = 256
 
 
 def total_memory(device: torch.device) -> int | None:
@@ -50,11 +53,16 @@ def in_float32(device: torch.device) -> Iterator[None]:
 
 
 @cache
-def onednn_is_faster() -> bool:
-    """torch multiplies float32 with MKL, which leaves AVX-512 unused on AMD's CPUs."""
+def onednn_rows() -> float:
+    """The most rows that oneDNN multiplies faster in float32.
+
+    torch uses MKL, which on AMD's CPUs leaves AVX-512 unused and is slow on few rows.
+    """
     cpu = torch.cpu.get_capabilities()
     has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-    return has_both and bool(cpu.get("avx512_f")) and "AMD" in cpu.get("cpu_name", "")
+    if not has_both or "AMD" not in cpu.get("cpu_name", ""):
+        return 0
+    return math.inf if cpu.get("avx512_f") else 128
 
 
 def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -62,9 +70,21 @@ def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
 
 
+def onednn_packed(weight: Tensor) -> Tensor:
+    """A copy in oneDNN's own layout, which it would otherwise make for every product."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _USUAL_ROWS)
+
+
+def packed(weight: Tensor) -> Tensor:
+    """For a weight that `linear` will get many times."""
+    gains = weight.is_cpu and torch.backends.mkldnn.enabled and onednn_rows() > 0
+    return onednn_packed(weight) if gains else weight
+
+
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`torch.nn.functional.linear` for large float32 tensors, without a gradient, by the faster library."""
-    if inputs.is_cpu and torch.backends.mkldnn.enabled and onednn_is_faster():
+    """`torch.nn.functional.linear` for float32 matrices, without a gradient, by the faster library."""
+    gains = inputs.is_cpu and torch.backends.mkldnn.enabled and 0 < len(inputs) <= onednn_rows()
+    if gains or weight.is_mkldnn:
         return onednn_linear(inputs, weight, bias)
     return torch.nn.functional.linear(inputs, weight, bias)
 

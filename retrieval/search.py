@@ -73,7 +73,8 @@ class ExactSearch:
         self.device, self.keys = device, placed_keys(self.store, device)
         # Rounding grows with the norms, and centring changes no distance.
         self.centre = self.keys[:: max(1, len(self.keys) // 4096)].to(device).float().mean(dim=0)
-        self.blocks = list(self._centred()) if fits(6 * self.keys.numel(), device) else None
+        is_kept = fits(6 * self.keys.numel(), device)
+        self.blocks = [(devices.packed(keys), norms) for keys, norms in self._centred()] if is_kept else None
 
     def _centred(self) -> Iterator[tuple[Tensor, Tensor]]:
         for block in self.keys.split(_KEYS_PER_BLOCK):

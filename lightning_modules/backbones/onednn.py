@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from retort_core.devices import autocast_dtype, onednn_is_faster, onednn_linear
+from retort_core.devices import autocast_dtype, onednn_linear, onednn_packed, onednn_rows
 
 # In a narrower layer, the mode's own calls cost what oneDNN saves.
 _LEAST_WIDTH = 512
@@ -49,12 +49,13 @@ class _WideLinears(TorchFunctionMode):
 
     def _suits(self, inputs: Tensor, weight: Tensor) -> bool:
         is_plain = inputs.layout == torch.strided and inputs.dtype == torch.float32 and inputs.numel() > 0
-        return is_plain and _is_wide(weight) and not torch.is_grad_enabled()
+        gains = is_plain and _is_wide(weight) and inputs.numel() // inputs.shape[-1] <= onednn_rows()
+        return gains and not torch.is_grad_enabled()
 
     def _product(self, inputs: Tensor, weight: Tensor, key: int, bias: Tensor | None = None) -> Tensor:
         rows = inputs.reshape(-1, inputs.shape[-1])
         if key in self.packed and self.packed[key] is None and len(rows) in _FEW_ROWS:
-            self.packed[key] = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _FEW_ROWS[-1])
+            self.packed[key] = onednn_packed(weight)
         packed = self.packed.get(key)
         return onednn_linear(rows, weight if packed is None else packed, bias).view(*inputs.shape[:-1], -1)
 
@@ -62,5 +63,5 @@ class _WideLinears(TorchFunctionMode):
 def fastest_linears(module: nn.Module, device: torch.device) -> AbstractContextManager[Any]:
     """It changes only work without gradients. Under autocast, torch chooses oneDNN itself."""
     is_allowed = torch.backends.mkldnn.enabled and autocast_dtype(device) is None
-    gains = is_allowed and onednn_is_faster() and any(map(_is_wide, module.parameters()))
+    gains = is_allowed and onednn_rows() > 0 and any(map(_is_wide, module.parameters()))
     return _WideLinears(_PACKED.get(module, {})) if gains else nullcontext()

@@ -27,7 +27,7 @@ class Calls(TorchDispatchMode):
 
 @pytest.fixture(autouse=True)
 def on_any_cpu(monkeypatch):
-    monkeypatch.setattr(onednn, "onednn_is_faster", lambda: True)
+    monkeypatch.setattr(onednn, "onednn_rows", lambda: 300)
 
 
 @pytest.mark.slow
@@ -65,12 +65,12 @@ def test_a_layer_takes_every_shape_even_in_a_search_within_a_search(rows, bias):
 def test_autocast_and_torchs_own_switch_are_obeyed(monkeypatch):
     layer, states = nn.Linear(512, 512), torch.ones(2, 512)
 
-    def calls():
+    def calls(states=states):
         with Calls() as seen, onednn.fastest_linears(layer, CPU):
             layer(states)
         return seen.counts["_linear_pointwise"]
 
-    assert calls() == 1
+    assert calls() == 1 and calls(states=torch.ones(301, 512)) == 0
     with torch.autocast("cpu", torch.bfloat16):
         assert calls() == 0
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
