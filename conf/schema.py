@@ -110,6 +110,8 @@ class LoggerSettings:
     name: str = "csv"
     project: str = "retort"
     entity: str | None = None
+    group: str | None = None  # null is the experiment, or else the model and the corpus
+    job_type: str | None = None
     offline: bool = False
     log_text: bool | None = None  # null sends the text of public corpora only
     log_model: bool = False

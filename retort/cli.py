@@ -19,6 +19,7 @@ from retort.commands.judge import judge
 from retort.commands.measure import measure
 from retort.commands.outside import examples, import_
 from retort.commands.score import score
+from retort.commands.study import study
 from retort.commands.train import train
 from retort.environment import set_library_defaults
 from retort.messages import show_messages
@@ -39,6 +40,7 @@ app.command()(train)
 app.command("eval")(evaluate)
 app.command("import")(import_)
 for command in (
+    study,
     examples,
     audit,
     score,

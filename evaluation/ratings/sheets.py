@@ -4,11 +4,12 @@ import hashlib
 import json
 import random
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from evaluation.ratings.capitals import with_capitals
 from evaluation.ratings.criteria import CRITERIA, instructions
 from evaluation.spreadsheets import csv_text
 from retort_core.errors import UserError
@@ -34,10 +35,10 @@ class Candidate:
     shown: dict[str, str]  # by column; all that a rater sees
 
 
-def reply_columns(context: Sequence[str], reply: str) -> dict[str, str]:
+def reply_columns(context: Sequence[str], reply: str, capitals: Mapping[str, str]) -> dict[str, str]:
     """The context with its speakers named so that B replies next."""
     turns = [f"{'BA'[(len(context) - turn) % 2]}: {tidy_spacing(text)}" for turn, text in enumerate(context)]
-    return {"context": "\n".join(turns), "reply": tidy_spacing(reply) or EMPTY_REPLY}
+    return {"context": "\n".join(turns), "reply": with_capitals(tidy_spacing(reply), capitals) or EMPTY_REPLY}
 
 
 def tidy_spacing(text: str) -> str:

@@ -25,7 +25,15 @@ def audit(
     from retort.config.overrides import parse_overrides
     from retort.config.targets import read_corpus
     from retort.config.typed import typed_config
-    from retort.reports.audit import first_examples, print_closest_pairs, print_counts, split_counts
+    from retort.reports.audit import (
+        figures_grid,
+        first_examples,
+        print_closest_pairs,
+        print_counts,
+        split_counts,
+        utterance_counts,
+    )
+    from retort.reports.formats import terminal_table
     from retort.run.ancestry import with_ancestry
 
     values = compose_config(parse_overrides(settings or []), config_dir, imports=["data"])
@@ -33,12 +41,13 @@ def audit(
     corpus = limited(with_ancestry(read_corpus(values), values["model"]["pretrained"]), data.limit)
     findings = held_out_findings(corpus, data.leak_threshold)
     audited = AuditedCorpus.judged(corpus, findings, data)
-    counts = split_counts(corpus, audited, data)
+    counts, languages = split_counts(corpus, audited, data), utterance_counts(corpus.splits)
     if as_json:
-        typer.echo(json.dumps({"splits": counts}, indent=2))
+        typer.echo(json.dumps({"splits": counts, "languages": languages}, indent=2))
         return
     console = Console()
     train = Examples.cut(audited.splits["train"][:100], data.parsed_tasks, data.turns)
     console.print(first_examples(train), markup=False, highlight=False, emoji=False, soft_wrap=True)
+    console.print(terminal_table(figures_grid("All splits", "Language", languages)))
     print_counts(counts, audited.notes, console)
     print_closest_pairs(corpus, findings, pairs, console)

@@ -1,6 +1,8 @@
 """One process's way through a job, from the checks to the summary."""
 
 import logging
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -22,8 +24,8 @@ from retort.tracking.trackers import run_trackers
 log = logging.getLogger(__name__)
 
 
-def execute(folder: RunFolder, device: torch.device, parent: Path | None = None) -> None:
-    """`parent` is a run whose results this one may take over."""
+def execute(folder: RunFolder, device: torch.device, donors: Sequence[Path] = ()) -> None:
+    """`donors` are runs whose results this one may take over."""
     run = ranks.on_first(lambda: Run.open(folder.path))
     run.device = device
     run.precision = ranks.on_first(lambda: run.precision)
@@ -36,8 +38,8 @@ def execute(folder: RunFolder, device: torch.device, parent: Path | None = None)
     runner.check()
     with run_trackers(run) as loggers:
         trackers += loggers
-        if parent is not None:
-            ranks.on_first(lambda: runner.take_over(Run.open(parent)))
+        for donor in donors:
+            ranks.on_first(partial(runner.take_over, Run.open(donor)))
         runner.execute()
     if ranks.rank() == 0:
         print_summary(folder, Console())

@@ -4,12 +4,13 @@ from pathlib import Path
 
 from datamodules.audit.audited import limited
 from datamodules.example_files import ExampleFile
-from datamodules.examples import cut_splits
+from datamodules.examples import Examples, cut_splits
 from evaluation.leftovers import refuse_leftovers
 from retort.config.composition import compose_config
 from retort.config.overrides import Overrides, require_keys
 from retort.config.targets import make_metrics, read_corpus
 from retort.config.typed import typed_config
+from retort.config.values import Values
 from retort.jobs.claims import claimed
 from retort.jobs.planning import Job
 from retort.run.folder import RunFolder
@@ -19,11 +20,11 @@ from retort.run.system import planned_systems
 from retort.stages.plan import plan
 from retort_core.files import file_hash
 
-_KEYS = ("data", "experiment", "metrics", "model.name", "name", "seed", "run_dir")
+IMPORT_KEYS = ("data", "experiment", "metrics", "model.name", "name", "seed", "run_dir")
 
 
-def import_replies(path: Path, overrides: Overrides, config_dir: Path | None, keep_marks: bool) -> RunFolder:
-    require_keys(overrides, _KEYS, "import")
+def import_config(path: Path, overrides: Overrides, config_dir: Path | None) -> Values:
+    require_keys(overrides, IMPORT_KEYS, "import")
     values = compose_config(
         {"model.name": "imported", "knn": "none", "exemplars": "none"} | overrides, config_dir
     )
@@ -32,12 +33,22 @@ def import_replies(path: Path, overrides: Overrides, config_dir: Path | None, ke
         values["model"]["name"] = path.name.partition(".")[0] or path.name
     if "name" not in overrides:
         values["name"] = f"{values['model']['name']}-{values['data']['name']}"
+    return values
+
+
+def read_replies(file: ExampleFile, test: Examples, keep_marks: bool = False) -> list[str]:
+    replies = file.replies(test, keep_marks)
+    if not keep_marks:
+        refuse_leftovers(file.path, replies)
+    return replies
+
+
+def import_replies(path: Path, overrides: Overrides, config_dir: Path | None, keep_marks: bool) -> RunFolder:
+    values = import_config(path, overrides, config_dir)
     file, config = ExampleFile(path), typed_config(values)
     metrics = make_metrics(values)
     splits = limited(read_corpus(values), config.data.limit).splits
-    replies = file.replies(cut_splits(splits, config.data)["test"], keep_marks)
-    if not keep_marks:
-        refuse_leftovers(path, replies)
+    replies = read_replies(file, cut_splits(splits, config.data)["test"], keep_marks)
     # Files of one name are different systems, unless the user says that they are one system's seeds.
     source = {"file": path.name, "hash": file_hash(path)[:8], "named": "model.name" in overrides}
     with claimed(Job(values)) as folder:

@@ -8,11 +8,13 @@ import subprocess
 import sys
 import time
 from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from retort.config.values import Values
 from retort.jobs.claims import claimed, undo_claim
 from retort.jobs.planning import Job
 from retort.run.cluster import external_launcher
@@ -39,33 +41,65 @@ def run_jobs(jobs: list[Job], at_once: int = 1) -> int:
         from retort.jobs import worker
 
         return worker.run(jobs[0])
-    return _Queue(jobs, at_once).run()
+    environments = slot_environments([job.values for job in jobs], min(at_once, len(jobs)))
+    queue = Queue([[job] for job in jobs], environments, keeps_failed=len(jobs) > 1)
+    codes = queue.run()
+    if len(jobs) > 1:
+        log.info("%d of %d jobs finished.", codes.count(0), len(jobs))
+    return next((code for code in codes if code), INTERRUPTED if len(codes) < len(jobs) else 0)
 
 
-class _Queue:
-    def __init__(self, jobs: list[Job], at_once: int) -> None:
-        self.waiting, self.several = deque(jobs), len(jobs) > 1
-        self.environments = slot_environments(jobs, min(at_once, len(jobs)))
+class Queue:
+    """Each slot takes a chain, and asks it for the next job only when the one before has ended."""
+
+    def __init__(
+        self,
+        chains: Iterable[Iterable[Job]],
+        environments: Sequence[dict[str, str]],
+        keeps_failed: bool = True,
+        watch: Callable[[], None] | None = None,
+    ) -> None:
+        """`watch` is called while the jobs run, and shows progress in place of their own output."""
+        self.waiting, self.environments = deque(map(iter, chains)), environments
+        self.keeps_failed, self.watch = keeps_failed, watch
+        self.hides_output = watch is not None or len(environments) > 1
+        self.chains: dict[int, Iterator[Job]] = {}
         self.running: dict[int, _Worker] = {}
         self.codes: list[int] = []
         self.stopping = False
 
-    def run(self) -> int:
+    def run(self) -> list[int]:
+        """The exit code of each job that was started."""
         handlers = {number: signal.signal(number, self._stop) for number in (signal.SIGINT, signal.SIGTERM)}
         try:
-            while self.running or (self.waiting and not self.stopping):
+            while self.running or ((self.waiting or self.chains) and not self.stopping):
                 for slot in range(len(self.environments)):
-                    if slot not in self.running and self.waiting and not self.stopping:
-                        self._start(slot, self.waiting.popleft())
                     if slot in self.running and self.running[slot].process.poll() is not None:
                         self._finish(self.running.pop(slot))
+                    if slot not in self.running and not self.stopping:
+                        self._advance(slot)
+                if self.watch:
+                    self.watch()
                 time.sleep(0.05)
         finally:
             for number, handler in handlers.items():
                 signal.signal(number, handler)
-        if self.several:
-            log.info("%d of %d jobs finished.", self.codes.count(0), len(self.codes) + len(self.waiting))
-        return next((code for code in self.codes if code), INTERRUPTED if self.waiting else 0)
+        return self.codes
+
+    def halt(self) -> None:
+        """Have the running jobs save their state, and wait until they have."""
+        self._stop()
+        for worker in self.running.values():
+            worker.process.wait()
+
+    def _advance(self, slot: int) -> None:
+        if slot not in self.chains and self.waiting:
+            self.chains[slot] = self.waiting.popleft()
+        if slot in self.chains:
+            if (job := next(self.chains[slot], None)) is None:
+                del self.chains[slot]
+            elif not self.stopping:
+                self._start(slot, job)
 
     def _stop(self, *_: Any) -> None:
         self.stopping = True
@@ -81,14 +115,13 @@ class _Queue:
             log.error("%s", error)
             self.codes.append(USER_ERROR)
             return
-        if not job.values["trainer"]["fast_dev_run"]:
+        if not (job.values["trainer"]["fast_dev_run"] or self.watch):
             log.info("Run folder: %s", folder.path)
         output = None
-        if len(self.environments) > 1:
+        if self.hides_output:
             folder.logs.mkdir(exist_ok=True)
             output = claim.enter_context((folder.logs / "console.log").open("ab"))
-        command = [sys.executable, "-m", "retort.jobs.worker", str(folder.path)]
-        command += [str(job.parent.folder.path)] if job.parent else []
+        command = [sys.executable, "-m", "retort.jobs.worker", *map(str, [folder.path, *job.donors])]
         process = subprocess.Popen(command, env=self.environments[slot], stdout=output, stderr=output)
         self.running[slot] = _Worker(job, folder, process, claim)
 
@@ -96,13 +129,13 @@ class _Queue:
         code, folder = worker.process.returncode, worker.folder
         if code and folder.failure.exists():
             code = USER_ERROR  # Lightning kills the first process when another one fails
-        if code and len(self.environments) > 1:
+        if code and self.hides_output and not self.stopping:
             last_lines = (folder.logs / "console.log").read_text("utf-8", "replace").splitlines()[-5:]
             log.error("%s failed:\n%s", folder.path, "\n".join(last_lines))
         # A sweep keeps a failed job's folder, for its logs.
-        if code == USER_ERROR and (worker.job.earlier_config or not self.several):
+        if code == USER_ERROR and (worker.job.earlier_config or not self.keeps_failed):
             undo_claim(worker.job, folder)
-        elif code < 0 or code == INTERRUPTED:
+        elif (code < 0 or code == INTERRUPTED) and not self.watch:
             notices.show_cursor()
             log.info(
                 "Stopped. To continue: retort train resume=true run_dir=%s", shlex.quote(str(folder.path))
@@ -111,17 +144,17 @@ class _Queue:
         self.codes.append(128 - code if code < 0 else code)
 
 
-def slot_environments(jobs: list[Job], slots: int) -> list[dict[str, str]]:
+def slot_environments(configs: Sequence[Values], slots: int) -> list[dict[str, str]]:
     """The workers' environments. Jobs that run side by side get a GPU and a share of the cores each."""
     # The worker finds this very Retort, not a package of the same name in the current folder.
     path = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
     shared = os.environ | {"PYTHONPATH": os.pathsep.join(path), "PYTHONSAFEPATH": "1"}
     if slots == 1:
         return [shared]
-    if any(job.values["trainer"]["devices"] != "1" for job in jobs):
+    if any(values["trainer"]["devices"] != "1" for values in configs):
         raise UserError("--jobs gives each job one device, so leave trainer.devices at 1.")
     shared.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // slots)))
-    gpus = [] if all(job.values["trainer"]["accelerator"] == "cpu" for job in jobs) else _visible_gpus()
+    gpus = [] if all(values["trainer"]["accelerator"] == "cpu" for values in configs) else _visible_gpus()
     if 0 < len(gpus) < slots:
         log.warning("%d jobs at once will share %d GPUs.", slots, len(gpus))
     return [

@@ -4,6 +4,7 @@ import json
 import logging
 import re
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -26,7 +27,7 @@ from retort_core.errors import UserError
 log = logging.getLogger(__name__)
 
 # Fit reads these too. A resume compares the corpus's text, and an eval takes the trained model as it is.
-_RESUMABLE = (*NO_EFFECT, *ROUNDING, "data.root", "trainer.max_time")
+RESUMABLE = (*NO_EFFECT, *ROUNDING, "data.root", "trainer.max_time")
 _RETESTABLE = (
     *(*NO_EFFECT, *ROUNDING, "decode", "metrics", "trainer.precision"),
     *("data.test_examples", "data.test_labels", "data.references"),
@@ -41,6 +42,12 @@ class Job:
     references: str | None = None  # the file that this job has read them from
     earlier_config: str | None = None  # of the run that this job resumes, once its folder is claimed
     earlier_stages: Values | None = None
+    siblings: Sequence[Path] = ()  # other runs of the same model
+
+    @property
+    def donors(self) -> list[Path]:
+        """The runs whose results this job takes over, where their fingerprints are equal."""
+        return [*([self.parent.folder.path] if self.parent else []), *self.siblings]
 
 
 def training_job(overrides: Overrides, label: str, config_dir: Path | None, config_file: Path | None) -> Job:
@@ -85,7 +92,7 @@ def _resumed(run: Run, overrides: Overrides, config_dir: Path | None) -> Job:
             set_value(used, key, json.loads(value))
 
     def is_free(key: str) -> bool:
-        return is_under(key, _RESUMABLE) or not (
+        return is_under(key, RESUMABLE) or not (
             is_under(key, Fit(run.saved).settings) or run.has_read(run.stages, key)
         )
 

@@ -1,4 +1,4 @@
-"""`python -m retort.jobs.worker RUN [PARENT]`: one process of one job. Only workers create Trainers."""
+"""`python -m retort.jobs.worker RUN [DONOR]...`: one process of one job. Only workers create Trainers."""
 
 import logging
 import os
@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -26,7 +27,7 @@ _SECONDS_TO_DEFER = 5
 _LOST_PEER = re.compile("Connection (closed|reset) by peer|Broken pipe|remote process exited")
 
 
-def run(job: Job, folder: RunFolder | None = None, parent: Path | None = None) -> int:
+def run(job: Job, folder: RunFolder | None = None, donors: Sequence[Path] = ()) -> int:
     """Join the job's other processes and run its stages. Without `folder`, the first process claims one."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     with importing_libraries():
@@ -47,7 +48,7 @@ def run(job: Job, folder: RunFolder | None = None, parent: Path | None = None) -
                 show_messages(file=folder.logs / "run.log")
             else:
                 show_messages(logging.ERROR)
-            execute(folder, device, job.parent.folder.path if job.parent else parent)
+            execute(folder, device, donors or job.donors)
         except Interrupted:
             time.sleep(_SECONDS_TO_DEFER if ranks.rank() else 0)
             return INTERRUPTED
@@ -88,7 +89,11 @@ def _end_with_parent() -> None:
 
 
 if __name__ == "__main__":
+    if (
+        sys.platform != "win32"
+    ):  # SLURM's warning of a time-out is for the launcher, which then stops this job
+        signal.signal(signal.SIGUSR2, signal.SIG_IGN)
     _end_with_parent()
     show_messages()
     run_folder = RunFolder(Path(sys.argv[1]))
-    sys.exit(run(Job(read_config(run_folder.config)), run_folder, *map(Path, sys.argv[2:3])))
+    sys.exit(run(Job(read_config(run_folder.config)), run_folder, list(map(Path, sys.argv[2:]))))

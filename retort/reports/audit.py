@@ -1,5 +1,6 @@
 """What `retort audit` shows."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 
@@ -9,11 +10,13 @@ from rich.table import Table
 
 from datamodules.audit.audited import HELD_OUT, AuditedCorpus, Finding
 from datamodules.audit.terms import judged_text
-from datamodules.dialogue import Corpus
+from datamodules.dialogue import Corpus, Dialogue
 from datamodules.examples import Examples
 from datamodules.settings import DataSettings
 from retort.reports.display import plain
+from retort.reports.layout import Grid, Line
 from retort_core.terminal import visible
+from retort_core.text import word_tokens
 
 _TURNS_SHOWN = 4
 _PAIR_TURNS_SHOWN, _PAIR_CHARACTERS = 40, 400
@@ -31,6 +34,35 @@ def split_counts(corpus: Corpus, audited: AuditedCorpus, settings: DataSettings)
         }
         for split, dialogues in corpus.splits.items()
     }
+
+
+def utterance_counts(splits: Mapping[str, Sequence[Dialogue]]) -> dict[str, dict[str, float]]:
+    """By language, over all splits. Tokens are those that the scores count, so a mark is one."""
+    dialogues: Counter[str] = Counter()
+    utterances, tokens = dialogues.copy(), dialogues.copy()
+    for dialogue in (one for split in splits.values() for one in split):
+        for language, texts in dialogue.utterances.items():
+            dialogues[language] += 1
+            utterances[language] += len(texts)
+            tokens[language] += len(word_tokens(" ".join(texts)))
+    return {
+        language: {
+            "dialogues": count,
+            "utterances": utterances[language],
+            "utterances_per_dialogue": utterances[language] / count,
+            "tokens_per_utterance": tokens[language] / max(1, utterances[language]),
+        }
+        for language, count in dialogues.items()
+    }
+
+
+def figures_grid(title: str, first: str, rows: Mapping[str, Mapping[str, float]]) -> Grid:
+    header = [first, *(name.replace("_", " ").capitalize() for name in next(iter(rows.values())))]
+    lines = [
+        Line([name, *(f"{one:,}" if isinstance(one, int) else f"{one:.1f}" for one in figures.values())])
+        for name, figures in rows.items()
+    ]
+    return Grid(title, header, lines)
 
 
 def print_counts(counts: Mapping[str, Mapping[str, int]], notes: Sequence[str], console: Console) -> None:

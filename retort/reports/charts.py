@@ -13,9 +13,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from evaluation.catalogue import METRICS
+from retort.reports.comparison import Row
 from retort.reports.sweeps import Sweep
 from retort_core.terminal import visible
 
@@ -108,6 +110,28 @@ def sweep_chart(sweep: Sweep) -> str:
             axes.set(title=METRICS[metric].title, xlabel=sweep.key)
             axes.grid(alpha=0.25)
         figure.legend(lines, [visible(name) for name in sweep.series], loc="outside lower center", ncols=3)
+        return _address(figure)
+
+
+def rows_chart(points: Mapping[str, Row], levels: Sequence[Row], titles: Mapping[str, str]) -> str:
+    """A panel for each metric, with some rows as points along a line, and others as dashed levels."""
+    with _panels(len(titles)) as (figure, grid):
+        for axes, (metric, title) in zip(grid, titles.items(), strict=True):
+            scores = {
+                at: row.scores[metric] for at, row in enumerate(points.values()) if metric in row.scores
+            }
+            axes.plot(list(scores), [score.value for score in scores.values()], marker="o")
+            for at, score in scores.items():
+                if score.interval:
+                    axes.vlines(at, *score.interval, alpha=0.5)
+            for colour, row in enumerate(levels, start=1):
+                if metric in row.scores:
+                    axes.axhline(row.scores[metric].value, color=f"C{colour}", linestyle="dashed")
+            axes.set_xticks(range(len(points)), list(map(visible, points)))
+            axes.set(title=visible(title))
+        lines = [Line2D([], [], color=f"C{colour + 1}", linestyle="dashed") for colour in range(len(levels))]
+        if levels:
+            figure.legend(lines, [visible(row.label) for row in levels], loc="outside lower center", ncols=3)
         return _address(figure)
 
 

@@ -12,7 +12,7 @@ def compact_grids(groups: Sequence[Group], subsets: Sequence[str]) -> list[Grid]
     """One for each subset. A task whose subset is all of a wider one shows that one's rows."""
     grids = []
     for subset in (name for name in subsets if any(name in group.tables for group in groups)):
-        tables = [(group, _rows(group, subset)) for group in groups if subset in group.sizes]
+        tables = [(group, rows_of(group, subset)) for group in groups if subset in group.sizes]
         metrics = {
             name: group.metrics[name] for group, rows in tables for name in measured_metrics(group, rows)
         }
@@ -32,7 +32,7 @@ def compact_grids(groups: Sequence[Group], subsets: Sequence[str]) -> list[Grid]
     return grids
 
 
-def _rows(group: Group, subset: str) -> list[Row]:
+def rows_of(group: Group, subset: str) -> list[Row]:
     shown = (
         subset
         if subset in group.tables

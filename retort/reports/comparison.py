@@ -148,9 +148,8 @@ def _compare_group(
             group.replies.setdefault(method, replies)
 
     for subset in distinct_subsets(group.sizes, subsets):
-        group.tables[subset] = _rows(group, subset)
-    if "all" in group.tables:
-        group.tables["all"] += _published_rows(group, runs)
+        group.tables[subset] = [*method_rows(group, subset), _reference_row(group, subset)]
+    add_published_rows(group, [published_setting(run, task) for run in runs])
     group.notes += _notes(group, runs, subsets)
     return group
 
@@ -192,15 +191,17 @@ def _scores(
     return scores
 
 
-def _rows(group: Group, subset: str) -> list[Row]:
-    examples = group.examples_of(subset)
-    rows = [
+def method_rows(group: Group, subset: str) -> list[Row]:
+    return [
         Row(method.label, "trained" if method.is_trained else "baseline", scores, method)
         for method, scores in group.scores(subset).items()
     ]
-    figures = describe_replies([word_tokens(row.reference) for row in examples])
+
+
+def _reference_row(group: Group, subset: str) -> Row:
+    figures = describe_replies([word_tokens(row.reference) for row in group.examples_of(subset)])
     own_scores = {name: Score(value) for name, value in figures.items() if name in group.metrics}
-    return [*rows, Row(REFERENCE, "reference", own_scores)]
+    return Row(REFERENCE, "reference", own_scores)
 
 
 def _stored_scores(run: Results, system: str, task: str, subset: str, size: int) -> dict[str, float]:
@@ -209,20 +210,25 @@ def _stored_scores(run: Results, system: str, task: str, subset: str, size: int)
     return stored if stored.get("n") == size else {}
 
 
-def _published_rows(group: Group, runs: Sequence[Results]) -> list[Row]:
+def published_setting(run: Results, task: str) -> Setting | None:
+    """What decides whether a paper's figures apply. None for a run that changes its corpus."""
+    data = run.record.get("data", {})
+    other_data = any(run.settings.get(f"data.{key}") for key in ("limit", "dedupe", "test_examples"))
+    if other_data or data.get("added_dialogues"):
+        return None
+    return Setting(
+        corpus=str(run.settings.get("data.name")),
+        trained_tasks=run.tasks,
+        turns=str(run.settings.get("data.turns")),
+        test_dialogues=data.get("dialogues", {}).get("test", 0),
+        test_examples=sum(row.task == task for row in run.predictions(run.systems[0])),
+    )
+
+
+def add_published_rows(group: Group, settings: Sequence[Setting | None]) -> None:
     rows: dict[str, Row] = {}
-    for run in runs:
-        other_data = any(run.settings.get(f"data.{key}") for key in ("limit", "dedupe", "test_examples"))
-        if other_data or run.record.get("data", {}).get("added_dialogues"):
-            continue
-        setting = Setting(
-            corpus=group.corpus,
-            trained_tasks=run.tasks,
-            turns=str(run.settings.get("data.turns")),
-            test_dialogues=run.record.get("data", {}).get("dialogues", {}).get("test", 0),
-            test_examples=len(group.examples),
-        )
-        mix = " multilingual" if len(run.tasks) > 1 else ""
+    for setting in filter(None, settings) if "all" in group.tables else ():
+        mix = " multilingual" if len(setting.trained_tasks) > 1 else ""
         for entry in published_scores(setting, group.task):
             label = f"{entry.system}{mix} (published)"
             rows[label] = Row(
@@ -232,7 +238,8 @@ def _published_rows(group: Group, runs: Sequence[Results]) -> list[Row]:
                 f"Published rows are as printed by {entry.paper}, from their own training and scorer; "
                 "they were not measured here, and no clean figures were published."
             )
-    return list(rows.values())
+    if rows:
+        group.tables["all"] += rows.values()
 
 
 def _notes(group: Group, runs: Sequence[Results], subsets: Sequence[str]) -> list[str]:

@@ -56,7 +56,7 @@ def terminal_table(grid: Grid) -> Table:
                 Text(visible(title).replace("-", "\n")), justify="right", min_width=5, no_wrap=True
             )
         else:
-            table.add_column(title, overflow="fold")
+            table.add_column(plain(title), overflow="fold")
     marked = {place for line in grid.lines for place in line.marks}
     for line in grid.lines:
         if line.starts_block:
@@ -91,7 +91,11 @@ def markdown(grids: Sequence[Grid], notes: Sequence[str]) -> str:
 def latex(grids: Sequence[Grid], notes: Sequence[str]) -> str:
     lines = [r"% Needs \usepackage{booktabs,graphicx}.", *(f"% {visible(note)}" for note in notes)]
     for grid in grids:
-        columns = "l" + "r" * (len(grid.header) - 1) if grid.is_numeric else r"lp{0.7\linewidth}"
+        columns = (
+            "l" + "r" * (len(grid.header) - 1)
+            if grid.is_numeric
+            else "l" * (len(grid.header) - 1) + r"p{0.7\linewidth}"
+        )
         lines += ["", r"\begin{table*}", r"\centering"]
         # It shrinks to fit, but is never enlarged.
         lines += [r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"]

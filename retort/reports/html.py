@@ -44,7 +44,7 @@ def write_comparison_report(
 
 
 @cache
-def _template() -> Template:
+def page_template(name: str) -> Template:
     environment = Environment(
         loader=PackageLoader("retort.reports"),
         autoescape=True,
@@ -60,14 +60,14 @@ def _template() -> Template:
         setting=setting_text,
         visible=display.visible,
     )
-    return environment.get_template("report.html.jinja")
+    return environment.get_template(f"{name}.html.jinja")
 
 
 def _write_page(
     path: Path, title: str, runs: Sequence[Results], groups: Sequence[Group], swept_key: str | None
 ) -> None:
     sweeps = find_sweeps(groups, swept_key) if swept_key else []
-    page = _template().render(
+    page = page_template("report").render(
         title=title,
         groups=groups,
         findings=list(map(findings, groups)),
@@ -97,7 +97,7 @@ def _run_section(run: Results) -> dict[str, Any]:
             _read_curves(run.folder.all_curves), run.settings.get("trainer.monitor")
         ),
         "tunings": {language: _tuning(path) for language, path in tunings.items() if path.is_file()},
-        "embeddings": _embeddings(run.folder.embeddings),
+        "embeddings": embedding_dots(run.folder.embeddings),
         "evidence": read_json(run.folder.evidence) if run.folder.evidence.is_file() else [],
     }
 
@@ -120,7 +120,7 @@ def _tuning(path: Path) -> dict[str, Any]:
     return tuning
 
 
-def _embeddings(path: Path) -> dict[str, Any] | None:
+def embedding_dots(path: Path) -> dict[str, Any] | None:
     """Each token's place in the unit square and its colour, frequent tokens last so that they lie on top."""
     if not path.is_file():
         return None

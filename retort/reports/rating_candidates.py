@@ -1,9 +1,11 @@
 """What goes onto rating sheets: sampled replies of runs, or whole conversations."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from evaluation.predictions import Prediction
+from evaluation.ratings.capitals import usual_capitals
 from evaluation.ratings.sheets import Candidate, reply_columns
 from retort.reports.comparability import comparable_predictions, group_runs, shared_examples
 from retort.reports.methods import find_methods
@@ -37,11 +39,6 @@ def sample_replies(
         if tasks and task not in tasks:
             continue
         examples = shared_examples(members, task)
-        pool = [position for position, row in enumerate(examples) if row.is_in(subset)]
-        if not pool:
-            raise UserError(
-                f"{corpus} {task} has no {subset} test examples. Choose another --subset or --task."
-            )
         replies = {
             method.label: [
                 row.prediction
@@ -52,17 +49,35 @@ def sample_replies(
         }
         if REFERENCE in systems:
             replies[REFERENCE] = [row.reference for row in examples]
-        for position in random.Random(seed).sample(pool, min(samples, len(pool))):
-            example = examples[position]
-            candidates += [
-                Candidate(
-                    f"{corpus} {task}", example.id, label, reply_columns(example.context, texts[position])
-                )
-                for label, texts in replies.items()
-            ]
+        candidates += sample_task(f"{corpus} {task}", examples, replies, subset, samples, seed)
     if not candidates:
         raise UserError("No run has both a chosen --system and a chosen --task.")
     return candidates
+
+
+def sample_task(
+    title: str,
+    examples: Sequence[Prediction],
+    replies: Mapping[str, Sequence[str]],
+    subset: str,
+    samples: int,
+    seed: int,
+) -> list[Candidate]:
+    """`replies` has each system's to every example, by the system's label."""
+    pool = [position for position, row in enumerate(examples) if row.is_in(subset)]
+    if not pool:
+        raise UserError(f"{title} has no {subset} test examples. Choose another --subset or --task.")
+    capitals = usual_capitals({text for row in examples for text in (*row.context, row.reference)})
+    return [
+        Candidate(
+            title,
+            examples[position].id,
+            label,
+            reply_columns(examples[position].context, texts[position], capitals),
+        )
+        for position in random.Random(seed).sample(pool, min(samples, len(pool)))
+        for label, texts in replies.items()
+    ]
 
 
 def sample_conversations(folders: Sequence[Path], samples: int, seed: int) -> list[Candidate]:

@@ -33,6 +33,7 @@ class Runner:
     def take_over(self, parent: Run) -> None:
         """Link each result that `parent` has under the same fingerprint, and whose needs it has too."""
         found: dict[str, Inputs] = {}
+        self._fingerprints = {}
         for name, stage in self.stages.items():
             if stage.is_final:
                 self._fingerprints[name] = stage.result_hash(self.run)

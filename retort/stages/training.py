@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, Timer
 from lightning.pytorch.loggers import Logger
 
 from datamodules.batch import Batch
@@ -184,7 +184,8 @@ class Training:
             self.frozen,
         )
         others = fit_callbacks(self.experiment, method, is_last)
-        callbacks = [checkpoints, *(other for other in others if can_monitor(other, self.data))]
+        timer = Timer(settings.max_time)  # which goes on counting after a resume
+        callbacks = [checkpoints, timer, *(other for other in others if can_monitor(other, self.data))]
         for callback in callbacks:
             if isinstance(callback, ModelCheckpoint) and callback.dirpath is None:
                 callback.dirpath = str(folder.callback_checkpoints.absolute())
@@ -197,7 +198,6 @@ class Training:
             logger=[curves, *self.trackers],
             max_steps=steps,
             max_epochs=math.ceil(steps / per_epoch),
-            max_time=settings.max_time,
             val_check_interval=settings.val_check_interval or per_epoch,
             check_val_every_n_epoch=None,
             num_sanity_val_steps=0,
@@ -213,6 +213,9 @@ class Training:
             raise UserError(
                 f"trainer.max_time={settings.max_time} counts the time before this resume too. Raise it."
             )
+        spent = {"seconds": round(timer.time_elapsed(), 1), "epochs": trainer.global_step / per_epoch}
+        phases = self.run.record.get("training", {}) | {phase.name: spent | {"devices": ranks.count()}}
+        ranks.on_first(lambda: self.run.update(training=phases))
         if leave_an_average(callbacks):
             validator = make_trainer(settings, "Validating the average", Seq2Seq.configure_callbacks(method))
             (figures,) = validator.validate(method, self.data, verbose=False)

@@ -67,7 +67,8 @@ def _start_wandb(folder: RunFolder, config: Config, values: Values) -> WandbLogg
         mode="offline" if offline else None,
         dir=folder.logs,
         name=config.name,
-        group=config.experiment_name or f"{config.model.name}-{config.data.name}",
+        group=config.logger.group or config.experiment_name or f"{config.model.name}-{config.data.name}",
+        job_type=config.logger.job_type,
         tags=[*config.data.tasks, f"seed={config.seed}"],
         config=values,
         # The console may quote dialogues, which only logger.log_text lets out.

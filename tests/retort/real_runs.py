@@ -27,7 +27,7 @@ SMALL = [
 
 def run_here(job):
     with claimed(job) as folder:
-        execute(folder, torch.device("cpu"), job.parent and job.parent.folder.path)
+        execute(folder, torch.device("cpu"), job.donors)
     return folder
 
 

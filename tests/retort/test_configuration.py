@@ -15,6 +15,8 @@ from retort.jobs.planning import training_job
 from retort_core.errors import UserError
 from tests.retort.real_runs import ROOT, retort
 
+DEMO = ROOT / "datamodules" / "corpora" / "demo_data"
+
 CHOICES = [
     f"{group}={path.stem}" for group in GROUPS for path in sorted((ROOT / "conf" / group).glob("*.yaml"))
 ]
@@ -125,10 +127,10 @@ def test_each_job_of_a_sweep_gets_its_own_folder(tmp_path):
 
 def test_jobs_side_by_side_get_a_gpu_each(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
-    jobs = [training_job({}, "", None, None)] * 3
+    jobs = [compose_config({})] * 3
     assert [own["CUDA_VISIBLE_DEVICES"] for own in slot_environments(jobs, 2)] == ["3", "5"]
     with pytest.raises(UserError, match="one device"):
-        slot_environments([training_job({"trainer": "ddp"}, "", None, None)] * 2, 2)
+        slot_environments([compose_config({"trainer": "ddp"})] * 2, 2)
 
 
 def test_a_sweep_splits_at_commas_but_not_in_a_list_or_a_faiss_string():
@@ -183,10 +185,18 @@ def audit(capsys, *words):
 
 
 def test_audit_counts_a_parallel_dialogue_once_and_its_examples_per_task(capsys):
-    lines = (ROOT / "datamodules/corpora/demo_data/en_test_human.txt").read_text().splitlines()
+    lines = (DEMO / "en_test_human.txt").read_text().splitlines()
     responses = sum(line.split("\t")[2].count(" ") for line in lines)
-    counts = json.loads(audit(capsys, "--json"))["splits"]["test"]
-    assert counts == {
+    found = json.loads(audit(capsys, "--json"))
+    texts = [line.split("\t")[0] for path in DEMO.glob("en_*") for line in path.read_text().splitlines()]
+    turns = [turn for text in texts for turn in text.split("__eou__") if turn.strip()]
+    assert found["languages"]["en"] == {
+        "dialogues": len(texts),
+        "utterances": len(turns),
+        "utterances_per_dialogue": len(turns) / len(texts),
+        "tokens_per_utterance": len(re.findall(r"\w+|\S", " ".join(turns))) / len(turns),
+    }
+    assert found["splits"]["test"] == {
         "dialogues": 24,
         "examples": 4 * responses,
         "bad_labels": 0,

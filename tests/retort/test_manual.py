@@ -87,10 +87,10 @@ def test_the_tutorials_commands_run(users_folder, monkeypatch, causal_folders, w
 
 
 @pytest.mark.slow
-def test_every_training_command_of_the_readme_and_the_papers_tables_composes(capsys):
-    pages = ["README.md", "docs/reproducing.md", "docs/results.md", "docs/hdld.md"]
+def test_every_training_command_of_the_readme_and_the_results_composes(capsys):
+    pages = ["README.md", "docs/results.md", "docs/hdld.md"]
     training = [words[1:] for page in pages for words in commands(ROOT / page) if words[1:2] == ["train"]]
-    assert len(training) > 15
+    assert len(training) > 10
     for words in training:
         assert exit_code([*words, "--show-config"]) == 0, capsys.readouterr().err
 

@@ -7,6 +7,7 @@ from scipy.stats import spearmanr
 
 from evaluation.counts import score_replies
 from evaluation.predictions import read_predictions
+from evaluation.ratings.capitals import usual_capitals
 from evaluation.ratings.scoring import Key, read_texts, sheets_in
 from evaluation.ratings.sheets import Candidate, reply_columns, write_sheets
 from retort.commands.agreement import agreement
@@ -100,11 +101,20 @@ def test_a_formula_stays_text_and_equal_replies_are_rated_once(tmp_path):
 
 
 def test_spacing_does_not_give_a_system_away():
-    assert reply_columns(["a", "b"], "Well , I ’ m  fine ... .5 !") == {
+    assert reply_columns(["a", "b"], "Well , I ’ m  fine ... .5 !", {}) == {
         "context": "B: a\nA: b",
         "reply": "Well, I’m fine... .5!",
     }
-    assert reply_columns([], "你 好 ！")["reply"] == "你好！"
+    assert reply_columns([], "你 好 ！", {})["reply"] == "你好！"
+
+
+def test_nor_does_a_lack_of_capitals():
+    capitals = usual_capitals(["Well , I met Tom . May I go ?", "You may , in May . It may rain ."])
+    assert (
+        reply_columns([], "well , i may ask tom . he's in", capitals)["reply"]
+        == "Well, I may ask Tom. He's in"
+    )
+    assert reply_columns([], "ask Tom . i may", capitals)["reply"] == "ask Tom. i may"
 
 
 def test_sheets_give_each_metrics_agreement_with_the_raters(run, folder):

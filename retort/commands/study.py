@@ -1,0 +1,91 @@
+"""`retort study`."""
+
+import json
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.console import Console
+
+from retort.commands.train import ConfigDir, Settings
+from retort.environment import importing_libraries
+from retort_core.errors import INTERRUPTED, UserError
+
+if TYPE_CHECKING:
+    from retort.reports.layout import Grid
+
+log = logging.getLogger(__name__)
+
+
+def study(
+    file: Annotated[str, typer.Argument(help="A study's YAML file, or the name of a shipped one.")],
+    settings: Settings = None,
+    out: Annotated[Path | None, typer.Option(help="The study's folder. Default: runs/NAME.")] = None,
+    plan: Annotated[bool, typer.Option("--plan", help="Show what is left and what it should take.")] = False,
+    report: Annotated[bool, typer.Option("--report", help="Only make the report from what is done.")] = False,
+    row: Annotated[list[str] | None, typer.Option(help="Run only this row here; repeat for more.")] = None,
+    jobs: Annotated[
+        int | None, typer.Option(min=1, help="How many jobs run at once. Default: 1, or all on SLURM.")
+    ] = None,
+    slurm: Annotated[bool, typer.Option("--slurm", help="Submit the jobs to SLURM.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the plan or the verdicts as JSON.")] = False,
+    config_dir: ConfigDir = None,
+) -> None:
+    """Run what is left of a study's rows and seeds, and answer its claims in one report.
+
+    For example: study hdld_dailydialog_small --out runs/hdld --jobs 2
+    """
+    from retort.config.overrides import parse_overrides
+
+    if plan and report:
+        raise UserError("Give either --plan or --report.")
+    with importing_libraries():
+        from retort.jobs.claims import locked
+        from retort.messages import quiet_libraries
+        from retort.run.folder import RunFolder
+        from retort.studies.conduct import Conduct
+        from retort.studies.outlook import outlook_grid, outlook_notes
+
+    quiet_libraries()
+    out = (out or Path("runs", Path(file).stem)).expanduser().absolute()
+    conduct = Conduct(file, parse_overrides(settings or []), out, config_dir, row or [])
+    if plan:
+        content = conduct.plan()
+        _show(
+            content if as_json else None, [outlook_grid(conduct.study.name, content)], outlook_notes(content)
+        )
+        return
+    if not report:
+        conduct.check(slurm)
+    elif not out.is_dir():
+        raise UserError(f"{out} is no folder, so there is nothing to report.")
+    with locked(RunFolder(out)):
+        if not (report or conduct.run(jobs, slurm)):
+            log.info("Stopped. The same command goes on from here.")
+            raise typer.Exit(INTERRUPTED)
+        written = conduct.report()
+    if written:
+        _show(written.summary() if as_json else None, [*written.headline, *written.claims], written.notes)
+        log.info("Report: %s", out / "report.html")
+    elif report:
+        raise UserError(f"{out} holds no finished run of this study, with these settings.")
+    if failed := [] if report else [run for run in conduct.left if not run.is_done]:
+        for run in failed:
+            log.error("%s did not finish. See %s.", run.title, run.folder.logs)
+        raise typer.Exit(1)
+
+
+def _show(content: object, grids: list["Grid"], notes: list[str]) -> None:
+    from retort.reports.display import plain
+    from retort.reports.formats import terminal_table
+
+    if content is not None:
+        typer.echo(json.dumps(content, indent=2))
+        return
+    console = Console()
+    for grid in grids:
+        console.print(terminal_table(grid))
+        console.print(plain(grid.legend, "dim"), end="\n\n")
+    for note in notes:
+        console.print(plain(note, "dim"))

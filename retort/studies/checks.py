@@ -1,0 +1,100 @@
+"""Mistakes in any row or claim, found before the first job starts."""
+
+import json
+from collections.abc import Sequence
+
+from datamodules.example_files import ExampleFile
+from datamodules.examples import Examples, cut_splits
+from evaluation.baselines import BASELINES
+from evaluation.catalogue import METRICS
+from retort.config.targets import make_metrics
+from retort.config.typed import typed_config
+from retort.jobs.importing import read_replies
+from retort.run.run import Run
+from retort.run.runner import Runner
+from retort.run.system import planned_systems
+from retort.stages.plan import plan
+from retort.studies.definition import Study
+from retort.studies.runs import Corpora, StudyRun, naming
+from retort_core.errors import UserError, require_choice
+from retort_core.files import text_hash
+
+# A table may name these though they are switched off, as where their model cannot be had.
+_LEARNED = ("bertscore", "bleurt", "coherence", "llm_judge")
+
+
+def check_claims(study: Study, runs: Sequence[StudyRun]) -> None:
+    extra = dict.fromkeys(name for run in runs for name in run.values["metrics"])
+    for name in study.metrics:
+        require_choice(
+            "Each of the study's metrics", name, dict.fromkeys([*METRICS, "perplexity", *extra, *_LEARNED])
+        )
+    tested = [*(name for name, one in METRICS.items() if one.tested), "perplexity", *extra]
+    every = {table for run in runs for table in run.tables}
+    tables = {
+        row.name: {table for run in runs if run.row is row for table in run.tables} for row in study.rows
+    }
+    tables |= dict.fromkeys(BASELINES, every)
+    for number, claim in enumerate(study.claims, start=1):
+        for name in claim.metrics:
+            require_choice(f"The metric of claim {number}", name, tested)
+            lacking = [run.row.name for run in runs if name in extra and name not in run.values["metrics"]]
+            if row := next((row for row in lacking if row in (claim.better, *claim.than)), None):
+                raise UserError(f"Claim {number} needs {name}, which the row {row} does not measure.")
+        for other in claim.than:
+            met = [
+                task
+                for corpus, task in tables[claim.better]
+                if claim.covers(corpus, task) and (corpus, claim.than_task or task) in tables[other]
+            ]
+            if unmet := [task for task in claim.tasks if task not in met] or ["any task"] * (not met):
+                raise UserError(
+                    f"Claim {number} cannot be tested: {claim.better} and {other} do not meet on {unmet[0]}."
+                )
+
+
+def unstarted(run: StudyRun) -> Run:
+    return Run(run.folder, {"stages": {}}, run.values)
+
+
+def check_runs(runs: Sequence[StudyRun], corpora: Corpora) -> None:
+    """All that a job checks before its first stage, its corpus, and that each table has one test set."""
+    tested: dict[tuple[str, str], tuple[str, StudyRun]] = {}
+    checked, metrics = set(), {}
+    for run in sorted(runs, key=lambda run: corpora.key(run.values)):
+        if (variant := json.dumps([run.row.name, run.overrides, str(run.replies)])) in checked:
+            continue
+        checked.add(variant)
+        with naming(run.row):
+            settings = typed_config(run.values).data
+            test = cut_splits(corpora.read(run.values).splits, settings)["test"]
+            if (chosen := json.dumps(run.values["metrics"])) not in metrics:
+                metrics[chosen] = make_metrics(run.values)
+            if run.replies:
+                require_choice("system", run.row.system or "model", ["model"])
+                read_replies(ExampleFile(run.replies), test)
+            else:
+                systems = planned_systems(opened := unstarted(run))
+                require_choice(
+                    "system", run.row.system or "model", [one for one in systems if one not in BASELINES]
+                )
+                Runner(opened, plan(opened, systems, metrics[chosen])).check()
+        for task, found in _test_hashes(test).items():
+            found = f"{found} {settings.test_examples} {run.identity.files.get('data.references')}"
+            expected, other = tested.setdefault((settings.name, task), (found, run))
+            if found != expected:
+                raise other_examples(other.row.name, run.row.name, settings.name, task)
+
+
+def other_examples(one: str, other: str, corpus: str, task: str) -> UserError:
+    return UserError(
+        f"The rows {one} and {other} test on different examples of {corpus} {task}, so they cannot share its "
+        "table. Give them the same test split, or give one another data.name."
+    )
+
+
+def _test_hashes(test: Examples) -> dict[str, str]:
+    return {
+        str(task): text_hash(json.dumps([(test.past(row), test.response(row)) for row in rows]))
+        for task, rows in test.rows_by_task().items()
+    }

@@ -1,0 +1,145 @@
+"""The time and the disk that a study's remaining runs should take."""
+
+import json
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import Any
+
+import torch
+from lightning.fabric.utilities import move_data_to_device
+from lightning.pytorch import Callback
+
+from evaluation.baselines import BASELINES
+from retort.experiment import Experiment
+from retort.run.system import planned_systems
+from retort.run.trainers import connect, make_trainer
+from retort.studies.checks import unstarted
+from retort.studies.downloads import awaits_download, with_metrics_at_hand
+from retort.studies.kept import Kept
+from retort.studies.runs import StudyRun, naming, needs_fit
+
+_TIMED_STEPS = 5  # after one that warms up
+_REPLY_TOKENS = 24  # an untrained model would write up to the limit
+_START_SECONDS = 15
+_FORWARD_SHARE = 1 / 3  # of a training step
+_KEY_BYTES = 640  # with the index, under the default transform
+
+
+@dataclass(frozen=True)
+class Estimate:
+    seconds: float
+    bytes: float
+    basis: str
+
+
+@dataclass(frozen=True)
+class _Timing:
+    preparing: float
+    training: float  # to the trainer's limits
+    epoch: float
+    testing: float  # one system
+    model_bytes: int
+    learnt_bytes: int
+    tokens: float  # of the training responses
+    device: str
+
+
+class _Clock(Callback):
+    def __init__(self) -> None:
+        self.times = [time.perf_counter()]
+
+    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+        self.times.append(time.perf_counter())
+
+    @property
+    def step(self) -> float:
+        times = self.times[len(self.times) > 2 :]
+        return (times[-1] - times[0]) / (len(times) - 1)
+
+
+def estimates(
+    families: Sequence[Sequence[StudyRun]], kept: Mapping[StudyRun, Kept]
+) -> dict[StudyRun, Estimate | str]:
+    """From a row's finished seeds if it has any, and else from timed steps. A text says why there is none."""
+    timings: dict[str, _Timing] = {}
+    found: dict[StudyRun, Estimate | str] = {}
+    for family in families:
+        for run in family:
+            trains = run is family[0] and needs_fit(family)
+            costs = [
+                one.cost for other, one in kept.items() if other.row is run.row and other.tables == run.tables
+            ]
+            if costs:
+                seconds = fmean(cost["after_training"] + trains * cost["training"] for cost in costs)
+                found[run] = Estimate(
+                    seconds + _START_SECONDS, fmean(cost["bytes"] for cost in costs), "its finished seeds"
+                )
+            elif run.replies:
+                found[run] = Estimate(_START_SECONDS, 0, "no training")
+            elif name := awaits_download(run):
+                found[run] = f"{name} has to be downloaded first"
+            else:
+                key = json.dumps(
+                    [run.values[group] for group in ("data", "model", "lora", "optim", "trainer", "decode")]
+                )
+                with naming(run.row):
+                    timings[key] = timings.get(key) or _timed(with_metrics_at_hand(run))
+                found[run] = _from_timing(run, timings[key], trains)
+    return found
+
+
+def _from_timing(run: StudyRun, timing: _Timing, trains: bool) -> Estimate:
+    rerank, has_store = run.values["rerank"], run.values["knn"]["enabled"]
+    systems = [name for name in planned_systems(unstarted(run)) if name not in BASELINES]
+    tests = sum(rerank["candidates"] if name.endswith(f"+{rerank['name']}") else 1 for name in systems)
+    seconds = trains * (timing.preparing + timing.training) + tests * timing.testing
+    # The best checkpoint, and the last one with Adam's two moments.
+    size = trains * (timing.model_bytes + 3 * timing.learnt_bytes) + has_store * timing.tokens * _KEY_BYTES
+    basis = f"timed steps on {timing.device}, {timing.epoch / 60:.1f} min to an epoch"
+    return Estimate(_START_SECONDS + seconds + has_store * _FORWARD_SHARE * timing.epoch, size, basis)
+
+
+def _timed(run: StudyRun) -> _Timing:
+    """On one device of this machine. The run's other devices are taken to share the work evenly."""
+    start, wanted = time.perf_counter(), unstarted(run).config.trainer
+    devices = (
+        json.loads(wanted.devices) if wanted.devices not in ("auto", "-1") else torch.cuda.device_count()
+    )
+    devices = len(devices) if isinstance(devices, list) else max(1, devices)
+    accelerator = "cpu" if wanted.accelerator == "cpu" else "auto"
+    settings = replace(
+        wanted, accelerator=accelerator, devices="1", num_nodes=1, strategy="auto", enable_progress_bar=False
+    )
+    device = connect(settings)
+    experiment = Experiment(run.values, device)
+    data = experiment.data()
+    data.setup()
+    method, training, epoch = experiment.method(data), 0.0, 0.0
+    preparing = time.perf_counter() - start
+    for phase in method.configure_phases():
+        method.begin_phase(phase.name)
+        per_epoch, clock = len(data.train_dataloader()), _Clock()
+        make_trainer(settings, "", [clock], max_steps=1 + _TIMED_STEPS, limit_val_batches=0).fit(method, data)
+        training += clock.step * (phase.max_steps or settings.steps(per_epoch)) * (settings.max_steps != 0)
+        epoch = clock.step * per_epoch
+
+    responder, batches = method.to(device).eval().responder(), list(data.contexts("test"))
+    responder.decode = replace(
+        responder.decode, max_tokens=min(_REPLY_TOKENS, responder.decode.reply_limit()), min_tokens=0
+    )
+    start = time.perf_counter()
+    with torch.inference_mode():
+        responder.reply(move_data_to_device(batches[len(batches) // 2], device))
+    weights = list(method.parameters())
+    return _Timing(
+        preparing,
+        training / devices,
+        epoch / devices,
+        (time.perf_counter() - start) * len(batches) / devices,
+        sum(weight.nbytes for weight in weights),
+        sum(weight.nbytes for weight in weights if weight.requires_grad) * (settings.max_steps != 0),
+        float(data.encoded("train").lengths()[:, 1].sum()),
+        device.type,
+    )

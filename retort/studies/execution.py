@@ -1,0 +1,120 @@
+"""From a study's runs to jobs, and from finished folders to kept scores."""
+
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from retort.config.values import flatten, is_under, set_value
+from retort.jobs import launcher
+from retort.jobs.claims import locked
+from retort.jobs.importing import import_replies
+from retort.jobs.planning import RESUMABLE, Job, training_job
+from retort.reports.runs import open_results
+from retort.run.run import Run
+from retort.studies.kept import Kept
+from retort.studies.runs import StudyRun
+from retort_core.errors import UserError, require_choice
+from retort_core.files import content_hash, remove
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LOOKS = 1
+
+
+def run_locally(families: Sequence[Sequence[StudyRun]], at_once: int) -> bool:
+    """False if it was told to stop."""
+    runs = [run for family in families for run in family]
+    queue = family_queue(families, at_once, Progress(runs))
+    queue.run()
+    return not queue.stopping
+
+
+def family_queue(
+    families: Sequence[Sequence[StudyRun]], at_once: int, progress: "Progress"
+) -> launcher.Queue:
+    configs = [run.values for family in families for run in family]
+    environments = launcher.slot_environments(configs, min(at_once, len(families)))
+    return launcher.Queue(map(jobs_of, families), environments, watch=progress.show)
+
+
+def jobs_of(family: Sequence[StudyRun]) -> Iterator[Job]:
+    """Each is made when the one before has ended, so that it can take over what that one made."""
+    for run in family:
+        try:
+            if not run.is_done and (job := _job(run)):
+                yield job
+            keep(run)
+        except Exception as error:  # a user's metric or reader may raise anything, and must stop no other run
+            log.error("%s failed: %s", run.title, error if isinstance(error, UserError) else repr(error))
+
+
+def _job(run: StudyRun) -> Job | None:
+    folder, config_dir = run.folder, _config_dir(run)
+    if run.replies or not run.has_stage("prepare"):  # a kill may have left half a start
+        with locked(folder):
+            for path in folder.contents:
+                remove(path)
+    if run.replies:
+        import_replies(
+            run.replies, run.overrides | {"run_dir": str(folder.path)}, config_dir, keep_marks=False
+        )
+        return None
+    if not folder.record.exists():
+        donors = run.same_model()
+        return Job(run.values, Run.open(donors[0]) if donors else None, siblings=donors[1:])
+    job = training_job({"resume": "true", "run_dir": str(folder.path)}, "", config_dir, None)
+    for key, value in flatten(run.values).items():
+        if is_under(key, RESUMABLE) and key != "resume":
+            set_value(job.values, key, value)
+    job.siblings = run.same_model() if run.has_stage("fit") else ()
+    return job
+
+
+def _config_dir(run: StudyRun) -> Path | None:
+    return Path(run.values["config_dir"]) if run.values["config_dir"] else None
+
+
+def keep(run: StudyRun) -> None:
+    """Keep a finished folder's scores, and again if `retort measure` has added to them."""
+    if not run.has_stage("report"):
+        return
+    kept = run.kept()
+    if (
+        kept
+        and kept.source == content_hash(run.folder.metrics)
+        and (len(kept.systems) > 1) >= run.keeps_baselines
+    ):
+        return
+    (results,) = open_results([run.folder.path], _config_dir(run))
+    system = run.row.system or results.trained_systems[-1]
+    require_choice(f"The system of the row {run.row.name}", system, results.trained_systems)
+    is_fullest = system == results.trained_systems[-1]
+    Kept.of(results, run.identity, system, is_fullest, run.keeps_baselines).write(run.scores)
+
+
+class Progress:
+    """Shows each new line of the runs' logs, wherever they run, and counts the finished ones."""
+
+    def __init__(self, runs: Sequence[StudyRun]) -> None:
+        self.total, self.looked = len(runs), 0.0
+        self.shown = {run: len(self._log(run)) for run in runs}
+
+    @staticmethod
+    def _log(run: StudyRun) -> list[str]:
+        path = run.folder.logs / "run.log"
+        return path.read_text("utf-8", "replace").split("\n")[:-1] if path.is_file() else []
+
+    def show(self) -> None:
+        if time.monotonic() - self.looked < _SECONDS_BETWEEN_LOOKS:
+            return
+        self.looked = time.monotonic()
+        for run, count in list(self.shown.items()):
+            lines = self._log(run)
+            self.shown[run] = len(lines)
+            for line in lines[count:]:
+                if line[:2].isdecimal():  # a message's first line starts with its date and time
+                    log.info("%s: %s", run.title, line.split(" ", 2)[-1])
+            if run.scores.exists():
+                del self.shown[run]
+                log.info("%s is done: %d of %d runs.", run.title, self.total - len(self.shown), self.total)

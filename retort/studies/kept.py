@@ -1,0 +1,171 @@
+"""A finished run's scores for each dialogue, with no weights and no text: all that a study's tables need."""
+
+import gzip
+import json
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from itertools import count, groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from evaluation.baselines import BASELINES
+from evaluation.catalogue import METRICS
+from evaluation.metric import Metric
+from evaluation.perplexity import Perplexity
+from evaluation.predictions import Prediction
+from evaluation.protocols import lasting_parts
+from evaluation.significance import DialogueCounts
+from evaluation.tallies import DistinctGrams, Sums, Tally
+from retort.config.values import Values
+from retort.reports.comparison import published_setting
+from retort.run.results import Results
+from retort.studies.costs import cost_of
+from retort.studies.identity import Identity
+from retort_core.errors import UserError
+from retort_core.files import atomic_path, content_hash, text_hash
+
+FORMAT = 1
+
+
+@dataclass
+class Kept:
+    identity: Identity
+    source: str | None  # the hash of the metrics.json that this was made from
+    seed: int | str
+    system: str
+    is_fullest: bool  # whether that system is the one that a row stands for by default
+    model: str | None  # the hash of the checkpoint
+    signature: list[str]
+    metrics: dict[str, Values]  # those that not every run has
+    notes: list[str]
+    cost: dict[str, float]
+    tasks: dict[str, Values]
+    systems: dict[str, dict[str, Values]]  # then by task
+
+    @classmethod
+    def of(
+        cls, results: Results, identity: Identity, system: str, is_fullest: bool, baselines: bool
+    ) -> "Kept":
+        systems = [system, *(name for name in BASELINES if baselines and name in results.systems)]
+        # A reader's notes may quote its files, and a metric's identity may hold a path.
+        notes = [note for note in results.notes if note not in results.record["data"]["notes"]]
+        metrics = {
+            name: {key: one[key] for key in ("title", "higher_is_better", "tested", "is_mean")}
+            | {"identity": _hash([one["identity"]])}
+            for name, one in results.extra_metrics.items()
+        }
+        return cls(
+            identity,
+            content_hash(results.folder.metrics),
+            results.seed,
+            system,
+            is_fullest,
+            content_hash(results.folder.best_checkpoint),
+            lasting_parts(results.signature),
+            metrics,
+            notes,
+            cost_of(results.run, system),
+            {task: _examples(results, task) for task in results.tasks},
+            {name: {task: _scores(results, name, task) for task in results.tasks} for name in systems},
+        )
+
+    def write(self, path: Path) -> None:
+        content = json.dumps({"format": FORMAT, **asdict(self)}, separators=(",", ":"))
+        with atomic_path(path) as temporary:
+            temporary.write_bytes(gzip.compress(content.encode(), mtime=0))
+
+    @classmethod
+    def read(cls, path: Path) -> "Kept":
+        try:
+            content = json.loads(gzip.decompress(path.read_bytes()))
+            if content.pop("format") > FORMAT:
+                raise UserError(f"{path} is from a later Retort. Upgrade Retort.")
+            return cls(**content | {"identity": Identity(**content["identity"])})
+        except (OSError, EOFError, zlib.error, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise UserError(f"{path} is damaged. Restore it, or delete it to have it made again.") from error
+
+    def scores(self, system: str, task: str) -> dict[str, dict[str, float]]:
+        return self.systems[system][task]["scores"]
+
+    def described(self, code: Mapping[str, Metric]) -> dict[str, Metric]:
+        """Its metrics. A formula other than the mean needs its own `code`."""
+        metrics = METRICS | {"perplexity": Perplexity({})}
+        for name, description in self.metrics.items():
+            if description["is_mean"] or name in code:
+                metrics[name] = code.get(name) or Metric()
+                vars(metrics[name]).update(
+                    {key: description[key] for key in ("title", "higher_is_better", "tested")}
+                )
+        return metrics
+
+    def counts(self, system: str, task: str, metrics: Mapping[str, Metric]) -> DialogueCounts:
+        tallies = {
+            name: _tally(packed, metrics[name])
+            for packed in self.systems[system][task]["tallies"]
+            for name in packed["metrics"]
+            if name in metrics
+        }
+        tested = [name for name in tallies if metrics[name].tested]
+        return DialogueCounts(np.array(self.tasks[task]["sizes"]), tallies, tested)
+
+
+def _hash(parts: Iterable[Any]) -> str:
+    return text_hash(json.dumps(list(parts)))[:16]
+
+
+def _of_task(results: Results, system: str, task: str) -> list[Prediction]:
+    return [row for row in results.predictions(system) if row.task == task]
+
+
+def _examples(results: Results, task: str) -> Values:
+    rows, published = _of_task(results, "model", task), published_setting(results, task)
+    dialogues = [list(turns) for _, turns in groupby(rows, lambda row: row.dialogue)]
+    return {
+        "contexts": _hash(row.context for row in rows),
+        "responses": _hash((row.id, row.references) for row in rows),
+        "tokens": _hash(tokens) if (tokens := results.reference_tokens(task)) else None,
+        "sizes": list(map(len, dialogues)),
+        "subsets": [turns[0].subset for turns in dialogues],
+        "published": published and asdict(published),
+    }
+
+
+def _scores(results: Results, system: str, task: str) -> Values:
+    counts = DialogueCounts.of(_of_task(results, system, task), results.metrics_of(system))
+    sharing: dict[str, list[str]] = {}  # BLEU and F1 are formulas over the same counts
+    for name, tally in counts.tallies.items():
+        sharing.setdefault(json.dumps(_packed(tally)), []).append(name)
+    tallies = [json.loads(packed) | {"metrics": names} for packed, names in sharing.items()]
+    return {"scores": results.scores(system, task), "tallies": tallies}
+
+
+def _packed(tally: Tally) -> Values:
+    if isinstance(tally, Sums):
+        return {
+            "columns": [(one.astype(int) if (one % 1 == 0).all() else one).tolist() for one in tally.counts.T]
+        }
+    if not isinstance(tally, DistinctGrams):
+        raise UserError(
+            f"A study cannot keep a metric's {type(tally).__name__}. Give it `values` or `counts`."
+        )
+    # An n-gram's hash could be looked up, so it becomes its rank by frequency. Most occur in one dialogue.
+    frequencies = Counter(np.concatenate(tally.ids).tolist())
+    ranks = {gram: rank for rank, (gram, dialogues) in enumerate(frequencies.most_common()) if dialogues > 1}
+    shared = [sorted(ranks[gram] for gram in ids.tolist() if gram in ranks) for ids in tally.ids]
+    unique = [len(ids) - len(some) for ids, some in zip(tally.ids, shared, strict=True)]
+    return {"shared": shared, "unique": unique, "totals": tally.totals.tolist()}
+
+
+def _tally(packed: Values, metric: Metric) -> Tally:
+    if "columns" in packed:
+        return Sums(np.array(packed["columns"], dtype=np.float64).T, metric.score)
+    fresh = count(-1, -1)
+    ids = [
+        np.array([*shared, *(next(fresh) for _ in range(unique))], dtype=np.int64)
+        for shared, unique in zip(packed["shared"], packed["unique"], strict=True)
+    ]
+    return DistinctGrams(ids, np.array(packed["totals"]))

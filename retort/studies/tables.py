@@ -1,0 +1,90 @@
+"""A study's tables, from its kept scores alone: one for each corpus and task, as in `retort compare`."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from evaluation.baselines import BASELINES
+from evaluation.metric import Metric
+from evaluation.predictions import Prediction
+from evaluation.published import Setting
+from evaluation.subsets import SUBSETS
+from retort.reports.comparison import Group, add_published_rows, method_rows
+from retort.reports.display import distinct_subsets
+from retort.reports.methods import Method
+from retort.studies.checks import other_examples
+from retort.studies.definition import Study
+from retort.studies.kept import Kept
+from retort.studies.runs import StudyRun
+from retort_core.errors import UserError
+
+
+@dataclass(eq=False)
+class KeptMethod(Method):
+    runs: list[Any] = field(default_factory=list)  # of Kept
+
+    @property
+    def models(self) -> dict[Hashable, str | None]:
+        return {run.seed: run.model for run in self.runs if self.is_trained}
+
+    def shares_checkpoints(self, other: Method) -> bool:
+        return isinstance(other, KeptMethod) and self.models == other.models and any(self.models.values())
+
+
+def study_groups(study: Study, kept: Mapping[StudyRun, Kept], code: Mapping[str, Metric]) -> list[Group]:
+    tables: dict[tuple[str, str], dict[str, list[Kept]]] = {}
+    for run, scores in kept.items():
+        for table in run.tables:
+            tables.setdefault(table, {}).setdefault(run.row.name, []).append(scores)
+    return [_group(study, *table, rows, code) for table, rows in tables.items()]
+
+
+def _group(
+    study: Study, corpus: str, task: str, rows: dict[str, list[Kept]], code: Mapping[str, Metric]
+) -> Group:
+    _require_comparable(corpus, task, rows)
+    runs = [run for seeds in rows.values() for run in seeds]
+    methods: list[Method] = [KeptMethod(seeds[0].system, {}, seeds, name) for name, seeds in rows.items()]
+    for name in BASELINES:
+        methods += [KeptMethod(name, {}, [run], name) for run in runs if name in run.systems][:1]
+    metrics = {name: metric for run in runs for name, metric in run.described(code).items()}
+    other_tokens = len({run.tasks[task]["tokens"] for run in runs} - {None}) > 1
+    if other_tokens:
+        del metrics["perplexity"]
+    against = next((method for method in methods if method.label == study.baseline), methods[0])
+    shown = [name for name in study.metrics or metrics if name in metrics]
+    group = Group(corpus, task, methods, against, _examples(task, runs), metrics, shown)
+    group.notes += ["Perplexity is left out, since the models count different tokens."] * other_tokens
+    for method in methods:
+        counted: list[Any] = method.runs
+        group.counts[method] = [run.counts(method.system, task, metrics) for run in counted]
+    for subset in distinct_subsets(group.sizes, SUBSETS):
+        group.tables[subset] = method_rows(group, subset)
+    add_published_rows(group, [Setting(**one) for run in runs if (one := run.tasks[task]["published"])])
+    return group
+
+
+def _require_comparable(corpus: str, task: str, rows: dict[str, list[Kept]]) -> None:
+    (first, (like, *_)), *_ = rows.items()
+    measured: dict[str, tuple[str, str]] = {}
+    for name, run in ((name, run) for name, seeds in rows.items() for run in seeds):
+        if any(run.tasks[task][part] != like.tasks[task][part] for part in ("contexts", "responses")):
+            raise other_examples(first, name, corpus, task)
+        identities = {metric: one["identity"] for metric, one in run.metrics.items()}
+        for metric, identity in (identities | {"BLEU and F1": "|".join(run.signature)}).items():
+            expected, other = measured.setdefault(metric, (identity, name))
+            if identity != expected:
+                raise UserError(
+                    f"The rows {other} and {name} measure {metric} in different ways. "
+                    "Run `retort measure` on the folders of both."
+                )
+
+
+def _examples(task: str, runs: Sequence[Kept]) -> list[Prediction]:
+    """With no text. A dialogue is clean or novel only if it is so in every run."""
+    flags = zip(*(run.tasks[task]["subsets"] for run in runs), strict=True)
+    return [
+        Prediction(f"{number}:{turn}", task, [], "", "", "leaked" in subsets, set(subsets) == {"novel"})
+        for number, (size, subsets) in enumerate(zip(runs[0].tasks[task]["sizes"], flags, strict=True))
+        for turn in range(size)
+    ]

@@ -1,0 +1,95 @@
+"""The shipped studies: each is planned at its own size, and the papers' run whole at the demo's."""
+
+import csv
+
+import pytest
+
+from retort.studies.document import shipped_studies
+from tests.retort.real_runs import ROOT, SMALL
+from tests.retort.small_studies import study_here
+
+pytestmark = pytest.mark.slow
+
+DEMO = ROOT / "datamodules" / "corpora" / "demo_data"
+TINY = [word for word in SMALL if not word.startswith("data.tasks")]
+TINY += [
+    "seeds=0",
+    "trainer.max_steps=1",
+    "trainer.monitor=perplexity",
+    "model.pretrained=null",
+    "model.layers=1",
+]
+TINY += ["data.limit=11", "decode.max_tokens=3", "decode.beams=1", "trainer.val_examples=4"]
+
+
+@pytest.mark.parametrize(
+    ("name", "runs", "fits"),
+    [
+        ("xdailydialog", 27, 18),
+        ("xdailydialog_small", 6, 3),
+        ("hdld_dailydialog", 16, 16),
+        ("hdld_dailydialog_small", 3, 3),
+        ("hdld_opensubtitles", 11, 11),
+        ("retrieval_dailydialog_small", 5, 1),
+    ],
+)
+def test_a_shipped_study_is_planned_without_a_download(tmp_path, monkeypatch, name, runs, fits):
+    monkeypatch.setenv("RETORT_CACHE", str(tmp_path))
+    plan, _ = study_here(name, tmp_path / "out", "--plan", "seeds=0")
+    assert (plan["runs"], plan["fits"], plan["seconds"]) == (runs, fits, None)
+    assert not list(tmp_path.iterdir()) and len(shipped_studies()) == 6
+
+
+def english_corpus(folder, names):
+    """The demo's English text, as DailyDialog or OpenSubtitles."""
+    for split, name in zip(("train", "dev", "test"), names, strict=True):
+        lines = (DEMO / f"en_{split}_human.txt").read_text().splitlines()
+        (folder / name).write_text("\n".join(line.split("\t")[0] for line in lines))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("name", "files", "settings", "tables", "sheets", "figures"),
+    [
+        ("xdailydialog", None, ["knn.index=auto"], [1, 2, 4, 6], {3: 4, 5: 4, 7: 4}, 0),
+        (
+            "hdld_dailydialog",
+            [f"dialogues_{one}.txt" for one in ("train", "validation", "test")],
+            ["metrics=none"],
+            [1, 2, 3, 5],
+            {4: 5},
+            1,
+        ),
+        (
+            "hdld_opensubtitles",
+            ["train.txt", "valid.txt", "test.txt"],
+            ["metrics=none"],
+            [1, 2, 3],
+            {4: 5},
+            0,
+        ),
+    ],
+)
+def test_a_papers_study_makes_every_table_and_figure(
+    tmp_path, name, files, settings, tables, sheets, figures
+):
+    root, out = english_corpus(tmp_path, files) if files else DEMO, tmp_path / "out"
+    summary, _ = study_here(name, out, f"data.root={root}", *TINY, *settings)
+    assert summary["runs"] == 0 and all(
+        one["gap"] is not None for one in summary["claims"] if one["subset"] == "all"
+    )
+    markdown, page = (out / "tables.md").read_text(), (out / "report.html").read_text()
+    assert [number for number in range(9) if f"### Table {number}:" in markdown] == tables
+    assert {
+        int(path.name[-1]): len(list(path.glob("sheets/*.csv"))) for path in out.glob("ratings/*")
+    } == sheets
+    assert len(list(out.glob("figures/*.svg"))) == figures and page.count('class="embeddings"') == 3 * figures
+    assert "Minutes per epoch" in markdown and "Tokens per utterance" in markdown
+    if figures:
+        with next(out.glob("ratings/*/sheets/*.csv")).open(encoding="utf-8-sig", newline="") as stream:
+            assert len({line["context"] for line in csv.DictReader(stream)}) > 10
+        first = markdown.partition("### Table 5:")[2]
+        reference, following = (
+            first.partition(f"| {one} | ")[2].partition(" |")[0] for one in ("reference", "following")
+        )
+        assert f"{reference} __eou__ {following}" in (root / files[2]).read_text()

@@ -1,0 +1,268 @@
+"""`retort study`, against `retort compare` and against runs that were made one by one."""
+
+import gzip
+import shutil
+
+import pytest
+
+from retort.commands.measure import measure
+from retort.run.folder import RunFolder
+from retort.studies.conduct import Conduct
+from retort.studies.definition import Study
+from retort_core.errors import UserError
+from retort_core.files import read_json
+from retort_core.text import letter_tokens
+from tests.retort.made_up_runs import command_output, compared
+from tests.retort.real_runs import train_here
+from tests.retort.small_studies import results, study_file, study_here
+from tests.small_models import demo_corpus
+
+KNN = {"knn": "tuned", "knn.weight": 0.9}
+ROWS = {
+    "Plain": {"knn": "none"},
+    "With <b>kNN</b>": KNN,
+    "Beams": KNN | {"decode.beams": 2},
+    "Faster": {"knn": "none", "optim": {"lr": 0.02}},
+}
+CLAIMS = [
+    {"better": "With <b>kNN</b>", "than": ["Plain", "Faster", "constant"], "in": "bleu2", "subset": "all"}
+]
+STUDY = {"seeds": [0, 1], "rows": ROWS, "claims": CLAIMS}
+
+
+def folder(out, row, seed=0):
+    (path,) = out.glob(f"runs/{row}/seed={seed}")
+    return RunFolder(path)
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    home = tmp_path_factory.mktemp("study")
+    file = study_file(home, **STUDY)
+    plan, _ = study_here(file, home / "out", "--plan")
+    assert not (home / "out").exists()
+    return home / "out", plan, study_here(file, home / "out")[0]
+
+
+@pytest.fixture
+def copied(finished, tmp_path):
+    return shutil.copytree(finished[0], tmp_path / "out")
+
+
+@pytest.mark.slow
+def test_the_table_and_the_verdicts_are_those_of_compare(finished):
+    out, _, summary = finished
+    ours = results(out)
+    labels = {"Plain": "A", "With*": "A + knn", "Faster": "B"}
+    paths = [folder(out, row, seed).path for row in labels for seed in (0, 1)]
+    theirs = compared(
+        *paths, *(f"--name={path}={name}" for path, name in zip(paths[::2], "AAB", strict=True))
+    )
+    names = {
+        "Plain": "A",
+        "With <b>kNN</b>": "A + knn",
+        "Faster": "B",
+        "copy": "copy",
+        "constant": "constant",
+    }
+    cells = [cell for cell in ours if cell[2] in names]
+    assert {cell[2] for cell in ours} == {*ROWS, "copy", "parrot", "random", "constant"}
+    assert {"bleu4", "dist2", "perplexity", "verbatim"} < {cell[3] for cell in cells}
+    for task, subset, system, metric in cells:
+        mine, other = ours[task, subset, system, metric], theirs[task, subset, names[system], metric]
+        assert [mine[key] for key in ("runs", "examples", "compares")] == [
+            other[key] for key in ("runs", "examples", "compares")
+        ]
+        for key in ("score", "sd", "low", "high", "gap", "gap_low", "gap_high", "p_uncorrected"):
+            assert float(mine[key] or "nan") == pytest.approx(float(other[key] or "nan"), nan_ok=True)
+    verdict, line = summary["claims"][0], theirs["en-en", "all", "A + knn", "bleu2"]
+    assert [verdict[key] for key in ("gap", "low", "high")] == pytest.approx(
+        [float(line[key]) for key in ("gap", "gap_low", "gap_high")]
+    )
+    assert len(summary["claims"]) == 3 and verdict["gap"] != 0
+
+
+@pytest.mark.slow
+def test_rows_share_their_equal_stages_and_give_what_a_run_of_their_own_gives(
+    finished, tmp_path, without_report
+):
+    out, plan, _ = finished
+    assert (plan["runs"], plan["fits"], plan["done"]) == (8, 4, 0) and plan["seconds"] > 0 < plan["bytes"]
+    plain, knn, beams, faster = (folder(out, row, 1) for row in ("Plain", "With*", "Beams", "Faster"))
+    assert all(one.best_checkpoint.samefile(plain.best_checkpoint) for one in (knn, beams))
+    assert not faster.best_checkpoint.samefile(plain.best_checkpoint)
+    assert knn.predictions("model").samefile(plain.predictions("model"))
+    assert beams.tuning("en").samefile(knn.tuning("en"))
+    alone = train_here(tmp_path, "seed=1", "knn.weight=0.9", "decode.beams=2")
+    assert read_json(alone.metrics) == read_json(beams.metrics)
+
+
+@pytest.mark.slow
+def test_only_what_is_new_or_changed_runs_and_nothing_is_lost(copied, tmp_path):
+    before = results(copied)
+    assert study_here(study_file(tmp_path, **STUDY), copied)[1] == []
+    rows = ROWS | {"Beams": {"knn": "none", "decode.beams": 3}, "New": {"knn": "none", "decode": "sample"}}
+    file = study_file(tmp_path, **STUDY | {"rows": rows})
+    plan, _ = study_here(file, copied, "--plan")
+    assert (plan["runs"], plan["fits"]) == (4, 0) and "decode.beams" in plan["rows"]["Beams"]["changed"]
+    assert study_here(file, copied)[1] == ["Beams seed=0", "New seed=0", "Beams seed=1", "New seed=1"]
+    assert (copied / "replaced/Beams/seed=0.1/predictions/knn.jsonl").is_file()
+    file = study_file(tmp_path, **STUDY | {"rows": rows, "seeds": [0, 1, 7]})
+    assert study_here(file, copied, "--plan")[0]["fits"] == 2
+    summary, started = study_here(file, copied, "--row", "Faster")
+    assert (started, summary["runs"]) == (["Faster seed=7"], 4)
+    after, cell = results(copied), ("en-en", "all", "Plain", "bleu1")
+    assert after[cell] == before[cell] and after["en-en", "all", "Faster", "bleu1"]["runs"] == "3"
+    assert "Plain still lacks 1 of its 3 runs" in (copied / "report.html").read_text()
+
+
+@pytest.mark.slow
+def test_kept_scores_alone_finish_the_study_and_hold_no_text(finished, tmp_path):
+    out = tmp_path / "elsewhere"
+    shutil.copytree(finished[0] / "scores", out / "scores")
+    summary, started = study_here(study_file(tmp_path, **STUDY), out)
+    assert (summary, started) == (finished[2], [])
+    for name in ("results.csv", "claims.csv", "tables.md", "tables.tex"):
+        assert (out / name).read_bytes() == (finished[0] / name).read_bytes()
+    kept = " ".join(
+        letter_tokens(" ".join(gzip.decompress(path.read_bytes()).decode() for path in out.rglob("*.gz")))
+    )
+    lines = [
+        " ".join(letter_tokens(line))
+        for one in demo_corpus(None).splits["test"]
+        for line in one.utterances["en"]
+    ]
+    assert not [line for line in lines if len(line) > 12 and line in kept] and "pytest" not in kept
+    page = (out / "report.html").read_text()
+    assert (
+        "With &lt;b&gt;kNN" in page
+        and "<b>kNN" not in page
+        and r"With \textless{}b" in (out / "tables.tex").read_text()
+    )
+
+    next(out.rglob("*.gz")).write_bytes(b"\x1f\x8b")
+    with pytest.raises(UserError, match=r"json\.gz is damaged"):
+        study_here(tmp_path / "study.yaml", out)
+
+
+@pytest.mark.slow
+def test_a_measure_of_the_folders_joins_the_table(copied, tmp_path):
+    (tmp_path / "model.bin").write_text("7")
+    words = ["metrics.own._target_=tests.retort.test_measure.OwnJudge", f"metrics.own.judge={tmp_path}"]
+    command_output(measure, *copied.glob("runs/Plain/*"), *words)
+    study_here(study_file(tmp_path, **STUDY), copied, "--report")
+    assert float(results(copied)["en-en", "all", "Plain", "own"]["score"]) == 7
+
+
+@pytest.mark.slow
+def test_other_tools_replies_get_each_verdict_and_tasks_pair_by_their_responses(tmp_path):
+    references = [line for one in demo_corpus(None).splits["test"] for line in one.utterances["en"][1:]]
+
+    def replies(name, *shares):
+        paths = [tmp_path / f"{name}{share}.txt" for share in shares]
+        for path, share in zip(paths, shares, strict=True):
+            path.write_text(
+                "\n".join(line if place % 20 < share else "Well" for place, line in enumerate(references))
+            )
+        return {"replies": list(map(str, paths))}
+
+    rows = {
+        "Good": replies("a", 17, 18, 19),
+        "Poor": replies("b", 1, 2, 3),
+        "Near": replies("c", 12, 16, 20),
+        "One": replies("d", 4),
+    }
+    rows["Good"]["each"] = {"data.tasks": ["en-en", "zh-en"]}
+    pairs = [("Good", "Poor"), ("Poor", "Good"), ("Good", "Near"), ("Good", "One")]
+    claims = [{"better": better, "than": than, "in": "f1_word"} for better, than in pairs]
+    claims.append(claims[0] | {"task": "zh-en", "than_task": "en-en"})
+    file = study_file(tmp_path, settings={"data.limit": None}, rows=rows, claims=claims)
+    good, poor, near, one, crossed = study_here(file, tmp_path / "out")[0]["claims"]
+    assert [own["verdict"] for own in (good, poor, near, one, crossed)] == [
+        "supported",
+        "contradicted",
+        "undecided",
+        "undecided",
+        "supported",
+    ]
+    assert (
+        good["low"] == pytest.approx(-poor["high"]) and near["low"] < 0 < near["high"] and near["seeds"] > 3
+    )
+    assert one["low"] > 0 and "One seed" in one["advice"]
+    assert crossed["task"] == "zh-en" and crossed["gap"] == pytest.approx(good["gap"], abs=2)
+
+    (tmp_path / "b1.txt").write_text((tmp_path / "a17.txt").read_text())
+    assert study_here(file, tmp_path / "out", "--plan")[0]["rows"]["Poor"]["changed"] == [
+        "the content of replies"
+    ]
+
+
+@pytest.mark.slow
+def test_a_failed_job_stops_no_other(tmp_path):
+    file = study_file(tmp_path, settings={"knn": "none"}, rows={"Broken": {"optim.lr": 1e30}, "Sound": {}})
+    with pytest.raises(AssertionError, match='"runs": 1'):
+        study_here(file, tmp_path / "out")
+    assert {cell[2] for cell in results(tmp_path / "out")} == {"Sound"}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"rows": {"A": {}, "B": {"optim.lrr": 1}}}, r"row B: There is no setting optim\.lrr"),
+        ({"rows": {"A": {}, "B": {"lora": "default"}}}, "row B: LoRA adapts a pretrained model"),
+        ({"rows": {"A": {}, "B": {"data": "dailydialog", "data.root": "/absent"}}}, "row B: .*absent"),
+        ({"rows": {"A": {}, "B": {"replies": "absent.txt"}}}, r"row B: .*absent\.txt"),
+        ({"rows": {"A": {}, "B": {"system": "knn+mbr"}}}, "row B: system must be one of model, knn"),
+        ({"rows": {"A": {}, "B": {"data.turns": "hdld"}}}, "rows A and B test on different examples"),
+        ({"rows": {"A": {"each": {"optim.lr": [1, 2]}}}}, "row A: .* tests demo en-en twice"),
+        ({"rows": {"A": {"seed": 1}}}, "row A cannot have seed"),
+        ({"rows": {"a b": {}, "A_b": {}}}, "folders would be one"),
+        ({"rows": {}}, "at least one row"),
+        ({"seeds": [1, 1]}, "different numbers"),
+        ({"seed": [1]}, "Did you mean seeds"),
+        ({"baseline": "C"}, "baseline must be one of A, B"),
+        ({"claims": [{"better": "A", "than": "C", "in": "bleu2"}]}, "row of claim 1"),
+        ({"claims": [{"better": "A", "than": "B"}]}, "claim 1 lacks `in`"),
+        ({"claims": [{"better": "A", "than": "B", "in": "blue2"}]}, "Did you mean bleu2"),
+        ({"claims": [{"better": "A", "than": "B", "in": "bleu2", "task": "de-de"}]}, "do not meet on de-de"),
+        ({"exhibits": {"Plot": {"kind": "embeddings"}}}, "needs `stages: embeddings` in the row A"),
+        ({"extends": "study.yaml"}, "extends itself"),
+    ],
+)
+def test_a_mistake_is_named_before_anything_is_written(tmp_path, change, message):
+    with pytest.raises(UserError, match=message):
+        study_here(study_file(tmp_path, **{"rows": {"A": {}, "B": {}}} | change), tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_file_is_read_as_the_command_line_would_be(tmp_path):
+    file = tmp_path / "study.yaml"
+    file.write_text(
+        "settings: {model: hdld, optim: {lr: 1e-4, betas: [0.8, 0.9]}}\n"
+        "rows:\n  no: &short {model.length_ratio: 1:4, data.limit: ~}\n"
+        "  1.0: {<<: *short, knn: none}\n  Empty:\n",
+        encoding="utf-16",
+    )
+    first, second, third = Conduct(str(file), {"optim.lr": "0.5"}, tmp_path, None).runs
+    assert [run.row.name for run in (first, second, third)] == ["no", "1.0", "Empty"]
+    assert second.values["model"]["length_ratio"] == 0.25 and second.values["optim"]["betas"] == [0.8, 0.9]
+    assert third.values["optim"]["lr"] == 0.5 and first.fit == second.fit != third.fit
+    assert (first.values["logger"]["group"], first.values["logger"]["job_type"]) == ("study", "no")
+    file.write_text("rows:\n  A: {}\n  A: {knn: none}\n")
+    with pytest.raises(UserError, match=r"(?s)repeated.*line 3"):
+        Study.read(str(file), {})
+
+
+@pytest.mark.parametrize(
+    ("both", "change"),
+    [
+        ({"trainer.monitor": "bleu2", "trainer.val_replies": 5}, {"decode.beams": 2}),
+        ({"callbacks": "early_stopping"}, {"decode.beams": 2}),
+        ({"exemplars.train": True, "exemplars": "similar"}, {"exemplars": "random"}),
+        ({}, {"trainer.precision": "bf16"}),
+    ],
+)
+def test_rows_whose_training_may_differ_do_not_share_it(tmp_path, both, change):
+    file = study_file(tmp_path, settings=both, rows={"A": {}, "B": change})
+    first, second = Conduct(str(file), {}, tmp_path, None).runs
+    assert first.fit != second.fit
