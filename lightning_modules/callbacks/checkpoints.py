@@ -33,28 +33,18 @@ class Monitor(NamedTuple):
 
 
 @dataclass(eq=False)
-class Checkpoints(Callback):
-    """Has the best validated state saved, and saves the whole training state for a resume.
+class LastCheckpoint(Callback):
+    """Saves the whole training state for a resume, every so many minutes and on a signal.
 
     That is saved just before a step, when every hook and logger is done with the step before it.
     """
 
-    save_best: Callable[[int], None]
     last: Path
-    monitor: Monitor
     minutes: float
     steps_per_epoch: int
-    phase: int = 0
     frozen: Collection[str] = ()  # weights that a resume gets from the base model, and that are left out
-    progress: dict[str, Any] = field(default_factory=lambda: {"best": None, "waited": 0, "finished": False})
     saves_last: bool = field(default=False, init=False)
     is_in_step: bool = field(default=False, init=False)
-
-    def state_dict(self) -> dict[str, Any]:
-        return self.progress | {"phase": self.phase}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.progress = state_dict
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -70,7 +60,7 @@ class Checkpoints(Callback):
         resume_after_step(checkpoint, self.steps_per_epoch)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.saved_at, self.saved_step, self.validated = time.monotonic(), trainer.global_step, False
+        self.saved_at, self.saved_step = time.monotonic(), trainer.global_step
         self.signalled = trainer.received_sigterm
         # Lightning puts the earlier handlers back after fit.
         if threading.current_thread() is threading.main_thread():
@@ -83,18 +73,58 @@ class Checkpoints(Callback):
             signal.signal(number, signal.SIG_DFL)  # a second Ctrl-C does not wait
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
-        # The first validation may run out of memory, and would take the steps before it along.
-        step = trainer.global_step + 1
-        validates = step == trainer.max_steps or validates_after(trainer, step)
-        is_untried = validates and self.progress["best"] is None and pl_module.device.type != "cpu"
-        is_old = time.monotonic() - self.saved_at > 60 * self.minutes
-        self._save_last(trainer, due=self.validated or is_untried or is_old)
+        self._save_last(trainer, self._is_due(trainer, pl_module))
         self.is_in_step = True
+
+    def _is_due(self, trainer: Trainer, pl_module: LightningModule) -> bool:
+        return time.monotonic() - self.saved_at > 60 * self.minutes
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         self.is_in_step = False
         # Lightning logs and validates before a stop that was asked for, but not at max_steps.
         trainer.should_stop |= trainer.global_step == trainer.max_steps
+
+    def rescue(self, trainer: Trainer) -> None:
+        """Save the steps before one that failed. Any other process is waiting in that step."""
+        if self.is_in_step and trainer.global_step > self.saved_step:
+            self.saves_last = True
+            write_checkpoint(self.last, local_checkpoint(trainer))
+            log.info("Saved the state at step %d.", trainer.global_step)
+
+    def _save_last(self, trainer: Trainer, due: bool) -> None:
+        due, stop = ranks.any_of(due, self.signalled)
+        if (due or stop) and trainer.global_step > self.saved_step:
+            self.saves_last = True
+            trainer.save_checkpoint(self.last, weights_only=False)
+            self.saves_last = False
+            self.saved_at, self.saved_step = time.monotonic(), trainer.global_step
+        if stop:
+            log.info("Saved the state at step %d.", trainer.global_step)
+            raise Interrupted
+
+
+@dataclass(eq=False, kw_only=True)
+class Checkpoints(LastCheckpoint):
+    """Also has the best validated state saved, and stops early."""
+
+    save_best: Callable[[int], None]
+    monitor: Monitor
+    phase: int = 0
+    progress: dict[str, Any] = field(default_factory=lambda: {"best": None, "waited": 0, "finished": False})
+    validated_step: int = field(default=-1, init=False)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.progress | {"phase": self.phase}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.progress = state_dict
+
+    def _is_due(self, trainer: Trainer, pl_module: LightningModule) -> bool:
+        # The first validation may run out of memory, and would take the steps before it along.
+        step = trainer.global_step + 1
+        validates = step == trainer.max_steps or validates_after(trainer, step)
+        is_untried = validates and self.progress["best"] is None and pl_module.device.type != "cpu"
+        return self.validated_step > self.saved_step or is_untried or super()._is_due(trainer, pl_module)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # By `on_validation_end`, a callback that averages weights has taken the validated ones back.
@@ -103,7 +133,7 @@ class Checkpoints(Callback):
         if patience is not None and self.progress["waited"] >= patience:
             log.info("Stopping early: no better %s in %d validations.", name, patience)
             trainer.should_stop = True
-        self.validated = True
+        self.validated_step = trainer.global_step
 
     def keep_if_best(self, step: int, figures: Mapping[str, Any]) -> None:
         """`figures` are those of the weights that the method has now."""
@@ -131,24 +161,6 @@ class Checkpoints(Callback):
             ranks.on_first(lambda: self.save_best(trainer.global_step))
         self.progress["finished"] = True
         self._save_last(trainer, due=True)
-
-    def rescue(self, trainer: Trainer) -> None:
-        """Save the steps before one that failed. Any other process is waiting in that step."""
-        if self.is_in_step and trainer.global_step > self.saved_step:
-            self.saves_last = True
-            write_checkpoint(self.last, local_checkpoint(trainer))
-            log.info("Saved the state at step %d.", trainer.global_step)
-
-    def _save_last(self, trainer: Trainer, due: bool) -> None:
-        due, stop = ranks.any_of(due, self.signalled)
-        if (due or stop) and trainer.global_step > self.saved_step:
-            self.saves_last = True
-            trainer.save_checkpoint(self.last, weights_only=False)
-            self.saves_last = False
-            self.saved_at, self.saved_step, self.validated = time.monotonic(), trainer.global_step, False
-        if stop:
-            log.info("Saved the state at step %d.", trainer.global_step)
-            raise Interrupted
 
 
 def saved_progress(checkpoint: dict[str, Any]) -> tuple[int, bool]:

@@ -1,49 +1,64 @@
 """Training a coherence judge on a corpus's training split."""
 
 import logging
-import time
+import math
 from dataclasses import asdict
-from functools import lru_cache
 from itertools import compress
-from pathlib import Path
 
 import torch
+from lightning.pytorch.callbacks import Timer
 
 from conf.schema import Config, TrainerSettings
 from datamodules.audit.audited import AuditedCorpus
-from datamodules.contrasts import WRONG, Contrasts
-from datamodules.examples import cut_splits
-from evaluation.learned.judge import Judge, evened
+from datamodules.dialogue import Dialogue
+from datamodules.examples import cut_splits, response_turns
+from evaluation.judge.contrasts import WRONG, Contrasts, Talk
+from evaluation.judge.judge import Judge
+from evaluation.judge.likelihood import LikelihoodGain
+from evaluation.judge.network import Network
+from evaluation.learned.pretrained import located
+from lightning_modules.callbacks.checkpoints import LastCheckpoint
 from lightning_modules.judge import JudgeTraining
 from retort.config.targets import read_corpus
 from retort.config.typed import typed_config
 from retort.config.values import Values
+from retort.jobs.judge_folder import JudgeFolder
 from retort.run.trainers import make_trainer
 
 log = logging.getLogger(__name__)
 
 _ENGLISH_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 _MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+_ENGLISH_LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _VALIDATION_BATCH = 128
 
 
-def train_judge(values: Values, folder: Path) -> None:
-    start, config = time.monotonic(), typed_config(values)
+def train_judge(values: Values, folder: JudgeFolder, language_model: str | None) -> None:
+    config = typed_config(values)
     corpus, settings = AuditedCorpus.audit(read_corpus(values), config.data), config.trainer
     cut_splits(corpus.splits, config.data)  # refuses a split without examples
     english = config.data.languages == ("en",)
     encoder = config.model.pretrained or (_ENGLISH_ENCODER if english else _MULTILINGUAL_ENCODER)
+    usual = _ENGLISH_LANGUAGE_MODEL if encoder == _ENGLISH_ENCODER else "none"
+    language_model = language_model or folder.began_with().get("language_model", usual)
+    gain = None if language_model == "none" else LikelihoodGain(located("--language-model", language_model))
+    if gain:
+        gain.check()
     torch.manual_seed(config.seed)
-    judge = Judge(encoder)
+    judge = Judge(Network(encoder), gain)
     train, valid = _batches(corpus, config)
     steps = settings.steps(len(train))
     log.info(
         "Training a judge from %s for %s steps, %s to an epoch.", encoder, f"{steps:,}", f"{len(train):,}"
     )
-    limits: Values = {"max_steps": steps, "max_time": settings.max_time, "limit_val_batches": 0}
-    module = JudgeTraining(judge, config.optim)
-    trainer = make_trainer(settings, "Training", [], gradient_clip_val=settings.gradient_clip_val, **limits)
-    trainer.fit(module, train)
+    folder.begin(values, corpus.hashes["train"], gain.name if gain else "none")
+    module, timer = JudgeTraining(judge.network, config.optim, train), Timer(settings.max_time)
+    saving = LastCheckpoint(folder.checkpoint, settings.checkpoint_minutes, len(train))
+    limits: Values = {"max_steps": steps, "max_epochs": math.ceil(steps / len(train)), "limit_val_batches": 0}
+    trainer = make_trainer(
+        settings, "Training", [saving, timer], gradient_clip_val=settings.gradient_clip_val, **limits
+    )
+    trainer.fit(module, ckpt_path=folder.checkpoint if folder.checkpoint.exists() else None)
     below = {} if valid is None else _validate(module, valid, settings)
     record = {
         "encoder": encoder,
@@ -53,15 +68,16 @@ def train_judge(values: Values, folder: Path) -> None:
         "seed": config.seed,
         "optim": asdict(config.optim),
         "steps": trainer.global_step,
-        "seconds": round(time.monotonic() - start),
+        "seconds": round(timer.time_elapsed()),
         "validation": {"subset": "novel", **below},
     }
-    judge.save(folder, record)
+    judge.save(folder.path, record)
+    folder.finish()
     if not below:
         log.info("Too few validation dialogues are novel to check the judge on.")
         return
     shares = ", ".join(f"{share:.1f}% of {name.replace('_', '-')}" for name, share in below.items())
-    log.info("On novel validation dialogues, the true reply scores above %s replies.", shares)
+    log.info("On novel validation dialogues, its network puts the true reply above %s replies.", shares)
 
 
 def _validate(module: JudgeTraining, valid: Contrasts, settings: TrainerSettings) -> dict[str, float]:
@@ -71,10 +87,19 @@ def _validate(module: JudgeTraining, valid: Contrasts, settings: TrainerSettings
 
 def _batches(corpus: AuditedCorpus, config: Config) -> tuple[Contrasts, Contrasts | None]:
     """For training and for validation, which takes two novel dialogues: one lends the wrong replies."""
+
+    def talks(dialogues: list[Dialogue]) -> list[list[Talk]]:
+        return [
+            [
+                Talk(one.texts(task.context), one.texts(task.response), response_turns(one, task, "all"))
+                for one in dialogues
+            ]
+            for task in config.data.parsed_tasks
+        ]
+
     novel = list(compress(corpus.splits["valid"], corpus.in_subset("valid", "novel")))
-    tasks, spell = config.data.parsed_tasks, lru_cache(1024)(evened)
     assert config.data.batch_size is not None
     return (
-        Contrasts(corpus.splits["train"], tasks, config.data.batch_size, config.seed, spell),
-        Contrasts(novel, tasks, _VALIDATION_BATCH, 0, spell, reshuffles=False) if len(novel) > 1 else None,
+        Contrasts(talks(corpus.splits["train"]), config.data.batch_size, config.seed),
+        Contrasts(talks(novel), _VALIDATION_BATCH, 0) if len(novel) > 1 else None,
     )

@@ -175,13 +175,13 @@ class Training:
 
         monitor = self._monitor() if is_last else self._loss_monitor(phase)
         checkpoints = Checkpoints(
-            save_best,
             folder.last_checkpoint,
-            monitor,
             settings.checkpoint_minutes,
             per_epoch,
-            number,
             self.frozen,
+            save_best=save_best,
+            monitor=monitor,
+            phase=number,
         )
         others = fit_callbacks(self.experiment, method, is_last)
         timer = Timer(settings.max_time)  # which goes on counting after a resume

@@ -117,14 +117,14 @@ def add_logs(folder, tokens=("a", "b", "c")):
     )
 
 
-def command_output(command, *arguments):
+def command_output(command, *arguments, exit_code=0):
     """Standard output of a command function or a Typer app at 80 columns. Errors are raised."""
     app = command
     if not isinstance(app, typer.Typer):
         app = typer.Typer()
         app.command()(command)
     result = CliRunner().invoke(app, list(map(str, arguments)), env={"COLUMNS": "80"}, catch_exceptions=False)
-    assert result.exit_code == 0, result.output
+    assert result.exit_code == exit_code, result.output
     return result.stdout
 
 

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import stat
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,20 +15,18 @@ import pytest
 import torch
 from transformers import AutoTokenizer, BertConfig, BertModel, BertTokenizer, RobertaConfig, RobertaModel
 
-from datamodules.contrasts import TRUE, UNUSED, WRONG, Contrasts
-from datamodules.dialogue import Dialogue
-from datamodules.settings import Task
+from evaluation.judge.judge import Judge
 from evaluation.learned import bertscore
 from evaluation.learned.bertscore import BertScore, BertScoreOptions
 from evaluation.learned.coherence import Coherence, CoherenceOptions
-from evaluation.learned.judge import evened
 from evaluation.metric import Metric, Replies
 from evaluation.predictions import read_predictions
+from lightning_modules.judge import JudgeTraining
 from retort.commands.judge import judge
 from retort.commands.measure import measure
 from retort.config.composition import compose_config
 from retort.run.folder import RunFolder
-from retort_core.errors import UserError
+from retort_core.errors import INTERRUPTED, UserError
 from retort_core.files import read_json
 from retort_core.text import word_tokens
 from tests.evaluation.made_up_replies import made_up_predictions
@@ -54,9 +53,9 @@ def encoder(tmp_path_factory):
     return folder
 
 
-def train_judge(encoder, folder, *settings):
+def train_judge(encoder, folder, *settings, **outcome):
     quick = ["data.tasks=en-en", "trainer.accelerator=cpu", "optim.lr=2e-3", "optim.warmup_steps=5"]
-    command_output(judge, *quick, f"model.pretrained={encoder}", f"run_dir={folder}", *settings)
+    command_output(judge, *quick, f"model.pretrained={encoder}", f"run_dir={folder}", *settings, **outcome)
     return ["metrics=coherence", f"metrics.coherence.judge={folder}"]
 
 
@@ -65,40 +64,6 @@ def coherence(encoder, tmp_path_factory):
     return train_judge(
         encoder, tmp_path_factory.mktemp("judge"), "trainer.max_steps=120", "data.batch_size=48"
     )
-
-
-def test_a_contrast_marks_what_each_text_is_to_each_context():
-    texts = {"en": ("Hi", "Tea?", "Yes", "Good"), "de": ("Hallo", "Tee?", "Ja", "Gut")}
-    dialogues = [Dialogue(texts), Dialogue({"en": ("Sure?", "Yes"), "de": ("Sicher?", "Ja")})]
-    for task, context, expected in (
-        (
-            "en-en",
-            ["Hi", "Tea?"],
-            {
-                "Yes": TRUE,
-                "Good": WRONG["other_turn"],
-                "Hi": WRONG["repeated"],
-                "Tea?": WRONG["repeated"],
-                "Sure?": UNUSED,
-            },
-        ),
-        (
-            "de-en",
-            ["Sicher?"],
-            {"Yes": TRUE, "Good": WRONG["unrelated"], "Sicher?": WRONG["repeated"], "Hallo": UNUSED},
-        ),
-    ):
-        (batch,) = Contrasts(dialogues, [Task.parse(task)], 100, 0, str)
-        row = [[batch.texts[place] for place in own] for own in batch.contexts].index(context)
-        assert {text: batch.kinds[row, batch.texts.index(text)] for text in expected} == expected
-        assert (batch.kinds == TRUE).sum(axis=1).tolist() == [1] * 4
-
-
-def test_a_judge_cannot_see_habits_of_spacing_and_case():
-    assert {
-        evened(text) for text in ("I don’t know, Tom.", "i do n't know , tom .", "I don ' t know , Tom .")
-    } == {"i don't know, tom."}
-    assert evened("我 很 好 ，谢谢") == evened("我很好，谢谢") == "我很好,谢谢"
 
 
 def test_a_trained_judge_prefers_the_references_and_scores_each_reply_by_itself(
@@ -120,6 +85,46 @@ def test_a_trained_judge_prefers_the_references_and_scores_each_reply_by_itself(
     alone = [metric.values(Replies([row]))[0] for row in rows]
     assert fmean(alone) == pytest.approx(scores["random"], abs=1e-3)
     assert metric.values(Replies([replace(rows[0], prediction=" ")])) == [0]
+
+
+def test_a_judge_that_is_stopped_twice_resumes_to_the_unbroken_one(
+    encoder, causal_folders, tmp_path, monkeypatch
+):
+    words = ["data.limit=12", "data.batch_size=16", "trainer.max_steps=9"]
+    words += ["--language-model", causal_folders["llama"]]
+    train_judge(encoder, tmp_path / "unbroken", *words)
+    step, stopped = JudgeTraining.training_step, tmp_path / "stopped"
+
+    def interrupted(module, *arguments):
+        if module.global_step in (1, 5):
+            signal.raise_signal(signal.SIGTERM)
+        return step(module, *arguments)
+
+    monkeypatch.setattr(JudgeTraining, "training_step", interrupted)
+    resume = ["resume=true", f"run_dir={stopped}"]
+    train_judge(encoder, stopped, *words, exit_code=INTERRUPTED)
+    with pytest.raises(UserError, match="or add resume=true"):
+        train_judge(encoder, stopped, *words)
+    with pytest.raises(UserError, match=r"optim\.lr"):
+        command_output(judge, *resume, "optim.lr=1")
+    command_output(judge, *resume, exit_code=INTERRUPTED)
+    assert torch.load(stopped / "unfinished/checkpoints/last.ckpt", weights_only=False)["global_step"] == 6
+    command_output(judge, *resume)
+    (_, ours), (_, theirs) = (Judge.open(tmp_path / name) for name in ("stopped", "unbroken"))
+    assert ours | {"seconds": 0} == theirs | {"seconds": 0} and ours["language_model"]
+    assert not (stopped / "unfinished").exists()
+
+
+def test_a_judge_holds_its_language_model_and_is_blind_to_case_and_spacing(encoder, causal_folders, tmp_path):
+    language_model = shutil.copytree(causal_folders["gpt2"], tmp_path / "gpt2")
+    train_judge(encoder, tmp_path / "judge", "trainer.max_steps=1", "--language-model", language_model)
+    shutil.rmtree(language_model)
+    whole, _ = Judge.open(tmp_path / "judge")
+    contexts = [["Is it far?"], ["is it far ?"], ["IS IT  FAR?"], ["Hello."]]
+    replies = ["I don't know, sir.", "i do n't know , sir .", "I DON ’ T KNOW, SIR.", "I don't know, sir."]
+    *same, other = whole.scores(contexts, replies)
+    assert same == pytest.approx([same[0]] * 3, abs=1e-4) and other != pytest.approx(same[0], abs=0.01)
+    assert replace(whole, gain=None).scores(contexts, replies)[0] != pytest.approx(same[0], abs=0.01)
 
 
 def test_runs_are_measured_together_and_judges_do_not_mix(encoder, coherence, tmp_path):

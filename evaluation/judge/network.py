@@ -1,37 +1,21 @@
-"""The network behind `coherence`: how well a reply follows a context. It never sees a reference.
+"""The trained part of a judge: how well a reply follows a context. It never sees a reference.
 
 Each utterance is encoded once, by itself. A small head then compares any context with any reply, so
 training gets a whole batch of wrong replies for the price of the right ones.
 """
 
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import regex
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from evaluation.learned.pretrained import by_length, load_pretrained, tokenized
-from retort_core.errors import UserError
-from retort_core.files import filling, read_versioned_json, weights_hash, write_json
-from retort_core.text import HAN, KANA, SOUTHEAST_ASIAN, spelling
 
-FORMAT = 1
-RECORD = "judge.json"
 _RECENT_TURNS = 3
 _TOKENS = 48  # of an utterance
 _TEXTS_AT_ONCE = 24
-_UNSPACED = rf"[{HAN}{KANA}{SOUTHEAST_ASIAN}]"
-_NEEDLESS_SPACE = regex.compile(rf"(?<={_UNSPACED}\p{{M}}*) | (?={_UNSPACED}|[.,!?;:]|n't\b)")
-
-
-def evened(text: str) -> str:
-    """One spelling for all habits of spacing and case, which must not tell a system from the references."""
-    return _NEEDLESS_SPACE.sub("", spelling(text).replace(" ' ", "'"))
 
 
 class Contexts(NamedTuple):
@@ -79,7 +63,7 @@ class Head(nn.Module):
         return start + 4 * self.comparison(4 * figures)[..., 0] + self.fluency(replies)[..., 0]
 
 
-class Judge(nn.Module):
+class Network(nn.Module):
     def __init__(self, pretrained: str) -> None:
         super().__init__()
         self.encoder, self.tokenizer = load_pretrained(pretrained)
@@ -99,22 +83,3 @@ class Judge(nn.Module):
     def logits(self, vectors: Tensor, contexts: Contexts, replies: Tensor) -> Tensor:
         with torch.autocast(vectors.device.type, enabled=False):
             return self.head(vectors[contexts.turns], contexts.mask, replies)
-
-    def save(self, folder: Path, record: dict[str, Any]) -> None:
-        with filling(folder) as staged:
-            self.encoder.save_pretrained(staged / "encoder")
-            self.tokenizer.save_pretrained(staged / "encoder")
-            save_file(self.head.state_dict(), staged / "head.safetensors")
-        write_json(folder / RECORD, {"format": FORMAT, **record})  # last, so that it marks a whole judge
-
-    @classmethod
-    def open(cls, folder: Path) -> tuple["Judge", dict[str, Any]]:
-        """The judge and its record, with a `fingerprint` of its weights."""
-        if not (folder / RECORD).is_file():
-            raise UserError(f"{folder} holds no judge: it has no {RECORD}. `retort judge` trains one.")
-        record, judge = read_versioned_json(folder / RECORD, FORMAT), cls(str(folder / "encoder"))
-        try:
-            judge.head.load_state_dict(load_file(folder / "head.safetensors"))
-        except (OSError, SafetensorError, RuntimeError) as error:
-            raise UserError(f"{folder / 'head.safetensors'} is missing or damaged.") from error
-        return judge.eval(), record | {"fingerprint": weights_hash(folder)}

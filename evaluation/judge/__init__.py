@@ -1,0 +1,1 @@
+"""The judge behind `coherence`: its training data, its network, its losses and its folder."""

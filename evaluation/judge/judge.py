@@ -1,0 +1,89 @@
+"""A whole judge: how its two parts make one score, and its folder."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from evaluation.judge.likelihood import LikelihoodGain
+from evaluation.judge.network import Contexts, Network
+from evaluation.judge.spelling import evened
+from retort_core.errors import UserError
+from retort_core.files import filling, read_versioned_json, weights_hash, write_json
+
+FORMAT = 2
+RECORD, ENCODER, HEAD, LANGUAGE_MODEL = "judge.json", "encoder", "head.safetensors", "language_model"
+_REPLIES_AT_ONCE = 512
+_MOST_TURNS = 40
+_GAIN_WEIGHT, _EVEN_GAIN = 3, 0.5
+
+
+@dataclass
+class Judge:
+    network: Network
+    gain: LikelihoodGain | None
+    _vectors: dict[str, Tensor] = field(default_factory=dict)  # all systems share the contexts
+
+    def to(self, device: str) -> "Judge":
+        self.network.to(device)
+        if self.gain:
+            self.gain.model.to(device)
+        return self
+
+    def scores(self, contexts: Sequence[Sequence[str]], replies: Sequence[str]) -> list[float]:
+        """From 0 to 100."""
+        beliefs = self.logits(contexts, replies).sigmoid()
+        if self.gain:
+            # A geometric mean, so that each part has a veto: a mere echo has a very high gain.
+            gains = torch.tensor(self.gain(contexts, replies))
+            beliefs = (beliefs * (_GAIN_WEIGHT * (gains - _EVEN_GAIN)).sigmoid()).sqrt()
+        # Training never shows the judge an empty reply.
+        return [
+            100 * one if text.strip() else 0.0 for text, one in zip(replies, beliefs.tolist(), strict=True)
+        ]
+
+    @torch.no_grad()
+    def logits(self, contexts: Sequence[Sequence[str]], replies: Sequence[str]) -> Tensor:
+        """The network's alone."""
+        contexts, logits = [context[-_MOST_TURNS:] for context in contexts], []
+        texts = dict.fromkeys(text for turns in (*contexts, replies) for text in turns)
+        if new := [text for text in texts if text not in self._vectors]:
+            self._vectors.update(zip(new, self.network.embed(list(map(evened, new))).cpu(), strict=True))
+        places = {text: place for place, text in enumerate(texts)}
+        vectors = torch.stack([self._vectors[text] for text in texts]).to(self.network.encoder.device)
+        for start in range(0, len(replies), _REPLIES_AT_ONCE):
+            rows = slice(start, start + _REPLIES_AT_ONCE)
+            past = Contexts.of([[places[text] for text in turns] for turns in contexts[rows]], vectors.device)
+            answers = vectors[[places[text] for text in replies[rows]]]
+            logits.append(self.network.logits(vectors, past, answers[:, None])[:, 0])
+        return torch.cat(logits).cpu()
+
+    def save(self, folder: Path, record: dict[str, Any]) -> None:
+        with filling(folder) as staged:
+            self.network.encoder.save_pretrained(staged / ENCODER)
+            self.network.tokenizer.save_pretrained(staged / ENCODER)
+            save_file(self.network.head.state_dict(), staged / HEAD)
+            if self.gain:
+                self.gain.save(staged / LANGUAGE_MODEL)
+        described = {"format": FORMAT, "language_model": self.gain and self.gain.name, **record}
+        write_json(folder / RECORD, described)  # last, so that it marks a whole judge
+
+    @classmethod
+    def open(cls, folder: Path) -> tuple["Judge", dict[str, Any]]:
+        """The judge and its record, with a `fingerprint` of its weights."""
+        if not (folder / RECORD).is_file():
+            raise UserError(f"{folder} holds no judge: it has no {RECORD}. `retort judge` trains one.")
+        record, network = read_versioned_json(folder / RECORD, FORMAT), Network(str(folder / ENCODER))
+        try:
+            network.head.load_state_dict(load_file(folder / HEAD))
+        except (OSError, SafetensorError, RuntimeError) as error:
+            raise UserError(f"{folder / HEAD} is missing or damaged.") from error
+        gain = (
+            LikelihoodGain(str(folder.absolute() / LANGUAGE_MODEL)) if record.get("language_model") else None
+        )
+        return cls(network.eval(), gain), record | {"fingerprint": weights_hash(folder)}

@@ -1,0 +1,129 @@
+"""How much a context raises a reply's likelihood, under a language model that the judge never trains."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from evaluation.judge.spelling import evened
+from evaluation.learned.pretrained import load_pretrained
+from retort_core.errors import UserError
+
+Ids = tuple[int, ...]
+Pair = tuple[Ids, Ids]  # a prompt, and the reply after it
+
+# A reply's start says most about its fit. Twice as many tokens took twice as long, and gained little.
+CONTEXT_TOKENS, REPLY_TOKENS = 20, 12
+_TURNS = 4
+_TOKENS_AT_ONCE = 256
+_CAPITAL = re.compile(r"(?:^|(?<=[.?!] ))\w|\bi\b")
+
+
+def _written(text: str) -> str:
+    """With the capitals that a language model expects, whichever the text had."""
+    return _CAPITAL.sub(lambda letter: letter[0].upper(), evened(text))
+
+
+@dataclass
+class _Tree:
+    """Sequences that share the tokens of their common beginnings. A node is a token's place in the input."""
+
+    nodes: dict[Ids, int] = field(default_factory=dict)  # by the tokens up to it
+    paths: dict[Pair, list[int]] = field(default_factory=dict)
+
+    def add(self, pair: Pair) -> None:
+        read = (*pair[0], *pair[1][:-1])
+        self.paths[pair] = [
+            self.nodes.setdefault(read[: end + 1], len(self.nodes)) for end in range(len(read))
+        ]
+
+    def mask(self) -> torch.Tensor:
+        seen = torch.zeros(len(self.nodes), len(self.nodes), dtype=torch.bool)
+        for path in map(torch.tensor, self.paths.values()):
+            seen[path[:, None], path] = True
+        return torch.where(seen.tril(), 0, torch.finfo(torch.float32).min)[None, None]
+
+
+def _trees(pairs: Iterable[Pair]) -> Iterator[_Tree]:
+    tree = _Tree()
+    for pair in sorted(pairs):
+        if len(tree.nodes) >= _TOKENS_AT_ONCE:
+            yield tree
+            tree = _Tree()
+        tree.add(pair)
+    if tree.paths:
+        yield tree
+
+
+class LikelihoodGain:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.model, self.tokenizer = load_pretrained(name, AutoModelForCausalLM)
+        self._known: dict[Pair, float] = {}
+
+    def check(self) -> None:
+        """Some architectures ignore the mask or the positions by which sequences share a pass."""
+        pairs: list[Pair] = [((5, 6), (7, 8, 9)), ((5, 6), (8, 7)), ((9, 5, 7), (6, 6))]
+        try:
+            together = self._means(pairs)
+            is_right = all(abs(together[pair] - self._means([pair])[pair]) < 1e-3 for pair in pairs)
+        except (TypeError, ValueError, RuntimeError):
+            is_right = False
+        if not is_right:
+            raise UserError(
+                f"{self.name} cannot be a judge's language model. Choose one like GPT-2 or Llama."
+            )
+
+    def __call__(self, contexts: Sequence[Sequence[str]], replies: Sequence[str]) -> list[float]:
+        """In nats per token: each reply's log-likelihood after its context, less that with no context."""
+        alone = self._prompt([])
+        pairs = [
+            (self._prompt(context), self._ids(f" {_written(reply)}")[:REPLY_TOKENS])
+            for context, reply in zip(contexts, replies, strict=True)
+        ]
+        wanted = {(one, reply) for prompt, reply in pairs if reply for one in (prompt, alone)}
+        self._known |= self._means(wanted - self._known.keys())
+        return [
+            self._known[prompt, reply] - self._known[alone, reply] if reply else 0.0
+            for prompt, reply in pairs
+        ]
+
+    def _ids(self, text: str) -> Ids:
+        return tuple(
+            self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+        )
+
+    def _prompt(self, context: Sequence[str]) -> Ids:
+        turns = context[-_TURNS:]
+        lines = (f"{'BA'[(len(turns) - place) % 2]}: {_written(text)}\n" for place, text in enumerate(turns))
+        return self._ids(f"{''.join(lines)}B:")[-CONTEXT_TOKENS:]
+
+    @torch.no_grad()
+    def _means(self, pairs: Iterable[Pair]) -> dict[Pair, float]:
+        means, device = {}, self.model.device
+        for tree in _trees(pairs):
+            before = [node for (_, reply), path in tree.paths.items() for node in path[-len(reply) :]]
+            predicting, rows = torch.tensor(before).unique(return_inverse=True)
+            logits = self.model(
+                torch.tensor([[tokens[-1] for tokens in tree.nodes]], device=device),
+                position_ids=torch.tensor([[len(tokens) - 1 for tokens in tree.nodes]], device=device),
+                attention_mask=tree.mask().to(device),
+                logits_to_keep=predicting.to(device),
+                use_cache=False,
+            ).logits[0]
+            targets = [token for _, reply in tree.paths for token in reply]
+            found = (logits[rows, targets] - logits.logsumexp(dim=1)[rows]).cpu()
+            parts = found.split([len(reply) for _, reply in tree.paths])
+            means |= {pair: float(part.mean()) for pair, part in zip(tree.paths, parts, strict=True)}
+        return means
+
+    def save(self, folder: Path) -> None:
+        """In half the bytes, where that loses nothing."""
+        weights = {name: weight.detach() for name, weight in self.model.named_parameters()}
+        if all(weight.bfloat16().float().equal(weight) for weight in weights.values()):
+            weights = {name: weight.bfloat16() for name, weight in weights.items()}
+        self.model.save_pretrained(folder, state_dict=weights)
+        self.tokenizer.save_pretrained(folder)

@@ -1,0 +1,86 @@
+"""A judge's training data and its language model. `tests/retort/test_measure.py` trains whole judges."""
+
+from itertools import islice
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, BloomConfig
+
+from evaluation.judge import likelihood
+from evaluation.judge.contrasts import TRUE, UNUSED, WRONG, Contrasts, Talk
+from evaluation.judge.likelihood import LikelihoodGain
+from evaluation.judge.spelling import evened
+from retort_core.errors import UserError
+from tests.small_models import demo_corpus
+
+
+def talk(contexts, responses=None):
+    return Talk(contexts.split(), (responses or contexts).split(), range(1, len(contexts.split())))
+
+
+@pytest.mark.parametrize(
+    ("talks", "context", "expected"),
+    [
+        (
+            [talk("hi tea? yes good"), talk("sure? yes")],
+            ["hi", "tea?"],
+            {"yes": TRUE, "good": WRONG["other_turn"], "tea?": WRONG["repeated"], "sure?": UNUSED},
+        ),
+        (
+            [talk("hallo tee? ja gut", "hi tea? yes good"), talk("sicher? ja", "sure? yes")],
+            ["sicher?"],
+            {"yes": TRUE, "good": WRONG["unrelated"], "sicher?": WRONG["repeated"], "hallo": UNUSED},
+        ),
+    ],
+)
+def test_a_contrast_marks_what_each_text_is_to_each_context(talks, context, expected):
+    (batch,) = Contrasts([talks], 100, 0)
+    row = [[batch.texts[place] for place in own] for own in batch.contexts].index(context)
+    assert {text: batch.kinds[row, batch.texts.index(text)] for text in expected} == expected
+    assert (batch.kinds == TRUE).sum(axis=1).tolist() == [1] * 4
+
+
+def test_true_replies_come_in_other_lengths_and_punctuation_than_the_corpus_has():
+    talks = [Talk(*[[f"q{n}?", f"Yes, {n}. It is so."]] * 2, [1]) for n in range(200)]
+    (batch,) = Contrasts([talks], 200, 0)
+    true = [batch.texts[place] for place in (batch.kinds == TRUE).argmax(axis=1)]
+    forms = {"".join(letter for letter in text if not letter.isdigit()) for text in true}
+    assert forms == {"yes, . it is so.", "yes, .", "yes . it is so", "yes "}
+
+
+def test_a_judge_cannot_see_habits_of_spacing_and_case():
+    assert {
+        evened(text) for text in ("I don’t know, Tom.", "i do n't know , tom .", "I don ' t know , Tom .")
+    } == {"i don't know, tom."}
+    assert evened("我 很 好 ，谢谢") == evened("我很好，谢谢") == "我很好,谢谢"
+
+
+def test_the_gain_is_that_of_plain_transformers_on_each_text_by_itself(causal_folder, monkeypatch):
+    model, tokenizer = (kind.from_pretrained(causal_folder) for kind in (AutoModelForCausalLM, AutoTokenizer))
+
+    def likelihood_of(prompt, reply):
+        before, after = (tokenizer.encode(text, add_special_tokens=False) for text in (prompt, f" {reply}"))
+        before, after = before[-likelihood.CONTEXT_TOKENS :], after[: likelihood.REPLY_TOKENS]
+        labels = torch.tensor([[-100] * len(before) + after])
+        return -model(torch.tensor([before + after]), labels=labels).loss.item()
+
+    monkeypatch.setattr(likelihood, "_written", str)
+    dialogues = [one.utterances["en"] for one in islice(demo_corpus(None).splits["train"], 12)]
+    cases = [((turns[0], "Oh?"), reply) for turns in dialogues for reply in (turns[1], turns[2], "Yes.")]
+    expected = [
+        likelihood_of(f"B: {context[0]}\nA: Oh?\nB:", reply) - likelihood_of("B:", reply)
+        for context, reply in cases
+    ]
+    gain = LikelihoodGain(str(causal_folder))
+    gain.check()
+    assert gain(*zip(*cases, strict=True)) == pytest.approx(expected, abs=1e-4)
+    assert len({round(one, 2) for one in expected}) > 20
+
+
+def test_a_language_model_that_cannot_share_a_pass_is_refused(causal_folders, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(causal_folders["gpt2"])
+    tokenizer.save_pretrained(tmp_path)
+    config = BloomConfig(vocab_size=len(tokenizer), hidden_size=8, n_layer=1, n_head=2)
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    with pytest.raises(UserError, match="cannot be a judge's language model"):
+        LikelihoodGain(str(tmp_path)).check()
