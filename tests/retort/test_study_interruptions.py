@@ -56,7 +56,7 @@ def started(*words, **arguments):
 def wait_until(condition, process):
     deadline = time.monotonic() + 300
     while not condition():
-        assert process.poll() is None, process.stdout.read()
+        assert process.poll() is None, process.communicate()[0]
         assert time.monotonic() < deadline
         time.sleep(0.005)
 
@@ -117,7 +117,6 @@ def slurm(tmp_path, monkeypatch):
         "PartitionName": "all Nodes=localhost Default=YES",
     }
     (home / "slurm.conf").write_text("".join(f"{key}={value}\n" for key, value in settings.items()))
-    (home / "cgroup.conf").write_text("CgroupPlugin=disabled\n")
     monkeypatch.setenv("SLURM_CONF", str(home / "slurm.conf"))
     with ExitStack() as daemons:
         for words in (["slurmctld", "-D"], ["slurmd", "-D", "-N", "localhost"]):
