@@ -103,7 +103,8 @@ class LikelihoodGain:
 
     @torch.no_grad()
     def _means(self, pairs: Iterable[Pair]) -> dict[Pair, float]:
-        means, device = {}, self.model.device
+        means: dict[Pair, float] = {}
+        device = self.model.device
         for tree in _trees(pairs):
             before = [node for (_, reply), path in tree.paths.items() for node in path[-len(reply) :]]
             predicting, rows = torch.tensor(before).unique(return_inverse=True)

@@ -33,7 +33,7 @@ def agreement(
     from retort.config.composition import compose_config
     from retort.config.overrides import parse_overrides, require_keys
     from retort.config.targets import make_metrics
-    from retort.reports.formats import terminal_table
+    from retort.reports.formats import TerminalTable
     from retort.reports.layout import agreement_grid
     from retort.reports.rated_replies import rated_records, rated_sheets
 
@@ -66,5 +66,5 @@ def agreement(
         return
     console, titles = Console(), {name: metric.title for name, metric in metrics.items()}
     for name, own in found.items():
-        console.print(terminal_table(agreement_grid(name, len(sets[name]), own, titles)))
+        console.print(TerminalTable(agreement_grid(name, len(sets[name]), own, titles)))
         console.print()

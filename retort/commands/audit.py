@@ -33,7 +33,7 @@ def audit(
         split_counts,
         utterance_counts,
     )
-    from retort.reports.formats import terminal_table
+    from retort.reports.formats import TerminalTable
     from retort.run.ancestry import with_ancestry
 
     values = compose_config(parse_overrides(settings or []), config_dir, imports=["data"])
@@ -48,6 +48,6 @@ def audit(
     console = Console()
     train = Examples.cut(audited.splits["train"][:100], data.parsed_tasks, data.turns)
     console.print(first_examples(train), markup=False, highlight=False, emoji=False, soft_wrap=True)
-    console.print(terminal_table(figures_grid("All splits", "Language", languages)))
+    console.print(TerminalTable(figures_grid("All splits", "Language", languages)))
     print_counts(counts, audited.notes, console)
     print_closest_pairs(corpus, findings, pairs, console)

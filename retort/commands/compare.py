@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich.console import Console
+from rich.console import Console, RenderableType
 
 from retort.commands.train import CodeDir
 from retort_core.errors import UserError, require, require_choice
@@ -137,11 +137,11 @@ def _print_tables(
     grids: list["Grid"], notes: list[str], groups: list["Group"], swept_key: str | None
 ) -> None:
     from retort.reports.display import plain
-    from retort.reports.formats import terminal_table
+    from retort.reports.formats import TerminalTable
     from retort.reports.sweeps import find_sweeps, sweep_bars
 
     console = Console()
-    tables = [terminal_table(grid) for grid in grids]
+    tables: list[RenderableType] = [TerminalTable(grid) for grid in grids]
     if swept_key:
         tables += [sweep_bars(sweep) for sweep in find_sweeps(groups, swept_key)]
     for table in tables:

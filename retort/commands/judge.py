@@ -83,7 +83,9 @@ def judge(
 
     quiet_libraries()
     try:
-        if not JudgeFolder(path).is_whole:
+        if JudgeFolder(path).is_whole:
+            log.info("%s holds a finished judge, which stays as it is. Train another in a new run_dir.", path)
+        else:
             train_judge(values, JudgeFolder(path), language_model)
     except Interrupted:
         log.info("Stopped. To continue: retort judge resume=true run_dir=%s", shlex.quote(str(path)))

@@ -34,7 +34,7 @@ def _measure(runs: list[Path], overrides: Overrides, config_dir: Path | None) ->
     from retort.jobs.measuring import measure_runs
     from retort.messages import quiet_libraries
     from retort.reports.display import plain
-    from retort.reports.formats import terminal_table
+    from retort.reports.formats import TerminalTable
     from retort.reports.layout import metric_grid
     from retort.run.extra_metrics import unscored_replies
 
@@ -47,6 +47,6 @@ def _measure(runs: list[Path], overrides: Overrides, config_dir: Path | None) ->
     quiet_libraries()
     for run in measure_runs(runs, values):
         for name in values["metrics"]:
-            Console().print(terminal_table(metric_grid(run, name)))
+            Console().print(TerminalTable(metric_grid(run, name)))
             if note := unscored_replies(run.folder, run.metrics).get(name):
                 Console().print(plain(note, "yellow"))

@@ -67,7 +67,7 @@ def score(
     """Read filled-in sheets, and give each system's means and the raters' weighted kappa."""
     from evaluation.ratings.scoring import Key, score_sheets, sheets_in
     from retort.reports.display import plain
-    from retort.reports.formats import terminal_table
+    from retort.reports.formats import TerminalTable
     from retort.reports.layout import rating_grids
 
     key = Key.in_folder(folder.expanduser())
@@ -79,7 +79,7 @@ def score(
         return
     console = Console()
     for grid in rating_grids(results.means, results.kappa, key.criteria):
-        console.print(terminal_table(grid))
+        console.print(TerminalTable(grid))
         console.print()
     if not results.kappa:
         console.print("There is no kappa: it needs two raters, and more than one grade between them.")

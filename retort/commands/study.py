@@ -78,14 +78,14 @@ def study(
 
 def _show(content: object, grids: list["Grid"], notes: list[str]) -> None:
     from retort.reports.display import plain
-    from retort.reports.formats import terminal_table
+    from retort.reports.formats import TerminalTable
 
     if content is not None:
         typer.echo(json.dumps(content, indent=2))
         return
     console = Console()
     for grid in grids:
-        console.print(terminal_table(grid))
+        console.print(TerminalTable(grid))
         console.print(plain(grid.legend, "dim"), end="\n\n")
     for note in notes:
         console.print(plain(note, "dim"))

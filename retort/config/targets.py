@@ -1,6 +1,5 @@
 """The code that a config names: its reader and method, and each part that follows training."""
 
-import inspect
 import json
 import os
 import sys
@@ -16,6 +15,7 @@ from datamodules.examples import backwards, cut_splits
 from datamodules.references import read_references
 from evaluation.catalogue import METRICS
 from evaluation.metric import Metric
+from retort.config.sources import source_files
 from retort.config.typed import literal, own_keys, typed, typed_config
 from retort.config.values import Values, flatten, section_at
 from retort_core.errors import UserError
@@ -84,15 +84,9 @@ def schema_of(values: Values, section: str) -> Any:
     return schema
 
 
-def source_file(code: Any) -> dict[str, Path]:
-    """Of a user's class, by its file's name. Retort's own code has revision numbers."""
-    path = None if is_built_in(code.__module__) else inspect.getsourcefile(code)
-    return {Path(path).name: Path(path)} if path else {}
-
-
 def input_files(values: Values, section: str) -> dict[str, Path]:
     """What a section's code reads: its own source, and the files and folders that its options name."""
-    files, options = source_file(imported(values, section)), Target.named_in(values, section).options
+    files, options = source_files(imported(values, section)), Target.named_in(values, section).options
     for key, value in flatten(asdict(options) if options else {}, f"{section}.").items():
         for number, item in enumerate(value if isinstance(value, list) else [value]):
             label = f"{key}[{number}]" if isinstance(value, list) else key

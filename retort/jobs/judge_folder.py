@@ -1,11 +1,15 @@
 """A judge's folder while it trains: what a resume needs."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import yaml
 
 from retort.config.values import Values
+from retort.jobs.claims import locked
+from retort.run.folder import RunFolder
 from retort.run.migrations import read_config
 from retort_core.errors import UserError
 from retort_core.files import read_json, remove, write_json, write_text
@@ -39,7 +43,16 @@ class JudgeFolder:
         """Beside its settings: its `train_hash` and its `language_model`."""
         return read_json(self._unfinished / "inputs.json") if self.has_begun else {}
 
-    def begin(self, values: Values, train_hash: str, language_model: str) -> None:
+    @contextmanager
+    def training(self, values: Values, train_hash: str, language_model: str) -> Iterator[None]:
+        """Locks the folder. Once the block has saved the judge, what a resume needs goes."""
+        self._unfinished.mkdir(exist_ok=True)
+        with locked(RunFolder(self._unfinished)):
+            self._begin(values, train_hash, language_model)
+            yield
+        remove(self._unfinished)
+
+    def _begin(self, values: Values, train_hash: str, language_model: str) -> None:
         if self.checkpoint.exists() and self.began_with()["train_hash"] != train_hash:
             raise UserError(
                 f"The training split has changed since the judge in {self.path} began. "
@@ -52,6 +65,3 @@ class JudgeFolder:
         # What is left of a save that was cut off.
         for path in (self.path / "encoder", self.path / "language_model", *self.path.glob("**/.*.partial")):
             remove(path)
-
-    def finish(self) -> None:
-        remove(self._unfinished)

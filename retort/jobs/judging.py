@@ -51,28 +51,32 @@ def train_judge(values: Values, folder: JudgeFolder, language_model: str | None)
     log.info(
         "Training a judge from %s for %s steps, %s to an epoch.", encoder, f"{steps:,}", f"{len(train):,}"
     )
-    folder.begin(values, corpus.hashes["train"], gain.name if gain else "none")
-    module, timer = JudgeTraining(judge.network, config.optim, train), Timer(settings.max_time)
-    saving = LastCheckpoint(folder.checkpoint, settings.checkpoint_minutes, len(train))
-    limits: Values = {"max_steps": steps, "max_epochs": math.ceil(steps / len(train)), "limit_val_batches": 0}
-    trainer = make_trainer(
-        settings, "Training", [saving, timer], gradient_clip_val=settings.gradient_clip_val, **limits
-    )
-    trainer.fit(module, ckpt_path=folder.checkpoint if folder.checkpoint.exists() else None)
-    below = {} if valid is None else _validate(module, valid, settings)
-    record = {
-        "encoder": encoder,
-        "tasks": config.data.tasks,
-        "corpus": config.data.name,
-        "train_hash": corpus.hashes["train"],
-        "seed": config.seed,
-        "optim": asdict(config.optim),
-        "steps": trainer.global_step,
-        "seconds": round(timer.time_elapsed()),
-        "validation": {"subset": "novel", **below},
-    }
-    judge.save(folder.path, record)
-    folder.finish()
+    log.info("Its language model is %s.", language_model)
+    with folder.training(values, corpus.hashes["train"], gain.name if gain else "none"):
+        module, timer = JudgeTraining(judge.network, config.optim, train), Timer(settings.max_time)
+        saving = LastCheckpoint(folder.checkpoint, settings.checkpoint_minutes, len(train))
+        limits: Values = {
+            "max_steps": steps,
+            "max_epochs": math.ceil(steps / len(train)),
+            "limit_val_batches": 0,
+        }
+        trainer = make_trainer(
+            settings, "Training", [saving, timer], gradient_clip_val=settings.gradient_clip_val, **limits
+        )
+        trainer.fit(module, ckpt_path=folder.checkpoint if folder.checkpoint.exists() else None)
+        below = {} if valid is None else _validate(module, valid, settings)
+        record = {
+            "encoder": encoder,
+            "tasks": config.data.tasks,
+            "corpus": config.data.name,
+            "train_hash": corpus.hashes["train"],
+            "seed": config.seed,
+            "optim": asdict(config.optim),
+            "steps": trainer.global_step,
+            "seconds": round(timer.time_elapsed()),
+            "validation": {"subset": "novel", **below},
+        }
+        judge.save(folder.path, record)
     if not below:
         log.info("Too few validation dialogues are novel to check the judge on.")
         return

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from rich import box
 from rich.cells import cell_len
+from rich.console import Console, ConsoleOptions, RenderResult
 from rich.table import Table
 from rich.text import Text
 
@@ -14,6 +16,7 @@ from retort.reports.display import plain
 from retort.reports.layout import Grid, Line
 from retort_core.terminal import visible
 
+_FEWEST_NAME_CELLS = 12
 _MARKDOWN_MARKS = re.compile(r"[\\`*_\[\]|$~#@]")
 _MARKDOWN_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 _LATEX_COMMANDS = str.maketrans(
@@ -40,7 +43,37 @@ _CSV_HEADER = (
 )
 
 
-def terminal_table(grid: Grid) -> Table:
+@dataclass(frozen=True)
+class TerminalTable:
+    """Figures that do not fit beside the rows' names go on in a further table."""
+
+    grid: Grid
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        parts: list[list[int]] = [[]]
+        for place in range(1, len(self.grid.header)):
+            figures = _table(replace(self._with([*parts[-1], place]), title=""))
+            figures.columns[0].width = _FEWEST_NAME_CELLS
+            width = console.measure(figures, options=options.update_width(10_000)).maximum
+            parts += [[]] * (self.grid.is_numeric and bool(parts[-1]) and width > options.max_width)
+            parts[-1].append(place)
+        yield from (_table(self._with(part)) for part in parts)
+
+    def _with(self, columns: Sequence[int]) -> Grid:
+        places = [0, *columns]
+        lines = [
+            replace(
+                line,
+                cells=[line.cells[old] for old in places if old < len(line.cells)],
+                bold=[new for new, old in enumerate(places) if old in line.bold],
+                marks={new: line.marks[old] for new, old in enumerate(places) if old in line.marks},
+            )
+            for line in self.grid.lines
+        ]
+        return replace(self.grid, header=[self.grid.header[old] for old in places], lines=lines)
+
+
+def _table(grid: Grid) -> Table:
     table = Table(
         title=plain(grid.title, "bold"),
         title_justify="left",

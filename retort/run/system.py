@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 from datamodules.queries import Query
 from evaluation.baselines import BASELINES
 from lightning_modules.inference.reranker import Candidate
-from retort.config.targets import Target, imported, input_files, sections, source_file
+from retort.config.sources import source_files
+from retort.config.targets import Target, imported, input_files, sections
 from retort.run.stage import Stage
 from retort_core.errors import UserError
 from retort_core.plugins import is_built_in
@@ -210,6 +211,6 @@ def stages_of(system: System) -> list[Stage]:
         for stage in layer.stages():
             stage.settings = layer.settings if stage.settings is None else stage.settings
             if not is_built_in(type(stage).__module__):
-                stage.files = {**layer.files, **stage.files, **source_file(type(stage))}
+                stage.files = {**layer.files, **stage.files, **source_files(type(stage))}
             stages.append(stage)
     return stages

@@ -5,7 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from retort.config.targets import imported, source_file
+from retort.config.sources import source_files
+from retort.config.targets import imported
 from retort.config.values import Values
 from retort.run.folder import RunFolder
 from retort.run.run import Run
@@ -37,7 +38,7 @@ class Fit(Stage):
         if (found := content_hash(run.folder.best_checkpoint)) is None:
             raise UserError(f"{run.folder.best_checkpoint} is missing.")
         # A generator of the user's own is its weights and its code.
-        code = source_file(imported(run.values, "model")) if run.has_own_generator else {}
+        code = source_files(imported(run.values, "model")) if run.has_own_generator else {}
         return "".join([found, *map(file_hash, code.values())])
 
     def check(self, run: Run) -> None:

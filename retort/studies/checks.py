@@ -14,8 +14,9 @@ from retort.run.run import Run
 from retort.run.runner import Runner
 from retort.run.system import planned_systems
 from retort.stages.plan import plan
+from retort.studies.corpora import Corpora
 from retort.studies.definition import Study
-from retort.studies.runs import Corpora, StudyRun, naming
+from retort.studies.runs import StudyRun, naming
 from retort_core.errors import UserError, require_choice
 from retort_core.files import text_hash
 
@@ -24,7 +25,7 @@ _LEARNED = ("bertscore", "bleurt", "coherence", "llm_judge")
 
 
 def check_claims(study: Study, runs: Sequence[StudyRun]) -> None:
-    extra = dict.fromkeys(name for run in runs for name in run.values["metrics"])
+    extra = dict.fromkeys(name for run in runs for name in run.metrics)
     for name in study.metrics:
         require_choice(
             "Each of the study's metrics", name, dict.fromkeys([*METRICS, "perplexity", *extra, *_LEARNED])
@@ -38,9 +39,11 @@ def check_claims(study: Study, runs: Sequence[StudyRun]) -> None:
     for number, claim in enumerate(study.claims, start=1):
         for name in claim.metrics:
             require_choice(f"The metric of claim {number}", name, tested)
-            lacking = [run.row.name for run in runs if name in extra and name not in run.values["metrics"]]
+            lacking = [run.row.name for run in runs if name in extra and name not in run.metrics]
             if row := next((row for row in lacking if row in (claim.better, *claim.than)), None):
                 raise UserError(f"Claim {number} needs {name}, which the row {row} does not measure.")
+        if "perplexity" in claim.metrics and (named := BASELINES.keys() & {claim.better, *claim.than}):
+            raise UserError(f"Claim {number} cannot be tested: the baseline {min(named)} has no perplexity.")
         for other in claim.than:
             met = [
                 task
@@ -57,9 +60,18 @@ def unstarted(run: StudyRun) -> Run:
     return Run(run.folder, {"stages": {}}, run.values)
 
 
+def check_systems(runs: Sequence[StudyRun]) -> None:
+    for run in runs:
+        if run.row.system and not run.kept():
+            with naming(run.row):
+                systems = ["model"] if run.replies else planned_systems(unstarted(run))
+                require_choice("system", run.row.system, [one for one in systems if one not in BASELINES])
+
+
 def check_runs(runs: Sequence[StudyRun], corpora: Corpora) -> None:
     """All that a job checks before its first stage, its corpus, and that each table has one test set."""
     tested: dict[tuple[str, str], tuple[str, StudyRun]] = {}
+    measured: dict[tuple[str, str, str], tuple[str | None, StudyRun]] = {}
     checked, metrics = set(), {}
     for run in sorted(runs, key=lambda run: corpora.key(run.values)):
         if (variant := json.dumps([run.row.name, run.overrides, str(run.replies)])) in checked:
@@ -71,19 +83,22 @@ def check_runs(runs: Sequence[StudyRun], corpora: Corpora) -> None:
             if (chosen := json.dumps(run.values["metrics"])) not in metrics:
                 metrics[chosen] = make_metrics(run.values)
             if run.replies:
-                require_choice("system", run.row.system or "model", ["model"])
                 read_replies(ExampleFile(run.replies), test)
             else:
                 systems = planned_systems(opened := unstarted(run))
-                require_choice(
-                    "system", run.row.system or "model", [one for one in systems if one not in BASELINES]
-                )
                 Runner(opened, plan(opened, systems, metrics[chosen])).check()
         for task, found in _test_hashes(test).items():
             found = f"{found} {settings.test_examples} {run.identity.files.get('data.references')}"
             expected, other = tested.setdefault((settings.name, task), (found, run))
             if found != expected:
                 raise other_examples(other.row.name, run.row.name, settings.name, task)
+            for name, metric in metrics[chosen].items():
+                identity, other = measured.setdefault((settings.name, task, name), (metric.identity, run))
+                if metric.identity != identity:
+                    raise UserError(
+                        f"The rows {other.row.name} and {run.row.name} measure {name} in different ways. "
+                        "Give it the same settings in both."
+                    )
 
 
 def other_examples(one: str, other: str, corpus: str, task: str) -> UserError:

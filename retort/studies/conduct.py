@@ -1,12 +1,14 @@
 """One call of `retort study`: what is left of a study, and doing it."""
 
+import logging
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
 from retort.config.overrides import Overrides
 from retort.config.values import Values
-from retort.studies.checks import check_claims, check_runs
+from retort.studies.checks import check_claims, check_runs, check_systems
+from retort.studies.corpora import Corpora
 from retort.studies.definition import Study
 from retort.studies.downloads import awaits_download, with_metrics_at_hand
 from retort.studies.estimates import estimates
@@ -15,8 +17,10 @@ from retort.studies.exhibits import read_exhibits
 from retort.studies.kept import Kept
 from retort.studies.outlook import outlook
 from retort.studies.report import Report
-from retort.studies.runs import Corpora, StudyRun, families, study_runs
+from retort.studies.runs import StudyRun, families, study_runs
 from retort_core.errors import require_choice
+
+log = logging.getLogger(__name__)
 
 
 class Conduct:
@@ -28,6 +32,7 @@ class Conduct:
         for row in rows:
             require_choice("--row", row, [one.name for one in self.study.rows])
         self.runs = study_runs(self.study, out, config_dir, self.corpora)
+        check_systems(self.runs)
         check_claims(self.study, self.runs)
         self.exhibits = read_exhibits(self.study, self.runs)
 
@@ -46,6 +51,8 @@ class Conduct:
 
     def check(self, on_slurm: bool) -> None:
         check_runs(self.left, self.corpora)
+        for run in self.left:  # whose corpus may have been downloaded just now
+            run.identity.files["data.root"] = self.corpora.hash(run.values)
         if on_slurm:
             from retort.studies.slurm import check_slurm
 
@@ -55,13 +62,13 @@ class Conduct:
         """False if it was stopped."""
         for run in self.left:
             run.begin()
-        if not self.left:
+        if not (left := families([run for run in self.left if not run.is_done])):
             return True
         if on_slurm:
             from retort.studies.slurm import run_on_slurm
 
-            return run_on_slurm(families(self.left), self.study.slurm, self.out, at_once)
-        return run_locally(families(self.left), at_once or 1)
+            return run_on_slurm(left, self.study.slurm, self.out, at_once)
+        return run_locally(left, at_once or 1)
 
     def report(self) -> Report | None:
         """None while no run has finished."""
@@ -69,6 +76,12 @@ class Conduct:
             keep(run)
         if not (kept := self.kept()):
             return None
+        unseen = {key for run in kept for key, found in run.identity.files.items() if not found}
+        if unseen:
+            log.info(
+                "This machine lacks %s, so the kept scores were not checked against that.",
+                ", ".join(sorted(unseen)),
+            )
         report = Report(self.study, self.runs, kept)
         report.write(self.out, self.exhibits)
         return report

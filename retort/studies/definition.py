@@ -1,6 +1,7 @@
 """What a study asks for: its rows, seeds and claims."""
 
 from dataclasses import dataclass
+from importlib.resources import files
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from evaluation.baselines import BASELINES
 from evaluation.subsets import SUBSETS
 from retort.config.overrides import Overrides
 from retort.config.parsing import parsed
+from retort.config.targets import CODE_GROUPS
 from retort.config.values import Values, flatten
 from retort.jobs.planning import file_name
 from retort.studies.document import (
@@ -86,7 +88,9 @@ class Study:
         require(bool(rows), "rows", "empty", "at least one row")
         if len({file_name(name).casefold() for name in names}) < len(names):
             raise UserError("Two rows differ only in case or spacing, so their folders would be one.")
-        seeds = [count(seed, "seeds", 0) for seed in listed(document.get("seeds", "0"))]
+        given = document.get("seeds", ["0"])
+        require(isinstance(given, list), "seeds", given, "a list, such as [0, 1, 2]")
+        seeds = [count(seed, "seeds", 0) for seed in given]
         require(0 < len(seeds) == len(set(seeds)), "seeds", seeds, "different numbers")
         baseline = text(document.get("baseline", names[0]), "baseline")
         require_choice("baseline", baseline, names)
@@ -112,12 +116,19 @@ def _row(name: str, content: Any, document: Values, typed: Overrides) -> Row:
     content = mapping(content, key)
     system, replies = content.pop("system", None), texts(content.pop("replies", None), f"replies of {key}")
     each = flatten(mapping(content.pop("each", document.get("each")), f"each of {key}"))
+    own = overrides(content, key)
     choices = {
         setting: [typed_value(one, f"each: {setting}") for one in listed(values) or [None]]
         for setting, values in each.items()
-        if setting not in typed
+        if setting not in typed | own
     }
-    common = overrides(document.get("settings"), "settings") | overrides(content, key)
+    common = overrides(document.get("settings"), "settings") | own
+    for group in CODE_GROUPS:
+        label = common.get(f"{group}.name")
+        if common.get(group) != label and label in _shipped_choices(group):
+            raise UserError(
+                f"In {key}, {group}.name is only a label. To choose {label}, write `{group}: {label}`."
+            )
     if taken := [setting for setting in _SET_BY_THE_STUDY if setting in common | choices | typed]:
         raise UserError(f"{key} cannot have {taken[0]}, which a study sets itself.")
     variants = [dict(zip(choices, values, strict=True)) for values in product(*choices.values())]
@@ -127,6 +138,10 @@ def _row(name: str, content: Any, document: Values, typed: Overrides) -> Row:
         system and text(system, f"system of {key}"),
         [Path(path).expanduser() for path in replies],
     )
+
+
+def _shipped_choices(group: str) -> list[str]:
+    return [path.stem for path in Path(str(files("conf")), group).glob("*.yaml")]
 
 
 def _claim(content: Any, key: str, rows: list[str]) -> Claim:

@@ -1,5 +1,6 @@
 """A study's YAML file as plain values. Each scalar stays text, as it is on the command line."""
 
+from collections import Counter
 from collections.abc import Collection, Hashable
 from importlib.resources import files
 from pathlib import Path
@@ -105,8 +106,9 @@ def typed_value(value: Any, key: str) -> str:
 def overrides(value: Any, key: str) -> Overrides:
     """Keys may be dotted or nested."""
     try:
-        return {
-            name: typed_value(one, f"{key}: {name}") for name, one in flatten(mapping(value, key)).items()
-        }
+        pairs = [pair for name, one in mapping(value, key).items() for pair in flatten({name: one}).items()]
     except RecursionError as error:
         raise UserError(f"{key} contains itself.") from error
+    if twice := [name for name, times in Counter(name for name, _ in pairs).items() if times > 1]:
+        raise UserError(f"{key} gives {twice[0]} twice.")
+    return {name: typed_value(one, f"{key}: {name}") for name, one in pairs}

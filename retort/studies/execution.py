@@ -51,6 +51,8 @@ def jobs_of(family: Sequence[StudyRun]) -> Iterator[Job]:
 
 def _job(run: StudyRun) -> Job | None:
     folder, config_dir = run.folder, _config_dir(run)
+    if changes := run.folder_changes():  # as when this job waited in SLURM's queue
+        raise UserError(f"Its folder has been taken over by a run that differs in {', '.join(changes)}.")
     if run.replies or not run.has_stage("prepare"):  # a kill may have left half a start
         with locked(folder):
             for path in folder.contents:

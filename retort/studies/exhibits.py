@@ -101,7 +101,7 @@ def _exhibit(name: str, content: Values, study: Study, runs: Sequence[StudyRun])
         require_choice(
             f"A metric of {key}",
             metric,
-            [*METRICS, "perplexity", *{one for run in chosen for one in run.values["metrics"]}],
+            [*METRICS, "perplexity", *{one for run in chosen for one in run.metrics}],
         )
     require_choice(f"subset of {key}", subset, SUBSETS)
     require_choice(f"criteria of {key}", criteria, [one for one in CRITERIA if one != DIALOGUE_LEVEL])

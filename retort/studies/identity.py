@@ -8,7 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from retort.config.composition import compose_config
-from retort.config.targets import imported, sections, source_file, target_name
+from retort.config.paths import path_settings
+from retort.config.sources import source_files
+from retort.config.targets import CODE_GROUPS, imported, schema_of, sections, target_name
+from retort.config.typed import own_keys
 from retort.config.values import Values, is_under
 from retort.run.fingerprints import read_settings
 from retort.run.folder import RunFolder
@@ -17,6 +20,10 @@ from retort_core.files import content_hash, text_hash, weights_hash
 from retort_core.plugins import is_built_in
 
 _PATH = "a path"
+_OF_THE_MACHINE = (
+    "data.root",
+    *(f"metrics.llm_judge.{key}" for key in ("url", "concurrency", "timeout", "retries")),
+)
 
 
 @dataclass(frozen=True)
@@ -27,18 +34,20 @@ class Identity:
     @classmethod
     def of(cls, values: Values, others: dict[str, str | None]) -> "Identity":
         """`others` has the hashes of the corpus, and of any imported replies."""
-        settings, files = read_settings(values, values), dict(others)
-        del settings["data.root"]
-        for key, value in settings.items():
-            items = value if isinstance(value := json.loads(value), list) else [value]
-            if items and all(isinstance(item, str) and os.path.isabs(item) for item in items):  # noqa: PTH117
-                hashes: list[Any] = [_hash(Path(item)) for item in items]
-                settings[key], files[key] = _PATH, "".join(hashes) if all(hashes) else None
+        settings, named = _settings(values)
+        files = dict(others)
+        for key, paths in named.items():
+            hashes: list[Any] = list(map(_hash, paths))
+            files[key] = "".join(hashes) if all(hashes) else None
         for section in sections(values):
             if not is_built_in(target_name(values, section)):
-                for path in source_file(imported(values, section)).values():
-                    files[f"{section}.code"] = _hash(path)
+                sources = source_files(imported(values, section)).values()
+                files[f"{section}.code"] = text_hash(json.dumps(list(map(_hash, sources))))[:12]
         return cls(settings, files)
+
+    def changes_from_config(self, saved: Values) -> list[str]:
+        """In its settings alone, from the config in a run's folder."""
+        return self.changes_from(Identity(_settings(saved)[0], {}))
 
     def changes_from(self, earlier: "Identity") -> list[str]:
         """A setting that one side's release lacks has had its default there."""
@@ -64,10 +73,28 @@ class Identity:
         return text_hash(json.dumps(parts, sort_keys=True))
 
 
+def _settings(values: Values) -> tuple[dict[str, str], dict[str, list[Path]]]:
+    """With no path. Then the paths, by setting."""
+    settings = {key: one for key, one in read_settings(values, values).items() if key not in _OF_THE_MACHINE}
+    paths = path_settings(values, {section: schema_of(values, section) for section in sections(values)})
+    named = {}
+    for key, text in settings.items():
+        items = value if isinstance(value := json.loads(text), list) else [value]
+        if not items or not all(isinstance(item, str) for item in items):
+            continue
+        is_absolute = all(map(os.path.isabs, items))
+        if is_absolute and key in paths:
+            settings[key], named[key] = _PATH, list(map(Path, items))
+        elif is_under(key, CODE_GROUPS) and key.rpartition(".")[2] not in own_keys(key.rpartition(".")[0]):
+            # An option that is any text may name a file too.
+            settings[key] = text_hash(text)[:12] if is_absolute else text
+            named |= {key: list(map(Path, items))} if all(map(os.path.isfile, items)) else {}
+    return settings, named
+
+
 @cache
 def _defaults() -> dict[str, str]:
-    values = compose_config({})
-    return {key: value for key, value in read_settings(values, values).items() if key != "data.root"}
+    return _settings(compose_config({}))[0]
 
 
 def _hash(path: Path) -> str | None:

@@ -40,7 +40,7 @@ class Report:
     def __init__(self, study: Study, runs: Sequence[StudyRun], kept: Mapping[StudyRun, Kept]) -> None:
         self.study, self.runs, self.kept = study, runs, kept
         self.groups = study_groups(study, kept, self._code)
-        self.verdicts = verdicts(study.claims, self.groups)
+        self.verdicts = verdicts(study.claims, self.groups, {run.row.name for run in runs if run not in kept})
 
     @cached_property
     def _code(self) -> dict[str, Metric]:

@@ -1,32 +1,32 @@
 """A study's runs: one for each row and seed, and what each has come to."""
 
-import json
+import glob
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 
-from datamodules.audit.audited import AuditedCorpus, limited
-from datamodules.dialogue import Corpus
 from retort.config.composition import compose_config
 from retort.config.overrides import Overrides
-from retort.config.targets import read_corpus
 from retort.config.values import Values
 from retort.jobs.claims import locked
 from retort.jobs.importing import IMPORT_KEYS, import_config
 from retort.jobs.planning import file_name
 from retort.run.folder import RunFolder
+from retort.run.migrations import read_config
+from retort.studies.corpora import Corpora
 from retort.studies.definition import Row, Study
 from retort.studies.identity import Identity
 from retort.studies.kept import Kept
 from retort_core.errors import UserError
-from retort_core.files import content_hash, read_json, text_hash, write_json
+from retort_core.files import content_hash, read_json, write_json
 
 log = logging.getLogger(__name__)
 
-_STAMP = "study.json"
+_STAMP, _OLD_SCORES = "study.json", "scores.json.gz"
 
 
 @dataclass(eq=False)
@@ -69,9 +69,17 @@ class StudyRun:
     # What it has come to. A folder or kept scores of other settings count for nothing.
 
     def folder_changes(self) -> list[str]:
-        if not (stamp := self.folder.path / _STAMP).is_file():
-            return ["its origin"] * self.folder.record.exists()
-        return self.identity.changes_from(Identity(**read_json(stamp)["identity"]))
+        return self._changes_from(self.folder)
+
+    def _changes_from(self, folder: RunFolder) -> list[str]:
+        if not (stamp := folder.path / _STAMP).is_file():
+            return ["its origin"] * folder.record.exists()
+        changes = self.identity.changes_from(Identity(**read_json(stamp)["identity"]))
+        if changes or not folder.record.exists():
+            return changes
+        return self.identity.changes_from_config(
+            read_config(folder.config)
+        )  # which a resume may have changed
 
     def changes(self) -> list[str]:
         """Since it last ran, here or elsewhere."""
@@ -83,11 +91,23 @@ class StudyRun:
         return _has_stage(self.folder, stage) and not self.folder_changes()
 
     def kept(self) -> Kept | None:
-        kept = Kept.read(self.scores) if self.scores.exists() else None
+        return self._kept_in(self.scores)
+
+    def _kept_in(self, path: Path) -> Kept | None:
+        kept = Kept.read(path) if path.exists() else None
         is_right = (
             kept and self.row.system in (None, kept.system) and kept.is_fullest >= (not self.row.system)
         )
         return kept if kept and is_right and not self.identity.changes_from(kept.identity) else None
+
+    @cached_property
+    def metrics(self) -> list[str]:
+        """Those that not every run has: of its settings, and from `retort measure`."""
+        if self.has_stage("report"):
+            measured = read_json(self.folder.metrics).get("metrics", {})
+        else:
+            measured = kept.metrics if (kept := self.kept()) else {}
+        return list(self.values["metrics"] | measured)
 
     @property
     def is_done(self) -> bool:
@@ -110,7 +130,7 @@ class StudyRun:
         ]
 
     def begin(self) -> None:
-        """What ran under other settings is moved aside, where it can still lend its model."""
+        """What ran under other settings moves aside, where it can still lend its model. It can come back."""
         places = (self.out / "replaced" / f"{self._place}.{number}" for number in count(1))
         aside = next(place for place in places if not place.exists())
         if changes := self.folder_changes():
@@ -119,10 +139,19 @@ class StudyRun:
             self.folder.path.rename(aside)
             log.info("%s has changed in %s. Its old folder is now %s.", self.title, ", ".join(changes), aside)
         if self.scores.exists():
-            aside.mkdir(parents=True, exist_ok=True)
-            self.scores.rename(aside / "scores.json.gz")
+            _move(self.scores, aside / _OLD_SCORES)
+        for earlier in map(RunFolder, sorted(aside.parent.glob(f"{glob.escape(self._place.name)}.*"))):
+            if not self.scores.exists() and self._kept_in(earlier.path / _OLD_SCORES):
+                _move(earlier.path / _OLD_SCORES, self.scores)
+            if not self.folder.path.exists() and earlier.record.exists() and not self._changes_from(earlier):
+                _move(earlier.path, self.folder.path)
         if not self.folder.record.exists():
             write_json(self.folder.path / _STAMP, {"identity": asdict(self.identity), "fit": self.fit})
+
+
+def _move(path: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    path.rename(target)
 
 
 def _has_stage(folder: RunFolder, stage: str) -> bool:
@@ -135,32 +164,6 @@ def naming(row: Row) -> Iterator[None]:
         yield
     except UserError as error:
         raise UserError(f"In the row {row.name}: {error}") from error
-
-
-class Corpora:
-    """Rows mostly follow each other on one corpus, so the latest is kept."""
-
-    def __init__(self) -> None:
-        self._latest: tuple[str, Corpus] | None = None
-        self._hashes: dict[str, str] = {}
-
-    @staticmethod
-    def key(values: Values) -> str:
-        return json.dumps(values["data"], sort_keys=True)
-
-    def read(self, values: Values) -> Corpus:
-        if self._latest is None or self._latest[0] != self.key(values):
-            self._latest = self.key(values), limited(read_corpus(values), values["data"]["limit"])
-        return self._latest[1]
-
-    def hash(self, values: Values) -> str | None:
-        """None for a corpus that is downloaded, and so never changes, and for one that this machine lacks."""
-        if not (root := values["data"]["root"]) or not Path(root).exists():
-            return None
-        if (key := self.key(values)) not in self._hashes:
-            hashes = AuditedCorpus(self.read(values).splits, {}, []).hashes
-            self._hashes[key] = text_hash("".join(hashes.values()))[:12]
-        return self._hashes[key]
 
 
 def study_runs(study: Study, out: Path, config_dir: Path | None, corpora: Corpora) -> list[StudyRun]:

@@ -49,10 +49,12 @@ def _group(
         methods += [KeptMethod(name, {}, [run], name) for run in runs if name in run.systems][:1]
     metrics = {name: metric for run in runs for name, metric in run.described(code).items()}
     other_tokens = len({run.tasks[task]["tokens"] for run in runs} - {None}) > 1
-    if other_tokens:
-        del metrics["perplexity"]
     against = next((method for method in methods if method.label == study.baseline), methods[0])
-    shown = [name for name in study.metrics or metrics if name in metrics]
+    shown = [
+        name
+        for name in study.metrics or metrics
+        if name in metrics and not (other_tokens and name == "perplexity")
+    ]
     group = Group(corpus, task, methods, against, _examples(task, runs), metrics, shown)
     group.notes += ["Perplexity is left out, since the models count different tokens."] * other_tokens
     for method in methods:

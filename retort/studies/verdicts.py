@@ -1,7 +1,7 @@
 """Each claim's answer: supported, contradicted or undecided."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
@@ -44,16 +44,26 @@ class Verdict:
     advice: str = ""
 
 
-def verdicts(claims: Sequence[Claim], groups: Sequence[Group]) -> list[Verdict]:
+def verdicts(claims: Sequence[Claim], groups: Sequence[Group], unfinished: Collection[str]) -> list[Verdict]:
+    """`unfinished` rows decide nothing, since a look after each seed would find gaps that are not there."""
     found: list[Verdict] = []
     for number, claim in enumerate(claims, start=1):
         for subset in claim.subsets or [""]:
-            found += _corrected(list(_tests(number, claim, subset, groups)))
+            tests = list(_tests(number, claim, subset, groups))
+            waiting = [test for test in tests if test.better in unfinished or test.than in unfinished]
+            ready = [test for test in tests if test not in waiting]
+            answers = _corrected(ready, len(waiting))
+            found += [_waiting(test, unfinished) if test in waiting else next(answers) for test in tests]
     return found
 
 
-def _corrected(tests: list[Verdict]) -> Iterator[Verdict]:
-    corrected = iter(holm([test.p for test in tests if test.p is not None]))
+def _waiting(test: Verdict, unfinished: Collection[str]) -> Verdict:
+    row = test.better if test.better in unfinished else test.than
+    return replace(test, verdict=UNDECIDED, p=None, seeds=None, advice=f"{row} still lacks runs.")
+
+
+def _corrected(tests: list[Verdict], to_come: int) -> Iterator[Verdict]:
+    corrected = iter(holm([test.p for test in tests if test.p is not None] + [1.0] * to_come))
     for test in tests:
         if test.p is None:
             yield test
@@ -80,7 +90,11 @@ def _tests(number: int, claim: Claim, subset: str, groups: Sequence[Group]) -> I
             and (corpus, claim.than_task or task, other) in rows
         ]
         if not pairs:
-            yield replace(blank, subset=subset or None, advice="A row has not run yet.")
+            yield replace(
+                blank,
+                subset=subset or None,
+                advice="The baselines' scores come with each table's first run, which is not here.",
+            )
         for ours, theirs in pairs:
             group = ours[0]
             chosen = subset or fairest_subset(group) or "novel"

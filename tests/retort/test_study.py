@@ -2,18 +2,24 @@
 
 import gzip
 import shutil
+import sys
+from dataclasses import replace
 
 import pytest
 
+from datamodules.corpora import xdailydialog
 from retort.commands.measure import measure
+from retort.commands.study import study
+from retort.jobs.planning import training_job
 from retort.run.folder import RunFolder
 from retort.studies.conduct import Conduct
 from retort.studies.definition import Study
+from retort.studies.execution import jobs_of
 from retort_core.errors import UserError
 from retort_core.files import read_json
 from retort_core.text import letter_tokens
 from tests.retort.made_up_runs import command_output, compared
-from tests.retort.real_runs import train_here
+from tests.retort.real_runs import ROOT, run_here, train_here
 from tests.retort.small_studies import results, study_file, study_here
 from tests.small_models import demo_corpus
 
@@ -114,6 +120,27 @@ def test_only_what_is_new_or_changed_runs_and_nothing_is_lost(copied, tmp_path):
     after, cell = results(copied), ("en-en", "all", "Plain", "bleu1")
     assert after[cell] == before[cell] and after["en-en", "all", "Faster", "bleu1"]["runs"] == "3"
     assert "Plain still lacks 1 of its 3 runs" in (copied / "report.html").read_text()
+    assert {(one["verdict"], one["p"], one["advice"]) for one in summary["claims"]} == {
+        ("undecided", None, "With <b>kNN</b> still lacks runs.")
+    }
+
+    assert study_here(study_file(tmp_path, **STUDY), copied)[1] == [] and results(copied) == before
+    assert folder(copied, "Beams").predictions("knn").is_file()
+
+
+@pytest.mark.slow
+def test_no_scores_are_kept_under_settings_that_did_not_make_them(copied, tmp_path, without_report, caplog):
+    before, plain = results(copied), folder(copied, "Plain")
+    run_here(training_job({"resume": "true", "run_dir": str(plain.path), "knn": "tuned"}, "", None, None))
+    study_here(study_file(tmp_path, **STUDY), copied)
+    assert plain.predictions("knn").is_file() and results(copied) == before
+
+    queued, edited = (
+        Conduct(str(study_file(tmp_path, rows={"A": {"decode.beams": beams}})), {}, copied, None).runs
+        for beams in (2, 5)
+    )
+    edited[0].begin()
+    assert list(jobs_of(queued)) == [] and "differs in decode.beams" in caplog.text
 
 
 @pytest.mark.slow
@@ -150,8 +177,19 @@ def test_a_measure_of_the_folders_joins_the_table(copied, tmp_path):
     (tmp_path / "model.bin").write_text("7")
     words = ["metrics.own._target_=tests.retort.test_measure.OwnJudge", f"metrics.own.judge={tmp_path}"]
     command_output(measure, *copied.glob("runs/Plain/*"), *words)
-    study_here(study_file(tmp_path, **STUDY), copied, "--report")
+    claims = [{"better": "Plain", "than": "copy", "in": "own", "subset": "all"}]
+    summary, _ = study_here(study_file(tmp_path, **STUDY | {"claims": claims}), copied, "--report")
     assert float(results(copied)["en-en", "all", "Plain", "own"]["score"]) == 7
+    assert summary["claims"][0]["gap"] == 0
+
+
+@pytest.mark.slow
+def test_a_row_with_other_tokens_leaves_the_other_rows_perplexity_claims(copied, tmp_path):
+    claims = [CLAIMS[0] | {"than": ["Plain", "Words"], "in": "perplexity"}]
+    rows = ROWS | {"Words": {"knn": "none", "model.vocabulary": 300}}
+    summary, _ = study_here(study_file(tmp_path, **STUDY | {"rows": rows, "claims": claims}), copied)
+    assert [one["p"] is None for one in summary["claims"]] == [False, True]
+    assert "perplexity" not in {cell[3] for cell in results(copied)}
 
 
 @pytest.mark.slow
@@ -217,6 +255,10 @@ def test_a_failed_job_stops_no_other(tmp_path):
         ({"rows": {"A": {"each": {"optim.lr": [1, 2]}}}}, "row A: .* tests demo en-en twice"),
         ({"rows": {"A": {"seed": 1}}}, "row A cannot have seed"),
         ({"rows": {"a b": {}, "A_b": {}}}, "folders would be one"),
+        ({"rows": {"A": {"model": {"name": "hdld"}}}}, "write `model: hdld`"),
+        ({"rows": {"A": {"model.width": 8, "model": {"width": 16}}}}, r"gives model\.width twice"),
+        ({"seeds": 3}, "a list, such as"),
+        ({"claims": [{"better": "A", "than": "copy", "in": "perplexity"}]}, "copy has no perplexity"),
         ({"rows": {}}, "at least one row"),
         ({"seeds": [1, 1]}, "different numbers"),
         ({"seed": [1]}, "Did you mean seeds"),
@@ -266,3 +308,73 @@ def test_rows_whose_training_may_differ_do_not_share_it(tmp_path, both, change):
     file = study_file(tmp_path, settings=both, rows={"A": {}, "B": change})
     first, second = Conduct(str(file), {}, tmp_path, None).runs
     assert first.fit != second.fit
+
+
+OWN_METRIC = """
+from dataclasses import dataclass
+from evaluation.metric import Metric
+
+@dataclass
+class Options:
+    text: str = ""
+
+class Own(Metric):
+    def __init__(self, options: Options):
+        from own_helpers.first import SIZE
+"""
+
+
+def test_a_run_changes_with_all_that_a_users_code_reads(tmp_path, monkeypatch, request):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    request.addfinalizer(lambda: sys.modules.pop("own_metric"))
+    (tmp_path / "own_helpers").mkdir()
+    texts = {"own_metric.py": OWN_METRIC, "own_helpers/first.py": "from .second import SIZE", "words.txt": ""}
+    for name, text in (texts | {"own_helpers/second.py": "SIZE = 1", "unrelated.py": ""}).items():
+        (tmp_path / name).write_text(text)
+
+    def conduct(*options):
+        rows = {f"R{place}": {"metrics.own.text": text} for place, text in enumerate(options)}
+        file = study_file(tmp_path, settings={"metrics.own._target_": "own_metric.Own"}, rows=rows)
+        return Conduct(str(file), {}, tmp_path / "out", tmp_path)
+
+    def changes_after_editing(name):
+        before = conduct("words.txt").runs[0].identity
+        (tmp_path / name).write_text("SIZE = 2")
+        return conduct("words.txt").runs[0].identity.changes_from(before)
+
+    assert changes_after_editing("unrelated.py") == []
+    assert changes_after_editing("words.txt") == ["the content of metrics.own.text"]
+    assert changes_after_editing("own_helpers/second.py") == ["the content of metrics.own.code"]
+    both = conduct("/think", "/no_think")
+    assert both.runs[0].identity.changes_from(both.runs[1].identity) == ["metrics.own.text"]
+    with pytest.raises(UserError, match="R0 and R1 measure own in different ways"):
+        both.check(on_slurm=False)
+
+
+DEMO = ROOT / "datamodules/corpora/demo_data"
+
+
+def read_downloaded(request):
+    return xdailydialog.read(replace(request, root=request.root or DEMO))
+
+
+def test_another_copy_of_a_corpus_is_a_change_only_if_its_content_differs(tmp_path):
+    root = shutil.copytree(DEMO, tmp_path / "copy")
+    file = study_file(tmp_path, rows={"A": {"data.reader": f"{__name__}.read_downloaded"}})
+
+    def changes():
+        old, new = (
+            Conduct(str(file), typed, tmp_path, None).runs[0] for typed in ({}, {"data.root": str(root)})
+        )
+        return new.identity.changes_from(old.identity)
+
+    assert changes() == []
+    (root / "en_train_human.txt").write_text(f"Well, {(root / 'en_train_human.txt').read_text()}")
+    assert changes() == ["the content of data.root"]
+
+
+@pytest.mark.slow
+def test_the_terminal_shows_every_name_and_score_at_80_columns(finished, tmp_path):
+    shown = command_output(study, study_file(tmp_path, **STUDY), "--out", finished[0], "--report")
+    assert "…" not in shown and shown.count("\nFaster ") > 1 and "Perplexity" in shown

@@ -1,0 +1,37 @@
+"""The files of a user's class. Retort's own code has revision numbers instead."""
+
+import ast
+import inspect
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from retort_core.plugins import is_built_in
+
+
+def source_files(code: Any) -> dict[str, Path]:
+    """By name: its own file, and those of the user's that it imports, directly or not."""
+    if is_built_in(code.__module__) or not (file := inspect.getsourcefile(code)):
+        return {}
+    paths = [first := Path(file)]
+    depth = code.__module__.count(".") + (first.stem == "__init__")
+    root = first.parents[min(depth, len(first.parents) - 1)]
+    if first.is_file() and not root.name.endswith("-packages"):  # beside it would be every library
+        for path in paths:
+            paths += [one for one in dict.fromkeys(_imported(path, root)) if one not in paths]
+    return {first.name: first} | {f"import {path.relative_to(root).as_posix()}": path for path in paths[1:]}
+
+
+def _imported(path: Path, root: Path) -> Iterator[Path]:
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Import):
+            folder, names = root, [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            folder, module = path.parents[node.level - 1] if node.level else root, node.module or ""
+            names = [module, *(f"{module}.{alias.name}" for alias in node.names)]
+        else:
+            continue
+        for name in names:
+            stem = folder.joinpath(*name.split("."))
+            if root in stem.parents and not (folder == root and is_built_in(name)):
+                yield from filter(Path.is_file, (stem / "__init__.py", Path(f"{stem}.py")))
