@@ -20,7 +20,10 @@ FORMAT = 2
 RECORD, ENCODER, HEAD, LANGUAGE_MODEL = "judge.json", "encoder", "head.safetensors", "language_model"
 _REPLIES_AT_ONCE = 512
 _MOST_TURNS = 40
-_GAIN_WEIGHT, _EVEN_GAIN = 3, 0.5
+# A judge's format fixes these. In nats per token:
+_EVEN_GAIN = 0.6  # halfway between true and unrelated replies
+_MOST_GAIN = 2  # more is mostly an echo of the context
+_GAIN_WEIGHT = 3  # which gives both parts about the same spread
 
 
 @dataclass
@@ -37,11 +40,11 @@ class Judge:
 
     def scores(self, contexts: Sequence[Sequence[str]], replies: Sequence[str]) -> list[float]:
         """From 0 to 100."""
-        beliefs = self.logits(contexts, replies).sigmoid()
+        logits = self.logits(contexts, replies)
         if self.gain:
-            # A geometric mean, so that each part has a veto: a mere echo has a very high gain.
-            gains = torch.tensor(self.gain(contexts, replies))
-            beliefs = (beliefs * (_GAIN_WEIGHT * (gains - _EVEN_GAIN)).sigmoid()).sqrt()
+            gains = torch.tensor(self.gain(contexts, replies)).clamp(max=_MOST_GAIN)
+            logits = (logits + _GAIN_WEIGHT * (gains - _EVEN_GAIN)) / 2
+        beliefs = logits.sigmoid()
         # Training never shows the judge an empty reply.
         return [
             100 * one if text.strip() else 0.0 for text, one in zip(replies, beliefs.tolist(), strict=True)
