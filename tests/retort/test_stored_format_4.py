@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from evaluation.judge.judge import Judge
 from retort.run.folder import RunFolder
 from retort_core.files import read_json
 from tests.retort.made_up_runs import compared, scores_of_replies
@@ -62,3 +63,8 @@ def test_an_unfinished_run_goes_on(tmp_path):
     expected = map(json.loads, (STORED / "unfinished_curves.jsonl").read_text().splitlines())
     for ours, theirs in zip(curves(run), expected, strict=True):
         assert {name: ours[name] for name in theirs} == pytest.approx(theirs, rel=1e-3)
+
+
+def test_a_judge_with_a_language_model_gives_its_scores_again():
+    (judge, _), stored = Judge.open(STORED / "judge"), read_json(STORED / "judge_scores.json")
+    assert judge.scores(stored["contexts"], stored["replies"]) == pytest.approx(stored["scores"], abs=1e-3)
