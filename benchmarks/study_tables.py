@@ -1,0 +1,30 @@
+"""Writes the studies' tables in docs/results.md again, from the scores kept in docs/results/."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from retort.reports.compact import compact_grids
+from retort.reports.formats import markdown
+from retort.studies.conduct import Conduct
+from retort.studies.report import Report
+
+PAGE = Path(__file__).parents[1] / "docs" / "results.md"
+KEPT = PAGE.with_suffix("")
+BLOCK = re.compile(r"(<!-- tables of (\w+) -->\n).*?(<!-- end of tables -->)", re.DOTALL)
+
+
+def tables(name: str) -> str:
+    conduct = Conduct(name, {}, KEPT / name, None)
+    report = Report(conduct.study, conduct.runs, conduct.kept())
+    grids = [*report.claims, *compact_grids(report.groups, ["novel", "all"]), report.costs]
+    # The page explains them once for all studies.
+    return markdown([replace(grid, legend="") for grid in grids], report.notes)
+
+
+def with_current_tables(page: str) -> str:
+    return BLOCK.sub(lambda block: f"{block[1]}{tables(block[2])}{block[3]}", page)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(with_current_tables(PAGE.read_text("utf-8")), "utf-8")
