@@ -19,7 +19,7 @@ def tables(name: str) -> str:
     report = Report(conduct.study, conduct.runs, conduct.kept())
     grids = [*report.claims, *compact_grids(report.groups, ["novel", "all"]), report.costs]
     # The page explains them once for all studies.
-    return markdown([replace(grid, legend="") for grid in grids], report.notes)
+    return markdown([replace(grid, legend="") for grid in grids], report.omissions)
 
 
 def with_current_tables(page: str) -> str:

@@ -67,14 +67,25 @@ class Report:
         return compact_grids(self.groups, [first]) or compact_grids(self.groups, SUBSETS)[:1]
 
     @property
-    def notes(self) -> list[str]:
+    def omissions(self) -> list[str]:
+        """What the tables lack."""
         notes = [note for group in self.groups for note in group.notes]
         for row in self.study.rows:
             runs = [run for run in self.runs if run.row is row]
             if lacking := sum(run not in self.kept for run in runs):
                 notes.append(f"{row.name} still lacks {lacking} of its {len(runs)} runs.")
-        notes += [f"{run.title}: {note}" for run, kept in self.kept.items() for note in kept.notes]
         return list(dict.fromkeys(notes))
+
+    @property
+    def notes(self) -> list[str]:
+        """The omissions, and the runs' own notes. One that all runs have stands once."""
+        shared = set.intersection(*(set(kept.notes) for kept in self.kept.values()))
+        own = (
+            note if note in shared else f"{run.title}: {note}"
+            for run, kept in self.kept.items()
+            for note in kept.notes
+        )
+        return [*self.omissions, *dict.fromkeys(own)]
 
     @property
     def costs(self) -> Grid:
