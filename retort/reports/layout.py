@@ -13,7 +13,7 @@ from retort.run.results import Results
 if TYPE_CHECKING:
     from evaluation.ratings.agreement import Correlation
 
-MORE_SEEDS = "To compare methods, train each with -m seed=0,1,2 and give all the runs to retort compare."
+MORE_SEEDS = "To compare methods, give retort compare the runs of -m seed=0,1,2, or give a study more seeds."
 
 
 @dataclass(frozen=True)

@@ -76,7 +76,12 @@ class Conduct:
             keep(run)
         if not (kept := self.kept()):
             return None
-        unseen = {key for run in kept for key, found in run.identity.files.items() if not found}
+        unseen = {
+            key.replace("data.root", "the corpus")
+            for run in kept
+            for key, found in run.identity.files.items()
+            if not found
+        }
         if unseen:
             log.info(
                 "This machine lacks %s, so the kept scores were not checked against that.",
