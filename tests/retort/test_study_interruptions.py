@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 import pytest
 
 from retort.run.folder import RunFolder
-from tests.retort.real_runs import ROOT, command
+from tests.retort.real_runs import ROOT, command, retort
 from tests.retort.small_studies import study_file, study_here
 
 pytestmark = pytest.mark.slow
@@ -27,12 +27,8 @@ SETTINGS = {
 ROWS = {"Plain": {"knn": "none"}, "kNN": {"knn.weight": 0.5}}
 
 
-@pytest.fixture(scope="module")
-def unbroken(tmp_path_factory):
-    home = tmp_path_factory.mktemp("unbroken")
-    file = study_file(home, settings=SETTINGS, rows=ROWS)
-    study_here(file, home / "out")
-    return file, (home / "out" / "results.csv").read_text()
+def table_of(out):
+    return (out / "results.csv").read_text()
 
 
 @contextmanager
@@ -65,17 +61,17 @@ def steps(folder):
     return folder.curves.read_text().count("train/loss") if folder.curves.exists() else 0
 
 
-def test_a_study_that_is_killed_three_times_gives_the_unbroken_table(unbroken, tmp_path):
-    file, table = unbroken
+def test_a_study_that_is_killed_three_times_gives_the_unbroken_table(tmp_path):
+    file = study_file(tmp_path, settings=SETTINGS, rows=ROWS)
+    study_here(file, tmp_path / "unbroken")
     plain, knn = (RunFolder(tmp_path / "runs" / row / "seed=0") for row in ROWS)
     for moment in (lambda: steps(plain) > 70, plain.predictions("model").exists, knn.datastores.exists):
         with started(*command("study", file, "--out", tmp_path)) as process:
             wait_until(moment, process)
         assert not (tmp_path / "results.csv").exists()
     assert study_here(file, tmp_path)[1] == ["kNN seed=0"]
-    assert (tmp_path / "results.csv").read_text() == table and knn.best_checkpoint.samefile(
-        plain.best_checkpoint
-    )
+    assert table_of(tmp_path) == table_of(tmp_path / "unbroken")
+    assert knn.best_checkpoint.samefile(plain.best_checkpoint)
 
 
 def free_port():
@@ -129,8 +125,10 @@ def slurm(tmp_path, monkeypatch):
         yield
 
 
-def test_a_slurm_job_that_is_requeued_in_mid_fit_gives_the_unbroken_table(unbroken, slurm, tmp_path):
-    (file, table), out = unbroken, tmp_path / "out"
+def test_a_slurm_job_with_ddp_that_is_requeued_in_mid_fit_gives_the_unbroken_table(slurm, tmp_path):
+    file = study_file(tmp_path, settings=SETTINGS | {"trainer": "ddp_cpu"}, rows={"Plain": ROWS["Plain"]})
+    assert retort("study", file, "--out", tmp_path / "unbroken").returncode == 0
+    out = tmp_path / "out"
     plain, words = (
         RunFolder(out / "runs/Plain/seed=0"),
         command("study", file, "--out", out, "--slurm", "slurm.cpus_per_task=2"),
@@ -145,4 +143,5 @@ def test_a_slurm_job_that_is_requeued_in_mid_fit_gives_the_unbroken_table(unbrok
         output, _ = process.communicate(timeout=400)
     assert process.returncode == 0 and "SLURM's job" not in output, output
     assert (plain.logs / "run.log").read_text().count("Saved the state at step") == 2
-    assert (out / "results.csv").read_text() == table
+    assert table_of(out) == table_of(tmp_path / "unbroken")
+    assert [phase["devices"] for phase in plain.read_record()["training"].values()] == [2]
