@@ -1,4 +1,4 @@
-"""A whole judge: how its two parts make one score, and its folder."""
+"""A whole judge: how its parts make one score, and its folder."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from evaluation.judge.likelihood import LikelihoodGain
 from evaluation.judge.network import Contexts, Network
+from evaluation.judge.repetition import repetition
 from evaluation.judge.spelling import evened
 from retort_core.errors import UserError
 from retort_core.files import filling, read_versioned_json, weights_hash, write_json
@@ -20,10 +21,10 @@ FORMAT = 2
 RECORD, ENCODER, HEAD, LANGUAGE_MODEL = "judge.json", "encoder", "head.safetensors", "language_model"
 _REPLIES_AT_ONCE = 512
 _MOST_TURNS = 40
-# A judge's format fixes these. In nats per token:
-_EVEN_GAIN = 0.6  # halfway between true and unrelated replies
-_MOST_GAIN = 2  # more is mostly an echo of the context
-_GAIN_WEIGHT = 3  # which gives both parts about the same spread
+# A judge's format fixes these.
+_EVEN_GAIN = 0.4  # in nats per token, halfway between true and unrelated replies
+_GAIN_WEIGHT = 4  # which gives the gain about the logit's spread
+_REPETITION_WEIGHT = 6
 
 
 @dataclass
@@ -40,10 +41,12 @@ class Judge:
 
     def scores(self, contexts: Sequence[Sequence[str]], replies: Sequence[str]) -> list[float]:
         """From 0 to 100."""
-        logits = self.logits(contexts, replies)
+        contexts = [context[-_MOST_TURNS:] for context in contexts]
+        logits = self._logits(contexts, replies)
         if self.gain:
-            gains = torch.tensor(self.gain(contexts, replies)).clamp(max=_MOST_GAIN)
-            logits = (logits + _GAIN_WEIGHT * (gains - _EVEN_GAIN)) / 2
+            gains = torch.tensor(self.gain(contexts, replies)) - _EVEN_GAIN
+            repeated = torch.tensor(list(map(repetition, contexts, replies)))
+            logits = (logits + _GAIN_WEIGHT * gains - _REPETITION_WEIGHT * repeated) / 2
         beliefs = logits.sigmoid()
         # Training never shows the judge an empty reply.
         return [
@@ -51,9 +54,8 @@ class Judge:
         ]
 
     @torch.no_grad()
-    def logits(self, contexts: Sequence[Sequence[str]], replies: Sequence[str]) -> Tensor:
-        """The network's alone."""
-        contexts, logits = [context[-_MOST_TURNS:] for context in contexts], []
+    def _logits(self, contexts: Sequence[Sequence[str]], replies: Sequence[str]) -> Tensor:
+        logits = []
         texts = dict.fromkeys(text for turns in (*contexts, replies) for text in turns)
         if new := [text for text in texts if text not in self._vectors]:
             self._vectors.update(zip(new, self.network.embed(list(map(evened, new))).cpu(), strict=True))

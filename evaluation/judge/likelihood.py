@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
+from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from evaluation.judge.spelling import evened
@@ -62,14 +63,16 @@ class LikelihoodGain:
     def __init__(self, name: str) -> None:
         self.name = name
         self.model, self.tokenizer = load_pretrained(name, AutoModelForCausalLM)
-        self._known: dict[Pair, float] = {}
+        self._known: dict[Pair, Tensor] = {}
 
     def check(self) -> None:
         """Some architectures ignore the mask or the positions by which sequences share a pass."""
         pairs: list[Pair] = [((5, 6), (7, 8, 9)), ((5, 6), (8, 7)), ((9, 5, 7), (6, 6))]
         try:
-            together = self._means(pairs)
-            is_right = all(abs(together[pair] - self._means([pair])[pair]) < 1e-3 for pair in pairs)
+            together = self._likelihoods(pairs)
+            is_right = all(
+                together[pair].allclose(self._likelihoods([pair])[pair], atol=1e-3) for pair in pairs
+            )
         except (TypeError, ValueError, RuntimeError):
             is_right = False
         if not is_right:
@@ -85,11 +88,14 @@ class LikelihoodGain:
             for context, reply in zip(contexts, replies, strict=True)
         ]
         wanted = {(one, reply) for prompt, reply in pairs if reply for one in (prompt, alone)}
-        self._known |= self._means(wanted - self._known.keys())
-        return [
-            self._known[prompt, reply] - self._known[alone, reply] if reply else 0.0
-            for prompt, reply in pairs
-        ]
+        self._known |= self._likelihoods(wanted - self._known.keys())
+        return [self._gain(prompt, alone, reply) if reply else 0.0 for prompt, reply in pairs]
+
+    def _gain(self, prompt: Ids, alone: Ids, reply: Ids) -> float:
+        gains = self._known[prompt, reply] - self._known[alone, reply]
+        # Any token is far likelier once it has been said, so an echo would gain the most.
+        is_copied = torch.tensor([token in prompt for token in reply])
+        return float(gains.where(~is_copied, gains.clamp(max=0)).mean())
 
     def _ids(self, text: str) -> Ids:
         return tuple(
@@ -102,8 +108,8 @@ class LikelihoodGain:
         return self._ids(f"{''.join(lines)}B:")[-CONTEXT_TOKENS:]
 
     @torch.no_grad()
-    def _means(self, pairs: Iterable[Pair]) -> dict[Pair, float]:
-        means: dict[Pair, float] = {}
+    def _likelihoods(self, pairs: Iterable[Pair]) -> dict[Pair, Tensor]:
+        likelihoods: dict[Pair, Tensor] = {}
         device = self.model.device
         for tree in _trees(pairs):
             before = [node for (_, reply), path in tree.paths.items() for node in path[-len(reply) :]]
@@ -118,8 +124,8 @@ class LikelihoodGain:
             targets = [token for _, reply in tree.paths for token in reply]
             found = (logits[rows, targets] - logits.logsumexp(dim=1)[rows]).cpu()
             parts = found.split([len(reply) for _, reply in tree.paths])
-            means |= {pair: float(part.mean()) for pair, part in zip(tree.paths, parts, strict=True)}
-        return means
+            likelihoods.update(zip(tree.paths, parts, strict=True))
+        return likelihoods
 
     def save(self, folder: Path) -> None:
         """In half the bytes, where that loses nothing."""

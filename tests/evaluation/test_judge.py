@@ -1,6 +1,7 @@
 """A judge's training data and its language model. `tests/retort/test_measure.py` trains whole judges."""
 
 from itertools import islice
+from statistics import fmean
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BloomConfig
 from evaluation.judge import likelihood
 from evaluation.judge.contrasts import TRUE, UNUSED, WRONG, Contrasts, Talk
 from evaluation.judge.likelihood import LikelihoodGain
+from evaluation.judge.repetition import repetition
 from evaluation.judge.spelling import evened
 from retort_core.errors import UserError
 from tests.small_models import demo_corpus
@@ -55,22 +57,35 @@ def test_a_judge_cannot_see_habits_of_spacing_and_case():
     assert evened("我 很 好 ，谢谢") == evened("我很好，谢谢") == "我很好,谢谢"
 
 
+@pytest.mark.parametrize(
+    ("reply", "share"),
+    [("Not far.", 0), ("IS IT , far ?", 2 / 3), ("Far, good day.", 1 / 3), ("go on, go on", 1 / 4), ("", 0)],
+)
+def test_repetition_counts_pairs_of_words_from_the_context_and_the_reply(reply, share):
+    assert repetition(["Is it far?", "Good day."], reply) == pytest.approx(share)
+
+
 def test_the_gain_is_that_of_plain_transformers_on_each_text_by_itself(causal_folder, monkeypatch):
     model, tokenizer = (kind.from_pretrained(causal_folder) for kind in (AutoModelForCausalLM, AutoTokenizer))
 
-    def likelihood_of(prompt, reply):
-        before, after = (tokenizer.encode(text, add_special_tokens=False) for text in (prompt, f" {reply}"))
+    def gain_of(prompt, reply):
+        before, alone, after = (
+            tokenizer.encode(text, add_special_tokens=False) for text in (prompt, "B:", f" {reply}")
+        )
         before, after = before[-likelihood.CONTEXT_TOKENS :], after[: likelihood.REPLY_TOKENS]
-        labels = torch.tensor([[-100] * len(before) + after])
-        return -model(torch.tensor([before + after]), labels=labels).loss.item()
+        ours, theirs = (
+            model(torch.tensor([start + after])).logits[0, len(start) - 1 :].log_softmax(dim=1)
+            for start in (before, alone)
+        )
+        gains = [(ours - theirs)[place, token].item() for place, token in enumerate(after)]
+        return fmean(
+            min(gain, 0) if token in before else gain for token, gain in zip(after, gains, strict=True)
+        )
 
     monkeypatch.setattr(likelihood, "_written", str)
     dialogues = [one.utterances["en"] for one in islice(demo_corpus(None).splits["train"], 12)]
     cases = [((turns[0], "Oh?"), reply) for turns in dialogues for reply in (turns[1], turns[2], "Yes.")]
-    expected = [
-        likelihood_of(f"B: {context[0]}\nA: Oh?\nB:", reply) - likelihood_of("B:", reply)
-        for context, reply in cases
-    ]
+    expected = [gain_of(f"B: {context[0]}\nA: Oh?\nB:", reply) for context, reply in cases]
     gain = LikelihoodGain(str(causal_folder))
     gain.check()
     assert gain(*zip(*cases, strict=True)) == pytest.approx(expected, abs=1e-4)
