@@ -16,13 +16,13 @@ from datamodules.datamodule import DialogueData
 from datamodules.loaders import SplitLoader
 from lightning_modules import ranks
 from lightning_modules.backbones.backbone import TokenStates
-from lightning_modules.backbones.onednn import fastest_linears
 from lightning_modules.inference.generator import Generator
 from lightning_modules.inference.seeding import seeded
 from lightning_modules.key_transforms import fit_transform
 from lightning_modules.knn_chat import keyed, stored_tasks
 from lightning_modules.progress import progress_bar
 from retort_core.files import remove
+from retort_core.onednn import fastest_linears
 from retrieval.datastore import Datastore, Provenance, ShardWriter
 from retrieval.index_choice import EXACT
 from retrieval.indexing import index_store

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 from evaluation.judge.spelling import evened
 from evaluation.learned.pretrained import load_pretrained
 from retort_core.errors import UserError
+from retort_core.onednn import fastest_linears, keep_packed_weights
 
 Ids = tuple[int, ...]
 Pair = tuple[Ids, Ids]  # a prompt, and the reply after it
@@ -19,7 +20,7 @@ Pair = tuple[Ids, Ids]  # a prompt, and the reply after it
 # A reply's start says most about its fit. Twice as many tokens took twice as long, and gained little.
 CONTEXT_TOKENS, REPLY_TOKENS = 20, 12
 _TURNS = 4
-_TOKENS_AT_ONCE = 256
+_TOKENS_AT_ONCE = 224  # so that a pass has at most 256, for which weights are laid out once
 _CAPITAL = re.compile(r"(?:^|(?<=[.?!] ))\w|\bi\b")
 
 
@@ -63,6 +64,7 @@ class LikelihoodGain:
     def __init__(self, name: str) -> None:
         self.name = name
         self.model, self.tokenizer = load_pretrained(name, AutoModelForCausalLM)
+        keep_packed_weights(self.model)
         self._known: dict[Pair, Tensor] = {}
 
     def check(self) -> None:
@@ -88,7 +90,8 @@ class LikelihoodGain:
             for context, reply in zip(contexts, replies, strict=True)
         ]
         wanted = {(one, reply) for prompt, reply in pairs if reply for one in (prompt, alone)}
-        self._known |= self._likelihoods(wanted - self._known.keys())
+        with fastest_linears(self.model, self.model.device):
+            self._known |= self._likelihoods(wanted - self._known.keys())
         return [self._gain(prompt, alone, reply) if reply else 0.0 for prompt, reply in pairs]
 
     def _gain(self, prompt: Ids, alone: Ids, reply: Ids) -> float:

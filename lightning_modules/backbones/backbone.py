@@ -15,12 +15,12 @@ from datamodules.batch import Batch, Direction
 from datamodules.settings import DataSettings, Views
 from datamodules.tokens.tokenizer import DialogueTokenizer
 from lightning_modules.backbones.lora import merged_for_decoding
-from lightning_modules.backbones.onednn import fastest_linears
 from lightning_modules.inference.decoding import MixStep, Steps, generate
 from lightning_modules.inference.generator import Generator, Hypothesis
 from lightning_modules.settings import DecodeSettings
 from retort_core.devices import autocast_dtype, casting_weights_once
 from retort_core.errors import UserError
+from retort_core.onednn import fastest_linears
 
 _FUTURE_FRAME = 2  # a start token and a language tag
 _PREFIX = 2  # the longest that a decoder is forced to start with

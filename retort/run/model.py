@@ -11,7 +11,6 @@ from datamodules.batching import PassCosts
 from datamodules.datamodule import DialogueData, Sampling
 from datamodules.loaders import Needs
 from lightning_modules.backbones.lora import has_adapters
-from lightning_modules.backbones.onednn import fastest_linears, keep_packed_weights
 from lightning_modules.backbones.starting_point import starting_shape
 from lightning_modules.inference.generator import Generator
 from lightning_modules.knn_chat import keyed
@@ -23,6 +22,7 @@ from retort.config.targets import Target
 from retort.run.devices import computing_in
 from retort.run.run import Run
 from retort_core.files import file_hash
+from retort_core.onednn import fastest_linears, keep_packed_weights
 from retrieval.datastore import Provenance
 
 

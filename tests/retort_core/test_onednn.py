@@ -7,8 +7,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.pytorch_utils import Conv1D
 
-from lightning_modules.backbones import onednn
 from lightning_modules.settings import DecodeSettings
+from retort_core import onednn
 from tests.small_models import FAMILIES
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch lacks oneDNN")
