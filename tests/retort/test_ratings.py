@@ -7,7 +7,7 @@ from scipy.stats import spearmanr
 
 from evaluation.counts import score_replies
 from evaluation.predictions import read_predictions
-from evaluation.ratings.capitals import usual_capitals
+from evaluation.ratings.capitals import usual_capitals, with_capitals
 from evaluation.ratings.scoring import Key, read_texts, sheets_in
 from evaluation.ratings.sheets import Candidate, reply_columns, write_sheets
 from retort.commands.agreement import agreement
@@ -78,7 +78,7 @@ def test_sheets_are_blind_shuffled_unrated_and_true_to_the_key(run, tmp_path):
     }
     assert len(shown) == 10
     for example, row in shown.items():
-        assert row["reply"] == knn[example].prediction
+        assert row["reply"] == knn[example].prediction.capitalize()
         assert row["context"].endswith(f"A: {knn[example].context[-1]}")
         assert not knn[example].leaked
 
@@ -134,13 +134,22 @@ def test_sheets_give_each_metrics_agreement_with_the_raters(run, folder):
 def test_a_sheet_gives_back_the_text_that_was_rated(tmp_path):
     replies = [*AWKWARD_REPLIES, "", "'tis", "'=1", "12", "a \\x1b b"]
     context = ["=A1: b", "\x07", ""]
-    candidates = [Candidate("demo en-en", "0:3", "one", reply_columns(context, reply)) for reply in replies]
+    candidates = [
+        Candidate("demo en-en", "0:3", "one", reply_columns(context, reply, {})) for reply in replies
+    ]
     write_sheets(tmp_path / "out", candidates, "hdld", 1, 0)
     key, sheets = Key.in_folder(tmp_path / "out"), sheets_in(tmp_path / "out")
-    assert sorted(read_texts(sheets, key).values()) == [(context, reply) for reply in sorted(replies)]
+    shown = sorted(with_capitals(reply, {}) for reply in replies)
+    assert sorted(read_texts(sheets, key).values()) == [(context, reply) for reply in shown]
     write_sheet(sheets[0], [row | {"reply": row["reply"].upper()} for row in read_sheet(sheets[0])])
     with pytest.raises(UserError, match=r"rater-1.csv, line \d+: the text of item"):
         read_texts(sheets, key)
+
+
+def test_a_reply_with_no_capitals_gets_those_of_its_sentences_and_of_the_corpus_names():
+    usual = usual_capitals(["Then I met Tom in the park.", "The park is near."])
+    assert with_capitals("yes, i saw tom. the park was wet.", usual) == "Yes, I saw Tom. The park was wet."
+    assert with_capitals("Yes, i saw tom.", usual) == "Yes, i saw tom."
 
 
 def test_means_and_kappa_on_a_worked_example(folder):

@@ -327,15 +327,19 @@ class Own(Metric):
 def test_a_run_changes_with_all_that_a_users_code_reads(tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    request.addfinalizer(lambda: sys.modules.pop("own_metric"))
+    request.addfinalizer(lambda: sys.modules.pop("study_metric"))
     (tmp_path / "own_helpers").mkdir()
-    texts = {"own_metric.py": OWN_METRIC, "own_helpers/first.py": "from .second import SIZE", "words.txt": ""}
+    texts = {
+        "study_metric.py": OWN_METRIC,
+        "own_helpers/first.py": "from .second import SIZE",
+        "words.txt": "",
+    }
     for name, text in (texts | {"own_helpers/second.py": "SIZE = 1", "unrelated.py": ""}).items():
         (tmp_path / name).write_text(text)
 
     def conduct(*options):
         rows = {f"R{place}": {"metrics.own.text": text} for place, text in enumerate(options)}
-        file = study_file(tmp_path, settings={"metrics.own._target_": "own_metric.Own"}, rows=rows)
+        file = study_file(tmp_path, settings={"metrics.own._target_": "study_metric.Own"}, rows=rows)
         return Conduct(str(file), {}, tmp_path / "out", tmp_path)
 
     def changes_after_editing(name):
