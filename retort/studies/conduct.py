@@ -45,9 +45,10 @@ class Conduct:
 
     def plan(self) -> Values:
         """It downloads and writes nothing."""
-        check_runs([with_metrics_at_hand(run) for run in self.left if not awaits_download(run)], self.corpora)
+        left = [run for run in self.left if not run.was_done]
+        check_runs([with_metrics_at_hand(run) for run in left if not awaits_download(run)], self.corpora)
         chosen = [run for run in self.runs if not self.rows or run.row.name in self.rows]
-        return outlook(chosen, left := families(self.left), estimates(left, self.kept()))
+        return outlook(chosen, grouped := families(left), estimates(grouped, self.kept()))
 
     def check(self, on_slurm: bool) -> None:
         check_runs(self.left, self.corpora)

@@ -85,14 +85,15 @@ def keep(run: StudyRun) -> None:
     if (
         kept
         and kept.source == content_hash(run.folder.metrics)
-        and (len(kept.systems) > 1) >= run.keeps_baselines
+        and not kept.lacking_baselines(run.all_scores)
     ):
         return
     (results,) = open_results([run.folder.path], _config_dir(run))
     system = run.row.system or results.trained_systems[-1]
     require_choice(f"The system of the row {run.row.name}", system, results.trained_systems)
-    is_fullest = system == results.trained_systems[-1]
-    Kept.of(results, run.identity, system, is_fullest, run.keeps_baselines).write(run.scores)
+    kept = Kept.of(results, run.identity, system, is_fullest=system == results.trained_systems[-1])
+    kept.write_baselines(results, run.all_scores)
+    kept.write(run.scores)
 
 
 class Progress:

@@ -4,8 +4,9 @@ import gzip
 import json
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
 from itertools import count, groupby
 from pathlib import Path
 from typing import Any
@@ -45,12 +46,10 @@ class Kept:
     cost: dict[str, float]
     tasks: dict[str, Values]
     systems: dict[str, dict[str, Values]]  # then by task
+    baselines: dict[str, str]  # the names of their files, which runs with equal baselines share
 
     @classmethod
-    def of(
-        cls, results: Results, identity: Identity, system: str, is_fullest: bool, baselines: bool
-    ) -> "Kept":
-        systems = [system, *(name for name in BASELINES if baselines and name in results.systems)]
+    def of(cls, results: Results, identity: Identity, system: str, is_fullest: bool) -> "Kept":
         # A reader's notes may quote its files, and a metric's identity may hold a path.
         notes = [note for note in results.notes if note not in results.record["data"]["notes"]]
         metrics = {
@@ -70,23 +69,30 @@ class Kept:
             notes,
             cost_of(results.run, system),
             {task: _examples(results, task) for task in results.tasks},
-            {name: {task: _scores(results, name, task) for task in results.tasks} for name in systems},
+            {system: _scores(results, system)},
+            {name: _baseline_file(results, name, metrics) for name in BASELINES if name in results.systems},
         )
 
     def write(self, path: Path) -> None:
-        content = json.dumps({"format": FORMAT, **asdict(self)}, separators=(",", ":"))
-        with atomic_path(path) as temporary:
-            temporary.write_bytes(gzip.compress(content.encode(), mtime=0))
+        _write(path, asdict(self))
 
     @classmethod
     def read(cls, path: Path) -> "Kept":
-        try:
-            content = json.loads(gzip.decompress(path.read_bytes()))
-            if content.pop("format") > FORMAT:
-                raise UserError(f"{path} is from a later Retort. Upgrade Retort.")
+        with _reading(path) as content:
             return cls(**content | {"identity": Identity(**content["identity"])})
-        except (OSError, EOFError, zlib.error, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise UserError(f"{path} is damaged. Restore it, or delete it to have it made again.") from error
+
+    def write_baselines(self, results: Results, folder: Path) -> None:
+        for name in self.lacking_baselines(folder):
+            _write(folder / self.baselines[name], {"tasks": _scores(results, name)})
+
+    def lacking_baselines(self, folder: Path) -> list[str]:
+        return [name for name, file in self.baselines.items() if not (folder / file).exists()]
+
+    def baseline(self, name: str, folder: Path) -> "Kept":
+        if not (path := folder / self.baselines[name]).exists():
+            raise UserError(f"{path} is missing. Copy all of scores/ from where the study's rows ran.")
+        with _reading(path) as content:
+            return replace(self, system=name, systems={name: content["tasks"]})
 
     def scores(self, system: str, task: str) -> dict[str, dict[str, float]]:
         return self.systems[system][task]["scores"]
@@ -113,6 +119,28 @@ class Kept:
         return DialogueCounts(np.array(self.tasks[task]["sizes"]), tallies, tested)
 
 
+def _write(path: Path, content: Values) -> None:
+    text = json.dumps({"format": FORMAT, **content}, separators=(",", ":"))
+    with atomic_path(path) as temporary:
+        temporary.write_bytes(gzip.compress(text.encode(), mtime=0))
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[Values]:
+    try:
+        content = json.loads(gzip.decompress(path.read_bytes()))
+        if content.pop("format") > FORMAT:
+            raise UserError(f"{path} is from a later Retort. Upgrade Retort.")
+        yield content
+    except (OSError, EOFError, zlib.error, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{path} is damaged. Restore it, or delete it to have it made again.") from error
+
+
+def _baseline_file(results: Results, name: str, metrics: dict[str, Values]) -> str:
+    replies = content_hash(results.folder.predictions(name))
+    return f"{name}-{_hash([replies, results.metrics['systems'][name], metrics])}.json.gz"
+
+
 def _hash(parts: Iterable[Any]) -> str:
     return text_hash(json.dumps(list(parts)))[:16]
 
@@ -134,7 +162,11 @@ def _examples(results: Results, task: str) -> Values:
     }
 
 
-def _scores(results: Results, system: str, task: str) -> Values:
+def _scores(results: Results, system: str) -> dict[str, Values]:
+    return {task: _task_scores(results, system, task) for task in results.tasks}
+
+
+def _task_scores(results: Results, system: str, task: str) -> Values:
     counts = DialogueCounts.of(_of_task(results, system, task), results.metrics_of(system))
     sharing: dict[str, list[str]] = {}  # BLEU and F1 are formulas over the same counts
     for name, tally in counts.tallies.items():

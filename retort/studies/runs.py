@@ -38,7 +38,6 @@ class StudyRun:
     values: Values
     identity: Identity
     replies: Path | None = None
-    keeps_baselines: bool = False  # one run of each table does
 
     @property
     def title(self) -> str:
@@ -49,8 +48,12 @@ class StudyRun:
         return RunFolder(self.out / "runs" / self._place)
 
     @property
+    def all_scores(self) -> Path:
+        return self.out / "scores"
+
+    @property
     def scores(self) -> Path:
-        return self.out / "scores" / f"{self._place}.json.gz"
+        return self.all_scores / f"{self._place}.json.gz"
 
     @property
     def _place(self) -> Path:
@@ -113,6 +116,18 @@ class StudyRun:
     def is_done(self) -> bool:
         return self.has_stage("report") or self.kept() is not None
 
+    @property
+    def was_done(self) -> bool:
+        """Before a change that has been undone since, so that `begin` takes it back."""
+        return any(
+            self._kept_in(one.path / _OLD_SCORES)
+            or (_has_stage(one, "report") and not self._changes_from(one))
+            for one in self._replaced()
+        )
+
+    def _replaced(self) -> list[RunFolder]:
+        return list(map(RunFolder, sorted(self.out.glob(f"replaced/{glob.escape(str(self._place))}.*"))))
+
     def same_model(self) -> list[Path]:
         """The study's other folders that hold this run's trained model, whatever their rows are now."""
         stamps = (
@@ -140,7 +155,7 @@ class StudyRun:
             log.info("%s has changed in %s. Its old folder is now %s.", self.title, ", ".join(changes), aside)
         if self.scores.exists():
             _move(self.scores, aside / _OLD_SCORES)
-        for earlier in map(RunFolder, sorted(aside.parent.glob(f"{glob.escape(self._place.name)}.*"))):
+        for earlier in self._replaced():
             if not self.scores.exists() and self._kept_in(earlier.path / _OLD_SCORES):
                 _move(earlier.path / _OLD_SCORES, self.scores)
             if not self.folder.path.exists() and earlier.record.exists() and not self._changes_from(earlier):
@@ -168,7 +183,7 @@ def naming(row: Row) -> Iterator[None]:
 
 def study_runs(study: Study, out: Path, config_dir: Path | None, corpora: Corpora) -> list[StudyRun]:
     """In the order of the rows, then of their variants, then of the seeds."""
-    runs, tables = [], set[tuple[str, str]]()
+    runs = []
     for row in study.rows:
         of_row = set[tuple[str, str]]()
         for variant in row.variants:
@@ -179,8 +194,6 @@ def study_runs(study: Study, out: Path, config_dir: Path | None, corpora: Corpor
                         f"`each` must vary the corpus or the task, but it tests {' '.join(twice[0])} "
                         "twice. Make that two rows."
                     )
-            seeds[0].keeps_baselines = not tables.issuperset(seeds[0].tables)
-            tables.update(seeds[0].tables)
             of_row.update(seeds[0].tables)
             runs += seeds
     return runs

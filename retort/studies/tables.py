@@ -32,21 +32,25 @@ class KeptMethod(Method):
 
 
 def study_groups(study: Study, kept: Mapping[StudyRun, Kept], code: Mapping[str, Metric]) -> list[Group]:
-    tables: dict[tuple[str, str], dict[str, list[Kept]]] = {}
+    tables: dict[tuple[str, str], dict[StudyRun, Kept]] = {}
     for run, scores in kept.items():
         for table in run.tables:
-            tables.setdefault(table, {}).setdefault(run.row.name, []).append(scores)
-    return [_group(study, *table, rows, code) for table, rows in tables.items()]
+            tables.setdefault(table, {})[run] = scores
+    return [_group(study, *table, its_runs, code) for table, its_runs in tables.items()]
 
 
 def _group(
-    study: Study, corpus: str, task: str, rows: dict[str, list[Kept]], code: Mapping[str, Metric]
+    study: Study, corpus: str, task: str, kept: Mapping[StudyRun, Kept], code: Mapping[str, Metric]
 ) -> Group:
+    rows: dict[str, list[Kept]] = {}
+    for run, scores in kept.items():
+        rows.setdefault(run.row.name, []).append(scores)
     _require_comparable(corpus, task, rows)
-    runs = [run for seeds in rows.values() for run in seeds]
+    runs = list(kept.values())
     methods: list[Method] = [KeptMethod(seeds[0].system, {}, seeds, name) for name, seeds in rows.items()]
     for name in BASELINES:
-        methods += [KeptMethod(name, {}, [run], name) for run in runs if name in run.systems][:1]
+        if first := next((run for run in kept if name in kept[run].baselines), None):
+            methods.append(KeptMethod(name, {}, [kept[first].baseline(name, first.all_scores)], name))
     metrics = {name: metric for run in runs for name, metric in run.described(code).items()}
     other_tokens = len({run.tasks[task]["tokens"] for run in runs} - {None}) > 1
     against = next((method for method in methods if method.label == study.baseline), methods[0])

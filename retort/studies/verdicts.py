@@ -93,7 +93,7 @@ def _tests(number: int, claim: Claim, subset: str, groups: Sequence[Group]) -> I
             yield replace(
                 blank,
                 subset=subset or None,
-                advice="The baselines' scores come with each table's first run, which is not here.",
+                advice="No finished run has both of these.",
             )
         for ours, theirs in pairs:
             group = ours[0]

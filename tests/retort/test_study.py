@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 
 from datamodules.corpora import xdailydialog
+from evaluation.baselines import BASELINES
 from retort.commands.measure import measure
 from retort.commands.study import study
 from retort.jobs.planning import training_job
@@ -106,6 +107,7 @@ def test_rows_share_their_equal_stages_and_give_what_a_run_of_their_own_gives(
 @pytest.mark.slow
 def test_only_what_is_new_or_changed_runs_and_nothing_is_lost(copied, tmp_path):
     before = results(copied)
+    next(copied.glob("scores/copy-*")).unlink()  # which the folders give again
     assert study_here(study_file(tmp_path, **STUDY), copied)[1] == []
     rows = ROWS | {"Beams": {"knn": "none", "decode.beams": 3}, "New": {"knn": "none", "decode": "sample"}}
     file = study_file(tmp_path, **STUDY | {"rows": rows})
@@ -124,7 +126,9 @@ def test_only_what_is_new_or_changed_runs_and_nothing_is_lost(copied, tmp_path):
         ("undecided", None, "With <b>kNN</b> still lacks runs.")
     }
 
-    assert study_here(study_file(tmp_path, **STUDY), copied)[1] == [] and results(copied) == before
+    file = study_file(tmp_path, **STUDY)
+    assert study_here(file, copied, "--plan")[0]["runs"] == 0
+    assert study_here(file, copied)[1] == [] and results(copied) == before
     assert folder(copied, "Beams").predictions("knn").is_file()
 
 
@@ -167,9 +171,19 @@ def test_kept_scores_alone_finish_the_study_and_hold_no_text(finished, tmp_path)
         and r"With \textless{}b" in (out / "tables.tex").read_text()
     )
 
-    next(out.rglob("*.gz")).write_bytes(b"\x1f\x8b")
-    with pytest.raises(UserError, match=r"json\.gz is damaged"):
-        study_here(tmp_path / "study.yaml", out)
+    # The baselines belong to no one row or seed, and equal ones are kept once.
+    file = study_file(tmp_path, seeds=[1], rows={"Faster": ROWS["Faster"]})
+    study_here(file, out)
+    cell = ("en-en", "all", "copy", "bleu2")
+    assert results(out)[cell]["score"] == results(finished[0])[cell]["score"]
+    (copy,) = out.glob("scores/copy-*")
+    copy.unlink()
+    with pytest.raises(UserError, match=f"{copy.name} is missing"):
+        study_here(file, out)
+    for damaged in (copy, out / "scores/Faster/seed=1.json.gz"):
+        damaged.write_bytes(b"\x1f\x8b")
+        with pytest.raises(UserError, match=f"{damaged.name} is damaged"):
+            study_here(file, out)
 
 
 @pytest.mark.slow
@@ -240,7 +254,7 @@ def test_a_failed_job_stops_no_other(tmp_path):
     file = study_file(tmp_path, settings={"knn": "none"}, rows={"Broken": {"optim.lr": 1e30}, "Sound": {}})
     with pytest.raises(AssertionError, match='"runs": 1'):
         study_here(file, tmp_path / "out")
-    assert {cell[2] for cell in results(tmp_path / "out")} == {"Sound"}
+    assert {cell[2] for cell in results(tmp_path / "out")} == {"Sound", *BASELINES}
 
 
 @pytest.mark.parametrize(
