@@ -22,7 +22,7 @@ def pytest_collection_modifyitems(items):
         if "corpora" in item.fixturenames or "mbart" in item.name:
             item.add_marker(pytest.mark.slow)
     # The longest files first, so that no worker is left alone with one at the end.
-    longest = ("test_interruptions.py", "test_distributed.py")
+    longest = ("test_interruptions.py", "test_distributed.py", "test_study_interruptions.py")
     items.sort(
         key=lambda item: (
             item.path.name not in longest,

@@ -74,7 +74,11 @@ def test_a_papers_study_makes_every_table_and_figure(
     tmp_path, name, files, settings, tables, sheets, figures
 ):
     root, out = english_corpus(tmp_path, files) if files else DEMO, tmp_path / "out"
-    summary, _ = study_here(name, out, f"data.root={root}", *TINY, *settings)
+    # Only ProphetChat has these settings, and its gate's 200 steps would outlast all the other rows.
+    short = "model: prophetchat, model.gate_steps: 2, model.imagined_tokens: 4"
+    file = tmp_path / "study.yaml"
+    file.write_text(shipped_studies()[name].read_text().replace("model: prophetchat", short))
+    summary, _ = study_here(file, out, f"data.root={root}", *TINY, *settings)
     assert summary["runs"] == 0 and all(
         one["gap"] is not None for one in summary["claims"] if one["subset"] == "all"
     )
