@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from rich import box
 from rich.cells import cell_len
 from rich.console import Console, ConsoleOptions, RenderResult
+from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
@@ -96,9 +97,14 @@ def _table(grid: Grid) -> Table:
             table.add_section()
         cells = [plain(cell, "bold" * (place in line.bold)) for place, cell in enumerate(line.cells)]
         cells[0].pad_left(2 * line.is_detail)
-        for place in marked.intersection(range(len(cells))):
-            cells[place].append(line.marks.get(place, " "))
-        table.add_row(*cells, style="dim" if line.is_detail else "bold cyan" if line.is_heading else None)
+        for place, mark in line.marks.items():
+            cells[place].append(mark)
+        # A trailing space would be stripped, and the figure would slide under the others' marks.
+        aligned = (
+            Padding(cell, (0, 1, 0, 0)) if place in marked - line.marks.keys() else cell
+            for place, cell in enumerate(cells)
+        )
+        table.add_row(*aligned, style="dim" if line.is_detail else "bold cyan" if line.is_heading else None)
     return table
 
 

@@ -1,3 +1,4 @@
+import re
 import shutil
 import subprocess
 from statistics import fmean, stdev
@@ -53,6 +54,13 @@ def test_a_row_for_each_system_with_spread_bold_stars_and_names(runs):
     assert rows[1][2] == f"{fmean([base, other_seed]):.2f} ± {stdev([base, other_seed]):.2f}"
     assert rows[4][2] == f"**{best:.2f}**†"
     assert [sum("**" in row[column] for row in rows[:9]) for column in (1, 2, 3)] == [1, 1, 0]
+
+
+def test_a_figure_with_a_mark_lines_up_with_one_without(runs):
+    lines = table(runs, "terminal", "--subset", "novel", "--metrics", "bleu2").splitlines()
+    figures = [line for line in lines if line.startswith(("idea", "Ours", "copy", "parrot", "constant"))]
+    assert len({line.count("†") for line in figures}) > 1
+    assert len({tuple(dot.start() for dot in re.finditer(r"\.", line)) for line in figures}) == 1
 
 
 def test_the_terminal_and_csv_take_the_same_choices(runs):
