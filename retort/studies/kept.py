@@ -79,7 +79,7 @@ class Kept:
     @classmethod
     def read(cls, path: Path) -> "Kept":
         with _reading(path) as content:
-            return cls(**content | {"identity": Identity(**content["identity"])})
+            return cls(Identity(**content.pop("identity")), **content)
 
     def write_baselines(self, results: Results, folder: Path) -> None:
         for name in self.lacking_baselines(folder):
