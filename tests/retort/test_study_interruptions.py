@@ -7,6 +7,8 @@ import socket
 import subprocess
 import time
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 
@@ -80,12 +82,19 @@ def free_port():
 
 
 @pytest.fixture
-def slurm(tmp_path, monkeypatch):
+def short_path():
+    """SLURM's sockets lie in its spool folder, and a socket's path has at most 108 characters."""
+    with TemporaryDirectory(dir="/tmp") as folder:
+        yield Path(folder)
+
+
+@pytest.fixture
+def slurm(tmp_path, short_path, monkeypatch):
     """A cluster of this one machine. It has no authentication, so it listens only on 127.0.0.1."""
     if not (shutil.which("slurmctld") and shutil.which("slurmd") and os.geteuid() == 0):
         pytest.skip("it needs root, and Debian's slurmctld, slurmd and slurm-client")
     home = tmp_path / "cluster"
-    (home / "spool").mkdir(parents=True)
+    home.mkdir()
     settings = {
         "ClusterName": "test",
         "SlurmctldHost": "localhost(127.0.0.1)",
@@ -102,7 +111,7 @@ def slurm(tmp_path, monkeypatch):
         "SelectTypeParameters": "CR_CPU",
         "SlurmdParameters": "config_overrides",
         "StateSaveLocation": home,
-        "SlurmdSpoolDir": home / "spool",
+        "SlurmdSpoolDir": short_path,
         "SlurmctldPidFile": home / "slurmctld.pid",
         "SlurmdPidFile": home / "slurmd.pid",
         "SlurmctldLogFile": home / "slurmctld.log",
