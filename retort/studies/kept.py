@@ -45,7 +45,7 @@ class Kept:
     notes: list[str]
     cost: dict[str, float]
     tasks: dict[str, Values]
-    systems: dict[str, dict[str, Values]]  # then by task
+    scored: dict[str, Values]  # by task, the system's scores and its counts for each dialogue
     baselines: dict[str, str]  # the names of their files, which runs with equal baselines share
 
     @classmethod
@@ -69,7 +69,7 @@ class Kept:
             notes,
             cost_of(results.run, system),
             {task: _examples(results, task) for task in results.tasks},
-            {system: _scores(results, system)},
+            _scores(results, system),
             {name: _baseline_file(results, name, metrics) for name in BASELINES if name in results.systems},
         )
 
@@ -83,7 +83,7 @@ class Kept:
 
     def write_baselines(self, results: Results, folder: Path) -> None:
         for name in self.lacking_baselines(folder):
-            _write(folder / self.baselines[name], {"tasks": _scores(results, name)})
+            _write(folder / self.baselines[name], {"scored": _scores(results, name)})
 
     def lacking_baselines(self, folder: Path) -> list[str]:
         return [name for name, file in self.baselines.items() if not (folder / file).exists()]
@@ -92,10 +92,11 @@ class Kept:
         if not (path := folder / self.baselines[name]).exists():
             raise UserError(f"{path} is missing. Copy all of scores/ from where the study's rows ran.")
         with _reading(path) as content:
-            return replace(self, system=name, systems={name: content["tasks"]})
+            return replace(self, system=name, scored=content["scored"])
 
-    def scores(self, system: str, task: str) -> dict[str, dict[str, float]]:
-        return self.systems[system][task]["scores"]
+    def scores(self, _system: str, task: str) -> dict[str, dict[str, float]]:
+        """As `Results.scores`, for its one system."""
+        return self.scored[task]["scores"]
 
     def described(self, code: Mapping[str, Metric]) -> dict[str, Metric]:
         """Its metrics. A formula other than the mean needs its own `code`."""
@@ -108,10 +109,10 @@ class Kept:
                 )
         return metrics
 
-    def counts(self, system: str, task: str, metrics: Mapping[str, Metric]) -> DialogueCounts:
+    def counts(self, task: str, metrics: Mapping[str, Metric]) -> DialogueCounts:
         tallies = {
             name: _tally(packed, metrics[name])
-            for packed in self.systems[system][task]["tallies"]
+            for packed in self.scored[task]["tallies"]
             for name in packed["metrics"]
             if name in metrics
         }

@@ -63,7 +63,7 @@ def _group(
     group.notes += ["Perplexity is left out, since the models count different tokens."] * other_tokens
     for method in methods:
         counted: list[Any] = method.runs
-        group.counts[method] = [run.counts(method.system, task, metrics) for run in counted]
+        group.counts[method] = [run.counts(task, metrics) for run in counted]
     for subset in distinct_subsets(group.sizes, SUBSETS):
         group.tables[subset] = method_rows(group, subset)
     add_published_rows(group, [Setting(**one) for run in runs if (one := run.tasks[task]["published"])])
