@@ -17,8 +17,11 @@ def total_memory(device: torch.device) -> int | None:
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """A host tensor on the device. Apple's GPUs may read an unawaited copy before it is whole."""
-    return tensor.to(device, non_blocking=device.type != "mps")
+    """Copy a tensor to a device. The copy is non-blocking only if its destination is a GPU.
+
+    A GPU queues later work behind the copy. The CPU and Apple's GPUs could read it before it is complete.
+    """
+    return tensor.to(device, non_blocking=device.type not in ("cpu", "mps"))
 
 
 def at_true(values: Tensor, mask: Tensor, count: int) -> Tensor:

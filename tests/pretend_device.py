@@ -1,7 +1,7 @@
 """An accelerator for a machine that has none. Its tensors report another device, and compute on the CPU.
 
-As on a GPU, a host tensor among them is an error. It notes each operator, and each time that the host would
-have to wait for the device.
+As on a GPU, a host tensor among them is an error. So is a non-blocking copy to the host, which could be read
+before it is complete. The device counts each operator, and each time that the host would have to wait for it.
 """
 
 from collections import Counter
@@ -85,7 +85,9 @@ class Pretence(TorchDispatchMode):
         if operator in _COPIES:
             ends_on_device = on_device[0] if operator is aten.copy_ else ends_on_device
             is_awaited = not (kwargs.get("non_blocking") or (len(args) > 2 and args[2]))
-            waits = ends_on_device != on_device[-1] and (is_awaited or not ends_on_device)
+            if not is_awaited and not ends_on_device:
+                raise RuntimeError(f"{func} makes a non-blocking copy to the host.")
+            waits = is_awaited and ends_on_device != on_device[-1]
         elif operator in _INDEXING and on_device[0]:
             indices = [own for own in args[1] if own is not None]
             waits = any(own.dtype == torch.bool or not isinstance(own, OnDevice) for own in indices)
