@@ -46,6 +46,8 @@ class Dialogue:
             It is one text, or one for each language.
         added: True if the dialogue joined the datastore after training.
         turns: In place of `data.turns`, for a run that is tested on another corpus.
+        group: A key that related dialogues share, such as the id of the conversation that they were cut
+            from. A group stays in one carved split, and is one unit in the bootstrap.
     """
 
     utterances: dict[str, tuple[str, ...]]
@@ -59,6 +61,7 @@ class Dialogue:
     grounding: str | dict[str, str] | None = None
     added: bool | None = None
     turns: str | None = None
+    group: str | None = None
 
     def __post_init__(self, has_persona: bool | None) -> None:
         if self.roles is not None and len(self.roles) != len(self):
