@@ -13,6 +13,7 @@ from sacrebleu.metrics import BLEU
 
 from evaluation.protocols import PROTOCOLS, find_protocol, sacrebleu_tokenizer
 from retort_core.errors import UserError
+from retort_core.text import UNKNOWN_WORD_SPELLINGS
 
 ORDERS = (1, 2, 3, 4)
 DISTINCT_ORDERS = (1, 2)
@@ -27,6 +28,9 @@ COLUMNS = 26
 GRAM_TOTALS = {1: TOKENS, 2: BIGRAMS}
 
 _FEW_ITEMS = 40  # scanning for so few is quicker than building Counters
+# Unicode's noncharacters stand in for unknown words. Each is one token to every tokenizer and one character
+# to the character F1, and the two sides get different ones so that they never match.
+_UNKNOWN_IN_REPLY, _UNKNOWN_IN_REFERENCE = " \ufdd0 ", " \ufdd1 "
 
 References = Sequence[str | Sequence[str]]  # for each reply, one or several
 
@@ -55,6 +59,8 @@ def count_replies(
 def _count_reply(
     prediction: str, references: tuple[str, ...], language: str, protocol: str
 ) -> tuple[list[int], list[str]]:
+    prediction = UNKNOWN_WORD_SPELLINGS.sub(_UNKNOWN_IN_REPLY, prediction)
+    references = tuple(UNKNOWN_WORD_SPELLINGS.sub(_UNKNOWN_IN_REFERENCE, text) for text in references)
     tokenize = PROTOCOLS[protocol].tokens
     tokens = tokenize(prediction)
     return _token_counts(tokens, list(map(tokenize, references))) + _sacrebleu_counts(

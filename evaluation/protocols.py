@@ -63,11 +63,12 @@ def signature(protocol: str = "words", references: int = 1) -> str:
     require_choice("protocol", protocol, PROTOCOLS)
     chosen, several = PROTOCOLS[protocol], f"|nrefs:{references}" * (references > 1)
     return (
-        f"protocol:{protocol}|{chosen.description}|smooth:{chosen.smoothing}{several}"
+        f"protocol:{protocol}|{chosen.description}|unk:unmatched|smooth:{chosen.smoothing}{several}"
         f"|sacrebleu:{version('sacrebleu')}"
     )
 
 
 def lasting_parts(signed: str) -> list[str]:
     """What scoring the same replies again, here and now, would not make equal."""
-    return [part for part in signed.split("|") if not part.startswith(("sacrebleu:", "nrefs:", "tok:words"))]
+    renewed = ("sacrebleu:", "nrefs:", "tok:words", "unk:")
+    return [part for part in signed.split("|") if not part.startswith(renewed)]

@@ -21,6 +21,8 @@ _ASCII_MARKS_AS_SPACES = bytes(code if chr(code).isalnum() else ord(" ") for cod
 CONTRACTED_ENDINGS = ("s", "t", "m", "d", "ll", "re", "ve", "clock", "am")
 NEEDLESS_SPACES = (*(f" {mark}" for mark in ".,!?;:%)"), "( ", "$ ")
 SPACED_APOSTROPHE = re.compile(rf"(?i)(?<=\w) ?['’] ?(?=(?:{'|'.join(CONTRACTED_ENDINGS)})\b)")
+UNKNOWN_WORD = "<unk>"
+UNKNOWN_WORD_SPELLINGS = re.compile(r"<unk>|<\|unk\|>|\[unk\]|(?<!\w)_+unk_*(?!\w)", re.ASCII | re.IGNORECASE)
 NEEDLESS_SPACE = re.compile(r" (?=[.,!?;:%)])|(?<=[($]) ")
 
 _LANGUAGE_OF_SCRIPT = {
@@ -41,10 +43,15 @@ def _fold(text: str) -> str:
 def word_tokens(text: str) -> list[str]:
     """Each run of letters, digits and their marks, and each other visible character.
 
-    In a script that is written without spaces, each letter with its marks is a token.
+    In a script that is written without spaces, each letter with its marks is a token. An unknown-word token,
+    such as `_UNK` or `[UNK]`, becomes the one token `UNKNOWN_WORD`.
     """
     text = _fold(text)
-    return (_ASCII_WORDS_AND_MARKS if text.isascii() else _WORDS_AND_MARKS).findall(text)
+    find_tokens = (_ASCII_WORDS_AND_MARKS if text.isascii() else _WORDS_AND_MARKS).findall
+    if "unk" not in text:  # much quicker than the pattern
+        return find_tokens(text)
+    first, *rest = map(find_tokens, UNKNOWN_WORD_SPELLINGS.split(text))
+    return first + [token for tokens in rest for token in (UNKNOWN_WORD, *tokens)]
 
 
 def letter_tokens(text: str) -> list[str]:

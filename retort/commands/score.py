@@ -38,7 +38,7 @@ def score(
     from evaluation.aligned_files import read_aligned
     from evaluation.catalogue import METRICS
     from evaluation.counts import score_replies
-    from evaluation.leftovers import refuse_leftovers
+    from evaluation.leftovers import count_with_unknown_words, refuse_leftovers, unknown_words_note
     from evaluation.protocols import scoring_language, signature
 
     path = predictions.expanduser()
@@ -56,6 +56,8 @@ def score(
     language = lang or scoring_language(texts[0] for texts in expected)
     scores = score_replies(replies, expected, language, protocol)
     signed = signature(protocol, max(map(len, expected)))
+    if unknown := count_with_unknown_words(replies):
+        typer.echo(unknown_words_note(f"{unknown:,} of {len(replies):,}"), err=as_json)
     if as_json:
         typer.echo(json.dumps({**scores, "signature": signed}, indent=2))
         return

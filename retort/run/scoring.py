@@ -9,6 +9,7 @@ from datamodules.audit.audited import HELD_OUT, AuditedCorpus
 from datamodules.divided import DividedCorpus
 from datamodules.queries import Query
 from evaluation.catalogue import METRICS
+from evaluation.leftovers import count_with_unknown_words
 from evaluation.metric import Metric
 from evaluation.predictions import KEYS, Prediction
 from evaluation.protocols import signature
@@ -123,5 +124,13 @@ def scored(
                 stored = earlier.get("systems", {}).get(system, {}).get(task, {}).get(subset, {})
                 if stored.get("n") == scores["n"]:
                     scores |= {name: stored[name] for name in stored if name not in (*scores, *code)}
+    unknown = {
+        system: count
+        for system, rows in systems.items()
+        if (count := count_with_unknown_words(row.prediction for row in rows))
+    }
+    content.pop("unknown_words", None)
+    if unknown:
+        content["unknown_words"] = unknown
     most = max(len(row.references) for row in predictions)
     return content | {"signature": signature(references=most), "references": describe_references(predictions)}

@@ -7,7 +7,7 @@ from itertools import combinations
 from lightning_modules.inference.reranker import Candidate, Reranker
 from lightning_modules.settings import DecodeSettings
 from retort_core.errors import require
-from retort_core.text import word_tokens
+from retort_core.text import UNKNOWN_WORD, word_tokens
 
 
 @dataclass
@@ -32,7 +32,8 @@ class Mbr(Reranker):
         for order in (1, 2, 3):
             grams = [_numbered_grams(tokens, order) for tokens in words]
             for one, other in combinations(range(len(candidates)), 2):
-                f1 = 2 * len(grams[one] & grams[other]) / max(1, len(grams[one]) + len(grams[other]))
+                matches = sum(UNKNOWN_WORD not in gram for gram, _ in grams[one] & grams[other])
+                f1 = 2 * matches / max(1, len(grams[one]) + len(grams[other]))
                 totals[one] += f1
                 totals[other] += f1
         return totals
