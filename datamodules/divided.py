@@ -63,6 +63,8 @@ class DividedCorpus:
                 "leaked": bool(leaked[row]),
                 "novel": bool(novel[row]),
                 "other_references": others.get(str(examples.task_of(row)), {}).get(examples.id(row), []),
+                "messages": examples.messages(row),
+                "group": examples.dialogue_of(row).group,
             }
             for row in (range(len(examples)) if rows is None else rows)
         )
@@ -84,7 +86,7 @@ class DividedCorpus:
         text = train.responses_by_language()
         for task, rows in train.rows_by_task().items():
             if task.context not in text:
-                text[task.context] = {train.past(row)[-1] for row in rows}
+                text[task.context] = {last for row in rows for last in train.utterances(row)[-1:]}
         for dialogue in self.corpus.earlier or ():
             for language in text.keys() & dialogue.utterances.keys():
                 text[language].update(dialogue.utterances[language][1:])

@@ -111,6 +111,15 @@ class Examples:
         """For each text of the past: `system`, `user`, `assistant` or `tool`."""
         return chat_roles(self.dialogue_of(row), int(self.turn[row]))
 
+    def messages(self, row: int) -> list[dict[str, str]]:
+        """Return the past as `role` and `content`. Grounding has the role `system`."""
+        turns = zip(self.roles(row), self.past(row), strict=True)
+        return [{"role": role, "content": text} for role, text in turns]
+
+    def utterances(self, row: int) -> list[str]:
+        """Return the past without its grounding and other system messages."""
+        return [text for role, text in zip(self.roles(row), self.past(row), strict=True) if role != "system"]
+
     def response(self, row: int) -> str:
         return self.dialogue_of(row).text(self.task_of(row).response, self.turn[row])
 

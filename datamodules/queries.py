@@ -36,6 +36,19 @@ class Query:
     explain: bool = False
     roles: tuple[str, ...] | None = None
 
+    @property
+    def messages(self) -> list[dict[str, str]]:
+        """The grounding and the context as `role` and `content`. Grounding has the role `system`."""
+        turns = list(zip(all_roles(self.roles or (), len(self.context)), self.context, strict=True))
+        if self.grounding:
+            turns.insert(0, ("system", self.grounding))
+        return [{"role": role, "content": text} for role, text in turns]
+
+    @property
+    def utterances(self) -> list[str]:
+        """The context without its system messages. It is empty if the reply opens the dialogue."""
+        return [message["content"] for message in self.messages if message["role"] != "system"]
+
 
 def queries_of(examples: Examples, rows: Iterable[int], label_kinds: Collection[str] = ()) -> list[Query]:
     """Of the responses' labels, they hold only these kinds."""

@@ -17,13 +17,16 @@ class Prediction:
     Attributes:
         id: `<dialogue>:<turn>`, both counted from 0 within the split.
         task: The context's language and the response's, such as `zh-en`.
-        context: The utterances before the response, oldest first.
+        context: The texts before the response, oldest first. Any grounding is the first of them.
         reference: The corpus's response.
         prediction: The system's reply.
-        leaked: Whether the dialogue nearly copies a training dialogue.
+        leaked: Whether the dialogue nearly copies a training dialogue, or shares its group with one.
         novel: Whether it neither copies nor paraphrases one.
         other_references: Further right replies, from `data.references`.
         evidence: What the system says of its reply. In a file, each entry is a key of its own.
+        messages: The context's texts as `role` and `content`. Grounding has the role `system`, and the
+            speaker of the response is the `assistant`. By default the user and the assistant alternate.
+        group: The dialogue's group, such as its conversation id. A group is resampled as a whole.
     """
 
     id: str
@@ -35,6 +38,20 @@ class Prediction:
     novel: bool | None = None  # None if it is not known
     other_references: list[str] = field(default_factory=list)
     evidence: dict[str, Any] = field(default_factory=dict)
+    messages: list[dict[str, str]] = field(default_factory=list)
+    group: str | None = None
+
+    def __post_init__(self) -> None:
+        if not self.messages:
+            self.messages = [
+                {"role": "user" if (len(self.context) - turn) % 2 else "assistant", "content": text}
+                for turn, text in enumerate(self.context)
+            ]
+
+    @property
+    def utterances(self) -> list[str]:
+        """The context without its system messages. It is empty if the response opens the dialogue."""
+        return [message["content"] for message in self.messages if message["role"] != "system"]
 
     @property
     def references(self) -> list[str]:

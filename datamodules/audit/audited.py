@@ -22,7 +22,7 @@ from retort_core.errors import UserError
 from retort_core.files import atomic_path
 
 HELD_OUT = ("valid", "test")
-AUDIT_REVISION = 2  # goes up when the audit flags other dialogues, which outdates every stored flag
+AUDIT_REVISION = 3  # goes up when the audit flags other dialogues, which outdates every stored flag
 
 
 def limited(corpus: Corpus, limit: int | None) -> Corpus:
