@@ -45,10 +45,13 @@ class Reranker:
     """Subclass it and define `scores`. One that is also an `nn.Module` goes to the run's device.
 
     Attributes:
+        reads_grounding: Whether its contexts include the grounding and other system messages. Without them,
+            the context of a reply that opens a dialogue is empty.
         tune_examples: How many novel validation examples of each task `tune` gets. With 0 it is not called.
         tuned: What `tune` gave for this system.
     """
 
+    reads_grounding = True
     tune_examples = 0
     tuned: Any = None
 
