@@ -2,9 +2,10 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from functools import wraps
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +19,7 @@ from lightning_modules.backbones.lora import merged_for_decoding
 from lightning_modules.inference.decoding import MixStep, Steps, generate
 from lightning_modules.inference.generator import Generator, Hypothesis
 from lightning_modules.settings import DecodeSettings
-from retort_core.devices import autocast_dtype, casting_weights_once
+from retort_core.devices import autocast_dtype, casting_weights_once, in_float32
 from retort_core.errors import UserError
 from retort_core.onednn import fastest_linears
 
@@ -32,6 +33,22 @@ class TokenStates(NamedTuple):
     keys: Tensor
     final: Tensor  # what the output layer reads
     tokens: Tensor
+
+
+def _float32_outside_training(logits: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Switch autocast off for a backbone's `logits` in eval mode.
+
+    GPT-2's logits lie near -100, where bfloat16 has steps of 0.5, so its likeliest tokens would often tie.
+    """
+
+    @wraps(logits)
+    def wrapped(self: "Backbone", states: Tensor, *more: Any, **named: Any) -> Tensor:
+        if self.training or autocast_dtype(states.device) is None:
+            return logits(self, states, *more, **named)
+        with in_float32(states.device):
+            return logits(self, states.float(), *more, **named)
+
+    return wrapped
 
 
 class Backbone(Generator):
@@ -51,6 +68,11 @@ class Backbone(Generator):
     key_layers: tuple[str, ...] = ("final",)
     scores_as_it_decodes = True
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "logits" in vars(cls):
+            cls.logits = _float32_outside_training(vars(cls)["logits"])  # type: ignore[method-assign]
+
     def __init__(self, tokenizer: DialogueTokenizer) -> None:
         super().__init__()
         self.tokenizer, self.layout = tokenizer, tokenizer.layout
@@ -68,7 +90,7 @@ class Backbone(Generator):
 
     @abstractmethod
     def logits(self, states: Tensor) -> Tensor:
-        """Apply the output layer.
+        """Apply the output layer. In eval mode this runs in float32, even under mixed precision.
 
         Args:
             states: (..., width).

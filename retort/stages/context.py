@@ -24,6 +24,7 @@ class ContextUse(Stage):
     name = "context"
     settings = ("data.test_labels", "decode.seed", "trainer.precision")
     splits = ("test",)
+    revision = 2
     distributed = rounds = True
 
     def run(self, run: Run) -> dict[str, Any]:
