@@ -95,10 +95,10 @@ class _OpenRows:
         return list(map(Hypothesis, replies, totals.tolist()))
 
 
-def _on_host(scores: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
-    """Both for a single wait. float32 holds every id below 16 million exactly."""
-    scores, ids = torch.stack([scores.float(), ids]).cpu()
-    return scores, ids.long()
+def _on_host(ids: Tensor, *scores: Tensor) -> tuple[Tensor, ...]:
+    """Copy ids and their scores to the host with one wait. float32 holds every id below 16 million."""
+    copied = torch.stack([part.float() for part in (ids, *scores)]).cpu()
+    return copied[0].long(), *copied[1:]
 
 
 @torch.no_grad()
@@ -175,7 +175,7 @@ def _single_paths(
         logits = rows.next_logits()
         scores, draws = rows.ruled(logits), n if length == 0 else 1  # so that each context is read only once
         tokens = _sample(scores, randoms) if randoms else scores.argmax(dim=1, keepdim=True)
-        gains, tokens = _on_host(logits.log_softmax(dim=1).gather(1, tokens), tokens)
+        tokens, gains = _on_host(tokens, logits.log_softmax(dim=1).gather(1, tokens))
         totals, tokens = (totals + gains).view(-1, 1), tokens.flatten()
         ended = tokens == rows.eos
         if draws == 1 and not ended.any():
@@ -203,18 +203,25 @@ def _with_fewest_moves(going_on: Tensor, stopping: Tensor) -> Tensor:
 
 
 def _beam_search(rows: _OpenRows, settings: DecodeSettings, n: int) -> list[list[Hypothesis]]:
-    """An example ends once it has `beams` finished replies that its best open one does not outscore."""
+    """Search until an example has `beams` finished replies that its best open one does not outscore.
+
+    Beams are ranked by `totals`, which include the repetition penalty. `log_probabilities` do not.
+    """
     beams, examples = max(settings.beams, n), torch.arange(len(rows.ids))
     replies: list[list[tuple[float, Hypothesis]]] = [[] for _ in examples]
     finished = torch.full((len(examples), beams), -torch.inf)  # scores, best first
     totals = torch.zeros(len(examples), 1)  # the first step needs only one row per example
+    log_probabilities = torch.zeros_like(totals)
     for length in range(1, settings.reply_limit() + 1):
-        scores = rows.ruled(rows.next_logits().log_softmax(dim=1))
+        scores = rows.next_logits().log_softmax(dim=1)
         # Twice as many as there are beams, so that enough remain after those that end here.
-        gains, options = _on_host(*scores.topk(min(2 * beams, scores.shape[1])))
+        top = rows.ruled(scores).topk(min(2 * beams, scores.shape[1]))
+        options, gains, plain_gains = _on_host(top.indices, top.values, scores.gather(1, top.indices))
         candidates = (totals.reshape(-1, 1) + gains).view(len(examples), -1)
         best = candidates.topk(min(2 * beams, candidates.shape[1]))
         tokens = options.view(len(examples), -1).gather(1, best.indices)
+        extended = log_probabilities.reshape(-1, 1) + plain_gains
+        log_probabilities = extended.view(len(examples), -1).gather(1, best.indices)
         first_rows = torch.arange(len(examples))[:, None] * totals.shape[1]
         parents = first_rows + best.indices // options.shape[1]
         ends = (tokens == rows.eos) | (length == settings.reply_limit())
@@ -223,9 +230,10 @@ def _beam_search(rows: _OpenRows, settings: DecodeSettings, n: int) -> list[list
         ending = (best.values / penalty).masked_fill(~ends, -torch.inf)[:, :beams]
         place = (ending > finished[:, n - 1, None]).nonzero(as_tuple=True)
         sequences = torch.cat([rows.ids[parents[place]], tokens[place][:, None]], dim=1)
-        found = rows.hypotheses(sequences, best.values[place])
-        for example, reply in zip(examples[place[0]].tolist(), found, strict=True):
-            replies[example].append((reply.log_probability / penalty, reply))
+        found = rows.hypotheses(sequences, log_probabilities[place])
+        ranked = zip(examples[place[0]].tolist(), best.values[place].tolist(), found, strict=True)
+        for example, total, reply in ranked:
+            replies[example].append((total / penalty, reply))
         finished = torch.cat([finished, ending], dim=1).topk(beams).values
 
         kept = best.values.masked_fill(ends, -torch.inf).topk(min(beams, ends.shape[1]))
@@ -238,4 +246,5 @@ def _beam_search(rows: _OpenRows, settings: DecodeSettings, n: int) -> list[list
             same_sources=kept.values.shape == totals.shape and bool(going_on.all()),
         )
         examples, finished, totals = examples[going_on], finished[going_on], kept.values[going_on]
+        log_probabilities = log_probabilities.gather(1, kept.indices)[going_on]
     return [[reply for _, reply in sorted(found, key=lambda pair: -pair[0])[:n]] for found in replies]

@@ -18,7 +18,8 @@ class Hypothesis(NamedTuple):
 
     Attributes:
         ids: Its tokens, without the decoder's prefix and EOS.
-        log_probability: Of those ids, and of EOS unless decode.max_tokens cut the reply.
+        log_probability: Of those ids, and of EOS unless decode.max_tokens cut the reply. Decoding
+            settings, such as the repetition penalty and the temperature, do not enter it.
     """
 
     ids: list[int]
