@@ -29,7 +29,9 @@ def false_alarms(runs: list[Results]) -> Counter[str]:
             for finding in findings(group):
                 if finding.claim.startswith("other ") and "+" not in finding.claim:
                     counts["findings"] += 1
-                    counts["findings of a difference"] += finding.claim != "other cannot be told from one"
+                    counts["findings of a difference"] += (
+                        finding.claim != "other does not differ significantly from one"
+                    )
     return counts
 
 

@@ -7,12 +7,15 @@ import numpy as np
 
 from evaluation import counts
 from evaluation.metric import Metric, Replies
+from evaluation.relevance import F1Gain
 from evaluation.tallies import DistinctGrams, Tally
 from retort_core.text import word_tokens
 
 
 class Overlap(Metric):
     """A formula over the counts of tokens that reply and reference share."""
+
+    value_range = (0, 100)
 
     def __init__(self, title: str, formula: Callable[[np.ndarray], np.ndarray]) -> None:
         self.title, self.formula = title, formula
@@ -36,6 +39,8 @@ class Length(Metric):
 
 
 class Distinct(Metric):
+    value_range = (0, 100)
+
     def __init__(self, order: int) -> None:
         self.order, self.title = order, f"Dist-{order}"
 
@@ -80,6 +85,7 @@ METRICS: dict[str, Metric] = {
     **{f"dist{order}": Distinct(order) for order in counts.DISTINCT_ORDERS},
     "f1_char": Overlap("F1-char", counts.character_f1),
     "f1_word": Overlap("F1-word", counts.word_f1),
+    "f1_gain": F1Gain(),
     "sacrebleu": SacreBleu("sacreBLEU", counts.sacrebleu),
     "length": Length(),
     "verbatim": Verbatim(),

@@ -1,5 +1,6 @@
 """What a metric must say about itself to get tables, intervals, paired tests and a place in the logs."""
 
+import math
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
@@ -58,6 +59,7 @@ class Metric:
     Attributes:
         title: For tables. The default is the metric's name in the config.
         higher_is_better: None for a figure that only describes.
+        value_range: The lowest and highest possible score. Confidence intervals stay within it.
         tested: Whether it gets intervals and paired tests.
         minor: Whether narrow comparisons leave it out.
         costly: Whether validation leaves it out, as it should a metric that is paid for by the reply.
@@ -66,6 +68,7 @@ class Metric:
 
     title = ""
     higher_is_better: bool | None = True
+    value_range: tuple[float, float] = (-math.inf, math.inf)
     tested = True
     minor = False
     costly = False

@@ -30,7 +30,10 @@ def compare(
     ] = None,
     subset: Annotated[
         str | None,
-        typer.Option(help="clean, novel, leaked, or all, which brings clean and novel. Default: every one."),
+        typer.Option(
+            help="clean, novel, leaked, or all, which brings clean and novel. "
+            "Default: findings on novel examples, and a table for each subset."
+        ),
     ] = None,
     by: Annotated[str | None, typer.Option(help="Plot scores against this setting.", metavar="KEY")] = None,
     output_format: Annotated[str, typer.Option("--format", help=f"{', '.join(FORMATS)}.")] = "terminal",
@@ -74,8 +77,10 @@ def compare(
         if output_format != "terminal" and html is None:
             raise UserError(f"--format {output_format} cannot hold the plot of --by {by}. Add --html FILE.")
 
-    subsets = _SHOWN_SUBSETS[subset] if subset else SUBSETS
+    subsets = list(_SHOWN_SUBSETS[subset] if subset else SUBSETS)
     groups = compare_runs(results, against, subsets, by, _names(name or []), system)
+    for group in groups:
+        group.named_subset = subset
     if metrics and any(group.tables for group in groups):
         _choose_columns(groups, metrics)
     if html is not None:
@@ -85,6 +90,15 @@ def compare(
         typer.echo(f"Wrote {html}", err=True)
 
     notes = list(dict.fromkeys(note for group in groups for note in group.notes))
+    if output_format == "terminal" and subset is None:  # the findings' table comes right after them
+        subsets = sorted(subsets, key=lambda name: name != "novel")
+        for group in groups:
+            sizes = (
+                group.sizes
+            )  # the novel examples may be all of a wider subset, whose table then holds them
+            group.tables = dict(
+                sorted(group.tables.items(), key=lambda table: sizes[table[0]] != sizes.get("novel"))
+            )
     if replies:
         grids = [grid for group in groups for grid in layout.reply_grids(group, subset or "all", replies)]
     elif compact:

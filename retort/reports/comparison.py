@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean, stdev
 
-from evaluation.catalogue import METRICS
 from evaluation.counts import describe_replies
 from evaluation.metric import Metric
 from evaluation.predictions import Prediction
@@ -71,6 +70,7 @@ class Group:
     counts: dict[Method, list[DialogueCounts]] = field(default_factory=dict)  # of each of its runs
     tables: dict[str, list[Row]] = field(default_factory=dict)  # by subset
     notes: list[str] = field(default_factory=list)
+    named_subset: str | None = None  # the user's choice for the findings
     _scores: dict[str, dict[Method, dict[str, Score]]] = field(default_factory=dict, init=False)
 
     @property
@@ -78,11 +78,19 @@ class Group:
         return f"{self.corpus} {self.task}"
 
     @property
+    def main_subset(self) -> str:
+        """The subset that the findings are about. Only the user may choose one that includes leaks."""
+        return self.named_subset or "novel"
+
+    @property
     def sizes(self) -> dict[str, int]:
         return {subset: len(rows) for subset in SUBSETS if (rows := self.examples_of(subset))}
 
     def examples_of(self, subset: str) -> list[Prediction]:
         return [row for row in self.examples if row.is_in(subset)]
+
+    def is_testable(self, subset: str) -> bool:
+        return self.dialogues_in(subset) >= FEWEST_DIALOGUES
 
     def dialogues_in(self, subset: str) -> int:
         return len({row.dialogue for row in self.examples_of(subset)})
@@ -185,8 +193,9 @@ def _scores(
             [run[name] for run in by_run],
             estimated[name].interval if name in estimated else None,
         )
-        if interval and name in METRICS:  # percentages
-            interval = max(interval[0], 0), min(interval[1], 100)
+        if interval:
+            lowest, highest = group.metrics[name].value_range
+            interval = max(interval[0], lowest), min(interval[1], highest)
         scores[name] = Score(fmean(values), stdev(values) if len(values) > 1 else None, interval)
     return scores
 
@@ -261,7 +270,7 @@ def _notes(group: Group, runs: Sequence[Results], subsets: Sequence[str]) -> lis
             f"{several:,} of the {len(group.examples):,} {group.task} examples have several references, and "
             "every system's BLEU and F1 use them all."
         )
-    if any(group.dialogues_in(name) < FEWEST_DIALOGUES for name in group.tables):
+    if not all(map(group.is_testable, group.tables)):
         notes.append(f"A subset with fewer than {FEWEST_DIALOGUES} dialogues gets no intervals and no tests.")
     if subsets and not group.tables:
         notes.append(f"{group.title} has no {subsets[0]} test examples.")

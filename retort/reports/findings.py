@@ -11,11 +11,9 @@ from evaluation.context_use import log_ratio_over_seeds
 from evaluation.significance import FEWEST_DIALOGUES, SIGNIFICANT, Difference, holm
 from retort.reports.comparison import DAGGER, Group
 from retort.reports.display import gap_text, score_text
-from retort.reports.layout import MORE_SEEDS
 from retort.reports.methods import Method
 
-_HEADLINE_METRICS = ("bleu1", "bleu2", "bleu4")  # and those that the runs have added
-_KNN_METRIC = "bleu4"  # which kNN-Chat's paper leads with
+RELEVANCE = "f1_gain"  # BLEU and F1 would rank one constant sentence above people's replies
 _GOOD_RECALL = 0.9
 
 
@@ -25,6 +23,7 @@ class Finding(NamedTuple):
     of_checkpoints: bool = False  # so another seed may undo it
     merit: float = 0  # of the same claim in several tasks, the one with the least is quoted
     tasks: str = ""  # those of a run's tasks that it holds for, in words
+    baseline: str | None = None  # the one that its figures quote
 
     @property
     def ending(self) -> str:
@@ -65,18 +64,45 @@ class Gap(NamedTuple):
 
 
 def findings(group: Group) -> list[Finding]:
-    """About the system that the others are tested against, on the examples that training gives away least."""
-    if (subset := fairest_subset(group)) is None:
-        clean = group.dialogues_in("clean")
-        figures = f"{clean}, where it takes {FEWEST_DIALOGUES}"
-        found = [Finding("Too few test dialogues are clean to compare the systems", figures, merit=clean)]
-    else:
-        found = list(_against_baselines(group, subset))
+    """Describe the system that the others are tested against, on the group's main subset."""
+    subset = group.main_subset
+    if group.is_testable(subset):
+        found = [*_against_baselines(group), *_lookup(group)]
         for method in (row for row in group.methods if row.is_trained and row is not group.against):
             is_its_knn = method.system == "knn" and group.against.stands_for(method.runs[0])
-            found.append((_knn if is_its_knn else _rival)(group, method, subset))
-        found += _perplexities(group, subset)
+            found.append((_knn if is_its_knn else _rival)(group, method))
+        found += _perplexities(group)
+    else:
+        count = group.dialogues_in(subset)
+        kind = "test" if subset == "all" else f"{subset} test"
+        claim = f"There are too few {kind} dialogues to compare the systems"
+        found = [Finding(claim, f"{count}, where a verdict needs {FEWEST_DIALOGUES}", merit=count)]
     return [*found, *_context(group), *_poor_indexes(group), *_language(group)]
+
+
+def judged_subsets(group: Group) -> list[str]:
+    """Return the subsets that get verdicts. Leaked examples stand beside novel ones, to show memorisation."""
+    if not group.is_testable(group.main_subset):
+        return []
+    if group.named_subset is None and group.is_testable("leaked"):
+        return [group.main_subset, "leaked"]
+    return [group.main_subset]
+
+
+def shown_subsets(group: Group) -> list[str]:
+    """Return the subsets that get verdicts or, if there are none, the narrowest one that has examples."""
+    nonempty = (name for name in (group.main_subset, "clean", "leaked") if name in group.sizes)
+    return judged_subsets(group) or [next(nonempty)]
+
+
+def headline_metrics(group: Group) -> list[str]:
+    """Return the metrics that findings rank replies by: relevance, and any that the runs have added."""
+    added = [
+        name
+        for name, metric in group.metrics.items()
+        if name not in (*METRICS, "perplexity") and metric.higher_is_better is not None
+    ]
+    return [RELEVANCE, *added]
 
 
 def findings_across_tasks(groups: Sequence[Group]) -> list[Finding]:
@@ -106,48 +132,34 @@ def _named_tasks(chosen: Collection[str], tasks: Sequence[str]) -> str:
 
 
 def findings_title(group: Group) -> str:
-    subset = fairest_subset(group)
-    if subset is None:
+    subset = group.main_subset
+    if not group.is_testable(subset):
         return group.title
-    return f"{group.title}, {group.sizes[subset]:,} {subset} examples" + " (too few are novel)" * (
-        subset == "clean"
-    )
+    if subset == "all":
+        return f"{group.title}, all {group.sizes[subset]:,} examples"
+    return f"{group.title}, {group.sizes[subset]:,} {subset} examples"
 
 
-def findings_legend(groups: Sequence[Group]) -> str:
-    legend = ["Brackets hold 95% intervals."]
-    if any(fairest_subset(group) == "clean" for group in groups):
-        legend += [
-            f"It takes {FEWEST_DIALOGUES} novel test dialogues to tell a gain from a leak, since the clean "
-            "ones include paraphrases of training dialogues."
-        ]
-    if any(finding.of_checkpoints for group in groups for finding in findings(group)):
-        legend += [f"{DAGGER} This holds for single checkpoints, and another seed may undo it.", MORE_SEEDS]
-    return " ".join(legend)
-
-
-def short_legend(groups: Sequence[Group], found: Sequence[Finding]) -> str:
-    """For a run's summary, which shows `found`."""
-    subsets = {fairest_subset(group) or "clean" for group in groups if "clean" in group.sizes}
+def findings_legend(groups: Sequence[Group], found: Sequence[Finding]) -> str:
+    """Explain the terms and marks in `found`, which are the findings that are shown for `groups`."""
+    subsets = {subset for group in groups for subset in shown_subsets(group)}
     sentences = {
-        f"{DAGGER} Another seed may undo this; try -m seed=0,1,2.": any(
+        f"{DAGGER} Another training seed may undo this; try -m seed=0,1,2.": any(
             finding.of_checkpoints for finding in found
         ),
         "Intervals are 95%.": any("(" in finding.figures for finding in found),
-        "Novel examples neither copy nor paraphrase a training dialogue.": "novel" in subsets,
-        "Too few examples are novel, and clean ones include paraphrases of training dialogues.": (
-            "clean" in subsets
+        "F1-gain is word overlap with the reference, above chance. It measures relevance, not quality.": True,
+        "Novel examples neither copy nor paraphrase a training dialogue.": any(
+            group.main_subset == "novel" for group in groups
         ),
-        "Leaked examples nearly copy a training dialogue.": any(
-            "clean" not in group.sizes for group in groups
+        "Leaked examples nearly copy a training dialogue.": "leaked" in subsets,
+        "Clean examples include paraphrases of training dialogues.": "clean" in subsets,
+        "retort compare --subset clean gives verdicts that include such paraphrases.": any(
+            not group.named_subset and not group.is_testable("novel") and group.is_testable("clean")
+            for group in groups
         ),
     }
     return " ".join(sentence for sentence, applies in sentences.items() if applies)
-
-
-def fairest_subset(group: Group) -> str | None:
-    """The subset that training gives away least, of those with enough dialogues for a test."""
-    return next((name for name in ("novel", "clean") if group.dialogues_in(name) >= FEWEST_DIALOGUES), None)
 
 
 def _gaps(group: Group, method: Method, cells: Sequence[tuple[str, str]]) -> dict[tuple[str, str], Gap]:
@@ -163,84 +175,89 @@ def _gaps(group: Group, method: Method, cells: Sequence[tuple[str, str]]) -> dic
     return {cell: gap._replace(p_value=p) for (cell, gap), p in zip(gaps.items(), corrected, strict=True)}
 
 
-def _headline_gaps(group: Group, method: Method, subset: str) -> list[Gap]:
-    added = [
-        name
-        for name, metric in group.metrics.items()
-        if name not in (*METRICS, "perplexity") and metric.higher_is_better is not None
-    ]
-    return list(_gaps(group, method, [(subset, name) for name in (*_HEADLINE_METRICS, *added)]).values())
+def _headline_gaps(group: Group, method: Method) -> dict[str, Gap]:
+    """Return the row's gaps on the main subset, by metric."""
+    gaps = _gaps(group, method, [(group.main_subset, name) for name in headline_metrics(group)])
+    return {name: gap for (_, name), gap in gaps.items()}
 
 
-def _against_baselines(group: Group, subset: str) -> Iterator[Finding]:
-    """It quotes the model's worst showing."""
-    gaps = [
-        (method.label, gap)
-        for method in group.methods
-        if not method.is_trained
-        for gap in _headline_gaps(group, method, subset)
-    ]
-    if not gaps:
-        return
-    beats_all = [all(other.sign < 0 for _, other in gaps if other.title == gap.title) for _, gap in gaps]
-    if any(beats_all):
-        verdict = "beats the baselines" + " in only some scores" * (not all(beats_all))
-    else:
-        verdict = (
-            f"does not {'beat' if any(gap.sign > 0 for _, gap in gaps) else 'clearly beat'} the baselines"
+def _against_baselines(group: Group) -> Iterator[Finding]:
+    """Give a verdict for each headline metric, and quote the baseline that the model does worst against."""
+    gaps = {method: _headline_gaps(group, method) for method in group.methods if not method.is_trained}
+    for name in headline_metrics(group):
+        column = [(method, by_metric[name]) for method, by_metric in gaps.items() if name in by_metric]
+        if not column:
+            continue
+        baseline, worst = max(column, key=lambda pair: (pair[1].sign, pair[1].gain))
+        verdict = {-1: "beats", 0: "does not clearly beat", 1: "does not beat"}[worst.sign]
+        quality = "relevance" if name == RELEVANCE else worst.title
+        yield Finding(
+            f"{group.against.label} {verdict} the baselines in {quality} on {group.main_subset} examples",
+            worst.text(f" against {baseline.label}", flipped=True),
+            not worst.difference.of_methods,
+            -worst.gain,
+            baseline=baseline.system,
         )
-    label, worst = max(gaps, key=lambda pair: (pair[1].sign, pair[1].lead))
-    figures = worst.text(f" against {label}", flipped=True)
-    yield Finding(f"{group.against.label} {verdict}", figures, not worst.difference.of_methods, -worst.gain)
 
 
-def _rival(group: Group, method: Method, subset: str) -> Finding:
-    """It quotes the clearest gap in each direction that is found, or else the nearest to one."""
-    gaps = sorted(_headline_gaps(group, method, subset), key=lambda gap: -abs(gap.lead))
+def _lookup(group: Group) -> Iterator[Finding]:
+    """Say so if looking a reply up in the training data beats the model on leaked examples."""
+    if "leaked" not in judged_subsets(group)[1:]:
+        return
+    for method in (row for row in group.methods if row.system == "copy"):
+        for gap in _gaps(group, method, [("leaked", RELEVANCE)]).values():
+            if gap.sign > 0:
+                claim = f"Lookup ({method.label}) beats {group.against.label} on leaked examples"
+                yield Finding(claim, gap.text(), not gap.difference.of_methods, gap.gain, baseline="copy")
+
+
+def _rival(group: Group, method: Method) -> Finding:
+    """Quote the clearest significant gap in each direction, or else the nearest to one."""
+    gaps = sorted(_headline_gaps(group, method).values(), key=lambda gap: -abs(gap.lead))
     clearest = {sign: signed[0] for sign in (1, -1) if (signed := [gap for gap in gaps if gap.sign == sign])}
-    verdict = {
-        (): "cannot be told from",
-        (1,): "scores above",
-        (-1,): "scores below",
-        (1, -1): "wins some scores and loses others against",
-    }[tuple(clearest)]
+    claim = {
+        (): "{} does not differ significantly from {}",
+        (1,): "{} scores above {}",
+        (-1,): "{} scores below {}",
+        (1, -1): "{} wins some scores and loses others against {}",
+    }[tuple(clearest)].format(method.label, group.against.label)
     is_single = not gaps[0].difference.of_methods
-    is_retrained = is_single and not method.shares_checkpoints(group.against)
-    claim = "With these checkpoints, " * is_retrained + f"{method.label} {verdict} {group.against.label}"
+    if is_single and not method.shares_checkpoints(group.against):
+        claim = f"With these checkpoints, {claim}"
     quoted = list(clearest.values()) or gaps[:1]
     return Finding(claim, ", ".join(gap.text() for gap in quoted), is_single, quoted[-1].gain)
 
 
-def _knn(group: Group, method: Method, subset: str) -> Finding:
-    cells = [(name, _KNN_METRIC) for name in (subset, "leaked") if name in group.sizes]
-    gaps = {name: gap for (name, _), gap in _gaps(group, method, cells).items()}
-    fair, helps_leaks = gaps[subset], "leaked" in gaps and gaps["leaked"].sign > 0
-    verdict = {
-        1: f"helps on {subset} examples",
-        0: "helps only on leaked examples"
-        if helps_leaks
-        else f"makes no clear difference on {subset} examples",
-        -1: f"hurts on {subset} examples" + ", and helps only on leaked ones" * helps_leaks,
-    }[fair.sign]
-    quotes_both = helps_leaks and fair.sign < 1
-    figures = ", ".join(gap.text(f" on {name}") for name, gap in gaps.items()) if quotes_both else fair.text()
+def _gaps_by_subset(group: Group, method: Method, metric: str) -> dict[str, Gap]:
+    gaps = _gaps(group, method, [(subset, metric) for subset in judged_subsets(group)])
+    return {subset: gap for (subset, _), gap in gaps.items()}
+
+
+def _knn(group: Group, method: Method) -> Finding:
+    subset, gaps = group.main_subset, _gaps_by_subset(group, method, RELEVANCE)
+    main = gaps[subset]
+    helps_only_leaks = main.sign < 1 and "leaked" in gaps and gaps["leaked"].sign > 0
+    if helps_only_leaks:
+        verdict = "helps only on leaked examples" + (", and hurts on novel ones" if main.sign else "")
+        figures = ", ".join(gap.text(f" on {name}") for name, gap in gaps.items())
+    else:
+        effect = {1: "helps", 0: "makes no clear difference", -1: "hurts"}[main.sign]
+        verdict, figures = f"{effect} on {subset} examples", main.text()
     name = "kNN" if sum(row.system == "knn" for row in group.methods) == 1 else f"kNN ({method.label})"
-    return Finding(f"{name} {verdict}", figures, not fair.difference.of_methods, fair.gain)
+    return Finding(f"{name} {verdict}", figures, not main.difference.of_methods, main.gain)
 
 
-def _perplexities(group: Group, subset: str) -> Iterator[Finding]:
-    """What kNN or exemplars do to the same model's perplexity, on fair and on leaked examples."""
+def _perplexities(group: Group) -> Iterator[Finding]:
+    """Say what kNN or exemplars do to the perplexity of the same model."""
     for method in (row for row in group.methods if row.system in ("knn", "model+exemplars")):
-        cells = [(name, "perplexity") for name in (subset, "leaked") if name in group.sizes]
         if "perplexity" not in group.metrics or not method.shares_checkpoints(group.against):
             continue
-        gaps = {name: gap._replace(title="on") for (name, _), gap in _gaps(group, method, cells).items()}
-        if fair := gaps.get(subset):
-            verdict = {1: "lowers", 0: "does not clearly change", -1: "raises"}[fair.sign]
-            figures = ", ".join(gap.text(f" {name}") for name, gap in gaps.items())
-            yield Finding(
-                f"{method.label} {verdict} perplexity", figures, not fair.difference.of_methods, fair.gain
-            )
+        gaps = _gaps_by_subset(group, method, "perplexity")
+        if main := gaps.get(group.main_subset):
+            verdict = {1: "lowers", 0: "does not clearly change", -1: "raises"}[main.sign]
+            figures = ", ".join(gap._replace(title="on").text(f" {name}") for name, gap in gaps.items())
+            claim = f"{method.label} {verdict} perplexity"
+            yield Finding(claim, figures, not main.difference.of_methods, main.gain)
 
 
 def _context(group: Group) -> Iterator[Finding]:
@@ -253,6 +270,8 @@ def _context(group: Group) -> Iterator[Finding]:
         for name in ("perplexity", "shuffled_perplexity")
     )
     figures = f"perplexity {true:.1f}, or {shuffled:.1f} with shuffled ones"
+    if (subset := next(iter(by_seed.values()))["subset"]) != group.main_subset:
+        figures = f"on {subset} examples, {figures}"
     if (log_ratio := log_ratio_over_seeds(list(by_seed.values()))) is None:
         yield Finding(
             f"There are too few dialogues to test {model.label}'s use of context",

@@ -1,7 +1,7 @@
 """What ends a run in the terminal: the findings, and one small table with a row for each task."""
 
 from collections.abc import Sequence
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from statistics import fmean
 
 from rich.cells import cell_len, chop_cells
@@ -13,34 +13,36 @@ from evaluation.catalogue import METRICS
 from retort.reports.comparison import Group, compare_runs
 from retort.reports.display import plain, score_text, visible
 from retort.reports.findings import (
+    RELEVANCE,
     Finding,
-    fairest_subset,
     findings,
     findings_across_tasks,
     findings_legend,
     findings_title,
-    short_legend,
+    headline_metrics,
+    shown_subsets,
 )
 from retort.run.folder import RunFolder
 from retort.run.run import Run
 
-_MAIN_METRIC = "bleu2"
-_FURTHER_METRICS = ("bleu4", "dist2", "f1_word", "bleu1", "dist1")  # after the run's extra ones
+_FURTHER_METRICS = ("bleu2", "perplexity", "bleu4", "dist2", "f1_word", "bleu1", "dist1")
 _MOST_FINDING_LINES = 12  # beyond these, the findings leave their figures to the report
 _GAP = "   "  # between two metrics
 
 Block = tuple[list[str], list[str]]  # the lines of some columns' heading, and of their rows
+TableRow = tuple[Group, str]  # a task and one of its subsets
 
 
 def print_findings(groups: Sequence[Group], console: Console) -> None:
     """Each task's findings in full."""
-    for group in groups:
+    found = [findings(group) for group in groups]
+    for group, of_group in zip(groups, found, strict=True):
         console.print()
         _print(console, plain(findings_title(group), "bold cyan"))
-        for line in _finding_lines(findings(group), console):
+        for line in _finding_lines(of_group, console):
             console.print(line)
     console.print()
-    _print(console, plain(findings_legend(groups), "dim"))
+    _print(console, plain(findings_legend(groups, list(chain(*found))), "dim"))
 
 
 def print_summary(folder: RunFolder, console: Console) -> None:
@@ -51,20 +53,23 @@ def print_summary(folder: RunFolder, console: Console) -> None:
     if len(_finding_lines(found, console)) > _MOST_FINDING_LINES:
         found = [finding._replace(figures="") for finding in found]
     title = findings_title(groups[0]) if len(groups) == 1 else f"{groups[0].corpus}, {len(groups)} tasks"
-    baseline = _best_baseline(groups)
-    legend = short_legend(groups, found)
-    if baseline:
-        legend += f" The best baseline is {baseline}: {BASELINES[baseline].meaning}."
+    rows = [(group, subset) for group in groups for subset in shown_subsets(group)]
+    quoted = [finding.baseline for finding in found if finding.baseline]
+    baselines = list(dict.fromkeys(quoted)) or _best_baseline(rows)
+    legend = [
+        findings_legend(groups, found),
+        *(f"{name} gives {BASELINES[name].meaning}." for name in baselines),
+    ]
 
     console.print()
     _print(console, plain(title, "bold cyan"))
     for line in _finding_lines(found, console):
         console.print(line)
     console.print()
-    for line in _table(groups, [*results.trained_systems, *filter(None, [baseline])], console.width):
+    for line in _table(rows, [*results.trained_systems, *baselines], console.width):
         console.print(line, soft_wrap=True)
     console.print()
-    _print(console, plain(legend.strip(), "dim"))
+    _print(console, plain(" ".join(legend), "dim"))
     _print(console, plain(results.signature, "dim"))
     for note in results.notes:
         _print(console, plain(f"Note: {note}", "yellow"))
@@ -89,51 +94,55 @@ def _finding_lines(found: Sequence[Finding], console: Console) -> list[Text]:
     return [line for sentence in sentences for line in _wrapped(sentence, console, indent=2)]
 
 
-def _shown_subset(group: Group) -> str:
-    """Where no subset is large enough for a verdict, leaked examples are still left out if any remain."""
-    return fairest_subset(group) or ("clean" if "clean" in group.sizes else "leaked")
-
-
-def _score(group: Group, system: str, metric: str) -> float | None:
-    for method, scores in group.scores(_shown_subset(group)).items():
+def _score(row: TableRow, system: str, metric: str) -> float | None:
+    group, subset = row
+    for method, scores in group.scores(subset).items():
         if method.system == system and metric in scores:
             return scores[metric].value
     return None
 
 
-def _best_baseline(groups: Sequence[Group]) -> str | None:
-    baselines = [method.system for method in groups[0].methods if not method.is_trained]
-    means = {name: fmean(_score(group, name, _MAIN_METRIC) or 0 for group in groups) for name in baselines}
-    return max(means, key=means.__getitem__, default=None)
+def _best_baseline(rows: Sequence[TableRow]) -> list[str]:
+    """Return the most relevant baseline, if the run has any, for a summary whose findings quote none."""
+    names = [method.system for method in rows[0][0].methods if not method.is_trained]
+    return sorted(names, key=lambda name: -fmean(_score(row, name, RELEVANCE) or 0 for row in rows))[:1]
 
 
-def _table(groups: Sequence[Group], systems: Sequence[str], width: int) -> list[Text]:
+def _table(rows: Sequence[TableRow], systems: Sequence[str], width: int) -> list[Text]:
     """The systems side by side under each metric, for as many metrics as fit."""
     labels = [("task", "examples")]
-    labels += [
-        (group.task, f"{group.sizes[_shown_subset(group)]:,} {_shown_subset(group)}") for group in groups
-    ]
+    labels += [(group.task, f"{group.sizes[subset]:,} {subset}") for group, subset in rows]
     left, right = (max(map(cell_len, column)) for column in zip(*labels, strict=True))
-    heading, *rows = (f"{task:<{left}}  {examples:>{right}}" for task, examples in labels)
-    blocks: list[Block] = [([heading], rows)]
+    heading, *names = (f"{task:<{left}}  {examples:>{right}}" for task, examples in labels)
+    blocks: list[Block] = [([heading], names)]
     room = free = width - cell_len(heading) - len(_GAP)
-    extra = [name for name in groups[0].metrics if name not in METRICS]
-    for metric in (_MAIN_METRIC, *extra, *_FURTHER_METRICS):
-        block = _metric_block(groups, systems, metric, room)
+    group = rows[0][0]
+    added = [
+        name
+        for name, metric in group.metrics.items()
+        if name not in METRICS and metric.higher_is_better is None
+    ]
+    for metric in (*headline_metrics(group), *added, *_FURTHER_METRICS):
+        scored = [
+            system for system in systems if any(_score(row, system, metric) is not None for row in rows)
+        ]
+        if not scored:
+            continue
+        block = _metric_block(rows, scored, metric, room)
         if len(blocks) == 1 or cell_len(block[1][0]) <= free:
             blocks.append(block)
             free -= cell_len(block[1][0]) + len(_GAP)
     height = max(len(lines) for lines, _ in blocks)
-    columns = [[" " * cell_len(rows[0])] * (height - len(lines)) + lines + rows for lines, rows in blocks]
+    columns = [[" " * cell_len(body[0])] * (height - len(lines)) + lines + body for lines, body in blocks]
     return [
         Text(_GAP.join(cells).rstrip(), style="bold" * (number < height))
         for number, cells in enumerate(zip(*columns, strict=True))
     ]
 
 
-def _metric_block(groups: Sequence[Group], systems: Sequence[str], metric: str, room: int) -> Block:
+def _metric_block(rows: Sequence[TableRow], systems: Sequence[str], metric: str, room: int) -> Block:
     """A system's name breaks before each of its parts, and within them if the columns would not fit."""
-    cells = [[score_text(_score(group, system, metric)) for system in systems] for group in groups]
+    cells = [[score_text(_score(row, system, metric)) for system in systems] for row in rows]
     widest = max((room + 1) // len(systems) - 1, *(len(cell) for row in cells for cell in row))
     names = [
         [
@@ -149,8 +158,8 @@ def _metric_block(groups: Sequence[Group], systems: Sequence[str], metric: str, 
         " ".join(" " * (width - cell_len(cell)) + cell for cell, width in zip(row, widths, strict=True))
         for row in (*headings, *cells)
     ]
-    lines.insert(0, f"{visible(groups[0].metrics[metric].title)} ")
+    lines.insert(0, f"{visible(rows[0][0].metrics[metric].title)} ")
     total = max(map(cell_len, lines))
     lines[0] += "─" * (total - cell_len(lines[0]))
     lines = [line + " " * (total - cell_len(line)) for line in lines]
-    return lines[: -len(groups)], lines[-len(groups) :]
+    return lines[: -len(rows)], lines[-len(rows) :]

@@ -50,6 +50,7 @@ class Score(Stage):
     settings = ("metrics",)
     splits = ("train", "earlier", "test", "references")
     writes = ("metrics.json",)
+    revision = 2
     is_shared = False  # `retort measure` may have added to it
 
     def __init__(

@@ -18,7 +18,6 @@ from retort.reports import formats
 from retort.reports.compact import compact_grids
 from retort.reports.display import subset_title
 from retort.reports.dot_plot import dot_plots
-from retort.reports.findings import fairest_subset
 from retort.reports.html import page_template
 from retort.reports.layout import Grid, Line, explanation, measured_metrics
 from retort.studies.costs import bytes_text, duration_text
@@ -61,10 +60,9 @@ class Report:
 
     @property
     def headline(self) -> list[Grid]:
-        """The table of the fairest subset that every task has."""
-        subsets = {fairest_subset(group) for group in self.groups}
-        first = "all" if None in subsets else "clean" if "clean" in subsets else "novel"
-        return compact_grids(self.groups, [first]) or compact_grids(self.groups, SUBSETS)[:1]
+        """The table of the novel examples or, if some task has none, of all examples."""
+        subset = "novel" if all("novel" in group.sizes for group in self.groups) else "all"
+        return compact_grids(self.groups, [subset]) or compact_grids(self.groups, SUBSETS)[:1]
 
     @property
     def omissions(self) -> list[str]:

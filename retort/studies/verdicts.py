@@ -11,7 +11,6 @@ from evaluation.significance import FEWEST_DIALOGUES, SIGNIFICANT, Difference, E
 from evaluation.subsets import dialogue_positions
 from retort.reports.comparison import Group
 from retort.reports.display import gap_text, p_value_text
-from retort.reports.findings import fairest_subset
 from retort.reports.layout import Grid, Line
 from retort.reports.methods import Method
 from retort.studies.definition import Claim
@@ -97,7 +96,7 @@ def _tests(number: int, claim: Claim, subset: str, groups: Sequence[Group]) -> I
             )
         for ours, theirs in pairs:
             group = ours[0]
-            chosen = subset or fairest_subset(group) or "novel"
+            chosen = subset or "novel"
             yield _test(
                 replace(blank, corpus=group.corpus, task=group.task, subset=chosen), chosen, ours, theirs
             )

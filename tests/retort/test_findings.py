@@ -41,28 +41,25 @@ def run(tmp_path):
         (lambda row: row.prediction if row.novel else row.reference, "kNN helps only on leaked examples"),
         (
             lambda row: row.reference if row.leaked else "w1",
-            "kNN hurts on novel examples, and helps only on leaked ones",
+            "kNN helps only on leaked examples, and hurts on novel ones",
         ),
         (lambda row: row.prediction, "kNN makes no clear difference on novel examples"),
     ],
 )
 def test_knn_is_judged_on_novel_examples_and_on_leaks(run, reply, claim):
     rewrite(run, "knn", reply)
-    line = compared(run.path, "--subset", "novel")["en-en", "novel", "tiny + knn", "bleu4"]
+    line = compared(run.path, "--subset", "novel")["en-en", "novel", "tiny + knn", "f1_gain"]
     gap, low, high = (f"{float(line[key]):.2f}" for key in ("gap", "gap_low", "gap_high"))
-    assert re.match(rf"†: \+?{gap} BLEU-4( on novel)? \({low} to {high}\)", claims(run)[claim])
+    assert re.match(rf"†: \+?{gap} F1-gain( on novel)? \({low} to {high}\)", claims(run)[claim])
 
 
 def test_the_model_must_beat_every_baseline(run):
-    assert claims(run)["tiny beats the baselines"].startswith("†: +")
-    rewrite(run, "constant", lambda row: " ".join(sorted(row.reference.split())))
-    assert re.match(
-        r"†: -\S+ BLEU-1 against constant", claims(run)["tiny beats the baselines in only some scores"]
-    )
+    claim = "tiny {} the baselines in relevance on novel examples"
+    assert claims(run)[claim.format("beats")].startswith("†: +")
     rewrite(run, "constant", lambda row: row.prediction)
-    assert "against constant" in claims(run)["tiny does not clearly beat the baselines"]
+    assert "against constant" in claims(run)[claim.format("does not clearly beat")]
     rewrite(run, "constant", lambda row: row.reference)
-    assert "against constant" in claims(run)["tiny does not beat the baselines"]
+    assert re.match(r"†: -\S+ F1-gain against constant", claims(run)[claim.format("does not beat")])
 
 
 def test_single_checkpoints_are_marked_and_told_how_to_get_seeds(run, tmp_path):
@@ -81,7 +78,7 @@ def test_every_row_gets_a_finding(tmp_path):
         for name in "abcdefgh"
     ]
     text = command_output(compare, *(run.path for run in runs), "--subset", "novel", "--metrics", "bleu1")
-    assert re.findall(r"(\w) cannot be told from a", text) == list("bcdefgh")
+    assert re.findall(r"(\w) does not differ significantly from a", text) == list("bcdefgh")
 
 
 def test_a_poor_index_is_named(tmp_path):
@@ -96,12 +93,7 @@ def test_a_few_dialogues_give_no_verdict_and_no_p(tmp_path):
     assert {subset for (_, subset, _, _), line in compared(run.path).items() if line["p"] or line["low"]} == {
         "all"
     }
-    assert list(claims(run)) == ["Too few test dialogues are clean to compare the systems"]
-
-
-def test_findings_that_must_count_paraphrases_say_so(tmp_path):
-    text = " ".join(command_output(compare, made_up_run(tmp_path, dialogues=16).path).split())
-    assert "clean examples (too few are novel)" in text and "include paraphrases" in text
+    assert list(claims(run)) == ["There are too few novel test dialogues to compare the systems"]
 
 
 @pytest.mark.parametrize(
@@ -114,5 +106,7 @@ def test_the_terminal_opens_with_the_findings(run, low, claim):
     output = io.StringIO()
     print_summary(run, Console(file=output, width=80))
     for text in (output.getvalue(), command_output(compare, run.path)):
-        assert re.match(r"demo en-en, \d+ novel examples tiny beats the baselines†", " ".join(text.split()))
+        assert re.match(
+            r"demo en-en, \d+ novel examples tiny beats the baselines in relevance", " ".join(text.split())
+        )
         assert claim in text

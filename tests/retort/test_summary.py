@@ -57,25 +57,24 @@ def add_metric(folder, name, title, value):
         write_json(folder.counts(system), rows)
 
 
-@pytest.mark.parametrize(("dialogues", "subset"), [(24, "novel"), (16, "clean")])
-def test_a_row_has_its_tasks_scores_on_the_fairest_subset(tmp_path, dialogues, subset):
+@pytest.mark.parametrize("dialogues", [24, 16])
+def test_a_row_has_its_tasks_scores_on_the_novel_examples(tmp_path, dialogues):
     folder = made_up_run(tmp_path, {"data.tasks": ["en-en", "en-zh"]}, dialogues=dialogues)
     lines, scores = summary_of(folder), read_json(folder.metrics)["systems"]
     best = max(
         ("copy", "parrot", "random", "constant"),
-        key=lambda name: sum(subsets[subset]["bleu2"] for subsets in scores[name].values()),
+        key=lambda name: sum(subsets["novel"]["f1_gain"] for subsets in scores[name].values()),
     )
     assert row_of(lines, "task") == ["task", "examples", *["model", "knn", best] * 3]
-    assert re.search(r"BLEU-2 ─+ BLEU-4 ─+ Dist-2 ─+ task", as_text(lines))
+    assert re.search(r"F1-gain ─+ BLEU-2 ─+ BLEU-4 ─+ task", as_text(lines))
     for task in ("en-en", "en-zh"):
         expected = [
-            f"{scores[system][task][subset][metric]:.2f}"
-            for metric in ("bleu2", "bleu4", "dist2")
+            f"{scores[system][task]['novel'][metric]:.2f}"
+            for metric in ("f1_gain", "bleu2", "bleu4")
             for system in ("model", "knn", best)
         ]
-        assert row_of(lines, task) == [task, str(scores["model"][task][subset]["n"]), subset, *expected]
-    assert f"The best baseline is {best}:" in as_text(lines)
-    assert ("clean ones include paraphrases" in as_text(lines)) == (subset == "clean")
+        assert row_of(lines, task) == [task, str(scores["model"][task]["novel"]["n"]), "novel", *expected]
+    assert f"{best} gives " in as_text(lines)
 
 
 def test_a_verdict_is_said_once_and_one_that_differs_is_not_hidden(tmp_path):
@@ -91,10 +90,10 @@ def test_a_verdict_is_said_once_and_one_that_differs_is_not_hidden(tmp_path):
     write_predictions(folder.predictions("knn"), [replace(row, prediction=reply(row)) for row in rows])
     lines = summary_of(folder)
     text = as_text(lines)
-    assert text.count("beats the baselines") == 1 and "tiny beats the baselines† (all tasks): " in text
+    assert text.count("beats the baselines") == 1 and "on novel examples† (all tasks): " in text
     assert "kNN helps on novel examples† (all but de-it): at worst, in de-en, +" in text
-    assert "kNN makes no clear difference on novel examples† (de-it): 0.00 BLEU-4" in text
-    assert "† Another seed may undo this" in text and "Note: Toy." in text
+    assert "kNN makes no clear difference on novel examples† (de-it): 0.00 F1-gain" in text
+    assert "† Another training seed may undo this" in text and "Note: Toy." in text
     assert len(lines) <= 22
 
 
@@ -104,7 +103,7 @@ def test_nine_tasks_eight_systems_and_an_extra_metric_fit_a_screen(tmp_path):
     add_metric(folder, "calm", "Calm", 0.25)
     lines = summary_of(folder)
     names = r"(model knn model knn \w+ ){2}task examples( \+mbr){4}"
-    assert re.search(rf"BLEU-2 ─+ Calm ─+ {names}", as_text(lines)), lines
+    assert re.search(rf"F1-gain ─+ Calm ─+ {names}", as_text(lines)), lines
     assert all(row_of(lines, task)[-5:] == ["0.25"] * 5 for task in NINE_TASKS)
     assert len(lines) <= 30
 
@@ -114,16 +113,18 @@ def test_many_systems_with_long_names_all_get_a_verdict_and_a_column(tmp_path):
     rerankers = [f"a_long_reranker_{number}" for number in range(6)]
     add_systems(folder, [f"model+{name}" for name in rerankers])
     lines = summary_of(folder)
-    assert all(f"tiny + {name} cannot be told from tiny" in as_text(lines) for name in rerankers)
+    assert all(
+        f"tiny + {name} does not differ significantly from tiny" in as_text(lines) for name in rerankers
+    )
     assert len(row_of(lines, "en-en")[3:]) == 9 and len(lines) <= 24
 
 
-@pytest.mark.parametrize(("leaked_every", "subset"), [(3, "clean"), (1, "leaked")])
+@pytest.mark.parametrize(("leaked_every", "subset"), [(3, "novel"), (1, "leaked")])
 def test_too_few_dialogues_for_a_verdict_still_give_scores_and_name_their_subset(
     tmp_path, leaked_every, subset
 ):
     lines = summary_of(made_up_run(tmp_path, {"knn.name": "none"}, leaked_every=leaked_every))
-    assert row_of(lines, "en-en")[2] == subset and "Too few test dialogues are clean" in as_text(lines)
+    assert row_of(lines, "en-en")[2] == subset and "too few novel test dialogues" in as_text(lines)
     assert ("Leaked examples nearly copy" in as_text(lines)) == (subset == "leaked")
 
 

@@ -1,0 +1,83 @@
+"""`f1_gain`: the word overlap between a reply and its reference, above what chance would give."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.sparse import csr_matrix
+
+from evaluation.metric import Metric, Replies
+from retort_core.text import word_tokens
+
+OTHER_REFERENCES = 32
+
+
+class F1Gain(Metric):
+    """A reply's word F1 against its own reference, minus its mean F1 against those of other dialogues.
+
+    Common words overlap with every reference, so a reply that ignores its context scores 0 on average.
+    """
+
+    title, value_range = "F1-gain", (-100, 100)
+
+    def applies(self, replies: Replies) -> bool:
+        return len(replies.dialogues) > 1
+
+    def counts(self, replies: Replies) -> np.ndarray:
+        scorer = _WordF1(replies)
+        dialogues = np.unique([row.dialogue for row in replies], return_inverse=True)[1]
+        partners = _partners(len(replies))
+        is_other = dialogues[partners] != dialogues
+        others = is_other.sum(axis=0)
+        chance = (np.array([scorer.against(row) for row in partners]) * is_other).sum(axis=0)
+        gains = scorer.against(np.arange(len(replies))) - chance / np.maximum(others, 1)
+        # A dialogue that holds nearly all of the examples may leave a reply with no partner.
+        return np.column_stack([gains * (others > 0), others > 0])
+
+
+def _partners(examples: int) -> np.ndarray:
+    """Choose the examples whose references stand for chance, as (rounds, examples).
+
+    Each round is a permutation. One sample of references for all replies would add its luck to every score.
+    """
+    order = np.random.default_rng(0).permutation(examples)
+    shifts = np.arange(1, min(examples, OTHER_REFERENCES + 1))
+    return order[(np.argsort(order) + shifts[:, None]) % examples]
+
+
+class _WordF1:
+    """Scores all replies at once, each against the references of any one example."""
+
+    def __init__(self, replies: Replies) -> None:
+        references = [[word_tokens(text) for text in row.references] for row in replies]
+        most = max(map(len, references))
+        # Repeating an example's last reference leaves its best F1 unchanged.
+        padded = [texts[min(place, len(texts) - 1)] for place in range(most) for texts in references]
+        self.examples = len(replies)
+        self.words = _word_matrix([*replies.word_counts.tokens, *padded])
+        self.replies, self.lengths = self.words[: self.examples], np.diff(self.words.indptr)
+
+    def against(self, examples: np.ndarray) -> np.ndarray:
+        """Give each reply's F1 against the best reference of the example at its place in `examples`."""
+        best = np.zeros(self.examples)
+        for start in range(self.examples, len(self.lengths), self.examples):
+            shared = np.diff(self.replies.multiply(self.words[start + examples]).indptr)
+            total = self.lengths[: self.examples] + self.lengths[start + examples]
+            best = np.maximum(best, 200 * shared / np.maximum(total, 1))
+        return best
+
+
+def _word_matrix(texts: Sequence[Sequence[str]]) -> csr_matrix:
+    """Give each text a row of ones. Each repeat of a word has its own column, so matches are clipped."""
+    columns: dict[tuple[str, int], int] = {}
+    indices = [
+        columns.setdefault((word, repeat), len(columns))
+        for words in texts
+        for word, count in Counter(words).items()
+        for repeat in range(count)
+    ]
+    starts = np.cumsum([0, *map(len, texts)])
+    matrix = csr_matrix(
+        (np.ones(len(indices), dtype=np.int8), indices, starts), (len(texts), len(columns) + 1)
+    )
+    return matrix.sorted_indices()
