@@ -132,9 +132,11 @@ class Corpus:
         notes: What a reader of the scores must know about this data. They appear in the report.
         references: Further right replies, by task and then by the id of a test example.
         earlier: What the model's ancestor runs trained on.
+        lost_hash: The hash of an ancestor run's training data, if that data is gone. Retort sets it.
     """
 
     splits: dict[str, list[Dialogue]]
     notes: list[str] = field(default_factory=list)
     references: References = field(default_factory=dict)
     earlier: list[Dialogue] = field(default_factory=list)
+    lost_hash: str | None = None
