@@ -97,8 +97,8 @@ def replies_of(system: System, map_batches: MapBatches = map) -> list[Prediction
 
 
 def annotated(predictions: list[Prediction], divided: DividedCorpus) -> list[Prediction]:
-    """With the corpus's flags and references, which may be newer than the replies."""
-    keys = ("leaked", "novel", "other_references")
+    """With the corpus's flags, references, roles and groups, which may be newer than the replies."""
+    keys = ("leaked", "novel", "other_references", "messages", "group")
     examples = {(example["task"], example["id"]): example for example in divided.described("test")}
     if missing := [row for row in predictions if (row.task, row.id) not in examples]:
         raise UserError(
