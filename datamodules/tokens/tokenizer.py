@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from datamodules.settings import Limits
 from datamodules.tokens.chat_template import ChatTemplate
 from retort_core.errors import UserError
 from retort_core.files import read_json, write_json, write_text
-from retort_core.text import closed_up
+from retort_core.text import UNKNOWN_WORD, UNKNOWN_WORD_SPELLINGS, closed_up
 
 _FIRST_PIECES = ["<s>", "<pad>", "</s>", "<unk>"]
 _VISIBLE_SPACES = str.maketrans({" ": "␣", "\n": r"\n", "\r": r"\r", "\t": r"\t"})
@@ -115,9 +116,24 @@ class DialogueTokenizer:
         return text[: offsets[tokens][0]] if len(offsets) > tokens else clipped(text, tokens + 1)
 
     def decode(self, ids: Sequence[Sequence[int]]) -> list[str]:
+        """Leave out special tokens, except the unknown-word token, which stands for a word of the text."""
         if self.layout.chat_template:
             ids = list(map(self.template.without_opening, ids))
-        return [text.strip() for text in self._text.decode_batch(ids, skip_special_tokens=True)]
+        return list(map(self._decoded, ids))
+
+    def _decoded(self, ids: Sequence[int]) -> str:
+        parts: list[str] = []
+        for is_unknown, tokens in groupby(ids, self._unknown_ids.__contains__):
+            if is_unknown:
+                parts += [UNKNOWN_WORD for _ in tokens]
+            else:
+                parts.append(self._text.decode(list(tokens), skip_special_tokens=True).strip())
+        return " ".join(filter(None, parts))
+
+    @cached_property
+    def _unknown_ids(self) -> set[int]:
+        added = self._text.get_added_tokens_decoder()
+        return {token for token in added if UNKNOWN_WORD_SPELLINGS.fullmatch(self.piece(token))}
 
     def piece(self, token: int) -> str:
         return (self._text.id_to_token(token) or "").removeprefix(_UNREACHABLE)
