@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 class Prepare(Stage):
     name = "prepare"
+    # Raise it when a reader gives other dialogues. Earlier runs then resume from the corpus that they stored.
+    revision = 2
     settings = ("data", "model.pretrained")
     splits = needs = ()
     writes = ("corpus.jsonl.gz",)
@@ -50,12 +52,13 @@ class Prepare(Stage):
         if settings.name == "custom":
             log.info("%s", first_examples(divided.examples["train"]))
         sizes = ", ".join(f"{len(examples):,} {split}" for split, examples in divided.examples.items())
-        leaked, tested, reworded = (
-            len(part["test"]) for part in (audited.leaked, audited.splits, audited.paraphrases)
-        )
+        tested, leaked, novel = (audited.in_subset("test", name).sum() for name in ("all", "leaked", "novel"))
         log.info(
-            "Examples: %s. Near copies of training: %d of %d test dialogues, and %d more in other words.",
-            *(sizes, leaked, tested, reworded),
+            "Examples: %s. Of %d test dialogues, %d are leaked and %d are novel.",
+            sizes,
+            tested,
+            leaked,
+            novel,
         )
         audited.save(run.folder.corpus)
         run.update(data=describe_data(audited, settings.turns), labels=asdict(divided.training_labels))
