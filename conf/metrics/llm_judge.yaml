@@ -8,3 +8,4 @@ llm_judge:
   concurrency: 8
   timeout: 60
   retries: 5
+  extra_body: {}

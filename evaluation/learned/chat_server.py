@@ -1,37 +1,61 @@
-"""Answers from a server that speaks OpenAI's chat protocol. Each is kept on disk as it arrives."""
+"""A client for servers that speak OpenAI's chat protocol. It caches each answer as it arrives."""
 
 import json
 import logging
 import os
+import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
-from threading import Event
+from threading import Event, Lock
 from typing import Any
 
 import openai
+from openai.types.chat import ChatCompletion
 from rich.progress import track
 
+from evaluation.learned.chat_cache import Answer, ChatCache, Messages, Settings
 from retort_core.errors import UserError
-from retort_core.files import cache_folder, read_json, text_hash, write_json
+from retort_core.files import read_json
 from retort_core.terminal import notices
 
 log = logging.getLogger(__name__)
 
-Messages = list[dict[str, str]]
-Answer = dict[str, Any]  # `text`, and `tokens`: each with the likeliest in its place, and their logarithms
-
 _KEY = "OPENAI_API_KEY"
-_ALTERNATIVES = 10
+_COMMON_TOP_LOGPROBS_CAP = 5
+_MOST_REFUSED_PROBES = 20
 _REFUSALS = (400, 413, 422)  # of one request, as against the server, the key or the model's name
+_UNSUPPORTED = re.compile(r"support|unknown|unexpected|unrecogni|deprecat|not (allowed|permitted)")
 _KEPT = " The answers so far are kept, so the same command goes on from there."
 
 
 class ChatServer:
+    """One model on one server.
+
+    Args:
+        url: The server's base URL.
+        model: The model's name there.
+        settings: The fields to send, including `max_tokens`. Those that the server refuses get a fallback.
+        extra_body: Further fields, which are always sent as they are, and override `settings`.
+        cache: The folder for the answers.
+        concurrency: The number of calls that run side by side.
+        timeout: The seconds that one call may take.
+        retries: How often a call is repeated after a rate limit, a timeout or a server error.
+    """
+
     def __init__(
-        self, url: str, model: str, max_tokens: int, concurrency: int, timeout: float, retries: int
+        self,
+        url: str,
+        model: str,
+        settings: Settings,
+        *,
+        extra_body: Settings,
+        cache: Path,
+        concurrency: int,
+        timeout: float,
+        retries: int,
     ) -> None:
-        self.url, self.model, self.max_tokens, self.concurrency = url, model, max_tokens, concurrency
+        self.url, self.model, self.extra_body, self.concurrency = url, model, extra_body, concurrency
         self.key = os.environ.get(_KEY, "").strip()
         if not (self.key.isascii() and self.key.isprintable()):  # the client's own error would quote it
             raise UserError(f"{_KEY} holds a character that no key has, such as a line break.")
@@ -39,104 +63,157 @@ class ChatServer:
         self.client = openai.OpenAI(
             base_url=url, api_key=self.key or "none", timeout=timeout, max_retries=retries
         )
-        # By the word that a server's complaint about them has. Reasoning models take none of them.
-        self.optional: dict[str, dict[str, Any]] = {
-            "logprobs": {"logprobs": True, "top_logprobs": _ALTERNATIVES},
-            "temperature": {"temperature": 0},
-            "max_tokens": {"max_tokens": max_tokens},
-        }
-        self.refusals: dict[Path, str] = {}  # not kept on disk, since a server's limits may be raised
+        self.cache = ChatCache(cache, url, model, settings, extra_body)
+        self.settings = self.cache.accepted["settings"] if self.cache.accepted else settings
+        self._refusals: dict[str, str] = {}  # not cached, since a server's limits may be raised
+        self._lock = Lock()
 
-    def answers(self, questions: Sequence[Messages]) -> list[Answer | None]:
-        """None for a question that the server refuses, as it may a long one."""
-        return [None if path in self.refusals else read_json(path) for path in self.ask(questions)]
+    @property
+    def sent(self) -> Settings:
+        """The settings that go with each question, after any fallbacks."""
+        return self.settings | self.extra_body
 
-    def ask(self, questions: Sequence[Messages]) -> list[Path]:
-        """Those that are new. Gives the place of each answer."""
-        paths = list(map(self._path, questions))
-        new = {
-            path: question
-            for path, question in zip(paths, questions, strict=True)
-            if path not in self.refusals and not path.is_file()
-        }
-        if new:
-            log.info("Making %s calls to %s at %s.", f"{len(new):,}", self.model, self.url)
-            self._ask_all(new)
-        if new and all(path in self.refusals for path in paths):
-            raise UserError(f"{self.url} refused every call: {self.refusals[paths[0]]}")
-        if refusals := [self.refusals[path] for path in new if path in self.refusals]:
+    def announce(self, questions: Sequence[Messages]) -> None:
+        """Log how many calls these questions need, before any is paid for."""
+        if count := len(self._unanswered(questions)):
+            log.info("Making %s calls to %s at %s.", f"{count:,}", self.model, self.url)
+            log.info("Sending %s.", json.dumps(self.sent))
+            if self.cache.accepted and self.settings != self.cache.requested:
+                log.info("The server refused other settings. To retry, delete %s.", self.cache.accepted_file)
+
+    def ask(self, questions: Sequence[Messages]) -> None:
+        """Get the answers that the cache lacks, all under the same settings."""
+        refused_before = len(self._refusals)
+        while unanswered := self._unanswered(questions):  # again after a fallback
+            self._ask_all(unanswered)
+        if refusals := list(self._refusals.values())[refused_before:]:
             log.warning("%s refused %s calls, one with: %s", self.url, f"{len(refusals):,}", refusals[0])
-        return paths
 
-    def _path(self, question: Messages) -> Path:
-        name = text_hash(json.dumps([self.url.rstrip("/"), self.model, self.max_tokens, question]))
-        return cache_folder() / "llm_judge" / name[:2] / f"{name[2:]}.json"
+    def answers(self, questions: Sequence[Messages]) -> list[Answer]:
+        """Give each question's answer. One that the server refuses or filters has a `refusal`."""
+        self.ask(questions)
+        return [
+            read_json(path)
+            if (path := self.cache.find(question, self.settings))
+            else Answer(text="", tokens=[], refusal=self._refusals[json.dumps(question)])
+            for question in questions
+        ]
 
-    def _ask_all(self, questions: dict[Path, Messages]) -> None:
+    def _unanswered(self, questions: Sequence[Messages]) -> list[Messages]:
+        distinct = {json.dumps(question): question for question in questions}
+        new = [
+            question
+            for text, question in distinct.items()
+            if text not in self._refusals and not self.cache.find(question, self.settings)
+        ]
+        may_probe = not self.cache.accepted and len(self._refusals) < _MOST_REFUSED_PROBES
+        if may_probe and (probe := next(filter(self.cache.has_unlabelled, new), None)):
+            log.info("Asking %s once, to learn which settings its cached answers had.", self.url)
+            self._ask(probe)
+            return self._unanswered(questions)
+        return new
+
+    def _ask_all(self, questions: Sequence[Messages]) -> None:
         stopped = Event()
 
-        def ask(path: Path) -> None:
+        def ask(question: Messages) -> None:
             try:
                 if not stopped.is_set():
-                    self._ask(questions[path], path)
+                    self._ask(question)
             except BaseException:
                 stopped.set()
                 raise
 
         with ThreadPoolExecutor(self.concurrency) as pool:
             try:
-                calls = as_completed([pool.submit(ask, path) for path in questions])
+                calls = as_completed([pool.submit(ask, question) for question in questions])
                 quiet = not notices.is_terminal
-                for call in track(calls, "Judging", len(questions), console=notices, disable=quiet):
+                for call in track(calls, "Asking", len(questions), console=notices, disable=quiet):
                     call.result()
             finally:
                 stopped.set()
 
-    def _ask(self, question: Any, path: Path) -> None:
-        optional = self.optional.copy()
-        settings = {key: value for group in optional.values() for key, value in group.items()}
+    def _ask(self, question: Messages) -> None:
+        settings = self.settings
         try:
-            completion = self.client.chat.completions.create(model=self.model, messages=question, **settings)
-            answer = _answer(completion)
+            answer = self._call(question, settings)
         except openai.APIStatusError as error:
-            complaint = self._without_key(error.message)
-            if error.status_code not in _REFUSALS:
-                hint = f" The key comes from {_KEY}." * (error.status_code in (401, 403))
+            complaint, status = self._without_key(error.message), error.status_code
+            if status in (*_REFUSALS, 403) and (fallback := _fallback(settings, error.message)):
+                self._fall_back(settings, fallback, complaint)
+                self._ask(question)
+                return
+            if status not in _REFUSALS:
+                hint = f" The key comes from {_KEY}." if status in (401, 403) else ""
                 raise UserError(f"{self.url} failed: {complaint}.{hint}{_KEPT}") from None
-            if unsupported := _unsupported(complaint, optional):
-                for name in unsupported:
-                    self.optional.pop(name, None)
-                self._ask(question, path)
-            else:
-                self.refusals[path] = complaint
+            answer = Answer(text="", tokens=[], refusal=complaint)
+        if "refusal" in answer:
+            self._refusals[json.dumps(question)] = answer["refusal"]
+            return
+        self.cache.store(question, settings, answer)
+        with self._lock:
+            if settings == self.settings:
+                self.cache.accept(settings, answer)
+
+    def _call(self, question: Any, settings: Settings) -> Answer:
+        try:
+            completion = self.client.chat.completions.create(
+                model=self.model, messages=question, extra_body=settings | self.extra_body
+            )
+            if completion.choices and completion.choices[0].message:
+                return _answer(completion)
+            return Answer(text="", tokens=[], refusal=self._no_message(completion))
         except openai.APITimeoutError:
-            raise UserError(f"{self.url} timed out. Raise the metric's timeout.{_KEPT}") from None
+            raise UserError(f"{self.url} timed out. Raise the timeout setting.{_KEPT}") from None
         except openai.APIConnectionError as error:
             cause = self._without_key(str(error.__cause__ or error))
             raise UserError(f"Cannot reach {self.url}: {cause}.{_KEPT}") from None
         except (ValueError, TypeError, AttributeError, LookupError):
             raise UserError(f"{self.url} sent no chat completion. Such a URL usually ends in /v1.") from None
-        else:
-            write_json(path, answer, indent=None)
+
+    def _fall_back(self, refused: Settings, fallback: Settings, complaint: str) -> None:
+        with self._lock:
+            if self.settings == refused:  # or else another call has fallen back already
+                self.settings = fallback
+                log.warning("%s said: %s. Now sending %s.", self.url, complaint, json.dumps(self.sent))
+
+    def _no_message(self, completion: ChatCompletion) -> str:
+        return f"No message in {self._without_key(completion.to_json(indent=None, warnings=False))}"
 
     def _without_key(self, text: str) -> str:
         return (text.replace(self.key, f"${_KEY}") if self.key else text)[:300].rstrip(".")
 
 
-def _unsupported(complaint: str, optional: dict[str, Any]) -> list[str]:
-    """A complaint about a long prompt names `max_tokens` too, so it must also say that it is no setting."""
+def _fallback(settings: Settings, complaint: str) -> Settings | None:
+    """Choose the next settings to try, or None if the complaint is about none of them."""
     words = complaint.lower()
-    is_of_settings = any(stem in words for stem in ("support", "unknown", "unexpected", "unrecogni"))
-    return [name for name in optional if name in words and (is_of_settings or name == "logprobs")]
+    is_unsupported = bool(_UNSUPPORTED.search(words))
+
+    def without(*names: str) -> Settings:
+        return {name: value for name, value in settings.items() if name not in names}
+
+    if "logprobs" in settings and "logprobs" in words:
+        may_be_capped = not is_unsupported or re.search(r"top_logprobs|\b\d\d?\b", words)
+        if may_be_capped and settings.get("top_logprobs", 0) > _COMMON_TOP_LOGPROBS_CAP:
+            return settings | {"top_logprobs": _COMMON_TOP_LOGPROBS_CAP}
+        return without("logprobs", "top_logprobs")
+    if "temperature" in settings and "temperature" in words:
+        return without("temperature")
+    # A complaint about a long prompt names max_tokens too. The limit is never dropped, as it bounds the cost.
+    if "max_tokens" in settings and "max_tokens" in words and is_unsupported:
+        return without("max_tokens") | {"max_completion_tokens": settings["max_tokens"]}
+    return None
 
 
-def _answer(completion: Any) -> Answer:
+def _answer(completion: ChatCompletion) -> Answer:
     choice = completion.choices[0]
     tokens = [
         [place.token, [[one.token, one.logprob] for one in place.top_logprobs or () if _is_possible(one)]]
         for place in (choice.logprobs and choice.logprobs.content) or ()
     ]
-    return {"text": choice.message.content or "", "tokens": tokens}
+    return Answer(
+        text=choice.message.content or "", tokens=tokens, truncated=choice.finish_reason == "length"
+    )
 
 
 def _is_possible(token: Any) -> bool:

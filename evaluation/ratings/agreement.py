@@ -1,7 +1,7 @@
 """How well metrics follow people's ratings of single replies, and how well the people follow each other."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ class Rated:
     reply: str
     references: list[str]
     ratings: list[float]  # each rater's, or only their mean
+    messages: list[dict[str, str]] = field(default_factory=list)  # the context with its roles, if known
 
 
 class Correlation(NamedTuple):
@@ -60,6 +61,7 @@ def predictions(rated: Sequence[Rated]) -> list[Prediction]:
             one.reply,
             leaked=False,
             other_references=one.references[1:],
+            messages=one.messages,
         )
         for number, one in enumerate(rated)
     ]

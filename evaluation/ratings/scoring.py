@@ -11,7 +11,14 @@ from statistics import fmean
 from sklearn.metrics import cohen_kappa_score
 
 from evaluation.ratings.criteria import SCALE
-from evaluation.ratings.sheets import EMPTY_REPLY, KEY_FILE, KEY_FORMAT, SHEETS_FOLDER, item_id
+from evaluation.ratings.sheets import (
+    EMPTY_REPLY,
+    KEY_FILE,
+    KEY_FORMAT,
+    SHEETS_FOLDER,
+    context_messages,
+    item_id,
+)
 from retort_core.errors import UserError
 from retort_core.files import read_versioned_json
 from retort_core.tables import read_table
@@ -105,8 +112,8 @@ def read_ratings(sheet: Path, key: Key) -> Ratings:
     return ratings
 
 
-def read_texts(sheets: Sequence[Path], key: Key) -> dict[str, tuple[list[str], str]]:
-    """Each item's context and reply. The key has no text, but an item's id is a hash of it."""
+def read_texts(sheets: Sequence[Path], key: Key) -> dict[str, tuple[list[dict[str, str]], str]]:
+    """Read each item's messages and reply. The key has no text, but an item's id is a hash of it."""
     if any(task == "conversations" for sources in key.sources.values() for task, _ in sources):
         raise UserError(f"{key.path.parent} rates whole conversations, and metrics score single replies.")
     texts, changed = {}, {}
@@ -120,8 +127,7 @@ def read_texts(sheets: Sequence[Path], key: Key) -> dict[str, tuple[list[str], s
             ):
                 shown = {"context": context, "reply": reply}
                 if item_id(key.seed, key.sources[item][0][0], key.examples[item], shown) == item:
-                    turns = [turn.partition(": ")[2] for turn in context.split("\n")]
-                    texts[item] = turns, "" if reply == EMPTY_REPLY else reply
+                    texts[item] = context_messages(context), "" if reply == EMPTY_REPLY else reply
     if item := next((item for item in changed if item not in texts), ""):
         raise UserError(
             f"{changed[item]}: the text of item {item} is not what was exported, in this sheet or any other. "

@@ -19,6 +19,7 @@ KEY_FORMAT = 1
 KEY_FILE = "key.json"
 SHEETS_FOLDER = "sheets"
 EMPTY_REPLY = "(empty reply)"
+ROLE_LABELS = {"user": "A", "assistant": "B", "system": "Background (not spoken)", "tool": "Tool output"}
 
 _LOOSE_MARK = re.compile(r" (?=[.,!?;:]+(?: |$))")
 _LOOSE_APOSTROPHE = re.compile(r"(?<=\w) ?’ (?=\w)")
@@ -35,10 +36,19 @@ class Candidate:
     shown: dict[str, str]  # by column; all that a rater sees
 
 
-def reply_columns(context: Sequence[str], reply: str, capitals: Mapping[str, str]) -> dict[str, str]:
-    """The context with its speakers named so that B replies next."""
-    turns = [f"{'BA'[(len(context) - turn) % 2]}: {tidy_spacing(text)}" for turn, text in enumerate(context)]
+def reply_columns(
+    context: Sequence[Mapping[str, str]], reply: str, capitals: Mapping[str, str]
+) -> dict[str, str]:
+    """Lay out a reply and its context's messages for a rater. The speaker who replies is B."""
+    turns = [f"{ROLE_LABELS[message['role']]}: {tidy_spacing(message['content'])}" for message in context]
     return {"context": "\n".join(turns), "reply": with_capitals(tidy_spacing(reply), capitals) or EMPTY_REPLY}
+
+
+def context_messages(column: str) -> list[dict[str, str]]:
+    """Read back the context that `reply_columns` laid out."""
+    roles = {label: role for role, label in ROLE_LABELS.items()}
+    turns = (line.partition(": ") for line in column.split("\n") if line)
+    return [{"role": roles[label], "content": text} for label, _, text in turns]
 
 
 def tidy_spacing(text: str) -> str:

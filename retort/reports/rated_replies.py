@@ -93,7 +93,9 @@ def rated_sheets(key: Key, sheets: Sequence[Path]) -> dict[str, list[Rated]]:
                 known = (
                     [] if is_reference or (task, example) not in references else [references[task, example]]
                 )
-                rated = Rated(task.rpartition(" ")[2], *texts[item], known, ratings)
+                messages, reply = texts[item]
+                context = [message["content"] for message in messages]
+                rated = Rated(task.rpartition(" ")[2], context, reply, known, ratings, messages)
                 sets.setdefault(f"{task} {criterion}", []).append(rated)
     if not sets:
         raise UserError(f"There are no ratings yet in {', '.join(map(str, sheets))}.")

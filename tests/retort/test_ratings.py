@@ -101,7 +101,8 @@ def test_a_formula_stays_text_and_equal_replies_are_rated_once(tmp_path):
 
 
 def test_spacing_does_not_give_a_system_away():
-    assert reply_columns(["a", "b"], "Well , I ’ m  fine ... .5 !", {}) == {
+    context = [{"role": "assistant", "content": "a"}, {"role": "user", "content": "b"}]
+    assert reply_columns(context, "Well , I ’ m  fine ... .5 !", {}) == {
         "context": "B: a\nA: b",
         "reply": "Well, I’m fine... .5!",
     }
@@ -133,14 +134,16 @@ def test_sheets_give_each_metrics_agreement_with_the_raters(run, folder):
 
 def test_a_sheet_gives_back_the_text_that_was_rated(tmp_path):
     replies = [*AWKWARD_REPLIES, "", "'tis", "'=1", "12", "a \\x1b b"]
-    context = ["=A1: b", "\x07", ""]
+    turns = {"system": "=A1: b", "assistant": "\x07", "user": ""}
+    context = [{"role": role, "content": text} for role, text in turns.items()]
     candidates = [
         Candidate("demo en-en", "0:3", "one", reply_columns(context, reply, {})) for reply in replies
     ]
     write_sheets(tmp_path / "out", candidates, "hdld", 1, 0)
     key, sheets = Key.in_folder(tmp_path / "out"), sheets_in(tmp_path / "out")
     shown = sorted(with_capitals(reply, {}) for reply in replies)
-    assert sorted(read_texts(sheets, key).values()) == [(context, reply) for reply in shown]
+    texts = sorted(read_texts(sheets, key).values(), key=lambda text: text[1])
+    assert texts == [(context, reply) for reply in shown]
     write_sheet(sheets[0], [row | {"reply": row["reply"].upper()} for row in read_sheet(sheets[0])])
     with pytest.raises(UserError, match=r"rater-1.csv, line \d+: the text of item"):
         read_texts(sheets, key)
