@@ -91,6 +91,15 @@ class Examples:
     def __len__(self) -> int:
         return len(self.turn)
 
+    def units(self) -> np.ndarray:
+        """Return each example's resampling unit: its dialogue's number, or the first in its group."""
+        firsts: dict[str, int] = {}
+        numbers = [
+            number if dialogue.group is None else firsts.setdefault(dialogue.group, number)
+            for number, dialogue in enumerate(self.dialogues)
+        ]
+        return np.array(numbers)[self.dialogue]
+
     def rows_by_task(self) -> dict[Task, np.ndarray]:
         return {task: np.flatnonzero(self.task == number) for number, task in enumerate(self.tasks)}
 

@@ -60,6 +60,14 @@ def causal_folder(request, causal_folders):
     return causal_folders[request.param]
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _temporary_cache(tmp_path_factory):
+    """An export leaves a note in Retort's cache, which must not be the developer's."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RETORT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _default_logging():
     """A command that ran in this process sends messages to the terminal, where `caplog` would miss them."""

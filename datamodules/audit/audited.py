@@ -4,7 +4,7 @@ import gzip
 import hashlib
 import json
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
@@ -23,6 +23,8 @@ from retort_core.files import atomic_path
 
 HELD_OUT = ("valid", "test")
 AUDIT_REVISION = 3  # goes up when the audit flags other dialogues, which outdates every stored flag
+# A corpus with this note has no novel dialogues, and passes the note on to the runs that descend from it.
+LOST = "An ancestor run was trained on other data, which is gone, so no dialogue is called novel."
 
 
 def limited(corpus: Corpus, limit: int | None) -> Corpus:
@@ -58,12 +60,13 @@ class AuditedCorpus:
     splits: dict[str, list[Dialogue]]
     leaked: dict[str, list[int]]  # numbers of dialogues, per split
     notes: list[str]
-    # The clean dialogues that are not novel.
+    # The clean dialogues that are not novel. With the note LOST, that is all of them.
     paraphrases: dict[str, list[int]] = field(default_factory=lambda: {split: [] for split in SPLITS})
     references: References = field(default_factory=dict)
     # What ancestor runs trained on and the training split lacks. None if that is not known.
     earlier: list[Dialogue] | None = None
     audit_revision: int = AUDIT_REVISION  # of the audit that gave the flags
+    inherits_train: bool = False  # whether an ancestor run trained on some of the training split too
 
     @classmethod
     def audit(cls, corpus: Corpus, settings: DataSettings) -> "AuditedCorpus":
@@ -79,6 +82,16 @@ class AuditedCorpus:
         numbered = {split: list(enumerate(findings.get(split, ()))) for split in SPLITS}
         leaked = {split: [n for n, found in numbered[split] if found.overlap.leaked] for split in SPLITS}
         paraphrases = {split: [n for n, found in numbered[split] if found.is_paraphrase] for split in SPLITS}
+        related = {split: in_training_groups(splits, split) for split in HELD_OUT}
+        if count := sum(map(len, related.values())):
+            notes.append(
+                f"{count:,} held-out dialogues share a conversation id or other group with a training "
+                "dialogue, so they count as leaked. If the splits only number their conversations alike, "
+                "set data.group_column=none."
+            )
+        for split, numbers in related.items():
+            leaked[split] = sorted(numbers.union(leaked[split]))
+            paraphrases[split] = sorted(set(paraphrases[split]) - numbers)
         if settings.dedupe:
             splits["train"] = _deduplicated(splits["train"], [*splits["valid"], *splits["test"]], settings)
             removed = len(corpus.splits["train"]) - len(splits["train"])
@@ -87,7 +100,19 @@ class AuditedCorpus:
                 "The subsets are those found before the removal."
             )
         audited = cls(splits, leaked, notes, paraphrases, corpus.references)
-        return audited.with_earlier(corpus.earlier, settings.leak_threshold)
+        if corpus.lost_hash is not None:
+            is_same = corpus.lost_hash == audited.hashes["train"]
+            audited = (
+                replace(audited, inherits_train=True) if is_same else replace(audited, notes=[*notes, LOST])
+            )
+        return audited.with_earlier(corpus.earlier, settings.leak_threshold).without_unknown_novelty()
+
+    def without_unknown_novelty(self) -> "AuditedCorpus":
+        """Return the corpus with no novel dialogues if its model was trained on data that is gone."""
+        if LOST not in self.notes:
+            return self
+        clean = {split: np.flatnonzero(self.in_subset(split, "clean")).tolist() for split in HELD_OUT}
+        return replace(self, paraphrases=self.paraphrases | clean)
 
     def reaudited(self, settings: DataSettings) -> "AuditedCorpus":
         """With the flags that today's audit gives. What `data.dedupe` removed is gone, so its flags stay."""
@@ -108,20 +133,25 @@ class AuditedCorpus:
                 fresh = fresh.with_copies_of(others, settings.leak_threshold, judged)
             for split in judged:
                 copies, reworded = {*fresh.leaked[split]}, {*fresh.paraphrases[split]}
+                # Groups compare only within one corpus, and the first audit knew which that was.
+                copies.update(in_training_groups(self.splits, split).intersection(self.leaked[split]))
                 if settings.dedupe:
                     copies.update(self.leaked[split])
                     reworded.update(self.paraphrases[split])
                 leaked[split], paraphrases[split] = sorted(copies), sorted(reworded - copies)
-        return replace(self, leaked=leaked, paraphrases=paraphrases, audit_revision=AUDIT_REVISION)
+        audited = replace(self, leaked=leaked, paraphrases=paraphrases, audit_revision=AUDIT_REVISION)
+        return audited.without_unknown_novelty()
 
     def with_earlier(self, seen: Sequence[Dialogue], threshold: float) -> "AuditedCorpus":
         """It keeps their text, so that its own descendants need no other run's folder."""
         earlier = {_text(dialogue): Dialogue(dialogue.utterances) for dialogue in seen}
+        distinct = len(earlier)
         for dialogue in self.splits["train"] if earlier else ():
             if not dialogue.added:
                 earlier.pop(_text(dialogue), None)
         kept = list(earlier.values())
-        return replace(self.with_copies_of(kept, threshold), earlier=kept)
+        inherits_train = self.inherits_train or len(kept) < distinct
+        return replace(self.with_copies_of(kept, threshold), earlier=kept, inherits_train=inherits_train)
 
     def with_copies_of(
         self, others: Sequence[Dialogue], threshold: float, splits: Sequence[str] = HELD_OUT
@@ -153,12 +183,12 @@ class AuditedCorpus:
     def hashes(self) -> dict[str, str]:
         """Of each split's text and labels, however its files were saved, and of any `earlier` text.
 
-        Roles are left out: runs whose contexts and responses are the same can be compared.
+        Roles and groups are left out: runs whose contexts and responses are the same can be compared.
         """
         hashes = {}
         for split, dialogues in (self.splits | ({"earlier": self.earlier} if self.earlier else {})).items():
             digest = hashlib.sha256()
-            for line in _lines(dialogues, with_roles=False):
+            for line in _lines(dialogues, left_out=("roles", "group")):
                 digest.update(line)
             hashes[split] = digest.hexdigest()
         return hashes
@@ -167,7 +197,7 @@ class AuditedCorpus:
         sizes = {split: len(dialogues) for split, dialogues in self.splits.items()}
         header: dict[str, Any] = {"dialogues": sizes, "leaked": self.leaked, "notes": self.notes}
         header |= {"paraphrases": self.paraphrases, "references": self.references}
-        header |= {"audit_revision": self.audit_revision}
+        header |= {"audit_revision": self.audit_revision, "inherits_train": self.inherits_train}
         header |= {} if self.earlier is None else {"earlier": len(self.earlier)}
         with atomic_path(path) as temporary, gzip.open(temporary, "wb", compresslevel=1) as stream:
             stream.write(json.dumps(header).encode() + b"\n")
@@ -195,10 +225,19 @@ class AuditedCorpus:
             header.get("references", {}),
             earlier if "earlier" in header else None,
             header.get("audit_revision", 0),
+            header.get("inherits_train", False),
         )
 
 
+def in_training_groups(splits: Mapping[str, Sequence[Dialogue]], split: str) -> set[int]:
+    """Return the numbers of the split's dialogues whose group also has a training dialogue."""
+    groups = {dialogue.group for dialogue in splits["train"]} - {None}
+    return {number for number, dialogue in enumerate(splits[split]) if dialogue.group in groups}
+
+
 def _deduplicated(train: list[Dialogue], held_out: list[Dialogue], settings: DataSettings) -> list[Dialogue]:
+    groups = {dialogue.group for dialogue in held_out} - {None}
+    train = [dialogue for dialogue in train if dialogue.group not in groups]
     while True:  # each removal changes what the other finds
         train = deduplicate(train, held_out, settings.leak_threshold)
         kept = without_paraphrases(train, held_out) if settings.dedupe == "novel" else train
@@ -211,8 +250,8 @@ def _text(dialogue: Dialogue) -> tuple[tuple[str, tuple[str, ...]], ...]:
     return tuple((language, tuple(text)) for language, text in sorted(dialogue.utterances.items()))
 
 
-def _lines(dialogues: Sequence[Dialogue], with_roles: bool = True) -> Iterator[bytes]:
-    names = [one.name for one in fields(Dialogue) if with_roles or one.name != "roles"]
+def _lines(dialogues: Sequence[Dialogue], left_out: Sequence[str] = ()) -> Iterator[bytes]:
+    names = [one.name for one in fields(Dialogue) if one.name not in left_out]
     for dialogue in dialogues:
         known = {name: value for name in names if (value := getattr(dialogue, name)) is not None}
         if dialogue.grounded:

@@ -16,10 +16,11 @@ from datamodules.tokens.chat_template import Message, accepted, around_turns
 from datamodules.tokens.export_template import export_template
 from datamodules.tokens.tokenizer import LABEL_TOKENS, DialogueTokenizer, TokenLayout
 from evaluation.catalogue import METRICS
-from evaluation.predictions import Prediction, read_predictions
+from evaluation.predictions import Prediction
 from lightning_modules.saving import load_backbone
 from lightning_modules.settings import DecodeSettings
 from retort.config.values import Values
+from retort.run.ancestry import origin_of
 from retort.run.run import Run
 from retort_core.errors import UserError
 from retort_core.files import filling
@@ -57,12 +58,15 @@ def export_run(path: Path, target: Path) -> list[str]:
     model.generation_config = _generation_config(config.decode, layout, prefix, rules)
     differences = _differences(config, layout, rules)
     differences += _template_differences(tokenizer)
-    differences += _other_ids(read_predictions(folder.predictions("model")), tokenizer, plain, config)
+    differences += _other_ids(run.predictions("model"), tokenizer, plain, config)
     card = _model_card(run, config, tokenizer, labels, rules, differences)
+    origin = origin_of(run)
+    origin.write_into(model.config)
     with filling(target) as staged:
         model.save_pretrained(staged)
         plain.save_pretrained(staged)
         (staged / "README.md").write_text(card, "utf-8")
+    origin.remember(folder.path.resolve())
     return differences
 
 
@@ -164,7 +168,7 @@ def _other_ids(
     limits: Values = {"source_tokens": 2 * _UNCUT, "future_tokens": _UNCUT, "utterance_tokens": _UNCUT}
     uncut = replace(config.data, turns="all", labels=False, **limits)
     for row in sample:
-        examples = examples_of([Query(row.task, tuple(row.context))], Task.parse(row.task))
+        examples = examples_of([_query(row)], Task.parse(row.task))
         split = encode_split(examples, tokenizer, uncut)
         forward = split.batch(np.arange(1)).forward
         ids = forward.source.ids[0].tolist() + forward.prefix[0].tolist() * bool(tokenizer.layout.causal)
@@ -179,13 +183,20 @@ def _other_ids(
     ]
 
 
+def _query(row: Prediction) -> Query:
+    roles = tuple(message["role"] for message in row.messages)
+    if roles[0] == "system" and len(roles) > 1:
+        return Query(row.task, tuple(row.context[1:]), row.context[0], roles=roles[1:])
+    return Query(row.task, tuple(row.context), roles=roles)
+
+
 def _source(row: Prediction, tokenizer: DialogueTokenizer, plain: PreTrainedTokenizerFast) -> str:
     """As a user of the export writes it, but for the labels."""
-    layout, turns = tokenizer.layout, len(row.context)
+    layout = tokenizer.layout
     if not layout.causal:
         text = "".join(turn + tokenizer.piece(layout.eos) for turn in row.context)
         return "".join(map(tokenizer.piece, layout.source_start)) + text + _tag(tokenizer, row.language)
-    chat = [Message(("assistant", "user")[(turns - turn) % 2], text) for turn, text in enumerate(row.context)]
+    chat = [Message(**message) for message in row.messages]
     chat = accepted(layout.chat_template, chat) if layout.chat_template else chat
     messages = [message._asdict() for message in chat]
     return str(

@@ -65,6 +65,8 @@ def with_other_test_split(parent: Run, values: Values) -> AuditedCorpus:
         stored.paraphrases | {"test": judged.paraphrases["test"]},
         other.references,
         stored.earlier,
+        inherits_train=stored.inherits_train,
     )
     in_other_languages = [one for one in splits["train"] if one.added and set(one.utterances) != {language}]
-    return corpus.with_copies_of([*(stored.earlier or []), *in_other_languages], new.leak_threshold, ["test"])
+    seen = [*(stored.earlier or []), *in_other_languages]
+    return corpus.with_copies_of(seen, new.leak_threshold, ["test"]).without_unknown_novelty()

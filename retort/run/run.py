@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from conf.schema import Config
-from datamodules.audit.audited import AuditedCorpus
+from datamodules.audit.audited import LOST, AuditedCorpus
 from datamodules.divided import DividedCorpus
 from datamodules.examples import Examples
 from datamodules.labels import TrainingLabels
@@ -165,6 +165,11 @@ class Run:
     def ancestry(self, descendants: frozenset[Path]) -> Ancestry:
         """What the model had seen before this run."""
         return Ancestry(self.stored_corpus.earlier or [], notes_on_unknown_data(self.stored_corpus))
+
+    @property
+    def has_seen_other_data(self) -> bool:
+        """Whether an ancestor run trained on dialogues that this run's training split lacks."""
+        return "earlier" in self.record["data"]["hashes"] or LOST in self.record["data"]["notes"]
 
     @property
     def split_hashes(self) -> dict[str, str]:

@@ -1,0 +1,82 @@
+"""What an export records about the run that it came from, and how that run is found again.
+
+An export may go to strangers, so it holds no text and no path. The run's path stays in the user's own
+cache, under the hash of its training data.
+"""
+
+import logging
+import os
+import re
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from retort_core.errors import UserError
+from retort_core.files import atomic_path, cache_folder, read_json, text_hash
+
+log = logging.getLogger(__name__)
+
+_KEY = "retort"  # in the model's config.json, which follows the weights to the Hub and into fine-tuning
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The run behind an export.
+
+    Attributes:
+        run: The name of the run's folder.
+        training_hash: The hash of all that the run and its ancestors trained on.
+        pretrained: Whether the first ancestor started from a model whose training data is unknown.
+    """
+
+    run: str
+    training_hash: str
+    pretrained: bool
+
+    @classmethod
+    def of_model(cls, pretrained: str, revision: str | None = None) -> "Origin | None":
+        """Read the origin of a model folder or a downloaded Hub model. Only an export has one."""
+        path = _config_file(pretrained, revision)
+        config = read_json(path) if path else None
+        if not isinstance(config, dict) or _KEY not in config:
+            return None
+        record = config[_KEY]
+        # The hash names a folder of the cache, and the file may be a stranger's.
+        if not isinstance(record, dict) or not re.fullmatch("[0-9a-f]{64}", str(record.get("training_hash"))):
+            raise UserError(f"{path} is damaged: its key {_KEY!r} has no valid training_hash.")
+        return cls(
+            str(record.get("run")), str(record["training_hash"]), record.get("pretrained") is not False
+        )
+
+    def write_into(self, model_config: Any) -> None:
+        setattr(model_config, _KEY, asdict(self))
+
+    def remember(self, run: Path) -> None:
+        """Note in the cache that this run has the export's training data."""
+        try:
+            with atomic_path(self._entries / text_hash(str(run))) as entry:
+                entry.write_bytes(os.fsencode(run))
+        except UserError as error:
+            log.warning("%s A run that starts from this export cannot be audited against %s.", error, run)
+
+    def remembered_runs(self) -> list[Path]:
+        """Return the folders that were exported with this training data. They may have changed since."""
+        return [Path(os.fsdecode(entry.read_bytes())) for entry in sorted(self._entries.glob("[!.]*"))]
+
+    @property
+    def _entries(self) -> Path:
+        return cache_folder() / "exports" / self.training_hash
+
+
+def _config_file(pretrained: str, revision: str | None) -> Path | None:
+    # Commands that only read runs should not wait for this import.
+    from huggingface_hub import try_to_load_from_cache
+    from huggingface_hub.errors import HFValidationError
+
+    if (local := Path(pretrained) / "config.json").is_file():
+        return local
+    with suppress(HFValidationError):  # it is no Hub id
+        if isinstance(cached := try_to_load_from_cache(pretrained, "config.json", revision=revision), str):
+            return Path(cached)
+    return None
