@@ -18,12 +18,13 @@ _QUERY_BLOCK = 512
 _COMMON_TERMS = 128
 _LATEST_UTTERANCES = 50  # or the work would grow with the square of a dialogue's length
 _CANDIDATES, _SAMPLE = 100_000, 2000  # for the constant reply
+_NO_CONTEXT = ""  # a term of its own, so that one dialogue's opening finds another's
 
 Labels = frozenset[tuple[str, int]]  # those of a response that are known, each with its kind
 
 
 class Task(NamedTuple):
-    """One task's training examples, and the test contexts to reply to."""
+    """One task's training examples, and the test contexts to reply to. Contexts hold no grounding."""
 
     train_contexts: Sequence[Sequence[str]]
     train_responses: Sequence[str]
@@ -157,7 +158,7 @@ def _context_terms(context: Sequence[str]) -> list[str]:
             bigrams.append(f"{tokens[-1]} {own_tokens[0]}")
         tokens += own_tokens
         bigrams += own_bigrams
-    return tokens + bigrams
+    return tokens + bigrams or [_NO_CONTEXT]
 
 
 def _nearest_rows(train: csr_matrix, queries: csr_matrix) -> np.ndarray:

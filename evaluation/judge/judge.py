@@ -17,8 +17,9 @@ from evaluation.judge.spelling import evened
 from retort_core.errors import UserError
 from retort_core.files import filling, read_versioned_json, weights_hash, write_json
 
-FORMAT = 2
+FORMAT = 3
 RECORD, ENCODER, HEAD, LANGUAGE_MODEL = "judge.json", "encoder", "head.safetensors", "language_model"
+CORPUS = "corpus.jsonl.gz"  # its training split, for leak audits; formats 1 and 2 have only the hash
 _REPLIES_AT_ONCE = 512
 _MOST_TURNS = 40
 # A judge's format fixes these.

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from evaluation.judge.spelling import evened
 from evaluation.learned.pretrained import load_pretrained
+from retort_core.devices import in_float32
 from retort_core.errors import UserError
 from retort_core.onednn import fastest_linears, keep_packed_weights
 
@@ -90,7 +91,7 @@ class LikelihoodGain:
             for context, reply in zip(contexts, replies, strict=True)
         ]
         wanted = {(one, reply) for prompt, reply in pairs if reply for one in (prompt, alone)}
-        with fastest_linears(self.model, self.model.device):
+        with in_float32(self.model.device), fastest_linears(self.model, self.model.device):
             self._known |= self._likelihoods(wanted - self._known.keys())
         return [self._gain(prompt, alone, reply) if reply else 0.0 for prompt, reply in pairs]
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from evaluation.judge.judge import Judge
+from evaluation.judge.judge import CORPUS, Judge
 from evaluation.learned.pretrained import best_device
 from evaluation.metric import Metric, Replies
 from retort_core.errors import UserError
@@ -20,12 +20,17 @@ class Coherence(Metric):
     def __init__(self, options: CoherenceOptions) -> None:
         if options.judge is None:
             raise UserError("Set metrics.coherence.judge to a folder that `retort judge` has written.")
-        self.judge, record = Judge.open(Path(options.judge).expanduser())
+        folder = Path(options.judge).expanduser()
+        self.judge, record = Judge.open(folder)
+        self.judge_data = str(record.get("train_hash")), folder / CORPUS
         self.identity, self.tasks = f"judge {record['fingerprint']}", record["tasks"]
 
     def applies(self, replies: Replies) -> bool:
         return replies[0].task in self.tasks
 
-    def values(self, replies: Replies) -> list[float]:
-        judge = self.judge.to(best_device())
-        return judge.scores([row.context for row in replies], [row.prediction for row in replies])
+    def values(self, replies: Replies) -> list[float | None]:
+        """Score each reply against the utterances before it. A dialogue's opening gets no score."""
+        judge, answers = self.judge.to(best_device()), [row for row in replies if row.utterances]
+        contexts, texts = [row.utterances for row in answers], [row.prediction for row in answers]
+        scores = iter(judge.scores(contexts, texts) if answers else ())
+        return [next(scores) if row.utterances else None for row in replies]

@@ -10,10 +10,12 @@ from lightning.pytorch.callbacks import Timer
 
 from conf.schema import Config, TrainerSettings
 from datamodules.audit.audited import AuditedCorpus
+from datamodules.audit.judges import save_training_text
 from datamodules.dialogue import Dialogue
 from datamodules.examples import cut_splits, response_turns
+from datamodules.settings import Task
 from evaluation.judge.contrasts import WRONG, Contrasts, Talk
-from evaluation.judge.judge import Judge
+from evaluation.judge.judge import CORPUS, Judge
 from evaluation.judge.likelihood import LikelihoodGain
 from evaluation.judge.network import Network
 from evaluation.learned.pretrained import located
@@ -24,6 +26,7 @@ from retort.config.typed import typed_config
 from retort.config.values import Values
 from retort.jobs.judge_folder import JudgeFolder
 from retort.run.trainers import make_trainer
+from retort_core.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -76,6 +79,7 @@ def train_judge(values: Values, folder: JudgeFolder, language_model: str | None)
             "seconds": round(timer.time_elapsed()),
             "validation": {"subset": "novel", **below},
         }
+        save_training_text(corpus.splits["train"], folder.path / CORPUS)
         judge.save(folder.path, record)
     if not below:
         log.info("Too few validation dialogues are novel to check the judge on.")
@@ -89,21 +93,32 @@ def _validate(module: JudgeTraining, valid: Contrasts, settings: TrainerSettings
     return {name: round(figures[f"valid/{name}"], 2) for name in WRONG if f"valid/{name}" in figures}
 
 
+def _talk(dialogue: Dialogue, task: Task) -> Talk:
+    """Return what the dialogue's speakers said, without its grounding and other system messages."""
+    roles = dialogue.roles or [None] * len(dialogue)
+    spoken = [turn for turn, role in enumerate(roles) if role != "system"]
+    responses = {place - dialogue.grounded for place in response_turns(dialogue, task, "all")}
+    contexts, replies = ([dialogue.utterances[language][turn] for turn in spoken] for language in task)
+    return Talk(
+        contexts, replies, [place for place, turn in enumerate(spoken) if place and turn in responses]
+    )
+
+
 def _batches(corpus: AuditedCorpus, config: Config) -> tuple[Contrasts, Contrasts | None]:
     """For training and for validation, which takes two novel dialogues: one lends the wrong replies."""
 
     def talks(dialogues: list[Dialogue]) -> list[list[Talk]]:
         return [
-            [
-                Talk(one.texts(task.context), one.texts(task.response), response_turns(one, task, "all"))
-                for one in dialogues
-            ]
+            [talk for one in dialogues if (talk := _talk(one, task)).turns]
             for task in config.data.parsed_tasks
         ]
 
     novel = list(compress(corpus.splits["valid"], corpus.in_subset("valid", "novel")))
+    train, valid = talks(corpus.splits["train"]), talks(novel)
+    if not all(train):
+        raise UserError("A judge learns from replies to utterances, and these replies answer only grounding.")
     assert config.data.batch_size is not None
     return (
-        Contrasts(talks(corpus.splits["train"]), config.data.batch_size, config.seed),
-        Contrasts(talks(novel), _VALIDATION_BATCH, 0) if len(novel) > 1 else None,
+        Contrasts(train, config.data.batch_size, config.seed),
+        Contrasts(valid, _VALIDATION_BATCH, 0) if min(map(len, valid)) > 1 else None,
     )

@@ -73,7 +73,7 @@ def sample_task(
             title,
             examples[position].id,
             label,
-            reply_columns(examples[position].context, texts[position], capitals),
+            reply_columns(examples[position].messages, texts[position], capitals),
         )
         for position in random.Random(seed).sample(pool, min(samples, len(pool)))
         for label, texts in replies.items()

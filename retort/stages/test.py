@@ -14,6 +14,8 @@ from retort.run.system import System, stages_of
 class SystemStage(Stage):
     """It gives the test examples to one system, so it reads all that the system does."""
 
+    revision = 2
+
     def __init__(self, work: str, system: System) -> None:
         layers = list(system.layers())
         self.name, self.system = f"{work} {system.name}", system

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from lightning_modules import ranks
 from lightning_modules.inference.reranker import Trial
@@ -15,6 +15,7 @@ from retort_core.files import write_json
 from retrieval.settings import INDEX_KEYS, STORE_KEYS
 
 if TYPE_CHECKING:
+    from retort.systems.reranked import Reranked
     from retrieval.mixing import Mixer
 
 log = logging.getLogger(__name__)
@@ -25,6 +26,7 @@ class TuneKnn(Stage):
     splits = ("valid",)
     needs = ("index",)
     writes = ("datastore/*/tuning.json",)
+    revision = 2
     distributed = True
 
     def __init__(self, system: Wrapper, make_mixer: Callable[[], "Mixer"]) -> None:
@@ -49,6 +51,7 @@ class TuneKnn(Stage):
 
 
 class TuneReranker(Stage):
+    revision = 2
     distributed = rounds = True
 
     def __init__(self, system: Wrapper) -> None:
@@ -67,15 +70,15 @@ class TuneReranker(Stage):
         from retort.stages.batches import map_batches
 
         path, examples = run.folder.reranker_tuning(self.system.name), run.examples["valid"]
-        system, n = run.system(self.system.name), run.config.rerank.candidates
-        reranker = system.reranker  # type: ignore[attr-defined]
+        system = cast("Reranked", run.system(self.system.name))
+        reranker, n = system.reranker, run.config.rerank.candidates
         queries = run.queries("valid", run.divided.sample("valid", reranker.tune_examples, "novel"))
         if not queries:
             log.info("No validation example is novel, so the reranker has fixed settings.")
         in_batches = partial(map_batches, run, f"Tuning {system.name}")
         found = answered(system, queries, partial(system.candidates, n=n), in_batches, n)
         trials = [
-            Trial(list(examples.past(query.number)), examples.response(query.number), candidates, query.task)
+            Trial(system.context_of(query), examples.response(query.number), candidates, query.task)
             for query, candidates in zip(queries, found, strict=True)
         ]
         with computing_in(run.precision, run.model.device):  # with gradients, which a reranker may learn by

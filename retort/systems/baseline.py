@@ -23,9 +23,11 @@ class Baseline(System):
     def candidates(self, queries: Sequence[Query], n: int) -> list[list[Candidate]]:
         baseline, train = baselines.BASELINES[self.name], self.run.examples["train"]
         rows = train.rows_by_task()[Task.parse(queries[0].task)]
-        contexts = [(*filter(None, [query.grounding]), *query.context) for query in queries]
+        contexts = [query.utterances for query in queries]
         seed = self.run.config.seed + (queries[0].number if queries[0].id is None else 0)  # a chat draws anew
-        task = baselines.Task(list(map(train.past, rows)), list(map(train.response, rows)), contexts, seed)
+        task = baselines.Task(
+            list(map(train.utterances, rows)), list(map(train.response, rows)), contexts, seed
+        )
         kinds = {kind for query in queries for kind in query.labels} if baseline.reads_labels else set()
         if not kinds:
             return [[Candidate(reply)] for reply in baseline.replies(task)]

@@ -2,7 +2,7 @@
 
 import gc
 from dataclasses import dataclass, replace
-from itertools import islice, product
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +36,12 @@ class MmiOptions:
 
 
 class Mmi(Reranker):
-    """log p(reply | past) + weight * log p(last utterance | reply) + length_bonus * words."""
+    """log p(reply | past) + weight * log p(last utterance | reply) + length_bonus * words.
+
+    A reply that opens a dialogue follows no utterance, so it has no backward term.
+    """
+
+    reads_grounding = False
 
     def __init__(self, options: MmiOptions) -> None:
         self.options = options
@@ -139,15 +144,16 @@ class Mmi(Reranker):
         self, task: str, contexts: list[list[str]], candidates: list[list[Candidate]]
     ) -> list[np.ndarray]:
         """For each context, (candidates, 3)."""
-        replies = [candidate.text for each in candidates for candidate in each]
-        lasts = [context[-1] for context, each in zip(contexts, candidates, strict=True) for _ in each]
-        backward = iter(self.backward_scores(task, replies, lasts))
+        pairs = list(zip(contexts, candidates, strict=True))
+        replies = [one.text for context, each in pairs if context for one in each]
+        lasts = [context[-1] for context, each in pairs if context for _ in each]
+        backward = iter(self.backward_scores(task, replies, lasts) if replies else ())
         return [
             np.array(
                 [
-                    (one.log_probability, score, len(word_tokens(one.text)))
-                    for one, score in zip(each, islice(backward, len(each)), strict=True)
+                    (one.log_probability, next(backward) if context else 0.0, len(word_tokens(one.text)))
+                    for one in each
                 ]
             )
-            for each in candidates
+            for context, each in pairs
         ]

@@ -53,9 +53,15 @@ class Reranked(Wrapper):
     def batches(self, queries: Sequence[Query], n: int = 1) -> list[list[int]]:
         return self.inner.batches(queries, self.run.config.rerank.candidates if n == 1 else n)
 
+    def context_of(self, query: Query) -> list[str]:
+        """Return the texts that the reranker is given for this query."""
+        if self.reranker.reads_grounding:
+            return [message["content"] for message in query.messages]
+        return query.utterances
+
     def reply(self, queries: Sequence[Query]) -> list[Candidate]:
         found = self.checked(self.candidates(queries, self.run.config.rerank.candidates), queries)
-        contexts = [[*filter(None, [query.grounding]), *query.context] for query in queries]
+        contexts = list(map(self.context_of, queries))
         with self.run.model.computing():
             scores = self.reranker.batch_scores(queries[0].task, contexts, found)
         return [self._best(*pair) for pair in zip(found, scores, strict=True)]

@@ -106,7 +106,11 @@ def log_replies(logger: WandbLogger, folder: RunFolder) -> None:
     by_task: dict[str, list[list[Any]]] = {}
     for replies in zip(*(read_predictions(folder.predictions(name)) for name in names), strict=True):
         first = replies[0]
-        example = [first.task, first.id, first.leaked, first.novel, "\n".join(first.context), first.reference]
+        context = "\n".join(
+            f"(grounding) {message['content']}" if message["role"] == "system" else message["content"]
+            for message in first.messages
+        )
+        example = [first.task, first.id, first.leaked, first.novel, context, first.reference]
         by_task.setdefault(first.task, []).append([*example, *(reply.prediction for reply in replies)])
     rows = [row for own in by_task.values() for row in own[:: -(-len(own) // _REPLIES_PER_TASK)]]
     logger.log_table(

@@ -1,0 +1,34 @@
+"""Leaks from the training data of a judge, which count for that judge's metric alone."""
+
+from pathlib import Path
+
+import numpy as np
+
+from datamodules.audit.audited import AuditedCorpus
+from datamodules.dialogue import Dialogue
+
+JudgeData = tuple[str, Path]  # the hash of a judge's training split, and the file that holds its text
+
+
+def save_training_text(train: list[Dialogue], path: Path) -> None:
+    """Store the utterances that a judge trains on, without their labels, grounding and groups."""
+    AuditedCorpus({"train": [Dialogue(dialogue.utterances) for dialogue in train]}, {}, []).save(path)
+
+
+def seen_by_judge(
+    corpus: AuditedCorpus, split: str, judge_data: JudgeData, threshold: float
+) -> dict[str, str]:
+    """Return `leaked` or `clean` for each dialogue of the split whose subset the judge's data changes.
+
+    If the judge was trained on other data, which is gone, no dialogue is novel.
+    """
+    train_hash, file = judge_data
+    if train_hash == corpus.hashes["train"]:
+        return {}
+    was_novel, was_clean = corpus.in_subset(split, "novel"), corpus.in_subset(split, "clean")
+    if not file.is_file():
+        return {str(number): "clean" for number in np.flatnonzero(was_novel)}
+    audited = corpus.with_earlier(AuditedCorpus.load(file).splits["train"], threshold)
+    not_novel = np.flatnonzero(was_novel & ~audited.in_subset(split, "novel"))
+    leaked = np.flatnonzero(was_clean & audited.in_subset(split, "leaked"))
+    return {str(number): "clean" for number in not_novel} | {str(number): "leaked" for number in leaked}
