@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from datamodules.corpora.custom.conversations import DialogueMaker
-from datamodules.corpora.custom.files import UserFile
+from datamodules.corpora.custom.files import UserFiles
 from datamodules.corpora.custom.options import CustomOptions
 from datamodules.corpora.custom.trees import Branch
 from datamodules.corpora.sources import Source
@@ -19,7 +19,7 @@ class Context(NamedTuple):
 
 def read_contexts(path: Path, options: CustomOptions | None = None) -> list[Context]:
     """In the file's order. A pair gives its context, a dialogue all its turns, and a tree each branch."""
-    file = UserFile(Source(path), options or CustomOptions(), needs_responses=False)
+    file = UserFiles([Source(path)], options or CustomOptions(), needs_responses=False)
     maker, contexts = DialogueMaker(file.source, file.options), []
     for conversation in file.conversations():
         branches = [branch for _, branches in maker.branches(conversation) for branch in branches]

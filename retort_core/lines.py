@@ -23,9 +23,9 @@ ANY_RATIO_BYTES = 16 << 20
 
 _BLOCK = 1 << 16
 _BOM = "\ufeff"
-# No text holds a NUL, so one can stand for bad bytes until their line is known.
-_AS_NUL = "retort.nul"
-codecs.register_error(_AS_NUL, lambda error: ("\0", cast(UnicodeDecodeError, error).end))
+# No text holds half of a surrogate pair, so one can stand for bad bytes until their line is known.
+_BAD_BYTES, _MARK_BAD_BYTES = "\udfff", "retort.mark"
+codecs.register_error(_MARK_BAD_BYTES, lambda error: (_BAD_BYTES, cast(UnicodeDecodeError, error).end))
 
 
 def read_lines(path: Path) -> list[str]:
@@ -48,19 +48,24 @@ def unescaped(line: str) -> str:
 
 
 def decode_lines(
-    stream: IO[bytes], name: str, encoding: str | None = None, longest: int = MAX_LINE_CHARACTERS
+    stream: IO[bytes],
+    name: str,
+    encoding: str | None = None,
+    longest: int = MAX_LINE_CHARACTERS,
+    keeps_nul: bool = False,
 ) -> Iterator[str]:
     """The lines of an open file or archive member, which messages call `name`. Closes the stream.
 
     The file may be gzipped. A byte-order mark says its encoding, or else `encoding` does, or else it is
-    UTF-8. Only LF, CRLF and CR end a line.
+    UTF-8. Only LF, CRLF and CR end a line. `keeps_nul` accepts NULs while they are fewer than the lines:
+    UTF-16 without a mark has one in every line end.
     """
     codec = codecs.lookup(encoding or "utf-8")
     try:
         text, _ = webencodings.iter_decode(
-            _blocks(stream, name), webencodings.Encoding(codec.name, codec), _AS_NUL
+            _blocks(stream, name), webencodings.Encoding(codec.name, codec), _MARK_BAD_BYTES
         )
-        yield from _split_lines(text, name, encoding, longest)
+        yield from _split_lines(text, name, encoding, longest, keeps_nul)
     except (EOFError, zlib.error, gzip.BadGzipFile, zipfile.BadZipFile) as error:
         raise UserError(f"{name} is damaged or cut short: {error}.") from error
     except UnicodeError as error:  # Python's utf-16 and utf-32 need a mark
@@ -92,14 +97,20 @@ def _blocks(stream: IO[bytes], name: str) -> Iterator[bytes]:
         yield from ahead
 
 
-def _split_lines(blocks: Iterator[str], name: str, encoding: str | None, longest: int) -> Iterator[str]:
+def _split_lines(
+    blocks: Iterator[str], name: str, encoding: str | None, longest: int, keeps_nul: bool
+) -> Iterator[str]:
     unfinished: list[str] = []
-    number, length = 1, 0
+    number, length, nuls = 1, 0, 0
     line_ends = io.IncrementalNewlineDecoder(None, translate=True)
     for decoded in chain(blocks, [""]):
         block = line_ends.decode(decoded, final=not decoded)
         if "\0" in block:
-            number += block.count("\n", 0, block.index("\0"))
+            nuls += block.count("\0")
+            if not keeps_nul or nuls >= max(1, number - 1 + block.count("\n")):
+                block = block.replace("\0", _BAD_BYTES)
+        if _BAD_BYTES in block:
+            number += block.count("\n", 0, block.index(_BAD_BYTES))
             raise UserError(
                 f"{name}, line {number}: these bytes are not {encoding or 'UTF-8'} text. Save the file as "
                 "UTF-8 text or CSV. Or, for dialogues of your own, name its encoding, as in "

@@ -12,6 +12,7 @@ log = logging.getLogger(__name__)
 
 MAX_TURNS = 1_000
 _LINES_NAMED = 20
+_FILES_NAMED = 3
 
 
 def name_lines(numbers: Sequence[int], unit: str = "line") -> str:
@@ -23,8 +24,14 @@ def name_lines(numbers: Sequence[int], unit: str = "line") -> str:
 
 def warn_about_lines(file: Source, numbers: Collection[int], fault: str) -> None:
     """One warning for all the lines of a file that have the same fault; none if there are none."""
-    if numbers:
-        log.warning("%s, %s: %s", file, name_lines(sorted(set(numbers)), file.unit), fault)
+    by_file: dict[Source, list[int]] = {}
+    for part, number in map(file.locate, sorted(set(numbers))):
+        by_file.setdefault(part, []).append(number)
+    places = [f"{part}, {name_lines(lines, part.unit)}" for part, lines in by_file.items()]
+    if len(places) > _FILES_NAMED:
+        places[_FILES_NAMED:] = [f"and {len(places) - _FILES_NAMED:,} more files"]
+    if places:
+        log.warning("%s: %s", "; ".join(places), fault)
 
 
 def check_turn_count(count: int, file: Source, line: int, advice: str = "") -> None:

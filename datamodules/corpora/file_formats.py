@@ -1,4 +1,4 @@
-"""A file's records, whatever holds them: JSON values, a table's rows or a Parquet file's."""
+"""A file's records, whatever holds them: JSON values, or the rows of a table, Parquet or Arrow file."""
 
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
@@ -13,6 +13,7 @@ FORMAT_OF_SUFFIX = {
     **dict.fromkeys([".jsonl", ".ndjson", ".json"], "json"),
     **dict.fromkeys([".csv", ".tsv"], "table"),
     ".parquet": "parquet",
+    ".arrow": "arrow",
 }
 
 Record = tuple[int, Any, int]  # its line or row, its value, and how often a table's header has been repeated
@@ -25,8 +26,19 @@ def json_records(source: Source, holds_records: Callable[[list[Any]], bool]) -> 
 
 
 def parquet_records(source: Source) -> Iterator[Record]:
-    if find_spec("pyarrow") is None:
-        raise UserError(f"{source} is a Parquet file, which needs `pip install pyarrow`.")
+    _require_pyarrow(source, "a Parquet")
     from datamodules.corpora.parquet import parquet_rows
 
     return ((number, row, 0) for number, row in enumerate(parquet_rows(source), 1))
+
+
+def arrow_records(source: Source) -> Iterator[Record]:
+    _require_pyarrow(source, "an Arrow")
+    from datamodules.corpora.parquet import arrow_rows
+
+    return ((number, row, 0) for number, row in enumerate(arrow_rows(source), 1))
+
+
+def _require_pyarrow(source: Source, kind: str) -> None:
+    if find_spec("pyarrow") is None:
+        raise UserError(f"{source} is {kind} file, which needs `pip install pyarrow`.")

@@ -1,11 +1,11 @@
-"""A Parquet file's rows, as the values that JSON would hold. It needs the optional pyarrow."""
+"""The rows of Parquet and Arrow files, as the values that JSON would hold. It needs the optional pyarrow."""
 
 import io
 from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
-from pyarrow import compute, parquet
+from pyarrow import compute, ipc, parquet
 
 from datamodules.corpora.sources import Source
 from retort_core.errors import UserError
@@ -14,6 +14,7 @@ from retort_core.lines import check_unpacked_size
 _BATCH_ROWS = 1_024
 _DELTA_BATCH_ROWS = 16  # pyarrow unpacks delta-coded text before it can be measured
 _VALUE_BYTES = 8
+_ARROW_FILE_START = b"ARROW1"
 
 
 def parquet_rows(source: Source) -> Iterator[dict[str, Any]]:
@@ -45,6 +46,24 @@ def parquet_rows(source: Source) -> Iterator[dict[str, Any]]:
             raise UserError(f"{source} is not a whole Parquet file: {error}") from error
 
 
+def arrow_rows(source: Source) -> Iterator[dict[str, Any]]:
+    """Read Arrow's file format, or its streaming format, which `datasets` saves."""
+    with source.open() as stream:
+        is_file = stream.read(len(_ARROW_FILE_START)) == _ARROW_FILE_START
+        packed, unpacked = stream.seek(0, io.SEEK_END), 0
+        stream.seek(0)
+        try:
+            reader = ipc.open_file(stream) if is_file else ipc.open_stream(stream)
+            schema = pa.schema(map(_plain_field, reader.schema))
+            for batch in map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader:
+                batch.validate(full=True)  # pyarrow trusts the offsets in the file
+                unpacked += sum(map(_unpacked_bytes, batch.columns))
+                check_unpacked_size(str(source), unpacked, packed)
+                yield from batch.cast(schema).to_pylist(maps_as_pydicts="strict")
+        except (pa.ArrowException, OSError, UnicodeDecodeError, KeyError) as error:
+            raise UserError(f"{source} is not a whole Arrow file: {error}") from error
+
+
 def _plain_field(field: pa.Field) -> pa.Field:
     """Times become numbers, since Python's own cannot hold every one."""
     kind = field.type
@@ -64,7 +83,7 @@ def _plain_field(field: pa.Field) -> pa.Field:
 
 
 def _unpacked_bytes(array: pa.Array) -> int:
-    if pa.types.is_dictionary(array.type):
+    if pa.types.is_dictionary(array.type) and not pa.types.is_primitive(array.type.value_type):
         return compute.sum(compute.binary_length(array.dictionary).take(array.indices)).as_py() or 0
     if pa.types.is_struct(array.type):
         return sum(map(_unpacked_bytes, array.flatten()))

@@ -1,5 +1,6 @@
 """Finds a corpus's files in a folder or zip archive. Members are read in place and never extracted."""
 
+import glob
 import io
 import os
 import re
@@ -23,6 +24,7 @@ _SPLIT_WORDS = {
     **dict.fromkeys(["test", "testing"], "test"),
 }
 _OTHER_ARCHIVES = (".tar", ".tgz", ".7z", ".rar", ".bz2", ".xz", ".zst")
+_WILDCARD = re.compile(r"[*?[]")
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Source:
     path: Path
     members: tuple[str, ...] = ()
     encoding: str | None = None  # for a file with no byte-order mark that is not in UTF-8
+    keeps_nul: bool = False  # true leaves a stray NUL in the text, for a reader that repairs it
 
     def __str__(self) -> str:
         return "/".join([str(self.path), *self.members])
@@ -53,10 +56,15 @@ class Source:
     @property
     def unit(self) -> str:
         """What the numbers in messages count."""
-        return "row" if self.suffix == ".parquet" else "line"
+        return "row" if self.suffix in (".parquet", ".arrow") else "line"
+
+    def locate(self, number: int) -> tuple["Source", int]:
+        """Return the file that holds this line or row, and its number there."""
+        return self, number
 
     def at(self, number: int) -> str:
-        return f"{self}, {self.unit} {number}"
+        file, number = self.locate(number)
+        return f"{file}, {file.unit} {number}"
 
     def error(self, number: int, fault: str) -> UserError:
         return UserError(f"{self.at(number)}: {fault}")
@@ -100,18 +108,57 @@ class Source:
 
     def lines(self, longest: int = MAX_LINE_CHARACTERS) -> Iterator[str]:
         with self.open() as stream:
-            yield from decode_lines(stream, str(self), self.encoding, longest)
+            yield from decode_lines(stream, str(self), self.encoding, longest, self.keeps_nul)
 
     def filled_lines(self) -> Iterator[tuple[int, str]]:
         """The lines that are not blank, each with its number in the file."""
         return ((number, line) for number, line in enumerate(self.lines(), 1) if line.strip())
 
 
-def list_sources(root: Path) -> list[Source]:
-    """Every file in or below `root`, with each zip archive replaced by its members."""
+@dataclass(frozen=True)
+class JoinedFiles(Source):
+    """Several files that are read as one. Each file's line numbers start at a multiple of `STRIDE`."""
+
+    files: tuple[Source, ...] = ()
+    STRIDE = 1 << 40
+
+    def __str__(self) -> str:
+        return f"{self.files[0]} to {self.files[-1]}" if len(self.files) > 1 else str(self.files[0])
+
+    def locate(self, number: int) -> tuple[Source, int]:
+        index, number = divmod(number, self.STRIDE)
+        return self.files[index], number
+
+
+def is_glob(root: Path) -> bool:
+    """Whether `root` is a pattern. A file or folder that exists is none, whatever its name holds."""
+    return bool(_WILDCARD.search(str(root))) and not root.expanduser().exists()
+
+
+def existing_part(root: Path) -> Path:
+    """Return `root` if it exists, and otherwise the deepest folder above it that does."""
     root = root.expanduser()
-    if not root.exists():
-        raise UserError(f"data.root: {root} does not exist.")
+    return next(filter(Path.exists, (root, *root.parents)))
+
+
+def matching_paths(root: Path) -> list[Path]:
+    """Return the files and folders that `data.root` names. The list is empty if there are none."""
+    root, base = root.expanduser(), existing_part(root)
+    if base == root:
+        return [root]
+    matches = glob.glob(str(root.relative_to(base)), root_dir=base, recursive=True)  # noqa: PTH207
+    return [base / match for match in sorted(matches) if not any(map(_is_clutter, Path(match).parts))]
+
+
+def list_sources(root: Path) -> list[Source]:
+    """Every file that `root` names or holds, with each zip archive replaced by its members."""
+    if not (paths := matching_paths(root)):
+        fault = "matches no file" if is_glob(root) else "does not exist"
+        raise UserError(f"data.root: {root.expanduser()} {fault}.")
+    return list(dict.fromkeys(source for path in paths for source in _sources_in(path)))
+
+
+def _sources_in(root: Path) -> list[Source]:
     if root.is_dir():
         return [source for path in _walk(root, MAX_FOLDER_DEPTH) for source in _expand(Source(path))]
     if Source(root).suffix in _OTHER_ARCHIVES:

@@ -5,12 +5,13 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from datamodules.corpora.sources import Source, nearest, split_in_name
+from datamodules.corpora.sources import Source, existing_part, is_glob, nearest, split_in_name
 from retort_core.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_DOCUMENTS = ("readme", "license", "licence", "citation", "dataset_info", "dataset_dict")
+# Documents, and the files that the `datasets` library keeps beside its data.
+_NO_DATA = re.compile(r"readme|licen[sc]e|citation|dataset_(info|dict)|state\.json$|cache-\w+\.arrow$")
 _FILES_NAMED = 5
 # Hugging Face's `train-00000-of-00002`, which may end in a hash, and its `train/0000`.
 _SHARD = re.compile(r"-(\d+)-of-(\d+)(-[0-9a-f]+)?|^\d+(?=\.parquet$)")
@@ -20,14 +21,18 @@ def data_files(sources: Sequence[Source], root: Path, suffixes: Sequence[str]) -
     """The sources that may hold dialogues. A file that the user named counts, whatever it is called."""
     if list(sources) == [Source(root.expanduser())]:
         return list(sources)
-    files = [each for each in sources if each.suffix in suffixes and not each.name.startswith(_DOCUMENTS)]
+    if is_glob(root) and Source(root).suffix:
+        suffixes = list(dict.fromkeys([*suffixes, Source(root).suffix]))
+    files = [each for each in sources if each.suffix in suffixes and not _NO_DATA.match(each.name)]
     if not files:
         raise UserError(f"data.root: {root} holds no file that ends in {', '.join(suffixes)}.")
     return files
 
 
 def shards_by_split(files: Sequence[Source], root: Path) -> dict[str, list[Source]]:
-    """`files_by_split`, where a file may come in numbered parts."""
+    """Return each split's files: all that a glob matches, or one file that may come in numbered parts."""
+    if is_glob(root):
+        return _matches_by_split(files, root)
     wholes: dict[tuple[tuple[str, ...], str], list[Source]] = {}
     for file in files:
         wholes.setdefault((file.folder, _SHARD.sub("", file.name)), []).append(file)
@@ -46,17 +51,10 @@ def files_by_split(files: Sequence[Source], root: Path) -> dict[str, Source]:
     """One file per split that is there. A lone file counts as train, from which the rest is carved."""
     if len(files) == 1:
         return {"train": files[0]}
-    by_name = {file: split_in_name(file.name) for file in files}
-    named: dict[str, list[Source]] = {}
-    for file in files:
-        is_below_root = len(file.folder) > len(root.expanduser().parts)
-        by_folder = is_below_root and not any(by_name.values()) and split_in_name(file.folder[-1].lower())
-        if split := by_name[file] or by_folder:
-            named.setdefault(split, []).append(file)
-    if not named:
+    if not (named := _by_named_split(files, root)):
         raise UserError(
             f"data.root: {root} holds several files ({_listed(files)}), and none has train, valid or test "
-            "in its name. Name them so, or set data.root to one file."
+            "in its name. Name them so, or set data.root to one file, or to a glob of files to join."
         )
     chosen = {split: nearest(candidates) for split, candidates in named.items()}
     if unused := [file for file in files if file not in chosen.values()]:
@@ -64,6 +62,41 @@ def files_by_split(files: Sequence[Source], root: Path) -> dict[str, Source]:
             "Not read, since one file is taken for each of train, valid and test: %s.", _listed(unused)
         )
     return chosen
+
+
+def _matches_by_split(files: Sequence[Source], root: Path) -> dict[str, list[Source]]:
+    """Return each split's files in natural order, so that `day2` comes before `day10`."""
+    twins: dict[tuple[tuple[str, ...], str], list[Source]] = {}
+    for file in sorted(files, key=_natural_order):
+        twins.setdefault((file.folder, file.name), []).append(file)
+    files = list(map(nearest, twins.values()))  # refuses a plain and a gzipped file of one name
+    if len(files) == 1 or not (named := _by_named_split(files, root)):
+        return {"train": files}
+    placed = {file for parts in named.values() for file in parts}
+    if unplaced := [file for file in files if file not in placed]:
+        split, (example, *_) = next(iter(named.items()))
+        raise UserError(
+            f"data.root: {example} is named as a {split} file, but {root} also matches files that name no "
+            f"split: {_listed(unplaced)}. Rename them, or narrow the glob."
+        )
+    return named
+
+
+def _by_named_split(files: Sequence[Source], root: Path) -> dict[str, list[Source]]:
+    """Sort files by the split in their names or, if none has one, in the names of their folders."""
+    by_name = {file: split_in_name(file.name) for file in files}
+    uses_folders, depth = not any(by_name.values()), len(existing_part(root).parts)
+    named: dict[str, list[Source]] = {}
+    for file in files:
+        by_folder = uses_folders and len(file.folder) > depth and split_in_name(file.folder[-1].lower())
+        if split := by_name[file] or by_folder:
+            named.setdefault(split, []).append(file)
+    return named
+
+
+def _natural_order(file: Source) -> list[str | int]:
+    parts = re.split(r"([0-9]+)", str(file).casefold())
+    return [int(part) if at % 2 else part for at, part in enumerate(parts)]
 
 
 def _listed(files: Sequence[Source]) -> str:

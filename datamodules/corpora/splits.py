@@ -1,15 +1,23 @@
-"""Carves the splits that a corpus does not bring, by seed, with near copies on one side."""
+"""Carves the splits that a corpus does not bring.
 
+The unit that is split is a group of dialogues, or a dialogue without a group. A hash of the seed and the
+unit's group or text decides its split, so the split does not depend on the order or number of other units.
+Units that nearly copy each other form a cluster, which follows one of its members.
+"""
+
+import hashlib
 import logging
-import random
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from datamodules.audit.copy_search import CopySearch
+from datamodules.audit.copy_search import CopySearch, Flags
 from datamodules.audit.grams import Integers, PhraseTable
 from datamodules.audit.overlap import LEAK_THRESHOLD
+from datamodules.audit.terms import audit_language, judged_text
 from datamodules.dialogue import SPLITS, Corpus, Dialogue
 from retort_core.errors import UserError
 
@@ -17,16 +25,16 @@ log = logging.getLogger(__name__)
 
 HELD_OUT_SHARE = 0.1
 MAX_HELD_OUT = 5_000
-# Only this many dialogues are considered for holding out, which keeps the search for their copies linear.
+# Only this many units are considered for holding out, which keeps the search for their copies linear.
 MAX_CANDIDATES = 50_000
 
-_TRAIN = 0  # a dialogue's side; 1 and 2 are the carved splits
+_TRAIN = 0  # a unit's side; 1 and 2 are the carved splits
 
 
 def complete_splits(
     found: dict[str, list[Dialogue]], seed: int, source: str, for_testing: bool = False
 ) -> Corpus:
-    """All three splits. The missing ones come out of the first of train, valid and test that was found.
+    """Return all three splits. Missing ones come out of the first of train, valid and test that was found.
 
     `for_testing` leaves a lone split whole, as the test split.
     """
@@ -38,79 +46,164 @@ def complete_splits(
     donor = next(split for split in SPLITS if split in found)
     carved = [split for split in SPLITS[1:] if split in missing or split == donor]
     pool = found[donor]
-    if len(pool) <= len(carved):
+    units = _units(pool)
+    if len(units) <= len(carved):
+        kind, advice = (
+            "dialogues",
+            " If it is one long chat, data.pause divides it." if len(pool) == 1 else "",
+        )
+        if len(units) < len(pool):
+            kind, advice = (
+                "groups of dialogues",
+                " data.group_column names what groups them, and may be none.",
+            )
         raise UserError(
-            f"{source} has too few dialogues ({len(pool)}) to carve the missing {' and '.join(missing)} from."
-            + " If it is one long chat, data.pause divides it." * (len(pool) == 1)
+            f"{source} has too few {kind} ({len(units)}) to carve the missing {' and '.join(missing)} from."
+            + advice
         )
 
-    # Of Python's and NumPy's generators, only `random()` is promised to stay the same across versions.
-    generator = random.Random(seed)
-    order = np.argsort([generator.random() for _ in pool], kind="stable")
-    size = min(MAX_HELD_OUT, max(1, round(len(pool) * HELD_OUT_SHARE)))
-    sides = _sides_keeping_copies_together([pool[index] for index in order.tolist()], len(carved), size)
-    counts = np.bincount(sides, minlength=len(carved) + 1)
-    kept_together = counts[_TRAIN] > 0 and 4 * counts[1:].min() >= size
-    if not kept_together:
-        sides[:] = _TRAIN
-        sides[: size * len(carved)] = np.arange(1, len(carved) + 1).repeat(size)
-
+    unit_sides, copies_together = _sides([[pool[at] for at in unit] for unit in units], seed, len(carved))
+    sides = np.empty(len(pool), int)
+    sides[[at for unit in units for at in unit]] = unit_sides.repeat(list(map(len, units)))
     splits = dict(found)
     for side, split in enumerate(["train", *carved]):
-        splits[split] = [pool[index] for index in np.sort(order[sides == side]).tolist()]
+        splits[split] = [pool[at] for at in np.flatnonzero(sides == side).tolist()]
+
     sizes = ", ".join(f"{split} {len(splits[split]):,}" for split in ["train", *carved])
     origin = "its dialogues" if len(found) == 1 else f"its {donor} dialogues"
     note = (
         f"The corpus has no {' or '.join(missing)} split, so {origin} were divided by seed {seed}: {sizes}. "
     )
-    if kept_together:
-        note += "Near copies were kept on one side."
-    else:
+    if len(units) < len(pool):
+        note += f"They form {len(units):,} groups, and each group was kept in one split. "
+    if not copies_together:
         note += "Too many are near copies of each other to keep them on one side, so expect leaks."
-    log.log(logging.INFO if kept_together else logging.WARNING, "%s", note)
+    elif len(units) == len(pool):
+        note += "Near copies were kept on one side."
+    note = note.rstrip()
+    log.log(logging.INFO if copies_together else logging.WARNING, "%s", note)
     return Corpus({split: splits[split] for split in SPLITS}, [note])
 
 
-def _sides_keeping_copies_together(shuffled: list[Dialogue], carved: int, size: int) -> Integers:
-    """Deals whole groups of near copies to each carved split until it has `size` dialogues."""
-    candidates = min(len(shuffled), MAX_CANDIDATES)
-    table = PhraseTable.build(shuffled[:candidates], shuffled[candidates:])
-    search = CopySearch(table, np.arange(candidates), np.arange(len(shuffled)), LEAK_THRESHOLD)
-    groups = _groups_of_copies(search, len(shuffled))
+def _units(pool: Sequence[Dialogue]) -> list[list[int]]:
+    """Return the positions of each unit's dialogues."""
+    units: dict[str | int, list[int]] = {}
+    for at, dialogue in enumerate(pool):
+        units.setdefault(at if dialogue.group is None else dialogue.group, []).append(at)
+    return list(units.values())
 
-    group_sizes = np.bincount(groups)
-    available = np.ones(len(group_sizes), bool)
-    available[groups[candidates:]] = False
-    available[groups[:candidates][search.stock_only]] = False
+
+@dataclass(frozen=True)
+class _Draws:
+    """Each unit's random numbers, in the order in which the units are held out."""
+
+    rank: np.ndarray  # uniform in [0, 1), and ascending
+    side: Integers  # the carved split that the unit joins if it is held out
+    priority: Integers  # a cluster follows its member with the lowest
+    dialogues: Integers  # the unit's size
+    carved: int
+
+    @property
+    def expected(self) -> int:
+        """The expected number of units in a carved split."""
+        units = len(self.rank)
+        return max(1, round(units * min(HELD_OUT_SHARE, MAX_HELD_OUT / self.dialogues.sum())))
+
+
+def _sides(units: Sequence[Sequence[Dialogue]], seed: int, carved: int) -> tuple[Integers, bool]:
+    """Return each unit's side, and whether near copies could be kept together."""
+    digests = b"".join(_digest(unit[0], seed) for unit in units)
+    rank, side, priority = np.frombuffer(digests, "<u8").reshape(-1, 3).T
+    order = np.argsort(rank, kind="stable")
+    sizes = np.array(list(map(len, units)))
+    draws = _Draws(
+        rank[order] / 2**64, (side[order] % carved + 1).astype(int), priority[order], sizes[order], carved
+    )
+
+    sides = _sides_keeping_copies_together([_as_one_dialogue(units[at]) for at in order.tolist()], draws)
+    counts = np.bincount(sides, minlength=carved + 1)
+    copies_together = bool(counts[_TRAIN] > 0 and 4 * counts[1:].min() >= draws.expected)
+    if not copies_together:
+        sides = _deal(draws, np.arange(len(units)), np.ones(len(units), bool))
+    return sides[np.argsort(order)], copies_together
+
+
+def _digest(dialogue: Dialogue, seed: int) -> bytes:
+    """Hash the group or the text. The text is the audit's, so all languages of a corpus split alike."""
+    key = "\n".join(judged_text(dialogue)) if dialogue.group is None else dialogue.group
+    return hashlib.blake2b(f"{seed}\n{key}".encode(), digest_size=24).digest()
+
+
+def _as_one_dialogue(unit: Sequence[Dialogue]) -> Dialogue:
+    """Join a group's utterances, so that a greeting that two groups share does not tie them together."""
+    if len(unit) == 1:
+        return unit[0]
+    utterances = {text for dialogue in unit for text in judged_text(dialogue)}
+    return Dialogue({audit_language(list(unit[0].utterances)): tuple(sorted(utterances))})
+
+
+def _sides_keeping_copies_together(units: list[Dialogue], draws: _Draws) -> Integers:
+    candidates = min(len(units), MAX_CANDIDATES)
+    table = PhraseTable.build(units[:candidates], units[candidates:])
+    search = CopySearch(table, np.arange(candidates), np.arange(len(units)), LEAK_THRESHOLD)
+    clusters = _clusters_of_copies(search, len(units))
+
+    available = np.bincount(clusters) <= 2 * draws.expected
+    available[clusters[candidates:]] = False
+    available[clusters[:candidates][search.stock_only]] = False
     del search
-    group_sides = np.full(len(group_sizes), _TRAIN)
-    room = dict.fromkeys(range(1, carved + 1), size)
-    for group in dict.fromkeys(groups[:candidates].tolist()):
-        side = max(room, key=room.__getitem__)
-        # An empty split takes a group that is a little too large, or a tiny corpus could fill none.
-        if available[group] and group_sizes[group] <= (2 * size if room[side] == size else room[side]):
-            group_sides[group] = side
-            room[side] -= group_sizes[group]
-
-    # The audit judges stock phrases by the training split alone, so it can see copies that grouping did not.
-    while (held_out := np.flatnonzero(group_sides[groups] != _TRAIN)).size:
-        audit = CopySearch(table, held_out, np.flatnonzero(group_sides[groups] == _TRAIN), LEAK_THRESHOLD)
+    # The audit judges stock phrases by the training split alone, so it can see copies that clustering missed.
+    while True:
+        sides = _deal(draws, clusters, available)
+        held_out, train = np.flatnonzero(sides != _TRAIN), np.flatnonzero(sides == _TRAIN)
+        if not (held_out.size and train.size):
+            return sides
+        audit = CopySearch(table, held_out, train, LEAK_THRESHOLD)
         leaked = audit.stock_only | (audit.closest()[1] >= LEAK_THRESHOLD)
         if not leaked.any():
-            break
-        group_sides[groups[held_out[leaked]]] = _TRAIN
-    return group_sides[groups]
+            return sides
+        available[clusters[held_out[leaked]]] = False
 
 
-def _groups_of_copies(search: CopySearch, count: int) -> Integers:
-    """A group number for each dialogue, shared by all that a chain of near copies joins."""
-    groups = np.arange(count)
+def _deal(draws: _Draws, clusters: Integers, available: Flags) -> Integers:
+    """Return each unit's side. A cluster is held out only if it is `available`."""
+    by_priority = np.argsort(draws.priority, kind="stable")
+    leaders = by_priority[np.unique(clusters[by_priority], return_index=True)[1]]
+    queue = np.argsort(leaders)  # of clusters, by their leader's rank
+    queue = queue[available[queue]]
+    units, dialogues = np.bincount(clusters), np.bincount(clusters, draws.dialogues)
+
+    sides = np.full(len(units), _TRAIN)
+    drawn = queue[draws.rank[leaders[queue]] < HELD_OUT_SHARE * draws.carved]
+    for side in range(1, draws.carved + 1):
+        chosen = drawn[draws.side[leaders[drawn]] == side]
+        sides[chosen[dialogues[chosen].cumsum() - dialogues[chosen] < MAX_HELD_OUT]] = side
+
+    # In a small corpus, chance may leave a split with under half of its share. It takes the next clusters.
+    shares = [len(clusters) - draws.carved * draws.expected, *[draws.expected] * draws.carved]
+    least = [max(1, share // 2) for share in shares]
+    counts = np.bincount(sides, units, minlength=len(least))
+    for side, minimum in enumerate(least):
+        for cluster in queue:
+            if counts[side] >= minimum:
+                break
+            giver = sides[cluster]
+            if giver != side and counts[giver] - units[cluster] >= least[giver]:
+                counts[giver] -= units[cluster]
+                counts[side] += units[cluster]
+                sides[cluster] = side
+    return sides[clusters]
+
+
+def _clusters_of_copies(search: CopySearch, count: int) -> Integers:
+    """Return a cluster number for each unit, shared by all that a chain of near copies joins."""
+    clusters = np.arange(count)
     for queries, copies in search.copies():
-        left, right = groups[queries], groups[copies]
+        left, right = clusters[queries], clusters[copies]
         apart = left != right
         if apart.any():
             links = sparse.coo_array(
                 (np.ones(apart.sum(), bool), (left[apart], right[apart])), (count, count)
             )
-            groups = connected_components(links, directed=False)[1][groups]
-    return groups
+            clusters = connected_components(links, directed=False)[1][clusters]
+    return np.unique(clusters, return_inverse=True)[1]  # merging leaves gaps in the numbers

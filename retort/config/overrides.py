@@ -10,6 +10,7 @@ from pathlib import Path
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
+from datamodules.corpora.sources import matching_paths
 from retort_core.errors import UserError
 
 Overrides = dict[str, str]
@@ -46,7 +47,7 @@ def expand_sweep(overrides: Overrides) -> list[tuple[Overrides, str]]:
 
 def _choices(key: str, value: str) -> list[str]:
     is_factory_string = key == "knn.index" and not value.startswith(("'", '"', "choice("))
-    if is_factory_string or ("," in value and key == "data.root" and Path(value).expanduser().exists()):
+    if is_factory_string or ("," in value and key == "data.root" and matching_paths(Path(value))):
         return [value]
     try:
         override = OverridesParser.create().parse_override(f"key={value}")

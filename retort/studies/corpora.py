@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from datamodules.audit.audited import AuditedCorpus, limited
+from datamodules.corpora.sources import matching_paths
 from datamodules.dialogue import Corpus
 from retort.config.targets import read_corpus, target_name
 from retort.config.values import Values
@@ -42,7 +43,7 @@ class Corpora:
     def hash(self, values: Values) -> str | None:
         """None for a corpus that this machine lacks."""
         root = values["data"]["root"]
-        if unfetched_corpus(values) or (root and not Path(root).exists()):
+        if unfetched_corpus(values) or (root and not matching_paths(Path(root))):
             return None
         if (key := self.key(values)) not in self._hashes:
             hashes = AuditedCorpus(self.read(values).splits, {}, []).hashes

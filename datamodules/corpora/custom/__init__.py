@@ -1,13 +1,16 @@
-"""The user's own dialogues: lines of text, JSON, tables or Parquet."""
+"""The user's own dialogues: lines of text, JSON, tables, Parquet or Arrow."""
 
 import gc
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import chain
+from pathlib import Path
+from typing import NamedTuple
 
-from datamodules.corpora.custom.conversations import DialogueMaker, TreeDialogue, plain_dialogues, unfolded
-from datamodules.corpora.custom.files import UserFile
+from datamodules.corpora.custom.conversations import DialogueMaker, plain_dialogues
+from datamodules.corpora.custom.files import UserFiles
 from datamodules.corpora.custom.options import ANY_SPEAKER, CustomOptions
 from datamodules.corpora.custom.trees import MAX_SHARED_TURNS
 from datamodules.corpora.faults import requested_languages
@@ -23,29 +26,43 @@ __all__ = ["CustomOptions", "read"]
 log = logging.getLogger(__name__)
 
 
+class _Reading(NamedTuple):
+    """What the files of one split gave."""
+
+    dialogues: list[Dialogue]
+    trees: int
+    cut_branches: int
+    unread_settings: list[str]  # those that name a column that was not read
+
+
 def read(request: ReadRequest, options: CustomOptions) -> Corpus:
     root = request.root
     if root is None:
         raise UserError("data=custom needs data.root: a file of dialogues, or a folder with one per split.")
     requested_languages(request, [options.language], "this corpus", " data.language names its language.")
     files = data_files(list_sources(root), root, [".txt", *FORMAT_OF_SUFFIX])
-    found = {
-        split: [dialogue for shard in shards for dialogue in _with_whole_trees(shard, options)]
-        for split, shards in shards_by_split(files, root).items()
-    }
+    readings = {split: _read_files(shards, options) for split, shards in shards_by_split(files, root).items()}
+    if not request.for_testing:  # there the settings may come from a run on other files
+        _refuse_unread_columns(readings.values(), options, root)
+    found = {split: reading.dialogues for split, reading in readings.items()}
+    is_named = options.names_column("group_column")
+    if options.pause and not is_named and len({each.group for each in chain(*found.values())}) == 1:
+        found = _without_groups(found)  # the id of one long chat, which the user has asked to divide
     corpus = complete_splits(found, request.split_seed, str(root), request.for_testing)
-    if trees := [each for each in chain(*found.values()) if isinstance(each, TreeDialogue)]:
-        note = f"Reply trees: {len(trees):,}. Each was kept in one split, and its branches are its dialogues."
-        if cut := sum(tree.cut_branches for tree in trees):
+    if not is_named and not any(map(_repeats_a_group, found.values())):
+        # These ids only number the records, and may start again in each split's file.
+        corpus.splits = _without_groups(corpus.splits)
+    if trees := sum(reading.trees for reading in readings.values()):
+        note = f"Reply trees: {trees:,}. Each was kept in one split, and its branches are its dialogues."
+        if cut := sum(reading.cut_branches for reading in readings.values()):
             note += f" Deep branches that keep only the {MAX_SHARED_TURNS} messages above them: {cut:,}."
         log.info("%s", note)
         corpus.notes.append(note)
-        corpus.splits = {split: unfolded(dialogues) for split, dialogues in corpus.splits.items()}
     return corpus
 
 
 def read_file(source: Source, options: CustomOptions) -> list[Dialogue]:
-    return unfolded(_with_whole_trees(source, options))
+    return _read_files([source], options).dialogues
 
 
 @contextmanager
@@ -61,15 +78,38 @@ def _without_collector() -> Iterator[None]:
 
 
 @_without_collector()
-def _with_whole_trees(source: Source, options: CustomOptions) -> list[Dialogue]:
-    file, dialogues = UserFile(source, options), None
-    if file.format == "text" and options.respond_as in (None, ANY_SPEAKER) and not options.pause:
-        dialogues = plain_dialogues((turns for _, turns in file.lines()), options.language)
+def _read_files(sources: Sequence[Source], options: CustomOptions) -> _Reading:
+    files, dialogues = UserFiles(sources, options), None
+    maker = DialogueMaker(files.source, options)
+    if files.format == "text" and options.respond_as in (None, ANY_SPEAKER) and not options.pause:
+        dialogues = plain_dialogues((turns for _, turns in files.lines()), options.language)
     if dialogues is None:
-        dialogues = list(DialogueMaker(file.source, options).dialogues(file.conversations()))
+        dialogues = list(maker.dialogues(files.conversations()))
     if not dialogues:
-        raise UserError(f"{source} holds no dialogues.")
+        raise UserError(f"{files.source} holds no dialogues.")
     for key in ("persona_key", "grounding_key"):
-        if options.is_set(key) and not any(dialogue.grounded for dialogue in unfolded(dialogues)):
-            raise UserError(f"data.{key} is {getattr(options, key)}, but {source} has no text there.")
-    return dialogues
+        if options.is_set(key) and not any(dialogue.grounded for dialogue in dialogues):
+            raise UserError(f"data.{key} is {getattr(options, key)}, but {files.source} has no text there.")
+    return _Reading(dialogues, maker.trees, maker.cut_branches, files.reader.unread_settings)
+
+
+def _refuse_unread_columns(readings: Collection[_Reading], options: CustomOptions, root: Path) -> None:
+    for setting in options.named_columns:
+        if all(setting in reading.unread_settings for reading in readings):
+            raise UserError(
+                f"data.{setting} is {getattr(options, setting)}, but {root} has no such field, or has it "
+                "where its layout cannot use it. Correct the name, remove the setting, or rearrange the "
+                "records with data.select."
+            )
+
+
+def _without_groups(splits: dict[str, list[Dialogue]]) -> dict[str, list[Dialogue]]:
+    return {
+        split: [each if each.group is None else replace(each, group=None) for each in dialogues]
+        for split, dialogues in splits.items()
+    }
+
+
+def _repeats_a_group(dialogues: Sequence[Dialogue]) -> bool:
+    groups = [dialogue.group for dialogue in dialogues if dialogue.group is not None]
+    return len(set(groups)) < len(groups)

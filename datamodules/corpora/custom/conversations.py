@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from operator import attrgetter
 
@@ -10,10 +9,12 @@ from datamodules.corpora.custom.messages import Conversation, Message, fold_spea
 from datamodules.corpora.custom.options import ANY_SPEAKER, CustomOptions
 from datamodules.corpora.custom.speakers import NAME, mark_responses
 from datamodules.corpora.custom.trees import Branch, trees_of
+from datamodules.corpora.custom.values import repaired
 from datamodules.corpora.faults import check_turn_count, warn_about_lines
 from datamodules.corpora.sources import Source
 from datamodules.dialogue import Dialogue
 from retort_core.errors import UserError, suggestion
+from retort_core.files import text_hash
 
 _SPEAKERS_NAMED = 10
 # EmpatheticDialogues' and Ubuntu's. The first is no marker inside a name such as is_comma_separated.
@@ -24,25 +25,13 @@ _text, _who, _voice = attrgetter("text"), attrgetter("speaker", "role"), attrget
 _shared_text, _shared_turns = lru_cache(4096)(str), lru_cache(4096)(tuple)
 
 
-@dataclass(frozen=True, slots=True)
-class TreeDialogue(Dialogue):
-    """All of a reply tree's messages. It stands for its branches until the corpus has been split."""
-
-    branches: tuple[Dialogue, ...] = ()
-    cut_branches: int = 0
-
-
-def unfolded(dialogues: Iterable[Dialogue]) -> list[Dialogue]:
-    return [branch for each in dialogues for branch in getattr(each, "branches", [each])]
-
-
 def plain_dialogues(lines: Iterable[tuple[str, ...]], language: str) -> list[Dialogue] | None:
     """What `DialogueMaker` makes of lines of turns, several times as fast. None if a line needs it."""
     dialogues = []
     for turns in lines:
         text = " ".join(turns)
         has_names = (":" in text or "：" in text) and all(map(NAME.match, turns))
-        if has_names or ("_" in text and ("_comma_" in text or "__eo" in text)):
+        if has_names or "\0" in text or ("_" in text and ("_comma_" in text or "__eo" in text)):
             return None
         dialogues.append(Dialogue({language: (_shared_text(turns[0]), *turns[1:])}))
     return dialogues
@@ -54,12 +43,15 @@ class DialogueMaker:
         self.respond_as = None if options.respond_as is None else fold_speaker(options.respond_as)
         self._speakers: set[tuple[str | None, str | None]] = set()  # with their roles
         self._empty: set[int] = set()  # lines
+        self._repaired: set[int] = set()  # lines
+        self.trees = self.cut_branches = 0
 
     def dialogues(self, conversations: Iterable[Conversation]) -> Iterator[Dialogue]:
         half_pairs, unanswered = [], []
         for conversation in conversations:
             for messages, branches in self.branches(conversation):
-                made = tuple(map(self._dialogue, branches))
+                group = _group(conversation, messages)
+                made = [self._dialogue(branch, group) for branch in branches]
                 answered = tuple(filter(_has_response, made))
                 if not answered and conversation.is_pair:
                     half_pairs.append(conversation.line)
@@ -69,16 +61,23 @@ class DialogueMaker:
                 if not conversation.is_tree:
                     yield from filter(len, made)
                 elif answered:
-                    texts = {self.options.language: tuple(filter(None, map(_text, messages)))}
-                    cut = sum(branch.is_cut for branch in branches)
-                    yield TreeDialogue(texts, branches=answered, cut_branches=cut)
+                    self.trees += 1
+                    self.cut_branches += sum(branch.is_cut for branch in branches)
+                    yield from answered
         self._check_responder()
         warn_about_lines(self.source, half_pairs, "pairs with no context or no response were left out.")
         warn_about_lines(self.source, self._empty - set(half_pairs), "messages with no text were left out.")
         warn_about_lines(self.source, unanswered, "no turn of these dialogues can be a response.")
+        warn_about_lines(
+            self.source, self._repaired, "a NUL or half of a character was taken out of the text."
+        )
 
     def branches(self, conversation: Conversation) -> Iterator[tuple[list[Message], list[Branch]]]:
         """The messages of each tree, and its branches. A plain conversation is one tree of one branch."""
+        if conversation.grounding:
+            conversation = conversation._replace(
+                grounding=self._repair(conversation.grounding, conversation.line)
+            )
         if conversation.is_tree:
             may_be_chat = bool(self.options.pause) or not conversation.is_whole_file
             for messages, branches in trees_of(conversation, self.source, may_be_chat):
@@ -96,6 +95,9 @@ class DialogueMaker:
 
     def _tidy(self, messages: Sequence[Message]) -> None:
         for message in messages:
+            message.text = self._repair(message.text, message.line)
+            if grounding := message.place.grounding:
+                message.place = message.place._replace(grounding=self._repair(grounding, message.line))
             if "_" in message.text and self.options.markers != "keep":
                 message.text = self._without_markers(message)
             message.text = message.text.strip()
@@ -107,6 +109,11 @@ class DialogueMaker:
                     raise self.source.error(message.line, fault)
                 self._speakers.add((message.speaker, message.role))
         mark_responses(messages, self.respond_as)
+
+    def _repair(self, text: str, line: int) -> str:
+        if len(whole := repaired(text)) < len(text):
+            self._repaired.add(line)
+        return whole
 
     def _without_markers(self, message: Message) -> str:
         if self.options.markers == "clean":
@@ -120,7 +127,7 @@ class DialogueMaker:
             )
         return message.text
 
-    def _dialogue(self, branch: Branch) -> Dialogue:
+    def _dialogue(self, branch: Branch, group: str | None) -> Dialogue:
         grounding, turns, first_new, _ = branch
         first = 0 if grounding else 1
         start = max(first, first_new)
@@ -132,6 +139,7 @@ class DialogueMaker:
             response_turns=None if len(responses) == len(turns) - first else _shared_turns(responses),
             roles=_roles(tuple(map(_who, turns))),
             grounding=grounding or None,
+            group=group,
         )
 
     def _answers_grounding(self, turns: Sequence[Message]) -> bool:
@@ -149,6 +157,15 @@ class DialogueMaker:
                 f"data.respond_as is {self.options.respond_as}, but the speakers who can respond in "
                 f"{self.source} are {', '.join(names[:_SPEAKERS_NAMED])}.{suggestion(self.respond_as, names)}"
             )
+
+
+def _group(conversation: Conversation, messages: Sequence[Message]) -> str | None:
+    """Return the group that the file gives. A tree without one is a group, named by a hash of its text."""
+    if group := conversation.group or (messages and messages[0].group):
+        return _shared_text(group)
+    return (
+        f"tree {text_hash(chr(10).join(sorted(map(_text, messages))))[:16]}" if conversation.is_tree else None
+    )
 
 
 def _has_response(dialogue: Dialogue) -> bool:

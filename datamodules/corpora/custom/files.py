@@ -1,21 +1,28 @@
-"""One file of the user's: its format, and its conversations."""
+"""The user's files: their formats, and their conversations."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 
 from datamodules.corpora.custom.layouts import KNOWN_NAMES
 from datamodules.corpora.custom.messages import Conversation, Message
 from datamodules.corpora.custom.options import NO_COLUMN, CustomOptions
 from datamodules.corpora.custom.parlai import read_episodes
 from datamodules.corpora.custom.records import RecordReader
+from datamodules.corpora.custom.selection import selected_names
 from datamodules.corpora.custom.speakers import with_names
 from datamodules.corpora.custom.times import TimeOrder
 from datamodules.corpora.custom.trees import marked_as_tree
 from datamodules.corpora.custom.values import shown
 from datamodules.corpora.eou import divided_lines, split_lines, split_turns
-from datamodules.corpora.file_formats import FORMAT_OF_SUFFIX, Record, json_records, parquet_records
-from datamodules.corpora.sources import Source
+from datamodules.corpora.file_formats import (
+    FORMAT_OF_SUFFIX,
+    Record,
+    arrow_records,
+    json_records,
+    parquet_records,
+)
+from datamodules.corpora.sources import JoinedFiles, Source
 from retort_core.errors import UserError
 from retort_core.json_values import starts_like_json
 from retort_core.lines import MAX_UNPACKED_BYTES, filled_length
@@ -28,36 +35,72 @@ _LINE_CHOICES = """Say what the lines hold:
   ParlAI's numbered lines, or its text: and labels: lines: data.format=convai2 or data.format=parlai"""
 
 
-class UserFile:
-    def __init__(self, source: Source, options: CustomOptions, needs_responses: bool = True) -> None:
-        self.source, self.options = replace(source, encoding=options.encoding), options
+class UserFiles:
+    """The files of one split, read in order as one, so a dialogue may go on from a file to the next."""
+
+    def __init__(
+        self, sources: Sequence[Source], options: CustomOptions, needs_responses: bool = True
+    ) -> None:
+        files = tuple(replace(source, encoding=options.encoding, keeps_nul=True) for source in sources)
+        self.source, self.options = JoinedFiles(files[0].path, files=files), options
         self.needs_responses = needs_responses
-        self._reader = RecordReader(self.source, options, needs_responses)
-        settings = ("text_column", "context_column", "response_column", "speaker_column", "turn_column")
-        columns = [getattr(options, setting) for setting in (*settings, "messages_key")]
-        self._names = [*options.dialogue_column.split(","), *columns, *KNOWN_NAMES]
-        self.format = self._format()
+        self.reader = RecordReader(self.source, options, needs_responses)
+        # By the number that is added to each file's line numbers.
+        self._files = {at * JoinedFiles.STRIDE: _File(file, self.reader) for at, file in enumerate(files)}
+        first, *others = self._files.values()
+        self.format = first.format
+        if odd := next((file for file in others if (file.format == "text") != (self.format == "text")), None):
+            raise UserError(
+                f"{first.source} is {first.format} and {odd.source} is {odd.format}, so they cannot be read "
+                "as one. Narrow data.root, or set data.format."
+            )
 
     def conversations(self) -> Iterator[Conversation]:
-        """Their messages have their speakers, and are in order."""
+        """Yield the conversations, whose messages have their speakers and are in order."""
+        files = self._files.items()
+        found: Iterator[Conversation]
         if self.format in ("convai2", "parlai"):
-            found = read_episodes(self.source, is_numbered=self.format == "convai2")
+            is_numbered = self.format == "convai2"
+            found = chain(*(read_episodes(file.source, is_numbered, start) for start, file in files))
         elif self.format == "text":
             found = (
                 Conversation(line, [Message(line, turn) for turn in turns]) for line, turns in self.lines()
             )
         else:
-            found = map(marked_as_tree, self._reader.conversations(self._records()))
+            records = (
+                (start + line, value, section)
+                for start, file in files
+                for line, value, section in file.records()
+            )
+            found = map(marked_as_tree, self.reader.conversations(records))
         if self.options.speaker_column != NO_COLUMN:
             found = with_names(found, self.options)
         return TimeOrder(self.source, self.options).apply(found, self.needs_responses)
+
+    def lines(self) -> Iterator[tuple[int, tuple[str, ...]]]:
+        """Yield the turns on each line of text files."""
+        return ((start + line, turns) for start, file in self._files.items() for line, turns in file.lines())
+
+
+class _File:
+    """One file: its format, and its lines or records."""
+
+    def __init__(self, source: Source, reader: RecordReader) -> None:
+        self.source, self._reader = source, reader
+        self.options = options = reader.options
+        settings = ("text_column", "context_column", "response_column", "speaker_column", "turn_column")
+        columns = [getattr(options, setting) for setting in (*settings, "messages_key")]
+        if options.group_column:
+            columns += options.group_column.split(",")
+        self._names = [*options.dialogue_column.split(","), *columns, *selected_names(options), *KNOWN_NAMES]
+        self.format = self._format()
 
     def lines(self) -> Iterator[tuple[int, tuple[str, ...]]]:
         """The turns on each line of a text file. Among contexts, even one turn or none makes a line."""
         source, separator = self.source, self.options.between_turns
         if self.options.select is not None:
             raise UserError(f"data.select is set, but {source} is text, which has no records.")
-        if not self.needs_responses:
+        if not self._reader.needs_responses:
             lines = list(source.lines())
             turns = (tuple(split_turns(line, separator)) for line in lines[: filled_length(lines)])
             return enumerate(turns, 1)
@@ -75,7 +118,7 @@ class UserFile:
     def _format(self) -> str:
         if self.options.is_set("format"):
             return self.options.format
-        if (named := FORMAT_OF_SUFFIX.get(self.source.suffix)) in ("json", "parquet"):
+        if (named := FORMAT_OF_SUFFIX.get(self.source.suffix)) in ("json", "parquet", "arrow"):
             return str(named)
         # Spreadsheets save tables as .txt too, and a .tsv file may be lines of turns with no header.
         head = self._head()
@@ -89,11 +132,13 @@ class UserFile:
         is_divided = any(map(self.options.between_turns.search, head))
         return "table" if named and not is_divided else "text"
 
-    def _records(self) -> Iterator[Record]:
+    def records(self) -> Iterator[Record]:
         if self.format == "json":
             return json_records(self.source, self._reader.holds_records)
         if self.format == "parquet":
             return parquet_records(self.source)
+        if self.format == "arrow":
+            return arrow_records(self.source)
         lines = list(self.source.lines(longest=MAX_UNPACKED_BYTES))
         if (header := find_header(lines, self._names, self._fits)) is None:
             return iter(())

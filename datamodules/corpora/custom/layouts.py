@@ -15,6 +15,8 @@ _USUAL_NAMES = {
     "id_column": ("message_id", "utterance_id", "comment_id", "id"),
     "parent_column": ("parent_id", "reply_to"),
 }
+# Multi-Session Chat's `session_id` counts the sessions of each conversation, so that name is left out.
+_CONVERSATION_IDS = ("conversation_id", "conv_id", "dialog_id", "chat_id", "thread_id")
 KNOWN_NAMES = (*_OTHER_LISTS, *_OTHER_PAIRS, *_OTHER_PAIRS.values(), "chosen", "content")
 
 
@@ -37,6 +39,7 @@ class Layout:
         self.is_placed = bool(is_placed and not self.lacking and not is_named_pair)
         self.is_utterance = bool(self.text) and self.is_placed
         self.is_pair = bool(self.chosen or (self.context and (self.response or not needs_response)))
+        self.group = self._find_group()
 
     def _find_pair(self, names_pair: bool, needs_response: bool) -> None:
         options, find = self._options, self._find
@@ -71,9 +74,7 @@ class Layout:
         self.speaker, self.turn, time, message_id, parent = found.values()
         self.text, self.role = find(options.text_column, "content", "value"), find("role", "from")
         self.calls, self.weight = find("tool_calls", "function_call"), find("weight", "loss_mask")
-        column = options.dialogue_column
-        ids = [find(name) for name in ([column] if find(column) else column.split(","))]
-        self.dialogue_id = ids if all(ids) else []
+        self.dialogue_id = self._find_all(options.dialogue_column)
         is_numbered = self.turn and self.dialogue_id and not (options.is_set("time_column") or options.pause)
         self.time = None if is_numbered else time
         self.clock = find("time") if fold_name(self.time or "") == "date" else None  # the time of day
@@ -82,6 +83,25 @@ class Layout:
         details = (self.calls, self.weight, self.time, self.id, self.parent)
         self.message_fields = (self.text, self.speaker, self.role, *details)
         self.is_bare = self.role in (None, self.speaker) and not any(details) and not self.lacking
+
+    def _find_group(self) -> list[str]:
+        """Return the fields that name a record's group."""
+        options = self._options
+        if options.group_column is not None:
+            return [] if options.group_column == NO_COLUMN else self._find_all(options.group_column)
+        conversation_id = self._find(*_CONVERSATION_IDS)
+        names = (
+            [conversation_id]
+            if conversation_id and not options.is_set("dialogue_column")
+            else self.dialogue_id
+        )
+        # The rows of one dialogue id are one dialogue already, unless pauses divide them.
+        return [] if self.is_utterance and names == self.dialogue_id and not options.pause else names
+
+    def _find_all(self, columns: str) -> list[str]:
+        """Return the fields of a name, or of several names with commas between. Empty if one is missing."""
+        found = [self._find(name) for name in ([columns] if self._find(columns) else columns.split(","))]
+        return list(filter(None, found)) if all(found) else []
 
     def _find(self, *wanted: str) -> str | None:
         found = (name if name in self._names else self._folded.get(fold_name(name)) for name in wanted)

@@ -16,6 +16,7 @@ from datamodules.corpora.custom.values import (
     has_words,
     id_of,
     number_of,
+    repaired,
     shown,
     structure_in,
     text_of,
@@ -32,7 +33,8 @@ class MessageReader:
         self.options, self.needs_responses = options, needs_responses
         self.with_other_parts: list[int] = []  # lines
         self.unused: dict[str, None] = {}  # fields with text that were not read
-        self.watching = True  # for such fields
+        self.used: set[str | None] = set()  # fields that were read
+        self.watching = True  # for both kinds of field
         self._layouts: dict[tuple[str, ...], Layout] = {}
 
     def layout(self, names: Iterable[str]) -> Layout:
@@ -43,8 +45,28 @@ class MessageReader:
     def note_unused(self, record: Fields, *used: str | None) -> None:
         if self.watching:
             layout = self.layout(record)
-            used += (layout.persona, layout.grounding, *layout.dialogue_id, *self.unused)
-            self.unused |= {name: None for name in record if name not in used and has_words(record[name])}
+            used += (layout.persona, layout.grounding, *layout.dialogue_id, *layout.group)
+            self.used.update(used)
+            known = (*used, *self.unused)
+            self.unused |= {name: None for name in record if name not in known and has_words(record[name])}
+
+    def group(self, record: Any) -> str:
+        """Return the record's group, which is empty if it has none."""
+        if not isinstance(record, dict) or not (names := self.layout(record).group):
+            return ""
+        parts = [id_of(record[name]) for name in names]
+        return repaired("\t".join(parts)) if any(parts) else ""
+
+    def lists_beside(self, record: Fields, count: int) -> dict[str, list[Any]]:
+        """Return the record's lists that give a speaker, role or time for each of its `count` messages."""
+        layout, found = self.layout(record), {}
+        for name in filter(None, (layout.speaker, layout.role, layout.time)):
+            value = structure_in(record[name], of_numbers=name == layout.time)
+            if isinstance(value, list) and len(value) == count:
+                found[name] = value
+            elif isinstance(value, list) and name == layout.speaker and self.options.is_set("speaker_column"):
+                raise BadRecord(f"{name} lists {len(value)} speakers for {count} messages")
+        return found
 
     def turns_in(self, value: Any) -> list[Any] | None:
         """The texts or messages, or None if the value is no more than one text."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from datamodules.corpora.custom.values import text_of
+from datamodules.corpora.custom.values import repaired
 from retort_core.tables import fold_name
 
 _CALLS = ("functioncall", "toolcall")
@@ -41,6 +41,7 @@ class Message:
     learnt: bool = True  # false keeps it from being a response, whoever says it
     place: Place = NOWHERE
     turn: float = 0.0  # its number, where rows have one
+    group: str = ""  # of its row, for the dialogue that this message opens
 
 
 class Conversation(NamedTuple):
@@ -51,6 +52,7 @@ class Conversation(NamedTuple):
     has_id: bool = False  # the file itself says that these messages are one dialogue
     is_tree: bool = False  # each message answers its parent
     is_whole_file: bool = False  # rows with no dialogue ids, which parents or pauses have yet to divide
+    group: str = ""
 
 
 def spoken(
@@ -62,7 +64,7 @@ def spoken(
 
 
 def fold_speaker(speaker: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", speaker).split()).casefold().rstrip(".:")
+    return " ".join(unicodedata.normalize("NFKC", repaired(speaker)).split()).casefold().rstrip(".:")
 
 
 def role_of(speaker: str) -> str | None:
@@ -71,6 +73,6 @@ def role_of(speaker: str) -> str | None:
 
 @lru_cache(maxsize=4096)
 def _who(speaker: str, role: str) -> tuple[str | None, str | None, bool]:
-    name = fold_speaker(text_of(speaker)) or fold_speaker(text_of(role)) or None
+    name = fold_speaker(speaker) or fold_speaker(role) or None
     is_call = fold_name(role or speaker) in _CALLS
     return name, role_of(role) or role_of(speaker), is_call

@@ -12,7 +12,7 @@ from jmespath.exceptions import JMESPathError
 from datamodules.corpora.faults import language_code
 from retort_core.errors import UserError, require, require_choice
 
-FORMATS = ("auto", "text", "json", "table", "parquet", "convai2", "parlai")
+FORMATS = ("auto", "text", "json", "table", "parquet", "arrow", "convai2", "parlai")
 NO_COLUMN = "none"
 ANY_SPEAKER = "any"
 
@@ -50,6 +50,7 @@ class CustomOptions:
     quotes: bool | None = None  # true trusts a table's quoting, and false takes quotes as text
     format: str = "auto"
     encoding: str | None = None  # for a file with no byte-order mark that is not in UTF-8
+    group_column: str | None = None  # dialogues with one value stay in one split; null is the conversation id
 
     def __post_init__(self) -> None:
         self.language = language_code(self.language)
@@ -87,6 +88,12 @@ class CustomOptions:
     def pause_seconds(self) -> float:
         pause = _PAUSE.fullmatch(self.pause or "")
         return float(pause[1]) * _SECONDS[pause[2].lower()] if pause else 0.0
+
+    @property
+    def named_columns(self) -> list[str]:
+        """The settings in which the user has named a column."""
+        names = (field.name for field in fields(self))
+        return [name for name in names if name.endswith(("_column", "_key")) and self.names_column(name)]
 
     def names_column(self, name: str) -> bool:
         """Whether the user has named a column here, which the file must then have."""

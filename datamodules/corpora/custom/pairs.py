@@ -1,5 +1,7 @@
 """Records with a context and one response: plain pairs and preferences."""
 
+import json
+import shlex
 from dataclasses import replace
 from itertools import takewhile
 from typing import Any
@@ -7,8 +9,32 @@ from typing import Any
 from datamodules.corpora.custom.layouts import Layout
 from datamodules.corpora.custom.message_fields import MessageReader
 from datamodules.corpora.custom.messages import Conversation, Message
-from datamodules.corpora.custom.values import Fields, list_in, structure_in, text_of
+from datamodules.corpora.custom.values import BadRecord, Fields, list_in, shown, structure_in, text_of
 from datamodules.corpora.eou import unmarked
+
+
+def list_response_fault(layout: Layout, value: Any) -> str:
+    """Say what to do about a response field that holds several texts."""
+    context, response = (json.dumps(name, ensure_ascii=False) for name in (layout.context, layout.response))
+    recipes = {
+        "a reply to each text of the context's list": f"alternate({context}, {response})",
+        "candidates, with the right one last": f"{{context: {context}, response: to_list({response})[-1]}}",
+        "text that only looks like a list": f"[{context}, {response}]",
+    }
+    choices = "".join(
+        f"  {case}: {shlex.quote(f'data.select={recipe}')}\n" for case, recipe in recipes.items()
+    )
+    return (
+        f"the response field {layout.response} holds a list, {shown(value)}, but a pair has one response. "
+        f"Say what the list is with data.select:\n{choices}"
+        "It takes the place of data.context_column and data.response_column"
+    )
+
+
+def texts_listed(value: Any) -> int:
+    """Return how many texts the value lists, as a list or in print. Zero for messages or a plain text."""
+    items = list_in(value) or ()
+    return 0 if any(isinstance(item, dict) for item in items) else len(items)
 
 
 def read_pair(reader: MessageReader, line: int, record: Fields, layout: Layout) -> Conversation:
@@ -17,7 +43,9 @@ def read_pair(reader: MessageReader, line: int, record: Fields, layout: Layout) 
         chosen = reader.messages(line, _answer(reader, record[layout.chosen], may_be_transcript=True))
         past, answer = _preferred(past, chosen)
     elif reader.needs_responses:
-        answer = reader.messages(line, _answer(reader, record[layout.response]))
+        if isinstance(response := record[layout.response], list) and texts_listed(response) > 1:
+            raise BadRecord(list_response_fault(layout, response))
+        answer = reader.messages(line, _answer(reader, response))
     for message in past:
         message.learnt = False
     if {"user", "assistant"} & {message.role for message in past}:

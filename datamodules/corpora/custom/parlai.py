@@ -11,8 +11,11 @@ _OWN_PERSONA, _OTHER_PERSONA = "your persona:", "partner's persona:"
 _ESCAPES = {r"\n": "\n", r"\t": "\t", r"\r": "\r", "__PIPE__": "|"}
 
 
-def read_episodes(source: Source, is_numbered: bool) -> Iterator[Conversation]:
-    """ConvAI2 numbers each dialogue's lines from 1. Otherwise they have `key:value` fields between tabs."""
+def read_episodes(source: Source, is_numbered: bool, offset: int = 0) -> Iterator[Conversation]:
+    """ConvAI2 numbers each dialogue's lines from 1. Otherwise they have `key:value` fields between tabs.
+
+    `offset` is added to the line numbers of the messages.
+    """
     episode, is_done = list[tuple[int, str, str]](), False
     for line, text in source.filled_lines():
         starts = is_done
@@ -30,7 +33,7 @@ def read_episodes(source: Source, is_numbered: bool) -> Iterator[Conversation]:
         if starts and episode:
             yield _conversation(episode)
             episode = []
-        episode.append((line, _unescaped(said), _unescaped(answer)))
+        episode.append((offset + line, _unescaped(said), _unescaped(answer)))
     if episode:
         yield _conversation(episode)
 

@@ -1,24 +1,24 @@
-"""Records become conversations in one way, whether they come from JSON, a table or Parquet."""
+"""Records become conversations in one way, whether they come from JSON, a table, Parquet or Arrow."""
 
 import logging
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from jmespath.exceptions import JMESPathError
-
 from datamodules.corpora.custom import values
 from datamodules.corpora.custom.layouts import Layout
 from datamodules.corpora.custom.message_fields import MessageReader
 from datamodules.corpora.custom.messages import Conversation
 from datamodules.corpora.custom.options import NO_COLUMN, CustomOptions
-from datamodules.corpora.custom.pairs import read_pair
+from datamodules.corpora.custom.pairs import list_response_fault, read_pair, texts_listed
+from datamodules.corpora.custom.selection import selected
 from datamodules.corpora.custom.utterance_rows import UtteranceRows
 from datamodules.corpora.custom.values import BadRecord, Fields, fields_shown, list_in, number_of, shown
 from datamodules.corpora.faults import warn_about_lines
 from datamodules.corpora.file_formats import Record
 from datamodules.corpora.sources import Source
 from retort_core.errors import UserError
+from retort_core.tables import fold_name
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +40,10 @@ class RecordReader(MessageReader):
         self._unselected: list[int] = []
         self._wrong = 0  # records left out for their label
         self._class_label = self._rootless = ""  # what to refuse, if a 0 or no parent turns up
+        self._pairs = 0
+        self._listed: list[int] = []  # for each response that is printed like a list, its length
+        self._first_listed = ""  # what to refuse, if most responses are
+        self.unread_settings = options.named_columns  # those whose column has not been read yet
 
     def holds_records(self, items: list[Any]) -> bool:
         """As opposed to the utterances or messages of one dialogue."""
@@ -58,14 +62,22 @@ class RecordReader(MessageReader):
     def conversations(self, records: Iterable[Record]) -> Iterator[Conversation]:
         source, count, first = self.source, 0, None
         for count, (line, record, section) in enumerate(records, 1):
-            self.watching, first = count <= _RECORDS_WATCHED, first or record
+            self.watching, first = count <= _RECORDS_WATCHED or bool(self.unread_settings), first or record
             try:
                 for value in self._selected(line, record) if self.options.selection else [record]:
                     grounding = self._grounding(value) or ("" if value is record else self._grounding(record))
-                    if conversation := self._conversation(line, value, section, grounding):
-                        yield conversation._replace(grounding=grounding) if grounding else conversation
+                    group = self.group(value) or ("" if value is record else self.group(record))
+                    if conversation := self._conversation(line, value, section, grounding, group):
+                        if grounding or group:
+                            conversation = conversation._replace(grounding=grounding, group=group)
+                        yield conversation
             except BadRecord as error:
                 raise source.error(line, f"{error}.") from None
+            if self.unread_settings:
+                self.unread_settings = list(filter(self._is_unread, self.unread_settings))
+        # One reply may quote a list. Where most do, the column holds lists.
+        if 2 * len(self._listed) > self._pairs and sum(self._listed) > 1:
+            raise UserError(self._first_listed)
         if len(self._unselected) == count > 0:
             sample = fields_shown(first).rstrip() if isinstance(first, dict) else f" {shown(first)}"
             fault = f"data.select={self.options.select} finds nothing in it. Its first record has:{sample}"
@@ -80,12 +92,12 @@ class RecordReader(MessageReader):
         if unused := ", ".join(map(str, self.unused)):
             log.info("%s: these fields hold text and were not read: %s.", source, unused[:200])
 
+    def _is_unread(self, setting: str) -> bool:
+        column, used = getattr(self.options, setting), set(map(fold_name, filter(None, self.used)))
+        return fold_name(column) not in used and not used.issuperset(map(fold_name, column.split(",")))
+
     def _selected(self, line: int, record: Any) -> list[Any]:
-        try:
-            value = self.options.selection.search(record)
-        except JMESPathError as error:
-            raise BadRecord(f"data.select cannot be applied: {error}") from error
-        if not value:
+        if not (value := selected(self.options, record)):
             self._unselected.append(line)
             return []
         if isinstance(record, dict) and value is not record:
@@ -93,7 +105,9 @@ class RecordReader(MessageReader):
         items = list_in(value)
         return items if items and self.holds_records(items) else [value]
 
-    def _conversation(self, line: int, record: Any, section: int, grounding: str) -> Conversation | None:
+    def _conversation(
+        self, line: int, record: Any, section: int, grounding: str, group: str
+    ) -> Conversation | None:
         """None for a wrong response, and for one utterance, which waits for the rest of its dialogue."""
         if not isinstance(record, dict):
             return self._chat(line, record, {})
@@ -103,9 +117,10 @@ class RecordReader(MessageReader):
             return self._pair(line, record, layout)
         has_other_layout = layout.is_utterance or layout.is_pair
         if layout.messages and not (has_other_layout and list_in(record[layout.messages]) is None):
-            self.note_unused(record, layout.messages)
-            return self._chat(line, record[layout.messages], record)
+            return self._chat(line, record[layout.messages], record, layout.messages)
         if _is_struct_of_lists(record, layout):
+            if self.watching:
+                self.used.update([layout.persona, layout.grounding, *layout.dialogue_id, *layout.group])
             return self._chat(line, {name: list_in(field) or field for name, field in record.items()}, {})
         # JSON leaves out the text of a photo or a call, so the rows before it show that this is one too.
         is_textless = layout.is_placed and self._rows.has_begun and not (layout.text or layout.is_pair)
@@ -113,15 +128,14 @@ class RecordReader(MessageReader):
             if layout.is_pair:
                 return self._pair(line, record, layout)
             if self.turns_in(text) is not None:
-                self.note_unused(record, layout.text)
-                return self._chat(line, text, record)
+                return self._chat(line, text, record, layout.text)
             # JSON may leave a root's parent out, so only the other records show whether this is one.
             wants_tree = options.parent_column != NO_COLUMN and layout.lacking in (None, "parent_column")
             if not (layout.text and layout.id and wants_tree and not options.is_set("dialogue_column")):
                 raise BadRecord(self._no_dialogue(record, layout))
             self._rootless = self._rootless or f"{self.source.at(line)}: {self._no_dialogue(record, layout)}."
         self.note_unused(record, *layout.message_fields, layout.turn)
-        self._rows.add(line, record, layout, section, grounding)
+        self._rows.add(line, record, layout, section, grounding, group)
         return None
 
     def _no_dialogue(self, record: Fields, layout: Layout) -> str:
@@ -129,11 +143,14 @@ class RecordReader(MessageReader):
         lack = f"{getattr(self.options, key)} (data.{key})" if key else "dialogue"
         return f"found no {lack} in this record. Its fields are:{fields_shown(record)}{_CHOICES}"
 
-    def _chat(self, line: int, turns: Any, record: Fields) -> Conversation | None:
+    def _chat(self, line: int, turns: Any, record: Fields, field: str | None = None) -> Conversation | None:
         if (items := self.turns_in(turns)) is None:
             wanted = "a list of texts or messages, or a text that data.separator divides"
             raise BadRecord(f"a dialogue must be {wanted}, not {shown(turns)}")
-        layout = self.layout(record)
+        layout, beside = self.layout(record), self.lists_beside(record, len(items))
+        self.note_unused(record, field, layout.label, *beside)
+        if beside:
+            items = [self._with_fields(item, beside, at) for at, item in enumerate(items)]
         # A chat's numbers often name classes, so only false, as KTO's data has it, says that it is wrong.
         is_false = layout.label and str(record[layout.label]).lower() == "false"
         if (is_false or self.options.names_column("label_column")) and self._is_wrong(record, layout):
@@ -141,10 +158,26 @@ class RecordReader(MessageReader):
         weights = values.structure_in(record[layout.weight], of_numbers=True) if layout.weight else None
         return Conversation(line, self.messages(line, items, weights), has_id=bool(layout.dialogue_id))
 
+    def _with_fields(self, item: Any, lists: dict[str, list[Any]], at: int) -> Any:
+        """Return a chat's text or message as a message that has its entry of each list."""
+        if isinstance(item, list | tuple):
+            return item
+        message = item if isinstance(item, dict) else {self.options.text_column: item}
+        return {name: entries[at] for name, entries in lists.items()} | message
+
     def _pair(self, line: int, record: Fields, layout: Layout) -> Conversation | None:
         self.note_unused(record, layout.chosen and layout.messages, *layout.pair_fields)
+        self._pairs += 1
+        if self.needs_responses and not layout.chosen:
+            self._note_listed_response(line, record[layout.response], layout)
         is_masked = self.needs_responses and layout.weight and number_of(record[layout.weight]) == 0
         return None if is_masked or self._is_wrong(record, layout) else read_pair(self, line, record, layout)
+
+    def _note_listed_response(self, line: int, response: Any, layout: Layout) -> None:
+        if isinstance(response, str) and (length := texts_listed(response)):
+            if not self._listed:
+                self._first_listed = f"{self.source.at(line)}: {list_response_fault(layout, response)}."
+            self._listed.append(length)
 
     def _is_wrong(self, record: Fields, layout: Layout) -> bool:
         is_named = self.options.names_column("label_column")

@@ -55,7 +55,9 @@ def _named(messages: Sequence[Message], wraps: bool) -> Iterator[Message]:
             yield message
         else:
             text = message.text[name.end() :] if name else message.text
-            yield spoken(message.line, text, speaker, learnt=message.learnt, place=message.place)
+            named = spoken(message.line, text, speaker, learnt=message.learnt, place=message.place)
+            named.group = message.group
+            yield named
 
 
 def mark_responses(messages: Sequence[Message], respond_as: str | None) -> None:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from itertools import pairwise
 
@@ -17,6 +17,7 @@ from retort_core.errors import UserError
 _ISO = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d:\d\d)?)?")
 _DIGITS_OF_A_DATE = re.compile(r"(19|20)\d\d[01]\d[0-3]\d(\d\d){2,3}")  # 202403010900 is no Unix time
 _DAY_AND_MONTH = re.compile(r"(?<![\d:./-])(\d\d?)([./-])(\d\d?)\2(?:\d{4}|\d\d)(?!\d)")
+_BEFORE_OFFSET = re.compile(r"\b(?:GMT|UTC)(?=[+-]\d)")  # dateutil would take GMT+2 for two hours behind
 _NO_DATE = datetime(4, 1, 1)  # a leap year that no chat has
 _UNDATED = -6e10  # seconds; only such a time is earlier
 _FIRST_UNIX, _LAST_UNIX = 1e8, 1e10  # seconds, 1973 to 2286, so the size of a number says its unit
@@ -28,6 +29,8 @@ _KEEP_ORDER = "data.time_column=none keeps the file's order."
 class TimeOrder:
     source: Source
     options: CustomOptions
+    # By a time's text, its zone if that is only a name. A name such as CST or IST has several meanings.
+    _zones: dict[str, str] = field(default_factory=dict)
 
     def apply(self, conversations: Iterable[Conversation], needs_responses: bool) -> Iterator[Conversation]:
         """From the first one with a time on, they wait for the whole file, which settles what they cannot."""
@@ -66,15 +69,17 @@ class TimeOrder:
                     first_with.setdefault(first > 12 if max(first, second) > 12 else None, message)
         doubtful = first_with.pop(None, None)
         if len(first_with) > 1:
+            day, month = (self.source.at(first_with[order].line) for order in (True, False))
+            month = month.removeprefix(f"{self.source}, ")
             raise UserError(
-                f"{self.source.at(first_with[True].line)} has the day first, and {self.source.unit} "
-                f"{first_with[False].line} has the month first. Write the dates in one way; {_KEEP_ORDER}"
+                f"{day} has the day first, and {month} has the month first. "
+                f"Write the dates in one way; {_KEEP_ORDER}"
             )
         return True in first_with, None if first_with else doubtful
 
     def _arranged(self, chats: list[Conversation], day_first: bool, is_alone: bool) -> Iterator[Conversation]:
         timed = [[self._seconds(said, day_first) for said in _timed_messages(chat)] for chat in chats]
-        steps = (step for times in timed for step in pairwise(time for time in times if time is not None))
+        steps = (step for chat in zip(chats, timed, strict=True) for step in self._steps(*chat))
         newest_first = sum((later < earlier) - (later > earlier) for earlier, later in steps) > 0
         pause = self.options.pause_seconds
         for chat, times in zip(chats, timed, strict=True):
@@ -93,6 +98,20 @@ class TimeOrder:
             for start, stop in pairwise([0, *starts, len(messages)]):
                 yield chat._replace(line=messages[start].line, messages=messages[start:stop])
 
+    def _steps(self, chat: Conversation, times: list[float | None]) -> Iterator[tuple[float, float]]:
+        """Yield each two consecutive times that can be compared, because their zones are known or equal."""
+        known = (
+            (time, self._zone(said))
+            for said, time in zip(chat.messages, times, strict=False)
+            if time is not None
+        )
+        for (earlier, zone), (later, next_zone) in pairwise(known):
+            if zone == next_zone:
+                yield earlier, later
+
+    def _zone(self, message: Message) -> str | None:
+        return self._zones.get(id_of(message.place.time)) if self._zones else None
+
     def _sorted(
         self, messages: list[Message], times: list[float | None], newest_first: bool
     ) -> tuple[list[Message], list[float]]:
@@ -107,6 +126,14 @@ class TimeOrder:
             seconds.append((seconds[-1] if seconds else known[0]) if time is None else time)
         direction = -1 if newest_first and None not in times else 1
         order = sorted(range(len(messages))[::direction], key=seconds.__getitem__)
+        zones = {self._zone(said) for said, time in zip(messages, times, strict=True) if time is not None}
+        if len(zones) > 1 and order != list(range(len(messages))[::direction]):
+            names = " and ".join(sorted(filter(None, zones)))
+            raise self.source.error(
+                next(filter(self._zone, messages)).line,
+                f"the order of this dialogue depends on the time zone {names}, but a zone's name does not "
+                f"fix its offset. Write the offset, as in 09:00-05:00; {_KEEP_ORDER}",
+            )
         return [messages[at] for at in order], sorted(seconds)
 
     def _seconds(self, message: Message, day_first: bool) -> float | None:
@@ -116,15 +143,20 @@ class TimeOrder:
         if (number := number_of(text)) is not None and not _DIGITS_OF_A_DATE.fullmatch(text):
             units = (number / unit for unit in (1, 1e3, 1e6, 1e9))
             return next((unix for unix in units if _FIRST_UNIX <= unix < _LAST_UNIX), number)
+
+        def offset_of(zone: str | None, offset: int | None) -> int:
+            if zone and offset is None:
+                self._zones[text] = zone
+            return offset or 0
+
         try:
             if _ISO.fullmatch(text):
                 moment = parser.isoparse(text)
             else:
                 # dateutil would swap the day and month of 2024/03/04, and take zone names from the machine.
                 swap = day_first and bool(_DAY_AND_MONTH.search(text))
-                moment = parser.parse(
-                    text[:100], default=_NO_DATE, dayfirst=swap, tzinfos=lambda _, at: at or 0
-                )
+                plain = _BEFORE_OFFSET.sub("", text[:100])
+                moment = parser.parse(plain, default=_NO_DATE, dayfirst=swap, tzinfos=offset_of)
             return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
         except (ValueError, ArithmeticError) as error:
             fault = f"{shown(text)} is not a time that Retort can read. Write it like 2024-03-01 09:00;"

@@ -96,10 +96,10 @@ def _branches(tree: Conversation, children: dict[int, list[int]], roots: list[in
             message, replies = tree.messages[at], children.get(at, [])
             del path[depth:]
             first_new = min(first_new, depth)
-            if not message.text or (message.role == "system" and not depth):
-                # The replies to a deleted message answer nothing that is left, so they start afresh.
+            if not depth and (message.role == "system" or not message.text):
                 starts += [(reply, f"{grounding} {message.text}".strip()) for reply in replies]
-                replies = []
+            elif not message.text:  # its replies pass to its parent
+                pending += [(reply, depth) for reply in reversed(replies)]
             else:
                 path.append(message)
                 pending += [(reply, depth + 1) for reply in reversed(replies)]

@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import pairwise
+from dataclasses import replace
+from itertools import groupby, pairwise
 from typing import Any
 
 from datamodules.corpora.custom.layouts import Layout
@@ -24,7 +25,7 @@ class UtteranceRows:
         self._returns: list[list[int]] = []  # the lines of each run of rows whose id has come before
         self._is_returning = self.has_parents = self.has_begun = False
 
-    def add(self, line: int, row: Fields, layout: Layout, section: int, grounding: str) -> None:
+    def add(self, line: int, row: Fields, layout: Layout, section: int, grounding: str, group: str) -> None:
         parts = [id_of(row[name]) for name in layout.dialogue_id]
         if "" in parts:
             raise BadRecord(f"the {layout.dialogue_id[parts.index('')]} cell is empty")
@@ -47,7 +48,7 @@ class UtteranceRows:
                 f"{shown(row[layout.turn])}. Mend it, or set data.turn_column=none to keep the rows' order"
             )
         for message in self.reader.of_object(line, row, layout):
-            message.turn = turn
+            message.turn, message.group = turn, group
             self._groups[dialogue_id].append(message)
             if grounding and parts:
                 self._groundings.setdefault(dialogue_id, grounding)
@@ -65,7 +66,7 @@ class UtteranceRows:
             )
         for name in list(self._groups):
             messages = self._groups.pop(name)
-            line, seen = messages[0].line, set()
+            line, group, seen = messages[0].line, messages[0].group, set()
             # Equal numbers in a row are one exchange; apart, they suggest two dialogues under one id.
             for previous, said in () if self.has_parents else pairwise(messages):
                 seen.add(previous.turn)
@@ -75,11 +76,14 @@ class UtteranceRows:
             if len(messages) == 1 and not messages[0].speaker:  # the row may be a whole dialogue
                 items = self.reader.turns_in(messages[0].text) or []
                 if len(items) > 1 and all(isinstance(item, str | tuple) for item in items):
-                    messages = self.reader.messages(line, items)
+                    messages = [replace(said, group=group) for said in self.reader.messages(line, items)]
             if name:
                 yield Conversation(line, messages, self._groundings.get(name, ""), has_id=True)
-            else:
-                yield Conversation(line, messages, is_tree=not self.options.pause, is_whole_file=True)
+            elif not self.options.pause:
+                yield Conversation(line, messages, is_tree=True, is_whole_file=True)
+            else:  # exports have a folder for each channel, and channels run side by side
+                for _, (*chat,) in groupby(messages, lambda said: self.source.locate(said.line)[0].folder):
+                    yield Conversation(chat[0].line, chat, is_whole_file=True)
 
 
 def _are_spans(items: list[Any] | None) -> bool:

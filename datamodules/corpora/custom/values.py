@@ -33,9 +33,8 @@ class BadRecord(Exception):
 
 
 def text_of(value: Any) -> str:
+    """Return a value as text, which may still need to be `repaired`."""
     if isinstance(value, str):
-        if ("\0" in value or not value.isascii()) and (found := _NOT_TEXT.search(value)):
-            raise BadRecord(f"the escape \\u{ord(found[0]):04x} is no character of text")
         return value
     if value is None or value != value:  # pandas writes NaN for an empty cell
         return ""
@@ -45,6 +44,11 @@ def text_of(value: Any) -> str:
         with suppress(UnicodeDecodeError):
             return text_of(value.decode())
     raise BadRecord(f"expected text, not {shown(value)}")
+
+
+def repaired(text: str) -> str:
+    """Return the text without NULs and halves of surrogate pairs, such as an emoji that was cut short."""
+    return _NOT_TEXT.sub("", text) if "\0" in text or not text.isascii() else text
 
 
 def id_of(value: Any) -> str:

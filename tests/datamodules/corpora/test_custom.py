@@ -184,8 +184,6 @@ def test_text_that_starts_with_a_bracket_is_not_json(read_text):
         ("a.jsonl", "[" * 100_000, {}, "line 1: this JSON is nested too deeply"),
         ("a.jsonl", '{"dialog": ["a", "b"]}', {}, r"line 1: .*dialog: .*data.messages_key"),
         ("a.jsonl", '[{"role": "user"}]', {}, "line 1: this message has no text.*role: 'user'"),
-        ("a.jsonl", r'["a", "\ud83d"]', {}, r"line 1: the escape \\ud83d"),
-        ("a.jsonl", r'["a", "b\u0000"]', {}, r"line 1: the escape \\u0000"),
         ("a.jsonl", '["a", "b"]', {"respond_as": "agent"}, "line 1: data.respond_as is set"),
         ("a.txt", "a __eou__ b", {"respond_as": "agent"}, "names no speaker"),
         ("a.csv", as_table([["a", "b"]], ","), {"respond_as": "bb"}, r"are a, b\. Did you mean b\?"),
@@ -230,7 +228,7 @@ def test_one_file_is_split_whether_named_zipped_or_alone_in_a_folder(write, zipp
     root = write({"chats.dat": text, "chats.zip": zipped({"chats.txt": text}), "folder/chats.txt": text})
     named, archived, alone = (read_root(root / name) for name in ("chats.dat", "chats.zip", "folder"))
     assert named == archived == alone
-    assert [len(split) for split in named.splits.values()] == [8, 1, 1]
+    assert [len(split) for split in named.splits.values()] == [7, 2, 1]
 
 
 @pytest.mark.parametrize(

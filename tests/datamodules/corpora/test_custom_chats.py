@@ -363,7 +363,7 @@ def test_a_trees_roles_grounding_and_deleted_messages(read, warned):
         row | {"role": role, "text": text}
         for row, (role, text) in zip(tree_rows([None, 0, 1, 2, 3, 1, 5, 6]), spoken, strict=True)
     ]
-    expected = [["Be kind.", "a", "b"], ["Be kind.", "a", "b", "c", "d"], ["Be kind.", "e", "f"]]
+    expected = [["Be kind.", "a", "b"], ["Be kind.", "a", "b", "c", "d"], ["Be kind.", "a", "e", "f"]]
     assert (
         learnt(read("a.jsonl", lines(rows)))
         == learnt(read("a.jsonl", lines([{"messages": rows}])))

@@ -48,7 +48,7 @@ def test_an_unpacked_folder_wins_over_its_archive(write, zipped, archives):
 def test_the_unsplit_files_are_divided_and_have_topics(write):
     text = "".join(f"q{index} __eou__ a{index} __eou__\n" for index in range(10))
     corpus = read(write({"dialogues_text.txt": text, "dialogues_topic.txt": "8\n" * 10}))
-    assert [len(split) for split in corpus.splits.values()] == [8, 1, 1]
+    assert [len(split) for split in corpus.splits.values()] == [7, 2, 1]
     assert {(each.topic, each.acts, each.bad_labels) for each in corpus.splits["train"]} == {(7, None, False)}
 
 

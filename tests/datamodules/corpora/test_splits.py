@@ -1,5 +1,4 @@
 import logging
-import random
 
 import pytest
 from hypothesis import given, settings
@@ -41,11 +40,10 @@ def test_the_seed_decides_and_the_log_says_so(caplog):
     caplog.set_level(logging.INFO)
     pool = families([1] * 20)
     corpus = complete_splits({"train": pool}, 0, "chats")
-    generator = random.Random(0)
-    first_drawn = sorted(range(20), key=lambda _: generator.random())[:4]
-    assert openings(corpus.splits["valid"] + corpus.splits["test"]) == openings(pool[i] for i in first_drawn)
+    # Pinned, because another hash would move every user's dialogues.
+    assert corpus.splits["valid"] + corpus.splits["test"] == [pool[at] for at in (1, 7, 8, 9, 12, 16)]
     assert corpus.notes == caplog.messages
-    assert "seed 0: train 16, valid 2, test 2" in corpus.notes[0]
+    assert "seed 0: train 14, valid 1, test 5" in corpus.notes[0]
     assert complete_splits({"train": pool}, 1, "chats").splits != corpus.splits
 
 
@@ -53,10 +51,10 @@ def test_the_seed_decides_and_the_log_says_so(caplog):
     ("present", "sizes"),
     [
         (["train", "valid", "test"], [20, 20, 20]),
-        (["train", "test"], [18, 2, 20]),
-        (["train", "valid"], [18, 20, 2]),
-        (["valid", "test"], [18, 2, 20]),
-        (["test"], [16, 2, 2]),
+        (["train", "test"], [17, 3, 20]),
+        (["train", "valid"], [17, 20, 3]),
+        (["valid", "test"], [17, 3, 20]),
+        (["test"], [14, 1, 5]),
     ],
 )
 def test_only_missing_splits_are_carved(present, sizes):
@@ -74,7 +72,7 @@ def test_a_shared_greeting_causes_no_leak_and_no_single_group(holders, seed):
         for index in range(200)
     ]
     train, valid, test = complete_splits({"train": pool}, seed, "chats").splits.values()
-    assert min(len(valid), len(test)) >= 14
+    assert min(len(valid), len(test)) >= 10  # half of the expected 20
     assert not any(each.leaked for each in find_overlaps(train, valid + test))
 
 
@@ -88,7 +86,7 @@ def test_copies_outside_the_candidates_keep_a_dialogue_in_train(monkeypatch):
 
 def test_a_corpus_of_copies_is_split_with_a_warning(warned):
     corpus = complete_splits({"train": family(0, 10)}, 0, "chats")
-    assert [len(split) for split in corpus.splits.values()] == [8, 1, 1]
+    assert [len(split) for split in corpus.splits.values()] == [5, 2, 3]
     assert warned() == corpus.notes and "expect leaks" in corpus.notes[0]
 
 

@@ -1,0 +1,44 @@
+"""Applies `data.select`, with two functions that JMESPath lacks."""
+
+import re
+from itertools import zip_longest
+from typing import Any
+
+import jmespath
+from jmespath import functions
+from jmespath.exceptions import JMESPathError
+
+from datamodules.corpora.custom.options import CustomOptions
+from datamodules.corpora.custom.values import BadRecord, list_in
+
+
+class _Functions(functions.Functions):
+    @functions.signature({"types": []})
+    def _func_to_list(self, value: Any) -> list[Any]:
+        """Return the list that a value is or, as in a table's cell, spells. Otherwise wrap the value."""
+        return [value] if (items := list_in(value)) is None else items
+
+    @functions.signature({"types": []}, {"types": []})
+    def _func_alternate(self, user: Any, assistant: Any) -> list[dict[str, Any]]:
+        """Return the chat in which the user's and the assistant's lists of texts take turns."""
+        exchanges = zip_longest(self._func_to_list(user), self._func_to_list(assistant))
+        return [
+            {"role": role, "content": text}
+            for exchange in exchanges
+            for role, text in zip(("user", "assistant"), exchange, strict=True)
+        ]
+
+
+_JMESPATH_OPTIONS = jmespath.Options(custom_functions=_Functions())
+
+
+def selected_names(options: CustomOptions) -> list[str]:
+    """Return the words and quoted names in `data.select`, by which a table's header can be known."""
+    return [quoted or word for quoted, word in re.findall(r'"([^"]+)"|(\w+)', options.select or "")]
+
+
+def selected(options: CustomOptions, record: Any) -> Any:
+    try:
+        return options.selection.search(record, _JMESPATH_OPTIONS)
+    except JMESPathError as error:
+        raise BadRecord(f"data.select cannot be applied: {error}") from error
