@@ -25,15 +25,15 @@ class Effort(NamedTuple):
 MOST_EFFORT = Effort(probes=256, rerank=24)
 
 
-def raised(effort: Effort, most: Effort, measure: Callable[[Effort], float]) -> tuple[Effort, float]:
-    """Double whichever value gains more, until recall is enough or both are at their `most`."""
+def raised(effort: Effort, measure: Callable[[Effort], float]) -> tuple[Effort, float]:
+    """Double whichever value gains more, until the recall is enough or both have reached `MOST_EFFORT`."""
     recall = cache(measure)
     while recall(effort) < WANTED_RECALL:
         doubled = (
-            effort._replace(rerank=min(2 * effort.rerank, most.rerank)),
-            effort._replace(probes=min(2 * effort.probes, most.probes)),
+            effort._replace(rerank=min(2 * effort.rerank or Effort().rerank, MOST_EFFORT.rerank)),
+            effort._replace(probes=min(2 * effort.probes, MOST_EFFORT.probes)),
         )
-        if not (greater := [own for own in doubled if own != effort]):
+        if not (greater := [candidate for candidate in doubled if candidate > effort]):
             break
         effort = max(greater, key=recall)
     return effort, recall(effort)

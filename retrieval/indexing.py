@@ -15,7 +15,7 @@ from retort_core.errors import UserError
 from retort_core.files import write_json
 from retrieval.checksums import checksum
 from retrieval.datastore import Datastore
-from retrieval.effort import MOST_EFFORT, WANTED_RECALL, Effort, raised
+from retrieval.effort import WANTED_RECALL, Effort, raised
 from retrieval.index_choice import EXACT, check_for_gpu, choose_index, finer_index, is_lopsided
 from retrieval.recall import RECALL_AT, HeldOut
 from retrieval.search import ExactSearch, Search
@@ -59,7 +59,8 @@ def index_store(
 ) -> None:
     """Build the index, unless it is there or not needed, and record it and its recall in the manifest.
 
-    The auto index searches harder, and then gives way to a finer one, until its recall is enough.
+    The auto index starts from `knn.probes` and `knn.rerank`. It searches harder, and then gives way to a
+    finer index, until its recall is enough.
     A store that is too small to gain from an index gets `least`.
     """
     build = partial(_build, store, settings.index, device, advance)
@@ -75,10 +76,9 @@ def index_store(
     store.manifest["index"] = {"requested": settings.index, "factory": factory}
     if store.manifest["index"]["factory"] != EXACT:
         held_out = HeldOut(store, held_out_keys())
-        is_left_to_auto = (settings.index, settings.probes, settings.rerank) == ("auto", None, None)
         while (factory := store.manifest["index"]["factory"]) != EXACT:
             effort, recall = _effort_and_recall(store, settings, device, held_out)
-            if recall >= WANTED_RECALL or not is_left_to_auto:
+            if recall >= WANTED_RECALL or settings.index != "auto":
                 store.manifest["index"]["recall"] = {
                     "k": RECALL_AT,
                     **effort._asdict(),
@@ -114,12 +114,12 @@ def _effort_and_recall(
         search.use(effort)
         return held_out.recall_of(search)
 
-    least = Effort().under(settings)
-    return raised(least, MOST_EFFORT.under(settings) if settings.index == "auto" else least, measure)
+    effort = Effort().under(settings)
+    return raised(effort, measure) if settings.index == "auto" else (effort, measure(effort))
 
 
 def open_search(store: Datastore, settings: KnnSettings, device: torch.device) -> Search:
-    """With the effort at which the index's recall was measured, where `settings` leave it open."""
+    """Open the store's search. The auto index never gets less effort than its recall was measured with."""
     if "index" not in store.manifest:
         raise UserError(f"The datastore in {store.folder} has not been indexed.")
     store.verify()
@@ -127,7 +127,9 @@ def open_search(store: Datastore, settings: KnnSettings, device: torch.device) -
     if index["factory"] == EXACT:
         return ExactSearch(store)
     measured = {key: value for key, value in index.get("recall", {}).items() if key in Effort._fields}
-    is_auto = settings.index == "auto" and settings.rerank is None
+    effort, is_auto = Effort(**measured).under(settings), settings.index == "auto"
+    if is_auto:
+        effort = effort._replace(**{key: max(value, getattr(effort, key)) for key, value in measured.items()})
     return _faiss_index(f"The index in {store.folder}").FaissSearch(
-        store, store.folder / INDEX_FILE, Effort(**measured).under(settings), device, is_auto
+        store, store.folder / INDEX_FILE, effort, device, is_auto
     )

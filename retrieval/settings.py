@@ -22,7 +22,7 @@ class KnnSettings:
     tune_on: str = "novel"
     tune_examples: int | None = 2000
     index: str = "auto"
-    # Whichever of these two is null, the auto index raises until its recall is good.
+    # The auto index starts from these two, and raises them until its recall is good.
     probes: int | None = None
     rerank: int | None = None
     key_layer: str = "auto"

@@ -58,6 +58,7 @@ class Index(Stage):
     name = "index"
     settings = tuple(f"knn.{key}" for key in INDEX_KEYS)
     splits = ("valid",)  # which recall is measured on
+    revision = 2
     writes = ("datastore/*/manifest.json",)
 
     def __init__(self, stores: list[Stage]) -> None:

@@ -127,7 +127,7 @@ def test_eval_takes_other_settings_and_leaves_the_run_alone(
 
 
 def test_an_eval_that_changes_only_knn_shares_the_other_systems_results(run, tmp_path, without_report):
-    shared = eval_here(run.path, tmp_path / "shared", "knn.probes=1")
+    shared = eval_here(run.path, tmp_path / "shared", "knn.index=IVF16,Flat", "knn.probes=1")
     repeated = eval_here(shared.path, tmp_path / "repeated")
     assert shared.predictions("model").samefile(run.predictions("model"))
     assert not repeated.predictions("model").samefile(run.predictions("model"))

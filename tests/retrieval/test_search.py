@@ -137,7 +137,7 @@ def share_found(search, keys, queries, k):
     return (found[:, :, None] == expected[:, None]).any(dim=1).float().mean().item()
 
 
-def test_the_automatic_index_searches_harder_until_its_recall_is_enough_unless_told_how_hard(tmp_path):
+def test_the_automatic_index_searches_harder_until_its_recall_is_enough_and_a_named_one_does_not(tmp_path):
     # Without clusters, the nearest keys lie in many lists.
     keys, queries, others = torch.randn(3400, 32, generator=torch.Generator().manual_seed(0)).split(
         [3000, 200, 200]
@@ -147,7 +147,7 @@ def test_the_automatic_index_searches_harder_until_its_recall_is_enough_unless_t
     assert share_found(reopened, keys, others, 16) >= 0.9 and share_found(reopened, keys, others, 1) >= 0.9
     assert store.manifest["index"]["factory"].endswith("x4fs")
 
-    as_released = KnnSettings(probes=16, rerank=3)
+    as_released = KnnSettings(index=store.manifest["index"]["factory"], probes=16, rerank=3)
     built = (store.folder / INDEX_FILE).stat().st_ino
     index_store(store, as_released, CPU, lambda: queries)
     share = share_found(open_search(store, as_released, CPU), keys, queries, 16)
