@@ -39,16 +39,23 @@ def claimed(job: Job) -> Iterator[RunFolder]:
             folder = RunFolder(path)
         except OSError as error:
             raise UserError(f"Cannot make the run folder {error.filename}: {error.strerror}.") from error
-        claim.enter_context(locked(folder))
-        _prepare(folder, job)
-        yield folder
+        with locked(folder):
+            _prepare(folder, job)
+            yield folder
+        if not folder.record.exists():  # `undo_claim` emptied it, but NFS cannot delete a lock that is open
+            remove(folder.lock)
+            with suppress(OSError):
+                folder.path.rmdir()
 
 
 def locked(folder: RunFolder) -> AbstractContextManager[object]:
     try:
         return FileLock(folder.lock, timeout=0).acquire()
     except Timeout as error:
-        raise UserError(f"Another job is running in {folder.path}.") from error
+        # On a file system without flock, the lock is the file itself, and it outlives a killed job.
+        raise UserError(
+            f"Another job is running in {folder.path}. If that job was killed, delete {folder.lock}."
+        ) from error
     except OSError as error:
         raise UserError(f"Cannot write in {folder.path}: {error.strerror}.") from error
 
@@ -125,9 +132,6 @@ def undo_claim(job: Job, folder: RunFolder) -> None:
             write_text(folder.config, job.earlier_config)
     elif job.parent is None and not folder.all_curves:
         _empty(folder)
-        remove(folder.lock)
-        with suppress(OSError):
-            folder.path.rmdir()
 
 
 def _versions() -> dict[str, str]:

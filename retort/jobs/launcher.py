@@ -9,7 +9,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -86,11 +86,13 @@ class Queue:
                 signal.signal(number, handler)
         return self.codes
 
-    def halt(self) -> None:
-        """Have the running jobs save their state, and wait until they have."""
+    def halt(self, seconds: float) -> None:
+        """Tell the running jobs to save their state, and wait up to `seconds` for them to end."""
         self._stop()
+        deadline = time.monotonic() + seconds
         for worker in self.running.values():
-            worker.process.wait()
+            with suppress(subprocess.TimeoutExpired):
+                worker.process.wait(deadline - time.monotonic())
 
     def _advance(self, slot: int) -> None:
         if slot not in self.chains and self.waiting:
@@ -117,12 +119,11 @@ class Queue:
             return
         if not (job.values["trainer"]["fast_dev_run"] or self.watch):
             log.info("Run folder: %s", folder.path)
-        output = None
+        command = [sys.executable, "-m", "retort.jobs.worker", *map(str, [folder.path, *job.donors])]
         if self.hides_output:
             folder.logs.mkdir(exist_ok=True)
-            output = claim.enter_context((folder.logs / "console.log").open("ab"))
-        command = [sys.executable, "-m", "retort.jobs.worker", *map(str, [folder.path, *job.donors])]
-        process = subprocess.Popen(command, env=self.environments[slot], stdout=output, stderr=output)
+        with (folder.logs / "console.log").open("ab") if self.hides_output else nullcontext() as output:
+            process = subprocess.Popen(command, env=self.environments[slot], stdout=output, stderr=output)
         self.running[slot] = _Worker(job, folder, process, claim)
 
     def _finish(self, worker: _Worker) -> None:
@@ -153,7 +154,9 @@ def slot_environments(configs: Sequence[Values], slots: int) -> list[dict[str, s
         return [shared]
     if any(values["trainer"]["devices"] != "1" for values in configs):
         raise UserError("--jobs gives each job one device, so leave trainer.devices at 1.")
-    shared.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // slots)))
+    # A cluster's job may use only some of its node's cores.
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    shared.setdefault("OMP_NUM_THREADS", str(max(1, cores // slots)))
     gpus = [] if all(values["trainer"]["accelerator"] == "cpu" for values in configs) else _visible_gpus()
     if 0 < len(gpus) < slots:
         log.warning("%d jobs at once will share %d GPUs.", slots, len(gpus))

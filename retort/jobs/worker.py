@@ -60,6 +60,7 @@ def run(job: Job, folder: RunFolder | None = None, donors: Sequence[Path] = ()) 
                 time.sleep(_SECONDS_TO_DEFER)
             log.error("%s", error)
             if claims_itself and folder is not None and ranks.rank() == 0:
+                show_messages()  # closes run.log, which NFS could not delete while it is open
                 undo_claim(job, folder)
             return USER_ERROR
         except Exception as error:

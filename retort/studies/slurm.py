@@ -47,7 +47,7 @@ class FamilyJob:
     def checkpoint(self) -> submitit.helpers.DelayedSubmission:
         """submitit calls this shortly before a time-out, and then requeues the job."""
         if self.queue:
-            self.queue.halt()
+            self.queue.halt(100)
         return submitit.helpers.DelayedSubmission(FamilyJob(self.family))
 
 
