@@ -1,15 +1,17 @@
 """Storing a key for each training token, and indexing those keys."""
 
 import logging
+import shutil
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from lightning.fabric.utilities import move_data_to_device
+from rich.filesize import decimal
 
 from datamodules.batch import Batch
 from datamodules.datamodule import DialogueData
@@ -18,16 +20,18 @@ from lightning_modules import ranks
 from lightning_modules.backbones.backbone import TokenStates
 from lightning_modules.inference.generator import Generator
 from lightning_modules.inference.seeding import seeded
-from lightning_modules.key_transforms import fit_transform
+from lightning_modules.key_transforms import Entries, fit_transform, fitting_sample
 from lightning_modules.knn_chat import keyed, stored_tasks
 from lightning_modules.progress import progress_bar
+from retort_core.errors import UserError
 from retort_core.files import remove
 from retort_core.onednn import fastest_linears
-from retrieval.datastore import Datastore, Provenance, ShardWriter
+from retrieval.datastore import Datastore, Provenance, ShardWriter, entry_bytes, stored_keys
 from retrieval.index_choice import EXACT
 from retrieval.indexing import index_store
 from retrieval.recall import RECALL_QUERIES
 from retrieval.settings import KnnSettings
+from retrieval.transforms import Transform
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +53,7 @@ class Datastores:
         provenance: Provenance,
     ) -> None:
         self.folder, self.data, self.settings, self.provenance = folder, data, settings, provenance
+        self.scratch = folder / ".shards"
         self.backbone, self.key_layer = keyed(generator, settings.key_layer)
         self.examples = examples = data.examples["train"]
         tasks = stored_tasks(settings, data.settings)
@@ -62,18 +67,29 @@ class Datastores:
             return self.backbone.token_states(batch.forward, self.key_layer)
 
     def store(self, each_batch: EachBatch, device: torch.device) -> None:
-        """A smaller `knn.dialogues` takes some of a larger one's dialogues."""
+        """Build the stores. The dialogues of a smaller `knn.dialogues` are among those of a larger one."""
         dialogues, allowed = self.examples.dialogue, self.is_wanted & ~self.is_added
-        sample = np.random.default_rng(self.data.seed).permutation(np.unique(dialogues[allowed]))
-        rows = np.flatnonzero(allowed & np.isin(dialogues, sample[: self.settings.dialogues]))
+        chosen = np.random.default_rng(self.data.seed).permutation(np.unique(dialogues[allowed]))
+        by_language = self._by_language(allowed & np.isin(dialogues, chosen[: self.settings.dialogues]))
+        self._prepare_disk(by_language, device, append=False)
+        for language, rows in by_language.items():
+            self._store_language(each_batch, language, rows, device)
+        ranks.on_first(lambda: remove(self.scratch))
 
-        def save(states: Datastore, folder: Path) -> None:
-            states.saved_as(folder, fit_transform(states, self.data, self.settings, device))
-
-        self._write(each_batch, rows, save)
+    def _store_language(
+        self, each_batch: EachBatch, language: str, rows: np.ndarray, device: torch.device
+    ) -> None:
+        """Fit the transform on a sample that is held in memory, so that no plain state is written to disk."""
+        shard, transform = self._shard(language), None
+        if self.settings.transform != "none":
+            is_sampled = fitting_sample(self.examples.dialogue[rows], self.token_counts[rows], self.data.seed)
+            transform = self._fit_and_write(each_batch, rows[is_sampled], shard, device)
+            rows = rows[~is_sampled]
+        self._write(each_batch, rows, shard, transform, device)
+        self._merge(language, shard, transform, append=False)
 
     def extend(self, each_batch: EachBatch, device: torch.device) -> None:
-        """With the added dialogues that come after the last one in each store."""
+        """Append the added dialogues that come after the last one in each store."""
         manifests = [self.folder / name / "manifest.json" for name in self.languages]
         if not ranks.on_first(lambda: all(map(Path.is_file, manifests))):
             self.store(each_batch, device)  # the run was killed just as one store replaced another
@@ -84,42 +100,124 @@ class Datastores:
             self.examples.dialogue
             > np.array([last.get(task.response, 0) for task in self.examples.tasks])[self.examples.task]
         )
+        by_language = self._by_language(self.is_wanted & self.is_added & is_new)
+        self._prepare_disk(by_language, device, append=True)
+        for language, rows in by_language.items():
+            shard, transform = self._shard(language), ranks.on_first(partial(self._transform_of, language))
+            self._write(each_batch, rows, shard, transform, device)
+            self._merge(language, shard, transform, append=True)
+        ranks.on_first(lambda: remove(self.scratch))
 
-        def save(states: Datastore, folder: Path) -> None:
-            (earlier := Datastore(folder, self.provenance)).verify()
-            states.saved_as(folder, earlier.transform, after=earlier)
+    def _transform_of(self, language: str) -> Transform | None:
+        """Verify a store and read its transform. The store is closed again, so that it can be replaced."""
+        store = Datastore(self.folder / language, self.provenance)
+        store.verify()
+        return store.transform
 
-        self._write(each_batch, np.flatnonzero(self.is_wanted & self.is_added & is_new), save)
+    @cached_property
+    def token_counts(self) -> np.ndarray:
+        """The number of entries that each training example gives."""
+        return self.data.encoded("train").lengths()[:, 1]
+
+    def _by_language(self, is_chosen: np.ndarray) -> dict[str, np.ndarray]:
+        """Group the chosen examples' rows by response language, and omit languages with none."""
+        languages = np.array([task.response for task in self.examples.tasks])[self.examples.task]
+        groups = {name: np.flatnonzero(is_chosen & (languages == name)) for name in self.languages}
+        return {name: rows for name, rows in groups.items() if len(rows)}
+
+    def _prepare_disk(self, by_language: dict[str, np.ndarray], device: torch.device, append: bool) -> None:
+        """Delete the shards of an interrupted build, and check that the stores and their indexes will fit."""
+        counts = {name: int(self.token_counts[rows].sum()) for name, rows in by_language.items()}
+
+        def prepare() -> None:
+            try:
+                remove(self.scratch)
+                self.scratch.mkdir(parents=True)
+            except OSError as error:
+                raise UserError(f"Cannot write {self.scratch}: {error.strerror}.") from error
+            sizes = [
+                count + (len(Datastore(self.folder / name)) if append else 0)
+                for name, count in counts.items()
+            ]
+            width = self._key_width(device)
+            per_entry = sum(entry_bytes(width, self.settings.key_dtype))
+            # An index keeps an id and a code for each key. The size of the code depends on its kind.
+            index_bytes = 0 if self.settings.index == EXACT else sum(sizes) * (8 + width // 4)
+            # Joining shards copies them, unless there is only one.
+            copied_bytes = max(counts.values(), default=0) * per_entry if append or ranks.count() > 1 else 0
+            needed = sum(sizes) * per_entry + max(index_bytes, copied_bytes)
+            if needed > (free := shutil.disk_usage(self.scratch).free):
+                raise UserError(
+                    f"A datastore of {sum(sizes):,} keys needs about {decimal(needed)}, and {self.folder} "
+                    f"has {decimal(free)} free. Free some space, store fewer dialogues with knn.dialogues, "
+                    "or set knn=none. A run continues with resume=true."
+                )
+
+        ranks.on_first(prepare)
+
+    @torch.no_grad()
+    def _key_width(self, device: torch.device) -> int:
+        batch = next(self.data.batches("train", np.arange(1)).share(0, 1))
+        width = self.states(move_data_to_device(batch, device)).keys.shape[1]
+        return min(width, self.settings.key_width) if self.settings.transform == "learned" else width
+
+    def _shard(self, language: str) -> ShardWriter:
+        return ShardWriter(self.scratch / f"{language}-{ranks.rank()}", self.settings.key_dtype)
+
+    def _origins(self, batch: Batch) -> np.ndarray:
+        row, position = batch.forward.target.mask.cpu().numpy().nonzero()
+        columns = (self.examples.task, self.examples.dialogue, self.examples.turn)
+        return np.stack([*(column[batch.rows[row]] for column in columns), position], axis=1)
+
+    def _fit_and_write(
+        self, each_batch: EachBatch, rows: np.ndarray, shard: ShardWriter, device: torch.device
+    ) -> Transform:
+        """Fit the transform on these examples, and write their keys without running the model again."""
+        held: list[Entries] = []
+
+        def hold(batch: Batch) -> None:
+            states = self.states(batch)
+            plain = stored_keys(states.keys, self.settings.key_dtype)
+            held.append(Entries(batch.number, plain, states.tokens.cpu().numpy(), self._origins(batch)))
+
+        loader = self.data.batches("train", rows)
+        each_batch(hold, loader)
+        gathered = [entries for share in ranks.gather_on_first(held) for entries in share]
+        gathered.sort(key=lambda entries: entries.batch_number)
+        transform = ranks.on_first(lambda: fit_transform(gathered, self.data, self.settings, device))
+        for number, states, tokens, origins in held:
+            place = number - len(loader.batches)  # negative, so these come before the remaining batches
+            shard.add(place, transform(torch.from_numpy(states)), torch.from_numpy(tokens), origins)
+        return transform
 
     def _write(
-        self, each_batch: EachBatch, rows: np.ndarray, save: Callable[[Datastore, Path], None]
+        self,
+        each_batch: EachBatch,
+        rows: np.ndarray,
+        shard: ShardWriter,
+        transform: Transform | None,
+        device: torch.device,
     ) -> None:
-        """Each process streams its entries to a shard per language, and the first then joins them."""
-        scratch, examples = self.folder / ".shards", self.examples
-        ranks.on_first(lambda: remove(scratch))
-        shards = {
-            name: ShardWriter(scratch / f"{name}-{ranks.rank()}", self.settings.key_dtype)
-            for name in self.languages
-        }
+        """Stream this process's share of the examples' keys to its shard."""
+        on_device = transform.to(device) if transform else None
 
         def add(batch: Batch) -> None:
-            states, (row, position) = self.states(batch), batch.forward.target.mask.cpu().numpy().nonzero()
-            columns = [
-                column[batch.rows[row]] for column in (examples.task, examples.dialogue, examples.turn)
-            ]
-            origins = np.stack([*columns, position], axis=1)
-            shards[str(batch.language)].add(batch.number, states.keys, states.tokens, origins)
+            states = self.states(batch)
+            keys = on_device(states.keys) if on_device else states.keys
+            shard.add(batch.number, keys, states.tokens, self._origins(batch))
 
-        def merge(of_ranks: list[dict[str, ShardWriter]]) -> None:
-            for name in self.languages:
-                parts, split = [share[name] for share in of_ranks], self.data.corpus.hashes["train"]
-                if any(part.chunks for part in parts):
-                    save(Datastore.merge(scratch / name, parts, self.provenance, split), self.folder / name)
-            remove(scratch)
+        if len(rows):
+            each_batch(add, self.data.batches("train", rows))
 
-        each_batch(add, self.data.batches("train", rows))
-        gathered = ranks.gather(shards)
-        ranks.on_first(lambda: merge(gathered))
+    def _merge(self, language: str, shard: ShardWriter, transform: Transform | None, append: bool) -> None:
+        shards, split_hash = ranks.gather(shard), self.data.corpus.hashes["train"]
+
+        def merge() -> None:
+            Datastore.merge(
+                self.folder / language, shards, self.provenance, split_hash, transform, append=append
+            )
+
+        ranks.on_first(merge)
 
     def index(
         self,

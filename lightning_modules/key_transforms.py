@@ -1,5 +1,8 @@
 """Fitting a store's transform on a sample of its training states."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,36 +10,46 @@ from torch import Tensor
 from datamodules.audit.near_copies import NearCopies
 from datamodules.datamodule import DialogueData
 from retort_core.text import spelling
-from retrieval.datastore import Datastore
 from retrieval.settings import KnnSettings
 from retrieval.transforms import Related, Transform, learned, standardising
 
 _MOST_STATES, _MOST_DIALOGUES = 250_000, 8000
 
 
-def fit_transform(
-    states: Datastore, data: DialogueData, settings: KnnSettings, device: torch.device
-) -> Transform | None:
-    """It ends on the CPU."""
-    if settings.transform == "none":
-        return None
-    rows = _sample(states.origins[:, 1], data.seed)
-    with torch.inference_mode(False):
-        sample = torch.from_numpy(states.keys[rows]).to(device)
-        if settings.transform == "standardise":
-            return standardising(sample).to("cpu")
-        tokens, related = (
-            torch.from_numpy(states.tokens[rows]).to(device),
-            _related(states.origins[rows], data),
-        )
-        return learned(sample, tokens, related, settings.key_width, data.seed).to("cpu")
+class Entries(NamedTuple):
+    """One batch's plain states, next tokens and origins, held in host memory."""
+
+    batch_number: int
+    states: np.ndarray
+    tokens: np.ndarray
+    origins: np.ndarray
 
 
-def _sample(dialogues: np.ndarray, seed: int) -> np.ndarray:
-    """Entries of a limited number of dialogues, since those are compared pair by pair."""
+def fitting_sample(dialogues: np.ndarray, token_counts: np.ndarray, seed: int) -> np.ndarray:
+    """Choose the examples whose states fit the transform, and return a mask over them.
+
+    The arguments give each example's dialogue and its number of response tokens. The states must fit in
+    memory, and the number of dialogues is limited because they are compared pair by pair.
+    """
     random = np.random.default_rng(seed)
-    chosen = random.permutation(np.unique(dialogues))[:_MOST_DIALOGUES]
-    return np.sort(random.permutation(np.flatnonzero(np.isin(dialogues, chosen)))[:_MOST_STATES])
+    chosen_dialogues = random.permutation(np.unique(dialogues))[:_MOST_DIALOGUES]
+    shuffled = random.permutation(np.flatnonzero(np.isin(dialogues, chosen_dialogues)))
+    is_chosen = np.zeros(len(dialogues), bool)
+    is_chosen[shuffled] = token_counts[shuffled].cumsum() <= _MOST_STATES
+    return is_chosen
+
+
+def fit_transform(
+    sample: Sequence[Entries], data: DialogueData, settings: KnnSettings, device: torch.device
+) -> Transform:
+    """Fit the transform on `device`, and return it on the CPU."""
+    with torch.inference_mode(False):
+        states = torch.from_numpy(np.concatenate([entries.states for entries in sample])).to(device)
+        if settings.transform == "standardise":
+            return standardising(states).to("cpu")
+        tokens = torch.from_numpy(np.concatenate([entries.tokens for entries in sample])).to(device)
+        related = _related(np.concatenate([entries.origins for entries in sample]), data)
+        return learned(states, tokens, related, settings.key_width, data.seed).to("cpu")
 
 
 def _related(origins: np.ndarray, data: DialogueData) -> Related:

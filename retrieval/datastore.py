@@ -26,7 +26,6 @@ TRANSFORM_FILE = "transform.safetensors"
 ORIGIN_COLUMNS = ("task", "dialogue", "turn", "position")
 REBUILD = "Delete the run's datastore folder, and `retort eval` will build it again."
 _FILES = ("keys.bin", "tokens.bin", "origins.bin")
-_ENTRIES_PER_BLOCK = 16_384
 
 
 @dataclass(frozen=True)
@@ -36,6 +35,21 @@ class Provenance:
     weights: str
     tokenizer: str
     key_layer: str
+
+
+def stored_keys(keys: Tensor, key_dtype: str) -> np.ndarray:
+    """Return the keys on the host, rounded to the store's dtype."""
+    stored = keys.to(getattr(torch, key_dtype))
+    if not stored.isfinite().all():
+        if keys.isfinite().all():
+            raise UserError("The model's states overflow float16. Set knn.key_dtype=float32.")
+        raise UserError("The model's states are not finite, so they cannot serve as keys.")
+    return stored.cpu().numpy()
+
+
+def entry_bytes(width: int, key_dtype: str) -> tuple[int, int, int]:
+    """Return the size on disk of one entry's key, token and origin."""
+    return width * np.dtype(key_dtype).itemsize, 4, 4 * len(ORIGIN_COLUMNS)
 
 
 class ShardWriter:
@@ -48,12 +62,11 @@ class ShardWriter:
 
     def add(self, place: int, keys: Tensor, tokens: Tensor, origins: np.ndarray) -> None:
         """Store keys (entries, width), tokens (entries,) and origins (entries, len(ORIGIN_COLUMNS))."""
-        stored = keys.to(getattr(torch, self.key_dtype))
-        if not stored.isfinite().all():
-            if keys.isfinite().all():
-                raise UserError("The model's states overflow float16. Set knn.key_dtype=float32.")
-            raise UserError("The model's states are not finite, so they cannot serve as keys.")
-        arrays = (stored.cpu().numpy(), tokens.cpu().numpy().astype("<i4"), origins.astype("<i4"))
+        arrays = (
+            stored_keys(keys, self.key_dtype),
+            tokens.cpu().numpy().astype("<i4"),
+            origins.astype("<i4"),
+        )
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             for name, array in zip(_FILES, arrays, strict=True):
@@ -131,12 +144,23 @@ class Datastore:
 
     @classmethod
     def merge(
-        cls, folder: Path, shards: Sequence[ShardWriter], provenance: Provenance, split_hash: str
+        cls,
+        folder: Path,
+        shards: Sequence[ShardWriter],
+        provenance: Provenance,
+        split_hash: str,
+        transform: Transform | None = None,
+        *,
+        append: bool = False,
     ) -> "Datastore":
-        """Join shards, using them up. Entries go in order of place, so the shards leave no trace."""
+        """Join the shards into a store, and delete them. Entries are ordered by their place.
+
+        `transform` is the one that made the shards' keys. The new store replaces any store in `folder`, and
+        with `append` it starts with that store's entries. That store must not be open: NFS cannot delete it.
+        """
+        earlier_entries = len(cls(folder)) if append else 0
         shards = [shard for shard in shards if shard.chunks]
         width, key_dtype = shards[0].width, shards[0].key_dtype
-        row_bytes = (width * np.dtype(key_dtype).itemsize, 4, 4 * len(ORIGIN_COLUMNS))
         chunks = sorted(
             (place, number, start, entries)
             for number, shard in enumerate(shards)
@@ -146,8 +170,10 @@ class Datastore:
         )
         with atomic_path(folder) as temporary:
             temporary.mkdir()
-            for name, size in zip(_FILES, row_bytes, strict=True):
-                if len(shards) == 1 and shards[0].chunks == sorted(shards[0].chunks):
+            for name, size in zip(_FILES, entry_bytes(width, key_dtype), strict=True):
+                if append:
+                    shutil.copyfile(folder / name, temporary / name)  # another run may share the file
+                elif len(shards) == 1 and shards[0].chunks == sorted(shards[0].chunks):
                     (shards[0].folder / name).rename(temporary / name)
                     continue
                 with (temporary / name).open("ab") as merged:
@@ -157,40 +183,16 @@ class Datastore:
                             merged.write(shard.read(entries * size))
                 for writer in shards:
                     (writer.folder / name).unlink()
+            if transform is not None:
+                parts = {name: part.contiguous() for name, part in transform._asdict().items()}
+                (temporary / TRANSFORM_FILE).write_bytes(safetensors.torch.save(parts))
             shape = {
-                "entries": sum(entries for *_, entries in chunks),
+                "entries": earlier_entries + sum(entries for *_, entries in chunks),
                 "width": width,
                 "key_dtype": key_dtype,
             }
             _write_manifest(temporary, {**shape, "split": split_hash, **asdict(provenance)})
         return cls(folder)
-
-    def saved_as(
-        self, folder: Path, transform: Transform | None, after: "Datastore | None" = None
-    ) -> "Datastore":
-        """A store of these plain states under `transform`, which uses this one up.
-
-        Its entries follow those of `after`, which has the same transform.
-        """
-        if transform is None and after is None:
-            with atomic_path(folder) as temporary:
-                self.folder.rename(temporary)
-            return Datastore(folder)
-        with atomic_path(folder) as temporary:
-            temporary.mkdir()
-            for name in _FILES if after else ():
-                shutil.copyfile(folder / name, temporary / name)  # another run may share the file
-            writer = ShardWriter(temporary, self.manifest["key_dtype"])
-            for start in range(0, len(self), _ENTRIES_PER_BLOCK):
-                rows = slice(start, start + _ENTRIES_PER_BLOCK)
-                keys = transform(self.key_tensor[rows]) if transform else self.key_tensor[rows]
-                writer.add(start, keys, _tensor(self.tokens[rows]), self.origins[rows])
-            if transform is not None:
-                parts = {name: part.contiguous() for name, part in transform._asdict().items()}
-                (temporary / TRANSFORM_FILE).write_bytes(safetensors.torch.save(parts))
-            shape = {"entries": len(self) + len(after or ()), "width": writer.width}
-            _write_manifest(temporary, self.manifest | shape)
-        return Datastore(folder)
 
 
 def _tensor(array: np.ndarray) -> Tensor:

@@ -29,6 +29,7 @@ class StoreKeys(Stage):
         "datastore/*/*.safetensors",
         "datastore/*/index.faiss",
     )
+    revision = 2
     distributed = True
 
     def tolerates(self, key: str, run: Run) -> bool:

@@ -21,10 +21,12 @@ def plan(
 ) -> list[Stage]:
     """`trackers` are the Lightning loggers that fit writes to."""
     stages: list[Stage] = [Prepare(), *[Fit(run.values, trackers)] * ("imported" not in run.record)]
-    stages += [stage for system in systems.values() for stage in stages_of(system)]
-    stages += map(Test, systems.values())
     scorers = {name: scorer for name, system in systems.items() if (scorer := system.scorer())}
-    stages += map(ScoreReferences, scorers.values())
+    # The model is the first system, so its own results exist before a datastore is built.
+    for name, system in systems.items():
+        stages += [*stages_of(system), Test(system)]
+        if name in scorers:
+            stages.append(ScoreReferences(scorers[name]))
     stages += [stage for system in systems.values() for stage in system.later_stages()]
     stages += [_named_stage(run, section) for section in sections(run.values, ["stages"])]
     stages += [Measure(run, system, metrics) for system in systems if run.values["metrics"]]

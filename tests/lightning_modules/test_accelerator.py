@@ -121,9 +121,9 @@ def knn_chat(backbone, data, folder, index, adaptive=False):
     with torch.no_grad():
         states = backbone.token_states(data.encoded("train").batch(np.arange(40)).forward, "final")
     shard, settings = ShardWriter(folder / "shard", "float16"), KnnSettings(index=index)
-    shard.add(0, states.keys, states.tokens, np.tile([0, 0, 1, 0], (len(states.keys), 1)))
-    plain = Datastore.merge(folder / "states", [shard], PROVENANCE, "")
-    store = plain.saved_as(folder / "store", standardising(states.keys))
+    transform = standardising(states.keys)
+    shard.add(0, transform(states.keys), states.tokens, np.tile([0, 0, 1, 0], (len(states.keys), 1)))
+    store = Datastore.merge(folder / "store", [shard], PROVENANCE, "", transform)
     index_store(store, settings, CPU, lambda: store.transformed(states.keys[:4]))
     torch.manual_seed(0)
     mixer = MetaK(MetaKOptions(4)) if adaptive else Interpolation(InterpolationOptions(4, 0.5, 10.0))

@@ -68,14 +68,14 @@ def test_a_run_stopped_in_every_stage_ends_as_the_unbroken_one(tmp_path):
     stop_when(broken, lambda: steps_logged(broken) >= 78, signal.SIGKILL, timed, whole_group=False)
     assert done() == ["prepare"] and 70 < saved_step(broken) < 130
 
+    stop_when(broken, lambda: "test model" in done(), signal.SIGKILL)
+    assert done()[-1] == "test model"
+
     stop_when(broken, (broken.datastores / ".shards").exists, signal.SIGKILL)
-    assert done()[-1] == "fit"
+    assert done()[-1] == "perplexity model"
 
     stop_when(broken, lambda: "datastore" in done(), signal.SIGKILL)
     assert done()[-1] == "datastore" and not (broken.datastores / "en" / "index.faiss").exists()
-
-    stop_when(broken, lambda: "test model" in done(), signal.SIGKILL)
-    assert done()[-1] == "test model"
 
     run_here(small_job(broken.path, *SETTINGS, "resume=true"))
     torch.testing.assert_close(

@@ -1,10 +1,11 @@
+import numpy as np
 import pytest
 import torch
 
 from retort_core.errors import UserError
 from retrieval import transforms
-from retrieval.datastore import TRANSFORM_FILE, Datastore
-from tests.retrieval.stores import clustered, store_of
+from retrieval.datastore import TRANSFORM_FILE, Datastore, ShardWriter
+from tests.retrieval.stores import PROVENANCE, clustered
 
 
 def test_standardising_gives_each_dimension_mean_0_and_variance_1_and_spares_a_constant_one():
@@ -63,8 +64,11 @@ def test_a_few_states_that_are_all_related_give_finite_keys(count):
 def test_a_store_keeps_its_transform_for_later_keys_and_notices_damage_to_it(tmp_path):
     states, folder = clustered(30, 4), tmp_path / "keys"
     transform = transforms.standardising(states[:20])
-    first = store_of(tmp_path, states[:20]).saved_as(folder, transform)
-    whole = store_of(tmp_path, states[20:]).saved_as(folder, first.transform, after=first)
+    for part, append in ((states[:20], False), (states[20:], True)):
+        shard = ShardWriter(tmp_path / "shard", "float32")
+        shard.add(0, transform(part), torch.arange(len(part)), np.zeros((len(part), 4)))
+        Datastore.merge(folder, [shard], PROVENANCE, "", transform, append=append)
+    whole = Datastore(folder)
     torch.testing.assert_close(whole.key_tensor, transform(states))
     torch.testing.assert_close(whole.transformed(states), transform(states))
     (folder / TRANSFORM_FILE).write_bytes((folder / TRANSFORM_FILE).read_bytes()[:-4] + b"\1\2\3\4")
