@@ -33,6 +33,17 @@ _COLUMNS = ("id", "task", *REPLY_FIELDS, *REFERENCE_FIELDS, *FURTHER_REFERENCE_F
 _LISTING = "`retort examples` with the same settings lists them."
 
 
+class Record(dict[str, Any]):
+    """A record's fields by their folded names. Messages use `written`, which spells them as the file does."""
+
+    def __init__(self, written: dict[str, Any]) -> None:
+        super().__init__({fold_name(key): field for key, field in written.items()})
+        self.written = written
+
+    def written_name(self, name: str) -> str:
+        return next(key for key in self.written if fold_name(key) == fold_name(name))
+
+
 @dataclass
 class ExampleFile:
     path: Path
@@ -165,22 +176,23 @@ def _checked(value: Any, where: str) -> Any:
         json.dumps(value, ensure_ascii=False, default=str).encode()
     except UnicodeEncodeError as error:
         raise UserError(f"{where} holds half of an escaped character.") from error
-    return {fold_name(key): field for key, field in value.items()} if isinstance(value, dict) else value
+    return Record(value) if isinstance(value, dict) else value
 
 
 def _value(where: str, record: Any, keys: Sequence[str], way_past: str = "") -> Any:
-    if not isinstance(record, dict):
+    if not isinstance(record, Record):
         return record
     present = [key for key in keys if fold_name(key) in record]
     if len(present) > 1:
         raise UserError(
-            f"{where} has {' and '.join(present)}, and {'either' if len(present) == 2 else 'any'} could be "
-            f"meant. {way_past or 'Keep one, and rename the rest. The true reply may be named reference.'}"
+            f"{where} has {' and '.join(map(record.written_name, present))}, and "
+            f"{'either' if len(present) == 2 else 'any'} could be meant. "
+            f"{way_past or 'Keep one, and rename the rest. The true reply may be named reference.'}"
         )
     if present:
         return record[fold_name(present[0])]
     lack = f"{where} has none of the keys {', '.join(keys)}."
-    raise UserError(f"{lack} Its fields are:{fields_shown(record)}{way_past}".strip())
+    raise UserError(f"{lack} Its fields are:{fields_shown(record.written)}{way_past}".strip())
 
 
 def _reply(where: str, value: Any) -> str:

@@ -71,7 +71,7 @@ def agreement(rated: Sequence[Rated], metrics: Mapping[str, Metric]) -> dict[str
     """For replies to one task. A metric counts on the replies that it can score."""
     rows, means = predictions(rated), np.array([fmean(one.ratings) for one in rated])
     numbers: dict[tuple[str, ...], int] = {}
-    contexts = np.array([numbers.setdefault(_words(one.context), len(numbers)) for one in rated])
+    contexts = np.array([numbers.setdefault(context_words(one.context), len(numbers)) for one in rated])
     found = {}
     for name, metric in metrics.items():
         places = np.arange(len(rows))
@@ -97,8 +97,8 @@ def agreement(rated: Sequence[Rated], metrics: Mapping[str, Metric]) -> dict[str
     return found
 
 
-def _words(context: Sequence[str]) -> tuple[str, ...]:
-    """One context may have been pasted with other spacing, case or quotation marks."""
+def context_words(context: Sequence[str]) -> tuple[str, ...]:
+    """Identify a context, which may have been pasted with other spacing, case or quotation marks."""
     return tuple(" ".join(letter_tokens(turn)) or turn for turn in context)
 
 

@@ -20,6 +20,11 @@ def agreement(
     task: Annotated[
         str | None, typer.Option(help="The records' languages, such as de-de. Default: by their script.")
     ] = None,
+    context: Annotated[str | None, typer.Option(help="The records' field with the context.")] = None,
+    reply: Annotated[str | None, typer.Option(help="Their field with the reply.")] = None,
+    rating: Annotated[str | None, typer.Option(help="Their field with the rating, or a list.")] = None,
+    reference: Annotated[str | None, typer.Option(help="Their field with a reference, or a list.")] = None,
+    set_field: Annotated[str | None, typer.Option("--set", help="Their field that names the set.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON alone.")] = False,
     config_dir: ConfigDir = None,
 ) -> None:
@@ -39,10 +44,13 @@ def agreement(
 
     overrides, file = parse_overrides(settings or []), file.expanduser()
     require_keys(overrides, ["metrics"], "agreement")
+    named = {"context": context, "reply": reply, "rating": rating, "reference": reference, "set": set_field}
     if file.is_dir():
+        if option := next((name for name, field in named.items() if field), None):
+            raise UserError(f"--{option} names a field of a file of records, and {file} is a folder.")
         sets = rated_sheets(Key.in_folder(file), sheets_in(file))
     else:
-        sets = rated_records(file, task and str(Task.parse(task)))
+        sets = rated_records(file, task and str(Task.parse(task)), named)
     values = compose_config(overrides, config_dir)
     if values["metrics"]:
         from retort.messages import quiet_libraries

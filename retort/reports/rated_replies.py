@@ -1,6 +1,8 @@
 """Replies with people's ratings, by set: from a file of records, or from filled-in rating sheets."""
 
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -15,39 +17,65 @@ from datamodules.corpora.custom.values import (
     structure_in,
     text_of,
 )
-from datamodules.example_files import FURTHER_REFERENCE_FIELDS, ExampleFile, references_in
+from datamodules.example_files import FURTHER_REFERENCE_FIELDS, ExampleFile, Record, references_in
 from evaluation.protocols import scoring_language
-from evaluation.ratings.agreement import Rated
+from evaluation.ratings.agreement import Rated, context_words
 from evaluation.ratings.scoring import Key, read_ratings, read_texts
 from retort.run.results import REFERENCE
 from retort_core.errors import UserError
 from retort_core.tables import fold_name
 
-_NEEDED = ("context", "reply", "rating")
 _REFERENCES = ("reference", *FURTHER_REFERENCE_FIELDS)
 
 
-def rated_records(path: Path, task: str | None) -> dict[str, list[Rated]]:
-    """Without a `task`, each set's follows the script of its replies."""
-    records = ExampleFile(path, (*_NEEDED, *_REFERENCES, "set")).records
+def rated_records(path: Path, task: str | None, named: Mapping[str, str | None]) -> dict[str, list[Rated]]:
+    """Read a file of rated replies. Records with the same set, context and reply are one reply's ratings.
+
+    Args:
+        path: JSON Lines, a table or Parquet.
+        task: The replies' task. By default, each set's follows the script of its replies.
+        named: The field that the user names, if any, for context, reply, rating, reference and set.
+    """
+    required = {name: name for name in ("context", "reply", "rating")}
+    required |= {name: field for name, field in named.items() if field}
+    taken = set(map(fold_name, required.values()))
+    optional = {name: name for name in (*_REFERENCES, "set") if fold_name(name) not in taken}
+    fields = optional | required
+    records = ExampleFile(path, list(fields.values())).records
     if not records:
-        raise UserError(f"{path} holds no records. Give JSON Lines or a table with {', '.join(_NEEDED)}.")
-    sets: dict[str, list[tuple[list[str], str, list[str], list[float]]]] = {}
+        needed = ", ".join(required.values())
+        raise UserError(f"{path} holds no records. Give JSON Lines or a table with {needed}.")
+    sets: dict[str, list[Rated]] = {}
     means = []
     for where, record in records:
         try:
-            fields = _fields(where, record)
+            _require_fields(record, required)
+            set_name, rated = _rated(where, record, fields)
         except BadRecord as error:
             raise UserError(f"{where}: {error}") from error
-        sets.setdefault(id_of(record.get("set")) or "all", []).append(fields)
-        means.append(fmean(fields[-1]))
-    if not fields[1] and _ends_in_a_summary(means):
+        sets.setdefault(set_name, []).append(rated)
+        means.append(fmean(rated.ratings))
+    if not rated.reply and _ends_in_a_summary(means):
         raise UserError(f"{where}: this has no reply, and the sum or mean of the ratings above. Delete it.")
-    languages = {name: scoring_language(reply for _, reply, _, _ in rows) for name, rows in sets.items()}
-    return {
-        name: [Rated(task or f"{languages[name]}-{languages[name]}", *fields) for fields in rows]
-        for name, rows in sets.items()
-    }
+    return {name: _merged(rows, task) for name, rows in sets.items()}
+
+
+def _merged(rows: Sequence[Rated], task: str | None) -> list[Rated]:
+    """Join each reply's records into one, and give it the task."""
+    language = scoring_language(row.reply for row in rows)
+    replies: dict[tuple[object, ...], list[Rated]] = {}
+    for row in rows:
+        reply = unicodedata.normalize("NFC", " ".join(row.reply.split()))
+        replies.setdefault((context_words(row.context), reply), []).append(row)
+    return [
+        replace(
+            same[0],
+            task=task or f"{language}-{language}",
+            references=list(dict.fromkeys(text for row in same for text in row.references)),
+            ratings=[rating for row in same for rating in row.ratings],
+        )
+        for same in replies.values()
+    ]
 
 
 def _ends_in_a_summary(ratings: list[float]) -> bool:
@@ -56,22 +84,33 @@ def _ends_in_a_summary(ratings: list[float]) -> bool:
     return len(set(above)) > 1 and min(abs(last - sum(above)), abs(last - fmean(above))) <= 0.005
 
 
-def _fields(where: str, record: Any) -> tuple[list[str], str, list[str], list[float]]:
-    if not isinstance(record, dict):
-        raise BadRecord(f"this is no record with {', '.join(_NEEDED)}.")
-    if missing := [name for name in _NEEDED if name not in record]:
-        raise BadRecord(f"there is no {missing[0]}. The fields are:{fields_shown(record)}".rstrip())
-    turns = list_in(record["context"])
-    context = [text_of(turn).strip() for turn in ([record["context"]] if turns is None else turns)]
+def _require_fields(record: Any, required: Mapping[str, str]) -> None:
+    if not isinstance(record, Record):
+        raise BadRecord(f"this is no record with {', '.join(required.values())}.")
+    for name, field in required.items():
+        if fold_name(field) not in record:
+            listed = fields_shown(record.written)
+            raise BadRecord(f"there is no {field}. The fields are:{listed}Name the right one with --{name}.")
+
+
+def _rated(where: str, record: Record, fields: Mapping[str, str]) -> tuple[str, Rated]:
+    """Read one record's set and its rated reply, whose task is not yet known."""
+    values = {name: record.get(fold_name(field)) for name, field in fields.items()}
+    if (turns := list_in(values["context"])) is None:
+        turns = [line for line in text_of(values["context"]).splitlines() if line.strip()]
+    context = [text_of(turn).strip() for turn in turns]
     if not any(context):
-        raise BadRecord("the context is blank.")
-    given = structure_in(record["rating"], of_numbers=True)
+        raise BadRecord(f"the {record.written_name(fields['context'])} is blank.")
+    given = structure_in(values["rating"], of_numbers=True)
     # A gap in a list is a rater who skipped this reply.
-    ratings = [number_of(one) for one in (given if isinstance(given, list) else [given]) if one is not None]
-    if not ratings or None in ratings:
-        raise BadRecord(f"the rating must be a number, or a list with each rater's, not {shown(given)}.")
-    references = [text for name in _REFERENCES for text in references_in(where, record.get(fold_name(name)))]
-    return context, text_of(record["reply"]).strip(), references, [one for one in ratings if one is not None]
+    numbers = [number_of(one) for one in (given if isinstance(given, list) else [given]) if one is not None]
+    if not numbers or None in numbers:
+        field = record.written_name(fields["rating"])
+        raise BadRecord(f"the {field} must be a number, or a list with each rater's, not {shown(given)}.")
+    ratings = [number for number in numbers if number is not None]
+    references = [text for name in _REFERENCES for text in references_in(where, values.get(name))]
+    reply = text_of(values["reply"]).strip()
+    return id_of(values.get("set")) or "all", Rated("", context, reply, references, ratings)
 
 
 def rated_sheets(key: Key, sheets: Sequence[Path]) -> dict[str, list[Rated]]:
