@@ -8,7 +8,7 @@ from typing import Any
 from retort_core.errors import UserError
 from retort_core.files import read_versioned_json, write_json
 
-RUN_FORMAT = 4
+RUN_FORMAT = 5
 SCORES_FORMAT = 1
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import yaml
 
 from conf.schema import Config
-from datamodules.audit.audited import AUDIT_REVISION, AuditedCorpus
+from datamodules.audit.audited import AUDIT_REVISION, LOST, AuditedCorpus
 from datamodules.labels import TrainingLabels
 from evaluation.baselines import BASELINES
 from evaluation.predictions import Prediction, write_predictions
@@ -40,6 +40,10 @@ _EARLIER_READING = {
 }
 # Formats 1 and 2 kept none of an ancestor's data, and began a note thus if it was not the run's own.
 _HAD_OTHER_DATA = "The model started from a run with other training data"
+# Formats 3 and 4 had this note in place of LOST, and still called dialogues novel.
+_FIRST_LOST = (
+    "An ancestor run's training data is gone, so it is unknown whether the model saw the novel dialogues."
+)
 _FIRST_BLEURT = {"title": "BLEURT", "higher_is_better": True, "tested": False, "is_mean": True}
 _FIRST_TOKENS = "|tok:words|"  # which cut words at combining marks, and kept a run of kana whole
 
@@ -47,6 +51,8 @@ _FIRST_TOKENS = "|tok:words|"  # which cut words at combining marks, and kept a 
 def opened(folder: RunFolder) -> Run:
     record, values = folder.read_record(), read_config(folder.config)
     data = record.get("data")
+    if data and "notes" in data:
+        data["notes"] = _with_todays_wording(data["notes"])
     for stage in record["stages"].values():
         stage.get("settings", {}).pop("knn.adaptive", None)
     if record["format"] == RUN_FORMAT and (
@@ -54,8 +60,12 @@ def opened(folder: RunFolder) -> Run:
     ):
         return Run(folder, record, values)
     if record["format"] < 4:
-        record |= {"stages": _declared_stages(record, folder), "format": RUN_FORMAT}
-    return OlderRun(folder, record, values)
+        record["stages"] = _declared_stages(record, folder)
+    return OlderRun(folder, record | {"format": RUN_FORMAT}, values)
+
+
+def _with_todays_wording(notes: list[str]) -> list[str]:
+    return [LOST if note == _FIRST_LOST else note for note in notes]
 
 
 def read_config(path: Path) -> Values:
@@ -180,8 +190,18 @@ class OlderRun(Run):
         if self._is_child_of(pretrained):
             return ancestry.seen_by(pretrained, descendants | {self.folder.path.resolve()})
         had_other_data = any(note.startswith(_HAD_OTHER_DATA) for note in self.record["data"]["notes"])
-        notes = [ancestry.LOST] if had_other_data else [ancestry.PRETRAINED] * bool(pretrained)
+        notes = [LOST] if had_other_data else [ancestry.PRETRAINED] * bool(pretrained)
         return ancestry.Ancestry([], notes)
+
+    @property
+    def has_seen_other_data(self) -> bool:
+        notes = self.record["data"]["notes"]
+        return super().has_seen_other_data or any(note.startswith(_HAD_OTHER_DATA) for note in notes)
+
+    @cached_property
+    def stored_corpus(self) -> AuditedCorpus:
+        stored = AuditedCorpus.load(self.folder.corpus)
+        return replace(stored, notes=_with_todays_wording(stored.notes))
 
     def _is_child_of(self, pretrained: str | None) -> bool:
         """Whether that is a run with the same vocabulary. The path may have come from a stranger."""
