@@ -12,6 +12,7 @@ class ModelSettings:
     name: str = "tiny"
     _target_: str = "lightning_modules.seq2seq.Seq2Seq"
     pretrained: str | None = None
+    revision: str | None = None  # a Hub model's branch, tag or commit; null is its main branch
     trim_vocabulary: bool = False  # of a pretrained model
     # The size of a model trained from scratch.
     width: int = 128

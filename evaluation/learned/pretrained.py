@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from transformers import AutoModel, AutoTokenizer
 from transformers.utils import logging
 
 from retort_core.devices import avoid_cudnn_attention
 from retort_core.errors import UserError, require
+from retort_core.hub import loading
 
 _MOST_TOKENS = 512
 _UNUSED = "pooler."  # a bare encoder's, which is drawn at random where a checkpoint lacks it
@@ -31,19 +31,17 @@ def load_pretrained(name: str, kind: Any = AutoModel) -> tuple[Any, Any]:
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()  # its report on unused weights; the missing ones are judged below
     try:
-        model, loading = kind.from_pretrained(
-            name, output_loading_info=True, dtype=torch.float32, use_kernels=False
-        )
-        tokenizer = AutoTokenizer.from_pretrained(name)
-    except (OSError, ValueError, SafetensorError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise UserError(f"Cannot load the model {name}: {cause}") from error
+        with loading(name):
+            model, report = kind.from_pretrained(
+                name, output_loading_info=True, dtype=torch.float32, use_kernels=False
+            )
+            tokenizer = AutoTokenizer.from_pretrained(name)
+            if len(tokenizer) <= len(tokenizer.all_special_tokens):
+                raise FileNotFoundError("Found no tokenizer files.")
     finally:
         logging.set_verbosity(verbosity)
-    if missing := [key for key in loading["missing_keys"] if not key.startswith(_UNUSED)]:
+    if missing := [key for key in report["missing_keys"] if not key.startswith(_UNUSED)]:
         raise UserError(f"{name} has no weights for {min(missing)}, so it would score at random.")
-    if len(tokenizer) <= len(tokenizer.all_special_tokens):
-        raise UserError(f"{name} has no tokenizer files.")
     positions = getattr(model.config, "max_position_embeddings", _MOST_TOKENS)
     tokenizer.model_max_length = min(_MOST_TOKENS, tokenizer.model_max_length, positions)
     return model.eval(), tokenizer

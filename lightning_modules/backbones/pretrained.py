@@ -1,7 +1,6 @@
 """The config, tokenizer and text model of a `transformers` checkpoint, in a folder or on the Hub."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
 
 from lightning_modules.backbones.rebuilding import backbone_kind
 from retort_core.errors import UserError
+from retort_core.hub import loading
 
 # transformers turns these back into floats with no further package.
 _DEQUANTISED = ("fp8", "mxfp4")
@@ -16,21 +16,14 @@ _DEQUANTISED = ("fp8", "mxfp4")
 _TEXT_WEIGHTS = {r"^model\.language_model\.": "model.", r"^language_model\.": ""}
 
 
-@contextmanager
-def _loading(pretrained: str) -> Iterator[str]:
-    try:
-        yield pretrained
-    except (OSError, ValueError, ImportError) as error:
-        reason = str(error).strip().splitlines()[0]
-        raise UserError(
-            f"Cannot load model.pretrained={pretrained} as a folder or Hub id: {reason}"
-        ) from error
+def _loading(pretrained: str) -> AbstractContextManager[None]:
+    return loading(pretrained, "model.pretrained=")
 
 
-def pretrained_config(pretrained: str) -> Any:
+def pretrained_config(pretrained: str, revision: str | None = None) -> Any:
     """That of the text model, for a checkpoint that also has a part for images or sound."""
-    with _loading(pretrained) as source:
-        whole = AutoConfig.from_pretrained(source)
+    with _loading(pretrained):
+        whole = AutoConfig.from_pretrained(pretrained, revision=revision)
         config: Any = whole.get_text_config()
     if whole.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         config = whole
@@ -48,12 +41,13 @@ def pretrained_config(pretrained: str) -> Any:
     return config
 
 
-def pretrained_model(pretrained: str, config: Any) -> Any:
+def pretrained_model(pretrained: str, config: Any, revision: str | None = None) -> Any:
     """`config` comes from `pretrained_config`."""
-    with _loading(pretrained) as source:
-        is_part = type(AutoConfig.from_pretrained(source)) is not type(config)
+    with _loading(pretrained):
+        is_part = type(AutoConfig.from_pretrained(pretrained, revision=revision)) is not type(config)
         model, report = backbone_kind(config).auto_class.from_pretrained(
-            source,
+            pretrained,
+            revision=revision,
             config=config,
             dtype=torch.float32,
             # On a GPU, transformers would fetch kernels from the Hub, which the reopened run would lack.
@@ -69,13 +63,11 @@ def pretrained_model(pretrained: str, config: Any) -> Any:
     return model.float()
 
 
-def pretrained_tokenizer(pretrained: str) -> Any:
-    with _loading(pretrained) as source:
-        loaded: Any = AutoTokenizer.from_pretrained(source)
-    tokenizer = getattr(loaded, "backend_tokenizer", None)
-    # transformers makes a tokenizer of special tokens alone when it finds no tokenizer files.
-    if tokenizer is None or tokenizer.get_vocab_size() - len(tokenizer.get_added_tokens_decoder()) < 8:
-        raise UserError(
-            f"model.pretrained={pretrained} has no tokenizer files that the tokenizers library reads."
-        )
+def pretrained_tokenizer(pretrained: str, revision: str | None = None) -> Any:
+    with _loading(pretrained):
+        loaded: Any = AutoTokenizer.from_pretrained(pretrained, revision=revision)
+        tokenizer = getattr(loaded, "backend_tokenizer", None)
+        # transformers makes a tokenizer of special tokens alone when it finds no tokenizer files.
+        if tokenizer is None or tokenizer.get_vocab_size() - len(tokenizer.get_added_tokens_decoder()) < 8:
+            raise FileNotFoundError("Found no tokenizer files that the tokenizers library reads.")
     return loaded

@@ -33,6 +33,7 @@ from lightning_modules.backbones.stock import StockBackbone
 from lightning_modules.backbones.vocabulary import fit_vocabulary
 from lightning_modules.checkpoint_files import BEST_CHECKPOINT, read_checkpoint
 from lightning_modules.settings import ModelSettings
+from retort_core.errors import UserError
 
 _SCRATCH_POSITIONS = 1024
 _SCRATCH_SHAPES: dict[str, Callable[..., Any]] = {
@@ -64,6 +65,8 @@ def starting_shape(settings: ModelSettings) -> Shape:
 
 def starting_config(settings: ModelSettings) -> Any:
     """The backbone's `transformers` config, without loading any weights."""
+    if settings.revision is not None and (settings.pretrained is None or Path(settings.pretrained).is_dir()):
+        raise UserError("model.revision needs model.pretrained to be a Hub id. Set model.revision=null.")
     if settings.pretrained is None:
         config = _SCRATCH_SHAPES[settings.scratch_shape](
             d_model=settings.width,
@@ -80,7 +83,7 @@ def starting_config(settings: ModelSettings) -> Any:
     elif (run := earlier_run(settings)) is not None:
         config = model_config(run["config"] if "config" in run else run["blueprint"]["backbone"]["config"])
     else:
-        config = pretrained_config(settings.pretrained)
+        config = pretrained_config(settings.pretrained, settings.revision)
     dropouts = (settings.dropout, settings.attention_dropout, settings.activation_dropout)
     config.update(backbone_kind(config).training_config(config, *dropouts))
     return config
@@ -112,13 +115,17 @@ def _tokenizer_for(
     of_run = earlier_run(settings) and DialogueTokenizer.load(Path(settings.pretrained, "tokenizer"))
     if not config.is_encoder_decoder:
         plain = of_run or causal_tokenizer(
-            pretrained_tokenizer(settings.pretrained), training_text, trims, controls.will_train
+            pretrained_tokenizer(settings.pretrained, settings.revision),
+            training_text,
+            trims,
+            controls.will_train,
         )
         return with_controls(plain, languages, controls)
     if of_run:
         tokenizer = Tokenizer.from_str(of_run.definition)
     else:
-        tokenizer = with_byte_fallback(pretrained_tokenizer(settings.pretrained).backend_tokenizer)
+        loaded = pretrained_tokenizer(settings.pretrained, settings.revision)
+        tokenizer = with_byte_fallback(loaded.backend_tokenizer)
         if trims:
             named = (getattr(config, f"{name}_token_id", None) for name in ("pad", "eos", "bos"))
             tokenizer = trimmed(tokenizer, training_text, fixed_ids=1 + max(number or 0 for number in named))
@@ -140,8 +147,8 @@ def starting_backbone(settings: ModelSettings, tokenizer: DialogueTokenizer) -> 
         if len(tokenizer) > len(known):
             fit_vocabulary(model, known, max(len(tokenizer), config.vocab_size))
     else:
-        model = pretrained_model(settings.pretrained, config)
-        ids = pretrained_tokenizer(settings.pretrained).backend_tokenizer.get_vocab()
+        model = pretrained_model(settings.pretrained, config, settings.revision)
+        ids = pretrained_tokenizer(settings.pretrained, settings.revision).backend_tokenizer.get_vocab()
         if settings.trim_vocabulary and (len(known) < len(ids) or len(tokenizer) > len(known)):
             fit_vocabulary(model, [ids[tokenizer.piece(token)] for token in known], len(tokenizer))
             # A config may name a language code here, whose id has moved. Decoding takes the layout's.

@@ -10,7 +10,7 @@ from retort.run.scoring import describe_data
 from retort.stages.fit import Fit
 from retort.stages.prepare import references_hash
 
-_OF_THE_MODEL = ("own_generator", "method_files", "precision", "training")
+_OF_THE_MODEL = ("own_generator", "method_files", "model_commit", "precision", "training")
 
 
 def inherit(job: Job, folder: RunFolder) -> Values:

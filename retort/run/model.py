@@ -31,7 +31,7 @@ class TrainedModel:
 
     def __init__(self, run: Run) -> None:
         self.run, self.device, path = run, torch.device(run.device), run.folder.best_checkpoint
-        self.shape = starting_shape(replace(run.config.model, pretrained=str(run.folder.path)))
+        self.shape = starting_shape(replace(run.config.model, pretrained=str(run.folder.path), revision=None))
         check_against_model(run.config, self.shape, run.tokenizer.layout.limits)
         self.generator: Generator
         self.modules: torch.nn.Module  # a generator's hooks may use its method's other modules

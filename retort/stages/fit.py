@@ -32,7 +32,8 @@ class Fit(Stage):
 
     def file_hashes(self, run: Run) -> dict[str, str | None]:
         pretrained = run.config.model.pretrained
-        return {"model.pretrained": _weights_hash(pretrained)} if pretrained else {}
+        revision = run.record.get("model_commit") or run.config.model.revision
+        return {"model.pretrained": _weights_hash(pretrained, revision)} if pretrained else {}
 
     def result_hash(self, run: Run) -> str:
         if (found := content_hash(run.folder.best_checkpoint)) is None:
@@ -53,7 +54,7 @@ class Fit(Stage):
         Training(run, self, list(self.trackers)).fit()
 
 
-def _weights_hash(pretrained: str) -> str | None:
+def _weights_hash(pretrained: str, revision: str | None) -> str | None:
     """Of a run's, a folder's or a downloaded model's weights."""
     folder = Path(pretrained)
     if RunFolder(folder).record.is_file():
@@ -62,7 +63,8 @@ def _weights_hash(pretrained: str) -> str | None:
         from huggingface_hub import try_to_load_from_cache
 
         with suppress(ValueError):  # which says that it is no Hub id
-            if isinstance(config := try_to_load_from_cache(pretrained, "config.json"), str):
+            config = try_to_load_from_cache(pretrained, "config.json", revision=revision)
+            if isinstance(config, str):
                 folder = Path(config).parent
     files = sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
     return text_hash("".join(map(file_hash, files))) if files else None

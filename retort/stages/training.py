@@ -23,6 +23,7 @@ from lightning_modules.phases import Phase
 from lightning_modules.saving import generator_checkpoint, needs_method, plain_checkpoint
 from lightning_modules.seq2seq import Seq2Seq
 from retort.config.targets import input_files, make_callbacks
+from retort.config.values import merged
 from retort.experiment import Experiment
 from retort.run.devices import advising_on_memory
 from retort.run.run import Run
@@ -34,6 +35,7 @@ from retort.stages.generator_checks import check_after_fit, check_before_fit, pr
 from retort.tracking.curves import CurvesLogger
 from retort_core.errors import UserError
 from retort_core.files import content_hash, text_hash
+from retort_core.hub import commit_of
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +63,8 @@ def fit_callbacks(experiment: Experiment, method: Seq2Seq, is_last_phase: bool) 
 class Training:
     def __init__(self, run: Run, stage: Stage, trackers: list[Logger]) -> None:
         self.run, self.stage, self.folder, self.trackers = run, stage, run.folder, trackers
-        self.experiment = experiment = Experiment(run.values, run.device)
+        pinned = merged(run.values, {"model": {"revision": ranks.on_first(self._pinned_commit)}})
+        self.experiment = experiment = Experiment(pinned, run.device)
         self.settings = replace(run.config.trainer, precision=run.precision)
         self.layers = [layer for system in planned_systems(run).values() for layer in system.layers()]
         for layer in self.layers:
@@ -80,6 +83,13 @@ class Training:
     @cached_property
     def probe(self) -> Batch:
         return probe_batch(self.data)
+
+    def _pinned_commit(self) -> str | None:
+        """Record a Hub model's commit, so that a resume loads the same files after its branch has moved."""
+        run, model = self.run, self.run.config.model
+        if model.pretrained and not run.record.get("model_commit"):
+            run.update(model_commit=commit_of(model.pretrained, model.revision))
+        return run.record.get("model_commit")
 
     def _make_tokenizer(self) -> None:
         if not self.folder.last_checkpoint.exists():
