@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,9 +11,12 @@ from numpy.typing import ArrayLike
 from evaluation.counts import ReplyCounts, count_replies
 from evaluation.predictions import Prediction
 from evaluation.protocols import scoring_language
-from evaluation.tallies import Sums, Tally
+from evaluation.tallies import Means, Sums, Tally, ratio
 from evaluation.training_text import TrainingText
+from evaluation.units import Seen
 from retort_core.errors import UserError
+
+_ROUNDING = 1e-3  # by which a value may exceed its range, as in float32
 
 
 class Replies(list[Prediction]):
@@ -74,6 +78,9 @@ class Metric:
     costly = False
     identity: str | None = None
 
+    judge_data: tuple[str, Path] | None = None  # a learned metric's training split: its hash and corpus file
+    seen_dialogues: Seen | None = None  # the run's test dialogues that this training split gives away
+
     def applies(self, replies: Replies) -> bool:
         """Say whether these replies get a score, for instance in their language.
 
@@ -100,7 +107,8 @@ class Metric:
 
         Returns:
             A finite value for each reply, in their order. The score is the mean. A reply whose value is
-            None is left out of it, and a note counts those.
+            None is left out of it, and a note counts those. A gap between two systems uses the examples
+            on which both have a value, and is not significant if the missing values could reverse it.
         """
         raise NotImplementedError(f"{type(self).__name__} must define values, or counts and score.")
 
@@ -124,8 +132,7 @@ class Metric:
         Returns:
             (...), a score for each row of totals.
         """
-        with np.errstate(invalid="ignore"):  # where no reply has a value, there is no score
-            return totals[..., 0] / totals[..., 1]
+        return ratio(totals)
 
     def tally(self, replies: Replies) -> Tally:
         counts = np.asarray(self.counts(replies), dtype=np.float64)
@@ -134,7 +141,22 @@ class Metric:
                 f"The metric {type(self).__name__} must give one finite value, or one row of finite counts, "
                 f"for each of the {len(replies):,} {replies[0].task} replies."
             )
+        if self.tested and self.averages_values:
+            values = np.where(counts[:, 1] > 0, counts[:, 0], np.nan)
+            if (outside := values[np.abs(values - values.clip(*self.value_range)) > _ROUNDING]).size:
+                raise UserError(
+                    f"The metric {type(self).__name__} gave {outside[0]:g}, which is outside its "
+                    f"value_range of {self.value_range}."
+                )
+            return Means.of([values[dialogue] for dialogue in replies.dialogues])
         return Sums(replies.by_dialogue(counts), self.score)
+
+    @property
+    def averages_values(self) -> bool:
+        """Whether the score is the plain mean of `values`."""
+        return all(
+            getattr(type(self), name) is getattr(Metric, name) for name in ("counts", "score", "tally")
+        )
 
     @property
     def heading(self) -> str:

@@ -8,6 +8,7 @@ from evaluation.metric import Metric
 from evaluation.predictions import Prediction
 from evaluation.significance import DialogueCounts
 from evaluation.training_text import TrainingText
+from evaluation.units import Seen, resampling_units, with_seen
 from retort_core.text import word_tokens
 
 SUBSETS = ("all", "clean", "novel", "leaked")  # the novel examples are some of the clean ones
@@ -37,14 +38,12 @@ def count_predictions(
     }
 
 
-def score_subsets(predictions: Sequence[Prediction], counts: Mapping[str, DialogueCounts]) -> TaskScores:
-    return {
-        task: {
-            name: counts[task].select(dialogue_positions(subsets["all"], rows)).scores()
-            for name, rows in subsets.items()
-        }
-        for task, subsets in split_predictions(predictions).items()
-    }
+def select_subset(
+    counts: DialogueCounts, examples: Sequence[Prediction], subset: str, seen: Mapping[str, Seen]
+) -> DialogueCounts:
+    """Keep a subset of one task's dialogues. `seen` has, by metric, those that are not novel to it."""
+    by_metric = {name: resampling_units(with_seen(examples, seen[name]), subset) for name in seen}
+    return counts.select(resampling_units(examples, subset), by_metric)
 
 
 def score_predictions(
@@ -52,13 +51,12 @@ def score_predictions(
     training: TrainingText | None = None,
     metrics: Mapping[str, Metric] = METRICS,
 ) -> TaskScores:
-    return score_subsets(predictions, count_predictions(predictions, training, metrics))
-
-
-def dialogue_positions(examples: Sequence[Prediction], chosen: Sequence[Prediction]) -> list[int]:
-    """Where the dialogues of `chosen` stand among those of all a task's `examples`."""
-    wanted, dialogues = {row.dialogue for row in chosen}, dict.fromkeys(row.dialogue for row in examples)
-    return [position for position, dialogue in enumerate(dialogues) if dialogue in wanted]
+    counts = count_predictions(predictions, training, metrics)
+    seen = {name: metric.seen_dialogues for name, metric in metrics.items() if metric.seen_dialogues}
+    return {
+        task: {name: select_subset(counts[task], subsets["all"], name, seen).scores() for name in subsets}
+        for task, subsets in split_predictions(predictions).items()
+    }
 
 
 def describe_references(predictions: Sequence[Prediction]) -> TaskScores:

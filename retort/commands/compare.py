@@ -144,7 +144,7 @@ def _choose_columns(groups: list["Group"], words: list[str]) -> None:
     for name in names:
         require_choice("--metrics", name, measured)
     for group in groups:
-        group.shown = [measured[name] for name in names]
+        group.shown = group.named_metrics = [measured[name] for name in names]
 
 
 def _print_tables(
@@ -157,7 +157,7 @@ def _print_tables(
     console = Console()
     tables: list[RenderableType] = [TerminalTable(grid) for grid in grids]
     if swept_key:
-        tables += [sweep_bars(sweep) for sweep in find_sweeps(groups, swept_key)]
+        tables += [bars for sweep in find_sweeps(groups, swept_key) for bars in sweep_bars(sweep)]
     for table in tables:
         console.print(table)
         console.print()

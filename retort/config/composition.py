@@ -18,6 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 from conf.schema import DEVICE_KEYS, Config
 from evaluation.baselines import BASELINES
 from evaluation.catalogue import METRICS
+from evaluation.perplexity import LIKELIHOODS
 from retort.config import targets
 from retort.config.overrides import Overrides, unquoted
 from retort.config.parsing import option_type, parsed
@@ -261,7 +262,7 @@ def _finished(values: Values, schemas: dict[str, Any], saved: Values) -> Values:
     for name in values["metrics"]:
         is_free = (
             name.isidentifier()
-            and name not in (*METRICS, "n", "perplexity")
+            and name not in (*METRICS, *LIKELIHOODS, "n")
             and not name.startswith(("clean_", "novel_"))
         )
         require(is_free, "A metric's name", name, "a word that none of Retort's own scores has")

@@ -94,12 +94,15 @@ def tuning_chart(surface: Mapping[str, Any], chosen: Mapping[str, float], model_
 
 
 def sweep_chart(sweep: Sweep) -> str:
-    with _panels(len(_SWEPT_METRICS)) as (figure, grid):
-        for axes, metric in zip(grid, _SWEPT_METRICS, strict=True):
+    titles = sweep.metric_titles(_SWEPT_METRICS)
+    with _panels(len(titles)) as (figure, grid):
+        for axes, (metric, title) in zip(grid, titles.items(), strict=True):
             lines = []
             for rows in sweep.series.values():
                 scores = {
-                    at: rows[value].scores[metric] for at, value in enumerate(sweep.values) if value in rows
+                    at: rows[value].scores[metric]
+                    for at, value in enumerate(sweep.values)
+                    if value in rows and metric in rows[value].scores
                 }
                 (line,) = axes.plot(list(scores), [score.value for score in scores.values()], marker="o")
                 for at, score in scores.items():
@@ -107,7 +110,7 @@ def sweep_chart(sweep: Sweep) -> str:
                         axes.vlines(at, *score.interval, color=line.get_color(), alpha=0.5)
                 lines.append(line)
             axes.set_xticks(range(len(sweep.values)), [visible(value) for value in sweep.values])
-            axes.set(title=METRICS[metric].title, xlabel=sweep.key)
+            axes.set(title=visible(title), xlabel=sweep.key)
             axes.grid(alpha=0.25)
         figure.legend(lines, [visible(name) for name in sweep.series], loc="outside lower center", ncols=3)
         return _address(figure)

@@ -50,6 +50,7 @@ def shared_examples(runs: Sequence[Results], task: str) -> list[Prediction]:
             replace(
                 rows[0],
                 leaked=leaked,
+                group=next((row.group for row in rows if row.group is not None), None),
                 novel=flags == {True} and not leaked,
                 other_references=list(next(iter(others), ())),
             )

@@ -14,10 +14,12 @@ from evaluation.significance import (
     DialogueCounts,
     Difference,
     Estimate,
+    compare_estimates,
     estimates,
     holm,
 )
-from evaluation.subsets import SUBSETS, dialogue_positions
+from evaluation.subsets import SUBSETS, select_subset
+from evaluation.units import Seen, resampling_units, seen_in_any, with_seen
 from retort.reports.comparability import (
     comparable_predictions,
     group_runs,
@@ -26,6 +28,7 @@ from retort.reports.comparability import (
 )
 from retort.reports.display import distinct_subsets
 from retort.reports.methods import Method, find_methods, rename
+from retort.run.reference_tokens import incomparable_likelihoods
 from retort.run.results import REFERENCE, Results
 from retort_core.text import word_tokens
 
@@ -70,6 +73,8 @@ class Group:
     counts: dict[Method, list[DialogueCounts]] = field(default_factory=dict)  # of each of its runs
     tables: dict[str, list[Row]] = field(default_factory=dict)  # by subset
     notes: list[str] = field(default_factory=list)
+    seen: Mapping[str, Seen] = field(default_factory=dict)  # by learned metric, what it was trained on
+    named_metrics: list[str] = field(default_factory=list)  # the user's choice for tables and plots
     named_subset: str | None = None  # the user's choice for the findings
     _scores: dict[str, dict[Method, dict[str, Score]]] = field(default_factory=dict, init=False)
 
@@ -93,7 +98,17 @@ class Group:
         return self.dialogues_in(subset) >= FEWEST_DIALOGUES
 
     def dialogues_in(self, subset: str) -> int:
-        return len({row.dialogue for row in self.examples_of(subset)})
+        """Count the subset's dialogues, with each group of dialogues as one."""
+        return len(resampling_units(self.examples, subset))
+
+    def units(self, subset: str, metric: str) -> list[list[int]]:
+        """Return what a test of this metric resamples, as positions of dialogues."""
+        return resampling_units(with_seen(self.examples, self.seen.get(metric, {})), subset)
+
+    def distinct_subsets(self, wanted: Sequence[str]) -> list[str]:
+        """Return those that get a table. Subsets of equal examples may still differ for a learned metric."""
+        sizes = self.sizes
+        return [name for name in wanted if name in sizes] if self.seen else distinct_subsets(sizes, wanted)
 
     def scores(self, subset: str) -> dict[Method, dict[str, Score]]:
         """By metric. Every table and finding takes its figures from here."""
@@ -102,8 +117,7 @@ class Group:
         return self._scores[subset]
 
     def counts_of(self, method: Method, subset: str) -> list[DialogueCounts]:
-        positions = dialogue_positions(self.examples, self.examples_of(subset))
-        return [run.select(positions) for run in self.counts[method]]
+        return [select_subset(run, self.examples, subset, self.seen) for run in self.counts[method]]
 
 
 def compare_runs(
@@ -140,11 +154,11 @@ def _compare_group(
 ) -> Group:
     require_same_metrics(runs)
     metrics = {name: metric for run in runs for name, metric in run.metrics_of("model").items()}
-    other_tokens = len({tuple(tokens) for run in runs if (tokens := run.reference_tokens(task))}) > 1
-    if other_tokens:
-        del metrics["perplexity"]
+    left_out = incomparable_likelihoods([run.token_hashes(task) for run in runs])
+    metrics = {name: metric for name, metric in metrics.items() if name not in left_out}
     group = Group(corpus, task, methods, against, shared_examples(runs, task), metrics, list(metrics))
-    group.notes += ["Perplexity is left out, since the models count different tokens."] * other_tokens
+    group.seen = seen_in_any(run.seen_by_metrics for run in runs)
+    group.notes += left_out.values()
     for method in methods:
         for run in method.runs:
             replies = comparable_predictions(run, method.system, task, like=runs[0])
@@ -155,7 +169,7 @@ def _compare_group(
             group.counts.setdefault(method, []).append(counts)
             group.replies.setdefault(method, replies)
 
-    for subset in distinct_subsets(group.sizes, subsets):
+    for subset in group.distinct_subsets(subsets):
         group.tables[subset] = [*method_rows(group, subset), _reference_row(group, subset)]
     add_published_rows(group, [published_setting(run, task) for run in runs])
     group.notes += _notes(group, runs, subsets)
@@ -170,10 +184,12 @@ def _tested_scores(group: Group, subset: str) -> dict[Method, dict[str, Score]]:
         method: method.shares_checkpoints(group.against) for method in counts if method is not group.against
     }
     for name, theirs in estimated[group.against].items():
+        value_range = group.metrics[name].value_range
         column = {
-            method: estimated[method][name].minus(theirs, is_paired)
+            method: difference
             for method, is_paired in paired.items()
-            if name in estimated[method]
+            if (ours := estimated[method].get(name))
+            and (difference := compare_estimates(ours, theirs, is_paired, value_range))
         }
         for method, p_value in zip(column, holm([own.p_value for own in column.values()]), strict=True):
             scores[method][name] = replace(scores[method][name], difference=column[method], p_value=p_value)
@@ -184,7 +200,7 @@ def _scores(
     group: Group, method: Method, subset: str, counts: list[DialogueCounts], estimated: dict[str, Estimate]
 ) -> dict[str, Score]:
     by_run = [
-        _stored_scores(run, method.system, group.task, subset, int(own.sizes.sum())) | own.scores()
+        _stored_scores(group, run, method.system, subset, int(own.sizes.sum())) | own.scores()
         for run, own in zip(method.runs, counts, strict=True)
     ]
     scores = {}
@@ -213,10 +229,12 @@ def _reference_row(group: Group, subset: str) -> Row:
     return Row(REFERENCE, "reference", own_scores)
 
 
-def _stored_scores(run: Results, system: str, task: str, subset: str, size: int) -> dict[str, float]:
+def _stored_scores(group: Group, run: Results, system: str, subset: str, size: int) -> dict[str, float]:
     """For the scores that the predictions alone do not give, if the run has them for this very subset."""
-    stored = run.scores(system, task).get(subset, {})
-    return stored if stored.get("n") == size else {}
+    stored = run.scores(system, group.task).get(subset, {})
+    return (
+        {name: stored[name] for name in stored if name not in group.seen} if stored.get("n") == size else {}
+    )
 
 
 def published_setting(run: Results, task: str) -> Setting | None:

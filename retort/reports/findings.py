@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from evaluation.catalogue import METRICS
 from evaluation.context_use import log_ratio_over_seeds
+from evaluation.perplexity import LIKELIHOODS
 from evaluation.significance import FEWEST_DIALOGUES, SIGNIFICANT, Difference, holm
 from retort.reports.comparison import DAGGER, Group
 from retort.reports.display import gap_text, score_text
@@ -59,8 +60,12 @@ class Gap(NamedTuple):
             -value if flipped else value for value in (self.difference.gap, *self.difference.interval)
         )
         low, high = sorted(ends)
-        by_chance = ", which may be chance among many tests" * (not self.sign and (low > 0 or high < 0))
-        return f"{gap_text(gap)} {self.title}{where} ({score_text(low)} to {score_text(high)}{by_chance})"
+        caveat = ""
+        if self.difference.is_reversible:
+            caveat = ", but the ungraded replies could reverse it"
+        elif not self.sign and (low > 0 or high < 0):
+            caveat = ", which may be chance among many tests"
+        return f"{gap_text(gap)} {self.title}{where} ({score_text(low)} to {score_text(high)}{caveat})"
 
 
 def findings(group: Group) -> list[Finding]:
@@ -100,7 +105,7 @@ def headline_metrics(group: Group) -> list[str]:
     added = [
         name
         for name, metric in group.metrics.items()
-        if name not in (*METRICS, "perplexity") and metric.higher_is_better is not None
+        if name not in (*METRICS, *LIKELIHOODS) and metric.higher_is_better is not None
     ]
     return [RELEVANCE, *added]
 

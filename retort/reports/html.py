@@ -181,7 +181,10 @@ def _replies(groups: Sequence[Group]) -> dict[str, Any]:
                 {
                     "id": example.id,
                     "subset": example.subset,
-                    "context": [stored(utterance) for utterance in example.context],
+                    "context": [stored(message["content"]) for message in example.messages],
+                    "grounding": [
+                        turn for turn, message in enumerate(example.messages) if message["role"] == "system"
+                    ],
                     "replies": [stored(example.reference), *(stored(reply.prediction) for reply in replies)],
                 }
                 | ({"exemplars": shown} if shown else {})

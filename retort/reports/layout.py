@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from evaluation.predictions import Prediction
 from evaluation.significance import SIGNIFICANT
 from evaluation.subsets import SUBSETS
 from retort.reports.comparison import DAGGER, Group, Row
@@ -65,6 +66,13 @@ def score_grids(group: Group, narrow: bool = False) -> list[Grid]:
     return grids
 
 
+def context_lines(example: Prediction) -> list[Line]:
+    return [
+        Line(["grounding" if message["role"] == "system" else "context", message["content"]])
+        for message in example.messages
+    ]
+
+
 def reply_grids(group: Group, subset: str, count: int) -> list[Grid]:
     """One grid for each of `count` evenly spaced examples of a subset."""
     wanted = {row.id for row in group.examples_of(subset)}
@@ -72,7 +80,7 @@ def reply_grids(group: Group, subset: str, count: int) -> list[Grid]:
     grids = []
     for index in spaced_positions(len(positions), count):
         example = group.examples[positions[index]]
-        lines = [Line(["context", utterance]) for utterance in example.context]
+        lines = context_lines(example)
         lines.append(Line(["reference", example.reference], starts_block=True))
         lines += [
             Line([method.label, group.replies[method][positions[index]].prediction])
@@ -140,21 +148,28 @@ def explanation(groups: Sequence[Group]) -> str:
     against = "; ".join(
         label if len(tested) == 1 else f"{label} ({', '.join(titles)})" for label, titles in tested.items()
     )
-    kinds = {
-        score.difference.of_methods
+    differences = [
+        score.difference
         for group in groups
         for rows in group.tables.values()
         for row in rows
         for score in row.scores.values()
         if score.difference
-    }
+    ]
     level = f"at p < {SIGNIFICANT}, with Holm's correction in each column"
     meanings = {
         True: f"A star marks a method that differs from {against}, over test dialogues and seeds, {level}.",
         False: f"A dagger ({DAGGER}) marks a difference from {against} over test dialogues alone, {level}. "
         f"One side is a single checkpoint, so another seed may undo it. {MORE_SEEDS}",
     }
-    return " ".join(meaning for kind, meaning in meanings.items() if kind in kinds)
+    kinds = {difference.of_methods for difference in differences}
+    sentences = [meaning for kind, meaning in meanings.items() if kind in kinds]
+    if any(difference.extremes for difference in differences):
+        sentences.append(
+            "Where replies are ungraded, a gap uses the examples that are graded for both rows. "
+            "Its p is 1 if the missing grades could reverse it."
+        )
+    return " ".join(sentences)
 
 
 def _details(row: Row, metrics: Sequence[str], narrow: bool) -> list[Line]:

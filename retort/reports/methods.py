@@ -19,6 +19,14 @@ _CONTENT = ".hash"  # ends the key of a file's content, since one path may hold 
 # These change what a score means, so a label shows them even where the model's name tells rows apart.
 _ALWAYS_SHOWN = ("data.dedupe", "data.tasks", "data.limit")
 _KEYS_IN_LABEL = 3
+# These say how the training text is fed to a model, and leave the text itself alone.
+_FEEDING = tuple(
+    f"data.{key}"
+    for key in (
+        *("batch_size", "batch_tokens", "device_tokens", "labels", "test_labels", "label_dropout"),
+        *("source_tokens", "future_tokens", "utterance_tokens", "rigid_cuts"),
+    )
+)
 
 
 @dataclass(eq=False)
@@ -150,9 +158,7 @@ def method_settings(results: Results, system: str) -> dict[str, Any]:
         if (key in read or key == "replies") and not is_under(key, _SAME_METHOD)
     }
     if system in BASELINES:
-        settings = {
-            key: value for key, value in settings.items() if key.startswith("data.") and "label" not in key
-        }
+        settings = {key: value for key, value in settings.items() if _chooses_text(key)}
         is_labelled = results.metrics.get("labelled_baselines", False)
         settings["data.labels"] = BASELINES[system].reads_labels and is_labelled
     else:
@@ -163,6 +169,10 @@ def method_settings(results: Results, system: str) -> dict[str, Any]:
     # A model has also seen what the runs before it trained on.
     seen = ("train",) if system in BASELINES else ("train", "earlier")
     return settings | {_TRAINING_DATA: "+".join(hashes[name][:8] for name in seen if name in hashes)}
+
+
+def _chooses_text(key: str) -> bool:
+    return key.startswith("data.") and key not in _FEEDING
 
 
 def _add_trained(methods: list[Method], run: Results, system: str) -> None:
@@ -198,9 +208,18 @@ def _baselines(runs: Sequence[Results], system: str, task: str) -> list[Method]:
 def _label(methods: Sequence[Method], always_shown: Sequence[str]) -> None:
     shown = [key for key in dict.fromkeys(always_shown) if key in differing_keys(methods)]
     for method in methods:
-        keys = _telling_keys([other for other in methods if other.family == method.family], shown)
-        parts = [f"{key}={setting_text(method.settings[key])}" for key in keys if key in method.settings]
-        method.label = " ".join([method.family, *parts])
+        family = [other for other in methods if other.family == method.family]
+        keys = [key for key in _telling_keys(family, shown) if key in method.settings]
+        method.label = " ".join([method.family, *(_label_part(key, method, family) for key in keys)])
+
+
+def _label_part(key: str, method: Method, family: Sequence[Method]) -> str:
+    """Name the training data by its path, where that tells as much as its hash does."""
+    if key == _TRAINING_DATA:
+        roots = {other: setting_text(other.runs[0].settings.get("data.root")) for other in family}
+        if len(set(roots.values())) == len({(roots[other], other.settings[key]) for other in family}):
+            return f"data.root={roots[method]}"
+    return f"{key}={setting_text(method.settings[key])}"
 
 
 def _telling_keys(family: Sequence[Method], shown: list[str]) -> list[str]:
@@ -214,6 +233,10 @@ def _telling_keys(family: Sequence[Method], shown: list[str]) -> list[str]:
     hashes = [key for key in differing if key == _TRAINING_DATA or key.endswith(_CONTENT)]
     differing.sort(key=lambda key: (key in hashes, not key.endswith(".name"), key not in _ALWAYS_SHOWN))
     keys = list(shown)
+    # Other training data matter more than any setting, so they are named unless a setting accounts for them.
+    causes = [key for key in every_key if _chooses_text(key) or key.startswith("model.pretrained")]
+    if variety([*causes, _TRAINING_DATA]) > variety(causes):
+        keys.append(_TRAINING_DATA)
     for key in differing:
         is_few = len(differing) <= _KEYS_IN_LABEL and key not in hashes
         if is_few or variety([*keys, key]) > variety(keys):

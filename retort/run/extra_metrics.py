@@ -1,24 +1,28 @@
 """A run's own metrics on disk: enough of them for tables and tests, without their code."""
 
+import math
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import numpy as np
 
 from evaluation.metric import Metric, Replies
-from evaluation.perplexity import Perplexity
+from evaluation.perplexity import LIKELIHOODS, BitsPerByte, Perplexity
 from evaluation.significance import DialogueCounts
-from evaluation.tallies import Sums
+from evaluation.tallies import Means, Sums
 from retort.config.values import Values
 from retort.run.folder import RunFolder
 from retort_core.errors import UserError
 from retort_core.files import read_json, remove, write_json
+
+_VALUES = " values"  # ends the key of a metric's values for each reply, beside its sums for each dialogue
 
 
 def describe_metric(metric: Metric, settings: Values) -> Values:
     return {
         "title": metric.title,
         "higher_is_better": metric.higher_is_better,
+        "value_range": [float(end) if math.isfinite(end) else None for end in metric.value_range],
         "tested": metric.tested,
         "is_mean": type(metric).score is Metric.score,
         "counts_replies": type(metric).counts is Metric.counts and type(metric).tally is Metric.tally,
@@ -27,17 +31,24 @@ def describe_metric(metric: Metric, settings: Values) -> Values:
     }
 
 
+def described_range(description: Values) -> tuple[float, float]:
+    lowest, highest = description.get("value_range", (None, None))
+    return -math.inf if lowest is None else lowest, math.inf if highest is None else highest
+
+
 def write_counts(
     folder: RunFolder, system: str, counts: Mapping[str, DialogueCounts], names: Collection[str]
 ) -> None:
     """By task and metric, a row for each dialogue."""
     content = _read_counts(folder.counts(system))
     for task, counted in counts.items():
-        content[task] = {name: rows for name, rows in content.get(task, {}).items() if name not in names} | {
-            name: tally.counts.tolist()
-            for name, tally in counted.tallies.items()
-            if name in names and isinstance(tally, Sums)
-        }
+        earlier = content.get(task, {})
+        content[task] = {key: earlier[key] for key in earlier if key.removesuffix(_VALUES) not in names}
+        for name, tally in counted.tallies.items():
+            if name in names and isinstance(tally, Sums):
+                content[task][name] = tally.counts.tolist()
+            if name in names and isinstance(tally, Means):
+                content[task][name + _VALUES] = tally.listed()
     write_json(folder.counts(system), content, indent=None)
 
 
@@ -51,7 +62,7 @@ def forget_measures(folder: RunFolder, system: str) -> None:
                 subsets[subset] = {
                     name: scores[name]
                     for name in scores
-                    if name not in ("perplexity", *content.get("metrics", ()))
+                    if name not in (*LIKELIHOODS, *content.get("metrics", ()))
                 }
         write_json(folder.metrics, content)
 
@@ -64,29 +75,42 @@ class RecordedMetric(Metric):
     ) -> None:
         self.name, self.path = name, folder.counts(system)
         self.title, self.higher_is_better = description["title"], description["higher_is_better"]
-        self.tested = description["tested"]
+        self.tested, self.value_range = description["tested"], described_range(description)
+        self.seen_dialogues = description.get("seen")
+        self.has_values = description["is_mean"] and description.get("counts_replies", True)
         self.formula = self.score if description["is_mean"] else None if code is None else code.score
 
     def applies(self, replies: Replies) -> bool:
-        return self.formula is not None and self._stored(replies) is not None
+        return self.formula is not None and self.name in self._stored(replies)
 
     def tally(self, replies: Replies) -> Sums:
-        counts = np.array(self._stored(replies), dtype=np.float64)
-        if counts.ndim != 2 or len(counts) != len(replies.dialogues) or self.formula is None:
+        stored, sizes = self._stored(replies), list(map(len, replies.dialogues))
+        counts, values = np.array(stored[self.name], dtype=np.float64), stored.get(self.name + _VALUES)
+        is_whole = (
+            counts.ndim == 2 and len(counts) == len(sizes) and (not values or list(map(len, values)) == sizes)
+        )
+        if not is_whole or self.formula is None:
             raise UserError(f"{self.path} is damaged: it needs a row of {self.name} for each test dialogue.")
-        return Sums(counts, self.formula)
+        if not self.has_values:
+            return Sums(counts, self.formula)
+        return Means.of(values) if values else Means.of_sums(counts, sizes)
 
-    def _stored(self, replies: Replies) -> list[list[float]] | None:
-        return _read_counts(self.path).get(replies[0].task, {}).get(self.name)
+    def _stored(self, replies: Replies) -> Values:
+        return _read_counts(self.path).get(replies[0].task, {})
 
 
 def recorded_metrics(
     folder: RunFolder, system: str, content: Values, code: Mapping[str, Metric]
 ) -> dict[str, Metric]:
-    """Those that metrics.json's `content` describes, and the system's perplexity."""
+    """Those that metrics.json's `content` describes, and the system's likelihood metrics."""
     described, metrics = content.get("metrics", {}), dict[str, Metric]()
     if losses := reference_losses(folder, system, content):
         metrics["perplexity"] = Perplexity(losses)
+        # A tokenizer that drops text, as an unknown-word token does, would get those bytes for free.
+        lossless = [
+            task for task, tokens in content.get("reference_tokens", {}).items() if tokens["lossless"]
+        ]
+        metrics["bits_per_byte"] = BitsPerByte({task: losses[task] for task in losses if task in lossless})
     return metrics | {
         name: RecordedMetric(name, described[name], folder, system, code.get(name)) for name in described
     }

@@ -5,10 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 from evaluation.baselines import BASELINES
 from evaluation.catalogue import METRICS
+from evaluation.leftovers import unknown_words_note
 from evaluation.metric import Metric
 from evaluation.predictions import Prediction
+from evaluation.units import Seen
 from retort.config.values import flatten
 from retort.run.extra_metrics import recorded_metrics, reference_losses, unscored_replies
+from retort.run.reference_tokens import token_hashes
 from retort_core.files import read_json
 
 if TYPE_CHECKING:
@@ -58,7 +61,25 @@ class Results:
             f"References too long for the model, which perplexity leaves out: {unscored:,}.": unscored
         }
         sentences = (sentence for sentence, count in counted.items() if count)
-        return [*self.run.notes, *sentences, *unscored_replies(self.folder, self.metrics).values()]
+        notes = [*self.run.notes, *sentences, *unscored_replies(self.folder, self.metrics).values()]
+        if unknown := self.metrics.get("unknown_words"):
+            counts = ", ".join(f"{count:,} of {system}" for system, count in unknown.items())
+            notes.append(unknown_words_note(counts))
+        for name, seen in self.seen_by_metrics.items():
+            notes.append(
+                f"{name} may have been trained on {len(seen):,} of the test dialogues, or on paraphrases of "
+                "them, so its novel scores leave those out."
+            )
+        return notes
+
+    @property
+    def seen_by_metrics(self) -> dict[str, Seen]:
+        """By learned metric, the test dialogues that its own training data gives away, if there are any."""
+        return {name: seen for name, metric in self.extra_metrics.items() if (seen := metric.get("seen"))}
+
+    def token_hashes(self, task: str) -> dict[str, str | None]:
+        pieces = self.metrics.get("reference_tokens", {}).get(task, {}).get("pieces")
+        return token_hashes(self.reference_tokens(task), pieces)
 
     def reference_tokens(self, task: str) -> list[int]:
         """How many of each test reference's tokens its perplexity counts."""

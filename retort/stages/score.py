@@ -8,6 +8,7 @@ from evaluation.subsets import count_predictions
 from retort.config.targets import input_files, sections
 from retort.config.values import Values
 from retort.run.extra_metrics import describe_metric, write_counts
+from retort.run.judge_leaks import seen_by_metric
 from retort.run.run import Run
 from retort.run.scoring import annotated, scored
 from retort.run.stage import Stage
@@ -19,6 +20,7 @@ class Measure(Stage):
 
     settings = ("metrics",)
     splits = ("test", "references")
+    revision = 2
 
     def __init__(self, run: Run, system: str, metrics: Mapping[str, Metric]) -> None:
         self.name, self.system, self.needs = f"measure {system}", system, [f"test {system}"]
@@ -77,13 +79,15 @@ class Score(Stage):
         if "lengths" in content:
             cut = {name: sum("cut" in row.evidence for row in rows) for name, rows in systems.items()}
             content["lengths"]["cut_replies"] = {name: count for name, count in cut.items() if count}
-        content = with_metrics(content, self.metrics, run.values["metrics"])
+        content = with_metrics(content, self.metrics, run.values["metrics"], run)
         write_json(run.folder.metrics, scored(run, systems, content, self.metrics))
 
 
-def with_metrics(content: Values, metrics: Mapping[str, Metric], settings: Values) -> Values:
+def with_metrics(content: Values, metrics: Mapping[str, Metric], settings: Values, run: Run) -> Values:
     """metrics.json's content, which now describes the metrics with these settings too."""
-    described = content.get("metrics", {}) | {
-        name: describe_metric(metrics[name], settings[name]) for name in settings
-    }
+    described = dict(content.get("metrics", {}))
+    for name in settings:
+        described[name] = describe_metric(metrics[name], settings[name])
+        if judge_data := metrics[name].judge_data:
+            described[name]["seen"] = seen_by_metric(run, judge_data)
     return content | ({"metrics": described} if described else {})

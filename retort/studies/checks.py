@@ -7,6 +7,7 @@ from datamodules.example_files import ExampleFile
 from datamodules.examples import Examples, cut_splits
 from evaluation.baselines import BASELINES
 from evaluation.catalogue import METRICS
+from evaluation.perplexity import LIKELIHOODS
 from retort.config.targets import make_metrics
 from retort.config.typed import typed_config
 from retort.jobs.importing import read_replies
@@ -28,9 +29,9 @@ def check_claims(study: Study, runs: Sequence[StudyRun]) -> None:
     extra = dict.fromkeys(name for run in runs for name in run.metrics)
     for name in study.metrics:
         require_choice(
-            "Each of the study's metrics", name, dict.fromkeys([*METRICS, "perplexity", *extra, *_LEARNED])
+            "Each of the study's metrics", name, dict.fromkeys([*METRICS, *LIKELIHOODS, *extra, *_LEARNED])
         )
-    tested = [*(name for name, one in METRICS.items() if one.tested), "perplexity", *extra]
+    tested = [*(name for name, one in METRICS.items() if one.tested), *LIKELIHOODS, *extra]
     every = {table for run in runs for table in run.tables}
     tables = {
         row.name: {table for run in runs if run.row is row for table in run.tables} for row in study.rows
@@ -42,8 +43,8 @@ def check_claims(study: Study, runs: Sequence[StudyRun]) -> None:
             lacking = [run.row.name for run in runs if name in extra and name not in run.metrics]
             if row := next((row for row in lacking if row in (claim.better, *claim.than)), None):
                 raise UserError(f"Claim {number} needs {name}, which the row {row} does not measure.")
-        if "perplexity" in claim.metrics and (named := BASELINES.keys() & {claim.better, *claim.than}):
-            raise UserError(f"Claim {number} cannot be tested: the baseline {min(named)} has no perplexity.")
+            if name in LIKELIHOODS and (named := BASELINES.keys() & {claim.better, *claim.than}):
+                raise UserError(f"Claim {number} cannot be tested: the baseline {min(named)} has no {name}.")
         for other in claim.than:
             met = [
                 task

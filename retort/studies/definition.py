@@ -1,5 +1,6 @@
 """What a study asks for: its rows, seeds and claims."""
 
+import math
 from dataclasses import dataclass
 from importlib.resources import files
 from itertools import product
@@ -27,7 +28,7 @@ from retort.studies.document import (
 from retort_core.errors import UserError, require, require_choice
 
 _KEYS = ("settings", "seeds", "each", "rows", "baseline", "metrics", "claims", "exhibits", "slurm")
-_CLAIM_KEYS = ("better", "than", "in", "subset", "corpus", "task", "than_task")
+_CLAIM_KEYS = ("better", "than", "in", "subset", "corpus", "task", "than_task", "same_within")
 _SET_BY_THE_STUDY = ("seed", "name", "run_dir", "resume", "trainer.fast_dev_run")
 
 
@@ -44,10 +45,11 @@ class Claim:
     better: str
     than: list[str]
     metrics: list[str]
-    subsets: list[str]  # none stands for the fairest
+    subsets: list[str]  # none stands for novel
     corpus: str | None
     tasks: list[str]  # none stands for each that both sides have
     than_task: str | None
+    same_within: float | None = None  # claims that the gap is smaller than this, in either direction
 
     def covers(self, corpus: str, task: str) -> bool:
         return self.corpus in (None, corpus) and (not self.tasks or task in self.tasks)
@@ -162,4 +164,16 @@ def _claim(content: Any, key: str, rows: list[str]) -> Claim:
         require_choice(f"subset of {key}", subset, SUBSETS)
     if one["better"] in than and "than_task" not in one:
         raise UserError(f"{key} compares {one['better']} with itself.")
-    return Claim(one["better"], than, metrics, subsets, one.get("corpus"), tasks, one.get("than_task"))
+    margin = _margin(content["same_within"], f"same_within of {key}") if "same_within" in content else None
+    return Claim(
+        one["better"], than, metrics, subsets, one.get("corpus"), tasks, one.get("than_task"), margin
+    )
+
+
+def _margin(value: Any, key: str) -> float:
+    try:
+        margin = float(text(value, key))
+    except ValueError:
+        margin = math.nan
+    require(0 < margin < math.inf, key, value, "a number above 0, in the metric's units")
+    return margin

@@ -9,6 +9,7 @@ from datamodules.dialogue import Corpus
 from datamodules.settings import Task
 from evaluation.catalogue import METRICS
 from evaluation.metric import Metric
+from evaluation.perplexity import LIKELIHOODS
 from evaluation.predictions import Prediction
 from evaluation.ratings.criteria import CRITERIA, DIALOGUE_LEVEL
 from evaluation.ratings.sheets import write_sheets
@@ -21,7 +22,7 @@ from retort.reports.compact import compact_grids, rows_of
 from retort.reports.comparison import Group
 from retort.reports.display import spaced_positions
 from retort.reports.html import embedding_dots
-from retort.reports.layout import Grid, Line
+from retort.reports.layout import Grid, Line, context_lines
 from retort.reports.rating_candidates import sample_task
 from retort.run.results import REFERENCE
 from retort.run.run import Run
@@ -101,7 +102,7 @@ def _exhibit(name: str, content: Values, study: Study, runs: Sequence[StudyRun])
         require_choice(
             f"A metric of {key}",
             metric,
-            [*METRICS, "perplexity", *{one for run in chosen for one in run.metrics}],
+            [*METRICS, *LIKELIHOODS, *{one for run in chosen for one in run.metrics}],
         )
     require_choice(f"subset of {key}", subset, SUBSETS)
     require_choice(f"criteria of {key}", criteria, [one for one in CRITERIA if one != DIALOGUE_LEVEL])
@@ -224,7 +225,7 @@ class Exhibitor:
                 example = examples[position]
                 dialogue = run.corpus.splits["test"][int(example.dialogue)]
                 following = dialogue.texts(Task.parse(example.task).context)[len(example.context) + 1 :][:1]
-                lines = [Line(["context", utterance]) for utterance in example.context]
+                lines = context_lines(example)
                 lines += [
                     Line([REFERENCE, example.reference]),
                     *(Line(["following", one]) for one in following),

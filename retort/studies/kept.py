@@ -4,32 +4,34 @@ import gzip
 import json
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from itertools import count, groupby
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from evaluation.baselines import BASELINES
 from evaluation.catalogue import METRICS
 from evaluation.metric import Metric
-from evaluation.perplexity import Perplexity
+from evaluation.perplexity import LIKELIHOODS
 from evaluation.predictions import Prediction
 from evaluation.protocols import lasting_parts
 from evaluation.significance import DialogueCounts
-from evaluation.tallies import DistinctGrams, Sums, Tally
+from evaluation.tallies import DistinctGrams, Means, Sums, Tally
 from retort.config.values import Values
 from retort.reports.comparison import published_setting
+from retort.run.extra_metrics import described_range
+from retort.run.reference_tokens import short_hash
 from retort.run.results import Results
 from retort.studies.costs import cost_of
 from retort.studies.identity import Identity
 from retort_core.errors import UserError
-from retort_core.files import atomic_path, content_hash, text_hash
+from retort_core.files import atomic_path, content_hash
 
-FORMAT = 1
+FORMAT = 2
+_DESCRIPTION = ("title", "higher_is_better", "value_range", "tested", "is_mean", "counts_replies")
 
 
 @dataclass
@@ -53,8 +55,8 @@ class Kept:
         # A reader's notes may quote its files, and a metric's identity may hold a path.
         notes = [note for note in results.notes if note not in results.record["data"]["notes"]]
         metrics = {
-            name: {key: one[key] for key in ("title", "higher_is_better", "tested", "is_mean")}
-            | {"identity": _hash([one["identity"]])}
+            name: {key: one[key] for key in _DESCRIPTION if key in one}
+            | {"identity": short_hash([one["identity"]])}
             for name, one in results.extra_metrics.items()
         }
         return cls(
@@ -79,6 +81,8 @@ class Kept:
     @classmethod
     def read(cls, path: Path) -> "Kept":
         with _reading(path) as content:
+            if content.pop("format") < FORMAT:
+                content["source"] = None  # so that it gains the newer metrics, if its run folder is at hand
             return cls(Identity(**content.pop("identity")), **content)
 
     def write_baselines(self, results: Results, folder: Path) -> None:
@@ -100,12 +104,13 @@ class Kept:
 
     def described(self, code: Mapping[str, Metric]) -> dict[str, Metric]:
         """Its metrics. A formula other than the mean needs its own `code`."""
-        metrics = METRICS | {"perplexity": Perplexity({})}
+        metrics = METRICS | {name: kind({}) for name, kind in LIKELIHOODS.items()}
         for name, description in self.metrics.items():
             if description["is_mean"] or name in code:
                 metrics[name] = code.get(name) or Metric()
                 vars(metrics[name]).update(
-                    {key: description[key] for key in ("title", "higher_is_better", "tested")}
+                    {key: description[key] for key in ("title", "higher_is_better", "tested")},
+                    value_range=described_range(description),
                 )
         return metrics
 
@@ -116,8 +121,16 @@ class Kept:
             for name in packed["metrics"]
             if name in metrics
         }
-        tested = [name for name in tallies if metrics[name].tested]
-        return DialogueCounts(np.array(self.tasks[task]["sizes"]), tallies, tested)
+        sizes = np.array(self.tasks[task]["sizes"])
+        for name, description in self.metrics.items():
+            # Format 1 kept only each dialogue's sum and count.
+            if (
+                description["is_mean"]
+                and "counts_replies" not in description
+                and type(sums := tallies.get(name)) is Sums
+            ):
+                tallies[name] = Means.of_sums(sums.counts, sizes)
+        return DialogueCounts(sizes, tallies, [name for name in tallies if metrics[name].tested])
 
 
 def _write(path: Path, content: Values) -> None:
@@ -130,7 +143,7 @@ def _write(path: Path, content: Values) -> None:
 def _reading(path: Path) -> Iterator[Values]:
     try:
         content = json.loads(gzip.decompress(path.read_bytes()))
-        if content.pop("format") > FORMAT:
+        if content["format"] > FORMAT:
             raise UserError(f"{path} is from a later Retort. Upgrade Retort.")
         yield content
     except (OSError, EOFError, zlib.error, ValueError, KeyError, TypeError, AttributeError) as error:
@@ -139,11 +152,7 @@ def _reading(path: Path) -> Iterator[Values]:
 
 def _baseline_file(results: Results, name: str, metrics: dict[str, Values]) -> str:
     replies = content_hash(results.folder.predictions(name))
-    return f"{name}-{_hash([replies, results.metrics['systems'][name], metrics])}.json.gz"
-
-
-def _hash(parts: Iterable[Any]) -> str:
-    return text_hash(json.dumps(list(parts)))[:16]
+    return f"{name}-{short_hash([FORMAT, replies, results.metrics['systems'][name], metrics])}.json.gz"
 
 
 def _of_task(results: Results, system: str, task: str) -> list[Prediction]:
@@ -153,12 +162,25 @@ def _of_task(results: Results, system: str, task: str) -> list[Prediction]:
 def _examples(results: Results, task: str) -> Values:
     rows, published = _of_task(results, "model", task), published_setting(results, task)
     dialogues = [list(turns) for _, turns in groupby(rows, lambda row: row.dialogue)]
+    groups: dict[str, int] = {}  # numbered, since their names may be users' names
     return {
-        "contexts": _hash(row.context for row in rows),
-        "responses": _hash((row.id, row.references) for row in rows),
-        "tokens": _hash(tokens) if (tokens := results.reference_tokens(task)) else None,
+        "contexts": short_hash(row.context for row in rows),
+        "responses": short_hash((row.id, row.references) for row in rows),
+        **results.token_hashes(task),
         "sizes": list(map(len, dialogues)),
         "subsets": [turns[0].subset for turns in dialogues],
+        "groups": [
+            None if turns[0].group is None else groups.setdefault(turns[0].group, len(groups))
+            for turns in dialogues
+        ],
+        "seen": {
+            name: {
+                str(number): seen[turns[0].dialogue]
+                for number, turns in enumerate(dialogues)
+                if turns[0].dialogue in seen
+            }
+            for name, seen in results.seen_by_metrics.items()
+        },
         "published": published and asdict(published),
     }
 
@@ -177,6 +199,8 @@ def _task_scores(results: Results, system: str, task: str) -> Values:
 
 
 def _packed(tally: Tally) -> Values:
+    if isinstance(tally, Means):
+        return {"values": tally.listed()}
     if isinstance(tally, Sums):
         return {
             "columns": [(one.astype(int) if (one % 1 == 0).all() else one).tolist() for one in tally.counts.T]
@@ -194,6 +218,8 @@ def _packed(tally: Tally) -> Values:
 
 
 def _tally(packed: Values, metric: Metric) -> Tally:
+    if "values" in packed:
+        return Means.of(packed["values"])
     if "columns" in packed:
         return Sums(np.array(packed["columns"], dtype=np.float64).T, metric.score)
     fresh = count(-1, -1)

@@ -9,9 +9,10 @@ from evaluation.metric import Metric
 from evaluation.predictions import Prediction
 from evaluation.published import Setting
 from evaluation.subsets import SUBSETS
+from evaluation.units import seen_in_any
 from retort.reports.comparison import Group, add_published_rows, method_rows
-from retort.reports.display import distinct_subsets
 from retort.reports.methods import Method
+from retort.run.reference_tokens import incomparable_likelihoods
 from retort.studies.checks import other_examples
 from retort.studies.definition import Study
 from retort.studies.kept import Kept
@@ -52,19 +53,16 @@ def _group(
         if first := next((run for run in kept if name in kept[run].baselines), None):
             methods.append(KeptMethod(name, {}, [kept[first].baseline(name, first.all_scores)], name))
     metrics = {name: metric for run in runs for name, metric in run.described(code).items()}
-    other_tokens = len({run.tasks[task]["tokens"] for run in runs} - {None}) > 1
+    left_out = incomparable_likelihoods([run.tasks[task] for run in runs])
     against = next((method for method in methods if method.label == study.baseline), methods[0])
-    shown = [
-        name
-        for name in study.metrics or metrics
-        if name in metrics and not (other_tokens and name == "perplexity")
-    ]
+    shown = [name for name in study.metrics or metrics if name in metrics and name not in left_out]
     group = Group(corpus, task, methods, against, _examples(task, runs), metrics, shown)
-    group.notes += ["Perplexity is left out, since the models count different tokens."] * other_tokens
+    group.seen = seen_in_any(run.tasks[task].get("seen", {}) for run in runs)
+    group.notes += left_out.values()
     for method in methods:
         counted: list[Any] = method.runs
         group.counts[method] = [run.counts(task, metrics) for run in counted]
-    for subset in distinct_subsets(group.sizes, SUBSETS):
+    for subset in group.distinct_subsets(SUBSETS):
         group.tables[subset] = method_rows(group, subset)
     add_published_rows(group, [Setting(**one) for run in runs if (one := run.tasks[task]["published"])])
     return group
@@ -89,8 +87,19 @@ def _require_comparable(corpus: str, task: str, rows: dict[str, list[Kept]]) -> 
 def _examples(task: str, runs: Sequence[Kept]) -> list[Prediction]:
     """With no text. A dialogue is clean or novel only if it is so in every run."""
     flags = zip(*(run.tasks[task]["subsets"] for run in runs), strict=True)
+    grouped = (dict(enumerate(run.tasks[task].get("groups", ()))) for run in runs)
+    groups = {number: str(group) for run in grouped for number, group in run.items() if group is not None}
     return [
-        Prediction(f"{number}:{turn}", task, [], "", "", "leaked" in subsets, set(subsets) == {"novel"})
+        Prediction(
+            f"{number}:{turn}",
+            task,
+            [],
+            "",
+            "",
+            "leaked" in subsets,
+            set(subsets) == {"novel"},
+            group=groups.get(number),
+        )
         for number, (size, subsets) in enumerate(zip(runs[0].tasks[task]["sizes"], flags, strict=True))
         for turn in range(size)
     ]

@@ -8,6 +8,10 @@ from dataclasses import replace
 import pytest
 from rich.console import Console
 
+from datamodules.corpora import dailydialog
+from datamodules.dialogue import ReadRequest
+from datamodules.examples import Examples
+from datamodules.settings import Task
 from evaluation.predictions import read_predictions, write_predictions
 from retort.commands.compare import compare
 from retort.commands.outside import import_
@@ -91,9 +95,13 @@ def test_a_summarys_table_shows_the_baseline_that_its_finding_quotes(tmp_path):
 
 def test_peoples_replies_beat_every_baseline_on_dailydialog(corpora, tmp_path, without_report):
     lines = (corpora / "dailydialog-eval" / "gupta" / "multireftest.json").read_text("utf-8").splitlines()
-    replies = [turn["responses"][1] for line in lines for turn in json.loads(line)["dialogue"][:-1]]
+    turns = [json.loads(line)["dialogue"] for line in lines]
+    test = dailydialog.read(ReadRequest(corpora / "dailydialog", ("en",))).splits["test"]
+    cut = Examples.cut(test, [Task("en", "en")], "hdld")
+    # The first response of each turn is DailyDialog's own.
+    replies = [turns[cut.dialogue[row]][len(cut.past(row)) - 1]["responses"][1] for row in range(len(cut))]
     (tmp_path / "people.txt").write_text("\n".join(replies), "utf-8")
-    data = ["data=dailydialog", f"data.root={corpora / 'dailydialog'}", "data.labels=false"]
+    data = ["data=dailydialog", f"data.root={corpora / 'dailydialog'}"]
     text = command_output(
         import_, tmp_path / "people.txt", *data, "model.name=people", f"run_dir={tmp_path / 'run'}"
     )

@@ -237,10 +237,8 @@ def test_other_tools_replies_get_each_verdict_and_tasks_pair_by_their_responses(
         "undecided",
         "supported",
     ]
-    assert (
-        good["low"] == pytest.approx(-poor["high"]) and near["low"] < 0 < near["high"] and near["seeds"] > 3
-    )
-    assert one["low"] > 0 and "One seed" in one["advice"]
+    assert good["low"] == pytest.approx(-poor["high"]) and near["low"] < 0 < near["high"] == near["bound"]
+    assert one["gap"] > 0 and one["low"] is None and "One seed" in one["advice"]
     assert crossed["task"] == "zh-en" and crossed["gap"] == pytest.approx(good["gap"], abs=2)
 
     (tmp_path / "b1.txt").write_text((tmp_path / "a17.txt").read_text())

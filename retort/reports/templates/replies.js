@@ -13,7 +13,9 @@ function element(tag, text, className = "") {
 function card({ task, example }) {
   const list = document.createElement("dl");
   example.context.forEach((text, turn) => {
-    list.append(element("dt", turn ? "" : "context"), element("dd", texts[text], "context"));
+    const kind = (place) => (example.grounding.includes(place) ? "grounding" : "context");
+    const label = turn && kind(turn - 1) === kind(turn) ? "" : kind(turn);
+    list.append(element("dt", label), element("dd", texts[text], "context"));
   });
   task.systems.forEach((system, index) => {
     const reply = element("dd", texts[example.replies[index]], system.trained ? "trained" : "");
