@@ -56,7 +56,7 @@ def build(*settings: str, config_dir: str | os.PathLike[str] | None = None) -> t
 
 
 def _read(values: Values) -> Corpus:
-    return with_ancestry(read_corpus(values), values["model"]["pretrained"])
+    return with_ancestry(read_corpus(values), values["model"]["pretrained"], values["model"]["revision"])
 
 
 def exemplar_pool(values: Values, train: Examples, device: Any) -> ExemplarPool:

@@ -37,8 +37,9 @@ def audit(
     from retort.run.ancestry import with_ancestry
 
     values = compose_config(parse_overrides(settings or []), config_dir, imports=["data"])
-    data = typed_config(values).data
-    corpus = limited(with_ancestry(read_corpus(values), values["model"]["pretrained"]), data.limit)
+    config = typed_config(values)
+    data, model = config.data, config.model
+    corpus = limited(with_ancestry(read_corpus(values), model.pretrained, model.revision), data.limit)
     findings = held_out_findings(corpus, data.leak_threshold)
     audited = AuditedCorpus.judged(corpus, findings, data)
     counts, languages = split_counts(corpus, audited, data), utterance_counts(corpus.splits)

@@ -54,7 +54,6 @@ def _measure(results: Results, metrics: Mapping[str, Metric], settings: Values) 
     run.update(stages={name: entry for name, entry in run.stages.items() if not name.startswith("measure ")})
     for system in systems:
         write_counts(run.folder, system, counts[system], metrics)
-    write_json(
-        run.folder.metrics, scored(run, systems, with_metrics(results.metrics, metrics, settings), metrics)
-    )
+    content = with_metrics(results.metrics, metrics, settings, run)
+    write_json(run.folder.metrics, scored(run, systems, content, metrics))
     write_run_report(run.folder, metrics)

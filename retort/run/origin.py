@@ -37,7 +37,7 @@ class Origin:
     @classmethod
     def of_model(cls, pretrained: str, revision: str | None = None) -> "Origin | None":
         """Read the origin of a model folder or a downloaded Hub model. Only an export has one."""
-        path = _config_file(pretrained, revision)
+        path = _config_on_disk(pretrained, revision)
         config = read_json(path) if path else None
         if not isinstance(config, dict) or _KEY not in config:
             return None
@@ -69,7 +69,8 @@ class Origin:
         return cache_folder() / "exports" / self.training_hash
 
 
-def _config_file(pretrained: str, revision: str | None) -> Path | None:
+def _config_on_disk(pretrained: str, revision: str | None) -> Path | None:
+    """Find config.json without a download, so that `retort audit` needs no network. Training caches it."""
     # Commands that only read runs should not wait for this import.
     from huggingface_hub import try_to_load_from_cache
     from huggingface_hub.errors import HFValidationError
