@@ -5,6 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from datamodules.audit.audited import AuditedCorpus, limited
+from datamodules.corpora.sources import matching_paths
 from datamodules.dialogue import Corpus
 from datamodules.divided import DividedCorpus
 from retort.config.targets import read_corpus
@@ -34,7 +35,7 @@ class Prepare(Stage):
     def file_hashes(self, run: Run) -> dict[str, str | None]:
         """A reader may take any of a folder's files, so the corpus is known by what it gives."""
         has_run, root = self.name in run.stages, run.config.data.root
-        is_gone = has_run and root and not Path(root).exists()  # and the run has its own copy
+        is_gone = has_run and root and not matching_paths(Path(root))  # and the run has its own copy
         if self._hash is None and not is_gone:
             corpus = limited(read_corpus(run.values, with_references=not has_run), run.config.data.limit)
             self._hash = text_hash("".join(AuditedCorpus(corpus.splits, {}, []).hashes.values()))
@@ -47,7 +48,8 @@ class Prepare(Stage):
     def run(self, run: Run) -> None:
         assert self._corpus is not None
         corpus, self._corpus, settings = self._corpus, None, run.config.data
-        audited = AuditedCorpus.audit(with_ancestry(corpus, run.config.model.pretrained), settings)
+        model = run.config.model
+        audited = AuditedCorpus.audit(with_ancestry(corpus, model.pretrained, model.revision), settings)
         divided = DividedCorpus(audited, settings)
         if settings.name == "custom":
             log.info("%s", first_examples(divided.examples["train"]))
