@@ -139,7 +139,10 @@ class Checkpoints(LastCheckpoint):
         """`figures` are those of the weights that the method has now."""
         progress, (name, key, higher_is_better, _, chooses) = self.progress, self.monitor
         if key not in figures:
-            raise UserError(f"trainer.monitor={name} gives no score for these tasks. Choose another.")
+            raise UserError(
+                f"trainer.monitor={name} gives no score for these tasks, or was itself trained on the "
+                "validation dialogues. Choose another."
+            )
         value = float(figures[key])
         if not math.isfinite(value):
             raise UserError(f"Validation {name} is {value} at step {step}. Earlier checkpoints are kept.")

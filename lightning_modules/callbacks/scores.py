@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from copy import copy
 from itertools import islice
 from typing import Any, cast
 
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from datamodules.audit.judges import seen_by_judge
 from datamodules.batch import Batch
 from datamodules.datamodule import DialogueData
 from datamodules.loaders import SplitLoader
@@ -57,6 +59,18 @@ def _subset_scores(
     return SubsetScores(examples, {name: set(rows.tolist()) for name, rows in subsets.items()}, device)
 
 
+def _audited(metric: Metric, data: DialogueData) -> Metric:
+    """Return the metric with the validation dialogues that its judge has seen."""
+    # A judge without its text would leave nothing novel, and a fit that monitors it could not resume.
+    if metric.judge_data is None or not metric.judge_data[1].is_file():
+        return metric
+    audited = copy(metric)
+    audited.seen_dialogues = seen_by_judge(
+        data.divided.corpus, "valid", metric.judge_data, data.settings.leak_threshold
+    )
+    return audited
+
+
 def _log(module: LightningModule, figures: Mapping[str, float]) -> None:
     """All processes hold the same figures. While fitting, they stand at the number of steps taken."""
     step = {"step": float(module.global_step)} if module.trainer.state.fn == "fit" else {}
@@ -72,6 +86,7 @@ class ValidationScores(Callback):
     def __init__(self, responder: Callable[[], Responder], metrics: Mapping[str, Metric]) -> None:
         self.responder = responder
         self.metrics = {name: metric for name, metric in metrics.items() if not metric.costly}
+        self._audited: dict[str, Metric] | None = None
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.loader = cast(SplitLoader, trainer.val_dataloaders)
@@ -102,14 +117,16 @@ class ValidationScores(Callback):
         gathered = dict(from_all_ranks(replies))
         scores = metric.compute()
         figures: dict[str, float] = {}
+        if self._audited is None:
+            self._audited = {
+                name: _audited(one, data) for name, one in beyond_reply_scores(self.metrics).items()
+            }
         for subset, rows in samples.items():
             by_task = {task: subsets[subset] for task, subsets in scores.items() if subset in subsets}
             sampled = [(row, gathered[row]) for row in rows.tolist() if row in gathered]
             predictions = as_predictions(data, "valid", sampled)
-            for task, others in score_predictions(
-                predictions, None, beyond_reply_scores(self.metrics)
-            ).items():
-                by_task[task] |= others["all"]
+            for task, others in score_predictions(predictions, None, self._audited).items():
+                by_task[task] |= others[subset]
             for name in self.metrics:
                 key = validation_key(name, subset)
                 values = {task: scored[name] for task, scored in by_task.items() if name in scored}
