@@ -1,5 +1,6 @@
-"""Filled-in sheets read back: each system's mean ratings, and how far the raters agree."""
+"""Filled-in sheets read back: each system's mean ratings, their gaps, and how far the raters agree."""
 
+import math
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
@@ -10,8 +11,11 @@ from statistics import fmean
 
 from sklearn.metrics import cohen_kappa_score
 
-from evaluation.ratings.criteria import SCALE
+from evaluation.published import Published, published_ratings
+from evaluation.ratings.criteria import CRITERIA, DIALOGUE_LEVEL, SCALE
+from evaluation.ratings.gaps import RatingGap, rating_gaps
 from evaluation.ratings.sheets import (
+    CONVERSATIONS,
     EMPTY_REPLY,
     KEY_FILE,
     KEY_FORMAT,
@@ -60,6 +64,8 @@ class RatingResults:
     means: dict[str, dict[str, dict[str, float]]]  # by task, system and criterion, with `n` rated items
     kappa: dict[str, float]  # by criterion and `overall`; absent where it is undefined
     unrated: dict[str, int]  # blank cells by sheet
+    gaps: dict[str, dict[str, list[RatingGap]]]  # by task and criterion
+    published: dict[str, list[Published]]  # by task
 
 
 def sheets_in(folder: Path) -> list[Path]:
@@ -84,10 +90,18 @@ def score_sheets(key: Key, sheets: Sequence[Path]) -> RatingResults:
         raise UserError(f"There are no ratings yet in {', '.join(raters)}.")
     groups = {**{name: [name] for name in key.criteria}, "overall": key.criteria}
     kappas = {name: _mean_kappa(list(raters.values()), criteria) for name, criteria in groups.items()}
+    means = _means(key, list(raters.values()))
     return RatingResults(
-        means=_means(key, list(raters.values())),
+        means=means,
         kappa={name: kappa for name, kappa in kappas.items() if kappa is not None},
         unrated={sheet: len(key.sources) * len(key.criteria) - len(rated) for sheet, rated in raters.items()},
+        gaps={
+            task: {
+                name: rating_gaps(_grades(key, list(raters.values()), task, name)) for name in key.criteria
+            }
+            for task in means
+        },
+        published={task: _published(task, key.criteria) for task in means},
     )
 
 
@@ -114,7 +128,7 @@ def read_ratings(sheet: Path, key: Key) -> Ratings:
 
 def read_texts(sheets: Sequence[Path], key: Key) -> dict[str, tuple[list[dict[str, str]], str]]:
     """Read each item's messages and reply. The key has no text, but an item's id is a hash of it."""
-    if any(task == "conversations" for sources in key.sources.values() for task, _ in sources):
+    if key.criteria == [criterion.name for criterion in CRITERIA[DIALOGUE_LEVEL]]:
         raise UserError(f"{key.path.parent} rates whole conversations, and metrics score single replies.")
     texts, changed = {}, {}
     for sheet in sheets:
@@ -159,6 +173,26 @@ def _means(key: Key, raters: Sequence[Ratings]) -> dict[str, dict[str, dict[str,
         system_means = {name: fmean(column) for name, column in columns.items() if column}
         means.setdefault(task, {})[system] = {"n": len(items), **system_means}
     return means
+
+
+def _grades(
+    key: Key, raters: Sequence[Ratings], task: str, criterion: str
+) -> dict[str, dict[str, list[float]]]:
+    """Collect each rater's grade by system and example, with NaN for a blank."""
+    grades: dict[str, dict[str, list[float]]] = {}
+    for item, sources in key.sources.items():
+        for item_task, system in sources:
+            if item_task == task:
+                given = [rater.get((item, criterion), math.nan) for rater in raters]
+                grades.setdefault(system, {})[key.examples[item]] = given
+    return grades
+
+
+def _published(title: str, criteria: Sequence[str]) -> list[Published]:
+    """Look up the papers' ratings for a title such as "dailydialog en-en"."""
+    corpus, _, task = title.rpartition(" ")
+    # Transcripts name no corpus, and only XDailyDialog's authors rated whole conversations.
+    return published_ratings("xdailydialog" if corpus == CONVERSATIONS else corpus, task, criteria)
 
 
 def _mean_kappa(raters: Sequence[Ratings], criteria: Sequence[str]) -> float | None:

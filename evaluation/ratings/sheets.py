@@ -18,6 +18,7 @@ from retort_core.files import atomic_path, write_json, write_text
 KEY_FORMAT = 1
 KEY_FILE = "key.json"
 SHEETS_FOLDER = "sheets"
+CONVERSATIONS = "conversations"  # what a key names in place of a corpus, for transcripts
 EMPTY_REPLY = "(empty reply)"
 ROLE_LABELS = {"user": "A", "assistant": "B", "system": "Background (not spoken)", "tool": "Tool output"}
 

@@ -13,6 +13,7 @@ from datamodules.corpora.custom.values import (
     id_of,
     list_in,
     number_of,
+    repaired,
     shown,
     structure_in,
     text_of,
@@ -98,7 +99,7 @@ def _rated(where: str, record: Record, fields: Mapping[str, str]) -> tuple[str, 
     values = {name: record.get(fold_name(field)) for name, field in fields.items()}
     if (turns := list_in(values["context"])) is None:
         turns = [line for line in text_of(values["context"]).splitlines() if line.strip()]
-    context = [text_of(turn).strip() for turn in turns]
+    context = [repaired(text_of(turn)).strip() for turn in turns]
     if not any(context):
         raise BadRecord(f"the {record.written_name(fields['context'])} is blank.")
     given = structure_in(values["rating"], of_numbers=True)
@@ -109,7 +110,7 @@ def _rated(where: str, record: Record, fields: Mapping[str, str]) -> tuple[str, 
         raise BadRecord(f"the {field} must be a number, or a list with each rater's, not {shown(given)}.")
     ratings = [number for number in numbers if number is not None]
     references = [text for name in _REFERENCES for text in references_in(where, values.get(name))]
-    reply = text_of(values["reply"]).strip()
+    reply = repaired(text_of(values["reply"])).strip()
     return id_of(values.get("set")) or "all", Rated("", context, reply, references, ratings)
 
 

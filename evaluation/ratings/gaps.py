@@ -1,0 +1,76 @@
+"""Gaps between systems' mean ratings, with confidence intervals over both examples and raters."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations
+
+import numpy as np
+
+from evaluation.ratings.criteria import SCALE
+from evaluation.significance import FEWEST_DIALOGUES, Difference, Variance, holm
+
+Grades = Mapping[str, Sequence[float]]  # one system's, by example: each rater's grade, or NaN for a blank
+
+
+@dataclass(frozen=True)
+class RatingGap:
+    """One system's mean rating minus another's. With too few ratings, it has no interval and no p-value."""
+
+    system: str
+    against: str
+    gap: float
+    raters: int
+    low: float | None = None  # of the 95% confidence interval
+    high: float | None = None
+    p: float | None = None
+
+
+def rating_gaps(systems: Mapping[str, Grades]) -> list[RatingGap]:
+    """Compare each pair of systems under one criterion. Holm's method corrects p for the number of pairs."""
+    gaps = [gap for against, system in combinations(systems, 2) if (gap := _gap(systems, system, against))]
+    corrected = iter(holm([gap.p for gap in gaps if gap.p is not None]))
+    return [gap if gap.p is None else replace(gap, p=next(corrected)) for gap in gaps]
+
+
+def _gap(systems: Mapping[str, Grades], system: str, against: str) -> RatingGap | None:
+    sides = [systems[system], systems[against]]
+    # An example that is blank for one side counts for neither. Whole conversations are not paired at all.
+    blank = {example for side in sides for example, grades in side.items() if np.isnan(grades).all()}
+    examples = [sorted(side.keys() - blank) for side in sides]
+    if not all(examples):
+        return None
+    grades = [np.array([side[name] for name in names]) for side, names in zip(sides, examples, strict=True)]
+    dialogues = [np.array([name.partition(":")[0] for name in names]) for names in examples]
+    raters = np.flatnonzero(np.isfinite(np.concatenate(grades)).any(axis=0))
+    result = RatingGap(system, against, float(np.subtract(*map(_mean, grades))), len(raters))
+    if min(len(set(names)) for names in dialogues) < FEWEST_DIALOGUES:
+        return result
+
+    every_dialogue = np.unique(np.concatenate(dialogues))
+    without_each = [_means_without(*side, every_dialogue) for side in zip(grades, dialogues, strict=True)]
+    variances = [_jackknife(np.subtract(*without_each))]
+    if len(raters) > 1:
+        means = [[_mean(np.delete(side, rater, axis=1)) for rater in raters] for side in grades]
+        variances.append(_jackknife(np.subtract(*means)))
+    if not np.isfinite(variances).all():  # one rater gave all of a system's ratings, and others the rest
+        return result
+    difference = Difference.tested(result.gap, variances, of_methods=False)
+    low, high = np.clip(difference.interval, SCALE[0] - SCALE[-1], SCALE[-1] - SCALE[0]).tolist()
+    return replace(result, low=low, high=high, p=difference.p_value)
+
+
+def _mean(grades: np.ndarray) -> float:
+    """Average (examples, raters) over the raters first, so that each rated example counts once."""
+    rated = grades[np.isfinite(grades).any(axis=1)]
+    return float(np.nanmean(rated, axis=1).mean()) if len(rated) else np.nan
+
+
+def _means_without(grades: np.ndarray, dialogues: np.ndarray, left_out: np.ndarray) -> np.ndarray:
+    """Give the mean rating without each dialogue of `left_out` in turn."""
+    is_kept = dialogues != left_out[:, None]
+    return is_kept @ np.nanmean(grades, axis=1) / is_kept.sum(axis=1)
+
+
+def _jackknife(gaps: np.ndarray) -> Variance:
+    """Estimate a gap's variance from its values without each unit in turn."""
+    return Variance(float(np.var(gaps)) * (len(gaps) - 1), len(gaps) - 1)
