@@ -18,6 +18,7 @@ from evaluation.training_text import TrainingText
 from retort.config.values import Values
 from retort.run.extra_metrics import recorded_metrics
 from retort.run.folder import SCORES_FORMAT
+from retort.run.reference_tokens import with_reference_tokens
 from retort.run.system import System
 from retort_core.errors import UserError
 from retort_core.files import text_hash
@@ -114,6 +115,7 @@ def scored(
 
     A score that cannot be worked out again, for want of code or corpus, stays if its examples have.
     """
+    earlier = with_reference_tokens(run, earlier, next(iter(systems.values())))
     training = TrainingText(run.divided.training_text()) if run.folder.corpus.is_file() else None
     content = {"format": SCORES_FORMAT, **earlier, "systems": {}}
     for system, predictions in systems.items():
