@@ -72,7 +72,8 @@ def study(
         raise UserError(f"{out} holds no finished run of this study, with these settings.")
     if failed := [] if report else [run for run in conduct.left if not run.is_done]:
         for run in failed:
-            log.error("%s did not finish. See %s.", run.title, run.folder.logs)
+            where = f" See {run.folder.logs}." if run.folder.logs.is_dir() else ""
+            log.error("%s did not finish.%s", run.title, where)
         raise typer.Exit(1)
 
 

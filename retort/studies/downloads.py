@@ -1,18 +1,41 @@
-"""What a run would have to download, which `--plan` never does."""
+"""What a study has to download. `--plan` never does so, and `--slurm` does so before it submits jobs."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from huggingface_hub import try_to_load_from_cache
 
+from datamodules.settings import Task
 from retort.studies.corpora import unfetched_corpus
-from retort.studies.runs import StudyRun
+from retort.studies.runs import StudyRun, naming
+from retort_core.hub import download
+
+
+def download_models(runs: Sequence[StudyRun]) -> None:
+    """Cache the models that the runs will load. Checking a run has loaded its other metrics' models."""
+    row_by_model = {model: run.row for run in runs for model in _models_of(run)}
+    for (name, revision), row in row_by_model.items():
+        with naming(row):
+            download(name, revision)
+
+
+def _models_of(run: StudyRun) -> list[tuple[str, str | None]]:
+    """Return the name and revision of the run's pretrained model, and of BERTScore's default models."""
+    models, settings = [], run.values["model"]
+    if settings["pretrained"] and not run.replies:
+        models.append((settings["pretrained"], settings["revision"]))
+    if "bertscore" in run.values["metrics"] and not run.values["metrics"]["bertscore"]["model"]:
+        from evaluation.learned.bertscore import default_model
+
+        models += [(default_model(Task.parse(task).response), None) for task in run.values["data"]["tasks"]]
+    return models
 
 
 def awaits_download(run: StudyRun) -> str | None:
     """The name of the run's corpus or model, if this machine has yet to fetch it."""
-    pretrained = run.values["model"]["pretrained"]
-    return unfetched_corpus(run.values) or (pretrained if _is_unfetched(pretrained) else None)
+    pretrained, revision = run.values["model"]["pretrained"], run.values["model"]["revision"]
+    return unfetched_corpus(run.values) or (pretrained if _is_unfetched(pretrained, revision) else None)
 
 
 def with_metrics_at_hand(run: StudyRun) -> StudyRun:
@@ -24,10 +47,10 @@ def with_metrics_at_hand(run: StudyRun) -> StudyRun:
     return replace(run, values=run.values | {"metrics": metrics})
 
 
-def _is_unfetched(model: object) -> bool:
+def _is_unfetched(model: object, revision: str | None = None) -> bool:
     try:
         return isinstance(model, str) and not (
-            Path(model).exists() or try_to_load_from_cache(model, "config.json")
+            Path(model).exists() or try_to_load_from_cache(model, "config.json", revision=revision)
         )
     except ValueError:  # it is no Hub id either, which the checks will say
         return False

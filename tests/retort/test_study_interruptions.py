@@ -1,19 +1,16 @@
 """Studies that are killed, and whose SLURM jobs are requeued, against the unbroken study."""
 
 import os
-import shutil
 import signal
-import socket
 import subprocess
 import time
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from contextlib import contextmanager
 
 import pytest
 
 from retort.run.folder import RunFolder
 from tests.retort.real_runs import ROOT, command, retort
+from tests.retort.slurm_cluster import slurm_cluster
 from tests.retort.small_studies import study_file, study_here
 
 pytestmark = pytest.mark.slow
@@ -76,61 +73,9 @@ def test_a_study_that_is_killed_three_times_gives_the_unbroken_table(tmp_path):
     assert knn.best_checkpoint.samefile(plain.best_checkpoint)
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
-
-
 @pytest.fixture
-def short_path():
-    """SLURM's sockets lie in its spool folder, and a socket's path has at most 108 characters."""
-    with TemporaryDirectory(dir="/tmp") as folder:
-        yield Path(folder)
-
-
-@pytest.fixture
-def slurm(tmp_path, short_path, monkeypatch):
-    """A cluster of this one machine. It has no authentication, so it listens only on 127.0.0.1."""
-    if not (shutil.which("slurmctld") and shutil.which("slurmd") and os.geteuid() == 0):
-        pytest.skip("it needs root, and Debian's slurmctld, slurmd and slurm-client")
-    home = tmp_path / "cluster"
-    home.mkdir()
-    settings = {
-        "ClusterName": "test",
-        "SlurmctldHost": "localhost(127.0.0.1)",
-        "SlurmctldPort": free_port(),
-        "SlurmdPort": free_port(),
-        "CommunicationParameters": "NoInAddrAny,NoCtldInAddrAny",
-        "SlurmUser": "root",
-        "AuthType": "auth/none",
-        "CredType": "cred/none",
-        "ProctrackType": "proctrack/linuxproc",
-        "TaskPlugin": "task/none",
-        "MpiDefault": "none",
-        "SelectType": "select/cons_tres",
-        "SelectTypeParameters": "CR_CPU",
-        "SlurmdParameters": "config_overrides",
-        "StateSaveLocation": home,
-        "SlurmdSpoolDir": short_path,
-        "SlurmctldPidFile": home / "slurmctld.pid",
-        "SlurmdPidFile": home / "slurmd.pid",
-        "SlurmctldLogFile": home / "slurmctld.log",
-        "SlurmdLogFile": home / "slurmd.log",
-        "AuthInfo": "cred_expire=5",  # which a requeued job waits out
-        "SchedulerParameters": "sched_interval=1,batch_sched_delay=0",
-        "NodeName": "localhost NodeAddr=127.0.0.1 CPUs=2",
-        "PartitionName": "all Nodes=localhost Default=YES",
-    }
-    (home / "slurm.conf").write_text("".join(f"{key}={value}\n" for key, value in settings.items()))
-    monkeypatch.setenv("SLURM_CONF", str(home / "slurm.conf"))
-    with ExitStack() as daemons:
-        for words in (["slurmctld", "-D"], ["slurmd", "-D", "-N", "localhost"]):
-            daemon = daemons.enter_context(
-                subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-            )
-            daemons.callback(daemon.terminate)
-        daemons.callback(subprocess.run, ["scancel", "--signal=KILL", "--full", "--user=root"])
-        wait_until(lambda: "idle" in subprocess.getoutput("sinfo --noheader --format=%t").split(), daemon)
+def slurm():
+    with slurm_cluster():
         yield
 
 
