@@ -16,6 +16,7 @@ class CoherenceOptions:
 
 class Coherence(Metric):
     title, heading = "Coherence", "coher-\nence"
+    value_range = (0, 100)
 
     def __init__(self, options: CoherenceOptions) -> None:
         if options.judge is None:
@@ -34,3 +35,7 @@ class Coherence(Metric):
         contexts, texts = [row.utterances for row in answers], [row.prediction for row in answers]
         scores = iter(judge.scores(contexts, texts) if answers else ())
         return [next(scores) if row.utterances else None for row in replies]
+
+    def counts(self, replies: Replies) -> list[tuple[float, int]]:
+        """Count openings as no example at all. As missing values, they could always reverse a gap."""
+        return [(0, 0) if value is None else (value, 1) for value in self.values(replies)]

@@ -1,16 +1,21 @@
 """Grounding, such as a system prompt, is never taken for something that a speaker said."""
 
+import csv
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 
 from datamodules.audit.audited import AuditedCorpus
 from datamodules.dialogue import Dialogue
+from evaluation import significance
 from evaluation.judge.judge import Judge
 from evaluation.learned.coherence import Coherence, CoherenceOptions
 from evaluation.metric import Replies
+from retort.commands.compare import compare
 from retort.commands.outside import examples
+from retort.commands.ratings import export
 from retort.config.composition import compose_config
 from retort.config.overrides import parse_overrides
 from retort.config.typed import typed_config
@@ -83,10 +88,35 @@ def test_baselines_go_by_what_was_said(run):
     assert replies(run.folder, "copy")[:2] == ["At noon.", "Welcome aboard."]
 
 
+def test_rating_sheets_and_listed_replies_set_the_grounding_apart(run, tmp_path):
+    command_output(export, run.folder.path, "--out", tmp_path / "out", "--raters", 1)
+    with (tmp_path / "out" / "sheets" / "rater-1.csv").open(encoding="utf-8-sig", newline="") as sheet:
+        lines = {line for row in csv.DictReader(sheet) for line in row["context"].splitlines()}
+    assert lines == {f"Background (not spoken): {PROMPT}", "A: When is low tide?", "A: Is it windy?"}
+
+    listed = command_output(compare, run.folder.path, "--replies", 3, "--format", "csv")
+    assert {row["source"] for row in csv.DictReader(listed.splitlines()) if row["text"] == PROMPT} == {
+        "grounding"
+    }
+
+
 def test_coherence_scores_a_reply_against_what_was_said(run):
     said = Judge.open(JUDGE)[0].scores([["When is low tide?"], ["Is it windy?"]], ["Soon.", "No."])
     values = Coherence(CoherenceOptions(str(JUDGE))).values(Replies(run.predictions("model")))
     assert values == [pytest.approx(said[0], abs=1e-3), None, pytest.approx(said[1], abs=1e-3)]
+
+
+def test_openings_do_not_hide_a_gap_in_coherence(run, monkeypatch):
+    monkeypatch.setattr(Judge, "scores", lambda _, contexts, texts: [40.0 + len(text) for text in texts])
+    metrics = {"coherence": Coherence(CoherenceOptions(str(JUDGE)))}
+    rows = [replace(row, id=f"{number}:1") for number, row in enumerate(run.predictions("model") * 8)]
+    short, long = (
+        significance.estimates(
+            [significance.DialogueCounts.of([replace(row, prediction=text) for row in rows], metrics)]
+        )["coherence"]
+        for text in ("No.", "Not before noon.")
+    )
+    assert significance.compare_estimates(long, short, value_range=(0, 100)).p_value < 0.05
 
 
 def test_a_judge_trains_on_what_was_said():

@@ -1,5 +1,6 @@
 """Dialogues of one conversation are one unit in the bootstrap, and leak if training has any of them."""
 
+import gzip
 import json
 import random
 from itertools import chain
@@ -12,6 +13,7 @@ from retort.config.overrides import parse_overrides
 from retort.jobs.importing import import_replies
 from retort.run.run import Run
 from tests.retort.made_up_runs import command_output, compared
+from tests.retort.small_studies import results, study_file, study_here
 
 pytestmark = pytest.mark.usefixtures("without_report")
 
@@ -72,7 +74,7 @@ def test_groups_are_stored_and_audited_again_but_change_no_hash(divided, tmp_pat
 def interval(folder, conversations, size):
     """A system gets some conversations all right and the others all wrong."""
     is_right = random.Random(0).choices([True, False], k=conversations)
-    test = [pairs(f"t{number}", size) for number in range(conversations)]
+    test = [pairs(f"talk{number}", size) for number in range(conversations)]
     settings = corpus(folder / "data", train=pairs("a", 3), valid=pairs("b", 2), test=chain(*test))
     replies = [
         pair["response"] if right else "not this"
@@ -88,6 +90,17 @@ def test_more_pairs_from_the_same_conversations_do_not_narrow_an_interval(tmp_pa
     assert len(single) == 2 and interval(tmp_path / "several", conversations=20, size=5) == pytest.approx(
         single
     )
+
+
+def test_a_study_resamples_the_same_groups_and_keeps_no_id(tmp_path):
+    expected = interval(tmp_path, conversations=12, size=3)
+    settings = {"data": "custom", "data.root": str(tmp_path / "data"), "data.limit": None}
+    rows = {"Mine": {"replies": [str(tmp_path / "replies.txt")]}}
+    study_here(study_file(tmp_path, settings=settings, rows=rows), tmp_path / "out")
+    line = results(tmp_path / "out")["en-en", "all", "Mine", "f1_word"]
+    assert [float(line["low"]), float(line["high"])] == pytest.approx(expected)
+    (kept,) = (tmp_path / "out" / "scores" / "Mine").rglob("*.gz")
+    assert b"talk0" not in gzip.decompress(kept.read_bytes())
 
 
 def test_too_few_conversations_get_no_interval_however_many_pairs_they_have(tmp_path):

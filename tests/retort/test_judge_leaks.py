@@ -17,6 +17,7 @@ from retort.run.run import Run
 from retort_core.files import read_json
 from tests.retort.made_up_runs import command_output, compared
 from tests.retort.real_runs import ROOT, curves, train_here
+from tests.retort.small_studies import results, study_file, study_here
 from tests.retort.test_leaks import chats, own_corpus, reworded
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_report")]
@@ -72,6 +73,15 @@ def test_coherence_has_subsets_of_its_own_in_scores_and_comparisons(data, traine
         assert float(line["score"]) == pytest.approx(fmean(values[first:]), abs=1e-3)
     assert len({round(stored[subset]["coherence"], 3) for subset in stored}) == 3
     assert any("4 of the test dialogues" in note for note in Run.open(run.path).results.notes)
+
+
+def test_a_study_gives_coherence_the_same_subsets(data, trained, tmp_path):
+    expected = scores(imported(tmp_path, *data["run"], *coherence(trained)))["novel"]["coherence"]
+    settings = dict(word.split("=") for word in [*data["run"], *coherence(trained)])
+    rows = {"Mine": {"replies": [str(tmp_path / "replies.txt")]}}
+    study_here(study_file(tmp_path, settings=settings, rows=rows), tmp_path / "out")
+    line = results(tmp_path / "out")["en-en", "novel", "Mine", "coherence"]
+    assert float(line["score"]) == pytest.approx(expected, abs=1e-3)
 
 
 def test_a_judge_without_its_text_finds_nothing_novel_unless_it_has_the_runs_data(data, trained, tmp_path):
