@@ -103,25 +103,6 @@ def metric_grid(run: Results, metric: str) -> Grid:
     return Grid(f"{run.name}, {run.metrics_of('model')[metric].title}", ["System", *SUBSETS], lines)
 
 
-def rating_grids(
-    means: Mapping[str, Mapping[str, Mapping[str, float]]],
-    kappa: Mapping[str, float],
-    criteria: Sequence[str],
-) -> list[Grid]:
-    """One grid per task, of each system's mean ratings, then one of the raters' agreement."""
-    grids = []
-    for task, systems in means.items():
-        lines = [
-            Line([system, f"{figures['n']:,}", *(score_text(figures.get(name)) for name in criteria)])
-            for system, figures in systems.items()
-        ]
-        grids.append(Grid(f"{task}, mean ratings from 0 to 2", ["System", "rated", *criteria], lines))
-    if kappa:
-        lines = [Line([name, score_text(value)]) for name, value in kappa.items()]
-        grids.append(Grid("Agreement of the raters", ["Criterion", "weighted kappa"], lines))
-    return grids
-
-
 def agreement_grid(
     name: str, replies: int, found: Mapping[str, "Correlation"], titles: Mapping[str, str]
 ) -> Grid:
