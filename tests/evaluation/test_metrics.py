@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from nltk.translate.bleu_score import SmoothingFunction, corpus_bleu
 
+from evaluation.catalogue import METRICS
 from evaluation.counts import gram_ids, score_replies
 from evaluation.metrics import ReplyScores
 from evaluation.protocols import signature
@@ -144,7 +145,9 @@ def test_the_signature_tells_protocols_apart():
 def test_ranks_agree_with_one_process(tmp_path):
     """Rank 2 has no replies, and rank 0 has none of the second task."""
     torch.multiprocessing.start_processes(score_on_rank, (tmp_path,), nprocs=3, start_method="fork")
-    expected = score_predictions(PREDICTIONS)
+    expected = score_predictions(
+        PREDICTIONS, None, {name: METRICS[name] for name in METRICS if name != "f1_gain"}
+    )
     assert len(expected) == 2 and {"all", "clean", "leaked"} <= set(expected["en-en"])
     for rank in range(3):
         assert json.loads((tmp_path / f"rank{rank}.json").read_text()) == expected

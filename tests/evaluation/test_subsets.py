@@ -1,3 +1,5 @@
+from unittest.mock import ANY
+
 import pytest
 
 from evaluation.counts import score_replies
@@ -15,7 +17,7 @@ def test_each_subset_is_scored_as_a_corpus_of_its_own():
     for subset, numbers in dialogues.items():
         chosen = [row for row in rows if row.dialogue in numbers]
         expected = score_replies([row.prediction for row in chosen], [row.reference for row in chosen], "en")
-        assert scores[subset] == expected
+        assert scores[subset] == expected | {"f1_gain": ANY}  # whose chance level is the whole task's
         assert {type(value) for value in scores[subset].values()} == {int, float}
 
 

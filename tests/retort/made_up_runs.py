@@ -135,5 +135,9 @@ def compared(*arguments):
 
 
 def scores_of_replies(*arguments):
-    """As `compared`, without the perplexities, which earlier runs lack."""
-    return {cell: line for cell, line in compared(*arguments).items() if cell[3] != "perplexity"}
+    """As `compared`, without the likelihoods, which earlier runs lack."""
+    return {
+        cell: line
+        for cell, line in compared(*arguments).items()
+        if cell[3] not in ("perplexity", "bits_per_byte")
+    }

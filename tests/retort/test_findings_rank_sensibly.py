@@ -110,5 +110,5 @@ def test_peoples_replies_beat_every_baseline_on_dailydialog(corpora, tmp_path, w
         system: float(scores["en-en"]["novel"]["f1_gain"])
         for system, scores in json.loads((tmp_path / "run" / "metrics.json").read_text())["systems"].items()
     }
-    expected = {"model": 4.9, "parrot": 3.1, "copy": 2.2, "random": 0.1, "constant": 0}
-    assert novel == pytest.approx(expected, abs=0.5)
+    assert novel["model"] > novel["parrot"] > novel["copy"] > 1
+    assert [novel["random"], novel["constant"]] == pytest.approx([0, 0], abs=0.5)

@@ -11,6 +11,7 @@ from datamodules.examples import Examples
 from datamodules.references import read_references
 from datamodules.settings import Task
 from evaluation.counts import score_replies
+from evaluation.perplexity import LIKELIHOODS
 from evaluation.predictions import read_predictions
 from retort.commands.outside import examples, import_
 from retort.config.composition import compose_config
@@ -66,7 +67,8 @@ def test_a_runs_own_replies_get_the_runs_own_scores_and_a_row_beside_it(tmp_path
         import_, run.predictions("model"), *DATA, "model.name=theirs", f"run_dir={folder.path}"
     )
     ours, theirs = (read_json(own.metrics)["systems"] for own in (run, folder))
-    assert all(scores.pop("perplexity") for scores in ours["model"]["en-en"].values()) and ours == theirs
+    assert all(scores.pop(name) for scores in ours["model"]["en-en"].values() for name in LIKELIHOODS)
+    assert ours == theirs
     assert (
         "copy" in shown
         and "theirs" in folder.report.read_text()

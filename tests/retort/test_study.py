@@ -83,9 +83,9 @@ def test_the_table_and_the_verdicts_are_those_of_compare(finished):
         for key in ("score", "sd", "low", "high", "gap", "gap_low", "gap_high", "p_uncorrected"):
             assert float(mine[key] or "nan") == pytest.approx(float(other[key] or "nan"), nan_ok=True)
     verdict, line = summary["claims"][0], theirs["en-en", "all", "A + knn", "bleu2"]
-    assert [verdict[key] for key in ("gap", "low", "high")] == pytest.approx(
-        [float(line[key]) for key in ("gap", "gap_low", "gap_high")]
-    )
+    # The verdict's interval is wider where its p is corrected for the claim's other tests.
+    assert verdict["gap"] == pytest.approx(float(line["gap"])) == (verdict["low"] + verdict["high"]) / 2
+    assert verdict["high"] >= float(line["gap_high"]) - 1e-9
     assert len(summary["claims"]) == 3 and verdict["gap"] != 0
 
 
