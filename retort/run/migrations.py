@@ -45,6 +45,13 @@ _FIRST_LOST = (
     "An ancestor run's training data is gone, so it is unknown whether the model saw the novel dialogues."
 )
 _FIRST_BLEURT = {"title": "BLEURT", "higher_is_better": True, "tested": False, "is_mean": True}
+_BERTSCORE = "evaluation.learned.bertscore.BertScore"
+# The ranges of the built-in learned metrics, which formats 1 to 4 did not record.
+_VALUE_RANGES = {
+    _BERTSCORE: [-100, 100],
+    "evaluation.learned.coherence.Coherence": [0, 100],
+    "evaluation.learned.llm_judge.LlmJudge": [0, 2],
+}
 _FIRST_TOKENS = "|tok:words|"  # which cut words at combining marks, and kept a run of kana whole
 
 
@@ -85,6 +92,9 @@ def read_config(path: Path) -> Values:
         if saved["data"].get("reader") == "datamodules.corpora.custom.read":
             earlier["data"] |= _EARLIER_READING
             saved["data"]["respond_as"] = saved["data"].get("respond_as") or "any"
+    if "revision" not in saved.get("model", {}):  # formats 1 to 4
+        for options in saved.get("metrics", {}).values():
+            _name_bertscore_layer(options or {})
     if "adaptive" in saved.get("knn", {}):
         saved["knn"] = _with_mixer(saved["knn"])
     values = merged(asdict(Config()), merged(earlier, saved))
@@ -92,6 +102,15 @@ def read_config(path: Path) -> Values:
     if not isinstance(values["data"]["references"], str):  # a reader's own option could have this name
         values["data"]["references"] = None
     return values
+
+
+def _name_bertscore_layer(options: Values) -> None:
+    """Write down the last layer, which earlier releases took for a model with no tuned layer."""
+    if options.get("_target_") == _BERTSCORE and options.get("model") and options.get("layer") is None:
+        from evaluation.learned.bertscore import LAYERS  # which loads torch
+
+        if Path(options["model"]).name not in LAYERS:
+            options["layer"] = -1
 
 
 def _with_mixer(knn: Values) -> Values:
@@ -250,6 +269,9 @@ class OlderRun(Run):
         scores = super().scores()
         if model := scores.pop("bleurt_model", None):
             scores["metrics"] = {"bleurt": _FIRST_BLEURT | {"identity": model}} | scores.get("metrics", {})
+        for metric in scores.get("metrics", {}).values():
+            if value_range := _VALUE_RANGES.get(metric.get("settings", {}).get("_target_")):
+                metric.setdefault("value_range", value_range)
         stored = [system for system in scores["systems"] if self.folder.predictions(system).exists()]
         if not self._has_corpus or not stored:
             return {}, scores
