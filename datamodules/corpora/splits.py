@@ -7,6 +7,7 @@ Units that nearly copy each other form a cluster, which follows one of its membe
 
 import hashlib
 import logging
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -131,6 +132,7 @@ def _sides(units: Sequence[Sequence[Dialogue]], seed: int, carved: int) -> tuple
 def _digest(dialogue: Dialogue, seed: int) -> bytes:
     """Hash the group or the text. The text is the audit's, so all languages of a corpus split alike."""
     key = "\n".join(judged_text(dialogue)) if dialogue.group is None else dialogue.group
+    key = unicodedata.normalize("NFKC", key)  # editors differ in how they save accents and spaces
     return hashlib.blake2b(f"{seed}\n{key}".encode(), digest_size=24).digest()
 
 

@@ -143,6 +143,16 @@ def test_removing_adding_and_reordering_lines_moves_no_other_dialogue(write, nam
         assert [key for key in before if after.get(key, before[key]) != before[key]] == []
 
 
+def test_the_way_that_accents_and_spaces_are_saved_moves_no_dialogue():
+    def test_split(words):
+        pool = [Dialogue({"en": (f"{words} q{number}", f"a{number}")}) for number in range(50)]
+        return [
+            one.utterances["en"][1] for one in complete_splits({"train": pool}, 0, "chats").splits["test"]
+        ]
+
+    assert test_split("un caf\xe9") == test_split("un\xa0cafe\u0301")
+
+
 def test_a_group_stays_where_it_is_when_some_of_its_records_go(write):
     before = split_of_each(read_root(write({"a.jsonl": lines(pairs(200))})))
     after = split_of_each(read_root(write({"a.jsonl": lines(pairs(200)[1::2])})))

@@ -56,6 +56,6 @@ def test_bad_settings_name_their_key(key, value):
 
 def test_the_real_files_give_train_from_valid_and_keep_test(corpora):
     corpus = read(corpora / "opensubtitles")
-    assert [len(split) for split in corpus.splits.values()] == [1794, 206, 2000]
+    assert [len(split) for split in corpus.splits.values()] == [1791, 209, 2000]
     assert sum(map(len, corpus.splits["test"])) == 14_572
     assert "no train split" in corpus.notes[0]

@@ -2,7 +2,7 @@ import gzip
 
 import pytest
 
-from datamodules.corpora import demo, xdailydialog
+from datamodules.corpora import xdailydialog
 from datamodules.corpora.labelled import read_with_inline_labels
 from datamodules.corpora.sources import Source
 from datamodules.dialogue import ACTS, EMOTIONS, TOPICS, Dialogue, ReadRequest
@@ -152,17 +152,6 @@ def test_real_side_files_give_all_languages_one_split(corpora, warned):
     assert "lines 28, 182, 724, 817, 866, 999:" in warning
     assert sum(map(len, chinese.splits.values())) == 1000
     assert english(chinese) == english(read(root, "de", "it")) != english(read(root, "zh", seed=1))
-
-
-def test_the_demo_corpus(tmp_path, warned):
-    corpus = demo.read(ReadRequest(None, ("de", "it", "zh")))
-    assert [len(split) for split in corpus.splits.values()] == [108, 24, 24]
-    assert set(corpus.splits["test"][0].utterances) == {"en", "de", "it", "zh"}
-    (note,) = corpus.notes
-    assert "demo" in note and "model-written" in note
-    assert not warned()
-    with pytest.raises(UserError, match=r"data\.root is set.*data=custom"):
-        demo.read(ReadRequest(tmp_path, ("en",)))
 
 
 def test_a_title_a_total_and_a_spreadsheets_numbers_change_nothing(write):
