@@ -1,7 +1,7 @@
 """`retort ratings`: blind sheets out, means and agreement in."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +9,7 @@ import typer
 from rich.console import Console
 
 from evaluation.ratings.criteria import CRITERIA, DIALOGUE_LEVEL
-from evaluation.ratings.sheets import KEY_FILE, SHEETS_FOLDER, write_sheets
+from evaluation.ratings.sheets import CONVERSATIONS, KEY_FILE, SHEETS_FOLDER, write_sheets
 from retort_core.errors import require, require_choice
 
 app = typer.Typer(help="Human evaluation: write blind rating sheets, and score them.", no_args_is_help=True)
@@ -35,6 +35,7 @@ def export(
     seed: Annotated[int, typer.Option(help="Chooses the examples and the orders.")] = 0,
 ) -> None:
     """Write blind, shuffled sheets with either paper's criteria, and a separate key."""
+    from datamodules.settings import Task
     from evaluation.subsets import SUBSETS
     from retort.reports.rating_candidates import sample_conversations, sample_replies
     from retort.reports.runs import open_results
@@ -45,6 +46,10 @@ def export(
     require(raters > 0, "--raters", raters, "1 or more")
     if criteria == DIALOGUE_LEVEL:
         candidates = sample_conversations([path.expanduser() for path in runs], samples, seed)
+        if task:
+            require(len(task) == 1, "--task", ", ".join(task), "the one task of all the conversations")
+            title = f"{CONVERSATIONS} {Task.parse(task[0])}"
+            candidates = [replace(candidate, task=title) for candidate in candidates]
     else:
         candidates = sample_replies(open_results(runs), system or [], task or [], subset, samples, seed)
     rows = write_sheets(out.expanduser(), candidates, criteria, raters, seed)
@@ -64,11 +69,11 @@ def score(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON alone.")] = False,
 ) -> None:
-    """Read filled-in sheets, and give each system's means and the raters' weighted kappa."""
+    """Read filled-in sheets, and give each system's means, the gaps between them, and the raters' kappa."""
     from evaluation.ratings.scoring import Key, score_sheets, sheets_in
     from retort.reports.display import plain
     from retort.reports.formats import TerminalTable
-    from retort.reports.layout import rating_grids
+    from retort.reports.rating_tables import rating_grids
 
     key = Key.in_folder(folder.expanduser())
     # A sheet that is named twice would agree with itself.
@@ -78,8 +83,10 @@ def score(
         typer.echo(json.dumps(asdict(results), indent=2))
         return
     console = Console()
-    for grid in rating_grids(results.means, results.kappa, key.criteria):
+    for grid in rating_grids(results, key.criteria):
         console.print(TerminalTable(grid))
+        if grid.legend:
+            console.print(plain(grid.legend))
         console.print()
     if not results.kappa:
         console.print("There is no kappa: it needs two raters, and more than one grade between them.")
