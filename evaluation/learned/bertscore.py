@@ -16,7 +16,7 @@ from transformers import GPT2Tokenizer, RobertaTokenizer
 from evaluation.learned.pairs import PairMetric
 from evaluation.learned.pretrained import best_device, fingerprint, load_pretrained, located, tokenized
 from evaluation.metric import Replies
-from retort_core.errors import require
+from retort_core.errors import UserError, require
 
 # The package's choices: a model for each language, and the layer that it tuned for each model.
 _MULTILINGUAL = "google-bert/bert-base-multilingual-cased"
@@ -58,12 +58,13 @@ def default_model(language: str) -> str:
 @dataclass
 class BertScoreOptions:
     model: str | None = None  # null: by the replies' language
-    layer: int | None = None  # null: the model's entry in LAYERS, or else its last
+    layer: int | None = None  # null: the model's entry in LAYERS. -1: its last
     batch_size: int = 64
 
 
 class BertScore(PairMetric):
     title = "BERTScore"
+    value_range = (-100, 100)
 
     def __init__(self, options: BertScoreOptions) -> None:
         super().__init__(options.batch_size)
@@ -81,7 +82,14 @@ class BertScore(PairMetric):
         is_encoder = not getattr(self.model.config, "is_encoder_decoder", False)
         require(is_encoder, "metrics.bertscore.model", name, "an encoder, such as BERT")
         depth, asked = self.model.config.num_hidden_layers, self.options.layer
-        self.loaded, self.layer = name, LAYERS.get(PurePath(name).name, depth) if asked is None else asked
+        layer = LAYERS.get(PurePath(name).name) if asked is None else asked
+        if layer is None:
+            raise UserError(
+                f"BERTScore depends on the layer, and Retort knows no tuned layer for {name}. Set "
+                f"metrics.bertscore.layer, from 1 to {depth}. For example, roberta-large uses 17, "
+                "roberta-base 10 and bert-base-uncased 9."
+            )
+        self.loaded, self.layer = name, depth if layer == -1 else layer
         require(0 < self.layer <= depth, "metrics.bertscore.layer", self.layer, f"from 1 to {depth}")
         self._known.clear()
 

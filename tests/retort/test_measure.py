@@ -134,7 +134,8 @@ def test_runs_are_measured_together_and_judges_do_not_mix(encoder, coherence, tm
     ]
     paths = [run.path for run in runs]
     command_output(measure, *paths, *coherence)
-    command_output(measure, *paths, "metrics=bertscore", f"metrics.bertscore.model={encoder}")
+    bertscore_options = [f"metrics.bertscore.model={encoder}", "metrics.bertscore.layer=2"]
+    command_output(measure, *paths, "metrics=bertscore", *bertscore_options)
     table = compared(*paths)
     for name in ("coherence", "bertscore"):
         line = table["en-en", "novel", "tiny + knn", name]
@@ -266,7 +267,7 @@ def test_one_run_never_holds_the_scores_of_two_judges(own_judge, tmp_path, witho
 
 
 def test_bertscore_is_known_by_its_weights_and_layer(encoder, tmp_path):
-    def identity(folder, layer=None):
+    def identity(folder, layer=-1):
         return BertScore(BertScoreOptions(str(folder), layer)).identity
 
     copy = shutil.copytree(encoder, tmp_path / "copy")
