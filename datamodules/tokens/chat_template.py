@@ -19,6 +19,8 @@ THINK_TAGS = ("<think>", "</think>")
 _MARK = "Xq7Turn"  # stands for a turn's text
 _ESCAPE = "\ud800"  # a lone surrogate, which no text holds
 _DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+# For templates that print today's date. Llama 3's use this one where they cannot read the clock.
+_FIXED_DATE = date(2024, 7, 26)
 
 
 class Message(NamedTuple):
@@ -29,7 +31,7 @@ class Message(NamedTuple):
 def self_contained(template: str, special_tokens: Mapping[str, Any]) -> str:
     """The template with all that it reads besides the messages, so that a run's prompts never change."""
     head = [f"set {name} = {jinja_value(token)}" for name, token in special_tokens.items()]
-    dated = _DATE.sub(lambda call: jinja_value(date.today().strftime(call[2])), template)
+    dated = _DATE.sub(lambda call: jinja_value(_FIXED_DATE.strftime(call[2])), template)
     return "".join(f"{{%- {statement} %}}\n" for statement in head) + dated
 
 

@@ -1,7 +1,6 @@
 """Prompts and targets under model-written templates of the usual kinds, against `apply_chat_template`."""
 
 from dataclasses import replace
-from datetime import date
 from itertools import chain
 
 import numpy as np
@@ -90,6 +89,7 @@ def test_prompts_and_targets_are_the_templates_and_the_exports(pretrained, name)
     real = pretrained(name)
     tokenizer, split = encoded(real)
     exported = export_template(tokenizer, "", ["en"])
+    real.chat_template = real.chat_template.replace("strftime_now('%Y')", "2024")  # Retort's fixed date
     for turn, prompt, target in zip(CHAT.response_turns, *prompts_and_targets(split), strict=True):
         asking = {"conversation": messages(CHAT, turn), "add_generation_prompt": True}
         assert prompt == real.apply_chat_template(**asking)["input_ids"]
@@ -100,7 +100,7 @@ def test_prompts_and_targets_are_the_templates_and_the_exports(pretrained, name)
         assert target[-1] == tokenizer.layout.eos and tokenizer.decode([target]) == [
             CHAT.utterances["en"][turn]
         ]
-    assert "strftime_now(" not in exported and (str(date.today().year) in exported) == ("last" in name)
+    assert "strftime_now(" not in exported and ("2024" in exported) == ("last" in name)
 
 
 @pytest.mark.parametrize(
