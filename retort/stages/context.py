@@ -62,7 +62,7 @@ def check_context(
     true = scored("True contexts", data.batches("test", rows))
     other = scored("Shuffled contexts", data.batches("test", split=shuffled))
     nll = (-np.array(list(scores.values())) for scores in (true, other))
-    columns = (*nll, test.lengths()[rows, 1], test.examples.dialogue[rows])
+    columns = (*nll, test.lengths()[rows, 1], test.examples.units()[rows])
     return {
         str(task): {"subset": "novel", **context_use(*(column[np.isin(rows, chosen)] for column in columns))}
         for task, chosen in by_task.items()
