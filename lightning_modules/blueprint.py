@@ -42,9 +42,8 @@ class Blueprint:
     def build(self, backbone: StockBackbone) -> Any:
         blueprint = self.starting_from(backbone)
         if self.lora.enabled:
-            add_adapters(
-                backbone.model, self.lora, range(backbone.layout.first_new_id, len(backbone.tokenizer))
-            )
+            added_tokens = range(backbone.layout.first_new_id, len(backbone.tokenizer))
+            add_adapters(backbone.model, self.lora, added_tokens, backbone.layout.template_tokens or ())
         options = {} if self.options is None else {"options": self.options}
         method = self.method(backbone, self.optim, **options)
         method.blueprint = blueprint

@@ -18,6 +18,12 @@ from retort_core.text import closed_up
 
 _ROLE_PAIRS = {"start": ("system", "user", "assistant"), "system": ("user", "assistant")}
 _ROLE_PAIRS |= {"assistant": ("user",), "user": ("assistant",)}
+_SAMPLE_CHATS = (
+    ("user", "assistant"),
+    ("user", "assistant", "user"),
+    ("system", "user"),
+    ("user", "assistant", "tool"),
+)
 
 
 def causal_tokenizer(
@@ -66,6 +72,7 @@ def causal_tokenizer(
         chat_template=template,
         separators={key: list(map(tokenizer.token_to_id, names)) for key, names in pieces.items()} or None,
         closes_spaces=closes_spaces,
+        template_tokens=_template_tokens(tokenizer, template, end) if template else None,
     )
     return DialogueTokenizer(tokenizer.to_str(), layout)
 
@@ -77,6 +84,22 @@ def _around_plain_chat(template: str) -> tuple[list[str], list[str]]:
     if between is None or whole is None:
         raise UserError("The chat template of model.pretrained does not show each turn of a plain chat once.")
     return between, whole
+
+
+def _template_tokens(tokenizer: Tokenizer, template: str, end: str) -> list[int]:
+    """Return the ids of the special tokens and thought tags that the template writes or ends a reply with."""
+    frames = [
+        around_turns(template, roles, add_generation_prompt=roles[-1] != "assistant")
+        for roles in _SAMPLE_CHATS
+    ]
+    text = "".join(part for frame in frames for part in frame or ())
+    written = {tokenizer.token_to_id(end), *tokenizer.encode(text, add_special_tokens=False).ids}
+    tags = [tag for tag in THINK_TAGS if tag in template]
+    return [
+        number
+        for number, token in sorted(tokenizer.get_added_tokens_decoder().items())
+        if (token.special and number in written) or token.content in tags
+    ]
 
 
 def _with_special(tokenizer: Tokenizer, frame: str, spared: Sequence[str]) -> Tokenizer:

@@ -47,6 +47,8 @@ class TokenLayout:
     separators: dict[str, list[int]] | None = None
     closes_spaces: bool | None = None  # before punctuation, for a corpus that came tokenised
     leading_space: bool | None = None  # before each utterance, for `separators`
+    # The special tokens that the chat template writes. A base model may never have seen them.
+    template_tokens: list[int] | None = None
 
     @property
     def causal(self) -> bool:

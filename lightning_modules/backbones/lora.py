@@ -1,7 +1,7 @@
 """LoRA through `peft`, and a model's weights with its adapters merged in."""
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -14,7 +14,10 @@ from retort_core.devices import in_float32
 from retort_core.errors import UserError
 
 
-def add_adapters(model: Any, settings: LoraSettings, added_tokens: range) -> None:
+def add_adapters(
+    model: Any, settings: LoraSettings, added_tokens: Sequence[int], template_tokens: Sequence[int]
+) -> None:
+    """Freeze the model, and train adapters and the rows of the tokens that pretraining may not have seen."""
     from peft import LoraConfig, inject_adapter_in_model  # seconds that other runs need not spend
 
     from lightning_modules.backbones.token_rows import train_token_rows
@@ -30,7 +33,7 @@ def add_adapters(model: Any, settings: LoraSettings, added_tokens: range) -> Non
         if _has_a_row_per_token(model, own)
     ):
         raise UserError("lora.targets cannot name the embedding or the output layer, which may be tied.")
-    ids = torch.arange(8, device=model.device)[None]
+    ids = torch.tensor([[*range(8), *template_tokens[:4]]], device=model.device)
     problem = f"lora.targets={targets} does not fit the model:"
     with trying_out(model, problem):
         expected = own_logits(model, ids)
@@ -40,8 +43,10 @@ def add_adapters(model: Any, settings: LoraSettings, added_tokens: range) -> Non
             inject_adapter_in_model(config, model)
     except ValueError as error:
         raise UserError(f"{problem} {error}") from error
-    if added_tokens:
-        train_token_rows(model, added_tokens)
+    embeddings, output_layer = model.get_input_embeddings().weight, model.get_output_embeddings().weight
+    train_token_rows(model, embeddings, [*template_tokens, *added_tokens])
+    if output_layer is not embeddings:
+        train_token_rows(model, output_layer, template_tokens)  # replies never hold the added tokens
     with trying_out(model, problem):  # peft takes any subclass of a layer for the plain one
         if not agree(own_logits(model, ids), expected):
             raise UserError(f"{problem} its logits change before any training.")

@@ -1,7 +1,9 @@
-"""`peft`'s trainable tokens, for the labels and tags that were added to a frozen embedding table."""
+"""`peft`'s trainable tokens, for the rows of a frozen embedding table or output layer that must learn."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import Tensor, nn
 
@@ -14,20 +16,45 @@ _RENAMED = {
 
 
 class _TokenRows(TrainableTokensLayer):
-    """For tokens whose ids follow one another."""
+    """Trains a few rows of a table without copying it.
+
+    peft's own layer builds the whole table and its gradient in each pass, waits for the ids to reach the
+    device, and gives no gradient to the padding token, which often also ends a turn.
+    """
+
+    ids: Tensor
+
+    def __init__(self, module: nn.Module, tokens: Sequence[int], tied: "_TokenRows | None") -> None:
+        super().__init__(module, "default", None, tied)
+        self.update_layer("default", token_indices=list(tokens), tied_adapter=tied)
+        self.register_buffer(
+            "ids", torch.tensor(tokens, device=module.get_parameter("weight").device), persistent=False
+        )
 
     @property
     def weight(self) -> Tensor:
         """With the trained rows, for code that reads the table without calling its module."""
-        return self.get_merged_weights(self.active_adapters)
-
-    def get_merged_weights(self, active_adapters: list[str]) -> Tensor:
-        """peft's own sends the ids to the device at each call, which is a wait."""
         table: Any = self.base_layer.weight
         if self.merged or not self.trainable_tokens_delta:
             return table
-        ids = self.token_indices["default"]
-        return table.slice_scatter(self.trainable_tokens_delta["default"], start=ids[0], end=ids[-1] + 1)
+        return table.index_copy(0, self.ids, self.trainable_tokens_delta["default"])
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        base: Any = self.base_layer
+        frozen, rows = base(x, *args, **kwargs), self.trainable_tokens_delta["default"]
+        if self.merged:
+            return frozen
+        if isinstance(base, nn.Linear):
+            bias = None if base.bias is None else base.bias[self.ids]
+            return frozen.index_copy_(-1, self.ids, nn.functional.linear(x, rows, bias))
+        is_trained, places = (x[..., None] == self.ids).max(dim=-1)
+        trained, scale = nn.functional.embedding(places, rows), self._get_embed_scale()
+        return torch.where(is_trained[..., None], trained if scale is None else trained * scale, frozen)
+
+    def merge(self, *_: Any, **__: Any) -> None:
+        table: Any = self.base_layer.weight
+        table.data.index_copy_(0, self.ids, self.trainable_tokens_delta["default"].detach())
+        self.merged_adapters.append("default")
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         for old, new in _RENAMED.items():
@@ -36,16 +63,14 @@ class _TokenRows(TrainableTokensLayer):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 
-def train_token_rows(model: Any, tokens: range) -> None:
-    """In every module that shares the input embeddings.
+def train_token_rows(model: Any, table: Tensor, tokens: Sequence[int]) -> None:
+    """Train these tokens' rows in every module whose weight is `table`.
 
     `trainable_token_indices` would go by the config, which claims a tied output layer even for mT5.
     """
-    table, layers = model.get_input_embeddings().weight, dict[nn.Module, _TokenRows]()
+    layers: dict[nn.Module, _TokenRows] = {}
     for name, module in list(model.named_modules(remove_duplicate=False)):
-        if module._parameters.get("weight") is table:
+        if tokens and module._parameters.get("weight") is table:
             if module not in layers:
-                first = next(iter(layers.values()), None)
-                layers[module] = _TokenRows(module, "default", None, first)
-                layers[module].update_layer("default", token_indices=list(tokens), tied_adapter=first)
+                layers[module] = _TokenRows(module, tokens, next(iter(layers.values()), None))
             model.set_submodule(name, layers[module])

@@ -24,6 +24,7 @@ class Fit(Stage):
     splits = ("train", "valid")
     needs = ("prepare",)
     writes = ("checkpoints/best.ckpt", "checkpoints/companions/*.ckpt", "tokenizer/*", "logs/curves*.jsonl")
+    revision = 2
     distributed = is_final = True
 
     def __init__(self, values: Values, trackers: Sequence[Any] = ()) -> None:

@@ -143,7 +143,9 @@ def test_lora_trains_adapters_and_added_tokens_resumes_and_is_saved_merged(base,
         if "norm" in name.lower() or "ln_" in name:
             assert not moved.any()
         elif name.endswith(("wte.weight", "embed_tokens.weight")):
-            assert moved.any() and not moved[: data.tokenizer.layout.first_new_id].any()
+            layout = data.tokenizer.layout
+            assert moved[layout.first_new_id :].any()
+            assert moved[: layout.first_new_id].nonzero().flatten().tolist() == (layout.template_tokens or [])
     method.load_state_dict(last, strict=False)
     batch, merged = (
         next(iter(data.val_dataloader())),
