@@ -68,7 +68,26 @@ def opened(folder: RunFolder) -> Run:
         return Run(folder, record, values)
     if record["format"] < 4:
         record["stages"] = _declared_stages(record, folder)
+    _keep_sound_datastore(record, values["knn"])
     return OlderRun(folder, record | {"format": RUN_FORMAT}, values)
+
+
+def _keep_sound_datastore(record: Values, knn: Values) -> None:
+    """Raise kNN's stages from revision 1 to 2, unless the fault that revision 2 fixed may have affected them.
+
+    A large datastore takes hours to build, so `retort eval` and `retort add` should reuse a sound one.
+    """
+    stages = record["stages"]
+    ran_on_cpu = any(stage.get("rounding", {}).get("device") == "cpu" for stage in stages.values())
+    is_sound = {
+        "datastore": ran_on_cpu or knn["transform"] == "none",  # a transform was read too early from a GPU
+        "add": True,
+        "index": knn["index"] != "auto" or (knn["probes"], knn["rerank"]) == (None, None),  # low recall
+        "tune": record.get("precision", "32-true") == "32-true",  # logits were rounded to 16 bits
+    }
+    for name in is_sound.keys() & stages.keys():
+        if is_sound[name] and stages[name].get("revision") == 1:
+            stages[name]["revision"] = 2
 
 
 def _with_todays_wording(notes: list[str]) -> list[str]:

@@ -68,3 +68,15 @@ def test_an_unfinished_run_goes_on(tmp_path):
 def test_a_judge_with_a_language_model_gives_its_scores_again():
     (judge, _), stored = Judge.open(STORED / "judge"), read_json(STORED / "judge_scores.json")
     assert judge.scores(stored["contexts"], stored["replies"]) == pytest.approx(stored["scores"], abs=1e-3)
+
+
+@pytest.mark.parametrize(("fault", "reused"), [("gpu", []), ("bfloat16", ["keys.bin"])])
+def test_a_datastore_that_a_fixed_fault_may_have_affected_is_built_again(tmp_path, fault, reused):
+    run = RunFolder(shutil.copytree(STORED / "retrieving", tmp_path / "run"))
+    if fault == "gpu":
+        run.record.write_text(run.record.read_text().replace('"device": "cpu"', '"device": "cuda"'))
+    else:
+        run.update_record(precision="bf16-mixed")
+    again = eval_here(run.path, tmp_path / "again", "exemplars=none", "decode.max_tokens=2")
+    old, new = run.datastore("en"), again.datastore("en")
+    assert [name for name in ("keys.bin", "tuning.json") if (new / name).samefile(old / name)] == reused
