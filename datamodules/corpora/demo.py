@@ -18,7 +18,7 @@ def read(request: ReadRequest) -> Corpus:
     corpus = read_layout(FOLDER, request, "the demo corpus")
     count = sum(map(len, corpus.splits.values()))
     corpus.notes.append(
-        f"This is a small demo corpus of {count} model-written dialogues. "
-        "Its scores show that the pipeline works, and say nothing about a method."
+        f"The demo corpus has {count} dialogues, generated from model-written phrases and built to show "
+        "the effect of leaks. Its scores say nothing about a method."
     )
     return corpus

@@ -197,11 +197,11 @@ def test_audit_counts_a_parallel_dialogue_once_and_its_examples_per_task(capsys)
         "tokens_per_utterance": len(re.findall(r"\w+|\S", " ".join(turns))) / len(turns),
     }
     assert found["splits"]["test"] == {
-        "dialogues": 24,
+        "dialogues": 48,
         "examples": 4 * responses,
         "bad_labels": 0,
-        "leaked_dialogues": 6,
-        "novel_dialogues": 3,
+        "leaked_dialogues": 12,
+        "novel_dialogues": 32,
     }
 
 
