@@ -226,7 +226,7 @@ def test_other_tools_replies_get_each_verdict_and_tasks_pair_by_their_responses(
     }
     rows["Good"]["each"] = {"data.tasks": ["en-en", "zh-en"]}
     pairs = [("Good", "Poor"), ("Poor", "Good"), ("Good", "Near"), ("Good", "One")]
-    claims = [{"better": better, "than": than, "in": "f1_word"} for better, than in pairs]
+    claims = [{"better": better, "than": than, "in": "f1_word", "subset": "all"} for better, than in pairs]
     claims.append(claims[0] | {"task": "zh-en", "than_task": "en-en"})
     file = study_file(tmp_path, settings={"data.limit": None}, rows=rows, claims=claims)
     good, poor, near, one, crossed = study_here(file, tmp_path / "out")[0]["claims"]
