@@ -177,7 +177,8 @@ def test_a_released_parents_own_parent_is_followed_or_said_to_be_gone(tmp_path):
     elsewhere = {"data": "custom", "data.root": str(tmp_path / "data")}
     assert subsets(evaluation_job(parent.path, elsewhere, "").corpus, "test")[0] == "leaked"
     shutil.rmtree(grandparent.path)
-    assert "training data is gone" in " ".join(evaluation_job(parent.path, elsewhere, "").corpus.notes)
+    lost = evaluation_job(parent.path, elsewhere, "").corpus
+    assert "which is gone" in " ".join(lost.notes) and "novel" not in subsets(lost, "test")
 
 
 def test_a_pretrained_models_data_is_said_to_be_unknown_in_its_descendants_too(tmp_path, causal_folders):
