@@ -42,16 +42,16 @@ def _gap(systems: Mapping[str, Grades], system: str, against: str) -> RatingGap 
     grades = [np.array([side[name] for name in names]) for side, names in zip(sides, examples, strict=True)]
     dialogues = [np.array([name.partition(":")[0] for name in names]) for names in examples]
     raters = np.flatnonzero(np.isfinite(np.concatenate(grades)).any(axis=0))
-    result = RatingGap(system, against, float(np.subtract(*map(_mean, grades))), len(raters))
+    result = RatingGap(system, against, _mean(grades[0]) - _mean(grades[1]), len(raters))
     if min(len(set(names)) for names in dialogues) < FEWEST_DIALOGUES:
         return result
 
     every_dialogue = np.unique(np.concatenate(dialogues))
     without_each = [_means_without(*side, every_dialogue) for side in zip(grades, dialogues, strict=True)]
-    variances = [_jackknife(np.subtract(*without_each))]
+    variances = [_jackknife(without_each[0] - without_each[1])]
     if len(raters) > 1:
-        means = [[_mean(np.delete(side, rater, axis=1)) for rater in raters] for side in grades]
-        variances.append(_jackknife(np.subtract(*means)))
+        means = np.array([[_mean(np.delete(side, rater, axis=1)) for rater in raters] for side in grades])
+        variances.append(_jackknife(means[0] - means[1]))
     if not np.isfinite(variances).all():  # one rater gave all of a system's ratings, and others the rest
         return result
     difference = Difference.tested(result.gap, variances, of_methods=False)
