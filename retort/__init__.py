@@ -1,3 +1,3 @@
 """The application: commands, the pipeline, the run folder and reports."""
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"

@@ -9,7 +9,9 @@ import numpy as np
 from evaluation.ratings.criteria import SCALE
 from evaluation.significance import FEWEST_DIALOGUES, Difference, Variance, holm
 
-Grades = Mapping[str, Sequence[float]]  # one system's, by example: each rater's grade, or NaN for a blank
+# One system's grades by example: each rater's, or NaN for a blank. Examples whose names agree up to the first
+# colon are from one dialogue or group, and are resampled together.
+Grades = Mapping[str, Sequence[float]]
 
 
 @dataclass(frozen=True)

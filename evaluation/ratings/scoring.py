@@ -40,6 +40,7 @@ class Key:
     sources: dict[str, list[tuple[str, str]]]  # by item, each task and system that it stands for
     examples: dict[str, str]  # by item
     seed: int
+    groups: dict[str, int]  # by item, for the dialogues that belong to a group
 
     @classmethod
     def in_folder(cls, folder: Path) -> "Key":
@@ -54,7 +55,8 @@ class Key:
                 for item, entry in content["items"].items()
             }
             examples = {item: entry["example"] for item, entry in content["items"].items()}
-            return cls(path, list(content["criteria"]), sources, examples, content["seed"])
+            groups = {item: entry["group"] for item, entry in content["items"].items() if "group" in entry}
+            return cls(path, list(content["criteria"]), sources, examples, content["seed"], groups)
         except (KeyError, TypeError, AttributeError) as error:
             raise UserError(f"{path} is not the key of a ratings export.") from error
 
@@ -184,7 +186,8 @@ def _grades(
         for item_task, system in sources:
             if item_task == task:
                 given = [rater.get((item, criterion), math.nan) for rater in raters]
-                grades.setdefault(system, {})[key.examples[item]] = given
+                group = f"group {key.groups[item]}:" if item in key.groups else ""
+                grades.setdefault(system, {})[group + key.examples[item]] = given
     return grades
 
 

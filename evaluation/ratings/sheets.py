@@ -35,6 +35,7 @@ class Candidate:
     example: str
     system: str
     shown: dict[str, str]  # by column; all that a rater sees
+    group: int | None = None  # the number of the dialogue's group, which is resampled as a whole
 
 
 def reply_columns(
@@ -70,6 +71,8 @@ def write_sheets(folder: Path, candidates: Iterable[Candidate], criteria: str, r
     for candidate in candidates:
         item = item_id(seed, candidate.task, candidate.example, candidate.shown)
         items.setdefault(item, {"task": candidate.task, "example": candidate.example, "systems": []})
+        if candidate.group is not None:
+            items[item]["group"] = candidate.group
         items[item]["systems"].append(candidate.system)
         shown[item] = candidate.shown
 

@@ -24,7 +24,7 @@ from retort.run.ancestry import origin_of
 from retort.run.run import Run
 from retort_core.errors import UserError
 from retort_core.files import filling
-from retort_core.text import NEEDLESS_SPACE, SPACED_APOSTROPHE
+from retort_core.text import NEEDLESS_SPACE, SPACED_APOSTROPHE, UNKNOWN_WORD
 
 _NON_COMMERCIAL = "CC BY-NC-SA 4.0, which rules out commercial use"
 _CORPORA = {
@@ -59,6 +59,8 @@ def export_run(path: Path, target: Path) -> list[str]:
     differences = _differences(config, layout, rules)
     differences += _template_differences(tokenizer)
     differences += _other_ids(run.predictions("model"), tokenizer, plain, config)
+    if any(UNKNOWN_WORD in row.prediction for row in run.predictions("model")):
+        differences.append(f"The run's replies keep {UNKNOWN_WORD}, which skip_special_tokens=True removes.")
     card = _model_card(run, config, tokenizer, labels, rules, differences)
     origin = origin_of(run)
     origin.write_into(model.config)

@@ -17,6 +17,7 @@ from retort_core.errors import UserError
 from retort_core.files import read_json, write_json
 from tests.retort.made_up_runs import command_output, compared, scores_of_replies
 from tests.retort.real_runs import RELEASED, ROOT, eval_here
+from tests.retort.test_stored_format_3 import with_its_unknown_token
 
 STORED = ROOT / "tests" / "retort" / "format_3" / "further"
 
@@ -117,5 +118,5 @@ def test_wrong_flags_of_an_older_audit_are_worked_out_again_and_compare_says_so(
     assert compared(run.path) == compared(STORED)
     Run.open(run.path).upgrade()
     again = eval_here(run.path, tmp_path / "again")
-    assert scores_of_replies(again.path) == compared(STORED)
+    assert scores_of_replies(again.path) == compared(with_its_unknown_token(tmp_path / "expected").path)
     assert not again.tuning("en").samefile(run.tuning("en"))

@@ -17,14 +17,19 @@ pytestmark = pytest.mark.usefixtures("without_report")
 STORED = ROOT / "tests" / "retort" / "format_3"
 
 
-def test_a_run_that_was_trained_further_gives_its_samples_again_and_knows_its_parents_data(tmp_path):
-    stored = RunFolder(shutil.copytree(STORED / "further", tmp_path / "run"))
-    # One sample has an unknown token, which that release deleted from the reply.
+def with_its_unknown_token(path):
+    """Copy the run `further`, and restore the unknown token that its release deleted from one sample."""
+    stored = RunFolder(shutil.copytree(STORED / "further", path))
     for system in ("model", "knn"):
         text = stored.predictions(system).read_text()
         stored.predictions(system).write_text(
             text.replace('"\ufffd t\ufffd\ufffd', '"\ufffd t\ufffd\ufffd <unk> ')
         )
+    return stored
+
+
+def test_a_run_that_was_trained_further_gives_its_samples_again_and_knows_its_parents_data(tmp_path):
+    stored = with_its_unknown_token(tmp_path / "run")
     again = eval_here(stored.path, tmp_path / "again")
     assert all(replies(again, system) == replies(stored, system) for system in ("model", "knn"))
     assert compared(stored.path) == scores_of_replies(again.path)
