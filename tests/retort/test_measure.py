@@ -133,6 +133,10 @@ def test_runs_are_measured_together_and_judges_do_not_mix(encoder, coherence, tm
         for seed in (1, 2)
     ]
     paths = [run.path for run in runs]
+    # These runs have no corpus to audit, so only the judge's own training data leaves dialogues novel.
+    judged = {"train": read_json(Path(coherence[1].partition("=")[2]) / "judge.json")["train_hash"]}
+    for run in runs:
+        run.update_record(data=run.read_record()["data"] | {"hashes": judged})
     command_output(measure, *paths, *coherence)
     bertscore_options = [f"metrics.bertscore.model={encoder}", "metrics.bertscore.layer=2"]
     command_output(measure, *paths, "metrics=bertscore", *bertscore_options)
