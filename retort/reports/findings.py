@@ -149,11 +149,11 @@ def findings_legend(groups: Sequence[Group], found: Sequence[Finding]) -> str:
     """Explain the terms and marks in `found`, which are the findings that are shown for `groups`."""
     subsets = {subset for group in groups for subset in shown_subsets(group)}
     sentences = {
-        f"{DAGGER} Another training seed may undo this; try -m seed=0,1,2.": any(
+        f"{DAGGER} Another seed may undo this; try -m seed=0,1,2.": any(
             finding.of_checkpoints for finding in found
         ),
         "Intervals are 95%.": any("(" in finding.figures for finding in found),
-        "F1-gain is word overlap with the reference, above chance. It measures relevance, not quality.": True,
+        "F1-gain (word overlap above chance) measures relevance, not quality.": True,
         "Novel examples neither copy nor paraphrase a training dialogue.": any(
             group.main_subset == "novel" for group in groups
         ),

@@ -58,7 +58,7 @@ def print_summary(folder: RunFolder, console: Console) -> None:
     baselines = list(dict.fromkeys(quoted)) or _best_baseline(rows)
     legend = [
         findings_legend(groups, found),
-        *(f"{name} gives {BASELINES[name].meaning}." for name in baselines),
+        *(f"{name}: {BASELINES[name].meaning}." for name in baselines),
     ]
 
     console.print()

@@ -74,7 +74,7 @@ def test_a_row_has_its_tasks_scores_on_the_novel_examples(tmp_path, dialogues):
             for system in ("model", "knn", best)
         ]
         assert row_of(lines, task) == [task, str(scores["model"][task]["novel"]["n"]), "novel", *expected]
-    assert f"{best} gives " in as_text(lines)
+    assert f" {best}: " in as_text(lines)
 
 
 def test_a_verdict_is_said_once_and_one_that_differs_is_not_hidden(tmp_path):
@@ -93,7 +93,7 @@ def test_a_verdict_is_said_once_and_one_that_differs_is_not_hidden(tmp_path):
     assert text.count("beats the baselines") == 1 and "on novel examples† (all tasks): " in text
     assert "kNN helps on novel examples† (all but de-it): at worst, in de-en, +" in text
     assert "kNN makes no clear difference on novel examples† (de-it): 0.00 F1-gain" in text
-    assert "† Another training seed may undo this" in text and "Note: Toy." in text
+    assert "† Another seed may undo this" in text and "Note: Toy." in text
     assert len(lines) <= 22
 
 
