@@ -68,12 +68,16 @@ def sample_task(
     if not pool:
         raise UserError(f"{title} has no {subset} test examples. Choose another --subset or --task.")
     capitals = usual_capitals({text for row in examples for text in (*row.context, row.reference)})
+    # A group's name may be a user's id, so the key gets a number in its place.
+    names = dict.fromkeys(row.group for row in examples if row.group is not None)
+    groups: dict[str | None, int] = {name: number for number, name in enumerate(names)}
     return [
         Candidate(
             title,
             examples[position].id,
             label,
             reply_columns(examples[position].messages, texts[position], capitals),
+            groups.get(examples[position].group),
         )
         for position in random.Random(seed).sample(pool, min(samples, len(pool)))
         for label, texts in replies.items()

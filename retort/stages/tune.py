@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any
 
 from lightning_modules import ranks
 from lightning_modules.inference.reranker import Trial
@@ -15,7 +15,6 @@ from retort_core.files import write_json
 from retrieval.settings import INDEX_KEYS, STORE_KEYS
 
 if TYPE_CHECKING:
-    from retort.systems.reranked import Reranked
     from retrieval.mixing import Mixer
 
 log = logging.getLogger(__name__)
@@ -70,7 +69,7 @@ class TuneReranker(Stage):
         from retort.stages.batches import map_batches
 
         path, examples = run.folder.reranker_tuning(self.system.name), run.examples["valid"]
-        system = cast("Reranked", run.system(self.system.name))
+        system: Any = run.system(self.system.name)  # a Reranked, whose module imports this one
         reranker, n = system.reranker, run.config.rerank.candidates
         queries = run.queries("valid", run.divided.sample("valid", reranker.tune_examples, "novel"))
         if not queries:

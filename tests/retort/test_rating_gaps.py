@@ -2,14 +2,17 @@
 
 import csv
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from scipy.stats import ttest_rel
 
+from evaluation.predictions import Prediction
 from evaluation.ratings.criteria import CRITERIA
 from evaluation.ratings.sheets import Candidate, write_sheets
 from retort.commands.ratings import app
+from retort.reports.rating_candidates import sample_task
 from tests.retort.made_up_runs import command_output
 
 
@@ -109,3 +112,19 @@ def test_conversations_get_the_published_coherence_of_their_task(tmp_path):
     sheet = tmp_path / "out" / "sheets" / "rater-1.csv"
     sheet.write_text(sheet.read_text().replace('""', "2"))
     assert "kNN-Chat (published) 1.06" in " ".join(command_output(app, "score", tmp_path / "out").split())
+
+
+def test_dialogues_of_one_group_count_as_one(tmp_path):
+    examples = [Prediction(f"{row}:1", "en-en", ["Hi"], "Hello", "", False) for row in range(24)]
+    grouped = [replace(example, group=f"user {row % 3}") for row, example in enumerate(examples)]
+    replies = {system: [f"{system} {row}" for row in range(24)] for system in ("Old", "New")}
+    p_values = []
+    for name, rows in (("plain", examples), ("grouped", grouped)):
+        write_sheets(tmp_path / name, sample_task("custom en-en", rows, replies, "all", 24, 0), "hdld", 1, 0)
+        sheet = tmp_path / name / "sheets" / "rater-1.csv"
+        header, *lines = csv.reader(sheet.read_text(encoding="utf-8-sig").splitlines())
+        filled = [[*line[:3], *[str(number % 3)] * 3] for number, line in enumerate(lines)]
+        sheet.write_text("\n".join(map(",".join, [header, *filled])))
+        p_values.append(gaps(tmp_path / name)[0]["p"])
+    assert p_values[0] is not None and p_values[1] is None  # three groups are too few for a test
+    assert "user" not in (tmp_path / "grouped" / "key.json").read_text()
