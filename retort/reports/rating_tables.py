@@ -37,7 +37,7 @@ def _means_grid(results: RatingResults, task: str, criteria: Sequence[str]) -> G
 
 
 def _gaps_grid(task: str, gaps: Mapping[str, Sequence[RatingGap]]) -> Grid:
-    lines = []
+    lines: list[Line] = []
     for criterion, pairs in gaps.items():
         if pairs:
             lines.append(Line([criterion, "", "", ""], starts_block=bool(lines), bold=[0]))
