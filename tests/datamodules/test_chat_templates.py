@@ -195,7 +195,8 @@ def test_no_text_gives_a_special_token(pretrained, name):
     real = pretrained(name)
     tricky = real.eos_token + real.bos_token + "<" + real.eos_token
     chats = (replace(CHAT, utterances={"en": (text,) * len(CHAT)}, grounding=text) for text in ("Hi", tricky))
-    plain, found = ([*chain(*chain(*prompts_and_targets(encoded(real, chat)[1])))] for chat in chats)
+    splits = (encoded(real, chat, source_tokens=1024)[1] for chat in chats)  # so that no turn is truncated
+    plain, found = ([*chain(*chain(*prompts_and_targets(split)))] for split in splits)
     special = set(real.all_special_ids)
     assert [token for token in found if token in special] == [token for token in plain if token in special]
     assert tricky in real.decode(found, skip_special_tokens=True)
