@@ -74,8 +74,6 @@ def job_parameters(options: Overrides, run: StudyRun) -> dict[str, Any]:
     path = shlex.quote(slot_environments([], 1)[0]["PYTHONPATH"])
     setup = [f"export PYTHONPATH={path} PYTHONSAFEPATH=1", *filter(None, [chosen.pop("setup", None)])]
     named: dict[str, Any] = {key: count(chosen.pop(key), f"slurm.{key}") for key in _COUNTS if key in chosen}
-    if "cpus_per_task" in named:  # since SLURM 22.05, srun does not inherit it from sbatch
-        named["srun_args"] = [f"--cpus-per-task={named['cpus_per_task']}"]
     flags = {key: True if value == "true" else value for key, value in chosen.items()}
     return named | {"ntasks_per_node": 1, "setup": setup, "additional_parameters": {"requeue": True} | flags}
 
@@ -159,7 +157,8 @@ class _Family:
 
     def submit(self) -> None:
         first, progress = self.runs[0], list(map(_progress_of, self.runs))
-        parameters = job_parameters(self.options, first) | {"job_name": self._name}
+        parameters = job_parameters(self.options, first)
+        parameters["job_name"] = self._name
         function = FamilyJob(self.runs, _SHARE_FOR_SAVING * parameters["signal_delay_s"])
         with naming(first.row):
             self.job, self.progress_at_submission = submit(function, parameters, self.folder), progress

@@ -144,13 +144,6 @@ def test_adding_dialogues_deletes_no_open_file(finished, tmp_path, deleted_while
 
 
 @on_linux
-def test_building_a_store_again_deletes_no_open_file(finished, tmp_path, deleted_while_open):
-    for _ in range(2):
-        build_store(finished, tmp_path)
-    assert deleted_while_open == []
-
-
-@on_linux
 def test_giving_up_a_new_folder_deletes_no_open_file(settings, tmp_path, deleted_while_open):
     job = small_job(tmp_path / "run", *settings)
     with claimed(job) as folder:

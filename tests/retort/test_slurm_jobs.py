@@ -89,12 +89,12 @@ def press_ctrl_c():
 
 def test_a_job_inherits_sbatch_options_but_nothing_of_the_job_that_submits_it(one_run, tmp_path, monkeypatch):
     inherited = {"SLURM_CPU_BIND": "quiet,mask_cpu:0xF0", "SLURM_STEP_NUM_TASKS": "8"}
-    for name, value in (inherited | {"SBATCH_JOB_NAME": "mine"}).items():
+    for name, value in (inherited | {"SBATCH_ACCOUNT": "mine"}).items():
         monkeypatch.setenv(name, value)
-    one_run.submit_and_wait(f"env > {tmp_path / 'env'}; exit")
+    one_run.submit_and_wait(f"env | grep ^SLURM_ > {tmp_path / 'env'}; exit")
     variables = (tmp_path / "env").read_text().splitlines()
     assert not {line.partition("=")[0] for line in variables} & inherited.keys()
-    assert {"SLURM_JOB_NAME=mine", f"SLURM_CONF={os.environ['SLURM_CONF']}"} <= set(variables)
+    assert {"SLURM_JOB_ACCOUNT=mine", f"SLURM_CONF={os.environ['SLURM_CONF']}"} <= set(variables)
     assert inherited.items() <= os.environ.items()
 
 
