@@ -1,6 +1,7 @@
 """Runs on a cluster's storage, which may be short of space, mounted over NFS, or without flock."""
 
 import errno
+import gc
 import json
 import os
 import re
@@ -116,6 +117,7 @@ def test_only_transformed_keys_are_written_to_disk(finished, tmp_path, monkeypat
 @pytest.fixture
 def deleted_while_open(monkeypatch):
     """The files that NFS would keep as .nfs files, so that their folders could not be deleted."""
+    gc.collect()  # earlier runs of this process still map their stores, which a new run links to
     found, unlink = [], os.unlink
 
     def open_inodes():
