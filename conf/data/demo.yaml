@@ -5,15 +5,16 @@ data:
   tasks: [de-de, en-en, it-it, zh-zh]
   batch_tokens: 512
 
-# A smaller model than real data gets, so that two cores finish in two minutes.
+# A small model, so that two cores finish in two minutes. One wide layer learns to repeat words of the context quickly.
 model:
-  width: 64
+  width: 128
   layers: 1
-  feed_forward: 128
-  vocabulary: 2200
+  heads: 8
+  feed_forward: 64
+  vocabulary: 1850
 optim:
-  lr: ${if_set:${model.pretrained},5e-5,5e-3}
+  lr: ${if_set:${model.pretrained},5e-5,3e-3}
 trainer:
-  max_epochs: 5
+  max_epochs: 6
   val_check_interval: 400
   val_replies: 25

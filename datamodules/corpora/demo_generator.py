@@ -12,8 +12,8 @@ from datamodules.corpora.demo import FOLDER
 from datamodules.dialogue import ACTS, EMOTIONS, TOPICS, Corpus, Dialogue
 
 LANGUAGES = ("en", "de", "it", "zh")
-TRAINING_DIALOGUES = 160
-CANDIDATES = 2000
+TRAINING_DIALOGUES = 100
+CANDIDATES = 6000
 # A held-out split repeats this pattern, so that its first few dialogues (data.limit) are mixed too.
 PATTERN = ("novel", "copy", "novel", "novel") * 2 + ("paraphrase", "copy", "novel", "novel")
 REPEATS = 4

@@ -23,7 +23,7 @@ def test_the_generator_writes_the_shipped_files(tmp_path):
 
 def test_the_demo_is_read_in_four_languages_and_says_what_it_is(tmp_path, caplog):
     corpus = demo.read(ReadRequest(None, ("de", "it", "zh")))
-    assert [len(split) for split in corpus.splits.values()] == [160, 48, 48]
+    assert [len(split) for split in corpus.splits.values()] == [100, 48, 48]
     assert set(corpus.splits["test"][0].utterances) == {"en", "de", "it", "zh"}
     (note,) = corpus.notes
     assert all(words in note for words in ("demo", "generated", "model-written", "built to show"))

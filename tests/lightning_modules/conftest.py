@@ -45,6 +45,7 @@ def family_setup(family_settings):
 @pytest.fixture(scope="session")
 def half_trained():
     """Trained enough to end its replies at different lengths, and little enough to be unsure."""
-    backbone, data = small_setup(limit=24, tasks=["en-en", "en-de"], batch_size=16, batch_tokens=None)
+    model = small_model_settings(vocabulary=1200)  # whole words, so that some replies are short
+    backbone, data = small_setup(model, limit=24, tasks=["en-en", "en-de"], batch_size=16, batch_tokens=None)
     train(Seq2Seq(backbone, OptimSettings(lr=1e-2, warmup_steps=5)), data, steps=100)
     return backbone, data

@@ -74,7 +74,7 @@ def test_each_family_decodes_as_transformers_does_without_its_generation_config(
         {"beams": 5},
         {"beams": 4, "length_penalty": 0.0},
         {"beams": 4, "length_penalty": 2.0, "min_tokens": 4, "no_repeat_ngram": 2},
-        {"beams": 3, "max_tokens": 6},
+        {"beams": 3, "max_tokens": 8},
     ],
     ids=str,
 )

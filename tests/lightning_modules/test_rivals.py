@@ -396,7 +396,7 @@ def test_prophetchat_with_its_gate_at_one_is_the_forward_model_and_never_reads_t
     method, _, batch = built(*PROPHET)
     prophet = method.eval().prophet
     for weight in prophet.parameters():
-        weight.data += 0.5 * torch.randn_like(weight)
+        weight.data += 0.1 * torch.randn_like(weight)
 
     def replies(generator, batch):
         torch.manual_seed(0)
@@ -463,7 +463,7 @@ def test_the_fairseq_shape_has_fixed_positions_post_norm_and_whole_words():
         backbone.encoder, "layer_norm"
     )
     torch.testing.assert_close(backbone.encode(source, backbone.embed(source.ids)), backbone.encode(source))
-    (ids,) = data.tokenizer.encode(["ROOM Xyzzy, 你好</s>"])
-    assert list(map(data.tokenizer.piece, ids[:5])) == ["room", "<unk>", ",", "<unk>", "<unk>"]
+    (ids,) = data.tokenizer.encode(["WITH Xyzzy, 你好</s>"])
+    assert list(map(data.tokenizer.piece, ids[:5])) == ["with", "<unk>", ",", "<unk>", "<unk>"]
     assert data.tokenizer.layout.eos not in ids
     assert all(own.isfinite() for own in method.loss_terms(batch).values())

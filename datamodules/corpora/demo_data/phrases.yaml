@@ -1,51 +1,33 @@
 # The phrases of the demo corpus, all model-written. demo_generator.py combines them into dialogues.
 
 # A dialogue draws one value for each slot. A value lists its English, German, Italian and Chinese forms.
+# With more than four values per slot, a tiny model does not learn them within a minute.
 slots:
   name:
     - [Anna, Anna, Anna, 安娜]
-    - [David, David, David, 大卫]
     - [Emma, Emma, Emma, 艾玛]
-    - [Laura, Laura, Laura, 劳拉]
     - [Marco, Marco, Marco, 马可]
-    - [Paul, Paul, Paul, 保罗]
-    - [Sofia, Sofia, Sofia, 索菲亚]
     - [Tom, Tom, Tom, 汤姆]
   day:
     - [Monday, Montag, lunedì, 周一]
-    - [Tuesday, Dienstag, martedì, 周二]
-    - [Wednesday, Mittwoch, mercoledì, 周三]
-    - [Thursday, Donnerstag, giovedì, 周四]
     - [Friday, Freitag, venerdì, 周五]
     - [Saturday, Samstag, sabato, 周六]
     - [Sunday, Sonntag, domenica, 周日]
   number:
-    - [two, zwei, due, 两个]
-    - [three, drei, tre, 三个]
-    - [four, vier, quattro, 四个]
-    - [five, fünf, cinque, 五个]
-    - [six, sechs, sei, 六个]
-    - [seven, sieben, sette, 七个]
-    - [eight, acht, otto, 八个]
-    - [nine, neun, nove, 九个]
+    - [two, zwei, due, 2个]
+    - [three, drei, tre, 3个]
+    - [four, vier, quattro, 4个]
+    - [six, sechs, sei, 6个]
   item:
     - [apples, Äpfel, mele, 苹果]
     - [cakes, Kuchen, torte, 蛋糕]
-    - [lemons, Zitronen, limoni, 柠檬]
-    - [melons, Melonen, meloni, 甜瓜]
-    - [oranges, Orangen, arance, 橙子]
     - [pizzas, Pizzen, pizze, 披萨]
     - [rolls, Brötchen, panini, 面包]
-    - [tomatoes, Tomaten, pomodori, 番茄]
   place:
     - [at the station, am Bahnhof, alla stazione, 车站]
-    - [at the library, an der Bibliothek, in biblioteca, 图书馆]
-    - [at the museum, am Museum, al museo, 博物馆]
     - [at the cinema, am Kino, al cinema, 电影院]
     - [at the harbour, am Hafen, al porto, 港口]
     - [at the park, am Park, al parco, 公园]
-    - [at the bank, an der Bank, in banca, 银行]
-    - [at the hotel, am Hotel, in albergo, 酒店]
 
 # A dialogue is one exchange from each of the three parts below. An exchange is an utterance and its reply.
 # Many exchanges share their labels, so that the labels do not identify a reply.
