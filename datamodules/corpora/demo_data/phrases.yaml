@@ -1,7 +1,7 @@
 # The phrases of the demo corpus, all model-written. demo_generator.py combines them into dialogues.
 
 # A dialogue draws one value for each slot. A value lists its English, German, Italian and Chinese forms.
-# With more than four values per slot, a tiny model does not learn them within a minute.
+# Slots have few values, so that a tiny model can learn them in a short run.
 slots:
   name:
     - [Anna, Anna, Anna, 安娜]
