@@ -72,7 +72,14 @@ def test_a_reader_that_leaves_out_a_split_is_named(ideas, tmp_path):
 def test_the_latent_variable_changes_the_test_replies_and_those_of_the_reopened_run(ideas, tmp_path, caplog):
     assert len((ideas / "latent.py").read_text().splitlines()) < 80
     caplog.set_level("INFO")
-    run = train_here(tmp_path / "run", "model=latent", "model.kl_weight=0.001", *LEARNS, config_dir=ideas)
+    run = train_here(
+        tmp_path / "run",
+        "model=latent",
+        "model.kl_weight=0.001",
+        *LEARNS,
+        "trainer.max_steps=150",
+        config_dir=ideas,
+    )
     assert f"{2 * 16 * 32 + 32:,} parameters serve only in training" in caplog.text  # the posterior's
     assert list(read_json(run.metrics)["systems"])[:2] == ["model", "knn"]
 

@@ -124,7 +124,7 @@ def test_a_browser_filters_the_replies_and_shows_them_as_text(run, tmp_path):
     assert (reply, scripts) == (" ".join(AWKWARD_REPLIES), [])
     assert [[[text.partition(":")[0] for text in part] for part in view] for view in views] == [
         [[f"demo {task}"], tables, [f"{metric}, {subset}" for subset in ("novel", "clean", "all", "leaked")]]
-        for task, tables, metric in (("en-en", ["novel"], "BLEU-4"), ("de-en", ["all", "clean"], "Dist-2"))
+        for task, tables, metric in (("en-en", ["novel"], "F1-gain"), ("de-en", ["all", "clean"], "Dist-2"))
     ]
 
 

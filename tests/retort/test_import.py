@@ -74,7 +74,7 @@ def test_a_runs_own_replies_get_the_runs_own_scores_and_a_row_beside_it(tmp_path
         and "theirs" in folder.report.read_text()
         and "optim.lr" not in folder.report.read_text()
     )
-    assert compared(run.path, folder.path)["en-en", "clean", "theirs", "bleu2"]["p"] == "1.0"
+    assert compared(run.path, folder.path)["en-en", "all", "theirs", "bleu2"]["p"] == "1.0"
     for use in (
         lambda: TrainedRun(folder.path),
         lambda: resume_here(folder),
@@ -104,13 +104,13 @@ def test_each_form_of_file_gives_the_same_replies(imported, rows):
 @pytest.mark.parametrize(
     ("name", "make", "message"),
     [
-        ("a.txt", lambda rows: "Hi\n" * 78, r"78 entries for 79 .* ends before example 11:\d+ of en-en"),
-        ("a.txt", lambda rows: "Hi\n" * 80, r"first extra one is at .*a\.txt, line 80"),
+        ("a.txt", lambda rows: "Hi\n" * 59, r"59 entries for 60 .* ends before example 11:\d+ of en-en"),
+        ("a.txt", lambda rows: "Hi\n" * 61, r"first extra one is at .*a\.txt, line 61"),
         ("a.txt", lambda rows: "Hi\n" * len(listed("data.turns=hdld")), "data.turns=hdld"),
         ("a.txt", lambda rows: "", "is empty"),
         ("a.csv", lambda rows: "id,answer\n0:1,Hi\n", "line 2 has none of the keys"),
         ("a.jsonl", lambda rows: lines_of(rows[2:]), "no reply to example 0:1 of en-en, nor to 1 more"),
-        ("a.jsonl", lambda rows: lines_of([*rows, rows[1]]), r"line 80 repeats example 0:2 .* line 2"),
+        ("a.jsonl", lambda rows: lines_of([*rows, rows[1]]), r"line 61 repeats example 0:2 .* line 2"),
         (
             "a.jsonl",
             lambda rows: lines_of([rows[0] | {"id": "99:1"}]),
@@ -124,7 +124,7 @@ def test_each_form_of_file_gives_the_same_replies(imported, rows):
         (
             "a.jsonl",
             lambda rows: lines_of([*rows[:-1], rows[-1] | {"reply": None}]),
-            "line 79: the reply must be text",
+            "line 60: the reply must be text",
         ),
         (
             "a.jsonl",
@@ -147,7 +147,7 @@ def test_each_form_of_file_gives_the_same_replies(imported, rows):
             lambda rows: lines_of(listed()),
             "line 1 has none of the keys prediction, predict, reply",
         ),
-        ("a.jsonl", lambda rows: lines_of(rows)[:-9], "line 79: not valid JSON"),
+        ("a.jsonl", lambda rows: lines_of(rows)[:-9], "line 60: not valid JSON"),
     ],
 )
 def test_a_file_that_does_not_fit_is_refused_and_leaves_no_folder(
@@ -175,7 +175,7 @@ def test_several_tasks_need_their_names_and_get_the_share_in_the_wrong_language(
 def test_files_of_one_name_are_different_systems_unless_they_are_named_as_one(imported):
     def trained_rows(*settings):
         runs = [
-            imported(f"{len(settings)}{n}/hyp.txt", f"Yes {n}\n" * 79, f"seed={n}", *settings).path
+            imported(f"{len(settings)}{n}/hyp.txt", f"Yes {n}\n" * 60, f"seed={n}", *settings).path
             for n in (1, 2)
         ]
         return {
