@@ -5,6 +5,8 @@ import shutil
 
 import pytest
 
+from datamodules.audit.audited import AuditedCorpus
+from datamodules.dialogue import Corpus
 from retort.run.folder import RunFolder
 from tests.retort.real_runs import RELEASED, curves, resume_here, train_here
 
@@ -13,10 +15,16 @@ PINS = json.loads((RELEASED / "first_losses.json").read_text())
 pytestmark = pytest.mark.usefixtures("without_report")
 
 
+def released_demo(request):
+    """Read the four dialogues per split that the pinned losses come from. Today's demo has others."""
+    return Corpus(AuditedCorpus.load(RunFolder(RELEASED / "tuned").corpus).splits)
+
+
 @pytest.mark.parametrize("method", PINS)
 @pytest.mark.slow
 def test_the_first_losses_are_the_released_ones(tmp_path, method):
-    *steps, validation = curves(train_here(tmp_path, *PINS[method]["settings"].split()))
+    settings = [*PINS[method]["settings"].split(), f"data.reader={__name__}.released_demo"]
+    *steps, validation = curves(train_here(tmp_path, *settings))
     assert [step["train/loss"] for step in steps] == pytest.approx(PINS[method]["losses"], rel=1e-4)
     assert validation["valid/perplexity"] == pytest.approx(PINS[method]["perplexity"], rel=1e-4)
 
