@@ -41,7 +41,10 @@ class TrainingText:
             sample = sorted(texts)[:: 1 + len(texts) // _LINES_PER_LANGUAGE]
             lines += sample
             languages += [language] * len(sample)
-        grams = CountVectorizer(
-            analyzer="char_wb", ngram_range=(1, 3), preprocessor=lambda text: " ".join(letter_tokens(text))
-        )
+        grams = CountVectorizer(analyzer="char_wb", ngram_range=(1, 3), preprocessor=_words)
         return make_pipeline(grams, MultinomialNB(alpha=0.1, fit_prior=False)).fit(lines, languages)
+
+
+def _words(text: str) -> str:
+    """Leave out numbers, which would mark a language if only its training text had digits."""
+    return " ".join(token for token in letter_tokens(text) if not token.isdigit())
