@@ -56,10 +56,11 @@ def print_summary(folder: RunFolder, console: Console) -> None:
     rows = [(group, subset) for group in groups for subset in shown_subsets(group)]
     quoted = [finding.baseline for finding in found if finding.baseline]
     baselines = list(dict.fromkeys(quoted)) or _best_baseline(rows)
-    legend = [
-        findings_legend(groups, found),
-        *(f"{name}: {BASELINES[name].meaning}." for name in baselines),
-    ]
+    legend = [findings_legend(groups, found)]
+    for name in baselines:
+        is_labelled = BASELINES[name].reads_labels and results.metrics.get("labelled_baselines")
+        scope = " among those with the reference's labels" if is_labelled else ""
+        legend.append(f"{name}: {BASELINES[name].meaning}{scope}.")
 
     console.print()
     _print(console, plain(title, "bold cyan"))

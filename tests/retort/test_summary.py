@@ -140,3 +140,12 @@ def test_an_unfinished_run_is_refused(tmp_path):
     folder.metrics.unlink()
     with pytest.raises(UserError, match="has not finished"):
         summary_of(folder)
+
+
+def test_the_legend_says_when_a_baseline_knows_the_references_labels(tmp_path):
+    folder = made_up_run(tmp_path)
+    metrics = read_json(folder.metrics)
+    del metrics["systems"]["parrot"]  # the one baseline that reads no labels
+    for is_labelled in (False, True):
+        write_json(folder.metrics, metrics | {"labelled_baselines": is_labelled})
+        assert ("among those with the reference's labels" in as_text(summary_of(folder))) == is_labelled
