@@ -4,16 +4,19 @@ BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 REQUIREMENTS ?= $(or $(notdir $(wildcard .venv/installed/*.txt)),requirements.txt)
 READY := .venv/installed/$(REQUIREMENTS)
 
-.PHONY: run test test-quick lint gpu-check install
+.PHONY: run test test-quick test-release lint gpu-check install
 
 run: $(READY)
 	@$(BIN)/python train.py $(ARGS)
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --no-loadscope-reorder -m "not release" $(ARGS)
 
 test-quick:
 	$(MAKE) test ARGS='-m "not slow" $(ARGS)'
+
+test-release:
+	$(MAKE) test ARGS='-m release $(ARGS)'
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -51,7 +51,15 @@ def english_corpus(folder, names):
 @pytest.mark.parametrize(
     ("name", "files", "settings", "tables", "sheets", "figures"),
     [
-        ("xdailydialog", None, ["knn.index=auto"], [1, 2, 4, 6], {3: 4, 5: 4, 7: 4}, 0),
+        pytest.param(
+            "xdailydialog",
+            None,
+            ["knn.index=auto"],
+            [1, 2, 4, 6],
+            {3: 4, 5: 4, 7: 4},
+            0,
+            marks=pytest.mark.release,
+        ),
         (
             "hdld_dailydialog",
             [f"dialogues_{one}.txt" for one in ("train", "validation", "test")],
@@ -60,13 +68,14 @@ def english_corpus(folder, names):
             {4: 5},
             1,
         ),
-        (
+        pytest.param(
             "hdld_opensubtitles",
             ["train.txt", "valid.txt", "test.txt"],
             ["metrics=none"],
             [1, 2, 3],
             {4: 5},
             0,
+            marks=pytest.mark.release,
         ),
     ],
 )

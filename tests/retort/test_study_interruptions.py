@@ -13,7 +13,7 @@ from tests.retort.real_runs import ROOT, command, retort
 from tests.retort.slurm_cluster import slurm_cluster
 from tests.retort.small_studies import study_file, study_here
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.release]
 
 STEPS = 300
 SETTINGS = {
