@@ -37,6 +37,9 @@ def main(
     start = time.monotonic()
     set_library_defaults()
     os.environ |= {"HF_HUB_OFFLINE": "1", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+    # Some containers set these, and `Seq2SeqTrainer` would then start DDP in this process.
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
+        os.environ.pop(name, None)
     import torch
 
     with redirect_stdout(sys.stderr):  # transformers prints as its Trainer loads
@@ -47,7 +50,8 @@ def main(
 
     quiet_libraries()
     place = torch.device(device)
-    installed = {own.name: own.version for own in metadata.distributions() if own.name in _LIBRARIES}
+    names = {package.name for package in metadata.distributions()}
+    installed = {name: metadata.version(name) for name in _LIBRARIES if name in names}
     report: dict[str, Any] = {
         "system": platform.platform(),
         "libraries": installed,
@@ -59,8 +63,8 @@ def main(
         parts: dict[str, Callable[[], Any]] = {
             "device": partial(require_working, place),
             **checks.single_parts(),
-            **pace.parts(),
             **checks.runs(),
+            **pace.parts(),
         }
         for name, part in parts.items():
             begun = time.monotonic()
