@@ -102,7 +102,7 @@ class RecordedMetric(Metric):
 def recorded_metrics(
     folder: RunFolder, system: str, content: Values, code: Mapping[str, Metric]
 ) -> dict[str, Metric]:
-    """Those that metrics.json's `content` describes, and the system's likelihood metrics."""
+    """Return the metrics that metrics.json's `content` describes, and the system's likelihood metrics."""
     described, metrics = content.get("metrics", {}), dict[str, Metric]()
     if losses := reference_losses(folder, system, content):
         metrics["perplexity"] = Perplexity(losses)

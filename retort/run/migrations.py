@@ -228,8 +228,9 @@ class OlderRun(Run):
         if self._is_child_of(pretrained):
             return ancestry.seen_by(pretrained, descendants | {self.folder.path.resolve()})
         had_other_data = any(note.startswith(_HAD_OTHER_DATA) for note in self.record["data"]["notes"])
-        notes = [LOST] if had_other_data else [ancestry.PRETRAINED] * bool(pretrained)
-        return ancestry.Ancestry([], notes)
+        if had_other_data:
+            return ancestry.Ancestry([], [LOST])
+        return ancestry.Ancestry([], [ancestry.PRETRAINED] if pretrained else [])
 
     @property
     def has_seen_other_data(self) -> bool:

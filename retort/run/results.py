@@ -74,7 +74,7 @@ class Results:
 
     @property
     def seen_by_metrics(self) -> dict[str, Seen]:
-        """By learned metric, the test dialogues that its own training data gives away, if there are any."""
+        """Map each learned metric to the test dialogues that overlap its training data, if any do."""
         return {name: seen for name, metric in self.extra_metrics.items() if (seen := metric.get("seen"))}
 
     def token_hashes(self, task: str) -> dict[str, str | None]:

@@ -98,7 +98,7 @@ def replies_of(system: System, map_batches: MapBatches = map) -> list[Prediction
 
 
 def annotated(predictions: list[Prediction], divided: DividedCorpus) -> list[Prediction]:
-    """With the corpus's flags, references, roles and groups, which may be newer than the replies."""
+    """Update the predictions with the corpus's current leak flags, references, roles and groups."""
     keys = ("leaked", "novel", "other_references", "messages", "group")
     examples = {(example["task"], example["id"]): example for example in divided.described("test")}
     if missing := [row for row in predictions if (row.task, row.id) not in examples]:

@@ -19,7 +19,7 @@ def f1(reply, references):
 
 
 def gains(rows):
-    """By the equation, with every example of the other dialogues as chance."""
+    """Compute f1_gain from its equation, with every example of the other dialogues as chance."""
     return [
         f1(row.prediction, row.references)
         - fmean(f1(row.prediction, other.references) for other in rows if other.dialogue != row.dialogue)

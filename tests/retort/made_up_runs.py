@@ -135,7 +135,7 @@ def compared(*arguments):
 
 
 def scores_of_replies(*arguments):
-    """As `compared`, without the likelihoods, which earlier runs lack."""
+    """Return the lines of `compared` without the likelihood metrics, which earlier runs lack."""
     return {
         cell: line
         for cell, line in compared(*arguments).items()
