@@ -6,8 +6,8 @@ from pathlib import Path
 
 from retort.reports.compact import compact_grids
 from retort.reports.formats import markdown
-from retort.studies.conduct import Conduct
 from retort.studies.report import Report
+from retort.studies.runner import Conduct
 
 PAGE = Path(__file__).parents[1] / "docs" / "results.md"
 KEPT = PAGE.with_suffix("")

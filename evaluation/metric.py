@@ -11,9 +11,9 @@ from numpy.typing import ArrayLike
 from evaluation.counts import ReplyCounts, count_replies
 from evaluation.predictions import Prediction
 from evaluation.protocols import scoring_language
-from evaluation.tallies import Means, Sums, Tally, ratio
+from evaluation.statistics.tallies import Means, Sums, Tally, ratio
+from evaluation.statistics.units import Seen
 from evaluation.training_text import TrainingText
-from evaluation.units import Seen
 from retort_core.errors import UserError
 
 _ROUNDING = 1e-3  # by which a value may exceed its range, as in float32

@@ -9,8 +9,8 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from datamodules.tokens.tokenizer import DialogueTokenizer, TokenLayout
-from evaluation.catalogue import METRICS
 from evaluation.metric import Metric
+from evaluation.scores.catalogue import METRICS
 from lightning_modules.backbones.lora import add_adapters
 from lightning_modules.backbones.rebuilding import (
     as_backbone,
@@ -22,6 +22,7 @@ from lightning_modules.backbones.rebuilding import (
 from lightning_modules.backbones.stock import StockBackbone
 from lightning_modules.settings import DecodeSettings, LoraSettings, OptimSettings
 from retort_core.errors import UserError
+from retort_core.moved_classes import with_current_names
 from retort_core.plugins import full_name, is_built_in, options_schema
 
 
@@ -91,7 +92,7 @@ class Blueprint:
 
 def saved_class(saved: Mapping[str, Any], asked: type) -> type:
     """The saved class if it is a kind of `asked`, and else `asked`. No outside code is imported."""
-    module, _, name = saved["method"].rpartition(".")
+    module, _, name = with_current_names(saved["method"]).rpartition(".")
     found = getattr(import_module(module) if is_built_in(module) else sys.modules.get(module), name, None)
     if isinstance(found, type) and issubclass(found, asked):
         return found

@@ -38,10 +38,10 @@ from lightning_modules.backbones.rebuilding import (
 )
 from lightning_modules.backbones.stock import StockBackbone
 from lightning_modules.blueprint import Blueprint, saved_class
-from lightning_modules.checkpoint_files import read_checkpoint
 from lightning_modules.inference.generator import Generator
 from lightning_modules.inference.seeding import seeded
 from lightning_modules.settings import DecodeSettings, LoraSettings
+from lightning_modules.training.checkpoint_files import read_checkpoint
 from retort_core.errors import UserError
 
 _SHORT_REPLY = DecodeSettings(min_tokens=3, max_tokens=3)

@@ -32,11 +32,11 @@ from lightning_modules.callbacks.scores import (
 from lightning_modules.inference.generator import Generator
 from lightning_modules.inference.responder import Responder
 from lightning_modules.inference.seeding import child_seeds, seed_torch, seeded
-from lightning_modules.memory import inference_costs, training_costs
-from lightning_modules.optimisation import Schedule, adamw
 from lightning_modules.phases import Phase, SetAside
 from lightning_modules.saving import load_method
 from lightning_modules.settings import OptimSettings
+from lightning_modules.training.memory import inference_costs, training_costs
+from lightning_modules.training.optimiser import Schedule, adamw
 from retort_core.errors import UserError, require_choice
 from retort_core.lightning_internals import attached_trainer, total_batch_index
 

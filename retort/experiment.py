@@ -20,7 +20,7 @@ from lightning_modules.backbones.starting_point import (
     starting_tokenizer,
 )
 from lightning_modules.blueprint import Blueprint
-from lightning_modules.exemplar_pool import ExemplarPool
+from lightning_modules.inference.exemplar_pool import ExemplarPool
 from lightning_modules.saving import load_weights, needs_method
 from lightning_modules.seq2seq import Seq2Seq
 from retort.config.composition import compose_config

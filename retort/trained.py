@@ -15,14 +15,14 @@ from datamodules.queries import Query
 from datamodules.settings import Task
 from lightning_modules.inference.evidence import Explanation
 from lightning_modules.inference.reranker import Candidate
-from lightning_modules.progress import progress_bar
+from lightning_modules.training.progress import progress_bar
 from retort.config.overrides import parse_overrides
 from retort.config.targets import REPLYING_GROUPS
 from retort.config.values import is_under
+from retort.pipeline.runner import require_results
 from retort.run.devices import require_working
 from retort.run.reopening import refuse_changes, reopened_config
 from retort.run.run import Run
-from retort.run.runner import require_results
 from retort.run.scoring import answered
 from retort.run.system import Wrapper, planned_systems, stages_of
 from retort_core.errors import UserError, require, require_choice

@@ -81,4 +81,4 @@ def _default_logging():
 @pytest.fixture
 def without_report(monkeypatch):
     """The page takes longer to draw than a small run takes, and has tests of its own."""
-    monkeypatch.setattr("retort.stages.report.write_run_report", lambda *_: None)
+    monkeypatch.setattr("retort.pipeline.stages.report.write_run_report", lambda *_: None)

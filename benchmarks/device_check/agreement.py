@@ -21,9 +21,9 @@ from lightning_modules.callbacks.checkpoints import Interrupted
 from lightning_modules.settings import DecodeSettings
 from retort.config.overrides import parse_overrides
 from retort.experiment import build
-from retort.jobs.claims import claimed
-from retort.jobs.execution import execute
-from retort.jobs.planning import training_job
+from retort.launch.execution import execute
+from retort.launch.locking import claimed
+from retort.launch.planning import training_job
 from retort.run.folder import RunFolder
 from retort.run.run import Run
 from retort.tracking.curves import read_curves

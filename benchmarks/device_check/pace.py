@@ -31,8 +31,8 @@ from lightning_modules.blueprint import Blueprint
 from lightning_modules.seq2seq import Seq2Seq
 from lightning_modules.settings import DecodeSettings
 from retort.experiment import Experiment
+from retort.pipeline.trainers import make_trainer
 from retort.run.devices import computing_in, precision_for
-from retort.run.trainers import make_trainer
 from retrieval.retriever import Retriever
 from retrieval.search import ExactSearch
 from speed.decoding import PAPER, DenseKnn

@@ -25,7 +25,7 @@ from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from datamodules.batch import Batch, Direction
 from retort.messages import quiet_libraries
-from retort.run.trainers import make_trainer
+from retort.pipeline.trainers import make_trainer
 from retort_core.onednn import keep_packed_weights
 from speed.decoding import STOCK_BATCH_SIZE, described, timed_replies
 from speed.inputs import corpus_root, prepared

@@ -13,7 +13,7 @@ from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
 from datamodules.batch import Batch
 from datamodules.datamodule import DialogueData, Sampling
-from lightning_modules.knn_chat import keyed
+from lightning_modules.knn.knn_chat import keyed
 from lightning_modules.settings import DecodeSettings
 from retort.commands.exporting import export_run
 from retort.run.folder import RunFolder

@@ -5,7 +5,7 @@ import runpy
 import numpy as np
 import torch
 
-from lightning_modules.hdld.module import HdldOptions
+from lightning_modules.methods.hdld.module import HdldOptions
 from speed.inputs import ROOT, prepared
 from speed.measuring import DEVICE, Figures, clock
 from speed.training import fit_steps, schedule, speed_of

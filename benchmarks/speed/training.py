@@ -24,7 +24,7 @@ from datamodules.batch import Step
 from datamodules.datamodule import DialogueData
 from lightning_modules.seq2seq import Seq2Seq
 from retort.messages import quiet_libraries
-from retort.run.trainers import make_trainer
+from retort.pipeline.trainers import make_trainer
 from speed.inputs import prepared
 from speed.measuring import DEVICE, Figures, clock, peak_gb, typical
 

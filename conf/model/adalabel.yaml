@@ -2,4 +2,4 @@ defaults:
   - override /optim@_global_.optim: likelihood
 
 name: adalabel
-_target_: lightning_modules.adalabel.AdaLabel
+_target_: lightning_modules.methods.adalabel.AdaLabel

@@ -2,7 +2,7 @@ defaults:
   - override /optim@_global_.optim: likelihood
 
 name: hdld
-_target_: lightning_modules.hdld.module.Hdld
+_target_: lightning_modules.methods.hdld.module.Hdld
 inter: true
 intra: true
 cross: true

@@ -2,7 +2,7 @@ defaults:
   - override /optim@_global_.optim: likelihood
 
 name: nexus
-_target_: lightning_modules.rivals.nexus.Nexus
+_target_: lightning_modules.methods.nexus.Nexus
 embedding_size: null
 utterance_size: null
 context_size: null

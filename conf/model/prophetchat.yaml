@@ -5,7 +5,7 @@ defaults:
 
 model:
   name: prophetchat
-  _target_: lightning_modules.rivals.prophetchat.module.ProphetChat
+  _target_: lightning_modules.methods.prophetchat.module.ProphetChat
   samples: null
   kept: null
   imagined_tokens: 40

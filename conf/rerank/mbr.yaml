@@ -1,4 +1,4 @@
 name: mbr
-_target_: retort.systems.mbr.Mbr
+_target_: retort.pipeline.systems.mbr.Mbr
 candidates: 16
 top_k: 20

@@ -1,5 +1,5 @@
 name: mmi
-_target_: retort.systems.mmi.Mmi
+_target_: retort.pipeline.systems.mmi.Mmi
 candidates: 16
 backward: null
 weight: null

@@ -1,2 +1,2 @@
 embeddings:
-  _target_: retort.stages.embeddings.Embeddings
+  _target_: retort.pipeline.stages.embeddings.Embeddings

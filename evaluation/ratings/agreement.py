@@ -10,8 +10,8 @@ from scipy.stats import rankdata
 
 from evaluation.metric import Metric, Replies
 from evaluation.predictions import Prediction
-from evaluation.significance import FEWEST_DIALOGUES
-from evaluation.tallies import Sums
+from evaluation.statistics.significance import FEWEST_DIALOGUES
+from evaluation.statistics.tallies import Sums
 from retort_core.text import letter_tokens
 
 RATERS = "raters"

@@ -7,7 +7,7 @@ from itertools import combinations
 import numpy as np
 
 from evaluation.ratings.criteria import SCALE
-from evaluation.significance import FEWEST_DIALOGUES, Difference, Variance, holm
+from evaluation.statistics.significance import FEWEST_DIALOGUES, Difference, Variance, holm
 
 # One system's grades by example: each rater's, or NaN for a blank. Examples whose names agree up to the first
 # colon are from one dialogue or group, and are resampled together.

@@ -11,7 +11,6 @@ from statistics import fmean
 
 from sklearn.metrics import cohen_kappa_score
 
-from evaluation.published import Published, published_ratings
 from evaluation.ratings.criteria import CRITERIA, DIALOGUE_LEVEL, SCALE
 from evaluation.ratings.gaps import RatingGap, rating_gaps
 from evaluation.ratings.sheets import (
@@ -23,6 +22,7 @@ from evaluation.ratings.sheets import (
     context_messages,
     item_id,
 )
+from evaluation.scores.published import Published, published_ratings
 from retort_core.errors import UserError
 from retort_core.files import read_versioned_json
 from retort_core.tables import read_table

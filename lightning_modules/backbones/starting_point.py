@@ -31,8 +31,8 @@ from lightning_modules.backbones.rebuilding import (
 )
 from lightning_modules.backbones.stock import StockBackbone
 from lightning_modules.backbones.vocabulary import fit_vocabulary
-from lightning_modules.checkpoint_files import BEST_CHECKPOINT, read_checkpoint
 from lightning_modules.settings import ModelSettings
+from lightning_modules.training.checkpoint_files import BEST_CHECKPOINT, read_checkpoint
 from retort_core.errors import UserError
 
 _SCRATCH_POSITIONS = 1024

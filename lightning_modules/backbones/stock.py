@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from datamodules.tokens.tokenizer import DialogueTokenizer
 from lightning_modules.backbones.backbone import Backbone, Shape
-from lightning_modules.memory import TokenBytes
+from lightning_modules.training.memory import TokenBytes
 
 
 def cache_argument(module: nn.Module) -> str:

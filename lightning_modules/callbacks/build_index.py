@@ -12,9 +12,9 @@ from lightning.pytorch import Callback, Trainer
 
 from datamodules.batch import Batch
 from datamodules.loaders import SplitLoader
-from lightning_modules import ranks
-from lightning_modules.datastores import Datastores
-from lightning_modules.knn_chat import keyed
+from lightning_modules.knn.datastores import Datastores
+from lightning_modules.knn.knn_chat import keyed
+from lightning_modules.training import ranks
 from retrieval.datastore import Provenance
 from retrieval.indexing import check_index
 from retrieval.settings import KnnSettings

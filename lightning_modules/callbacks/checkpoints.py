@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_modules import ranks
-from lightning_modules.checkpoint_files import write_checkpoint
+from lightning_modules.training import ranks
+from lightning_modules.training.checkpoint_files import write_checkpoint
 from retort_core.errors import UserError
 from retort_core.lightning_internals import local_checkpoint, resume_after_step, validates_after
 

@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from datamodules.batch import Step
-from lightning_modules import ranks
+from lightning_modules.training import ranks
 from retort_core.lightning_internals import total_batch_index
 
 

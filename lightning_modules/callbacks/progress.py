@@ -6,7 +6,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 
-from lightning_modules.progress import progress_bar
+from lightning_modules.training.progress import progress_bar
 
 
 class StageProgress(ProgressBar):

@@ -14,14 +14,14 @@ from datamodules.audit.judges import seen_by_judge
 from datamodules.batch import Batch
 from datamodules.datamodule import DialogueData
 from datamodules.loaders import SplitLoader
-from evaluation.catalogue import beyond_reply_scores
 from evaluation.metric import Metric
 from evaluation.metrics import SubsetScores
 from evaluation.predictions import Prediction
-from evaluation.subsets import SUBSETS, TaskScores, score_predictions
+from evaluation.scores.catalogue import beyond_reply_scores
+from evaluation.scores.subsets import SUBSETS, TaskScores, score_predictions
 from evaluation.training_text import TrainingText
-from lightning_modules import ranks
 from lightning_modules.inference.responder import Responder
+from lightning_modules.training import ranks
 
 _LARGEST_LOG = 88  # whose exponential float32 holds
 

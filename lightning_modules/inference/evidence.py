@@ -7,7 +7,7 @@ from typing import Any
 
 from datamodules.batch import Batch
 from datamodules.dialogue import Dialogue
-from lightning_modules.knn_chat import KnnChat
+from lightning_modules.knn.knn_chat import KnnChat
 
 _ORIGINS_PER_TOKEN = 3
 

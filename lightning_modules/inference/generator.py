@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from datamodules.batch import Batch
 from datamodules.batching import PassCosts
-from lightning_modules.memory import TokenBytes
 from lightning_modules.settings import DecodeSettings
+from lightning_modules.training.memory import TokenBytes
 from retort_core.devices import avoid_cudnn_attention
 
 

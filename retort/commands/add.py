@@ -22,8 +22,8 @@ def add(
 ) -> None:
     """Add dialogues to a run's datastore without training, into a new run folder."""
     from retort.config.overrides import parse_overrides
-    from retort.jobs.additions import addition_job
-    from retort.jobs.launcher import run_jobs
+    from retort.launch.additions import addition_job
+    from retort.launch.queue import run_jobs
 
     job = addition_job(run, file, task, translation, parse_overrides(settings or []), config_dir)
     raise typer.Exit(run_jobs([job]))

@@ -52,7 +52,7 @@ def compare(
     config_dir: CodeDir = None,
 ) -> None:
     """Compare runs in one table per corpus and task, with 95% intervals and paired tests."""
-    from evaluation.subsets import SUBSETS
+    from evaluation.scores.subsets import SUBSETS
     from retort.reports import formats, layout
     from retort.reports.compact import compact_grids
     from retort.reports.comparison import compare_runs

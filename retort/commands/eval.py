@@ -17,8 +17,8 @@ def evaluate(
 ) -> None:
     """Test a run's model again, into a new folder, with other decode, knn, rerank or metrics settings."""
     from retort.config.overrides import expand_sweep, parse_overrides
-    from retort.jobs.launcher import run_jobs
-    from retort.jobs.planning import evaluation_job
+    from retort.launch.planning import evaluation_job
+    from retort.launch.queue import run_jobs
 
     overrides = parse_overrides(settings or [])
     sweep = expand_sweep(overrides) if multirun else [(overrides, "")]

@@ -15,8 +15,8 @@ from datamodules.tokens.causal_encoding import encode_split
 from datamodules.tokens.chat_template import Message, accepted, around_turns
 from datamodules.tokens.export_template import export_template
 from datamodules.tokens.tokenizer import LABEL_TOKENS, DialogueTokenizer, TokenLayout
-from evaluation.catalogue import METRICS
 from evaluation.predictions import Prediction
+from evaluation.scores.catalogue import METRICS
 from lightning_modules.saving import load_backbone
 from lightning_modules.settings import DecodeSettings
 from retort.config.values import Values

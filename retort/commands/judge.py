@@ -59,8 +59,8 @@ def judge(
     For example: judge data=dailydialog run_dir=judges/dailydialog
     """
     from retort.config.overrides import parse_overrides, require_keys
-    from retort.jobs.claims import make_folder
-    from retort.jobs.judge_folder import JudgeFolder
+    from retort.launch.judge_folder import JudgeFolder
+    from retort.launch.locking import make_folder
 
     overrides = parse_overrides(settings or [])
     require_keys(overrides, _KEYS, "judge")
@@ -78,7 +78,7 @@ def judge(
 
     with importing_libraries():
         from lightning_modules.callbacks.checkpoints import Interrupted
-        from retort.jobs.judging import train_judge
+        from retort.launch.judging import train_judge
         from retort.messages import quiet_libraries
 
     quiet_libraries()
@@ -102,8 +102,8 @@ def _config(overrides: dict[str, str], config_dir: Path | None) -> tuple[Values,
     """The settings, and whether they are those of a judge that has begun or ended."""
     from retort.config.composition import GROUPS, compose_config
     from retort.config.overrides import unquoted
-    from retort.jobs.judge_folder import JudgeFolder
-    from retort.jobs.planning import RESUMABLE
+    from retort.launch.judge_folder import JudgeFolder
+    from retort.launch.planning import RESUMABLE
     from retort.run.reopening import refuse_changes
 
     defaults = _DEFAULTS | ({"trainer.max_epochs": "null"} if "trainer.max_steps" in overrides else {})

@@ -31,7 +31,7 @@ def measure(
 def _measure(runs: list[Path], overrides: Overrides, config_dir: Path | None) -> None:
     from retort.config.composition import compose_config
     from retort.config.overrides import require_keys
-    from retort.jobs.measuring import measure_runs
+    from retort.launch.measuring import measure_runs
     from retort.messages import quiet_libraries
     from retort.reports.display import plain
     from retort.reports.formats import TerminalTable

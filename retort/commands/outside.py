@@ -55,7 +55,7 @@ def import_(
     from rich.console import Console
 
     from retort.config.overrides import parse_overrides
-    from retort.jobs.importing import import_replies
+    from retort.launch.importing import import_replies
     from retort.reports.summary import print_summary
 
     folder = import_replies(file.expanduser(), parse_overrides(settings or []), config_dir, keep_marks)

@@ -36,7 +36,7 @@ def export(
 ) -> None:
     """Write blind, shuffled sheets with either paper's criteria, and a separate key."""
     from datamodules.settings import Task
-    from evaluation.subsets import SUBSETS
+    from evaluation.scores.subsets import SUBSETS
     from retort.reports.rating_candidates import sample_conversations, sample_replies
     from retort.reports.runs import open_results
 

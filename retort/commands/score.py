@@ -35,11 +35,15 @@ def score(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON alone.")] = False,
 ) -> None:
     """Score predictions against references: BLEU, Distinct, F1 and sacreBLEU, from 0 to 100."""
-    from evaluation.aligned_files import read_aligned
-    from evaluation.catalogue import METRICS
     from evaluation.counts import score_replies
-    from evaluation.leftovers import count_with_unknown_words, refuse_leftovers, unknown_words_note
     from evaluation.protocols import scoring_language, signature
+    from evaluation.scores.aligned_files import read_aligned
+    from evaluation.scores.catalogue import METRICS
+    from evaluation.scores.tokenizer_artifacts import (
+        count_with_unknown_words,
+        refuse_leftovers,
+        unknown_words_note,
+    )
 
     path = predictions.expanduser()
     if references and (prediction or reference):

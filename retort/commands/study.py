@@ -41,11 +41,11 @@ def study(
     if plan and report:
         raise UserError("Give either --plan or --report.")
     with importing_libraries():
-        from retort.jobs.claims import locked
+        from retort.launch.locking import locked
         from retort.messages import quiet_libraries
         from retort.run.folder import RunFolder
-        from retort.studies.conduct import Conduct
-        from retort.studies.outlook import outlook_grid, outlook_notes
+        from retort.studies.plan import outlook_grid, outlook_notes
+        from retort.studies.runner import Conduct
 
     quiet_libraries()
     out = (out or Path("runs", Path(file).stem)).expanduser().absolute()

@@ -32,8 +32,8 @@ def train(
     import yaml
 
     from retort.config.overrides import expand_sweep, parse_overrides
-    from retort.jobs.launcher import run_jobs
-    from retort.jobs.planning import training_job
+    from retort.launch.planning import training_job
+    from retort.launch.queue import run_jobs
 
     overrides = parse_overrides(settings or [])
     sweep = expand_sweep(overrides) if multirun else [(overrides, "")]

@@ -16,9 +16,9 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from conf.schema import DEVICE_KEYS, Config
-from evaluation.baselines import BASELINES
-from evaluation.catalogue import METRICS
-from evaluation.perplexity import LIKELIHOODS
+from evaluation.scores.baselines import BASELINES
+from evaluation.scores.catalogue import METRICS
+from evaluation.scores.perplexity import LIKELIHOODS
 from retort.config import targets
 from retort.config.overrides import Overrides, unquoted
 from retort.config.parsing import option_type, parsed

@@ -11,7 +11,10 @@ from retort.config.parsing import option_type
 from retort.config.values import Values, flatten, set_value
 
 # Listed here because Retort's own classes take seconds to import. Others annotate an option as a Path.
-_PATH_OPTIONS = {"retort.systems.mmi.Mmi": "backward", "evaluation.learned.coherence.Coherence": "judge"}
+_PATH_OPTIONS = {
+    "retort.pipeline.systems.mmi.Mmi": "backward",
+    "evaluation.learned.coherence.Coherence": "judge",
+}
 _HUB_ID_OR_PATH_OPTIONS = {
     "evaluation.learned.bertscore.BertScore": "model",
     "evaluation.learned.bleurt.Bleurt": "model",

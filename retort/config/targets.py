@@ -13,8 +13,8 @@ from datamodules.audit.audited import limited
 from datamodules.dialogue import SPLITS, Corpus, Dialogue, ReadRequest, References
 from datamodules.examples import backwards, cut_splits
 from datamodules.references import read_references
-from evaluation.catalogue import METRICS
 from evaluation.metric import Metric
+from evaluation.scores.catalogue import METRICS
 from retort.config.sources import source_files
 from retort.config.typed import literal, own_keys, typed, typed_config
 from retort.config.values import Values, flatten, section_at

@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from evaluation.catalogue import METRICS
+from evaluation.scores.catalogue import METRICS
 from retort.reports.comparison import Row
 from retort.reports.sweeps import Sweep
 from retort_core.terminal import visible

@@ -7,8 +7,9 @@ from statistics import fmean, stdev
 from evaluation.counts import describe_replies
 from evaluation.metric import Metric
 from evaluation.predictions import Prediction
-from evaluation.published import Setting, published_scores
-from evaluation.significance import (
+from evaluation.scores.published import Setting, published_scores
+from evaluation.scores.subsets import SUBSETS, select_subset
+from evaluation.statistics.significance import (
     FEWEST_DIALOGUES,
     SIGNIFICANT,
     DialogueCounts,
@@ -18,8 +19,7 @@ from evaluation.significance import (
     estimates,
     holm,
 )
-from evaluation.subsets import SUBSETS, select_subset
-from evaluation.units import Seen, resampling_units, seen_in_any, with_seen
+from evaluation.statistics.units import Seen, resampling_units, seen_in_any, with_seen
 from retort.reports.comparability import (
     comparable_predictions,
     group_runs,

@@ -6,10 +6,10 @@ from itertools import zip_longest
 from statistics import fmean, geometric_mean
 from typing import NamedTuple
 
-from evaluation.catalogue import METRICS
-from evaluation.context_use import log_ratio_over_seeds
-from evaluation.perplexity import LIKELIHOODS
-from evaluation.significance import FEWEST_DIALOGUES, SIGNIFICANT, Difference, holm
+from evaluation.scores.catalogue import METRICS
+from evaluation.scores.context_use import log_ratio_over_seeds
+from evaluation.scores.perplexity import LIKELIHOODS
+from evaluation.statistics.significance import FEWEST_DIALOGUES, SIGNIFICANT, Difference, holm
 from retort.reports.comparison import DAGGER, Group
 from retort.reports.display import gap_text, score_text
 from retort.reports.methods import Method

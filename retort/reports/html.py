@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
-from evaluation.baselines import BASELINES
-from evaluation.catalogue import METRICS
 from evaluation.metric import Metric
+from evaluation.scores.baselines import BASELINES
+from evaluation.scores.catalogue import METRICS
 from retort.reports import charts, display
 from retort.reports.comparison import Group, compare_runs
 from retort.reports.dot_plot import dot_plots

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from evaluation.predictions import Prediction
-from evaluation.significance import SIGNIFICANT
-from evaluation.subsets import SUBSETS
+from evaluation.scores.subsets import SUBSETS
+from evaluation.statistics.significance import SIGNIFICANT
 from retort.reports.comparison import DAGGER, Group, Row
 from retort.reports.display import gap_text, p_value_text, score_text, spaced_positions, subset_title
 from retort.run.results import Results

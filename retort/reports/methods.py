@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from evaluation.baselines import BASELINES
+from evaluation.scores.baselines import BASELINES
 from retort.config.values import is_under
 from retort.run.fingerprints import read_settings
 from retort.run.results import Results

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from evaluation.ratings.gaps import RatingGap
 from evaluation.ratings.scoring import RatingResults
-from evaluation.significance import FEWEST_DIALOGUES, SIGNIFICANT
+from evaluation.statistics.significance import FEWEST_DIALOGUES, SIGNIFICANT
 from retort.reports.comparison import DAGGER, STAR
 from retort.reports.display import gap_text, p_value_text, score_text
 from retort.reports.layout import Grid, Line

@@ -8,8 +8,8 @@ from rich.cells import cell_len, chop_cells
 from rich.console import Console
 from rich.text import Text
 
-from evaluation.baselines import BASELINES
-from evaluation.catalogue import METRICS
+from evaluation.scores.baselines import BASELINES
+from evaluation.scores.catalogue import METRICS
 from retort.reports.comparison import Group, compare_runs
 from retort.reports.display import plain, score_text, visible
 from retort.reports.findings import (

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from evaluation.metric import Metric, Replies
-from evaluation.perplexity import LIKELIHOODS, BitsPerByte, Perplexity
-from evaluation.significance import DialogueCounts
-from evaluation.tallies import Means, Sums
+from evaluation.scores.perplexity import LIKELIHOODS, BitsPerByte, Perplexity
+from evaluation.statistics.significance import DialogueCounts
+from evaluation.statistics.tallies import Means, Sums
 from retort.config.values import Values
 from retort.run.folder import RunFolder
 from retort_core.errors import UserError

@@ -9,8 +9,8 @@ import yaml
 from conf.schema import Config
 from datamodules.audit.audited import AUDIT_REVISION, LOST, AuditedCorpus
 from datamodules.labels import TrainingLabels
-from evaluation.baselines import BASELINES
 from evaluation.predictions import Prediction, write_predictions
+from evaluation.scores.baselines import BASELINES
 from retort.config.composition import GROUPS
 from retort.config.values import Values, merged
 from retort.run import ancestry
@@ -20,14 +20,11 @@ from retort.run.scoring import annotated, describe_data, replies_of, scored
 from retort.run.system import baseline_of
 from retort_core.errors import UserError
 from retort_core.files import read_json, write_json, write_text
+from retort_core.moved_classes import with_current_names
 
-_MOVED = {
-    "retort.rerankers.mbr.Mbr": "retort.systems.mbr.Mbr",
-    "retort.rerankers.mmi.Mmi": "retort.systems.mmi.Mmi",
-}
 # By method: options that are newer than some saved configs, at the values that those runs trained with.
 _EARLIER_OPTIONS: dict[str, Values] = {
-    "lightning_modules.rivals.nexus.Nexus": {
+    "lightning_modules.methods.nexus.Nexus": {
         "state_weight": 1.0,
         "kl_weight": 1.0,
         "prior_share": 0.0,
@@ -56,7 +53,7 @@ _FIRST_TOKENS = "|tok:words|"  # which cut words at combining marks, and kept a 
 
 
 def opened(folder: RunFolder) -> Run:
-    record, values = folder.read_record(), read_config(folder.config)
+    record, values = with_current_names(folder.read_record()), read_config(folder.config)
     data = record.get("data")
     if data and "notes" in data:
         data["notes"] = _with_todays_wording(data["notes"])
@@ -97,7 +94,7 @@ def _with_todays_wording(notes: list[str]) -> list[str]:
 def read_config(path: Path) -> Values:
     """A saved config, with a value for any setting that is newer than the file."""
     try:
-        saved = yaml.safe_load(path.read_bytes())
+        saved = with_current_names(yaml.safe_load(path.read_bytes()))
     except (OSError, yaml.YAMLError, RecursionError) as error:
         raise UserError(f"Cannot read the config {path}: {error}") from error
     if not isinstance(saved, dict) or not all(isinstance(saved.get(group, {}), dict) for group in GROUPS):
@@ -117,7 +114,6 @@ def read_config(path: Path) -> Values:
     if "adaptive" in saved.get("knn", {}):
         saved["knn"] = _with_mixer(saved["knn"])
     values = merged(asdict(Config()), merged(earlier, saved))
-    values["rerank"]["_target_"] = _MOVED.get(values["rerank"]["_target_"], values["rerank"]["_target_"])
     if not isinstance(values["data"]["references"], str):  # a reader's own option could have this name
         values["data"]["references"] = None
     return values

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from evaluation.baselines import BASELINES
-from evaluation.catalogue import METRICS
-from evaluation.leftovers import unknown_words_note
 from evaluation.metric import Metric
 from evaluation.predictions import Prediction
-from evaluation.units import Seen
+from evaluation.scores.baselines import BASELINES
+from evaluation.scores.catalogue import METRICS
+from evaluation.scores.tokenizer_artifacts import unknown_words_note
+from evaluation.statistics.units import Seen
 from retort.config.values import flatten
 from retort.run.extra_metrics import recorded_metrics, reference_losses, unscored_replies
 from retort.run.reference_tokens import token_hashes

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 from datamodules.audit.audited import HELD_OUT, AuditedCorpus
 from datamodules.divided import DividedCorpus
 from datamodules.queries import Query
-from evaluation.catalogue import METRICS
-from evaluation.leftovers import count_with_unknown_words
 from evaluation.metric import Metric
 from evaluation.predictions import KEYS, Prediction
 from evaluation.protocols import signature
-from evaluation.subsets import describe_references, score_predictions
+from evaluation.scores.catalogue import METRICS
+from evaluation.scores.subsets import describe_references, score_predictions
+from evaluation.scores.tokenizer_artifacts import count_with_unknown_words
 from evaluation.training_text import TrainingText
 from retort.config.values import Values
 from retort.run.extra_metrics import recorded_metrics

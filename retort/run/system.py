@@ -9,7 +9,7 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 from datamodules.queries import Query
-from evaluation.baselines import BASELINES
+from evaluation.scores.baselines import BASELINES
 from lightning_modules.inference.reranker import Candidate
 from retort.config.sources import source_files
 from retort.config.targets import Target, imported, input_files, sections
@@ -153,7 +153,7 @@ class Part:
 
 def _built_in(path: str, *arguments: Any) -> Callable[[], System]:
     """Imported only when it is used, since `retort import` and the reports do without torch."""
-    return lambda: resolve_name(f"retort.systems.{path}")(*arguments)
+    return lambda: resolve_name(f"retort.pipeline.systems.{path}")(*arguments)
 
 
 def _parts(run: "Run") -> Iterator[Part]:

@@ -5,19 +5,19 @@ from collections.abc import Sequence
 
 from datamodules.example_files import ExampleFile
 from datamodules.examples import Examples, cut_splits
-from evaluation.baselines import BASELINES
-from evaluation.catalogue import METRICS
-from evaluation.perplexity import LIKELIHOODS
+from evaluation.scores.baselines import BASELINES
+from evaluation.scores.catalogue import METRICS
+from evaluation.scores.perplexity import LIKELIHOODS
 from retort.config.targets import make_metrics
 from retort.config.typed import typed_config
-from retort.jobs.importing import read_replies
+from retort.launch.importing import read_replies
+from retort.pipeline.runner import Runner
+from retort.pipeline.stages.plan import plan
 from retort.run.run import Run
-from retort.run.runner import Runner
 from retort.run.system import planned_systems
-from retort.stages.plan import plan
 from retort.studies.corpora import Corpora
-from retort.studies.definition import Study
 from retort.studies.runs import StudyRun, naming
+from retort.studies.spec import Study
 from retort_core.errors import UserError, require_choice
 from retort_core.files import text_hash
 

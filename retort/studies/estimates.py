@@ -11,10 +11,10 @@ import torch
 from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import Callback
 
-from evaluation.baselines import BASELINES
+from evaluation.scores.baselines import BASELINES
 from retort.experiment import Experiment
+from retort.pipeline.trainers import connect, make_trainer
 from retort.run.system import planned_systems
-from retort.run.trainers import connect, make_trainer
 from retort.studies.checks import unstarted
 from retort.studies.downloads import awaits_download, with_metrics_at_hand
 from retort.studies.kept import Kept

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from retort.config.values import flatten, is_under, set_value
-from retort.jobs import launcher
-from retort.jobs.claims import locked
-from retort.jobs.importing import import_replies
-from retort.jobs.planning import RESUMABLE, Job, training_job
+from retort.launch.importing import import_replies
+from retort.launch.locking import locked
+from retort.launch.planning import RESUMABLE, Job, training_job
+from retort.launch.queue import Queue, slot_environments
 from retort.reports.runs import open_results
 from retort.run.run import Run
 from retort.studies.kept import Kept
@@ -30,12 +30,10 @@ def run_locally(families: Sequence[Sequence[StudyRun]], at_once: int) -> bool:
     return not queue.stopping
 
 
-def family_queue(
-    families: Sequence[Sequence[StudyRun]], at_once: int, progress: "Progress"
-) -> launcher.Queue:
+def family_queue(families: Sequence[Sequence[StudyRun]], at_once: int, progress: "Progress") -> Queue:
     configs = [run.values for family in families for run in family]
-    environments = launcher.slot_environments(configs, min(at_once, len(families)))
-    return launcher.Queue(map(jobs_of, families), environments, watch=progress.show)
+    environments = slot_environments(configs, min(at_once, len(families)))
+    return Queue(map(jobs_of, families), environments, watch=progress.show)
 
 
 def jobs_of(family: Sequence[StudyRun]) -> Iterator[Job]:

@@ -7,15 +7,15 @@ from typing import Any
 
 from datamodules.dialogue import Corpus
 from datamodules.settings import Task
-from evaluation.catalogue import METRICS
 from evaluation.metric import Metric
-from evaluation.perplexity import LIKELIHOODS
 from evaluation.predictions import Prediction
 from evaluation.ratings.criteria import CRITERIA, DIALOGUE_LEVEL
 from evaluation.ratings.sheets import write_sheets
-from evaluation.subsets import SUBSETS
+from evaluation.scores.catalogue import METRICS
+from evaluation.scores.perplexity import LIKELIHOODS
+from evaluation.scores.subsets import SUBSETS
 from retort.config.values import Values
-from retort.jobs.planning import file_name
+from retort.launch.planning import file_name
 from retort.reports.audit import figures_grid, split_counts, utterance_counts
 from retort.reports.charts import rows_chart
 from retort.reports.compact import compact_grids, rows_of
@@ -26,10 +26,10 @@ from retort.reports.layout import Grid, Line, context_lines
 from retort.reports.rating_candidates import sample_task
 from retort.run.results import REFERENCE
 from retort.run.run import Run
-from retort.studies.definition import Study
 from retort.studies.document import count, mapping, text, texts
 from retort.studies.kept import Kept
 from retort.studies.runs import StudyRun
+from retort.studies.spec import Study
 from retort.studies.tables import study_groups
 from retort_core.errors import UserError, require_choice
 

@@ -13,9 +13,9 @@ from retort.config.sources import source_files
 from retort.config.targets import CODE_GROUPS, imported, schema_of, sections, target_name
 from retort.config.typed import own_keys
 from retort.config.values import Values, is_under
+from retort.pipeline.stages.fit import Fit
 from retort.run.fingerprints import read_settings
 from retort.run.folder import RunFolder
-from retort.stages.fit import Fit
 from retort_core.files import content_hash, text_hash, weights_hash
 from retort_core.plugins import is_built_in
 

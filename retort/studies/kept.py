@@ -12,14 +12,14 @@ from pathlib import Path
 
 import numpy as np
 
-from evaluation.baselines import BASELINES
-from evaluation.catalogue import METRICS
 from evaluation.metric import Metric
-from evaluation.perplexity import LIKELIHOODS
 from evaluation.predictions import Prediction
 from evaluation.protocols import lasting_parts
-from evaluation.significance import DialogueCounts
-from evaluation.tallies import DistinctGrams, Means, Sums, Tally
+from evaluation.scores.baselines import BASELINES
+from evaluation.scores.catalogue import METRICS
+from evaluation.scores.perplexity import LIKELIHOODS
+from evaluation.statistics.significance import DialogueCounts
+from evaluation.statistics.tallies import DistinctGrams, Means, Sums, Tally
 from retort.config.values import Values
 from retort.reports.comparison import published_setting
 from retort.run.extra_metrics import described_range
@@ -29,6 +29,7 @@ from retort.studies.costs import cost_of
 from retort.studies.identity import Identity
 from retort_core.errors import UserError
 from retort_core.files import atomic_path, content_hash
+from retort_core.moved_classes import with_current_names
 
 FORMAT = 2
 _DESCRIPTION = ("title", "higher_is_better", "value_range", "tested", "is_mean", "counts_replies")
@@ -83,7 +84,7 @@ class Kept:
         with _reading(path) as content:
             if content.pop("format") < FORMAT:
                 content["source"] = None  # so that it gains the newer metrics, if its run folder is at hand
-            return cls(Identity(**content.pop("identity")), **content)
+            return cls(Identity(**with_current_names(content.pop("identity"))), **content)
 
     def write_baselines(self, results: Results, folder: Path) -> None:
         for name in self.lacking_baselines(folder):

@@ -7,26 +7,26 @@ from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 
-from evaluation.baselines import BASELINES
 from evaluation.metric import Metric
+from evaluation.scores.baselines import BASELINES
+from evaluation.scores.subsets import SUBSETS
 from evaluation.spreadsheets import csv_text
-from evaluation.subsets import SUBSETS
 from retort.config.targets import make_metrics
 from retort.config.values import Values
-from retort.jobs.planning import file_name
+from retort.launch.planning import file_name
 from retort.reports import formats
 from retort.reports.compact import compact_grids
 from retort.reports.display import subset_title
 from retort.reports.dot_plot import dot_plots
 from retort.reports.html import page_template
 from retort.reports.layout import Grid, Line, explanation, measured_metrics
+from retort.studies.claims import Verdict, verdict_grid, verdicts
 from retort.studies.costs import bytes_text, duration_text
-from retort.studies.definition import Study
 from retort.studies.exhibits import Exhibit, Exhibitor
 from retort.studies.kept import Kept
 from retort.studies.runs import StudyRun
+from retort.studies.spec import Study
 from retort.studies.tables import study_groups
-from retort.studies.verdicts import Verdict, verdict_grid, verdicts
 from retort_core.files import write_text
 
 _COST_LEGEND = (

@@ -12,17 +12,18 @@ from pathlib import Path
 from retort.config.composition import compose_config
 from retort.config.overrides import Overrides
 from retort.config.values import Values
-from retort.jobs.claims import locked
-from retort.jobs.importing import IMPORT_KEYS, import_config
-from retort.jobs.planning import file_name
+from retort.launch.importing import IMPORT_KEYS, import_config
+from retort.launch.locking import locked
+from retort.launch.planning import file_name
 from retort.run.folder import RunFolder
 from retort.run.migrations import read_config
 from retort.studies.corpora import Corpora
-from retort.studies.definition import Row, Study
 from retort.studies.identity import Identity
 from retort.studies.kept import Kept
+from retort.studies.spec import Row, Study
 from retort_core.errors import UserError
 from retort_core.files import content_hash, read_json, write_json
+from retort_core.moved_classes import with_current_names
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +78,7 @@ class StudyRun:
     def _changes_from(self, folder: RunFolder) -> list[str]:
         if not (stamp := folder.path / _STAMP).is_file():
             return ["its origin"] * folder.record.exists()
-        changes = self.identity.changes_from(Identity(**read_json(stamp)["identity"]))
+        changes = self.identity.changes_from(Identity(**with_current_names(read_json(stamp)["identity"])))
         if changes or not folder.record.exists():
             return changes
         return self.identity.changes_from_config(

@@ -17,13 +17,13 @@ import submitit
 
 from retort.config.overrides import Overrides
 from retort.environment import set_library_defaults
-from retort.jobs.launcher import Queue, slot_environments
+from retort.launch.queue import Queue, slot_environments
+from retort.launch.slurm import ENDED, QueueFullError, SlurmJob, job_states, submit
 from retort.messages import show_messages
 from retort.studies.document import count
 from retort.studies.downloads import download_models
 from retort.studies.execution import Progress, family_queue
 from retort.studies.runs import StudyRun, naming
-from retort.studies.slurm_client import ENDED, QueueFullError, SlurmJob, job_states, submit
 from retort_core.errors import UserError, require
 from retort_core.files import read_json, remove, text_hash, write_json
 

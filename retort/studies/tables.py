@@ -4,19 +4,19 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from evaluation.baselines import BASELINES
 from evaluation.metric import Metric
 from evaluation.predictions import Prediction
-from evaluation.published import Setting
-from evaluation.subsets import SUBSETS
-from evaluation.units import seen_in_any
+from evaluation.scores.baselines import BASELINES
+from evaluation.scores.published import Setting
+from evaluation.scores.subsets import SUBSETS
+from evaluation.statistics.units import seen_in_any
 from retort.reports.comparison import Group, add_published_rows, method_rows
 from retort.reports.methods import Method
 from retort.run.reference_tokens import incomparable_likelihoods
 from retort.studies.checks import other_examples
-from retort.studies.definition import Study
 from retort.studies.kept import Kept
 from retort.studies.runs import StudyRun
+from retort.studies.spec import Study
 from retort_core.errors import UserError
 
 

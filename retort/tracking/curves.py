@@ -10,7 +10,7 @@ from typing import Any
 
 from lightning.pytorch.loggers import Logger
 
-from lightning_modules import ranks
+from lightning_modules.training import ranks
 from retort_core.files import write_text
 
 

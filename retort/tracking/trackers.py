@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
 
-from lightning_modules import ranks
+from lightning_modules.training import ranks
 from retort.config.values import Values, flatten
 from retort.run.folder import RunFolder
 from retort.run.run import Run

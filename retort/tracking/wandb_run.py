@@ -11,8 +11,8 @@ from typing import Any
 from lightning.pytorch.loggers import WandbLogger
 
 from conf.schema import Config
-from evaluation.baselines import BASELINES
 from evaluation.predictions import read_predictions
+from evaluation.scores.baselines import BASELINES
 from retort.config.values import Values
 from retort.run.folder import RunFolder
 from retort.tracking.curves import read_curves

@@ -5,7 +5,7 @@ import sacrebleu
 
 from datamodules.corpora import demo
 from datamodules.dialogue import ReadRequest
-from evaluation.baselines import BASELINES, Task, labelled_replies
+from evaluation.scores.baselines import BASELINES, Task, labelled_replies
 from retort_core.errors import UserError
 from tests.small_models import demo_corpus
 

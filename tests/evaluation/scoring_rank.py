@@ -8,7 +8,7 @@ from datetime import timedelta
 import torch.distributed
 
 from evaluation.metrics import SubsetScores
-from evaluation.subsets import SUBSETS
+from evaluation.scores.subsets import SUBSETS
 from tests.evaluation.made_up_replies import made_up_predictions
 
 PREDICTIONS = made_up_predictions(8, seed=0)

@@ -9,11 +9,11 @@ from datamodules.corpora import dailydialog
 from datamodules.dialogue import ReadRequest
 from datamodules.divided import DividedCorpus
 from datamodules.settings import DataSettings
-from evaluation import baselines
-from evaluation.baselines import constant_reply, copy_replies, parrot_replies, random_replies
 from evaluation.counts import score_replies
 from evaluation.predictions import Prediction
-from evaluation.subsets import score_predictions
+from evaluation.scores import baselines
+from evaluation.scores.baselines import constant_reply, copy_replies, parrot_replies, random_replies
+from evaluation.scores.subsets import score_predictions
 from retort_core.errors import UserError
 from retort_core.text import word_tokens
 from tests.evaluation.made_up_replies import made_up_predictions

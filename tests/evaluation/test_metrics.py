@@ -12,11 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from nltk.translate.bleu_score import SmoothingFunction, corpus_bleu
 
-from evaluation.catalogue import METRICS
 from evaluation.counts import gram_ids, score_replies
 from evaluation.metrics import ReplyScores
 from evaluation.protocols import signature
-from evaluation.subsets import score_predictions
+from evaluation.scores.catalogue import METRICS
+from evaluation.scores.subsets import score_predictions
 from retort_core.errors import UserError
 from retort_core.text import word_tokens
 from tests.evaluation.made_up_replies import made_up_predictions

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from evaluation.published import Setting, published_scores
+from evaluation.scores.published import Setting, published_scores
 
 DAILYDIALOG = Setting("dailydialog", ["en-en"], "hdld", test_dialogues=1000, test_examples=3659)
 XDAILYDIALOG = Setting("xdailydialog", ["en-en"], "all", test_dialogues=996, test_examples=6720)

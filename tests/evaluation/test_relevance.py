@@ -6,7 +6,7 @@ from statistics import fmean
 
 import pytest
 
-from evaluation.subsets import score_predictions
+from evaluation.scores.subsets import score_predictions
 from tests.evaluation.made_up_replies import made_up_predictions
 
 

@@ -9,10 +9,10 @@ import sacrebleu
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evaluation.baselines import copy_replies
 from evaluation.counts import score_replies
 from evaluation.predictions import Prediction
-from evaluation.subsets import score_predictions
+from evaluation.scores.baselines import copy_replies
+from evaluation.scores.subsets import score_predictions
 from evaluation.training_text import TrainingText
 from retort_core.errors import UserError
 from retort_core.text import letter_tokens, unspaced_language, word_tokens

@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from nltk.translate.bleu_score import SmoothingFunction, corpus_bleu
 
-from evaluation.aligned_files import read_aligned
 from evaluation.counts import score_replies
 from evaluation.metrics import ReplyScores
+from evaluation.scores.aligned_files import read_aligned
 
 
 def sentences(shortest):

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from evaluation.catalogue import METRICS
-from evaluation.context_use import context_use, log_ratio_over_seeds
 from evaluation.metric import Metric
-from evaluation.significance import DialogueCounts, Difference, Estimate, Variance, estimates, holm
-from evaluation.tallies import Sums
+from evaluation.scores.catalogue import METRICS
+from evaluation.scores.context_use import context_use, log_ratio_over_seeds
+from evaluation.statistics.significance import DialogueCounts, Difference, Estimate, Variance, estimates, holm
+from evaluation.statistics.tallies import Sums
 from tests.evaluation.made_up_replies import made_up_predictions
 
 POPULATION, TEST_SET = 100, 40

@@ -4,7 +4,7 @@ import pytest
 
 from evaluation.counts import score_replies
 from evaluation.predictions import Prediction
-from evaluation.subsets import describe_references, score_predictions
+from evaluation.scores.subsets import describe_references, score_predictions
 from evaluation.training_text import TrainingText
 from tests.evaluation.made_up_replies import made_up_predictions
 

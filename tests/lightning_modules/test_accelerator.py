@@ -10,7 +10,7 @@ from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import Callback
 
 from lightning_modules.inference.evidence import explain
-from lightning_modules.knn_chat import KnnChat
+from lightning_modules.knn.knn_chat import KnnChat
 from lightning_modules.settings import DecodeSettings
 from retort.experiment import build
 from retrieval.datastore import Datastore, ShardWriter

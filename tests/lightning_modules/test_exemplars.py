@@ -9,7 +9,7 @@ from datamodules.exemplars import Exemplar, fitting, shown_to, with_exemplars
 from datamodules.queries import examples_of, queries_of
 from datamodules.settings import Task
 from datamodules.tokens.causal_encoding import encode_split
-from lightning_modules.exemplar_pool import ExemplarPool
+from lightning_modules.inference.exemplar_pool import ExemplarPool
 from retort.experiment import build
 from retort_core.errors import UserError
 from retrieval.exemplars import ExemplarRetriever, Random, Similar

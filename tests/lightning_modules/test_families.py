@@ -8,10 +8,10 @@ from transformers.models.mbart.modeling_mbart import shift_tokens_right
 
 from lightning_modules.backbones.starting_point import starting_backbone, starting_config, starting_tokenizer
 from lightning_modules.blueprint import Blueprint
-from lightning_modules.checkpoint_files import read_checkpoint, write_checkpoint
 from lightning_modules.saving import generator_checkpoint, load_backbone, load_method
 from lightning_modules.seq2seq import Seq2Seq
 from lightning_modules.settings import OptimSettings
+from lightning_modules.training.checkpoint_files import read_checkpoint, write_checkpoint
 from retort_core.errors import UserError
 from tests.small_models import FAMILIES, small_model_settings
 

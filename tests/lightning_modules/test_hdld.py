@@ -5,12 +5,12 @@ import pytest
 import torch
 
 from datamodules.batch import Padded
-from lightning_modules.adalabel import AdaLabel
 from lightning_modules.backbones.starting_point import starting_shape
-from lightning_modules.hdld.module import Hdld, HdldOptions
 from lightning_modules.inference.responder import Responder
+from lightning_modules.methods.adalabel import AdaLabel
+from lightning_modules.methods.hdld.module import Hdld, HdldOptions
+from lightning_modules.methods.soft_labels import soft_labels
 from lightning_modules.settings import DecodeSettings, OptimSettings
-from lightning_modules.soft_labels import soft_labels
 from retort_core.errors import UserError
 from tests.lightning_modules.hdld_reference import adalabel_rule, reference_terms
 from tests.lightning_modules.stopping import StopWhen

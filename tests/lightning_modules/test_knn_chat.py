@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_modules.datastores import Datastores
 from lightning_modules.inference.responder import Responder
-from lightning_modules.knn_chat import KnnChat
-from lightning_modules.knn_tuning import tune_knn
+from lightning_modules.knn.datastores import Datastores
+from lightning_modules.knn.knn_chat import KnnChat
+from lightning_modules.knn.tuning import tune_knn
 from lightning_modules.settings import DecodeSettings
 from retort_core.errors import UserError
 from retort_core.files import read_json

@@ -10,9 +10,9 @@ import torch
 from lightning.fabric.utilities import move_data_to_device
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_modules.checkpoint_files import write_checkpoint
 from lightning_modules.saving import generator_checkpoint, load_backbone, needs_method
 from lightning_modules.settings import DecodeSettings
+from lightning_modules.training.checkpoint_files import write_checkpoint
 from retort_core.errors import UserError
 from tests.lightning_modules.causal_setups import built, other_model
 from tests.pretend_device import DEVICE, OnDevice, pretend_device

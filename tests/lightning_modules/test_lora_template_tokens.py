@@ -9,9 +9,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from lightning_modules.blueprint import Blueprint
-from lightning_modules.checkpoint_files import write_checkpoint
 from lightning_modules.saving import generator_checkpoint, load_backbone
 from lightning_modules.settings import DecodeSettings
+from lightning_modules.training.checkpoint_files import write_checkpoint
 from retort.experiment import build
 from tests.lightning_modules.causal_setups import SIZES
 from tests.small_models import train

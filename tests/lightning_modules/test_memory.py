@@ -15,10 +15,10 @@ from transformers import MBartConfig, MBartForConditionalGeneration
 
 from datamodules.batch import Batch, Direction, Padded
 from datamodules.batching import share_out
-from lightning_modules import memory
 from lightning_modules.backbones.encoder_decoder import EncoderDecoder
 from lightning_modules.seq2seq import Seq2Seq
 from lightning_modules.settings import OptimSettings
+from lightning_modules.training import memory
 from retort.experiment import build
 from tests.small_models import quiet_trainer, small_setup
 

@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
-from lightning_modules.checkpoint_files import write_checkpoint
 from lightning_modules.saving import generator_checkpoint, load_backbone
+from lightning_modules.training.checkpoint_files import write_checkpoint
 from retort_core.errors import UserError
 from tests.lightning_modules.causal_setups import built, own_logits, text_settings, whole_split
 

@@ -14,9 +14,9 @@ from torch.utils._pytree import tree_leaves
 
 from datamodules.batch import Padded
 from lightning_modules.inference.responder import Responder
-from lightning_modules.rivals.d2gpo import D2gpoOptions, prior, word_vectors
-from lightning_modules.rivals.prophetchat.talks import talks_of
-from lightning_modules.rivals.regdg import with_future
+from lightning_modules.methods.d2gpo import D2gpoOptions, prior, word_vectors
+from lightning_modules.methods.prophetchat.talks import talks_of
+from lightning_modules.methods.regdg import with_future
 from lightning_modules.saving import decodes_as_it_scores
 from lightning_modules.seq2seq import Seq2Seq
 from lightning_modules.settings import DecodeSettings

@@ -7,9 +7,9 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 
-from evaluation.catalogue import METRICS
 from evaluation.metric import Metric
-from evaluation.subsets import score_predictions
+from evaluation.scores.catalogue import METRICS
+from evaluation.scores.subsets import score_predictions
 from evaluation.training_text import TrainingText
 from lightning_modules.blueprint import Blueprint
 from lightning_modules.seq2seq import Seq2Seq

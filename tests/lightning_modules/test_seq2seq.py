@@ -10,9 +10,9 @@ from transformers import get_inverse_sqrt_schedule, get_linear_schedule_with_war
 
 from datamodules.settings import DataSettings
 from lightning_modules.blueprint import Blueprint
-from lightning_modules.optimisation import Schedule, lr_factor
 from lightning_modules.seq2seq import Seq2Seq
 from lightning_modules.settings import OptimSettings
+from lightning_modules.training.optimiser import Schedule, lr_factor
 from retort.config.composition import compose_config
 from retort.config.overrides import parse_overrides
 from retort.config.typed import typed_config

@@ -10,10 +10,10 @@ import typer
 import yaml
 from typer.testing import CliRunner
 
-from evaluation.baselines import parrot_replies, random_replies
 from evaluation.predictions import write_predictions
 from evaluation.protocols import signature
-from evaluation.subsets import describe_references, score_predictions
+from evaluation.scores.baselines import parrot_replies, random_replies
+from evaluation.scores.subsets import describe_references, score_predictions
 from evaluation.training_text import TrainingText
 from retort.commands.compare import compare
 from retort.run.folder import RunFolder

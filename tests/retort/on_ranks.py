@@ -4,17 +4,18 @@ import sys
 import time
 from pathlib import Path
 
-from lightning_modules import datastores, ranks
 from lightning_modules.callbacks import BuildIndex
+from lightning_modules.knn import datastores
+from lightning_modules.training import ranks
 from retort.config.overrides import parse_overrides
 from retort.config.typed import typed_config
 from retort.experiment import build
-from retort.jobs.claims import claimed
-from retort.jobs.execution import execute
-from retort.jobs.launcher import run_jobs
-from retort.jobs.planning import evaluation_job
-from retort.run.trainers import connect
-from retort.stages import report
+from retort.launch.execution import execute
+from retort.launch.locking import claimed
+from retort.launch.planning import evaluation_job
+from retort.launch.queue import run_jobs
+from retort.pipeline.stages import report
+from retort.pipeline.trainers import connect
 from retrieval.settings import KnnSettings
 from tests.retort.ideas import method
 from tests.retort.real_runs import SMALL, small_job

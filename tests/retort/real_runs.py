@@ -12,9 +12,9 @@ import torch
 
 from evaluation.predictions import read_predictions
 from retort.config.overrides import parse_overrides
-from retort.jobs.claims import claimed
-from retort.jobs.execution import execute
-from retort.jobs.planning import evaluation_job, training_job
+from retort.launch.execution import execute
+from retort.launch.locking import claimed
+from retort.launch.planning import evaluation_job, training_job
 
 ROOT = Path(__file__).parents[2]
 RELEASED = ROOT / "tests" / "retort" / "format_1"

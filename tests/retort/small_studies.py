@@ -34,9 +34,9 @@ def study_here(file, out, *words):
         return True
 
     with (
-        patch("retort.studies.conduct.run_locally", run_locally),
-        patch("retort.stages.report.write_run_report", lambda folder, _: folder.report.touch()),
-        patch("retort.jobs.execution.print_summary"),
+        patch("retort.studies.runner.run_locally", run_locally),
+        patch("retort.pipeline.stages.report.write_run_report", lambda folder, _: folder.report.touch()),
+        patch("retort.launch.execution.print_summary"),
     ):
         return json.loads(command_output(study, file, "--out", out, "--json", *words)), started
 

@@ -6,7 +6,7 @@ import pytest
 from datamodules.audit.audited import AuditedCorpus
 from evaluation.predictions import read_predictions
 from retort.config.overrides import parse_overrides
-from retort.jobs.additions import addition_job
+from retort.launch.additions import addition_job
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
 from retort_core.files import remove
@@ -22,7 +22,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_report")]
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("retort.stages.report.write_run_report", lambda *_: None)
+        patch.setattr("retort.pipeline.stages.report.write_run_report", lambda *_: None)
         settings = ["data.tasks=en-en,de-zh", "data.turns=hdld", "data.limit=5", *COPYING]
         return train_here(tmp_path_factory.mktemp("base") / "run", *settings)
 

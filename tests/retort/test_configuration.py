@@ -10,8 +10,8 @@ from retort.config.composition import GROUPS, compose_config
 from retort.config.overrides import expand_sweep, parse_overrides
 from retort.config.targets import Target, option_values
 from retort.config.values import flatten
-from retort.jobs.launcher import slot_environments
-from retort.jobs.planning import training_job
+from retort.launch.planning import training_job
+from retort.launch.queue import slot_environments
 from retort_core.errors import UserError
 from tests.retort.real_runs import ROOT, retort
 

@@ -7,8 +7,8 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from datamodules.shuffling import with_other_contexts
-from evaluation.context_use import context_use
-from retort.stages.context import check_context
+from evaluation.scores.context_use import context_use
+from retort.pipeline.stages.context import check_context
 from tests.small_models import data_module, small_setup
 
 

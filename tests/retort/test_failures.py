@@ -14,9 +14,9 @@ import yaml
 from lightning_modules.seq2seq import Seq2Seq
 from retort.commands.compare import compare
 from retort.commands.exporting import export_run
-from retort.jobs.claims import undo_claim
+from retort.launch.locking import undo_claim
+from retort.pipeline.stages.test import Test
 from retort.run.folder import RunFolder
-from retort.stages.test import Test
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
 from retort_core.files import read_json

@@ -34,7 +34,7 @@ def tokenized(tmp_path_factory):
     write_corpus(folder / "corpus", 12)
     data = ["data=custom", f"data.root={folder / 'corpus'}", "data.limit=null"]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("retort.stages.report.write_run_report", lambda *_: None)
+        patch.setattr("retort.pipeline.stages.report.write_run_report", lambda *_: None)
         return {
             name: train_here(
                 folder / name, *data, "knn=none", "trainer.max_steps=1", f"model.name={name}", *words
@@ -77,7 +77,7 @@ def graded_line(tmp_path, model, knn):
         replies = [replace(row, prediction=reply(place)) for place, row in enumerate(rows)]
         write_predictions(run.predictions(system), replies)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("retort.jobs.measuring.write_run_report", lambda *_: None)
+        patch.setattr("retort.launch.measuring.write_run_report", lambda *_: None)
         command_output(measure, run.path, *with_grade(tmp_path))
     return compared(run.path, "--subset", "all")["en-en", "all", "tiny + knn", "grade"], run
 
@@ -131,7 +131,7 @@ def test_intervals_stay_within_a_metrics_range(tmp_path):
     )
     paths = [run.path for run in (other, again, *runs)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("retort.jobs.measuring.write_run_report", lambda *_: None)
+        patch.setattr("retort.launch.measuring.write_run_report", lambda *_: None)
         command_output(measure, *paths, *with_grade(tmp_path))
     line = compared(*paths)["en-en", "all", "tiny", "grade"]
     assert [float(line[key]) for key in ("low", "high", "gap_low", "gap_high")] == [0, 2, -2, 2]

@@ -9,21 +9,21 @@ import pytest
 
 from datamodules.audit.audited import AuditedCorpus
 from datamodules.dialogue import Dialogue
-from evaluation import significance
 from evaluation.judge.judge import Judge
 from evaluation.learned.coherence import Coherence, CoherenceOptions
 from evaluation.metric import Replies
+from evaluation.statistics import significance
 from retort.commands.compare import compare
 from retort.commands.outside import examples
 from retort.commands.ratings import export
 from retort.config.composition import compose_config
 from retort.config.overrides import parse_overrides
 from retort.config.typed import typed_config
-from retort.jobs.importing import import_replies
-from retort.jobs.judging import _batches
+from retort.launch.importing import import_replies
+from retort.launch.judging import _batches
+from retort.pipeline.systems.mmi import Mmi
 from retort.run.folder import RunFolder
 from retort.run.run import Run
-from retort.systems.mmi import Mmi
 from tests.retort.made_up_runs import command_output
 from tests.retort.real_runs import ROOT, replies, train_here
 
@@ -63,7 +63,7 @@ def run(data, tmp_path_factory):
     (folder / "replies.txt").write_text("Soon.\nHello.\nNo.\n")
     overrides = parse_overrides([*data, f"run_dir={folder / 'run'}"])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("retort.stages.report.write_run_report", lambda *_: None)
+        patch.setattr("retort.pipeline.stages.report.write_run_report", lambda *_: None)
         return Run.open(import_replies(folder / "replies.txt", overrides, None, False).path)
 
 

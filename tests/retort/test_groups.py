@@ -10,7 +10,7 @@ import pytest
 from datamodules.audit.audited import AuditedCorpus
 from retort.commands.outside import examples
 from retort.config.overrides import parse_overrides
-from retort.jobs.importing import import_replies
+from retort.launch.importing import import_replies
 from retort.run.run import Run
 from tests.retort.made_up_runs import command_output, compared
 from tests.retort.small_studies import results, study_file, study_here

@@ -11,8 +11,8 @@ from datamodules.examples import Examples
 from datamodules.references import read_references
 from datamodules.settings import Task
 from evaluation.counts import score_replies
-from evaluation.perplexity import LIKELIHOODS
 from evaluation.predictions import read_predictions
+from evaluation.scores.perplexity import LIKELIHOODS
 from retort.commands.outside import examples, import_
 from retort.config.composition import compose_config
 from retort.config.overrides import parse_overrides
@@ -44,7 +44,7 @@ def rows():
 
 @pytest.fixture
 def imported(tmp_path, monkeypatch):
-    monkeypatch.setattr("retort.stages.report.write_run_report", lambda *_: None)
+    monkeypatch.setattr("retort.pipeline.stages.report.write_run_report", lambda *_: None)
 
     def run(name, content, *settings):
         (tmp_path / name).parent.mkdir(exist_ok=True)

@@ -8,7 +8,7 @@ import pytest
 from datamodules.audit.audited import AuditedCorpus
 from retort.commands.audit import audit
 from retort.commands.exporting import export_run
-from retort.jobs.planning import evaluation_job
+from retort.launch.planning import evaluation_job
 from retort.run.folder import RunFolder
 from retort_core.errors import UserError
 from tests.retort.made_up_runs import command_output
@@ -35,7 +35,7 @@ def data(tmp_path_factory):
 @pytest.fixture(scope="module")
 def trained(data, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("retort.stages.report.write_run_report", lambda *_: None)
+        patch.setattr("retort.pipeline.stages.report.write_run_report", lambda *_: None)
         return train_here(tmp_path_factory.mktemp("trained"), *data["same"], *QUICK)
 
 

@@ -12,7 +12,7 @@ from evaluation.metric import Replies
 from evaluation.predictions import read_predictions
 from retort.commands.judge import judge
 from retort.config.overrides import parse_overrides
-from retort.jobs.importing import import_replies
+from retort.launch.importing import import_replies
 from retort.run.run import Run
 from retort_core.files import read_json
 from tests.retort.made_up_runs import command_output, compared

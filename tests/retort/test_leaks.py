@@ -12,9 +12,9 @@ from evaluation.predictions import read_predictions
 from lightning_modules.inference.reranker import Reranker
 from retort.config.composition import compose_config
 from retort.config.typed import typed_config
-from retort.jobs.additions import addition_job
-from retort.jobs.judging import _batches
-from retort.jobs.planning import evaluation_job
+from retort.launch.additions import addition_job
+from retort.launch.judging import _batches
+from retort.launch.planning import evaluation_job
 from retort.run.folder import RunFolder
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
@@ -193,7 +193,7 @@ def test_a_pretrained_models_data_is_said_to_be_unknown_in_its_descendants_too(t
 def labelled(tmp_path_factory):
     """It never saw an unknown label."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("retort.stages.report.write_run_report", lambda *_: None)
+        patch.setattr("retort.pipeline.stages.report.write_run_report", lambda *_: None)
         return train_here(
             tmp_path_factory.mktemp("labelled"), "data.label_dropout=0", "knn=none", "trainer.max_steps=30"
         )

@@ -12,7 +12,7 @@ from datamodules.prefetch import built_ahead
 from retort.config.composition import compose_config
 from retort.environment import set_library_defaults
 from retort.experiment import build
-from retort.run.cluster import external_launcher
+from retort.pipeline.cluster import external_launcher
 from retort.run.devices import require_working
 from retort.run.folder import RunFolder
 from retort.trained import TrainedRun

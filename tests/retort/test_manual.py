@@ -47,7 +47,7 @@ def users_folder(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_the_readmes_commands_run(users_folder, monkeypatch, capsys, without_report):
     """Each gets a small model and a local corpus in place of the downloads, and runs in this process."""
-    monkeypatch.setattr("retort.jobs.launcher.run_jobs", lambda jobs, _=1: run_here(*jobs) and 0)
+    monkeypatch.setattr("retort.launch.queue.run_jobs", lambda jobs, _=1: run_here(*jobs) and 0)
     monkeypatch.setattr("sys.stdin", io.StringIO("Bonjour\n/why\n"))
     small = [word for word in SMALL if not word.startswith("data.tasks")]
     small += ["model.pretrained=null", "model.layers=1", "trainer=default", "logger=csv", "data.limit=4"]
@@ -66,7 +66,7 @@ def test_the_readmes_commands_run(users_folder, monkeypatch, capsys, without_rep
 
 @pytest.mark.slow
 def test_the_tutorials_commands_run(users_folder, monkeypatch, causal_folders, without_report):
-    monkeypatch.setattr("retort.jobs.launcher.run_jobs", lambda jobs, _=1: run_here(*jobs) and 0)
+    monkeypatch.setattr("retort.launch.queue.run_jobs", lambda jobs, _=1: run_here(*jobs) and 0)
     monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n/why\n/quit\n"))
     (users_folder / "datamodules").symlink_to(ROOT / "datamodules")
     for script in re.findall(r"```bash\n(.*?)```", (ROOT / "docs" / "tutorial.md").read_text(), re.DOTALL):
@@ -115,7 +115,7 @@ def test_the_examples_for_a_stock_trainer_run_alone(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_the_example_of_a_trained_run_follows_its_command(tmp_path, monkeypatch, capsys, without_report):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("retort.jobs.launcher.run_jobs", lambda jobs, _=1: run_here(*jobs) and 0)
+    monkeypatch.setattr("retort.launch.queue.run_jobs", lambda jobs, _=1: run_here(*jobs) and 0)
     page = ROOT / "docs" / "using-a-run.md"
     (training,) = (words for _, *words in commands(page) if words[0] == "train")
     assert exit_code(training) == 0

@@ -7,12 +7,12 @@ import torch
 from nltk import ngrams
 
 from evaluation.predictions import read_predictions
-from lightning_modules.hdld.module import Hdld
 from lightning_modules.inference.reranker import Candidate
+from lightning_modules.methods.hdld.module import Hdld
 from retort.experiment import build
+from retort.pipeline.systems.mbr import Mbr, MbrOptions
+from retort.pipeline.systems.mmi import Mmi, MmiOptions
 from retort.run.folder import RunFolder
-from retort.systems.mbr import Mbr, MbrOptions
-from retort.systems.mmi import Mmi, MmiOptions
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
 from retort_core.files import read_json

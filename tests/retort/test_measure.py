@@ -21,7 +21,7 @@ from evaluation.learned.bertscore import BertScore, BertScoreOptions
 from evaluation.learned.coherence import Coherence, CoherenceOptions
 from evaluation.metric import Metric, Replies
 from evaluation.predictions import read_predictions
-from lightning_modules.judge import JudgeTraining
+from lightning_modules.methods.judge import JudgeTraining
 from retort.commands.judge import judge
 from retort.commands.measure import measure
 from retort.config.composition import compose_config

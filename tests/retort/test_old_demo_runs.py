@@ -20,7 +20,7 @@ STORED = ROOT / "tests" / "retort" / "format_4"
 def resumed(tmp_path_factory):
     path = shutil.copytree(STORED / "old_demo", tmp_path_factory.mktemp("old_demo") / "run")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("retort.stages.report.write_run_report", lambda *_: None)
+        patch.setattr("retort.pipeline.stages.report.write_run_report", lambda *_: None)
         return resume_here(RunFolder(path))
 
 

@@ -9,7 +9,7 @@ import torch
 from evaluation.predictions import read_predictions
 from retort.commands.exporting import export_run
 from retort.experiment import build
-from retort.jobs.planning import evaluation_job
+from retort.launch.planning import evaluation_job
 from retort.run.folder import RunFolder
 from retort.trained import TrainedRun
 from retort_core.errors import UserError

@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import EarlyStopping, LearningRateMonitor, Mode
 from lightning.pytorch.loggers import CSVLogger
 
 from evaluation.counts import score_replies
-from lightning_modules.hdld.module import Hdld
+from lightning_modules.methods.hdld.module import Hdld
 from lightning_modules.seq2seq import Seq2Seq
 from retort.experiment import build
 from retort_core.errors import UserError

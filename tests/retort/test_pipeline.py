@@ -9,8 +9,8 @@ from transformers import MT5Config
 
 from evaluation.predictions import read_predictions
 from retort.config.overrides import parse_overrides
-from retort.jobs.claims import claimed
-from retort.jobs.planning import evaluation_job, training_job
+from retort.launch.locking import claimed
+from retort.launch.planning import evaluation_job, training_job
 from retort.run.folder import RunFolder
 from retort.run.run import Run
 from retort.trained import TrainedRun
@@ -100,7 +100,8 @@ def test_a_moved_run_without_its_corpus_is_tested_again_to_the_same_results(tmp_
 def test_adding_knn_by_a_resume_writes_the_report_again(tmp_path, monkeypatch):
     reported = []
     monkeypatch.setattr(
-        "retort.stages.report.write_run_report", lambda run, _: reported.append(read_json(run.metrics))
+        "retort.pipeline.stages.report.write_run_report",
+        lambda run, _: reported.append(read_json(run.metrics)),
     )
     train_here(tmp_path, "knn=none")
     train_here(tmp_path, "knn=tuned", "resume=true")

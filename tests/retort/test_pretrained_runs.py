@@ -15,7 +15,7 @@ from lightning_modules.seq2seq import Seq2Seq
 from retort.commands.exporting import export_run
 from retort.config.overrides import parse_overrides
 from retort.experiment import build
-from retort.jobs.additions import addition_job
+from retort.launch.additions import addition_job
 from retort.run.folder import RunFolder
 from retort.trained import TrainedRun
 from retort_core.errors import UserError

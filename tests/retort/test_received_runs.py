@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from retort.commands.compare import compare
-from retort.jobs.planning import evaluation_job
+from retort.launch.planning import evaluation_job
 from retort.run.folder import RunFolder
 from retort.run.run import Run
 from retort.trained import TrainedRun

@@ -14,7 +14,7 @@ from datamodules.audit.audited import AuditedCorpus
 from datamodules.dialogue import SPLITS, Dialogue
 from lightning_modules.seq2seq import Seq2Seq
 from retort.config.values import flatten, is_under, set_value
-from retort.jobs.planning import refuse_on_eval, training_job
+from retort.launch.planning import refuse_on_eval, training_job
 from retort.run.folder import RunFolder
 from retort.run.run import Run
 from retort.run.scoring import describe_data

@@ -13,13 +13,13 @@ import numpy as np
 import pytest
 import torch
 
-from retort.jobs.additions import addition_job
-from retort.jobs.claims import claimed, locked, undo_claim
-from retort.jobs.launcher import slot_environments
-from retort.jobs.planning import training_job
+from retort.launch.additions import addition_job
+from retort.launch.locking import claimed, locked, undo_claim
+from retort.launch.planning import training_job
+from retort.launch.queue import slot_environments
+from retort.pipeline.stages.index import datastores
 from retort.run.folder import RunFolder
 from retort.run.run import Run
-from retort.stages.index import datastores
 from retort_core.errors import UserError
 from retort_core.files import read_json
 from retrieval.datastore import Datastore
@@ -44,7 +44,7 @@ def settings(tmp_path_factory):
 @pytest.fixture(scope="module")
 def finished(settings, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("retort.stages.report.write_run_report", lambda *_: None)
+        patch.setattr("retort.pipeline.stages.report.write_run_report", lambda *_: None)
         return train_here(tmp_path_factory.mktemp("finished"), *settings)
 
 
@@ -102,7 +102,7 @@ def test_the_disk_check_asks_for_the_real_size_of_the_store(finished, tmp_path, 
 
 @pytest.mark.parametrize("most_states", [100, 100_000], ids=["a sample", "every state"])
 def test_only_transformed_keys_are_written_to_disk(finished, tmp_path, monkeypatch, most_states):
-    monkeypatch.setattr("lightning_modules.key_transforms._MOST_STATES", most_states)
+    monkeypatch.setattr("lightning_modules.knn.key_transforms._MOST_STATES", most_states)
     folder, sizes = tmp_path / "learned", []
     store = build_store(finished, folder, lambda: sizes.append(bytes_in(folder)))
     assert max(sizes) <= bytes_in(store.folder)

@@ -12,10 +12,10 @@ from huggingface_hub import constants
 
 from evaluation.learned.pretrained import load_pretrained
 from retort.commands.study import study
-from retort.jobs.claims import locked
-from retort.jobs.launcher import Queue
+from retort.launch.locking import locked
+from retort.launch.queue import Queue
 from retort.studies import slurm
-from retort.studies.conduct import Conduct
+from retort.studies.runner import Conduct
 from retort_core.errors import UserError
 from tests.retort.made_up_runs import command_output
 from tests.retort.slurm_cluster import slurm_cluster

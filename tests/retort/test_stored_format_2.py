@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from retort.commands.measure import measure
-from retort.jobs.planning import training_job
+from retort.launch.planning import training_job
 from retort.run.folder import RunFolder
 from retort.trained import TrainedRun
 from tests.retort.made_up_runs import command_output, compared, scores_of_replies

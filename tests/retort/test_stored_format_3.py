@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from datamodules.audit.audited import AuditedCorpus
-from retort.jobs.planning import training_job
+from retort.launch.planning import training_job
 from retort.run.folder import RunFolder
 from tests.retort.made_up_runs import compared, scores_of_replies
 from tests.retort.real_runs import ROOT, curves, eval_here, replies, resume_here

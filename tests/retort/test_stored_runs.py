@@ -7,12 +7,13 @@ from importlib import import_module
 import pytest
 
 from retort.commands.compare import compare
-from retort.jobs.planning import evaluation_job
+from retort.launch.planning import evaluation_job
 from retort.run.folder import RunFolder
 from retort.run.run import Run
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
 from retort_core.files import read_json
+from retort_core.moved_classes import with_current_names
 from tests.retort.made_up_runs import command_output, compared, scores_of_replies
 from tests.retort.real_runs import ROOT, eval_here, resume_here
 
@@ -57,7 +58,7 @@ def test_a_stored_run_explains_a_reply_and_is_reported(stored, tmp_path):
     ],
 )
 def test_the_names_that_saved_configs_hold_still_import(name):
-    module, _, attribute = name.rpartition(".")
+    module, _, attribute = with_current_names(name).rpartition(".")
     assert callable(getattr(import_module(module), attribute))
 
 

@@ -8,14 +8,14 @@ from dataclasses import replace
 import pytest
 
 from datamodules.corpora import xdailydialog
-from evaluation.baselines import BASELINES
+from evaluation.scores.baselines import BASELINES
 from retort.commands.measure import measure
 from retort.commands.study import study
-from retort.jobs.planning import training_job
+from retort.launch.planning import training_job
 from retort.run.folder import RunFolder
-from retort.studies.conduct import Conduct
-from retort.studies.definition import Study
 from retort.studies.execution import jobs_of
+from retort.studies.runner import Conduct
+from retort.studies.spec import Study
 from retort_core.errors import UserError
 from retort_core.files import read_json
 from retort_core.text import letter_tokens

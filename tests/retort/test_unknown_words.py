@@ -6,14 +6,14 @@ import pytest
 from nltk.translate.bleu_score import SmoothingFunction, corpus_bleu
 
 from datamodules.tokens.tokenizer import DialogueTokenizer, TokenLayout, train_words
-from evaluation.catalogue import METRICS
 from evaluation.counts import score_replies
 from evaluation.predictions import Prediction
-from evaluation.significance import DialogueCounts
+from evaluation.scores.catalogue import METRICS
+from evaluation.statistics.significance import DialogueCounts
 from lightning_modules.inference.reranker import Candidate
 from retort.commands.outside import examples, import_
 from retort.commands.score import score
-from retort.systems.mbr import Mbr, MbrOptions
+from retort.pipeline.systems.mbr import Mbr, MbrOptions
 from tests.retort.made_up_runs import command_output
 
 REPLIES = ["we sell {0} tea and {0} cake", "the {0} bus is late", "see you at noon"]

@@ -6,10 +6,10 @@ import pytest
 import yaml
 from scipy import optimize, stats
 
-from retort.studies.conduct import Conduct
-from retort.studies.definition import Study
+from retort.studies.claims import verdict_grid, verdicts
+from retort.studies.runner import Conduct
+from retort.studies.spec import Study
 from retort.studies.tables import study_groups
-from retort.studies.verdicts import verdict_grid, verdicts
 from retort_core.errors import UserError
 from tests.retort.made_up_metrics import with_grade, write_corpus
 from tests.retort.real_runs import ROOT

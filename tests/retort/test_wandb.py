@@ -14,9 +14,9 @@ from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
 from evaluation.predictions import read_predictions
 from lightning_modules.seq2seq import Seq2Seq
 from retort.cli import main
-from retort.jobs.additions import addition_job
-from retort.jobs.claims import claimed
-from retort.jobs.planning import training_job
+from retort.launch.additions import addition_job
+from retort.launch.locking import claimed
+from retort.launch.planning import training_job
 from retort.run.folder import RunFolder
 from retort.run.run import Run
 from retort.tracking.dashboard import workspace

@@ -1,0 +1,1 @@
+"""The built-in scores and baselines, on all test examples and on each subset."""

@@ -1,0 +1,76 @@
+"""The figures that the two papers print, and the settings to which they apply.
+
+published.csv restates Tables 2, 4 and 6 of XDailyDialog (Liu et al. 2023), with BLEU and Distinct multiplied
+by 100, and Tables 2 and 3 of HDLD (Lv et al. 2023). Its `rated_` columns hold the mean human ratings in
+Tables 3, 5 and 7 of XDailyDialog and Table 4 of HDLD.
+"""
+
+import csv
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from importlib.resources import files
+
+_XDAILYDIALOG, _HDLD = "Liu et al. 2023", "Lv et al. 2023"
+_RATED = "rated_"
+_MULTILINGUAL = {"de-de", "en-en", "it-it", "zh-zh"}
+_XDAILYDIALOG_TEST_DIALOGUES = 996
+_HDLD_TEST_EXAMPLES = {"dailydialog": 3_659, "opensubtitles": 22_413}
+
+
+@dataclass(frozen=True)
+class Setting:
+    corpus: str
+    trained_tasks: Collection[str]
+    turns: str
+    test_dialogues: int
+    test_examples: int  # of one task
+
+
+@dataclass(frozen=True)
+class Published:
+    paper: str
+    system: str
+    scores: dict[str, float]
+
+
+def published_scores(setting: Setting, task: str) -> list[Published]:
+    """A paper's rows for this task, if the corpus, the mix of tasks and the test split are that paper's."""
+    paper, tasks = _paper(setting), set(setting.trained_tasks)
+    if paper is None or tasks not in ({task}, _MULTILINGUAL):
+        return []
+    return [
+        Published(paper, system, scores)
+        for mix, system, figures in _rows(setting.corpus, task)
+        if (mix == "multilingual") == (len(tasks) > 1)
+        and (scores := {name: value for name, value in figures.items() if not name.startswith(_RATED)})
+    ]
+
+
+def published_ratings(corpus: str, task: str, criteria: Collection[str]) -> list[Published]:
+    """Give a paper's mean human ratings on this corpus and task, if it used all of these criteria."""
+    return [
+        Published(
+            _XDAILYDIALOG if corpus == "xdailydialog" else _HDLD,
+            f"{system} multilingual" if mix == "multilingual" else system,
+            {name: figures[_RATED + name] for name in criteria},
+        )
+        for mix, system, figures in _rows(corpus, task)
+        if all(_RATED + name in figures for name in criteria)
+    ]
+
+
+def _rows(corpus: str, task: str) -> Iterator[tuple[str, str, dict[str, float]]]:
+    """Yield each published row's mix of training tasks, its system and its figures."""
+    table = files("evaluation.scores").joinpath("published.csv").read_text(encoding="utf-8")
+    for row in csv.DictReader(table.splitlines()):
+        row_corpus, mix, row_task, system = (row.pop(key) for key in ("corpus", "setting", "task", "system"))
+        if (row_corpus, row_task) == (corpus, task):
+            yield mix, system, {name: float(cell) for name, cell in row.items() if cell}
+
+
+def _paper(setting: Setting) -> str | None:
+    if setting.corpus == "xdailydialog":
+        theirs = setting.turns != "hdld" and setting.test_dialogues == _XDAILYDIALOG_TEST_DIALOGUES
+        return _XDAILYDIALOG if theirs else None
+    theirs = setting.turns == "hdld" and setting.test_examples == _HDLD_TEST_EXAMPLES.get(setting.corpus)
+    return _HDLD if theirs else None

@@ -1,0 +1,231 @@
+"""Intervals and tests that count two kinds of luck: the draw of test dialogues, and the draw of seeds."""
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import chdtri, stdtr, stdtrit
+
+from evaluation.metric import Metric, Replies
+from evaluation.predictions import Prediction
+from evaluation.scores.catalogue import METRICS
+from evaluation.statistics.tallies import Means, Tally, Units, unit_sums
+from evaluation.training_text import TrainingText
+
+SIGNIFICANT = 0.05  # a p-value below this
+FEWEST_DIALOGUES = 10  # with fewer, resampling says too little about the variance
+_VARIANCE_CONFIDENCE = 0.75
+_UNBOUNDED = (-math.inf, math.inf)
+
+
+@dataclass(frozen=True)
+class DialogueCounts:
+    """One system's replies to one task, tallied by dialogue under each metric that applies."""
+
+    sizes: np.ndarray  # replies per dialogue
+    tallies: dict[str, Tally]
+    tested: list[str]
+
+    @classmethod
+    def of(
+        cls,
+        predictions: Sequence[Prediction],
+        metrics: Mapping[str, Metric] = METRICS,
+        training: TrainingText | None = None,
+    ) -> "DialogueCounts":
+        """Dialogues keep the order in which they first occur."""
+        replies = Replies(predictions, training)
+        tallies = {name: metric.tally(replies) for name, metric in metrics.items() if metric.applies(replies)}
+        sizes = np.array([len(own) for own in replies.dialogues])
+        return cls(sizes, tallies, [name for name in tallies if metrics[name].tested])
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def select(self, units: Units, by_metric: Mapping[str, Units] | None = None) -> "DialogueCounts":
+        """Keep these dialogues or, for a metric in `by_metric`, those that it has there."""
+        chosen = dict.fromkeys(self.tallies, units) | dict(by_metric or {})
+        tallies = {
+            name: tally.select(chosen[name]) for name, tally in self.tallies.items() if len(chosen[name])
+        }
+        tested = [name for name in self.tested if name in tallies]
+        return DialogueCounts(unit_sums(self.sizes, units), tallies, tested)
+
+    def scores(self) -> dict[str, float]:
+        scores = {
+            name: score for name, tally in self.tallies.items() if not math.isnan(score := tally.score())
+        }
+        return {"n": int(self.sizes.sum())} | scores
+
+
+class Variance(NamedTuple):
+    """One source of luck in a figure."""
+
+    value: float
+    freedom: int
+
+    @classmethod
+    def of_mean(cls, values: Sequence[float]) -> "Variance":
+        return cls(float(np.var(values, ddof=1)) / len(values), len(values) - 1)
+
+
+@dataclass(frozen=True)
+class Difference:
+    """A gap between two scores, with what a t-test needs."""
+
+    gap: float
+    error: float  # the standard error
+    freedom: float
+    of_methods: bool  # False where it says nothing of other seeds, and so speaks of the checkpoints alone
+    limit: float = math.inf  # the largest gap that the metric's range allows
+    extremes: tuple[float, float] | None = None  # the gap at the worst and best for any missing values
+
+    @classmethod
+    def tested(cls, gap: float, variances: Sequence[Variance], of_methods: bool) -> "Difference":
+        """Combine the sources of variance, with Satterthwaite's degrees of freedom."""
+        values, freedoms = np.array(variances, dtype=np.float64).T
+        # What is left of exactly equal figures is rounding, which must not be tested.
+        gap, error = round(gap, 12), round(math.sqrt(values.sum()), 12)
+        if not error:
+            return cls(gap, 0, math.inf, of_methods)
+        # Two seeds, or a single row's few, often agree by chance. The rule would then trust the dialogues'
+        # many degrees of freedom, and call up to 13% of equal methods different. Upper limits prevent that.
+        if len(variances) < 3 or freedoms.min() < 2:
+            values = values * freedoms / chdtri(freedoms, _VARIANCE_CONFIDENCE)
+        return cls(gap, error, float(values.sum() ** 2 / (values**2 / freedoms).sum()), of_methods)
+
+    @property
+    def is_reversible(self) -> bool:
+        """Whether the replies that have no value could change the gap's sign."""
+        return self.extremes is not None and min(self.gap, *self.extremes) <= 0 <= max(
+            self.gap, *self.extremes
+        )
+
+    @property
+    def p_value(self) -> float:
+        """The two-sided p-value against a gap of zero."""
+        return 1.0 if self.is_reversible else min(1.0, 2 * self.p_beyond(abs(self.gap)))
+
+    def p_beyond(self, distance: float) -> float:
+        """Return the one-sided p-value of a gap that lies `distance` beyond its null hypothesis."""
+        return float(stdtr(self.freedom, -distance / self.error) if self.error else distance <= 0)
+
+    @property
+    def margin(self) -> float:
+        """Half the width of the 95% confidence interval."""
+        return self._margin(SIGNIFICANT)
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """The 95% confidence interval."""
+        return self.interval_at(SIGNIFICANT)
+
+    def interval_at(self, level: float) -> tuple[float, float]:
+        """Return the interval of the gaps that a two-sided test at this level does not reject."""
+        margin = self._margin(level)
+        return max(self.gap - margin, -self.limit), min(self.gap + margin, self.limit)
+
+    def _margin(self, level: float) -> float:
+        return float(stdtrit(self.freedom, 1 - level / 2)) * self.error
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A system's mean score over its runs, and what its luck is judged by."""
+
+    score: float
+    by_seed: dict[Hashable, float]  # empty for a system that is not trained
+    deviations: np.ndarray  # see Tally
+    dialogues: int
+    runs: Sequence[Tally] = ()
+    seeds: Sequence[Hashable] = ()
+
+    @classmethod
+    def of(cls, runs: Sequence[Tally], dialogues: int, seeds: Sequence[Hashable] = ()) -> "Estimate":
+        """`seeds` names each run's. Runs of one seed share most of their luck, so they count as one."""
+        scores = [run.score() for run in runs]
+        by_seed = {
+            seed: fmean(score for score, own in zip(scores, seeds, strict=True) if own == seed)
+            for seed in seeds
+        }
+        deviations = np.mean([run.deviations() for run in runs], axis=0)
+        return cls(fmean(scores), by_seed, deviations, dialogues, runs, seeds)
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """95%."""
+        return self.minus(Estimate(0, {}, np.zeros(1), self.dialogues)).interval
+
+    def minus(self, other: "Estimate", same_checkpoints: bool = False) -> Difference:
+        """On the same dialogues. With `same_checkpoints`, the two are paired by seed as well."""
+        variances = [Variance(float(np.square(self.deviations - other.deviations).sum()), self.dialogues - 1)]
+        samples = [list(side.by_seed.values()) for side in (self, other) if side.by_seed]
+        if same_checkpoints:
+            samples = [[score - other.by_seed[seed] for seed, score in self.by_seed.items()]]
+        if of_methods := all(len(sample) > 1 for sample in samples):
+            variances += map(Variance.of_mean, samples)
+        return Difference.tested(self.score - other.score, variances, of_methods)
+
+
+def estimate(runs: Sequence[Tally], seeds: Sequence[Hashable] = ()) -> Estimate | None:
+    """Return the estimate from one system's runs, or None if too few dialogues have a score."""
+    dialogues, *others = {len(run) for run in runs}
+    if others:
+        raise ValueError("The runs must hold the same dialogues.")
+    if dialogues < FEWEST_DIALOGUES:
+        return None
+    found = Estimate.of(runs, dialogues, seeds)
+    return found if np.isfinite(found.deviations).all() else None
+
+
+def estimates(runs: Sequence[DialogueCounts], seeds: Sequence[Hashable] = ()) -> dict[str, Estimate]:
+    """Return an estimate for each metric that all of a system's runs test, and that has enough dialogues."""
+    names = [name for name in runs[0].tested if all(name in run.tested for run in runs)]
+    return {name: found for name in names if (found := estimate([run.tallies[name] for run in runs], seeds))}
+
+
+def compare_estimates(
+    ours: Estimate,
+    theirs: Estimate,
+    same_checkpoints: bool = False,
+    value_range: tuple[float, float] = _UNBOUNDED,
+) -> Difference | None:
+    """Return the gap on the examples that have a value in every run, or None if those are too few."""
+    limit = value_range[1] - value_range[0]
+    first, second = ([run for run in side.runs if isinstance(run, Means)] for side in (ours, theirs))
+    values = [np.concatenate(run.values) for run in (*first, *second)]
+    if not (first and second and np.isnan(values).any()):
+        return replace(ours.minus(theirs, same_checkpoints), limit=limit)
+
+    is_graded = np.isfinite(values).all(axis=0)
+    masks = np.split(is_graded, np.cumsum(list(map(len, first[0].values)))[:-1])
+
+    def graded(run: Means) -> Means:
+        return Means.of([row[mask] for row, mask in zip(run.values, masks, strict=True) if mask.any()])
+
+    one, other = (
+        estimate(list(map(graded, first)), ours.seeds),
+        estimate(list(map(graded, second)), theirs.seeds),
+    )
+    if one is None or other is None:
+        return None
+    # Where the metric declares no bound, the most extreme value that it gave stands in.
+    lowest, highest = np.where(np.isfinite(value_range), value_range, [np.nanmin(values), np.nanmax(values)])
+
+    def gap(our_missing: float, their_missing: float) -> float:
+        our_mean = np.nan_to_num(values[: len(first)], nan=our_missing).mean()
+        return float(our_mean - np.nan_to_num(values[len(first) :], nan=their_missing).mean())
+
+    extremes = gap(lowest, highest), gap(highest, lowest)
+    return replace(one.minus(other, same_checkpoints), limit=limit, extremes=extremes)
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    """Corrected by Holm's method, which bounds the chance of any false alarm among them."""
+    order = np.argsort(p_values, kind="stable")
+    corrected = np.empty(len(order))
+    corrected[order] = np.maximum.accumulate(np.take(p_values, order) * np.arange(len(order), 0, -1))
+    return np.minimum(corrected, 1).tolist()

@@ -1,0 +1,1 @@
+"""kNN-Chat: building datastores, tuning the mixture, and replying with it."""

@@ -1,0 +1,1 @@
+"""The LightningModules that train: HDLD, AdaLabel, the methods that HDLD is compared with, and the judge."""

@@ -1,0 +1,79 @@
+"""AdaLabel (Wang et al., 2021): soft labels from a teacher that sees both sides of each token."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from datamodules.batch import Batch, Direction
+from lightning_modules.backbones.encoder_decoder import EncoderDecoder
+from lightning_modules.methods.soft_labels import soft_labels
+from lightning_modules.seq2seq import Seq2Seq
+from lightning_modules.settings import OptimSettings
+
+
+def sinusoids(length: int, width: int, device: torch.device) -> Tensor:
+    frequencies = 10_000 ** (-torch.arange(0, width, 2, device=device) / width)
+    angles = torch.arange(length, device=device)[:, None] * frequencies
+    return torch.cat([angles.sin(), angles.cos()], dim=1)[:, :width]
+
+
+class Teacher(nn.Module):
+    """Predicts each response token from the context and all the other response tokens.
+
+    It has one layer, whose queries hold positions only: a second would read the token off its neighbours.
+    """
+
+    def __init__(self, backbone: EncoderDecoder) -> None:
+        super().__init__()
+        width = backbone.width
+        self.response_attention, self.context_attention = (
+            nn.MultiheadAttention(width, backbone.heads, batch_first=True) for _ in range(2)
+        )
+        self.feed_forward = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(4))
+        self.dropout = nn.Dropout(backbone.dropout)
+        self.head = nn.Linear(width, backbone.vocabulary_size)
+
+    def forward(self, backbone: EncoderDecoder, direction: Direction, memory: Tensor) -> Tensor:
+        """(rows, target length, width)."""
+        target = direction.target
+        rows, length = target.ids.shape
+        # The prefix's last token leads, so that a response of EOS alone has something to attend to.
+        ids = torch.cat([direction.prefix[:, -1:], target.ids], dim=1)
+        real = torch.cat([torch.ones_like(target.mask[:, :1]), target.mask], dim=1)
+        positions = sinusoids(length + 1, backbone.width, ids.device)
+        others = self.norms[0](backbone.embed(ids)) + positions
+        own_token = torch.eye(length + 1, dtype=torch.bool, device=ids.device)[1:]
+        states = positions[1:].expand(rows, -1, -1)
+        read, _ = self.response_attention(
+            states, others, others, key_padding_mask=~real, attn_mask=own_token, need_weights=False
+        )
+        states = self.norms[1](states + self.dropout(read))
+        read, _ = self.context_attention(
+            states, memory, memory, key_padding_mask=~direction.source.mask, need_weights=False
+        )
+        states = self.norms[2](states + self.dropout(read))
+        return self.norms[3](states + self.dropout(self.feed_forward(states)))
+
+
+class AdaLabel(Seq2Seq):
+    backbone: EncoderDecoder
+    needs_encoder = True
+    memory_factor = 2
+
+    def __init__(self, backbone: EncoderDecoder, optim: OptimSettings) -> None:
+        super().__init__(backbone, optim)
+        self.teacher = Teacher(backbone)
+
+    def loss_terms(self, batch: Batch) -> dict[str, Tensor]:
+        backbone, forward = self.backbone, batch.forward
+        real, gold = forward.target.real, forward.target.tokens
+        memory = backbone.encode(forward.source)
+        log_probabilities = backbone.logits(real(backbone.teacher_forced(forward, memory))).log_softmax(dim=1)
+        teacher_logits = self.teacher.head(real(self.teacher(backbone, forward, memory))).float()
+        labels = soft_labels(teacher_logits, log_probabilities, gold, backbone.layout.pad)
+        self.observe("epsilon", forward.mean(labels.epsilon))
+        return {
+            "main": forward.mean(labels.cross_entropy(log_probabilities)),
+            "teacher": forward.mean(cross_entropy(teacher_logits, gold, reduction="none")),
+        }

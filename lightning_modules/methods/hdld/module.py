@@ -1,0 +1,149 @@
+"""Both stages of HDLD in one step, and Table 3's ablations as settings."""
+
+import copy
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from datamodules.batch import Batch, Direction
+from datamodules.settings import DataSettings, Views
+from lightning_modules.backbones.backbone import Shape
+from lightning_modules.backbones.encoder_decoder import EncoderDecoder
+from lightning_modules.backbones.stock import StockBackbone
+from lightning_modules.methods.hdld.distillation import Distillation
+from lightning_modules.methods.hdld.dual_view import DualViewDecoder
+from lightning_modules.methods.soft_labels import SoftLabels, soft_labels
+from lightning_modules.seq2seq import Seq2Seq
+from lightning_modules.settings import OptimSettings
+from retort_core.devices import at_true, put_at_true
+from retort_core.errors import UserError, require
+
+
+@dataclass
+class HdldOptions:
+    inter: bool = True  # the backward model and stage two
+    intra: bool = True  # the dual-view decoders and the knowledge K
+    cross: bool = True  # the whole dialogue as K's query
+    dual_layers: int | None = None  # null: as many as the main decoder has
+    length_ratio: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.cross and not (self.inter and self.intra):
+            raise UserError(
+                "model.cross joins model.inter and model.intra. Without both, set model.cross=false."
+            )
+        for key in ("dual_layers", "length_ratio"):
+            value = getattr(self, key)
+            require(value is None or value > 0, f"model.{key}", value, "above 0")
+
+    @property
+    def views(self) -> Views:
+        return Views(backward=self.inter, dialogue=self.cross, length_ratio=self.length_ratio)
+
+
+class StageOne(NamedTuple):
+    terms: dict[str, Tensor]
+    states: Tensor  # e', (target tokens, width)
+    labels: SoftLabels | None
+
+
+def pseudo_context(backbone: EncoderDecoder, direction: Direction, states: Tensor) -> Tensor:
+    """The embedded source, with the other model's `states` in place of the utterance next to the cut."""
+    embedded = backbone.embed(direction.source.ids)
+    return put_at_true(embedded, direction.nearest, states.to(embedded.dtype))
+
+
+class Hdld(Seq2Seq):
+    backbone: EncoderDecoder
+    needs_encoder = True
+
+    @classmethod
+    def check_settings(cls, shape: Shape, data: DataSettings, options: HdldOptions) -> None:
+        depth = shape.decoder_layers
+        within = f"at most the main decoder's {depth}"
+        require((options.dual_layers or depth) <= depth, "model.dual_layers", options.dual_layers, within)
+        shape.require_room(data, options.views)
+
+    def __init__(self, backbone: EncoderDecoder, optim: OptimSettings, options: HdldOptions) -> None:
+        super().__init__(backbone, optim)
+        self.views = options.views
+        self.memory_factor = 8 if options.inter else 3
+        self.backward_backbone = copy.deepcopy(backbone) if options.inter else None
+        self.dual_views = nn.ModuleDict()
+        self.distillation = None
+        if options.intra:
+            for name, own in self.backbones().items():
+                self.dual_views[f"of_{name}"] = DualViewDecoder(own, options.dual_layers)
+            self.distillation = Distillation(
+                backbone.width, backbone.heads, backbone.vocabulary_size, reads_dialogue=options.cross
+            )
+
+    def backbones(self) -> dict[str, EncoderDecoder]:
+        if self.backward_backbone is None:
+            return {"forward": self.backbone}
+        return {"forward": self.backbone, "backward": self.backward_backbone}
+
+    def configure_companions(self) -> dict[str, StockBackbone]:
+        return {} if self.backward_backbone is None else {"backward": self.backward_backbone}
+
+    def loss_terms(self, batch: Batch) -> dict[str, Tensor]:
+        """Equation 10's terms, per direction."""
+        queries = self.dialogue_states(batch)
+        first = {
+            name: self.stage_one(name, getattr(batch, name), queries.get(name)) for name in self.backbones()
+        }
+        terms = {f"{name}/{term}": value for name, one in first.items() for term, value in one.terms.items()}
+        if self.backward_backbone is not None:
+            for name, other in (("forward", "backward"), ("backward", "forward")):
+                labels = first[name].labels
+                term = f"{name}/{'main' if labels is None else 'distill'}"
+                terms[term] = terms[term] + self.stage_two(
+                    name, getattr(batch, name), first[other].states, labels
+                )
+        return terms
+
+    def dialogue_states(self, batch: Batch) -> dict[str, Tensor]:
+        """E_D at each direction's target, (target tokens, width), from one pass of the forward encoder."""
+        if batch.dialogue is None:
+            return {}
+        states = self.backbone.encode(batch.dialogue.source)
+        masks = {"forward": batch.dialogue.response, "backward": batch.dialogue.last_of_past}
+        return {
+            name: at_true(states, mask, getattr(batch, name).target.count) for name, mask in masks.items()
+        }
+
+    def stage_one(self, name: str, direction: Direction, dialogue_states: Tensor | None) -> StageOne:
+        """Equations 5 and 9, and stage one's part of Equation 8."""
+        backbone = self.backbones()[name]
+        real, gold = direction.target.real, direction.target.tokens
+        memory = backbone.encode(direction.source)
+        main = backbone.teacher_forced(direction, memory)
+        states = real(main)
+        log_probabilities = backbone.logits(states).log_softmax(dim=1)
+        terms = {"main": direction.mean(self.token_losses(log_probabilities, gold))}
+        if self.distillation is None:
+            return StageOne(terms, states, None)
+        dual = self.dual_views[f"of_{name}"](backbone, direction, memory)
+        features = self.distillation.intra_dual_features(main, dual)
+        knowledge = self.distillation.knowledge_logits(features, direction.target, dialogue_states)
+        labels = soft_labels(knowledge, log_probabilities, gold, backbone.layout.pad)
+        terms["dual"] = direction.mean(cross_entropy(backbone.logits(real(dual)), gold, reduction="none"))
+        terms["know"] = direction.mean(cross_entropy(knowledge, gold, reduction="none"))
+        terms["distill"] = direction.mean(labels.divergence(log_probabilities))
+        self.observe(f"{name}/know_accuracy", direction.mean((knowledge.max(dim=1).indices == gold).float()))
+        self.observe(f"{name}/epsilon", direction.mean(labels.epsilon))
+        return StageOne(terms, states, labels)
+
+    def stage_two(
+        self, name: str, direction: Direction, other_states: Tensor, labels: SoftLabels | None
+    ) -> Tensor:
+        """The loss of predicting again from the pseudo context: Equation 8, or Equation 4 without labels."""
+        backbone = self.backbones()[name]
+        memory = backbone.encode(direction.source, pseudo_context(backbone, direction, other_states))
+        states = direction.target.real(backbone.teacher_forced(direction, memory))
+        log_probabilities = backbone.logits(states).log_softmax(dim=1)
+        if labels is None:
+            return direction.mean(self.token_losses(log_probabilities, direction.target.tokens))
+        return direction.mean(labels.divergence(log_probabilities))

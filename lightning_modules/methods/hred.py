@@ -1,0 +1,155 @@
+"""HRED (Serban et al., 2016): a GRU reads each utterance, a second the dialogue, and a third replies."""
+
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
+
+from datamodules.batch import Direction, Padded
+from lightning_modules.backbones.backbone import Backbone
+from lightning_modules.backbones.encoder_decoder import EncoderDecoder
+from lightning_modules.inference.decoding import Steps
+from lightning_modules.seq2seq import Seq2Seq
+from lightning_modules.settings import OptimSettings
+from lightning_modules.training.memory import TokenBytes
+from retort_core.devices import at_true, autocast_dtype, put_at_true
+from retort_core.errors import require
+
+
+@dataclass
+class HredOptions:
+    """A size that is null follows `model.width`. At 512 they are those of the authors' code."""
+
+    embedding_size: int | None = None
+    utterance_size: int | None = None
+    context_size: int | None = None
+    decoder_size: int | None = None
+
+    def __post_init__(self) -> None:
+        for key in (own.name for own in fields(self) if own.name.endswith(("_size", "_steps"))):
+            value = getattr(self, key)
+            require(value is None or value > 0, f"model.{key}", value, "at least 1")
+
+
+class Spoken(NamedTuple):
+    """A vector for each utterance. The first of each row stands for its labels and its language tag."""
+
+    vectors: Tensor  # (rows, utterances, size)
+    counts: Tensor  # (rows,)
+
+
+def run_gru(gru: nn.GRU, inputs: Tensor | PackedSequence, state: Tensor | None = None) -> tuple[Any, Tensor]:
+    """On a GPU, autocast gives a GRU float16 even when bfloat16 was asked for, so that cast is made here."""
+    device = gru.get_parameter("weight_ih_l0").device
+    if (dtype := autocast_dtype(device)) != torch.bfloat16:
+        return gru(inputs, state)
+    weights = {name: own.to(dtype) for name, own in gru.named_parameters()}
+    with torch.autocast(device.type, enabled=False):
+        return functional_call(gru, weights, (inputs.to(dtype), None if state is None else state.to(dtype)))
+
+
+def last_state(reader: nn.GRU, spoken: Spoken) -> Tensor:
+    states, _ = run_gru(reader, spoken.vectors)
+    return states[torch.arange(len(states), device=states.device), spoken.counts - 1]
+
+
+class HredBackbone(Backbone):
+    def __init__(self, stock: EncoderDecoder, options: HredOptions, code_size: int = 0) -> None:
+        """The decoder reads `code_size` further values beside the context state."""
+        super().__init__(stock.tokenizer)
+        embedding = options.embedding_size or max(1, stock.width // 2)
+        utterance, decoder = options.utterance_size or stock.width, options.decoder_size or stock.width
+        context = options.context_size or stock.width * 1000 // 512
+        self.embedding, self.dropout = (
+            nn.Embedding(len(stock.tokenizer), embedding),
+            nn.Dropout(stock.dropout),
+        )
+        self.utterance_reader = nn.GRU(embedding, utterance, batch_first=True)
+        self.context_reader = nn.GRU(utterance, context, batch_first=True)
+        self.first_state = nn.Linear(context + code_size, decoder)
+        self.decoder = nn.GRU(embedding + context + code_size, decoder, batch_first=True)
+        self.output = nn.Linear(decoder + embedding + context + code_size, embedding)
+        self.head = nn.Linear(embedding, len(stock.tokenizer))
+
+    def utterances(self, text: Padded) -> Spoken:
+        assert text.turns is not None
+        numbers = text.turns + 1
+        member = (numbers[:, :, None] == torch.arange(int(numbers.max()) + 1).to(numbers)) & text.mask[
+            ..., None
+        ]
+        lengths = member.sum(dim=1)
+        on_host = lengths.flatten().cpu()
+        on_host, is_there = on_host[on_host > 0], lengths > 0
+        # Each utterance's tokens move to the front of a row of their own.
+        outside = at_true(~member.transpose(1, 2), is_there, len(on_host))
+        order = outside.to(torch.uint8).argsort(dim=1, stable=True)[:, : int(on_host.max())]
+        ids = at_true(text.ids[:, None].expand(-1, member.shape[2], -1), is_there, len(on_host)).gather(
+            1, order
+        )
+        embedded = self.dropout(self.embedding(ids))
+        packed = pack_padded_sequence(embedded, on_host, batch_first=True, enforce_sorted=False)
+        _, (vectors,) = run_gru(self.utterance_reader, packed)
+        blank = vectors.new_zeros(*is_there.shape, vectors.shape[1])
+        return Spoken(put_at_true(blank, is_there, vectors), numbers.amax(dim=1) + 1)
+
+    def context(self, source: Padded) -> Tensor:
+        """(rows, size): all that the decoder knows of the past."""
+        return last_state(self.context_reader, self.utterances(source))
+
+    def decode(self, ids: Tensor, context: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The output after each of `ids`, and the GRU's state after the last."""
+        repeated = context[:, None].expand(-1, ids.shape[1], -1)
+        inputs = torch.cat([self.dropout(self.embedding(ids)), repeated], dim=2)
+        first = self.first_state(context).tanh()[None] if state is None else state
+        states, last = run_gru(self.decoder, inputs, first.to(inputs.dtype))
+        return self.output(torch.cat([self.dropout(states), inputs], dim=2)), last
+
+    def teacher_forced(self, direction: Direction, context: Tensor) -> Tensor:
+        """(target tokens, size)."""
+        outputs, _ = self.decode(torch.cat([direction.prefix, direction.target.ids[:, :-1]], dim=1), context)
+        return direction.target.real(outputs[:, direction.prefix.shape[1] - 1 :])
+
+    def target_states(self, direction: Direction) -> Tensor:
+        return self.teacher_forced(direction, self.context(direction.source))
+
+    def logits(self, states: Tensor) -> Tensor:
+        return self.head(states).float()
+
+    def start(self, direction: Direction, key_layer: str) -> Steps:
+        return GruSteps(self, self.context(direction.source))
+
+    def token_embeddings(self) -> Tensor:
+        return self.embedding.weight
+
+    def token_bytes(self) -> TokenBytes:
+        return TokenBytes.of_transformer(self.context_reader.hidden_size, 2, self.head.out_features)
+
+
+class GruSteps:
+    def __init__(self, backbone: HredBackbone, context: Tensor) -> None:
+        self.backbone, self.context = backbone, context
+        self.state: Tensor | None = None
+
+    def advance(self, ids: Tensor) -> Tensor:
+        """The output after the last of `ids`."""
+        outputs, self.state = self.backbone.decode(ids, self.context, self.state)
+        return outputs[:, -1]
+
+    def read(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        output = self.advance(ids)
+        return self.backbone.logits(output), output
+
+    def select(self, rows: Tensor, same_sources: bool) -> None:
+        assert self.state is not None
+        self.state, self.context = self.state[:, rows], self.context[rows]
+
+
+class Hred(Seq2Seq):
+    backbone: HredBackbone
+    takes_pretrained = False
+
+    def __init__(self, backbone: EncoderDecoder, optim: OptimSettings, options: HredOptions) -> None:
+        super().__init__(HredBackbone(backbone, options), optim)

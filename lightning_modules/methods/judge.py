@@ -1,0 +1,75 @@
+"""The LightningModule that trains a judge's network. `evaluation.judge` has its data and loss."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
+
+from evaluation.judge.contrasts import Contrast, Contrasts
+from evaluation.judge.losses import below_the_true, contrast_loss
+from evaluation.judge.network import Contexts, Network
+from lightning_modules.settings import OptimSettings
+from lightning_modules.training.optimiser import Schedule, adamw
+
+_HEAD_RATE = 10  # times the encoder's
+
+
+@dataclass
+class _Steps:
+    contrasts: Contrasts
+    trainer: Trainer
+
+    def __len__(self) -> int:
+        return len(self.contrasts)
+
+    def __iter__(self) -> Iterator[Contrast]:
+        # A generator, because Lightning makes the iterator before it restores its progress.
+        yield from self.contrasts.from_step(self.trainer.global_step)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Tells Lightning that this loader resumes."""
+        return {}
+
+    def load_state_dict(self, _: dict[str, Any]) -> None:
+        pass
+
+
+class JudgeTraining(LightningModule):
+    def __init__(self, network: Network, optim: OptimSettings, contrasts: Contrasts) -> None:
+        super().__init__()
+        self.network = network.eval()  # one epoch needs no dropout, which is slow on a CPU
+        self.optim, self.contrasts = optim, contrasts
+        network.encoder.set_attn_implementation("eager")  # the faster on texts so short
+        # Most of a small encoder's weights, and few of them occur in a batch.
+        network.encoder.get_input_embeddings().requires_grad_(False)
+
+    def train_dataloader(self) -> _Steps:
+        return _Steps(self.contrasts, self.trainer)
+
+    def _logits(self, batch: Contrast) -> tuple[Tensor, Tensor]:
+        """Of every text as a reply to every context, and what kind of reply it is."""
+        vectors, kinds = self.network.embed(batch.texts), torch.from_numpy(batch.kinds).to(self.device)
+        return self.network.logits(vectors, Contexts.of(batch.contexts, self.device), vectors[None]), kinds
+
+    def training_step(self, batch: Contrast, _: int) -> Tensor:
+        return contrast_loss(*self._logits(batch))
+
+    def validation_step(self, batch: Contrast, _: int) -> None:
+        for name, below in below_the_true(*self._logits(batch)).items():
+            if len(below):
+                self.log(f"valid/{name}", 100 * below.float().mean(), batch_size=len(below))
+
+    def transfer_batch_to_device(
+        self, batch: Contrast, device: torch.device, dataloader_idx: int
+    ) -> Contrast:
+        return batch
+
+    def configure_optimizers(self) -> Any:
+        head = {"name": "head", "params": self.network.head.parameters(), "lr": _HEAD_RATE * self.optim.lr}
+        return adamw(self.parameters(), [head], self.optim, fused=False)
+
+    def configure_callbacks(self) -> list[Callback]:
+        return [Schedule(self.optim)]

@@ -1,0 +1,172 @@
+"""NEXUS (Shen et al., 2018): HRED with a code that ties the response to both sides. It is our reading."""
+
+import zlib
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.distributions import Normal
+
+from datamodules.batch import Batch, Direction, Padded
+from datamodules.settings import Views
+from lightning_modules.backbones.encoder_decoder import EncoderDecoder
+from lightning_modules.inference.decoding import Steps
+from lightning_modules.inference.generator import Hypothesis
+from lightning_modules.methods.hred import GruSteps, HredBackbone, HredOptions, Spoken, last_state
+from lightning_modules.seq2seq import Seq2Seq
+from lightning_modules.settings import DecodeSettings, OptimSettings
+from retort_core.devices import to_device
+from retort_core.errors import require
+from retort_core.lightning_internals import attached_trainer
+
+_LEAST_SCALE = 0.1  # or the likelihood of a state that is easy to predict would have no bound
+_MOST_WARMUP_EPOCHS = 5  # a run that stops early has no planned length to take a quarter of
+
+
+@dataclass
+class NexusOptions(HredOptions):
+    code_size: int = 100
+    kl_warmup_steps: int | None = None  # null is a quarter of training
+    # Sums over dimensions dwarf the response's loss, so these weights are about one over a number of them.
+    state_weight: float = 0.004  # of the terms in which the code predicts the past's and the future's states
+    kl_weight: float = 0.01
+    prior_share: float = 0.5  # of the training examples, whose decoder gets its code from the prior
+    # The code's terms have far larger gradients than the response, and would blind the encoders to it.
+    code_trains_encoders: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for key in ("state_weight", "kl_weight"):
+            require(getattr(self, key) >= 0, f"model.{key}", getattr(self, key), "at least 0")
+        require(0 <= self.prior_share <= 1, "model.prior_share", self.prior_share, "from 0 to 1")
+
+
+class Gaussian(nn.Linear):
+    def __init__(self, inputs: int, size: int) -> None:
+        super().__init__(inputs, 2 * size)
+
+    def given(self, *inputs: Tensor) -> Normal:
+        mean, scale = self(torch.cat(inputs, dim=1)).float().chunk(2, dim=1)
+        return Normal(mean, nn.functional.softplus(scale) + _LEAST_SCALE, validate_args=False)
+
+
+def drawn(gaussian: Normal, noise: Tensor) -> Tensor:
+    return gaussian.mean + gaussian.scale * noise
+
+
+def divergence(posterior: Normal, prior: Normal) -> Tensor:
+    """KL(posterior || prior) of each row."""
+    ratio = (posterior.scale / prior.scale).square()
+    return 0.5 * (ratio + ((posterior.loc - prior.loc) / prior.scale).square() - 1 - ratio.log()).sum(dim=1)
+
+
+def backwards(spoken: Spoken) -> Spoken:
+    """The utterances from last to first, after the vector of the tags."""
+    places = torch.arange(spoken.vectors.shape[1], device=spoken.counts.device)
+    order = (spoken.counts[:, None] - places) % spoken.counts[:, None]
+    return Spoken(spoken.vectors.gather(1, order[:, :, None].expand_as(spoken.vectors)), spoken.counts)
+
+
+class NexusBackbone(HredBackbone):
+    """It scores with the prior's mean, and replies with a draw from the prior."""
+
+    scores_as_it_decodes = False
+
+    def __init__(self, stock: EncoderDecoder, options: NexusOptions) -> None:
+        super().__init__(stock, options, options.code_size)
+        self.prior = Gaussian(self.context_reader.hidden_size, options.code_size)
+        self.seed = 0
+
+    def target_states(self, direction: Direction) -> Tensor:
+        past = self.context(direction.source)
+        return self.teacher_forced(direction, torch.cat([past, self.prior.given(past).mean], dim=1))
+
+    def search(
+        self, direction: Direction, decode: DecodeSettings, *more: Any, **named: Any
+    ) -> list[list[Hypothesis]]:
+        self.seed = decode.seed or 0
+        return super().search(direction, decode, *more, **named)
+
+    def start(self, direction: Direction, key_layer: str) -> Steps:
+        past = self.context(direction.source)
+        prior = self.prior.given(past)
+        code = drawn(prior, self._noise(direction.source, prior.mean.shape[1]).to(prior.mean))
+        return NexusSteps(self, torch.cat([past, code], dim=1), torch.cat([past, prior.mean], dim=1))
+
+    def _noise(self, source: Padded, size: int) -> Tensor:
+        """Each row's follows from its text and the seed, whatever batch it is in."""
+        rows = zip(source.ids.cpu().numpy(), source.mask.cpu().numpy(), strict=True)
+        generators = (
+            np.random.default_rng([self.seed, zlib.crc32(ids[real].tobytes())]) for ids, real in rows
+        )
+        return torch.from_numpy(np.stack([own.standard_normal(size, np.float32) for own in generators]))
+
+
+class NexusSteps(GruSteps):
+    """Its kNN keys are those of the prior's mean, as the datastore's are. A draw's would miss them."""
+
+    def __init__(self, backbone: HredBackbone, drawn: Tensor, mean: Tensor) -> None:
+        super().__init__(backbone, drawn)
+        self.at_mean = GruSteps(backbone, mean)
+
+    def read(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        return self.backbone.logits(self.advance(ids)), self.at_mean.advance(ids)
+
+    def select(self, rows: Tensor, same_sources: bool) -> None:
+        super().select(rows, same_sources)
+        self.at_mean.select(rows, same_sources)
+
+
+class Nexus(Seq2Seq):
+    backbone: NexusBackbone
+    takes_pretrained = False
+    views = Views(future=True)
+
+    def __init__(self, backbone: EncoderDecoder, optim: OptimSettings, options: NexusOptions) -> None:
+        super().__init__(NexusBackbone(backbone, options), optim)
+        reader, self.options = self.backbone.context_reader, options
+        self.future_reader = nn.GRU(reader.input_size, reader.hidden_size, batch_first=True)
+        self.posterior = Gaussian(2 * reader.hidden_size, options.code_size)
+        self.past_head, self.future_head = (Gaussian(options.code_size, reader.hidden_size) for _ in range(2))
+
+    def loss_terms(self, batch: Batch) -> dict[str, Tensor]:
+        backbone, forward, options = self.backbone, batch.forward, self.options
+        assert batch.future is not None
+        context = backbone.context(forward.source)
+        with nullcontext() if options.code_trains_encoders else torch.no_grad():
+            past, later = context.clone(), backwards(backbone.utterances(batch.future))
+        future = last_state(self.future_reader, later)
+        prior, posterior = backbone.prior.given(past), self.posterior.given(past, future)
+        noise, from_prior = self.draws(batch)
+        code = drawn(posterior, noise)
+        # A decoder that met only the posterior's codes would trust the prior's too much.
+        given = torch.where(from_prior, drawn(prior, noise), code)
+        logits = backbone.logits(backbone.teacher_forced(forward, torch.cat([context, given], dim=1)))
+        kl, weight = forward.mean(divergence(posterior, prior)), options.state_weight
+        self.observe("full_kl", kl)
+        return {
+            "main": forward.mean(self.token_losses(logits.log_softmax(dim=1), forward.target.tokens)),
+            "past": -0.5 * weight * forward.mean(self.past_head.given(code).log_prob(past.detach())),
+            "future": -weight * forward.mean(self.future_head.given(code).log_prob(future.detach())),
+            "kl": options.kl_weight * self.beta * kl,
+        }
+
+    def draws(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Each example's noise (rows, code size), and whether its decoder gets the prior's code (rows, 1)."""
+        randoms, options = list(map(np.random.default_rng, self.example_seeds(batch))), self.options
+        noise = np.stack([own.standard_normal(options.code_size, np.float32) for own in randoms])
+        from_prior = np.stack([own.random(1) < options.prior_share for own in randoms])
+        device = batch.forward.prefix.device
+        return to_device(torch.from_numpy(noise), device), to_device(torch.from_numpy(from_prior), device)
+
+    @property
+    def beta(self) -> float:
+        if (trainer := attached_trainer(self)) is None:
+            return 1.0
+        planned = min(
+            trainer.estimated_stepping_batches / 4, _MOST_WARMUP_EPOCHS * trainer.num_training_batches
+        )
+        return min(1.0, trainer.global_step / (self.options.kl_warmup_steps or planned))

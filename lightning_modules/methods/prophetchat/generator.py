@@ -1,0 +1,154 @@
+"""Replying from a mixture of a forward model and a backward one, which reads an imagined future."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import logsigmoid, nll_loss
+
+from datamodules.batch import Batch, Direction
+from lightning_modules.backbones.encoder_decoder import EncoderDecoder
+from lightning_modules.inference.decoding import Steps, generate
+from lightning_modules.inference.generator import Generator, Hypothesis
+from lightning_modules.inference.seeding import child_seeds, given_or_drawn
+from lightning_modules.methods.prophetchat.selector import Selector
+from lightning_modules.methods.prophetchat.talks import Talk, as_direction, talks_of
+from lightning_modules.settings import DecodeSettings
+from lightning_modules.training.memory import TokenBytes
+from retort_core.errors import require
+
+T = TypeVar("T")
+
+_TOP_K = 10
+_PAPERS_WIDTH = 512
+_SAMPLES_AT_ONCE = 1024
+_FUTURES, _REPLIES = range(2)
+
+
+@dataclass
+class ProphetOptions:
+    # These two follow `model.width` if they are null: 10 and 5 at the paper's size, and 5 and 1 below it.
+    samples: int | None = None  # responses to each context, and futures after each response
+    kept: int | None = None
+    imagined_tokens: int = 40  # the longest imagined utterance
+    gate_steps: int = 200
+    gate_lr: float = 3e-3
+
+    def __post_init__(self) -> None:
+        for key, value in asdict(self).items():
+            require(value is None or value > 0, f"model.{key}", value, "above 0")
+        if self.kept is not None:
+            require(
+                self.kept <= (self.samples or 0), "model.kept", self.kept, "null, or at most model.samples"
+            )
+
+
+def _in_groups(items: Sequence[T], size: int) -> list[Sequence[T]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def _branches(seeds: np.ndarray, purpose: int, each: int) -> np.ndarray:
+    """So many further seeds for each of `seeds`, row after row."""
+    return np.column_stack([child_seeds(seeds, purpose, place) for place in range(each)]).flatten()
+
+
+class Prophet(Generator):
+    def __init__(self, backbone: EncoderDecoder, options: ProphetOptions) -> None:
+        super().__init__()
+        self.options, self.layout = options, backbone.layout
+        samples, kept = (10, 5) if backbone.width >= _PAPERS_WIDTH else (5, 1)
+        self.samples = options.samples or samples
+        self.kept = options.kept or min(kept, self.samples)
+        self.from_past, self.from_future = backbone, copy.deepcopy(backbone)
+        self.selector, self.gate = Selector(backbone), nn.Linear(2 * backbone.width, 1)
+
+    def direction(self, talks: Sequence[Talk]) -> Direction:
+        return as_direction(talks, self.layout, self.gate.weight.device)
+
+    def mixture(self, logits: Sequence[Tensor], states: Sequence[Tensor]) -> Tensor:
+        """The log of g p_F + (1 - g) p_B, from what each of the two models gives."""
+        gate = self.gate(torch.cat(list(states), dim=1)).float()
+        forward, backward = (own.log_softmax(dim=1) for own in logits)
+        return torch.logaddexp(logsigmoid(gate) + forward, logsigmoid(-gate) + backward)
+
+    @torch.no_grad()
+    def imagine(self, talks: Sequence[Talk], seeds: np.ndarray | None = None) -> Iterator[list[Talk]]:
+        """For each talk, the futures of its best paths, the best first."""
+        kept, samples = self.kept, self.samples
+        seeds, size = given_or_drawn(seeds, len(talks)), max(1, _SAMPLES_AT_ONCE // (kept * samples))
+        for start in range(0, len(talks), size):
+            group, group_seeds = talks[start : start + size], seeds[start : start + size]
+            responses, scores = self._sampled(group, group_seeds)
+            best = scores.topk(kept)
+            longer = [
+                talk.followed_by(own[place], self.layout)
+                for talk, own, places in zip(group, responses, best.indices.tolist(), strict=True)
+                for place in places
+            ]
+            futures, scores = self._sampled(longer, _branches(group_seeds, _FUTURES, kept))
+            paths = (best.values[:, :, None] + scores.view(len(group), kept, samples)).flatten(1).topk(kept)
+            for talk, own, places in zip(
+                group, _in_groups(futures, kept), paths.indices.tolist(), strict=True
+            ):
+                yield [talk.alone(own[place // samples][place % samples], self.layout) for place in places]
+
+    def _sampled(self, talks: Sequence[Talk], seeds: np.ndarray) -> tuple[list[list[list[int]]], Tensor]:
+        """Next utterances for each talk, and the log of the selector's belief in them."""
+        sampling = DecodeSettings(top_k=_TOP_K, max_tokens=self.options.imagined_tokens)
+        direction = self.direction(talks)
+        direction.source.seeds = seeds
+        found = self.from_past.search(direction, sampling, self.samples)
+        utterances = [[[*one.ids, self.layout.eos] for one in own] for own in found]
+        return utterances, logsigmoid(self.selector(talks, utterances))
+
+    @torch.no_grad()
+    def candidates(self, batch: Batch, decode: DecodeSettings, n: int) -> list[list[Hypothesis]]:
+        talks, kept = talks_of(batch.forward.source, batch.forward.prefix), self.kept
+        seeds = given_or_drawn(batch.forward.source.seeds, len(talks))
+        past = self.direction([talk for talk in talks for _ in range(kept)])
+        future = self.direction([own for futures in self.imagine(talks, seeds) for own in futures])
+        steps = _MixedSteps(
+            self, [self.from_past.start(past, "final"), self.from_future.start(future, "final")]
+        )
+        found = generate(steps, past.prefix, self.layout.eos, decode, seeds=_branches(seeds, _REPLIES, kept))
+        replies = _in_groups([best for best, *_ in found], kept)
+        scores = self.selector(talks, [[[*one.ids, self.layout.eos] for one in own] for own in replies])
+        orders = scores.argsort(dim=1, descending=True, stable=True).tolist()
+        return [[own[place] for place in order[:n]] for own, order in zip(replies, orders, strict=True)]
+
+    def log_probabilities(self, forward: Direction) -> Tensor:
+        """(target tokens, vocabulary), given the best imagined future."""
+        talks = talks_of(forward.source, forward.prefix)
+        futures = [best for best, *_ in self.imagine(talks, forward.source.seeds)]
+        backward = replace(forward, source=self.direction(futures).source)
+        states = [self.from_past.target_states(forward), self.from_future.target_states(backward)]
+        return self.mixture([self.from_past.logits(states[0]), self.from_future.logits(states[1])], states)
+
+    def score(self, batch: Batch) -> Tensor:
+        target = batch.forward.target
+        return -target.row_sums(
+            nll_loss(self.log_probabilities(batch.forward), target.tokens, reduction="none")
+        )
+
+    def token_embeddings(self) -> Tensor:
+        return self.from_past.token_embeddings()
+
+    def token_bytes(self) -> TokenBytes:
+        return TokenBytes(*(self.kept * own for own in self.from_past.token_bytes()))
+
+
+class _MixedSteps:
+    def __init__(self, prophet: Prophet, parts: list[Steps]) -> None:
+        self.prophet, self.parts = prophet, parts
+
+    def read(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        logits, states = zip(*(part.read(ids) for part in self.parts), strict=True)
+        return self.prophet.mixture(logits, states), states[0]
+
+    def select(self, rows: Tensor, same_sources: bool) -> None:
+        for part in self.parts:
+            part.select(rows, same_sources)

@@ -1,0 +1,90 @@
+"""Training ProphetChat: its two generators and its selector, and then its gate."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid, nll_loss
+
+from datamodules.batch import Batch
+from datamodules.datamodule import DialogueData
+from datamodules.settings import DataSettings, Views
+from datamodules.tokens.encoding import Utterances
+from lightning_modules.backbones.backbone import Shape
+from lightning_modules.backbones.encoder_decoder import EncoderDecoder
+from lightning_modules.inference.generator import Generator
+from lightning_modules.methods.prophetchat.generator import Prophet, ProphetOptions
+from lightning_modules.methods.prophetchat.talks import Talk, talks_of
+from lightning_modules.phases import Phase
+from lightning_modules.seq2seq import Seq2Seq
+from lightning_modules.settings import OptimSettings
+from retort_core.errors import UserError
+
+
+class ProphetChat(Seq2Seq):
+    backbone: EncoderDecoder
+    needs_encoder = True
+    views = Views(future=True)
+    memory_factor = 4
+
+    @classmethod
+    def check_settings(cls, shape: Shape, data: DataSettings, options: ProphetOptions) -> None:
+        shape.require_room(data, cls.views)
+        longest = data.limits().source + options.imagined_tokens + 1
+        shape.require_positions("data.source_tokens plus model.imagined_tokens and its end", longest)
+        if any(task.context != task.response for task in data.parsed_tasks):
+            raise UserError("ProphetChat continues its own reply, so it cannot take a cross-lingual task.")
+
+    def __init__(self, backbone: EncoderDecoder, optim: OptimSettings, options: ProphetOptions) -> None:
+        super().__init__(backbone, optim)
+        self.prophet = Prophet(backbone, options)
+        self.training_text: dict[int, Utterances] = {}  # by language tag
+
+    def before_fit(self, data: DialogueData) -> None:
+        tags = self.backbone.layout.language_tags
+        self.training_text = {tags[name]: text for name, text in data.encoded("train").text.items()}
+
+    def configure_generator(self) -> Generator:
+        return self.prophet
+
+    def configure_phases(self) -> list[Phase]:
+        prophet, steps = self.prophet, self.prophet.options.gate_steps
+        # At a large model's rate and warm-up, so few steps would leave the gate as it began.
+        warmup = self.optim.warmup_steps
+        rate = {"lr": prophet.options.gate_lr, "warmup_steps": warmup and min(warmup, steps)}
+        return [
+            Phase("parts", [prophet.from_past, prophet.from_future, prophet.selector]),
+            Phase("gate", [prophet.gate], steps, rate),
+        ]
+
+    def loss_terms(self, batch: Batch) -> dict[str, Tensor]:
+        prophet, forward, gold = self.prophet, batch.forward, batch.forward.target.tokens
+        if self.training_phase == "gate":
+            # On imagined futures. True ones would teach it to trust the backward model too much.
+            forward.source.seeds = self.example_seeds(batch)
+            return {
+                "gate": forward.mean(nll_loss(prophet.log_probabilities(forward), gold, reduction="none"))
+            }
+        assert batch.future is not None
+        following = [
+            own._replace(utterances=own.utterances[:1]) for own in talks_of(batch.future, forward.prefix)
+        ]
+        backward = replace(forward, source=prophet.direction(following).source)
+        logits = prophet.from_future.logits(prophet.from_future.target_states(backward))
+        talks, responses = talks_of(forward.source, forward.prefix), forward.target.rows()
+        choices = [
+            [response, self.other_utterance(talk, row)]
+            for talk, response, row in zip(talks, responses, batch.rows.tolist(), strict=True)
+        ]
+        true, other = prophet.selector(talks, choices).T
+        return super().loss_terms(batch) | {
+            "backward": forward.mean(self.token_losses(logits.log_softmax(dim=1), gold)),
+            "selector": -forward.mean(torch.stack([logsigmoid(true), logsigmoid(-other)])),
+        }
+
+    def other_utterance(self, talk: Talk, row: int) -> list[int]:
+        """Any training utterance in the talk's language. The draw does not depend on the batch."""
+        text, draw = self.training_text[talk.tail[-1]], self.current_epoch * self.training
+        number = int(np.random.default_rng([self.blueprint.seed, draw, row]).integers(len(text.starts) - 1))
+        return text.span(number, number + 1).tolist()

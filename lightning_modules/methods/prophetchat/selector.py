@@ -1,0 +1,37 @@
+"""The selector, which tells a true next utterance from others."""
+
+import copy
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from lightning_modules.backbones.attention import padding_mask
+from lightning_modules.backbones.encoder_decoder import EncoderDecoder
+from lightning_modules.methods.prophetchat.talks import Talk, as_direction
+
+
+class Selector(nn.Module):
+    """It encodes a context once, however many utterances it scores after it."""
+
+    def __init__(self, backbone: EncoderDecoder) -> None:
+        super().__init__()
+        self.encoder, self.layout, width = copy.deepcopy(backbone.encoder), backbone.layout, backbone.width
+        self.context, self.utterance = nn.Linear(2 * width, width), nn.Linear(2 * width, width)
+
+    def forward(self, talks: Sequence[Talk], utterances: Sequence[Sequence[list[int]]]) -> Tensor:
+        """The logits (talks, utterances of each)."""
+        alone = [
+            talk.alone(one, self.layout) for talk, own in zip(talks, utterances, strict=True) for one in own
+        ]
+        contexts = self.context(self._read(talks))
+        vectors = self.utterance(self._read(alone)).unflatten(0, (len(talks), -1))
+        return (vectors * contexts[:, None]).float().sum(dim=2) / contexts.shape[1] ** 0.5
+
+    def _read(self, talks: Sequence[Talk]) -> Tensor:
+        """The mean state of each whole talk, beside that of its last utterance."""
+        direction = as_direction(talks, self.layout, self.context.weight.device)
+        source, mask = direction.source, padding_mask(direction.source.mask, self.context.weight.dtype)
+        states = self.encoder(input_ids=source.ids, attention_mask=mask).last_hidden_state
+        weights = torch.stack([source.mask, direction.nearest], dim=1).to(states.dtype)
+        return (weights / weights.sum(dim=2, keepdim=True).clamp(min=1) @ states).flatten(1)

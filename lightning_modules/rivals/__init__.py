@@ -1,1 +1,0 @@
-"""The systems that HDLD's paper compares it with, apart from the Transformer and AdaLabel."""

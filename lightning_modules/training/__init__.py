@@ -1,0 +1,1 @@
+"""What every method's training needs: the optimiser, memory limits, ranks and checkpoint files."""

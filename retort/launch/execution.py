@@ -1,0 +1,48 @@
+"""One process's way through a job, from the checks to the summary."""
+
+import logging
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import torch
+from rich.console import Console
+
+from lightning_modules.training import ranks
+from lightning_modules.training.memory import least_memory
+from retort.config.targets import make_metrics
+from retort.experiment import Experiment
+from retort.launch.dev_run import dev_run
+from retort.pipeline.runner import Runner
+from retort.pipeline.stages.plan import plan
+from retort.reports.summary import print_summary
+from retort.run.folder import RunFolder
+from retort.run.run import Run
+from retort.run.system import planned_systems
+from retort.tracking.trackers import run_trackers
+
+log = logging.getLogger(__name__)
+
+
+def execute(folder: RunFolder, device: torch.device, donors: Sequence[Path] = ()) -> None:
+    """`donors` are runs whose results this one may take over."""
+    run = ranks.on_first(lambda: Run.open(folder.path))
+    run.device = device
+    run.precision = ranks.on_first(lambda: run.precision)
+    least_memory(device)  # which asks every process, so the first could not do it alone in a stage
+    if run.config.trainer.fast_dev_run:
+        dev_run(Experiment(run.values))
+        return
+    trackers: list[object] = []
+    runner = Runner(run, plan(run, planned_systems(run), make_metrics(run.values), trackers))
+    runner.check()
+    with run_trackers(run) as loggers:
+        trackers += loggers
+        for donor in donors:
+            ranks.on_first(partial(runner.take_over, Run.open(donor)))
+        runner.execute()
+    if ranks.rank() == 0:
+        print_summary(folder, Console())
+        log.info("Report: %s", folder.report)
+        if run.config.data.name == "demo":
+            log.info("That was a demo. For real data: python train.py data=xdailydialog model=mbart")

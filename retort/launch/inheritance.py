@@ -1,0 +1,34 @@
+"""What a new run starts with when it uses a finished run's model: that model, and a corpus."""
+
+from dataclasses import asdict
+
+from retort.config.values import Values
+from retort.launch.planning import Job
+from retort.pipeline.runner import link, link_result
+from retort.pipeline.stages.fit import Fit
+from retort.pipeline.stages.prepare import references_hash
+from retort.run.folder import RunFolder
+from retort.run.scoring import describe_data
+
+_OF_THE_MODEL = ("own_generator", "method_files", "model_commit", "precision", "training")
+
+
+def inherit(job: Job, folder: RunFolder) -> Values:
+    """Gives entries for the record."""
+    parent, references = job.parent, job.references
+    assert parent is not None
+    entries = {key: parent.record[key] for key in _OF_THE_MODEL if key in parent.record}
+    link_result(Fit(parent.values), parent, folder.path)
+    data, corpus = parent.record["data"], job.corpus or parent.corpus
+    if corpus is parent.stored_corpus:
+        link(parent.folder.corpus, folder.corpus)
+    else:
+        corpus.save(folder.corpus)
+        later = [note for note in data["notes"] if note not in parent.stored_corpus.notes]
+        data = describe_data(corpus, job.values["data"]["turns"]) | {"notes": [*later, *corpus.notes]}
+    # These two never run again here. Their settings are those of the new config, which may differ in some.
+    stages: Values = {name: parent.stages[name] | {"settings": {}} for name in ("prepare", "fit")}
+    files = stages["prepare"].get("files", {})
+    stages["prepare"]["files"] = files | references_hash(references) if references else files
+    labels = asdict(parent.training_labels)
+    return entries | {"evaluates": str(parent.folder.path), "data": data, "labels": labels, "stages": stages}

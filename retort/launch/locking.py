@@ -1,0 +1,150 @@
+"""A job's folder: making it, locking it, and giving it up after a mistake."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from datetime import date
+from importlib import metadata
+from itertools import count
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import yaml
+from filelock import FileLock, Timeout
+
+from retort import __version__
+from retort.config.values import Values
+from retort.launch.inheritance import inherit
+from retort.launch.planning import Job, file_name
+from retort.run.folder import RUN_FORMAT, RunFolder
+from retort.run.migrations import read_config
+from retort.run.run import Run
+from retort_core.errors import UserError
+from retort_core.files import remove, write_json, write_text
+
+_LIBRARIES = ("torch", "lightning", "transformers", "tokenizers", "faiss-cpu", "faiss-gpu", "sacrebleu")
+
+
+@contextmanager
+def claimed(job: Job) -> Iterator[RunFolder]:
+    """The job's folder, ready for a worker, and locked against every other job until the block ends."""
+    with ExitStack() as claim:
+        try:
+            keeps_nothing = job.values["trainer"]["fast_dev_run"]
+            path = (
+                Path(claim.enter_context(TemporaryDirectory())) if keeps_nothing else make_folder(job.values)
+            )
+            folder = RunFolder(path)
+        except OSError as error:
+            raise UserError(f"Cannot make the run folder {error.filename}: {error.strerror}.") from error
+        with locked(folder):
+            _prepare(folder, job)
+            yield folder
+        if not folder.record.exists():  # `undo_claim` emptied it, but NFS cannot delete a lock that is open
+            remove(folder.lock)
+            with suppress(OSError):
+                folder.path.rmdir()
+
+
+def locked(folder: RunFolder) -> AbstractContextManager[object]:
+    try:
+        return FileLock(folder.lock, timeout=0).acquire()
+    except Timeout as error:
+        # On a file system without flock, the lock is the file itself, and it outlives a killed job.
+        raise UserError(
+            f"Another job is running in {folder.path}. If that job was killed, delete {folder.lock}."
+        ) from error
+    except OSError as error:
+        raise UserError(f"Cannot write in {folder.path}: {error.strerror}.") from error
+
+
+def make_folder(values: Values) -> Path:
+    if values["run_dir"] is not None:
+        path = Path(values["run_dir"]).expanduser()
+        path.mkdir(parents=True, exist_ok=True)
+        return path
+    for attempt in count(1):
+        path = Path("runs") / f"{date.today()}-{file_name(values['name'])}{f'-{attempt}' * (attempt > 1)}"
+        if not os.path.lexists(path):
+            with suppress(FileExistsError):
+                path.mkdir(parents=True)
+                break
+    return path
+
+
+def _prepare(folder: RunFolder, job: Job) -> None:
+    values = job.values | {"run_dir": str(folder.path)}
+    resumes = folder.record.exists()
+    retries = resumes and job.parent is not None and _is_unfinished_test_of(folder, job.parent.folder)
+    if retries and (read_config(folder.config) != values or job.corpus is not None):
+        _empty(folder)
+        resumes = False
+    if resumes and not retries and (job.parent or not job.values["resume"]):
+        raise UserError(
+            f"{folder.path} already holds a run. Choose another run_dir, or train with resume=true."
+        )
+    if not resumes and (taken := [path for path in folder.contents if path.exists()]):
+        raise UserError(f"{taken[0]} exists, and the run would write there. Choose another run_dir.")
+    for leftover in [path for part in folder.contents for path in part.glob("**/.*.partial")]:
+        remove(leftover)
+    for leftover in folder.path.glob(".*.partial"):
+        remove(leftover)
+    remove(folder.failure)
+    if resumes:
+        Run.open(folder.path).upgrade()
+        job.earlier_config, job.earlier_stages = (
+            folder.config.read_text("utf-8"),
+            folder.read_record()["stages"],
+        )
+    write_text(folder.config, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
+    if not resumes:
+        record: Values = {
+            "format": RUN_FORMAT,
+            "versions": _versions(),
+            "git_commit": _commit(),
+            "stages": {},
+        }
+        if job.parent:
+            try:
+                record |= inherit(job, folder)
+            except UserError:
+                _empty(folder)
+                raise
+        write_json(folder.record, record)
+
+
+def _is_unfinished_test_of(folder: RunFolder, parent: RunFolder) -> bool:
+    record = folder.read_record()
+    return record.get("evaluates") == str(parent.path) and "report" not in record["stages"]
+
+
+def _empty(folder: RunFolder) -> None:
+    for path in folder.contents:
+        remove(path)
+
+
+def undo_claim(job: Job, folder: RunFolder) -> None:
+    """After a user's mistake: restore a resumed run's config, or free a new run's name if it took no step."""
+    if job.earlier_config is not None:
+        if folder.read_record()["stages"] == job.earlier_stages:  # a stage that ended rests on the new one
+            write_text(folder.config, job.earlier_config)
+    elif job.parent is None and not folder.all_curves:
+        _empty(folder)
+
+
+def _versions() -> dict[str, str]:
+    versions = {"retort": __version__}
+    for library in _LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[library] = metadata.version(library)
+    return versions
+
+
+def _commit() -> str | None:
+    checkout = Path(__file__).parents[2]
+    if not (checkout / ".git").exists() or shutil.which("git") is None:
+        return None
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    return subprocess.run(command, cwd=checkout, capture_output=True, text=True).stdout.strip() or None

@@ -1,0 +1,173 @@
+"""Running jobs, each in a worker process of its own, so that DDP and W&B start afresh for each."""
+
+import logging
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, nullcontext, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from retort.config.values import Values
+from retort.launch.locking import claimed, undo_claim
+from retort.launch.planning import Job
+from retort.pipeline.cluster import external_launcher
+from retort.run.folder import RunFolder
+from retort_core.errors import INTERRUPTED, USER_ERROR, UserError
+from retort_core.terminal import notices
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Worker:
+    job: Job
+    folder: RunFolder
+    process: subprocess.Popen[bytes]
+    claim: ExitStack
+
+
+def run_jobs(jobs: list[Job], at_once: int = 1) -> int:
+    """Run every job, whether or not the others fail, and give the exit code of the first that does."""
+    if external_launcher():
+        if len(jobs) > 1:
+            raise UserError(f"Under {external_launcher()}, start each job of a sweep by itself.")
+        from retort.launch import worker
+
+        return worker.run(jobs[0])
+    environments = slot_environments([job.values for job in jobs], min(at_once, len(jobs)))
+    queue = Queue([[job] for job in jobs], environments, keeps_failed=len(jobs) > 1)
+    codes = queue.run()
+    if len(jobs) > 1:
+        log.info("%d of %d jobs finished.", codes.count(0), len(jobs))
+    return next((code for code in codes if code), INTERRUPTED if len(codes) < len(jobs) else 0)
+
+
+class Queue:
+    """Each slot takes a chain, and asks it for the next job only when the one before has ended."""
+
+    def __init__(
+        self,
+        chains: Iterable[Iterable[Job]],
+        environments: Sequence[dict[str, str]],
+        keeps_failed: bool = True,
+        watch: Callable[[], None] | None = None,
+    ) -> None:
+        """`watch` is called while the jobs run, and shows progress in place of their own output."""
+        self.waiting, self.environments = deque(map(iter, chains)), environments
+        self.keeps_failed, self.watch = keeps_failed, watch
+        self.hides_output = watch is not None or len(environments) > 1
+        self.chains: dict[int, Iterator[Job]] = {}
+        self.running: dict[int, _Worker] = {}
+        self.codes: list[int] = []
+        self.stopping = False
+
+    def run(self) -> list[int]:
+        """The exit code of each job that was started."""
+        handlers = {number: signal.signal(number, self._stop) for number in (signal.SIGINT, signal.SIGTERM)}
+        try:
+            while self.running or ((self.waiting or self.chains) and not self.stopping):
+                for slot in range(len(self.environments)):
+                    if slot in self.running and self.running[slot].process.poll() is not None:
+                        self._finish(self.running.pop(slot))
+                    if slot not in self.running and not self.stopping:
+                        self._advance(slot)
+                if self.watch:
+                    self.watch()
+                time.sleep(0.05)
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+        return self.codes
+
+    def halt(self, seconds: float) -> None:
+        """Tell the running jobs to save their state, and wait up to `seconds` for them to end."""
+        self._stop()
+        deadline = time.monotonic() + seconds
+        for worker in self.running.values():
+            with suppress(subprocess.TimeoutExpired):
+                worker.process.wait(deadline - time.monotonic())
+
+    def _advance(self, slot: int) -> None:
+        if slot not in self.chains and self.waiting:
+            self.chains[slot] = self.waiting.popleft()
+        if slot in self.chains:
+            if (job := next(self.chains[slot], None)) is None:
+                del self.chains[slot]
+            elif not self.stopping:
+                self._start(slot, job)
+
+    def _stop(self, *_: Any) -> None:
+        self.stopping = True
+        # On Windows that would kill a worker, which gets the console's Ctrl-C by itself.
+        for worker in self.running.values() if sys.platform != "win32" else ():
+            worker.process.terminate()
+
+    def _start(self, slot: int, job: Job) -> None:
+        claim = ExitStack()
+        try:
+            folder = claim.enter_context(claimed(job))
+        except UserError as error:
+            log.error("%s", error)
+            self.codes.append(USER_ERROR)
+            return
+        if not (job.values["trainer"]["fast_dev_run"] or self.watch):
+            log.info("Run folder: %s", folder.path)
+        command = [sys.executable, "-m", "retort.launch.worker", *map(str, [folder.path, *job.donors])]
+        if self.hides_output:
+            folder.logs.mkdir(exist_ok=True)
+        with (folder.logs / "console.log").open("ab") if self.hides_output else nullcontext() as output:
+            process = subprocess.Popen(command, env=self.environments[slot], stdout=output, stderr=output)
+        self.running[slot] = _Worker(job, folder, process, claim)
+
+    def _finish(self, worker: _Worker) -> None:
+        code, folder = worker.process.returncode, worker.folder
+        if code and folder.failure.exists():
+            code = USER_ERROR  # Lightning kills the first process when another one fails
+        if code and self.hides_output and not self.stopping:
+            last_lines = (folder.logs / "console.log").read_text("utf-8", "replace").splitlines()[-5:]
+            log.error("%s failed:\n%s", folder.path, "\n".join(last_lines))
+        # A sweep keeps a failed job's folder, for its logs.
+        if code == USER_ERROR and (worker.job.earlier_config or not self.keeps_failed):
+            undo_claim(worker.job, folder)
+        elif (code < 0 or code == INTERRUPTED) and not self.watch:
+            notices.show_cursor()
+            log.info(
+                "Stopped. To continue: retort train resume=true run_dir=%s", shlex.quote(str(folder.path))
+            )
+        worker.claim.close()
+        self.codes.append(128 - code if code < 0 else code)
+
+
+def slot_environments(configs: Sequence[Values], slots: int) -> list[dict[str, str]]:
+    """The workers' environments. Jobs that run side by side get a GPU and a share of the cores each."""
+    # The worker finds this very Retort, not a package of the same name in the current folder.
+    path = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    shared = os.environ | {"PYTHONPATH": os.pathsep.join(path), "PYTHONSAFEPATH": "1"}
+    if slots == 1:
+        return [shared]
+    if any(values["trainer"]["devices"] != "1" for values in configs):
+        raise UserError("--jobs gives each job one device, so leave trainer.devices at 1.")
+    # A cluster's job may use only some of its node's cores.
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    shared.setdefault("OMP_NUM_THREADS", str(max(1, cores // slots)))
+    gpus = [] if all(values["trainer"]["accelerator"] == "cpu" for values in configs) else _visible_gpus()
+    if 0 < len(gpus) < slots:
+        log.warning("%d jobs at once will share %d GPUs.", slots, len(gpus))
+    return [
+        shared | ({"CUDA_VISIBLE_DEVICES": gpus[slot % len(gpus)]} if gpus else {}) for slot in range(slots)
+    ]
+
+
+def _visible_gpus() -> list[str]:
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [gpu for gpu in listed.split(",") if gpu]
+    import torch
+
+    return [str(number) for number in range(torch.cuda.device_count())]

@@ -1,0 +1,75 @@
+"""The stage that asks whether the model uses its context."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from datamodules.batch import Batch
+from datamodules.datamodule import DialogueData
+from datamodules.loaders import SplitLoader
+from datamodules.shuffling import with_other_contexts
+from datamodules.tokens.causal_encoding import encode_split
+from evaluation.scores.context_use import context_use
+from lightning_modules.inference.responder import Responder
+from lightning_modules.training import ranks
+from retort.pipeline.stages.batches import each_batch
+from retort.run.run import Run
+from retort.run.stage import Stage
+
+_EXAMPLES_PER_TASK = 500
+
+
+class ContextUse(Stage):
+    name = "context"
+    settings = ("data.test_labels", "decode.seed", "trainer.precision")
+    splits = ("test",)
+    revision = 2
+    distributed = rounds = True
+
+    def run(self, run: Run) -> dict[str, Any]:
+        responder = Responder(run.model.generator, run.tokenizer, run.config.decode, run.config.seed)
+
+        def scored(title: str, batches: SplitLoader) -> dict[int, float]:
+            scores: dict[int, float] = {}
+
+            def score(batch: Batch) -> None:
+                scores.update(zip(batch.rows.tolist(), responder.score(batch).tolist(), strict=True))
+
+            each_batch(run, title, score, batches)
+            return dict(sorted(pair for share in ranks.gather(scores) for pair in share.items()))
+
+        return check_context(run.model.data, scored)
+
+
+def check_context(
+    data: DialogueData, scored: Callable[[str, SplitLoader], dict[int, float]]
+) -> dict[str, Any]:
+    """By task, for a sample of the novel test examples: on a copy, a context recalls its response.
+
+    `scored` gives the log-probability of each example of a pass, in order.
+    """
+    test, rows = data.encoded("test"), data.divided.sample("test", _EXAMPLES_PER_TASK, "novel")
+    by_task = {
+        task: chosen
+        for task, of_task in test.examples.rows_by_task().items()
+        if len(chosen := _balanced(np.intersect1d(rows, of_task), test.examples.dialogue))
+    }
+    if not by_task:
+        return {}
+    rows = np.concatenate(list(by_task.values()))
+    shuffled = encode_split(with_other_contexts(test.examples, rows), data.tokenizer, data.settings)
+    true = scored("True contexts", data.batches("test", rows))
+    other = scored("Shuffled contexts", data.batches("test", split=shuffled))
+    nll = (-np.array(list(scores.values())) for scores in (true, other))
+    columns = (*nll, test.lengths()[rows, 1], test.examples.units()[rows])
+    return {
+        str(task): {"subset": "novel", **context_use(*(column[np.isin(rows, chosen)] for column in columns))}
+        for task, chosen in by_task.items()
+    }
+
+
+def _balanced(rows: np.ndarray, dialogues: np.ndarray) -> np.ndarray:
+    """With no more examples of one dialogue than of all the others, which lend it their contexts."""
+    sizes = np.bincount(dialogues[rows], minlength=1)
+    return np.setdiff1d(rows, rows[dialogues[rows] == sizes.argmax()][sizes.sum() - sizes.max() :])

@@ -1,0 +1,56 @@
+"""The stage in which one system scores the test references."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+from datamodules.queries import Query
+from datamodules.tokens.tokenizer import clipped
+from evaluation.scores.perplexity import MOST_LOSS
+from retort.pipeline.stages.test import SystemStage
+from retort.run.run import Run
+from retort.run.scoring import answered
+from retort.run.system import System
+from retort_core.errors import UserError
+
+_AMPLE_TOKENS = 1024  # for a model without a limit on positions
+
+
+class ScoreReferences(SystemStage):
+    """It gives each example's loss and tokens by task. One that the model has no room for has neither."""
+
+    def __init__(self, system: System) -> None:
+        super().__init__("perplexity", system)
+        self.settings = ["decode.seed" if key == "decode" else key for key in self.settings or ()]
+
+    def run(self, run: Run) -> dict[str, list[tuple[float, int]]]:
+        from retort.pipeline.stages.batches import map_batches
+
+        system, queries, limits = (
+            run.system(self.system.name),
+            run.queries("test"),
+            run.tokenizer.layout.limits,
+        )
+        data = run.config.data.within(limits)
+        room = min(run.model.shape.room_for_reply(data), max(_AMPLE_TOKENS, data.limits().utterance))
+        references = list(map(run.examples["test"].response, range(len(queries))))
+        tokens = [
+            len(ids) + 1 for ids in run.tokenizer.encode([clipped(one, int(room)) for one in references])
+        ]
+
+        def losses(batch: Sequence[Query]) -> list[float]:
+            scores = system.score(batch, [references[query.number] for query in batch])
+            if len(scores) != len(batch) or any(map(math.isnan, scores)):
+                raise UserError(f"The system {system.name} must give a number for each reply that it scores.")
+            return [-float(score) for score in scores]
+
+        fitting = [query for query in queries if tokens[query.number] <= room]
+        found = answered(system, fitting, losses, partial(map_batches, run, f"Scoring with {system.name}"))
+        counts = {
+            query.number: (round(min(loss, MOST_LOSS * tokens[query.number]), 5), tokens[query.number])
+            for query, loss in zip(fitting, found, strict=True)
+        }
+        return {
+            task: [counts.get(query.number, (0.0, 0)) for query in queries if query.task == task]
+            for task in dict.fromkeys(query.task for query in fitting)
+        }

@@ -1,0 +1,42 @@
+"""The stages of a run, in their order."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from evaluation.metric import Metric
+from retort.config.targets import Target, input_files, sections
+from retort.pipeline.stages.fit import Fit
+from retort.pipeline.stages.perplexity import ScoreReferences
+from retort.pipeline.stages.prepare import Prepare
+from retort.pipeline.stages.report import Report
+from retort.pipeline.stages.score import Measure, Score
+from retort.pipeline.stages.test import Test
+from retort.run.run import Run
+from retort.run.stage import Stage
+from retort.run.system import System, stages_of
+
+
+def plan(
+    run: Run, systems: Mapping[str, System], metrics: Mapping[str, Metric], trackers: Sequence[Any] = ()
+) -> list[Stage]:
+    """`trackers` are the Lightning loggers that fit writes to."""
+    stages: list[Stage] = [Prepare(), *[Fit(run.values, trackers)] * ("imported" not in run.record)]
+    scorers = {name: scorer for name, system in systems.items() if (scorer := system.scorer())}
+    # The model is the first system, so its own results exist before a datastore is built.
+    for name, system in systems.items():
+        stages += [*stages_of(system), Test(system)]
+        if name in scorers:
+            stages.append(ScoreReferences(scorers[name]))
+    stages += [stage for system in systems.values() for stage in system.later_stages()]
+    stages += [_named_stage(run, section) for section in sections(run.values, ["stages"])]
+    stages += [Measure(run, system, metrics) for system in systems if run.values["metrics"]]
+    stages.append(Score(list(systems), {name: one.name for name, one in scorers.items()}, metrics, stages))
+    return [*stages, Report(metrics)]
+
+
+def _named_stage(run: Run, section: str) -> Stage:
+    stage: Stage = Target.named_in(run.values, section, Stage)()
+    stage.name = section.partition(".")[2]
+    stage.settings = (*(stage.settings or ()), section)
+    stage.files = {**stage.files, **input_files(run.values, section)}
+    return stage

@@ -1,0 +1,39 @@
+"""The systems of `evaluation.scores.baselines`, which learn nothing."""
+
+from collections.abc import Sequence
+
+from datamodules.queries import Query
+from datamodules.settings import Task
+from evaluation.scores import baselines
+from lightning_modules.inference.reranker import Candidate
+from retort.run.system import System
+
+
+class Baseline(System):
+    """It is told the labels that the model is told."""
+
+    settings = ("seed",)
+    splits = ("train",)
+
+    @property
+    def needs(self) -> list[str]:  # type: ignore[override]
+        """The model's tokenizer says whether it reads labels."""
+        return [] if "imported" in self.run.record else ["fit"]
+
+    def candidates(self, queries: Sequence[Query], n: int) -> list[list[Candidate]]:
+        baseline, train = baselines.BASELINES[self.name], self.run.examples["train"]
+        rows = train.rows_by_task()[Task.parse(queries[0].task)]
+        contexts = [query.utterances for query in queries]
+        seed = self.run.config.seed + (queries[0].number if queries[0].id is None else 0)  # a chat draws anew
+        task = baselines.Task(
+            list(map(train.utterances, rows)), list(map(train.response, rows)), contexts, seed
+        )
+        kinds = {kind for query in queries for kind in query.labels} if baseline.reads_labels else set()
+        if not kinds:
+            return [[Candidate(reply)] for reply in baseline.replies(task)]
+        known = [
+            frozenset((kind, one) for kind in kinds if (one := train.labels(row)[kind]) is not None)
+            for row in rows
+        ]
+        wanted = [frozenset(query.labels.items()) for query in queries]
+        return [[Candidate(reply)] for reply in baselines.labelled_replies(baseline, task, known, wanted)]

@@ -1,0 +1,61 @@
+"""A model that reads a few training examples before each context."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from datamodules.exemplars import Exemplar, fitting, shown_to
+from datamodules.queries import Query, examples_of
+from datamodules.settings import Task
+from datamodules.tokens.causal_encoding import encode_split
+from lightning_modules.inference.exemplar_pool import ExemplarPool
+from lightning_modules.inference.reranker import Candidate
+from retort.config.targets import Target
+from retort.experiment import exemplar_pool
+from retort.run.run import Run
+from retort.run.system import Wrapper
+from retort_core.errors import UserError
+from retrieval.exemplars import ExemplarRetriever
+
+# A run's systems and stages share one, since a retriever may take long to index.
+_POOLS: WeakKeyDictionary[Run, ExemplarPool] = WeakKeyDictionary()
+
+
+class Exemplars(Wrapper):
+    splits = ("train",)
+    settings = ("seed",)
+
+    def check(self) -> None:
+        Target.named_in(self.run.values, "exemplars", ExemplarRetriever)
+        if self.run.config.data.turns == "reversed":
+            raise UserError("With data.turns=reversed a model reads one utterance, so set exemplars=none.")
+
+    def load(self) -> None:
+        if (run := self.run) not in _POOLS:
+            _POOLS[run] = exemplar_pool(run.values, run.examples["train"], run.device)
+
+    def candidates(self, queries: Sequence[Query], n: int) -> list[list[Candidate]]:
+        shown = self._exemplars(queries)
+        found = self.inner.candidates(list(map(shown_to, queries, shown)), n)
+        return [
+            [replace(one, evidence={**one.evidence, "exemplars": list(map(_listed, own))}) for one in each]
+            for each, own in zip(found, shown, strict=True)
+        ]
+
+    def score(self, queries: Sequence[Query], replies: Sequence[str]) -> list[float]:
+        return self.inner.score(list(map(shown_to, queries, self._exemplars(queries))), replies)
+
+    def _exemplars(self, queries: Sequence[Query]) -> list[Sequence[Exemplar]]:
+        if not queries:
+            return []
+        run, task = self.run, Task.parse(queries[0].task)
+        found = _POOLS[run].nearest(task, [query.context for query in queries])
+        settings = replace(run.config.data.within(run.tokenizer.layout.limits), tasks=[str(task)])
+        return fitting(
+            encode_split(examples_of(queries, task), run.tokenizer, settings), found, run.tokenizer
+        )
+
+
+def _listed(exemplar: Exemplar) -> dict[str, Any]:
+    return exemplar._asdict() | {"context": list(exemplar.context)}

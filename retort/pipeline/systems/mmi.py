@@ -1,0 +1,159 @@
+"""Maximum mutual information (Li et al. 2016): a reply should also make the last utterance likely."""
+
+import gc
+from dataclasses import dataclass, replace
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from datamodules.queries import Query
+from datamodules.settings import Task
+from evaluation.counts import bleu, count_replies
+from lightning_modules.inference.reranker import Candidate, Reranker, Trial
+from lightning_modules.saving import load_backbone
+from retort.pipeline.systems.model import Model
+from retort.run.run import Run
+from retort_core.errors import UserError, require
+from retort_core.text import word_tokens
+
+_WEIGHTS = (0.0, 0.25, 0.5, 0.75, 1.0, 1.5, 2.0, 3.0)
+_LENGTH_BONUSES = (0.0, 0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 4.0)
+_UNTUNED = {"weight": 0.5, "length_bonus": 0.0}  # with no novel validation example to choose on
+
+
+@dataclass
+class MmiOptions:
+    backward: str | None = None  # a run with data.turns=reversed; null is HDLD's own backward model
+    # Whichever of these two is null is chosen by BLEU-2 on validation data.
+    weight: float | None = None
+    length_bonus: float | None = None
+    tune_examples: int = 300
+
+    def __post_init__(self) -> None:
+        require(self.tune_examples > 0, "rerank.tune_examples", self.tune_examples, "at least 1")
+
+
+class Mmi(Reranker):
+    """log p(reply | past) + weight * log p(last utterance | reply) + length_bonus * words.
+
+    A reply that opens a dialogue follows no utterance, so it has no backward term.
+    """
+
+    reads_grounding = False
+
+    def __init__(self, options: MmiOptions) -> None:
+        self.options = options
+        self.tune_examples = options.tune_examples if None in (options.weight, options.length_bonus) else 0
+
+    def check_for_run(self, run: Run) -> None:
+        if self.options.backward is None:
+            self._require_own_model("fit" not in run.stages or run.folder.companion("backward").exists())
+            return
+        other, setting = Run.open(Path(self.options.backward)), f"rerank.backward={self.options.backward}"
+        other.require_stage("fit")
+        if other.config.data.turns != "reversed":
+            raise UserError(f"{setting} must be a run that was trained with data.turns=reversed.")
+        if other.has_own_generator:
+            raise UserError(f"{setting} has a generator of its own, whose code is not imported for this.")
+        for needed in (f"{task.response}-{task.context}" for task in run.config.data.parsed_tasks):
+            if needed not in other.config.data.tasks:
+                raise UserError(f"{setting} must have the task {needed}.")
+
+    def check_for_method(self, method: Any) -> None:
+        self._require_own_model(bool(self.options.backward) or "backward" in method.configure_companions())
+
+    def _require_own_model(self, is_there: bool) -> None:
+        if not is_there:
+            raise UserError(
+                "rerank=mmi needs a backward model, and this run has none of its own, as HDLD's have. Train "
+                "one with data.turns=reversed, and set rerank.backward to that run."
+            )
+
+    def load_for_run(self, run: Run) -> None:
+        gc.collect()  # an earlier stage's backward model may still be on the device
+        self.backward = Model()
+        self.backward.run = run if self.options.backward is None else Run.open(Path(self.options.backward))
+        self.backward.run.device, self.backward.run.precision = run.device, run.precision
+        self.backward.load()
+        if self.options.backward is None:
+            self.backward.generator = load_backbone(run.folder.companion("backward"), run.tokenizer).to(
+                run.device
+            )
+            self.backward.data = replace(self.backward.data, labels=False)
+
+    def backward_scores(self, task: str, replies: list[str], lasts: list[str]) -> list[float]:
+        """log p(last utterance | reply). A long utterance is cut, as it is in training."""
+        backward, reverse = self.backward, str(Task(*reversed(Task.parse(task))))
+        tokenizer, limit = backward.run.tokenizer, backward.data.limits().utterance
+        words = limit - backward.data.rigid_cuts
+        targets = [[*ids[:words], tokenizer.layout.eos][:limit] for ids in tokenizer.encode(lasts)]
+        return backward.score_ids([Query(reverse, (reply.strip(),)) for reply in replies], targets)
+
+    def batch_scores(
+        self, task: str, contexts: list[list[str]], candidates: list[list[Candidate]]
+    ) -> list[list[float]]:
+        chosen = self.tuned if self.tune_examples else vars(self.options)
+        return [
+            (each @ [1, chosen["weight"], chosen["length_bonus"]]).tolist()
+            for each in self._terms(task, contexts, candidates)
+        ]
+
+    def tune(self, trials: list[Trial]) -> dict[str, float]:
+        fixed = (self.options.weight, self.options.length_bonus)
+        if not trials:
+            return {
+                name: usual if each is None else each
+                for (name, usual), each in zip(_UNTUNED.items(), fixed, strict=True)
+            }
+        terms, counts = [], []
+        for task in dict.fromkeys(trial.task for trial in trials):
+            each = [trial for trial in trials if trial.task == task]
+            terms += self._terms(
+                task, [trial.context for trial in each], [trial.candidates for trial in each]
+            )
+            for trial in each:
+                texts = [candidate.text for candidate in trial.candidates]
+                counts.append(
+                    count_replies(texts, [trial.reference] * len(texts), Task.parse(task).response).rows
+                )
+
+        def score(pair: tuple[float, float]) -> float:
+            return float(
+                bleu(
+                    np.sum(
+                        [
+                            rows[(each @ [1, *pair]).argmax()]
+                            for each, rows in zip(terms, counts, strict=True)
+                        ],
+                        axis=0,
+                    ),
+                    2,
+                )
+            )
+
+        weights, bonuses = (
+            grid if each is None else [each]
+            for each, grid in zip(fixed, (_WEIGHTS, _LENGTH_BONUSES), strict=True)
+        )
+        best = max(product(weights, bonuses), key=score)
+        return {"weight": best[0], "length_bonus": best[1], "bleu2": score(best)}
+
+    def _terms(
+        self, task: str, contexts: list[list[str]], candidates: list[list[Candidate]]
+    ) -> list[np.ndarray]:
+        """For each context, (candidates, 3)."""
+        pairs = list(zip(contexts, candidates, strict=True))
+        replies = [one.text for context, each in pairs if context for one in each]
+        lasts = [context[-1] for context, each in pairs if context for _ in each]
+        backward = iter(self.backward_scores(task, replies, lasts) if replies else ())
+        return [
+            np.array(
+                [
+                    (one.log_probability, next(backward) if context else 0.0, len(word_tokens(one.text)))
+                    for one in each
+                ]
+            )
+            for context, each in pairs
+        ]

@@ -1,0 +1,73 @@
+"""A system whose reply a reranker chooses among another system's candidates."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from datamodules.queries import Query
+from lightning_modules.inference.reranker import Candidate, Reranker
+from retort.config.targets import Target
+from retort.pipeline.stages.tune import TuneReranker
+from retort.run.stage import Stage
+from retort.run.system import System, Wrapper
+from retort_core.errors import UserError
+from retort_core.files import read_json
+
+
+class Reranked(Wrapper):
+    """Its `candidates` are the inner system's, in that one's order."""
+
+    splits = ()
+
+    @cached_property
+    def reranker(self) -> Reranker:
+        return Target.named_in(self.run.values, "rerank", Reranker)()
+
+    def stages(self) -> list[Stage]:
+        stages: list[Stage] = [TuneReranker(self)] if self.reranker.tune_examples else []
+        return stages
+
+    def scorer(self) -> System | None:
+        """The model that proposes its candidates."""
+        return self.inner.scorer()
+
+    def check(self) -> None:
+        self.reranker.check_for_run(self.run)
+
+    def check_method(self, method: Any) -> None:
+        self.reranker.check_for_method(method)
+
+    def load(self) -> None:
+        model: Any = next(self.layers())
+        model.decode = self.reranker.decoding(model.decode)
+        self.reranker.load_for_run(self.run)
+        if isinstance(self.reranker, nn.Module):
+            self.reranker.to(self.run.device).eval()
+        tuning = self.run.folder.reranker_tuning(self.name)
+        if f"tune {self.name}" in self.run.stages and tuning.exists():
+            self.reranker.tuned = read_json(tuning)
+
+    def batches(self, queries: Sequence[Query], n: int = 1) -> list[list[int]]:
+        return self.inner.batches(queries, self.run.config.rerank.candidates if n == 1 else n)
+
+    def context_of(self, query: Query) -> list[str]:
+        """Return the texts that the reranker is given for this query."""
+        if self.reranker.reads_grounding:
+            return [message["content"] for message in query.messages]
+        return query.utterances
+
+    def reply(self, queries: Sequence[Query]) -> list[Candidate]:
+        found = self.checked(self.candidates(queries, self.run.config.rerank.candidates), queries)
+        contexts = list(map(self.context_of, queries))
+        with self.run.model.computing():
+            scores = self.reranker.batch_scores(queries[0].task, contexts, found)
+        return [self._best(*pair) for pair in zip(found, scores, strict=True)]
+
+    def _best(self, candidates: list[Candidate], given: Sequence[float]) -> Candidate:
+        scores = np.array([float(score) for score in given])
+        if len(scores) != len(candidates) or np.isnan(scores).any():
+            raise UserError(f"{type(self.reranker).__name__}.scores must give a number for each candidate.")
+        return candidates[int(scores.argmax())]

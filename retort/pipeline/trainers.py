@@ -1,0 +1,101 @@
+"""Lightning Trainers from the `trainer.*` settings."""
+
+import json
+import signal
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.plugins.environments import (
+    LightningEnvironment,
+    SLURMEnvironment,
+    TorchElasticEnvironment,
+)
+from lightning.pytorch.profilers import AdvancedProfiler, Profiler, PyTorchProfiler, SimpleProfiler
+from lightning.pytorch.strategies import DDPStrategy
+
+from conf.schema import TrainerSettings
+from lightning_modules.callbacks.progress import StageProgress
+from lightning_modules.training.checkpoint_files import AtomicCheckpointIO
+from retort.pipeline.cluster import external_launcher
+from retort.run.devices import precision_for, require_working
+from retort.run.folder import RunFolder
+from retort_core.errors import UserError
+
+
+class _StopAtOnce(Callback):
+    """A pass has nothing to save, and Lightning's handler would leave the other processes waiting."""
+
+    def on_predict_start(self, *_: Any, **__: Any) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _profiler(settings: TrainerSettings, title: str, folder: RunFolder | None) -> Profiler | None:
+    if settings.profiler is None or folder is None:
+        return None
+    kinds = {"simple": SimpleProfiler, "advanced": AdvancedProfiler, "pytorch": PyTorchProfiler}
+    return kinds[settings.profiler](folder.logs / "profiles", title.lower().replace(" ", "_"))
+
+
+def make_trainer(
+    settings: TrainerSettings,
+    title: str,
+    callbacks: list[Callback],
+    folder: RunFolder | None = None,
+    **arguments: Any,
+) -> Trainer:
+    on_cuda = settings.accelerator in ("auto", "gpu", "cuda") and torch.cuda.is_available()
+    precision: Any = precision_for(settings.precision, None, torch.device("cuda" if on_cuda else "cpu"))
+    launcher = external_launcher()
+    environments = {"torchrun": TorchElasticEnvironment, "srun": lambda: SLURMEnvironment(auto_requeue=False)}
+    distributed = settings.strategy == "ddp" or settings.devices != "1" or settings.num_nodes > 1
+    if launcher and not distributed:
+        raise UserError(f"{launcher} starts several processes. Add trainer=ddp, or trainer=ddp_cpu.")
+    if settings.num_nodes > 1 and not launcher:
+        raise UserError("trainer.num_nodes above 1 needs torchrun or srun to start the processes.")
+    # Buffers never change, and broadcasting them would make validation wait for uneven batches.
+    ddp = DDPStrategy(
+        timeout=timedelta(seconds=settings.timeout_seconds),
+        broadcast_buffers=False,
+        gradient_as_bucket_view=True,
+    )
+    progress = [StageProgress(title)] if settings.enable_progress_bar else []
+    return Trainer(
+        accelerator=settings.accelerator,
+        devices="auto" if settings.devices in ("auto", "-1") else json.loads(settings.devices),
+        num_nodes=settings.num_nodes,
+        strategy=ddp if distributed else "auto",
+        precision=precision,
+        plugins=[environments.get(launcher or "", LightningEnvironment)(), AtomicCheckpointIO()],
+        callbacks=[*callbacks, *progress, _StopAtOnce()],
+        deterministic=settings.deterministic,
+        detect_anomaly=settings.detect_anomaly,
+        profiler=_profiler(settings, title, folder),
+        default_root_dir=folder.logs if folder else None,
+        enable_progress_bar=settings.enable_progress_bar,
+        enable_checkpointing=any(isinstance(callback, Checkpoint) for callback in callbacks),
+        enable_model_summary=False,
+        use_distributed_sampler=False,
+        logger=arguments.pop("logger", False),
+        **arguments,
+    )
+
+
+def connect(settings: TrainerSettings) -> torch.device:
+    """Start the job's other processes, if it has any, and join them. Gives this process's device."""
+    try:
+        strategy = make_trainer(replace(settings, precision="32-true"), "", []).strategy
+        if strategy.launcher is not None:
+            strategy.launcher.launch(lambda: None)
+    except (MisconfigurationException, ValueError, TypeError, RuntimeError) as error:
+        asked = (
+            f"accelerator={settings.accelerator}, devices={settings.devices}, num_nodes={settings.num_nodes}"
+        )
+        raise UserError(f"The trainer's settings ({asked}) do not fit this machine: {error}") from error
+    require_working(strategy.root_device)
+    strategy.setup_environment()
+    return strategy.root_device
