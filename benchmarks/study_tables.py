@@ -7,7 +7,7 @@ from pathlib import Path
 from retort.reports.compact import compact_grids
 from retort.reports.formats import markdown
 from retort.studies.report import Report
-from retort.studies.runner import Conduct
+from retort.studies.runner import StudyRunner
 
 PAGE = Path(__file__).parents[1] / "docs" / "results.md"
 KEPT = PAGE.with_suffix("")
@@ -15,7 +15,7 @@ BLOCK = re.compile(r"(<!-- tables of (\w+) -->\n).*?(<!-- end of tables -->)", r
 
 
 def tables(name: str) -> str:
-    conduct = Conduct(name, {}, KEPT / name, None)
+    conduct = StudyRunner(name, {}, KEPT / name, None)
     report = Report(conduct.study, conduct.runs, conduct.kept())
     grids = [*report.claims, *compact_grids(report.groups, ["novel", "all"]), report.costs]
     # The page explains them once for all studies.

@@ -13,7 +13,7 @@ from datamodules.batching import sorted_batches
 from datamodules.dialogue import Corpus
 from datamodules.divided import DividedCorpus
 from datamodules.examples import Examples, cut_splits
-from datamodules.loaders import Needs, SplitLoader, TrainingSteps, place
+from datamodules.loaders import BatchSpec, SplitLoader, TrainingSteps, place
 from datamodules.settings import HELD_OUT_SUBSETS, DataSettings
 from datamodules.tokens.causal_encoding import encode_split
 from datamodules.tokens.encoding import EncodedSplit, Sequences
@@ -59,7 +59,7 @@ class DialogueData(LightningDataModule):
         self.settings, self.seed, self.sampling = settings, seed, sampling
         self._read, self._make_tokenizer, self._rewrite = read, make_tokenizer, rewrite
         self._encoded: dict[str, EncodedSplit] = {}
-        self.needs = Needs()  # for loaders that are made outside a Trainer
+        self.needs = BatchSpec()  # for loaders that are made outside a Trainer
 
     @classmethod
     def of(
@@ -126,7 +126,7 @@ class DialogueData(LightningDataModule):
         return self.contexts("test")
 
     @property
-    def current_needs(self) -> Needs:
+    def current_needs(self) -> BatchSpec:
         method: Any = self.trainer and self.trainer.lightning_module
         return method.data_needs() if hasattr(method, "data_needs") else self.needs
 

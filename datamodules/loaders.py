@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Needs:
+class BatchSpec:
     """What a method asks of its batches."""
 
     views: Views = Views()  # noqa: RUF009 (frozen)
@@ -65,7 +65,7 @@ class SplitLoader:
 class TrainingSteps:
     """An epoch's optimiser steps. They follow from the seed and the epoch, which makes a resume exact."""
 
-    def __init__(self, data: "DialogueData", needs: Needs) -> None:
+    def __init__(self, data: "DialogueData", needs: BatchSpec) -> None:
         self.data, self.costs, self.device = data, needs.costs, needs.device
         self.split = data.encoded("train").viewed(needs.views)
         self.sequences = self.split.sequences(np.arange(len(self.split.examples)), training=True)

@@ -37,9 +37,9 @@ from lightning_modules.backbones.rebuilding import (
     weightless_model,
 )
 from lightning_modules.backbones.stock import StockBackbone
-from lightning_modules.blueprint import Blueprint, saved_class
 from lightning_modules.inference.generator import Generator
 from lightning_modules.inference.seeding import seeded
+from lightning_modules.model_spec import ModelSpec, saved_class
 from lightning_modules.settings import DecodeSettings, LoraSettings
 from lightning_modules.training.checkpoint_files import read_checkpoint
 from retort_core.errors import UserError
@@ -93,7 +93,7 @@ def load_method(path: Path, asked: type, strict: bool = True) -> Any:
     else:
         weights = {f"backbone.model.{name}": weight for name, weight in weights.items()}
     with torch.random.fork_rng([]):
-        method = Blueprint.restored(saved, asked).rebuild()
+        method = ModelSpec.restored(saved, asked).rebuild()
     advice = "" if needs_method(checkpoint) else " It holds the generator alone, which Seq2Seq opens."
     load_weights(method, weights, f"{path} does not fit {asked.__name__}.{advice}", strict)
     return method
@@ -116,7 +116,7 @@ def reopening_fault(method: Any, probe: Batch) -> str | None:
     except (pickle.PickleError, AttributeError, TypeError):
         return "Its state_dict holds more than tensors and plain values."
     try:
-        copy = Blueprint.restored(method.blueprint.saved(), type(method)).rebuild()
+        copy = ModelSpec.restored(method.blueprint.saved(), type(method)).rebuild()
         load_weights(copy, weights, "Its constructor alone does not make all of its weights.")
         probe = move_data_to_device(probe, method.device)
         expected = _figures(method.configure_generator(), probe)

@@ -14,12 +14,11 @@ from torch.nn.functional import nll_loss
 
 from datamodules.batch import Batch, Step
 from datamodules.datamodule import DialogueData
-from datamodules.loaders import Needs
+from datamodules.loaders import BatchSpec
 from datamodules.settings import DataSettings, Views
 from evaluation.predictions import Prediction
 from lightning_modules.backbones.backbone import Backbone, Shape
 from lightning_modules.backbones.stock import StockBackbone
-from lightning_modules.blueprint import Blueprint
 from lightning_modules.callbacks.averaging import ValidatesFirst
 from lightning_modules.callbacks.curves import TrainingCurves
 from lightning_modules.callbacks.scores import (
@@ -32,6 +31,7 @@ from lightning_modules.callbacks.scores import (
 from lightning_modules.inference.generator import Generator
 from lightning_modules.inference.responder import Responder
 from lightning_modules.inference.seeding import child_seeds, seed_torch, seeded
+from lightning_modules.model_spec import ModelSpec
 from lightning_modules.phases import Phase, SetAside
 from lightning_modules.saving import load_method
 from lightning_modules.settings import OptimSettings
@@ -71,7 +71,7 @@ class Seq2Seq(LightningModule):
     def __init__(self, backbone: Backbone, optim: OptimSettings) -> None:
         super().__init__()
         self.backbone, self.optim = backbone, optim
-        self.blueprint = Blueprint(type(self), optim, tokenizer=backbone.tokenizer)
+        self.blueprint = ModelSpec(type(self), optim, tokenizer=backbone.tokenizer)
         self._figures: dict[str, Tensor] = {}
         self._set_aside: SetAside | None = None
         self._optim_changes: Mapping[str, Any] = {}
@@ -309,14 +309,14 @@ class Seq2Seq(LightningModule):
         assert blueprint.tokenizer is not None
         return Responder(self.configure_generator(), blueprint.tokenizer, blueprint.decode, blueprint.seed)
 
-    def data_needs(self) -> Needs:
+    def data_needs(self) -> BatchSpec:
         trainer = attached_trainer(self)
         device = trainer.strategy.root_device if trainer else self.device
         if trainer and trainer.state.fn not in (None, "fit"):
             costs = inference_costs(device, self.configure_generator(), self)
         else:
             costs = training_costs(device, self.backbone, self, self.memory_factor)
-        return Needs(self.views, costs, self._validates_by_loss, device)
+        return BatchSpec(self.views, costs, self._validates_by_loss, device)
 
     @property
     def phase_optim(self) -> OptimSettings:

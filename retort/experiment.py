@@ -19,8 +19,8 @@ from lightning_modules.backbones.starting_point import (
     starting_shape,
     starting_tokenizer,
 )
-from lightning_modules.blueprint import Blueprint
 from lightning_modules.inference.exemplar_pool import ExemplarPool
+from lightning_modules.model_spec import ModelSpec
 from lightning_modules.saving import load_weights, needs_method
 from lightning_modules.seq2seq import Seq2Seq
 from retort.config.composition import compose_config
@@ -129,7 +129,7 @@ class Experiment:
     def method(self, data: DialogueData) -> Seq2Seq:
         """`data` must be set up."""
         config, target = self.config, self._target
-        blueprint = Blueprint(
+        blueprint = ModelSpec(
             target.function,  # type: ignore[arg-type]
             config.optim,
             target.options,

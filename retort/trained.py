@@ -21,8 +21,8 @@ from retort.config.targets import REPLYING_GROUPS
 from retort.config.values import is_under
 from retort.pipeline.runner import require_results
 from retort.run.devices import require_working
+from retort.run.opening import open_run
 from retort.run.reopening import refuse_changes, reopened_config
-from retort.run.run import Run
 from retort.run.scoring import answered
 from retort.run.system import Wrapper, planned_systems, stages_of
 from retort_core.errors import UserError, require, require_choice
@@ -54,7 +54,7 @@ class TrainedRun:
         device: str | None = None,
         config_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._run = opened = Run.open(Path(run))
+        self._run = opened = open_run(Path(run))
         opened.require_stage("fit")
         overrides, code = parse_overrides(list(settings)), None if config_dir is None else Path(config_dir)
         opened.values = reopened_config(opened, opened.saved, overrides, code, REPLYING_GROUPS)

@@ -25,7 +25,7 @@ from retort.launch.execution import execute
 from retort.launch.locking import claimed
 from retort.launch.planning import training_job
 from retort.run.folder import RunFolder
-from retort.run.run import Run
+from retort.run.opening import open_run
 from retort.tracking.curves import read_curves
 from retrieval.datastore import Datastore, Provenance, ShardWriter
 from retrieval.indexing import index_store, open_search
@@ -137,7 +137,7 @@ class Agreement:
             with claimed(training_job(overrides, "", None, None)) as folder, suppress(Interrupted):
                 execute(folder, device)
                 break
-        Run.open(folder.path).require_stage("report")
+        open_run(folder.path).require_stage("report")
         return read_curves(folder.curves)[-1]["valid/perplexity"]
 
     def _on_cpu(self, method: str) -> float:

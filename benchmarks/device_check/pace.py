@@ -27,7 +27,7 @@ from datamodules.batch import Padded
 from datamodules.datamodule import DialogueData
 from device_check.agreement import Parts, store_of
 from lightning_modules.backbones.rebuilding import as_backbone, new_model
-from lightning_modules.blueprint import Blueprint
+from lightning_modules.model_spec import ModelSpec
 from lightning_modules.seq2seq import Seq2Seq
 from lightning_modules.settings import DecodeSettings
 from retort.experiment import Experiment
@@ -126,7 +126,7 @@ class Pace:
             return experiment, data, experiment.method(data)
         with self.device:
             backbone = as_backbone(new_model(_shape(preset, self.quick)), data.tokenizer)
-        return experiment, data, Blueprint(Seq2Seq, experiment.config.optim).build(backbone)
+        return experiment, data, ModelSpec(Seq2Seq, experiment.config.optim).build(backbone)
 
     def training(self, preset: str) -> Figures:
         experiment, data, method = self._built(preset)

@@ -17,7 +17,7 @@ from lightning_modules.knn.knn_chat import keyed
 from lightning_modules.settings import DecodeSettings
 from retort.commands.exporting import export_run
 from retort.run.folder import RunFolder
-from retort.run.run import Run
+from retort.run.opening import open_run
 from retort.run.system import planned_systems
 from retrieval.datastore import Datastore
 from retrieval.indexing import open_search
@@ -53,7 +53,7 @@ class Decoders:
     """Each way to decode gives its replies and the seconds that they took. Loading is never timed."""
 
     def __init__(self, run: RunFolder, examples: int, beams: int = 1) -> None:
-        self.opened = opened = Run.open(run.path)
+        self.opened = opened = open_run(run.path)
         opened.device = DEVICE
         opened.values["data"]["test_examples"] = None
         self.run, self.config = run, opened.config

@@ -21,6 +21,7 @@ from lightning_modules.saving import load_backbone
 from lightning_modules.settings import DecodeSettings
 from retort.config.values import Values
 from retort.run.ancestry import origin_of
+from retort.run.opening import open_run
 from retort.run.run import Run
 from retort_core.errors import UserError
 from retort_core.files import filling
@@ -39,7 +40,7 @@ _UNCUT = 1_000_000  # tokens
 
 def export_run(path: Path, target: Path) -> list[str]:
     """Gives a sentence for each way in which plain `generate` will not reply as the run does."""
-    run = Run.open(path)
+    run = open_run(path)
     run.require_stage("test model")
     if run.has_own_generator:
         raise UserError(

@@ -45,32 +45,32 @@ def study(
         from retort.messages import quiet_libraries
         from retort.run.folder import RunFolder
         from retort.studies.plan import outlook_grid, outlook_notes
-        from retort.studies.runner import Conduct
+        from retort.studies.runner import StudyRunner
 
     quiet_libraries()
     out = (out or Path("runs", Path(file).stem)).expanduser().absolute()
-    conduct = Conduct(file, parse_overrides(settings or []), out, config_dir, row or [])
+    runner = StudyRunner(file, parse_overrides(settings or []), out, config_dir, row or [])
     if plan:
-        content = conduct.plan()
+        content = runner.plan()
         _show(
-            content if as_json else None, [outlook_grid(conduct.study.name, content)], outlook_notes(content)
+            content if as_json else None, [outlook_grid(runner.study.name, content)], outlook_notes(content)
         )
         return
     if not report:
-        conduct.check(slurm)
+        runner.check(slurm)
     elif not out.is_dir():
         raise UserError(f"{out} is no folder, so there is nothing to report.")
     with locked(RunFolder(out)):
-        if not (report or conduct.run(jobs, slurm)):
+        if not (report or runner.run(jobs, slurm)):
             log.info("Stopped. The same command goes on from here.")
             raise typer.Exit(INTERRUPTED)
-        written = conduct.report()
+        written = runner.report()
     if written:
         _show(written.summary() if as_json else None, [*written.headline, *written.claims], written.notes)
         log.info("Report: %s", out / "report.html")
     elif report:
         raise UserError(f"{out} holds no finished run of this study, with these settings.")
-    if failed := [] if report else [run for run in conduct.left if not run.is_done]:
+    if failed := [] if report else [run for run in runner.left if not run.is_done]:
         for run in failed:
             where = f" See {run.folder.logs}." if run.folder.logs.is_dir() else ""
             log.error("%s did not finish.%s", run.title, where)

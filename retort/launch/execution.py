@@ -17,16 +17,16 @@ from retort.pipeline.runner import Runner
 from retort.pipeline.stages.plan import plan
 from retort.reports.summary import print_summary
 from retort.run.folder import RunFolder
-from retort.run.run import Run
+from retort.run.opening import open_run
 from retort.run.system import planned_systems
 from retort.tracking.trackers import run_trackers
 
 log = logging.getLogger(__name__)
 
 
-def execute(folder: RunFolder, device: torch.device, donors: Sequence[Path] = ()) -> None:
-    """`donors` are runs whose results this one may take over."""
-    run = ranks.on_first(lambda: Run.open(folder.path))
+def execute(folder: RunFolder, device: torch.device, reuse_from: Sequence[Path] = ()) -> None:
+    """`reuse_from` holds runs whose results this one may take over."""
+    run = ranks.on_first(lambda: open_run(folder.path))
     run.device = device
     run.precision = ranks.on_first(lambda: run.precision)
     least_memory(device)  # which asks every process, so the first could not do it alone in a stage
@@ -38,8 +38,8 @@ def execute(folder: RunFolder, device: torch.device, donors: Sequence[Path] = ()
     runner.check()
     with run_trackers(run) as loggers:
         trackers += loggers
-        for donor in donors:
-            ranks.on_first(partial(runner.take_over, Run.open(donor)))
+        for earlier in reuse_from:
+            ranks.on_first(partial(runner.take_over, open_run(earlier)))
         runner.execute()
     if ranks.rank() == 0:
         print_summary(folder, Console())

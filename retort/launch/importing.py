@@ -16,7 +16,7 @@ from retort.launch.planning import Job
 from retort.pipeline.runner import Runner
 from retort.pipeline.stages.plan import plan
 from retort.run.folder import RunFolder
-from retort.run.run import Run
+from retort.run.opening import open_run
 from retort.run.system import planned_systems
 from retort_core.files import file_hash
 
@@ -53,7 +53,7 @@ def import_replies(path: Path, overrides: Overrides, config_dir: Path | None, ke
     source = {"file": path.name, "hash": file_hash(path)[:8], "named": "model.name" in overrides}
     with claimed(Job(values)) as folder:
         folder.update_record(imported=source)
-        run = Run.open(folder.path)
+        run = open_run(folder.path)
         systems = planned_systems(run)
         systems["model"].replies = replies  # type: ignore[attr-defined]
         Runner(run, plan(run, systems, metrics)).execute()

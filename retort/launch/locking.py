@@ -20,7 +20,7 @@ from retort.launch.inheritance import inherit
 from retort.launch.planning import Job, file_name
 from retort.run.folder import RUN_FORMAT, RunFolder
 from retort.run.migrations import read_config
-from retort.run.run import Run
+from retort.run.opening import open_run
 from retort_core.errors import UserError
 from retort_core.files import remove, write_json, write_text
 
@@ -93,7 +93,7 @@ def _prepare(folder: RunFolder, job: Job) -> None:
         remove(leftover)
     remove(folder.failure)
     if resumes:
-        Run.open(folder.path).upgrade()
+        open_run(folder.path).upgrade()
         job.earlier_config, job.earlier_stages = (
             folder.config.read_text("utf-8"),
             folder.read_record()["stages"],

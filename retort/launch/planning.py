@@ -20,6 +20,7 @@ from retort.pipeline.stages.fit import Fit
 from retort.pipeline.stages.prepare import references_hash
 from retort.run.folder import RunFolder
 from retort.run.migrations import read_config
+from retort.run.opening import open_run
 from retort.run.reopening import refuse_changes, reopened_config
 from retort.run.run import Run
 from retort_core.errors import UserError
@@ -45,7 +46,7 @@ class Job:
     siblings: Sequence[Path] = ()  # other runs of the same model
 
     @property
-    def donors(self) -> list[Path]:
+    def reuse_from(self) -> list[Path]:
         """The runs whose results this job takes over, where their fingerprints are equal."""
         return [*([self.parent.folder.path] if self.parent else []), *self.siblings]
 
@@ -58,7 +59,7 @@ def training_job(overrides: Overrides, label: str, config_dir: Path | None, conf
     run_dir = Path(unquoted(overrides.get("run_dir", ""))).expanduser()
     resumes = overrides.get("resume", "").lower() == "true"
     if resumes and "run_dir" in overrides and RunFolder(run_dir).record.exists():
-        return _resumed(Run.open(run_dir), overrides, config_dir)
+        return _resumed(open_run(run_dir), overrides, config_dir)
     values = compose_config(overrides, config_dir, saved)
     if values["resume"] and (not resumes or values["run_dir"] is None):
         raise UserError("Resume with both resume=true and run_dir=FOLDER on the command line.")
@@ -128,7 +129,7 @@ def _repeated(config_file: Path, overrides: Overrides) -> Values:
 def evaluation_job(
     run: Path, overrides: Overrides, label: str, config_dir: Path | None = None, suffix: str = "eval"
 ) -> Job:
-    parent = Run.open(run)
+    parent = open_run(run)
     parent.require_stage("prepare")
     parent.require_stage("fit")
     saved: Values = parent.saved | {"run_dir": None, "resume": False}

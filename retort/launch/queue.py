@@ -119,7 +119,7 @@ class Queue:
             return
         if not (job.values["trainer"]["fast_dev_run"] or self.watch):
             log.info("Run folder: %s", folder.path)
-        command = [sys.executable, "-m", "retort.launch.worker", *map(str, [folder.path, *job.donors])]
+        command = [sys.executable, "-m", "retort.launch.worker", *map(str, [folder.path, *job.reuse_from])]
         if self.hides_output:
             folder.logs.mkdir(exist_ok=True)
         with (folder.logs / "console.log").open("ab") if self.hides_output else nullcontext() as output:

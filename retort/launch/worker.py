@@ -27,7 +27,7 @@ _SECONDS_TO_DEFER = 5
 _LOST_PEER = re.compile("Connection (closed|reset) by peer|Broken pipe|remote process exited")
 
 
-def run(job: Job, folder: RunFolder | None = None, donors: Sequence[Path] = ()) -> int:
+def run(job: Job, folder: RunFolder | None = None, reuse_from: Sequence[Path] = ()) -> int:
     """Join the job's other processes and run its stages. Without `folder`, the first process claims one."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     with importing_libraries():
@@ -48,7 +48,7 @@ def run(job: Job, folder: RunFolder | None = None, donors: Sequence[Path] = ()) 
                 show_messages(file=folder.logs / "run.log")
             else:
                 show_messages(logging.ERROR)
-            execute(folder, device, donors or job.donors)
+            execute(folder, device, reuse_from or job.reuse_from)
         except Interrupted:
             time.sleep(_SECONDS_TO_DEFER if ranks.rank() else 0)
             return INTERRUPTED

@@ -21,8 +21,8 @@ from retort.reports.layout import explanation, measured_metrics
 from retort.reports.methods import setting_text
 from retort.reports.sweeps import find_sweeps
 from retort.run.folder import RunFolder
+from retort.run.opening import open_run
 from retort.run.results import Results
-from retort.run.run import Run
 from retort_core.errors import UserError
 from retort_core.files import read_json, read_versioned_json, write_text
 
@@ -32,7 +32,7 @@ _TUNING_FORMAT = 1
 
 
 def write_run_report(folder: RunFolder, metrics: Mapping[str, Metric] = METRICS) -> None:
-    run = Run.open(folder.path).results
+    run = open_run(folder.path).results
     run.code = metrics
     _write_page(folder.report, run.name, [run], compare_runs([run]), swept_key=None)
 

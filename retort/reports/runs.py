@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from retort.config.targets import make_metrics
+from retort.run.opening import open_run
 from retort.run.results import Results
-from retort.run.run import Run
 
 
 def open_results(paths: Iterable[Path], config_dir: Path | None = None) -> list[Results]:
@@ -13,7 +13,7 @@ def open_results(paths: Iterable[Path], config_dir: Path | None = None) -> list[
     unique: dict[Path, Path] = {}
     for path in paths:
         unique.setdefault(path.expanduser().resolve(), path)
-    found = [Run.open(path).results for path in unique.values()]
+    found = [open_run(path).results for path in unique.values()]
     for results in found if config_dir else ():
         formulas = {
             name: one["settings"] for name, one in results.extra_metrics.items() if not one["is_mean"]

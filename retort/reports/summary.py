@@ -23,7 +23,7 @@ from retort.reports.findings import (
     shown_subsets,
 )
 from retort.run.folder import RunFolder
-from retort.run.run import Run
+from retort.run.opening import open_run
 
 _FURTHER_METRICS = ("bleu2", "perplexity", "bleu4", "dist2", "f1_word", "bleu1", "dist1")
 _MOST_FINDING_LINES = 12  # beyond these, the findings leave their figures to the report
@@ -47,7 +47,7 @@ def print_findings(groups: Sequence[Group], console: Console) -> None:
 
 def print_summary(folder: RunFolder, console: Console) -> None:
     """Print a finished run's findings and main scores. The report and `retort compare` have the rest."""
-    results = Run.open(folder.path).results
+    results = open_run(folder.path).results
     groups = compare_runs([results], subsets=())
     found = findings_across_tasks(groups)
     if len(_finding_lines(found, console)) > _MOST_FINDING_LINES:

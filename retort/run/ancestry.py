@@ -78,6 +78,6 @@ def _has_corpus(path: Path) -> bool:
 
 
 def _opened(path: Path) -> "Run":
-    from retort.run.run import Run  # which asks this module for its own ancestry
+    from retort.run.opening import open_run  # which asks this module for its own ancestry
 
-    return Run.open(path)
+    return open_run(path)

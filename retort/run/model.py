@@ -9,7 +9,7 @@ import torch
 
 from datamodules.batching import PassCosts
 from datamodules.datamodule import DialogueData, Sampling
-from datamodules.loaders import Needs
+from datamodules.loaders import BatchSpec
 from lightning_modules.backbones.lora import has_adapters
 from lightning_modules.backbones.starting_point import starting_shape
 from lightning_modules.inference.generator import Generator
@@ -54,7 +54,7 @@ class TrainedModel:
         """The run's splits as batches, for teacher forcing."""
         run = self.run
         data = DialogueData.of(run.corpus, run.tokenizer, run.config.data, run.config.seed, Sampling())
-        data.needs = Needs(costs=self.costs, device=self.device)
+        data.needs = BatchSpec(costs=self.costs, device=self.device)
         return data
 
     @cached_property

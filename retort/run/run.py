@@ -41,12 +41,6 @@ class Run:
         self.values = saved  # a chat puts its own here, before it asks for anything else
         self.device: Any = "cpu"
 
-    @staticmethod
-    def open(path: Path) -> "Run":
-        from retort.run.migrations import opened  # which extends this class
-
-        return opened(RunFolder.open(path))
-
     def upgrade(self) -> None:
         """Bring the folder to today's format, before anything else is written in it."""
 

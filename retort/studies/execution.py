@@ -11,7 +11,7 @@ from retort.launch.locking import locked
 from retort.launch.planning import RESUMABLE, Job, training_job
 from retort.launch.queue import Queue, slot_environments
 from retort.reports.runs import open_results
-from retort.run.run import Run
+from retort.run.opening import open_run
 from retort.studies.kept import Kept
 from retort.studies.runs import StudyRun
 from retort_core.errors import UserError, require_choice
@@ -62,7 +62,7 @@ def _job(run: StudyRun) -> Job | None:
         return None
     if not folder.record.exists():
         donors = run.same_model()
-        return Job(run.values, Run.open(donors[0]) if donors else None, siblings=donors[1:])
+        return Job(run.values, open_run(donors[0]) if donors else None, siblings=donors[1:])
     job = training_job({"resume": "true", "run_dir": str(folder.path)}, "", config_dir, None)
     for key, value in flatten(run.values).items():
         if is_under(key, RESUMABLE) and key != "resume":

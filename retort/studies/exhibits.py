@@ -24,6 +24,7 @@ from retort.reports.display import spaced_positions
 from retort.reports.html import embedding_dots
 from retort.reports.layout import Grid, Line, context_lines
 from retort.reports.rating_candidates import sample_task
+from retort.run.opening import open_run
 from retort.run.results import REFERENCE
 from retort.run.run import Run
 from retort.studies.document import count, mapping, text, texts
@@ -189,7 +190,7 @@ class Exhibitor:
     def _corpus(self, exhibit: Exhibit) -> Shown:
         shown = Shown(exhibit.name)
         for run in dict.fromkeys(next(iter(rows.values())) for rows in self._folders(exhibit).values()):
-            opened = Run.open(run.folder.path)
+            opened = open_run(run.folder.path)
             corpus, data = opened.corpus, opened.config.data
             title = f"{data.name} {', '.join(data.tasks)}"
             shown.grids.append(
@@ -212,7 +213,7 @@ class Exhibitor:
         for (corpus, task), rows in self._folders(exhibit).items():
             replies = {}
             for name, run in rows.items():
-                opened = Run.open(run.folder.path)
+                opened = open_run(run.folder.path)
                 examples = [row for row in opened.predictions(self.kept[run].system) if row.task == task]
                 replies[name] = [row.prediction for row in examples]
             yield f"{corpus} {task}", opened, examples, replies

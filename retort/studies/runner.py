@@ -23,7 +23,7 @@ from retort_core.errors import require_choice
 log = logging.getLogger(__name__)
 
 
-class Conduct:
+class StudyRunner:
     def __init__(
         self, name: str, typed: Overrides, out: Path, config_dir: Path | None, rows: Sequence[str] = ()
     ) -> None:

@@ -4,6 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from retort.config.values import Values
+from retort.run.opening import open_run
 from retort.run.run import Run
 from retort_core.errors import UserError
 
@@ -27,7 +28,7 @@ def has_public_text(run: Run, descendants: tuple[Path, ...] = ()) -> bool:
     if "evaluates" not in record and not (pretrained and Path(pretrained).is_absolute()):
         return True  # from scratch, or from the Hub
     with suppress(UserError):  # it is gone, or it is a folder of weights whose past is unknown
-        earlier = Run.open(Path(record.get("evaluates") or pretrained).resolve())
+        earlier = open_run(Path(record.get("evaluates") or pretrained).resolve())
         is_replaced = "evaluates" in record and _training_hash(earlier.record) != _training_hash(record)
         if not is_replaced and earlier.folder.path not in descendants:
             return has_public_text(earlier, (*descendants, earlier.folder.path))

@@ -7,7 +7,7 @@ from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer
 from transformers.models.mbart.modeling_mbart import shift_tokens_right
 
 from lightning_modules.backbones.starting_point import starting_backbone, starting_config, starting_tokenizer
-from lightning_modules.blueprint import Blueprint
+from lightning_modules.model_spec import ModelSpec
 from lightning_modules.saving import generator_checkpoint, load_backbone, load_method
 from lightning_modules.seq2seq import Seq2Seq
 from lightning_modules.settings import OptimSettings
@@ -26,7 +26,7 @@ def mixed_batch(data):
 def save_backbone(path, setup, step):
     backbone, data = setup
     method, probe = (
-        Blueprint(Seq2Seq, OptimSettings()).build(backbone),
+        ModelSpec(Seq2Seq, OptimSettings()).build(backbone),
         data.encoded("train").batch(np.arange(2)),
     )
     write_checkpoint(path, generator_checkpoint(method, probe, step))

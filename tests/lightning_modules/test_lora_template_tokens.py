@@ -8,7 +8,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from lightning_modules.blueprint import Blueprint
+from lightning_modules.model_spec import ModelSpec
 from lightning_modules.saving import generator_checkpoint, load_backbone
 from lightning_modules.settings import DecodeSettings
 from lightning_modules.training.checkpoint_files import write_checkpoint
@@ -73,7 +73,7 @@ def test_lora_learns_to_end_its_replies_and_changes_no_other_row(tmp_path, kind,
 def test_a_checkpoint_whose_layout_lists_no_template_tokens_rebuilds_without_their_rows(tmp_path):
     _, method, _ = base_model_with_lora(tmp_path, "llama", tied=False)
     saved = method.blueprint.saved()
-    assert Blueprint.restored(saved, type(method)).rebuild().state_dict().keys() == method.state_dict().keys()
+    assert ModelSpec.restored(saved, type(method)).rebuild().state_dict().keys() == method.state_dict().keys()
     assert saved["tokenizer"]["layout"].pop("template_tokens") == [TURN, END]
-    earlier = Blueprint.restored(saved, type(method)).rebuild()
+    earlier = ModelSpec.restored(saved, type(method)).rebuild()
     assert all(".lora_" in name for name, weight in earlier.named_parameters() if weight.requires_grad)

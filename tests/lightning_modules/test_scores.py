@@ -11,7 +11,7 @@ from evaluation.metric import Metric
 from evaluation.scores.catalogue import METRICS
 from evaluation.scores.subsets import score_predictions
 from evaluation.training_text import TrainingText
-from lightning_modules.blueprint import Blueprint
+from lightning_modules.model_spec import ModelSpec
 from lightning_modules.seq2seq import Seq2Seq
 from lightning_modules.settings import DecodeSettings, OptimSettings
 from tests.small_models import quiet_trainer
@@ -29,7 +29,7 @@ class AboveAverage(Metric):
 def scored(half_trained):
     backbone, data = half_trained
     metrics, decode = METRICS | {"above": AboveAverage()}, DecodeSettings(max_tokens=8)
-    return Blueprint(Seq2Seq, OptimSettings(), decode=decode, metrics=metrics).build(backbone), data
+    return ModelSpec(Seq2Seq, OptimSettings(), decode=decode, metrics=metrics).build(backbone), data
 
 
 def predictions_of(method, loader):

@@ -9,7 +9,7 @@ from lightning.pytorch.demos.boring_classes import BoringModel
 from transformers import get_inverse_sqrt_schedule, get_linear_schedule_with_warmup
 
 from datamodules.settings import DataSettings
-from lightning_modules.blueprint import Blueprint
+from lightning_modules.model_spec import ModelSpec
 from lightning_modules.seq2seq import Seq2Seq
 from lightning_modules.settings import OptimSettings
 from lightning_modules.training.optimiser import Schedule, lr_factor
@@ -52,7 +52,7 @@ def test_gradients_are_clipped_to_the_norm(of_trainer, expected):
             self.norm = torch.cat([parameter.grad.flatten() for parameter in self.parameters()]).norm()
 
     backbone, data = small_setup()
-    method = Blueprint(Watched, OptimSettings(), gradient_clip_val=0.01).build(backbone)
+    method = ModelSpec(Watched, OptimSettings(), gradient_clip_val=0.01).build(backbone)
     train(method, data, steps=1, gradient_clip_val=of_trainer)
     assert float(method.norm) == pytest.approx(expected, rel=1e-3)
 

@@ -27,7 +27,7 @@ SMALL = [
 
 def run_here(job):
     with claimed(job) as folder:
-        execute(folder, torch.device("cpu"), job.donors)
+        execute(folder, torch.device("cpu"), job.reuse_from)
     return folder
 
 

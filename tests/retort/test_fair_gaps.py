@@ -12,7 +12,7 @@ from evaluation.metric import Replies
 from evaluation.predictions import read_predictions, write_predictions
 from retort.commands.compare import compare
 from retort.commands.measure import measure
-from retort.run.run import Run
+from retort.run.opening import open_run
 from retort_core.errors import UserError
 from retort_core.files import read_json, write_json
 from tests.evaluation.made_up_replies import made_up_predictions
@@ -59,7 +59,7 @@ def test_bits_per_byte_compares_lossless_tokenizers(tokenized):
     runs = {name: tokenized[name] for name in ("all_words", "subwords")}
     table = compared(*(run.path for run in runs.values()))
     for name, folder in runs.items():
-        run = Run.open(folder.path)
+        run = open_run(folder.path)
         references = [row.reference for row in run.predictions("model")]
         tokens = sum(len(ids) + 1 for ids in run.tokenizer.encode(references))
         scores = run.scores()["systems"]["model"]["en-en"]["all"]

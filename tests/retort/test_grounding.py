@@ -23,7 +23,7 @@ from retort.launch.importing import import_replies
 from retort.launch.judging import _batches
 from retort.pipeline.systems.mmi import Mmi
 from retort.run.folder import RunFolder
-from retort.run.run import Run
+from retort.run.opening import open_run
 from tests.retort.made_up_runs import command_output
 from tests.retort.real_runs import ROOT, replies, train_here
 
@@ -64,7 +64,7 @@ def run(data, tmp_path_factory):
     overrides = parse_overrides([*data, f"run_dir={folder / 'run'}"])
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("retort.pipeline.stages.report.write_run_report", lambda *_: None)
-        return Run.open(import_replies(folder / "replies.txt", overrides, None, False).path)
+        return open_run(import_replies(folder / "replies.txt", overrides, None, False).path)
 
 
 def test_examples_predictions_and_queries_have_the_files_messages(data, run):
@@ -80,7 +80,7 @@ def test_predictions_of_an_earlier_release_get_their_messages_from_the_corpus(ru
     lines = [json.dumps({key: row[key] for key in row.keys() - {"messages", "group"}}) for row in rows]
     old.predictions("model").write_text("\n".join(lines))
     old.update_record(format=4, data=old.read_record()["data"] | {"audit": 2})
-    assert [row.messages for row in Run.open(old.path).predictions("model")] == [one[:-1] for one in TEST]
+    assert [row.messages for row in open_run(old.path).predictions("model")] == [one[:-1] for one in TEST]
 
 
 def test_baselines_go_by_what_was_said(run):

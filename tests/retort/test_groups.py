@@ -11,7 +11,7 @@ from datamodules.audit.audited import AuditedCorpus
 from retort.commands.outside import examples
 from retort.config.overrides import parse_overrides
 from retort.launch.importing import import_replies
-from retort.run.run import Run
+from retort.run.opening import open_run
 from tests.retort.made_up_runs import command_output, compared
 from tests.retort.small_studies import results, study_file, study_here
 
@@ -62,7 +62,7 @@ def test_dedupe_removes_the_rest_of_a_held_out_conversation_from_training(divide
 
 
 def test_groups_are_stored_and_audited_again_but_change_no_hash(divided, tmp_path):
-    run = Run.open(imported(tmp_path, divided, ["yes"] * 4).path)
+    run = open_run(imported(tmp_path, divided, ["yes"] * 4).path)
     assert any("2 held-out dialogues share" in note for note in run.notes)
     assert run.corpus.reaudited(run.config.data).leaked["test"] == [0, 1]
     (tmp_path / "plain").mkdir()

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from retort.run.folder import RunFolder
-from retort.run.run import Run
+from retort.run.opening import open_run
 from retort_core.errors import UserError
 from tests.retort.made_up_runs import compared
 from tests.retort.real_runs import ROOT, contexts, curves, eval_here, replies, resume_here, train_here
@@ -28,7 +28,7 @@ def test_an_unfinished_run_resumes_with_its_own_data_and_settings(resumed):
     expected = map(json.loads, (STORED / "old_demo_curves.jsonl").read_text().splitlines())
     for ours, theirs in zip(curves(resumed), expected, strict=True):
         assert {name: ours[name] for name in theirs} == pytest.approx(theirs, rel=1e-3)
-    stored = Run.open(STORED / "old_demo").stored_corpus.splits["test"]
+    stored = open_run(STORED / "old_demo").stored_corpus.splits["test"]
     assert contexts(resumed)[0] == [stored[0].utterances["en"][0]]
 
 

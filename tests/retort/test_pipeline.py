@@ -12,7 +12,7 @@ from retort.config.overrides import parse_overrides
 from retort.launch.locking import claimed
 from retort.launch.planning import evaluation_job, training_job
 from retort.run.folder import RunFolder
-from retort.run.run import Run
+from retort.run.opening import open_run
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
 from retort_core.files import read_json
@@ -70,7 +70,7 @@ def test_the_report_says_what_the_limits_cut(run, tmp_path):
     assert "lost turns to data.source_tokens=256: 0 of" in run.report.read_text()
     limits = ["data.utterance_tokens=10", "data.source_tokens=15", "decode.min_tokens=8"]
     cut = train_here(tmp_path, "data.limit=2", "knn=none", *limits)
-    rows, opened = read_predictions(cut.predictions("model")), Run.open(cut.path)
+    rows, opened = read_predictions(cut.predictions("model")), open_run(cut.path)
     encode, train = opened.tokenizer.encode, opened.examples["train"]
     lost = sum(
         sum(min(len(ids) + 1, 10) for ids in encode(row.context)) > 12 for row in rows
@@ -204,7 +204,7 @@ def test_a_sample_of_the_test_examples_gets_the_same_replies_and_a_note(run, tmp
     assert [row.task for row in rows] == ["en-en"] * 9 + ["de-zh"] * 9
     assert [row.id for row in rows[:9]] == [row.id for row in rows[9:]]
     assert all(row in read_predictions(run.predictions("model")) for row in rows)
-    assert "at most 9 examples" in Run.open(sampled.path).notes[-1]
+    assert "at most 9 examples" in open_run(sampled.path).notes[-1]
 
 
 @pytest.fixture

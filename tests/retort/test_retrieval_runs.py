@@ -11,7 +11,7 @@ import torch
 from retort.cli import main
 from retort.commands.compare import compare
 from retort.reports.html import write_run_report
-from retort.run.run import Run
+from retort.run.opening import open_run
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
 from retort_core.files import read_json
@@ -55,8 +55,8 @@ def theirs(run, ideas, tmp_path_factory):
 
 
 def test_each_system_that_scores_has_the_perplexity_of_its_references_in_each_subset(run):
-    scores, rows = read_json(run.metrics)["systems"], Run.open(run.path).predictions("model")
-    tokens = [len(ids) + 1 for ids in Run.open(run.path).tokenizer.encode([row.reference for row in rows])]
+    scores, rows = read_json(run.metrics)["systems"], open_run(run.path).predictions("model")
+    tokens = [len(ids) + 1 for ids in open_run(run.path).tokenizer.encode([row.reference for row in rows])]
     assert "perplexity" not in scores["copy"]["en-en"]["all"] and len(scores["knn"]["en-en"]) > 2
     for system in ("model", "knn", "model+exemplars", "knn+exemplars"):
         found = TrainedRun(run.path, system=system).score(contexts(run), [row.reference for row in rows])
@@ -72,7 +72,7 @@ def test_each_system_that_scores_has_the_perplexity_of_its_references_in_each_su
 def test_the_report_shows_each_reply_with_its_exemplars(run):
     write_run_report(run)
     data = json.loads(next(text for text in Page(run.report).texts if text.startswith('{"texts"')))
-    (task,), rows = data["tasks"], {row.id: row for row in Run.open(run.path).predictions("model+exemplars")}
+    (task,), rows = data["tasks"], {row.id: row for row in open_run(run.path).predictions("model+exemplars")}
     place = [system["label"] for system in task["systems"]].index("tiny + exemplars")
     assert len(task["examples"]) > 10
     for example in task["examples"]:
@@ -89,7 +89,7 @@ def test_a_mixer_and_a_retriever_of_one_file_each_work_on_the_runs_own_store(
     assert replies(run, "knn") != replies(theirs, "knn") != replies(theirs)
     assert TrainedRun(theirs.path, config_dir=ideas).reply(contexts(run)) == replies(theirs, "knn+exemplars")
 
-    opened = Run.open(theirs.path)
+    opened = open_run(theirs.path)
     train, rows = opened.examples["train"], opened.predictions("model+exemplars")
     pairs = [([train.past(row)[-1]], train.response(row)) for row in range(len(train))]
     for row in rows:
@@ -172,7 +172,7 @@ def test_a_model_that_trains_with_exemplars_is_another_method_and_may_be_tested_
         torch.cat([one.flatten() for one in weights(own.best_checkpoint).values()]) for own in (trained, run)
     )
     assert not torch.equal(ours, plain)
-    assert Run.open(trained.path).corpus.leaked == Run.open(run.path).corpus.leaked and contexts(
+    assert open_run(trained.path).corpus.leaked == open_run(run.path).corpus.leaked and contexts(
         trained
     ) == contexts(run)
     control = eval_here(
@@ -180,7 +180,7 @@ def test_a_model_that_trains_with_exemplars_is_another_method_and_may_be_tested_
     )
     assert all(
         len(row.evidence["exemplars"]) == 2
-        for row in Run.open(control.path).predictions("model+exemplars+mbr")
+        for row in open_run(control.path).predictions("model+exemplars+mbr")
     )
     labels = {label for _, _, label, _ in compared(run.path, trained.path, control.path)}
     assert len([label for label in labels if label.startswith("tiny + exemplars exemplars.")]) == 3

@@ -16,7 +16,7 @@ from lightning_modules.seq2seq import Seq2Seq
 from retort.config.values import flatten, is_under, set_value
 from retort.launch.planning import refuse_on_eval, training_job
 from retort.run.folder import RunFolder
-from retort.run.run import Run
+from retort.run.opening import open_run
 from retort.run.scoring import describe_data
 from retort_core.errors import UserError
 from tests.retort.real_runs import eval_here, manuals_ideas, resume_here, train_here
@@ -155,7 +155,7 @@ def assert_as_fresh(run, ideas, tmp_path, *changes, named=()):
 
 
 def test_every_other_setting_is_refused_by_eval_and_by_a_resume(run, ideas):
-    saved = Run.open(run.path).values
+    saved = open_run(run.path).values
     keys = [key for key in flatten(saved) if not is_under(key, ("systems", "metrics", *NO_EFFECT, *CHANGES))]
     assert len(keys) > 50 and CHANGES.keys() < flatten(saved).keys()
     for key in keys:

@@ -19,7 +19,7 @@ from retort.launch.planning import training_job
 from retort.launch.queue import slot_environments
 from retort.pipeline.stages.index import datastores
 from retort.run.folder import RunFolder
-from retort.run.run import Run
+from retort.run.opening import open_run
 from retort_core.errors import UserError
 from retort_core.files import read_json
 from retrieval.datastore import Datastore
@@ -59,7 +59,7 @@ def bytes_in(folder):
 
 def build_store(run, folder, after_batch=lambda: None, **knn):
     """Store the run's keys in another folder, under other knn settings."""
-    opened = Run.open(run.path)
+    opened = open_run(run.path)
     vars(opened.config.knn).update(knn)
     built = datastores(opened)
     stores = type(built)(folder, opened.model.generator, built.data, built.settings, built.provenance)

@@ -15,7 +15,7 @@ from retort.commands.study import study
 from retort.launch.locking import locked
 from retort.launch.queue import Queue
 from retort.studies import slurm
-from retort.studies.runner import Conduct
+from retort.studies.runner import StudyRunner
 from retort_core.errors import UserError
 from tests.retort.made_up_runs import command_output
 from tests.retort.slurm_cluster import slurm_cluster
@@ -37,7 +37,7 @@ def cluster():
 class OneRunStudy:
     def __init__(self, folder):
         self.file, self.out = study_file(folder, rows={"Plain": {"knn": "none"}}, seeds=[0]), folder / "out"
-        (self.run,) = Conduct(str(self.file), {}, self.out, None).runs
+        (self.run,) = StudyRunner(str(self.file), {}, self.out, None).runs
         self.run.begin()
 
     def submit_and_wait(self, setup, **options):
@@ -124,7 +124,7 @@ def test_a_second_command_waits_for_a_live_job(one_run, monkeypatch, wrap, disgu
 def test_models_are_downloaded_before_jobs_are_submitted(tmp_path, monkeypatch, row):
     monkeypatch.setattr("evaluation.learned.bertscore.default_model", lambda _: NAME)
     file = study_file(tmp_path, rows={"Row": row | {"knn": "none"}}, seeds=[0])
-    Conduct(str(file), {}, tmp_path / "out", None).check(on_slurm=True)
+    StudyRunner(str(file), {}, tmp_path / "out", None).check(on_slurm=True)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     model, tokenizer = load_pretrained(NAME)
     assert model(**tokenizer("Hello there", return_tensors="pt")).last_hidden_state.isfinite().all()

@@ -7,7 +7,7 @@ import pytest
 
 from retort.commands.study import study
 from retort.run.folder import RunFolder
-from retort.run.run import Run
+from retort.run.opening import open_run
 from tests.retort.made_up_runs import command_output, compared
 from tests.retort.real_runs import ROOT, curves, eval_here, resume_here
 
@@ -28,7 +28,7 @@ def test_a_run_with_groups_and_grounding_gives_its_predictions_and_scores_again(
     for system in ("model", "knn"):
         assert not again.predictions(system).samefile(run.predictions(system))
         ours, theirs = (
-            [(row.prediction, row.messages, row.group) for row in Run.open(one.path).predictions(system)]
+            [(row.prediction, row.messages, row.group) for row in open_run(one.path).predictions(system)]
             for one in (again, run)
         )
         assert ours == theirs

@@ -9,7 +9,7 @@ import pytest
 from retort.commands.compare import compare
 from retort.launch.planning import evaluation_job
 from retort.run.folder import RunFolder
-from retort.run.run import Run
+from retort.run.opening import open_run
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
 from retort_core.files import read_json
@@ -25,7 +25,7 @@ def stored(request):
 
 def assert_same_replies(one, other):
     for system in ("model", "knn"):
-        ours, theirs = (Run.open(run.path).predictions(system) for run in (one, other))
+        ours, theirs = (open_run(run.path).predictions(system) for run in (one, other))
         assert ours == [replace(row, evidence={}) for row in theirs]  # which the first release did not keep
 
 

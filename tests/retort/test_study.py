@@ -14,7 +14,7 @@ from retort.commands.study import study
 from retort.launch.planning import training_job
 from retort.run.folder import RunFolder
 from retort.studies.execution import jobs_of
-from retort.studies.runner import Conduct
+from retort.studies.runner import StudyRunner
 from retort.studies.spec import Study
 from retort_core.errors import UserError
 from retort_core.files import read_json
@@ -140,7 +140,7 @@ def test_no_scores_are_kept_under_settings_that_did_not_make_them(copied, tmp_pa
     assert plain.predictions("knn").is_file() and results(copied) == before
 
     queued, edited = (
-        Conduct(str(study_file(tmp_path, rows={"A": {"decode.beams": beams}})), {}, copied, None).runs
+        StudyRunner(str(study_file(tmp_path, rows={"A": {"decode.beams": beams}})), {}, copied, None).runs
         for beams in (2, 5)
     )
     edited[0].begin()
@@ -297,7 +297,7 @@ def test_a_file_is_read_as_the_command_line_would_be(tmp_path):
         "  1.0: {<<: *short, knn: none}\n  Empty:\n",
         encoding="utf-16",
     )
-    first, second, third = Conduct(str(file), {"optim.lr": "0.5"}, tmp_path, None).runs
+    first, second, third = StudyRunner(str(file), {"optim.lr": "0.5"}, tmp_path, None).runs
     assert [run.row.name for run in (first, second, third)] == ["no", "1.0", "Empty"]
     assert second.values["model"]["length_ratio"] == 0.25 and second.values["optim"]["betas"] == [0.8, 0.9]
     assert third.values["optim"]["lr"] == 0.5 and first.fit == second.fit != third.fit
@@ -318,7 +318,7 @@ def test_a_file_is_read_as_the_command_line_would_be(tmp_path):
 )
 def test_rows_whose_training_may_differ_do_not_share_it(tmp_path, both, change):
     file = study_file(tmp_path, settings=both, rows={"A": {}, "B": change})
-    first, second = Conduct(str(file), {}, tmp_path, None).runs
+    first, second = StudyRunner(str(file), {}, tmp_path, None).runs
     assert first.fit != second.fit
 
 
@@ -352,7 +352,7 @@ def test_a_run_changes_with_all_that_a_users_code_reads(tmp_path, monkeypatch, r
     def conduct(*options):
         rows = {f"R{place}": {"metrics.own.text": text} for place, text in enumerate(options)}
         file = study_file(tmp_path, settings={"metrics.own._target_": "study_metric.Own"}, rows=rows)
-        return Conduct(str(file), {}, tmp_path / "out", tmp_path)
+        return StudyRunner(str(file), {}, tmp_path / "out", tmp_path)
 
     def changes_after_editing(name):
         before = conduct("words.txt").runs[0].identity
@@ -381,7 +381,7 @@ def test_another_copy_of_a_corpus_is_a_change_only_if_its_content_differs(tmp_pa
 
     def changes():
         old, new = (
-            Conduct(str(file), typed, tmp_path, None).runs[0] for typed in ({}, {"data.root": str(root)})
+            StudyRunner(str(file), typed, tmp_path, None).runs[0] for typed in ({}, {"data.root": str(root)})
         )
         return new.identity.changes_from(old.identity)
 

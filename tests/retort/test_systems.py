@@ -8,7 +8,7 @@ import pytest
 
 from lightning_modules.inference.reranker import Candidate
 from retort.cli import main
-from retort.run.run import Run
+from retort.run.opening import open_run
 from retort.run.stage import Stage
 from retort.run.system import System
 from retort.trained import TrainedRun
@@ -56,7 +56,7 @@ def test_chat_uses_the_fullest_system_and_shows_each_layers_evidence(run, ideas,
     assert TrainedRun(run.path, config_dir=ideas).reply(contexts(run)) == replies(run, "knn+hint")
     row = next(
         row
-        for row in Run.open(run.path).predictions("knn+hint")
+        for row in open_run(run.path).predictions("knn+hint")
         if row.evidence["hint"] and len(row.context) == 1
     )
     monkeypatch.setattr("sys.stdin", io.StringIO(f"{row.context[0]}\n/why\n"))

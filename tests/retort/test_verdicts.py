@@ -7,7 +7,7 @@ import yaml
 from scipy import optimize, stats
 
 from retort.studies.claims import verdict_grid, verdicts
-from retort.studies.runner import Conduct
+from retort.studies.runner import StudyRunner
 from retort.studies.spec import Study
 from retort.studies.tables import study_groups
 from retort_core.errors import UserError
@@ -21,7 +21,7 @@ OVERLAPS = ["bleu1", "bleu2", "bleu3", "bleu4", "dist1", "dist2", "f1_char", "f1
 
 @pytest.fixture(scope="module")
 def groups():
-    conduct = Conduct(KEPT, {}, ROOT / "docs" / "results" / KEPT, None)
+    conduct = StudyRunner(KEPT, {}, ROOT / "docs" / "results" / KEPT, None)
     return study_groups(conduct.study, conduct.kept(), {})
 
 

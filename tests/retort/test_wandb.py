@@ -18,7 +18,7 @@ from retort.launch.additions import addition_job
 from retort.launch.locking import claimed
 from retort.launch.planning import training_job
 from retort.run.folder import RunFolder
-from retort.run.run import Run
+from retort.run.opening import open_run
 from retort.tracking.dashboard import workspace
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
@@ -287,4 +287,4 @@ def test_only_what_retort_fetches_itself_counts_as_public(tmp_path, settings, ex
     from retort.tracking.privacy import has_public_text
 
     with claimed(small_job(tmp_path, *settings.split())) as folder:
-        assert has_public_text(Run.open(folder.path)) is expected
+        assert has_public_text(open_run(folder.path)) is expected

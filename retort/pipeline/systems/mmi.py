@@ -14,6 +14,7 @@ from evaluation.counts import bleu, count_replies
 from lightning_modules.inference.reranker import Candidate, Reranker, Trial
 from lightning_modules.saving import load_backbone
 from retort.pipeline.systems.model import Model
+from retort.run.opening import open_run
 from retort.run.run import Run
 from retort_core.errors import UserError, require
 from retort_core.text import word_tokens
@@ -51,7 +52,7 @@ class Mmi(Reranker):
         if self.options.backward is None:
             self._require_own_model("fit" not in run.stages or run.folder.companion("backward").exists())
             return
-        other, setting = Run.open(Path(self.options.backward)), f"rerank.backward={self.options.backward}"
+        other, setting = open_run(Path(self.options.backward)), f"rerank.backward={self.options.backward}"
         other.require_stage("fit")
         if other.config.data.turns != "reversed":
             raise UserError(f"{setting} must be a run that was trained with data.turns=reversed.")
@@ -74,7 +75,7 @@ class Mmi(Reranker):
     def load_for_run(self, run: Run) -> None:
         gc.collect()  # an earlier stage's backward model may still be on the device
         self.backward = Model()
-        self.backward.run = run if self.options.backward is None else Run.open(Path(self.options.backward))
+        self.backward.run = run if self.options.backward is None else open_run(Path(self.options.backward))
         self.backward.run.device, self.backward.run.precision = run.device, run.precision
         self.backward.load()
         if self.options.backward is None:

@@ -27,7 +27,7 @@ from retort_core.plugins import full_name, is_built_in, options_schema
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ModelSpec:
     method: type
     optim: OptimSettings
     options: Any = None
@@ -50,7 +50,7 @@ class Blueprint:
         method.blueprint = blueprint
         return method
 
-    def starting_from(self, backbone: StockBackbone) -> "Blueprint":
+    def starting_from(self, backbone: StockBackbone) -> "ModelSpec":
         description = {"config": config_text(backbone.model), "ties": weight_ties(backbone.model)}
         return replace(self, tokenizer=backbone.tokenizer, backbone=description)
 
@@ -75,7 +75,7 @@ class Blueprint:
         }
 
     @classmethod
-    def restored(cls, saved: Mapping[str, Any], method: type) -> "Blueprint":
+    def restored(cls, saved: Mapping[str, Any], method: type) -> "ModelSpec":
         schema, tokenizer = options_schema(method), saved["tokenizer"]
         return cls(
             method,
