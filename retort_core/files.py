@@ -15,6 +15,7 @@ import platformdirs
 
 from retort_core.errors import UserError
 from retort_core.json_values import is_too_deep
+from retort_core.names import file_name
 
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".onnx")
 _LARGE_BYTES = 1 << 24
@@ -35,7 +36,8 @@ def remove(path: Path) -> None:
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
     """A temporary name for a file or folder, renamed to `path` if the block ends without an error."""
-    temporary = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    ending = f".{os.getpid()}.partial"
+    temporary = path.with_name(f".{file_name(path.name, spare_bytes=1 + len(ending))}{ending}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield temporary

@@ -15,7 +15,6 @@ from evaluation.scores.catalogue import METRICS
 from evaluation.scores.perplexity import LIKELIHOODS
 from evaluation.scores.subsets import SUBSETS
 from retort.config.values import Values
-from retort.launch.planning import file_name
 from retort.reports.audit import figures_grid, split_counts, utterance_counts
 from retort.reports.charts import rows_chart
 from retort.reports.compact import compact_grids, rows_of
@@ -33,6 +32,7 @@ from retort.studies.runs import StudyRun
 from retort.studies.spec import Study
 from retort.studies.tables import study_groups
 from retort_core.errors import UserError, require_choice
+from retort_core.names import file_name
 
 # The keys that each kind takes besides `kind`, `rows` and `task`.
 _KEYS = {

@@ -13,7 +13,6 @@ from retort.config.overrides import Overrides
 from retort.config.parsing import parsed
 from retort.config.targets import CODE_GROUPS
 from retort.config.values import Values, flatten
-from retort.launch.planning import file_name
 from retort.studies.document import (
     count,
     listed,
@@ -26,6 +25,7 @@ from retort.studies.document import (
     typed_value,
 )
 from retort_core.errors import UserError, require, require_choice
+from retort_core.names import file_name
 
 _KEYS = ("settings", "seeds", "each", "rows", "baseline", "metrics", "claims", "exhibits", "slurm")
 _CLAIM_KEYS = ("better", "than", "in", "subset", "corpus", "task", "than_task", "same_within")
@@ -33,11 +33,14 @@ _SET_BY_THE_STUDY = ("seed", "name", "run_dir", "resume", "trainer.fast_dev_run"
 
 
 @dataclass(frozen=True)
-class Row:
+class StudyRow:
     name: str
     variants: dict[str, Overrides]  # by a label, which is empty unless the row has `each`
     system: str | None
     replies: list[Path]  # another tool's, with a file for each of its seeds
+
+
+Row = StudyRow
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,7 @@ class Claim:
 @dataclass(frozen=True)
 class Study:
     name: str
-    rows: list[Row]
+    rows: list[StudyRow]
     seeds: list[int]
     baseline: str
     metrics: list[str]  # the tables' columns; none stands for all
@@ -112,7 +115,7 @@ class Study:
         )
 
 
-def _row(name: str, content: Any, document: Values, typed: Overrides) -> Row:
+def _row(name: str, content: Any, document: Values, typed: Overrides) -> StudyRow:
     key = f"the row {text(name, 'The name of a row')}"
     require(name not in BASELINES, "The name of a row", name, "none of the built-in baselines' names")
     content = mapping(content, key)
@@ -134,7 +137,7 @@ def _row(name: str, content: Any, document: Values, typed: Overrides) -> Row:
     if taken := [setting for setting in _SET_BY_THE_STUDY if setting in common | choices | typed]:
         raise UserError(f"{key} cannot have {taken[0]}, which a study sets itself.")
     variants = [dict(zip(choices, values, strict=True)) for values in product(*choices.values())]
-    return Row(
+    return StudyRow(
         name,
         {"-".join(map("=".join, one.items())): common | one | typed for one in variants},
         system and text(system, f"system of {key}"),
