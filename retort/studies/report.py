@@ -13,7 +13,6 @@ from evaluation.scores.subsets import SUBSETS
 from evaluation.spreadsheets import csv_text
 from retort.config.targets import make_metrics
 from retort.config.values import Values
-from retort.launch.planning import file_name
 from retort.reports import formats
 from retort.reports.compact import compact_grids
 from retort.reports.display import subset_title
@@ -28,6 +27,7 @@ from retort.studies.runs import StudyRun
 from retort.studies.spec import Study
 from retort.studies.tables import study_groups
 from retort_core.files import write_text
+from retort_core.names import file_name
 
 _COST_LEGEND = (
     "Each is a mean over the row's runs. Training includes validation, and replying includes any index and "
@@ -121,7 +121,8 @@ class Report:
         for one in shown:
             for title, address in one.charts.items():
                 image = base64.b64decode(address.partition(",")[2]).decode()
-                write_text(out / "figures" / f"{file_name(f'{one.name} {title}')}.svg", image)
+                name = file_name(f"{one.name} {title}", spare_bytes=len(".svg"))
+                write_text(out / "figures" / f"{name}.svg", image)
         pages = {
             run.title: run.folder.report.relative_to(out).as_posix()
             for run in self.kept

@@ -18,10 +18,13 @@ from retort.run.folder import RunFolder
 from retort.tracking.curves import read_curves
 from retort_core.errors import UserError
 from retort_core.files import read_json
+from retort_core.names import shortened
 
 log = logging.getLogger(__name__)
 
 _REPLIES_PER_TASK = 100
+# W&B's server refuses longer ones, and for an offline run it does so only at the upload.
+_LONGEST_NAME, _LONGEST_JOB_TYPE = 128, 64
 
 
 @contextmanager
@@ -59,6 +62,7 @@ def _start_wandb(folder: RunFolder, config: Config, values: Values) -> WandbLogg
     earlier_id = None if offline or was_offline else record.get("wandb_id")
     run_id = from_agent or earlier_id or secrets.token_hex(4)
     folder.update_record(wandb_id=run_id, wandb_offline=offline)
+    group = config.logger.group or config.experiment_name or f"{config.model.name}-{config.data.name}"
     run = wandb.init(
         project=None if from_agent else config.logger.project,
         entity=None if from_agent else config.logger.entity,
@@ -66,9 +70,9 @@ def _start_wandb(folder: RunFolder, config: Config, values: Values) -> WandbLogg
         resume=None if offline or from_agent else "allow",
         mode="offline" if offline else None,
         dir=folder.logs,
-        name=config.name,
-        group=config.logger.group or config.experiment_name or f"{config.model.name}-{config.data.name}",
-        job_type=config.logger.job_type,
+        name=shortened(config.name, _LONGEST_NAME),
+        group=shortened(group, _LONGEST_NAME),
+        job_type=config.logger.job_type and shortened(config.logger.job_type, _LONGEST_JOB_TYPE),
         tags=[*config.data.tasks, f"seed={config.seed}"],
         config=values,
         # The console may quote dialogues, which only logger.log_text lets out.
