@@ -8,7 +8,7 @@ from typing import Any
 from retort_core.errors import UserError
 from retort_core.files import read_versioned_json, write_json
 
-RUN_FORMAT = 5
+RUN_FORMAT = 6
 SCORES_FORMAT = 1
 
 
@@ -52,6 +52,14 @@ class RunFolder:
         if not isinstance(record.get("stages"), dict):
             raise UserError(f"{self.record} is damaged: it has no stages. Restore it, or start a new run.")
         return record
+
+    def read_scores(self) -> dict[str, Any]:
+        if not self.metrics.is_file():
+            raise UserError(f"{self.path} has no metrics.json: the run has not finished its tests.")
+        content = read_versioned_json(self.metrics, SCORES_FORMAT)
+        if not content.get("systems") or "signature" not in content:
+            raise UserError(f"{self.metrics} is damaged: it lacks systems or a signature.")
+        return content
 
     def update_record(self, **entries: Any) -> None:
         write_json(self.record, self.read_record() | entries)

@@ -12,11 +12,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from datamodules.audit.audited import LOST, AuditedCorpus
 from retort_core.errors import UserError
 from retort_core.files import atomic_path, cache_folder, read_json, text_hash
 
 log = logging.getLogger(__name__)
 
+PRETRAINED = "The pretrained model's own training data is unknown, so it may have seen even novel dialogues."
 _KEY = "retort"  # in the model's config.json, which follows the weights to the Hub and into fine-tuning
 
 
@@ -67,6 +69,11 @@ class Origin:
     @property
     def _entries(self) -> Path:
         return cache_folder() / "exports" / self.training_hash
+
+
+def notes_on_unknown_data(corpus: AuditedCorpus) -> list[str]:
+    """Return the notes on training data that cannot be known, which a run passes on to its descendants."""
+    return [note for note in corpus.notes if note in (PRETRAINED, LOST)]
 
 
 def _config_on_disk(pretrained: str, revision: str | None) -> Path | None:

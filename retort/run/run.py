@@ -1,13 +1,16 @@
 """A run: its config, stages, corpus, systems and results. Opening one imports nothing that it names."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from pkgutil import resolve_name
+from typing import Any, TypeVar
 
 from conf.schema import Config
-from datamodules.audit.audited import LOST, AuditedCorpus
+from datamodules.audit.audited import AuditedCorpus
+from datamodules.dialogue import Dialogue
 from datamodules.divided import DividedCorpus
 from datamodules.examples import Examples
 from datamodules.labels import TrainingLabels
@@ -17,19 +20,49 @@ from datamodules.tokens.tokenizer import DialogueTokenizer
 from evaluation.predictions import Prediction, read_predictions
 from retort.config.typed import typed_config
 from retort.config.values import Values, flatten, is_under
-from retort.run.ancestry import Ancestry, notes_on_unknown_data
-from retort.run.folder import SCORES_FORMAT, RunFolder
-from retort.run.results import Results
-from retort.run.system import System, planned_systems
+from retort.run.folder import RunFolder
 from retort_core.errors import UserError, require_choice
-from retort_core.files import read_json, read_versioned_json
+from retort_core.files import read_json
 
-if TYPE_CHECKING:
-    from retort.run.model import TrainedModel
+T = TypeVar("T")
+
+
+def _read_corpus(run: "Run") -> AuditedCorpus:
+    return run.stored_corpus
+
+
+def _read_tokenizer(run: "Run") -> DialogueTokenizer:
+    return DialogueTokenizer.load(run.folder.tokenizer)
+
+
+def _read_predictions(run: "Run", system: str) -> list[Prediction]:
+    return read_predictions(run.folder.predictions(system))
+
+
+def _read_scores(run: "Run") -> Values:
+    return run.folder.read_scores()
+
+
+def _no_notes(run: "Run") -> list[str]:
+    return []
+
+
+@dataclass(frozen=True)
+class Readers:
+    """The functions that read a run's larger parts on first use. A migration supplies its own."""
+
+    corpus: Callable[["Run"], AuditedCorpus] = _read_corpus
+    tokenizer: Callable[["Run"], DialogueTokenizer] = _read_tokenizer
+    predictions: Callable[["Run", str], list[Prediction]] = _read_predictions
+    scores: Callable[["Run"], Values] = _read_scores
+    notes: Callable[["Run"], list[str]] = _no_notes  # on what the other readers have changed
 
 
 class Run:
     """What a stage or a system may ask of the run that it belongs to.
+
+    `open_run` gives a run that can be read. For one that can also reply, `planned_systems` adds its systems
+    and `place_on` its device.
 
     Attributes:
         values: Every setting, as nested dicts.
@@ -39,10 +72,34 @@ class Run:
     def __init__(self, folder: RunFolder, record: Values, saved: Values) -> None:
         self.folder, self.record, self.saved = folder, record, saved
         self.values = saved  # a chat puts its own here, before it asks for anything else
+        self.readers = Readers()
         self.device: Any = "cpu"
+        self.system_factories: Mapping[str, Callable[[], Any]] = {}  # each gives a new, unloaded `System`
+        self._cache: dict[Callable[[Run], Any], Any] = {}
+
+    def cached(self, make: Callable[["Run"], T]) -> T:
+        """Return `make(run)`, which is computed once and then shared by the run's systems and stages."""
+        if make not in self._cache:
+            self._cache[make] = make(self)
+        return self._cache[make]
+
+    # These four go once their callers have moved.
 
     def upgrade(self) -> None:
-        """Bring the folder to today's format, before anything else is written in it."""
+        resolve_name("retort.run.migrations.upgrade")(self)
+
+    @property
+    def model(self) -> Any:
+        return resolve_name("retort.pipeline.loaded_model.loaded_model")(self)
+
+    @cached_property
+    def results(self) -> Any:
+        return resolve_name("retort.run.results.Results")(self)
+
+    @cached_property
+    def precision(self) -> str:
+        precision_for = resolve_name("retort.pipeline.devices.precision_for")
+        return precision_for(self.config.trainer.precision, self.record.get("precision"), self.device)
 
     # Its config.
 
@@ -53,12 +110,6 @@ class Run:
     @cached_property
     def _saved_settings(self) -> Values:
         return flatten(self.saved)
-
-    @cached_property
-    def precision(self) -> str:
-        from retort.run.devices import precision_for
-
-        return precision_for(self.config.trainer.precision, self.record.get("precision"), self.device)
 
     # Its stages.
 
@@ -116,14 +167,20 @@ class Run:
 
     # Its corpus.
 
+    @property
+    def has_corpus(self) -> bool:
+        """Whether the corpus is in the folder. A copy of a run may lack it."""
+        return "data" in self.record and self.folder.corpus.is_file()
+
     @cached_property
     def stored_corpus(self) -> AuditedCorpus:
+        """The corpus as it was saved, for a caller that reads only its dialogues."""
         return AuditedCorpus.load(self.folder.corpus)
 
-    @property
+    @cached_property
     def corpus(self) -> AuditedCorpus:
-        """With today's leak flags."""
-        return self.stored_corpus
+        """The corpus with today's leak flags."""
+        return self.readers.corpus(self)
 
     @cached_property
     def divided(self) -> DividedCorpus:
@@ -156,14 +213,13 @@ class Run:
     def has_labelled_examples(self) -> bool:
         return any(query.labels for query in self.queries("test"))
 
-    def ancestry(self, descendants: frozenset[Path]) -> Ancestry:
-        """What the model had seen before this run."""
-        return Ancestry(self.stored_corpus.earlier or [], notes_on_unknown_data(self.stored_corpus))
-
-    @property
-    def has_seen_other_data(self) -> bool:
-        """Whether an ancestor run trained on dialogues that this run's training split lacks."""
-        return "earlier" in self.record["data"]["hashes"] or LOST in self.record["data"]["notes"]
+    def seen_dialogues(self) -> list[Dialogue]:
+        """Return every dialogue that this run or one of its ancestors trained on."""
+        earlier = self.corpus.earlier or []
+        if self.values["trainer"]["max_steps"] == 0 and not self.corpus.inherits_train:
+            return earlier
+        # Additions were in the datastore only, which no descendant takes over.
+        return [*earlier, *(dialogue for dialogue in self.corpus.splits["train"] if not dialogue.added)]
 
     @property
     def split_hashes(self) -> dict[str, str]:
@@ -177,20 +233,14 @@ class Run:
 
     @cached_property
     def tokenizer(self) -> DialogueTokenizer:
-        return DialogueTokenizer.load(self.folder.tokenizer)
+        return self.readers.tokenizer(self)
 
     @property
     def has_own_generator(self) -> bool:
         """Whether best.ckpt opens only with the method's code."""
         return bool(self.record.get("own_generator"))
 
-    @cached_property
-    def model(self) -> "TrainedModel":
-        from retort.run.model import TrainedModel
-
-        return TrainedModel(self)
-
-    def system(self, name: str) -> System:
+    def system(self, name: str) -> Any:
         """One of the run's systems, ready to reply.
 
         Args:
@@ -199,23 +249,17 @@ class Run:
         Returns:
             The system. A stage that asks for it must need that system's stages.
         """
-        systems = planned_systems(self)
-        require_choice("The system", name, systems)
-        return systems[name].loaded()
+        require_choice("The system", name, self.system_factories)
+        return self.system_factories[name]().loaded()
 
     # Its results.
 
     def predictions(self, system: str) -> list[Prediction]:
-        return read_predictions(self.folder.predictions(system))
+        return self.readers.predictions(self, system)
 
     def scores(self) -> Values:
-        """The content of metrics.json."""
-        if not self.folder.metrics.is_file():
-            raise UserError(f"{self.folder.path} has no metrics.json: the run has not finished its tests.")
-        content = read_versioned_json(self.folder.metrics, SCORES_FORMAT)
-        if not content.get("systems") or "signature" not in content:
-            raise UserError(f"{self.folder.metrics} is damaged: it lacks systems or a signature.")
-        return content
+        """Return the content of metrics.json."""
+        return self.readers.scores(self)
 
     @property
     def notes(self) -> list[str]:
@@ -228,8 +272,4 @@ class Run:
             sampled.append(
                 f"knn.tasks leaves {', '.join(alone)} without a datastore, so kNN is the model there."
             )
-        return [*self.record.get("data", {}).get("notes", []), *sampled]
-
-    @cached_property
-    def results(self) -> Results:
-        return Results(self)
+        return [*self.record.get("data", {}).get("notes", []), *sampled, *self.readers.notes(self)]

@@ -1,24 +1,18 @@
-"""Systems: text in, replies out. `_parts` lists Retort's own, and the config names any others."""
+"""The base classes of systems, which turn queries into replies, and the meaning of their names."""
 
 import reprlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import product
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from datamodules.queries import Query
-from evaluation.scores.baselines import BASELINES
 from lightning_modules.inference.reranker import Candidate
 from retort.config.sources import source_files
-from retort.config.targets import Target, imported, input_files, sections
+from retort.run.run import Run
 from retort.run.stage import Stage
 from retort_core.errors import UserError
 from retort_core.plugins import is_built_in
-
-if TYPE_CHECKING:
-    from retort.run.run import Run
 
 
 class System:
@@ -34,7 +28,7 @@ class System:
     """
 
     name: str
-    run: "Run"
+    run: Run
     settings: Sequence[str] = ()
     splits: Sequence[str] = ("train", "valid")
 
@@ -141,67 +135,25 @@ class Wrapper(System):
         return f"{self.inner.name}+{part}"
 
 
-@dataclass(frozen=True)
-class Part:
-    """A system as the config names it, before anything wraps it or is wrapped in it."""
+def is_built_on_model(name: str) -> bool:
+    """Tell whether the system of this name is the run's base system, alone or under wrappers.
 
-    name: str
-    make: Callable[[], System]
-    wraps: bool = False
-    section: str | None = None  # of the config, with its code and options
+    A baseline or a user's standalone system is not. The config refuses either one the names tested here.
+    """
+    return name.partition("+")[0] in ("model", "knn")
 
 
-def _built_in(path: str, *arguments: Any) -> Callable[[], System]:
-    """Imported only when it is used, since `retort import` and the reports do without torch."""
-    return lambda: resolve_name(f"retort.pipeline.systems.{path}")(*arguments)
+def main_system(names: Iterable[str]) -> str:
+    """Return the system that a run stands for: its base system under all of its wrappers.
+
+    Args:
+        names: The run's systems, planned or tested, in any order.
+    """
+    return max(filter(is_built_on_model, names), key=lambda name: (name.count("+"), name.startswith("knn")))
 
 
-def _parts(run: "Run") -> Iterator[Part]:
-    """Wrappers apply in this order: kNN needs the model's tokens, and a reranker has the last word."""
-    values = run.values
-    if "imported" in run.record:
-        yield Part("model", _built_in("imported.Imported"))
-    else:
-        yield Part("model", _built_in("model.Model"))
-    if run.config.knn.enabled:
-        yield Part("knn", _built_in("knn.Knn"), wraps=True, section="knn")
-    if run.config.exemplars._target_:
-        yield Part("exemplars", _built_in("exemplars.Exemplars"), wraps=True, section="exemplars")
-    for section in sections(values, ["systems"]):
-        target = Target.named_in(values, section, System)
-        yield Part(section.partition(".")[2], target, issubclass(imported(values, section), Wrapper), section)
-    if run.config.rerank._target_:
-        yield Part(run.config.rerank.name, _built_in("reranked.Reranked"), wraps=True, section="rerank")
-    for name in BASELINES:
-        yield Part(name, _built_in("baseline.Baseline"))
-
-
-def planned_systems(run: "Run") -> dict[str, System]:
-    """By name, with nothing loaded: the model under each choice of the wrappers, and then the others."""
-    model, *parts = _parts(run)
-    wrappers = [part for part in reversed(parts) if part.wraps]
-    choices = product(*([None, part] for part in wrappers))
-    chains = [[model, *filter(None, reversed(choice))] for choice in choices]
-    systems = [_composed(run, chain) for chain in [*chains, *([part] for part in parts if not part.wraps)]]
-    return {system.name: system for system in systems}
-
-
-def baseline_of(run: "Run", name: str) -> System:
-    """Unlike `planned_systems`, this imports nothing that the run names."""
-    return _composed(run, [Part(name, _built_in("baseline.Baseline"))]).loaded()
-
-
-def _composed(run: "Run", chain: Sequence[Part]) -> System:
-    *inner, part = chain
-    system = part.make()
-    system.run, system.name = run, part.name
-    if isinstance(system, Wrapper):
-        system.inner = _composed(run, inner)
-        system.name = system.name_for(part.name)
-    if part.section:
-        system.settings = (*system.settings, part.section)
-        system.files = {**system.files, **input_files(run.values, part.section)}
-    return system
+def planned_systems(run: Run) -> dict[str, System]:  # goes once its callers have moved
+    return resolve_name("retort.pipeline.systems.plan.planned_systems")(run)
 
 
 def stages_of(system: System) -> list[Stage]:

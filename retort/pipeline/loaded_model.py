@@ -19,15 +19,15 @@ from lightning_modules.seq2seq import Seq2Seq
 from lightning_modules.training.memory import inference_costs
 from retort.config.preflight import check_against_model
 from retort.config.targets import Target
-from retort.run.devices import computing_in
+from retort.pipeline.devices import computing_in
 from retort.run.run import Run
 from retort_core.files import file_hash
 from retort_core.onednn import fastest_linears, keep_packed_weights
 from retrieval.datastore import Provenance
 
 
-class TrainedModel:
-    """It imports a method that has its own generator, so the caller must have the user's leave."""
+class LoadedModel:
+    """The generator of best.ckpt. A user's own generator imports user code, so it requires --config-dir."""
 
     def __init__(self, run: Run) -> None:
         self.run, self.device, path = run, torch.device(run.device), run.folder.best_checkpoint
@@ -72,3 +72,8 @@ class TrainedModel:
             fastest_linears(self.modules, self.device),
         ):
             yield
+
+
+def loaded_model(run: Run) -> LoadedModel:
+    """Return the run's model, which is loaded on first use."""
+    return run.cached(LoadedModel)

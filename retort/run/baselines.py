@@ -6,6 +6,7 @@ from datamodules.queries import Query
 from datamodules.settings import Task
 from evaluation.scores import baselines
 from lightning_modules.inference.reranker import Candidate
+from retort.run.run import Run
 from retort.run.system import System
 
 
@@ -37,3 +38,10 @@ class Baseline(System):
         ]
         wanted = [frozenset(query.labels.items()) for query in queries]
         return [[Candidate(reply)] for reply in baselines.labelled_replies(baseline, task, known, wanted)]
+
+
+def baseline_of(run: Run, name: str) -> Baseline:
+    """Return one of the run's baselines, without importing any code that the run names."""
+    baseline = Baseline()
+    baseline.run, baseline.name = run, name
+    return baseline

@@ -1,0 +1,63 @@
+"""A run's device and precision, and what to say when the device fails."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+
+from datamodules.batching import PassCosts
+from retort.run.run import Run
+from retort_core.errors import UserError
+
+_HALF_TYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+
+
+def place_on(run: Run, device: torch.device) -> None:
+    """Set the device on which this process computes for the run, and the precision that follows from it."""
+    run.device = device
+    run.precision = precision_for(run.config.trainer.precision, run.record.get("precision"), device)
+
+
+def precision_for(asked: str, recorded: str | None, device: torch.device | str) -> str:
+    """`auto` keeps what the run has used so far, so that its queries are computed as its keys were."""
+    if asked != "auto":
+        return asked
+    has_bf16 = torch.device(device).type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return recorded or ("bf16-mixed" if has_bf16 else "32-true")
+
+
+def computing_in(precision: str, device: torch.device) -> AbstractContextManager[Any]:
+    """For work outside a Trainer."""
+    if precision not in _HALF_TYPES:
+        return nullcontext()
+    # As in Lightning, a CPU takes bfloat16 for either.
+    return torch.autocast(device.type, torch.bfloat16 if device.type == "cpu" else _HALF_TYPES[precision])
+
+
+@contextmanager
+def advising_on_memory(run: Run, work: str, costs: PassCosts) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        tokens, rows = costs.tokens(run.config.data.device_tokens), run.config.decode.batch_size
+        checkpointing = ", or with model.gradient_checkpointing=true" * work.startswith("Training")
+        raise UserError(
+            f"{work} ran out of the device's memory. Repeat the command with data.device_tokens="
+            f"{max(1, tokens // 2)}{checkpointing}. If it was decoding, add decode.batch_size="
+            f"{max(1, rows // 2)}. If the run has taken any steps, they are kept: add resume=true "
+            f"run_dir={run.folder.path}."
+        ) from error
+
+
+def require_working(device: torch.device) -> None:
+    try:
+        torch.ones(1, device=device).add(1).item()
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, AssertionError) as error:
+        build = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
+        raise UserError(
+            f"torch cannot compute on {device}: {str(error).strip().splitlines()[0]} This torch is built "
+            f"{build}. CUDA 13 needs driver 580 or later, and has no V100. pytorch.org has other builds."
+        ) from error

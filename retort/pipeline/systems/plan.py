@@ -1,0 +1,82 @@
+"""The systems of a run: its base system under each choice of wrappers, and the standalone ones."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+
+from evaluation.scores.baselines import BASELINES
+from retort.config.targets import Target, imported, input_files, sections
+from retort.pipeline.systems.imported import Imported
+from retort.run.baselines import Baseline
+from retort.run.run import Run
+from retort.run.system import System, Wrapper
+
+
+@dataclass(frozen=True)
+class Part:
+    """A system as the config names it, before it is composed with others."""
+
+    name: str
+    make: Callable[[], System]
+    wraps: bool = False
+    section: str | None = None  # of the config, with its code and options
+
+
+def planned_systems(run: Run) -> dict[str, System]:
+    """Return the run's systems by name, with nothing loaded. From now on, `run.system` can load them."""
+    base, *parts = _parts(run)
+    wrappers = [part for part in reversed(parts) if part.wraps]
+    choices = product(*([None, part] for part in wrappers))
+    chains = [[base, *filter(None, reversed(choice))] for choice in choices]
+    chains += [[part] for part in parts if not part.wraps]
+    factories = [partial(_composed, run, chain) for chain in chains]
+    systems = {system.name: system for system in (make() for make in factories)}
+    run.system_factories = dict(zip(systems, factories, strict=True))
+    return systems
+
+
+def _parts(run: Run) -> Iterator[Part]:
+    """List the parts, the base system first.
+
+    Wrappers apply in this order, because kNN needs the model's tokens and a reranker has the last word.
+    The systems that need torch are imported only if the run has them, since `retort import` does without it.
+    """
+    values, config = run.values, run.config
+    if "imported" in run.record:
+        yield Part("model", Imported)
+    else:
+        from retort.pipeline.systems.model import Model
+
+        yield Part("model", Model)
+    if config.knn.enabled:
+        from retort.pipeline.systems.knn import Knn
+
+        yield Part("knn", Knn, wraps=True, section="knn")
+    if config.exemplars._target_:
+        from retort.pipeline.systems.exemplars import Exemplars
+
+        yield Part("exemplars", Exemplars, wraps=True, section="exemplars")
+    for section in sections(values, ["systems"]):
+        target = Target.named_in(values, section, System)
+        yield Part(section.partition(".")[2], target, issubclass(imported(values, section), Wrapper), section)
+    if config.rerank._target_:
+        from retort.pipeline.systems.reranked import Reranked
+
+        yield Part(config.rerank.name, Reranked, wraps=True, section="rerank")
+    for name in BASELINES:
+        yield Part(name, Baseline)
+
+
+def _composed(run: Run, chain: Sequence[Part]) -> System:
+    """Make the last part of the chain, around the parts before it."""
+    *inner, part = chain
+    system = part.make()
+    system.run, system.name = run, part.name
+    if isinstance(system, Wrapper):
+        system.inner = _composed(run, inner)
+        system.name = system.name_for(part.name)
+    if part.section:
+        system.settings = (*system.settings, part.section)
+        system.files = {**system.files, **input_files(run.values, part.section)}
+    return system

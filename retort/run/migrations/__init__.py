@@ -1,0 +1,71 @@
+"""Run folders of earlier formats. Nothing else in `retort` knows of them.
+
+Each module converts one part of a run from its saved form to today's. The config and run.json are converted
+when the run is opened, and the larger parts when they are first read. Only `upgrade` writes.
+"""
+
+from functools import partial
+
+import yaml
+
+from datamodules.audit.audited import AUDIT_REVISION
+from retort.config.values import Values
+from retort.run.folder import RUN_FORMAT, RunFolder
+from retort.run.migrations import corpus, fingerprints, scores
+from retort.run.migrations.config import read_config
+from retort.run.run import Readers, Run
+from retort.run.scoring import describe_data
+from retort_core.files import write_json, write_text
+from retort_core.moved_classes import with_current_names
+
+__all__ = ["migrated_run", "read_config", "upgrade"]
+
+
+def migrated_run(folder: RunFolder, open_ancestor: corpus.OpenAncestor) -> Run:
+    """Return the run in this folder as if it had today's format."""
+    saved, values = with_current_names(folder.read_record()), read_config(folder.config)
+    stages = fingerprints.migrated_stages(saved, values, folder)
+    run = Run(folder, saved | {"format": RUN_FORMAT, "stages": stages}, values)
+    if _has_outdated_audit(saved):
+        had_novel_flags = saved["format"] > 1
+        run.record |= corpus.migrated_description(run)
+        run.readers = Readers(
+            corpus=partial(
+                corpus.migrated_corpus, open_ancestor=open_ancestor, had_novel_flags=had_novel_flags
+            ),
+            notes=partial(corpus.notes_on_new_flags, had_novel_flags=had_novel_flags),
+            predictions=scores.migrated_predictions,
+            scores=scores.migrated_scores,
+        )
+    return run
+
+
+def upgrade(run: Run) -> None:
+    """Rewrite the run's folder in today's format. Call this before anything else is written in it."""
+    folder, record = run.folder, run.record
+    saved = folder.read_record()
+    if _has_outdated_audit(saved):
+        if folder.metrics.is_file():
+            scores.write_scores(run)
+        if run.has_corpus:
+            record = record | _with_new_audit(run)
+            run.corpus.save(folder.corpus)
+    elif saved["format"] == RUN_FORMAT:
+        return
+    write_text(folder.config, yaml.safe_dump(run.saved, sort_keys=False, allow_unicode=True))
+    write_json(folder.record, record)
+    run.record, run.readers = record, Readers()
+
+
+def _has_outdated_audit(record: Values) -> bool:
+    """Tell whether the run's leak flags, and so its scores, have to be worked out again."""
+    return "data" in record and (record["format"] < 5 or record["data"].get("audit") != AUDIT_REVISION)
+
+
+def _with_new_audit(run: Run) -> Values:
+    """Return the entries of run.json that change with the leak flags."""
+    old, new = (describe_data(corpus, run.config.data.turns) for corpus in (run.stored_corpus, run.corpus))
+    return {
+        "data": new | {"notes": run.record["data"]["notes"]},
+        "stages": fingerprints.after_new_audit(run.stages, new["contents"] != old["contents"]),
+    }

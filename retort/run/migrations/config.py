@@ -1,0 +1,77 @@
+"""The migration of a saved config.yaml."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+import yaml
+
+from conf.schema import Config
+from retort.config.composition import GROUPS
+from retort.config.values import Values, merged
+from retort_core.errors import UserError
+from retort_core.moved_classes import with_current_names
+
+# By method: options that are newer than some saved configs, at the values that those runs trained with.
+_EARLIER_OPTIONS: dict[str, Values] = {
+    "lightning_modules.methods.nexus.Nexus": {
+        "state_weight": 1.0,
+        "kl_weight": 1.0,
+        "prior_share": 0.0,
+        "code_trains_encoders": True,
+    },
+}
+_EARLIER_READING = {
+    **dict.fromkeys(("time_column", "parent_column", "label_column"), "none"),
+    **{"markers": "keep", "quotes": True},
+}
+_BERTSCORE = "evaluation.learned.bertscore.BertScore"
+
+
+def read_config(path: Path) -> Values:
+    """Read a saved config. A setting that is newer than the file gets the value that the run had."""
+    try:
+        saved = with_current_names(yaml.safe_load(path.read_bytes()))
+    except (OSError, yaml.YAMLError, RecursionError) as error:
+        raise UserError(f"Cannot read the config {path}: {error}") from error
+    if not isinstance(saved, dict) or not all(isinstance(saved.get(group, {}), dict) for group in GROUPS):
+        raise UserError(f"{path} is not a run's config.")
+    # Every release has written this key near the end.
+    if path.with_name("run.json").exists() and "log_text" not in saved.get("logger", {}):
+        raise UserError(f"{path} is cut short. Restore it, or start a new run.")
+    earlier: Values = {"model": _EARLIER_OPTIONS.get(saved.get("model", {}).get("_target_"), {})}
+    if "systems" not in saved and "data" in saved:  # formats 1 to 3
+        earlier["data"] = {"rigid_cuts": True}
+        if saved["data"].get("reader") == "datamodules.corpora.custom.read":
+            earlier["data"] |= _EARLIER_READING
+            saved["data"]["respond_as"] = saved["data"].get("respond_as") or "any"
+    if "revision" not in saved.get("model", {}):  # formats 1 to 4
+        for options in saved.get("metrics", {}).values():
+            _name_bertscore_layer(options or {})
+    if "adaptive" in saved.get("knn", {}):
+        saved["knn"] = _with_mixer(saved["knn"])
+    values = merged(asdict(Config()), merged(earlier, saved))
+    if not isinstance(values["data"]["references"], str):  # a reader's own option could have this name
+        values["data"]["references"] = None
+    return values
+
+
+def _name_bertscore_layer(options: Values) -> None:
+    """Write down the last layer, which earlier releases took for a model with no tuned layer."""
+    if options.get("_target_") == _BERTSCORE and options.get("model") and options.get("layer") is None:
+        from evaluation.learned.bertscore import LAYERS  # which loads torch
+
+        if Path(options["model"]).name not in LAYERS:
+            options["layer"] = -1
+
+
+def _with_mixer(knn: Values) -> Values:
+    """Convert the kNN settings from before mixers and transforms. A run without kNN gets today's keys."""
+    if knn.pop("adaptive"):
+        knn["_target_"] = "retrieval.meta_k.MetaK"
+    elif knn.get("enabled"):
+        knn |= {"max_k": 64, "by_distance": False}
+        if None not in map(knn.get, ("k", "weight", "temperature")) and knn.get("tune_examples", 0) is None:
+            del knn["tune_examples"]  # nothing was tuned, so it is the same method as today's
+    if knn.get("enabled"):
+        return knn | {"transform": "none"}
+    return knn | {"key_layer": "auto"} if knn.get("key_layer") == "final" else knn

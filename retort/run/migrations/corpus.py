@@ -1,0 +1,104 @@
+"""The migration of a run's corpus, whose leak flags came from an older audit, and of its description."""
+
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from datamodules.audit.audited import LOST, AuditedCorpus
+from datamodules.dialogue import Dialogue
+from datamodules.divided import DividedCorpus
+from datamodules.labels import TrainingLabels
+from retort.config.values import Values
+from retort.run.folder import RunFolder
+from retort.run.origin import PRETRAINED, notes_on_unknown_data
+from retort.run.run import Run
+from retort.run.scoring import describe_data
+from retort_core.files import read_json
+
+# Formats 1 and 2 kept none of an ancestor's data, and began a note thus if it was not the run's own.
+_HAD_OTHER_DATA = "The model started from a run with other training data"
+# Formats 3 and 4 had this note in place of LOST, and still called dialogues novel.
+_FIRST_LOST = (
+    "An ancestor run's training data is gone, so it is unknown whether the model saw the novel dialogues."
+)
+
+# Opens the run in a folder, or gives None if that run descends from the one that is being migrated.
+OpenAncestor = Callable[[Path], Run | None]
+
+
+def migrated_description(run: Run) -> Values:
+    """Return the entries `data` and `labels` of run.json. Only formats 1 to 3 need their corpus for this."""
+    data = run.record["data"] | {"notes": _reworded(run.record["data"]["notes"])}
+    if _had_other_data(run):
+        data["hashes"] = {"earlier": None} | data["hashes"]
+    if "contents" not in data and run.has_corpus:
+        data["contents"] = describe_data(run.stored_corpus, run.config.data.turns)["contents"]
+    if "labels" in run.record:
+        return {"data": data}
+    labels = TrainingLabels()
+    if run.has_corpus and run.config.data.labels:
+        labels = DividedCorpus(run.stored_corpus, run.config.data).training_labels
+    return {"data": data, "labels": asdict(labels)}
+
+
+def migrated_corpus(run: Run, open_ancestor: OpenAncestor, had_novel_flags: bool) -> AuditedCorpus:
+    """Return the stored corpus with today's leak flags."""
+    stored, settings = run.stored_corpus, run.config.data
+    corpus = replace(stored, notes=_reworded(stored.notes))
+    if corpus.earlier is None:
+        dialogues, notes = _seen_before(run, open_ancestor)
+        corpus = replace(
+            corpus.with_earlier(dialogues, settings.leak_threshold), notes=[*corpus.notes, *notes]
+        )
+    corpus = corpus.reaudited(settings)
+    if "fit" in run.stages or not run.folder.last_checkpoint.exists() or not had_novel_flags:
+        return corpus
+    # An unfinished fit goes on choosing its checkpoint on the examples that it began with.
+    return replace(
+        corpus,
+        leaked=corpus.leaked | {"valid": stored.leaked["valid"]},
+        paraphrases=corpus.paraphrases | {"valid": stored.paraphrases["valid"]},
+    )
+
+
+def notes_on_new_flags(run: Run, had_novel_flags: bool) -> list[str]:
+    """Say how many test dialogues today's audit has moved to another subset, if it has moved any."""
+    if not run.has_corpus:
+        return []
+    subsets = ["leaked", "novel"] if had_novel_flags else ["leaked"]
+    old, new = run.stored_corpus, run.corpus
+    differs = [old.in_subset("test", name) != new.in_subset("test", name) for name in subsets]
+    if not (moved := sum(map(any, zip(*differs, strict=True)))):
+        return []
+    return [
+        f"The leak flags of {run.folder.path} came from an older audit, and were worked out again. "
+        f"Test dialogues that changed their subset: {moved:,}."
+    ]
+
+
+def _seen_before(run: Run, open_ancestor: OpenAncestor) -> tuple[list[Dialogue], list[str]]:
+    """Return what the ancestors of a run of format 1 or 2 trained on, and notes on what cannot be known."""
+    pretrained = run.values["model"]["pretrained"]
+    if pretrained and _has_same_vocabulary(run.folder, RunFolder(Path(pretrained))):
+        parent = open_ancestor(Path(pretrained))
+        if parent is None or not parent.has_corpus:
+            return [], [LOST]
+        return parent.seen_dialogues(), notes_on_unknown_data(parent.corpus)
+    if _had_other_data(run):
+        return [], [LOST]
+    return [], [PRETRAINED] if pretrained else []
+
+
+def _has_same_vocabulary(folder: RunFolder, other: RunFolder) -> bool:
+    """Tell whether `other` can be the run's parent. Its path may have come from a stranger."""
+    files = [one.tokenizer / "tokenizer.json" for one in (folder, other) if one.record.is_file()]
+    found = [read_json(file)["model"] for file in files if file.is_file()]
+    return len(found) == 2 and found[0] == found[1]
+
+
+def _had_other_data(run: Run) -> bool:
+    return any(note.startswith(_HAD_OTHER_DATA) for note in run.record["data"]["notes"])
+
+
+def _reworded(notes: list[str]) -> list[str]:
+    return [LOST if note == _FIRST_LOST else note for note in notes]

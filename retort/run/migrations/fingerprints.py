@@ -1,0 +1,89 @@
+"""The migration of the stages' entries in run.json, which decide what is reused."""
+
+from evaluation.scores.baselines import BASELINES
+from retort.config.values import Values
+from retort.run.folder import RunFolder
+from retort_core.files import read_json
+
+
+def migrated_stages(record: Values, values: Values, folder: RunFolder) -> Values:
+    """Return the stages' entries in today's format. `record` still has the format that it was saved in."""
+    for stage in record["stages"].values():
+        stage.get("settings", {}).pop("knn.adaptive", None)
+    if record["format"] < 4:
+        record = record | {"stages": _declared_stages(record, folder)}
+    if record["format"] < 5:
+        _keep_sound_datastore(record, values["knn"])
+    return record["stages"]
+
+
+def after_new_audit(stages: Values, has_new_flags: bool) -> Values:
+    """Return the entries of stages that ran with an older audit's leak flags.
+
+    The run keeps their results. If the flags have changed, no other run may reuse those that read them.
+    """
+    entries = {}
+    for name, stage in stages.items():
+        entries[name] = {key: value for key, value in stage.items() if key != "splits"}
+        if has_new_flags and name not in ("prepare", "fit", "datastore", "add"):
+            entries[name]["revision"] = 0
+    return entries
+
+
+def _keep_sound_datastore(record: Values, knn: Values) -> None:
+    """Raise kNN's stages from revision 1 to 2, unless the fault that revision 2 fixed may have affected them.
+
+    A large datastore takes hours to build, so `retort eval` and `retort add` should reuse a sound one.
+    """
+    stages = record["stages"]
+    ran_on_cpu = any(stage.get("rounding", {}).get("device") == "cpu" for stage in stages.values())
+    is_sound = {
+        "datastore": ran_on_cpu or knn["transform"] == "none",  # a transform was read too early from a GPU
+        "add": True,
+        "index": knn["index"] != "auto" or (knn["probes"], knn["rerank"]) == (None, None),  # low recall
+        "tune": record.get("precision", "32-true") == "32-true",  # logits were rounded to 16 bits
+    }
+    for name in is_sound.keys() & stages.keys():
+        if is_sound[name] and stages[name].get("revision") == 1:
+            stages[name]["revision"] = 2
+
+
+def _declared_stages(record: Values, folder: RunFolder) -> Values:
+    """Formats 1 to 3 listed only the stages' times. Revision 0 is reused by no other run."""
+    times, stages = record["stages"], Values()
+    tested = [*(read_json(folder.metrics).get("systems", ()) if folder.metrics.is_file() else ())]
+    tested += [name.removeprefix("test ") for name in times if name.startswith("test ")]
+    knn = ["datastore", "add", "index", "tune"]
+
+    def declare(name: str, reads: list[str], needs: list[str], revision: int = 0) -> None:
+        needed = dict.fromkeys(need for need in needs if need in stages)
+        stages[name] = times.get(name, {}) | {"revision": revision, "reads": reads, "needs": needed}
+
+    if "prepare" in times or "imported" in record:
+        declare("prepare", ["data", "model.pretrained"], [])
+    if "fit" in times:
+        declare(
+            "fit", ["seed", "data", "model", "lora", "optim", "trainer", "callbacks", "decode", "metrics"], []
+        )
+    if "datastore" in times:
+        declare("datastore", ["knn.key_layer", "knn.key_dtype"], ["fit"], revision=1)
+    if "add" in times or ("index" in times and record["data"].get("added_dialogues")):
+        declare("add", [], ["datastore"], revision=1)
+    if "index" in times:
+        declare("index", ["knn.index"], ["datastore", "add"], revision=1)
+    if "tune" in times:
+        declare("tune", ["knn"], ["index"], revision=1)
+    for system in tested:
+        base, _, reranker = system.partition("+")
+        reads = ["data", "model.name", "decode", *["knn"] * (base == "knn"), *["rerank"] * bool(reranker)]
+        needs = ["fit", *(knn if base == "knn" else ())]
+        if folder.reranker_tuning(system).exists():
+            declare(f"tune {system}", reads, needs)
+        declare(f"test {system}", ["data"] if system in BASELINES else reads, [*needs, f"tune {system}"])
+    if "context" in times:
+        declare("context", [], ["fit"])
+    if folder.evidence.exists():
+        declare("evidence", [], knn)
+    if "report" in times:
+        declare("report", [], [])
+    return stages
