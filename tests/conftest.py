@@ -1,8 +1,12 @@
 import logging
 import os
+import shutil
+import zlib
+from functools import partial
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 
 from retort.environment import importing_libraries
@@ -11,6 +15,8 @@ from retort_core.plugins import PACKAGES
 # Test workers and the processes that they start share the cores, where idle threads would spin.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
+
+_REPORT_WRITER = "retort.pipeline.stages.report.write_run_report"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
@@ -48,11 +54,70 @@ def corpora():
     return folder
 
 
+def _files_in(folder):
+    return repr(sorted((str(path), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()))
+
+
 @pytest.fixture(scope="session")
-def causal_folders(tmp_path_factory):
+def shared_folder(tmp_path_factory):
+    """`shared_folder(name, fill)` calls `fill(folder)` once for all workers. Tests must only read it."""
+    root = tmp_path_factory.getbasetemp()
+    root = (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "shared"
+    listings = {}
+
+    def shared(name, fill):
+        folder, listing = root / name, root / f"{name}.files"
+        with FileLock(root / f"{name}.lock"):
+            if not listing.exists():
+                shutil.rmtree(folder, ignore_errors=True)  # what a failed attempt left
+                folder.mkdir()
+                fill(folder)
+                listing.write_text(_files_in(folder))
+        listings[folder] = listing
+        return folder
+
+    yield shared
+    changed = [folder for folder, listing in listings.items() if listing.read_text() != _files_in(folder)]
+    assert not changed, "A test wrote to a shared folder, and should take a copy."
+
+
+@pytest.fixture(scope="session")
+def shared_run(shared_folder):
+    """`shared_run(*settings)` trains that small run once for all workers. Write only to a `copy_of`."""
+    from retort.reports.html import write_run_report
+    from retort.run.folder import RunFolder
+    from tests.retort.real_runs import train_here
+
+    def shared(*settings):
+        def train(folder):
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(_REPORT_WRITER, write_run_report)  # even if a test without reports asks first
+                train_here(folder, *settings)
+
+        return RunFolder(shared_folder(f"run-{zlib.crc32(repr(settings).encode()):08x}", train))
+
+    return shared
+
+
+@pytest.fixture(scope="session")
+def small_run(shared_run):
+    """Every default stage after four steps of training, with the systems `model` and `knn`."""
+    return shared_run()
+
+
+@pytest.fixture(scope="session")
+def learned_run(shared_run):
+    """Like `small_run`, but its replies depend on their contexts."""
+    from tests.retort.real_runs import LEARNS
+
+    return shared_run(*LEARNS)
+
+
+@pytest.fixture(scope="session")
+def causal_folders(shared_folder):
     from tests.small_models import save_small_causal_model
 
-    return {name: save_small_causal_model(name, tmp_path_factory.mktemp(name)) for name in ("gpt2", "llama")}
+    return {name: shared_folder(name, partial(save_small_causal_model, name)) for name in ("gpt2", "llama")}
 
 
 @pytest.fixture(params=["gpt2", "llama"])
@@ -80,5 +145,5 @@ def _default_logging():
 
 @pytest.fixture
 def without_report(monkeypatch):
-    """The page takes longer to draw than a small run takes, and has tests of its own."""
-    monkeypatch.setattr("retort.pipeline.stages.report.write_run_report", lambda *_: None)
+    """The report takes a quarter of a small run's time, and has tests of its own."""
+    monkeypatch.setattr(_REPORT_WRITER, lambda *_: None)

@@ -2,10 +2,11 @@
 
 import json
 import re
-import subprocess
+import shutil
 import sys
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -15,6 +16,8 @@ from retort.config.overrides import parse_overrides
 from retort.launch.execution import execute
 from retort.launch.locking import claimed
 from retort.launch.planning import evaluation_job, training_job
+from retort.run.folder import RunFolder
+from tests.processes import Process
 
 ROOT = Path(__file__).parents[2]
 RELEASED = ROOT / "tests" / "retort" / "format_1"
@@ -23,10 +26,13 @@ SMALL = [
     *("data.tasks=en-en", "data.limit=12", "data.batch_size=8", "decode.max_tokens=8"),
     *("optim.warmup_steps=2", "trainer.max_steps=4", "trainer.val_replies=0", "trainer.accelerator=cpu"),
 ]
+# On top of SMALL, enough training for the replies to depend on their contexts.
+LEARNS = ["data.labels=false", "trainer.max_steps=60", "optim.lr=0.02"]
 
 
 def run_here(job):
-    with claimed(job) as folder:
+    """The report's charts are built but not rendered, which would take as long as the rest of the run."""
+    with claimed(job) as folder, patch("matplotlib.figure.Figure.savefig"):
         execute(folder, torch.device("cpu"), job.reuse_from)
     return folder
 
@@ -49,7 +55,13 @@ def command(*words):
 
 
 def retort(*words, **arguments):
-    return subprocess.run(command(*words), cwd=ROOT, capture_output=True, text=True, timeout=400, **arguments)
+    """Run the command in processes of its own, and return its exit code and output."""
+    with Process("retort", *words, **arguments) as process:
+        return process.wait()
+
+
+def copy_of(run, folder):
+    return RunFolder(Path(shutil.copytree(run.path, folder)))
 
 
 def resume_here(run):

@@ -2,7 +2,6 @@ import json
 import os
 import shutil
 import struct
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -84,9 +83,7 @@ def sweep(tmp_path_factory):
         "WANDB_BASE_URL": "http://127.0.0.1:9",
     }
     words = ["-m", "--jobs=2", f"--config-dir={home}", "experiment=broken,usual,private", "logger=wandb"]
-    done = retort(
-        "train", *words, *SMALL, f"run_dir={home / 'runs'}", env=environment, stdin=subprocess.DEVNULL
-    )
+    done = retort("train", *words, *SMALL, f"run_dir={home / 'runs'}", env=environment)
     assert done.returncode == 2 and "2 of 3 jobs finished" in done.stderr and "data.root" in done.stderr
     return {name: RunFolder(home / "runs" / f"experiment={name}") for name in presets}
 
