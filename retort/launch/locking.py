@@ -17,12 +17,13 @@ from filelock import FileLock, Timeout
 from retort import __version__
 from retort.config.values import Values
 from retort.launch.inheritance import inherit
-from retort.launch.planning import Job, file_name
+from retort.launch.planning import Job
 from retort.run.folder import RUN_FORMAT, RunFolder
 from retort.run.migrations import read_config
 from retort.run.opening import open_run
 from retort_core.errors import UserError
 from retort_core.files import remove, write_json, write_text
+from retort_core.names import file_name
 
 _LIBRARIES = ("torch", "lightning", "transformers", "tokenizers", "faiss-cpu", "faiss-gpu", "sacrebleu")
 
@@ -66,7 +67,8 @@ def make_folder(values: Values) -> Path:
         path.mkdir(parents=True, exist_ok=True)
         return path
     for attempt in count(1):
-        path = Path("runs") / f"{date.today()}-{file_name(values['name'])}{f'-{attempt}' * (attempt > 1)}"
+        prefix, suffix = f"{date.today()}-", f"-{attempt}" if attempt > 1 else ""
+        path = Path("runs", prefix + file_name(values["name"], spare_bytes=len(prefix + suffix)) + suffix)
         if not os.path.lexists(path):
             with suppress(FileExistsError):
                 path.mkdir(parents=True)

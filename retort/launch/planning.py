@@ -2,8 +2,6 @@
 
 import json
 import logging
-import re
-import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -24,6 +22,7 @@ from retort.run.opening import open_run
 from retort.run.reopening import refuse_changes, reopened_config
 from retort.run.run import Run
 from retort_core.errors import UserError
+from retort_core.names import file_name
 
 log = logging.getLogger(__name__)
 
@@ -182,9 +181,3 @@ def _with_references(job: Job, is_named: bool) -> Job:
             return job  # which has those of every example that it tests
     references = targets.further_references(job.values, corpus.splits["test"])
     return replace(job, corpus=replace(corpus, references=references), references=path)
-
-
-def file_name(name: str) -> str:
-    """Safe on any file system. Where that loses more than spaces, a hash keeps different names apart."""
-    safe = re.sub(r"[^\w.=-]+", "_", name).strip("._")[:100]
-    return safe if safe == name.replace(" ", "_") else f"{safe}-{zlib.crc32(name.encode()):08x}"

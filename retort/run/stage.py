@@ -66,3 +66,11 @@ class Stage:
     def tolerates(self, key: str, run: "Run") -> bool:
         """Whether its result still serves a chat in which this setting has the run's new value."""
         return False
+
+    def publish(self, run: "Run", scores: Any) -> None:
+        """Add this stage's scores to metrics.json, and so to tables, confidence intervals and claims.
+
+        Args:
+            run: The run, once every system has replied. Read the stage's work from `run.result(self.name)`.
+            scores: Takes the scores, through `scores.add`, and any warnings, through `scores.warn`.
+        """

@@ -14,16 +14,16 @@ from retort.config.overrides import Overrides
 from retort.config.values import Values
 from retort.launch.importing import IMPORT_KEYS, import_config
 from retort.launch.locking import locked
-from retort.launch.planning import file_name
 from retort.run.folder import RunFolder
 from retort.run.migrations import read_config
 from retort.studies.corpora import Corpora
 from retort.studies.identity import Identity
 from retort.studies.kept import Kept
-from retort.studies.spec import Row, Study
+from retort.studies.spec import Study, StudyRow
 from retort_core.errors import UserError
 from retort_core.files import content_hash, read_json, write_json
 from retort_core.moved_classes import with_current_names
+from retort_core.names import file_name
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ _STAMP, _OLD_SCORES = "study.json", "scores.json.gz"
 
 @dataclass(eq=False)
 class StudyRun:
-    row: Row
+    row: StudyRow
     label: str
     out: Path
     overrides: Overrides
@@ -58,7 +58,7 @@ class StudyRun:
 
     @property
     def _place(self) -> Path:
-        return Path(file_name(self.row.name), file_name(self.label))
+        return Path(file_name(self.row.name), file_name(self.label, spare_bytes=len(".json.gz")))
 
     @property
     def tables(self) -> list[tuple[str, str]]:
@@ -175,7 +175,7 @@ def _has_stage(folder: RunFolder, stage: str) -> bool:
 
 
 @contextmanager
-def naming(row: Row) -> Iterator[None]:
+def naming(row: StudyRow) -> Iterator[None]:
     try:
         yield
     except UserError as error:
@@ -201,7 +201,7 @@ def study_runs(study: Study, out: Path, config_dir: Path | None, corpora: Corpor
 
 
 def _seeds(
-    study: Study, row: Row, variant: str, out: Path, config_dir: Path | None, corpora: Corpora
+    study: Study, row: StudyRow, variant: str, out: Path, config_dir: Path | None, corpora: Corpora
 ) -> Iterator[StudyRun]:
     labels = [f"file={number}" for number in range(1, len(row.replies) + 1)] or [
         f"seed={seed}" for seed in study.seeds
