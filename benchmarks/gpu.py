@@ -46,7 +46,7 @@ def main(
         from device_check.agreement import Agreement, Skipped
         from device_check.pace import Pace
     from retort.messages import quiet_libraries
-    from retort.run.devices import require_working
+    from retort.pipeline.devices import require_working
 
     quiet_libraries()
     place = torch.device(device)

@@ -31,8 +31,9 @@ from lightning_modules.model_spec import ModelSpec
 from lightning_modules.seq2seq import Seq2Seq
 from lightning_modules.settings import DecodeSettings
 from retort.experiment import Experiment
+from retort.pipeline.devices import precision_for
+from retort.pipeline.loaded_model import computing_in
 from retort.pipeline.trainers import make_trainer
-from retort.run.devices import computing_in, precision_for
 from retrieval.retriever import Retriever
 from retrieval.search import ExactSearch
 from speed.decoding import PAPER, DenseKnn

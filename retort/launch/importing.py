@@ -15,9 +15,9 @@ from retort.launch.locking import claimed
 from retort.launch.planning import Job
 from retort.pipeline.runner import Runner
 from retort.pipeline.stages.plan import plan
+from retort.pipeline.systems.plan import planned_systems
 from retort.run.folder import RunFolder
 from retort.run.opening import open_run
-from retort.run.system import planned_systems
 from retort_core.files import file_hash
 
 IMPORT_KEYS = ("data", "experiment", "metrics", "model.name", "name", "seed", "run_dir")

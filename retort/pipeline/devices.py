@@ -1,16 +1,13 @@
 """A run's device and precision, and what to say when the device fails."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from contextlib import contextmanager
 
 import torch
 
 from datamodules.batching import PassCosts
 from retort.run.run import Run
 from retort_core.errors import UserError
-
-_HALF_TYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
 
 def place_on(run: Run, device: torch.device) -> None:
@@ -25,14 +22,6 @@ def precision_for(asked: str, recorded: str | None, device: torch.device | str) 
         return asked
     has_bf16 = torch.device(device).type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return recorded or ("bf16-mixed" if has_bf16 else "32-true")
-
-
-def computing_in(precision: str, device: torch.device) -> AbstractContextManager[Any]:
-    """For work outside a Trainer."""
-    if precision not in _HALF_TYPES:
-        return nullcontext()
-    # As in Lightning, a CPU takes bfloat16 for either.
-    return torch.autocast(device.type, torch.bfloat16 if device.type == "cpu" else _HALF_TYPES[precision])
 
 
 @contextmanager

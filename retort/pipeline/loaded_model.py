@@ -1,9 +1,10 @@
 """A run's trained model, on the run's device. Its systems and stages share it."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import torch
 
@@ -19,11 +20,12 @@ from lightning_modules.seq2seq import Seq2Seq
 from lightning_modules.training.memory import inference_costs
 from retort.config.preflight import check_against_model
 from retort.config.targets import Target
-from retort.pipeline.devices import computing_in
 from retort.run.run import Run
 from retort_core.files import file_hash
 from retort_core.onednn import fastest_linears, keep_packed_weights
 from retrieval.datastore import Provenance
+
+_HALF_TYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
 
 class LoadedModel:
@@ -77,3 +79,11 @@ class LoadedModel:
 def loaded_model(run: Run) -> LoadedModel:
     """Return the run's model, which is loaded on first use."""
     return run.cached(LoadedModel)
+
+
+def computing_in(precision: str, device: torch.device) -> AbstractContextManager[Any]:
+    """Return the autocast context of this precision, for work outside a Trainer."""
+    if precision not in _HALF_TYPES:
+        return nullcontext()
+    # As in Lightning, a CPU takes bfloat16 for either.
+    return torch.autocast(device.type, torch.bfloat16 if device.type == "cpu" else _HALF_TYPES[precision])

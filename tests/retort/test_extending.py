@@ -13,6 +13,7 @@ from retort.config.targets import Target, read_corpus
 from retort.reports.methods import method_settings
 from retort.run.folder import RunFolder
 from retort.run.opening import open_run
+from retort.run.results import Results
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
 from retort_core.files import read_json
@@ -53,7 +54,7 @@ def test_the_method_trains_on_the_corpus(ideas, tmp_path):
     references = [row.reference for row in read_predictions(run.predictions("model"))]
     assert references == [f"test {n}" for n in range(9)]
     source = hashlib.sha256((ideas / "calm.py").read_bytes()).hexdigest()
-    assert method_settings(open_run(run.path).results, "model")["calm.py.hash"] == source[:8]
+    assert method_settings(Results(open_run(run.path)), "model")["calm.py.hash"] == source[:8]
 
 
 def test_an_option_with_the_name_of_a_setting_is_refused(ideas):

@@ -11,6 +11,7 @@ import yaml
 from retort.commands.compare import compare
 from retort.launch.planning import evaluation_job
 from retort.run.folder import RunFolder
+from retort.run.migrations import upgrade
 from retort.run.opening import open_run
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
@@ -92,7 +93,7 @@ def test_scoring_a_first_release_run_again_imports_none_of_its_code(tmp_path):
 def test_an_older_run_without_its_corpus_still_replies_once_it_has_been_upgraded(run):
     run.corpus.unlink()
     expected = TrainedRun(run.path, "knn=none").reply([["Hello"]])
-    open_run(run.path).upgrade()
+    upgrade(open_run(run.path))
     assert TrainedRun(run.path, "knn=none").reply([["Hello"]]) == expected
 
 
@@ -116,7 +117,7 @@ def test_wrong_flags_of_an_older_audit_are_worked_out_again_and_compare_says_so(
         path.write_text("".join(json.dumps(row | {"leaked": not row["leaked"]}) + "\n" for row in rows))
     assert "changed their subset: 3." in " ".join(command_output(compare, run.path).split())
     assert compared(run.path) == compared(STORED)
-    open_run(run.path).upgrade()
+    upgrade(open_run(run.path))
     again = eval_here(run.path, tmp_path / "again")
     assert scores_of_replies(again.path) == compared(with_its_unknown_token(tmp_path / "expected").path)
     assert not again.tuning("en").samefile(run.tuning("en"))

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from datamodules.datamodule import DialogueData
+from retort.pipeline.loaded_model import loaded_model
 from retort.run.run import Run
 from retort.run.stage import Stage
 from retort_core.errors import UserError
@@ -19,9 +20,9 @@ class Embeddings(Stage):
     writes = ("logs/embeddings.json",)
 
     def run(self, run: Run) -> None:
-        if (table := run.model.generator.token_embeddings()) is None:
+        if (table := loaded_model(run).generator.token_embeddings()) is None:
             raise UserError("This run's generator has no token embeddings to plot. Set stages=none.")
-        write_json(run.folder.embeddings, projected_embeddings(table, run.model.data))
+        write_json(run.folder.embeddings, projected_embeddings(table, loaded_model(run).data))
 
 
 @torch.no_grad()
