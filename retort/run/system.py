@@ -8,6 +8,7 @@ from typing import Any
 
 from datamodules.queries import Query
 from lightning_modules.inference.reranker import Candidate
+from lightning_modules.settings import DecodeSettings
 from retort.config.sources import source_files
 from retort.run.run import Run
 from retort.run.stage import Stage
@@ -67,6 +68,15 @@ class System:
         """The positions of the queries that should be answered together."""
         return [list(range(len(queries)))] * bool(queries)
 
+    def batched(self, queries: Sequence[Query], n: int = 1) -> list[list[Query]]:
+        """Group the queries into the batches that it should be asked for. Each batch holds one task."""
+        tasks = dict.fromkeys(query.task for query in queries)
+        return [[query for query in queries if query.task == task] for task in tasks]
+
+    def decode_settings(self) -> DecodeSettings:
+        """Return the settings that it decodes with, unless a query's `decoding` changes some."""
+        return self.run.config.decode
+
     def scorer(self) -> "System | None":
         """The system whose `score` gives its perplexity, if it has one."""
         return None if type(self).score is System.score else self
@@ -121,6 +131,12 @@ class Wrapper(System):
 
     def batches(self, queries: Sequence[Query], n: int = 1) -> list[list[int]]:
         return self.inner.batches(queries, n)
+
+    def batched(self, queries: Sequence[Query], n: int = 1) -> list[list[Query]]:
+        return self.inner.batched(queries, n)
+
+    def decode_settings(self) -> DecodeSettings:
+        return self.inner.decode_settings()
 
     def scorer(self) -> System | None:
         """If it changes only its candidates, the inner system's probabilities are not its own."""
