@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import subprocess
 from dataclasses import asdict
 
 import pytest
@@ -13,7 +14,7 @@ from retort.config.values import flatten
 from retort.launch.planning import training_job
 from retort.launch.queue import slot_environments
 from retort_core.errors import UserError
-from tests.retort.real_runs import ROOT, retort
+from tests.retort.real_runs import ROOT, command
 
 DEMO = ROOT / "datamodules" / "corpora" / "demo_data"
 
@@ -217,9 +218,9 @@ def test_audit_shows_the_closest_pair_side_by_side(capsys, tmp_path):
 def test_text_survives_a_pipe_whose_default_encoding_cannot_hold_it(tmp_path):
     for split in ("train", "valid", "test"):
         (tmp_path / f"{split}.txt").write_text("你好世界 __eou__ 再见", "utf-8")
-    done = retort(
-        "audit", "data=custom", f"data.root={tmp_path}", env=os.environ | {"PYTHONIOENCODING": "cp1252"}
-    )
+    words = command("audit", "data=custom", f"data.root={tmp_path}")
+    environment = os.environ | {"PYTHONIOENCODING": "cp1252"}
+    done = subprocess.run(words, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0 and "你好世界" in done.stdout
 
 
