@@ -13,7 +13,7 @@ from retort.config.composition import compose_config
 from retort.environment import set_library_defaults
 from retort.experiment import build
 from retort.pipeline.cluster import external_launcher
-from retort.run.devices import require_working
+from retort.pipeline.devices import require_working
 from retort.run.folder import RunFolder
 from retort.trained import TrainedRun
 from retort_core.errors import UserError

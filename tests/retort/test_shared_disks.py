@@ -17,6 +17,7 @@ from retort.launch.additions import addition_job
 from retort.launch.locking import claimed, locked, undo_claim
 from retort.launch.planning import training_job
 from retort.launch.queue import slot_environments
+from retort.pipeline.loaded_model import loaded_model
 from retort.pipeline.stages.index import datastores
 from retort.run.folder import RunFolder
 from retort.run.opening import open_run
@@ -62,7 +63,7 @@ def build_store(run, folder, after_batch=lambda: None, **knn):
     opened = open_run(run.path)
     vars(opened.config.knn).update(knn)
     built = datastores(opened)
-    stores = type(built)(folder, opened.model.generator, built.data, built.settings, built.provenance)
+    stores = type(built)(folder, loaded_model(opened).generator, built.data, built.settings, built.provenance)
 
     @torch.no_grad()
     def each_batch(step, batches):
