@@ -1,7 +1,7 @@
 """What a metric must say about itself to get tables, intervals, paired tests and a place in the logs."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -11,12 +11,14 @@ from numpy.typing import ArrayLike
 from evaluation.counts import ReplyCounts, count_replies
 from evaluation.predictions import Prediction
 from evaluation.protocols import scoring_language
-from evaluation.statistics.tallies import Means, Sums, Tally, ratio
-from evaluation.statistics.units import Seen
+from evaluation.statistics.per_dialogue import Means, Statistic, Sums, ratio
 from evaluation.training_text import TrainingText
 from retort_core.errors import UserError
 
 _ROUNDING = 1e-3  # by which a value may exceed its range, as in float32
+
+# The test dialogues that a learned metric's training data gives away, each as `leaked` or as `clean`.
+Seen = Mapping[str, str]
 
 
 class Replies(list[Prediction]):
@@ -52,7 +54,7 @@ class Replies(list[Prediction]):
         return list(positions.values())
 
     def by_dialogue(self, counts: np.ndarray) -> np.ndarray:
-        """Sums (dialogues, ...) of `counts` (replies, ...)."""
+        """Sum `counts` (replies, ...) by dialogue, into (dialogues, ...)."""
         starts = np.cumsum([0, *map(len, self.dialogues[:-1])])
         return np.add.reduceat(counts[np.concatenate(self.dialogues)], starts)
 
@@ -134,7 +136,11 @@ class Metric:
         """
         return ratio(totals)
 
-    def tally(self, replies: Replies) -> Tally:
+    def tally(self, replies: Replies) -> Statistic:
+        return self.statistic(replies)
+
+    def statistic(self, replies: Replies) -> Statistic:
+        """Check the replies' counts, and sum them by dialogue."""
         counts = np.asarray(self.counts(replies), dtype=np.float64)
         if counts.ndim != 2 or len(counts) != len(replies) or not np.isfinite(counts).all():
             raise UserError(
@@ -155,7 +161,7 @@ class Metric:
     def averages_values(self) -> bool:
         """Whether the score is the plain mean of `values`."""
         return all(
-            getattr(type(self), name) is getattr(Metric, name) for name in ("counts", "score", "tally")
+            getattr(type(self), name) is getattr(Metric, name) for name in ("counts", "score", "statistic")
         )
 
     @property

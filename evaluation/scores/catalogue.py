@@ -8,7 +8,7 @@ import numpy as np
 from evaluation import counts
 from evaluation.metric import Metric, Replies
 from evaluation.scores.relevance import F1Gain
-from evaluation.statistics.tallies import DistinctGrams, Tally
+from evaluation.statistics.per_dialogue import DistinctGrams, Statistic
 from retort_core.text import word_tokens
 
 
@@ -44,7 +44,7 @@ class Distinct(Metric):
     def __init__(self, order: int) -> None:
         self.order, self.title = order, f"Dist-{order}"
 
-    def tally(self, replies: Replies) -> Tally:
+    def statistic(self, replies: Replies) -> Statistic:
         counted = replies.word_counts
         tokens = ([counted.tokens[row] for row in rows] for rows in replies.dialogues)
         ids = [counts.gram_ids(dialogue, self.order) for dialogue in tokens]
@@ -94,7 +94,7 @@ METRICS: dict[str, Metric] = {
 
 
 def beyond_reply_scores(metrics: Mapping[str, Metric]) -> dict[str, Metric]:
-    """Those that `evaluation.metrics.ReplyScores` does not give."""
+    """Return the metrics that `evaluation.metrics.ReplyScores` does not give."""
     return {
         name: metric
         for name, metric in metrics.items()

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from scipy.special import stdtrit
 
+from evaluation.statistics.per_dialogue import Sums
 from evaluation.statistics.significance import FEWEST_DIALOGUES, SIGNIFICANT, Difference, Estimate, Variance
-from evaluation.statistics.tallies import Sums
 
 
 def context_use(

@@ -6,7 +6,7 @@ Tables 3, 5 and 7 of XDailyDialog and Table 4 of HDLD.
 """
 
 import csv
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 
@@ -20,7 +20,7 @@ _HDLD_TEST_EXAMPLES = {"dailydialog": 3_659, "opensubtitles": 22_413}
 @dataclass(frozen=True)
 class Setting:
     corpus: str
-    trained_tasks: Collection[str]
+    trained_tasks: Sequence[str]
     turns: str
     test_dialogues: int
     test_examples: int  # of one task

@@ -1,41 +1,165 @@
 """Scores of each task on all its examples, and on the clean, novel and leaked ones."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from scipy.sparse import dok_matrix
+from scipy.sparse.csgraph import connected_components
 
 from evaluation.counts import describe_replies
-from evaluation.metric import Metric
+from evaluation.metric import Metric, Replies, Seen
 from evaluation.predictions import Prediction
 from evaluation.scores.catalogue import METRICS
-from evaluation.statistics.significance import DialogueCounts
-from evaluation.statistics.units import Seen, resampling_units, with_seen
+from evaluation.statistics.per_dialogue import Statistic, Units, unit_sums
+from evaluation.statistics.significance import Estimate, estimate
+from evaluation.statistics.units import resampling_units, with_seen
 from evaluation.training_text import TrainingText
 from retort_core.text import word_tokens
 
 SUBSETS = ("all", "clean", "novel", "leaked")  # the novel examples are some of the clean ones
+_BY_OVERLAP = ("novel", "clean", "leaked")  # from the least overlap with training data to the most
 
 TaskScores = dict[str, dict[str, dict[str, float]]]  # task, subset, metric
 
 
-def split_predictions(predictions: Iterable[Prediction]) -> dict[str, dict[str, list[Prediction]]]:
-    """By task, then by subset, leaving out empty subsets."""
-    tasks: dict[str, dict[str, list[Prediction]]] = {}
+@dataclass(frozen=True)
+class TaskDialogues:
+    """The test dialogues of one task, without their text. Each list has an entry for each dialogue.
+
+    Attributes:
+        sizes: The number of examples.
+        subsets: The narrowest subset that holds the dialogue.
+        groups: The number of the dialogue's group, if it has one. A group is resampled as a whole.
+        seen: For each learned metric, the dialogues that overlap its own training data, by position.
+    """
+
+    sizes: list[int]
+    subsets: list[str]
+    groups: list[int | None]
+    seen: dict[str, dict[int, str]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, examples: Sequence[Prediction], seen: Mapping[str, Seen] | None = None) -> "TaskDialogues":
+        """Describe one task's examples. `seen` has each learned metric's flags, by the dialogue's id."""
+        dialogues = Replies(examples).dialogues
+        firsts = [examples[rows[0]] for rows in dialogues]
+        numbers: dict[str, int] = {}  # a group's name may be a user's name
+        groups = [
+            None if row.group is None else numbers.setdefault(row.group, len(numbers)) for row in firsts
+        ]
+        by_position = {
+            name: {place: flags[row.dialogue] for place, row in enumerate(firsts) if row.dialogue in flags}
+            for name, flags in (seen or {}).items()
+        }
+        return cls(list(map(len, dialogues)), [row.subset for row in firsts], groups, by_position)
+
+    @classmethod
+    def shared(cls, runs: Sequence["TaskDialogues"]) -> "TaskDialogues":
+        """Combine several runs' views of the same dialogues. The order of the runs makes no difference.
+
+        A dialogue is clean or novel only if it is so in every run, and any run's groups stay together.
+        """
+        subsets = [_most_overlap(*flags) for flags in zip(*(run.subsets for run in runs), strict=True)]
+        links = dok_matrix((len(subsets), len(subsets)), dtype=bool)
+        seen: dict[str, dict[int, str]] = {}
+        for run in runs:
+            for first, *others in run.units("all"):
+                for other in others:
+                    links[first, other] = True
+            for name, flags in run.seen.items():
+                combined = seen.setdefault(name, {})
+                for place, flag in flags.items():
+                    combined[place] = _most_overlap(flag, combined.get(place, flag))
+        return cls(runs[0].sizes, subsets, connected_components(links, directed=False)[1].tolist(), seen)
+
+    def units(self, subset: str, metric: str | None = None) -> list[list[int]]:
+        """Return what a test of the metric resamples: the subset's dialogues, in a list for each group."""
+        seen = self.seen.get(metric or "", {})
+        units: dict[Hashable, list[int]] = {}
+        for place, (flag, group) in enumerate(zip(self.subsets, self.groups, strict=True)):
+            narrowest = _most_overlap(flag, seen[place]) if place in seen else flag
+            if subset in ("all", narrowest) or (subset, narrowest) == ("clean", "novel"):
+                units.setdefault(("alone", place) if group is None else group, []).append(place)
+        return list(units.values())
+
+    def examples_in(self, subset: str) -> int:
+        return sum(self.sizes[place] for unit in self.units(subset) for place in unit)
+
+
+def _most_overlap(*subsets: str) -> str:
+    return max(subsets, key=_BY_OVERLAP.index)
+
+
+@dataclass(frozen=True)
+class DialogueCounts:
+    """One system's statistics for each dialogue of one task, under each metric that applies."""
+
+    sizes: np.ndarray  # replies per dialogue
+    statistics: dict[str, Statistic]
+    tested: list[str]  # the metrics that get confidence intervals and significance tests
+
+    @classmethod
+    def of(
+        cls,
+        predictions: Sequence[Prediction],
+        metrics: Mapping[str, Metric] = METRICS,
+        training: TrainingText | None = None,
+    ) -> "DialogueCounts":
+        """Count one task's replies. Without `training`, the metrics that need it are left out."""
+        replies = Replies(predictions, training)
+        statistics = {
+            name: metric.statistic(replies) for name, metric in metrics.items() if metric.applies(replies)
+        }
+        sizes = np.array(list(map(len, replies.dialogues)))
+        return cls(sizes, statistics, [name for name in statistics if metrics[name].tested])
+
+    @property
+    def tallies(self) -> dict[str, Statistic]:
+        return self.statistics
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def select(self, units: Units, by_metric: Mapping[str, Units] | None = None) -> "DialogueCounts":
+        """Keep these dialogues or, for a metric in `by_metric`, those that it has there."""
+        chosen = dict.fromkeys(self.statistics, units) | dict(by_metric or {})
+        statistics = {
+            name: selected
+            for name, statistic in self.statistics.items()
+            if len(chosen[name]) and len(selected := statistic.select(chosen[name]))
+        }
+        tested = [name for name in self.tested if name in statistics]
+        return DialogueCounts(unit_sums(self.sizes, units), statistics, tested)
+
+    def of_subset(self, dialogues: TaskDialogues, subset: str) -> "DialogueCounts":
+        """Keep one subset. A learned metric also loses the dialogues that overlap its own training data."""
+        by_metric = {name: dialogues.units(subset, name) for name in dialogues.seen}
+        return self.select(dialogues.units(subset), by_metric)
+
+    def scores(self) -> dict[str, float]:
+        scores = {name: statistic.score() for name, statistic in self.statistics.items()}
+        defined = {name: score for name, score in scores.items() if not math.isnan(score)}
+        return {"n": int(self.sizes.sum())} | defined
+
+    def subset_scores(self, dialogues: TaskDialogues) -> dict[str, dict[str, float]]:
+        """Return the scores of each subset that has examples."""
+        return {name: self.of_subset(dialogues, name).scores() for name in SUBSETS if dialogues.units(name)}
+
+
+def estimates(runs: Sequence[DialogueCounts], seeds: Sequence[Hashable] = ()) -> dict[str, Estimate]:
+    """Return an estimate for each metric that all of a system's runs test, and that has enough dialogues."""
+    names = [name for name in runs[0].tested if all(name in run.tested for run in runs)]
+    found = {name: estimate([run.statistics[name] for run in runs], seeds) for name in names}
+    return {name: one for name, one in found.items() if one}
+
+
+def by_task(predictions: Iterable[Prediction]) -> dict[str, list[Prediction]]:
+    tasks: dict[str, list[Prediction]] = {}
     for row in predictions:
-        subsets = tasks.setdefault(row.task, {name: [] for name in SUBSETS})
-        for name in filter(row.is_in, SUBSETS):
-            subsets[name].append(row)
-    return {task: {name: rows for name, rows in subsets.items() if rows} for task, subsets in tasks.items()}
-
-
-def count_predictions(
-    predictions: Sequence[Prediction],
-    training: TrainingText | None = None,
-    metrics: Mapping[str, Metric] = METRICS,
-) -> dict[str, DialogueCounts]:
-    """By task. Without `training`, the metrics that need it are left out."""
-    return {
-        task: DialogueCounts.of(subsets["all"], metrics, training)
-        for task, subsets in split_predictions(predictions).items()
-    }
+        tasks.setdefault(row.task, []).append(row)
+    return tasks
 
 
 def select_subset(
@@ -51,20 +175,30 @@ def score_predictions(
     training: TrainingText | None = None,
     metrics: Mapping[str, Metric] = METRICS,
 ) -> TaskScores:
-    counts = count_predictions(predictions, training, metrics)
     seen = {name: metric.seen_dialogues for name, metric in metrics.items() if metric.seen_dialogues}
     return {
-        task: {name: select_subset(counts[task], subsets["all"], name, seen).scores() for name in subsets}
-        for task, subsets in split_predictions(predictions).items()
+        task: DialogueCounts.of(rows, metrics, training).subset_scores(TaskDialogues.of(rows, seen))
+        for task, rows in by_task(predictions).items()
     }
 
 
 def describe_references(predictions: Sequence[Prediction]) -> TaskScores:
-    """The references' own `n`, `dist1`, `dist2` and `length`."""
+    """Return the references' own `n`, `dist1`, `dist2` and `length`."""
     return {
         task: {
-            name: describe_replies([word_tokens(row.reference) for row in rows])
-            for name, rows in subsets.items()
+            name: describe_replies(references)
+            for name in SUBSETS
+            if (references := [word_tokens(row.reference) for row in rows if row.is_in(name)])
         }
-        for task, subsets in split_predictions(predictions).items()
+        for task, rows in by_task(predictions).items()
     }
+
+
+def split_predictions(predictions: Iterable[Prediction]) -> dict[str, dict[str, list[Prediction]]]:
+    return {task: {"all": rows} for task, rows in by_task(predictions).items()}
+
+
+def count_predictions(
+    predictions: Sequence[Prediction], training: TrainingText | None, metrics: Mapping[str, Metric]
+) -> dict[str, DialogueCounts]:
+    return {task: DialogueCounts.of(rows, metrics, training) for task, rows in by_task(predictions).items()}

@@ -1,7 +1,7 @@
-"""Intervals and tests that count two kinds of luck: the draw of test dialogues, and the draw of seeds."""
+"""Confidence intervals and significance tests, over both the test dialogues and the training seeds."""
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import NamedTuple
@@ -9,11 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import chdtri, stdtr, stdtrit
 
-from evaluation.metric import Metric, Replies
-from evaluation.predictions import Prediction
-from evaluation.scores.catalogue import METRICS
-from evaluation.statistics.tallies import Means, Tally, Units, unit_sums
-from evaluation.training_text import TrainingText
+from evaluation.statistics.per_dialogue import Means, Statistic
 
 SIGNIFICANT = 0.05  # a p-value below this
 FEWEST_DIALOGUES = 10  # with fewer, resampling says too little about the variance
@@ -21,48 +17,8 @@ _VARIANCE_CONFIDENCE = 0.75
 _UNBOUNDED = (-math.inf, math.inf)
 
 
-@dataclass(frozen=True)
-class DialogueCounts:
-    """One system's replies to one task, tallied by dialogue under each metric that applies."""
-
-    sizes: np.ndarray  # replies per dialogue
-    tallies: dict[str, Tally]
-    tested: list[str]
-
-    @classmethod
-    def of(
-        cls,
-        predictions: Sequence[Prediction],
-        metrics: Mapping[str, Metric] = METRICS,
-        training: TrainingText | None = None,
-    ) -> "DialogueCounts":
-        """Dialogues keep the order in which they first occur."""
-        replies = Replies(predictions, training)
-        tallies = {name: metric.tally(replies) for name, metric in metrics.items() if metric.applies(replies)}
-        sizes = np.array([len(own) for own in replies.dialogues])
-        return cls(sizes, tallies, [name for name in tallies if metrics[name].tested])
-
-    def __len__(self) -> int:
-        return len(self.sizes)
-
-    def select(self, units: Units, by_metric: Mapping[str, Units] | None = None) -> "DialogueCounts":
-        """Keep these dialogues or, for a metric in `by_metric`, those that it has there."""
-        chosen = dict.fromkeys(self.tallies, units) | dict(by_metric or {})
-        tallies = {
-            name: tally.select(chosen[name]) for name, tally in self.tallies.items() if len(chosen[name])
-        }
-        tested = [name for name in self.tested if name in tallies]
-        return DialogueCounts(unit_sums(self.sizes, units), tallies, tested)
-
-    def scores(self) -> dict[str, float]:
-        scores = {
-            name: score for name, tally in self.tallies.items() if not math.isnan(score := tally.score())
-        }
-        return {"n": int(self.sizes.sum())} | scores
-
-
 class Variance(NamedTuple):
-    """One source of luck in a figure."""
+    """One source of variance in a score, with its degrees of freedom."""
 
     value: float
     freedom: int
@@ -134,21 +90,21 @@ class Difference:
 
 @dataclass(frozen=True)
 class Estimate:
-    """A system's mean score over its runs, and what its luck is judged by."""
+    """A system's mean score over its runs, with what is needed to estimate its variance."""
 
     score: float
     by_seed: dict[Hashable, float]  # empty for a system that is not trained
-    deviations: np.ndarray  # see Tally
+    deviations: np.ndarray  # see Statistic
     dialogues: int
-    runs: Sequence[Tally] = ()
+    runs: Sequence[Statistic] = ()
     seeds: Sequence[Hashable] = ()
 
     @classmethod
-    def of(cls, runs: Sequence[Tally], dialogues: int, seeds: Sequence[Hashable] = ()) -> "Estimate":
-        """`seeds` names each run's. Runs of one seed share most of their luck, so they count as one."""
+    def of(cls, runs: Sequence[Statistic], dialogues: int, seeds: Sequence[Hashable] = ()) -> "Estimate":
+        """Average the runs. `seeds` has each run's seed, and runs with the same seed count as one."""
         scores = [run.score() for run in runs]
         by_seed = {
-            seed: fmean(score for score, own in zip(scores, seeds, strict=True) if own == seed)
+            seed: fmean(score for score, other in zip(scores, seeds, strict=True) if other == seed)
             for seed in seeds
         }
         deviations = np.mean([run.deviations() for run in runs], axis=0)
@@ -156,11 +112,11 @@ class Estimate:
 
     @property
     def interval(self) -> tuple[float, float]:
-        """95%."""
+        """The 95% confidence interval."""
         return self.minus(Estimate(0, {}, np.zeros(1), self.dialogues)).interval
 
     def minus(self, other: "Estimate", same_checkpoints: bool = False) -> Difference:
-        """On the same dialogues. With `same_checkpoints`, the two are paired by seed as well."""
+        """Return the gap on the same dialogues. With `same_checkpoints`, the two are paired by seed too."""
         variances = [Variance(float(np.square(self.deviations - other.deviations).sum()), self.dialogues - 1)]
         samples = [list(side.by_seed.values()) for side in (self, other) if side.by_seed]
         if same_checkpoints:
@@ -170,7 +126,7 @@ class Estimate:
         return Difference.tested(self.score - other.score, variances, of_methods)
 
 
-def estimate(runs: Sequence[Tally], seeds: Sequence[Hashable] = ()) -> Estimate | None:
+def estimate(runs: Sequence[Statistic], seeds: Sequence[Hashable] = ()) -> Estimate | None:
     """Return the estimate from one system's runs, or None if too few dialogues have a score."""
     dialogues, *others = {len(run) for run in runs}
     if others:
@@ -179,12 +135,6 @@ def estimate(runs: Sequence[Tally], seeds: Sequence[Hashable] = ()) -> Estimate 
         return None
     found = Estimate.of(runs, dialogues, seeds)
     return found if np.isfinite(found.deviations).all() else None
-
-
-def estimates(runs: Sequence[DialogueCounts], seeds: Sequence[Hashable] = ()) -> dict[str, Estimate]:
-    """Return an estimate for each metric that all of a system's runs test, and that has enough dialogues."""
-    names = [name for name in runs[0].tested if all(name in run.tested for run in runs)]
-    return {name: found for name in names if (found := estimate([run.tallies[name] for run in runs], seeds))}
 
 
 def compare_estimates(
@@ -224,8 +174,17 @@ def compare_estimates(
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
-    """Corrected by Holm's method, which bounds the chance of any false alarm among them."""
+    """Correct the p-values by Holm's method, which bounds the chance of any false positive among them."""
     order = np.argsort(p_values, kind="stable")
     corrected = np.empty(len(order))
     corrected[order] = np.maximum.accumulate(np.take(p_values, order) * np.arange(len(order), 0, -1))
     return np.minimum(corrected, 1).tolist()
+
+
+def __getattr__(name: str) -> object:
+    """Keep two moved names importable until their callers have moved."""
+    if name not in ("DialogueCounts", "estimates"):
+        raise AttributeError(name)
+    from evaluation.scores import subsets
+
+    return getattr(subsets, name)

@@ -8,8 +8,8 @@ import numpy as np
 
 from evaluation.metric import Metric, Replies
 from evaluation.scores.perplexity import LIKELIHOODS, BitsPerByte, Perplexity
+from evaluation.statistics.per_dialogue import Means, Sums, packed
 from evaluation.statistics.significance import DialogueCounts
-from evaluation.statistics.tallies import Means, Sums
 from retort.config.values import Values
 from retort.run.folder import RunFolder
 from retort_core.errors import UserError
@@ -25,7 +25,7 @@ def describe_metric(metric: Metric, settings: Values) -> Values:
         "value_range": [float(end) if math.isfinite(end) else None for end in metric.value_range],
         "tested": metric.tested,
         "is_mean": type(metric).score is Metric.score,
-        "counts_replies": type(metric).counts is Metric.counts and type(metric).tally is Metric.tally,
+        "counts_replies": type(metric).counts is Metric.counts and type(metric).statistic is Metric.statistic,
         "settings": settings,
         "identity": metric.identity,
     }
@@ -48,7 +48,7 @@ def write_counts(
             if name in names and isinstance(tally, Sums):
                 content[task][name] = tally.counts.tolist()
             if name in names and isinstance(tally, Means):
-                content[task][name + _VALUES] = tally.listed()
+                content[task][name + _VALUES] = packed(tally)["values"]
     write_json(folder.counts(system), content, indent=None)
 
 
@@ -83,7 +83,7 @@ class RecordedMetric(Metric):
     def applies(self, replies: Replies) -> bool:
         return self.formula is not None and self.name in self._stored(replies)
 
-    def tally(self, replies: Replies) -> Sums:
+    def statistic(self, replies: Replies) -> Sums:
         stored, sizes = self._stored(replies), list(map(len, replies.dialogues))
         counts, values = np.array(stored[self.name], dtype=np.float64), stored.get(self.name + _VALUES)
         is_whole = (

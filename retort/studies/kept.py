@@ -18,6 +18,7 @@ from evaluation.protocols import lasting_parts
 from evaluation.scores.baselines import BASELINES
 from evaluation.scores.catalogue import METRICS
 from evaluation.scores.perplexity import LIKELIHOODS
+from evaluation.statistics.per_dialogue import packed
 from evaluation.statistics.significance import DialogueCounts
 from evaluation.statistics.tallies import DistinctGrams, Means, Sums, Tally
 from retort.config.values import Values
@@ -201,7 +202,7 @@ def _task_scores(results: Results, system: str, task: str) -> Values:
 
 def _packed(tally: Tally) -> Values:
     if isinstance(tally, Means):
-        return {"values": tally.listed()}
+        return {"values": packed(tally)["values"]}
     if isinstance(tally, Sums):
         return {
             "columns": [(one.astype(int) if (one % 1 == 0).all() else one).tolist() for one in tally.counts.T]

@@ -1,0 +1,178 @@
+"""A metric's sufficient statistics for each dialogue, which can score and resample any subset of dialogues."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import chain, count
+from typing import Any, Protocol, Self
+
+import numpy as np
+
+from evaluation.counts import percent
+
+_BOOTSTRAP_ROUNDS = 1000
+
+Formula = Callable[[np.ndarray], np.ndarray]  # from totals (..., columns) to scores (...)
+Units = Sequence[int | Sequence[int]]  # each is the position of a dialogue, or those of a group's dialogues
+
+
+class Statistic(Protocol):
+    """One metric's statistics for each dialogue of one system's replies."""
+
+    def __len__(self) -> int: ...
+
+    def select(self, units: Units) -> Self:
+        """Keep these dialogues. Those of one unit are merged, so that they are resampled together."""
+
+    def score(self) -> float: ...
+
+    def deviations(self) -> np.ndarray:
+        """Return how far each resample of the dialogues moves the score. The squares sum to its variance.
+
+        All systems get the same resamples, so these average over seeds and subtract between systems.
+        """
+
+
+@dataclass(frozen=True)
+class Sums:
+    """Counts that add up over dialogues. They are resampled by the bootstrap."""
+
+    counts: np.ndarray  # (dialogues, columns)
+    formula: Formula
+
+    def __len__(self) -> int:
+        return len(self.counts)
+
+    def select(self, units: Units) -> "Sums":
+        return Sums(unit_sums(self.counts, units), self.formula)
+
+    def score(self) -> float:
+        return float(self.formula(self.counts.sum(axis=0)))
+
+    def deviations(self) -> np.ndarray:
+        dialogues = len(self.counts)
+        scores = self.formula(_bootstrap_draws(dialogues) @ self.counts)
+        # The bootstrap divides by n where an unbiased variance has n - 1.
+        return (scores - scores.mean()) * math.sqrt(dialogues / (dialogues - 1) / (len(scores) - 1))
+
+
+def ratio(totals: np.ndarray) -> np.ndarray:
+    """Divide the first column by the second. Where nothing was counted, the score is NaN."""
+    with np.errstate(invalid="ignore", divide="ignore"):
+        return totals[..., 0] / totals[..., 1]
+
+
+@dataclass(frozen=True)
+class Means(Sums):
+    """A mean that keeps each reply's value, so that two systems can be compared on the same examples."""
+
+    values: list[np.ndarray]  # for each dialogue; NaN for a reply that has none
+
+    @classmethod
+    def of(cls, values: Sequence[Sequence[float | None] | np.ndarray]) -> "Means":
+        arrays = [np.array(dialogue, dtype=np.float64) for dialogue in values]
+        counts = [(np.nansum(dialogue), np.isfinite(dialogue).sum()) for dialogue in arrays]
+        return cls(np.array(counts, dtype=np.float64).reshape(-1, 2), ratio, arrays)
+
+    @classmethod
+    def of_sums(cls, counts: np.ndarray, sizes: Sequence[int] | np.ndarray) -> Sums:
+        """Estimate the values from each dialogue's sum and count alone. Other counts stay as they are."""
+        if counts.shape[1] != 2 or not ((counts[:, 1] % 1 == 0) & (counts[:, 1] <= sizes)).all():
+            return Sums(counts, ratio)
+        values = [
+            np.where(np.arange(size) < row[1], ratio(row), np.nan)
+            for row, size in zip(counts, sizes, strict=True)
+        ]
+        return cls(counts, ratio, values)
+
+    def select(self, units: Units) -> "Means":
+        # A metric of a sample has no values in the other dialogues, which must not count as evidence.
+        values = _unit_lists(self.values, units)
+        sampled = np.array([len(unit) > 0 for unit in values], dtype=bool)
+        return Means(unit_sums(self.counts, units)[sampled], ratio, [unit for unit in values if len(unit)])
+
+
+def unit_sums(counts: np.ndarray, units: Units) -> np.ndarray:
+    members = list(map(_members, units))
+    starts = np.cumsum([0, *map(len, members)])[:-1]
+    return np.add.reduceat(counts[list(chain(*members))], starts)
+
+
+def _unit_lists(arrays: Sequence[np.ndarray], units: Units) -> list[np.ndarray]:
+    return [np.concatenate([arrays[dialogue] for dialogue in _members(unit)]) for unit in units]
+
+
+def _members(unit: int | Sequence[int]) -> Sequence[int]:
+    return unit if isinstance(unit, Sequence) else [unit]
+
+
+@lru_cache(maxsize=1)
+def _bootstrap_draws(dialogues: int) -> np.ndarray:
+    """Return how often each resample holds each dialogue, as (rounds, dialogues)."""
+    shares = np.full(dialogues, 1 / dialogues)
+    return np.random.default_rng(0).multinomial(dialogues, shares, _BOOTSTRAP_ROUNDS).astype(np.float64)
+
+
+@dataclass(frozen=True)
+class DistinctGrams:
+    """Distinct n-grams over all n-grams. A bootstrap's repeats deflate that, so it takes the jackknife."""
+
+    ids: list[np.ndarray]  # of each dialogue's distinct n-grams
+    totals: np.ndarray  # (dialogues,)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def select(self, units: Units) -> "DistinctGrams":
+        ids = _unit_lists(self.ids, units)
+        distinct = [
+            grams if len(_members(unit)) == 1 else np.unique(grams)
+            for grams, unit in zip(ids, units, strict=True)
+        ]
+        return DistinctGrams(distinct, unit_sums(self.totals, units))
+
+    def score(self) -> float:
+        return float(percent(len(np.unique(np.concatenate(self.ids))), self.totals.sum()))
+
+    def deviations(self) -> np.ndarray:
+        # Leaving a dialogue out removes the n-grams that it alone has.
+        dialogues = len(self.ids)
+        holders = np.repeat(np.arange(dialogues), [len(grams) for grams in self.ids])
+        _, first_seen, seen_in = np.unique(np.concatenate(self.ids), return_index=True, return_counts=True)
+        lost = np.bincount(holders[first_seen[seen_in == 1]], minlength=dialogues)
+        scores = percent(len(seen_in) - lost, self.totals.sum() - self.totals)
+        return (scores - scores.mean()) * math.sqrt((dialogues - 1) / dialogues)
+
+
+def packed(statistic: Statistic) -> dict[str, Any]:
+    """Return the statistics in a form that JSON can hold, and from which no text can be recovered."""
+    if isinstance(statistic, Means):
+        rows = (row.tolist() for row in statistic.values)
+        return {"values": [[None if math.isnan(value) else value for value in row] for row in rows]}
+    if isinstance(statistic, Sums):
+        columns = (column.astype(int) if (column % 1 == 0).all() else column for column in statistic.counts.T)
+        return {"columns": [column.tolist() for column in columns]}
+    if not isinstance(statistic, DistinctGrams):
+        raise TypeError(f"A {type(statistic).__name__} cannot be stored.")
+    # An n-gram's hash could be looked up, so it becomes its rank by frequency. Most occur in one dialogue.
+    frequencies = Counter(np.concatenate(statistic.ids).tolist())
+    ranks = {gram: rank for rank, (gram, dialogues) in enumerate(frequencies.most_common()) if dialogues > 1}
+    shared = [sorted(ranks[gram] for gram in ids.tolist() if gram in ranks) for ids in statistic.ids]
+    unique = [len(ids) - len(some) for ids, some in zip(statistic.ids, shared, strict=True)]
+    return {"shared": shared, "unique": unique, "totals": statistic.totals.tolist()}
+
+
+def unpacked(content: dict[str, Any], formula: Formula) -> Statistic:
+    """Restore the statistics that `packed` gave. Only plain sums need the metric's `formula`."""
+    if "values" in content:
+        return Means.of(content["values"])
+    if "columns" in content:
+        return Sums(np.array(content["columns"], dtype=np.float64).T, formula)
+    fresh = count(-1, -1)
+    ids = [
+        np.array([*shared, *(next(fresh) for _ in range(unique))], dtype=np.int64)
+        for shared, unique in zip(content["shared"], content["unique"], strict=True)
+    ]
+    return DistinctGrams(ids, np.array(content["totals"]))
