@@ -13,12 +13,13 @@ from lightning_modules.training.memory import least_memory
 from retort.config.targets import make_metrics
 from retort.experiment import Experiment
 from retort.launch.dev_run import dev_run
+from retort.pipeline.devices import place_on
 from retort.pipeline.runner import Runner
 from retort.pipeline.stages.plan import plan
+from retort.pipeline.systems.plan import planned_systems
 from retort.reports.summary import print_summary
 from retort.run.folder import RunFolder
 from retort.run.opening import open_run
-from retort.run.system import planned_systems
 from retort.tracking.trackers import run_trackers
 
 log = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ log = logging.getLogger(__name__)
 def execute(folder: RunFolder, device: torch.device, reuse_from: Sequence[Path] = ()) -> None:
     """`reuse_from` holds runs whose results this one may take over."""
     run = ranks.on_first(lambda: open_run(folder.path))
-    run.device = device
+    place_on(run, device)
     run.precision = ranks.on_first(lambda: run.precision)
     least_memory(device)  # which asks every process, so the first could not do it alone in a stage
     if run.config.trainer.fast_dev_run:

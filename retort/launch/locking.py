@@ -19,7 +19,7 @@ from retort.config.values import Values
 from retort.launch.inheritance import inherit
 from retort.launch.planning import Job
 from retort.run.folder import RUN_FORMAT, RunFolder
-from retort.run.migrations import read_config
+from retort.run.migrations import read_config, upgrade
 from retort.run.opening import open_run
 from retort_core.errors import UserError
 from retort_core.files import remove, write_json, write_text
@@ -95,7 +95,7 @@ def _prepare(folder: RunFolder, job: Job) -> None:
         remove(leftover)
     remove(folder.failure)
     if resumes:
-        open_run(folder.path).upgrade()
+        upgrade(open_run(folder.path))
         job.earlier_config, job.earlier_stages = (
             folder.config.read_text("utf-8"),
             folder.read_record()["stages"],

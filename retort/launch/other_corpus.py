@@ -10,7 +10,7 @@ from retort.config.overrides import Overrides
 from retort.config.targets import read_corpus
 from retort.config.typed import typed_config
 from retort.config.values import Values
-from retort.run.ancestry import notes_on_unknown_data
+from retort.run.origin import notes_on_unknown_data
 from retort.run.run import Run
 from retort_core.errors import UserError
 

@@ -13,8 +13,8 @@ from retort.config.typed import typed_config
 from retort.launch.importing import read_replies
 from retort.pipeline.runner import Runner
 from retort.pipeline.stages.plan import plan
+from retort.pipeline.systems.plan import planned_systems
 from retort.run.run import Run
-from retort.run.system import planned_systems
 from retort.studies.corpora import Corpora
 from retort.studies.runs import StudyRun, naming
 from retort.studies.spec import Study
