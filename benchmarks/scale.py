@@ -43,7 +43,7 @@ def measure(path: Path) -> dict[str, float]:
     from retort.config.composition import compose_config
     from retort.config.targets import read_corpus
     from retort.config.typed import typed_config
-    from retort.experiment import Experiment
+    from retort.experiment import make_data
 
     values = compose_config({"data": "custom", "data.root": str(path), "data.batch_size": "128"})
     config, marks = typed_config(values), [time.perf_counter()]
@@ -58,7 +58,7 @@ def measure(path: Path) -> dict[str, float]:
         config.model, ["en"], (line for own in sample for line in own.utterances["en"])
     )
     start = time.perf_counter()
-    data = Experiment(values).data()
+    data = make_data(values)
     data.use(corpus, tokenizer)
     batched = sum(len(batch.rows) for step in data.train_dataloader() for batch in step.batches)
     batched += sum(len(batch.rows) for split in ("valid", "test") for batch in data.batches(split))

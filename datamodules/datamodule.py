@@ -1,25 +1,41 @@
-"""The LightningDataModule: it reads, audits and divides a corpus, and gives its steps and batches."""
+"""The LightningDataModule, and its loaders of training steps and of held-out batches."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+import torch
 from lightning.pytorch import LightningDataModule
+from lightning_utilities import apply_to_collection
+from torch import distributed
 
 from datamodules.audit.audited import AuditedCorpus
-from datamodules.batching import sorted_batches
+from datamodules.batch import Batch, Step
+from datamodules.batching import PassCosts, StepSampler, hidden_labels, share_out, sorted_batches
 from datamodules.dialogue import Corpus
-from datamodules.divided import DividedCorpus
-from datamodules.examples import Examples, cut_splits
-from datamodules.loaders import BatchSpec, SplitLoader, TrainingSteps, place
-from datamodules.settings import HELD_OUT_SUBSETS, DataSettings
+from datamodules.examples import DividedCorpus, Examples, cut_splits
+from datamodules.settings import HELD_OUT_SUBSETS, DataSettings, Views
 from datamodules.tokens.causal_encoding import encode_split
 from datamodules.tokens.encoding import EncodedSplit, Sequences
 from datamodules.tokens.limits import fit_limits
 from datamodules.tokens.tokenizer import DialogueTokenizer
 from retort_core.errors import UserError
+from retort_core.lightning_internals import batches_begun_in_epoch
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class BatchSpec:
+    """The views that a method's batches hold, and the device and costs that decide their sizes."""
+
+    views: Views = Views()  # noqa: RUF009 (frozen)
+    costs: PassCosts = PassCosts()  # noqa: RUF009 (a tuple)
+    validates_by_loss: bool = False  # so validation batches have the views too
+    device: torch.device = torch.device("cpu")  # noqa: RUF009 (immutable)
 
 
 @dataclass(frozen=True)
@@ -33,7 +49,7 @@ class Sampling:
 
 
 def _by_task(split: EncodedSplit, rows: np.ndarray | None) -> list[np.ndarray]:
-    """`rows`, or else all, for each task that has some."""
+    """Divide `rows`, or else all rows, by task. Tasks without any are left out."""
     of_tasks = split.examples.rows_by_task().values()
     return [some for every in of_tasks if len(some := every if rows is None else np.intersect1d(every, rows))]
 
@@ -59,7 +75,7 @@ class DialogueData(LightningDataModule):
         self.settings, self.seed, self.sampling = settings, seed, sampling
         self._read, self._make_tokenizer, self._rewrite = read, make_tokenizer, rewrite
         self._encoded: dict[str, EncodedSplit] = {}
-        self.needs = BatchSpec()  # for loaders that are made outside a Trainer
+        self.default_spec = BatchSpec()
 
     @classmethod
     def of(
@@ -70,7 +86,7 @@ class DialogueData(LightningDataModule):
         seed: int,
         sampling: Sampling,
     ) -> "DialogueData":
-        """From what has been prepared before."""
+        """Make a DataModule from an audited corpus and its tokenizer."""
         data = cls(settings, lambda: Corpus(corpus.splits), lambda _: tokenizer, seed=seed, sampling=sampling)
         data.use(corpus, tokenizer)
         return data
@@ -92,14 +108,14 @@ class DialogueData(LightningDataModule):
         self.examples = self.divided.examples
 
     def tokenizer_for(self, corpus: AuditedCorpus) -> DialogueTokenizer:
-        """With the limits that suit the training split."""
+        """Make a tokenizer, with length limits that suit the training split."""
         train = cut_splits(corpus.splits, self.settings)["train"]  # it may refuse, so it goes first
         languages = self.settings.languages
         texts = (text for one in train.dialogues for language in languages for text in one.texts(language))
         return fit_limits(self._make_tokenizer(texts), train, self.settings)
 
-    def train_dataloader(self) -> TrainingSteps:
-        steps, (_, ranks) = TrainingSteps(self, self.current_needs), place()
+    def train_dataloader(self) -> "TrainingSteps":
+        steps, (_, ranks) = TrainingSteps(self, self.batch_spec), place()
         per_step = self.settings.batch_size or len(steps.lengths) / len(steps)
         if per_step < ranks:
             key = "data.batch_size" if self.settings.batch_size else "data.batch_tokens"
@@ -109,37 +125,41 @@ class DialogueData(LightningDataModule):
             )
         return steps
 
-    def val_dataloader(self) -> SplitLoader:
-        needs = self.current_needs
+    def val_dataloader(self) -> "SplitLoader":
+        spec = self.batch_spec
         samples = self.validation_samples(self.sampling.validation_examples)
-        if not needs.validates_by_loss:
+        if not spec.validates_by_loss:
             return self.batches("valid", np.union1d(samples["all"], samples[self.validation_subset]))
         rows = samples[self.validation_subset]
-        split = self.encoded("valid").viewed(needs.views)
+        split = self.encoded("valid").viewed(spec.views)
         batches = self._sorted(split, rows, partial(split.sequences, training=True))
         return SplitLoader(self, "valid", split, batches, with_views=True)
 
-    def test_dataloader(self) -> SplitLoader:
+    def test_dataloader(self) -> "SplitLoader":
         return self.contexts("test")
 
-    def predict_dataloader(self) -> SplitLoader:
+    def predict_dataloader(self) -> "SplitLoader":
         return self.contexts("test")
 
     @property
-    def current_needs(self) -> BatchSpec:
+    def batch_spec(self) -> BatchSpec:
+        """The spec of the Trainer's method, or `default_spec` outside a Trainer."""
         method: Any = self.trainer and self.trainer.lightning_module
-        return method.data_needs() if hasattr(method, "data_needs") else self.needs
+        return method.batch_spec() if hasattr(method, "batch_spec") else self.default_spec
+
+    current_needs = batch_spec  # these two stay until their callers are renamed
+    needs = property(lambda self: self.default_spec, lambda self, spec: setattr(self, "default_spec", spec))
 
     def batches(
         self, name: str, rows: np.ndarray | None = None, split: EncodedSplit | None = None
-    ) -> SplitLoader:
+    ) -> "SplitLoader":
         """Batches of `rows`, or of the whole split, for teacher forcing. Each holds one task."""
         split = split or self.encoded(name)
         return SplitLoader(self, name, split, self._sorted(split, rows, split.sequences))
 
-    def contexts(self, name: str, rows: np.ndarray | None = None) -> SplitLoader:
-        """The same for decoding, where a reference's length means nothing."""
-        split, costs, batches = self.encoded(name), self.current_needs.costs, list[np.ndarray]()
+    def contexts(self, name: str, rows: np.ndarray | None = None) -> "SplitLoader":
+        """Batch `rows`, or the whole split, for decoding. Only the sources' lengths count."""
+        split, costs, batches = self.encoded(name), self.batch_spec.costs, list[np.ndarray]()
         limits = (costs.tokens(self.settings.device_tokens), self.sampling.decoded_together, costs)
         for chosen in _by_task(split, rows):
             batches += sorted_batches(chosen, split.lengths()[:, :1], *limits, split.source_groups(chosen))
@@ -152,7 +172,7 @@ class DialogueData(LightningDataModule):
         sequences_of: Callable[[np.ndarray], Sequences],
     ) -> list[np.ndarray]:
         batches: list[np.ndarray] = []
-        costs = self.current_needs.costs
+        costs = self.batch_spec.costs
         tokens = costs.tokens(self.settings.device_tokens)
         for sequences in map(sequences_of, _by_task(split, rows)):
             every = np.arange(len(sequences.lengths))
@@ -173,7 +193,7 @@ class DialogueData(LightningDataModule):
 
     @property
     def validation_subset(self) -> str:
-        """The one that is monitored, or only shown if validation chooses nothing."""
+        """The monitored subset, or `all` if validation chooses no checkpoint."""
         return self.sampling.validation_subset if self.validation_chooses else "all"
 
     def validation_samples(self, per_task: int | None) -> dict[str, np.ndarray]:
@@ -184,3 +204,105 @@ class DialogueData(LightningDataModule):
                 drawn = self.divided.sample("valid", per_task, subset)
             samples[subset] = drawn[self.divided.in_subset("valid", subset)[drawn]]
         return samples
+
+
+def place() -> tuple[int, int]:
+    """Return this process's rank, and the number of processes."""
+    connected = distributed.is_available() and distributed.is_initialized()
+    return (distributed.get_rank(), distributed.get_world_size()) if connected else (0, 1)
+
+
+@dataclass
+class SplitLoader:
+    """One device's part of a pass over a split. Whole batches are dealt out, so none is repeated."""
+
+    data: DialogueData
+    name: str  # of the split
+    split: EncodedSplit
+    batches: Sequence[np.ndarray]
+    with_views: bool = False
+
+    def __len__(self) -> int:
+        # Lightning skips the hooks of a device that has no batch, and the others would wait for it.
+        rank, ranks = place()
+        return max(1, len(self.batches[rank::ranks]))
+
+    def __iter__(self) -> Iterator[Batch]:
+        return built_ahead(self.share(*place()), self.data.batch_spec.device)
+
+    def share(self, rank: int, ranks: int) -> Iterator[Batch]:
+        dealt = list(enumerate(self.batches))[rank::ranks]
+        for number, rows in dealt or [(0, np.zeros(1, np.int64))]:
+            shown = np.zeros((len(rows), len(self.split.layout.labels)), bool)
+            batch = self.split.training_batch(rows, shown) if self.with_views else self.split.batch(rows)
+            batch.number, batch.filler = number, not dealt
+            yield batch
+
+
+class TrainingSteps:
+    """An epoch's optimiser steps. They follow from the seed and the epoch, which makes a resume exact."""
+
+    def __init__(self, data: DialogueData, spec: BatchSpec) -> None:
+        self.data, self.costs, self.device = data, spec.costs, spec.device
+        self.split = data.encoded("train").viewed(spec.views)
+        self.sequences = self.split.sequences(np.arange(len(self.split.examples)), training=True)
+        self.lengths = self.sequences.lengths
+        settings = data.settings
+        self.sampler = StepSampler(self.lengths[:, 0], settings.batch_size, settings.batch_tokens, data.seed)
+
+    def __len__(self) -> int:
+        return len(self.sampler)
+
+    def __iter__(self) -> Iterator[Step]:
+        # A generator, because Lightning makes the iterator before it restores its progress.
+        trainer = self.data.trainer
+        done = batches_begun_in_epoch(trainer) if trainer is not None and trainer.training else 0
+        yield from built_ahead(self.epoch(self.sampler.current_epoch, done, *place()), self.device)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Tells Lightning that this loader resumes. The Trainer's own progress says where."""
+        return {}
+
+    def load_state_dict(self, _: dict[str, Any]) -> None:
+        pass
+
+    def epoch(self, number: int, start: int = 0, rank: int = 0, ranks: int = 1) -> Iterator[Step]:
+        split, lengths, settings = self.split, self.lengths, self.data.settings
+        tokens = self.costs.tokens(settings.device_tokens)
+        tokens = min(tokens, self.costs.enough_tokens or tokens)
+        kinds = len(split.layout.labels)
+        hidden = hidden_labels(len(split.examples), kinds, settings.label_dropout, self.data.seed, number)
+        for position, step in enumerate(self.sampler.epoch(number)[start:], start=start + 1):
+            parts = share_out(step, lengths, rank, ranks, tokens, self.costs)
+            chosen = map(self.sequences.rows, parts or [step[:1]])
+            batches = [split.training_batch(rows, hidden[rows]) for rows in chosen]
+            weights = bool(parts) / lengths[step].sum(axis=0)
+            for batch in batches:
+                batch.filler = not parts
+                batch.forward.token_weight = float(weights[1])
+                if batch.backward is not None:
+                    batch.backward.token_weight = float(weights[3])
+            yield Step(batches, number + position / len(self))
+
+
+def built_ahead(items: Iterator[T], device: torch.device) -> Iterator[T]:
+    """Build the next item while the device works on the current one.
+
+    A thread is enough, since the backward pass and each wait for the device release Python's lock.
+    """
+    if device.type == "cpu":  # whose cores have no time to spare
+        yield from items
+        return
+
+    def build() -> T | None:
+        item = next(items, None)
+        if device.type != "cuda":
+            return item
+        with torch.cuda.device(device):  # or each process would open the first GPU too
+            return apply_to_collection(item, torch.Tensor, torch.Tensor.pin_memory)
+
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(build)
+        while (item := coming.result()) is not None:
+            coming = thread.submit(build)
+            yield item

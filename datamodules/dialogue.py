@@ -1,6 +1,6 @@
 """What every corpus reader takes and gives."""
 
-from dataclasses import InitVar, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from retort_core.errors import UserError
@@ -38,8 +38,6 @@ class Dialogue:
         bad_labels: Whether the corpus gave labels that could not be used.
         response_turns: The utterances, counted from 0, that may be learnt. None allows each that has an
             utterance or the grounding before it.
-        has_persona: An argument only. If true, the first utterance given becomes the `grounding`, and the
-            labels, roles and `response_turns` shift with the others.
         roles: Who said each utterance: `user`, `assistant`, `tool`, `system`, or a speaker's name. None
             stands for two speakers who alternate.
         grounding: Text that the model reads first and the audit ignores, such as a persona or a document.
@@ -56,32 +54,15 @@ class Dialogue:
     emotions: tuple[int, ...] | None = None
     bad_labels: bool = False
     response_turns: tuple[int, ...] | None = None
-    has_persona: InitVar[bool | None] = None
     roles: tuple[str, ...] | None = None
     grounding: str | dict[str, str] | None = None
     added: bool | None = None
     turns: str | None = None
     group: str | None = None
 
-    def __post_init__(self, has_persona: bool | None) -> None:
+    def __post_init__(self) -> None:
         if self.roles is not None and len(self.roles) != len(self):
             raise UserError(f"A Dialogue has {len(self)} utterances, but {len(self.roles)} roles.")
-        if not has_persona:
-            return
-        if self.grounding is not None:
-            raise UserError("A Dialogue takes has_persona or grounding, but not both.")
-        personas = {language: text[0] for language, text in self.utterances.items()}
-        distinct, allowed = set(personas.values()), self.response_turns
-        shifted = {
-            "grounding": distinct.pop() if len(distinct) == 1 else personas,
-            "utterances": {language: text[1:] for language, text in self.utterances.items()},
-            "acts": self.acts and self.acts[1:],
-            "emotions": self.emotions and self.emotions[1:],
-            "roles": self.roles and self.roles[1:],
-            "response_turns": allowed and tuple(turn - 1 for turn in allowed if turn),
-        }
-        for name, value in shifted.items():
-            object.__setattr__(self, name, value)
 
     def __len__(self) -> int:
         return len(next(iter(self.utterances.values())))

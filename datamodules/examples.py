@@ -1,16 +1,24 @@
-"""Examples: a dialogue cut in two, read in a task's languages."""
+"""A corpus cut into examples of a past, a response and its labels. Nothing here needs a tokenizer."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
-from datamodules.dialogue import Dialogue
+from datamodules.audit.audited import AuditedCorpus
+from datamodules.dialogue import LABELS, Dialogue
 from datamodules.settings import DataSettings, Task
 from retort_core.errors import UserError
 
 HDLD_PAST_WORDS = 100
+# Without label dropout, a corpus's few faulty lines do not teach a model what an unknown label means.
+_LEAST_UNKNOWN_SHARE = 0.05
+_FIELDS = {"topic": "topic", "act": "acts", "emotion": "emotions"}
+FEWEST_EXAMPLES = 10  # per task, of a subset that chooses a checkpoint or a setting
 
 
 def response_turns(dialogue: Dialogue, task: Task, turns: str) -> list[int]:
@@ -133,7 +141,7 @@ class Examples:
         return self.dialogue_of(row).text(self.task_of(row).response, self.turn[row])
 
     def labels(self, row: int) -> dict[str, int | None]:
-        """Of the response, by kind."""
+        """Return the response's labels by kind."""
         dialogue = self.dialogue_of(row)
         turn = self.turn[row] - dialogue.grounded
         act, emotion = (labels[turn] if labels else None for labels in (dialogue.acts, dialogue.emotions))
@@ -162,3 +170,121 @@ def cut_splits(splits: Mapping[str, Sequence[Dialogue]], settings: DataSettings)
     if settings.test_examples is not None:
         examples["test"] = examples["test"].sampled(settings.test_examples)
     return examples
+
+
+@dataclass(frozen=True)
+class TrainingLabels:
+    """The labels that a model has trained on, so that it is given no others."""
+
+    always_unknown: list[str] = field(default_factory=list)  # kinds of label
+    # For each kind that was never unknown, the commonest label, which takes an unknown one's place.
+    stand_ins: dict[str, int] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, train: Examples, settings: DataSettings) -> "TrainingLabels":
+        if not settings.labels:
+            return cls()
+        rows = [row for row, number in enumerate(train.dialogue) if not train.dialogues[number].added]
+        counts = Counter(pair for row in rows for pair in train.labels(row).items())
+        always_unknown, stand_ins = [], {}
+        for kind, names in LABELS.items():
+            if settings.label_dropout == 1 or counts[kind, None] == len(rows):
+                always_unknown.append(kind)
+            elif settings.label_dropout == 0 and counts[kind, None] < _LEAST_UNKNOWN_SHARE * len(rows):
+                by_label = [counts[kind, label] for label in range(len(names))]
+                stand_ins[kind] = by_label.index(max(by_label))
+        return cls(always_unknown, stand_ins)
+
+    def filled(self, dialogue: Dialogue) -> Dialogue:
+        changes: dict[str, Any] = {
+            _FIELDS[kind]: label if kind == "topic" else (label,) * len(dialogue)
+            for kind, label in self.stand_ins.items()
+            if getattr(dialogue, _FIELDS[kind]) is None
+        }
+        return replace(dialogue, **changes) if changes else dialogue
+
+
+def without_labels(dialogue: Dialogue, kinds: Collection[str]) -> Dialogue:
+    changes: dict[str, Any] = {
+        _FIELDS[kind]: None for kind in kinds if getattr(dialogue, _FIELDS[kind]) is not None
+    }
+    return replace(dialogue, **changes) if changes else dialogue
+
+
+class DividedCorpus:
+    """The examples of each split of an audited corpus, with their subsets and labels."""
+
+    def __init__(self, corpus: AuditedCorpus, settings: DataSettings) -> None:
+        self.corpus, self.settings = corpus, settings
+        self.examples = cut_splits(corpus.splits, settings)
+
+    def in_subset(self, split: str, subset: str) -> np.ndarray:
+        """Return whether each example of the split is in the subset."""
+        return self.corpus.in_subset(split, subset)[self.examples[split].dialogue]
+
+    @cached_property
+    def training_labels(self) -> TrainingLabels:
+        return TrainingLabels.of(self.examples["train"], self.settings)
+
+    def told_labels(self, split: str) -> list[str]:
+        """The kinds of a response's true labels that the model is told."""
+        if not self.settings.labels or (split == "test" and not self.settings.test_labels):
+            return []
+        return [kind for kind in LABELS if kind not in self.training_labels.always_unknown]
+
+    def model_input(self, split: str) -> Examples:
+        """The examples with the labels that the model is told, and with stand-ins where it needs them."""
+        examples, hidden = self.examples[split], LABELS.keys() - self.told_labels(split)
+        if not self.settings.labels:
+            return examples
+        told = (without_labels(dialogue, hidden) for dialogue in examples.dialogues)
+        filled = self.training_labels.filled
+        return replace(
+            examples, dialogues=[filled(one) if one.added or split != "train" else one for one in told]
+        )
+
+    def described(self, split: str, rows: Iterable[int] | None = None) -> Iterator[dict[str, Any]]:
+        """The examples, or those in `rows`, with the keys of a prediction but for the reply."""
+        examples, leaked, novel = (
+            self.examples[split],
+            self.in_subset(split, "leaked"),
+            self.in_subset(split, "novel"),
+        )
+        others = self.corpus.references if split == "test" else {}
+        return (
+            {
+                "id": examples.id(row),
+                "task": str(examples.task_of(row)),
+                "context": list(examples.past(row)),
+                "reference": examples.response(row),
+                "leaked": bool(leaked[row]),
+                "novel": bool(novel[row]),
+                "other_references": others.get(str(examples.task_of(row)), {}).get(examples.id(row), []),
+                "messages": examples.messages(row),
+                "group": examples.dialogue_of(row).group,
+            }
+            for row in (range(len(examples)) if rows is None else rows)
+        )
+
+    def can_choose_on(self, subset: str) -> bool:
+        """Whether each task has enough such validation examples. A wider subset would reward copying."""
+        flags, by_task = self.in_subset("valid", subset), self.examples["valid"].rows_by_task().values()
+        return all(flags[rows].sum() >= min(FEWEST_EXAMPLES, len(rows)) for rows in by_task)
+
+    def sample(self, split: str, per_task: int | None, subset: str = "all") -> np.ndarray:
+        """At most `per_task` examples of each task's subset: the same in every run."""
+        random, allowed = np.random.default_rng(0), self.in_subset(split, subset)
+        by_task = [rows[allowed[rows]] for rows in self.examples[split].rows_by_task().values()]
+        return np.sort(np.concatenate([random.permutation(rows)[:per_task] for rows in by_task]))
+
+    def training_text(self) -> dict[str, set[str]]:
+        """By language, the responses, ancestors' included, or the last contexts of one that has none."""
+        train = self.examples["train"]
+        text = train.responses_by_language()
+        for task, rows in train.rows_by_task().items():
+            if task.context not in text:
+                text[task.context] = {last for row in rows for last in train.utterances(row)[-1:]}
+        for dialogue in self.corpus.earlier or ():
+            for language in text.keys() & dialogue.utterances.keys():
+                text[language].update(dialogue.utterances[language][1:])
+        return text

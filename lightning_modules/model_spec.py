@@ -1,4 +1,4 @@
-"""All that it takes to build a method again. Each checkpoint holds one, as plain values."""
+"""The model spec, from which a method is built, and built again when its checkpoint is opened."""
 
 import sys
 from collections.abc import Mapping
@@ -11,6 +11,7 @@ from pydantic import TypeAdapter
 from datamodules.tokens.tokenizer import DialogueTokenizer, TokenLayout
 from evaluation.metric import Metric
 from evaluation.scores.catalogue import METRICS
+from lightning_modules.backbones.backbone import StockBackbone
 from lightning_modules.backbones.lora import add_adapters
 from lightning_modules.backbones.rebuilding import (
     as_backbone,
@@ -19,15 +20,15 @@ from lightning_modules.backbones.rebuilding import (
     model_config,
     weight_ties,
 )
-from lightning_modules.backbones.stock import StockBackbone
 from lightning_modules.settings import DecodeSettings, LoraSettings, OptimSettings
 from retort_core.errors import UserError
-from retort_core.moved_classes import with_current_names
 from retort_core.plugins import full_name, is_built_in, options_schema
 
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """A method's class and settings. A checkpoint holds them as plain values, under the key `blueprint`."""
+
     method: type
     optim: OptimSettings
     options: Any = None
@@ -41,13 +42,13 @@ class ModelSpec:
     backbone: dict[str, Any] | None = None
 
     def build(self, backbone: StockBackbone) -> Any:
-        blueprint = self.starting_from(backbone)
+        spec = self.starting_from(backbone)
         if self.lora.enabled:
             added_tokens = range(backbone.layout.first_new_id, len(backbone.tokenizer))
             add_adapters(backbone.model, self.lora, added_tokens, backbone.layout.template_tokens or ())
         options = {} if self.options is None else {"options": self.options}
         method = self.method(backbone, self.optim, **options)
-        method.blueprint = blueprint
+        method.spec = spec
         return method
 
     def starting_from(self, backbone: StockBackbone) -> "ModelSpec":
@@ -55,7 +56,7 @@ class ModelSpec:
         return replace(self, tokenizer=backbone.tokenizer, backbone=description)
 
     def rebuild(self) -> Any:
-        """With random weights, for a checkpoint's to replace."""
+        """Build the method with random weights, for a checkpoint's weights to replace."""
         assert self.tokenizer is not None and self.backbone is not None
         model = blank_model(model_config(self.backbone["config"]), self.backbone["ties"])
         return self.build(as_backbone(model, self.tokenizer))
@@ -91,8 +92,8 @@ class ModelSpec:
 
 
 def saved_class(saved: Mapping[str, Any], asked: type) -> type:
-    """The saved class if it is a kind of `asked`, and else `asked`. No outside code is imported."""
-    module, _, name = with_current_names(saved["method"]).rpartition(".")
+    """Return the saved class if it subclasses `asked`, and else `asked`. No outside code is imported."""
+    module, _, name = saved["method"].rpartition(".")
     found = getattr(import_module(module) if is_built_in(module) else sys.modules.get(module), name, None)
     if isinstance(found, type) and issubclass(found, asked):
         return found

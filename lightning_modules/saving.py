@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from datamodules.batch import Batch, Padded
 from datamodules.tokens.tokenizer import DialogueTokenizer
-from lightning_modules.backbones.backbone import Backbone
+from lightning_modules.backbones.backbone import Backbone, StockBackbone
 from lightning_modules.backbones.causal import Causal
 from lightning_modules.backbones.encoder_decoder import EncoderDecoder
 from lightning_modules.backbones.lora import (
@@ -36,7 +36,6 @@ from lightning_modules.backbones.rebuilding import (
     model_with_weights,
     weightless_model,
 )
-from lightning_modules.backbones.stock import StockBackbone
 from lightning_modules.inference.generator import Generator
 from lightning_modules.inference.seeding import seeded
 from lightning_modules.model_spec import ModelSpec, saved_class
@@ -49,12 +48,12 @@ _SHORT_REPLY = DecodeSettings(min_tokens=3, max_tokens=3)
 
 def generator_checkpoint(method: Any, probe: Batch, step: int) -> dict[str, Any]:
     """`probe` is any small batch, on which the generator is compared with its stock copy."""
-    generator, blueprint = method.configure_generator(), method.blueprint
+    generator, spec = method.configure_generator(), method.spec
     if not is_stock(generator, move_data_to_device(probe, method.device)):
-        return {"state_dict": method.state_dict(), "step": step, "blueprint": blueprint.saved()}
+        return {"state_dict": method.state_dict(), "step": step, "blueprint": spec.saved()}
     checkpoint = plain_checkpoint(generator)
     stock = _stock_backbone(checkpoint, generator.tokenizer)
-    described = replace(blueprint, lora=LoraSettings()).starting_from(stock).saved()
+    described = replace(spec, lora=LoraSettings()).starting_from(stock).saved()
     return checkpoint | {"step": step, "blueprint": described}
 
 
@@ -116,7 +115,7 @@ def reopening_fault(method: Any, probe: Batch) -> str | None:
     except (pickle.PickleError, AttributeError, TypeError):
         return "Its state_dict holds more than tensors and plain values."
     try:
-        copy = ModelSpec.restored(method.blueprint.saved(), type(method)).rebuild()
+        copy = ModelSpec.restored(method.spec.saved(), type(method)).rebuild()
         load_weights(copy, weights, "Its constructor alone does not make all of its weights.")
         probe = move_data_to_device(probe, method.device)
         expected = _figures(method.configure_generator(), probe)

@@ -13,12 +13,10 @@ from torch import Tensor
 from torch.nn.functional import nll_loss
 
 from datamodules.batch import Batch, Step
-from datamodules.datamodule import DialogueData
-from datamodules.loaders import BatchSpec
+from datamodules.datamodule import BatchSpec, DialogueData
 from datamodules.settings import DataSettings, Views
 from evaluation.predictions import Prediction
-from lightning_modules.backbones.backbone import Backbone, Shape
-from lightning_modules.backbones.stock import StockBackbone
+from lightning_modules.backbones.backbone import Backbone, Shape, StockBackbone
 from lightning_modules.callbacks.averaging import ValidatesFirst
 from lightning_modules.callbacks.curves import TrainingCurves
 from lightning_modules.callbacks.scores import (
@@ -71,7 +69,7 @@ class Seq2Seq(LightningModule):
     def __init__(self, backbone: Backbone, optim: OptimSettings) -> None:
         super().__init__()
         self.backbone, self.optim = backbone, optim
-        self.blueprint = ModelSpec(type(self), optim, tokenizer=backbone.tokenizer)
+        self.spec = ModelSpec(type(self), optim, tokenizer=backbone.tokenizer)
         self._figures: dict[str, Tensor] = {}
         self._set_aside: SetAside | None = None
         self._optim_changes: Mapping[str, Any] = {}
@@ -170,7 +168,7 @@ class Seq2Seq(LightningModule):
         Returns:
             (rows,), integers that are new in each epoch of training.
         """
-        return child_seeds(batch.rows, self.blueprint.seed, 1 + self.current_epoch * self.training)
+        return child_seeds(batch.rows, self.spec.seed, 1 + self.current_epoch * self.training)
 
     def observe(self, name: str, share: Tensor) -> None:
         """Log a figure beside the loss terms.
@@ -199,7 +197,7 @@ class Seq2Seq(LightningModule):
     def training_step(self, step: Step, _: int) -> dict[str, Any]:
         trainer = self.trainer
         # Dropout depends on the step alone, so a resumed run needs no generator state.
-        seed_torch(self.blueprint.seed, total_batch_index(trainer), trainer.global_rank, self._phase_number)
+        seed_torch(self.spec.seed, total_batch_index(trainer), trainer.global_rank, self._phase_number)
         self._figures = {}
         # A step's number of passes follows its examples' lengths, which Lightning cannot accumulate. It gets
         # the last pass's loss, and only that backward pass is synchronised. DDP averages over the devices.
@@ -232,7 +230,7 @@ class Seq2Seq(LightningModule):
         gradient_clip_algorithm: str | None = None,
     ) -> None:
         """The Trainer's own limit, if it has one, goes before the setting."""
-        limit = self.blueprint.gradient_clip_val if gradient_clip_val is None else gradient_clip_val
+        limit = self.spec.gradient_clip_val if gradient_clip_val is None else gradient_clip_val
         by_value = gradient_clip_algorithm == "value"
         norm = torch.nn.utils.clip_grad_norm_(self.parameters(), math.inf if by_value else limit or math.inf)
         if by_value and limit:
@@ -252,7 +250,7 @@ class Seq2Seq(LightningModule):
     def validation_step(self, batch: Batch, _: int) -> dict[str, Tensor]:
         if not self._validates_by_loss:
             return {"nll": -self.responder().score(batch)}
-        with seeded(self.device, self.blueprint.seed, batch.number):
+        with seeded(self.device, self.spec.seed, batch.number):
             return {"loss": torch.stack(list(self.loss_terms(batch).values())).sum()}
 
     def test_step(self, batch: Batch, _: int) -> dict[str, list[str]]:
@@ -270,14 +268,14 @@ class Seq2Seq(LightningModule):
 
     def configure_callbacks(self) -> list[Callback]:
         """Retort's part of the loop is in callbacks, which leaves the module's own hooks to a method."""
-        early, metrics = self.training_phase if self._validates_by_loss else None, self.blueprint.metrics
+        early, metrics = self.training_phase if self._validates_by_loss else None, self.spec.metrics
         validation = ValidationLoss(early) if early else ValidationScores(self.responder, metrics)
         training = [Schedule(self.phase_optim), TrainingCurves(early)]
         return [*training, validation, ValidatesFirst(validation), TestScores(metrics)]
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if self.blueprint.backbone is not None:
-            checkpoint["blueprint"] = self.blueprint.saved()
+        if self.spec.backbone is not None:
+            checkpoint["blueprint"] = self.spec.saved()
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -304,12 +302,13 @@ class Seq2Seq(LightningModule):
     # What the DataModule and the callbacks ask.
 
     def responder(self) -> Responder:
-        """It leaves the generator in eval mode."""
-        blueprint = self.blueprint
-        assert blueprint.tokenizer is not None
-        return Responder(self.configure_generator(), blueprint.tokenizer, blueprint.decode, blueprint.seed)
+        """Wrap the generator for decoding, which leaves it in eval mode."""
+        spec = self.spec
+        assert spec.tokenizer is not None
+        return Responder(self.configure_generator(), spec.tokenizer, spec.decode, spec.seed)
 
-    def data_needs(self) -> BatchSpec:
+    def batch_spec(self) -> BatchSpec:
+        """Tell the DataModule which views the batches must hold, and how large a pass may be."""
         trainer = attached_trainer(self)
         device = trainer.strategy.root_device if trainer else self.device
         if trainer and trainer.state.fn not in (None, "fit"):
@@ -318,9 +317,11 @@ class Seq2Seq(LightningModule):
             costs = training_costs(device, self.backbone, self, self.memory_factor)
         return BatchSpec(self.views, costs, self._validates_by_loss, device)
 
+    data_needs, blueprint = batch_spec, property(lambda self: self.spec)  # until their callers are renamed
+
     @property
     def phase_optim(self) -> OptimSettings:
-        return replace(self.optim, **self._optim_changes)
+        return replace(self.optim, **self._optim_changes) if self._optim_changes else self.optim
 
     @property
     def _phase_number(self) -> int:

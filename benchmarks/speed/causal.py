@@ -24,6 +24,8 @@ from transformers import (
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from datamodules.batch import Batch, Direction
+from retort.config.typed import typed_config
+from retort.experiment import make_method
 from retort.messages import quiet_libraries
 from retort.pipeline.trainers import make_trainer
 from retort_core.onednn import keep_packed_weights
@@ -45,8 +47,8 @@ SETTINGS = [
 
 
 def retort_training(count: int) -> Figures:
-    experiment, data = prepared(SETTINGS)
-    method, settings, ends = experiment.method(data), experiment.config.trainer, []
+    values, data = prepared(SETTINGS)
+    method, settings, ends = make_method(values, data), typed_config(values).trainer, []
 
     class Clock(Callback):
         def on_train_batch_end(self, *_: Any, **__: Any) -> None:
@@ -54,7 +56,7 @@ def retort_training(count: int) -> Figures:
 
     quiet_libraries()
     settings.precision, settings.enable_progress_bar = "32-true", False
-    data.needs = method.to(DEVICE).data_needs()
+    data.default_spec = method.to(DEVICE).batch_spec()
     epoch = list(data.train_dataloader())
     costs = [
         sum(own.forward.packed.ids.numel() for own in step.batches if own.forward.packed) for step in epoch
@@ -123,10 +125,10 @@ def _padded_on_the_left(direction: Direction) -> tuple[Tensor, Tensor]:
 
 def compare_decoding(examples: int, settings: Sequence[str] = SETTINGS) -> Figures:
     """Greedy replies of the untouched model to the first test examples. `generate` takes them by length."""
-    experiment, data = prepared([*settings, "trainer.max_steps=0"])
-    backbone: Any = experiment.method(data).backbone.to(DEVICE).eval()
-    stock = AutoModelForCausalLM.from_pretrained(str(experiment.config.model.pretrained)).to(DEVICE)
-    decode, split, end = experiment.config.decode, data.encoded("test"), backbone.layout.eos
+    values, data = prepared([*settings, "trainer.max_steps=0"])
+    backbone: Any = make_method(values, data).backbone.to(DEVICE).eval()
+    stock = AutoModelForCausalLM.from_pretrained(str(typed_config(values).model.pretrained)).to(DEVICE)
+    decode, split, end = typed_config(values).decode, data.encoded("test"), backbone.layout.eos
     rows = np.arange(min(examples, len(split.examples)))
     keep_packed_weights(backbone)  # as a run does after fit
 
@@ -155,12 +157,12 @@ def compare_decoding(examples: int, settings: Sequence[str] = SETTINGS) -> Figur
 @torch.no_grad()
 def compare_candidates(batches: int) -> Figures:
     """Both sides have the untouched model, and the same batches of 8 test contexts of like length."""
-    experiment, data = prepared([*SETTINGS, "trainer.max_steps=0"])
-    backbone: Any = experiment.method(data).backbone.to(DEVICE).eval()
+    values, data = prepared([*SETTINGS, "trainer.max_steps=0"])
+    backbone: Any = make_method(values, data).backbone.to(DEVICE).eval()
     keep_packed_weights(backbone)
     stock = AutoModelForCausalLM.from_pretrained(MODEL).to(DEVICE)
     decode, split, end = (
-        replace(experiment.config.decode, top_k=20),
+        replace(typed_config(values).decode, top_k=20),
         data.encoded("test"),
         backbone.layout.eos,
     )

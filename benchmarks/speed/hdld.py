@@ -6,14 +6,16 @@ import numpy as np
 import torch
 
 from lightning_modules.methods.hdld.module import HdldOptions
+from retort.config.typed import typed_config
+from retort.experiment import make_method
 from speed.inputs import ROOT, prepared
 from speed.measuring import DEVICE, Figures, clock
 from speed.training import fit_steps, schedule, speed_of
 
 
 def compare_hdld(settings: list[str], count: int) -> Figures:
-    experiment, data = prepared(settings)
-    config, method = experiment.config, experiment.method(data)
+    values, data = prepared(settings)
+    config, method = typed_config(values), make_method(values, data)
     ours = fit_steps(config, method, data, 2 * count, with_largest=False)
 
     reference_terms = runpy.run_path(str(ROOT / "tests/lightning_modules/hdld_reference.py"))[

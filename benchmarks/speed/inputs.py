@@ -14,7 +14,8 @@ from transformers import MBartConfig, MBartForConditionalGeneration, MBartTokeni
 from datamodules.datamodule import DialogueData
 from retort.config.composition import compose_config
 from retort.config.overrides import parse_overrides
-from retort.experiment import Experiment
+from retort.config.values import Values
+from retort.experiment import make_data
 from retort.run.folder import RunFolder
 from retort_core.files import atomic_path
 
@@ -38,11 +39,11 @@ def corpus_root(name: str) -> list[str]:
     return [f"data.root={folder}"] if folder.is_dir() else []
 
 
-def prepared(settings: list[str]) -> tuple[Experiment, DialogueData]:
-    experiment = Experiment(compose_config(parse_overrides(settings)))
-    data = experiment.data()
+def prepared(settings: list[str]) -> tuple[Values, DialogueData]:
+    values = compose_config(parse_overrides(settings))
+    data = make_data(values)
     data.setup()
-    return experiment, data
+    return values, data
 
 
 def random_mbart_large(work: Path) -> Path:

@@ -23,6 +23,8 @@ from conf.schema import Config
 from datamodules.batch import Step
 from datamodules.datamodule import DialogueData
 from lightning_modules.seq2seq import Seq2Seq
+from retort.config.typed import typed_config
+from retort.experiment import make_method
 from retort.messages import quiet_libraries
 from retort.pipeline.trainers import make_trainer
 from speed.inputs import prepared
@@ -53,7 +55,7 @@ def fit_steps(config: Config, method: Seq2Seq, data: DialogueData, count: int, w
 
     quiet_libraries()
     config.trainer.precision, config.trainer.enable_progress_bar = "32-true", False
-    data.needs = method.to(DEVICE).data_needs()
+    data.default_spec = method.to(DEVICE).batch_spec()
     trainer = make_trainer(config.trainer, "", [Clock()], max_epochs=1, limit_val_batches=0)
     loader = data.train_dataloader()
     epoch, lengths = (
@@ -72,14 +74,14 @@ def _size(step: Step) -> int:
 
 
 def retort_training(settings: list[str], count: int, with_largest: bool) -> Figures:
-    experiment, data = prepared([*SETTINGS, *settings])
-    figures = fit_steps(experiment.config, experiment.method(data), data, count, with_largest)
+    values, data = prepared([*SETTINGS, *settings])
+    figures = fit_steps(typed_config(values), make_method(values, data), data, count, with_largest)
     return figures | {"peak_gb": peak_gb(), "vocabulary": len(data.tokenizer)}
 
 
 def stock_training(settings: list[str], count: int, with_largest: bool, grouped: bool) -> Figures:
     """The batches are those of the Trainer's own samplers, over the whole training split."""
-    experiment, data = prepared([*SETTINGS, *settings])
+    values, data = prepared([*SETTINGS, *settings])
     split, code = data.encoded("train"), data.tokenizer.layout.language_tags["en"]
     lengths, random = split.lengths(), torch.Generator().manual_seed(0)
     if grouped:
@@ -98,7 +100,7 @@ def stock_training(settings: list[str], count: int, with_largest: bool, grouped:
         def on_step_end(self, *_: Any, **__: Any) -> None:
             ends.append(clock())
 
-    pretrained = str(experiment.config.model.pretrained)
+    pretrained = str(typed_config(values).model.pretrained)
     model = AutoModelForSeq2SeqLM.from_pretrained(pretrained)
     with TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
         arguments = Seq2SeqTrainingArguments(

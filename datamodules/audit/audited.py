@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from datamodules.audit.other_sources import copies_of
+from datamodules.audit.copies import copies_of
 from datamodules.audit.overlap import Overlap, deduplicate, find_overlaps
 from datamodules.audit.paraphrases import PARAPHRASE_COSINE, Likeness, find_paraphrases, without_paraphrases
 from datamodules.audit.terms import audit_language, read_in
@@ -23,6 +23,7 @@ from retort_core.files import atomic_path
 
 HELD_OUT = ("valid", "test")
 AUDIT_REVISION = 3  # goes up when the audit flags other dialogues, which outdates every stored flag
+_GROUNDING_FIRST = "has_persona"  # the key that marks a stored line whose first text is its grounding
 # A corpus with this note has no novel dialogues, and passes the note on to the runs that descend from it.
 LOST = "An ancestor run was trained on other data, which is gone, so no dialogue is called novel."
 
@@ -260,9 +261,9 @@ def _lines(dialogues: Sequence[Dialogue], left_out: Sequence[str] = ()) -> Itera
 
 
 def _with_grounding_first(dialogue: Dialogue, known: dict[str, Any]) -> dict[str, Any]:
-    """A stored line counts its texts as the examples' ids do."""
+    """Store the grounding as the first text, as the examples' ids count it. Corpus hashes cover this form."""
     line = {name: value for name, value in known.items() if name != "grounding"}
-    line["has_persona"] = True
+    line[_GROUNDING_FIRST] = True
     line["utterances"] = {language: dialogue.texts(language) for language in dialogue.utterances}
     for name, first in (("acts", 0), ("emotions", 0), ("roles", "system")):
         if name in line:
@@ -278,4 +279,13 @@ def _dialogue(line: bytes) -> Dialogue:
     for name, value in values.items():
         if isinstance(value, list):
             values[name] = tuple(value)
-    return Dialogue(utterances, **values)
+    if not values.pop(_GROUNDING_FIRST, False):
+        return Dialogue(utterances, **values)
+    groundings = {language: texts[0] for language, texts in utterances.items()}
+    distinct = set(groundings.values())
+    values["grounding"] = distinct.pop() if len(distinct) == 1 else groundings
+    for name in values.keys() & {"acts", "emotions", "roles"}:
+        values[name] = values[name][1:]
+    if "response_turns" in values:
+        values["response_turns"] = tuple(turn - 1 for turn in values["response_turns"] if turn)
+    return Dialogue({language: texts[1:] for language, texts in utterances.items()}, **values)

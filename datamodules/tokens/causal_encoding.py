@@ -1,15 +1,235 @@
-"""The choice of a split's encoding: for an encoder-decoder, or for one of the two kinds of causal model."""
+"""Examples for a causal model, which reads the past and writes the response in one sequence."""
 
-from datamodules.examples import Examples
-from datamodules.settings import DataSettings
-from datamodules.tokens.encoding import EncodedSplit
-from datamodules.tokens.separated_split import SeparatedSplit
-from datamodules.tokens.template_split import TemplateSplit
-from datamodules.tokens.tokenizer import DialogueTokenizer
+from abc import ABC, abstractmethod
+from collections import deque
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from datamodules.batch import Direction, Packed, Padded
+from datamodules.batching import holders
+from datamodules.examples import Examples, chat_roles
+from datamodules.settings import DataSettings, Views
+from datamodules.tokens.chat_template import Message, Prompt
+from datamodules.tokens.encoding import EncodedSplit, Sequences
+from datamodules.tokens.tokenizer import DialogueTokenizer, clipped
+from retort_core.errors import UserError
+
+_ROLES = ("assistant", "user")  # by the distance from the response
+_PROMPTS_PER_CALL = 256
+_SHRINKING = 0.9
+_SPEAKERS = 8  # each has a prompt of their own, so this many of a dialogue's are searched
 
 
 def encode_split(examples: Examples, tokenizer: DialogueTokenizer, settings: DataSettings) -> EncodedSplit:
-    """In the form that the tokenizer's model reads."""
+    """Encode examples for the tokenizer's model: an encoder-decoder, or either kind of causal model."""
     layout = tokenizer.layout
     kind = TemplateSplit if layout.chat_template else SeparatedSplit if layout.separators else EncodedSplit
     return kind(examples, tokenizer, settings)
+
+
+class CausalSplit(EncodedSplit, ABC):
+    """The source is the prompt up to its last token. That token, the labels and the tag are the prefix."""
+
+    @abstractmethod
+    def _prompt(self, row: int, first: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the prompt's ids, and the number of each id's utterance or -1."""
+
+    @abstractmethod
+    def _sharing_keys(self, rows: np.ndarray, first: np.ndarray) -> list[np.ndarray]:
+        """Where all are equal, the longest example's prompt holds the others' prompts and responses."""
+
+    def _shared(self, rows: np.ndarray, first: np.ndarray) -> np.ndarray:
+        """For each example, the number of the sequence that serves it."""
+        if self.labelled or self.layout.language_tags:
+            return np.arange(len(rows))
+        keys = np.stack(self._sharing_keys(rows, first), axis=1)
+        return np.unique(keys, axis=0, return_inverse=True)[1].reshape(-1)
+
+    def sequences(self, rows: np.ndarray, *, training: bool = False) -> Sequences:
+        numbers = self._shared(rows, self.ratio_first if training else self.first)
+        examples, starts = rows[np.argsort(numbers, kind="stable")], np.cumsum([0, *np.bincount(numbers)])
+        sources, responses = self.lengths(training=training)[examples, :2].T
+        lengths = [
+            np.maximum.reduceat(sources + responses, starts[:-1]),
+            np.add.reduceat(responses, starts[:-1]),
+        ]
+        return Sequences(np.stack(lengths, axis=1), examples, starts)
+
+    def _forward(self, rows: np.ndarray, first: np.ndarray, heads: list[np.ndarray]) -> Direction:
+        sources, turns, prefixes, targets = [], [], [], []
+        for row, labels in zip(rows, heads, strict=True):
+            (prompt, numbers), language = self._prompt(row, first), self.examples.task_of(row).response
+            sources.append(prompt[:-1])
+            turns.append(numbers[:-1])
+            prefixes.append(np.concatenate([prompt[-1:], labels, self._tag(language)]))
+            targets.append(self._target(language, self.response[row]))
+        source, target = Padded.of(sources, self.layout.pad), Padded.of(targets, self.layout.pad)
+        source.turns = Padded.of(turns, -1).ids
+        nearest = source.turns == torch.tensor([numbers.max(initial=0) for numbers in turns])[:, None]
+        prefix = torch.from_numpy(np.stack(prefixes).astype(np.int64))
+        direction = Direction(source, nearest, prefix, target, 1 / int(target.mask.sum()))
+        sequences = [
+            np.concatenate([*before, ids[:-1]])
+            for *before, ids in zip(sources, prefixes, targets, strict=True)
+        ]
+        numbers = self._shared(rows, first)
+        direction.packed = Packed.of(sequences, list(map(len, targets)), numbers, self.layout.pad)
+        return direction
+
+    def source_groups(self, rows: np.ndarray) -> np.ndarray:
+        return holders([self._prompt(row, self.first)[0][:-1] for row in rows])
+
+
+class SeparatedSplit(CausalSplit):
+    """Prompts for a model without a chat template. The layout's separators stand between utterances."""
+
+    def __init__(self, examples: Examples, tokenizer: DialogueTokenizer, settings: DataSettings) -> None:
+        separators = tokenizer.layout.separators or {}
+        self.separators = {key: np.array(ids, np.int32) for key, ids in separators.items()}
+        super().__init__(examples, tokenizer, settings)
+
+    def _frames(self) -> tuple[int, int]:
+        def longest(before: str) -> int:
+            return max(len(ids) for key, ids in self.separators.items() if key.startswith(before))
+
+        controls, _ = super()._frames()
+        return controls + longest("start") + longest("system"), max(map(longest, _ROLES)) - 1
+
+    def _sharing_keys(self, rows: np.ndarray, first: np.ndarray) -> list[np.ndarray]:
+        separators, tasks = self.layout.separators or {}, self.examples.task[rows]
+        pairs = [
+            ("user>assistant", "assistant>user"),
+            *((f"{before}>user", f"{before}>assistant") for before in ("start", "system")),
+        ]
+        has_roles = any(separators[one] != separators[other] for one, other in pairs)
+        translates = np.array([task.context != task.response for task in self.examples.tasks])[tasks]
+        sides = self.response[rows] % 2 * has_roles
+        return [tasks, first[rows], sides, translates * rows, self.pinned[rows]]
+
+    def _prompt(self, row: int, first: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        past, cut = self.text[self.examples.task_of(row).context], self.response[row]
+        said = [("system", self._grounding(row))] if self.pinned[row] else []
+        for turn in range(first[row], cut):
+            is_grounding = self.grounded[row] and turn == self.opening[row]
+            said.append(("system" if is_grounding else _ROLES[(cut - turn) % 2], past.span(turn, turn + 1)))
+        parts, before = [], "start"
+        for role, tokens in said:
+            parts += [self.separators[f"{before}>{role}"], tokens[:-1]]
+            before = role
+        parts.append(self.separators[f"{before}>assistant"])
+        numbers = [place // 2 if place % 2 else -1 for place in range(len(parts))]
+        return np.concatenate(parts), np.repeat(numbers, list(map(len, parts)))
+
+
+class _Prompts(NamedTuple):
+    """Each example's prompt is the start of a stored one."""
+
+    stored: list[tuple[np.ndarray, np.ndarray]]  # ids, and the number of each one's message or -1
+    numbers: np.ndarray  # for each example, which of them
+    lengths: np.ndarray
+
+
+class TemplateSplit(CausalSplit):
+    """Prompts from a chat template. Examples share a pass only where their ids agree."""
+
+    def __init__(self, examples: Examples, tokenizer: DialogueTokenizer, settings: DataSettings) -> None:
+        self.tokenizer, self.template = tokenizer, tokenizer.template
+        super().__init__(examples, tokenizer, settings)
+        self._contents: dict[tuple[str, int, int], str] = {}
+        self._prompts = self._ratio_prompts = self._encoded(self.first)
+
+    def _frames(self) -> tuple[int, int]:
+        self._controls, _ = super()._frames()
+        whole, each = self.template.frames()
+        return self._controls + whole, each - 1  # an utterance's length counts an EOS
+
+    def viewed(self, views: Views) -> EncodedSplit:
+        split = super().viewed(views)
+        assert isinstance(split, TemplateSplit)
+        split._ratio_prompts = (
+            self._prompts if views.length_ratio is None else self._encoded(split.ratio_first)
+        )
+        return split
+
+    def lengths(self, *, training: bool = False) -> np.ndarray:
+        lengths = super().lengths(training=training)
+        lengths[:, 0] = (self._ratio_prompts if training else self._prompts).lengths + self._controls
+        return lengths
+
+    def _prompts_from(self, first: np.ndarray) -> _Prompts:
+        return self._prompts if first is self.first else self._ratio_prompts
+
+    def _sharing_keys(self, rows: np.ndarray, first: np.ndarray) -> list[np.ndarray]:
+        return [self._prompts_from(first).numbers[rows]]
+
+    def _prompt(self, row: int, first: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        prompts = self._prompts_from(first)
+        ids, turns = prompts.stored[prompts.numbers[row]]
+        return ids[: prompts.lengths[row]], turns[: prompts.lengths[row]].astype(np.int64)
+
+    def _encoded(self, first: np.ndarray) -> _Prompts:
+        """The latest examples come first, and an earlier one shares a stored prompt if that holds it."""
+        count = len(self.examples)
+        prompts = _Prompts([], np.zeros(count, np.int64), np.zeros(count, np.int32))
+        latest, group = deque[int](maxlen=_SPEAKERS), None
+        for end in range(count, 0, -_PROMPTS_PER_CALL):
+            rows = range(end - 1, max(end - _PROMPTS_PER_CALL, 0) - 1, -1)
+            self._contents.clear()
+            chats = [self._messages(row, first[row]) for row in rows]
+            for row, prompt in zip(rows, self.template.prompts(chats), strict=True):
+                fitting = self._fitting(prompt, row, first)
+                ids = np.array(fitting.encoding.ids, np.int32)
+                read = np.append(
+                    ids, self._target(self.examples.task_of(row).response, self.response[row])[:-1]
+                )
+                if group != (group := (self.examples.task[row], self.opening[row])):
+                    latest.clear()
+                holders = (n for n in latest if np.array_equal(prompts.stored[n][0][: len(read)], read))
+                if (number := next(holders, None)) is None:
+                    number = len(prompts.stored)
+                    prompts.stored.append((ids, self.template.turns(fitting)))
+                    latest.appendleft(number)
+                prompts.numbers[row], prompts.lengths[row] = number, len(ids)
+        return prompts
+
+    def _fitting(self, prompt: Prompt, row: int, first: np.ndarray) -> Prompt:
+        """The frames are estimates. Where they fall short, `first` moves on, and then texts are cut."""
+        share = 1.0
+        while len(prompt.encoding) + self._controls > self.limits.source:
+            if first[row] < self.response[row] - 1:
+                first[row] += 1
+            elif (share := share * _SHRINKING) * self.limits.utterance < 1:
+                raise UserError(f"data.source_tokens={self.limits.source} cannot hold this model's prompt.")
+            (prompt,) = self.template.prompts([self._messages(row, first[row], share)])
+        return prompt
+
+    def _messages(self, row: int, first: int, share: float = 1.0) -> list[Message]:
+        """Return the example's messages, each cut to this `share` of its tokens."""
+        dialogue, language = self.examples.dialogue_of(row), self.examples.task_of(row).context
+        opening, turn, starts = (
+            int(self.opening[row]),
+            int(self.examples.turn[row]),
+            self.text[language].starts,
+        )
+        places = range(first - opening, turn)
+        said = [
+            (role, place, starts[opening + place + 1] - starts[opening + place])
+            for role, place in zip(chat_roles(dialogue, turn, places.start), places, strict=True)
+        ]
+        if self.pinned[row]:
+            said.insert(0, ("system", 0, self.pinned[row]))
+        messages = []
+        for role, place, length in said:
+            key = (language, opening + place, max(1, int(length * share)))
+            if key not in self._contents:
+                self._contents[key] = self._content(dialogue.text(language, place), *key)
+            messages.append(Message(role, self._contents[key]))
+        return messages
+
+    def _content(self, text: str, language: str, number: int, length: int) -> str:
+        """The text within `length` tokens, of which one is the end of its turn."""
+        text, encoded = self.tokenizer.prepared(clipped(text, self.limits.utterance)), self.text[language]
+        is_whole = number not in encoded.displaced and length == len(encoded.span(number, number + 1))
+        return text if is_whole else self.tokenizer.start_of(text, length - 1)

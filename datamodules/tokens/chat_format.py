@@ -9,8 +9,13 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from datamodules.tokens.chat_template import THINK_TAGS, around_turns, self_contained, without_controls
-from datamodules.tokens.thinking import with_thinking
+from datamodules.tokens.chat_template import (
+    THINK_TAGS,
+    around_turns,
+    self_contained,
+    with_thinking,
+    without_controls,
+)
 from datamodules.tokens.tokenizer import Controls, DialogueTokenizer, TokenLayout, add_controls
 from datamodules.tokens.trimming import trimmed
 from retort_core.errors import UserError

@@ -16,6 +16,7 @@ from tokenizers import Encoding, Tokenizer
 from retort_core.errors import UserError
 
 THINK_TAGS = ("<think>", "</think>")
+_THOUGHT = "\na\n".join(THINK_TAGS) + "\n\n"
 _MARK = "Xq7Turn"  # stands for a turn's text
 _ESCAPE = "\ud800"  # a lone surrogate, which no text holds
 _DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
@@ -208,3 +209,17 @@ class ChatTemplate:
 
     def _ids(self, texts: list[str]) -> list[list[int]]:
         return [text.ids for text in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+
+
+def with_thinking(template: str, tokenizer: Tokenizer, has_thoughts: bool, will_train: bool) -> str:
+    """Set `enable_thinking` to `has_thoughts` if the template's own default would give wrong results."""
+    told = (
+        f"{{%- set enable_thinking = enable_thinking | default({jinja_value(has_thoughts)}) %}}\n{template}"
+    )
+    if not (will_train or has_thoughts):
+        return told  # or it would spend a reply's tokens on a thought, which would then be scored
+    chat = [Message("user", "?"), Message("assistant", _THOUGHT * has_thoughts + "a")]
+    texts = [render(template, chat, False), render(template, chat[:1]), render(told, chat[:1])]
+    finished, *prompts = (text.ids for text in tokenizer.encode_batch(texts, add_special_tokens=False))
+    plain_leads_there, told_leads_there = (finished[: len(prompt)] == prompt for prompt in prompts)
+    return told if told_leads_there and not plain_leads_there else template

@@ -86,6 +86,8 @@ class EncodedSplit:
 
     def __init__(self, examples: Examples, tokenizer: DialogueTokenizer, settings: DataSettings) -> None:
         self.examples, self.layout, self.views = examples, tokenizer.layout, Views()
+        if settings.rigid_cuts:  # until the setting is migrated
+            self.layout = tokenizer.with_layout(fixed_cuts=True).layout
         self.settings, self.limits = settings, settings.limits(self.layout.limits)
         self.labelled, limits = settings.labels and bool(self.layout.labels), self.limits
         self.text = {
@@ -109,7 +111,7 @@ class EncodedSplit:
             past, future = self.text[task.context].starts, self.text[task.response].starts
             cut, opening = self.response[rows], self.opening[rows]
             pins = self.grounded[rows] & (cut > opening + 1)
-            unused = 0 if settings.rigid_cuts else limits.utterance - (past[cut] - past[cut - 1])
+            unused = 0 if self.layout.fixed_cuts else limits.utterance - (past[cut] - past[cut - 1])
             self.pinned[rows] = pins * np.minimum(past[opening + 1] - past[opening], spare + unused)
             past = past + self.turn_frame * np.arange(len(past))
             oldest = np.searchsorted(past, past[cut] - (room - self.pinned[rows]))
@@ -133,7 +135,7 @@ class EncodedSplit:
         """An utterance to predict. One that was cut gets no EOS, which would teach stopping short."""
         text = self.text[language]
         tokens = text.span(number, number + 1)
-        if number not in text.displaced or self.settings.rigid_cuts:
+        if number not in text.displaced or self.layout.fixed_cuts:
             return tokens
         return np.append(tokens[:-1], text.displaced[number])
 

@@ -49,14 +49,18 @@ class TokenLayout:
     leading_space: bool | None = None  # before each utterance, for `separators`
     # The special tokens that the chat template writes. A base model may never have seen them.
     template_tokens: list[int] | None = None
+    # True ends a cut response with EOS, and cuts the grounding to leave room for the longest utterance.
+    # Only the record of a run that was trained so sets it. It is not saved with the tokenizer.
+    fixed_cuts: bool = False
 
     @property
     def causal(self) -> bool:
         return bool(self.chat_template or self.separators)
 
     def saved(self) -> dict[str, Any]:
-        """Without what is unset, so that a further field leaves the fingerprints of datastores valid."""
+        """Return the fields that are set, so that a new field leaves the fingerprints of datastores valid."""
         values = asdict(self)
+        del values["fixed_cuts"]
         values[_SEPARATORS_KEY] = values.pop("separators")
         return {name: value for name, value in values.items() if value is not None}
 

@@ -12,10 +12,9 @@ from transformers import AutoModelForCausalLM, DynamicCache
 from datamodules.batch import Direction, Packed, Padded
 from datamodules.batching import PassCosts, holders
 from datamodules.tokens.tokenizer import DialogueTokenizer
-from lightning_modules.backbones.backbone import Shape, TokenStates
+from lightning_modules.backbones.backbone import Shape, StockBackbone, TokenStates, cache_argument
 from lightning_modules.backbones.checks import agree, own_logits, trying_out
 from lightning_modules.backbones.roomy_cache import decoding_cache, has_attention, keeps_every_position
-from lightning_modules.backbones.stock import StockBackbone, cache_argument
 from lightning_modules.inference.decoding import Steps
 from retort_core.devices import to_device
 from retort_core.errors import UserError

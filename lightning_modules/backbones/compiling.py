@@ -14,10 +14,6 @@ def compile_layers(module: nn.Module) -> None:
             layer.compile(dynamic=True)  # almost every pass has a new shape
 
 
-def is_compiled(layer: nn.Module) -> bool:
-    return layer._compiled_call_impl is not None
-
-
 class EagerValidation(Callback):
     """Decoding with a growing cache would compile again and again."""
 

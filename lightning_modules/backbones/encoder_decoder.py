@@ -11,15 +11,12 @@ from transformers import AutoModelForSeq2SeqLM, DynamicCache, EncoderDecoderCach
 from datamodules.batch import Direction, Padded
 from datamodules.batching import PassCosts
 from datamodules.tokens.tokenizer import DialogueTokenizer
-from lightning_modules.backbones.attention import causal_mask, padding_mask, sharing_memory
-from lightning_modules.backbones.backbone import Shape, TokenStates
-from lightning_modules.backbones.compiling import is_compiled
+from lightning_modules.backbones.backbone import Shape, StockBackbone, TokenStates, cache_argument
 from lightning_modules.backbones.families import family_of
 from lightning_modules.backbones.lora import has_adapters
-from lightning_modules.backbones.sparse_lookups import sparse_lookups
-from lightning_modules.backbones.stock import StockBackbone, cache_argument
-from lightning_modules.backbones.unpadding import skipping_padding
+from lightning_modules.backbones.shortcuts import sharing_memory, skipping_padding, sparse_lookups
 from lightning_modules.inference.decoding import Steps
+from retort_core.devices import autocast_dtype
 
 # In a narrower model, copying the real positions out and back costs about what it saves.
 _LEAST_WIDTH_TO_SKIP_PADDING = 512
@@ -82,12 +79,13 @@ class EncoderDecoder(StockBackbone):
         return super().pass_costs(device)
 
     def _skips_padding(self, device: torch.device) -> bool:
+        if device.type != "cpu" or self.width < _LEAST_WIDTH_TO_SKIP_PADDING or has_adapters(self.model):
+            return False  # adapters rename the layers that the hooks go by
         # A checkpointed layer runs again in the backward pass, when the hooks are gone. A compiled one
-        # ignores them, and adapters rename the layers that they go by.
+        # ignores them.
         layer = self.family.layers(self.decoder)[0]
-        fixed = self.training and (getattr(layer, "gradient_checkpointing", False) or is_compiled(layer))
-        is_worth_it = device.type == "cpu" and self.width >= _LEAST_WIDTH_TO_SKIP_PADDING
-        return is_worth_it and not fixed and not has_adapters(self.model)
+        is_compiled = layer._compiled_call_impl is not None
+        return not (self.training and (getattr(layer, "gradient_checkpointing", False) or is_compiled))
 
     @contextmanager
     def unpadded(self, stack: Any, *masks: Tensor) -> Iterator[None]:
@@ -198,6 +196,21 @@ class EncoderDecoder(StockBackbone):
 
     def last_feed_forward(self) -> nn.Module:
         return self.family.feed_forward(self.family.layers(self.decoder)[-1])
+
+
+def padding_mask(real: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return a mask of four dimensions. transformers inspects any other, and so waits for the device."""
+    return _all_hidden(real.shape, real.device, dtype).masked_fill_(real.bool(), 0)[:, None, None]
+
+
+def causal_mask(ids: Tensor, cached: int, dtype: torch.dtype) -> Tensor:
+    length = ids.shape[1]
+    return _all_hidden((1, 1, length, cached + length), ids.device, dtype).triu_(cached + 1)
+
+
+def _all_hidden(shape: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
+    dtype = autocast_dtype(device) or dtype
+    return torch.full(shape, torch.finfo(dtype).min, dtype=dtype, device=device)
 
 
 class _CachedSteps:

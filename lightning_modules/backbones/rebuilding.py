@@ -11,9 +11,9 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 from transformers.initialization import no_init_weights
 
 from datamodules.tokens.tokenizer import DialogueTokenizer
+from lightning_modules.backbones.backbone import StockBackbone
 from lightning_modules.backbones.causal import Causal
 from lightning_modules.backbones.encoder_decoder import EncoderDecoder
-from lightning_modules.backbones.stock import StockBackbone
 from retort_core.errors import UserError
 
 

@@ -18,7 +18,7 @@ from datamodules.tokens.tokenizer import (
     with_byte_fallback,
 )
 from datamodules.tokens.trimming import trimmed
-from lightning_modules.backbones.backbone import Shape
+from lightning_modules.backbones.backbone import Shape, StockBackbone
 from lightning_modules.backbones.families import add_control_tokens
 from lightning_modules.backbones.pretrained import pretrained_config, pretrained_model, pretrained_tokenizer
 from lightning_modules.backbones.rebuilding import (
@@ -29,7 +29,6 @@ from lightning_modules.backbones.rebuilding import (
     model_with_weights,
     new_model,
 )
-from lightning_modules.backbones.stock import StockBackbone
 from lightning_modules.backbones.vocabulary import fit_vocabulary
 from lightning_modules.settings import ModelSettings
 from lightning_modules.training.checkpoint_files import BEST_CHECKPOINT, read_checkpoint

@@ -7,13 +7,6 @@ import torch
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import Tensor, nn
 
-# Checkpoints of format 2 have the names on the left.
-_RENAMED = {
-    "parametrizations.weight.0.added_rows": "trainable_tokens_delta.default",
-    "parametrizations.weight.original": "base_layer.weight",
-    "bias": "base_layer.bias",
-}
-
 
 class _TokenRows(TrainableTokensLayer):
     """Trains a few rows of a table without copying it.
@@ -55,12 +48,6 @@ class _TokenRows(TrainableTokensLayer):
         table: Any = self.base_layer.weight
         table.data.index_copy_(0, self.ids, self.trainable_tokens_delta["default"].detach())
         self.merged_adapters.append("default")
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        for old, new in _RENAMED.items():
-            if prefix + old in state_dict:
-                state_dict[prefix + new] = state_dict.pop(prefix + old)
-        super()._load_from_state_dict(state_dict, prefix, *args)
 
 
 def train_token_rows(model: Any, table: Tensor, tokens: Sequence[int]) -> None:

@@ -1,9 +1,6 @@
 """Validation beside callbacks that swap averaged weights in for it."""
 
-from collections.abc import Iterable
-
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 
 from retort_core.lightning_internals import run_first
 
@@ -19,8 +16,3 @@ class ValidatesFirst(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         run_first(trainer, self.validation)
-
-
-def leave_an_average(callbacks: Iterable[Callback]) -> bool:
-    """Whether one of them changes the weights once more after fit's last validation."""
-    return any(isinstance(callback, WeightAveraging | StochasticWeightAveraging) for callback in callbacks)

@@ -11,7 +11,7 @@ from torch.nn.functional import normalize
 
 from datamodules.batch import Batch
 from datamodules.datamodule import DialogueData
-from lightning_modules.backbones.stock import StockBackbone
+from lightning_modules.backbones.backbone import StockBackbone
 from lightning_modules.seq2seq import Seq2Seq, smoothed_losses
 from lightning_modules.settings import OptimSettings
 from retort_core.errors import require

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
+from lightning_modules.training.checkpoint_migrations import migrated_checkpoint
 from retort_core.errors import UserError
 from retort_core.files import atomic_path
 
@@ -25,9 +26,9 @@ def write_checkpoint(path: Path, content: dict[str, Any]) -> None:
 
 
 def read_checkpoint(path: Path, *, lazily: bool = False) -> dict[str, Any]:
-    """`lazily` leaves the tensors on disk until they are used."""
+    """Load a checkpoint on the CPU. `lazily` leaves the tensors on disk until they are used."""
     try:
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=lazily)
+        return migrated_checkpoint(torch.load(path, map_location="cpu", weights_only=True, mmap=lazily))
     except FileNotFoundError as error:
         raise UserError(f"{path} is missing.") from error
     except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:

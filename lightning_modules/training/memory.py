@@ -1,7 +1,7 @@
 """How large a pass fits in a device's memory."""
 
 from functools import cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import nn
@@ -9,9 +9,6 @@ from torch import nn
 from datamodules.batching import PassCosts
 from lightning_modules.training import ranks
 from retort_core import devices
-
-if TYPE_CHECKING:
-    from lightning_modules.inference.generator import Generator
 
 _USABLE_SHARE = 0.85  # the rest is for CUDA itself, and for gaps between torch's blocks
 _FEWEST_TOKENS = 512
@@ -31,27 +28,35 @@ class TokenBytes(NamedTuple):
         return cls(64 * width * layers, 72 * width * layers + 16 * vocabulary)
 
 
+class Estimator(Protocol):
+    """The part of a Generator that estimates what its passes cost."""
+
+    def pass_costs(self, device: torch.device) -> PassCosts: ...
+
+    def token_bytes(self) -> TokenBytes | None: ...
+
+
 def training_costs(
-    device: torch.device, generator: "Generator", model: nn.Module, factor: float = 1
+    device: torch.device, generator: Estimator, model: nn.Module, factor: float = 1
 ) -> PassCosts:
     """`model` has all the weights. One of its passes holds `factor` times the generator's activations."""
     weights = sum(
-        own.numel() * (_TRAINED_BYTES if own.requires_grad else _FROZEN_BYTES) for own in model.parameters()
+        weight.numel() * (_TRAINED_BYTES if weight.requires_grad else _FROZEN_BYTES)
+        for weight in model.parameters()
     )
     return _costs(device, generator, weights, factor)
 
 
-def inference_costs(device: torch.device, generator: "Generator", model: nn.Module) -> PassCosts:
+def inference_costs(device: torch.device, generator: Estimator, model: nn.Module) -> PassCosts:
     """No weight has a gradient or an optimiser's state.
 
     The room that training leaves for a token's activations goes to the beams' caches and the datastore.
     """
-    return _costs(
-        device, generator, sum(own.nbytes + _CAST_BYTES * own.numel() for own in model.parameters())
-    )
+    weights = sum(weight.nbytes + _CAST_BYTES * weight.numel() for weight in model.parameters())
+    return _costs(device, generator, weights)
 
 
-def _costs(device: torch.device, generator: "Generator", weights: int, factor: float = 1) -> PassCosts:
+def _costs(device: torch.device, generator: Estimator, weights: int, factor: float = 1) -> PassCosts:
     costs, token = generator.pass_costs(device), generator.token_bytes()
     if token is None or (memory := least_memory(device)) is None:
         return costs
@@ -64,6 +69,6 @@ def _costs(device: torch.device, generator: "Generator", weights: int, factor: f
 
 @cache
 def least_memory(device: torch.device) -> int | None:
-    """Of all the job's devices, whose processes must cut the same batches."""
-    own = devices.total_memory(device)
-    return own and min(ranks.gather(own))
+    """Return the least memory among the job's devices, whose processes must cut the same batches."""
+    memory = devices.total_memory(device)
+    return memory and min(ranks.gather(memory))

@@ -4,7 +4,10 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ProgressBar
 from rich import progress
 
 from retort_core.terminal import notices
@@ -42,3 +45,45 @@ def progress_bar(title: str, total: int, shown: bool, done: int = 0) -> Iterator
         if drawn:
             stack.enter_context(bar)
         yield advance
+
+
+class StageProgress(ProgressBar):
+    """One bar for a stage: over all of fit's steps, or over the batches of a pass."""
+
+    def __init__(self, title: str) -> None:
+        super().__init__()
+        self.title, self.shown = title, True
+        self.bar = ExitStack()
+
+    def disable(self) -> None:
+        self.shown = False
+
+    def _start(self, total: float, done: int = 0) -> None:
+        self.advance = self.bar.enter_context(progress_bar(self.title, int(total), self.shown, done))
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._start(trainer.max_steps, trainer.global_step)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, *_: Any, **__: Any) -> None:
+        epoch = trainer.global_step / trainer.num_training_batches
+        loss = trainer.progress_bar_metrics.get("loss") or float(outputs["loss"])
+        self.advance(1, f"epoch {epoch:.1f}, loss {loss:.2f}")
+
+    def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if trainer.state.fn == "fit":
+            self.advance(0, "validating")
+
+    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._start(sum(trainer.num_predict_batches))
+
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._start(sum(trainer.num_test_batches))
+
+    def _count_batch(self, *_: Any, **__: Any) -> None:
+        self.advance(1)
+
+    def _stop(self, *_: Any, **__: Any) -> None:
+        self.bar.close()
+
+    on_predict_batch_end = on_test_batch_end = _count_batch
+    on_train_end = on_predict_epoch_end = on_test_epoch_end = on_exception = _stop

@@ -6,7 +6,7 @@ from lightning_modules.backbones.compiling import compile_layers
 from lightning_modules.training import ranks
 from retort.experiment import Experiment
 from retort.pipeline.stages.generator_checks import check_before_fit, probe_batch
-from retort.pipeline.stages.training import check_training, fit_callbacks
+from retort.pipeline.stages.training import check_training
 from retort.pipeline.trainers import make_trainer
 
 log = logging.getLogger(__name__)
@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 def dev_run(experiment: Experiment) -> None:
     settings = experiment.config.trainer
-    check_training(experiment)
+    check_training(experiment.values)
     data = experiment.data()
     ranks.on_first(data.prepare_data)  # so that only one process downloads
     data.setup()
@@ -25,8 +25,7 @@ def dev_run(experiment: Experiment) -> None:
     phases = method.configure_phases()
     for phase in phases:
         method.begin_phase(phase.name)
-        callbacks = fit_callbacks(experiment, method, phase is phases[-1])
-        trainer = make_trainer(settings, "Training", callbacks, fast_dev_run=settings.fast_dev_run)
+        trainer = make_trainer(settings, "Training", [], fast_dev_run=settings.fast_dev_run)
         trainer.fit(method, data)
         figures = {
             name: value

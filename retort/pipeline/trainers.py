@@ -19,10 +19,10 @@ from lightning.pytorch.profilers import AdvancedProfiler, Profiler, PyTorchProfi
 from lightning.pytorch.strategies import DDPStrategy
 
 from conf.schema import TrainerSettings
-from lightning_modules.callbacks.progress import StageProgress
 from lightning_modules.training.checkpoint_files import AtomicCheckpointIO
+from lightning_modules.training.progress import StageProgress
 from retort.pipeline.cluster import external_launcher
-from retort.run.devices import precision_for, require_working
+from retort.pipeline.devices import precision_for, require_working
 from retort.run.folder import RunFolder
 from retort_core.errors import UserError
 

@@ -8,8 +8,8 @@ import torch
 from datamodules.audit.audited import AuditedCorpus
 from datamodules.batching import PassCosts
 from datamodules.corpora import demo
+from datamodules.datamodule import BatchSpec, SplitLoader
 from datamodules.dialogue import SPLITS, Dialogue, ReadRequest
-from datamodules.loaders import BatchSpec, SplitLoader
 from datamodules.settings import DataSettings, Views
 from retort_core.errors import UserError
 from tests.small_models import data_module, demo_corpus, small_setup
@@ -27,7 +27,7 @@ def data_of(views=None, **settings):
     """Each word of TALK is one token, and example 2 has its fourth utterance as the response."""
     corpus = AuditedCorpus({split: [TALK, TALK] for split in SPLITS}, {split: [] for split in SPLITS}, [])
     _, data = small_setup(corpus=corpus, tasks=["en-de"], **settings)
-    data.needs = BatchSpec(views or Views())
+    data.default_spec = BatchSpec(views or Views())
     return data
 
 
@@ -183,7 +183,7 @@ def test_passes_that_are_large_enough_split_a_step_without_changing_it():
     _, data = small_setup(batch_size=16, batch_tokens=None)
     steps = []
     for enough in (None, 100):
-        data.needs = BatchSpec(costs=PassCosts(extra_pass=2000, enough_tokens=enough))
+        data.default_spec = BatchSpec(costs=PassCosts(extra_pass=2000, enough_tokens=enough))
         steps.append(next(iter(data.train_dataloader())).batches)
     (whole,), parts = steps
     assert sorted(row for part in parts for row in part.rows) == sorted(whole.rows)

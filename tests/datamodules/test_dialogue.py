@@ -1,5 +1,6 @@
 """Grounding and roles: in a dialogue, its stored form, the audit and queries."""
 
+import gzip
 import hashlib
 import json
 from dataclasses import replace
@@ -23,8 +24,12 @@ def talk(name, language="en", **fields):
     )
 
 
-def test_a_persona_becomes_the_grounding_and_keeps_its_examples_ids():
-    dialogue = Dialogue({"en": (PERSONA, "Hi", "Yes?")}, 1, (0, 1, 2), None, False, (2,), True)
+def test_a_stored_persona_becomes_the_grounding_and_keeps_its_examples_ids(tmp_path):
+    header = {"dialogues": {"train": 1}, "leaked": {"train": []}, "notes": []}
+    line = {"utterances": {"en": [PERSONA, "Hi", "Yes?"]}, "topic": 1, "acts": [0, 1, 2]}
+    line |= {"response_turns": [2], "has_persona": True}
+    (tmp_path / "corpus").write_bytes(gzip.compress(f"{json.dumps(header)}\n{json.dumps(line)}\n".encode()))
+    (dialogue,) = AuditedCorpus.load(tmp_path / "corpus").splits["train"]
     assert dialogue == Dialogue({"en": ("Hi", "Yes?")}, 1, (1, 2), response_turns=(1,), grounding=PERSONA)
     examples = Examples.cut([replace(dialogue, topic=3)], [TASK], "all")
     assert (examples.id(0), examples.past(0), examples.response(0)) == ("0:2", (PERSONA, "Hi"), "Yes?")

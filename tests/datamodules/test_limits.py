@@ -61,7 +61,7 @@ def test_one_huge_turn_sets_no_limit_and_gets_no_false_end(tokenizer):
     assert split.cut_responses().tolist() == [True, False, False, False, False]
     first, *others = whole(split).target.rows()
     assert first == fitted.encode([words(200)])[0][:128] and all(ids[-1] == eos for ids in others)
-    closed = whole(encode_split(examples, fitted, replace(NULL, rigid_cuts=True))).target.rows()[0]
+    closed = whole(encode_split(examples, fitted.with_layout(fixed_cuts=True), NULL)).target.rows()[0]
     assert closed == [*first[:-1], eos]
 
 

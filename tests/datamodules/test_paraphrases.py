@@ -7,7 +7,7 @@ from datamodules.audit import paraphrases
 from datamodules.audit.audited import AuditedCorpus
 from datamodules.audit.paraphrases import find_paraphrases
 from datamodules.dialogue import Corpus, Dialogue
-from datamodules.divided import DividedCorpus
+from datamodules.examples import DividedCorpus
 from datamodules.settings import DataSettings
 from retort_core.text import letter_tokens
 

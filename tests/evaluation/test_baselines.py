@@ -7,7 +7,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from datamodules.audit.audited import AuditedCorpus
 from datamodules.corpora import dailydialog
 from datamodules.dialogue import ReadRequest
-from datamodules.divided import DividedCorpus
+from datamodules.examples import DividedCorpus
 from datamodules.settings import DataSettings
 from evaluation.counts import score_replies
 from evaluation.predictions import Prediction

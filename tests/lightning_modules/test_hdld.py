@@ -31,12 +31,16 @@ def setup(options=ABLATIONS["hdld"], model=None, **data_settings):
     data_settings = {"tasks": ["en-en", "zh-de"], "turns": "hdld", "labels": False} | data_settings
     backbone, data = small_setup(model, **data_settings)
     module = Hdld(backbone, OPTIM, options)
-    data.needs = module.data_needs()
+    data.default_spec = module.batch_spec()
     return module, data
 
 
 def batch_of(data, rows=ROWS):
-    return data.encoded("train").viewed(data.needs.views).training_batch(rows, np.zeros((len(rows), 3), bool))
+    return (
+        data.encoded("train")
+        .viewed(data.default_spec.views)
+        .training_batch(rows, np.zeros((len(rows), 3), bool))
+    )
 
 
 def gradients(module, loss):
@@ -172,7 +176,7 @@ def test_soft_labels_are_the_dense_rule_and_sum_to_one_with_gold_on_top(vocabula
 
 def replies(backbone, data):
     system = Responder(backbone, data.tokenizer, DecodeSettings(max_tokens=30))
-    split = data.encoded("train").viewed(data.needs.views)
+    split = data.encoded("train").viewed(data.default_spec.views)
     return system.reply(split.batch(np.arange(len(split.examples))))
 
 
@@ -200,7 +204,7 @@ def test_the_future_after_the_response_changes_no_reply(memorised):
         text = (*dialogue.utterances["en"][: turn + 1], "The moon is cheese.", "So it is.")
         corpus = replace(data.corpus, splits={"train": [replace(dialogue, utterances={"en": text})]})
         changed = data_module(corpus, data.tokenizer, data.settings)
-        changed.needs = data.needs
+        changed.default_spec = data.default_spec
         assert replies(module.backbone, changed)[turn - 2] == reply
 
 

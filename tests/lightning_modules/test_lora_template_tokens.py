@@ -72,7 +72,7 @@ def test_lora_learns_to_end_its_replies_and_changes_no_other_row(tmp_path, kind,
 
 def test_a_checkpoint_whose_layout_lists_no_template_tokens_rebuilds_without_their_rows(tmp_path):
     _, method, _ = base_model_with_lora(tmp_path, "llama", tied=False)
-    saved = method.blueprint.saved()
+    saved = method.spec.saved()
     assert ModelSpec.restored(saved, type(method)).rebuild().state_dict().keys() == method.state_dict().keys()
     assert saved["tokenizer"]["layout"].pop("template_tokens") == [TURN, END]
     earlier = ModelSpec.restored(saved, type(method)).rebuild()

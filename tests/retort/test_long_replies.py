@@ -22,5 +22,5 @@ def test_replies_of_200_words_are_written_to_their_end(tmp_path):
     size = ["model.width=32", "model.layers=1", "model.feed_forward=32", "model.dropout=0", "optim.lr=0.02"]
     method, data = build("data=custom", f"data.root={tmp_path}", *size)
     backbone = train(method, data, 60).backbone
-    found = backbone.candidates(data.encoded("test").batch(np.arange(2)), method.blueprint.decode, 1)
+    found = backbone.candidates(data.encoded("test").batch(np.arange(2)), method.spec.decode, 1)
     assert data.tokenizer.decode([best.ids for (best,) in found]) == [reply for _, reply in chats]

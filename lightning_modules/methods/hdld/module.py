@@ -9,11 +9,9 @@ from torch.nn.functional import cross_entropy
 
 from datamodules.batch import Batch, Direction
 from datamodules.settings import DataSettings, Views
-from lightning_modules.backbones.backbone import Shape
+from lightning_modules.backbones.backbone import Shape, StockBackbone
 from lightning_modules.backbones.encoder_decoder import EncoderDecoder
-from lightning_modules.backbones.stock import StockBackbone
-from lightning_modules.methods.hdld.distillation import Distillation
-from lightning_modules.methods.hdld.dual_view import DualViewDecoder
+from lightning_modules.methods.hdld.networks import Distillation, DualViewDecoder
 from lightning_modules.methods.soft_labels import SoftLabels, soft_labels
 from lightning_modules.seq2seq import Seq2Seq
 from lightning_modules.settings import OptimSettings

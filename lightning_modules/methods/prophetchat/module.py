@@ -86,5 +86,5 @@ class ProphetChat(Seq2Seq):
     def other_utterance(self, talk: Talk, row: int) -> list[int]:
         """Any training utterance in the talk's language. The draw does not depend on the batch."""
         text, draw = self.training_text[talk.tail[-1]], self.current_epoch * self.training
-        number = int(np.random.default_rng([self.blueprint.seed, draw, row]).integers(len(text.starts) - 1))
+        number = int(np.random.default_rng([self.spec.seed, draw, row]).integers(len(text.starts) - 1))
         return text.span(number, number + 1).tolist()

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from lightning_modules.backbones.attention import padding_mask
-from lightning_modules.backbones.encoder_decoder import EncoderDecoder
+from lightning_modules.backbones.encoder_decoder import EncoderDecoder, padding_mask
 from lightning_modules.methods.prophetchat.talks import Talk, as_direction
 
 

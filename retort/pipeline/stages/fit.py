@@ -44,15 +44,14 @@ class Fit(Stage):
         return "".join([found, *map(file_hash, code.values())])
 
     def check(self, run: Run) -> None:
-        from retort.experiment import Experiment
         from retort.pipeline.stages.training import check_training
 
-        check_training(Experiment(run.values))
+        check_training(run.values)
 
     def run(self, run: Run) -> None:
         from retort.pipeline.stages.training import Training
 
-        Training(run, self, list(self.trackers)).fit()
+        Training(run, self.trackers).fit(self)
 
 
 def _weights_hash(pretrained: str, revision: str | None) -> str | None:

@@ -1,20 +1,20 @@
-"""What the fit stage does: each phase of a method under a Trainer of its own."""
+"""Training a run's method, phase by phase. The fit stage and `trainer.fast_dev_run` both go through it."""
 
 import json
 import logging
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 import torch
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint, Timer
+from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging, Timer, WeightAveraging
 from lightning.pytorch.loggers import Logger
 
 from datamodules.batch import Batch
 from lightning_modules.backbones.compiling import EagerValidation, compile_layers
-from lightning_modules.callbacks.averaging import leave_an_average
 from lightning_modules.callbacks.checkpoints import Checkpoints, Monitor, saved_progress
 from lightning_modules.callbacks.scores import can_monitor, validation_key
 from lightning_modules.phases import Phase
@@ -22,16 +22,15 @@ from lightning_modules.saving import generator_checkpoint, needs_method, plain_c
 from lightning_modules.seq2seq import Seq2Seq
 from lightning_modules.training import ranks
 from lightning_modules.training.checkpoint_files import read_checkpoint, write_checkpoint
-from retort.config.targets import input_files, make_callbacks
-from retort.config.values import merged
-from retort.experiment import Experiment
+from retort.config.targets import input_files, make_callbacks, make_metrics
+from retort.config.values import Values, merged
+from retort.experiment import check_settings, make_data, make_method
+from retort.pipeline.devices import advising_on_memory
 from retort.pipeline.runner import refuse_changed_files
 from retort.pipeline.stages.generator_checks import check_after_fit, check_before_fit, probe_batch
 from retort.pipeline.trainers import make_trainer
-from retort.run.devices import advising_on_memory
 from retort.run.run import Run
 from retort.run.stage import Stage
-from retort.run.system import planned_systems
 from retort.tracking.curves import CurvesLogger
 from retort_core.errors import UserError
 from retort_core.files import content_hash, text_hash
@@ -40,45 +39,45 @@ from retort_core.hub import commit_of
 log = logging.getLogger(__name__)
 
 
-def check_training(experiment: Experiment) -> None:
-    experiment.check_training()
-    make_callbacks(experiment.values, Callback)
-    name = experiment.config.trainer.monitor
-    if name != "perplexity" and experiment.metrics[name].higher_is_better is None:
-        raise UserError(f"trainer.monitor={name} has no direction: its higher_is_better is None.")
-    if name != "perplexity" and experiment.metrics[name].costly:
-        raise UserError(f"trainer.monitor={name} is a costly metric, which validation leaves out.")
-
-
-def fit_callbacks(experiment: Experiment, method: Seq2Seq, is_last_phase: bool) -> list[Callback]:
-    # Seq2Seq's own are named here too, for a method whose `configure_callbacks` leaves them out.
-    users = make_callbacks(experiment.values, Callback) if is_last_phase else []
-    return [
-        *users,
-        *Seq2Seq.configure_callbacks(method),
-        *[EagerValidation()] * experiment.config.trainer.compile,
-    ]
+def check_training(values: Values) -> None:
+    """Refuse settings of the method, the callbacks or the monitor that cannot work."""
+    check_settings(values)
+    make_callbacks(values, Callback)
+    name = values["trainer"]["monitor"]
+    if name != "perplexity":
+        metric = make_metrics(values)[name]
+        if metric.higher_is_better is None:
+            raise UserError(f"trainer.monitor={name} has no direction: its higher_is_better is None.")
+        if metric.costly:
+            raise UserError(f"trainer.monitor={name} is a costly metric, which validation leaves out.")
 
 
 class Training:
-    def __init__(self, run: Run, stage: Stage, trackers: list[Logger]) -> None:
-        self.run, self.stage, self.folder, self.trackers = run, stage, run.folder, trackers
-        pinned = merged(run.values, {"model": {"revision": ranks.on_first(self._pinned_commit)}})
-        self.experiment = experiment = Experiment(pinned, run.device)
+    """Builds, checks and trains the method of a run whose corpus has been prepared.
+
+    Each phase of the method has a Trainer of its own, and starts from the best state of the phase before.
+    """
+
+    def __init__(self, run: Run, trackers: Sequence[Logger] = ()) -> None:
+        self.run, self.folder, self.trackers = run, run.folder, trackers
         self.settings = replace(run.config.trainer, precision=run.precision)
-        self.layers = [layer for system in planned_systems(run).values() for layer in system.layers()]
-        for layer in self.layers:
+        values = merged(run.values, {"model": {"revision": ranks.on_first(self._pinned_commit)}})
+        layers = [layer for make in run.system_factories.values() for layer in make().layers()]
+        for layer in layers:
             layer.check()
-        self.data = experiment.data()
+        self.data = make_data(values, run.device)
         ranks.on_first(self._make_tokenizer)
         self.data.use(run.corpus, run.tokenizer)
-        self.method = experiment.method(self.data)
-        self.phases = self.method.configure_phases()
-        weights = (
-            self.method.named_parameters(remove_duplicate=False) if experiment.config.lora.enabled else ()
-        )
+        self.method = method = make_method(values, self.data)
+        self.phases = method.configure_phases()
+        weights = method.named_parameters(remove_duplicate=False) if run.config.lora.enabled else ()
         self.frozen = {name for name, weight in weights if not weight.requires_grad}
-        self.method.strict_loading = not self.frozen
+        method.strict_loading = not self.frozen
+        ranks.on_first(lambda: check_before_fit(method, self.probe))
+        for layer in layers:
+            layer.check_method(method)
+        if self.settings.compile:
+            compile_layers(method)
 
     @cached_property
     def probe(self) -> Batch:
@@ -95,18 +94,18 @@ class Training:
         if not self.folder.last_checkpoint.exists():
             self.data.tokenizer_for(self.run.corpus).save(self.folder.tokenizer)
 
-    def _begin(self) -> None:
+    def _begin(self, stage: Stage) -> None:
         """A resume gets LoRA's frozen weights from the base model, which must be the same."""
         run = self.run
         if self.folder.last_checkpoint.exists():
-            refuse_changed_files(run, run.record.get("fit_began_with"), self.stage)
+            refuse_changed_files(run, run.record.get("fit_began_with"), stage)
             return
         # The method's own files may be mended before a resume, so they only tell methods apart.
         own = {label: content_hash(path) for label, path in input_files(run.values, "model").items()}
         if run.config.exemplars.train:  # an eval may test with others
             files = map(content_hash, input_files(run.values, "exemplars").values())
             own["exemplars.train"] = text_hash(json.dumps([run.values["exemplars"], *files], sort_keys=True))
-        run.update(fit_began_with=self.stage.file_hashes(run), method_files=own)
+        run.update(fit_began_with=stage.file_hashes(run), method_files=own)
         note = (
             f"Too few validation examples are {self.settings.monitor_subset} to choose a checkpoint by, "
             "so fit runs to its end and the last one is kept."
@@ -116,28 +115,50 @@ class Training:
             log.info("%s", note)
             run.update(data=run.record["data"] | {"notes": [*notes, note]})
 
-    def fit(self) -> None:
-        method = self.method
-        ranks.on_first(lambda: check_before_fit(method, self.probe))
-        for layer in self.layers:
-            layer.check_method(method)
-        ranks.on_first(self._begin)
+    def fit(self, stage: Stage) -> None:
+        """Train to the end, from last.ckpt if there is one, and leave the best generator in best.ckpt."""
+        ranks.on_first(lambda: self._begin(stage))
         if self.settings.max_steps == 0:
             log.info("With trainer.max_steps=0, the model is tested as it is.")
             ranks.on_first(lambda: self._save_generator(0))
             ranks.on_first(lambda: self._finish(trained=False))
             return
-        if self.settings.compile:
-            compile_layers(method)
         saved = ranks.on_first(self._saved_place)
         first_phase, step, finished = saved or (0, None, False)
         for number, phase in list(enumerate(self.phases))[first_phase:]:
             if number > first_phase:
-                method.load_state_dict(read_checkpoint(self._best(number - 1))["state_dict"])
+                self.method.load_state_dict(read_checkpoint(self._best(number - 1))["state_dict"])
                 step, finished = None, False
             if not finished:
                 self._fit_phase(number, phase, step)
         ranks.on_first(lambda: self._finish(trained=not finished))
+
+    def dev_run(self) -> None:
+        """Run a few batches of each phase and of the test split, and save no checkpoint."""
+        batches = self.settings.fast_dev_run
+        for phase in self.phases:
+            self.method.begin_phase(phase.name)
+            trainer = make_trainer(self.settings, "Training", self._callbacks(phase), fast_dev_run=batches)
+            trainer.fit(self.method, self.data)
+            figures = trainer.callback_metrics
+            names = [name for name in figures if name.endswith(("/loss", "perplexity"))]
+            log.info(", ".join(f"{name} {float(figures[name]):.2f}" for name in names))
+        trainer.test(self.method, self.data, verbose=False)
+        log.info(
+            "Training, validation and test each ran for trainer.fast_dev_run=%d. Nothing was kept.", batches
+        )
+
+    def _callbacks(self, phase: Phase) -> list[Callback]:
+        """Return the user's callbacks, which only the last phase gets, and then Retort's."""
+        callbacks = make_callbacks(self.run.values, Callback) if phase is self.phases[-1] else []
+        # Seq2Seq's are named here too, for a method whose `configure_callbacks` leaves them out.
+        callbacks += Seq2Seq.configure_callbacks(self.method)
+        if self.settings.compile:
+            callbacks.append(EagerValidation())
+        for callback in callbacks:
+            if isinstance(callback, ModelCheckpoint) and callback.dirpath is None:
+                callback.dirpath = str(self.folder.callback_checkpoints.absolute())
+        return [callback for callback in callbacks if can_monitor(callback, self.data)]
 
     def _finish(self, trained: bool) -> None:
         own_generator = needs_method(read_checkpoint(self.folder.best_checkpoint, lazily=True))
@@ -147,7 +168,7 @@ class Training:
             check_after_fit(self.method, self.probe)
 
     def _saved_place(self) -> tuple[int, int, bool] | None:
-        """The phase and step of last.ckpt, and whether that phase has ended."""
+        """Return the phase and step of last.ckpt, and whether that phase has ended."""
         best, last = self.folder.best_checkpoint, self.folder.last_checkpoint
         if last.exists():
             checkpoint = read_checkpoint(last, lazily=True)
@@ -193,12 +214,8 @@ class Training:
             monitor=monitor,
             phase=number,
         )
-        others = fit_callbacks(self.experiment, method, is_last)
         timer = Timer(settings.max_time)  # which goes on counting after a resume
-        callbacks = [checkpoints, timer, *(other for other in others if can_monitor(other, self.data))]
-        for callback in callbacks:
-            if isinstance(callback, ModelCheckpoint) and callback.dirpath is None:
-                callback.dirpath = str(folder.callback_checkpoints.absolute())
+        callbacks = [checkpoints, timer, *self._callbacks(phase)]
         curves = CurvesLogger(folder.curves if is_last else folder.phase_curves(number), resumed_step)
         trainer: Trainer = make_trainer(
             settings,
@@ -217,7 +234,7 @@ class Training:
             trainer.fit(method, self.data, ckpt_path=None if resumed_step is None else folder.last_checkpoint)
         except torch.OutOfMemoryError:
             checkpoints.rescue(trainer)
-            with advising_on_memory(self.run, "Training", self.data.current_needs.costs):
+            with advising_on_memory(self.run, "Training", self.data.batch_spec.costs):
                 raise
         if not checkpoints.progress["finished"]:
             raise UserError(
@@ -226,14 +243,15 @@ class Training:
         spent = {"seconds": round(timer.time_elapsed(), 1), "epochs": trainer.global_step / per_epoch}
         phases = self.run.record.get("training", {}) | {phase.name: spent | {"devices": ranks.count()}}
         ranks.on_first(lambda: self.run.update(training=phases))
-        if leave_an_average(callbacks):
+        # These callbacks change the weights once more after the last validation.
+        if any(isinstance(callback, WeightAveraging | StochasticWeightAveraging) for callback in callbacks):
             validator = make_trainer(settings, "Validating the average", Seq2Seq.configure_callbacks(method))
             (figures,) = validator.validate(method, self.data, verbose=False)
             checkpoints.keep_if_best(trainer.global_step, figures)
 
     def _monitor(self) -> Monitor:
         name = self.settings.monitor
-        higher_is_better = name != "perplexity" and bool(self.experiment.metrics[name].higher_is_better)
+        higher_is_better = name != "perplexity" and bool(self.method.spec.metrics[name].higher_is_better)
         key = validation_key(name, self.data.validation_subset)
         return Monitor(name, key, higher_is_better, self.settings.patience, self.data.validation_chooses)
 

@@ -169,18 +169,17 @@ def test_messages_may_be_a_struct_of_lists(read_records):
     )
 
 
-@pytest.mark.parametrize("key", ["persona_key", "grounding_key"])
-def test_grounding_is_no_turn_and_is_not_what_the_first_turn_answers(read_records, key):
+def test_grounding_is_no_turn_and_is_not_what_the_first_turn_answers(read_records):
     whole = [{"About": ["I keep bees.", "I row."], "messages": TALK}]
     rows = [
         {"dialogue_id": 1, "text": text, "about": "I keep bees. I row." * (text == TALK[0])} for text in TALK
     ]
     for records in (whole, rows):
-        (dialogue,) = read_records(records, **{key: "about"})
+        (dialogue,) = read_records(records, grounding_key="about")
         assert dialogue.grounding == "I keep bees. I row." and dialogue.utterances["en"] == tuple(TALK)
         assert dialogue.response_turns == (1, 2, 3)
-    with pytest.raises(UserError, match=f"data.{key} is profile"):
-        read_records(whole, **{key: "profile"})
+    with pytest.raises(UserError, match=r"data\.grounding_key is profile"):
+        read_records(whole, grounding_key="profile")
 
 
 def test_a_document_follows_the_system_prompt(read_records):

@@ -115,7 +115,7 @@ def test_system_may_be_the_side_that_answers(read_records, warned):
 
 def test_select_reaches_nested_dialogues(read):
     records = [{"about": ["I row.", "I sing."], "log": [talk[:2], talk[2:]]} for talk in TALKS]
-    dialogues = read("a.json", json.dumps(records), select="log[]", persona_key="about")
+    dialogues = read("a.json", json.dumps(records), select="log[]", grounding_key="about")
     assert turns(dialogues) == [["I row. I sing.", *talk] for talk in TALKS]
     nested = {"data": {"train": TALKS, "test": PAIRS}}
     assert turns(read("a.json", json.dumps(nested, indent=1), select="data.train")) == TALKS

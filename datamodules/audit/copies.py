@@ -1,11 +1,17 @@
-"""Leaks from dialogues that a system has seen besides its training split."""
+"""The audit's two rules, for copies and for paraphrases, applied to other dialogues than the splits."""
 
 from collections.abc import Sequence
 
+import numpy as np
+
+from datamodules.audit.copy_search import telling_grams
+from datamodules.audit.grams import PhraseTable
 from datamodules.audit.overlap import find_overlaps
-from datamodules.audit.paraphrases import PARAPHRASE_COSINE, find_paraphrases
+from datamodules.audit.paraphrases import PARAPHRASE_COSINE, find_paraphrases, word_vectors
 from datamodules.audit.terms import audit_language, read_in
 from datamodules.dialogue import Dialogue
+
+_ROWS_PER_PASS = 512
 
 
 def copies_of(
@@ -39,3 +45,29 @@ def _by_language(others: Sequence[Dialogue], held_out: Sequence[Dialogue]) -> di
         for language in shared if one.added or not shared else [audit_language(shared)]:
             grouped.setdefault(language, []).append(one)
     return grouped
+
+
+class NearCopies:
+    """Finds the training dialogues that nearly copy or paraphrase each other."""
+
+    def __init__(self, dialogues: Sequence[Dialogue], threshold: float) -> None:
+        table, every = PhraseTable.build(dialogues, []), np.arange(len(dialogues))
+        self._phrases = table.has_phrase
+        self._grams = telling_grams(table, every, table.has_phrase.sum(axis=0), len(dialogues))
+        self._needed = threshold * self._grams.sum(axis=1).clip(min=1)
+        self._words = word_vectors(dialogues)
+
+    def between(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """(rows, columns): whether two dialogues are one, or either would keep the other from being novel."""
+        phrases, grams, words = (
+            part[columns].T.tocsr() for part in (self._phrases, self._grams, self._words)
+        )
+        found = []
+        for part in np.split(rows, range(_ROWS_PER_PASS, len(rows), _ROWS_PER_PASS)):
+            found.append(
+                (part[:, None] == columns)
+                | ((self._grams[part] @ phrases).toarray() >= self._needed[part, None])
+                | ((self._phrases[part] @ grams).toarray() >= self._needed[columns])
+                | ((self._words[part] @ words).toarray() >= PARAPHRASE_COSINE)
+            )
+        return np.concatenate(found)

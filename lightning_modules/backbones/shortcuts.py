@@ -1,0 +1,98 @@
+"""Hooks that spare an unchanged `transformers` encoder-decoder needless work and copies."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from lightning_modules.backbones.families import Family
+
+_made_dense = WeakTensorKeyDictionary()
+
+
+class _RealPositions:
+    """Hooks between (rows, length, width) and (real tokens, width)."""
+
+    def __init__(self, mask: Tensor) -> None:
+        self.shape, self.places = mask.shape, mask.flatten().nonzero()[:, 0]
+        self.sources = (mask.flatten().cumsum(0) - 1).clamp(min=0)  # padding repeats the state before it
+        self.latest: tuple[Tensor, Tensor] | None = None
+
+    def pack(self, _: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+        (states,) = inputs
+        if states.ndim == 2:
+            return states
+        # Queries, keys and values share their input, and so one copy of it.
+        if self.latest is None or self.latest[0] is not states:
+            self.latest = (states, states.flatten(0, 1).index_select(0, self.places))
+        return self.latest[1]
+
+    def unpack(self, _: nn.Module, __: Any, packed: Tensor) -> Tensor:
+        # Not a copy into zeros, whose backward pass would keep `packed` alive.
+        return packed.index_select(0, self.sources).unflatten(0, self.shape)
+
+
+@contextmanager
+def skipping_padding(
+    stack: nn.Module, family: Family, mask: Tensor, memory_mask: Tensor | None = None
+) -> Iterator[None]:
+    """Make the linear layers skip the padding. Attention never reads it, so real positions are unaffected."""
+    inputs, memory = (
+        None if real is None or real.all() else _RealPositions(real) for real in (mask, memory_mask)
+    )
+    with ExitStack() as hooks:
+        for name, module in stack.named_modules():
+            positions = memory if name.endswith(family.memory_projections) else inputs
+            if isinstance(module, nn.Linear) and positions is not None:
+                hooks.enter_context(module.register_forward_pre_hook(positions.pack))
+                if not name.endswith(family.feed_forward_inputs):
+                    hooks.enter_context(module.register_forward_hook(positions.unpack))
+        yield
+
+
+def _make_dense(table: Tensor) -> None:
+    """Densify a gradient that stayed sparse because the loss never reached the output layer."""
+    if table.grad is not None and table.grad.is_sparse:
+        table.grad = table.grad.to_dense()
+
+
+@contextmanager
+def sparse_lookups(stack: nn.Module, table: Tensor) -> Iterator[None]:
+    """Give embedding lookups sparse gradients, which spares 2 GB for mBART.
+
+    They are added to the gradient of the output layer, which shares `table`. So the table's gradient stays
+    dense, as DDP and the optimiser expect.
+    """
+    lookups = [part for part in stack.children() if isinstance(part, nn.Embedding) and part.weight is table]
+    if table.requires_grad and table not in _made_dense:
+        _made_dense[table] = table.register_post_accumulate_grad_hook(_make_dense)
+    try:
+        for lookup in lookups:
+            lookup.sparse = table.requires_grad
+        yield
+    finally:
+        for lookup in lookups:
+            lookup.sparse = False
+
+
+@contextmanager
+def sharing_memory(attentions: Iterable[nn.Module], beams: int) -> Iterator[None]:
+    """Cross-attention reads a context's beams as one row of several queries, over one copy of its keys."""
+
+    def fold(
+        _: nn.Module, inputs: tuple[Any, ...], named: dict[str, Any]
+    ) -> tuple[tuple[()], dict[str, Any]]:
+        states = inputs[0] if inputs else named["hidden_states"]
+        masks = {name: named[name][::beams] for name in ("attention_mask", "mask") if name in named}
+        return (), named | masks | {"hidden_states": states.view(-1, beams, states.shape[2])}
+
+    def unfold(_: nn.Module, __: Any, outputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        return outputs[0].flatten(0, 1)[:, None], *outputs[1:]
+
+    with ExitStack() as hooks:
+        for attention in attentions if beams > 1 else ():
+            hooks.enter_context(attention.register_forward_pre_hook(fold, with_kwargs=True))
+            hooks.enter_context(attention.register_forward_hook(unfold))
+        yield

@@ -1,0 +1,66 @@
+"""The networks that HDLD adds for training: the dual-view decoder and the distillation head."""
+
+import copy
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from datamodules.batch import Direction, Padded
+from lightning_modules.backbones.encoder_decoder import EncoderDecoder
+
+
+def reversal(mask: Tensor) -> Tensor:
+    """Indices (rows, length) that reverse each row within its own length and leave its padding in place."""
+    positions = torch.arange(mask.shape[1], device=mask.device)
+    return torch.where(mask, mask.sum(dim=1, keepdim=True) - 1 - positions, positions)
+
+
+class DualViewDecoder(nn.Module):
+    """A causal decoder over the reversed utterance. It shares the backbone's embedding and output layer.
+
+    Flipping the main decoder's attention mask alone would show each position its own answer.
+    """
+
+    def __init__(self, backbone: EncoderDecoder, layers: int | None) -> None:
+        super().__init__()
+        embedding = backbone.decoder.embed_tokens
+        self.decoder = copy.deepcopy(backbone.decoder, {id(embedding): embedding})
+        if layers is not None:
+            del backbone.family.layers(self.decoder)[layers:]
+
+    def forward(self, backbone: EncoderDecoder, direction: Direction, memory: Tensor) -> Tensor:
+        """(rows, target length, width), lined up with the main decoder's states."""
+        order = reversal(direction.target.mask)
+        reversed_target = direction.target.with_ids(direction.target.ids.gather(1, order))
+        states = backbone.teacher_forced(replace(direction, target=reversed_target), memory, self.decoder)
+        return states.gather(1, order[:, :, None].expand_as(states))
+
+
+class Distillation(nn.Module):
+    """The top-down half of cross-hierarchy distillation (Equations 6 and 7), for both directions."""
+
+    def __init__(self, width: int, heads: int, vocabulary_size: int, *, reads_dialogue: bool) -> None:
+        super().__init__()
+        self.main_gate = nn.Linear(width, width, bias=False)
+        self.dual_gate = nn.Linear(width, width, bias=False)
+        self.attention = nn.MultiheadAttention(width, heads, batch_first=True) if reads_dialogue else None
+        self.to_vocabulary = nn.Linear(width, vocabulary_size, bias=False)
+
+    def intra_dual_features(self, main: Tensor, dual: Tensor) -> Tensor:
+        """Equation 6: I, from the two decoders' states, each (rows, target length, width)."""
+        return main * torch.sigmoid(self.main_gate(main)) + dual * torch.sigmoid(self.dual_gate(dual))
+
+    def knowledge_logits(self, features: Tensor, target: Padded, dialogue_states: Tensor | None) -> Tensor:
+        """Equation 7: the logits of K, (target tokens, vocabulary).
+
+        `dialogue_states` is E_D at the target's tokens, (target tokens, width). It only asks: a residual from
+        it would hand K the token that it has seen.
+        """
+        if self.attention is not None:
+            assert dialogue_states is not None
+            queries = target.spread(dialogue_states)
+            features, _ = self.attention(
+                queries, features, features, key_padding_mask=~target.mask, need_weights=False
+            )
+        return self.to_vocabulary(target.real(features)).float()
