@@ -1,4 +1,4 @@
-"""Batches for a judge: the examples of a few dialogues, each with its true reply among wrong ones."""
+"""What a judge learns from: batches with each true reply among wrong ones, and the loss on them."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -7,13 +7,18 @@ from random import Random
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
 
 from evaluation.judge.edits import casual, garbled, shortened
-from evaluation.judge.spelling import evened
+from evaluation.judge.wording import evened
 
 UNUSED, TRUE = 0, 1
 # The kinds of wrong reply. `unrelated` ones are other dialogues' responses, so stock replies are among them.
 WRONG = {"unrelated": 2, "other_turn": 3, "repeated": 4, "garbled": 5}
+# Together the wrong replies weigh as much as the true one, so a logit of 0 is an even chance.
+_LOSS_WEIGHTS = {"unrelated": 0.55, "other_turn": 0.15, "repeated": 0.15, "garbled": 0.15}
 MOST_TURNS = 40  # of a context, and of a dialogue's responses in one batch
 _GARBLED_SHARE = 0.25
 # So that neither one corpus's lengths nor its punctuation mark a good reply.
@@ -108,3 +113,21 @@ def _contrast(talks: list[Talk], chance: Random) -> Contrast:
         for kind, columns in row_marks.items():
             kinds[row, columns] = kind
     return Contrast(list(places), contexts, kinds)
+
+
+def contrast_loss(logits: Tensor, kinds: Tensor) -> Tensor:
+    """Return the loss for `logits` and `kinds` of the shape (contexts, texts)."""
+    true = logits[kinds == TRUE]
+    ranking = (logits.masked_fill(kinds == UNUSED, -torch.inf).logsumexp(dim=1) - true).mean()
+    # Ranking leaves each context's scale free, and scores are compared across contexts.
+    level = softplus(-true).mean()
+    for name, weight in _LOSS_WEIGHTS.items():
+        wrong = logits[kinds == WRONG[name]]
+        level = level + weight * softplus(wrong).sum() / max(1, len(wrong))
+    return ranking + level
+
+
+def below_the_true(logits: Tensor, kinds: Tensor) -> dict[str, Tensor]:
+    """Return, by kind, whether each wrong reply scores below its context's true reply."""
+    below = logits < logits[kinds == TRUE][:, None]
+    return {name: below[kinds == kind] for name, kind in WRONG.items()}

@@ -12,8 +12,7 @@ from torch import Tensor
 
 from evaluation.judge.likelihood import LikelihoodGain
 from evaluation.judge.network import Contexts, Network
-from evaluation.judge.repetition import repetition
-from evaluation.judge.spelling import evened
+from evaluation.judge.wording import evened, repetition
 from retort_core.errors import UserError
 from retort_core.files import filling, read_versioned_json, weights_hash, write_json
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from evaluation.judge.spelling import evened
-from evaluation.learned.pretrained import load_pretrained
+from evaluation.judge.wording import evened
+from evaluation.pretrained import load_pretrained
 from retort_core.devices import in_float32
 from retort_core.errors import UserError
 from retort_core.onednn import fastest_linears, keep_packed_weights

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from evaluation.learned.pretrained import by_length, load_pretrained, tokenized
+from evaluation.pretrained import by_length, load_pretrained, tokenized
 
 _RECENT_TURNS = 3
 _TOKENS = 48  # of an utterance

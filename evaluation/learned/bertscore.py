@@ -13,9 +13,8 @@ from torch import Tensor
 from torch.nn.functional import normalize
 from transformers import GPT2Tokenizer, RobertaTokenizer
 
-from evaluation.learned.pairs import PairMetric
-from evaluation.learned.pretrained import best_device, fingerprint, load_pretrained, located, tokenized
 from evaluation.metric import Replies
+from evaluation.pretrained import PairMetric, best_device, fingerprint, load_pretrained, located, tokenized
 from retort_core.errors import UserError, require
 
 # The package's choices: a model for each language, and the layer that it tuned for each model.

@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 from torch import Tensor
 from transformers import AutoModelForSequenceClassification
 
-from evaluation.learned.pairs import PairMetric
-from evaluation.learned.pretrained import best_device, fingerprint, load_pretrained, located, tokenized
 from evaluation.metric import Replies
+from evaluation.pretrained import PairMetric, best_device, fingerprint, load_pretrained, located, tokenized
 from retort_core.errors import UserError
 
 

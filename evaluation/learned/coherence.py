@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from evaluation.judge.judge import CORPUS, Judge
-from evaluation.learned.pretrained import best_device
 from evaluation.metric import Metric, Replies
+from evaluation.pretrained import best_device
 from retort_core.errors import UserError
 
 

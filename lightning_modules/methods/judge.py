@@ -8,8 +8,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from evaluation.judge.contrasts import Contrast, Contrasts
-from evaluation.judge.losses import below_the_true, contrast_loss
+from evaluation.judge.contrasts import Contrast, Contrasts, below_the_true, contrast_loss
 from evaluation.judge.network import Contexts, Network
 from lightning_modules.settings import OptimSettings
 from lightning_modules.training.optimiser import Schedule, adamw

@@ -18,7 +18,7 @@ from evaluation.judge.contrasts import WRONG, Contrasts, Talk
 from evaluation.judge.judge import CORPUS, Judge
 from evaluation.judge.likelihood import LikelihoodGain
 from evaluation.judge.network import Network
-from evaluation.learned.pretrained import located
+from evaluation.pretrained import located
 from lightning_modules.callbacks.checkpoints import LastCheckpoint
 from lightning_modules.methods.judge import JudgeTraining
 from retort.config.targets import read_corpus

@@ -10,8 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BloomConfig
 from evaluation.judge import likelihood
 from evaluation.judge.contrasts import TRUE, UNUSED, WRONG, Contrasts, Talk
 from evaluation.judge.likelihood import LikelihoodGain
-from evaluation.judge.repetition import repetition
-from evaluation.judge.spelling import evened
+from evaluation.judge.wording import evened, repetition
 from retort_core.errors import UserError
 from tests.small_models import demo_corpus
 

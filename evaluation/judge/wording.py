@@ -1,0 +1,30 @@
+"""A text as a judge sees it, and how much of a reply has been said already."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import regex
+
+from retort_core.text import HAN, KANA, SOUTHEAST_ASIAN, spelling, word_tokens
+
+_UNSPACED = rf"[{HAN}{KANA}{SOUTHEAST_ASIAN}]"
+_NEEDLESS_SPACE = regex.compile(rf"(?<={_UNSPACED}\p{{M}}*) | (?={_UNSPACED}|[.,!?;:]|n't\b)")
+
+
+def evened(text: str) -> str:
+    """Normalise spacing and case, which must not tell a system's replies from the references."""
+    return _NEEDLESS_SPACE.sub("", spelling(text).replace(" ' ", "'"))
+
+
+def _words(text: str) -> list[str]:
+    return [word for word in word_tokens(evened(text)) if word.isalnum()]
+
+
+def repetition(context: Sequence[str], reply: str) -> float:
+    """Return the share of the reply's words that end a bigram from the context or from earlier in the reply.
+
+    A fluent model repeats far more than people do.
+    """
+    said = {pair for text in context for pair in pairwise(_words(text))}
+    pairs = list(pairwise(_words(reply)))
+    return (len(pairs) - len(set(pairs) - said)) / (len(pairs) + 1)

@@ -1,0 +1,100 @@
+"""What learned metrics and judges share: loading a pretrained model, and reading texts with it."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModel, AutoTokenizer
+from transformers.utils import logging
+
+from evaluation.metric import Metric, Replies
+from retort_core.devices import avoid_cudnn_attention
+from retort_core.errors import UserError, require
+from retort_core.hub import loading
+
+_MOST_TOKENS = 512
+_UNUSED = "pooler."  # a bare encoder's, which is drawn at random where a checkpoint lacks it
+
+
+def located(key: str, name: str) -> str:
+    """Return a Hub id as it is, and a folder as an absolute path."""
+    path = Path(name).expanduser()
+    if name.startswith(("~", ".")) or path.is_absolute():
+        require(path.is_dir(), key, name, "a Hub id or a folder that exists")
+    return str(path.resolve()) if path.is_dir() else name
+
+
+def load_pretrained(name: str, kind: Any = AutoModel, revision: str | None = None) -> tuple[Any, Any]:
+    """Return the model, in eval mode, and its tokenizer. `name` is a Hub id or a folder."""
+    avoid_cudnn_attention()
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()  # its report on unused weights; the missing ones are judged below
+    try:
+        with loading(name):
+            model, report = kind.from_pretrained(
+                name, revision=revision, output_loading_info=True, dtype=torch.float32, use_kernels=False
+            )
+            tokenizer = AutoTokenizer.from_pretrained(name, revision=revision)
+            if len(tokenizer) <= len(tokenizer.all_special_tokens):
+                raise FileNotFoundError("Found no tokenizer files.")
+    finally:
+        logging.set_verbosity(verbosity)
+    if missing := [key for key in report["missing_keys"] if not key.startswith(_UNUSED)]:
+        raise UserError(f"{name} has no weights for {min(missing)}, so it would score at random.")
+    positions = getattr(model.config, "max_position_embeddings", _MOST_TOKENS)
+    tokenizer.model_max_length = min(_MOST_TOKENS, tokenizer.model_max_length, positions)
+    return model.eval(), tokenizer
+
+
+def fingerprint(model: torch.nn.Module) -> str:
+    """Return a short hash of the weights, which is the same for a Hub id and for any copy of it."""
+    digest = hashlib.sha256()
+    for name, weights in sorted(model.named_parameters()):
+        if not name.startswith(_UNUSED):
+            digest.update(weights.detach().cpu().contiguous().numpy().data)
+    return digest.hexdigest()[:12]
+
+
+def tokenized(tokenizer: Any, *columns: Sequence[str], **arguments: Any) -> Any:
+    """Return one padded batch. By default, a text that spells a special token stays text."""
+    return tokenizer(
+        *map(list, columns),
+        padding=True,
+        truncation=True,
+        return_tensors="pt",
+        **{"split_special_tokens": True} | arguments,
+    )
+
+
+def by_length(lengths: Sequence[int], size: int) -> Iterator[list[int]]:
+    """Group positions into batches that need little padding."""
+    order = sorted(range(len(lengths)), key=lengths.__getitem__)
+    return (order[start : start + size] for start in range(0, len(order), size))
+
+
+def best_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+class PairMetric(Metric):
+    """A metric whose network compares a reply with the corpus's reference. Each pair is scored once."""
+
+    def __init__(self, batch_size: int) -> None:
+        require(batch_size > 0, f"The batch size of {self.title}", batch_size, "at least 1")
+        self.batch_size = batch_size
+        self._known: dict[tuple[str, str], float] = {}
+
+    def pair_scores(self, references: Sequence[str], predictions: Sequence[str]) -> Tensor:
+        raise NotImplementedError
+
+    @torch.no_grad()
+    def values(self, replies: Replies) -> list[float]:
+        pairs = [(row.reference, row.prediction) for row in replies]
+        new = [pair for pair in dict.fromkeys(pairs) if pair not in self._known]
+        for rows in by_length([len(one) + len(other) for one, other in new], self.batch_size):
+            batch = [new[row] for row in rows]
+            self._known.update(zip(batch, self.pair_scores(*zip(*batch, strict=True)).tolist(), strict=True))
+        return [self._known[pair] for pair in pairs]
