@@ -1,7 +1,8 @@
 """The error for mistakes that a user can mend."""
 
 import difflib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 
 # Exit codes.
 USER_ERROR, INTERRUPTED = 2, 130
@@ -15,8 +16,17 @@ class UserError(Exception):
     """
 
 
+@contextmanager
+def errors_prefixed(prefix: str) -> Iterator[None]:
+    """Say where a UserError in the block arose, such as in which file or row."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{prefix}{error}") from error
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """A sentence, with a leading space, that offers the nearest known name; empty if none is near."""
+    """Return " Did you mean NAME?" for the nearest known name, or nothing if none is near."""
     nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.6)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 

@@ -33,9 +33,15 @@ def remove(path: Path) -> None:
         path.unlink()
 
 
+def remove_partial_files(folder: Path, recursive: bool = True) -> None:
+    """Delete what killed writes have left in a folder. No other process may be writing there."""
+    for path in list(folder.glob("**/.*.partial" if recursive else ".*.partial")):
+        remove(path)
+
+
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
-    """A temporary name for a file or folder, renamed to `path` if the block ends without an error."""
+    """Yield a temporary name for a file or folder, which becomes `path` if the block succeeds."""
     ending = f".{os.getpid()}.partial"
     temporary = path.with_name(f".{file_name(path.name, spare_bytes=1 + len(ending))}{ending}")
     try:
@@ -55,9 +61,9 @@ def atomic_path(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def filling(folder: Path) -> Iterator[Path]:
-    """A temporary folder for libraries to save in. If the block ends well, its content moves into `folder`.
+    """Yield a temporary folder, whose content moves into `folder` if the block succeeds.
 
-    It lies inside `folder`, which may be the current one or a mount point.
+    The temporary folder lies inside `folder`, which may be the current one or a mount point.
     """
     staged = folder / f".{os.getpid()}.partial"
     try:
@@ -109,7 +115,7 @@ def read_json(path: Path) -> Any:
 
 
 def read_versioned_json(path: Path, newest_format: int) -> dict[str, Any]:
-    """A JSON object whose `format` this version of Retort can read."""
+    """Read a JSON object whose `format` this version of Retort can read."""
     content = read_json(path)
     if not isinstance(content, dict) or not isinstance(content.get("format"), int):
         raise UserError(f"{path} is damaged: it has no format version.")
@@ -140,7 +146,7 @@ _kept_hash = lru_cache(_hash)  # several stages ask for the hash of one checkpoi
 
 
 def content_hash(path: Path) -> str | None:
-    """Of a file, or of a folder's visible files and their names. None if there is neither."""
+    """Hash a file, or a folder's visible files and their names. Return None if the path is neither."""
     if not path.is_dir():
         return file_hash(path) if path.is_file() else None
     names = sorted(file.relative_to(path) for file in path.rglob("*") if file.is_file())
@@ -151,7 +157,7 @@ def content_hash(path: Path) -> str | None:
 
 
 def weights_hash(path: Path) -> str | None:
-    """A short hash of a file of weights, or of those in a folder and its subfolders, if any."""
+    """Return a short hash of a file of weights, or of those in a folder and its subfolders, if any."""
     near = sorted([path, *path.glob("*"), *path.glob("*/*")])
-    files = [own for own in near if own.suffix in _WEIGHTS and own.is_file()]
+    files = [file for file in near if file.suffix in _WEIGHTS and file.is_file()]
     return hashlib.sha256("".join(map(file_hash, files)).encode()).hexdigest()[:12] if files else None
