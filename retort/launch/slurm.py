@@ -1,10 +1,15 @@
-"""Submitting jobs to SLURM and asking for their states. It uses `squeue`, since `sacct` needs a database."""
+"""Requesting resources from SLURM, submitting jobs, and asking `squeue` for their states.
+
+`sacct` is not used, since it needs an accounting database.
+"""
 
 import getpass
 import io
+import json
 import logging
 import os
 import re
+import shlex
 import subprocess
 import time
 from collections.abc import Callable, Collection, Iterator
@@ -15,7 +20,10 @@ from typing import Any, NamedTuple
 import submitit
 from submitit.core.utils import FailedJobError, JobPaths
 
-from retort_core.errors import UserError
+from retort.config.overrides import Overrides
+from retort.config.values import Values
+from retort.launch.queue import slot_environments
+from retort_core.errors import UserError, require
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +33,10 @@ ENDED = {
     *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY"),
     *("PREEMPTED", "TIMEOUT", UNKNOWN),
 }
+_DEFAULTS = {"time": "240", "signal_delay_s": "120"}
+_COUNTS = ("time", "signal_delay_s", "cpus_per_task")
+_COUNT = re.compile(r"0*[1-9]\d{0,18}")
+_CPUS_PER_DEVICE, _GIGABYTES_PER_GPU = 4, 32
 _MOST_TIME_OUTS = 200
 _SECONDS_TO_RETRY = 10
 # As in QOSMaxSubmitJobPerUserLimit and AssocGrpSubmitJobsLimit. The second is for the cluster's MaxJobCount.
@@ -41,6 +53,50 @@ class SlurmJob(NamedTuple):
 
     def log_file(self, folder: Path) -> Path:
         return JobPaths(folder, self.id).stdout
+
+
+def job_parameters(options: Overrides, trainer: Values, runs_a_model: bool = True) -> dict[str, Any]:
+    """Return submitit's parameters for one task, in which Lightning starts a process for each device."""
+    require(trainer["num_nodes"] == 1, "With --slurm, trainer.num_nodes", trainer["num_nodes"], "1")
+    chosen: dict[str, Any] = _DEFAULTS | {key.replace("-", "_"): value for key, value in options.items()}
+    chosen = _default_resources(chosen, trainer, runs_a_model and trainer["accelerator"] != "cpu") | chosen
+    for key, value in chosen.items():
+        require("\n" not in f"{key}{value}", f"slurm.{key}", repr(value), "one line")
+        if key in _COUNTS:
+            require(bool(_COUNT.fullmatch(value)), f"slurm.{key}", value, "a whole number from 1")
+    # The job finds this very Retort, not a package of the same name in the current folder.
+    path = shlex.quote(slot_environments([], 1)[0]["PYTHONPATH"])
+    setup = [f"export PYTHONPATH={path} PYTHONSAFEPATH=1", *filter(None, [chosen.pop("setup", None)])]
+    named: dict[str, Any] = {key: int(chosen.pop(key)) for key in _COUNTS if key in chosen}
+    flags = {key: True if value == "true" else value for key, value in chosen.items()}
+    return named | {"ntasks_per_node": 1, "setup": setup, "additional_parameters": {"requeue": True} | flags}
+
+
+def _default_resources(chosen: Overrides, trainer: Values, uses_gpus: bool) -> Overrides:
+    """Request GPUs, CPUs and memory in proportion to the devices, unless the user has chosen them."""
+    resources = Overrides()
+    gpu_request = chosen.get("gpus_per_node") or chosen.get("gres")
+    if trainer["devices"] not in ("auto", "-1"):
+        listed = json.loads(trainer["devices"])
+        devices = len(listed) if isinstance(listed, list) else listed
+    else:
+        is_known = bool(gpu_request) or not uses_gpus
+        require(
+            is_known, "trainer.devices", trainer["devices"], "a number, unless slurm.gpus_per_node is set"
+        )
+        number = re.search(r"(?:^|:)(\d+)(?:,|$)", gpu_request or "")  # as in 4, a100:4 or gpu:a100:4
+        devices = int(number[1]) if number else 1
+    if uses_gpus and not gpu_request:
+        resources["gpus_per_node"] = str(devices)
+    if "cpus_per_gpu" not in chosen:
+        resources["cpus_per_task"] = str(_CPUS_PER_DEVICE * devices)
+    # A job without GPUs gets the cluster's default memory, which usually grows with its CPUs.
+    has_memory = chosen.keys() & {"mem", "mem_per_cpu", "mem_per_gpu"} or any(
+        name.startswith("SBATCH_MEM_PER_") for name in os.environ
+    )
+    if uses_gpus and not has_memory:
+        resources["mem"] = f"{_GIGABYTES_PER_GPU * devices}G"
+    return resources
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""A real SLURM cluster of this one machine."""
+"""A real SLURM cluster of this one machine, and shell scripts that imitate its commands."""
 
 import os
 import shutil
@@ -67,4 +67,49 @@ def slurm_cluster():
         while "idle" not in subprocess.getoutput("sinfo --noheader --format=%t").split():
             assert daemon.poll() is None and time.monotonic() < deadline
             time.sleep(0.1)
+        yield
+
+
+# Each job has a file in $JOBS that holds its state.
+COMMANDS = {
+    "sbatch": """
+        option() { grep "^#SBATCH --$1" "$script" | cut -d= -f2; }
+        script=$1 id=$(($(ls "$JOBS" | wc -l) + 1))
+        [[ -z $(option partition) ]] || { echo "sbatch: error: invalid partition specified" >&2; exit 1; }
+        echo PENDING > "$JOBS/$id"
+        echo "Submitted batch job $id"
+        [[ -z $(option hold) ]] || exit 0
+        log=$(option output | sed "s/%j/$id/") text=$(cat "$script")
+        export SLURM_JOB_ID=$id SLURM_JOB_ACCOUNT=$SBATCH_ACCOUNT
+        (
+            bash -c "$text" && state=COMPLETED || state=FAILED
+            sed -i "s/PENDING/$state/" "$JOBS/$id"
+        ) &> "$log" &
+    """,
+    "srun": """
+        while [[ $1 == --* ]]; do [[ $1 == --output || $1 == --error ]] && shift; shift; done
+        exec "$@"
+    """,
+    "squeue": """
+        [[ -z $SQUEUE_PARTITION ]] || exit 0
+        for id in $(ls "$JOBS"); do echo "$id $(cat "$JOBS/$id")"; done
+    """,
+    "scancel": """
+        [[ $1 != --user=* ]] || exec rm -f "$JOBS"/*
+        sed -i s/PENDING/CANCELLED/ "$JOBS/$1"
+        kill $PPID
+    """,
+}
+
+
+@contextmanager
+def simulated_cluster():
+    """Jobs start at once, and only a job itself can cancel it by its id."""
+    with TemporaryDirectory() as home, pytest.MonkeyPatch.context() as patch:
+        Path(home, "jobs").mkdir()
+        for name, code in COMMANDS.items():
+            Path(home, name).write_text(f"#!/bin/bash\nJOBS={home}/jobs{code}")
+            Path(home, name).chmod(0o755)
+        patch.setenv("PATH", f"{home}{os.pathsep}{os.environ['PATH']}")
+        patch.setenv("SLURM_CONF", f"{home}/slurm.conf")
         yield

@@ -10,27 +10,29 @@ from types import SimpleNamespace
 import pytest
 from huggingface_hub import constants
 
-from evaluation.learned.pretrained import load_pretrained
+from evaluation.pretrained import load_pretrained
 from retort.commands.study import study
+from retort.launch import slurm_queue
 from retort.launch.locking import locked
 from retort.launch.queue import Queue
+from retort.launch.slurm import job_parameters
 from retort.studies import slurm
 from retort.studies.runner import StudyRunner
 from retort_core.errors import UserError
 from tests.retort.made_up_runs import command_output
-from tests.retort.slurm_cluster import slurm_cluster
+from tests.retort.slurm_cluster import simulated_cluster, slurm_cluster
 from tests.retort.small_studies import study_file
 from tests.retort.test_hub_models import NAME, hub  # noqa: F401 (a fixture)
-
-pytestmark = pytest.mark.slow
 
 FULL_QUEUE = """sbatch: error: QOSMaxSubmitJobPerUserLimit
 sbatch: error: Batch job submission failed: Job violates accounting/QOS policy"""
 
 
-@pytest.fixture(scope="module")
-def cluster():
-    with slurm_cluster():
+@pytest.fixture(
+    scope="module", params=[simulated_cluster, pytest.param(slurm_cluster, marks=pytest.mark.release)]
+)
+def cluster(request):
+    with request.param():
         yield
 
 
@@ -51,7 +53,7 @@ class OneRunStudy:
 
 @pytest.fixture
 def one_run(cluster, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(slurm, "_SECONDS_BETWEEN_LOOKS", (0.2, 0.2))
+    monkeypatch.setattr(slurm_queue, "_SECONDS_BETWEEN_LOOKS", (0.1, 0.1))
     monkeypatch.setattr(logging.getLogger("retort"), "propagate", True)
     caplog.set_level("INFO", "retort")
     yield OneRunStudy(tmp_path)
@@ -136,7 +138,9 @@ def test_a_failed_job_exits_with_an_error_and_its_log_is_quoted(one_run, caplog)
             study, one_run.file, "--out", one_run.out, "--slurm", "slurm.cpus_per_task=1", exit_code=1
         )
     (job,) = one_run.job_ids()
-    assert subprocess.getoutput(f"squeue --noheader --states=all --jobs={job} --format=%T") == "FAILED"
+    assert f"{job} FAILED" in subprocess.getoutput("squeue --noheader --states=all --format='%i %T'").split(
+        "\n"
+    )
     assert "Another job is running" in caplog.text and "did not finish" in caplog.text
     assert not one_run.run.folder.logs.exists() and str(one_run.run.folder.logs) not in caplog.text
 
@@ -184,7 +188,7 @@ def test_a_job_that_cannot_save_before_its_deadline_is_still_requeued(one_run, m
         requeued = job.checkpoint()
         is_still_validating = worker.poll() is None
         worker.kill()
-    assert is_still_validating and requeued.function.family == job.family
+    assert is_still_validating and requeued.function.work is job.work
 
 
 @pytest.mark.parametrize(
@@ -201,6 +205,6 @@ def test_a_job_that_cannot_save_before_its_deadline_is_still_requeued(one_run, m
 )
 def test_requests_grow_with_the_devices_unless_they_are_set(accelerator, devices, options, expected):
     trainer = {"accelerator": accelerator, "devices": devices, "num_nodes": 1}
-    parameters = slurm.job_parameters(options, SimpleNamespace(values={"trainer": trainer}, replies=None))
+    parameters = job_parameters(options, trainer)
     flags = parameters["additional_parameters"]
     assert (int(flags.get("gpus_per_node", 0)), parameters.get("cpus_per_task"), flags.get("mem")) == expected
