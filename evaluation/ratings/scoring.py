@@ -16,49 +16,19 @@ from evaluation.ratings.gaps import RatingGap, rating_gaps
 from evaluation.ratings.sheets import (
     CONVERSATIONS,
     EMPTY_REPLY,
-    KEY_FILE,
-    KEY_FORMAT,
     SHEETS_FOLDER,
+    Key,
     context_messages,
     item_id,
 )
 from evaluation.scores.published import Published, published_ratings
 from retort_core.errors import UserError
-from retort_core.files import read_versioned_json
 from retort_core.tables import read_table
 from retort_core.terminal import before_visible
 
 Ratings = dict[tuple[str, str], int]  # one rater's, by item and criterion
 
 _GRADE = re.compile(r"'?([0-2])(?:[.,]0+)?(?:[eE]\+?0+)?")  # in any of a spreadsheet's number formats
-
-
-@dataclass(frozen=True)
-class Key:
-    path: Path
-    criteria: list[str]
-    sources: dict[str, list[tuple[str, str]]]  # by item, each task and system that it stands for
-    examples: dict[str, str]  # by item
-    seed: int
-    groups: dict[str, int]  # by item, for the dialogues that belong to a group
-
-    @classmethod
-    def in_folder(cls, folder: Path) -> "Key":
-        """`folder` may also be the key itself."""
-        path = folder if folder.suffix.lower() == ".json" else folder / KEY_FILE
-        if not path.is_file():
-            raise UserError(f"{folder} is not what `retort ratings export` wrote: there is no {path}.")
-        content = read_versioned_json(path, KEY_FORMAT)
-        try:
-            sources = {
-                item: [(entry["task"], system) for system in entry["systems"]]
-                for item, entry in content["items"].items()
-            }
-            examples = {item: entry["example"] for item, entry in content["items"].items()}
-            groups = {item: entry["group"] for item, entry in content["items"].items() if "group" in entry}
-            return cls(path, list(content["criteria"]), sources, examples, content["seed"], groups)
-        except (KeyError, TypeError, AttributeError) as error:
-            raise UserError(f"{path} is not the key of a ratings export.") from error
 
 
 @dataclass(frozen=True)

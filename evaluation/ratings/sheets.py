@@ -4,16 +4,16 @@ import hashlib
 import json
 import random
 import re
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from evaluation.ratings.capitals import with_capitals
 from evaluation.ratings.criteria import CRITERIA, instructions
 from evaluation.spreadsheets import csv_text
 from retort_core.errors import UserError
-from retort_core.files import atomic_path, write_json, write_text
+from retort_core.files import atomic_path, read_versioned_json, write_json, write_text
 
 KEY_FORMAT = 1
 KEY_FILE = "key.json"
@@ -25,6 +25,8 @@ ROLE_LABELS = {"user": "A", "assistant": "B", "system": "Background (not spoken)
 _LOOSE_MARK = re.compile(r" (?=[.,!?;:]+(?: |$))")
 _LOOSE_APOSTROPHE = re.compile(r"(?<=\w) ?’ (?=\w)")
 _LOOSE_HAN = re.compile("(?<=[\u3000-\u9fff\uff00-\uffef]) (?=[\u3000-\u9fff\uff00-\uffef])")
+_WORD = re.compile(r"[^\W\d_]+")
+_SENTENCE_START = re.compile(r"(?:^|[.!?]\s)\W*(?=\w)")
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,60 @@ class Candidate:
     system: str
     shown: dict[str, str]  # by column; all that a rater sees
     group: int | None = None  # the number of the dialogue's group, which is resampled as a whole
+
+
+@dataclass(frozen=True)
+class Key:
+    """The record of which system wrote each item on a folder's sheets."""
+
+    path: Path
+    criteria: list[str]
+    sources: dict[str, list[tuple[str, str]]]  # by item, each task and system that it stands for
+    examples: dict[str, str]  # by item
+    seed: int
+    groups: dict[str, int]  # by item, for the dialogues that belong to a group
+
+    @classmethod
+    def in_folder(cls, folder: Path) -> "Key":
+        """Read a folder's key. `folder` may also be the key's own file."""
+        path = folder if folder.suffix.lower() == ".json" else folder / KEY_FILE
+        if not path.is_file():
+            raise UserError(f"{folder} is not what `retort ratings export` wrote: there is no {path}.")
+        content = read_versioned_json(path, KEY_FORMAT)
+        try:
+            sources = {
+                item: [(entry["task"], system) for system in entry["systems"]]
+                for item, entry in content["items"].items()
+            }
+            examples = {item: entry["example"] for item, entry in content["items"].items()}
+            groups = {item: entry["group"] for item, entry in content["items"].items() if "group" in entry}
+            return cls(path, list(content["criteria"]), sources, examples, content["seed"], groups)
+        except (KeyError, TypeError, AttributeError) as error:
+            raise UserError(f"{path} is not the key of a ratings export.") from error
+
+    def changes(self, candidates: Iterable[Candidate], criteria: str) -> list[str]:
+        """Say in what the sheets differ from those that these candidates and criteria would give.
+
+        An item's id is a hash of all that the rater sees, so the sheets themselves need not be read.
+        """
+        written, wanted = defaultdict[str, set[str]](set), defaultdict[str, set[str]](set)
+        for item, sources in self.sources.items():
+            for _, system in sources:
+                written[system].add(item)
+        for candidate in candidates:
+            wanted[candidate.system].add(
+                item_id(self.seed, candidate.task, candidate.example, candidate.shown)
+            )
+        under_other_names = [items for system, items in written.items() if system not in wanted]
+        systems = [
+            system
+            for system, items in wanted.items()
+            if items not in ([written[system]] if system in written else under_other_names)
+        ]
+        changes = [f"the examples and replies of {', '.join(systems)}"] if systems else []
+        if self.criteria != [criterion.name for criterion in CRITERIA[criteria]]:
+            changes.append(f"the criteria {criteria}")
+        return changes
 
 
 def reply_columns(
@@ -59,8 +115,31 @@ def tidy_spacing(text: str) -> str:
     return _LOOSE_HAN.sub("", _LOOSE_APOSTROPHE.sub("’", text))
 
 
+def usual_capitals(texts: Iterable[str]) -> dict[str, str]:
+    """Return the words that mostly have a capital inside a sentence, such as names, by their lower case."""
+    forms: Counter[str] = Counter()
+    for text in texts:
+        starts = {found.end() for found in _SENTENCE_START.finditer(text)}
+        forms.update(word[0] for word in _WORD.finditer(text) if word.start() not in starts)
+    return {
+        form.lower(): form
+        for form in sorted(forms, key=lambda one: (forms[one], one))
+        if forms[form] > forms[form.lower()]
+    }
+
+
+def with_capitals(text: str, usual: Mapping[str, str]) -> str:
+    """Add capitals to a reply that has none, since their lack would give its model away to a rater."""
+    if text != text.lower():
+        return text
+    starts = {found.end() for found in _SENTENCE_START.finditer(text)}
+    return _WORD.sub(
+        lambda word: usual.get(word[0], word[0].capitalize() if word.start() in starts else word[0]), text
+    )
+
+
 def write_sheets(folder: Path, candidates: Iterable[Candidate], criteria: str, raters: int, seed: int) -> int:
-    """Writes every rater's sheet and the key, and returns the number of rows in a sheet.
+    """Write every rater's sheet and the key, and return the number of rows in a sheet.
 
     Where several systems gave the same reply to an example, it is rated once and counts for each.
     """
@@ -93,6 +172,6 @@ def write_sheets(folder: Path, candidates: Iterable[Candidate], criteria: str, r
 
 
 def item_id(seed: int, task: str, example: str, shown: dict[str, str]) -> str:
-    """Says nothing of the system, matches no other export's item by accident, and is no number or date."""
+    """Return an id that hides the system, is unique among exports, and looks like no number or date."""
     content = json.dumps([seed, task, example, shown])
     return "x" + hashlib.sha256(content.encode()).hexdigest()[:11]

@@ -1,114 +1,171 @@
-"""A study's YAML file as plain values. Each scalar stays text, as it is on the command line."""
+"""Reading a study's YAML file into pydantic models, with a plain message for each mistake.
 
-from collections import Counter
-from collections.abc import Collection, Hashable
-from importlib.resources import files
+A validator raises a ValueError whose text continues a sentence about the key, such as "must be a list".
+"""
+
+import reprlib
+from collections.abc import Collection, Hashable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Self, TypeVar
 
 import yaml
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
-from retort.config.overrides import Overrides
 from retort.config.values import Values, flatten
-from retort_core.errors import UserError, require, require_choice, suggestion
+from retort_core.errors import UserError, suggestion
 
-_SHIPPED = Path(str(files("conf") / "studies"))
-_KEPT_TAGS = ("tag:yaml.org,2002:merge", "tag:yaml.org,2002:null")
+T = TypeVar("T")
+
+_MERGE_TAG, _NULL_TAG = "tag:yaml.org,2002:merge", "tag:yaml.org,2002:null"
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML would read the ratio 1:3 as 63, and would let a second row of one name replace the first."""
+    """This loader keeps scalars as text and refuses a repeated key.
+
+    Plain YAML would read the ratio 1:3 as 63, and would let a second row of one name replace the first.
+    """
 
     yaml_implicit_resolvers = {  # noqa: RUF012
-        first: [resolver for resolver in resolvers if resolver[0] in _KEPT_TAGS]
+        first: [resolver for resolver in resolvers if resolver[0] in (_MERGE_TAG, _NULL_TAG)]
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node, seen = super().compose_mapping_node(anchor), set[Hashable]()
         for key, _ in node.value:
-            if not isinstance(key, yaml.ScalarNode) or key.value in seen or key.tag == _KEPT_TAGS[1]:
-                raise yaml.MarkedYAMLError(
-                    problem="this key is repeated, or is no name", problem_mark=key.start_mark
-                )
+            if key.tag not in (self.DEFAULT_SCALAR_TAG, _MERGE_TAG):
+                raise yaml.MarkedYAMLError(problem="this key is not a name", problem_mark=key.start_mark)
+            if key.value in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is repeated", problem_mark=key.start_mark)
             seen.add(key.value)
         return node
 
 
-def shipped_studies() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(_SHIPPED.glob("*.yaml"))}
-
-
-def study_file(name: str, folder: Path = Path()) -> Path:
-    """A file, or else the shipped study of that name."""
-    path, shipped = folder / Path(name).expanduser(), shipped_studies()
-    if path.is_file():
-        return path
-    if name not in shipped:
-        raise UserError(
-            f"{name} is no file, and none of the shipped studies: {', '.join(shipped)}."
-            + suggestion(name, shipped)
-        )
-    return shipped[name]
-
-
-def read_document(path: Path, extended_by: Collection[Path] = ()) -> Values:
-    """On top of the study that it extends: settings add to that one's, and other keys replace its own."""
-    if path.resolve() in extended_by:
-        raise UserError(f"{path} extends itself.")
+def read_yaml(path: Path) -> Any:
     try:
         with path.open("rb") as stream:
-            document = mapping(yaml.load(stream, _Loader), str(path))
+            return yaml.load(stream, _Loader)
     except (OSError, yaml.YAMLError, RecursionError) as error:
         raise UserError(f"Cannot read {path}: {error}") from error
-    if "extends" not in document:
-        return document
-    base = read_document(
-        study_file(text(document.pop("extends"), "extends"), path.parent), [*extended_by, path.resolve()]
-    )
-    settings = [overrides(one.get("settings"), "settings") for one in (base, document)]
-    return base | document | {"settings": settings[0] | settings[1]}
 
 
-def mapping(value: Any, key: str, allowed: Collection[str] = ()) -> Values:
-    require(value is None or isinstance(value, dict), key, value, "keys with values")
-    for name in value if value and allowed else ():
-        require_choice(f"A key of {key}", name, allowed)
-    return dict(value or {})
+def _mistake(expected: str, value: Any) -> str:
+    shown = value.strip() if isinstance(value, str) else value and reprlib.repr(value)
+    return f"must be {expected}, not {shown or 'empty'}."
 
 
-def text(value: Any, key: str) -> str:
-    require(isinstance(value, str) and bool(value.strip()), key, value or "empty", "one value")
-    return value
+def must_be(expected: str) -> WrapValidator:
+    """Return an annotation that words any failure of the preceding ones as "must be `expected`"."""
+
+    def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return handler(value)
+        except ValidationError as error:
+            raise ValueError(_mistake(expected, value)) from error
+
+    return WrapValidator(validate)
 
 
-def listed(value: Any) -> list[Any]:
-    """One value stands for a list of one."""
-    return [] if value is None else value if isinstance(value, list) else [value]
+def one_of(choices: Collection[str]) -> AfterValidator:
+    def validate(value: str) -> str:
+        if value not in choices:
+            raise ValueError(_mistake(f"one of {', '.join(choices)}", value) + suggestion(value, choices))
+        return value
+
+    return AfterValidator(validate)
 
 
-def texts(value: Any, key: str) -> list[str]:
-    return [text(one, key) for one in listed(value)]
+def _as_list(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
 
 
-def count(value: Any, key: str, least: int = 1) -> int:
-    is_whole = text(value, key).isdecimal() and len(value) < 20
-    require(is_whole and int(value) >= least, key, value, f"a whole number from {least}")
-    return int(value)
+def as_mapping(value: Any) -> Values:
+    if not isinstance(value, dict | None):
+        raise ValueError(_mistake("keys with values", value))
+    return value or {}
 
 
-def typed_value(value: Any, key: str) -> str:
-    if isinstance(value, list):
-        return f"[{','.join(texts(value, key))}]"
-    return "null" if value in (None, "") else text(value, key)
+def with_dotted_keys(value: Any) -> Values:
+    settings: Values = {}
+    for name, content in as_mapping(value).items():
+        try:
+            flat = flatten({name: content})
+        except RecursionError as error:
+            raise ValueError("contains itself.") from error
+        if repeated := flat.keys() & settings.keys():
+            raise ValueError(f"gives {min(repeated)} twice.")
+        settings |= flat
+    return settings
 
 
-def overrides(value: Any, key: str) -> Overrides:
-    """Keys may be dotted or nested."""
-    try:
-        pairs = [pair for name, one in mapping(value, key).items() for pair in flatten({name: one}).items()]
-    except RecursionError as error:
-        raise UserError(f"{key} contains itself.") from error
-    if twice := [name for name, times in Counter(name for name, _ in pairs).items() if times > 1]:
-        raise UserError(f"{key} gives {twice[0]} twice.")
-    return {name: typed_value(one, f"{key}: {name}") for name, one in pairs}
+def _as_on_the_command_line(value: Any) -> Any:
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        return f"[{','.join(value)}]"
+    return "null" if value in (None, "") else value
+
+
+Text = Annotated[str, Field(pattern=r"\S"), must_be("one value")]
+Count = Annotated[int, Field(ge=1), must_be("a whole number from 1")]
+OneOrMore = Annotated[list[T], BeforeValidator(_as_list)]
+ByName = Annotated[dict[Text, T], BeforeValidator(as_mapping)]
+BySetting = Annotated[dict[str, T], BeforeValidator(with_dotted_keys)]
+SettingValue = Annotated[
+    Text, BeforeValidator(_as_on_the_command_line), must_be("one value or a list of values")
+]
+
+
+class Section(BaseModel):
+    """A mapping in a study's file. It refuses keys that are not its fields."""
+
+    model_config = ConfigDict(frozen=True)
+
+    @classmethod
+    def known_keys(cls, content: Values) -> Collection[str]:
+        return [field.alias or name for name, field in cls.model_fields.items()]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, content: Any) -> Values:
+        known = cls.known_keys(content := as_mapping(content))
+        for key in content:
+            if key not in known:
+                advice = suggestion(key, known) or f" It takes {', '.join(known)}."
+                raise ValueError(f"has no key `{key}`.{advice}")
+        return content
+
+    @classmethod
+    def validated(cls, content: Any) -> Self:
+        """Raise a UserError that names the first mistake and its key."""
+        try:
+            return cls.model_validate(content)
+        except ValidationError as error:
+            first = error.errors()[0]
+            if first["type"] == "missing":
+                raise UserError(f"{_place(first['loc'][:-1])} lacks `{first['loc'][-1]}`.") from error
+            raise UserError(f"{_place(first['loc'])} {first['ctx']['error']}") from error
+
+
+def _place(location: Sequence[int | str]) -> str:
+    """Describe pydantic's location of an error, as in "subset of claim 1"."""
+    match location:
+        case [*_, "[key]"]:
+            return f"a name in {location[0]}"
+        case ["claims", int(index), *keys]:
+            section = [f"claim {index + 1}"]
+        case ["rows" | "exhibits" as kind, name, *keys]:
+            section = [f"the {kind.removesuffix('s')} {name}"]
+        case _:
+            section, keys = [], list(location)
+    return " of ".join([*(key for key in reversed(keys) if isinstance(key, str)), *section]) or "the study"

@@ -1,35 +1,163 @@
-"""What a study asks for: its rows, seeds and claims."""
+"""What a study asks for: its rows, seeds, claims and exhibits."""
 
-import math
+# pydantic copies a mutable default for each instance.
+# ruff: noqa: RUF012
+
+from collections.abc import Collection
 from dataclasses import dataclass
 from importlib.resources import files
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Self
 
+from pydantic import ConfigDict, Field, field_validator, model_validator
+
+from evaluation.ratings.criteria import CRITERIA, DIALOGUE_LEVEL
 from evaluation.scores.baselines import BASELINES
 from evaluation.scores.subsets import SUBSETS
 from retort.config.overrides import Overrides
 from retort.config.parsing import parsed
 from retort.config.targets import CODE_GROUPS
-from retort.config.values import Values, flatten
+from retort.config.values import Values, is_under
 from retort.studies.document import (
-    count,
-    listed,
-    mapping,
-    overrides,
-    read_document,
-    study_file,
-    text,
-    texts,
-    typed_value,
+    ByName,
+    BySetting,
+    Count,
+    OneOrMore,
+    Section,
+    SettingValue,
+    Text,
+    as_mapping,
+    must_be,
+    one_of,
+    read_yaml,
+    with_dotted_keys,
 )
-from retort_core.errors import UserError, require, require_choice
+from retort_core.errors import UserError, errors_prefixed, require, require_choice, suggestion
 from retort_core.names import file_name
 
-_KEYS = ("settings", "seeds", "each", "rows", "baseline", "metrics", "claims", "exhibits", "slurm")
-_CLAIM_KEYS = ("better", "than", "in", "subset", "corpus", "task", "than_task", "same_within")
 _SET_BY_THE_STUDY = ("seed", "name", "run_dir", "resume", "trainer.fast_dev_run")
+# The keys that each kind of exhibit takes besides `kind`, `rows` and `task`.
+_EXHIBIT_KEYS = {
+    "table": ("metrics", "subset"),
+    "curve": ("metrics", "subset", "labels", "levels"),
+    "corpus": (),
+    "replies": ("samples", "subset"),
+    "embeddings": (),
+    "ratings": ("criteria", "samples", "raters", "subset"),
+}
+
+_Subset = Annotated[Text, one_of(SUBSETS)]
+_Required = Annotated[OneOrMore[Text], Field(min_length=1), must_be("one or more values")]
+_Margin = Annotated[
+    float, Field(gt=0, allow_inf_nan=False), must_be("a number above 0, in the metric's units")
+]
+_Seeds = Annotated[
+    list[Annotated[int, Field(ge=0, lt=2**64)]],
+    Field(min_length=1),
+    must_be("a list, such as [0, 1, 2], of whole numbers from 0"),
+]
+
+
+class Claim(Section):
+    better: Text
+    than: _Required
+    metrics: _Required = Field(alias="in")
+    subsets: OneOrMore[_Subset] = Field([], alias="subset")  # none stands for novel
+    corpus: Text | None = None
+    tasks: OneOrMore[Text] = Field([], alias="task")  # none stands for each that both sides have
+    than_task: Text | None = None
+    same_within: _Margin | None = None  # claims that the gap is smaller than this, in either direction
+
+    @model_validator(mode="after")
+    def _refuse_one_side(self) -> Self:
+        if self.better in self.than and not self.than_task:
+            raise ValueError(f"compares {self.better} with itself.")
+        return self
+
+    def covers(self, corpus: str, task: str) -> bool:
+        return self.corpus in (None, corpus) and (not self.tasks or task in self.tasks)
+
+
+class Exhibit(Section):
+    """A further table, figure or set of rating sheets in a study's report."""
+
+    kind: Annotated[Text, one_of(_EXHIBIT_KEYS)]
+    rows: OneOrMore[Text] = []
+    tasks: OneOrMore[Text] = Field([], alias="task")
+    metrics: OneOrMore[Text] = []  # none stands for the study's
+    subset: _Subset = "novel"
+    labels: OneOrMore[Text] = []  # of a curve's points, which are its rows
+    levels: OneOrMore[Text] = []  # the rows that a curve shows as horizontal lines
+    criteria: Annotated[Text, one_of([name for name in CRITERIA if name != DIALOGUE_LEVEL])] = "xdailydialog"
+    samples: Count = Field(default_factory=lambda fields: 100 if fields.get("kind") == "ratings" else 5)
+    raters: Count = 4
+
+    @classmethod
+    def known_keys(cls, content: Values) -> Collection[str]:
+        if (kind := str(content.get("kind"))) in _EXHIBIT_KEYS:
+            return ("kind", "rows", "task", *_EXHIBIT_KEYS[kind])
+        return super().known_keys(content)
+
+    def covers(self, task: str) -> bool:
+        return not self.tasks or task in self.tasks
+
+
+class _RowSection(Section):
+    """A row as it is written. Every key that is not a field is a setting."""
+
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, SettingValue]
+
+    system: Text | None = None
+    replies: OneOrMore[Text] = []
+    each: BySetting[OneOrMore[SettingValue]] = {}
+
+    @classmethod
+    def known_keys(cls, content: Values) -> Collection[str]:
+        return content
+
+    @model_validator(mode="before")
+    @classmethod
+    def _flatten_settings(cls, content: Any) -> Values:
+        fields = {key: value for key, value in as_mapping(content).items() if key in cls.model_fields}
+        settings = {key: value for key, value in as_mapping(content).items() if key not in fields}
+        return fields | with_dotted_keys(settings)
+
+
+class _StudyFile(Section):
+    extends: Text | None = None
+    settings: BySetting[SettingValue] = {}
+    seeds: _Seeds = [0]
+    each: BySetting[OneOrMore[SettingValue]] = {}
+    rows: ByName[_RowSection] = {}
+    baseline: Text | None = None
+    metrics: OneOrMore[Text] = []
+    claims: OneOrMore[Claim] = []
+    exhibits: ByName[Exhibit] = {}
+    slurm: BySetting[SettingValue] = {}
+
+    @field_validator("seeds")
+    @classmethod
+    def _refuse_repeated_seeds(cls, seeds: list[int]) -> list[int]:
+        if len(set(seeds)) < len(seeds):
+            raise ValueError(f"must be different numbers, not {seeds}.")
+        return seeds
+
+    @classmethod
+    def read(cls, path: Path, extended_by: Collection[Path] = ()) -> Self:
+        """Read a file on top of the one that it extends."""
+        if path.resolve() in extended_by:
+            raise UserError(f"{path} extends itself.")
+        content = read_yaml(path)
+        with errors_prefixed(f"{path}: "):
+            file = cls.validated(content)
+            if file.extends is None:
+                return file
+            base_path = find_study(file.extends, path.parent)
+        base = cls.read(base_path, [*extended_by, path.resolve()])
+        written = {key: getattr(file, key) for key in file.model_fields_set}
+        return base.model_copy(update=written | {"settings": base.settings | file.settings})
 
 
 @dataclass(frozen=True)
@@ -44,139 +172,106 @@ Row = StudyRow
 
 
 @dataclass(frozen=True)
-class Claim:
-    better: str
-    than: list[str]
-    metrics: list[str]
-    subsets: list[str]  # none stands for novel
-    corpus: str | None
-    tasks: list[str]  # none stands for each that both sides have
-    than_task: str | None
-    same_within: float | None = None  # claims that the gap is smaller than this, in either direction
-
-    def covers(self, corpus: str, task: str) -> bool:
-        return self.corpus in (None, corpus) and (not self.tasks or task in self.tasks)
-
-
-@dataclass(frozen=True)
 class Study:
-    name: str
+    """A study's file and command line together, with the defaults that follow from its rows."""
+
+    path: Path
     rows: list[StudyRow]
     seeds: list[int]
     baseline: str
     metrics: list[str]  # the tables' columns; none stands for all
     claims: list[Claim]
-    exhibits: dict[str, Values]
+    exhibits: dict[str, Exhibit]
     slurm: Overrides
+
+    @property
+    def name(self) -> str:
+        return self.path.stem
 
     @classmethod
     def read(cls, name: str, typed: Overrides) -> "Study":
-        """`typed` comes from the command line, and has the last word in every row."""
-        path = study_file(name)
-        document = read_document(path)
-        try:
-            return cls._of(path.stem, mapping(document, "a study", _KEYS), typed)
-        except UserError as error:
-            raise UserError(f"{path}: {error}") from error
+        """Read a file or a shipped study. The command line's `typed` settings apply to every row."""
+        file = _StudyFile.read(path := find_study(name))
+        seeds = file.seeds
+        if "seeds" in typed:
+            seeds = _StudyFile.validated({"seeds": parsed(typed["seeds"], list[str])}).seeds
+        slurm = {key.removeprefix("slurm."): typed[key] for key in typed if key.startswith("slurm.")}
+        settings = {key: value for key, value in typed.items() if not is_under(key, ("slurm", "seeds"))}
+        with errors_prefixed(f"{path}: "):
+            _check_row_names(file)
+            rows = [_row(row_name, file, settings) for row_name in file.rows]
+            exhibits = {title: _exhibit(title, file) for title in file.exhibits}
+        baseline = file.baseline or rows[0].name
+        return cls(path, rows, seeds, baseline, file.metrics, file.claims, exhibits, file.slurm | slurm)
 
-    @classmethod
-    def _of(cls, name: str, document: Values, typed: Overrides) -> "Study":
-        slurm = {
-            key.removeprefix("slurm."): value for key, value in typed.items() if key.startswith("slurm.")
-        }
-        document |= {"seeds": parsed(typed["seeds"], list[str])} if "seeds" in typed else {}
-        typed = {
-            key: value for key, value in typed.items() if key.partition(".")[0] not in ("slurm", "seeds")
-        }
-        rows = [_row(*one, document, typed) for one in mapping(document.get("rows"), "rows").items()]
-        names = [row.name for row in rows]
-        require(bool(rows), "rows", "empty", "at least one row")
-        if len({file_name(name).casefold() for name in names}) < len(names):
-            raise UserError("Two rows differ only in case or spacing, so their folders would be one.")
-        given = document.get("seeds", ["0"])
-        require(isinstance(given, list), "seeds", given, "a list, such as [0, 1, 2]")
-        seeds = [count(seed, "seeds", 0) for seed in given]
-        require(0 < len(seeds) == len(set(seeds)), "seeds", seeds, "different numbers")
-        baseline = text(document.get("baseline", names[0]), "baseline")
-        require_choice("baseline", baseline, names)
-        claims = [
-            _claim(one, f"claim {number}", names)
-            for number, one in enumerate(listed(document.get("claims")), 1)
-        ]
-        return cls(
-            name,
-            rows,
-            seeds,
-            baseline,
-            texts(document.get("metrics"), "metrics"),
-            claims,
-            mapping(document.get("exhibits"), "exhibits"),
-            overrides(document.get("slurm"), "slurm") | slurm,
+
+def shipped_studies() -> dict[str, Path]:
+    return _shipped("studies")
+
+
+def _shipped(group: str) -> dict[str, Path]:
+    return {path.stem: path for path in sorted(Path(str(files("conf")), group).glob("*.yaml"))}
+
+
+def find_study(name: str, folder: Path = Path()) -> Path:
+    """Return the file of that name in `folder`, or else the shipped study of that name."""
+    path, shipped = folder / Path(name).expanduser(), shipped_studies()
+    if path.is_file():
+        return path
+    if name not in shipped:
+        raise UserError(
+            f"{name} is no file, and none of the shipped studies: {', '.join(shipped)}."
+            + suggestion(name, shipped)
         )
+    return shipped[name]
 
 
-def _row(name: str, content: Any, document: Values, typed: Overrides) -> StudyRow:
-    key = f"the row {text(name, 'The name of a row')}"
-    require(name not in BASELINES, "The name of a row", name, "none of the built-in baselines' names")
-    content = mapping(content, key)
-    system, replies = content.pop("system", None), texts(content.pop("replies", None), f"replies of {key}")
-    each = flatten(mapping(content.pop("each", document.get("each")), f"each of {key}"))
-    own = overrides(content, key)
-    choices = {
-        setting: [typed_value(one, f"each: {setting}") for one in listed(values) or [None]]
-        for setting, values in each.items()
-        if setting not in typed | own
-    }
-    common = overrides(document.get("settings"), "settings") | own
-    for group in CODE_GROUPS:
-        label = common.get(f"{group}.name")
-        if common.get(group) != label and label in _shipped_choices(group):
+def _check_row_names(file: _StudyFile) -> None:
+    require(bool(file.rows), "rows", "empty", "at least one row")
+    by_folder: dict[str, str] = {}
+    for name in file.rows:
+        require(name not in BASELINES, "the name of a row", name, "none of the built-in baselines' names")
+        if (other := by_folder.setdefault(file_name(name).casefold(), name)) != name:
             raise UserError(
-                f"In {key}, {group}.name is only a label. To choose {label}, write `{group}: {label}`."
+                f"the rows {other} and {name} differ only in case or spacing, so their folders would be one."
             )
-    if taken := [setting for setting in _SET_BY_THE_STUDY if setting in common | choices | typed]:
-        raise UserError(f"{key} cannot have {taken[0]}, which a study sets itself.")
+    if file.baseline:
+        require_choice("baseline", file.baseline, file.rows)
+    for number, claim in enumerate(file.claims, start=1):
+        for name in (claim.better, *claim.than):
+            require_choice(f"a row of claim {number}", name, [*file.rows, *BASELINES])
+
+
+def _row(name: str, file: _StudyFile, typed: Overrides) -> StudyRow:
+    row = file.rows[name]
+    row_settings: Overrides = row.model_extra or {}
+    each = row.each if "each" in row.model_fields_set else file.each
+    choices = {key: values or ["null"] for key, values in each.items() if key not in typed | row_settings}
+    settings = file.settings | row_settings
+    for group in CODE_GROUPS:
+        label = settings.get(f"{group}.name")
+        if settings.get(group) != label and label in _shipped(group):
+            raise UserError(
+                f"in the row {name}, {group}.name is only a label. "
+                f"To choose {label}, write `{group}: {label}`."
+            )
+    if taken := [key for key in _SET_BY_THE_STUDY if key in settings | choices | typed]:
+        raise UserError(f"the row {name} cannot have {taken[0]}, which a study sets itself.")
     variants = [dict(zip(choices, values, strict=True)) for values in product(*choices.values())]
     return StudyRow(
         name,
-        {"-".join(map("=".join, one.items())): common | one | typed for one in variants},
-        system and text(system, f"system of {key}"),
-        [Path(path).expanduser() for path in replies],
+        {"-".join(map("=".join, variant.items())): settings | variant | typed for variant in variants},
+        row.system,
+        [Path(path).expanduser() for path in row.replies],
     )
 
 
-def _shipped_choices(group: str) -> list[str]:
-    return [path.stem for path in Path(str(files("conf")), group).glob("*.yaml")]
-
-
-def _claim(content: Any, key: str, rows: list[str]) -> Claim:
-    content = mapping(content, key, _CLAIM_KEYS)
-    if lacking := [name for name in _CLAIM_KEYS[:3] if not content.get(name)]:
-        raise UserError(f"{key} lacks `{lacking[0]}`. A claim is {{better: ROW, than: ROW, in: METRIC}}.")
-    one = {
-        name: text(content[name], f"{name} of {key}")
-        for name in ("better", "corpus", "than_task")
-        if name in content
-    }
-    than, metrics, subsets, tasks = (
-        texts(content.get(name), f"{name} of {key}") for name in ("than", "in", "subset", "task")
-    )
-    for name in (one["better"], *than):
-        require_choice(f"A row of {key}", name, [*rows, *BASELINES])
-    for subset in subsets:
-        require_choice(f"subset of {key}", subset, SUBSETS)
-    if one["better"] in than and "than_task" not in one:
-        raise UserError(f"{key} compares {one['better']} with itself.")
-    margin = _margin(content["same_within"], f"same_within of {key}") if "same_within" in content else None
-    return Claim(
-        one["better"], than, metrics, subsets, one.get("corpus"), tasks, one.get("than_task"), margin
-    )
-
-
-def _margin(value: Any, key: str) -> float:
-    try:
-        margin = float(text(value, key))
-    except ValueError:
-        margin = math.nan
-    require(0 < margin < math.inf, key, value, "a number above 0, in the metric's units")
-    return margin
+def _exhibit(name: str, file: _StudyFile) -> Exhibit:
+    """Return the exhibit with its default rows and labels."""
+    exhibit = file.exhibits[name]
+    for row in (*exhibit.rows, *exhibit.levels):
+        require_choice(f"a row of the exhibit {name}", row, file.rows)
+    rows = exhibit.rows or list(file.rows)
+    if exhibit.labels and not len(set(exhibit.labels)) == len(exhibit.labels) == len(rows):
+        raise UserError(f"the exhibit {name} needs a different label for each of its {len(rows)} rows.")
+    return exhibit.model_copy(update={"rows": rows, "labels": exhibit.labels or rows})

@@ -4,7 +4,7 @@ import csv
 
 import pytest
 
-from retort.studies.document import shipped_studies
+from retort.studies.spec import shipped_studies
 from tests.retort.real_runs import ROOT, SMALL
 from tests.retort.small_studies import study_here
 

@@ -7,9 +7,15 @@ from scipy.stats import spearmanr
 
 from evaluation.counts import score_replies
 from evaluation.predictions import read_predictions
-from evaluation.ratings.capitals import usual_capitals, with_capitals
-from evaluation.ratings.scoring import Key, read_texts, sheets_in
-from evaluation.ratings.sheets import Candidate, reply_columns, write_sheets
+from evaluation.ratings.scoring import read_texts, sheets_in
+from evaluation.ratings.sheets import (
+    Candidate,
+    Key,
+    reply_columns,
+    usual_capitals,
+    with_capitals,
+    write_sheets,
+)
 from retort.commands.agreement import agreement
 from retort.commands.ratings import app
 from retort_core.errors import UserError
