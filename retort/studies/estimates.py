@@ -13,8 +13,8 @@ from lightning.pytorch import Callback
 
 from evaluation.scores.baselines import BASELINES
 from retort.experiment import Experiment
+from retort.pipeline.systems.plan import planned_systems
 from retort.pipeline.trainers import connect, make_trainer
-from retort.run.system import planned_systems
 from retort.studies.checks import unstarted
 from retort.studies.downloads import awaits_download, with_metrics_at_hand
 from retort.studies.kept import Kept
