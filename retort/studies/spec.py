@@ -168,9 +168,6 @@ class StudyRow:
     replies: list[Path]  # another tool's, with a file for each of its seeds
 
 
-Row = StudyRow
-
-
 @dataclass(frozen=True)
 class Study:
     """A study's file and command line together, with the defaults that follow from its rows."""
