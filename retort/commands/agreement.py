@@ -34,7 +34,8 @@ def agreement(
     """
     from datamodules.settings import Task
     from evaluation.ratings import agreement as rating_agreement
-    from evaluation.ratings.scoring import Key, sheets_in
+    from evaluation.ratings.scoring import sheets_in
+    from evaluation.ratings.sheets import Key
     from retort.config.composition import compose_config
     from retort.config.overrides import parse_overrides, require_keys
     from retort.config.targets import make_metrics

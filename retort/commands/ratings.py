@@ -9,7 +9,7 @@ import typer
 from rich.console import Console
 
 from evaluation.ratings.criteria import CRITERIA, DIALOGUE_LEVEL
-from evaluation.ratings.sheets import CONVERSATIONS, KEY_FILE, SHEETS_FOLDER, write_sheets
+from evaluation.ratings.sheets import CONVERSATIONS, KEY_FILE, SHEETS_FOLDER, Key, write_sheets
 from retort_core.errors import require, require_choice
 
 app = typer.Typer(help="Human evaluation: write blind rating sheets, and score them.", no_args_is_help=True)
@@ -70,7 +70,7 @@ def score(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON alone.")] = False,
 ) -> None:
     """Read filled-in sheets, and give each system's means, the gaps between them, and the raters' kappa."""
-    from evaluation.ratings.scoring import Key, score_sheets, sheets_in
+    from evaluation.ratings.scoring import score_sheets, sheets_in
     from retort.reports.display import plain
     from retort.reports.formats import TerminalTable
     from retort.reports.rating_tables import rating_grids
