@@ -21,7 +21,8 @@ from datamodules.corpora.custom.values import (
 from datamodules.example_files import FURTHER_REFERENCE_FIELDS, ExampleFile, Record, references_in
 from evaluation.protocols import scoring_language
 from evaluation.ratings.agreement import Rated, context_words
-from evaluation.ratings.scoring import Key, read_ratings, read_texts
+from evaluation.ratings.scoring import read_ratings, read_texts
+from evaluation.ratings.sheets import Key
 from retort.run.results import REFERENCE
 from retort_core.errors import UserError
 from retort_core.tables import fold_name

@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from evaluation.predictions import Prediction
-from evaluation.ratings.capitals import usual_capitals
-from evaluation.ratings.sheets import Candidate, reply_columns
+from evaluation.ratings.sheets import Candidate, reply_columns, usual_capitals
 from retort.reports.comparability import comparable_predictions, group_runs, shared_examples
 from retort.reports.methods import find_methods
 from retort.run.results import REFERENCE, Results
