@@ -12,7 +12,7 @@ import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
-from evaluation.learned.pretrained import load_pretrained
+from evaluation.pretrained import load_pretrained
 from lightning_modules.backbones.pretrained import pretrained_config, pretrained_model, pretrained_tokenizer
 from lightning_modules.seq2seq import Seq2Seq
 from retort.experiment import build
