@@ -1,38 +1,49 @@
-"""The job of `retort import`: a run whose `model` system is another tool's replies."""
+"""The job of `retort import`: a run whose base system is another tool's replies."""
 
+from dataclasses import asdict
 from pathlib import Path
 
-from datamodules.audit.audited import limited
 from datamodules.example_files import ExampleFile
-from datamodules.examples import Examples, cut_splits
+from datamodules.examples import Examples
 from evaluation.scores.tokenizer_artifacts import refuse_leftovers
+from lightning_modules.settings import ModelSettings
 from retort.config.composition import compose_config
 from retort.config.overrides import Overrides, require_keys
-from retort.config.targets import make_metrics, read_corpus
-from retort.config.typed import typed_config
+from retort.config.targets import make_metrics
+from retort.config.typed import plain
 from retort.config.values import Values
 from retort.launch.locking import claimed
 from retort.launch.planning import Job
 from retort.pipeline.runner import Runner
 from retort.pipeline.stages.plan import plan
+from retort.pipeline.systems.imported import Imported, ImportedOptions
 from retort.pipeline.systems.plan import planned_systems
 from retort.run.folder import RunFolder
 from retort.run.opening import open_run
-from retort_core.files import file_hash
+from retort.run.run import Run
+from retort_core.errors import UserError
+from retort_core.files import content_hash
+from retort_core.plugins import full_name
 
 IMPORT_KEYS = ("data", "experiment", "metrics", "model.name", "name", "seed", "run_dir")
 
 
-def import_config(path: Path, overrides: Overrides, config_dir: Path | None) -> Values:
+def import_config(
+    path: Path, overrides: Overrides, config_dir: Path | None, keep_marks: bool = False
+) -> Values:
+    """Return the config of a run that imports the replies in this file."""
     require_keys(overrides, IMPORT_KEYS, "import")
-    values = compose_config(
-        {"model.name": "imported", "knn": "none", "exemplars": "none"} | overrides, config_dir
-    )
-    values["model"]["pretrained"] = None  # of a preset
-    if "model.name" not in overrides:
-        values["model"]["name"] = path.name.partition(".")[0] or path.name
+    without_wrappers = {"knn": "none", "exemplars": "none", "rerank": "none"}
+    values = compose_config(without_wrappers | overrides, config_dir)
+    if "model.name" in overrides:
+        name, options = values["model"]["name"], ImportedOptions(path.absolute(), keep_marks)
+    else:
+        name, found = path.name.partition(".")[0] or path.name, content_hash(path)
+        options = ImportedOptions(path.absolute(), keep_marks, found and found[:8])
+    # This replaces the whole group, since a preset may have described a model there.
+    values["model"] = asdict(ModelSettings(name, full_name(Imported))) | plain(options)
     if "name" not in overrides:
-        values["name"] = f"{values['model']['name']}-{values['data']['name']}"
+        values["name"] = f"{name}-{values['data']['name']}"
     return values
 
 
@@ -44,17 +55,17 @@ def read_replies(file: ExampleFile, test: Examples, keep_marks: bool = False) ->
 
 
 def import_replies(path: Path, overrides: Overrides, config_dir: Path | None, keep_marks: bool) -> RunFolder:
-    values = import_config(path, overrides, config_dir)
-    file, config = ExampleFile(path), typed_config(values)
+    """Run the job in this process, since it needs neither a device nor torch."""
+    if path.exists() and not path.is_file():
+        raise UserError(f"{path} is not a file. Save the replies in one, and import that.")
+    values = import_config(path, overrides, config_dir, keep_marks)
     metrics = make_metrics(values)
-    splits = limited(read_corpus(values), config.data.limit).splits
-    replies = read_replies(file, cut_splits(splits, config.data)["test"], keep_marks)
-    # Files of one name are different systems, unless the user says that they are one system's seeds.
-    source = {"file": path.name, "hash": file_hash(path)[:8], "named": "model.name" in overrides}
+
+    def runner(run: Run) -> Runner:
+        return Runner(run, plan(run, planned_systems(run), metrics))
+
+    # The checks come first, so that a file that does not fit leaves no folder.
+    runner(Run(RunFolder(Path()), {"stages": {}}, values)).check()
     with claimed(Job(values)) as folder:
-        folder.update_record(imported=source)
-        run = open_run(folder.path)
-        systems = planned_systems(run)
-        systems["model"].replies = replies  # type: ignore[attr-defined]
-        Runner(run, plan(run, systems, metrics)).execute()
+        runner(open_run(folder.path)).execute()
     return folder

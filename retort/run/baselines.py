@@ -19,7 +19,7 @@ class Baseline(System):
     @property
     def needs(self) -> list[str]:  # type: ignore[override]
         """The model's tokenizer says whether it reads labels."""
-        return [] if "imported" in self.run.record else ["fit"]
+        return ["fit"] if self.run.has_model else []
 
     def candidates(self, queries: Sequence[Query], n: int) -> list[list[Candidate]]:
         baseline, train = baselines.BASELINES[self.name], self.run.examples["train"]

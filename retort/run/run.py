@@ -111,6 +111,17 @@ class Run:
     def _saved_settings(self) -> Values:
         return flatten(self.saved)
 
+    @property
+    def has_model(self) -> bool:
+        """Whether `model._target_` is a method to train. Otherwise it is a base system of Retort's own."""
+        return not str(self.values["model"]["_target_"]).startswith("retort.pipeline.systems.")
+
+    @property
+    def seed(self) -> int | str:
+        """What tells this run from other runs of its method: its seed, or the hash of its file of replies."""
+        file_hash = self.stages.get("test model", {}).get("files", {}).get("model.file")
+        return file_hash[:8] if file_hash else self.values["seed"]
+
     # Its stages.
 
     @property
@@ -143,7 +154,7 @@ class Run:
         return self.stages[stage].get("settings", {}).get(key, json.dumps(self._saved_settings.get(key)))
 
     def require_model(self) -> None:
-        if "imported" in self.record:
+        if not self.has_model:
             raise UserError(
                 f"{self.folder.path} holds imported replies and no model. Use compare, measure or ratings."
             )
@@ -206,8 +217,9 @@ class Run:
 
     def told_labels(self, split: str) -> list[str]:
         """The kinds of label that every system gets. A model that never trained has no tokens for any."""
-        has_tokens = "imported" in self.record or self.tokenizer.layout.labels
-        return self.divided.told_labels(split) if has_tokens else []
+        if self.has_model and not self.tokenizer.layout.labels:
+            return []
+        return self.divided.told_labels(split)
 
     @property
     def has_labelled_examples(self) -> bool:

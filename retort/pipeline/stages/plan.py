@@ -20,7 +20,9 @@ def plan(
     run: Run, systems: Mapping[str, System], metrics: Mapping[str, Metric], trackers: Sequence[Any] = ()
 ) -> list[Stage]:
     """`trackers` are the Lightning loggers that fit writes to."""
-    stages: list[Stage] = [Prepare(), *[Fit(run.values, trackers)] * ("imported" not in run.record)]
+    stages: list[Stage] = [Prepare()]
+    if Fit.name in systems["model"].needs:
+        stages.append(Fit(run.values, trackers))
     scorers = {name: scorer for name, system in systems.items() if (scorer := system.scorer())}
     # The model is the first system, so its own results exist before a datastore is built.
     for name, system in systems.items():

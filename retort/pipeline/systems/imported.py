@@ -1,18 +1,49 @@
-"""Another tool's replies to the test examples."""
+"""The base system of a run whose replies another tool has written to a file."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
+from datamodules.audit.audited import limited
+from datamodules.example_files import ExampleFile
+from datamodules.examples import Examples, cut_splits
 from datamodules.queries import Query
+from evaluation.scores.tokenizer_artifacts import refuse_leftovers
 from lightning_modules.inference.reranker import Candidate
+from retort.config.targets import read_corpus
 from retort.run.system import System
 
 
-class Imported(System):
-    """`retort import` gives it a reply for each test example."""
+@dataclass
+class ImportedOptions:
+    file: Path
+    keep_marks: bool = False  # true scores subword marks, special tokens and \n as text
+    # The file's hash, which tells apart files of one name. Null makes them seeds of one method.
+    hash: str | None = None
 
-    settings = ("model.name",)
+
+class Imported(System):
+    """The replies in a file that has one for each test example."""
+
     splits = ()
-    replies: Sequence[str] = ()
+
+    def __init__(self, options: ImportedOptions) -> None:
+        self.options = options
+
+    def check(self) -> None:
+        """Refuse a file that does not fit the examples, before the corpus's audit takes its time."""
+        if not self.run.has_corpus:
+            data = self.run.config.data
+            self._read(cut_splits(limited(read_corpus(self.run.values), data.limit).splits, data)["test"])
+
+    def load(self) -> None:
+        self.replies = self._read(self.run.examples["test"])
 
     def candidates(self, queries: Sequence[Query], n: int) -> list[list[Candidate]]:
         return [[Candidate(self.replies[query.number])] for query in queries]
+
+    def _read(self, test: Examples) -> list[str]:
+        replies = ExampleFile(self.options.file).replies(test, self.options.keep_marks)
+        if not self.options.keep_marks:
+            refuse_leftovers(self.options.file, replies)
+        return replies

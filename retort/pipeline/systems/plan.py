@@ -7,7 +7,6 @@ from itertools import product
 
 from evaluation.scores.baselines import BASELINES
 from retort.config.targets import Target, imported, input_files, sections
-from retort.pipeline.systems.imported import Imported
 from retort.run.baselines import Baseline
 from retort.run.run import Run
 from retort.run.system import System, Wrapper
@@ -43,12 +42,12 @@ def _parts(run: Run) -> Iterator[Part]:
     The systems that need torch are imported only if the run has them, since `retort import` does without it.
     """
     values, config = run.values, run.config
-    if "imported" in run.record:
-        yield Part("model", Imported)
-    else:
+    if run.has_model:
         from retort.pipeline.systems.model import Model
 
         yield Part("model", Model)
+    else:
+        yield Part("model", Target.named_in(values, "model", System), section="model")
     if config.knn.enabled:
         from retort.pipeline.systems.knn import Knn
 

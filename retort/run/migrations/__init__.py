@@ -12,7 +12,7 @@ from datamodules.audit.audited import AUDIT_REVISION
 from retort.config.values import Values
 from retort.run.folder import RUN_FORMAT, RunFolder
 from retort.run.migrations import corpus, fingerprints, scores
-from retort.run.migrations.config import read_config
+from retort.run.migrations.config import read_config, with_imported_file
 from retort.run.run import Readers, Run
 from retort.run.scoring import describe_data
 from retort_core.files import write_json, write_text
@@ -25,6 +25,10 @@ def migrated_run(folder: RunFolder, open_ancestor: corpus.OpenAncestor) -> Run:
     """Return the run in this folder as if it had today's format."""
     saved, values = with_current_names(folder.read_record()), read_config(folder.config)
     stages = fingerprints.migrated_stages(saved, values, folder)
+    if source := saved.pop("imported", None):
+        values = with_imported_file(values, source)
+        if test := stages.get("test model"):
+            test["files"], test["reads"] = {"model.file": source["hash"]}, [*test["reads"], "model"]
     run = Run(folder, saved | {"format": RUN_FORMAT, "stages": stages}, values)
     if _has_outdated_audit(saved):
         had_novel_flags = saved["format"] > 1

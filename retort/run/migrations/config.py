@@ -6,6 +6,7 @@ from pathlib import Path
 import yaml
 
 from conf.schema import Config
+from lightning_modules.settings import ModelSettings
 from retort.config.composition import GROUPS
 from retort.config.values import Values, merged
 from retort_core.errors import UserError
@@ -53,6 +54,17 @@ def read_config(path: Path) -> Values:
     if not isinstance(values["data"]["references"], str):  # a reader's own option could have this name
         values["data"]["references"] = None
     return values
+
+
+def with_imported_file(values: Values, source: Values) -> Values:
+    """Move run.json's entry `imported` of formats 2 to 5 into the config. It has only the file's name."""
+    options = {
+        "file": source["file"],
+        "keep_marks": False,
+        "hash": None if source["named"] else source["hash"],
+    }
+    model = ModelSettings(values["model"]["name"], "retort.pipeline.systems.imported.Imported")
+    return values | {"model": asdict(model) | options}
 
 
 def _name_bertscore_layer(options: Values) -> None:
