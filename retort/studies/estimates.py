@@ -12,7 +12,7 @@ from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import Callback
 
 from evaluation.scores.baselines import BASELINES
-from retort.experiment import Experiment
+from retort.experiment import make_data, make_method
 from retort.pipeline.systems.plan import planned_systems
 from retort.pipeline.trainers import connect, make_trainer
 from retort.studies.checks import unstarted
@@ -113,10 +113,9 @@ def _timed(run: StudyRun) -> _Timing:
         wanted, accelerator=accelerator, devices="1", num_nodes=1, strategy="auto", enable_progress_bar=False
     )
     device = connect(settings)
-    experiment = Experiment(run.values, device)
-    data = experiment.data()
+    data = make_data(run.values, device)
     data.setup()
-    method, training, epoch = experiment.method(data), 0.0, 0.0
+    method, training, epoch = make_method(run.values, data), 0.0, 0.0
     preparing = time.perf_counter() - start
     for phase in method.configure_phases():
         method.begin_phase(phase.name)

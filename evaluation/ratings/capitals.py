@@ -1,1 +1,0 @@
-from evaluation.ratings.sheets import usual_capitals  # noqa: F401
