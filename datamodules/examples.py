@@ -44,7 +44,7 @@ def response_turns(dialogue: Dialogue, task: Task, turns: str) -> list[int]:
 
 
 def backwards(dialogue: Dialogue) -> Dialogue:
-    """For `data.turns=reversed`, which reads no grounding and may predict any utterance."""
+    """Reverse a dialogue for `data.turns=reversed`, which reads no grounding and predicts any utterance."""
     return replace(
         dialogue,
         utterances={language: text[::-1] for language, text in dialogue.utterances.items()},
@@ -67,7 +67,7 @@ def chat_roles(dialogue: Dialogue, turn: int, first: int = 0) -> tuple[str, ...]
     else:
         as_seen = {"tool": "tool", "system": "system", dialogue.roles[said]: "assistant"}
         roles = [as_seen.get(speaker, "user") for speaker in dialogue.roles[start:said]]
-    return ("system",) * (first < dialogue.grounded) + tuple(roles)
+    return ("system", *roles) if first < dialogue.grounded else tuple(roles)
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,7 @@ class Examples:
         return self.dialogue_of(row).texts(self.task_of(row).context)[: self.turn[row]]
 
     def roles(self, row: int) -> tuple[str, ...]:
-        """For each text of the past: `system`, `user`, `assistant` or `tool`."""
+        """Return the role of each text of the past: `system`, `user`, `assistant` or `tool`."""
         return chat_roles(self.dialogue_of(row), int(self.turn[row]))
 
     def messages(self, row: int) -> list[dict[str, str]]:
@@ -278,7 +278,7 @@ class DividedCorpus:
         return np.sort(np.concatenate([random.permutation(rows)[:per_task] for rows in by_task]))
 
     def training_text(self) -> dict[str, set[str]]:
-        """By language, the responses, ancestors' included, or the last contexts of one that has none."""
+        """Return each language's training responses, ancestors' included, or else its last contexts."""
         train = self.examples["train"]
         text = train.responses_by_language()
         for task, rows in train.rows_by_task().items():

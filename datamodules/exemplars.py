@@ -54,7 +54,9 @@ def _opened(examples: Examples, row: int, exemplars: Sequence[Exemplar], end: in
     dialogue, turns, place = examples.dialogue_of(row), _turns(exemplars), int(examples.turn[row])
     past = chat_roles(dialogue, place, dialogue.grounded)
     future = (_ROLES[1 - step % 2] for step in range(end - len(past)))
-    acts, emotions = (own and (0,) * len(turns) + own[:end] for own in (dialogue.acts, dialogue.emotions))
+    acts, emotions = (
+        labels and (0,) * len(turns) + labels[:end] for labels in (dialogue.acts, dialogue.emotions)
+    )
     return replace(
         dialogue,
         utterances={name: turns + dialogue.utterances[name][:end] for name in examples.task_of(row)},

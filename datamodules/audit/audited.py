@@ -116,7 +116,7 @@ class AuditedCorpus:
         return replace(self, paraphrases=self.paraphrases | clean)
 
     def reaudited(self, settings: DataSettings) -> "AuditedCorpus":
-        """With the flags that today's audit gives. What `data.dedupe` removed is gone, so its flags stay."""
+        """Audit the corpus again. Flags that came from dialogues that `data.dedupe` removed are kept."""
         train = [dialogue for dialogue in self.splits["train"] if not dialogue.added]
         additions = [dialogue for dialogue in self.splits["train"] if dialogue.added]
         # A test split from another corpus is judged in a language that the training split has too.
@@ -127,7 +127,8 @@ class AuditedCorpus:
         leaked, paraphrases = dict(self.leaked), dict(self.paraphrases)
         for language in set(languages.values()):
             judged = [split for split in HELD_OUT if languages[split] == language]
-            sides = {split: self.splits[split] * (split in judged) for split in HELD_OUT} | {"train": train}
+            sides = {split: self.splits[split] if split in judged else [] for split in HELD_OUT}
+            sides["train"] = train
             corpus = Corpus({split: read_in(language, side) for split, side in sides.items()})
             fresh = replace(self.audit(corpus, replace(settings, limit=None, dedupe=False)), splits=sides)
             for others in (self.earlier or [], additions):
@@ -144,7 +145,7 @@ class AuditedCorpus:
         return audited.without_unknown_novelty()
 
     def with_earlier(self, seen: Sequence[Dialogue], threshold: float) -> "AuditedCorpus":
-        """It keeps their text, so that its own descendants need no other run's folder."""
+        """Mark the copies of what ancestor runs have `seen`, and keep that text for later runs."""
         earlier = {_text(dialogue): Dialogue(dialogue.utterances) for dialogue in seen}
         distinct = len(earlier)
         for dialogue in self.splits["train"] if earlier else ():
@@ -182,7 +183,7 @@ class AuditedCorpus:
 
     @cached_property
     def hashes(self) -> dict[str, str]:
-        """Of each split's text and labels, however its files were saved, and of any `earlier` text.
+        """Hash each split's text and labels, however its files were saved, and any `earlier` text.
 
         Roles and groups are left out: runs whose contexts and responses are the same can be compared.
         """

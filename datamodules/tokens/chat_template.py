@@ -81,7 +81,7 @@ def _alternating(messages: list[Message]) -> list[Message]:
     chat = [Message(role, "\n\n".join(content for _, content in run)) for role, run in runs]
     if not chat or chat[0].role == "assistant":
         chat.insert(0, Message("user", ""))
-    return chat + [Message("user", "")] * (chat[-1].role == "assistant")
+    return [*chat, Message("user", "")] if chat[-1].role == "assistant" else chat
 
 
 def _any_of(names: Iterable[str]) -> str:

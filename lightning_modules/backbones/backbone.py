@@ -195,7 +195,7 @@ class Shape(NamedTuple):
             self.require_positions(f"{what} plus data.source_tokens", tokens + data.limits().source)
 
     def require_room(self, data: DataSettings, views: Views) -> None:
-        """For the sequences of a method that has these views."""
+        """Refuse length limits under which a method with these views would exceed the positions."""
         limits = data.limits()
         self.require_positions("data.source_tokens", limits.source)
         self.require_room_for_reply(

@@ -13,7 +13,7 @@ from datamodules.batch import Direction, Packed, Padded
 from datamodules.batching import PassCosts, holders
 from datamodules.tokens.tokenizer import DialogueTokenizer
 from lightning_modules.backbones.backbone import Shape, StockBackbone, TokenStates, cache_argument
-from lightning_modules.backbones.checks import agree, own_logits, trying_out
+from lightning_modules.backbones.checks import agree, stock_logits, trying_out
 from lightning_modules.backbones.roomy_cache import decoding_cache, has_attention, keeps_every_position
 from lightning_modules.inference.decoding import Steps
 from retort_core.devices import to_device
@@ -74,8 +74,8 @@ class Causal(StockBackbone):
             min(len(self.tokenizer), 1000), (2, 8), generator=torch.Generator().manual_seed(0)
         )
         with trying_out(self.model, problem):
-            theirs = own_logits(self.model, ids)
-            if not agree(own_logits(self.model, ids[:, :4]), theirs[:, :4]):
+            theirs = stock_logits(self.model, ids)
+            if not agree(stock_logits(self.model, ids[:, :4]), theirs[:, :4]):
                 raise UserError(f"{problem} it reads ahead, so it is no causal model.")
             if not agree(self.logits(self.states(ids, torch.ones_like(ids))), theirs):
                 raise UserError(f"{problem} its logits are not those of its output layer.")

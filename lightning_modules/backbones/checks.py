@@ -10,14 +10,14 @@ from torch import Tensor
 from retort_core.errors import UserError
 
 
-def own_logits(model: Any, ids: Tensor) -> Tensor:
-    """From the model's own forward pass, with no cache."""
+def stock_logits(model: Any, ids: Tensor) -> Tensor:
+    """Return the logits of the model's stock forward pass, with no cache."""
     decoder = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
     return model(input_ids=ids, **decoder, use_cache=False).logits
 
 
 def agree(logits: Tensor, expected: Tensor) -> bool:
-    """To within a hundredth of the logits' spread, which leaves room for a deep model's rounding."""
+    """Compare logits to within a hundredth of their spread, which allows for a deep model's rounding."""
     if logits.shape != expected.shape:
         return False
     return bool((logits - expected).abs().max() <= 0.01 * expected.std(dim=-1).mean())
@@ -25,7 +25,7 @@ def agree(logits: Tensor, expected: Tensor) -> bool:
 
 @contextmanager
 def trying_out(model: Any, problem: str) -> Iterator[None]:
-    """Without dropout or gradients. Whatever a model's own code raises here is a reason to refuse it."""
+    """Run a model without dropout or gradients, and turn any error in its code into a UserError."""
     was_training = model.training
     try:
         with torch.no_grad():

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_modules.backbones.checks import agree, own_logits, trying_out
+from lightning_modules.backbones.checks import agree, stock_logits, trying_out
 from lightning_modules.settings import LoraSettings
 from retort_core.devices import in_float32
 from retort_core.errors import UserError
@@ -29,14 +29,14 @@ def add_adapters(
     )
     if any(
         name.endswith(tuple(settings.targets or ()))
-        for name, own in model.named_modules()
-        if _has_a_row_per_token(model, own)
+        for name, module in model.named_modules()
+        if _has_a_row_per_token(model, module)
     ):
         raise UserError("lora.targets cannot name the embedding or the output layer, which may be tied.")
     ids = torch.tensor([[*range(8), *template_tokens[:4]]], device=model.device)
     problem = f"lora.targets={targets} does not fit the model:"
     with trying_out(model, problem):
-        expected = own_logits(model, ids)
+        expected = stock_logits(model, ids)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message="fan_in_fan_out")  # peft sets it for GPT-2, and says so
@@ -48,7 +48,7 @@ def add_adapters(
     if output_layer is not embeddings:
         train_token_rows(model, output_layer, template_tokens)  # replies never hold the added tokens
     with trying_out(model, problem):  # peft takes any subclass of a layer for the plain one
-        if not agree(own_logits(model, ids), expected):
+        if not agree(stock_logits(model, ids), expected):
             raise UserError(f"{problem} its logits change before any training.")
 
 

@@ -41,7 +41,9 @@ def config_text(model: Any) -> str:
 
 def model_config(text: str) -> Any:
     # JSON has no Infinity, so transformers writes {"__float__": "Infinity"}.
-    values = json.loads(text, object_hook=lambda own: float(own["__float__"]) if "__float__" in own else own)
+    values = json.loads(
+        text, object_hook=lambda entry: float(entry["__float__"]) if "__float__" in entry else entry
+    )
     return AutoConfig.for_model(**values)
 
 
@@ -49,7 +51,8 @@ def weight_ties(model: nn.Module) -> dict[str, str]:
     """Each parameter's first name. A config cannot tell: it always asks for a tied head, even mT5's."""
     first: dict[int, str] = {}
     return {
-        name: first.setdefault(id(own), name) for name, own in model.named_parameters(remove_duplicate=False)
+        name: first.setdefault(id(weight), name)
+        for name, weight in model.named_parameters(remove_duplicate=False)
     }
 
 
@@ -71,9 +74,9 @@ def weightless_model(config: Any) -> Any:
 
 def model_with_weights(config: Any, weights: Mapping[str, Tensor]) -> Any:
     """It shares the memory of `weights`, and is tied exactly where they are."""
-    model, own, shared = weightless_model(config), dict(weights), dict[int, nn.Parameter]()
+    model, state, shared = weightless_model(config), dict(weights), dict[int, nn.Parameter]()
     for name, blank in model.named_parameters(remove_duplicate=False):
-        address = own[name].data_ptr() or id(own[name])  # an empty tensor has none
-        own[name] = shared.setdefault(address, nn.Parameter(own[name], blank.requires_grad))
-    model.load_state_dict(own, assign=True)
+        address = state[name].data_ptr() or id(state[name])  # an empty tensor has none
+        state[name] = shared.setdefault(address, nn.Parameter(state[name], blank.requires_grad))
+    model.load_state_dict(state, assign=True)
     return model

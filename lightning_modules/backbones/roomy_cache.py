@@ -18,26 +18,26 @@ class _RoomyLayer(DynamicLayer):
         end = start + key_states.shape[2]
         if not self.is_initialized:
             self.lazy_initialization(*new)
-            self.stores = [own[:, :, :0] for own in new]
+            self.stores = [states[:, :, :0] for states in new]
         if (lacking := end - self.stores[0].shape[2]) > 0:
-            self.stores = [pad(own, (0, 0, 0, lacking + _SPARE_POSITIONS)) for own in self.stores]
-        for store, own in zip(self.stores, new, strict=True):
-            store[:, :, start:end] = own
+            self.stores = [pad(store, (0, 0, 0, lacking + _SPARE_POSITIONS)) for store in self.stores]
+        for store, states in zip(self.stores, new, strict=True):
+            store[:, :, start:end] = states
         return self._show(end)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         length, count = self.get_seq_length(), len(beam_idx)
         if count > len(self.stores[0]):
-            self.stores = [own.index_select(0, beam_idx) for own in self.stores]
+            self.stores = [store.index_select(0, beam_idx) for store in self.stores]
         else:
             moved = (beam_idx != torch.arange(count)).nonzero()[:, 0]
             for store in self.stores:
                 store[moved, :, :length] = store[beam_idx[moved], :, :length]
-            self.stores = [own[:count] for own in self.stores]
+            self.stores = [store[:count] for store in self.stores]
         self._show(length)
 
     def _show(self, length: int) -> tuple[Tensor, Tensor]:
-        keys, values = (own[:, :, :length] for own in self.stores)
+        keys, values = (store[:, :, :length] for store in self.stores)
         self.keys, self.values = keys, values
         return keys, values
 
@@ -45,7 +45,7 @@ class _RoomyLayer(DynamicLayer):
 def decoding_cache(config: Any, device: torch.device) -> Any:
     cache = DynamicCache(config=config)
     if device.type == "cpu":
-        cache.layers = [_RoomyLayer() if type(own) is DynamicLayer else own for own in cache.layers]
+        cache.layers = [_RoomyLayer() if type(layer) is DynamicLayer else layer for layer in cache.layers]
     return cache
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_modules.backbones.checks import agree, own_logits, trying_out
+from lightning_modules.backbones.checks import agree, stock_logits, trying_out
 from retort_core.errors import UserError
 
 
@@ -27,11 +27,11 @@ def fit_vocabulary(model: Any, old_ids: Sequence[int], size: int) -> None:
     ids = torch.linspace(0.2 * len(kept), 0.9 * len(kept), 8).long()[None]
     with trying_out(model, problem):
         with _tables_that_read(model, kept[ids]) as tables:
-            whole = own_logits(model, kept[ids])[..., kept]
+            whole = stock_logits(model, kept[ids])[..., kept]
         _resize(model, tables, kept, size)
-        if not agree(own_logits(model, ids)[..., : len(kept)], whole):
+        if not agree(stock_logits(model, ids)[..., : len(kept)], whole):
             raise UserError(f"{problem} that changes the logits of the tokens that it keeps.")
-        own_logits(model, torch.full_like(ids, size - 1))  # fails on a table that has not grown
+        stock_logits(model, torch.full_like(ids, size - 1))  # fails on a table that has not grown
 
 
 def _vocabulary_sizes(config: Any) -> dict[str, Any]:
@@ -61,7 +61,7 @@ def _resize(model: Any, tables: list[Any], kept: Tensor, size: int) -> None:
     added, head, lengths = (
         size - len(kept),
         model.get_output_embeddings(),
-        [len(own.weight) for own in tables],
+        [len(table.weight) for table in tables],
     )
     fitted: dict[int, nn.Parameter] = {}
     for module, weight in [(module, module.weight) for module in (*tables, head)]:
@@ -87,5 +87,5 @@ def _resize(model: Any, tables: list[Any], kept: Tensor, size: int) -> None:
             setattr(
                 model.config,
                 name,
-                [moved.get(own) for own in old] if isinstance(old, list) else moved.get(old),
+                [moved.get(token) for token in old] if isinstance(old, list) else moved.get(old),
             )

@@ -29,7 +29,7 @@ class HredOptions:
     decoder_size: int | None = None
 
     def __post_init__(self) -> None:
-        for key in (own.name for own in fields(self) if own.name.endswith(("_size", "_steps"))):
+        for key in (field.name for field in fields(self) if field.name.endswith(("_size", "_steps"))):
             value = getattr(self, key)
             require(value is None or value > 0, f"model.{key}", value, "at least 1")
 
@@ -46,7 +46,7 @@ def run_gru(gru: nn.GRU, inputs: Tensor | PackedSequence, state: Tensor | None =
     device = gru.get_parameter("weight_ih_l0").device
     if (dtype := autocast_dtype(device)) != torch.bfloat16:
         return gru(inputs, state)
-    weights = {name: own.to(dtype) for name, own in gru.named_parameters()}
+    weights = {name: weight.to(dtype) for name, weight in gru.named_parameters()}
     with torch.autocast(device.type, enabled=False):
         return functional_call(gru, weights, (inputs.to(dtype), None if state is None else state.to(dtype)))
 

@@ -102,7 +102,7 @@ class NexusBackbone(HredBackbone):
         generators = (
             np.random.default_rng([self.seed, zlib.crc32(ids[real].tobytes())]) for ids, real in rows
         )
-        return torch.from_numpy(np.stack([own.standard_normal(size, np.float32) for own in generators]))
+        return torch.from_numpy(np.stack([random.standard_normal(size, np.float32) for random in generators]))
 
 
 class NexusSteps(GruSteps):
@@ -157,8 +157,8 @@ class Nexus(Seq2Seq):
     def draws(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Each example's noise (rows, code size), and whether its decoder gets the prior's code (rows, 1)."""
         randoms, options = list(map(np.random.default_rng, self.example_seeds(batch))), self.options
-        noise = np.stack([own.standard_normal(options.code_size, np.float32) for own in randoms])
-        from_prior = np.stack([own.random(1) < options.prior_share for own in randoms])
+        noise = np.stack([random.standard_normal(options.code_size, np.float32) for random in randoms])
+        from_prior = np.stack([random.random(1) < options.prior_share for random in randoms])
         device = batch.forward.prefix.device
         return to_device(torch.from_numpy(noise), device), to_device(torch.from_numpy(from_prior), device)
 

@@ -32,7 +32,7 @@ def with_future(batch: Batch) -> Direction:
     """The past's language tag divides it from the future."""
     assert batch.future is not None
     ids, mask = (
-        torch.cat([getattr(own, name) for own in (batch.forward.source, batch.future)], dim=1)
+        torch.cat([getattr(padded, name) for padded in (batch.forward.source, batch.future)], dim=1)
         for name in ("ids", "mask")
     )
     order = (~mask).to(torch.uint8).argsort(dim=1, stable=True)
@@ -44,8 +44,8 @@ def read(backbone: EncoderDecoder, direction: Direction) -> tuple[Tensor, Tensor
     states: list[Tensor] = []
 
     def keep(_: Any, __: Any, output: Any) -> None:
-        own = output[0] if isinstance(output, tuple) else output
-        states.append(direction.target.real(own[:, direction.prefix.shape[1] - 1 :]))
+        hidden = output[0] if isinstance(output, tuple) else output
+        states.append(direction.target.real(hidden[:, direction.prefix.shape[1] - 1 :]))
 
     with ExitStack() as hooks, torch.compiler.set_stance("force_eager"):  # compiled layers ignore new hooks
         for layer in backbone.family.layers(backbone.decoder):

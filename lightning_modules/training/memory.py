@@ -39,7 +39,7 @@ class Estimator(Protocol):
 def training_costs(
     device: torch.device, generator: Estimator, model: nn.Module, factor: float = 1
 ) -> PassCosts:
-    """`model` has all the weights. One of its passes holds `factor` times the generator's activations."""
+    """Size the training passes of `model`, which hold `factor` times the generator's activations."""
     weights = sum(
         weight.numel() * (_TRAINED_BYTES if weight.requires_grad else _FROZEN_BYTES)
         for weight in model.parameters()
@@ -48,7 +48,7 @@ def training_costs(
 
 
 def inference_costs(device: torch.device, generator: Estimator, model: nn.Module) -> PassCosts:
-    """No weight has a gradient or an optimiser's state.
+    """Size the passes outside training, where no weight has a gradient or an optimiser's state.
 
     The room that training leaves for a token's activations goes to the beams' caches and the datastore.
     """

@@ -19,7 +19,7 @@ _SECONDS_BETWEEN_LINES = 60
 
 @contextmanager
 def progress_bar(title: str, total: int, shown: bool, done: int = 0) -> Iterator[Callable[..., None]]:
-    """Gives a function that takes how much more is done and, optionally, a note."""
+    """Show a bar, and yield a function that advances it by an amount, with an optional note."""
     columns = (
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),

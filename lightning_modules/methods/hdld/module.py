@@ -72,8 +72,8 @@ class Hdld(Seq2Seq):
         self.dual_views = nn.ModuleDict()
         self.distillation = None
         if options.intra:
-            for name, own in self.backbones().items():
-                self.dual_views[f"of_{name}"] = DualViewDecoder(own, options.dual_layers)
+            for name, model in self.backbones().items():
+                self.dual_views[f"of_{name}"] = DualViewDecoder(model, options.dual_layers)
             self.distillation = Distillation(
                 backbone.width, backbone.heads, backbone.vocabulary_size, reads_dialogue=options.cross
             )

@@ -72,7 +72,7 @@ class Prophet(Generator):
     def mixture(self, logits: Sequence[Tensor], states: Sequence[Tensor]) -> Tensor:
         """The log of g p_F + (1 - g) p_B, from what each of the two models gives."""
         gate = self.gate(torch.cat(list(states), dim=1)).float()
-        forward, backward = (own.log_softmax(dim=1) for own in logits)
+        forward, backward = (side.log_softmax(dim=1) for side in logits)
         return torch.logaddexp(logsigmoid(gate) + forward, logsigmoid(-gate) + backward)
 
     @torch.no_grad()
@@ -85,16 +85,18 @@ class Prophet(Generator):
             responses, scores = self._sampled(group, group_seeds)
             best = scores.topk(kept)
             longer = [
-                talk.followed_by(own[place], self.layout)
-                for talk, own, places in zip(group, responses, best.indices.tolist(), strict=True)
+                talk.followed_by(choices[place], self.layout)
+                for talk, choices, places in zip(group, responses, best.indices.tolist(), strict=True)
                 for place in places
             ]
             futures, scores = self._sampled(longer, _branches(group_seeds, _FUTURES, kept))
             paths = (best.values[:, :, None] + scores.view(len(group), kept, samples)).flatten(1).topk(kept)
-            for talk, own, places in zip(
+            for talk, imagined, places in zip(
                 group, _in_groups(futures, kept), paths.indices.tolist(), strict=True
             ):
-                yield [talk.alone(own[place // samples][place % samples], self.layout) for place in places]
+                yield [
+                    talk.alone(imagined[place // samples][place % samples], self.layout) for place in places
+                ]
 
     def _sampled(self, talks: Sequence[Talk], seeds: np.ndarray) -> tuple[list[list[list[int]]], Tensor]:
         """Next utterances for each talk, and the log of the selector's belief in them."""
@@ -102,7 +104,7 @@ class Prophet(Generator):
         direction = self.direction(talks)
         direction.source.seeds = seeds
         found = self.from_past.search(direction, sampling, self.samples)
-        utterances = [[[*one.ids, self.layout.eos] for one in own] for own in found]
+        utterances = [[[*one.ids, self.layout.eos] for one in hypotheses] for hypotheses in found]
         return utterances, logsigmoid(self.selector(talks, utterances))
 
     @torch.no_grad()
@@ -110,15 +112,20 @@ class Prophet(Generator):
         talks, kept = talks_of(batch.forward.source, batch.forward.prefix), self.kept
         seeds = given_or_drawn(batch.forward.source.seeds, len(talks))
         past = self.direction([talk for talk in talks for _ in range(kept)])
-        future = self.direction([own for futures in self.imagine(talks, seeds) for own in futures])
+        future = self.direction([talk for futures in self.imagine(talks, seeds) for talk in futures])
         steps = _MixedSteps(
             self, [self.from_past.start(past, "final"), self.from_future.start(future, "final")]
         )
         found = generate(steps, past.prefix, self.layout.eos, decode, seeds=_branches(seeds, _REPLIES, kept))
         replies = _in_groups([best for best, *_ in found], kept)
-        scores = self.selector(talks, [[[*one.ids, self.layout.eos] for one in own] for own in replies])
+        scores = self.selector(
+            talks, [[[*one.ids, self.layout.eos] for one in hypotheses] for hypotheses in replies]
+        )
         orders = scores.argsort(dim=1, descending=True, stable=True).tolist()
-        return [[own[place] for place in order[:n]] for own, order in zip(replies, orders, strict=True)]
+        return [
+            [hypotheses[place] for place in order[:n]]
+            for hypotheses, order in zip(replies, orders, strict=True)
+        ]
 
     def log_probabilities(self, forward: Direction) -> Tensor:
         """(target tokens, vocabulary), given the best imagined future."""
@@ -138,7 +145,7 @@ class Prophet(Generator):
         return self.from_past.token_embeddings()
 
     def token_bytes(self) -> TokenBytes:
-        return TokenBytes(*(self.kept * own for own in self.from_past.token_bytes()))
+        return TokenBytes(*(self.kept * size for size in self.from_past.token_bytes()))
 
 
 class _MixedSteps:

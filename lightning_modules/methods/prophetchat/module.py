@@ -68,7 +68,7 @@ class ProphetChat(Seq2Seq):
             }
         assert batch.future is not None
         following = [
-            own._replace(utterances=own.utterances[:1]) for own in talks_of(batch.future, forward.prefix)
+            talk._replace(utterances=talk.utterances[:1]) for talk in talks_of(batch.future, forward.prefix)
         ]
         backward = replace(forward, source=prophet.direction(following).source)
         logits = prophet.from_future.logits(prophet.from_future.target_states(backward))

@@ -21,7 +21,9 @@ class Selector(nn.Module):
     def forward(self, talks: Sequence[Talk], utterances: Sequence[Sequence[list[int]]]) -> Tensor:
         """The logits (talks, utterances of each)."""
         alone = [
-            talk.alone(one, self.layout) for talk, own in zip(talks, utterances, strict=True) for one in own
+            talk.alone(one, self.layout)
+            for talk, choices in zip(talks, utterances, strict=True)
+            for one in choices
         ]
         contexts = self.context(self._read(talks))
         vectors = self.utterance(self._read(alone)).unflatten(0, (len(talks), -1))

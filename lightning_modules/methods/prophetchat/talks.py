@@ -19,7 +19,7 @@ class Talk(NamedTuple):
 
     def followed_by(self, utterance: list[int], layout: TokenLayout) -> "Talk":
         """Its labels were those of that utterance, so they become unknown."""
-        unknown = {label: own[0] for own in layout.labels.values() for label in own}
+        unknown = {label: ids[0] for ids in layout.labels.values() for label in ids}
         said = [*self.utterances, utterance]
         return self._replace(head=[unknown.get(token, token) for token in self.head], utterances=said)
 
