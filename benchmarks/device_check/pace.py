@@ -23,6 +23,7 @@ from transformers import (
     TrainerCallback,
 )
 
+from conf.schema import Config
 from datamodules.batch import Padded
 from datamodules.datamodule import DialogueData
 from device_check.agreement import Parts, store_of
@@ -30,7 +31,8 @@ from lightning_modules.backbones.rebuilding import as_backbone, new_model
 from lightning_modules.model_spec import ModelSpec
 from lightning_modules.seq2seq import Seq2Seq
 from lightning_modules.settings import DecodeSettings
-from retort.experiment import Experiment
+from retort.config.typed import typed_config
+from retort.experiment import make_method
 from retort.pipeline.devices import precision_for
 from retort.pipeline.loaded_model import computing_in
 from retort.pipeline.trainers import make_trainer
@@ -102,7 +104,7 @@ class Pace:
     def _computing(self) -> AbstractContextManager[Any]:
         return computing_in(self._precision, self.device)
 
-    def _built(self, preset: str) -> tuple[Experiment, DialogueData, Seq2Seq]:
+    def _built(self, preset: str) -> tuple[Config, DialogueData, Seq2Seq]:
         gc.collect()
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
@@ -122,15 +124,16 @@ class Pace:
         settings += [f"trainer.accelerator={self.device.type}", f"trainer.devices={devices}"]
         if self.quick:
             settings += ["model.width=32", "model.layers=1", "model.feed_forward=64", "data.batch_size=8"]
-        experiment, data = prepared(settings)
+        values, data = prepared(settings)
+        config = typed_config(values)
         if preset.startswith("hdld"):
-            return experiment, data, experiment.method(data)
+            return config, data, make_method(values, data)
         with self.device:
             backbone = as_backbone(new_model(_shape(preset, self.quick)), data.tokenizer)
-        return experiment, data, ModelSpec(Seq2Seq, experiment.config.optim).build(backbone)
+        return config, data, ModelSpec(Seq2Seq, config.optim).build(backbone)
 
     def training(self, preset: str) -> Figures:
-        experiment, data, method = self._built(preset)
+        config, data, method = self._built(preset)
         ends, sizes, passes = [], [], []
 
         class Clock(Callback):
@@ -142,7 +145,7 @@ class Pace:
                 passes.append(len(batch.batches))
 
         limits: Any = {"max_steps": _WARM_UP + self.steps, "limit_val_batches": 0}
-        make_trainer(experiment.config.trainer, "", [Clock()], **limits).fit(method, data)
+        make_trainer(config.trainer, "", [Clock()], **limits).fit(method, data)
         seconds, (name, steps) = ends[-1] - ends[_WARM_UP - 1], _PRESETS[preset]
         figures = {
             "timed_steps": self.steps,
@@ -190,7 +193,7 @@ class Pace:
         """Greedy, with exact search on both sides. Random weights never stop, so all replies are as long."""
         _, data, method = self._built("mbart_en-en")
         backbone: Any = method.to(self.device).eval().backbone
-        data.needs, split = method.data_needs(), data.encoded("test")
+        data.default_spec, split = method.batch_spec(), data.encoded("test")
         store = store_of(
             torch.randn(1000 if self.quick else 50_000, backbone.width), self.scratch / "decoding"
         )

@@ -21,7 +21,7 @@ def examples(
     """Print the configured data's examples as JSON Lines, for another tool to train on or reply to."""
     from datamodules.audit.audited import AuditedCorpus
     from datamodules.dialogue import SPLITS
-    from datamodules.divided import DividedCorpus
+    from datamodules.examples import DividedCorpus
     from retort.config.composition import compose_config
     from retort.config.overrides import parse_overrides
     from retort.config.targets import read_corpus

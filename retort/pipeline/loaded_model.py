@@ -9,8 +9,7 @@ from typing import Any
 import torch
 
 from datamodules.batching import PassCosts
-from datamodules.datamodule import DialogueData, Sampling
-from datamodules.loaders import BatchSpec
+from datamodules.datamodule import BatchSpec, DialogueData, Sampling
 from lightning_modules.backbones.lora import has_adapters
 from lightning_modules.backbones.starting_point import starting_shape
 from lightning_modules.inference.generator import Generator
@@ -56,7 +55,7 @@ class LoadedModel:
         """The run's splits as batches, for teacher forcing."""
         run = self.run
         data = DialogueData.of(run.corpus, run.tokenizer, run.config.data, run.config.seed, Sampling())
-        data.needs = BatchSpec(costs=self.costs, device=self.device)
+        data.default_spec = BatchSpec(costs=self.costs, device=self.device)
         return data
 
     @cached_property

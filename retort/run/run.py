@@ -11,9 +11,7 @@ from typing import Any, TypeVar
 from conf.schema import Config
 from datamodules.audit.audited import AuditedCorpus
 from datamodules.dialogue import Dialogue
-from datamodules.divided import DividedCorpus
-from datamodules.examples import Examples
-from datamodules.labels import TrainingLabels
+from datamodules.examples import DividedCorpus, Examples, TrainingLabels
 from datamodules.queries import Query, queries_of
 from datamodules.settings import Task
 from datamodules.tokens.tokenizer import DialogueTokenizer
@@ -29,10 +27,6 @@ T = TypeVar("T")
 
 def _read_corpus(run: "Run") -> AuditedCorpus:
     return run.stored_corpus
-
-
-def _read_tokenizer(run: "Run") -> DialogueTokenizer:
-    return DialogueTokenizer.load(run.folder.tokenizer)
 
 
 def _read_predictions(run: "Run", system: str) -> list[Prediction]:
@@ -52,7 +46,6 @@ class Readers:
     """The functions that read a run's larger parts on first use. A migration supplies its own."""
 
     corpus: Callable[["Run"], AuditedCorpus] = _read_corpus
-    tokenizer: Callable[["Run"], DialogueTokenizer] = _read_tokenizer
     predictions: Callable[["Run", str], list[Prediction]] = _read_predictions
     scores: Callable[["Run"], Values] = _read_scores
     notes: Callable[["Run"], list[str]] = _no_notes  # on what the other readers have changed
@@ -245,7 +238,9 @@ class Run:
 
     @cached_property
     def tokenizer(self) -> DialogueTokenizer:
-        return self.readers.tokenizer(self)
+        return DialogueTokenizer.load(self.folder.tokenizer).with_layout(
+            fixed_cuts="fixed_cuts" in self.record
+        )
 
     @property
     def has_own_generator(self) -> bool:

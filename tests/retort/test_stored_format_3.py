@@ -9,6 +9,7 @@ import yaml
 from datamodules.audit.audited import AuditedCorpus
 from retort.launch.planning import training_job
 from retort.run.folder import RunFolder
+from retort.run.opening import open_run
 from tests.retort.made_up_runs import compared, scores_of_replies
 from tests.retort.real_runs import ROOT, curves, eval_here, replies, resume_here
 
@@ -74,4 +75,4 @@ def test_the_command_that_began_a_run_resumes_it_although_its_groups_have_other_
     repeated, expected = (
         training_job(words, "", None, None) for words in ({"data": "demo", "model": "nexus"} | plain, plain)
     )
-    assert repeated.values == expected.values and expected.values["data"]["rigid_cuts"]
+    assert repeated.values == expected.values and open_run(run.path).tokenizer.layout.fixed_cuts

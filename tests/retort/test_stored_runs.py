@@ -63,8 +63,8 @@ def test_the_names_that_saved_configs_hold_still_import(name):
 
 
 def test_a_newer_run_format_is_refused(tmp_path):
-    (tmp_path / "run.json").write_text('{"format": 6}')
-    with pytest.raises(UserError, match="format 6"):
+    (tmp_path / "run.json").write_text('{"format": 99}')
+    with pytest.raises(UserError, match="format 99"):
         evaluation_job(tmp_path, {}, "")
 
 

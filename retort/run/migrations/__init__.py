@@ -5,14 +5,14 @@ when the run is opened, and the larger parts when they are first read. Only `upg
 """
 
 from functools import partial
+from pathlib import Path
 
 import yaml
 
 from datamodules.audit.audited import AUDIT_REVISION
 from retort.config.values import Values
 from retort.run.folder import RUN_FORMAT, RunFolder
-from retort.run.migrations import corpus, fingerprints, scores
-from retort.run.migrations.config import read_config, with_imported_file
+from retort.run.migrations import config, corpus, fingerprints, scores, training
 from retort.run.run import Readers, Run
 from retort.run.scoring import describe_data
 from retort_core.files import write_json, write_text
@@ -21,12 +21,18 @@ from retort_core.moved_classes import with_current_names
 __all__ = ["migrated_run", "read_config", "upgrade"]
 
 
+def read_config(path: Path) -> Values:
+    """Read a saved config as today's settings."""
+    return training.migrated_config(config.read_config(path))
+
+
 def migrated_run(folder: RunFolder, open_ancestor: corpus.OpenAncestor) -> Run:
     """Return the run in this folder as if it had today's format."""
-    saved, values = with_current_names(folder.read_record()), read_config(folder.config)
+    saved, values = with_current_names(folder.read_record()), config.read_config(folder.config)
+    saved, values = training.migrated_record(saved, values), training.migrated_config(values)
     stages = fingerprints.migrated_stages(saved, values, folder)
     if source := saved.pop("imported", None):
-        values = with_imported_file(values, source)
+        values = config.with_imported_file(values, source)
         if test := stages.get("test model"):
             test["files"], test["reads"] = {"model.file": source["hash"]}, [*test["reads"], "model"]
     run = Run(folder, saved | {"format": RUN_FORMAT, "stages": stages}, values)

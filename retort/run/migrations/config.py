@@ -40,11 +40,10 @@ def read_config(path: Path) -> Values:
     if path.with_name("run.json").exists() and "log_text" not in saved.get("logger", {}):
         raise UserError(f"{path} is cut short. Restore it, or start a new run.")
     earlier: Values = {"model": _EARLIER_OPTIONS.get(saved.get("model", {}).get("_target_"), {})}
-    if "systems" not in saved and "data" in saved:  # formats 1 to 3
-        earlier["data"] = {"rigid_cuts": True}
-        if saved["data"].get("reader") == "datamodules.corpora.custom.read":
-            earlier["data"] |= _EARLIER_READING
-            saved["data"]["respond_as"] = saved["data"].get("respond_as") or "any"
+    is_custom = saved.get("data", {}).get("reader") == "datamodules.corpora.custom.read"
+    if is_custom and "systems" not in saved:  # formats 1 to 3
+        earlier["data"] = _EARLIER_READING
+        saved["data"]["respond_as"] = saved["data"].get("respond_as") or "any"
     if "revision" not in saved.get("model", {}):  # formats 1 to 4
         for options in saved.get("metrics", {}).values():
             _name_bertscore_layer(options or {})

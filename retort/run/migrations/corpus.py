@@ -6,8 +6,7 @@ from pathlib import Path
 
 from datamodules.audit.audited import LOST, AuditedCorpus
 from datamodules.dialogue import Dialogue
-from datamodules.divided import DividedCorpus
-from datamodules.labels import TrainingLabels
+from datamodules.examples import DividedCorpus, TrainingLabels
 from retort.config.values import Values
 from retort.run.folder import RunFolder
 from retort.run.origin import PRETRAINED, notes_on_unknown_data
