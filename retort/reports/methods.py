@@ -13,7 +13,7 @@ from retort.run.results import Results
 from retort_core.errors import UserError
 
 # The training data's hash stands in for its path.
-_SAME_METHOD = ("seed", "data.root", "data.references", "metrics")
+_SAME_METHOD = ("seed", "model.file", "data.root", "data.references", "metrics")
 _TRAINING_DATA = "training_data"
 _CONTENT = ".hash"  # ends the key of a file's content, since one path may hold another file by the next run
 # These change what a score means, so a label shows them even where the model's name tells rows apart.
@@ -24,7 +24,7 @@ _FEEDING = tuple(
     f"data.{key}"
     for key in (
         *("batch_size", "batch_tokens", "device_tokens", "labels", "test_labels", "label_dropout"),
-        *("source_tokens", "future_tokens", "utterance_tokens", "rigid_cuts"),
+        *("source_tokens", "future_tokens", "utterance_tokens"),
     )
 )
 
@@ -155,7 +155,7 @@ def method_settings(results: Results, system: str) -> dict[str, Any]:
     settings = {
         key: value
         for key, value in results.settings.items()
-        if (key in read or key == "replies") and not is_under(key, _SAME_METHOD)
+        if key in read and not is_under(key, _SAME_METHOD)
     }
     if system in BASELINES:
         settings = {key: value for key, value in settings.items() if _chooses_text(key)}
