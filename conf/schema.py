@@ -23,9 +23,12 @@ NO_EFFECT = (
     *("name", "run_dir", "resume", "config_dir", "experiment_name", "logger", "model.gradient_checkpointing"),
     *(f"trainer.{key}" for key in ("enable_progress_bar", "log_every_n_steps", "checkpoint_minutes")),
     *(f"trainer.{key}" for key in ("timeout_seconds", "profiler", "detect_anomaly", "compile")),
+    *(f"metrics.llm_judge.{key}" for key in ("url", "concurrency", "timeout", "retries")),
 )
 # Nor these sizes of batches, which may only change the last digits of a probability.
 ROUNDING = ("data.device_tokens", "decode.batch_size")
+# A resume may change these even if a stage has read them. The corpus counts by its content.
+FREE_ON_RESUME = (*NO_EFFECT, *ROUNDING, "data.root", "trainer.max_time")
 _PRECISIONS = {"32": "32-true", "bf16": "bf16-mixed", "16": "16-mixed"}
 
 
@@ -99,9 +102,9 @@ class TrainerSettings:
     def steps(self, per_epoch: int) -> int:
         """Where the first of the two limits falls."""
         return min(
-            own
-            for own in (self.max_steps, self.max_epochs and self.max_epochs * per_epoch)
-            if own is not None
+            limit
+            for limit in (self.max_steps, self.max_epochs and self.max_epochs * per_epoch)
+            if limit is not None
         )
 
 

@@ -1,22 +1,76 @@
 """The stage that reads and audits the corpus, and stores it with the run."""
 
+import json
 import logging
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from datamodules.audit.audited import AuditedCorpus, limited
 from datamodules.corpora.sources import matching_paths
 from datamodules.dialogue import Corpus
 from datamodules.divided import DividedCorpus
-from retort.config.targets import read_corpus
+from retort.config.targets import further_references, read_corpus, target_name
+from retort.config.values import Values
 from retort.reports.audit import first_examples
 from retort.run.ancestry import with_ancestry
 from retort.run.run import Run
 from retort.run.scoring import describe_data
 from retort.run.stage import Stage
-from retort_core.files import content_hash, text_hash
+from retort_core.files import cache_folder, content_hash, text_hash
 
 log = logging.getLogger(__name__)
+
+_DOWNLOADED = {
+    f"datamodules.corpora.{name}.read": name for name in ("dailydialog", "opensubtitles", "xdailydialog")
+}
+# These choose what is tested, and leave the training data alone.
+TEST_KEYS = ("data.test_examples", "data.test_labels", "data.references")
+
+
+def unfetched_corpus(values: Values) -> str | None:
+    """Return the corpus's name if Retort has yet to download it."""
+    name = _DOWNLOADED.get(target_name(values, "data"))
+    if name and values["data"]["root"] is None and not any((cache_folder() / name).glob("*")):
+        return name
+    return None
+
+
+class Corpora:
+    """Reads and hashes corpora. A study's rows mostly follow each other on one, so the latest is cached."""
+
+    def __init__(self) -> None:
+        self._latest: tuple[str, Corpus] | None = None
+        self._hashes: dict[str, str] = {}
+
+    @staticmethod
+    def key(values: Values) -> str:
+        return json.dumps(values["data"], sort_keys=True)
+
+    def read(self, values: Values) -> Corpus:
+        corpus = self._dialogues(values)
+        if values["data"]["references"]:
+            return replace(corpus, references=further_references(values, corpus.splits["test"]))
+        return corpus
+
+    def hash(self, values: Values) -> str | None:
+        """Hash the dialogues, since a reader may take any of a folder's files. A missing corpus has None."""
+        root = values["data"]["root"]
+        if unfetched_corpus(values) or (root and not matching_paths(Path(root))):
+            return None
+        if (key := self.key(values)) not in self._hashes:
+            hashes = AuditedCorpus(self._dialogues(values).splits, {}, []).hashes
+            self._hashes[key] = text_hash("".join(hashes.values()))
+        return self._hashes[key]
+
+    def release(self) -> None:
+        """Free the memory of the cached corpus."""
+        self._latest = None
+
+    def _dialogues(self, values: Values) -> Corpus:
+        if self._latest is None or self._latest[0] != self.key(values):
+            corpus = read_corpus(values, with_references=False)
+            self._latest = self.key(values), limited(corpus, values["data"]["limit"])
+        return self._latest[1]
 
 
 class Prepare(Stage):
@@ -29,25 +83,30 @@ class Prepare(Stage):
     is_final = True
 
     def __init__(self) -> None:
-        self._hash: str | None = None
-        self._corpus: Corpus | None = None
+        self.corpora = Corpora()
 
-    def file_hashes(self, run: Run) -> dict[str, str | None]:
-        """A reader may take any of a folder's files, so the corpus is known by what it gives."""
-        has_run, root = self.name in run.stages, run.config.data.root
-        is_gone = has_run and root and not matching_paths(Path(root))  # and the run has its own copy
-        if self._hash is None and not is_gone:
-            corpus = limited(read_corpus(run.values, with_references=not has_run), run.config.data.limit)
-            self._hash = text_hash("".join(AuditedCorpus(corpus.splits, {}, []).hashes.values()))
-            self._corpus = None if has_run else corpus
-        return {"data.root": self._hash} | references_hash(run.config.data.references)
+    def reads(self, values: Values) -> list[str]:
+        reads = [*training_data_keys(values), "data.references", "model.pretrained"]
+        if values["data"]["references"]:  # only those of the tested examples are stored
+            reads.append("data.test_examples")
+        return reads
+
+    def fixed_hashes(self, run: Run) -> dict[str, str | None]:
+        hashes = {"data.root": self.corpora.hash(run.values)} | references_hash(run.config.data.references)
+        if self.name in run.stages:
+            self.corpora.release()
+        return hashes
 
     def result_hash(self, run: Run) -> str:
-        return ""  # later stages name the splits that they read
+        return ""
+
+    def tolerates(self, key: str, run: Run) -> bool:
+        return key in TEST_KEYS
 
     def run(self, run: Run) -> None:
-        assert self._corpus is not None
-        corpus, self._corpus, settings = self._corpus, None, run.config.data
+        corpus, settings = self.corpora.read(run.values), run.config.data
+        self.corpora.hash(run.values)  # of a corpus that was downloaded just now
+        self.corpora.release()
         model = run.config.model
         audited = AuditedCorpus.audit(with_ancestry(corpus, model.pretrained, model.revision), settings)
         divided = DividedCorpus(audited, settings)
@@ -64,6 +123,10 @@ class Prepare(Stage):
         )
         audited.save(run.folder.corpus)
         run.update(data=describe_data(audited, settings.turns), labels=asdict(divided.training_labels))
+
+
+def training_data_keys(values: Values) -> list[str]:
+    return [key for name in values["data"] if (key := f"data.{name}") not in TEST_KEYS]
 
 
 def references_hash(path: str | None) -> dict[str, str | None]:

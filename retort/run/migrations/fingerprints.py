@@ -17,7 +17,11 @@ def migrated_stages(record: Values, values: Values, folder: RunFolder) -> Values
     return record["stages"]
 
 
-def after_new_audit(stages: Values, has_new_flags: bool) -> Values:
+def with_fingerprints(record: Values, values: Values) -> Values:
+    return record["stages"]
+
+
+def after_new_audit(stages: Values, has_new_flags: bool, splits: Values | None = None) -> Values:
     """Return the entries of stages that ran with an older audit's leak flags.
 
     The run keeps their results. If the flags have changed, no other run may reuse those that read them.

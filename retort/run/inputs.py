@@ -1,0 +1,74 @@
+"""The files outside a run that its settings name, and the hashes of their content."""
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from retort.config.paths import path_settings
+from retort.config.targets import CODE_GROUPS, schema_of, sections
+from retort.config.typed import own_keys
+from retort.config.values import Values, is_under
+from retort.run.fingerprint import read_settings
+from retort.run.folder import RunFolder
+from retort_core.files import content_hash, file_hash, text_hash
+
+_MODEL_CONFIG_SUFFIXES = (".json", ".jinja", ".model", ".txt")  # its config, tokenizer and chat template
+
+
+def named_files(values: Values, reads: Iterable[str]) -> dict[str, Path]:
+    """Return the files and folders that these settings name, by dotted key, whether or not they exist.
+
+    The corpus and the pretrained model are left out, because their stages know which files count.
+    """
+    files = {}
+    for key, value in read_settings(values, reads).items():
+        for number, item in enumerate(value if isinstance(value, list) else [value]):
+            if isinstance(item, str) and key != "model.pretrained" and _is_path(values, key, item):
+                label = f"{key}[{number}]" if isinstance(value, list) else key
+                run = RunFolder(Path(item))  # whose logs and report may change
+                files[label] = run.best_checkpoint if run.record.is_file() else run.path
+    return files
+
+
+def _is_path(values: Values, key: str, text: str) -> bool:
+    section, _, name = key.rpartition(".")
+    is_option = is_under(key, CODE_GROUPS) and name not in own_keys(section)
+    if is_option and os.path.isfile(text):  # noqa: PTH113, since Path raises for a long text
+        return True
+    if not os.path.isabs(text):  # noqa: PTH117
+        return False
+    # Only the code that takes an option says whether it is a path, so that code is imported here.
+    takers = [taker for taker in sections(values) if is_option and is_under(key, [taker])]
+    return key in path_settings(values, {taker: schema_of(values, taker) for taker in takers})
+
+
+def pretrained_hashes(pretrained: str | None, revision: str | None) -> dict[str, str | None]:
+    """Hash the model that training starts from: a run, a folder or a Hub model. This downloads nothing."""
+    if pretrained is None:
+        return {}
+    folder = Path(pretrained)
+    if RunFolder(folder).record.is_file():
+        return {"model.pretrained": content_hash(RunFolder(folder).best_checkpoint)}
+    if not folder.is_dir():
+        snapshot = _cached_snapshot(pretrained, revision)
+        return {"model.pretrained": snapshot and _weights_hash(snapshot)}
+    config = sorted(path for path in folder.glob("[!.]*") if path.suffix in _MODEL_CONFIG_SUFFIXES)
+    return {"model.pretrained": _weights_hash(folder), "model.pretrained.config": _joint_hash(config)}
+
+
+def _cached_snapshot(name: str, revision: str | None) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache  # which commands that only read runs do without
+
+    with suppress(ValueError):  # which says that the name is no Hub id
+        if isinstance(config := try_to_load_from_cache(name, "config.json", revision=revision), str):
+            return Path(config).parent
+    return None
+
+
+def _weights_hash(folder: Path) -> str | None:
+    return _joint_hash(sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin")))
+
+
+def _joint_hash(files: list[Path]) -> str | None:
+    return text_hash("".join(map(file_hash, files))) if files else None
