@@ -11,11 +11,11 @@ from rich.console import Console
 from lightning_modules.training import ranks
 from lightning_modules.training.memory import least_memory
 from retort.config.targets import make_metrics
-from retort.experiment import Experiment
-from retort.launch.dev_run import dev_run
 from retort.pipeline.devices import place_on
 from retort.pipeline.runner import Runner
 from retort.pipeline.stages.plan import plan
+from retort.pipeline.stages.prepare import Prepare
+from retort.pipeline.stages.training import Training, check_training
 from retort.pipeline.systems.plan import planned_systems
 from retort.reports.summary import print_summary
 from retort.run.folder import RunFolder
@@ -32,7 +32,9 @@ def execute(folder: RunFolder, device: torch.device, reuse_from: Sequence[Path] 
     run.precision = ranks.on_first(lambda: run.precision)
     least_memory(device)  # which asks every process, so the first could not do it alone in a stage
     if run.config.trainer.fast_dev_run:
-        dev_run(Experiment(run.values))
+        check_training(run.values)
+        Runner(run, [Prepare()]).execute()
+        Training(run).dev_run()
         return
     trackers: list[object] = []
     runner = Runner(run, plan(run, planned_systems(run), make_metrics(run.values), trackers))

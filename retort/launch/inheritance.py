@@ -10,7 +10,7 @@ from retort.pipeline.stages.prepare import references_hash
 from retort.run.folder import RunFolder
 from retort.run.scoring import describe_data
 
-_OF_THE_MODEL = ("own_generator", "method_files", "model_commit", "precision", "training")
+_OF_THE_MODEL = ("own_generator", "method_files", "model_commit", "precision", "training", "fixed_cuts")
 
 
 def inherit(job: Job, folder: RunFolder) -> Values:

@@ -17,7 +17,7 @@ from retort_core.errors import UserError
 # The model has learnt its input under these, whichever corpus it is given.
 _TRAINED_KEYS = (
     *("labels", "test_labels", "label_dropout", "source_tokens", "future_tokens", "utterance_tokens"),
-    *("rigid_cuts", "dedupe", "batch_size", "batch_tokens", "device_tokens"),
+    *("dedupe", "batch_size", "batch_tokens", "device_tokens"),
 )
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from datamodules.audit.audited import AuditedCorpus, limited
 from datamodules.corpora.sources import matching_paths
 from datamodules.dialogue import Corpus
-from datamodules.divided import DividedCorpus
+from datamodules.examples import DividedCorpus
 from retort.config.targets import further_references, read_corpus, target_name
 from retort.config.values import Values
 from retort.reports.audit import first_examples
