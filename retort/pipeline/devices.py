@@ -17,7 +17,7 @@ def place_on(run: Run, device: torch.device) -> None:
 
 
 def precision_for(asked: str, recorded: str | None, device: torch.device | str) -> str:
-    """`auto` keeps what the run has used so far, so that its queries are computed as its keys were."""
+    """Resolve `auto` to what the run has used so far, so that kNN's queries are computed as its keys were."""
     if asked != "auto":
         return asked
     has_bf16 = torch.device(device).type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
@@ -30,7 +30,7 @@ def advising_on_memory(run: Run, work: str, costs: PassCosts) -> Iterator[None]:
         yield
     except torch.OutOfMemoryError as error:
         tokens, rows = costs.tokens(run.config.data.device_tokens), run.config.decode.batch_size
-        checkpointing = ", or with model.gradient_checkpointing=true" * work.startswith("Training")
+        checkpointing = ", or with model.gradient_checkpointing=true" if work.startswith("Training") else ""
         raise UserError(
             f"{work} ran out of the device's memory. Repeat the command with data.device_tokens="
             f"{max(1, tokens // 2)}{checkpointing}. If it was decoding, add decode.batch_size="

@@ -1,1 +1,1 @@
-"""A run: its folder, what its stages and systems declare, the runner, and older formats."""
+"""A run: its folder, its contents, the base classes of its stages and systems, and earlier formats."""

@@ -119,7 +119,7 @@ class Run:
 
     @property
     def stages(self) -> dict[str, Values]:
-        """Those that have finished, each with all that it read."""
+        """The entries of the finished stages, by name."""
         return self.record["stages"]
 
     def update(self, **entries: Any) -> None:
@@ -127,7 +127,7 @@ class Run:
         self.record = self.record | entries
 
     def forget(self, *stages: str) -> None:
-        """These stages, and all that rest on them."""
+        """Mark these stages as unfinished, with all that depend on them."""
         if gone := [name for name in self.stages if self.rests_on(name).intersection(stages)]:
             self.update(stages={name: entry for name, entry in self.stages.items() if name not in gone})
 
@@ -161,12 +161,12 @@ class Run:
             )
 
     def output(self, stage: str) -> Path:
-        """The folder for the files of the stage with this name. It is made if it is absent."""
+        """Return the folder for the files of the stage with this name. It is made if it is absent."""
         self.folder.output(stage).mkdir(parents=True, exist_ok=True)
         return self.folder.output(stage)
 
     def result(self, stage: str) -> Any:
-        """What the stage with this name returned."""
+        """Return what the stage with this name returned."""
         return read_json(self.folder.result(stage))
 
     # Its corpus.
@@ -192,11 +192,11 @@ class Run:
 
     @property
     def examples(self) -> dict[str, Examples]:
-        """By split. Each has a length, and gives `past(row)`, `response(row)` and `task_of(row)`."""
+        """Each split's examples, with a length, `past(row)`, `response(row)` and `task_of(row)`."""
         return self.divided.examples
 
     def queries(self, split: str, rows: Iterable[int] | None = None) -> list[Query]:
-        """The contexts of a split, for a system to reply to.
+        """Return the contexts of a split, for a system to reply to.
 
         Args:
             split: `train`, `valid` or `test`.
@@ -209,7 +209,7 @@ class Run:
         return queries_of(examples, range(len(examples)) if rows is None else rows, self.told_labels(split))
 
     def told_labels(self, split: str) -> list[str]:
-        """The kinds of label that every system gets. A model that never trained has no tokens for any."""
+        """Return the kinds of label that every system gets. An untrained model has no tokens for any."""
         if self.has_model and not self.tokenizer.layout.labels:
             return []
         return self.divided.told_labels(split)
@@ -248,7 +248,7 @@ class Run:
         return bool(self.record.get("own_generator"))
 
     def system(self, name: str) -> Any:
-        """One of the run's systems, ready to reply.
+        """Return one of the run's systems, ready to reply.
 
         Args:
             name: Such as `model`, `knn`, `knn+mbr` or `copy`. An unknown name is an error.
@@ -270,13 +270,15 @@ class Run:
 
     @property
     def notes(self) -> list[str]:
-        """What a reader of the scores must know."""
-        most = self.values["data"]["test_examples"]
-        sampled = [f"Each task was tested on a sample of at most {most:,} examples."] if most else []
-        knn, tasks = self.values["knn"], self.values["data"]["tasks"]
-        stored = {Task.parse(task).response for task in knn["tasks"] or tasks}
-        if knn["enabled"] and (alone := [task for task in tasks if Task.parse(task).response not in stored]):
-            sampled.append(
-                f"knn.tasks leaves {', '.join(alone)} without a datastore, so kNN is the model there."
+        """The caveats that a reader of the scores must know."""
+        data, knn = self.values["data"], self.values["knn"]
+        notes = list(self.record.get("data", {}).get("notes", []))
+        if data["test_examples"]:
+            notes.append(f"Each task was tested on a sample of at most {data['test_examples']:,} examples.")
+        stored = {Task.parse(task).response for task in knn["tasks"] or data["tasks"]}
+        without_store = [task for task in data["tasks"] if Task.parse(task).response not in stored]
+        if knn["enabled"] and without_store:
+            notes.append(
+                f"knn.tasks leaves {', '.join(without_store)} without a datastore, so kNN is the model there."
             )
-        return [*self.record.get("data", {}).get("notes", []), *sampled, *self.readers.notes(self)]
+        return [*notes, *self.readers.notes(self)]

@@ -34,15 +34,15 @@ class System:
     splits: Sequence[str] = ("train", "valid")
 
     files: Mapping[str, Path] = {}
-    needs: Sequence[str] = ()  # stages that others declare
+    needs: Sequence[str] = ()  # stages that it does not supply itself: `fit` has the run train a model
     uses_model = False  # so it is tested on every device
 
     def stages(self) -> list[Stage]:
-        """The stages that must have run before it can reply."""
+        """Return the stages that must have run before the system can reply."""
         return []
 
     def load(self) -> None:
-        """Read its stages' results, and load its weights onto `run.device`. Each process calls this once."""
+        """Read the stages' results, and load any weights onto `run.device`. Each process calls this once."""
 
     def candidates(self, queries: Sequence[Query], n: int) -> list[list[Candidate]]:
         """Reply to several contexts of one task.
@@ -57,11 +57,11 @@ class System:
         raise NotImplementedError(f"{type(self).__name__} must define candidates.")
 
     def reply(self, queries: Sequence[Query]) -> list[Candidate]:
-        """The best candidate for each of `queries`."""
+        """Return the best candidate for each of `queries`."""
         return [best for best, *_ in self.checked(self.candidates(queries, 1), queries)]
 
     def score(self, queries: Sequence[Query], replies: Sequence[str]) -> list[float]:
-        """The log-probability of each of `replies` after its one of `queries`, if the system has one."""
+        """Return the log-probability of each of `replies`, given the matching one of `queries`."""
         raise UserError(f"The system {self.name} cannot score a given reply.")
 
     def batches(self, queries: Sequence[Query], n: int = 1) -> list[list[int]]:
@@ -78,21 +78,21 @@ class System:
         return self.run.config.decode
 
     def scorer(self) -> "System | None":
-        """The system whose `score` gives its perplexity, if it has one."""
+        """Return the system whose `score` gives this one's perplexity, if there is any."""
         return None if type(self).score is System.score else self
 
     def later_stages(self) -> list[Stage]:
-        """Those that examine it for the report."""
+        """Return the analysis stages to run after testing."""
         return []
 
     def check(self) -> None:
-        """Raise a UserError if it cannot work. This is called before any stage, and again before fit."""
+        """Raise a UserError if the system cannot work. This is called before any stage, and before fit."""
 
     def check_method(self, method: Any) -> None:
-        """Raise a UserError if it could not use what this method trains. This is called before fit."""
+        """Raise a UserError if the system cannot use what this method trains. This is called before fit."""
 
     def layers(self) -> Iterator["System"]:
-        """From the innermost system to this one."""
+        """Yield the systems that this one is made of, from the innermost to itself."""
         yield self
 
     def loaded(self) -> "System":
@@ -120,7 +120,7 @@ class Wrapper(System):
     inner: System
 
     def rewrite(self, query: Query) -> Query:
-        """The query that the inner system gets in place of `query`."""
+        """Return the query that the inner system gets in place of `query`."""
         return query
 
     def candidates(self, queries: Sequence[Query], n: int) -> list[list[Candidate]]:
@@ -139,7 +139,7 @@ class Wrapper(System):
         return self.inner.decode_settings()
 
     def scorer(self) -> System | None:
-        """If it changes only its candidates, the inner system's probabilities are not its own."""
+        """Return None if the wrapper changes only candidates, which the inner system's scores then miss."""
         is_changed = type(self).score is not Wrapper.score or type(self).rewrite is not Wrapper.rewrite
         return self if is_changed and self.inner.scorer() else None
 
