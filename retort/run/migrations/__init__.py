@@ -47,6 +47,7 @@ def migrated_run(folder: RunFolder, open_ancestor: corpus.OpenAncestor) -> Run:
             predictions=scores.migrated_predictions,
             scores=scores.migrated_scores,
         )
+    run.record["stages"] = fingerprints.with_fingerprints(run.record, values)
     return run
 
 
@@ -77,5 +78,7 @@ def _with_new_audit(run: Run) -> Values:
     old, new = (describe_data(corpus, run.config.data.turns) for corpus in (run.stored_corpus, run.corpus))
     return {
         "data": new | {"notes": run.record["data"]["notes"]},
-        "stages": fingerprints.after_new_audit(run.stages, new["contents"] != old["contents"]),
+        "stages": fingerprints.after_new_audit(
+            run.stages, new["contents"] != old["contents"], new["contents"]
+        ),
     }
