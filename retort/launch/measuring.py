@@ -13,6 +13,7 @@ from retort.pipeline.stages.score import with_metrics
 from retort.reports.html import write_run_report
 from retort.reports.runs import open_results
 from retort.run.extra_metrics import write_counts
+from retort.run.migrations import upgrade
 from retort.run.results import Results
 from retort.run.scoring import scored
 from retort_core.errors import UserError
@@ -49,7 +50,7 @@ def _measure(results: Results, metrics: Mapping[str, Metric], settings: Values) 
     for system, predictions in systems.items():
         log.info("Measuring %s of %s.", system, run.folder.path)
         counts[system] = count_predictions(predictions, None, metrics)
-    run.upgrade()
+    upgrade(run)
     # The counts are no longer those of the run's config alone.
     run.update(stages={name: entry for name, entry in run.stages.items() if not name.startswith("measure ")})
     for system in systems:

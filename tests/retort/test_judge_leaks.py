@@ -14,6 +14,7 @@ from retort.commands.judge import judge
 from retort.config.overrides import parse_overrides
 from retort.launch.importing import import_replies
 from retort.run.opening import open_run
+from retort.run.results import Results
 from retort_core.files import read_json
 from tests.retort.made_up_runs import command_output, compared
 from tests.retort.real_runs import ROOT, curves, train_here
@@ -72,7 +73,7 @@ def test_coherence_has_subsets_of_its_own_in_scores_and_comparisons(data, traine
         line = table["en-en", subset, "replies", "coherence"]
         assert float(line["score"]) == pytest.approx(fmean(values[first:]), abs=1e-3)
     assert len({round(stored[subset]["coherence"], 3) for subset in stored}) == 3
-    assert any("4 of the test dialogues" in note for note in open_run(run.path).results.notes)
+    assert any("4 of the test dialogues" in note for note in Results(open_run(run.path)).notes)
 
 
 def test_a_study_gives_coherence_the_same_subsets(data, trained, tmp_path):

@@ -13,6 +13,7 @@ from datamodules.tokens.causal_encoding import encode_split
 from evaluation.scores.context_use import context_use
 from lightning_modules.inference.responder import Responder
 from lightning_modules.training import ranks
+from retort.pipeline.loaded_model import loaded_model
 from retort.pipeline.stages.batches import each_batch
 from retort.run.run import Run
 from retort.run.stage import Stage
@@ -28,7 +29,7 @@ class ContextUse(Stage):
     distributed = rounds = True
 
     def run(self, run: Run) -> dict[str, Any]:
-        responder = Responder(run.model.generator, run.tokenizer, run.config.decode, run.config.seed)
+        responder = Responder(loaded_model(run).generator, run.tokenizer, run.config.decode, run.config.seed)
 
         def scored(title: str, batches: SplitLoader) -> dict[int, float]:
             scores: dict[int, float] = {}
@@ -39,7 +40,7 @@ class ContextUse(Stage):
             each_batch(run, title, score, batches)
             return dict(sorted(pair for share in ranks.gather(scores) for pair in share.items()))
 
-        return check_context(run.model.data, scored)
+        return check_context(loaded_model(run).data, scored)
 
 
 def check_context(

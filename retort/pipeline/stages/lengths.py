@@ -3,6 +3,7 @@
 from dataclasses import asdict, replace
 from typing import Any
 
+from retort.pipeline.loaded_model import loaded_model
 from retort.run.run import Run
 from retort.run.stage import Stage
 
@@ -13,7 +14,7 @@ class Lengths(Stage):
     splits = ("train", "test")
 
     def run(self, run: Run) -> dict[str, Any]:
-        data, fitted = run.model.data, run.tokenizer.layout.limits
+        data, fitted = loaded_model(run).data, run.tokenizer.layout.limits
         train, test = data.encoded("train"), data.encoded("test")
         counts = {
             name: {"examples": len(split.examples), "lost_turns": int(split.lost_turns().sum())}
