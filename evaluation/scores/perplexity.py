@@ -6,46 +6,56 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from evaluation.metric import Metric, Replies
-from retort_core.errors import UserError
+from evaluation.statistics.per_dialogue import Sums
 
-# Of a token, on average over a reference. It keeps a mixer that rules out a true token finite.
+# The most loss of a token, on average over a reference. It keeps a mixer that rules out a true token finite.
 MOST_LOSS = -math.log(1e-30)
 
 
-class Likelihood(Metric):
-    """`losses` has, by task, each example's negative log-likelihood and its number of tokens."""
-
-    higher_is_better = False
-
-    def __init__(self, losses: Mapping[str, Sequence[Sequence[float]]]) -> None:
-        self.losses = losses
-
-    def applies(self, replies: Replies) -> bool:
-        return replies[0].task in self.losses
-
-    def counts(self, replies: Replies) -> Sequence[Sequence[float]]:
-        if len(losses := self.losses[replies[0].task]) != len(replies):
-            raise UserError(f"The run is damaged: it lacks a perplexity for each {replies[0].task} example.")
-        return losses
-
-
-class Perplexity(Likelihood):
-    title, heading, value_range = "Perplexity", "perpl-\nexity", (1, math.inf)
+class Perplexity(Metric):
+    title, heading, higher_is_better, value_range = "Perplexity", "perpl-\nexity", False, (1, math.inf)
 
     def score(self, totals: np.ndarray) -> np.ndarray:
         return np.exp(super().score(totals))
 
 
-class BitsPerByte(Likelihood):
+class BitsPerByte(Metric):
     """The loss per UTF-8 byte of the references, which is comparable between lossless tokenizers."""
 
-    title, heading, value_range = "Bits/byte", "bits/\nbyte", (0, math.inf)
+    title, heading, higher_is_better, value_range = "Bits/byte", "bits/\nbyte", False, (0, math.inf)
 
-    def counts(self, replies: Replies) -> list[tuple[float, int]]:
-        return [
+
+# These need a model, so `likelihood_statistics` counts for them.
+LIKELIHOODS: dict[str, Metric] = {"perplexity": Perplexity(), "bits_per_byte": BitsPerByte()}
+
+
+def likelihood_statistics(
+    examples: Replies, losses: Sequence[Sequence[float]], is_lossless: bool
+) -> dict[str, Sums]:
+    """Return the statistics of one task by metric, from each reference's loss and number of tokens."""
+    counts = {"perplexity": losses}
+    if is_lossless:  # a tokenizer that drops text, as an unknown-word token does, gets those bytes for free
+        counts["bits_per_byte"] = [
             (loss / math.log(2), len(row.reference.encode(errors="surrogatepass")) if tokens else 0)
-            for row, (loss, tokens) in zip(replies, super().counts(replies), strict=True)
+            for row, (loss, tokens) in zip(examples, losses, strict=True)
         ]
+    return {
+        name: Sums(examples.by_dialogue(np.array(rows, dtype=np.float64)), LIKELIHOODS[name].score)
+        for name, rows in counts.items()
+    }
 
 
-LIKELIHOODS: dict[str, type[Likelihood]] = {"perplexity": Perplexity, "bits_per_byte": BitsPerByte}
+def incomparable_likelihoods(runs: Sequence[Mapping[str, str | None]]) -> dict[str, str]:
+    """Return the reason for each likelihood that runs with these `reference_tokens` hashes cannot share."""
+
+    def differ(key: str) -> bool:
+        return len({run.get(key) for run in runs} - {None}) > 1
+
+    reasons = {}
+    if differ("tokens") or differ("pieces"):
+        reasons["perplexity"] = "Perplexity is left out, since the models predict different tokens."
+    if differ("scored"):
+        reasons["bits_per_byte"] = (
+            "Bits/byte is left out, since the models have room for different references."
+        )
+    return reasons

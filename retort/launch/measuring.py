@@ -14,8 +14,8 @@ from retort.reports.html import write_run_report
 from retort.reports.runs import open_results
 from retort.run.extra_metrics import write_counts
 from retort.run.migrations import upgrade
+from retort.run.reference_tokens import scored
 from retort.run.results import Results
-from retort.run.scoring import scored
 from retort_core.errors import UserError
 from retort_core.files import write_json
 

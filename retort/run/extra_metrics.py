@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from evaluation.metric import Metric, Replies
-from evaluation.scores.perplexity import LIKELIHOODS, BitsPerByte, Perplexity
+from evaluation.scores.perplexity import LIKELIHOODS, likelihood_statistics
 from evaluation.statistics.per_dialogue import Means, Sums, packed
 from evaluation.statistics.significance import DialogueCounts
 from retort.config.values import Values
@@ -99,18 +99,29 @@ class RecordedMetric(Metric):
         return _read_counts(self.path).get(replies[0].task, {})
 
 
+def _with_losses(name: str, losses: Values) -> Metric:
+    metric = type(LIKELIHOODS[name])()
+    vars(metric).update(
+        applies=lambda replies: replies[0].task in losses,
+        statistic=lambda replies: likelihood_statistics(replies, losses[replies[0].task], True)[name],
+    )
+    return metric
+
+
 def recorded_metrics(
     folder: RunFolder, system: str, content: Values, code: Mapping[str, Metric]
 ) -> dict[str, Metric]:
     """Return the metrics that metrics.json's `content` describes, and the system's likelihood metrics."""
     described, metrics = content.get("metrics", {}), dict[str, Metric]()
     if losses := reference_losses(folder, system, content):
-        metrics["perplexity"] = Perplexity(losses)
+        metrics["perplexity"] = _with_losses("perplexity", losses)
         # A tokenizer that drops text, as an unknown-word token does, would get those bytes for free.
         lossless = [
             task for task, tokens in content.get("reference_tokens", {}).items() if tokens["lossless"]
         ]
-        metrics["bits_per_byte"] = BitsPerByte({task: losses[task] for task in losses if task in lossless})
+        metrics["bits_per_byte"] = _with_losses(
+            "bits_per_byte", {task: losses[task] for task in losses if task in lossless}
+        )
     return metrics | {
         name: RecordedMetric(name, described[name], folder, system, code.get(name)) for name in described
     }

@@ -2,12 +2,19 @@
 
 import json
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from evaluation.metric import Metric
 from evaluation.predictions import Prediction
+from evaluation.protocols import signature
+from evaluation.scores.catalogue import METRICS
+from evaluation.scores.subsets import describe_references, score_predictions
+from evaluation.scores.tokenizer_artifacts import count_with_unknown_words
+from evaluation.training_text import TrainingText
 from retort.config.values import Values
-from retort.run.extra_metrics import reference_losses
+from retort.run.extra_metrics import recorded_metrics, reference_losses
+from retort.run.folder import SCORES_FORMAT
 from retort_core.files import text_hash
 
 if TYPE_CHECKING:
@@ -62,3 +69,33 @@ def short_hash(parts: Iterable[Any]) -> str:
 def _normalised(text: str) -> list[str]:
     """Ignore what SentencePiece normalises: the kind of white space, and Unicode's compatibility forms."""
     return unicodedata.normalize("NFKC", text).split()
+
+
+def scored(
+    run: "Run", systems: Mapping[str, list[Prediction]], earlier: Values, code: Mapping[str, Metric]
+) -> Values:
+    """`earlier` is what metrics.json had, and describes the extra metrics. `code` has those just measured.
+
+    A score that cannot be worked out again, for want of code or corpus, stays if its examples have.
+    """
+    earlier = with_reference_tokens(run, earlier, next(iter(systems.values())))
+    training = TrainingText(run.divided.training_text()) if run.folder.corpus.is_file() else None
+    content = {"format": SCORES_FORMAT, **earlier, "systems": {}}
+    for system, predictions in systems.items():
+        metrics = METRICS | recorded_metrics(run.folder, system, earlier, code)
+        content["systems"][system] = tasks = score_predictions(predictions, training, metrics)
+        for task, subsets in tasks.items():
+            for subset, scores in subsets.items():
+                stored = earlier.get("systems", {}).get(system, {}).get(task, {}).get(subset, {})
+                if stored.get("n") == scores["n"]:
+                    scores |= {name: stored[name] for name in stored if name not in (*scores, *code)}
+    unknown = {
+        system: count
+        for system, rows in systems.items()
+        if (count := count_with_unknown_words(row.prediction for row in rows))
+    }
+    content.pop("unknown_words", None)
+    if unknown:
+        content["unknown_words"] = unknown
+    most = max(len(row.references) for row in predictions)
+    return content | {"signature": signature(references=most), "references": describe_references(predictions)}

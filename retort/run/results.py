@@ -1,7 +1,8 @@
 """A finished run's replies and scores, in the forms that tables and pages ask for."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import Any
 
 from evaluation.metric import Metric
 from evaluation.predictions import Prediction
@@ -11,18 +12,18 @@ from evaluation.scores.tokenizer_artifacts import unknown_words_note
 from evaluation.statistics.units import Seen
 from retort.config.values import flatten
 from retort.run.extra_metrics import recorded_metrics, reference_losses, unscored_replies
+from retort.run.migrations.scores import score_records
 from retort.run.reference_tokens import token_hashes
+from retort.run.run import Run
+from retort.run.score_record import ScoreRecord
 from retort_core.files import read_json
-
-if TYPE_CHECKING:
-    from retort.run.run import Run
 
 REFERENCE = "reference"
 _OF_IMPORTED_RUNS = ("name", "seed", "run_dir", "model.name", "data.", "metrics.")
 
 
 class Results:
-    def __init__(self, run: "Run") -> None:
+    def __init__(self, run: Run) -> None:
         self.run, self.folder, self.record, self.metrics = run, run.folder, run.record, run.scores()
         self.code: Mapping[str, Metric] = {}  # of the extra metrics, where it is at hand
         self.settings = flatten(run.values)
@@ -32,6 +33,11 @@ class Results:
             }
             self.settings |= {} if source["named"] else {"replies": source["hash"]}
         self._predictions: dict[str, list[Prediction]] = {}
+
+    @cached_property
+    def records(self) -> dict[str, ScoreRecord]:
+        """The score record of each system, baselines included."""
+        return score_records(self.run)
 
     @property
     def extra_metrics(self) -> dict[str, dict[str, Any]]:

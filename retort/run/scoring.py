@@ -1,30 +1,350 @@
-"""From a system's replies to its predictions, and from those to the content of metrics.json."""
+"""From the systems' predictions and the stages' publications to metrics.json and the score records."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import reduce
+from pathlib import Path
+from typing import Any
 
-from datamodules.audit.audited import HELD_OUT, AuditedCorpus
+from datamodules.audit.audited import HELD_OUT, LOST, AuditedCorpus
 from datamodules.divided import DividedCorpus
 from datamodules.queries import Query
-from evaluation.metric import Metric
 from evaluation.predictions import KEYS, Prediction
-from evaluation.protocols import signature
+from evaluation.protocols import lasting_parts, signature
+from evaluation.scores.baselines import BASELINES
 from evaluation.scores.catalogue import METRICS
-from evaluation.scores.subsets import describe_references, score_predictions
-from evaluation.scores.tokenizer_artifacts import count_with_unknown_words
+from evaluation.scores.published import Setting
+from evaluation.scores.subsets import DialogueCounts, TaskDialogues, by_task, describe_references
+from evaluation.scores.tokenizer_artifacts import count_with_unknown_words, unknown_words_note
+from evaluation.statistics.per_dialogue import packed
 from evaluation.training_text import TrainingText
-from retort.config.values import Values
-from retort.run.extra_metrics import recorded_metrics
+from retort.config.values import Values, merged
+from retort.run.fingerprint import Fingerprint
 from retort.run.folder import SCORES_FORMAT
-from retort.run.reference_tokens import with_reference_tokens
-from retort.run.system import System
+from retort.run.origin import PRETRAINED
+from retort.run.publishing import Publication, TaskPublication, write_publications
+from retort.run.run import Run
+from retort.run.score_record import MetricDescription, ScoreRecord, ScoreWarning, TaskRecord, short_hash
+from retort.run.system import System, is_built_on_model, main_system
 from retort_core.errors import UserError
-from retort_core.files import text_hash
+from retort_core.files import content_hash, text_hash, write_json
 
-if TYPE_CHECKING:
-    from retort.run.run import Run
+_FEW_REPLIES, _FEW_REPLIES_SHARE = (
+    10,
+    0.01,
+)  # a system with no more distinct replies than either gets a warning
+
+
+@dataclass(frozen=True)
+class RunScores:
+    """All the scores of a run.
+
+    Attributes:
+        summary: The content of metrics.json.
+        records: The score record of each system.
+        publications: What each stage has published, by its name.
+    """
+
+    summary: Values
+    records: dict[str, ScoreRecord]
+    publications: dict[str, Publication]
+
+    def write(self, run: Run) -> None:
+        folder = run.folder
+        write_publications(publications_file(run), self.publications)
+        write_json(folder.metrics, self.summary)
+        # The baselines come first, so that a record with the new hash vouches for them.
+        for system in self.records.keys() & BASELINES:
+            self.records[system].write(record_file(run, system))
+        for system in self.records.keys() - BASELINES:
+            replace(self.records[system], source=content_hash(folder.metrics)).write(record_file(run, system))
+
+
+def record_file(run: Run, system: str) -> Path:
+    return run.folder.path / "scores" / run.folder.predictions(system).with_suffix(".json.gz").name
+
+
+def publications_file(run: Run) -> Path:
+    return run.folder.path / "scores" / "stages" / "published.json.gz"
+
+
+def stored_records(run: Run) -> dict[str, ScoreRecord] | None:
+    """Return the records in the run's folder, unless one is missing or metrics.json has changed since."""
+    files = {system: record_file(run, system) for system in run.folder.read_scores()["systems"]}
+    if not all(map(Path.is_file, files.values())):
+        return None
+    records = {system: ScoreRecord.read(file) for system, file in files.items()}
+    sources = {record.source for system, record in records.items() if system not in BASELINES}
+    return records if sources == {content_hash(run.folder.metrics)} else None
+
+
+def score_run(
+    run: Run,
+    predictions: Mapping[str, list[Prediction]],
+    publications: dict[str, Publication],
+    earlier: Values,
+    training: TrainingText | None,
+) -> RunScores:
+    """Score each system under the built-in metrics, and add what the stages have published.
+
+    Args:
+        run: The run.
+        predictions: Each system's predictions.
+        publications: What each stage has published.
+        earlier: The content of metrics.json so far. It supplies what cannot be worked out without the corpus.
+        training: The training text, if the corpus is at hand.
+    """
+    published = list(publications.values())
+    summary: Values = reduce(merged, [one.summary for one in published], {"format": SCORES_FORMAT})
+    if "labelled_baselines" in earlier:
+        summary["labelled_baselines"] = earlier["labelled_baselines"]
+    examples = next(iter(predictions.values()))
+    summary["signature"] = signature(references=max(len(row.references) for row in examples))
+    if training is None and lasting_parts(earlier["signature"]) != lasting_parts(summary["signature"]):
+        summary["signature"] = earlier["signature"]
+    unknown = {
+        name: count_with_unknown_words(row.prediction for row in rows) for name, rows in predictions.items()
+    }
+    if any(unknown.values()):
+        summary["unknown_words"] = {system: count for system, count in unknown.items() if count}
+
+    records = {}
+    for system, rows in predictions.items():
+        tasks = {}
+        for task, replies in by_task(rows).items():
+            parts = [one.systems[system][task] for one in published if task in one.systems.get(system, ())]
+            if training is None:
+                parts.append(_built_in_scores(earlier["systems"].get(system, {}).get(task, {})))
+            tasks[task] = _task_record(run, replies, parts, summary, training)
+        records[system] = _with_scores(_system_record(run, system, tasks, summary))
+
+    notes = _notes(run, records, published, summary)
+    model = content_hash(run.folder.best_checkpoint) or _replies_hash(next(iter(records.values())))
+    baselines = {name: records[name].shared_file for name in BASELINES if name in records}
+    for system in records.keys() - BASELINES:
+        records[system] = replace(
+            records[system],
+            earlier_data=run.record["data"]["hashes"].get("earlier"),
+            is_main=system == main_system(records),
+            seed=run.record["imported"]["hash"] if "imported" in run.record else run.values["seed"],
+            model=model,
+            source=content_hash(run.folder.metrics),
+            fingerprint=Fingerprint.recorded(run.record, f"test {system}"),
+            notes=notes,
+            warnings=[
+                *_data_warnings(run, system),
+                *(warning for one in published for warning in one.warnings.get(system, ())),
+                *_repetition_warnings(predictions[system]),
+            ],
+            cost=_cost(run, system),
+            baselines=baselines,
+        )
+    summary["systems"] = {
+        system: {task: results.scores for task, results in record.tasks.items()}
+        for system, record in records.items()
+    }
+    summary["references"] = describe_references(examples)
+    return RunScores(summary, records, publications)
+
+
+def with_references(record: ScoreRecord, predictions: Iterable[Prediction]) -> ScoreRecord:
+    """Score a system again in the tasks of these predictions, which have other further references."""
+    tasks = {}
+    for task, replies in by_task(predictions).items():
+        statistics = record.tasks[task].packed_statistics | _packed(DialogueCounts.of(replies))
+        tasks[task] = replace(
+            record.tasks[task], responses=_responses_hash(replies), statistics=_shared(statistics)
+        )
+    return _with_scores(replace(record, tasks=record.tasks | tasks))
+
+
+def annotated(predictions: list[Prediction], divided: DividedCorpus) -> list[Prediction]:
+    """Update the predictions with the corpus's current leak flags, references, roles and groups."""
+    keys = ("leaked", "novel", "other_references", "messages", "group")
+    examples = {(example["task"], example["id"]): example for example in divided.described("test")}
+    if missing := [row for row in predictions if (row.task, row.id) not in examples]:
+        raise UserError(
+            f"The run is damaged: a reply is to {missing[0].id} of {missing[0].task}, which is no example."
+        )
+    return [replace(row, **{key: examples[row.task, row.id][key] for key in keys}) for row in predictions]
+
+
+def _built_in_scores(earlier: Values) -> TaskPublication:
+    """Keep the earlier scores of the built-in metrics, some of which need the training text."""
+    return TaskPublication(
+        scores={
+            subset: {name: score for name, score in scores.items() if name == "n" or name in METRICS}
+            for subset, scores in earlier.items()
+        }
+    )
+
+
+def _task_record(
+    run: Run,
+    replies: list[Prediction],
+    published: list[TaskPublication],
+    summary: Values,
+    training: TrainingText | None,
+) -> TaskRecord:
+    """Return a task's statistics. Its scores are so far only those that were published without a formula."""
+    seen = {name: metric["seen"] for name, metric in summary.get("metrics", {}).items() if metric.get("seen")}
+    dialogues = TaskDialogues.of(replies, seen)
+    statistics = _packed(DialogueCounts.of(replies, METRICS, training))
+    diagnostics: Values = {"distinct_replies": len({row.prediction for row in replies})}
+    scores: Values = {}
+    for part in published:
+        statistics |= part.statistics
+        diagnostics |= part.diagnostics
+        for subset, given in part.scores.items():
+            # A new audit may have moved dialogues since.
+            if given.get("n") == dialogues.examples_in(subset):
+                scores[subset] = scores.get(subset, {}) | given
+    return TaskRecord(
+        short_hash(row.context for row in replies),
+        _responses_hash(replies),
+        dialogues,
+        _published_setting(run, len(replies)),
+        scores,
+        _shared(statistics),
+        diagnostics,
+    )
+
+
+def _packed(counts: DialogueCounts) -> dict[str, Values]:
+    return {name: packed(statistic) for name, statistic in counts.statistics.items()}
+
+
+def _shared(statistics: Mapping[str, Values]) -> list[Values]:
+    """Store equal statistics once, since BLEU and F1 are formulas over the same counts."""
+    distinct: list[Values] = []
+    for content in statistics.values():
+        if content not in distinct:
+            distinct.append(content)
+    return [
+        content | {"metrics": [name for name in statistics if statistics[name] == content]}
+        for content in distinct
+    ]
+
+
+def _responses_hash(examples: Iterable[Prediction]) -> str:
+    return short_hash((row.id, row.references) for row in examples)
+
+
+def _replies_hash(record: ScoreRecord) -> str:
+    return short_hash(results.replies for results in record.tasks.values())
+
+
+def _published_setting(run: Run, examples: int) -> Setting | None:
+    """Return what decides whether a paper's figures apply, or None for a run that changes its corpus."""
+    settings, data = run.values["data"], run.record["data"]
+    if settings["limit"] or settings["dedupe"] or settings["test_examples"] or data.get("added_dialogues"):
+        return None
+    return Setting(
+        settings["name"], settings["tasks"], settings["turns"], data["dialogues"]["test"], examples
+    )
+
+
+def _system_record(run: Run, system: str, tasks: dict[str, TaskRecord], summary: Values) -> ScoreRecord:
+    """Return the part of a record that a baseline has too."""
+    measured = {name for results in tasks.values() for name in results.packed_statistics}
+    measured.update(name for results in tasks.values() for name in results.scores.get("all", ()))
+    metrics = {}
+    for name, description in summary.get("metrics", {}).items():
+        if name in measured:
+            given = {key.name: description[key.name] for key in fields(MetricDescription)}
+            metrics[name] = MetricDescription(**given | {"identity": short_hash([given["identity"]])})
+    reads_labels = system in BASELINES and BASELINES[system].reads_labels
+    return ScoreRecord(
+        run.values["data"]["name"],
+        system,
+        lasting_parts(summary["signature"]),
+        metrics,
+        tasks,
+        corpus_hash=Fingerprint.recorded(run.record).files.get("data.root"),
+        training_data=run.record["data"]["hashes"]["train"],
+        knows_labels=reads_labels and summary.get("labelled_baselines", False),
+    )
+
+
+def _with_scores(record: ScoreRecord) -> ScoreRecord:
+    """Work out the scores of each subset from the statistics. A score that has none stays as it is."""
+    order, tasks = ["n", *record.described({})], {}
+    for task, results in record.tasks.items():
+        scores = {}
+        for subset, counted in record.counts(task, {}).subset_scores(results.dialogues).items():
+            found = results.scores.get(subset, {}) | counted
+            scores[subset] = {name: found[name] for name in order if name in found}
+        tasks[task] = replace(results, scores=scores)
+    return replace(record, tasks=tasks)
+
+
+def _notes(
+    run: Run, records: Mapping[str, ScoreRecord], published: Iterable[Publication], summary: Values
+) -> list[str]:
+    # A reader's notes may quote its files.
+    notes = [note for note in run.notes if note not in run.record["data"]["notes"]]
+    notes += [note for one in published for note in one.notes]
+    notes += ungraded_notes(records).values()
+    if unknown := summary.get("unknown_words"):
+        notes.append(unknown_words_note(", ".join(f"{count:,} of {name}" for name, count in unknown.items())))
+    for name, metric in summary.get("metrics", {}).items():
+        if seen := metric.get("seen"):
+            notes.append(
+                f"{name} may have been trained on {len(seen):,} of the test dialogues, or on paraphrases of "
+                "them, so its novel scores leave those out."
+            )
+    return list(dict.fromkeys(notes))
+
+
+def ungraded_notes(records: Mapping[str, ScoreRecord]) -> dict[str, str]:
+    """Return a sentence for each metric that gave some replies no value."""
+    lacking: dict[str, list[str]] = {}
+    for system, record in records.items():
+        for name in record.metrics:
+            tasks = [results.packed_statistics.get(name, {}) for results in record.tasks.values()]
+            values = [value for task in tasks for dialogue in task.get("values", ()) for value in dialogue]
+            if record.metrics[name].counts_replies and (count := values.count(None)):
+                lacking.setdefault(name, []).append(f"{count:,} of {system}'s {len(values):,}")
+    return {
+        name: f"Replies that {name} could not score, and leaves out: {', '.join(counts)}."
+        for name, counts in lacking.items()
+    }
+
+
+def _data_warnings(run: Run, system: str) -> list[ScoreWarning]:
+    """Warn if the model has been trained on text that the leak audit could not read."""
+    notes = run.record["data"]["notes"] if is_built_on_model(system) else []
+    return [ScoreWarning("pretraining", note) for note in (PRETRAINED, LOST) if note in notes]
+
+
+def _repetition_warnings(predictions: list[Prediction]) -> list[ScoreWarning]:
+    """Warn of a system whose scores hang on a few stock replies, and so jump from seed to seed."""
+    warnings = []
+    for task, rows in by_task(predictions).items():
+        distinct = len({row.prediction for row in rows})
+        is_few = distinct <= max(_FEW_REPLIES, _FEW_REPLIES_SHARE * len(rows))
+        if is_few and 2 * distinct <= len({row.reference for row in rows}):
+            replies = "the same reply" if distinct == 1 else f"only {distinct:,} distinct replies"
+            text = f"The system gives {replies} to {len(rows):,} test examples."
+            warnings.append(ScoreWarning("repetition", text, task))
+    return warnings
+
+
+def _cost(run: Run, system: str) -> dict[str, int | float]:
+    """Return seconds and bytes. `training` and `replying` count whichever run first did the work."""
+    seconds = {name: entry.get("seconds", 0) for name, entry in run.stages.items()}
+    phases = run.record.get("training", {}).values()
+    needed = run.rests_on(f"test {system}") - {"prepare", "fit"}
+    return {
+        "training": sum(phase["seconds"] for phase in phases),
+        "epochs": sum(phase["epochs"] for phase in phases),
+        "devices": max((phase["devices"] for phase in phases), default=1),
+        "replying": sum(seconds.get(name, 0) for name in sorted(needed)),
+        "after_training": sum(seconds.values()) - seconds.get("fit", 0),
+        "bytes": sum(path.stat().st_size for path in run.folder.path.rglob("*") if path.is_file()),
+    }
+
 
 # Applies a function to each batch, wherever it likes, and gives the results in order.
 MapBatches = Callable[[Callable[[list[Query]], list[Any]], list[list[Query]]], Any]
@@ -95,44 +415,3 @@ def replies_of(system: System, map_batches: MapBatches = map) -> list[Prediction
         Prediction(**example, prediction=reply.text, evidence=dict(reply.evidence))
         for example, reply in zip(run.divided.described("test"), replies, strict=True)
     ]
-
-
-def annotated(predictions: list[Prediction], divided: DividedCorpus) -> list[Prediction]:
-    """Update the predictions with the corpus's current leak flags, references, roles and groups."""
-    keys = ("leaked", "novel", "other_references", "messages", "group")
-    examples = {(example["task"], example["id"]): example for example in divided.described("test")}
-    if missing := [row for row in predictions if (row.task, row.id) not in examples]:
-        raise UserError(
-            f"The run is damaged: a reply is to {missing[0].id} of {missing[0].task}, which is no example."
-        )
-    return [replace(row, **{key: examples[row.task, row.id][key] for key in keys}) for row in predictions]
-
-
-def scored(
-    run: "Run", systems: Mapping[str, list[Prediction]], earlier: Values, code: Mapping[str, Metric]
-) -> Values:
-    """`earlier` is what metrics.json had, and describes the extra metrics. `code` has those just measured.
-
-    A score that cannot be worked out again, for want of code or corpus, stays if its examples have.
-    """
-    earlier = with_reference_tokens(run, earlier, next(iter(systems.values())))
-    training = TrainingText(run.divided.training_text()) if run.folder.corpus.is_file() else None
-    content = {"format": SCORES_FORMAT, **earlier, "systems": {}}
-    for system, predictions in systems.items():
-        metrics = METRICS | recorded_metrics(run.folder, system, earlier, code)
-        content["systems"][system] = tasks = score_predictions(predictions, training, metrics)
-        for task, subsets in tasks.items():
-            for subset, scores in subsets.items():
-                stored = earlier.get("systems", {}).get(system, {}).get(task, {}).get(subset, {})
-                if stored.get("n") == scores["n"]:
-                    scores |= {name: stored[name] for name in stored if name not in (*scores, *code)}
-    unknown = {
-        system: count
-        for system, rows in systems.items()
-        if (count := count_with_unknown_words(row.prediction for row in rows))
-    }
-    content.pop("unknown_words", None)
-    if unknown:
-        content["unknown_words"] = unknown
-    most = max(len(row.references) for row in predictions)
-    return content | {"signature": signature(references=most), "references": describe_references(predictions)}

@@ -24,8 +24,11 @@ from evaluation.statistics.tallies import DistinctGrams, Means, Sums, Tally
 from retort.config.values import Values
 from retort.reports.comparison import published_setting
 from retort.run.extra_metrics import described_range
+from retort.run.fingerprint import Fingerprint
+from retort.run.migrations.kept_scores import migrated_baseline, migrated_record
 from retort.run.reference_tokens import short_hash
 from retort.run.results import Results
+from retort.run.score_record import ScoreRecord, reading_compressed
 from retort.studies.costs import cost_of
 from retort.studies.identity import Identity
 from retort_core.errors import UserError
@@ -34,6 +37,38 @@ from retort_core.moved_classes import with_current_names
 
 FORMAT = 2
 _DESCRIPTION = ("title", "higher_is_better", "value_range", "tested", "is_mean", "counts_replies")
+
+
+def keep_record(
+    results: Results, system: str, path: Path, folder: Path, run_fingerprint: Fingerprint
+) -> None:
+    """Copy the system's record to `path`, and its baselines' records into `folder`, where runs share them."""
+    record = results.records[system]
+    for name in missing_baselines(record, folder):
+        results.records[name].write(folder / record.baselines[name])
+    replace(record, run_fingerprint=run_fingerprint).write(path)
+
+
+def read_kept(path: Path) -> ScoreRecord:
+    with reading_compressed(path) as content:
+        return migrated_record(content)
+
+
+def missing_baselines(record: ScoreRecord, folder: Path) -> list[str]:
+    return [name for name, file in record.baselines.items() if not (folder / file).exists()]
+
+
+def kept_baselines(record: ScoreRecord, folder: Path) -> dict[str, ScoreRecord]:
+    """Return the records of the baselines that had this record's training data, by name."""
+    baselines = {}
+    for name, file in record.baselines.items():
+        if not (folder / file).exists():
+            raise UserError(
+                f"{folder / file} is missing. Copy all of scores/ from where the study's rows ran."
+            )
+        with reading_compressed(folder / file) as content:
+            baselines[name] = migrated_baseline(content, name, record)
+    return baselines
 
 
 @dataclass
@@ -106,7 +141,7 @@ class Kept:
 
     def described(self, code: Mapping[str, Metric]) -> dict[str, Metric]:
         """Its metrics. A formula other than the mean needs its own `code`."""
-        metrics = METRICS | {name: kind({}) for name, kind in LIKELIHOODS.items()}
+        metrics = METRICS | LIKELIHOODS
         for name, description in self.metrics.items():
             if description["is_mean"] or name in code:
                 metrics[name] = code.get(name) or Metric()

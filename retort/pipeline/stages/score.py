@@ -9,8 +9,9 @@ from retort.config.targets import input_files, sections
 from retort.config.values import Values
 from retort.run.extra_metrics import describe_metric, write_counts
 from retort.run.judge_leaks import seen_by_metric
+from retort.run.reference_tokens import scored
 from retort.run.run import Run
-from retort.run.scoring import annotated, scored
+from retort.run.scoring import annotated
 from retort.run.stage import Stage
 from retort_core.files import text_hash, write_json
 

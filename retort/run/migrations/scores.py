@@ -1,12 +1,29 @@
-"""The migration of metrics.json and the predictions, for a run whose leak flags are outdated."""
+"""The migration of a run's predictions and scores.
 
+Formats 1 to 5 stored no score records, and their stages published nothing. Both are made here from what they
+did store: metrics.json, the stages' results and predictions/counts/.
+"""
+
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+
+from datamodules.audit.audited import AUDIT_REVISION
+from evaluation.metric import Replies
 from evaluation.predictions import Prediction, read_predictions, write_predictions
 from evaluation.scores.baselines import BASELINES
-from retort.config.values import Values
+from evaluation.scores.subsets import by_task
+from evaluation.training_text import TrainingText
+from retort.config.values import Values, is_under
+from retort.run import diagnostics
 from retort.run.baselines import baseline_of
+from retort.run.publishing import Publication, Scores, read_publications
 from retort.run.run import Run
-from retort.run.scoring import annotated, replies_of, scored
-from retort_core.files import write_json
+from retort.run.score_record import ScoreRecord
+from retort.run.scoring import RunScores, annotated, publications_file, score_run, stored_records
+from retort_core.errors import UserError
+from retort_core.files import read_json, remove, text_hash, write_json
 
 _FIRST_BLEURT = {"title": "BLEURT", "higher_is_better": True, "tested": False, "is_mean": True}
 # The ranges of the built-in learned metrics, which formats 1 to 4 did not record.
@@ -19,36 +36,194 @@ _FIRST_TOKENS = "|tok:words|"  # which cut words at combining marks, and kept a 
 
 
 def migrated_scores(run: Run) -> Values:
-    return run.cached(_rescored)[1]
+    """Return the content of metrics.json under today's leak flags."""
+    if run.cached(_is_reaudited) and run.cached(_predictions):
+        return run.cached(_rescored).summary
+    return run.cached(_stored_summary)
 
 
 def migrated_predictions(run: Run, system: str) -> list[Prediction]:
-    return run.cached(_rescored)[0].get(system) or read_predictions(run.folder.predictions(system))
+    return run.cached(_predictions).get(system) or read_predictions(run.folder.predictions(system))
+
+
+def score_records(run: Run) -> dict[str, ScoreRecord]:
+    """Return the run's score records. They are made in memory if it has none, or if those are outdated."""
+    if not run.cached(_is_reaudited) and (records := stored_records(run)):
+        return records
+    for system in run.cached(_stored_summary)["systems"].keys() - run.cached(_predictions).keys():
+        migrated_predictions(run, system)  # which names the missing file
+    return run.cached(_rescored).records
 
 
 def write_scores(run: Run) -> None:
-    """Store the migrated scores and predictions."""
-    folder, (systems, scores) = run.folder, run.cached(_rescored)
-    for system, rows in systems.items():
+    """Store the migrated predictions, scores and records, and enter the measuring stages in `run.stages`."""
+    if not (predictions := run.cached(_predictions)):
+        return
+    scores, folder = run.cached(_rescored), run.folder
+    for system, rows in predictions.items() if run.cached(_is_reaudited) else ():
         write_predictions(folder.predictions(system), rows)
-    if "context" in run.stages and "context" in scores:
-        write_json(folder.result("context"), scores["context"])
-    write_json(folder.metrics, scores)
+    if "context" in run.stages and "context" in scores.summary:
+        write_json(folder.result("context"), scores.summary["context"])
+    for system in predictions:
+        together = run.stages.pop(f"measure {system}", {})
+        for name, description in scores.summary.get("metrics", {}).items():
+            if (stage := f"measure {name} {system}") in scores.publications and stage not in run.stages:
+                write_json(folder.result(stage), asdict(scores.publications[stage]), indent=None)
+                run.stages[stage] = _measure_entry(run, system, name, description, together)
+    scores.write(run)
+    remove(_counts_file(run, "model").parent)
 
 
-def _rescored(run: Run) -> tuple[dict[str, list[Prediction]], Values]:
-    """Return each system's predictions with today's leak flags, and the scores that follow from them."""
-    folder, scores = run.folder, run.folder.read_scores()
-    if model := scores.pop("bleurt_model", None):
-        scores["metrics"] = {"bleurt": _FIRST_BLEURT | {"identity": model}} | scores.get("metrics", {})
-    for metric in scores.get("metrics", {}).values():
-        if value_range := _VALUE_RANGES.get(metric.get("settings", {}).get("_target_")):
-            metric.setdefault("value_range", value_range)
-    stored = [system for system in scores["systems"] if folder.predictions(system).exists()]
-    if not run.has_corpus or not stored:
-        return {}, scores
-    systems = {name: annotated(read_predictions(folder.predictions(name)), run.divided) for name in stored}
-    if _FIRST_TOKENS in scores["signature"] and systems.keys() & BASELINES:
-        systems |= {name: replies_of(baseline_of(run, name)) for name in BASELINES}
-        scores["labelled_baselines"] = run.has_labelled_examples
-    return systems, scored(run, systems, scores, {})
+def _measure_entry(run: Run, system: str, name: str, description: Values, together: Values) -> Values:
+    """Return the entry of one metric's stage. `together` is that of the stage that measured them all.
+
+    `retort measure` recorded no stage. Its result stays, but no other run may reuse it.
+    """
+    section, test = f"metrics.{name}", f"test {system}"
+    entry = together or {"revision": 0, "needs": {test: run.stages.get(test, {}).get("fingerprint")}}
+    settings, files = (
+        {
+            key: value
+            for key, value in entry.get(part, {}).items()
+            if not is_under(key, ["metrics"]) or is_under(key, [section])
+        }
+        for part in ("settings", "files")
+    )
+    files[section] = text_hash(str(description["identity"]))
+    reads = [section if key == "metrics" else key for key in entry.get("reads", ["metrics"])]
+    return entry | {"reads": reads, "settings": settings, "files": files}
+
+
+def _is_reaudited(run: Run) -> bool:
+    """Tell whether the stored leak flags are outdated, and can be worked out again."""
+    saved = run.folder.read_record()
+    return run.has_corpus and (saved["format"] < 5 or saved["data"].get("audit") != AUDIT_REVISION)
+
+
+def _stored_summary(run: Run) -> Values:
+    """Return the content of metrics.json, with each metric described in full."""
+    summary = run.folder.read_scores()
+    if model := summary.pop("bleurt_model", None):
+        summary["metrics"] = {"bleurt": _FIRST_BLEURT | {"identity": model}} | summary.get("metrics", {})
+    for metric in summary.get("metrics", {}).values():
+        target = metric.get("settings", {}).get("_target_")
+        metric.setdefault("value_range", _VALUE_RANGES.get(target, [None, None]))
+    return summary
+
+
+def _predictions(run: Run) -> dict[str, list[Prediction]]:
+    """Return the predictions that the folder has, with today's leak flags."""
+    folder, summary = run.folder, run.cached(_stored_summary)
+    stored = [system for system in summary["systems"] if folder.predictions(system).exists()]
+    systems = {system: read_predictions(folder.predictions(system)) for system in stored}
+    if not run.cached(_is_reaudited):
+        return systems
+    systems = {system: annotated(rows, run.divided) for system, rows in systems.items()}
+    if _has_first_baselines(summary) and systems:
+        systems |= {name: _baseline_predictions(run, name) for name in BASELINES}
+    return systems
+
+
+def _has_first_baselines(summary: Values) -> bool:
+    return _FIRST_TOKENS in summary["signature"] and any(name in summary["systems"] for name in BASELINES)
+
+
+def _baseline_predictions(run: Run, name: str) -> list[Prediction]:
+    baseline, replies = baseline_of(run, name), {}
+    for queries in baseline.batched(run.queries("test")):
+        replies |= {
+            query.number: reply.text for query, reply in zip(queries, baseline.reply(queries), strict=True)
+        }
+    examples = enumerate(run.divided.described("test"))
+    return [Prediction(**example, prediction=replies[number]) for number, example in examples]
+
+
+def _rescored(run: Run) -> RunScores:
+    summary, predictions, training = run.cached(_stored_summary), run.cached(_predictions), None
+    if run.cached(_is_reaudited):
+        training = TrainingText(run.divided.training_text())
+        if _has_first_baselines(summary):
+            summary = summary | {"labelled_baselines": run.has_labelled_examples}
+    publications = read_publications(publications_file(run)) or _publications(run, summary, predictions)
+    return score_run(run, predictions, publications, summary, training)
+
+
+def _publications(
+    run: Run, summary: Values, predictions: dict[str, list[Prediction]]
+) -> dict[str, Publication]:
+    """Return what each of the run's stages would have published."""
+    collected: dict[str, Scores] = {}
+
+    def scores_of(stage: str) -> Scores:
+        return collected.setdefault(stage, Scores(predictions))
+
+    scorers = {
+        name: scorer for name, scorer in summary.get("perplexity_of", {}).items() if name in predictions
+    }
+    for scorer in dict.fromkeys(scorers.values()):
+        stage, systems = f"perplexity {scorer}", [name for name in scorers if scorers[name] == scorer]
+        if run.folder.result(stage).exists() and scorer in predictions:
+            diagnostics.publish_likelihoods(
+                run, scores_of(stage), scorer, systems, summary.get("reference_tokens")
+            )
+        else:  # a copy of a run may lack the losses
+            scores_of(stage).publication.summary["perplexity_of"] = dict.fromkeys(systems, scorer)
+            for system in systems:
+                _keep_scores(scores_of(stage).publication, summary, system, ["perplexity", "bits_per_byte"])
+    if "context" in summary:
+        diagnostics.publish_context_use(scores_of("context"), summary["context"])
+    if "lengths" in summary:
+        diagnostics.publish_lengths(scores_of("lengths"), summary["lengths"])
+    diagnostics.publish_recall(run, scores_of("index"))
+    for system, rows in predictions.items():
+        path = _counts_file(run, system)
+        counts = read_json(path) if path.exists() else {}
+        for name, description in summary.get("metrics", {}).items():
+            publication = scores_of(f"measure {name} {system}").publication
+            publication.describe(name, {"counts_replies": False} | description)
+            _keep_scores(publication, summary, system, [name])
+            for task, replies in by_task(rows).items():
+                if name in counts.get(task, ()):
+                    sizes = list(map(len, Replies(replies).dialogues))
+                    statistics = _statistics(path, counts[task], name, description, sizes)
+                    publication.about(system, task).statistics[name] = statistics
+    return {stage: scores.publication for stage, scores in collected.items()}
+
+
+def _keep_scores(publication: Publication, summary: Values, system: str, names: list[str]) -> None:
+    """Publish these stored scores, which serve wherever the statistics or their formula are missing."""
+    for task, subsets in summary["systems"].get(system, {}).items():
+        publication.about(system, task).scores = {
+            subset: {name: scores[name] for name in ("n", *names) if name in scores}
+            for subset, scores in subsets.items()
+        }
+
+
+def _counts_file(run: Run, system: str) -> Path:
+    predictions = run.folder.predictions(system)
+    return predictions.parent / "counts" / predictions.with_suffix(".json").name
+
+
+def _statistics(path: Path, stored: Values, name: str, description: Values, sizes: list[int]) -> Values:
+    """Pack one metric's stored sums for each dialogue or, since format 5, its values for each reply."""
+    counts, values = np.array(stored[name], dtype=np.float64), stored.get(f"{name} values")
+    if counts.ndim != 2 or len(counts) != len(sizes) or (values and list(map(len, values)) != sizes):
+        raise UserError(f"{path} is damaged: it needs a row of {name} for each test dialogue.")
+    if values:
+        return {"values": values}
+    return packed_sums(counts, sizes, description)
+
+
+def packed_sums(counts: np.ndarray, sizes: list[int], description: Values) -> Values:
+    """Pack each dialogue's sums. Where they can be a sum and a number of replies, estimate each reply's value.
+
+    A comparison needs those to know which replies were left ungraded.
+    """
+    is_mean = description["is_mean"] and description.get("counts_replies", True) and counts.shape[1] == 2
+    if not is_mean or not ((counts[:, 1] % 1 == 0) & (counts[:, 1] <= sizes)).all():
+        return {"columns": counts.T.tolist()}
+    values = [
+        [total / graded if place < graded else None for place in range(size)]
+        for (total, graded), size in zip(counts.tolist(), sizes, strict=True)
+    ]
+    return {"values": values}

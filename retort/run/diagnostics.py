@@ -1,0 +1,130 @@
+"""What Retort's own stages publish: perplexity, the use of context, truncation and an index's recall.
+
+These functions read only stored results, so they also serve runs from before stages could publish.
+"""
+
+import unicodedata
+from collections.abc import Iterable
+
+from evaluation.metric import Replies
+from evaluation.predictions import Prediction
+from evaluation.scores.perplexity import likelihood_statistics
+from evaluation.scores.subsets import by_task
+from evaluation.statistics.per_dialogue import packed
+from evaluation.statistics.significance import FEWEST_DIALOGUES
+from retort.config.values import Values
+from retort.run.publishing import Scores
+from retort.run.run import Run
+from retort.run.score_record import short_hash
+from retort.run.system import is_built_on_model
+from retort_core.errors import UserError
+from retort_core.files import read_json
+
+GOOD_RECALL = 0.9
+
+
+def publish_likelihoods(
+    run: Run, scores: Scores, scorer: str, systems: Iterable[str], tokens: Values | None = None
+) -> None:
+    """Publish the perplexity and the bits per byte that `scorer` measured, as those of `systems`.
+
+    `tokens` is what `_describe_tokens` gives for each task, where that is known already.
+    """
+    publication, losses = scores.publication, run.result(f"perplexity {scorer}")
+    publication.summary["perplexity_of"] = dict.fromkeys(systems, scorer)
+    for task, examples in by_task(scores.predictions[scorer]).items():
+        if task not in losses:
+            continue
+        if len(losses[task]) != len(examples):
+            raise UserError(f"The run is damaged: it lacks a perplexity for each {task} example.")
+        counts = [count for _, count in losses[task]]
+        described = (tokens or {}).get(task) or _describe_tokens(run, examples, counts)
+        if described:
+            publication.summary.setdefault("reference_tokens", {})[task] = described
+        statistics = likelihood_statistics(Replies(examples), losses[task], described.get("lossless", False))
+        for system in publication.summary["perplexity_of"]:
+            about = publication.about(system, task)
+            about.statistics |= {name: packed(statistic) for name, statistic in statistics.items()}
+            about.diagnostics["reference_tokens"] = {
+                "tokens": short_hash(counts),
+                "pieces": described.get("pieces"),
+                "scored": short_hash(map(bool, counts)),
+            }
+    if unscored := sum(not count for rows in losses.values() for _, count in rows):
+        publication.notes.append(
+            f"References too long for the model, which perplexity leaves out: {unscored:,}."
+        )
+
+
+def _describe_tokens(run: Run, examples: list[Prediction], counts: list[int]) -> Values:
+    """Return a hash of the scored references' tokens, and whether the tokenizer keeps all of their text."""
+    if not run.folder.tokenizer.is_dir():  # a copy of a run may lack it
+        return {}
+    tokenizer = run.tokenizer
+    texts = [row.reference for row, count in zip(examples, counts, strict=True) if count]
+    encoded = tokenizer.encode(texts)
+    expected = map(_normalised, map(tokenizer.prepared, texts))
+    return {
+        "pieces": short_hash([tokenizer.piece(token) for token in ids] for ids in encoded),
+        "lossless": list(expected) == list(map(_normalised, tokenizer.decode(encoded))),
+    }
+
+
+def _normalised(text: str) -> list[str]:
+    """Ignore what SentencePiece normalises: the kind of white space, and Unicode's compatibility forms."""
+    return unicodedata.normalize("NFKC", text).split()
+
+
+def publish_context_use(scores: Scores, by_task: Values) -> None:
+    """Publish each task's `context_use`, and warn where shuffled contexts are no worse than true ones."""
+    scores.publication.summary["context"] = by_task
+    for system in filter(is_built_on_model, scores.predictions):
+        for task, use in by_task.items():
+            scores.publication.about(system, task).diagnostics["context"] = use
+            if use.get("dialogues", use["n"]) >= FEWEST_DIALOGUES and use["ratio_interval"][0] <= 1:
+                text = (
+                    "The model shows no use of its context: shuffled contexts give about the same perplexity."
+                )
+                scores.warn("context", system, text, task)
+
+
+def publish_lengths(scores: Scores, counts: Values) -> None:
+    """Publish how many contexts and responses were truncated, and count the truncated replies."""
+    cut = {name: sum("cut" in row.evidence for row in rows) for name, rows in scores.predictions.items()}
+    counts = counts | {"cut_replies": {name: count for name, count in cut.items() if count}}
+    scores.publication.summary["lengths"] = counts
+    scores.publication.notes += [sentence for sentence, count in length_sentences(counts).items() if count]
+
+
+def length_sentences(counts: Values) -> dict[str, int]:
+    """Return a sentence on each limit on lengths, with the number of texts that it truncated."""
+    limits, train, test, cut = (counts[key] for key in ("limits", "train", "test", "cut_replies"))
+    replies = ", ".join(f"{count:,} of {system}" for system, count in cut.items()) or "none"
+    contexts = (
+        f"Contexts that lost turns to data.source_tokens={limits['source']}: {test['lost_turns']:,} of "
+        f"{test['examples']:,} in test, and {train['lost_turns']:,} of {train['examples']:,} in training."
+    )
+    responses = f"Training responses that data.utterance_tokens={limits['utterance']} cut"
+    return {
+        contexts: test["lost_turns"] + train["lost_turns"],
+        f"{responses}: {train['cut_responses']:,}.": train["cut_responses"],
+        f"Test replies that ran into decode.max_tokens={limits['reply']}: {replies}.": sum(cut.values()),
+    }
+
+
+def publish_recall(run: Run, scores: Scores) -> None:
+    """Publish the share of the nearest keys that each approximate index finds, and warn if it is low."""
+    name = run.values["knn"]["index"]
+    systems = [system for system in scores.predictions if system.partition("+")[0] == "knn"]
+    for task, (example, *_) in by_task(next(iter(scores.predictions.values()))).items():
+        manifest = run.folder.datastore(example.language) / "manifest.json"
+        index = read_json(manifest).get("index", {}) if manifest.is_file() else {}
+        if (recall := index.get("recall", {}).get("value")) is None:
+            continue
+        for system in systems:
+            scores.publication.about(system, task).diagnostics["index"] = {"name": name, "recall": recall}
+            if recall < GOOD_RECALL:
+                text = (
+                    f"A poor index may weaken kNN: knn.index={name} finds {recall:.0%} of the nearest keys."
+                )
+                scores.warn("index", system, text, task)

@@ -1,0 +1,81 @@
+"""The migration of a study's kept scores of formats 1 and 2, which had a form of their own."""
+
+import json
+from dataclasses import asdict, replace
+
+import numpy as np
+
+from retort.config.values import Values
+from retort.run.fingerprint_migrations import fingerprint_of_identity
+from retort.run.migrations.scores import packed_sums
+from retort.run.score_record import RECORD_FORMAT, ScoreRecord
+
+
+def migrated_record(kept: Values) -> ScoreRecord:
+    """Return the record in a kept run's file, of any format."""
+    if kept["format"] == RECORD_FORMAT:
+        return ScoreRecord.from_json(kept)
+    fingerprint = fingerprint_of_identity(kept["identity"], kept["format"])
+    tasks = {
+        task: _examples(examples) | _results(kept["scored"][task], examples["sizes"], kept["metrics"])
+        for task, examples in kept["tasks"].items()
+    }
+    unchanged = ("system", "signature", "metrics", "seed", "model", "notes", "cost", "baselines")
+    record = ScoreRecord.from_json(
+        {key: kept[key] for key in unchanged}
+        | {"corpus": json.loads(fingerprint.settings["data.name"]), "tasks": tasks}
+    )
+    return replace(
+        record,
+        corpus_hash=fingerprint.files.get("data.root"),
+        is_main=kept["is_fullest"],
+        fingerprint=fingerprint,
+        run_fingerprint=fingerprint,
+    )
+
+
+def migrated_baseline(kept: Values, name: str, beside: ScoreRecord) -> ScoreRecord:
+    """Return the record in a baseline's file, of any format. An old one took its examples from `beside`."""
+    if kept["format"] == RECORD_FORMAT:
+        return ScoreRecord.from_json(kept)
+    metrics = {metric: asdict(description) for metric, description in beside.metrics.items()}
+    # Format 1 did not say which metrics count replies.
+    described = (
+        metrics if kept["format"] > 1 else {one: {"is_mean": metrics[one]["is_mean"]} for one in metrics}
+    )
+    tasks = {
+        task: vars(results)
+        | _results(kept["scored"][task], results.dialogues.sizes, described)
+        | {"diagnostics": {}}
+        for task, results in beside.tasks.items()
+    }
+    shared = {key: getattr(beside, key) for key in ("corpus", "signature", "corpus_hash")}
+    return ScoreRecord.from_json(shared | {"system": name, "metrics": metrics, "tasks": tasks})
+
+
+def _examples(old: Values) -> Values:
+    """Convert the description of a task's examples. Format 1 had no groups and no learned metrics' flags."""
+    dialogues = {
+        "sizes": old["sizes"],
+        "subsets": old["subsets"],
+        "groups": old.get("groups", [None] * len(old["sizes"])),
+        "seen": old.get("seen", {}),
+    }
+    tokens = {key: old[key] for key in ("tokens", "pieces", "scored") if key in old}
+    return {key: old[key] for key in ("contexts", "responses", "published")} | {
+        "dialogues": dialogues,
+        "diagnostics": {"reference_tokens": tokens},
+    }
+
+
+def _results(old: Values, sizes: list[int], metrics: Values) -> Values:
+    """Convert one system's scores on a task. Format 1 kept only sums of an extra metric's values."""
+    statistics = []
+    for entry in old["tallies"]:
+        for name in entry["metrics"]:
+            if "columns" in entry and name in metrics and "counts_replies" not in metrics[name]:
+                counts = np.array(entry["columns"], dtype=np.float64).T
+                statistics.append(packed_sums(counts, sizes, metrics[name]) | {"metrics": [name]})
+            else:
+                statistics.append(entry | {"metrics": [name]})
+    return {"scores": old["scores"], "statistics": statistics}

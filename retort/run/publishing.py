@@ -1,0 +1,174 @@
+"""How a stage publishes scores, which then reach metrics.json and the systems' score records."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from numbers import Real
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from evaluation.metric import Metric
+from evaluation.predictions import Prediction
+from evaluation.scores.catalogue import METRICS
+from evaluation.scores.perplexity import LIKELIHOODS
+from evaluation.statistics.per_dialogue import Means, packed
+from retort.config.values import Values
+from retort.run.score_record import (
+    RECORD_FORMAT,
+    MetricDescription,
+    ScoreWarning,
+    SubsetScores,
+    reading_compressed,
+    short_hash,
+    write_compressed,
+)
+from retort_core.errors import require, require_choice
+
+
+@dataclass
+class TaskPublication:
+    """What one stage says about one system on one task.
+
+    Attributes:
+        statistics: The packed statistics for each dialogue, by metric.
+        scores: The scores of metrics with a formula of their own, for readers that lack its code.
+        diagnostics: Figures that get no column in a table.
+    """
+
+    statistics: dict[str, Values] = field(default_factory=dict)
+    scores: SubsetScores = field(default_factory=dict)
+    diagnostics: Values = field(default_factory=dict)
+
+
+@dataclass
+class Publication:
+    """All that one stage publishes.
+
+    Attributes:
+        summary: Entries for metrics.json. Under `metrics` stands the description of each new metric.
+        systems: The statistics by system and task.
+        warnings: The reasons to doubt a verdict, by system.
+        notes: Sentences for a reader of the run's scores.
+    """
+
+    summary: Values = field(default_factory=dict)
+    systems: dict[str, dict[str, TaskPublication]] = field(default_factory=dict)
+    warnings: dict[str, list[ScoreWarning]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    def about(self, system: str, task: str) -> TaskPublication:
+        return self.systems.setdefault(system, {}).setdefault(task, TaskPublication())
+
+    def describe(self, metric: str, description: Values) -> None:
+        self.summary.setdefault("metrics", {})[metric] = description
+
+
+PUBLICATION = TypeAdapter(Publication)
+_BY_STAGE = TypeAdapter(dict[str, Publication])
+
+
+class Scores:
+    """Collects what a stage publishes. `Stage.publish` gets one.
+
+    Attributes:
+        predictions: Each system's `Prediction` for each test example, baselines included.
+    """
+
+    def __init__(self, predictions: Mapping[str, list[Prediction]]) -> None:
+        self.predictions, self.publication = predictions, Publication()
+
+    def add(
+        self,
+        name: str,
+        system: str,
+        values: Sequence[float | None],
+        rows: Sequence[int] | None = None,
+        *,
+        title: str | None = None,
+        higher_is_better: bool | None = True,
+        value_range: tuple[float, float] = (-math.inf, math.inf),
+    ) -> None:
+        """Publish a score, which is the mean of these values in each task and subset.
+
+        Args:
+            name: The score's name in metrics.json, in `--metrics` and in claims.
+            system: The system that it judges, such as `model` or `copy`.
+            values: A finite number for each test example, or None where the example could not be graded.
+            rows: The numbers of the test examples that have `values`, if those are a sample. All systems
+                need the same sample. A score of a whole dialogue belongs to one of its examples.
+            title: The heading of its column. The default is `name`.
+            higher_is_better: None for a figure that only describes.
+            value_range: The lowest and the highest possible value.
+        """
+        is_free = name.isidentifier() and name not in (*METRICS, *LIKELIHOODS, "n")
+        require(is_free, "A published score's name", name, "a word that none of Retort's own scores has")
+        require_choice(f"The system of the score {name}", system, self.predictions)
+        examples = self.predictions[system]
+        rows = range(len(examples)) if rows is None else list(map(int, rows))
+        by_row = _checked_values(name, values, rows, len(examples), value_range)
+
+        metric = Metric()
+        metric.title, metric.higher_is_better, metric.value_range = (
+            title or name,
+            higher_is_better,
+            value_range,
+        )
+        metric.identity = f"the sample {short_hash(sorted(rows))}" if len(rows) < len(examples) else None
+        description = asdict(MetricDescription.of(metric))
+        earlier = self.publication.summary.get("metrics", {}).get(name, description)
+        require(description == earlier, f"The rows and options of {name}", f"different for {system}", "equal")
+        self.publication.describe(name, description)
+
+        tasks: dict[str, dict[str, list[float | None]]] = {}
+        for row, example in enumerate(examples):
+            of_dialogue = tasks.setdefault(example.task, {}).setdefault(example.dialogue, [])
+            if row in by_row:
+                of_dialogue.append(by_row[row])
+        for task, dialogues in tasks.items():
+            if any(dialogues.values()):
+                statistics = packed(Means.of(list(dialogues.values())))
+                self.publication.about(system, task).statistics[name] = statistics
+
+    def warn(self, kind: str, system: str, text: str, task: str | None = None) -> None:
+        """Give a reason to doubt the verdicts about a system. A study shows it beside them.
+
+        Args:
+            kind: A short name for this kind of warning.
+            system: The system that it concerns.
+            text: A sentence for the reader. It goes into kept scores, so it should quote no dialogue.
+            task: The task that it concerns. The default is every task.
+        """
+        require_choice(f"The system of the warning {kind}", system, self.predictions)
+        self.publication.warnings.setdefault(system, []).append(ScoreWarning(kind, text, task))
+
+
+def _checked_values(
+    name: str,
+    values: Sequence[float | None],
+    rows: Sequence[int],
+    examples: int,
+    value_range: tuple[float, float],
+) -> dict[int, float | None]:
+    """Return the values by the number of their example."""
+    are_distinct = len(set(rows).intersection(range(examples))) == len(rows)
+    require(are_distinct, f"The rows of {name}", "others", f"distinct numbers from 0 to {examples - 1}")
+    require(len(values) == len(rows), f"The number of values of {name}", len(values), f"{len(rows):,}")
+    lowest, highest = value_range
+    for value in values:
+        is_number = isinstance(value, Real) and math.isfinite(value) and lowest <= float(value) <= highest
+        rule = f"None or a finite number from {lowest} to {highest}"
+        require(value is None or is_number, f"Each value of {name}", value, rule)
+    return dict(zip(rows, values, strict=True))
+
+
+def write_publications(path: Path, publications: dict[str, Publication]) -> None:
+    """Store the stages' publications, so that scoring the run again needs none of the stages' code."""
+    write_compressed(path, b'{"format":%d,"stages":%b}' % (RECORD_FORMAT, _BY_STAGE.dump_json(publications)))
+
+
+def read_publications(path: Path) -> dict[str, Publication]:
+    if not path.exists():
+        return {}
+    with reading_compressed(path) as content:
+        return _BY_STAGE.validate_python(content["stages"])

@@ -1,0 +1,242 @@
+"""The score record of one system: all that a table, a confidence interval or a verdict needs.
+
+A record holds no text of the corpus or the replies, and no path, so users can commit it.
+"""
+
+import gzip
+import json
+import math
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import TypeAdapter
+
+from evaluation.metric import Metric
+from evaluation.scores.catalogue import METRICS
+from evaluation.scores.perplexity import LIKELIHOODS
+from evaluation.scores.published import Setting
+from evaluation.scores.subsets import DialogueCounts, TaskDialogues
+from evaluation.statistics.per_dialogue import unpacked
+from retort.config.values import Values
+from retort.run.fingerprint import Fingerprint
+from retort_core.errors import UserError
+from retort_core.files import atomic_path, text_hash
+
+RECORD_FORMAT = 3
+
+SubsetScores = dict[str, dict[str, int | float]]  # by subset and metric, with the number of examples as `n`
+
+
+@dataclass(frozen=True)
+class MetricDescription:
+    """What tables and tests need to know of a metric that not every run has, in place of its code.
+
+    Attributes:
+        identity: Scores compare only if this is equal. A record holds its hash, since it may have a path.
+        value_range: The lowest and the highest score, or None where there is no bound.
+        is_mean: Whether the score is a ratio of two sums. Any other formula needs the metric's code.
+        counts_replies: Whether the second of those sums is the number of replies that have a value.
+    """
+
+    title: str
+    higher_is_better: bool | None
+    tested: bool
+    is_mean: bool
+    identity: str | None
+    value_range: tuple[float | None, float | None] = (None, None)
+    counts_replies: bool = False
+
+    @classmethod
+    def of(cls, metric: Metric) -> "MetricDescription":
+        lowest, highest = (float(end) if math.isfinite(end) else None for end in metric.value_range)
+        kind = type(metric)
+        return cls(
+            metric.title,
+            metric.higher_is_better,
+            metric.tested,
+            kind.score is Metric.score,
+            metric.identity,
+            (lowest, highest),
+            kind.counts is Metric.counts and kind.statistic is Metric.statistic,
+        )
+
+    def as_metric(self) -> Metric:
+        """Return a metric with this description. It cannot score new replies."""
+        metric, (lowest, highest) = Metric(), self.value_range
+        metric.title, metric.higher_is_better, metric.tested = self.title, self.higher_is_better, self.tested
+        metric.value_range = -math.inf if lowest is None else lowest, math.inf if highest is None else highest
+        return metric
+
+
+@dataclass(frozen=True)
+class ScoreWarning:
+    """A reason to doubt a verdict about a system, which a report shows beside that verdict.
+
+    Attributes:
+        kind: A short name, such as `pretraining`, `index`, `context` or `repetition`.
+        text: A sentence for the reader.
+        task: The task that it concerns, or None for every task.
+    """
+
+    kind: str
+    text: str
+    task: str | None = None
+
+
+@dataclass(frozen=True)
+class TaskRecord:
+    """One system's results on one task.
+
+    Attributes:
+        contexts: The hash of the test examples' contexts.
+        responses: The hash of their ids and of all their references.
+        dialogues: The subsets and groups of the test dialogues.
+        published: What decides whether a paper's figures apply. None if the run changed its corpus.
+        scores: The scores as metrics.json has them.
+        statistics: The packed statistics for each dialogue. An entry's `metrics` names those that share it.
+        diagnostics: Figures that get no column, such as `context`, `index` and `reference_tokens`.
+    """
+
+    contexts: str
+    responses: str
+    dialogues: TaskDialogues
+    published: Setting | None
+    scores: SubsetScores
+    statistics: list[Values]
+    diagnostics: Values = field(default_factory=dict)
+
+    @property
+    def replies(self) -> str:
+        """A hash of the replies' word counts, which is equal for equal replies."""
+        return short_hash(self.packed_statistics["bleu1"].values())
+
+    @property
+    def packed_statistics(self) -> dict[str, Values]:
+        """The packed statistics by metric."""
+        return {
+            name: {key: entry[key] for key in entry if key != "metrics"}
+            for entry in self.statistics
+            for name in entry["metrics"]
+        }
+
+
+@dataclass(frozen=True)
+class ScoreRecord:
+    """The results of one system of one run.
+
+    A baseline's record says nothing of the model beside it, so runs with equal baselines have equal records.
+
+    Attributes:
+        corpus: The corpus's name.
+        system: The system's name, such as `knn` or `copy`.
+        signature: The parts of the scoring signature that must be equal in a comparison.
+        metrics: The descriptions of the metrics that not every run has.
+        tasks: The results by task.
+        corpus_hash: The hash of the whole corpus. Like the next two, it is None where it is unknown.
+        training_data: The hash of the training split.
+        earlier_data: The hash of what the model's ancestors trained on.
+        knows_labels: Whether this is a baseline that was told the references' labels.
+        is_main: Whether this is the system that its run stands for.
+        seed: The training seed or, for imported replies, the hash of their file.
+        model: The hash of the checkpoint or, if there is none, of the base system's replies.
+        fingerprint: All that the system's replies depend on.
+        run_fingerprint: In a study's kept scores, all that the whole run depends on.
+        source: The hash of the metrics.json that was written with this record.
+        notes: What a reader of the run's scores should know.
+        warnings: The reasons to doubt a verdict about this system.
+        cost: The seconds, epochs, devices and bytes that the run took.
+        baselines: The file names of the baselines' records for the same training data, in kept scores.
+    """
+
+    corpus: str
+    system: str
+    signature: list[str]
+    metrics: dict[str, MetricDescription]
+    tasks: dict[str, TaskRecord]
+    corpus_hash: str | None = None
+    training_data: str | None = None
+    earlier_data: str | None = None
+    knows_labels: bool = False
+    is_main: bool = False
+    seed: int | str | None = None
+    model: str | None = None
+    fingerprint: Fingerprint = field(default_factory=Fingerprint)
+    run_fingerprint: Fingerprint | None = None
+    source: str | None = None
+    notes: list[str] = field(default_factory=list)
+    warnings: list[ScoreWarning] = field(default_factory=list)
+    cost: dict[str, int | float] = field(default_factory=dict)
+    baselines: dict[str, str] = field(default_factory=dict)
+    format: int = RECORD_FORMAT
+
+    def described(self, code: Mapping[str, Metric]) -> dict[str, Metric]:
+        """Return the built-in metrics and the record's own. `code` may supply the formulas of the latter."""
+        metrics = METRICS | LIKELIHOODS
+        for name, description in self.metrics.items():
+            metrics[name] = description.as_metric()
+            if name in code and not description.is_mean:
+                metrics[name].score = code[name].score  # type: ignore[method-assign]
+        return metrics
+
+    def counts(self, task: str, code: Mapping[str, Metric]) -> DialogueCounts:
+        """Return a task's statistics for each dialogue. A metric whose formula is unknown is left out."""
+        unknown = [name for name, one in self.metrics.items() if not one.is_mean and name not in code]
+        metrics = {name: metric for name, metric in self.described(code).items() if name not in unknown}
+        stored, sizes = self.tasks[task].packed_statistics, self.tasks[task].dialogues.sizes
+        statistics = {name: unpacked(stored[name], metrics[name].score) for name in metrics if name in stored}
+        return DialogueCounts(
+            np.array(sizes), statistics, [name for name in statistics if metrics[name].tested]
+        )
+
+    @property
+    def shared_file(self) -> str:
+        """The name under which kept scores hold this record as a baseline. Equal records share it."""
+        return f"{self.system}-{short_hash([_RECORD.dump_json(self).decode()])}.json.gz"
+
+    def write(self, path: Path) -> None:
+        write_compressed(path, _RECORD.dump_json(self))
+
+    @classmethod
+    def from_json(cls, content: Values) -> "ScoreRecord":
+        """Check the content of a record's file. A ValueError says that it is damaged."""
+        record = _RECORD.validate_python(content)
+        for task, results in record.tasks.items():
+            dialogues = results.dialogues
+            parts = [dialogues.subsets, dialogues.groups, *record.counts(task, {}).statistics.values()]
+            if any(len(part) != len(dialogues.sizes) for part in parts):
+                raise ValueError(f"{task} needs statistics for each test dialogue")
+        return record
+
+    @classmethod
+    def read(cls, path: Path) -> "ScoreRecord":
+        with reading_compressed(path) as content:
+            return cls.from_json(content)
+
+
+_RECORD = TypeAdapter(ScoreRecord)
+
+
+def write_compressed(path: Path, content: bytes) -> None:
+    with atomic_path(path) as temporary:
+        temporary.write_bytes(gzip.compress(content, compresslevel=6, mtime=0))
+
+
+@contextmanager
+def reading_compressed(path: Path) -> Iterator[Values]:
+    """Yield the JSON content of a file of scores, and name the file if the block finds it damaged."""
+    try:
+        content = json.loads(gzip.decompress(path.read_bytes()))
+        if content["format"] > RECORD_FORMAT:
+            raise UserError(f"{path} is from a later Retort. Upgrade Retort.")
+        yield content
+    except (OSError, EOFError, zlib.error, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise UserError(f"{path} is damaged. Restore it, or delete it to have it made again.") from error
+
+
+def short_hash(parts: Iterable[Any]) -> str:
+    return text_hash(json.dumps(list(parts)))[:16]
