@@ -1,4 +1,4 @@
-"""A metric's sufficient statistics for each dialogue, which can score and resample any subset of dialogues."""
+"""A metric's sufficient statistics for each dialogue, which can score and resample any subset."""
 
 import math
 from collections import Counter

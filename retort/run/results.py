@@ -19,7 +19,7 @@ from retort.run.score_record import ScoreRecord
 from retort_core.files import read_json
 
 REFERENCE = "reference"
-_OF_IMPORTED_RUNS = ("name", "seed", "run_dir", "model.name", "data.", "metrics.")
+_WITHOUT_A_MODEL = ("name", "seed", "run_dir", "model.name", "model.file", "model.hash", "data.", "metrics.")
 
 
 class Results:
@@ -27,11 +27,10 @@ class Results:
         self.run, self.folder, self.record, self.metrics = run, run.folder, run.record, run.scores()
         self.code: Mapping[str, Metric] = {}  # of the extra metrics, where it is at hand
         self.settings = flatten(run.values)
-        if source := self.record.get("imported"):
+        if not run.has_model:
             self.settings = {
-                key: self.settings[key] for key in self.settings if key.startswith(_OF_IMPORTED_RUNS)
+                key: self.settings[key] for key in self.settings if key.startswith(_WITHOUT_A_MODEL)
             }
-            self.settings |= {} if source["named"] else {"replies": source["hash"]}
         self._predictions: dict[str, list[Prediction]] = {}
 
     @cached_property
@@ -53,8 +52,7 @@ class Results:
 
     @property
     def seed(self) -> int | str:
-        """Imported replies have none, so their file's hash tells one training from another."""
-        return self.record["imported"]["hash"] if "imported" in self.record else self.settings["seed"]
+        return self.run.seed
 
     @property
     def signature(self) -> str:

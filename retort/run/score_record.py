@@ -65,6 +65,11 @@ class MetricDescription:
             kind.counts is Metric.counts and kind.statistic is Metric.statistic,
         )
 
+    @classmethod
+    def in_summary(cls, described: Values) -> "MetricDescription":
+        """Read a description in metrics.json, and leave out what may hold a path."""
+        return _DESCRIPTION.validate_python(described | {"identity": short_hash([described["identity"]])})
+
     def as_metric(self) -> Metric:
         """Return a metric with this description. It cannot score new replies."""
         metric, (lowest, highest) = Metric(), self.value_range
@@ -218,7 +223,7 @@ class ScoreRecord:
             return cls.from_json(content)
 
 
-_RECORD = TypeAdapter(ScoreRecord)
+_RECORD, _DESCRIPTION = TypeAdapter(ScoreRecord), TypeAdapter(MetricDescription)
 
 
 def write_compressed(path: Path, content: bytes) -> None:

@@ -2,13 +2,13 @@
 
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from datamodules.audit.audited import HELD_OUT, LOST, AuditedCorpus
-from datamodules.divided import DividedCorpus
+from datamodules.examples import DividedCorpus
 from datamodules.queries import Query
 from evaluation.predictions import KEYS, Prediction
 from evaluation.protocols import lasting_parts, signature
@@ -127,7 +127,7 @@ def score_run(
             records[system],
             earlier_data=run.record["data"]["hashes"].get("earlier"),
             is_main=system == main_system(records),
-            seed=run.record["imported"]["hash"] if "imported" in run.record else run.values["seed"],
+            seed=run.seed,
             model=model,
             source=content_hash(run.folder.metrics),
             fingerprint=Fingerprint.recorded(run.record, f"test {system}"),
@@ -252,8 +252,7 @@ def _system_record(run: Run, system: str, tasks: dict[str, TaskRecord], summary:
     metrics = {}
     for name, description in summary.get("metrics", {}).items():
         if name in measured:
-            given = {key.name: description[key.name] for key in fields(MetricDescription)}
-            metrics[name] = MetricDescription(**given | {"identity": short_hash([given["identity"]])})
+            metrics[name] = MetricDescription.in_summary(description)
     reads_labels = system in BASELINES and BASELINES[system].reads_labels
     return ScoreRecord(
         run.values["data"]["name"],

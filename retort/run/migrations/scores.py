@@ -215,7 +215,7 @@ def _statistics(path: Path, stored: Values, name: str, description: Values, size
 
 
 def packed_sums(counts: np.ndarray, sizes: list[int], description: Values) -> Values:
-    """Pack each dialogue's sums. Where they can be a sum and a number of replies, estimate each reply's value.
+    """Pack each dialogue's sums. If they are a sum and a number of replies, estimate each reply's value.
 
     A comparison needs those to know which replies were left ungraded.
     """
