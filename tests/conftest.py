@@ -2,7 +2,7 @@ import logging
 import os
 import shutil
 import zlib
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
@@ -41,6 +41,10 @@ def pytest_collection_modifyitems(items):
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     with importing_libraries():
+        from lightning.fabric.utilities import registry
+
+        # Each new Trainer would read the metadata of every installed package.
+        registry.entry_points = cache(registry.entry_points)
         return (yield)
 
 

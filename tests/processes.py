@@ -2,7 +2,7 @@
 
 A new interpreter spends eight seconds importing torch, Lightning and transformers. So these processes are
 forked from a server that has imported them once, and so is every `python -m` that they start in turn.
-Their ids, parents, signals and exit codes are real. For a new interpreter, use `subprocess` itself.
+Their ids, parents, signals and exit codes are real. `fresh=True` starts new interpreters instead.
 """
 
 import atexit
@@ -28,15 +28,13 @@ TIMEOUT = 400
 class Process:
     """`python -m MODULE WORDS...` in a process group of its own, which is killed when the block ends."""
 
-    def __init__(self, module, *words, env=None, cwd=ROOT):
+    def __init__(self, module, *words, env=None, cwd=ROOT, fresh=False):
         self._outputs = TemporaryDirectory()
         self._stdout, self._stderr = (Path(self._outputs.name, name) for name in ("stdout", "stderr"))
         self._stdout.touch()
         self._stderr.touch()
-        command = [module, *map(str, words)]
-        self._process = _server().Process(
-            target=_lead_group, args=(command, dict(env or os.environ), cwd, self._stdout, self._stderr)
-        )
+        start = partial(_exec if fresh else _run_as_main, [module, *map(str, words)], dict(env or os.environ))
+        self._process = _server().Process(target=_lead_group, args=(start, cwd, self._stdout, self._stderr))
         self._process.start()
         self.pid = self._process.pid
 
@@ -44,6 +42,8 @@ class Process:
         return self
 
     def __exit__(self, *_):
+        self._process.terminate()  # which lets torchrun end its workers, each in another group
+        self._process.join(10)
         with suppress(ProcessLookupError):
             os.killpg(self.pid, signal.SIGKILL)
         self._process.join()
@@ -92,16 +92,19 @@ def _server():
     return context
 
 
-def _lead_group(command, env, cwd, stdout, stderr):
+def _lead_group(start, cwd, stdout, stderr):
     os.setsid()
     os.chdir(cwd)
     for descriptor, path in enumerate([os.devnull, stdout, stderr]):
         os.dup2(os.open(path, os.O_RDWR | os.O_APPEND), descriptor)
-    subprocess.Popen = _ForkingPopen
-    _run_as_main(command, env)
+    start()
 
 
-class _ForkingPopen(subprocess.Popen):
+def _exec(command, env):
+    os.execve(sys.executable, [sys.executable, "-m", *command], env)
+
+
+class ForkingPopen(subprocess.Popen):
     """Runs `python -m` in the forked child, in place of a new interpreter."""
 
     def __init__(self, args, *others, **options):

@@ -74,8 +74,8 @@ if __name__ == "__main__":
     if sys.argv[1] == "methods":
         devices = ["trainer=ddp_cpu", "trainer.devices=1", "trainer.num_nodes=2"]
         jobs = [
-            small_job(folder / name, *COMPARABLE, *FEW, *settings, *devices)
-            for name, settings in methods(sys.argv[3]).items()
+            small_job(folder / name, *COMPARABLE, *FEW, *methods(sys.argv[3])[name], *devices)
+            for name in sys.argv[4:]
         ]
         device = connect(typed_config(jobs[0].values).trainer)
         fit_and_index(folder / "stock", strategy="ddp", num_nodes=2)
@@ -83,5 +83,5 @@ if __name__ == "__main__":
     else:
         datastores.index_store = slowly(datastores.index_store)
         devices = ["trainer=ddp_cpu", "trainer.devices=3", f"trainer.timeout_seconds={TIMEOUT}"]
-        overrides = parse_overrides([*devices, *sys.argv[3:], f"run_dir={folder / 'three'}"])
+        overrides = parse_overrides([*devices, *sys.argv[3:], f"run_dir={folder / 'ranks'}"])
         run_all([evaluation_job(folder / "run", overrides, "", folder / "ideas")], None)

@@ -1,6 +1,5 @@
 import socket
-import subprocess
-import sys
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -9,7 +8,8 @@ from evaluation.predictions import read_predictions
 from retort.run.folder import RunFolder
 from retort_core.files import read_json
 from retrieval.datastore import Datastore
-from tests.retort.on_ranks import COMPARABLE, FEW, fit_and_index, methods
+from tests.processes import Process
+from tests.retort.on_ranks import COMPARABLE, FEW, METHODS, fit_and_index, methods
 from tests.retort.real_runs import (
     ROOT,
     SMALL,
@@ -23,31 +23,23 @@ from tests.retort.real_runs import (
     weights,
 )
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_report")]
+pytestmark = pytest.mark.usefixtures("without_report")
 
 
-def torchrun(nodes, processes, *program):
+def torchrun(nodes, processes, *program, fresh=False):
     """Start `nodes` launchers on loopback, and wait for them all to succeed."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    start = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        f"--nnodes={nodes}",
-        f"--nproc-per-node={processes}",
-    ]
+    start = ["torch.distributed.run", f"--nnodes={nodes}", f"--nproc-per-node={processes}"]
     start += ["--master-addr=127.0.0.1", f"--master-port={port}"]
-    launchers = [
-        subprocess.Popen([*start, f"--node-rank={node}", "-m", *map(str, program)], cwd=ROOT)
-        for node in range(nodes)
-    ]
-    try:
-        assert [launcher.wait(timeout=400) for launcher in launchers] == [0] * nodes
-    finally:
+    with ExitStack() as stack:
+        launchers = [
+            stack.enter_context(Process(*start, f"--node-rank={node}", "-m", *program, fresh=fresh))
+            for node in range(nodes)
+        ]
         for launcher in launchers:
-            launcher.terminate()
+            assert launcher.wait().returncode == 0, launcher.output
 
 
 def assert_same_training(one, other):
@@ -57,10 +49,20 @@ def assert_same_training(one, other):
     assert curves(one) == [pytest.approx(record, rel=1e-4, abs=1e-6) for record in curves(other)]
 
 
-def test_every_method_takes_the_same_steps_on_two_nodes_as_in_one_process(tmp_path, causal_folders):
-    torchrun(2, 1, "tests.retort.on_ranks", "methods", tmp_path / "two", causal_folders["llama"])
-    for name, settings in methods(causal_folders["llama"]).items():
-        alone = train_here(tmp_path / name, *COMPARABLE, *FEW, *settings, "data.device_tokens=4096")
+@pytest.mark.parametrize(
+    ("names", "fresh"),
+    [
+        pytest.param(["hdld", "phased"], False, id="two methods"),
+        pytest.param([*METHODS, "gpt", "lora"], True, id="every method", marks=pytest.mark.release),
+    ],
+)
+def test_methods_take_the_same_steps_on_two_nodes_as_in_one_process(tmp_path, causal_folders, names, fresh):
+    llama = causal_folders["llama"]
+    torchrun(2, 1, "tests.retort.on_ranks", "methods", tmp_path / "two", llama, *names, fresh=fresh)
+    for name in names:
+        alone = train_here(
+            tmp_path / name, *COMPARABLE, *FEW, *methods(llama)[name], "data.device_tokens=4096"
+        )
         assert_same_training(alone, RunFolder(tmp_path / "two" / name))
     fit_and_index(tmp_path / "stock")
     alone, shared = (Datastore(folder / "stock" / "en") for folder in (tmp_path, tmp_path / "two"))
@@ -86,7 +88,8 @@ def test_a_sweep_on_two_ranks_gives_one_folder_per_job_and_one_process_results(t
         assert ours[name] == pytest.approx(theirs[name], rel=1e-4)
 
 
-def test_seven_examples_get_the_same_store_and_replies_on_one_two_and_three_ranks(tmp_path):
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.release)])
+def test_seven_examples_get_the_same_store_and_replies_on_several_ranks_as_on_one(tmp_path, ranks):
     corpus = tmp_path / "corpus"
     corpus.mkdir()
     lines = (ROOT / "datamodules/corpora/demo_data/en_train_human.txt").read_text().splitlines()
@@ -106,20 +109,21 @@ def test_seven_examples_get_the_same_store_and_replies_on_one_two_and_three_rank
 
     with manuals_ideas(tmp_path) as ideas:
         one = eval_here(run.path, tmp_path / "one", *settings, config_dir=ideas)
-    done = retort(
-        "eval", run.path, f"--config-dir={ideas}", *settings, "trainer=ddp_cpu", f"run_dir={tmp_path / 'two'}"
-    )
-    assert done.returncode == 0, done.stderr
-    # With an index build that outlasts the process group's timeout.
-    torchrun(1, 3, "tests.retort.on_ranks", "eval", tmp_path, *settings)
+    other = RunFolder(tmp_path / "ranks")
+    if ranks == 2:
+        done = retort(
+            "eval", run.path, f"--config-dir={ideas}", *settings, "trainer=ddp_cpu", f"run_dir={other.path}"
+        )
+        assert done.returncode == 0, done.stderr
+    else:  # with an index build that outlasts the process group's timeout
+        torchrun(1, 3, "tests.retort.on_ranks", "eval", tmp_path, *settings)
 
     assert len(read_predictions(one.predictions("knn"))) == 7
-    for other in (RunFolder(tmp_path / "two"), RunFolder(tmp_path / "three")):
-        assert_same_results(one, other)
-        for system in ("knn+hint", "knn+exemplars+hint"):
-            assert one.predictions(system).read_text() == other.predictions(system).read_text()
-        assert_same_entries(Datastore(one.datastores / "en"), Datastore(other.datastores / "en"))
-        assert one.tuning("en").read_text() == other.tuning("en").read_text()
+    assert_same_results(one, other)
+    for system in ("knn+hint", "knn+exemplars+hint"):
+        assert one.predictions(system).read_text() == other.predictions(system).read_text()
+    assert_same_entries(Datastore(one.datastores / "en"), Datastore(other.datastores / "en"))
+    assert one.tuning("en").read_text() == other.tuning("en").read_text()
 
 
 def test_a_batch_too_small_to_share_out_is_refused_once_with_advice(tmp_path):

@@ -3,10 +3,8 @@
 import json
 import os
 import shutil
-import signal
-import subprocess
-import time
 
+import psutil
 import pytest
 import torch
 import yaml
@@ -21,12 +19,12 @@ from retort.trained import TrainedRun
 from retort_core.errors import UserError
 from retort_core.files import read_json
 from retrieval import checksums
+from tests.processes import Process
 from tests.retort.made_up_runs import command_output
 from tests.retort.real_runs import (
     RELEASED,
-    ROOT,
     SMALL,
-    command,
+    copy_of,
     curves,
     eval_here,
     replies,
@@ -38,7 +36,10 @@ from tests.retort.real_runs import (
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_report")]
 
-SETTINGS = ["knn.index=IVF4,Flat", "knn.weight=0.5", "trainer.max_steps=8", "trainer.log_every_n_steps=4"]
+SETTINGS = [
+    *("data.limit=4", "knn.index=IVF4,Flat", "knn.weight=0.5"),
+    *("trainer.max_steps=8", "trainer.log_every_n_steps=4"),
+]
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +49,7 @@ def finished(tmp_path_factory):
 
 @pytest.fixture
 def run(finished, tmp_path):
-    return RunFolder(shutil.copytree(finished.path, tmp_path / "run"))
+    return copy_of(finished, tmp_path / "run")
 
 
 def refuse(*_):
@@ -56,8 +57,8 @@ def refuse(*_):
 
 
 def test_a_resume_that_fails_after_a_stage_takes_its_own_retry(tmp_path, monkeypatch):
-    run = train_here(tmp_path, "knn=none")
-    adding_knn = ["resume=true", "knn=tuned", "knn.key_layer=feed_forward"]
+    run = train_here(tmp_path, "data.limit=3", "knn=none")
+    adding_knn = ["data.limit=3", "resume=true", "knn=tuned", "knn.key_layer=feed_forward"]
     job = small_job(run.path, *adding_knn)
     with monkeypatch.context() as patch, pytest.raises(UserError, match="disk"):
         patch.setattr(Test, "run", refuse)
@@ -181,17 +182,10 @@ def test_a_first_release_run_resumes_on_the_examples_that_it_stored(tmp_path, ca
 
 
 def test_a_killed_rank_ends_the_run_with_the_way_on(tmp_path):
-    psutil = pytest.importorskip("psutil")
-    run = RunFolder(tmp_path)
-    words = command("train", *SMALL, "trainer=ddp_cpu", "trainer.max_steps=100000", f"run_dir={tmp_path}")
-    with subprocess.Popen(
-        words, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    ) as job:
-        while job.poll() is None and not run.curves.exists():
-            time.sleep(0.05)
-        (first,) = psutil.Process(job.pid).children()
-        next(own for own in first.children() if "worker" in " ".join(own.cmdline())).send_signal(
-            signal.SIGKILL
-        )
-        output, _ = job.communicate(timeout=120)
-    assert job.returncode and "resume=true" in output and "Traceback" not in output
+    settings = ["trainer=ddp_cpu", "trainer.max_steps=100000", f"run_dir={tmp_path}"]
+    with Process("retort", "train", *SMALL, *settings) as job:
+        job.wait_until(RunFolder(tmp_path).curves.exists)
+        (first_rank,) = psutil.Process(job.pid).children()
+        (second_rank,) = first_rank.children()
+        second_rank.kill()
+        assert job.wait().returncode and "resume=true" in job.output and "Traceback" not in job.output

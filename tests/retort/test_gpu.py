@@ -1,5 +1,3 @@
-import subprocess
-
 import pytest
 import torch
 
@@ -7,7 +5,7 @@ from retort.run.folder import RunFolder
 from retort_core.files import read_json
 from retrieval.indexing import index_store, open_search
 from retrieval.settings import KnnSettings
-from tests.retort.real_runs import ROOT, SMALL, command, curves
+from tests.retort.real_runs import SMALL, curves, retort
 from tests.retrieval.stores import by_differences, clustered, store_of
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -18,8 +16,8 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 def test_every_stage_runs_in_mixed_precision(tmp_path, model, precision):
     settings = [f"model={model}", f"trainer.precision={precision}", "trainer.accelerator=gpu", "knn=adaptive"]
     size = ["data.limit=60", "trainer.max_steps=60", "decode.beams=3"]
-    words = command("train", *SMALL, *settings, *size, f"run_dir={tmp_path}")
-    done = subprocess.run(words, cwd=ROOT, capture_output=True, text=True)  # CUDA does not survive a fork
+    # CUDA does not survive a fork.
+    done = retort("train", *SMALL, *settings, *size, f"run_dir={tmp_path}", fresh=True)
     assert done.returncode == 0, done.stderr
     losses = [record["train/loss"] for record in curves(RunFolder(tmp_path)) if "train/loss" in record]
     assert losses[-1] < losses[0]

@@ -1,44 +1,32 @@
+"""A run that is stopped by real signals, and resumed each time, ends as the unbroken run does."""
+
 import os
 import signal
-import subprocess
-import time
 
 import pytest
 import torch
 
 from retort.run.folder import RunFolder
-from tests.retort.real_runs import (
-    ROOT,
-    SMALL,
-    assert_same_results,
-    command,
-    curves,
-    run_here,
-    small_job,
-    train_here,
-    weights,
-)
+from tests.processes import Process
+from tests.retort.real_runs import SMALL, assert_same_results, curves, train_here, weights
 
-# Small batches and a slow index, so that each stage lasts long enough to be caught in the act.
-SETTINGS = [
-    *("data.limit=40", "data.batch_size=4", "data.device_tokens=60", "decode.batch_size=1"),
-    *("trainer.max_steps=130", "trainer.val_check_interval=45", "trainer.log_every_n_steps=1"),
-    *("trainer.val_examples=8", "knn.weight=0.5", "knn.index=IVF16,PQ16"),
+pytestmark = pytest.mark.usefixtures("without_report")
+
+TRAINING = [
+    *("data.batch_size=4", "trainer.max_steps=130", "trainer.val_check_interval=45"),
+    *("trainer.log_every_n_steps=1", "trainer.val_examples=8", "knn.weight=0.5"),
 ]
+# Small batches and a slow index, so that each stage lasts long enough to be caught in the act.
+SLOW_STAGES = ["data.limit=40", "data.device_tokens=60", "decode.batch_size=1", "knn.index=IVF16,PQ16"]
 
 
-def stop_when(folder, condition, number, *settings, whole_group=True):
+def stop_when(folder, settings, condition, number, whole_group=True, fresh=False):
     """Start or resume the run, signal it once `condition` holds, and wait for all its processes to end."""
-    words = command("train", *SMALL, *SETTINGS, *settings, "resume=true", f"run_dir={folder.path}")
-    with subprocess.Popen(
-        words, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True
-    ) as process:
-        while process.poll() is None and not condition():
-            time.sleep(0.005)
-        assert process.poll() is None, process.stdout.read()
+    words = ["train", *SMALL, *settings, "resume=true", f"run_dir={folder.path}"]
+    with Process("retort", *words, fresh=fresh) as process:
+        process.wait_until(condition)
         (os.killpg if whole_group else os.kill)(process.pid, number)
-        output, _ = process.communicate(timeout=120)
-    return process.returncode, output
+        return process.wait().returncode, process.output
 
 
 def steps_logged(folder):
@@ -49,37 +37,53 @@ def saved_step(folder):
     return torch.load(folder.last_checkpoint, weights_only=True)["global_step"]
 
 
-@pytest.mark.slow
-def test_a_run_stopped_in_every_stage_ends_as_the_unbroken_one(tmp_path):
-    unbroken, broken = train_here(tmp_path / "unbroken", *SETTINGS), RunFolder(tmp_path / "broken")
+def finished_stages(folder):
+    return list(folder.read_record()["stages"])
 
-    def done():
-        return list(broken.read_record()["stages"])
 
-    code, output = stop_when(broken, lambda: steps_logged(broken) >= 5, signal.SIGINT)
-    assert (code, saved_step(broken)) == (130, steps_logged(broken))
+def stop_training_three_times(run, settings):
+    # A new interpreter, as a user starts it.
+    code, output = stop_when(run, settings, lambda: steps_logged(run) >= 5, signal.SIGINT, fresh=True)
+    assert (code, saved_step(run)) == (130, steps_logged(run))
     assert "resume=true" in output and "Traceback" not in output
 
-    code, _ = stop_when(broken, lambda: steps_logged(broken) >= 60, signal.SIGTERM, whole_group=False)
-    assert (code, saved_step(broken)) == (130, steps_logged(broken))
+    code, _ = stop_when(run, settings, lambda: steps_logged(run) >= 60, signal.SIGTERM, whole_group=False)
+    assert (code, saved_step(run)) == (130, steps_logged(run))
 
     # Only the command is killed here, so its worker must notice and end too.
-    timed = "trainer.checkpoint_minutes=0.001"
-    stop_when(broken, lambda: steps_logged(broken) >= 78, signal.SIGKILL, timed, whole_group=False)
-    assert done() == ["prepare"] and 70 < saved_step(broken) < 130
+    timed = [*settings, "trainer.checkpoint_minutes=0.001"]
+    stop_when(run, timed, lambda: steps_logged(run) >= 78, signal.SIGKILL, whole_group=False)
+    assert finished_stages(run) == ["prepare"] and 70 < saved_step(run) < 130
 
-    stop_when(broken, lambda: "test model" in done(), signal.SIGKILL)
-    assert done()[-1] == "test model"
 
-    stop_when(broken, (broken.datastores / ".shards").exists, signal.SIGKILL)
-    assert done()[-1] == "perplexity model"
-
-    stop_when(broken, lambda: "datastore" in done(), signal.SIGKILL)
-    assert done()[-1] == "datastore" and not (broken.datastores / "en" / "index.faiss").exists()
-
-    run_here(small_job(broken.path, *SETTINGS, "resume=true"))
+def assert_ends_as_unbroken(broken, settings, folder):
+    train_here(broken.path, *settings, "resume=true")
+    unbroken = train_here(folder, *settings)
     torch.testing.assert_close(
         weights(broken.last_checkpoint), weights(unbroken.last_checkpoint), rtol=0, atol=0
     )
     assert_same_results(broken, unbroken)
     assert curves(broken) == curves(unbroken)
+
+
+def test_a_run_stopped_in_training_ends_as_the_unbroken_one(tmp_path):
+    run, settings = RunFolder(tmp_path / "broken"), [*TRAINING, "data.limit=4"]
+    stop_training_three_times(run, settings)
+    assert_ends_as_unbroken(run, settings, tmp_path / "unbroken")
+
+
+@pytest.mark.release
+def test_a_run_stopped_in_every_stage_ends_as_the_unbroken_one(tmp_path):
+    run, settings = RunFolder(tmp_path / "broken"), [*TRAINING, *SLOW_STAGES]
+    stop_training_three_times(run, settings)
+
+    stop_when(run, settings, lambda: "test model" in finished_stages(run), signal.SIGKILL)
+    assert finished_stages(run)[-1] == "test model"
+
+    stop_when(run, settings, (run.datastores / ".shards").exists, signal.SIGKILL)
+    assert finished_stages(run)[-1] == "perplexity model"
+
+    stop_when(run, settings, lambda: "datastore" in finished_stages(run), signal.SIGKILL)
+    assert finished_stages(run)[-1] == "datastore" and not (run.datastores / "en" / "index.faiss").exists()
+
+    assert_ends_as_unbroken(run, settings, tmp_path / "unbroken")

@@ -2,7 +2,6 @@
 
 import os
 import socket
-import subprocess
 import sys
 
 import pytest
@@ -20,12 +19,13 @@ from retort_core.errors import UserError
 from retort_core.files import read_json
 from retrieval import indexing
 from retrieval.settings import KnnSettings
-from tests.retort.real_runs import ROOT, SMALL, command, contexts, replies, resume_here, train_here
+from tests.processes import Process
+from tests.retort.real_runs import SMALL, contexts, replies, resume_here, train_here
 
 
 @pytest.mark.slow
 def test_a_whole_run_in_bf16_keeps_that_precision_in_a_resume_and_in_chat(tmp_path, monkeypatch):
-    settings = ["model=hdld", "data.labels=false", "knn.weight=0.5", "decode.beams=2"]
+    settings = ["model=hdld", "data.labels=false", "data.limit=4", "knn.weight=0.5", "decode.beams=2"]
     run = train_here(tmp_path, *settings, "trainer.precision=bf16-mixed")
     run.report.unlink()
     run.config.write_text(run.config.read_text().replace("bf16-mixed", "auto"))  # as a GPU's run has it
@@ -78,13 +78,12 @@ def test_two_tasks_of_srun_make_one_run(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = {"MASTER_PORT": str(probe.getsockname()[1])}
-    words = command("train", *SMALL, "knn=none", "trainer=ddp_cpu", f"run_dir={tmp_path}")
-    tasks = [subprocess.Popen(words, cwd=ROOT, env=os.environ | slurm(rank) | port) for rank in range(2)]
-    try:
-        assert [task.wait(timeout=300) for task in tasks] == [0, 0]
-    finally:
-        for task in tasks:
-            task.kill()
+    words = ["retort", "train", *SMALL, "data.limit=3", "knn=none", "trainer=ddp_cpu", f"run_dir={tmp_path}"]
+    with (
+        Process(*words, env=os.environ | slurm(0) | port) as first,
+        Process(*words, env=os.environ | slurm(1) | port) as second,
+    ):
+        assert (first.wait().returncode, second.wait().returncode) == (0, 0), first.output + second.output
     assert RunFolder(tmp_path).report.exists()
 
 
@@ -98,7 +97,7 @@ def test_without_linux_or_faiss_the_default_search_is_exact(tmp_path, monkeypatc
         with pytest.raises(UserError, match="pip install faiss-cpu"):
             indexing.check_index(KnnSettings(index="IVF4,Flat"), torch.device("cpu"))
     monkeypatch.setitem(sys.modules, "retrieval.faiss_index", None)
-    run = train_here(tmp_path)
+    run = train_here(tmp_path, "data.limit=3")
     assert read_json(run.datastores / "en" / "manifest.json")["index"]["factory"] == "exact"
 
 

@@ -24,7 +24,7 @@ def test_a_fast_dev_run_goes_through_each_phase_and_keeps_nothing(tmp_path, monk
 
 
 def test_tensorboard_gets_the_curves_and_scores_and_each_stage_a_profile(tmp_path):
-    run = train_here(tmp_path, "logger=tensorboard", "trainer.profiler=simple")
+    run = train_here(tmp_path, "data.limit=4", "logger=tensorboard", "trainer.profiler=simple")
     events = EventAccumulator(str(run.logs / "tensorboard")).Reload()
     for name in ("train/loss", "valid/perplexity"):
         expected = [(record["step"], pytest.approx(record[name])) for record in curves(run) if name in record]
@@ -48,7 +48,7 @@ def test_anomaly_detection_names_the_operation(tmp_path, monkeypatch):
 def test_a_compiled_run_takes_the_same_steps_and_stays_a_stock_model(tmp_path):
     from torch._dynamo.utils import counters
 
-    settings = ["model.dropout=0", "model.layers=1", "knn=none", "trainer.val_replies=2"]
+    settings = ["model.dropout=0", "model.layers=1", "data.limit=3", "knn=none", "trainer.val_replies=2"]
     plain, graphs = train_here(tmp_path / "plain", *settings), counters["stats"]["unique_graphs"]
     # Both passes are traced as usual. Only torch's own build of C++ kernels is spared, which takes minutes.
     with torch.compiler.set_stance(force_backend="aot_eager"):

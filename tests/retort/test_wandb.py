@@ -37,6 +37,7 @@ from tests.retort.real_runs import (
 pytestmark = pytest.mark.slow
 
 BLOCK, HEADER, FULL, LAST = 32_768, 7, 1, 4
+QUICK = ["knn=none", "data.limit=3", "decode.max_tokens=2"]
 
 
 def logged(folder):
@@ -83,7 +84,7 @@ def sweep(tmp_path_factory):
         "WANDB_BASE_URL": "http://127.0.0.1:9",
     }
     words = ["-m", "--jobs=2", f"--config-dir={home}", "experiment=broken,usual,private", "logger=wandb"]
-    done = retort("train", *words, *SMALL, f"run_dir={home / 'runs'}", env=environment)
+    done = retort("train", *words, *SMALL, "data.limit=4", f"run_dir={home / 'runs'}", env=environment)
     assert done.returncode == 2 and "2 of 3 jobs finished" in done.stderr and "data.root" in done.stderr
     return {name: RunFolder(home / "runs" / f"experiment={name}") for name in presets}
 
@@ -183,7 +184,7 @@ def test_a_dashboard_needs_a_project_and_a_login(own_environment, capsys, projec
 
 
 def test_a_resumed_offline_run_is_a_new_one_with_the_whole_curve(own_environment, tmp_path, without_report):
-    settings = ["logger=wandb", "knn=none", "trainer.log_every_n_steps=1", "trainer.checkpoint_minutes=0"]
+    settings = [*QUICK, "logger=wandb", "trainer.log_every_n_steps=1", "trainer.checkpoint_minutes=0"]
     with own_environment.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(Seq2Seq, "on_train_batch_start", lambda self, *_: 1 / (self.global_step - 2) and None)
         train_here(tmp_path / "run", *settings)
@@ -243,8 +244,8 @@ def test_a_users_own_text_is_sent_only_when_asked(own_environment, tmp_path, cap
 def test_a_model_that_learnt_private_text_keeps_its_replies_on_a_public_corpus(
     own_environment, tmp_path, chats, without_report
 ):
-    private = train_here(tmp_path / "private", *chats, "knn=none")
-    further = train_here(tmp_path / "further", f"model.pretrained={private.path}", "knn=none", "logger=wandb")
+    private = train_here(tmp_path / "private", *chats, *QUICK)
+    further = train_here(tmp_path / "further", f"model.pretrained={private.path}", *QUICK, "logger=wandb")
     assert not tables(further)
     on_demo = eval_here(private.path, tmp_path / "demo", "data=demo", "data.tasks=en-en", "data.limit=2")
     shutil.rmtree(private.path)
