@@ -90,7 +90,7 @@ def test_the_mbart_presets_steps_fit_a_gpu_of_24_gb_under_ddp(monkeypatch):
 def test_a_step_of_hdld_on_subtitles_takes_few_passes_given_80_gb(corpora, monkeypatch):
     root = f"data.root={corpora / 'opensubtitles'}"
     method, data = build("experiment=hdld_opensubtitles", root, "data.max_windows=6000")
-    data.needs = replace(data.needs, costs=costs_given(80, method, monkeypatch))
+    data.default_spec = replace(data.default_spec, costs=costs_given(80, method, monkeypatch))
     steps = list(data.train_dataloader())
     assert max(len(step.batches) for step in steps) <= 4
     largest = max(
@@ -122,7 +122,7 @@ def test_after_fit_no_room_is_kept_for_gradients_or_the_optimiser(monkeypatch):
     for job in TrainerFn.FITTING, TrainerFn.TESTING:
         method.trainer = quiet_trainer()
         method.trainer.state.fn = job
-        budgets[job] = method.data_needs().costs.most_tokens
+        budgets[job] = method.batch_spec().costs.most_tokens
     assert budgets["fit"] == 512
     # Two thirds of what float32 weights and their bfloat16 copies leave.
     assert budgets["test"] * backbone.token_bytes().source == pytest.approx((20.4e9 - 9.6e9) / 1.5, rel=0.01)
