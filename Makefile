@@ -3,20 +3,18 @@ BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 # `make install REQUIREMENTS=requirements-gpu.txt` takes faiss for GPUs, and later commands keep that choice.
 REQUIREMENTS ?= $(or $(notdir $(wildcard .venv/installed/*.txt)),requirements.txt)
 READY := .venv/installed/$(REQUIREMENTS)
+PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --no-loadscope-reorder
 
-.PHONY: run test test-quick test-release lint gpu-check install
+.PHONY: run test test-release lint gpu-check install
 
 run: $(READY)
 	@$(BIN)/python train.py $(ARGS)
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --no-loadscope-reorder -m "not release" $(ARGS)
+	$(PYTEST) -m "not release" $(ARGS)
 
-test-quick:
-	$(MAKE) test ARGS='-m "not slow" $(ARGS)'
-
-test-release:
-	$(MAKE) test ARGS='-m release $(ARGS)'
+test-release: $(READY)
+	$(PYTEST) -m release $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

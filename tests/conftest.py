@@ -1,6 +1,7 @@
 import logging
 import os
 import shutil
+import sys
 import zlib
 from functools import cache, partial
 from pathlib import Path
@@ -22,30 +23,25 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-@pytest.hookimpl(tryfirst=True)  # ahead of the choice by `-m`
 def pytest_collection_modifyitems(items):
-    for item in items:
-        if "corpora" in item.fixturenames or "mbart" in item.name:
-            item.add_marker(pytest.mark.slow)
-    # The longest files first, so that no worker is left alone with one at the end.
-    longest = ("test_interruptions.py", "test_distributed.py", "test_study_interruptions.py")
-    items.sort(
-        key=lambda item: (
-            item.path.name not in longest,
-            item.path.parent.name != "retort",
-            item.path.parent.name != "lightning_modules",
-        )
-    )
+    # The folders with the longest files go first, so that no worker is left alone with one at the end.
+    order = {"retort": 0, "benchmarks": 1, "lightning_modules": 2}
+    items.sort(key=lambda item: order.get(item.path.parent.name, len(order)))
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     with importing_libraries():
-        from lightning.fabric.utilities import registry
-
-        # Each new Trainer would read the metadata of every installed package.
-        registry.entry_points = cache(registry.entry_points)
         return (yield)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _cached_entry_points():
+    """Each new Trainer would otherwise read the metadata of every installed package."""
+    with pytest.MonkeyPatch.context() as patch:
+        if registry := sys.modules.get("lightning.fabric.utilities.registry"):
+            patch.setattr(registry, "entry_points", cache(registry.entry_points))
+        yield
 
 
 @pytest.fixture(scope="session")
