@@ -66,8 +66,6 @@ class DataSettings:
     source_tokens: int | None = None
     future_tokens: int | None = None
     utterance_tokens: int | None = None
-    # True ends a cut response with EOS, and cuts the grounding to leave room for the longest utterance.
-    rigid_cuts: bool = False
     batch_size: int | None = None
     batch_tokens: int | None = 1024
     device_tokens: int | None = None  # null follows the device's memory

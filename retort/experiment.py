@@ -144,11 +144,3 @@ class _ExemplarAdder:
     def __call__(self, data: DialogueData, split: str, examples: Examples) -> Examples:
         self.pool = self.pool or exemplar_pool(self.values, data.examples["train"], self.device)
         return self.pool.shown_in(data, split, examples)
-
-
-class Experiment:
-    """Stays until its callers use the functions above."""
-
-    def __init__(self, values: Values, device: Any = "cpu") -> None:
-        self.values, self.config = values, typed_config(values)
-        self.data, self.method = partial(make_data, values, device), partial(make_method, values)

@@ -86,8 +86,6 @@ class EncodedSplit:
 
     def __init__(self, examples: Examples, tokenizer: DialogueTokenizer, settings: DataSettings) -> None:
         self.examples, self.layout, self.views = examples, tokenizer.layout, Views()
-        if settings.rigid_cuts:  # until the setting is migrated
-            self.layout = tokenizer.with_layout(fixed_cuts=True).layout
         self.settings, self.limits = settings, settings.limits(self.layout.limits)
         self.labelled, limits = settings.labels and bool(self.layout.labels), self.limits
         self.text = {

@@ -87,9 +87,10 @@ def _read_files(sources: Sequence[Source], options: CustomOptions) -> _Reading:
         dialogues = list(maker.dialogues(files.conversations()))
     if not dialogues:
         raise UserError(f"{files.source} holds no dialogues.")
-    for key in ("persona_key", "grounding_key"):
-        if options.is_set(key) and not any(dialogue.grounded for dialogue in dialogues):
-            raise UserError(f"data.{key} is {getattr(options, key)}, but {files.source} has no text there.")
+    if options.is_set("grounding_key") and not any(dialogue.grounded for dialogue in dialogues):
+        raise UserError(
+            f"data.grounding_key is {options.grounding_key}, but {files.source} has no text there."
+        )
     return _Reading(dialogues, maker.trees, maker.cut_branches, files.reader.unread_settings)
 
 

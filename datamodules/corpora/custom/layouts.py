@@ -28,7 +28,7 @@ class Layout:
         self._folded = {fold_name(name): name for name in names}
         names_pair = options.is_set("context_column") or options.is_set("response_column")
         self.messages = self._find(options.messages_key, *(() if names_pair else _OTHER_LISTS))
-        self.persona = self._find(options.persona_key or "system")
+        self.persona = self._find("system")
         self.grounding = self._column("grounding_key")
         self._find_pair(names_pair, needs_response)
         self._find_message()

@@ -42,8 +42,7 @@ class CustomOptions:
     response_column: str = "response"
     label_column: str | None = None  # 0 or false where a pair's response is a wrong one
     messages_key: str = "messages"
-    persona_key: str | None = None  # in place of a record's `system`
-    grounding_key: str | None = None  # of text that follows any persona
+    grounding_key: str | None = None  # of text that follows a record's `system`
     select: str | None = None  # a JMESPath expression that takes each record's place
     separator: str = "__eou__"  # between the turns in one text
     markers: str = "refuse"  # or keep or clean those of other tools, such as _comma_

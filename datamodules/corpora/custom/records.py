@@ -201,7 +201,7 @@ class RecordReader(MessageReader):
         if not isinstance(record, dict) or not ((layout := self.layout(record)).persona or layout.grounding):
             return ""
         # A `system` that is no text is something else, such as the number of a system under test.
-        is_persona = self.options.persona_key or isinstance(record.get(layout.persona), str)
+        is_persona = isinstance(record.get(layout.persona), str)
         texts = []
         for value in (record.get(layout.persona) if is_persona else None, record.get(layout.grounding)):
             parts = [value] if (items := list_in(value)) is None else items
