@@ -1,23 +1,24 @@
 """The stage that trains the model."""
 
+import json
 from collections.abc import Sequence
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from retort.config.sources import source_files
-from retort.config.targets import imported
-from retort.config.values import Values
-from retort.run.folder import RunFolder
+from retort.config.targets import imported, input_files, sections, target_name
+from retort.config.values import Values, is_under
+from retort.pipeline.stages.prepare import training_data_keys
+from retort.run.inputs import pretrained_hashes
 from retort.run.run import Run
 from retort.run.stage import Stage
 from retort_core.errors import UserError
 from retort_core.files import content_hash, file_hash, text_hash
+from retort_core.plugins import is_built_in
 
 
 class Fit(Stage):
     name = "fit"
-    settings: tuple[str, ...] = (
+    settings: tuple[str, ...] = (  # for the runner as it is; `reads` replaces this
         *("seed", "data", "model", "lora", "optim", "trainer", "callbacks", "decode", "metrics"),
         "exemplars.train",
     )
@@ -29,12 +30,44 @@ class Fit(Stage):
 
     def __init__(self, values: Values, trackers: Sequence[Any] = ()) -> None:
         self.trackers = trackers
-        self.settings += ("exemplars",) * values["exemplars"]["train"]
+
+    def reads(self, values: Values) -> list[str]:
+        """Return the settings that decide the model. Runs in which they are equal share one."""
+        reads = ["seed", *training_data_keys(values), "model", "lora", "optim", "trainer", "callbacks"]
+        reads.append("exemplars" if values["exemplars"]["train"] else "exemplars.train")
+        runs_user_code = not is_built_in(target_name(values, "model")) or values["callbacks"]
+        if runs_user_code or values["trainer"]["monitor"] != "perplexity":
+            return [*reads, "decode", "metrics"]
+        return [*reads, "decode.max_tokens"]  # validation's replies then only draw curves
+
+    def tolerates(self, key: str, run: Run) -> bool:
+        """An eval takes the trained model as it is, and tests it under other values of these settings."""
+        is_for_replying = is_under(key, ("decode", "metrics", "exemplars", "trainer.precision"))
+        return is_for_replying and key != "exemplars.train"
+
+    def fixed_hashes(self, run: Run) -> dict[str, str | None]:
+        """A resume gets LoRA's frozen weights from the base model, so that must stay the same."""
+        model = run.config.model
+        return pretrained_hashes(model.pretrained, run.record.get("model_commit") or model.revision)
+
+    def has_progress(self, run: Run) -> bool:
+        return run.folder.last_checkpoint.exists()
 
     def file_hashes(self, run: Run) -> dict[str, str | None]:
-        pretrained = run.config.model.pretrained
-        revision = run.record.get("model_commit") or run.config.model.revision
-        return {"model.pretrained": _weights_hash(pretrained, revision)} if pretrained else {}
+        """Hash the user's code too. Unlike the base model, it may be mended before a resume."""
+        values, hashes = run.values, super().file_hashes(run)
+        for section in sections(values, ("model", "callbacks", "exemplars", "metrics")):
+            if is_under(section, self.reads(values)) and not is_built_in(target_name(values, section)):
+                sources = source_files(imported(values, section))
+                hashes |= {label: content_hash(path) for label, path in sources.items()}
+        if values["exemplars"]["train"]:  # under a label of its own, since an eval may test with others
+            files = input_files(values, "exemplars")
+            options = {
+                key: value for key, value in values["exemplars"].items() if f"exemplars.{key}" not in files
+            }
+            content = [options, *map(content_hash, files.values())]
+            hashes["exemplars.train"] = text_hash(json.dumps(content, sort_keys=True))
+        return hashes
 
     def result_hash(self, run: Run) -> str:
         if (found := content_hash(run.folder.best_checkpoint)) is None:
@@ -51,20 +84,4 @@ class Fit(Stage):
     def run(self, run: Run) -> None:
         from retort.pipeline.stages.training import Training
 
-        Training(run, self.trackers).fit(self)
-
-
-def _weights_hash(pretrained: str, revision: str | None) -> str | None:
-    """Of a run's, a folder's or a downloaded model's weights."""
-    folder = Path(pretrained)
-    if RunFolder(folder).record.is_file():
-        return content_hash(RunFolder(folder).best_checkpoint)
-    if not folder.is_dir():
-        from huggingface_hub import try_to_load_from_cache
-
-        with suppress(ValueError):  # which says that it is no Hub id
-            config = try_to_load_from_cache(pretrained, "config.json", revision=revision)
-            if isinstance(config, str):
-                folder = Path(config).parent
-    files = sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
-    return text_hash("".join(map(file_hash, files))) if files else None
+        Training(run, self.trackers).fit()

@@ -1,6 +1,5 @@
 """Training a run's method, phase by phase. The fit stage and `trainer.fast_dev_run` both go through it."""
 
-import json
 import logging
 import math
 from collections.abc import Sequence
@@ -22,18 +21,15 @@ from lightning_modules.saving import generator_checkpoint, needs_method, plain_c
 from lightning_modules.seq2seq import Seq2Seq
 from lightning_modules.training import ranks
 from lightning_modules.training.checkpoint_files import read_checkpoint, write_checkpoint
-from retort.config.targets import input_files, make_callbacks, make_metrics
+from retort.config.targets import make_callbacks, make_metrics
 from retort.config.values import Values, merged
 from retort.experiment import check_settings, make_data, make_method
 from retort.pipeline.devices import advising_on_memory
-from retort.pipeline.runner import refuse_changed_files
 from retort.pipeline.stages.generator_checks import check_after_fit, check_before_fit, probe_batch
 from retort.pipeline.trainers import make_trainer
 from retort.run.run import Run
-from retort.run.stage import Stage
 from retort.tracking.curves import CurvesLogger
 from retort_core.errors import UserError
-from retort_core.files import content_hash, text_hash
 from retort_core.hub import commit_of
 
 log = logging.getLogger(__name__)
@@ -94,18 +90,8 @@ class Training:
         if not self.folder.last_checkpoint.exists():
             self.data.tokenizer_for(self.run.corpus).save(self.folder.tokenizer)
 
-    def _begin(self, stage: Stage) -> None:
-        """A resume gets LoRA's frozen weights from the base model, which must be the same."""
+    def _note_few_validation_examples(self) -> None:
         run = self.run
-        if self.folder.last_checkpoint.exists():
-            refuse_changed_files(run, run.record.get("fit_began_with"), stage)
-            return
-        # The method's own files may be mended before a resume, so they only tell methods apart.
-        own = {label: content_hash(path) for label, path in input_files(run.values, "model").items()}
-        if run.config.exemplars.train:  # an eval may test with others
-            files = map(content_hash, input_files(run.values, "exemplars").values())
-            own["exemplars.train"] = text_hash(json.dumps([run.values["exemplars"], *files], sort_keys=True))
-        run.update(fit_began_with=stage.file_hashes(run), method_files=own)
         note = (
             f"Too few validation examples are {self.settings.monitor_subset} to choose a checkpoint by, "
             "so fit runs to its end and the last one is kept."
@@ -115,9 +101,10 @@ class Training:
             log.info("%s", note)
             run.update(data=run.record["data"] | {"notes": [*notes, note]})
 
-    def fit(self, stage: Stage) -> None:
+    def fit(self) -> None:
         """Train to the end, from last.ckpt if there is one, and leave the best generator in best.ckpt."""
-        ranks.on_first(lambda: self._begin(stage))
+        if not self.folder.last_checkpoint.exists():
+            ranks.on_first(self._note_few_validation_examples)
         if self.settings.max_steps == 0:
             log.info("With trainer.max_steps=0, the model is tested as it is.")
             ranks.on_first(lambda: self._save_generator(0))
