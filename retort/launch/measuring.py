@@ -9,7 +9,7 @@ from evaluation.scores.subsets import count_predictions, split_predictions
 from retort.config.targets import make_metrics
 from retort.config.values import Values
 from retort.launch.locking import locked
-from retort.pipeline.stages.score import with_metrics
+from retort.pipeline.stages.earlier_score import with_metrics
 from retort.reports.html import write_run_report
 from retort.reports.runs import open_results
 from retort.run.extra_metrics import write_counts

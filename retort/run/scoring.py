@@ -159,6 +159,11 @@ def with_references(record: ScoreRecord, predictions: Iterable[Prediction]) -> S
     return _with_scores(replace(record, tasks=record.tasks | tasks))
 
 
+def current_predictions(run: Run, system: str) -> list[Prediction]:
+    """Return a system's predictions, updated from the corpus if the run has it."""
+    return annotated(run.predictions(system), run.divided) if run.has_corpus else run.predictions(system)
+
+
 def annotated(predictions: list[Prediction], divided: DividedCorpus) -> list[Prediction]:
     """Update the predictions with the corpus's current leak flags, references, roles and groups."""
     keys = ("leaked", "novel", "other_references", "messages", "group")

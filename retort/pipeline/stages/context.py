@@ -14,6 +14,8 @@ from lightning_modules.inference.responder import Responder
 from lightning_modules.training import ranks
 from retort.pipeline.loaded_model import loaded_model
 from retort.pipeline.stages.batches import each_batch
+from retort.run.diagnostics import publish_context_use
+from retort.run.publishing import Scores
 from retort.run.run import Run
 from retort.run.stage import Stage
 
@@ -40,6 +42,9 @@ class ContextUse(Stage):
             return dict(sorted(pair for share in ranks.gather(scores) for pair in share.items()))
 
         return check_context(loaded_model(run).data, scored)
+
+    def publish(self, run: Run, scores: Scores) -> None:
+        publish_context_use(scores, run.result(self.name))
 
 
 def check_context(

@@ -4,6 +4,8 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from retort.pipeline.loaded_model import loaded_model
+from retort.run.diagnostics import publish_lengths
+from retort.run.publishing import Scores
 from retort.run.run import Run
 from retort.run.stage import Stage
 
@@ -22,3 +24,6 @@ class Lengths(Stage):
         }
         counts["train"]["cut_responses"] = int(train.cut_responses().sum())
         return counts | {"limits": asdict(replace(train.limits, reply=run.config.decode.reply_limit(fitted)))}
+
+    def publish(self, run: Run, scores: Scores) -> None:
+        publish_lengths(scores, run.result(self.name))

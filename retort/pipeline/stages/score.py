@@ -1,94 +1,55 @@
-"""The stages that turn the systems' replies into metrics.json."""
+"""The stage that writes metrics.json and each system's score record."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
-from evaluation.metric import Metric
 from evaluation.predictions import write_predictions
-from evaluation.scores.subsets import count_predictions
-from retort.config.targets import input_files, sections
-from retort.config.values import Values
-from retort.run.extra_metrics import describe_metric, write_counts
-from retort.run.judge_leaks import seen_by_metric
-from retort.run.reference_tokens import scored
+from evaluation.training_text import TrainingText
+from retort.pipeline.stages import earlier_score
+from retort.run.publishing import Scores, read_publications
 from retort.run.run import Run
-from retort.run.scoring import annotated
+from retort.run.scoring import current_predictions, publications_file, score_run
 from retort.run.stage import Stage
-from retort_core.files import text_hash, write_json
 
-
-class Measure(Stage):
-    """One system under the metrics that the config adds, which may take long."""
-
-    settings = ("metrics",)
-    splits = ("test", "references")
-    revision = 2
-
-    def __init__(self, run: Run, system: str, metrics: Mapping[str, Metric]) -> None:
-        self.name, self.system, self.needs = f"measure {system}", system, [f"test {system}"]
-        self.metrics = {name: metrics[name] for name in run.values["metrics"]}
-        self.files = {
-            label: path
-            for section in sections(run.values, ["metrics"])
-            for label, path in input_files(run.values, section).items()
-        }
-        self.writes = (f"predictions/counts/{system}.json",)
-
-    def file_hashes(self, run: Run) -> dict[str, str | None]:
-        weights = {
-            f"metrics.{name}": text_hash(str(metric.identity)) for name, metric in self.metrics.items()
-        }
-        return super().file_hashes(run) | weights
-
-    def run(self, run: Run) -> None:
-        predictions = annotated(run.predictions(self.system), run.divided)
-        for metric in self.metrics.values():
-            metric.prepare(predictions)
-        write_counts(
-            run.folder, self.system, count_predictions(predictions, None, self.metrics), self.metrics
-        )
+Measure = earlier_score.Measure  # goes once the plan has moved
 
 
 class Score(Stage):
+    """Scores the systems under the built-in metrics, and adds whatever the `earlier` stages publish."""
+
     name = "score"
-    settings = ("metrics",)
-    splits = ("train", "earlier", "test", "references")
+    settings = ()
+    splits: tuple[str, ...] = ("train", "earlier", "test", "references")
     writes = ("metrics.json",)
     revision = 2
     is_shared = False  # `retort measure` may have added to it
 
-    def __init__(
-        self,
-        systems: list[str],
-        scorers: Mapping[str, str],
-        metrics: Mapping[str, Metric],
-        earlier: Sequence[Stage],
-    ) -> None:
-        self.scorers = dict(scorers)
-        self.systems, self.metrics, self.needs = systems, metrics, [stage.name for stage in earlier]
+    def __new__(cls, *arguments: Any) -> Any:  # goes once the plan has moved
+        return earlier_score.Score(*arguments) if len(arguments) == 4 else super().__new__(cls)
+
+    def __init__(self, systems: Iterable[str], earlier: Sequence[Stage]) -> None:
+        self.systems, self.earlier = list(systems), {stage.name: stage for stage in earlier}
+        self.needs = list(self.earlier)
 
     def run(self, run: Run) -> None:
-        systems = {}
-        for system in self.systems:
-            stored = run.predictions(system)
-            systems[system] = annotated(stored, run.divided)
-            if systems[system] != stored:
-                write_predictions(run.folder.predictions(system), systems[system])
-        content = run.scores() if run.folder.metrics.exists() else {}
-        content["perplexity_of"] = self.scorers
-        content["labelled_baselines"] = run.has_labelled_examples
-        content |= {name: run.result(name) for name in ("context", "lengths") if name in run.stages}
-        if "lengths" in content:
-            cut = {name: sum("cut" in row.evidence for row in rows) for name, rows in systems.items()}
-            content["lengths"]["cut_replies"] = {name: count for name, count in cut.items() if count}
-        content = with_metrics(content, self.metrics, run.values["metrics"], run)
-        write_json(run.folder.metrics, scored(run, systems, content, self.metrics))
+        predictions = {system: current_predictions(run, system) for system in self.systems}
+        for system, rows in predictions.items():
+            if rows != run.predictions(system):
+                write_predictions(run.folder.predictions(system), rows)
 
+        # A finished stage outside this plan, such as one of `retort measure`, keeps what it has published.
+        stored = read_publications(publications_file(run))
+        publications = {name: stored[name] for name in stored if name in run.stages}
+        for name, stage in self.earlier.items():
+            scores = Scores(predictions)
+            stage.publish(run, scores)
+            publications[name] = scores.publication
 
-def with_metrics(content: Values, metrics: Mapping[str, Metric], settings: Values, run: Run) -> Values:
-    """metrics.json's content, which now describes the metrics with these settings too."""
-    described = dict(content.get("metrics", {}))
-    for name in settings:
-        described[name] = describe_metric(metrics[name], settings[name])
-        if judge_data := metrics[name].judge_data:
-            described[name]["seen"] = seen_by_metric(run, judge_data)
-    return content | ({"metrics": described} if described else {})
+        if run.has_corpus:
+            known, training = (
+                {"labelled_baselines": run.has_labelled_examples},
+                TrainingText(run.divided.training_text()),
+            )
+        else:
+            known, training = run.folder.read_scores(), None
+        score_run(run, predictions, publications, known, training).write(run)

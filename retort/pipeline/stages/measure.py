@@ -1,0 +1,81 @@
+"""The stages that score replies under the extra metrics, which may take long or cost money."""
+
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict
+from functools import cache, partial
+
+from datamodules.audit.judges import JudgeData, seen_by_judge
+from evaluation.metric import Metric, Seen
+from evaluation.scores.subsets import DialogueCounts, TaskDialogues, by_task
+from evaluation.statistics.per_dialogue import packed
+from retort.config.targets import input_files
+from retort.config.values import Values
+from retort.run.publishing import PUBLICATION, Publication, Scores
+from retort.run.run import Run
+from retort.run.score_record import MetricDescription
+from retort.run.scoring import current_predictions
+from retort.run.stage import Stage
+from retort_core.files import text_hash
+
+log = logging.getLogger(__name__)
+
+
+def measure_stages(run: Run, systems: Iterable[str], metrics: Mapping[str, Metric]) -> list["Measure"]:
+    """Return a stage for each system under each of the config's metrics. A plan may lack the `metrics`."""
+    return [Measure(run, name, system, metrics) for system in systems for name in run.values["metrics"]]
+
+
+class Measure(Stage):
+    """Scores one system's replies under one metric."""
+
+    splits: tuple[str, ...] = ("test", "references")
+    revision = 2
+
+    def __init__(self, run: Run, metric: str, system: str, metrics: Mapping[str, Metric]) -> None:
+        self.name, self.needs = f"measure {metric} {system}", [f"test {system}"]
+        self.metric, self.system, self.metrics = metric, system, metrics
+        self.settings = [f"metrics.{metric}"]
+        self.files = input_files(run.values, f"metrics.{metric}")
+
+    def file_hashes(self, run: Run) -> dict[str, str | None]:
+        hashes = super().file_hashes(run)
+        if self.metric in self.metrics:
+            hashes[f"metrics.{self.metric}"] = text_hash(str(self.metrics[self.metric].identity))
+        return hashes
+
+    def run(self, run: Run) -> Values:
+        name, metric = self.metric, self.metrics[self.metric]
+        log.info("Measuring %s of %s.", name, self.system)
+        predictions = current_predictions(run, self.system)
+        metric.prepare(predictions)
+        seen = run.cached(_judge_audit)(metric.judge_data) if metric.judge_data else None
+        publication = Publication()
+        for task, replies in by_task(predictions).items():
+            counts = DialogueCounts.of(replies, {name: metric})
+            if name in counts.statistics:
+                about = publication.about(self.system, task)
+                about.statistics[name] = packed(counts.statistics[name])
+                about.scores = counts.subset_scores(TaskDialogues.of(replies, {name: seen or {}}))
+        description = asdict(MetricDescription.of(metric)) | {"settings": run.values["metrics"][name]}
+        publication.describe(name, description if seen is None else description | {"seen": seen})
+        return asdict(publication)
+
+    def publish(self, run: Run, scores: Scores) -> None:
+        scores.publication = PUBLICATION.validate_python(run.result(self.name))
+
+
+def _judge_audit(run: Run) -> Callable[[JudgeData], Seen]:
+    """Return `_seen_by_judge` with a cache, since every system has the same test dialogues."""
+    return cache(partial(_seen_by_judge, run))
+
+
+def _seen_by_judge(run: Run, judge_data: JudgeData) -> Seen:
+    """Return `leaked` or `clean` for each test dialogue whose subset the judge's training data changes."""
+    if run.has_corpus:
+        return seen_by_judge(run.corpus, "test", judge_data, run.config.data.leak_threshold)
+    # A copy of a run may lack its corpus, which leaves only the hashes to compare.
+    data = run.record["data"]
+    if judge_data[0] == data["hashes"]["train"]:
+        return {}
+    return dict.fromkeys(map(str, range(data["dialogues"]["test"])), "clean")
