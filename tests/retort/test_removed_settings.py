@@ -20,6 +20,9 @@ def stored_run(name, folder, **data):
     saved = yaml.safe_load(run.config.read_text())
     saved["data"] |= data
     run.config.write_text(yaml.safe_dump(saved, sort_keys=False))
+    stages = run.read_record()["stages"]
+    stages["prepare"]["settings"] |= {f"data.{key}": json.dumps(value) for key, value in data.items()}
+    run.update_record(stages=stages)
     return run
 
 

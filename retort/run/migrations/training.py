@@ -1,6 +1,8 @@
 """The migration of `data.rigid_cuts` and `data.persona_key`, which runs of formats 1 to 5 could set."""
 
-from retort.config.values import Values, merged
+import json
+
+from retort.config.values import Values
 
 _CUSTOM_READER = "datamodules.corpora.custom.read"
 
@@ -18,12 +20,20 @@ def migrated_record(record: Values, values: Values) -> Values:
 
     A stage that gets revision 0 keeps its result in this run, and no other run reuses that result.
     """
-    data, unrepeatable = values["data"], []
-    if record["format"] < 4 or data.get("rigid_cuts"):
-        record = record | {"fixed_cuts": True}  # for the tokenizer's layout
-        unrepeatable.append("fit")
-    if data["reader"] == _CUSTOM_READER and data.get("persona_key"):
-        unrepeatable.append("prepare")  # so a resume uses the stored corpus, and does not read it again
-    return merged(
-        record, {"stages": {name: {"revision": 0} for name in unrepeatable if name in record["stages"]}}
-    )
+    if record["format"] > 5:
+        return record
+    old, new, stages = values["data"], migrated_config(values)["data"], record["stages"]
+    removed = old.keys() - new.keys()
+    for stage in stages.values():
+        settings = stage.get("settings", {})
+        for key in removed:
+            settings.pop(f"data.{key}", None)
+        if "data.grounding_key" in settings:
+            settings["data.grounding_key"] = json.dumps(new.get("grounding_key"))
+    if "persona_key" in removed and old["persona_key"] and "prepare" in stages:
+        stages["prepare"]["revision"] = 0  # so a resume uses the stored corpus, and does not read it again
+    if record["format"] > 3 and not old.get("rigid_cuts"):
+        return record
+    if "fit" in stages:
+        stages["fit"]["revision"] = 0
+    return record | {"fixed_cuts": True}  # for the tokenizer's layout
