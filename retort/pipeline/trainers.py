@@ -60,7 +60,7 @@ def make_trainer(
     # Buffers never change, and broadcasting them would make validation wait for uneven batches.
     ddp = DDPStrategy(
         timeout=timedelta(seconds=settings.timeout_seconds),
-        broadcast_buffers=False,
+        forward_sync_buffers=False,
         gradient_as_bucket_view=True,
     )
     progress = [StageProgress(title)] if settings.enable_progress_bar else []
