@@ -94,6 +94,9 @@ COMMANDS = {
         [[ -z $SQUEUE_PARTITION ]] || exit 0
         for id in $(ls "$JOBS"); do echo "$id $(cat "$JOBS/$id")"; done
     """,
+    "scontrol": """
+        echo "$@"
+    """,
     "scancel": """
         [[ $1 != --user=* ]] || exec rm -f "$JOBS"/*
         sed -i s/PENDING/CANCELLED/ "$JOBS/$1"

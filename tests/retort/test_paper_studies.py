@@ -1,14 +1,13 @@
-"""The shipped studies: each is planned at its own size, and the papers' run whole at the demo's."""
+"""The shipped studies: each is planned at its own size, and the papers' run whole at the demo's size."""
 
 import csv
 
 import pytest
+import yaml
 
 from retort.studies.spec import shipped_studies
 from tests.retort.real_runs import ROOT, SMALL
 from tests.retort.small_studies import study_here
-
-pytestmark = pytest.mark.slow
 
 DEMO = ROOT / "datamodules" / "corpora" / "demo_data"
 TINY = [word for word in SMALL if not word.startswith("data.tasks")]
@@ -25,11 +24,11 @@ TINY += ["data.limit=11", "decode.max_tokens=3", "decode.beams=1", "trainer.val_
 @pytest.mark.parametrize(
     ("name", "runs", "fits"),
     [
-        ("xdailydialog", 27, 18),
+        pytest.param("xdailydialog", 27, 18, marks=pytest.mark.release),
         ("xdailydialog_small", 6, 3),
-        ("hdld_dailydialog", 16, 16),
+        pytest.param("hdld_dailydialog", 16, 16, marks=pytest.mark.release),
         ("hdld_dailydialog_small", 3, 3),
-        ("hdld_opensubtitles", 11, 11),
+        pytest.param("hdld_opensubtitles", 11, 11, marks=pytest.mark.release),
         ("retrieval_dailydialog_small", 5, 1),
     ],
 )
@@ -48,45 +47,47 @@ def english_corpus(folder, names):
     return folder
 
 
+DAILYDIALOG = [f"dialogues_{split}.txt" for split in ("train", "validation", "test")]
+
+
+@pytest.mark.release
 @pytest.mark.parametrize(
     ("name", "files", "settings", "tables", "sheets", "figures"),
     [
-        pytest.param(
-            "xdailydialog",
-            None,
-            ["knn.index=auto"],
-            [1, 2, 4, 6],
-            {3: 4, 5: 4, 7: 4},
-            0,
-            marks=pytest.mark.release,
-        ),
+        ("xdailydialog", None, ["knn.index=auto"], [1, 2, 4, 6], {3: 4, 5: 4, 7: 4}, 0),
+        ("hdld_dailydialog", DAILYDIALOG, ["metrics=none"], [1, 2, 3, 5], {4: 5}, 1),
         (
-            "hdld_dailydialog",
-            [f"dialogues_{one}.txt" for one in ("train", "validation", "test")],
-            ["metrics=none"],
-            [1, 2, 3, 5],
-            {4: 5},
-            1,
-        ),
-        pytest.param(
             "hdld_opensubtitles",
             ["train.txt", "valid.txt", "test.txt"],
             ["metrics=none"],
             [1, 2, 3],
             {4: 5},
             0,
-            marks=pytest.mark.release,
         ),
     ],
 )
 def test_a_papers_study_makes_every_table_and_figure(
     tmp_path, name, files, settings, tables, sheets, figures
 ):
-    root, out = english_corpus(tmp_path, files) if files else DEMO, tmp_path / "out"
     # Only ProphetChat has these settings, and its gate's 200 steps would outlast all the other rows.
     short = "model: prophetchat, model.gate_steps: 2, model.imagined_tokens: 4"
     file = tmp_path / "study.yaml"
     file.write_text(shipped_studies()[name].read_text().replace("model: prophetchat", short))
+    check_every_exhibit(file, files, settings, tables, sheets, figures)
+
+
+def test_three_rows_of_a_papers_study_make_every_kind_of_exhibit(tmp_path):
+    paper = yaml.load(shipped_studies()["hdld_dailydialog"].read_text(), yaml.BaseLoader)
+    rows = {name: paper["rows"][name] for name in ("Transformer", "+Inter", "HDLD")}
+    exhibits = {name: exhibit | {"rows": list(rows)} for name, exhibit in paper["exhibits"].items()}
+    exhibits["Figure 5"] |= {"labels": ["a", "b", "c"], "levels": "Transformer"}
+    content = paper | {"rows": rows, "claims": paper["claims"][1], "exhibits": exhibits}
+    (tmp_path / "study.yaml").write_text(yaml.safe_dump(content, sort_keys=False))
+    check_every_exhibit(tmp_path / "study.yaml", DAILYDIALOG, ["metrics=none"], [1, 2, 3, 5], {4: 5}, 1)
+
+
+def check_every_exhibit(file, files, settings, tables, sheets, figures):
+    root, out = english_corpus(file.parent, files) if files else DEMO, file.parent / "out"
     summary, _ = study_here(file, out, f"data.root={root}", *TINY, *settings)
     assert summary["runs"] == 0 and all(
         one["gap"] is not None for one in summary["claims"] if one["subset"] == "all"

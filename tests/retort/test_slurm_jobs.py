@@ -132,11 +132,13 @@ def test_models_are_downloaded_before_jobs_are_submitted(tmp_path, monkeypatch, 
     assert model(**tokenizer("Hello there", return_tensors="pt")).last_hidden_state.isfinite().all()
 
 
-def test_a_failed_job_exits_with_an_error_and_its_log_is_quoted(one_run, caplog):
+@pytest.mark.parametrize(
+    "setup", ["echo Another job is running; exit 1", pytest.param("true", marks=pytest.mark.release)]
+)
+def test_a_failed_job_exits_with_an_error_and_its_log_is_quoted(one_run, caplog, setup):
+    options = ["--slurm", "slurm.cpus_per_task=1", f"slurm.setup={setup}"]
     with locked(one_run.run.folder):
-        command_output(
-            study, one_run.file, "--out", one_run.out, "--slurm", "slurm.cpus_per_task=1", exit_code=1
-        )
+        command_output(study, one_run.file, "--out", one_run.out, *options, exit_code=1)
     (job,) = one_run.job_ids()
     assert f"{job} FAILED" in subprocess.getoutput("squeue --noheader --states=all --format='%i %T'").split(
         "\n"

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from retort.studies.spec import Study
+from retort.studies.spec import Study, shipped_studies
 from retort_core.errors import UserError
 
 ROWS = "rows: {A: , B: }\n"
@@ -112,3 +112,9 @@ def test_exhibits_have_the_documented_defaults(tmp_path):
         (["A", "B"], 100, "novel"),
         (["B"], 5, "novel"),
     ]
+
+
+@pytest.mark.parametrize("name", shipped_studies())
+def test_a_shipped_study_has_rows_and_claims(name):
+    study = Study.read(name, {})
+    assert len(study.rows) > 2 and study.claims

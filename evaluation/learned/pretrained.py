@@ -1,1 +1,0 @@
-from evaluation.pretrained import load_pretrained  # noqa: F401
