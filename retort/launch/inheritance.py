@@ -7,14 +7,15 @@ from retort.launch.planning import Job
 from retort.pipeline.runner import link, link_result
 from retort.pipeline.stages.fit import Fit
 from retort.pipeline.stages.prepare import references_hash
+from retort.run.fingerprint import Fingerprint
 from retort.run.folder import RunFolder
 from retort.run.scoring import describe_data
 
-_OF_THE_MODEL = ("own_generator", "method_files", "model_commit", "precision", "training", "fixed_cuts")
+_OF_THE_MODEL = ("own_generator", "model_commit", "precision", "training", "fixed_cuts")
 
 
 def inherit(job: Job, folder: RunFolder) -> Values:
-    """Gives entries for the record."""
+    """Link the parent's model and corpus into the folder, and return their entries for the new record."""
     parent, references = job.parent, job.references
     assert parent is not None
     entries = {key: parent.record[key] for key in _OF_THE_MODEL if key in parent.record}
@@ -26,9 +27,9 @@ def inherit(job: Job, folder: RunFolder) -> Values:
         corpus.save(folder.corpus)
         later = [note for note in data["notes"] if note not in parent.stored_corpus.notes]
         data = describe_data(corpus, job.values["data"]["turns"]) | {"notes": [*later, *corpus.notes]}
-    # These two never run again here. Their settings are those of the new config, which may differ in some.
-    stages: Values = {name: parent.stages[name] | {"settings": {}} for name in ("prepare", "fit")}
-    files = stages["prepare"].get("files", {})
-    stages["prepare"]["files"] = files | references_hash(references) if references else files
+    stages: Values = {name: parent.stages[name] for name in ("prepare", "fit")}
+    if references:
+        files = stages["prepare"]["files"] | Fingerprint.of({}, (), references_hash(references)).files
+        stages["prepare"] = stages["prepare"] | {"files": files}
     labels = asdict(parent.training_labels)
     return entries | {"evaluates": str(parent.folder.path), "data": data, "labels": labels, "stages": stages}

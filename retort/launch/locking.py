@@ -22,7 +22,7 @@ from retort.run.folder import RUN_FORMAT, RunFolder
 from retort.run.migrations import read_config, upgrade
 from retort.run.opening import open_run
 from retort_core.errors import UserError
-from retort_core.files import remove, write_json, write_text
+from retort_core.files import remove, remove_partial_files, write_json, write_text
 from retort_core.names import file_name
 
 _LIBRARIES = ("torch", "lightning", "transformers", "tokenizers", "faiss-cpu", "faiss-gpu", "sacrebleu")
@@ -89,10 +89,9 @@ def _prepare(folder: RunFolder, job: Job) -> None:
         )
     if not resumes and (taken := [path for path in folder.contents if path.exists()]):
         raise UserError(f"{taken[0]} exists, and the run would write there. Choose another run_dir.")
-    for leftover in [path for part in folder.contents for path in part.glob("**/.*.partial")]:
-        remove(leftover)
-    for leftover in folder.path.glob(".*.partial"):
-        remove(leftover)
+    remove_partial_files(folder.path, recursive=False)  # the folder may also hold files of the user's
+    for part in folder.contents:
+        remove_partial_files(part)
     remove(folder.failure)
     if resumes:
         upgrade(open_run(folder.path))

@@ -6,32 +6,29 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from conf.schema import NO_EFFECT, ROUNDING
+from conf.schema import FREE_ON_RESUME
 from datamodules.audit.audited import AuditedCorpus
-from retort import __version__
 from retort.config import targets
-from retort.config.composition import compose_config, with_typed_options
+from retort.config.composition import compose_config
 from retort.config.overrides import Overrides, unquoted
 from retort.config.values import Values, is_under, set_value
 from retort.launch.other_corpus import corpus_overrides, with_other_test_split, with_trained_settings
 from retort.pipeline.stages.fit import Fit
-from retort.pipeline.stages.prepare import references_hash
+from retort.pipeline.stages.prepare import Prepare, references_hash
+from retort.run.fingerprint import HIDDEN_PATH, Fingerprint
 from retort.run.folder import RunFolder
 from retort.run.migrations import read_config
+from retort.run.migrations.resuming import with_newer_options, without_repeated_groups
 from retort.run.opening import open_run
 from retort.run.reopening import refuse_changes, reopened_config
 from retort.run.run import Run
+from retort.run.stage import Stage
 from retort_core.errors import UserError
 from retort_core.names import file_name
 
 log = logging.getLogger(__name__)
 
-# Fit reads these too. A resume compares the corpus's text, and an eval takes the trained model as it is.
-RESUMABLE = (*NO_EFFECT, *ROUNDING, "data.root", "trainer.max_time")
-_RETESTABLE = (
-    *(*NO_EFFECT, *ROUNDING, "decode", "metrics", "trainer.precision"),
-    *("data.test_examples", "data.test_labels", "data.references"),
-)
+RESUMABLE = FREE_ON_RESUME
 
 
 @dataclass
@@ -70,37 +67,31 @@ def training_job(overrides: Overrides, label: str, config_dir: Path | None, conf
 def _resumed(run: Run, overrides: Overrides, config_dir: Path | None) -> Job:
     run.require_model()
     _announce_outside_code(run.saved, run.folder.config)
-    if run.record.get("versions", {}).get("retort") != __version__:
-        # The command that began the run is repeated, and its groups may have other defaults by now.
-        names = {
-            group: run.saved[group]["name"]
-            for group in ("data", "model", "lora", "knn", "exemplars", "rerank")
-        }
-        names["experiment"] = run.saved["experiment_name"]
-        overrides = {key: value for key, value in overrides.items() if names.get(key) != unquoted(value)}
-    values = compose_config(overrides, config_dir, run.saved)
-    # An option that the saved config lacks has had its default.
-    retyped = [
-        section
-        for section in targets.sections(values, ("data", "model"))
-        if targets.target_name(run.saved, section) == targets.target_name(values, section)
-        and targets.option_values(run.saved, section) != targets.option_values(values, section)
-    ]
-    used = with_typed_options(run.saved | {"config_dir": values["config_dir"]}, retyped)
-    for stage in run.stages.values():  # in case config.yaml has been edited
-        for key, value in stage.get("settings", {}).items():
-            set_value(used, key, json.loads(value))
-
-    def is_free(key: str) -> bool:
-        return is_under(key, RESUMABLE) or not (
-            is_under(key, Fit(run.saved).settings) or run.has_read(run.stages, key)
-        )
-
+    values = compose_config(without_repeated_groups(run, overrides), config_dir, run.saved)
     reason = (
         f"A resume cannot change the run in {run.folder.path} (`retort eval` takes other knn and decode keys)"
     )
-    refuse_changes(used, values, is_free, reason)
+    refuse_resume(run, values, [Prepare(), Fit(values)], reason)
     return Job(values)
+
+
+def refuse_resume(run: Run, values: Values, stages: Sequence[Stage], reason: str) -> None:
+    """Refuse a new value for any setting that a finished stage has read, or that one of `stages` reads.
+
+    `stages` are the run's final stages, which a resume continues and never runs again.
+    """
+    used, final = with_newer_options(run.saved, values), {stage.name for stage in stages}
+    reads = [key for stage in stages for key in stage.reads(values)]
+    for name, entry in run.stages.items():
+        if name not in final:
+            reads += entry["reads"]
+        elif "evaluates" not in run.record:  # config.yaml may have been edited since
+            for key, text in Fingerprint.from_json(entry).as_read().settings.items():
+                if not text.startswith(HIDDEN_PATH):
+                    set_value(used, key, json.loads(text))
+    refuse_changes(
+        used, values, lambda key: is_under(key, FREE_ON_RESUME) or not is_under(key, reads), reason
+    )
 
 
 def _announce_outside_code(saved: Values, path: Path) -> None:
@@ -143,7 +134,7 @@ def evaluation_job(
     values = reopened_config(
         parent, saved, others, config_dir, (*targets.REPLYING_GROUPS, "stages", "metrics")
     )
-    refuse_on_eval(saved, values)
+    refuse_on_eval(parent, values)
     if label:
         values["name"] += f"-{label}"
         values["run_dir"] = values["run_dir"] and str(Path(values["run_dir"]) / file_name(label))
@@ -156,11 +147,14 @@ def evaluation_job(
     return Job(values, parent, with_other_test_split(parent, values), values["data"]["references"])
 
 
-def refuse_on_eval(saved: Values, values: Values) -> None:
-    def is_free(key: str) -> bool:
-        return is_under(key, _RETESTABLE) or not is_under(key, Fit.settings)
+def refuse_on_eval(parent: Run, values: Values) -> None:
+    """Refuse a new value for any setting that the run's corpus or model depends on."""
+    readers = [(stage, Fingerprint(stage.reads(values))) for stage in (Prepare(), Fit(parent.saved))]
 
-    refuse_changes(saved, values, is_free, "eval tests the model and data that the run has")
+    def is_free(key: str) -> bool:
+        return all(stage.tolerates(key, parent) for stage, read in readers if read.has_read(key))
+
+    refuse_changes(parent.saved, values, is_free, "eval tests the model and data that the run has")
 
 
 def _with_references(job: Job, is_named: bool) -> Job:
@@ -168,11 +162,11 @@ def _with_references(job: Job, is_named: bool) -> Job:
     assert job.parent is not None
     path, corpus = job.values["data"]["references"], job.parent.corpus
     if not is_named:
-        recorded = job.parent.stages["prepare"].get("files", {}).get("data.references")
+        recorded = job.parent.stages["prepare"]["files"].get("data.references")
         found = recorded and references_hash(path).get("data.references")
         if not found:
             return job
-        if found != recorded:
+        if not found.startswith(recorded):
             raise UserError(
                 f"The references in {path} have changed since the run read them. To use the new ones, add "
                 f"data.references={path}."

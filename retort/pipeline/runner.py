@@ -5,125 +5,186 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 
+from conf.schema import ROUNDING
+from datamodules.audit.audited import AUDIT_REVISION
 from lightning_modules.training import ranks
 from retort.config.values import Values, flatten
-from retort.run.fingerprints import Inputs, read_settings, reads_of
+from retort.run.fingerprint import Fingerprint, with_needs
 from retort.run.run import Run
 from retort.run.stage import Stage
 from retort_core.errors import UserError, require, require_choice
-from retort_core.files import remove, write_json
+from retort_core.files import remove, text_hash, write_json
 
 log = logging.getLogger(__name__)
 
+_ABSENT = "absent"  # in place of a hash, so that a file which appears later is a change
+
 
 class Runner:
+    """Runs the stages whose fingerprint differs from the one in the run's record.
+
+    A stage may need one that is not among `stages`, if the run has finished that one.
+    """
+
     def __init__(self, run: Run, stages: Iterable[Stage]) -> None:
-        self.run, self.stages = run, in_order(stages)
-        self._fingerprints: dict[str, str] = {}
+        self.run, self.stages = run, in_order(stages, run.stages)
+        self._result_hashes: dict[str, str | None] = {}
 
     def check(self) -> None:
         for stage in self.stages.values():
             if not (stage.is_final and stage.name in self.run.stages):
                 stage.check(self.run)
 
-    def take_over(self, parent: Run) -> None:
-        """Link each result that `parent` has under the same fingerprint, and whose needs it has too."""
-        found: dict[str, Inputs] = {}
-        self._fingerprints = {}
+    def fingerprint(self, stage: Stage) -> Fingerprint:
+        """Return what this stage itself would read if it ran now. This runs and downloads nothing."""
+        run, revisions = self.run, {stage.name: stage.revision}
+        data = {need: found for need in stage.needs if (found := self._result_hash(need))}
+        if "prepare" in run.stages:
+            data |= {split: run.split_hashes[split] for split in stage.splits}
+        elif stage.splits:  # the leak flags are not known yet, so the code that gives them counts
+            revisions["audit"] = AUDIT_REVISION
+        return Fingerprint.of(run.values, stage.reads(run.values), stage.file_hashes(run), data, revisions)
+
+    def planned(self) -> dict[str, Fingerprint]:
+        """Return, for each stage by name, the fingerprint of that stage and all that it needs."""
+        parts = {name: self.fingerprint(stage) for name, stage in self.stages.items()}
+        needs = {name: stage.needs for name, stage in self.stages.items()}
+        return {name: Fingerprint.merged(map(parts.__getitem__, with_needs(needs, [name]))) for name in parts}
+
+    def pending(self) -> list[Stage]:
+        """Return the stages that `execute` will run."""
+        pending: dict[str, Stage] = {}
         for name, stage in self.stages.items():
-            if stage.is_final:
-                self._fingerprints[name] = stage.result_hash(self.run)
-            elif self._fingerprints.keys() >= set(stage.needs) and name in parent.stages:
-                wanted = self._wanted(stage)
-                recorded = wanted.recorded(stage, parent)
-                # A release that adds a setting gives an equal result another fingerprint.
-                renamed = {parent.stages[need].get("fingerprint"): found[need].fingerprint for need in found}
-                needs = {need: renamed.get(earlier, earlier) for need, earlier in recorded.needs.items()}
-                if wanted.fingerprint == replace(recorded, needs=needs).fingerprint:
-                    found[name], self._fingerprints[name] = wanted, wanted.fingerprint
+            if not pending.keys().isdisjoint(stage.needs) or not self._is_done(stage):
+                pending[name] = stage
+        return list(pending.values())
+
+    def take_over(self, other: Run) -> None:
+        """Link each result that the other run has under the same fingerprint."""
+        equal = self._equal_stages(other)
         # If nothing differs, the point of an eval is to test again.
-        tests_again = self._fingerprints.keys() == self.stages.keys()
+        tests_again = all(stage.is_final or name in equal for name, stage in self.stages.items())
         entries = dict(self.run.stages)
-        for name, wanted in found.items():
+        for name, wanted in equal.items():
             stage = self.stages[name]
-            is_offered = stage.is_shared and not (tests_again and stage.rounds) and _has_result(parent, stage)
+            is_offered = stage.is_shared and not (tests_again and stage.rounds) and _has_result(other, stage)
             if is_offered and name not in entries and entries.keys() >= set(stage.needs):
-                link_result(stage, parent, self.run.folder.path)
-                entries[name] = _entry(stage, wanted) | parent.stages[name] | {"needs": wanted.needs}
-                entries[name]["fingerprint"] = wanted.fingerprint
+                link_result(stage, other, self.run.folder.path)
+                whole = Fingerprint.merged([Fingerprint.from_json(other.stages[name]).as_read(), wanted])
+                entries[name] = other.stages[name] | whole.to_json()
         if reused := [name for name in entries if name not in self.run.stages]:
             log.info("Reusing these stages: %s.", ", ".join(reused))
         self.run.update(stages=entries)
 
+    def _equal_stages(self, other: Run) -> dict[str, Fingerprint]:
+        """Find the stages that read the same in the other run, as do all those that they need."""
+        equal: dict[str, Fingerprint] = {}
+        # A final stage counts by its output, which is part of the fingerprints that follow it.
+        final = [name for name, stage in self.stages.items() if stage.is_final]
+        for name, stage in self.stages.items():
+            needs_are_equal = all(need in equal or need in final for need in stage.needs)
+            if not stage.is_final and needs_are_equal and (entry := other.stages.get(name)):
+                wanted = self.fingerprint(stage)
+                if _has_read_the_same(entry, stage, wanted) and entry["rounding"] == self._rounding(stage):
+                    equal[name] = wanted
+        return equal
+
     def execute(self) -> None:
         for stage in self.stages.values():
-            self._execute(stage)
+            if wanted := ranks.on_first(partial(self._begin, stage)):
+                self._run(stage, wanted)
             self.run.record = ranks.on_first(lambda: self.run.record)
 
-    def _execute(self, stage: Stage) -> None:
-        if (inputs := ranks.on_first(lambda: self._begin(stage))) is None:
-            return
-        start = time.monotonic()
+    def _run(self, stage: Stage, wanted: Fingerprint) -> None:
+        start, run = time.monotonic(), stage.view_of(self.run)
         if stage.distributed:
-            result = stage.run(self.run)
+            result = stage.run(run)
             ranks.gather(None)  # so that every process has written its files
-            ranks.on_first(lambda: self._finish(stage, inputs, result, start))
+            ranks.on_first(lambda: self._finish(stage, wanted, result, start))
         else:
-            ranks.on_first(lambda: self._finish(stage, inputs, stage.run(self.run), start))
+            ranks.on_first(lambda: self._finish(stage, wanted, stage.run(run), start))
 
-    def _wanted(self, stage: Stage) -> Inputs:
-        return Inputs.wanted(stage, self.run, {need: self._fingerprints[need] for need in stage.needs})
+    def _is_done(self, stage: Stage) -> bool:
+        if stage.is_final or not _has_result(self.run, stage):
+            return stage.is_final and stage.name in self.run.stages
+        # A run keeps what it has finished on any machine and under any release.
+        wanted = replace(self.fingerprint(stage), revisions={})
+        return _has_read_the_same(self.run.stages[stage.name], stage, wanted)
 
-    def _begin(self, stage: Stage) -> Inputs | None:
-        """None if the run has the stage's result. Otherwise it forgets that, and all that rests on it."""
+    def _begin(self, stage: Stage) -> Fingerprint | None:
+        """Return None if the stage is done. Otherwise, forget its result and all that needed it."""
         run = self.run
-        if stage.is_final and stage.name in run.stages:
-            if "evaluates" not in run.record:
-                self._check_files(stage)
-            self._fingerprints[stage.name] = stage.result_hash(run)
+        if stage.is_final:
+            self._guard_fixed_files(stage)
+        if self._is_done(stage):
             return None
-        wanted = self._wanted(stage)
-        if _has_result(run, stage):
-            recorded = wanted.recorded(stage, run)
-            if recorded.on_machine_of(wanted).fingerprint == wanted.fingerprint:
-                self._fingerprints[stage.name] = run.stages[stage.name].get("fingerprint", wanted.fingerprint)
-                return None
         if not stage.is_final:
             run.forget(stage.name)
         if stage.distributed:
             run.update(precision=run.precision)
         remove(run.folder.output(stage.name))
-        return wanted
+        return self.fingerprint(stage)
 
-    def _check_files(self, stage: Stage) -> None:
-        entry = self.run.stages[stage.name]
-        if entry["revision"] == stage.revision:
-            refuse_changed_files(self.run, entry.get("files"), stage)
-        else:
+    def _guard_fixed_files(self, stage: Stage) -> None:
+        """Refuse to go on from a final stage's work if the files that it began with have changed."""
+        run, began_with = self.run, f"{stage.name}_began_with"
+        if "evaluates" in run.record:  # the run has taken its corpus and its model from another
+            return
+        if (entry := run.stages.get(stage.name)) and entry["revisions"][stage.name] != stage.revision:
             log.info(
                 "An earlier release ran the %s stage. The run goes on with what that stored.", stage.name
             )
+        elif entry:
+            _refuse_changed_files(run, stage, entry["files"])
+        elif stage.has_progress(run):
+            _refuse_changed_files(run, stage, run.record.get(began_with, {}))
+        else:
+            run.update(**{began_with: stage.fixed_hashes(run)})
 
-    def _finish(self, stage: Stage, inputs: Inputs, result: object, start: float) -> None:
+    def _finish(self, stage: Stage, wanted: Fingerprint, result: object, start: float) -> None:
         run = self.run
         if result is not None or not stage.writes:
             try:
                 write_json(run.folder.result(stage.name), result)
             except (TypeError, ValueError) as error:
                 raise UserError(f"The stage {stage.name} must return what JSON can hold: {error}.") from error
-        if None in inputs.files.values():  # it may have downloaded them
-            inputs = replace(inputs, files=stage.file_hashes(run))
-        entry = {"seconds": round(time.monotonic() - start, 1)} | _entry(stage, inputs)
-        run.update(stages=run.stages | {stage.name: entry})
-        self._fingerprints[stage.name] = stage.result_hash(run) if stage.is_final else inputs.fingerprint
+        if None in wanted.files.values():  # the stage may have downloaded them
+            files = self.fingerprint(stage).files
+            wanted = replace(wanted, files={label: found or _ABSENT for label, found in files.items()})
+        entry = {
+            "seconds": round(time.monotonic() - start, 1),
+            "needs": list(stage.needs),
+            "rounding": self._rounding(stage),
+        }
+        run.update(stages=run.stages | {stage.name: entry | wanted.to_json()})
+
+    def _result_hash(self, name: str) -> str | None:
+        if name not in self._result_hashes and name in self.stages and name in self.run.stages:
+            found = self.stages[name].result_hash(self.run)
+            self._result_hashes[name] = found and text_hash(found)
+        return self._result_hashes.get(name)
+
+    def _rounding(self, stage: Stage) -> Values:
+        """Describe the machine and the batch sizes, if they can change the stage's last digits."""
+        if not stage.rounds:
+            return {}
+        sizes = {key: value for key, value in flatten(self.run.values).items() if key in ROUNDING}
+        libraries = {name: version(name) for name in ("torch", "transformers")}
+        return sizes | libraries | {"device": str(self.run.device).partition(":")[0]}
 
 
-def in_order(stages: Iterable[Stage]) -> dict[str, Stage]:
-    """By name, in the order given, but each after those that it needs."""
+def _has_read_the_same(entry: Values, stage: Stage, wanted: Fingerprint) -> bool:
+    return set(entry["needs"]) == set(stage.needs) and wanted.matches(Fingerprint.from_json(entry))
+
+
+def in_order(stages: Iterable[Stage], finished: Collection[str] = ()) -> dict[str, Stage]:
+    """Return the stages by name, in the order given, but each after those that it needs."""
     known: dict[str, Stage] = {}
     for stage in stages:
         is_plain = bool(re.fullmatch(r"[\w+-][\w +-]*", stage.name))
@@ -137,8 +198,9 @@ def in_order(stages: Iterable[Stage]) -> dict[str, Stage]:
             raise UserError(f"These stages need each other: {', '.join(waiting)}.")
         if name not in ordered:
             for need in known[name].needs:
-                require_choice(f"What the stage {name} needs", need, known)
-                visit(need, [*waiting, name])
+                require_choice(f"What the stage {name} needs", need, dict.fromkeys([*known, *finished]))
+                if need in known:
+                    visit(need, [*waiting, name])
             ordered[name] = known[name]
 
     for name in known:
@@ -146,15 +208,12 @@ def in_order(stages: Iterable[Stage]) -> dict[str, Stage]:
     return ordered
 
 
-def _changed_files(run: Run, recorded: Values | None, stage: Stage) -> list[str]:
-    if not recorded:
-        return []
-    hashes = stage.file_hashes(run)
-    return [label for label, found in hashes.items() if found and recorded.get(label) not in (None, found)]
-
-
-def refuse_changed_files(run: Run, recorded: Values | None, stage: Stage) -> None:
-    for key in _changed_files(run, recorded, stage):
+def _refuse_changed_files(run: Run, stage: Stage, earlier: Mapping[str, str | None]) -> None:
+    if not earlier:
+        return
+    wanted, recorded = (Fingerprint.of({}, (), files) for files in (stage.fixed_hashes(run), earlier))
+    for label in wanted.changed_files(recorded):
+        key = ".".join(label.split(".")[:2])
         raise UserError(
             f"A resume cannot change what the run began with, and {key}={flatten(run.values)[key]} "
             "now has other content. Restore it, or start a new run."
@@ -162,22 +221,20 @@ def refuse_changed_files(run: Run, recorded: Values | None, stage: Stage) -> Non
 
 
 def require_results(run: Run, stages: Iterable[Stage]) -> None:
-    """For replying outside a job, where no stage can run."""
+    """Refuse to reply outside a job, where no stage can run, unless these stages' results can be reused."""
     for stage in stages:
         if not _has_result(run, stage):
             raise UserError(
                 f"{run.folder.path} lacks the {stage.name} stage. Continue it with resume=true "
                 f"run_dir={run.folder.path}, or give these settings to `retort eval`."
             )
-        changed = [
-            f"another {key}"
-            for key, value in read_settings(run.values, stage.settings or ()).items()
-            if value != run.setting_in(stage.name, key) and not stage.tolerates(key, run)
-        ]
-        files = _changed_files(run, run.stages[stage.name].get("files"), stage)
-        if changed := changed or [f"other content in {stage.files[label]}" for label in files]:
+        wanted = Fingerprint.of(run.values, stage.settings or (), stage.file_hashes(run))
+        recorded = Fingerprint.from_json(run.stages[stage.name])
+        keys = [key for key in wanted.changed_settings(recorded) if not stage.tolerates(key, run)]
+        files = [stage.files.get(label, label) for label in wanted.changed_files(recorded)]
+        if changes := [f"another {key}" for key in keys] or [f"other content in {file}" for file in files]:
             raise UserError(
-                f"The {stage.name} stage ran with {' and '.join(changed)}. Run `retort eval` with the same "
+                f"The {stage.name} stage ran with {' and '.join(changes)}. Run `retort eval` with the same "
                 "settings, and use the run that it makes."
             )
 
@@ -190,22 +247,18 @@ def _has_result(run: Run, stage: Stage) -> bool:
     )
 
 
-def _entry(stage: Stage, inputs: Inputs) -> Values:
-    return {"fingerprint": inputs.fingerprint, "reads": reads_of(stage), **asdict(inputs)}
-
-
 def link_result(stage: Stage, source: Run, target: Path) -> None:
     root = source.folder.path
     paths = [
         *source.folder.output(stage.name).rglob("*"),
-        *(path for one in stage.writes for path in root.glob(one)),
+        *(path for pattern in stage.writes for path in root.glob(pattern)),
     ]
     for path in filter(Path.is_file, paths):
         link(path, target / path.relative_to(root))
 
 
 def link(source: Path, copy: Path) -> None:
-    """Files are replaced and never written over, so two runs may share one."""
+    """Hard-link a file if possible. That is safe because runs replace files and never write into them."""
     try:
         copy.parent.mkdir(parents=True, exist_ok=True)
         copy.unlink(missing_ok=True)

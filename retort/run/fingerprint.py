@@ -7,7 +7,7 @@ A result is reused when its fingerprint does not differ from the one that is wan
 import json
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cache
 from typing import Any
 
@@ -91,7 +91,7 @@ class Fingerprint:
         names = with_needs({name: entry["needs"] for name, entry in entries.items()}, ["prepare", *stages])
         hashes = record.get("data", {}).get("hashes", {})
         training_data = "+".join(hashes[split][:8] for split in ("train", "earlier") if split in hashes)
-        parts = [_of_entry(name, entries[name]) for name in names]
+        parts = [cls.from_json(entries[name]).as_read() for name in names]
         return cls.merged([*parts, cls(files={TRAINING_DATA: training_data or None})])
 
     def to_json(self) -> Values:
@@ -99,7 +99,12 @@ class Fingerprint:
 
     @classmethod
     def from_json(cls, content: Values) -> "Fingerprint":
-        return cls(**content)
+        """Read a fingerprint from `to_json`'s result, or from a stage's entry in run.json."""
+        return cls(**{part.name: content[part.name] for part in fields(cls)})
+
+    def as_read(self) -> "Fingerprint":
+        """Return a copy without the settings that it records but has not read, as a migrated one may."""
+        return replace(self, settings=read_settings(self.settings, self.reads))
 
     def has_read(self, key: str) -> bool:
         return is_under(key, self.reads) and not is_under(key, (*NO_EFFECT, *ROUNDING))
@@ -120,16 +125,25 @@ class Fingerprint:
         """Return whether there are no `differences`. This stops at the first one."""
         return not any(self._differences(earlier, ignoring))
 
-    def _differences(self, earlier: "Fingerprint", ignoring: Collection[str]) -> Iterator[str]:
+    def changed_settings(self, earlier: "Fingerprint") -> Iterator[str]:
         for key in self.settings | earlier.settings:
             # A setting that an earlier release lacked had its default there.
             old, new = (side.settings.get(key) or _defaults().get(key, "null") for side in (earlier, self))
-            if old == new or not self.has_read(key) or is_under(key, ignoring):
-                continue
-            if not (self._names_file(key) and earlier._names_file(key)):
+            if old != new and self.has_read(key) and not (self._names_file(key) and earlier._names_file(key)):
                 yield key
+
+    def changed_files(self, earlier: "Fingerprint") -> Iterator[str]:
         for label, found in self.files.items():
-            if found and earlier.files.get(label) not in (None, found) and not is_under(label, ignoring):
+            # An earlier release may have recorded fewer digits.
+            if found and not found.startswith(earlier.files.get(label) or ""):
+                yield label
+
+    def _differences(self, earlier: "Fingerprint", ignoring: Collection[str]) -> Iterator[str]:
+        for key in self.changed_settings(earlier):
+            if not is_under(key, ignoring):
+                yield key
+        for label in self.changed_files(earlier):
+            if not is_under(label, ignoring):
                 yield f"the content of {label}"
         for part, found in self.data.items():
             if earlier.data.get(part, found) != found:
@@ -155,27 +169,26 @@ class Fingerprint:
         The weights and the leak flags follow from the rest. Runs of different releases may be pooled.
         """
         one, two = (Fingerprint(side.reads, side.settings, side.files) for side in (self, other))
-        return one.matches(two, _NOT_OF_THE_METHOD) and two.matches(one, _NOT_OF_THE_METHOD)
+        return one.matches(two, self._per_seed) and two.matches(one, self._per_seed)
+
+    @property
+    def _per_seed(self) -> tuple[str, ...]:
+        """The keys in which seeds may differ. Without a fit stage, the file of replies is the seed."""
+        return _NOT_OF_THE_METHOD if "fit" in self.revisions else (*_NOT_OF_THE_METHOD, "model.file")
 
     def method_settings(self) -> dict[str, Any]:
         """Return what `is_same_method` compares, for labels. A file's content has the key `LABEL.hash`."""
         settings = {
             key: json.loads(text)
             for key, text in self.settings.items()
-            if not (is_under(key, _NOT_OF_THE_METHOD) or self._names_file(key))
+            if not (is_under(key, self._per_seed) or self._names_file(key))
         }
         for label, found in self.files.items():
             if found and label == TRAINING_DATA:
                 settings[label] = found
-            elif found and not is_under(label, _NOT_OF_THE_METHOD):
+            elif found and not is_under(label, self._per_seed):
                 settings[f"{label}.hash"] = found[:8]
         return settings
-
-
-def _of_entry(name: str, entry: Values) -> Fingerprint:
-    settings = {key: json.loads(text) for key, text in entry.get("settings", {}).items()}
-    revisions = {name: entry["revision"]}
-    return Fingerprint.of(settings, entry["reads"], entry.get("files"), entry.get("splits"), revisions)
 
 
 def with_needs(needs: Mapping[str, Iterable[str]], stages: Iterable[str]) -> list[str]:

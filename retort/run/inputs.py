@@ -47,17 +47,20 @@ def pretrained_hashes(pretrained: str | None, revision: str | None) -> dict[str,
     """Hash the model that training starts from: a run, a folder or a Hub model. This downloads nothing."""
     if pretrained is None:
         return {}
-    folder = Path(pretrained)
-    if RunFolder(folder).record.is_file():
-        return {"model.pretrained": content_hash(RunFolder(folder).best_checkpoint)}
-    if not folder.is_dir():
-        snapshot = _cached_snapshot(pretrained, revision)
-        return {"model.pretrained": snapshot and _weights_hash(snapshot)}
+    if (run := RunFolder(Path(pretrained))).record.is_file():
+        return {"model.pretrained": content_hash(run.best_checkpoint)}
+    if (folder := model_folder(pretrained, revision)) is None:
+        return {"model.pretrained": None}
+    if folder != Path(pretrained):  # the Hub's cache holds whichever small files have been asked for
+        return {"model.pretrained": _weights_hash(folder)}
     config = sorted(path for path in folder.glob("[!.]*") if path.suffix in _MODEL_CONFIG_SUFFIXES)
     return {"model.pretrained": _weights_hash(folder), "model.pretrained.config": _joint_hash(config)}
 
 
-def _cached_snapshot(name: str, revision: str | None) -> Path | None:
+def model_folder(name: str, revision: str | None) -> Path | None:
+    """Return the folder of a local or a downloaded model, or None if this machine has neither."""
+    if Path(name).is_dir():
+        return Path(name)
     from huggingface_hub import try_to_load_from_cache  # which commands that only read runs do without
 
     with suppress(ValueError):  # which says that the name is no Hub id

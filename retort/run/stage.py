@@ -56,6 +56,12 @@ class Stage:
         """
         raise NotImplementedError(f"{type(self).__name__} must define run.")
 
+    def rename(self, stage_names: Mapping[str, str]) -> None:
+        """Take on the names under which the run keeps the stages of this stage's system."""
+        if stage_names:
+            self.name, self.stage_names = stage_names.get(self.name, self.name), stage_names
+            self.needs = [stage_names.get(need, need) for need in self.needs]
+
     def view_of(self, run: Run) -> Run:
         """Return the run as this stage's code must see it."""
         return renaming(run, self.stage_names)

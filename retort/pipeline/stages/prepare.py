@@ -77,7 +77,6 @@ class Prepare(Stage):
     name = "prepare"
     # Raise it when a reader gives other dialogues. Earlier runs then resume from the corpus that they stored.
     revision = 2
-    settings = ("data", "model.pretrained")
     splits = needs = ()
     writes = ("corpus.jsonl.gz",)
     is_final = True
@@ -96,9 +95,6 @@ class Prepare(Stage):
         if self.name in run.stages:
             self.corpora.release()
         return hashes
-
-    def result_hash(self, run: Run) -> str:
-        return ""
 
     def tolerates(self, key: str, run: Run) -> bool:
         return key in TEST_KEYS

@@ -1,15 +1,18 @@
 """The migration of the stages' entries in run.json, which decide what is reused."""
 
+import json
+
 from evaluation.scores.baselines import BASELINES
 from retort.config.values import Values
+from retort.run.fingerprint import Fingerprint, portable_text
 from retort.run.folder import RunFolder
-from retort_core.files import read_json
+from retort_core.files import read_json, text_hash
+
+_REMOVED_SETTINGS = ("knn.adaptive", "data.rigid_cuts", "data.persona_key")
 
 
 def migrated_stages(record: Values, values: Values, folder: RunFolder) -> Values:
-    """Return the stages' entries in today's format. `record` still has the format that it was saved in."""
-    for stage in record["stages"].values():
-        stage.get("settings", {}).pop("knn.adaptive", None)
+    """Return the stages' entries as format 5 had them. `record` still has the format that it was saved in."""
     if record["format"] < 4:
         record = record | {"stages": _declared_stages(record, folder)}
     if record["format"] < 5:
@@ -18,19 +21,45 @@ def migrated_stages(record: Values, values: Values, folder: RunFolder) -> Values
 
 
 def with_fingerprints(record: Values, values: Values) -> Values:
-    return record["stages"]
+    """Return the stages' entries in today's format."""
+    return {
+        name: entry if "revisions" in entry else _with_fingerprint(name, entry, record, values)
+        for name, entry in record["stages"].items()
+    }
 
 
-def after_new_audit(stages: Values, has_new_flags: bool, splits: Values | None = None) -> Values:
+def _with_fingerprint(name: str, entry: Values, record: Values, values: Values) -> Values:
+    """Convert an entry of format 5. Whatever it left out had the value that the run has."""
+    reads, needs, files = entry.get("reads", []), entry.get("needs", {}), entry.get("files", {})
+    data = dict(entry.get("splits") or record.get("data", {}).get("contents", {}))
+    if needs.get("fit"):
+        data["fit"] = text_hash(needs["fit"])
+    if name == "fit":
+        files = files | record.get("method_files", {})
+        if "evaluates" in record:  # whose config may name other exemplars than the model trained with
+            reads = [key for key in reads if key != "exemplars"]
+    fingerprint = Fingerprint.of(values, values, files, data, {name: entry.get("revision", 0)})
+    recorded = {key: portable_text(json.loads(text)) for key, text in entry.get("settings", {}).items()}
+    settings = {
+        key: text for key, text in (fingerprint.settings | recorded).items() if key not in _REMOVED_SETTINGS
+    }
+    return (
+        {"seconds": entry.get("seconds", 0), "needs": list(needs), "rounding": entry.get("rounding", {})}
+        | fingerprint.to_json()
+        | {"reads": reads, "settings": settings}
+    )
+
+
+def after_new_audit(stages: Values, has_new_flags: bool, new_splits: Values) -> Values:
     """Return the entries of stages that ran with an older audit's leak flags.
 
     The run keeps their results. If the flags have changed, no other run may reuse those that read them.
     """
-    entries = {}
-    for name, stage in stages.items():
-        entries[name] = {key: value for key, value in stage.items() if key != "splits"}
+    entries, splits = {}, Fingerprint.of({}, (), data=new_splits).data
+    for name, entry in stages.items():
+        entries[name] = entry | {"data": entry["data"] | splits}
         if has_new_flags and name not in ("prepare", "fit", "datastore", "add"):
-            entries[name]["revision"] = 0
+            entries[name]["revisions"] = {name: 0}
     return entries
 
 

@@ -1,0 +1,147 @@
+"""The migration of a study's identities, which releases 0.4.0 and 0.5.0 had in place of fingerprints.
+
+Kept scores of formats 1 and 2 hold one, and so does the study.json in a run folder of those releases.
+"""
+
+import json
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from datamodules.dialogue import Corpus
+from retort.config.sources import source_files
+from retort.config.targets import imported, sections
+from retort.config.values import Values, flatten
+from retort.run.fingerprint import HASH_LENGTH, HIDDEN_PATH, Fingerprint
+from retort.run.folder import RunFolder
+from retort.run.inputs import model_folder
+from retort.run.run import Run
+from retort_core.files import content_hash, text_hash, weights_hash
+from retort_core.moved_classes import with_current_names
+
+_OLD = "old "  # starts the label of a hash that today's fingerprints compute in another way
+_SAME_HASHES = ("data.root", "data.references", "model.file")
+# The revisions of release 0.5.0. The model's stages stand for those of every system, which share their code.
+_REVISIONS = {
+    **dict.fromkeys(("prepare", "fit", "datastore", "index", "tune", "context", "score"), 2),
+    **{"test model": 2, "perplexity model": 2, "lengths": 1, "evidence": 1, "audit": 3},
+}
+_BUILT_IN_CORPORA = ("demo", "dailydialog", "opensubtitles", "xdailydialog")
+
+
+def fingerprint_of_identity(identity: Values, kept_format: int) -> Fingerprint:
+    """Convert an identity. Pass the result through `checked_against_inputs` before comparing it."""
+    settings = {key: _setting_text(text) for key, text in with_current_names(identity["settings"]).items()}
+    files = {
+        "model.file" if label == "replies" else label: found for label, found in identity["files"].items()
+    }
+    files = {label if label in _SAME_HASHES else _OLD + label: found for label, found in files.items()}
+    if "model.file" in files:
+        settings["model._target_"] = json.dumps("retort.pipeline.systems.imported.Imported")
+    revisions = _REVISIONS | {f"tune model+{json.loads(settings['rerank.name'])}": 2}
+    revisions |= {f"measure {key.split('.')[1]} model": 2 for key in settings if key.startswith("metrics.")}
+    if kept_format == 1:
+        revisions |= dict.fromkeys(_faulty_stages({key: json.loads(settings[key]) for key in settings}), 1)
+        files[f"{_OLD}release"] = "0.4.0"
+    reads = list(dict.fromkeys(key.partition(".")[0] for key in settings))
+    return Fingerprint(reads, settings, files, revisions=revisions)
+
+
+def fingerprint_of_stamp(stamp: Values) -> Fingerprint:
+    """Read a run folder's study.json, of any release."""
+    if "identity" not in stamp:
+        return Fingerprint.from_json(stamp["fingerprint"])
+    is_first_release = "model.revision" not in stamp["identity"]["settings"]
+    return fingerprint_of_identity(stamp["identity"], 1 if is_first_release else 2)
+
+
+def _setting_text(text: str) -> str:
+    """An identity had the words `a path`, or a hash, in place of an absolute path."""
+    try:
+        is_path = len(text) == HASH_LENGTH and isinstance(json.loads(text), int | float) and "." not in text
+    except ValueError:
+        is_path = True
+    return f'{HIDDEN_PATH}{text}>"' if is_path else text
+
+
+def _faulty_stages(settings: Values) -> list[str]:
+    """Return the stages in which, going by these settings alone, release 0.4.0 had a fault since fixed."""
+    stages = []
+    if settings["knn.index"] == "auto" and (settings["knn.probes"], settings["knn.rerank"]) != (None, None):
+        stages.append("index")  # it kept these settings, and so had a low recall
+    ranks_by_mmi = str(settings["rerank._target_"]).endswith(".Mmi")
+    if settings["trainer.precision"] not in ("auto", "32-true"):
+        stages.append("test model")  # logits were rounded to 16 bits
+    elif ranks_by_mmi and settings["decode.repetition_penalty"] != 1:
+        stages.append("test model")  # a beam's probability included the penalty
+    return stages
+
+
+def checked_against_inputs(
+    earlier: Fingerprint, values: Values, run: Run | None, read_corpus: Callable[[], Corpus | None]
+) -> Fingerprint:
+    """Complete a converted identity with what only the inputs can tell. Any other fingerprint is unchanged.
+
+    Args:
+        earlier: The fingerprint of a study's stored result.
+        values: The settings that are wanted now.
+        run: The run that gave the result, if its folder is at hand.
+        read_corpus: Gives the corpus of `values`, if this machine has it.
+    """
+    old = {key.removeprefix(_OLD): found for key, found in earlier.files.items() if key.startswith(_OLD)}
+    if not old:
+        return earlier
+    files = {label: found for label, found in earlier.files.items() if not label.startswith(_OLD)}
+    faulty = _faulty_stages_of_inputs(values, run, read_corpus) if old.pop("release", None) else []
+    for label, found in old.items():
+        todays_label, hash_now = _rehashed(label, values)
+        # Today's hash of an unchanged file may differ from the old one, so it is left uncompared.
+        files[todays_label] = None if hash_now == found else found
+    return replace(earlier, files=files, revisions=earlier.revisions | dict.fromkeys(faulty, 1))
+
+
+def _rehashed(label: str, values: Values) -> tuple[str, str | None]:
+    """Return today's label for what an identity had under this one, and its hash in the old way."""
+    if (section := label.removesuffix(".code")) != label and section in sections(values):
+        sources = source_files(imported(values, section))
+        hashes = json.dumps(list(map(_old_hash, sources.values())))
+        return next(iter(sources), label), text_hash(hashes)[:HASH_LENGTH]
+    value = flatten(values).get(label)
+    found = [_old_hash(Path(str(path))) for path in (value if isinstance(value, list) else [value])]
+    return f"{label}[0]" if isinstance(value, list) else label, "".join(filter(None, found)) or None
+
+
+def _old_hash(path: Path) -> str | None:
+    run = RunFolder(path)
+    found = weights_hash(run.best_checkpoint if run.record.is_file() else path) or content_hash(path)
+    return found and found[:HASH_LENGTH]
+
+
+def _faulty_stages_of_inputs(
+    values: Values, run: Run | None, read_corpus: Callable[[], Corpus | None]
+) -> list[str]:
+    """Return the stages in which release 0.4.0 had a fault on this machine, model or corpus."""
+    stages = []
+    if run and run.record.get("precision", "32-true") != "32-true":
+        stages.append("test model")
+    if run and "datastore" in run.stages and run.stages["datastore"]["revisions"]["datastore"] == 1:
+        stages.append("datastore")
+    if values["lora"]["enabled"] and _has_chat_template(values["model"]):
+        stages.append("fit")  # LoRA left the rows of the template's tokens frozen
+    if values["data"]["name"] not in _BUILT_IN_CORPORA and (corpus := read_corpus()):
+        dialogues = [dialogue for split in corpus.splits.values() for dialogue in split]
+        if any(dialogue.grounded for dialogue in dialogues):
+            stages.append("test model")  # baselines and rerankers took grounding for speech
+        if max(Counter(one.group for one in dialogues if one.group is not None).values(), default=1) > 1:
+            stages.append("audit")  # groups did not count as leaks
+    return stages
+
+
+def _has_chat_template(model: Values) -> bool:
+    folder = model["pretrained"] and model_folder(model["pretrained"], model["revision"])
+    if not folder:
+        return False
+    config = folder / "tokenizer_config.json"
+    is_in_config = config.is_file() and b'"chat_template"' in config.read_bytes()
+    return is_in_config or (folder / "chat_template.jinja").is_file()
