@@ -155,13 +155,14 @@ def assert_as_fresh(run, ideas, tmp_path, *changes, named=()):
 
 
 def test_every_other_setting_is_refused_by_eval_and_by_a_resume(run, ideas):
-    saved = open_run(run.path).values
+    parent = open_run(run.path)
+    saved = parent.values
     keys = [key for key in flatten(saved) if not is_under(key, ("systems", "metrics", *NO_EFFECT, *CHANGES))]
     assert len(keys) > 50 and CHANGES.keys() < flatten(saved).keys()
     for key in keys:
         set_value(values := copy.deepcopy(saved), key, "another")
         with pytest.raises(UserError, match=f"{key} was"):
-            refuse_on_eval(saved, values)
+            refuse_on_eval(parent, values)
     changes = {
         "seed": "1",
         "data.labels": "false",
