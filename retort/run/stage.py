@@ -7,6 +7,7 @@ from typing import Any, cast
 from datamodules.dialogue import SPLITS
 from retort.config.values import Values
 from retort.run.inputs import named_files
+from retort.run.publishing import Scores
 from retort.run.run import Run
 from retort_core.files import content_hash
 
@@ -96,7 +97,7 @@ class Stage:
         """Tell whether the stage's result still serves a chat or an eval that changes this setting."""
         return False
 
-    def publish(self, run: Run, scores: Any) -> None:
+    def publish(self, run: Run, scores: Scores) -> None:
         """Add this stage's scores to metrics.json, and so to tables, confidence intervals and claims.
 
         Args:
