@@ -158,6 +158,19 @@ def describe_replies(replies: Sequence[Sequence[str]]) -> dict[str, float]:
     return figures
 
 
+def count_with_unknown_words(replies: Iterable[str]) -> int:
+    """Count the replies that contain an unknown-word token."""
+    return sum(bool(UNKNOWN_WORD_SPELLINGS.search(reply)) for reply in replies)
+
+
+def unknown_words_note(counts: str) -> str:
+    """Explain how unknown-word tokens were scored. `counts` is text such as "3 of 200"."""
+    return (
+        f"Replies that contain an unknown-word token, such as <unk>: {counts}. "
+        "Each such token counts as one word that matches nothing."
+    )
+
+
 def percent(part: np.ndarray | int, whole: np.ndarray | int) -> np.ndarray:
     """Of counts; nothing out of nothing is 0."""
     return 100 * np.asarray(part) / np.maximum(whole, 1)

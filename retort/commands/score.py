@@ -35,15 +35,10 @@ def score(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON alone.")] = False,
 ) -> None:
     """Score predictions against references: BLEU, Distinct, F1 and sacreBLEU, from 0 to 100."""
-    from evaluation.counts import score_replies
+    from evaluation.counts import count_with_unknown_words, score_replies, unknown_words_note
     from evaluation.protocols import scoring_language, signature
-    from evaluation.scores.aligned_files import read_aligned
     from evaluation.scores.catalogue import METRICS
-    from evaluation.scores.tokenizer_artifacts import (
-        count_with_unknown_words,
-        refuse_leftovers,
-        unknown_words_note,
-    )
+    from evaluation.scores.reply_files import read_aligned, refuse_artifacts
 
     path = predictions.expanduser()
     if references and (prediction or reference):
@@ -55,8 +50,8 @@ def score(
 
         replies, expected = ExampleFile(path).scored_pairs(prediction, reference)
         if not keep_marks:
-            refuse_leftovers(path, replies)
-            refuse_leftovers(path, list(map(" ".join, expected)), "reference")
+            refuse_artifacts(path, replies)
+            refuse_artifacts(path, list(map(" ".join, expected)), "reference")
     language = lang or scoring_language(texts[0] for texts in expected)
     scores = score_replies(replies, expected, language, protocol)
     signed = signature(protocol, max(map(len, expected)))

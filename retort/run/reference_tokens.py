@@ -5,12 +5,12 @@ import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from evaluation.counts import count_with_unknown_words
 from evaluation.metric import Metric
 from evaluation.predictions import Prediction
 from evaluation.protocols import signature
 from evaluation.scores.catalogue import METRICS
 from evaluation.scores.subsets import describe_references, score_predictions
-from evaluation.scores.tokenizer_artifacts import count_with_unknown_words
 from evaluation.training_text import TrainingText
 from retort.config.values import Values
 from retort.run.extra_metrics import recorded_metrics, reference_losses

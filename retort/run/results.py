@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
+from evaluation.counts import unknown_words_note
 from evaluation.metric import Metric
 from evaluation.predictions import Prediction
 from evaluation.scores.baselines import BASELINES
 from evaluation.scores.catalogue import METRICS
-from evaluation.scores.tokenizer_artifacts import unknown_words_note
 from evaluation.statistics.units import Seen
 from retort.config.values import flatten
 from retort.run.extra_metrics import recorded_metrics, reference_losses, unscored_replies

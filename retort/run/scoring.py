@@ -10,13 +10,13 @@ from typing import Any
 from datamodules.audit.audited import HELD_OUT, LOST, AuditedCorpus
 from datamodules.examples import DividedCorpus
 from datamodules.queries import Query
+from evaluation.counts import count_with_unknown_words, unknown_words_note
 from evaluation.predictions import KEYS, Prediction
 from evaluation.protocols import lasting_parts, signature
 from evaluation.scores.baselines import BASELINES
 from evaluation.scores.catalogue import METRICS
 from evaluation.scores.published import Setting
 from evaluation.scores.subsets import DialogueCounts, TaskDialogues, by_task, describe_references
-from evaluation.scores.tokenizer_artifacts import count_with_unknown_words, unknown_words_note
 from evaluation.statistics.per_dialogue import packed
 from evaluation.training_text import TrainingText
 from retort.config.values import Values, merged

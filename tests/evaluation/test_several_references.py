@@ -6,7 +6,7 @@ from nltk.translate.bleu_score import SmoothingFunction, corpus_bleu
 
 from evaluation.counts import score_replies
 from evaluation.metrics import ReplyScores
-from evaluation.scores.aligned_files import read_aligned
+from evaluation.scores.reply_files import read_aligned
 
 
 def sentences(shortest):

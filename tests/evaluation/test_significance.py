@@ -8,8 +8,9 @@ from scipy import stats
 from evaluation.metric import Metric
 from evaluation.scores.catalogue import METRICS
 from evaluation.scores.context_use import context_use, log_ratio_over_seeds
-from evaluation.statistics.significance import DialogueCounts, Difference, Estimate, Variance, estimates, holm
-from evaluation.statistics.tallies import Sums
+from evaluation.scores.subsets import DialogueCounts, estimates
+from evaluation.statistics.per_dialogue import Sums
+from evaluation.statistics.significance import Difference, Estimate, Variance, holm
 from tests.evaluation.made_up_replies import made_up_predictions
 
 POPULATION, TEST_SET = 100, 40
@@ -38,7 +39,7 @@ def draws(trials, population, size):
 
 
 class Resampled(NamedTuple):
-    """A tally whose resampling is done once, for the many trials that use it."""
+    """A statistic whose resampling is done once, for the many trials that use it."""
 
     value: float
     moves: np.ndarray
@@ -55,13 +56,13 @@ def checkpoints(request):
     """For each of 20 test sets and each metric, 30 seeds of one method."""
     luck = stats.norm.ppf(np.linspace(0, 1, 32)[1:-1]) * request.param
     seeds = [system(seed, quality=0.5 + own, skew=1.3 + own) for seed, own in enumerate(luck)]
-    tallies = [
-        {name: [seed.tallies[name].select(chosen) for seed in seeds] for name in TESTED}
+    statistics = [
+        {name: [seed.statistics[name].select(chosen) for seed in seeds] for name in TESTED}
         for chosen in draws(20, POPULATION, TEST_SET)
     ]
     return [
         {name: [Resampled(own.score(), own.deviations()) for own in row] for name, row in test_set.items()}
-        for test_set in tallies
+        for test_set in statistics
     ]
 
 

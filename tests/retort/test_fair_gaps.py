@@ -141,7 +141,7 @@ def test_a_value_outside_the_declared_range_is_refused():
     metric = Grade()
     metric.value_range = (0, 1)
     with pytest.raises(UserError, match=r"Grade gave 2, which is outside its value_range of \(0, 1\)"):
-        metric.tally(Replies(replace(row, prediction="good") for row in made_up_predictions(2, 0)))
+        metric.statistic(Replies(replace(row, prediction="good") for row in made_up_predictions(2, 0)))
 
 
 def test_a_sweep_plots_the_metrics_that_were_asked_for(tmp_path):

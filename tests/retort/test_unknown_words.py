@@ -9,7 +9,7 @@ from datamodules.tokens.tokenizer import DialogueTokenizer, TokenLayout, train_w
 from evaluation.counts import score_replies
 from evaluation.predictions import Prediction
 from evaluation.scores.catalogue import METRICS
-from evaluation.statistics.significance import DialogueCounts
+from evaluation.scores.subsets import DialogueCounts
 from lightning_modules.inference.reranker import Candidate
 from retort.commands.outside import examples, import_
 from retort.commands.score import score

@@ -45,11 +45,7 @@ class Score(Stage):
             stage.publish(run, scores)
             publications[name] = scores.publication
 
-        if run.has_corpus:
-            known, training = (
-                {"labelled_baselines": run.has_labelled_examples},
-                TrainingText(run.divided.training_text()),
-            )
-        else:
-            known, training = run.folder.read_scores(), None
+        is_first = not run.folder.metrics.exists()
+        known = {"labelled_baselines": run.has_labelled_examples} if is_first else run.folder.read_scores()
+        training = TrainingText(run.divided.training_text()) if run.has_corpus else None
         score_run(run, predictions, publications, known, training).write(run)

@@ -1,21 +1,33 @@
-"""A file of predictions and files of references, paired line by line."""
+"""Replies from other tools: pairing them with references line by line, and refusing tokenizer artifacts."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from evaluation.scores.tokenizer_artifacts import refuse_leftovers
 from retort_core.errors import UserError
 from retort_core.lines import filled_length, read_lines, unescaped
 from retort_core.tables import cells_of
+
+_SUBWORD = r"(?<=[^\s@])@@(?= |$)|▁|(?<= )##(?=\w)|(?<!\S)Ġ(?=[a-z]{2})"
+_SPECIAL = (
+    r"(?i)</?s>|<(?:pad|[sbe]os|end|start|extra_id_\d+)>|\[(?:pad|cls|sep)\]|<\|(?!unk\|)\w+\|>"
+    r"|(?<!\w)_+(?:eou|eot|end|start)_*(?!\w)"
+)
+_COLUMN = r"^(?:[A-Z]-\d+|-?\d+(?:\.\d+)?(?:e-?\d+)?)(?=\t.| \|\|\| )"
+_ARTIFACTS = {
+    _SUBWORD: "a subword mark. Join the pieces first",
+    _SPECIAL: "a special token. Remove it, or decode without such tokens",
+    _COLUMN: "a decoder's id or score. Keep the text's column alone",
+}
 
 
 def read_aligned(
     predictions_path: Path, references_paths: Sequence[Path], keep_marks: bool = False
 ) -> tuple[list[str], list[list[str]]]:
-    """Each prediction, and its references from all the files. Tabs divide the references of a line.
+    """Return each prediction, and its references from all the files. Tabs divide the references of a line.
 
     A blank prediction is an empty reply. Blank lines after the last reference are no examples. Without
-    `keep_marks`, `\\n` is a line break, and what a decoder left behind is refused.
+    `keep_marks`, `\\n` is a line break, and tokenizer artifacts are refused.
     """
     refuse_tables(predictions_path, (".csv", ".tsv", ".json", ".jsonl", ".ndjson"))
     for path in references_paths:
@@ -32,7 +44,7 @@ def read_aligned(
                 f"{count:,}. Each example needs a line in every file, blank if it has no text."
             )
         if not keep_marks:
-            refuse_leftovers(path, lines, "line")
+            refuse_artifacts(path, lines, "line")
             lines[:] = map(unescaped, lines)
     references = [
         [text for lines in files.values() for text in cells_of(lines[row]) if text.strip()]
@@ -44,6 +56,19 @@ def read_aligned(
             "Remove this line from every file."
         )
     return predictions[:count], references
+
+
+def refuse_artifacts(path: Path, texts: Sequence[str], unit: str = "reply") -> None:
+    """Refuse subword marks, special tokens and a decoder's columns. The message calls each text a `unit`."""
+    for pattern, advice in _ARTIFACTS.items():
+        search = re.compile(pattern).search
+        if found := [(number, match[0]) for number, text in enumerate(texts, 1) if (match := search(text))]:
+            (number, mark), others = found[0], len(found) - 1
+            where = f"{unit} {number}" + (f" and {others:,} more" if others else "")
+            raise UserError(
+                f"{path}, {where}: {mark} would be scored as text, but looks like {advice}. "
+                "--keep-marks scores it as it is."
+            )
 
 
 def refuse_tables(path: Path, suffixes: Sequence[str]) -> None:
