@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -25,6 +26,8 @@ class Query:
         roles: Who said the utterances of the context: `user`, `assistant`, `tool` or `system`. They are
             matched from the end, and before the first of them the user and the assistant alternate. So they
             still fit a context that has gained or lost turns at its start. None leaves all to alternate.
+        decoding: The `decode` settings that differ from the run's, such as those that a reranker asks for.
+            Queries that are answered together have the same.
     """
 
     task: str
@@ -35,6 +38,7 @@ class Query:
     id: str | None = None
     explain: bool = False
     roles: tuple[str, ...] | None = None
+    decoding: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def messages(self) -> list[dict[str, str]]:
@@ -51,7 +55,7 @@ class Query:
 
 
 def queries_of(examples: Examples, rows: Iterable[int], label_kinds: Collection[str] = ()) -> list[Query]:
-    """Of the responses' labels, they hold only these kinds."""
+    """Return a query for each of these examples, with only these kinds of its response's labels."""
     queries = []
     for row in rows:
         dialogue, past, labels = examples.dialogue_of(row), examples.past(row), examples.labels(row)
@@ -70,6 +74,12 @@ def queries_of(examples: Examples, rows: Iterable[int], label_kinds: Collection[
             )
         )
     return queries
+
+
+def by_task(queries: Sequence[Query]) -> list[list[Query]]:
+    """Group the queries by task, keeping their order."""
+    tasks = dict.fromkeys(query.task for query in queries)
+    return [[query for query in queries if query.task == task] for task in tasks]
 
 
 def examples_of(queries: Sequence[Query], task: Task) -> Examples:

@@ -1,6 +1,8 @@
 """The reply scores as torchmetrics metrics."""
 
-from collections.abc import Collection, Mapping, Sequence
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,8 +11,11 @@ from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
 from evaluation.counts import COLUMNS, References, corpus_scores, count_replies, gram_ids
+from evaluation.metric import Metric as ReplyMetric
 from evaluation.predictions import Prediction
-from evaluation.protocols import find_protocol, scoring_language
+from evaluation.protocols import find_protocol
+from evaluation.scores.subsets import TaskScores, score_predictions
+from evaluation.training_text import TrainingText
 
 
 class ReplyScores(Metric):
@@ -73,47 +78,43 @@ class ReplyScores(Metric):
         }
 
 
-class SubsetScores:
-    """A `ReplyScores` for each task and subset of some examples.
+class SubsetScores(Metric):
+    """The scores of each task and subset, from the function that also scores a run's predictions.
 
-    Every rank is given all the examples, so all hold the same metrics whichever replies they get.
+    Its state is the replies themselves, since a metric may need all of a task's replies at once.
 
     Args:
-        examples: By their numbers. Their `prediction` is not read.
-        subsets: The numbers of each subset's examples.
-        device: Where the ranks exchange tensors.
+        examples: The examples to score, by their numbers. Their `prediction` is not read.
+        metrics: The metrics to compute, by name.
+        training: The training split's text. Without it, the metrics that need it are left out.
+        **metric_kwargs: Passed on to `torchmetrics.Metric`.
     """
 
+    is_differentiable = False
+    full_state_update = False
+
+    lines: list[Tensor]  # the bytes of a line of JSON for each update
+
     def __init__(
-        self, examples: Mapping[int, Prediction], subsets: Mapping[str, Collection[int]], device: torch.device
+        self,
+        examples: Mapping[int, Prediction],
+        metrics: Mapping[str, ReplyMetric],
+        training: TrainingText | None = None,
+        **metric_kwargs: Any,
     ) -> None:
-        self.examples, self.subsets = examples, subsets
-        self.metrics: dict[tuple[str, str], ReplyScores] = {}
-        by_task: dict[str, list[Prediction]] = {}
-        for example in examples.values():
-            by_task.setdefault(example.task, []).append(example)
-        for task, rows in by_task.items():
-            language = scoring_language((row.reference for row in rows), rows[0].language)
-            self.metrics |= {(task, subset): ReplyScores(language).to(device) for subset in subsets}
-        for metric in self.metrics.values():
-            metric.update([], [])  # torchmetrics would warn on a rank that gets no replies
+        super().__init__(**metric_kwargs)
+        self.examples, self.metrics, self.training_text = examples, metrics, training
+        self.add_state("lines", [], dist_reduce_fx="cat")
+        self.update([])  # so that a rank without replies has bytes to send too
 
     def update(self, replies: Sequence[tuple[int, str]]) -> None:
-        """Count this rank's replies, each given after its example's number."""
-        for (task, subset), metric in self.metrics.items():
-            rows = self.subsets[subset]
-            chosen = [
-                (row, reply) for row, reply in replies if row in rows and self.examples[row].task == task
-            ]
-            if chosen:
-                references = [self.examples[row].references for row, _ in chosen]
-                metric.update([reply for _, reply in chosen], references)
+        """Add replies, each given after its example's number. Replies to other examples are ignored."""
+        line = json.dumps([(row, reply) for row, reply in replies if row in self.examples]) + "\n"
+        self.lines.append(torch.frombuffer(bytearray(line, "ascii"), dtype=torch.uint8).to(self.device))
 
-    def compute(self) -> dict[str, dict[str, dict[str, float]]]:
-        """The scores of all ranks' replies by task, subset and name, without subsets that have no reply."""
-        scores: dict[str, dict[str, dict[str, float]]] = {}
-        for (task, subset), metric in self.metrics.items():
-            values = {name: value.item() for name, value in metric.compute().items()}
-            if values["n"]:
-                scores.setdefault(task, {})[subset] = values
-        return scores
+    def compute(self) -> TaskScores:
+        """Score the replies of all ranks by task, subset and name. Subsets with no reply are left out."""
+        lines = dim_zero_cat(self.lines).cpu().numpy().tobytes().splitlines()
+        replies = sorted(pair for line in lines for pair in json.loads(line))
+        predictions = [replace(self.examples[row], prediction=reply) for row, reply in replies]
+        return score_predictions(predictions, self.training_text, self.metrics)

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,18 +13,18 @@ import torch
 from datamodules.dialogue import LABELS
 from datamodules.queries import Query
 from datamodules.settings import Task
-from lightning_modules.inference.evidence import Explanation
 from lightning_modules.inference.reranker import Candidate
+from lightning_modules.knn.evidence import Explanation
 from lightning_modules.training.progress import progress_bar
 from retort.config.overrides import parse_overrides
 from retort.config.targets import REPLYING_GROUPS
 from retort.config.values import is_under
+from retort.pipeline.devices import place_on, require_working
 from retort.pipeline.runner import require_results
-from retort.run.devices import require_working
+from retort.pipeline.systems.plan import planned_systems
 from retort.run.opening import open_run
 from retort.run.reopening import refuse_changes, reopened_config
-from retort.run.scoring import answered
-from retort.run.system import Wrapper, planned_systems, stages_of
+from retort.run.system import main_system, stages_of
 from retort_core.errors import UserError, require, require_choice
 
 log = logging.getLogger(__name__)
@@ -60,10 +60,10 @@ class TrainedRun:
         opened.values = reopened_config(opened, opened.saved, overrides, code, REPLYING_GROUPS)
         reason = "These settings need a new run, from `retort eval`"
         refuse_changes(opened.saved, opened.values, lambda key: is_under(key, _FOR_REPLYING), reason)
-        opened.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        place_on(opened, torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")))
         require_working(opened.device)
         systems = planned_systems(opened)
-        name = system or ["model", *(name for name in systems if isinstance(systems[name], Wrapper))][-1]
+        name = system or main_system(systems)
         require_choice("The system", name, systems)
         for layer in systems[name].layers():
             layer.check()
@@ -194,14 +194,12 @@ class TrainedRun:
         # Numbered on from the earlier ones, so that asking again samples anew.
         numbered = [replace(query, number=number) for number, query in enumerate(queries, self._answered)]
         self._answered += len(queries)
+        results: dict[int, Any] = {}
         with progress_bar("Replying", len(queries), progress) as advance:
-
-            def map_batches(step: Callable[[list[Query]], Any], batches: list[list[Query]]) -> Iterator[Any]:
-                for batch in batches:
-                    yield step(batch)
-                    advance(len(batch))
-
-            return answered(self._system, numbered, step, map_batches, n)
+            for batch in self._system.batched(numbered, n):
+                results.update(zip((query.number for query in batch), step(batch), strict=True))
+                advance(len(batch))
+        return [results[query.number] for query in numbered]
 
     def _label(self, kind: str, name: str | None) -> int | None:
         name = "_".join((name or "unknown").lower().split())

@@ -4,28 +4,30 @@ import mmap
 import os
 import shutil
 import warnings
+import zlib
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
 
-from retort_core.devices import to_device
+from retort_core.devices import in_float32, to_device
 from retort_core.errors import UserError
 from retort_core.files import atomic_path, read_versioned_json, write_json
-from retrieval.checksums import checksum, is_intact
-from retrieval.transforms import Transform
 
 FORMAT = 2  # format 1 had no transform
 TRANSFORM_FILE = "transform.safetensors"
 ORIGIN_COLUMNS = ("task", "dialogue", "turn", "position")
 REBUILD = "Delete the run's datastore folder, and `retort eval` will build it again."
 _FILES = ("keys.bin", "tokens.bin", "origins.bin")
+# A file this large is checked again only if its time has changed, as it does with any write or plain copy.
+LARGE_BYTES = 1 << 30
+_CHECKSUM_BLOCK = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,20 @@ class Provenance:
     weights: str
     tokenizer: str
     key_layer: str
+
+
+class Transform(NamedTuple):
+    """The linear map from a model's state to its key: `weight @ (state - mean)`."""
+
+    mean: Tensor  # (width,)
+    weight: Tensor  # (key width, width)
+
+    def __call__(self, states: Tensor) -> Tensor:
+        with in_float32(states.device):
+            return torch.nn.functional.linear(states.float() - self.mean, self.weight)
+
+    def to(self, device: torch.device | str) -> "Transform":
+        return Transform(*(to_device(part, torch.device(device)) for part in self))
 
 
 def stored_keys(keys: Tensor, key_dtype: str) -> np.ndarray:
@@ -107,7 +123,7 @@ class Datastore:
         return np.frombuffer(pages, dtype).reshape(shape)
 
     def verify(self, *names: str) -> None:
-        """These files, or else the entries'."""
+        """Check the named files against their checksums. The default is the keys, tokens and origins."""
         for name in names or _FILES:
             path, recorded = self.folder / name, self.manifest.get("checksums", {}).get(name)
             if not path.is_file():
@@ -203,3 +219,23 @@ def _tensor(array: np.ndarray) -> Tensor:
 def _write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
     checksums = {path.name: checksum(path) for path in sorted(folder.iterdir())}
     write_json(folder / "manifest.json", {"format": FORMAT} | manifest | {"checksums": checksums})
+
+
+def checksum(path: Path) -> dict[str, int]:
+    """Return what the manifest records of a file, so that damage to it can be found."""
+    status, recorded = path.stat(), {"crc32": _crc32(path)}
+    if status.st_size >= LARGE_BYTES:
+        recorded["modified"] = status.st_mtime_ns
+    return recorded
+
+
+def is_intact(path: Path, recorded: dict[str, int]) -> bool:
+    return path.stat().st_mtime_ns == recorded.get("modified") or _crc32(path) == recorded["crc32"]
+
+
+def _crc32(path: Path) -> int:
+    value = 0
+    with path.open("rb") as stream:
+        while block := stream.read(_CHECKSUM_BLOCK):
+            value = zlib.crc32(block, value)
+    return value

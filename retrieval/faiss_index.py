@@ -21,11 +21,10 @@ from retort_core.devices import to_device
 from retort_core.errors import UserError
 from retort_core.files import atomic_path
 from retrieval.datastore import REBUILD, Datastore
-from retrieval.effort import Effort
 from retrieval.index_choice import GPU_MOST_NEIGHBOURS, KEYS_PER_CENTROID
 from retrieval.neighbours import Neighbours
-from retrieval.recall import RECALL_AT
-from retrieval.search import placed_keys, rerank
+from retrieval.recall import RECALL_AT, Effort
+from retrieval.search import found_neighbours, placed_keys, rerank
 
 log = logging.getLogger(__name__)
 
@@ -145,6 +144,6 @@ class FaissSearch:
         if self.rerank:
             near_keys = on_cpu if self.keys.is_cpu else queries.float()
             distances, entries = rerank(self.keys, near_keys, to_device(entries, self.keys.device), k)
-        return Neighbours.of(
+        return found_neighbours(
             self.store, to_device(distances, queries.device), to_device(entries, queries.device), k
         )

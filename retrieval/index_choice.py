@@ -7,7 +7,7 @@ import re
 import numpy as np
 
 from retort_core.errors import UserError
-from retrieval.effort import Effort
+from retrieval.recall import Effort
 from retrieval.settings import KnnSettings
 
 log = logging.getLogger(__name__)

@@ -13,11 +13,9 @@ from torch import Tensor
 
 from retort_core.errors import UserError
 from retort_core.files import write_json
-from retrieval.checksums import checksum
-from retrieval.datastore import Datastore
-from retrieval.effort import WANTED_RECALL, Effort, raised
+from retrieval.datastore import Datastore, checksum
 from retrieval.index_choice import EXACT, check_for_gpu, choose_index, finer_index, is_lopsided
-from retrieval.recall import RECALL_AT, HeldOut
+from retrieval.recall import RECALL_AT, WANTED_RECALL, Effort, HeldOut, raised
 from retrieval.search import ExactSearch, Search
 from retrieval.settings import KnnSettings
 

@@ -56,7 +56,7 @@ class Interpolation(Mixer):
         return _falling(self.weight, neighbours, self.distance, self.falloff)
 
     def describe(self) -> str:
-        names = [*_PUBLISHED, *["falloff"] * bool(self.falloff)]
+        names = [*_PUBLISHED, "falloff"] if self.falloff else list(_PUBLISHED)
         return ", ".join(f"{name} {getattr(self, name):g}" for name in names)
 
     def load(self, tuned: dict[str, Any]) -> None:

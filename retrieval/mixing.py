@@ -1,15 +1,13 @@
 """What a mixer is, and kNN-Chat's two equations: the neighbours' distribution, and its mixture."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from retort_core.errors import UserError
 from retrieval.neighbours import Neighbours
-
-if TYPE_CHECKING:
-    from retrieval.tuning import ValidationTokens
+from retrieval.tuning import ValidationTokens
 
 # The model's share is never below e^-500 of the whole. That is zero in float32, yet it leaves a ranking to
 # fall back on when every neighbour's token is banned.
@@ -42,7 +40,7 @@ class Mixer:
         """
         raise NotImplementedError(f"{type(self).__name__} must define mix.")
 
-    def tune(self, validation: "ValidationTokens") -> dict[str, Any]:
+    def tune(self, validation: ValidationTokens) -> dict[str, Any]:
         """Choose values on validation data. It is called only if a subclass defines it.
 
         Args:

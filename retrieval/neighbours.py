@@ -40,16 +40,6 @@ class Neighbours:
     entries: Tensor
     store: Datastore | None = field(default=None, repr=False)
 
-    @classmethod
-    def of(cls, store: Datastore, distances: Tensor, entries: Tensor, k: int) -> "Neighbours":
-        """From a search's raw result, which may hold -1 or have too few columns."""
-        short = (0, k - entries.shape[1])
-        entries = torch.nn.functional.pad(entries, short, value=-1)
-        missing = entries < 0
-        distances = torch.nn.functional.pad(distances.float(), short).masked_fill(missing, torch.inf)
-        tokens = store.placed("tokens", entries.device)[entries].long().masked_fill(missing, 0)
-        return cls(distances, tokens, entries, store)
-
     @property
     def origins(self) -> Origins:
         """Where each came from."""

@@ -50,6 +50,16 @@ def rerank(keys: Tensor, queries: Tensor, candidates: Tensor, k: int) -> tuple[T
     return ranked.values[:, :k], candidates.gather(1, ranked.indices[:, :k])
 
 
+def found_neighbours(store: Datastore, distances: Tensor, entries: Tensor, k: int) -> Neighbours:
+    """Look up the tokens of a search's raw result, which may hold -1 or have fewer than `k` columns."""
+    short = (0, k - entries.shape[1])
+    entries = torch.nn.functional.pad(entries, short, value=-1)
+    missing = entries < 0
+    distances = torch.nn.functional.pad(distances.float(), short).masked_fill(missing, torch.inf)
+    tokens = store.placed("tokens", entries.device)[entries].long().masked_fill(missing, 0)
+    return Neighbours(distances, tokens, entries, store)
+
+
 class ExactSearch:
     """A float32 product over all the keys finds candidates, and direct differences rank them.
 
@@ -67,7 +77,7 @@ class ExactSearch:
                 self._place(queries.device)
             spare = _SPARE if queries.is_cpu else _SPARE_ON_DEVICE
             distances, entries = self._nearest(queries.float(), k, k + spare)
-        return Neighbours.of(self.store, distances.to(queries.device), entries.to(queries.device), k)
+        return found_neighbours(self.store, distances.to(queries.device), entries.to(queries.device), k)
 
     def _place(self, device: torch.device) -> None:
         self.device, self.keys = device, placed_keys(self.store, device)

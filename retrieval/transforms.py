@@ -1,12 +1,12 @@
-"""Maps from a model's states to keys under which the nearest states more often share their next token."""
+"""Fitting a `Transform` under which the nearest keys more often share their next token."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from retort_core import devices
+from retrieval.datastore import Transform
 
 # The learned map is scaled for the paper's temperature, so that fixed settings suit it too.
 _TEMPERATURE = 10.0
@@ -17,20 +17,6 @@ _ROWS_PER_PASS = 16_384
 
 # From the numbers of some queries and candidates to (queries, candidates): true where a pair is kept apart.
 Related = Callable[[Tensor, Tensor], Tensor]
-
-
-class Transform(NamedTuple):
-    """`weight @ (state - mean)`."""
-
-    mean: Tensor  # (width,)
-    weight: Tensor  # (key width, width)
-
-    def __call__(self, states: Tensor) -> Tensor:
-        with devices.in_float32(states.device):
-            return torch.nn.functional.linear(states.float() - self.mean, self.weight)
-
-    def to(self, device: torch.device | str) -> "Transform":
-        return Transform(*(devices.to_device(part, torch.device(device)) for part in self))
 
 
 def _moments(states: Tensor) -> tuple[Tensor, Tensor]:

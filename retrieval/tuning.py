@@ -3,24 +3,15 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from retort_core.errors import UserError
-from retort_core.files import read_json, write_json
-from retrieval.mixing import Mixer, mixed, placed
 from retrieval.neighbours import Neighbours
 
-TUNING_FILE = "tuning.json"
-TUNING_FORMAT = 1
 # It keeps a perplexity finite at weight 1, where most true tokens have no probability.
 LEAST_PROBABILITY = 1e-30
-
-_FIGURES = ("format", "subset", "tokens", "model_perplexity", "perplexity")
 
 
 @dataclass
@@ -70,30 +61,10 @@ class ValidationTokens:
         ]
         return _perplexity(torch.cat(losses))
 
+    def model_perplexity(self) -> float:
+        """Return the perplexity of the true ids under the model alone."""
+        return _perplexity(-self.log_probabilities)
+
 
 def _perplexity(losses: Tensor) -> float:
     return float(losses.clamp(max=-math.log(LEAST_PROBABILITY)).double().mean().exp())
-
-
-def tune_mixer(mixer: Mixer, validation: ValidationTokens, folder: Path, subset: str) -> dict[str, Any]:
-    """What the mixer chooses goes beside the store, with the figures behind it."""
-    rule = f"{type(mixer).__name__}.tune must give a dict that JSON can hold"
-    tuned, path = mixer.tune(validation), folder / TUNING_FILE
-    if not isinstance(tuned, dict) or tuned.keys() & _FIGURES:
-        raise UserError(f"{rule}, with none of the keys {', '.join(_FIGURES)}.")
-    try:
-        write_json(path, {"format": TUNING_FORMAT, "subset": None, **tuned})
-    except (TypeError, ValueError) as error:
-        raise UserError(f"{rule}: {error}.") from error
-    mixer.load(tuning := read_json(path))
-    if len(validation):
-
-        def mix(logits: Tensor, neighbours: Neighbours) -> Tensor:
-            return mixed(placed(mixer, logits.device), logits, neighbours.nearest(mixer.k))
-
-        tuning |= {"subset": subset, "tokens": len(validation), "perplexity": validation.perplexity(mix)}
-        tuning["model_perplexity"] = _perplexity(-validation.log_probabilities)
-        if math.isnan(tuning["perplexity"]):
-            raise UserError(f"{type(mixer).__name__}.mix gives NaN on the validation tokens.")
-        write_json(path, tuning)
-    return tuning

@@ -13,18 +13,20 @@ from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
 from datamodules.batch import Batch
 from datamodules.datamodule import DialogueData, Sampling
-from lightning_modules.knn.knn_chat import keyed
+from lightning_modules.knn.generator import Retriever, keyed
 from lightning_modules.settings import DecodeSettings
 from retort.commands.exporting import export_run
+from retort.pipeline.devices import place_on
+from retort.pipeline.loaded_model import loaded_model
+from retort.pipeline.systems.plan import planned_systems
 from retort.run.folder import RunFolder
 from retort.run.opening import open_run
-from retort.run.system import planned_systems
 from retrieval.datastore import Datastore
 from retrieval.indexing import open_search
 from retrieval.interpolation import Interpolation, InterpolationOptions
-from retrieval.mixing import Mixer
+from retrieval.mixing import Mixer, placed
 from retrieval.neighbours import Neighbours
-from retrieval.retriever import Retriever
+from retrieval.search import found_neighbours
 from speed.measuring import DEVICE, Figures, timed
 
 Replies = dict[int, list[int]]  # by example
@@ -54,12 +56,12 @@ class Decoders:
 
     def __init__(self, run: RunFolder, examples: int, beams: int = 1) -> None:
         self.opened = opened = open_run(run.path)
-        opened.device = DEVICE
         opened.values["data"]["test_examples"] = None
+        place_on(opened, DEVICE)
         self.run, self.config = run, opened.config
         sampling = Sampling(decoded_together=self.config.decode.batch_size)
         self.data = DialogueData.of(opened.corpus, opened.tokenizer, self.config.data, 0, sampling)
-        self.backbone, self.key_layer = keyed(opened.model.generator, self.config.knn.key_layer)
+        self.backbone, self.key_layer = keyed(loaded_model(opened).generator, self.config.knn.key_layer)
         self.store = Datastore(run.datastores / "en")
         self.test = self.data.encoded("test")
         self.rows = np.arange(min(examples, len(self.test.examples)))
@@ -72,8 +74,7 @@ class Decoders:
 
     def tuned_mixer(self) -> Mixer:
         knn: Any = planned_systems(self.opened)["knn"]
-        arguments = (self.opened.model.provenance, self.config.knn, knn.mixer(), DEVICE)
-        return Retriever.open(self.store.folder, *arguments).mixer
+        return placed(knn.tuned_mixer("en"), DEVICE)
 
     @torch.inference_mode()
     def held_out_keys(self, examples: int) -> Tensor:
@@ -121,7 +122,7 @@ class Decoders:
         def search(states: Tensor) -> Neighbours:
             found = index.search(self.store.transformed(states).cpu().numpy(), PAPER.k)
             distances, entries = (torch.from_numpy(part).to(DEVICE) for part in found)
-            return Neighbours.of(self.store, distances, entries, PAPER.k)
+            return found_neighbours(self.store, distances, entries, PAPER.k)
 
         reader = model.lm_head if self.key_layer == "final" else backbone.last_feed_forward()
         with reader.register_forward_pre_hook(keep):

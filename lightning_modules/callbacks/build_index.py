@@ -1,29 +1,35 @@
-"""The callback that builds the datastores when fit ends."""
+"""The callback that builds kNN-Chat's datastores and their indexes."""
 
-import hashlib
+import logging
 import os
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import Callback, Trainer
+from torch import Tensor
 
-from datamodules.batch import Batch
-from datamodules.loaders import SplitLoader
-from lightning_modules.knn.datastores import Datastores
-from lightning_modules.knn.knn_chat import keyed
+from lightning_modules.knn.datastores import DatastoreWriter
+from lightning_modules.knn.generator import keyed
+from lightning_modules.knn.key_encoder import KeyEncoder
 from lightning_modules.training import ranks
-from retrieval.datastore import Provenance
-from retrieval.indexing import check_index
+from lightning_modules.training.progress import progress_bar
+from retrieval.datastore import Datastore
+from retrieval.index_choice import EXACT
+from retrieval.indexing import check_index, index_store
+from retrieval.recall import RECALL_QUERIES
 from retrieval.settings import KnnSettings
+
+log = logging.getLogger(__name__)
+
+_RECALL_EXAMPLES = 128
 
 
 class BuildIndex(Callback):
     """When fit ends, writes a datastore and its `index.faiss` for each response language.
 
     The keys come from the weights that the method has then. Under DDP, the devices share the work.
+    A run takes the same steps with its best checkpoint, each in a stage of its own.
 
     Args:
         folder: Each language gets a folder in it, which replaces any earlier one.
@@ -40,28 +46,40 @@ class BuildIndex(Callback):
     def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
         if trainer.train_dataloader is None:  # limit_train_batches=0
             return
-        data = trainer.train_dataloader.data
-        device, computing = trainer.strategy.root_device, trainer.precision_plugin.forward_context
         modes, home = {module: module.training for module in pl_module.modules()}, pl_module.device
-        generator = pl_module.to(device).eval().configure_generator()
-        _, key_layer = keyed(generator, self.settings.key_layer)
-        provenance = Provenance(_state_hash(generator), data.tokenizer.fingerprint, key_layer)
-        stores = Datastores(self.folder, generator, data, self.settings, provenance)
-
-        def each_batch(step: Callable[[Batch], None], batches: SplitLoader) -> None:
-            for batch in (batch for batch in batches if not batch.filler):
-                with torch.no_grad(), computing():
-                    step(move_data_to_device(batch, device))
-
-        stores.store(each_batch, device)
-        ranks.on_first(lambda: stores.index(device, computing, least="Flat"))
+        generator = pl_module.to(trainer.strategy.root_device).eval().configure_generator()
+        encoder = KeyEncoder.under_trainer(trainer, generator, trainer.train_dataloader.data, self.settings)
+        self.store_keys(encoder)
+        ranks.on_first(lambda: self.index_keys(encoder, smallest_index="Flat"))
         pl_module.to(home)
         for module, training in modes.items():
             module.training = training
 
+    def store_keys(self, encoder: KeyEncoder) -> None:
+        """Write a key for each token of the training responses. Every process calls this."""
+        DatastoreWriter(self.folder, encoder).store()
 
-def _state_hash(module: torch.nn.Module) -> str:
-    digest = hashlib.sha256()
-    for weight in module.parameters():
-        digest.update(weight.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+    def add_keys(self, encoder: KeyEncoder) -> None:
+        """Append the keys of the added dialogues that the stores lack. Every process calls this."""
+        DatastoreWriter(self.folder, encoder).extend()
+
+    def index_keys(self, encoder: KeyEncoder, smallest_index: str = EXACT) -> None:
+        """Index each store, in one process. `auto` gives `smallest_index` to a store too small for IVF."""
+        for language in encoder.languages:
+            store = Datastore(self.folder / language)
+            held_out_keys = partial(_held_out_keys, encoder, store, language)
+            with progress_bar(f"Indexing {language}", len(store), encoder.shows_progress) as advance:
+                index_store(store, self.settings, encoder.device, held_out_keys, advance, smallest_index)
+            index = store.manifest["index"]
+            recall = (
+                f", recall@{index['recall']['k']} {index['recall']['value']:.2f}" if "recall" in index else ""
+            )
+            log.info(
+                "Datastore %s: %s keys, index %s%s.", language, f"{len(store):,}", index["factory"], recall
+            )
+
+
+def _held_out_keys(encoder: KeyEncoder, store: Datastore, language: str) -> Tensor:
+    """Return evenly spaced keys of validation responses, on which the index's recall is measured."""
+    keys = encoder.keys("valid", encoder.data.divided.sample("valid", _RECALL_EXAMPLES), language)
+    return store.transformed(keys[:: -(-len(keys) // RECALL_QUERIES)].float())

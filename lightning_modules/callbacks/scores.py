@@ -12,16 +12,16 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from datamodules.audit.judges import seen_by_judge
 from datamodules.batch import Batch
-from datamodules.datamodule import DialogueData
-from datamodules.loaders import SplitLoader
+from datamodules.datamodule import DialogueData, SplitLoader
+from datamodules.examples import DividedCorpus
 from evaluation.metric import Metric
 from evaluation.metrics import SubsetScores
 from evaluation.predictions import Prediction
-from evaluation.scores.catalogue import beyond_reply_scores
-from evaluation.scores.subsets import SUBSETS, TaskScores, score_predictions
+from evaluation.scores.subsets import TaskScores
 from evaluation.training_text import TrainingText
-from lightning_modules.inference.responder import Responder
+from lightning_modules.inference.generator import Responder
 from lightning_modules.training import ranks
+from retort_core.lightning_internals import run_first
 
 _LARGEST_LOG = 88  # whose exponential float32 holds
 
@@ -38,10 +38,6 @@ def paired(batch: Batch, results: list[Any]) -> list[tuple[int, Any]]:
     return [] if batch.filler else list(zip(batch.rows.tolist(), results, strict=True))
 
 
-def from_all_ranks(pairs: list[tuple[int, Any]]) -> list[tuple[int, Any]]:
-    return [pair for of_rank in ranks.gather(pairs) for pair in of_rank]
-
-
 def validation_key(name: str, subset: str = "all") -> str:
     return f"valid/{name}" if subset == "all" else f"valid/{subset}_{name}"
 
@@ -51,12 +47,30 @@ def can_monitor(callback: Callback, data: DialogueData) -> bool:
     return "/novel_" not in str(getattr(callback, "monitor", "")) or data.divided.can_choose_on("novel")
 
 
-def _subset_scores(
-    data: DialogueData, split: str, subsets: Mapping[str, np.ndarray], device: torch.device
+def subset_scores(
+    divided: DividedCorpus,
+    split: str,
+    rows: Iterable[int],
+    metrics: Mapping[str, Metric],
+    training: TrainingText | None = None,
 ) -> SubsetScores:
-    rows = np.unique(np.concatenate(list(subsets.values()))).tolist()
-    examples = dict(zip(rows, as_predictions(data, split, ((row, "") for row in rows)), strict=True))
-    return SubsetScores(examples, {name: set(rows.tolist()) for name, rows in subsets.items()}, device)
+    """Return a torchmetrics metric for the replies to these examples, which `_computed` then scores."""
+    numbers = list(map(int, rows))
+    examples = [Prediction(**example, prediction="") for example in divided.described(split, numbers)]
+    return SubsetScores(
+        dict(zip(numbers, examples, strict=True)),
+        metrics,
+        training,
+        # This waits for the slowest rank without a timeout, which torchmetrics' own exchange would not.
+        dist_sync_fn=lambda state, group: ranks.gather(state),
+        sync_on_compute=False,
+    )
+
+
+def _computed(metric: SubsetScores) -> TaskScores:
+    """Score the replies of all ranks on the first one alone, since a user's metric may be slow or paid."""
+    metric.sync()
+    return ranks.on_first(metric.compute)
 
 
 def _audited(metric: Metric, data: DialogueData) -> Metric:
@@ -78,15 +92,15 @@ def _log(module: LightningModule, figures: Mapping[str, float]) -> None:
 
 
 class ValidationScores(Callback):
-    """Logs perplexity, and the reply scores of a fixed sample, also by subset.
-
-    Each rank counts its replies into torchmetrics metrics. A user's metric gets those of all ranks.
-    """
+    """Logs perplexity, and the reply scores of a fixed sample, also by subset."""
 
     def __init__(self, responder: Callable[[], Responder], metrics: Mapping[str, Metric]) -> None:
         self.responder = responder
         self.metrics = {name: metric for name, metric in metrics.items() if not metric.costly}
         self._audited: dict[str, Metric] | None = None
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        run_first(trainer, self)  # to validate before a callback that averages weights takes them back
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.loader = cast(SplitLoader, trainer.val_dataloaders)
@@ -110,23 +124,14 @@ class ValidationScores(Callback):
 
     def _reply_scores(self, trainer: Trainer, data: DialogueData) -> dict[str, float]:
         samples = data.validation_samples(data.sampling.validation_replies)
-        metric = _subset_scores(data, "valid", samples, trainer.strategy.root_device)
-        replies = self._replies(trainer, data, np.array(list(metric.examples), dtype=np.int64))
-        metric.update(replies)
-        # This waits for the slowest rank without a timeout, which `compute` would not.
-        gathered = dict(from_all_ranks(replies))
-        scores = metric.compute()
-        figures: dict[str, float] = {}
+        replies = self._replies(trainer, data, np.unique(np.concatenate(list(samples.values()))))
         if self._audited is None:
-            self._audited = {
-                name: _audited(one, data) for name, one in beyond_reply_scores(self.metrics).items()
-            }
+            self._audited = {name: _audited(metric, data) for name, metric in self.metrics.items()}
+        figures: dict[str, float] = {}
         for subset, rows in samples.items():
-            by_task = {task: subsets[subset] for task, subsets in scores.items() if subset in subsets}
-            sampled = [(row, gathered[row]) for row in rows.tolist() if row in gathered]
-            predictions = as_predictions(data, "valid", sampled)
-            for task, others in score_predictions(predictions, None, self._audited).items():
-                by_task[task] |= others[subset]
+            metric = subset_scores(data.divided, "valid", rows, self._audited)
+            metric.update(replies)
+            by_task = {task: subsets[subset] for task, subsets in _computed(metric).items()}
             for name in self.metrics:
                 key = validation_key(name, subset)
                 values = {task: scored[name] for task, scored in by_task.items() if name in scored}
@@ -135,7 +140,7 @@ class ValidationScores(Callback):
         return figures
 
     def _replies(self, trainer: Trainer, data: DialogueData, rows: np.ndarray) -> list[tuple[int, str]]:
-        """To this rank's share of `rows`."""
+        """Reply to this rank's share of `rows`."""
         if not len(rows):
             return []
         responder, replies = self.responder(), []
@@ -150,6 +155,9 @@ class ValidationLoss(Callback):
 
     def __init__(self, phase: str) -> None:
         self.key = validation_key(f"{phase}/loss")
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        run_first(trainer, self)  # to validate before a callback that averages weights takes them back
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.sums = np.zeros(2)
@@ -166,44 +174,36 @@ class ValidationLoss(Callback):
 
 
 class TestScores(Callback):
-    """Logs `test/model/TASK/SUBSET/METRIC` for the replies of `trainer.test`.
-
-    Each rank counts its replies into torchmetrics metrics. A metric that needs all of a task's replies at
-    once, as a user's may, is computed by the first rank.
-    """
+    """Logs `test/SYSTEM/TASK/SUBSET/METRIC` for the replies of `trainer.test`, over all ranks."""
 
     __test__ = False  # for pytest, which would take it for a class of tests
 
-    def __init__(self, metrics: Mapping[str, Metric]) -> None:
-        self.metrics = metrics
+    def __init__(self, metrics: Mapping[str, Metric], system: str = "model") -> None:
+        self.metrics, self.system = metrics, system
+
+    def make_metric(self, trainer: Trainer) -> SubsetScores:
+        """Return the metric for the examples that this test covers."""
+        loader = cast(SplitLoader, trainer.test_dataloaders)
+        divided, rows = loader.data.divided, range(len(loader.split.examples))
+        return subset_scores(divided, loader.name, rows, self.metrics, TrainingText(divided.training_text()))
+
+    def replies_in(self, outputs: Any, batch: Any) -> list[tuple[int, str]]:
+        """Return the replies of one test step, each after its example's number."""
+        return paired(batch, outputs["replies"])
 
     def on_test_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.loader = loader = cast(SplitLoader, trainer.test_dataloaders)
-        subsets = {name: np.flatnonzero(loader.data.divided.in_subset(loader.name, name)) for name in SUBSETS}
-        self.metric = _subset_scores(loader.data, loader.name, subsets, trainer.strategy.root_device)
-        self.replies: list[tuple[int, str]] = []
+        self.metric = self.make_metric(trainer)
 
     def on_test_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Batch, *_: Any, **__: Any
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *_: Any, **__: Any
     ) -> None:
-        replies = paired(batch, outputs["replies"])
-        self.metric.update(replies)
-        self.replies += replies
+        self.metric.update(self.replies_in(outputs, batch))
 
     def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        data, replies = self.loader.data, from_all_ranks(self.replies)
-
-        def score_others() -> TaskScores:
-            training = TrainingText(data.divided.training_text())
-            predictions = as_predictions(data, self.loader.name, replies)
-            return score_predictions(predictions, training, beyond_reply_scores(self.metrics))
-
-        others = ranks.on_first(score_others)
         figures = {
-            f"test/model/{task}/{subset}/{name}": float(value)
-            for task, subsets in self.metric.compute().items()
+            f"test/{self.system}/{task}/{subset}/{name}": float(value)
+            for task, subsets in _computed(self.metric).items()
             for subset, scores in subsets.items()
-            for name, value in (others[task][subset] | scores).items()
-            if name == "n" or name in self.metrics
+            for name, value in scores.items()
         }
         _log(pl_module, figures)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from datamodules.audit.near_copies import NearCopies
+from datamodules.audit.copies import NearCopies
 from datamodules.datamodule import DialogueData
 from datamodules.examples import Examples
 from datamodules.exemplars import Exemplar, fitting, with_exemplars

@@ -1,6 +1,8 @@
-"""What validation, test and chat ask of a trained model."""
+"""What validation, test and chat ask of a trained model, and how they call it with its seeds."""
 
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -8,6 +10,8 @@ from torch import Tensor, nn
 
 from datamodules.batch import Batch
 from datamodules.batching import PassCosts
+from datamodules.tokens.tokenizer import DialogueTokenizer
+from lightning_modules.inference.seeding import child_seeds, seeded
 from lightning_modules.settings import DecodeSettings
 from lightning_modules.training.memory import TokenBytes
 from retort_core.devices import avoid_cudnn_attention
@@ -67,3 +71,31 @@ class Generator(nn.Module, ABC):
 
     def pass_costs(self, device: torch.device) -> PassCosts:
         return PassCosts() if device.type == "cpu" else PassCosts(extra_pass=2000)
+
+
+class Responder:
+    """A generator with its decoding settings and its seed. The generator is left in eval mode."""
+
+    def __init__(
+        self, generator: Generator, tokenizer: DialogueTokenizer, decode: DecodeSettings, seed: int = 0
+    ) -> None:
+        self.generator, self.tokenizer = generator.eval(), tokenizer
+        self.seed = seed if decode.seed is None else decode.seed
+        self.decode = replace(decode.within(tokenizer.layout.limits), seed=self.seed)
+
+    def seeded_for(self, batch: Batch) -> AbstractContextManager[None]:
+        """Give each row a seed that follows from its example, whichever batch it is in."""
+        source = batch.forward.source
+        source.seeds = child_seeds(batch.rows, self.seed)
+        return seeded(source.ids.device, self.seed, batch.number)  # for a generator that draws from torch
+
+    def hypotheses(self, batch: Batch, n: int) -> list[list[Hypothesis]]:
+        with self.seeded_for(batch):
+            return self.generator.candidates(batch, self.decode, n)
+
+    def reply(self, batch: Batch) -> list[str]:
+        return self.tokenizer.decode([best.ids for best, *_ in self.hypotheses(batch, 1)])
+
+    def score(self, batch: Batch) -> Tensor:
+        with self.seeded_for(batch):
+            return self.generator.score(batch)

@@ -13,8 +13,8 @@ def seed_torch(*entropy: int) -> None:
 
 def child_seeds(numbers: Iterable[int], *entropy: int) -> np.ndarray:
     """An unrelated seed for each of `numbers`, which are those of examples or earlier seeds."""
-    sequences = (np.random.SeedSequence(int(own), spawn_key=entropy) for own in numbers)
-    return np.array([own.generate_state(1, np.uint64)[0] for own in sequences])
+    sequences = (np.random.SeedSequence(int(number), spawn_key=entropy) for number in numbers)
+    return np.array([sequence.generate_state(1, np.uint64)[0] for sequence in sequences])
 
 
 def given_or_drawn(seeds: np.ndarray | None, rows: int) -> np.ndarray:

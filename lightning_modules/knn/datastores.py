@@ -1,98 +1,58 @@
-"""Storing a key for each training token, and indexing those keys."""
+"""Storing a key for each token of the training responses."""
 
-import logging
 import shutil
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from lightning.fabric.utilities import move_data_to_device
 from rich.filesize import decimal
 
 from datamodules.batch import Batch
-from datamodules.datamodule import DialogueData
-from datamodules.loaders import SplitLoader
-from lightning_modules.backbones.backbone import TokenStates
-from lightning_modules.inference.generator import Generator
-from lightning_modules.inference.seeding import seeded
+from lightning_modules.knn.key_encoder import KeyEncoder
 from lightning_modules.knn.key_transforms import Entries, fit_transform, fitting_sample
-from lightning_modules.knn.knn_chat import keyed, stored_tasks
 from lightning_modules.training import ranks
-from lightning_modules.training.progress import progress_bar
 from retort_core.errors import UserError
 from retort_core.files import remove
-from retort_core.onednn import fastest_linears
-from retrieval.datastore import Datastore, Provenance, ShardWriter, entry_bytes, stored_keys
+from retrieval.datastore import Datastore, ShardWriter, Transform, entry_bytes, stored_keys
 from retrieval.index_choice import EXACT
-from retrieval.indexing import index_store
-from retrieval.recall import RECALL_QUERIES
-from retrieval.settings import KnnSettings
-from retrieval.transforms import Transform
-
-log = logging.getLogger(__name__)
-
-_RECALL_EXAMPLES = 128
-
-# Calls a function on each of this process's batches, on its device.
-EachBatch = Callable[[Callable[[Batch], None], SplitLoader], None]
 
 
-class Datastores:
-    """One for each response language. Every process calls `store` and `extend`, and the first `index`."""
+class DatastoreWriter:
+    """Writes a datastore for each response language. Every process calls `store` and `extend`."""
 
-    def __init__(
-        self,
-        folder: Path,
-        generator: Generator,
-        data: DialogueData,
-        settings: KnnSettings,
-        provenance: Provenance,
-    ) -> None:
-        self.folder, self.data, self.settings, self.provenance = folder, data, settings, provenance
-        self.scratch = folder / ".shards"
-        self.backbone, self.key_layer = keyed(generator, settings.key_layer)
-        self.examples = examples = data.examples["train"]
-        tasks = stored_tasks(settings, data.settings)
-        self.languages = list(dict.fromkeys(task.response for task in tasks))
-        self.is_wanted = np.array([task in tasks for task in examples.tasks])[examples.task]
+    def __init__(self, folder: Path, encoder: KeyEncoder) -> None:
+        self.folder, self.scratch, self.encoder = folder, folder / ".shards", encoder
+        self.data, self.settings, self.languages = encoder.data, encoder.settings, encoder.languages
+        self.examples = examples = self.data.examples["train"]
+        self.is_wanted = np.array([task in encoder.tasks for task in examples.tasks])[examples.task]
         self.is_added = np.array([bool(one.added) for one in examples.dialogues])[examples.dialogue]
 
-    def states(self, batch: Batch) -> TokenStates:
-        device = batch.forward.prefix.device
-        with seeded(device, self.data.seed, batch.number), fastest_linears(self.backbone, device):
-            return self.backbone.token_states(batch.forward, self.key_layer)
-
-    def store(self, each_batch: EachBatch, device: torch.device) -> None:
+    def store(self) -> None:
         """Build the stores. The dialogues of a smaller `knn.dialogues` are among those of a larger one."""
         dialogues, allowed = self.examples.dialogue, self.is_wanted & ~self.is_added
         chosen = np.random.default_rng(self.data.seed).permutation(np.unique(dialogues[allowed]))
         by_language = self._by_language(allowed & np.isin(dialogues, chosen[: self.settings.dialogues]))
-        self._prepare_disk(by_language, device, append=False)
+        self._prepare_disk(by_language, append=False)
         for language, rows in by_language.items():
-            self._store_language(each_batch, language, rows, device)
+            self._store_language(language, rows)
         ranks.on_first(lambda: remove(self.scratch))
 
-    def _store_language(
-        self, each_batch: EachBatch, language: str, rows: np.ndarray, device: torch.device
-    ) -> None:
+    def _store_language(self, language: str, rows: np.ndarray) -> None:
         """Fit the transform on a sample that is held in memory, so that no plain state is written to disk."""
         shard, transform = self._shard(language), None
         if self.settings.transform != "none":
             is_sampled = fitting_sample(self.examples.dialogue[rows], self.token_counts[rows], self.data.seed)
-            transform = self._fit_and_write(each_batch, rows[is_sampled], shard, device)
+            transform = self._fit_and_write(rows[is_sampled], shard)
             rows = rows[~is_sampled]
-        self._write(each_batch, rows, shard, transform, device)
+        self._write(rows, shard, transform)
         self._merge(language, shard, transform, append=False)
 
-    def extend(self, each_batch: EachBatch, device: torch.device) -> None:
+    def extend(self) -> None:
         """Append the added dialogues that come after the last one in each store."""
         manifests = [self.folder / name / "manifest.json" for name in self.languages]
         if not ranks.on_first(lambda: all(map(Path.is_file, manifests))):
-            self.store(each_batch, device)  # the run was killed just as one store replaced another
+            self.store()  # the run was killed just as one store replaced another
         last = ranks.on_first(
             lambda: {name: Datastore(self.folder / name).origins[:, 1].max() for name in self.languages}
         )
@@ -101,16 +61,16 @@ class Datastores:
             > np.array([last.get(task.response, 0) for task in self.examples.tasks])[self.examples.task]
         )
         by_language = self._by_language(self.is_wanted & self.is_added & is_new)
-        self._prepare_disk(by_language, device, append=True)
+        self._prepare_disk(by_language, append=True)
         for language, rows in by_language.items():
             shard, transform = self._shard(language), ranks.on_first(partial(self._transform_of, language))
-            self._write(each_batch, rows, shard, transform, device)
+            self._write(rows, shard, transform)
             self._merge(language, shard, transform, append=True)
         ranks.on_first(lambda: remove(self.scratch))
 
     def _transform_of(self, language: str) -> Transform | None:
         """Verify a store and read its transform. The store is closed again, so that it can be replaced."""
-        store = Datastore(self.folder / language, self.provenance)
+        store = Datastore(self.folder / language, self.encoder.provenance)
         store.verify()
         return store.transform
 
@@ -125,7 +85,7 @@ class Datastores:
         groups = {name: np.flatnonzero(is_chosen & (languages == name)) for name in self.languages}
         return {name: rows for name, rows in groups.items() if len(rows)}
 
-    def _prepare_disk(self, by_language: dict[str, np.ndarray], device: torch.device, append: bool) -> None:
+    def _prepare_disk(self, by_language: dict[str, np.ndarray], append: bool) -> None:
         """Delete the shards of an interrupted build, and check that the stores and their indexes will fit."""
         counts = {name: int(self.token_counts[rows].sum()) for name, rows in by_language.items()}
 
@@ -139,7 +99,7 @@ class Datastores:
                 count + (len(Datastore(self.folder / name)) if append else 0)
                 for name, count in counts.items()
             ]
-            width = self._key_width(device)
+            width = self._key_width()
             per_entry = sum(entry_bytes(width, self.settings.key_dtype))
             # An index keeps an id and a code for each key. The size of the code depends on its kind.
             index_bytes = 0 if self.settings.index == EXACT else sum(sizes) * (8 + width // 4)
@@ -155,10 +115,8 @@ class Datastores:
 
         ranks.on_first(prepare)
 
-    @torch.no_grad()
-    def _key_width(self, device: torch.device) -> int:
-        batch = next(self.data.batches("train", np.arange(1)).share(0, 1))
-        width = self.states(move_data_to_device(batch, device)).keys.shape[1]
+    def _key_width(self) -> int:
+        width = self.encoder.keys("train", np.arange(1)).shape[1]
         return min(width, self.settings.key_width) if self.settings.transform == "learned" else width
 
     def _shard(self, language: str) -> ShardWriter:
@@ -169,83 +127,37 @@ class Datastores:
         columns = (self.examples.task, self.examples.dialogue, self.examples.turn)
         return np.stack([*(column[batch.rows[row]] for column in columns), position], axis=1)
 
-    def _fit_and_write(
-        self, each_batch: EachBatch, rows: np.ndarray, shard: ShardWriter, device: torch.device
-    ) -> Transform:
+    def _fit_and_write(self, rows: np.ndarray, shard: ShardWriter) -> Transform:
         """Fit the transform on these examples, and write their keys without running the model again."""
-        held: list[Entries] = []
-
-        def hold(batch: Batch) -> None:
-            states = self.states(batch)
+        held, loader = list[Entries](), self.data.batches("train", rows)
+        for batch, states in self.encoder.share_of(loader, "Storing keys"):
             plain = stored_keys(states.keys, self.settings.key_dtype)
             held.append(Entries(batch.number, plain, states.tokens.cpu().numpy(), self._origins(batch)))
-
-        loader = self.data.batches("train", rows)
-        each_batch(hold, loader)
         gathered = [entries for share in ranks.gather_on_first(held) for entries in share]
         gathered.sort(key=lambda entries: entries.batch_number)
-        transform = ranks.on_first(lambda: fit_transform(gathered, self.data, self.settings, device))
+        transform = ranks.on_first(
+            lambda: fit_transform(gathered, self.data, self.settings, self.encoder.device)
+        )
         for number, states, tokens, origins in held:
             place = number - len(loader.batches)  # negative, so these come before the remaining batches
             shard.add(place, transform(torch.from_numpy(states)), torch.from_numpy(tokens), origins)
         return transform
 
-    def _write(
-        self,
-        each_batch: EachBatch,
-        rows: np.ndarray,
-        shard: ShardWriter,
-        transform: Transform | None,
-        device: torch.device,
-    ) -> None:
+    def _write(self, rows: np.ndarray, shard: ShardWriter, transform: Transform | None) -> None:
         """Stream this process's share of the examples' keys to its shard."""
-        on_device = transform.to(device) if transform else None
-
-        def add(batch: Batch) -> None:
-            states = self.states(batch)
+        if not len(rows):
+            return
+        on_device = transform.to(self.encoder.device) if transform else None
+        for batch, states in self.encoder.share_of(self.data.batches("train", rows), "Storing keys"):
             keys = on_device(states.keys) if on_device else states.keys
             shard.add(batch.number, keys, states.tokens, self._origins(batch))
-
-        if len(rows):
-            each_batch(add, self.data.batches("train", rows))
 
     def _merge(self, language: str, shard: ShardWriter, transform: Transform | None, append: bool) -> None:
         shards, split_hash = ranks.gather(shard), self.data.corpus.hashes["train"]
 
         def merge() -> None:
             Datastore.merge(
-                self.folder / language, shards, self.provenance, split_hash, transform, append=append
+                self.folder / language, shards, self.encoder.provenance, split_hash, transform, append=append
             )
 
         ranks.on_first(merge)
-
-    def index(
-        self,
-        device: torch.device,
-        computing: Callable[[], AbstractContextManager[Any]],
-        shows_progress: bool = False,
-        least: str = EXACT,
-    ) -> None:
-        """`least` is what `auto` gives a store that is too small to gain from an index."""
-
-        @torch.no_grad()
-        def held_out_keys(store: Datastore, language: str) -> torch.Tensor:
-            loader = self.data.batches("valid", self.data.divided.sample("valid", _RECALL_EXAMPLES))
-            batches = [batch for batch in loader.share(0, 1) if batch.language == language]
-            with computing():
-                keys = torch.cat([self.states(move_data_to_device(batch, device)).keys for batch in batches])
-            return store.transformed(keys[:: -(-len(keys) // RECALL_QUERIES)].float())
-
-        for language in self.languages:
-            store = Datastore(self.folder / language)
-            with progress_bar(f"Indexing {language}", len(store), shows_progress) as advance:
-                index_store(
-                    store, self.settings, device, partial(held_out_keys, store, language), advance, least
-                )
-            index = store.manifest["index"]
-            recall = (
-                f", recall@{index['recall']['k']} {index['recall']['value']:.2f}" if "recall" in index else ""
-            )
-            log.info(
-                "Datastore %s: %s keys, index %s%s.", language, f"{len(store):,}", index["factory"], recall
-            )

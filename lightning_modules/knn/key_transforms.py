@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from datamodules.audit.near_copies import NearCopies
+from datamodules.audit.copies import NearCopies
 from datamodules.datamodule import DialogueData
 from retort_core.text import spelling
+from retrieval.datastore import Transform
 from retrieval.settings import KnnSettings
-from retrieval.transforms import Related, Transform, learned, standardising
+from retrieval.transforms import Related, learned, standardising
 
 _MOST_STATES, _MOST_DIALOGUES = 250_000, 8000
 

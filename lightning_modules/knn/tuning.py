@@ -1,91 +1,111 @@
 """Tuning kNN-Chat: one search for each validation token, and then each language's mixer."""
 
+import json
 import logging
+import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from datamodules.batch import Batch
-from lightning_modules.knn.datastores import Datastores, EachBatch
+from lightning_modules.knn.generator import Retriever
+from lightning_modules.knn.key_encoder import KeyEncoder
 from lightning_modules.training import ranks
+from retort_core.errors import UserError
 from retrieval.datastore import Datastore
 from retrieval.indexing import open_search
-from retrieval.mixing import Mixer, placed
+from retrieval.mixing import Mixer, mixed, placed
 from retrieval.neighbours import Neighbours
-from retrieval.retriever import Retriever
-from retrieval.tuning import ValidationTokens, tune_mixer
+from retrieval.tuning import ValidationTokens
 
 log = logging.getLogger(__name__)
 
+TUNING_FORMAT = 1
+_FIGURES = ("format", "subset", "tokens", "model_perplexity", "perplexity")
 
-def tune_knn(
-    datastores: Datastores,
-    make_mixer: Callable[[], Mixer],
-    each_batch: EachBatch,
-    device: torch.device,
-    computing: Callable[[], AbstractContextManager[Any]],
-) -> None:
-    """Every process calls this."""
-    data, settings = datastores.data, datastores.settings
-    rows = data.divided.sample("valid", settings.tune_examples, settings.tune_on)
+Tuning = dict[str, Any]  # what a mixer chose, with the figures behind it; `Mixer.load` takes it
+
+
+def tune_knn(folder: Path, encoder: KeyEncoder, make_mixer: Callable[[], Mixer]) -> dict[str, Tuning]:
+    """Tune a mixer for each language's store in `folder`. Every process calls this, and gets the results."""
+    data, settings = encoder.data, encoder.settings
+    valid, rows = (
+        data.examples["valid"],
+        data.divided.sample("valid", settings.tune_examples, settings.tune_on),
+    )
     if not data.divided.can_choose_on(settings.tune_on):
         log.info(
             "Too few validation examples are %s to tune on, so kNN has fixed settings.", settings.tune_on
         )
         rows = rows[:0]
+    languages = np.array([task.response for task in valid.tasks])[valid.task[rows]]
+    # The languages take turns, so that memory need hold only one index.
+    return {
+        language: _tune_language(folder / language, encoder, make_mixer(), rows[languages == language])
+        for language in encoder.languages
+    }
 
-    def logits_of(states: Tensor) -> Tensor:
-        with computing():
-            return datastores.backbone.logits(states.to(device))
 
-    def tune(language: str) -> None:
-        store, mixer = Datastore(datastores.folder / language, datastores.provenance), make_mixer()
-        store.refuse_own_split(data.corpus.hashes["valid"])
-        is_in_language = np.array([task.response == language for task in data.examples["valid"].tasks])
-        chosen = rows[is_in_language[data.examples["valid"].task[rows]]]
-        retriever = Retriever(store, open_search(store, settings, device), mixer)
-        parts = _searched(datastores, retriever, chosen, each_batch) if len(chosen) else []
-        if ranks.rank() == 0:
-            empty = [torch.empty(0, mixer.k)] * 3 + [torch.empty(0)] * 3
-            *found, targets, scores, states = map(torch.cat, zip(*parts, strict=True)) if parts else empty
-            validation = ValidationTokens(
-                Neighbours(found[0], found[1], found[2], store),
-                targets,
-                scores,
-                lambda some: logits_of(states[some]),
+def _tune_language(folder: Path, encoder: KeyEncoder, mixer: Mixer, rows: np.ndarray) -> Tuning:
+    settings, store = encoder.settings, Datastore(folder, encoder.provenance)
+    store.refuse_own_split(encoder.data.corpus.hashes["valid"])
+    retriever = Retriever(store, open_search(store, settings, encoder.device), mixer)
+    parts = _searched(encoder, retriever, rows) if len(rows) else []
+
+    def tune() -> Tuning:
+        empty = [torch.empty(0, mixer.k)] * 3 + [torch.empty(0)] * 3
+        distances, tokens, entries, targets, log_probabilities, states = (
+            map(torch.cat, zip(*parts, strict=True)) if parts else empty
+        )
+        neighbours = Neighbours(distances, tokens, entries, store)
+        validation = ValidationTokens(
+            neighbours, targets, log_probabilities, lambda some: encoder.logits(states[some])
+        )
+        tuning = _tune_mixer(placed(mixer, encoder.device), validation, settings.tune_on)
+        if tuning["subset"]:
+            figures = f"perplexity {tuning['model_perplexity']:.1f} to {tuning['perplexity']:.1f}"
+            log.info(
+                "kNN %s: %s; %s (validation, %s).", folder.name, mixer.describe(), figures, tuning["subset"]
             )
-            tuning = tune_mixer(placed(mixer, device), validation, store.folder, settings.tune_on)
-            _announce(language, tuning, mixer.describe())
-            if mixer.is_idle and settings.weight is None:
-                log.info("At weight 0 the %s datastore changes no reply. knn.weight sets another.", language)
+        if mixer.is_idle and settings.weight is None:
+            log.info("At weight 0 the %s datastore changes no reply. knn.weight sets another.", folder.name)
+        return tuning
 
-    for language in datastores.languages:  # one by one, so that memory need hold only one index
-        tune(language)
+    return ranks.on_first(tune)
 
 
-def _searched(
-    datastores: Datastores, retriever: Retriever, rows: np.ndarray, each_batch: EachBatch
-) -> list[list[Tensor]]:
-    """For each batch: its neighbours, its true tokens, their log-probabilities and its final states."""
+def _searched(encoder: KeyEncoder, retriever: Retriever, rows: np.ndarray) -> list[list[Tensor]]:
+    """Return each batch's neighbours, true tokens, their log-probabilities and final states, on rank 0."""
     parts = {}
-
-    def search(batch: Batch) -> None:
-        states = datastores.states(batch)
-        scores = datastores.backbone.logits(states.final).log_softmax(dim=1).gather(1, states.tokens[:, None])
+    for batch, states in encoder.share_of(encoder.data.batches("valid", rows), "Tuning kNN"):
+        scores = encoder.logits(states.final).log_softmax(dim=1).gather(1, states.tokens[:, None])
         found = retriever.neighbours(states.keys)
         columns = (found.distances, found.tokens, found.entries, states.tokens, scores[:, 0], states.final)
         parts[batch.number] = [column.cpu() for column in columns]
-
-    each_batch(search, datastores.data.batches("valid", rows))
     gathered = {number: part for share in ranks.gather_on_first(parts) for number, part in share.items()}
     return [gathered[number] for number in sorted(gathered)]
 
 
-def _announce(language: str, tuning: dict[str, Any], chosen: str) -> None:
-    if tuning["subset"]:
-        figures = f"perplexity {tuning['model_perplexity']:.1f} to {tuning['perplexity']:.1f}"
-        log.info("kNN %s: %s; %s (validation, %s).", language, chosen, figures, tuning["subset"])
+def _tune_mixer(mixer: Mixer, validation: ValidationTokens, subset: str) -> Tuning:
+    """Let the mixer choose its values, and measure it with them as they will be read back from JSON."""
+    tuned, rule = mixer.tune(validation), f"{type(mixer).__name__}.tune must give a dict that JSON can hold"
+    if not isinstance(tuned, dict) or tuned.keys() & _FIGURES:
+        raise UserError(f"{rule}, with none of the keys {', '.join(_FIGURES)}.")
+    try:
+        tuning = json.loads(json.dumps({"format": TUNING_FORMAT, "subset": None, **tuned}, allow_nan=False))
+    except (TypeError, ValueError) as error:
+        raise UserError(f"{rule}: {error}.") from error
+    mixer.load(tuning)
+    if not len(validation):
+        return tuning
+
+    def mix(logits: Tensor, neighbours: Neighbours) -> Tensor:
+        return mixed(placed(mixer, logits.device), logits, neighbours.nearest(mixer.k))
+
+    if math.isnan(perplexity := validation.perplexity(mix)):
+        raise UserError(f"{type(mixer).__name__}.mix gives NaN on the validation tokens.")
+    figures = {"subset": subset, "tokens": len(validation), "perplexity": perplexity}
+    return tuning | figures | {"model_perplexity": validation.model_perplexity()}

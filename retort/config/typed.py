@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from dataclasses import asdict, fields
 from enum import Enum
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, TypeVar, cast
 
 from omegaconf import OmegaConf
@@ -44,10 +44,14 @@ def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
     return [_mapped(own, change) for own in value] if isinstance(value, list | tuple) else change(value)
 
 
+# Building a schema costs more than the merge, which works on a copy of it.
+_structured = cache(OmegaConf.structured)
+
+
 def typed(schema: type[T], values: Values, prefix: str = "") -> T:
     """`values` are taken as they are: `compose_config` alone interpolates."""
     try:
-        return cast(T, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), literal(values))))
+        return cast(T, OmegaConf.to_object(OmegaConf.merge(_structured(schema), literal(values))))
     except ConfigKeyError as error:
         key, known = f"{prefix}{error.full_key}", flatten(plain(schema), prefix)
         raise UserError(f"There is no setting {key}.{suggestion(key, known)}") from error
@@ -60,7 +64,7 @@ def typed(schema: type[T], values: Values, prefix: str = "") -> T:
 def plain(options: Any) -> Values:
     """The values of a dataclass, or the defaults of its class, as YAML can hold them."""
     if isinstance(options, type):
-        values = OmegaConf.to_container(OmegaConf.structured(options), enum_to_str=True)
+        values = OmegaConf.to_container(_structured(options), enum_to_str=True)
     else:
         values = _mapped(asdict(options), lambda own: own.name if isinstance(own, Enum) else own)
     return cast(Values, json.loads(json.dumps(values, default=str)))

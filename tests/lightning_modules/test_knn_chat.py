@@ -6,18 +6,17 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_modules.inference.responder import Responder
-from lightning_modules.knn.datastores import Datastores
-from lightning_modules.knn.knn_chat import KnnChat
+from lightning_modules.callbacks import BuildIndex
+from lightning_modules.inference.generator import Responder
+from lightning_modules.knn.generator import KnnGenerator
+from lightning_modules.knn.key_encoder import KeyEncoder
 from lightning_modules.knn.tuning import tune_knn
 from lightning_modules.settings import DecodeSettings
 from retort_core.errors import UserError
-from retort_core.files import read_json
 from retrieval import transforms
 from retrieval.datastore import Datastore, Provenance
 from retrieval.interpolation import Interpolation, InterpolationOptions
 from retrieval.meta_k import MetaK, MetaKOptions
-from retrieval.retriever import Retriever
 from retrieval.settings import KnnSettings
 from tests.planted import CLOSE_RESPONSE, NEAR_COPY, REWORDED, SAME_RESPONSE, planted_corpus
 from tests.small_models import data_module, small_setup
@@ -27,16 +26,13 @@ CPU = torch.device("cpu")
 PLAIN = KnnSettings(key_layer="final", transform="none")
 
 
-@torch.no_grad()
-def each_batch(step, batches):
-    for batch in batches:
-        step(batch)
+def encoder(backbone, data, settings):
+    return KeyEncoder(backbone.eval(), data, settings, PROVENANCE, CPU, nullcontext)
 
 
 def build(folder, backbone, data, settings):
-    stores = Datastores(folder, backbone.eval(), data, settings, PROVENANCE)
-    stores.store(each_batch, CPU)
-    stores.index(torch.device("cpu"), nullcontext)
+    BuildIndex(folder, settings).store_keys(encoder(backbone, data, settings))
+    BuildIndex(folder, settings).index_keys(encoder(backbone, data, settings))
 
 
 def interpolation(**values):
@@ -44,18 +40,15 @@ def interpolation(**values):
 
 
 def tune(folder, backbone, data, settings, make_mixer=interpolation):
-    tune_knn(
-        Datastores(folder, backbone, data, settings, PROVENANCE), make_mixer, each_batch, CPU, torch.no_grad
-    )
+    return tune_knn(folder, encoder(backbone, data, settings), make_mixer)["en"]
 
 
 def knn_chat(folder, backbone, data, settings, decode):
-    def retriever(language, device):
-        return Retriever.open(
-            folder / language, PROVENANCE, settings, interpolation(k=1, weight=1, temperature=1), device
-        )
-
-    return Responder(KnnChat(backbone, retriever, settings.key_layer), data.tokenizer, decode)
+    mixers = {
+        task.response: interpolation(k=1, weight=1, temperature=1) for task in data.settings.parsed_tasks
+    }
+    generator = KnnGenerator.over_stores(backbone, folder, PROVENANCE, settings, mixers)
+    return Responder(generator, data.tokenizer, decode)
 
 
 @pytest.mark.parametrize(
@@ -120,14 +113,13 @@ def test_a_key_is_the_decoders_final_state_with_every_label_shown(half_trained, 
 
 def test_tuning_sees_novel_tokens_and_scores_them_as_the_model_does(half_trained, stores):
     backbone, data = half_trained
-    tune(stores, backbone, data, PLAIN)
+    tuning = tune(stores, backbone, data, PLAIN)
     novel = data.divided.in_subset("valid", "novel")
     direction = (
         data.encoded("valid").batch(np.flatnonzero(novel & (data.examples["valid"].task == 0))).forward
     )
     with torch.no_grad():
         logits = backbone.logits(backbone.target_states(direction))
-    tuning = read_json(stores / "en" / "tuning.json")
     assert not novel.all() and (tuning["subset"], tuning["tokens"]) == ("novel", len(logits))
     nll = torch.nn.functional.cross_entropy(logits, direction.target.tokens)
     assert tuning["model_perplexity"] == pytest.approx(float(nll.exp()), rel=1e-4)
@@ -148,8 +140,8 @@ def test_too_few_examples_give_fixed_settings_and_no_copy_is_tuned_on(
     backbone, data = half_trained
     corpus = replace(data.corpus, leaked={"valid": list(range(23))})
     data = data_module(corpus, data.tokenizer, data.settings)
-    tune(stores, backbone, data, replace(PLAIN, tune_on=subset), make_mixer)
-    mixer = Retriever.open(stores / "en", PROVENANCE, PLAIN, make_mixer(), CPU).mixer
+    mixer = make_mixer()
+    mixer.load(tune(stores, backbone, data, replace(PLAIN, tune_on=subset), make_mixer))
     chosen = getattr(mixer, "plain", mixer)
     assert (chosen.k, chosen.weight, chosen.temperature) == expected
 

@@ -45,7 +45,7 @@ def test_the_test_logs_every_metric_of_every_task_and_subset(scored):
     assert logged == pytest.approx(
         {
             f"test/model/{task}/{subset}/{name}": value
-            for task, subsets in score_predictions(rows, training, method.blueprint.metrics).items()
+            for task, subsets in score_predictions(rows, training, method.spec.metrics).items()
             for subset, scores in subsets.items()
             for name, value in scores.items()
         }
@@ -60,7 +60,7 @@ def test_validation_logs_the_scores_of_each_subsets_sample(scored, monkeypatch):
     (logged,) = quiet_trainer().validate(method, data, verbose=False)
     for subset, rows in data.validation_samples(12).items():
         sample = predictions_of(method, data.contexts("valid", rows))
-        scores, prefix = score_predictions(sample, None, method.blueprint.metrics), f"{subset}_"
+        scores, prefix = score_predictions(sample, None, method.spec.metrics), f"{subset}_"
         for name in ("bleu2", "dist2", "f1_word", "sacrebleu", "above"):
             key = prefix * (subset != "all") + name
             expected = {task: scores[task]["all"][name] for task in ("en-en", "en-de")}

@@ -201,7 +201,7 @@ def test_a_truncated_index_is_named(tmp_path):
 
 def test_exact_search_never_imports_faiss(tmp_path, pytestconfig):
     program = f"""
-import sys, pathlib, retrieval.retriever
+import sys, pathlib, retrieval.indexing
 from tests.retrieval.test_search import clustered, searching
 searching(pathlib.Path({str(tmp_path)!r}), clustered(2000, 8), index="exact")(clustered(2, 8), 1)
 assert "faiss" not in sys.modules

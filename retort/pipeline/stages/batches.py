@@ -1,50 +1,84 @@
-"""A stage's work, batch by batch under a Trainer, shared out between the job's processes."""
+"""A stage's work, batch by batch under `Trainer.test`, shared out between the job's processes."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
-from lightning.pytorch import LightningModule
+from lightning.pytorch import Callback, LightningModule, Trainer
 
 from datamodules.batch import Batch
-from datamodules.loaders import SplitLoader
+from datamodules.datamodule import SplitLoader
+from evaluation.metrics import SubsetScores
+from evaluation.scores.catalogue import METRICS
+from lightning_modules.callbacks.scores import TestScores, subset_scores
 from lightning_modules.training import ranks
+from retort.pipeline.devices import advising_on_memory
+from retort.pipeline.loaded_model import loaded_model
 from retort.pipeline.trainers import make_trainer
-from retort.run.devices import advising_on_memory
 from retort.run.run import Run
+
+log = logging.getLogger(__name__)
 
 
 class _Steps(LightningModule):
-    def __init__(self, step: Callable[[Any], None]) -> None:
+    def __init__(self, step: Callable[[Any], Any]) -> None:
         super().__init__()
         self.step = step
 
-    def predict_step(self, batch: Any, number: int) -> int:
-        self.step(batch)
-        return number  # Lightning warns of None
+    def test_step(self, batch: Any, _: int) -> Any:
+        return self.step(batch)
 
 
-def _predict(run: Run, title: str, step: Callable[[Any], None], loader: Any) -> None:
-    trainer = make_trainer(replace(run.config.trainer, precision=run.precision), title, [], run.folder)
-    with advising_on_memory(run, title, run.model.costs):
-        trainer.predict(_Steps(step), loader, return_predictions=False)
+def _test(
+    run: Run, title: str, step: Callable[[Any], Any], loader: Any, callbacks: Sequence[Callback] = ()
+) -> None:
+    trainer = make_trainer(
+        replace(run.config.trainer, precision=run.precision), title, [*callbacks], run.folder
+    )
+    with advising_on_memory(run, title, loaded_model(run).costs):
+        trainer.test(_Steps(step), loader, verbose=False)
 
 
 def each_batch(run: Run, title: str, step: Callable[[Batch], None], batches: SplitLoader) -> None:
-    """`step` gets this process's batches, on its device."""
-    _predict(run, title, lambda batch: None if batch.filler else step(batch), batches)
+    """Call `step` with each of this process's batches, on its device."""
+    _test(run, title, lambda batch: None if batch.filler else step(batch), batches)
 
 
-def map_batches(run: Run, title: str, step: Callable[[Any], Any], batches: Sequence[Any]) -> list[Any]:
-    """Every process gets the result of every batch, in order."""
-    results: dict[int, Any] = {}
-
-    def take(number: int) -> None:
-        if number < len(batches):
-            results[number] = step(batches[number])
-
+def share_batches(
+    run: Run,
+    title: str,
+    step: Callable[[Any], Any],
+    batches: Sequence[Any],
+    callbacks: Sequence[Callback] = (),
+) -> None:
+    """Call `step` with this process's share of the batches. The callbacks get its results as `outputs`."""
     # Lightning would skip the hooks of a process with no batch, and the others would wait for it.
-    numbers = range(ranks.rank(), max(len(batches), ranks.count()), ranks.count())
-    _predict(run, title, take, list(numbers))
-    gathered = {number: result for share in ranks.gather(results) for number, result in share.items()}
-    return [gathered[number] for number in range(len(batches))]
+    numbers = list(range(ranks.rank(), max(len(batches), ranks.count()), ranks.count()))
+    _test(
+        run, title, lambda number: step(batches[number]) if number < len(batches) else {}, numbers, callbacks
+    )
+
+
+class SystemScores(TestScores):
+    """Shows a system's main test scores as soon as it has replied, which may be hours before the report."""
+
+    def __init__(self, run: Run, system: str) -> None:
+        super().__init__({name: METRICS[name] for name in ("bleu2", "dist2", "f1_word")}, system)
+        self.divided = run.divided
+
+    def make_metric(self, trainer: Trainer) -> SubsetScores:
+        return subset_scores(self.divided, "test", range(len(self.divided.examples["test"])), self.metrics)
+
+    def replies_in(self, outputs: Any, batch: Any) -> list[tuple[int, str]]:
+        return [(number, reply.text) for number, reply in outputs.items()]
+
+    def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        shown = []
+        for name, metric in self.metrics.items():
+            logged = trainer.callback_metrics.items()
+            if by_task := [float(score) for key, score in logged if key.endswith(f"/novel/{name}")]:
+                shown.append(f"{metric.title} {fmean(by_task):.2f}")
+        if shown:
+            log.info("Tested %s: %s (novel examples, mean over tasks).", self.system, ", ".join(shown))

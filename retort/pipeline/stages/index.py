@@ -1,21 +1,29 @@
-"""The stages that store a key for each training token, and index those keys."""
+"""The stages that store a key for each training token and index those keys, through `BuildIndex`."""
 
 from functools import partial
-from typing import TYPE_CHECKING
 
+from lightning_modules.callbacks import BuildIndex
+from lightning_modules.knn.key_encoder import KeyEncoder
+from retort.pipeline.devices import advising_on_memory
+from retort.pipeline.loaded_model import computing_in, loaded_model
+from retort.run.diagnostics import publish_recall
+from retort.run.publishing import Scores
 from retort.run.run import Run
 from retort.run.stage import Stage
 from retrieval.settings import INDEX_KEYS, STORE_KEYS
 
-if TYPE_CHECKING:
-    from lightning_modules.knn.datastores import Datastores
+
+def key_encoder(run: Run) -> KeyEncoder:
+    """Return the encoder of the run's best checkpoint."""
+    model, shows_progress = loaded_model(run), run.config.trainer.enable_progress_bar
+    precision = partial(computing_in, run.precision, model.device)
+    return KeyEncoder(
+        model.generator, model.data, run.config.knn, model.provenance, model.device, precision, shows_progress
+    )
 
 
-def datastores(run: Run) -> "Datastores":
-    from lightning_modules.knn.datastores import Datastores
-
-    model = run.model
-    return Datastores(run.folder.datastores, model.generator, model.data, run.config.knn, model.provenance)
+def _builder(run: Run) -> BuildIndex:
+    return BuildIndex(run.folder.datastores, run.config.knn)
 
 
 class StoreKeys(Stage):
@@ -36,13 +44,12 @@ class StoreKeys(Stage):
         return key == "trainer.precision"
 
     def run(self, run: Run) -> None:
-        from retort.pipeline.stages.batches import each_batch
-
-        datastores(run).store(partial(each_batch, run, "Storing keys"), run.model.device)
+        with advising_on_memory(run, "Storing keys", loaded_model(run).costs):
+            _builder(run).store_keys(key_encoder(run))
 
 
 class AddKeys(StoreKeys):
-    """Of the dialogues that `retort add` brought. The model reads only those that the stores lack."""
+    """Stores the keys of the dialogues that `retort add` brought. The model reads only the new ones."""
 
     name = "add"
     settings = ()
@@ -50,9 +57,8 @@ class AddKeys(StoreKeys):
     needs = ("datastore",)
 
     def run(self, run: Run) -> None:
-        from retort.pipeline.stages.batches import each_batch
-
-        datastores(run).extend(partial(each_batch, run, "Storing new keys"), run.model.device)
+        with advising_on_memory(run, "Storing new keys", loaded_model(run).costs):
+            _builder(run).add_keys(key_encoder(run))
 
 
 class Index(Stage):
@@ -69,5 +75,7 @@ class Index(Stage):
         return key != "knn.index"
 
     def run(self, run: Run) -> None:
-        model = run.model
-        datastores(run).index(model.device, model.computing, run.config.trainer.enable_progress_bar)
+        _builder(run).index_keys(key_encoder(run))
+
+    def publish(self, run: Run, scores: Scores) -> None:
+        publish_recall(run, scores)

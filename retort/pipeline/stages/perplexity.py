@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 
 from datamodules.queries import Query
 from datamodules.tokens.tokenizer import clipped
 from evaluation.scores.perplexity import MOST_LOSS
-from retort.pipeline.stages.test import SystemStage
+from retort.pipeline.stages.test import SystemStage, answer_queries
+from retort.run.diagnostics import publish_likelihoods
+from retort.run.publishing import Scores
 from retort.run.run import Run
-from retort.run.scoring import answered
 from retort.run.system import System
 from retort_core.errors import UserError
 
@@ -17,22 +17,18 @@ _AMPLE_TOKENS = 1024  # for a model without a limit on positions
 
 
 class ScoreReferences(SystemStage):
-    """It gives each example's loss and tokens by task. One that the model has no room for has neither."""
+    """Gives each reference's loss and token count by task. A reference too long for the model has zeros."""
 
     def __init__(self, system: System) -> None:
         super().__init__("perplexity", system)
         self.settings = ["decode.seed" if key == "decode" else key for key in self.settings or ()]
 
     def run(self, run: Run) -> dict[str, list[tuple[float, int]]]:
-        from retort.pipeline.stages.batches import map_batches
+        from retort.pipeline.loaded_model import loaded_model  # which imports torch
 
-        system, queries, limits = (
-            run.system(self.system.name),
-            run.queries("test"),
-            run.tokenizer.layout.limits,
-        )
-        data = run.config.data.within(limits)
-        room = min(run.model.shape.room_for_reply(data), max(_AMPLE_TOKENS, data.limits().utterance))
+        system, queries = run.system(self.system.name), run.queries("test")
+        data = run.config.data.within(run.tokenizer.layout.limits)
+        room = min(loaded_model(run).shape.room_for_reply(data), max(_AMPLE_TOKENS, data.limits().utterance))
         references = list(map(run.examples["test"].response, range(len(queries))))
         tokens = [
             len(ids) + 1 for ids in run.tokenizer.encode([clipped(one, int(room)) for one in references])
@@ -45,7 +41,7 @@ class ScoreReferences(SystemStage):
             return [-float(score) for score in scores]
 
         fitting = [query for query in queries if tokens[query.number] <= room]
-        found = answered(system, fitting, losses, partial(map_batches, run, f"Scoring with {system.name}"))
+        found = answer_queries(system, f"Scoring with {system.name}", losses, fitting)
         counts = {
             query.number: (round(min(loss, MOST_LOSS * tokens[query.number]), 5), tokens[query.number])
             for query, loss in zip(fitting, found, strict=True)
@@ -54,3 +50,9 @@ class ScoreReferences(SystemStage):
             task: [counts.get(query.number, (0.0, 0)) for query in queries if query.task == task]
             for task in dict.fromkeys(query.task for query in fitting)
         }
+
+    def publish(self, run: Run, scores: Scores) -> None:
+        # A reranked system has the perplexity of the system that proposes its candidates.
+        scorers = {name: make().scorer() for name, make in run.system_factories.items()}
+        served = [name for name, scorer in scorers.items() if scorer and scorer.name == self.system.name]
+        publish_likelihoods(run, scores, self.system.name, served)

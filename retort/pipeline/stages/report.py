@@ -6,7 +6,6 @@ from dataclasses import asdict, replace
 from evaluation.metric import Metric
 from retort.reports.html import write_run_report
 from retort.run.run import Run
-from retort.run.scoring import answered
 from retort.run.stage import Stage
 from retort.run.system import System, stages_of
 from retort_core.files import write_json
@@ -29,7 +28,7 @@ class Report(Stage):
 
 
 class Evidence(Stage):
-    """Where a few of kNN's test replies come from."""
+    """Records where a few of kNN's test replies come from."""
 
     name = "evidence"
     splits = ("train", "test")
@@ -44,9 +43,10 @@ class Evidence(Stage):
     def run(self, run: Run) -> None:
         system, rows = run.system(self.system), run.divided.sample("test", _EXAMPLES_PER_TASK)
         queries = [replace(query, explain=True) for query in run.queries("test", rows)]
-        shown = [
-            {"task": query.task, "context": query.context, "reply": reply.text}
+        shown = {
+            query.number: {"task": query.task, "context": query.context, "reply": reply.text}
             | {"tokens": list(map(asdict, reply.evidence["tokens"]))}
-            for query, reply in zip(queries, answered(system, queries, system.reply), strict=True)
-        ]
-        write_json(run.folder.evidence, shown)
+            for batch in system.batched(queries)
+            for query, reply in zip(batch, system.reply(batch), strict=True)
+        }
+        write_json(run.folder.evidence, [shown[query.number] for query in queries])

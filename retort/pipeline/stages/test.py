@@ -1,18 +1,51 @@
 """The stage in which one system replies to the test examples."""
 
-from functools import partial
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from evaluation.predictions import write_predictions
+from datamodules.queries import Query
+from evaluation.predictions import KEYS, Prediction, write_predictions
+from lightning_modules.inference.reranker import Candidate
 from lightning_modules.training import ranks
-from retort.run.extra_metrics import forget_measures
 from retort.run.run import Run
-from retort.run.scoring import replies_of
 from retort.run.stage import Stage
 from retort.run.system import System, stages_of
+from retort_core.errors import UserError
+
+
+def answer_queries(
+    system: System,
+    title: str,
+    step: Callable[[list[Query]], Sequence[Any]],
+    queries: Sequence[Query],
+    n: int = 1,
+    callbacks: Sequence[Any] = (),
+) -> list[Any]:
+    """Call `step` with each of the system's batches, and return its result for each query.
+
+    If the system uses the model, the job's processes share the batches under a Trainer with these
+    callbacks, and all get the results. Any other system answers in this process alone, without torch.
+    """
+    batches, results = system.batched(queries, n), dict[int, Any]()
+
+    def answer(batch: list[Query]) -> dict[int, Any]:
+        results.update(found := dict(zip((query.number for query in batch), step(batch), strict=True)))
+        return found
+
+    if next(system.layers()).uses_model:
+        from retort.pipeline.stages.batches import share_batches
+
+        share_batches(system.run, title, answer, batches, callbacks)
+        results = {number: result for share in ranks.gather(results) for number, result in share.items()}
+    else:
+        for batch in batches:
+            answer(batch)
+    return [results[query.number] for query in queries]
 
 
 class SystemStage(Stage):
-    """It gives the test examples to one system, so it reads all that the system does."""
+    """A stage that gives the test examples to one system, and so reads all that the system reads."""
 
     revision = 2
 
@@ -38,13 +71,26 @@ class Test(SystemStage):
             layer.check()
 
     def run(self, run: Run) -> None:
-        name = self.system.name
+        name, callbacks = self.system.name, []
         if self.distributed:
-            from retort.pipeline.stages.batches import map_batches
+            from retort.pipeline.stages.batches import SystemScores
 
-            predictions = replies_of(run.system(name), partial(map_batches, run, f"Testing {name}"))
-        else:
-            predictions = replies_of(self.system.loaded())
+            callbacks.append(SystemScores(run, name))
+        system = run.system(name)
+        replies = answer_queries(system, f"Testing {name}", system.reply, run.queries("test"), 1, callbacks)
+        _check_evidence(name, replies)
+        predictions = [
+            Prediction(**example, prediction=reply.text, evidence=dict(reply.evidence))
+            for example, reply in zip(run.divided.described("test"), replies, strict=True)
+        ]
         if ranks.rank() == 0:
-            forget_measures(run.folder, name)
             write_predictions(run.folder.predictions(name), predictions)
+
+
+def _check_evidence(system: str, replies: list[Candidate]) -> None:
+    try:
+        json.dumps([dict(reply.evidence) for reply in replies], allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise UserError(f"The evidence of {system} must be what JSON can hold: {error}.") from error
+    if taken := {key for reply in replies for key in reply.evidence}.intersection(KEYS):
+        raise UserError(f"The evidence of {system} has the key {min(taken)}, which every prediction has.")

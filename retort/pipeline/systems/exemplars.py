@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from datamodules.exemplars import Exemplar, fitting, shown_to
 from datamodules.queries import Query, examples_of
@@ -18,8 +17,9 @@ from retort.run.system import Wrapper
 from retort_core.errors import UserError
 from retrieval.exemplars import ExemplarRetriever
 
-# A run's systems and stages share one, since a retriever may take long to index.
-_POOLS: WeakKeyDictionary[Run, ExemplarPool] = WeakKeyDictionary()
+
+def _pool(run: Run) -> ExemplarPool:
+    return exemplar_pool(run.values, run.examples["train"], run.device)
 
 
 class Exemplars(Wrapper):
@@ -32,15 +32,14 @@ class Exemplars(Wrapper):
             raise UserError("With data.turns=reversed a model reads one utterance, so set exemplars=none.")
 
     def load(self) -> None:
-        if (run := self.run) not in _POOLS:
-            _POOLS[run] = exemplar_pool(run.values, run.examples["train"], run.device)
+        self.pool = self.run.cached(_pool)  # shared, since a retriever may take long to index
 
     def candidates(self, queries: Sequence[Query], n: int) -> list[list[Candidate]]:
         shown = self._exemplars(queries)
         found = self.inner.candidates(list(map(shown_to, queries, shown)), n)
         return [
-            [replace(one, evidence={**one.evidence, "exemplars": list(map(_listed, own))}) for one in each]
-            for each, own in zip(found, shown, strict=True)
+            [replace(one, evidence={**one.evidence, "exemplars": list(map(_listed, read))}) for one in each]
+            for each, read in zip(found, shown, strict=True)
         ]
 
     def score(self, queries: Sequence[Query], replies: Sequence[str]) -> list[float]:
@@ -50,7 +49,7 @@ class Exemplars(Wrapper):
         if not queries:
             return []
         run, task = self.run, Task.parse(queries[0].task)
-        found = _POOLS[run].nearest(task, [query.context for query in queries])
+        found = self.pool.nearest(task, [query.context for query in queries])
         settings = replace(run.config.data.within(run.tokenizer.layout.limits), tasks=[str(task)])
         return fitting(
             encode_split(examples_of(queries, task), run.tokenizer, settings), found, run.tokenizer

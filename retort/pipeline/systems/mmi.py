@@ -11,9 +11,10 @@ import numpy as np
 from datamodules.queries import Query
 from datamodules.settings import Task
 from evaluation.counts import bleu, count_replies
+from lightning_modules.inference.generator import Generator
 from lightning_modules.inference.reranker import Candidate, Reranker, Trial
 from lightning_modules.saving import load_backbone
-from retort.pipeline.systems.model import Model
+from retort.pipeline.systems.model import GeneratorSystem
 from retort.run.opening import open_run
 from retort.run.run import Run
 from retort_core.errors import UserError, require
@@ -34,6 +35,17 @@ class MmiOptions:
 
     def __post_init__(self) -> None:
         require(self.tune_examples > 0, "rerank.tune_examples", self.tune_examples, "at least 1")
+
+
+class _Companion(GeneratorSystem):
+    """The backward model that HDLD saves beside its best checkpoint. It was trained without labels."""
+
+    def load_generator(self) -> Generator:
+        return load_backbone(self.run.folder.companion("backward"), self.tokenizer).to(self.run.device)
+
+    def load(self) -> None:
+        super().load()
+        self.data = replace(self.data, labels=False)
 
 
 class Mmi(Reranker):
@@ -74,21 +86,20 @@ class Mmi(Reranker):
 
     def load_for_run(self, run: Run) -> None:
         gc.collect()  # an earlier stage's backward model may still be on the device
-        self.backward = Model()
-        self.backward.run = run if self.options.backward is None else open_run(Path(self.options.backward))
-        self.backward.run.device, self.backward.run.precision = run.device, run.precision
-        self.backward.load()
         if self.options.backward is None:
-            self.backward.generator = load_backbone(run.folder.companion("backward"), run.tokenizer).to(
-                run.device
-            )
-            self.backward.data = replace(self.backward.data, labels=False)
+            self.backward: GeneratorSystem = _Companion()
+            self.backward.run = run
+        else:
+            self.backward = GeneratorSystem()
+            self.backward.run = other = open_run(Path(self.options.backward))
+            other.device, other.precision = run.device, run.precision
+        self.backward.load()
 
     def backward_scores(self, task: str, replies: list[str], lasts: list[str]) -> list[float]:
         """log p(last utterance | reply). A long utterance is cut, as it is in training."""
         backward, reverse = self.backward, str(Task(*reversed(Task.parse(task))))
-        tokenizer, limit = backward.run.tokenizer, backward.data.limits().utterance
-        words = limit - backward.data.rigid_cuts
+        tokenizer, limit = backward.tokenizer, backward.data.limits().utterance
+        words = limit - tokenizer.layout.fixed_cuts
         targets = [[*ids[:words], tokenizer.layout.eos][:limit] for ids in tokenizer.encode(lasts)]
         return backward.score_ids([Query(reverse, (reply.strip(),)) for reply in replies], targets)
 

@@ -1,112 +1,158 @@
-"""The run's model by itself: from text to token ids, through the generator, and back."""
+"""The run's model as a system: from text to token ids, through a generator, and back."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from lightning.fabric.utilities import move_data_to_device
 
 from datamodules.batch import Batch, Padded
 from datamodules.batching import sorted_batches
-from datamodules.queries import Query, examples_of
+from datamodules.queries import Query, by_task, examples_of
 from datamodules.settings import Task
 from datamodules.tokens.causal_encoding import encode_split
 from datamodules.tokens.encoding import EncodedSplit
+from lightning_modules.inference.generator import Generator, Hypothesis, Responder
 from lightning_modules.inference.reranker import Candidate
-from lightning_modules.inference.responder import Responder
+from lightning_modules.settings import DecodeSettings
+from retort.pipeline.loaded_model import loaded_model
 from retort.pipeline.stages.context import ContextUse
 from retort.pipeline.stages.lengths import Lengths
 from retort.run.stage import Stage
 from retort.run.system import System
 
 
-class Model(System):
-    settings = ("decode", "trainer.precision")
+class _Tokenised(NamedTuple):
+    """Some queries of one task as token ids."""
+
+    split: EncodedSplit
+    lengths: np.ndarray  # (rows, 1), of the sources
+    rows: dict[Hashable, int]  # by `_model_input`
+
+
+def _model_input(query: Query) -> Hashable:
+    """Return all that a query's token ids depend on, besides its task."""
+    return tuple(query.context), query.grounding, tuple(query.roles or ()), tuple(query.labels.items())
+
+
+class GeneratorSystem(System):
+    """A system that replies and scores with a generator of the run's tokens."""
+
     splits = ()
+
+    def load_generator(self) -> Generator:
+        return loaded_model(self.run).generator
+
+    def load(self) -> None:
+        run = self.run
+        self.model, self.tokenizer, self.labels = loaded_model(run), run.tokenizer, run.training_labels
+        self.data = run.config.data.within(self.tokenizer.layout.limits)
+        self.responder = Responder(self.load_generator(), self.tokenizer, run.config.decode, run.config.seed)
+        self._tokenised: dict[str, _Tokenised] = {}
+
+    def decode_settings(self) -> DecodeSettings:
+        return self.run.config.decode.within(self.run.tokenizer.layout.limits)
+
+    def explain(self, query: Query, ids: Sequence[int]) -> dict[str, Any]:
+        """Return the costly evidence for a reply's tokens, which `Query.explain` asks for."""
+        return {}
+
+    def batched(self, queries: Sequence[Query], n: int = 1) -> list[list[Query]]:
+        return [batch for of_task in by_task(queries) for batch in self._batches_of_task(of_task, n)]
+
+    def _batches_of_task(self, queries: Sequence[Query], n: int) -> list[list[Query]]:
+        decode = self._responder_for(queries[0]).decode
+        batches = self._by_length(queries, most_rows=max(1, decode.batch_size // n))
+        return [[queries[place] for place in places] for places in batches]
+
+    def candidates(self, queries: Sequence[Query], n: int) -> list[list[Candidate]]:
+        responder, found = self._responder_for(queries[0]), {}
+        # A wrapper may have lengthened the queries of a batch, or a stage may ask for any number of them.
+        for places in self._by_length(queries, most_rows=max(1, responder.decode.batch_size // n)):
+            with self.model.computing():
+                hypotheses = responder.hypotheses(self.batch_of([queries[place] for place in places]), n)
+            for place, best in zip(places, hypotheses, strict=True):
+                found[place] = self._as_candidates(queries[place], best, responder.decode.reply_limit())
+        return [found[place] for place in range(len(queries))]
+
+    def _as_candidates(self, query: Query, hypotheses: list[Hypothesis], limit: int) -> list[Candidate]:
+        """Turn ids into text. `limit` counts the EOS, which a hypothesis leaves out."""
+        texts, candidates = self.tokenizer.decode([hypothesis.ids for hypothesis in hypotheses]), []
+        for text, (ids, log_probability) in zip(texts, hypotheses, strict=True):
+            evidence: dict[str, Any] = {"cut": True} if len(ids) >= limit else {}
+            if query.explain:
+                evidence |= self.explain(query, [*ids, self.tokenizer.layout.eos][:limit])
+            candidates.append(Candidate(text, log_probability, evidence, tuple(ids)))
+        return candidates
+
+    def score(self, queries: Sequence[Query], replies: Sequence[str]) -> list[float]:
+        targets = [[*ids, self.tokenizer.layout.eos] for ids in self.tokenizer.encode(replies)]
+        for number, ids in enumerate(targets, start=1):
+            self.model.shape.require_room_for_reply(f"The length of reply {number}", len(ids), self.data)
+        return self.score_ids(queries, targets)
+
+    def score_ids(self, queries: Sequence[Query], targets: Sequence[Sequence[int]]) -> list[float]:
+        """Return the log-probability of each target after its query."""
+        scores: dict[int, float] = {}
+        for places in self._by_length(queries, targets=targets) if queries else []:
+            batch = self.batch_of([queries[at] for at in places], [targets[at] for at in places])
+            with self.model.computing():
+                scores.update(zip(places, self.responder.score(batch).tolist(), strict=True))
+        return [scores[place] for place in range(len(targets))]
+
+    def batch_of(self, queries: Sequence[Query], targets: Sequence[Sequence[int]] = ()) -> Batch:
+        """Return the queries as one batch on the model's device, with any given replies as its targets."""
+        tokenised, rows = self._tokenise(queries)
+        batch = tokenised.split.batch(rows)
+        if targets:
+            target = Padded.of(list(map(np.array, targets)), self.tokenizer.layout.pad)
+            batch.forward = replace(batch.forward, target=target)
+        # The seeds follow from these two.
+        batch.rows = np.array([query.number for query in queries])
+        batch.number = int(batch.rows.min())
+        return move_data_to_device(batch, self.model.device)
+
+    def _responder_for(self, query: Query) -> Responder:
+        if not query.decoding:
+            return self.responder
+        decode = replace(self.decode_settings(), **query.decoding)
+        return Responder(self.responder.generator, self.tokenizer, decode, self.run.config.seed)
+
+    def _by_length(
+        self, queries: Sequence[Query], most_rows: int | None = None, targets: Sequence[Sequence[int]] = ()
+    ) -> list[list[int]]:
+        """Group the queries' positions into batches of similar length that fit the device."""
+        (tokenised, rows), costs = self._tokenise(queries), self.model.costs
+        lengths = tokenised.lengths[rows]
+        if targets:
+            lengths = np.column_stack([lengths, list(map(len, targets))])
+        tokens, groups = costs.tokens(self.data.device_tokens), tokenised.split.source_groups(rows)
+        batches = sorted_batches(np.arange(len(rows)), lengths, tokens, most_rows, costs, groups)
+        return [places.tolist() for places in batches]
+
+    def _tokenise(self, queries: Sequence[Query]) -> tuple[_Tokenised, np.ndarray]:
+        """Return the queries' token ids, and each query's row in them.
+
+        Each task's latest ids are kept, so queries that were tokenised to batch them are not tokenised again.
+        """
+        task, inputs = queries[0].task, list(map(_model_input, queries))
+        known = self._tokenised.get(task)
+        if known is None or not all(key in known.rows for key in inputs):
+            examples = examples_of(queries, Task.parse(task))
+            examples = replace(examples, dialogues=list(map(self.labels.filled, examples.dialogues)))
+            split = encode_split(examples, self.tokenizer, replace(self.data, tasks=[task]))
+            rows = {key: row for row, key in enumerate(inputs)}
+            known = self._tokenised[task] = _Tokenised(split, split.lengths()[:, :1], rows)
+        return known, np.array([known.rows[key] for key in inputs])
+
+
+class Model(GeneratorSystem):
+    """The run's trained model by itself."""
+
+    settings = ("decode", "trainer.precision")
     needs = ("fit",)
     uses_model = True
 
     def later_stages(self) -> list[Stage]:
         return [ContextUse(), Lengths()]
-
-    def load(self) -> None:
-        """A wrapper may then put another `generator` or `decode` in place."""
-        run, limits = self.run, self.run.tokenizer.layout.limits
-        self.generator = run.model.generator
-        self.decode, self.data = run.config.decode.within(limits), run.config.data.within(limits)
-
-    @property
-    def responder(self) -> Responder:
-        return Responder(self.generator, self.run.tokenizer, self.decode, self.run.config.seed)
-
-    def batches(self, queries: Sequence[Query], n: int = 1) -> list[list[int]]:
-        return [rows.tolist() for rows in self._sorted(self._encoded(queries), n)] if queries else []
-
-    def candidates(self, queries: Sequence[Query], n: int) -> list[list[Candidate]]:
-        split, responder, found = self._encoded(queries), self.responder, {}
-        limit = responder.decode.reply_limit()  # it counts the EOS, which a hypothesis leaves out
-        for rows in self._sorted(split, n):
-            with self.run.model.computing():
-                hypotheses = responder.hypotheses(self._batch(split, rows, queries), n)
-            for row, each in zip(rows.tolist(), hypotheses, strict=True):
-                texts = self.run.tokenizer.decode([one.ids for one in each])
-                found[row] = [
-                    Candidate(
-                        text,
-                        one.log_probability,
-                        {"cut": True} if len(one.ids) >= limit else {},
-                        tuple(one.ids),
-                    )
-                    for text, one in zip(texts, each, strict=True)
-                ]
-        return [found[row] for row in range(len(queries))]
-
-    def score(self, queries: Sequence[Query], replies: Sequence[str]) -> list[float]:
-        targets = [[*ids, self.run.tokenizer.layout.eos] for ids in self.run.tokenizer.encode(replies)]
-        for number, ids in enumerate(targets, start=1):
-            self.run.model.shape.require_room_for_reply(f"The length of reply {number}", len(ids), self.data)
-        return self.score_ids(queries, targets)
-
-    def score_ids(self, queries: Sequence[Query], targets: Sequence[Sequence[int]]) -> list[float]:
-        if not queries:
-            return []
-        split, model, scores = self._encoded(queries), self.run.model, dict[int, float]()
-        lengths = np.column_stack([split.lengths()[:, 0], list(map(len, targets))])
-        every, tokens = np.arange(len(targets)), model.costs.tokens(self.data.device_tokens)
-        for rows in sorted_batches(every, lengths, tokens, None, model.costs, split.source_groups(every)):
-            with model.computing():
-                found = self.responder.score(self._batch(split, rows, queries, targets))
-            scores.update(zip(rows.tolist(), found.tolist(), strict=True))
-        return [scores[row] for row in range(len(targets))]
-
-    def batch_of(self, query: Query, target: Sequence[int]) -> Batch:
-        return self._batch(self._encoded([query]), np.arange(1), [query], [target])
-
-    def _encoded(self, queries: Sequence[Query]) -> EncodedSplit:
-        task, filled = Task.parse(queries[0].task), self.run.training_labels.filled
-        examples = examples_of(queries, task)
-        examples = replace(examples, dialogues=list(map(filled, examples.dialogues)))
-        return encode_split(examples, self.run.tokenizer, replace(self.data, tasks=[str(task)]))
-
-    def _sorted(self, split: EncodedSplit, n: int) -> list[np.ndarray]:
-        costs, most_rows = self.run.model.costs, max(1, self.decode.batch_size // n)
-        rows, tokens = np.arange(len(split.examples)), costs.tokens(self.data.device_tokens)
-        return sorted_batches(
-            rows, split.lengths()[:, :1], tokens, most_rows, costs, split.source_groups(rows)
-        )
-
-    def _batch(
-        self,
-        split: EncodedSplit,
-        rows: np.ndarray,
-        queries: Sequence[Query],
-        targets: Sequence[Sequence[int]] = (),
-    ) -> Batch:
-        batch = split.batch(rows)
-        if targets:
-            target = Padded.of([np.array(targets[row]) for row in rows], split.layout.pad)
-            batch.forward = replace(batch.forward, target=target)
-        # The seeds follow from these two.
-        batch.rows = np.array([queries[row].number for row in rows])
-        batch.number = int(batch.rows.min())
-        return move_data_to_device(batch, self.run.model.device)

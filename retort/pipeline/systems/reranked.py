@@ -1,15 +1,18 @@
 """A system whose reply a reranker chooses among another system's candidates."""
 
 from collections.abc import Sequence
+from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
 from datamodules.queries import Query
 from lightning_modules.inference.reranker import Candidate, Reranker
 from retort.config.targets import Target
+from retort.pipeline.loaded_model import computing_in
 from retort.pipeline.stages.tune import TuneReranker
 from retort.run.stage import Stage
 from retort.run.system import System, Wrapper
@@ -18,7 +21,7 @@ from retort_core.files import read_json
 
 
 class Reranked(Wrapper):
-    """Its `candidates` are the inner system's, in that one's order."""
+    """Replies with the candidate that the reranker scores highest. `candidates` keeps the inner order."""
 
     splits = ()
 
@@ -31,7 +34,7 @@ class Reranked(Wrapper):
         return stages
 
     def scorer(self) -> System | None:
-        """The model that proposes its candidates."""
+        """Return the system that proposes the candidates."""
         return self.inner.scorer()
 
     def check(self) -> None:
@@ -41,8 +44,9 @@ class Reranked(Wrapper):
         self.reranker.check_for_method(method)
 
     def load(self) -> None:
-        model: Any = next(self.layers())
-        model.decode = self.reranker.decoding(model.decode)
+        usual = self.inner.decode_settings()
+        wanted = asdict(self.reranker.decoding(replace(usual)))  # a copy, which the reranker may change
+        self.decoding = {key: value for key, value in wanted.items() if value != getattr(usual, key)}
         self.reranker.load_for_run(self.run)
         if isinstance(self.reranker, nn.Module):
             self.reranker.to(self.run.device).eval()
@@ -50,8 +54,12 @@ class Reranked(Wrapper):
         if f"tune {self.name}" in self.run.stages and tuning.exists():
             self.reranker.tuned = read_json(tuning)
 
-    def batches(self, queries: Sequence[Query], n: int = 1) -> list[list[int]]:
-        return self.inner.batches(queries, self.run.config.rerank.candidates if n == 1 else n)
+    def rewrite(self, query: Query) -> Query:
+        return replace(query, decoding=self.decoding)
+
+    def batched(self, queries: Sequence[Query], n: int = 1) -> list[list[Query]]:
+        candidates = self.run.config.rerank.candidates if n == 1 else n
+        return self.inner.batched(list(map(self.rewrite, queries)), candidates)
 
     def context_of(self, query: Query) -> list[str]:
         """Return the texts that the reranker is given for this query."""
@@ -62,7 +70,7 @@ class Reranked(Wrapper):
     def reply(self, queries: Sequence[Query]) -> list[Candidate]:
         found = self.checked(self.candidates(queries, self.run.config.rerank.candidates), queries)
         contexts = list(map(self.context_of, queries))
-        with self.run.model.computing():
+        with torch.no_grad(), computing_in(self.run.precision, torch.device(self.run.device)):
             scores = self.reranker.batch_scores(queries[0].task, contexts, found)
         return [self._best(*pair) for pair in zip(found, scores, strict=True)]
 

@@ -1,0 +1,108 @@
+"""kNN-Chat's decoding (Liu et al., 2023): a backbone's next-token distribution, mixed with a datastore's."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from datamodules.batch import Batch
+from lightning_modules.backbones.backbone import Backbone
+from lightning_modules.inference.generator import Generator, Hypothesis
+from lightning_modules.settings import DecodeSettings
+from retort_core.errors import UserError, require_choice
+from retrieval.datastore import Datastore, Provenance
+from retrieval.indexing import open_search
+from retrieval.mixing import Mixer, mixed, placed
+from retrieval.neighbours import Neighbours
+from retrieval.search import Search
+from retrieval.settings import KnnSettings
+
+_TOKENS_PER_SEARCH = 1024
+
+
+def keyed(generator: Generator, key_layer: str) -> tuple[Backbone, str]:
+    """Check that the generator has such kNN keys. Return it with the layer that `auto` stands for."""
+    if not isinstance(generator, Backbone):
+        raise UserError(
+            f"kNN-Chat needs a state for each token, and {type(generator).__name__} is not a Backbone. "
+            "Set knn=none."
+        )
+    key_layer = generator.best_key_layer if key_layer == "auto" else key_layer
+    require_choice(f"For {type(generator).__name__}, knn.key_layer", key_layer, generator.key_layers)
+    return generator, key_layer
+
+
+@dataclass
+class Retriever:
+    """One language's datastore, its search and its mixer."""
+
+    store: Datastore
+    search: Search
+    mixer: Mixer
+
+    def neighbours(self, states: Tensor) -> Neighbours:
+        """Search for the model's `states` (rows, width). A huge k is cut to the store's size."""
+        return self.search(self.store.transformed(states), min(self.mixer.k, max(len(self.store), 1024)))
+
+    def __call__(self, logits: Tensor, states: Tensor) -> Tensor:
+        """Mix the neighbours of `states` into `logits` (rows, vocabulary)."""
+        return logits if self.mixer.is_idle else mixed(self.mixer, logits, self.neighbours(states))
+
+
+class KnnGenerator(Generator):
+    """Each batch uses the datastore of its responses' language. Where that has none, the model is alone."""
+
+    def __init__(
+        self,
+        generator: Generator,
+        open_retriever: Callable[[str, torch.device], Retriever | None],
+        key_layer: str,
+    ) -> None:
+        super().__init__()
+        self.backbone, self.key_layer = keyed(generator, key_layer)
+        self._open_retriever = open_retriever
+        self._open: dict[str, Retriever | None] = {}
+
+    @classmethod
+    def over_stores(
+        cls,
+        generator: Generator,
+        folder: Path,
+        provenance: Provenance,
+        settings: KnnSettings,
+        mixers: Mapping[str, Mixer],
+    ) -> "KnnGenerator":
+        """Use the stores in `folder`. `mixers` has a tuned mixer for each language that has a store."""
+
+        def open_retriever(language: str, device: torch.device) -> Retriever | None:
+            if language not in mixers:
+                return None
+            store = Datastore(folder / language, provenance)
+            return Retriever(store, open_search(store, settings, device), placed(mixers[language], device))
+
+        return cls(generator, open_retriever, settings.key_layer)
+
+    def retriever(self, batch: Batch) -> Retriever | None:
+        if batch.language is None:
+            raise ValueError("kNN-Chat needs batches whose responses share a language.")
+        if batch.language not in self._open:
+            # Batches come task by task, so memory need hold only one language's index.
+            self._open.clear()
+            self._open[batch.language] = self._open_retriever(batch.language, batch.forward.source.ids.device)
+        return self._open[batch.language]
+
+    def candidates(self, batch: Batch, decode: DecodeSettings, n: int) -> list[list[Hypothesis]]:
+        return self.backbone.search(batch.forward, decode, n, self.retriever(batch), self.key_layer)
+
+    def score(self, batch: Batch) -> Tensor:
+        states = self.backbone.token_states(batch.forward, self.key_layer)
+        retriever, losses = self.retriever(batch), []
+        for keys, final, tokens in zip(*(part.split(_TOKENS_PER_SEARCH) for part in states), strict=True):
+            logits = self.backbone.logits(final)
+            losses.append(
+                cross_entropy(retriever(logits, keys) if retriever else logits, tokens, reduction="none")
+            )
+        return -batch.forward.target.row_sums(torch.cat(losses))

@@ -1,0 +1,92 @@
+"""kNN-Chat (Liu et al., 2023) as a LightningModule, for a Trainer of your own."""
+
+import os
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule
+
+from datamodules.batch import Batch
+from datamodules.datamodule import BatchSpec
+from evaluation.predictions import Prediction
+from lightning_modules.callbacks.scores import TestScores, as_predictions, paired
+from lightning_modules.inference.generator import Responder
+from lightning_modules.knn.generator import KnnGenerator
+from lightning_modules.knn.key_encoder import KeyEncoder
+from lightning_modules.knn.tuning import Tuning, tune_knn
+from lightning_modules.seq2seq import Seq2Seq
+from retort_core.errors import UserError
+from retrieval.datastore import Provenance
+from retrieval.interpolation import Interpolation, InterpolationOptions
+from retrieval.mixing import Mixer
+from retrieval.settings import KnnSettings
+
+
+class KnnChat(LightningModule):
+    """A trained method that replies with kNN-Chat in `trainer.test` and `trainer.predict`.
+
+    Before its first reply, it tunes the mixer of each language on validation data, unless `settings`
+    gives all of k, weight and temperature. Test scores are logged as `test/knn/TASK/SUBSET/METRIC`.
+
+    Args:
+        method: It must have the weights that the datastores were built with.
+        folder: The folder that `BuildIndex` wrote. It is only read.
+        settings: The `knn` settings that `BuildIndex` got, which may differ in how to mix, tune and search.
+        mixer: Takes the place of the mixer of `knn=tuned`, and brings its own k, weight and temperature.
+            Each language gets a copy.
+
+    Attributes:
+        tuning: For each language, the values that tuning chose and the validation perplexities.
+    """
+
+    def __init__(
+        self,
+        method: Seq2Seq,
+        folder: str | os.PathLike[str],
+        settings: KnnSettings | None = None,
+        mixer: Mixer | None = None,
+    ) -> None:
+        super().__init__()
+        self.method, self.folder, self.settings = method, Path(folder), settings or KnnSettings()
+        given = (self.settings.k, self.settings.weight, self.settings.temperature)
+        if mixer is not None and any(value is not None for value in given):
+            raise UserError(f"Give k, weight and temperature to {type(mixer).__name__}, and not in settings.")
+        self.mixer = mixer or Interpolation(InterpolationOptions(*given, by_distance=True))
+        self.tuning: dict[str, Tuning] = {}
+        self._tuned_for: Provenance | None = None
+
+    def configure_callbacks(self) -> list[Callback]:
+        return [TestScores(self.method.spec.metrics, "knn")]
+
+    def batch_spec(self) -> BatchSpec:
+        return self.method.batch_spec()
+
+    def on_test_start(self) -> None:
+        self._open_datastores(self.trainer.test_dataloaders)
+
+    def on_predict_start(self) -> None:
+        self._open_datastores(self.trainer.predict_dataloaders)
+
+    def test_step(self, batch: Batch, _: int) -> dict[str, list[str]]:
+        return {"replies": self.responder.reply(batch)}
+
+    def predict_step(self, batch: Batch, _: int) -> list[Prediction]:
+        loader: Any = self.trainer.predict_dataloaders
+        return as_predictions(loader.data, loader.name, paired(batch, self.responder.reply(batch)))
+
+    def _open_datastores(self, loader: Any) -> None:
+        plain = self.method.responder()
+        encoder = KeyEncoder.under_trainer(self.trainer, plain.generator, loader.data, self.settings)
+        if self.mixer.needs_tuning and encoder.provenance != self._tuned_for:
+            with torch.inference_mode(False):  # a mixer may learn by gradient descent
+                self.tuning = tune_knn(self.folder, encoder, lambda: deepcopy(self.mixer))
+            self._tuned_for = encoder.provenance
+        mixers = {language: deepcopy(self.mixer) for language in encoder.languages}
+        for language, tuning in self.tuning.items():
+            mixers[language].load(tuning)
+        knn = KnnGenerator.over_stores(
+            plain.generator, self.folder, encoder.provenance, self.settings, mixers
+        )
+        self.responder = Responder(knn, plain.tokenizer, plain.decode, plain.seed)
