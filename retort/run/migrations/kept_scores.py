@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 import numpy as np
 
 from retort.config.values import Values
-from retort.run.fingerprint_migrations import fingerprint_of_identity
+from retort.run.migrations.identities import fingerprint_of_identity
 from retort.run.migrations.scores import packed_sums
 from retort.run.score_record import RECORD_FORMAT, ScoreRecord
 
