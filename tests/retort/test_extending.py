@@ -19,6 +19,7 @@ from retort_core.errors import UserError
 from retort_core.files import read_json
 from tests.retort.made_up_runs import compared
 from tests.retort.real_runs import (
+    LEARNS,
     RELEASED,
     contexts,
     curves,
@@ -31,8 +32,6 @@ from tests.retort.real_runs import (
 )
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_report")]
-
-LEARNS = ["data.labels=false", "trainer.max_steps=60", "optim.lr=0.02"]
 
 
 @pytest.fixture
@@ -105,8 +104,8 @@ def test_the_latent_variable_changes_the_test_replies_and_those_of_the_reopened_
     assert replies(run) != replies(tested) == reopened(muted) == reopened(muted, "decode.seed=1")
 
 
-def test_the_reranker_adds_systems_that_choose_among_the_best_beams(ideas, tmp_path):
-    run = train_here(tmp_path / "run", *LEARNS)
+def test_the_reranker_adds_systems_that_choose_among_the_best_beams(ideas, tmp_path, learned_run):
+    run = learned_run
     reranked = eval_here(run.path, tmp_path / "reranked", "rerank=fresh", config_dir=ideas)
     assert {"model", "knn", "model+fresh", "knn+fresh"} < set(read_json(reranked.metrics)["systems"])
     assert replies(reranked) == replies(run) != replies(reranked, "model+fresh")

@@ -2,11 +2,14 @@
 
 import gzip
 import json
+import subprocess
+import sys
 
 import pytest
 
 from datamodules.corpora import dailydialog
 from datamodules.dialogue import ReadRequest
+from datamodules.example_files import ExampleFile
 from datamodules.examples import Examples
 from datamodules.references import read_references
 from datamodules.settings import Task
@@ -17,12 +20,15 @@ from retort.commands.outside import examples, import_
 from retort.config.composition import compose_config
 from retort.config.overrides import parse_overrides
 from retort.config.targets import read_corpus
+from retort.launch.importing import import_config
+from retort.launch.planning import Job
 from retort.run.folder import RunFolder
+from retort.run.opening import open_run
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
 from retort_core.files import read_json
 from tests.retort.made_up_runs import command_output, compared
-from tests.retort.real_runs import eval_here, replies, resume_here, train_here
+from tests.retort.real_runs import eval_here, replies, resume_here, run_here, train_here
 
 pytestmark = pytest.mark.slow
 
@@ -56,18 +62,24 @@ def imported(tmp_path, monkeypatch):
     return run
 
 
-def test_a_runs_own_replies_get_the_runs_own_scores_and_a_row_beside_it(tmp_path, rows):
-    run = train_here(tmp_path / "run", "knn=none", "trainer.max_steps=20", "decode=sample")
+def test_a_runs_own_replies_get_the_runs_own_scores_and_a_row_beside_it(tmp_path, rows, learned_run):
+    run = learned_run
     tested = read_predictions(run.predictions("model"))
     assert [(own.id, own.context, own.novel) for own in tested] == [
         (own["id"], own["context"], own["novel"]) for own in rows
     ]
     folder = RunFolder(tmp_path / "outside")
     shown = command_output(
-        import_, run.predictions("model"), *DATA, "model.name=theirs", f"run_dir={folder.path}"
+        import_,
+        run.predictions("model"),
+        *DATA,
+        "data.labels=false",
+        "model.name=theirs",
+        f"run_dir={folder.path}",
     )
     ours, theirs = (read_json(own.metrics)["systems"] for own in (run, folder))
     assert all(scores.pop(name) for scores in ours["model"]["en-en"].values() for name in LIKELIHOODS)
+    del ours["knn"]
     assert ours == theirs
     assert (
         "copy" in shown
@@ -84,7 +96,7 @@ def test_a_runs_own_replies_get_the_runs_own_scores_and_a_row_beside_it(tmp_path
             use()
 
 
-def test_each_form_of_file_gives_the_same_replies(imported, rows):
+def test_each_form_of_file_gives_the_same_replies(imported, rows, tmp_path):
     texts = [row["reply"] for row in rows]
     forms = {
         "windows.txt": ("\r\n".join(texts) + "\r\n\r\n").encode("utf-16"),
@@ -97,8 +109,36 @@ def test_each_form_of_file_gives_the_same_replies(imported, rows):
         "array.jsonl": json.dumps(rows, indent=1),
         "list.json": json.dumps(texts, indent=1),
     }
+    run = imported("table.csv", forms.pop("table.csv"))
+    assert replies(run) == texts
+    test = open_run(run.path).examples["test"]
     for name, content in forms.items():
-        assert replies(imported(name, content)) == texts
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        assert ExampleFile(tmp_path / name).replies(test) == texts
+
+
+def test_an_import_is_an_ordinary_job_that_reads_its_file_again_after_a_change(tmp_path, without_report):
+    file = tmp_path / "hyp.txt"
+    settings = parse_overrides([*DATA, "model.name=theirs", f"run_dir={tmp_path / 'run'}"])
+    values = import_config(file, settings, None) | {"resume": True}
+    file.write_text("Yes\n" * 60)
+    run = run_here(Job(values))
+    assert set(replies(run)) == {"Yes"} and "fit" not in run.read_record()["stages"]
+    kept = run.predictions("copy").stat().st_mtime_ns
+    file.write_text("No\n" * 60)
+    assert set(replies(run_here(Job(values)))) == {"No"}
+    assert run.predictions("copy").stat().st_mtime_ns == kept
+
+
+def test_an_import_loads_no_torch(tmp_path):
+    (tmp_path / "hyp.txt").write_text("Yes\n" * 60)
+    program = (
+        "import sys; from pathlib import Path; from retort.launch.importing import import_replies\n"
+        "import_replies(Path('hyp.txt'), {'data.tasks': 'en-en', 'data.limit': '12'}, None, False)\n"
+        "sys.exit('torch' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+    assert len(list(tmp_path.glob("runs/*/report.html"))) == 1
 
 
 @pytest.mark.parametrize(
@@ -224,11 +264,11 @@ def test_guptas_file_gives_every_test_example_further_references(corpora):
 
 
 def test_further_references_reach_a_run_an_eval_and_all_the_runs_of_a_comparison(
-    tmp_path, rows, imported, without_report
+    tmp_path, rows, imported, shared_run, without_report
 ):
     (tmp_path / "more.txt").write_text("\n".join(row["reply"] for row in rows))
     more = f"data.references={tmp_path / 'more.txt'}"
-    plain, own = train_here(tmp_path / "plain", "knn=none"), train_here(tmp_path / "own", "knn=none", more)
+    plain, own = shared_run("knn=none"), train_here(tmp_path / "own", "knn=none", more)
     again = eval_here(plain.path, tmp_path / "again", more)
     outside = imported("replies.txt", "\n".join(row["reply"] for row in rows))
     (tmp_path / "more.txt").unlink()  # a run keeps them

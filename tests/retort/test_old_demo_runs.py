@@ -9,7 +9,7 @@ from retort.run.folder import RunFolder
 from retort.run.opening import open_run
 from retort_core.errors import UserError
 from tests.retort.made_up_runs import compared
-from tests.retort.real_runs import ROOT, contexts, curves, eval_here, replies, resume_here, train_here
+from tests.retort.real_runs import ROOT, contexts, curves, eval_here, replies, resume_here
 
 pytestmark = pytest.mark.usefixtures("without_report")
 
@@ -38,7 +38,7 @@ def test_a_finished_run_is_tested_again_on_its_own_data(resumed, tmp_path):
     assert contexts(again) == contexts(resumed) and replies(again) == replies(resumed)
 
 
-def test_runs_of_the_old_and_the_new_demo_are_not_compared(resumed, tmp_path):
-    new = train_here(tmp_path / "new", "data.limit=4", "knn=none")
+def test_runs_of_the_old_and_the_new_demo_are_not_compared(resumed, shared_run):
+    new = shared_run("data.limit=4", "knn=none")
     with pytest.raises(UserError, match="hold different en-en test examples"):
         compared(resumed.path, new.path)

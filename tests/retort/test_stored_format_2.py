@@ -9,6 +9,7 @@ import pytest
 from retort.commands.measure import measure
 from retort.launch.planning import training_job
 from retort.run.folder import RunFolder
+from retort.run.opening import open_run
 from retort.trained import TrainedRun
 from tests.retort.made_up_runs import command_output, compared, scores_of_replies
 from tests.retort.real_runs import ROOT, contexts, curves, eval_here, replies, run_here
@@ -51,3 +52,8 @@ def test_the_stored_judge_gives_the_imported_run_its_scores_again(tmp_path):
         for own in (STORED / "imported", path)
     )
     assert again == pytest.approx(stored, abs=1e-3) and ("en-en", "all", "replies", "coherence") in stored
+
+
+def test_the_imported_run_has_no_model_and_is_known_by_its_file():
+    run, saved = open_run(STORED / "imported"), json.loads((STORED / "imported" / "run.json").read_text())
+    assert not run.has_model and run.seed == run.values["model"]["hash"] == saved["imported"]["hash"]

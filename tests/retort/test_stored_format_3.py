@@ -35,6 +35,7 @@ def test_a_run_that_was_trained_further_gives_its_samples_again_and_knows_its_pa
     assert all(replies(again, system) == replies(stored, system) for system in ("model", "knn"))
     assert compared(stored.path) == scores_of_replies(again.path)
     assert len(AuditedCorpus.load(again.corpus).earlier) == 3
+    assert again.tuning("en").samefile(stored.tuning("en"))
 
 
 def test_an_unfinished_run_goes_on(tmp_path):
@@ -54,17 +55,14 @@ def test_a_nexus_run_from_before_its_weights_resumes_with_the_loss_that_it_began
     assert {key: model[key] for key in earlier} == earlier
 
 
-def test_an_eval_reuses_its_datastore_and_a_resume_keeps_all_that_it_has_finished(tmp_path):
+def test_a_resume_keeps_all_that_the_run_has_finished(tmp_path):
     run = RunFolder(shutil.copytree(STORED / "further", tmp_path / "run"))
-    assert eval_here(run.path, tmp_path / "again").tuning("en").samefile(run.tuning("en"))
+    stages = run.read_record()["stages"]
+    finished = [name for name in stages if name not in ("score", "report")]
+    run.update_record(stages=stages | {name: {"seconds": -1} for name in finished})
     stages = resume_here(run).read_record()["stages"]
-    assert {name for name in stages if "fingerprint" in stages[name]} <= {
-        "lengths",
-        "perplexity model",
-        "perplexity knn",
-        "evidence",
-        "score",
-        "report",
+    assert {name for name in stages if stages[name].get("seconds", -1) != -1} <= {
+        *("lengths", "perplexity model", "perplexity knn", "evidence", "score", "report")
     }
     assert scores_of_replies(run.path) == compared(STORED / "further")
 

@@ -33,7 +33,9 @@ def test_a_run_with_a_users_system_gives_its_replies_again_from_its_stored_stage
         assert replies(again, system) == replies(run, system) and all(replies(run, system))
     assert again.result("phrasebook").samefile(run.result("phrasebook"))
     assert again.tuning("en").samefile(run.tuning("en"))
-    assert scores_of_replies(again.path) == compared(run.path)
+    # The stored run has no perplexities, and still shares its rows with the new one.
+    assert "perplexity" in {metric for *_, metric in compared(again.path)}
+    assert scores_of_replies(again.path) == scores_of_replies(run.path, again.path) == compared(run.path)
 
 
 def test_a_run_with_learned_keys_and_exemplars_gives_its_replies_and_perplexities_again(tmp_path):
@@ -49,13 +51,6 @@ def test_a_run_with_learned_keys_and_exemplars_gives_its_replies_and_perplexitie
     for system in systems:
         assert not again.predictions(system).samefile(run.predictions(system))
         assert replies(again, system) == replies(run, system) and all(replies(run, system))
-
-
-def test_a_run_with_no_perplexities_shares_its_rows_with_one_that_has_them(ideas, tmp_path):
-    old = RunFolder(shutil.copytree(STORED / "finished", tmp_path / "old"))
-    new = eval_here(old.path, tmp_path / "new", "decode.batch_size=1", config_dir=ideas)
-    assert "perplexity" in {metric for *_, metric in compared(new.path)}
-    assert scores_of_replies(old.path, new.path) == compared(old.path)
 
 
 def test_an_unfinished_run_goes_on(tmp_path):

@@ -3,24 +3,51 @@
 import shutil
 from dataclasses import replace
 from importlib import import_module
+from unittest.mock import patch
 
 import pytest
 
+from datamodules.audit.audited import AuditedCorpus
 from retort.commands.compare import compare
 from retort.launch.planning import evaluation_job
-from retort.run.folder import RunFolder
+from retort.run.folder import RUN_FORMAT, RunFolder
+from retort.run.migrations import upgrade
 from retort.run.opening import open_run
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
 from retort_core.files import read_json
 from retort_core.moved_classes import with_current_names
 from tests.retort.made_up_runs import command_output, compared, scores_of_replies
-from tests.retort.real_runs import ROOT, eval_here, resume_here
+from tests.retort.real_runs import RELEASED, ROOT, copy_of, eval_here, resume_here
+
+FORMATS = ROOT / "tests" / "retort"
+FINISHED = sorted(path.parent for path in FORMATS.glob("format_*/*/metrics.json"))
+
+
+def file_contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def shared_eval(shared_folder, stored, *settings, config_dir=None):
+    """Return an eval of a stored run, which all tests share. It must leave the stored run as it was."""
+
+    def fill(folder):
+        before = file_contents(stored.path)
+        with patch("retort.pipeline.stages.report.write_run_report"):
+            eval_here(stored.path, folder, *settings, config_dir=config_dir)
+        assert file_contents(stored.path) == before
+
+    return RunFolder(shared_folder("-".join([*stored.path.parts[-2:], *settings]), fill))
 
 
 @pytest.fixture(params=["tuned", "hdld_adaptive"])
 def stored(request):
-    return RunFolder(ROOT / "tests" / "retort" / "format_1" / request.param)
+    return RunFolder(RELEASED / request.param)
+
+
+@pytest.fixture
+def today(shared_folder, stored):
+    return shared_eval(shared_folder, stored)
 
 
 def assert_same_replies(one, other):
@@ -29,8 +56,8 @@ def assert_same_replies(one, other):
         assert ours == [replace(row, evidence={}) for row in theirs]  # which the first release did not keep
 
 
-def test_a_stored_run_gives_its_replies_again(stored, tmp_path, without_report):
-    assert_same_replies(stored, eval_here(stored.path, tmp_path / "again"))
+def test_a_stored_run_gives_its_replies_again(stored, today):
+    assert_same_replies(stored, today)
 
 
 def test_a_stored_run_resumes_from_its_last_checkpoint(stored, tmp_path, without_report):
@@ -68,20 +95,33 @@ def test_a_newer_run_format_is_refused(tmp_path):
         evaluation_job(tmp_path, {}, "")
 
 
-def test_a_first_release_run_compares_as_if_it_had_been_tested_today(stored, tmp_path, without_report):
-    before = {path: path.read_bytes() for path in stored.path.rglob("*") if path.is_file()}
-    today = eval_here(stored.path, tmp_path / "today")
-    assert (
-        compared(stored.path) == scores_of_replies(today.path) == scores_of_replies(stored.path, today.path)
-    )
-    assert {"constant"} < {system for _, _, system, _ in compared(stored.path)}
-    assert before == {path: path.read_bytes() for path in stored.path.rglob("*") if path.is_file()}
+def test_a_first_release_run_compares_as_if_it_had_been_tested_today(stored, today):
+    before, lines = file_contents(stored.path), compared(stored.path)
+    assert lines == scores_of_replies(today.path) == scores_of_replies(stored.path, today.path)
+    assert {"constant"} < {system for _, _, system, _ in lines}
+    assert file_contents(stored.path) == before
 
 
-def test_a_resume_never_puts_new_scores_beside_the_first_releases(stored, tmp_path, without_report):
-    run = RunFolder(shutil.copytree(stored.path, tmp_path / "run"))
+def test_a_resume_never_puts_new_scores_beside_the_first_releases(stored, today, tmp_path, without_report):
+    run = copy_of(stored, tmp_path / "run")
     run.update_record(stages={name: {} for name in run.read_record()["stages"] if name != "test knn"})
-    resumed, today = (
-        read_json(own.metrics) for own in (resume_here(run), eval_here(stored.path, tmp_path / "today"))
-    )
-    assert (resumed["signature"], resumed["systems"]) == (today["signature"], today["systems"])
+    resumed, expected = read_json(resume_here(run).metrics), read_json(today.metrics)
+    assert (resumed["signature"], resumed["systems"]) == (expected["signature"], expected["systems"])
+
+
+@pytest.mark.parametrize("path", FINISHED, ids=lambda path: "/".join(path.parts[-2:]))
+def test_opening_writes_nothing_and_an_upgrade_stores_what_opening_gave(path, tmp_path):
+    folder = copy_of(RunFolder(path), tmp_path / "run")
+    before, old = file_contents(folder.path), open_run(folder.path)
+    expected = old.values, old.seed, old.corpus.leaked, old.scores(), old.predictions("model")
+    assert file_contents(folder.path) == before
+    upgrade(old)
+    new = open_run(folder.path)
+    assert folder.read_record()["format"] == RUN_FORMAT
+    assert (new.values, new.seed, new.corpus.leaked, new.scores(), new.predictions("model")) == expected
+
+
+def test_a_run_with_todays_audit_opens_and_gives_its_scores_without_reading_its_corpus(small_run):
+    for path in (small_run.path, FORMATS / "format_5" / "finished"):
+        with patch.object(AuditedCorpus, "load", side_effect=AssertionError):
+            assert open_run(path).scores()["systems"] == read_json(path / "metrics.json")["systems"]

@@ -3,6 +3,7 @@
 import io
 import json
 from dataclasses import replace
+from itertools import permutations
 
 import pytest
 
@@ -10,12 +11,13 @@ from lightning_modules.inference.reranker import Candidate
 from retort.cli import main
 from retort.run.opening import open_run
 from retort.run.stage import Stage
-from retort.run.system import System
+from retort.run.system import System, main_system
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
 from retort_core.files import read_json
 from tests.retort.made_up_runs import compared
 from tests.retort.real_runs import contexts, eval_here, manuals_ideas, replies, train_here
+from tests.retort.small_studies import results, study_file, study_here
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_report")]
 
@@ -123,6 +125,31 @@ def test_a_system_may_wrap_nothing_and_a_stage_may_serve_no_system(run, ideas, t
     assert read_json(again.result("counts")) == len(replies(run))
     assert (again.output("counts") / "first.txt").read_text() == replies(run)[0]
     assert read_json(again.embeddings)["tokens"] and not run.embeddings.exists()
+    # The run still stands for its model with kNN, and the other system is not labelled as built on it.
+    assert TrainedRun(again.path, config_dir=ideas).uses_knn
+    assert {"tiny + knn", "echo"} < {label for _, _, label, _ in compared(again.path)}
+
+
+def test_a_studys_row_reports_its_model_and_not_a_standalone_system(tmp_path):
+    row = {"knn": "none", "data.limit": 3, "systems.echo._target_": f"{__name__}.Echo"}
+    study_here(study_file(tmp_path, seeds=[0], rows={"Mine": row}), tmp_path / "out")
+    (path,) = tmp_path.glob("out/runs/*/*/metrics.json")
+    model, echo = (read_json(path)["systems"][name]["en-en"]["all"]["f1_word"] for name in ("model", "echo"))
+    reported = float(results(tmp_path / "out")["en-en", "all", "Mine", "f1_word"]["score"])
+    assert reported == pytest.approx(model, abs=1e-3) and reported != pytest.approx(echo, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        ("model echo copy", "model"),
+        ("model knn echo", "knn"),
+        ("model model+hint modelled knn_like", "model+hint"),
+        ("model knn model+mbr knn+mbr echo", "knn+mbr"),
+    ],
+)
+def test_a_run_stands_for_its_base_system_under_all_wrappers_in_any_order(names, expected):
+    assert {main_system(order) for order in permutations(names.split())} == {expected}
 
 
 class Texts(System):
