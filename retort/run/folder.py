@@ -68,7 +68,7 @@ class RunFolder:
     def contents(self) -> list[Path]:
         """Every name that a run takes in its folder."""
         files = [self.config, self.record, self.corpus, self.metrics, self.report]
-        folders = [self.tokenizer, self.best_checkpoint.parent, self.datastores, self.logs]
+        folders = [self.tokenizer, self.best_checkpoint.parent, self.datastores, self.scores, self.logs]
         return [*files, *folders, self.predictions("model").parent, self.output("any").parent]
 
     def output(self, stage: str) -> Path:
@@ -124,6 +124,18 @@ class RunFolder:
 
     def reranker_tuning(self, system: str) -> Path:
         return self.path / "checkpoints" / f"{_plain(system)}.json"
+
+    @property
+    def scores(self) -> Path:
+        return self.path / "scores"
+
+    def score_record(self, system: str) -> Path:
+        return self.scores / f"{_plain(system)}.json.gz"
+
+    @property
+    def publications(self) -> Path:
+        """The scores that the stages have published."""
+        return self.scores / "stages" / "published.json.gz"
 
     def counts(self, system: str) -> Path:
         """Of the metrics that the config adds."""

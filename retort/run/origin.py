@@ -1,18 +1,20 @@
-"""What an export records about the run that it came from, and how that run is found again.
+"""How a run's data is identified without its text: in run.json, and in an export that finds its run again.
 
 An export may go to strangers, so it holds no text and no path. The run's path stays in the user's own
 cache, under the hash of its training data.
 """
 
+import json
 import logging
 import os
 import re
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from datamodules.audit.audited import LOST, AuditedCorpus
+from datamodules.audit.audited import HELD_OUT, LOST, AuditedCorpus
+from retort.config.values import Values
 from retort_core.errors import UserError
 from retort_core.files import atomic_path, cache_folder, read_json, text_hash
 
@@ -69,6 +71,32 @@ class Origin:
     @property
     def _entries(self) -> Path:
         return cache_folder() / "exports" / self.training_hash
+
+
+def describe_data(corpus: AuditedCorpus, turns: str) -> Values:
+    """Return run.json's entry `data`. Its `contents` hash each part that a stage may read, cut by `turns`."""
+    train = [dialogue for dialogue in corpus.splits["train"] if not dialogue.added]
+    added = len(corpus.splits["train"]) - len(train)
+    # Under another corpus's test split, the run's own dialogues keep their way of being cut.
+    splits = corpus.splits | ({"trained": train} if added else {})
+    plain = {
+        name: [replace(one, turns=None) if one.turns else one for one in splits[name]] for name in splits
+    }
+    hashes = replace(corpus, splits=plain).hashes if added or train[0].turns else corpus.hashes
+    parts: Values = {name: [hashes[name], splits[name][0].turns or turns] for name in splits}
+    for name, dialogues in splits.items():  # a chat template writes the roles into the prompt
+        parts[name] += [list(filter(None, (one.roles for one in dialogues)))]
+    parts |= {name: [*parts[name], corpus.leaked[name], corpus.paraphrases[name]] for name in HELD_OUT}
+    parts |= {"references": corpus.references, "earlier": hashes.get("earlier")}
+    parts.setdefault("trained", parts["train"])
+    return {
+        "hashes": corpus.hashes,
+        "contents": {name: text_hash(json.dumps(part, sort_keys=True)) for name, part in parts.items()},
+        "audit": corpus.audit_revision,
+        "dialogues": {split: len(dialogues) for split, dialogues in corpus.splits.items()},
+        "added_dialogues": added,
+        "notes": corpus.notes,
+    }
 
 
 def notes_on_unknown_data(corpus: AuditedCorpus) -> list[str]:

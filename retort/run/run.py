@@ -1,6 +1,5 @@
 """A run: its config, stages, corpus, systems and results. Opening one imports nothing that it names."""
 
-import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,7 +16,8 @@ from datamodules.settings import Task
 from datamodules.tokens.tokenizer import DialogueTokenizer
 from evaluation.predictions import Prediction, read_predictions
 from retort.config.typed import typed_config
-from retort.config.values import Values, flatten, is_under
+from retort.config.values import Values
+from retort.run.fingerprint import with_needs
 from retort.run.folder import RunFolder
 from retort_core.errors import UserError, require_choice
 from retort_core.files import read_json
@@ -100,10 +100,6 @@ class Run:
     def config(self) -> Config:
         return typed_config(self.values)
 
-    @cached_property
-    def _saved_settings(self) -> Values:
-        return flatten(self.saved)
-
     @property
     def has_model(self) -> bool:
         """Whether `model._target_` is a method to train. Otherwise it is a base system of Retort's own."""
@@ -133,18 +129,7 @@ class Run:
 
     def rests_on(self, stage: str) -> set[str]:
         """A finished stage, and all that it needed."""
-        found, waiting = set(), [stage]
-        while waiting:
-            found.add(name := waiting.pop())
-            waiting += [need for need in self.stages.get(name, {}).get("needs", ()) if need not in found]
-        return found
-
-    def has_read(self, stages: Iterable[str], key: str) -> bool:
-        return any(is_under(key, self.stages[name]["reads"]) for name in stages if name in self.stages)
-
-    def setting_in(self, stage: str, key: str) -> str:
-        """The value that a finished stage ran with, as JSON text."""
-        return self.stages[stage].get("settings", {}).get(key, json.dumps(self._saved_settings.get(key)))
+        return set(with_needs({name: entry["needs"] for name, entry in self.stages.items()}, [stage]))
 
     def require_model(self) -> None:
         if not self.has_model:

@@ -34,6 +34,7 @@ class System:
     splits: Sequence[str] = ("train", "valid")
 
     files: Mapping[str, Path] = {}
+    stage_names: Mapping[str, str] = {}  # for its stages that the run keeps under another name
     needs: Sequence[str] = ()  # stages that it does not supply itself: `fit` has the run train a model
     uses_model = False  # so it is tested on every device
 
@@ -180,5 +181,6 @@ def stages_of(system: System) -> list[Stage]:
             stage.settings = layer.settings if stage.settings is None else stage.settings
             if not is_built_in(type(stage).__module__):
                 stage.files = {**layer.files, **stage.files, **source_files(type(stage))}
+            stage.rename(layer.stage_names)
             stages.append(stage)
     return stages

@@ -103,6 +103,14 @@ def test_its_stage_is_reused_until_something_that_it_reads_changes(run, ideas, t
         (ideas / "hint.py").write_text(source)
 
 
+def test_the_manuals_stage_publishes_a_score(run, ideas, tmp_path):
+    again = eval_here(run.path, tmp_path, "systems=none", "knn=none", "stages=stability", config_dir=ideas)
+    shouted = TrainedRun(again.path).reply([list(map(str.upper, context)) for context in contexts(run)])
+    share = 100 * sum(map(str.__eq__, shouted, replies(run))) / len(shouted)
+    line = compared(again.path)["en-en", "all", "tiny", "stability"]
+    assert float(line["score"]) == pytest.approx(share, abs=1e-3)
+
+
 class Echo(System):
     def candidates(self, queries, n):
         return [[Candidate(query.context[0])] for query in queries]

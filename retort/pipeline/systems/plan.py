@@ -7,6 +7,7 @@ from itertools import product
 
 from evaluation.scores.baselines import BASELINES
 from retort.config.targets import Target, imported, input_files, sections
+from retort.pipeline.systems.stage_names import StageNames
 from retort.run.baselines import Baseline
 from retort.run.run import Run
 from retort.run.system import System, Wrapper
@@ -29,7 +30,8 @@ def planned_systems(run: Run) -> dict[str, System]:
     choices = product(*([None, part] for part in wrappers))
     chains = [[base, *filter(None, reversed(choice))] for choice in choices]
     chains += [[part] for part in parts if not part.wraps]
-    factories = [partial(_composed, run, chain) for chain in chains]
+    stage_names = StageNames()
+    factories = [partial(_composed, run, chain, stage_names) for chain in chains]
     systems = {system.name: system for system in (make() for make in factories)}
     run.system_factories = dict(zip(systems, factories, strict=True))
     return systems
@@ -67,15 +69,17 @@ def _parts(run: Run) -> Iterator[Part]:
         yield Part(name, Baseline)
 
 
-def _composed(run: Run, chain: Sequence[Part]) -> System:
+def _composed(run: Run, chain: Sequence[Part], stage_names: StageNames) -> System:
     """Make the last part of the chain, around the parts before it."""
     *inner, part = chain
     system = part.make()
     system.run, system.name = run, part.name
     if isinstance(system, Wrapper):
-        system.inner = _composed(run, inner)
+        system.inner = _composed(run, inner, stage_names)
         system.name = system.name_for(part.name)
     if part.section:
         system.settings = (*system.settings, part.section)
         system.files = {**system.files, **input_files(run.values, part.section)}
+    if part.section and part.section.startswith("systems."):
+        stage_names.assign(system)
     return system

@@ -13,8 +13,8 @@ from datamodules.audit.audited import AUDIT_REVISION
 from retort.config.values import Values
 from retort.run.folder import RUN_FORMAT, RunFolder
 from retort.run.migrations import config, corpus, fingerprints, scores, training
+from retort.run.origin import describe_data
 from retort.run.run import Readers, Run
-from retort.run.scoring import describe_data
 from retort_core.files import write_json, write_text
 from retort_core.moved_classes import with_current_names
 
@@ -55,14 +55,13 @@ def upgrade(run: Run) -> None:
     """Rewrite the run's folder in today's format. Call this before anything else is written in it."""
     folder, record = run.folder, run.record
     saved = folder.read_record()
-    if _has_outdated_audit(saved):
-        if folder.metrics.is_file():
-            scores.write_scores(run)
-        if run.has_corpus:
-            record = record | _with_new_audit(run)
-            run.corpus.save(folder.corpus)
-    elif saved["format"] == RUN_FORMAT:
+    if saved["format"] == RUN_FORMAT and not _has_outdated_audit(saved):
         return
+    if folder.metrics.is_file():
+        scores.write_scores(run)
+    if _has_outdated_audit(saved) and run.has_corpus:
+        record = record | _with_new_audit(run)
+        run.corpus.save(folder.corpus)
     write_text(folder.config, yaml.safe_dump(run.saved, sort_keys=False, allow_unicode=True))
     write_json(folder.record, record)
     run.record, run.readers = record, Readers()

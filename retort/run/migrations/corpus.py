@@ -9,9 +9,8 @@ from datamodules.dialogue import Dialogue
 from datamodules.examples import DividedCorpus, TrainingLabels
 from retort.config.values import Values
 from retort.run.folder import RunFolder
-from retort.run.origin import PRETRAINED, notes_on_unknown_data
+from retort.run.origin import PRETRAINED, describe_data, notes_on_unknown_data
 from retort.run.run import Run
-from retort.run.scoring import describe_data
 from retort_core.files import read_json
 
 # Formats 1 and 2 kept none of an ancestor's data, and began a note thus if it was not the run's own.
@@ -70,7 +69,7 @@ def notes_on_new_flags(run: Run, had_novel_flags: bool) -> list[str]:
     if not (moved := sum(map(any, zip(*differs, strict=True)))):
         return []
     return [
-        f"The leak flags of {run.folder.path} came from an older audit, and were worked out again. "
+        "The leak flags came from an older audit, and were worked out again. "
         f"Test dialogues that changed their subset: {moved:,}."
     ]
 
