@@ -9,7 +9,7 @@ from retort.pipeline.stages.fit import Fit
 from retort.pipeline.stages.prepare import references_hash
 from retort.run.fingerprint import Fingerprint
 from retort.run.folder import RunFolder
-from retort.run.scoring import describe_data
+from retort.run.origin import describe_data
 
 _OF_THE_MODEL = ("own_generator", "model_commit", "precision", "training", "fixed_cuts")
 

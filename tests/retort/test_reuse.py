@@ -17,7 +17,7 @@ from retort.config.values import flatten, is_under, set_value
 from retort.launch.planning import refuse_on_eval, training_job
 from retort.run.folder import RunFolder
 from retort.run.opening import open_run
-from retort.run.scoring import describe_data
+from retort.run.origin import describe_data
 from retort_core.errors import UserError
 from tests.retort.real_runs import eval_here, manuals_ideas, resume_here, train_here
 

@@ -13,8 +13,8 @@ from retort.config.targets import further_references, read_corpus, target_name
 from retort.config.values import Values
 from retort.reports.audit import first_examples
 from retort.run.ancestry import with_ancestry
+from retort.run.origin import describe_data
 from retort.run.run import Run
-from retort.run.scoring import describe_data
 from retort.run.stage import Stage
 from retort_core.files import cache_folder, content_hash, text_hash
 
