@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 from datamodules.dialogue import LABELS
-from lightning_modules.inference.evidence import Explanation
+from lightning_modules.knn.evidence import Explanation
 from retort.reports.display import plain
 from retort.trained import TrainedRun
 from retort_core.errors import UserError, suggestion

@@ -7,8 +7,8 @@ from datetime import timedelta
 
 import torch.distributed
 
-from evaluation.metrics import SubsetScores
-from evaluation.scores.subsets import SUBSETS
+from evaluation.metrics import ReplyScores, SubsetScores
+from evaluation.scores.catalogue import METRICS
 from tests.evaluation.made_up_replies import made_up_predictions
 
 PREDICTIONS = made_up_predictions(8, seed=0)
@@ -21,11 +21,13 @@ def score_on_rank(rank, folder):
         "gloo", (folder / "rendezvous").as_uri(), timedelta(seconds=120), world_size=3, rank=rank
     )
     warnings.simplefilter("error", UserWarning)
-    examples = dict(enumerate(PREDICTIONS))
-    subsets = {name: {row for row, example in examples.items() if example.is_in(name)} for name in SUBSETS}
-    metric = SubsetScores(examples, subsets, torch.device("cpu"))
-    replies = [(row, example.prediction) for row, example in examples.items()]
-    for reply in [replies[:5], replies[5:], []][rank]:
-        metric.update([reply])
-    (folder / f"rank{rank}.json").write_text(json.dumps(metric.compute()))
+    by_subset, overall = SubsetScores(dict(enumerate(PREDICTIONS)), METRICS), ReplyScores("en")
+    overall.update([], [])
+    numbers = range(len(PREDICTIONS))
+    for number in [numbers[:5], numbers[5:], []][rank]:
+        row = PREDICTIONS[number]
+        by_subset.update([(number, row.prediction)])
+        overall.update([row.prediction], [row.references])
+    scores = [by_subset.compute(), {name: value.item() for name, value in overall.compute().items()}]
+    (folder / f"rank{rank}.json").write_text(json.dumps(scores))
     torch.distributed.destroy_process_group()

@@ -15,7 +15,6 @@ from nltk.translate.bleu_score import SmoothingFunction, corpus_bleu
 from evaluation.counts import gram_ids, score_replies
 from evaluation.metrics import ReplyScores
 from evaluation.protocols import signature
-from evaluation.scores.catalogue import METRICS
 from evaluation.scores.subsets import score_predictions
 from retort_core.errors import UserError
 from retort_core.text import word_tokens
@@ -145,9 +144,8 @@ def test_the_signature_tells_protocols_apart():
 def test_ranks_agree_with_one_process(tmp_path):
     """Rank 2 has no replies, and rank 0 has none of the second task."""
     torch.multiprocessing.start_processes(score_on_rank, (tmp_path,), nprocs=3, start_method="fork")
-    expected = score_predictions(
-        PREDICTIONS, None, {name: METRICS[name] for name in METRICS if name != "f1_gain"}
-    )
+    expected = score_predictions(PREDICTIONS)
+    overall = scores_of([row.prediction for row in PREDICTIONS], [row.references for row in PREDICTIONS])
     assert len(expected) == 2 and {"all", "clean", "leaked"} <= set(expected["en-en"])
     for rank in range(3):
-        assert json.loads((tmp_path / f"rank{rank}.json").read_text()) == expected
+        assert json.loads((tmp_path / f"rank{rank}.json").read_text()) == [expected, overall]
