@@ -5,7 +5,7 @@ from pathlib import Path
 
 from datamodules.example_files import ExampleFile
 from datamodules.examples import Examples
-from evaluation.scores.tokenizer_artifacts import refuse_leftovers
+from evaluation.scores.reply_files import refuse_artifacts
 from lightning_modules.settings import ModelSettings
 from retort.config.composition import compose_config
 from retort.config.overrides import Overrides, require_keys
@@ -50,7 +50,7 @@ def import_config(
 def read_replies(file: ExampleFile, test: Examples, keep_marks: bool = False) -> list[str]:
     replies = file.replies(test, keep_marks)
     if not keep_marks:
-        refuse_leftovers(file.path, replies)
+        refuse_artifacts(file.path, replies)
     return replies
 
 

@@ -67,6 +67,7 @@ class Run:
         self.values = saved  # a chat puts its own here, before it asks for anything else
         self.readers = Readers()
         self.device: Any = "cpu"
+        self.precision = "32-true"
         self.system_factories: Mapping[str, Callable[[], Any]] = {}  # each gives a new, unloaded `System`
         self._cache: dict[Callable[[Run], Any], Any] = {}
 
@@ -76,23 +77,9 @@ class Run:
             self._cache[make] = make(self)
         return self._cache[make]
 
-    # These four go once their callers have moved.
-
-    def upgrade(self) -> None:
-        resolve_name("retort.run.migrations.upgrade")(self)
-
-    @property
-    def model(self) -> Any:
-        return resolve_name("retort.pipeline.loaded_model.loaded_model")(self)
-
     @cached_property
-    def results(self) -> Any:
+    def results(self) -> Any:  # goes once its callers have moved
         return resolve_name("retort.run.results.Results")(self)
-
-    @cached_property
-    def precision(self) -> str:
-        precision_for = resolve_name("retort.pipeline.devices.precision_for")
-        return precision_for(self.config.trainer.precision, self.record.get("precision"), self.device)
 
     # Its config.
 

@@ -3,7 +3,6 @@
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any
 
 from datamodules.queries import Query
@@ -167,10 +166,6 @@ def main_system(names: Iterable[str]) -> str:
         names: The run's systems, planned or tested, in any order.
     """
     return max(filter(is_built_on_model, names), key=lambda name: (name.count("+"), name.startswith("knn")))
-
-
-def planned_systems(run: Run) -> dict[str, System]:  # goes once its callers have moved
-    return resolve_name("retort.pipeline.systems.plan.planned_systems")(run)
 
 
 def stages_of(system: System) -> list[Stage]:

@@ -6,10 +6,11 @@ from typing import Any
 from evaluation.metric import Metric
 from retort.config.targets import Target, input_files, sections
 from retort.pipeline.stages.fit import Fit
+from retort.pipeline.stages.measure import measure_stages
 from retort.pipeline.stages.perplexity import ScoreReferences
 from retort.pipeline.stages.prepare import Prepare
 from retort.pipeline.stages.report import Report
-from retort.pipeline.stages.score import Measure, Score
+from retort.pipeline.stages.score import Score
 from retort.pipeline.stages.test import Test
 from retort.run.run import Run
 from retort.run.stage import Stage
@@ -23,17 +24,15 @@ def plan(
     stages: list[Stage] = [Prepare()]
     if Fit.name in systems["model"].needs:
         stages.append(Fit(run.values, trackers))
-    scorers = {name: scorer for name, system in systems.items() if (scorer := system.scorer())}
     # The model is the first system, so its own results exist before a datastore is built.
-    for name, system in systems.items():
+    for system in systems.values():
         stages += [*stages_of(system), Test(system)]
-        if name in scorers:
-            stages.append(ScoreReferences(scorers[name]))
+        if scorer := system.scorer():
+            stages.append(ScoreReferences(scorer))
     stages += [stage for system in systems.values() for stage in system.later_stages()]
     stages += [_named_stage(run, section) for section in sections(run.values, ["stages"])]
-    stages += [Measure(run, system, metrics) for system in systems if run.values["metrics"]]
-    stages.append(Score(list(systems), {name: one.name for name, one in scorers.items()}, metrics, stages))
-    return [*stages, Report(metrics)]
+    stages += measure_stages(run, systems, metrics)
+    return [*stages, Score(systems, stages), Report(metrics)]
 
 
 def _named_stage(run: Run, section: str) -> Stage:

@@ -8,7 +8,7 @@ from datamodules.audit.audited import limited
 from datamodules.example_files import ExampleFile
 from datamodules.examples import Examples, cut_splits
 from datamodules.queries import Query
-from evaluation.scores.tokenizer_artifacts import refuse_leftovers
+from evaluation.scores.reply_files import refuse_artifacts
 from lightning_modules.inference.reranker import Candidate
 from retort.config.targets import read_corpus
 from retort.run.system import System
@@ -45,5 +45,5 @@ class Imported(System):
     def _read(self, test: Examples) -> list[str]:
         replies = ExampleFile(self.options.file).replies(test, self.options.keep_marks)
         if not self.options.keep_marks:
-            refuse_leftovers(self.options.file, replies)
+            refuse_artifacts(self.options.file, replies)
         return replies
