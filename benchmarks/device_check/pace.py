@@ -28,6 +28,7 @@ from datamodules.batch import Padded
 from datamodules.datamodule import DialogueData
 from device_check.agreement import Parts, store_of
 from lightning_modules.backbones.rebuilding import as_backbone, new_model
+from lightning_modules.knn.generator import Retriever
 from lightning_modules.model_spec import ModelSpec
 from lightning_modules.seq2seq import Seq2Seq
 from lightning_modules.settings import DecodeSettings
@@ -36,7 +37,6 @@ from retort.experiment import make_method
 from retort.pipeline.devices import precision_for
 from retort.pipeline.loaded_model import computing_in
 from retort.pipeline.trainers import make_trainer
-from retrieval.retriever import Retriever
 from retrieval.search import ExactSearch
 from speed.decoding import PAPER, DenseKnn
 from speed.inputs import prepared

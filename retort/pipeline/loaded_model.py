@@ -13,7 +13,7 @@ from datamodules.datamodule import BatchSpec, DialogueData, Sampling
 from lightning_modules.backbones.lora import has_adapters
 from lightning_modules.backbones.starting_point import starting_shape
 from lightning_modules.inference.generator import Generator
-from lightning_modules.knn.knn_chat import keyed
+from lightning_modules.knn.generator import keyed
 from lightning_modules.saving import load_backbone, load_method
 from lightning_modules.seq2seq import Seq2Seq
 from lightning_modules.training.memory import inference_costs

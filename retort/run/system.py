@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from datamodules.queries import Query
+from datamodules.queries import Query, by_task
 from lightning_modules.inference.reranker import Candidate
 from lightning_modules.settings import DecodeSettings
 from retort.config.sources import source_files
@@ -64,14 +64,9 @@ class System:
         """Return the log-probability of each of `replies`, given the matching one of `queries`."""
         raise UserError(f"The system {self.name} cannot score a given reply.")
 
-    def batches(self, queries: Sequence[Query], n: int = 1) -> list[list[int]]:
-        """The positions of the queries that should be answered together."""
-        return [list(range(len(queries)))] * bool(queries)
-
     def batched(self, queries: Sequence[Query], n: int = 1) -> list[list[Query]]:
         """Group the queries into the batches that it should be asked for. Each batch holds one task."""
-        tasks = dict.fromkeys(query.task for query in queries)
-        return [[query for query in queries if query.task == task] for task in tasks]
+        return by_task(queries)
 
     def decode_settings(self) -> DecodeSettings:
         """Return the settings that it decodes with, unless a query's `decoding` changes some."""
@@ -128,9 +123,6 @@ class Wrapper(System):
 
     def score(self, queries: Sequence[Query], replies: Sequence[str]) -> list[float]:
         return self.inner.score(list(map(self.rewrite, queries)), replies)
-
-    def batches(self, queries: Sequence[Query], n: int = 1) -> list[list[int]]:
-        return self.inner.batches(queries, n)
 
     def batched(self, queries: Sequence[Query], n: int = 1) -> list[list[Query]]:
         return self.inner.batched(queries, n)
