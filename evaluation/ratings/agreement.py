@@ -10,8 +10,8 @@ from scipy.stats import rankdata
 
 from evaluation.metric import Metric, Replies
 from evaluation.predictions import Prediction
+from evaluation.statistics.per_dialogue import Sums
 from evaluation.statistics.significance import FEWEST_DIALOGUES
-from evaluation.statistics.tallies import Sums
 from retort_core.text import letter_tokens
 
 RATERS = "raters"
@@ -51,7 +51,7 @@ class _WithoutReference(Prediction):
 
 
 def predictions(rated: Sequence[Rated]) -> list[Prediction]:
-    """Each is a dialogue of its own, so that a metric tallies it alone."""
+    """Make each reply a dialogue of its own, so that a metric counts it alone."""
     return [
         (Prediction if one.references else _WithoutReference)(
             f"{number}:{len(one.context)}",
@@ -105,9 +105,9 @@ def context_words(context: Sequence[str]) -> tuple[str, ...]:
 def _values(metric: Metric, rows: Sequence[Prediction]) -> np.ndarray | None:
     """None for a metric of other languages, or of a whole corpus only, as Distinct is."""
     replies = Replies(rows)
-    if not metric.applies(replies) or not isinstance(tally := metric.tally(replies), Sums):
+    if not metric.applies(replies) or not isinstance(sums := metric.statistic(replies), Sums):
         return None
-    return np.array([tally.formula(counts) for counts in tally.counts], dtype=np.float64)
+    return np.array([sums.formula(counts) for counts in sums.counts], dtype=np.float64)
 
 
 def correlation(first: np.ndarray, second: np.ndarray, contexts: np.ndarray) -> Correlation:

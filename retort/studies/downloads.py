@@ -7,7 +7,7 @@ from pathlib import Path
 from huggingface_hub import try_to_load_from_cache
 
 from datamodules.settings import Task
-from retort.studies.corpora import unfetched_corpus
+from retort.pipeline.stages.prepare import unfetched_corpus
 from retort.studies.runs import StudyRun, naming
 from retort_core.hub import download
 
