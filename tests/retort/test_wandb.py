@@ -13,15 +13,18 @@ from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
 from evaluation.predictions import read_predictions
 from lightning_modules.seq2seq import Seq2Seq
 from retort.cli import main
+from retort.config.composition import compose_config
+from retort.config.typed import typed_config
 from retort.launch.additions import addition_job
 from retort.launch.locking import claimed
 from retort.launch.planning import training_job
-from retort.run.folder import RunFolder
+from retort.run.folder import RUN_FORMAT, RunFolder
 from retort.run.opening import open_run
 from retort.tracking.dashboard import workspace
+from retort.tracking.wandb_run import wandb_logger
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
-from retort_core.files import read_json
+from retort_core.files import read_json, write_json
 from tests.retort.real_runs import (
     RELEASED,
     ROOT,
@@ -286,3 +289,18 @@ def test_only_what_retort_fetches_itself_counts_as_public(tmp_path, settings, ex
 
     with claimed(small_job(tmp_path, *settings.split())) as folder:
         assert has_public_text(open_run(folder.path)) is expected
+
+
+def test_long_names_are_cut_to_wandbs_limits(own_environment, tmp_path):
+    long = "对话" * 45
+    values = compose_config(
+        dict.fromkeys(("name", "logger.group", "logger.job_type"), long) | {"logger": "wandb"}
+    )
+    folder = RunFolder(tmp_path)
+    write_json(folder.record, {"format": RUN_FORMAT, "stages": {}})
+    folder.logs.mkdir()
+    with wandb_logger(folder, typed_config(values), values):
+        pass
+    (run, *_) = of_kind(folder, "run")
+    for name, limit in ((run.display_name, 128), (run.run_group, 128), (run.job_type, 64)):
+        assert name.startswith("对话" * 8) and len(name.encode()) <= limit
