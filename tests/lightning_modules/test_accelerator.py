@@ -9,8 +9,8 @@ import torch
 from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import Callback
 
-from lightning_modules.inference.evidence import explain
-from lightning_modules.knn.knn_chat import KnnChat
+from lightning_modules.knn.evidence import explain
+from lightning_modules.knn.generator import KnnGenerator, Retriever
 from lightning_modules.settings import DecodeSettings
 from retort.experiment import build
 from retrieval.datastore import Datastore, ShardWriter
@@ -18,7 +18,6 @@ from retrieval.indexing import index_store, open_search
 from retrieval.interpolation import Interpolation, InterpolationOptions
 from retrieval.meta_k import MetaK, MetaKNetwork, MetaKOptions
 from retrieval.mixing import placed
-from retrieval.retriever import Retriever
 from retrieval.settings import KnnSettings
 from retrieval.transforms import standardising
 from tests.pretend_device import DEVICE, Pretence, pretend_device, pretend_strategy
@@ -132,7 +131,7 @@ def knn_chat(backbone, data, folder, index, adaptive=False):
     def opened(_, device):
         return Retriever(store, open_search(store, settings, device), placed(mixer, device))
 
-    return KnnChat(backbone, opened, "final")
+    return KnnGenerator(backbone, opened, "final")
 
 
 @pytest.mark.parametrize(("index", "adaptive"), [("exact", False), ("Flat", False), ("exact", True)])

@@ -4,8 +4,7 @@ import sys
 import time
 from pathlib import Path
 
-from lightning_modules.callbacks import BuildIndex
-from lightning_modules.knn import datastores
+from lightning_modules.callbacks import BuildIndex, build_index
 from lightning_modules.training import ranks
 from retort.config.overrides import parse_overrides
 from retort.config.typed import typed_config
@@ -81,7 +80,7 @@ if __name__ == "__main__":
         fit_and_index(folder / "stock", strategy="ddp", num_nodes=2)
         run_all(jobs, device)
     else:
-        datastores.index_store = slowly(datastores.index_store)
+        build_index.index_store = slowly(build_index.index_store)
         devices = ["trainer=ddp_cpu", "trainer.devices=3", f"trainer.timeout_seconds={TIMEOUT}"]
         overrides = parse_overrides([*devices, *sys.argv[3:], f"run_dir={folder / 'ranks'}"])
         run_all([evaluation_job(folder / "run", overrides, "", folder / "ideas")], None)

@@ -18,7 +18,7 @@ from retort.run.folder import RunFolder
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
 from retort_core.files import read_json
-from retrieval import checksums
+from retrieval import datastore
 from tests.processes import Process
 from tests.retort.made_up_runs import command_output
 from tests.retort.real_runs import (
@@ -98,13 +98,13 @@ def test_damage_that_keeps_a_files_size_is_named(run, name):
 
 
 def test_a_large_file_is_read_again_only_once_it_is_written_to(tmp_path, monkeypatch):
-    monkeypatch.setattr(checksums, "LARGE_BYTES", 4)
+    monkeypatch.setattr(datastore, "LARGE_BYTES", 4)
     path = tmp_path / "keys.bin"
     path.write_bytes(b"sound")
-    recorded = checksums.checksum(path)
-    assert checksums.is_intact(path, recorded | {"crc32": 0})
+    recorded = datastore.checksum(path)
+    assert datastore.is_intact(path, recorded | {"crc32": 0})
     os.utime(path, ns=(0, 0))
-    assert checksums.is_intact(path, recorded) and not checksums.is_intact(path, recorded | {"crc32": 0})
+    assert datastore.is_intact(path, recorded) and not datastore.is_intact(path, recorded | {"crc32": 0})
 
 
 def test_an_export_that_runs_out_of_room_says_so_and_can_be_repeated(finished, tmp_path):

@@ -11,19 +11,18 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
+from lightning_modules.callbacks import BuildIndex
 from retort.launch.additions import addition_job
 from retort.launch.locking import claimed, locked, undo_claim
 from retort.launch.planning import training_job
 from retort.launch.queue import slot_environments
-from retort.pipeline.loaded_model import loaded_model
-from retort.pipeline.stages.index import datastores
+from retort.pipeline.stages.index import key_encoder
 from retort.run.folder import RunFolder
 from retort.run.opening import open_run
 from retort_core.errors import UserError
 from retort_core.files import read_json
-from retrieval.datastore import Datastore
+from retrieval.datastore import Datastore, ShardWriter
 from tests.retort.real_runs import replies, run_here, small_job, train_here
 
 pytestmark = pytest.mark.usefixtures("without_report")
@@ -58,20 +57,11 @@ def bytes_in(folder):
     return sum(path.stat().st_size for path in folder.rglob("*.bin"))
 
 
-def build_store(run, folder, after_batch=lambda: None, **knn):
+def build_store(run, folder, **knn):
     """Store the run's keys in another folder, under other knn settings."""
     opened = open_run(run.path)
     vars(opened.config.knn).update(knn)
-    built = datastores(opened)
-    stores = type(built)(folder, loaded_model(opened).generator, built.data, built.settings, built.provenance)
-
-    @torch.no_grad()
-    def each_batch(step, batches):
-        for batch in batches:
-            step(batch)
-            after_batch()
-
-    stores.store(each_batch, torch.device("cpu"))
+    BuildIndex(folder, opened.config.knn).store_keys(key_encoder(opened))
     return Datastore(folder / "en")
 
 
@@ -104,8 +94,14 @@ def test_the_disk_check_asks_for_the_real_size_of_the_store(finished, tmp_path, 
 @pytest.mark.parametrize("most_states", [100, 100_000], ids=["a sample", "every state"])
 def test_only_transformed_keys_are_written_to_disk(finished, tmp_path, monkeypatch, most_states):
     monkeypatch.setattr("lightning_modules.knn.key_transforms._MOST_STATES", most_states)
-    folder, sizes = tmp_path / "learned", []
-    store = build_store(finished, folder, lambda: sizes.append(bytes_in(folder)))
+    folder, sizes, add = tmp_path / "learned", [], ShardWriter.add
+
+    def add_and_measure(*arguments):
+        add(*arguments)
+        sizes.append(bytes_in(folder))
+
+    monkeypatch.setattr(ShardWriter, "add", add_and_measure)
+    store = build_store(finished, folder)
     assert max(sizes) <= bytes_in(store.folder)
     plain = build_store(finished, tmp_path / "plain", transform="none")
     order, plain_order = (np.lexsort(one.origins.T) for one in (store, plain))

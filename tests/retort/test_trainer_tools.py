@@ -4,7 +4,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from lightning_modules.inference.responder import Responder
+from lightning_modules.inference.generator import Responder
 from lightning_modules.seq2seq import Seq2Seq
 from retort_core.files import read_json
 from tests.retort.ideas import Nested, method
@@ -32,7 +32,7 @@ def test_tensorboard_gets_the_curves_and_scores_and_each_stage_a_profile(tmp_pat
     score = read_json(run.metrics)["systems"]["copy"]["en-en"]["clean"]["bleu1"]
     assert events.Scalars("test/copy/en-en/clean/bleu1")[0].value == pytest.approx(score)
     assert "training_step" in (run.logs / "profiles" / "fit-training.txt").read_text()
-    assert "predict_step" in (run.logs / "profiles" / "predict-testing_knn.txt").read_text()
+    assert "test_step" in (run.logs / "profiles" / "test-testing_knn.txt").read_text()
 
 
 @pytest.mark.filterwarnings("ignore:Error detected", "ignore:Anomaly Detection")
