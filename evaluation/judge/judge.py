@@ -14,7 +14,7 @@ from evaluation.judge.likelihood import LikelihoodGain
 from evaluation.judge.network import Contexts, Network
 from evaluation.judge.wording import evened, repetition
 from retort_core.errors import UserError
-from retort_core.files import filling, read_versioned_json, weights_hash, write_json
+from retort_core.files import filling, read_versioned_json, remove, weights_hash, write_json
 
 FORMAT = 3
 RECORD, ENCODER, HEAD, LANGUAGE_MODEL = "judge.json", "encoder", "head.safetensors", "language_model"
@@ -69,6 +69,8 @@ class Judge:
         return torch.cat(logits).cpu()
 
     def save(self, folder: Path, record: dict[str, Any]) -> None:
+        for part in (ENCODER, LANGUAGE_MODEL):  # of a save that was cut off
+            remove(folder / part)
         with filling(folder) as staged:
             self.network.encoder.save_pretrained(staged / ENCODER)
             self.network.tokenizer.save_pretrained(staged / ENCODER)

@@ -27,7 +27,9 @@ class Contexts(NamedTuple):
     @classmethod
     def of(cls, contexts: Sequence[Sequence[int]], device: torch.device) -> "Contexts":
         longest = max(_RECENT_TURNS, *map(len, contexts))
-        turns = torch.tensor([[*own[::-1], *[-1] * (longest - len(own))] for own in contexts], device=device)
+        turns = torch.tensor(
+            [[*past[::-1], *[-1] * (longest - len(past))] for past in contexts], device=device
+        )
         return cls(turns.clamp(min=0), turns >= 0)
 
 
@@ -48,7 +50,7 @@ class Head(nn.Module):
 
     def forward(self, past: Tensor, mask: Tensor, replies: Tensor) -> Tensor:
         """(contexts, n), from `past` (contexts, turns, width) and `replies` (1 or contexts, n, width)."""
-        past, replies = (normalize(own, dim=-1) * own.shape[-1] ** 0.5 for own in (past, replies))
+        past, replies = (normalize(part, dim=-1) * part.shape[-1] ** 0.5 for part in (past, replies))
         past = past * mask[:, :, None]
         gist = past.sum(dim=1) / mask.sum(dim=1, keepdim=True)
         summary = torch.cat([past[:, :_RECENT_TURNS].flatten(1), gist], dim=1)
@@ -64,9 +66,9 @@ class Head(nn.Module):
 
 
 class Network(nn.Module):
-    def __init__(self, pretrained: str) -> None:
+    def __init__(self, pretrained: str, revision: str | None = None) -> None:
         super().__init__()
-        self.encoder, self.tokenizer = load_pretrained(pretrained)
+        self.encoder, self.tokenizer = load_pretrained(pretrained, revision=revision)
         self.head = Head(self.encoder.config.hidden_size)
 
     def embed(self, texts: Sequence[str]) -> Tensor:

@@ -1,124 +1,122 @@
-"""Training a coherence judge on a corpus's training split."""
+"""The job of `retort judge`: a run of two stages inside the judge's folder, deleted when it ends."""
 
 import logging
-import math
-from dataclasses import asdict
-from itertools import compress
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
 
-import torch
-from lightning.pytorch.callbacks import Timer
-
-from conf.schema import Config, TrainerSettings
-from datamodules.audit.audited import AuditedCorpus
-from datamodules.audit.judges import save_training_text
-from datamodules.dialogue import Dialogue
-from datamodules.examples import cut_splits, response_turns
-from datamodules.settings import Task
-from evaluation.judge.contrasts import WRONG, Contrasts, Talk
-from evaluation.judge.judge import CORPUS, Judge
-from evaluation.judge.likelihood import LikelihoodGain
-from evaluation.judge.network import Network
-from evaluation.pretrained import located
-from lightning_modules.callbacks.checkpoints import LastCheckpoint
-from lightning_modules.methods.judge import JudgeTraining
-from retort.config.targets import read_corpus
-from retort.config.typed import typed_config
+from evaluation.judge.judge import RECORD
+from retort.config.composition import GROUPS, compose_config
+from retort.config.overrides import Overrides, require_keys, unquoted
 from retort.config.values import Values
-from retort.launch.judge_folder import JudgeFolder
-from retort.pipeline.trainers import make_trainer
-from retort_core.errors import UserError
+from retort.launch.locking import claimed, make_folder, undo_claim
+from retort.launch.planning import Job, refuse_resume
+from retort.pipeline.runner import Runner
+from retort.pipeline.stages.judge import TrainJudge, contrast_batches
+from retort.pipeline.stages.prepare import Prepare
+from retort.run.folder import RunFolder
+from retort.run.migrations.judge import upgrade_unfinished_judge
+from retort.run.migrations.resuming import without_repeated_groups
+from retort.run.opening import open_run
+from retort_core.errors import UserError, require
+from retort_core.files import remove, remove_partial_files
 
 log = logging.getLogger(__name__)
 
-_ENGLISH_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
-_MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
-_ENGLISH_LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_VALIDATION_BATCH = 128
+# Chosen on DailyDialog's validation split.
+_DEFAULTS = {
+    "optim.lr": "1e-4",
+    "optim.max_warmup_steps": "50",
+    "data.batch_size": "128",
+    "trainer.max_epochs": "1",
+    "trainer.checkpoint_minutes": "5",
+}
+_TRAINER_KEYS = (
+    *("accelerator", "precision", "max_epochs", "max_steps", "max_time", "checkpoint_minutes"),
+    *("gradient_clip_val", "enable_progress_bar"),
+)
+_KEYS = (
+    *("data", "optim", "name", "seed", "run_dir", "resume", "model.pretrained", "model.revision"),
+    *(f"trainer.{key}" for key in _TRAINER_KEYS),
+)
+_RUN = "unfinished"  # whose checkpoint lies too deep to count among the judge's weights
+_batches = contrast_batches
 
 
-def train_judge(values: Values, folder: JudgeFolder, language_model: str | None) -> None:
-    config = typed_config(values)
-    corpus, settings = AuditedCorpus.audit(read_corpus(values), config.data), config.trainer
-    cut_splits(corpus.splits, config.data)  # refuses a split without examples
-    english = config.data.languages == ("en",)
-    encoder = config.model.pretrained or (_ENGLISH_ENCODER if english else _MULTILINGUAL_ENCODER)
-    usual = _ENGLISH_LANGUAGE_MODEL if encoder == _ENGLISH_ENCODER else "none"
-    language_model = language_model or folder.began_with().get("language_model", usual)
-    gain = None if language_model == "none" else LikelihoodGain(located("--language-model", language_model))
-    if gain:
-        gain.check()
-    torch.manual_seed(config.seed)
-    judge = Judge(Network(encoder), gain)
-    train, valid = _batches(corpus, config)
-    steps = settings.steps(len(train))
-    log.info(
-        "Training a judge from %s for %s steps, %s to an epoch.", encoder, f"{steps:,}", f"{len(train):,}"
+@dataclass(frozen=True)
+class JudgeJob:
+    folder: Path
+    values: Values
+
+    @classmethod
+    def planned(cls, overrides: Overrides, config_dir: Path | None) -> "JudgeJob":
+        """Compose the settings, and make the judge's folder unless the job resumes in it."""
+        require_keys(overrides, _KEYS, "judge")
+        resumes = overrides.get("resume", "").lower() == "true"
+        if resumes and "run_dir" not in overrides:
+            raise UserError("Resume with both resume=true and run_dir=FOLDER on the command line.")
+        defaults = _DEFAULTS | ({"trainer.max_epochs": "null"} if "trainer.max_steps" in overrides else {})
+        folder = Path(unquoted(overrides.get("run_dir", ""))).expanduser()
+        if resumes and (folder / _RUN).is_dir():
+            return cls(folder, _resumed_config(folder, defaults, overrides, config_dir))
+        values = compose_config(defaults | overrides, config_dir)
+        require(values["data"]["batch_size"], "data.batch_size", "null", "set for a judge")
+        if not (resumes and (folder / RECORD).exists()):
+            folder = _new_folder(values | {"name": overrides.get("name", f"judge-{values['data']['name']}")})
+        return cls(folder, values)
+
+    def run(self, language_model: str | None) -> None:
+        if (self.folder / RECORD).exists():
+            log.info(
+                "%s holds a finished judge, which stays as it is. Train another in a new run_dir.",
+                self.folder,
+            )
+            return
+        job = Job(self.values | {"run_dir": str(self.folder / _RUN)})
+        with ExitStack() as after_unlocking, claimed(job) as folder:
+            remove_partial_files(self.folder)
+            try:
+                runner = Runner(open_run(folder.path), [Prepare(), TrainJudge(language_model)])
+                runner.check()
+                runner.execute()
+            except UserError:
+                if not folder.last_checkpoint.exists():
+                    after_unlocking.callback(self._remove_run)
+                elif job.earlier_stages is not None:  # a refused resume leaves the run as it was
+                    folder.update_record(stages=job.earlier_stages)
+                    undo_claim(job, folder)
+                raise
+        self._remove_run()
+
+    def _remove_run(self) -> None:
+        remove(self.folder / _RUN)
+        with suppress(OSError):  # the judge's folder goes only if it is empty
+            self.folder.rmdir()
+
+
+def _resumed_config(
+    folder: Path, defaults: Overrides, overrides: Overrides, config_dir: Path | None
+) -> Values:
+    upgrade_unfinished_judge(RunFolder(folder / _RUN))
+    run = open_run(folder / _RUN)
+    overrides = without_repeated_groups(run, overrides)
+    # Choosing a group again resets its keys, and so needs the judge's defaults again.
+    values = compose_config(
+        defaults | overrides if overrides.keys() & GROUPS else overrides, config_dir, run.saved
     )
-    log.info("Its language model is %s.", language_model)
-    with folder.training(values, corpus.hashes["train"], gain.name if gain else "none"):
-        module, timer = JudgeTraining(judge.network, config.optim, train), Timer(settings.max_time)
-        saving = LastCheckpoint(folder.checkpoint, settings.checkpoint_minutes, len(train))
-        limits: Values = {
-            "max_steps": steps,
-            "max_epochs": math.ceil(steps / len(train)),
-            "limit_val_batches": 0,
-        }
-        trainer = make_trainer(
-            settings, "Training", [saving, timer], gradient_clip_val=settings.gradient_clip_val, **limits
-        )
-        trainer.fit(module, ckpt_path=folder.checkpoint if folder.checkpoint.exists() else None)
-        below = {} if valid is None else _validate(module, valid, settings)
-        record = {
-            "encoder": encoder,
-            "tasks": config.data.tasks,
-            "corpus": config.data.name,
-            "train_hash": corpus.hashes["train"],
-            "seed": config.seed,
-            "optim": asdict(config.optim),
-            "steps": trainer.global_step,
-            "seconds": round(timer.time_elapsed()),
-            "validation": {"subset": "novel", **below},
-        }
-        save_training_text(corpus.splits["train"], folder.path / CORPUS)
-        judge.save(folder.path, record)
-    if not below:
-        log.info("Too few validation dialogues are novel to check the judge on.")
-        return
-    shares = ", ".join(f"{share:.1f}% of {name.replace('_', '-')}" for name, share in below.items())
-    log.info("On novel validation dialogues, its network puts the true reply above %s replies.", shares)
+    refuse_resume(run, values, [Prepare(), TrainJudge(None)], f"A resume cannot change the judge in {folder}")
+    return values
 
 
-def _validate(module: JudgeTraining, valid: Contrasts, settings: TrainerSettings) -> dict[str, float]:
-    (figures,) = make_trainer(settings, "Validating", []).validate(module, valid, verbose=False)
-    return {name: round(figures[f"valid/{name}"], 2) for name in WRONG if f"valid/{name}" in figures}
-
-
-def _talk(dialogue: Dialogue, task: Task) -> Talk:
-    """Return what the dialogue's speakers said, without its grounding and other system messages."""
-    roles = dialogue.roles or [None] * len(dialogue)
-    spoken = [turn for turn, role in enumerate(roles) if role != "system"]
-    responses = {place - dialogue.grounded for place in response_turns(dialogue, task, "all")}
-    contexts, replies = ([dialogue.utterances[language][turn] for turn in spoken] for language in task)
-    return Talk(
-        contexts, replies, [place for place, turn in enumerate(spoken) if place and turn in responses]
-    )
-
-
-def _batches(corpus: AuditedCorpus, config: Config) -> tuple[Contrasts, Contrasts | None]:
-    """For training and for validation, which takes two novel dialogues: one lends the wrong replies."""
-
-    def talks(dialogues: list[Dialogue]) -> list[list[Talk]]:
-        return [
-            [talk for one in dialogues if (talk := _talk(one, task)).turns]
-            for task in config.data.parsed_tasks
-        ]
-
-    novel = list(compress(corpus.splits["valid"], corpus.in_subset("valid", "novel")))
-    train, valid = talks(corpus.splits["train"]), talks(novel)
-    if not all(train):
-        raise UserError("A judge learns from replies to utterances, and these replies answer only grounding.")
-    assert config.data.batch_size is not None
-    return (
-        Contrasts(train, config.data.batch_size, config.seed),
-        Contrasts(valid, _VALIDATION_BATCH, 0) if min(map(len, valid)) > 1 else None,
-    )
+def _new_folder(values: Values) -> Path:
+    try:
+        folder = make_folder(values)
+        if any(folder.iterdir()):
+            advice = ", or add resume=true" if (folder / _RUN).is_dir() else ""
+            raise UserError(f"{folder} is not empty. Choose another run_dir{advice}.")
+        (folder / _RUN).mkdir()
+    except OSError as error:
+        raise UserError(
+            f"Cannot write in {values['run_dir'] or 'runs'}: {error.strerror}. Choose another run_dir."
+        ) from error
+    return folder

@@ -1,0 +1,153 @@
+"""The stage that trains a coherence judge. Its run lies in the judge's folder until the judge is saved."""
+
+import logging
+import math
+from dataclasses import asdict
+from itertools import compress
+
+import torch
+from lightning.pytorch.callbacks import Timer
+
+from conf.schema import Config, TrainerSettings
+from datamodules.audit.audited import AuditedCorpus
+from datamodules.audit.judges import save_training_text
+from datamodules.dialogue import Dialogue
+from datamodules.examples import response_turns
+from datamodules.settings import Task
+from evaluation.judge.contrasts import WRONG, Contrasts, Talk
+from evaluation.judge.judge import CORPUS, Judge
+from evaluation.judge.likelihood import LikelihoodGain
+from evaluation.judge.network import Network
+from evaluation.pretrained import located
+from lightning_modules.callbacks.checkpoints import LastCheckpoint
+from lightning_modules.methods.judge import JudgeTraining
+from retort.config.values import Values
+from retort.pipeline.trainers import make_trainer
+from retort.run.inputs import pretrained_hashes
+from retort.run.run import Run
+from retort.run.stage import Stage
+from retort_core.errors import UserError
+from retort_core.hub import commit_of
+
+log = logging.getLogger(__name__)
+
+_ENGLISH_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+_MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+_ENGLISH_LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_VALIDATION_BATCH = 128
+
+
+class TrainJudge(Stage):
+    name = "judge"
+    settings = ("seed", "data", "model.pretrained", "model.revision", "optim", "trainer")
+    splits = ("train",)
+    needs = ("prepare",)
+    is_final = True
+
+    def __init__(self, language_model: str | None) -> None:
+        """The language model is not trained, so a resume may name another. None keeps the earlier one."""
+        self.language_model = language_model
+        self._gain: LikelihoodGain | None = None
+
+    def check(self, run: Run) -> None:
+        default = _ENGLISH_LANGUAGE_MODEL if _encoder(run.config) == _ENGLISH_ENCODER else "none"
+        name = self.language_model or run.record.get("language_model", default)
+        if name != "none":
+            self._gain = LikelihoodGain(located("--language-model", name))
+            self._gain.check()
+
+    def fixed_hashes(self, run: Run) -> dict[str, str | None]:
+        encoder = pretrained_hashes(_encoder(run.config), _revision(run))
+        return encoder | {"data.root.train": run.record["data"]["hashes"]["train"]}
+
+    def has_progress(self, run: Run) -> bool:
+        return run.folder.last_checkpoint.exists()
+
+    def run(self, run: Run) -> None:
+        config, encoder = run.config, _encoder(run.config)
+        commit, language_model = commit_of(encoder, _revision(run)), self._gain.name if self._gain else "none"
+        run.update(model_commit=commit, language_model=language_model)
+        torch.manual_seed(config.seed)
+        judge = Judge(Network(encoder, commit), self._gain)
+        train, valid = contrast_batches(run.corpus, config)
+        log.info("Training a judge from %s, with the language model %s.", encoder, language_model)
+        module = JudgeTraining(judge.network, config.optim, train)
+        record = {
+            "encoder": encoder,
+            "encoder_commit": commit,
+            "tasks": config.data.tasks,
+            "corpus": config.data.name,
+            "train_hash": run.record["data"]["hashes"]["train"],
+            "seed": config.seed,
+            "optim": asdict(config.optim),
+            **_fit(module, run),
+            "validation": {"subset": "novel", **_validate(module, valid, config.trainer)},
+        }
+        save_training_text(run.corpus.splits["train"], run.folder.path.parent / CORPUS)
+        judge.save(run.folder.path.parent, record)
+
+
+def _encoder(config: Config) -> str:
+    default = _ENGLISH_ENCODER if config.data.languages == ("en",) else _MULTILINGUAL_ENCODER
+    return config.model.pretrained or default
+
+
+def _revision(run: Run) -> str | None:
+    return run.record.get("model_commit") or run.config.model.revision
+
+
+def _fit(module: JudgeTraining, run: Run) -> dict[str, int]:
+    """Train, from the last checkpoint if there is one. Return the steps and the seconds in all."""
+    settings, checkpoint, per_epoch = run.config.trainer, run.folder.last_checkpoint, len(module.contrasts)
+    steps, timer = settings.steps(per_epoch), Timer(settings.max_time)
+    log.info("It takes %s steps, %s to an epoch.", f"{steps:,}", f"{per_epoch:,}")
+    limits: Values = {"max_steps": steps, "max_epochs": math.ceil(steps / per_epoch), "limit_val_batches": 0}
+    callbacks = [LastCheckpoint(checkpoint, settings.checkpoint_minutes, per_epoch), timer]
+    trainer = make_trainer(
+        settings, "Training", callbacks, gradient_clip_val=settings.gradient_clip_val, **limits
+    )
+    trainer.fit(module, ckpt_path=checkpoint if checkpoint.exists() else None)
+    return {"steps": trainer.global_step, "seconds": round(timer.time_elapsed())}
+
+
+def _validate(module: JudgeTraining, valid: Contrasts | None, settings: TrainerSettings) -> dict[str, float]:
+    """Return the percentage of each kind of wrong reply that scores below the true one."""
+    if valid is None:
+        log.info("Too few validation dialogues are novel to check the judge on.")
+        return {}
+    (figures,) = make_trainer(settings, "Validating", []).validate(module, valid, verbose=False)
+    below = {name: round(figures[f"valid/{name}"], 2) for name in WRONG if f"valid/{name}" in figures}
+    shares = ", ".join(f"{share:.1f}% of {name.replace('_', '-')}" for name, share in below.items())
+    log.info("On novel validation dialogues, its network puts the true reply above %s replies.", shares)
+    return below
+
+
+def _talk(dialogue: Dialogue, task: Task) -> Talk:
+    """Return what the dialogue's speakers said, without its grounding and other system messages."""
+    roles = dialogue.roles or [None] * len(dialogue)
+    spoken = [turn for turn, role in enumerate(roles) if role != "system"]
+    responses = {place - dialogue.grounded for place in response_turns(dialogue, task, "all")}
+    contexts, replies = ([dialogue.utterances[language][turn] for turn in spoken] for language in task)
+    return Talk(
+        contexts, replies, [place for place, turn in enumerate(spoken) if place and turn in responses]
+    )
+
+
+def contrast_batches(corpus: AuditedCorpus, config: Config) -> tuple[Contrasts, Contrasts | None]:
+    """Return the training and validation batches. Validation needs two novel dialogues to contrast."""
+
+    def talks(dialogues: list[Dialogue]) -> list[list[Talk]]:
+        return [
+            [talk for one in dialogues if (talk := _talk(one, task)).turns]
+            for task in config.data.parsed_tasks
+        ]
+
+    novel = list(compress(corpus.splits["valid"], corpus.in_subset("valid", "novel")))
+    train, valid = talks(corpus.splits["train"]), talks(novel)
+    if not all(train):
+        raise UserError("A judge learns from replies to utterances, and these replies answer only grounding.")
+    assert config.data.batch_size is not None
+    return (
+        Contrasts(train, config.data.batch_size, config.seed),
+        Contrasts(valid, _VALIDATION_BATCH, 0) if min(map(len, valid)) > 1 else None,
+    )
