@@ -36,7 +36,7 @@ def _measure(runs: list[Path], overrides: Overrides, config_dir: Path | None) ->
     from retort.reports.display import plain
     from retort.reports.formats import TerminalTable
     from retort.reports.layout import metric_grid
-    from retort.run.extra_metrics import unscored_replies
+    from retort.run.scoring import ungraded_notes
 
     require_keys(overrides, ["metrics"], "measure")
     values = compose_config(overrides, config_dir)
@@ -48,5 +48,5 @@ def _measure(runs: list[Path], overrides: Overrides, config_dir: Path | None) ->
     for run in measure_runs(runs, values):
         for name in values["metrics"]:
             Console().print(TerminalTable(metric_grid(run, name)))
-            if note := unscored_replies(run.folder, run.metrics).get(name):
+            if note := ungraded_notes(run.records).get(name):
                 Console().print(plain(note, "yellow"))

@@ -1,60 +1,63 @@
-"""The job of `retort measure`: more metrics for finished runs, from their saved replies."""
+"""The job of `retort measure`: the measuring stages for more metrics, on runs that have finished."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from evaluation.metric import Metric, Replies
-from evaluation.scores.subsets import count_predictions, split_predictions
+from evaluation.scores.subsets import by_task
 from retort.config.targets import make_metrics
 from retort.config.values import Values
 from retort.launch.locking import locked
-from retort.pipeline.stages.earlier_score import with_metrics
-from retort.reports.html import write_run_report
+from retort.pipeline.runner import Runner
+from retort.pipeline.stages.measure import Measure, measure_stages
+from retort.pipeline.stages.report import Report
+from retort.pipeline.stages.score import Score
 from retort.reports.runs import open_results
-from retort.run.extra_metrics import write_counts
 from retort.run.migrations import upgrade
-from retort.run.reference_tokens import scored
+from retort.run.opening import open_run
 from retort.run.results import Results
+from retort.run.run import Run
 from retort_core.errors import UserError
-from retort_core.files import write_json
-
-log = logging.getLogger(__name__)
 
 
 def measure_runs(paths: Sequence[Path], values: Values) -> list[Results]:
-    """With the metrics that `values` name. No run changes unless each has a task for each metric."""
+    """Add the metrics that `values` name. No run changes unless each has a task for each metric."""
     runs = open_results(paths)
     metrics = {name: metric for name, metric in make_metrics(values).items() if name in values["metrics"]}
     for results in runs:
-        tasks = [
-            Replies(subsets["all"]) for subsets in split_predictions(results.predictions("model")).values()
-        ]
-        for name, metric in metrics.items():
-            if not any(map(metric.applies, tasks)):
-                raise UserError(
-                    f"{name} is for other languages than the tasks of {results.folder.path}: "
-                    f"{', '.join(results.tasks)}."
-                )
-    rows = [row for results in runs for system in results.systems for row in results.predictions(system)]
-    for metric in metrics.values():
-        metric.prepare(rows)
+        _require_applicable(results, metrics)
+    # A metric that is paid for by the call can then say once how many calls it will make.
+    pending = [(one, stage) for one in runs for stage in _runner(one.run, values, metrics).pending()]
+    for name, metric in metrics.items():
+        unmeasured = (
+            results.predictions(stage.system)
+            for results, stage in pending
+            if isinstance(stage, Measure) and stage.metric == name
+        )
+        metric.prepare([row for rows in unmeasured for row in rows])
     for results in runs:
         with locked(results.folder):
-            _measure(results, metrics, values["metrics"])
+            upgrade(open_run(results.folder.path))
+            _runner(open_run(results.folder.path), values, metrics).execute()
     return open_results(paths)
 
 
-def _measure(results: Results, metrics: Mapping[str, Metric], settings: Values) -> None:
-    run, systems, counts = results.run, {name: results.predictions(name) for name in results.systems}, {}
-    for system, predictions in systems.items():
-        log.info("Measuring %s of %s.", system, run.folder.path)
-        counts[system] = count_predictions(predictions, None, metrics)
-    upgrade(run)
-    # The counts are no longer those of the run's config alone.
-    run.update(stages={name: entry for name, entry in run.stages.items() if not name.startswith("measure ")})
-    for system in systems:
-        write_counts(run.folder, system, counts[system], metrics)
-    content = with_metrics(results.metrics, metrics, settings, run)
-    write_json(run.folder.metrics, scored(run, systems, content, metrics))
-    write_run_report(run.folder, metrics)
+def _require_applicable(results: Results, metrics: Mapping[str, Metric]) -> None:
+    tasks = list(map(Replies, by_task(results.predictions("model")).values()))
+    for name, metric in metrics.items():
+        if not any(map(metric.applies, tasks)):
+            raise UserError(
+                f"{name} is for other languages than the tasks of {results.folder.path}: "
+                f"{', '.join(results.tasks)}."
+            )
+
+
+def _runner(run: Run, values: Values, metrics: Mapping[str, Metric]) -> Runner:
+    """Plan the stages that follow the tests. They need no model, and import none of the run's own code."""
+    run.values = run.values | {key: values[key] for key in ("metrics", "config_dir")}
+    systems = list(run.scores()["systems"])
+    measuring = measure_stages(run, systems, metrics)
+    stages = [*measuring, Score(systems, measuring), Report(metrics)]
+    for stage in () if run.has_corpus else stages:  # a copy of a run may lack its corpus
+        stage.splits = ()
+    return Runner(run, stages)

@@ -9,7 +9,6 @@ from datamodules.audit.judges import JudgeData, seen_by_judge
 from evaluation.metric import Metric, Seen
 from evaluation.scores.subsets import DialogueCounts, TaskDialogues, by_task
 from evaluation.statistics.per_dialogue import packed
-from retort.config.targets import input_files
 from retort.config.values import Values
 from retort.run.publishing import PUBLICATION, Publication, Scores
 from retort.run.run import Run
@@ -23,20 +22,19 @@ log = logging.getLogger(__name__)
 
 def measure_stages(run: Run, systems: Iterable[str], metrics: Mapping[str, Metric]) -> list["Measure"]:
     """Return a stage for each system under each of the config's metrics. A plan may lack the `metrics`."""
-    return [Measure(run, name, system, metrics) for system in systems for name in run.values["metrics"]]
+    return [Measure(name, system, metrics) for system in systems for name in run.values["metrics"]]
 
 
 class Measure(Stage):
     """Scores one system's replies under one metric."""
 
-    splits: tuple[str, ...] = ("test", "references")
+    splits = ("test", "references")
     revision = 2
 
-    def __init__(self, run: Run, metric: str, system: str, metrics: Mapping[str, Metric]) -> None:
+    def __init__(self, metric: str, system: str, metrics: Mapping[str, Metric]) -> None:
         self.name, self.needs = f"measure {metric} {system}", [f"test {system}"]
         self.metric, self.system, self.metrics = metric, system, metrics
         self.settings = [f"metrics.{metric}"]
-        self.files = input_files(run.values, f"metrics.{metric}")
 
     def file_hashes(self, run: Run) -> dict[str, str | None]:
         hashes = super().file_hashes(run)

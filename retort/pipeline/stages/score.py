@@ -19,7 +19,7 @@ class Score(Stage):
 
     name = "score"
     settings = ()
-    splits: tuple[str, ...] = ("train", "earlier", "test", "references")
+    splits = ("train", "earlier", "test", "references")
     writes = ("metrics.json",)
     revision = 2
     is_shared = False  # `retort measure` may have added to it
@@ -42,7 +42,7 @@ class Score(Stage):
         publications = {name: stored[name] for name in stored if name in run.stages}
         for name, stage in self.earlier.items():
             scores = Scores(predictions)
-            stage.publish(run, scores)
+            stage.publish(stage.view_of(run), scores)
             publications[name] = scores.publication
 
         is_first = not run.folder.metrics.exists()

@@ -15,9 +15,10 @@ from evaluation.predictions import Prediction, read_predictions, write_predictio
 from evaluation.scores.baselines import BASELINES
 from evaluation.scores.subsets import by_task
 from evaluation.training_text import TrainingText
-from retort.config.values import Values, is_under
+from retort.config.values import Values
 from retort.run import diagnostics
 from retort.run.baselines import baseline_of
+from retort.run.fingerprint import Fingerprint
 from retort.run.publishing import Publication, Scores, read_publications
 from retort.run.run import Run
 from retort.run.score_record import ScoreRecord
@@ -69,29 +70,24 @@ def write_scores(run: Run) -> None:
         for name, description in scores.summary.get("metrics", {}).items():
             if (stage := f"measure {name} {system}") in scores.publications and stage not in run.stages:
                 write_json(folder.result(stage), asdict(scores.publications[stage]), indent=None)
-                run.stages[stage] = _measure_entry(run, system, name, description, together)
+                run.stages[stage] = _measure_entry(run, name, system, description, together)
     scores.write(run)
     remove(_counts_file(run, "model").parent)
 
 
-def _measure_entry(run: Run, system: str, name: str, description: Values, together: Values) -> Values:
+def _measure_entry(run: Run, name: str, system: str, description: Values, together: Values) -> Values:
     """Return the entry of one metric's stage. `together` is that of the stage that measured them all.
 
     `retort measure` recorded no stage. Its result stays, but no other run may reuse it.
     """
-    section, test = f"metrics.{name}", f"test {system}"
-    entry = together or {"revision": 0, "needs": {test: run.stages.get(test, {}).get("fingerprint")}}
-    settings, files = (
-        {
-            key: value
-            for key, value in entry.get(part, {}).items()
-            if not is_under(key, ["metrics"]) or is_under(key, [section])
-        }
-        for part in ("settings", "files")
+    fingerprint = Fingerprint.of(
+        run.values | {"metrics": {name: description.get("settings", {})}},
+        [f"metrics.{name}", "data.tasks", "data.test_examples"],
+        {f"metrics.{name}": text_hash(str(description["identity"]))},
+        together.get("data"),
+        {f"measure {name} {system}": together.get("revisions", {}).get(f"measure {system}", 0)},
     )
-    files[section] = text_hash(str(description["identity"]))
-    reads = [section if key == "metrics" else key for key in entry.get("reads", ["metrics"])]
-    return entry | {"reads": reads, "settings": settings, "files": files}
+    return {"seconds": 0, "needs": [f"test {system}"], "rounding": {}} | fingerprint.to_json()
 
 
 def _is_reaudited(run: Run) -> bool:
