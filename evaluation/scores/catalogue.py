@@ -1,6 +1,6 @@
 """The metrics that every run gets. A new built-in metric is one more entry of METRICS."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -91,12 +91,3 @@ METRICS: dict[str, Metric] = {
     "verbatim": Verbatim(),
     "wrong_language": WrongLanguage(),
 }
-
-
-def beyond_reply_scores(metrics: Mapping[str, Metric]) -> dict[str, Metric]:
-    """Return the metrics that `evaluation.metrics.ReplyScores` does not give."""
-    return {
-        name: metric
-        for name, metric in metrics.items()
-        if not isinstance(metric, Overlap | Distinct | Length)
-    }

@@ -23,7 +23,7 @@ from retort.run.score_record import (
     short_hash,
     write_compressed,
 )
-from retort_core.errors import require, require_choice
+from retort_core.errors import UserError, require, require_choice
 
 
 @dataclass
@@ -116,8 +116,8 @@ class Scores:
         )
         metric.identity = f"the sample {short_hash(sorted(rows))}" if len(rows) < len(examples) else None
         description = asdict(MetricDescription.of(metric))
-        earlier = self.publication.summary.get("metrics", {}).get(name, description)
-        require(description == earlier, f"The rows and options of {name}", f"different for {system}", "equal")
+        if self.publication.summary.get("metrics", {}).get(name, description) != description:
+            raise UserError(f"The score {name} needs the same rows and options for every system.")
         self.publication.describe(name, description)
 
         tasks: dict[str, dict[str, list[float | None]]] = {}
@@ -151,8 +151,8 @@ def _checked_values(
     value_range: tuple[float, float],
 ) -> dict[int, float | None]:
     """Return the values by the number of their example."""
-    are_distinct = len(set(rows).intersection(range(examples))) == len(rows)
-    require(are_distinct, f"The rows of {name}", "others", f"distinct numbers from 0 to {examples - 1}")
+    if len(set(rows).intersection(range(examples))) != len(rows):
+        raise UserError(f"The rows of the score {name} must be distinct numbers from 0 to {examples - 1}.")
     require(len(values) == len(rows), f"The number of values of {name}", len(values), f"{len(rows):,}")
     lowest, highest = value_range
     for value in values:

@@ -1,17 +1,15 @@
 """From the systems' predictions and the stages' publications to metrics.json and the score records."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
 from pathlib import Path
-from typing import Any
 
 from datamodules.audit.audited import HELD_OUT, LOST, AuditedCorpus
 from datamodules.examples import DividedCorpus
-from datamodules.queries import Query
 from evaluation.counts import count_with_unknown_words, unknown_words_note
-from evaluation.predictions import KEYS, Prediction
+from evaluation.predictions import Prediction
 from evaluation.protocols import lasting_parts, signature
 from evaluation.scores.baselines import BASELINES
 from evaluation.scores.catalogue import METRICS
@@ -26,7 +24,7 @@ from retort.run.origin import PRETRAINED
 from retort.run.publishing import Publication, TaskPublication, write_publications
 from retort.run.run import Run
 from retort.run.score_record import MetricDescription, ScoreRecord, ScoreWarning, TaskRecord, short_hash
-from retort.run.system import System, is_built_on_model, main_system
+from retort.run.system import is_built_on_model, main_system
 from retort_core.errors import UserError
 from retort_core.files import content_hash, text_hash, write_json
 
@@ -52,26 +50,20 @@ class RunScores:
 
     def write(self, run: Run) -> None:
         folder = run.folder
-        write_publications(publications_file(run), self.publications)
+        write_publications(folder.publications, self.publications)
         write_json(folder.metrics, self.summary)
         # The baselines come first, so that a record with the new hash vouches for them.
         for system in self.records.keys() & BASELINES:
-            self.records[system].write(record_file(run, system))
+            self.records[system].write(folder.score_record(system))
         for system in self.records.keys() - BASELINES:
-            replace(self.records[system], source=content_hash(folder.metrics)).write(record_file(run, system))
-
-
-def record_file(run: Run, system: str) -> Path:
-    return run.folder.path / "scores" / run.folder.predictions(system).with_suffix(".json.gz").name
-
-
-def publications_file(run: Run) -> Path:
-    return run.folder.path / "scores" / "stages" / "published.json.gz"
+            replace(self.records[system], source=content_hash(folder.metrics)).write(
+                folder.score_record(system)
+            )
 
 
 def stored_records(run: Run) -> dict[str, ScoreRecord] | None:
     """Return the records in the run's folder, unless one is missing or metrics.json has changed since."""
-    files = {system: record_file(run, system) for system in run.folder.read_scores()["systems"]}
+    files = {system: run.folder.score_record(system) for system in run.folder.read_scores()["systems"]}
     if not all(map(Path.is_file, files.values())):
         return None
     records = {system: ScoreRecord.read(file) for system, file in files.items()}
@@ -350,10 +342,6 @@ def _cost(run: Run, system: str) -> dict[str, int | float]:
     }
 
 
-# Applies a function to each batch, wherever it likes, and gives the results in order.
-MapBatches = Callable[[Callable[[list[Query]], list[Any]], list[list[Query]]], Any]
-
-
 def describe_data(corpus: AuditedCorpus, turns: str) -> Values:
     """For run.json. `contents` has a hash of each part that a stage may read, as `data.turns` cuts it."""
     train = [dialogue for dialogue in corpus.splits["train"] if not dialogue.added]
@@ -378,44 +366,3 @@ def describe_data(corpus: AuditedCorpus, turns: str) -> Values:
         "added_dialogues": added,
         "notes": corpus.notes,
     }
-
-
-def answered(
-    system: System,
-    queries: Sequence[Query],
-    step: Callable[[list[Query]], list[Any]],
-    map_batches: MapBatches = map,
-    n: int = 1,
-) -> list[Any]:
-    """`step`'s result for each query, from the batches in which the system wants them."""
-    batches = []
-    for task in dict.fromkeys(query.task for query in queries):
-        places = [place for place, query in enumerate(queries) if query.task == task]
-        batches += [
-            [places[at] for at in batch] for batch in system.batches([queries[at] for at in places], n)
-        ]
-    results = map_batches(step, [[queries[place] for place in batch] for batch in batches])
-    found = {
-        place: one
-        for batch, each in zip(batches, results, strict=True)
-        for place, one in zip(batch, each, strict=True)
-    }
-    return [found[place] for place in range(len(queries))]
-
-
-def replies_of(system: System, map_batches: MapBatches = map) -> list[Prediction]:
-    """To the test examples."""
-    run = system.run
-    replies = answered(system, run.queries("test"), system.reply, map_batches)
-    try:
-        json.dumps([dict(reply.evidence) for reply in replies], allow_nan=False)
-    except (TypeError, ValueError) as error:
-        raise UserError(f"The evidence of {system.name} must be what JSON can hold: {error}.") from error
-    if taken := {key for reply in replies for key in reply.evidence}.intersection(KEYS):
-        raise UserError(
-            f"The evidence of {system.name} has the key {min(taken)}, which every prediction has."
-        )
-    return [
-        Prediction(**example, prediction=reply.text, evidence=dict(reply.evidence))
-        for example, reply in zip(run.divided.described("test"), replies, strict=True)
-    ]

@@ -1,10 +1,12 @@
 """Metrics whose values are known, and a small corpus to use them on."""
 
 import json
+from typing import ClassVar
 
 import numpy as np
 
 from evaluation.metric import Metric
+from retort.run.stage import Stage
 
 
 class Grade(Metric):
@@ -14,6 +16,36 @@ class Grade(Metric):
 
     def values(self, replies):
         return [{"bad": 0, "fair": 1, "good": 2}.get(row.prediction.split()[-1]) for row in replies]
+
+
+class Letters(Metric):
+    """Counts a reply's letters, and notes each system's task that it is asked to score."""
+
+    scored: ClassVar[list[str]] = []
+
+    def values(self, replies):
+        self.scored.append(replies[0].task)
+        return [len(row.prediction) for row in replies]
+
+
+class Openings(Stage):
+    """Scores whole dialogues: each of the first eleven gets the length of its first reply."""
+
+    needs = ("test model", "test parrot")
+    publishes = ("opening",)
+
+    def run(self, run):
+        firsts = {}
+        for row, example in enumerate(run.predictions("model")):
+            firsts.setdefault(example.dialogue, row)
+        return list(firsts.values())[:11]
+
+    def publish(self, run, scores):
+        rows = run.result(self.name)
+        for system in ("model", "parrot"):
+            lengths = [len(scores.predictions[system][row].prediction) for row in rows]
+            scores.add("opening", system, lengths, rows, title="Opening", value_range=(0, 1000))
+        scores.warn("sample", "model", "Only eleven dialogues were held.")
 
 
 def with_grade(folder):

@@ -20,6 +20,8 @@ from tests.retort.made_up_metrics import Grade, with_grade, write_corpus
 from tests.retort.made_up_runs import command_output, compared, made_up_run
 from tests.retort.real_runs import train_here
 
+pytestmark = pytest.mark.usefixtures("without_report")
+
 TOKENIZERS = {
     "few_words": ["model.scratch_tokens=words", "model.vocabulary=30"],
     "all_words": ["model.scratch_tokens=words"],
@@ -76,9 +78,7 @@ def graded_line(tmp_path, model, knn):
     for system, reply in (("model", model), ("knn", knn)):
         replies = [replace(row, prediction=reply(place)) for place, row in enumerate(rows)]
         write_predictions(run.predictions(system), replies)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("retort.launch.measuring.write_run_report", lambda *_: None)
-        command_output(measure, run.path, *with_grade(tmp_path))
+    command_output(measure, run.path, *with_grade(tmp_path))
     return compared(run.path, "--subset", "all")["en-en", "all", "tiny + knn", "grade"], run
 
 
@@ -130,9 +130,7 @@ def test_intervals_stay_within_a_metrics_range(tmp_path):
         edit=lambda row: replace(row, prediction="fair"),
     )
     paths = [run.path for run in (other, again, *runs)]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("retort.launch.measuring.write_run_report", lambda *_: None)
-        command_output(measure, *paths, *with_grade(tmp_path))
+    command_output(measure, *paths, *with_grade(tmp_path))
     line = compared(*paths)["en-en", "all", "tiny", "grade"]
     assert [float(line[key]) for key in ("low", "high", "gap_low", "gap_high")] == [0, 2, -2, 2]
 

@@ -8,7 +8,7 @@ from evaluation.training_text import TrainingText
 from retort.pipeline.stages import earlier_score
 from retort.run.publishing import Scores, read_publications
 from retort.run.run import Run
-from retort.run.scoring import current_predictions, publications_file, score_run
+from retort.run.scoring import current_predictions, score_run
 from retort.run.stage import Stage
 
 Measure = earlier_score.Measure  # goes once the plan has moved
@@ -38,7 +38,7 @@ class Score(Stage):
                 write_predictions(run.folder.predictions(system), rows)
 
         # A finished stage outside this plan, such as one of `retort measure`, keeps what it has published.
-        stored = read_publications(publications_file(run))
+        stored = read_publications(run.folder.publications)
         publications = {name: stored[name] for name in stored if name in run.stages}
         for name, stage in self.earlier.items():
             scores = Scores(predictions)

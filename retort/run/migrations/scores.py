@@ -22,7 +22,7 @@ from retort.run.fingerprint import Fingerprint
 from retort.run.publishing import Publication, Scores, read_publications
 from retort.run.run import Run
 from retort.run.score_record import ScoreRecord
-from retort.run.scoring import RunScores, annotated, publications_file, score_run, stored_records
+from retort.run.scoring import RunScores, annotated, score_run, stored_records
 from retort_core.errors import UserError
 from retort_core.files import read_json, remove, text_hash, write_json
 
@@ -140,7 +140,7 @@ def _rescored(run: Run) -> RunScores:
         training = TrainingText(run.divided.training_text())
         if _has_first_baselines(summary):
             summary = summary | {"labelled_baselines": run.has_labelled_examples}
-    publications = read_publications(publications_file(run)) or _publications(run, summary, predictions)
+    publications = read_publications(run.folder.publications) or _publications(run, summary, predictions)
     return score_run(run, predictions, publications, summary, training)
 
 
