@@ -10,7 +10,7 @@ from datamodules.datamodule import DialogueData, SplitLoader
 from datamodules.shuffling import with_other_contexts
 from datamodules.tokens.causal_encoding import encode_split
 from evaluation.scores.context_use import context_use
-from lightning_modules.inference.responder import Responder
+from lightning_modules.inference.generator import Responder
 from lightning_modules.training import ranks
 from retort.pipeline.loaded_model import loaded_model
 from retort.pipeline.stages.batches import each_batch
