@@ -136,9 +136,6 @@ class Metric:
         """
         return ratio(totals)
 
-    def tally(self, replies: Replies) -> Statistic:
-        return self.statistic(replies)
-
     def statistic(self, replies: Replies) -> Statistic:
         """Check the replies' counts, and sum them by dialogue."""
         counts = np.asarray(self.counts(replies), dtype=np.float64)

@@ -192,13 +192,3 @@ def describe_references(predictions: Sequence[Prediction]) -> TaskScores:
         }
         for task, rows in by_task(predictions).items()
     }
-
-
-def split_predictions(predictions: Iterable[Prediction]) -> dict[str, dict[str, list[Prediction]]]:
-    return {task: {"all": rows} for task, rows in by_task(predictions).items()}
-
-
-def count_predictions(
-    predictions: Sequence[Prediction], training: TrainingText | None, metrics: Mapping[str, Metric]
-) -> dict[str, DialogueCounts]:
-    return {task: DialogueCounts.of(rows, metrics, training) for task, rows in by_task(predictions).items()}

@@ -1,36 +1,38 @@
-"""A finished run's replies and scores, in the forms that tables and pages ask for."""
+"""A finished run's replies, score records and metrics.json."""
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
 
-from evaluation.counts import unknown_words_note
 from evaluation.metric import Metric
 from evaluation.predictions import Prediction
 from evaluation.scores.baselines import BASELINES
-from evaluation.scores.catalogue import METRICS
-from evaluation.statistics.units import Seen
 from retort.config.values import flatten
-from retort.run.extra_metrics import recorded_metrics, reference_losses, unscored_replies
+from retort.run.diagnostics import length_sentences
 from retort.run.migrations.scores import score_records
-from retort.run.reference_tokens import token_hashes
 from retort.run.run import Run
 from retort.run.score_record import ScoreRecord
-from retort_core.files import read_json
 
 REFERENCE = "reference"
 _WITHOUT_A_MODEL = ("name", "seed", "run_dir", "model.name", "model.file", "model.hash", "data.", "metrics.")
 
 
 class Results:
+    """What a report reads of a finished run.
+
+    Attributes:
+        metrics: The content of metrics.json.
+        settings: The run's settings by dotted key. A run without a model has only those that apply to it.
+        code: The extra metrics whose code is at hand, by name.
+    """
+
     def __init__(self, run: Run) -> None:
         self.run, self.folder, self.record, self.metrics = run, run.folder, run.record, run.scores()
-        self.code: Mapping[str, Metric] = {}  # of the extra metrics, where it is at hand
-        self.settings = flatten(run.values)
-        if not run.has_model:
-            self.settings = {
-                key: self.settings[key] for key in self.settings if key.startswith(_WITHOUT_A_MODEL)
-            }
+        self.code: Mapping[str, Metric] = {}
+        self.settings = {
+            key: value
+            for key, value in flatten(run.values).items()
+            if run.has_model or key.startswith(_WITHOUT_A_MODEL)
+        }
         self._predictions: dict[str, list[Prediction]] = {}
 
     @cached_property
@@ -39,20 +41,8 @@ class Results:
         return score_records(self.run)
 
     @property
-    def extra_metrics(self) -> dict[str, dict[str, Any]]:
-        """How metrics.json describes those that not every run has."""
-        return self.metrics.get("metrics", {})
-
-    def metrics_of(self, system: str) -> dict[str, Metric]:
-        return METRICS | recorded_metrics(self.folder, system, self.metrics, self.code)
-
-    @property
     def name(self) -> str:
         return self.folder.path.resolve().name
-
-    @property
-    def seed(self) -> int | str:
-        return self.run.seed
 
     @property
     def signature(self) -> str:
@@ -60,52 +50,13 @@ class Results:
 
     @property
     def notes(self) -> list[str]:
-        unscored = sum(self.reference_tokens(task).count(0) for task in self.tasks)
-        counted = self.lengths | {
-            f"References too long for the model, which perplexity leaves out: {unscored:,}.": unscored
-        }
-        sentences = (sentence for sentence, count in counted.items() if count)
-        notes = [*self.run.notes, *sentences, *unscored_replies(self.folder, self.metrics).values()]
-        if unknown := self.metrics.get("unknown_words"):
-            counts = ", ".join(f"{count:,} of {system}" for system, count in unknown.items())
-            notes.append(unknown_words_note(counts))
-        for name, seen in self.seen_by_metrics.items():
-            notes.append(
-                f"{name} may have been trained on {len(seen):,} of the test dialogues, or on paraphrases of "
-                "them, so its novel scores leave those out."
-            )
-        return notes
+        """The records' notes, and those that may quote the corpus's files."""
+        return list(dict.fromkeys([*self.run.notes, *self.records["model"].notes]))
 
     @property
-    def seen_by_metrics(self) -> dict[str, Seen]:
-        """Map each learned metric to the test dialogues that overlap its training data, if any do."""
-        return {name: seen for name, metric in self.extra_metrics.items() if (seen := metric.get("seen"))}
-
-    def token_hashes(self, task: str) -> dict[str, str | None]:
-        pieces = self.metrics.get("reference_tokens", {}).get(task, {}).get("pieces")
-        return token_hashes(self.reference_tokens(task), pieces)
-
-    def reference_tokens(self, task: str) -> list[int]:
-        """How many of each test reference's tokens its perplexity counts."""
-        return [tokens for _, tokens in reference_losses(self.folder, "model", self.metrics).get(task, ())]
-
-    @property
-    def lengths(self) -> dict[str, int]:
-        """A sentence on each limit, with how much it cut."""
-        if not (counts := self.metrics.get("lengths")):
-            return {}
-        limits, train, test, cut = (counts[key] for key in ("limits", "train", "test", "cut_replies"))
-        replies = ", ".join(f"{count:,} of {system}" for system, count in cut.items()) or "none"
-        contexts = (
-            f"Contexts that lost turns to data.source_tokens={limits['source']}: {test['lost_turns']:,} of "
-            f"{test['examples']:,} in test, and {train['lost_turns']:,} of {train['examples']:,} in training."
-        )
-        responses = f"Training responses that data.utterance_tokens={limits['utterance']} cut"
-        return {
-            contexts: test["lost_turns"] + train["lost_turns"],
-            f"{responses}: {train['cut_responses']:,}.": train["cut_responses"],
-            f"Test replies that ran into decode.max_tokens={limits['reply']}: {replies}.": sum(cut.values()),
-        }
+    def lengths(self) -> list[str]:
+        """A sentence on each limit on lengths, which says how many texts it truncated."""
+        return list(length_sentences(self.metrics["lengths"])) if "lengths" in self.metrics else []
 
     @property
     def systems(self) -> list[str]:
@@ -117,31 +68,56 @@ class Results:
 
     @property
     def tasks(self) -> list[str]:
-        return list(self.metrics["systems"][self.systems[0]])
-
-    def recall(self, task: str) -> float | None:
-        """The share of the nearest keys that the task's index finds, if it is an approximate one."""
-        manifest = self.folder.datastore(task.partition("-")[2]) / "manifest.json"
-        return (
-            read_json(manifest).get("index", {}).get("recall", {}).get("value")
-            if manifest.is_file()
-            else None
-        )
-
-    def sizes(self, task: str) -> dict[str, int]:
-        """The number of examples in each subset that has any."""
-        return {subset: int(scores["n"]) for subset, scores in self.scores(self.systems[0], task).items()}
+        return list(self.metrics["systems"]["model"])
 
     def scores(self, system: str, task: str) -> dict[str, dict[str, float]]:
-        """By subset and metric. The references' own figures go by the name REFERENCE."""
-        tasks = (
-            self.metrics.get("references", {})
-            if system == REFERENCE
-            else self.metrics["systems"].get(system, {})
-        )
-        return tasks.get(task, {})
+        """Return the scores by subset and metric. The references' own go by the name `REFERENCE`."""
+        systems = self.metrics["systems"] | {REFERENCE: self.metrics.get("references", {})}
+        return systems.get(system, {}).get(task, {})
 
     def predictions(self, system: str) -> list[Prediction]:
         if system not in self._predictions:
             self._predictions[system] = self.run.predictions(system)
         return self._predictions[system]
+
+    # The rest goes once its callers have moved.
+
+    @property
+    def extra_metrics(self):  # type: ignore[no-untyped-def]
+        return self.metrics.get("metrics", {})
+
+    @property
+    def seed(self):  # type: ignore[no-untyped-def]
+        return self.run.seed
+
+    @property
+    def seen_by_metrics(self):  # type: ignore[no-untyped-def]
+        return {name: seen for name, metric in self.extra_metrics.items() if (seen := metric.get("seen"))}
+
+    def sizes(self, task):  # type: ignore[no-untyped-def]
+        return {subset: int(scores["n"]) for subset, scores in self.scores("model", task).items()}
+
+    def token_hashes(self, task):  # type: ignore[no-untyped-def]
+        return self.records["model"].tasks[task].diagnostics.get("reference_tokens", {})
+
+    def recall(self, task):  # type: ignore[no-untyped-def]
+        return self.records["knn"].tasks[task].diagnostics.get("index", {}).get("recall")
+
+    def metrics_of(self, system):  # type: ignore[no-untyped-def]
+        from copy import copy
+
+        from evaluation.scores.catalogue import METRICS
+
+        record = self.records[system]
+        counts = {task: record.counts(task, self.code).statistics for task in record.tasks}
+        metrics = dict(METRICS)
+        for name, metric in record.described(self.code).items():
+            if name not in METRICS and (
+                name in record.metrics or any(name in one for one in counts.values())
+            ):
+                metrics[name] = copy(metric)
+                vars(metrics[name]).update(
+                    applies=lambda replies, name=name: name in counts[replies[0].task],
+                    statistic=lambda replies, name=name: counts[replies[0].task][name],
+                )
+        return metrics

@@ -1,12 +1,11 @@
 """From the systems' predictions and the stages' publications to metrics.json and the score records."""
 
-import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
 from pathlib import Path
 
-from datamodules.audit.audited import HELD_OUT, LOST, AuditedCorpus
+from datamodules.audit.audited import LOST
 from datamodules.examples import DividedCorpus
 from evaluation.counts import count_with_unknown_words, unknown_words_note
 from evaluation.predictions import Prediction
@@ -26,7 +25,7 @@ from retort.run.run import Run
 from retort.run.score_record import MetricDescription, ScoreRecord, ScoreWarning, TaskRecord, short_hash
 from retort.run.system import is_built_on_model, main_system
 from retort_core.errors import UserError
-from retort_core.files import content_hash, text_hash, write_json
+from retort_core.files import content_hash, write_json
 
 _FEW_REPLIES, _FEW_REPLIES_SHARE = (
     10,
@@ -339,30 +338,4 @@ def _cost(run: Run, system: str) -> dict[str, int | float]:
         "replying": sum(seconds.get(name, 0) for name in sorted(needed)),
         "after_training": sum(seconds.values()) - seconds.get("fit", 0),
         "bytes": sum(path.stat().st_size for path in run.folder.path.rglob("*") if path.is_file()),
-    }
-
-
-def describe_data(corpus: AuditedCorpus, turns: str) -> Values:
-    """For run.json. `contents` has a hash of each part that a stage may read, as `data.turns` cuts it."""
-    train = [dialogue for dialogue in corpus.splits["train"] if not dialogue.added]
-    added = len(corpus.splits["train"]) - len(train)
-    # Under another corpus's test split, the run's own dialogues keep their way of being cut.
-    splits = corpus.splits | ({"trained": train} if added else {})
-    plain = {
-        name: [replace(one, turns=None) if one.turns else one for one in splits[name]] for name in splits
-    }
-    hashes = replace(corpus, splits=plain).hashes if added or train[0].turns else corpus.hashes
-    parts: Values = {name: [hashes[name], splits[name][0].turns or turns] for name in splits}
-    for name, dialogues in splits.items():  # a chat template writes them into the prompt
-        parts[name] += [list(filter(None, (one.roles for one in dialogues)))]
-    parts |= {name: [*parts[name], corpus.leaked[name], corpus.paraphrases[name]] for name in HELD_OUT}
-    parts |= {"references": corpus.references, "earlier": hashes.get("earlier")}
-    parts.setdefault("trained", parts["train"])
-    return {
-        "hashes": corpus.hashes,
-        "contents": {name: text_hash(json.dumps(part, sort_keys=True)) for name, part in parts.items()},
-        "audit": corpus.audit_revision,
-        "dialogues": {split: len(dialogues) for split, dialogues in corpus.splits.items()},
-        "added_dialogues": added,
-        "notes": corpus.notes,
     }

@@ -23,12 +23,11 @@ from evaluation.statistics.significance import DialogueCounts
 from evaluation.statistics.tallies import DistinctGrams, Means, Sums, Tally
 from retort.config.values import Values
 from retort.reports.comparison import published_setting
-from retort.run.extra_metrics import described_range
 from retort.run.fingerprint import Fingerprint
 from retort.run.migrations.kept_scores import migrated_baseline, migrated_record
 from retort.run.reference_tokens import short_hash
 from retort.run.results import Results
-from retort.run.score_record import ScoreRecord, reading_compressed
+from retort.run.score_record import MetricDescription, ScoreRecord, reading_compressed
 from retort.studies.costs import cost_of
 from retort.studies.identity import Identity
 from retort_core.errors import UserError
@@ -147,7 +146,7 @@ class Kept:
                 metrics[name] = code.get(name) or Metric()
                 vars(metrics[name]).update(
                     {key: description[key] for key in ("title", "higher_is_better", "tested")},
-                    value_range=described_range(description),
+                    value_range=MetricDescription.in_summary(description).as_metric().value_range,
                 )
         return metrics
 

@@ -3,9 +3,11 @@
 import base64
 import math
 import re
+import shutil
 from dataclasses import replace
 from statistics import fmean
 
+import numpy as np
 import pytest
 
 from evaluation.metric import Replies
@@ -14,7 +16,7 @@ from retort.commands.compare import compare
 from retort.commands.measure import measure
 from retort.run.opening import open_run
 from retort_core.errors import UserError
-from retort_core.files import read_json, write_json
+from retort_core.files import write_json
 from tests.evaluation.made_up_replies import made_up_predictions
 from tests.retort.made_up_metrics import Grade, with_grade, write_corpus
 from tests.retort.made_up_runs import command_output, compared, made_up_run
@@ -108,10 +110,15 @@ def test_a_gap_uses_the_examples_that_are_graded_for_both_and_a_safe_one_is_mark
 def test_counts_without_each_replys_value_keep_their_scores_and_their_caution(tmp_path):
     """Earlier releases stored only each dialogue's sum and count."""
     before, run = graded_line(tmp_path, lambda _: "fair", lambda place: "zzz" if place % 3 else "good")
-    for path in map(run.counts, ("model", "knn")):
-        write_json(path, {"en-en": {"grade": read_json(path)["en-en"]["grade"]}})
+    shutil.rmtree(run.scores)
+    for system in ("model", "knn"):
+        replies = Replies(read_predictions(run.predictions(system)))
+        sums = replies.by_dialogue(np.array(Grade().counts(replies))).tolist()
+        write_json(run.path / "predictions" / "counts" / f"{system}.json", {"en-en": {"grade": sums}})
     after = compared(run.path)["en-en", "all", "tiny + knn", "grade"]
-    assert (after["score"], after["gap"], after["mark"]) == (before["score"], before["gap"], "")
+    assert (after["score"], after["gap"], after["mark"]) == (before["score"], before["gap"], "") and after[
+        "p"
+    ]
 
 
 def test_intervals_stay_within_a_metrics_range(tmp_path):

@@ -1,17 +1,13 @@
 """The stage that writes metrics.json and each system's score record."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from evaluation.predictions import write_predictions
 from evaluation.training_text import TrainingText
-from retort.pipeline.stages import earlier_score
 from retort.run.publishing import Scores, read_publications
 from retort.run.run import Run
 from retort.run.scoring import current_predictions, score_run
 from retort.run.stage import Stage
-
-Measure = earlier_score.Measure  # goes once the plan has moved
 
 
 class Score(Stage):
@@ -23,9 +19,6 @@ class Score(Stage):
     writes = ("metrics.json",)
     revision = 2
     is_shared = False  # `retort measure` may have added to it
-
-    def __new__(cls, *arguments: Any) -> Any:  # goes once the plan has moved
-        return earlier_score.Score(*arguments) if len(arguments) == 4 else super().__new__(cls)
 
     def __init__(self, systems: Iterable[str], earlier: Sequence[Stage]) -> None:
         self.systems, self.earlier = list(systems), {stage.name: stage for stage in earlier}
