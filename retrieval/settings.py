@@ -1,10 +1,10 @@
 """The `knn.*` and `exemplars.*` settings."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from retort_core.errors import require, require_choice
 
-# A mixer whose options have these names gets their values. Its other options are its own.
 MIXER_KEYS = ("k", "weight", "temperature")
 STORE_KEYS = ("key_layer", "transform", "key_width", "key_dtype", "dialogues", "tasks")
 INDEX_KEYS = ("index", "probes", "rerank")
@@ -12,6 +12,11 @@ INDEX_KEYS = ("index", "probes", "rerank")
 
 @dataclass
 class KnnSettings:
+    # The class that `_target_` names gets these values too, if its options have such names.
+    shared_options: ClassVar = MIXER_KEYS
+    # Choosing the group on top of a saved config resets these, and keeps the datastore's settings.
+    choice_keys: ClassVar = ("name", "enabled", "_target_", *MIXER_KEYS, *INDEX_KEYS)
+
     name: str = "tuned"
     enabled: bool = True
     _target_: str = "retrieval.interpolation.Interpolation"
@@ -49,6 +54,8 @@ class KnnSettings:
 
 @dataclass
 class ExemplarSettings:
+    choice_keys: ClassVar = ("name", "_target_")
+
     name: str = "none"
     _target_: str | None = None
     count: int = 2

@@ -2,6 +2,7 @@
 
 import os
 from copy import deepcopy
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from lightning_modules.knn.key_encoder import KeyEncoder
 from lightning_modules.knn.tuning import Tuning, tune_knn
 from lightning_modules.seq2seq import Seq2Seq
 from retort_core.errors import UserError
-from retrieval.datastore import Provenance
+from retrieval.datastore import Datastore, Provenance
 from retrieval.interpolation import Interpolation, InterpolationOptions
 from retrieval.mixing import Mixer
 from retrieval.settings import KnnSettings
@@ -76,9 +77,25 @@ class KnnChat(LightningModule):
         loader: Any = self.trainer.predict_dataloaders
         return as_predictions(loader.data, loader.name, paired(batch, self.responder.reply(batch)))
 
+    def teardown(self, stage: str) -> None:
+        vars(self).pop("responder", None)  # with the index that it holds
+
+    def _require_own_keys(self, encoder: KeyEncoder) -> None:
+        for language in encoder.languages:
+            manifest = Datastore(self.folder / language).manifest
+            if differing := [
+                key for key, value in asdict(encoder.provenance).items() if manifest[key] != value
+            ]:
+                raise UserError(
+                    f"The datastore in {self.folder / language} differs from this method in its "
+                    f"{differing[0]}. To index the method as it is now, fit it with BuildIndex under "
+                    "Trainer(max_steps=0)."
+                )
+
     def _open_datastores(self, loader: Any) -> None:
         plain = self.method.responder()
         encoder = KeyEncoder.under_trainer(self.trainer, plain.generator, loader.data, self.settings)
+        self._require_own_keys(encoder)
         if self.mixer.needs_tuning and encoder.provenance != self._tuned_for:
             with torch.inference_mode(False):  # a mixer may learn by gradient descent
                 self.tuning = tune_knn(self.folder, encoder, lambda: deepcopy(self.mixer))

@@ -2,10 +2,10 @@
 
 import copy
 from collections.abc import Collection
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from functools import cache
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, cast, get_origin
 
 import yaml
 from hydra import compose, initialize_config_module
@@ -20,15 +20,13 @@ from evaluation.scores.baselines import BASELINES
 from evaluation.scores.catalogue import METRICS
 from evaluation.scores.perplexity import LIKELIHOODS
 from retort.config import targets
-from retort.config.overrides import Overrides, unquoted
-from retort.config.parsing import option_type, parsed
+from retort.config.overrides import Overrides, option_type, parsed, unquoted
 from retort.config.paths import make_paths_absolute, path_settings
 from retort.config.targets import LIST_GROUPS
-from retort.config.typed import OPEN_GROUPS, literal, own_keys, plain, typed_config
+from retort.config.typed import OPEN_GROUPS, literal, own_keys, plain, shared_options, typed_config
 from retort.config.values import Values, changed_keys, flatten, merged, section_at, set_value
 from retort_core.errors import UserError, require, require_choice, suggestion
 from retort_core.plugins import is_built_in
-from retrieval.settings import INDEX_KEYS, MIXER_KEYS
 
 GROUPS = (
     "experiment",
@@ -49,8 +47,10 @@ _CHOICE_KEYS = {
     "trainer": DEVICE_KEYS,
     "logger": ("logger.name",),
     "decode": tuple(f"decode.{key}" for key in ("beams", "top_k", "top_p", "temperature")),
-    "knn": tuple(f"knn.{key}" for key in ("name", "enabled", "_target_", *MIXER_KEYS, *INDEX_KEYS)),
-    "exemplars": ("exemplars.name", "exemplars._target_"),
+} | {
+    group: tuple(f"{group}.{key}" for key in schema.choice_keys)
+    for group, schema in OPEN_GROUPS.items()
+    if hasattr(schema, "choice_keys")
 }
 # Typing one of these keys unsets the other, whose default would otherwise hold it back.
 _UNSETS = {
@@ -99,8 +99,8 @@ def compose_config(
         for section in _sections_to_type(values, overrides, imports, is_new=saved is None)
     }
     for section, schema in schemas.items():
-        own = section_at(values, section)
-        own |= merged(plain(schema) if schema else {}, own)
+        given = section_at(values, section)
+        given |= merged(plain(schema) if schema else {}, given)
     paths = path_settings(values, schemas)
     for key, text in single.items():
         value = parsed(text, _kind_of(key, values, schemas))
@@ -109,7 +109,7 @@ def compose_config(
         if key in overrides and other not in overrides and flatten(values)[key] not in (None, "-1"):
             set_value(values, other, None)
     if saved is not None and not asks_to_send_text:
-        _withdraw_leave_to_send_text(values, saved)
+        _withdraw_consent_to_send_text(values, saved)
     values = _finished(values | {"config_dir": literal(values["config_dir"])}, schemas, saved or {})
     if saved is None or "trainer.monitor" in overrides:
         directed = [name for name, metric in METRICS.items() if metric.higher_is_better is not None]
@@ -147,8 +147,8 @@ def _composed(groups: Overrides, folder: str | None) -> Values:
             for group, choice in groups.items():
                 several = group in LIST_GROUPS
                 choices = (parsed(choice, list[str]) or ["none"]) if several else [choice]
-                for own in choices:
-                    require_choice(group, own, loader.get_group_options(group, None, "config", search))
+                for option in choices:
+                    require_choice(group, option, loader.get_group_options(group, None, "config", search))
                 words.append(f"{group}=[{','.join(choices)}]" if several else f"{group}={choice}")
             composed = compose("config", [*words, *search])
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
@@ -174,8 +174,8 @@ def _on_top_of(saved: Values, composed: Values, groups: Overrides, defaults: Val
     return values
 
 
-def _withdraw_leave_to_send_text(values: Values, saved: Values) -> None:
-    """It was given for one run and one logger."""
+def _withdraw_consent_to_send_text(values: Values, saved: Values) -> None:
+    """Reset `logger.log_text=true`, which the user gave for one run and one logger."""
     is_same_run = saved["run_dir"] is not None and saved["logger"]["name"] == values["logger"]["name"]
     if values["logger"]["log_text"] and not is_same_run:
         values["logger"]["log_text"] = None
@@ -186,12 +186,17 @@ def _name_code(values: Values, key: str, text: str) -> None:
     is_entry = section.partition(".")[0] in LIST_GROUPS and "." in section
     if not is_entry and (section not in OPEN_GROUPS or name not in own_keys(section)):
         raise _unknown_setting(key, values)
-    if section == "knn" and (earlier := targets.target_name(values, section)) != parsed(text, str):
-        values["knn"] |= dict.fromkeys(MIXER_KEYS)  # options go with their code
-        if is_built_in(earlier):
-            for option in ("max_k", "by_distance"):
-                values["knn"].pop(option, None)
+    if section in _CHOICE_KEYS and targets.target_name(values, section) != parsed(text, str):
+        _drop_options(values, section)
     set_value(values, key, parsed(text, str))
+
+
+def _drop_options(values: Values, group: str) -> None:
+    """Unset the options of the class that another is about to replace. A user's class is not imported."""
+    if is_built_in(targets.target_name(values, group)) and (schema := targets.schema_of(values, group)):
+        for option in {field.name for field in fields(schema)} - own_keys(group):
+            values[group].pop(option, None)
+    values[group] |= dict.fromkeys(shared_options(group))
 
 
 def _sections_to_type(
@@ -224,16 +229,12 @@ def _kind_of(key: str, values: Values, schemas: dict[str, Any]) -> Any:
         return Any  # any argument of its constructor
     if key not in known:
         raise _unknown_setting(key, values)
-    if option_type(Config, key) is int:
+    if (declared := option_type(Config, key)) is int:
         return int
+    if isinstance(known[key], list) or get_origin(declared) is list:
+        return list[str]
     is_option = group in LIST_GROUPS or (group in OPEN_GROUPS and rest not in own_keys(group))
-    return (
-        list[str]
-        if isinstance(known[key], list) or key in ("lora.targets", "knn.tasks")
-        else Any
-        if is_option and not isinstance(known[key], str)
-        else str
-    )
+    return Any if is_option and not isinstance(known[key], str) else str
 
 
 def _unknown_setting(key: str, values: Values) -> UserError:
@@ -278,12 +279,19 @@ def _finished(values: Values, schemas: dict[str, Any], saved: Values) -> Values:
         require(is_free, "A system's name", name, "a word that no other system or reranker has")
     make_paths_absolute(values, schemas, saved)
     config = typed_config(values)
-    if not config.knn.enabled and (config.knn.k, config.knn.weight, config.knn.temperature) != (None,) * 3:
-        raise UserError("knn.k, knn.weight and knn.temperature do nothing with knn=none. Add knn=tuned.")
     config.name = config.name or config.experiment_name or f"{config.model.name}-{config.data.name}"
     finished = asdict(config)
     for group in OPEN_GROUPS:
         finished[group] |= targets.option_values(values, group)
+        _refuse_idle_options(finished, group)
     return with_typed_options(
         finished, [section for section in targets.sections(finished) if section in schemas]
     )
+
+
+def _refuse_idle_options(values: Values, group: str) -> None:
+    """Refuse shared options in a group that is switched off, where no class would get them."""
+    given = [f"{group}.{key}" for key in shared_options(group) if values[group][key] is not None]
+    if given and group not in targets.sections(values):
+        default = OPEN_GROUPS[group]().name
+        raise UserError(f"{' and '.join(given)} would do nothing with {group}=none. Add {group}={default}.")

@@ -1,19 +1,32 @@
-"""The `KEY=VALUE` words of a command line, and the jobs that a sweep makes of them.
+"""The `KEY=VALUE` words of a command line, the jobs that a sweep makes of them, and their values.
 
 Values stay as typed until the schema gives them a type, so paths and faiss strings need no quoting.
 """
 
+import json
+import re
 from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import fields, is_dataclass
 from itertools import product
 from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Union, get_args, get_origin, get_type_hints
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
+from datamodules.corpora.custom import CustomOptions
 from datamodules.corpora.sources import matching_paths
+from retort.config.typed import typed
+from retort.config.values import Values
 from retort_core.errors import UserError
+from retort_core.json_values import is_too_deep
 
 Overrides = dict[str, str]
+
+# The `data` settings that say how to read a file that is named on the command line.
+_FILE_OPTIONS = [field.name for field in fields(CustomOptions) if field.name != "language"]
 
 
 def parse_overrides(words: list[str]) -> Overrides:
@@ -60,3 +73,59 @@ def _choices(key: str, value: str) -> list[str]:
     # Hydra's own text of a plain word has escapes, as in 1\:3.
     pairs = zip(override.sweep_iterator(), override.sweep_string_iterator(), strict=True)
     return [word if isinstance(word, str) else text for word, text in pairs]
+
+
+def option_type(schema: Any, key: str) -> Any:
+    """The annotation of a dotted key in nested dataclasses and dicts, if any, without its `| None`."""
+    for name in key.split("."):
+        if is_dataclass(schema):
+            schema = get_type_hints(schema).get(name)
+        elif dict in (schema, get_origin(schema)):
+            schema = (get_args(schema) or [Any])[-1]
+        elif schema is not Any:
+            return None
+        if get_origin(schema) in (Union, UnionType):
+            kinds = [kind for kind in get_args(schema) if kind is not NoneType]
+            schema = kinds[0] if len(kinds) == 1 else Any
+    return schema
+
+
+def parsed(text: str, kind: Any) -> Any:
+    """Read typed text as a value of this kind. Numbers and switches stay text for their dataclass."""
+    if text in ("null", "None", ""):
+        return None
+    container = get_origin(kind) or kind
+    if container in (list, tuple):
+        if (get_args(kind) or [Any])[0] is not str and isinstance(items := _by_looks(text), list):
+            return items
+        return [unquoted(item.strip()) for item in unquoted(text).strip("[]").split(",") if item.strip()]
+    if kind is int and isinstance(number := _by_looks(text), float) and number.is_integer():
+        return int(number)  # W&B's sweeps write 200.0
+    if kind in (float, Any) and (ratio := re.fullmatch(r"(\d+):([1-9]\d*)", text)):
+        return int(ratio[1]) / int(ratio[2])
+    return _by_looks(text) if container in (Any, dict) or is_dataclass(kind) else unquoted(text)
+
+
+def _by_looks(text: str) -> Any:
+    for parse in (json.loads, float):
+        with suppress(ValueError, RecursionError):
+            if not is_too_deep(value := parse(text.lower() if text in ("True", "False") else text)):
+                return value
+    return unquoted(text)
+
+
+def without_file_options(overrides: Overrides) -> Overrides:
+    return {
+        key: value
+        for key, value in overrides.items()
+        if key not in [f"data.{name}" for name in _FILE_OPTIONS]
+    }
+
+
+def file_options(overrides: Overrides, saved: Values | None = None) -> CustomOptions:
+    """Return how to read a file that a command names. A run's `saved` data section fills in the rest."""
+    options = {name: value for name, value in (saved or {}).items() if name in _FILE_OPTIONS}
+    for name in _FILE_OPTIONS:
+        if (value := overrides.get(f"data.{name}")) is not None:
+            options[name] = None if value == "null" else unquoted(value)
+    return typed(CustomOptions, options, "data.")

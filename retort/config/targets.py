@@ -16,27 +16,30 @@ from datamodules.references import read_references
 from evaluation.metric import Metric
 from evaluation.scores.catalogue import METRICS
 from retort.config.sources import source_files
-from retort.config.typed import literal, own_keys, typed, typed_config
+from retort.config.typed import OPEN_GROUPS, literal, own_keys, shared_options, typed, typed_config
 from retort.config.values import Values, flatten, section_at
 from retort_core.errors import UserError
 from retort_core.files import weights_hash
 from retort_core.plugins import is_built_in, options_schema
-from retrieval.settings import MIXER_KEYS
 
 T = TypeVar("T")
 
 LIST_GROUPS = ("systems", "stages", "metrics", "callbacks")  # these take several choices
 CODE_GROUPS = ("data", "model", "knn", "exemplars", "rerank", *LIST_GROUPS)
 REPLYING_GROUPS = ("knn", "exemplars", "systems", "rerank")  # their code runs when a trained model replies
-_SHARED_KEYS = {"knn": MIXER_KEYS}  # Retort's settings that the code's options may have too
 
 
 def sections(values: Values, groups: Collection[str] = CODE_GROUPS) -> list[str]:
-    """The dotted keys of the sections that name code."""
+    """Return the dotted keys of the sections that name code."""
     entries = [f"{group}.{name}" for group in LIST_GROUPS for name, entry in values[group].items() if entry]
-    wrappers = [group for group in ("exemplars", "rerank") if values[group]["_target_"]]
-    named = ["data", "model", *["knn"] * bool(values["knn"]["enabled"]), *wrappers, *entries]
+    named = [*(group for group in OPEN_GROUPS if _is_on(values, group)), *entries]
     return [section for section in named if section.partition(".")[0] in groups]
+
+
+def _is_on(values: Values, group: str) -> bool:
+    """A wrapper's group is off if its switch is, or if it has no switch and names no class."""
+    switch = "enabled" if "enabled" in own_keys(group) else "_target_"
+    return group not in REPLYING_GROUPS or bool(values[group][switch])
 
 
 def target_key(section: str) -> str:
@@ -53,7 +56,10 @@ def option_values(values: Values, section: str) -> Values:
 
 def outside_code(values: Values, groups: Collection[str] = CODE_GROUPS) -> list[str]:
     """`key=name` for each class or function in these groups that is not Retort's."""
-    names = {f"{own}.{target_key(own)}": target_name(values, own) for own in sections(values, groups)}
+    names = {
+        f"{section}.{target_key(section)}": target_name(values, section)
+        for section in sections(values, groups)
+    }
     return [f"{key}={name}" for key, name in names.items() if not is_built_in(name)]
 
 
@@ -75,7 +81,7 @@ def imported(values: Values, section: str) -> Any:
 def schema_of(values: Values, section: str) -> Any:
     """The dataclass of the section's options, or None."""
     schema = options_schema(imported(values, section))
-    reserved = own_keys(section).difference(_SHARED_KEYS.get(section, ()))
+    reserved = own_keys(section).difference(shared_options(section))
     if schema and (taken := [field.name for field in fields(schema) if field.name in reserved]):
         raise UserError(
             f"{section}.{taken[0]} is one of Retort's settings, so it would never reach {schema.__name__}. "
@@ -111,7 +117,7 @@ class Target:
             raise UserError(f"{section}._target_={name} is not a subclass of {base.__name__}.")
         schema, given = schema_of(values, section), option_values(values, section)
         for field in fields(schema) if schema else ():
-            if field.name in _SHARED_KEYS.get(section, ()) and values[section][field.name] is not None:
+            if field.name in shared_options(section) and values[section][field.name] is not None:
                 given[field.name] = values[section][field.name]
         if schema is None and given:
             raise UserError(f"There is no setting {section}.{next(iter(given))} for {name}.")
@@ -132,7 +138,7 @@ def read_corpus(values: Values, with_references: bool = True, *, for_testing: bo
         )
     if data.turns == "reversed":
         corpus = replace(
-            corpus, splits={name: list(map(backwards, own)) for name, own in corpus.splits.items()}
+            corpus, splits={name: list(map(backwards, split)) for name, split in corpus.splits.items()}
         )
     if not with_references or not data.references:
         return corpus
@@ -148,9 +154,9 @@ def further_references(values: Values, test: list[Dialogue]) -> References:
 
 
 def make_metrics(values: Values, names: Collection[str] | None = None) -> dict[str, Metric]:
-    """Those that every run gets, then the config's own, or those of them that have these `names`."""
+    """Return the built-in metrics and then the config's. `names` limits the config's metrics."""
     metrics = dict(METRICS)
-    for name in (own for own in values["metrics"] if names is None or own in names):
+    for name in (name for name in values["metrics"] if names is None or name in names):
         metrics[name] = Target.named_in(values, f"metrics.{name}", Metric)()
         metrics[name].title = metrics[name].title or name
         metrics[name].identity = metrics[name].identity or _identity(values["metrics"][name])
@@ -158,19 +164,19 @@ def make_metrics(values: Values, names: Collection[str] | None = None) -> dict[s
 
 
 def _identity(settings: Values) -> str:
-    """Of a metric that does not state its own: its settings, with weights in place of their paths."""
+    """Identify a metric by its settings, with hashes of weights in place of their paths."""
     hashes = {
         key: weights_hash(Path(value))
         for key, value in settings.items()
         if isinstance(value, str) and Path(value).name and os.path.exists(value)  # noqa: PTH110
     }
     return json.dumps(
-        settings | {key: f"weights {own}" for key, own in hashes.items() if own}, sort_keys=True
+        settings | {key: f"weights {digest}" for key, digest in hashes.items() if digest}, sort_keys=True
     )
 
 
 def make_callbacks(values: Values, base: type[T]) -> list[T]:
-    """Their keys are their constructors' arguments, as in lightning-hydra-template."""
+    """Make the callbacks, whose keys are their constructors' arguments as in lightning-hydra-template."""
     from hydra.errors import InstantiationException
     from hydra.utils import instantiate
 

@@ -33,15 +33,18 @@ OPEN_GROUPS = {
 
 def literal(value: Any) -> Any:
     """Escaped, so that OmegaConf gives each text in it back as it is, even one that holds `${`."""
-    return _mapped(value, lambda own: re.sub(r"(\\*)\$\{", r"\1\1\\${", own) if isinstance(own, str) else own)
+    return _mapped(
+        value, lambda item: re.sub(r"(\\*)\$\{", r"\1\1\\${", item) if isinstance(item, str) else item
+    )
 
 
 def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(value, dict):
         return {
-            change(key) if isinstance(key, Enum) else key: _mapped(own, change) for key, own in value.items()
+            change(key) if isinstance(key, Enum) else key: _mapped(item, change)
+            for key, item in value.items()
         }
-    return [_mapped(own, change) for own in value] if isinstance(value, list | tuple) else change(value)
+    return [_mapped(item, change) for item in value] if isinstance(value, list | tuple) else change(value)
 
 
 # Building a schema costs more than the merge, which works on a copy of it.
@@ -66,13 +69,18 @@ def plain(options: Any) -> Values:
     if isinstance(options, type):
         values = OmegaConf.to_container(_structured(options), enum_to_str=True)
     else:
-        values = _mapped(asdict(options), lambda own: own.name if isinstance(own, Enum) else own)
+        values = _mapped(asdict(options), lambda item: item.name if isinstance(item, Enum) else item)
     return cast(Values, json.loads(json.dumps(values, default=str)))
 
 
 def own_keys(section: str) -> set[str]:
-    """Retort's keys in a section whose other keys are options. A metric's section has only the one."""
+    """Return Retort's keys in a section, whose other keys are the options of the code that it names."""
     return {field.name for field in fields(OPEN_GROUPS[section])} if section in OPEN_GROUPS else {"_target_"}
+
+
+def shared_options(section: str) -> tuple[str, ...]:
+    """Return Retort's keys in a section that the options of the section's code may have too."""
+    return getattr(OPEN_GROUPS.get(section), "shared_options", ())
 
 
 def typed_config(values: Values) -> Config:
