@@ -34,8 +34,7 @@ def generate(
 ) -> None:
     """Print one reply per line, in the order of the file's contexts."""
     from datamodules.contexts import read_contexts
-    from retort.config.file_options import file_options, without_file_options
-    from retort.config.overrides import parse_overrides
+    from retort.config.overrides import file_options, parse_overrides, without_file_options
 
     overrides = parse_overrides(settings or [])
     contexts = read_contexts(file.expanduser(), file_options(overrides))
