@@ -26,8 +26,7 @@ from lightning_modules.callbacks.scores import (
     as_predictions,
     paired,
 )
-from lightning_modules.inference.generator import Generator
-from lightning_modules.inference.responder import Responder
+from lightning_modules.inference.generator import Generator, Responder
 from lightning_modules.inference.seeding import child_seeds, seed_torch, seeded
 from lightning_modules.model_spec import ModelSpec
 from lightning_modules.phases import Phase, SetAside

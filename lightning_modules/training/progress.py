@@ -73,17 +73,13 @@ class StageProgress(ProgressBar):
         if trainer.state.fn == "fit":
             self.advance(0, "validating")
 
-    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._start(sum(trainer.num_predict_batches))
-
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._start(sum(trainer.num_test_batches))
 
-    def _count_batch(self, *_: Any, **__: Any) -> None:
+    def on_test_batch_end(self, *_: Any, **__: Any) -> None:
         self.advance(1)
 
     def _stop(self, *_: Any, **__: Any) -> None:
         self.bar.close()
 
-    on_predict_batch_end = on_test_batch_end = _count_batch
-    on_train_end = on_predict_epoch_end = on_test_epoch_end = on_exception = _stop
+    on_train_end = on_test_epoch_end = on_exception = _stop

@@ -30,7 +30,7 @@ from retort_core.errors import UserError
 class _StopAtOnce(Callback):
     """A pass has nothing to save, and Lightning's handler would leave the other processes waiting."""
 
-    def on_predict_start(self, *_: Any, **__: Any) -> None:
+    def on_test_start(self, *_: Any, **__: Any) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 

@@ -6,7 +6,7 @@ import torch
 
 from datamodules.batch import Padded
 from lightning_modules.backbones.starting_point import starting_shape
-from lightning_modules.inference.responder import Responder
+from lightning_modules.inference.generator import Responder
 from lightning_modules.methods.adalabel import AdaLabel
 from lightning_modules.methods.hdld.module import Hdld, HdldOptions
 from lightning_modules.methods.soft_labels import soft_labels

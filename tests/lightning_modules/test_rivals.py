@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from datamodules.batch import Padded
-from lightning_modules.inference.responder import Responder
+from lightning_modules.inference.generator import Responder
 from lightning_modules.methods.d2gpo import D2gpoOptions, prior, word_vectors
 from lightning_modules.methods.prophetchat.talks import talks_of
 from lightning_modules.methods.regdg import with_future
