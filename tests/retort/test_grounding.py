@@ -20,7 +20,7 @@ from retort.config.composition import compose_config
 from retort.config.overrides import parse_overrides
 from retort.config.typed import typed_config
 from retort.launch.importing import import_replies
-from retort.launch.judging import _batches
+from retort.pipeline.stages.judge import contrast_batches
 from retort.pipeline.systems.mmi import Mmi
 from retort.run.folder import RunFolder
 from retort.run.opening import open_run
@@ -126,7 +126,7 @@ def test_a_judge_trains_on_what_was_said():
     ]
     corpus = AuditedCorpus({"train": train, "valid": []}, {"valid": []}, [])
     config = typed_config(compose_config({"data.tasks": "en-en", "data.batch_size": "8"}))
-    (batch,) = _batches(corpus, config)[0]
+    (batch,) = contrast_batches(corpus, config)[0]
     contexts = sorted([batch.texts[place] for place in context] for context in batch.contexts)
     assert contexts == [["hello"], ["welcome"], ["welcome", "thanks"]]
 
