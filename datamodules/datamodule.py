@@ -147,9 +147,6 @@ class DialogueData(LightningDataModule):
         method: Any = self.trainer and self.trainer.lightning_module
         return method.batch_spec() if hasattr(method, "batch_spec") else self.default_spec
 
-    current_needs = batch_spec  # these two stay until their callers are renamed
-    needs = property(lambda self: self.default_spec, lambda self, spec: setattr(self, "default_spec", spec))
-
     def batches(
         self, name: str, rows: np.ndarray | None = None, split: EncodedSplit | None = None
     ) -> "SplitLoader":

@@ -17,7 +17,6 @@ from datamodules.datamodule import BatchSpec, DialogueData
 from datamodules.settings import DataSettings, Views
 from evaluation.predictions import Prediction
 from lightning_modules.backbones.backbone import Backbone, Shape, StockBackbone
-from lightning_modules.callbacks.averaging import ValidatesFirst
 from lightning_modules.callbacks.curves import TrainingCurves
 from lightning_modules.callbacks.scores import (
     TestScores,
@@ -270,7 +269,7 @@ class Seq2Seq(LightningModule):
         early, metrics = self.training_phase if self._validates_by_loss else None, self.spec.metrics
         validation = ValidationLoss(early) if early else ValidationScores(self.responder, metrics)
         training = [Schedule(self.phase_optim), TrainingCurves(early)]
-        return [*training, validation, ValidatesFirst(validation), TestScores(metrics)]
+        return [*training, validation, TestScores(metrics)]
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self.spec.backbone is not None:
@@ -315,8 +314,6 @@ class Seq2Seq(LightningModule):
         else:
             costs = training_costs(device, self.backbone, self, self.memory_factor)
         return BatchSpec(self.views, costs, self._validates_by_loss, device)
-
-    data_needs, blueprint = batch_spec, property(lambda self: self.spec)  # until their callers are renamed
 
     @property
     def phase_optim(self) -> OptimSettings:

@@ -1,5 +1,0 @@
-"""Moved to `datamodules.audit.copies`."""
-
-from datamodules.audit.copies import NearCopies
-
-__all__ = ["NearCopies"]
