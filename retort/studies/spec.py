@@ -15,8 +15,7 @@ from pydantic import ConfigDict, Field, field_validator, model_validator
 from evaluation.ratings.criteria import CRITERIA, DIALOGUE_LEVEL
 from evaluation.scores.baselines import BASELINES
 from evaluation.scores.subsets import SUBSETS
-from retort.config.overrides import Overrides
-from retort.config.parsing import parsed
+from retort.config.overrides import Overrides, parsed
 from retort.config.targets import CODE_GROUPS
 from retort.config.values import Values, is_under
 from retort.studies.document import (
