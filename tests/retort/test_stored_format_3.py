@@ -9,6 +9,7 @@ import yaml
 from datamodules.audit.audited import AuditedCorpus
 from retort.launch.planning import training_job
 from retort.run.folder import RunFolder
+from retort.run.migrations import upgrade
 from retort.run.opening import open_run
 from tests.retort.made_up_runs import compared, scores_of_replies
 from tests.retort.real_runs import ROOT, curves, eval_here, replies, resume_here
@@ -57,11 +58,11 @@ def test_a_nexus_run_from_before_its_weights_resumes_with_the_loss_that_it_began
 
 def test_a_resume_keeps_all_that_the_run_has_finished(tmp_path):
     run = RunFolder(shutil.copytree(STORED / "further", tmp_path / "run"))
-    stages = run.read_record()["stages"]
-    finished = [name for name in stages if name not in ("score", "report")]
-    run.update_record(stages=stages | {name: {"seconds": -1} for name in finished})
+    upgrade(open_run(run.path))
+    finished = run.read_record()["stages"]
+    run.update_record(stages={name: entry | {"seconds": -1} for name, entry in finished.items()})
     stages = resume_here(run).read_record()["stages"]
-    assert {name for name in stages if stages[name].get("seconds", -1) != -1} <= {
+    assert {name for name in stages if stages[name]["seconds"] >= 0} <= {
         *("lengths", "perplexity model", "perplexity knn", "evidence", "score", "report")
     }
     assert scores_of_replies(run.path) == compared(STORED / "further")
