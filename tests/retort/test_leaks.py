@@ -13,8 +13,8 @@ from lightning_modules.inference.reranker import Reranker
 from retort.config.composition import compose_config
 from retort.config.typed import typed_config
 from retort.launch.additions import addition_job
-from retort.launch.judging import _batches
 from retort.launch.planning import evaluation_job
+from retort.pipeline.stages.judge import contrast_batches
 from retort.run.folder import RunFolder
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
@@ -119,8 +119,8 @@ class Counting(Reranker):
 def test_a_judge_is_validated_on_novel_dialogues_or_on_none():
     corpus = AuditedCorpus.load(RELEASED / "tuned" / "corpus.jsonl.gz")
     config = typed_config(compose_config({"data.tasks": "en-en", "data.batch_size": "4"}))
-    assert _batches(replace(corpus, paraphrases={"valid": [0, 1]}), config)[1] is not None
-    assert _batches(replace(corpus, paraphrases={"valid": [0, 1, 2]}), config)[1] is None
+    assert contrast_batches(replace(corpus, paraphrases={"valid": [0, 1]}), config)[1] is not None
+    assert contrast_batches(replace(corpus, paraphrases={"valid": [0, 1, 2]}), config)[1] is None
 
 
 @pytest.mark.parametrize("preset", ["hdld_dailydialog", "mbart_en-en", "mt5_en-en"])
