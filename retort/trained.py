@@ -77,7 +77,7 @@ class TrainedRun:
 
     @property
     def tasks(self) -> list[str]:
-        """Those that the run was trained for, such as `zh-en`."""
+        """The tasks that the run was trained for, such as `zh-en`."""
         return list(self._run.config.data.tasks)
 
     @property

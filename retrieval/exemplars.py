@@ -52,7 +52,7 @@ class ExemplarRetriever:
 
 
 class Similar(ExemplarRetriever):
-    """By TF-IDF: the cosine of the last utterances, and half that of the few before them."""
+    """Ranks by TF-IDF: the cosine of the last utterances, and half that of the few before them."""
 
     def index(self, contexts: Sequence[Context], responses: Sequence[str]) -> None:
         from sklearn.feature_extraction.text import TfidfVectorizer  # which takes a second to import

@@ -30,7 +30,7 @@ class MetaKOptions:
 
 
 class MetaK(Mixer):
-    """With no validation tokens to train on, it interpolates with fixed values."""
+    """Mixes by a `MetaKNetwork`, or by fixed values if there are no validation tokens to train one on."""
 
     def __init__(self, options: MetaKOptions) -> None:
         self.k = options.k
@@ -60,7 +60,7 @@ class MetaK(Mixer):
 
 
 class MetaKNetwork(nn.Module):
-    """It gives the probability of each neighbour (rows, k), and the share left to the model (rows, 1)."""
+    """Gives the probability of each neighbour (rows, k), and the share left to the model (rows, 1)."""
 
     mean: Tensor
     spread: Tensor

@@ -86,7 +86,7 @@ class Mixer:
 
 
 def placed(mixer: Mixer, device: torch.device) -> Mixer:
-    """With the networks that it is or has on the device."""
+    """Move the mixer's networks to the device, and return the mixer."""
     for part in (mixer, *vars(mixer).values()):
         if isinstance(part, nn.Module):
             part.to(device).eval()
@@ -134,9 +134,9 @@ def with_masses(logits: Tensor, tokens: Tensor, masses: Tensor, model_share: Ten
         mixture = (model_share * logits.softmax(dim=1)).scatter_add(1, tokens, masses.to(logits.dtype))
         return mixture.clamp(min=torch.finfo(mixture.dtype).tiny).log()
     scale = logits.logsumexp(dim=1, keepdim=True) - model_share.log().clamp(min=_LEAST_LOG_SHARE)
-    own = logits.gather(1, tokens)
+    model_logits = logits.gather(1, tokens)
     # The entries that are about to be replaced serve to add up each token's neighbours.
     token_masses = (
         logits.scatter_(1, tokens, 0).scatter_add_(1, tokens, masses.to(logits.dtype)).gather(1, tokens)
     )
-    return logits.scatter_(1, tokens, torch.logaddexp(own, scale + token_masses.log()))
+    return logits.scatter_(1, tokens, torch.logaddexp(model_logits, scale + token_masses.log()))

@@ -28,7 +28,7 @@ def fits(size: int, device: torch.device) -> bool:
 
 
 def placed_keys(store: Datastore, device: torch.device) -> Tensor:
-    """On the device if they fit, and else mapped from their file."""
+    """Return the store's keys: on the device if they fit, and else mapped from their file."""
     return store.key_tensor.to(device) if fits(store.keys.nbytes, device) else store.key_tensor
 
 

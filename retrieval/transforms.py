@@ -82,7 +82,7 @@ def _unit_gap(transform: Transform, states: Tensor, seed: int) -> float:
 
 
 def _gradient(weight: Tensor, queries: Tensor, candidates: Tensor, agree: Tensor, apart: Tensor) -> Tensor:
-    """Of the mean of -log p_knn(own token), at temperature 1. Autograd would take twice as long."""
+    """Return the gradient of the mean -log p_knn(true token) at temperature 1. Autograd is slower."""
     near, far = devices.linear(queries, weight), devices.linear(candidates, weight)
     scores = devices.linear(2 * near, far, -far.square().sum(dim=1)).masked_fill_(apart, -torch.inf)
     shares = scores.softmax(dim=1).nan_to_num_(0.0)

@@ -27,14 +27,14 @@ _LARGEST_LOG = 88  # whose exponential float32 holds
 
 
 def as_predictions(data: DialogueData, split: str, replies: Iterable[tuple[int, str]]) -> list[Prediction]:
-    """From (example, reply) pairs in any order to predictions in the split's order."""
+    """Turn (example, reply) pairs in any order into predictions in the split's order."""
     pairs = sorted(replies)
     examples = data.divided.described(split, [row for row, _ in pairs])
     return [Prediction(**row, prediction=reply) for row, (_, reply) in zip(examples, pairs, strict=True)]
 
 
 def paired(batch: Batch, results: list[Any]) -> list[tuple[int, Any]]:
-    """Each result with its example's number. A filler has none."""
+    """Pair each result with its example's number. A filler batch gives no pairs."""
     return [] if batch.filler else list(zip(batch.rows.tolist(), results, strict=True))
 
 
@@ -151,7 +151,7 @@ class ValidationScores(Callback):
 
 
 class ValidationLoss(Callback):
-    """For a phase before the last: its own loss, as a mean over the validation tokens."""
+    """Logs the loss of a phase before the last, as a mean over the validation tokens."""
 
     def __init__(self, phase: str) -> None:
         self.key = validation_key(f"{phase}/loss")

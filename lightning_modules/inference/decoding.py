@@ -54,7 +54,7 @@ class BeamSteps(Steps, Protocol):
     """Steps that gain from knowing which rows have the same source."""
 
     def select_beams(self, rows: Tensor, same_sources: bool) -> None:
-        """As `select`, for `rows` (sources, beams)."""
+        """Do what `select` does, for `rows` (sources, beams)."""
 
 
 class _OpenRows:
@@ -111,7 +111,7 @@ def generate(
     mixer: MixStep | None = None,
     seeds: np.ndarray | None = None,
 ) -> list[list[Hypothesis]]:
-    """For each row, `n` samples if the settings sample, and else the best `n` of at least `n` beams.
+    """Give each row `n` samples if the settings sample, and else the best `n` of at least `n` beams.
 
     A row's samples follow from its one of `seeds`. Without those, they follow from torch's random numbers.
     """

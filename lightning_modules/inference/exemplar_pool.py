@@ -25,6 +25,10 @@ _CLOSE_F1 = 0.8  # of two texts' words
 Screen = Callable[[list[int], list[np.ndarray]], list[Any]]
 
 
+def _allow_all(_: list[int], found: list[np.ndarray]) -> list[Any]:
+    return found
+
+
 class ExemplarPool:
     def __init__(
         self, train: Examples, make_retriever: Callable[[], ExemplarRetriever], count: int, threshold: float
@@ -33,9 +37,9 @@ class ExemplarPool:
         self._indexed: dict[Task, tuple[ExemplarRetriever, np.ndarray]] = {}
 
     def nearest(
-        self, task: Task, contexts: Sequence[Context], screen: Screen = lambda _, found: found
+        self, task: Task, contexts: Sequence[Context], screen: Screen = _allow_all
     ) -> list[list[Exemplar]]:
-        """For each context, the best first. The retriever is asked for more where too many are dropped."""
+        """Find each context's exemplars, the best first, and search further where many are dropped."""
         retriever, rows = self._retriever(task)
         chosen: list[list[Exemplar]] = [[] for _ in contexts]
         for start in range(0, len(contexts) if len(rows) else 0, _CONTEXTS_PER_SEARCH):
@@ -57,11 +61,11 @@ class ExemplarPool:
         return chosen
 
     def shown_in(self, data: DialogueData, split: str, examples: Examples) -> Examples:
-        """A split as a model reads it that trains with exemplars."""
+        """Return a split with each example's exemplars in its context, for a model that trains with them."""
         found = []
         for task, rows in examples.rows_by_task().items():
             contexts = [_context(examples, row) for row in rows]
-            found += self.nearest(task, contexts, *[self._screen(rows)] * (split == "train"))
+            found += self.nearest(task, contexts, self._screen(rows) if split == "train" else _allow_all)
         plain = encode_split(examples, data.tokenizer, data.settings)
         return with_exemplars(plain, fitting(plain, found, data.tokenizer))
 

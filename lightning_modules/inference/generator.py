@@ -31,7 +31,10 @@ class Hypothesis(NamedTuple):
 
 
 class Generator(nn.Module, ABC):
-    """Its batches hold the past and the response, never what follows. torch's random numbers are seeded."""
+    """A model that replies to contexts and scores replies.
+
+    Its batches hold the past and the response, never what follows. torch's random numbers are seeded.
+    """
 
     def __init__(self) -> None:
         super().__init__()

@@ -70,7 +70,7 @@ class Reranker:
     def batch_scores(
         self, task: str, contexts: list[list[str]], candidates: list[list[Candidate]]
     ) -> Sequence[Sequence[float]]:
-        """The same for several contexts at once.
+        """Judge several contexts' candidates at once.
 
         Args:
             task: That of all the contexts.

@@ -12,7 +12,7 @@ def seed_torch(*entropy: int) -> None:
 
 
 def child_seeds(numbers: Iterable[int], *entropy: int) -> np.ndarray:
-    """An unrelated seed for each of `numbers`, which are those of examples or earlier seeds."""
+    """Derive an unrelated seed for each of `numbers`, which are those of examples or earlier seeds."""
     sequences = (np.random.SeedSequence(int(number), spawn_key=entropy) for number in numbers)
     return np.array([sequence.generate_state(1, np.uint64)[0] for sequence in sequences])
 
@@ -24,7 +24,7 @@ def given_or_drawn(seeds: np.ndarray | None, rows: int) -> np.ndarray:
 
 @contextmanager
 def seeded(device: torch.device, *entropy: int) -> Iterator[None]:
-    """The caller's own stream of random numbers goes on afterwards."""
+    """Seed torch inside the block, and restore the caller's random state afterwards."""
     forked = (
         torch.random.fork_rng([])
         if device.type == "cpu"

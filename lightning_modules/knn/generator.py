@@ -53,7 +53,7 @@ class Retriever:
 
 
 class KnnGenerator(Generator):
-    """Each batch uses the datastore of its responses' language. Where that has none, the model is alone."""
+    """Mixes a backbone with the datastore of each batch's response language, if that language has one."""
 
     def __init__(
         self,

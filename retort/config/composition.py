@@ -120,7 +120,7 @@ def compose_config(
 
 
 def with_typed_options(values: Values, sections: Collection[str]) -> Values:
-    """With these sections' options as their dataclasses hold them, defaults included."""
+    """Return the values with these sections' options as their dataclasses hold them, with defaults."""
     values = copy.deepcopy(values)
     for section in sections:
         if (options := targets.Target.named_in(values, section).options) is not None:
@@ -202,7 +202,7 @@ def _drop_options(values: Values, group: str) -> None:
 def _sections_to_type(
     values: Values, overrides: Overrides, imports: Collection[str], is_new: bool
 ) -> list[str]:
-    """Importing a method takes seconds, which Retort's own are spared: their files list every option."""
+    """Choose the sections whose code to import. That takes seconds, and built-in files list all options."""
     chosen = []
     for section in targets.sections(values, [group for group in targets.CODE_GROUPS if group != "callbacks"]):
         group, built_in = section.partition(".")[0], is_built_in(targets.target_name(values, section))

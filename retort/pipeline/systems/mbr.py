@@ -40,6 +40,6 @@ class Mbr(Reranker):
 
 
 def _numbered_grams(words: list[str], order: int) -> set[tuple[tuple[str, ...], int]]:
-    """Each with the number of its occurrence, so that sets overlap as the multisets do."""
+    """Number each occurrence of an n-gram, so that the sets overlap as the multisets would."""
     counts = Counter(tuple(words[start : start + order]) for start in range(len(words) - order + 1))
     return {(gram, number) for gram, count in counts.items() for number in range(count)}

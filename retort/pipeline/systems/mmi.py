@@ -20,8 +20,10 @@ from retort.run.run import Run
 from retort_core.errors import UserError, require
 from retort_core.text import word_tokens
 
-_WEIGHTS = (0.0, 0.25, 0.5, 0.75, 1.0, 1.5, 2.0, 3.0)
-_LENGTH_BONUSES = (0.0, 0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 4.0)
+_GRID = {
+    "weight": [0.0, 0.25, 0.5, 0.75, 1.0, 1.5, 2.0, 3.0],
+    "length_bonus": [0.0, 0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 4.0],
+}
 _UNTUNED = {"weight": 0.5, "length_bonus": 0.0}  # with no novel validation example to choose on
 
 
@@ -107,55 +109,34 @@ class Mmi(Reranker):
         self, task: str, contexts: list[list[str]], candidates: list[list[Candidate]]
     ) -> list[list[float]]:
         chosen = self.tuned if self.tune_examples else vars(self.options)
-        return [
-            (each @ [1, chosen["weight"], chosen["length_bonus"]]).tolist()
-            for each in self._terms(task, contexts, candidates)
-        ]
+        weights = [1, chosen["weight"], chosen["length_bonus"]]
+        return [(terms @ weights).tolist() for terms in self._terms(task, contexts, candidates)]
 
     def tune(self, trials: list[Trial]) -> dict[str, float]:
-        fixed = (self.options.weight, self.options.length_bonus)
+        given = {name: value for name in _GRID if (value := getattr(self.options, name)) is not None}
         if not trials:
-            return {
-                name: usual if each is None else each
-                for (name, usual), each in zip(_UNTUNED.items(), fixed, strict=True)
-            }
+            return _UNTUNED | given
         terms, counts = [], []
         for task in dict.fromkeys(trial.task for trial in trials):
-            each = [trial for trial in trials if trial.task == task]
-            terms += self._terms(
-                task, [trial.context for trial in each], [trial.candidates for trial in each]
-            )
-            for trial in each:
+            of_task, language = [trial for trial in trials if trial.task == task], Task.parse(task).response
+            contexts = [trial.context for trial in of_task]
+            terms += self._terms(task, contexts, [trial.candidates for trial in of_task])
+            for trial in of_task:
                 texts = [candidate.text for candidate in trial.candidates]
-                counts.append(
-                    count_replies(texts, [trial.reference] * len(texts), Task.parse(task).response).rows
-                )
+                counts.append(count_replies(texts, [trial.reference] * len(texts), language).rows)
 
-        def score(pair: tuple[float, float]) -> float:
-            return float(
-                bleu(
-                    np.sum(
-                        [
-                            rows[(each @ [1, *pair]).argmax()]
-                            for each, rows in zip(terms, counts, strict=True)
-                        ],
-                        axis=0,
-                    ),
-                    2,
-                )
-            )
+        def bleu2(pair: tuple[float, ...]) -> float:
+            winners = [rows[(parts @ [1, *pair]).argmax()] for parts, rows in zip(terms, counts, strict=True)]
+            return float(bleu(np.sum(winners, axis=0), 2))
 
-        weights, bonuses = (
-            grid if each is None else [each]
-            for each, grid in zip(fixed, (_WEIGHTS, _LENGTH_BONUSES), strict=True)
-        )
-        best = max(product(weights, bonuses), key=score)
-        return {"weight": best[0], "length_bonus": best[1], "bleu2": score(best)}
+        grid = [[given[name]] if name in given else values for name, values in _GRID.items()]
+        best = max(product(*grid), key=bleu2)
+        return dict(zip(_GRID, best, strict=True)) | {"bleu2": bleu2(best)}
 
     def _terms(
         self, task: str, contexts: list[list[str]], candidates: list[list[Candidate]]
     ) -> list[np.ndarray]:
-        """For each context, (candidates, 3)."""
+        """Return the three terms of the score, as (candidates, 3) for each context."""
         pairs = list(zip(contexts, candidates, strict=True))
         replies = [one.text for context, each in pairs if context for one in each]
         lasts = [context[-1] for context, each in pairs if context for _ in each]
