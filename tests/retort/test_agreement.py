@@ -54,6 +54,12 @@ def figures(path, *settings):
     return json.loads(command_output(agreement, path, *settings, "--json"))
 
 
+@pytest.fixture
+def few_resamples(monkeypatch):
+    monkeypatch.setattr("evaluation.ratings.agreement._ROUNDS", 100)
+
+
+@pytest.mark.usefixtures("few_resamples")
 def test_the_figures_are_scipys_correlations_of_nltks_scores(tmp_path):
     records = made_up(30)
     found = figures(saved(tmp_path, records))["all"]
@@ -107,6 +113,7 @@ def test_a_table_gives_what_json_lines_gives(tmp_path):
     assert figures(tmp_path / "rated.csv") == figures(tmp_path / "rated.parquet") == expected
 
 
+@pytest.mark.usefixtures("few_resamples")
 def test_a_context_is_one_however_it_is_spelt(tmp_path):
     records = made_up(30)
     pasted = [records[0] | {"context": ["hello ,\u00a0you", "Turn 0"]}, *records[1:]]
