@@ -64,26 +64,38 @@ def test_the_readmes_commands_run(users_folder, monkeypatch, capsys, without_rep
     assert (users_folder / "my-model" / "model.safetensors").is_file()
 
 
-@pytest.mark.slow
-def test_the_tutorials_commands_run(users_folder, monkeypatch, causal_folders, without_report):
+@pytest.fixture
+def follow_tutorial(users_folder, monkeypatch, causal_folders, without_report):
+    """Run the tutorial's commands in this process, with a small GPT-2 and the given training settings."""
     monkeypatch.setattr("retort.launch.queue.run_jobs", lambda jobs, _=1: run_here(*jobs) and 0)
     monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n/why\n/quit\n"))
     (users_folder / "datamodules").symlink_to(ROOT / "datamodules")
-    for script in re.findall(r"```bash\n(.*?)```", (ROOT / "docs" / "tutorial.md").read_text(), re.DOTALL):
-        subprocess.run(["bash", "-e", "-c", script], check=True)
-    for _, *words in commands(ROOT / "docs" / "tutorial.md"):
-        local = [word.replace("distilbert/distilgpt2", str(causal_folders["gpt2"])) for word in words]
-        assert (
-            exit_code([*local, *["trainer.max_steps=2", "decode.max_tokens=4"] * (words[0] == "train")]) == 0
-        ), words
-    novel = read_json(users_folder / "runs" / "gpt" / "metrics.json")["systems"]["knn"]["en-en"]["novel"]
-    assert (
-        novel["n"] > 100
-        and read_json(users_folder / "runs/gpt/datastore/en/tuning.json")["subset"] == "novel"
-    )
-    assert (users_folder / "comparison.html").is_file() and (
-        users_folder / "my-model" / "README.md"
-    ).is_file()
+    page = ROOT / "docs" / "tutorial.md"
+
+    def follow(*settings):
+        for script in re.findall(r"```bash\n(.*?)```", page.read_text(), re.DOTALL):
+            subprocess.run(["bash", "-e", "-c", script], check=True)
+        for _, *words in commands(page):
+            local = [word.replace("distilbert/distilgpt2", str(causal_folders["gpt2"])) for word in words]
+            if words[0] == "train":
+                local += ["trainer.max_steps=2", "decode.max_tokens=4", *settings]
+            assert exit_code(local) == 0, words
+        assert (users_folder / "comparison.html").is_file()
+        assert (users_folder / "my-model" / "README.md").is_file()
+
+    return follow
+
+
+def test_the_tutorials_commands_run(follow_tutorial):
+    follow_tutorial("data.limit=8")
+
+
+@pytest.mark.release
+def test_the_tutorials_whole_corpus_has_novel_examples_to_tune_and_test_on(follow_tutorial, users_folder):
+    follow_tutorial()
+    run = users_folder / "runs" / "gpt"
+    assert read_json(run / "metrics.json")["systems"]["knn"]["en-en"]["novel"]["n"] > 100
+    assert read_json(run / "datastore" / "en" / "tuning.json")["subset"] == "novel"
 
 
 @pytest.mark.slow
