@@ -6,33 +6,45 @@ from pathlib import Path
 
 import typer
 
-from retort.reports.comparison import compare_runs
+from retort.reports.comparison import Comparison, compare_entries
+from retort.reports.entries import Entry, add_baselines
 from retort.reports.findings import findings
-from retort.reports.runs import open_results
+from retort.reports.labels import system_name
+from retort.reports.runs import find_entries, open_results, runs_by_table
 from retort.run.results import Results
 
 
 def false_alarms(runs: list[Results]) -> Counter[str]:
-    """Over every way to split the runs into two equal halves with different names."""
+    """Count tests and false alarms over every way to split the runs into two equal halves."""
+    tables = [find_entries(members, task) for (_, task), members in runs_by_table(runs).items()]
     counts: Counter[str] = Counter()
-    for others in combinations(runs[1:], len(runs) // 2):
-        for run in runs:
-            run.settings["model.name"] = "other" if run in others else "one"
+    for others in combinations([run.folder.path for run in runs[1:]], len(runs) // 2):
         counts["splits"] += 1
-        for group in compare_runs(runs):
-            for row in (row for rows in group.tables.values() for row in rows if row.label == "other"):
+        for comparison in (compare_halves(entries, others) for entries in tables):
+            for row in (row for rows in comparison.tables.values() for row in rows if row.label == "other"):
                 for score in row.scores.values():
                     if score.difference is not None:
                         counts["tests"] += 1
                         counts["starred"] += bool(score.mark)
                         counts["uncorrected p below 0.05"] += score.difference.p_value < 0.05
-            for finding in findings(group):
+            for finding in findings(comparison):
                 if finding.claim.startswith("other ") and "+" not in finding.claim:
                     counts["findings"] += 1
                     counts["findings of a difference"] += (
                         finding.claim != "other does not differ significantly from one"
                     )
     return counts
+
+
+def compare_halves(entries: list[Entry], others: tuple[Path, ...]) -> Comparison:
+    """Compare the runs in the folders `others`, as the model `other`, with the rest, as the model `one`."""
+    halves = []
+    for name in ("one", "other"):
+        for system in dict.fromkeys(entry.system for entry in entries if entry.is_trained):
+            runs = [run for entry in entries if entry.system == system for run in entry.runs]
+            half = [run for run in runs if (run.path in others) == (name == "other")]
+            halves.append(Entry(system_name(system, name), entries[0].task, half))
+    return compare_entries([*halves, *add_baselines(halves)], halves[0], {})
 
 
 def main(runs: list[Path]) -> None:

@@ -15,9 +15,9 @@ BLOCK = re.compile(r"(<!-- tables of (\w+) -->\n).*?(<!-- end of tables -->)", r
 
 
 def tables(name: str) -> str:
-    conduct = StudyRunner(name, {}, KEPT / name, None)
-    report = Report(conduct.study, conduct.runs, conduct.kept())
-    grids = [*report.claims, *compact_grids(report.groups, ["novel", "all"]), report.costs]
+    runner = StudyRunner(name, {}, KEPT / name, None)
+    report = Report(runner.study, runner.runs, runner.kept())
+    grids = [*report.claims, *compact_grids(report.comparisons, ["novel", "all"]), report.costs]
     # The page explains them once for all studies.
     return markdown([replace(grid, legend="") for grid in grids], report.omissions)
 

@@ -11,7 +11,7 @@ from retort_core.errors import UserError, require, require_choice
 from retort_core.terminal import visible
 
 if TYPE_CHECKING:
-    from retort.reports.comparison import Group
+    from retort.reports.comparison import Comparison
     from retort.reports.layout import Grid
 
 FORMATS = ("terminal", "markdown", "latex", "csv")
@@ -47,7 +47,7 @@ def compare(
     ] = False,
     name: Annotated[
         list[str] | None,
-        typer.Option(help="Rename a row or a run's rows; repeat for more.", metavar="OLD=NEW"),
+        typer.Option(help="Rename a row, a system or a run's rows; repeat for more.", metavar="OLD=NEW"),
     ] = None,
     config_dir: CodeDir = None,
 ) -> None:
@@ -55,9 +55,7 @@ def compare(
     from evaluation.scores.subsets import SUBSETS
     from retort.reports import formats, layout
     from retort.reports.compact import compact_grids
-    from retort.reports.comparison import compare_runs
-    from retort.reports.methods import named_system
-    from retort.reports.runs import open_results
+    from retort.reports.runs import compare_runs, open_results
     from retort.reports.summary import print_findings
     from retort.reports.sweeps import require_swept
 
@@ -65,55 +63,53 @@ def compare(
     require(replies >= 0, "--replies", replies, "0 or more")
     if subset is not None:
         require_choice("--subset", subset, SUBSETS)
-    is_a_run = baseline is not None and (baseline.expanduser() / "run.json").is_file()
-    results = open_results([*runs, baseline] if baseline and is_a_run else runs, config_dir)
-    against, system = None, "model"
-    if baseline is not None:
-        against, system = (
-            (open_results([baseline])[0], system) if is_a_run else named_system(results, str(baseline))
-        )
-    if by is not None:
-        require_swept(by, results)
-        if output_format != "terminal" and html is None:
-            raise UserError(f"--format {output_format} cannot hold the plot of --by {by}. Add --html FILE.")
+    if by is not None and output_format != "terminal" and html is None:
+        raise UserError(f"--format {output_format} cannot hold the plot of --by {by}. Add --html FILE.")
+    against: Path | str | None = baseline
+    if baseline is not None and (baseline.expanduser() / "run.json").is_file():
+        runs = [*runs, baseline]
+    elif baseline is not None:
+        against = str(baseline)
+    results = open_results(runs, config_dir)
 
     subsets = list(_SHOWN_SUBSETS[subset] if subset else SUBSETS)
-    groups = compare_runs(results, against, subsets, by, _names(name or []), system)
-    for group in groups:
-        group.named_subset = subset
-    if metrics and any(group.tables for group in groups):
-        _choose_columns(groups, metrics)
+    comparisons = compare_runs(results, against, subsets, by, _names(name or []))
+    if by is not None:
+        require_swept(by, results, comparisons)
+    for comparison in comparisons:
+        comparison.named_subset = subset
+    if metrics and any(comparison.tables for comparison in comparisons):
+        _choose_columns(comparisons, metrics)
     if html is not None:
         from retort.reports.html import write_comparison_report
 
-        write_comparison_report(html.expanduser(), results, groups, by)
+        write_comparison_report(html.expanduser(), results, comparisons, by)
         typer.echo(f"Wrote {html}", err=True)
 
-    notes = list(dict.fromkeys(note for group in groups for note in group.notes))
+    notes = list(dict.fromkeys(note for comparison in comparisons for note in comparison.notes))
     if output_format == "terminal" and subset is None:  # the findings' table comes right after them
         subsets = sorted(subsets, key=lambda name: name != "novel")
-        for group in groups:
-            sizes = (
-                group.sizes
-            )  # the novel examples may be all of a wider subset, whose table then holds them
-            group.tables = dict(
-                sorted(group.tables.items(), key=lambda table: sizes[table[0]] != sizes.get("novel"))
-            )
+        for comparison in comparisons:
+            _put_novel_first(comparison)
     if replies:
-        grids = [grid for group in groups for grid in layout.reply_grids(group, subset or "all", replies)]
+        grids = [
+            grid
+            for comparison in comparisons
+            for grid in layout.reply_grids(comparison, results, subset or "all", replies)
+        ]
     elif compact:
-        grids = compact_grids(groups, subsets)
+        grids = compact_grids(comparisons, subsets)
     else:
         narrow = not metrics and output_format == "terminal" and Console().width < _WIDE_TERMINAL
-        grids = [grid for group in groups for grid in layout.score_grids(group, narrow)]
+        grids = [grid for comparison in comparisons for grid in layout.score_grids(comparison, narrow)]
 
     if output_format == "terminal":
         if not replies:
-            print_findings(groups, Console())
+            print_findings(comparisons, Console())
             typer.echo()
-        _print_tables(grids, notes, groups, by)
+        _print_tables(grids, notes, comparisons, by)
     elif output_format == "csv":
-        typer.echo(formats.replies_csv(grids) if replies else formats.scores_csv(groups), nl=False)
+        typer.echo(formats.replies_csv(grids) if replies else formats.scores_csv(comparisons), nl=False)
         for note in notes:
             typer.echo(visible(note), err=True)
     else:
@@ -122,14 +118,22 @@ def compare(
         )
 
 
+def _put_novel_first(comparison: "Comparison") -> None:
+    """Move the table of the novel examples to the front. It may be that of an equal, wider subset."""
+    sizes, tables = comparison.sizes, comparison.tables.items()
+    comparison.tables = dict(sorted(tables, key=lambda table: sizes[table[0]] != sizes.get("novel")))
+
+
 def _names(words: list[str]) -> dict[str, str]:
     pairs = [word.rpartition("=")[::2] for word in words]  # a label or a sweep's folder may hold = itself
     for word, pair in zip(words, pairs, strict=True):
-        require(all(pair), "--name", word, "OLD=NEW, where OLD is a run folder or a row's label")
+        require(
+            all(pair), "--name", word, "OLD=NEW, where OLD is a run folder, a row's label or a system's name"
+        )
     return {old.strip(): new.strip() for old, new in pairs}
 
 
-def _choose_columns(groups: list["Group"], words: list[str]) -> None:
+def _choose_columns(comparisons: list["Comparison"], words: list[str]) -> None:
     from retort.reports.layout import measured_metrics
 
     names = list(
@@ -137,18 +141,18 @@ def _choose_columns(groups: list["Group"], words: list[str]) -> None:
     )
     measured = {
         name.lower(): name
-        for group in groups
-        for rows in group.tables.values()
-        for name in measured_metrics(group, rows)
+        for comparison in comparisons
+        for rows in comparison.tables.values()
+        for name in measured_metrics(comparison, rows)
     }
     for name in names:
         require_choice("--metrics", name, measured)
-    for group in groups:
-        group.shown = group.named_metrics = [measured[name] for name in names]
+    for comparison in comparisons:
+        comparison.shown = comparison.named_metrics = [measured[name] for name in names]
 
 
 def _print_tables(
-    grids: list["Grid"], notes: list[str], groups: list["Group"], swept_key: str | None
+    grids: list["Grid"], notes: list[str], comparisons: list["Comparison"], swept_key: str | None
 ) -> None:
     from retort.reports.display import plain
     from retort.reports.formats import TerminalTable
@@ -157,7 +161,7 @@ def _print_tables(
     console = Console()
     tables: list[RenderableType] = [TerminalTable(grid) for grid in grids]
     if swept_key:
-        tables += [bars for sweep in find_sweeps(groups, swept_key) for bars in sweep_bars(sweep)]
+        tables += [bars for sweep in find_sweeps(comparisons, swept_key) for bars in sweep_bars(sweep)]
     for table in tables:
         console.print(table)
         console.print()

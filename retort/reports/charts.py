@@ -17,7 +17,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from evaluation.scores.catalogue import METRICS
-from retort.reports.comparison import Row
+from retort.reports.comparison import TableRow
 from retort.reports.sweeps import Sweep
 from retort_core.terminal import visible
 
@@ -116,7 +116,7 @@ def sweep_chart(sweep: Sweep) -> str:
         return _address(figure)
 
 
-def rows_chart(points: Mapping[str, Row], levels: Sequence[Row], titles: Mapping[str, str]) -> str:
+def rows_chart(points: Mapping[str, TableRow], levels: Sequence[TableRow], titles: Mapping[str, str]) -> str:
     """A panel for each metric, with some rows as points along a line, and others as dashed levels."""
     with _panels(len(titles)) as (figure, grid):
         for axes, (metric, title) in zip(grid, titles.items(), strict=True):

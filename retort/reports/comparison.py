@@ -1,38 +1,32 @@
-"""Runs side by side: one group per corpus and task, with intervals, paired tests and published figures."""
+"""The one comparison: score records in; scores, confidence intervals and tested gaps out.
+
+`retort compare`, a run's report, a sweep and a study all build a `Comparison`. Their tables, findings and
+verdicts only format it.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from statistics import fmean, stdev
+from typing import Any
 
-from evaluation.counts import describe_replies
 from evaluation.metric import Metric
-from evaluation.predictions import Prediction
-from evaluation.scores.published import Setting, published_scores
-from evaluation.scores.subsets import SUBSETS, select_subset
+from evaluation.scores.perplexity import incomparable_likelihoods
+from evaluation.scores.published import published_scores
+from evaluation.scores.subsets import SUBSETS, DialogueCounts, TaskDialogues, estimates
 from evaluation.statistics.significance import (
     FEWEST_DIALOGUES,
     SIGNIFICANT,
-    DialogueCounts,
     Difference,
     Estimate,
     compare_estimates,
-    estimates,
     holm,
 )
-from evaluation.statistics.units import Seen, resampling_units, seen_in_any, with_seen
-from retort.reports.comparability import (
-    comparable_predictions,
-    group_runs,
-    require_same_metrics,
-    shared_examples,
-)
+from retort.reports.comparability import require_comparable
 from retort.reports.display import distinct_subsets
-from retort.reports.methods import Method, find_methods, rename
-from retort.run.reference_tokens import incomparable_likelihoods
-from retort.run.results import REFERENCE, Results
-from retort_core.text import word_tokens
+from retort.reports.entries import Entry
 
-STAR, DAGGER = "*", "†"  # two methods differ; two sets of checkpoints do
+STAR, DAGGER = "*", "†"  # a significant gap over dialogues and seeds; one over dialogues alone
 
 
 @dataclass(frozen=True)
@@ -40,7 +34,7 @@ class Score:
     value: float
     spread: float | None = None  # the standard deviation over seeds
     interval: tuple[float, float] | None = None
-    difference: Difference | None = None  # from the row that the others are tested against
+    difference: Difference | None = None  # from the entry that the others are tested against
     p_value: float | None = None  # the difference's, corrected for the column's other rows
 
     @property
@@ -51,32 +45,45 @@ class Score:
 
 
 @dataclass(frozen=True)
-class Row:
+class TableRow:
     label: str
     kind: str  # trained, baseline, reference or published
     scores: dict[str, Score]
-    method: Method | None = None
+    entry: Entry | None = None
 
 
-@dataclass
-class Group:
-    """The methods that were tested on one task of one corpus."""
+@dataclass(eq=False)
+class Comparison:
+    """The entries that were tested on one task of one corpus. `compare_entries` builds one.
+
+    Attributes:
+        entries: The trained entries, and then their baselines.
+        against: The entry that the tables test the others against.
+        dialogues: The test dialogues. One is clean or novel only if it is so in every run.
+        metrics: The metrics that any of the records describes.
+        code: The metrics whose formula is more than a mean, where their code is at hand.
+        shown: The metrics that get a column if they were measured.
+        tables: The rows of each subset that gets a table.
+        notes: What a reader of the tables should know.
+        named_metrics: The user's choice of metrics, for plots.
+        named_subset: The user's choice of subset, for the findings.
+    """
 
     corpus: str
     task: str
-    methods: list[Method]
-    against: Method  # the other side of every paired test
-    examples: list[Prediction]
-    metrics: dict[str, Metric]  # that any of the runs has
-    shown: list[str]  # the metrics that get a column if they were measured
-    replies: dict[Method, list[Prediction]] = field(default_factory=dict)  # of each method's first run
-    counts: dict[Method, list[DialogueCounts]] = field(default_factory=dict)  # of each of its runs
-    tables: dict[str, list[Row]] = field(default_factory=dict)  # by subset
+    entries: list[Entry]
+    against: Entry
+    dialogues: TaskDialogues
+    metrics: dict[str, Metric]
+    code: Mapping[str, Metric]
+    shown: list[str]
+    tables: dict[str, list[TableRow]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    seen: Mapping[str, Seen] = field(default_factory=dict)  # by learned metric, what it was trained on
-    named_metrics: list[str] = field(default_factory=list)  # the user's choice for tables and plots
-    named_subset: str | None = None  # the user's choice for the findings
-    _scores: dict[str, dict[Method, dict[str, Score]]] = field(default_factory=dict, init=False)
+    named_metrics: list[str] = field(default_factory=list)
+    named_subset: str | None = None
+    _counts: dict[Entry, list[DialogueCounts]] = field(default_factory=dict, init=False)
+    _estimates: dict[tuple[Entry, str], dict[str, Estimate]] = field(default_factory=dict, init=False)
+    _scores: dict[str, dict[Entry, dict[str, Score]]] = field(default_factory=dict, init=False)
 
     @property
     def title(self) -> str:
@@ -87,209 +94,167 @@ class Group:
         """The subset that the findings are about. Only the user may choose one that includes leaks."""
         return self.named_subset or "novel"
 
-    @property
+    @cached_property
     def sizes(self) -> dict[str, int]:
-        return {subset: len(rows) for subset in SUBSETS if (rows := self.examples_of(subset))}
+        """The number of examples in each subset that has any."""
+        return {subset: size for subset in SUBSETS if (size := self.dialogues.examples_in(subset))}
 
-    def examples_of(self, subset: str) -> list[Prediction]:
-        return [row for row in self.examples if row.is_in(subset)]
-
-    def is_testable(self, subset: str) -> bool:
-        return self.dialogues_in(subset) >= FEWEST_DIALOGUES
-
-    def dialogues_in(self, subset: str) -> int:
+    def dialogues_in(self, subset: str, metric: str | None = None) -> int:
         """Count the subset's dialogues, with each group of dialogues as one."""
-        return len(resampling_units(self.examples, subset))
+        return len(self.dialogues.units(subset, metric))
 
-    def units(self, subset: str, metric: str) -> list[list[int]]:
-        """Return what a test of this metric resamples, as positions of dialogues."""
-        return resampling_units(with_seen(self.examples, self.seen.get(metric, {})), subset)
+    def is_testable(self, subset: str, metric: str | None = None) -> bool:
+        return self.dialogues_in(subset, metric) >= FEWEST_DIALOGUES
 
-    def distinct_subsets(self, wanted: Sequence[str]) -> list[str]:
-        """Return those that get a table. Subsets of equal examples may still differ for a learned metric."""
-        sizes = self.sizes
-        return [name for name in wanted if name in sizes] if self.seen else distinct_subsets(sizes, wanted)
+    def joined(self, other: "Comparison") -> "Comparison":
+        """Return a comparison that also has the entries of another task, whose responses are the same."""
+        return replace(
+            self,
+            entries=[*self.entries, *other.entries],
+            dialogues=TaskDialogues.shared([self.dialogues, other.dialogues]),
+            metrics=other.metrics | self.metrics,
+        )
 
-    def scores(self, subset: str) -> dict[Method, dict[str, Score]]:
-        """By metric. Every table and finding takes its figures from here."""
+    def estimates(self, entry: Entry, subset: str) -> dict[str, Estimate]:
+        """Return the entry's mean over its runs in each metric that can be tested on the subset."""
+        if (entry, subset) not in self._estimates:
+            self._estimates[entry, subset] = estimates(self._counts_of(entry, subset), entry.seeds)
+        return self._estimates[entry, subset]
+
+    def difference(self, ours: Entry, theirs: Entry, subset: str, metric: str) -> Difference | None:
+        """Return our score minus theirs, or None if that cannot be tested. Every gap comes from here."""
+        first, second = (self.estimates(entry, subset).get(metric) for entry in (ours, theirs))
+        if first is None or second is None or metric in unshared_likelihoods([ours, theirs]):
+            return None
+        return compare_estimates(first, second, ours.is_paired_with(theirs), self.metrics[metric].value_range)
+
+    def scores(self, subset: str) -> dict[Entry, dict[str, Score]]:
+        """Return each entry's scores by metric, with its gaps from `against` and their corrected p-values."""
         if subset not in self._scores:
-            self._scores[subset] = _tested_scores(self, subset)
+            self._scores[subset] = self._tested_scores(subset)
         return self._scores[subset]
 
-    def counts_of(self, method: Method, subset: str) -> list[DialogueCounts]:
-        return [select_subset(run, self.examples, subset, self.seen) for run in self.counts[method]]
+    def _tested_scores(self, subset: str) -> dict[Entry, dict[str, Score]]:
+        left_out = unshared_likelihoods(self.entries)
+        names = [name for name in self.metrics if name not in left_out]
+        scores = {entry: self._mean_scores(entry, subset, names) for entry in self.entries}
+        # A baseline from other training data says nothing about `against`, so it gets no test.
+        tested = [entry for entry in self.entries if entry.is_trained and entry is not self.against]
+        tested += self.against.baselines.values()
+        for name in names:
+            column = {
+                entry: difference
+                for entry in tested
+                if (difference := self.difference(entry, self.against, subset, name))
+            }
+            corrected = holm([difference.p_value for difference in column.values()])
+            for (entry, difference), p_value in zip(column.items(), corrected, strict=True):
+                scores[entry][name] = replace(scores[entry][name], difference=difference, p_value=p_value)
+        return scores
+
+    def _mean_scores(self, entry: Entry, subset: str, names: Sequence[str]) -> dict[str, Score]:
+        by_run = [
+            self._stored_scores(results.scores.get(subset, {}), subset) | counts.scores()
+            for results, counts in zip(entry.results, self._counts_of(entry, subset), strict=True)
+        ]
+        scores = {}
+        for name in (name for name in names if all(name in run for run in by_run)):
+            values, interval = [run[name] for run in by_run], None
+            if estimate := self.estimates(entry, subset).get(name):
+                (low, high), (lowest, highest) = estimate.interval, self.metrics[name].value_range
+                interval = max(low, lowest), min(high, highest)
+            scores[name] = Score(fmean(values), stdev(values) if len(values) > 1 else None, interval)
+        return scores
+
+    def _stored_scores(self, stored: Mapping[str, float], subset: str) -> dict[str, float]:
+        """Return a record's finished scores, which stand in for missing statistics, if their examples fit."""
+        if stored.get("n") != self.sizes.get(subset):
+            return {}
+        return {name: score for name, score in stored.items() if not self.dialogues.seen.get(name)}
+
+    def _counts_of(self, entry: Entry, subset: str) -> list[DialogueCounts]:
+        if entry not in self._counts:
+            self._counts[entry] = [record.counts(entry.task, self.code) for record in entry.records]
+        return [counts.of_subset(self.dialogues, subset) for counts in self._counts[entry]]
 
 
-def compare_runs(
-    runs: Sequence[Results],
-    baseline: Results | None = None,
-    subsets: Sequence[str] = SUBSETS,
-    swept_key: str | None = None,
-    names: Mapping[str, str] | None = None,
-    baseline_system: str = "model",
-) -> list[Group]:
-    """Tests are against that system of the baseline run or, in a group without that run, the first row.
+def compare_entries(
+    entries: Sequence[Entry], against: Entry, code: Mapping[str, Metric], subsets: Sequence[str] = SUBSETS
+) -> Comparison:
+    """Check that one task's entries are comparable, and compare them.
 
-    `names` replace the labels of rows, or of the rows of run folders.
+    Args:
+        entries: The trained entries, and then the baselines that `add_baselines` gave them.
+        against: The entry that the tables test the others against.
+        code: The metrics whose formula is more than a mean, where their code is at hand.
+        subsets: The subsets that get a table, unless they are empty or equal to a wider one.
     """
-    grouped = group_runs(runs)
-    methods = {key: find_methods(members, key[1], swept_key) for key, members in grouped.items()}
-    rename([method for own in methods.values() for method in own], names or {})
-    against = {
-        key: next((own for own in rows if baseline and own.stands_for(baseline, baseline_system)), rows[0])
-        for key, rows in methods.items()
-    }
-    return [
-        _compare_group(*key, members, methods[key], against[key], subsets) for key, members in grouped.items()
-    ]
-
-
-def _compare_group(
-    corpus: str,
-    task: str,
-    runs: list[Results],
-    methods: list[Method],
-    against: Method,
-    subsets: Sequence[str],
-) -> Group:
-    require_same_metrics(runs)
-    metrics = {name: metric for run in runs for name, metric in run.metrics_of("model").items()}
-    left_out = incomparable_likelihoods([run.token_hashes(task) for run in runs])
-    metrics = {name: metric for name, metric in metrics.items() if name not in left_out}
-    group = Group(corpus, task, methods, against, shared_examples(runs, task), metrics, list(metrics))
-    group.seen = seen_in_any(run.seen_by_metrics for run in runs)
-    group.notes += left_out.values()
-    for method in methods:
-        for run in method.runs:
-            replies = comparable_predictions(run, method.system, task, like=runs[0])
-            pairs = zip(group.examples, replies, strict=True)
-            rows = [replace(row, prediction=reply.prediction) for row, reply in pairs]
-            measured = {name: one for name, one in run.metrics_of(method.system).items() if name in metrics}
-            counts = DialogueCounts.of(rows, measured, None)
-            group.counts.setdefault(method, []).append(counts)
-            group.replies.setdefault(method, replies)
-
-    for subset in group.distinct_subsets(subsets):
-        group.tables[subset] = [*method_rows(group, subset), _reference_row(group, subset)]
-    add_published_rows(group, [published_setting(run, task) for run in runs])
-    group.notes += _notes(group, runs, subsets)
-    return group
-
-
-def _tested_scores(group: Group, subset: str) -> dict[Method, dict[str, Score]]:
-    counts = {method: group.counts_of(method, subset) for method in group.methods}
-    estimated = {method: estimates(runs, method.seeds) for method, runs in counts.items()}
-    scores = {method: _scores(group, method, subset, counts[method], estimated[method]) for method in counts}
-    paired = {
-        method: method.shares_checkpoints(group.against) for method in counts if method is not group.against
-    }
-    for name, theirs in estimated[group.against].items():
-        value_range = group.metrics[name].value_range
-        column = {
-            method: difference
-            for method, is_paired in paired.items()
-            if (ours := estimated[method].get(name))
-            and (difference := compare_estimates(ours, theirs, is_paired, value_range))
-        }
-        for method, p_value in zip(column, holm([own.p_value for own in column.values()]), strict=True):
-            scores[method][name] = replace(scores[method][name], difference=column[method], p_value=p_value)
-    return scores
-
-
-def _scores(
-    group: Group, method: Method, subset: str, counts: list[DialogueCounts], estimated: dict[str, Estimate]
-) -> dict[str, Score]:
-    by_run = [
-        _stored_scores(group, run, method.system, subset, int(own.sizes.sum())) | own.scores()
-        for run, own in zip(method.runs, counts, strict=True)
-    ]
-    scores = {}
-    for name in (name for name in group.metrics if all(name in run for run in by_run)):
-        values, interval = (
-            [run[name] for run in by_run],
-            estimated[name].interval if name in estimated else None,
+    require_comparable(entries)
+    # By label, since records of different releases may describe one metric differently.
+    records = [record for entry in sorted(entries, key=lambda entry: entry.label) for record in entry.records]
+    metrics = {name: metric for record in records for name, metric in record.described(code).items()}
+    left_out = unshared_likelihoods(entries)
+    views = [run.record.tasks[entry.task].dialogues for entry in entries for run in entry.runs]
+    comparison = Comparison(
+        corpus=records[0].corpus,
+        task=against.task,
+        entries=list(entries),
+        against=against,
+        dialogues=TaskDialogues.shared(views),
+        metrics=metrics,
+        code=code,
+        shown=[name for name in metrics if name not in left_out],
+        notes=list(left_out.values()),
+    )
+    for subset in _subsets_with_tables(comparison, subsets):
+        comparison.tables[subset] = [
+            TableRow(entry.label, "trained" if entry.is_trained else "baseline", scores, entry)
+            for entry, scores in comparison.scores(subset).items()
+        ]
+    _add_published_rows(comparison)
+    if any(view.subsets != comparison.dialogues.subsets for view in views):
+        comparison.notes.append(
+            "The runs flag different dialogues; clean and novel mean clean and novel in every run."
         )
-        if interval:
-            lowest, highest = group.metrics[name].value_range
-            interval = max(interval[0], lowest), min(interval[1], highest)
-        scores[name] = Score(fmean(values), stdev(values) if len(values) > 1 else None, interval)
-    return scores
+    if any(not entry.is_trained and entry not in against.baselines.values() for entry in entries):
+        comparison.notes.append(
+            f"The rows have different baselines. Only those of {against.label} are tested against it."
+        )
+    return comparison
 
 
-def method_rows(group: Group, subset: str) -> list[Row]:
-    return [
-        Row(method.label, "trained" if method.is_trained else "baseline", scores, method)
-        for method, scores in group.scores(subset).items()
-    ]
+def unshared_likelihoods(entries: Sequence[Entry]) -> dict[str, str]:
+    """Return the reason for each likelihood metric in which these entries cannot be compared."""
+    results = (results for entry in entries for results in entry.results)
+    return incomparable_likelihoods([one.diagnostics.get("reference_tokens", {}) for one in results])
 
 
-def _reference_row(group: Group, subset: str) -> Row:
-    figures = describe_replies([word_tokens(row.reference) for row in group.examples_of(subset)])
-    own_scores = {name: Score(value) for name, value in figures.items() if name in group.metrics}
-    return Row(REFERENCE, "reference", own_scores)
+def _subsets_with_tables(comparison: Comparison, wanted: Sequence[str]) -> list[str]:
+    if any(comparison.dialogues.seen.values()):  # a learned metric may then tell equal subsets apart
+        return [subset for subset in wanted if subset in comparison.sizes]
+    return distinct_subsets(comparison.sizes, wanted)
 
 
-def _stored_scores(group: Group, run: Results, system: str, subset: str, size: int) -> dict[str, float]:
-    """For the scores that the predictions alone do not give, if the run has them for this very subset."""
-    stored = run.scores(system, group.task).get(subset, {})
-    return (
-        {name: stored[name] for name in stored if name not in group.seen} if stored.get("n") == size else {}
-    )
-
-
-def published_setting(run: Results, task: str) -> Setting | None:
-    """What decides whether a paper's figures apply. None for a run that changes its corpus."""
-    data = run.record.get("data", {})
-    other_data = any(run.settings.get(f"data.{key}") for key in ("limit", "dedupe", "test_examples"))
-    if other_data or data.get("added_dialogues"):
-        return None
-    return Setting(
-        corpus=str(run.settings.get("data.name")),
-        trained_tasks=run.tasks,
-        turns=str(run.settings.get("data.turns")),
-        test_dialogues=data.get("dialogues", {}).get("test", 0),
-        test_examples=sum(row.task == task for row in run.predictions(run.systems[0])),
-    )
-
-
-def add_published_rows(group: Group, settings: Sequence[Setting | None]) -> None:
-    rows: dict[str, Row] = {}
-    for setting in filter(None, settings) if "all" in group.tables else ():
+def _add_published_rows(comparison: Comparison) -> None:
+    """Add a paper's figures to the table of all examples, if a run has that paper's corpus and tasks."""
+    if "all" not in comparison.tables:
+        return
+    rows: dict[str, TableRow] = {}
+    for setting in filter(None, (one.published for entry in comparison.entries for one in entry.results)):
         mix = " multilingual" if len(setting.trained_tasks) > 1 else ""
-        for entry in published_scores(setting, group.task):
-            label = f"{entry.system}{mix} (published)"
-            rows[label] = Row(
-                label, "published", {name: Score(value) for name, value in entry.scores.items()}
-            )
-            group.notes.append(
-                f"Published rows are as printed by {entry.paper}, from their own training and scorer; "
+        for published in published_scores(setting, comparison.task):
+            label = f"{published.system}{mix} (published)"
+            scores = {name: Score(value) for name, value in published.scores.items()}
+            rows[label] = TableRow(label, "published", scores)
+            comparison.notes.append(
+                f"Published rows are as printed by {published.paper}, from their own training and scorer; "
                 "they were not measured here, and no clean figures were published."
             )
-    if rows:
-        group.tables["all"] += rows.values()
+    comparison.tables["all"] += rows.values()
 
 
-def _notes(group: Group, runs: Sequence[Results], subsets: Sequence[str]) -> list[str]:
-    names = {note: [run.name for run in runs if note in run.notes] for run in runs for note in run.notes}
-    notes = [note if len(of) == len(runs) else f"{', '.join(of)}: {note}" for note, of in names.items()]
-    for run in runs:
-        for name, description in run.extra_metrics.items():
-            if description["tested"] and not description["is_mean"] and name not in run.code:
-                notes.append(
-                    f"{description['title']} has a formula of its own, so its intervals need --config-dir."
-                )
-    flags = [row.subset for row in group.examples]
-    if any(
-        [row.subset for row in run.predictions("model") if row.task == group.task] != flags for run in runs
-    ):
-        notes.append("The runs flag different dialogues; clean and novel mean clean and novel in every run.")
-    if several := sum(bool(row.other_references) for row in group.examples):
-        notes.append(
-            f"{several:,} of the {len(group.examples):,} {group.task} examples have several references, and "
-            "every system's BLEU and F1 use them all."
-        )
-    if not all(map(group.is_testable, group.tables)):
-        notes.append(f"A subset with fewer than {FEWEST_DIALOGUES} dialogues gets no intervals and no tests.")
-    if subsets and not group.tables:
-        notes.append(f"{group.title} has no {subsets[0]} test examples.")
-    return notes
+Group = Comparison  # until its last user has moved
+
+
+def published_setting(run: "Any", task: str) -> "Any":  # until its last user has moved
+    return run.records["model"].tasks[task].published

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 from matplotlib.ticker import MaxNLocator
 
-from retort.reports.comparison import Group, Row
+from retort.reports.comparison import Comparison, TableRow
 
 
 class Dot(NamedTuple):
-    row: Row
+    row: TableRow
     value: float
     at: float  # from 0 to 100 along the axis, as are the interval's ends
     low: float
@@ -23,19 +23,19 @@ class Panel(NamedTuple):
     ticks: list[tuple[float, str]]
 
 
-def dot_plots(group: Group) -> dict[str, list[Panel]]:
+def dot_plots(comparison: Comparison) -> dict[str, list[Panel]]:
     """By metric, with the subset that matters most first."""
-    subsets = [name for name in ("novel", "clean", "all", "leaked") if name in group.tables]
+    subsets = [name for name in ("novel", "clean", "all", "leaked") if name in comparison.tables]
     plots = {
-        name: [panel for subset in subsets if (panel := _panel(group.tables[subset], subset, name))]
-        for name in group.shown
-        if name in group.metrics and group.metrics[name].tested
+        name: [panel for subset in subsets if (panel := _panel(comparison.tables[subset], subset, name))]
+        for name in comparison.shown
+        if name in comparison.metrics and comparison.metrics[name].tested
     }
     return {name: panels for name, panels in plots.items() if panels}
 
 
-def _panel(rows: list[Row], subset: str, metric: str) -> Panel | None:
-    scores = [(row, row.scores[metric]) for row in rows if row.method and metric in row.scores]
+def _panel(rows: list[TableRow], subset: str, metric: str) -> Panel | None:
+    scores = [(row, row.scores[metric]) for row in rows if row.entry and metric in row.scores]
     if not scores:
         return None
     spans = [(score.value, *(score.interval or (score.value, score.value))) for _, score in scores]

@@ -10,12 +10,12 @@ from evaluation.scores.catalogue import METRICS
 from evaluation.scores.context_use import log_ratio_over_seeds
 from evaluation.scores.perplexity import LIKELIHOODS
 from evaluation.statistics.significance import FEWEST_DIALOGUES, SIGNIFICANT, Difference, holm
-from retort.reports.comparison import DAGGER, Group
+from retort.reports.comparison import DAGGER, Comparison
 from retort.reports.display import gap_text, score_text
-from retort.reports.methods import Method
+from retort.reports.entries import Entry
+from retort.run.diagnostics import GOOD_RECALL
 
 RELEVANCE = "f1_gain"  # BLEU and F1 would rank one constant sentence above people's replies
-_GOOD_RECALL = 0.9
 
 
 class Finding(NamedTuple):
@@ -29,7 +29,7 @@ class Finding(NamedTuple):
     @property
     def ending(self) -> str:
         """What follows the claim."""
-        scope = DAGGER * self.of_checkpoints + (f" ({self.tasks})" if self.tasks else "")
+        scope = (DAGGER if self.of_checkpoints else "") + (f" ({self.tasks})" if self.tasks else "")
         return scope + (f": {self.figures}." if self.figures else ".")
 
 
@@ -68,57 +68,56 @@ class Gap(NamedTuple):
         return f"{gap_text(gap)} {self.title}{where} ({score_text(low)} to {score_text(high)}{caveat})"
 
 
-def findings(group: Group) -> list[Finding]:
-    """Describe the system that the others are tested against, on the group's main subset."""
-    subset = group.main_subset
-    if group.is_testable(subset):
-        found = [*_against_baselines(group), *_lookup(group)]
-        for method in (row for row in group.methods if row.is_trained and row is not group.against):
-            is_its_knn = method.system == "knn" and group.against.stands_for(method.runs[0])
-            found.append((_knn if is_its_knn else _rival)(group, method))
-        found += _perplexities(group)
+def findings(comparison: Comparison) -> list[Finding]:
+    """Describe the system that the others are tested against, on the comparison's main subset."""
+    subset = comparison.main_subset
+    if comparison.is_testable(subset):
+        found = [*_against_baselines(comparison), *_lookup(comparison)]
+        for entry in (row for row in comparison.entries if row.is_trained and row is not comparison.against):
+            found.append((_knn if _adds_knn_to(entry, comparison.against) else _rival)(comparison, entry))
+        found += _perplexities(comparison)
     else:
-        count = group.dialogues_in(subset)
+        count = comparison.dialogues_in(subset)
         kind = "test" if subset == "all" else f"{subset} test"
         claim = f"There are too few {kind} dialogues to compare the systems"
         found = [Finding(claim, f"{count}, where a verdict needs {FEWEST_DIALOGUES}", merit=count)]
-    return [*found, *_context(group), *_poor_indexes(group), *_language(group)]
+    return [*found, *_context(comparison), *_poor_indexes(comparison), *_language(comparison)]
 
 
-def judged_subsets(group: Group) -> list[str]:
+def judged_subsets(comparison: Comparison) -> list[str]:
     """Return the subsets that get verdicts. Leaked examples stand beside novel ones, to show memorisation."""
-    if not group.is_testable(group.main_subset):
+    if not comparison.is_testable(comparison.main_subset):
         return []
-    if group.named_subset is None and group.is_testable("leaked"):
-        return [group.main_subset, "leaked"]
-    return [group.main_subset]
+    if comparison.named_subset is None and comparison.is_testable("leaked"):
+        return [comparison.main_subset, "leaked"]
+    return [comparison.main_subset]
 
 
-def shown_subsets(group: Group) -> list[str]:
+def shown_subsets(comparison: Comparison) -> list[str]:
     """Return the subsets that get verdicts or, if there are none, the narrowest one that has examples."""
-    nonempty = (name for name in (group.main_subset, "clean", "leaked") if name in group.sizes)
-    return judged_subsets(group) or [next(nonempty)]
+    nonempty = (name for name in (comparison.main_subset, "clean", "leaked") if name in comparison.sizes)
+    return judged_subsets(comparison) or [next(nonempty)]
 
 
-def headline_metrics(group: Group) -> list[str]:
+def headline_metrics(comparison: Comparison) -> list[str]:
     """Return the metrics that findings rank replies by: relevance, and any that the runs have added."""
     added = [
         name
-        for name, metric in group.metrics.items()
+        for name, metric in comparison.metrics.items()
         if name not in (*METRICS, *LIKELIHOODS) and metric.higher_is_better is not None
     ]
     return [RELEVANCE, *added]
 
 
-def findings_across_tasks(groups: Sequence[Group]) -> list[Finding]:
+def findings_across_tasks(comparisons: Sequence[Comparison]) -> list[Finding]:
     """Each verdict once, with the tasks that it holds for and the figures of the least favourable one."""
     by_verdict: dict[tuple[str, bool], dict[str, Finding]] = {}
     # By position, so that differing answers to one question stand together.
-    for position in zip_longest(*map(findings, groups)):
-        for group, finding in zip(groups, position, strict=True):
+    for position in zip_longest(*map(findings, comparisons)):
+        for comparison, finding in zip(comparisons, position, strict=True):
             if finding is not None:
-                by_verdict.setdefault((finding.claim, finding.of_checkpoints), {})[group.task] = finding
-    tasks, merged = [group.task for group in groups], []
+                by_verdict.setdefault((finding.claim, finding.of_checkpoints), {})[comparison.task] = finding
+    tasks, merged = [comparison.task for comparison in comparisons], []
     for by_task in by_verdict.values():
         task, worst = min(by_task.items(), key=lambda entry: entry[1].merit)
         differ = any(finding.figures != worst.figures for finding in by_task.values())
@@ -136,18 +135,18 @@ def _named_tasks(chosen: Collection[str], tasks: Sequence[str]) -> str:
     return ", ".join(task for task in tasks if task in chosen)
 
 
-def findings_title(group: Group) -> str:
-    subset = group.main_subset
-    if not group.is_testable(subset):
-        return group.title
+def findings_title(comparison: Comparison) -> str:
+    subset = comparison.main_subset
+    if not comparison.is_testable(subset):
+        return comparison.title
     if subset == "all":
-        return f"{group.title}, all {group.sizes[subset]:,} examples"
-    return f"{group.title}, {group.sizes[subset]:,} {subset} examples"
+        return f"{comparison.title}, all {comparison.sizes[subset]:,} examples"
+    return f"{comparison.title}, {comparison.sizes[subset]:,} {subset} examples"
 
 
-def findings_legend(groups: Sequence[Group], found: Sequence[Finding]) -> str:
-    """Explain the terms and marks in `found`, which are the findings that are shown for `groups`."""
-    subsets = {subset for group in groups for subset in shown_subsets(group)}
+def findings_legend(comparisons: Sequence[Comparison], found: Sequence[Finding]) -> str:
+    """Explain the terms and marks in `found`, which are the findings that are shown for `comparisons`."""
+    subsets = {subset for comparison in comparisons for subset in shown_subsets(comparison)}
     sentences = {
         f"{DAGGER} Another seed may undo this; try -m seed=0,1,2.": any(
             finding.of_checkpoints for finding in found
@@ -155,23 +154,27 @@ def findings_legend(groups: Sequence[Group], found: Sequence[Finding]) -> str:
         "Intervals are 95%.": any("(" in finding.figures for finding in found),
         "F1-gain (word overlap above chance) measures relevance, not quality.": True,
         "Novel examples neither copy nor paraphrase a training dialogue.": any(
-            group.main_subset == "novel" for group in groups
+            comparison.main_subset == "novel" for comparison in comparisons
         ),
         "Leaked examples nearly copy a training dialogue.": "leaked" in subsets,
         "Clean examples include paraphrases of training dialogues.": "clean" in subsets,
         "retort compare --subset clean gives verdicts that include such paraphrases.": any(
-            not group.named_subset and not group.is_testable("novel") and group.is_testable("clean")
-            for group in groups
+            not comparison.named_subset
+            and not comparison.is_testable("novel")
+            and comparison.is_testable("clean")
+            for comparison in comparisons
         ),
     }
     return " ".join(sentence for sentence, applies in sentences.items() if applies)
 
 
-def _gaps(group: Group, method: Method, cells: Sequence[tuple[str, str]]) -> dict[tuple[str, str], Gap]:
+def _gaps(
+    comparison: Comparison, entry: Entry, cells: Sequence[tuple[str, str]]
+) -> dict[tuple[str, str], Gap]:
     """By subset and metric. The tables' p-values are corrected again, for looking at several."""
     gaps = {}
     for subset, name in cells:
-        score, metric = group.scores(subset)[method].get(name), group.metrics[name]
+        score, metric = comparison.scores(subset)[entry].get(name), comparison.metrics[name]
         if score and score.difference and score.p_value is not None:
             gaps[subset, name] = Gap(
                 metric.title, score.difference, score.p_value, 1 if metric.higher_is_better else -1
@@ -180,24 +183,25 @@ def _gaps(group: Group, method: Method, cells: Sequence[tuple[str, str]]) -> dic
     return {cell: gap._replace(p_value=p) for (cell, gap), p in zip(gaps.items(), corrected, strict=True)}
 
 
-def _headline_gaps(group: Group, method: Method) -> dict[str, Gap]:
+def _headline_gaps(comparison: Comparison, entry: Entry) -> dict[str, Gap]:
     """Return the row's gaps on the main subset, by metric."""
-    gaps = _gaps(group, method, [(group.main_subset, name) for name in headline_metrics(group)])
+    gaps = _gaps(comparison, entry, [(comparison.main_subset, name) for name in headline_metrics(comparison)])
     return {name: gap for (_, name), gap in gaps.items()}
 
 
-def _against_baselines(group: Group) -> Iterator[Finding]:
+def _against_baselines(comparison: Comparison) -> Iterator[Finding]:
     """Give a verdict for each headline metric, and quote the baseline that the model does worst against."""
-    gaps = {method: _headline_gaps(group, method) for method in group.methods if not method.is_trained}
-    for name in headline_metrics(group):
-        column = [(method, by_metric[name]) for method, by_metric in gaps.items() if name in by_metric]
+    model, subset = comparison.against, comparison.main_subset
+    gaps = {entry: _headline_gaps(comparison, entry) for entry in model.baselines.values()}
+    for name in headline_metrics(comparison):
+        column = [(entry, by_metric[name]) for entry, by_metric in gaps.items() if name in by_metric]
         if not column:
             continue
         baseline, worst = max(column, key=lambda pair: (pair[1].sign, pair[1].gain))
         verdict = {-1: "beats", 0: "does not clearly beat", 1: "does not beat"}[worst.sign]
         quality = "relevance" if name == RELEVANCE else worst.title
         yield Finding(
-            f"{group.against.label} {verdict} the baselines in {quality} on {group.main_subset} examples",
+            f"{model.label} {verdict} the baselines in {quality} on {subset} examples",
             worst.text(f" against {baseline.label}", flipped=True),
             not worst.difference.of_methods,
             -worst.gain,
@@ -205,41 +209,46 @@ def _against_baselines(group: Group) -> Iterator[Finding]:
         )
 
 
-def _lookup(group: Group) -> Iterator[Finding]:
+def _lookup(comparison: Comparison) -> Iterator[Finding]:
     """Say so if looking a reply up in the training data beats the model on leaked examples."""
-    if "leaked" not in judged_subsets(group)[1:]:
+    if "leaked" not in judged_subsets(comparison)[1:]:
         return
-    for method in (row for row in group.methods if row.system == "copy"):
-        for gap in _gaps(group, method, [("leaked", RELEVANCE)]).values():
+    if entry := comparison.against.baselines.get("copy"):
+        for gap in _gaps(comparison, entry, [("leaked", RELEVANCE)]).values():
             if gap.sign > 0:
-                claim = f"Lookup ({method.label}) beats {group.against.label} on leaked examples"
+                claim = f"Lookup ({entry.label}) beats {comparison.against.label} on leaked examples"
                 yield Finding(claim, gap.text(), not gap.difference.of_methods, gap.gain, baseline="copy")
 
 
-def _rival(group: Group, method: Method) -> Finding:
+def _rival(comparison: Comparison, entry: Entry) -> Finding:
     """Quote the clearest significant gap in each direction, or else the nearest to one."""
-    gaps = sorted(_headline_gaps(group, method).values(), key=lambda gap: -abs(gap.lead))
+    gaps = sorted(_headline_gaps(comparison, entry).values(), key=lambda gap: -abs(gap.lead))
     clearest = {sign: signed[0] for sign in (1, -1) if (signed := [gap for gap in gaps if gap.sign == sign])}
     claim = {
         (): "{} does not differ significantly from {}",
         (1,): "{} scores above {}",
         (-1,): "{} scores below {}",
         (1, -1): "{} wins some scores and loses others against {}",
-    }[tuple(clearest)].format(method.label, group.against.label)
+    }[tuple(clearest)].format(entry.label, comparison.against.label)
     is_single = not gaps[0].difference.of_methods
-    if is_single and not method.shares_checkpoints(group.against):
+    if is_single and not entry.is_paired_with(comparison.against):
         claim = f"With these checkpoints, {claim}"
     quoted = list(clearest.values()) or gaps[:1]
     return Finding(claim, ", ".join(gap.text() for gap in quoted), is_single, quoted[-1].gain)
 
 
-def _gaps_by_subset(group: Group, method: Method, metric: str) -> dict[str, Gap]:
-    gaps = _gaps(group, method, [(subset, metric) for subset in judged_subsets(group)])
+def _gaps_by_subset(comparison: Comparison, entry: Entry, metric: str) -> dict[str, Gap]:
+    gaps = _gaps(comparison, entry, [(subset, metric) for subset in judged_subsets(comparison)])
     return {subset: gap for (subset, _), gap in gaps.items()}
 
 
-def _knn(group: Group, method: Method) -> Finding:
-    subset, gaps = group.main_subset, _gaps_by_subset(group, method, RELEVANCE)
+def _adds_knn_to(entry: Entry, model: Entry) -> bool:
+    folders = {run.path for run in model.runs}
+    return (entry.system, model.system) == ("knn", "model") and any(run.path in folders for run in entry.runs)
+
+
+def _knn(comparison: Comparison, entry: Entry) -> Finding:
+    subset, gaps = comparison.main_subset, _gaps_by_subset(comparison, entry, RELEVANCE)
     main = gaps[subset]
     helps_only_leaks = main.sign < 1 and "leaked" in gaps and gaps["leaked"].sign > 0
     if helps_only_leaks:
@@ -248,26 +257,27 @@ def _knn(group: Group, method: Method) -> Finding:
     else:
         effect = {1: "helps", 0: "makes no clear difference", -1: "hurts"}[main.sign]
         verdict, figures = f"{effect} on {subset} examples", main.text()
-    name = "kNN" if sum(row.system == "knn" for row in group.methods) == 1 else f"kNN ({method.label})"
+    name = "kNN" if sum(row.system == "knn" for row in comparison.entries) == 1 else f"kNN ({entry.label})"
     return Finding(f"{name} {verdict}", figures, not main.difference.of_methods, main.gain)
 
 
-def _perplexities(group: Group) -> Iterator[Finding]:
+def _perplexities(comparison: Comparison) -> Iterator[Finding]:
     """Say what kNN or exemplars do to the perplexity of the same model."""
-    for method in (row for row in group.methods if row.system in ("knn", "model+exemplars")):
-        if "perplexity" not in group.metrics or not method.shares_checkpoints(group.against):
+    for entry in (row for row in comparison.entries if row.system in ("knn", "model+exemplars")):
+        if not entry.is_paired_with(comparison.against):
             continue
-        gaps = _gaps_by_subset(group, method, "perplexity")
-        if main := gaps.get(group.main_subset):
+        gaps = _gaps_by_subset(comparison, entry, "perplexity")
+        if main := gaps.get(comparison.main_subset):
             verdict = {1: "lowers", 0: "does not clearly change", -1: "raises"}[main.sign]
             figures = ", ".join(gap._replace(title="on").text(f" {name}") for name, gap in gaps.items())
-            claim = f"{method.label} {verdict} perplexity"
+            claim = f"{entry.label} {verdict} perplexity"
             yield Finding(claim, figures, not main.difference.of_methods, main.gain)
 
 
-def _context(group: Group) -> Iterator[Finding]:
-    model = group.against
-    by_seed = {run.seed: use for run in model.runs if (use := run.metrics.get("context", {}).get(group.task))}
+def _context(comparison: Comparison) -> Iterator[Finding]:
+    model = comparison.against
+    uses = (results.diagnostics.get("context") for results in model.results)
+    by_seed = {seed: use for seed, use in zip(model.seeds, uses, strict=True) if use}
     if not by_seed:
         return
     true, shuffled = (
@@ -275,7 +285,7 @@ def _context(group: Group) -> Iterator[Finding]:
         for name in ("perplexity", "shuffled_perplexity")
     )
     figures = f"perplexity {true:.1f}, or {shuffled:.1f} with shuffled ones"
-    if (subset := next(iter(by_seed.values()))["subset"]) != group.main_subset:
+    if (subset := next(iter(by_seed.values()))["subset"]) != comparison.main_subset:
         figures = f"on {subset} examples, {figures}"
     if (log_ratio := log_ratio_over_seeds(list(by_seed.values()))) is None:
         yield Finding(
@@ -289,22 +299,21 @@ def _context(group: Group) -> Iterator[Finding]:
     yield Finding(claim, f"{figures} ({low:.2f} to {high:.2f} times)", not log_ratio.of_methods, low)
 
 
-def _poor_indexes(group: Group) -> Iterator[Finding]:
-    for method in (row for row in group.methods if row.system == "knn"):
-        recalls = [recall for run in method.runs if (recall := run.recall(group.task)) is not None]
-        if recalls and min(recalls) < _GOOD_RECALL:
+def _poor_indexes(comparison: Comparison) -> Iterator[Finding]:
+    for entry in (row for row in comparison.entries if row.system == "knn"):
+        indexes = [index for results in entry.results if (index := results.diagnostics.get("index"))]
+        worst = min(indexes, key=lambda index: index["recall"], default=None)
+        if worst and worst["recall"] < GOOD_RECALL:
             yield Finding(
-                f"A poor index may weaken {method.label}",
-                f"knn.index={method.settings['knn.index']} finds {min(recalls):.0%} of the nearest keys",
-                merit=min(recalls),
+                f"A poor index may weaken {entry.label}",
+                f"knn.index={worst['name']} finds {worst['recall']:.0%} of the nearest keys",
+                merit=worst["recall"],
             )
 
 
-def _language(group: Group) -> Iterator[Finding]:
-    model = group.against
-    share = fmean(
-        run.scores(model.system, group.task).get("all", {}).get("wrong_language", 0) for run in model.runs
-    )
+def _language(comparison: Comparison) -> Iterator[Finding]:
+    model = comparison.against
+    share = fmean(results.scores["all"].get("wrong_language", 0) for results in model.results)
     if share >= 1:
         yield Finding(
             f"{model.label} gives replies in the wrong language", f"{share:.0f}% of them", merit=-share

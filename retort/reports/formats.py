@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from evaluation.spreadsheets import csv_text
-from retort.reports.comparison import DAGGER, STAR, Group, Score
+from retort.reports.comparison import DAGGER, STAR, Comparison, Score
 from retort.reports.display import plain
 from retort.reports.layout import Grid, Line
 from retort_core.terminal import visible
@@ -159,31 +159,41 @@ def latex(grids: Sequence[Grid], notes: Sequence[str]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def scores_csv(groups: Sequence[Group]) -> str:
+def scores_csv(comparisons: Sequence[Comparison]) -> str:
     """One line per score, unrounded."""
     lines: list[Sequence[str | float | None]] = [_CSV_HEADER.split()]
-    for group in groups:
-        for subset, rows in group.tables.items():
-            table: list[str | int] = [group.corpus, group.task, subset, group.sizes[subset]]
+    for comparison in comparisons:
+        for subset, rows in comparison.tables.items():
+            table: list[str | int] = [comparison.corpus, comparison.task, subset, comparison.sizes[subset]]
             for row in rows:
                 system: list[str | int | None] = [
                     row.label,
                     row.kind,
-                    len(row.method.runs) if row.method else None,
+                    len(row.entry.records) if row.entry else None,
                 ]
-                for metric, score in ((name, row.scores[name]) for name in group.shown if name in row.scores):
+                for metric, score in (
+                    (name, row.scores[name]) for name in comparison.shown if name in row.scores
+                ):
                     figures = [score.value, score.spread, *(score.interval or (None, None))]
                     lines.append(
-                        [*table, *system, metric, *figures, *_test_cells(score, group.against.label)]
+                        [*table, *system, metric, *figures, *_test_cells(score, comparison.against.label)]
                     )
     return csv_text(lines)
 
 
 def _test_cells(score: Score, against: str) -> list[str | float | None]:
-    if (own := score.difference) is None:
+    if (difference := score.difference) is None:
         return [None] * 8
-    compares = "methods" if own.of_methods else "checkpoints"
-    return [score.p_value, against, own.gap, *own.interval, own.p_value, compares, score.mark]
+    compares = "methods" if difference.of_methods else "checkpoints"
+    return [
+        score.p_value,
+        against,
+        difference.gap,
+        *difference.interval,
+        difference.p_value,
+        compares,
+        score.mark,
+    ]
 
 
 def replies_csv(grids: Sequence[Grid]) -> str:

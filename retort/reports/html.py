@@ -14,11 +14,13 @@ from evaluation.metric import Metric
 from evaluation.scores.baselines import BASELINES
 from evaluation.scores.catalogue import METRICS
 from retort.reports import charts, display
-from retort.reports.comparison import Group, compare_runs
+from retort.reports.comparison import Comparison
 from retort.reports.dot_plot import dot_plots
 from retort.reports.findings import findings, findings_legend, findings_title
+from retort.reports.labels import setting_text
 from retort.reports.layout import explanation, measured_metrics
-from retort.reports.methods import setting_text
+from retort.reports.replies import read_replies
+from retort.reports.runs import compare_runs
 from retort.reports.sweeps import find_sweeps
 from retort.run.folder import RunFolder
 from retort.run.opening import open_run
@@ -32,15 +34,15 @@ _TUNING_FORMAT = 1
 
 
 def write_run_report(folder: RunFolder, metrics: Mapping[str, Metric] = METRICS) -> None:
-    run = open_run(folder.path).results
+    run = Results(open_run(folder.path))
     run.code = metrics
     _write_page(folder.report, run.name, [run], compare_runs([run]), swept_key=None)
 
 
 def write_comparison_report(
-    path: Path, runs: Sequence[Results], groups: Sequence[Group], swept_key: str | None = None
+    path: Path, runs: Sequence[Results], comparisons: Sequence[Comparison], swept_key: str | None = None
 ) -> None:
-    _write_page(path, f"Comparison of {len(runs)} run{'s' * (len(runs) > 1)}", runs, groups, swept_key)
+    _write_page(path, f"Comparison of {len(runs)} run{'s' * (len(runs) > 1)}", runs, comparisons, swept_key)
 
 
 @cache
@@ -64,25 +66,25 @@ def page_template(name: str) -> Template:
 
 
 def _write_page(
-    path: Path, title: str, runs: Sequence[Results], groups: Sequence[Group], swept_key: str | None
+    path: Path, title: str, runs: Sequence[Results], comparisons: Sequence[Comparison], swept_key: str | None
 ) -> None:
-    sweeps = find_sweeps(groups, swept_key) if swept_key else []
+    sweeps = find_sweeps(comparisons, swept_key) if swept_key else []
     page = page_template("report").render(
         title=title,
-        groups=groups,
-        findings=list(map(findings, groups)),
+        comparisons=comparisons,
+        findings=list(map(findings, comparisons)),
         findings_title=findings_title,
         findings_legend=findings_legend,
-        plots=list(map(dot_plots, groups)),
-        explanation=explanation(groups),
-        notes=list(dict.fromkeys(note for group in groups for note in group.notes)),
+        plots=list(map(dot_plots, comparisons)),
+        explanation=explanation(comparisons),
+        notes=list(dict.fromkeys(note for comparison in comparisons for note in comparison.notes)),
         baselines=BASELINES,
         measured_metrics=measured_metrics,
         subset_title=display.subset_title,
         swept_key=swept_key,
         sweeps=[{"title": sweep.title, "chart": charts.sweep_chart(sweep)} for sweep in sweeps],
         runs=[_run_section(run) for run in runs],
-        replies=_replies(groups),
+        replies=_replies(comparisons, runs),
         examples_per_task=_EXAMPLES_PER_TASK,
     )
     write_text(path, page)
@@ -158,7 +160,7 @@ def embedding_dots(path: Path) -> dict[str, Any] | None:
     }
 
 
-def _replies(groups: Sequence[Group]) -> dict[str, Any]:
+def _replies(comparisons: Sequence[Comparison], runs: Sequence[Results]) -> dict[str, Any]:
     """The examples for the page's script. Each text is stored once, since contexts repeat their dialogue."""
     texts: dict[str, int] = {}
 
@@ -166,16 +168,16 @@ def _replies(groups: Sequence[Group]) -> dict[str, Any]:
         return texts.setdefault(text, len(texts))
 
     tasks = []
-    for group in groups:
+    for comparison in comparisons:
+        tested, by_entry = read_replies(comparison.entries, runs)
         examples = []
-        for position in display.spaced_positions(len(group.examples), _EXAMPLES_PER_TASK):
-            example = group.examples[position]
-            replies = [group.replies[method][position] for method in group.methods]
+        for position in display.spaced_positions(len(tested), _EXAMPLES_PER_TASK):
+            example, replies = tested[position], [rows[position] for rows in by_entry.values()]
             shown = {
                 number: [[stored(one["context"][-1]), stored(one["response"])] for one in exemplars]
                 for number, reply in enumerate(replies, start=1)
                 if (exemplars := reply.evidence.get("exemplars"))
-                and "+exemplars" in group.methods[number - 1].system
+                and "+exemplars" in comparison.entries[number - 1].system
             }
             examples.append(
                 {
@@ -189,7 +191,7 @@ def _replies(groups: Sequence[Group]) -> dict[str, Any]:
                 }
                 | ({"exemplars": shown} if shown else {})
             )
-        systems = [{"label": method.label, "trained": method.is_trained} for method in group.methods]
+        systems = [{"label": entry.label, "trained": entry.is_trained} for entry in comparison.entries]
         systems.insert(0, {"label": "reference", "trained": False})
-        tasks.append({"title": group.title, "systems": systems, "examples": examples})
+        tasks.append({"title": comparison.title, "systems": systems, "examples": examples})
     return {"texts": list(texts), "tasks": tasks}

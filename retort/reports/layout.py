@@ -1,14 +1,15 @@
 """Results as grids of plain strings, before any format's escaping."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from evaluation.predictions import Prediction
 from evaluation.scores.subsets import SUBSETS
 from evaluation.statistics.significance import SIGNIFICANT
-from retort.reports.comparison import DAGGER, Group, Row
+from retort.reports.comparison import DAGGER, Comparison, TableRow
 from retort.reports.display import gap_text, p_value_text, score_text, spaced_positions, subset_title
+from retort.reports.replies import read_replies
 from retort.run.results import Results
 
 if TYPE_CHECKING:
@@ -36,23 +37,25 @@ class Grid:
     legend: str = ""
 
 
-def measured_metrics(group: Group, rows: Sequence[Row]) -> list[str]:
+def measured_metrics(comparison: Comparison, rows: Sequence[TableRow]) -> list[str]:
     """Published figures alone do not earn a column."""
     measured = {name for row in rows if row.kind != "published" for name in row.scores}
-    return [name for name in group.shown if name in measured]
+    return [name for name in comparison.shown if name in measured]
 
 
-def marks_of(row: Row, metrics: Iterable[str]) -> dict[int, str]:
+def marks_of(row: TableRow, metrics: Iterable[str]) -> dict[int, str]:
     marks = (row.scores[name].mark if name in row.scores else "" for name in metrics)
     return {place: mark for place, mark in enumerate(marks, start=1) if mark}
 
 
-def score_grids(group: Group, narrow: bool = False) -> list[Grid]:
+def score_grids(comparison: Comparison, narrow: bool = False) -> list[Grid]:
     """One grid per subset. A narrow one leaves out the minor metrics, and has each interval on two lines."""
     grids = []
-    for subset, rows in group.tables.items():
+    for subset, rows in comparison.tables.items():
         metrics = [
-            name for name in measured_metrics(group, rows) if not (narrow and group.metrics[name].minor)
+            name
+            for name in measured_metrics(comparison, rows)
+            if not (narrow and comparison.metrics[name].minor)
         ]
         lines = []
         for position, row in enumerate(rows):
@@ -60,9 +63,9 @@ def score_grids(group: Group, narrow: bool = False) -> list[Grid]:
             is_first = position > 0 and rows[position - 1].kind != row.kind
             lines.append(Line([row.label, *values], starts_block=is_first, marks=marks_of(row, metrics)))
             lines += _details(row, metrics, narrow)
-        header = ["System", *(group.metrics[name].title for name in metrics)]
-        title = f"{group.title}, {subset_title(subset, group.sizes)}"
-        grids.append(Grid(title, header, lines, legend=explanation([group])))
+        header = ["System", *(comparison.metrics[name].title for name in metrics)]
+        title = f"{comparison.title}, {subset_title(subset, comparison.sizes)}"
+        grids.append(Grid(title, header, lines, legend=explanation([comparison])))
     return grids
 
 
@@ -73,22 +76,18 @@ def context_lines(example: Prediction) -> list[Line]:
     ]
 
 
-def reply_grids(group: Group, subset: str, count: int) -> list[Grid]:
-    """One grid for each of `count` evenly spaced examples of a subset."""
-    wanted = {row.id for row in group.examples_of(subset)}
-    positions = [position for position, row in enumerate(group.examples) if row.id in wanted]
+def reply_grids(comparison: Comparison, runs: Sequence[Results], subset: str, count: int) -> list[Grid]:
+    """Return a grid of every entry's reply for each of `count` evenly spaced examples of a subset."""
+    examples, replies = read_replies(comparison.entries, runs)
+    positions = [position for position, example in enumerate(examples) if example.is_in(subset)]
     grids = []
-    for index in spaced_positions(len(positions), count):
-        example = group.examples[positions[index]]
+    for position in (positions[index] for index in spaced_positions(len(positions), count)):
+        example = examples[position]
         lines = context_lines(example)
         lines.append(Line(["reference", example.reference], starts_block=True))
-        lines += [
-            Line([method.label, group.replies[method][positions[index]].prediction])
-            for method in group.methods
-        ]
-        grids.append(
-            Grid(f"{group.title}, example {example.id}, {example.subset}", ["Source", "Text"], lines, False)
-        )
+        lines += [Line([entry.label, rows[position].prediction]) for entry, rows in replies.items()]
+        title = f"{comparison.title}, example {example.id}, {example.subset}"
+        grids.append(Grid(title, ["Source", "Text"], lines, is_numeric=False))
     return grids
 
 
@@ -100,7 +99,7 @@ def metric_grid(run: Results, metric: str) -> Grid:
             scores = [run.scores(system, task).get(subset, {}).get(metric) for subset in SUBSETS]
             if scores[0] is not None:
                 lines.append(Line([f"{task} {system}", *map(score_text, scores)]))
-    return Grid(f"{run.name}, {run.metrics_of('model')[metric].title}", ["System", *SUBSETS], lines)
+    return Grid(f"{run.name}, {run.records['model'].metrics[metric].title}", ["System", *SUBSETS], lines)
 
 
 def agreement_grid(
@@ -121,25 +120,25 @@ def agreement_grid(
     return Grid(f"{name}, {replies:,} rated replies", ["Score", "Spearman", "95% interval", "scored"], lines)
 
 
-def explanation(groups: Sequence[Group]) -> str:
+def explanation(comparisons: Sequence[Comparison]) -> str:
     """What the tables' stars and daggers mean."""
     tested: dict[str, list[str]] = {}
-    for group in groups:
-        tested.setdefault(group.against.label, []).append(group.title)
+    for comparison in comparisons:
+        tested.setdefault(comparison.against.label, []).append(comparison.title)
     against = "; ".join(
         label if len(tested) == 1 else f"{label} ({', '.join(titles)})" for label, titles in tested.items()
     )
     differences = [
         score.difference
-        for group in groups
-        for rows in group.tables.values()
+        for comparison in comparisons
+        for rows in comparison.tables.values()
         for row in rows
         for score in row.scores.values()
         if score.difference
     ]
     level = f"at p < {SIGNIFICANT}, with Holm's correction in each column"
     meanings = {
-        True: f"A star marks a method that differs from {against}, over test dialogues and seeds, {level}.",
+        True: f"A star marks a row that differs from {against}, over test dialogues and seeds, {level}.",
         False: f"A dagger ({DAGGER}) marks a difference from {against} over test dialogues alone, {level}. "
         f"One side is a single checkpoint, so another seed may undo it. {MORE_SEEDS}",
     }
@@ -153,18 +152,24 @@ def explanation(groups: Sequence[Group]) -> str:
     return " ".join(sentences)
 
 
-def _details(row: Row, metrics: Sequence[str], narrow: bool) -> list[Line]:
+def _details(row: TableRow, metrics: Sequence[str], narrow: bool) -> list[Line]:
+    """Return the lines under a row: its spread over seeds, its intervals, and its gaps with their tests."""
     scores = [row.scores.get(name) for name in metrics]
-    bounds = [list(map(score_text, score.interval)) if score and score.interval else [] for score in scores]
     differences = [score.difference if score else None for score in scores]
-    seeds = len(row.method.runs) if row.method else 0
+    intervals = [score.interval if score else None for score in scores]
+    gap_intervals = [difference.interval if difference else None for difference in differences]
+    seeds = len(row.entry.records) if row.entry else 0
     details = {f"sd of {seeds} runs": [score_text(score.spread) if score else "" for score in scores]}
     if narrow:
-        details["95% from"] = [ends[0] if ends else "" for ends in bounds]
-        details["95% to"] = [ends[1] if ends else "" for ends in bounds]
+        details["95% from"], details["95% to"] = _ends(intervals, score_text)
     else:
-        details["95% interval"] = ["–".join(ends) for ends in bounds]
-    details["gap"] = [gap_text(own.gap) if own else "" for own in differences]
-    details["± (95%)"] = [score_text(own.margin) if own else "" for own in differences]
+        details["95% interval"] = ["–".join(map(score_text, interval or ())) for interval in intervals]
+    details["gap"] = [gap_text(difference.gap) if difference else "" for difference in differences]
+    details["gap from"], details["gap to"] = _ends(gap_intervals, gap_text)
     details["p"] = [p_value_text(score.p_value) if score else "" for score in scores]
     return [Line([name, *cells], is_detail=True) for name, cells in details.items() if any(cells)]
+
+
+def _ends(intervals: Sequence[tuple[float, float] | None], text: Callable[[float], str]) -> list[list[str]]:
+    """Return the cells of the intervals' lower ends, and those of their upper ends."""
+    return [[text(interval[end]) if interval else "" for interval in intervals] for end in (0, 1)]

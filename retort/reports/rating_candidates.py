@@ -6,8 +6,8 @@ from pathlib import Path
 
 from evaluation.predictions import Prediction
 from evaluation.ratings.sheets import Candidate, reply_columns, usual_capitals
-from retort.reports.comparability import comparable_predictions, group_runs, shared_examples
-from retort.reports.methods import find_methods
+from retort.reports.replies import read_replies
+from retort.reports.runs import find_entries, runs_by_table
 from retort.run.results import REFERENCE, Results
 from retort_core.errors import UserError, require_choice
 from retort_core.lines import read_lines
@@ -34,17 +34,14 @@ def sample_replies(
     systems = systems or [*(name for run in runs for name in run.trained_systems), REFERENCE]
 
     candidates = []
-    for (corpus, task), members in group_runs(runs).items():
+    for (corpus, task), members in runs_by_table(runs).items():
         if tasks and task not in tasks:
             continue
-        examples = shared_examples(members, task)
+        examples, by_entry = read_replies(find_entries(members, task), members)
         replies = {
-            method.label: [
-                row.prediction
-                for row in comparable_predictions(method.runs[0], method.system, task, like=members[0])
-            ]
-            for method in find_methods(members, task)
-            if method.system in systems
+            entry.label: [row.prediction for row in rows]
+            for entry, rows in by_entry.items()
+            if entry.system in systems
         }
         if REFERENCE in systems:
             replies[REFERENCE] = [row.reference for row in examples]

@@ -1,24 +1,204 @@
-"""Opening the runs that a command names."""
+"""From run folders to comparisons: which runs are seeds of one entry, and what each entry is called."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from evaluation.scores.baselines import BASELINES
+from evaluation.scores.subsets import SUBSETS
+from evaluation.statistics.significance import FEWEST_DIALOGUES
 from retort.config.targets import make_metrics
+from retort.config.values import Values
+from retort.reports.comparison import Comparison, Score, TableRow, compare_entries
+from retort.reports.entries import Entry, ScoredRun, add_baselines
+from retort.reports.labels import ALWAYS_SHOWN, add_details, chooses_text, default_name, rename, setting_text
+from retort.reports.replies import predictions_like, shared_examples
+from retort.run.fingerprint import TRAINING_DATA
 from retort.run.opening import open_run
-from retort.run.results import Results
+from retort.run.results import REFERENCE, Results
+from retort.run.score_record import ScoreRecord
+from retort.run.scoring import with_references
+from retort_core.errors import UserError
 
 
 def open_results(paths: Iterable[Path], config_dir: Path | None = None) -> list[Results]:
-    """A folder that is named twice counts once. With `config_dir`, metrics get their own formulas."""
+    """Open finished runs. A folder that is named twice counts once. `config_dir` has the metrics' code."""
     unique: dict[Path, Path] = {}
     for path in paths:
         unique.setdefault(path.expanduser().resolve(), path)
-    found = [open_run(path).results for path in unique.values()]
+    found = [Results(open_run(path)) for path in unique.values()]
     for results in found if config_dir else ():
-        formulas = {
-            name: one["settings"] for name, one in results.extra_metrics.items() if not one["is_mean"]
-        }
+        described = results.metrics.get("metrics", {})
+        formulas = {name: one["settings"] for name, one in described.items() if not one["is_mean"]}
         results.code = make_metrics(
             {"metrics": formulas, "config_dir": str(Path(config_dir or "").expanduser().resolve())}
         )
     return found
+
+
+def runs_by_table(runs: Sequence[Results]) -> dict[tuple[str, str], list[Results]]:
+    """Return the runs that were tested on each corpus and task."""
+    tables: dict[tuple[str, str], list[Results]] = {}
+    for run in runs:
+        for task in run.tasks:
+            tables.setdefault((str(run.settings.get("data.name")), task), []).append(run)
+    return tables
+
+
+def compare_runs(
+    runs: Sequence[Results],
+    baseline: Path | str | None = None,
+    subsets: Sequence[str] = SUBSETS,
+    swept_key: str | None = None,
+    names: Mapping[str, str] | None = None,
+) -> list[Comparison]:
+    """Compare finished runs on each corpus and task.
+
+    Args:
+        runs: The runs.
+        baseline: What the others are tested against: the model of one of the runs' folders, or a name such
+            as `gpt + mbr`. The default is the first run's model.
+        subsets: The subsets that get a table.
+        swept_key: A setting that every label shows.
+        names: New names by label, name or run folder.
+    """
+    tables = runs_by_table(runs)
+    entries = {table: find_entries(members, table[1], swept_key) for table, members in tables.items()}
+    against = dict(zip(entries, _tested_against(list(entries.values()), baseline), strict=True))
+    rename([entry for of_table in entries.values() for entry in of_table], names or {})
+    code = {name: metric for run in runs for name, metric in run.code.items()}
+    comparisons = []
+    for table, members in tables.items():
+        comparison = compare_entries(entries[table], against[table], code, subsets)
+        _add_reference_rows(comparison, members)
+        comparison.notes += _notes(comparison, members, subsets)
+        comparisons.append(comparison)
+    return comparisons
+
+
+def find_entries(runs: Sequence[Results], task: str, swept_key: str | None = None) -> list[Entry]:
+    """Return one task's labelled entries: the trained ones in the order of their runs, then baselines."""
+    scored = []
+    for run, records in zip(runs, _records(runs, task), strict=True):
+        untrained = {name: record for name, record in records.items() if name in BASELINES}
+        scored += [ScoredRun(records[system], untrained, run.folder.path) for system in run.trained_systems]
+    settings = {run.folder.path: run.settings for run in runs}
+
+    trained = []
+    for seeds in _seeds(scored):
+        read = _settings_read(seeds[0].record, settings[seeds[0].path])
+        trained.append(Entry(default_name(seeds[0].record.system, read), task, seeds, read))
+    baselines = add_baselines(trained)
+    for entry in baselines:
+        entry.settings = _baseline_settings(entry.records[0], settings[entry.runs[0].path])
+
+    entries = [*trained, *baselines]
+    roots = {entry: setting_text(settings[entry.runs[0].path].get("data.root")) for entry in entries}
+    add_details(trained, (swept_key, *ALWAYS_SHOWN) if swept_key else ALWAYS_SHOWN, roots)
+    add_details(baselines, (), roots)
+    return entries
+
+
+def _records(runs: Sequence[Results], task: str) -> list[Mapping[str, ScoreRecord]]:
+    """Return each run's records. If only some runs have further references, those serve all of the runs."""
+    results = [record.tasks[task] for run in runs for record in run.records.values()]
+    if len({(one.contexts, one.responses) for one in results}) == 1:
+        return [run.records for run in runs]
+    examples = shared_examples(runs, task)  # which names the first example that really differs
+
+    def rescored(run: Results, system: str) -> ScoreRecord:
+        pairs = zip(predictions_like(run, system, task, runs[0]), examples, strict=True)
+        replies = [replace(reply, other_references=example.other_references) for reply, example in pairs]
+        return with_references(run.records[system], replies)
+
+    return [{system: rescored(run, system) for system in run.systems} for run in runs]
+
+
+def _seeds(runs: Sequence[ScoredRun]) -> list[list[ScoredRun]]:
+    """Group the runs whose fingerprints are equal but for the seed, in the order of each group's first."""
+    groups: list[list[int]] = []
+    # An old run lacks some hashes and may fit two groups, so the folders' paths decide, and not their order.
+    for position in sorted(range(len(runs)), key=lambda position: runs[position].path):
+        record = runs[position].record
+        for group in groups:
+            if all(_is_seed_of(record, runs[member].record) for member in group):
+                group.append(position)
+                break
+        else:
+            groups.append([position])
+    return [[runs[position] for position in group] for group in sorted(groups, key=min)]
+
+
+def _is_seed_of(one: ScoreRecord, other: ScoreRecord) -> bool:
+    return one.system == other.system and one.fingerprint.is_same_method(other.fingerprint)
+
+
+def _settings_read(record: ScoreRecord, settings: Values) -> Values:
+    """Return the settings that a record depends on. The run's own `settings` supply the paths."""
+    read = record.fingerprint.method_settings()
+    given = {key: value for key, value in settings.items() if key in read or f"{key}.hash" in read}
+    return given | {key: value for key, value in read.items() if key not in given}
+
+
+def _baseline_settings(record: ScoreRecord, settings: Values) -> Values:
+    """Return what a baseline's replies depend on. The hash of the training data stands in for its path."""
+    of_text = {key: value for key, value in settings.items() if chooses_text(key) and key != "data.root"}
+    return of_text | {"data.labels": record.knows_labels, TRAINING_DATA: (record.training_data or "")[:8]}
+
+
+def _tested_against(tables: Sequence[Sequence[Entry]], baseline: Path | str | None) -> list[Entry]:
+    """Return the entry that `baseline` names in each table. A table without it takes its first by label."""
+    if baseline is None:
+        return [entries[0] for entries in tables]
+    trained = [[entry for entry in entries if entry.is_trained] for entries in tables]
+    named = [[entry for entry in entries if _is_named(entry, baseline)] for entries in trained]
+    if not any(named):
+        known = ", ".join(dict.fromkeys(entry.name for entries in trained for entry in entries))
+        raise UserError(f"--baseline {baseline} is not a run folder, nor one of these runs' models: {known}.")
+    if any(len(entries) > 1 for entries in named):
+        raise UserError(
+            f"The runs of {baseline} differ in more than their seed. Give --baseline one's folder."
+        )
+    return [
+        min(chosen or entries, key=lambda entry: entry.label)
+        for chosen, entries in zip(named, trained, strict=True)
+    ]
+
+
+def _is_named(entry: Entry, baseline: Path | str) -> bool:
+    if isinstance(baseline, Path):
+        folders = [run.path.resolve() for run in entry.runs]
+        return entry.system == "model" and baseline.expanduser().resolve() in folders
+    return entry.name.replace(" ", "").casefold() == baseline.replace(" ", "").casefold()
+
+
+def _add_reference_rows(comparison: Comparison, runs: Sequence[Results]) -> None:
+    """Add the references' own Distinct and length to each table, from a run that has the same subset."""
+    for subset, rows in comparison.tables.items():
+        stored = (run.scores(REFERENCE, comparison.task).get(subset, {}) for run in runs)
+        if figures := next((one for one in stored if one.get("n") == comparison.sizes[subset]), None):
+            scores = {name: Score(value) for name, value in figures.items() if name in comparison.metrics}
+            rows.insert(len(comparison.entries), TableRow(REFERENCE, "reference", scores))
+
+
+def _notes(comparison: Comparison, runs: Sequence[Results], subsets: Sequence[str]) -> list[str]:
+    names = {note: [run.name for run in runs if note in run.notes] for run in runs for note in run.notes}
+    notes = [note if len(of) == len(runs) else f"{', '.join(of)}: {note}" for note, of in names.items()]
+    notes += [
+        f"{metric.title} has a formula of its own, so its intervals need --config-dir."
+        for entry in comparison.entries
+        for name, metric in entry.records[0].metrics.items()
+        if metric.tested and not metric.is_mean and name not in comparison.code
+    ]
+    if any(run.settings.get("data.references") for run in runs):
+        examples = shared_examples(runs, comparison.task)
+        if several := sum(bool(row.other_references) for row in examples):
+            notes.append(
+                f"{several:,} of the {len(examples):,} {comparison.task} examples have several references, "
+                "and every system's BLEU and F1 use them all."
+            )
+    if not all(map(comparison.is_testable, comparison.tables)):
+        notes.append(f"A subset with fewer than {FEWEST_DIALOGUES} dialogues gets no intervals and no tests.")
+    if subsets and not comparison.tables:
+        notes.append(f"{comparison.title} has no {subsets[0]} test examples.")
+    return list(dict.fromkeys(notes))

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from evaluation.scores.baselines import BASELINES
 from evaluation.scores.catalogue import METRICS
-from retort.reports.comparison import Group, compare_runs
+from retort.reports.comparison import Comparison
 from retort.reports.display import plain, score_text, visible
 from retort.reports.findings import (
     RELEVANCE,
@@ -22,44 +22,49 @@ from retort.reports.findings import (
     headline_metrics,
     shown_subsets,
 )
+from retort.reports.runs import compare_runs
 from retort.run.folder import RunFolder
 from retort.run.opening import open_run
+from retort.run.results import Results
 
 _FURTHER_METRICS = ("bleu2", "perplexity", "bleu4", "dist2", "f1_word", "bleu1", "dist1")
 _MOST_FINDING_LINES = 12  # beyond these, the findings leave their figures to the report
 _GAP = "   "  # between two metrics
 
 Block = tuple[list[str], list[str]]  # the lines of some columns' heading, and of their rows
-TableRow = tuple[Group, str]  # a task and one of its subsets
+TaskSubset = tuple[Comparison, str]
 
 
-def print_findings(groups: Sequence[Group], console: Console) -> None:
+def print_findings(comparisons: Sequence[Comparison], console: Console) -> None:
     """Each task's findings in full."""
-    found = [findings(group) for group in groups]
-    for group, of_group in zip(groups, found, strict=True):
+    found = [findings(comparison) for comparison in comparisons]
+    for comparison, of_task in zip(comparisons, found, strict=True):
         console.print()
-        _print(console, plain(findings_title(group), "bold cyan"))
-        for line in _finding_lines(of_group, console):
+        _print(console, plain(findings_title(comparison), "bold cyan"))
+        for line in _finding_lines(of_task, console):
             console.print(line)
     console.print()
-    _print(console, plain(findings_legend(groups, list(chain(*found))), "dim"))
+    _print(console, plain(findings_legend(comparisons, list(chain(*found))), "dim"))
 
 
 def print_summary(folder: RunFolder, console: Console) -> None:
     """Print a finished run's findings and main scores. The report and `retort compare` have the rest."""
-    results = open_run(folder.path).results
-    groups = compare_runs([results], subsets=())
-    found = findings_across_tasks(groups)
+    results = Results(open_run(folder.path))
+    comparisons = compare_runs([results], subsets=())
+    found = findings_across_tasks(comparisons)
     if len(_finding_lines(found, console)) > _MOST_FINDING_LINES:
         found = [finding._replace(figures="") for finding in found]
-    title = findings_title(groups[0]) if len(groups) == 1 else f"{groups[0].corpus}, {len(groups)} tasks"
-    rows = [(group, subset) for group in groups for subset in shown_subsets(group)]
+    title = (
+        findings_title(comparisons[0])
+        if len(comparisons) == 1
+        else f"{comparisons[0].corpus}, {len(comparisons)} tasks"
+    )
+    rows = [(comparison, subset) for comparison in comparisons for subset in shown_subsets(comparison)]
     quoted = [finding.baseline for finding in found if finding.baseline]
     baselines = list(dict.fromkeys(quoted)) or _best_baseline(rows)
-    legend = [findings_legend(groups, found)]
+    legend = [findings_legend(comparisons, found)]
     for name in baselines:
-        is_labelled = BASELINES[name].reads_labels and results.metrics.get("labelled_baselines")
-        scope = " among those with the reference's labels" if is_labelled else ""
+        scope = " among those with the reference's labels" if results.records[name].knows_labels else ""
         legend.append(f"{name}: {BASELINES[name].meaning}{scope}.")
 
     console.print()
@@ -95,35 +100,35 @@ def _finding_lines(found: Sequence[Finding], console: Console) -> list[Text]:
     return [line for sentence in sentences for line in _wrapped(sentence, console, indent=2)]
 
 
-def _score(row: TableRow, system: str, metric: str) -> float | None:
-    group, subset = row
-    for method, scores in group.scores(subset).items():
-        if method.system == system and metric in scores:
+def _score(row: TaskSubset, system: str, metric: str) -> float | None:
+    comparison, subset = row
+    for entry, scores in comparison.scores(subset).items():
+        if entry.system == system and metric in scores:
             return scores[metric].value
     return None
 
 
-def _best_baseline(rows: Sequence[TableRow]) -> list[str]:
+def _best_baseline(rows: Sequence[TaskSubset]) -> list[str]:
     """Return the most relevant baseline, if the run has any, for a summary whose findings quote none."""
-    names = [method.system for method in rows[0][0].methods if not method.is_trained]
+    names = list(rows[0][0].against.baselines)
     return sorted(names, key=lambda name: -fmean(_score(row, name, RELEVANCE) or 0 for row in rows))[:1]
 
 
-def _table(rows: Sequence[TableRow], systems: Sequence[str], width: int) -> list[Text]:
+def _table(rows: Sequence[TaskSubset], systems: Sequence[str], width: int) -> list[Text]:
     """The systems side by side under each metric, for as many metrics as fit."""
     labels = [("task", "examples")]
-    labels += [(group.task, f"{group.sizes[subset]:,} {subset}") for group, subset in rows]
+    labels += [(comparison.task, f"{comparison.sizes[subset]:,} {subset}") for comparison, subset in rows]
     left, right = (max(map(cell_len, column)) for column in zip(*labels, strict=True))
     heading, *names = (f"{task:<{left}}  {examples:>{right}}" for task, examples in labels)
     blocks: list[Block] = [([heading], names)]
     room = free = width - cell_len(heading) - len(_GAP)
-    group = rows[0][0]
+    comparison = rows[0][0]
     added = [
         name
-        for name, metric in group.metrics.items()
+        for name, metric in comparison.metrics.items()
         if name not in METRICS and metric.higher_is_better is None
     ]
-    for metric in (*headline_metrics(group), *added, *_FURTHER_METRICS):
+    for metric in (*headline_metrics(comparison), *added, *_FURTHER_METRICS):
         scored = [
             system for system in systems if any(_score(row, system, metric) is not None for row in rows)
         ]
@@ -136,12 +141,12 @@ def _table(rows: Sequence[TableRow], systems: Sequence[str], width: int) -> list
     height = max(len(lines) for lines, _ in blocks)
     columns = [[" " * cell_len(body[0])] * (height - len(lines)) + lines + body for lines, body in blocks]
     return [
-        Text(_GAP.join(cells).rstrip(), style="bold" * (number < height))
+        Text(_GAP.join(cells).rstrip(), style="bold" if number < height else "")
         for number, cells in enumerate(zip(*columns, strict=True))
     ]
 
 
-def _metric_block(rows: Sequence[TableRow], systems: Sequence[str], metric: str, room: int) -> Block:
+def _metric_block(rows: Sequence[TaskSubset], systems: Sequence[str], metric: str, room: int) -> Block:
     """A system's name breaks before each of its parts, and within them if the columns would not fit."""
     cells = [[score_text(_score(row, system, metric)) for system in systems] for row in rows]
     widest = max((room + 1) // len(systems) - 1, *(len(cell) for row in cells for cell in row))

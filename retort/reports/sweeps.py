@@ -9,9 +9,10 @@ from rich.bar import Bar
 from rich.console import RenderableType
 from rich.table import Table
 
-from retort.reports.comparison import Group, Row
+from retort.reports.comparison import Comparison, TableRow
 from retort.reports.display import plain, score_text, subset_title
-from retort.reports.methods import differing_keys, method_settings, setting_text
+from retort.reports.entries import Entry
+from retort.reports.labels import default_name, differing_keys, setting_text
 from retort.run.results import Results
 from retort_core.errors import UserError, suggestion
 
@@ -24,21 +25,21 @@ class Sweep:
     title: str
     key: str
     values: list[str]  # numbers in rising order, then the rest
-    series: dict[str, dict[str, Row]]  # by name, then by value; a series differs in the swept key alone
-    group: Group
+    series: dict[str, dict[str, TableRow]]  # by name, then by value; a series differs in the swept key alone
+    comparison: Comparison
 
     def metric_titles(self, default: Sequence[str]) -> dict[str, str]:
         """Return the metrics to plot: those that the user named, or else `default`."""
         measured = {name for rows in self.series.values() for row in rows.values() for name in row.scores}
-        names = self.group.named_metrics or default
-        return {name: self.group.metrics[name].title for name in names if name in measured}
+        names = self.comparison.named_metrics or default
+        return {name: self.comparison.metrics[name].title for name in names if name in measured}
 
 
-def require_swept(key: str, runs: Sequence[Results]) -> None:
+def require_swept(key: str, runs: Sequence[Results], comparisons: Sequence[Comparison]) -> None:
     known = {name for run in runs for name in run.settings}
     if key not in known:
         raise UserError(f"--by {key}: no run has this setting.{suggestion(key, known)}")
-    settings = [method_settings(run, system) for run in runs for system in run.trained_systems]
+    settings = [entry.settings for one in comparisons for entry in one.entries if entry.is_trained]
     if not any(key in each for each in settings):
         raise UserError(
             f"--by {key}: runs that differ only in {key} share a row, so there is nothing to plot."
@@ -47,37 +48,53 @@ def require_swept(key: str, runs: Sequence[Results]) -> None:
         raise UserError(f"--by {key}: the runs do not differ in this setting.")
 
 
-def find_sweeps(groups: Sequence[Group], key: str) -> list[Sweep]:
-    """One for each table in which the key has several values."""
+def find_sweeps(comparisons: Sequence[Comparison], key: str) -> list[Sweep]:
+    """Return a sweep for each table in which the key has several values."""
     return [
         sweep
-        for group in groups
-        for subset in group.tables
-        if (sweep := _sweep(group, subset, key)) and sweep.metric_titles(_BAR_METRICS)
+        for comparison in comparisons
+        for subset in comparison.tables
+        if (sweep := _sweep(comparison, subset, key)) and sweep.metric_titles(_BAR_METRICS)
     ]
 
 
-def _sweep(group: Group, subset: str, key: str) -> Sweep | None:
-    title, rows = f"{group.title}, {subset_title(subset, group.sizes)}", group.tables[subset]
-    points = [(row.method, row) for row in rows if row.method and row.kind == "trained"]
-    points = [(method, row) for method, row in points if key in method.settings]
-    values = {setting_text(method.settings[key]): method.settings[key] for method, _ in points}
+def _sweep(comparison: Comparison, subset: str, key: str) -> Sweep | None:
+    rows = {
+        row.entry: row
+        for row in comparison.tables[subset]
+        if row.entry and row.entry.is_trained and key in row.entry.settings
+    }
+    values = {setting_text(entry.settings[key]): entry.settings[key] for entry in rows}
     if len(values) < 2:
         return None
-    # Sweeping the model's name changes its other settings too, and those must not split the series.
-    by_family = key != "model.name"
-    series: dict[str, dict[str, Row]] = {}
-    for method, row in points:
-        family = [other for other, _ in points if other.system == method.system]
-        family = [other for other in family if not by_family or other.family == method.family]
-        at_each_value = [
-            [other for other in family if other.settings[key] == value] for value in values.values()
-        ]
-        other_keys = dict.fromkeys(name for methods in at_each_value for name in differing_keys(methods))
-        parts = [f"{name}={setting_text(method.settings.get(name))}" for name in other_keys]
-        name = " ".join([method.family if by_family else method.system, *parts])
-        series.setdefault(name, {})[setting_text(method.settings[key])] = row
-    return Sweep(title, key, sorted(values, key=lambda text: _rank(values[text])), series, group)
+    by_system: dict[str, list[Entry]] = {}
+    for entry in rows:
+        # A sweep of the model's name joins systems of different names.
+        system = entry.system if key == "model.name" else default_name(entry.system, entry.settings)
+        by_system.setdefault(system, []).append(entry)
+    series: dict[str, dict[str, TableRow]] = {}
+    for system, entries in by_system.items():
+        for details, points in _split_by_other_settings(entries, key).items():
+            names = [system] if key == "model.name" else dict.fromkeys(entry.name for entry in points)
+            label = " ".join([" / ".join(names), *details])
+            series.setdefault(label, {}).update(
+                {setting_text(one.settings[key]): rows[one] for one in points}
+            )
+    title = f"{comparison.title}, {subset_title(subset, comparison.sizes)}"
+    return Sweep(title, key, sorted(values, key=lambda text: _rank(values[text])), series, comparison)
+
+
+def _split_by_other_settings(entries: Sequence[Entry], key: str) -> dict[tuple[str, ...], list[Entry]]:
+    """Split entries by the settings that vary at one value of `key`. Settings that follow `key` do not."""
+    by_value: dict[str, list[Entry]] = {}
+    for entry in entries:
+        by_value.setdefault(setting_text(entry.settings[key]), []).append(entry)
+    other_keys = dict.fromkeys(name for at_value in by_value.values() for name in differing_keys(at_value))
+    split: dict[tuple[str, ...], list[Entry]] = {}
+    for entry in entries:
+        details = tuple(f"{name}={setting_text(entry.settings.get(name))}" for name in other_keys)
+        split.setdefault(details, []).append(entry)
+    return split
 
 
 def _rank(value: Any) -> tuple[int, float]:

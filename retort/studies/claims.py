@@ -1,34 +1,29 @@
-"""Each claim's answer: supported, contradicted, undecided, or beyond what its metric can rank."""
+"""The verdict on each claim: supported, contradicted, undecided, or beyond what its metric can rank."""
 
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from dataclasses import asdict, dataclass, fields, replace
+from functools import cache
 from itertools import product
-from statistics import fmean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from evaluation.statistics.significance import (
-    FEWEST_DIALOGUES,
-    SIGNIFICANT,
-    Difference,
-    compare_estimates,
-    estimate,
-    holm,
-)
-from evaluation.statistics.tallies import Tally, Units
-from retort.reports.comparison import Group
+from evaluation.scores.baselines import BASELINES
+from evaluation.spreadsheets import csv_text
+from evaluation.statistics.significance import FEWEST_DIALOGUES, SIGNIFICANT, Difference, holm
+from retort.reports.comparison import Comparison, unshared_likelihoods
 from retort.reports.display import p_value_text
+from retort.reports.entries import Entry
 from retort.reports.layout import Grid, Line
-from retort.reports.methods import Method
-from retort.run.reference_tokens import incomparable_likelihoods
 from retort.studies.spec import Claim
 
 SUPPORTED, CONTRADICTED, UNDECIDED, UNRANKED = "supported", "contradicted", "undecided", "unranked"
-LEGEND = (
+_LEGEND = (
     "A gap is the first row's score minus the second's, with its confidence interval over test dialogues and "
-    f"seeds. A verdict needs p < {SIGNIFICANT}, after Holm's correction for the claim's other tests on that "
-    "subset. The interval is 95%, widened to match that correction."
+    f"seeds. A verdict needs p < {SIGNIFICANT}, after Holm's correction for all of the study's tests on that "
+    "task and subset. The interval is 95%, widened to match that correction."
 )
-_EQUIVALENCE_LEGEND = "Two rows are the same within a margin if their gap's 90% interval lies inside it."
+_EQUIVALENCE_LEGEND = (
+    "Two rows are the same within a margin if their gap's 90% interval, widened likewise, lies inside it."
+)
 _TRIVIAL_BASELINES = ("constant", "parrot")
 _OTHER_TOKENS = {
     "perplexity": "The rows predict different tokens. Compare them in bits_per_byte.",
@@ -38,106 +33,269 @@ _OTHER_TOKENS = {
 
 @dataclass(frozen=True)
 class Verdict:
-    claim: int  # counted from 1
+    """The answer to one test of a claim. The fields are the columns of claims.csv.
+
+    Attributes:
+        claim: The claim's number, counted from 1.
+        low: The lower end of the gap's interval, widened for Holm's correction. `high` is the upper end.
+        p: The p-value after that correction.
+        bound: The largest gain, or difference, that an undecided test does not rule out.
+        gap_low: The lower end of the plain 95% interval, as in `retort compare`. `gap_high` is the upper end.
+        warnings: The reasons to doubt the verdict, from the runs of both rows.
+    """
+
+    claim: int
     better: str
     than: str
     metric: str
-    corpus: str | None = None
-    task: str | None = None
-    than_task: str | None = None
-    subset: str | None = None
+    corpus: str
+    task: str
+    than_task: str | None
+    subset: str
     verdict: str = UNDECIDED
     gap: float | None = None
     low: float | None = None
     high: float | None = None
     p: float | None = None
-    bound: float | None = None  # of an undecided test: it rules out any larger gain, or larger difference
+    bound: float | None = None
     advice: str = ""
     same_within: float | None = None
+    gap_low: float | None = None
+    gap_high: float | None = None
+    p_uncorrected: float | None = None
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def sides(self) -> tuple["Side", "Side"]:
+        other = Side(self.corpus, self.than_task or self.task, self.than)
+        return Side(self.corpus, self.task, self.better), other
+
+    @property
+    def hypothesis(self) -> Hashable:
+        """What the verdict tests. A claim and its reverse have the same hypothesis."""
+        return frozenset(self.sides), self.subset, self.metric, self.same_within
+
+
+class Side(NamedTuple):
+    """One side of a test: a row of the study, or a baseline, in one table."""
+
+    corpus: str
+    task: str
+    name: str
 
 
 class _Test(NamedTuple):
-    """One comparison of a claim. It has a `difference` if it can be decided."""
+    """A verdict before Holm's correction. It has a `difference` if it can be decided."""
 
     verdict: Verdict
+    p_value: float | None = None  # None for a test that can never be made, and so does not count
     difference: Difference | None = None
     higher_is_better: bool = True
     trivial_baseline: str | None = None  # one that does at least as well as both rows
 
 
-class _Side(NamedTuple):
-    group: Group
-    method: Method
+def verdicts(
+    claims: Sequence[Claim], comparisons: Sequence[Comparison], unfinished: Collection[Side] = ()
+) -> list[Verdict]:
+    """Answer each claim in each table that it covers.
 
-    def tallies(self, metric: str, units: Units) -> list[Tally]:
-        """Return a tally for each run, or none unless all of the runs test this metric."""
-        runs = self.group.counts[self.method]
-        if not all(metric in run.tested for run in runs):
-            return []
-        return [run.tallies[metric].select(units) for run in runs]
+    Args:
+        claims: The study's claims. How its tests are divided among them changes no figure.
+        comparisons: The comparisons of the study's finished runs.
+        unfinished: The rows that still lack runs in a table. They decide nothing there, since a look after
+            each seed would find gaps that are not real.
+    """
+    tables = _Tables(comparisons, unfinished)
+    tests = [
+        tables.test(blank) for number, claim in enumerate(claims, 1) for blank in tables.blanks(number, claim)
+    ]
+    corrected = _corrected_p_values(tests)
+    return [
+        _decided(test, corrected[test.verdict.hypothesis]) if test.difference else test.verdict
+        for test in tests
+    ]
 
-    @property
-    def examples(self) -> list[dict[str, Any]]:
-        """Each run's record of the task's test examples."""
-        kept: list[Any] = self.method.runs
-        return [run.tasks[self.group.task] for run in kept]
+
+class _Tables:
+    """A study's comparisons, in which the sides of its claims are looked up."""
+
+    def __init__(self, comparisons: Sequence[Comparison], unfinished: Collection[Side]) -> None:
+        self.comparisons = {(one.corpus, one.task): one for one in comparisons}
+        self.rows = {
+            Side(*table, entry.label): entry
+            for table, comparison in self.comparisons.items()
+            for entry in comparison.entries
+            if entry.is_trained
+        }
+        self.unfinished = unfinished
+        self.joined = cache(Comparison.joined)
+
+    def blanks(self, number: int, claim: Claim) -> Iterator[Verdict]:
+        """Yield an undecided verdict for each of the claim's tests, including those that are yet to come."""
+        rows = [*self.rows, *self.unfinished]
+        tables = dict.fromkeys((row.corpus, row.task) for row in rows)
+        known = {*rows, *(Side(*table, name) for table in tables for name in BASELINES)}
+        for subset, than, metric, (corpus, task) in product(
+            claim.subsets or ["novel"], claim.than, claim.metrics, tables
+        ):
+            blank = Verdict(number, claim.better, than, metric, corpus, task, claim.than_task, subset)
+            if claim.covers(corpus, task) and known.issuperset(blank.sides):
+                yield replace(blank, same_within=claim.same_within)
+
+    def test(self, verdict: Verdict) -> _Test:
+        one, other = verdict.sides
+        ours, theirs = self._entry(one, other), self._entry(other, one)
+        test = _Test(replace(verdict, advice="No finished run has both of these."))
+        if ours and theirs:
+            test = self._test(replace(verdict, warnings=warnings_of([ours, theirs])), ours, theirs)
+        if waiting := next((side for side in verdict.sides if side in self.unfinished), None):
+            # The test counts as if it had found nothing, so no other verdict rests on its being late.
+            return _Test(replace(test.verdict, advice=f"{waiting.name} still lacks runs."), p_value=1.0)
+        return test
+
+    def _entry(self, side: Side, opponent: Side) -> Entry | None:
+        """Return a side's entry. A baseline is the one from its opponent's training data."""
+        if side.name not in BASELINES:
+            return self.rows.get(side)
+        if (comparison := self.comparisons.get((side.corpus, side.task))) is None:
+            return None
+        owner = self.rows.get(side._replace(name=opponent.name), comparison.against)
+        return owner.baselines.get(side.name)
+
+    def _test(self, verdict: Verdict, ours: Entry, theirs: Entry) -> _Test:
+        comparison, subset, name = self.comparisons[verdict.corpus, ours.task], verdict.subset, verdict.metric
+        if ours.results[0].responses != theirs.results[0].responses:
+            advice = "The two tasks have different responses, so they cannot be paired."
+            return _Test(replace(verdict, advice=advice))
+        if theirs.task != ours.task:
+            comparison = self.joined(comparison, self.comparisons[verdict.corpus, theirs.task])
+        difference = comparison.difference(ours, theirs, subset, name)
+        if difference is None or (higher_is_better := comparison.metrics[name].higher_is_better) is None:
+            return _Test(replace(verdict, advice=_obstacle(comparison, [ours, theirs], subset, name)))
+        verdict = replace(verdict, gap=difference.gap)
+        if not difference.of_methods:
+            return _Test(replace(verdict, advice="One seed says nothing of a method. Try 3."))
+        margin = verdict.same_within
+        p_value = difference.p_value if margin is None else _equivalence_p_value(difference, margin)
+        trivial = (name for name in _TRIVIAL_BASELINES if self._matches_both(name, verdict, comparison))
+        return _Test(verdict, p_value, difference, higher_is_better, next(trivial, None))
+
+    def _matches_both(self, baseline: str, verdict: Verdict, comparison: Comparison) -> bool:
+        """Return whether each side's own baseline of this name does at least as well as that side."""
+        if baseline in (verdict.better, verdict.than):
+            return False
+        direction = 1 if comparison.metrics[verdict.metric].higher_is_better else -1
+        for side, opponent in (verdict.sides, verdict.sides[::-1]):
+            owner = opponent if side.name in BASELINES else side
+            entries = self._entry(side._replace(name=baseline), owner), self._entry(side, opponent)
+            trivial, tested = (
+                entry and comparison.estimates(entry, verdict.subset).get(verdict.metric) for entry in entries
+            )
+            if not (trivial and tested) or direction * round(trivial.score - tested.score, 12) < 0:
+                return False
+        return True
 
 
-def verdicts(claims: Sequence[Claim], groups: Sequence[Group], unfinished: Collection[str]) -> list[Verdict]:
-    """`unfinished` rows decide nothing, since a look after each seed would find gaps that are not there."""
-    found: list[Verdict] = []
-    for number, claim in enumerate(claims, start=1):
-        for subset in claim.subsets or ["novel"]:
-            tests, to_come = list(_tests(number, claim, subset, groups)), 0
-            for place, test in enumerate(tests):
-                if waiting := [row for row in (claim.better, test.verdict.than) if row in unfinished]:
-                    tests[place] = _Test(replace(test.verdict, advice=f"{waiting[0]} still lacks runs."))
-                    to_come += 1
-            p_values = [test.difference.p_value for test in tests if test.difference]
-            corrected = iter(holm(p_values + [1.0] * to_come))
-            found += [_decided(test, next(corrected)) if test.difference else test.verdict for test in tests]
-    return found
+def warnings_of(entries: Sequence[Entry]) -> tuple[str, ...]:
+    """Return each of the entries' warnings once, after the labels of those that have it."""
+    labels: dict[str, set[str]] = {}
+    for entry in entries:
+        for warning in entry.warnings:
+            labels.setdefault(warning, set()).add(entry.label)
+    return tuple(f"{', '.join(sorted(names))}: {warning}" for warning, names in labels.items())
+
+
+def _obstacle(comparison: Comparison, entries: Sequence[Entry], subset: str, metric: str) -> str:
+    """Say why two entries cannot be tested."""
+    if not comparison.is_testable(subset, metric):
+        return f"Fewer than {FEWEST_DIALOGUES} test dialogues are {subset}."
+    if metric in unshared_likelihoods(entries):
+        return _OTHER_TOKENS[metric]
+    is_measured = all(metric in results.packed_statistics for entry in entries for results in entry.results)
+    described = comparison.metrics.get(metric)
+    if is_measured and described and described.tested and described.higher_is_better is not None:
+        return "Too few dialogues have this score."
+    return "The rows do not both have this score, in a form that can be tested."
+
+
+def _corrected_p_values(tests: Sequence[_Test]) -> dict[Hashable, float]:
+    """Apply Holm's correction to the distinct hypotheses on each corpus, task and subset.
+
+    A test between two tasks counts on both of them, and takes the larger of its two corrected p-values.
+    """
+    families: dict[tuple[str, str, str], dict[Hashable, float]] = {}
+    for verdict, p_value, *_ in tests:
+        for side in verdict.sides if p_value is not None else ():
+            family = families.setdefault((side.corpus, side.task, verdict.subset), {})
+            # A claim and its reverse may differ by rounding.
+            family[verdict.hypothesis] = max(p_value or 0, family.get(verdict.hypothesis, 0))
+    corrected: dict[Hashable, float] = {}
+    for family in families.values():
+        for hypothesis, p_value in zip(family, holm(list(family.values())), strict=True):
+            corrected[hypothesis] = max(p_value, corrected.get(hypothesis, 0))
+    return corrected
 
 
 def _decided(test: _Test, corrected_p: float) -> Verdict:
-    assert test.difference is not None
-    if test.verdict.same_within is None:
-        verdict = _superiority(test.verdict, test.difference, corrected_p, test.higher_is_better)
+    assert test.difference is not None and test.p_value is not None
+    gap_low, gap_high = test.difference.interval
+    verdict = replace(
+        test.verdict, p=corrected_p, gap_low=gap_low, gap_high=gap_high, p_uncorrected=test.p_value
+    )
+    # At this level, the interval excludes the null hypothesis exactly when the corrected p-value rejects it.
+    level = SIGNIFICANT * (test.p_value / corrected_p if corrected_p and test.p_value else 1)
+    is_significant = corrected_p < SIGNIFICANT
+    if verdict.same_within is None:
+        verdict = _superiority(verdict, test.difference, level, is_significant, test.higher_is_better)
     else:
-        verdict = _equivalence(test.verdict, test.difference, test.verdict.same_within)
+        verdict = _equivalence(verdict, test.difference, level, is_significant, verdict.same_within)
     if test.trivial_baseline:
         advice = f"This metric cannot rank them, since {test.trivial_baseline} does at least as well as both."
         return replace(verdict, verdict=UNRANKED, bound=None, advice=advice)
     return verdict
 
 
-def _superiority(verdict: Verdict, difference: Difference, p: float, higher_is_better: bool) -> Verdict:
-    """Test whether one row is better. The interval excludes zero just when the corrected `p` decides."""
-    low, high = difference.interval_at(SIGNIFICANT * (difference.p_value / p if p else 1))
-    if p < SIGNIFICANT:
+def _superiority(
+    verdict: Verdict, difference: Difference, level: float, is_significant: bool, higher_is_better: bool
+) -> Verdict:
+    """Word the two-sided test of whether one row is better."""
+    low, high = difference.interval_at(level)
+    if is_significant:
         answer = SUPPORTED if (difference.gap > 0) == higher_is_better else CONTRADICTED
-        return replace(verdict, verdict=answer, low=low, high=high, p=p)
+        return replace(verdict, verdict=answer, low=low, high=high)
     low, high = _with_missing_grades(difference, low, high)
     bound = high if higher_is_better else -low
     advice = f"Any gain is below {_figure(bound, high - low)}."
     if difference.is_reversible:
         advice = f"The ungraded replies could reverse it. {advice}"
-    return replace(verdict, low=low, high=high, p=p, bound=bound, advice=advice)
+    return replace(verdict, low=low, high=high, bound=bound, advice=advice)
 
 
-def _equivalence(verdict: Verdict, difference: Difference, margin: float) -> Verdict:
-    """Apply two one-sided tests, of whether the gap is above -`margin` and below `margin`."""
-    low, high = _with_missing_grades(difference, *difference.interval_at(2 * SIGNIFICANT))
-    verdict = replace(verdict, low=low, high=high, p=difference.p_beyond(margin - abs(difference.gap)))
-    if -margin < low and high < margin:
-        return replace(verdict, verdict=SUPPORTED)
-    if low > margin or high < -margin:
-        return replace(verdict, verdict=CONTRADICTED, p=difference.p_beyond(abs(difference.gap) - margin))
+def _equivalence(
+    verdict: Verdict, difference: Difference, level: float, is_significant: bool, margin: float
+) -> Verdict:
+    """Word the two one-sided tests of whether the gap lies between -`margin` and `margin`."""
+    low, high = _with_missing_grades(difference, *difference.interval_at(2 * level))
+    if is_significant:
+        answer = SUPPORTED if abs(difference.gap) < margin else CONTRADICTED
+        return replace(verdict, verdict=answer, low=low, high=high)
     bound = max(-low, high)
     advice = f"Any difference is below {_figure(bound, high - low)}."
-    if difference.extremes and max(map(abs, difference.extremes)) >= margin:
-        verdict, advice = replace(verdict, p=1.0), f"The ungraded replies could exceed the margin. {advice}"
-    return replace(verdict, bound=bound, advice=advice)
+    if _missing_grades_cross(difference, margin):
+        advice = f"The ungraded replies could cross the margin. {advice}"
+    return replace(verdict, low=low, high=high, bound=bound, advice=advice)
+
+
+def _equivalence_p_value(difference: Difference, margin: float) -> float:
+    """Return the one-sided p-value of the gap's lying on its own side of the nearer end of the margin."""
+    if _missing_grades_cross(difference, margin):
+        return 1.0
+    return difference.p_beyond(abs(margin - abs(difference.gap)))
+
+
+def _missing_grades_cross(difference: Difference, margin: float) -> bool:
+    low, high = _with_missing_grades(difference, difference.gap, difference.gap)
+    return difference.extremes is not None and any(low <= end <= high for end in (-margin, margin))
 
 
 def _with_missing_grades(difference: Difference, low: float, high: float) -> tuple[float, float]:
@@ -146,97 +304,36 @@ def _with_missing_grades(difference: Difference, low: float, high: float) -> tup
     return min(ends), max(ends)
 
 
-def _tests(number: int, claim: Claim, subset: str, groups: Sequence[Group]) -> Iterator[_Test]:
-    rows = {
-        (group.corpus, group.task, method.label): _Side(group, method)
-        for group in groups
-        for method in group.methods
-    }
-    for other, metric in product(claim.than, claim.metrics):
-        blank = Verdict(number, claim.better, other, metric, subset=subset)
-        blank = replace(blank, than_task=claim.than_task, same_within=claim.same_within)
-        pairs = [
-            (ours, rows[corpus, claim.than_task or task, other])
-            for (corpus, task, name), ours in rows.items()
-            if name == claim.better
-            and claim.covers(corpus, task)
-            and (corpus, claim.than_task or task, other) in rows
-        ]
-        if not pairs:
-            yield _Test(replace(blank, advice="No finished run has both of these."))
-        for ours, theirs in pairs:
-            yield _test(replace(blank, corpus=ours.group.corpus, task=ours.group.task), subset, ours, theirs)
-
-
-def _test(verdict: Verdict, subset: str, ours: _Side, theirs: _Side) -> _Test:
-    def untestable(advice: str) -> _Test:
-        return _Test(replace(verdict, advice=advice))
-
-    name = verdict.metric
-    if ours.examples[0]["responses"] != theirs.examples[0]["responses"]:
-        return untestable("The two tasks have different responses, so they cannot be paired.")
-    shared = {dialogue for unit in theirs.group.units(subset, name) for dialogue in unit}
-    units = [both for unit in ours.group.units(subset, name) if (both := sorted(shared.intersection(unit)))]
-    if len(units) < FEWEST_DIALOGUES:
-        return untestable(f"Fewer than {FEWEST_DIALOGUES} test dialogues are {subset}.")
-    if name in incomparable_likelihoods([*ours.examples, *theirs.examples]):
-        return untestable(_OTHER_TOKENS[name])
-    tallies = [side.tallies(name, units) for side in (ours, theirs)]
-    if not all(tallies) or (metric := ours.group.metrics[name]).higher_is_better is None:
-        return untestable("The rows do not both have this score, in a form that can be tested.")
-    first, second = estimate(tallies[0], ours.method.seeds), estimate(tallies[1], theirs.method.seeds)
-    is_paired = ours.method.shares_checkpoints(theirs.method)
-    difference = compare_estimates(first, second, is_paired, metric.value_range) if first and second else None
-    if difference is None:
-        return untestable("Too few dialogues have this score.")
-    verdict = replace(verdict, gap=difference.gap)
-    if not difference.of_methods:
-        return untestable("One seed says nothing of a method. Try 3.")
-    trivial = (
-        baseline
-        for baseline in _TRIVIAL_BASELINES
-        if baseline not in (verdict.better, verdict.than)
-        and all(_does_as_well(baseline, side, name, units) for side in (ours, theirs))
-    )
-    return _Test(verdict, difference, metric.higher_is_better, next(trivial, None))
-
-
-def _does_as_well(baseline: str, side: _Side, metric: str, units: Units) -> bool:
-    """Say whether the baseline of that name equals or beats the row, on the row's task."""
-    direction = 1 if side.group.metrics[metric].higher_is_better else -1
-    score = fmean(run.score() for run in side.tallies(metric, units))
-    return any(
-        direction * round(run.score() - score, 12) >= 0
-        for method in side.group.methods
-        if method.system == baseline
-        for run in _Side(side.group, method).tallies(metric, units)
-    )
-
-
 def _figure(value: float, width: float, sign: str = "") -> str:
     """Format an end of an interval of this width, with more decimals for a narrow one."""
     return f"{value:{sign}z.{4 if 0 < width < 0.05 else 2}f}"
 
 
-def verdict_grid(found: Sequence[Verdict], groups: Sequence[Group]) -> Grid:
-    titles = {name: metric.title for group in groups for name, metric in group.metrics.items()}
+def verdict_grid(found: Sequence[Verdict], comparisons: Sequence[Comparison]) -> Grid:
+    titles = {name: metric.title for comparison in comparisons for name, metric in comparison.metrics.items()}
+    has_several_tables = len(comparisons) > 1 or len({(one.corpus, one.task) for one in found}) > 1
     lines = []
     for position, one in enumerate(found):
         other = f"{one.than} on {one.than_task}" if one.than_task else one.than
         relation = "beats" if one.same_within is None else f"is within {one.same_within:g} of"
-        where = [one.corpus, one.task, one.subset] if len(groups) > 1 else [one.subset]
+        warnings = (f"Warning for {warning}" for warning in one.warnings)
         cells = [
             f"{one.better} {relation} {other} in {titles.get(one.metric, one.metric)}",
-            " ".join(filter(None, where)),
+            f"{one.corpus} {one.task} {one.subset}" if has_several_tables else one.subset,
             _gap_text(one),
             p_value_text(one.p),
-            f"{one.verdict.capitalize()}. {one.advice}".strip(),
+            " ".join(filter(None, [f"{one.verdict.capitalize()}.", one.advice, *warnings])),
         ]
         lines.append(Line(cells, starts_block=position > 0 and found[position - 1].claim != one.claim))
-    legend = f"{LEGEND} {_EQUIVALENCE_LEGEND}" if any(one.same_within for one in found) else LEGEND
+    legend = f"{_LEGEND} {_EQUIVALENCE_LEGEND}" if any(one.same_within for one in found) else _LEGEND
     return Grid(
         "Claims", ["Claim", "Examples", "Gap", "p", "Verdict"], lines, is_numeric=False, legend=legend
     )
+
+
+def claims_csv(found: Sequence[Verdict]) -> str:
+    lines = (asdict(verdict) | {"warnings": " ".join(verdict.warnings)} for verdict in found)
+    return csv_text([[column.name for column in fields(Verdict)], *(list(line.values()) for line in lines)])
 
 
 def _gap_text(verdict: Verdict) -> str:

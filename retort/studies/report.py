@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, astuple, fields, replace
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
@@ -10,22 +10,23 @@ from statistics import fmean
 from evaluation.metric import Metric
 from evaluation.scores.baselines import BASELINES
 from evaluation.scores.subsets import SUBSETS
-from evaluation.spreadsheets import csv_text
 from retort.config.targets import make_metrics
 from retort.config.values import Values
 from retort.reports import formats
 from retort.reports.compact import compact_grids
 from retort.reports.display import subset_title
 from retort.reports.dot_plot import dot_plots
+from retort.reports.entries import ScoredRun
 from retort.reports.html import page_template
 from retort.reports.layout import Grid, Line, explanation, measured_metrics
-from retort.studies.claims import Verdict, verdict_grid, verdicts
+from retort.run.score_record import ScoreRecord
+from retort.studies.claims import Side, claims_csv, verdict_grid, verdicts, warnings_of
+from retort.studies.comparisons import compare_rows
 from retort.studies.costs import bytes_text, duration_text
-from retort.studies.exhibits import Exhibit, Exhibitor
-from retort.studies.kept import Kept
+from retort.studies.exhibits import Exhibitor
+from retort.studies.kept import kept_baselines, read_kept
 from retort.studies.runs import StudyRun
 from retort.studies.spec import Study
-from retort.studies.tables import study_groups
 from retort_core.files import write_text
 from retort_core.names import file_name
 
@@ -36,38 +37,44 @@ _COST_LEGEND = (
 
 
 class Report:
-    def __init__(self, study: Study, runs: Sequence[StudyRun], kept: Mapping[StudyRun, Kept]) -> None:
+    """The comparisons and verdicts of a study's finished runs, which `kept` has with their score records."""
+
+    def __init__(self, study: Study, runs: Sequence[StudyRun], kept: Mapping[StudyRun, ScoreRecord]) -> None:
+        kept = {run: read_kept(run.scores) for run in kept}
         self.study, self.runs, self.kept = study, runs, kept
-        self.groups = study_groups(study, kept, self._code)
-        self.verdicts = verdicts(study.claims, self.groups, {run.row.name for run in runs if run not in kept})
+        self.scored = {
+            run: ScoredRun(record, kept_baselines(record, run.all_scores), run.scores)
+            for run, record in kept.items()
+        }
+        self.comparisons = compare_rows(self.scored, study.baseline, study.metrics, self._code)
+        unfinished = [Side(*table, run.row.name) for run in runs if run not in kept for table in run.tables]
+        self.verdicts = verdicts(study.claims, self.comparisons, unfinished)
+        self.outdated_exhibits: list[str] = []  # a note on each, once `write` has made the exhibits
 
     @cached_property
     def _code(self) -> dict[str, Metric]:
-        """Of the metrics that are no mean."""
+        """The metrics whose formula is more than a mean."""
         code: dict[str, Metric] = {}
-        for run, kept in self.kept.items():
-            names = [
-                name
-                for name in run.values["metrics"]
-                if name not in code and not kept.metrics[name]["is_mean"]
-            ]
+        for run, record in self.kept.items():
+            formulas = [name for name in run.values["metrics"] if not record.metrics[name].is_mean]
+            names = [name for name in formulas if name not in code]
             code |= {name: one for name, one in make_metrics(run.values, names).items() if name in names}
         return code
 
     @property
     def claims(self) -> list[Grid]:
-        return [verdict_grid(self.verdicts, self.groups)] if self.verdicts else []
+        return [verdict_grid(self.verdicts, self.comparisons)] if self.verdicts else []
 
     @property
     def headline(self) -> list[Grid]:
         """The table of the novel examples or, if some task has none, of all examples."""
-        subset = "novel" if all("novel" in group.sizes for group in self.groups) else "all"
-        return compact_grids(self.groups, [subset]) or compact_grids(self.groups, SUBSETS)[:1]
+        subset = "novel" if all("novel" in comparison.sizes for comparison in self.comparisons) else "all"
+        return compact_grids(self.comparisons, [subset]) or compact_grids(self.comparisons, SUBSETS)[:1]
 
     @property
     def omissions(self) -> list[str]:
         """What the tables lack."""
-        notes = [note for group in self.groups for note in group.notes]
+        notes = [note for comparison in self.comparisons for note in comparison.notes]
         for row in self.study.rows:
             runs = [run for run in self.runs if run.row is row]
             if lacking := sum(run not in self.kept for run in runs):
@@ -75,21 +82,33 @@ class Report:
         return list(dict.fromkeys(notes))
 
     @property
+    def other_warnings(self) -> list[str]:
+        """The warnings about rows that stand in no verdict, since a verdict shows those of its own rows."""
+        claimed = {side for verdict in self.verdicts for side in verdict.sides}
+        warnings = []
+        for comparison in self.comparisons:
+            table = comparison.corpus, comparison.task
+            rows = [entry for entry in comparison.entries if Side(*table, entry.label) not in claimed]
+            where = f" on {comparison.title}" if len(self.comparisons) > 1 else ""
+            warnings += [f"Warning{where} for {warning}" for warning in warnings_of(rows)]
+        return warnings
+
+    @property
     def notes(self) -> list[str]:
-        """The omissions, and the runs' own notes. One that all runs have stands once."""
-        shared = set.intersection(*(set(kept.notes) for kept in self.kept.values()))
-        own = (
+        """The omissions, the warnings and the runs' own notes. A note that all runs have stands once."""
+        shared = set.intersection(*(set(record.notes) for record in self.kept.values()))
+        of_runs = (
             note if note in shared else f"{run.title}: {note}"
-            for run, kept in self.kept.items()
-            for note in kept.notes
+            for run, record in self.kept.items()
+            for note in record.notes
         )
-        return [*self.omissions, *dict.fromkeys(own)]
+        return [*self.omissions, *self.outdated_exhibits, *self.other_warnings, *dict.fromkeys(of_runs)]
 
     @property
     def costs(self) -> Grid:
         lines = []
         for row in self.study.rows:
-            if costs := [kept.cost for run, kept in self.kept.items() if run.row is row]:
+            if costs := [record.cost for run, record in self.kept.items() if run.row is row]:
                 mean = {key: fmean(cost[key] for cost in costs) for key in costs[0]}
                 per_epoch = f"{mean['training'] / 60 / mean['epochs']:.2f}" if mean["epochs"] else ""
                 cells = [str(len(costs)), f"{mean['devices']:g}", duration_text(mean["training"]), per_epoch]
@@ -104,20 +123,20 @@ class Report:
             "runs": len(self.runs) - len(self.kept),
             "done": len(self.kept),
             "claims": list(map(asdict, self.verdicts)),
+            "notes": self.notes,
         }
 
-    def write(self, out: Path, exhibits: Sequence[Exhibit]) -> None:
-        shown = list(map(Exhibitor(self.study, self.runs, self.kept, self._code, out).show, exhibits))
+    def write(self, out: Path, _exhibits: object = None) -> None:
+        exhibitor = Exhibitor(self.study, self.runs, self.kept, self._code, out)
+        shown = list(map(exhibitor.show, self.study.exhibits))
+        self.outdated_exhibits = [exhibit.note for exhibit in shown if exhibit.is_outdated]
         named = [replace(grid, title=f"{one.name}: {grid.title}") for one in shown for grid in one.grids]
-        grids = [*self.claims, *compact_grids(self.groups, SUBSETS), *named, self.costs]
+        grids = [*self.claims, *compact_grids(self.comparisons, SUBSETS), *named, self.costs]
         sources = {"md": formats.markdown(grids, self.notes), "tex": formats.latex(grids, self.notes)}
         for suffix, source in sources.items():
             write_text(out / f"tables.{suffix}", source)
-        write_text(out / "results.csv", formats.scores_csv(self.groups))
-        write_text(
-            out / "claims.csv",
-            csv_text([[one.name for one in fields(Verdict)], *map(astuple, self.verdicts)]),
-        )
+        write_text(out / "results.csv", formats.scores_csv(self.comparisons))
+        write_text(out / "claims.csv", claims_csv(self.verdicts))
         for one in shown:
             for title, address in one.charts.items():
                 image = base64.b64decode(address.partition(",")[2]).decode()
@@ -131,11 +150,11 @@ class Report:
         page = page_template("study").render(
             title=self.study.name,
             report=self,
-            plots=list(map(dot_plots, self.groups)),
+            plots=list(map(dot_plots, self.comparisons)),
             exhibits=shown,
             sources=sources,
             pages=pages,
-            explanation=explanation(self.groups),
+            explanation=explanation(self.comparisons),
             baselines=BASELINES,
             measured_metrics=measured_metrics,
             subset_title=subset_title,

@@ -10,14 +10,14 @@ import typer
 import yaml
 from typer.testing import CliRunner
 
-from evaluation.predictions import write_predictions
+from evaluation.predictions import read_predictions, write_predictions
 from evaluation.protocols import signature
 from evaluation.scores.baselines import parrot_replies, random_replies
 from evaluation.scores.subsets import describe_references, score_predictions
 from evaluation.training_text import TrainingText
 from retort.commands.compare import compare
 from retort.run.folder import RunFolder
-from retort_core.files import write_json, write_text
+from retort_core.files import read_json, text_hash, write_json, write_text
 from tests.evaluation.made_up_replies import made_up_predictions
 
 AWKWARD_REPLIES = ["<script>alert(1)</script>", "=1+1", "50% & $x_1$", "[bold]a[/] :smile: \x1b[2J | b"]
@@ -75,12 +75,31 @@ def made_up_run(path, settings=None, *, quality=0.3, dialogues=12, leaked_every=
         folder.metrics, {"format": 1, "signature": signature(), "systems": scores, "references": references}
     )
     write_text(folder.config, yaml.safe_dump(config))
-    data = {"hashes": {"train": "0" * 64}, "dialogues": {"test": dialogues}, "notes": list(notes)}
+    data = {
+        "hashes": {"train": text_hash(json.dumps(responses))},
+        "dialogues": {"test": dialogues},
+        "notes": list(notes),
+    }
     write_json(
         folder.record,
         {"format": 1, "versions": {}, "data": data, "stages": {"prepare": {}, "fit": {"seconds": 1.5}}},
     )
     return folder
+
+
+def rewrite(run, system, reply):
+    """Give a system of a made-up run the reply that `reply` makes of each of the model's predictions."""
+    rows = read_predictions(run.predictions("model"))
+    write_predictions(run.predictions(system), [replace(row, prediction=reply(row)) for row in rows])
+
+
+def add_systems(run, names):
+    """Add systems that reply as the model does."""
+    metrics = read_json(run.metrics)
+    for name in names:
+        rewrite(run, name, lambda row: row.prediction)
+        metrics["systems"][name] = metrics["systems"]["model"]
+    write_json(run.metrics, metrics)
 
 
 def with_awkward_reply(row):

@@ -11,7 +11,7 @@ from retort.run.folder import RunFolder
 from retort_core.errors import UserError
 from retort_core.files import read_json, write_json
 from seed_splits import false_alarms
-from tests.retort.made_up_runs import command_output, compared, made_up_run
+from tests.retort.made_up_runs import add_systems, command_output, compared, made_up_run, rewrite
 
 NO_KNN = {"knn.name": "none"}
 
@@ -71,11 +71,11 @@ def seeds_of(folder, name, qualities, first_seed=0, **arguments):
         made_up_run(
             folder / f"{name}{seed}",
             {"model.name": name, "seed": seed},
-            quality=own,
+            quality=quality,
             dialogues=30,
             **arguments,
         ).path
-        for seed, own in enumerate(qualities, start=first_seed)
+        for seed, quality in enumerate(qualities, start=first_seed)
     ]
 
 
@@ -140,8 +140,11 @@ def test_an_empty_subset_gets_a_sentence(tmp_path, output_format):
 
 
 def test_corpora_get_tables_of_their_own(tmp_path):
-    demo, own = made_up_run(tmp_path / "a"), made_up_run(tmp_path / "b", {"data.name": "custom"}, dialogues=9)
-    text = command_output(compare, demo.path, own.path, "--subset", "clean", "--format", "markdown")
+    demo, custom = (
+        made_up_run(tmp_path / "a"),
+        made_up_run(tmp_path / "b", {"data.name": "custom"}, dialogues=9),
+    )
+    text = command_output(compare, demo.path, custom.path, "--subset", "clean", "--format", "markdown")
     assert [line.split(":")[0] for line in text.splitlines() if line.startswith("###")] == [
         "### demo en-en, clean",
         "### custom en-en, clean",
@@ -216,7 +219,9 @@ def test_a_truncated_predictions_file_is_refused(tmp_path):
 )
 def test_published_figures_are_marked_and_stand_under_all_alone(tmp_path, settings, shown):
     run = made_up_run(tmp_path, {"data.name": "xdailydialog", **settings})
-    write_json(run.record, read_json(run.record) | {"data": {"dialogues": {"test": 996}}})
+    record = read_json(run.record)
+    record["data"]["dialogues"]["test"] = 996
+    write_json(run.record, record)
     published = {key: line for key, line in compared(run.path).items() if line["kind"] == "published"}
     assert {subset for _, subset, _, _ in published} == ({"all"} if shown else set())
     if shown:
@@ -303,7 +308,37 @@ def test_novel_means_novel_in_every_run(tmp_path):
 
 
 def test_baselines_with_and_without_labels_have_rows_of_their_own(tmp_path):
-    runs = [made_up_run(tmp_path / f"{seed}", {"seed": seed}) for seed in (0, 1)]
+    runs = [made_up_run(tmp_path / f"{told}", {"data.labels": told}) for told in (False, True)]
     write_json(runs[1].metrics, read_json(runs[1].metrics) | {"labelled_baselines": True})
     systems = systems_of(compared(*(run.path for run in runs)))
     assert {"parrot", "random data.labels=false", "random data.labels=true"} < set(systems)
+
+
+def test_a_standalone_system_keeps_its_own_name_and_does_not_stand_for_its_run(tmp_path):
+    run = made_up_run(tmp_path)
+    add_systems(run, ["model+mbr", "echo"])
+    table = compared(run.path, "--name", f"{run.path}=Mine")
+    assert systems_of(table)[:4] == ["Mine", "Mine + knn", "Mine + mbr", "echo"]
+    assert table["en-en", "all", "echo", "bleu2"]["against"] == "Mine"
+
+
+@pytest.mark.parametrize("old_names", [["tiny"], ["0.1", "0.2"]])
+def test_a_new_name_reaches_the_series_of_a_sweep(tmp_path, monkeypatch, old_names):
+    monkeypatch.chdir(tmp_path)
+    runs = [made_up_run(tmp_path / f"{lr}", {"optim.lr": lr, **NO_KNN}).path for lr in (0.1, 0.2)]
+    names = [word for old in old_names for word in ("--name", f"{old}=Mine")]
+    text = command_output(compare, *runs, "--by", "optim.lr", "--subset", "clean", *names)
+    assert [line.split()[0] for line in text.splitlines() if "█" in line] == ["Mine", "0.2"]
+    assert "tiny" not in text
+
+
+def test_a_gaps_printed_interval_stays_within_the_metrics_range(tmp_path):
+    """Two seeds that disagree this much have a margin of several hundred points."""
+    runs = [made_up_run(tmp_path / f"{seed}", {"seed": seed, **NO_KNN}) for seed in (0, 1)]
+    rewrite(runs[0], "model", lambda row: row.reference)
+    rewrite(runs[1], "model", lambda _: "wrong")
+    page = tmp_path / "report.html"
+    options = ["--metrics", "f1_word", "--subset", "all", "--format", "markdown", "--html", page]
+    text = command_output(compare, *(run.path for run in runs), *options)
+    assert "| *gap from* | *-100.0* |" in text and "| *gap to* | *+100.0* |" in text
+    assert "-100.0 to +100.0" in page.read_text("utf-8") and "±" not in text

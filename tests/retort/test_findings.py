@@ -2,30 +2,21 @@
 
 import io
 import re
-from dataclasses import replace
 
 import pytest
 from rich.console import Console
 
-from evaluation.predictions import read_predictions, write_predictions
 from retort.commands.compare import compare
-from retort.reports.comparison import compare_runs
 from retort.reports.findings import findings
-from retort.reports.runs import open_results
+from retort.reports.runs import compare_runs, open_results
 from retort.reports.summary import print_summary
 from retort_core.files import read_json, write_json
-from tests.retort.made_up_runs import command_output, compared, made_up_run
+from tests.retort.made_up_runs import command_output, compared, made_up_run, rewrite
 
 
 def claims(*runs):
-    (group,) = compare_runs(open_results(run.path for run in runs), subsets=())
-    return {own.claim: own.ending for own in findings(group)}
-
-
-def rewrite(run, system, reply):
-    """From the model's replies."""
-    rows = read_predictions(run.predictions("model"))
-    write_predictions(run.predictions(system), [replace(row, prediction=reply(row)) for row in rows])
+    (comparison,) = compare_runs(open_results(run.path for run in runs), subsets=())
+    return {finding.claim: finding.ending for finding in findings(comparison)}
 
 
 @pytest.fixture
@@ -110,3 +101,12 @@ def test_the_terminal_opens_with_the_findings(run, low, claim):
             r"demo en-en, \d+ novel examples tiny beats the baselines in relevance", " ".join(text.split())
         )
         assert claim in text
+
+
+def test_a_model_is_judged_against_the_baselines_of_its_own_training_data(run, tmp_path):
+    other = made_up_run(tmp_path / "other", {"model.name": "other"}, dialogues=45, leaked_every=5)
+    rewrite(other, "constant", lambda row: row.reference)
+    for runs in ([run.path, other.path], [other.path, run.path]):
+        (comparison,) = compare_runs(open_results(runs), run.path, subsets=())
+        assert findings(comparison)[0].claim == "tiny beats the baselines in relevance on novel examples"
+    assert "other does not beat the baselines in relevance on novel examples" in claims(other, run)

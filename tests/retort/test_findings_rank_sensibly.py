@@ -12,16 +12,10 @@ from datamodules.corpora import dailydialog
 from datamodules.dialogue import ReadRequest
 from datamodules.examples import Examples
 from datamodules.settings import Task
-from evaluation.predictions import read_predictions, write_predictions
 from retort.commands.compare import compare
 from retort.commands.outside import import_
 from retort.reports.summary import print_summary
-from tests.retort.made_up_runs import command_output, compared, made_up_run
-
-
-def rewrite(run, system, reply):
-    rows = read_predictions(run.predictions("model"))
-    write_predictions(run.predictions(system), [replace(row, prediction=reply(row)) for row in rows])
+from tests.retort.made_up_runs import command_output, compared, made_up_run, rewrite
 
 
 def summary(run):

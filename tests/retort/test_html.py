@@ -10,10 +10,11 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 
-from retort.reports.comparison import compare_runs
 from retort.reports.dot_plot import dot_plots
 from retort.reports.html import write_run_report
+from retort.reports.runs import compare_runs
 from retort.run.opening import open_run
+from retort.run.results import Results
 from retort_core.files import read_json, write_json
 from tests.retort.made_up_runs import AWKWARD_REPLIES, add_logs, made_up_run, with_awkward_reply
 
@@ -129,9 +130,9 @@ def test_a_browser_filters_the_replies_and_shows_them_as_text(run, tmp_path):
 
 
 def test_the_plot_puts_each_score_and_its_interval_on_the_axis(run):
-    group, _ = compare_runs([open_run(run.path).results])
-    assert group.tables["all"][0].scores["f1_char"].interval
-    for panel in dot_plots(group)["f1_char"]:
+    comparison, _ = compare_runs([Results(open_run(run.path))])
+    assert comparison.tables["all"][0].scores["f1_char"].interval
+    for panel in dot_plots(comparison)["f1_char"]:
         (start, low), *_, (end, high) = panel.ticks
         for dot in panel.dots:
             score = dot.row.scores["f1_char"]

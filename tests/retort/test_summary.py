@@ -2,7 +2,6 @@
 
 import io
 import re
-import shutil
 from dataclasses import replace
 
 import pytest
@@ -13,7 +12,7 @@ from evaluation.predictions import read_predictions, write_predictions
 from retort.reports.summary import print_summary
 from retort_core.errors import UserError
 from retort_core.files import read_json, write_json
-from tests.retort.made_up_runs import made_up_run
+from tests.retort.made_up_runs import add_systems, made_up_run
 
 NINE_TASKS = [f"{context}-{response}" for context in ("de", "en", "it") for response in ("de", "en", "it")]
 
@@ -35,15 +34,6 @@ def row_of(lines, task):
     return row
 
 
-def add_systems(folder, names):
-    """Each is a copy of the model."""
-    metrics = read_json(folder.metrics)
-    for name in names:
-        shutil.copy(folder.predictions("model"), folder.predictions(name))
-        metrics["systems"][name] = metrics["systems"]["model"]
-    write_json(folder.metrics, metrics)
-
-
 def add_metric(folder, name, title, value):
     """Every reply of every system gets `value`."""
     metrics = read_json(folder.metrics)
@@ -54,7 +44,7 @@ def add_metric(folder, name, title, value):
         counts.setdefault(row.task, {}).setdefault(row.dialogue, []).append(value)
     rows = {task: {name: [[sum(values), len(values)] for values in counts[task].values()]} for task in counts}
     for system in metrics["systems"]:
-        write_json(folder.counts(system), rows)
+        write_json(folder.path / "predictions" / "counts" / f"{system}.json", rows)
 
 
 @pytest.mark.parametrize("dialogues", [24, 16])

@@ -6,28 +6,33 @@ import pytest
 import yaml
 from scipy import optimize, stats
 
+from retort.reports.runs import compare_runs, open_results
+from retort.run.origin import PRETRAINED
 from retort.studies.claims import verdict_grid, verdicts
+from retort.studies.report import Report
 from retort.studies.runner import StudyRunner
-from retort.studies.spec import Study
-from retort.studies.tables import study_groups
+from retort.studies.spec import Claim, Study
 from retort_core.errors import UserError
+from retort_core.files import read_json, write_json
 from tests.retort.made_up_metrics import with_grade, write_corpus
+from tests.retort.made_up_runs import made_up_run, rewrite
 from tests.retort.real_runs import ROOT
 from tests.retort.small_studies import study_here
 
 KEPT = "hdld_dailydialog_small"
+NO_KNN = {"knn.name": "none"}
 OVERLAPS = ["bleu1", "bleu2", "bleu3", "bleu4", "dist1", "dist2", "f1_char", "f1_word"]
 
 
 @pytest.fixture(scope="module")
-def groups():
-    conduct = StudyRunner(KEPT, {}, ROOT / "docs" / "results" / KEPT, None)
-    return study_groups(conduct.study, conduct.kept(), {})
+def comparisons():
+    runner = StudyRunner(KEPT, {}, ROOT / "docs" / "results" / KEPT, None)
+    return Report(runner.study, runner.runs, runner.kept()).comparisons
 
 
-def answers(folder, groups, *claims):
+def answers(folder, comparisons, *claims):
     (folder / "study.yaml").write_text(yaml.safe_dump({"extends": KEPT, "claims": list(claims)}))
-    return verdicts(Study.read(str(folder / "study.yaml"), {}).claims, groups, ())
+    return verdicts(Study.read(str(folder / "study.yaml"), {}).claims, comparisons)
 
 
 def claim(better, than, metric, **more):
@@ -35,10 +40,10 @@ def claim(better, than, metric, **more):
 
 
 @pytest.fixture(scope="module")
-def found(tmp_path_factory, groups):
+def found(tmp_path_factory, comparisons):
     return answers(
         tmp_path_factory.mktemp("claims"),
-        groups,
+        comparisons,
         claim("AdaLabel", "Transformer", "bleu2", subset="all"),
         claim("HDLD", "Transformer", "dist2"),
         claim("AdaLabel", "constant", "bleu2"),
@@ -71,13 +76,14 @@ def test_an_undecided_claim_says_what_it_rules_out(found):
         assert one.advice == f"Any gain is below {most_gain:.2f}." and one.bound == most_gain
 
 
-def test_same_within_is_two_one_sided_tests(found, groups, tmp_path):
+def test_same_within_is_two_one_sided_tests(found, comparisons, tmp_path):
     plain = found[-2]
-    half_width = plain.high - plain.gap
+    half_width = plain.gap_high - plain.gap
     # The ordinary test's interval and p give away the standard error and the degrees of freedom.
     freedom = optimize.brentq(
         lambda freedom: (
-            stats.t.isf(plain.p / 2, freedom) / stats.t.isf(0.025, freedom) - plain.gap / half_width
+            stats.t.isf(plain.p_uncorrected / 2, freedom) / stats.t.isf(0.025, freedom)
+            - plain.gap / half_width
         ),
         1,
         1000,
@@ -87,14 +93,16 @@ def test_same_within_is_two_one_sided_tests(found, groups, tmp_path):
     claims = [
         claim("HDLD", "Transformer", "bleu4", same_within=float(high * share)) for share in (1.01, 0.99)
     ]
-    equal = answers(tmp_path, groups, *claims, claim("AdaLabel", "Transformer", "perplexity", same_within=1))
+    claims.append(claim("AdaLabel", "Transformer", "perplexity", same_within=1))
+    equal = [answers(tmp_path, comparisons, alone)[0] for alone in claims]  # so that none is corrected
     inside, outside, far = equal
     assert [one.verdict for one in equal] == ["supported", "undecided", "contradicted"]
     assert (inside.low, inside.high) == pytest.approx((low, high), abs=1e-6)
     assert inside.p == pytest.approx(stats.t.sf((1.01 * high - plain.gap) / error, freedom), rel=1e-4)
     assert outside.advice == f"Any difference is below {high:.2f}." and far.p < 0.05 < outside.p
     assert (
-        verdict_grid(equal, groups).lines[2].cells[0] == "AdaLabel is within 1 of Transformer in Perplexity"
+        verdict_grid(equal, comparisons).lines[2].cells[0]
+        == "AdaLabel is within 1 of Transformer in Perplexity"
     )
 
 
@@ -104,18 +112,52 @@ def test_a_margin_must_be_a_positive_number(tmp_path, margin):
         answers(tmp_path, [], claim("HDLD", "Transformer", "bleu4", same_within=margin))
 
 
-def test_too_few_novel_dialogues_give_no_verdict_unless_a_subset_is_named(groups, tmp_path):
-    (group,) = groups
-    examples = [replace(row, novel=row.novel and int(row.dialogue) < 5) for row in group.examples]
+def test_too_few_novel_dialogues_give_no_verdict_unless_a_subset_is_named(comparisons, tmp_path):
+    (comparison,) = comparisons
+    flags = comparison.dialogues.subsets
+    few_novel = [flag.replace("novel", "clean") if place >= 5 else flag for place, flag in enumerate(flags)]
+    changed = replace(comparison, dialogues=replace(comparison.dialogues, subsets=few_novel))
     plain = claim("Transformer", "AdaLabel", "perplexity")
-    default, named = answers(
-        tmp_path, [replace(group, examples=examples)], plain, plain | {"subset": "clean"}
-    )
+    default, named = answers(tmp_path, [changed], plain, plain | {"subset": "clean"})
     assert (default.subset, default.verdict, default.gap) == ("novel", "undecided", None)
     assert (named.subset, named.verdict) == ("clean", "supported")
 
 
-@pytest.mark.slow
+def test_a_metric_is_unranked_only_by_each_rows_own_baselines(tmp_path):
+    """The first run's `constant` is perfect, which says nothing about the other two."""
+    runs = [made_up_run(tmp_path / "lucky", {"model.name": "lucky", **NO_KNN}, leaked_every=2)]
+    rewrite(runs[0], "constant", lambda row: row.reference)
+    runs += [
+        made_up_run(tmp_path / f"{name}{seed}", {"model.name": name, "seed": seed, **NO_KNN}, quality=quality)
+        for name, quality in (("good", 0.9), ("fair", 0.5))
+        for seed in (0, 1)
+    ]
+    compared = compare_runs(open_results(run.path for run in runs), subsets=())
+    (verdict,) = verdicts([Claim(**claim("good", "fair", "f1_word", subset="all"))], compared)
+    assert verdict.verdict == "supported"
+
+
+def test_each_kind_of_warning_reaches_the_verdicts_on_its_system(tmp_path):
+    context = {"n": 90, "dialogues": 20, "subset": "novel", "ratio": 1.0, "ratio_interval": [0.9, 1.1]}
+    runs = [
+        made_up_run(tmp_path / f"{seed}", {"seed": seed, "knn.index": "IVF8,PQ4"}, notes=[PRETRAINED])
+        for seed in (0, 1)
+    ]
+    write_json(runs[0].metrics, read_json(runs[0].metrics) | {"context": {"en-en": context}})
+    for run in runs:
+        write_json(run.datastores / "en" / "manifest.json", {"index": {"recall": {"value": 0.5}}})
+    claims = [Claim(**claim("tiny", than, "f1_word", subset="all")) for than in ("copy", "tiny + knn")]
+    plain, with_knn = verdicts(claims, compare_runs(open_results(run.path for run in runs), subsets=()))
+    pretraining, no_context = plain.warnings
+    assert pretraining == f"tiny: {PRETRAINED}"
+    assert "no use of its context" in no_context and no_context.endswith("(1 of 2 runs).")
+    assert [warning.partition(":")[0] for warning in with_knn.warnings] == [
+        *["tiny, tiny + knn"] * 2,
+        "tiny + knn",
+    ]
+    assert "knn.index=IVF8,PQ4 finds 50%" in with_knn.warnings[-1]
+
+
 def test_missing_grades_decide_no_claim_that_they_could_reverse(tmp_path):
     count = len(write_corpus(tmp_path / "corpus", 20))
     rows = {}

@@ -1,0 +1,141 @@
+"""What a comparison compares: systems with all of their seeds, and the baselines that belong to them."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from evaluation.scores.baselines import BASELINES
+from retort.run.score_record import ScoreRecord, TaskRecord
+
+
+@dataclass(frozen=True)
+class ScoredRun:
+    """The score record of one system of one run.
+
+    Attributes:
+        record: The system's record.
+        baselines: The records of the same run's baselines, by name.
+        path: The run folder or the file of kept scores that the record came from.
+    """
+
+    record: ScoreRecord
+    baselines: Mapping[str, ScoreRecord]
+    path: Path
+
+    def sort_key(self, task: str) -> tuple[bool, Any, str, str]:
+        """Order runs by seed, and then by content, so that the order of the input never matters."""
+        seed = self.record.seed or 0
+        return isinstance(seed, str), seed, self.record.tasks[task].replies, self.record.model or ""
+
+
+@dataclass(eq=False)
+class Entry:
+    """One system on one task, with a run for each of its seeds. An entry is a row of that task's tables.
+
+    Attributes:
+        name: The system's name for readers, such as `gpt + knn`.
+        task: The task.
+        runs: The runs, which differ in nothing but their seed.
+        settings: The settings that the replies depend on, by dotted key.
+        details: What tells the entry from others of the same name, such as `optim.lr=0.001`.
+        baselines: The baselines from the entry's own training data, by name. `add_baselines` fills this in.
+    """
+
+    name: str
+    task: str
+    runs: list[ScoredRun]
+    settings: dict[str, Any] = field(default_factory=dict)
+    details: str = ""
+    baselines: dict[str, "Entry"] = field(default_factory=dict)
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} {self.details}" if self.details else self.name
+
+    @property
+    def system(self) -> str:
+        return self.runs[0].record.system
+
+    @property
+    def is_trained(self) -> bool:
+        return self.system not in BASELINES
+
+    @cached_property
+    def distinct_runs(self) -> list[ScoredRun]:
+        """The runs in order of seed. A checkpoint that was tested twice counts once."""
+        distinct: list[ScoredRun] = []
+        for run in sorted(self.runs, key=lambda run: run.sort_key(self.task)):
+            if not any(self._is_retest(run.record, other.record) for other in distinct):
+                distinct.append(run)
+        return distinct
+
+    @property
+    def records(self) -> list[ScoreRecord]:
+        return [run.record for run in self.distinct_runs]
+
+    @property
+    def results(self) -> list[TaskRecord]:
+        """Each distinct run's results on the task."""
+        return [record.tasks[self.task] for record in self.records]
+
+    @property
+    def seeds(self) -> list[Hashable]:
+        """Each distinct run's seed. A baseline has none."""
+        return [record.seed for record in self.records if self.is_trained]
+
+    @property
+    def warnings(self) -> list[str]:
+        """The reasons to doubt a verdict about this entry, each in the words of the first run that has it."""
+        by_kind: dict[str, list[str]] = {}
+        for record in self.records:
+            texts = {one.kind: one.text for one in record.warnings if one.task in (None, self.task)}
+            for kind, text in texts.items():
+                by_kind.setdefault(kind, []).append(text)
+        total = len(self.records)
+        return [
+            texts[0] if len(texts) == total else f"{texts[0].rstrip('.')} ({len(texts)} of {total} runs)."
+            for texts in by_kind.values()
+        ]
+
+    def is_paired_with(self, other: "Entry") -> bool:
+        """Return whether a test pairs the two by seed. It does if they share checkpoints, as kNN does."""
+        ours, theirs = ({(record.seed, record.model) for record in entry.records} for entry in (self, other))
+        return ours == theirs and all(model for _, model in ours)
+
+    def _is_retest(self, one: ScoreRecord, other: ScoreRecord) -> bool:
+        has_same_weights = one.model is not None and one.model == other.model  # rounding may change a reply
+        has_same_replies = one.tasks[self.task].replies == other.tasks[self.task].replies
+        return one.seed == other.seed and (has_same_weights or has_same_replies)
+
+
+def add_baselines(entries: Sequence[Entry]) -> list[Entry]:
+    """Give each of one task's entries the baselines of its own training data, and return all that differ.
+
+    Entries with the same training data share the baselines of their lowest seed, since `random` has a seed.
+    """
+    task = entries[0].task
+    by_seed = sorted(entries, key=lambda entry: entry.distinct_runs[0].sort_key(task))
+    for name in BASELINES:
+        by_data: dict[Hashable, ScoredRun] = {}
+        by_replies: dict[str, list[tuple[Entry, ScoredRun]]] = {}
+        for entry in by_seed:
+            first = entry.distinct_runs[0]
+            if (record := first.baselines.get(name)) is None:
+                continue
+            data = record.training_data or record.tasks[task].replies, record.knows_labels
+            run = by_data.setdefault(data, ScoredRun(record, {}, first.path))
+            by_replies.setdefault(run.record.tasks[task].replies, []).append((entry, run))
+        for sharing in by_replies.values():
+            # Scores that an earlier release kept lack the newer metrics.
+            fullest = max((run for _, run in sharing), key=lambda run: _metric_count(run, task))
+            baseline = Entry(name, task, [fullest])
+            for entry, _ in sharing:
+                entry.baselines[name] = baseline
+    in_order = [entry.baselines[name] for name in BASELINES for entry in entries if name in entry.baselines]
+    return list(dict.fromkeys(in_order))
+
+
+def _metric_count(run: ScoredRun, task: str) -> int:
+    return len(run.record.tasks[task].packed_statistics)

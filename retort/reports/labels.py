@@ -1,0 +1,118 @@
+"""Short labels for the entries that come from run folders, made of their names and differing settings."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from retort.config.values import Values
+from retort.reports.entries import Entry
+from retort.run.fingerprint import TRAINING_DATA
+from retort.run.system import is_built_on_model
+from retort_core.errors import UserError
+
+# These change what a score means, so a label shows them even where the model's name tells rows apart.
+ALWAYS_SHOWN = ("data.dedupe", "data.tasks", "data.limit")
+_KEYS_IN_LABEL = 3
+# These leave the training text alone. Most of them say how it is fed to a model.
+_NOT_OF_THE_TEXT = tuple(
+    f"data.{key}"
+    for key in (
+        *("batch_size", "batch_tokens", "device_tokens", "labels", "test_labels", "label_dropout"),
+        *("source_tokens", "future_tokens", "utterance_tokens", "references"),
+    )
+)
+
+
+def system_name(system: str, model: str) -> str:
+    """Name a system for readers, as in `gpt + knn`. A standalone system or a baseline keeps its own name."""
+    if not is_built_on_model(system):
+        return system
+    return " + ".join([model, *(part for part in system.split("+") if part != "model")])
+
+
+def default_name(system: str, settings: Values) -> str:
+    return system_name(system, str(settings.get("model.name", "model")))
+
+
+def chooses_text(key: str) -> bool:
+    """Return whether a setting can change the text that a run trains on."""
+    return key.startswith("data.") and key not in _NOT_OF_THE_TEXT
+
+
+def setting_text(value: Any) -> str:
+    """Return a value as it is typed on the command line."""
+    if isinstance(value, list):
+        return f"[{','.join(map(setting_text, value))}]"
+    if value is None:
+        return "null"
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def differing_keys(entries: Sequence[Entry]) -> list[str]:
+    """Return the keys that have more than one value among the entries that have them."""
+    values: dict[str, set[str]] = {}
+    for entry in entries:
+        for key, value in entry.settings.items():
+            values.setdefault(key, set()).add(setting_text(value))
+    return [key for key, seen in values.items() if len(seen) > 1]
+
+
+def add_details(entries: Sequence[Entry], always_shown: Sequence[str], roots: Mapping[Entry, str]) -> None:
+    """Tell entries of one name apart by their settings. `roots` has each entry's `data.root`."""
+    shown = [key for key in dict.fromkeys(always_shown) if key in differing_keys(entries)]
+    for entry in entries:
+        namesakes = [other for other in entries if other.name == entry.name]
+        parts = {
+            key: f"{key}={setting_text(entry.settings[key])}"
+            for key in _telling_keys(namesakes, shown)
+            if key in entry.settings
+        }
+        if TRAINING_DATA in parts:  # a path is easier to read, where it tells as much as the hash does
+            sources = {(roots[other], other.settings.get(TRAINING_DATA)) for other in namesakes}
+            if len(sources) == len({root for root, _ in sources}):
+                parts[TRAINING_DATA] = f"data.root={roots[entry]}"
+        entry.details = " ".join(parts.values())
+
+
+def _telling_keys(namesakes: Sequence[Entry], shown: list[str]) -> list[str]:
+    """Return the keys in which the entries differ or, if there are many, enough to tell them apart."""
+
+    def variety(keys: Sequence[str]) -> int:
+        return len({tuple(repr(entry.settings.get(key, ...)) for key in keys) for entry in namesakes})
+
+    every_key = dict.fromkeys(key for entry in namesakes for key in entry.settings)
+    differing = [key for key in every_key if key not in shown and variety([key]) > 1]
+    hashes = [key for key in differing if key == TRAINING_DATA or key.endswith(".hash")]
+    differing.sort(key=lambda key: (key in hashes, not key.endswith(".name"), key not in ALWAYS_SHOWN))
+    keys = list(shown)
+    # Other training data matter more than any setting, so they are named unless a setting accounts for them.
+    causes = [key for key in every_key if chooses_text(key) or key.startswith("model.pretrained")]
+    if variety([*causes, TRAINING_DATA]) > variety(causes):
+        keys.append(TRAINING_DATA)
+    for key in differing:
+        is_few = len(differing) <= _KEYS_IN_LABEL and key not in hashes
+        if is_few or variety([*keys, key]) > variety(keys):
+            keys.append(key)
+    return keys
+
+
+def rename(entries: Sequence[Entry], names: Mapping[str, str]) -> None:
+    """Apply `--name`. A key is a row's label, a name without its settings, or a run folder.
+
+    A folder's new name stands for the model in each of its rows. The first rule that fits a row wins.
+    """
+    folders = {Path(old).expanduser().resolve(): old for old in names}
+    labels, used = dict.fromkeys(entry.label for entry in entries), set()
+    for entry in entries:
+        paths = [run.path.resolve() for run in entry.runs if is_built_on_model(entry.system)]
+        of_folders = [folders[path] for path in paths if path in folders]
+        used |= {entry.label, entry.name, *of_folders}
+        if entry.label in names:
+            entry.name, entry.details = names[entry.label], ""
+        elif of_folders:
+            entry.name, entry.details = system_name(entry.system, names[of_folders[0]]), ""
+        elif entry.name in names:
+            entry.name = names[entry.name]
+    for old, new in names.items():
+        if old not in used:
+            raise UserError(f"--name {old}={new} fits no run and no row. The rows are: {'; '.join(labels)}.")

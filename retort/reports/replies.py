@@ -1,0 +1,89 @@
+"""The text of test examples and replies, for the views that show them. Scores never need it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from evaluation.predictions import Prediction
+from retort.reports.entries import Entry
+from retort.reports.labels import setting_text
+from retort.run.results import Results
+from retort_core.errors import UserError
+
+
+def shared_examples(runs: Sequence[Results], task: str) -> list[Prediction]:
+    """Return a task's examples with any run's further references, and with the flags that all runs share."""
+    tested = [predictions_like(run, run.systems[0], task, runs[0]) for run in runs]
+    examples = []
+    for rows in zip(*tested, strict=True):
+        others = {
+            tuple(row.other_references): run
+            for run, row in zip(runs, rows, strict=True)
+            if row.other_references
+        }
+        if len(others) > 1:
+            paths = " and ".join(str(run.folder.path) for run in others.values())
+            raise UserError(f"{paths} have different further references for example {rows[0].id} of {task}.")
+        leaked, flags = any(row.leaked for row in rows), {row.novel for row in rows} - {None}
+        examples.append(
+            replace(
+                rows[0],
+                leaked=leaked,
+                group=next((row.group for row in rows if row.group is not None), None),
+                novel=flags == {True} and not leaked,
+                other_references=list(next(iter(others), ())),
+            )
+        )
+    return examples
+
+
+def read_replies(
+    entries: Sequence[Entry], runs: Sequence[Results]
+) -> tuple[list[Prediction], dict[Entry, list[Prediction]]]:
+    """Return the examples of one table's entries, and the replies of each entry's first seed.
+
+    `runs` must include the runs that the entries come from.
+    """
+    by_path = {run.folder.path: run for run in runs}
+    members = [by_path[path] for path in dict.fromkeys(run.path for entry in entries for run in entry.runs)]
+    replies = {
+        entry: predictions_like(by_path[entry.distinct_runs[0].path], entry.system, entry.task, members[0])
+        for entry in entries
+    }
+    return shared_examples(members, entries[0].task), replies
+
+
+def predictions_like(run: Results, system: str, task: str, like: Results) -> list[Prediction]:
+    """Return a system's predictions for a task, provided that they are for the test examples of `like`."""
+    expected, predictions = _of_task(like, like.systems[0], task), _of_task(run, system, task)
+    if difference := _example_difference(expected, predictions):
+        causes = [
+            f"{key} ({setting_text(value)} and {setting_text(run.settings.get(key))})"
+            for key, value in like.settings.items()
+            if key.startswith("data.") and run.settings.get(key) != value
+        ]
+        raise UserError(
+            f"{like.folder.predictions(like.systems[0])} and {run.folder.predictions(system)} hold different "
+            f"{task} test examples: {difference}."
+            + (f" The runs differ in {', '.join(causes)}." if causes else "")
+        )
+    return predictions
+
+
+def _of_task(run: Results, system: str, task: str) -> list[Prediction]:
+    predictions = [row for row in run.predictions(system) if row.task == task]
+    if not predictions:
+        raise UserError(f"{run.folder.predictions(system)} holds no predictions for {task}.")
+    return predictions
+
+
+def _example_difference(ours: list[Prediction], theirs: list[Prediction]) -> str | None:
+    if len(ours) != len(theirs):
+        return f"{len(ours):,} against {len(theirs):,}"
+    for our, their in zip(ours, theirs, strict=True):
+        if our.id != their.id:
+            return f"one has example {our.id} where the other has {their.id}"
+        if our.reference != their.reference:
+            return f"example {our.id} has the references {our.reference!r} and {their.reference!r}"
+        if our.context != their.context:
+            return f"example {our.id} has different contexts"
+    return None

@@ -1,0 +1,58 @@
+"""From a study's kept scores to comparisons, with an entry for each of its rows."""
+
+import json
+from collections.abc import Mapping, Sequence
+
+from evaluation.metric import Metric
+from retort.config.values import flatten
+from retort.reports.comparability import require_same_training_data
+from retort.reports.comparison import Comparison, compare_entries
+from retort.reports.entries import Entry, ScoredRun, add_baselines
+from retort.reports.labels import chooses_text
+from retort.studies.runs import StudyRun
+
+
+def compare_rows(
+    scored: Mapping[StudyRun, ScoredRun], baseline: str, metrics: Sequence[str], code: Mapping[str, Metric]
+) -> list[Comparison]:
+    """Compare the rows of these finished runs on each corpus and task.
+
+    Args:
+        scored: The runs' kept scores.
+        baseline: The row that the others are tested against. A table without it takes its first by name.
+        metrics: The tables' columns. The default is all of them.
+        code: The metrics whose formula is more than a mean.
+    """
+    _require_same_corpora(scored)
+    tables: dict[tuple[str, str], dict[str, list[ScoredRun]]] = {}
+    for run, scores in scored.items():
+        for table in run.tables:
+            tables.setdefault(table, {}).setdefault(run.row.name, []).append(scores)
+    comparisons = []
+    for (_, task), rows in tables.items():
+        entries = {name: Entry(name, task, runs) for name, runs in rows.items()}
+        baselines = add_baselines(list(entries.values()))
+        _name_rows_of(baselines, entries)
+        against = entries.get(baseline) or entries[min(entries)]
+        comparison = compare_entries([*entries.values(), *baselines], against, code)
+        comparison.shown = [name for name in metrics or comparison.shown if name in comparison.shown]
+        comparisons.append(comparison)
+    return comparisons
+
+
+def _require_same_corpora(scored: Mapping[StudyRun, ScoredRun]) -> None:
+    """Refuse runs that name one corpus but read different ones, as they may on different machines."""
+    by_settings: dict[str, list[ScoredRun]] = {}
+    for run, scores in scored.items():
+        settings = {key: value for key, value in flatten(run.values).items() if chooses_text(key)}
+        by_settings.setdefault(json.dumps(settings, sort_keys=True), []).append(scores)
+    for runs in by_settings.values():
+        require_same_training_data(runs, "they cannot stand for the same data settings")
+
+
+def _name_rows_of(baselines: Sequence[Entry], rows: Mapping[str, Entry]) -> None:
+    """Where the rows have different baselines of one name, say which rows each belongs to."""
+    for baseline in baselines:
+        if any(other.name == baseline.name for other in baselines if other is not baseline):
+            names = sorted(name for name, row in rows.items() if baseline in row.baselines.values())
+            baseline.details = f"({', '.join(names)})"
