@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from retort.config import targets
-from retort.config.parsing import option_type
+from retort.config.overrides import option_type
 from retort.config.values import Values, flatten, set_value
 
 # Listed here because Retort's own classes take seconds to import. Others annotate an option as a Path.

@@ -6,8 +6,7 @@ from pathlib import Path
 from datamodules.additions import read_additions, with_additions
 from datamodules.examples import Examples
 from datamodules.settings import Task
-from retort.config.file_options import file_options, without_file_options
-from retort.config.overrides import Overrides
+from retort.config.overrides import Overrides, file_options, without_file_options
 from retort.config.typed import typed_config
 from retort.launch.planning import Job, evaluation_job
 from retort_core.errors import UserError, require_choice
