@@ -24,6 +24,10 @@ class ScoredRun:
     baselines: Mapping[str, ScoreRecord]
     path: Path
 
+    @property
+    def system(self) -> str:
+        return self.record.system
+
     def sort_key(self, task: str) -> tuple[bool, Any, str, str]:
         """Order runs by seed, and then by content, so that the order of the input never matters."""
         seed = self.record.seed or 0
@@ -56,7 +60,7 @@ class Entry:
 
     @property
     def system(self) -> str:
-        return self.runs[0].record.system
+        return self.runs[0].system
 
     @property
     def is_trained(self) -> bool:

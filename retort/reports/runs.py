@@ -87,7 +87,7 @@ def find_entries(runs: Sequence[Results], task: str, swept_key: str | None = Non
     trained = []
     for seeds in _seeds(scored):
         read = _settings_read(seeds[0].record, settings[seeds[0].path])
-        trained.append(Entry(default_name(seeds[0].record.system, read), task, seeds, read))
+        trained.append(Entry(default_name(seeds[0].system, read), task, seeds, read))
     baselines = add_baselines(trained)
     for entry in baselines:
         entry.settings = _baseline_settings(entry.records[0], settings[entry.runs[0].path])

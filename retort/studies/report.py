@@ -127,7 +127,7 @@ class Report:
         }
 
     def write(self, out: Path, _exhibits: object = None) -> None:
-        exhibitor = Exhibitor(self.study, self.runs, self.kept, self._code, out)
+        exhibitor = Exhibitor(self.study, self.runs, self.scored, self._code, out)
         shown = list(map(exhibitor.show, self.study.exhibits))
         self.outdated_exhibits = [exhibit.note for exhibit in shown if exhibit.is_outdated]
         named = [replace(grid, title=f"{one.name}: {grid.title}") for one in shown for grid in one.grids]

@@ -3,13 +3,8 @@
 from typing import Any
 
 from retort.reports.comparison import Comparison
-from retort.reports.entries import ScoredRun
 from retort.studies.comparisons import compare_rows
-from retort.studies.kept import kept_baselines
 
 
-def study_groups(study: Any, kept: Any, code: Any) -> list[Comparison]:
-    scored = {
-        run: ScoredRun(one, kept_baselines(one, run.all_scores), run.scores) for run, one in kept.items()
-    }
+def study_groups(study: Any, scored: Any, code: Any) -> list[Comparison]:
     return compare_rows(scored, study.baseline, study.metrics, code)
