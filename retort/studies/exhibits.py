@@ -1,7 +1,7 @@
 """A study's further tables, figures and rating sheets."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +15,18 @@ from evaluation.scores.perplexity import LIKELIHOODS
 from retort.reports.audit import figures_grid, split_counts, utterance_counts
 from retort.reports.charts import rows_chart
 from retort.reports.compact import compact_grids, rows_of
-from retort.reports.comparison import Group
+from retort.reports.comparison import Comparison
 from retort.reports.display import spaced_positions
+from retort.reports.entries import ScoredRun
 from retort.reports.html import embedding_dots
 from retort.reports.layout import Grid, Line, context_lines
 from retort.reports.rating_candidates import sample_task
 from retort.run.opening import open_run
 from retort.run.results import REFERENCE
 from retort.run.run import Run
-from retort.studies.kept import Kept
+from retort.studies.comparisons import compare_rows
 from retort.studies.runs import StudyRun
 from retort.studies.spec import Exhibit, Study
-from retort.studies.tables import study_groups
 from retort_core.errors import UserError, errors_prefixed, require_choice
 from retort_core.names import file_name
 
@@ -69,11 +69,11 @@ class Exhibitor:
         self,
         study: Study,
         runs: Sequence[StudyRun],
-        kept: Mapping[StudyRun, Kept],
+        scored: Mapping[StudyRun, ScoredRun],
         code: Mapping[str, Metric],
         out: Path,
     ) -> None:
-        self.study, self.runs, self.kept, self.code, self.out = study, runs, kept, code, out
+        self.study, self.runs, self.scored, self.code, self.out = study, runs, scored, code, out
 
     def show(self, name: str) -> Shown:
         exhibit, shown = self.study.exhibits[name], Shown(name)
@@ -83,34 +83,36 @@ class Exhibitor:
             return Shown(name, note=str(error))
         return shown
 
-    def _groups(self, exhibit: Exhibit) -> list[Group]:
+    def _comparisons(self, exhibit: Exhibit) -> list[Comparison]:
         names = [*exhibit.rows, *exhibit.levels]
-        kept = {run: one for name in names for run, one in self.kept.items() if run.row.name == name}
-        study = replace(self.study, metrics=exhibit.metrics or self.study.metrics)
-        groups = study_groups(study, kept, self.code)
-        if not (
-            groups := [one for one in groups if exhibit.covers(one.task) and exhibit.subset in one.sizes]
-        ):
+        scored = {run: one for name in names for run, one in self.scored.items() if run.row.name == name}
+        baseline = self.study.baseline if self.study.baseline in names else names[0]
+        comparisons = [
+            comparison
+            for comparison in compare_rows(scored, baseline, exhibit.metrics or self.study.metrics, self.code)
+            if exhibit.covers(comparison.task) and exhibit.subset in comparison.sizes
+        ]
+        if not comparisons:
             raise UserError(f"None of its rows has been tested on {exhibit.subset} examples.")
-        return groups
+        return comparisons
 
     def _table(self, exhibit: Exhibit, shown: Shown) -> None:
-        groups = self._groups(exhibit)
-        for group in groups:
-            group.tables = {exhibit.subset: rows_of(group, exhibit.subset)}
-        shown.grids = compact_grids(groups, [exhibit.subset])
+        comparisons = self._comparisons(exhibit)
+        for comparison in comparisons:
+            comparison.tables = {exhibit.subset: rows_of(comparison, exhibit.subset)}
+        shown.grids = compact_grids(comparisons, [exhibit.subset])
 
     def _curve(self, exhibit: Exhibit, shown: Shown) -> None:
-        for group in self._groups(exhibit):
-            rows = {row.label: row for row in rows_of(group, exhibit.subset)}
+        for comparison in self._comparisons(exhibit):
+            rows = {row.label: row for row in rows_of(comparison, exhibit.subset)}
             points = {
                 label: rows[name]
                 for label, name in zip(exhibit.labels, exhibit.rows, strict=True)
                 if name in rows
             }
-            titles = {name: group.metrics[name].title for name in group.shown}
+            titles = {name: comparison.metrics[name].title for name in comparison.shown}
             levels = [rows[name] for name in exhibit.levels if name in rows]
-            shown.charts[f"{group.title}, {exhibit.subset}"] = rows_chart(points, levels, titles)
+            shown.charts[f"{comparison.title}, {exhibit.subset}"] = rows_chart(points, levels, titles)
 
     def _folders(self, exhibit: Exhibit) -> dict[tuple[str, str], dict[str, StudyRun]]:
         """By table and row."""
@@ -119,7 +121,7 @@ class Exhibitor:
             for table in (table for table in run.tables if exhibit.covers(table[1])):
                 tables.setdefault(table, {}).setdefault(run.row.name, run)
         for run in (run for rows in tables.values() for run in rows.values()):
-            if run not in self.kept or not run.has_stage("report"):
+            if run not in self.scored or not run.has_stage("report"):
                 raise UserError(f"This needs the finished run folder of {run.title}.")
         return tables
 
@@ -147,7 +149,7 @@ class Exhibitor:
             replies = {}
             for name, run in rows.items():
                 opened = open_run(run.folder.path)
-                examples = [row for row in opened.predictions(self.kept[run].system) if row.task == task]
+                examples = [row for row in opened.predictions(self.scored[run].system) if row.task == task]
                 replies[name] = [row.prediction for row in examples]
             yield f"{corpus} {task}", opened, examples, replies
 
