@@ -12,7 +12,7 @@ from retort.config.values import Values
 from retort.launch.locking import claimed, make_folder, undo_claim
 from retort.launch.planning import Job, refuse_resume
 from retort.pipeline.runner import Runner
-from retort.pipeline.stages.judge import TrainJudge, contrast_batches
+from retort.pipeline.stages.judge import TrainJudge
 from retort.pipeline.stages.prepare import Prepare
 from retort.run.folder import RunFolder
 from retort.run.migrations.judge import upgrade_unfinished_judge
@@ -40,7 +40,6 @@ _KEYS = (
     *(f"trainer.{key}" for key in _TRAINER_KEYS),
 )
 _RUN = "unfinished"  # whose checkpoint lies too deep to count among the judge's weights
-_batches = contrast_batches
 
 
 @dataclass(frozen=True)

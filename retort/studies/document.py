@@ -118,6 +118,8 @@ def _as_on_the_command_line(value: Any) -> Any:
 
 Text = Annotated[str, Field(pattern=r"\S"), must_be("one value")]
 Count = Annotated[int, Field(ge=1), must_be("a whole number from 1")]
+# A key that may be left out, but not left blank.
+Omittable = Annotated[T | None, BeforeValidator(lambda value: "" if value is None else value)]
 OneOrMore = Annotated[list[T], BeforeValidator(_as_list)]
 ByName = Annotated[dict[Text, T], BeforeValidator(as_mapping)]
 BySetting = Annotated[dict[str, T], BeforeValidator(with_dotted_keys)]

@@ -22,6 +22,7 @@ from retort.studies.document import (
     ByName,
     BySetting,
     Count,
+    Omittable,
     OneOrMore,
     Section,
     SettingValue,
@@ -63,10 +64,10 @@ class Claim(Section):
     than: _Required
     metrics: _Required = Field(alias="in")
     subsets: OneOrMore[_Subset] = Field([], alias="subset")  # none stands for novel
-    corpus: Text | None = None
+    corpus: Omittable[Text] = None
     tasks: OneOrMore[Text] = Field([], alias="task")  # none stands for each that both sides have
-    than_task: Text | None = None
-    same_within: _Margin | None = None  # claims that the gap is smaller than this, in either direction
+    than_task: Omittable[Text] = None
+    same_within: Omittable[_Margin] = None  # claims that the gap is smaller, in either direction
 
     @model_validator(mode="after")
     def _refuse_one_side(self) -> Self:
@@ -125,12 +126,12 @@ class _RowSection(Section):
 
 
 class _StudyFile(Section):
-    extends: Text | None = None
+    extends: Omittable[Text] = None
     settings: BySetting[SettingValue] = {}
     seeds: _Seeds = [0]
     each: BySetting[OneOrMore[SettingValue]] = {}
     rows: ByName[_RowSection] = {}
-    baseline: Text | None = None
+    baseline: Omittable[Text] = None
     metrics: OneOrMore[Text] = []
     claims: OneOrMore[Claim] = []
     exhibits: ByName[Exhibit] = {}

@@ -45,6 +45,7 @@ def test_sheets_are_out_of_date_after_a_row_is_redone_and_are_never_overwritten(
     page = report({"A": "a", "B": "b"}, {"People": RATINGS | {"criteria": "hdld"}})
     assert f"{outdated}the criteria hdld." in page
     assert f"{outdated}the examples and replies of B." in report({"A": "a", "B": "c"}, {"People": RATINGS})
+    assert "are out of date" in (tmp_path / "out/tables.md").read_text()
     assert sheet.read_bytes() == filled and b",2," in filled
 
     folder.rename(folder.with_name("People, first round"))

@@ -36,6 +36,7 @@ def read(folder, text, name="study.yaml", **typed):
             ROWS + "seeds: [0, -1]",
             "seeds must be a list, such as [0, 1, 2], of whole numbers from 0, not ['0', '-1'].",
         ),
+        (ROWS + "baseline:", "baseline must be one value, not empty."),
         (ROWS + "baseline: a b", "baseline must be one of A, B, not a b."),
         (ROWS + "claims: [A beats B]", "claim 1 must be keys with values, not A beats B."),
         (ROWS + "claims: {better: A, in: bleu2}", "claim 1 lacks `than`."),
