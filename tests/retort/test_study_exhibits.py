@@ -37,7 +37,7 @@ def report(tmp_path):
 def test_sheets_are_out_of_date_after_a_row_is_redone_and_are_never_overwritten(report, tmp_path):
     folder = shutil.copytree(STORED / "rating_sheets", tmp_path / "out/ratings/People")
     sheet = folder / "sheets/rater-1.csv"
-    sheet.write_bytes(filled := sheet.read_bytes().replace(b",,", b",2,"))
+    sheet.write_bytes(filled := sheet.read_bytes().replace(b',""', b',"2"'))
     assert "When they are filled in" in report({"A": "a", "B": "b"}, {"People": RATINGS})
     assert "When they are filled in" in report({"A": "a", "Renamed": "b"}, {"People": RATINGS})
 
@@ -46,7 +46,7 @@ def test_sheets_are_out_of_date_after_a_row_is_redone_and_are_never_overwritten(
     assert f"{outdated}the criteria hdld." in page
     assert f"{outdated}the examples and replies of B." in report({"A": "a", "B": "c"}, {"People": RATINGS})
     assert "are out of date" in (tmp_path / "out/tables.md").read_text()
-    assert sheet.read_bytes() == filled and b",2," in filled
+    assert sheet.read_bytes() == filled and b',"2"' in filled
 
     folder.rename(folder.with_name("People, first round"))
     assert "out of date" not in report({"A": "a", "B": "c"}, {"People": RATINGS})
