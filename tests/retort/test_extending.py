@@ -10,7 +10,6 @@ import torch
 from evaluation.predictions import read_predictions
 from retort.config.composition import compose_config
 from retort.config.targets import Target, read_corpus
-from retort.reports.methods import method_settings
 from retort.run.folder import RunFolder
 from retort.run.opening import open_run
 from retort.run.results import Results
@@ -53,7 +52,8 @@ def test_the_method_trains_on_the_corpus(ideas, tmp_path):
     references = [row.reference for row in read_predictions(run.predictions("model"))]
     assert references == [f"test {n}" for n in range(9)]
     source = hashlib.sha256((ideas / "calm.py").read_bytes()).hexdigest()
-    assert method_settings(Results(open_run(run.path)), "model")["calm.py.hash"] == source[:8]
+    fingerprint = Results(open_run(run.path)).records["model"].fingerprint
+    assert fingerprint.method_settings()["calm.py.hash"] == source[:8]
 
 
 def test_an_option_with_the_name_of_a_setting_is_refused(ideas):
