@@ -44,7 +44,7 @@ def study(
         from retort.launch.locking import locked
         from retort.messages import quiet_libraries
         from retort.run.folder import RunFolder
-        from retort.studies.plan import outlook_grid, outlook_notes
+        from retort.studies.plan import plan_grid, plan_notes
         from retort.studies.runner import StudyRunner
 
     quiet_libraries()
@@ -52,9 +52,7 @@ def study(
     runner = StudyRunner(file, parse_overrides(settings or []), out, config_dir, row or [])
     if plan:
         content = runner.plan()
-        _show(
-            content if as_json else None, [outlook_grid(runner.study.name, content)], outlook_notes(content)
-        )
+        _show(content if as_json else None, [plan_grid(runner.study.name, content)], plan_notes(content))
         return
     if not report:
         runner.check(slurm)

@@ -30,7 +30,7 @@ _LIBRARIES = ("torch", "lightning", "transformers", "tokenizers", "faiss-cpu", "
 
 @contextmanager
 def claimed(job: Job) -> Iterator[RunFolder]:
-    """The job's folder, ready for a worker, and locked against every other job until the block ends."""
+    """Yield the job's folder, ready for a worker and locked against other jobs until the block ends."""
     with ExitStack() as claim:
         try:
             keeps_nothing = job.values["trainer"]["fast_dev_run"]

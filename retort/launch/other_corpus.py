@@ -22,7 +22,7 @@ _TRAINED_KEYS = (
 
 
 def corpus_overrides(overrides: Overrides) -> Overrides:
-    """Those that describe another corpus, if they name one. The run's further references do not fit that."""
+    """Return the overrides that describe another corpus, if they name one. The run's references are dropped."""
     if not overrides.keys() & {"data", "data.root", "data.reader"}:
         return {}
     return {"data.references": "null"} | {
@@ -33,7 +33,7 @@ def corpus_overrides(overrides: Overrides) -> Overrides:
 
 
 def with_trained_settings(chosen: Values, values: Values) -> Values:
-    """Choosing a data group resets all of its keys, and this puts the run's own back."""
+    """Restore the settings that the model trained with, which choosing a data group has reset."""
     data, tasks = chosen | {key: values["data"][key] for key in _TRAINED_KEYS}, values["data"]["tasks"]
     if unknown := [task for task in data["tasks"] if task not in tasks]:
         raise UserError(
@@ -43,7 +43,7 @@ def with_trained_settings(chosen: Values, values: Values) -> Values:
 
 
 def with_other_test_split(parent: Run, values: Values) -> AuditedCorpus:
-    """The run's own train and valid splits stay, so leaks are those of what it and its ancestors saw."""
+    """Return the run's corpus with the other test split, audited against all that its model has seen."""
     stored, old, new = parent.corpus, parent.config.data, typed_config(values).data
     other = limited(read_corpus(values, for_testing=True), new.limit)
     cut_splits({"test": other.splits["test"]}, new)

@@ -28,8 +28,6 @@ from retort_core.names import file_name
 
 log = logging.getLogger(__name__)
 
-RESUMABLE = FREE_ON_RESUME
-
 
 @dataclass
 class Job:
@@ -158,7 +156,7 @@ def refuse_on_eval(parent: Run, values: Values) -> None:
 
 
 def _with_references(job: Job, is_named: bool) -> Job:
-    """A file that only the run names is read only if it is the one that the run has read."""
+    """Give the job its further references. Unless the user names the file, it must be unchanged."""
     assert job.parent is not None
     path, corpus = job.values["data"]["references"], job.parent.corpus
     if not is_named:

@@ -15,15 +15,13 @@ from conf.schema import ROUNDING
 from datamodules.audit.audited import AUDIT_REVISION
 from lightning_modules.training import ranks
 from retort.config.values import Values, flatten
-from retort.run.fingerprint import Fingerprint, with_needs
+from retort.run.fingerprint import ABSENT, Fingerprint, with_needs
 from retort.run.run import Run
 from retort.run.stage import Stage
 from retort_core.errors import UserError, require, require_choice
 from retort_core.files import remove, text_hash, write_json
 
 log = logging.getLogger(__name__)
-
-_ABSENT = "absent"  # in place of a hash, so that a file which appears later is a change
 
 
 class Runner:
@@ -51,11 +49,15 @@ class Runner:
             revisions["audit"] = AUDIT_REVISION
         return Fingerprint.of(run.values, stage.reads(run.values), stage.file_hashes(run), data, revisions)
 
-    def planned(self) -> dict[str, Fingerprint]:
-        """Return, for each stage by name, the fingerprint of that stage and all that it needs."""
+    def planned(self, *names: str) -> dict[str, Fingerprint]:
+        """Return the fingerprint of each named stage in the plan, together with all that it needs."""
         parts = {name: self.fingerprint(stage) for name, stage in self.stages.items()}
         needs = {name: stage.needs for name, stage in self.stages.items()}
-        return {name: Fingerprint.merged(map(parts.__getitem__, with_needs(needs, [name]))) for name in parts}
+        return {
+            name: Fingerprint.merged(parts[need] for need in with_needs(needs, [name]))
+            for name in names
+            if name in parts
+        }
 
     def pending(self) -> list[Stage]:
         """Return the stages that `execute` will run."""
@@ -156,7 +158,7 @@ class Runner:
                 raise UserError(f"The stage {stage.name} must return what JSON can hold: {error}.") from error
         if None in wanted.files.values():  # the stage may have downloaded them
             files = self.fingerprint(stage).files
-            wanted = replace(wanted, files={label: found or _ABSENT for label, found in files.items()})
+            wanted = replace(wanted, files={label: found or ABSENT for label, found in files.items()})
         entry = {
             "seconds": round(time.monotonic() - start, 1),
             "needs": list(stage.needs),

@@ -17,6 +17,7 @@ from retort_core.files import text_hash
 
 HASH_LENGTH = 12
 TRAINING_DATA = "training_data"  # the label of all the text that a model and its ancestors trained on
+ABSENT = "absent"  # the hash of a file that a finished stage did without, so that its arrival is a change
 HIDDEN_PATH = '"<path '  # starts the text that replaces a path
 
 # The corpus counts by its content alone, so a downloaded corpus equals a copy of it in `data.root`.
@@ -108,6 +109,9 @@ class Fingerprint:
 
     def has_read(self, key: str) -> bool:
         return is_under(key, self.reads) and not is_under(key, (*NO_EFFECT, *ROUNDING))
+
+    def has_hashed(self, label: str) -> bool:
+        return self.files.get(label) not in (None, ABSENT)
 
     def differences(self, earlier: "Fingerprint", ignoring: Collection[str] = ()) -> list[str]:
         """Name what has changed since `earlier`, among the things that this fingerprint reads.

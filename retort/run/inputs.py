@@ -1,27 +1,32 @@
 """The files outside a run that its settings name, and the hashes of their content."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from retort.config.paths import path_settings
-from retort.config.targets import CODE_GROUPS, schema_of, sections
+from retort.config.sources import source_files
+from retort.config.targets import CODE_GROUPS, imported, schema_of, sections, target_name
 from retort.config.typed import own_keys
 from retort.config.values import Values, is_under
 from retort.run.fingerprint import read_settings
 from retort.run.folder import RunFolder
 from retort_core.files import content_hash, file_hash, text_hash
+from retort_core.plugins import is_built_in
 
 _MODEL_CONFIG_SUFFIXES = (".json", ".jinja", ".model", ".txt")  # its config, tokenizer and chat template
 
 
-def named_files(values: Values, reads: Iterable[str]) -> dict[str, Path]:
-    """Return the files and folders that these settings name, by dotted key, whether or not they exist.
+def named_files(values: Values, reads: Sequence[str]) -> dict[str, Path]:
+    """Return the user's source files that these settings name, and each named path, even a missing one.
 
     The corpus and the pretrained model are left out, because their stages know which files count.
     """
-    files = {}
+    files: dict[str, Path] = {}
+    for section in sections(values):
+        if is_under(section, reads) and not is_built_in(target_name(values, section)):
+            files |= source_files(imported(values, section))
     for key, value in read_settings(values, reads).items():
         for number, item in enumerate(value if isinstance(value, list) else [value]):
             if isinstance(item, str) and key != "model.pretrained" and _is_path(values, key, item):

@@ -14,20 +14,22 @@ from retort_core.errors import UserError
 def reopened_config(
     run: Run, saved: Values, overrides: Overrides, config_dir: Path | None, groups: Collection[str]
 ) -> Values:
-    """A run may be a stranger's, so its code is imported and its server is called only if the user says so.
+    """Return the saved config with the overrides, for a command that runs the code of these groups.
 
-    `groups` are those whose code the command runs, besides the method's if the generator needs that.
+    A run may be a stranger's, so its code is imported and its server is called only if the user says so.
     """
     imports = () if config_dir is None else groups
     values = compose_config(overrides, config_dir, saved | {"config_dir": None}, imports)
-    if config_dir is None and (names := outside_code(values, [*groups, *["model"] * run.has_own_generator])):
+    if config_dir is not None:
+        return values
+    if names := outside_code(values, [*groups, "model"] if run.has_own_generator else groups):
         optional = dict.fromkeys(name.partition(".")[0] for name in names if not name.startswith("model."))
         raise UserError(
             f"This needs code from outside Retort: {', '.join(names)}. If you trust it, add --config-dir "
             f"with its folder (the run had {saved['config_dir'] or 'none, so any will do'})."
             + "".join(f" With {group}=none, that group's code is left out." for group in optional)
         )
-    for name, metric in values["metrics"].items() if config_dir is None and "metrics" in groups else ():
+    for name, metric in values["metrics"].items() if "metrics" in groups else ():
         key, url = f"metrics.{name}.url", metric and metric.get("url")
         if url and key not in overrides:
             raise UserError(
@@ -38,6 +40,7 @@ def reopened_config(
 
 
 def refuse_changes(saved: Values, values: Values, is_free: Callable[[str], bool], reason: str) -> None:
+    """Raise a UserError that names each changed setting which is not free to change."""
     old, new = flatten(saved), flatten(values)
     if keys := [key for key in changed_keys(saved, values) if not is_free(key)]:
         changes = "; ".join(f"{key} was {old.get(key)} and is now {new.get(key)}" for key in keys)

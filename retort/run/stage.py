@@ -24,6 +24,7 @@ class Stage:
         files: The files and folders outside the run that it reads, by any label. They count by their
             content. Those that its system's options name, and its own source file, need not be listed.
         needs: The names of the stages whose results it reads.
+        publishes: The names of the scores that `publish` adds, so that a study's claims can name them.
         revision: Raise it when other code than its own file changes the result.
         distributed: True runs it in every process. Otherwise the others wait for the first.
     """
@@ -33,6 +34,7 @@ class Stage:
     splits: Sequence[str] = SPLITS
     files: Mapping[str, Path] = {}
     needs: Sequence[str] = ("fit",)
+    publishes: Sequence[str] = ()
     revision = 1
     distributed = False
 

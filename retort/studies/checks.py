@@ -1,21 +1,20 @@
-"""Mistakes in any row or claim, found before the first job starts."""
+"""The checks that find a mistake in any row or claim before the first job starts."""
 
 import json
 from collections.abc import Sequence
 
-from datamodules.example_files import ExampleFile
 from datamodules.examples import Examples, cut_splits
 from evaluation.scores.baselines import BASELINES
 from evaluation.scores.catalogue import METRICS
 from evaluation.scores.perplexity import LIKELIHOODS
 from retort.config.targets import make_metrics
 from retort.config.typed import typed_config
-from retort.launch.importing import read_replies
 from retort.pipeline.runner import Runner
 from retort.pipeline.stages.plan import plan
+from retort.pipeline.stages.prepare import Corpora
 from retort.pipeline.systems.plan import planned_systems
 from retort.run.run import Run
-from retort.studies.corpora import Corpora
+from retort.studies.fingerprints import unstarted_run
 from retort.studies.runs import StudyRun, naming
 from retort.studies.spec import Study
 from retort_core.errors import UserError, require_choice
@@ -51,26 +50,20 @@ def check_claims(study: Study, runs: Sequence[StudyRun]) -> None:
                 for corpus, task in tables[claim.better]
                 if claim.covers(corpus, task) and (corpus, claim.than_task or task) in tables[other]
             ]
-            if unmet := [task for task in claim.tasks if task not in met] or ["any task"] * (not met):
+            unmet = [task for task in claim.tasks if task not in met]
+            if unmet or not met:
                 raise UserError(
-                    f"Claim {number} cannot be tested: {claim.better} and {other} do not meet on {unmet[0]}."
+                    f"Claim {number} cannot be tested: {claim.better} and {other} do not meet on "
+                    f"{unmet[0] if unmet else 'any task'}."
                 )
 
 
 def unstarted(run: StudyRun) -> Run:
-    return Run(run.folder, {"stages": {}}, run.values)
-
-
-def check_systems(runs: Sequence[StudyRun]) -> None:
-    for run in runs:
-        if run.row.system and not run.kept():
-            with naming(run.row):
-                systems = ["model"] if run.replies else planned_systems(unstarted(run))
-                require_choice("system", run.row.system, [one for one in systems if one not in BASELINES])
+    return unstarted_run(run.values)
 
 
 def check_runs(runs: Sequence[StudyRun], corpora: Corpora) -> None:
-    """All that a job checks before its first stage, its corpus, and that each table has one test set."""
+    """Check each run's corpus and all that its job would check, and that each table has one test set."""
     tested: dict[tuple[str, str], tuple[str, StudyRun]] = {}
     measured: dict[tuple[str, str, str], tuple[str | None, StudyRun]] = {}
     checked, metrics = set(), {}
@@ -83,13 +76,10 @@ def check_runs(runs: Sequence[StudyRun], corpora: Corpora) -> None:
             test = cut_splits(corpora.read(run.values).splits, settings)["test"]
             if (chosen := json.dumps(run.values["metrics"])) not in metrics:
                 metrics[chosen] = make_metrics(run.values)
-            if run.replies:
-                read_replies(ExampleFile(run.replies), test)
-            else:
-                systems = planned_systems(opened := unstarted(run))
-                Runner(opened, plan(opened, systems, metrics[chosen])).check()
+            opened = unstarted_run(run.values)
+            Runner(opened, plan(opened, planned_systems(opened), metrics[chosen])).check()
         for task, found in _test_hashes(test).items():
-            found = f"{found} {settings.test_examples} {run.identity.files.get('data.references')}"
+            found = f"{found} {settings.test_examples} {run.planned.fingerprint.files.get('data.references')}"
             expected, other = tested.setdefault((settings.name, task), (found, run))
             if found != expected:
                 raise other_examples(other.row.name, run.row.name, settings.name, task)

@@ -5,44 +5,48 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from conf.schema import FREE_ON_RESUME
 from retort.config.values import flatten, is_under, set_value
 from retort.launch.importing import import_replies
 from retort.launch.locking import locked
-from retort.launch.planning import RESUMABLE, Job, training_job
+from retort.launch.planning import Job, training_job
 from retort.launch.queue import Queue, slot_environments
 from retort.reports.runs import open_results
 from retort.run.opening import open_run
-from retort.studies.kept import Kept
+from retort.studies.kept import keep_record, missing_baselines
 from retort.studies.runs import StudyRun
-from retort_core.errors import UserError, require_choice
+from retort_core.errors import UserError
 from retort_core.files import content_hash, remove
 
 log = logging.getLogger(__name__)
 
-_SECONDS_BETWEEN_LOOKS = 1
+_SECONDS_BETWEEN_UPDATES = 1
 
 
-def run_locally(families: Sequence[Sequence[StudyRun]], at_once: int) -> bool:
-    """False if it was told to stop."""
-    runs = [run for family in families for run in family]
-    queue = family_queue(families, at_once, Progress(runs))
+def run_locally(groups: Sequence[Sequence[StudyRun]], at_once: int) -> bool:
+    """Run each group's jobs in turn, and `at_once` groups side by side. Return False if told to stop."""
+    runs = [run for group in groups for run in group]
+    queue = job_queue(groups, at_once, Progress(runs))
     queue.run()
     return not queue.stopping
 
 
-def family_queue(families: Sequence[Sequence[StudyRun]], at_once: int, progress: "Progress") -> Queue:
-    configs = [run.values for family in families for run in family]
-    environments = slot_environments(configs, min(at_once, len(families)))
-    return Queue(map(jobs_of, families), environments, watch=progress.show)
+def job_queue(groups: Sequence[Sequence[StudyRun]], at_once: int, progress: "Progress") -> Queue:
+    configs = [run.values for group in groups for run in group]
+    environments = slot_environments(configs, min(at_once, len(groups)))
+    return Queue(map(jobs_of, groups), environments, watch=progress.show)
 
 
-def jobs_of(family: Sequence[StudyRun]) -> Iterator[Job]:
-    """Each is made when the one before has ended, so that it can take over what that one made."""
-    for run in family:
+family_queue = job_queue
+
+
+def jobs_of(group: Sequence[StudyRun]) -> Iterator[Job]:
+    """Yield each job once the one before it has ended, so that it can reuse that job's results."""
+    for run in group:
         try:
             if not run.is_done and (job := _job(run)):
                 yield job
-            keep(run)
+            keep_scores(run)
         except Exception as error:  # a user's metric or reader may raise anything, and must stop no other run
             log.error("%s failed: %s", run.title, error if isinstance(error, UserError) else repr(error))
 
@@ -61,13 +65,13 @@ def _job(run: StudyRun) -> Job | None:
         )
         return None
     if not folder.record.exists():
-        donors = run.same_model()
-        return Job(run.values, open_run(donors[0]) if donors else None, siblings=donors[1:])
+        trained = run.folders_with_its_model()
+        return Job(run.values, open_run(trained[0]) if trained else None, siblings=trained[1:])
     job = training_job({"resume": "true", "run_dir": str(folder.path)}, "", config_dir, None)
     for key, value in flatten(run.values).items():
-        if is_under(key, RESUMABLE) and key != "resume":
+        if is_under(key, FREE_ON_RESUME) and key != "resume":
             set_value(job.values, key, value)
-    job.siblings = run.same_model() if run.has_stage("fit") else ()
+    job.siblings = run.folders_with_its_model() if run.has_stage("fit") else ()
     return job
 
 
@@ -75,30 +79,26 @@ def _config_dir(run: StudyRun) -> Path | None:
     return Path(run.values["config_dir"]) if run.values["config_dir"] else None
 
 
-def keep(run: StudyRun) -> None:
-    """Keep a finished folder's scores, and again if `retort measure` has added to them."""
+def keep_scores(run: StudyRun) -> None:
+    """Copy a finished folder's score record to `scores/`, and again if `retort measure` has added to it."""
     if not run.has_stage("report"):
         return
     kept = run.kept()
     if (
         kept
         and kept.source == content_hash(run.folder.metrics)
-        and not kept.lacking_baselines(run.all_scores)
+        and not missing_baselines(kept, run.all_scores)
     ):
         return
     (results,) = open_results([run.folder.path], _config_dir(run))
-    system = run.row.system or results.trained_systems[-1]
-    require_choice(f"The system of the row {run.row.name}", system, results.trained_systems)
-    kept = Kept.of(results, run.identity, system, is_fullest=system == results.trained_systems[-1])
-    kept.write_baselines(results, run.all_scores)
-    kept.write(run.scores)
+    keep_record(results, run.system, run.scores, run.all_scores, run.whole_fingerprint())
 
 
 class Progress:
     """Shows each new line of the runs' logs, wherever they run, and counts the finished ones."""
 
     def __init__(self, runs: Sequence[StudyRun]) -> None:
-        self.total, self.looked = len(runs), 0.0
+        self.total, self.updated = len(runs), 0.0
         self.shown = {run: len(self._log(run)) for run in runs}
 
     @staticmethod
@@ -107,9 +107,9 @@ class Progress:
         return path.read_text("utf-8", "replace").split("\n")[:-1] if path.is_file() else []
 
     def show(self) -> None:
-        if time.monotonic() - self.looked < _SECONDS_BETWEEN_LOOKS:
+        if time.monotonic() - self.updated < _SECONDS_BETWEEN_UPDATES:
             return
-        self.looked = time.monotonic()
+        self.updated = time.monotonic()
         for run, count in list(self.shown.items()):
             lines = self._log(run)
             self.shown[run] = len(lines)

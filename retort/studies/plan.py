@@ -14,23 +14,23 @@ _LEGEND = (
 )
 
 
-def outlook(
+def plan_summary(
     runs: Sequence[StudyRun],
-    families: Sequence[Sequence[StudyRun]],
+    groups: Sequence[Sequence[StudyRun]],
     estimates: Mapping[StudyRun, Estimate | str],
 ) -> Values:
-    """`runs` and `fits` are those still to do. A time or a size is None if any part of it is not known."""
-    trains = {family[0] for family in families if needs_fit(family)}
+    """Count the runs and fits that are left, in all and by row. A cost is None if a part of it is unknown."""
+    trains = {group[0] for group in groups if needs_fit(group)}
 
-    def summed(some: Sequence[StudyRun]) -> Values:
-        left = [estimates[run] for run in some if run in estimates]
-        known = [one for one in left if isinstance(one, Estimate)]
+    def summed(chosen: Sequence[StudyRun]) -> Values:
+        left = [estimates[run] for run in chosen if run in estimates]
+        known = [estimate for estimate in left if isinstance(estimate, Estimate)]
         return {
-            "done": len(some) - len(left),
+            "done": len(chosen) - len(left),
             "runs": len(left),
-            "fits": len(trains.intersection(some)),
-            "seconds": round(sum(one.seconds for one in known)) if known == left else None,
-            "bytes": round(sum(one.bytes for one in known)) if known == left else None,
+            "fits": len(trains.intersection(chosen)),
+            "seconds": round(sum(estimate.seconds for estimate in known)) if known == left else None,
+            "bytes": round(sum(estimate.bytes for estimate in known)) if known == left else None,
         }
 
     rows = {}
@@ -42,7 +42,7 @@ def outlook(
     return summed(runs) | {"rows": rows}
 
 
-def outlook_grid(name: str, content: Values) -> Grid:
+def plan_grid(name: str, content: Values) -> Grid:
     def cells(figures: Values) -> list[str]:
         costs = (
             ["not known"] * 2
@@ -56,12 +56,12 @@ def outlook_grid(name: str, content: Values) -> Grid:
     return Grid(name, ["Row", "Done", "Runs left", "Fits left", "Time", "Disk"], lines, legend=_LEGEND)
 
 
-def outlook_notes(content: Values) -> list[str]:
+def plan_notes(content: Values) -> list[str]:
     by_note: dict[str, list[str]] = {}
     for row, figures in content["rows"].items():
-        changed = [f"it has changed in {', '.join(figures['changed'])}, and runs again"] * bool(
-            figures["changed"]
-        )
-        for note in (*figures["basis"], *changed):
+        notes = list(figures["basis"])
+        if figures["changed"]:
+            notes.append(f"it has changed in {', '.join(figures['changed'])}, and runs again")
+        for note in notes:
             by_note.setdefault(note, []).append(row)
     return [f"{', '.join(rows)}: {note}." for note, rows in by_note.items()]

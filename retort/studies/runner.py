@@ -7,16 +7,18 @@ from pathlib import Path
 
 from retort.config.overrides import Overrides
 from retort.config.values import Values
-from retort.studies.checks import check_claims, check_runs, check_systems
-from retort.studies.corpora import Corpora
+from retort.pipeline.stages.prepare import Corpora
+from retort.run.score_record import ScoreRecord
+from retort.studies.checks import check_claims, check_runs
 from retort.studies.downloads import awaits_download, with_metrics_at_hand
 from retort.studies.estimates import estimates
-from retort.studies.execution import keep, run_locally
+from retort.studies.execution import keep_scores, run_locally
 from retort.studies.exhibits import read_exhibits
-from retort.studies.kept import Kept
-from retort.studies.plan import outlook
+from retort.studies.fingerprints import Planner
+from retort.studies.folder import remove_leftovers
+from retort.studies.plan import plan_summary
 from retort.studies.report import Report
-from retort.studies.runs import StudyRun, families, study_runs
+from retort.studies.runs import StudyRun, find_spares, group_by_model, naming, study_runs
 from retort.studies.spec import Study
 from retort_core.errors import require_choice
 
@@ -24,70 +26,92 @@ log = logging.getLogger(__name__)
 
 
 class StudyRunner:
+    """Plans, runs and reports one study in the folder `out`. If `rows` names any, only those are run."""
+
     def __init__(
         self, name: str, typed: Overrides, out: Path, config_dir: Path | None, rows: Sequence[str] = ()
     ) -> None:
-        """With `rows`, the others are not run here."""
-        self.study, self.out, self.rows, self.corpora = Study.read(name, typed), out, rows, Corpora()
+        self.study, self.out, self.corpora = Study.read(name, typed), out, Corpora()
         for row in rows:
-            require_choice("--row", row, [one.name for one in self.study.rows])
+            require_choice("--row", row, [known.name for known in self.study.rows])
         self.runs = study_runs(self.study, out, config_dir, self.corpora)
-        check_systems(self.runs)
+        self.chosen = [run for run in self.runs if not rows or run.row.name in rows]
         check_claims(self.study, self.runs)
-        self.exhibits = read_exhibits(self.study, self.runs)
+        read_exhibits(self.study, self.runs)
 
     @cached_property
     def left(self) -> list[StudyRun]:
-        return [run for run in self.runs if (not self.rows or run.row.name in self.rows) and not run.is_done]
+        """The chosen runs that needed a job when this was first asked."""
+        return [run for run in self.chosen if not (run.is_done or run.was_done)]
 
-    def kept(self) -> dict[StudyRun, Kept]:
+    def kept(self) -> dict[StudyRun, ScoreRecord]:
         return {run: kept for run in self.runs if (kept := run.kept())}
 
     def plan(self) -> Values:
-        """It downloads and writes nothing."""
-        left = [run for run in self.left if not run.was_done]
-        check_runs([with_metrics_at_hand(run) for run in left if not awaits_download(run)], self.corpora)
-        chosen = [run for run in self.runs if not self.rows or run.row.name in self.rows]
-        return outlook(chosen, grouped := families(left), estimates(grouped, self.kept()))
+        """Return what is left and what it should cost. This downloads and writes nothing."""
+        self._require_inputs()
+        check_runs([with_metrics_at_hand(run) for run in self.left if not awaits_download(run)], self.corpora)
+        groups = group_by_model(self.left)
+        return plan_summary(self.chosen, groups, estimates(groups, self.kept()))
 
     def check(self, on_slurm: bool) -> None:
+        self._require_inputs()
         check_runs(self.left, self.corpora)
-        for run in self.left:  # whose corpus may have been downloaded just now
-            run.identity.files["data.root"] = self.corpora.hash(run.values)
+        planner = Planner(self.corpora)
+        for run in self.left:
+            if None in run.planned.fingerprint.files.values():  # the checks may have downloaded its corpus
+                run.planned = planner.planned(run.values)
         if on_slurm:
             from retort.studies.slurm import check_slurm
 
             check_slurm(self.study.slurm, self.left)
 
+    def _require_inputs(self) -> None:
+        for run in self.chosen:
+            with naming(run.row):
+                run.require_inputs()
+
     def run(self, at_once: int | None, on_slurm: bool) -> bool:
-        """False if it was stopped."""
+        """Run the jobs that are left, and return False if told to stop."""
+        left = [run for run in self.chosen if not run.is_done]
+        self._take_over_spares(left)
+        self.left = [run for run in left if not run.is_done]  # two rows may have counted on one spare
         for run in self.left:
             run.begin()
-        if not (left := families([run for run in self.left if not run.is_done])):
+        self.corpora.release()
+        if not (groups := group_by_model(self.left)):
             return True
         if on_slurm:
             from retort.studies.slurm import run_on_slurm
 
-            return run_on_slurm(left, self.study.slurm, self.out, at_once)
-        return run_locally(left, at_once or 1)
+            return run_on_slurm(groups, self.study.slurm, self.out, at_once)
+        return run_locally(groups, at_once or 1)
+
+    def _take_over_spares(self, runs: Sequence[StudyRun]) -> None:
+        """Give these runs the results that lie elsewhere in the folder, in place of any outdated ones."""
+        for run in runs:
+            run.set_aside_outdated()
+        if runs:
+            find_spares(self.runs)  # some have just been moved
+        for run in runs:
+            run.take_over_spares()
 
     def report(self) -> Report | None:
-        """None while no run has finished."""
+        """Write the report, or return None if no run has finished."""
+        remove_leftovers(self.out)
+        self._take_over_spares([run for run in self.runs if run.was_done and not run.is_done])
         for run in self.runs:
-            keep(run)
+            keep_scores(run)
         if not (kept := self.kept()):
             return None
-        unseen = {
-            key.replace("data.root", "the corpus")
-            for run in kept
-            for key, found in run.identity.files.items()
-            if not found
+        labels = {
+            label.replace("data.root", "the corpus") for run in kept for label in run.unchecked_inputs()
         }
-        if unseen:
+        if labels:
             log.info(
                 "This machine lacks %s, so the kept scores were not checked against that.",
-                ", ".join(sorted(unseen)),
+                ", ".join(sorted(labels)),
             )
         report = Report(self.study, self.runs, kept)
-        report.write(self.out, self.exhibits)
+        report.write(self.out)
         return report

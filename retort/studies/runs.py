@@ -1,181 +1,259 @@
-"""A study's runs: one for each row and seed, and what each has come to."""
+"""A study's runs, one for each row and seed, and the stored results that each can reuse."""
 
-import glob
 import logging
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import count
 from pathlib import Path
 
+from datamodules.dialogue import Corpus
+from evaluation.scores.baselines import BASELINES
 from retort.config.composition import compose_config
 from retort.config.overrides import Overrides
-from retort.config.values import Values
+from retort.config.values import Values, flatten
 from retort.launch.importing import IMPORT_KEYS, import_config
-from retort.launch.locking import locked
+from retort.pipeline.stages.prepare import Corpora
+from retort.run.fingerprint import Fingerprint
 from retort.run.folder import RunFolder
-from retort.run.migrations import read_config
-from retort.studies.corpora import Corpora
-from retort.studies.identity import Identity
-from retort.studies.kept import Kept
+from retort.run.migrations.identities import checked_against_inputs
+from retort.run.score_record import ScoreRecord
+from retort.run.system import main_system
+from retort.studies.fingerprints import PlannedRun, Planner
+from retort.studies.folder import SCORES_SUFFIX, Place, all_places, move, move_folder, unused_replaced_place
 from retort.studies.spec import Study, StudyRow
-from retort_core.errors import UserError
-from retort_core.files import content_hash, read_json, write_json
-from retort_core.moved_classes import with_current_names
+from retort_core.errors import UserError, require_choice
+from retort_core.files import read_json, remove
 from retort_core.names import file_name
 
 log = logging.getLogger(__name__)
 
-_STAMP, _OLD_SCORES = "study.json", "scores.json.gz"
-
 
 @dataclass(eq=False)
 class StudyRun:
+    """One run that a study wants. A folder or kept scores count only if they have its fingerprint.
+
+    Attributes:
+        label: The run's name within its row, such as `seed=0`.
+        out: The study's folder.
+        replies: The file of another tool's replies, if the row has those in place of a model.
+        spares: The unused places that hold results of this run, as after a rename or an undone change.
+    """
+
     row: StudyRow
     label: str
     out: Path
     overrides: Overrides
     values: Values
-    identity: Identity
+    planned: PlannedRun
+    corpora: Corpora
     replies: Path | None = None
+    spares: list[Place] = field(default_factory=list)
 
     @property
     def title(self) -> str:
         return f"{self.row.name}, {self.label}"
 
+    @cached_property
+    def place(self) -> Place:
+        return Place.current(self.out, _place_name(self.row, self.label))
+
     @property
     def folder(self) -> RunFolder:
-        return RunFolder(self.out / "runs" / self._place)
+        return self.place.folder
+
+    @property
+    def scores(self) -> Path:
+        return self.place.scores
 
     @property
     def all_scores(self) -> Path:
         return self.out / "scores"
 
     @property
-    def scores(self) -> Path:
-        return self.all_scores / f"{self._place}.json.gz"
-
-    @property
-    def _place(self) -> Path:
-        return Path(file_name(self.row.name), file_name(self.label, spare_bytes=len(".json.gz")))
+    def system(self) -> str:
+        """The system whose scores the row reports."""
+        return self.row.system or main_system(self.planned.systems)
 
     @property
     def tables(self) -> list[tuple[str, str]]:
-        """The corpus and task of each that it stands in."""
+        """The corpus and task of each table that the run is part of."""
         return [(self.values["data"]["name"], task) for task in self.values["data"]["tasks"]]
 
     @property
     def fit(self) -> str | None:
-        """Equal for the runs that share a model."""
-        return None if self.replies else self.identity.of_fit(self.values)
-
-    # What it has come to. A folder or kept scores of other settings count for nothing.
-
-    def folder_changes(self) -> list[str]:
-        return self._changes_from(self.folder)
-
-    def _changes_from(self, folder: RunFolder) -> list[str]:
-        if not (stamp := folder.path / _STAMP).is_file():
-            return ["its origin"] * folder.record.exists()
-        changes = self.identity.changes_from(Identity(**with_current_names(read_json(stamp)["identity"])))
-        if changes or not folder.record.exists():
-            return changes
-        return self.identity.changes_from_config(
-            read_config(folder.config)
-        )  # which a resume may have changed
-
-    def changes(self) -> list[str]:
-        """Since it last ran, here or elsewhere."""
-        if self.scores.exists():
-            return self.identity.changes_from(Kept.read(self.scores).identity)
-        return self.folder_changes()
-
-    def has_stage(self, stage: str) -> bool:
-        return _has_stage(self.folder, stage) and not self.folder_changes()
-
-    def kept(self) -> Kept | None:
-        return self._kept_in(self.scores)
-
-    def _kept_in(self, path: Path) -> Kept | None:
-        kept = Kept.read(path) if path.exists() else None
-        is_right = (
-            kept and self.row.system in (None, kept.system) and kept.is_fullest >= (not self.row.system)
-        )
-        return kept if kept and is_right and not self.identity.changes_from(kept.identity) else None
+        """A hash that is equal for the runs that share a model."""
+        return self.planned.fit and self.planned.fit.digest
 
     @cached_property
     def metrics(self) -> list[str]:
-        """Those that not every run has: of its settings, and from `retort measure`."""
-        if self.has_stage("report"):
-            measured = read_json(self.folder.metrics).get("metrics", {})
-        else:
-            measured = kept.metrics if (kept := self.kept()) else {}
-        return list(self.values["metrics"] | measured)
+        """The names of the scores that not every run has: the planned ones, and any from `retort measure`."""
+        measured: list[str] = []
+        for place in (self.place, *self.spares):
+            if self._is_finished_in(place):
+                measured += read_json(place.folder.metrics).get("metrics", {})
+            elif kept := self._kept_in(place):
+                measured += kept.metrics
+        return list(dict.fromkeys([*self.planned.scores, *measured]))
+
+    # Its stored results.
+
+    def has_stage(self, stage: str) -> bool:
+        return self.place.has_stage(stage) and not self.folder_changes()
+
+    def kept(self) -> ScoreRecord | None:
+        return self._kept_in(self.place)
 
     @property
     def is_done(self) -> bool:
-        return self.has_stage("report") or self.kept() is not None
+        return self._is_done_in(self.place)
 
     @property
     def was_done(self) -> bool:
-        """Before a change that has been undone since, so that `begin` takes it back."""
-        return any(
-            self._kept_in(one.path / _OLD_SCORES)
-            or (_has_stage(one, "report") and not self._changes_from(one))
-            for one in self._replaced()
-        )
+        """Whether the run is done once it has taken over its spares."""
+        return any(map(self._is_done_in, self.spares))
 
-    def _replaced(self) -> list[RunFolder]:
-        return list(map(RunFolder, sorted(self.out.glob(f"replaced/{glob.escape(str(self._place))}.*"))))
+    def folder_changes(self) -> list[str]:
+        """Name what differs from the run in its folder."""
+        if earlier := self._folder_fingerprint(self.place):
+            return self.planned.fingerprint.differences(earlier)
+        return ["its origin"] if self.folder.record.exists() else []
 
-    def same_model(self) -> list[Path]:
-        """The study's other folders that hold this run's trained model, whatever their rows are now."""
-        stamps = (
-            stamp
-            for part in ("runs", "replaced")
-            for stamp in sorted((self.out / part).glob(f"*/*/{_STAMP}"))
-        )
-        folders = [RunFolder(stamp.parent) for stamp in stamps if read_json(stamp)["fit"] == self.fit]
+    def changes(self) -> list[str]:
+        """Name what has changed since the run last ran, here or elsewhere."""
+        if earlier := self._kept_fingerprint(self.place):
+            return self.planned.fingerprint.differences(earlier)
+        return self.folder_changes()
+
+    def has_results_in(self, place: Place) -> bool:
+        return self._kept_in(place) is not None or self._has_folder_in(place)
+
+    def unchecked_inputs(self) -> list[str]:
+        """Return the labels of the files that the run's results depend on, and that this machine lacks."""
+        missing = [label for label, found in self.planned.fingerprint.files.items() if found is None]
+        for place in (self.place, *self.spares) if missing else ():
+            if self._is_done_in(place):
+                earlier = (
+                    self._kept_fingerprint(place) if self._kept_in(place) else self._folder_fingerprint(place)
+                )
+                return [label for label in missing if earlier and earlier.has_hashed(label)]
+        return []
+
+    def require_inputs(self) -> None:
+        """Refuse a path that leads nowhere. A corpus or a model that Retort can download has no path."""
+        for label in self.unchecked_inputs():
+            key = label.partition("[")[0]
+            paths = flatten(self.values).get(key)
+            if isinstance(paths, list) or (paths and os.path.isabs(paths)):  # noqa: PTH117
+                name = "replies" if self.replies and key == "model.file" else key
+                raise UserError(
+                    f"{name}={paths} is missing, so the row's results cannot be checked against it. "
+                    "Correct the path, or add --report to use them unchecked."
+                )
+
+    def whole_fingerprint(self) -> Fingerprint:
+        """Return the fingerprint of its finished folder, which also knows any file that is missing now."""
+        recorded = self._folder_fingerprint(self.place) or Fingerprint()
+        files = {
+            label: found or recorded.files.get(label)
+            for label, found in self.planned.fingerprint.files.items()
+        }
+        return replace(self.planned.fingerprint, files=files)
+
+    def folders_with_its_model(self) -> list[Path]:
+        """Return the study's other folders that hold this run's trained model, whatever their rows are."""
         return [
-            one.path
-            for one in folders
-            if _has_stage(one, "fit")
-            and one.best_checkpoint.is_file()
-            and (one != self.folder or self.folder_changes())
+            place.folder.path
+            for place in all_places(self.out)
+            if place.folder.best_checkpoint.is_file()
+            and _matches(self.planned.fit, self._folder_fingerprint(place))
+            and place.has_stage("fit")
+            and (place != self.place or self.folder_changes())
         ]
 
-    def begin(self) -> None:
-        """What ran under other settings moves aside, where it can still lend its model. It can come back."""
-        places = (self.out / "replaced" / f"{self._place}.{number}" for number in count(1))
-        aside = next(place for place in places if not place.exists())
+    def _is_done_in(self, place: Place) -> bool:
+        return self._kept_in(place) is not None or self._is_finished_in(place)
+
+    def _is_finished_in(self, place: Place) -> bool:
+        return place.has_stage("report") and self._has_folder_in(place)
+
+    def _has_folder_in(self, place: Place) -> bool:
+        has_started = place.folder.record.exists()
+        return has_started and _matches(self.planned.fingerprint, self._folder_fingerprint(place))
+
+    def _kept_in(self, place: Place) -> ScoreRecord | None:
+        kept = place.kept()
+        if (
+            kept
+            and kept.system == self.system
+            and _matches(self.planned.fingerprint, self._kept_fingerprint(place))
+        ):
+            return kept
+        return None
+
+    def _kept_fingerprint(self, place: Place) -> Fingerprint | None:
+        kept = place.kept()
+        return self._comparable(kept and kept.run_fingerprint, place)
+
+    def _folder_fingerprint(self, place: Place) -> Fingerprint | None:
+        return self._comparable(place.folder_fingerprint(), place)
+
+    def _comparable(self, earlier: Fingerprint | None, place: Place) -> Fingerprint | None:
+        return earlier and checked_against_inputs(earlier, self.values, place.run, self._corpus)
+
+    def _corpus(self) -> Corpus | None:
+        return self.corpora.dialogues(self.values) if self.corpora.hash(self.values) else None
+
+    # Moving them.
+
+    def set_aside_outdated(self) -> None:
+        """Move results of another fingerprint to `replaced/`, where their model can still be reused."""
+        aside = unused_replaced_place(self.out, _place_name(self.row, self.label))
         if changes := self.folder_changes():
-            with locked(self.folder):
-                aside.parent.mkdir(parents=True, exist_ok=True)
-            self.folder.path.rename(aside)
-            log.info("%s has changed in %s. Its old folder is now %s.", self.title, ", ".join(changes), aside)
+            move_folder(self.place, aside)
+            log.info(
+                "%s has changed in %s. Its old folder is now %s.",
+                self.title,
+                ", ".join(changes),
+                aside.folder.path,
+            )
         if self.scores.exists():
-            _move(self.scores, aside / _OLD_SCORES)
-        for earlier in self._replaced():
-            if not self.scores.exists() and self._kept_in(earlier.path / _OLD_SCORES):
-                _move(earlier.path / _OLD_SCORES, self.scores)
-            if not self.folder.path.exists() and earlier.record.exists() and not self._changes_from(earlier):
-                _move(earlier.path, self.folder.path)
+            move(self.scores, aside.scores)
+
+    def take_over_spares(self) -> None:
+        for place in self.spares:
+            if not self.folder.record.exists() and self._has_folder_in(place):
+                remove(self.folder.path)  # which has at most a stamp and logs
+                move_folder(place, self.place)
+            if not self.scores.exists() and self._kept_in(place):
+                move(place.scores, self.scores)
+
+    def begin(self) -> None:
+        """Claim the folder for this fingerprint, before the run's job is queued."""
         if not self.folder.record.exists():
-            write_json(self.folder.path / _STAMP, {"identity": asdict(self.identity), "fit": self.fit})
+            self.place.stamp(self.planned.fingerprint)
 
 
-def _move(path: Path, target: Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    path.rename(target)
+def _matches(wanted: Fingerprint | None, earlier: Fingerprint | None) -> bool:
+    return wanted is not None and earlier is not None and wanted.matches(earlier)
 
 
-def _has_stage(folder: RunFolder, stage: str) -> bool:
-    return folder.record.is_file() and stage in folder.read_record()["stages"]
+def _place_name(row: StudyRow, label: str) -> Path:
+    return Path(file_name(row.name), file_name(label, spare_bytes=len(SCORES_SUFFIX)))
+
+
+def find_spares(runs: Sequence[StudyRun]) -> None:
+    """Give each run that is not done the places that hold its results and that no other run uses."""
+    used = {run.place for run in runs if run.has_results_in(run.place)}
+    unused = [place for place in all_places(runs[0].out) if place not in used]
+    for run in runs:
+        run.spares = list(filter(run.has_results_in, unused)) if unused and not run.is_done else []
 
 
 @contextmanager
 def naming(row: StudyRow) -> Iterator[None]:
+    """Add the row's name to the message of any UserError."""
     try:
         yield
     except UserError as error:
@@ -183,25 +261,28 @@ def naming(row: StudyRow) -> Iterator[None]:
 
 
 def study_runs(study: Study, out: Path, config_dir: Path | None, corpora: Corpora) -> list[StudyRun]:
-    """In the order of the rows, then of their variants, then of the seeds."""
-    runs = []
+    """Return the runs in the order of the rows, then of their variants, then of the seeds."""
+    runs, planner = [], Planner(corpora)
     for row in study.rows:
-        of_row = set[tuple[str, str]]()
+        tables = set[tuple[str, str]]()
         for variant in row.variants:
             with naming(row):
-                seeds = list(_seeds(study, row, variant, out, config_dir, corpora))
-                if twice := sorted(of_row.intersection(seeds[0].tables)):
+                seeds = list(_runs_of_variant(study, row, variant, out, config_dir, planner))
+                if twice := sorted(tables.intersection(seeds[0].tables)):
                     raise UserError(
                         f"`each` must vary the corpus or the task, but it tests {' '.join(twice[0])} "
                         "twice. Make that two rows."
                     )
-            of_row.update(seeds[0].tables)
+                trained = [name for name in seeds[0].planned.systems if name not in BASELINES]
+                require_choice("system", seeds[0].system, trained)
+            tables.update(seeds[0].tables)
             runs += seeds
+    find_spares(runs)
     return runs
 
 
-def _seeds(
-    study: Study, row: StudyRow, variant: str, out: Path, config_dir: Path | None, corpora: Corpora
+def _runs_of_variant(
+    study: Study, row: StudyRow, variant: str, out: Path, config_dir: Path | None, planner: Planner
 ) -> Iterator[StudyRun]:
     labels = [f"file={number}" for number in range(1, len(row.replies) + 1)] or [
         f"seed={seed}" for seed in study.seeds
@@ -212,25 +293,30 @@ def _seeds(
         if replies:
             typed = {key: value for key, value in typed.items() if key.partition(".")[0] in IMPORT_KEYS}
             typed |= {"model.name": file_name(row.name)}
-            values, files = import_config(replies, typed, config_dir), {"replies": content_hash(replies)}
+            values = import_config(replies, typed, config_dir)
         else:
-            values, files = compose_config(typed | {"seed": str(study.seeds[number])}, config_dir), {}
-        identity = Identity.of(values, files | {"data.root": corpora.hash(values)})
-        run = StudyRun(row, label, out, typed, values, identity, replies)
-        values |= {"name": f"{row.name} {label}", "run_dir": str(run.folder.path)}
+            values = compose_config(typed | {"seed": str(study.seeds[number])}, config_dir)
+        folder = Place.current(out, _place_name(row, label)).folder
+        values |= {"name": f"{row.name} {label}", "run_dir": str(folder.path)}
         values["logger"]["group"] = values["logger"]["group"] or study.name
         values["logger"]["job_type"] = values["logger"]["job_type"] or row.name
-        yield run
+        yield StudyRun(row, label, out, typed, values, planner.planned(values), planner.corpora, replies)
 
 
-def families(runs: Sequence[StudyRun]) -> list[list[StudyRun]]:
-    """The runs that share a model, led by any that has begun to train it. All first seeds come first."""
+def group_by_model(runs: Sequence[StudyRun]) -> list[list[StudyRun]]:
+    """Group the runs that share a model, each group led by any run that has begun to train it.
+
+    The groups of the first seed come first, so that every row has an early result.
+    """
     by_fit: dict[object, list[StudyRun]] = {}
     seeds = list(dict.fromkeys(run.values["seed"] for run in runs))
     for run in sorted(runs, key=lambda run: seeds.index(run.values["seed"])):
         by_fit.setdefault(run.fit or run, []).append(run)
-    return [sorted(family, key=lambda run: not run.has_stage("prepare")) for family in by_fit.values()]
+    return [sorted(group, key=lambda run: not run.has_stage("prepare")) for group in by_fit.values()]
 
 
-def needs_fit(family: Sequence[StudyRun]) -> bool:
-    return bool(family[0].fit) and not (any(run.has_stage("fit") for run in family) or family[0].same_model())
+def needs_fit(group: Sequence[StudyRun]) -> bool:
+    """Tell whether the model that these runs share has yet to be trained."""
+    if group[0].fit is None or any(run.has_stage("fit") for run in group):
+        return False
+    return not group[0].folders_with_its_model()

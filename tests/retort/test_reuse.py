@@ -18,6 +18,7 @@ from retort.launch.planning import refuse_on_eval, training_job
 from retort.run.folder import RunFolder
 from retort.run.opening import open_run
 from retort.run.origin import describe_data
+from retort.trained import TrainedRun
 from retort_core.errors import UserError
 from tests.retort.real_runs import eval_here, manuals_ideas, resume_here, train_here
 
@@ -175,7 +176,13 @@ def test_every_other_setting_is_refused_by_eval_and_by_a_resume(run, ideas):
     assert all(f"{key} was" in str(refusal.value) for key in changes)
 
 
-@pytest.mark.parametrize("key", CHANGES)
+# One setting for each kind of stage. `make test-release` tries them all.
+QUICK = ("data.test_examples", "knn.key_width", "knn.weight", "decode.seed", "systems.hint.letters")
+
+
+@pytest.mark.parametrize(
+    "key", [key if key in QUICK else pytest.param(key, marks=pytest.mark.release) for key in CHANGES]
+)
 def test_an_eval_under_another_setting_gives_a_fresh_runs_results(run, ideas, tmp_path, key):
     reused = assert_as_fresh(run, ideas, tmp_path, *f"{key}={CHANGES[key]}".split())
     shared = [path for path in reused.path.rglob("*.json*") if path.stat().st_nlink > 1]
@@ -222,7 +229,7 @@ def edit(ideas):
     "change",
     [
         ("words.txt", "yes", "so"),
-        ("listed.py", "return [sum", "return [2 * sum"),
+        pytest.param(("listed.py", "return [sum", "return [2 * sum"), marks=pytest.mark.release),
         ("hint.py", "book.setdefault(word, train.response(row))", "book[word] = word"),
     ],
     ids=lambda change: change[0],
@@ -273,3 +280,22 @@ def test_roles_count_among_what_a_stage_has_read():
         return describe_data(AuditedCorpus(splits, {"valid": [], "test": []}, []), "all")["contents"]["test"]
 
     assert contents("user", "user", "assistant") != contents("system", "user", "assistant")
+
+
+PHRASEBOOKS = ["systems.short._target_=hint.Hint", "systems.short.letters=2", "systems.hint.letters=4"]
+
+
+def test_two_systems_whose_stages_have_one_name_each_get_their_own_result(run, ideas, tmp_path):
+    settings = ["knn=none", "metrics=none"]
+    both = eval_here(run.path, tmp_path / "both", *settings, *PHRASEBOOKS, config_dir=ideas)
+    alone = eval_here(run.path, tmp_path / "alone", *settings, "systems.hint.letters=2", config_dir=ideas)
+
+    def hints(folder, system):
+        return [row.evidence["hint"] for row in open_run(folder.path).predictions(system)]
+
+    assert hints(both, "model+short") == hints(alone, "model+hint") != hints(both, "model+hint")
+    assert hints(both, "model+hint") == hints(run, "model+hint")
+    # Each phrasebook is made once, although `short` is part of two systems.
+    assert len(list(both.path.glob("stages/phrasebook*"))) == 2
+    chat = TrainedRun(both.path, system="model+short", config_dir=ideas)
+    assert chat.explain(["so"]).evidence == TrainedRun(alone.path, config_dir=ideas).explain(["so"]).evidence

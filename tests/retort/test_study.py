@@ -243,7 +243,7 @@ def test_other_tools_replies_get_each_verdict_and_tasks_pair_by_their_responses(
 
     (tmp_path / "b1.txt").write_text((tmp_path / "a17.txt").read_text())
     assert study_here(file, tmp_path / "out", "--plan")[0]["rows"]["Poor"]["changed"] == [
-        "the content of replies"
+        "the content of model.file"
     ]
 
 
@@ -349,21 +349,22 @@ def test_a_run_changes_with_all_that_a_users_code_reads(tmp_path, monkeypatch, r
     for name, text in (texts | {"own_helpers/second.py": "SIZE = 1", "unrelated.py": ""}).items():
         (tmp_path / name).write_text(text)
 
-    def conduct(*options):
+    def runner_of(*options):
         rows = {f"R{place}": {"metrics.own.text": text} for place, text in enumerate(options)}
         file = study_file(tmp_path, settings={"metrics.own._target_": "study_metric.Own"}, rows=rows)
         return StudyRunner(str(file), {}, tmp_path / "out", tmp_path)
 
     def changes_after_editing(name):
-        before = conduct("words.txt").runs[0].identity
+        before = runner_of("words.txt").runs[0].planned.fingerprint
         (tmp_path / name).write_text("SIZE = 2")
-        return conduct("words.txt").runs[0].identity.changes_from(before)
+        return runner_of("words.txt").runs[0].planned.fingerprint.differences(before)
 
     assert changes_after_editing("unrelated.py") == []
     assert changes_after_editing("words.txt") == ["the content of metrics.own.text"]
-    assert changes_after_editing("own_helpers/second.py") == ["the content of metrics.own.code"]
-    both = conduct("/think", "/no_think")
-    assert both.runs[0].identity.changes_from(both.runs[1].identity) == ["metrics.own.text"]
+    assert changes_after_editing("own_helpers/second.py") == ["the content of import own_helpers/second.py"]
+    both = runner_of("/think", "/no_think")
+    first, second = (run.planned.fingerprint for run in both.runs)
+    assert first.differences(second) == ["metrics.own.text"]
     with pytest.raises(UserError, match="R0 and R1 measure own in different ways"):
         both.check(on_slurm=False)
 
@@ -383,7 +384,7 @@ def test_another_copy_of_a_corpus_is_a_change_only_if_its_content_differs(tmp_pa
         old, new = (
             StudyRunner(str(file), typed, tmp_path, None).runs[0] for typed in ({}, {"data.root": str(root)})
         )
-        return new.identity.changes_from(old.identity)
+        return new.planned.fingerprint.differences(old.planned.fingerprint)
 
     assert changes() == []
     (root / "en_train_human.txt").write_text(f"Well, {(root / 'en_train_human.txt').read_text()}")

@@ -47,7 +47,7 @@ class Corpora:
         return json.dumps(values["data"], sort_keys=True)
 
     def read(self, values: Values) -> Corpus:
-        corpus = self._dialogues(values)
+        corpus = self.dialogues(values)
         if values["data"]["references"]:
             return replace(corpus, references=further_references(values, corpus.splits["test"]))
         return corpus
@@ -58,7 +58,7 @@ class Corpora:
         if unfetched_corpus(values) or (root and not matching_paths(Path(root))):
             return None
         if (key := self.key(values)) not in self._hashes:
-            hashes = AuditedCorpus(self._dialogues(values).splits, {}, []).hashes
+            hashes = AuditedCorpus(self.dialogues(values).splits, {}, []).hashes
             self._hashes[key] = text_hash("".join(hashes.values()))
         return self._hashes[key]
 
@@ -66,7 +66,8 @@ class Corpora:
         """Free the memory of the cached corpus."""
         self._latest = None
 
-    def _dialogues(self, values: Values) -> Corpus:
+    def dialogues(self, values: Values) -> Corpus:
+        """Return the corpus without its further references."""
         if self._latest is None or self._latest[0] != self.key(values):
             corpus = read_corpus(values, with_references=False)
             self._latest = self.key(values), limited(corpus, values["data"]["limit"])

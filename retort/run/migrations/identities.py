@@ -4,6 +4,7 @@ Kept scores of formats 1 and 2 hold one, and so does the study.json in a run fol
 """
 
 import json
+import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
@@ -21,7 +22,7 @@ from retort_core.files import content_hash, text_hash, weights_hash
 from retort_core.moved_classes import with_current_names
 
 _OLD = "old "  # starts the label of a hash that today's fingerprints compute in another way
-_SAME_HASHES = ("data.root", "data.references", "model.file")
+_SAME_HASHES = {"data.root": "data.root", "data.references": "data.references", "replies": "model.file"}
 # The revisions of release 0.5.0. The model's stages stand for those of every system, which share their code.
 _REVISIONS = {
     **dict.fromkeys(("prepare", "fit", "datastore", "index", "tune", "context", "score"), 2),
@@ -33,10 +34,12 @@ _BUILT_IN_CORPORA = ("demo", "dailydialog", "opensubtitles", "xdailydialog")
 def fingerprint_of_identity(identity: Values, kept_format: int) -> Fingerprint:
     """Convert an identity. Pass the result through `checked_against_inputs` before comparing it."""
     settings = {key: _setting_text(text) for key, text in with_current_names(identity["settings"]).items()}
-    files = {
-        "model.file" if label == "replies" else label: found for label, found in identity["files"].items()
-    }
-    files = {label if label in _SAME_HASHES else _OLD + label: found for label, found in files.items()}
+    files: dict[str, str | None] = {}
+    for label, found in identity["files"].items():
+        if label in _SAME_HASHES:
+            files[_SAME_HASHES[label]] = found and found[:HASH_LENGTH]
+        else:
+            files[_OLD + label] = found
     if "model.file" in files:
         settings["model._target_"] = json.dumps("retort.pipeline.systems.imported.Imported")
     revisions = _REVISIONS | {f"tune model+{json.loads(settings['rerank.name'])}": 2}
@@ -58,10 +61,7 @@ def fingerprint_of_stamp(stamp: Values) -> Fingerprint:
 
 def _setting_text(text: str) -> str:
     """An identity had the words `a path`, or a hash, in place of an absolute path."""
-    try:
-        is_path = len(text) == HASH_LENGTH and isinstance(json.loads(text), int | float) and "." not in text
-    except ValueError:
-        is_path = True
+    is_path = text == "a path" or re.fullmatch("[0-9a-f]{12}", text)
     return f'{HIDDEN_PATH}{text}>"' if is_path else text
 
 
@@ -79,25 +79,28 @@ def _faulty_stages(settings: Values) -> list[str]:
 
 
 def checked_against_inputs(
-    earlier: Fingerprint, values: Values, run: Run | None, read_corpus: Callable[[], Corpus | None]
+    earlier: Fingerprint,
+    values: Values,
+    open_run: Callable[[], Run | None],
+    read_corpus: Callable[[], Corpus | None],
 ) -> Fingerprint:
     """Complete a converted identity with what only the inputs can tell. Any other fingerprint is unchanged.
 
     Args:
         earlier: The fingerprint of a study's stored result.
         values: The settings that are wanted now.
-        run: The run that gave the result, if its folder is at hand.
+        open_run: Gives the run that made the result, if its folder is at hand.
         read_corpus: Gives the corpus of `values`, if this machine has it.
     """
     old = {key.removeprefix(_OLD): found for key, found in earlier.files.items() if key.startswith(_OLD)}
     if not old:
         return earlier
     files = {label: found for label, found in earlier.files.items() if not label.startswith(_OLD)}
-    faulty = _faulty_stages_of_inputs(values, run, read_corpus) if old.pop("release", None) else []
+    faulty = _faulty_stages_of_inputs(values, open_run(), read_corpus) if old.pop("release", None) else []
     for label, found in old.items():
         todays_label, hash_now = _rehashed(label, values)
         # Today's hash of an unchanged file may differ from the old one, so it is left uncompared.
-        files[todays_label] = None if hash_now == found else found
+        files[todays_label] = None if hash_now == found else found or files.get(todays_label)
     return replace(earlier, files=files, revisions=earlier.revisions | dict.fromkeys(faulty, 1))
 
 

@@ -1,1 +1,0 @@
-from retort.run.migrations.identities import fingerprint_of_identity  # noqa: F401

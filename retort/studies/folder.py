@@ -1,0 +1,132 @@
+"""The places in a study's folder that hold a run's folder and its kept scores."""
+
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import count
+from pathlib import Path
+from typing import Any, TypeVar
+
+from retort.launch.locking import locked
+from retort.run.fingerprint import Fingerprint
+from retort.run.folder import RunFolder
+from retort.run.migrations.identities import fingerprint_of_stamp
+from retort.run.opening import open_run
+from retort.run.run import Run
+from retort.run.score_record import ScoreRecord
+from retort.studies.kept import read_kept
+from retort_core.errors import UserError
+from retort_core.files import read_json, remove, write_json
+
+T = TypeVar("T")
+
+SCORES_SUFFIX = ".json.gz"
+_STAMP = "study.json"  # holds the fingerprint that the study wanted when it made the folder
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where one run's folder and kept scores lie. Either may be absent."""
+
+    folder: RunFolder
+    scores: Path
+
+    @classmethod
+    def current(cls, out: Path, name: Path) -> "Place":
+        """Return the place of a study's run, whose `name` is ROW/LABEL."""
+        return cls(RunFolder(out / "runs" / name), out / "scores" / f"{name}{SCORES_SUFFIX}")
+
+    @classmethod
+    def replaced(cls, path: Path) -> "Place":
+        return cls(RunFolder(path), path / f"scores{SCORES_SUFFIX}")
+
+    def run(self) -> Run | None:
+        """Return the run in the folder, for reading only, or None if it has not started."""
+        return _cached(open_run, self.folder.path, self.folder.record, self.folder.config)
+
+    def kept(self) -> ScoreRecord | None:
+        return _cached(read_kept, self.scores, self.scores)
+
+    def has_stage(self, stage: str) -> bool:
+        return self.folder.record.is_file() and stage in self.folder.read_record()["stages"]
+
+    def stamp(self, fingerprint: Fingerprint) -> None:
+        write_json(self.folder.path / _STAMP, {"fingerprint": fingerprint.to_json()})
+
+    def folder_fingerprint(self) -> Fingerprint | None:
+        """Return the fingerprint of the folder's run, or None if no study has made the folder."""
+        path = self.folder.path / _STAMP
+        if (stamp := _cached(_read_stamp, path, path)) is None or (run := self.run()) is None:
+            return stamp
+        # A resume may have changed the settings, and a file may have changed before the job started.
+        recorded = Fingerprint.merged([stamp, *map(Fingerprint.from_json, run.stages.values())])
+        return replace(stamp, settings=run.cached(_portable_settings), files=recorded.files)
+
+
+def _portable_settings(run: Run) -> dict[str, str]:
+    return Fingerprint.of(run.saved, run.saved).settings
+
+
+def _read_stamp(path: Path) -> Fingerprint:
+    try:
+        return fingerprint_of_stamp(read_json(path))
+    except (KeyError, TypeError) as error:
+        raise UserError(f"{path} is damaged. Restore it, or delete it to have the run made again.") from error
+
+
+def _cached(read: Callable[[Path], T], path: Path, *files: Path) -> T | None:
+    """Return `read(path)`, which is called again only if one of `files` changes. None if one is absent."""
+    try:
+        versions = [(status.st_ino, status.st_size, status.st_ctime_ns) for status in map(Path.stat, files)]
+    except FileNotFoundError:
+        return None
+    return _read_version(read, path, *versions)
+
+
+@lru_cache(maxsize=8192)
+def _read_version(read: Callable[[Path], Any], path: Path, *_: object) -> Any:
+    return read(path)
+
+
+def all_places(out: Path) -> list[Place]:
+    """Return every place that holds something, whether or not a row of the study still has its name."""
+    names = {stamp.parent.relative_to(out / "runs") for stamp in out.glob(f"runs/*/*/{_STAMP}")}
+    for scores in out.glob(f"scores/*/[!.]*{SCORES_SUFFIX}"):
+        names.add(Path(scores.parent.name, scores.name.removesuffix(SCORES_SUFFIX)))
+    current = [Place.current(out, name) for name in sorted(names)]
+    return [*current, *map(Place.replaced, sorted(out.glob("replaced/*/*")))]
+
+
+def unused_replaced_place(out: Path, name: Path) -> Place:
+    paths = (out / "replaced" / f"{name}.{number}" for number in count(1))
+    return Place.replaced(next(path for path in paths if not path.exists()))
+
+
+def move_folder(source: Place, target: Place) -> None:
+    """Move a run's folder, unless a job is running in it. Its kept scores stay behind."""
+    with locked(source.folder):
+        pass
+    has_scores_inside = source.scores.parent == source.folder.path and source.scores.exists()
+    move(source.folder.path, target.folder.path)
+    if has_scores_inside:
+        move(target.folder.path / source.scores.name, source.scores)
+
+
+def move(path: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    path.rename(target)
+    with suppress(OSError):  # which says that the row has other runs there
+        path.parent.rmdir()
+
+
+def remove_leftovers(out: Path) -> None:
+    """Delete what killed writes have left, except in run folders in which a job is running."""
+    for path in list(out.glob("**/.*.partial")):
+        parts = path.relative_to(out).parts
+        in_run_folder = parts[0] == "runs" and len(parts) > 3
+        with (
+            suppress(UserError),
+            locked(RunFolder(out.joinpath(*parts[:3]))) if in_run_folder else nullcontext(),
+        ):
+            remove(path)

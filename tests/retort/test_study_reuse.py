@@ -1,0 +1,211 @@
+"""Which of a study's stored results count: those with the wanted fingerprint, wherever they lie."""
+
+import json
+import shutil
+import sys
+
+import pytest
+
+from retort.launch.locking import locked
+from retort.pipeline.stages.score import Score
+from retort.pipeline.stages.test import SystemStage
+from retort.run.folder import RunFolder
+from retort.studies.runner import StudyRunner
+from retort_core.errors import UserError
+from tests.retort.real_runs import ROOT
+from tests.retort.small_studies import results, study_file, study_here
+
+OLD_STUDY = ROOT / "tests" / "retort" / "study_of_0_4_0"
+ROWS = {
+    "Base": {"model": "gpt", "model.pretrained": "base", "knn": "none", "trainer.max_steps": 1},
+    "Other tool": {"replies": "replies.txt"},
+}
+DATA = {"data": "custom", "data.root": "chats", "decode.max_tokens": 2}
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory, causal_folders):
+    home = tmp_path_factory.mktemp("study")
+    shutil.copytree(causal_folders["gpt2"], home / "base")
+    shutil.copytree(OLD_STUDY / "chats", home / "chats")
+    shutil.copy(OLD_STUDY / "replies.txt", home)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(home)
+        study_here(study_file(home, settings=DATA, rows=ROWS), home / "out")
+    return home
+
+
+@pytest.fixture
+def home(finished, tmp_path, monkeypatch):
+    """A copy of the study with its inputs, so that every path differs from the one that it ran with."""
+    monkeypatch.chdir(shutil.copytree(finished, tmp_path / "home"))
+    return tmp_path / "home"
+
+
+def changes(file, out, config_dir=None):
+    runner = StudyRunner(str(file), {}, out, config_dir)
+    return {run.title: run.changes() for run in runner.left}
+
+
+@pytest.mark.parametrize("stored", ["runs", "scores"])
+@pytest.mark.parametrize(
+    ("row", "key"), [("Base", "data.root"), ("Base", "model.pretrained"), ("Other tool", "replies")]
+)
+def test_a_mistyped_path_is_an_error_except_in_a_report(home, row, key, stored):
+    before = results(home / "out")
+    shutil.rmtree(home / "out" / ("scores" if stored == "runs" else "runs"))
+    file = study_file(home, settings=DATA, rows=ROWS | {row: ROWS[row] | {key: str(home / "typo")}})
+    for words in ([], ["--plan"]):
+        with pytest.raises(UserError, match=f"row {row}: {key}=.*typo is missing"):
+            study_here(file, home / "out", *words)
+    assert study_here(file, home / "out", "--report")[0]["done"] == 2
+    assert results(home / "out") == before
+    assert study_here(file, home / "out", "--row", *ROWS.keys() - {row})[1] == []
+
+
+def test_editing_a_local_models_config_outdates_its_runs(home):
+    assert changes(home / "study.yaml", home / "out") == {}
+    config = home / "base" / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"layer_norm_epsilon": 0.1}))
+    expected = {"Base, seed=0": ["the content of model.pretrained.config"]}
+    assert changes(home / "study.yaml", home / "out") == expected
+    assert study_here(home / "study.yaml", home / "out")[1] == ["Base seed=0"]
+    old, new = (RunFolder(home / "out" / path) for path in ("replaced/Base/seed=0.1", "runs/Base/seed=0"))
+    assert old.best_checkpoint.read_bytes() != new.best_checkpoint.read_bytes()
+
+
+def test_a_raised_revision_outdates_kept_scores_and_spares_the_stages_before_it(home, monkeypatch):
+    monkeypatch.setattr(SystemStage, "revision", SystemStage.revision + 1)
+    assert study_here(home / "study.yaml", home / "out")[1] == ["Base seed=0"]
+    old, new = (RunFolder(home / "out" / path) for path in ("replaced/Base/seed=0.1", "runs/Base/seed=0"))
+    assert new.best_checkpoint.samefile(old.best_checkpoint)
+    assert not new.predictions("model").samefile(old.predictions("model"))
+
+    for part in ("runs", "replaced"):
+        shutil.rmtree(home / "out" / part)
+    assert changes(home / "study.yaml", home / "out") == {}
+    monkeypatch.setattr("retort.pipeline.runner.AUDIT_REVISION", 99)
+    monkeypatch.setattr(Score, "revision", 99)
+    found = changes(home / "study.yaml", home / "out")
+    assert [sorted(named) for named in found.values()] == [
+        ["Retort's audit stage", "Retort's score stage"]
+    ] * 2
+
+
+@pytest.mark.parametrize("gone", [None, "runs", "scores"])
+@pytest.mark.parametrize("names", [("New", "Newer"), ("Other tool", "Base")], ids=["renamed", "swapped"])
+@pytest.mark.parametrize("words", [[], ["--report"]], ids=["run", "report"])
+def test_a_renamed_row_costs_nothing(home, gone, names, words):
+    out, renamed = home / "out", dict(zip(ROWS, names, strict=True))
+    before = {
+        (task, subset, renamed.get(row, row), metric): line["score"]
+        for (task, subset, row, metric), line in results(out).items()
+    }
+    if gone:
+        shutil.rmtree(out / gone)
+    file = study_file(home, settings=DATA, rows={renamed[name]: row for name, row in ROWS.items()})
+    assert study_here(file, out, "--plan")[0]["runs"] == 0
+    assert study_here(file, out, *words)[1] == []
+    assert {cell: line["score"] for cell, line in results(out).items()} == before
+    folders = {name.replace(" ", "_") for name in names}
+    assert {path.parent.name for path in out.glob("scores/*/*.gz")} == folders
+    assert {path.parts[-3] for path in out.glob("runs/*/*/run.json")} == (
+        set() if gone == "runs" else folders
+    )
+
+
+def test_what_kills_have_left_goes_unless_a_job_is_writing_it(home):
+    out = home / "out"
+    folders = (
+        "",
+        "scores",
+        "scores/Base",
+        "figures",
+        "runs/Base/seed=0/checkpoints",
+        "replaced/Old/seed=0.1",
+    )
+    busy = RunFolder(out / "runs/Other_tool/file=1")
+    for folder in (*(out / name for name in folders), busy.path):
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / ".file.7.partial").write_text("half")
+    with locked(busy):
+        study_here(home / "study.yaml", out)
+    assert [path.parent for path in out.rglob("*.partial")] == [busy.path]
+    study_here(home / "study.yaml", out)
+    assert list(out.rglob("*.partial")) == []
+
+
+LOADING_RERANKER = """
+from lightning_modules.inference.reranker import Reranker
+
+class Loading(Reranker):
+    def __init__(self):
+        open("weights that only the cluster has")
+"""
+
+
+def test_planning_loads_no_reranker_and_no_metric(home, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (home / "loading_reranker.py").write_text(LOADING_RERANKER)
+    row = ROWS["Base"] | {"rerank._target_": "loading_reranker.Loading", "rerank.name": "loading"}
+    row |= {"metrics": "bleurt", "metrics.bleurt.model": str(home / "absent")}
+    file = study_file(home, settings=DATA, rows={"Base": row})
+    assert "rerank._target_" in changes(file, home / "out", home)["Base, seed=0"]
+
+
+def test_the_kept_scores_of_the_manuals_results_are_not_outdated(monkeypatch, tmp_path):
+    monkeypatch.setenv("RETORT_CACHE", str(tmp_path))  # which has no corpus
+    kept = ROOT / "docs" / "results"
+    assert changes("hdld_dailydialog_small", kept / "hdld_dailydialog_small") == {}
+    left = changes("retrieval_dailydialog_small", kept / "retrieval_dailydialog_small")
+    assert list(left) == [f"The paper's kNN, seed={seed}" for seed in range(3)]
+
+
+@pytest.fixture
+def old_study(tmp_path, monkeypatch):
+    monkeypatch.chdir(home := shutil.copytree(OLD_STUDY, tmp_path / "old"))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield home
+    sys.modules.pop("counted", None)
+
+
+LOW_RECALL = {"Low recall, seed=0": ["Retort's index stage"]}
+
+
+def test_a_folder_of_release_0_4_0_redoes_only_the_faulty_row_and_reuses_its_model(old_study):
+    file, out, ideas = (old_study / name for name in ("study.yaml", "out", "ideas"))
+    assert changes(file, out, ideas) == LOW_RECALL
+    file.write_text(f"{file.read_text()}  Beams: {{knn: none, decode.beams: 2}}\n")
+    summary, started = study_here(file, out, "--config-dir", ideas)
+    assert (started, summary["done"]) == (["Low recall seed=0", "Beams seed=0"], 4)
+    old, new, beams = (
+        RunFolder(out / path)
+        for path in ("replaced/Low_recall/seed=0.1", "runs/Low_recall/seed=0", "runs/Beams/seed=0")
+    )
+    assert new.best_checkpoint.stat().st_nlink > 1 and beams.best_checkpoint.stat().st_nlink > 1
+    assert (new.datastore("en") / "keys.bin").samefile(old.datastore("en") / "keys.bin")
+    assert ("en-en", "all", "Plain", "f1_gain") in results(out)
+    assert changes(file, out, ideas) == {}
+
+
+@pytest.mark.parametrize("gone", ["runs", "scores"])
+@pytest.mark.parametrize(
+    ("name", "label"),
+    [
+        ("words.txt", "metrics.counted.words"),
+        ("ideas/counted.py", "counted.py"),
+        ("replies.txt", "model.file"),
+    ],
+)
+def test_results_of_release_0_4_0_still_notice_an_edited_file(old_study, gone, name, label):
+    shutil.rmtree(old_study / "out" / gone)
+    paths = [old_study / name for name in ("study.yaml", "out", "ideas")]
+    assert changes(*paths) == LOW_RECALL
+    (old_study / name).write_text((old_study / name).read_text() + "# edited\n")
+    assert changes(*paths)["Other tool, file=1"] == [f"the content of {label}"]
+
+
+def test_a_folder_of_release_0_4_0_that_ran_in_mixed_precision_is_tested_again(old_study):
+    RunFolder(old_study / "out/runs/Plain/seed=0").update_record(precision="bf16-mixed")
+    found = changes(*(old_study / name for name in ("study.yaml", "out", "ideas")))
+    assert found == LOW_RECALL | {"Plain, seed=0": ["Retort's test model stage"]}
