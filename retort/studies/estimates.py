@@ -15,9 +15,9 @@ from evaluation.scores.baselines import BASELINES
 from retort.experiment import make_data, make_method
 from retort.pipeline.systems.plan import planned_systems
 from retort.pipeline.trainers import connect, make_trainer
-from retort.studies.checks import unstarted
+from retort.run.score_record import ScoreRecord
 from retort.studies.downloads import awaits_download, with_metrics_at_hand
-from retort.studies.kept import Kept
+from retort.studies.fingerprints import unstarted_run
 from retort.studies.runs import StudyRun, naming, needs_fit
 
 _TIMED_STEPS = 5  # after one that warms up
@@ -60,14 +60,14 @@ class _Clock(Callback):
 
 
 def estimates(
-    families: Sequence[Sequence[StudyRun]], kept: Mapping[StudyRun, Kept]
+    groups: Sequence[Sequence[StudyRun]], kept: Mapping[StudyRun, ScoreRecord]
 ) -> dict[StudyRun, Estimate | str]:
     """From a row's finished seeds if it has any, and else from timed steps. A text says why there is none."""
     timings: dict[str, _Timing] = {}
     found: dict[StudyRun, Estimate | str] = {}
-    for family in families:
-        for run in family:
-            trains = run is family[0] and needs_fit(family)
+    for group in groups:
+        for run in group:
+            trains = run is group[0] and needs_fit(group)
             costs = [
                 one.cost for other, one in kept.items() if other.row is run.row and other.tables == run.tables
             ]
@@ -92,7 +92,7 @@ def estimates(
 
 def _from_timing(run: StudyRun, timing: _Timing, trains: bool) -> Estimate:
     rerank, has_store = run.values["rerank"], run.values["knn"]["enabled"]
-    systems = [name for name in planned_systems(unstarted(run)) if name not in BASELINES]
+    systems = [name for name in planned_systems(unstarted_run(run.values)) if name not in BASELINES]
     tests = sum(rerank["candidates"] if name.endswith(f"+{rerank['name']}") else 1 for name in systems)
     seconds = trains * (timing.preparing + timing.training) + tests * timing.testing
     # The best checkpoint, and the last one with Adam's two moments.
@@ -103,7 +103,7 @@ def _from_timing(run: StudyRun, timing: _Timing, trains: bool) -> Estimate:
 
 def _timed(run: StudyRun) -> _Timing:
     """On one device of this machine. The run's other devices are taken to share the work evenly."""
-    start, wanted = time.perf_counter(), unstarted(run).config.trainer
+    start, wanted = time.perf_counter(), unstarted_run(run.values).config.trainer
     devices = (
         json.loads(wanted.devices) if wanted.devices not in ("auto", "-1") else torch.cuda.device_count()
     )

@@ -1,4 +1,4 @@
-"""Running a study on SLURM, with one job for each family of runs that share a model."""
+"""Running a study on SLURM, with one job for each group of runs that share a model."""
 
 import shutil
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from retort.launch.queue import Queue
 from retort.launch.slurm import job_parameters
 from retort.launch.slurm_queue import submit_and_wait
 from retort.studies.downloads import download_models
-from retort.studies.execution import Progress, family_queue
+from retort.studies.execution import Progress, job_queue
 from retort.studies.runs import StudyRun, naming
 from retort_core.errors import UserError
 
@@ -24,7 +24,7 @@ class _FamilyWork:
             self.parameters = job_parameters(options, first.values["trainer"], not first.replies)
 
     def queue(self) -> Queue:
-        return family_queue([self.runs], 1, Progress(self.runs))
+        return job_queue([self.runs], 1, Progress(self.runs))
 
     def is_done(self) -> bool:
         return all(run.is_done for run in self.runs)
@@ -50,9 +50,9 @@ def check_slurm(options: Overrides, runs: Sequence[StudyRun]) -> None:
 
 
 def run_on_slurm(
-    families: Sequence[Sequence[StudyRun]], options: Overrides, out: Path, at_once: int | None
+    groups: Sequence[Sequence[StudyRun]], options: Overrides, out: Path, at_once: int | None
 ) -> bool:
     """Return False if the wait for the jobs was interrupted."""
-    progress = Progress([run for runs in families for run in runs])
-    works = [_FamilyWork(runs, options) for runs in families]
+    progress = Progress([run for runs in groups for run in runs])
+    works = [_FamilyWork(runs, options) for runs in groups]
     return submit_and_wait(works, out / "slurm", at_once, progress.show)
