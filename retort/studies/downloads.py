@@ -33,12 +33,13 @@ def _models_of(run: StudyRun) -> list[tuple[str, str | None]]:
 
 
 def awaits_download(run: StudyRun) -> str | None:
-    """The name of the run's corpus or model, if this machine has yet to fetch it."""
+    """Return the name of the run's corpus or model, if this machine has yet to fetch it."""
     pretrained, revision = run.values["model"]["pretrained"], run.values["model"]["revision"]
     return unfetched_corpus(run.values) or (pretrained if _is_unfetched(pretrained, revision) else None)
 
 
 def with_metrics_at_hand(run: StudyRun) -> StudyRun:
+    """Return the run without the metrics whose models would have to be downloaded."""
     metrics = {
         name: options
         for name, options in run.values["metrics"].items()

@@ -55,14 +55,14 @@ class _Clock(Callback):
 
     @property
     def step(self) -> float:
-        times = self.times[len(self.times) > 2 :]
+        times = self.times[1:] if len(self.times) > 2 else self.times  # the first step warms up
         return (times[-1] - times[0]) / (len(times) - 1)
 
 
 def estimates(
     groups: Sequence[Sequence[StudyRun]], kept: Mapping[StudyRun, ScoreRecord]
 ) -> dict[StudyRun, Estimate | str]:
-    """From a row's finished seeds if it has any, and else from timed steps. A text says why there is none."""
+    """Estimate each run from its row's finished seeds, or else from timed steps, or say why that fails."""
     timings: dict[str, _Timing] = {}
     found: dict[StudyRun, Estimate | str] = {}
     for group in groups:
@@ -82,7 +82,7 @@ def estimates(
                 found[run] = f"{name} has to be downloaded first"
             else:
                 key = json.dumps(
-                    [run.values[group] for group in ("data", "model", "lora", "optim", "trainer", "decode")]
+                    [run.values[part] for part in ("data", "model", "lora", "optim", "trainer", "decode")]
                 )
                 with naming(run.row):
                     timings[key] = timings.get(key) or _timed(with_metrics_at_hand(run))
@@ -102,7 +102,7 @@ def _from_timing(run: StudyRun, timing: _Timing, trains: bool) -> Estimate:
 
 
 def _timed(run: StudyRun) -> _Timing:
-    """On one device of this machine. The run's other devices are taken to share the work evenly."""
+    """Time a few steps on one device, and assume that the run's devices share the work evenly."""
     start, wanted = time.perf_counter(), unstarted_run(run.values).config.trainer
     devices = (
         json.loads(wanted.devices) if wanted.devices not in ("auto", "-1") else torch.cuda.device_count()

@@ -34,7 +34,9 @@ _SEED = 0  # of the examples and their order on rating sheets
 
 
 @dataclass
-class Shown:
+class ExhibitContent:
+    """What the report shows for one exhibit."""
+
     name: str
     grids: list[Grid] = field(default_factory=list)
     charts: dict[str, str] = field(default_factory=dict)  # by title, an image's address
@@ -43,7 +45,7 @@ class Shown:
     is_outdated: bool = False  # the report then repeats the note beside the verdicts
 
 
-def read_exhibits(study: Study, runs: Sequence[StudyRun]) -> list[str]:
+def check_exhibits(study: Study, runs: Sequence[StudyRun]) -> None:
     """Check each exhibit against the tasks, metrics and stages of its rows."""
     for name, exhibit in study.exhibits.items():
         chosen = [run for run in runs if run.row.name in exhibit.rows]
@@ -59,10 +61,9 @@ def read_exhibits(study: Study, runs: Sequence[StudyRun]) -> list[str]:
                     raise UserError(
                         f"the exhibit {name} needs `stages: embeddings` in the row {run.row.name}."
                     )
-    return list(study.exhibits)
 
 
-class Exhibitor:
+class ExhibitBuilder:
     """Tables and curves need only kept scores. The other kinds read each row's first run folder."""
 
     def __init__(
@@ -75,13 +76,13 @@ class Exhibitor:
     ) -> None:
         self.study, self.runs, self.scored, self.code, self.out = study, runs, scored, code, out
 
-    def show(self, name: str) -> Shown:
-        exhibit, shown = self.study.exhibits[name], Shown(name)
+    def build(self, name: str) -> ExhibitContent:
+        exhibit, content = self.study.exhibits[name], ExhibitContent(name)
         try:
-            getattr(self, f"_{exhibit.kind}")(exhibit, shown)
+            getattr(self, f"_{exhibit.kind}")(exhibit, content)
         except UserError as error:
-            return Shown(name, note=str(error))
-        return shown
+            return ExhibitContent(name, note=str(error))
+        return content
 
     def _comparisons(self, exhibit: Exhibit) -> list[Comparison]:
         names = [*exhibit.rows, *exhibit.levels]
@@ -96,13 +97,13 @@ class Exhibitor:
             raise UserError(f"None of its rows has been tested on {exhibit.subset} examples.")
         return comparisons
 
-    def _table(self, exhibit: Exhibit, shown: Shown) -> None:
+    def _table(self, exhibit: Exhibit, content: ExhibitContent) -> None:
         comparisons = self._comparisons(exhibit)
         for comparison in comparisons:
             comparison.tables = {exhibit.subset: rows_of(comparison, exhibit.subset)}
-        shown.grids = compact_grids(comparisons, [exhibit.subset])
+        content.grids = compact_grids(comparisons, [exhibit.subset])
 
-    def _curve(self, exhibit: Exhibit, shown: Shown) -> None:
+    def _curve(self, exhibit: Exhibit, content: ExhibitContent) -> None:
         for comparison in self._comparisons(exhibit):
             rows = {row.label: row for row in rows_of(comparison, exhibit.subset)}
             points = {
@@ -112,10 +113,10 @@ class Exhibitor:
             }
             titles = {name: comparison.metrics[name].title for name in comparison.shown}
             levels = [rows[name] for name in exhibit.levels if name in rows]
-            shown.charts[f"{comparison.title}, {exhibit.subset}"] = rows_chart(points, levels, titles)
+            content.charts[f"{comparison.title}, {exhibit.subset}"] = rows_chart(points, levels, titles)
 
     def _folders(self, exhibit: Exhibit) -> dict[tuple[str, str], dict[str, StudyRun]]:
-        """By table and row."""
+        """Return each row's first run, by corpus and task and then by row. Its folder must be finished."""
         tables: dict[tuple[str, str], dict[str, StudyRun]] = {}
         for run in (run for name in exhibit.rows for run in self.runs if run.row.name == name):
             for table in (table for table in run.tables if exhibit.covers(table[1])):
@@ -125,26 +126,26 @@ class Exhibitor:
                 raise UserError(f"This needs the finished run folder of {run.title}.")
         return tables
 
-    def _corpus(self, exhibit: Exhibit, shown: Shown) -> None:
+    def _corpus(self, exhibit: Exhibit, content: ExhibitContent) -> None:
         for run in dict.fromkeys(next(iter(rows.values())) for rows in self._folders(exhibit).values()):
             opened = open_run(run.folder.path)
             corpus, data = opened.corpus, opened.config.data
             title = f"{data.name} {', '.join(data.tasks)}"
-            shown.grids.append(
+            content.grids.append(
                 figures_grid(f"{title}, by split", "Split", split_counts(Corpus(corpus.splits), corpus, data))
             )
-            shown.grids.append(
+            content.grids.append(
                 figures_grid(f"{title}, by language", "Language", utterance_counts(corpus.splits))
             )
 
-    def _embeddings(self, exhibit: Exhibit, shown: Shown) -> None:
+    def _embeddings(self, exhibit: Exhibit, content: ExhibitContent) -> None:
         runs = dict.fromkeys(run for rows in self._folders(exhibit).values() for run in rows.values())
-        shown.embeddings = {
+        content.embeddings = {
             run.title: dots for run in runs if (dots := embedding_dots(run.folder.embeddings))
         }
 
     def _texts(self, exhibit: Exhibit) -> Iterator[tuple[str, Run, list[Prediction], dict[str, list[str]]]]:
-        """Each table's title, one of its runs, its examples, and each row's replies to them."""
+        """Yield each table's title, one of its runs, its examples, and each row's replies to them."""
         for (corpus, task), rows in self._folders(exhibit).items():
             replies = {}
             for name, run in rows.items():
@@ -153,7 +154,7 @@ class Exhibitor:
                 replies[name] = [row.prediction for row in examples]
             yield f"{corpus} {task}", opened, examples, replies
 
-    def _replies(self, exhibit: Exhibit, shown: Shown) -> None:
+    def _replies(self, exhibit: Exhibit, content: ExhibitContent) -> None:
         for title, run, examples, replies in self._texts(exhibit):
             pool = [position for position, row in enumerate(examples) if row.is_in(exhibit.subset)]
             for position in (pool[index] for index in spaced_positions(len(pool), exhibit.samples)):
@@ -169,7 +170,7 @@ class Exhibitor:
                     Line([name, texts[position]], starts_block=not place)
                     for place, (name, texts) in enumerate(replies.items())
                 ]
-                shown.grids.append(
+                content.grids.append(
                     Grid(f"{title}, example {example.id}", ["Source", "Text"], lines, is_numeric=False)
                 )
 
@@ -180,24 +181,29 @@ class Exhibitor:
             candidates += sample_task(title, examples, replies, exhibit.subset, exhibit.samples, _SEED)
         return candidates
 
-    def _ratings(self, exhibit: Exhibit, shown: Shown) -> None:
+    def _ratings(self, exhibit: Exhibit, content: ExhibitContent) -> None:
         """Write the sheets once. They are never written again, since raters may have copies."""
-        place = f"ratings/{file_name(shown.name)}"
+        place = f"ratings/{file_name(content.name)}"
         if not (folder := self.out / place).exists():
             write_sheets(folder, self._candidates(exhibit), exhibit.criteria, exhibit.raters, _SEED)
         try:
             changes = Key.in_folder(folder).changes(self._candidates(exhibit), exhibit.criteria)
         except UserError as error:
-            shown.note = f"The sheets are in {place}, but whether they are up to date is unknown. {error}"
+            content.note = f"The sheets are in {place}, but whether they are up to date is unknown. {error}"
             return
-        shown.is_outdated = bool(changes)
+        content.is_outdated = bool(changes)
         if changes:
-            shown.note = (
+            content.note = (
                 f"The rating sheets in {place} are out of date: they no longer match {' or '.join(changes)}. "
                 "Rename that folder to keep its ratings, and the next report writes new sheets."
             )
         else:
-            shown.note = (
+            content.note = (
                 f"The sheets are in {place}. When they are filled in, give that folder to "
                 "`retort ratings score`."
             )
+
+    show = build
+
+
+Exhibitor, read_exhibits = ExhibitBuilder, check_exhibits

@@ -14,7 +14,7 @@ from retort.studies.runs import StudyRun, naming
 from retort_core.errors import UserError
 
 
-class _FamilyWork:
+class _GroupWork:
     """The `Work` of one SLURM job: runs that share a model."""
 
     def __init__(self, runs: Sequence[StudyRun], options: Overrides) -> None:
@@ -43,7 +43,7 @@ class _FamilyWork:
 def check_slurm(options: Overrides, runs: Sequence[StudyRun]) -> None:
     """Check the options, and download the models, since compute nodes often have no internet access."""
     for run in runs:
-        _FamilyWork([run], options)
+        _GroupWork([run], options)
     if runs and shutil.which("sbatch") is None:
         raise UserError("--slurm needs sbatch, which this machine lacks.")
     download_models(runs)
@@ -54,5 +54,5 @@ def run_on_slurm(
 ) -> bool:
     """Return False if the wait for the jobs was interrupted."""
     progress = Progress([run for runs in groups for run in runs])
-    works = [_FamilyWork(runs, options) for runs in groups]
+    works = [_GroupWork(runs, options) for runs in groups]
     return submit_and_wait(works, out / "slurm", at_once, progress.show)
