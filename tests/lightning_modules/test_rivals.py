@@ -23,6 +23,7 @@ from lightning_modules.settings import DecodeSettings
 from retort.experiment import build
 from retort_core.errors import UserError
 from tests.lightning_modules.stopping import StopWhen
+from tests.marks import for_release
 from tests.retort.real_runs import SMALL
 from tests.small_models import quiet_trainer, train
 
@@ -416,11 +417,13 @@ def test_prophetchat_with_its_gate_at_one_is_the_forward_model_and_never_reads_t
     "choice",
     [
         "hred",
-        "nexus",
-        "regdg",
-        "d2gpo",
-        "prophetchat model.imagined_tokens=8 model.gate_steps=5 model.gate_lr=1e-2",
-        "transformer model.scratch_tokens=words model.scratch_shape=fairseq",
+        *for_release(
+            "nexus",
+            "regdg",
+            "d2gpo",
+            "prophetchat model.imagined_tokens=8 model.gate_steps=5 model.gate_lr=1e-2",
+            "transformer model.scratch_tokens=words model.scratch_shape=fairseq",
+        ),
     ],
 )
 def test_each_memorises_a_handful_of_dialogues(choice):

@@ -13,6 +13,7 @@ from retort.launch.planning import evaluation_job
 from retort.run.folder import RunFolder
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
+from tests.marks import for_release
 from tests.retort.ideas import method
 from tests.retort.real_runs import (
     SMALL,
@@ -28,10 +29,12 @@ from tests.retort.real_runs import (
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_report")]
 
+FEW = "data.limit=3"
+
 
 def validation_perplexity(run, tmp_path):
     """As the reopened run gives it, through the Python API."""
-    _, data = build(*SMALL, "data.labels=false")
+    _, data = build(*SMALL, FEW, "data.labels=false")
     examples = data.examples["valid"]
     pasts, responses = (
         [read(row) for row in range(len(examples))] for read in (examples.past, examples.response)
@@ -40,9 +43,13 @@ def validation_perplexity(run, tmp_path):
     return math.exp(-sum(scores) / sum(len(ids) + 1 for ids in data.tokenizer.encode(responses)))
 
 
-@pytest.mark.parametrize("name", ["AddedLayer", "Parametrised", "Compiled", "Hooked", "Leaning", "Gru"])
+@pytest.mark.parametrize(
+    "name", ["AddedLayer", "Gru", *for_release("Parametrised", "Compiled", "Hooked", "Leaning")]
+)
 def test_a_changed_backbone_is_the_one_that_is_tested_and_reopened(tmp_path, name, caplog):
-    run = train_here(tmp_path / "run", method(name), "data.labels=false", "knn.weight=0.7", "decode.beams=2")
+    run = train_here(
+        tmp_path / "run", method(name), FEW, "data.labels=false", "knn.weight=0.7", "decode.beams=2"
+    )
     assert validation_perplexity(run, tmp_path) == pytest.approx(
         curves(run)[-1]["valid/perplexity"], rel=1e-4
     )
@@ -57,7 +64,7 @@ def test_a_generator_without_token_states_replies_but_has_no_knn(tmp_path):
     with pytest.raises(UserError, match=r"Twice is not a Backbone.*knn=none"):
         train_here(tmp_path / "refused", method("Stammering"))
     assert not RunFolder(tmp_path / "refused").curves.exists()
-    run = train_here(tmp_path / "run", method("Stammering"), "knn=none", "trainer.max_steps=30")
+    run = train_here(tmp_path / "run", method("Stammering"), FEW, "knn=none", "trainer.max_steps=30")
     squeezed = ["".join(reply.split()) for reply in replies(run)]
     assert all(reply and reply == reply[: len(reply) // 2] * 2 for reply in squeezed)
 
@@ -73,17 +80,17 @@ def test_what_would_not_reopen_is_refused_before_the_first_step(tmp_path, name, 
 
 def test_a_run_is_trained_further_from_its_best_weights(tmp_path):
     for name in ("Grouped", "Gru"):
-        first = train_here(tmp_path / name, method(name), "knn=none")
-        settings = [f"model.pretrained={first.path}", "optim.lr=1e-12", "knn=none", "seed=1"]
+        first = train_here(tmp_path / name, method(name), FEW, "knn=none")
+        settings = [f"model.pretrained={first.path}", "optim.lr=1e-12", FEW, "knn=none", "seed=1"]
         again = train_here(tmp_path / f"{name} again", method(name), *settings)
         torch.testing.assert_close(weights(again.best_checkpoint), weights(first.best_checkpoint))
     with pytest.raises(UserError, match=r"continues only as tests\.retort\.ideas\.Gru"):
         train_here(tmp_path / "other", *settings)
 
 
-def test_further_training_on_other_data_takes_new_languages_and_keeps_the_earlier_data(tmp_path):
-    first = train_here(tmp_path / "first", "knn=none")
-    again = train_here(tmp_path / "again", f"model.pretrained={first.path}", "data.tasks=zh-de", "model=hdld")
+def test_further_training_on_other_data_takes_new_languages_and_keeps_the_earlier_data(small_run, tmp_path):
+    settings = [f"model.pretrained={small_run.path}", "data.tasks=zh-de", "model=hdld", FEW]
+    again = train_here(tmp_path / "again", *settings)
     assert {row.task for row in read_predictions(again.predictions("knn"))} == {"zh-de"}
     assert "earlier" in again.read_record()["data"]["hashes"]
 
@@ -98,7 +105,7 @@ def strangers_run(tmp_path, monkeypatch):
         (tmp_path / "stranger.py").write_text(
             f"from tests.retort.ideas import {name} as Base\nclass Idea(Base): ..."
         )
-        run = train_here(tmp_path / "run", "model._target_=stranger.Idea", config_dir=tmp_path)
+        run = train_here(tmp_path / "run", "model._target_=stranger.Idea", FEW, config_dir=tmp_path)
         del sys.modules["stranger"]
         return run
 

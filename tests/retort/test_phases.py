@@ -7,6 +7,7 @@ from lightning_modules.seq2seq import Seq2Seq
 from retort.experiment import build
 from retort.run.folder import RunFolder
 from retort_core.errors import UserError
+from tests.marks import for_release
 from tests.retort.ideas import method
 from tests.retort.real_runs import SMALL, curves, replies, resume_here, train_here, weights
 from tests.small_models import quiet_trainer
@@ -39,7 +40,15 @@ def test_each_phase_trains_only_its_own_modules(unbroken):
     assert curves(unbroken)[1]["epoch"] == 1
 
 
-@pytest.mark.parametrize("stop", [("teacher", 1), ("teacher", 2), *(("student", step) for step in range(6))])
+@pytest.mark.parametrize(
+    "stop",
+    [
+        ("teacher", 2),
+        ("student", 0),
+        ("student", 3),
+        *for_release(("teacher", 1), *(("student", step) for step in (1, 2, 4, 5))),
+    ],
+)
 def test_a_crash_at_any_step_of_any_phase_resumes_to_the_unbroken_run(unbroken, tmp_path, monkeypatch, stop):
     def crash(self, *_):
         if (self.training_phase, self.global_step) == stop:

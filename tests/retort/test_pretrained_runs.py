@@ -21,6 +21,7 @@ from retort.trained import TrainedRun
 from retort_core.errors import UserError
 from retort_core.files import read_json
 from retrieval.datastore import Datastore
+from tests.marks import for_release
 from tests.retort.real_runs import (
     ROOT,
     SMALL,
@@ -51,7 +52,11 @@ def exported(run, folder, monkeypatch):
     return names
 
 
-def test_a_causal_run_stores_explains_takes_additions_and_exports(causal_folder, tmp_path, monkeypatch):
+@pytest.mark.parametrize("family", ["llama", *for_release("gpt2")])
+def test_a_causal_run_stores_explains_takes_additions_and_exports(
+    causal_folders, family, tmp_path, monkeypatch
+):
+    causal_folder = causal_folders[family]
     run = train_here(tmp_path / "run", *gpt(causal_folder), "data.labels=false", "knn.index=exact")
     assert TrainedRun(run.path).reply(contexts(run)) == replies(run, "knn")
     assert read_json(run.metrics)["context"]["en-en"]["n"] > 0
@@ -98,7 +103,7 @@ def test_a_causal_run_takes_labels_and_several_tasks(causal_folders, tmp_path, m
     )
 
 
-@pytest.fixture(params=["gpt2", "llama", "bart", "mt5"])
+@pytest.fixture(params=["gpt2", *for_release("llama", "bart", "mt5")])
 def base(request, causal_folders, tmp_path):
     """A copy that the test may remove."""
     if request.param in causal_folders:
@@ -218,7 +223,7 @@ def test_an_untouched_chat_model_replies_as_it_does_in_transformers(causal_folde
 
 
 def test_another_corpus_is_tested_with_the_runs_store_and_audited_against_its_training(tmp_path):
-    run = train_here(tmp_path / "run", "data.turns=released")
+    run = train_here(tmp_path / "run", "data.turns=released", "data.limit=4")
     known = (
         (ROOT / "datamodules/corpora/demo_data/en_train_human.txt").read_text().splitlines()[0].split("\t")[0]
     )

@@ -10,19 +10,20 @@ from retort.config.composition import compose_config
 from retort.run.folder import RunFolder
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
+from tests.marks import for_release
 from tests.retort.made_up_runs import command_output, compared, made_up_run
 from tests.retort.real_runs import contexts, replies, resume_here, train_here, weights
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_report")]
 
-SETTINGS = ["data.limit=4", "data.labels=false", "trainer.max_steps=3", "trainer.checkpoint_minutes=0"]
+SETTINGS = ["data.limit=3", "data.labels=false", "trainer.max_steps=3", "trainer.checkpoint_minutes=0"]
 RIVALS = {
     **{name: [f"model={name}", "knn.weight=0.5"] for name in ("hred", "nexus", "regdg", "d2gpo")},
     "prophetchat": ["model=prophetchat", "model.gate_steps=3", "model.imagined_tokens=4"],
 }
 
 
-@pytest.mark.parametrize("name", RIVALS)
+@pytest.mark.parametrize("name", ["nexus", "regdg", *for_release("hred", "d2gpo", "prophetchat")])
 def test_a_rival_resumes_in_every_phase_chats_and_exports_or_says_why_not(tmp_path, monkeypatch, name):
     unbroken = train_here(tmp_path / "unbroken", *SETTINGS, *RIVALS[name])
     system, crashed = "model" if name == "prophetchat" else "knn", []

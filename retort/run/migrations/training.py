@@ -23,15 +23,11 @@ def migrated_record(record: Values, values: Values) -> Values:
     if record["format"] > 5:
         return record
     old, new, stages = values["data"], migrated_config(values)["data"], record["stages"]
-    removed = old.keys() - new.keys()
-    for stage in stages.values():
-        settings = stage.get("settings", {})
-        for key in removed:
-            settings.pop(f"data.{key}", None)
-        if "data.grounding_key" in settings:
-            settings["data.grounding_key"] = json.dumps(new.get("grounding_key"))
-    if "persona_key" in removed and old["persona_key"] and "prepare" in stages:
+    if old["reader"] == _CUSTOM_READER and old.get("persona_key") and "prepare" in stages:
         stages["prepare"]["revision"] = 0  # so a resume uses the stored corpus, and does not read it again
+        for stage in stages.values():
+            if "data.grounding_key" in stage.get("settings", {}):
+                stage["settings"]["data.grounding_key"] = json.dumps(new["grounding_key"])
     if record["format"] > 3 and not old.get("rigid_cuts"):
         return record
     if "fit" in stages:
