@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from retort.config.sources import source_files
-from retort.config.targets import imported, input_files, sections, target_name
+from retort.config.targets import imported, input_files, target_name
 from retort.config.values import Values, is_under
 from retort.pipeline.stages.prepare import training_data_keys
 from retort.run.inputs import pretrained_hashes
@@ -18,10 +18,6 @@ from retort_core.plugins import is_built_in
 
 class Fit(Stage):
     name = "fit"
-    settings: tuple[str, ...] = (  # for the runner as it is; `reads` replaces this
-        *("seed", "data", "model", "lora", "optim", "trainer", "callbacks", "decode", "metrics"),
-        "exemplars.train",
-    )
     splits = ("train", "valid")
     needs = ("prepare",)
     writes = ("checkpoints/best.ckpt", "checkpoints/companions/*.ckpt", "tokenizer/*", "logs/curves*.jsonl")
@@ -54,12 +50,8 @@ class Fit(Stage):
         return run.folder.last_checkpoint.exists()
 
     def file_hashes(self, run: Run) -> dict[str, str | None]:
-        """Hash the user's code too. Unlike the base model, it may be mended before a resume."""
+        """The user's code counts too. Unlike the base model, it may be mended before a resume."""
         values, hashes = run.values, super().file_hashes(run)
-        for section in sections(values, ("model", "callbacks", "exemplars", "metrics")):
-            if is_under(section, self.reads(values)) and not is_built_in(target_name(values, section)):
-                sources = source_files(imported(values, section))
-                hashes |= {label: content_hash(path) for label, path in sources.items()}
         if values["exemplars"]["train"]:  # under a label of its own, since an eval may test with others
             files = input_files(values, "exemplars")
             options = {
