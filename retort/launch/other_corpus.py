@@ -22,7 +22,7 @@ _TRAINED_KEYS = (
 
 
 def corpus_overrides(overrides: Overrides) -> Overrides:
-    """Return the overrides that describe another corpus, if they name one. The run's references are dropped."""
+    """Return the overrides that describe another corpus, if any do. The run's references are dropped."""
     if not overrides.keys() & {"data", "data.root", "data.reader"}:
         return {}
     return {"data.references": "null"} | {

@@ -13,7 +13,7 @@ from retort.studies.checks import check_claims, check_runs
 from retort.studies.downloads import awaits_download, with_metrics_at_hand
 from retort.studies.estimates import estimates
 from retort.studies.execution import keep_scores, run_locally
-from retort.studies.exhibits import read_exhibits
+from retort.studies.exhibits import check_exhibits
 from retort.studies.fingerprints import Planner
 from retort.studies.folder import remove_leftovers
 from retort.studies.plan import plan_summary
@@ -37,7 +37,7 @@ class StudyRunner:
         self.runs = study_runs(self.study, out, config_dir, self.corpora)
         self.chosen = [run for run in self.runs if not rows or run.row.name in rows]
         check_claims(self.study, self.runs)
-        read_exhibits(self.study, self.runs)
+        check_exhibits(self.study, self.runs)
 
     @cached_property
     def left(self) -> list[StudyRun]:

@@ -174,6 +174,8 @@ LOW_RECALL = {"Low recall, seed=0": ["Retort's index stage"]}
 
 def test_a_folder_of_release_0_4_0_redoes_only_the_faulty_row_and_reuses_its_model(old_study):
     file, out, ideas = (old_study / name for name in ("study.yaml", "out", "ideas"))
+    for summary in out.glob("runs/*/*/metrics.json"):  # a metric's identity holds its file's path
+        summary.write_text(summary.read_text().replace("/study/", f"{old_study}/"))
     assert changes(file, out, ideas) == LOW_RECALL
     file.write_text(f"{file.read_text()}  Beams: {{knn: none, decode.beams: 2}}\n")
     summary, started = study_here(file, out, "--config-dir", ideas)
