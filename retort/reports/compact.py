@@ -41,7 +41,7 @@ def compact_grids(comparisons: Sequence[Comparison], subsets: Sequence[str]) -> 
 
 
 def rows_of(comparison: Comparison, subset: str) -> list[TableRow]:
-    """Return a subset's rows without the references'. One that is all of a wider subset has that one's."""
+    """Return a subset's rows, except the references'. They may come from an equal, wider subset."""
     shown = (
         subset
         if subset in comparison.tables

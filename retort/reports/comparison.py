@@ -82,6 +82,7 @@ class Comparison:
     named_metrics: list[str] = field(default_factory=list)
     named_subset: str | None = None
     _counts: dict[Entry, list[DialogueCounts]] = field(default_factory=dict, init=False)
+    _subset_counts: dict[tuple[Entry, str], list[DialogueCounts]] = field(default_factory=dict, init=False)
     _estimates: dict[tuple[Entry, str], dict[str, Estimate]] = field(default_factory=dict, init=False)
     _scores: dict[str, dict[Entry, dict[str, Score]]] = field(default_factory=dict, init=False)
 
@@ -175,7 +176,10 @@ class Comparison:
     def _counts_of(self, entry: Entry, subset: str) -> list[DialogueCounts]:
         if entry not in self._counts:
             self._counts[entry] = [record.counts(entry.task, self.code) for record in entry.records]
-        return [counts.of_subset(self.dialogues, subset) for counts in self._counts[entry]]
+        if (entry, subset) not in self._subset_counts:
+            selected = [counts.of_subset(self.dialogues, subset) for counts in self._counts[entry]]
+            self._subset_counts[entry, subset] = selected
+        return self._subset_counts[entry, subset]
 
 
 def compare_entries(

@@ -8,14 +8,14 @@ from retort_core.terminal import visible
 
 
 def score_text(score: float | None) -> str:
-    """Two decimals in five characters; nothing for an absent score."""
+    """Format a score with two decimals if they fit in five characters. An absent score is blank."""
     if score is None:
         return ""
     return f"{score:z.1f}" if abs(score) >= 99.995 else f"{score:z.2f}"
 
 
 def gap_text(gap: float) -> str:
-    return "+" * (gap >= 0.005) + score_text(gap)
+    return f"+{score_text(gap)}" if gap >= 0.005 else score_text(gap)
 
 
 def p_value_text(p_value: float | None) -> str:
@@ -23,12 +23,12 @@ def p_value_text(p_value: float | None) -> str:
 
 
 def plain(text: str, style: str = "") -> Text:
-    """Text in which rich reads no markup and no emoji codes."""
+    """Return text in which rich reads no markup and no emoji codes."""
     return Text(visible(text), style=style)
 
 
 def distinct_subsets(sizes: Mapping[str, int], wanted: Sequence[str]) -> list[str]:
-    """Without those that are empty, or the same examples as a wider one that is shown."""
+    """Return the wanted subsets, except empty ones and those that equal a wider one that is shown."""
     shown: list[str] = []
     for subset in wanted:
         if subset in sizes and not any(_is_same(subset, wider, sizes) for wider in shown):
@@ -37,7 +37,7 @@ def distinct_subsets(sizes: Mapping[str, int], wanted: Sequence[str]) -> list[st
 
 
 def subset_title(subset: str, sizes: Mapping[str, int]) -> str:
-    """It names the narrower subsets that hold the same examples."""
+    """Return a table's title, which also names the narrower subsets that hold the same examples."""
     names = " = ".join([subset, *(other for other in sizes if _is_same(other, subset, sizes))])
     lacking = "leaked" if "leaked" not in sizes else "clean" if "clean" not in sizes else None
     return f"{names}: {sizes[subset]:,} examples" + (
@@ -51,6 +51,6 @@ def _is_same(subset: str, wider: str, sizes: Mapping[str, int]) -> bool:
 
 
 def spaced_positions(length: int, count: int) -> list[int]:
-    """At most `count` evenly spaced positions in a list."""
+    """Return at most `count` evenly spaced positions in a list."""
     count = min(count, length)
     return [(2 * index + 1) * length // (2 * count) for index in range(count)]

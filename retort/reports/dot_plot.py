@@ -16,7 +16,7 @@ class Dot(NamedTuple):
 
 
 class Panel(NamedTuple):
-    """Each has its own axis, since scores on leaked examples would dwarf the others."""
+    """A panel shows one subset on its own axis, since scores on leaked examples would dwarf the others."""
 
     subset: str
     dots: list[Dot]
@@ -24,7 +24,7 @@ class Panel(NamedTuple):
 
 
 def dot_plots(comparison: Comparison) -> dict[str, list[Panel]]:
-    """By metric, with the subset that matters most first."""
+    """Return each metric's panels, with the subset that matters most first."""
     subsets = [name for name in ("novel", "clean", "all", "leaked") if name in comparison.tables]
     plots = {
         name: [panel for subset in subsets if (panel := _panel(comparison.tables[subset], subset, name))]

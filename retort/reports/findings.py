@@ -28,7 +28,7 @@ class Finding(NamedTuple):
 
     @property
     def ending(self) -> str:
-        """What follows the claim."""
+        """The text that follows the claim."""
         scope = (DAGGER if self.of_checkpoints else "") + (f" ({self.tasks})" if self.tasks else "")
         return scope + (f": {self.figures}." if self.figures else ".")
 
@@ -43,7 +43,7 @@ class Gap(NamedTuple):
 
     @property
     def sign(self) -> int:
-        """1 if the row is significantly better, -1 if it is worse, and else 0."""
+        """The sign is 1 if the row is significantly better, -1 if it is significantly worse, and else 0."""
         return self.direction * (1 if self.difference.gap > 0 else -1) * (self.p_value < SIGNIFICANT)
 
     @property
@@ -52,7 +52,7 @@ class Gap(NamedTuple):
 
     @property
     def lead(self) -> float:
-        """In units of the margin, which compare between scores."""
+        """The gain in units of its margin of error, which is comparable between metrics."""
         return self.gain / max(self.difference.margin, 1e-12)
 
     def text(self, where: str = "", flipped: bool = False) -> str:
@@ -110,7 +110,7 @@ def headline_metrics(comparison: Comparison) -> list[str]:
 
 
 def findings_across_tasks(comparisons: Sequence[Comparison]) -> list[Finding]:
-    """Each verdict once, with the tasks that it holds for and the figures of the least favourable one."""
+    """Return each verdict once, with the tasks that it holds for and the least favourable figures."""
     by_verdict: dict[tuple[str, bool], dict[str, Finding]] = {}
     # By position, so that differing answers to one question stand together.
     for position in zip_longest(*map(findings, comparisons)):
@@ -171,7 +171,7 @@ def findings_legend(comparisons: Sequence[Comparison], found: Sequence[Finding])
 def _gaps(
     comparison: Comparison, entry: Entry, cells: Sequence[tuple[str, str]]
 ) -> dict[tuple[str, str], Gap]:
-    """By subset and metric. The tables' p-values are corrected again, for looking at several."""
+    """Return gaps by subset and metric. The tables' p-values are corrected again, for looking at several."""
     gaps = {}
     for subset, name in cells:
         score, metric = comparison.scores(subset)[entry].get(name), comparison.metrics[name]

@@ -56,7 +56,8 @@ class TerminalTable:
             figures = _table(replace(self._with([*parts[-1], place]), title=""))
             figures.columns[0].width = _FEWEST_NAME_CELLS
             width = console.measure(figures, options=options.update_width(10_000)).maximum
-            parts += [[]] * (self.grid.is_numeric and bool(parts[-1]) and width > options.max_width)
+            if self.grid.is_numeric and parts[-1] and width > options.max_width:
+                parts.append([])
             parts[-1].append(place)
         yield from (_table(self._with(part)) for part in parts)
 
@@ -95,7 +96,7 @@ def _table(grid: Grid) -> Table:
     for line in grid.lines:
         if line.starts_block:
             table.add_section()
-        cells = [plain(cell, "bold" * (place in line.bold)) for place, cell in enumerate(line.cells)]
+        cells = [plain(cell, "bold" if place in line.bold else "") for place, cell in enumerate(line.cells)]
         cells[0].pad_left(2 * line.is_detail)
         for place, mark in line.marks.items():
             cells[place].append(mark)
@@ -123,7 +124,8 @@ def markdown(grids: Sequence[Grid], notes: Sequence[str]) -> str:
                 [f"*{cell}*" if cell and (line.is_detail or line.is_heading) else cell for cell in cells]
             )
         blocks += [f"### {_markdown_text(grid.title)}", "\n".join(f"| {' | '.join(row)} |" for row in rows)]
-        blocks += [_markdown_text(grid.legend)] * bool(grid.legend)
+        if grid.legend:
+            blocks.append(_markdown_text(grid.legend))
     return "\n\n".join([*blocks, *map(_markdown_text, notes)]) + "\n"
 
 
@@ -160,7 +162,7 @@ def latex(grids: Sequence[Grid], notes: Sequence[str]) -> str:
 
 
 def scores_csv(comparisons: Sequence[Comparison]) -> str:
-    """One line per score, unrounded."""
+    """Return a CSV with one unrounded score on each line."""
     lines: list[Sequence[str | float | None]] = [_CSV_HEADER.split()]
     for comparison in comparisons:
         for subset, rows in comparison.tables.items():

@@ -123,7 +123,7 @@ def _tuning(path: Path) -> dict[str, Any]:
 
 
 def embedding_dots(path: Path) -> dict[str, Any] | None:
-    """Each token's place in the unit square and its colour, frequent tokens last so that they lie on top."""
+    """Return each token's place in the unit square and its colour. Frequent tokens come last, on top."""
     if not path.is_file():
         return None
     content = read_json(path)
@@ -161,7 +161,7 @@ def embedding_dots(path: Path) -> dict[str, Any] | None:
 
 
 def _replies(comparisons: Sequence[Comparison], runs: Sequence[Results]) -> dict[str, Any]:
-    """The examples for the page's script. Each text is stored once, since contexts repeat their dialogue."""
+    """Return the examples for the page's script. Contexts repeat their turns, so a text is stored once."""
     texts: dict[str, int] = {}
 
     def stored(text: str) -> int:

@@ -38,7 +38,7 @@ class Grid:
 
 
 def measured_metrics(comparison: Comparison, rows: Sequence[TableRow]) -> list[str]:
-    """Published figures alone do not earn a column."""
+    """Return the metrics that get a column. Published figures alone do not earn one."""
     measured = {name for row in rows if row.kind != "published" for name in row.scores}
     return [name for name in comparison.shown if name in measured]
 
@@ -49,7 +49,7 @@ def marks_of(row: TableRow, metrics: Iterable[str]) -> dict[int, str]:
 
 
 def score_grids(comparison: Comparison, narrow: bool = False) -> list[Grid]:
-    """One grid per subset. A narrow one leaves out the minor metrics, and has each interval on two lines."""
+    """Return a grid for each subset. A narrow one has no minor metrics, and two lines for an interval."""
     grids = []
     for subset, rows in comparison.tables.items():
         metrics = [
@@ -92,7 +92,7 @@ def reply_grids(comparison: Comparison, runs: Sequence[Results], subset: str, co
 
 
 def metric_grid(run: Results, metric: str) -> Grid:
-    """One stored metric of a run, with a column per subset."""
+    """Return a grid of one stored metric of a run, with a column for each subset."""
     lines = []
     for task in run.tasks:
         for system in run.systems:
@@ -121,7 +121,7 @@ def agreement_grid(
 
 
 def explanation(comparisons: Sequence[Comparison]) -> str:
-    """What the tables' stars and daggers mean."""
+    """Explain the tables' stars and daggers."""
     tested: dict[str, list[str]] = {}
     for comparison in comparisons:
         tested.setdefault(comparison.against.label, []).append(comparison.title)

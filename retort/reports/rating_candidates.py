@@ -21,7 +21,7 @@ def sample_replies(
     samples: int,
     seed: int,
 ) -> list[Candidate]:
-    """Every system's reply to the same `samples` examples of each task.
+    """Sample every system's reply to the same `samples` examples of each task.
 
     No `tasks` means all, and no `systems` the trained ones and the reference.
     """
@@ -59,7 +59,7 @@ def sample_task(
     samples: int,
     seed: int,
 ) -> list[Candidate]:
-    """`replies` has each system's to every example, by the system's label."""
+    """Sample one task's examples. `replies` has each system's reply to every example, by its label."""
     pool = [position for position, row in enumerate(examples) if row.is_in(subset)]
     if not pool:
         raise UserError(f"{title} has no {subset} test examples. Choose another --subset or --task.")

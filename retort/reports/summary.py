@@ -32,11 +32,11 @@ _MOST_FINDING_LINES = 12  # beyond these, the findings leave their figures to th
 _GAP = "   "  # between two metrics
 
 Block = tuple[list[str], list[str]]  # the lines of some columns' heading, and of their rows
-TaskSubset = tuple[Comparison, str]
+TaskSubset = tuple[Comparison, str]  # a row of the summary's table
 
 
 def print_findings(comparisons: Sequence[Comparison], console: Console) -> None:
-    """Each task's findings in full."""
+    """Print each task's findings in full."""
     found = [findings(comparison) for comparison in comparisons]
     for comparison, of_task in zip(comparisons, found, strict=True):
         console.print()
@@ -82,7 +82,7 @@ def print_summary(folder: RunFolder, console: Console) -> None:
 
 
 def _wrapped(text: Text, console: Console, indent: int = 0) -> list[Text]:
-    """Without the trailing spaces that rich leaves where it breaks a line."""
+    """Wrap the text, without the trailing spaces that rich leaves where it breaks a line."""
     lines = text.wrap(console, console.width - indent)
     for line in lines:
         line.rstrip()
@@ -115,7 +115,7 @@ def _best_baseline(rows: Sequence[TaskSubset]) -> list[str]:
 
 
 def _table(rows: Sequence[TaskSubset], systems: Sequence[str], width: int) -> list[Text]:
-    """The systems side by side under each metric, for as many metrics as fit."""
+    """Set the systems side by side under each metric, for as many metrics as fit."""
     labels = [("task", "examples")]
     labels += [(comparison.task, f"{comparison.sizes[subset]:,} {subset}") for comparison, subset in rows]
     left, right = (max(map(cell_len, column)) for column in zip(*labels, strict=True))

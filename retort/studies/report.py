@@ -73,7 +73,7 @@ class Report:
 
     @property
     def omissions(self) -> list[str]:
-        """What the tables lack."""
+        """The notes on what the tables lack."""
         notes = [note for comparison in self.comparisons for note in comparison.notes]
         for row in self.study.rows:
             runs = [run for run in self.runs if run.row is row]

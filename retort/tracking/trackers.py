@@ -10,18 +10,19 @@ from lightning.pytorch.loggers import Logger, TensorBoardLogger
 from lightning_modules.training import ranks
 from retort.config.values import Values, flatten
 from retort.run.folder import RunFolder
+from retort.run.opening import open_run
+from retort.run.results import Results
 from retort.run.run import Run
 from retort.tracking.privacy import PUBLIC_TEXT, has_public_text
 from retort.tracking.wandb_run import log_model, log_replies, wandb_logger
 from retort_core.errors import UserError
-from retort_core.files import read_json
 
 log = logging.getLogger(__name__)
 
 
 @contextmanager
 def run_trackers(run: Run) -> Iterator[list[Logger]]:
-    """The loggers for fit. If the block ends well, they also get the run's results."""
+    """Yield the loggers for fit. If the block ends well, they also get the run's results."""
     folder, config = run.folder, run.config
     if ranks.rank() == 0:
         run.update(**{PUBLIC_TEXT: has_public_text(run)})
@@ -30,17 +31,17 @@ def run_trackers(run: Run) -> Iterator[list[Logger]]:
     elif config.logger.name == "tensorboard":
         board = _tensorboard(folder)
         yield [board]
-        board.log_metrics(
-            {key: value for key, value in _scores(folder).items() if isinstance(value, int | float)}
-        )
+        scores = _scores(Results(open_run(folder.path)))
+        board.log_metrics({key: value for key, value in scores.items() if isinstance(value, int | float)})
         board.finalize("success")
     else:
         sends_text = _sends_text(run)
         with wandb_logger(folder, config, run.values) as logger:
             yield [logger]
-            logger.experiment.summary.update(_scores(folder))
+            results = Results(open_run(folder.path))
+            logger.experiment.summary.update(_scores(results))
             if sends_text:
-                log_replies(logger, folder)
+                log_replies(logger, results)
             if config.logger.log_model:
                 log_model(logger, folder, sends_text)
 
@@ -59,7 +60,12 @@ def _tensorboard(folder: RunFolder) -> TensorBoardLogger:
     return TensorBoardLogger(folder.logs, name="tensorboard", version="", default_hp_metric=False)
 
 
-def _scores(folder: RunFolder) -> Values:
-    metrics = read_json(folder.metrics)
-    scores = flatten(metrics["systems"], "test.") | flatten(metrics["context"], "context.")
+def _scores(results: Results) -> Values:
+    """Return the scores of every record, and the model's use of its context, under keys with slashes."""
+    scores: Values = {}
+    for system, record in results.records.items():
+        for task, tested in record.tasks.items():
+            scores |= flatten(tested.scores, f"test.{system}.{task}.")
+    for task, tested in results.records["model"].tasks.items():
+        scores |= flatten(tested.diagnostics.get("context", {}), f"context.{task}.")
     return {key.replace(".", "/"): value for key, value in scores.items()}

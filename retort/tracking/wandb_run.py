@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import os
 import secrets
 from collections.abc import Iterator
@@ -11,13 +12,11 @@ from typing import Any
 from lightning.pytorch.loggers import WandbLogger
 
 from conf.schema import Config
-from evaluation.predictions import read_predictions
-from evaluation.scores.baselines import BASELINES
 from retort.config.values import Values
 from retort.run.folder import RunFolder
+from retort.run.results import Results
 from retort.tracking.curves import read_curves
 from retort_core.errors import UserError
-from retort_core.files import read_json
 from retort_core.names import shortened
 
 log = logging.getLogger(__name__)
@@ -105,10 +104,10 @@ def log_model(logger: WandbLogger, folder: RunFolder, sends_text: bool) -> None:
     logger.experiment.log_artifact(artifact, aliases=["best"])
 
 
-def log_replies(logger: WandbLogger, folder: RunFolder) -> None:
-    names = [name for name in read_json(folder.metrics)["systems"] if name not in BASELINES]
+def log_replies(logger: WandbLogger, results: Results) -> None:
+    names = results.trained_systems
     by_task: dict[str, list[list[Any]]] = {}
-    for replies in zip(*(read_predictions(folder.predictions(name)) for name in names), strict=True):
+    for replies in zip(*map(results.predictions, names), strict=True):
         first = replies[0]
         context = "\n".join(
             f"(grounding) {message['content']}" if message["role"] == "system" else message["content"]
@@ -116,7 +115,7 @@ def log_replies(logger: WandbLogger, folder: RunFolder) -> None:
         )
         example = [first.task, first.id, first.leaked, first.novel, context, first.reference]
         by_task.setdefault(first.task, []).append([*example, *(reply.prediction for reply in replies)])
-    rows = [row for own in by_task.values() for row in own[:: -(-len(own) // _REPLIES_PER_TASK)]]
+    rows = [row for task in by_task.values() for row in task[:: math.ceil(len(task) / _REPLIES_PER_TASK)]]
     logger.log_table(
         "test/replies", columns=["task", "id", "leaked", "novel", "context", "reference", *names], data=rows
     )

@@ -21,6 +21,7 @@ from retort_core.files import read_json, text_hash, write_json, write_text
 from tests.evaluation.made_up_replies import made_up_predictions
 
 AWKWARD_REPLIES = ["<script>alert(1)</script>", "=1+1", "50% & $x_1$", "[bold]a[/] :smile: \x1b[2J | b"]
+_SCORED = {}
 
 
 def made_up_run(path, settings=None, *, quality=0.3, dialogues=12, leaked_every=3, edit=None, notes=()):
@@ -68,8 +69,7 @@ def made_up_run(path, settings=None, *, quality=0.3, dialogues=12, leaked_every=
     folder = RunFolder(path)
     for system, rows in systems.items():
         write_predictions(folder.predictions(system), rows)
-    training = TrainingText({row.language: responses for row in model})
-    scores = {system: score_predictions(rows, training) for system, rows in systems.items()}
+    scores = {system: _scores(rows, responses) for system, rows in systems.items()}
     references = describe_references(systems["model"])
     write_json(
         folder.metrics, {"format": 1, "signature": signature(), "systems": scores, "references": references}
@@ -85,6 +85,15 @@ def made_up_run(path, settings=None, *, quality=0.3, dialogues=12, leaked_every=
         {"format": 1, "versions": {}, "data": data, "stages": {"prepare": {}, "fit": {"seconds": 1.5}}},
     )
     return folder
+
+
+def _scores(predictions, responses):
+    """Score the predictions once, since many made-up runs have the same replies."""
+    key = text_hash(repr((predictions, responses)))
+    if key not in _SCORED:
+        training = TrainingText({row.language: responses for row in predictions})
+        _SCORED[key] = score_predictions(predictions, training)
+    return _SCORED[key]
 
 
 def rewrite(run, system, reply):
