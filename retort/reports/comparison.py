@@ -257,8 +257,5 @@ def _add_published_rows(comparison: Comparison) -> None:
     comparison.tables["all"] += rows.values()
 
 
-Group = Comparison  # until its last user has moved
-
-
 def published_setting(run: "Any", task: str) -> "Any":  # until its last user has moved
     return run.records["model"].tasks[task].published
