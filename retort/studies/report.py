@@ -23,8 +23,8 @@ from retort.run.score_record import ScoreRecord
 from retort.studies.claims import Side, claims_csv, verdict_grid, verdicts, warnings_of
 from retort.studies.comparisons import compare_rows
 from retort.studies.costs import bytes_text, duration_text
-from retort.studies.exhibits import Exhibitor
-from retort.studies.kept import kept_baselines, read_kept
+from retort.studies.exhibits import ExhibitBuilder
+from retort.studies.kept import kept_baselines
 from retort.studies.runs import StudyRun
 from retort.studies.spec import Study
 from retort_core.files import write_text
@@ -40,7 +40,6 @@ class Report:
     """The comparisons and verdicts of a study's finished runs, which `kept` has with their score records."""
 
     def __init__(self, study: Study, runs: Sequence[StudyRun], kept: Mapping[StudyRun, ScoreRecord]) -> None:
-        kept = {run: read_kept(run.scores) for run in kept}
         self.study, self.runs, self.kept = study, runs, kept
         self.scored = {
             run: ScoredRun(record, kept_baselines(record, run.all_scores), run.scores)
@@ -126,9 +125,9 @@ class Report:
             "notes": self.notes,
         }
 
-    def write(self, out: Path, _exhibits: object = None) -> None:
-        exhibitor = Exhibitor(self.study, self.runs, self.scored, self._code, out)
-        shown = list(map(exhibitor.show, self.study.exhibits))
+    def write(self, out: Path) -> None:
+        builder = ExhibitBuilder(self.study, self.runs, self.scored, self._code, out)
+        shown = list(map(builder.build, self.study.exhibits))
         self.outdated_exhibits = [exhibit.note for exhibit in shown if exhibit.is_outdated]
         named = [replace(grid, title=f"{one.name}: {grid.title}") for one in shown for grid in one.grids]
         grids = [*self.claims, *compact_grids(self.comparisons, SUBSETS), *named, self.costs]
