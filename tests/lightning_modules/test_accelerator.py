@@ -35,7 +35,7 @@ DECODINGS = {
 
 
 def method_and_batch(*settings):
-    method, data = build(*SMALL, "model.dropout=0", "data.limit=4", *settings)
+    method, data = build(*SMALL, "model.dropout=0", "data.limit=4", "decode.max_tokens=4", *settings)
     return method, data, next(iter(data.train_dataloader())).batches[0]
 
 
@@ -100,7 +100,8 @@ def test_a_host_tensor_in_a_loss_fails_and_a_boolean_index_counts():
 @pytest.mark.parametrize("name", ["tiny", "hdld"])
 @pytest.mark.slow
 def test_a_step_of_several_passes_waits_twice(name):
-    method, data, _ = method_and_batch(f"model={name}", "data.device_tokens=100", "model.dropout=0.1")
+    two_passes = ["data.batch_size=2", "data.device_tokens=20"]
+    method, data, _ = method_and_batch(f"model={name}", *two_passes, "model.layers=1", "model.dropout=0.1")
     totals, passes = [], []
 
     class Count(Callback):
@@ -113,7 +114,7 @@ def test_a_step_of_several_passes_waits_twice(name):
     )
     with pretend_device() as device:
         trainer.fit(method, data)
-    assert max(passes) > 1 and np.diff(totals)[-1] == 2
+    assert min(passes) > 1 and np.diff(totals)[-1] == 2
 
 
 def knn_chat(backbone, data, folder, index, adaptive=False):
@@ -134,8 +135,24 @@ def knn_chat(backbone, data, folder, index, adaptive=False):
     return KnnGenerator(backbone, opened, "final")
 
 
-@pytest.mark.parametrize(("index", "adaptive"), [("exact", False), ("Flat", False), ("exact", True)])
-@pytest.mark.parametrize("kind", DECODINGS)
+SEARCHES = [("exact", False), ("Flat", False), ("exact", True)]
+# These cover each decoding and each search. The other pairs are release checks.
+USUAL = [
+    ("greedy", "exact", True),
+    ("beam", "Flat", False),
+    ("sample", "exact", False),
+    ("ruled", "exact", False),
+]
+
+
+@pytest.mark.parametrize(
+    ("kind", "index", "adaptive"),
+    [
+        pytest.param(kind, *search, marks=() if (kind, *search) in USUAL else pytest.mark.release)
+        for kind in DECODINGS
+        for search in SEARCHES
+    ],
+)
 @pytest.mark.slow
 def test_decoding_with_knn_waits_once_for_each_token(half_trained, tmp_path, kind, index, adaptive):
     backbone, data = copy.deepcopy(half_trained[0]), half_trained[1]

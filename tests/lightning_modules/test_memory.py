@@ -65,14 +65,22 @@ def filled(rows, length):
     return padded
 
 
-@pytest.mark.slow
-def test_the_mbart_presets_steps_fit_a_gpu_of_24_gb_under_ddp(monkeypatch):
+@pytest.mark.parametrize(
+    ("layers", "gigabytes"), [(1, 12), pytest.param(12, 24, id="the preset", marks=pytest.mark.release)]
+)
+def test_mbarts_steps_fit_the_gpu_under_ddp(monkeypatch, layers, gigabytes):
     tokenizer = small_setup()[0].tokenizer
     with FakeTensorMode(allow_non_fake_inputs=True), Peak() as peak:
-        config = MBartConfig(vocab_size=250_027, scale_embedding=True, dropout=0.3)
+        config = MBartConfig(
+            vocab_size=250_027,
+            encoder_layers=layers,
+            decoder_layers=layers,
+            scale_embedding=True,
+            dropout=0.3,
+        )
         backbone = EncoderDecoder(MBartForConditionalGeneration(config), tokenizer)
         method = Seq2Seq(backbone, OptimSettings(label_smoothing=0.2)).train()
-        costs = costs_given(24, method, monkeypatch)
+        costs = costs_given(gigabytes, method, monkeypatch)
         moments = [torch.zeros_like(weight) for weight in method.parameters() for _ in range(2)]
         for weight in method.parameters():
             weight.grad = torch.zeros_like(weight)  # the views of DDP's buckets
@@ -83,10 +91,11 @@ def test_the_mbart_presets_steps_fit_a_gpu_of_24_gb_under_ddp(monkeypatch):
             with as_on_a_gpu(monkeypatch):
                 loss = method.loss_terms(Batch(np.arange(size), "en", forward))["main"]
             loss.backward()
-            assert 2 * sum(moment.nbytes for moment in moments) < peak.most <= 20 * GIB, (source, target)
+            assert 2 * sum(moment.nbytes for moment in moments) < peak.most, (source, target)
+            assert peak.most <= gigabytes * GIB * 5 / 6, (source, target)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_step_of_hdld_on_subtitles_takes_few_passes_given_80_gb(corpora, monkeypatch):
     root = f"data.root={corpora / 'opensubtitles'}"
     method, data = build("experiment=hdld_opensubtitles", root, "data.max_windows=6000")

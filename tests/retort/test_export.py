@@ -131,7 +131,7 @@ def test_labels_and_tags_are_in_the_template_and_stay_out_of_a_further_runs_prom
     assert TrainedRun(again.path).reply(CHATS, **chosen) == trained.reply(CHATS, **chosen)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "bart"])
+@pytest.mark.parametrize("family", ["gpt2", pytest.param("bart", marks=pytest.mark.release)])
 def test_repetition_rules_spare_the_prompt_or_are_named(causal_folders, tmp_path, monkeypatch, family):
     model = [*UNTRAINED, f"model.pretrained={causal_folders['gpt2']}", "decode.beams=2"]
     if family == "bart":  # whose decoder starts with its end token

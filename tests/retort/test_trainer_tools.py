@@ -45,13 +45,15 @@ def test_anomaly_detection_names_the_operation(tmp_path, monkeypatch):
         train_here(tmp_path, method("Nested"), "trainer.detect_anomaly=true")
 
 
-def test_a_compiled_run_takes_the_same_steps_and_stays_a_stock_model(tmp_path):
+# "eager" traces the forward pass, and "aot_eager" also the backward pass. Neither builds torch's C++ kernels,
+# which takes minutes.
+@pytest.mark.parametrize("backend", ["eager", pytest.param("aot_eager", marks=pytest.mark.release)])
+def test_a_compiled_run_takes_the_same_steps_and_stays_a_stock_model(tmp_path, backend):
     from torch._dynamo.utils import counters
 
     settings = ["model.dropout=0", "model.layers=1", "data.limit=3", "knn=none", "trainer.val_replies=2"]
     plain, graphs = train_here(tmp_path / "plain", *settings), counters["stats"]["unique_graphs"]
-    # Both passes are traced as usual. Only torch's own build of C++ kernels is spared, which takes minutes.
-    with torch.compiler.set_stance(force_backend="aot_eager"):
+    with torch.compiler.set_stance(force_backend=backend):
         compiled = train_here(tmp_path / "compiled", *settings, "trainer.compile=true")
     assert counters["stats"]["unique_graphs"] > graphs and not compiled.read_record().get("own_generator")
     assert curves(compiled) == [pytest.approx(record, rel=1e-3) for record in curves(plain)]
