@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any, TypeVar
 
 from conf.schema import Config
@@ -76,10 +75,6 @@ class Run:
         if make not in self._cache:
             self._cache[make] = make(self)
         return self._cache[make]
-
-    @cached_property
-    def results(self) -> Any:  # goes once its callers have moved
-        return resolve_name("retort.run.results.Results")(self)
 
     # Its config.
 

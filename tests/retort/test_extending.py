@@ -16,6 +16,7 @@ from retort.run.results import Results
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
 from retort_core.files import read_json
+from tests.retort.fitted_runs import fit_here
 from tests.retort.made_up_runs import compared
 from tests.retort.real_runs import (
     LEARNS,
@@ -69,6 +70,7 @@ def test_a_reader_that_leaves_out_a_split_is_named(ideas, tmp_path):
         read_corpus(compose_config({"data": "piped", "data.root": str(tmp_path)}, ideas))
 
 
+@pytest.mark.release
 def test_the_latent_variable_changes_the_test_replies_and_those_of_the_reopened_run(ideas, tmp_path, caplog):
     assert len((ideas / "latent.py").read_text().splitlines()) < 80
     caplog.set_level("INFO")
@@ -104,6 +106,12 @@ def test_the_latent_variable_changes_the_test_replies_and_those_of_the_reopened_
     assert replies(run) != replies(tested) == reopened(muted) == reopened(muted, "decode.seed=1")
 
 
+def test_the_latent_variable_trains_and_its_run_reopens(ideas, tmp_path):
+    run = train_here(tmp_path / "run", "model=latent", "knn=none", "data.limit=3", config_dir=ideas)
+    assert curves(run)[0]["train/kl"] > 0
+    assert TrainedRun(run.path, config_dir=ideas).reply(contexts(run)) == replies(run)
+
+
 def test_the_reranker_adds_systems_that_choose_among_the_best_beams(ideas, tmp_path, learned_run):
     run = learned_run
     reranked = eval_here(run.path, tmp_path / "reranked", "rerank=fresh", config_dir=ideas)
@@ -135,6 +143,6 @@ def test_the_metric_is_monitored_scored_and_compared_without_its_code(ideas, tmp
 
 def test_the_callback_logs_into_the_runs_curves(ideas, tmp_path):
     settings = ["callbacks=weight_norm,early_stopping", "callbacks.weight_norm.order=inf", "knn=none"]
-    run = train_here(tmp_path / "run", *settings, config_dir=ideas)
+    run = fit_here(tmp_path / "run", *settings, config_dir=ideas)
     largest = max(weight.abs().max() for weight in weights(run.last_checkpoint).values())
     assert curves(run)[-2]["train/weight_norm"] == pytest.approx(float(largest))

@@ -11,6 +11,7 @@ from retort.commands.exporting import export_run
 from retort.launch.planning import evaluation_job
 from retort.run.folder import RunFolder
 from retort_core.errors import UserError
+from tests.retort.fitted_runs import fit_here
 from tests.retort.made_up_runs import command_output
 from tests.retort.real_runs import train_here
 from tests.retort.test_leaks import chats, notes, own_corpus, reworded, subsets
@@ -59,7 +60,7 @@ def leaked_and_novel(settings, pretrained):
 
 def test_a_run_from_an_export_is_audited_against_the_exported_run(data, export, tmp_path):
     moved = export.rename(tmp_path / "moved")
-    child = train_here(tmp_path / "child", *data["other"], *QUICK, f"model.pretrained={moved}")
+    child = fit_here(tmp_path / "child", *data["other"], *QUICK, f"model.pretrained={moved}")
     assert subsets(AuditedCorpus.load(child.corpus), "test") == ["leaked", "clean", "novel", "novel"]
     assert "unknown" not in notes(child)
 
@@ -103,7 +104,7 @@ def test_a_lost_corpus_leaves_nothing_novel_in_any_descendant(data, parent, tmp_
 
 def test_an_untrained_run_passes_on_the_data_that_it_shares_with_its_parent(data, parent, tmp_path):
     settings = [*data["same"], *QUICK, "trainer.max_steps=0", f"model.pretrained={parent.path}"]
-    untrained = train_here(tmp_path / "untrained", *settings)
+    untrained = fit_here(tmp_path / "untrained", *settings)
     assert leaked_and_novel(data["other"], untrained.path) == (1, 2)
 
 

@@ -19,6 +19,7 @@ from retort.run.folder import RunFolder
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
 from retort_core.files import read_json
+from tests.retort.fitted_runs import fit_here
 from tests.retort.real_runs import (
     RELEASED,
     contexts,
@@ -138,7 +139,7 @@ def test_every_ancestors_training_data_counts_as_seen_after_their_folders_are_go
     for name, train in {"first": first, "second": second, "third": chats("c")}.items():
         data = own_corpus(tmp_path / f"{name}-data", train=train, valid=held_out, test=held_out)
         start = [f"model.pretrained={parent.path}"] if parent else []
-        run = train_here(tmp_path / name, *data, *start, "knn=none", "trainer.max_steps=1")
+        run = fit_here(tmp_path / name, *data, *start, "knn=none", "trainer.max_steps=1")
         if parent:
             shutil.rmtree(parent.path)
         parent = run
@@ -169,7 +170,7 @@ def test_a_released_parents_own_parent_is_followed_or_said_to_be_gone(tmp_path):
 
     data = own_corpus(tmp_path / "data", train=chats("a"), valid=chats("b"), test=[seen[3], *chats("c", 1)])
     settings = [*data, f"model.pretrained={parent.path}", "knn=none", "trainer.max_steps=1"]
-    child = train_here(tmp_path / "child", *settings)
+    child = fit_here(tmp_path / "child", *settings)
     assert subsets(AuditedCorpus.load(child.corpus), "test") == [
         "leaked",
         "novel",

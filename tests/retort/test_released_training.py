@@ -8,7 +8,8 @@ import pytest
 from datamodules.audit.audited import AuditedCorpus
 from datamodules.dialogue import Corpus
 from retort.run.folder import RunFolder
-from tests.retort.real_runs import RELEASED, curves, resume_here, train_here
+from tests.retort.fitted_runs import fit_here
+from tests.retort.real_runs import RELEASED, curves, resume_here
 
 PINS = json.loads((RELEASED / "first_losses.json").read_text())
 
@@ -24,7 +25,7 @@ def released_demo(request):
 @pytest.mark.slow
 def test_the_first_losses_are_the_released_ones(tmp_path, method):
     settings = [*PINS[method]["settings"].split(), f"data.reader={__name__}.released_demo"]
-    *steps, validation = curves(train_here(tmp_path, *settings))
+    *steps, validation = curves(fit_here(tmp_path, *settings))
     assert [step["train/loss"] for step in steps] == pytest.approx(PINS[method]["losses"], rel=1e-4)
     assert validation["valid/perplexity"] == pytest.approx(PINS[method]["perplexity"], rel=1e-4)
 
