@@ -3,9 +3,6 @@
 from dataclasses import asdict
 from pathlib import Path
 
-from datamodules.example_files import ExampleFile
-from datamodules.examples import Examples
-from evaluation.scores.reply_files import refuse_artifacts
 from lightning_modules.settings import ModelSettings
 from retort.config.composition import compose_config
 from retort.config.overrides import Overrides, require_keys
@@ -45,13 +42,6 @@ def import_config(
     if "name" not in overrides:
         values["name"] = f"{name}-{values['data']['name']}"
     return values
-
-
-def read_replies(file: ExampleFile, test: Examples, keep_marks: bool = False) -> list[str]:
-    replies = file.replies(test, keep_marks)
-    if not keep_marks:
-        refuse_artifacts(file.path, replies)
-    return replies
 
 
 def import_replies(path: Path, overrides: Overrides, config_dir: Path | None, keep_marks: bool) -> RunFolder:
