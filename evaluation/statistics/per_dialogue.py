@@ -166,10 +166,13 @@ def packed(statistic: Statistic) -> dict[str, Any]:
 
 def unpacked(content: dict[str, Any], formula: Formula) -> Statistic:
     """Restore the statistics that `packed` gave. Only plain sums need the metric's `formula`."""
+    if "columns" in content:
+        counts = np.array(content["columns"], dtype=np.float64).T
+        if "values" in content:  # which are then estimates, while the sums are exact
+            return Means(counts, ratio, Means.of(content["values"]).values)
+        return Sums(counts, formula)
     if "values" in content:
         return Means.of(content["values"])
-    if "columns" in content:
-        return Sums(np.array(content["columns"], dtype=np.float64).T, formula)
     fresh = count(-1, -1)
     ids = [
         np.array([*shared, *(next(fresh) for _ in range(unique))], dtype=np.int64)

@@ -222,4 +222,4 @@ def packed_sums(counts: np.ndarray, sizes: list[int], description: Values) -> Va
         [total / graded if place < graded else None for place in range(size)]
         for (total, graded), size in zip(counts.tolist(), sizes, strict=True)
     ]
-    return {"values": values}
+    return {"columns": counts.T.tolist(), "values": values}
