@@ -168,7 +168,5 @@ def write_publications(path: Path, publications: dict[str, Publication]) -> None
 
 
 def read_publications(path: Path) -> dict[str, Publication]:
-    if not path.exists():
-        return {}
     with reading_compressed(path) as content:
         return _BY_STAGE.validate_python(content["stages"])

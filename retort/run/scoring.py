@@ -54,10 +54,9 @@ class RunScores:
         # The baselines come first, so that a record with the new hash vouches for them.
         for system in self.records.keys() & BASELINES:
             self.records[system].write(folder.score_record(system))
+        source = content_hash(folder.metrics)
         for system in self.records.keys() - BASELINES:
-            replace(self.records[system], source=content_hash(folder.metrics)).write(
-                folder.score_record(system)
-            )
+            replace(self.records[system], source=source).write(folder.score_record(system))
 
 
 def stored_records(run: Run) -> dict[str, ScoreRecord] | None:
@@ -87,19 +86,7 @@ def score_run(
         training: The training text, if the corpus is at hand.
     """
     published = list(publications.values())
-    summary: Values = reduce(merged, [one.summary for one in published], {"format": SCORES_FORMAT})
-    if "labelled_baselines" in earlier:
-        summary["labelled_baselines"] = earlier["labelled_baselines"]
-    examples = next(iter(predictions.values()))
-    summary["signature"] = signature(references=max(len(row.references) for row in examples))
-    if training is None and lasting_parts(earlier["signature"]) != lasting_parts(summary["signature"]):
-        summary["signature"] = earlier["signature"]
-    unknown = {
-        name: count_with_unknown_words(row.prediction for row in rows) for name, rows in predictions.items()
-    }
-    if any(unknown.values()):
-        summary["unknown_words"] = {system: count for system, count in unknown.items() if count}
-
+    summary = _summary(predictions, published, earlier, has_corpus=training is not None)
     records = {}
     for system, rows in predictions.items():
         tasks = {}
@@ -109,6 +96,10 @@ def score_run(
                 parts.append(_built_in_scores(earlier["systems"].get(system, {}).get(task, {})))
             tasks[task] = _task_record(run, replies, parts, summary, training)
         records[system] = _with_scores(_system_record(run, system, tasks, summary))
+    summary["systems"] = {
+        system: {task: results.scores for task, results in record.tasks.items()}
+        for system, record in records.items()
+    }
 
     notes = _notes(run, records, published, summary)
     model = content_hash(run.folder.best_checkpoint) or _replies_hash(next(iter(records.values())))
@@ -131,12 +122,27 @@ def score_run(
             cost=_cost(run, system),
             baselines=baselines,
         )
-    summary["systems"] = {
-        system: {task: results.scores for task, results in record.tasks.items()}
-        for system, record in records.items()
-    }
-    summary["references"] = describe_references(examples)
     return RunScores(summary, records, publications)
+
+
+def _summary(
+    predictions: Mapping[str, list[Prediction]],
+    published: list[Publication],
+    earlier: Values,
+    has_corpus: bool,
+) -> Values:
+    """Return the content of metrics.json, but for the systems' scores."""
+    summary: Values = reduce(merged, [one.summary for one in published], {"format": SCORES_FORMAT})
+    if "labelled_baselines" in earlier:
+        summary["labelled_baselines"] = earlier["labelled_baselines"]
+    examples = next(iter(predictions.values()))
+    summary["signature"] = signature(references=max(len(row.references) for row in examples))
+    if not has_corpus and lasting_parts(earlier["signature"]) != lasting_parts(summary["signature"]):
+        summary["signature"] = earlier["signature"]  # which the scores that are kept were made under
+    for system, rows in predictions.items():
+        if count := count_with_unknown_words(row.prediction for row in rows):
+            summary.setdefault("unknown_words", {})[system] = count
+    return summary | {"references": describe_references(examples)}
 
 
 def with_references(record: ScoreRecord, predictions: Iterable[Prediction]) -> ScoreRecord:
@@ -190,6 +196,8 @@ def _task_record(
     diagnostics: Values = {"distinct_replies": len({row.prediction for row in replies})}
     scores: Values = {}
     for part in published:
+        if twice := statistics.keys() & part.statistics:
+            raise UserError(f"Two stages publish the score {min(twice)} for one system. Rename one.")
         statistics |= part.statistics
         diagnostics |= part.diagnostics
         for subset, given in part.scores.items():
@@ -331,11 +339,13 @@ def _cost(run: Run, system: str) -> dict[str, int | float]:
     seconds = {name: entry.get("seconds", 0) for name, entry in run.stages.items()}
     phases = run.record.get("training", {}).values()
     needed = run.rests_on(f"test {system}") - {"prepare", "fit"}
+    parts = [part for part in run.folder.contents if part != run.folder.logs]  # which loggers are writing to
+    files = [path for part in parts for path in (part, *part.rglob("*")) if path.is_file()]
     return {
         "training": sum(phase["seconds"] for phase in phases),
         "epochs": sum(phase["epochs"] for phase in phases),
         "devices": max((phase["devices"] for phase in phases), default=1),
         "replying": sum(seconds.get(name, 0) for name in sorted(needed)),
         "after_training": sum(seconds.values()) - seconds.get("fit", 0),
-        "bytes": sum(path.stat().st_size for path in run.folder.path.rglob("*") if path.is_file()),
+        "bytes": sum(path.stat().st_size for path in files),
     }

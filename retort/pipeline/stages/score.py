@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 
 from evaluation.predictions import write_predictions
 from evaluation.training_text import TrainingText
-from retort.run.publishing import Scores, read_publications
+from retort.run.migrations.scores import stored_publications
+from retort.run.publishing import Scores
 from retort.run.run import Run
 from retort.run.scoring import current_predictions, score_run
 from retort.run.stage import Stage
@@ -31,7 +32,7 @@ class Score(Stage):
                 write_predictions(run.folder.predictions(system), rows)
 
         # A finished stage outside this plan, such as one of `retort measure`, keeps what it has published.
-        stored = read_publications(run.folder.publications)
+        stored = stored_publications(run, predictions)
         publications = {name: stored[name] for name in stored if name in run.stages}
         for name, stage in self.earlier.items():
             scores = Scores(predictions)

@@ -56,6 +56,13 @@ def score_records(run: Run) -> dict[str, ScoreRecord]:
     return run.cached(_rescored).records
 
 
+def stored_publications(run: Run, predictions: dict[str, list[Prediction]]) -> dict[str, Publication]:
+    """Return what each stage had published when the run was last scored, if it has been."""
+    if run.folder.publications.exists():
+        return read_publications(run.folder.publications)
+    return _publications(run, run.cached(_stored_summary), predictions) if run.folder.metrics.exists() else {}
+
+
 def write_scores(run: Run) -> None:
     """Store the migrated predictions, scores and records, and enter the measuring stages in `run.stages`."""
     if not (predictions := run.cached(_predictions)):
@@ -140,8 +147,7 @@ def _rescored(run: Run) -> RunScores:
         training = TrainingText(run.divided.training_text())
         if _has_first_baselines(summary):
             summary = summary | {"labelled_baselines": run.has_labelled_examples}
-    publications = read_publications(run.folder.publications) or _publications(run, summary, predictions)
-    return score_run(run, predictions, publications, summary, training)
+    return score_run(run, predictions, stored_publications(run, predictions), summary, training)
 
 
 def _publications(
