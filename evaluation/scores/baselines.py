@@ -35,7 +35,6 @@ class Task(NamedTuple):
 class Baseline(NamedTuple):
     meaning: str
     replies: Callable[[Task], list[str]]
-    follows_training_data: bool = False  # so runs with other training data each show their own
     reads_labels: bool = False  # it chooses among training examples, which labels narrow down
 
 
@@ -43,7 +42,6 @@ BASELINES = {
     "copy": Baseline(
         "the response to the nearest training context",
         lambda task: copy_replies(task.train_contexts, task.train_responses, task.contexts),
-        follows_training_data=True,
         reads_labels=True,
     ),
     "parrot": Baseline("the last utterance again", lambda task: parrot_replies(task.contexts)),
@@ -55,7 +53,6 @@ BASELINES = {
     "constant": Baseline(
         "always the same training response",
         lambda task: [constant_reply(task.train_responses)] * len(task.contexts),
-        follows_training_data=True,
         reads_labels=True,
     ),
 }

@@ -14,7 +14,6 @@ from evaluation.predictions import Prediction
 from evaluation.scores.catalogue import METRICS
 from evaluation.statistics.per_dialogue import Statistic, Units, unit_sums
 from evaluation.statistics.significance import Estimate, estimate
-from evaluation.statistics.units import resampling_units, with_seen
 from evaluation.training_text import TrainingText
 from retort_core.text import word_tokens
 
@@ -160,14 +159,6 @@ def by_task(predictions: Iterable[Prediction]) -> dict[str, list[Prediction]]:
     for row in predictions:
         tasks.setdefault(row.task, []).append(row)
     return tasks
-
-
-def select_subset(
-    counts: DialogueCounts, examples: Sequence[Prediction], subset: str, seen: Mapping[str, Seen]
-) -> DialogueCounts:
-    """Keep a subset of one task's dialogues. `seen` has, by metric, those that are not novel to it."""
-    by_metric = {name: resampling_units(with_seen(examples, seen[name]), subset) for name in seen}
-    return counts.select(resampling_units(examples, subset), by_metric)
 
 
 def score_predictions(

@@ -105,7 +105,7 @@ def _unit_lists(arrays: Sequence[np.ndarray], units: Units) -> list[np.ndarray]:
 
 
 def _members(unit: int | Sequence[int]) -> Sequence[int]:
-    return unit if isinstance(unit, Sequence) else [unit]
+    return [unit] if isinstance(unit, (int, np.integer)) else unit
 
 
 @lru_cache(maxsize=1)

@@ -179,12 +179,3 @@ def holm(p_values: Sequence[float]) -> list[float]:
     corrected = np.empty(len(order))
     corrected[order] = np.maximum.accumulate(np.take(p_values, order) * np.arange(len(order), 0, -1))
     return np.minimum(corrected, 1).tolist()
-
-
-def __getattr__(name: str) -> object:
-    """Keep two moved names importable until their callers have moved."""
-    if name not in ("DialogueCounts", "estimates"):
-        raise AttributeError(name)
-    from evaluation.scores import subsets
-
-    return getattr(subsets, name)

@@ -56,6 +56,8 @@ def _runner(run: Run, values: Values, metrics: Mapping[str, Metric]) -> Runner:
     """Plan the stages that follow the tests. They need no model, and import none of the run's own code."""
     run.values = run.values | {key: values[key] for key in ("metrics", "config_dir")}
     systems = list(run.scores()["systems"])
+    if not all(f"test {system}" in run.stages for system in systems):
+        raise UserError(f"The run is unfinished. Continue it with resume=true run_dir={run.folder.path}.")
     measuring = measure_stages(run, systems, metrics)
     stages = [*measuring, Score(systems, measuring), Report(metrics)]
     for stage in () if run.has_corpus else stages:  # a copy of a run may lack its corpus

@@ -18,8 +18,8 @@ from evaluation.protocols import lasting_parts
 from evaluation.scores.baselines import BASELINES
 from evaluation.scores.catalogue import METRICS
 from evaluation.scores.perplexity import LIKELIHOODS
+from evaluation.scores.subsets import DialogueCounts
 from evaluation.statistics.per_dialogue import packed
-from evaluation.statistics.significance import DialogueCounts
 from evaluation.statistics.tallies import DistinctGrams, Means, Sums, Tally
 from retort.config.values import Values
 from retort.reports.comparison import published_setting

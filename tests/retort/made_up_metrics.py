@@ -2,10 +2,12 @@
 
 import json
 from typing import ClassVar
+from unittest.mock import patch
 
 import numpy as np
 
 from evaluation.metric import Metric
+from retort.reports.html import write_run_report
 from retort.run.stage import Stage
 
 
@@ -53,6 +55,13 @@ def with_grade(folder):
     (folder / "ideas" / "metrics").mkdir(parents=True)
     (folder / "ideas" / "metrics" / "grade.yaml").write_text(f"grade:\n  _target_: {__name__}.Grade\n")
     return ["--config-dir", folder / "ideas", "metrics=grade"]
+
+
+def report_text(run):
+    """Write the run's report, without rendering its charts, and return the page."""
+    with patch("matplotlib.figure.Figure.savefig"):
+        write_run_report(run)
+    return run.report.read_text(encoding="utf-8")
 
 
 def write_corpus(folder, test_dialogues):

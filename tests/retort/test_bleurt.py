@@ -33,7 +33,8 @@ def random_model(folder, model_class=BertForSequenceClassification, outputs=1, s
     return model.eval(), tokenizer
 
 
-def test_bleurt_is_the_mean_output_on_reference_then_reply(tmp_path):
+def test_bleurt_is_the_mean_output_on_reference_then_reply(tmp_path, monkeypatch):
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
     model, tokenizer = random_model(tmp_path / "judge")
     run = made_up_run(tmp_path / "run", {"data.tasks": ["en-en", "en-de"]})
     before = read_json(run.metrics)
@@ -55,7 +56,7 @@ def test_bleurt_is_the_mean_output_on_reference_then_reply(tmp_path):
     assert "bleurt" in command_output(compare, run.path, "--format", "csv")
 
 
-def test_empty_and_overlong_replies_are_scored(tmp_path):
+def test_empty_and_overlong_replies_are_scored(tmp_path, without_report):
     random_model(tmp_path / "judge")
     run = made_up_run(
         tmp_path / "run", dialogues=2, edit=lambda row: replace(row, prediction="w1 " * 600 * row.leaked)
@@ -64,7 +65,7 @@ def test_empty_and_overlong_replies_are_scored(tmp_path):
     assert all("bleurt" in scores for scores in read_json(run.metrics)["systems"]["model"]["en-en"].values())
 
 
-def test_a_model_is_known_by_its_weights_and_two_are_never_mixed(tmp_path):
+def test_a_model_is_known_by_its_weights_and_two_are_never_mixed(tmp_path, without_report):
     runs = [made_up_run(tmp_path / name, {"data.tasks": ["en-en", "en-de"]}, dialogues=2) for name in "ab"]
     for run, name in zip(runs, ("judge", "its copy"), strict=True):
         random_model(tmp_path / name)

@@ -16,8 +16,11 @@ from evaluation.predictions import Prediction, read_predictions
 from retort.commands.measure import measure
 from retort_core.errors import UserError
 from retort_core.files import read_json
+from tests.retort.made_up_metrics import report_text
 from tests.retort.made_up_runs import command_output, compared, made_up_run
 from tests.retort.real_runs import eval_here, train_here
+
+pytestmark = pytest.mark.usefixtures("without_report")
 
 KEY = "sk-made-up-for-this-test"
 
@@ -193,7 +196,7 @@ def test_unreadable_answers_are_counted_and_left_out(server, tmp_path, caplog):
     assert (
         float(line["low"]) < float(line["score"]) and ("en-en", "all", "constant", "llm_judge") not in table
     )
-    for text in (output, run.report.read_text().replace("&#39;", "'")):
+    for text in (output, report_text(run).replace("&#39;", "'")):
         assert f"{expected.count(None)} of model's {total}" in text and f"{total} of constant's" in text
 
 

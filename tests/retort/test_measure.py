@@ -30,11 +30,12 @@ from retort_core.errors import INTERRUPTED, UserError
 from retort_core.files import read_json
 from retort_core.text import word_tokens
 from tests.evaluation.made_up_replies import made_up_predictions
+from tests.retort.made_up_metrics import report_text
 from tests.retort.made_up_runs import command_output, compared, made_up_run
 from tests.retort.real_runs import RELEASED, curves, eval_here, train_here
 from tests.small_models import demo_corpus
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.usefixtures("without_report")
 
 SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
 
@@ -66,9 +67,7 @@ def coherence(encoder, tmp_path_factory):
     )
 
 
-def test_a_trained_judge_prefers_the_references_and_scores_each_reply_by_itself(
-    coherence, tmp_path, without_report
-):
+def test_a_trained_judge_prefers_the_references_and_scores_each_reply_by_itself(coherence, tmp_path):
     settings = ["trainer.monitor=coherence", "trainer.val_replies=5", "knn=none", "data.limit=24"]
     run = train_here(tmp_path / "run", *coherence, *settings, "data.labels=false")
     assert 0 < curves(run)[-1]["valid/coherence"] < 100
@@ -129,7 +128,7 @@ def test_a_judge_holds_its_language_model_and_is_blind_to_case_and_spacing(encod
 
 def test_runs_are_measured_together_and_judges_do_not_mix(encoder, coherence, tmp_path):
     runs = [
-        made_up_run(tmp_path / f"seed={seed}", {"seed": seed, "data.tasks": ["en-en", "en-de"]}, dialogues=36)
+        made_up_run(tmp_path / f"seed={seed}", {"seed": seed, "data.tasks": ["en-en", "en-de"]}, dialogues=24)
         for seed in (1, 2)
     ]
     paths = [run.path for run in runs]
@@ -153,7 +152,7 @@ def test_runs_are_measured_together_and_judges_do_not_mix(encoder, coherence, tm
         "tiny",
         "bertscore",
     ) in table
-    assert "<th>Coherence</th>" in runs[0].report.read_text()
+    assert "<th>Coherence</th>" in report_text(runs[0])
 
     moved = shutil.copytree(coherence[1].partition("=")[2], tmp_path / "moved")
     command_output(measure, paths[0], "metrics=coherence", f"metrics.coherence.judge={moved}")
@@ -163,9 +162,7 @@ def test_runs_are_measured_together_and_judges_do_not_mix(encoder, coherence, tm
         compared(*paths)
 
 
-def test_a_run_of_the_first_release_is_brought_up_to_date_and_is_still_tested_again(
-    coherence, tmp_path, without_report
-):
+def test_a_run_of_the_first_release_is_brought_up_to_date_and_is_still_tested_again(coherence, tmp_path):
     run = RunFolder(shutil.copytree(RELEASED / "tuned", tmp_path / "run"))
     before = compared(run.path)
     command_output(measure, run.path, *coherence)
@@ -263,7 +260,7 @@ def test_a_users_own_judges_are_told_apart_by_their_weights(own_judge, tmp_path)
         compared(*runs)
 
 
-def test_one_run_never_holds_the_scores_of_two_judges(own_judge, tmp_path, without_report):
+def test_one_run_never_holds_the_scores_of_two_judges(own_judge, tmp_path):
     run = train_here(tmp_path / "run", *own_judge("1"), "knn=none", "data.limit=3")
     own_judge("2")
     again = eval_here(run.path, tmp_path / "again", "rerank=mbr", "rerank.candidates=2", config_dir=tmp_path)

@@ -13,7 +13,7 @@ from retort_core.files import read_json
 from tests.retort.made_up_runs import command_output, compared
 from tests.retort.real_runs import contexts, eval_here, replies, resume_here, train_here
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.usefixtures("without_report")
 
 RERANKER = ["rerank._target_=tests.retort.ideas.UsualLength", "rerank.name=usual", "rerank.candidates=3"]
 
@@ -38,14 +38,14 @@ def test_what_a_reranker_tuned_is_used_in_the_test_and_when_the_run_is_reopened(
         TrainedRun(run.path, "rerank.candidates=4", config_dir=tmp_path)
 
 
-def test_an_eval_with_other_candidates_repeats_only_the_reranked_systems(run, tmp_path, without_report):
+def test_an_eval_with_other_candidates_repeats_only_the_reranked_systems(run, tmp_path):
     again = eval_here(run.path, tmp_path / "again", "rerank.candidates=2", config_dir=tmp_path)
     assert again.predictions("knn").samefile(run.predictions("knn"))
     assert read_json(again.reranker_tuning("knn+usual"))["candidates"] == [2] * 6
     assert compared(again.path)["en-en", "all", "tiny + knn", "ratio"]["score"]
 
 
-def test_a_measured_score_goes_with_the_replies_that_it_was_of(run, tmp_path, without_report):
+def test_a_measured_score_goes_with_the_replies_that_it_was_of(run, tmp_path):
     copy = RunFolder(shutil.copytree(run.path, tmp_path / "copy"))
     command_output(measure, copy.path, "metrics.later._target_=tests.retort.ideas.LengthRatio")
     copy.predictions("copy").unlink()
@@ -54,7 +54,7 @@ def test_a_measured_score_goes_with_the_replies_that_it_was_of(run, tmp_path, wi
     assert "ratio" in systems["copy"]["en-en"]["all"]
 
 
-def test_an_eval_can_leave_out_the_outside_code(run, tmp_path, without_report):
+def test_an_eval_can_leave_out_the_outside_code(run, tmp_path):
     with pytest.raises(UserError, match=r"rerank=none.*metrics=none"):
         eval_here(run.path, tmp_path / "refused")
     metrics = read_json(eval_here(run.path, tmp_path / "plain", "rerank=none", "metrics=none").metrics)
