@@ -114,10 +114,6 @@ class DialogueCounts:
         sizes = np.array(list(map(len, replies.dialogues)))
         return cls(sizes, statistics, [name for name in statistics if metrics[name].tested])
 
-    @property
-    def tallies(self) -> dict[str, Statistic]:
-        return self.statistics
-
     def __len__(self) -> int:
         return len(self.sizes)
 

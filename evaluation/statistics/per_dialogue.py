@@ -76,17 +76,6 @@ class Means(Sums):
         counts = [(np.nansum(dialogue), np.isfinite(dialogue).sum()) for dialogue in arrays]
         return cls(np.array(counts, dtype=np.float64).reshape(-1, 2), ratio, arrays)
 
-    @classmethod
-    def of_sums(cls, counts: np.ndarray, sizes: Sequence[int] | np.ndarray) -> Sums:
-        """Estimate the values from each dialogue's sum and count alone. Other counts stay as they are."""
-        if counts.shape[1] != 2 or not ((counts[:, 1] % 1 == 0) & (counts[:, 1] <= sizes)).all():
-            return Sums(counts, ratio)
-        values = [
-            np.where(np.arange(size) < row[1], ratio(row), np.nan)
-            for row, size in zip(counts, sizes, strict=True)
-        ]
-        return cls(counts, ratio, values)
-
     def select(self, units: Units) -> "Means":
         # A metric of a sample has no values in the other dialogues, which must not count as evidence.
         values = _unit_lists(self.values, units)
