@@ -85,6 +85,8 @@ def _declared_stages(record: Values, folder: RunFolder) -> Values:
     """Formats 1 to 3 listed only the stages' times. Revision 0 is reused by no other run."""
     times, stages = record["stages"], Values()
     tested = [*(read_json(folder.metrics).get("systems", ()) if folder.metrics.is_file() else ())]
+    if tested:  # the migration of the scores adds any baseline that the run's release lacked
+        tested += BASELINES
     tested += [name.removeprefix("test ") for name in times if name.startswith("test ")]
     knn = ["datastore", "add", "index", "tune"]
 
