@@ -13,7 +13,6 @@ from retort.pipeline.runner import Runner
 from retort.pipeline.stages.plan import plan
 from retort.pipeline.stages.prepare import Corpora
 from retort.pipeline.systems.plan import planned_systems
-from retort.run.run import Run
 from retort.studies.fingerprints import unstarted_run
 from retort.studies.runs import StudyRun, naming
 from retort.studies.spec import Study
@@ -56,10 +55,6 @@ def check_claims(study: Study, runs: Sequence[StudyRun]) -> None:
                     f"Claim {number} cannot be tested: {claim.better} and {other} do not meet on "
                     f"{unmet[0] if unmet else 'any task'}."
                 )
-
-
-def unstarted(run: StudyRun) -> Run:
-    return unstarted_run(run.values)
 
 
 def check_runs(runs: Sequence[StudyRun], corpora: Corpora) -> None:

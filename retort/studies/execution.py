@@ -37,9 +37,6 @@ def job_queue(groups: Sequence[Sequence[StudyRun]], at_once: int, progress: "Pro
     return Queue(map(jobs_of, groups), environments, watch=progress.show)
 
 
-family_queue = job_queue
-
-
 def jobs_of(group: Sequence[StudyRun]) -> Iterator[Job]:
     """Yield each job once the one before it has ended, so that it can reuse that job's results."""
     for run in group:

@@ -79,7 +79,7 @@ def _cached(read: Callable[[Path], T], path: Path, *files: Path) -> T | None:
     """Return `read(path)`, which is called again only if one of `files` changes. None if one is absent."""
     try:
         versions = [(status.st_ino, status.st_size, status.st_ctime_ns) for status in map(Path.stat, files)]
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return None
     return _read_version(read, path, *versions)
 

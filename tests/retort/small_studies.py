@@ -26,8 +26,8 @@ def study_here(file, out, *words):
     """What `--json` prints, and the names of the runs that got a job."""
     started = []
 
-    def run_locally(families, _):
-        for job in (job for family in families for job in jobs_of(family)):
+    def run_locally(groups, _):
+        for job in (job for group in groups for job in jobs_of(group)):
             started.append(job.values["name"])
             with suppress(UserError):  # which ends only a worker
                 run_here(job)
