@@ -59,7 +59,6 @@ def assert_trains_alike(method, batch):
 
 
 @pytest.mark.parametrize("name", METHODS)
-@pytest.mark.slow
 def test_every_method_trains_and_replies_as_on_the_cpu(name):
     method, data, batch = method_and_batch(
         f"model={name}", *["model.imagined_tokens=3"] * (name == "prophetchat")
@@ -98,7 +97,6 @@ def test_a_host_tensor_in_a_loss_fails_and_a_boolean_index_counts():
 
 
 @pytest.mark.parametrize("name", ["tiny", "hdld"])
-@pytest.mark.slow
 def test_a_step_of_several_passes_waits_twice(name):
     two_passes = ["data.batch_size=2", "data.device_tokens=20"]
     method, data, _ = method_and_batch(f"model={name}", *two_passes, "model.layers=1", "model.dropout=0.1")
@@ -153,7 +151,6 @@ USUAL = [
         for search in SEARCHES
     ],
 )
-@pytest.mark.slow
 def test_decoding_with_knn_waits_once_for_each_token(half_trained, tmp_path, kind, index, adaptive):
     backbone, data = copy.deepcopy(half_trained[0]), half_trained[1]
     batch, decode = data.encoded("test").batch(np.arange(0, 48, 4)), replace(DECODINGS[kind], max_tokens=12)

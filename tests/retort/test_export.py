@@ -14,7 +14,7 @@ from retort_core.text import closed_up
 from tests.retort.real_runs import code_blocks, contexts, train_here
 from tests.small_models import save_small_model, sentencepiece_tokenizer
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_report")]
+pytestmark = pytest.mark.usefixtures("without_report")
 
 UNTRAINED = ["model=gpt", "trainer.max_steps=0", "knn=none", "data.limit=3"]
 CHATS = [["I ’ m here , Tom ."], ["Tea ( green ) ?", "Yes , please ."], ["Hi", "It ' s $ 5 !", "Why\nnot ?"]]

@@ -34,7 +34,7 @@ from tests.retort.real_runs import (
     train_here,
 )
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_report")]
+pytestmark = pytest.mark.usefixtures("without_report")
 
 SETTINGS = [
     *("data.limit=4", "knn.index=IVF4,Flat", "knn.weight=0.5"),

@@ -23,7 +23,6 @@ from tests.processes import Process
 from tests.retort.real_runs import SMALL, contexts, replies, resume_here, train_here
 
 
-@pytest.mark.slow
 def test_a_whole_run_in_bf16_keeps_that_precision_in_a_resume_and_in_chat(tmp_path, monkeypatch):
     settings = ["model=hdld", "data.labels=false", "data.limit=4", "knn.weight=0.5", "decode.beams=2"]
     run = train_here(tmp_path, *settings, "trainer.precision=bf16-mixed")
@@ -73,7 +72,6 @@ def test_an_interactive_slurm_shell_waits_for_no_peer(monkeypatch, name, launche
     assert external_launcher() == launcher
 
 
-@pytest.mark.slow
 def test_two_tasks_of_srun_make_one_run(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -87,7 +85,6 @@ def test_two_tasks_of_srun_make_one_run(tmp_path):
     assert RunFolder(tmp_path).report.exists()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("lack", ["linux", "faiss"])
 def test_without_linux_or_faiss_the_default_search_is_exact(tmp_path, monkeypatch, without_report, lack):
     if lack == "linux":

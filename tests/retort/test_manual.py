@@ -44,7 +44,6 @@ def users_folder(tmp_path, monkeypatch):
     return tmp_path
 
 
-@pytest.mark.slow
 def test_the_readmes_commands_run(users_folder, monkeypatch, capsys, without_report):
     """Each gets a small model and a local corpus in place of the downloads, and runs in this process."""
     monkeypatch.setattr("retort.launch.queue.run_jobs", lambda jobs, _=1: run_here(*jobs) and 0)
@@ -98,7 +97,6 @@ def test_the_tutorials_whole_corpus_has_novel_examples_to_tune_and_test_on(follo
     assert read_json(run / "datastore" / "en" / "tuning.json")["subset"] == "novel"
 
 
-@pytest.mark.slow
 def test_every_training_command_of_the_readme_and_the_results_composes(capsys):
     pages = ["README.md", "docs/results.md", "docs/hdld.md"]
     training = [words[1:] for page in pages for words in commands(ROOT / page) if words[1:2] == ["train"]]
@@ -124,7 +122,6 @@ def test_the_examples_for_a_stock_trainer_run_alone(tmp_path, monkeypatch):
     assert not list(tmp_path.rglob("run.json"))
 
 
-@pytest.mark.slow
 def test_the_example_of_a_trained_run_follows_its_command(tmp_path, monkeypatch, capsys, without_report):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("retort.launch.queue.run_jobs", lambda jobs, _=1: run_here(*jobs) and 0)

@@ -65,7 +65,6 @@ def build_store(run, folder, **knn):
     return Datastore(folder / "en")
 
 
-@pytest.mark.slow
 def test_a_store_that_will_not_fit_is_refused_after_the_model_has_been_tested(
     settings, tmp_path, monkeypatch
 ):
@@ -133,7 +132,6 @@ def deleted_while_open(monkeypatch):
 
 
 @on_linux
-@pytest.mark.slow
 def test_adding_dialogues_deletes_no_open_file(finished, tmp_path, deleted_while_open):
     (tmp_path / "new.jsonl").write_text('["bad keg", "lot mud"]\n')
     overrides = {"run_dir": str(tmp_path / "added"), "trainer.accelerator": "cpu"}

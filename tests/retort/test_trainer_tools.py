@@ -10,7 +10,7 @@ from retort_core.files import read_json
 from tests.retort.ideas import Nested, method
 from tests.retort.real_runs import curves, train_here
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_report")]
+pytestmark = pytest.mark.usefixtures("without_report")
 
 EMBEDDINGS = "backbone.model.model.shared.weight"
 

@@ -37,8 +37,6 @@ from tests.retort.real_runs import (
     train_here,
 )
 
-pytestmark = pytest.mark.slow
-
 BLOCK, HEADER, FULL, LAST = 32_768, 7, 1, 4
 QUICK = ["knn=none", "data.limit=3", "decode.max_tokens=2"]
 
