@@ -11,14 +11,14 @@ from retort.run.system import System
 
 
 class Baseline(System):
-    """It is told the labels that the model is told."""
+    """The baseline that `name` names. It is told the labels that the model is told."""
 
     settings = ("seed",)
     splits = ("train",)
 
     @property
     def needs(self) -> list[str]:  # type: ignore[override]
-        """The model's tokenizer says whether it reads labels."""
+        """A baseline waits for fit, since the model's tokenizer says whether labels are read."""
         return ["fit"] if self.run.has_model else []
 
     def candidates(self, queries: Sequence[Query], n: int) -> list[list[Candidate]]:

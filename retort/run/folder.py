@@ -137,10 +137,6 @@ class RunFolder:
         """The scores that the stages have published."""
         return self.scores / "stages" / "published.json.gz"
 
-    def counts(self, system: str) -> Path:
-        """Of the metrics that the config adds."""
-        return self.path / "predictions" / "counts" / f"{_plain(system)}.json"
-
     @property
     def datastores(self) -> Path:
         return self.path / "datastore"

@@ -51,7 +51,7 @@ class Readers:
 
 
 class Run:
-    """What a stage or a system may ask of the run that it belongs to.
+    """A run's settings, corpus and results, as its stages and systems see them.
 
     `open_run` gives a run that can be read. For one that can also reply, `planned_systems` adds its systems
     and `place_on` its device.
@@ -76,7 +76,7 @@ class Run:
             self._cache[make] = make(self)
         return self._cache[make]
 
-    # Its config.
+    # The config.
 
     @cached_property
     def config(self) -> Config:
@@ -89,11 +89,11 @@ class Run:
 
     @property
     def seed(self) -> int | str:
-        """What tells this run from other runs of its method: its seed, or the hash of its file of replies."""
+        """The seed, or the hash of an imported file, which tells this run from others of its method."""
         file_hash = self.stages.get("test model", {}).get("files", {}).get("model.file")
         return file_hash[:8] if file_hash else self.values["seed"]
 
-    # Its stages.
+    # The stages.
 
     @property
     def stages(self) -> dict[str, Values]:
@@ -110,7 +110,7 @@ class Run:
             self.update(stages={name: entry for name, entry in self.stages.items() if name not in gone})
 
     def rests_on(self, stage: str) -> set[str]:
-        """A finished stage, and all that it needed."""
+        """Return the names of this finished stage and of all that it needed."""
         return set(with_needs({name: entry["needs"] for name, entry in self.stages.items()}, [stage]))
 
     def require_model(self) -> None:
@@ -136,7 +136,7 @@ class Run:
         """Return what the stage with this name returned."""
         return read_json(self.folder.result(stage))
 
-    # Its corpus.
+    # The corpus.
 
     @property
     def has_corpus(self) -> bool:
@@ -201,7 +201,7 @@ class Run:
     def training_labels(self) -> TrainingLabels:
         return TrainingLabels(**self.record["labels"])
 
-    # Its systems.
+    # The systems.
 
     @cached_property
     def tokenizer(self) -> DialogueTokenizer:
@@ -226,7 +226,7 @@ class Run:
         require_choice("The system", name, self.system_factories)
         return self.system_factories[name]().loaded()
 
-    # Its results.
+    # The results.
 
     def predictions(self, system: str) -> list[Prediction]:
         return self.readers.predictions(self, system)

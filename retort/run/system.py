@@ -161,7 +161,10 @@ def main_system(names: Iterable[str]) -> str:
 
 
 def stages_of(system: System) -> list[Stage]:
-    """Those of all its layers. One that names no settings reads its layer's, and a user's its files too."""
+    """Return the stages of all the system's layers.
+
+    A stage that names no settings reads those of its layer. A user's stage also reads its layer's files.
+    """
     stages = []
     for layer in system.layers():
         for stage in layer.stages():

@@ -20,7 +20,7 @@ from retort.run.system import System, stages_of
 def plan(
     run: Run, systems: Mapping[str, System], metrics: Mapping[str, Metric], trackers: Sequence[Any] = ()
 ) -> list[Stage]:
-    """`trackers` are the Lightning loggers that fit writes to."""
+    """Return the run's stages. `trackers` are the Lightning loggers that fit writes to."""
     stages: list[Stage] = [Prepare()]
     if Fit.name in systems["model"].needs:
         stages.append(Fit(run.values, trackers))

@@ -32,6 +32,7 @@ def migrated_run(folder: RunFolder, open_ancestor: corpus.OpenAncestor) -> Run:
     saved, values = training.migrated_record(saved, values), training.migrated_config(values)
     stages = fingerprints.migrated_stages(saved, values, folder)
     if source := saved.pop("imported", None):
+        # Formats 2 to 5 described an imported file in run.json, and no stage counted it.
         values = config.with_imported_file(values, source)
         if test := stages.get("test model"):
             test["files"], test["reads"] = {"model.file": source["hash"]}, [*test["reads"], "model"]
