@@ -65,15 +65,14 @@ def test_a_gain_over_the_chosen_baseline_is_significant(tmp_path):
     assert table["en-en", "all", "transformer", "bleu2"]["p"] == ""
 
 
-def seeds_of(folder, name, qualities, first_seed=0, **arguments):
-    """Runs of one method, whose seeds had this luck."""
+def seeds_of(folder, name, qualities, first_seed=0, settings=NO_KNN):
+    """Make runs of one config, whose seeds had this luck."""
     return [
         made_up_run(
             folder / f"{name}{seed}",
-            {"model.name": name, "seed": seed},
+            {"model.name": name, "seed": seed, **settings},
             quality=quality,
             dialogues=30,
-            **arguments,
         ).path
         for seed, quality in enumerate(qualities, start=first_seed)
     ]
@@ -93,7 +92,7 @@ def test_the_luck_of_seeds_is_no_difference_between_methods(tmp_path):
 
 def test_knn_is_paired_with_its_own_checkpoints_seed_by_seed(tmp_path):
     """Its gain is steady, and far smaller than the seeds differ by."""
-    runs = seeds_of(tmp_path, "tiny", [0.1, 0.45, 0.8])
+    runs = seeds_of(tmp_path, "tiny", [0.1, 0.45, 0.8], settings={})
     for folder in map(RunFolder, runs):
         rows = read_predictions(folder.predictions("model"))
         for system, last_word in [
@@ -218,7 +217,7 @@ def test_a_truncated_predictions_file_is_refused(tmp_path):
     ],
 )
 def test_published_figures_are_marked_and_stand_under_all_alone(tmp_path, settings, shown):
-    run = made_up_run(tmp_path, {"data.name": "xdailydialog", **settings})
+    run = made_up_run(tmp_path, {"data.name": "xdailydialog", **settings}, dialogues=2)
     record = read_json(run.record)
     record["data"]["dialogues"]["test"] = 996
     write_json(run.record, record)
@@ -252,16 +251,17 @@ def test_the_terminal_table_fits_80_columns_whole(tmp_path):
 )
 def test_replies_and_labels_stay_text(tmp_path, output_format, expected):
     text = "=1+1 <script> 50% & $x_1$ [/b] | \x1b"
-    run = made_up_run(tmp_path / "a", edit=lambda row: replace(row, prediction=text))
+    run = made_up_run(tmp_path / "a", dialogues=2, edit=lambda row: replace(row, prediction=text))
     assert command_output(compare, run.path, "--replies", 1, "--format", output_format).count(expected) == 6
-    run = made_up_run(tmp_path / "b", {"model.name": text})
+    run = made_up_run(tmp_path / "b", {"model.name": text}, dialogues=2)
     scores = command_output(compare, run.path, "--format", output_format)
     assert expected[:20] in scores
 
 
 def test_a_sweep_is_plotted_in_order_of_its_values(tmp_path):
     runs = [
-        made_up_run(tmp_path / f"{ratio}", {"model.length_ratio": ratio}).path for ratio in (10, None, 2, 0.5)
+        made_up_run(tmp_path / f"{ratio}", {"model.length_ratio": ratio}, dialogues=3).path
+        for ratio in (10, None, 2, 0.5)
     ]
     page = tmp_path / "sweep.html"
     text = command_output(compare, *runs, "--by", "model.length_ratio", "--subset", "clean", "--html", page)
@@ -284,7 +284,7 @@ def test_a_sweep_is_plotted_in_order_of_its_values(tmp_path):
 )
 def test_bad_options_are_named(tmp_path, options, message):
     with pytest.raises(UserError, match=message):
-        command_output(compare, made_up_run(tmp_path, leaked_every=0).path, *options)
+        command_output(compare, made_up_run(tmp_path, dialogues=2).path, *options)
 
 
 def test_runs_with_different_further_references_are_refused(tmp_path):
@@ -310,6 +310,7 @@ def test_novel_means_novel_in_every_run(tmp_path):
 def test_baselines_with_and_without_labels_have_rows_of_their_own(tmp_path):
     runs = [made_up_run(tmp_path / f"{told}", {"data.labels": told}) for told in (False, True)]
     write_json(runs[1].metrics, read_json(runs[1].metrics) | {"labelled_baselines": True})
+    rewrite(runs[1], "random", lambda row: row.reference)
     systems = systems_of(compared(*(run.path for run in runs)))
     assert {"parrot", "random data.labels=false", "random data.labels=true"} < set(systems)
 
@@ -325,7 +326,9 @@ def test_a_standalone_system_keeps_its_own_name_and_does_not_stand_for_its_run(t
 @pytest.mark.parametrize("old_names", [["tiny"], ["0.1", "0.2"]])
 def test_a_new_name_reaches_the_series_of_a_sweep(tmp_path, monkeypatch, old_names):
     monkeypatch.chdir(tmp_path)
-    runs = [made_up_run(tmp_path / f"{lr}", {"optim.lr": lr, **NO_KNN}).path for lr in (0.1, 0.2)]
+    runs = [
+        made_up_run(tmp_path / f"{lr}", {"optim.lr": lr, **NO_KNN}, dialogues=3).path for lr in (0.1, 0.2)
+    ]
     names = [word for old in old_names for word in ("--name", f"{old}=Mine")]
     text = command_output(compare, *runs, "--by", "optim.lr", "--subset", "clean", *names)
     assert [line.split()[0] for line in text.splitlines() if "█" in line] == ["Mine", "0.2"]

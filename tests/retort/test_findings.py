@@ -58,7 +58,9 @@ def test_single_checkpoints_are_marked_and_told_how_to_get_seeds(run, tmp_path):
     assert claims(run, better)["With these checkpoints, hdld scores above tiny"].startswith("†")
     assert "With these checkpoints, tiny scores below hdld" in claims(better, run)
     for output_format, dagger in [("terminal", "†"), ("markdown", "†"), ("latex", r"\dagger")]:
-        text = command_output(compare, run.path, better.path, "--compact", "--format", output_format)
+        text = command_output(
+            compare, run.path, better.path, "--compact", "--subset", "novel", "--format", output_format
+        )
         assert text.count(dagger) > 10 and "seed=0,1,2" in text
         assert "*" not in text.replace("**", "").replace("table*", "")
 

@@ -56,10 +56,11 @@ def test_too_few_novel_dialogues_give_no_verdict_until_a_subset_is_named(tmp_pat
         tmp_path, dialogues=18, leaked_every=0, edit=lambda row: replace(row, novel=int(row.dialogue) < 3)
     )
     rewrite(run, "knn", lambda row: "w0" if row.novel else row.reference)
-    for text in (summary(run), terminal(run.path), terminal(run.path, "--subset", "novel")):
+    at_the_end = summary(run)
+    for text in (at_the_end, terminal(run.path), terminal(run.path, "--subset", "novel")):
         assert "kNN helps" not in text and "the baselines" not in text
         assert "too few novel test dialogues to compare the systems: 3, where a verdict needs 10" in text
-    assert "--subset clean" in summary(run)
+    assert "--subset clean" in at_the_end
     assert "kNN helps on clean examples" in terminal(run.path, "--subset", "clean")
 
 
@@ -87,6 +88,7 @@ def test_a_summarys_table_shows_the_baseline_that_its_finding_quotes(tmp_path):
     assert re.search(r"against (\w+)", text)[1] == re.search(r"task examples model (\w+)", text)[1]
 
 
+@pytest.mark.release
 def test_peoples_replies_beat_every_baseline_on_dailydialog(corpora, tmp_path, without_report):
     lines = (corpora / "dailydialog-eval" / "gupta" / "multireftest.json").read_text("utf-8").splitlines()
     turns = [json.loads(line)["dialogue"] for line in lines]

@@ -14,14 +14,24 @@ from tests.retort.made_up_runs import command_output, compared, made_up_run
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     folder, tasks = tmp_path_factory.mktemp("runs"), {"data.tasks": ["en-en", "de-en"]}
-    seeds = [made_up_run(folder / f"seed={seed}", {"seed": seed, **tasks}, dialogues=24) for seed in (1, 2)]
-    return [*seeds, made_up_run(folder / "idea", {"model.name": "idea", **tasks}, quality=0.8, dialogues=24)]
+    seeds = [made_up_run(folder / f"seed={seed}", {"seed": seed, **tasks}, dialogues=21) for seed in (1, 2)]
+    return [*seeds, made_up_run(folder / "idea", {"model.name": "idea", **tasks}, quality=0.8, dialogues=21)]
 
 
 def table(runs, output_format, *options):
     names = ["--name", f"{runs[0].path}=Base_1 & co", "--name", "idea + knn=Ours"]
     chosen = ["--compact", "--metrics", "bleu4,bleu1", "--metrics", "length", "--format", output_format]
     return command_output(compare, *(run.path for run in runs), *chosen, *names, *options)
+
+
+@pytest.fixture(scope="module")
+def terminal(runs):
+    return table(runs, "terminal", "--subset", "novel", "--metrics", "bleu2")
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    return made_up_run(tmp_path_factory.mktemp("small"), dialogues=3)
 
 
 def test_a_row_for_each_system_with_spread_bold_stars_and_names(runs):
@@ -56,18 +66,16 @@ def test_a_row_for_each_system_with_spread_bold_stars_and_names(runs):
     assert [sum("**" in row[column] for row in rows[:9]) for column in (1, 2, 3)] == [1, 1, 0]
 
 
-def test_a_figure_with_a_mark_lines_up_with_one_without(runs):
-    lines = table(runs, "terminal", "--subset", "novel", "--metrics", "bleu2").splitlines()
+def test_a_figure_with_a_mark_lines_up_with_one_without(terminal):
+    lines = terminal.splitlines()
     figures = [line for line in lines if line.startswith(("idea", "Ours", "copy", "parrot", "constant"))]
     assert len({line.count("†") for line in figures}) > 1
     assert len({tuple(dot.start() for dot in re.finditer(r"\.", line)) for line in figures}) == 1
 
 
-def test_the_terminal_and_csv_take_the_same_choices(runs):
-    assert "Ours" in table(runs, "terminal") and "standard deviation over 2 runs" in " ".join(
-        table(runs, "terminal").split()
-    )
-    assert {key[3] for key in compared(runs[0].path, "--metrics", "BLEU2, dist2")} == {"bleu2", "dist2"}
+def test_the_terminal_and_csv_take_the_same_choices(terminal, small):
+    assert "Ours" in terminal and "standard deviation over 2 runs" in " ".join(terminal.split())
+    assert {key[3] for key in compared(small.path, "--metrics", "BLEU2, dist2")} == {"bleu2", "dist2"}
 
 
 @pytest.mark.parametrize(
@@ -78,9 +86,9 @@ def test_the_terminal_and_csv_take_the_same_choices(runs):
         (["--name", "Big"], "OLD=NEW"),
     ],
 )
-def test_a_mistake_is_named(runs, options, message):
+def test_a_mistake_is_named(small, options, message):
     with pytest.raises(UserError, match=message):
-        command_output(compare, runs[0].path, *options)
+        command_output(compare, small.path, *options)
 
 
 @pytest.mark.slow
