@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import fmean, stdev
-from typing import Any
 
 from evaluation.metric import Metric
 from evaluation.scores.perplexity import incomparable_likelihoods
@@ -255,7 +254,3 @@ def _add_published_rows(comparison: Comparison) -> None:
                 "they were not measured here, and no clean figures were published."
             )
     comparison.tables["all"] += rows.values()
-
-
-def published_setting(run: "Any", task: str) -> "Any":  # until its last user has moved
-    return run.records["model"].tasks[task].published

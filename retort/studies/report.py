@@ -14,7 +14,7 @@ from retort.config.targets import make_metrics
 from retort.config.values import Values
 from retort.reports import formats
 from retort.reports.compact import compact_grids
-from retort.reports.display import subset_title
+from retort.reports.display import bytes_text, duration_text, subset_title
 from retort.reports.dot_plot import dot_plots
 from retort.reports.entries import ScoredRun
 from retort.reports.html import page_template
@@ -22,7 +22,6 @@ from retort.reports.layout import Grid, Line, explanation, measured_metrics
 from retort.run.score_record import ScoreRecord
 from retort.studies.claims import Side, claims_csv, verdict_grid, verdicts, warnings_of
 from retort.studies.comparisons import compare_rows
-from retort.studies.costs import bytes_text, duration_text
 from retort.studies.exhibits import ExhibitBuilder
 from retort.studies.kept import kept_baselines
 from retort.studies.runs import StudyRun
