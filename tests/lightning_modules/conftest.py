@@ -9,11 +9,11 @@ from tests.small_models import save_small_model, small_model_settings, small_set
 
 @pytest.hookimpl(tryfirst=True)  # ahead of the choice by `-m`
 def pytest_collection_modifyitems(items):
-    # Each takes seconds to set up. The quick tests keep the two families that these are variants of.
+    # Each takes seconds to set up. `make test` keeps BART and T5, of which these are variants.
     for item in items:
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        if parameters.get("family") in ("blenderbot", "t5-unscaled", "mt5"):
-            item.add_marker(pytest.mark.slow)
+        if parameters.get("family") in ("blenderbot", "t5-unscaled"):
+            item.add_marker(pytest.mark.release)
 
 
 @pytest.fixture(scope="session")

@@ -19,7 +19,7 @@ from tests.lightning_modules.causal_setups import built, other_model, own_logits
 
 
 def test_logits_equal_the_pretrained_models_own(causal_folder):
-    method, data = built(causal_folder, "trainer.max_steps=0")
+    method, data = built(causal_folder, "trainer.max_steps=0", "data.limit=2")
     forward, backbone = whole_split(data).forward, method.backbone
     expected = own_logits(AutoModelForCausalLM.from_pretrained(causal_folder), forward)
     torch.testing.assert_close(
@@ -171,7 +171,7 @@ def test_sampled_candidates_keep_to_the_top_k_and_carry_their_own_log_probabilit
 def test_the_repetition_penalty_is_that_of_transformers_on_the_reply_alone(causal_folder):
     from transformers import RepetitionPenaltyLogitsProcessor
 
-    method, data = built(causal_folder)
+    method, data = built(causal_folder, "data.limit=1")
     batch, end = whole_split(data), data.tokenizer.layout.eos
     plain, penalised = (
         method.backbone.candidates(batch, DecodeSettings(max_tokens=12, repetition_penalty=own), 1)

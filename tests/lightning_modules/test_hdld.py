@@ -14,6 +14,7 @@ from lightning_modules.settings import DecodeSettings, OptimSettings
 from retort_core.errors import UserError
 from tests.lightning_modules.hdld_reference import adalabel_rule, reference_terms
 from tests.lightning_modules.stopping import StopWhen
+from tests.marks import for_release
 from tests.small_models import data_module, small_model_settings, small_setup, train
 
 OPTIM = OptimSettings(lr=1e-2, warmup_steps=5, label_smoothing=0.0)
@@ -63,7 +64,7 @@ def assert_equal_to_reference(module, options, data):
     torch.testing.assert_close(*found, atol=2e-5, rtol=1e-3)
 
 
-@pytest.mark.parametrize("name", ABLATIONS)
+@pytest.mark.parametrize("name", ["transformer", "hdld", *for_release("+inter", "+intra", "+inter+intra")])
 def test_loss_and_gradients_equal_the_reference(name):
     module, data = setup(ABLATIONS[name], batch_size=8, batch_tokens=None)
     # A few steps part the copies from their originals, and lift eps from zero.
@@ -74,7 +75,7 @@ def test_loss_and_gradients_equal_the_reference(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["bart", "mbart-50"])
+@pytest.mark.parametrize("family", ["mbart-50", *for_release("bart")])
 def test_a_pretrained_backbone_equals_the_reference(family_settings, family):
     module, data = setup(model=family_settings(family), tasks=["en-en", "it-de"])
     for copied in (module.dual_views["of_forward"].decoder, module.backward_backbone.decoder):
@@ -82,7 +83,7 @@ def test_a_pretrained_backbone_equals_the_reference(family_settings, family):
     assert_equal_to_reference(module, ABLATIONS["hdld"], data)
 
 
-@pytest.mark.parametrize("family", ["scratch", "mt5"])
+@pytest.mark.parametrize("family", ["scratch", *for_release("mt5")])
 @torch.no_grad()
 def test_no_state_sees_the_token_that_it_predicts(family_settings, family):
     module, data = setup(model=family_settings(family))

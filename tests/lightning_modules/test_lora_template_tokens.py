@@ -52,7 +52,12 @@ def base_model_with_lora(folder, kind, tied):
 
 
 @pytest.mark.parametrize(
-    ("kind", "tied"), [("llama", True), ("llama", False), ("gemma", True), ("phi", False)]
+    ("kind", "tied"),
+    [
+        ("gemma", True),
+        ("phi", False),
+        *(pytest.param("llama", tied, marks=pytest.mark.release) for tied in (True, False)),
+    ],
 )
 def test_lora_learns_to_end_its_replies_and_changes_no_other_row(tmp_path, kind, tied):
     """Gemma scales its embeddings, and Phi's output layer has a bias."""

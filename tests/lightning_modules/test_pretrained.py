@@ -13,6 +13,7 @@ from lightning_modules.saving import generator_checkpoint, load_backbone
 from lightning_modules.training.checkpoint_files import write_checkpoint
 from retort_core.errors import UserError
 from tests.lightning_modules.causal_setups import built, own_logits, text_settings, whole_split
+from tests.marks import for_release
 
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
 WITH_VISION = {
@@ -45,7 +46,7 @@ def reopened(method, data, folder):
     return load_backbone(folder / "best.ckpt", data.tokenizer)
 
 
-@pytest.mark.parametrize("kind", WITH_VISION)
+@pytest.mark.parametrize("kind", ["gemma4", *for_release("gemma3", "qwen3_5")])
 @torch.no_grad()
 def test_a_checkpoint_with_a_vision_part_gives_its_text_model(causal_folders, tmp_path, kind):
     whole = save_with_vision(kind, causal_folders, tmp_path)

@@ -11,9 +11,10 @@ from transformers import AutoModelForSeq2SeqLM
 
 from datamodules.tokens.trimming import trimmed
 from retort_core.errors import UserError
+from tests.marks import for_release
 from tests.small_models import small_model_settings, small_setup
 
-FAMILIES = ("bart", "mbart-50", "mt5")
+FAMILIES = ("bart", "mbart-50", *for_release("mt5"))  # mT5 has a Unigram vocabulary, as mBART has
 
 
 @pytest.fixture(scope="module")
