@@ -202,8 +202,3 @@ class ExhibitBuilder:
                 f"The sheets are in {place}. When they are filled in, give that folder to "
                 "`retort ratings score`."
             )
-
-    show = build
-
-
-Exhibitor, read_exhibits = ExhibitBuilder, check_exhibits

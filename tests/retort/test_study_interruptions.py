@@ -21,7 +21,7 @@ SETTINGS = {
     "trainer.log_every_n_steps": 1,
     "data.batch_size": 2,
 }
-SHORT = {"trainer.max_steps": 30, "trainer.val_check_interval": 10}
+SHORT = {"trainer.max_steps": 50, "trainer.val_check_interval": 25, "data.limit": 4, "decode.max_tokens": 3}
 ROWS = {"Plain": {"knn": "none"}, "kNN": {"knn.weight": 0.5}}
 
 
