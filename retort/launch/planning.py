@@ -79,7 +79,7 @@ def refuse_resume(run: Run, values: Values, stages: Sequence[Stage], reason: str
     `stages` are the run's final stages, which a resume continues and never runs again.
     """
     used, final = with_newer_options(run.saved, values), {stage.name for stage in stages}
-    reads = [key for stage in stages for key in stage.reads(values)]
+    reads = [key for stage in stages for key in stage.fixed_settings(values)]
     for name, entry in run.stages.items():
         if name not in final:
             reads += entry["reads"]

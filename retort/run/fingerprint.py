@@ -187,6 +187,8 @@ class Fingerprint:
             for key, text in self.settings.items()
             if not (is_under(key, self._per_seed) or self._names_file(key))
         }
+        if settings.get("exemplars.train") is False:  # every fit reads it, but it need not name a plain model
+            del settings["exemplars.train"]
         for label, found in self.files.items():
             if found and label == TRAINING_DATA:
                 settings[label] = found

@@ -83,6 +83,10 @@ class Stage:
         files = {**named_files(run.values, self.reads(run.values)), **self.files}
         return {label: content_hash(Path(path)) for label, path in files.items()} | self.fixed_hashes(run)
 
+    def fixed_settings(self, values: Values) -> list[str]:
+        """Return the keys and groups that a resume may not change for this final stage."""
+        return self.reads(values)
+
     def fixed_hashes(self, run: Run) -> dict[str, str | None]:
         """Hash the files that a resume may not change, once this final stage has made progress."""
         return {}

@@ -36,8 +36,7 @@ def _with_fingerprint(name: str, entry: Values, record: Values, values: Values) 
         data["fit"] = text_hash(needs["fit"])
     if name == "fit":
         files = files | record.get("method_files", {})
-        if "evaluates" in record:  # whose config may name other exemplars than the model trained with
-            reads = [key for key in reads if key != "exemplars"]
+        reads = [key for key in reads if key != "exemplars"]  # which count by their hash in those files
     fingerprint = Fingerprint.of(values, values, files, data, {name: entry.get("revision", 0)})
     recorded = {key: portable_text(json.loads(text)) for key, text in entry.get("settings", {}).items()}
     settings = {
