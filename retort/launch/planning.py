@@ -63,7 +63,6 @@ def training_job(overrides: Overrides, label: str, config_dir: Path | None, conf
 
 
 def _resumed(run: Run, overrides: Overrides, config_dir: Path | None) -> Job:
-    run.require_model()
     _announce_outside_code(run.saved, run.folder.config)
     values = compose_config(without_repeated_groups(run, overrides), config_dir, run.saved)
     reason = (
