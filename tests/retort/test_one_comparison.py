@@ -98,7 +98,7 @@ def test_each_row_is_tested_against_the_baselines_of_its_own_training_data(finis
 
 
 def test_no_order_of_rows_and_no_grouping_of_claims_changes_a_figure(finished):
-    rivals, metrics, subsets = ["Near", "Leaky", "copy", "random"], ["f1_word", "bleu2"], ["all", "novel"]
+    rivals, metrics, subsets = ["Near", "Leaky", "copy", "random"], ["f1_word", "bleu2"], ["all", "clean"]
 
     def figures(claims, order):
         keyed = {}
@@ -127,12 +127,12 @@ def test_no_order_of_rows_and_no_grouping_of_claims_changes_a_figure(finished):
 
 def test_holms_correction_counts_each_of_the_studys_tests_once(finished):
     claims = [claim("Near", "Mine"), claim("Mine", "Near"), claim("Mine", "Stock"), claim("Mine", "Leaky")]
-    *on_all, on_novel = finished.verdicts(*claims, claim("Near", "Mine", subset="novel"))
+    *on_all, on_clean = finished.verdicts(*claims, claim("Near", "Mine", subset="clean"))
     near, reverse, stock, leaky = (verdict["p_uncorrected"] for verdict in on_all)
     assert stock < near < leaky and near == pytest.approx(reverse)
     expected = [2 * near, 2 * near, 3 * stock, max(leaky, 2 * near)]
     assert [verdict["p"] for verdict in on_all] == pytest.approx(expected)
-    assert on_novel["p"] == on_novel["p_uncorrected"]
+    assert 0 < on_clean["p"] == on_clean["p_uncorrected"]
 
 
 def test_tests_of_equivalence_and_of_unfinished_rows_count_too(finished):
@@ -144,7 +144,7 @@ def test_tests_of_equivalence_and_of_unfinished_rows_count_too(finished):
 
 
 def test_compare_gives_the_studys_gaps_and_intervals_in_any_order(finished):
-    verdicts = finished.verdicts(claim("Near", "Mine", ["f1_word", "dist2"], subset=["all", "novel"]))
+    verdicts = finished.verdicts(claim("Near", "Mine", ["f1_word", "dist2"], subset=["all", "clean"]))
     ours, folders = results(finished.out), sorted(finished.out.glob("runs/*/*"))
     baseline = ["--baseline", "Mine"]
     theirs = compared(*folders, *baseline)
