@@ -87,11 +87,9 @@ def test_a_runs_own_replies_get_the_runs_own_scores_and_a_row_beside_it(tmp_path
         and "optim.lr" not in folder.report.read_text()
     )
     assert compared(run.path, folder.path)["en-en", "all", "theirs", "bleu2"]["p"] == "1.0"
-    for use in (
-        lambda: TrainedRun(folder.path),
-        lambda: resume_here(folder),
-        lambda: eval_here(folder.path, tmp_path / "e"),
-    ):
+    stages = folder.read_record()["stages"]
+    assert resume_here(folder).read_record()["stages"] == stages
+    for use in (lambda: TrainedRun(folder.path), lambda: eval_here(folder.path, tmp_path / "e")):
         with pytest.raises(UserError, match="imported replies and no model"):
             use()
 
