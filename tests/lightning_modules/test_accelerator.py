@@ -96,7 +96,7 @@ def test_a_host_tensor_in_a_loss_fails_and_a_boolean_index_counts():
     assert device.waits.total() == 2
 
 
-@pytest.mark.parametrize("name", ["tiny", "hdld"])
+@pytest.mark.parametrize("name", ["tiny", pytest.param("hdld", marks=pytest.mark.release)])
 def test_a_step_of_several_passes_waits_twice(name):
     two_passes = ["data.batch_size=2", "data.device_tokens=20"]
     method, data, _ = method_and_batch(f"model={name}", *two_passes, "model.layers=1", "model.dropout=0.1")
