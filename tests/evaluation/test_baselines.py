@@ -83,6 +83,7 @@ def scores_of(examples, replies):
     return score_predictions(rows)["en-en"]
 
 
+@pytest.mark.release
 def test_parrot_scores_on_dailydialog(real_examples):
     _, test, _ = real_examples
     scores = scores_of(test, parrot_replies([row.context for row in test]))
@@ -105,6 +106,7 @@ def test_parrot_scores_on_dailydialog(real_examples):
     }
 
 
+@pytest.mark.release
 def test_copy_scores_on_dailydialog(real_examples):
     train, test, valid = real_examples
     examples = test + valid
