@@ -30,7 +30,7 @@ class Fit(Stage):
     def reads(self, values: Values) -> list[str]:
         """Return the settings that decide the model. Runs in which they are equal share one."""
         reads = ["seed", *training_data_keys(values), "model", "lora", "optim", "trainer", "callbacks"]
-        reads.append("exemplars" if values["exemplars"]["train"] else "exemplars.train")
+        reads.append("exemplars.train")  # `file_hashes` covers the other keys of its group
         runs_user_code = not is_built_in(target_name(values, "model")) or values["callbacks"]
         if runs_user_code or values["trainer"]["monitor"] != "perplexity":
             return [*reads, "decode", "metrics"]
@@ -40,6 +40,9 @@ class Fit(Stage):
         """An eval takes the trained model as it is, and tests it under other values of these settings."""
         is_for_replying = is_under(key, ("decode", "metrics", "exemplars", "trainer.precision"))
         return is_for_replying and key != "exemplars.train"
+
+    def fixed_settings(self, values: Values) -> list[str]:
+        return [*self.reads(values), "exemplars"] if values["exemplars"]["train"] else self.reads(values)
 
     def fixed_hashes(self, run: Run) -> dict[str, str | None]:
         """A resume gets LoRA's frozen weights from the base model, so that must stay the same."""
