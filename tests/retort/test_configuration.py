@@ -3,6 +3,7 @@ import os
 import re
 import subprocess
 from dataclasses import asdict
+from itertools import zip_longest
 
 import pytest
 
@@ -18,9 +19,14 @@ from tests.retort.real_runs import ROOT, command
 
 DEMO = ROOT / "datamodules" / "corpora" / "demo_data"
 
-CHOICES = [
-    f"{group}={path.stem}" for group in GROUPS for path in sorted((ROOT / "conf" / group).glob("*.yaml"))
-]
+
+CHOICES = {
+    group: [f"{group}={path.stem}" for path in sorted((ROOT / "conf" / group).glob("*.yaml"))]
+    for group in GROUPS
+}
+# Hydra is slow, so a choice from each of the groups that should not set devices goes into one config.
+TOGETHER = zip_longest(*(CHOICES[group] for group in GROUPS if group not in ("experiment", "trainer")))
+COMMANDS = [*CHOICES["experiment"], *CHOICES["trainer"], *(" ".join(filter(None, row)) for row in TOGETHER)]
 
 
 def composed(*words):
@@ -41,19 +47,21 @@ def failure(capsys, tmp_path, monkeypatch):
     return fail
 
 
-@pytest.mark.parametrize("choice", CHOICES)
-def test_every_config_composes_and_only_the_trainer_group_sets_devices(choice):
-    values = compose_config(parse_overrides([choice]))
+@pytest.mark.parametrize("words", COMMANDS)
+def test_every_config_composes_and_only_the_trainer_group_sets_devices(words):
+    values = compose_config(parse_overrides(words.split()))
     options = Target.named_in(values, "model").options
     assert option_values(values, "model") == (asdict(options) if options else {})
-    assert (values["trainer"]["devices"] == "1") != choice.startswith("trainer=ddp")
+    assert (values["trainer"]["devices"] == "1") != words.startswith("trainer=ddp")
 
 
 def test_the_presets_cover_the_papers_nine_settings_for_both_models():
     mono = [f"{language}-{language}" for language in ("de", "en", "it", "zh")]
     nine = [mono, *([task] for task in [*mono, "en-de", "de-en", "zh-en", "en-zh"])]
     for model, lr in (("mbart", 3e-5), ("mt5", 2e-5)):
-        presets = [composed(choice) for choice in CHOICES if choice.startswith(f"experiment={model}_")]
+        presets = [
+            composed(choice) for choice in CHOICES["experiment"] if choice.startswith(f"experiment={model}_")
+        ]
         assert sorted(preset["data.tasks"] for preset in presets) == sorted(nine)
         shared = {(p["model.name"], p["data.name"], p["optim.lr"], p["data.label_dropout"]) for p in presets}
         assert shared == {(model, "xdailydialog", lr, 0)}
@@ -108,6 +116,12 @@ def test_choosing_a_group_on_top_of_a_run_keeps_its_other_settings():
     choices = {"logger": "wandb", "decode": "greedy", "knn": "tuned", "trainer": "ddp"}
     saved = compose_config(parse_overrides(words))
     assert compose_config(choices, saved=saved) == compose_config(parse_overrides(words) | choices)
+
+
+def test_another_mixer_gets_none_of_the_earlier_ones_options_and_keeps_the_stores_settings():
+    knn = compose_config({"knn": "paper", "knn._target_": "retrieval.meta_k.MetaK"})["knn"]
+    assert not knn.keys() & {"max_k", "by_distance"}
+    assert [knn[key] for key in ("k", "weight", "temperature", "transform")] == [64, None, None, "none"]
 
 
 @pytest.mark.parametrize(
@@ -224,6 +238,7 @@ def test_text_survives_a_pipe_whose_default_encoding_cannot_hold_it(tmp_path):
     assert done.returncode == 0 and "你好世界" in done.stdout
 
 
+@pytest.mark.release
 def test_audit_of_dailydialog(capsys, corpora):
     splits = json.loads(audit(capsys, "data=dailydialog", f"data.root={corpora / 'dailydialog'}", "--json"))
     assert [list(counts.values()) for counts in splits["splits"].values()] == [

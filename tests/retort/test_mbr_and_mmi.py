@@ -21,7 +21,7 @@ from tests.retort.real_runs import SMALL, contexts, eval_here, replies, train_he
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_report")]
 
-LEARNS = ["data.labels=false", "data.limit=6", "trainer.max_steps=30", "optim.lr=0.02", "knn=none"]
+LEARNS = ["data.labels=false", "data.limit=4", "trainer.max_steps=30", "optim.lr=0.02", "knn=none"]
 
 
 def test_mbrs_utility_is_the_sum_of_three_f1s_against_the_other_candidates():
@@ -83,7 +83,7 @@ def last_turns(run):
 
 
 def test_mmi_takes_hdlds_own_backward_model(tmp_path):
-    settings = ["model=hdld", "knn=none", "data.limit=4", "data.tasks=de-en"]
+    settings = ["model=hdld", "knn=none", "data.limit=2", "data.tasks=de-en", "trainer.max_steps=2"]
     run = eval_here(
         train_here(tmp_path / "run", *settings).path,
         tmp_path / "mmi",

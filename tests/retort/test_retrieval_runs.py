@@ -27,6 +27,7 @@ SETTINGS = [
     "data.limit=24",
     "data.test_examples=60",
     "knn.index=exact",
+    "knn.transform=standardise",
     "model.layers=1",
 ]
 

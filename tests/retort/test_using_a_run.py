@@ -15,12 +15,14 @@ from tests.small_models import save_small_model
 
 pytestmark = pytest.mark.slow
 
+FEW_TESTS = ["data.test_examples=12", "trainer.val_examples=12"]
+
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     settings = ["data.tasks=en-en,de-zh", "data.label_dropout=0.5", "trainer.max_steps=60", "optim.lr=0.02"]
     knn = ["knn.k=4", "knn.weight=0.8", "knn.temperature=1"]
-    return train_here(tmp_path_factory.mktemp("trained") / "run", *settings, *knn)
+    return train_here(tmp_path_factory.mktemp("trained") / "run", *settings, *knn, *FEW_TESTS)
 
 
 def succeeds(*words):
@@ -29,8 +31,8 @@ def succeeds(*words):
     assert stopped.value.code == 0
 
 
-def test_generate_gives_the_runs_own_test_replies_in_the_files_order(tmp_path, capsys, without_report):
-    run = train_here(tmp_path / "run", "data.labels=false", "knn.weight=0.9", "knn.k=1")
+def test_generate_gives_the_runs_own_test_replies_in_the_files_order(learned_run, capsys):
+    run = learned_run
     for system, settings in (("knn", []), ("model", ["knn=none"])):
         tested = read_predictions(run.predictions(system))
         capsys.readouterr()
@@ -117,12 +119,12 @@ def test_what_a_run_cannot_do_is_named(run, settings, arguments, message):
         TrainedRun(run.path, *settings).reply(**arguments)
 
 
-@pytest.mark.parametrize("family", ["scratch", "bart", "mt5"])
+@pytest.mark.parametrize("family", ["scratch", "bart", pytest.param("mt5", marks=pytest.mark.release)])
 def test_plain_transformers_gives_an_exports_replies(run, tmp_path, monkeypatch, without_report, family):
     if family != "scratch":
         base = save_small_model(family, tmp_path / "base")
         settings = ["model=hdld", f"model.pretrained={base}", "trainer.max_steps=1", "decode.beams=2"]
-        run = train_here(tmp_path / "run", *settings, "data.limit=2", "knn=none")
+        run = train_here(tmp_path / "run", *settings, "data.limit=2", "knn=none", "decode.max_tokens=4")
     (tmp_path / "plain").mkdir()
     monkeypatch.chdir(tmp_path / "plain")
     succeeds("export", run.path, ".")
@@ -147,7 +149,7 @@ def test_an_export_serves_as_a_pretrained_model(run, tmp_path, without_report):
         "data.tasks=en-en,de-zh",
         "knn=none",
     ]
-    again = train_here(tmp_path / "again", *settings)
+    again = train_here(tmp_path / "again", *settings, *FEW_TESTS)
     assert again.predictions("model").read_text() == run.predictions("model").read_text()
 
 

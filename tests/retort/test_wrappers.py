@@ -59,8 +59,8 @@ class TunedLength(Reranker):
         return [-abs(len(candidate.text) - self.tuned) for candidate in candidates]
 
 
-def test_a_reranker_is_tuned_and_tested_on_a_base_system_without_a_model(small_run, tmp_path):
-    folder = copy_of(small_run, tmp_path / "run")
+def test_a_reranker_is_tuned_and_tested_on_a_base_system_without_a_model(learned_run, tmp_path):
+    folder = copy_of(learned_run, tmp_path / "run")
     folder.best_checkpoint.unlink()
     run, system = open_run(folder.path), Reranked()
     system.name, system.inner, system.reranker = "model+length", Served(), TunedLength()

@@ -1,5 +1,6 @@
-import subprocess
 import sys
+from importlib import import_module
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -68,7 +69,10 @@ def test_neighbours_say_where_they_came_from(tmp_path):
 
 
 @pytest.mark.parametrize("index", ["auto", "IVF4096,PQ64"])
-@pytest.mark.parametrize(("entries", "width"), [(1, 16), (100, 16), (100, 13), (1500, 30), (10_000, 13)])
+@pytest.mark.parametrize(
+    ("entries", "width"),
+    [(1, 16), (100, 16), (100, 13), (1500, 30), pytest.param(10_000, 13, marks=pytest.mark.release)],
+)
 @pytest.mark.slow
 def test_stores_of_any_size_and_width_find_their_neighbours(tmp_path, capfd, index, entries, width):
     keys, queries = clustered(entries, width), clustered(50, width, seed=1)
@@ -199,14 +203,16 @@ def test_a_truncated_index_is_named(tmp_path):
         open_search(store, KnnSettings(), CPU)
 
 
-def test_exact_search_never_imports_faiss(tmp_path, pytestconfig):
-    program = f"""
-import sys, pathlib, retrieval.indexing
-from tests.retrieval.test_search import clustered, searching
-searching(pathlib.Path({str(tmp_path)!r}), clustered(2000, 8), index="exact")(clustered(2, 8), 1)
-assert "faiss" not in sys.modules
-"""
-    subprocess.run([sys.executable, "-c", program], check=True, cwd=pytestconfig.rootpath)
+def test_exact_search_never_imports_faiss(tmp_path):
+    keys, exact = clustered(2000, 8), KnnSettings(index="exact")
+    with patch.dict(sys.modules, faiss=None):  # which makes importing it an error
+        for name in [name for name in sys.modules if name.partition(".")[0] == "retrieval"]:
+            del sys.modules[name]
+        indexing, store = import_module("retrieval.indexing"), store_of(tmp_path, keys)
+        indexing.index_store(store, exact, CPU, lambda: keys[:50])
+        assert indexing.open_search(store, exact, CPU)(keys[:2], 1).entries.tolist() == [[0], [1]]
+        with pytest.raises(ImportError):
+            import_module("retrieval.faiss_index")
 
 
 @pytest.mark.parametrize("probes", [1, 32])
