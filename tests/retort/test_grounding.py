@@ -12,6 +12,7 @@ from datamodules.dialogue import Dialogue
 from evaluation.judge.judge import Judge
 from evaluation.learned.coherence import Coherence, CoherenceOptions
 from evaluation.metric import Replies
+from evaluation.scores.subsets import DialogueCounts, estimates
 from evaluation.statistics import significance
 from retort.commands.compare import compare
 from retort.commands.outside import examples
@@ -111,9 +112,7 @@ def test_openings_do_not_hide_a_gap_in_coherence(run, monkeypatch):
     metrics = {"coherence": Coherence(CoherenceOptions(str(JUDGE)))}
     rows = [replace(row, id=f"{number}:1") for number, row in enumerate(run.predictions("model") * 8)]
     short, long = (
-        significance.estimates(
-            [significance.DialogueCounts.of([replace(row, prediction=text) for row in rows], metrics)]
-        )["coherence"]
+        estimates([DialogueCounts.of([replace(row, prediction=text) for row in rows], metrics)])["coherence"]
         for text in ("No.", "Not before noon.")
     )
     assert significance.compare_estimates(long, short, value_range=(0, 100)).p_value < 0.05
