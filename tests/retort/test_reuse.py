@@ -177,7 +177,7 @@ def test_every_other_setting_is_refused_by_eval_and_by_a_resume(run, ideas):
 
 
 # One setting for each kind of stage. `make test-release` tries them all.
-QUICK = ("data.test_examples", "knn.key_width", "knn.weight", "decode.seed", "systems.hint.letters")
+QUICK = ("data.test_examples", "knn.key_width", "systems.hint.letters")
 
 
 @pytest.mark.parametrize(
@@ -228,9 +228,12 @@ def edit(ideas):
 @pytest.mark.parametrize(
     "change",
     [
-        ("words.txt", "yes", "so"),
-        pytest.param(("listed.py", "return [sum", "return [2 * sum"), marks=pytest.mark.release),
-        ("hint.py", "book.setdefault(word, train.response(row))", "book[word] = word"),
+        pytest.param(("words.txt", "yes", "so"), marks=pytest.mark.release),
+        ("listed.py", "return [sum", "return [2 * sum"),
+        pytest.param(
+            ("hint.py", "book.setdefault(word, train.response(row))", "book[word] = word"),
+            marks=pytest.mark.release,
+        ),
     ],
     ids=lambda change: change[0],
 )

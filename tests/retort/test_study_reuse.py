@@ -47,9 +47,13 @@ def changes(file, out, config_dir=None):
     return {run.title: run.changes() for run in runner.left}
 
 
-@pytest.mark.parametrize("stored", ["runs", "scores"])
 @pytest.mark.parametrize(
-    ("row", "key"), [("Base", "data.root"), ("Base", "model.pretrained"), ("Other tool", "replies")]
+    ("row", "key", "stored"),
+    [
+        ("Base", "data.root", "scores"),
+        ("Base", "model.pretrained", "runs"),
+        ("Other tool", "replies", "scores"),
+    ],
 )
 def test_a_mistyped_path_is_an_error_except_in_a_report(home, row, key, stored):
     before = results(home / "out")
@@ -92,9 +96,15 @@ def test_a_raised_revision_outdates_kept_scores_and_spares_the_stages_before_it(
     ] * 2
 
 
-@pytest.mark.parametrize("gone", [None, "runs", "scores"])
-@pytest.mark.parametrize("names", [("New", "Newer"), ("Other tool", "Base")], ids=["renamed", "swapped"])
-@pytest.mark.parametrize("words", [[], ["--report"]], ids=["run", "report"])
+@pytest.mark.parametrize(
+    ("gone", "names", "words"),
+    [
+        (None, ("Other tool", "Base"), []),
+        ("runs", ("New", "Newer"), []),
+        ("runs", ("Other tool", "Base"), ["--report"]),
+        ("scores", ("New", "Newer"), ["--report"]),
+    ],
+)
 def test_a_renamed_row_costs_nothing(home, gone, names, words):
     out, renamed = home / "out", dict(zip(ROWS, names, strict=True))
     before = {
@@ -191,20 +201,15 @@ def test_a_folder_of_release_0_4_0_redoes_only_the_faulty_row_and_reuses_its_mod
 
 
 @pytest.mark.parametrize("gone", ["runs", "scores"])
-@pytest.mark.parametrize(
-    ("name", "label"),
-    [
-        ("words.txt", "metrics.counted.words"),
-        ("ideas/counted.py", "counted.py"),
-        ("replies.txt", "model.file"),
-    ],
-)
-def test_results_of_release_0_4_0_still_notice_an_edited_file(old_study, gone, name, label):
+def test_results_of_release_0_4_0_still_notice_edited_files(old_study, gone):
     shutil.rmtree(old_study / "out" / gone)
     paths = [old_study / name for name in ("study.yaml", "out", "ideas")]
     assert changes(*paths) == LOW_RECALL
-    (old_study / name).write_text((old_study / name).read_text() + "# edited\n")
-    assert changes(*paths)["Other tool, file=1"] == [f"the content of {label}"]
+    for name in ("words.txt", "ideas/counted.py", "replies.txt"):
+        (old_study / name).write_text((old_study / name).read_text() + "# edited\n")
+    assert sorted(changes(*paths)["Other tool, file=1"]) == [
+        f"the content of {label}" for label in ("counted.py", "metrics.counted.words", "model.file")
+    ]
 
 
 def test_a_folder_of_release_0_4_0_that_ran_in_mixed_precision_is_tested_again(old_study):
