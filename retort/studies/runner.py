@@ -20,7 +20,7 @@ from retort.studies.plan import plan_summary
 from retort.studies.report import Report
 from retort.studies.runs import StudyRun, find_spares, group_by_model, naming, study_runs
 from retort.studies.spec import Study
-from retort_core.errors import require_choice
+from retort_core.errors import errors_prefixed, require_choice
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,8 @@ class StudyRunner:
             require_choice("--row", row, [known.name for known in self.study.rows])
         self.runs = study_runs(self.study, out, config_dir, self.corpora)
         self.chosen = [run for run in self.runs if not rows or run.row.name in rows]
-        check_claims(self.study, self.runs)
+        with errors_prefixed(f"{self.study.path}: "):
+            check_claims(self.study, self.runs)
         check_exhibits(self.study, self.runs)
 
     @cached_property
