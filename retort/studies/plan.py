@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from retort.config.values import Values
+from retort.reports.display import bytes_text, duration_text
 from retort.reports.layout import Grid, Line
-from retort.studies.costs import bytes_text, duration_text
 from retort.studies.estimates import Estimate
 from retort.studies.runs import StudyRun, needs_fit
 
