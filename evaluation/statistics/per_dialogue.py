@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import chain, count
+from itertools import accumulate, chain, count, pairwise, starmap
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -72,9 +72,11 @@ class Means(Sums):
 
     @classmethod
     def of(cls, values: Sequence[Sequence[float | None] | np.ndarray]) -> "Means":
-        arrays = [np.array(dialogue, dtype=np.float64) for dialogue in values]
-        counts = [(np.nansum(dialogue), np.isfinite(dialogue).sum()) for dialogue in arrays]
-        return cls(np.array(counts, dtype=np.float64).reshape(-1, 2), ratio, arrays)
+        flat = np.array(list(chain(*values)), dtype=np.float64)
+        spans = list(starmap(slice, pairwise(accumulate(map(len, values), initial=0))))
+        graded, is_graded = np.nan_to_num(flat), np.isfinite(flat)
+        counts = [(graded[span].sum(), np.count_nonzero(is_graded[span])) for span in spans]
+        return cls(np.array(counts, dtype=np.float64).reshape(-1, 2), ratio, [flat[span] for span in spans])
 
     def select(self, units: Units) -> "Means":
         # A metric of a sample has no values in the other dialogues, which must not count as evidence.

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
 from pathlib import Path
+from typing import cast
 
 from datamodules.audit.audited import LOST
-from datamodules.examples import DividedCorpus
 from evaluation.counts import count_with_unknown_words, unknown_words_note
 from evaluation.predictions import Prediction
 from evaluation.protocols import lasting_parts, signature
@@ -14,7 +14,7 @@ from evaluation.scores.baselines import BASELINES
 from evaluation.scores.catalogue import METRICS
 from evaluation.scores.published import Setting
 from evaluation.scores.subsets import DialogueCounts, TaskDialogues, by_task, describe_references
-from evaluation.statistics.per_dialogue import packed
+from evaluation.statistics.per_dialogue import Means, Sums, packed, ratio, unpacked
 from evaluation.training_text import TrainingText
 from retort.config.values import Values, merged
 from retort.run.fingerprint import Fingerprint
@@ -156,15 +156,12 @@ def with_references(record: ScoreRecord, predictions: Iterable[Prediction]) -> S
     return _with_scores(replace(record, tasks=record.tasks | tasks))
 
 
-def current_predictions(run: Run, system: str) -> list[Prediction]:
-    """Return a system's predictions, updated from the corpus if the run has it."""
-    return annotated(run.predictions(system), run.divided) if run.has_corpus else run.predictions(system)
-
-
-def annotated(predictions: list[Prediction], divided: DividedCorpus) -> list[Prediction]:
+def annotated(predictions: list[Prediction], run: Run) -> list[Prediction]:
     """Update the predictions with the corpus's current leak flags, references, roles and groups."""
+    if not run.has_corpus:
+        return predictions
     keys = ("leaked", "novel", "other_references", "messages", "group")
-    examples = {(example["task"], example["id"]): example for example in divided.described("test")}
+    examples = {(example["task"], example["id"]): example for example in run.divided.described("test")}
     if missing := [row for row in predictions if (row.task, row.id) not in examples]:
         raise UserError(
             f"The run is damaged: a reply is to {missing[0].id} of {missing[0].task}, which is no example."
@@ -304,11 +301,17 @@ def ungraded_notes(records: Mapping[str, ScoreRecord]) -> dict[str, str]:
     """Return a sentence for each metric that gave some replies no value."""
     lacking: dict[str, list[str]] = {}
     for system, record in records.items():
-        for name in record.metrics:
-            tasks = [results.packed_statistics.get(name, {}) for results in record.tasks.values()]
-            values = [value for task in tasks for dialogue in task.get("values", ()) for value in dialogue]
-            if record.metrics[name].counts_replies and (count := values.count(None)):
-                lacking.setdefault(name, []).append(f"{count:,} of {system}'s {len(values):,}")
+        for name in (name for name, description in record.metrics.items() if description.counts_replies):
+            graded = total = 0
+            for results in record.tasks.values():
+                if content := results.packed_statistics.get(name):
+                    sums = cast(Sums, unpacked(content, ratio))
+                    graded += round(sums.counts[:, 1].sum())
+                    total += sum(
+                        map(len, sums.values) if isinstance(sums, Means) else results.dialogues.sizes
+                    )
+            if graded < total:
+                lacking.setdefault(name, []).append(f"{total - graded:,} of {system}'s {total:,}")
     return {
         name: f"Replies that {name} could not score, and leaves out: {', '.join(counts)}."
         for name, counts in lacking.items()

@@ -20,6 +20,10 @@ class Grade(Metric):
         return [{"bad": 0, "fair": 1, "good": 2}.get(row.prediction.split()[-1]) for row in replies]
 
 
+class UntestedGrade(Grade):
+    tested = False
+
+
 class Letters(Metric):
     """Counts a reply's letters, and notes each system's task that it is asked to score."""
 

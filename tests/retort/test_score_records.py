@@ -193,6 +193,13 @@ def test_measure_keeps_an_old_runs_metrics_and_imports_none_of_its_code(tmp_path
     assert {"questions", "letters"} <= {metric for *_, metric in after}
 
 
+def test_a_note_counts_the_ungraded_replies_of_a_metric_that_is_not_tested(tmp_path):
+    run = made_up_run(tmp_path, dialogues=2, edit=lambda row: replace(row, prediction=f"{row.id} no"))
+    text = command_output(measure, run.path, f"metrics.grade._target_={Letters.__module__}.UntestedGrade")
+    count = len(read_predictions(run.predictions("model")))
+    assert f"{count} of model's {count}" in " ".join(text.split())
+
+
 def test_warnings_name_unknown_pretraining_data_and_few_distinct_replies(tmp_path):
     assert not warnings(made_up_run(tmp_path / "plain"))
     run = made_up_run(

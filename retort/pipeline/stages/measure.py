@@ -13,7 +13,7 @@ from retort.config.values import Values
 from retort.run.publishing import PUBLICATION, Publication, Scores
 from retort.run.run import Run
 from retort.run.score_record import MetricDescription
-from retort.run.scoring import current_predictions
+from retort.run.scoring import annotated
 from retort.run.stage import Stage
 from retort_core.files import text_hash
 
@@ -45,7 +45,7 @@ class Measure(Stage):
     def run(self, run: Run) -> Values:
         name, metric = self.metric, self.metrics[self.metric]
         log.info("Measuring %s of %s.", name, self.system)
-        predictions = current_predictions(run, self.system)
+        predictions = annotated(run.predictions(self.system), run)
         metric.prepare(predictions)
         seen = run.cached(_judge_audit)(metric.judge_data) if metric.judge_data else None
         publication = Publication()

@@ -7,7 +7,7 @@ from evaluation.training_text import TrainingText
 from retort.run.migrations.scores import stored_publications
 from retort.run.publishing import Scores
 from retort.run.run import Run
-from retort.run.scoring import current_predictions, score_run
+from retort.run.scoring import annotated, score_run
 from retort.run.stage import Stage
 
 
@@ -26,10 +26,12 @@ class Score(Stage):
         self.needs = list(self.earlier)
 
     def run(self, run: Run) -> None:
-        predictions = {system: current_predictions(run, system) for system in self.systems}
-        for system, rows in predictions.items():
-            if rows != run.predictions(system):
-                write_predictions(run.folder.predictions(system), rows)
+        predictions = {}
+        for system in self.systems:
+            rows = run.predictions(system)
+            predictions[system] = annotated(rows, run)
+            if predictions[system] != rows:
+                write_predictions(run.folder.predictions(system), predictions[system])
 
         # A finished stage outside this plan, such as one of `retort measure`, keeps what it has published.
         stored = stored_publications(run, predictions)

@@ -19,6 +19,7 @@ from retort.config.values import Values
 from retort.run import diagnostics
 from retort.run.baselines import baseline_of
 from retort.run.fingerprint import Fingerprint
+from retort.run.folder import RUN_FORMAT
 from retort.run.publishing import Publication, Scores, read_publications
 from retort.run.run import Run
 from retort.run.score_record import ScoreRecord
@@ -65,7 +66,8 @@ def stored_publications(run: Run, predictions: dict[str, list[Prediction]]) -> d
 
 def write_scores(run: Run) -> None:
     """Store the migrated predictions, scores and records, and enter the measuring stages in `run.stages`."""
-    if not (predictions := run.cached(_predictions)):
+    is_current = run.folder.read_record()["format"] == RUN_FORMAT and not run.cached(_is_reaudited)
+    if is_current or not (predictions := run.cached(_predictions)):
         return
     scores, folder = run.cached(_rescored), run.folder
     for system, rows in predictions.items() if run.cached(_is_reaudited) else ():
@@ -121,7 +123,7 @@ def _predictions(run: Run) -> dict[str, list[Prediction]]:
     systems = {system: read_predictions(folder.predictions(system)) for system in stored}
     if not run.cached(_is_reaudited):
         return systems
-    systems = {system: annotated(rows, run.divided) for system, rows in systems.items()}
+    systems = {system: annotated(rows, run) for system, rows in systems.items()}
     if _has_first_baselines(summary) and systems:
         systems |= {name: _baseline_predictions(run, name) for name in BASELINES}
     return systems
