@@ -119,11 +119,15 @@ def test_eval_takes_other_settings_and_leaves_the_run_alone(
     run, tmp_path, without_report, settings, index, tuned
 ):
     before = {path: path.read_bytes() for path in run.path.rglob("*") if path.is_file()}
-    again = eval_here(run.path, tmp_path / "again", *settings.split())
+    again = eval_here(run.path, tmp_path / "again", *settings.split(), "data.test_examples=8")
     assert Datastore(again.datastores / "en").manifest["index"]["factory"].endswith(index)
     assert again.tuning("en").exists() == tuned
     for system in ("model", "knn"):
-        assert again.predictions(system).read_text() != run.predictions(system).read_text()
+        old, new = (
+            {(row.task, row.id, row.prediction) for row in read_predictions(folder.predictions(system))}
+            for folder in (run, again)
+        )
+        assert new - old
     assert before == {path: path.read_bytes() for path in run.path.rglob("*") if path.is_file()}
 
 
