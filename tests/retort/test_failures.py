@@ -82,6 +82,7 @@ def test_a_checkpoint_that_is_tested_twice_is_one_seed(finished, run):
     rows = [json.loads(line) for line in run.predictions("model").read_text().splitlines()]
     rows[0]["prediction"] += " rounding"
     run.predictions("model").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    shutil.rmtree(run.scores)  # so that the records are made again from the edited files
     assert "2 runs" not in command_output(compare, finished.path, run.path)
     run.best_checkpoint.write_bytes(b"other weights")
     assert "2 runs" in command_output(compare, finished.path, run.path)
