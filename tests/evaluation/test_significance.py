@@ -76,7 +76,6 @@ def trials(checkpoints, name, seeds):
 
 
 @pytest.mark.parametrize("seeds", [2, 3, 5])
-@pytest.mark.slow
 def test_equal_methods_are_seldom_starred(checkpoints, seeds):
     for name in TESTED:
         found = [ours.minus(theirs) for ours, theirs in trials(checkpoints, name, seeds)]
@@ -86,7 +85,6 @@ def test_equal_methods_are_seldom_starred(checkpoints, seeds):
         assert rate <= 0.065, name
 
 
-@pytest.mark.slow
 def test_three_seeds_find_a_gap_of_four_standard_errors(checkpoints):
     for name in TESTED:
         pairs = list(trials(checkpoints, name, 3))
@@ -155,7 +153,6 @@ def equals():
     return system(1, dialogues=1000), system(2, dialogues=1000)
 
 
-@pytest.mark.slow
 def test_equal_checkpoints_are_seldom_told_apart_on_the_fewest_dialogues(equals):
     found = [p_values(*(own.select(chosen) for own in equals)) for chosen in draws(500, 1000, 10)]
     rates = {name: np.mean([trial[name] < 0.05 for trial in found]) for name in TESTED}

@@ -74,7 +74,6 @@ def test_loss_and_gradients_equal_the_reference(name):
         assert module._figures["forward/epsilon"] > 0.05
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("family", ["mbart-50", *for_release("bart")])
 def test_a_pretrained_backbone_equals_the_reference(family_settings, family):
     module, data = setup(model=family_settings(family), tasks=["en-en", "it-de"])
@@ -189,14 +188,12 @@ def memorised():
     return train(module, data, steps=150, callbacks=[stop]), data
 
 
-@pytest.mark.slow
 def test_hdld_memorises_a_handful_of_dialogues(memorised):
     module, data = memorised
     examples = data.examples["train"]
     assert replies(module.backbone, data) == [examples.response(row) for row in range(len(examples))]
 
 
-@pytest.mark.slow
 def test_the_future_after_the_response_changes_no_reply(memorised):
     module, data = memorised
     examples = data.examples["train"]

@@ -30,7 +30,6 @@ def on_any_cpu(monkeypatch):
     monkeypatch.setattr(onednn, "onednn_rows", lambda: 300)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("beams", [1, 3])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_onednn_changes_no_reply_or_probability(family_setup, monkeypatch, family, beams):

@@ -412,7 +412,6 @@ def test_prophetchat_with_its_gate_at_one_is_the_forward_model_and_never_reads_t
     assert replies(prophet, batch) == replies(prophet.from_past, batch)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "choice",
     [

@@ -31,7 +31,7 @@ from tests.retort.real_runs import (
     weights,
 )
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_report")]
+pytestmark = pytest.mark.usefixtures("without_report")
 
 
 @pytest.fixture

@@ -51,14 +51,12 @@ def rows_with(metric, *runs):
     return {system for _, _, system, name in compared(*(run.path for run in runs)) if name == metric}
 
 
-@pytest.mark.slow
 def test_unknown_words_win_neither_perplexity_nor_bits_per_byte(tokenized):
     few, full = tokenized["few_words"], tokenized["all_words"]
     assert rows_with("perplexity", few) == {"few_words"} and not rows_with("perplexity", few, full)
     assert rows_with("bits_per_byte", few, full) == {"all_words"}
 
 
-@pytest.mark.slow
 def test_bits_per_byte_compares_lossless_tokenizers(tokenized):
     runs = {name: tokenized[name] for name in ("all_words", "subwords")}
     table = compared(*(run.path for run in runs.values()))

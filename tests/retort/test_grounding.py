@@ -130,7 +130,6 @@ def test_a_judge_trains_on_what_was_said():
     assert contexts == [["hello"], ["welcome"], ["welcome", "thanks"]]
 
 
-@pytest.mark.slow
 def test_mmi_predicts_the_last_utterance_and_never_the_grounding(data, tmp_path, monkeypatch):
     predicted, backward_scores = set(), Mmi.backward_scores
 

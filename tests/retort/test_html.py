@@ -108,7 +108,6 @@ def test_a_run_without_logs_or_a_surface_gets_a_report(tmp_path):
     assert "BLEURT" not in page.texts
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(shutil.which("chromium") is None, reason="chromium is not on PATH")
 def test_a_browser_filters_the_replies_and_shows_them_as_text(run, tmp_path):
     probed = tmp_path / "probed.html"

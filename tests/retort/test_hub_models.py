@@ -112,7 +112,6 @@ def test_a_revision_chooses_the_weights(hub):
         build("model=gpt", f"model.pretrained={hub.commits[FIRST]}", "model.revision=1.0")
 
 
-@pytest.mark.slow
 @pytest.mark.usefixtures("without_report")
 def test_a_run_records_its_commit_and_resumes_from_it_after_the_branch_has_moved(hub, tmp_path, monkeypatch):
     hub.refs["main"], run = FIRST, RunFolder(tmp_path / "run")

@@ -30,8 +30,6 @@ from retort_core.files import read_json
 from tests.retort.made_up_runs import command_output, compared
 from tests.retort.real_runs import eval_here, replies, resume_here, run_here, train_here
 
-pytestmark = pytest.mark.slow
-
 DATA = ["data.tasks=en-en", "data.limit=12"]
 
 

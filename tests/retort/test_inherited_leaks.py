@@ -16,7 +16,7 @@ from tests.retort.made_up_runs import command_output
 from tests.retort.real_runs import train_here
 from tests.retort.test_leaks import chats, notes, own_corpus, reworded, subsets
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_report")]
+pytestmark = pytest.mark.usefixtures("without_report")
 
 SEEN = chats("seen")
 HELD_OUT = [SEEN[0], reworded(SEEN[1]), *chats("fresh", 2)]

@@ -21,7 +21,7 @@ from tests.retort.real_runs import ROOT, curves, train_here
 from tests.retort.small_studies import results, study_file, study_here
 from tests.retort.test_leaks import chats, own_corpus, reworded
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_report")]
+pytestmark = pytest.mark.usefixtures("without_report")
 
 STORED = ROOT / "tests" / "retort" / "format_5"
 OLD_JUDGE = ROOT / "tests" / "retort" / "format_4" / "judge"

@@ -30,7 +30,7 @@ from tests.retort.real_runs import (
     train_here,
 )
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_report")]
+pytestmark = pytest.mark.usefixtures("without_report")
 
 LABELS = {"topic": TOPICS, "act": ACTS, "emotion": EMOTIONS}
 

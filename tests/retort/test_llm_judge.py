@@ -200,7 +200,6 @@ def test_unreadable_answers_are_counted_and_left_out(server, tmp_path, caplog):
         assert f"{expected.count(None)} of model's {total}" in text and f"{total} of constant's" in text
 
 
-@pytest.mark.slow
 def test_a_run_calls_only_for_its_test_and_no_one_else_calls_its_server_unasked(server, tmp_path):
     server.answer = lambda _: completion("1")
     run = train_here(tmp_path / "run", *server.settings, "knn=none", "data.limit=3", "trainer.val_replies=5")

@@ -4,12 +4,9 @@ import json
 import random
 
 import numpy as np
-import pytest
 
 from retort.experiment import build
 from tests.small_models import train
-
-pytestmark = pytest.mark.slow
 
 
 def test_replies_of_200_words_are_written_to_their_end(tmp_path):

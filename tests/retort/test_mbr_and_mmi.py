@@ -19,7 +19,7 @@ from retort_core.files import read_json
 from retort_core.text import word_tokens
 from tests.retort.real_runs import SMALL, contexts, eval_here, replies, train_here
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_report")]
+pytestmark = pytest.mark.usefixtures("without_report")
 
 LEARNS = ["data.labels=false", "data.limit=4", "trainer.max_steps=30", "optim.lr=0.02", "knn=none"]
 

@@ -27,7 +27,7 @@ from tests.retort.real_runs import (
     weights,
 )
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_report")]
+pytestmark = pytest.mark.usefixtures("without_report")
 
 FEW = "data.limit=3"
 

@@ -91,7 +91,6 @@ def test_a_mistake_is_named(small, options, message):
         command_output(compare, small.path, *options)
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(shutil.which("pdflatex") is None, reason="pdflatex is not on PATH")
 def test_the_latex_compiles(runs, tmp_path):
     tables = table(runs, "latex") + command_output(compare, runs[0].path, "--format", "latex")

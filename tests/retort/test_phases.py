@@ -12,7 +12,7 @@ from tests.retort.ideas import method
 from tests.retort.real_runs import SMALL, curves, replies, resume_here, train_here, weights
 from tests.small_models import quiet_trainer
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_report")]
+pytestmark = pytest.mark.usefixtures("without_report")
 
 # Epochs of two steps, so that a stop falls before, at and after an epoch's end and a validation.
 SETTINGS = [

@@ -37,7 +37,7 @@ from tests.retort.real_runs import (
 )
 from tests.small_models import save_small_model
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_report")]
+pytestmark = pytest.mark.usefixtures("without_report")
 
 
 def gpt(folder):

@@ -22,7 +22,6 @@ def released_demo(request):
 
 
 @pytest.mark.parametrize("method", PINS)
-@pytest.mark.slow
 def test_the_first_losses_are_the_released_ones(tmp_path, method):
     settings = [*PINS[method]["settings"].split(), f"data.reader={__name__}.released_demo"]
     *steps, validation = curves(fit_here(tmp_path, *settings))

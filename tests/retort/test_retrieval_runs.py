@@ -20,7 +20,7 @@ from tests.retort.made_up_runs import command_output, compared
 from tests.retort.real_runs import contexts, eval_here, manuals_ideas, replies, small_job, train_here, weights
 from tests.retort.test_html import Page
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_report")]
+pytestmark = pytest.mark.usefixtures("without_report")
 
 SETTINGS = [
     "data.labels=false",

@@ -14,7 +14,7 @@ from tests.marks import for_release
 from tests.retort.made_up_runs import command_output, compared, made_up_run
 from tests.retort.real_runs import contexts, replies, resume_here, train_here, weights
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_report")]
+pytestmark = pytest.mark.usefixtures("without_report")
 
 SETTINGS = ["data.limit=3", "data.labels=false", "trainer.max_steps=3", "trainer.checkpoint_minutes=0"]
 RIVALS = {

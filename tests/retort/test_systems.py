@@ -19,7 +19,7 @@ from tests.retort.made_up_runs import compared
 from tests.retort.real_runs import contexts, eval_here, manuals_ideas, replies, train_here
 from tests.retort.small_studies import results, study_file, study_here
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_report")]
+pytestmark = pytest.mark.usefixtures("without_report")
 
 # Enough for the replies to depend on the context.
 LEARNS = [

@@ -13,8 +13,6 @@ from retort_core.errors import UserError
 from tests.retort.real_runs import ROOT, code_blocks, train_here
 from tests.small_models import save_small_model
 
-pytestmark = pytest.mark.slow
-
 FEW_TESTS = ["data.test_examples=12", "trainer.val_examples=12"]
 
 

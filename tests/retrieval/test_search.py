@@ -73,7 +73,6 @@ def test_neighbours_say_where_they_came_from(tmp_path):
     ("entries", "width"),
     [(1, 16), (100, 16), (100, 13), (1500, 30), pytest.param(10_000, 13, marks=pytest.mark.release)],
 )
-@pytest.mark.slow
 def test_stores_of_any_size_and_width_find_their_neighbours(tmp_path, capfd, index, entries, width):
     keys, queries = clustered(entries, width), clustered(50, width, seed=1)
     search = searching(tmp_path / "données", keys, index=index)
