@@ -6,12 +6,16 @@ import sys
 
 import pytest
 
+from datamodules.dialogue import Corpus, Dialogue
 from retort.launch.locking import locked
 from retort.pipeline.stages.score import Score
 from retort.pipeline.stages.test import SystemStage
 from retort.run.folder import RunFolder
+from retort.run.migrations import read_config
+from retort.run.migrations.identities import checked_against_inputs, fingerprint_of_stamp
 from retort.studies.runner import StudyRunner
 from retort_core.errors import UserError
+from retort_core.files import read_json
 from tests.retort.real_runs import ROOT
 from tests.retort.small_studies import results, study_file, study_here
 
@@ -216,3 +220,26 @@ def test_a_folder_of_release_0_4_0_that_ran_in_mixed_precision_is_tested_again(o
     RunFolder(old_study / "out/runs/Plain/seed=0").update_record(precision="bf16-mixed")
     found = changes(*(old_study / name for name in ("study.yaml", "out", "ideas")))
     assert found == LOW_RECALL | {"Plain, seed=0": ["Retort's test model stage"]}
+
+
+@pytest.mark.parametrize(
+    ("dialogue", "template", "faulty"),
+    [
+        ({}, False, []),
+        ({}, True, ["fit"]),
+        ({"grounding": "Be kind."}, False, ["test model"]),
+        ({"group": "one customer"}, False, ["audit"]),
+    ],
+)
+def test_lora_with_a_template_and_grounded_or_grouped_data_outdate_release_0_4_0(
+    tmp_path, dialogue, template, faulty
+):
+    if template:
+        (tmp_path / "chat_template.jinja").write_text("{{ messages }}")
+    folder = RunFolder(OLD_STUDY / "out/runs/Plain/seed=0")
+    values = read_config(folder.config) | {"metrics": {}}
+    values["lora"]["enabled"], values["model"]["pretrained"] = True, str(tmp_path)
+    corpus = Corpus({"train": [Dialogue({"en": ("Hi.", reply)}, **dialogue) for reply in ("Yes.", "No.")]})
+    stamp = fingerprint_of_stamp(read_json(folder.path / "study.json"))
+    checked = checked_against_inputs(stamp, values, lambda: None, lambda: corpus)
+    assert [name for name in stamp.revisions if checked.revisions[name] < stamp.revisions[name]] == faulty
