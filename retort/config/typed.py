@@ -48,7 +48,7 @@ def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
 
 
 # Building a schema costs more than the merge, which works on a copy of it.
-_structured = cache(OmegaConf.structured)
+_structured: Callable[[Any], Any] = cache(OmegaConf.structured)
 
 
 def typed(schema: type[T], values: Values, prefix: str = "") -> T:

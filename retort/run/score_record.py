@@ -7,7 +7,7 @@ import gzip
 import json
 import math
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -212,7 +212,8 @@ class ScoreRecord:
         record = _RECORD.validate_python(content)
         for task, results in record.tasks.items():
             dialogues = results.dialogues
-            parts = [dialogues.subsets, dialogues.groups, *record.counts(task, {}).statistics.values()]
+            statistics = record.counts(task, {}).statistics.values()
+            parts: list[Sized] = [dialogues.subsets, dialogues.groups, *statistics]
             if any(len(part) != len(dialogues.sizes) for part in parts):
                 raise ValueError(f"{task} needs statistics for each test dialogue")
         return record

@@ -2,6 +2,7 @@
 
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -119,7 +120,11 @@ class Wrapper(System):
         return query
 
     def candidates(self, queries: Sequence[Query], n: int) -> list[list[Candidate]]:
-        return self.inner.candidates(list(map(self.rewrite, queries)), n)
+        # `rewrite` may build a new Query, which would lose the decoding settings that a reranker has set.
+        pairs = zip(queries, map(self.rewrite, queries), strict=True)
+        return self.inner.candidates(
+            [replace(new, decoding={**old.decoding, **new.decoding}) for old, new in pairs], n
+        )
 
     def score(self, queries: Sequence[Query], replies: Sequence[str]) -> list[float]:
         return self.inner.score(list(map(self.rewrite, queries)), replies)

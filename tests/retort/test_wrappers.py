@@ -4,13 +4,14 @@ from dataclasses import replace
 
 import pytest
 
+from datamodules.queries import Query
 from datamodules.tokens.tokenizer import DialogueTokenizer
 from lightning_modules.inference.reranker import Candidate, Reranker
 from retort.pipeline.stages.test import Test
 from retort.pipeline.stages.tune import TuneReranker
 from retort.pipeline.systems.reranked import Reranked
 from retort.run.opening import open_run
-from retort.run.system import System
+from retort.run.system import System, Wrapper
 from retort.trained import TrainedRun
 from tests.retort.real_runs import contexts, copy_of, replies
 
@@ -44,6 +45,19 @@ class Served(System):
     def candidates(self, queries, n):
         settings = (replace(self.decode_settings(), **query.decoding) for query in queries)
         return [[Candidate(f"top {decode.top_k}" + "!" * size) for size in range(n)] for decode in settings]
+
+
+class Rebuilding(Wrapper):
+    def rewrite(self, query):
+        return Query(query.task, query.context[-1:])
+
+
+def test_a_wrapper_that_builds_a_new_query_passes_on_the_decoding_settings(learned_run):
+    wrapper = Rebuilding()
+    wrapper.inner = Served()
+    wrapper.inner.run = open_run(learned_run.path)
+    ((candidate,),) = wrapper.candidates([Query("en-en", ("Hi", "Hello"), decoding={"top_k": 7})], 1)
+    assert candidate.text == "top 7"
 
 
 class TunedLength(Reranker):
