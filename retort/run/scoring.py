@@ -112,7 +112,7 @@ def score_run(
             seed=run.seed,
             model=model,
             source=content_hash(run.folder.metrics),
-            fingerprint=Fingerprint.recorded(run.record, f"test {system}"),
+            fingerprint=_system_fingerprint(run, system),
             notes=notes,
             warnings=[
                 *_data_warnings(run, system),
@@ -316,6 +316,14 @@ def ungraded_notes(records: Mapping[str, ScoreRecord]) -> dict[str, str]:
         name: f"Replies that {name} could not score, and leaves out: {', '.join(counts)}."
         for name, counts in lacking.items()
     }
+
+
+def _system_fingerprint(run: Run, system: str) -> Fingerprint:
+    recorded = Fingerprint.recorded(run.record, f"test {system}")
+    if "fixed_cuts" not in run.record:
+        return recorded
+    # No setting says that this model's inputs are truncated differently, yet that makes it another method.
+    return Fingerprint.merged([recorded, Fingerprint.of({"fixed_cuts": True}, ["fixed_cuts"])])
 
 
 def _data_warnings(run: Run, system: str) -> list[ScoreWarning]:

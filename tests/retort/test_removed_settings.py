@@ -10,6 +10,7 @@ from retort.experiment import build
 from retort.run.folder import RunFolder
 from retort.run.opening import open_run
 from retort_core.errors import UserError
+from tests.retort.made_up_runs import compared
 from tests.retort.real_runs import ROOT, copy_of, eval_here, resume_here
 
 pytestmark = pytest.mark.usefixtures("without_report")
@@ -49,6 +50,12 @@ def test_an_eval_inherits_the_cuts_and_the_datastore(tmp_path):
     again = eval_here(run.path, tmp_path / "again")
     assert open_run(again.path).tokenizer.layout.fixed_cuts
     assert again.tuning("en").samefile(run.tuning("en"))
+
+
+def test_runs_with_and_without_the_old_cuts_are_not_seeds_of_one_method(tmp_path):
+    runs = [stored_run("finished", tmp_path / str(cuts), rigid_cuts=cuts).path for cuts in (True, False)]
+    labels = {system for _, _, system, _ in compared(*runs)}
+    assert {"tiny", "tiny fixed_cuts=true"} <= labels
 
 
 def test_a_run_with_a_persona_key_resumes_from_its_stored_corpus(tmp_path):
