@@ -1,1 +1,1 @@
-"""From corpus files to batches of token ids."""
+"""Corpus readers, the leak audit, tokenizers and batching."""

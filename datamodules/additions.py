@@ -1,4 +1,4 @@
-"""New dialogues for a trained run's datastore: reading them, and the leaks that they bring."""
+"""Dialogues that `retort add` adds to a trained run's datastore, and the leaks that they cause."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -13,14 +13,14 @@ from retort_core.errors import UserError
 
 
 def read_additions(files: Mapping[str, Path], options: CustomOptions) -> list[Dialogue]:
-    """From a file for each language. Several must hold the same dialogues, turn for turn."""
-    read = [read_file(Source(path), replace(options, language=name)) for name, path in files.items()]
+    """Read one file per language. The files must have the same dialogues, turn for turn."""
+    by_file = [read_file(Source(path), replace(options, language=name)) for name, path in files.items()]
     names = " and ".join(map(str, files.values()))
-    if len({len(dialogues) for dialogues in read}) > 1:
-        counts = " and ".join(f"{len(dialogues):,}" for dialogues in read)
+    if len({len(dialogues) for dialogues in by_file}) > 1:
+        counts = " and ".join(f"{len(dialogues):,}" for dialogues in by_file)
         raise UserError(f"{names} must hold the same dialogues, but hold {counts}.")
     additions = []
-    for number, versions in enumerate(zip(*read, strict=True), start=1):
+    for number, versions in enumerate(zip(*by_file, strict=True), start=1):
         if len({len(version) for version in versions}) > 1:
             counts = " and ".join(str(len(version)) for version in versions)
             raise UserError(f"Dialogue {number} of {names} has {counts} utterances.")
@@ -34,7 +34,7 @@ def read_additions(files: Mapping[str, Path], options: CustomOptions) -> list[Di
 
 
 def with_additions(corpus: AuditedCorpus, additions: Sequence[Dialogue], threshold: float) -> AuditedCorpus:
-    """The additions join the training split, and a held-out dialogue that nearly copies one is leaked."""
+    """Add dialogues to the training split, and mark the held-out dialogues that copy or paraphrase them."""
     marked = corpus.with_copies_of(additions, threshold)
     newly_leaked = len(marked.leaked["test"]) - len(corpus.leaked["test"])
     note = (

@@ -1,4 +1,4 @@
-"""What a model gets: padded token ids, and how they count toward the step's loss."""
+"""Batches of padded token ids, and their weights in the loss of an optimiser step."""
 
 import copy
 from dataclasses import dataclass, field
@@ -18,17 +18,17 @@ class Padded:
     Attributes:
         ids: (rows, length).
         mask: (rows, length), true at real tokens.
-        turns: For a source, (rows, length): the utterance at each position, counted from 0. Labels, tags
+        turns: (rows, length), for sources only: each token's utterance, counted from 0. Labels, tags
             and padding have -1.
     """
 
     ids: Tensor
     mask: Tensor
     turns: Tensor | None = None
-    # Of a source that is to be answered: (rows,), the seed of each row's samples. A slice drops it, since a
-    # row that it repeats would repeat its samples.
+    # (rows,): each row's sampling seed, set when the source is used for generation. Slicing drops the seeds,
+    # because a repeated row would otherwise draw the same samples twice.
     seeds: np.ndarray | None = field(default=None, init=False, repr=False)
-    # Of real tokens. Known on the host, it spares a wait for the device.
+    # The number of real tokens, cached on the host to avoid a device synchronisation.
     _count: int | None = field(default=None, init=False, repr=False)
 
     @classmethod
@@ -47,11 +47,11 @@ class Padded:
         return padded
 
     def real(self, values: Tensor) -> Tensor:
-        """`values[mask]`, from (rows, length, ...) to (tokens, ...), without a wait for the device."""
+        """Return `values[mask]`, from (rows, length, ...) to (tokens, ...), without a device sync."""
         return at_true(values, self.mask, self.count)
 
     def spread(self, per_token: Tensor) -> Tensor:
-        """The reverse of `real`, with zeros at the padding."""
+        """Invert `real`: return (rows, length, ...), with zeros at the padding."""
         return put_at_true(per_token.new_zeros(*self.mask.shape, *per_token.shape[1:]), self.mask, per_token)
 
     @property
@@ -75,7 +75,7 @@ class Padded:
         return Padded(self.ids[rows], self.mask[rows], None if self.turns is None else self.turns[rows])
 
     def row_sums(self, per_token: Tensor) -> Tensor:
-        """Adds up each row's values.
+        """Add up each row's values.
 
         Args:
             per_token: (real tokens,), in the order of `tokens`.
@@ -87,14 +87,18 @@ class Padded:
 
 
 class Packed(NamedTuple):
-    """For a causal model: sequences of source, prefix and target, of which one may serve several rows."""
+    """A causal model's input: source, prefix and target in one sequence, which several rows may share."""
 
     ids: Tensor  # (sequences, length), right-padded
-    places: Tensor  # (target tokens,): in `ids.flatten()`, the position that predicts each
+    places: Tensor  # (target tokens,): the position in `ids.flatten()` that predicts each token
 
     @classmethod
     def of(cls, sequences: list[np.ndarray], targets: list[int], numbers: np.ndarray, pad: int) -> "Packed":
-        """Each row's sequence ends in so many `targets`. Of those with one number, the longest holds all."""
+        """Pack the rows' sequences, whose last `targets[row]` positions predict the target.
+
+        Rows with the same entry in `numbers` share one packed sequence, which is the longest of their
+        sequences.
+        """
         lengths = list(map(len, sequences))
         longest = {numbers[row]: sequences[row] for row in np.argsort(lengths)}
         ids = Padded.of([longest[number] for number in range(len(longest))], pad).ids
@@ -111,8 +115,8 @@ class Direction:
         source: What the model reads.
         nearest: (rows, source length), true at the utterance next to the target.
         prefix: (rows, prefix length), the decoder's forced first ids.
-        target: What the model is to write. It ends with EOS, unless it had to be cut.
-        token_weight: One over the target tokens of the whole step, on all devices.
+        target: What the model should write. It ends with EOS, unless it was truncated.
+        token_weight: 1 / the number of target tokens in the whole optimiser step, over all devices.
     """
 
     source: Padded
@@ -120,11 +124,13 @@ class Direction:
     prefix: Tensor
     target: Padded
     token_weight: float
-    # It rests on the fields above, so `dataclasses.replace` drops it.
+    # Derived from the fields above, so `dataclasses.replace` drops it.
     packed: Packed | None = field(default=None, init=False)
 
     def mean(self, per_token: Tensor) -> Tensor:
-        """This batch's share of the step's mean, which weighs every token alike on any number of devices.
+        """Return this batch's share of the mean over the optimiser step's target tokens.
+
+        Every token has the same weight, on any number of devices.
 
         Args:
             per_token: (target tokens,).
@@ -137,7 +143,7 @@ class Direction:
 
 @dataclass
 class WholeDialogue:
-    """Past and future in one sequence, with masks over the two utterances beside the cut."""
+    """The past and the future in one sequence, with masks of the response and the utterance before it."""
 
     source: Padded
     response: Tensor
@@ -146,15 +152,16 @@ class WholeDialogue:
 
 @dataclass
 class Batch:
-    """Examples as a method or a generator gets them.
+    """A batch of examples, as a method or a generator receives it.
 
     Attributes:
-        rows: Which examples of the split these are.
-        language: That of the responses, if they share one.
-        forward: The past, and the response as its target.
-        backward: Under `Views.backward`, the reversed future, and the past's last utterance as its target.
-        dialogue: Under `Views.dialogue`, past and future in one sequence.
-        future: Under `Views.future`, the utterances after the response, as a source.
+        rows: The examples' row numbers in their split.
+        language: The language of the responses, or None if they differ in language.
+        forward: The past as the source, and the response as the target.
+        backward: The reversed future as the source, and the past's last utterance as the target. It is set
+            only with `Views.backward`.
+        dialogue: The past and the future in one sequence. It is set only with `Views.dialogue`.
+        future: The utterances after the response, as a source. It is set only with `Views.future`.
     """
 
     rows: np.ndarray
@@ -162,8 +169,8 @@ class Batch:
     forward: Direction
     backward: Direction | None = None
     dialogue: WholeDialogue | None = None
-    number: int = 0  # its place in a pass over a split, whatever the number of devices
-    filler: bool = False  # only keeps a device without examples in step with the others
+    number: int = 0  # the batch's index in a pass over the split, whatever the number of devices
+    filler: bool = False  # a dummy batch, which keeps a device without examples in sync with the others
     future: Padded | None = None
 
 
@@ -172,4 +179,4 @@ class Step:
     """One device's part of an optimiser step."""
 
     batches: list[Batch]
-    epoch: float  # epochs done once the step is taken
+    epoch: float  # the number of epochs completed after this step

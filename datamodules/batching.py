@@ -1,4 +1,4 @@
-"""Which examples go together. Nothing here depends on the number of devices but `share_out`."""
+"""Grouping of examples into steps and batches. Only `share_out` depends on the number of devices."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -6,23 +6,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-# Lengths within this factor count as equal. Finer classes pad less and leave less to shuffle.
+# Lengths within this factor are in one class. Finer classes need less padding but allow less shuffling.
 _CLASS_RATIO = 1.2
 
 
 class PassCosts(NamedTuple):
-    """What decides how a step is split into forward and backward passes."""
+    """The costs and limits that decide how a step is split into forward and backward passes."""
 
-    extra_pass: int = 100  # roughly the tokens of padding, per sequence, that cost as much as one more pass
+    extra_pass: int = 100  # the padding tokens per sequence that cost about as much as one more pass
     enough_tokens: int | None = None  # a larger pass takes more memory and is no faster
-    most_tokens: int = 4096  # that fit in memory, unless data.device_tokens says
-    target_weight: float = 1  # the source tokens that take as much memory as a target token and its logits
+    most_tokens: int = 4096  # the tokens that fit in memory; data.device_tokens overrides this
+    target_weight: float = 1  # the memory of a target token and its logits, measured in source tokens
 
     def tokens(self, setting: int | None) -> int:
         return setting or self.most_tokens
 
     def weighed(self, lengths: np.ndarray) -> np.ndarray:
-        """(sequences,): what each counts as in a pass's budget. Columns 1 and 3 of `lengths` are targets."""
+        """Return each sequence's cost in a pass's token budget. Columns 1 and 3 of `lengths` are targets."""
         targets = lengths[:, 1::2].max(axis=1, initial=0)
         return np.maximum(lengths.max(axis=1), (self.target_weight * targets).astype(lengths.dtype))
 
@@ -32,9 +32,10 @@ def length_classes(lengths: np.ndarray) -> np.ndarray:
 
 
 def length_cells(lengths: np.ndarray) -> np.ndarray:
-    """A sort key for (examples, sequences) lengths under which neighbours are alike in every sequence.
+    """Return a sort key that puts examples of similar lengths next to each other.
 
-    The grid of length classes is walked like a snake, so that no step jumps from longest to shortest.
+    `lengths` is (examples, sequences). The key snakes through the grid of length classes, so the order never
+    jumps from the longest class to the shortest.
     """
     cells = np.zeros(len(lengths), np.int64)
     for column in length_classes(lengths).T:
@@ -45,7 +46,7 @@ def length_cells(lengths: np.ndarray) -> np.ndarray:
 
 
 def cut_points(widths: np.ndarray, tokens: int, most_rows: int | None = None) -> list[int]:
-    """Where to split a sequence of rows so that rows times the widest row stays within `tokens`."""
+    """Return where to split the rows so that each part's padded size is at most `tokens`."""
     points, start = [], 0
     while start < len(widths):
         fitting = max(1, min(tokens // int(widths[start]), most_rows or len(widths)))
@@ -63,9 +64,10 @@ def sorted_batches(
     costs: PassCosts = PassCosts(),  # noqa: B008 (a tuple)
     groups: np.ndarray | None = None,
 ) -> list[np.ndarray]:
-    """`rows` in batches of like length, the longest first so that a lack of memory shows at once.
+    """Split `rows` into batches of similar length.
 
-    Those that have one number in `groups` stay together, and go by their longest source.
+    The longest batch comes first, so that an out-of-memory error occurs at once. Rows with the same number in
+    `groups` stay adjacent, and a group is sorted by its longest source.
     """
     if not len(rows):
         return []
@@ -79,23 +81,28 @@ def sorted_batches(
 
 
 def holders(sequences: Sequence[np.ndarray]) -> np.ndarray:
-    """For each sequence, the place of one that starts with it and starts no longer one."""
+    """Return, for each sequence, the index of a maximal sequence that starts with it.
+
+    A sequence is maximal if no longer sequence starts with it.
+    """
     keys = [sequence.astype(np.int32).tobytes() for sequence in sequences]
-    found, order = np.arange(len(keys)), sorted(range(len(keys)), key=keys.__getitem__, reverse=True)
+    holder, order = np.arange(len(keys)), sorted(range(len(keys)), key=keys.__getitem__, reverse=True)
     for longer, shorter in pairwise(order):
         if keys[longer].startswith(keys[shorter]):
-            found[shorter] = found[longer]
-    return found
+            holder[shorter] = holder[longer]
+    return holder
 
 
 class StepSampler:
-    """The examples of each optimiser step, over all devices.
+    """A sampler of the examples in each optimiser step, over all devices.
 
-    A step's sources are alike in length; its targets are left to chance. Were they alike too, the mean over
-    a step's tokens would weigh short replies most, and the model would learn to stop early.
+    A step's sources have similar lengths, but its targets have random lengths. If the targets were grouped by
+    length too, the mean over a step's tokens would give short replies the most weight, and the model would
+    learn to stop early.
 
-    Each epoch shuffles the examples within their length class, and then the steps. The cuts between steps
-    are made once, on each class's greatest length, so every epoch has the same number of steps.
+    Each epoch shuffles the examples within their length class, and then shuffles the steps. The step
+    boundaries are computed once, from each class's greatest length, so every epoch has the same number of
+    steps.
     """
 
     def __init__(self, source_lengths: np.ndarray, size: int | None, tokens: int | None, seed: int) -> None:
@@ -113,7 +120,7 @@ class StepSampler:
         return len(self.cuts) + 1
 
     def set_epoch(self, number: int) -> None:
-        """Lightning calls this before each epoch, as for torch's DistributedSampler."""
+        """Set the epoch. Lightning calls this before each epoch, as it does for a DistributedSampler."""
         self.current_epoch = number
 
     def epoch(self, number: int) -> list[np.ndarray]:
@@ -126,9 +133,9 @@ class StepSampler:
 def share_out(
     step: np.ndarray, lengths: np.ndarray, rank: int, ranks: int, tokens: int, costs: PassCosts
 ) -> list[np.ndarray]:
-    """One device's examples of a step, in batches of at most `tokens`.
+    """Return one device's examples of a step, in batches of at most `tokens` tokens.
 
-    They are split further wherever that saves more padding than another pass costs.
+    A batch is split further if the padding that this saves costs more than an extra pass.
     """
     rows = step[rank::ranks]
     groups = _tight_groups(rows, lengths, costs.extra_pass * lengths.shape[1]) if len(rows) else []
@@ -144,7 +151,7 @@ def _tight_groups(rows: np.ndarray, lengths: np.ndarray, batch_cost: float) -> l
         return [rows]
     orders = rows[np.argsort(lengths[rows].T, axis=1, kind="stable")]
     sizes = np.arange(1, len(rows) + 1)
-    # For each sequence's order, the padded size of the first i rows and of the last i rows.
+    # Sorted by each column of `lengths`: the padded size of the first i rows, and of the last i rows.
     first, last = (
         np.maximum.accumulate(lengths[order], axis=1).sum(axis=2) * sizes
         for order in (orders, orders[:, ::-1])
@@ -158,9 +165,10 @@ def _tight_groups(rows: np.ndarray, lengths: np.ndarray, batch_cost: float) -> l
 
 
 def hidden_labels(examples: int, kinds: int, rate: float, seed: int, epoch: int) -> np.ndarray:
-    """(examples, kinds): which labels read as unknown. Each is hidden at `rate`.
+    """Return a mask (examples, kinds) of the labels that label dropout hides, each with probability `rate`.
 
-    Half of that hides all of an example's labels at once, as in a real conversation.
+    With probability `rate / 2`, all of an example's labels are hidden together, as they are in a real
+    conversation.
     """
     random = np.random.default_rng([seed, epoch, 1])
     together = random.random((examples, 1), np.float32) < rate / 2

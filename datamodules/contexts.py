@@ -1,4 +1,4 @@
-"""A file of contexts to reply to, in any form that `data=custom` reads."""
+"""Reader for a file of contexts to reply to, in any format that `data=custom` accepts."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -14,11 +14,15 @@ from retort_core.errors import UserError
 class Context(NamedTuple):
     turns: list[str]
     persona: str | None = None
-    roles: tuple[str, ...] | None = None  # as whoever replies sees them; None if the file does not say
+    roles: tuple[str, ...] | None = None  # from the responder's point of view; None if the file has no roles
 
 
 def read_contexts(path: Path, options: CustomOptions | None = None) -> list[Context]:
-    """In the file's order. A pair gives its context, a dialogue all its turns, and a tree each branch."""
+    """Read the contexts in the file's order.
+
+    A context-response pair gives its context, a dialogue gives all of its turns, and a reply tree gives one
+    context per branch.
+    """
     file = UserFiles([Source(path)], options or CustomOptions(), needs_responses=False)
     maker, contexts = DialogueMaker(file.source, file.options), []
     for conversation in file.conversations():

@@ -30,11 +30,11 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class BatchSpec:
-    """The views that a method's batches hold, and the device and costs that decide their sizes."""
+    """The views that a method needs in its batches, and the device and costs that decide the batch sizes."""
 
     views: Views = Views()  # noqa: RUF009 (frozen)
     costs: PassCosts = PassCosts()  # noqa: RUF009 (a tuple)
-    validates_by_loss: bool = False  # so validation batches have the views too
+    validates_by_loss: bool = False  # if true, validation batches have the views too
     device: torch.device = torch.device("cpu")  # noqa: RUF009 (immutable)
 
 
@@ -42,16 +42,17 @@ class BatchSpec:
 class Sampling:
     """How much of the held-out splits is used, and how many contexts are decoded at once."""
 
-    validation_examples: int | None = None  # per task, as are the replies
+    validation_examples: int | None = None  # per task, like validation_replies
     validation_replies: int = 0
     validation_subset: str = "novel"
     decoded_together: int = 128
 
 
 def _by_task(split: EncodedSplit, rows: np.ndarray | None) -> list[np.ndarray]:
-    """Divide `rows`, or else all rows, by task. Tasks without any are left out."""
-    of_tasks = split.examples.rows_by_task().values()
-    return [some for every in of_tasks if len(some := every if rows is None else np.intersect1d(every, rows))]
+    """Group `rows` by task, leaving out tasks that have no rows. None means all rows."""
+    by_task = split.examples.rows_by_task().values()
+    chosen = (task_rows if rows is None else np.intersect1d(task_rows, rows) for task_rows in by_task)
+    return [task_rows for task_rows in chosen if len(task_rows)]
 
 
 class DialogueData(LightningDataModule):
@@ -70,7 +71,11 @@ class DialogueData(LightningDataModule):
         sampling: Sampling = Sampling(),
         rewrite: Callable[["DialogueData", str, Examples], Examples] | None = None,
     ) -> None:
-        """`make_tokenizer` gets the training text. `rewrite` gives a split's rows as the model reads them."""
+        """Set up lazy loading of the corpus.
+
+        `make_tokenizer` is called with the training text. `rewrite` may change a split's examples before they
+        are encoded.
+        """
         super().__init__()
         self.settings, self.seed, self.sampling = settings, seed, sampling
         self._read, self._make_tokenizer, self._rewrite = read, make_tokenizer, rewrite
@@ -109,9 +114,15 @@ class DialogueData(LightningDataModule):
 
     def tokenizer_for(self, corpus: AuditedCorpus) -> DialogueTokenizer:
         """Make a tokenizer, with length limits that suit the training split."""
-        train = cut_splits(corpus.splits, self.settings)["train"]  # it may refuse, so it goes first
+        # First, because it raises UserError for an empty split.
+        train = cut_splits(corpus.splits, self.settings)["train"]
         languages = self.settings.languages
-        texts = (text for one in train.dialogues for language in languages for text in one.texts(language))
+        texts = (
+            text
+            for dialogue in train.dialogues
+            for language in languages
+            for text in dialogue.texts(language)
+        )
         return fit_limits(self._make_tokenizer(texts), train, self.settings)
 
     def train_dataloader(self) -> "TrainingSteps":
@@ -150,12 +161,12 @@ class DialogueData(LightningDataModule):
     def batches(
         self, name: str, rows: np.ndarray | None = None, split: EncodedSplit | None = None
     ) -> "SplitLoader":
-        """Batches of `rows`, or of the whole split, for teacher forcing. Each holds one task."""
+        """Batch `rows`, or the whole split, for teacher forcing. Each batch has examples of one task."""
         split = split or self.encoded(name)
         return SplitLoader(self, name, split, self._sorted(split, rows, split.sequences))
 
     def contexts(self, name: str, rows: np.ndarray | None = None) -> "SplitLoader":
-        """Batch `rows`, or the whole split, for decoding. Only the sources' lengths count."""
+        """Batch `rows`, or the whole split, for decoding. Batch sizes depend only on source lengths."""
         split, costs, batches = self.encoded(name), self.batch_spec.costs, list[np.ndarray]()
         limits = (costs.tokens(self.settings.device_tokens), self.sampling.decoded_together, costs)
         for chosen in _by_task(split, rows):
@@ -172,8 +183,8 @@ class DialogueData(LightningDataModule):
         costs = self.batch_spec.costs
         tokens = costs.tokens(self.settings.device_tokens)
         for sequences in map(sequences_of, _by_task(split, rows)):
-            every = np.arange(len(sequences.lengths))
-            batches += map(sequences.rows, sorted_batches(every, sequences.lengths, tokens, None, costs))
+            indices = np.arange(len(sequences.lengths))
+            batches += map(sequences.rows, sorted_batches(indices, sequences.lengths, tokens, None, costs))
         return batches
 
     def encoded(self, split: str) -> EncodedSplit:
@@ -185,16 +196,20 @@ class DialogueData(LightningDataModule):
 
     @cached_property
     def validation_chooses(self) -> bool:
-        """Whether validation may pick a checkpoint and end fit."""
+        """Whether validation is used to select the best checkpoint and for early stopping."""
         return self.divided.can_choose_on(self.sampling.validation_subset)
 
     @property
     def validation_subset(self) -> str:
-        """The monitored subset, or `all` if validation chooses no checkpoint."""
+        """The monitored subset, or `all` if validation does not select a checkpoint."""
         return self.sampling.validation_subset if self.validation_chooses else "all"
 
     def validation_samples(self, per_task: int | None) -> dict[str, np.ndarray]:
-        """The examples behind each subset's figures. The monitored subset draws a full sample of its own."""
+        """Return the validation rows of each subset.
+
+        The monitored subset gets a full sample of `per_task` examples per task. Each other subset is filtered
+        from the sample of the next wider subset.
+        """
         samples = {}
         for subset in HELD_OUT_SUBSETS:
             if subset in ("all", self.validation_subset):
@@ -211,10 +226,10 @@ def place() -> tuple[int, int]:
 
 @dataclass
 class SplitLoader:
-    """One device's part of a pass over a split. Whole batches are dealt out, so none is repeated."""
+    """One device's share of a pass over a split. Devices get whole batches, so no example is repeated."""
 
     data: DialogueData
-    name: str  # of the split
+    name: str  # the split's name
     split: EncodedSplit
     batches: Sequence[np.ndarray]
     with_views: bool = False
@@ -230,14 +245,16 @@ class SplitLoader:
     def share(self, rank: int, ranks: int) -> Iterator[Batch]:
         dealt = list(enumerate(self.batches))[rank::ranks]
         for number, rows in dealt or [(0, np.zeros(1, np.int64))]:
-            shown = np.zeros((len(rows), len(self.split.layout.labels)), bool)
-            batch = self.split.training_batch(rows, shown) if self.with_views else self.split.batch(rows)
+            none_hidden = np.zeros((len(rows), len(self.split.layout.labels)), bool)
+            batch = (
+                self.split.training_batch(rows, none_hidden) if self.with_views else self.split.batch(rows)
+            )
             batch.number, batch.filler = number, not dealt
             yield batch
 
 
 class TrainingSteps:
-    """An epoch's optimiser steps. They follow from the seed and the epoch, which makes a resume exact."""
+    """An epoch's optimiser steps. They depend only on the seed and the epoch, so resuming is exact."""
 
     def __init__(self, data: DialogueData, spec: BatchSpec) -> None:
         self.data, self.costs, self.device = data, spec.costs, spec.device
@@ -251,13 +268,13 @@ class TrainingSteps:
         return len(self.sampler)
 
     def __iter__(self) -> Iterator[Step]:
-        # A generator, because Lightning makes the iterator before it restores its progress.
+        # This is a generator, because Lightning creates the iterator before it restores its progress.
         trainer = self.data.trainer
         done = batches_begun_in_epoch(trainer) if trainer is not None and trainer.training else 0
         yield from built_ahead(self.epoch(self.sampler.current_epoch, done, *place()), self.device)
 
     def state_dict(self) -> dict[str, Any]:
-        """Tells Lightning that this loader resumes. The Trainer's own progress says where."""
+        """Mark this loader as resumable. The position comes from the Trainer's progress counters."""
         return {}
 
     def load_state_dict(self, _: dict[str, Any]) -> None:
@@ -287,7 +304,7 @@ def built_ahead(items: Iterator[T], device: torch.device) -> Iterator[T]:
 
     A thread is enough, since the backward pass and each wait for the device release Python's lock.
     """
-    if device.type == "cpu":  # whose cores have no time to spare
+    if device.type == "cpu":  # the CPU has no idle cores for a second thread
         yield from items
         return
 
@@ -295,7 +312,7 @@ def built_ahead(items: Iterator[T], device: torch.device) -> Iterator[T]:
         item = next(items, None)
         if device.type != "cuda":
             return item
-        with torch.cuda.device(device):  # or each process would open the first GPU too
+        with torch.cuda.device(device):  # otherwise every process would also initialise the first GPU
             return apply_to_collection(item, torch.Tensor, torch.Tensor.pin_memory)
 
     with ThreadPoolExecutor(1) as thread:

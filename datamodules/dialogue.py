@@ -1,4 +1,4 @@
-"""What every corpus reader takes and gives."""
+"""The input and output types of a corpus reader."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -28,24 +28,24 @@ LABELS = {"topic": TOPICS, "act": ACTS, "emotion": EMOTIONS}
 class Dialogue:
     """One conversation, with the same number of utterances in each of its languages.
 
-    Labels are positions in TOPICS, ACTS and EMOTIONS, counted from 0; None means unknown.
+    Labels are indices into TOPICS, ACTS and EMOTIONS, counted from 0; None means unknown.
 
     Attributes:
         utterances: What was said, oldest first, by language.
-        topic: The dialogue's label.
+        topic: The dialogue's topic label.
         acts: A label for each utterance.
         emotions: A label for each utterance.
         bad_labels: Whether the corpus gave labels that could not be used.
-        response_turns: The utterances, counted from 0, that may be learnt. None allows each that has an
-            utterance or the grounding before it.
+        response_turns: The utterances, counted from 0, that may be used as responses. None allows every
+            utterance that follows another utterance or the grounding.
         roles: Who said each utterance: `user`, `assistant`, `tool`, `system`, or a speaker's name. None
-            stands for two speakers who alternate.
+            means that two speakers alternate.
         grounding: Text that the model reads first and the audit ignores, such as a persona or a document.
-            It is one text, or one for each language.
-        added: True if the dialogue joined the datastore after training.
-        turns: In place of `data.turns`, for a run that is tested on another corpus.
-        group: A key that related dialogues share, such as the id of the conversation that they were cut
-            from. A group stays in one carved split, and is one unit in the bootstrap.
+            Give one text, or a dict with a text for each language.
+        added: True if the dialogue was added to the datastore after training.
+        turns: Overrides `data.turns`, for a run that is tested on another corpus.
+        group: A key that related dialogues share, such as the id of the conversation that they came from.
+            Retort keeps a group in one split, and the bootstrap resamples it as one unit.
     """
 
     utterances: dict[str, tuple[str, ...]]
@@ -72,12 +72,12 @@ class Dialogue:
         return self.grounding is not None
 
     def texts(self, language: str) -> tuple[str, ...]:
-        """All that a model may read in this language: any grounding, then the utterances."""
+        """Return all the text in this language: the grounding, if any, and then the utterances."""
         utterances = self.utterances[language]
         return utterances if self.grounding is None else (self.text(language, 0), *utterances)
 
     def text(self, language: str, place: int) -> str:
-        """One of `texts`."""
+        """Return `texts(language)[place]` without building the tuple."""
         if self.grounding is None or place:
             return self.utterances[language][place - self.grounded]
         return self.grounding if isinstance(self.grounding, str) else self.grounding[language]
@@ -85,13 +85,13 @@ class Dialogue:
 
 @dataclass(frozen=True)
 class ReadRequest:
-    """What a corpus reader is asked for.
+    """The arguments of a corpus reader.
 
     Attributes:
-        root: `data.root`. None asks for the corpus's download.
-        languages: Those that the tasks need.
-        split_seed: For splits that the corpus does not bring.
-        for_testing: True if only the test split is wanted, so a lone file need not be divided.
+        root: The value of `data.root`. None means that the corpus should be downloaded.
+        languages: The languages that the tasks need.
+        split_seed: The seed for creating any splits that the corpus lacks.
+        for_testing: True if only the test split will be used, so a single file need not be divided.
     """
 
     root: Path | None
@@ -100,20 +100,20 @@ class ReadRequest:
     for_testing: bool = False
 
 
-# Right replies besides the corpus's own: by task, then by the id of a test example.
+# Extra reference replies, by task and then by test example id.
 References = dict[str, dict[str, list[str]]]
 
 
 @dataclass
 class Corpus:
-    """What a corpus reader gives.
+    """The result of a corpus reader.
 
     Attributes:
         splits: The dialogues of `train`, `valid` and `test`.
-        notes: What a reader of the scores must know about this data. They appear in the report.
-        references: Further right replies, by task and then by the id of a test example.
-        earlier: What the model's ancestor runs trained on.
-        lost_hash: The hash of an ancestor run's training data, if that data is gone. Retort sets it.
+        notes: Caveats about this data, which appear in the report.
+        references: Extra reference replies, by task and then by test example id.
+        earlier: The dialogues that the model's ancestor runs were trained on.
+        lost_hash: The hash of an ancestor run's training data, if that data is missing. Retort sets it.
     """
 
     splits: dict[str, list[Dialogue]]

@@ -1,4 +1,4 @@
-"""Files with an entry for each test example: lines in the examples' order, or records with their ids."""
+"""Files with one entry per test example: either lines in the examples' order, or records with ids."""
 
 import json
 from collections.abc import Sequence
@@ -34,7 +34,7 @@ _LISTING = "`retort examples` with the same settings lists them."
 
 
 class Record(dict[str, Any]):
-    """A record's fields by their folded names. Messages use `written`, which spells them as the file does."""
+    """A record's fields, keyed by normalised name. `written` keeps the file's spelling, for messages."""
 
     def __init__(self, written: dict[str, Any]) -> None:
         super().__init__({fold_name(key): field for key, field in written.items()})
@@ -47,7 +47,7 @@ class Record(dict[str, Any]):
 @dataclass
 class ExampleFile:
     path: Path
-    columns: Sequence[str] = _COLUMNS  # by which a table's header is known
+    columns: Sequence[str] = _COLUMNS  # the names that identify a table's header
 
     @cached_property
     def lines(self) -> list[str]:
@@ -55,7 +55,7 @@ class ExampleFile:
 
     @cached_property
     def records(self) -> list[tuple[str, Any]] | None:
-        """Each record with its place, or None for a file of text, in which tabs may divide references."""
+        """The records with their locations, or None for a plain text file, which may contain tabs."""
         source = Source(self.path)
         if (named := FORMAT_OF_SUFFIX.get(source.suffix)) == "parquet":
             records = parquet_records(source)
@@ -70,31 +70,34 @@ class ExampleFile:
         return [(source.at(line), _checked(value, source.at(line))) for line, value, _ in records]
 
     def replies(self, examples: Examples, keep_marks: bool = False) -> list[str]:
-        """The reply to each example. In a file of lines, `\\n` is a line break, unless `keep_marks`."""
+        """Return the reply to each example.
+
+        In a plain text file, `\\n` becomes a line break unless `keep_marks` is true.
+        """
         if not (self.lines if self.records is None else self.records):
             raise UserError(f"{self.path} is empty.")
-        found = self.by_example(examples, REPLY_FIELDS)
-        if missing := [row for row in range(len(examples)) if row not in found]:
-            others = f", nor to {len(missing) - 1:,} more" * (len(missing) > 1)
+        entries = self.by_example(examples, REPLY_FIELDS)
+        if missing := [row for row in range(len(examples)) if row not in entries]:
+            others = f", nor to {len(missing) - 1:,} more" if len(missing) > 1 else ""
             raise UserError(f"{self.path} has no reply to {named(examples, missing[0])}{others}.")
-        replies = [_reply(*found[row]) for row in range(len(examples))]
+        replies = [_reply(*entries[row]) for row in range(len(examples))]
         return list(map(unescaped, replies)) if self.records is None and not keep_marks else replies
 
     def scored_pairs(
         self, prediction: str | None = None, reference: str | None = None
     ) -> tuple[list[str], list[list[str]]]:
-        """Each record's reply and its references, from the usual fields or from those named."""
+        """Return each record's reply and references, from the named fields or else the default fields."""
         if not self.records or not isinstance(self.records[0][1], dict):
             raise UserError(
                 f"{self.path} holds no records with a prediction and a reference. Give JSON Lines or a table "
                 "with a header, or name a file of references after this one."
             )
-        others = [name for name in REPLY_FIELDS if fold_name(name) != fold_name(reference or "")]
+        reply_fields = [name for name in REPLY_FIELDS if fold_name(name) != fold_name(reference or "")]
         replies, references = [], []
         for where, record in self.records:
             if not isinstance(record, dict):
                 raise UserError(f"{where} is not a record with a prediction and a reference.")
-            keys: Sequence[str] = [prediction] if prediction else others
+            keys: Sequence[str] = [prediction] if prediction else reply_fields
             replies.append(_reply(where, _value(where, record, keys, "Name it with --prediction.")))
             further = [key for key in FURTHER_REFERENCE_FIELDS if fold_name(key) in record and not reference]
             given = [record[fold_name(key)] for key in further]
@@ -107,29 +110,36 @@ class ExampleFile:
         return replies, references
 
     def by_example(self, examples: Examples, keys: Sequence[str]) -> dict[int, tuple[str, Any]]:
-        """Each example's place in the file, and its line or what its record has under one of `keys`."""
+        """Map each example's row to its location in the file and its value.
+
+        The value is a line of text, or the record's field that is named in `keys`.
+        """
         if self.records is None:
             count = min(len(self.lines), max(len(examples), filled_length(self.lines)))
-            lines = [(f"{self.path}, line {at + 1}", self.lines[at]) for at in range(count)]
+            lines = [(f"{self.path}, line {index + 1}", self.lines[index]) for index in range(count)]
             return self._in_order(lines, examples)
         values = [(where, _value(where, record, keys)) for where, record in self.records]
         if not any(isinstance(record, dict) and "id" in record for _, record in self.records):
-            found = self._in_order(values, examples)
+            entries = self._in_order(values, examples)
             for row, (where, record) in enumerate(self.records):
                 _require_same_example(where, record, self._reference_key, examples, row)
-            return found
+            return entries
         rows = {(str(examples.task_of(row)), examples.id(row)): row for row in range(len(examples))}
-        found = {}
+        entries = {}
         for (where, record), value in zip(self.records, values, strict=True):
             row = _row_of(where, record, rows, examples)
             _require_same_example(where, record, self._reference_key, examples, row)
-            if row in found:
-                raise UserError(f"{where} repeats {named(examples, row)}, which is at {found[row][0]}.")
-            found[row] = value
-        return found
+            if row in entries:
+                raise UserError(f"{where} repeats {named(examples, row)}, which is at {entries[row][0]}.")
+            entries[row] = value
+        return entries
 
     def _header(self, suffix: str) -> Header | None:
-        """Only a .csv file must have one. In another, a line of text may only look like a name."""
+        """Return the table's header, if the file is a table.
+
+        A .csv file always has a header. Other files need two known column names, because a line of text may
+        look like one name.
+        """
 
         def fits(header: Header) -> bool:
             return sum(map(bool, map(header.column, self.columns))) > 1 and header.has_plain_names
@@ -139,7 +149,7 @@ class ExampleFile:
 
     @cached_property
     def _reference_key(self) -> str:
-        """A `label` or `target` with few different values names classes, and holds no true replies."""
+        """The field with the references. A `label` or `target` with few distinct values is a class label."""
         records = [record for _, record in self.records or () if isinstance(record, dict)]
         for key in REFERENCE_FIELDS:
             texts = [str(record[key]) for record in records if isinstance(record.get(key), str | list)]
@@ -179,7 +189,7 @@ def _checked(value: Any, where: str) -> Any:
     return Record(value) if isinstance(value, dict) else value
 
 
-def _value(where: str, record: Any, keys: Sequence[str], way_past: str = "") -> Any:
+def _value(where: str, record: Any, keys: Sequence[str], advice: str = "") -> Any:
     if not isinstance(record, Record):
         return record
     present = [key for key in keys if fold_name(key) in record]
@@ -187,12 +197,12 @@ def _value(where: str, record: Any, keys: Sequence[str], way_past: str = "") -> 
         raise UserError(
             f"{where} has {' and '.join(map(record.written_name, present))}, and "
             f"{'either' if len(present) == 2 else 'any'} could be meant. "
-            f"{way_past or 'Keep one, and rename the rest. The true reply may be named reference.'}"
+            f"{advice or 'Keep one, and rename the rest. The true reply may be named reference.'}"
         )
     if present:
         return record[fold_name(present[0])]
     lack = f"{where} has none of the keys {', '.join(keys)}."
-    raise UserError(f"{lack} Its fields are:{fields_shown(record.written)}{way_past}".strip())
+    raise UserError(f"{lack} Its fields are:{fields_shown(record.written)}{advice}".strip())
 
 
 def _reply(where: str, value: Any) -> str:
@@ -222,12 +232,12 @@ def _row_of(where: str, record: Any, rows: dict[tuple[str, str], int], examples:
 
 
 def _require_same_example(where: str, record: Any, key: str, examples: Examples, row: int) -> None:
-    """By the record's task and reference, where it has them."""
+    """Raise UserError if the record has a task or a reference that differs from the example's."""
     if not isinstance(record, dict):
         return
     given = record.get(key)
     texts = list_in(given) or ([] if given in (None, "", []) else [given])
-    # A text may only look like a list, and a spreadsheet or an exporter makes a number of "42".
+    # Compare both forms: a text may look like a list, and a spreadsheet may have saved "42" as a number.
     spellings = {spelling(str(text)) for text in (given, *texts)}
     task = str(record.get("task")).strip().lower()
     is_other_task = task in map(str, examples.tasks) and task != str(examples.task_of(row))

@@ -1,4 +1,4 @@
-"""A corpus cut into examples of a past, a response and its labels. Nothing here needs a tokenizer."""
+"""Examples cut from dialogues: a past, a response and its labels. This module needs no tokenizer."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -15,14 +15,15 @@ from datamodules.settings import DataSettings, Task
 from retort_core.errors import UserError
 
 HDLD_PAST_WORDS = 100
-# Without label dropout, a corpus's few faulty lines do not teach a model what an unknown label means.
+# Without label dropout, a model learns the "unknown" label only if this share of the examples has it. A
+# corpus's few faulty lines are not enough.
 _LEAST_UNKNOWN_SHARE = 0.05
 _FIELDS = {"topic": "topic", "act": "acts", "emotion": "emotions"}
-FEWEST_EXAMPLES = 10  # per task, of a subset that chooses a checkpoint or a setting
+FEWEST_EXAMPLES = 10  # the minimum per task for selecting a checkpoint or a hyperparameter on a subset
 
 
 def response_turns(dialogue: Dialogue, task: Task, turns: str) -> list[int]:
-    """The places in `dialogue.texts` of the utterances that serve as responses under `data.turns`."""
+    """Return the indices in `dialogue.texts` of the utterances that `data.turns` selects as responses."""
     kept: Sequence[int]
     turns, grounded = dialogue.turns or turns, dialogue.grounded
     count = grounded + len(dialogue)
@@ -31,7 +32,7 @@ def response_turns(dialogue: Dialogue, task: Task, turns: str) -> list[int]:
     elif turns == "released":
         kept = range(1, count - (task.context == task.response), 2)
     elif turns == "hdld":
-        # English words where there are any: all tasks then share their cuts, and Chinese has no spaces.
+        # Count English words if possible: all tasks then get the same examples, and Chinese has no spaces.
         texts = dialogue.texts("en" if "en" in dialogue.utterances else task.context)
         words = list(accumulate(len(text.split()) for text in texts))
         kept = [turn for turn in range(2, count - 1) if words[turn - 1] < HDLD_PAST_WORDS]
@@ -44,7 +45,7 @@ def response_turns(dialogue: Dialogue, task: Task, turns: str) -> list[int]:
 
 
 def backwards(dialogue: Dialogue) -> Dialogue:
-    """Reverse a dialogue for `data.turns=reversed`, which reads no grounding and predicts any utterance."""
+    """Reverse a dialogue for `data.turns=reversed`. It loses its grounding, and any turn may be a target."""
     return replace(
         dialogue,
         utterances={language: text[::-1] for language, text in dialogue.utterances.items()},
@@ -57,28 +58,28 @@ def backwards(dialogue: Dialogue) -> Dialogue:
 
 
 def chat_roles(dialogue: Dialogue, turn: int, first: int = 0) -> tuple[str, ...]:
-    """The roles of `dialogue.texts` from `first` up to the response at `turn`.
+    """Return the roles of `dialogue.texts[first:turn]`, where `turn` is the response's index.
 
-    Whoever gives the response is the assistant, and every other speaker is the user.
+    The speaker of the response is the assistant, and every other speaker is the user.
     """
-    start, said = max(0, first - dialogue.grounded), turn - dialogue.grounded
+    start, response = max(0, first - dialogue.grounded), turn - dialogue.grounded
     if dialogue.roles is None:
-        roles = [("assistant", "user")[distance % 2] for distance in range(said - start, 0, -1)]
+        roles = [("assistant", "user")[distance % 2] for distance in range(response - start, 0, -1)]
     else:
-        as_seen = {"tool": "tool", "system": "system", dialogue.roles[said]: "assistant"}
-        roles = [as_seen.get(speaker, "user") for speaker in dialogue.roles[start:said]]
+        role_of_speaker = {"tool": "tool", "system": "system", dialogue.roles[response]: "assistant"}
+        roles = [role_of_speaker.get(speaker, "user") for speaker in dialogue.roles[start:response]]
     return ("system", *roles) if first < dialogue.grounded else tuple(roles)
 
 
 @dataclass(frozen=True)
 class Examples:
-    """Every example of one split, by task, then dialogue, then turn. An example is a row number."""
+    """The examples of one split, sorted by task, dialogue and turn. A row number identifies an example."""
 
     dialogues: Sequence[Dialogue]
     tasks: Sequence[Task]
     task: np.ndarray
     dialogue: np.ndarray
-    turn: np.ndarray  # the response's place in `Dialogue.texts`, which counts any grounding as 0
+    turn: np.ndarray  # the response's index in `Dialogue.texts`, where any grounding has index 0
 
     @classmethod
     def cut(cls, dialogues: Sequence[Dialogue], tasks: Sequence[Task], turns: str) -> "Examples":
@@ -91,7 +92,10 @@ class Examples:
         return cls(dialogues, tasks, *np.fromiter(cuts, dtype=np.dtype((np.int32, 3))).T)
 
     def sampled(self, per_task: int) -> "Examples":
-        """The same sample in every run, and in every task that has the same cuts."""
+        """Sample `per_task` examples of each task.
+
+        The sample is the same in every run. Tasks with the same dialogues and turns get the same sample.
+        """
         samples = [np.random.default_rng(0).permutation(rows) for rows in self.rows_by_task().values()]
         rows = np.sort(np.concatenate([sample[:per_task] for sample in samples]))
         return Examples(self.dialogues, self.tasks, self.task[rows], self.dialogue[rows], self.turn[rows])
@@ -100,7 +104,7 @@ class Examples:
         return len(self.turn)
 
     def units(self) -> np.ndarray:
-        """Return each example's resampling unit: its dialogue's number, or the first in its group."""
+        """Return each example's resampling unit: the number of the first dialogue in its group."""
         firsts: dict[str, int] = {}
         numbers = [
             number if dialogue.group is None else firsts.setdefault(dialogue.group, number)
@@ -121,7 +125,7 @@ class Examples:
         return self.dialogues[self.dialogue[row]]
 
     def past(self, row: int) -> tuple[str, ...]:
-        """The texts before the response: any grounding, then the utterances."""
+        """Return the texts before the response: the grounding, if any, and then the utterances."""
         return self.dialogue_of(row).texts(self.task_of(row).context)[: self.turn[row]]
 
     def roles(self, row: int) -> tuple[str, ...]:
@@ -129,7 +133,7 @@ class Examples:
         return chat_roles(self.dialogue_of(row), int(self.turn[row]))
 
     def messages(self, row: int) -> list[dict[str, str]]:
-        """Return the past as `role` and `content`. Grounding has the role `system`."""
+        """Return the past as dicts of `role` and `content`. The grounding has the role `system`."""
         turns = zip(self.roles(row), self.past(row), strict=True)
         return [{"role": role, "content": text} for role, text in turns]
 
@@ -155,7 +159,7 @@ class Examples:
 
 
 def cut_splits(splits: Mapping[str, Sequence[Dialogue]], settings: DataSettings) -> dict[str, Examples]:
-    """Each split's examples; a split that has none for some task is refused."""
+    """Return each split's examples. Raise UserError if a split has no examples for some task."""
     examples = {
         split: Examples.cut(dialogues, settings.parsed_tasks, settings.turns)
         for split, dialogues in splits.items()
@@ -174,10 +178,10 @@ def cut_splits(splits: Mapping[str, Sequence[Dialogue]], settings: DataSettings)
 
 @dataclass(frozen=True)
 class TrainingLabels:
-    """The labels that a model has trained on, so that it is given no others."""
+    """A summary of the labels that a model saw in training, so that it is never given an unseen label."""
 
-    always_unknown: list[str] = field(default_factory=list)  # kinds of label
-    # For each kind that was never unknown, the commonest label, which takes an unknown one's place.
+    always_unknown: list[str] = field(default_factory=list)  # the kinds of label that were never known
+    # For each kind of label that was almost never unknown: the most common label, which replaces "unknown".
     stand_ins: dict[str, int] = field(default_factory=dict)
 
     @classmethod
@@ -227,30 +231,33 @@ class DividedCorpus:
         return TrainingLabels.of(self.examples["train"], self.settings)
 
     def told_labels(self, split: str) -> list[str]:
-        """The kinds of a response's true labels that the model is told."""
+        """Return the kinds of label whose true values the model is given in this split."""
         if not self.settings.labels or (split == "test" and not self.settings.test_labels):
             return []
         return [kind for kind in LABELS if kind not in self.training_labels.always_unknown]
 
     def model_input(self, split: str) -> Examples:
-        """The examples with the labels that the model is told, and with stand-ins where it needs them."""
+        """Return the examples with the labels as the model gets them: hidden, true or filled in."""
         examples, hidden = self.examples[split], LABELS.keys() - self.told_labels(split)
         if not self.settings.labels:
             return examples
-        told = (without_labels(dialogue, hidden) for dialogue in examples.dialogues)
+        dialogues = (without_labels(dialogue, hidden) for dialogue in examples.dialogues)
         filled = self.training_labels.filled
         return replace(
-            examples, dialogues=[filled(one) if one.added or split != "train" else one for one in told]
+            examples,
+            dialogues=[
+                filled(dialogue) if dialogue.added or split != "train" else dialogue for dialogue in dialogues
+            ],
         )
 
     def described(self, split: str, rows: Iterable[int] | None = None) -> Iterator[dict[str, Any]]:
-        """The examples, or those in `rows`, with the keys of a prediction but for the reply."""
+        """Describe the examples in `rows`, or all of them, with each key of a prediction but the reply."""
         examples, leaked, novel = (
             self.examples[split],
             self.in_subset(split, "leaked"),
             self.in_subset(split, "novel"),
         )
-        others = self.corpus.references if split == "test" else {}
+        references = self.corpus.references if split == "test" else {}
         return (
             {
                 "id": examples.id(row),
@@ -259,7 +266,7 @@ class DividedCorpus:
                 "reference": examples.response(row),
                 "leaked": bool(leaked[row]),
                 "novel": bool(novel[row]),
-                "other_references": others.get(str(examples.task_of(row)), {}).get(examples.id(row), []),
+                "other_references": references.get(str(examples.task_of(row)), {}).get(examples.id(row), []),
                 "messages": examples.messages(row),
                 "group": examples.dialogue_of(row).group,
             }
@@ -267,18 +274,24 @@ class DividedCorpus:
         )
 
     def can_choose_on(self, subset: str) -> bool:
-        """Whether each task has enough such validation examples. A wider subset would reward copying."""
+        """Return whether every task has enough validation examples in the subset for model selection.
+
+        There is no fallback to a wider subset, because that would reward memorisation.
+        """
         flags, by_task = self.in_subset("valid", subset), self.examples["valid"].rows_by_task().values()
         return all(flags[rows].sum() >= min(FEWEST_EXAMPLES, len(rows)) for rows in by_task)
 
     def sample(self, split: str, per_task: int | None, subset: str = "all") -> np.ndarray:
-        """At most `per_task` examples of each task's subset: the same in every run."""
+        """Sample at most `per_task` rows of each task from the subset. Every run gets the same sample."""
         random, allowed = np.random.default_rng(0), self.in_subset(split, subset)
         by_task = [rows[allowed[rows]] for rows in self.examples[split].rows_by_task().values()]
         return np.sort(np.concatenate([random.permutation(rows)[:per_task] for rows in by_task]))
 
     def training_text(self) -> dict[str, set[str]]:
-        """Return each language's training responses, ancestors' included, or else its last contexts."""
+        """Return each language's training responses, including those of ancestor runs.
+
+        A language that occurs only in contexts gets the last utterance of each context instead.
+        """
         train = self.examples["train"]
         text = train.responses_by_language()
         for task, rows in train.rows_by_task().items():

@@ -1,4 +1,4 @@
-"""Training examples that a model reads as earlier turns, before the real context."""
+"""Exemplars: retrieved training examples that the model reads as earlier turns, before the real context."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,14 +17,14 @@ _ROLES = ("user", "assistant")
 
 
 class Exemplar(NamedTuple):
-    id: str  # in the training split
+    id: str  # the example's id in the training split
     context: tuple[str, ...]  # only the utterance that the response answers
     response: str
 
 
 def _turns(exemplars: Sequence[Exemplar]) -> tuple[str, ...]:
-    """The best comes last, next to the real context."""
-    return tuple(text for one in reversed(exemplars) for text in (*one.context, one.response))
+    """Return the exemplars' utterances, with the best exemplar last, next to the real context."""
+    return tuple(text for exemplar in reversed(exemplars) for text in (*exemplar.context, exemplar.response))
 
 
 def shown_to(query: Query, exemplars: Sequence[Exemplar]) -> Query:
@@ -33,24 +33,27 @@ def shown_to(query: Query, exemplars: Sequence[Exemplar]) -> Query:
 
 
 def with_exemplars(split: EncodedSplit, exemplars: Sequence[Sequence[Exemplar]]) -> Examples:
-    """The same rows, each in a dialogue of its own that opens with its exemplars.
+    """Return the same rows, each in a new dialogue that starts with the row's exemplars.
 
-    Rows whose contexts already lose turns get none, and share their dialogue, which may be very long.
+    A row whose context is already truncated gets no exemplars. Such rows share their original dialogue, which
+    may be too long to copy.
     """
-    examples, is_full, dialogues = split.examples, split.lost_turns(), list[Dialogue]()
+    examples, is_truncated, dialogues = split.examples, split.lost_turns(), list[Dialogue]()
     numbers, turns = np.empty_like(examples.dialogue), examples.turn.copy()
     ends = np.maximum(split.end, split.response + 1) - split.opening - split.grounded
-    for row, shown in enumerate(exemplars):
-        if not is_full[row]:
-            dialogues.append(_opened(examples, row, shown, ends[row]))
-            turns[row] += 2 * len(shown)
+    for row, row_exemplars in enumerate(exemplars):
+        if not is_truncated[row]:
+            dialogues.append(_dialogue_with_exemplars(examples, row, row_exemplars, ends[row]))
+            turns[row] += 2 * len(row_exemplars)
         elif not dialogues or dialogues[-1] is not examples.dialogue_of(row):
             dialogues.append(examples.dialogue_of(row))
         numbers[row] = len(dialogues) - 1
     return Examples(dialogues, examples.tasks, examples.task, numbers, turns)
 
 
-def _opened(examples: Examples, row: int, exemplars: Sequence[Exemplar], end: int) -> Dialogue:
+def _dialogue_with_exemplars(
+    examples: Examples, row: int, exemplars: Sequence[Exemplar], end: int
+) -> Dialogue:
     dialogue, turns, place = examples.dialogue_of(row), _turns(exemplars), int(examples.turn[row])
     past = chat_roles(dialogue, place, dialogue.grounded)
     future = (_ROLES[1 - step % 2] for step in range(end - len(past)))
@@ -70,14 +73,14 @@ def _opened(examples: Examples, row: int, exemplars: Sequence[Exemplar], end: in
 def fitting(
     plain: EncodedSplit, exemplars: Sequence[Sequence[Exemplar]], tokenizer: DialogueTokenizer
 ) -> list[Sequence[Exemplar]]:
-    """Each row's best exemplars, as far as its source has room for them whole beside the real context.
+    """Return each row's best exemplars, as many as fit whole in the source beside the real context.
 
-    A response that opens its dialogue gets none, as it would seem to follow on from the last.
+    A response that opens its dialogue gets no exemplars, because it would seem to answer the last exemplar.
     """
     split = encode_split(with_exemplars(plain, exemplars), tokenizer, plain.settings)
-    lost = (split.first - split.opening - split.grounded).clip(min=0)
-    get_none = plain.lost_turns() | (plain.examples.turn <= plain.grounded)
+    lost_turns = (split.first - split.opening - split.grounded).clip(min=0)
+    excluded = plain.lost_turns() | (plain.examples.turn <= plain.grounded)
     return [
-        shown[: 0 if gets_none else max(0, len(shown) - (turns + 1) // 2)]
-        for shown, turns, gets_none in zip(exemplars, lost, get_none, strict=True)
+        row_exemplars[: 0 if is_excluded else max(0, len(row_exemplars) - (lost + 1) // 2)]
+        for row_exemplars, lost, is_excluded in zip(exemplars, lost_turns, excluded, strict=True)
     ]

@@ -1,4 +1,4 @@
-"""What a system is asked: a context as text, without its response."""
+"""Queries: the contexts, as text, that a system is asked to reply to."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,21 +13,21 @@ from datamodules.settings import Task
 
 @dataclass(frozen=True)
 class Query:
-    """One context to reply to. A wrapper passes on a changed one with `dataclasses.replace`.
+    """One context to reply to. A wrapper can change a query with `dataclasses.replace`.
 
     Attributes:
         task: The context's language and the reply's, such as `zh-en`.
         context: The utterances so far, oldest first.
         grounding: Text that the model reads before the context, such as a persona or a document.
-        labels: The reply's known labels by kind, as positions in `datamodules.dialogue.LABELS`.
-        number: Seeds the samples, so that they do not depend on the batch or the device.
+        labels: The reply's known labels by kind, as indices into `datamodules.dialogue.LABELS`.
+        number: The seed for sampling, so that samples do not depend on the batch or the device.
         id: `<dialogue>:<turn>` for an example of a split, and None in a chat.
-        explain: Asks for evidence that is too costly to give with every reply.
-        roles: Who said the utterances of the context: `user`, `assistant`, `tool` or `system`. They are
-            matched from the end, and before the first of them the user and the assistant alternate. So they
-            still fit a context that has gained or lost turns at its start. None leaves all to alternate.
+        explain: Whether to return evidence that is too costly to compute for every reply.
+        roles: Who said the context's utterances: `user`, `assistant`, `tool` or `system`. The roles are
+            aligned with the end of the context, so they stay valid if turns are added or removed at its
+            start. The user and the assistant alternate in any earlier turns, or in all turns if this is None.
         decoding: The `decode` settings that differ from the run's, such as those that a reranker asks for.
-            Queries that are answered together have the same.
+            Queries that are answered in one batch have the same settings.
     """
 
     task: str
@@ -42,7 +42,7 @@ class Query:
 
     @property
     def messages(self) -> list[dict[str, str]]:
-        """The grounding and the context as `role` and `content`. Grounding has the role `system`."""
+        """The grounding, with the role `system`, and the context, as dicts of `role` and `content`."""
         turns = list(zip(all_roles(self.roles or (), len(self.context)), self.context, strict=True))
         if self.grounding:
             turns.insert(0, ("system", self.grounding))
@@ -55,11 +55,11 @@ class Query:
 
 
 def queries_of(examples: Examples, rows: Iterable[int], label_kinds: Collection[str] = ()) -> list[Query]:
-    """Return a query for each of these examples, with only these kinds of its response's labels."""
+    """Return a query for each row. A query has only the response's labels of the given kinds."""
     queries = []
     for row in rows:
         dialogue, past, labels = examples.dialogue_of(row), examples.past(row), examples.labels(row)
-        # A context is never empty: a response that opens the talk answers the grounding.
+        # A context is never empty. If the response opens the dialogue, the grounding is its context.
         start = int(dialogue.grounded and len(past) > 1)
         roles = examples.roles(row)[start:]
         queries.append(
@@ -83,7 +83,7 @@ def by_task(queries: Sequence[Query]) -> list[list[Query]]:
 
 
 def examples_of(queries: Sequence[Query], task: Task) -> Examples:
-    """An example for each query, with an empty response."""
+    """Return an example for each query, with an empty response."""
     dialogues = [dialogue_of(query, task) for query in queries]
     rows = np.arange(len(queries))
     turns = np.array([dialogue.grounded + len(dialogue) - 1 for dialogue in dialogues], np.int64)
@@ -91,18 +91,19 @@ def examples_of(queries: Sequence[Query], task: Task) -> Examples:
 
 
 def dialogue_of(query: Query, task: Task, response: str = "") -> Dialogue:
-    """The query's context and then the response, which every utterance shares its labels with."""
+    """Return a dialogue of the query's context and the response. Every utterance gets the query's labels."""
     text, grounding = (*query.context, response), query.grounding or None
     roles = (*all_roles(query.roles, len(query.context)), "assistant") if query.roles else None
-    if grounding is None and roles == ("system", "assistant"):  # as `queries_of` holds an opening
+    # `queries_of` moved the grounding into the context.
+    if grounding is None and roles == ("system", "assistant"):
         text, grounding, roles = text[1:], text[0], None
-    topic, *others = map(query.labels.get, LABELS)
-    acts, emotions = (None if label is None else (label,) * len(text) for label in others)
+    topic, *turn_labels = map(query.labels.get, LABELS)
+    acts, emotions = (None if label is None else (label,) * len(text) for label in turn_labels)
     return Dialogue(dict.fromkeys(task, text), topic, acts, emotions, roles=roles, grounding=grounding)
 
 
 def all_roles(last: tuple[str, ...], count: int) -> tuple[str, ...]:
-    """So many roles that end as `last` does."""
+    """Return `count` roles that end with `last`. Earlier roles alternate between user and assistant."""
     order = ("user", "assistant") if last[:1] == ("user",) else ("assistant", "user")
     earlier = (order[distance % 2] for distance in range(count - len(last), 0, -1))
     return (*earlier, *last[max(0, len(last) - count) :])

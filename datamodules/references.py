@@ -1,4 +1,4 @@
-"""`data.references`: further right replies to the test examples."""
+"""Reader for `data.references`, a file of extra reference replies for the test examples."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -19,18 +19,18 @@ from retort_core.text import letter_tokens, spelling
 def read_references(path: Path, examples: Examples) -> References:
     file, references = ExampleFile(path), References()
     if file.records and isinstance(file.records[0][1], dict) and "dialogue" in file.records[0][1]:
-        found: Iterable[tuple[int, tuple[str, Any]]] = _by_dialogue(file.records, examples)
+        entries: Iterable[tuple[int, tuple[str, Any]]] = _by_dialogue(file.records, examples)
     else:
-        found = file.by_example(examples, FURTHER_REFERENCE_FIELDS).items()
-    for row, (where, value) in found:
+        entries = file.by_example(examples, FURTHER_REFERENCE_FIELDS).items()
+    for row, (where, value) in entries:
         texts = (list_in(value) or cells_of(value)) if isinstance(value, str) else value
         if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
             raise UserError(f"{where}: the references must be a list of texts.")
         if file.records is None:
             texts = list(map(unescaped, texts))
         true_reply = spelling(examples.response(row))
-        if others := [text.strip() for text in texts if spelling(text) not in ("", true_reply)]:
-            references.setdefault(str(examples.task_of(row)), {})[examples.id(row)] = others
+        if extra := [text.strip() for text in texts if spelling(text) not in ("", true_reply)]:
+            references.setdefault(str(examples.task_of(row)), {})[examples.id(row)] = extra
     if not references:
         raise UserError(
             f"data.references={path} gives no test example a further reference. Is it for this corpus?"
@@ -39,9 +39,10 @@ def read_references(path: Path, examples: Examples) -> References:
 
 
 def _by_dialogue(records: list[tuple[str, Any]], examples: Examples) -> Iterator[tuple[int, tuple[str, Any]]]:
-    """Gupta et al.'s layout: each turn has its `text`, and `responses` that begin with the corpus's own.
+    """Read Gupta et al.'s format: each turn has a `text`, and `responses` that start with the true reply.
 
-    Dialogues are matched by their words, so that the file also serves a part or a translation of its corpus.
+    Dialogues are matched by their words, so the file also works for a subset of its corpus, or for a parallel
+    corpus that includes it.
     """
     known = defaultdict(list)
     for where, record in records:
@@ -55,7 +56,7 @@ def _by_dialogue(records: list[tuple[str, Any]], examples: Examples) -> Iterator
                 f"{where} must have a dialogue whose turns each have a text and responses."
             ) from error
     for task, rows in examples.rows_by_task().items():
-        # A dialogue that occurs twice has two records, which are taken in turn.
+        # A dialogue that occurs twice has two records, which are used in order.
         unused = {letters: cycle(copies) for letters, copies in known.items()}
         matches = [
             next(unused.get(_letters(dialogue.utterances[task.response]), iter(())), None)

@@ -7,7 +7,7 @@ from retort_core.errors import UserError, require, require_choice
 
 # A start token, three labels and a language tag.
 SOURCE_CONTROL_TOKENS = 5
-# What tuning and validation may be held to, each within the one before it.
+# The subsets that tuning and validation can use. Each is a subset of the previous one.
 HELD_OUT_SUBSETS = ("all", "clean", "novel")
 _DEDUPE = {
     **dict.fromkeys(("false", "no", "n", "off", "0"), False),
@@ -17,7 +17,7 @@ _DEDUPE = {
 
 
 class Task(NamedTuple):
-    """The languages in which the past and the response are read."""
+    """A pair of languages: one for the context, and one for the response."""
 
     context: str
     response: str
@@ -38,7 +38,7 @@ class Task(NamedTuple):
 
 @dataclass(frozen=True)
 class Limits:
-    """In tokens, for the length settings that are null. The defaults are the least that data leads to."""
+    """Length limits in tokens, used where a length setting is null. The defaults are the usual minimums."""
 
     utterance: int = 128
     source: int = 256
@@ -60,15 +60,15 @@ class DataSettings:
     dedupe: Any = False  # or true, or "novel"
     leak_threshold: float = 0.25
     labels: bool = True
-    test_labels: bool = True  # false tests a model that trained with labels without them
+    test_labels: bool = True  # false hides the labels at test time from a model that was trained with them
     label_dropout: float = 0.1
-    # Where one of these three is null, it follows the training split and the model's positions.
+    # If one of these three is null, it is derived from the training split and the model's maximum length.
     source_tokens: int | None = None
     future_tokens: int | None = None
     utterance_tokens: int | None = None
     batch_size: int | None = None
     batch_tokens: int | None = 1024
-    device_tokens: int | None = None  # null follows the device's memory
+    device_tokens: int | None = None  # null derives it from the device's memory
 
     def __post_init__(self) -> None:
         self.tasks = [str(Task.parse(name)) for name in self.tasks]
@@ -94,10 +94,10 @@ class DataSettings:
             require(value is None or value >= least, f"data.{key}", value, room)
 
     def limits(self, fitted: Limits | None = None) -> Limits:
-        """The settings where they are given, and `fitted` where they are null."""
+        """Return the length limits: each setting that is given, and the `fitted` limit for the rest."""
         fitted, source, future = fitted or Limits(), self.source_tokens, self.future_tokens
-        holders = filter(None, [source and source - SOURCE_CONTROL_TOKENS, future])
-        utterance = self.utterance_tokens or min([fitted.utterance, *holders])
+        caps = filter(None, [source and source - SOURCE_CONTROL_TOKENS, future])
+        utterance = self.utterance_tokens or min([fitted.utterance, *caps])
         return Limits(
             utterance,
             source or max(fitted.source, utterance + SOURCE_CONTROL_TOKENS),
@@ -106,7 +106,7 @@ class DataSettings:
         )
 
     def within(self, fitted: Limits | None) -> "DataSettings":
-        """With no length left null."""
+        """Return these settings with each null length replaced by its fitted limit."""
         limits = self.limits(fitted)
         return replace(
             self, utterance_tokens=limits.utterance, source_tokens=limits.source, future_tokens=limits.future
@@ -127,13 +127,13 @@ class DataSettings:
 
 @dataclass(frozen=True)
 class Views:
-    """What a training method reads besides the past and the response.
+    """The extra inputs that a training method needs besides the past and the response.
 
     Attributes:
-        backward: Asks for `Batch.backward`: the reversed future, with the past's last utterance as target.
-        dialogue: Asks for `Batch.dialogue`: past and future as one sequence.
-        length_ratio: Trims the longer side to so many utterances of past per utterance of future.
-        future: Asks for `Batch.future`: the utterances after the response, in their order.
+        backward: Adds `Batch.backward`: the reversed future, with the past's last utterance as its target.
+        dialogue: Adds `Batch.dialogue`: the past and the future as one sequence.
+        length_ratio: The number of past utterances per future utterance. The longer side is trimmed to fit.
+        future: Adds `Batch.future`: the utterances after the response, in their order.
     """
 
     backward: bool = False

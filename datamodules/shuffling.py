@@ -10,20 +10,21 @@ from datamodules.queries import dialogue_of, queries_of
 
 
 def with_other_contexts(examples: Examples, rows: np.ndarray) -> Examples:
-    """The examples in sorted `rows`, each after the past of the one half-way round its task's list.
+    """Return the examples in the sorted `rows`, each with the context of another example.
 
-    So every past is still used once, and in another dialogue unless one has most of the examples.
-    A response keeps its labels.
+    Each task's contexts are rotated by half of their number, so every context is still used once. The new
+    context comes from another dialogue, unless one dialogue has most of the examples. A response keeps its
+    labels.
     """
     dialogues = []
     for task, task_rows in examples.rows_by_task().items():
         chosen = np.intersect1d(task_rows, rows)
         queries = queries_of(examples, chosen, LABELS)
-        for row, query, other in zip(
+        for row, query, other_index in zip(
             chosen, queries, np.roll(range(len(chosen)), len(chosen) // 2), strict=True
         ):
             dialogues.append(
-                dialogue_of(replace(queries[other], labels=query.labels), task, examples.response(row))
+                dialogue_of(replace(queries[other_index], labels=query.labels), task, examples.response(row))
             )
     turns = np.array([dialogue.grounded + len(dialogue) - 1 for dialogue in dialogues])
     return Examples(dialogues, examples.tasks, examples.task[rows], np.arange(len(rows)), turns)

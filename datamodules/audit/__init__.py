@@ -1,1 +1,1 @@
-"""Which held-out dialogues the training split gives away."""
+"""The leak audit, which finds held-out dialogues that copy or paraphrase training dialogues."""

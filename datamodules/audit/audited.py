@@ -1,4 +1,4 @@
-"""A corpus as one run uses it: limited, audited for overlap, and stored with the run."""
+"""The corpus that a run uses and stores: cut to `data.limit`, with its leaked and novel dialogues marked."""
 
 import gzip
 import hashlib
@@ -22,9 +22,10 @@ from retort_core.errors import UserError
 from retort_core.files import atomic_path
 
 HELD_OUT = ("valid", "test")
-AUDIT_REVISION = 3  # goes up when the audit flags other dialogues, which outdates every stored flag
+AUDIT_REVISION = 3  # raise this when the audit would flag different dialogues, to invalidate stored flags
 _GROUNDING_FIRST = "has_persona"  # the key that marks a stored line whose first text is its grounding
-# A corpus with this note has no novel dialogues, and passes the note on to the runs that descend from it.
+# A corpus with this note has no novel dialogues, and descendant runs inherit the note. Stored runs are
+# compared with this exact text.
 LOST = "An ancestor run was trained on other data, which is gone, so no dialogue is called novel."
 
 
@@ -37,7 +38,7 @@ def limited(corpus: Corpus, limit: int | None) -> Corpus:
 
 
 class Finding(NamedTuple):
-    """How near a held-out dialogue is to the training split."""
+    """The similarity of a held-out dialogue to the training split."""
 
     overlap: Overlap
     likeness: Likeness
@@ -59,14 +60,14 @@ def held_out_findings(corpus: Corpus, threshold: float) -> dict[str, list[Findin
 @dataclass(frozen=True)
 class AuditedCorpus:
     splits: dict[str, list[Dialogue]]
-    leaked: dict[str, list[int]]  # numbers of dialogues, per split
+    leaked: dict[str, list[int]]  # the indices of the leaked dialogues, per split
     notes: list[str]
-    # The clean dialogues that are not novel. With the note LOST, that is all of them.
+    # The clean dialogues that are not novel. If the notes include LOST, no clean dialogue is novel.
     paraphrases: dict[str, list[int]] = field(default_factory=lambda: {split: [] for split in SPLITS})
     references: References = field(default_factory=dict)
-    # What ancestor runs trained on and the training split lacks. None if that is not known.
+    # The dialogues that ancestor runs trained on and that the training split lacks. None means unknown.
     earlier: list[Dialogue] | None = None
-    audit_revision: int = AUDIT_REVISION  # of the audit that gave the flags
+    audit_revision: int = AUDIT_REVISION  # the revision of the audit that set the flags
     inherits_train: bool = False  # whether an ancestor run trained on some of the training split too
 
     @classmethod
@@ -78,11 +79,20 @@ class AuditedCorpus:
     def judged(
         cls, corpus: Corpus, findings: dict[str, list[Finding]], settings: DataSettings
     ) -> "AuditedCorpus":
-        """The subsets are those found before `data.dedupe`, so runs with and without it share them."""
+        """Build the corpus from the audit's findings, and apply `data.dedupe`.
+
+        The subsets are computed before deduplication, so runs with and without it have the same subsets.
+        """
         splits, notes = dict(corpus.splits), list(corpus.notes)
         numbered = {split: list(enumerate(findings.get(split, ()))) for split in SPLITS}
-        leaked = {split: [n for n, found in numbered[split] if found.overlap.leaked] for split in SPLITS}
-        paraphrases = {split: [n for n, found in numbered[split] if found.is_paraphrase] for split in SPLITS}
+        leaked = {
+            split: [number for number, finding in numbered[split] if finding.overlap.leaked]
+            for split in SPLITS
+        }
+        paraphrases = {
+            split: [number for number, finding in numbered[split] if finding.is_paraphrase]
+            for split in SPLITS
+        }
         related = {split: in_training_groups(splits, split) for split in HELD_OUT}
         if count := sum(map(len, related.values())):
             notes.append(
@@ -109,33 +119,33 @@ class AuditedCorpus:
         return audited.with_earlier(corpus.earlier, settings.leak_threshold).without_unknown_novelty()
 
     def without_unknown_novelty(self) -> "AuditedCorpus":
-        """Return the corpus with no novel dialogues if its model was trained on data that is gone."""
+        """Mark every dialogue as not novel if the model was trained on data that is now missing."""
         if LOST not in self.notes:
             return self
         clean = {split: np.flatnonzero(self.in_subset(split, "clean")).tolist() for split in HELD_OUT}
         return replace(self, paraphrases=self.paraphrases | clean)
 
     def reaudited(self, settings: DataSettings) -> "AuditedCorpus":
-        """Audit the corpus again. Flags that came from dialogues that `data.dedupe` removed are kept."""
+        """Audit the corpus again, keeping the flags caused by dialogues that `data.dedupe` removed."""
         train = [dialogue for dialogue in self.splits["train"] if not dialogue.added]
         additions = [dialogue for dialogue in self.splits["train"] if dialogue.added]
-        # A test split from another corpus is judged in a language that the training split has too.
+        # A test split from another corpus is audited in a language that the training split has too.
         languages = {
             split: audit_language(list(train[0].utterances.keys() & self.splits[split][0].utterances))
             for split in HELD_OUT
         }
         leaked, paraphrases = dict(self.leaked), dict(self.paraphrases)
         for language in set(languages.values()):
-            judged = [split for split in HELD_OUT if languages[split] == language]
-            sides = {split: self.splits[split] if split in judged else [] for split in HELD_OUT}
-            sides["train"] = train
-            corpus = Corpus({split: read_in(language, side) for split, side in sides.items()})
-            fresh = replace(self.audit(corpus, replace(settings, limit=None, dedupe=False)), splits=sides)
-            for others in (self.earlier or [], additions):
-                fresh = fresh.with_copies_of(others, settings.leak_threshold, judged)
-            for split in judged:
+            audited_splits = [split for split in HELD_OUT if languages[split] == language]
+            splits = {split: self.splits[split] if split in audited_splits else [] for split in HELD_OUT}
+            splits["train"] = train
+            corpus = Corpus({split: read_in(language, dialogues) for split, dialogues in splits.items()})
+            fresh = replace(self.audit(corpus, replace(settings, limit=None, dedupe=False)), splits=splits)
+            for other_training in (self.earlier or [], additions):
+                fresh = fresh.with_copies_of(other_training, settings.leak_threshold, audited_splits)
+            for split in audited_splits:
                 copies, reworded = {*fresh.leaked[split]}, {*fresh.paraphrases[split]}
-                # Groups compare only within one corpus, and the first audit knew which that was.
+                # Groups are matched only within one corpus, and only the first audit knew the corpus.
                 copies.update(in_training_groups(self.splits, split).intersection(self.leaked[split]))
                 if settings.dedupe:
                     copies.update(self.leaked[split])
@@ -145,7 +155,7 @@ class AuditedCorpus:
         return audited.without_unknown_novelty()
 
     def with_earlier(self, seen: Sequence[Dialogue], threshold: float) -> "AuditedCorpus":
-        """Mark the copies of what ancestor runs have `seen`, and keep that text for later runs."""
+        """Mark the copies of dialogues that ancestor runs have `seen`, and store that text for later runs."""
         earlier = {_text(dialogue): Dialogue(dialogue.utterances) for dialogue in seen}
         distinct = len(earlier)
         for dialogue in self.splits["train"] if earlier else ():
@@ -158,21 +168,23 @@ class AuditedCorpus:
     def with_copies_of(
         self, others: Sequence[Dialogue], threshold: float, splits: Sequence[str] = HELD_OUT
     ) -> "AuditedCorpus":
-        """The dialogues of `splits` that copy or reword one of `others` are marked too."""
+        """Also mark the dialogues in `splits` that copy or paraphrase a dialogue in `others`."""
         if not others:
             return self
         places = [(split, number) for split in splits for number in range(len(self.splits[split]))]
         held_out = [self.splits[split][number] for split, number in places]
-        found = copies_of(others, self.splits["train"], held_out, threshold)
+        matches = copies_of(others, self.splits["train"], held_out, threshold)
         leaked, paraphrases = dict(self.leaked), dict(self.paraphrases)
         for split in splits:
-            copies, reworded = ({places[at][1] for at in hits if places[at][0] == split} for hits in found)
+            copies, reworded = (
+                {places[index][1] for index in hits if places[index][0] == split} for hits in matches
+            )
             leaked[split] = sorted(copies.union(leaked[split]))
             paraphrases[split] = sorted(reworded.union(paraphrases[split]).difference(leaked[split]))
         return replace(self, leaked=leaked, paraphrases=paraphrases)
 
     def in_subset(self, split: str, subset: str) -> np.ndarray:
-        """A flag for each dialogue."""
+        """Return whether each dialogue of the split is in the subset."""
         numbers = np.arange(len(self.splits[split]))
         if subset == "all":
             return numbers >= 0
@@ -183,9 +195,10 @@ class AuditedCorpus:
 
     @cached_property
     def hashes(self) -> dict[str, str]:
-        """Hash each split's text and labels, however its files were saved, and any `earlier` text.
+        """The hash of each split's text and labels, and of any `earlier` text.
 
-        Roles and groups are left out: runs whose contexts and responses are the same can be compared.
+        The format of the corpus files does not affect the hashes. Roles and groups are left out, so that runs
+        with the same contexts and responses can be compared.
         """
         hashes = {}
         for split, dialogues in (self.splits | ({"earlier": self.earlier} if self.earlier else {})).items():
@@ -240,7 +253,7 @@ def in_training_groups(splits: Mapping[str, Sequence[Dialogue]], split: str) -> 
 def _deduplicated(train: list[Dialogue], held_out: list[Dialogue], settings: DataSettings) -> list[Dialogue]:
     groups = {dialogue.group for dialogue in held_out} - {None}
     train = [dialogue for dialogue in train if dialogue.group not in groups]
-    while True:  # each removal changes what the other finds
+    while True:  # each kind of removal changes what the other kind finds
         train = deduplicate(train, held_out, settings.leak_threshold)
         kept = without_paraphrases(train, held_out) if settings.dedupe == "novel" else train
         if len(kept) == len(train):
@@ -253,7 +266,7 @@ def _text(dialogue: Dialogue) -> tuple[tuple[str, tuple[str, ...]], ...]:
 
 
 def _lines(dialogues: Sequence[Dialogue], left_out: Sequence[str] = ()) -> Iterator[bytes]:
-    names = [one.name for one in fields(Dialogue) if one.name not in left_out]
+    names = [attribute.name for attribute in fields(Dialogue) if attribute.name not in left_out]
     for dialogue in dialogues:
         known = {name: value for name in names if (value := getattr(dialogue, name)) is not None}
         if dialogue.grounded:
@@ -262,7 +275,7 @@ def _lines(dialogues: Sequence[Dialogue], left_out: Sequence[str] = ()) -> Itera
 
 
 def _with_grounding_first(dialogue: Dialogue, known: dict[str, Any]) -> dict[str, Any]:
-    """Store the grounding as the first text, as the examples' ids count it. Corpus hashes cover this form."""
+    """Store the grounding as the first text, as example ids count it. Corpus hashes depend on this form."""
     line = {name: value for name, value in known.items() if name != "grounding"}
     line[_GROUNDING_FIRST] = True
     line["utterances"] = {language: dialogue.texts(language) for language in dialogue.utterances}

@@ -1,4 +1,4 @@
-"""The search for dialogues that hold much of another, without comparing every pair."""
+"""A search for dialogues that contain much of another dialogue, without comparing every pair."""
 
 from collections.abc import Iterator
 
@@ -8,7 +8,7 @@ from scipy import sparse
 
 from datamodules.audit.grams import Integers, PhraseTable
 
-# A stock phrase is in more target dialogues than both of these.
+# A phrase is a stock phrase if the number of target dialogues that contain it exceeds both limits.
 STOCK_DIALOGUES = 20
 STOCK_PERCENT = 1
 
@@ -21,17 +21,20 @@ Flags = NDArray[np.bool_]
 
 
 def telling_grams(table: PhraseTable, rows: Integers, frequency: Integers, targets: int) -> sparse.csr_array:
-    """(rows, phrases): the grams of each phrase but the stock ones, given how many of the targets have it."""
+    """Return a matrix (rows, phrases) of each phrase's number of 4-grams, without the stock phrases.
+
+    `frequency` is the number of target dialogues that contain each phrase.
+    """
     stock = (frequency > STOCK_DIALOGUES) & (100 * frequency > STOCK_PERCENT * targets)
     phrases = table.has_phrase[rows]
     return _with_values(phrases, np.where(stock, 0, table.gram_counts)[phrases.indices])
 
 
 class CopySearch:
-    """Compares some rows of a PhraseTable, the queries, with others, the targets.
+    """A comparison of some rows of a PhraseTable (the queries) with other rows (the targets).
 
-    A target is a copy of a query if it has `threshold` of the query's grams, stock phrases aside.
-    Results are positions in `queries` and `targets`.
+    A target is a copy of a query if it contains at least the share `threshold` of the query's 4-grams, not
+    counting stock phrases. Results are indices into `queries` and `targets`.
     """
 
     def __init__(self, table: PhraseTable, queries: Integers, targets: Integers, threshold: float) -> None:
@@ -42,7 +45,7 @@ class CopySearch:
         sizes = grams.sum(axis=1)
         self.stock_only: Flags = sizes == 0
         self._sizes = sizes.clip(min=1)
-        # The fewest shared grams that make a copy. The division settles products that are off by rounding.
+        # The fewest shared 4-grams that make a copy. The division corrects floating-point rounding.
         self._needed = np.floor(threshold * self._sizes).astype(np.int32)
         self._needed += self._needed / self._sizes < threshold
 
@@ -52,18 +55,21 @@ class CopySearch:
         self._deferred_sizes = self._deferred.sum(axis=1).astype(np.int32)
 
     def copies(self) -> Iterator[tuple[Integers, Integers]]:
-        """Every query and target that is a copy of it, in batches."""
+        """Yield batches of (queries, targets) in which each target is a copy of its query."""
         for rows, shared in self._batches():
             queries, targets, counts = _at_least(
                 shared, rows, self._needed[rows] - self._deferred_sizes[rows]
             )
             unsure = counts < self._needed[queries]
             counts[unsure] += self._deferred_counts(queries[unsure], targets[unsure])
-            found = counts >= self._needed[queries]
-            yield queries[found], targets[found]
+            is_copy = counts >= self._needed[queries]
+            yield queries[is_copy], targets[is_copy]
 
     def closest(self) -> tuple[Integers, NDArray[np.floating]]:
-        """Each query's best target, or -1, and its share. It is surely the best if it is a copy."""
+        """Return each query's closest target, or -1, and the share of 4-grams that they have in common.
+
+        The result is exact for copies, and may be approximate otherwise.
+        """
         closest, shares = np.full(len(self._sizes), -1), np.zeros(len(self._sizes))
         for rows, shared in self._batches():
             highest = _row_maxima(shared)
@@ -78,11 +84,11 @@ class CopySearch:
         return closest, shares
 
     def visits(self) -> Integers:
-        """The work for each query: how many targets have each phrase that is searched, summed."""
+        """Return each query's search cost: the number of matches between its searched phrases and targets."""
         return _with_values(self._searched, self._frequency[self._searched.indices]).sum(axis=1)
 
     def _batches(self) -> Iterator[tuple[Integers, sparse.csr_array]]:
-        """Some queries, and the searched grams that each shares with each target."""
+        """Yield batches of queries, with the number of searched 4-grams that each shares with each target."""
         starts = np.flatnonzero(np.diff(self.visits().cumsum() // _PAIRS_PER_BATCH, prepend=-1)).tolist()
         for start, stop in zip(starts, [*starts[1:], len(self._sizes)], strict=False):
             shared = self._searched[start:stop] @ self._holders
@@ -90,9 +96,10 @@ class CopySearch:
                 yield np.arange(start, stop), shared
 
     def _commonest(self, grams: sparse.csr_array) -> Flags:
-        """The entries to leave out of the search: each query's commonest, up to half of what a copy needs.
+        """Flag the entries that the search skips: each query's most common phrases.
 
-        A copy still has the other half among the phrases that are searched.
+        The skipped phrases make up at most half of the 4-grams that a copy needs, so the search still finds
+        every copy through the other half.
         """
         frequency = self._frequency[grams.indices]
         common = np.flatnonzero(frequency > _COMMON_DIALOGUES)
@@ -116,14 +123,14 @@ class CopySearch:
 def _at_least(
     shared: sparse.csr_array, rows: Integers, floors: Integers
 ) -> tuple[Integers, Integers, Integers]:
-    """Query, target and count of the entries that reach their row's floor, grouped by query."""
+    """Return the query, target and count of each entry that reaches its row's floor, grouped by query."""
     entries = np.flatnonzero(shared.data >= floors.repeat(np.diff(shared.indptr)))
     per_row = np.diff(np.searchsorted(entries, shared.indptr))
     return rows.repeat(per_row), shared.indices[entries], shared.data[entries]
 
 
 def _row_maxima(matrix: sparse.csr_array) -> Integers:
-    """SciPy's own `max` sorts every row first."""
+    """Return each row's maximum. SciPy's `max` is slower, because it sorts every row first."""
     filled = np.flatnonzero(np.diff(matrix.indptr))
     maxima = np.zeros(matrix.shape[0], matrix.dtype)
     maxima[filled] = np.maximum.reduceat(matrix.data, matrix.indptr[filled])
@@ -131,14 +138,14 @@ def _row_maxima(matrix: sparse.csr_array) -> Integers:
 
 
 def _best_of_each_query(queries: Integers, targets: Integers, counts: Integers) -> Flags:
-    """The highest count, and among equals the first target."""
+    """Flag each query's entry with the highest count. The first target wins a tie."""
     starts = np.flatnonzero(np.diff(queries, prepend=-1))
     ranks = (counts.astype(np.int64) << 32) - targets
     return ranks == np.maximum.reduceat(ranks, starts).repeat(np.diff(starts, append=len(queries)))
 
 
 def _with_values(matrix: sparse.csr_array, values: Integers) -> sparse.csr_array:
-    """`matrix` with new values in its entries, and without those that become zero."""
+    """Return a copy of `matrix` with new values in its entries, dropping the zeros."""
     result = sparse.csr_array((values, matrix.indices, matrix.indptr), shape=matrix.shape, copy=True)
     result.eliminate_zeros()
     return result

@@ -1,4 +1,4 @@
-"""Which word 4-grams dialogues share, as a sparse matrix that scales to millions of dialogues."""
+"""A sparse matrix of the word 4-grams that dialogues share, which scales to millions of dialogues."""
 
 import itertools
 from collections import defaultdict
@@ -17,17 +17,17 @@ GRAM_LENGTH = 4
 Hashes = NDArray[np.uint64]
 Integers = NDArray[np.integer]
 
-# A gram's hash and its dialogue's place in a chunk share one 64-bit word, so one plain sort orders both.
+# A 4-gram's hash and its dialogue's index in the chunk share one 64-bit integer, so one sort orders both.
 _PLACE_BITS = 10
 _CHUNK = 1 << _PLACE_BITS
 
 
 @dataclass(frozen=True)
 class PhraseTable:
-    """The grams of some query dialogues, and every dialogue that has them.
+    """A table of which dialogues contain the 4-grams of some query dialogues.
 
-    Grams found in exactly the same dialogues form one phrase, so a copied sentence costs one column.
-    Rows are the queries followed by the other dialogues.
+    The 4-grams that occur in exactly the same dialogues form one phrase, so a copied sentence takes only one
+    column. The rows are the queries, followed by the other dialogues.
     """
 
     has_phrase: sparse.csr_array  # (dialogues, phrases), 0 or 1
@@ -40,7 +40,7 @@ class PhraseTable:
         vocabulary = _sorted_distinct(np.concatenate([grams for grams, _, _ in query_chunks]))
 
         blocks = []
-        fingerprints = np.zeros(len(vocabulary), np.uint64)  # of the set of rows that has each gram
+        fingerprints = np.zeros(len(vocabulary), np.uint64)  # a hash of the rows that contain each 4-gram
         first_row = 0
         for grams, places, size in itertools.chain(query_chunks, _gram_chunks(others, token_ids)):
             columns = np.searchsorted(vocabulary, grams).clip(max=len(vocabulary) - 1).astype(np.int32)
@@ -67,7 +67,7 @@ class PhraseTable:
 def _gram_chunks(
     dialogues: Sequence[Dialogue], token_ids: dict[str, int]
 ) -> Iterator[tuple[Hashes, Integers, int]]:
-    """Per chunk of dialogues: each one's distinct grams, the place of each gram's owner, and the size."""
+    """Yield, per chunk: each dialogue's distinct 4-grams, each 4-gram's dialogue, and the chunk's size."""
     for start in range(0, len(dialogues), _CHUNK):
         chunk = dialogues[start : start + _CHUNK]
         ids: list[int] = []
@@ -75,7 +75,7 @@ def _gram_chunks(
         for dialogue in chunk:
             tokens = terms(dialogue)
             ids.extend(map(token_ids.__getitem__, tokens))
-            ids.extend([0] * (GRAM_LENGTH - len(tokens)))  # a shorter dialogue is its own one gram
+            ids.extend([0] * (GRAM_LENGTH - len(tokens)))  # pad a shorter dialogue to one 4-gram
             lengths.append(max(len(tokens), GRAM_LENGTH))
 
         words = np.array(ids, np.uint64)
@@ -90,13 +90,13 @@ def _gram_chunks(
 
 
 def _sorted_distinct(values: Hashes) -> Hashes:
-    """`np.unique`, sorting in place: NumPy's own builds a hash table, which is far slower here."""
+    """Return `np.unique(values)` by sorting in place. NumPy uses a hash table, which is far slower here."""
     values.sort()
     return values[np.concatenate([[True], values[1:] != values[:-1]])]
 
 
 def _scramble(values: Hashes) -> Hashes:
-    """SplitMix64's finaliser. Unlike `hash`, it is the same in every process."""
+    """Apply SplitMix64's finaliser. Unlike `hash`, it gives the same result in every process."""
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return values ^ (values >> np.uint64(31))

@@ -1,4 +1,4 @@
-"""Leaks from the training data of a judge, which count for that judge's metric alone."""
+"""Leaks from a learned judge's training data, which affect only that judge's metric."""
 
 from pathlib import Path
 
@@ -18,9 +18,9 @@ def save_training_text(train: list[Dialogue], path: Path) -> None:
 def seen_by_judge(
     corpus: AuditedCorpus, split: str, judge_data: JudgeData, threshold: float
 ) -> dict[str, str]:
-    """Return `leaked` or `clean` for each dialogue of the split whose subset the judge's data changes.
+    """Map each dialogue whose subset the judge's training data changes to `leaked` or `clean`.
 
-    If the judge was trained on other data, which is gone, no dialogue is novel.
+    If the judge was trained on other data and that data is missing, no dialogue is novel.
     """
     train_hash, file = judge_data
     if train_hash == corpus.hashes["train"]:

@@ -15,23 +15,23 @@ LEAK_THRESHOLD = 0.25
 
 @dataclass(frozen=True, slots=True)
 class Overlap:
-    """How much of a held-out dialogue one training dialogue holds.
+    """The largest share of a held-out dialogue's 4-grams that a single training dialogue contains.
 
-    A dialogue made of stock phrases alone is leaked, with share 1 and no closest dialogue.
+    A dialogue that has only stock phrases is leaked, with a share of 1 and no closest dialogue.
     """
 
     share: float
-    closest: int | None  # index in train, the lowest of equals; None if no gram is shared
+    closest: int | None  # index in train, the lowest in a tie; None if no 4-gram is shared
     leaked: bool
 
 
 def find_overlaps(
     train: Sequence[Dialogue], held_out: Sequence[Dialogue], threshold: float = LEAK_THRESHOLD
 ) -> list[Overlap]:
-    """One Overlap per held-out dialogue.
+    """Return an Overlap for each held-out dialogue.
 
-    Verdicts and the shares of leaked dialogues are exact. Past 20,000 training dialogues, the share of a
-    clean one is that of the dialogue that matches its rarer phrases best, which may not be the highest.
+    The `leaked` flags and the shares of leaked dialogues are exact. With more than 20,000 training dialogues,
+    a clean dialogue's share may be too low, because its closest match is chosen by its rarer phrases.
     """
     _check(threshold)
     if not held_out:
@@ -49,7 +49,7 @@ def find_overlaps(
 def deduplicate(
     train: Sequence[Dialogue], held_out: Sequence[Dialogue], threshold: float = LEAK_THRESHOLD
 ) -> list[Dialogue]:
-    """The training dialogues, in order, without any that makes a held-out dialogue leaked."""
+    """Return the training dialogues, in order, except those that make a held-out dialogue leaked."""
     _check(threshold)
     if not held_out:
         return list(train)

@@ -1,4 +1,4 @@
-"""Reworded copies, which share their rare words with a training dialogue but few of its 4-grams."""
+"""The paraphrase audit. A paraphrase shares rare words, but few 4-grams, with a training dialogue."""
 
 import itertools
 from collections import defaultdict
@@ -13,8 +13,9 @@ from datamodules.dialogue import Dialogue
 
 PARAPHRASE_COSINE = 0.5
 
-# The search may skip words that more training dialogues than this have, as long as their part of the query's
-# vector is no longer than _SKIPPED_NORM. That is under PARAPHRASE_COSINE, so they alone make no paraphrase.
+# The search may skip words that occur in more than _COMMON_DIALOGUES training dialogues, as long as their
+# norm in the query's vector is at most _SKIPPED_NORM. That norm is below PARAPHRASE_COSINE, so the skipped
+# words alone cannot make a paraphrase.
 _COMMON_DIALOGUES = 2_000
 _SKIPPED_NORM = 0.495
 _ROUNDING = 1e-4
@@ -30,42 +31,43 @@ class Likeness(NamedTuple):
 def find_paraphrases(
     train: Sequence[Dialogue], held_out: Sequence[Dialogue], first: int = 0
 ) -> list[Likeness]:
-    """Each held-out dialogue's highest cosine with one of `train[first:]`, by TF-IDF over their words.
+    """Return each held-out dialogue's highest TF-IDF cosine with a dialogue in `train[first:]`.
 
-    It is exact if it reaches PARAPHRASE_COSINE. Otherwise none does, and it may be too low.
+    A cosine of at least PARAPHRASE_COSINE is exact. A lower cosine may be an underestimate, but the true
+    value is also below PARAPHRASE_COSINE.
     """
-    found = []
+    likenesses = []
     for targets, cosines in _matches(*_counts(train, held_out), first):
         best = int(cosines.argmax()) if len(cosines) else None
-        found.append(
+        likenesses.append(
             Likeness(0.0, None) if best is None else Likeness(float(cosines[best]), int(targets[best]))
         )
-    return found
+    return likenesses
 
 
 def without_paraphrases(train: Sequence[Dialogue], held_out: Sequence[Dialogue]) -> list[Dialogue]:
-    """The training dialogues, in order, without any that keeps a held-out dialogue from being novel."""
-    (known, queries), kept = _counts(train, held_out), np.arange(len(train))
+    """Return the training dialogues, in order, except those that a held-out dialogue paraphrases."""
+    (train_counts, queries), kept = _counts(train, held_out), np.arange(len(train))
     while True:  # removing dialogues changes the words' weights
-        alike = np.zeros(len(kept), bool)
-        for targets, cosines in _matches(known[kept], queries):
-            alike[targets[cosines >= PARAPHRASE_COSINE]] = True
-        if not alike.any():
+        is_paraphrased = np.zeros(len(kept), bool)
+        for targets, cosines in _matches(train_counts[kept], queries):
+            is_paraphrased[targets[cosines >= PARAPHRASE_COSINE]] = True
+        if not is_paraphrased.any():
             return [train[index] for index in kept.tolist()]
-        kept = kept[~alike]
+        kept = kept[~is_paraphrased]
 
 
 def word_vectors(dialogues: Sequence[Dialogue]) -> sparse.csr_array:
-    """(dialogues, words), whose rows' products are those cosines."""
+    """Return unit TF-IDF vectors (dialogues, words), so that the product of two rows is their cosine."""
     counts, _ = _counts(dialogues, [])
     _weigh(counts, _word_weights(counts)[1])
     return counts
 
 
 def _word_weights(known: sparse.csr_array) -> tuple[np.ndarray, np.ndarray]:
-    """How many dialogues have each word, and its weight."""
+    """Return each word's document frequency and IDF weight."""
     frequency = np.bincount(known.indices, minlength=known.shape[1])
-    # As scikit-learn has it, with smoothing. A word that training lacks counts for nothing.
+    # This is scikit-learn's smoothed IDF. A word that is not in the training data has weight 0.
     weights = np.where(frequency > 0, 1 + np.log((1 + known.shape[0]) / (1 + frequency)), 0)
     return frequency, weights.astype(np.float32)
 
@@ -73,7 +75,7 @@ def _word_weights(known: sparse.csr_array) -> tuple[np.ndarray, np.ndarray]:
 def _counts(
     train: Sequence[Dialogue], held_out: Sequence[Dialogue]
 ) -> tuple[sparse.csr_array, sparse.csr_array]:
-    """(dialogues, words) for each of the two."""
+    """Return word counts (dialogues, words) for the training dialogues and for the held-out dialogues."""
     numbers: dict[str, int] = defaultdict(itertools.count().__next__)
     dialogues, chunks = [*train, *held_out], []
     for start in range(0, len(dialogues), _CHUNK):
@@ -94,17 +96,19 @@ def _counts(
 def _matches(
     known: sparse.csr_array, queries: sparse.csr_array, first: int = 0
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """For each query, rows of `known` with their cosines, which it weighs in place.
+    """Yield each query's candidate rows of `known`, and their cosines. `known` is weighted in place.
 
-    Every row from `first` on that reaches PARAPHRASE_COSINE is there in full. The bound is that of L2AP
-    (Anastasiu and Karypis 2014): skipped words add at most the product of the two vectors' norms on them.
+    Every row from `first` on whose cosine reaches PARAPHRASE_COSINE is included, with its exact cosine. The
+    bound comes from L2AP (Anastasiu and Karypis 2014): the skipped words add at most the product of the two
+    vectors' norms over those words.
     """
     (frequency, weights), queries = _word_weights(known), queries.copy()
     for counts in (known, queries):
         _weigh(counts, weights)
     known = known[first:] if first else known
 
-    # A word's level rises by 2 as its frequency doubles. A query skips all words from some level above 0 on.
+    # A word's level rises by 2 when its frequency doubles. Each query has a cut-off level above 0, and skips
+    # the words at or above that level.
     levels = np.ceil(2 * np.log2(np.maximum(frequency / _COMMON_DIALOGUES, 1))).astype(np.int16)
     known_norms, query_norms = (_norms_from_each_level(side, levels) for side in (known, queries))
     cuts = 1 + (query_norms[1:] <= _SKIPPED_NORM).argmax(axis=0)
@@ -114,8 +118,8 @@ def _matches(
 
     vector = np.zeros(known.shape[1], np.float32)
     for row, (targets, cosines) in enumerate(_products(searched, known.T.tocsr())):
-        most = cosines + query_norms[cuts[row], row] * known_norms[cuts[row]][targets]
-        if len(near := np.flatnonzero(most >= PARAPHRASE_COSINE - _ROUNDING)):
+        upper_bounds = cosines + query_norms[cuts[row], row] * known_norms[cuts[row]][targets]
+        if len(near := np.flatnonzero(upper_bounds >= PARAPHRASE_COSINE - _ROUNDING)):
             words = slice(*queries.indptr[row : row + 2])
             vector[queries.indices[words]] = queries.data[words]
             cosines[near] = known[targets[near]] @ vector
@@ -124,7 +128,7 @@ def _matches(
 
 
 def _norms_from_each_level(vectors: sparse.csr_array, levels: np.ndarray) -> np.ndarray:
-    """(levels + 1, rows): the norm of each row's words of that level or above, which ends at 0."""
+    """Return (levels + 1, rows): each row's norm over its words of at least each level. The last is 0."""
     squares = sparse.csr_array((vectors.data**2, vectors.indices, vectors.indptr), vectors.shape)
     return np.sqrt([squares @ (levels >= level) for level in range(levels.max(initial=0) + 2)])
 
@@ -132,7 +136,7 @@ def _norms_from_each_level(vectors: sparse.csr_array, levels: np.ndarray) -> np.
 def _products(
     queries: sparse.csr_array, holders: sparse.csr_array
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """The columns and values of each row of `queries @ holders`, made a bounded part at a time."""
+    """Yield the columns and values of each row of `queries @ holders`, computed in bounded batches."""
     visits = (queries > 0) @ np.diff(holders.indptr).astype(np.int64)
     starts = np.flatnonzero(np.diff(visits.cumsum() // _PAIRS_PER_BATCH, prepend=-1)).tolist()
     for start, stop in itertools.pairwise([*starts, queries.shape[0]]):

@@ -1,4 +1,4 @@
-"""What the audit reads of a dialogue: units of about a word each, in any script."""
+"""The terms that the audit compares: units of about one word each, in any script."""
 
 from collections.abc import Sequence
 
@@ -7,12 +7,12 @@ import regex
 from datamodules.dialogue import Dialogue
 from retort_core.text import KANA, SOUTHEAST_ASIAN, letter_tokens, word_tokens
 
-# A single kana or Thai letter is in almost every dialogue, so a unit takes in the tokens that follow it.
+# A single kana or Thai letter occurs in almost every dialogue, so a term joins several such tokens.
 _SPANS = ((regex.compile(f"[{KANA}]"), 3), (regex.compile(f"[{SOUTHEAST_ASIAN}]"), 4))
 
 
 def audit_language(languages: Sequence[str]) -> str:
-    """The language that stands for a parallel dialogue, so that all its languages get one verdict."""
+    """Return the language in which a parallel dialogue is audited, so all its languages get one result."""
     return "en" if "en" in languages else min(languages)
 
 
@@ -21,8 +21,12 @@ def judged_text(dialogue: Dialogue) -> tuple[str, ...]:
 
 
 def read_in(language: str, dialogues: Sequence[Dialogue]) -> list[Dialogue]:
-    """Those that have this language, to be judged by it."""
-    return [Dialogue({language: one.utterances[language]}) for one in dialogues if language in one.utterances]
+    """Return the dialogues that have this language, with only their text in this language."""
+    return [
+        Dialogue({language: dialogue.utterances[language]})
+        for dialogue in dialogues
+        if language in dialogue.utterances
+    ]
 
 
 def terms(dialogue: Dialogue) -> list[str]:

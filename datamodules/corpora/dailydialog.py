@@ -1,4 +1,4 @@
-"""DailyDialog (Li et al. 2017): its split archives, the zip that holds them, or unpacked folders."""
+"""Reader for DailyDialog (Li et al. 2017): its split archives, the zip of them, or unpacked folders."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -13,7 +13,7 @@ from datamodules.dialogue import Corpus, Dialogue, ReadRequest
 from retort_core.errors import UserError
 
 BASE_URL = "https://huggingface.co/datasets/roskoN/dailydialog/resolve/main"
-# Copies of the archives differ in their bytes, so a download is checked by its dialogue count.
+# Different copies of the archives differ in their bytes, so a download is checked by its dialogue count.
 DIALOGUE_COUNTS = {"train": 11_118, "validation": 1_000, "test": 1_000}
 
 _SPLIT_SPELLINGS = {"train": ["train"], "valid": ["validation", "valid", "val", "dev"], "test": ["test"]}
@@ -23,21 +23,21 @@ _UNSPLIT_FILE = "dialogues_text.txt"
 def read(request: ReadRequest) -> Corpus:
     requested_languages(request, ["en"], "DailyDialog", " data=xdailydialog has its translations.")
     sources = list_sources(request.root) if request.root else _download()
-    found = {}
+    splits = {}
     for split, spellings in _SPLIT_SPELLINGS.items():
         names = [f"dialogues_{spelling}.txt" for spelling in spellings]
         if texts := [source for source in sources if source.name in names]:
             text = nearest(texts)
-            found[split] = _read_file(text, sources, text.name.removeprefix("dialogues"))
-    if not found:
+            splits[split] = _read_file(text, sources, text.name.removeprefix("dialogues"))
+    if not splits:
         texts = [source for source in sources if source.name == _UNSPLIT_FILE]
         if not texts:
             raise UserError(
                 f"data.root: {request.root} holds no DailyDialog files, "
                 f"such as train.zip, dialogues_train.txt or {_UNSPLIT_FILE}."
             )
-        found["train"] = _read_file(nearest(texts), sources, ".txt")
-    return complete_splits(found, request.split_seed, str(request.root))
+        splits["train"] = _read_file(nearest(texts), sources, ".txt")
+    return complete_splits(splits, request.split_seed, str(request.root))
 
 
 def _read_file(text: Source, sources: Sequence[Source], ending: str) -> list[Dialogue]:
@@ -54,7 +54,7 @@ def _download() -> list[Source]:
 
 
 def _check_archive(split: str, path: Path) -> None:
-    # Reading every member also has zipfile test its checksum.
+    # Reading every member also makes zipfile verify its checksum.
     counts = {source.name: sum(1 for _ in source.filled_lines()) for source in _text_members(path)}
     count = counts.get(f"dialogues_{split}.txt", 0)
     if count != DIALOGUE_COUNTS[split]:

@@ -1,4 +1,4 @@
-"""Generates the demo corpus from its phrases. Run `python -m datamodules.corpora.demo_generator`."""
+"""The generator of the demo corpus. Run it with `python -m datamodules.corpora.demo_generator`."""
 
 import random
 from pathlib import Path
@@ -14,7 +14,7 @@ from datamodules.dialogue import ACTS, EMOTIONS, TOPICS, Corpus, Dialogue
 LANGUAGES = ("en", "de", "it", "zh")
 TRAINING_DIALOGUES = 100
 CANDIDATES = 6000
-# A held-out split repeats this pattern, so that its first few dialogues (data.limit) are mixed too.
+# Each held-out split repeats this pattern, so that a small data.limit still keeps every kind of dialogue.
 PATTERN = ("novel", "copy", "novel", "novel") * 2 + ("paraphrase", "copy", "novel", "novel")
 REPEATS = 4
 
@@ -40,7 +40,7 @@ def draw_dialogue(phrases: dict[str, Any], rng: random.Random) -> Dialogue:
 
 
 def generate_splits() -> dict[str, list[Dialogue]]:
-    """Draw the training split, and let the audit sort further draws into novel ones and paraphrases."""
+    """Draw the training split, then draw candidates that the audit sorts into novel and paraphrased."""
     phrases = yaml.safe_load((FOLDER / "phrases.yaml").read_bytes())
     rng = random.Random(0)
     train = [draw_dialogue(phrases, rng) for _ in range(TRAINING_DIALOGUES)]

@@ -1,4 +1,4 @@
-"""Fetches a corpus's files into the user's cache, and keeps only those that pass their check."""
+"""Downloads of corpus files into the user's cache. Only files that pass their check are kept."""
 
 import http.client
 import logging
@@ -24,10 +24,10 @@ _ADVICE = "You can also get the corpus yourself and set data.root to it."
 
 @dataclass(frozen=True)
 class Download:
-    corpus: str  # its folder in the cache and on a mirror
+    corpus: str  # the name of the corpus's folder in the cache and on a mirror
     base_url: str
     file_name: str
-    check: Callable[[Path], None]  # raises UserError for any file but the right one
+    check: Callable[[Path], None]  # raises UserError if the file is not the expected one
 
     @property
     def url(self) -> str:
@@ -37,7 +37,7 @@ class Download:
 
 
 def fetch(download: Download) -> Path:
-    """The path of the checked file in the cache, which is downloaded unless it is already there."""
+    """Return the path of the verified file in the cache, downloading the file if necessary."""
     path = cache_folder() / download.corpus / download.file_name
     if path.is_file():
         try:

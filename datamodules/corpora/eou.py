@@ -1,4 +1,4 @@
-"""Text with one dialogue per line, whose utterances are ended or separated by `__eou__`."""
+"""Text files with one dialogue per line, in which `__eou__` ends or separates the utterances."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -21,7 +21,7 @@ def has_eou(source: Source) -> bool:
 def split_lines(
     lines: Iterable[tuple[int, str]], source: Source, separator: re.Pattern[str] = EOU
 ) -> Iterator[tuple[int, tuple[str, ...]]]:
-    """The utterances of each numbered line."""
+    """Yield each line's number and utterances."""
     with_gaps = []
     tidy: Callable[[str], str] = (
         str.strip if separator.pattern == EOU.pattern else partial(unmarked, separator=separator)
@@ -41,7 +41,10 @@ def split_lines(
 
 
 def divided_lines(source: Source, separator: re.Pattern[str] = EOU) -> Iterator[tuple[int, str]]:
-    """The numbered lines that hold a dialogue, in a file that no other file is aligned with."""
+    """Yield the numbered lines that contain a separator, and warn about the rest.
+
+    Do not use this for a file that is aligned line by line with another file.
+    """
     undivided = []
     for number, line in source.filled_lines():
         if separator.search(line):
@@ -60,7 +63,7 @@ def split_turns(text: str, separator: re.Pattern[str]) -> list[str]:
 
 
 def unmarked(turn: str, separator: re.Pattern[str]) -> str:
-    """One turn's text. Where another separator ends the turns, `__eou__` only ends its sentences."""
+    """Return a turn's text without separators. If another separator ends turns, `__eou__` is removed too."""
     if "__" not in turn and not separator.search(turn):
         return turn.strip()
     pieces = separator.split(turn)

@@ -23,7 +23,7 @@ def name_lines(numbers: Sequence[int], unit: str = "line") -> str:
 
 
 def warn_about_lines(file: Source, numbers: Collection[int], fault: str) -> None:
-    """One warning for all the lines of a file that have the same fault; none if there are none."""
+    """Log one warning for all the lines that have the same fault. Log nothing if `numbers` is empty."""
     by_file: dict[Source, list[int]] = {}
     for part, number in map(file.locate, sorted(set(numbers))):
         by_file.setdefault(part, []).append(number)
@@ -50,7 +50,7 @@ def check_same_length(file: object, length: int, other: object, other_length: in
 def requested_languages(
     request: ReadRequest, present: Collection[str], corpus: object, advice: str = ""
 ) -> list[str]:
-    """The request's language codes in lower case, once the corpus is known to have them all."""
+    """Return the requested language codes in lower case. Raise UserError if the corpus lacks one of them."""
     languages = list(dict.fromkeys(language.strip().lower() for language in request.languages))
     for language in languages:
         if language not in present:
@@ -61,7 +61,7 @@ def requested_languages(
 
 
 def language_code(value: str) -> str:
-    """`data.language` in lower case."""
+    """Validate `data.language`, and return it in lower case."""
     code = value.strip().lower()
     require(bool(re.fullmatch("[a-z]{2,3}", code)), "data.language", value, "a code such as en or fr")
     return code

@@ -1,4 +1,4 @@
-"""A file's records, whatever holds them: JSON values, or the rows of a table, Parquet or Arrow file."""
+"""Readers of a file's records: JSON values, or the rows of a table, Parquet or Arrow file."""
 
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
@@ -16,7 +16,7 @@ FORMAT_OF_SUFFIX = {
     ".arrow": "arrow",
 }
 
-Record = tuple[int, Any, int]  # its line or row, its value, and how often a table's header has been repeated
+Record = tuple[int, Any, int]  # line or row number, value, and the number of repeated headers above it
 
 
 def json_records(source: Source, holds_records: Callable[[list[Any]], bool]) -> Iterator[Record]:

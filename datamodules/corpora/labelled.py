@@ -1,4 +1,4 @@
-"""Files of dialogues with DailyDialog's topic, act and emotion numbers, inline or in side files."""
+"""Dialogue files with DailyDialog's numeric topic, act and emotion labels, inline or in separate files."""
 
 import re
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class LabelFiles:
 
 
 def read_with_inline_labels(source: Source, language: str) -> dict[int, Dialogue]:
-    """Dialogues by line number, from lines of `text<TAB>topic<TAB>acts<TAB>emotions`."""
+    """Read lines of `text<TAB>topic<TAB>acts<TAB>emotions`, and return the dialogues by line number."""
     _check_is_dialogue_text(source)
     rows = {number: _split_fields(line) for number, line in source.filled_lines()}
     for number, (text, topic, *_) in rows.items():
@@ -44,7 +44,7 @@ def read_with_inline_labels(source: Source, language: str) -> dict[int, Dialogue
 
 
 def read_with_side_labels(source: Source, language: str, labels: LabelFiles) -> dict[int, Dialogue]:
-    """Dialogues by line number, with the labels on the same line of whichever side files there are."""
+    """Return the dialogues by line number, with the labels from the same line of each label file."""
     _check_is_dialogue_text(source)
     texts = list(split_lines(source.filled_lines(), source))
     files = (labels.topics, labels.acts, labels.emotions)
@@ -67,7 +67,7 @@ def _check_is_dialogue_text(source: Source) -> None:
 
 
 def _split_fields(line: str) -> list[str]:
-    """Text and the three label fields. An utterance may hold a tab, so labels are taken from the right."""
+    """Return the text and the three label fields. Labels are taken from the right, as text may have tabs."""
     fields = line.rstrip().split("\t")
     labels: list[str] = []
     while len(fields) > 1 and len(labels) < _LABEL_FIELDS and not EOU.search(fields[-1]):
@@ -77,7 +77,7 @@ def _split_fields(line: str) -> list[str]:
 
 
 def _labelled(language: str, utterances: tuple[str, ...], *fields: str | None) -> Dialogue:
-    """`fields` are the topic, acts and emotions as written, each None if the corpus has no such label."""
+    """Build a dialogue. `fields` are the raw topic, acts and emotions, or None where the corpus has none."""
     topic_field, acts_field, emotions_field = fields
     # The files count topics and acts from 1, and emotions from 0.
     topic = _position(topic_field or "", 1, len(TOPICS))
@@ -98,7 +98,7 @@ def _one_per_turn(field: str | None, first: int, count: int, turns: int) -> tupl
 
 @lru_cache(maxsize=256)
 def _position(code: str, first: int, count: int) -> int | None:
-    """A spreadsheet may have saved 3 as 3.0 or 3.00E+00."""
+    """Convert a label to an index from 0, or None. A spreadsheet may have saved 3 as 3.0 or 3.00E+00."""
     try:
         return range(first, first + count).index(float(code))  # type: ignore[arg-type]
     except ValueError:

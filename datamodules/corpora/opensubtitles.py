@@ -1,4 +1,4 @@
-"""OpenSubtitles (Lison and Tiedemann 2016): `__eou__` dialogues, or OPUS's text with one subtitle a line."""
+"""Reader for OpenSubtitles (Lison and Tiedemann 2016): `__eou__` dialogues, or one subtitle per line."""
 
 import logging
 from collections.abc import Iterator
@@ -22,8 +22,8 @@ BASE_URL = "https://github.com/yq-wen/overlapping-datasets/releases/download/v0.
 
 @dataclass
 class OpenSubtitlesOptions:
-    window: int = 8  # subtitles per dialogue, for text with one subtitle a line
-    max_windows: int = 1_000_000  # per file; OPUS's English text would make tens of millions
+    window: int = 8  # subtitles per dialogue, for a file with one subtitle per line
+    max_windows: int = 1_000_000  # per file; OPUS's English text would give tens of millions of dialogues
     language: str = "en"
 
     def __post_init__(self) -> None:
@@ -41,28 +41,28 @@ def read(request: ReadRequest, options: OpenSubtitlesOptions) -> Corpus:
     # A release may keep context-response pairs beside the whole dialogues, under the same names.
     dialogue_files = [file for file in files if has_eou(file)]
 
-    found, notes = {}, []
+    splits, notes = {}, []
     for split, source in files_by_split(_with_plain_splits(dialogue_files, files), root).items():
         if source in dialogue_files:
-            found[split] = list(read_eou(source, options.language))
+            splits[split] = list(read_eou(source, options.language))
             continue
         windows = _windows(source, options)
-        found[split] = list(islice(windows, options.max_windows))
-        if not found[split]:
+        splits[split] = list(islice(windows, options.max_windows))
+        if not splits[split]:
             raise UserError(f"{source} holds no dialogues: it has fewer than two lines of text.")
         note = f"{source.name} has one subtitle a line and was cut into dialogues of {options.window}."
         if next(windows, None) is not None:
             note += f" Only the first {options.max_windows:,} were read (data.max_windows)."
         log.info("%s", note)
         notes.append(note)
-    corpus = complete_splits(found, request.split_seed, str(root), request.for_testing)
+    corpus = complete_splits(splits, request.split_seed, str(root), request.for_testing)
     corpus.notes += notes
     corpus.notes.append("This is not the HDLD paper's sample of OpenSubtitles, so scores do not compare.")
     return corpus
 
 
 def _with_plain_splits(dialogue_files: list[Source], files: list[Source]) -> list[Source]:
-    """The dialogue files, and the other files but for those whose split a dialogue file covers."""
+    """Return the dialogue files, and the other files of any split that has no dialogue file."""
     covered = {split_in_name(file.name) for file in dialogue_files}
     return [file for file in files if file in dialogue_files or split_in_name(file.name) not in covered]
 
@@ -81,7 +81,9 @@ def _windows(source: Source, options: OpenSubtitlesOptions) -> Iterator[Dialogue
 
 def _check_archive(path: Path) -> None:
     members = archive_members(Source(path))
-    if not any(each.suffix == ".txt" and split_in_name(each.name) and has_eou(each) for each in members):
+    if not any(
+        member.suffix == ".txt" and split_in_name(member.name) and has_eou(member) for member in members
+    ):
         raise UserError(f"{path} holds no train, valid or test file of __eou__ dialogues.")
     with Source(path).open_archive() as archive:
         if damaged := archive.testzip():

@@ -1,4 +1,4 @@
-"""The rows of Parquet and Arrow files, as the values that JSON would hold. It needs the optional pyarrow."""
+"""Readers of Parquet and Arrow rows as JSON-like values. This module needs the optional pyarrow."""
 
 import io
 from collections.abc import Iterator
@@ -30,7 +30,8 @@ def parquet_rows(source: Source) -> Iterator[dict[str, Any]]:
                 for chunk in chunks
             )
             check_unpacked_size(str(source), sum(sizes), packed)
-            # The metadata counts a repeated text once, so it is read as a dictionary and measured as such.
+            # The metadata counts a repeated text only once. It is read as a dictionary, so that its full size
+            # can be measured before it is expanded.
             deltas = {chunk.path_in_schema for chunk in chunks if "DELTA" in " ".join(chunk.encodings)}
             file = parquet.ParquetFile(
                 stream, metadata=metadata, read_dictionary=list(widths.keys() - deltas)
@@ -47,7 +48,7 @@ def parquet_rows(source: Source) -> Iterator[dict[str, Any]]:
 
 
 def arrow_rows(source: Source) -> Iterator[dict[str, Any]]:
-    """Read Arrow's file format, or its streaming format, which `datasets` saves."""
+    """Read Arrow's file format, or the streaming format that the `datasets` library saves."""
     with source.open() as stream:
         is_file = stream.read(len(_ARROW_FILE_START)) == _ARROW_FILE_START
         packed, unpacked = stream.seek(0, io.SEEK_END), 0
@@ -65,7 +66,7 @@ def arrow_rows(source: Source) -> Iterator[dict[str, Any]]:
 
 
 def _plain_field(field: pa.Field) -> pa.Field:
-    """Times become numbers, since Python's own cannot hold every one."""
+    """Simplify a field's type. Times become numbers, because Python's datetime cannot hold every value."""
     kind = field.type
     if pa.types.is_dictionary(kind):
         return _plain_field(field.with_type(kind.value_type))

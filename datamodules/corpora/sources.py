@@ -1,4 +1,4 @@
-"""Finds a corpus's files in a folder or zip archive. Members are read in place and never extracted."""
+"""Corpus files in a folder or a zip archive. Archive members are read in place and never extracted."""
 
 import glob
 import io
@@ -29,12 +29,12 @@ _WILDCARD = re.compile(r"[*?[]")
 
 @dataclass(frozen=True)
 class Source:
-    """A file on disk, or the member reached from it through one or more zip archives."""
+    """A file on disk, or a member of a zip archive, which may be inside another archive."""
 
     path: Path
     members: tuple[str, ...] = ()
     encoding: str | None = None  # for a file with no byte-order mark that is not in UTF-8
-    keeps_nul: bool = False  # true leaves a stray NUL in the text, for a reader that repairs it
+    keeps_nul: bool = False  # if true, stray NULs stay in the text for the caller to remove
 
     def __str__(self) -> str:
         return "/".join([str(self.path), *self.members])
@@ -55,7 +55,7 @@ class Source:
 
     @property
     def unit(self) -> str:
-        """What the numbers in messages count."""
+        """The unit of the position numbers in messages: `line` or `row`."""
         return "row" if self.suffix in (".parquet", ".arrow") else "line"
 
     def locate(self, number: int) -> tuple["Source", int]:
@@ -75,7 +75,7 @@ class Source:
 
     @property
     def remoteness(self) -> tuple[int, int]:
-        """Orders an unpacked file before an archive's, and then a shallow one before a deep one."""
+        """A sort key: unpacked files come before archive members, and shallow paths before deep paths."""
         return len(self.members), len(self._parts)
 
     @contextmanager
@@ -99,7 +99,7 @@ class Source:
 
     @contextmanager
     def open_archive(self) -> Iterator[zipfile.ZipFile]:
-        # Seeking in a member unpacks it again from its start, so an inner archive goes into memory.
+        # Seeking in a member decompresses it again from the start, so an inner archive is read into memory.
         with (
             self.open() as stream,
             zipfile.ZipFile(io.BytesIO(stream.read()) if self.members else stream) as archive,
@@ -111,7 +111,7 @@ class Source:
             yield from decode_lines(stream, str(self), self.encoding, longest, self.keeps_nul)
 
     def filled_lines(self) -> Iterator[tuple[int, str]]:
-        """The lines that are not blank, each with its number in the file."""
+        """Yield the line number and text of each line that is not blank."""
         return ((number, line) for number, line in enumerate(self.lines(), 1) if line.strip())
 
 
@@ -131,7 +131,7 @@ class JoinedFiles(Source):
 
 
 def is_glob(root: Path) -> bool:
-    """Whether `root` is a pattern. A file or folder that exists is none, whatever its name holds."""
+    """Return whether `root` is a glob. An existing path is never a glob, even if it has wildcards."""
     return bool(_WILDCARD.search(str(root))) and not root.expanduser().exists()
 
 
@@ -151,7 +151,7 @@ def matching_paths(root: Path) -> list[Path]:
 
 
 def list_sources(root: Path) -> list[Source]:
-    """Every file that `root` names or holds, with each zip archive replaced by its members."""
+    """Return every file in `root`, with each zip archive replaced by its members."""
     if not (paths := matching_paths(root)):
         fault = "matches no file" if is_glob(root) else "does not exist"
         raise UserError(f"data.root: {root.expanduser()} {fault}.")
@@ -182,7 +182,7 @@ def archive_members(archive: Source) -> list[Source]:
 
 
 def nearest(sources: Sequence[Source]) -> Source:
-    """The least remote of several files that could serve. A tie is the user's to settle."""
+    """Return the file with the lowest `remoteness`. Raise UserError if there is a tie."""
     first, *others = sorted(sources, key=lambda source: source.remoteness)
     if others and others[0].remoteness == first.remoteness:
         raise UserError(f"Both {first} and {others[0]} could be meant. Move one, or narrow data.root.")
@@ -190,13 +190,13 @@ def nearest(sources: Sequence[Source]) -> Source:
 
 
 def sibling(source: Source, sources: Iterable[Source], *names: str) -> Source | None:
-    """The file beside `source` that has one of `names`."""
-    found = [other for other in sources if other.name in names and other.folder == source.folder]
-    return nearest(found) if found else None
+    """Return the file that is in the same folder as `source` and has one of `names`, or None."""
+    matches = [other for other in sources if other.name in names and other.folder == source.folder]
+    return nearest(matches) if matches else None
 
 
 def split_in_name(name: str) -> str | None:
-    """The split that a file name such as `chats_dev.csv` speaks of, if it is exactly one."""
+    """Return the split in a file name such as `chats_dev.csv`, or None unless it names exactly one split."""
     splits = {_SPLIT_WORDS[word] for word in re.findall(r"[^\W\d_]+", name) if word in _SPLIT_WORDS}
     return splits.pop() if len(splits) == 1 else None
 
@@ -222,5 +222,5 @@ def _expand(source: Source) -> list[Source]:
 
 
 def _is_clutter(name: str) -> bool:
-    """Hidden files, macOS's resource forks and Office's lock files."""
+    """Return whether this is a hidden file, a macOS resource fork or an Office lock file."""
     return name not in (".", "..") and (name.startswith((".", "~$")) or name == "__MACOSX")

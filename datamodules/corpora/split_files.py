@@ -1,4 +1,4 @@
-"""Tells which of a folder's files is the train, valid or test split, by their names."""
+"""Assignment of a folder's files to the train, valid and test splits, by their names."""
 
 import logging
 import re
@@ -18,37 +18,37 @@ _SHARD = re.compile(r"-(\d+)-of-(\d+)(-[0-9a-f]+)?|^\d+(?=\.parquet$)")
 
 
 def data_files(sources: Sequence[Source], root: Path, suffixes: Sequence[str]) -> list[Source]:
-    """The sources that may hold dialogues. A file that the user named counts, whatever it is called."""
+    """Return the sources that may contain dialogues. A file that the user named is accepted with any name."""
     if list(sources) == [Source(root.expanduser())]:
         return list(sources)
     if is_glob(root) and Source(root).suffix:
         suffixes = list(dict.fromkeys([*suffixes, Source(root).suffix]))
-    files = [each for each in sources if each.suffix in suffixes and not _NO_DATA.match(each.name)]
+    files = [source for source in sources if source.suffix in suffixes and not _NO_DATA.match(source.name)]
     if not files:
         raise UserError(f"data.root: {root} holds no file that ends in {', '.join(suffixes)}.")
     return files
 
 
 def shards_by_split(files: Sequence[Source], root: Path) -> dict[str, list[Source]]:
-    """Return each split's files: all that a glob matches, or one file that may come in numbered parts."""
+    """Return each split's files: all the matches of a glob, or one file, or one file's numbered shards."""
     if is_glob(root):
         return _matches_by_split(files, root)
-    wholes: dict[tuple[tuple[str, ...], str], list[Source]] = {}
+    by_base_name: dict[tuple[tuple[str, ...], str], list[Source]] = {}
     for file in files:
-        wholes.setdefault((file.folder, _SHARD.sub("", file.name)), []).append(file)
-    shards = {parts[0]: parts for parts in wholes.values()}
+        by_base_name.setdefault((file.folder, _SHARD.sub("", file.name)), []).append(file)
+    shards = {parts[0]: parts for parts in by_base_name.values()}
     chosen = {split: shards[first] for split, first in files_by_split(list(shards), root).items()}
     for parts in chosen.values():
         numbered = _SHARD.search(parts[0].name)
         if numbered is None:
-            nearest(parts)  # refuses a plain and a gzipped file of one name
+            nearest(parts)  # raises UserError for a plain and a gzipped file with the same name
         elif numbered[2] and len(parts) != int(numbered[2]) and len(files) > 1:
             raise UserError(f"{parts[0]} is one of {int(numbered[2])} parts, and {root} has {len(parts)}.")
     return chosen
 
 
 def files_by_split(files: Sequence[Source], root: Path) -> dict[str, Source]:
-    """One file per split that is there. A lone file counts as train, from which the rest is carved."""
+    """Return one file for each split that is present. A single file counts as the training split."""
     if len(files) == 1:
         return {"train": files[0]}
     if not (named := _by_named_split(files, root)):
@@ -66,24 +66,25 @@ def files_by_split(files: Sequence[Source], root: Path) -> dict[str, Source]:
 
 def _matches_by_split(files: Sequence[Source], root: Path) -> dict[str, list[Source]]:
     """Return each split's files in natural order, so that `day2` comes before `day10`."""
-    twins: dict[tuple[tuple[str, ...], str], list[Source]] = {}
+    by_name: dict[tuple[tuple[str, ...], str], list[Source]] = {}
     for file in sorted(files, key=_natural_order):
-        twins.setdefault((file.folder, file.name), []).append(file)
-    files = list(map(nearest, twins.values()))  # refuses a plain and a gzipped file of one name
+        by_name.setdefault((file.folder, file.name), []).append(file)
+    # Raises UserError for a plain and a gzipped file with the same name.
+    files = list(map(nearest, by_name.values()))
     if len(files) == 1 or not (named := _by_named_split(files, root)):
         return {"train": files}
-    placed = {file for parts in named.values() for file in parts}
-    if unplaced := [file for file in files if file not in placed]:
+    assigned = {file for parts in named.values() for file in parts}
+    if unassigned := [file for file in files if file not in assigned]:
         split, (example, *_) = next(iter(named.items()))
         raise UserError(
             f"data.root: {example} is named as a {split} file, but {root} also matches files that name no "
-            f"split: {_listed(unplaced)}. Rename them, or narrow the glob."
+            f"split: {_listed(unassigned)}. Rename them, or narrow the glob."
         )
     return named
 
 
 def _by_named_split(files: Sequence[Source], root: Path) -> dict[str, list[Source]]:
-    """Sort files by the split in their names or, if none has one, in the names of their folders."""
+    """Group files by the split in their names. If no file names a split, use their folders' names."""
     by_name = {file: split_in_name(file.name) for file in files}
     uses_folders, depth = not any(by_name.values()), len(existing_part(root).parts)
     named: dict[str, list[Source]] = {}
@@ -96,7 +97,7 @@ def _by_named_split(files: Sequence[Source], root: Path) -> dict[str, list[Sourc
 
 def _natural_order(file: Source) -> list[str | int]:
     parts = re.split(r"([0-9]+)", str(file).casefold())
-    return [int(part) if at % 2 else part for at, part in enumerate(parts)]
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
 
 
 def _listed(files: Sequence[Source]) -> str:

@@ -1,8 +1,8 @@
-"""Carves the splits that a corpus does not bring.
+"""Creation of the splits that a corpus lacks.
 
-The unit that is split is a group of dialogues, or a dialogue without a group. A hash of the seed and the
-unit's group or text decides its split, so the split does not depend on the order or number of other units.
-Units that nearly copy each other form a cluster, which follows one of its members.
+A unit is a group of dialogues, or a single dialogue that has no group. A unit's split is decided by a hash of
+the seed and the unit's group or text, so it does not depend on the order or number of other units. Units that
+nearly copy each other form a cluster. The whole cluster goes to the split of one member, its leader.
 """
 
 import hashlib
@@ -29,24 +29,25 @@ MAX_HELD_OUT = 5_000
 # Only this many units are considered for holding out, which keeps the search for their copies linear.
 MAX_CANDIDATES = 50_000
 
-_TRAIN = 0  # a unit's side; 1 and 2 are the carved splits
+_TRAIN = 0  # a unit's "side" is its split: 0 for training, and 1 or 2 for a new held-out split
 
 
 def complete_splits(
     found: dict[str, list[Dialogue]], seed: int, source: str, for_testing: bool = False
 ) -> Corpus:
-    """Return all three splits. Missing ones come out of the first of train, valid and test that was found.
+    """Return all three splits, creating any that are missing from `found`.
 
-    `for_testing` leaves a lone split whole, as the test split.
+    Missing splits are taken from the first of train, valid and test that is present. With `for_testing`, a
+    single split is not divided, and becomes the test split.
     """
     if for_testing and len(found) == 1:
         return Corpus({"train": [], "valid": [], "test": next(iter(found.values()))})
     missing = [split for split in SPLITS if split not in found]
     if not missing:
         return Corpus({split: found[split] for split in SPLITS})
-    donor = next(split for split in SPLITS if split in found)
-    carved = [split for split in SPLITS[1:] if split in missing or split == donor]
-    pool = found[donor]
+    divided = next(split for split in SPLITS if split in found)
+    carved = [split for split in SPLITS[1:] if split in missing or split == divided]
+    pool = found[divided]
     units = _units(pool)
     if len(units) <= len(carved):
         kind, advice = (
@@ -63,15 +64,17 @@ def complete_splits(
             + advice
         )
 
-    unit_sides, copies_together = _sides([[pool[at] for at in unit] for unit in units], seed, len(carved))
+    unit_sides, copies_together = _sides(
+        [[pool[index] for index in unit] for unit in units], seed, len(carved)
+    )
     sides = np.empty(len(pool), int)
-    sides[[at for unit in units for at in unit]] = unit_sides.repeat(list(map(len, units)))
+    sides[[index for unit in units for index in unit]] = unit_sides.repeat(list(map(len, units)))
     splits = dict(found)
     for side, split in enumerate(["train", *carved]):
-        splits[split] = [pool[at] for at in np.flatnonzero(sides == side).tolist()]
+        splits[split] = [pool[index] for index in np.flatnonzero(sides == side).tolist()]
 
     sizes = ", ".join(f"{split} {len(splits[split]):,}" for split in ["train", *carved])
-    origin = "its dialogues" if len(found) == 1 else f"its {donor} dialogues"
+    origin = "its dialogues" if len(found) == 1 else f"its {divided} dialogues"
     note = (
         f"The corpus has no {' or '.join(missing)} split, so {origin} were divided by seed {seed}: {sizes}. "
     )
@@ -89,8 +92,8 @@ def complete_splits(
 def _units(pool: Sequence[Dialogue]) -> list[list[int]]:
     """Return the positions of each unit's dialogues."""
     units: dict[str | int, list[int]] = {}
-    for at, dialogue in enumerate(pool):
-        units.setdefault(at if dialogue.group is None else dialogue.group, []).append(at)
+    for index, dialogue in enumerate(pool):
+        units.setdefault(index if dialogue.group is None else dialogue.group, []).append(index)
     return list(units.values())
 
 
@@ -99,14 +102,14 @@ class _Draws:
     """Each unit's random numbers, in the order in which the units are held out."""
 
     rank: np.ndarray  # uniform in [0, 1), and ascending
-    side: Integers  # the carved split that the unit joins if it is held out
-    priority: Integers  # a cluster follows its member with the lowest
-    dialogues: Integers  # the unit's size
+    side: Integers  # the split that the unit joins if it is held out
+    priority: Integers  # the member with the lowest priority leads its cluster
+    dialogues: Integers  # the number of dialogues in the unit
     carved: int
 
     @property
     def expected(self) -> int:
-        """The expected number of units in a carved split."""
+        """The expected number of units in each new held-out split."""
         units = len(self.rank)
         return max(1, round(units * min(HELD_OUT_SHARE, MAX_HELD_OUT / self.dialogues.sum())))
 
@@ -121,7 +124,9 @@ def _sides(units: Sequence[Sequence[Dialogue]], seed: int, carved: int) -> tuple
         rank[order] / 2**64, (side[order] % carved + 1).astype(int), priority[order], sizes[order], carved
     )
 
-    sides = _sides_keeping_copies_together([_as_one_dialogue(units[at]) for at in order.tolist()], draws)
+    sides = _sides_keeping_copies_together(
+        [_as_one_dialogue(units[index]) for index in order.tolist()], draws
+    )
     counts = np.bincount(sides, minlength=carved + 1)
     copies_together = bool(counts[_TRAIN] > 0 and 4 * counts[1:].min() >= draws.expected)
     if not copies_together:
@@ -130,14 +135,14 @@ def _sides(units: Sequence[Sequence[Dialogue]], seed: int, carved: int) -> tuple
 
 
 def _digest(dialogue: Dialogue, seed: int) -> bytes:
-    """Hash the group or the text. The text is the audit's, so all languages of a corpus split alike."""
+    """Hash the group, or else the audited text, so that all languages of a corpus are split the same way."""
     key = "\n".join(judged_text(dialogue)) if dialogue.group is None else dialogue.group
     key = unicodedata.normalize("NFKC", key)  # editors differ in how they save accents and spaces
     return hashlib.blake2b(f"{seed}\n{key}".encode(), digest_size=24).digest()
 
 
 def _as_one_dialogue(unit: Sequence[Dialogue]) -> Dialogue:
-    """Join a group's utterances, so that a greeting that two groups share does not tie them together."""
+    """Join a group's utterances, so that two groups do not count as copies for sharing one greeting."""
     if len(unit) == 1:
         return unit[0]
     utterances = {text for dialogue in unit for text in judged_text(dialogue)}
@@ -154,7 +159,7 @@ def _sides_keeping_copies_together(units: list[Dialogue], draws: _Draws) -> Inte
     available[clusters[candidates:]] = False
     available[clusters[:candidates][search.stock_only]] = False
     del search
-    # The audit judges stock phrases by the training split alone, so it can see copies that clustering missed.
+    # The audit finds stock phrases in the training split alone, so it can find copies that clustering missed.
     while True:
         sides = _deal(draws, clusters, available)
         held_out, train = np.flatnonzero(sides != _TRAIN), np.flatnonzero(sides == _TRAIN)
@@ -171,7 +176,7 @@ def _deal(draws: _Draws, clusters: Integers, available: Flags) -> Integers:
     """Return each unit's side. A cluster is held out only if it is `available`."""
     by_priority = np.argsort(draws.priority, kind="stable")
     leaders = by_priority[np.unique(clusters[by_priority], return_index=True)[1]]
-    queue = np.argsort(leaders)  # of clusters, by their leader's rank
+    queue = np.argsort(leaders)  # the clusters, sorted by their leader's rank
     queue = queue[available[queue]]
     units, dialogues = np.bincount(clusters), np.bincount(clusters, draws.dialogues)
 
@@ -181,7 +186,7 @@ def _deal(draws: _Draws, clusters: Integers, available: Flags) -> Integers:
         chosen = drawn[draws.side[leaders[drawn]] == side]
         sides[chosen[dialogues[chosen].cumsum() - dialogues[chosen] < MAX_HELD_OUT]] = side
 
-    # In a small corpus, chance may leave a split with under half of its share. It takes the next clusters.
+    # In a small corpus, a split may get under half of its share by chance. It then takes the next clusters.
     shares = [len(clusters) - draws.carved * draws.expected, *[draws.expected] * draws.carved]
     least = [max(1, share // 2) for share in shares]
     counts = np.bincount(sides, units, minlength=len(least))
@@ -198,7 +203,7 @@ def _deal(draws: _Draws, clusters: Integers, available: Flags) -> Integers:
 
 
 def _clusters_of_copies(search: CopySearch, count: int) -> Integers:
-    """Return a cluster number for each unit, shared by all that a chain of near copies joins."""
+    """Return a cluster number for each unit. Units that a chain of near copies connects share a number."""
     clusters = np.arange(count)
     for queries, copies in search.copies():
         left, right = clusters[queries], clusters[copies]

@@ -1,4 +1,4 @@
-"""XDailyDialog (Liu et al. 2023): DailyDialog, parallel in English, German, Italian and Chinese."""
+"""Reader for XDailyDialog (Liu et al. 2023): DailyDialog in English, German, Italian and Chinese."""
 
 import hashlib
 import re
@@ -33,7 +33,7 @@ OFFICIAL_BLOB_IDS = {
     "zh_dev_human.txt": "6b9bf62ba1f7c199a22e9b9ece9b4856b96bfcb1",
     "zh_test_human.txt": "8f9475866528e1fba2712adee0be41a10d060382",
 }
-# A few lines with unequal turn counts are slips of translation; more mean that the files are misaligned.
+# A few lines with unequal turn counts are translation errors. More than this share means misaligned files.
 MAX_UNEVEN_SHARE = 0.01
 
 _SPLIT_FILE = re.compile(r"([a-z]{2,3})_(train|dev|val|valid|validation|test)_human\.txt")
@@ -62,7 +62,7 @@ def read(request: ReadRequest) -> Corpus:
 
 
 def read_layout(folder: Path, request: ReadRequest, name: str) -> Corpus:
-    """Another corpus in the layout `{language}_{train,dev,test}_human.txt`, which messages call `name`."""
+    """Read another corpus of `{language}_{train,dev,test}_human.txt` files. Messages call it `name`."""
     sources = _nearest_folder(list_sources(folder), _SPLIT_FILE)
     if not sources:
         raise UserError(f"{folder} holds no files such as en_train_human.txt.")
@@ -70,7 +70,7 @@ def read_layout(folder: Path, request: ReadRequest, name: str) -> Corpus:
 
 
 def blob_id(source: Source) -> str:
-    """The id that git gives a file's content."""
+    """Return git's blob id for the file's content."""
     with source.open() as stream:
         content = stream.read()
     return hashlib.sha1(b"blob %d\0%b" % (len(content), content), usedforsecurity=False).hexdigest()
@@ -90,12 +90,12 @@ def _download(request: ReadRequest) -> list[Source]:
 
 
 def _check_blob_id(expected: str, path: Path) -> None:
-    if (found := blob_id(Source(path))) != expected:
-        raise UserError(f"{path} has the git blob id {found}, not {expected}.")
+    if (actual := blob_id(Source(path))) != expected:
+        raise UserError(f"{path} has the git blob id {actual}, not {expected}.")
 
 
 def _nearest_folder(sources: Sequence[Source], pattern: re.Pattern[str]) -> list[Source]:
-    """The matching files of one folder, so that languages never come from different releases."""
+    """Return the matching files of one folder, so that languages never come from different releases."""
     matching = [source for source in sources if pattern.fullmatch(source.name)]
     if not matching:
         return []
@@ -108,47 +108,57 @@ def _languages_to_read(request: ReadRequest, present: Sequence[str], root: objec
 
 
 def _files_by_split(sources: Sequence[Source], request: ReadRequest, root: object) -> dict[str, _Files]:
-    found: dict[tuple[str | None, str], list[Source]] = {}
+    by_split_and_language: dict[tuple[str | None, str], list[Source]] = {}
     for source in sources:
-        found.setdefault((split_in_name(source.name), source.name.partition("_")[0]), []).append(source)
-    languages = _languages_to_read(request, [language for _, language in found], root)
+        by_split_and_language.setdefault(
+            (split_in_name(source.name), source.name.partition("_")[0]), []
+        ).append(source)
+    languages = _languages_to_read(request, [language for _, language in by_split_and_language], root)
     files = {}
     for split in SPLITS:
-        beside = [candidates[0] for (other, _), candidates in found.items() if other == split]
-        if beside and (missing := [language for language in languages if (split, language) not in found]):
-            raise UserError(f"{beside[0]} has no counterpart in {missing[0]}: that {split} file is missing.")
-        if beside:
-            files[split] = {language: nearest(found[split, language]) for language in languages}
+        present = [
+            candidates[0]
+            for (file_split, _), candidates in by_split_and_language.items()
+            if file_split == split
+        ]
+        if present and (
+            missing := [language for language in languages if (split, language) not in by_split_and_language]
+        ):
+            raise UserError(f"{present[0]} has no counterpart in {missing[0]}: that {split} file is missing.")
+        if present:
+            files[split] = {
+                language: nearest(by_split_and_language[split, language]) for language in languages
+            }
     return files
 
 
 def _read_splits(files: dict[str, _Files], request: ReadRequest, root: object) -> Corpus:
-    found = {
+    splits = {
         split: _align(
             {source: read_with_inline_labels(source, language) for language, source in by_language.items()},
             compare_labels=True,
         )
         for split, by_language in files.items()
     }
-    return _without_uneven(complete_splits(found, request.split_seed, str(root)))
+    return _without_uneven(complete_splits(splits, request.split_seed, str(root)))
 
 
 def _read_unsplit(
     texts: Sequence[Source], sources: Sequence[Source], request: ReadRequest, root: object
 ) -> Corpus:
-    found: dict[str, list[Source]] = {}
+    by_language: dict[str, list[Source]] = {}
     for source in texts:
-        found.setdefault(source.name.removesuffix(".txt").rpartition("_")[2], []).append(source)
+        by_language.setdefault(source.name.removesuffix(".txt").rpartition("_")[2], []).append(source)
     labels = LabelFiles(
         sibling(texts[0], sources, "dialogues_topic.txt"),
         sibling(texts[0], sources, "dialogues_action.txt", "dialogues_act.txt"),
         sibling(texts[0], sources, "dialogues_emotion.txt"),
     )
     versions = {}
-    for language in _languages_to_read(request, list(found), root):
-        source = nearest(found[language])
+    for language in _languages_to_read(request, list(by_language), root):
+        source = nearest(by_language[language])
         versions[source] = read_with_side_labels(source, language, labels)
-        labels = LabelFiles()  # they belong to all languages, so one reading and one warning will do
+        labels = LabelFiles()  # all languages share the labels, so read them and warn only once
     dialogues = _align(versions, compare_labels=False)
     corpus = _without_uneven(complete_splits({"train": dialogues}, request.split_seed, str(root)))
     corpus.notes.append(
@@ -158,10 +168,10 @@ def _read_unsplit(
 
 
 def _align(versions: dict[Source, dict[int, Dialogue]], compare_labels: bool) -> list[Dialogue]:
-    """Joins each line's languages into one dialogue, which has the first file's labels."""
-    (first, first_lines), *others = versions.items()
+    """Join each line's languages into one dialogue, with the labels of the first file."""
+    (first, first_lines), *translations = versions.items()
     dialogues = list(first_lines.values())
-    for source, lines in others:
+    for source, lines in translations:
         check_same_length(first, len(dialogues), source, len(lines))
         uneven, relabelled = [], []
         for index, (number, translation) in enumerate(lines.items()):
@@ -184,10 +194,15 @@ def _labels(dialogue: Dialogue) -> tuple[object, ...]:
 
 
 def _without_uneven(corpus: Corpus) -> Corpus:
-    """Runs after carving, so that the split does not depend on which languages were read."""
+    """Drop the dialogues whose languages differ in their number of turns.
+
+    Call this after splitting, so that the splits do not depend on which languages were read.
+    """
     count = sum(map(len, corpus.splits.values()))
     for dialogues in corpus.splits.values():
-        dialogues[:] = [each for each in dialogues if len(set(map(len, each.utterances.values()))) == 1]
+        dialogues[:] = [
+            dialogue for dialogue in dialogues if len(set(map(len, dialogue.utterances.values()))) == 1
+        ]
     if left_out := count - sum(map(len, corpus.splits.values())):
         corpus.notes.append(f"Dialogues left out for unequal turn counts between languages: {left_out:,}.")
     return corpus

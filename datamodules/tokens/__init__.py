@@ -1,1 +1,1 @@
-"""From text to token ids."""
+"""Tokenizers, chat templates, and the encoding of examples as token ids."""

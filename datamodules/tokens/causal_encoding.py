@@ -1,4 +1,4 @@
-"""Examples for a causal model, which reads the past and writes the response in one sequence."""
+"""Encoding of examples for a causal model, which has the past and the response in one sequence."""
 
 from abc import ABC, abstractmethod
 from collections import deque
@@ -16,10 +16,10 @@ from datamodules.tokens.encoding import EncodedSplit, Sequences
 from datamodules.tokens.tokenizer import DialogueTokenizer, clipped
 from retort_core.errors import UserError
 
-_ROLES = ("assistant", "user")  # by the distance from the response
+_ROLES = ("assistant", "user")  # indexed by the parity of the distance from the response
 _PROMPTS_PER_CALL = 256
 _SHRINKING = 0.9
-_SPEAKERS = 8  # each has a prompt of their own, so this many of a dialogue's are searched
+_SPEAKERS = 8  # each speaker has a different prompt, so this many of a dialogue's prompts are searched
 
 
 def encode_split(examples: Examples, tokenizer: DialogueTokenizer, settings: DataSettings) -> EncodedSplit:
@@ -30,7 +30,11 @@ def encode_split(examples: Examples, tokenizer: DialogueTokenizer, settings: Dat
 
 
 class CausalSplit(EncodedSplit, ABC):
-    """The source is the prompt up to its last token. That token, the labels and the tag are the prefix."""
+    """A split for a causal model.
+
+    The source is the prompt without its last token. The prefix is that last token, the labels and the
+    language tag.
+    """
 
     @abstractmethod
     def _prompt(self, row: int, first: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -38,10 +42,13 @@ class CausalSplit(EncodedSplit, ABC):
 
     @abstractmethod
     def _sharing_keys(self, rows: np.ndarray, first: np.ndarray) -> list[np.ndarray]:
-        """Where all are equal, the longest example's prompt holds the others' prompts and responses."""
+        """Return keys that are equal for examples that can share a sequence.
+
+        Among such examples, the longest prompt contains the other examples' prompts and responses.
+        """
 
     def _shared(self, rows: np.ndarray, first: np.ndarray) -> np.ndarray:
-        """For each example, the number of the sequence that serves it."""
+        """Return, for each example, the number of the sequence that contains it."""
         if self.labelled or self.layout.language_tags:
             return np.arange(len(rows))
         keys = np.stack(self._sharing_keys(rows, first), axis=1)
@@ -83,7 +90,7 @@ class CausalSplit(EncodedSplit, ABC):
 
 
 class SeparatedSplit(CausalSplit):
-    """Prompts for a model without a chat template. The layout's separators stand between utterances."""
+    """A split for a causal model without a chat template. The layout's separators join the utterances."""
 
     def __init__(self, examples: Examples, tokenizer: DialogueTokenizer, settings: DataSettings) -> None:
         separators = tokenizer.layout.separators or {}
@@ -103,19 +110,19 @@ class SeparatedSplit(CausalSplit):
             ("user>assistant", "assistant>user"),
             *((f"{before}>user", f"{before}>assistant") for before in ("start", "system")),
         ]
-        has_roles = any(separators[one] != separators[other] for one, other in pairs)
+        has_roles = any(separators[first_key] != separators[second_key] for first_key, second_key in pairs)
         translates = np.array([task.context != task.response for task in self.examples.tasks])[tasks]
         sides = self.response[rows] % 2 * has_roles
         return [tasks, first[rows], sides, translates * rows, self.pinned[rows]]
 
     def _prompt(self, row: int, first: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         past, cut = self.text[self.examples.task_of(row).context], self.response[row]
-        said = [("system", self._grounding(row))] if self.pinned[row] else []
+        turns = [("system", self._grounding(row))] if self.pinned[row] else []
         for turn in range(first[row], cut):
             is_grounding = self.grounded[row] and turn == self.opening[row]
-            said.append(("system" if is_grounding else _ROLES[(cut - turn) % 2], past.span(turn, turn + 1)))
+            turns.append(("system" if is_grounding else _ROLES[(cut - turn) % 2], past.span(turn, turn + 1)))
         parts, before = [], "start"
-        for role, tokens in said:
+        for role, tokens in turns:
             parts += [self.separators[f"{before}>{role}"], tokens[:-1]]
             before = role
         parts.append(self.separators[f"{before}>assistant"])
@@ -124,15 +131,15 @@ class SeparatedSplit(CausalSplit):
 
 
 class _Prompts(NamedTuple):
-    """Each example's prompt is the start of a stored one."""
+    """Prompts in shared storage. Each example's prompt is a prefix of a stored prompt."""
 
-    stored: list[tuple[np.ndarray, np.ndarray]]  # ids, and the number of each one's message or -1
-    numbers: np.ndarray  # for each example, which of them
+    stored: list[tuple[np.ndarray, np.ndarray]]  # token ids, and each token's message number or -1
+    numbers: np.ndarray  # each example's index in `stored`
     lengths: np.ndarray
 
 
 class TemplateSplit(CausalSplit):
-    """Prompts from a chat template. Examples share a pass only where their ids agree."""
+    """A split for a causal model with a chat template. Examples share a pass only if their ids agree."""
 
     def __init__(self, examples: Examples, tokenizer: DialogueTokenizer, settings: DataSettings) -> None:
         self.tokenizer, self.template = tokenizer, tokenizer.template
@@ -142,8 +149,8 @@ class TemplateSplit(CausalSplit):
 
     def _frames(self) -> tuple[int, int]:
         self._controls, _ = super()._frames()
-        whole, each = self.template.frames()
-        return self._controls + whole, each - 1  # an utterance's length counts an EOS
+        fixed, per_message = self.template.frames()
+        return self._controls + fixed, per_message - 1  # an utterance's length already includes an EOS
 
     def viewed(self, views: Views) -> EncodedSplit:
         split = super().viewed(views)
@@ -170,7 +177,7 @@ class TemplateSplit(CausalSplit):
         return ids[: prompts.lengths[row]], turns[: prompts.lengths[row]].astype(np.int64)
 
     def _encoded(self, first: np.ndarray) -> _Prompts:
-        """The latest examples come first, and an earlier one shares a stored prompt if that holds it."""
+        """Encode the prompts from last to first, so that each can reuse a longer prompt that contains it."""
         count = len(self.examples)
         prompts = _Prompts([], np.zeros(count, np.int64), np.zeros(count, np.int32))
         latest, group = deque[int](maxlen=_SPEAKERS), None
@@ -181,13 +188,17 @@ class TemplateSplit(CausalSplit):
             for row, prompt in zip(rows, self.template.prompts(chats), strict=True):
                 fitting = self._fitting(prompt, row, first)
                 ids = np.array(fitting.encoding.ids, np.int32)
-                read = np.append(
+                input_ids = np.append(
                     ids, self._target(self.examples.task_of(row).response, self.response[row])[:-1]
                 )
                 if group != (group := (self.examples.task[row], self.opening[row])):
                     latest.clear()
-                holders = (n for n in latest if np.array_equal(prompts.stored[n][0][: len(read)], read))
-                if (number := next(holders, None)) is None:
+                containing = (
+                    index
+                    for index in latest
+                    if np.array_equal(prompts.stored[index][0][: len(input_ids)], input_ids)
+                )
+                if (number := next(containing, None)) is None:
                     number = len(prompts.stored)
                     prompts.stored.append((ids, self.template.turns(fitting)))
                     latest.appendleft(number)
@@ -195,7 +206,10 @@ class TemplateSplit(CausalSplit):
         return prompts
 
     def _fitting(self, prompt: Prompt, row: int, first: np.ndarray) -> Prompt:
-        """The frames are estimates. Where they fall short, `first` moves on, and then texts are cut."""
+        """Shorten the prompt until it fits, since the template's overhead was only estimated.
+
+        Old turns are dropped first, by advancing `first`. After that, the remaining texts are truncated.
+        """
         share = 1.0
         while len(prompt.encoding) + self._controls > self.limits.source:
             if first[row] < self.response[row] - 1:
@@ -206,7 +220,7 @@ class TemplateSplit(CausalSplit):
         return prompt
 
     def _messages(self, row: int, first: int, share: float = 1.0) -> list[Message]:
-        """Return the example's messages, each cut to this `share` of its tokens."""
+        """Return the example's messages, each truncated to this `share` of its tokens."""
         dialogue, language = self.examples.dialogue_of(row), self.examples.task_of(row).context
         opening, turn, starts = (
             int(self.opening[row]),
@@ -214,14 +228,14 @@ class TemplateSplit(CausalSplit):
             self.text[language].starts,
         )
         places = range(first - opening, turn)
-        said = [
+        turns = [
             (role, place, starts[opening + place + 1] - starts[opening + place])
             for role, place in zip(chat_roles(dialogue, turn, places.start), places, strict=True)
         ]
         if self.pinned[row]:
-            said.insert(0, ("system", 0, self.pinned[row]))
+            turns.insert(0, ("system", 0, self.pinned[row]))
         messages = []
-        for role, place, length in said:
+        for role, place, length in turns:
             key = (language, opening + place, max(1, int(length * share)))
             if key not in self._contents:
                 self._contents[key] = self._content(dialogue.text(language, place), *key)
@@ -229,7 +243,7 @@ class TemplateSplit(CausalSplit):
         return messages
 
     def _content(self, text: str, language: str, number: int, length: int) -> str:
-        """The text within `length` tokens, of which one is the end of its turn."""
+        """Truncate the text to `length` tokens, one of which is reserved for the end of the turn."""
         text, encoded = self.tokenizer.prepared(clipped(text, self.limits.utterance)), self.text[language]
         is_whole = number not in encoded.displaced and length == len(encoded.span(number, number + 1))
         return text if is_whole else self.tokenizer.start_of(text, length - 1)

@@ -1,4 +1,4 @@
-"""A causal model's tokenizer, whose turns are joined by its chat template, or else by line ends."""
+"""The tokenizer of a causal model, whose turns are joined by a chat template or else by line breaks."""
 
 import json
 import re
@@ -34,7 +34,7 @@ _SAMPLE_CHATS = (
 def causal_tokenizer(
     pretrained: Any, training_text: Iterable[str], trim: bool, will_train: bool = True
 ) -> DialogueTokenizer:
-    """As yet without control tokens. `pretrained` is a `transformers` tokenizer."""
+    """Wrap the `transformers` tokenizer `pretrained`. Control tokens are added later, by `with_controls`."""
     tokenizer, texts = pretrained.backend_tokenizer, list(training_text)
     closes_spaces = 2 * sum(bool(re.search(r" [.!?]$", text)) for text in texts) > len(texts)
     prepared: Iterable[str] = map(closed_up, texts) if closes_spaces else texts
@@ -42,15 +42,15 @@ def causal_tokenizer(
     if pretrained.chat_template:
         has_thoughts = any(THINK_TAGS[1] in text for text in texts)
         template = self_contained(pretrained.get_chat_template(), pretrained.special_tokens_map)
-        _around_plain_chat(template)  # for its refusal
+        _around_plain_chat(template)  # raises UserError for an unusable template
         template = with_thinking(template, tokenizer, has_thoughts, will_train)
-        between, whole = _around_plain_chat(template)
-        tokenizer = _with_special(tokenizer, "".join(between + whole), THINK_TAGS * has_thoughts)
-        after_reply = [_pieces(tokenizer, text) for text in (whole[2], between[2])]
-        # A text may follow a special token, a line end or a space, and each gives it other pieces.
+        between, finished = _around_plain_chat(template)
+        tokenizer = _with_special(tokenizer, "".join(between + finished), THINK_TAGS if has_thoughts else ())
+        after_reply = [_pieces(tokenizer, text) for text in (finished[2], between[2])]
+        # A text is tokenised differently after a special token, a line break and a space.
         prepared = chain(
             (f"{text}\n{text} {text}" for text in prepared),
-            without_controls(tokenizer, [*between, *whole, "system\n"]),
+            without_controls(tokenizer, [*between, *finished, "system\n"]),
         )
     else:
         has_line_ends = "\n" in pretrained.decode(pretrained.encode("a\nb", add_special_tokens=False))
@@ -83,12 +83,12 @@ def causal_tokenizer(
 
 
 def _around_plain_chat(template: str) -> tuple[list[str], list[str]]:
-    """The template's text around the turns of a prompt, and around those of a finished chat."""
+    """Return the template's text around the turns of a prompt, and around the turns of a finished chat."""
     between = around_turns(template, ("user", "assistant", "user"))
-    whole = around_turns(template, ("user", "assistant"), add_generation_prompt=False)
-    if between is None or whole is None:
+    finished = around_turns(template, ("user", "assistant"), add_generation_prompt=False)
+    if between is None or finished is None:
         raise UserError("The chat template of model.pretrained does not show each turn of a plain chat once.")
-    return between, whole
+    return between, finished
 
 
 def _template_tokens(tokenizer: Tokenizer, template: str, end: str) -> list[int]:
@@ -108,7 +108,7 @@ def _template_tokens(tokenizer: Tokenizer, template: str, end: str) -> list[int]
 
 
 def _with_special(tokenizer: Tokenizer, frame: str, spared: Sequence[str]) -> Tokenizer:
-    """The added tokens in a template's `frame` become special: no text gives them, no reply shows them."""
+    """Make the added tokens in `frame` special, so that no text produces them and no reply shows them."""
     spec = json.loads(tokenizer.to_str())
     for token in spec["added_tokens"]:
         name = token["content"]
@@ -117,7 +117,11 @@ def _with_special(tokenizer: Tokenizer, frame: str, spared: Sequence[str]) -> To
 
 
 def _end_of_reply(tokenizer: Tokenizer, after_reply: list[list[str]], eos: str | None) -> str | None:
-    """The EOS if it follows every reply. Else the first special token that does, a line end, or the EOS."""
+    """Return the token that ends a reply.
+
+    That is the EOS if the EOS follows every reply. Otherwise it is the first special token after a reply, or
+    else a line break, or else the EOS.
+    """
     if all(eos in pieces for pieces in after_reply):
         return eos
     special = {token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special}
@@ -127,8 +131,8 @@ def _end_of_reply(tokenizer: Tokenizer, after_reply: list[list[str]], eos: str |
 
 
 def _pieces(tokenizer: Tokenizer, text: str) -> list[str]:
-    """As they come after a word, where SentencePiece puts no space in front."""
-    ids, first = (tokenizer.encode(one, add_special_tokens=False).ids for one in ("a" + text, "a"))
+    """Return the text's pieces when it follows a word, where SentencePiece adds no leading space."""
+    ids, first = (tokenizer.encode(sample, add_special_tokens=False).ids for sample in ("a" + text, "a"))
     return [str(tokenizer.id_to_token(token)) for token in ids[len(first) :]]
 
 

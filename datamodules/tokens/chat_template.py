@@ -1,4 +1,4 @@
-"""A pretrained model's chat template, applied so that users' text can give no special token."""
+"""A pretrained model's chat template, applied so that users' text cannot produce a special token."""
 
 import json
 import re
@@ -17,10 +17,10 @@ from retort_core.errors import UserError
 
 THINK_TAGS = ("<think>", "</think>")
 _THOUGHT = "\na\n".join(THINK_TAGS) + "\n\n"
-_MARK = "Xq7Turn"  # stands for a turn's text
-_ESCAPE = "\ud800"  # a lone surrogate, which no text holds
+_MARK = "Xq7Turn"  # a placeholder for a turn's text
+_ESCAPE = "\ud800"  # a lone surrogate, which valid text never contains
 _DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-# For templates that print today's date. Llama 3's use this one where they cannot read the clock.
+# The date for templates that print today's date. Llama 3's templates use it when they have no clock.
 _FIXED_DATE = date(2024, 7, 26)
 
 
@@ -30,7 +30,7 @@ class Message(NamedTuple):
 
 
 def self_contained(template: str, special_tokens: Mapping[str, Any]) -> str:
-    """The template with all that it reads besides the messages, so that a run's prompts never change."""
+    """Return the template with its special tokens and date built in, so that a run's prompts never change."""
     head = [f"set {name} = {jinja_value(token)}" for name, token in special_tokens.items()]
     dated = _DATE.sub(lambda call: jinja_value(_FIXED_DATE.strftime(call[2])), template)
     return "".join(f"{{%- {statement} %}}\n" for statement in head) + dated
@@ -41,7 +41,7 @@ def jinja_value(value: Any) -> str:
 
 
 def render(template: str, messages: Iterable[Message], add_generation_prompt: bool = True) -> str:
-    """What `apply_chat_template` tokenises."""
+    """Return the text that `apply_chat_template` would tokenise."""
     # Commands that use no model import this module, and transformers takes seconds to load.
     from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -58,7 +58,10 @@ def render(template: str, messages: Iterable[Message], add_generation_prompt: bo
 def around_turns(
     template: str, roles: tuple[str, ...], add_generation_prompt: bool = True
 ) -> list[str] | None:
-    """The text before, between and after such turns. None if the template refuses them, or leaves one out."""
+    """Return the template's text before, between and after turns with these roles.
+
+    Return None if the template rejects the roles or leaves a turn out.
+    """
     try:
         parts = render(template, [Message(role, _MARK) for role in roles], add_generation_prompt).split(_MARK)
     except (TemplateError, TypeError):
@@ -67,7 +70,7 @@ def around_turns(
 
 
 def accepted(template: str, messages: list[Message]) -> list[Message]:
-    """The messages as they are if the template takes them, and else as a chat of two who alternate."""
+    """Return the messages unchanged if the template accepts their roles, or else as an alternating chat."""
     if around_turns(template, tuple(role for role, _ in messages)):
         return messages
     system = messages[:1] if messages[0].role == "system" else []
@@ -76,7 +79,7 @@ def accepted(template: str, messages: list[Message]) -> list[Message]:
 
 
 def _alternating(messages: list[Message]) -> list[Message]:
-    """The user opens and closes it, if only with an empty turn."""
+    """Merge messages into alternating turns. Add empty turns so that the user speaks first and last."""
     runs = groupby(messages, lambda message: "assistant" if message.role == "assistant" else "user")
     chat = [Message(role, "\n\n".join(content for _, content in run)) for role, run in runs]
     if not chat or chat[0].role == "assistant":
@@ -93,7 +96,7 @@ def _control_names(tokenizer: Tokenizer) -> list[str]:
 
 
 def without_controls(tokenizer: Tokenizer, texts: Iterable[str]) -> Iterator[str]:
-    """The stretches of the texts between their special tokens."""
+    """Return the parts of the texts between their special tokens."""
     controls = re.compile(_any_of(_control_names(tokenizer)))
     return (part for text in texts for part in controls.split(text))
 
@@ -105,13 +108,14 @@ class Prompt(NamedTuple):
 
 
 class ChatTemplate:
-    """A whole prompt is tokenised at once, as `apply_chat_template` does it.
+    """A chat template that tokenises each prompt as a whole, as `apply_chat_template` does.
 
-    Special tokens go by secret names here. The template's own get those names, and the users' do not.
+    The special tokens are renamed with a secret prefix. The tokens that the template writes get that prefix,
+    and the same strings in users' text do not.
     """
 
     def __init__(self, template: str, renamed: Callable[[str], Tokenizer], eos: int) -> None:
-        """`renamed` gives the tokenizer with a prefix before the name of each special token."""
+        """Prepare the template. `renamed(prefix)` returns the tokenizer with prefixed special tokens."""
         self.template, self._secret = template, f"control {secrets.token_hex(8)}"
         self._tokenizer = renamed(self._secret)
         names = _any_of(name.removeprefix(self._secret) for name in _control_names(self._tokenizer))
@@ -120,7 +124,7 @@ class ChatTemplate:
             re.compile(f"(?:{names})(?!{_ESCAPE})"),
         )
 
-        # Replies are encoded after this prompt, since a tokenizer may start a text otherwise than go on.
+        # Replies are encoded after this prompt, because the start of a text may be tokenised differently.
         self._question = Message("user", "?")
         self._before_reply = self._text([self._question])
         self._starts = {start: self._ids([start])[0] for start in (self._before_reply, "a\n", "")}
@@ -137,36 +141,36 @@ class ChatTemplate:
         return list(map(Prompt, chats, texts, self._tokenizer.encode_batch(texts, add_special_tokens=False)))
 
     def turns(self, prompt: Prompt) -> np.ndarray:
-        """For each token, the number of the message whose content it is part of, or -1."""
+        """Return, for each token, the number of the message whose content it belongs to, or -1."""
         around = around_turns(self.template, tuple(role for role, _ in prompt.messages)) or []
         starts, ends = np.array(prompt.encoding.offsets).T
         numbers, place = np.full(len(starts), -1, np.int16), 0
         for number, ((_, content), before) in enumerate(zip(prompt.messages, around, strict=False)):
             place += len(self._named(before).strip())
-            if (found := prompt.text.find(content.strip(), place)) >= 0:  # a template may rewrite a turn
-                place = found + len(content.strip())
-                numbers[(ends > found) & (starts < place)] = number
+            if (start := prompt.text.find(content.strip(), place)) >= 0:  # a template may rewrite a turn
+                place = start + len(content.strip())
+                numbers[(ends > start) & (starts < place)] = number
         return numbers
 
     def frames(self) -> tuple[int, int]:
-        """About how many tokens the template adds to the contents: in all, and for each message."""
+        """Estimate the tokens that the template adds: a fixed number per prompt, and a number per message."""
         (content,) = map(len, self._ids([_MARK]))
         chats = (["user"], ["system", "user"], ["user", "assistant", "user"])
         prompts = self.prompts([[Message(role, _MARK) for role in roles] for roles in chats])
-        one, grounded, three = (
+        one_turn, grounded, three_turns = (
             len(prompt.encoding) - content * len(roles) for prompt, roles in zip(prompts, chats, strict=True)
         )
-        each = max(0, -((one - three) // 2))
-        return max(one, grounded) - each + 1, each
+        per_message = max(0, -((one_turn - three_turns) // 2))
+        return max(one_turn, grounded) - per_message + 1, per_message
 
     def reply_ids(self, texts: Sequence[str]) -> list[list[int]]:
-        """What the template has the assistant write after the prompt, up to the token that ends it."""
+        """Return the ids that the assistant writes after the prompt for each text, without the end token."""
         return self._continuations(
             [self._after_prompt(self._whole_chat(text).removesuffix(self._from_end), text) for text in texts]
         )
 
     def without_opening(self, ids: Sequence[int]) -> Sequence[int]:
-        """A reply's words. If the model first wrote to another channel, that goes too."""
+        """Return a reply's ids after the opening. Text that the model wrote to another channel is dropped."""
         size = len(self.opening)
         starts = range(len(ids) - size + 1) if size else ()
         return next(
@@ -174,21 +178,27 @@ class ChatTemplate:
         )
 
     def _after_prompt(self, chat: str, reply: str) -> str:
-        """Some prompts open a thought that a finished chat leaves out. The reply then follows the prompt."""
+        """Return the part of a finished chat that follows the prompt.
+
+        Some prompts open a thought that the finished chat leaves out. In that case, return the reply itself.
+        """
         if chat.startswith(self._before_reply):
             return chat[len(self._before_reply) :]
         is_open = self._before_reply.rstrip().endswith(THINK_TAGS[0])
         return reply.removeprefix(THINK_TAGS[0]).lstrip() if is_open else reply
 
     def _continuations(self, texts: list[str]) -> list[list[int]]:
-        """Their ids after the prompt or, if a token would span that border, after a line end or alone."""
-        found: dict[str, list[int]] = {}
-        for start, known in self._starts.items():
-            waiting = [text for text in texts if text not in found]
+        """Return each text's ids as they follow the prompt.
+
+        If a token would span the boundary, the text is encoded after a line break instead, or else alone.
+        """
+        ids_by_text: dict[str, list[int]] = {}
+        for start, start_ids in self._starts.items():
+            waiting = [text for text in texts if text not in ids_by_text]
             for text, ids in zip(waiting, self._ids([start + text for text in waiting]), strict=True):
-                if ids[: len(known)] == known:
-                    found[text] = ids[len(known) :]
-        return [found[text] for text in texts]
+                if ids[: len(start_ids)] == start_ids:
+                    ids_by_text[text] = ids[len(start_ids) :]
+        return [ids_by_text[text] for text in texts]
 
     def _whole_chat(self, reply: str) -> str:
         return self._text([self._question, Message("assistant", reply)], add_generation_prompt=False)
@@ -213,13 +223,14 @@ class ChatTemplate:
 
 def with_thinking(template: str, tokenizer: Tokenizer, has_thoughts: bool, will_train: bool) -> str:
     """Set `enable_thinking` to `has_thoughts` if the template's own default would give wrong results."""
-    told = (
+    explicit = (
         f"{{%- set enable_thinking = enable_thinking | default({jinja_value(has_thoughts)}) %}}\n{template}"
     )
     if not (will_train or has_thoughts):
-        return told  # or it would spend a reply's tokens on a thought, which would then be scored
-    chat = [Message("user", "?"), Message("assistant", _THOUGHT * has_thoughts + "a")]
-    texts = [render(template, chat, False), render(template, chat[:1]), render(told, chat[:1])]
+        # Otherwise the model would spend the reply's tokens on a thought, which would be scored.
+        return explicit
+    chat = [Message("user", "?"), Message("assistant", f"{_THOUGHT}a" if has_thoughts else "a")]
+    texts = [render(template, chat, False), render(template, chat[:1]), render(explicit, chat[:1])]
     finished, *prompts = (text.ids for text in tokenizer.encode_batch(texts, add_special_tokens=False))
-    plain_leads_there, told_leads_there = (finished[: len(prompt)] == prompt for prompt in prompts)
-    return told if told_leads_there and not plain_leads_there else template
+    default_matches, explicit_matches = (finished[: len(prompt)] == prompt for prompt in prompts)
+    return explicit if explicit_matches and not default_matches else template

@@ -1,4 +1,4 @@
-"""A split's utterances as token ids, and the sequences that examples make of them."""
+"""A split's utterances as token ids, and the sequences that are built from them for each example."""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -15,16 +15,16 @@ from datamodules.settings import DataSettings, Views
 from datamodules.tokens.tokenizer import DialogueTokenizer, clipped
 from retort_core.errors import UserError
 
-# More would outlive the young generations, and make the garbage collector walk the whole corpus.
+# Larger chunks would survive the young GC generations, and make the collector walk the whole corpus.
 _UTTERANCES_PER_CALL = 2_000
 
 
 class Utterances(NamedTuple):
-    """One language's utterances end to end, each cut to length and closed by EOS."""
+    """One language's utterances, concatenated. Each is truncated to the limit and ends with EOS."""
 
     tokens: np.ndarray
-    starts: np.ndarray  # one more than there are utterances
-    displaced: dict[int, int]  # for each utterance that was cut, the token whose place its EOS took
+    starts: np.ndarray  # each utterance's offset in `tokens`, and then the total length
+    displaced: dict[int, int]  # for each truncated utterance, the token that its EOS replaced
 
     @classmethod
     def encode(
@@ -52,36 +52,41 @@ class Utterances(NamedTuple):
 
 
 def all_texts(dialogues: Sequence[Dialogue], language: str) -> Iterator[str]:
-    """A dialogue that was added in other languages only keeps its place."""
+    """Return every text in this language. A dialogue that lacks the language gives empty placeholders."""
     return chain.from_iterable(
-        one.texts(language) if language in one.utterances else ("",) * (one.grounded + len(one))
-        for one in dialogues
+        dialogue.texts(language)
+        if language in dialogue.utterances
+        else ("",) * (dialogue.grounded + len(dialogue))
+        for dialogue in dialogues
     )
 
 
 def text_bounds(dialogues: Sequence[Dialogue]) -> np.ndarray:
-    """Where each dialogue starts among `all_texts`, and where the last ends."""
-    return np.cumsum([0, *(one.grounded + len(one) for one in dialogues)], dtype=np.int32)
+    """Return the index in `all_texts` at which each dialogue starts, and then the total number of texts."""
+    return np.cumsum([0, *(dialogue.grounded + len(dialogue) for dialogue in dialogues)], dtype=np.int32)
 
 
 class Sequences(NamedTuple):
-    """What batches are made of. The model reads each in one pass, for one or more examples."""
+    """The units of batching. The model reads a sequence in one pass, which serves one or more examples."""
 
     lengths: np.ndarray  # (sequences, parts); the second column counts the response tokens
     examples: np.ndarray
-    # Of each sequence's part of `examples`, and its end. None if each has one.
+    # Each sequence's offset in `examples`, and then the total. None if each sequence has one example.
     starts: np.ndarray | None = None
 
     def rows(self, chosen: np.ndarray) -> np.ndarray:
         if self.starts is None:
             return self.examples[chosen]
-        return np.concatenate([self.examples[self.starts[one] : self.starts[one + 1]] for one in chosen])
+        return np.concatenate(
+            [self.examples[self.starts[index] : self.starts[index + 1]] for index in chosen]
+        )
 
 
 class EncodedSplit:
-    """Examples as ranges of utterances: the past is [first, response), the future [response, end).
+    """Examples as ranges of utterances: the past is [first, response), and the future is [response, end).
 
-    They count as `all_texts` does. The grounding is pinned in front of the past, however that is cut.
+    The numbers are indices into `all_texts`. The grounding is pinned: it stays in front of the past even when
+    the past is truncated.
     """
 
     def __init__(self, examples: Examples, tokenizer: DialogueTokenizer, settings: DataSettings) -> None:
@@ -95,7 +100,9 @@ class EncodedSplit:
         bounds = text_bounds(examples.dialogues)
         self.opening, self.end = bounds[examples.dialogue], bounds[examples.dialogue + 1]
         self.response = self.opening + examples.turn
-        self.grounded = np.array([one.grounded for one in examples.dialogues], bool)[examples.dialogue]
+        self.grounded = np.array([dialogue.grounded for dialogue in examples.dialogues], bool)[
+            examples.dialogue
+        ]
         self.future_frame = len(self.layout.source_start) + bool(self.layout.language_tags)
         self.source_frame, self.turn_frame = self._frames()
         room = limits.source - self.source_frame
@@ -119,18 +126,18 @@ class EncodedSplit:
         self.ratio_first, self.ratio_end = self.first, self.end
 
     def lost_turns(self) -> np.ndarray:
-        """For each example, whether its context has turns that the source has no room for."""
+        """Return whether each example's context lost turns to the limit on source tokens."""
         return (self.first > self.opening + self.grounded) & (self.settings.turns != "reversed")
 
     def cut_responses(self) -> np.ndarray:
-        """For each example, whether its response is longer than the limit on utterances."""
+        """Return whether each example's response is longer than the limit on utterance tokens."""
         cut = np.zeros(len(self.examples), bool)
         for task, rows in self.examples.rows_by_task().items():
             cut[rows] = np.isin(self.response[rows], list(self.text[task.response].displaced))
         return cut
 
     def _target(self, language: str, number: int) -> np.ndarray:
-        """An utterance to predict. One that was cut gets no EOS, which would teach stopping short."""
+        """Return an utterance as a target. A truncated one gets no EOS, so as not to teach short replies."""
         text = self.text[language]
         tokens = text.span(number, number + 1)
         if number not in text.displaced or self.layout.fixed_cuts:
@@ -138,11 +145,11 @@ class EncodedSplit:
         return np.append(tokens[:-1], text.displaced[number])
 
     def _frames(self) -> tuple[int, int]:
-        """The most tokens that a source adds to its utterances: in all, and for each."""
+        """Return the most tokens that a source adds to its utterances: per source, and per utterance."""
         return self.future_frame + self.labelled * len(self.layout.labels), 0
 
     def _grounding(self, row: int) -> np.ndarray:
-        """The pinned tokens, which end as any utterance does."""
+        """Return the grounding's pinned tokens, which end with EOS like any utterance."""
         tokens = self.text[self.examples.task_of(row).context].span(self.opening[row], self.opening[row] + 1)
         return np.append(tokens[: self.pinned[row] - 1], tokens[-1]) if self.pinned[row] else tokens[:0]
 
@@ -150,11 +157,11 @@ class EncodedSplit:
         return Sequences(self.lengths(training=training)[rows], rows)
 
     def source_groups(self, rows: np.ndarray) -> np.ndarray | None:
-        """For a model that reads once what several sources start with: a number that those rows share."""
+        """Return a group number for each row, or None if the model cannot share the prefixes of sources."""
         return None
 
     def viewed(self, views: Views) -> "EncodedSplit":
-        """The same tokens, with `views` in its training batches."""
+        """Return a split that shares these tokens, and has `views` in its training batches."""
         split = copy.copy(self)
         split.views = views
         split.ratio_first, split.ratio_end = self._within_ratio(views.length_ratio)
@@ -176,7 +183,7 @@ class EncodedSplit:
         return counts
 
     def lengths(self, *, training: bool = False) -> np.ndarray:
-        """(examples, sequences): source and response, then the lengths that the training views add."""
+        """Return the lengths (examples, sequences) of the source, the response and any training views."""
         first = self.ratio_first if training else self.first
         frames = (self.source_frame + self.turn_frame * (self.response - first) + self.pinned).astype(
             np.int32
@@ -196,12 +203,12 @@ class EncodedSplit:
         return np.stack(columns, axis=1)
 
     def batch(self, rows: np.ndarray) -> Batch:
-        """Past and response alone, with every label that the corpus gives."""
+        """Return a batch of only the past and the response, with no labels hidden."""
         heads = [self._head(row, np.zeros(len(self.layout.labels), bool)) for row in rows]
         return Batch(rows, self._language(rows), self._forward(rows, self.first, heads))
 
     def training_batch(self, rows: np.ndarray, hidden_labels: np.ndarray) -> Batch:
-        """Every view that the method asked for. `hidden_labels` is (rows, label kinds)."""
+        """Return a batch with every view that the method needs. `hidden_labels` is (rows, label kinds)."""
         heads = [self._head(row, hidden) for row, hidden in zip(rows, hidden_labels, strict=True)]
         return Batch(
             rows,
@@ -217,7 +224,7 @@ class EncodedSplit:
         return languages.pop() if len(languages) == 1 else None
 
     def _head(self, row: int, hidden: np.ndarray) -> np.ndarray:
-        """What comes before the past: the family's start token and the response's labels."""
+        """Return the tokens before the past: the model family's start token and the response's labels."""
         head = list(self.layout.source_start)
         if self.labelled:
             for (kind, label), hide in zip(self.examples.labels(row).items(), hidden, strict=True):
@@ -235,7 +242,7 @@ class EncodedSplit:
         return self._direction(parts, targets, languages)
 
     def _earlier(self, row: int, first: np.ndarray) -> np.ndarray:
-        """The past but for its last utterance."""
+        """Return the tokens of the past without its last utterance."""
         tokens = self.text[self.examples.task_of(row).context].span(first[row], self.response[row] - 1)
         return np.concatenate([self._grounding(row), tokens]) if self.pinned[row] else tokens
 
@@ -297,7 +304,7 @@ class EncodedSplit:
 
 
 def _part_mask(parts: list[list[np.ndarray]], which: int, joined: Padded) -> torch.Tensor:
-    """True where each row's part number `which` lies in the joined sequence."""
+    """Return a mask of the positions that each row's part number `which` has in the joined sequence."""
     start = torch.tensor([sum(map(len, row[:which])) for row in parts])[:, None]
     length = torch.tensor([len(row[which]) for row in parts])[:, None]
     positions = torch.arange(joined.ids.shape[1])

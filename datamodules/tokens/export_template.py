@@ -1,4 +1,4 @@
-"""A chat template under which plain `transformers` gives a causal model the ids that a run gives it."""
+"""The chat template of an export, which makes plain `transformers` produce the same ids as the run."""
 
 from collections.abc import Sequence
 from importlib.resources import files
@@ -11,11 +11,11 @@ from datamodules.tokens.chat_template import jinja_value
 from datamodules.tokens.tokenizer import DialogueTokenizer
 from retort_core.text import CONTRACTED_ENDINGS, NEEDLESS_SPACES
 
-_WORD = "a"  # stands for a turn's text
+_WORD = "a"  # a placeholder for a turn's text
 
 
 def export_template(tokenizer: DialogueTokenizer, labels: str, languages: Sequence[str]) -> str:
-    """It takes `labels` and `language`, whose defaults are these labels and the first of `languages`."""
+    """Return the template. Its variables `labels` and `language` default to `labels` and `languages[0]`."""
     layout = tokenizer.layout
     template = layout.chat_template or _of_separators(tokenizer)
     if layout.closes_spaces or tokenizer.ends_at_line_end:
@@ -29,16 +29,16 @@ def export_template(tokenizer: DialogueTokenizer, labels: str, languages: Sequen
         template = preparation + template
     tags = {language: tokenizer.piece(tag) for language, tag in layout.language_tags.items()}
     if not (labels or tags):
-        return template  # as it is, a `generation` block still marks the assistant's tokens
+        return template  # left unwrapped, so that a `generation` block still marks the assistant's tokens
     ending = _jinja("prompt_ending", default_labels=labels, tags=tags, first_language=languages[0])
     inner = template.removesuffix("\n")  # as Jinja does
-    # The base may be an export too, which must not add its own labels.
+    # The base model may itself be an export, whose template must not add labels a second time.
     start = '{%- set chat %}{%- set labels = "" %}{%- set language = "" %}\n'
     return start + inner + "{%+ endset %}\n" + ending
 
 
 def _jinja(name: str, **values: Any) -> str:
-    """One of this package's files without its opening comment, after the values that it reads."""
+    """Return one of this package's templates without its opening comment, preceded by its variables."""
     head = "".join(f"{{%- set {key} = {jinja_value(value)} -%}}\n" for key, value in values.items())
     return head + files(__package__).joinpath(f"{name}.jinja").read_text("utf-8").partition("\n")[2]
 
@@ -60,15 +60,15 @@ def _of_separators(tokenizer: DialogueTokenizer) -> str:
 
 
 def _text_of(tokenizer: Tokenizer, ids: list[int], before: list[int], after: list[int]) -> str:
-    """The text that gives `ids` between these words.
+    """Return the text that is tokenised as `ids` between the tokens `before` and `after`.
 
-    Decoding alone would not do: SentencePiece puts a space before some words unasked, and not before others.
+    Decoding is not enough, because SentencePiece adds a space before some words and not before others.
     """
 
     def decoded(tokens: list[int]) -> str:
         return tokenizer.decode(tokens, skip_special_tokens=False)
 
-    start, end = decoded(before), _WORD * bool(after)
+    start, end = decoded(before), _WORD if after else ""
     text = decoded(before + ids + after).removeprefix(start).removesuffix(end)
     special = [token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special]
     tight = text
@@ -86,7 +86,7 @@ def _text_of(tokenizer: Tokenizer, ids: list[int], before: list[int], after: lis
 
 
 def _end_of_turn(tokenizer: Tokenizer, separator: list[int], eos: int) -> list[int]:
-    """The start of the separator that follows a reply: up to its end token, and any white space next."""
+    """Return the separator that follows a reply, up to its end token and any white space after that token."""
     if eos not in separator:
         return [eos]
     end = separator.index(eos) + 1

@@ -1,4 +1,4 @@
-"""Limits on lengths that follow the training split and the model's positions."""
+"""Length limits that are derived from the training split and the model's maximum length."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -15,26 +15,27 @@ from datamodules.tokens.tokenizer import DialogueTokenizer, clipped
 _LEAST = Limits()
 _LEAST_CAUSAL_SOURCE = 512
 _MOST_UTTERANCE = 4096
-_AMPLE_SOURCE = 1024  # an endless chat would otherwise make every source as long as the model allows
+_AMPLE_SOURCE = 1024  # otherwise one very long chat would make every source as long as the model allows
 _STEP = 32  # limits are rounded up, which leaves some room for the other splits
 _FUTURE_TAGS = 2
-# A text sets no limit if it has more characters than this, and is several times as long as nearly all others.
+# An outlier does not affect the limits. A text is an outlier if it has more than _ORDINARY_CHARACTERS, and is
+# _OUTLIER_FACTOR times as long as the _NEARLY_ALL quantile.
 _ORDINARY_CHARACTERS, _OUTLIER_FACTOR, _NEARLY_ALL = 4096, 4, 0.99
-# Only so many of those with the most characters are tokenised, which spares a pass over the corpus.
+# Only this many of the longest texts and contexts are tokenised, which saves a pass over the corpus.
 _MEASURED_TEXTS, _MEASURED_CONTEXTS = 500, 30
 
 
 class Longest(NamedTuple):
-    """In tokens."""
+    """The greatest lengths in the training split, in tokens."""
 
     text: int = 0
     response: int = 0
     source: int = 0
-    frame: int = SOURCE_CONTROL_TOKENS  # what a source adds to a lone utterance
+    frame: int = SOURCE_CONTROL_TOKENS  # the tokens that a source adds to a single utterance
 
 
 def fit_limits(tokenizer: DialogueTokenizer, train: Examples, settings: DataSettings) -> DialogueTokenizer:
-    """The tokenizer, with limits in its layout under which the training split is cut as little as may be."""
+    """Return the tokenizer with length limits that truncate the training split as little as possible."""
     layout, longest = tokenizer.layout, _longest(tokenizer, train, settings)
     return tokenizer.with_layout(limits=limits_for(settings, layout.positions, layout.causal, longest))
 
@@ -45,11 +46,11 @@ def limits_for(
     causal: bool,
     longest: Longest = Longest(),  # noqa: B008 (a tuple)
 ) -> Limits:
-    """A source and one utterance, the reply or the future, fit the positions together.
+    """Return limits under which a source and one utterance (the reply or the future) fit in `positions`.
 
-    So whatever settings pass a method's checks before the data is read, still do afterwards.
+    Settings that pass a method's checks before the data is read therefore still pass afterwards.
     """
-    shared = (positions or 4 * _MOST_UTTERANCE) - _FUTURE_TAGS * (not causal)
+    shared = (positions or 4 * _MOST_UTTERANCE) - (0 if causal else _FUTURE_TAGS)
     source, future, frame = (
         settings.source_tokens,
         settings.future_tokens,
@@ -71,7 +72,7 @@ def limits_for(
         room = shared - (max(shared // 2, utterance) if causal else future)
         source = max(utterance + frame, min(max(least, wanted), room))
     reply = max(_LEAST.reply, min(_rounded(longest.response), utterance))
-    return Limits(utterance, source, future, max(1, min(reply, shared - source * causal)))
+    return Limits(utterance, source, future, max(1, min(reply, shared - source if causal else shared)))
 
 
 def _rounded(tokens: int) -> int:
@@ -115,7 +116,7 @@ def _longest(tokenizer: DialogueTokenizer, train: Examples, settings: DataSettin
             replace(query, context=query.context[-_AMPLE_SOURCE:]) for query in queries_of(train, chosen)
         ]
         split = encode_split(examples_of(queries, task), tokenizer, ample)
-        # The estimate that chooses the turns counts, where it is above a template's true length.
+        # Turns are selected by an estimated length, which may exceed the true length under a template.
         source = max(source, int(EncodedSplit.lengths(split)[:, 0].max()), int(split.lengths()[:, 0].max()))
         frame = split.source_frame + split.turn_frame
     return Longest(text, response, source, frame)

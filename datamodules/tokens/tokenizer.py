@@ -1,4 +1,4 @@
-"""Text to token ids and back, with control tokens that no text can produce."""
+"""The tokenizer: text to token ids and back, with control tokens that no text can produce."""
 
 import hashlib
 import json
@@ -20,7 +20,7 @@ from retort_core.text import UNKNOWN_WORD, UNKNOWN_WORD_SPELLINGS, closed_up
 
 _FIRST_PIECES = ["<s>", "<pad>", "</s>", "<unk>"]
 _VISIBLE_SPACES = str.maketrans({" ": "␣", "\n": r"\n", "\r": r"\r", "\t": r"\t"})
-_SEPARATORS_KEY = "joints"  # in a saved layout, whose text is part of its fingerprint
+_SEPARATORS_KEY = "joints"  # the name in saved layouts; changing it would change their fingerprints
 LABEL_TOKENS = {
     kind: [f"<{kind}:{name}>" for name in ("unknown", *names)]
     for kind, names in (("topic", TOPICS), ("act", ACTS), ("emotion", EMOTIONS))
@@ -32,25 +32,26 @@ class TokenLayout:
     """The ids that a model family expects around the text."""
 
     pad: int
-    eos: int  # closes every utterance, so it is the separator too
+    eos: int  # ends every utterance, so it is also the separator
     source_start: list[int]
-    # A model that has no use for these two, or would meet them untrained, goes without.
-    labels: dict[str, list[int]]  # as LABEL_TOKENS: unknown first
+    # `labels` and `language_tags` are empty if the model does not need them, or was never trained on them.
+    labels: dict[str, list[int]]  # in the order of LABEL_TOKENS, with "unknown" first
     language_tags: dict[str, int]
-    decoder_prefixes: dict[str, list[int]]  # forced, per response language
+    decoder_prefixes: dict[str, list[int]]  # the decoder's forced first ids, per response language
     first_new_id: int  # ids from here on have no pretrained embedding
     positions: int | None = None  # the longest sequence that the model takes
     limits: Limits | None = None  # fitted to the training split
-    # A causal model has one of these two: a Jinja template that needs nothing but the messages, or the ids
-    # that stand between two turns, under keys such as "user>assistant".
+    # A causal model has either a self-contained Jinja template or separators. The separators are the ids
+    # between two turns, under keys such as "user>assistant".
     chat_template: str | None = None
     separators: dict[str, list[int]] | None = None
-    closes_spaces: bool | None = None  # before punctuation, for a corpus that came tokenised
-    leading_space: bool | None = None  # before each utterance, for `separators`
+    closes_spaces: bool | None = None  # removes the spaces before punctuation, for a pre-tokenised corpus
+    leading_space: bool | None = None  # adds a space before each utterance, for use with `separators`
     # The special tokens that the chat template writes. A base model may never have seen them.
     template_tokens: list[int] | None = None
-    # True ends a cut response with EOS, and cuts the grounding to leave room for the longest utterance.
-    # Only the record of a run that was trained so sets it. It is not saved with the tokenizer.
+    # If true, a truncated response ends with EOS, and the grounding is truncated to leave room for the
+    # longest utterance. This is set only for stored runs that were trained that way, and is not saved with
+    # the tokenizer.
     fixed_cuts: bool = False
 
     @property
@@ -73,23 +74,24 @@ class TokenLayout:
 
 class DialogueTokenizer:
     def __init__(self, definition: str, layout: TokenLayout) -> None:
-        """`definition` is the content of a `tokenizer.json`."""
+        """Make a tokenizer from `definition`, which is the content of a `tokenizer.json`."""
         self.definition = definition
         self.layout = layout
         self._text = text_only(definition)
         self.ends_at_line_end = "\n" in self._text.decode([layout.eos])
 
     def __reduce__(self) -> tuple[type, tuple[str, TokenLayout]]:
-        return type(self), (self.definition, self.layout)  # pickling `_text` would let text match controls
+        # An unpickled `_text` would match control tokens in text.
+        return type(self), (self.definition, self.layout)
 
     def __deepcopy__(self, _: object) -> "DialogueTokenizer":
-        return self  # it never changes, and copies of a backbone would each parse it again
+        return self  # the tokenizer is immutable, and each copy of a backbone would parse it again
 
     def __len__(self) -> int:
         return self._text.get_vocab_size()
 
     def with_layout(self, **changes: Any) -> "DialogueTokenizer":
-        """For changes that leave the ids alone. It spares parsing the definition again."""
+        """Return a copy with a changed layout, without parsing the definition again. Ids must not change."""
         changed = object.__new__(type(self))
         changed.__dict__ = {name: value for name, value in vars(self).items() if name != "fingerprint"}
         changed.layout = replace(self.layout, **changes)
@@ -103,26 +105,25 @@ class DialogueTokenizer:
         )
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        """Each text's ids as a response, without its EOS."""
+        """Return each text's ids as a response, without the EOS."""
         prepared = list(map(self.prepared, texts)) if self.layout.causal else list(texts)
         if self.layout.chat_template:
             return self.template.reply_ids(prepared)
         return [text.ids for text in self._text.encode_batch_fast(prepared, add_special_tokens=False)]
 
     def prepared(self, text: str) -> str:
-        """As a causal model reads it."""
+        """Return the text with its white space as a causal model reads it."""
         text = " ".join(text.split()) if self.ends_at_line_end else text
-        return " " * bool(self.layout.leading_space) + (
-            closed_up(text) if self.layout.closes_spaces else text
-        )
+        text = closed_up(text) if self.layout.closes_spaces else text
+        return f" {text}" if self.layout.leading_space else text
 
     def start_of(self, text: str, tokens: int) -> str:
-        """The text of its first `tokens` tokens."""
+        """Truncate the text to its first `tokens` tokens."""
         offsets = self._text.encode(clipped(text, tokens + 1), add_special_tokens=False).offsets
         return text[: offsets[tokens][0]] if len(offsets) > tokens else clipped(text, tokens + 1)
 
     def decode(self, ids: Sequence[Sequence[int]]) -> list[str]:
-        """Leave out special tokens, except the unknown-word token, which stands for a word of the text."""
+        """Decode ids to text. Special tokens are dropped, except the unknown-word token."""
         if self.layout.chat_template:
             ids = list(map(self.template.without_opening, ids))
         return list(map(self._decoded, ids))
@@ -145,7 +146,7 @@ class DialogueTokenizer:
         return (self._text.id_to_token(token) or "").removeprefix(_UNREACHABLE)
 
     def shown(self, token: int) -> str:
-        """Never blank. A byte-level vocabulary's own names for white space mean nothing to a reader."""
+        """Return a token as readable text that is never blank. White space is shown as symbols."""
         text = self._text.decode([token], skip_special_tokens=True)
         return text.strip() or text.translate(_VISIBLE_SPACES) or self.piece(token)
 
@@ -174,14 +175,15 @@ _MOST_CHARACTERS_PER_TOKEN = 100
 
 
 def clipped(text: str, tokens: int) -> str:
-    """Enough of it for so many tokens, so that a turn of megabytes is never tokenised whole."""
+    """Cut the text to enough characters for `tokens` tokens, so that a huge turn is never tokenised whole."""
     return text[: tokens * _MOST_CHARACTERS_PER_TOKEN]
 
 
 def text_only(definition: str) -> Tokenizer:
-    """A tokenizer under which no text gives a special token.
+    """Return a tokenizer under which no text produces a special token.
 
-    Switching off their matching is not enough: a Unigram vocabulary also lists them as ordinary pieces.
+    Turning off the matching of special tokens is not enough, because a Unigram vocabulary also lists them as
+    ordinary pieces.
     """
     tokenizer = renamed_controls(definition, _UNREACHABLE)
     tokenizer.encode_special_tokens = True
@@ -189,7 +191,7 @@ def text_only(definition: str) -> Tokenizer:
 
 
 def renamed_controls(definition: str, prefix: str) -> Tokenizer:
-    """The tokenizer with `prefix` before the name of each special token."""
+    """Return the tokenizer with `prefix` before the name of each special token."""
     spec = json.loads(definition)
     renamed = {}
     for token in spec["added_tokens"]:
@@ -207,7 +209,7 @@ def renamed_controls(definition: str, prefix: str) -> Tokenizer:
 
 
 def with_byte_fallback(tokenizer: Tokenizer) -> Tokenizer:
-    """mT5 spells rare characters in bytes, which transformers switches off as it loads the tokenizer."""
+    """Restore mT5's byte fallback for rare characters, which transformers turns off on loading."""
     if not isinstance(tokenizer.model, models.Unigram) or tokenizer.token_to_id("<0xFF>") is None:
         return tokenizer
     spec = json.loads(tokenizer.to_str())
@@ -218,7 +220,7 @@ def with_byte_fallback(tokenizer: Tokenizer) -> Tokenizer:
 
 
 def train_subwords(texts: Iterable[str], size: int) -> Tokenizer:
-    """A BPE over characters, with mBART's first four ids. Unseen characters are spelt in bytes."""
+    """Train a character-level BPE with mBART's first four ids. Unseen characters fall back to bytes."""
     words = pre_tokenizers.Sequence(
         [
             pre_tokenizers.Metaspace(prepend_scheme="always"),
@@ -232,7 +234,7 @@ def train_subwords(texts: Iterable[str], size: int) -> Tokenizer:
         texts,
         trainers.BpeTrainer(vocab_size=size, min_frequency=2, special_tokens=reserved, show_progress=False),
     )
-    # Rebuilt, because training marks the byte pieces as special and decoding would then drop them.
+    # Rebuild it, because training marks the byte pieces as special, and decoding would then drop them.
     learnt = json.loads(learner.to_str())["model"]
     merges = [tuple(pair) for pair in learnt["merges"]]
     tokenizer = Tokenizer(models.BPE(learnt["vocab"], merges, unk_token="<unk>", byte_fallback=True))
@@ -243,7 +245,7 @@ def train_subwords(texts: Iterable[str], size: int) -> Tokenizer:
 
 
 def train_words(texts: Iterable[str], size: int) -> Tokenizer:
-    """The commonest words, in lower case, with mBART's first four ids. Any other word is unknown."""
+    """Build a vocabulary of the most common lower-cased words, with mBART's first four ids."""
     tokenizer = Tokenizer(models.WordLevel(unk_token="<unk>"))
     tokenizer.normalizer = normalizers.Lowercase()
     word = Regex(r"\p{Han}|[\p{L}\p{M}\p{N}&&\P{Han}]+|\S")
@@ -254,11 +256,11 @@ def train_words(texts: Iterable[str], size: int) -> Tokenizer:
 
 
 class Controls(NamedTuple):
-    """Which control tokens the data calls for. An encoder-decoder that will train gets them all."""
+    """The control tokens that the data needs. An encoder-decoder that will be trained gets all of them."""
 
     labels: bool = True
     tags: bool = True
-    will_train: bool = True  # if not, the model gets only those that it has
+    will_train: bool = True  # if false, the model gets only the control tokens that it already has
 
 
 ALL_CONTROLS = Controls()
@@ -267,7 +269,7 @@ ALL_CONTROLS = Controls()
 def add_controls(
     tokenizer: Tokenizer, tags: Mapping[str, str], controls: Controls
 ) -> tuple[dict[str, list[int]], dict[str, int]]:
-    """Extend `tokenizer`, and give the ids of the labels and of the language `tags` that will be used."""
+    """Add control tokens to `tokenizer`, and return the ids of the labels and language `tags` in use."""
     labels, tags = LABEL_TOKENS if controls.labels else {}, tags if controls.tags else {}
     if controls.will_train:
         names = [*(name for kind in labels.values() for name in kind), *tags.values()]

@@ -1,4 +1,4 @@
-"""Cutting a pretrained vocabulary down to the pieces that the training text needs."""
+"""Trimming of a pretrained vocabulary to the pieces that the training text needs."""
 
 import json
 import re
@@ -19,9 +19,10 @@ _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 def trimmed(
     tokenizer: Tokenizer, texts: Iterable[str], fixed_ids: int, pieces: Iterable[str] = ()
 ) -> Tokenizer:
-    """A tokenizer that splits `texts` as before, and spells any other text with no new unknown token.
+    """Return a smaller tokenizer that splits `texts` as before, and adds no unknown token to other text.
 
-    Pieces keep their order, and the first `fixed_ids` their ids too. The named `pieces` stay in any case.
+    Pieces keep their order, and the first `fixed_ids` pieces also keep their ids. The given `pieces` are
+    always kept.
     """
     definition = tokenizer.to_str()
     spec = json.loads(definition)
@@ -39,7 +40,7 @@ def trimmed(
     new_ids = {piece: number for number, piece in enumerate(in_order)}
     for token in spec["added_tokens"]:
         token["id"] = new_ids.setdefault(token["content"], len(new_ids))
-    spec.update(post_processor=None, padding=None)  # they hold the old ids, and Retort uses neither
+    spec.update(post_processor=None, padding=None)  # both refer to the old ids, and Retort uses neither
     return Tokenizer.from_str(json.dumps(spec))
 
 
@@ -52,7 +53,7 @@ def _used_ids(tokenizer: Tokenizer, texts: Iterable[str]) -> set[int]:
 
 
 def _alphabet(pieces: Iterable[str]) -> set[str]:
-    """Single characters and bytes, and the pieces that alone can spell one of their characters."""
+    """Return the single characters and bytes, and the pieces with a character that has no piece to itself."""
     characters = {piece for piece in pieces if len(piece) == 1}
     return characters | {
         piece for piece in pieces if _BYTE.fullmatch(piece) or not characters.issuperset(piece)
@@ -67,7 +68,7 @@ def _trim_unigram(model: dict[str, Any], kept: set[str]) -> None:
 
 
 def _trim_bpe(model: dict[str, Any], kept: set[str]) -> None:
-    """A piece is reached only through its merges, so their parts stay too."""
+    """Trim a BPE model. A piece is built only by its merges, so the parts of those merges are kept too."""
     parts: dict[str, list[str]] = defaultdict(list)
     for left, right in model["merges"]:
         parts[left + right] += [left, right]

@@ -1,4 +1,4 @@
-"""The user's own dialogues: lines of text, JSON, tables, Parquet or Arrow."""
+"""Reader for `data=custom`: the user's dialogues as text, JSON, a table, Parquet or Arrow."""
 
 import gc
 import logging
@@ -27,12 +27,12 @@ log = logging.getLogger(__name__)
 
 
 class _Reading(NamedTuple):
-    """What the files of one split gave."""
+    """The result of reading one split's files."""
 
     dialogues: list[Dialogue]
     trees: int
     cut_branches: int
-    unread_settings: list[str]  # those that name a column that was not read
+    unread_settings: list[str]  # the settings that name a column that was not read
 
 
 def read(request: ReadRequest, options: CustomOptions) -> Corpus:
@@ -42,14 +42,18 @@ def read(request: ReadRequest, options: CustomOptions) -> Corpus:
     requested_languages(request, [options.language], "this corpus", " data.language names its language.")
     files = data_files(list_sources(root), root, [".txt", *FORMAT_OF_SUFFIX])
     readings = {split: _read_files(shards, options) for split, shards in shards_by_split(files, root).items()}
-    if not request.for_testing:  # there the settings may come from a run on other files
+    if not request.for_testing:  # when testing, the settings may come from a run on other files
         _refuse_unread_columns(readings.values(), options, root)
-    found = {split: reading.dialogues for split, reading in readings.items()}
-    is_named = options.names_column("group_column")
-    if options.pause and not is_named and len({each.group for each in chain(*found.values())}) == 1:
-        found = _without_groups(found)  # the id of one long chat, which the user has asked to divide
-    corpus = complete_splits(found, request.split_seed, str(root), request.for_testing)
-    if not is_named and not any(map(_repeats_a_group, found.values())):
+    splits = {split: reading.dialogues for split, reading in readings.items()}
+    names_group_column = options.names_column("group_column")
+    if (
+        options.pause
+        and not names_group_column
+        and len({dialogue.group for dialogue in chain(*splits.values())}) == 1
+    ):
+        splits = _without_groups(splits)  # the only id is that of one long chat, which data.pause divides
+    corpus = complete_splits(splits, request.split_seed, str(root), request.for_testing)
+    if not names_group_column and not any(map(_repeats_a_group, splits.values())):
         # These ids only number the records, and may start again in each split's file.
         corpus.splits = _without_groups(corpus.splits)
     if trees := sum(reading.trees for reading in readings.values()):
@@ -67,7 +71,7 @@ def read_file(source: Source, options: CustomOptions) -> list[Dialogue]:
 
 @contextmanager
 def _without_collector() -> Iterator[None]:
-    """Dialogues hold no cycles, and searching them for some takes a quarter of the time to read them."""
+    """Pause the garbage collector, which takes a quarter of the reading time. Dialogues have no cycles."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -106,7 +110,9 @@ def _refuse_unread_columns(readings: Collection[_Reading], options: CustomOption
 
 def _without_groups(splits: dict[str, list[Dialogue]]) -> dict[str, list[Dialogue]]:
     return {
-        split: [each if each.group is None else replace(each, group=None) for each in dialogues]
+        split: [
+            dialogue if dialogue.group is None else replace(dialogue, group=None) for dialogue in dialogues
+        ]
         for split, dialogues in splits.items()
     }
 

@@ -1,4 +1,4 @@
-"""Turns the conversations of a user's file into dialogues."""
+"""Conversion of the conversations in a user's file to dialogues."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,16 +17,23 @@ from retort_core.errors import UserError, suggestion
 from retort_core.files import text_hash
 
 _SPEAKERS_NAMED = 10
-# EmpatheticDialogues' and Ubuntu's. The first is no marker inside a name such as is_comma_separated.
+# Markers from EmpatheticDialogues and the Ubuntu corpus. A name such as is_comma_separated does not match.
 _STRAY_MARKER = re.compile(r"_comma_(?![a-z])|__eo[ut]__")
 _END_MARKERS = re.compile(r"__eo[ut]__")
-_text, _who, _voice = attrgetter("text"), attrgetter("speaker", "role"), attrgetter("role", "learnt")
-# Equal values share one object in memory. Greetings recur, and a pair's context repeats the pair before it.
+_text, _speaker_and_role, _role_and_learnt = (
+    attrgetter("text"),
+    attrgetter("speaker", "role"),
+    attrgetter("role", "learnt"),
+)
+# Equal values share one object to save memory. Greetings recur, and a pair's context repeats earlier pairs.
 _shared_text, _shared_turns = lru_cache(4096)(str), lru_cache(4096)(tuple)
 
 
 def plain_dialogues(lines: Iterable[tuple[str, ...]], language: str) -> list[Dialogue] | None:
-    """What `DialogueMaker` makes of lines of turns, several times as fast. None if a line needs it."""
+    """Convert lines of turns to dialogues, several times as fast as `DialogueMaker` and with its result.
+
+    Return None if a line has speaker names, markers or NULs, which need `DialogueMaker`.
+    """
     dialogues = []
     for turns in lines:
         text = " ".join(turns)
@@ -41,39 +48,41 @@ class DialogueMaker:
     def __init__(self, source: Source, options: CustomOptions) -> None:
         self.source, self.options = source, options
         self.respond_as = None if options.respond_as is None else fold_speaker(options.respond_as)
-        self._speakers: set[tuple[str | None, str | None]] = set()  # with their roles
-        self._empty: set[int] = set()  # lines
-        self._repaired: set[int] = set()  # lines
+        self._speakers: set[tuple[str | None, str | None]] = set()  # (speaker, role)
+        self._empty: set[int] = set()  # line numbers
+        self._repaired: set[int] = set()  # line numbers
         self.trees = self.cut_branches = 0
 
     def dialogues(self, conversations: Iterable[Conversation]) -> Iterator[Dialogue]:
-        half_pairs, unanswered = [], []
+        incomplete_pairs, unanswered = [], []
         for conversation in conversations:
             for messages, branches in self.branches(conversation):
                 group = _group(conversation, messages)
-                made = [self._dialogue(branch, group) for branch in branches]
-                answered = tuple(filter(_has_response, made))
+                dialogues = [self._dialogue(branch, group) for branch in branches]
+                answered = tuple(filter(_has_response, dialogues))
                 if not answered and conversation.is_pair:
-                    half_pairs.append(conversation.line)
+                    incomplete_pairs.append(conversation.line)
                     continue
                 if not answered:
                     unanswered.append(messages[0].line if messages else conversation.line)
                 if not conversation.is_tree:
-                    yield from filter(len, made)
+                    yield from filter(len, dialogues)
                 elif answered:
                     self.trees += 1
                     self.cut_branches += sum(branch.is_cut for branch in branches)
                     yield from answered
         self._check_responder()
-        warn_about_lines(self.source, half_pairs, "pairs with no context or no response were left out.")
-        warn_about_lines(self.source, self._empty - set(half_pairs), "messages with no text were left out.")
+        warn_about_lines(self.source, incomplete_pairs, "pairs with no context or no response were left out.")
+        warn_about_lines(
+            self.source, self._empty - set(incomplete_pairs), "messages with no text were left out."
+        )
         warn_about_lines(self.source, unanswered, "no turn of these dialogues can be a response.")
         warn_about_lines(
             self.source, self._repaired, "a NUL or half of a character was taken out of the text."
         )
 
     def branches(self, conversation: Conversation) -> Iterator[tuple[list[Message], list[Branch]]]:
-        """The messages of each tree, and its branches. A plain conversation is one tree of one branch."""
+        """Yield each tree's messages and branches. A plain conversation is one tree with one branch."""
         if conversation.grounding:
             conversation = conversation._replace(
                 grounding=self._repair(conversation.grounding, conversation.line)
@@ -111,9 +120,9 @@ class DialogueMaker:
         mark_responses(messages, self.respond_as)
 
     def _repair(self, text: str, line: int) -> str:
-        if len(whole := repaired(text)) < len(text):
+        if len(repaired_text := repaired(text)) < len(text):
             self._repaired.add(line)
-        return whole
+        return repaired_text
 
     def _without_markers(self, message: Message) -> str:
         if self.options.markers == "clean":
@@ -133,26 +142,36 @@ class DialogueMaker:
         start = max(first, first_new)
         if start == 0 and turns and not self._answers_grounding(turns):
             start = 1
-        responses = tuple([at for at in range(start, len(turns)) if turns[at].learnt])
+        responses = tuple([index for index in range(start, len(turns)) if turns[index].learnt])
         return Dialogue(
             {self.options.language: tuple(map(_shared_text, map(_text, turns)))},
             response_turns=None if len(responses) == len(turns) - first else _shared_turns(responses),
-            roles=_roles(tuple(map(_who, turns))),
+            roles=_roles(tuple(map(_speaker_and_role, turns))),
             grounding=grounding or None,
             group=group,
         )
 
     def _answers_grounding(self, turns: Sequence[Message]) -> bool:
-        """Whoever opens the talk does not, unless known to be the responder or the only one to speak."""
+        """Return whether the first turn is a response to the grounding.
+
+        It is if `data.respond_as` names a speaker, if the assistant says it, or if it is the only turn and
+        the user does not say it.
+        """
         is_chosen = self.respond_as not in (None, ANY_SPEAKER)
         return is_chosen or turns[0].role == "assistant" or (len(turns) == 1 and turns[0].role != "user")
 
     def _check_responder(self) -> None:
         if self.respond_as is None or not self._speakers:
             return
-        able = [who for who in self._speakers if who[1] not in ("tool", "system") or who[0] == "system"]
-        names, role = sorted({name for name, _ in able if name}), role_of(self.respond_as)
-        if self.respond_as not in names and not (role and any(role == other for _, other in able)):
+        responders = [
+            speaker
+            for speaker in self._speakers
+            if speaker[1] not in ("tool", "system") or speaker[0] == "system"
+        ]
+        names, role = sorted({name for name, _ in responders if name}), role_of(self.respond_as)
+        if self.respond_as not in names and not (
+            role and any(role == known_role for _, known_role in responders)
+        ):
             raise UserError(
                 f"data.respond_as is {self.options.respond_as}, but the speakers who can respond in "
                 f"{self.source} are {', '.join(names[:_SPEAKERS_NAMED])}.{suggestion(self.respond_as, names)}"
@@ -160,7 +179,7 @@ class DialogueMaker:
 
 
 def _group(conversation: Conversation, messages: Sequence[Message]) -> str | None:
-    """Return the group that the file gives. A tree without one is a group, named by a hash of its text."""
+    """Return the group that the file gives. A tree without a group gets one, named by a hash of its text."""
     if group := conversation.group or (messages and messages[0].group):
         return _shared_text(group)
     return (
@@ -173,24 +192,31 @@ def _has_response(dialogue: Dialogue) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _roles(voices: tuple[tuple[str | None, str | None], ...]) -> tuple[str, ...] | None:
-    """Users who have names keep them, so that one of them can be the responder."""
-    roles = [name if role == "user" and name and not role_of(name) else role or name for name, role in voices]
+def _roles(speakers: tuple[tuple[str | None, str | None], ...]) -> tuple[str, ...] | None:
+    """Return each turn's role, or None if one is unknown. A named user keeps the name, and so can respond."""
+    roles = [
+        name if role == "user" and name and not role_of(name) else role or name for name, role in speakers
+    ]
     return tuple(filter(None, roles)) if all(roles) else None
 
 
 def _merged(messages: Sequence[Message]) -> list[Message]:
-    """Joins one speaker's consecutive messages into a turn, and leaves out those with no text."""
+    """Join each speaker's consecutive messages into one turn, and drop the messages that have no text."""
     turns: list[Message] = []
     runs: dict[int, list[str]] = {}
     last = None
     for message in messages:
         if not message.text:
             continue
-        if message.speaker and last and message.speaker == last.speaker and _voice(message) == _voice(last):
+        if (
+            message.speaker
+            and last
+            and message.speaker == last.speaker
+            and _role_and_learnt(message) == _role_and_learnt(last)
+        ):
             runs.setdefault(len(turns) - 1, [last.text]).append(message.text)
         else:
             turns.append(last := message)
-    for at, texts in runs.items():
-        turns[at].text = " ".join(texts)
+    for index, texts in runs.items():
+        turns[index].text = " ".join(texts)
     return turns

@@ -1,4 +1,4 @@
-"""The user's files: their formats, and their conversations."""
+"""Detection of each file's format, and reading of its conversations."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -36,7 +36,7 @@ _LINE_CHOICES = """Say what the lines hold:
 
 
 class UserFiles:
-    """The files of one split, read in order as one, so a dialogue may go on from a file to the next."""
+    """The files of one split, read in order as one file, so a dialogue may continue in the next file."""
 
     def __init__(
         self, sources: Sequence[Source], options: CustomOptions, needs_responses: bool = True
@@ -45,25 +45,29 @@ class UserFiles:
         self.source, self.options = JoinedFiles(files[0].path, files=files), options
         self.needs_responses = needs_responses
         self.reader = RecordReader(self.source, options, needs_responses)
-        # By the number that is added to each file's line numbers.
-        self._files = {at * JoinedFiles.STRIDE: _File(file, self.reader) for at, file in enumerate(files)}
-        first, *others = self._files.values()
+        # The key is the offset that is added to the file's line numbers.
+        self._files = {
+            index * JoinedFiles.STRIDE: _File(file, self.reader) for index, file in enumerate(files)
+        }
+        first, *other_files = self._files.values()
         self.format = first.format
-        if odd := next((file for file in others if (file.format == "text") != (self.format == "text")), None):
+        if odd := next(
+            (file for file in other_files if (file.format == "text") != (self.format == "text")), None
+        ):
             raise UserError(
                 f"{first.source} is {first.format} and {odd.source} is {odd.format}, so they cannot be read "
                 "as one. Narrow data.root, or set data.format."
             )
 
     def conversations(self) -> Iterator[Conversation]:
-        """Yield the conversations, whose messages have their speakers and are in order."""
+        """Yield the conversations, with speakers assigned and messages in order."""
         files = self._files.items()
-        found: Iterator[Conversation]
+        conversations: Iterator[Conversation]
         if self.format in ("convai2", "parlai"):
             is_numbered = self.format == "convai2"
-            found = chain(*(read_episodes(file.source, is_numbered, start) for start, file in files))
+            conversations = chain(*(read_episodes(file.source, is_numbered, start) for start, file in files))
         elif self.format == "text":
-            found = (
+            conversations = (
                 Conversation(line, [Message(line, turn) for turn in turns]) for line, turns in self.lines()
             )
         else:
@@ -72,10 +76,10 @@ class UserFiles:
                 for start, file in files
                 for line, value, section in file.records()
             )
-            found = map(marked_as_tree, self.reader.conversations(records))
+            conversations = map(marked_as_tree, self.reader.conversations(records))
         if self.options.speaker_column != NO_COLUMN:
-            found = with_names(found, self.options)
-        return TimeOrder(self.source, self.options).apply(found, self.needs_responses)
+            conversations = with_names(conversations, self.options)
+        return TimeOrder(self.source, self.options).apply(conversations, self.needs_responses)
 
     def lines(self) -> Iterator[tuple[int, tuple[str, ...]]]:
         """Yield the turns on each line of text files."""
@@ -83,7 +87,7 @@ class UserFiles:
 
 
 class _File:
-    """One file: its format, and its lines or records."""
+    """One file, with its format and its lines or records."""
 
     def __init__(self, source: Source, reader: RecordReader) -> None:
         self.source, self._reader = source, reader
@@ -96,7 +100,7 @@ class _File:
         self.format = self._format()
 
     def lines(self) -> Iterator[tuple[int, tuple[str, ...]]]:
-        """The turns on each line of a text file. Among contexts, even one turn or none makes a line."""
+        """Return the turns on each line of a text file. A file of contexts may have lines of 0 or 1 turns."""
         source, separator = self.source, self.options.between_turns
         if self.options.select is not None:
             raise UserError(f"data.select is set, but {source} is text, which has no records.")

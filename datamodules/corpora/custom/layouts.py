@@ -1,4 +1,4 @@
-"""Which of a record's fields hold what. Names match as loosely as a table's do."""
+"""Detection of what each field of a record contains. Names ignore case, spaces, hyphens and underscores."""
 
 import re
 
@@ -6,8 +6,8 @@ from datamodules.corpora.custom.options import NO_COLUMN, CustomOptions
 from retort_core.tables import fold_name
 
 _OTHER_LISTS = ("conversations", "conversation")
-_OTHER_PAIRS = {"instruction": "output", "prompt": "completion"}  # Alpaca's, and OpenAI's older form
-# The fields of a message that a file may lack, unless the user has named them.
+_OTHER_PAIRS = {"instruction": "output", "prompt": "completion"}  # Alpaca's format, and OpenAI's older format
+# The default names of a message's optional fields. A field is required only if the user names it.
 _USUAL_NAMES = {
     "speaker_column": ("speaker", "role", "from", "sender", "sender_name"),
     "turn_column": ("turn",),
@@ -21,7 +21,7 @@ KNOWN_NAMES = (*_OTHER_LISTS, *_OTHER_PAIRS, *_OTHER_PAIRS.values(), "chosen", "
 
 
 class Layout:
-    """Most attributes are a field's name as the record spells it, or None."""
+    """The meaning of a record's fields. Most attributes are a field's name as the record has it, or None."""
 
     def __init__(self, names: tuple[str, ...], options: CustomOptions, needs_response: bool) -> None:
         self._names, self._options = names, options
@@ -44,16 +44,16 @@ class Layout:
     def _find_pair(self, names_pair: bool, needs_response: bool) -> None:
         options, find = self._options, self._find
         context, response = find(options.context_column), find(options.response_column)
-        has_rival = response or find(options.text_column, *_OTHER_PAIRS.values())
+        has_other_response = response or find(options.text_column, *_OTHER_PAIRS.values())
         self.rejected = find("rejected")
-        is_preference = (self.rejected or not has_rival) and not options.is_set("response_column")
+        is_preference = (self.rejected or not has_other_response) and not options.is_set("response_column")
         self.chosen = find("chosen") if is_preference else None
         if self.chosen and not options.is_set("context_column"):
             context = context or find("prompt", "instruction", "question", "input")
         elif not (context and response) and not names_pair:
-            for first, second in _OTHER_PAIRS.items():
-                if find(first) and (find(second) or not (needs_response or context)):
-                    context, response = find(first), find(second)
+            for context_name, response_name in _OTHER_PAIRS.items():
+                if find(context_name) and (find(response_name) or not (needs_response or context)):
+                    context, response = find(context_name), find(response_name)
                     break
         self.context, self.response, stem = context, response, fold_name(context or "")
         self.rest_of_context = find("input") if stem == "instruction" else None
@@ -69,9 +69,9 @@ class Layout:
 
     def _find_message(self) -> None:
         options, find = self._options, self._find
-        found = {setting: self._column(setting, *usual) for setting, usual in _USUAL_NAMES.items()}
-        self.lacking = next((key for key in found if options.names_column(key) and not found[key]), None)
-        self.speaker, self.turn, time, message_id, parent = found.values()
+        columns = {setting: self._column(setting, *usual) for setting, usual in _USUAL_NAMES.items()}
+        self.lacking = next((key for key in columns if options.names_column(key) and not columns[key]), None)
+        self.speaker, self.turn, time, message_id, parent = columns.values()
         self.text, self.role = find(options.text_column, "content", "value"), find("role", "from")
         self.calls, self.weight = find("tool_calls", "function_call"), find("weight", "loss_mask")
         self.dialogue_id = self._find_all(options.dialogue_column)
@@ -99,13 +99,13 @@ class Layout:
         return [] if self.is_utterance and names == self.dialogue_id and not options.pause else names
 
     def _find_all(self, columns: str) -> list[str]:
-        """Return the fields of a name, or of several names with commas between. Empty if one is missing."""
-        found = [self._find(name) for name in ([columns] if self._find(columns) else columns.split(","))]
-        return list(filter(None, found)) if all(found) else []
+        """Return the fields for one name or a comma-separated list of names. Return [] if any is missing."""
+        matches = [self._find(name) for name in ([columns] if self._find(columns) else columns.split(","))]
+        return list(filter(None, matches)) if all(matches) else []
 
     def _find(self, *wanted: str) -> str | None:
-        found = (name if name in self._names else self._folded.get(fold_name(name)) for name in wanted)
-        return next(filter(None, found), None)
+        matches = (name if name in self._names else self._folded.get(fold_name(name)) for name in wanted)
+        return next(filter(None, matches), None)
 
     def _column(self, setting: str, *usual: str) -> str | None:
         if (named := getattr(self._options, setting)) == NO_COLUMN:

@@ -1,4 +1,4 @@
-"""A field's messages: a list of texts or objects, a struct of lists, a transcript, or a divided text."""
+"""The messages in one field: a list of texts or objects, a struct of lists, a transcript or joined turns."""
 
 import json
 import re
@@ -31,10 +31,10 @@ _TRANSCRIPT_TURN = re.compile(r"(?:^|\n\n)(Human|Assistant):")
 class MessageReader:
     def __init__(self, options: CustomOptions, needs_responses: bool) -> None:
         self.options, self.needs_responses = options, needs_responses
-        self.with_other_parts: list[int] = []  # lines
+        self.with_other_parts: list[int] = []  # the numbers of lines with content that is not text
         self.unused: dict[str, None] = {}  # fields with text that were not read
         self.used: set[str | None] = set()  # fields that were read
-        self.watching = True  # for both kinds of field
+        self.watching = True  # whether to update `unused` and `used`
         self._layouts: dict[tuple[str, ...], Layout] = {}
 
     def layout(self, names: Iterable[str]) -> Layout:
@@ -59,17 +59,17 @@ class MessageReader:
 
     def lists_beside(self, record: Fields, count: int) -> dict[str, list[Any]]:
         """Return the record's lists that give a speaker, role or time for each of its `count` messages."""
-        layout, found = self.layout(record), {}
+        layout, lists = self.layout(record), {}
         for name in filter(None, (layout.speaker, layout.role, layout.time)):
             value = structure_in(record[name], of_numbers=name == layout.time)
             if isinstance(value, list) and len(value) == count:
-                found[name] = value
+                lists[name] = value
             elif isinstance(value, list) and name == layout.speaker and self.options.is_set("speaker_column"):
                 raise BadRecord(f"{name} lists {len(value)} speakers for {count} messages")
-        return found
+        return lists
 
     def turns_in(self, value: Any) -> list[Any] | None:
-        """The texts or messages, or None if the value is no more than one text."""
+        """Return the texts or messages in a value, or None if the value is at most a single text."""
         parsed = structure_in(value)
         if isinstance(parsed, dict):
             parsed = self._messages_in_object(parsed)
@@ -84,39 +84,39 @@ class MessageReader:
         return split_turns(value, self.options.between_turns) if is_divided else None
 
     def messages(self, line: int, items: list[Any], mask: Any = None) -> list[Message]:
-        """`mask` may be a list with a weight for each item."""
+        """Convert items to messages. `mask` may be a list with a weight for each item."""
         weights = mask if isinstance(mask, list) else ()
         if weights is mask and len(weights) != len(items):
             raise BadRecord(f"there are {len(weights)} weights for {len(items)} messages")
         messages, textless = [], 0
-        for at, item in enumerate(items):
+        for index, item in enumerate(items):
             if isinstance(item, dict):
                 layout = self.layout(item)
                 textless += not (layout.text or layout.calls)
                 if self.watching:
                     self.note_unused(item, *layout.message_fields)
-                said = self.of_object(line, item, layout)
+                item_messages = self.of_object(line, item, layout)
             elif isinstance(item, list):
                 raise BadRecord(
                     f"expected text or a message, not the list {shown(item)}. A list of lists becomes one "
                     "list with data.select=FIELD[], and several dialogues with data.select=FIELD"
                 )
-            elif isinstance(item, tuple):  # of a transcript
-                said = [spoken(line, text_of(item[0]), item[1])]
+            elif isinstance(item, tuple):  # a turn of a transcript
+                item_messages = [spoken(line, text_of(item[0]), item[1])]
             else:
-                said = [Message(line, text_of(item))]
-            if weights and not _is_learnt(weights[at], "a message's weight"):
-                said = [replace(message, learnt=False) for message in said]
-            messages += said
-        # Exports leave out the text of a photo or a call, so only a list with no text at all is misread.
+                item_messages = [Message(line, text_of(item))]
+            if weights and not _is_learnt(weights[index], "a message's weight"):
+                item_messages = [replace(message, learnt=False) for message in item_messages]
+            messages += item_messages
+        # Chat exports have no text for a photo or a call, so this is an error only if no message has text.
         if textless == len(items) > 0:
             raise _lacks(self.options.text_column, items[0])
         return messages
 
     def of_object(self, line: int, item: Fields, layout: Layout) -> list[Message]:
-        """Its text, and then any tool calls and results, which are only context."""
+        """Return an object's text as a message, followed by its tool calls and results, which are context."""
         content, speaker = item.get(layout.text), item.get(layout.speaker, "")
-        if layout.is_bare and isinstance(content, str) and isinstance(speaker, str):  # as most are
+        if layout.is_bare and isinstance(content, str) and isinstance(speaker, str):  # the common case
             return [spoken(line, text_of(content), speaker)]
         if layout.lacking == "speaker_column" and content:
             raise _lacks(self.options.speaker_column, item)
@@ -132,8 +132,10 @@ class MessageReader:
         if layout.calls and has_words(calls := structure_in(item[layout.calls])):
             tools.append(("tool_call", _as_json(calls)))
         learnt = not layout.weight or _is_learnt(item[layout.weight], layout.weight)
-        said = [spoken(line, text, speaker, role, learnt, place)] if not tools or text.strip() else []
-        return said + [
+        text_messages = (
+            [spoken(line, text, speaker, role, learnt, place)] if not tools or text.strip() else []
+        )
+        return text_messages + [
             spoken(line, value, speaker if kind == "tool_call" else "", kind, place=place)
             for kind, value in tools
         ]
@@ -158,13 +160,13 @@ class MessageReader:
         return "".join(texts), tools
 
     def _result(self, line: int, value: Any) -> str:
-        """A tool gives text, parts with text, or any data."""
+        """Return a tool's result as text. The result may be text, a list of text parts, or any JSON data."""
         parts = value if isinstance(value, list) else []
         has_text = any(isinstance(part, dict) and "text" in str(part.get("type")) for part in parts)
         return self._parts(line, parts)[0] if has_text else _as_json(value)
 
     def _messages_in_object(self, value: Fields) -> list[Any] | None:
-        """One message, or a struct with a list for each field of the messages."""
+        """Return the messages in an object, which is one message or a struct with a list for each field."""
         layout = self.layout(value)
         texts, speakers = value.get(layout.text), value.get(layout.speaker, [])
         if not (isinstance(texts, list) and isinstance(speakers, list)):
@@ -172,7 +174,7 @@ class MessageReader:
         if layout.speaker and len(speakers) != len(texts):
             raise BadRecord(f"the lists {layout.text} and {layout.speaker} differ in length")
         names = [name for name in value if isinstance(value[name], list) and len(value[name]) == len(texts)]
-        return [{name: value[name][at] for name in names} for at in range(len(texts))]
+        return [{name: value[name][index] for name in names} for index in range(len(texts))]
 
 
 def _is_learnt(weight: Any, column: str) -> bool:
@@ -194,7 +196,7 @@ def _as_json(value: Any) -> str:
 
 
 def _name(value: Any) -> str:
-    if isinstance(value, dict):  # exports describe the author
+    if isinstance(value, dict):  # some chat exports give the author as an object
         value = value.get("name") or value.get("role") or value.get("id") or value
     if isinstance(value, dict | list):
         raise BadRecord(f"expected a speaker's name, not {shown(value)}")

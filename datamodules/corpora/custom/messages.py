@@ -1,4 +1,4 @@
-"""Messages and conversations, as a file gives them."""
+"""Messages and conversations, as they are read from a file."""
 
 import unicodedata
 from dataclasses import dataclass
@@ -19,12 +19,12 @@ _ROLES = {
 
 
 class Place(NamedTuple):
-    """What says where a message belongs."""
+    """The fields that decide where a message belongs in its conversation."""
 
-    time: Any = None  # as written
+    time: Any = None  # as the file has it
     id: str = ""
     parent: str = ""
-    grounding: str = ""  # for the dialogue that this message opens
+    grounding: str = ""  # used if this message opens a dialogue
 
 
 NOWHERE = Place()
@@ -32,16 +32,16 @@ NOWHERE = Place()
 
 @dataclass(slots=True)
 class Message:
-    """Each step of the reader changes it in place, which is several times as fast as making another."""
+    """One message. The reader's steps change it in place, which is several times as fast as copying it."""
 
     line: int
     text: str
-    speaker: str | None = None  # folded
+    speaker: str | None = None  # normalised by `fold_speaker`
     role: str | None = None  # user, assistant, tool or system, if the file says so
-    learnt: bool = True  # false keeps it from being a response, whoever says it
+    learnt: bool = True  # if false, the message is never a response, whoever says it
     place: Place = NOWHERE
-    turn: float = 0.0  # its number, where rows have one
-    group: str = ""  # of its row, for the dialogue that this message opens
+    turn: float = 0.0  # the turn number, if the rows have one
+    group: str = ""  # the row's group, used if this message opens a dialogue
 
 
 class Conversation(NamedTuple):
@@ -51,15 +51,15 @@ class Conversation(NamedTuple):
     is_pair: bool = False
     has_id: bool = False  # the file itself says that these messages are one dialogue
     is_tree: bool = False  # each message answers its parent
-    is_whole_file: bool = False  # rows with no dialogue ids, which parents or pauses have yet to divide
+    is_whole_file: bool = False  # rows without dialogue ids, still to be divided by parents or pauses
     group: str = ""
 
 
 def spoken(
     line: int, text: str, speaker: str, role: str = "", learnt: bool = True, place: Place = NOWHERE
 ) -> Message:
-    """A message, from its speaker and role as the file spells them."""
-    name, known_role, is_call = _who(speaker, role)
+    """Make a message from the speaker and role as the file spells them."""
+    name, known_role, is_call = _identify_speaker(speaker, role)
     return Message(line, text, name, known_role, learnt and not is_call, place)
 
 
@@ -72,7 +72,7 @@ def role_of(speaker: str) -> str | None:
 
 
 @lru_cache(maxsize=4096)
-def _who(speaker: str, role: str) -> tuple[str | None, str | None, bool]:
+def _identify_speaker(speaker: str, role: str) -> tuple[str | None, str | None, bool]:
     name = fold_speaker(speaker) or fold_speaker(role) or None
     is_call = fold_name(role or speaker) in _CALLS
     return name, role_of(role) or role_of(speaker), is_call

@@ -22,34 +22,35 @@ _SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3_600, "d": 86_400}
 
 @dataclass
 class CustomOptions:
-    """Column names also serve as the keys of JSON objects.
+    """The options of `data=custom`. A column name may also be a key of JSON objects.
 
-    For a column that a file may lack, null looks for the usual names, and `none` reads no such column.
+    For an optional column, null looks for the usual names, and `none` ignores the column.
     """
 
     language: str = "en"
-    respond_as: str | None = None  # a speaker or `any`; null is the assistant, where there is one
-    dialogue_column: str = "dialogue_id"  # or several, with commas between
+    respond_as: str | None = None  # a speaker, or `any`; null means the assistant, if there is one
+    dialogue_column: str = "dialogue_id"  # may be several names, separated by commas
     text_column: str = "text"
     speaker_column: str = "speaker"
     turn_column: str = "turn"
     time_column: str | None = None
-    day_first: bool | None = None  # in a date such as 03/04/2024; null lets the file's other dates say
+    day_first: bool | None = None  # for dates such as 03/04/2024; null infers it from the other dates
     pause: str | None = None  # the silence that starts a new dialogue, such as 6h
-    id_column: str | None = None  # of a message in a reply tree
+    id_column: str | None = None  # the id of a message in a reply tree
     parent_column: str | None = None
     context_column: str = "context"
     response_column: str = "response"
-    label_column: str | None = None  # 0 or false where a pair's response is a wrong one
+    label_column: str | None = None  # a value of 0 or false marks a pair's response as wrong
     messages_key: str = "messages"
-    grounding_key: str | None = None  # of text that follows a record's `system`
-    select: str | None = None  # a JMESPath expression that takes each record's place
+    grounding_key: str | None = None  # the field with grounding text, which is put after any `system` field
+    select: str | None = None  # a JMESPath expression whose result replaces each record
     separator: str = "__eou__"  # between the turns in one text
-    markers: str = "refuse"  # or keep or clean those of other tools, such as _comma_
-    quotes: bool | None = None  # true trusts a table's quoting, and false takes quotes as text
+    markers: str = "refuse"  # or keep, or clean: what to do with markers such as _comma_
+    quotes: bool | None = None  # true trusts a table's quoting; false treats quotes as ordinary text
     format: str = "auto"
     encoding: str | None = None  # for a file with no byte-order mark that is not in UTF-8
-    group_column: str | None = None  # dialogues with one value stay in one split; null is the conversation id
+    # Dialogues with the same value stay in one split. Null uses the conversation id.
+    group_column: str | None = None
 
     def __post_init__(self) -> None:
         self.language = language_code(self.language)
@@ -95,7 +96,7 @@ class CustomOptions:
         return [name for name in names if name.endswith(("_column", "_key")) and self.names_column(name)]
 
     def names_column(self, name: str) -> bool:
-        """Whether the user has named a column here, which the file must then have."""
+        """Return whether the user named a column in this setting. The file must then have that column."""
         return self.is_set(name) and getattr(self, name) != NO_COLUMN
 
     def is_set(self, name: str) -> bool:

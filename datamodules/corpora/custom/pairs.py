@@ -1,4 +1,4 @@
-"""Records with a context and one response: plain pairs and preferences."""
+"""Records with a context and one response: plain pairs, and preference data."""
 
 import json
 import shlex
@@ -14,7 +14,7 @@ from datamodules.corpora.eou import unmarked
 
 
 def list_response_fault(layout: Layout, value: Any) -> str:
-    """Say what to do about a response field that holds several texts."""
+    """Return the error message for a response field that contains several texts."""
     context, response = (json.dumps(name, ensure_ascii=False) for name in (layout.context, layout.response))
     recipes = {
         "a reply to each text of the context's list": f"alternate({context}, {response})",
@@ -32,7 +32,7 @@ def list_response_fault(layout: Layout, value: Any) -> str:
 
 
 def texts_listed(value: Any) -> int:
-    """Return how many texts the value lists, as a list or in print. Zero for messages or a plain text."""
+    """Return the length of a list of texts, which may be written as a string. Return 0 for other values."""
     items = list_in(value) or ()
     return 0 if any(isinstance(item, dict) for item in items) else len(items)
 
@@ -49,8 +49,8 @@ def read_pair(reader: MessageReader, line: int, record: Fields, layout: Layout) 
     for message in past:
         message.learnt = False
     if {"user", "assistant"} & {message.role for message in past}:
-        answer = [said if said.speaker else replace(said, role="assistant") for said in answer]
-    return Conversation(line, past + answer * reader.needs_responses, is_pair=True)
+        answer = [reply if reply.speaker else replace(reply, role="assistant") for reply in answer]
+    return Conversation(line, past + answer if reader.needs_responses else past, is_pair=True)
 
 
 def _past(reader: MessageReader, record: Fields, layout: Layout) -> list[Any]:
@@ -68,20 +68,29 @@ def _past(reader: MessageReader, record: Fields, layout: Layout) -> list[Any]:
 
 
 def _answer(reader: MessageReader, value: Any, may_be_transcript: bool = False) -> list[Any]:
-    """A response that is printed like a list is still text, unless that list holds messages."""
+    """Return the response's turns. A string that looks like a list stays text, unless it lists messages."""
     items = structure_in(value)
     first = items[0] if isinstance(items, list) and items else items
-    is_message = isinstance(first, dict) and (found := reader.layout(first)).text and found.role
+    is_message = isinstance(first, dict) and (layout := reader.layout(first)).text and layout.role
     is_transcript = may_be_transcript and isinstance(value, str) and "\n\nAssistant:" in value
     turns = reader.turns_in(value) if is_message or is_transcript or isinstance(value, list) else None
     return [unmarked(text_of(value), reader.options.between_turns)] if turns is None else turns
 
 
 def _preferred(past: list[Message], chosen: list[Message]) -> tuple[list[Message], list[Message]]:
-    """The context and the last turn of `chosen`, which may repeat the context or follow it."""
-    voice = chosen[-1].speaker if chosen else None
-    length = len(list(takewhile(lambda said: said.speaker == voice, reversed(chosen)))) if voice else 1
-    before, opening = chosen[:-length], [said.text.strip() for said in past if said.role != "system"][:1]
-    if any([said.text.strip()] == opening for said in before):
-        past = [] if before[0].role == "system" else list(takewhile(lambda said: said.role == "system", past))
+    """Return the context, and the last turn of `chosen`. `chosen` may repeat the context or continue it."""
+    speaker = chosen[-1].speaker if chosen else None
+    length = (
+        len(list(takewhile(lambda message: message.speaker == speaker, reversed(chosen)))) if speaker else 1
+    )
+    before, opening = (
+        chosen[:-length],
+        [message.text.strip() for message in past if message.role != "system"][:1],
+    )
+    if any([message.text.strip()] == opening for message in before):
+        past = (
+            []
+            if before[0].role == "system"
+            else list(takewhile(lambda message: message.role == "system", past))
+        )
     return past + before, chosen[-length:]

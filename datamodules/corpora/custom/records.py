@@ -1,4 +1,4 @@
-"""Records become conversations in one way, whether they come from JSON, a table, Parquet or Arrow."""
+"""Conversion of records to conversations, which is the same for JSON, tables, Parquet and Arrow."""
 
 import logging
 from collections.abc import Iterable, Iterator
@@ -22,7 +22,7 @@ from retort_core.tables import fold_name
 
 log = logging.getLogger(__name__)
 
-_RECORDS_WATCHED = 1_000  # for fields that go unused
+_RECORDS_WATCHED = 1_000  # only this many records are checked for unused fields
 _CHOICES = """Say where the dialogue is:
   a list of turns: data.messages_key=FIELD
   turns in one text: data.text_column=FIELD, with data.separator=newline, tab or a marker
@@ -34,25 +34,26 @@ _CHOICES = """Say where the dialogue is:
 
 class RecordReader(MessageReader):
     def __init__(self, source: Source, options: CustomOptions, needs_responses: bool) -> None:
-        """Without `needs_responses`, a pair gives only its context, and one text is a dialogue."""
+        """Make a reader. Without `needs_responses`, a pair gives its context, and one text is a dialogue."""
         super().__init__(options, needs_responses)
         self.source, self._rows = source, UtteranceRows(source, self)
         self._unselected: list[int] = []
-        self._wrong = 0  # records left out for their label
-        self._class_label = self._rootless = ""  # what to refuse, if a 0 or no parent turns up
+        self._wrong = 0  # the number of records that were left out for their label
+        self._class_label = ""  # a label other than 0 or 1, which is an error if 0 occurs too
+        self._rootless = ""  # the error to raise if no record turns out to have a parent
         self._pairs = 0
-        self._listed: list[int] = []  # for each response that is printed like a list, its length
-        self._first_listed = ""  # what to refuse, if most responses are
-        self.unread_settings = options.named_columns  # those whose column has not been read yet
+        self._listed: list[int] = []  # the length of each response that is a list written as a string
+        self._first_listed = ""  # the error to raise if most responses are such lists
+        self.unread_settings = options.named_columns  # the settings whose column has not been read yet
 
     def holds_records(self, items: list[Any]) -> bool:
-        """As opposed to the utterances or messages of one dialogue."""
+        """Return whether a list contains records, rather than the utterances or messages of one dialogue."""
         if not items or not isinstance(first := items[0], dict):
             return bool(items) and isinstance(items[0], list)
         layout = self.layout(first)
         # A whole thread may have a sender too.
         is_message = layout.speaker is not None and "sender" not in layout.speaker.lower()
-        with suppress(BadRecord):  # it is raised again where the line is known
+        with suppress(BadRecord):  # the error is raised again later, when the line is known
             is_message = is_message or bool(layout.text and self.turns_in(first[layout.text]) is None)
         if not is_message or layout.messages or layout.is_utterance or layout.is_pair:
             return True
@@ -75,7 +76,7 @@ class RecordReader(MessageReader):
                 raise source.error(line, f"{error}.") from None
             if self.unread_settings:
                 self.unread_settings = list(filter(self._is_unread, self.unread_settings))
-        # One reply may quote a list. Where most do, the column holds lists.
+        # A single reply may quote a list. If most replies do, the column contains lists.
         if 2 * len(self._listed) > self._pairs and sum(self._listed) > 1:
             raise UserError(self._first_listed)
         if len(self._unselected) == count > 0:
@@ -108,7 +109,11 @@ class RecordReader(MessageReader):
     def _conversation(
         self, line: int, record: Any, section: int, grounding: str, group: str
     ) -> Conversation | None:
-        """None for a wrong response, and for one utterance, which waits for the rest of its dialogue."""
+        """Return the record's conversation, or None.
+
+        The result is None for a response that is labelled wrong, and for a single utterance, which is stored
+        until its dialogue is complete.
+        """
         if not isinstance(record, dict):
             return self._chat(line, record, {})
         layout, options = self.layout(record), self.options
@@ -122,14 +127,14 @@ class RecordReader(MessageReader):
             if self.watching:
                 self.used.update([layout.persona, layout.grounding, *layout.dialogue_id, *layout.group])
             return self._chat(line, {name: list_in(field) or field for name, field in record.items()}, {})
-        # JSON leaves out the text of a photo or a call, so the rows before it show that this is one too.
+        # A photo or a call has no text field. If earlier rows were utterances, this row is an utterance too.
         is_textless = layout.is_placed and self._rows.has_begun and not (layout.text or layout.is_pair)
         if not (layout.is_utterance or is_textless) or (isinstance(text, list) and not layout.speaker):
             if layout.is_pair:
                 return self._pair(line, record, layout)
             if self.turns_in(text) is not None:
                 return self._chat(line, text, record, layout.text)
-            # JSON may leave a root's parent out, so only the other records show whether this is one.
+            # A root may have no parent field, so only the other records show whether this is a reply tree.
             wants_tree = options.parent_column != NO_COLUMN and layout.lacking in (None, "parent_column")
             if not (layout.text and layout.id and wants_tree and not options.is_set("dialogue_column")):
                 raise BadRecord(self._no_dialogue(record, layout))
@@ -147,23 +152,23 @@ class RecordReader(MessageReader):
         if (items := self.turns_in(turns)) is None:
             wanted = "a list of texts or messages, or a text that data.separator divides"
             raise BadRecord(f"a dialogue must be {wanted}, not {shown(turns)}")
-        layout, beside = self.layout(record), self.lists_beside(record, len(items))
-        self.note_unused(record, field, layout.label, *beside)
-        if beside:
-            items = [self._with_fields(item, beside, at) for at, item in enumerate(items)]
-        # A chat's numbers often name classes, so only false, as KTO's data has it, says that it is wrong.
+        layout, parallel_lists = self.layout(record), self.lists_beside(record, len(items))
+        self.note_unused(record, field, layout.label, *parallel_lists)
+        if parallel_lists:
+            items = [self._with_fields(item, parallel_lists, index) for index, item in enumerate(items)]
+        # A chat's numeric label is often a class, so only `false` marks it as wrong, as in KTO's data.
         is_false = layout.label and str(record[layout.label]).lower() == "false"
         if (is_false or self.options.names_column("label_column")) and self._is_wrong(record, layout):
             return None
         weights = values.structure_in(record[layout.weight], of_numbers=True) if layout.weight else None
         return Conversation(line, self.messages(line, items, weights), has_id=bool(layout.dialogue_id))
 
-    def _with_fields(self, item: Any, lists: dict[str, list[Any]], at: int) -> Any:
-        """Return a chat's text or message as a message that has its entry of each list."""
+    def _with_fields(self, item: Any, lists: dict[str, list[Any]], index: int) -> Any:
+        """Return a chat's text or message as a message, with the entry at `index` of each list added."""
         if isinstance(item, list | tuple):
             return item
         message = item if isinstance(item, dict) else {self.options.text_column: item}
-        return {name: entries[at] for name, entries in lists.items()} | message
+        return {name: entries[index] for name, entries in lists.items()} | message
 
     def _pair(self, line: int, record: Fields, layout: Layout) -> Conversation | None:
         self.note_unused(record, layout.chosen and layout.messages, *layout.pair_fields)
@@ -200,7 +205,7 @@ class RecordReader(MessageReader):
     def _grounding(self, record: Any) -> str:
         if not isinstance(record, dict) or not ((layout := self.layout(record)).persona or layout.grounding):
             return ""
-        # A `system` that is no text is something else, such as the number of a system under test.
+        # A `system` field that is not text is no system prompt. It may be the number of a system under test.
         is_persona = isinstance(record.get(layout.persona), str)
         texts = []
         for value in (record.get(layout.persona) if is_persona else None, record.get(layout.grounding)):

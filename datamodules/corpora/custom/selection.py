@@ -1,4 +1,4 @@
-"""Applies `data.select`, with two functions that JMESPath lacks."""
+"""The evaluation of `data.select`, with two functions that JMESPath lacks."""
 
 import re
 from itertools import zip_longest
@@ -15,12 +15,12 @@ from datamodules.corpora.custom.values import BadRecord, list_in
 class _Functions(functions.Functions):
     @functions.signature({"types": []})
     def _func_to_list(self, value: Any) -> list[Any]:
-        """Return the list that a value is or, as in a table's cell, spells. Otherwise wrap the value."""
+        """Return the value as a list: parse a list that is written as a string, and wrap anything else."""
         return [value] if (items := list_in(value)) is None else items
 
     @functions.signature({"types": []}, {"types": []})
     def _func_alternate(self, user: Any, assistant: Any) -> list[dict[str, Any]]:
-        """Return the chat in which the user's and the assistant's lists of texts take turns."""
+        """Interleave the user's and the assistant's lists of texts into a chat."""
         exchanges = zip_longest(self._func_to_list(user), self._func_to_list(assistant))
         return [
             {"role": role, "content": text}
@@ -33,7 +33,7 @@ _JMESPATH_OPTIONS = jmespath.Options(custom_functions=_Functions())
 
 
 def selected_names(options: CustomOptions) -> list[str]:
-    """Return the words and quoted names in `data.select`, by which a table's header can be known."""
+    """Return the words and quoted names in `data.select`, which help to identify a table's header."""
     return [quoted or word for quoted, word in re.findall(r'"([^"]+)"|(\w+)', options.select or "")]
 
 

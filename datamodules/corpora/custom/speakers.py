@@ -1,4 +1,4 @@
-"""Who speaks: names at the start of turns, the side that answers, and whose turns are responses."""
+"""Detection of speakers' names at the start of turns, and of the turns that are responses."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,10 +14,10 @@ _CONVERSATIONS_SAMPLED = 200
 
 
 def with_names(conversations: Iterable[Conversation], options: CustomOptions) -> Iterator[Conversation]:
-    """Where every turn starts with one of a few names and a colon, that is its speaker."""
+    """Take the speakers from the text if every turn starts with one of a few names and a colon."""
     rest = iter(conversations)
     sample = list(islice(rest, _CONVERSATIONS_SAMPLED))
-    # A short dialogue cannot show that its names are few, but the file can. A lone `Translate:` is no name.
+    # One short dialogue cannot show that names recur, but the file can. A lone `Translate:` is not a name.
     exchanges = [_names(conversation.messages) for conversation in sample if len(conversation.messages) > 1]
     has_names = _are_few(list(chain(*exchanges)), least=2) or any(map(_are_few, exchanges))
     is_script = has_names and 2 * sum(map(bool, exchanges)) > len(exchanges)
@@ -29,7 +29,7 @@ def with_names(conversations: Iterable[Conversation], options: CustomOptions) ->
 
 
 def _names(messages: Sequence[Message]) -> list[str]:
-    """Empty unless every message starts with a name and has no other speaker."""
+    """Return the name that starts each message. Return [] if a message has no name, or has a speaker."""
     names = []
     for message in messages:
         if message.role == "system" or not message.text.strip():
@@ -46,11 +46,14 @@ def _are_few(names: Sequence[str], least: int = 0) -> bool:
 
 
 def _named(messages: Sequence[Message], wraps: bool) -> Iterator[Message]:
-    """If lines divide the turns, a line with no name goes on with the turn before it."""
+    """Move each name from the text to the speaker. With `wraps`, a line with no name continues the turn."""
     speaker = ""
     for message in messages:
         name = None if message.speaker else NAME.match(message.text)
-        speaker = name[1] if name else speaker * wraps
+        if name:
+            speaker = name[1]
+        elif not wraps:
+            speaker = ""
         if message.speaker or not speaker:
             yield message
         else:
@@ -61,7 +64,7 @@ def _named(messages: Sequence[Message], wraps: bool) -> Iterator[Message]:
 
 
 def mark_responses(messages: Sequence[Message], respond_as: str | None) -> None:
-    """Leaves `learnt` true for the responses only. `respond_as` is folded."""
+    """Set `learnt` to false for every message that is not a response. `respond_as` must be normalised."""
     roles = {message.role for message in messages}
     assistants: set[str | None] = set()
     if "system" in roles and _system_answers(messages, roles, respond_as):
@@ -80,13 +83,13 @@ def mark_responses(messages: Sequence[Message], respond_as: str | None) -> None:
 
 
 def _system_answers(messages: Sequence[Message], roles: set[str | None], respond_as: str | None) -> bool:
-    """In task-oriented corpora, `system` is the one other side's partner and gives no instructions."""
+    """Return whether `system` is the responder, as in task-oriented corpora, and not a system prompt."""
     if respond_as == "system":
         return True
-    others = [at for at, message in enumerate(messages) if message.role not in ("system", "tool")]
+    other_turns = [index for index, message in enumerate(messages) if message.role not in ("system", "tool")]
     return (
         "assistant" not in roles
-        and len(speakers := {messages[at].speaker for at in others}) == 1
+        and len(speakers := {messages[index].speaker for index in other_turns}) == 1
         and None not in speakers
-        and any(message.speaker == "system" for message in messages[others[0] :])
+        and any(message.speaker == "system" for message in messages[other_turns[0] :])
     )

@@ -1,4 +1,4 @@
-"""Puts messages in the order of their times, and divides a chat at its pauses."""
+"""Ordering of messages by time, and division of a long chat at its pauses."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,12 +15,13 @@ from datamodules.corpora.sources import Source
 from retort_core.errors import UserError
 
 _ISO = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d:\d\d)?)?")
-_DIGITS_OF_A_DATE = re.compile(r"(19|20)\d\d[01]\d[0-3]\d(\d\d){2,3}")  # 202403010900 is no Unix time
+# 202403010900 is a date, not a Unix time.
+_DIGITS_OF_A_DATE = re.compile(r"(19|20)\d\d[01]\d[0-3]\d(\d\d){2,3}")
 _DAY_AND_MONTH = re.compile(r"(?<![\d:./-])(\d\d?)([./-])(\d\d?)\2(?:\d{4}|\d\d)(?!\d)")
-_BEFORE_OFFSET = re.compile(r"\b(?:GMT|UTC)(?=[+-]\d)")  # dateutil would take GMT+2 for two hours behind
-_NO_DATE = datetime(4, 1, 1)  # a leap year that no chat has
-_UNDATED = -6e10  # seconds; only such a time is earlier
-_FIRST_UNIX, _LAST_UNIX = 1e8, 1e10  # seconds, 1973 to 2286, so the size of a number says its unit
+_BEFORE_OFFSET = re.compile(r"\b(?:GMT|UTC)(?=[+-]\d)")  # dateutil would read GMT+2 as two hours behind UTC
+_NO_DATE = datetime(4, 1, 1)  # the default for a time without a date: a leap year that no real chat has
+_UNDATED = -6e10  # in seconds; only a time without a date is earlier than this
+_FIRST_UNIX, _LAST_UNIX = 1e8, 1e10  # 1973 to 2286 in seconds, so a number's size shows its unit
 _LONG_SILENCE = 6 * 3_600
 _KEEP_ORDER = "data.time_column=none keeps the file's order."
 
@@ -29,11 +30,15 @@ _KEEP_ORDER = "data.time_column=none keeps the file's order."
 class TimeOrder:
     source: Source
     options: CustomOptions
-    # By a time's text, its zone if that is only a name. A name such as CST or IST has several meanings.
+    # The zone name in each time that has a name but no offset. Names such as CST and IST are ambiguous.
     _zones: dict[str, str] = field(default_factory=dict)
 
     def apply(self, conversations: Iterable[Conversation], needs_responses: bool) -> Iterator[Conversation]:
-        """From the first one with a time on, they wait for the whole file, which settles what they cannot."""
+        """Yield the conversations, sorted by time and divided at pauses.
+
+        All conversations from the first timed one on are held back until the end of the file, because the
+        date format and the direction of time are inferred from the whole file.
+        """
         waiting, untimed = list[Conversation](), 0
         for conversation in conversations:
             if waiting or _timed_messages(conversation):
@@ -46,19 +51,19 @@ class TimeOrder:
                 f"data.{'pause' if self.options.pause else 'time_column'} is set, but no message of "
                 f"{self.source} has a time to order it by. Name its field with data.time_column."
             )
-        day_first, doubtful = self._day_first(waiting)
+        day_first, ambiguous = self._day_first(waiting)
         is_alone = len(waiting) + untimed == 1 and needs_responses
         arranged = list(self._arranged(waiting, day_first, is_alone))
-        if doubtful and arranged != list(self._arranged(waiting, not day_first, is_alone)):
+        if ambiguous and arranged != list(self._arranged(waiting, not day_first, is_alone)):
             raise self.source.error(
-                doubtful.line,
-                f"the date {shown(doubtful.place.time)} is ambiguous. No other date says whether the day or "
+                ambiguous.line,
+                f"the date {shown(ambiguous.place.time)} is ambiguous. No other date says whether the day or "
                 "the month comes first, and the dialogues depend on it. Set data.day_first=true or false.",
             )
         yield from arranged
 
     def _day_first(self, conversations: Sequence[Conversation]) -> tuple[bool, Message | None]:
-        """Also the first date that reads both ways, if nothing settles it."""
+        """Return whether dates have the day first, and the first ambiguous message if no date says."""
         if self.options.day_first is not None:
             return self.options.day_first, None
         first_with: dict[bool | None, Message] = {}
@@ -67,7 +72,7 @@ class TimeOrder:
                 first, second = int(date[1]), int(date[3])
                 if first != second:
                     first_with.setdefault(first > 12 if max(first, second) > 12 else None, message)
-        doubtful = first_with.pop(None, None)
+        ambiguous = first_with.pop(None, None)
         if len(first_with) > 1:
             day, month = (self.source.at(first_with[order].line) for order in (True, False))
             month = month.removeprefix(f"{self.source}, ")
@@ -75,10 +80,10 @@ class TimeOrder:
                 f"{day} has the day first, and {month} has the month first. "
                 f"Write the dates in one way; {_KEEP_ORDER}"
             )
-        return True in first_with, None if first_with else doubtful
+        return True in first_with, None if first_with else ambiguous
 
     def _arranged(self, chats: list[Conversation], day_first: bool, is_alone: bool) -> Iterator[Conversation]:
-        timed = [[self._seconds(said, day_first) for said in _timed_messages(chat)] for chat in chats]
+        timed = [[self._seconds(message, day_first) for message in _timed_messages(chat)] for chat in chats]
         steps = (step for chat in zip(chats, timed, strict=True) for step in self._steps(*chat))
         newest_first = sum((later < earlier) - (later > earlier) for earlier, later in steps) > 0
         pause = self.options.pause_seconds
@@ -94,15 +99,15 @@ class TimeOrder:
             if not pause and is_alone and not chat.has_id and max(silences, default=0) >= _LONG_SILENCE:
                 advice = "Say how long a silence starts a new dialogue, as in data.pause=6h."
                 raise UserError(f"{self.source} is one long chat. {advice}")
-            starts = [at for at, silence in enumerate(silences, 1) if pause and silence >= pause]
+            starts = [index for index, silence in enumerate(silences, 1) if pause and silence >= pause]
             for start, stop in pairwise([0, *starts, len(messages)]):
                 yield chat._replace(line=messages[start].line, messages=messages[start:stop])
 
     def _steps(self, chat: Conversation, times: list[float | None]) -> Iterator[tuple[float, float]]:
-        """Yield each two consecutive times that can be compared, because their zones are known or equal."""
+        """Yield the pairs of consecutive times that are comparable: their zones are known or equal."""
         known = (
-            (time, self._zone(said))
-            for said, time in zip(chat.messages, times, strict=False)
+            (time, self._zone(message))
+            for message, time in zip(chat.messages, times, strict=False)
             if time is not None
         )
         for (earlier, zone), (later, next_zone) in pairwise(known):
@@ -115,7 +120,11 @@ class TimeOrder:
     def _sorted(
         self, messages: list[Message], times: list[float | None], newest_first: bool
     ) -> tuple[list[Message], list[float]]:
-        """A message with no time stays behind the one before it, as long as nothing else has to move."""
+        """Sort the messages by time, and return them with their times in seconds.
+
+        A message without a time stays after the message before it. That is allowed only if the other messages
+        are already in order.
+        """
         known, seconds = [time for time in times if time is not None], list[float]()
         must_move, is_named = known != sorted(known), self.options.names_column("time_column")
         for message, time in zip(messages, times, strict=True):
@@ -126,7 +135,9 @@ class TimeOrder:
             seconds.append((seconds[-1] if seconds else known[0]) if time is None else time)
         direction = -1 if newest_first and None not in times else 1
         order = sorted(range(len(messages))[::direction], key=seconds.__getitem__)
-        zones = {self._zone(said) for said, time in zip(messages, times, strict=True) if time is not None}
+        zones = {
+            self._zone(message) for message, time in zip(messages, times, strict=True) if time is not None
+        }
         if len(zones) > 1 and order != list(range(len(messages))[::direction]):
             names = " and ".join(sorted(filter(None, zones)))
             raise self.source.error(
@@ -134,10 +145,10 @@ class TimeOrder:
                 f"the order of this dialogue depends on the time zone {names}, but a zone's name does not "
                 f"fix its offset. Write the offset, as in 09:00-05:00; {_KEEP_ORDER}",
             )
-        return [messages[at] for at in order], sorted(seconds)
+        return [messages[index] for index in order], sorted(seconds)
 
     def _seconds(self, message: Message, day_first: bool) -> float | None:
-        """Unix time. A number that is none, such as a spreadsheet's count of days, stays as it is."""
+        """Return the message's Unix time. Other numbers, such as a spreadsheet's day count, are unchanged."""
         if not (text := id_of(message.place.time)):
             return None
         if (number := number_of(text)) is not None and not _DIGITS_OF_A_DATE.fullmatch(text):
@@ -164,6 +175,6 @@ class TimeOrder:
 
 
 def _timed_messages(chat: Conversation) -> list[Message]:
-    """All of them if times can order them, and otherwise none."""
-    has_times = any(said.place.time not in (None, "") for said in chat.messages)
+    """Return the chat's messages if they should be ordered by time, and otherwise an empty list."""
+    has_times = any(message.place.time not in (None, "") for message in chat.messages)
     return chat.messages if has_times and not (chat.is_tree or chat.is_pair) else []

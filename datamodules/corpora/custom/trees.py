@@ -13,7 +13,7 @@ from datamodules.corpora.sources import Source
 # Every branch repeats the messages above it, so without a limit a deep tree would take quadratic memory.
 MAX_SHARED_TURNS = 100
 _NO_PARENT = frozenset(["", "0", "-1", "null", "none", "nan", "na", "n/a"])
-_REDDIT_KIND = re.compile("^t[13]_")  # a parent's id has it, and the message's own does not
+_REDDIT_KIND = re.compile("^t[13]_")  # Reddit puts this prefix on a parent's id, but not on a message's id
 _KEEP_ORDER = "data.parent_column=none reads the messages as a chat, in order."
 
 
@@ -21,7 +21,7 @@ class Branch(NamedTuple):
     grounding: str
     messages: list[Message]
     first_new: int = 0  # the messages before this one are also in an earlier branch
-    is_cut: bool = False  # older ones were left out
+    is_cut: bool = False  # whether older messages were left out
 
 
 def marked_as_tree(conversation: Conversation) -> Conversation:
@@ -34,23 +34,24 @@ def marked_as_tree(conversation: Conversation) -> Conversation:
 def trees_of(
     conversation: Conversation, source: Source, may_be_chat: bool
 ) -> Iterator[tuple[list[Message], Iterator[Branch]]]:
-    """Each tree's messages, and its branches, which see any change made to them before they are drawn.
+    """Yield each tree's messages, and a lazy iterator of its branches.
 
-    A dialogue's messages are one tree. Otherwise each root, or each absent parent, has its own.
+    The caller may change the messages before it reads the branches. The messages of one dialogue form one
+    tree. In a file without dialogue ids, each root and each missing parent starts a tree.
     """
     messages = conversation.messages
     children, roots = _links(messages, source)
-    lone = [at for group in roots.values() for at in group if at not in children]
-    if may_be_chat and 2 * len(lone) > len(messages):
+    isolated = [index for group in roots.values() for index in group if index not in children]
+    if may_be_chat and 2 * len(isolated) > len(messages):
         fault = "most of these messages name no parent and have no reply, so they are no reply tree."
-        raise source.error(messages[lone[0]].line, f"{fault} {_KEEP_ORDER}")
+        raise source.error(messages[isolated[0]].line, f"{fault} {_KEEP_ORDER}")
     unreached = set(range(len(messages)))
     for group in roots.values() if conversation.is_whole_file else [list(chain(*roots.values()))]:
         members = list(group)
-        for at in members:  # which grow as they are walked
-            members += children.get(at, ())
+        for index in members:  # breadth-first search: the list grows during the loop
+            members += children.get(index, ())
         unreached.difference_update(members)
-        yield [messages[at] for at in members], _branches(conversation, children, group)
+        yield [messages[index] for index in members], _branches(conversation, children, group)
     if unreached:
         raise source.error(messages[min(unreached)].line, "this message's parents lead round in a circle.")
 
@@ -58,25 +59,25 @@ def trees_of(
 def _links(
     messages: Sequence[Message], source: Source
 ) -> tuple[dict[int, list[int]], dict[object, list[int]]]:
-    """Each message's replies, and the roots of each tree."""
+    """Return the indices of each message's replies, and of each tree's roots."""
     last_of: dict[str, int] = {}
-    for at, message in enumerate(messages):
+    for index, message in enumerate(messages):
         if not (name := message.place.id):
             raise source.error(message.line, f"this message has no id. {_KEEP_ORDER}")
         if name in last_of and messages[last_of[name]].place is not message.place:
             raise source.error(message.line, f"an earlier message has the id {name[:50]} too.")
-        last_of[name] = at
+        last_of[name] = index
     children, roots, orphans = defaultdict(list), defaultdict[object, list[int]](list), []
-    for at, message in enumerate(messages):
+    for index, message in enumerate(messages):
         name = parent if (parent := message.place.parent) in last_of else _REDDIT_KIND.sub("", parent)
-        if at and messages[at - 1].place is message.place:  # a message's text and its tool call
-            children[at - 1].append(at)
+        if index and messages[index - 1].place is message.place:  # a message's text and its tool call
+            children[index - 1].append(index)
         elif name in last_of and name != message.place.id:
-            children[last_of[name]].append(at)
+            children[last_of[name]].append(index)
         elif name == message.place.id or name.lower() in _NO_PARENT:
-            roots[at].append(at)
+            roots[index].append(index)
         else:
-            roots[name].append(at)
+            roots[name].append(index)
             orphans.append(message.line)
     if orphans and not children:
         fault = "no message has the id that this one answers. Name the ids' field with data.id_column;"
@@ -86,19 +87,19 @@ def _links(
 
 
 def _branches(tree: Conversation, children: dict[int, list[int]], roots: list[int]) -> Iterator[Branch]:
-    """Paths down the tree, in which each message is new exactly once."""
-    starts = deque((at, tree.messages[at].place.grounding or tree.grounding) for at in roots)
+    """Yield paths down the tree. Each message is new in exactly one path."""
+    starts = deque((index, tree.messages[index].place.grounding or tree.grounding) for index in roots)
     while starts:
         root, grounding = starts.popleft()
         pending, path, first_new = [(root, 0)], list[Message](), 0
         while pending:
-            at, depth = pending.pop()
-            message, replies = tree.messages[at], children.get(at, [])
+            index, depth = pending.pop()
+            message, replies = tree.messages[index], children.get(index, [])
             del path[depth:]
             first_new = min(first_new, depth)
             if not depth and (message.role == "system" or not message.text):
                 starts += [(reply, f"{grounding} {message.text}".strip()) for reply in replies]
-            elif not message.text:  # its replies pass to its parent
+            elif not message.text:  # attach an empty message's replies to its parent
                 pending += [(reply, depth) for reply in reversed(replies)]
             else:
                 path.append(message)

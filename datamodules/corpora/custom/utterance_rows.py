@@ -1,4 +1,4 @@
-"""Gathers records of one utterance each into conversations."""
+"""Grouping of records that each have one utterance into conversations."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -15,14 +15,18 @@ from datamodules.corpora.sources import Source
 
 
 class UtteranceRows:
-    """One conversation per dialogue id, wherever its rows are, in turn order or else in the rows' order."""
+    """A collector that makes one conversation per dialogue id, even if its rows are not adjacent.
+
+    Messages are sorted by turn number if there is one, and otherwise keep the order of the rows.
+    """
 
     def __init__(self, source: Source, reader: MessageReader) -> None:
         self.source, self.reader, self.options = source, reader, reader.options
         self._groups: dict[str, list[Message]] = defaultdict(list)
         self._groundings: dict[str, str] = {}
         self._previous = ("", 0)
-        self._returns: list[list[int]] = []  # the lines of each run of rows whose id has come before
+        # The line numbers of each block of rows whose id appeared earlier.
+        self._returns: list[list[int]] = []
         self._is_returning = self.has_parents = self.has_begun = False
 
     def add(self, line: int, row: Fields, layout: Layout, section: int, grounding: str, group: str) -> None:
@@ -52,11 +56,11 @@ class UtteranceRows:
             self._groups[dialogue_id].append(message)
             if grounding and parts:
                 self._groundings.setdefault(dialogue_id, grounding)
-            elif grounding:  # these rows hold many dialogues, so each keeps its own
+            elif grounding:  # these rows have many dialogues, so the grounding is stored per message
                 message.place = message.place._replace(grounding=grounding)
 
     def conversations(self) -> Iterator[Conversation]:
-        # Chats that run side by side return a row at a time. Numbering that starts again returns in blocks.
+        # In interleaved chats, an id reappears one row at a time. If ids restart, it reappears in blocks.
         blocks = [lines for lines in self._returns if len(lines) > 1]
         if 2 * len(blocks) > len(self._returns):
             raise self.source.error(
@@ -67,27 +71,31 @@ class UtteranceRows:
         for name in list(self._groups):
             messages = self._groups.pop(name)
             line, group, seen = messages[0].line, messages[0].group, set()
-            # Equal numbers in a row are one exchange; apart, they suggest two dialogues under one id.
-            for previous, said in () if self.has_parents else pairwise(messages):
+            # Adjacent rows may share a turn number. If they are not adjacent, two dialogues may share an id.
+            for previous, current in () if self.has_parents else pairwise(messages):
                 seen.add(previous.turn)
-                if said.turn != previous.turn and said.turn in seen:
-                    raise self.source.error(said.line, f"dialogue {name} already has a turn {said.turn:g}.")
+                if current.turn != previous.turn and current.turn in seen:
+                    raise self.source.error(
+                        current.line, f"dialogue {name} already has a turn {current.turn:g}."
+                    )
             messages.sort(key=lambda message: message.turn)
             if len(messages) == 1 and not messages[0].speaker:  # the row may be a whole dialogue
                 items = self.reader.turns_in(messages[0].text) or []
                 if len(items) > 1 and all(isinstance(item, str | tuple) for item in items):
-                    messages = [replace(said, group=group) for said in self.reader.messages(line, items)]
+                    messages = [replace(turn, group=group) for turn in self.reader.messages(line, items)]
             if name:
                 yield Conversation(line, messages, self._groundings.get(name, ""), has_id=True)
             elif not self.options.pause:
                 yield Conversation(line, messages, is_tree=True, is_whole_file=True)
-            else:  # exports have a folder for each channel, and channels run side by side
-                for _, (*chat,) in groupby(messages, lambda said: self.source.locate(said.line)[0].folder):
+            else:  # chat exports have one folder per channel, and channels overlap in time
+                for _, (*chat,) in groupby(
+                    messages, lambda message: self.source.locate(message.line)[0].folder
+                ):
                     yield Conversation(chat[0].line, chat, is_whole_file=True)
 
 
 def _are_spans(items: list[Any] | None) -> bool:
-    """As opposed to a message that only quotes some JSON."""
+    """Return whether the items are the rich-text spans of a message, and not JSON that the message quotes."""
     kinds = [str(item.get("type")) if isinstance(item, dict) else None for item in items or ()]
     has_span = any(isinstance(item, dict) and {"type", "text"} <= item.keys() for item in items or ())
     return has_span and not {None, "text", "plain"}.isdisjoint(kinds)

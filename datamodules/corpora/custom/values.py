@@ -1,4 +1,4 @@
-"""Text, lists, ids and flags, from a JSON value or from a cell that holds one in print."""
+"""Conversion of JSON values and table cells to text, lists, ids and numbers."""
 
 import ast
 import json
@@ -13,7 +13,7 @@ from retort_core.json_values import is_too_deep
 
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # NUL, and halves of surrogate pairs
 _PRINTED_START = re.compile(r"""\s*+(\[\s*+(['"{\[]|\]\s*+$)|\{\s*+['"])""")
-# A string always matches, closed or not, so no stretch of text is scanned twice.
+# A string matches even without its closing quote, so no text is scanned twice.
 _PYTHON_TOKEN = re.compile(
     r"""("(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?|[}\]]|\w++\(?|\s++|,\s*+dtype=\w++\))(\s++(?=['"{\[\w.]))?""",
     re.DOTALL,
@@ -22,14 +22,14 @@ _AS_JSON = {"None": "null", "nan": "null", "True": "true", "False": "false", "ar
 _FLAGS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _FIELDS_SHOWN = 30
 
-Fields = dict[Any, Any]  # a record, in which `get(None)` stands for a field that it lacks
+Fields = dict[Any, Any]  # a record; `get(None)` returns None, for a field that the layout lacks
 
 _short = reprlib.Repr()
 _short.maxstring, _short.maxlist, _short.maxdict, _short.maxlevel = 50, 2, 6, 2
 
 
 class BadRecord(Exception):
-    """What is wrong with a record; the caller knows its file and line."""
+    """An error in a record. The caller adds the file and the line."""
 
 
 def text_of(value: Any) -> str:
@@ -40,7 +40,7 @@ def text_of(value: Any) -> str:
         return ""
     if type(value) is int:  # exporters write a reply such as 42 as a number
         return str(value)
-    if isinstance(value, bytes):  # some writers of Parquet do not mark text as such
+    if isinstance(value, bytes):  # some Parquet writers store text as bytes
         with suppress(UnicodeDecodeError):
             return text_of(value.decode())
     raise BadRecord(f"expected text, not {shown(value)}")
@@ -52,7 +52,7 @@ def repaired(text: str) -> str:
 
 
 def id_of(value: Any) -> str:
-    """The same for 7, 7.0 and "7.0", since a column of numbers with a gap is saved as floats."""
+    """Return an id as text. 7, 7.0 and "7.0" are equal, since a column with a gap is saved as floats."""
     if value is None or value != value:
         return ""
     text = str(value).strip()
@@ -60,7 +60,7 @@ def id_of(value: Any) -> str:
 
 
 def number_of(value: Any) -> float | None:
-    """True and false count as 1 and 0. None for anything else that is no finite number."""
+    """Return a value as a finite number, or None. True and false count as 1 and 0."""
     text = unicodedata.normalize("NFKC", str(value)).strip().lower()
     try:
         number = _FLAGS[text] if text in _FLAGS else float(text.replace(",", "."))
@@ -74,16 +74,18 @@ def shown(value: Any) -> str:
 
 
 def fields_shown(record: Fields) -> str:
-    """A line for each field, with a sample."""
+    """Format a record for an error message: one line per field, with a sample of its value."""
     fields = list(record.items())
     lines = [f"  {shown(name)[1:-1]}: {shown(value)}\n" for name, value in fields[:_FIELDS_SHOWN]]
-    return "".join(["\n", *lines, "  ...\n" * (len(fields) > _FIELDS_SHOWN)])
+    if len(fields) > _FIELDS_SHOWN:
+        lines.append("  ...\n")
+    return "\n" + "".join(lines)
 
 
 def structure_in(value: Any, of_numbers: bool = False) -> Any:
-    """The list or object that a text spells, as JSON, Python or NumPy prints one. Otherwise the value.
+    """Parse a list or object that JSON, Python or NumPy wrote as a string. Return other values unchanged.
 
-    Unless a list `of_numbers` is expected, `[1, 2]` is text.
+    `[1, 2]` stays text unless `of_numbers` is true.
     """
     if not isinstance(value, str) or not (of_numbers or _PRINTED_START.match(value)):
         return value
@@ -106,10 +108,10 @@ def has_words(value: Any) -> bool:
 
 def _python_as_json(text: str) -> str:
     def respelt(match: re.Match[str]) -> str:
-        token, comma = match[1], "," * bool(match[2])  # NumPy prints no commas
+        token, comma = match[1], "," if match[2] else ""  # NumPy prints no commas
         if token[0] in "'\"":
             return json.dumps(ast.literal_eval(token)) + comma
         return ("" if token[0] == "," or token.isspace() else _AS_JSON.get(token, token)) + comma
 
-    with warnings.catch_warnings(action="ignore"):  # of escapes that Python does not know
+    with warnings.catch_warnings(action="ignore"):  # Python warns about unknown escapes
         return _PYTHON_TOKEN.sub(respelt, text)
