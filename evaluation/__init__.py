@@ -1,1 +1,1 @@
-"""Scores, baselines and significance: strings in, numbers out."""
+"""Metrics, baselines and significance tests for dialogue replies."""

@@ -1,4 +1,4 @@
-"""Scores from per-reply counts that add up over replies, dialogues and ranks. Needs no torch."""
+"""BLEU, F1 and Distinct, from counts that add up over replies, dialogues and processes. Needs no torch."""
 
 import unicodedata
 from collections import Counter
@@ -27,18 +27,18 @@ SACRE_MATCHES, SACRE_CANDIDATES = slice(18, 22), slice(22, 26)
 COLUMNS = 26
 GRAM_TOTALS = {1: TOKENS, 2: BIGRAMS}
 
-_FEW_ITEMS = 40  # scanning for so few is quicker than building Counters
-# Unicode's noncharacters stand in for unknown words. Each is one token to every tokenizer and one character
-# to the character F1, and the two sides get different ones so that they never match.
+_FEW_ITEMS = 40  # up to this many items, `list.count` is faster than building Counters
+# Unknown-word tokens are replaced by Unicode noncharacters, which count as one token in every tokenizer and
+# as one character in the character F1. Replies and references get different ones, so they never match.
 _UNKNOWN_IN_REPLY, _UNKNOWN_IN_REFERENCE = " \ufdd0 ", " \ufdd1 "
 
-References = Sequence[str | Sequence[str]]  # for each reply, one or several
+References = Sequence[str | Sequence[str]]  # one or several references for each reply
 
 
 @dataclass(frozen=True)
 class ReplyCounts:
     rows: np.ndarray  # (replies, COLUMNS)
-    tokens: list[list[str]]  # of each prediction, for Distinct, which does not add up
+    tokens: list[list[str]]  # each prediction's tokens, since Distinct cannot be computed from summed counts
 
 
 def count_replies(
@@ -49,13 +49,13 @@ def count_replies(
     find_protocol(protocol, language)
     counted = [
         _count_reply(prediction, texts, language, protocol)
-        for prediction, texts in zip(predictions, _listed(references), strict=True)
+        for prediction, texts in zip(predictions, _reference_tuples(references), strict=True)
     ]
     rows = np.array([row for row, _ in counted], dtype=np.int64).reshape(-1, COLUMNS)
     return ReplyCounts(rows, [tokens for _, tokens in counted])
 
 
-@lru_cache(maxsize=1 << 17)  # a run's report and its summary count the replies that its test has counted
+@lru_cache(maxsize=1 << 17)  # cached because a run's test, report and summary count the same replies
 def _count_reply(
     prediction: str, references: tuple[str, ...], language: str, protocol: str
 ) -> tuple[list[int], list[str]]:
@@ -63,23 +63,22 @@ def _count_reply(
     references = tuple(UNKNOWN_WORD_SPELLINGS.sub(_UNKNOWN_IN_REFERENCE, text) for text in references)
     tokenize = PROTOCOLS[protocol].tokens
     tokens = tokenize(prediction)
-    return _token_counts(tokens, list(map(tokenize, references))) + _sacrebleu_counts(
-        prediction, references, language
-    ), tokens
+    counts = _token_counts(tokens, list(map(tokenize, references)))
+    return counts + _sacrebleu_counts(prediction, references, language), tokens
 
 
 def gram_ids(replies: Iterable[Sequence[str]], order: int) -> np.ndarray:
-    """A 64-bit hash of each distinct n-gram, the same in every process."""
+    """Return a 64-bit hash of each distinct n-gram. The hashes are the same in every process."""
     # Python salts the hash of a string in each process, but not that of a tuple of integers.
     ids = {hash(gram) for tokens in replies for gram in _grams(list(map(_token_id, tokens)), order)}
     return np.fromiter(ids, dtype=np.int64, count=len(ids))
 
 
 def bleu(totals: np.ndarray, order: int, smoothing: int = 1) -> np.ndarray:
-    """From summed counts of shape (..., COLUMNS), as are the formulas below."""
+    """Compute BLEU from summed counts of shape (..., COLUMNS). The formulas below take the same counts."""
     matches, candidates = totals[..., MATCHES][..., :order], totals[..., CANDIDATES][..., :order]
-    stand_in = 0.1 if smoothing == 1 else 0.5 ** np.cumsum(matches == 0, axis=-1)
-    precisions = np.where(matches > 0, matches, stand_in) / np.maximum(candidates, 1)
+    smoothed_matches = 0.1 if smoothing == 1 else 0.5 ** np.cumsum(matches == 0, axis=-1)
+    precisions = np.where(matches > 0, matches, smoothed_matches) / np.maximum(candidates, 1)
     brevity = np.exp(np.minimum(0, 1 - totals[..., REFERENCE_TOKENS] / np.maximum(totals[..., TOKENS], 1)))
     return np.where(matches[..., 0] > 0, 100 * brevity, 0) * np.exp(np.log(precisions).sum(axis=-1) / order)
 
@@ -97,20 +96,20 @@ def mean_length(totals: np.ndarray) -> np.ndarray:
 
 
 def sacrebleu(totals: np.ndarray) -> np.ndarray:
-    """Of one corpus at a time."""
-    whole = totals.astype(np.int64)
+    """Compute sacreBLEU for one corpus. Unlike the other formulas, it takes only the shape (COLUMNS,)."""
+    counts = totals.astype(np.int64)
     result = BLEU.compute_bleu(
-        correct=whole[SACRE_MATCHES].tolist(),
-        total=whole[SACRE_CANDIDATES].tolist(),
-        sys_len=int(whole[SACRE_TOKENS]),
-        ref_len=int(whole[SACRE_REFERENCE_TOKENS]),
+        correct=counts[SACRE_MATCHES].tolist(),
+        total=counts[SACRE_CANDIDATES].tolist(),
+        sys_len=int(counts[SACRE_TOKENS]),
+        ref_len=int(counts[SACRE_REFERENCE_TOKENS]),
         smooth_method="exp",
     )
-    return np.minimum(result.score, 100.0)  # its rounding gives a perfect match 100.00000000000004
+    return np.minimum(result.score, 100.0)  # sacreBLEU gives a perfect match 100.00000000000004
 
 
 def corpus_scores(totals: np.ndarray, distinct_grams: Sequence[int], smoothing: int) -> dict[str, float]:
-    """Every score of one corpus, from its summed counts and its numbers of distinct 1- and 2-grams."""
+    """Return every score of a corpus, from its summed counts and its numbers of distinct 1- and 2-grams."""
     scores = {
         **{f"bleu{order}": bleu(totals, order, smoothing) for order in ORDERS},
         **{
@@ -131,10 +130,10 @@ def score_replies(
     """Score replies against their references, as one corpus.
 
     Args:
-        predictions: The replies. An empty one counts too.
+        predictions: The replies. Empty replies are scored too.
         references: For each reply, a text or a list of texts.
         language: The replies' language, such as "en" or "zh", which chooses sacreBLEU's tokenizer.
-        protocol: "words", or "released" for tokens that are split at spaces.
+        protocol: "words", or "released" to split tokens at spaces, as XDailyDialog's script does.
 
     Returns:
         `bleu1` to `bleu4`, `dist1`, `dist2`, `f1_char`, `f1_word` and `sacrebleu`, each from 0 to 100, with
@@ -149,13 +148,13 @@ def score_replies(
 
 
 def describe_replies(replies: Sequence[Sequence[str]]) -> dict[str, float]:
-    """The figures that need no reference, of tokenised replies."""
-    figures: dict[str, float] = {"n": len(replies)}
+    """Return the scores of tokenised replies that need no reference: `n`, Distinct and `length`."""
+    scores: dict[str, float] = {"n": len(replies)}
     for order in DISTINCT_ORDERS:
         grams = [gram for tokens in replies for gram in _grams(tokens, order)]
-        figures[f"dist{order}"] = float(percent(len(set(grams)), len(grams)))
-    figures["length"] = sum(map(len, replies)) / max(len(replies), 1)
-    return figures
+        scores[f"dist{order}"] = float(percent(len(set(grams)), len(grams)))
+    scores["length"] = sum(map(len, replies)) / max(len(replies), 1)
+    return scores
 
 
 def count_with_unknown_words(replies: Iterable[str]) -> int:
@@ -172,7 +171,7 @@ def unknown_words_note(counts: str) -> str:
 
 
 def percent(part: np.ndarray | int, whole: np.ndarray | int) -> np.ndarray:
-    """Of counts; nothing out of nothing is 0."""
+    """Return `part` as a percentage of `whole`. Both are counts, and 0 out of 0 gives 0."""
     return 100 * np.asarray(part) / np.maximum(whole, 1)
 
 
@@ -185,18 +184,21 @@ def _grams(tokens: Sequence[Hashable], order: int) -> Sequence[Hashable]:
     return tokens if order == 1 else list(zip(*[tokens[start:] for start in range(order)], strict=False))
 
 
-def _shared(first: Sequence[Hashable], *others: Sequence[Hashable]) -> int:
-    """How many of `first`'s items match. Each matches at most as often as one of the `others` has it."""
-    common = set(first).intersection(others[0] if len(others) == 1 else chain(*others))
+def _clipped_matches(predicted: Sequence[Hashable], *references: Sequence[Hashable]) -> int:
+    """Count the predicted items that match, each at most as often as it occurs in any one reference."""
+    common = set(predicted).intersection(references[0] if len(references) == 1 else chain(*references))
     if len(common) <= _FEW_ITEMS:
-        ours, *theirs = (map(items.count, common) for items in (first, *others))
+        predicted_counts, *reference_counts = (map(items.count, common) for items in (predicted, *references))
     else:
-        ours, *theirs = (map(Counter(items).__getitem__, common) for items in (first, *others))
-    return sum(map(min, ours, map(max, *theirs) if len(theirs) > 1 else theirs[0]))
+        predicted_counts, *reference_counts = (
+            map(Counter(items).__getitem__, common) for items in (predicted, *references)
+        )
+    limits = map(max, *reference_counts) if len(reference_counts) > 1 else reference_counts[0]
+    return sum(map(min, predicted_counts, limits))
 
 
-def _listed(references: References) -> Iterator[tuple[str, ...]]:
-    """A blank reference among others is left out."""
+def _reference_tuples(references: References) -> Iterator[tuple[str, ...]]:
+    """Yield each reply's references as a tuple. Blank references are dropped, unless all are blank."""
     for given in references:
         yield (given,) if isinstance(given, str) else tuple(text for text in given if text.strip()) or ("",)
 
@@ -204,7 +206,7 @@ def _listed(references: References) -> Iterator[tuple[str, ...]]:
 def _matches(predicted: Sequence[str], references: Sequence[Sequence[str]]) -> list[int]:
     matches = [0] * len(ORDERS)
     for order in ORDERS:
-        matches[order - 1] = _shared(
+        matches[order - 1] = _clipped_matches(
             _grams(predicted, order), *[_grams(tokens, order) for tokens in references]
         )
         if not matches[order - 1]:
@@ -217,8 +219,11 @@ def _closest_length(predicted: Sequence[str], references: Sequence[Sequence[str]
 
 
 def _best_overlap(predicted: Sequence[str], references: Sequence[Sequence[str]]) -> tuple[int, int]:
-    """The shared items and the items of both, for the reference with the best F1; of equals the shortest."""
-    overlaps = [(_shared(predicted, tokens), len(predicted) + len(tokens)) for tokens in references]
+    """Return the matches and the combined length for the reference with the best F1.
+
+    Of several references with the same F1, the shortest is used.
+    """
+    overlaps = [(_clipped_matches(predicted, tokens), len(predicted) + len(tokens)) for tokens in references]
     return max(overlaps, key=lambda overlap: (overlap[0] / max(overlap[1], 1), -overlap[1]))
 
 
@@ -229,7 +234,7 @@ def _token_counts(predicted: Sequence[str], references: Sequence[Sequence[str]])
         max(len(predicted) - 1, 0),
         _closest_length(predicted, references),
         *_matches(predicted, references),
-        # NLTK counts one candidate even for a reply that is shorter than the order.
+        # NLTK counts one candidate n-gram even if the reply has fewer than n tokens.
         *(max(len(predicted) - order + 1, 1) for order in ORDERS),
         *_best_overlap(predicted, references),
         *_best_overlap("".join(predicted), ["".join(tokens) for tokens in references]),

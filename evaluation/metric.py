@@ -1,4 +1,4 @@
-"""What a metric must say about itself to get tables, intervals, paired tests and a place in the logs."""
+"""The base class of metrics. A subclass appears in tables and logs, and gets significance tests."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,18 +15,19 @@ from evaluation.statistics.per_dialogue import Means, Statistic, Sums, ratio
 from evaluation.training_text import TrainingText
 from retort_core.errors import UserError
 
-_ROUNDING = 1e-3  # by which a value may exceed its range, as in float32
+_ROUNDING = 1e-3  # how far a value may lie outside its range, to allow for float32 rounding
 
-# The test dialogues that a learned metric's training data gives away, each as `leaked` or as `clean`.
+# The test dialogues that overlap a learned metric's training data, by id. The value is `leaked` for a near
+# copy and `clean` for a paraphrase.
 Seen = Mapping[str, str]
 
 
 class Replies(list[Prediction]):
-    """One system's replies to one task, with what several metrics would each work out.
+    """A list of one system's replies to one task, which caches the counts that metrics share.
 
     Args:
-        rows: The `Prediction`s, of which this is a list.
-        training: The training split's text, where it is at hand.
+        rows: The `Prediction`s in the list.
+        training: The training split's text, if it is available.
 
     Attributes:
         language: The replies' language, such as "en".
@@ -47,7 +48,7 @@ class Replies(list[Prediction]):
 
     @cached_property
     def dialogues(self) -> list[list[int]]:
-        """The positions of each dialogue's replies. Dialogues keep the order in which they first occur."""
+        """The positions of each dialogue's replies, with the dialogues in order of first occurrence."""
         positions: dict[str, list[int]] = {}
         for position, row in enumerate(self):
             positions.setdefault(row.dialogue, []).append(position)
@@ -60,16 +61,19 @@ class Replies(list[Prediction]):
 
 
 class Metric:
-    """Override `values` for a mean over replies, or `counts` and `score` for a figure of the whole corpus.
+    """The base class of metrics.
+
+    For a mean over replies, override `values`. For a corpus-level score, override `counts` and `score`.
 
     Attributes:
-        title: For tables. The default is the metric's name in the config.
-        higher_is_better: None for a figure that only describes.
-        value_range: The lowest and highest possible score. Confidence intervals stay within it.
-        tested: Whether it gets intervals and paired tests.
-        minor: Whether narrow comparisons leave it out.
-        costly: Whether validation leaves it out, as it should a metric that is paid for by the reply.
-        identity: Runs compare only if it is equal. None stands for the metric's settings and weights.
+        title: The metric's name in tables. The default is its name in the config.
+        higher_is_better: The metric's direction, or None for a descriptive metric such as length.
+        value_range: The lowest and highest possible score. Confidence intervals stay within this range.
+        tested: Whether the metric gets confidence intervals and significance tests.
+        minor: Whether narrow comparison tables leave the metric out.
+        costly: Whether validation skips the metric. Set this if each reply costs money to score.
+        identity: Text that must be equal for two runs' scores to be compared. With None, the metric's
+            settings and weights must be equal.
     """
 
     title = ""
@@ -80,11 +84,12 @@ class Metric:
     costly = False
     identity: str | None = None
 
-    judge_data: tuple[str, Path] | None = None  # a learned metric's training split: its hash and corpus file
-    seen_dialogues: Seen | None = None  # the run's test dialogues that this training split gives away
+    # The hash and the corpus file of a learned metric's training split.
+    judge_data: tuple[str, Path] | None = None
+    seen_dialogues: Seen | None = None  # the run's test dialogues that overlap that training split
 
     def applies(self, replies: Replies) -> bool:
-        """Say whether these replies get a score, for instance in their language.
+        """Return whether the metric can score these replies. It may not know their language, for example.
 
         Args:
             replies: One system's replies to one task.
@@ -95,44 +100,45 @@ class Metric:
         return True
 
     def prepare(self, rows: Sequence[Prediction]) -> None:
-        """Do at once any work that is better done for many systems and tasks together.
+        """Do any work that is more efficient for many systems and tasks at once.
 
         Args:
-            rows: Replies that are about to be scored. Others may be scored without this call.
+            rows: The replies that are about to be scored. Replies may also be scored without this call.
         """
 
     def values(self, replies: Replies) -> Sequence[float | None]:
-        """Score each reply by itself.
+        """Score each reply separately.
 
         Args:
             replies: One system's replies to one task.
 
         Returns:
-            A finite value for each reply, in their order. The score is the mean. A reply whose value is
-            None is left out of it, and a note counts those. A gap between two systems uses the examples
-            on which both have a value, and is not significant if the missing values could reverse it.
+            A finite value or None for each reply, in order. The score is the mean of the values. Replies
+            with None are left out of the mean, and a note says how many there were. A gap between two
+            systems uses only the examples on which both have a value. The gap is not significant if the
+            missing values could reverse it.
         """
         raise NotImplementedError(f"{type(self).__name__} must define values, or counts and score.")
 
     def counts(self, replies: Replies) -> ArrayLike:
-        """Count what `score` needs.
+        """Return the counts from which `score` is computed.
 
         Args:
             replies: One system's replies to one task.
 
         Returns:
-            (replies, columns). The rows of the replies that are scored together are summed.
+            An array of shape (replies, columns). `score` receives sums of its rows.
         """
         return [(0, 0) if value is None else (value, 1) for value in self.values(replies)]
 
     def score(self, totals: np.ndarray) -> np.ndarray:
-        """Work out the score from summed counts.
+        """Compute the score from summed counts.
 
         Args:
-            totals: (..., columns). The leading axes hold resamples of the dialogues.
+            totals: Summed counts of shape (..., columns). The leading axes hold bootstrap resamples.
 
         Returns:
-            (...), a score for each row of totals.
+            An array of shape (...), with a score for each row of `totals`.
         """
         return ratio(totals)
 
@@ -163,5 +169,5 @@ class Metric:
 
     @property
     def heading(self) -> str:
-        """The title on two lines, for a terminal."""
+        """The title split over two lines, for tables in a terminal."""
         return self.title.replace("-", "\n")

@@ -21,11 +21,11 @@ from evaluation.training_text import TrainingText
 class ReplyScores(Metric):
     """BLEU-1..4, Dist-1/2, both F1s and sacreBLEU from 0 to 100, with `n` and the mean `length`.
 
-    Ranks exchange hashes of their n-grams, so Distinct is that of the whole corpus.
+    Processes exchange the hashes of their n-grams, so Distinct is computed over the whole corpus.
 
     Args:
         language: The replies' language, such as "en" or "zh", which chooses sacreBLEU's tokenizer.
-        protocol: "words", or "released" for tokens that are split at spaces.
+        protocol: "words", or "released" to split tokens at spaces, as XDailyDialog's script does.
         **metric_kwargs: Passed on to `torchmetrics.Metric`.
     """
 
@@ -48,12 +48,12 @@ class ReplyScores(Metric):
 
     def reset(self) -> None:
         super().reset()
-        # For a rank without replies torchmetrics would send floats where the others send integers.
+        # Without an empty integer tensor, a rank that has no replies would send floats to the other ranks.
         for state in (self.unigrams, self.bigrams):
             state.append(self.totals.new_empty(0))
 
     def update(self, predictions: Sequence[str], references: References) -> None:
-        """Count some replies.
+        """Add a batch of replies.
 
         Args:
             predictions: The replies.
@@ -65,7 +65,7 @@ class ReplyScores(Metric):
         self.bigrams.append(self.totals.new_tensor(gram_ids(counts.tokens, 2)))
 
     def compute(self) -> dict[str, Tensor]:
-        """Score the replies of all ranks, each of which must call this.
+        """Score the replies of all ranks. Every rank must call this method.
 
         Returns:
             A scalar tensor for each key of `evaluation.counts.score_replies`.
@@ -79,21 +79,21 @@ class ReplyScores(Metric):
 
 
 class SubsetScores(Metric):
-    """The scores of each task and subset, from the function that also scores a run's predictions.
+    """The scores of each task and subset, computed in the same way as a run's test scores.
 
-    Its state is the replies themselves, since a metric may need all of a task's replies at once.
+    The state holds the replies themselves, since a metric may need all of a task's replies at once.
 
     Args:
-        examples: The examples to score, by their numbers. Their `prediction` is not read.
+        examples: The examples to score, by their numbers. Their `prediction` field is ignored.
         metrics: The metrics to compute, by name.
-        training: The training split's text. Without it, the metrics that need it are left out.
+        training: The training split's text. If it is None, the metrics that need it are left out.
         **metric_kwargs: Passed on to `torchmetrics.Metric`.
     """
 
     is_differentiable = False
     full_state_update = False
 
-    lines: list[Tensor]  # the bytes of a line of JSON for each update
+    lines: list[Tensor]  # one line of JSON for each update, as bytes
 
     def __init__(
         self,
@@ -105,10 +105,10 @@ class SubsetScores(Metric):
         super().__init__(**metric_kwargs)
         self.examples, self.metrics, self.training_text = examples, metrics, training
         self.add_state("lines", [], dist_reduce_fx="cat")
-        self.update([])  # so that a rank without replies has bytes to send too
+        self.update([])  # even a rank without replies must have bytes to send
 
     def update(self, replies: Sequence[tuple[int, str]]) -> None:
-        """Add replies, each given after its example's number. Replies to other examples are ignored."""
+        """Add pairs of an example's number and its reply. Numbers that are not in `examples` are ignored."""
         line = json.dumps([(row, reply) for row, reply in replies if row in self.examples]) + "\n"
         self.lines.append(torch.frombuffer(bytearray(line, "ascii"), dtype=torch.uint8).to(self.device))
 

@@ -1,4 +1,4 @@
-"""One system's reply to one example, and the file that holds such replies."""
+"""A system's reply to one example, and the JSON Lines files of such replies."""
 
 import json
 from collections.abc import Iterable
@@ -17,16 +17,16 @@ class Prediction:
     Attributes:
         id: `<dialogue>:<turn>`, both counted from 0 within the split.
         task: The context's language and the response's, such as `zh-en`.
-        context: The texts before the response, oldest first. Any grounding is the first of them.
+        context: The texts before the response, oldest first. Grounding, if there is any, comes first.
         reference: The corpus's response.
         prediction: The system's reply.
         leaked: Whether the dialogue nearly copies a training dialogue, or shares its group with one.
-        novel: Whether it neither copies nor paraphrases one.
-        other_references: Further right replies, from `data.references`.
-        evidence: What the system says of its reply. In a file, each entry is a key of its own.
+        novel: Whether the dialogue neither copies nor paraphrases a training dialogue.
+        other_references: Additional correct replies, from `data.references`.
+        evidence: Details that the system gives about its reply. In a file, each entry is a top-level key.
         messages: The context's texts as `role` and `content`. Grounding has the role `system`, and the
             speaker of the response is the `assistant`. By default the user and the assistant alternate.
-        group: The dialogue's group, such as its conversation id. A group is resampled as a whole.
+        group: The dialogue's group, such as its conversation id. The bootstrap resamples whole groups.
     """
 
     id: str
@@ -35,7 +35,7 @@ class Prediction:
     reference: str
     prediction: str
     leaked: bool
-    novel: bool | None = None  # None if it is not known
+    novel: bool | None = None  # None if unknown
     other_references: list[str] = field(default_factory=list)
     evidence: dict[str, Any] = field(default_factory=dict)
     messages: list[dict[str, str]] = field(default_factory=list)
@@ -59,7 +59,7 @@ class Prediction:
 
     @property
     def subset(self) -> str:
-        """The narrowest that holds it."""
+        """The narrowest subset that contains the example: `leaked`, `novel` or `clean`."""
         return "leaked" if self.leaked else "novel" if self.novel else "clean"
 
     def is_in(self, subset: str) -> bool:

@@ -1,4 +1,4 @@
-"""What learned metrics and judges share: loading a pretrained model, and reading texts with it."""
+"""Loading and batching for the pretrained models of learned metrics and judges."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -15,12 +15,12 @@ from retort_core.devices import avoid_cudnn_attention
 from retort_core.errors import UserError, require
 from retort_core.hub import loading
 
-_MOST_TOKENS = 512
-_UNUSED = "pooler."  # a bare encoder's, which is drawn at random where a checkpoint lacks it
+_MAX_TOKENS = 512
+_POOLER = "pooler."  # these weights are never used, and are random if the checkpoint lacks them
 
 
 def located(key: str, name: str) -> str:
-    """Return a Hub id as it is, and a folder as an absolute path."""
+    """Return a Hub id unchanged, or a folder's absolute path. Errors call the setting `key`."""
     path = Path(name).expanduser()
     if name.startswith(("~", ".")) or path.is_absolute():
         require(path.is_dir(), key, name, "a Hub id or a folder that exists")
@@ -31,7 +31,7 @@ def load_pretrained(name: str, kind: Any = AutoModel, revision: str | None = Non
     """Return the model, in eval mode, and its tokenizer. `name` is a Hub id or a folder."""
     avoid_cudnn_attention()
     verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()  # its report on unused weights; the missing ones are judged below
+    logging.set_verbosity_error()  # hides the report on unused weights; missing weights are checked below
     try:
         with loading(name):
             model, report = kind.from_pretrained(
@@ -42,24 +42,24 @@ def load_pretrained(name: str, kind: Any = AutoModel, revision: str | None = Non
                 raise FileNotFoundError("Found no tokenizer files.")
     finally:
         logging.set_verbosity(verbosity)
-    if missing := [key for key in report["missing_keys"] if not key.startswith(_UNUSED)]:
+    if missing := [key for key in report["missing_keys"] if not key.startswith(_POOLER)]:
         raise UserError(f"{name} has no weights for {min(missing)}, so it would score at random.")
-    positions = getattr(model.config, "max_position_embeddings", _MOST_TOKENS)
-    tokenizer.model_max_length = min(_MOST_TOKENS, tokenizer.model_max_length, positions)
+    positions = getattr(model.config, "max_position_embeddings", _MAX_TOKENS)
+    tokenizer.model_max_length = min(_MAX_TOKENS, tokenizer.model_max_length, positions)
     return model.eval(), tokenizer
 
 
 def fingerprint(model: torch.nn.Module) -> str:
-    """Return a short hash of the weights, which is the same for a Hub id and for any copy of it."""
+    """Return a short hash of the weights, which is the same for a Hub model and for a local copy."""
     digest = hashlib.sha256()
     for name, weights in sorted(model.named_parameters()):
-        if not name.startswith(_UNUSED):
+        if not name.startswith(_POOLER):
             digest.update(weights.detach().cpu().contiguous().numpy().data)
     return digest.hexdigest()[:12]
 
 
 def tokenized(tokenizer: Any, *columns: Sequence[str], **arguments: Any) -> Any:
-    """Return one padded batch. By default, a text that spells a special token stays text."""
+    """Return one padded batch. By default, a special token's spelling is encoded as ordinary text."""
     return tokenizer(
         *map(list, columns),
         padding=True,
@@ -70,7 +70,7 @@ def tokenized(tokenizer: Any, *columns: Sequence[str], **arguments: Any) -> Any:
 
 
 def by_length(lengths: Sequence[int], size: int) -> Iterator[list[int]]:
-    """Group positions into batches that need little padding."""
+    """Group the indices of `lengths` into batches of similar length, which need little padding."""
     order = sorted(range(len(lengths)), key=lengths.__getitem__)
     return (order[start : start + size] for start in range(0, len(order), size))
 
@@ -80,7 +80,7 @@ def best_device() -> str:
 
 
 class PairMetric(Metric):
-    """A metric whose network compares a reply with the corpus's reference. Each pair is scored once."""
+    """A metric whose network compares a reply with the corpus's reference. Scores are cached by pair."""
 
     def __init__(self, batch_size: int) -> None:
         require(batch_size > 0, f"The batch size of {self.title}", batch_size, "at least 1")
@@ -93,8 +93,10 @@ class PairMetric(Metric):
     @torch.no_grad()
     def values(self, replies: Replies) -> list[float]:
         pairs = [(row.reference, row.prediction) for row in replies]
-        new = [pair for pair in dict.fromkeys(pairs) if pair not in self._known]
-        for rows in by_length([len(one) + len(other) for one, other in new], self.batch_size):
-            batch = [new[row] for row in rows]
+        unscored = [pair for pair in dict.fromkeys(pairs) if pair not in self._known]
+        for rows in by_length(
+            [len(reference) + len(reply) for reference, reply in unscored], self.batch_size
+        ):
+            batch = [unscored[row] for row in rows]
             self._known.update(zip(batch, self.pair_scores(*zip(*batch, strict=True)).tolist(), strict=True))
         return [self._known[pair] for pair in pairs]

@@ -1,4 +1,4 @@
-"""How text is cut into tokens and how BLEU is smoothed, and the signature that records both."""
+"""Scoring protocols, which fix the tokenization and BLEU's smoothing, and their signatures."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -39,8 +39,10 @@ def base_language(code: str) -> str:
 def find_protocol(name: str, language: str) -> Protocol:
     require_choice("protocol", name, PROTOCOLS)
     if name == "released" and (base := base_language(language)) in UNSPACED_LANGUAGES:
-        lacking = "Chinese" if base == "zh" else f"the language {base}"
-        raise UserError(f"Protocol released splits at spaces, which {lacking} lacks. Use protocol words.")
+        language_name = "Chinese" if base == "zh" else f"the language {base}"
+        raise UserError(
+            f"Protocol released splits at spaces, which {language_name} lacks. Use protocol words."
+        )
     return PROTOCOLS[name]
 
 
@@ -50,25 +52,30 @@ def sacrebleu_tokenizer(language: str) -> str:
 
 
 def scoring_language(references: Iterable[str], named: str = "en") -> str:
-    """The references' script goes before the name of a language with spaces, which may be a mere default."""
-    return (
-        named
-        if base_language(named) in UNSPACED_LANGUAGES
-        else unspaced_language(" ".join(references)) or named
-    )
+    """Return the language in which to score.
+
+    References in a script without spaces override a `named` language with spaces, which may be a default.
+    """
+    if base_language(named) in UNSPACED_LANGUAGES:
+        return named
+    return unspaced_language(" ".join(references)) or named
 
 
 def signature(protocol: str = "words", references: int = 1) -> str:
-    """Scores can be compared only if their signatures are equal. `references` is the most of any example."""
+    """Return the protocol's signature. Scores are comparable only if their signatures are equal.
+
+    `references` is the largest number of references of any example.
+    """
     require_choice("protocol", protocol, PROTOCOLS)
-    chosen, several = PROTOCOLS[protocol], f"|nrefs:{references}" * (references > 1)
+    description, smoothing = PROTOCOLS[protocol].description, PROTOCOLS[protocol].smoothing
+    nrefs = f"|nrefs:{references}" if references > 1 else ""
     return (
-        f"protocol:{protocol}|{chosen.description}|unk:unmatched|smooth:{chosen.smoothing}{several}"
+        f"protocol:{protocol}|{description}|unk:unmatched|smooth:{smoothing}{nrefs}"
         f"|sacrebleu:{version('sacrebleu')}"
     )
 
 
 def lasting_parts(signed: str) -> list[str]:
-    """What scoring the same replies again, here and now, would not make equal."""
-    renewed = ("sacrebleu:", "nrefs:", "tok:words", "unk:")
-    return [part for part in signed.split("|") if not part.startswith(renewed)]
+    """Return the parts of a signature that would not change if this release rescored the replies."""
+    updated_by_rescoring = ("sacrebleu:", "nrefs:", "tok:words", "unk:")
+    return [part for part in signed.split("|") if not part.startswith(updated_by_rescoring)]

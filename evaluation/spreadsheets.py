@@ -1,4 +1,4 @@
-"""CSV whose text cells a spreadsheet neither computes nor converts."""
+"""CSV output that keeps a spreadsheet from reading text as a formula, a number or a date."""
 
 import csv
 import io
@@ -12,11 +12,12 @@ _NOT_TEXT = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]|[\s$€£(]*\d[\d\s.,:/%)
 
 
 def text_cell(text: str) -> str:
-    return "'" * bool(_NOT_TEXT.match(text)) + visible(text, keeping="\n\t")
+    prefix = "'" if _NOT_TEXT.match(text) else ""
+    return prefix + visible(text, keeping="\n\t")
 
 
 def csv_text(rows: Iterable[Sequence[str | float | None]]) -> str:
-    """Strings are quoted and kept as text, numbers stay numbers and None is an empty cell."""
+    """Format rows as CSV. Strings are quoted, numbers are not, and None becomes an empty cell."""
     output = io.StringIO()
     writer = csv.writer(output, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
     writer.writerows([text_cell(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)

@@ -1,4 +1,4 @@
-"""What metrics may ask about the training split: whether it has a reply, and what language a reply is in."""
+"""The training split's text, for detecting verbatim replies and replies in the wrong language."""
 
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
@@ -9,13 +9,14 @@ import numpy as np
 from retort_core.text import letter_tokens, spelling
 
 _LINES_PER_LANGUAGE = 5000
-# A reply such as "No." or a name fits several languages. Another must be this much likelier, as a logarithm.
+# A reply such as "No." or a name fits several languages. So a reply counts as being in another language only
+# if that language's log-likelihood is higher by this margin.
 _MARGIN = 10
 
 
 class TrainingText:
     def __init__(self, by_language: Mapping[str, Collection[str]]) -> None:
-        """The responses of each language, or the contexts of one that has none."""
+        """Take the training responses of each language, or the contexts if a language has no responses."""
         self.by_language = by_language
         self._spellings: dict[str, set[str]] = {}
 
@@ -25,14 +26,17 @@ class TrainingText:
         return spelling(reply) in self._spellings[language]
 
     def in_another_language(self, replies: Sequence[str], language: str) -> np.ndarray:
-        """By naive Bayes over character n-grams. It knows only the languages of the training text."""
-        likelihoods = self._identifier[-1].predict_joint_log_proba(self._identifier[0].transform(replies))
-        own = likelihoods[:, list(self._identifier.classes_).index(language)]
-        return likelihoods.max(axis=1) > own + _MARGIN
+        """Return whether each reply is in another of the training text's languages.
+
+        The classifier is naive Bayes over character n-grams.
+        """
+        likelihoods = self._classifier[-1].predict_joint_log_proba(self._classifier[0].transform(replies))
+        expected = likelihoods[:, list(self._classifier.classes_).index(language)]
+        return likelihoods.max(axis=1) > expected + _MARGIN
 
     @cached_property
-    def _identifier(self) -> Any:
-        from sklearn.feature_extraction.text import CountVectorizer  # a second that most runs need not spend
+    def _classifier(self) -> Any:
+        from sklearn.feature_extraction.text import CountVectorizer  # imported late: it takes a second
         from sklearn.naive_bayes import MultinomialNB
         from sklearn.pipeline import make_pipeline
 
@@ -46,5 +50,5 @@ class TrainingText:
 
 
 def _words(text: str) -> str:
-    """Leave out numbers, which would mark a language if only its training text had digits."""
+    """Return the words without numbers, which would identify a language if only its text had digits."""
     return " ".join(token for token in letter_tokens(text) if not token.isdigit())

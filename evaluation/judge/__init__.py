@@ -1,1 +1,1 @@
-"""The judge behind `coherence`: its training data, its network, its losses and its folder."""
+"""The judge that computes `coherence`: its training data, network, loss and saved files."""

@@ -1,4 +1,4 @@
-"""A whole judge: how its parts make one score, and its folder."""
+"""A complete judge, which combines its network and language model into one score, and its saved files."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -18,12 +18,12 @@ from retort_core.files import filling, read_versioned_json, remove, weights_hash
 
 FORMAT = 3
 RECORD, ENCODER, HEAD, LANGUAGE_MODEL = "judge.json", "encoder", "head.safetensors", "language_model"
-CORPUS = "corpus.jsonl.gz"  # its training split, for leak audits; formats 1 and 2 have only the hash
+CORPUS = "corpus.jsonl.gz"  # the training split, for leak audits; formats 1 and 2 saved only its hash
 _REPLIES_AT_ONCE = 512
-_MOST_TURNS = 40
-# A judge's format fixes these.
-_EVEN_GAIN = 0.4  # in nats per token, halfway between true and unrelated replies
-_GAIN_WEIGHT = 4  # which gives the gain about the logit's spread
+_MAX_TURNS = 40
+# Changing these constants requires a new FORMAT.
+_NEUTRAL_GAIN = 0.4  # in nats per token, halfway between the gains of true and of unrelated replies
+_GAIN_WEIGHT = 4  # scales the gain to about the spread of the logit
 _REPETITION_WEIGHT = 6
 
 
@@ -31,7 +31,8 @@ _REPETITION_WEIGHT = 6
 class Judge:
     network: Network
     gain: LikelihoodGain | None
-    _vectors: dict[str, Tensor] = field(default_factory=dict)  # all systems share the contexts
+    # Cached, since all systems have the same contexts.
+    _vectors: dict[str, Tensor] = field(default_factory=dict)
 
     def to(self, device: str) -> "Judge":
         self.network.to(device)
@@ -40,17 +41,18 @@ class Judge:
         return self
 
     def scores(self, contexts: Sequence[Sequence[str]], replies: Sequence[str]) -> list[float]:
-        """From 0 to 100."""
-        contexts = [context[-_MOST_TURNS:] for context in contexts]
+        """Return each reply's coherence with its context, from 0 to 100."""
+        contexts = [context[-_MAX_TURNS:] for context in contexts]
         logits = self._logits(contexts, replies)
         if self.gain:
-            gains = torch.tensor(self.gain(contexts, replies)) - _EVEN_GAIN
+            gains = torch.tensor(self.gain(contexts, replies)) - _NEUTRAL_GAIN
             repeated = torch.tensor(list(map(repetition, contexts, replies)))
             logits = (logits + _GAIN_WEIGHT * gains - _REPETITION_WEIGHT * repeated) / 2
-        beliefs = logits.sigmoid()
-        # Training never shows the judge an empty reply.
+        probabilities = logits.sigmoid()
+        # An empty reply scores 0, since the judge is never trained on one.
         return [
-            100 * one if text.strip() else 0.0 for text, one in zip(replies, beliefs.tolist(), strict=True)
+            100 * probability if text.strip() else 0.0
+            for text, probability in zip(replies, probabilities.tolist(), strict=True)
         ]
 
     @torch.no_grad()
@@ -59,17 +61,19 @@ class Judge:
         texts = dict.fromkeys(text for turns in (*contexts, replies) for text in turns)
         if new := [text for text in texts if text not in self._vectors]:
             self._vectors.update(zip(new, self.network.embed(list(map(evened, new))).cpu(), strict=True))
-        places = {text: place for place, text in enumerate(texts)}
+        indices = {text: index for index, text in enumerate(texts)}
         vectors = torch.stack([self._vectors[text] for text in texts]).to(self.network.encoder.device)
         for start in range(0, len(replies), _REPLIES_AT_ONCE):
             rows = slice(start, start + _REPLIES_AT_ONCE)
-            past = Contexts.of([[places[text] for text in turns] for turns in contexts[rows]], vectors.device)
-            answers = vectors[[places[text] for text in replies[rows]]]
+            past = Contexts.of(
+                [[indices[text] for text in turns] for turns in contexts[rows]], vectors.device
+            )
+            answers = vectors[[indices[text] for text in replies[rows]]]
             logits.append(self.network.logits(vectors, past, answers[:, None])[:, 0])
         return torch.cat(logits).cpu()
 
     def save(self, folder: Path, record: dict[str, Any]) -> None:
-        for part in (ENCODER, LANGUAGE_MODEL):  # of a save that was cut off
+        for part in (ENCODER, LANGUAGE_MODEL):  # an interrupted save may have left these
             remove(folder / part)
         with filling(folder) as staged:
             self.network.encoder.save_pretrained(staged / ENCODER)
@@ -78,11 +82,11 @@ class Judge:
             if self.gain:
                 self.gain.save(staged / LANGUAGE_MODEL)
         described = {"format": FORMAT, "language_model": self.gain and self.gain.name, **record}
-        write_json(folder / RECORD, described)  # last, so that it marks a whole judge
+        write_json(folder / RECORD, described)  # written last, so that this file marks a complete judge
 
     @classmethod
     def open(cls, folder: Path) -> tuple["Judge", dict[str, Any]]:
-        """The judge and its record, with a `fingerprint` of its weights."""
+        """Return the judge and the contents of its judge.json, with a `fingerprint` of the weights added."""
         if not (folder / RECORD).is_file():
             raise UserError(f"{folder} holds no judge: it has no {RECORD}. `retort judge` trains one.")
         record, network = read_versioned_json(folder / RECORD, FORMAT), Network(str(folder / ENCODER))

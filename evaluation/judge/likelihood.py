@@ -1,4 +1,4 @@
-"""How much a context raises a reply's likelihood, under a language model that the judge never trains."""
+"""The gain in a reply's likelihood from its context, under a frozen language model."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,25 +16,26 @@ from retort_core.errors import UserError
 from retort_core.onednn import fastest_linears, keep_packed_weights
 
 Ids = tuple[int, ...]
-Pair = tuple[Ids, Ids]  # a prompt, and the reply after it
+Pair = tuple[Ids, Ids]  # the ids of a prompt and of the reply that follows it
 
-# A reply's start says most about its fit. Twice as many tokens took twice as long, and gained little.
+# A reply's first tokens say the most about its coherence. Doubling the limits doubles the time for little
+# gain.
 CONTEXT_TOKENS, REPLY_TOKENS = 20, 12
 _TURNS = 4
-_TOKENS_AT_ONCE = 224  # so that a pass has at most 256, for which weights are laid out once
+_TOKENS_AT_ONCE = 224  # keeps a forward pass within 256 tokens, the size for which the weights are packed
 _CAPITAL = re.compile(r"(?:^|(?<=[.?!] ))\w|\bi\b")
 
 
 def _written(text: str) -> str:
-    """With the capitals that a language model expects, whichever the text had."""
+    """Normalise the text's case, and add the capitals that a language model expects."""
     return _CAPITAL.sub(lambda letter: letter[0].upper(), evened(text))
 
 
 @dataclass
-class _Tree:
-    """Sequences that share the tokens of their common beginnings. A node is a token's place in the input."""
+class _PrefixTree:
+    """Sequences that share their common prefixes in one forward pass. A node is a position in the input."""
 
-    nodes: dict[Ids, int] = field(default_factory=dict)  # by the tokens up to it
+    nodes: dict[Ids, int] = field(default_factory=dict)  # the node at which each prefix ends
     paths: dict[Pair, list[int]] = field(default_factory=dict)
 
     def add(self, pair: Pair) -> None:
@@ -44,18 +45,18 @@ class _Tree:
         ]
 
     def mask(self) -> torch.Tensor:
-        seen = torch.zeros(len(self.nodes), len(self.nodes), dtype=torch.bool)
+        attends = torch.zeros(len(self.nodes), len(self.nodes), dtype=torch.bool)
         for path in map(torch.tensor, self.paths.values()):
-            seen[path[:, None], path] = True
-        return torch.where(seen.tril(), 0, torch.finfo(torch.float32).min)[None, None]
+            attends[path[:, None], path] = True
+        return torch.where(attends.tril(), 0, torch.finfo(torch.float32).min)[None, None]
 
 
-def _trees(pairs: Iterable[Pair]) -> Iterator[_Tree]:
-    tree = _Tree()
+def _trees(pairs: Iterable[Pair]) -> Iterator[_PrefixTree]:
+    tree = _PrefixTree()
     for pair in sorted(pairs):
         if len(tree.nodes) >= _TOKENS_AT_ONCE:
             yield tree
-            tree = _Tree()
+            tree = _PrefixTree()
         tree.add(pair)
     if tree.paths:
         yield tree
@@ -66,10 +67,10 @@ class LikelihoodGain:
         self.name = name
         self.model, self.tokenizer = load_pretrained(name, AutoModelForCausalLM)
         keep_packed_weights(self.model)
-        self._known: dict[Pair, Tensor] = {}
+        self._cache: dict[Pair, Tensor] = {}
 
     def check(self) -> None:
-        """Some architectures ignore the mask or the positions by which sequences share a pass."""
+        """Refuse a model that ignores the attention mask or position ids, since prefix sharing needs both."""
         pairs: list[Pair] = [((5, 6), (7, 8, 9)), ((5, 6), (8, 7)), ((9, 5, 7), (6, 6))]
         try:
             together = self._likelihoods(pairs)
@@ -84,20 +85,20 @@ class LikelihoodGain:
             )
 
     def __call__(self, contexts: Sequence[Sequence[str]], replies: Sequence[str]) -> list[float]:
-        """In nats per token: each reply's log-likelihood after its context, less that with no context."""
-        alone = self._prompt([])
+        """Return each reply's log-likelihood with its context minus that without, in nats per token."""
+        empty_prompt = self._prompt([])
         pairs = [
             (self._prompt(context), self._ids(f" {_written(reply)}")[:REPLY_TOKENS])
             for context, reply in zip(contexts, replies, strict=True)
         ]
-        wanted = {(one, reply) for prompt, reply in pairs if reply for one in (prompt, alone)}
+        wanted = {(prefix, reply) for prompt, reply in pairs if reply for prefix in (prompt, empty_prompt)}
         with in_float32(self.model.device), fastest_linears(self.model, self.model.device):
-            self._known |= self._likelihoods(wanted - self._known.keys())
-        return [self._gain(prompt, alone, reply) if reply else 0.0 for prompt, reply in pairs]
+            self._cache |= self._likelihoods(wanted - self._cache.keys())
+        return [self._gain(prompt, empty_prompt, reply) if reply else 0.0 for prompt, reply in pairs]
 
-    def _gain(self, prompt: Ids, alone: Ids, reply: Ids) -> float:
-        gains = self._known[prompt, reply] - self._known[alone, reply]
-        # Any token is far likelier once it has been said, so an echo would gain the most.
+    def _gain(self, prompt: Ids, empty_prompt: Ids, reply: Ids) -> float:
+        gains = self._cache[prompt, reply] - self._cache[empty_prompt, reply]
+        # A token that occurs in the prompt is far more likely, so copying would otherwise gain the most.
         is_copied = torch.tensor([token in prompt for token in reply])
         return float(gains.where(~is_copied, gains.clamp(max=0)).mean())
 
@@ -108,7 +109,7 @@ class LikelihoodGain:
 
     def _prompt(self, context: Sequence[str]) -> Ids:
         turns = context[-_TURNS:]
-        lines = (f"{'BA'[(len(turns) - place) % 2]}: {_written(text)}\n" for place, text in enumerate(turns))
+        lines = (f"{'BA'[(len(turns) - index) % 2]}: {_written(text)}\n" for index, text in enumerate(turns))
         return self._ids(f"{''.join(lines)}B:")[-CONTEXT_TOKENS:]
 
     @torch.no_grad()
@@ -126,13 +127,13 @@ class LikelihoodGain:
                 use_cache=False,
             ).logits[0]
             targets = [token for _, reply in tree.paths for token in reply]
-            found = (logits[rows, targets] - logits.logsumexp(dim=1)[rows]).cpu()
-            parts = found.split([len(reply) for _, reply in tree.paths])
+            log_probabilities = (logits[rows, targets] - logits.logsumexp(dim=1)[rows]).cpu()
+            parts = log_probabilities.split([len(reply) for _, reply in tree.paths])
             likelihoods.update(zip(tree.paths, parts, strict=True))
         return likelihoods
 
     def save(self, folder: Path) -> None:
-        """In half the bytes, where that loses nothing."""
+        """Save the model and its tokenizer. The weights are saved in bfloat16 if that is lossless."""
         weights = {name: weight.detach() for name, weight in self.model.named_parameters()}
         if all(weight.bfloat16().float().equal(weight) for weight in weights.values()):
             weights = {name: weight.bfloat16() for name, weight in weights.items()}

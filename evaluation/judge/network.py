@@ -1,7 +1,7 @@
-"""The trained part of a judge: how well a reply follows a context. It never sees a reference.
+"""The trained part of a judge, which scores how well a reply follows a context, without a reference.
 
-Each utterance is encoded once, by itself. A small head then compares any context with any reply, so
-training gets a whole batch of wrong replies for the price of the right ones.
+Each utterance is encoded once, separately. A small head then compares any context with any reply. In
+training, the other replies in a batch therefore serve as wrong replies at almost no cost.
 """
 
 from collections.abc import Sequence
@@ -14,14 +14,14 @@ from torch.nn.functional import normalize
 from evaluation.pretrained import by_length, load_pretrained, tokenized
 
 _RECENT_TURNS = 3
-_TOKENS = 48  # of an utterance
+_TOKENS = 48  # the limit for each utterance
 _TEXTS_AT_ONCE = 24
 
 
 class Contexts(NamedTuple):
-    """Contexts as positions in a list of utterances."""
+    """A padded batch of contexts, as indices into a list of utterances."""
 
-    turns: Tensor  # (contexts, longest), the latest first
+    turns: Tensor  # (contexts, turns), with the latest turn first
     mask: Tensor
 
     @classmethod
@@ -34,7 +34,7 @@ class Contexts(NamedTuple):
 
 
 def _residual(inputs: int, width: int) -> nn.Sequential:
-    """It starts at zero, so that the judge starts as its encoder's cosine."""
+    """Return an MLP whose output starts at zero, so that an untrained judge uses its encoder's cosine."""
     last = nn.Linear(2 * width, width)
     nn.init.zeros_(last.weight), nn.init.zeros_(last.bias)
     return nn.Sequential(nn.Linear(inputs, 2 * width), nn.GELU(), last)
@@ -49,20 +49,23 @@ class Head(nn.Module):
         self.comparison = nn.Sequential(nn.Linear(_RECENT_TURNS + 2, 32), nn.GELU(), nn.Linear(32, 1))
 
     def forward(self, past: Tensor, mask: Tensor, replies: Tensor) -> Tensor:
-        """(contexts, n), from `past` (contexts, turns, width) and `replies` (1 or contexts, n, width)."""
+        """Return logits of shape (contexts, n).
+
+        `past` has the shape (contexts, turns, width), and `replies` has (1 or contexts, n, width).
+        """
         past, replies = (normalize(part, dim=-1) * part.shape[-1] ** 0.5 for part in (past, replies))
         past = past * mask[:, :, None]
-        gist = past.sum(dim=1) / mask.sum(dim=1, keepdim=True)
-        summary = torch.cat([past[:, :_RECENT_TURNS].flatten(1), gist], dim=1)
-        expected = normalize(past[:, 0] + gist + self.expectation(summary), dim=-1)
+        mean_turn = past.sum(dim=1) / mask.sum(dim=1, keepdim=True)
+        summary = torch.cat([past[:, :_RECENT_TURNS].flatten(1), mean_turn], dim=1)
+        expected = normalize(past[:, 0] + mean_turn + self.expectation(summary), dim=-1)
         fit = torch.einsum("cw,cnw->cn", expected, normalize(replies + self.reply(replies), dim=-1))
-        # How near the reply is to each thing that was said, by which a mere repetition shows.
-        echoes = torch.einsum("ctw,cnw->cnt", past, replies) / past.shape[-1]
-        nearest = echoes.amax(dim=-1)
-        figures = torch.cat([fit[..., None], nearest[..., None], echoes[..., :_RECENT_TURNS]], dim=-1)
-        # The untrained head rewards a fit and punishes a repetition. Training learns what to add to that.
-        start = 15 * (fit - 0.3) - 50 * (nearest - 0.7).relu()
-        return start + 4 * self.comparison(4 * figures)[..., 0] + self.fluency(replies)[..., 0]
+        # The reply's similarity to each turn of the context reveals a mere repetition.
+        similarities = torch.einsum("ctw,cnw->cnt", past, replies) / past.shape[-1]
+        nearest = similarities.amax(dim=-1)
+        features = torch.cat([fit[..., None], nearest[..., None], similarities[..., :_RECENT_TURNS]], dim=-1)
+        # The prior rewards a good fit and penalises repetition. Training learns a correction to the prior.
+        prior = 15 * (fit - 0.3) - 50 * (nearest - 0.7).relu()
+        return prior + 4 * self.comparison(4 * features)[..., 0] + self.fluency(replies)[..., 0]
 
 
 class Network(nn.Module):
@@ -72,15 +75,15 @@ class Network(nn.Module):
         self.head = Head(self.encoder.config.hidden_size)
 
     def embed(self, texts: Sequence[str]) -> Tensor:
-        """(texts, width), of texts that are `evened`."""
-        vectors, places = [], []
+        """Return mean-pooled embeddings of shape (texts, width). Normalise the texts with `evened` first."""
+        vectors, order = [], []
         for rows in by_length([len(text) for text in texts], _TEXTS_AT_ONCE):
             inputs = tokenized(self.tokenizer, [texts[row] for row in rows], max_length=_TOKENS)
             states = self.encoder(**inputs.to(self.encoder.device)).last_hidden_state
             mask = inputs["attention_mask"][:, :, None]
             vectors.append((states.float() * mask).sum(dim=1) / mask.sum(dim=1))
-            places += rows
-        return torch.cat(vectors)[torch.tensor(places).argsort()]
+            order += rows
+        return torch.cat(vectors)[torch.tensor(order).argsort()]
 
     def logits(self, vectors: Tensor, contexts: Contexts, replies: Tensor) -> Tensor:
         with torch.autocast(vectors.device.type, enabled=False):

@@ -1,4 +1,4 @@
-"""A text as a judge sees it, and how much of a reply has been said already."""
+"""Text normalisation for a judge, and a measure of how much a reply repeats."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -12,7 +12,7 @@ _NEEDLESS_SPACE = regex.compile(rf"(?<={_UNSPACED}\p{{M}}*) | (?={_UNSPACED}|[.,
 
 
 def evened(text: str) -> str:
-    """Normalise spacing and case, which must not tell a system's replies from the references."""
+    """Normalise spacing and case, so that a judge cannot use them to recognise a system's replies."""
     return _NEEDLESS_SPACE.sub("", spelling(text).replace(" ' ", "'"))
 
 

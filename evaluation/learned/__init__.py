@@ -1,1 +1,1 @@
-"""Metrics that a neural network gives. Only a run that asks for one imports it."""
+"""Metrics that use a neural network. Each is imported only when a run asks for it."""

@@ -1,7 +1,7 @@
-"""BERTScore (Zhang et al. 2020): F1 over tokens that are matched by their cosine.
+"""BERTScore (Zhang et al. 2020): an F1 over tokens that are matched by cosine similarity.
 
-The tests hold it equal to the authors' `bert_score` package. Retort does not call that, because under
-transformers 5 it loses RoBERTa's leading space, and fails on an empty reply.
+The tests check that the scores equal those of the authors' `bert_score` package. Retort does not call that
+package, because under transformers 5 it drops RoBERTa's leading space and fails on an empty reply.
 """
 
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from evaluation.metric import Replies
 from evaluation.pretrained import PairMetric, best_device, fingerprint, load_pretrained, located, tokenized
 from retort_core.errors import UserError, require
 
-# The package's choices: a model for each language, and the layer that it tuned for each model.
+# The defaults of `bert_score`: a model for each language, and a tuned layer for each model.
 _MULTILINGUAL = "google-bert/bert-base-multilingual-cased"
 _MODELS = {
     "en": "FacebookAI/roberta-large",
@@ -56,8 +56,8 @@ def default_model(language: str) -> str:
 
 @dataclass
 class BertScoreOptions:
-    model: str | None = None  # null: by the replies' language
-    layer: int | None = None  # null: the model's entry in LAYERS. -1: its last
+    model: str | None = None  # null chooses a model by the replies' language
+    layer: int | None = None  # null takes the model's entry in LAYERS, and -1 is the last layer
     batch_size: int = 64
 
 
@@ -98,20 +98,26 @@ class BertScore(PairMetric):
         return super().values(replies)
 
     def pair_scores(self, references: Sequence[str], predictions: Sequence[str]) -> Tensor:
-        (ours, our_words), (theirs, their_words) = self._states(predictions), self._states(references)
-        cosines = ours @ theirs.mT
-        precision = (cosines.amax(dim=2) * our_words).sum(dim=1) / our_words.sum(dim=1)
-        recall = (cosines.amax(dim=1) * their_words).sum(dim=1) / their_words.sum(dim=1)
+        reply_states, reply_mask = self._states(predictions)
+        reference_states, reference_mask = self._states(references)
+        cosines = reply_states @ reference_states.mT
+        precision = (cosines.amax(dim=2) * reply_mask).sum(dim=1) / reply_mask.sum(dim=1)
+        recall = (cosines.amax(dim=1) * reference_mask).sum(dim=1) / reference_mask.sum(dim=1)
         return (200 * precision * recall / (precision + recall)).nan_to_num(0.0)  # an empty reply scores 0
 
     def _states(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
-        """Unit vectors, zero at the padding, and the tokens to score. CLS and SEP serve only as matches."""
+        """Return the tokens' unit vectors, which are zero at padding, and a mask of the tokens to score.
+
+        CLS and SEP are not scored, but other tokens may be matched to them.
+        """
         tokenizer = self.tokenizer
-        space = " " * isinstance(tokenizer, GPT2Tokenizer | RobertaTokenizer)
+        space = " " if isinstance(tokenizer, GPT2Tokenizer | RobertaTokenizer) else ""
         spaced = [text and space + text for text in map(str.strip, texts)]
         inputs = tokenized(tokenizer, spaced, split_special_tokens=False).to(best_device())
         states = self.model.to(best_device())(**inputs, output_hidden_states=True).hidden_states[self.layer]
         ids, mask = inputs["input_ids"], inputs["attention_mask"].bool()
-        marks = [own for own in (tokenizer.cls_token_id, tokenizer.sep_token_id) if own is not None]
-        words = mask & ~torch.isin(ids, ids.new_tensor(marks))
+        special_ids = [
+            token for token in (tokenizer.cls_token_id, tokenizer.sep_token_id) if token is not None
+        ]
+        words = mask & ~torch.isin(ids, ids.new_tensor(special_ids))
         return normalize(states.float(), dim=-1) * mask[:, :, None], words

@@ -1,4 +1,4 @@
-"""BLEURT (Sellam et al. 2020): a regression model that reads a reference and a reply."""
+"""BLEURT (Sellam et al. 2020): a regression model that scores a reply against a reference."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ from retort_core.errors import UserError
 @dataclass
 class BleurtOptions:
     model: str = "Elron/bleurt-base-512"
-    languages: list[str] = field(default_factory=lambda: ["en"])  # that the model knows
+    languages: list[str] = field(default_factory=lambda: ["en"])  # the languages that the model knows
     batch_size: int = 32
 
 

@@ -1,4 +1,4 @@
-"""A chat server's answers on disk, keyed by everything that was sent for them."""
+"""A disk cache of a chat server's answers, keyed by the whole request."""
 
 import json
 from pathlib import Path
@@ -12,20 +12,20 @@ Settings = dict[str, Any]  # the fields of a request, other than the model and t
 
 class Answer(TypedDict):
     text: str
-    tokens: list[Any]  # each token, with the likeliest tokens in its place and their log-probabilities
-    truncated: NotRequired[bool]  # by the limit on tokens
+    tokens: list[Any]  # each token, with the most likely alternatives and their log-probabilities
+    truncated: NotRequired[bool]  # whether the answer reached the token limit
     refusal: NotRequired[str]  # why the server gave no text
 
 
 class Accepted(TypedDict):
-    """What a server made of the requested settings."""
+    """The settings that a server accepted, which may be fallbacks for the requested settings."""
 
     settings: Settings
-    gives_logprobs: bool  # some servers accept the request for them, and ignore it
+    gives_logprobs: bool  # some servers accept a request for log-probabilities but return none
 
 
 class ChatCache:
-    """The answers of one model to one choice of settings, and the fallbacks that its server needed."""
+    """The cached answers of one model and choice of settings, with any fallbacks that its server needed."""
 
     def __init__(self, folder: Path, url: str, model: str, requested: Settings, extra_body: Settings) -> None:
         self.folder, self.server = folder, [url.rstrip("/"), model]
@@ -36,12 +36,12 @@ class ChatCache:
             self.accepted = read_json(self.accepted_file)
 
     def find(self, question: Messages, settings: Settings) -> Path | None:
-        """Give the file of an answer that these same settings were sent for."""
+        """Return the file of the cached answer to this question under these settings, if there is one."""
         if (path := self._path(question, settings)).is_file():
             return path
         if not self.accepted or self.accepted["settings"] != settings or not self.has_unlabelled(question):
             return None
-        # An unlabelled answer's client dropped the settings that were refused, and never replaced one.
+        # The releases that wrote unlabelled answers dropped refused settings, but never replaced them.
         if not settings.items() <= self.requested.items():
             return None
         path = self._unlabelled_path(question)
@@ -49,14 +49,14 @@ class ChatCache:
         return path if is_same else None
 
     def has_unlabelled(self, question: Messages) -> bool:
-        """Say whether there is an answer from before the settings were part of the key."""
+        """Return whether an earlier release, whose keys omitted the settings, cached an answer."""
         return not self.extra_body and self._unlabelled_path(question).is_file()
 
     def store(self, question: Messages, settings: Settings, answer: Answer) -> None:
         write_json(self._path(question, settings), answer, indent=None)
 
     def accept(self, settings: Settings, answer: Answer) -> None:
-        """Record that the server answered under these settings, so that later commands start from them."""
+        """Record that the server accepted these settings, so that later commands start with them."""
         if not self.accepted or self.accepted["settings"] != settings:
             self.accepted = Accepted(settings=settings, gives_logprobs=bool(answer["tokens"]))
             write_json(self.accepted_file, self.accepted)

@@ -1,4 +1,4 @@
-"""A client for servers that speak OpenAI's chat protocol. It caches each answer as it arrives."""
+"""A client for servers with an OpenAI-compatible chat API, which caches each answer as it arrives."""
 
 import json
 import logging
@@ -21,26 +21,26 @@ from retort_core.terminal import notices
 
 log = logging.getLogger(__name__)
 
-_KEY = "OPENAI_API_KEY"
+_KEY_VARIABLE = "OPENAI_API_KEY"
 _COMMON_TOP_LOGPROBS_CAP = 5
 _MOST_REFUSED_PROBES = 20
-_REFUSALS = (400, 413, 422)  # of one request, as against the server, the key or the model's name
+_REFUSALS = (400, 413, 422)  # the statuses that reject one request, not the API key or the model's name
 _UNSUPPORTED = re.compile(r"support|unknown|unexpected|unrecogni|deprecat|not (allowed|permitted)")
-_KEPT = " The answers so far are kept, so the same command goes on from there."
+_RESUME_HINT = " The answers so far are kept, so the same command goes on from there."
 
 
 class ChatServer:
-    """One model on one server.
+    """A connection to one model on one server.
 
     Args:
         url: The server's base URL.
-        model: The model's name there.
-        settings: The fields to send, including `max_tokens`. Those that the server refuses get a fallback.
-        extra_body: Further fields, which are always sent as they are, and override `settings`.
-        cache: The folder for the answers.
-        concurrency: The number of calls that run side by side.
-        timeout: The seconds that one call may take.
-        retries: How often a call is repeated after a rate limit, a timeout or a server error.
+        model: The model's name on the server.
+        settings: The request's fields, including `max_tokens`. A field that is refused gets a fallback.
+        extra_body: Additional fields, which are always sent unchanged and override `settings`.
+        cache: The folder of cached answers.
+        concurrency: The number of calls that run in parallel.
+        timeout: The time limit of one call, in seconds.
+        retries: How often a call is retried after a rate limit, a timeout or a server error.
     """
 
     def __init__(
@@ -56,25 +56,25 @@ class ChatServer:
         retries: int,
     ) -> None:
         self.url, self.model, self.extra_body, self.concurrency = url, model, extra_body, concurrency
-        self.key = os.environ.get(_KEY, "").strip()
-        if not (self.key.isascii() and self.key.isprintable()):  # the client's own error would quote it
-            raise UserError(f"{_KEY} holds a character that no key has, such as a line break.")
-        # The client insists on a key, and a local server needs none.
+        self.key = os.environ.get(_KEY_VARIABLE, "").strip()
+        if not (self.key.isascii() and self.key.isprintable()):  # the client's error would quote the key
+            raise UserError(f"{_KEY_VARIABLE} holds a character that no key has, such as a line break.")
+        # The client requires a key, even though a local server needs none.
         self.client = openai.OpenAI(
             base_url=url, api_key=self.key or "none", timeout=timeout, max_retries=retries
         )
         self.cache = ChatCache(cache, url, model, settings, extra_body)
         self.settings = self.cache.accepted["settings"] if self.cache.accepted else settings
-        self._refusals: dict[str, str] = {}  # not cached, since a server's limits may be raised
+        self._refusals: dict[str, str] = {}  # not cached on disk, since a server's limits may be raised
         self._lock = Lock()
 
     @property
     def sent(self) -> Settings:
-        """The settings that go with each question, after any fallbacks."""
+        """The settings that are sent with each question, after any fallbacks."""
         return self.settings | self.extra_body
 
     def announce(self, questions: Sequence[Messages]) -> None:
-        """Log how many calls these questions need, before any is paid for."""
+        """Log how many calls these questions need, before any call is paid for."""
         if count := len(self._unanswered(questions)):
             log.info("Making %s calls to %s at %s.", f"{count:,}", self.model, self.url)
             log.info("Sending %s.", json.dumps(self.sent))
@@ -82,15 +82,15 @@ class ChatServer:
                 log.info("The server refused other settings. To retry, delete %s.", self.cache.accepted_file)
 
     def ask(self, questions: Sequence[Messages]) -> None:
-        """Get the answers that the cache lacks, all under the same settings."""
+        """Fetch the answers that are not cached, all with the same settings."""
         refused_before = len(self._refusals)
-        while unanswered := self._unanswered(questions):  # again after a fallback
+        while unanswered := self._unanswered(questions):  # repeats if a fallback has changed the settings
             self._ask_all(unanswered)
         if refusals := list(self._refusals.values())[refused_before:]:
             log.warning("%s refused %s calls, one with: %s", self.url, f"{len(refusals):,}", refusals[0])
 
     def answers(self, questions: Sequence[Messages]) -> list[Answer]:
-        """Give each question's answer. One that the server refuses or filters has a `refusal`."""
+        """Return each question's answer. A question that the server refuses or filters gets a `refusal`."""
         self.ask(questions)
         return [
             read_json(path)
@@ -144,8 +144,8 @@ class ChatServer:
                 self._ask(question)
                 return
             if status not in _REFUSALS:
-                hint = f" The key comes from {_KEY}." if status in (401, 403) else ""
-                raise UserError(f"{self.url} failed: {complaint}.{hint}{_KEPT}") from None
+                hint = f" The key comes from {_KEY_VARIABLE}." if status in (401, 403) else ""
+                raise UserError(f"{self.url} failed: {complaint}.{hint}{_RESUME_HINT}") from None
             answer = Answer(text="", tokens=[], refusal=complaint)
         if "refusal" in answer:
             self._refusals[json.dumps(question)] = answer["refusal"]
@@ -164,16 +164,16 @@ class ChatServer:
                 return _answer(completion)
             return Answer(text="", tokens=[], refusal=self._no_message(completion))
         except openai.APITimeoutError:
-            raise UserError(f"{self.url} timed out. Raise the timeout setting.{_KEPT}") from None
+            raise UserError(f"{self.url} timed out. Raise the timeout setting.{_RESUME_HINT}") from None
         except openai.APIConnectionError as error:
             cause = self._without_key(str(error.__cause__ or error))
-            raise UserError(f"Cannot reach {self.url}: {cause}.{_KEPT}") from None
+            raise UserError(f"Cannot reach {self.url}: {cause}.{_RESUME_HINT}") from None
         except (ValueError, TypeError, AttributeError, LookupError):
             raise UserError(f"{self.url} sent no chat completion. Such a URL usually ends in /v1.") from None
 
     def _fall_back(self, refused: Settings, fallback: Settings, complaint: str) -> None:
         with self._lock:
-            if self.settings == refused:  # or else another call has fallen back already
+            if self.settings == refused:  # otherwise another thread has already fallen back
                 self.settings = fallback
                 log.warning("%s said: %s. Now sending %s.", self.url, complaint, json.dumps(self.sent))
 
@@ -181,11 +181,11 @@ class ChatServer:
         return f"No message in {self._without_key(completion.to_json(indent=None, warnings=False))}"
 
     def _without_key(self, text: str) -> str:
-        return (text.replace(self.key, f"${_KEY}") if self.key else text)[:300].rstrip(".")
+        return (text.replace(self.key, f"${_KEY_VARIABLE}") if self.key else text)[:300].rstrip(".")
 
 
 def _fallback(settings: Settings, complaint: str) -> Settings | None:
-    """Choose the next settings to try, or None if the complaint is about none of them."""
+    """Return the next settings to try, or None if the server's error names none of the settings."""
     words = complaint.lower()
     is_unsupported = bool(_UNSUPPORTED.search(words))
 
@@ -199,7 +199,7 @@ def _fallback(settings: Settings, complaint: str) -> Settings | None:
         return without("logprobs", "top_logprobs")
     if "temperature" in settings and "temperature" in words:
         return without("temperature")
-    # A complaint about a long prompt names max_tokens too. The limit is never dropped, as it bounds the cost.
+    # An error about a long prompt also names max_tokens. The limit is never dropped, since it caps the cost.
     if "max_tokens" in settings and "max_tokens" in words and is_unsupported:
         return without("max_tokens") | {"max_completion_tokens": settings["max_tokens"]}
     return None
@@ -208,8 +208,15 @@ def _fallback(settings: Settings, complaint: str) -> Settings | None:
 def _answer(completion: ChatCompletion) -> Answer:
     choice = completion.choices[0]
     tokens = [
-        [place.token, [[one.token, one.logprob] for one in place.top_logprobs or () if _is_possible(one)]]
-        for place in (choice.logprobs and choice.logprobs.content) or ()
+        [
+            position.token,
+            [
+                [option.token, option.logprob]
+                for option in position.top_logprobs or ()
+                if _is_possible(option)
+            ],
+        ]
+        for position in (choice.logprobs and choice.logprobs.content) or ()
     ]
     return Answer(
         text=choice.message.content or "", tokens=tokens, truncated=choice.finish_reason == "length"
@@ -217,5 +224,5 @@ def _answer(completion: ChatCompletion) -> Answer:
 
 
 def _is_possible(token: Any) -> bool:
-    """JSON has no minus infinity, so servers write it in several ways."""
+    """Return whether the token's probability is above zero. Servers write -inf as null or a huge number."""
     return token.logprob is not None and token.logprob > -1000

@@ -1,4 +1,4 @@
-"""`coherence`: how well a judge finds that a reply continues its context, from 0 to 100."""
+"""`coherence`: a trained judge's score for how well a reply continues its context, from 0 to 100."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,5 +37,5 @@ class Coherence(Metric):
         return [next(scores) if row.utterances else None for row in replies]
 
     def counts(self, replies: Replies) -> list[tuple[float, int]]:
-        """Count openings as no example at all. As missing values, they could always reverse a gap."""
+        """Leave openings out of the counts. Treated as missing values, they could reverse any gap."""
         return [(0, 0) if value is None else (value, 1) for value in self.values(replies)]

@@ -1,4 +1,4 @@
-"""`llm_judge`: a language model's grade for a reply, from 0 to 2, under one of the papers' criteria."""
+"""`llm_judge`: an LLM's grade for a reply, from 0 to 2, under one of the papers' rating criteria."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -14,8 +14,8 @@ from evaluation.predictions import Prediction
 from retort_core.errors import UserError, require, require_choice
 from retort_core.files import cache_folder, text_hash
 
-_FIRST_CALLS = 3  # enough to see that a model spends all of its tokens on thinking
-_TRIAL_CALLS = 20  # a judge that grades none of so many replies is of no use
+_FIRST_CALLS = 3  # enough calls to notice that a model spends all of its tokens on thinking
+_TRIAL_CALLS = 20  # stop if the judge grades none of this many replies
 
 
 @dataclass
@@ -94,7 +94,7 @@ class LlmJudge(Metric):
         return f"{self.rubric}, sent {json.dumps(self.server.sent, sort_keys=True)}"
 
     def _require_a_grade(self, questions: Sequence[Messages]) -> None:
-        """Try some of the questions, so that a judge which gives no grades is not paid for all of them."""
+        """Try a sample of the questions first, to avoid paying for all of them if no grades come back."""
         sample = questions[:: max(1, len(questions) // _TRIAL_CALLS)][:_TRIAL_CALLS]
         for count in (_FIRST_CALLS, _TRIAL_CALLS):
             answers = self.server.answers(sample[:count])
@@ -117,14 +117,17 @@ class LlmJudge(Metric):
         return [messages(self.criterion, self._context(row), row.prediction) for row in rows]
 
     def _context(self, row: Prediction) -> Messages:
-        """Keep the latest turns, and the grounding however long ago it came."""
-        turns = [place for place, message in enumerate(row.messages) if message["role"] != "system"]
+        """Return the latest turns, and all system messages however early they came."""
+        turns = [index for index, message in enumerate(row.messages) if message["role"] != "system"]
         dropped = set(turns[: -self.turns])
-        return [message for place, message in enumerate(row.messages) if place not in dropped]
+        return [message for index, message in enumerate(row.messages) if index not in dropped]
 
 
 def _ends_while_thinking(answer: Answer) -> bool:
-    """Servers either leave a thought out of the text, or start the text with it."""
+    """Return whether the answer was truncated during the model's thinking.
+
+    A server either leaves the thinking out of the text, or starts the text with it.
+    """
     text = answer["text"].strip()
     return answer.get("truncated", False) and (not text or text.startswith("<think>"))
 
@@ -135,6 +138,6 @@ def _check_url(url: str) -> None:
         is_address = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
     except ValueError:
         is_address = False
-    if "@" in url or "?" in url:  # it is saved with the run, so the message must not quote it either
+    if "@" in url or "?" in url:  # the URL is saved with the run; the message must not quote it either
         raise UserError("metrics.llm_judge.url must hold no password or query. Put a key in OPENAI_API_KEY.")
     require(bool(is_address), "metrics.llm_judge.url", url, "an address such as http://localhost:8080/v1")

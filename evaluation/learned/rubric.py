@@ -1,4 +1,4 @@
-"""What a language model is asked about a reply, and how its answer is read."""
+"""The prompt that asks an LLM to grade a reply, and the parsing of its answer."""
 
 import json
 import math
@@ -8,12 +8,12 @@ from evaluation.learned.chat_cache import Answer, Messages
 from evaluation.ratings.criteria import CRITERIA, SCALE, Criterion
 from evaluation.ratings.sheets import ROLE_LABELS, tidy_spacing
 
-# Both papers have an `informativeness`, and the plain name is XDailyDialog's.
-RUBRICS = {one.name: one for criteria in reversed(CRITERIA.values()) for one in criteria} | {
-    "hdld_informativeness": CRITERIA["hdld"][-1]
-}
+# Both papers have a criterion called `informativeness`. The name without a prefix is XDailyDialog's.
+RUBRICS = {
+    criterion.name: criterion for criteria in reversed(CRITERIA.values()) for criterion in criteria
+} | {"hdld_informativeness": CRITERIA["hdld"][-1]}
 
-# Every template's special tokens start with one of these, and a server would obey them.
+# The special tokens of chat templates start with these characters, and a server would interpret them.
 _ESCAPES = {ord(mark): f"\\u{ord(mark):04x}" for mark in "<[\x85\u2028\u2029"}
 _GRADE = re.compile(
     r"(?:\s*<think>.*?</think>)?[\s*\"'`]*(?:(?:grade|score|rating|answer)(?: is)?[\s:*\"'`]*)?"
@@ -24,7 +24,7 @@ _DIGITS = {str(grade): grade for grade in SCALE}
 
 
 def messages(criterion: Criterion, context: Messages, reply: str) -> Messages:
-    """One message, since some chat templates take no system prompt."""
+    """Return the prompt as a single user message, since some chat templates take no system prompt."""
     turns = [f"{ROLE_LABELS[message['role']]}: {_quoted(message['content'])}" for message in context]
     lines = [
         "You rate a dialogue system, which speaks as B. Each turn below is a JSON string. "
@@ -49,21 +49,24 @@ def _quoted(text: str) -> str:
 
 
 def grade_in(answer: Answer) -> float | None:
-    """The expected grade where the answer has `tokens`, else the written one. None if it has no grade."""
-    if not (written := _GRADE.match(answer["text"])):
+    """Return the answer's grade, or None if it has none.
+
+    If the answer has token probabilities, the result is the expected grade under those probabilities.
+    """
+    if not (in_text := _GRADE.match(answer["text"])):
         return None
-    # A server may list the tokens of a thought that it leaves out of the text.
-    spoken = _GRADE.match("".join(token for token, _ in answer["tokens"]))
-    if spoken and spoken["grade"] == written["grade"]:
+    # A server may list the tokens of the model's thinking, even if the text leaves the thinking out.
+    in_tokens = _GRADE.match("".join(token for token, _ in answer["tokens"]))
+    if in_tokens and in_tokens["grade"] == in_text["grade"]:
         end = 0
         for token, alternatives in answer["tokens"]:
-            if (end := end + len(token)) > spoken.start("grade"):
-                chances = [
+            if (end := end + len(token)) > in_tokens.start("grade"):
+                probabilities = [
                     (_DIGITS[text.strip()], math.exp(log_probability))
                     for text, log_probability in alternatives
                     if text.strip() in _DIGITS
                 ]
-                if total := sum(chance for _, chance in chances):
-                    return sum(grade * chance for grade, chance in chances) / total
+                if total := sum(probability for _, probability in probabilities):
+                    return sum(grade * probability for grade, probability in probabilities) / total
                 break
-    return float(written["grade"])
+    return float(in_text["grade"])

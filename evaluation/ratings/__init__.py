@@ -1,1 +1,1 @@
-"""Human evaluation: blind sheets out, means and agreement in."""
+"""Human evaluation: writing blind rating sheets, and computing means and agreement from the ratings."""

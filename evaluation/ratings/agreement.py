@@ -1,4 +1,4 @@
-"""How well metrics follow people's ratings of single replies, and how well the people follow each other."""
+"""The correlation of metrics with human ratings of single replies, and of the raters with each other."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ from evaluation.statistics.significance import FEWEST_DIALOGUES
 from retort_core.text import letter_tokens
 
 RATERS = "raters"
-_ROUNDS = 1000
+_ROUNDS = 1000  # bootstrap rounds
 
 
 @dataclass(frozen=True)
@@ -24,17 +24,21 @@ class Rated:
     context: list[str]
     reply: str
     references: list[str]
-    ratings: list[float]  # each rater's, or only their mean
+    ratings: list[float]  # each rater's rating, or only the mean
     messages: list[dict[str, str]] = field(default_factory=list)  # the context with its roles, if known
 
 
 class Correlation(NamedTuple):
-    """Spearman's, with a 95% interval. None where a side never varies, or the contexts are too few."""
+    """Spearman's correlation with its 95% confidence interval.
+
+    All three values are None if either variable is constant. The interval is also None if there are too few
+    contexts.
+    """
 
     spearman: float | None
     low: float | None
     high: float | None
-    n: int  # replies
+    n: int  # the number of replies
 
 
 class _NoReference(Exception):
@@ -42,7 +46,7 @@ class _NoReference(Exception):
 
 
 class _WithoutReference(Prediction):
-    """It tells the metrics that read a reference from those that do not, a user's too."""
+    """A prediction that raises when its reference is read, which detects the metrics that need one."""
 
     def __getattribute__(self, name: str) -> Any:
         if name == "reference":
@@ -51,59 +55,61 @@ class _WithoutReference(Prediction):
 
 
 def predictions(rated: Sequence[Rated]) -> list[Prediction]:
-    """Make each reply a dialogue of its own, so that a metric counts it alone."""
+    """Return the replies as predictions. Each is a separate dialogue, so that it is scored separately."""
     return [
-        (Prediction if one.references else _WithoutReference)(
-            f"{number}:{len(one.context)}",
-            one.task,
-            one.context,
-            "".join(one.references[:1]),
-            one.reply,
+        (Prediction if item.references else _WithoutReference)(
+            f"{number}:{len(item.context)}",
+            item.task,
+            item.context,
+            "".join(item.references[:1]),
+            item.reply,
             leaked=False,
-            other_references=one.references[1:],
-            messages=one.messages,
+            other_references=item.references[1:],
+            messages=item.messages,
         )
-        for number, one in enumerate(rated)
+        for number, item in enumerate(rated)
     ]
 
 
 def agreement(rated: Sequence[Rated], metrics: Mapping[str, Metric]) -> dict[str, Correlation]:
-    """For replies to one task. A metric counts on the replies that it can score."""
-    rows, means = predictions(rated), np.array([fmean(one.ratings) for one in rated])
-    numbers: dict[tuple[str, ...], int] = {}
-    contexts = np.array([numbers.setdefault(context_words(one.context), len(numbers)) for one in rated])
-    found = {}
+    """Correlate each metric with the mean ratings of one task's replies, on the replies it can score."""
+    rows, means = predictions(rated), np.array([fmean(item.ratings) for item in rated])
+    context_ids: dict[tuple[str, ...], int] = {}
+    contexts = np.array(
+        [context_ids.setdefault(context_words(item.context), len(context_ids)) for item in rated]
+    )
+    correlations = {}
     for name, metric in metrics.items():
-        places = np.arange(len(rows))
+        indices = np.arange(len(rows))
         try:
             values = _values(metric, rows)
         except _NoReference:
-            places = np.flatnonzero([bool(one.references) for one in rated])
-            values = _values(metric, [rows[place] for place in places]) if len(places) else None
+            indices = np.flatnonzero([bool(item.references) for item in rated])
+            values = _values(metric, [rows[index] for index in indices]) if len(indices) else None
         if values is not None:
             is_scored = np.isfinite(values)
-            found[name] = correlation(
-                values[is_scored], means[places[is_scored]], contexts[places[is_scored]]
+            correlations[name] = correlation(
+                values[is_scored], means[indices[is_scored]], contexts[indices[is_scored]]
             )
     pairs = [
-        (rating, (sum(one.ratings) - rating) / (len(one.ratings) - 1), context)
-        for one, context in zip(rated, contexts, strict=True)
-        for rating in one.ratings
-        if len(one.ratings) > 1
+        (rating, (sum(item.ratings) - rating) / (len(item.ratings) - 1), context)
+        for item, context in zip(rated, contexts, strict=True)
+        for rating in item.ratings
+        if len(item.ratings) > 1
     ]
     if pairs:
-        shared = sum(len(one.ratings) > 1 for one in rated)
-        found[RATERS] = correlation(*np.array(pairs).T)._replace(n=shared)
-    return found
+        shared = sum(len(item.ratings) > 1 for item in rated)
+        correlations[RATERS] = correlation(*np.array(pairs).T)._replace(n=shared)
+    return correlations
 
 
 def context_words(context: Sequence[str]) -> tuple[str, ...]:
-    """Identify a context, which may have been pasted with other spacing, case or quotation marks."""
+    """Return a key for a context that ignores its spacing, case and punctuation."""
     return tuple(" ".join(letter_tokens(turn)) or turn for turn in context)
 
 
 def _values(metric: Metric, rows: Sequence[Prediction]) -> np.ndarray | None:
-    """None for a metric of other languages, or of a whole corpus only, as Distinct is."""
+    """Return each reply's score, or None if the metric does not apply or, like Distinct, needs a corpus."""
     replies = Replies(rows)
     if not metric.applies(replies) or not isinstance(sums := metric.statistic(replies), Sums):
         return None
@@ -111,8 +117,11 @@ def _values(metric: Metric, rows: Sequence[Prediction]) -> np.ndarray | None:
 
 
 def correlation(first: np.ndarray, second: np.ndarray, contexts: np.ndarray) -> Correlation:
-    """The interval resamples whole contexts, since replies to one context are rated alike."""
-    # Sums in another order differ in their last digits, which must not break a tie.
+    """Return Spearman's correlation, with a bootstrap confidence interval.
+
+    The bootstrap resamples whole contexts, since replies to the same context get similar ratings.
+    """
+    # Round, so that floating-point error does not break ties.
     pairs = np.array([[float(f"{value:.12g}") for value in side] for side in (first, second)])
     spearman = _spearman(pairs)
     groups = [np.flatnonzero(contexts == context) for context in np.unique(contexts)]

@@ -1,4 +1,4 @@
-"""What raters are asked in each paper, on its scale from 0 to 2."""
+"""The rating criteria of each paper, on a scale from 0 to 2."""
 
 from dataclasses import dataclass
 
@@ -48,7 +48,7 @@ CRITERIA = {
 
 
 def instructions(criteria: str) -> str:
-    """The page that goes to raters with their sheet."""
+    """Return the instructions that raters get with their sheet."""
     unit = "conversation with a system" if criteria == DIALOGUE_LEVEL else "context and a reply to it by B"
     paragraphs = [
         f"Each row of your sheet holds one {unit}. Enter 0, 1 or 2 under each of the headings below. "

@@ -9,8 +9,8 @@ import numpy as np
 from evaluation.ratings.criteria import SCALE
 from evaluation.statistics.significance import FEWEST_DIALOGUES, Difference, Variance, holm
 
-# One system's grades by example: each rater's, or NaN for a blank. Examples whose names agree up to the first
-# colon are from one dialogue or group, and are resampled together.
+# One system's grades by example, with one grade for each rater and NaN for a blank. Examples whose names are
+# equal up to the first colon come from one dialogue or group, and are resampled together.
 Grades = Mapping[str, Sequence[float]]
 
 
@@ -22,13 +22,13 @@ class RatingGap:
     against: str
     gap: float
     raters: int
-    low: float | None = None  # of the 95% confidence interval
+    low: float | None = None  # `low` and `high` bound the 95% confidence interval
     high: float | None = None
     p: float | None = None
 
 
 def rating_gaps(systems: Mapping[str, Grades]) -> list[RatingGap]:
-    """Compare each pair of systems under one criterion. Holm's method corrects p for the number of pairs."""
+    """Compare each pair of systems under one criterion, with Holm's correction over the pairs."""
     gaps = [gap for against, system in combinations(systems, 2) if (gap := _gap(systems, system, against))]
     corrected = iter(holm([gap.p for gap in gaps if gap.p is not None]))
     return [gap if gap.p is None else replace(gap, p=next(corrected)) for gap in gaps]
@@ -36,7 +36,7 @@ def rating_gaps(systems: Mapping[str, Grades]) -> list[RatingGap]:
 
 def _gap(systems: Mapping[str, Grades], system: str, against: str) -> RatingGap | None:
     sides = [systems[system], systems[against]]
-    # An example that is blank for one side counts for neither. Whole conversations are not paired at all.
+    # An example that is unrated for one system is dropped for both. Whole conversations are not paired.
     blank = {example for side in sides for example, grades in side.items() if np.isnan(grades).all()}
     examples = [sorted(side.keys() - blank) for side in sides]
     if not all(examples):
@@ -54,7 +54,7 @@ def _gap(systems: Mapping[str, Grades], system: str, against: str) -> RatingGap 
     if len(raters) > 1:
         means = np.array([[_mean(np.delete(side, rater, axis=1)) for rater in raters] for side in grades])
         variances.append(_jackknife(means[0] - means[1]))
-    if not np.isfinite(variances).all():  # one rater gave all of a system's ratings, and others the rest
+    if not np.isfinite(variances).all():  # happens if a single rater gave all of one system's ratings
         return result
     difference = Difference.tested(result.gap, variances, of_methods=False)
     low, high = np.clip(difference.interval, SCALE[0] - SCALE[-1], SCALE[-1] - SCALE[0]).tolist()
@@ -62,17 +62,17 @@ def _gap(systems: Mapping[str, Grades], system: str, against: str) -> RatingGap 
 
 
 def _mean(grades: np.ndarray) -> float:
-    """Average (examples, raters) over the raters first, so that each rated example counts once."""
+    """Return the mean of `grades` (examples, raters). Every rated example has the same weight."""
     rated = grades[np.isfinite(grades).any(axis=1)]
     return float(np.nanmean(rated, axis=1).mean()) if len(rated) else np.nan
 
 
 def _means_without(grades: np.ndarray, dialogues: np.ndarray, left_out: np.ndarray) -> np.ndarray:
-    """Give the mean rating without each dialogue of `left_out` in turn."""
+    """Return the mean rating with each dialogue of `left_out` removed in turn."""
     is_kept = dialogues != left_out[:, None]
     return is_kept @ np.nanmean(grades, axis=1) / is_kept.sum(axis=1)
 
 
 def _jackknife(gaps: np.ndarray) -> Variance:
-    """Estimate a gap's variance from its values without each unit in turn."""
+    """Return the jackknife estimate of a gap's variance, from the gap's leave-one-out values."""
     return Variance(float(np.var(gaps)) * (len(gaps) - 1), len(gaps) - 1)

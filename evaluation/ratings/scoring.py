@@ -1,4 +1,4 @@
-"""Filled-in sheets read back: each system's mean ratings, their gaps, and how far the raters agree."""
+"""Scoring filled-in sheets: each system's mean ratings, the gaps, and the agreement between raters."""
 
 import math
 import re
@@ -26,22 +26,22 @@ from retort_core.errors import UserError
 from retort_core.tables import read_table
 from retort_core.terminal import before_visible
 
-Ratings = dict[tuple[str, str], int]  # one rater's, by item and criterion
+Ratings = dict[tuple[str, str], int]  # one rater's grades, by item and criterion
 
-_GRADE = re.compile(r"'?([0-2])(?:[.,]0+)?(?:[eE]\+?0+)?")  # in any of a spreadsheet's number formats
+_GRADE = re.compile(r"'?([0-2])(?:[.,]0+)?(?:[eE]\+?0+)?")  # accepts any spreadsheet number format
 
 
 @dataclass(frozen=True)
 class RatingResults:
     means: dict[str, dict[str, dict[str, float]]]  # by task, system and criterion, with `n` rated items
     kappa: dict[str, float]  # by criterion and `overall`; absent where it is undefined
-    unrated: dict[str, int]  # blank cells by sheet
+    unrated: dict[str, int]  # the number of blank cells in each sheet
     gaps: dict[str, dict[str, list[RatingGap]]]  # by task and criterion
     published: dict[str, list[Published]]  # by task
 
 
 def sheets_in(folder: Path) -> list[Path]:
-    """Workbooks are listed too, so that one is refused by name and not passed over."""
+    """Return the folder's sheets. Workbooks are included, so that they raise an error and are not missed."""
     sheets = [
         path
         for path in sorted((folder / SHEETS_FOLDER).glob("*"))
@@ -56,7 +56,7 @@ def sheets_in(folder: Path) -> list[Path]:
 
 
 def score_sheets(key: Key, sheets: Sequence[Path]) -> RatingResults:
-    """Each sheet is one rater's. Blank cells are left out and counted."""
+    """Score the sheets, one for each rater. Blank cells are skipped and counted."""
     raters = {str(sheet): read_ratings(sheet, key) for sheet in sheets}
     if not any(raters.values()):
         raise UserError(f"There are no ratings yet in {', '.join(raters)}.")
@@ -84,7 +84,7 @@ def read_ratings(sheet: Path, key: Key) -> Ratings:
         item, place = row.cells["item"].lstrip("'").lower(), f"{sheet}, line {row.line}"
         if item not in key.sources:
             if not any(row.cells[name] for name in key.criteria):
-                continue  # a rater's remark
+                continue  # a row that holds only a rater's remark
             raise UserError(f"{place}: {key.path} has no item {item!r}. Is the sheet from another export?")
         if item in lines:
             raise UserError(f"{place}: item {item} is on line {lines[item]} too. Give each rater a file.")
@@ -99,38 +99,41 @@ def read_ratings(sheet: Path, key: Key) -> Ratings:
 
 
 def read_texts(sheets: Sequence[Path], key: Key) -> dict[str, tuple[list[dict[str, str]], str]]:
-    """Read each item's messages and reply. The key has no text, but an item's id is a hash of it."""
+    """Read each item's messages and reply from the sheets.
+
+    The key holds no text. An item's id is a hash of its text, which shows whether a rater has edited it.
+    """
     if key.criteria == [criterion.name for criterion in CRITERIA[DIALOGUE_LEVEL]]:
         raise UserError(f"{key.path.parent} rates whole conversations, and metrics score single replies.")
-    texts, changed = {}, {}
+    texts, locations = {}, {}
     for sheet in sheets:
         for row in read_table(sheet, ["item", "context", "reply"]):
             if (item := row.cells["item"].lstrip("'").lower()) not in key.sources:
                 continue
-            changed[item] = f"{sheet}, line {row.line}"
+            locations[item] = f"{sheet}, line {row.line}"
             for context, reply in product(
                 _before_export(row.cells["context"]), _before_export(row.cells["reply"])
             ):
                 shown = {"context": context, "reply": reply}
                 if item_id(key.seed, key.sources[item][0][0], key.examples[item], shown) == item:
                     texts[item] = context_messages(context), "" if reply == EMPTY_REPLY else reply
-    if item := next((item for item in changed if item not in texts), ""):
+    if item := next((item for item in locations if item not in texts), ""):
         raise UserError(
-            f"{changed[item]}: the text of item {item} is not what was exported, in this sheet or any other. "
-            "Add a sheet as it was exported."
+            f"{locations[item]}: the text of item {item} is not what was exported, in this sheet or any "
+            "other. Add a sheet as it was exported."
         )
     return texts
 
 
 def _before_export(cell: str) -> set[str]:
-    """The texts that may have given this cell, which was guarded against spreadsheets and stripped."""
+    """Return the texts that could have become this cell, which was escaped for spreadsheets and stripped."""
     return {
         guess for text in (cell, cell.removeprefix("'"), f"{cell} ") for guess in (text, before_visible(text))
     }
 
 
 def _means(key: Key, raters: Sequence[Ratings]) -> dict[str, dict[str, dict[str, float]]]:
-    """Raters are averaged first, so an item counts once however many have rated it."""
+    """Return each system's mean ratings. Every item has the same weight, whatever its number of raters."""
     rated: dict[tuple[str, str], list[Mapping[str, float]]] = {}
     for item, sources in key.sources.items():
         grades = {
@@ -169,11 +172,11 @@ def _published(title: str, criteria: Sequence[str]) -> list[Published]:
 
 
 def _mean_kappa(raters: Sequence[Ratings], criteria: Sequence[str]) -> float | None:
-    """Cohen's kappa with linear weights, averaged over the pairs of raters for which it is defined."""
+    """Return Cohen's kappa with linear weights, averaged over the pairs of raters that have one."""
     kappas = []
     for first, second in combinations(raters, 2):
         shared = [cell for cell in first if cell in second and cell[1] in criteria]
-        ours, theirs = [first[cell] for cell in shared], [second[cell] for cell in shared]
-        if len({*ours, *theirs}) > 1:
-            kappas.append(cohen_kappa_score(ours, theirs, labels=SCALE, weights="linear"))
+        first_grades, second_grades = [first[cell] for cell in shared], [second[cell] for cell in shared]
+        if len({*first_grades, *second_grades}) > 1:
+            kappas.append(cohen_kappa_score(first_grades, second_grades, labels=SCALE, weights="linear"))
     return fmean(kappas) if kappas else None

@@ -1,4 +1,4 @@
-"""Blind, shuffled rating sheets, and the key that says which system wrote what."""
+"""Blind, shuffled rating sheets, and the key that records which system wrote each reply."""
 
 import hashlib
 import json
@@ -18,7 +18,7 @@ from retort_core.files import atomic_path, read_versioned_json, write_json, writ
 KEY_FORMAT = 1
 KEY_FILE = "key.json"
 SHEETS_FOLDER = "sheets"
-CONVERSATIONS = "conversations"  # what a key names in place of a corpus, for transcripts
+CONVERSATIONS = "conversations"  # replaces the corpus's name in the key of a set of transcripts
 EMPTY_REPLY = "(empty reply)"
 ROLE_LABELS = {"user": "A", "assistant": "B", "system": "Background (not spoken)", "tool": "Tool output"}
 
@@ -31,13 +31,13 @@ _SENTENCE_START = re.compile(r"(?:^|[.!?]\s)\W*(?=\w)")
 
 @dataclass(frozen=True)
 class Candidate:
-    """One thing to be rated."""
+    """A reply or a conversation to be rated."""
 
     task: str
     example: str
     system: str
-    shown: dict[str, str]  # by column; all that a rater sees
-    group: int | None = None  # the number of the dialogue's group, which is resampled as a whole
+    shown: dict[str, str]  # everything that a rater sees, by column
+    group: int | None = None  # the number of the dialogue's group; groups are resampled as a whole
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Key:
 
     path: Path
     criteria: list[str]
-    sources: dict[str, list[tuple[str, str]]]  # by item, each task and system that it stands for
+    sources: dict[str, list[tuple[str, str]]]  # by item, each task and system that gave this reply
     examples: dict[str, str]  # by item
     seed: int
     groups: dict[str, int]  # by item, for the dialogues that belong to a group
@@ -70,9 +70,9 @@ class Key:
             raise UserError(f"{path} is not the key of a ratings export.") from error
 
     def changes(self, candidates: Iterable[Candidate], criteria: str) -> list[str]:
-        """Say in what the sheets differ from those that these candidates and criteria would give.
+        """Describe how the sheets differ from the sheets that these candidates and criteria would give.
 
-        An item's id is a hash of all that the rater sees, so the sheets themselves need not be read.
+        An item's id is a hash of everything that the rater sees, so the sheets themselves are not read.
         """
         written, wanted = defaultdict[str, set[str]](set), defaultdict[str, set[str]](set)
         for item, sources in self.sources.items():
@@ -103,36 +103,36 @@ def reply_columns(
 
 
 def context_messages(column: str) -> list[dict[str, str]]:
-    """Read back the context that `reply_columns` laid out."""
+    """Parse a context column that `reply_columns` wrote."""
     roles = {label: role for role, label in ROLE_LABELS.items()}
     turns = (line.partition(": ") for line in column.split("\n") if line)
     return [{"role": roles[label], "content": text} for label, _, text in turns]
 
 
 def tidy_spacing(text: str) -> str:
-    """Spacing left by a corpus's or a model's tokenizer would give the system away."""
+    """Remove the extra spaces that a tokenizer leaves, since they would reveal the system to a rater."""
     text = _LOOSE_MARK.sub("", " ".join(text.split()))
     return _LOOSE_HAN.sub("", _LOOSE_APOSTROPHE.sub("’", text))
 
 
 def usual_capitals(texts: Iterable[str]) -> dict[str, str]:
-    """Return the words that mostly have a capital inside a sentence, such as names, by their lower case."""
+    """Return the words that are usually capitalised mid-sentence, such as names, by lower-case form."""
     forms: Counter[str] = Counter()
     for text in texts:
-        starts = {found.end() for found in _SENTENCE_START.finditer(text)}
+        starts = {match.end() for match in _SENTENCE_START.finditer(text)}
         forms.update(word[0] for word in _WORD.finditer(text) if word.start() not in starts)
     return {
         form.lower(): form
-        for form in sorted(forms, key=lambda one: (forms[one], one))
+        for form in sorted(forms, key=lambda variant: (forms[variant], variant))
         if forms[form] > forms[form.lower()]
     }
 
 
 def with_capitals(text: str, usual: Mapping[str, str]) -> str:
-    """Add capitals to a reply that has none, since their lack would give its model away to a rater."""
+    """Add capitals to a reply that has none, since all-lower-case text would reveal its system."""
     if text != text.lower():
         return text
-    starts = {found.end() for found in _SENTENCE_START.finditer(text)}
+    starts = {match.end() for match in _SENTENCE_START.finditer(text)}
     return _WORD.sub(
         lambda word: usual.get(word[0], word[0].capitalize() if word.start() in starts else word[0]), text
     )
@@ -141,7 +141,7 @@ def with_capitals(text: str, usual: Mapping[str, str]) -> str:
 def write_sheets(folder: Path, candidates: Iterable[Candidate], criteria: str, raters: int, seed: int) -> int:
     """Write every rater's sheet and the key, and return the number of rows in a sheet.
 
-    Where several systems gave the same reply to an example, it is rated once and counts for each.
+    If several systems gave the same reply to an example, the reply is rated once and counts for each system.
     """
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} exists already and may hold ratings. Choose a new folder.")
@@ -172,6 +172,9 @@ def write_sheets(folder: Path, candidates: Iterable[Candidate], criteria: str, r
 
 
 def item_id(seed: int, task: str, example: str, shown: dict[str, str]) -> str:
-    """Return an id that hides the system, is unique among exports, and looks like no number or date."""
+    """Return an id that hides the system and is unique across exports.
+
+    The leading letter keeps a spreadsheet from reading the id as a number or a date.
+    """
     content = json.dumps([seed, task, example, shown])
     return "x" + hashlib.sha256(content.encode()).hexdigest()[:11]

@@ -1,1 +1,1 @@
-"""The built-in scores and baselines, on all test examples and on each subset."""
+"""The built-in metrics and baselines, and their scores on each subset of the test examples."""

@@ -1,4 +1,4 @@
-"""Systems that learn nothing, to show what a score is worth. A new one is one more entry of BASELINES."""
+"""Untrained baselines, which put a model's scores in context. Add a new baseline to BASELINES."""
 
 import random
 from collections import Counter
@@ -16,11 +16,11 @@ from retort_core.text import word_tokens
 _TRAIN_BLOCK = 16_384
 _QUERY_BLOCK = 512
 _COMMON_TERMS = 128
-_LATEST_UTTERANCES = 50  # or the work would grow with the square of a dialogue's length
-_CANDIDATES, _SAMPLE = 100_000, 2000  # for the constant reply
-_NO_CONTEXT = ""  # a term of its own, so that one dialogue's opening finds another's
+_LATEST_UTTERANCES = 50  # without a limit, the work would be quadratic in a dialogue's length
+_CANDIDATES, _SAMPLE = 100_000, 2000  # how many responses `constant_reply` tries, and scores against
+_NO_CONTEXT = ""  # the term for an empty context, so that dialogue openings match each other
 
-Labels = frozenset[tuple[str, int]]  # those of a response that are known, each with its kind
+Labels = frozenset[tuple[str, int]]  # a response's known labels, as pairs of kind and value
 
 
 class Task(NamedTuple):
@@ -35,7 +35,7 @@ class Task(NamedTuple):
 class Baseline(NamedTuple):
     meaning: str
     replies: Callable[[Task], list[str]]
-    reads_labels: bool = False  # it chooses among training examples, which labels narrow down
+    reads_labels: bool = False  # whether it picks a training response, so that labels can narrow the choice
 
 
 BASELINES = {
@@ -61,22 +61,24 @@ BASELINES = {
 def labelled_replies(
     baseline: Baseline, task: Task, train_labels: Sequence[Labels], labels: Sequence[Labels]
 ) -> list[str]:
-    """Each reply comes from the training examples that share its known labels.
+    """Run the baseline for each test example on the training examples that share its known labels.
 
-    If there is none, the topic is let go, then the emotion, then the act.
+    If no training example matches, the topic is ignored, then the emotion, then the act.
     """
-    holders: dict[Labels, list[int]] = {}
-    for row, own in enumerate(train_labels):
-        holders.setdefault(own, []).append(row)
-    askers: dict[Labels, list[int]] = {}
+    train_rows: dict[Labels, list[int]] = {}
+    for row, present in enumerate(train_labels):
+        train_rows.setdefault(present, []).append(row)
+    test_rows: dict[Labels, list[int]] = {}
     for row, wanted in enumerate(labels):
         for kind in ("topic", "emotion", "act"):
-            if not any(wanted <= own for own in holders):
+            if not any(wanted <= present for present in train_rows):
                 wanted = frozenset(pair for pair in wanted if pair[0] != kind)
-        askers.setdefault(wanted, []).append(row)
+        test_rows.setdefault(wanted, []).append(row)
     replies: dict[int, str] = {}
-    for wanted, rows in askers.items():
-        pool = sorted(row for own, held in holders.items() if wanted <= own for row in held)
+    for wanted, rows in test_rows.items():
+        pool = sorted(
+            row for present, matching in train_rows.items() if wanted <= present for row in matching
+        )
         narrowed = Task(
             [task.train_contexts[row] for row in pool],
             [task.train_responses[row] for row in pool],
@@ -90,13 +92,13 @@ def labelled_replies(
 def copy_replies(
     train_contexts: Sequence[Sequence[str]], train_responses: Sequence[str], contexts: Sequence[Sequence[str]]
 ) -> list[str]:
-    """The response of the training example whose context is nearest by TF-IDF over 1- and 2-grams."""
+    """Return the response to each nearest training context, by TF-IDF over 1- and 2-grams."""
     if len(train_contexts) != len(train_responses):
         raise ValueError(f"{len(train_contexts)} contexts do not match {len(train_responses)} responses.")
     _require_responses(train_responses)
     if not contexts:
         return []
-    from sklearn.feature_extraction.text import TfidfVectorizer  # a second that reports need not spend
+    from sklearn.feature_extraction.text import TfidfVectorizer  # imported late: it takes a second
 
     vectorizer = TfidfVectorizer(analyzer=_context_terms, sublinear_tf=True, dtype=np.float32)
     train = vectorizer.fit_transform(train_contexts)
@@ -104,34 +106,38 @@ def copy_replies(
 
 
 def parrot_replies(contexts: Sequence[Sequence[str]]) -> list[str]:
-    """The last utterance of each context."""
+    """Return the last utterance of each context."""
     return [context[-1] if context else "" for context in contexts]
 
 
 def random_replies(train_responses: Sequence[str], count: int, seed: int) -> list[str]:
-    """Training responses, drawn with replacement."""
+    """Draw training responses with replacement."""
     _require_responses(train_responses)
     return random.Random(seed).choices(train_responses, k=count)
 
 
 def constant_reply(train_responses: Sequence[str]) -> str:
-    """The training response with the best word F1 against a sample of the others, the same for every seed."""
+    """Return the training response with the best word F1 against a sample of the other responses.
+
+    The result does not depend on the run's seed.
+    """
     _require_responses(train_responses)
     order = random.Random(0).sample(range(len(train_responses)), min(len(train_responses), _CANDIDATES))
     responses = [_numbered_words(train_responses[row]) for row in order]
     sample = responses[:_SAMPLE]
-    holders, words = Counter(word for own in sample for word in own), sum(map(len, sample))
+    frequencies = Counter(word for response in sample for word in response)
+    sample_words = sum(map(len, sample))
 
-    def f1(place: int) -> float:
-        length, is_sampled = len(responses[place]), place < len(sample)
-        shared = sum(map(holders.__getitem__, responses[place])) - is_sampled * length
-        return shared / max(1, (len(sample) - 2 * is_sampled) * length + words)
+    def f1(index: int) -> float:
+        length, is_sampled = len(responses[index]), index < len(sample)
+        shared = sum(map(frequencies.__getitem__, responses[index])) - is_sampled * length
+        return shared / max(1, (len(sample) - 2 * is_sampled) * length + sample_words)
 
     return train_responses[order[max(range(len(order)), key=f1)]]
 
 
 def _numbered_words(text: str) -> list[tuple[str, int]]:
-    """Each word with the number of its occurrence, so that sets overlap as the multisets do."""
+    """Number each occurrence of a word, so that set intersection counts clipped matches."""
     return [(word, number) for word, count in Counter(word_tokens(text)).items() for number in range(count)]
 
 
@@ -140,28 +146,29 @@ def _require_responses(train_responses: Sequence[str]) -> None:
         raise UserError("The baselines need at least one training response.")
 
 
-@lru_cache(maxsize=256)  # an utterance returns in each later context of its dialogue
+@lru_cache(maxsize=256)  # an utterance recurs in every later context of its dialogue
 def _utterance_terms(utterance: str) -> tuple[list[str], list[str]]:
     tokens = word_tokens(utterance)
     return tokens, [f"{first} {second}" for first, second in pairwise(tokens)]
 
 
 def _context_terms(context: Sequence[str]) -> list[str]:
-    """The 1- and 2-grams of the latest utterances, read as one text."""
+    """Return the 1- and 2-grams of the latest utterances, including bigrams that span two utterances."""
     tokens: list[str] = []
     bigrams: list[str] = []
-    for own_tokens, own_bigrams in map(_utterance_terms, context[-_LATEST_UTTERANCES:]):
-        if tokens and own_tokens:
-            bigrams.append(f"{tokens[-1]} {own_tokens[0]}")
-        tokens += own_tokens
-        bigrams += own_bigrams
+    for turn_tokens, turn_bigrams in map(_utterance_terms, context[-_LATEST_UTTERANCES:]):
+        if tokens and turn_tokens:
+            bigrams.append(f"{tokens[-1]} {turn_tokens[0]}")
+        tokens += turn_tokens
+        bigrams += turn_bigrams
     return tokens + bigrams or [_NO_CONTEXT]
 
 
 def _nearest_rows(train: csr_matrix, queries: csr_matrix) -> np.ndarray:
-    """For each query, the training row with the largest inner product, found block by block.
+    """Return the index of the training row with the largest inner product with each query.
 
-    A few terms occur in most rows and would fill a sparse product, so those are multiplied densely.
+    The search runs in blocks. A few terms occur in most rows and would make a sparse product dense, so those
+    terms are multiplied as dense matrices.
     """
     terms = train.shape[1]
     work = np.bincount(train.indices, minlength=terms) * np.bincount(queries.indices, minlength=terms)

@@ -1,4 +1,4 @@
-"""The metrics that every run gets. A new built-in metric is one more entry of METRICS."""
+"""The metrics that every run is scored with. Add a new built-in metric to METRICS."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,7 +13,7 @@ from retort_core.text import word_tokens
 
 
 class Overlap(Metric):
-    """A formula over the counts of tokens that reply and reference share."""
+    """A metric that is a formula over the counts of tokens shared by reply and reference."""
 
     value_range = (0, 100)
 

@@ -1,4 +1,4 @@
-"""Perplexity after the true contexts and after shuffled ones."""
+"""A test of whether a model uses its context: perplexity with true and with shuffled contexts."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,10 @@ from evaluation.statistics.significance import FEWEST_DIALOGUES, SIGNIFICANT, Di
 def context_use(
     nll: np.ndarray, shuffled_nll: np.ndarray, tokens: np.ndarray, dialogues: np.ndarray
 ) -> dict[str, Any]:
-    """From each example's figures. The interval of the perplexities' ratio resamples whole dialogues."""
+    """Return both perplexities and their ratio, from each example's negative log-likelihoods.
+
+    The ratio's confidence interval comes from a bootstrap over whole dialogues.
+    """
     groups = np.unique(dialogues, return_inverse=True)[1]
     gaps, counts = (np.bincount(groups, values) for values in (shuffled_nll - nll, tokens))
     log_ratio = Sums(np.stack([gaps, counts], axis=1), lambda totals: totals[..., 0] / totals[..., 1])
@@ -35,14 +38,17 @@ def context_use(
 
 
 def log_ratio_over_seeds(seeds: Sequence[Mapping[str, Any]]) -> Difference | None:
-    """Tests the ratio's mean log against 0, from each seed's `context_use`. Too few dialogues give None."""
-    dialogues = min(own.get("dialogues", own["n"]) for own in seeds)
+    """Test whether the mean log ratio differs from 0, given each seed's result from `context_use`.
+
+    Return None if there are too few dialogues.
+    """
+    dialogues = min(result.get("dialogues", result["n"]) for result in seeds)
     if dialogues < FEWEST_DIALOGUES:
         return None
-    logs = [math.log(own["ratio"]) for own in seeds]
-    # The seeds share their dialogues, so averaging them cannot be counted on to narrow this interval.
-    margin = fmean(math.log(high / low) / 2 for low, high in (own["ratio_interval"] for own in seeds))
+    logs = [math.log(result["ratio"]) for result in seeds]
+    # All seeds use the same dialogues, so averaging over seeds need not reduce this variance.
+    margin = fmean(math.log(high / low) / 2 for low, high in (result["ratio_interval"] for result in seeds))
     variances = [Variance((margin / stdtrit(dialogues - 1, 1 - SIGNIFICANT / 2)) ** 2, dialogues - 1)]
-    if of_method := len(seeds) > 1:
+    if has_several_seeds := len(seeds) > 1:
         variances.append(Variance.of_mean(logs))
-    return Difference.tested(fmean(logs), variances, of_method)
+    return Difference.tested(fmean(logs), variances, has_several_seeds)

@@ -8,7 +8,8 @@ import numpy as np
 from evaluation.metric import Metric, Replies
 from evaluation.statistics.per_dialogue import Sums
 
-# The most loss of a token, on average over a reference. It keeps a mixer that rules out a true token finite.
+# The cap on a reference's mean loss per token. It keeps perplexity finite when a mixer gives a true token
+# zero probability.
 MOST_LOSS = -math.log(1e-30)
 
 
@@ -25,7 +26,7 @@ class BitsPerByte(Metric):
     title, heading, higher_is_better, value_range = "Bits/byte", "bits/\nbyte", False, (0, math.inf)
 
 
-# These need a model, so `likelihood_statistics` counts for them.
+# These metrics need a model's losses, so their counts come from `likelihood_statistics`.
 LIKELIHOODS: dict[str, Metric] = {"perplexity": Perplexity(), "bits_per_byte": BitsPerByte()}
 
 
@@ -34,7 +35,7 @@ def likelihood_statistics(
 ) -> dict[str, Sums]:
     """Return the statistics of one task by metric, from each reference's loss and number of tokens."""
     counts = {"perplexity": losses}
-    if is_lossless:  # a tokenizer that drops text, as an unknown-word token does, gets those bytes for free
+    if is_lossless:  # a tokenizer that drops text, as with <unk>, would pay no loss for those bytes
         counts["bits_per_byte"] = [
             (loss / math.log(2), len(row.reference.encode(errors="surrogatepass")) if tokens else 0)
             for row, (loss, tokens) in zip(examples, losses, strict=True)
@@ -46,7 +47,7 @@ def likelihood_statistics(
 
 
 def incomparable_likelihoods(runs: Sequence[Mapping[str, str | None]]) -> dict[str, str]:
-    """Return the reason for each likelihood that runs with these `reference_tokens` hashes cannot share."""
+    """Return why each likelihood metric is not comparable, given the runs' `reference_tokens` hashes."""
 
     def differ(key: str) -> bool:
         return len({run.get(key) for run in runs} - {None}) > 1

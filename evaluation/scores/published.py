@@ -1,4 +1,4 @@
-"""The figures that the two papers print, and the settings to which they apply.
+"""The published results of the two papers, and the settings to which they apply.
 
 published.csv restates Tables 2, 4 and 6 of XDailyDialog (Liu et al. 2023), with BLEU and Distinct multiplied
 by 100, and Tables 2 and 3 of HDLD (Lv et al. 2023). Its `rated_` columns hold the mean human ratings in
@@ -23,7 +23,7 @@ class Setting:
     trained_tasks: Sequence[str]
     turns: str
     test_dialogues: int
-    test_examples: int  # of one task
+    test_examples: int  # in one task
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Published:
 
 
 def published_scores(setting: Setting, task: str) -> list[Published]:
-    """A paper's rows for this task, if the corpus, the mix of tasks and the test split are that paper's."""
+    """Return a paper's results for this task, if the corpus, training tasks and test split match."""
     paper, tasks = _paper(setting), set(setting.trained_tasks)
     if paper is None or tasks not in ({task}, _MULTILINGUAL):
         return []
@@ -47,7 +47,7 @@ def published_scores(setting: Setting, task: str) -> list[Published]:
 
 
 def published_ratings(corpus: str, task: str, criteria: Collection[str]) -> list[Published]:
-    """Give a paper's mean human ratings on this corpus and task, if it used all of these criteria."""
+    """Return a paper's mean human ratings on this corpus and task, if it used all of these criteria."""
     return [
         Published(
             _XDAILYDIALOG if corpus == "xdailydialog" else _HDLD,
@@ -60,7 +60,7 @@ def published_ratings(corpus: str, task: str, criteria: Collection[str]) -> list
 
 
 def _rows(corpus: str, task: str) -> Iterator[tuple[str, str, dict[str, float]]]:
-    """Yield each published row's mix of training tasks, its system and its figures."""
+    """Yield the mix of training tasks, the system and the scores of each published result."""
     table = files("evaluation.scores").joinpath("published.csv").read_text(encoding="utf-8")
     for row in csv.DictReader(table.splitlines()):
         row_corpus, mix, row_task, system = (row.pop(key) for key in ("corpus", "setting", "task", "system"))
@@ -70,7 +70,9 @@ def _rows(corpus: str, task: str) -> Iterator[tuple[str, str, dict[str, float]]]
 
 def _paper(setting: Setting) -> str | None:
     if setting.corpus == "xdailydialog":
-        theirs = setting.turns != "hdld" and setting.test_dialogues == _XDAILYDIALOG_TEST_DIALOGUES
-        return _XDAILYDIALOG if theirs else None
-    theirs = setting.turns == "hdld" and setting.test_examples == _HDLD_TEST_EXAMPLES.get(setting.corpus)
-    return _HDLD if theirs else None
+        matches_paper = setting.turns != "hdld" and setting.test_dialogues == _XDAILYDIALOG_TEST_DIALOGUES
+        return _XDAILYDIALOG if matches_paper else None
+    matches_paper = setting.turns == "hdld" and setting.test_examples == _HDLD_TEST_EXAMPLES.get(
+        setting.corpus
+    )
+    return _HDLD if matches_paper else None

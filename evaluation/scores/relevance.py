@@ -13,7 +13,7 @@ OTHER_REFERENCES = 32
 
 
 class F1Gain(Metric):
-    """A reply's word F1 against its own reference, minus its mean F1 against those of other dialogues.
+    """A reply's word F1 against its reference, minus its mean F1 against other dialogues' references.
 
     Common words overlap with every reference, so a reply that ignores its context scores 0 on average.
     """
@@ -26,19 +26,20 @@ class F1Gain(Metric):
     def counts(self, replies: Replies) -> np.ndarray:
         scorer = _WordF1(replies)
         dialogues = np.unique([row.dialogue for row in replies], return_inverse=True)[1]
-        partners = _partners(len(replies))
+        partners = _chance_partners(len(replies))
         is_other = dialogues[partners] != dialogues
         others = is_other.sum(axis=0)
         chance = (np.array([scorer.against(row) for row in partners]) * is_other).sum(axis=0)
         gains = scorer.against(np.arange(len(replies))) - chance / np.maximum(others, 1)
-        # A dialogue that holds nearly all of the examples may leave a reply with no partner.
+        # If one dialogue holds nearly all of the examples, a reply may get no partner from another dialogue.
         return np.column_stack([gains * (others > 0), others > 0])
 
 
-def _partners(examples: int) -> np.ndarray:
-    """Choose the examples whose references stand for chance, as (rounds, examples).
+def _chance_partners(examples: int) -> np.ndarray:
+    """Choose the examples whose references estimate each reply's chance overlap, as (rounds, examples).
 
-    Each round is a permutation. One sample of references for all replies would add its luck to every score.
+    Each round is a permutation. If all replies shared one sample of references, the sampling error would
+    shift every score in the same direction.
     """
     order = np.random.default_rng(0).permutation(examples)
     shifts = np.arange(1, min(examples, OTHER_REFERENCES + 1))
@@ -46,19 +47,21 @@ def _partners(examples: int) -> np.ndarray:
 
 
 class _WordF1:
-    """Scores all replies at once, each against the references of any one example."""
+    """A vectorised scorer of word F1, which can pair each reply with the references of any example."""
 
     def __init__(self, replies: Replies) -> None:
         references = [[word_tokens(text) for text in row.references] for row in replies]
-        most = max(map(len, references))
+        max_references = max(map(len, references))
         # Repeating an example's last reference leaves its best F1 unchanged.
-        padded = [texts[min(place, len(texts) - 1)] for place in range(most) for texts in references]
+        padded = [
+            texts[min(index, len(texts) - 1)] for index in range(max_references) for texts in references
+        ]
         self.examples = len(replies)
         self.words = _word_matrix([*replies.word_counts.tokens, *padded])
         self.replies, self.lengths = self.words[: self.examples], np.diff(self.words.indptr)
 
     def against(self, examples: np.ndarray) -> np.ndarray:
-        """Give each reply's F1 against the best reference of the example at its place in `examples`."""
+        """Return the F1 of each reply i against the best reference of example `examples[i]`."""
         best = np.zeros(self.examples)
         for start in range(self.examples, len(self.lengths), self.examples):
             shared = np.diff(self.replies.multiply(self.words[start + examples]).indptr)
@@ -68,7 +71,7 @@ class _WordF1:
 
 
 def _word_matrix(texts: Sequence[Sequence[str]]) -> csr_matrix:
-    """Give each text a row of ones. Each repeat of a word has its own column, so matches are clipped."""
+    """Return a binary row for each text. Each repeat of a word has a column, so matches are clipped."""
     columns: dict[tuple[str, int], int] = {}
     indices = [
         columns.setdefault((word, repeat), len(columns))

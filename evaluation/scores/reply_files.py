@@ -1,4 +1,4 @@
-"""Replies from other tools: pairing them with references line by line, and refusing tokenizer artifacts."""
+"""Reading other tools' replies and references from text files, and refusing tokenizer artifacts."""
 
 import re
 from collections.abc import Sequence
@@ -24,10 +24,11 @@ _ARTIFACTS = {
 def read_aligned(
     predictions_path: Path, references_paths: Sequence[Path], keep_marks: bool = False
 ) -> tuple[list[str], list[list[str]]]:
-    """Return each prediction, and its references from all the files. Tabs divide the references of a line.
+    """Return the predictions, and each prediction's references from all of the files.
 
-    A blank prediction is an empty reply. Blank lines after the last reference are no examples. Without
-    `keep_marks`, `\\n` is a line break, and tokenizer artifacts are refused.
+    Tabs separate several references on one line. A blank prediction is an empty reply. Blank lines after the
+    last reference are ignored. Without `keep_marks`, `\\n` is a line break, and tokenizer artifacts are
+    refused.
     """
     refuse_tables(predictions_path, (".csv", ".tsv", ".json", ".jsonl", ".ndjson"))
     for path in references_paths:
@@ -59,11 +60,14 @@ def read_aligned(
 
 
 def refuse_artifacts(path: Path, texts: Sequence[str], unit: str = "reply") -> None:
-    """Refuse subword marks, special tokens and a decoder's columns. The message calls each text a `unit`."""
+    """Refuse subword marks, special tokens and a decoder's id or score columns.
+
+    `unit` is the word for one text in the error message, such as "line".
+    """
     for pattern, advice in _ARTIFACTS.items():
         search = re.compile(pattern).search
-        if found := [(number, match[0]) for number, text in enumerate(texts, 1) if (match := search(text))]:
-            (number, mark), others = found[0], len(found) - 1
+        if hits := [(number, match[0]) for number, text in enumerate(texts, 1) if (match := search(text))]:
+            (number, mark), others = hits[0], len(hits) - 1
             where = f"{unit} {number}" + (f" and {others:,} more" if others else "")
             raise UserError(
                 f"{path}, {where}: {mark} would be scored as text, but looks like {advice}. "

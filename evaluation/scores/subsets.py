@@ -28,10 +28,10 @@ class TaskDialogues:
     """The test dialogues of one task, without their text. Each list has an entry for each dialogue.
 
     Attributes:
-        sizes: The number of examples.
-        subsets: The narrowest subset that holds the dialogue.
-        groups: The number of the dialogue's group, if it has one. A group is resampled as a whole.
-        seen: For each learned metric, the dialogues that overlap its own training data, by position.
+        sizes: The dialogue's number of examples.
+        subsets: The narrowest subset that contains the dialogue.
+        groups: The number of the dialogue's group, if it has one. The bootstrap resamples whole groups.
+        seen: For each learned metric, the positions of the dialogues that overlap the metric's training data.
     """
 
     sizes: list[int]
@@ -41,24 +41,30 @@ class TaskDialogues:
 
     @classmethod
     def of(cls, examples: Sequence[Prediction], seen: Mapping[str, Seen] | None = None) -> "TaskDialogues":
-        """Describe one task's examples. `seen` has each learned metric's flags, by the dialogue's id."""
+        """Describe one task's dialogues. `seen` has each learned metric's leak flags, by dialogue id."""
         dialogues = Replies(examples).dialogues
-        firsts = [examples[rows[0]] for rows in dialogues]
-        numbers: dict[str, int] = {}  # a group's name may be a user's name
+        first_examples = [examples[rows[0]] for rows in dialogues]
+        numbers: dict[str, int] = {}  # groups are numbered, since a group's name may identify a person
         groups = [
-            None if row.group is None else numbers.setdefault(row.group, len(numbers)) for row in firsts
+            None if row.group is None else numbers.setdefault(row.group, len(numbers))
+            for row in first_examples
         ]
         by_position = {
-            name: {place: flags[row.dialogue] for place, row in enumerate(firsts) if row.dialogue in flags}
+            name: {
+                position: flags[row.dialogue]
+                for position, row in enumerate(first_examples)
+                if row.dialogue in flags
+            }
             for name, flags in (seen or {}).items()
         }
-        return cls(list(map(len, dialogues)), [row.subset for row in firsts], groups, by_position)
+        return cls(list(map(len, dialogues)), [row.subset for row in first_examples], groups, by_position)
 
     @classmethod
     def shared(cls, runs: Sequence["TaskDialogues"]) -> "TaskDialogues":
-        """Combine several runs' views of the same dialogues. The order of the runs makes no difference.
+        """Combine several runs' flags for the same dialogues. The order of the runs does not matter.
 
-        A dialogue is clean or novel only if it is so in every run, and any run's groups stay together.
+        A dialogue is clean or novel only if it is so in every run. Dialogues that share a group in any run
+        share a group in the result.
         """
         subsets = [_most_overlap(*flags) for flags in zip(*(run.subsets for run in runs), strict=True)]
         links = dok_matrix((len(subsets), len(subsets)), dtype=bool)
@@ -69,22 +75,22 @@ class TaskDialogues:
                     links[first, other] = True
             for name, flags in run.seen.items():
                 combined = seen.setdefault(name, {})
-                for place, flag in flags.items():
-                    combined[place] = _most_overlap(flag, combined.get(place, flag))
+                for position, flag in flags.items():
+                    combined[position] = _most_overlap(flag, combined.get(position, flag))
         return cls(runs[0].sizes, subsets, connected_components(links, directed=False)[1].tolist(), seen)
 
     def units(self, subset: str, metric: str | None = None) -> list[list[int]]:
-        """Return what a test of the metric resamples: the subset's dialogues, in a list for each group."""
+        """Return the units of resampling in a subset. A unit lists the positions of a group's dialogues."""
         seen = self.seen.get(metric or "", {})
         units: dict[Hashable, list[int]] = {}
-        for place, (flag, group) in enumerate(zip(self.subsets, self.groups, strict=True)):
-            narrowest = _most_overlap(flag, seen[place]) if place in seen else flag
+        for position, (flag, group) in enumerate(zip(self.subsets, self.groups, strict=True)):
+            narrowest = _most_overlap(flag, seen[position]) if position in seen else flag
             if subset in ("all", narrowest) or (subset, narrowest) == ("clean", "novel"):
-                units.setdefault(("alone", place) if group is None else group, []).append(place)
+                units.setdefault(("alone", position) if group is None else group, []).append(position)
         return list(units.values())
 
     def examples_in(self, subset: str) -> int:
-        return sum(self.sizes[place] for unit in self.units(subset) for place in unit)
+        return sum(self.sizes[position] for unit in self.units(subset) for position in unit)
 
 
 def _most_overlap(*subsets: str) -> str:
@@ -118,7 +124,7 @@ class DialogueCounts:
         return len(self.sizes)
 
     def select(self, units: Units, by_metric: Mapping[str, Units] | None = None) -> "DialogueCounts":
-        """Keep these dialogues or, for a metric in `by_metric`, those that it has there."""
+        """Keep only these dialogues. A metric in `by_metric` keeps the dialogues listed there instead."""
         chosen = dict.fromkeys(self.statistics, units) | dict(by_metric or {})
         statistics = {
             name: selected
@@ -129,7 +135,7 @@ class DialogueCounts:
         return DialogueCounts(unit_sums(self.sizes, units), statistics, tested)
 
     def of_subset(self, dialogues: TaskDialogues, subset: str) -> "DialogueCounts":
-        """Keep one subset. A learned metric also loses the dialogues that overlap its own training data."""
+        """Keep one subset. For a learned metric, overlap with its training data counts as a leak too."""
         by_metric = {name: dialogues.units(subset, name) for name in dialogues.seen}
         return self.select(dialogues.units(subset), by_metric)
 
@@ -144,10 +150,10 @@ class DialogueCounts:
 
 
 def estimates(runs: Sequence[DialogueCounts], seeds: Sequence[Hashable] = ()) -> dict[str, Estimate]:
-    """Return an estimate for each metric that all of a system's runs test, and that has enough dialogues."""
+    """Return an estimate for each metric that is tested in all of the runs and has enough dialogues."""
     names = [name for name in runs[0].tested if all(name in run.tested for run in runs)]
-    found = {name: estimate([run.statistics[name] for run in runs], seeds) for name in names}
-    return {name: one for name, one in found.items() if one}
+    by_metric = {name: estimate([run.statistics[name] for run in runs], seeds) for name in names}
+    return {name: result for name, result in by_metric.items() if result}
 
 
 def by_task(predictions: Iterable[Prediction]) -> dict[str, list[Prediction]]:
@@ -170,7 +176,7 @@ def score_predictions(
 
 
 def describe_references(predictions: Sequence[Prediction]) -> TaskScores:
-    """Return the references' own `n`, `dist1`, `dist2` and `length`."""
+    """Return the `n`, `dist1`, `dist2` and `length` of the references, by task and subset."""
     return {
         task: {
             name: describe_replies(references)

@@ -1,1 +1,1 @@
-"""Confidence intervals and significance tests, from statistics per dialogue."""
+"""Confidence intervals and significance tests, computed from per-dialogue statistics."""

@@ -1,4 +1,4 @@
-"""A metric's sufficient statistics for each dialogue, which can score and resample any subset."""
+"""A metric's sufficient statistics for each dialogue, from which any subset is scored and resampled."""
 
 import math
 from collections import Counter
@@ -15,7 +15,8 @@ from evaluation.counts import percent
 _BOOTSTRAP_ROUNDS = 1000
 
 Formula = Callable[[np.ndarray], np.ndarray]  # from totals (..., columns) to scores (...)
-Units = Sequence[int | Sequence[int]]  # each is the position of a dialogue, or those of a group's dialogues
+# The units of resampling. A unit is one dialogue's position, or the positions of a group's dialogues.
+Units = Sequence[int | Sequence[int]]
 
 
 class Statistic(Protocol):
@@ -24,20 +25,21 @@ class Statistic(Protocol):
     def __len__(self) -> int: ...
 
     def select(self, units: Units) -> Self:
-        """Keep these dialogues. Those of one unit are merged, so that they are resampled together."""
+        """Keep only these dialogues. The dialogues of a unit are merged, and so resampled together."""
 
     def score(self) -> float: ...
 
     def deviations(self) -> np.ndarray:
-        """Return how far each resample of the dialogues moves the score. The squares sum to its variance.
+        """Return the score's deviation in each resample, scaled so that the squares sum to its variance.
 
-        All systems get the same resamples, so these average over seeds and subtract between systems.
+        All systems get the same resamples. Deviations can therefore be averaged over seeds, and subtracted
+        between systems.
         """
 
 
 @dataclass(frozen=True)
 class Sums:
-    """Counts that add up over dialogues. They are resampled by the bootstrap."""
+    """Counts that add up over dialogues. The score's variance is estimated by the bootstrap."""
 
     counts: np.ndarray  # (dialogues, columns)
     formula: Formula
@@ -54,12 +56,12 @@ class Sums:
     def deviations(self) -> np.ndarray:
         dialogues = len(self.counts)
         scores = self.formula(_bootstrap_draws(dialogues) @ self.counts)
-        # The bootstrap divides by n where an unbiased variance has n - 1.
+        # The factor n / (n - 1) corrects the bias of the bootstrap's variance.
         return (scores - scores.mean()) * math.sqrt(dialogues / (dialogues - 1) / (len(scores) - 1))
 
 
 def ratio(totals: np.ndarray) -> np.ndarray:
-    """Divide the first column by the second. Where nothing was counted, the score is NaN."""
+    """Divide the first column by the second. The result is NaN where nothing was counted."""
     with np.errstate(invalid="ignore", divide="ignore"):
         return totals[..., 0] / totals[..., 1]
 
@@ -68,7 +70,7 @@ def ratio(totals: np.ndarray) -> np.ndarray:
 class Means(Sums):
     """A mean that keeps each reply's value, so that two systems can be compared on the same examples."""
 
-    values: list[np.ndarray]  # for each dialogue; NaN for a reply that has none
+    values: list[np.ndarray]  # the values of each dialogue's replies; NaN for an ungraded reply
 
     @classmethod
     def of(cls, values: Sequence[Sequence[float | None] | np.ndarray]) -> "Means":
@@ -79,8 +81,8 @@ class Means(Sums):
         return cls(np.array(counts, dtype=np.float64).reshape(-1, 2), ratio, [flat[span] for span in spans])
 
     def select(self, units: Units) -> "Means":
-        # A metric of a sample has no values in the other dialogues, which must not count as evidence.
-        values = _unit_lists(self.values, units)
+        # A metric may cover only a sample of the dialogues. The others must not add to the sample size.
+        values = _concatenate_by_unit(self.values, units)
         sampled = np.array([len(unit) > 0 for unit in values], dtype=bool)
         return Means(unit_sums(self.counts, units)[sampled], ratio, [unit for unit in values if len(unit)])
 
@@ -91,7 +93,7 @@ def unit_sums(counts: np.ndarray, units: Units) -> np.ndarray:
     return np.add.reduceat(counts[list(chain(*members))], starts)
 
 
-def _unit_lists(arrays: Sequence[np.ndarray], units: Units) -> list[np.ndarray]:
+def _concatenate_by_unit(arrays: Sequence[np.ndarray], units: Units) -> list[np.ndarray]:
     return [np.concatenate([arrays[dialogue] for dialogue in _members(unit)]) for unit in units]
 
 
@@ -101,23 +103,29 @@ def _members(unit: int | Sequence[int]) -> Sequence[int]:
 
 @lru_cache(maxsize=1)
 def _bootstrap_draws(dialogues: int) -> np.ndarray:
-    """Return how often each resample holds each dialogue, as (rounds, dialogues)."""
-    shares = np.full(dialogues, 1 / dialogues)
-    return np.random.default_rng(0).multinomial(dialogues, shares, _BOOTSTRAP_ROUNDS).astype(np.float64)
+    """Return how often each dialogue is drawn in each bootstrap round, as (rounds, dialogues)."""
+    probabilities = np.full(dialogues, 1 / dialogues)
+    return (
+        np.random.default_rng(0).multinomial(dialogues, probabilities, _BOOTSTRAP_ROUNDS).astype(np.float64)
+    )
 
 
 @dataclass(frozen=True)
 class DistinctGrams:
-    """Distinct n-grams over all n-grams. A bootstrap's repeats deflate that, so it takes the jackknife."""
+    """The statistics of Distinct: the number of distinct n-grams divided by the number of all n-grams.
 
-    ids: list[np.ndarray]  # of each dialogue's distinct n-grams
+    The variance is estimated by the jackknife, because the bootstrap repeats dialogues, which lowers
+    Distinct.
+    """
+
+    ids: list[np.ndarray]  # the ids of each dialogue's distinct n-grams
     totals: np.ndarray  # (dialogues,)
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def select(self, units: Units) -> "DistinctGrams":
-        ids = _unit_lists(self.ids, units)
+        ids = _concatenate_by_unit(self.ids, units)
         distinct = [
             grams if len(_members(unit)) == 1 else np.unique(grams)
             for grams, unit in zip(ids, units, strict=True)
@@ -128,17 +136,19 @@ class DistinctGrams:
         return float(percent(len(np.unique(np.concatenate(self.ids))), self.totals.sum()))
 
     def deviations(self) -> np.ndarray:
-        # Leaving a dialogue out removes the n-grams that it alone has.
+        # Leaving a dialogue out removes the n-grams that occur in no other dialogue.
         dialogues = len(self.ids)
-        holders = np.repeat(np.arange(dialogues), [len(grams) for grams in self.ids])
-        _, first_seen, seen_in = np.unique(np.concatenate(self.ids), return_index=True, return_counts=True)
-        lost = np.bincount(holders[first_seen[seen_in == 1]], minlength=dialogues)
-        scores = percent(len(seen_in) - lost, self.totals.sum() - self.totals)
+        dialogue_of_gram = np.repeat(np.arange(dialogues), [len(grams) for grams in self.ids])
+        _, first_seen, occurrences = np.unique(
+            np.concatenate(self.ids), return_index=True, return_counts=True
+        )
+        unique_grams = np.bincount(dialogue_of_gram[first_seen[occurrences == 1]], minlength=dialogues)
+        scores = percent(len(occurrences) - unique_grams, self.totals.sum() - self.totals)
         return (scores - scores.mean()) * math.sqrt((dialogues - 1) / dialogues)
 
 
 def packed(statistic: Statistic) -> dict[str, Any]:
-    """Return the statistics in a form that JSON can hold, and from which no text can be recovered."""
+    """Return the statistics in a JSON-serialisable form, from which no text can be recovered."""
     if isinstance(statistic, Means):
         rows = (row.tolist() for row in statistic.values)
         return {"values": [[None if math.isnan(value) else value for value in row] for row in rows]}
@@ -147,26 +157,27 @@ def packed(statistic: Statistic) -> dict[str, Any]:
         return {"columns": [column.tolist() for column in columns]}
     if not isinstance(statistic, DistinctGrams):
         raise TypeError(f"A {type(statistic).__name__} cannot be stored.")
-    # An n-gram's hash could be looked up, so it becomes its rank by frequency. Most occur in one dialogue.
+    # A hash could be reversed by trying n-grams, so each n-gram is stored as its frequency rank. Most n-grams
+    # occur in only one dialogue, and for those a count is enough.
     frequencies = Counter(np.concatenate(statistic.ids).tolist())
     ranks = {gram: rank for rank, (gram, dialogues) in enumerate(frequencies.most_common()) if dialogues > 1}
     shared = [sorted(ranks[gram] for gram in ids.tolist() if gram in ranks) for ids in statistic.ids]
-    unique = [len(ids) - len(some) for ids, some in zip(statistic.ids, shared, strict=True)]
+    unique = [len(ids) - len(shared_ids) for ids, shared_ids in zip(statistic.ids, shared, strict=True)]
     return {"shared": shared, "unique": unique, "totals": statistic.totals.tolist()}
 
 
 def unpacked(content: dict[str, Any], formula: Formula) -> Statistic:
-    """Restore the statistics that `packed` gave. Only plain sums need the metric's `formula`."""
+    """Restore statistics from the output of `packed`. Only plain `Sums` use the metric's `formula`."""
     if "columns" in content:
         counts = np.array(content["columns"], dtype=np.float64).T
-        if "values" in content:  # which are then estimates, while the sums are exact
+        if "values" in content:  # in this case the values are estimates, and the sums are exact
             return Means(counts, ratio, Means.of(content["values"]).values)
         return Sums(counts, formula)
     if "values" in content:
         return Means.of(content["values"])
-    fresh = count(-1, -1)
+    unused_ids = count(-1, -1)
     ids = [
-        np.array([*shared, *(next(fresh) for _ in range(unique))], dtype=np.int64)
+        np.array([*shared, *(next(unused_ids) for _ in range(unique))], dtype=np.int64)
         for shared, unique in zip(content["shared"], content["unique"], strict=True)
     ]
     return DistinctGrams(ids, np.array(content["totals"]))

@@ -1,4 +1,4 @@
-"""Confidence intervals and significance tests, over both the test dialogues and the training seeds."""
+"""Confidence intervals and significance tests, which include the variance between training seeds."""
 
 import math
 from collections.abc import Hashable, Sequence
@@ -11,8 +11,8 @@ from scipy.special import chdtri, stdtr, stdtrit
 
 from evaluation.statistics.per_dialogue import Means, Statistic
 
-SIGNIFICANT = 0.05  # a p-value below this
-FEWEST_DIALOGUES = 10  # with fewer, resampling says too little about the variance
+SIGNIFICANT = 0.05  # the significance level
+FEWEST_DIALOGUES = 10  # resampling fewer dialogues gives no reliable variance
 _VARIANCE_CONFIDENCE = 0.75
 _UNBOUNDED = (-math.inf, math.inf)
 
@@ -30,39 +30,41 @@ class Variance(NamedTuple):
 
 @dataclass(frozen=True)
 class Difference:
-    """A gap between two scores, with what a t-test needs."""
+    """The gap between two scores, with the standard error and degrees of freedom for a t-test."""
 
     gap: float
     error: float  # the standard error
-    freedom: float
-    of_methods: bool  # False where it says nothing of other seeds, and so speaks of the checkpoints alone
+    freedom: float  # the degrees of freedom
+    # False if the error omits the variance between seeds. The result then holds only for these checkpoints.
+    of_methods: bool
     limit: float = math.inf  # the largest gap that the metric's range allows
-    extremes: tuple[float, float] | None = None  # the gap at the worst and best for any missing values
+    extremes: tuple[float, float] | None = None  # the lowest and highest gap that missing values allow
 
     @classmethod
     def tested(cls, gap: float, variances: Sequence[Variance], of_methods: bool) -> "Difference":
         """Combine the sources of variance, with Satterthwaite's degrees of freedom."""
         values, freedoms = np.array(variances, dtype=np.float64).T
-        # What is left of exactly equal figures is rounding, which must not be tested.
+        # Equal scores may differ by floating-point error, which must not count as a gap.
         gap, error = round(gap, 12), round(math.sqrt(values.sum()), 12)
         if not error:
             return cls(gap, 0, math.inf, of_methods)
-        # Two seeds, or a single row's few, often agree by chance. The rule would then trust the dialogues'
-        # many degrees of freedom, and call up to 13% of equal methods different. Upper limits prevent that.
+        # With two seeds, or with seeds on only one side, the variance between seeds is often near zero by
+        # chance. Satterthwaite's formula then gives too many degrees of freedom, and the false positive rate
+        # reaches 13%. Using each variance's upper confidence limit in the formula prevents that.
         if len(variances) < 3 or freedoms.min() < 2:
             values = values * freedoms / chdtri(freedoms, _VARIANCE_CONFIDENCE)
         return cls(gap, error, float(values.sum() ** 2 / (values**2 / freedoms).sum()), of_methods)
 
     @property
     def is_reversible(self) -> bool:
-        """Whether the replies that have no value could change the gap's sign."""
-        return self.extremes is not None and min(self.gap, *self.extremes) <= 0 <= max(
-            self.gap, *self.extremes
-        )
+        """Whether the missing values of ungraded replies could change the gap's sign."""
+        if self.extremes is None:
+            return False
+        return min(self.gap, *self.extremes) <= 0 <= max(self.gap, *self.extremes)
 
     @property
     def p_value(self) -> float:
-        """The two-sided p-value against a gap of zero."""
+        """The two-sided p-value for the null hypothesis that the gap is zero."""
         return 1.0 if self.is_reversible else min(1.0, 2 * self.p_beyond(abs(self.gap)))
 
     def p_beyond(self, distance: float) -> float:
@@ -80,7 +82,7 @@ class Difference:
         return self.interval_at(SIGNIFICANT)
 
     def interval_at(self, level: float) -> tuple[float, float]:
-        """Return the interval of the gaps that a two-sided test at this level does not reject."""
+        """Return the confidence interval that matches a two-sided test at this significance level."""
         margin = self._margin(level)
         return max(self.gap - margin, -self.limit), min(self.gap + margin, self.limit)
 
@@ -94,14 +96,14 @@ class Estimate:
 
     score: float
     by_seed: dict[Hashable, float]  # empty for a system that is not trained
-    deviations: np.ndarray  # see Statistic
+    deviations: np.ndarray  # see `Statistic.deviations`
     dialogues: int
     runs: Sequence[Statistic] = ()
     seeds: Sequence[Hashable] = ()
 
     @classmethod
     def of(cls, runs: Sequence[Statistic], dialogues: int, seeds: Sequence[Hashable] = ()) -> "Estimate":
-        """Average the runs. `seeds` has each run's seed, and runs with the same seed count as one."""
+        """Average the runs' scores. `seeds` has each run's seed. Runs that share a seed are one sample."""
         scores = [run.score() for run in runs]
         by_seed = {
             seed: fmean(score for score, other in zip(scores, seeds, strict=True) if other == seed)
@@ -116,7 +118,7 @@ class Estimate:
         return self.minus(Estimate(0, {}, np.zeros(1), self.dialogues)).interval
 
     def minus(self, other: "Estimate", same_checkpoints: bool = False) -> Difference:
-        """Return the gap on the same dialogues. With `same_checkpoints`, the two are paired by seed too."""
+        """Return the gap to `other`, paired by dialogue. `same_checkpoints` also pairs by seed."""
         variances = [Variance(float(np.square(self.deviations - other.deviations).sum()), self.dialogues - 1)]
         samples = [list(side.by_seed.values()) for side in (self, other) if side.by_seed]
         if same_checkpoints:
@@ -128,53 +130,55 @@ class Estimate:
 
 def estimate(runs: Sequence[Statistic], seeds: Sequence[Hashable] = ()) -> Estimate | None:
     """Return the estimate from one system's runs, or None if too few dialogues have a score."""
-    dialogues, *others = {len(run) for run in runs}
-    if others:
+    dialogues, *other_sizes = {len(run) for run in runs}
+    if other_sizes:
         raise ValueError("The runs must hold the same dialogues.")
     if dialogues < FEWEST_DIALOGUES:
         return None
-    found = Estimate.of(runs, dialogues, seeds)
-    return found if np.isfinite(found.deviations).all() else None
+    result = Estimate.of(runs, dialogues, seeds)
+    return result if np.isfinite(result.deviations).all() else None
 
 
 def compare_estimates(
-    ours: Estimate,
-    theirs: Estimate,
+    system: Estimate,
+    baseline: Estimate,
     same_checkpoints: bool = False,
     value_range: tuple[float, float] = _UNBOUNDED,
 ) -> Difference | None:
-    """Return the gap on the examples that have a value in every run, or None if those are too few."""
+    """Return the gap on the examples that have a value in every run, or None if there are too few."""
     limit = value_range[1] - value_range[0]
-    first, second = ([run for run in side.runs if isinstance(run, Means)] for side in (ours, theirs))
-    values = [np.concatenate(run.values) for run in (*first, *second)]
-    if not (first and second and np.isnan(values).any()):
-        return replace(ours.minus(theirs, same_checkpoints), limit=limit)
+    system_runs, baseline_runs = (
+        [run for run in side.runs if isinstance(run, Means)] for side in (system, baseline)
+    )
+    values = [np.concatenate(run.values) for run in (*system_runs, *baseline_runs)]
+    if not (system_runs and baseline_runs and np.isnan(values).any()):
+        return replace(system.minus(baseline, same_checkpoints), limit=limit)
 
     is_graded = np.isfinite(values).all(axis=0)
-    masks = np.split(is_graded, np.cumsum(list(map(len, first[0].values)))[:-1])
+    masks = np.split(is_graded, np.cumsum(list(map(len, system_runs[0].values)))[:-1])
 
     def graded(run: Means) -> Means:
         return Means.of([row[mask] for row, mask in zip(run.values, masks, strict=True) if mask.any()])
 
-    one, other = (
-        estimate(list(map(graded, first)), ours.seeds),
-        estimate(list(map(graded, second)), theirs.seeds),
+    system_graded, baseline_graded = (
+        estimate(list(map(graded, system_runs)), system.seeds),
+        estimate(list(map(graded, baseline_runs)), baseline.seeds),
     )
-    if one is None or other is None:
+    if system_graded is None or baseline_graded is None:
         return None
-    # Where the metric declares no bound, the most extreme value that it gave stands in.
+    # If the metric declares no bound, use the most extreme value that it gave.
     lowest, highest = np.where(np.isfinite(value_range), value_range, [np.nanmin(values), np.nanmax(values)])
 
-    def gap(our_missing: float, their_missing: float) -> float:
-        our_mean = np.nan_to_num(values[: len(first)], nan=our_missing).mean()
-        return float(our_mean - np.nan_to_num(values[len(first) :], nan=their_missing).mean())
+    def gap(system_fill: float, baseline_fill: float) -> float:
+        system_mean = np.nan_to_num(values[: len(system_runs)], nan=system_fill).mean()
+        return float(system_mean - np.nan_to_num(values[len(system_runs) :], nan=baseline_fill).mean())
 
     extremes = gap(lowest, highest), gap(highest, lowest)
-    return replace(one.minus(other, same_checkpoints), limit=limit, extremes=extremes)
+    return replace(system_graded.minus(baseline_graded, same_checkpoints), limit=limit, extremes=extremes)
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
-    """Correct the p-values by Holm's method, which bounds the chance of any false positive among them."""
+    """Apply Holm's correction, which bounds the chance of any false positive among these tests."""
     order = np.argsort(p_values, kind="stable")
     corrected = np.empty(len(order))
     corrected[order] = np.maximum.accumulate(np.take(p_values, order) * np.arange(len(order), 0, -1))
