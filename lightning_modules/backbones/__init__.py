@@ -1,1 +1,1 @@
-"""The models that methods train."""
+"""Backbones: the networks that a method trains."""

@@ -1,4 +1,4 @@
-"""The base classes of generators that work token by token, and so get decoding, scoring and kNN-Chat."""
+"""The base classes of autoregressive generators, which provide decoding, scoring and kNN keys."""
 
 import inspect
 import math
@@ -25,46 +25,47 @@ from retort_core.devices import autocast_dtype, casting_weights_once, in_float32
 from retort_core.errors import UserError
 from retort_core.onednn import fastest_linears
 
-_FUTURE_FRAME = 2  # a start token and a language tag
-_PREFIX = 2  # the longest that a decoder is forced to start with
+_FUTURE_TAG_TOKENS = 2  # a start token and a language tag
+_MAX_PREFIX_TOKENS = 2  # the longest forced prefix of any decoder
 
 
 class TokenStates(NamedTuple):
-    """One row for each response token of a batch, EOS included."""
+    """The teacher-forced states of a batch, with one row per response token, including EOS."""
 
-    keys: Tensor
-    final: Tensor  # what the output layer reads
-    tokens: Tensor
+    keys: Tensor  # (tokens, width), the kNN keys
+    final: Tensor  # (tokens, width), the input of the output layer
+    tokens: Tensor  # (tokens,), the gold ids
 
 
 def _float32_outside_training(logits: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Switch autocast off for a backbone's `logits` in eval mode.
+    """Disable autocast for a backbone's `logits` in eval mode.
 
-    GPT-2's logits lie near -100, where bfloat16 has steps of 0.5, so its likeliest tokens would often tie.
+    GPT-2's logits are near -100, where bfloat16 has a resolution of 0.5. Its most likely tokens would often
+    tie.
     """
 
     @wraps(logits)
-    def wrapped(self: "Backbone", states: Tensor, *more: Any, **named: Any) -> Tensor:
+    def wrapped(self: "Backbone", states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if self.training or autocast_dtype(states.device) is None:
-            return logits(self, states, *more, **named)
+            return logits(self, states, *args, **kwargs)
         with in_float32(states.device):
-            return logits(self, states.float(), *more, **named)
+            return logits(self, states.float(), *args, **kwargs)
 
     return wrapped
 
 
 class Backbone(Generator):
-    """A generator made from `target_states`, `logits` and `start`.
+    """An autoregressive generator. A subclass defines `target_states`, `logits` and `start`.
 
-    From those it gets greedy, beam and sampled decoding, scoring and kNN keys.
+    This class builds greedy decoding, beam search, sampling, scoring and kNN keys on those three methods.
 
     Args:
-        tokenizer: The run's.
+        tokenizer: The run's tokenizer.
 
     Attributes:
-        tokenizer: It has `encode(texts)`, `decode(lists_of_ids)` and `len()`.
+        tokenizer: The tokenizer, which has `encode(texts)`, `decode(lists_of_ids)` and `len()`.
         layout: The tokenizer's special ids, such as `pad` and `eos`.
-        key_layers: The values of knn.key_layer that it serves.
+        key_layers: The values of `knn.key_layer` that this backbone supports.
     """
 
     key_layers: tuple[str, ...] = ("final",)
@@ -81,13 +82,14 @@ class Backbone(Generator):
 
     @abstractmethod
     def target_states(self, direction: Direction) -> Tensor:
-        """Read the targets with teacher forcing.
+        """Compute the final hidden states of the targets with teacher forcing.
 
         Args:
             direction: The sources and their targets, such as `batch.forward`.
 
         Returns:
-            (target tokens, width). Each state predicts its token from the source and the tokens before it.
+            (target tokens, width). Each state predicts one target token from the source and the earlier
+            target tokens.
         """
 
     @abstractmethod
@@ -103,19 +105,19 @@ class Backbone(Generator):
 
     @abstractmethod
     def start(self, direction: Direction, key_layer: str) -> Steps:
-        """Read the sources, to decode from them.
+        """Read the sources, and return a decoder that is ready for its first step.
 
         Args:
-            direction: Only its `source` and `prefix` may be read.
-            key_layer: Which of `key_layers` gives the kNN keys.
+            direction: The sources. Only its `source` and `prefix` may be read.
+            key_layer: The layer that provides the kNN keys, which is one of `key_layers`.
 
         Returns:
-            The decoder's steps. The first ids that `Steps.read` gets are the prefix.
+            The incremental decoder. The first call of `Steps.read` receives the prefix.
         """
 
     @property
     def best_key_layer(self) -> str:
-        """What `knn.key_layer=auto` stands for."""
+        """The layer that `knn.key_layer=auto` selects."""
         return "final"
 
     def token_states(self, direction: Direction, key_layer: str) -> TokenStates:
@@ -142,7 +144,7 @@ class Backbone(Generator):
 
     @contextmanager
     def _preparing_weights_once(self, device: torch.device) -> Iterator[None]:
-        # Autocast keeps the cast copies only of weights that require a gradient.
+        # Autocast caches a weight's low-precision copy only if the weight requires a gradient.
         weights = self.parameters() if autocast_dtype(device) else ()
         frozen = [weight for weight in weights if weight.is_floating_point() and not weight.requires_grad]
         with merged_for_decoding(self), parametrize.cached():
@@ -162,13 +164,13 @@ class Backbone(Generator):
 
 
 class Shape(NamedTuple):
-    """What is known of a backbone before its weights load.
+    """The properties of a backbone that are known before its weights load.
 
     Attributes:
-        has_encoder: Without one, a source and its reply share the positions.
-        positions: The longest sequence that it takes, or None for any.
-        decoder_layers: How many the decoder has.
-        overflows_float16: Whether its activations outgrow float16.
+        has_encoder: False for a causal model, in which the source and the reply share the positions.
+        positions: The maximum sequence length, or None if there is no limit.
+        decoder_layers: The number of decoder layers.
+        overflows_float16: Whether the activations can exceed the range of float16.
     """
 
     has_encoder: bool
@@ -185,29 +187,30 @@ class Shape(NamedTuple):
             raise UserError(f"{who} needs an encoder, and model.pretrained is a causal model.")
 
     def room_for_reply(self, data: DataSettings) -> float:
-        """The most tokens that a reply can have."""
-        return (self.positions or math.inf) - (_PREFIX if self.has_encoder else data.limits().source)
+        """Return the maximum number of tokens in a reply."""
+        return (self.positions or math.inf) - (
+            _MAX_PREFIX_TOKENS if self.has_encoder else data.limits().source
+        )
 
     def require_room_for_reply(self, what: str, tokens: int, data: DataSettings) -> None:
         if self.has_encoder:
-            self.require_positions(f"{what} plus the decoder's prefix", tokens + _PREFIX)
+            self.require_positions(f"{what} plus the decoder's prefix", tokens + _MAX_PREFIX_TOKENS)
         else:
             self.require_positions(f"{what} plus data.source_tokens", tokens + data.limits().source)
 
     def require_room(self, data: DataSettings, views: Views) -> None:
-        """Refuse length limits under which a method with these views would exceed the positions."""
+        """Raise a UserError if the length limits, with these views, would exceed the model's positions."""
         limits = data.limits()
         self.require_positions("data.source_tokens", limits.source)
-        self.require_room_for_reply(
-            "data.utterance_tokens", limits.utterance - _PREFIX * self.has_encoder, data
-        )
+        prefix_tokens = _MAX_PREFIX_TOKENS if self.has_encoder else 0
+        self.require_room_for_reply("data.utterance_tokens", limits.utterance - prefix_tokens, data)
         if views.backward or views.dialogue:
             self.require_encoder("A method that reads the dialogue backwards, or as a whole,")
         if views.backward or views.future:
-            self.require_positions("data.future_tokens plus its tags", limits.future + _FUTURE_FRAME)
+            self.require_positions("data.future_tokens plus its tags", limits.future + _FUTURE_TAG_TOKENS)
         if views.dialogue:
-            both = limits.source + limits.future
-            self.require_positions("data.source_tokens plus data.future_tokens", both)
+            dialogue_tokens = limits.source + limits.future
+            self.require_positions("data.source_tokens plus data.future_tokens", dialogue_tokens)
 
 
 def cache_argument(module: nn.Module) -> str:
@@ -219,7 +222,7 @@ def cache_argument(module: nn.Module) -> str:
 class StockBackbone(Backbone):
     """A backbone that wraps a `transformers` model."""
 
-    auto_class: ClassVar[Any]  # of `transformers`, which builds and loads the model
+    auto_class: ClassVar[Any]  # the `transformers` Auto class that builds and loads the model
 
     def __init__(self, model: Any, tokenizer: DialogueTokenizer) -> None:
         super().__init__(tokenizer)
@@ -234,14 +237,14 @@ class StockBackbone(Backbone):
     def training_config(
         cls, config: Any, dropout: float, attention: float, activation: float
     ) -> dict[str, Any]:
-        """The entries to change in a config, these rates of dropout among them."""
+        """Return the config entries to change for training, including these dropout rates."""
 
     def check(self) -> None:
-        """Raise a UserError if this class does not compute what the model does."""
+        """Raise a UserError if this wrapper's outputs differ from those of the wrapped model."""
 
     @abstractmethod
     def last_feed_forward(self) -> nn.Module | None:
-        """The decoder's last feed-forward block, or its first layer."""
+        """Return the decoder's last feed-forward block, or the first layer of that block."""
 
     @property
     def key_layers(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -249,16 +252,23 @@ class StockBackbone(Backbone):
 
     @property
     def best_key_layer(self) -> str:
-        """A subclass may move or change the states after that block, so it keeps the final ones."""
+        """The feed-forward layer for a built-in backbone that has one, and otherwise the final layer.
+
+        A user's subclass may move or change the states after the feed-forward block, so it gets the final
+        states.
+        """
         return self.key_layers[-1] if StockBackbone in type(self).__bases__ else "final"
 
     @contextmanager
     def recording_keys(self, key_layer: str) -> Iterator[list[Tensor]]:
-        """A list with the keys of the decoder's latest call, which stays empty for final states."""
+        """Yield a list that holds the kNN keys of the decoder's latest call.
+
+        The list stays empty if `key_layer` is "final".
+        """
         latest: list[Tensor] = []
 
-        def keep(_: nn.Module, inputs: tuple[Tensor, ...], named: dict[str, Tensor]) -> None:
-            latest[:] = (*inputs, *named.values())[:1]
+        def keep(_: nn.Module, inputs: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
+            latest[:] = (*inputs, *kwargs.values())[:1]
 
         block = None if key_layer == "final" else self.last_feed_forward()
         with nullcontext() if block is None else block.register_forward_pre_hook(keep, with_kwargs=True):
@@ -280,6 +290,6 @@ class StockBackbone(Backbone):
         return TokenBytes.of_transformer(self.width, layers, self.vocabulary_size)
 
     def checkpoint_layers(self) -> None:
-        """Keep fewer activations, and compute them again in the backward pass."""
+        """Enable gradient checkpointing, which saves memory by recomputing activations."""
         model = self.model
         (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()

@@ -1,4 +1,4 @@
-"""The `transformers` causal language models as a Backbone."""
+"""The backbone for the causal language models of `transformers`."""
 
 import inspect
 from typing import Any
@@ -19,18 +19,20 @@ from lightning_modules.inference.decoding import Steps
 from retort_core.devices import to_device
 from retort_core.errors import UserError
 
-# What configs call each rate.
+# The names that different configs use for dropout, attention dropout and activation dropout.
 _DROPOUTS = (
     ("dropout", "resid_pdrop", "embd_pdrop", "hidden_dropout", "resid_dropout", "embed_dropout"),
     ("attention_dropout", "attn_pdrop"),
     ("activation_dropout",),
 )
-# What models call a layer's feed-forward block.
+# The names that different models use for a layer's feed-forward block.
 _FEED_FORWARDS = ("mlp", "feed_forward", "ffn", "block_sparse_moe", "shared_mlp", "fc1")
 
 
 class Causal(StockBackbone):
-    """A subclass may override `states` and `logits`: training and decoding both go through them.
+    """A backbone that wraps a causal language model.
+
+    A subclass may override `states` and `logits`. Both training and decoding call them.
 
     Args:
         model: A model of `AutoModelForCausalLM`.
@@ -46,7 +48,7 @@ class Causal(StockBackbone):
 
     @property
     def _body(self) -> Any:
-        """The model without its output layer. Llama 4 names none as its base."""
+        """The model without its output layer. Llama 4 needs the fallback, since it names no base model."""
         base = self.model.base_model
         return getattr(base, "model", base) if base is self.model else base
 
@@ -63,7 +65,8 @@ class Causal(StockBackbone):
             name: rate for names, rate in rates for name in names if hasattr(config, name)
         }
         if getattr(config, "activation_function", None) == "gelu_new":
-            changes["activation_function"] = "gelu_pytorch_tanh"  # the same function, as one operator
+            # the same function as a single fused operator
+            changes["activation_function"] = "gelu_pytorch_tanh"
         return changes
 
     def check(self) -> None:
@@ -74,28 +77,32 @@ class Causal(StockBackbone):
             min(len(self.tokenizer), 1000), (2, 8), generator=torch.Generator().manual_seed(0)
         )
         with trying_out(self.model, problem):
-            theirs = stock_logits(self.model, ids)
-            if not agree(stock_logits(self.model, ids[:, :4]), theirs[:, :4]):
+            expected = stock_logits(self.model, ids)
+            if not agree(stock_logits(self.model, ids[:, :4]), expected[:, :4]):
                 raise UserError(f"{problem} it reads ahead, so it is no causal model.")
-            if not agree(self.logits(self.states(ids, torch.ones_like(ids))), theirs):
+            if not agree(self.logits(self.states(ids, torch.ones_like(ids))), expected):
                 raise UserError(f"{problem} its logits are not those of its output layer.")
             if not self._decodes_as_it_reads(ids):
                 raise UserError(f"{problem} in a padded batch, its cached steps differ from its whole pass.")
 
     def _decodes_as_it_reads(self, ids: Tensor) -> bool:
-        """Sources of unequal length, of which one starts another, are repeated, reordered and dropped."""
-        read = [ids[0, :6], ids[1, :2], ids[0, :3]]
-        steps = _CachedSteps(self, Padded.of([row.numpy() for row in read], 0), "final")
+        """Check that cached decoding gives the same logits as a full forward pass.
+
+        The test sources differ in length, and one is a prefix of another. The steps repeat, reorder and drop
+        rows, as beam search does.
+        """
+        sequences = [ids[0, :6], ids[1, :2], ids[0, :3]]
+        steps = _CachedSteps(self, Padded.of([row.numpy() for row in sequences], 0), "final")
         for step, rows in enumerate([[0, 1, 2], [0, 1, 1, 2], [3, 0, 1], [2, 0]]):
-            new = ids[step % 2, -len(rows) :, None]
-            read = [torch.cat([read[row], token]) for row, token in zip(rows, new, strict=True)]
+            new_ids = ids[step % 2, -len(rows) :, None]
+            sequences = [torch.cat([sequences[row], token]) for row, token in zip(rows, new_ids, strict=True)]
             if step:
                 steps.select(torch.tensor(rows), same_sources=False)
-            whole = pad_sequence(read, batch_first=True)
-            states = self.states(whole, torch.ones_like(whole))[
-                range(len(rows)), [len(row) - 1 for row in read]
+            padded = pad_sequence(sequences, batch_first=True)
+            states = self.states(padded, torch.ones_like(padded))[
+                range(len(rows)), [len(row) - 1 for row in sequences]
             ]
-            if not agree(steps.read(new)[0], self.logits(states)):
+            if not agree(steps.read(new_ids)[0], self.logits(states)):
                 return False
         return True
 
@@ -103,12 +110,12 @@ class Causal(StockBackbone):
         return PassCosts(enough_tokens=1024) if device.type == "cpu" else super().pass_costs(device)
 
     def states(self, ids: Tensor, mask: Tensor, cache: Any = None) -> Tensor:
-        """Runs the model without its output layer.
+        """Run the model without its output layer.
 
         Args:
             ids: (rows, length).
-            mask: 1 at real tokens. It covers the cached positions too.
-            cache: While decoding, the `transformers` cache, which this call extends.
+            mask: 1 at real tokens and 0 at padding. The mask also covers the cached positions.
+            cache: The `transformers` cache during decoding, which this call extends. None in training.
 
         Returns:
             (rows, length of `ids`, width).
@@ -116,14 +123,15 @@ class Causal(StockBackbone):
         inputs = {"attention_mask": mask, self._cache_argument: cache, "use_cache": cache is not None}
         if cache is not None and "position_ids" in self._arguments:
             inputs["position_ids"] = (mask.cumsum(dim=1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-        if cache is not None and not has_attention(cache):  # such a model masks its inputs, and not its past
+        # A recurrent model expects a mask of the new inputs only.
+        if cache is not None and not has_attention(cache):
             inputs["attention_mask"] = mask[:, -ids.shape[1] :]
         return self._body(input_ids=ids, **inputs).last_hidden_state
 
     def target_states(self, direction: Direction) -> Tensor:
-        ids, places = _packed(direction)
-        # Padding on the right needs no mask, as attention is causal.
-        return self.states(ids, torch.ones_like(ids)).flatten(0, 1)[places]
+        ids, target_positions = _packed(direction)
+        # Right padding needs no mask, because attention is causal.
+        return self.states(ids, torch.ones_like(ids)).flatten(0, 1)[target_positions]
 
     def token_states(self, direction: Direction, key_layer: str) -> TokenStates:
         with self.recording_keys(key_layer) as recorded:
@@ -133,7 +141,11 @@ class Causal(StockBackbone):
 
     def last_feed_forward(self) -> nn.Module | None:
         depth = self.model.config.num_hidden_layers
-        stacks = (one for one in self._body.modules() if isinstance(one, nn.ModuleList) and len(one) == depth)
+        stacks = (
+            module
+            for module in self._body.modules()
+            if isinstance(module, nn.ModuleList) and len(module) == depth
+        )
         blocks = (getattr(stack[-1], name, None) for stack in stacks for name in _FEED_FORWARDS)
         return next((block for block in blocks if isinstance(block, nn.Module)), None)
 
@@ -165,7 +177,7 @@ def _packed(direction: Direction) -> Packed:
 
 
 class _CachedSteps:
-    """The sources are padded on the left."""
+    """Incremental decoding with a key-value cache. The sources are padded on the left."""
 
     def __init__(self, backbone: Causal, source: Padded, key_layer: str) -> None:
         order = source.mask.argsort(dim=1, stable=True)
@@ -177,19 +189,24 @@ class _CachedSteps:
             self._read_each_dialogue_once(_sequences(source))
 
     def _read_each_dialogue_once(self, sources: list[np.ndarray]) -> None:
-        """A source that starts a longer one takes that one's keys and values."""
-        longest, numbers = np.unique(holders(sources), return_inverse=True)
+        """Fill the cache.
+
+        A source that is a prefix of a longer source copies that source's keys and values.
+        """
+        longest, holder_of_row = np.unique(holders(sources), return_inverse=True)
         ids = to_device(Padded.of([sources[row] for row in longest], 0).ids, self.mask.device)
         shared: Any = DynamicCache(config=self.backbone.model.config)
         self.backbone.states(ids, torch.ones_like(ids), shared)
         if shared.get_seq_length() != ids.shape[1]:  # a subclass's `states` has added positions
             return
-        rows = to_device(torch.from_numpy(numbers[:, None]), ids.device)
-        places = (rows, slice(None), (self.mask.cumsum(dim=1) - 1).clamp(min=0))
-        for ours, theirs in zip(self.cache.layers, shared.layers, strict=True):
-            if theirs.is_initialized:
-                ours.update(theirs.keys[places].transpose(1, 2), theirs.values[places].transpose(1, 2))
-                theirs.keys = theirs.values = None
+        rows = to_device(torch.from_numpy(holder_of_row[:, None]), ids.device)
+        index = (rows, slice(None), (self.mask.cumsum(dim=1) - 1).clamp(min=0))
+        for layer, shared_layer in zip(self.cache.layers, shared.layers, strict=True):
+            if shared_layer.is_initialized:
+                layer.update(
+                    shared_layer.keys[index].transpose(1, 2), shared_layer.values[index].transpose(1, 2)
+                )
+                shared_layer.keys = shared_layer.values = None
         self.unread = self.unread[:, :0]
 
     def read(self, ids: Tensor) -> tuple[Tensor, Tensor]:

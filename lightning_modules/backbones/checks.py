@@ -1,4 +1,4 @@
-"""Trying a `transformers` model on a few tokens, so that one that would go wrong is refused instead."""
+"""Checks that run a `transformers` model on a few tokens, so that an unsupported model is rejected early."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ def stock_logits(model: Any, ids: Tensor) -> Tensor:
 
 
 def agree(logits: Tensor, expected: Tensor) -> bool:
-    """Compare logits to within a hundredth of their spread, which allows for a deep model's rounding."""
+    """Return whether the logits match to within 1% of their standard deviation, which allows for rounding."""
     if logits.shape != expected.shape:
         return False
     return bool((logits - expected).abs().max() <= 0.01 * expected.std(dim=-1).mean())
@@ -25,7 +25,7 @@ def agree(logits: Tensor, expected: Tensor) -> bool:
 
 @contextmanager
 def trying_out(model: Any, problem: str) -> Iterator[None]:
-    """Run a model without dropout or gradients, and turn any error in its code into a UserError."""
+    """Run a model without dropout or gradients, and convert any error that it raises into a UserError."""
     was_training = model.training
     try:
         with torch.no_grad():

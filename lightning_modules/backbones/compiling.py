@@ -1,4 +1,4 @@
-"""torch.compile, layer by layer: like layers share their code, and the weights keep their names."""
+"""Layer-by-layer `torch.compile`. Identical layers share compiled code, and the weights keep their names."""
 
 from typing import Any
 
@@ -10,12 +10,12 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 def compile_layers(module: nn.Module) -> None:
     for layer in module.modules():
-        if isinstance(layer, GradientCheckpointingLayer):  # the base of every transformers layer
+        if isinstance(layer, GradientCheckpointingLayer):  # the base class of every transformers layer
             layer.compile(dynamic=True)  # almost every pass has a new shape
 
 
 class EagerValidation(Callback):
-    """Decoding with a growing cache would compile again and again."""
+    """Disables compilation in validation and test, where the growing cache would keep recompiling."""
 
     def on_validation_start(self, *_: Any, **__: Any) -> None:
         torch.compiler.set_stance("force_eager")

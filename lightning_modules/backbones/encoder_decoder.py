@@ -1,4 +1,4 @@
-"""The `transformers` encoder-decoders as a Backbone."""
+"""The backbone for the encoder-decoder models of `transformers`."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -18,21 +18,23 @@ from lightning_modules.backbones.shortcuts import sharing_memory, skipping_paddi
 from lightning_modules.inference.decoding import Steps
 from retort_core.devices import autocast_dtype
 
-# In a narrower model, copying the real positions out and back costs about what it saves.
+# In a narrower model, packing and unpacking the real tokens costs about as much as it saves.
 _LEAST_WIDTH_TO_SKIP_PADDING = 512
 
 
 class EncoderDecoder(StockBackbone):
-    """A subclass may override `encode`, `decode` and `logits`: training and decoding both go through them.
+    """A backbone that wraps an encoder-decoder model.
+
+    A subclass may override `encode`, `decode` and `logits`. Both training and decoding call them.
 
     Args:
         model: A `transformers` encoder-decoder.
-        tokenizer: The run's.
+        tokenizer: The run's tokenizer.
 
     Attributes:
-        model: That model.
-        width: The size of its states.
-        vocabulary_size: The size of its logits.
+        model: The wrapped model.
+        width: The size of the hidden states.
+        vocabulary_size: The number of logits per token.
     """
 
     auto_class = AutoModelForSeq2SeqLM
@@ -51,9 +53,11 @@ class EncoderDecoder(StockBackbone):
     def training_config(
         cls, config: Any, dropout: float, attention: float, activation: float
     ) -> dict[str, Any]:
-        # A skipped layer stops DDP.
-        kept = {name: 0.0 for name in ("encoder_layerdrop", "decoder_layerdrop") if hasattr(config, name)}
-        return family_of(config).dropouts(dropout, attention, activation) | kept
+        # LayerDrop is disabled, because DDP fails when a layer is skipped.
+        no_layerdrop = {
+            name: 0.0 for name in ("encoder_layerdrop", "decoder_layerdrop") if hasattr(config, name)
+        }
+        return family_of(config).dropouts(dropout, attention, activation) | no_layerdrop
 
     @property
     def encoder(self) -> Any:
@@ -65,9 +69,9 @@ class EncoderDecoder(StockBackbone):
 
     @property
     def heads(self) -> int:
-        """The model's number of attention heads, or the nearest below it that divides the width."""
-        most = self.model.config.num_attention_heads
-        return next(heads for heads in range(most, 0, -1) if self.width % heads == 0)
+        """The largest number of attention heads that divides the width and does not exceed the model's."""
+        model_heads = self.model.config.num_attention_heads
+        return next(heads for heads in range(model_heads, 0, -1) if self.width % heads == 0)
 
     @property
     def dropout(self) -> float:
@@ -80,16 +84,16 @@ class EncoderDecoder(StockBackbone):
 
     def _skips_padding(self, device: torch.device) -> bool:
         if device.type != "cpu" or self.width < _LEAST_WIDTH_TO_SKIP_PADDING or has_adapters(self.model):
-            return False  # adapters rename the layers that the hooks go by
-        # A checkpointed layer runs again in the backward pass, when the hooks are gone. A compiled one
-        # ignores them.
+            return False  # adapters rename the layers, which the hooks find by name
+        # A checkpointed layer runs again in the backward pass, after the hooks are removed. A compiled layer
+        # ignores hooks.
         layer = self.family.layers(self.decoder)[0]
         is_compiled = layer._compiled_call_impl is not None
         return not (self.training and (getattr(layer, "gradient_checkpointing", False) or is_compiled))
 
     @contextmanager
     def unpadded(self, stack: Any, *masks: Tensor) -> Iterator[None]:
-        """Spares a wide model on a CPU the padding, and the embeddings' rows that it does not look up."""
+        """Speed up a wide model on a CPU by skipping padding and using sparse embedding gradients."""
         with ExitStack() as shortcuts:
             if self._skips_padding(masks[0].device):
                 shortcuts.enter_context(skipping_padding(stack, self.family, *masks))
@@ -97,7 +101,7 @@ class EncoderDecoder(StockBackbone):
             yield
 
     def embed(self, ids: Tensor) -> Tensor:
-        """Look tokens up as the encoder does before it adds positions: after any scaling.
+        """Return the encoder's token embeddings, after any scaling and before positions are added.
 
         Args:
             ids: (rows, length).
@@ -112,7 +116,7 @@ class EncoderDecoder(StockBackbone):
 
         Args:
             source: The padded ids, such as `batch.forward.source`.
-            embeddings: (rows, source length, width), to read in place of `embed(source.ids)`.
+            embeddings: (rows, source length, width). If given, these replace `embed(source.ids)`.
 
         Returns:
             (rows, source length, width).
@@ -125,14 +129,14 @@ class EncoderDecoder(StockBackbone):
     def decode(
         self, ids: Tensor, memory: Tensor, memory_mask: Tensor, cache: Any = None, decoder: Any = None
     ) -> Tensor:
-        """Run the decoder. Padding on the right needs no mask, as attention is causal.
+        """Run the decoder. Right padding needs no mask, because attention is causal.
 
         Args:
-            ids: (rows, length). With a cache, only those that it has not read.
+            ids: (rows, length). With a cache, pass only the ids that are not yet cached.
             memory: The encoder's states, (rows, source length, width).
             memory_mask: (rows, source length), true at real tokens.
-            cache: A `transformers` cache while decoding, which this extends. None in training.
-            decoder: Another decoder of the same kind, to run in place of the model's.
+            cache: The `transformers` cache during decoding, which this call extends. None in training.
+            decoder: Another decoder of the same kind, to run instead of the model's decoder.
 
         Returns:
             (rows, length, width), the states after each of `ids`.
@@ -164,7 +168,9 @@ class EncoderDecoder(StockBackbone):
             return self.decode(ids, memory, direction.source.mask, decoder=decoder)[:, forced:]
 
     def target_states(self, direction: Direction) -> Tensor:
-        """Encode and read the targets. Leaving out the padding spares the output layer most of its work.
+        """Encode the sources, and compute the targets' states with teacher forcing.
+
+        Padding is removed, which saves most of the output layer's work.
 
         Args:
             direction: The sources and their targets, such as `batch.forward`.
@@ -199,34 +205,42 @@ class EncoderDecoder(StockBackbone):
 
 
 def padding_mask(real: Tensor, dtype: torch.dtype) -> Tensor:
-    """Return a mask of four dimensions. transformers inspects any other, and so waits for the device."""
-    return _all_hidden(real.shape, real.device, dtype).masked_fill_(real.bool(), 0)[:, None, None]
+    """Return an additive mask (rows, 1, 1, length).
+
+    transformers inspects the values of a mask that is not 4D, which forces a device synchronisation.
+    """
+    return _fully_masked(real.shape, real.device, dtype).masked_fill_(real.bool(), 0)[:, None, None]
 
 
 def causal_mask(ids: Tensor, cached: int, dtype: torch.dtype) -> Tensor:
     length = ids.shape[1]
-    return _all_hidden((1, 1, length, cached + length), ids.device, dtype).triu_(cached + 1)
+    return _fully_masked((1, 1, length, cached + length), ids.device, dtype).triu_(cached + 1)
 
 
-def _all_hidden(shape: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
+def _fully_masked(shape: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
     dtype = autocast_dtype(device) or dtype
     return torch.full(shape, torch.finfo(dtype).min, dtype=dtype, device=device)
 
 
 class _CachedSteps:
+    """Incremental decoding with a key-value cache. The sources are encoded once."""
+
     def __init__(self, backbone: EncoderDecoder, source: Padded, key_layer: str) -> None:
         self.backbone, self.mask, self.key_layer = backbone, source.mask, key_layer
-        # The decoder gains from many rows at once; on a CPU the encoder's activations only outgrow the cache.
-        enough, (rows, length) = backbone.pass_costs(source.ids.device).enough_tokens, source.ids.shape
-        part = rows if enough is None else max(1, enough // length)
-        self.memory = torch.cat([backbone.encode(source[at : at + part]) for at in range(0, rows, part)])
+        # Decoding is faster with many rows at once. On a CPU, the encoder is faster with few rows, whose
+        # activations fit in the processor's cache.
+        chunk_tokens, (rows, length) = backbone.pass_costs(source.ids.device).enough_tokens, source.ids.shape
+        chunk_rows = rows if chunk_tokens is None else max(1, chunk_tokens // length)
+        self.memory = torch.cat(
+            [backbone.encode(source[start : start + chunk_rows]) for start in range(0, rows, chunk_rows)]
+        )
         self.cache: Any = EncoderDecoderCache(DynamicCache(), DynamicCache())
         self.begun = False
-        self.beams = 1  # rows in a run that share a row of the cross-attention's cache
+        self.beams = 1  # the number of consecutive rows that share one row of the cross-attention cache
 
     def read(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         backbone, family = self.backbone, self.backbone.family
-        # Only the first step projects the memory.
+        # Only the first step projects the encoder's states to keys and values.
         unpadded = nullcontext() if self.begun else backbone.unpadded(backbone.decoder, ids >= 0, self.mask)
         sharing = sharing_memory(map(family.cross_attention, family.layers(backbone.decoder)), self.beams)
         with unpadded, sharing, backbone.recording_keys(self.key_layer) as recorded:
@@ -238,7 +252,7 @@ class _CachedSteps:
         self.select_beams(rows[:, None], same_sources)
 
     def select_beams(self, rows: Tensor, same_sources: bool) -> None:
-        self.cache.self_attention_cache.reorder_cache(every := rows.flatten())
+        self.cache.self_attention_cache.reorder_cache(flat_rows := rows.flatten())
         if not same_sources:
             self.cache.cross_attention_cache.reorder_cache(rows[:, 0] // self.beams)
-            self.memory, self.mask, self.beams = self.memory[every], self.mask[every], rows.shape[1]
+            self.memory, self.mask, self.beams = self.memory[flat_rows], self.mask[flat_rows], rows.shape[1]

@@ -1,4 +1,4 @@
-"""All that differs between mBART, mBART-50, BART, BlenderBot, Marian and T5/mT5."""
+"""The differences between the encoder-decoder families: mBART, mBART-50, BART, BlenderBot, Marian and T5."""
 
 import re
 from abc import ABC, abstractmethod
@@ -15,7 +15,7 @@ from retort_core.errors import UserError
 class Family(ABC):
     model_types: tuple[str, ...]
     overflows_float16 = False
-    # How the names of these linear layers end.
+    # The name suffixes of cross-attention's key and value projections, and of the feed-forward input layers.
     memory_projections: tuple[str, ...]
     feed_forward_inputs: tuple[str, ...]
 
@@ -33,14 +33,14 @@ class Family(ABC):
 
     @abstractmethod
     def dropouts(self, dropout: float, attention: float, activation: float) -> dict[str, float]:
-        """The config's entries for these rates."""
+        """Return the config entries that set these dropout rates."""
 
     @abstractmethod
     def dropout(self, config: Any) -> float: ...
 
     @abstractmethod
     def positions(self, config: Any) -> int | None:
-        """The longest sequence that the model can take."""
+        """Return the maximum sequence length, or None if there is no limit."""
 
     @abstractmethod
     def decoder_layers(self, config: Any) -> int: ...
@@ -99,8 +99,8 @@ class Mbart(Bart):
 
     def language_tag(self, language: str, tokenizer: Tokenizer) -> str:
         codes = (token.content for token in tokenizer.get_added_tokens_decoder().values())
-        found = [code for code in codes if re.fullmatch(rf"{language}_[A-Z]{{2}}", code)]
-        return found[0] if found else super().language_tag(language, tokenizer)
+        matching = [code for code in codes if re.fullmatch(rf"{language}_[A-Z]{{2}}", code)]
+        return matching[0] if matching else super().language_tag(language, tokenizer)
 
     def source_start(self, config: Any) -> list[int]:
         return []
@@ -110,7 +110,7 @@ class Mbart(Bart):
             raise UserError(
                 "This mBART lacks a language's code, and trainer.max_steps=0 cannot teach it one."
             )
-        # The two share a model type; Afrikaans is one of the languages that mBART-50 added.
+        # mBART and mBART-50 share a model type, but only mBART-50 has a code for Afrikaans.
         is_mbart_50 = tokenizer.token_to_id("af_ZA") is not None
         return [config.eos_token_id, tag] if is_mbart_50 else [tag]
 
@@ -187,7 +187,7 @@ def family_of(config: Any) -> Family:
 def add_control_tokens(
     tokenizer: Tokenizer, config: Any, languages: Sequence[str], will_train: bool = True
 ) -> DialogueTokenizer:
-    """Extend `tokenizer` by the labels and whichever language tags it lacks."""
+    """Add the label tokens and any missing language tags to `tokenizer`."""
     family, first_new_id = family_of(config), tokenizer.get_vocab_size()
     names = {language: family.language_tag(language, tokenizer) for language in languages}
     labels, tags = add_controls(tokenizer, names, Controls(will_train=will_train))

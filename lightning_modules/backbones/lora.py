@@ -1,4 +1,4 @@
-"""LoRA through `peft`, and a model's weights with its adapters merged in."""
+"""Adding LoRA adapters with `peft`, and merging them into a model's weights."""
 
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,13 +17,17 @@ from retort_core.errors import UserError
 def add_adapters(
     model: Any, settings: LoraSettings, added_tokens: Sequence[int], template_tokens: Sequence[int]
 ) -> None:
-    """Freeze the model, and train adapters and the rows of the tokens that pretraining may not have seen."""
-    from peft import LoraConfig, inject_adapter_in_model  # seconds that other runs need not spend
+    """Freeze the model and add LoRA adapters.
+
+    The embedding rows of the added tokens and of the template's tokens also train, because pretraining may
+    not have seen these tokens.
+    """
+    from peft import LoraConfig, inject_adapter_in_model  # imported late, as it takes seconds
 
     from lightning_modules.backbones.token_rows import train_token_rows
 
     targets = settings.targets or "all-linear"
-    alpha: Any = settings.alpha  # peft declares an int, and only divides it
+    alpha: Any = settings.alpha  # peft's type hint says int, but a float works
     config = LoraConfig(
         r=settings.rank, lora_alpha=alpha, lora_dropout=settings.dropout, target_modules=targets
     )
@@ -39,15 +43,16 @@ def add_adapters(
         expected = stock_logits(model, ids)
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message="fan_in_fan_out")  # peft sets it for GPT-2, and says so
+            warnings.filterwarnings("ignore", message="fan_in_fan_out")  # peft sets it for GPT-2, and warns
             inject_adapter_in_model(config, model)
     except ValueError as error:
         raise UserError(f"{problem} {error}") from error
     embeddings, output_layer = model.get_input_embeddings().weight, model.get_output_embeddings().weight
     train_token_rows(model, embeddings, [*template_tokens, *added_tokens])
     if output_layer is not embeddings:
-        train_token_rows(model, output_layer, template_tokens)  # replies never hold the added tokens
-    with trying_out(model, problem):  # peft takes any subclass of a layer for the plain one
+        train_token_rows(model, output_layer, template_tokens)  # replies never contain the added tokens
+    # peft treats any subclass of a layer as the plain layer, so check that the logits are unchanged.
+    with trying_out(model, problem):
         if not agree(stock_logits(model, ids), expected):
             raise UserError(f"{problem} its logits change before any training.")
 
@@ -66,10 +71,10 @@ def adapter_layers(module: nn.Module) -> list[Any]:
 
 @contextmanager
 def merged(layers: Iterable[Any]) -> Iterator[None]:
-    """These adapters are merged in place for a while, so that the device holds no second copy.
+    """Merge these adapters in place inside the block, so that the device holds no second copy of the weights.
 
-    The base weights wait on the host, since `unmerge` would round them. Token rows need not: the rows that
-    they replace are never read.
+    The original weights are restored from CPU copies, because `unmerge` would add rounding errors. Trained
+    token rows need no copy, since the rows that they overwrite are never read.
     """
     layers = [layer for layer in layers if not layer.merged]
     weights = {_adapted_weight(layer) for layer in layers if not _holds_token_rows(layer)}
@@ -77,7 +82,7 @@ def merged(layers: Iterable[Any]) -> Iterator[None]:
     try:
         for layer in layers:
             device = _adapted_weight(layer).device
-            # Training goes on with the tensors that this makes.
+            # Training continues with these tensors, so they must not be inference tensors.
             with torch.inference_mode(False), torch.no_grad(), in_float32(device):
                 layer.merge()
         yield
@@ -89,7 +94,7 @@ def merged(layers: Iterable[Any]) -> Iterator[None]:
 
 
 def merged_for_decoding(module: nn.Module) -> AbstractContextManager[None]:
-    """The adapters of embeddings and of experts would build a whole weight again for each token."""
+    """Merge the adapters of embeddings and experts, which would rebuild a whole weight for every token."""
     return merged(
         layer
         for layer in adapter_layers(module)
@@ -106,7 +111,7 @@ def _adapted_weight(layer: Any) -> Tensor:
 
 
 def base_weights(model: nn.Module) -> dict[str, Any]:
-    """The model's `state_dict` without its adapters, under the names of the plain model."""
+    """Return the model's `state_dict` without its adapters, under the plain model's parameter names."""
     return {
         name.replace(".base_layer", ""): weight
         for name, weight in model.state_dict(keep_vars=True).items()
@@ -115,7 +120,7 @@ def base_weights(model: nn.Module) -> dict[str, Any]:
 
 
 def merged_weights(model: nn.Module) -> dict[str, Tensor]:
-    """The `state_dict` of the plain model that computes the same. The model itself is left as it is."""
+    """Return the `state_dict` of an equivalent model without adapters. `model` is not changed."""
     if not has_adapters(model):
         return model.state_dict()
     on_host: dict[Tensor, Tensor] = {}

@@ -1,4 +1,4 @@
-"""A `transformers` model from what a checkpoint holds of it, with no network."""
+"""Rebuilding a `transformers` model from a Retort checkpoint, without network access."""
 
 import copy
 import json
@@ -48,16 +48,19 @@ def model_config(text: str) -> Any:
 
 
 def weight_ties(model: nn.Module) -> dict[str, str]:
-    """Each parameter's first name. A config cannot tell: it always asks for a tied head, even mT5's."""
-    first: dict[int, str] = {}
+    """Map each parameter name to the first name of the same tensor.
+
+    The config is unreliable here. It always claims that the output layer is tied, even for mT5.
+    """
+    first_names: dict[int, str] = {}
     return {
-        name: first.setdefault(id(weight), name)
+        name: first_names.setdefault(id(weight), name)
         for name, weight in model.named_parameters(remove_duplicate=False)
     }
 
 
 def blank_model(config: Any, ties: Mapping[str, str]) -> Any:
-    """With random weights."""
+    """Build a model with random weights, which are tied as `ties` specifies."""
     model = new_model(config)
     weights = {name: copy.deepcopy(model.get_parameter(name)) for name in set(ties.values())}
     for name, first in ties.items():
@@ -67,16 +70,19 @@ def blank_model(config: Any, ties: Mapping[str, str]) -> Any:
 
 
 def weightless_model(config: Any) -> Any:
-    """Its weights are never written, and take no memory. The meta device would lose rotary buffers."""
+    """Build a model whose weights are not initialised, and therefore use no memory.
+
+    The meta device is not used, because it would lose the buffers of rotary embeddings.
+    """
     with no_init_weights():
         return new_model(config)
 
 
 def model_with_weights(config: Any, weights: Mapping[str, Tensor]) -> Any:
-    """It shares the memory of `weights`, and is tied exactly where they are."""
+    """Build a model that shares memory with `weights`. Weights that share a tensor are tied."""
     model, state, shared = weightless_model(config), dict(weights), dict[int, nn.Parameter]()
     for name, blank in model.named_parameters(remove_duplicate=False):
-        address = state[name].data_ptr() or id(state[name])  # an empty tensor has none
+        address = state[name].data_ptr() or id(state[name])  # an empty tensor has no address
         state[name] = shared.setdefault(address, nn.Parameter(state[name], blank.requires_grad))
     model.load_state_dict(state, assign=True)
     return model

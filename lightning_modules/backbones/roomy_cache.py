@@ -1,4 +1,4 @@
-"""A cache of keys and values that grows in place, since a CPU is slow to copy it at each token."""
+"""A key-value cache that grows in place, because copying the cache at every token is slow on a CPU."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ _SPARE_POSITIONS = 32
 
 
 class _RoomyLayer(DynamicLayer):
-    """Its keys and values are views of longer tensors."""
+    """A cache layer whose keys and values are views of longer, preallocated tensors."""
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         start, new = self.get_seq_length(), (key_states, value_states)
@@ -23,7 +23,7 @@ class _RoomyLayer(DynamicLayer):
             self.stores = [pad(store, (0, 0, 0, lacking + _SPARE_POSITIONS)) for store in self.stores]
         for store, states in zip(self.stores, new, strict=True):
             store[:, :, start:end] = states
-        return self._show(end)
+        return self._set_views(end)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         length, count = self.get_seq_length(), len(beam_idx)
@@ -34,9 +34,9 @@ class _RoomyLayer(DynamicLayer):
             for store in self.stores:
                 store[moved, :, :length] = store[beam_idx[moved], :, :length]
             self.stores = [store[:count] for store in self.stores]
-        self._show(length)
+        self._set_views(length)
 
-    def _show(self, length: int) -> tuple[Tensor, Tensor]:
+    def _set_views(self, length: int) -> tuple[Tensor, Tensor]:
         keys, values = (store[:, :, :length] for store in self.stores)
         self.keys, self.values = keys, values
         return keys, values
@@ -50,10 +50,10 @@ def decoding_cache(config: Any, device: torch.device) -> Any:
 
 
 def keeps_every_position(cache: Any) -> bool:
-    """False if a layer has a sliding window or a recurrent state."""
+    """Return False if any layer has a sliding window or a recurrent state."""
     return bool(cache.layers) and all(type(layer) in (DynamicLayer, _RoomyLayer) for layer in cache.layers)
 
 
 def has_attention(cache: Any) -> bool:
-    """False for a purely recurrent model, such as Mamba."""
+    """Return False for a purely recurrent model, such as Mamba."""
     return not cache.layers or any(hasattr(layer, "keys") for layer in cache.layers)

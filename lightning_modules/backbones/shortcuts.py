@@ -1,4 +1,4 @@
-"""Hooks that spare an unchanged `transformers` encoder-decoder needless work and copies."""
+"""Hooks that let an unmodified `transformers` encoder-decoder skip unnecessary work and copies."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,24 +13,24 @@ _made_dense = WeakTensorKeyDictionary()
 
 
 class _RealPositions:
-    """Hooks between (rows, length, width) and (real tokens, width)."""
+    """Hooks that convert between padded (rows, length, width) and packed (real tokens, width) states."""
 
     def __init__(self, mask: Tensor) -> None:
         self.shape, self.places = mask.shape, mask.flatten().nonzero()[:, 0]
-        self.sources = (mask.flatten().cumsum(0) - 1).clamp(min=0)  # padding repeats the state before it
+        self.sources = (mask.flatten().cumsum(0) - 1).clamp(min=0)  # padding repeats the previous state
         self.latest: tuple[Tensor, Tensor] | None = None
 
     def pack(self, _: nn.Module, inputs: tuple[Tensor]) -> Tensor:
         (states,) = inputs
         if states.ndim == 2:
             return states
-        # Queries, keys and values share their input, and so one copy of it.
+        # The query, key and value projections have the same input, so it is packed only once.
         if self.latest is None or self.latest[0] is not states:
             self.latest = (states, states.flatten(0, 1).index_select(0, self.places))
         return self.latest[1]
 
     def unpack(self, _: nn.Module, __: Any, packed: Tensor) -> Tensor:
-        # Not a copy into zeros, whose backward pass would keep `packed` alive.
+        # Copying into a tensor of zeros would keep `packed` in memory for the backward pass.
         return packed.index_select(0, self.sources).unflatten(0, self.shape)
 
 
@@ -38,7 +38,7 @@ class _RealPositions:
 def skipping_padding(
     stack: nn.Module, family: Family, mask: Tensor, memory_mask: Tensor | None = None
 ) -> Iterator[None]:
-    """Make the linear layers skip the padding. Attention never reads it, so real positions are unaffected."""
+    """Make the linear layers skip padding. Attention ignores padding, so the real tokens are unaffected."""
     inputs, memory = (
         None if real is None or real.all() else _RealPositions(real) for real in (mask, memory_mask)
     )
@@ -60,10 +60,10 @@ def _make_dense(table: Tensor) -> None:
 
 @contextmanager
 def sparse_lookups(stack: nn.Module, table: Tensor) -> Iterator[None]:
-    """Give embedding lookups sparse gradients, which spares 2 GB for mBART.
+    """Give the embedding lookups sparse gradients, which saves 2 GB for mBART.
 
-    They are added to the gradient of the output layer, which shares `table`. So the table's gradient stays
-    dense, as DDP and the optimiser expect.
+    The sparse gradients are added to the dense gradient of the output layer, which shares `table`. The sum is
+    dense, as DDP and the optimiser require.
     """
     lookups = [part for part in stack.children() if isinstance(part, nn.Embedding) and part.weight is table]
     if table.requires_grad and table not in _made_dense:
@@ -79,14 +79,17 @@ def sparse_lookups(stack: nn.Module, table: Tensor) -> Iterator[None]:
 
 @contextmanager
 def sharing_memory(attentions: Iterable[nn.Module], beams: int) -> Iterator[None]:
-    """Cross-attention reads a context's beams as one row of several queries, over one copy of its keys."""
+    """Make the beams of a context share one copy of the cross-attention keys and values.
+
+    The hooks present a context's beams to cross-attention as one row with several queries.
+    """
 
     def fold(
-        _: nn.Module, inputs: tuple[Any, ...], named: dict[str, Any]
+        _: nn.Module, inputs: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[()], dict[str, Any]]:
-        states = inputs[0] if inputs else named["hidden_states"]
-        masks = {name: named[name][::beams] for name in ("attention_mask", "mask") if name in named}
-        return (), named | masks | {"hidden_states": states.view(-1, beams, states.shape[2])}
+        states = inputs[0] if inputs else kwargs["hidden_states"]
+        masks = {name: kwargs[name][::beams] for name in ("attention_mask", "mask") if name in kwargs}
+        return (), kwargs | masks | {"hidden_states": states.view(-1, beams, states.shape[2])}
 
     def unfold(_: nn.Module, __: Any, outputs: tuple[Any, ...]) -> tuple[Any, ...]:
         return outputs[0].flatten(0, 1)[:, None], *outputs[1:]

@@ -1,4 +1,4 @@
-"""The tokenizer and backbone that training starts from: made from scratch, pretrained, or another run's."""
+"""The initial tokenizer and backbone of a run: built from scratch, pretrained, or taken from another run."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -51,7 +51,7 @@ _SCRATCH_SHAPES: dict[str, Callable[..., Any]] = {
 
 
 def earlier_run(settings: ModelSettings) -> dict[str, Any] | None:
-    """The best checkpoint of the run that `model.pretrained` names, if it names one."""
+    """Return the best checkpoint of the run that `model.pretrained` names, or None if it names no run."""
     if settings.pretrained is None or not Path(settings.pretrained, "run.json").is_file():
         return None
     return read_checkpoint(Path(settings.pretrained, BEST_CHECKPOINT), lazily=True)
@@ -63,7 +63,7 @@ def starting_shape(settings: ModelSettings) -> Shape:
 
 
 def starting_config(settings: ModelSettings) -> Any:
-    """The backbone's `transformers` config, without loading any weights."""
+    """Return the backbone's `transformers` config, without loading any weights."""
     if settings.revision is not None and (settings.pretrained is None or Path(settings.pretrained).is_dir()):
         raise UserError("model.revision needs model.pretrained to be a Hub id. Set model.revision=null.")
     if settings.pretrained is None:
@@ -76,7 +76,7 @@ def starting_config(settings: ModelSettings) -> Any:
             encoder_ffn_dim=settings.feed_forward,
             decoder_ffn_dim=settings.feed_forward,
             max_position_embeddings=_SCRATCH_POSITIONS,
-            # mBART's 0.02 suits a width near 1,000; a narrow model that starts so small learns slowly.
+            # mBART's 0.02 suits a width near 1,000. A narrow model learns slowly from weights so small.
             init_std=0.64 * settings.width**-0.5,
         )
     elif (run := earlier_run(settings)) is not None:
@@ -94,7 +94,7 @@ def starting_tokenizer(
     training_text: Iterable[str],
     controls: Controls = ALL_CONTROLS,
 ) -> DialogueTokenizer:
-    """A model that will not train keeps its whole vocabulary."""
+    """Build or load the tokenizer. The vocabulary is never trimmed for a model that will not be trained."""
     config = starting_config(settings)
     tokenizer = _tokenizer_for(config, settings, languages, training_text, controls)
     return tokenizer.with_layout(positions=backbone_kind(config).shape_of(config).positions, limits=None)
@@ -111,23 +111,25 @@ def _tokenizer_for(
     if settings.pretrained is None:
         learn = train_words if settings.scratch_tokens == "words" else train_subwords
         return add_control_tokens(learn(training_text, settings.vocabulary), config, languages)
-    of_run = earlier_run(settings) and DialogueTokenizer.load(Path(settings.pretrained, "tokenizer"))
+    run_tokenizer = earlier_run(settings) and DialogueTokenizer.load(Path(settings.pretrained, "tokenizer"))
     if not config.is_encoder_decoder:
-        plain = of_run or causal_tokenizer(
+        plain = run_tokenizer or causal_tokenizer(
             pretrained_tokenizer(settings.pretrained, settings.revision),
             training_text,
             trims,
             controls.will_train,
         )
         return with_controls(plain, languages, controls)
-    if of_run:
-        tokenizer = Tokenizer.from_str(of_run.definition)
+    if run_tokenizer:
+        tokenizer = Tokenizer.from_str(run_tokenizer.definition)
     else:
         loaded = pretrained_tokenizer(settings.pretrained, settings.revision)
         tokenizer = with_byte_fallback(loaded.backend_tokenizer)
         if trims:
-            named = (getattr(config, f"{name}_token_id", None) for name in ("pad", "eos", "bos"))
-            tokenizer = trimmed(tokenizer, training_text, fixed_ids=1 + max(number or 0 for number in named))
+            special_ids = (getattr(config, f"{name}_token_id", None) for name in ("pad", "eos", "bos"))
+            tokenizer = trimmed(
+                tokenizer, training_text, fixed_ids=1 + max(number or 0 for number in special_ids)
+            )
     return add_control_tokens(tokenizer, config, languages, controls.will_train)
 
 
@@ -141,7 +143,7 @@ def starting_backbone(settings: ModelSettings, tokenizer: DialogueTokenizer) -> 
     elif (run := earlier_run(settings)) is not None:
         if "config" in run:
             model = model_with_weights(config, run["state_dict"])
-        else:  # the weights are the whole method's, and come once that is built
+        else:  # these weights belong to the whole method, and are loaded after the method is built
             model = blank_model(config, run["blueprint"]["backbone"]["ties"])
         if len(tokenizer) > len(known):
             fit_vocabulary(model, known, max(len(tokenizer), config.vocab_size))
@@ -150,13 +152,13 @@ def starting_backbone(settings: ModelSettings, tokenizer: DialogueTokenizer) -> 
         ids = pretrained_tokenizer(settings.pretrained, settings.revision).backend_tokenizer.get_vocab()
         if settings.trim_vocabulary and (len(known) < len(ids) or len(tokenizer) > len(known)):
             fit_vocabulary(model, [ids[tokenizer.piece(token)] for token in known], len(tokenizer))
-            # A config may name a language code here, whose id has moved. Decoding takes the layout's.
+            # The config may name a language code whose id has changed. Decoding uses the layout's id.
             for prefix in list(tokenizer.layout.decoder_prefixes.values())[:1]:
                 model.config.decoder_start_token_id = prefix[0]
         elif len(tokenizer) > len(known):
             fit_vocabulary(model, known, max(len(tokenizer), config.vocab_size))
     for parameter in model.parameters():
-        # Views of a checkpoint's file would keep its embedding table in memory.
+        # A view of the checkpoint's file would keep the file's embedding table in memory.
         parameter.data = parameter.data.clone()
     backbone = as_backbone(model, tokenizer).train()
     backbone.check()

@@ -1,4 +1,4 @@
-"""`peft`'s trainable tokens, for the rows of a frozen embedding table or output layer that must learn."""
+"""Training selected rows of a frozen embedding table or output layer, with `peft`'s trainable tokens."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,10 +9,11 @@ from torch import Tensor, nn
 
 
 class _TokenRows(TrainableTokensLayer):
-    """Trains a few rows of a table without copying it.
+    """Trains a few rows of a table without copying the table.
 
-    peft's own layer builds the whole table and its gradient in each pass, waits for the ids to reach the
-    device, and gives no gradient to the padding token, which often also ends a turn.
+    This class replaces peft's layer, which has three problems. That layer builds the whole table and its
+    gradient in every pass. It waits for the ids to reach the device. It also gives no gradient to the padding
+    token, which often doubles as the end-of-turn token.
     """
 
     ids: Tensor
@@ -26,7 +27,7 @@ class _TokenRows(TrainableTokensLayer):
 
     @property
     def weight(self) -> Tensor:
-        """With the trained rows, for code that reads the table without calling its module."""
+        """The table with the trained rows filled in, for code that reads the weight directly."""
         table: Any = self.base_layer.weight
         if self.merged or not self.trainable_tokens_delta:
             return table
@@ -53,7 +54,7 @@ class _TokenRows(TrainableTokensLayer):
 def train_token_rows(model: Any, table: Tensor, tokens: Sequence[int]) -> None:
     """Train these tokens' rows in every module whose weight is `table`.
 
-    `trainable_token_indices` would go by the config, which claims a tied output layer even for mT5.
+    peft's `trainable_token_indices` relies on the config, which claims a tied output layer even for mT5.
     """
     layers: dict[nn.Module, _TokenRows] = {}
     for name, module in list(model.named_modules(remove_duplicate=False)):

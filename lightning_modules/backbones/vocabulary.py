@@ -1,4 +1,4 @@
-"""Cutting and extending a pretrained model's embedding and output layer."""
+"""Trimming and extending a pretrained model's embedding table and output layer."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -12,9 +12,9 @@ from retort_core.errors import UserError
 
 
 def fit_vocabulary(model: Any, old_ids: Sequence[int], size: int) -> None:
-    """Keep the rows of the ascending `old_ids`, and fill up to `size` with rows near their mean.
+    """Keep the rows of `old_ids`, which ascend, and add random rows near their mean until there are `size`.
 
-    The kept tokens must keep their logits, or the model is refused.
+    Raises a UserError if this changes the logits of the kept tokens.
     """
     # Some checkpoints lack rows for their tokenizer's last ids.
     kept = torch.tensor([old for old in old_ids if old < model.config.vocab_size])
@@ -23,15 +23,16 @@ def fit_vocabulary(model: Any, old_ids: Sequence[int], size: int) -> None:
         "model.trim_vocabulary=true" if is_trimmed else "the tokens of data.labels or of several languages"
     )
     problem = f"Retort cannot use a {model.config.model_type} model with {change}:"
-    # From the middle, where ids move and differ from positions. Gemma 3n's second table lacks the last ones.
+    # Test ids from the middle of the vocabulary, because trimming moves them and they cannot be mistaken for
+    # positions. Gemma 3n's second table lacks the last ids.
     ids = torch.linspace(0.2 * len(kept), 0.9 * len(kept), 8).long()[None]
     with trying_out(model, problem):
         with _tables_that_read(model, kept[ids]) as tables:
-            whole = stock_logits(model, kept[ids])[..., kept]
+            expected = stock_logits(model, kept[ids])[..., kept]
         _resize(model, tables, kept, size)
-        if not agree(stock_logits(model, ids)[..., : len(kept)], whole):
+        if not agree(stock_logits(model, ids)[..., : len(kept)], expected):
             raise UserError(f"{problem} that changes the logits of the tokens that it keeps.")
-        stock_logits(model, torch.full_like(ids, size - 1))  # fails on a table that has not grown
+        stock_logits(model, torch.full_like(ids, size - 1))  # fails if a table was not resized
 
 
 def _vocabulary_sizes(config: Any) -> dict[str, Any]:
@@ -40,7 +41,7 @@ def _vocabulary_sizes(config: Any) -> dict[str, Any]:
 
 @contextmanager
 def _tables_that_read(model: Any, ids: Tensor) -> Iterator[list[Any]]:
-    """The input embeddings, and any others that look up the token ids, such as Gemma 4's for each layer."""
+    """Yield every embedding table that looks up `ids`, including Gemma 4's per-layer table."""
     stacks = [model.get_encoder(), model.get_decoder()] if model.config.is_encoder_decoder else []
     tables = [model.get_input_embeddings(), *(stack.embed_tokens for stack in stacks)]
     sizes = _vocabulary_sizes(model.config).values()
@@ -57,12 +58,13 @@ def _tables_that_read(model: Any, ids: Tensor) -> Iterator[list[Any]]:
 
 
 def _resize(model: Any, tables: list[Any], kept: Tensor, size: int) -> None:
-    """Not `resize_token_embeddings`: it replaces an untied output head, such as mT5's, with the embedding."""
-    added, head, lengths = (
-        size - len(kept),
-        model.get_output_embeddings(),
-        [len(table.weight) for table in tables],
-    )
+    """Resize the embedding tables and the output layer.
+
+    `resize_token_embeddings` is not used, because it replaces an untied output layer, such as mT5's, with the
+    embedding table.
+    """
+    added, head = size - len(kept), model.get_output_embeddings()
+    lengths = [len(table.weight) for table in tables]
     fitted: dict[int, nn.Parameter] = {}
     for module, weight in [(module, module.weight) for module in (*tables, head)]:
         if id(weight) not in fitted:
