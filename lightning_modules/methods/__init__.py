@@ -1,1 +1,1 @@
-"""The LightningModules that train: HDLD, AdaLabel, the methods that HDLD is compared with, and the judge."""
+"""The LightningModules: HDLD, the methods that it is compared with, kNN-Chat, and the judge's training."""

@@ -1,4 +1,4 @@
-"""AdaLabel (Wang et al., 2021): soft labels from a teacher that sees both sides of each token."""
+"""AdaLabel (Wang et al., 2021): soft labels from a teacher that sees the tokens on both sides of a target."""
 
 import torch
 from torch import Tensor, nn
@@ -12,15 +12,17 @@ from lightning_modules.settings import OptimSettings
 
 
 def sinusoids(length: int, width: int, device: torch.device) -> Tensor:
+    """Return sinusoidal position embeddings (length, width)."""
     frequencies = 10_000 ** (-torch.arange(0, width, 2, device=device) / width)
     angles = torch.arange(length, device=device)[:, None] * frequencies
     return torch.cat([angles.sin(), angles.cos()], dim=1)[:, :width]
 
 
 class Teacher(nn.Module):
-    """Predicts each response token from the context and all the other response tokens.
+    """AdaLabel's auxiliary decoder, which predicts each response token from the context and all other tokens.
 
-    It has one layer, whose queries hold positions only: a second would read the token off its neighbours.
+    It has a single layer, whose queries contain only positions. A second layer could read the target token
+    from the states of its neighbours.
     """
 
     def __init__(self, backbone: EncoderDecoder) -> None:
@@ -35,28 +37,30 @@ class Teacher(nn.Module):
         self.head = nn.Linear(width, backbone.vocabulary_size)
 
     def forward(self, backbone: EncoderDecoder, direction: Direction, memory: Tensor) -> Tensor:
-        """(rows, target length, width)."""
+        """Return the teacher's states (rows, target length, width)."""
         target = direction.target
         rows, length = target.ids.shape
-        # The prefix's last token leads, so that a response of EOS alone has something to attend to.
+        # Prepend the prefix's last token, so that a response that is only EOS has a token to attend to.
         ids = torch.cat([direction.prefix[:, -1:], target.ids], dim=1)
         real = torch.cat([torch.ones_like(target.mask[:, :1]), target.mask], dim=1)
         positions = sinusoids(length + 1, backbone.width, ids.device)
-        others = self.norms[0](backbone.embed(ids)) + positions
-        own_token = torch.eye(length + 1, dtype=torch.bool, device=ids.device)[1:]
+        embedded = self.norms[0](backbone.embed(ids)) + positions
+        is_target = torch.eye(length + 1, dtype=torch.bool, device=ids.device)[1:]
         states = positions[1:].expand(rows, -1, -1)
-        read, _ = self.response_attention(
-            states, others, others, key_padding_mask=~real, attn_mask=own_token, need_weights=False
+        attended, _ = self.response_attention(
+            states, embedded, embedded, key_padding_mask=~real, attn_mask=is_target, need_weights=False
         )
-        states = self.norms[1](states + self.dropout(read))
-        read, _ = self.context_attention(
+        states = self.norms[1](states + self.dropout(attended))
+        attended, _ = self.context_attention(
             states, memory, memory, key_padding_mask=~direction.source.mask, need_weights=False
         )
-        states = self.norms[2](states + self.dropout(read))
+        states = self.norms[2](states + self.dropout(attended))
         return self.norms[3](states + self.dropout(self.feed_forward(states)))
 
 
 class AdaLabel(Seq2Seq):
+    """Trains the backbone on soft labels from a `Teacher`, which is trained jointly on the gold tokens."""
+
     backbone: EncoderDecoder
     needs_encoder = True
     memory_factor = 2

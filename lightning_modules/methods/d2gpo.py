@@ -1,4 +1,4 @@
-"""D2GPO (Li et al., 2020): a prior that gives some probability to the tokens that are like the gold one."""
+"""D2GPO (Li et al., 2020): a data-dependent Gaussian prior over the tokens that resemble the gold token."""
 
 import math
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from lightning_modules.settings import OptimSettings
 from retort_core.errors import require
 
 _WINDOW, _VECTOR_SIZE, _TOKENS_PER_BLOCK = 5, 100, 1024
-_RANKS_THAT_COUNT = 8  # from here on, the Gaussian is under 1e-14
+_RANKS_THAT_COUNT = 8  # beyond these ranks, the Gaussian is below 1e-14
 
 
 @dataclass
@@ -25,7 +25,8 @@ class D2gpoOptions:
     alpha: float = 0.1
     prior_temperature: float = 2.0
     smoothing: float = 0.1
-    prior_ranks: int | None = None  # the prior covers only so many tokens; null is all
+    # the number of nearest tokens that the prior covers; null means all tokens
+    prior_ranks: int | None = None
 
     def __post_init__(self) -> None:
         require(0 <= self.alpha <= 1, "model.alpha", self.alpha, "from 0 to 1")
@@ -36,8 +37,8 @@ class D2gpoOptions:
 
 
 def word_vectors(tokens: np.ndarray, vocabulary: int) -> Tensor:
-    """Of unit length: an SVD of the tokens' positive mutual information with their neighbours."""
-    from sklearn.utils.extmath import randomized_svd  # a second that other methods need not spend
+    """Return unit-length token vectors from an SVD of the tokens' positive pointwise mutual information."""
+    from sklearn.utils.extmath import randomized_svd  # imported late, as it takes a second
 
     ones, shape = np.ones(len(tokens), np.float32), (vocabulary, vocabulary)
     pairs = sparse.csr_array(shape, dtype=np.float32)
@@ -51,7 +52,7 @@ def word_vectors(tokens: np.ndarray, vocabulary: int) -> Tensor:
 
 
 def prior(options: D2gpoOptions, vocabulary: int) -> tuple[Tensor, float]:
-    """The probabilities of the first ranks, and that of every other token."""
+    """Return the prior's probabilities at the top ranks, and the probability of each remaining token."""
     ranks = torch.arange(min(vocabulary, options.prior_ranks or _RANKS_THAT_COUNT), dtype=torch.float64)
     weights = ((-ranks.square() / 2).exp() / math.sqrt(2 * math.pi) / options.prior_temperature).exp()
     rest = float(options.prior_ranks is None)
@@ -60,8 +61,8 @@ def prior(options: D2gpoOptions, vocabulary: int) -> tuple[Tensor, float]:
 
 
 class D2gpo(Seq2Seq):
-    nearest: Tensor  # (vocabulary, ranks): each token, and then those most like it
-    extra: Tensor  # (ranks,): the prior at those, above `floor`
+    nearest: Tensor  # (vocabulary, ranks): each token, followed by its most similar tokens
+    extra: Tensor  # (ranks,): the prior's probability at each rank, minus `floor`
 
     def __init__(self, backbone: StockBackbone, optim: OptimSettings, options: D2gpoOptions) -> None:
         super().__init__(backbone, optim)
@@ -76,7 +77,8 @@ class D2gpo(Seq2Seq):
         tokens = np.concatenate([text.tokens for text in data.encoded("train").text.values()])
         size, ranks = self.nearest.shape
         vectors = word_vectors(tokens, size)
-        known = torch.from_numpy(np.union1d(tokens, np.arange(ranks)))  # a tiny corpus may lack so many
+        # a tiny corpus may have fewer distinct tokens than ranks
+        known = torch.from_numpy(np.union1d(tokens, np.arange(ranks)))
         for block in known.split(_TOKENS_PER_BLOCK):
             cosines = (vectors[block] @ vectors[known].T).masked_fill(block[:, None] == known, math.inf)
             self.nearest[block] = known[cosines.topk(ranks).indices].int()
@@ -86,8 +88,8 @@ class D2gpo(Seq2Seq):
         log_probabilities = self.backbone.logits(self.backbone.target_states(forward)).log_softmax(dim=1)
         near = (self.extra * log_probabilities.gather(1, self.nearest[gold].long())).sum(dim=1)
         divergence = -self.entropy - self.floor * log_probabilities.sum(dim=1) - near
+        likelihood_loss = forward.mean(smoothed_losses(log_probabilities, gold, options.smoothing))
         return {
-            "main": (1 - options.alpha)
-            * forward.mean(smoothed_losses(log_probabilities, gold, options.smoothing)),
+            "main": (1 - options.alpha) * likelihood_loss,
             "prior": options.alpha * options.prior_temperature**2 * forward.mean(divergence),
         }

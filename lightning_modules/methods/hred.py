@@ -1,4 +1,4 @@
-"""HRED (Serban et al., 2016): a GRU reads each utterance, a second the dialogue, and a third replies."""
+"""HRED (Serban et al., 2016): GRUs for an utterance encoder, a context encoder and a decoder."""
 
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
@@ -21,7 +21,10 @@ from retort_core.errors import require
 
 @dataclass
 class HredOptions:
-    """A size that is null follows `model.width`. At 512 they are those of the authors' code."""
+    """HRED's layer sizes.
+
+    A null size scales with `model.width`, and matches the authors' code at width 512.
+    """
 
     embedding_size: int | None = None
     utterance_size: int | None = None
@@ -34,15 +37,15 @@ class HredOptions:
             require(value is None or value > 0, f"model.{key}", value, "at least 1")
 
 
-class Spoken(NamedTuple):
-    """A vector for each utterance. The first of each row stands for its labels and its language tag."""
+class UtteranceVectors(NamedTuple):
+    """One vector per utterance. The first vector of each row encodes its labels and language tag."""
 
     vectors: Tensor  # (rows, utterances, size)
     counts: Tensor  # (rows,)
 
 
 def run_gru(gru: nn.GRU, inputs: Tensor | PackedSequence, state: Tensor | None = None) -> tuple[Any, Tensor]:
-    """On a GPU, autocast gives a GRU float16 even when bfloat16 was asked for, so that cast is made here."""
+    """Run a GRU. Under bfloat16 autocast, cast by hand, because autocast on a GPU would use float16."""
     device = gru.get_parameter("weight_ih_l0").device
     if (dtype := autocast_dtype(device)) != torch.bfloat16:
         return gru(inputs, state)
@@ -51,22 +54,21 @@ def run_gru(gru: nn.GRU, inputs: Tensor | PackedSequence, state: Tensor | None =
         return functional_call(gru, weights, (inputs.to(dtype), None if state is None else state.to(dtype)))
 
 
-def last_state(reader: nn.GRU, spoken: Spoken) -> Tensor:
-    states, _ = run_gru(reader, spoken.vectors)
-    return states[torch.arange(len(states), device=states.device), spoken.counts - 1]
+def last_state(reader: nn.GRU, utterances: UtteranceVectors) -> Tensor:
+    """Return the reader's state (rows, size) after each row's last utterance."""
+    states, _ = run_gru(reader, utterances.vectors)
+    return states[torch.arange(len(states), device=states.device), utterances.counts - 1]
 
 
 class HredBackbone(Backbone):
     def __init__(self, stock: EncoderDecoder, options: HredOptions, code_size: int = 0) -> None:
-        """The decoder reads `code_size` further values beside the context state."""
+        """Build the GRUs. The decoder reads `code_size` extra values alongside the context state."""
         super().__init__(stock.tokenizer)
         embedding = options.embedding_size or max(1, stock.width // 2)
         utterance, decoder = options.utterance_size or stock.width, options.decoder_size or stock.width
         context = options.context_size or stock.width * 1000 // 512
-        self.embedding, self.dropout = (
-            nn.Embedding(len(stock.tokenizer), embedding),
-            nn.Dropout(stock.dropout),
-        )
+        self.embedding = nn.Embedding(len(stock.tokenizer), embedding)
+        self.dropout = nn.Dropout(stock.dropout)
         self.utterance_reader = nn.GRU(embedding, utterance, batch_first=True)
         self.context_reader = nn.GRU(utterance, context, batch_first=True)
         self.first_state = nn.Linear(context + code_size, decoder)
@@ -74,33 +76,33 @@ class HredBackbone(Backbone):
         self.output = nn.Linear(decoder + embedding + context + code_size, embedding)
         self.head = nn.Linear(embedding, len(stock.tokenizer))
 
-    def utterances(self, text: Padded) -> Spoken:
+    def utterances(self, text: Padded) -> UtteranceVectors:
+        """Encode each utterance separately with the utterance GRU."""
         assert text.turns is not None
         numbers = text.turns + 1
-        member = (numbers[:, :, None] == torch.arange(int(numbers.max()) + 1).to(numbers)) & text.mask[
-            ..., None
-        ]
+        slots = torch.arange(int(numbers.max()) + 1).to(numbers)
+        # (rows, length, utterances): true where a token belongs to an utterance.
+        member = (numbers[:, :, None] == slots) & text.mask[..., None]
         lengths = member.sum(dim=1)
-        on_host = lengths.flatten().cpu()
-        on_host, is_there = on_host[on_host > 0], lengths > 0
-        # Each utterance's tokens move to the front of a row of their own.
-        outside = at_true(~member.transpose(1, 2), is_there, len(on_host))
-        order = outside.to(torch.uint8).argsort(dim=1, stable=True)[:, : int(on_host.max())]
-        ids = at_true(text.ids[:, None].expand(-1, member.shape[2], -1), is_there, len(on_host)).gather(
-            1, order
-        )
+        cpu_lengths = lengths.flatten().cpu()
+        cpu_lengths, exists = cpu_lengths[cpu_lengths > 0], lengths > 0
+        # Give each utterance its own row, with its tokens at the front.
+        outside = at_true(~member.transpose(1, 2), exists, len(cpu_lengths))
+        order = outside.to(torch.uint8).argsort(dim=1, stable=True)[:, : int(cpu_lengths.max())]
+        repeated = text.ids[:, None].expand(-1, member.shape[2], -1)
+        ids = at_true(repeated, exists, len(cpu_lengths)).gather(1, order)
         embedded = self.dropout(self.embedding(ids))
-        packed = pack_padded_sequence(embedded, on_host, batch_first=True, enforce_sorted=False)
+        packed = pack_padded_sequence(embedded, cpu_lengths, batch_first=True, enforce_sorted=False)
         _, (vectors,) = run_gru(self.utterance_reader, packed)
-        blank = vectors.new_zeros(*is_there.shape, vectors.shape[1])
-        return Spoken(put_at_true(blank, is_there, vectors), numbers.amax(dim=1) + 1)
+        blank = vectors.new_zeros(*exists.shape, vectors.shape[1])
+        return UtteranceVectors(put_at_true(blank, exists, vectors), numbers.amax(dim=1) + 1)
 
     def context(self, source: Padded) -> Tensor:
-        """(rows, size): all that the decoder knows of the past."""
+        """Return the context state (rows, size), which is all that the decoder sees of the past."""
         return last_state(self.context_reader, self.utterances(source))
 
     def decode(self, ids: Tensor, context: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The output after each of `ids`, and the GRU's state after the last."""
+        """Return the decoder's output after each of `ids`, and the GRU's state after the last id."""
         repeated = context[:, None].expand(-1, ids.shape[1], -1)
         inputs = torch.cat([self.dropout(self.embedding(ids)), repeated], dim=2)
         first = self.first_state(context).tanh()[None] if state is None else state
@@ -108,7 +110,7 @@ class HredBackbone(Backbone):
         return self.output(torch.cat([self.dropout(states), inputs], dim=2)), last
 
     def teacher_forced(self, direction: Direction, context: Tensor) -> Tensor:
-        """(target tokens, size)."""
+        """Return the decoder's outputs (target tokens, size) under teacher forcing."""
         outputs, _ = self.decode(torch.cat([direction.prefix, direction.target.ids[:, :-1]], dim=1), context)
         return direction.target.real(outputs[:, direction.prefix.shape[1] - 1 :])
 
@@ -134,7 +136,7 @@ class GruSteps:
         self.state: Tensor | None = None
 
     def advance(self, ids: Tensor) -> Tensor:
-        """The output after the last of `ids`."""
+        """Read `ids`, and return the decoder's output after the last id."""
         outputs, self.state = self.backbone.decode(ids, self.context, self.state)
         return outputs[:, -1]
 

@@ -1,4 +1,4 @@
-"""The LightningModule that trains a judge's network. `evaluation.judge` has its data and loss."""
+"""The LightningModule that trains a judge's network. Its data and loss are in `evaluation.judge`."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from evaluation.judge.network import Contexts, Network
 from lightning_modules.settings import OptimSettings
 from lightning_modules.training.optimiser import Schedule, adamw
 
-_HEAD_RATE = 10  # times the encoder's
+_HEAD_RATE = 10  # the head's learning rate, as a multiple of the encoder's
 
 
 @dataclass
@@ -25,11 +25,11 @@ class _Steps:
         return len(self.contrasts)
 
     def __iter__(self) -> Iterator[Contrast]:
-        # A generator, because Lightning makes the iterator before it restores its progress.
+        # This must be a generator, because Lightning creates the iterator before it restores `global_step`.
         yield from self.contrasts.from_step(self.trainer.global_step)
 
     def state_dict(self) -> dict[str, Any]:
-        """Tells Lightning that this loader resumes."""
+        """Return no state. Defining this method tells Lightning that the loader can resume."""
         return {}
 
     def load_state_dict(self, _: dict[str, Any]) -> None:
@@ -39,17 +39,17 @@ class _Steps:
 class JudgeTraining(LightningModule):
     def __init__(self, network: Network, optim: OptimSettings, contrasts: Contrasts) -> None:
         super().__init__()
-        self.network = network.eval()  # one epoch needs no dropout, which is slow on a CPU
+        self.network = network.eval()  # a single epoch needs no dropout, which is slow on a CPU
         self.optim, self.contrasts = optim, contrasts
-        network.encoder.set_attn_implementation("eager")  # the faster on texts so short
-        # Most of a small encoder's weights, and few of them occur in a batch.
+        network.encoder.set_attn_implementation("eager")  # faster on short texts
+        # Freeze the embeddings. They are most of a small encoder's weights, and a batch uses few of them.
         network.encoder.get_input_embeddings().requires_grad_(False)
 
     def train_dataloader(self) -> _Steps:
         return _Steps(self.contrasts, self.trainer)
 
     def _logits(self, batch: Contrast) -> tuple[Tensor, Tensor]:
-        """Of every text as a reply to every context, and what kind of reply it is."""
+        """Return the logits of every text as a reply to every context, and the kind of each such reply."""
         vectors, kinds = self.network.embed(batch.texts), torch.from_numpy(batch.kinds).to(self.device)
         return self.network.logits(vectors, Contexts.of(batch.contexts, self.device), vectors[None]), kinds
 

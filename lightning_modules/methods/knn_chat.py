@@ -1,4 +1,4 @@
-"""kNN-Chat (Liu et al., 2023) as a LightningModule, for a Trainer of your own."""
+"""kNN-Chat (Liu et al., 2023) as a LightningModule, for use with your own Trainer."""
 
 import os
 from copy import deepcopy
@@ -26,17 +26,18 @@ from retrieval.settings import KnnSettings
 
 
 class KnnChat(LightningModule):
-    """A trained method that replies with kNN-Chat in `trainer.test` and `trainer.predict`.
+    """Wraps a trained method, so that it replies with kNN-Chat in `trainer.test` and `trainer.predict`.
 
-    Before its first reply, it tunes the mixer of each language on validation data, unless `settings`
-    gives all of k, weight and temperature. Test scores are logged as `test/knn/TASK/SUBSET/METRIC`.
+    Before the first reply, each language's mixer is tuned on validation data, unless `settings` sets k,
+    weight and temperature. Test scores are logged as `test/knn/TASK/SUBSET/METRIC`.
 
     Args:
-        method: It must have the weights that the datastores were built with.
-        folder: The folder that `BuildIndex` wrote. It is only read.
-        settings: The `knn` settings that `BuildIndex` got, which may differ in how to mix, tune and search.
-        mixer: Takes the place of the mixer of `knn=tuned`, and brings its own k, weight and temperature.
-            Each language gets a copy.
+        method: The trained method. It must have the weights that the datastores were built with.
+        folder: The folder that `BuildIndex` wrote. It is never modified.
+        settings: The `knn` settings that `BuildIndex` was given. Only the settings for mixing, tuning and
+            searching may differ.
+        mixer: A mixer to use instead of the default mixer of `knn=tuned`. Set k, weight and temperature on
+            the mixer, and not in `settings`. Each language gets a copy.
 
     Attributes:
         tuning: For each language, the values that tuning chose and the validation perplexities.
@@ -78,9 +79,9 @@ class KnnChat(LightningModule):
         return as_predictions(loader.data, loader.name, paired(batch, self.responder.reply(batch)))
 
     def teardown(self, stage: str) -> None:
-        vars(self).pop("responder", None)  # with the index that it holds
+        vars(self).pop("responder", None)  # frees the index that it holds
 
-    def _require_own_keys(self, encoder: KeyEncoder) -> None:
+    def _require_matching_datastores(self, encoder: KeyEncoder) -> None:
         for language in encoder.languages:
             manifest = Datastore(self.folder / language).manifest
             if differing := [
@@ -95,7 +96,7 @@ class KnnChat(LightningModule):
     def _open_datastores(self, loader: Any) -> None:
         plain = self.method.responder()
         encoder = KeyEncoder.under_trainer(self.trainer, plain.generator, loader.data, self.settings)
-        self._require_own_keys(encoder)
+        self._require_matching_datastores(encoder)
         if self.mixer.needs_tuning and encoder.provenance != self._tuned_for:
             with torch.inference_mode(False):  # a mixer may learn by gradient descent
                 self.tuning = tune_knn(self.folder, encoder, lambda: deepcopy(self.mixer))

@@ -1,4 +1,7 @@
-"""NEXUS (Shen et al., 2018): HRED with a code that ties the response to both sides. It is our reading."""
+"""NEXUS (Shen et al., 2018): HRED with a latent code that links the response to the past and the future.
+
+This is Retort's interpretation of a short description. It was not checked against the authors' code.
+"""
 
 import zlib
 from contextlib import nullcontext
@@ -15,26 +18,28 @@ from datamodules.settings import Views
 from lightning_modules.backbones.encoder_decoder import EncoderDecoder
 from lightning_modules.inference.decoding import Steps
 from lightning_modules.inference.generator import Hypothesis
-from lightning_modules.methods.hred import GruSteps, HredBackbone, HredOptions, Spoken, last_state
+from lightning_modules.methods.hred import GruSteps, HredBackbone, HredOptions, UtteranceVectors, last_state
 from lightning_modules.seq2seq import Seq2Seq
 from lightning_modules.settings import DecodeSettings, OptimSettings
 from retort_core.devices import to_device
 from retort_core.errors import require
 from retort_core.lightning_internals import attached_trainer
 
-_LEAST_SCALE = 0.1  # or the likelihood of a state that is easy to predict would have no bound
-_MOST_WARMUP_EPOCHS = 5  # a run that stops early has no planned length to take a quarter of
+_MIN_SCALE = 0.1  # bounds the likelihood of a state that is easy to predict
+_MAX_WARMUP_EPOCHS = 5  # caps the KL warm-up, because a run that stops early has no meaningful planned length
 
 
 @dataclass
 class NexusOptions(HredOptions):
     code_size: int = 100
-    kl_warmup_steps: int | None = None  # null is a quarter of training
-    # Sums over dimensions dwarf the response's loss, so these weights are about one over a number of them.
-    state_weight: float = 0.004  # of the terms in which the code predicts the past's and the future's states
+    kl_warmup_steps: int | None = None  # null means a quarter of training
+    # These terms are sums over dimensions, and would dominate the response's loss. So each weight is roughly
+    # 1 / the number of dimensions.
+    state_weight: float = 0.004  # for the terms in which the code predicts the past's and the future's states
     kl_weight: float = 0.01
-    prior_share: float = 0.5  # of the training examples, whose decoder gets its code from the prior
-    # The code's terms have far larger gradients than the response, and would blind the encoders to it.
+    prior_share: float = 0.5  # the fraction of training examples whose decoder gets a code from the prior
+    # The code's terms have much larger gradients than the response's loss, and would drown it out in the
+    # encoders.
     code_trains_encoders: bool = False
 
     def __post_init__(self) -> None:
@@ -50,7 +55,7 @@ class Gaussian(nn.Linear):
 
     def given(self, *inputs: Tensor) -> Normal:
         mean, scale = self(torch.cat(inputs, dim=1)).float().chunk(2, dim=1)
-        return Normal(mean, nn.functional.softplus(scale) + _LEAST_SCALE, validate_args=False)
+        return Normal(mean, nn.functional.softplus(scale) + _MIN_SCALE, validate_args=False)
 
 
 def drawn(gaussian: Normal, noise: Tensor) -> Tensor:
@@ -58,20 +63,22 @@ def drawn(gaussian: Normal, noise: Tensor) -> Tensor:
 
 
 def divergence(posterior: Normal, prior: Normal) -> Tensor:
-    """KL(posterior || prior) of each row."""
+    """Return KL(posterior ‖ prior) for each row."""
     ratio = (posterior.scale / prior.scale).square()
     return 0.5 * (ratio + ((posterior.loc - prior.loc) / prior.scale).square() - 1 - ratio.log()).sum(dim=1)
 
 
-def backwards(spoken: Spoken) -> Spoken:
-    """The utterances from last to first, after the vector of the tags."""
-    places = torch.arange(spoken.vectors.shape[1], device=spoken.counts.device)
-    order = (spoken.counts[:, None] - places) % spoken.counts[:, None]
-    return Spoken(spoken.vectors.gather(1, order[:, :, None].expand_as(spoken.vectors)), spoken.counts)
+def backwards(utterances: UtteranceVectors) -> UtteranceVectors:
+    """Reverse the order of the utterances, but keep the vector of the tags first."""
+    places = torch.arange(utterances.vectors.shape[1], device=utterances.counts.device)
+    order = (utterances.counts[:, None] - places) % utterances.counts[:, None]
+    return UtteranceVectors(
+        utterances.vectors.gather(1, order[:, :, None].expand_as(utterances.vectors)), utterances.counts
+    )
 
 
 class NexusBackbone(HredBackbone):
-    """It scores with the prior's mean, and replies with a draw from the prior."""
+    """An HRED backbone that scores with the prior's mean, and generates with a sample from the prior."""
 
     scores_as_it_decodes = False
 
@@ -85,10 +92,10 @@ class NexusBackbone(HredBackbone):
         return self.teacher_forced(direction, torch.cat([past, self.prior.given(past).mean], dim=1))
 
     def search(
-        self, direction: Direction, decode: DecodeSettings, *more: Any, **named: Any
+        self, direction: Direction, decode: DecodeSettings, *args: Any, **kwargs: Any
     ) -> list[list[Hypothesis]]:
         self.seed = decode.seed or 0
-        return super().search(direction, decode, *more, **named)
+        return super().search(direction, decode, *args, **kwargs)
 
     def start(self, direction: Direction, key_layer: str) -> Steps:
         past = self.context(direction.source)
@@ -97,16 +104,19 @@ class NexusBackbone(HredBackbone):
         return NexusSteps(self, torch.cat([past, code], dim=1), torch.cat([past, prior.mean], dim=1))
 
     def _noise(self, source: Padded, size: int) -> Tensor:
-        """Each row's follows from its text and the seed, whatever batch it is in."""
+        """Return each row's noise, which depends on the row's text and the seed, but not on its batch."""
         rows = zip(source.ids.cpu().numpy(), source.mask.cpu().numpy(), strict=True)
         generators = (
             np.random.default_rng([self.seed, zlib.crc32(ids[real].tobytes())]) for ids, real in rows
         )
-        return torch.from_numpy(np.stack([random.standard_normal(size, np.float32) for random in generators]))
+        return torch.from_numpy(np.stack([rng.standard_normal(size, np.float32) for rng in generators]))
 
 
 class NexusSteps(GruSteps):
-    """Its kNN keys are those of the prior's mean, as the datastore's are. A draw's would miss them."""
+    """Decodes with a sampled code, but computes the kNN keys with the prior's mean.
+
+    The datastore's keys use the prior's mean, and keys from a sampled code would not match them.
+    """
 
     def __init__(self, backbone: HredBackbone, drawn: Tensor, mean: Tensor) -> None:
         super().__init__(backbone, drawn)
@@ -142,7 +152,8 @@ class Nexus(Seq2Seq):
         prior, posterior = backbone.prior.given(past), self.posterior.given(past, future)
         noise, from_prior = self.draws(batch)
         code = drawn(posterior, noise)
-        # A decoder that met only the posterior's codes would trust the prior's too much.
+        # A decoder that trained only on the posterior's codes would rely too much on the prior's codes at
+        # test.
         given = torch.where(from_prior, drawn(prior, noise), code)
         logits = backbone.logits(backbone.teacher_forced(forward, torch.cat([context, given], dim=1)))
         kl, weight = forward.mean(divergence(posterior, prior)), options.state_weight
@@ -155,18 +166,19 @@ class Nexus(Seq2Seq):
         }
 
     def draws(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Each example's noise (rows, code size), and whether its decoder gets the prior's code (rows, 1)."""
-        randoms, options = list(map(np.random.default_rng, self.example_seeds(batch))), self.options
-        noise = np.stack([random.standard_normal(options.code_size, np.float32) for random in randoms])
-        from_prior = np.stack([random.random(1) < options.prior_share for random in randoms])
+        """Return each example's noise (rows, code size), and whether it uses the prior's code (rows, 1)."""
+        rngs, options = list(map(np.random.default_rng, self.example_seeds(batch))), self.options
+        noise = np.stack([rng.standard_normal(options.code_size, np.float32) for rng in rngs])
+        from_prior = np.stack([rng.random(1) < options.prior_share for rng in rngs])
         device = batch.forward.prefix.device
         return to_device(torch.from_numpy(noise), device), to_device(torch.from_numpy(from_prior), device)
 
     @property
     def beta(self) -> float:
+        """The KL annealing factor, which rises linearly from 0 to 1 during the warm-up."""
         if (trainer := attached_trainer(self)) is None:
             return 1.0
         planned = min(
-            trainer.estimated_stepping_batches / 4, _MOST_WARMUP_EPOCHS * trainer.num_training_batches
+            trainer.estimated_stepping_batches / 4, _MAX_WARMUP_EPOCHS * trainer.num_training_batches
         )
         return min(1.0, trainer.global_step / (self.options.kl_warmup_steps or planned))

@@ -1,4 +1,7 @@
-"""RegDG (Feng et al., 2020): a student imitates a teacher that has seen the future. It is our reading."""
+"""RegDG (Feng et al., 2020): a student imitates a teacher that has seen the dialogue's future.
+
+This is Retort's interpretation of a short description. It was not checked against the authors' code.
+"""
 
 import copy
 from contextlib import ExitStack
@@ -21,7 +24,8 @@ from retort_core.errors import require
 @dataclass
 class RegdgOptions:
     imitation_weight: float = 2.0
-    least_difference: float = 0.01  # a layer's state that is nearer to the teacher's costs nothing
+    # a state whose mean squared difference from the teacher's is below this adds no loss
+    least_difference: float = 0.01
 
     def __post_init__(self) -> None:
         for key in ("imitation_weight", "least_difference"):
@@ -29,7 +33,7 @@ class RegdgOptions:
 
 
 def with_future(batch: Batch) -> Direction:
-    """The past's language tag divides it from the future."""
+    """Append the future to each source. The past's language tag separates the two parts."""
     assert batch.future is not None
     ids, mask = (
         torch.cat([getattr(padded, name) for padded in (batch.forward.source, batch.future)], dim=1)
@@ -40,7 +44,7 @@ def with_future(batch: Batch) -> Direction:
 
 
 def read(backbone: EncoderDecoder, direction: Direction) -> tuple[Tensor, Tensor]:
-    """The log-probabilities, and each decoder layer's states (layers, target tokens, width)."""
+    """Return the log-probabilities, and each decoder layer's states (layers, target tokens, width)."""
     states: list[Tensor] = []
 
     def keep(_: Any, __: Any, output: Any) -> None:
@@ -63,8 +67,8 @@ class Regdg(Seq2Seq):
     @classmethod
     def check_settings(cls, shape: Shape, data: DataSettings, options: RegdgOptions) -> None:
         shape.require_room(data, cls.views)
-        both = data.limits().source + data.limits().future + 2
-        shape.require_positions("data.source_tokens plus data.future_tokens and its tags", both)
+        longest = data.limits().source + data.limits().future + 2
+        shape.require_positions("data.source_tokens plus data.future_tokens and its tags", longest)
 
     def __init__(self, backbone: EncoderDecoder, optim: OptimSettings, options: RegdgOptions) -> None:
         super().__init__(backbone, optim)
@@ -80,11 +84,11 @@ class Regdg(Seq2Seq):
             return {"main": forward.mean(self.token_losses(logits.log_softmax(dim=1), gold))}
         log_probabilities, states = read(self.backbone, forward)
         with torch.no_grad():
-            taught, taught_states = read(self.teacher, with_future(batch))
-        differences = (states - taught_states).square().mean(dim=2)
+            teacher_log_probabilities, teacher_states = read(self.teacher, with_future(batch))
+        differences = (states - teacher_states).square().mean(dim=2)
         weight, is_far = self.options.imitation_weight, differences >= self.options.least_difference
         return {
             "main": forward.mean(self.token_losses(log_probabilities, gold)),
-            "predictions": -weight * forward.mean(taught.exp() * log_probabilities),
+            "predictions": -weight * forward.mean(teacher_log_probabilities.exp() * log_probabilities),
             "states": weight * forward.mean(differences * is_far),
         }

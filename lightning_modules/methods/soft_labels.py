@@ -1,4 +1,4 @@
-"""AdaLabel's rule (Wang et al., 2021), which HDLD uses to turn its knowledge into labels."""
+"""AdaLabel's rule for soft labels (Wang et al., 2021). HDLD applies the same rule to its knowledge K."""
 
 from typing import NamedTuple
 
@@ -11,26 +11,36 @@ _MARGIN = 0.2
 
 
 class SoftLabels(NamedTuple):
-    """Sparse distributions, each (tokens, at most 500). Column 0 is the gold token."""
+    """A sparse distribution for each token.
+
+    Both fields are (tokens, at most 500), with the gold token first.
+    """
 
     tokens: Tensor
     probabilities: Tensor
 
     @property
     def epsilon(self) -> Tensor:
+        """The probability that each label gives to tokens other than the gold token."""
         return 1 - self.probabilities[:, 0]
 
     def cross_entropy(self, log_probabilities: Tensor) -> Tensor:
         return -(self.probabilities * log_probabilities.gather(1, self.tokens)).sum(dim=1)
 
     def divergence(self, log_probabilities: Tensor) -> Tensor:
-        """KL(label || p) per token, for log p of shape (tokens, vocabulary)."""
+        """Return KL(label ‖ p) for each token, given log p of shape (tokens, vocabulary)."""
         return self.cross_entropy(log_probabilities) - torch.special.entr(self.probabilities).sum(dim=1)
 
 
 @torch.no_grad()
 def soft_labels(teacher_logits: Tensor, log_probabilities: Tensor, gold: Tensor, pad: int) -> SoftLabels:
-    """1 - eps on the gold token, and eps spread over the teacher's other choices from its second on."""
+    """Give the gold token probability 1 - epsilon, and spread epsilon over the teacher's other top tokens.
+
+    The teacher's best non-gold token is skipped, so the spread covers ranks 2 to 500. Epsilon shrinks when
+    the student is confident or ranks the gold token low.
+
+    `teacher_logits` and the student's `log_probabilities` are (tokens, vocabulary). `gold` is (tokens,).
+    """
     gold = gold[:, None]
     others = (teacher_logits / _TEACHER_TEMPERATURE).scatter_(1, gold, -torch.inf)
     others[:, pad] = -torch.inf

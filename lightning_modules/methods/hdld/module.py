@@ -1,4 +1,4 @@
-"""Both stages of HDLD in one step, and Table 3's ablations as settings."""
+"""HDLD's two-stage optimisation, with the ablations of the paper's Table 3 as options."""
 
 import copy
 from dataclasses import dataclass
@@ -21,11 +21,11 @@ from retort_core.errors import UserError, require
 
 @dataclass
 class HdldOptions:
-    inter: bool = True  # the backward model and stage two
-    intra: bool = True  # the dual-view decoders and the knowledge K
-    cross: bool = True  # the whole dialogue as K's query
-    dual_layers: int | None = None  # null: as many as the main decoder has
-    length_ratio: float | None = None
+    inter: bool = True  # inter-duality: the backward model and stage two
+    intra: bool = True  # intra-duality: the dual-view decoders and the knowledge K
+    cross: bool = True  # cross-hierarchy distillation: the whole dialogue, E_D, as K's query
+    dual_layers: int | None = None  # the dual-view decoders' layers; null means as many as the main decoder
+    length_ratio: float | None = None  # the ratio of past to future utterances in training (Figure 5)
 
     def __post_init__(self) -> None:
         if self.cross and not (self.inter and self.intra):
@@ -42,18 +42,29 @@ class HdldOptions:
 
 
 class StageOne(NamedTuple):
+    """The results of stage one in one direction."""
+
     terms: dict[str, Tensor]
-    states: Tensor  # e', (target tokens, width)
-    labels: SoftLabels | None
+    states: Tensor  # the main decoder's states e', (target tokens, width)
+    labels: SoftLabels | None  # the soft labels from K, or None without intra-duality
 
 
 def pseudo_context(backbone: EncoderDecoder, direction: Direction, states: Tensor) -> Tensor:
-    """The embedded source, with the other model's `states` in place of the utterance next to the cut."""
+    """Return the embedded pseudo context (rows, source length, width) of Figure 3(b).
+
+    The other model's stage-one `states` replace the embeddings of the utterance next to the dividing point.
+    """
     embedded = backbone.embed(direction.source.ids)
     return put_at_true(embedded, direction.nearest, states.to(embedded.dtype))
 
 
 class Hdld(Seq2Seq):
+    """Trains a forward and a backward model jointly. Both stages run in every training step.
+
+    The forward model predicts the response from the past. The backward model predicts the past's last
+    utterance from the future. Only the forward model is used at inference.
+    """
+
     backbone: EncoderDecoder
     needs_encoder = True
 
@@ -87,23 +98,30 @@ class Hdld(Seq2Seq):
         return {} if self.backward_backbone is None else {"backward": self.backward_backbone}
 
     def loss_terms(self, batch: Batch) -> dict[str, Tensor]:
-        """Equation 10's terms, per direction."""
+        """Compute the terms of Equation 10 for each direction."""
         queries = self.dialogue_states(batch)
-        first = {
+        first_stage = {
             name: self.stage_one(name, getattr(batch, name), queries.get(name)) for name in self.backbones()
         }
-        terms = {f"{name}/{term}": value for name, one in first.items() for term, value in one.terms.items()}
+        terms = {
+            f"{name}/{term}": value
+            for name, result in first_stage.items()
+            for term, value in result.terms.items()
+        }
         if self.backward_backbone is not None:
             for name, other in (("forward", "backward"), ("backward", "forward")):
-                labels = first[name].labels
+                labels = first_stage[name].labels
+                # Stage two's loss is added to the matching term of stage one.
                 term = f"{name}/{'main' if labels is None else 'distill'}"
-                terms[term] = terms[term] + self.stage_two(
-                    name, getattr(batch, name), first[other].states, labels
-                )
+                second_loss = self.stage_two(name, getattr(batch, name), first_stage[other].states, labels)
+                terms[term] = terms[term] + second_loss
         return terms
 
     def dialogue_states(self, batch: Batch) -> dict[str, Tensor]:
-        """E_D at each direction's target, (target tokens, width), from one pass of the forward encoder."""
+        """Return E_D at each direction's target tokens, (target tokens, width).
+
+        The forward encoder reads the whole dialogue once for both directions.
+        """
         if batch.dialogue is None:
             return {}
         states = self.backbone.encode(batch.dialogue.source)
@@ -113,7 +131,7 @@ class Hdld(Seq2Seq):
         }
 
     def stage_one(self, name: str, direction: Direction, dialogue_states: Tensor | None) -> StageOne:
-        """Equations 5 and 9, and stage one's part of Equation 8."""
+        """Predict from the true context, and compute Equations 5 and 9 and stage one's part of Equation 8."""
         backbone = self.backbones()[name]
         real, gold = direction.target.real, direction.target.tokens
         memory = backbone.encode(direction.source)
@@ -137,7 +155,10 @@ class Hdld(Seq2Seq):
     def stage_two(
         self, name: str, direction: Direction, other_states: Tensor, labels: SoftLabels | None
     ) -> Tensor:
-        """The loss of predicting again from the pseudo context: Equation 8, or Equation 4 without labels."""
+        """Return the loss of predicting again from the pseudo context.
+
+        This is stage two's part of Equation 8, or of Equation 4 if there are no soft labels.
+        """
         backbone = self.backbones()[name]
         memory = backbone.encode(direction.source, pseudo_context(backbone, direction, other_states))
         states = direction.target.real(backbone.teacher_forced(direction, memory))

@@ -11,15 +11,18 @@ from lightning_modules.backbones.encoder_decoder import EncoderDecoder
 
 
 def reversal(mask: Tensor) -> Tensor:
-    """Indices (rows, length) that reverse each row within its own length and leave its padding in place."""
+    """Return indices (rows, length) that reverse each row's real tokens and leave its padding in place."""
     positions = torch.arange(mask.shape[1], device=mask.device)
     return torch.where(mask, mask.sum(dim=1, keepdim=True) - 1 - positions, positions)
 
 
 class DualViewDecoder(nn.Module):
-    """A causal decoder over the reversed utterance. It shares the backbone's embedding and output layer.
+    """A causal decoder that reads the reversed utterance.
 
-    Flipping the main decoder's attention mask alone would show each position its own answer.
+    It shares the backbone's embedding and output layer.
+
+    The paper flips the main decoder's attention mask instead. On its own, that would show each position the
+    token that it must predict.
     """
 
     def __init__(self, backbone: EncoderDecoder, layers: int | None) -> None:
@@ -30,7 +33,7 @@ class DualViewDecoder(nn.Module):
             del backbone.family.layers(self.decoder)[layers:]
 
     def forward(self, backbone: EncoderDecoder, direction: Direction, memory: Tensor) -> Tensor:
-        """(rows, target length, width), lined up with the main decoder's states."""
+        """Return the states (rows, target length, width), aligned with the main decoder's states."""
         order = reversal(direction.target.mask)
         reversed_target = direction.target.with_ids(direction.target.ids.gather(1, order))
         states = backbone.teacher_forced(replace(direction, target=reversed_target), memory, self.decoder)
@@ -48,14 +51,14 @@ class Distillation(nn.Module):
         self.to_vocabulary = nn.Linear(width, vocabulary_size, bias=False)
 
     def intra_dual_features(self, main: Tensor, dual: Tensor) -> Tensor:
-        """Equation 6: I, from the two decoders' states, each (rows, target length, width)."""
+        """Return the intra-dual features I (Equation 6). All tensors are (rows, target length, width)."""
         return main * torch.sigmoid(self.main_gate(main)) + dual * torch.sigmoid(self.dual_gate(dual))
 
     def knowledge_logits(self, features: Tensor, target: Padded, dialogue_states: Tensor | None) -> Tensor:
-        """Equation 7: the logits of K, (target tokens, vocabulary).
+        """Return the logits of the knowledge K (Equation 7), (target tokens, vocabulary).
 
-        `dialogue_states` is E_D at the target's tokens, (target tokens, width). It only asks: a residual from
-        it would hand K the token that it has seen.
+        `dialogue_states` is E_D at the target's tokens, (target tokens, width). It is used only as the
+        attention's query. E_D has seen the target token, so a residual connection would pass that token to K.
         """
         if self.attention is not None:
             assert dialogue_states is not None

@@ -1,4 +1,7 @@
-"""Replying from a mixture of a forward model and a backward one, which reads an imagined future."""
+"""ProphetChat's generator: a gated mixture of a forward model and a backward model.
+
+The forward model reads the past, and the backward model reads an imagined future.
+"""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -24,17 +27,18 @@ from retort_core.errors import require
 T = TypeVar("T")
 
 _TOP_K = 10
-_PAPERS_WIDTH = 512
+_PAPER_WIDTH = 512
 _SAMPLES_AT_ONCE = 1024
 _FUTURES, _REPLIES = range(2)
 
 
 @dataclass
 class ProphetOptions:
-    # These two follow `model.width` if they are null: 10 and 5 at the paper's size, and 5 and 1 below it.
-    samples: int | None = None  # responses to each context, and futures after each response
-    kept: int | None = None
-    imagined_tokens: int = 40  # the longest imagined utterance
+    # If null, `samples` and `kept` are 10 and 5 when `model.width` is at least the paper's 512, and otherwise
+    # 5 and 1.
+    samples: int | None = None  # the responses sampled per context, and the futures sampled per response
+    kept: int | None = None  # the number of best responses, and of best futures, to keep
+    imagined_tokens: int = 40  # the maximum length of an imagined utterance
     gate_steps: int = 200
     gate_lr: float = 3e-3
 
@@ -51,16 +55,16 @@ def _in_groups(items: Sequence[T], size: int) -> list[Sequence[T]]:
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
-def _branches(seeds: np.ndarray, purpose: int, each: int) -> np.ndarray:
-    """So many further seeds for each of `seeds`, row after row."""
-    return np.column_stack([child_seeds(seeds, purpose, place) for place in range(each)]).flatten()
+def _branches(seeds: np.ndarray, purpose: int, count: int) -> np.ndarray:
+    """Derive `count` seeds from each of `seeds`. The result is flat, and grouped by the original seed."""
+    return np.column_stack([child_seeds(seeds, purpose, place) for place in range(count)]).flatten()
 
 
 class Prophet(Generator):
     def __init__(self, backbone: EncoderDecoder, options: ProphetOptions) -> None:
         super().__init__()
         self.options, self.layout = options, backbone.layout
-        samples, kept = (10, 5) if backbone.width >= _PAPERS_WIDTH else (5, 1)
+        samples, kept = (10, 5) if backbone.width >= _PAPER_WIDTH else (5, 1)
         self.samples = options.samples or samples
         self.kept = options.kept or min(kept, self.samples)
         self.from_past, self.from_future = backbone, copy.deepcopy(backbone)
@@ -70,14 +74,18 @@ class Prophet(Generator):
         return as_direction(talks, self.layout, self.gate.weight.device)
 
     def mixture(self, logits: Sequence[Tensor], states: Sequence[Tensor]) -> Tensor:
-        """The log of g p_F + (1 - g) p_B, from what each of the two models gives."""
+        """Return log(g * p_forward + (1 - g) * p_backward), where the gate g reads both models' states."""
         gate = self.gate(torch.cat(list(states), dim=1)).float()
         forward, backward = (side.log_softmax(dim=1) for side in logits)
         return torch.logaddexp(logsigmoid(gate) + forward, logsigmoid(-gate) + backward)
 
     @torch.no_grad()
     def imagine(self, talks: Sequence[Talk], seeds: np.ndarray | None = None) -> Iterator[list[Talk]]:
-        """For each talk, the futures of its best paths, the best first."""
+        """Yield each talk's best imagined futures, best first.
+
+        Responses are sampled for the talk, and futures are sampled for the best responses. A future is ranked
+        by the sum of the selector's scores for the response and for the future.
+        """
         kept, samples = self.kept, self.samples
         seeds, size = given_or_drawn(seeds, len(talks)), max(1, _SAMPLES_AT_ONCE // (kept * samples))
         for start in range(0, len(talks), size):
@@ -99,12 +107,12 @@ class Prophet(Generator):
                 ]
 
     def _sampled(self, talks: Sequence[Talk], seeds: np.ndarray) -> tuple[list[list[list[int]]], Tensor]:
-        """Next utterances for each talk, and the log of the selector's belief in them."""
+        """Sample next utterances for each talk. Return them with the selector's log-probability of each."""
         sampling = DecodeSettings(top_k=_TOP_K, max_tokens=self.options.imagined_tokens)
         direction = self.direction(talks)
         direction.source.seeds = seeds
-        found = self.from_past.search(direction, sampling, self.samples)
-        utterances = [[[*one.ids, self.layout.eos] for one in hypotheses] for hypotheses in found]
+        sampled = self.from_past.search(direction, sampling, self.samples)
+        utterances = [[[*reply.ids, self.layout.eos] for reply in hypotheses] for hypotheses in sampled]
         return utterances, logsigmoid(self.selector(talks, utterances))
 
     @torch.no_grad()
@@ -116,10 +124,12 @@ class Prophet(Generator):
         steps = _MixedSteps(
             self, [self.from_past.start(past, "final"), self.from_future.start(future, "final")]
         )
-        found = generate(steps, past.prefix, self.layout.eos, decode, seeds=_branches(seeds, _REPLIES, kept))
-        replies = _in_groups([best for best, *_ in found], kept)
+        decoded = generate(
+            steps, past.prefix, self.layout.eos, decode, seeds=_branches(seeds, _REPLIES, kept)
+        )
+        replies = _in_groups([best for best, *_ in decoded], kept)
         scores = self.selector(
-            talks, [[[*one.ids, self.layout.eos] for one in hypotheses] for hypotheses in replies]
+            talks, [[[*reply.ids, self.layout.eos] for reply in hypotheses] for hypotheses in replies]
         )
         orders = scores.argsort(dim=1, descending=True, stable=True).tolist()
         return [
@@ -128,7 +138,7 @@ class Prophet(Generator):
         ]
 
     def log_probabilities(self, forward: Direction) -> Tensor:
-        """(target tokens, vocabulary), given the best imagined future."""
+        """Return the mixture's log-probabilities (target tokens, vocabulary) for the best future."""
         talks = talks_of(forward.source, forward.prefix)
         futures = [best for best, *_ in self.imagine(talks, forward.source.seeds)]
         backward = replace(forward, source=self.direction(futures).source)

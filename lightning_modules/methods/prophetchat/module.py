@@ -1,4 +1,4 @@
-"""Training ProphetChat: its two generators and its selector, and then its gate."""
+"""ProphetChat's training in two phases: first the two generators and the selector, and then the gate."""
 
 from dataclasses import replace
 
@@ -50,7 +50,8 @@ class ProphetChat(Seq2Seq):
 
     def configure_phases(self) -> list[Phase]:
         prophet, steps = self.prophet, self.prophet.options.gate_steps
-        # At a large model's rate and warm-up, so few steps would leave the gate as it began.
+        # The gate trains for few steps. With a large model's learning rate and warm-up, it would barely
+        # change.
         warmup = self.optim.warmup_steps
         rate = {"lr": prophet.options.gate_lr, "warmup_steps": warmup and min(warmup, steps)}
         return [
@@ -61,7 +62,8 @@ class ProphetChat(Seq2Seq):
     def loss_terms(self, batch: Batch) -> dict[str, Tensor]:
         prophet, forward, gold = self.prophet, batch.forward, batch.forward.target.tokens
         if self.training_phase == "gate":
-            # On imagined futures. True ones would teach it to trust the backward model too much.
+            # The gate trains on imagined futures. True futures would teach it to over-trust the backward
+            # model.
             forward.source.seeds = self.example_seeds(batch)
             return {
                 "gate": forward.mean(nll_loss(prophet.log_probabilities(forward), gold, reduction="none"))
@@ -84,7 +86,11 @@ class ProphetChat(Seq2Seq):
         }
 
     def other_utterance(self, talk: Talk, row: int) -> list[int]:
-        """Any training utterance in the talk's language. The draw does not depend on the batch."""
-        text, draw = self.training_text[talk.tail[-1]], self.current_epoch * self.training
-        number = int(np.random.default_rng([self.spec.seed, draw, row]).integers(len(text.starts) - 1))
+        """Draw a negative example for the selector: a random training utterance in the talk's language.
+
+        The draw depends on the example and the epoch, and not on the batch.
+        """
+        text = self.training_text[talk.tail[-1]]
+        epoch = self.current_epoch if self.training else 0
+        number = int(np.random.default_rng([self.spec.seed, epoch, row]).integers(len(text.starts) - 1))
         return text.span(number, number + 1).tolist()

@@ -1,4 +1,4 @@
-"""The selector, which tells a true next utterance from others."""
+"""ProphetChat's selector, which distinguishes the true next utterance from other utterances."""
 
 import copy
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from lightning_modules.methods.prophetchat.talks import Talk, as_direction
 
 
 class Selector(nn.Module):
-    """It encodes a context once, however many utterances it scores after it."""
+    """A dual encoder that scores next utterances. Each context is encoded once for all of its candidates."""
 
     def __init__(self, backbone: EncoderDecoder) -> None:
         super().__init__()
@@ -19,18 +19,18 @@ class Selector(nn.Module):
         self.context, self.utterance = nn.Linear(2 * width, width), nn.Linear(2 * width, width)
 
     def forward(self, talks: Sequence[Talk], utterances: Sequence[Sequence[list[int]]]) -> Tensor:
-        """The logits (talks, utterances of each)."""
+        """Return the logits (talks, utterances per talk)."""
         alone = [
-            talk.alone(one, self.layout)
+            talk.alone(utterance, self.layout)
             for talk, choices in zip(talks, utterances, strict=True)
-            for one in choices
+            for utterance in choices
         ]
         contexts = self.context(self._read(talks))
         vectors = self.utterance(self._read(alone)).unflatten(0, (len(talks), -1))
         return (vectors * contexts[:, None]).float().sum(dim=2) / contexts.shape[1] ** 0.5
 
     def _read(self, talks: Sequence[Talk]) -> Tensor:
-        """The mean state of each whole talk, beside that of its last utterance."""
+        """Return each talk's mean state, concatenated with the mean state of its last utterance."""
         direction = as_direction(talks, self.layout, self.context.weight.device)
         source, mask = direction.source, padding_mask(direction.source.mask, self.context.weight.dtype)
         states = self.encoder(input_ids=source.ids, attention_mask=mask).last_hidden_state

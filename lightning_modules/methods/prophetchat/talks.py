@@ -1,4 +1,4 @@
-"""Dialogues as lists of ids on the host, which grow by imagined turns and become sources again."""
+"""Dialogues as lists of ids on the CPU, which can be extended by imagined turns and batched again."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,13 +12,15 @@ from datamodules.tokens.tokenizer import TokenLayout
 
 
 class Talk(NamedTuple):
+    """One dialogue as token ids."""
+
     head: list[int]  # the start token and the labels
     utterances: list[list[int]]  # each ends with EOS
     tail: list[int]  # the language tag
-    prefix: list[int]
+    prefix: list[int]  # the decoder's forced first ids
 
     def followed_by(self, utterance: list[int], layout: TokenLayout) -> "Talk":
-        """Its labels were those of that utterance, so they become unknown."""
+        """Append `utterance`. The labels described that utterance, so they are reset to unknown."""
         unknown = {label: ids[0] for ids in layout.labels.values() for label in ids}
         said = [*self.utterances, utterance]
         return self._replace(head=[unknown.get(token, token) for token in self.head], utterances=said)
@@ -40,7 +42,7 @@ def talks_of(source: Padded, prefix: torch.Tensor) -> list[Talk]:
 
 
 def as_direction(talks: Sequence[Talk], layout: TokenLayout, device: torch.device) -> Direction:
-    """Its targets are empty."""
+    """Batch the talks as sources. The targets are placeholders that hold only EOS."""
     rows = [[talk.head, *talk.utterances, talk.tail] for talk in talks]
     source = Padded.of([np.array([token for part in row for token in part]) for row in rows], layout.pad)
     is_last = [np.repeat(np.arange(len(row)) == len(row) - 2, list(map(len, row))) for row in rows]
