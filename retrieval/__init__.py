@@ -1,1 +1,1 @@
-"""The datastore, its search and the kNN mixture: tensors in, tensors out."""
+"""The datastore, nearest-neighbour search and kNN mixing. This package works on tensors, not on models."""

@@ -1,4 +1,4 @@
-"""Decoder states and the tokens that followed them, on disk."""
+"""The datastore on disk, which maps decoder states (keys) to the tokens that followed them."""
 
 import mmap
 import os
@@ -25,14 +25,18 @@ TRANSFORM_FILE = "transform.safetensors"
 ORIGIN_COLUMNS = ("task", "dialogue", "turn", "position")
 REBUILD = "Delete the run's datastore folder, and `retort eval` will build it again."
 _FILES = ("keys.bin", "tokens.bin", "origins.bin")
-# A file this large is checked again only if its time has changed, as it does with any write or plain copy.
+# The checksum of a file this large is verified only if its modification time has changed. Any write or plain
+# copy changes that time.
 LARGE_BYTES = 1 << 30
 _CHECKSUM_BLOCK = 1 << 20
 
 
 @dataclass(frozen=True)
 class Provenance:
-    """What a store's keys depend on. A store is useless to a model that differs in any of these."""
+    """The model that produced a datastore's keys.
+
+    The keys are useless to a model that differs in any field.
+    """
 
     weights: str
     tokenizer: str
@@ -54,7 +58,7 @@ class Transform(NamedTuple):
 
 
 def stored_keys(keys: Tensor, key_dtype: str) -> np.ndarray:
-    """Return the keys on the host, rounded to the store's dtype."""
+    """Return the keys on the CPU, rounded to the datastore's dtype."""
     stored = keys.to(getattr(torch, key_dtype))
     if not stored.isfinite().all():
         if keys.isfinite().all():
@@ -69,11 +73,11 @@ def entry_bytes(width: int, key_dtype: str) -> tuple[int, int, int]:
 
 
 class ShardWriter:
-    """Appends one device's entries to its own files, so that memory use stays flat."""
+    """Appends one device's entries to separate files, so that memory use does not grow."""
 
     def __init__(self, folder: Path, key_dtype: str) -> None:
         self.folder, self.key_dtype = folder, key_dtype
-        self.chunks: list[tuple[int, int]] = []  # (place in the whole store, entries)
+        self.chunks: list[tuple[int, int]] = []  # (sort position in the merged datastore, number of entries)
         self.width = 0
 
     def add(self, place: int, keys: Tensor, tokens: Tensor, origins: np.ndarray) -> None:
@@ -95,6 +99,8 @@ class ShardWriter:
 
 
 class Datastore:
+    """One language's keys, tokens and origins, memory-mapped from a folder."""
+
     def __init__(self, folder: Path, expected: Provenance | None = None) -> None:
         self.folder = folder
         self.manifest = read_versioned_json(folder / "manifest.json", FORMAT)
@@ -123,7 +129,7 @@ class Datastore:
         return np.frombuffer(pages, dtype).reshape(shape)
 
     def verify(self, *names: str) -> None:
-        """Check the named files against their checksums. The default is the keys, tokens and origins."""
+        """Verify the checksums of the named files. By default, verify the keys, tokens and origins."""
         for name in names or _FILES:
             path, recorded = self.folder / name, self.manifest.get("checksums", {}).get(name)
             if not path.is_file():
@@ -139,7 +145,7 @@ class Datastore:
             )
 
     def placed(self, name: str, device: torch.device) -> Any:
-        """The `tokens`, the `origins` or the `transform`, which is copied to a device only once."""
+        """Return the `tokens`, `origins` or `transform` on a device. Each is copied there only once."""
         if (name, device) not in self._placed:
             part = getattr(self, name)
             self._placed[name, device] = (
@@ -148,7 +154,7 @@ class Datastore:
         return self._placed[name, device]
 
     def transformed(self, states: Tensor) -> Tensor:
-        """The keys of a model's states (rows, width)."""
+        """Convert a model's states (rows, width) to keys."""
         return states if self.transform is None else self.placed("transform", states.device)(states)
 
     @cached_property
@@ -169,10 +175,13 @@ class Datastore:
         *,
         append: bool = False,
     ) -> "Datastore":
-        """Join the shards into a store, and delete them. Entries are ordered by their place.
+        """Merge the shards into a datastore, and delete them.
 
-        `transform` is the one that made the shards' keys. The new store replaces any store in `folder`, and
-        with `append` it starts with that store's entries. That store must not be open: NFS cannot delete it.
+        Entries are sorted by the `place` given to `add`.
+
+        `transform` is the transform that produced the shards' keys. The new datastore replaces any datastore
+        in `folder`. With `append`, it starts with the old datastore's entries. The old datastore must not be
+        open, because NFS cannot delete open files.
         """
         earlier_entries = len(cls(folder)) if append else 0
         shards = [shard for shard in shards if shard.chunks]
@@ -188,7 +197,8 @@ class Datastore:
             temporary.mkdir()
             for name, size in zip(_FILES, entry_bytes(width, key_dtype), strict=True):
                 if append:
-                    shutil.copyfile(folder / name, temporary / name)  # another run may share the file
+                    # copy, because another run may share the file
+                    shutil.copyfile(folder / name, temporary / name)
                 elif len(shards) == 1 and shards[0].chunks == sorted(shards[0].chunks):
                     (shards[0].folder / name).rename(temporary / name)
                     continue
@@ -212,7 +222,7 @@ class Datastore:
 
 
 def _tensor(array: np.ndarray) -> Tensor:
-    with warnings.catch_warnings(action="ignore"):  # that the array is read-only
+    with warnings.catch_warnings(action="ignore"):  # torch warns that the array is read-only
         return torch.from_numpy(array)
 
 
@@ -222,7 +232,7 @@ def _write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
 
 
 def checksum(path: Path) -> dict[str, int]:
-    """Return what the manifest records of a file, so that damage to it can be found."""
+    """Return the manifest's record of a file, which is used to detect damage."""
     status, recorded = path.stat(), {"crc32": _crc32(path)}
     if status.st_size >= LARGE_BYTES:
         recorded["modified"] = status.st_mtime_ns

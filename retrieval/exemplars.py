@@ -1,4 +1,4 @@
-"""Finding the training examples to show a model before a context (Weston et al. 2018)."""
+"""Retrieving exemplars: training examples that the model sees before a context (Weston et al., 2018)."""
 
 import zlib
 from collections.abc import Sequence
@@ -17,12 +17,13 @@ _SCORES_PER_PASS = 2**23
 
 
 class ExemplarRetriever:
-    """Ranks one task's training examples for a context. Subclass it and define `index` and `search`.
+    """The base class of retrievers, which rank one task's training examples for a context.
 
-    Its constructor may take `options`. Retort itself drops repeats, and whatever would leak in training.
+    A subclass defines `index` and `search`, and its constructor may take `options`. Retort removes duplicates
+    from the results, and also any exemplar that would leak a response in training.
 
     Attributes:
-        seed: The run's. Retort sets it, and `device`, before `index`.
+        seed: The run's seed. Retort sets `seed` and `device` before it calls `index`.
         device: This process's device.
     """
 
@@ -30,7 +31,7 @@ class ExemplarRetriever:
     device: Any = "cpu"
 
     def index(self, contexts: Sequence[Context], responses: Sequence[str]) -> None:
-        """Read the examples. Each process calls this once.
+        """Index the training examples. Each process calls this once.
 
         Args:
             contexts: Each example's utterances so far, oldest first.
@@ -39,23 +40,23 @@ class ExemplarRetriever:
         raise NotImplementedError(f"{type(self).__name__} must define index.")
 
     def search(self, contexts: Sequence[Context], n: int) -> Sequence[Sequence[int]]:
-        """Choose examples. What one context gets must not depend on the others.
+        """Retrieve examples for each context. A context's results must not depend on the other contexts.
 
         Args:
-            contexts: Those to reply to.
-            n: How many are wanted for each. It is never more than there are.
+            contexts: The contexts to reply to.
+            n: The number of examples wanted per context. It never exceeds the number of indexed examples.
 
         Returns:
-            For each context, up to `n` places in the lists that `index` got, the best first.
+            For each context, up to `n` indices into the lists that `index` received, best first.
         """
         raise NotImplementedError(f"{type(self).__name__} must define search.")
 
 
 class Similar(ExemplarRetriever):
-    """Ranks by TF-IDF: the cosine of the last utterances, and half that of the few before them."""
+    """Ranks by TF-IDF cosine similarity of the last utterance, plus half that of the three before it."""
 
     def index(self, contexts: Sequence[Context], responses: Sequence[str]) -> None:
-        from sklearn.feature_extraction.text import TfidfVectorizer  # which takes a second to import
+        from sklearn.feature_extraction.text import TfidfVectorizer  # imported late, as it takes a second
 
         self.vectorizers = [
             TfidfVectorizer(analyzer=terms, sublinear_tf=True, dtype=np.float32)
@@ -66,12 +67,12 @@ class Similar(ExemplarRetriever):
 
     def search(self, contexts: Sequence[Context], n: int) -> list[list[int]]:
         queries = sparse.hstack([vectorizer.transform(contexts) for vectorizer in self.vectorizers], "csr")
-        found, step = [], max(1, _SCORES_PER_PASS // self.holders.shape[1])
+        results, step = [], max(1, _SCORES_PER_PASS // self.holders.shape[1])
         for start in range(0, len(contexts), step):
             for scores in (queries[start : start + step] @ self.holders).toarray():
                 best = np.flatnonzero(scores >= np.partition(scores, -n)[-n])
-                found.append(best[np.argsort(-scores[best], kind="stable")[:n]].tolist())
-        return found
+                results.append(best[np.argsort(-scores[best], kind="stable")[:n]].tolist())
+        return results
 
 
 def _last_terms(context: Context) -> list[str]:
@@ -80,16 +81,19 @@ def _last_terms(context: Context) -> list[str]:
 
 
 def _earlier_terms(context: Context) -> list[str]:
-    """An opening has the empty term, and so is like other openings."""
+    """Return the words before the last utterance.
+
+    Dialogue openings get an empty term, so they match each other.
+    """
     return word_tokens(" ".join(context[-1 - _EARLIER_UTTERANCES : -1])) or [""]
 
 
 class Random(ExemplarRetriever):
-    """The control. A context's draw follows from its text and the seed."""
+    """A control that picks random examples. The draw depends only on the context's text and the seed."""
 
     def index(self, contexts: Sequence[Context], responses: Sequence[str]) -> None:
         self.size = len(contexts)
 
     def search(self, contexts: Sequence[Context], n: int) -> list[list[int]]:
-        seeds = ([self.seed, zlib.crc32("\n".join(one).encode(errors="replace"))] for one in contexts)
+        seeds = ([self.seed, zlib.crc32("\n".join(context).encode(errors="replace"))] for context in contexts)
         return [np.random.default_rng(seed).choice(self.size, n, replace=False).tolist() for seed in seeds]

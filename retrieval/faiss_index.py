@@ -1,7 +1,7 @@
-"""Building, storing and searching a faiss index.
+"""Building, saving and searching a faiss index.
 
-faiss brings its own OpenMP, so this module is imported only when an index is used. Python does the file
-I/O, because faiss cannot open every path.
+faiss loads its own OpenMP runtime, so this module is imported only when an index is used. File I/O goes
+through Python, because faiss cannot open every path.
 """
 
 import logging
@@ -29,7 +29,7 @@ from retrieval.search import found_neighbours, placed_keys, rerank
 log = logging.getLogger(__name__)
 
 _KEYS_PER_ADD = 32_768
-_MOST_OVERFETCHED_K = 64  # farther neighbours weigh too little for their order to matter
+_MAX_OVERFETCHED_K = 64  # more distant neighbours have too little weight for their order to matter
 _FEWEST_TRAINING_KEYS = 16_384
 
 
@@ -38,7 +38,7 @@ def has_gpu(device: torch.device) -> bool:
 
 
 @contextmanager
-def _explained(problem: str, advice: str = "") -> Iterator[None]:
+def _as_user_error(problem: str, advice: str = "") -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
@@ -48,8 +48,8 @@ def _explained(problem: str, advice: str = "") -> Iterator[None]:
 
 
 def check_factory(factory: str) -> None:
-    """Refuse a string that faiss cannot parse. Its code size is fitted to the store later."""
-    with _explained(f"knn.index={factory} is not auto, exact or a faiss factory string"):
+    """Reject a factory string that faiss cannot parse. The code size is adapted to the datastore later."""
+    with _as_user_error(f"knn.index={factory} is not auto, exact or a faiss factory string"):
         faiss.index_factory(1024, re.sub(r"PQ\d+", "PQ2", factory))
 
 
@@ -59,7 +59,7 @@ def _gpu_resources() -> Any:
 
 
 def placed(index: Any, device: torch.device) -> Any:
-    """The index on the GPU, if faiss has one and a GPU form of this index."""
+    """Return a GPU copy of the index if faiss supports that, and otherwise the index itself."""
     if not has_gpu(device):
         return index
     options = faiss.GpuClonerOptions()
@@ -75,7 +75,9 @@ def build_index(
     store: Datastore, factory: str, path: Path, device: torch.device, advance: Callable[[int], None]
 ) -> None:
     """Train on a sample of the keys, add them all block by block, and write the index to `path`."""
-    with _explained(f"faiss cannot build knn.index={factory} on {len(store):,} keys of width {store.width}"):
+    with _as_user_error(
+        f"faiss cannot build knn.index={factory} on {len(store):,} keys of width {store.width}"
+    ):
         index = faiss.index_factory(store.width, factory)
         inverted = faiss.try_extract_index_ivf(index)
         lists = inverted.nlist if inverted is not None else 0
@@ -96,7 +98,7 @@ def build_index(
 
 
 def _shorten_training(index: Any) -> None:
-    """Drop faiss's warnings about small samples, and the code reordering that only Hamming filters use."""
+    """Turn off faiss's warnings about small samples, and polysemous training, which the search never uses."""
     for part in (index, getattr(index, "pq", None)):
         if part is not None and hasattr(part, "cp"):
             part.cp.min_points_per_centroid = 1
@@ -105,9 +107,12 @@ def _shorten_training(index: Any) -> None:
 
 
 class FaissSearch:
-    """Searches an index; with `rerank`, fetches that many times k and orders them by the stored keys.
+    """Searches a faiss index.
 
-    With `is_auto`, a small k fetches as many as its recall was measured with, and a large k few spare ones.
+    If `rerank` is set, it fetches `rerank * k` candidates and reranks them by exact distance.
+
+    With `is_auto`, a small k fetches as many candidates as were used to measure recall, and the number of
+    extra candidates stops growing for a large k.
     """
 
     def __init__(
@@ -115,7 +120,7 @@ class FaissSearch:
     ) -> None:
         self.store, self.is_auto = store, is_auto
         store.verify(path.name)
-        with _explained(f"{path} is damaged", f" {REBUILD}"), path.open("rb") as stream:
+        with _as_user_error(f"{path} is damaged", f" {REBUILD}"), path.open("rb") as stream:
             self.index = faiss.read_index(faiss.PyCallbackIOReader(stream.read))  # type: ignore[attr-defined]
         if self.index.ntotal != len(store):
             raise UserError(f"{path} holds {self.index.ntotal:,} keys, and its datastore {len(store):,}.")
@@ -136,11 +141,11 @@ class FaissSearch:
         on_cpu = queries.detach().float().cpu().contiguous()
         fetched = k * self.rerank or k
         if self.is_auto and self.rerank:
-            fetched = max(k, RECALL_AT) + (self.rerank - 1) * min(max(k, RECALL_AT), _MOST_OVERFETCHED_K)
-        found = self.index.search(
+            fetched = max(k, RECALL_AT) + (self.rerank - 1) * min(max(k, RECALL_AT), _MAX_OVERFETCHED_K)
+        result = self.index.search(
             on_cpu.numpy(), min(fetched, GPU_MOST_NEIGHBOURS) if self.is_on_gpu else fetched
         )
-        distances, entries = map(torch.from_numpy, found)
+        distances, entries = map(torch.from_numpy, result)
         if self.rerank:
             near_keys = on_cpu if self.keys.is_cpu else queries.float()
             distances, entries = rerank(self.keys, near_keys, to_device(entries, self.keys.device), k)

@@ -1,4 +1,4 @@
-"""From `knn.index` to a search over a store."""
+"""Building the index that `knn.index` asks for, and opening a search over a datastore."""
 
 import logging
 import sys
@@ -27,7 +27,7 @@ INDEX_FILE = "index.faiss"
 def _uses_faiss(settings: KnnSettings) -> bool:
     if settings.index != "auto":
         return settings.index != EXACT
-    # Elsewhere faiss and torch each bring an OpenMP, and the two are known to crash together.
+    # On other platforms, faiss and torch each load an OpenMP runtime, which is known to cause crashes.
     return sys.platform == "linux" and find_spec("faiss") is not None
 
 
@@ -38,7 +38,7 @@ def _faiss_index(who: str) -> Any:
 
 
 def check_index(settings: KnnSettings, device: torch.device, k: int = RECALL_AT) -> None:
-    """Find a bad `knn.index` before any training is spent."""
+    """Reject a bad `knn.index` before training starts."""
     if settings.enabled and _uses_faiss(settings):
         faiss_index = _faiss_index(f"knn.index={settings.index}")
         if settings.index != "auto":
@@ -55,11 +55,12 @@ def index_store(
     advance: Callable[[int], None] = lambda _: None,
     least: str = EXACT,
 ) -> None:
-    """Build the index, unless it is there or not needed, and record it and its recall in the manifest.
+    """Build the index if it is needed and missing. Record the index and its recall in the manifest.
 
-    The auto index starts from `knn.probes` and `knn.rerank`. It searches harder, and then gives way to a
-    finer index, until its recall is enough.
-    A store that is too small to gain from an index gets `least`.
+    The auto index starts from `knn.probes` and `knn.rerank`. While its recall is too low, it first raises
+    those two values and then switches to a more accurate index.
+
+    Under `auto`, a datastore that is too small to benefit from an index gets the index `least`.
     """
     build = partial(_build, store, settings.index, device, advance)
     factory = EXACT
@@ -100,7 +101,8 @@ def _build(
         _faiss_index(f"knn.index={requested}").build_index(store, factory, path, device, advance)
         checksums[INDEX_FILE] = checksum(path)
     store.manifest["index"] = {"requested": requested, "factory": factory}
-    write_json(store.folder / "manifest.json", store.manifest)  # or a kill would leave an outdated checksum
+    # written now, so that a killed run leaves no outdated checksum
+    write_json(store.folder / "manifest.json", store.manifest)
 
 
 def _effort_and_recall(
@@ -117,7 +119,10 @@ def _effort_and_recall(
 
 
 def open_search(store: Datastore, settings: KnnSettings, device: torch.device) -> Search:
-    """Open the store's search. The auto index never gets less effort than its recall was measured with."""
+    """Open a search over the datastore.
+
+    The auto index uses at least the effort that its recall was measured with.
+    """
     if "index" not in store.manifest:
         raise UserError(f"The datastore in {store.folder} has not been indexed.")
     store.verify()

@@ -1,4 +1,4 @@
-"""Meta-k (Zheng et al., 2021): a small network chooses, token by token, how many neighbours to trust."""
+"""Meta-k (Zheng et al., 2021): a small network that chooses how many neighbours to use for each token."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +17,7 @@ _TOKENS_PER_STEP = 512
 
 
 def distinct_counts(neighbours: Neighbours) -> Tensor:
-    """c_i: the number of different tokens among the nearest i neighbours, (rows, k)."""
+    """Return c_i, the number of distinct tokens among the nearest i neighbours, (rows, k)."""
     tokens, order = neighbours.tokens.sort(dim=1, stable=True)
     is_new = tokens.diff(dim=1, prepend=tokens[:, :1] - 1) != 0
     return (is_new.scatter(1, order, is_new) & neighbours.distances.isfinite()).cumsum(dim=1)
@@ -26,11 +26,11 @@ def distinct_counts(neighbours: Neighbours) -> Tensor:
 @dataclass
 class MetaKOptions:
     k: int = 64
-    temperature: float | None = None  # null takes that of the best interpolation
+    temperature: float | None = None  # null uses the temperature of the best plain interpolation
 
 
 class MetaK(Mixer):
-    """Mixes by a `MetaKNetwork`, or by fixed values if there are no validation tokens to train one on."""
+    """Mixes with a `MetaKNetwork`. Uses fixed values if there are no validation tokens to train it on."""
 
     def __init__(self, options: MetaKOptions) -> None:
         self.k = options.k
@@ -60,7 +60,7 @@ class MetaK(Mixer):
 
 
 class MetaKNetwork(nn.Module):
-    """Gives the probability of each neighbour (rows, k), and the share left to the model (rows, 1)."""
+    """Predicts each neighbour's probability (rows, k) and the model's weight in the mixture (rows, 1)."""
 
     mean: Tensor
     spread: Tensor
@@ -79,7 +79,7 @@ class MetaKNetwork(nn.Module):
 
     @staticmethod
     def features(neighbours: Neighbours) -> Tensor:
-        """Distances, then distinct counts; NaN for a missing neighbour's distance."""
+        """Return the distances and the distinct counts (rows, 2k). A missing neighbour's distance is NaN."""
         distances = neighbours.distances.masked_fill(neighbours.distances.isinf(), torch.nan)
         return torch.cat([distances, distinct_counts(neighbours)], dim=1)
 
@@ -102,7 +102,7 @@ class MetaKNetwork(nn.Module):
 
 
 def _trained(validation: ValidationTokens, temperature: float) -> MetaKNetwork:
-    """Maximise the held-out tokens' likelihood; the backbone takes no part."""
+    """Train the network to maximise the likelihood of the validation tokens. The backbone is not run."""
     with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         network = MetaKNetwork(validation.neighbours.tokens.shape[1], temperature)

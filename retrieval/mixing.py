@@ -1,4 +1,4 @@
-"""What a mixer is, and kNN-Chat's two equations: the neighbours' distribution, and its mixture."""
+"""The Mixer interface, and kNN-Chat's two equations: the kNN distribution and its interpolation."""
 
 from typing import Any
 
@@ -9,30 +9,30 @@ from retort_core.errors import UserError
 from retrieval.neighbours import Neighbours
 from retrieval.tuning import ValidationTokens
 
-# The model's share is never below e^-500 of the whole. That is zero in float32, yet it leaves a ranking to
-# fall back on when every neighbour's token is banned.
-_LEAST_LOG_SHARE = -500.0
+# The model's weight is never below e^-500. That is zero in float32, but it preserves the model's ranking of
+# tokens for when every neighbour's token is banned.
+_MIN_LOG_SHARE = -500.0
 
 
 class Mixer:
-    """Joins the model's prediction with its neighbours'. Subclass it and define `mix`.
+    """The base class of mixers, which combine the model's prediction with the retrieved neighbours.
 
-    Each response language gets a mixer of its own. Its constructor may take `options`. Any `nn.Module`
-    among its attributes goes to the run's device.
+    A subclass defines `mix`, and its constructor may take `options`. Each response language gets a separate
+    mixer. Attributes that are `nn.Module`s are moved to the run's device.
 
     Attributes:
-        k: How many neighbours it gets. `knn.k` takes its place.
-        tuned: What `tune` gave.
+        k: The number of neighbours that `mix` receives. `knn.k` overrides it.
+        tuned: The result of `tune`.
     """
 
     k = 16
     tuned: dict[str, Any]
 
     def mix(self, logits: Tensor, neighbours: Neighbours) -> Tensor:
-        """Mix one step of several replies.
+        """Mix the model's logits with the neighbours, for one decoding step of several replies.
 
         Args:
-            logits: (rows, vocabulary), the model's, in float32. They may be overwritten.
+            logits: (rows, vocabulary), the model's logits in float32. They may be overwritten.
             neighbours: Each row's `k` nearest keys.
 
         Returns:
@@ -41,34 +41,34 @@ class Mixer:
         raise NotImplementedError(f"{type(self).__name__} must define mix.")
 
     def tune(self, validation: ValidationTokens) -> dict[str, Any]:
-        """Choose values on validation data. It is called only if a subclass defines it.
+        """Choose hyperparameters on validation data. Retort calls this only if a subclass defines it.
 
         Args:
-            validation: Held-out tokens with their `k` neighbours. If it is empty, give fixed values.
+            validation: Validation tokens with their `k` neighbours. If it is empty, return fixed values.
 
         Returns:
-            A dict that JSON can hold, which `load` gets before any mixing. Nothing else is kept, so it
-            must hold any weights that were learnt.
+            A JSON-serialisable dict, which is passed to `load` before any mixing. Nothing else is saved, so
+            the dict must include any learned weights.
         """
         raise NotImplementedError
 
     def load(self, tuned: dict[str, Any]) -> None:
-        """Take what `tune` gave, and perhaps lower `k`.
+        """Load the result of `tune`. A subclass may also lower `k` here.
 
         Args:
-            tuned: That dict, with the figures of the tuning beside its own keys.
+            tuned: The dict that `tune` returned, with the validation scores added as extra keys.
         """
         self.tuned = tuned
 
     def describe(self) -> str:
-        """A few words for the log, on what was tuned."""
+        """Describe the tuned values in a few words, for the log."""
         return type(self).__name__
 
     def shares(self, neighbours: Neighbours) -> Tensor:
-        """Say how much each neighbour counts, for `/why` and the report. By default they count alike.
+        """Return each neighbour's weight, for `/why` and the report. By default, the weights are equal.
 
         Args:
-            neighbours: As `mix` gets them.
+            neighbours: The same neighbours that `mix` receives.
 
         Returns:
             (rows, k), on any scale.
@@ -81,7 +81,7 @@ class Mixer:
 
     @property
     def is_idle(self) -> bool:
-        """Whether it would change nothing, which spares the search."""
+        """Whether mixing would leave the logits unchanged, so that the search can be skipped."""
         return False
 
 
@@ -101,21 +101,21 @@ def mixed(mixer: Mixer, logits: Tensor, neighbours: Neighbours) -> Tensor:
 
 
 def neighbour_probabilities(distances: Tensor, temperature: float | Tensor) -> Tensor:
-    """softmax(-d / T) over each row's neighbours; zero for those that are missing."""
-    # Dividing the gaps, not the distances, keeps float32 exact enough at low temperatures.
+    """Return softmax(-distance / temperature) over each row's neighbours. A missing neighbour gets 0."""
+    # Subtract the nearest distance first, which keeps float32 accurate at low temperatures.
     return torch.softmax((distances[..., :1] - distances) / temperature, dim=-1).nan_to_num(0.0)
 
 
 def interpolate(
     logits: Tensor, neighbours: Neighbours, weight: float | Tensor, temperature: float | Tensor
 ) -> Tensor:
-    """Give the logits of `weight * p_knn + (1 - weight) * p_model`.
+    """Return the logits of `weight * p_knn + (1 - weight) * p_model`.
 
     Args:
-        logits: (rows, vocabulary), the model's. They are overwritten.
-        neighbours: Each row's. A row that has none keeps the model's distribution.
-        weight: From 0 to 1: one number, or (rows, 1).
-        temperature: Divides the distances: one number, or (rows, 1).
+        logits: (rows, vocabulary), the model's logits. They are overwritten.
+        neighbours: Each row's neighbours. A row without neighbours keeps the model's distribution.
+        weight: The kNN weight, from 0 to 1. A number, or a tensor (rows, 1).
+        temperature: The divisor of the distances. A number, or a tensor (rows, 1).
 
     Returns:
         (rows, vocabulary).
@@ -126,16 +126,17 @@ def interpolate(
 
 
 def with_masses(logits: Tensor, tokens: Tensor, masses: Tensor, model_share: Tensor) -> Tensor:
-    """The mixture in which `tokens` (rows, k) get `masses`, and the model the rest (rows, 1), in place.
+    """Return the logits of a mixture that gives `masses` to `tokens` (rows, k), and the rest to the model.
 
-    Only those tokens' entries change, so the cost is one log-sum-exp per row.
+    `model_share` is (rows, 1). `logits` is modified in place, and only at `tokens`, so the cost is one
+    log-sum-exp per row.
     """
-    if any(part.requires_grad for part in (logits, masses, model_share)):  # a mixer is learning
+    if any(part.requires_grad for part in (logits, masses, model_share)):  # a mixer is being trained
         mixture = (model_share * logits.softmax(dim=1)).scatter_add(1, tokens, masses.to(logits.dtype))
         return mixture.clamp(min=torch.finfo(mixture.dtype).tiny).log()
-    scale = logits.logsumexp(dim=1, keepdim=True) - model_share.log().clamp(min=_LEAST_LOG_SHARE)
+    scale = logits.logsumexp(dim=1, keepdim=True) - model_share.log().clamp(min=_MIN_LOG_SHARE)
     model_logits = logits.gather(1, tokens)
-    # The entries that are about to be replaced serve to add up each token's neighbours.
+    # Use the entries that are about to be overwritten as scratch space, to sum each token's neighbours.
     token_masses = (
         logits.scatter_(1, tokens, 0).scatter_add_(1, tokens, masses.to(logits.dtype)).gather(1, tokens)
     )

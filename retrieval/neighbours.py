@@ -1,4 +1,4 @@
-"""What a search finds for each query."""
+"""The result of a nearest-neighbour search."""
 
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -10,13 +10,15 @@ from retrieval.datastore import Datastore
 
 
 class Origins(NamedTuple):
-    """Where in the training split each neighbour's token stands. Each is (rows, k), and -1 if it is missing.
+    """The location of each neighbour's token in the training split.
+
+    Each field is (rows, k), with -1 for a missing neighbour.
 
     Attributes:
-        task: Its task's place in `data.tasks`.
-        dialogue: Its dialogue's number, from 0.
-        turn: Its response's place in that dialogue, from 0.
-        position: Its place in that response, from 0.
+        task: The task's index in `data.tasks`.
+        dialogue: The dialogue's index, from 0.
+        turn: The response's index in that dialogue, from 0.
+        position: The token's index in that response, from 0.
     """
 
     task: Tensor
@@ -27,12 +29,12 @@ class Origins(NamedTuple):
 
 @dataclass(frozen=True)
 class Neighbours:
-    """The nearest stored keys. A missing one has distance infinity, token 0 and entry -1.
+    """The nearest stored keys of each query. A missing neighbour has distance infinity, token 0 and entry -1.
 
     Attributes:
         distances: (rows, k), squared L2 distances between transformed keys, nearest first.
         tokens: (rows, k), the token that followed each key.
-        entries: (rows, k), each key's number in the store.
+        entries: (rows, k), each key's index in the datastore.
     """
 
     distances: Tensor
@@ -42,17 +44,17 @@ class Neighbours:
 
     @property
     def origins(self) -> Origins:
-        """Where each came from."""
+        """The location of each neighbour in the training split."""
         assert self.store is not None
-        found = self.store.placed("origins", self.entries.device)[self.entries].long()
-        return Origins(*found.masked_fill(self.entries[..., None] < 0, -1).unbind(dim=-1))
+        origins = self.store.placed("origins", self.entries.device)[self.entries].long()
+        return Origins(*origins.masked_fill(self.entries[..., None] < 0, -1).unbind(dim=-1))
 
     def nearest(self, k: int) -> "Neighbours":
-        """The first `k` of each row."""
+        """Return the nearest `k` neighbours of each row."""
         return self[:, :k]
 
     def to(self, device: torch.device | str) -> "Neighbours":
-        distances, tokens, entries = (one.to(device) for one in (self.distances, self.tokens, self.entries))
+        distances, tokens, entries = (part.to(device) for part in (self.distances, self.tokens, self.entries))
         return replace(self, distances=distances, tokens=tokens, entries=entries)
 
     def __getitem__(self, rows: Tensor | slice | tuple[slice, slice]) -> "Neighbours":

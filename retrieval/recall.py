@@ -1,4 +1,4 @@
-"""Measuring the recall of an approximate search, and searching harder until that recall is enough."""
+"""Measuring the recall of an approximate search, and raising the search effort until recall suffices."""
 
 from collections.abc import Callable
 from functools import cache
@@ -12,24 +12,29 @@ from retrieval.settings import KnnSettings
 
 RECALL_AT = 16
 RECALL_QUERIES = 256
-# Above 0.9 by about the error of a measured recall, so that other queries get 0.9 too.
+# The goal is 0.9 on unseen queries. The extra 0.02 is about the error of a measured recall.
 WANTED_RECALL = 0.92
 
 
 def recall(store: Datastore, queries: Tensor, found: Tensor, nearest: Tensor) -> float:
-    """The share of the entries `found` that are no farther than the last of the `nearest` entries.
+    """Return the fraction of the `found` entries that are no farther than the last of the `nearest` entries.
 
-    Both are (queries, k). Distances decide, since copies of one key are equally good answers.
+    Both are (queries, k). Distances are compared instead of entries, because duplicates of a key are equally
+    good results.
     """
-    ours, best = (
+    found_distances, true_distances = (
         rerank(store.key_tensor, queries.cpu().double(), entries.cpu(), entries.shape[1])[0]
         for entries in (found, nearest)
     )
-    return float(((ours <= best[:, -1:]) & ours.isfinite()).sum() / best.isfinite().sum())
+    is_hit = (found_distances <= true_distances[:, -1:]) & found_distances.isfinite()
+    return float(is_hit.sum() / true_distances.isfinite().sum())
 
 
 class HeldOut:
-    """Queries with their nearest keys. The store's own keys would not do: they lie nearer to their lists."""
+    """Held-out queries with their exact nearest keys.
+
+    The datastore's own keys would overestimate recall, because they are closer to their lists' centroids.
+    """
 
     def __init__(self, store: Datastore, queries: Tensor) -> None:
         self.store, self.queries = store, queries
@@ -40,24 +45,24 @@ class HeldOut:
 
 
 class Effort(NamedTuple):
-    """How hard an index searches: the lists that it probes, and its candidates per neighbour."""
+    """The search effort: the number of IVF lists probed, and the candidates fetched per neighbour."""
 
     probes: int = 16
     rerank: int = 3
 
     def under(self, settings: KnnSettings) -> "Effort":
-        """Return this effort with the values that the user has set in place of its own."""
+        """Return this effort, overridden by any values that the user has set."""
         return Effort(
             settings.probes or self.probes, self.rerank if settings.rerank is None else settings.rerank
         )
 
 
-# From here on, a finer index is the cheaper way to find more.
+# Beyond this effort, a more accurate index is the cheaper way to raise recall.
 MOST_EFFORT = Effort(probes=256, rerank=24)
 
 
 def raised(effort: Effort, measure: Callable[[Effort], float]) -> tuple[Effort, float]:
-    """Double whichever value gains more, until the recall is enough or both have reached `MOST_EFFORT`."""
+    """Double whichever value raises recall more, until recall is high enough or both reach `MOST_EFFORT`."""
     recall_at = cache(measure)
     while recall_at(effort) < WANTED_RECALL:
         doubled = (

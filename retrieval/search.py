@@ -1,4 +1,4 @@
-"""Nearest keys by squared L2 distance."""
+"""Exact nearest-neighbour search and reranking, by squared L2 distance."""
 
 from collections.abc import Iterator
 from typing import Protocol
@@ -15,30 +15,34 @@ _KEYS_PER_GROUP = 16
 _SCORES_PER_PASS = 2**25
 _VALUES_PER_RERANK = 2**19  # small enough to stay in the processor's cache
 _BYTES_KEPT_WITHOUT_GPU = 1 << 30
-# Candidates beyond k, for the keys that rounding has put too far back.
+# Extra candidates beyond k, to catch the keys that rounding errors have ranked too low.
 _SPARE, _SPARE_ON_DEVICE = 8, 256
-# Of a score, relative to the squared norms in it. distilgpt2's keys show up to a fifth of this.
+# A bound on a score's rounding error, relative to its squared norms. With distilgpt2's keys, the error
+# reaches a fifth of this bound.
 _ROUNDING = 2**-17
 
 
 def fits(size: int, device: torch.device) -> bool:
-    """Whether a search may keep so many bytes on the device, beside the model and its cache."""
+    """Return whether a search may keep `size` bytes on the device, next to the model and its cache."""
     memory = devices.total_memory(device)
     return size <= (_BYTES_KEPT_WITHOUT_GPU if memory is None else memory // 3)
 
 
 def placed_keys(store: Datastore, device: torch.device) -> Tensor:
-    """Return the store's keys: on the device if they fit, and else mapped from their file."""
+    """Return the datastore's keys: on the device if they fit, and otherwise memory-mapped from their file."""
     return store.key_tensor.to(device) if fits(store.keys.nbytes, device) else store.key_tensor
 
 
 class Search(Protocol):
     def __call__(self, queries: Tensor, k: int) -> Neighbours:
-        """The `k` nearest entries to each of `queries` (queries, width), on the queries' device."""
+        """Return the `k` nearest entries to each of `queries` (queries, width), on the queries' device."""
 
 
 def rerank(keys: Tensor, queries: Tensor, candidates: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """Distances and entries of the best `k` candidates (queries, candidates), by direct differences."""
+    """Return the distances and entries of the nearest `k` of the `candidates` (queries, candidates).
+
+    Distances come from subtracting the vectors, which is more accurate than a matrix product.
+    """
     rows = max(1, _VALUES_PER_RERANK // (candidates.shape[1] * keys.shape[1]))
     if not keys.is_cpu:
         rows *= 64
@@ -51,7 +55,7 @@ def rerank(keys: Tensor, queries: Tensor, candidates: Tensor, k: int) -> tuple[T
 
 
 def found_neighbours(store: Datastore, distances: Tensor, entries: Tensor, k: int) -> Neighbours:
-    """Look up the tokens of a search's raw result, which may hold -1 or have fewer than `k` columns."""
+    """Build Neighbours from a search's raw result, which may contain -1 or have fewer than `k` columns."""
     short = (0, k - entries.shape[1])
     entries = torch.nn.functional.pad(entries, short, value=-1)
     missing = entries < 0
@@ -61,10 +65,11 @@ def found_neighbours(store: Datastore, distances: Tensor, entries: Tensor, k: in
 
 
 class ExactSearch:
-    """A float32 product over all the keys finds candidates, and direct differences rank them.
+    """Finds candidates with a float32 matrix product over all keys, and reranks them by exact distance.
 
-    The product cannot tell very close keys apart. A CPU takes more candidates wherever that could matter.
-    Another device would have to wait to know, so it always takes many.
+    The product is too imprecise to order very close keys. On a CPU, the search retries with more candidates
+    for any query where that could matter. On other devices that check would force a synchronisation, so the
+    search always takes many candidates.
     """
 
     def __init__(self, store: Datastore) -> None:
@@ -81,7 +86,7 @@ class ExactSearch:
 
     def _place(self, device: torch.device) -> None:
         self.device, self.keys = device, placed_keys(self.store, device)
-        # Rounding grows with the norms, and centring changes no distance.
+        # Rounding errors grow with the norms. Centring reduces the norms and changes no distance.
         self.centre = self.keys[:: max(1, len(self.keys) // 4096)].to(device).float().mean(dim=0)
         is_kept = fits(6 * self.keys.numel(), device)
         self.blocks = [(devices.packed(keys), norms) for keys, norms in self._centred()] if is_kept else None
@@ -92,33 +97,39 @@ class ExactSearch:
             yield keys, keys.square().sum(dim=1)
 
     def _nearest(self, queries: Tensor, k: int, wanted: int) -> tuple[Tensor, Tensor]:
-        wanted, found = min(wanted, len(self.keys)), []
+        wanted, results = min(wanted, len(self.keys)), []
         for part in queries.split(max(1, _SCORES_PER_PASS // max(_KEYS_PER_BLOCK, 8 * wanted))):
             centred = part - self.centre
             scores, candidates = self._candidates(centred, wanted)
-            near = self.keys.device
-            distances, entries = rerank(self.keys, part.to(near), candidates.sort(dim=1).values.to(near), k)
+            key_device = self.keys.device
+            distances, entries = rerank(
+                self.keys, part.to(key_device), candidates.sort(dim=1).values.to(key_device), k
+            )
             if part.is_cpu and wanted < len(self.keys):
                 norms, farthest = centred.square().sum(dim=1), distances[:, -1]
                 error = _ROUNDING * (norms + farthest)
                 if (unsure := scores.amax(dim=1) + norms - error < farthest).any():
                     distances[unsure], entries[unsure] = self._nearest(part[unsure], k, 8 * wanted)
-            found.append((distances, entries))
-        distances, entries = map(torch.cat, zip(*found, strict=True))
+            results.append((distances, entries))
+        distances, entries = map(torch.cat, zip(*results, strict=True))
         return distances, entries
 
     def _candidates(self, queries: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        """The least squared distances, less each query's squared norm, and their entries."""
+        """Return the smallest squared distances, minus each query's squared norm, and their entries."""
         scores, entries, doubled = queries[:, :0], queries[:, :0].long(), -2 * queries
         for number, (keys, norms) in enumerate(self.blocks or self._centred()):
-            least, places = _least(devices.linear(doubled, keys, norms), count)
-            scores, places_kept = _least(torch.cat([scores, least], dim=1), count)
+            least, places = _smallest(devices.linear(doubled, keys, norms), count)
+            scores, places_kept = _smallest(torch.cat([scores, least], dim=1), count)
             entries = torch.cat([entries, places + number * _KEYS_PER_BLOCK], dim=1).gather(1, places_kept)
         return scores, entries
 
 
-def _least(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """`topk`, unsorted. The least scores lie in the groups with the least minima, which are quick to find."""
+def _smallest(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Return the `count` smallest scores of each row and their indices, unsorted.
+
+    This is faster than `topk`. The smallest scores lie in the groups with the smallest minima, which are
+    quick to find.
+    """
     rows, width = scores.shape
     groups = width // _KEYS_PER_GROUP
     if groups < 4 * count or width % _KEYS_PER_GROUP:

@@ -12,27 +12,27 @@ INDEX_KEYS = ("index", "probes", "rerank")
 
 @dataclass
 class KnnSettings:
-    # The class that `_target_` names gets these values too, if its options have such names.
+    # The mixer that `_target_` names also receives these settings, if it has options with the same names.
     shared_options: ClassVar = MIXER_KEYS
-    # Choosing the group on top of a saved config resets these, and keeps the datastore's settings.
+    # Choosing `knn=...` on top of a saved config resets these keys, and keeps the datastore's settings.
     choice_keys: ClassVar = ("name", "enabled", "_target_", *MIXER_KEYS, *INDEX_KEYS)
 
     name: str = "tuned"
     enabled: bool = True
     _target_: str = "retrieval.interpolation.Interpolation"
-    # Whichever of these three is null is left to the mixer.
+    # The mixer chooses any of these three that is null.
     k: int | None = None
     weight: float | None = None
     temperature: float | None = None
     tune_on: str = "novel"
     tune_examples: int | None = 2000
     index: str = "auto"
-    # The auto index starts from these two, and raises them until its recall is good.
+    # The auto index starts from these two values, and raises them until its recall is high enough.
     probes: int | None = None
     rerank: int | None = None
     key_layer: str = "auto"
     transform: str = "learned"
-    key_width: int = 256  # at most, under a learned transform
+    key_width: int = 256  # the maximum width of the keys under a learned transform
     key_dtype: str = "float16"
     dialogues: int | None = None
     tasks: list[str] | None = None

@@ -1,4 +1,4 @@
-"""Validation tokens whose neighbours were searched once, for a mixer to tune itself on."""
+"""Validation tokens with their neighbours, which are searched once and reused to tune a mixer."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -10,33 +10,33 @@ from torch.nn.functional import cross_entropy
 
 from retrieval.neighbours import Neighbours
 
-# It keeps a perplexity finite at weight 1, where most true tokens have no probability.
+# This floor keeps perplexity finite at weight 1, where most true tokens have zero probability.
 LEAST_PROBABILITY = 1e-30
 
 
 @dataclass
 class ValidationTokens:
-    """The tokens of held-out responses, on the CPU. It has a length.
+    """The tokens of the validation responses, on the CPU. `len()` gives their number.
 
     Attributes:
-        neighbours: Each token's.
+        neighbours: Each token's neighbours.
         targets: (tokens,), the true ids.
-        log_probabilities: (tokens,), of the true ids under the model alone.
+        log_probabilities: (tokens,), the log-probabilities of the true ids under the model alone.
     """
 
     neighbours: Neighbours
     targets: Tensor
     log_probabilities: Tensor
-    logits_of: Callable[[slice], Tensor]  # worked out anew, since they would not fit in memory
+    logits_of: Callable[[slice], Tensor]  # recomputed on demand, because all logits would not fit in memory
 
     def __len__(self) -> int:
         return len(self.targets)
 
     def batches(self, size: int = 512) -> Iterator[tuple[Tensor, Neighbours, Tensor]]:
-        """Go through the tokens with the model's logits.
+        """Iterate over the tokens in batches, with the model's logits.
 
         Args:
-            size: The most tokens in a batch.
+            size: The maximum number of tokens in a batch.
 
         Yields:
             The logits (rows, vocabulary), the neighbours and the true ids (rows,), on the run's device.
@@ -47,13 +47,13 @@ class ValidationTokens:
 
     @torch.no_grad()
     def perplexity(self, mix: Callable[[Tensor, Neighbours], Tensor]) -> float:
-        """Measure a way of mixing.
+        """Measure the perplexity of a mixing function.
 
         Args:
-            mix: As `Mixer.mix`.
+            mix: A function with the signature of `Mixer.mix`.
 
         Returns:
-            The perplexity of the true ids under it.
+            The perplexity of the true ids under the mixture.
         """
         losses = [
             cross_entropy(mix(logits, neighbours), targets, reduction="none").cpu()

@@ -1,1 +1,1 @@
-"""From a trained model to replies."""
+"""Inference: generating, scoring and reranking a trained model's replies."""

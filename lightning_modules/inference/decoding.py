@@ -1,4 +1,4 @@
-"""Greedy, beam and sampled decoding. A finished reply leaves the decoder and the search at once."""
+"""Greedy decoding, beam search and sampling. A finished reply is removed from the batch immediately."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -23,15 +23,15 @@ from lightning_modules.inference.seeding import given_or_drawn
 from lightning_modules.settings import DecodeSettings
 from retort_core.devices import to_device
 
-# From the model's logits (rows, vocabulary) and kNN keys (rows, width) to the logits to decode from.
+# Maps the model's logits (rows, vocabulary) and kNN keys (rows, width) to the logits to decode from.
 MixStep = Callable[[Tensor, Tensor], Tensor]
 
 
 class Steps(Protocol):
-    """A decoder that has read its sources, and remembers each row's tokens so far."""
+    """An incremental decoder, which has read its sources and caches each row's tokens so far."""
 
     def read(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """Takes each row's new tokens.
+        """Read each row's new tokens, and predict the next token.
 
         Args:
             ids: (rows, length).
@@ -41,24 +41,24 @@ class Steps(Protocol):
         """
 
     def select(self, rows: Tensor, same_sources: bool) -> None:
-        """Keeps, repeats and reorders rows.
+        """Keep, repeat and reorder rows.
 
         Args:
             rows: Row i becomes a copy of row `rows[i]`.
-            same_sources: True if each row keeps the source that it had.
+            same_sources: True if every row still has the same source as before.
         """
 
 
 @runtime_checkable
 class BeamSteps(Steps, Protocol):
-    """Steps that gain from knowing which rows have the same source."""
+    """An incremental decoder that is faster when it knows which rows share a source."""
 
     def select_beams(self, rows: Tensor, same_sources: bool) -> None:
-        """Do what `select` does, for `rows` (sources, beams)."""
+        """Select rows as `select` does, with `rows` shaped (sources, beams)."""
 
 
-class _OpenRows:
-    """The unfinished replies. Their ids are on the host, where the search keeps its books."""
+class _ActiveRows:
+    """The unfinished replies. Their ids stay on the CPU, where the search does its bookkeeping."""
 
     def __init__(
         self, steps: Steps, prefix: Tensor, eos: int, settings: DecodeSettings, mixer: MixStep | None
@@ -66,19 +66,29 @@ class _OpenRows:
         self.steps, self.eos, self.mixer, self.device = steps, eos, mixer, prefix.device
         self.ids, self._unread = prefix.cpu(), prefix
         self._prefix_length = prefix.shape[1]
-        self._rules = _rules(settings, prefix, eos)
+        self._logits_processors = _logits_processors(settings, prefix, eos)
         self._select_beams = steps.select_beams if isinstance(steps, BeamSteps) else None
 
     def next_logits(self) -> Tensor:
         logits, keys = self.steps.read(self._unread)
         return self.mixer(logits, keys) if self.mixer else logits
 
-    def ruled(self, scores: Tensor) -> Tensor:
-        """The rules come after mixing, or a neighbour would bring a banned token back."""
-        return self._rules(to_device(self.ids, self.device), scores) if self._rules else scores
+    def processed(self, scores: Tensor) -> Tensor:
+        """Apply the logits processors.
+
+        They run after kNN mixing, so that a neighbour cannot bring back a banned token.
+        """
+        return (
+            self._logits_processors(to_device(self.ids, self.device), scores)
+            if self._logits_processors
+            else scores
+        )
 
     def extend(self, tokens: Tensor, parents: Tensor | None = None, *, same_sources: bool = False) -> None:
-        """Row i becomes row `parents[i]` followed by `tokens[i]`. Beams come as (sources, beams)."""
+        """Make row i a copy of row `parents[i]` followed by `tokens[i]`.
+
+        Beam search passes both tensors as (sources, beams).
+        """
         if parents is not None:
             self.ids = self.ids[parents.flatten()]
             if parents.ndim == 2 and self._select_beams:
@@ -96,7 +106,10 @@ class _OpenRows:
 
 
 def _on_host(ids: Tensor, *scores: Tensor) -> tuple[Tensor, ...]:
-    """Copy ids and their scores to the host with one wait. float32 holds every id below 16 million."""
+    """Copy ids and their scores to the CPU with a single synchronisation.
+
+    The ids travel as float32, which is exact below 16 million.
+    """
     copied = torch.stack([part.float() for part in (ids, *scores)]).cpu()
     return copied[0].long(), *copied[1:]
 
@@ -111,58 +124,66 @@ def generate(
     mixer: MixStep | None = None,
     seeds: np.ndarray | None = None,
 ) -> list[list[Hypothesis]]:
-    """Give each row `n` samples if the settings sample, and else the best `n` of at least `n` beams.
+    """Return up to `n` hypotheses for each row, best first.
 
-    A row's samples follow from its one of `seeds`. Without those, they follow from torch's random numbers.
+    If the settings sample, these are `n` samples. Otherwise they are the best `n` of a search with at least
+    `n` beams. Each row's entry in `seeds` determines its samples. If `seeds` is None, the seeds are drawn
+    from torch's random state.
     """
-    rows = _OpenRows(steps, prefix, eos, settings, mixer)
+    rows = _ActiveRows(steps, prefix, eos, settings, mixer)
     if settings.samples:
         seeds = given_or_drawn(seeds, len(prefix))
-        randoms = [path for seed in seeds for path in np.random.default_rng(seed).spawn(n)]
-        return _single_paths(rows, settings, n, randoms)
+        rngs = [rng for seed in seeds for rng in np.random.default_rng(seed).spawn(n)]
+        return _single_paths(rows, settings, n, rngs)
     if max(settings.beams, n) == 1:
         return _single_paths(rows, settings, n)
     return _beam_search(rows, settings, n)
 
 
-def _rules(settings: DecodeSettings, prefix: Tensor, eos: int) -> Any:
-    rules = LogitsProcessorList()
+def _logits_processors(settings: DecodeSettings, prefix: Tensor, eos: int) -> Any:
+    processors = LogitsProcessorList()
     if settings.repetition_penalty != 1:
-        # It spares the prefix, which may hold the token that ends a reply.
-        rules.append(RepetitionPenaltyLogitsProcessor(float(settings.repetition_penalty), prefix.shape[1]))
+        # The penalty skips the prefix, which may contain EOS.
+        processors.append(
+            RepetitionPenaltyLogitsProcessor(float(settings.repetition_penalty), prefix.shape[1])
+        )
     if settings.no_repeat_ngram:
-        rules.append(NoRepeatNGramLogitsProcessor(settings.no_repeat_ngram))
+        processors.append(NoRepeatNGramLogitsProcessor(settings.no_repeat_ngram))
     if settings.min_tokens:
-        rules.append(MinLengthLogitsProcessor(prefix.shape[1] + settings.min_tokens, eos, str(prefix.device)))
+        processors.append(
+            MinLengthLogitsProcessor(prefix.shape[1] + settings.min_tokens, eos, str(prefix.device))
+        )
     if settings.temperature is not None:
-        rules.append(TemperatureLogitsWarper(float(settings.temperature)))
+        processors.append(TemperatureLogitsWarper(float(settings.temperature)))
     if settings.top_k is not None:
-        rules.append(TopKLogitsWarper(settings.top_k))
+        processors.append(TopKLogitsWarper(settings.top_k))
     if settings.top_p is not None:
-        rules.append(TopPLogitsWarper(settings.top_p))
-    return rules
+        processors.append(TopPLogitsWarper(settings.top_p))
+    return processors
 
 
-def _sample(scores: Tensor, randoms: Sequence[np.random.Generator]) -> Tensor:
-    """(rows, draws): tokens from the softmax of `scores`, each by a generator of its own.
+def _sample(scores: Tensor, rngs: Sequence[np.random.Generator]) -> Tensor:
+    """Sample tokens (rows, draws) from the softmax of `scores`, with one random generator per draw.
 
-    By the Gumbel-max trick, which a rounding error seldom tips. It picks a block of the vocabulary and then
-    a token in it, so that the host need make little noise.
+    This uses the Gumbel-max trick, whose result is rarely changed by rounding errors. It samples a block of
+    the vocabulary and then a token within that block, so that the CPU generates little noise.
     """
     rows, size = scores.shape
-    side = math.isqrt(size - 1) + 1
-    blocks = pad(scores.float(), (0, side**2 - size), value=-math.inf).view(rows, side, side)
-    on_host = torch.from_numpy(np.stack([random.gumbel(size=(2, side)) for random in randoms])).float()
-    for_block, for_token = to_device(on_host, scores.device).view(rows, -1, 2, side).unbind(dim=2)
-    block = (blocks.logsumexp(dim=2)[:, None] + for_block).argmax(dim=2)
-    within = blocks.gather(1, block[:, :, None].expand(-1, -1, side))
-    return block * side + (within + for_token).argmax(dim=2)
+    block_size = math.isqrt(size - 1) + 1
+    blocks = pad(scores.float(), (0, block_size**2 - size), value=-math.inf).view(
+        rows, block_size, block_size
+    )
+    noise = torch.from_numpy(np.stack([rng.gumbel(size=(2, block_size)) for rng in rngs])).float()
+    block_noise, token_noise = to_device(noise, scores.device).view(rows, -1, 2, block_size).unbind(dim=2)
+    block = (blocks.logsumexp(dim=2)[:, None] + block_noise).argmax(dim=2)
+    within = blocks.gather(1, block[:, :, None].expand(-1, -1, block_size))
+    return block * block_size + (within + token_noise).argmax(dim=2)
 
 
 def _single_paths(
-    rows: _OpenRows, settings: DecodeSettings, n: int, randoms: Sequence[np.random.Generator] = ()
+    rows: _ActiveRows, settings: DecodeSettings, n: int, rngs: Sequence[np.random.Generator] = ()
 ) -> list[list[Hypothesis]]:
-    """Greedy, unless each of the `n` paths of each row has one of `randoms`."""
+    """Decode greedily, or sample `n` paths per row if `rngs` has a random generator for each path."""
     examples = torch.arange(len(rows.ids))
     replies: list[list[Hypothesis]] = [[] for _ in examples]
     totals = torch.zeros(len(examples), 1)
@@ -173,78 +194,87 @@ def _single_paths(
 
     for length in range(settings.reply_limit()):
         logits = rows.next_logits()
-        scores, draws = rows.ruled(logits), n if length == 0 else 1  # so that each context is read only once
-        tokens = _sample(scores, randoms) if randoms else scores.argmax(dim=1, keepdim=True)
+        # The paths branch after the first step, so that each context is read only once.
+        draws = n if length == 0 else 1
+        scores = rows.processed(logits)
+        tokens = _sample(scores, rngs) if rngs else scores.argmax(dim=1, keepdim=True)
         tokens, gains = _on_host(tokens, logits.log_softmax(dim=1).gather(1, tokens))
         totals, tokens = (totals + gains).view(-1, 1), tokens.flatten()
         ended = tokens == rows.eos
         if draws == 1 and not ended.any():
             rows.extend(tokens)
             continue
-        stopping, going_on = ended.nonzero()[:, 0], (~ended).nonzero()[:, 0]
+        stopping, continuing = ended.nonzero()[:, 0], (~ended).nonzero()[:, 0]
         finish(examples[stopping // draws], rows.ids[stopping // draws], totals[stopping])
         if n > 1 and draws == 1:
-            going_on = _with_fewest_moves(going_on, stopping)
-        parents = going_on // draws
-        examples, totals = examples[parents], totals[going_on]
-        randoms = randoms and [randoms[path] for path in going_on.tolist()]
-        rows.extend(tokens[going_on], parents)
+            continuing = _with_fewest_moves(continuing, stopping)
+        parents = continuing // draws
+        examples, totals = examples[parents], totals[continuing]
+        rngs = rngs and [rngs[path] for path in continuing.tolist()]
+        rows.extend(tokens[continuing], parents)
         if not len(examples):
             break
     finish(examples, rows.ids, totals)
-    return [sorted(found, key=lambda reply: -reply.log_probability) for found in replies]
+    return [sorted(hypotheses, key=lambda reply: -reply.log_probability) for hypotheses in replies]
 
 
-def _with_fewest_moves(going_on: Tensor, stopping: Tensor) -> Tensor:
-    """The last rows fill the gaps, and the others keep their places in the cache."""
-    rows = torch.arange(len(going_on))
-    rows[stopping[stopping < len(rows)]] = going_on[going_on >= len(rows)]
+def _with_fewest_moves(continuing: Tensor, stopping: Tensor) -> Tensor:
+    """Order the continuing rows so that few move in the cache: the last rows fill the stopped rows' gaps."""
+    rows = torch.arange(len(continuing))
+    rows[stopping[stopping < len(rows)]] = continuing[continuing >= len(rows)]
     return rows
 
 
-def _beam_search(rows: _OpenRows, settings: DecodeSettings, n: int) -> list[list[Hypothesis]]:
-    """Search until an example has `beams` finished replies that its best open one does not outscore.
+def _beam_search(rows: _ActiveRows, settings: DecodeSettings, n: int) -> list[list[Hypothesis]]:
+    """Run beam search.
 
-    Beams are ranked by `totals`, which include the repetition penalty. `log_probabilities` do not.
+    An example stops when it has `beams` finished replies that its best unfinished beam does not outscore.
+
+    Beams are ranked by `totals`, which include the repetition penalty. `log_probabilities` exclude it.
     """
     beams, examples = max(settings.beams, n), torch.arange(len(rows.ids))
     replies: list[list[tuple[float, Hypothesis]]] = [[] for _ in examples]
-    finished = torch.full((len(examples), beams), -torch.inf)  # scores, best first
+    # the length-normalised scores of the finished replies, best first
+    finished = torch.full((len(examples), beams), -torch.inf)
     totals = torch.zeros(len(examples), 1)  # the first step needs only one row per example
     log_probabilities = torch.zeros_like(totals)
     for length in range(1, settings.reply_limit() + 1):
         scores = rows.next_logits().log_softmax(dim=1)
-        # Twice as many as there are beams, so that enough remain after those that end here.
-        top = rows.ruled(scores).topk(min(2 * beams, scores.shape[1]))
-        options, gains, plain_gains = _on_host(top.indices, top.values, scores.gather(1, top.indices))
+        # Keep twice as many candidates as beams, so that enough remain after some end at this step.
+        top = rows.processed(scores).topk(min(2 * beams, scores.shape[1]))
+        top_tokens, gains, plain_gains = _on_host(top.indices, top.values, scores.gather(1, top.indices))
         candidates = (totals.reshape(-1, 1) + gains).view(len(examples), -1)
         best = candidates.topk(min(2 * beams, candidates.shape[1]))
-        tokens = options.view(len(examples), -1).gather(1, best.indices)
+        tokens = top_tokens.view(len(examples), -1).gather(1, best.indices)
         extended = log_probabilities.reshape(-1, 1) + plain_gains
         log_probabilities = extended.view(len(examples), -1).gather(1, best.indices)
         first_rows = torch.arange(len(examples))[:, None] * totals.shape[1]
-        parents = first_rows + best.indices // options.shape[1]
+        parents = first_rows + best.indices // top_tokens.shape[1]
         ends = (tokens == rows.eos) | (length == settings.reply_limit())
 
         penalty = length**settings.length_penalty
         ending = (best.values / penalty).masked_fill(~ends, -torch.inf)[:, :beams]
-        place = (ending > finished[:, n - 1, None]).nonzero(as_tuple=True)
-        sequences = torch.cat([rows.ids[parents[place]], tokens[place][:, None]], dim=1)
-        found = rows.hypotheses(sequences, log_probabilities[place])
-        ranked = zip(examples[place[0]].tolist(), best.values[place].tolist(), found, strict=True)
+        new_finished = (ending > finished[:, n - 1, None]).nonzero(as_tuple=True)
+        sequences = torch.cat([rows.ids[parents[new_finished]], tokens[new_finished][:, None]], dim=1)
+        hypotheses = rows.hypotheses(sequences, log_probabilities[new_finished])
+        ranked = zip(
+            examples[new_finished[0]].tolist(), best.values[new_finished].tolist(), hypotheses, strict=True
+        )
         for example, total, reply in ranked:
             replies[example].append((total / penalty, reply))
         finished = torch.cat([finished, ending], dim=1).topk(beams).values
 
         kept = best.values.masked_fill(ends, -torch.inf).topk(min(beams, ends.shape[1]))
-        going_on = kept.values[:, 0] / penalty > finished[:, -1]
-        if not going_on.any():
+        continuing = kept.values[:, 0] / penalty > finished[:, -1]
+        if not continuing.any():
             break
         rows.extend(
-            tokens.gather(1, kept.indices)[going_on],
-            parents.gather(1, kept.indices)[going_on],
-            same_sources=kept.values.shape == totals.shape and bool(going_on.all()),
+            tokens.gather(1, kept.indices)[continuing],
+            parents.gather(1, kept.indices)[continuing],
+            same_sources=kept.values.shape == totals.shape and bool(continuing.all()),
         )
-        examples, finished, totals = examples[going_on], finished[going_on], kept.values[going_on]
-        log_probabilities = log_probabilities.gather(1, kept.indices)[going_on]
-    return [[reply for _, reply in sorted(found, key=lambda pair: -pair[0])[:n]] for found in replies]
+        examples, finished, totals = examples[continuing], finished[continuing], kept.values[continuing]
+        log_probabilities = log_probabilities.gather(1, kept.indices)[continuing]
+    return [
+        [reply for _, reply in sorted(hypotheses, key=lambda pair: -pair[0])[:n]] for hypotheses in replies
+    ]

@@ -1,4 +1,4 @@
-"""The training split as a source of exemplars, from which no training example gets its own answer."""
+"""Retrieving exemplars from the training split, without showing a training example its own response."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -18,15 +18,16 @@ from retort_core.text import spelling, word_tokens
 from retrieval.exemplars import Context, ExemplarRetriever
 
 _CONTEXTS_PER_SEARCH = 256
-_FIRST_SURPLUS, _MOST_ASKED = 8, 2048
-_CLOSE_F1 = 0.8  # of two texts' words
+_INITIAL_SURPLUS, _MAX_RETRIEVED = 8, 2048
+_CLOSE_F1 = 0.8  # two texts are close if the F1 of their words is at least this
 
-# For the places of some contexts and the rows found for each, those that it may see.
+# Takes the indices of some contexts and the rows retrieved for each. Returns the rows that each context may
+# see.
 Screen = Callable[[list[int], list[np.ndarray]], list[Any]]
 
 
-def _allow_all(_: list[int], found: list[np.ndarray]) -> list[Any]:
-    return found
+def _allow_all(_: list[int], retrieved: list[np.ndarray]) -> list[Any]:
+    return retrieved
 
 
 class ExemplarPool:
@@ -39,52 +40,62 @@ class ExemplarPool:
     def nearest(
         self, task: Task, contexts: Sequence[Context], screen: Screen = _allow_all
     ) -> list[list[Exemplar]]:
-        """Find each context's exemplars, the best first, and search further where many are dropped."""
+        """Find each context's exemplars, best first.
+
+        Search again with a larger `n` if too many are dropped.
+        """
         retriever, rows = self._retriever(task)
         chosen: list[list[Exemplar]] = [[] for _ in contexts]
         for start in range(0, len(contexts) if len(rows) else 0, _CONTEXTS_PER_SEARCH):
-            waiting, n = (
-                list(range(len(contexts))[start : start + _CONTEXTS_PER_SEARCH]),
-                self.count + _FIRST_SURPLUS,
-            )
+            waiting = list(range(len(contexts))[start : start + _CONTEXTS_PER_SEARCH])
+            n = self.count + _INITIAL_SURPLUS
             while waiting:
-                found = _searched(retriever, [contexts[at] for at in waiting], min(n, len(rows)), len(rows))
-                for at, allowed in zip(waiting, screen(waiting, [rows[one] for one in found]), strict=True):
-                    chosen[at] = self._distinct(allowed)
-                has_more = [len(one) == n < _MOST_ASKED for one in found]
+                results = _checked_search(
+                    retriever, [contexts[place] for place in waiting], min(n, len(rows)), len(rows)
+                )
+                for place, allowed in zip(
+                    waiting, screen(waiting, [rows[indices] for indices in results]), strict=True
+                ):
+                    chosen[place] = self._distinct(allowed)
+                has_more = [len(indices) == n < _MAX_RETRIEVED for indices in results]
                 waiting = [
-                    at
-                    for at, more in zip(waiting, has_more, strict=True)
-                    if more and len(chosen[at]) < self.count
+                    place
+                    for place, more in zip(waiting, has_more, strict=True)
+                    if more and len(chosen[place]) < self.count
                 ]
                 n *= 4
         return chosen
 
     def shown_in(self, data: DialogueData, split: str, examples: Examples) -> Examples:
-        """Return a split with each example's exemplars in its context, for a model that trains with them."""
-        found = []
+        """Return the split with exemplars in each example's context, for training with exemplars."""
+        exemplars = []
         for task, rows in examples.rows_by_task().items():
             contexts = [_context(examples, row) for row in rows]
-            found += self.nearest(task, contexts, self._screen(rows) if split == "train" else _allow_all)
+            exemplars += self.nearest(task, contexts, self._screen(rows) if split == "train" else _allow_all)
         plain = encode_split(examples, data.tokenizer, data.settings)
-        return with_exemplars(plain, fitting(plain, found, data.tokenizer))
+        return with_exemplars(plain, fitting(plain, exemplars, data.tokenizer))
 
     def _screen(self, rows: np.ndarray) -> Screen:
-        """Training examples see nothing of their dialogues, of near copies, or like their responses."""
+        """Return a filter that stops exemplars from leaking a training example's response.
+
+        It drops exemplars from the example's dialogue or its near copies, and exemplars whose text is close
+        to the response.
+        """
         train = self.train
 
         def unlike(response: str, candidates: np.ndarray) -> Any:
             shown = ((row, (train.past(row)[-1], train.response(row))) for row in candidates)
             return (row for row, texts in shown if not any(_is_close(response, text) for text in texts))
 
-        def screen(places: list[int], found: list[np.ndarray]) -> list[Any]:
-            others = np.unique(train.dialogue[np.concatenate(found)])
+        def screen(places: list[int], retrieved: list[np.ndarray]) -> list[Any]:
+            others = np.unique(train.dialogue[np.concatenate(retrieved)])
             copies = self._copies.between(train.dialogue[rows[places]], others)
             return [
                 unlike(
-                    train.response(rows[at]), some[~is_copy[np.searchsorted(others, train.dialogue[some])]]
+                    train.response(rows[place]),
+                    found_rows[~is_copy[np.searchsorted(others, train.dialogue[found_rows])]],
                 )
-                for at, some, is_copy in zip(places, found, copies, strict=True)
+                for place, found_rows, is_copy in zip(places, retrieved, copies, strict=True)
             ]
 
         return screen
@@ -96,8 +107,8 @@ class ExemplarPool:
     def _distinct(self, rows: Any) -> list[Exemplar]:
         chosen: dict[tuple[str, str], Exemplar] = {}
         for row in rows:
-            one = Exemplar(self.train.id(row), self.train.past(row)[-1:], self.train.response(row))
-            chosen.setdefault((spelling(one.context[0]), spelling(one.response)), one)
+            exemplar = Exemplar(self.train.id(row), self.train.past(row)[-1:], self.train.response(row))
+            chosen.setdefault((spelling(exemplar.context[0]), spelling(exemplar.response)), exemplar)
             if len(chosen) == self.count:
                 break
         return list(chosen.values())
@@ -105,7 +116,8 @@ class ExemplarPool:
     def _retriever(self, task: Task) -> tuple[ExemplarRetriever, np.ndarray]:
         if task not in self._indexed:
             train, retriever = self.train, self.make_retriever()
-            # A response that answers only a persona or a system prompt shows no exchange.
+            # A response to nothing but a persona or a system prompt does not show an exchange, so it is
+            # skipped.
             rows = [
                 row for row in train.rows_by_task()[task] if train.turn[row] > train.dialogue_of(row).grounded
             ]
@@ -120,17 +132,19 @@ def _context(examples: Examples, row: int) -> Context:
     return past[examples.dialogue_of(row).grounded :] or past
 
 
-def _searched(retriever: ExemplarRetriever, contexts: list[Context], n: int, size: int) -> list[np.ndarray]:
-    found = [
-        [one.item() if hasattr(one, "item") else one for one in each]
-        for each in retriever.search(contexts, n)
+def _checked_search(
+    retriever: ExemplarRetriever, contexts: list[Context], n: int, size: int
+) -> list[np.ndarray]:
+    results = [
+        [index.item() if hasattr(index, "item") else index for index in indices]
+        for indices in retriever.search(contexts, n)
     ]
-    are_places = all(isinstance(one, int) and 0 <= one < size for each in found for one in each)
-    if len(found) != len(contexts) or not are_places:
+    are_valid = all(isinstance(index, int) and 0 <= index < size for indices in results for index in indices)
+    if len(results) != len(contexts) or not are_valid:
         raise UserError(
             f"{type(retriever).__name__}.search must give each context a list of places from 0 to {size - 1}."
         )
-    return [np.array(each[:n], np.int64) for each in found]
+    return [np.array(indices[:n], np.int64) for indices in results]
 
 
 @lru_cache(maxsize=65_536)
@@ -138,6 +152,6 @@ def _words(text: str) -> Counter[str]:
     return Counter(word_tokens(text))
 
 
-def _is_close(one: str, other: str) -> bool:
-    words, others = _words(one), _words(other)
-    return 2 * (words & others).total() >= _CLOSE_F1 * (words.total() + others.total())
+def _is_close(text: str, other_text: str) -> bool:
+    words, other_words = _words(text), _words(other_text)
+    return 2 * (words & other_words).total() >= _CLOSE_F1 * (words.total() + other_words.total())

@@ -1,4 +1,4 @@
-"""What validation, test and chat ask of a trained model, and how they call it with its seeds."""
+"""The Generator interface that validation, test and chat use, and the Responder that seeds its calls."""
 
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
@@ -21,9 +21,10 @@ class Hypothesis(NamedTuple):
     """One reply of a generator.
 
     Attributes:
-        ids: Its tokens, without the decoder's prefix and EOS.
-        log_probability: Of those ids, and of EOS unless decode.max_tokens cut the reply. Decoding
-            settings, such as the repetition penalty and the temperature, do not enter it.
+        ids: The reply's tokens, without the decoder's prefix and EOS.
+        log_probability: The log-probability of `ids` and EOS. EOS is not counted if `decode.max_tokens`
+            truncated the reply. Decoding settings, such as the repetition penalty and the temperature, do not
+            affect this value.
     """
 
     ids: list[int]
@@ -33,7 +34,8 @@ class Hypothesis(NamedTuple):
 class Generator(nn.Module, ABC):
     """A model that replies to contexts and scores replies.
 
-    Its batches hold the past and the response, never what follows. torch's random numbers are seeded.
+    Its batches contain the past and the response, but never the future. torch's random state is seeded before
+    each call.
     """
 
     def __init__(self) -> None:
@@ -47,10 +49,10 @@ class Generator(nn.Module, ABC):
         Args:
             batch: The contexts are `batch.forward.source`.
             decode: The `decode` settings.
-            n: The most replies for a row.
+            n: The maximum number of replies per row.
 
         Returns:
-            For each row, up to `n` replies, the best first.
+            For each row, up to `n` replies, best first.
         """
 
     @abstractmethod
@@ -58,18 +60,18 @@ class Generator(nn.Module, ABC):
         """Score each row's given reply.
 
         Args:
-            batch: The contexts are `batch.forward.source`, and the replies `batch.forward.target`.
+            batch: The contexts are `batch.forward.source`, and the replies are `batch.forward.target`.
 
         Returns:
-            (rows,), the log-probability of each reply, EOS included.
+            (rows,), the log-probability of each reply, including EOS.
         """
 
     def token_embeddings(self) -> Tensor | None:
-        """(vocabulary, width), for a plot of them."""
+        """Return the token embeddings (vocabulary, width) for plotting, or None if there are none."""
         return None
 
     def token_bytes(self) -> TokenBytes | None:
-        """Without an estimate, a pass has the same size on every device."""
+        """Estimate the activation memory per token. With None, a pass has the same size on every device."""
         return None
 
     def pass_costs(self, device: torch.device) -> PassCosts:
@@ -77,7 +79,7 @@ class Generator(nn.Module, ABC):
 
 
 class Responder:
-    """A generator with its decoding settings and its seed. The generator is left in eval mode."""
+    """A generator together with its decoding settings and seed. The generator is put in eval mode."""
 
     def __init__(
         self, generator: Generator, tokenizer: DialogueTokenizer, decode: DecodeSettings, seed: int = 0
@@ -87,10 +89,11 @@ class Responder:
         self.decode = replace(decode.within(tokenizer.layout.limits), seed=self.seed)
 
     def seeded_for(self, batch: Batch) -> AbstractContextManager[None]:
-        """Give each row a seed that follows from its example, whichever batch it is in."""
+        """Give each row a seed that depends on its example, and not on its batch."""
         source = batch.forward.source
         source.seeds = child_seeds(batch.rows, self.seed)
-        return seeded(source.ids.device, self.seed, batch.number)  # for a generator that draws from torch
+        # for generators that use torch's random state
+        return seeded(source.ids.device, self.seed, batch.number)
 
     def hypotheses(self, batch: Batch, n: int) -> list[list[Hypothesis]]:
         with self.seeded_for(batch):

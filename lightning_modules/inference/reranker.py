@@ -1,4 +1,4 @@
-"""Choosing a reply among a generator's candidates."""
+"""The Reranker interface, for choosing a reply among a system's candidates."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,14 +9,15 @@ from lightning_modules.settings import DecodeSettings
 
 @dataclass(frozen=True)
 class Candidate:
-    """One reply that a system offers.
+    """A candidate reply from a system.
 
     Attributes:
         text: The reply.
-        log_probability: Of its tokens and its end. A system that has none leaves it at 0.
-        evidence: Why the system gave it, as values that JSON can hold. Its keys join the prediction's, and
-            `/why` shows them.
-        ids: Its tokens, if the run's model wrote it.
+        log_probability: The log-probability of the reply's tokens and EOS. It is 0 for a system that has no
+            probabilities.
+        evidence: JSON-serialisable values that explain the reply. Its keys are added to the saved prediction,
+            and `/why` shows them.
+        ids: The reply's tokens, if the run's model generated it.
     """
 
     text: str
@@ -31,8 +32,8 @@ class Trial(NamedTuple):
     Attributes:
         context: The utterances so far, oldest first.
         reference: The corpus's response.
-        candidates: In the order of the system that is reranked.
-        task: Such as `en-en`.
+        candidates: The candidates, in the order that the reranked system gave them.
+        task: The task, such as `en-en`.
     """
 
     context: list[str]
@@ -42,13 +43,16 @@ class Trial(NamedTuple):
 
 
 class Reranker:
-    """Subclass it and define `scores`. One that is also an `nn.Module` goes to the run's device.
+    """The base class of rerankers. A subclass defines `scores` or `batch_scores`.
+
+    A reranker that is also an `nn.Module` is moved to the run's device.
 
     Attributes:
-        reads_grounding: Whether its contexts include the grounding and other system messages. Without them,
-            the context of a reply that opens a dialogue is empty.
-        tune_examples: How many novel validation examples of each task `tune` gets. With 0 it is not called.
-        tuned: What `tune` gave for this system.
+        reads_grounding: Whether the contexts include the grounding and other system messages. If False, the
+            context of a dialogue's opening reply is empty.
+        tune_examples: The number of novel validation examples per task that `tune` receives. If 0, `tune` is
+            not called.
+        tuned: The result of `tune` for this system.
     """
 
     reads_grounding = True
@@ -56,29 +60,29 @@ class Reranker:
     tuned: Any = None
 
     def scores(self, context: list[str], candidates: list[Candidate]) -> Sequence[float]:
-        """Judge one context's candidates.
+        """Score one context's candidates.
 
         Args:
             context: The utterances so far, oldest first, after any grounding.
-            candidates: In the order of the system that is reranked.
+            candidates: The candidates, in the order that the reranked system gave them.
 
         Returns:
-            A score for each candidate. The highest wins, and of equals the first.
+            A score for each candidate. The highest score wins, and the first candidate wins a tie.
         """
         raise NotImplementedError(f"{type(self).__name__} must define scores or batch_scores.")
 
     def batch_scores(
         self, task: str, contexts: list[list[str]], candidates: list[list[Candidate]]
     ) -> Sequence[Sequence[float]]:
-        """Judge several contexts' candidates at once.
+        """Score the candidates of several contexts at once.
 
         Args:
-            task: That of all the contexts.
-            contexts: As `scores` gets one.
-            candidates: Each context's.
+            task: The task that all of the contexts belong to.
+            contexts: The contexts, each in the form that `scores` receives.
+            candidates: The candidates of each context.
 
         Returns:
-            Each context's scores.
+            The scores of each context's candidates.
         """
         return list(map(self.scores, contexts, candidates))
 
@@ -86,25 +90,26 @@ class Reranker:
         """Choose how the candidates are decoded.
 
         Args:
-            decode: The run's own settings.
+            decode: The run's `decode` settings.
 
         Returns:
-            Those, or a copy from `dataclasses.replace`.
+            The same settings, or a modified copy from `dataclasses.replace`.
         """
         return decode
 
     def tune(self, trials: list[Trial]) -> Any:
-        """Choose values on validation data.
+        """Choose hyperparameters on validation data.
 
         Args:
-            trials: Novel validation examples. If there is none, the result must be fixed values.
+            trials: Novel validation examples. If the list is empty, return fixed values.
 
         Returns:
-            What JSON can hold. It comes back as `self.tuned`.
+            A JSON-serialisable value, which becomes `self.tuned`.
         """
         raise NotImplementedError(f"{type(self).__name__} sets tune_examples, so it must define tune.")
 
-    # For one that needs more of the run. They follow its system's hooks, under names that no subclass has.
+    # Hooks for a reranker that needs access to the run. They mirror the hooks of its system, under names that
+    # will not clash with a subclass's.
 
     def check_for_run(self, run: Any) -> None:
         pass

@@ -1,4 +1,4 @@
-"""Random numbers that depend on the work at hand, not on what ran before or on which device gets it."""
+"""Seeding that makes random draws independent of what ran earlier and of which device does the work."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -12,13 +12,13 @@ def seed_torch(*entropy: int) -> None:
 
 
 def child_seeds(numbers: Iterable[int], *entropy: int) -> np.ndarray:
-    """Derive an unrelated seed for each of `numbers`, which are those of examples or earlier seeds."""
+    """Derive an independent seed from each of `numbers`, which are example numbers or earlier seeds."""
     sequences = (np.random.SeedSequence(int(number), spawn_key=entropy) for number in numbers)
     return np.array([sequence.generate_state(1, np.uint64)[0] for sequence in sequences])
 
 
 def given_or_drawn(seeds: np.ndarray | None, rows: int) -> np.ndarray:
-    """Rows that came without seeds get them from torch's random numbers."""
+    """Return `seeds`, or draw one seed per row from torch's random state if `seeds` is None."""
     return torch.randint(2**62, (rows,)).numpy() if seeds is None else seeds
 
 

@@ -1,1 +1,1 @@
-"""kNN-Chat: building datastores, tuning the mixture, and replying with it."""
+"""kNN-Chat: building datastores, tuning the interpolation, and decoding with it."""

@@ -1,4 +1,4 @@
-"""Storing a key for each token of the training responses."""
+"""Building datastores, which hold one key for each token of the training responses."""
 
 import shutil
 from functools import cached_property, partial
@@ -26,10 +26,10 @@ class DatastoreWriter:
         self.data, self.settings, self.languages = encoder.data, encoder.settings, encoder.languages
         self.examples = examples = self.data.examples["train"]
         self.is_wanted = np.array([task in encoder.tasks for task in examples.tasks])[examples.task]
-        self.is_added = np.array([bool(one.added) for one in examples.dialogues])[examples.dialogue]
+        self.is_added = np.array([bool(dialogue.added) for dialogue in examples.dialogues])[examples.dialogue]
 
     def store(self) -> None:
-        """Build the stores. The dialogues of a smaller `knn.dialogues` are among those of a larger one."""
+        """Build the datastores. A smaller `knn.dialogues` selects a subset of a larger value's dialogues."""
         dialogues, allowed = self.examples.dialogue, self.is_wanted & ~self.is_added
         chosen = np.random.default_rng(self.data.seed).permutation(np.unique(dialogues[allowed]))
         by_language = self._by_language(allowed & np.isin(dialogues, chosen[: self.settings.dialogues]))
@@ -39,7 +39,10 @@ class DatastoreWriter:
         ranks.on_first(lambda: remove(self.scratch))
 
     def _store_language(self, language: str, rows: np.ndarray) -> None:
-        """Fit the transform on a sample that is held in memory, so that no plain state is written to disk."""
+        """Build one language's datastore.
+
+        The transform is fitted on a sample in memory, so that no untransformed state is written to disk.
+        """
         shard, transform = self._shard(language), None
         if self.settings.transform != "none":
             is_sampled = fitting_sample(self.examples.dialogue[rows], self.token_counts[rows], self.data.seed)
@@ -49,17 +52,15 @@ class DatastoreWriter:
         self._merge(language, shard, transform, append=False)
 
     def extend(self) -> None:
-        """Append the added dialogues that come after the last one in each store."""
+        """Append the added dialogues that come after the last dialogue in each datastore."""
         manifests = [self.folder / name / "manifest.json" for name in self.languages]
         if not ranks.on_first(lambda: all(map(Path.is_file, manifests))):
-            self.store()  # the run was killed just as one store replaced another
+            self.store()  # the run was killed while a datastore was being replaced
         last = ranks.on_first(
             lambda: {name: Datastore(self.folder / name).origins[:, 1].max() for name in self.languages}
         )
-        is_new = (
-            self.examples.dialogue
-            > np.array([last.get(task.response, 0) for task in self.examples.tasks])[self.examples.task]
-        )
+        last_of_task = np.array([last.get(task.response, 0) for task in self.examples.tasks])
+        is_new = self.examples.dialogue > last_of_task[self.examples.task]
         by_language = self._by_language(self.is_wanted & self.is_added & is_new)
         self._prepare_disk(by_language, append=True)
         for language, rows in by_language.items():
@@ -69,14 +70,17 @@ class DatastoreWriter:
         ranks.on_first(lambda: remove(self.scratch))
 
     def _transform_of(self, language: str) -> Transform | None:
-        """Verify a store and read its transform. The store is closed again, so that it can be replaced."""
+        """Verify a datastore and return its transform.
+
+        The datastore is not kept open, so it can be replaced.
+        """
         store = Datastore(self.folder / language, self.encoder.provenance)
         store.verify()
         return store.transform
 
     @cached_property
     def token_counts(self) -> np.ndarray:
-        """The number of entries that each training example gives."""
+        """The number of datastore entries that each training example produces."""
         return self.data.encoded("train").lengths()[:, 1]
 
     def _by_language(self, is_chosen: np.ndarray) -> dict[str, np.ndarray]:
@@ -86,7 +90,7 @@ class DatastoreWriter:
         return {name: rows for name, rows in groups.items() if len(rows)}
 
     def _prepare_disk(self, by_language: dict[str, np.ndarray], append: bool) -> None:
-        """Delete the shards of an interrupted build, and check that the stores and their indexes will fit."""
+        """Delete the shards of an interrupted build, and check that the disk has room for the new files."""
         counts = {name: int(self.token_counts[rows].sum()) for name, rows in by_language.items()}
 
         def prepare() -> None:
@@ -101,7 +105,8 @@ class DatastoreWriter:
             ]
             width = self._key_width()
             per_entry = sum(entry_bytes(width, self.settings.key_dtype))
-            # An index keeps an id and a code for each key. The size of the code depends on its kind.
+            # An index stores an id and a code for each key. The code size is an estimate, since it depends on
+            # the kind of index.
             index_bytes = 0 if self.settings.index == EXACT else sum(sizes) * (8 + width // 4)
             # Joining shards copies them, unless there is only one.
             copied_bytes = max(counts.values(), default=0) * per_entry if append or ranks.count() > 1 else 0
@@ -139,7 +144,8 @@ class DatastoreWriter:
             lambda: fit_transform(gathered, self.data, self.settings, self.encoder.device)
         )
         for number, states, tokens, origins in held:
-            place = number - len(loader.batches)  # negative, so these come before the remaining batches
+            # negative, so that these batches are stored before the others
+            place = number - len(loader.batches)
             shard.add(place, transform(torch.from_numpy(states)), torch.from_numpy(tokens), origins)
         return transform
 

@@ -1,4 +1,4 @@
-"""Why kNN-Chat said what it said: each token's probabilities, and the training dialogues behind them."""
+"""Explaining a kNN-Chat reply: each token's probabilities, and the training dialogues that support it."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -14,14 +14,14 @@ _ORIGINS_PER_TOKEN = 3
 
 @dataclass(frozen=True)
 class Origin:
-    """A training response whose stored tokens were among the neighbours, and agreed with the reply.
+    """A training response that supports a token: it contributed neighbours with the same next token.
 
     Attributes:
-        dialogue: Its dialogue's number in the training split, from 0.
-        turn: Its place in that dialogue, from 0.
-        context: The utterance that it answers.
-        response: Its text.
-        share: Its part of the kNN distribution.
+        dialogue: The dialogue's index in the training split, from 0.
+        turn: The response's index in that dialogue, from 0.
+        context: The utterance that the response answers.
+        response: The response's text.
+        share: The response's share of the kNN distribution.
     """
 
     dialogue: int
@@ -37,10 +37,10 @@ class TokenEvidence:
 
     Attributes:
         text: The token, with its spaces made visible.
-        model: Its probability under the model alone.
-        knn: Its probability under the neighbours.
-        mixed: Its probability under their mixture.
-        origins: The training responses that back it most.
+        model: The token's probability under the model alone.
+        knn: The token's probability under the kNN distribution.
+        mixed: The token's probability under the mixture of the two.
+        origins: The training responses that support the token most.
     """
 
     text: str
@@ -55,11 +55,12 @@ class Explanation:
     """A reply and where it came from.
 
     Attributes:
-        task: Such as `en-en`.
-        context: The utterances that it answers.
-        reply: Its text.
-        tokens: kNN's evidence, if the system has kNN. The last is the reply's end, unless that was cut.
-        evidence: What the system's other parts say of it.
+        task: The task, such as `en-en`.
+        context: The utterances that the reply answers.
+        reply: The reply's text.
+        tokens: The kNN evidence for each token, if the system uses kNN. The last token is EOS, unless the
+            reply was truncated.
+        evidence: The evidence from the system's other parts, such as a reranker.
     """
 
     task: str
@@ -72,14 +73,17 @@ class Explanation:
 def explain(
     generator: KnnGenerator, batch: Batch, training: Sequence[Dialogue], tasks: list[str]
 ) -> list[TokenEvidence]:
-    """Look up each token of the batch's one target. `tasks` are the run's, in its order."""
+    """Return the evidence for each token of a batch's single target.
+
+    `tasks` lists the run's tasks in order.
+    """
     if (retriever := generator.retriever(batch)) is None:
         return []
     states = generator.backbone.token_states(batch.forward, generator.key_layer)
     logits, neighbours = generator.backbone.logits(states.final), retriever.neighbours(states.keys)
     model, mixed = (
-        one.softmax(dim=1).gather(1, states.tokens[:, None])
-        for one in (logits, retriever.mixer.mix(logits.clone(), neighbours))
+        scores.softmax(dim=1).gather(1, states.tokens[:, None])
+        for scores in (logits, retriever.mixer.mix(logits.clone(), neighbours))
     )
     masses = retriever.mixer.shares(neighbours)
     agreeing = masses * (neighbours.tokens == states.tokens[:, None])
@@ -92,13 +96,19 @@ def explain(
         ):
             if share > 0:
                 totals[tuple(retriever.store.origins[entry, :3].tolist())] += share
-        found = []
+        supporting = []
         for (task, dialogue, turn), share in sorted(totals.items(), key=lambda item: -item[1]):
             past, future = (training[dialogue].texts(language) for language in tasks[task].split("-"))
-            found.append(Origin(dialogue, turn, past[turn - 1], future[turn], share))
-        return found[:_ORIGINS_PER_TOKEN]
+            supporting.append(Origin(dialogue, turn, past[turn - 1], future[turn], share))
+        return supporting[:_ORIGINS_PER_TOKEN]
 
     return [
-        TokenEvidence(text, float(model[at]), float(shares[at].sum()), float(mixed[at]), origins(at))
-        for at, text in enumerate(map(generator.backbone.tokenizer.shown, states.tokens.tolist()))
+        TokenEvidence(
+            text,
+            float(model[position]),
+            float(shares[position].sum()),
+            float(mixed[position]),
+            origins(position),
+        )
+        for position, text in enumerate(map(generator.backbone.tokenizer.shown, states.tokens.tolist()))
     ]

@@ -1,4 +1,4 @@
-"""kNN-Chat's decoding (Liu et al., 2023): a backbone's next-token distribution, mixed with a datastore's."""
+"""kNN-Chat's decoding (Liu et al., 2023), which mixes a backbone's distribution with the kNN distribution."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -24,7 +24,10 @@ _TOKENS_PER_SEARCH = 1024
 
 
 def keyed(generator: Generator, key_layer: str) -> tuple[Backbone, str]:
-    """Check that the generator has such kNN keys. Return it with the layer that `auto` stands for."""
+    """Check that the generator can provide kNN keys from `key_layer`.
+
+    Return it and the layer, with `auto` resolved.
+    """
     if not isinstance(generator, Backbone):
         raise UserError(
             f"kNN-Chat needs a state for each token, and {type(generator).__name__} is not a Backbone. "
@@ -44,7 +47,10 @@ class Retriever:
     mixer: Mixer
 
     def neighbours(self, states: Tensor) -> Neighbours:
-        """Search for the model's `states` (rows, width). A huge k is cut to the store's size."""
+        """Find the neighbours of the model's `states` (rows, width).
+
+        A huge k is capped at the datastore's size.
+        """
         return self.search(self.store.transformed(states), min(self.mixer.k, max(len(self.store), 1024)))
 
     def __call__(self, logits: Tensor, states: Tensor) -> Tensor:
@@ -75,7 +81,7 @@ class KnnGenerator(Generator):
         settings: KnnSettings,
         mixers: Mapping[str, Mixer],
     ) -> "KnnGenerator":
-        """Use the stores in `folder`. `mixers` has a tuned mixer for each language that has a store."""
+        """Build a generator over the datastores in `folder`. `mixers` has a tuned mixer for each of them."""
 
         def open_retriever(language: str, device: torch.device) -> Retriever | None:
             if language not in mixers:
@@ -89,7 +95,7 @@ class KnnGenerator(Generator):
         if batch.language is None:
             raise ValueError("kNN-Chat needs batches whose responses share a language.")
         if batch.language not in self._open:
-            # Batches come task by task, so memory need hold only one language's index.
+            # Batches arrive task by task, so only one language's index needs to be in memory.
             self._open.clear()
             self._open[batch.language] = self._open_retriever(batch.language, batch.forward.source.ids.device)
         return self._open[batch.language]

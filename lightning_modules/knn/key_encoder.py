@@ -1,4 +1,4 @@
-"""A trained model's teacher-forced states, which storing, indexing and tuning all read."""
+"""Computing a trained model's teacher-forced states, for building, indexing and tuning datastores."""
 
 import hashlib
 from collections.abc import Callable, Iterator
@@ -28,7 +28,7 @@ from retrieval.settings import KnnSettings
 
 
 def stored_tasks(knn: KnnSettings, data: DataSettings) -> list[Task]:
-    """Return the tasks whose training examples go into the stores."""
+    """Return the tasks whose training examples go into the datastores."""
     wanted = [Task.parse(task) for task in knn.tasks or data.tasks]
     for task in wanted:
         require_choice("Each of knn.tasks", str(task), data.tasks)
@@ -36,17 +36,17 @@ def stored_tasks(knn: KnnSettings, data: DataSettings) -> list[Task]:
 
 
 def stored_languages(knn: KnnSettings, data: DataSettings) -> list[str]:
-    """Return the response languages that have a store."""
+    """Return the response languages that have a datastore."""
     return list(dict.fromkeys(task.response for task in stored_tasks(knn, data)))
 
 
 @dataclass
 class KeyEncoder:
-    """Runs a generator over its data for the kNN keys. The generator is on `device`, in eval mode.
+    """Runs a generator over its data to compute kNN keys. The generator must be on `device`, in eval mode.
 
     Attributes:
-        provenance: Identifies the model in its stores' manifests.
-        precision: Gives the autocast context in which the model runs.
+        provenance: Identifies the model in the manifests of its datastores.
+        precision: Returns the autocast context in which the model runs.
     """
 
     generator: Generator
@@ -66,7 +66,10 @@ class KeyEncoder:
     def under_trainer(
         cls, trainer: Trainer, generator: Generator, data: DialogueData, settings: KnnSettings
     ) -> "KeyEncoder":
-        """Use a Trainer's device and precision. With no checkpoint at hand, the weights are hashed."""
+        """Use a Trainer's device and precision.
+
+        The provenance hashes the weights, as there is no checkpoint.
+        """
         digest = hashlib.sha256()
         for weight in generator.parameters():
             digest.update(weight.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
@@ -76,7 +79,7 @@ class KeyEncoder:
         return cls(generator, data, settings, provenance, device, precision)
 
     def share_of(self, loader: SplitLoader, title: str) -> Iterator[tuple[Batch, TokenStates]]:
-        """Yield this process's batches with their states. `title` is that of the progress bar."""
+        """Yield this process's batches with their states. `title` labels the progress bar."""
         with progress_bar(title, len(loader), self.shows_progress and ranks.rank() == 0) as advance:
             for batch in loader:
                 if not batch.filler:
@@ -84,7 +87,7 @@ class KeyEncoder:
                 advance(1)
 
     def keys(self, split: str, rows: np.ndarray, language: str | None = None) -> Tensor:
-        """Compute a few examples' keys in this process alone. `language` keeps only its responses."""
+        """Compute a few examples' keys in this process only. If `language` is given, skip other languages."""
         batches = self.data.batches(split, rows).share(0, 1)
         chosen = [batch for batch in batches if language in (None, batch.language)]
         return torch.cat([self._states(batch).keys for batch in chosen])

@@ -1,4 +1,4 @@
-"""Fitting a store's transform on a sample of its training states."""
+"""Fitting a datastore's key transform on a sample of the training states."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,7 +18,7 @@ _MOST_STATES, _MOST_DIALOGUES = 250_000, 8000
 
 
 class Entries(NamedTuple):
-    """One batch's plain states, next tokens and origins, held in host memory."""
+    """One batch's untransformed states, next tokens and origins, in CPU memory."""
 
     batch_number: int
     states: np.ndarray
@@ -27,10 +27,10 @@ class Entries(NamedTuple):
 
 
 def fitting_sample(dialogues: np.ndarray, token_counts: np.ndarray, seed: int) -> np.ndarray:
-    """Choose the examples whose states fit the transform, and return a mask over them.
+    """Choose the examples on which the transform is fitted, and return a mask over all examples.
 
-    The arguments give each example's dialogue and its number of response tokens. The states must fit in
-    memory, and the number of dialogues is limited because they are compared pair by pair.
+    The arrays give each example's dialogue and its number of response tokens. The number of states is limited
+    so that they fit in memory. The number of dialogues is limited because they are compared pairwise.
     """
     random = np.random.default_rng(seed)
     chosen_dialogues = random.permutation(np.unique(dialogues))[:_MOST_DIALOGUES]
@@ -54,12 +54,15 @@ def fit_transform(
 
 
 def _related(origins: np.ndarray, data: DialogueData) -> Related:
-    """Entries of one dialogue, of near copies, or of equal responses. They would teach finding leaks."""
+    """Return a function that marks pairs of entries from the same dialogue, near copies or equal responses.
+
+    Fitting ignores these pairs. Otherwise the transform would learn to retrieve leaked dialogues.
+    """
     train = data.examples["train"]
     numbers, of_entry = np.unique(origins[:, 1], return_inverse=True)
-    every = np.arange(len(numbers))
+    indices = np.arange(len(numbers))
     copies = NearCopies([train.dialogues[number] for number in numbers], data.settings.leak_threshold)
-    alike, dialogues = torch.from_numpy(copies.between(every, every)), torch.from_numpy(of_entry)
+    are_copies, dialogues = torch.from_numpy(copies.between(indices, indices)), torch.from_numpy(of_entry)
 
     examples, of_entry = np.unique(origins[:, :3], axis=0, return_inverse=True)
     texts: dict[str, int] = {}
@@ -72,7 +75,7 @@ def _related(origins: np.ndarray, data: DialogueData) -> Related:
     responses = torch.tensor(numbered, dtype=torch.int32)[of_entry.reshape(-1)]
 
     def related(queries: Tensor, candidates: Tensor) -> Tensor:
-        of_copies = alike[dialogues[queries]].T.contiguous().index_select(0, dialogues[candidates]).T
-        return (responses[queries, None] == responses[candidates]).logical_or_(of_copies)
+        from_copies = are_copies[dialogues[queries]].T.contiguous().index_select(0, dialogues[candidates]).T
+        return (responses[queries, None] == responses[candidates]).logical_or_(from_copies)
 
     return related

@@ -1,4 +1,4 @@
-"""Tuning kNN-Chat: one search for each validation token, and then each language's mixer."""
+"""Tuning kNN-Chat. Each validation token is searched once, and then each language's mixer is tuned."""
 
 import json
 import logging
@@ -24,25 +24,26 @@ from retrieval.tuning import ValidationTokens
 log = logging.getLogger(__name__)
 
 TUNING_FORMAT = 1
-_FIGURES = ("format", "subset", "tokens", "model_perplexity", "perplexity")
+_RESERVED_KEYS = ("format", "subset", "tokens", "model_perplexity", "perplexity")
 
-Tuning = dict[str, Any]  # what a mixer chose, with the figures behind it; `Mixer.load` takes it
+Tuning = dict[str, Any]  # a mixer's chosen values and their validation scores; the argument of `Mixer.load`
 
 
 def tune_knn(folder: Path, encoder: KeyEncoder, make_mixer: Callable[[], Mixer]) -> dict[str, Tuning]:
-    """Tune a mixer for each language's store in `folder`. Every process calls this, and gets the results."""
+    """Tune a mixer for each language's datastore in `folder`.
+
+    Every process calls this and gets the results.
+    """
     data, settings = encoder.data, encoder.settings
-    valid, rows = (
-        data.examples["valid"],
-        data.divided.sample("valid", settings.tune_examples, settings.tune_on),
-    )
+    valid = data.examples["valid"]
+    rows = data.divided.sample("valid", settings.tune_examples, settings.tune_on)
     if not data.divided.can_choose_on(settings.tune_on):
         log.info(
             "Too few validation examples are %s to tune on, so kNN has fixed settings.", settings.tune_on
         )
         rows = rows[:0]
     languages = np.array([task.response for task in valid.tasks])[valid.task[rows]]
-    # The languages take turns, so that memory need hold only one index.
+    # Tune one language at a time, so that only one index needs to be in memory.
     return {
         language: _tune_language(folder / language, encoder, make_mixer(), rows[languages == language])
         for language in encoder.languages
@@ -53,7 +54,7 @@ def _tune_language(folder: Path, encoder: KeyEncoder, mixer: Mixer, rows: np.nda
     settings, store = encoder.settings, Datastore(folder, encoder.provenance)
     store.refuse_own_split(encoder.data.corpus.hashes["valid"])
     retriever = Retriever(store, open_search(store, settings, encoder.device), mixer)
-    parts = _searched(encoder, retriever, rows) if len(rows) else []
+    parts = _search_validation(encoder, retriever, rows) if len(rows) else []
 
     def tune() -> Tuning:
         empty = [torch.empty(0, mixer.k)] * 3 + [torch.empty(0)] * 3
@@ -62,13 +63,13 @@ def _tune_language(folder: Path, encoder: KeyEncoder, mixer: Mixer, rows: np.nda
         )
         neighbours = Neighbours(distances, tokens, entries, store)
         validation = ValidationTokens(
-            neighbours, targets, log_probabilities, lambda some: encoder.logits(states[some])
+            neighbours, targets, log_probabilities, lambda indices: encoder.logits(states[indices])
         )
         tuning = _tune_mixer(placed(mixer, encoder.device), validation, settings.tune_on)
         if tuning["subset"]:
-            figures = f"perplexity {tuning['model_perplexity']:.1f} to {tuning['perplexity']:.1f}"
+            change = f"perplexity {tuning['model_perplexity']:.1f} to {tuning['perplexity']:.1f}"
             log.info(
-                "kNN %s: %s; %s (validation, %s).", folder.name, mixer.describe(), figures, tuning["subset"]
+                "kNN %s: %s; %s (validation, %s).", folder.name, mixer.describe(), change, tuning["subset"]
             )
         if mixer.is_idle and settings.weight is None:
             log.info("At weight 0 the %s datastore changes no reply. knn.weight sets another.", folder.name)
@@ -77,23 +78,30 @@ def _tune_language(folder: Path, encoder: KeyEncoder, mixer: Mixer, rows: np.nda
     return ranks.on_first(tune)
 
 
-def _searched(encoder: KeyEncoder, retriever: Retriever, rows: np.ndarray) -> list[list[Tensor]]:
-    """Return each batch's neighbours, true tokens, their log-probabilities and final states, on rank 0."""
+def _search_validation(encoder: KeyEncoder, retriever: Retriever, rows: np.ndarray) -> list[list[Tensor]]:
+    """Return each batch's neighbours, gold tokens, their log-probabilities and final states, on rank 0."""
     parts = {}
     for batch, states in encoder.share_of(encoder.data.batches("valid", rows), "Tuning kNN"):
         scores = encoder.logits(states.final).log_softmax(dim=1).gather(1, states.tokens[:, None])
-        found = retriever.neighbours(states.keys)
-        columns = (found.distances, found.tokens, found.entries, states.tokens, scores[:, 0], states.final)
+        neighbours = retriever.neighbours(states.keys)
+        columns = (
+            neighbours.distances,
+            neighbours.tokens,
+            neighbours.entries,
+            states.tokens,
+            scores[:, 0],
+            states.final,
+        )
         parts[batch.number] = [column.cpu() for column in columns]
     gathered = {number: part for share in ranks.gather_on_first(parts) for number, part in share.items()}
     return [gathered[number] for number in sorted(gathered)]
 
 
 def _tune_mixer(mixer: Mixer, validation: ValidationTokens, subset: str) -> Tuning:
-    """Let the mixer choose its values, and measure it with them as they will be read back from JSON."""
+    """Tune the mixer, and measure its perplexity with the tuned values after a round trip through JSON."""
     tuned, rule = mixer.tune(validation), f"{type(mixer).__name__}.tune must give a dict that JSON can hold"
-    if not isinstance(tuned, dict) or tuned.keys() & _FIGURES:
-        raise UserError(f"{rule}, with none of the keys {', '.join(_FIGURES)}.")
+    if not isinstance(tuned, dict) or tuned.keys() & _RESERVED_KEYS:
+        raise UserError(f"{rule}, with none of the keys {', '.join(_RESERVED_KEYS)}.")
     try:
         tuning = json.loads(json.dumps({"format": TUNING_FORMAT, "subset": None, **tuned}, allow_nan=False))
     except (TypeError, ValueError) as error:
@@ -107,5 +115,5 @@ def _tune_mixer(mixer: Mixer, validation: ValidationTokens, subset: str) -> Tuni
 
     if math.isnan(perplexity := validation.perplexity(mix)):
         raise UserError(f"{type(mixer).__name__}.mix gives NaN on the validation tokens.")
-    figures = {"subset": subset, "tokens": len(validation), "perplexity": perplexity}
-    return tuning | figures | {"model_perplexity": validation.model_perplexity()}
+    scores = {"subset": subset, "tokens": len(validation), "perplexity": perplexity}
+    return tuning | scores | {"model_perplexity": validation.model_perplexity()}
