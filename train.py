@@ -1,4 +1,4 @@
-"""`python train.py [KEY=VALUE ...]`, the same as `retort train`."""
+"""The training script. `python train.py [KEY=VALUE ...]` is the same as `retort train`."""
 
 import sys
 

@@ -1,1 +1,1 @@
-"""The training methods, the backbone they share, and decoding."""
+"""The training methods, their backbones, and decoding."""

@@ -1,4 +1,4 @@
-"""The model spec, from which a method is built, and built again when its checkpoint is opened."""
+"""The model spec, which describes how to build a method and how to rebuild it from a checkpoint."""
 
 import sys
 from collections.abc import Mapping
@@ -27,7 +27,7 @@ from retort_core.plugins import full_name, is_built_in, options_schema
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """A method's class and settings. A checkpoint holds them as plain values, under the key `blueprint`."""
+    """A method's class and settings. A checkpoint stores them as plain values under the key `blueprint`."""
 
     method: type
     optim: OptimSettings
@@ -37,7 +37,7 @@ class ModelSpec:
     decode: DecodeSettings = field(default_factory=DecodeSettings)
     metrics: Mapping[str, Metric] = field(default_factory=lambda: METRICS)  # not saved
     lora: LoraSettings = field(default_factory=LoraSettings)
-    # As they were before the method's constructor had them.
+    # The tokenizer and the backbone's description, from before the method's constructor could change them.
     tokenizer: DialogueTokenizer | None = None
     backbone: dict[str, Any] | None = None
 
@@ -56,7 +56,7 @@ class ModelSpec:
         return replace(self, tokenizer=backbone.tokenizer, backbone=description)
 
     def rebuild(self) -> Any:
-        """Build the method with random weights, for a checkpoint's weights to replace."""
+        """Build the method with random weights, which the caller replaces with a checkpoint's weights."""
         assert self.tokenizer is not None and self.backbone is not None
         model = blank_model(model_config(self.backbone["config"]), self.backbone["ties"])
         return self.build(as_backbone(model, self.tokenizer))
@@ -92,12 +92,14 @@ class ModelSpec:
 
 
 def saved_class(saved: Mapping[str, Any], asked: type) -> type:
-    """Return the saved class if it subclasses `asked`, and else `asked`. No outside code is imported."""
+    """Return the saved class if it subclasses `asked`, and otherwise `asked`. User code is never imported."""
     module, _, name = saved["method"].rpartition(".")
-    found = getattr(import_module(module) if is_built_in(module) else sys.modules.get(module), name, None)
-    if isinstance(found, type) and issubclass(found, asked):
-        return found
-    if found is None and is_built_in(asked.__module__):
+    saved_method = getattr(
+        import_module(module) if is_built_in(module) else sys.modules.get(module), name, None
+    )
+    if isinstance(saved_method, type) and issubclass(saved_method, asked):
+        return saved_method
+    if saved_method is None and is_built_in(asked.__module__):
         raise UserError(
             f"This checkpoint is one of {saved['method']}. Import that class, and load it with that."
         )

@@ -1,4 +1,4 @@
-"""Training in phases: each is a fit of its own, in which only some of a method's modules learn."""
+"""Training in phases. Each phase is a separate fit that trains only some of a method's modules."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,12 +9,12 @@ from torch import nn
 
 @dataclass(frozen=True)
 class Phase:
-    """One fit of a method that trains in several. It starts from the best state of the phase before it.
+    """One fit of a method that trains in several. A phase starts from the best state of the previous phase.
 
     Attributes:
-        name: For logs, and the value of the method's `training_phase`.
-        trains: The modules that learn. The others are frozen, with their dropout off.
-        max_steps: None takes the trainer's limits.
+        name: The name in the logs, and the value of the method's `training_phase`.
+        trains: The modules to train. All other modules are frozen, with dropout disabled.
+        max_steps: The phase's step limit. None uses the trainer's limits.
         optim: The `optim` settings that differ in this phase, such as `{"lr": 1e-3}`.
     """
 
@@ -25,7 +25,7 @@ class Phase:
 
 
 class SetAside:
-    """Freezes what a phase does not train, and switches its dropout off, until `restore`."""
+    """Freezes the modules that a phase does not train, and disables their dropout, until `restore`."""
 
     def __init__(self, method: nn.Module, phase: Phase) -> None:
         modules = {module for part in phase.trains for module in part.modules()}

@@ -1,7 +1,8 @@
-"""Saving what a method generates with, and opening it again.
+"""Saving and loading a method's generator.
 
-A generator that stock `transformers` code reproduces is saved alone, and opens without its method. Any
-other is saved with all of its method's weights, and opens by running the method's constructor again.
+If stock `transformers` code reproduces the generator's outputs, the generator is saved alone and loads
+without its method. Any other generator is saved with all of its method's weights, and loading it runs the
+method's constructor again.
 """
 
 import io
@@ -47,7 +48,10 @@ _SHORT_REPLY = DecodeSettings(min_tokens=3, max_tokens=3)
 
 
 def generator_checkpoint(method: Any, probe: Batch, step: int) -> dict[str, Any]:
-    """`probe` is any small batch, on which the generator is compared with its stock copy."""
+    """Return the contents of best.ckpt.
+
+    `probe` is any small batch, on which the generator is compared with a stock copy.
+    """
     generator, spec = method.configure_generator(), method.spec
     if not is_stock(generator, move_data_to_device(probe, method.device)):
         return {"state_dict": method.state_dict(), "step": step, "blueprint": spec.saved()}
@@ -106,7 +110,7 @@ def load_weights(method: nn.Module, weights: Mapping[str, Any], problem: str, st
 
 
 def reopening_fault(method: Any, probe: Batch) -> str | None:
-    """Why a saved copy of a method's own generator would differ from the one at hand, if it would."""
+    """Return why a saved and reloaded custom generator would behave differently, or None if it would not."""
     stream = io.BytesIO()
     try:
         torch.save(method.state_dict(), stream)
@@ -118,33 +122,35 @@ def reopening_fault(method: Any, probe: Batch) -> str | None:
         copy = ModelSpec.restored(method.spec.saved(), type(method)).rebuild()
         load_weights(copy, weights, "Its constructor alone does not make all of its weights.")
         probe = move_data_to_device(probe, method.device)
-        expected = _figures(method.configure_generator(), probe)
-        same = _alike(expected, _figures(copy.to(method.device).configure_generator(), probe))
-    except Exception as error:  # from the user's code, which found something missing in the copy
+        expected = _probe_log_probabilities(method.configure_generator(), probe)
+        same = _all_close(
+            expected, _probe_log_probabilities(copy.to(method.device).configure_generator(), probe)
+        )
+    except Exception as error:  # raised by user code that needs something that the copy lacks
         return str(error) if isinstance(error, UserError) else f"A copy fails with {error!r}."
     return None if same else "It depends on something that is neither a parameter nor a buffer of the method."
 
 
 def training_only_parameters(method: Any, probe: Batch) -> int:
-    """How many parameters lie outside the generator and have no part in its scores."""
+    """Count the parameters that are outside the generator and do not affect its scores."""
     generator = method.configure_generator()
     inside = set(generator.parameters())
     outside = [parameter for parameter in method.parameters() if parameter not in inside]
-    trained, hooked = [parameter for parameter in outside if parameter.requires_grad], 0
+    trained, used_by_generator = [parameter for parameter in outside if parameter.requires_grad], 0
     if trained:
         with _probing(generator, probe):
             score = generator.score(probe).sum()
         gradients = torch.autograd.grad(score, trained, allow_unused=True) if score.requires_grad else ()
-        hooked = sum(gradient.numel() for gradient in gradients if gradient is not None)
-    return sum(parameter.numel() for parameter in outside) - hooked
+        used_by_generator = sum(gradient.numel() for gradient in gradients if gradient is not None)
+    return sum(parameter.numel() for parameter in outside) - used_by_generator
 
 
 @torch.no_grad()
 def decodes_as_it_scores(generator: Generator, probe: Batch) -> bool:
-    """False for a backbone whose change reaches teacher forcing but not decoding, or the reverse."""
+    """Return False if a backbone's teacher forcing and its decoding give different probabilities."""
     if not isinstance(generator, Backbone) or type(generator).score is not Backbone.score:
         return True
-    if not generator.scores_as_it_decodes:  # by design
+    if not generator.scores_as_it_decodes:  # the two differ by design, as in NEXUS
         return True
     with _probing(generator, probe):
         replies = [best for best, *_ in generator.candidates(probe, _SHORT_REPLY, 1)]
@@ -156,19 +162,21 @@ def decodes_as_it_scores(generator: Generator, probe: Batch) -> bool:
 
 
 def is_stock(generator: Generator, probe: Batch) -> bool:
-    """Whether stock code with the same weights, and any adapters merged, gives the same probabilities."""
+    """Return whether stock `transformers` code gives the same probabilities, with any adapters merged."""
     if not isinstance(generator, StockBackbone) or type(generator) not in (EncoderDecoder, Causal):
         return False
     model = generator.model
     config = model_config(config_text(model))
     if _shapes(base_weights(model)) != _shapes(weightless_model(config).state_dict()):
         return False
-    roughly = has_adapters(model)  # merging rounds, and may so change which token is the likeliest
-    expected = _figures(generator, probe, with_replies=not roughly)
+    roughly = has_adapters(model)  # merging adds rounding errors, which may change the most likely token
+    expected = _probe_log_probabilities(generator, probe, with_replies=not roughly)
     with merged(adapter_layers(model)):
         stock = as_backbone(model_with_weights(config, base_weights(model)), generator.tokenizer)
-        found = _figures(stock.to(probe.forward.prefix.device), probe, with_replies=not roughly)
-    return _alike(expected, found, roughly)
+        actual = _probe_log_probabilities(
+            stock.to(probe.forward.prefix.device), probe, with_replies=not roughly
+        )
+    return _all_close(expected, actual, roughly)
 
 
 def _shapes(weights: Mapping[str, Tensor]) -> dict[str, Any]:
@@ -176,15 +184,15 @@ def _shapes(weights: Mapping[str, Tensor]) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def _figures(generator: Generator, probe: Batch, with_replies: bool = True) -> list[float]:
+def _probe_log_probabilities(generator: Generator, probe: Batch, with_replies: bool = True) -> list[float]:
     with _probing(generator, probe):
         scores = generator.score(probe).tolist()
         replies = generator.candidates(probe, _SHORT_REPLY, 1) if with_replies else []
     return [*scores, *(best.log_probability for best, *_ in replies)]
 
 
-def _alike(one: list[float], other: list[float], roughly: bool = False) -> bool:
-    return np.allclose(one, other, rtol=1e-3 if roughly else 1e-6, atol=1e-5, equal_nan=True)
+def _all_close(expected: list[float], actual: list[float], roughly: bool = False) -> bool:
+    return np.allclose(expected, actual, rtol=1e-3 if roughly else 1e-6, atol=1e-5, equal_nan=True)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Maximum likelihood, and the LightningModule that every method extends."""
+"""Maximum-likelihood training, in the LightningModule that every method extends."""
 
 import math
 from collections.abc import Mapping
@@ -43,18 +43,20 @@ def smoothed_losses(log_probabilities: Tensor, gold: Tensor, smoothing: float) -
 
 
 class Seq2Seq(LightningModule):
-    """Trains a backbone. A new method overrides `loss_terms`, and the `configure_` hooks that it needs.
+    """Trains a backbone by maximum likelihood.
+
+    A new method overrides `loss_terms`, and any `configure_` hooks that it needs.
 
     Args:
         backbone: The model that the `model` settings describe.
         optim: The `optim` settings.
 
     Attributes:
-        backbone: That model.
-        views: What the training batches must hold beside `batch.forward`.
+        backbone: The model that is trained.
+        views: What the training batches must contain in addition to `batch.forward`.
         needs_encoder: True for a method that cannot use a causal model.
-        takes_pretrained: False for a method that builds another network in place of its backbone.
-        memory_factor: A pass holds so many times the activations of a plain one.
+        takes_pretrained: False for a method that replaces the given backbone with another network.
+        memory_factor: The activation memory of a training pass, as a multiple of plain `Seq2Seq`'s.
         training_phase: The name of the phase that is being trained, or None before `begin_phase`.
     """
 
@@ -72,81 +74,84 @@ class Seq2Seq(LightningModule):
         self._set_aside: SetAside | None = None
         self._optim_changes: Mapping[str, Any] = {}
 
-    # What a method may override.
+    # Hooks that a method may override.
 
     @classmethod
     def check_settings(cls, shape: Shape, data: DataSettings, options: Any) -> None:
-        """Refuse settings that cannot work, before any data or weights load.
+        """Reject settings that cannot work, before any data or weights are loaded.
 
         Args:
-            shape: What is known of the backbone.
+            shape: The properties of the backbone, such as its maximum sequence length.
             data: The `data` settings.
-            options: The method's own options, or None if its constructor takes none.
+            options: The method's options, or None if its constructor takes none.
 
         Raises:
-            UserError: Naming the setting to change.
+            UserError: If a setting cannot work. The message should name the setting.
         """
         shape.require_room(data, cls.views if isinstance(cls.views, Views) else Views())
 
     def before_fit(self, data: DialogueData) -> None:
-        """See the training data. Whatever generation needs of it must go into parameters or buffers.
+        """Inspect the training data before fit.
+
+        Store anything that generation needs in parameters or buffers.
 
         Args:
-            data: The DataModule, which is set up.
+            data: The DataModule, already set up.
         """
 
     def loss_terms(self, batch: Batch) -> dict[str, Tensor]:
-        """Work out the loss of one batch.
+        """Compute the loss terms of one batch.
 
-        Average with `batch.forward.mean`, which weighs all of a step's tokens alike, whichever batch and
-        device they are on.
+        Average with `batch.forward.mean`. It gives every token of a step the same weight, across all of the
+        step's batches and devices.
 
         Args:
             batch: Training examples, with the method's `views`.
 
         Returns:
-            Named scalars whose sum is the loss. Each is logged.
+            Named scalars whose sum is the loss. Each term is logged.
         """
         forward = batch.forward
         log_probabilities = self.backbone.logits(self.backbone.target_states(forward)).log_softmax(dim=1)
         return {"main": forward.mean(self.token_losses(log_probabilities, forward.target.tokens))}
 
     def configure_generator(self) -> Generator:
-        """Choose what validation, test and chat reply through.
+        """Return the generator that validation, test and chat use.
 
         Returns:
-            A generator that is made of this method's own modules.
+            A generator that is built from this method's modules.
         """
         return self.backbone
 
     def configure_groups(self) -> list[dict[str, Any]]:
-        """Give some parameters optimiser settings of their own.
+        """Return the parameter groups that need different optimiser settings.
 
         Returns:
-            Groups as torch's optimisers take them, such as `{"name": "prior", "params": ..., "lr": 1e-2}`.
+            Groups in torch's format, such as `{"name": "prior", "params": ..., "lr": 1e-2}`.
         """
         return []
 
     def configure_phases(self) -> list[Phase]:
-        """Divide training into fits.
+        """Divide training into phases, each of which is a separate fit.
 
         Returns:
-            The phases in order. The last trains what is tested; the others are validated by their loss.
+            The phases in order. The last phase trains the model that is tested. Earlier phases are validated
+            by their loss.
         """
         return [Phase("main", [self])]
 
     def configure_companions(self) -> dict[str, StockBackbone]:
-        """Save further models with the best checkpoint, for a reranker.
+        """Return extra models to save with the best checkpoint, for a reranker to use.
 
         Returns:
             The models by name.
         """
         return {}
 
-    # What a method may call.
+    # Helpers that a method may call.
 
     def token_losses(self, log_probabilities: Tensor, gold: Tensor) -> Tensor:
-        """Work out each token's negative log-likelihood, with `optim.label_smoothing`.
+        """Compute each token's negative log-likelihood, with `optim.label_smoothing`.
 
         Args:
             log_probabilities: (tokens, vocabulary).
@@ -158,22 +163,24 @@ class Seq2Seq(LightningModule):
         return smoothed_losses(log_probabilities, gold, self.phase_optim.label_smoothing)
 
     def example_seeds(self, batch: Batch) -> np.ndarray:
-        """Give seeds for draws that must not depend on which batch and device an example is on.
+        """Return a seed per example, for random draws that must not depend on the batch or the device.
 
         Args:
             batch: The examples.
 
         Returns:
-            (rows,), integers that are new in each epoch of training.
+            (rows,), integers that change in each training epoch.
         """
-        return child_seeds(batch.rows, self.spec.seed, 1 + self.current_epoch * self.training)
+        epoch = self.current_epoch if self.training else 0
+        return child_seeds(batch.rows, self.spec.seed, 1 + epoch)
 
     def observe(self, name: str, share: Tensor) -> None:
-        """Log a figure beside the loss terms.
+        """Log a value alongside the loss terms.
 
         Args:
-            name: It is logged as `train/NAME`.
-            share: A scalar. The shares of a step's batches and devices are summed.
+            name: The value is logged as `train/NAME`.
+            share: This batch's part of the value, a scalar. The parts are summed over all of a step's batches
+                and devices.
         """
         self._figures[name] = self._figures.get(name, 0) + share.detach()
 
@@ -181,7 +188,7 @@ class Seq2Seq(LightningModule):
         """Make the next fit train one phase.
 
         Args:
-            name: That of one of `configure_phases()`.
+            name: The name of a phase in `configure_phases()`.
         """
         phases = {phase.name: phase for phase in self.configure_phases()}
         require_choice("The phase", name, phases)
@@ -194,11 +201,13 @@ class Seq2Seq(LightningModule):
 
     def training_step(self, step: Step, _: int) -> dict[str, Any]:
         trainer = self.trainer
-        # Dropout depends on the step alone, so a resumed run needs no generator state.
+        # Dropout depends only on the step, so a resumed run needs no saved random state.
         seed_torch(self.spec.seed, total_batch_index(trainer), trainer.global_rank, self._phase_number)
         self._figures = {}
-        # A step's number of passes follows its examples' lengths, which Lightning cannot accumulate. It gets
-        # the last pass's loss, and only that backward pass is synchronised. DDP averages over the devices.
+        # The number of passes in a step depends on its examples' lengths, but Lightning can only accumulate a
+        # fixed number. So the earlier backward passes run here, and Lightning gets the last pass's loss. Only
+        # that backward pass synchronises the gradients. Multiplying by the world size undoes DDP's averaging
+        # over devices.
         for batch in step.batches[:-1]:
             loss = self._loss(batch) * trainer.world_size / trainer.accumulate_grad_batches
             trainer.strategy.backward(loss, None)
@@ -212,13 +221,16 @@ class Seq2Seq(LightningModule):
         return loss
 
     def optimizer_zero_grad(self, *_: Any, **__: Any) -> None:
-        """Lightning would clear the gradients after `training_step`, and lose those of its earlier passes."""
+        """Do nothing.
+
+        Lightning calls this after `training_step`, which would erase the earlier passes' gradients.
+        """
 
     def optimizer_step(
         self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None
     ) -> None:
         optimizer.step(closure=optimizer_closure)
-        # Under DDP the gradients are views of its buckets, and new ones would take as much memory again.
+        # Under DDP, the gradients are views of DDP's buckets. Reallocating them would double their memory.
         optimizer.zero_grad(set_to_none=self.trainer.world_size == 1)
 
     def configure_gradient_clipping(
@@ -227,16 +239,16 @@ class Seq2Seq(LightningModule):
         gradient_clip_val: float | None = None,
         gradient_clip_algorithm: str | None = None,
     ) -> None:
-        """The Trainer's own limit, if it has one, goes before the setting."""
+        """Clip the gradients. A limit that is set on the Trainer takes precedence over the spec's limit."""
         limit = self.spec.gradient_clip_val if gradient_clip_val is None else gradient_clip_val
         by_value = gradient_clip_algorithm == "value"
         norm = torch.nn.utils.clip_grad_norm_(self.parameters(), math.inf if by_value else limit or math.inf)
         if by_value and limit:
             torch.nn.utils.clip_grad_value_(self.parameters(), limit)
-        loss, size = torch.stack([self._figures["loss"], norm]).tolist()
+        loss, gradient_norm = torch.stack([self._figures["loss"], norm]).tolist()
         self._require_finite("loss", loss)
         if not self._scales_gradients:  # with float16, an overflow only skips the step
-            self._require_finite("gradient", size)
+            self._require_finite("gradient", gradient_norm)
 
     def _require_finite(self, what: str, value: float) -> None:
         if not math.isfinite(value):
@@ -260,15 +272,19 @@ class Seq2Seq(LightningModule):
         return as_predictions(loader.data, loader.name, paired(batch, replies))
 
     def configure_optimizers(self) -> Any:
-        # A fused optimiser unscales inside its step, too late for clipping.
+        # A fused optimiser unscales the gradients inside its step, which is too late for clipping.
         fused = not self._scales_gradients
         return adamw(self.parameters(), self.configure_groups(), self.phase_optim, fused)
 
     def configure_callbacks(self) -> list[Callback]:
-        """Retort's part of the loop is in callbacks, which leaves the module's own hooks to a method."""
-        early, metrics = self.training_phase if self._validates_by_loss else None, self.spec.metrics
-        validation = ValidationLoss(early) if early else ValidationScores(self.responder, metrics)
-        training = [Schedule(self.phase_optim), TrainingCurves(early)]
+        """Return Retort's callbacks.
+
+        Using callbacks leaves the module's hooks free for a method to override.
+        """
+        early_phase = self.training_phase if self._validates_by_loss else None
+        metrics = self.spec.metrics
+        validation = ValidationLoss(early_phase) if early_phase else ValidationScores(self.responder, metrics)
+        training = [Schedule(self.phase_optim), TrainingCurves(early_phase)]
         return [*training, validation, TestScores(metrics)]
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -284,29 +300,29 @@ class Seq2Seq(LightningModule):
         strict: bool | None = None,
         weights_only: Any = None,
     ) -> Any:
-        """Rebuild a method. It needs no config, corpus or base model.
+        """Rebuild a method from a checkpoint. No config, corpus or base model is needed.
 
         Args:
-            checkpoint_path: A run's checkpoint, or one that a Trainer saved.
-            map_location: The device to put it on. The default is the CPU.
+            checkpoint_path: A run's checkpoint, or a checkpoint that a Trainer saved.
+            map_location: The device for the method. The default is the CPU.
             strict: False allows missing and unexpected weights.
-            weights_only: Ignored, since it always loads with `weights_only=True`.
+            weights_only: Ignored. Checkpoints always load with `weights_only=True`.
 
         Returns:
             The method, with the checkpoint's weights.
         """
         return load_method(Path(checkpoint_path), cls, strict is not False).to(map_location or "cpu")
 
-    # What the DataModule and the callbacks ask.
+    # Methods that the DataModule and the callbacks call.
 
     def responder(self) -> Responder:
-        """Wrap the generator for decoding, which leaves it in eval mode."""
+        """Wrap the generator for decoding. This puts the generator in eval mode."""
         spec = self.spec
         assert spec.tokenizer is not None
         return Responder(self.configure_generator(), spec.tokenizer, spec.decode, spec.seed)
 
     def batch_spec(self) -> BatchSpec:
-        """Tell the DataModule which views the batches must hold, and how large a pass may be."""
+        """Tell the DataModule which views the batches must contain, and how large a pass may be."""
         trainer = attached_trainer(self)
         device = trainer.strategy.root_device if trainer else self.device
         if trainer and trainer.state.fn not in (None, "fit"):

@@ -12,8 +12,8 @@ class ModelSettings:
     name: str = "tiny"
     _target_: str = "lightning_modules.seq2seq.Seq2Seq"
     pretrained: str | None = None
-    revision: str | None = None  # a Hub model's branch, tag or commit; null is its main branch
-    trim_vocabulary: bool = False  # of a pretrained model
+    revision: str | None = None  # a Hub model's branch, tag or commit; null means the main branch
+    trim_vocabulary: bool = False  # drop the pretrained tokens that the training text does not need
     # The size of a model trained from scratch.
     width: int = 128
     layers: int = 2
@@ -45,7 +45,7 @@ class LoraSettings:
     rank: int = 16
     alpha: float = 32
     dropout: float = 0.0
-    # How the layers' names end; null is every linear one but the output layer.
+    # The name suffixes of the layers to adapt. Null means every linear layer except the output layer.
     targets: list[str] | None = None
 
     def __post_init__(self) -> None:
@@ -62,7 +62,7 @@ class OptimSettings:
     betas: list[float] = field(default_factory=lambda: [0.9, 0.98])
     eps: float = 1e-8
     weight_decay: float = 0.01
-    warmup_steps: int | None = None  # null is a tenth of the fit, and at most the next
+    warmup_steps: int | None = None  # null means a tenth of all steps, up to max_warmup_steps
     max_warmup_steps: int = 100
     schedule: str = "linear"
     label_smoothing: float = 0.1
@@ -82,12 +82,12 @@ class OptimSettings:
 class DecodeSettings:
     beams: int = 1
     length_penalty: float = 1.0
-    # Setting any of these three samples.
+    # Setting any of these three turns sampling on.
     top_k: int | None = None
     top_p: float | None = None
     temperature: float | None = None
-    seed: int | None = None  # of the samples; null is the run's own
-    max_tokens: int | None = None  # null follows the training responses
+    seed: int | None = None  # the sampling seed; null means the run's seed
+    max_tokens: int | None = None  # null means a limit that is fitted to the training responses
     min_tokens: int = 0
     no_repeat_ngram: int = 0
     repetition_penalty: float = 1.0
@@ -109,11 +109,11 @@ class DecodeSettings:
             )
 
     def reply_limit(self, fitted: Limits | None = None) -> int:
-        """`max_tokens`, or the limit that was fitted to the data if that is null."""
+        """Return `max_tokens`, or the limit that was fitted to the data if `max_tokens` is null."""
         return self.max_tokens or max((fitted or Limits()).reply, self.min_tokens)
 
     def within(self, fitted: Limits | None) -> "DecodeSettings":
-        """With `max_tokens` no longer null."""
+        """Return a copy in which a null `max_tokens` is replaced by the fitted limit."""
         return replace(self, max_tokens=self.reply_limit(fitted))
 
     @property
@@ -131,7 +131,7 @@ class RerankSettings:
         require(self.candidates > 1, "rerank.candidates", self.candidates, "at least 2")
         if self._target_ is not None and self.name == "none":
             self.name = self._target_.rpartition(".")[2].lower()
-        # It becomes part of file names.
+        # The name becomes part of file names.
         require(
             bool(re.fullmatch(r"[\w-]+", self.name)), "rerank.name", self.name, "letters, digits, _ and -"
         )

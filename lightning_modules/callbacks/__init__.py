@@ -1,4 +1,4 @@
-"""What happens around the steps: checkpoints, scores, datastores, progress."""
+"""Lightning callbacks for checkpoints, training curves, scores and datastores."""
 
 from lightning_modules.callbacks.build_index import BuildIndex
 

@@ -26,14 +26,15 @@ _RECALL_EXAMPLES = 128
 
 
 class BuildIndex(Callback):
-    """When fit ends, writes a datastore and its `index.faiss` for each response language.
+    """Writes a datastore and its `index.faiss` for each response language when fit ends.
 
-    The keys come from the weights that the method has then. Under DDP, the devices share the work.
-    A run takes the same steps with its best checkpoint, each in a stage of its own.
+    The keys are computed with the method's weights at the end of fit. Under DDP, the devices share the work.
+    A Retort run calls the same steps in separate stages, with its best checkpoint.
 
     Args:
-        folder: Each language gets a folder in it, which replaces any earlier one.
-        settings: The `knn` settings, of which those of the keys and of the index count.
+        folder: The output folder. Each language gets a subfolder, which replaces any existing subfolder of
+            that name.
+        settings: The `knn` settings. Only the settings of the keys and of the index are used.
     """
 
     def __init__(self, folder: str | os.PathLike[str], settings: KnnSettings | None = None) -> None:
@@ -46,12 +47,12 @@ class BuildIndex(Callback):
     def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
         if trainer.train_dataloader is None:  # limit_train_batches=0
             return
-        modes, home = {module: module.training for module in pl_module.modules()}, pl_module.device
+        modes, original_device = {module: module.training for module in pl_module.modules()}, pl_module.device
         generator = pl_module.to(trainer.strategy.root_device).eval().configure_generator()
         encoder = KeyEncoder.under_trainer(trainer, generator, trainer.train_dataloader.data, self.settings)
         self.store_keys(encoder)
         ranks.on_first(lambda: self.index_keys(encoder, smallest_index="Flat"))
-        pl_module.to(home)
+        pl_module.to(original_device)
         for module, training in modes.items():
             module.training = training
 
@@ -60,11 +61,14 @@ class BuildIndex(Callback):
         DatastoreWriter(self.folder, encoder).store()
 
     def add_keys(self, encoder: KeyEncoder) -> None:
-        """Append the keys of the added dialogues that the stores lack. Every process calls this."""
+        """Append the keys of added dialogues that are not yet in the datastores. Every process calls this."""
         DatastoreWriter(self.folder, encoder).extend()
 
     def index_keys(self, encoder: KeyEncoder, smallest_index: str = EXACT) -> None:
-        """Index each store, in one process. `auto` gives `smallest_index` to a store too small for IVF."""
+        """Index each datastore, in one process.
+
+        With `knn.index=auto`, a datastore that is too small for IVF gets `smallest_index`.
+        """
         for language in encoder.languages:
             store = Datastore(self.folder / language)
             held_out_keys = partial(_held_out_keys, encoder, store, language)

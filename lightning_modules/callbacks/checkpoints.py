@@ -1,4 +1,4 @@
-"""The best and the last checkpoint, early stopping, and saving on a signal."""
+"""Callbacks that save the best and last checkpoints, stop early, and save when a signal arrives."""
 
 import logging
 import math
@@ -21,35 +21,37 @@ log = logging.getLogger(__name__)
 
 
 class Interrupted(BaseException):
-    """Fit was asked to stop, and has saved its state."""
+    """Raised when a signal has stopped fit and the training state has been saved."""
 
 
 class Monitor(NamedTuple):
+    """The validation score that selects the best checkpoint and controls early stopping."""
+
     name: str  # for messages
-    key: str  # as it is logged
+    key: str  # the key under which the score is logged
     higher_is_better: bool
     patience: int | None
-    chooses: bool = True  # false keeps the latest state, and never stops early
+    chooses: bool = True  # False keeps the latest weights and disables early stopping
 
 
 @dataclass(eq=False)
 class LastCheckpoint(Callback):
-    """Saves the whole training state for a resume, every so many minutes and on a signal.
+    """Saves the full training state for resuming, at regular intervals and when a signal arrives.
 
-    That is saved just before a step, when every hook and logger is done with the step before it.
+    The state is saved just before a step, when every hook and logger has finished with the previous step.
     """
 
     last: Path
     minutes: float
     steps_per_epoch: int
-    frozen: Collection[str] = ()  # weights that a resume gets from the base model, and that are left out
+    frozen: Collection[str] = ()  # the weights to omit, which a resume loads from the base model
     saves_last: bool = field(default=False, init=False)
     is_in_step: bool = field(default=False, init=False)
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        if self.saves_last and self.frozen:  # a user's callback gets whole checkpoints
+        if self.saves_last and self.frozen:  # a user's callback gets complete checkpoints
             weights = checkpoint["state_dict"]
             kept = {name: weight for name, weight in weights.items() if name not in self.frozen}
             checkpoint.update(state_dict=kept, omits_frozen=True)
@@ -62,7 +64,7 @@ class LastCheckpoint(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.saved_at, self.saved_step = time.monotonic(), trainer.global_step
         self.signalled = trainer.received_sigterm
-        # Lightning puts the earlier handlers back after fit.
+        # Lightning restores the previous handlers after fit.
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, self._note_signal)
@@ -70,7 +72,7 @@ class LastCheckpoint(Callback):
     def _note_signal(self, number: int, _: Any) -> None:
         self.signalled = True
         if number == signal.SIGINT:
-            signal.signal(number, signal.SIG_DFL)  # a second Ctrl-C does not wait
+            signal.signal(number, signal.SIG_DFL)  # a second Ctrl-C exits immediately
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
         self._save_last(trainer, self._is_due(trainer, pl_module))
@@ -81,11 +83,11 @@ class LastCheckpoint(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         self.is_in_step = False
-        # Lightning logs and validates before a stop that was asked for, but not at max_steps.
+        # Lightning logs and validates before a requested stop, but not when it reaches max_steps.
         trainer.should_stop |= trainer.global_step == trainer.max_steps
 
     def rescue(self, trainer: Trainer) -> None:
-        """Save the steps before one that failed. Any other process is waiting in that step."""
+        """Save the state from before a failed step, without the other processes, which wait in that step."""
         if self.is_in_step and trainer.global_step > self.saved_step:
             self.saves_last = True
             write_checkpoint(self.last, local_checkpoint(trainer))
@@ -105,7 +107,7 @@ class LastCheckpoint(Callback):
 
 @dataclass(eq=False, kw_only=True)
 class Checkpoints(LastCheckpoint):
-    """Also has the best validated state saved, and stops early."""
+    """Extends `LastCheckpoint` to save the best validated weights and to stop early."""
 
     save_best: Callable[[int], None]
     monitor: Monitor
@@ -120,14 +122,15 @@ class Checkpoints(LastCheckpoint):
         self.progress = state_dict
 
     def _is_due(self, trainer: Trainer, pl_module: LightningModule) -> bool:
-        # The first validation may run out of memory, and would take the steps before it along.
+        # Save before the first validation on a GPU. If it runs out of memory, the earlier steps are not lost.
         step = trainer.global_step + 1
         validates = step == trainer.max_steps or validates_after(trainer, step)
-        is_untried = validates and self.progress["best"] is None and pl_module.device.type != "cpu"
-        return self.validated_step > self.saved_step or is_untried or super()._is_due(trainer, pl_module)
+        is_first_on_gpu = validates and self.progress["best"] is None and pl_module.device.type != "cpu"
+        return self.validated_step > self.saved_step or is_first_on_gpu or super()._is_due(trainer, pl_module)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # By `on_validation_end`, a callback that averages weights has taken the validated ones back.
+        # `on_validation_end` would be too late: a weight-averaging callback has restored the raw weights by
+        # then.
         self.keep_if_best(trainer.global_step, trainer.callback_metrics)
         name, patience = self.monitor.name, self.monitor.patience
         if patience is not None and self.progress["waited"] >= patience:
@@ -136,7 +139,7 @@ class Checkpoints(LastCheckpoint):
         self.validated_step = trainer.global_step
 
     def keep_if_best(self, step: int, figures: Mapping[str, Any]) -> None:
-        """`figures` are those of the weights that the method has now."""
+        """Save the method's current weights if `figures`, their validation scores, are the best so far."""
         progress, (name, key, higher_is_better, _, chooses) = self.progress, self.monitor
         if key not in figures:
             raise UserError(
@@ -153,20 +156,19 @@ class Checkpoints(LastCheckpoint):
             ranks.on_first(lambda: self.save_best(step))
         else:
             progress["waited"] += 1
-        log.info(
-            "Step %d: validation %s %.2f%s.", step, name, value, ", the best so far" * (improved and chooses)
-        )
+        note = ", the best so far" if improved and chooses else ""
+        log.info("Step %d: validation %s %.2f%s.", step, name, value, note)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.global_step == self.saved_step:
-            return  # the time was up before the first step
-        if self.progress["best"] is None:  # a callback stopped fit ahead of any validation
+            return  # the time limit was reached before the first step
+        if self.progress["best"] is None:  # a callback stopped fit before the first validation
             ranks.on_first(lambda: self.save_best(trainer.global_step))
         self.progress["finished"] = True
         self._save_last(trainer, due=True)
 
 
 def saved_progress(checkpoint: dict[str, Any]) -> tuple[int, bool]:
-    """The phase that a last.ckpt is from, and whether that phase has ended."""
+    """Return the phase in which a last.ckpt was saved, and whether that phase had finished."""
     progress = checkpoint["callbacks"][Checkpoints.__qualname__]
     return progress.get("phase", 0), progress["finished"]

@@ -1,4 +1,4 @@
-"""The training curves: loss terms as means over steps and devices."""
+"""The callback that logs training curves: the loss terms, averaged over steps and devices."""
 
 from collections import Counter
 from typing import Any
@@ -12,7 +12,7 @@ from retort_core.lightning_internals import total_batch_index
 
 
 class TrainingCurves(Callback):
-    """Logs each figure's mean since the loggers last took it, at the number of steps taken."""
+    """Logs the mean of each value since the previous logged step, against the number of completed steps."""
 
     def __init__(self, phase: str | None = None) -> None:
         self.prefix = f"train/{phase}/" if phase else "train/"
@@ -21,13 +21,13 @@ class TrainingCurves(Callback):
         self.is_alone = False
 
     def on_exception(self, *_: Any, **__: Any) -> None:
-        self.is_alone = True  # the other processes may not answer
+        self.is_alone = True  # the other processes may no longer respond
 
     def state_dict(self) -> dict[str, Any]:
-        """Summed over the devices, of which a resume may have another number."""
-        of_ranks = [self.sums] * ranks.count() if self.is_alone else ranks.gather(self.sums)
+        """Return the totals over all devices, because a resumed run may use a different number of devices."""
+        rank_sums = [self.sums] * ranks.count() if self.is_alone else ranks.gather(self.sums)
         return {
-            "sums": {name: sum(sums[name] for sums in of_ranks) for name in self.sums},
+            "sums": {name: sum(sums[name] for sums in rank_sums) for name in self.sums},
             "steps": self.steps,
         }
 
@@ -36,7 +36,7 @@ class TrainingCurves(Callback):
         self.steps = state_dict["steps"]
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        # The scheduler moves on before the step's end.
+        # Read the learning rate now, because the scheduler advances before `on_train_batch_end`.
         self.rate = trainer.optimizers[0].param_groups[0]["lr"]
 
     def on_train_batch_end(
@@ -45,20 +45,21 @@ class TrainingCurves(Callback):
         shares, step = outputs["figures"], trainer.global_step
         self.sums.update(dict(zip(shares, torch.stack(list(shares.values())).tolist(), strict=True)))
         self.steps += 1
-        taken = step % trainer.log_every_n_steps == 0 or trainer.should_stop  # type: ignore[attr-defined]
-        first = total_batch_index(trainer) == 0
-        # In between, callbacks and the progress bar see this device's estimate, as is usual in Lightning.
-        of_ranks = ranks.gather(self.sums) if taken or first else [self.sums] * trainer.world_size
-        figures = {
-            self.prefix + name: sum(sums[name] for sums in of_ranks) / self.steps for name in self.sums
+        is_logged = step % trainer.log_every_n_steps == 0 or trainer.should_stop  # type: ignore[attr-defined]
+        is_first = total_batch_index(trainer) == 0
+        # Between logged steps, callbacks and the progress bar see this device's estimate, as is usual in
+        # Lightning.
+        rank_sums = ranks.gather(self.sums) if is_logged or is_first else [self.sums] * trainer.world_size
+        scalars = {
+            self.prefix + name: sum(sums[name] for sums in rank_sums) / self.steps for name in self.sums
         }
-        figures |= {f"{self.prefix}lr": self.rate, "epoch": batch.epoch}
-        # As host tensors, or Lightning would copy each to the device and back.
-        logged = {name: torch.tensor(float(value)) for name, value in (figures | {"step": step}).items()}
+        scalars |= {f"{self.prefix}lr": self.rate, "epoch": batch.epoch}
+        # Log CPU tensors. Lightning would copy a plain number to the device and back.
+        logged = {name: torch.tensor(float(value)) for name, value in (scalars | {"step": step}).items()}
         pl_module.log_dict(logged, batch_size=1)
         pl_module.log("loss", logged[f"{self.prefix}loss"], prog_bar=True, logger=False, batch_size=1)
-        if first and not taken:  # Lightning leaves out the first step, where a curve should begin
+        if is_first and not is_logged:  # Lightning skips the first step, where a curve should begin
             for logger in trainer.loggers:
-                logger.log_metrics(figures, step)
-        if taken or first:
+                logger.log_metrics(scalars, step)
+        if is_logged or is_first:
             self.sums, self.steps = Counter(), 0

@@ -1,4 +1,4 @@
-"""Perplexity and reply scores during validation, and reply scores at test."""
+"""Callbacks that log perplexity and reply scores during validation, and reply scores during test."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -23,11 +23,11 @@ from lightning_modules.inference.generator import Responder
 from lightning_modules.training import ranks
 from retort_core.lightning_internals import run_first
 
-_LARGEST_LOG = 88  # whose exponential float32 holds
+_MAX_LOG_PERPLEXITY = 88  # exp(88) still fits in float32
 
 
 def as_predictions(data: DialogueData, split: str, replies: Iterable[tuple[int, str]]) -> list[Prediction]:
-    """Turn (example, reply) pairs in any order into predictions in the split's order."""
+    """Convert (example number, reply) pairs in any order to predictions in the split's order."""
     pairs = sorted(replies)
     examples = data.divided.described(split, [row for row, _ in pairs])
     return [Prediction(**row, prediction=reply) for row, (_, reply) in zip(examples, pairs, strict=True)]
@@ -43,7 +43,7 @@ def validation_key(name: str, subset: str = "all") -> str:
 
 
 def can_monitor(callback: Callback, data: DialogueData) -> bool:
-    """False for a callback that would choose by a figure of the novel examples, if there are too few."""
+    """Return False if the callback monitors a score on novel examples and there are too few of them."""
     return "/novel_" not in str(getattr(callback, "monitor", "")) or data.divided.can_choose_on("novel")
 
 
@@ -54,28 +54,29 @@ def subset_scores(
     metrics: Mapping[str, Metric],
     training: TrainingText | None = None,
 ) -> SubsetScores:
-    """Return a torchmetrics metric for the replies to these examples, which `_computed` then scores."""
+    """Return a torchmetrics metric that collects the replies to these examples. `_computed` scores it."""
     numbers = list(map(int, rows))
     examples = [Prediction(**example, prediction="") for example in divided.described(split, numbers)]
     return SubsetScores(
         dict(zip(numbers, examples, strict=True)),
         metrics,
         training,
-        # This waits for the slowest rank without a timeout, which torchmetrics' own exchange would not.
+        # This waits for the slowest rank. The default synchronisation of torchmetrics would time out.
         dist_sync_fn=lambda state, group: ranks.gather(state),
         sync_on_compute=False,
     )
 
 
 def _computed(metric: SubsetScores) -> TaskScores:
-    """Score the replies of all ranks on the first one alone, since a user's metric may be slow or paid."""
+    """Score the replies of all ranks on rank 0 only, because a user's metric may be slow or cost money."""
     metric.sync()
     return ranks.on_first(metric.compute)
 
 
 def _audited(metric: Metric, data: DialogueData) -> Metric:
-    """Return the metric with the validation dialogues that its judge has seen."""
-    # A judge without its text would leave nothing novel, and a fit that monitors it could not resume.
+    """Return a copy of the metric that knows which validation dialogues its judge was trained on."""
+    # If the judge's training text is missing, no example would count as novel, and a fit that monitors this
+    # metric could not resume.
     if metric.judge_data is None or not metric.judge_data[1].is_file():
         return metric
     audited = copy(metric)
@@ -86,13 +87,13 @@ def _audited(metric: Metric, data: DialogueData) -> Metric:
 
 
 def _log(module: LightningModule, figures: Mapping[str, float]) -> None:
-    """All processes hold the same figures. While fitting, they stand at the number of steps taken."""
+    """Log values that are equal on all processes. During fit, log them against the completed steps."""
     step = {"step": float(module.global_step)} if module.trainer.state.fn == "fit" else {}
     module.log_dict({**figures, **step}, batch_size=1, sync_dist=True, reduce_fx="max")
 
 
 class ValidationScores(Callback):
-    """Logs perplexity, and the reply scores of a fixed sample, also by subset."""
+    """Logs perplexity and the reply scores of a fixed sample, on all examples and on each subset."""
 
     def __init__(self, responder: Callable[[], Responder], metrics: Mapping[str, Metric]) -> None:
         self.responder = responder
@@ -100,7 +101,7 @@ class ValidationScores(Callback):
         self._audited: dict[str, Metric] | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        run_first(trainer, self)  # to validate before a callback that averages weights takes them back
+        run_first(trainer, self)  # validate before a weight-averaging callback restores the raw weights
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.loader = cast(SplitLoader, trainer.val_dataloaders)
@@ -115,19 +116,19 @@ class ValidationScores(Callback):
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         data = self.loader.data
         nll, tokens = np.sum(ranks.gather(self.likelihood), axis=0)
-        figures = {} if trainer.sanity_checking else self._reply_scores(trainer, data)
+        scores = {} if trainer.sanity_checking else self._reply_scores(trainer, data)
         for subset, rows in data.validation_samples(data.sampling.validation_examples).items():
             if tokens[rows].sum():
                 mean = nll[rows].sum() / tokens[rows].sum()
-                figures[validation_key("perplexity", subset)] = math.exp(min(mean, _LARGEST_LOG))
-        _log(pl_module, dict(sorted(figures.items())))
+                scores[validation_key("perplexity", subset)] = math.exp(min(mean, _MAX_LOG_PERPLEXITY))
+        _log(pl_module, dict(sorted(scores.items())))
 
     def _reply_scores(self, trainer: Trainer, data: DialogueData) -> dict[str, float]:
         samples = data.validation_samples(data.sampling.validation_replies)
         replies = self._replies(trainer, data, np.unique(np.concatenate(list(samples.values()))))
         if self._audited is None:
             self._audited = {name: _audited(metric, data) for name, metric in self.metrics.items()}
-        figures: dict[str, float] = {}
+        scores: dict[str, float] = {}
         for subset, rows in samples.items():
             metric = subset_scores(data.divided, "valid", rows, self._audited)
             metric.update(replies)
@@ -135,9 +136,9 @@ class ValidationScores(Callback):
             for name in self.metrics:
                 key = validation_key(name, subset)
                 values = {task: scored[name] for task, scored in by_task.items() if name in scored}
-                figures |= {key.replace("/", f"/{task}/", 1): value for task, value in values.items()}
-                figures |= {key: float(np.mean(list(values.values())))} if values else {}
-        return figures
+                scores |= {key.replace("/", f"/{task}/", 1): value for task, value in values.items()}
+                scores |= {key: float(np.mean(list(values.values())))} if values else {}
+        return scores
 
     def _replies(self, trainer: Trainer, data: DialogueData, rows: np.ndarray) -> list[tuple[int, str]]:
         """Reply to this rank's share of `rows`."""
@@ -151,13 +152,13 @@ class ValidationScores(Callback):
 
 
 class ValidationLoss(Callback):
-    """Logs the loss of a phase before the last, as a mean over the validation tokens."""
+    """Logs the mean loss per validation token, for every training phase except the last."""
 
     def __init__(self, phase: str) -> None:
         self.key = validation_key(f"{phase}/loss")
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        run_first(trainer, self)  # to validate before a callback that averages weights takes them back
+        run_first(trainer, self)  # validate before a weight-averaging callback restores the raw weights
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.sums = np.zeros(2)
@@ -176,7 +177,7 @@ class ValidationLoss(Callback):
 class TestScores(Callback):
     """Logs `test/SYSTEM/TASK/SUBSET/METRIC` for the replies of `trainer.test`, over all ranks."""
 
-    __test__ = False  # for pytest, which would take it for a class of tests
+    __test__ = False  # stops pytest from collecting this as a test class
 
     def __init__(self, metrics: Mapping[str, Metric], system: str = "model") -> None:
         self.metrics, self.system = metrics, system
@@ -188,7 +189,7 @@ class TestScores(Callback):
         return subset_scores(divided, loader.name, rows, self.metrics, TrainingText(divided.training_text()))
 
     def replies_in(self, outputs: Any, batch: Any) -> list[tuple[int, str]]:
-        """Return the replies of one test step, each after its example's number."""
+        """Return the (example number, reply) pairs of one test step."""
         return paired(batch, outputs["replies"])
 
     def on_test_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -200,10 +201,10 @@ class TestScores(Callback):
         self.metric.update(self.replies_in(outputs, batch))
 
     def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        figures = {
+        logged = {
             f"test/{self.system}/{task}/{subset}/{name}": float(value)
             for task, subsets in _computed(self.metric).items()
             for subset, scores in subsets.items()
             for name, value in scores.items()
         }
-        _log(pl_module, figures)
+        _log(pl_module, logged)

@@ -1,1 +1,1 @@
-"""What every method's training needs: the optimiser, memory limits, ranks and checkpoint files."""
+"""Training utilities: the optimiser, memory limits, distributed ranks and checkpoint files."""

@@ -1,4 +1,4 @@
-"""Checkpoints on disk. All of them load with `weights_only=True`."""
+"""Reading and writing checkpoint files. Every checkpoint loads with `weights_only=True`."""
 
 import pickle
 from pathlib import Path
@@ -11,7 +11,7 @@ from lightning_modules.training.checkpoint_migrations import migrated_checkpoint
 from retort_core.errors import UserError
 from retort_core.files import atomic_path
 
-BEST_CHECKPOINT = Path("checkpoints", "best.ckpt")  # in a run folder
+BEST_CHECKPOINT = Path("checkpoints", "best.ckpt")  # relative to a run folder
 
 
 def write_checkpoint(path: Path, content: dict[str, Any]) -> None:

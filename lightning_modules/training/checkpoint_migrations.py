@@ -1,10 +1,10 @@
-"""The migration of checkpoints from earlier releases, which `read_checkpoint` applies to every file."""
+"""Migration of checkpoints from earlier releases. `read_checkpoint` applies it to every file."""
 
 from typing import Any
 
 from retort_core.moved_classes import with_current_names
 
-# Runs of format 2 trained LoRA's token rows through a parametrisation, and had the names on the left.
+# Old name to new name. Runs of format 2 trained LoRA's token rows through a parametrisation.
 _ADDED_ROWS = "parametrizations.weight.0.added_rows"
 _TOKEN_ROW_WEIGHTS = {
     _ADDED_ROWS: "trainable_tokens_delta.default",
@@ -14,7 +14,7 @@ _TOKEN_ROW_WEIGHTS = {
 
 
 def migrated_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """Give a checkpoint's weights and its method's class their current names, in place."""
+    """Rename a checkpoint's weights and its method's class to their current names, in place."""
     weights = checkpoint.get("state_dict", {})
     for module in [name.removesuffix(_ADDED_ROWS) for name in weights if name.endswith(_ADDED_ROWS)]:
         for old, new in _TOKEN_ROW_WEIGHTS.items():

@@ -1,4 +1,4 @@
-"""How large a pass fits in a device's memory."""
+"""Estimating how many tokens fit in one pass on a device."""
 
 from functools import cache
 from typing import NamedTuple, Protocol
@@ -10,15 +10,16 @@ from datamodules.batching import PassCosts
 from lightning_modules.training import ranks
 from retort_core import devices
 
-_USABLE_SHARE = 0.85  # the rest is for CUDA itself, and for gaps between torch's blocks
-_FEWEST_TOKENS = 512
-# A weight that trains has a gradient, Adam's two moments, a cast copy and a share of the temporaries.
+_USABLE_SHARE = 0.85  # the rest is left for CUDA itself and for fragmentation
+_MIN_TOKENS = 512
+# Bytes per weight. A trained weight also has a gradient, Adam's two moments, a low-precision copy and
+# temporaries.
 _TRAINED_BYTES, _FROZEN_BYTES = 22, 6
 _CAST_BYTES = 2
 
 
 class TokenBytes(NamedTuple):
-    """Roughly what a training pass keeps for each token, in mixed precision."""
+    """The approximate activation memory per token of a training pass, in mixed precision."""
 
     source: float
     target: float
@@ -29,7 +30,7 @@ class TokenBytes(NamedTuple):
 
 
 class Estimator(Protocol):
-    """The part of a Generator that estimates what its passes cost."""
+    """The methods of a Generator that estimate the cost of its passes."""
 
     def pass_costs(self, device: torch.device) -> PassCosts: ...
 
@@ -39,7 +40,7 @@ class Estimator(Protocol):
 def training_costs(
     device: torch.device, generator: Estimator, model: nn.Module, factor: float = 1
 ) -> PassCosts:
-    """Size the training passes of `model`, which hold `factor` times the generator's activations."""
+    """Size the training passes of `model`, whose activations are `factor` times the generator's."""
     weights = sum(
         weight.numel() * (_TRAINED_BYTES if weight.requires_grad else _FROZEN_BYTES)
         for weight in model.parameters()
@@ -48,9 +49,10 @@ def training_costs(
 
 
 def inference_costs(device: torch.device, generator: Estimator, model: nn.Module) -> PassCosts:
-    """Size the passes outside training, where no weight has a gradient or an optimiser's state.
+    """Size the inference passes, in which the weights have no gradients or optimiser state.
 
-    The room that training leaves for a token's activations goes to the beams' caches and the datastore.
+    The estimate still reserves training's activation memory for each token. The beams' caches and the
+    datastore use that memory instead.
     """
     weights = sum(weight.nbytes + _CAST_BYTES * weight.numel() for weight in model.parameters())
     return _costs(device, generator, weights)
@@ -60,15 +62,15 @@ def _costs(device: torch.device, generator: Estimator, weights: int, factor: flo
     costs, token = generator.pass_costs(device), generator.token_bytes()
     if token is None or (memory := least_memory(device)) is None:
         return costs
-    # Sources and targets may both fill the budget. The estimates are high enough to cover the rest.
-    tokens = max(_FEWEST_TOKENS, int((_USABLE_SHARE * memory - weights) / (1.5 * factor * token.source)))
-    # A device that holds more also computes more in the time that launching another pass takes.
+    # Sources and targets may both fill the token budget. The per-token estimates leave a margin for this.
+    tokens = max(_MIN_TOKENS, int((_USABLE_SHARE * memory - weights) / (1.5 * factor * token.source)))
+    # A device with more memory is also faster, so launching an extra pass costs as much as more tokens.
     extra_pass = max(costs.extra_pass, tokens // 4)
     return PassCosts(extra_pass, costs.enough_tokens, tokens, token.target / token.source)
 
 
 @cache
 def least_memory(device: torch.device) -> int | None:
-    """Return the least memory among the job's devices, whose processes must cut the same batches."""
+    """Return the smallest memory of the job's devices, since all processes must form the same batches."""
     memory = devices.total_memory(device)
     return memory and min(ranks.gather(memory))

@@ -1,4 +1,4 @@
-"""The optimiser, and the schedule of its rate."""
+"""The optimiser and the learning rate schedule."""
 
 import math
 from collections.abc import Iterable
@@ -19,10 +19,16 @@ _WARMUP_SHARE = 0.1
 def adamw(
     parameters: Iterable[nn.Parameter], special: list[dict[str, Any]], settings: OptimSettings, fused: bool
 ) -> torch.optim.Optimizer:
-    """Parameters outside `special` form the first group. Each group's biases and norms do not decay."""
+    """Build AdamW with the parameter groups in `special`. All other parameters form the first group.
+
+    Biases and normalisation weights get no weight decay in any group.
+    """
     special = [group | {"params": list(group["params"])} for group in special]
-    taken = {parameter for group in special for parameter in group["params"]}
-    others = {"params": [parameter for parameter in parameters if parameter not in taken], "name": "main"}
+    special_parameters = {parameter for group in special for parameter in group["params"]}
+    others = {
+        "params": [parameter for parameter in parameters if parameter not in special_parameters],
+        "name": "main",
+    }
     groups = []
     for number, group in enumerate([others, *special]):
         name = group.get("name", f"group{number}")
@@ -30,7 +36,7 @@ def adamw(
         vectors = [weight for weight in group["params"] if weight.requires_grad and weight.ndim <= 1]
         groups.append(group | {"params": matrices, "name": name})
         groups.append(group | {"params": vectors, "name": f"{name}_no_decay", "weight_decay": 0.0})
-    # The first two stay even if empty, since a saved optimiser has them.
+    # Keep the first two groups even if they are empty, because saved optimiser states include them.
     return torch.optim.AdamW(
         groups[:2] + [group for group in groups[2:] if group["params"]],
         lr=settings.lr,
@@ -42,7 +48,7 @@ def adamw(
 
 
 def lr_factor(step: int, settings: OptimSettings, total_steps: float) -> float:
-    """The share of the peak learning rate for the step numbered `step` from 0."""
+    """Return the fraction of the peak learning rate at `step`, which counts from 0."""
     warmup = settings.warmup_steps
     if warmup is None:
         warmup = int(min(settings.max_warmup_steps, total_steps * _WARMUP_SHARE))
@@ -56,7 +62,10 @@ def lr_factor(step: int, settings: OptimSettings, total_steps: float) -> float:
 
 
 class Schedule(Callback):
-    """Gives `optim.schedule` to an optimiser that came without a scheduler. Its groups keep their ratios."""
+    """Applies `optim.schedule` to an optimiser that has no scheduler.
+
+    The schedule multiplies the learning rate of every parameter group by the same factor.
+    """
 
     def __init__(self, settings: OptimSettings) -> None:
         self.settings = settings
@@ -67,12 +76,13 @@ class Schedule(Callback):
             factor = partial(
                 lr_factor, settings=self.settings, total_steps=trainer.estimated_stepping_batches
             )
-            # A plain function, or the scheduler's saved state would hold the settings and the old total.
+            # Pass a plain function. With the partial, the scheduler's saved state would include the settings
+            # and the old total of steps.
             self.scheduler = LambdaLR(trainer.optimizers[0], lambda step: factor(step))
             add_step_scheduler(trainer, self.scheduler)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # A checkpoint may lack the scheduler, or hold the rate of a shorter fit.
+        # A checkpoint may lack the scheduler, or hold the learning rate of a shorter fit.
         if (scheduler := self.scheduler) is not None:
             scheduler.last_epoch = step = trainer.global_step
             for group, peak in zip(scheduler.optimizer.param_groups, scheduler.base_lrs, strict=True):

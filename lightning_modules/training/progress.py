@@ -1,4 +1,4 @@
-"""Progress bars on standard error. Where that is a file, a line now and then takes their place."""
+"""Progress bars on standard error. If standard error is not a terminal, a line is logged every minute."""
 
 import logging
 import time
@@ -48,7 +48,7 @@ def progress_bar(title: str, total: int, shown: bool, done: int = 0) -> Iterator
 
 
 class StageProgress(ProgressBar):
-    """One bar for a stage: over all of fit's steps, or over the batches of a pass."""
+    """A single progress bar for a stage, which covers all training steps or all test batches."""
 
     def __init__(self, title: str) -> None:
         super().__init__()

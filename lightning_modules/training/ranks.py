@@ -1,4 +1,4 @@
-"""Agreement between the processes of one run. With a single process, each function is trivial."""
+"""Communication between the processes of one run. Every function also works with a single process."""
 
 import sys
 from collections.abc import Callable
@@ -10,13 +10,16 @@ T = TypeVar("T")
 
 
 @cache
-def _patient_group() -> Any:
-    """Apart from the training group, whose timeout an index build would outlast. A dead peer ends it."""
+def _long_timeout_group() -> Any:
+    """Return a process group with a long timeout. A wait in this group still ends if a peer dies.
+
+    Building an index can take longer than the timeout of the training group.
+    """
     return _distributed().new_group(backend="gloo", timeout=timedelta(days=14))
 
 
 def _distributed() -> Any:
-    """torch.distributed if there are other processes. Commands that do without torch never import it."""
+    """Return `torch.distributed` if it is initialised, and otherwise None. This never imports torch."""
     module: Any = sys.modules.get("torch.distributed")
     return module if module and module.is_available() and module.is_initialized() else None
 
@@ -30,39 +33,39 @@ def count() -> int:
 
 
 def gather(value: T) -> list[T]:
-    """Every process's `value`, in rank order, on every process."""
+    """Return every process's `value`, in rank order, on every process."""
     if not (distributed := _distributed()):
         return [value]
     values = [value] * distributed.get_world_size()
-    distributed.all_gather_object(values, value, group=_patient_group())
+    distributed.all_gather_object(values, value, group=_long_timeout_group())
     return values
 
 
 def gather_on_first(value: T) -> list[T]:
-    """As `gather`, for a large value. The other processes get none."""
+    """Gather a large value on rank 0 only. The other processes get an empty list."""
     if not (distributed := _distributed()):
         return [value]
     values = [value] * count() if rank() == 0 else None
-    distributed.gather_object(value, values, dst=0, group=_patient_group())
+    distributed.gather_object(value, values, dst=0, group=_long_timeout_group())
     return values or []
 
 
 def any_of(*flags: bool) -> list[bool]:
-    """For each flag, whether any process has it. This is cheap enough for every step."""
+    """Return, for each flag, whether any process has set it. This is cheap enough to call at every step."""
     if not (distributed := _distributed()):
         return list(flags)
     import torch
 
     counts = torch.tensor(flags, dtype=torch.int32)
-    distributed.all_reduce(counts, group=_patient_group())
+    distributed.all_reduce(counts, group=_long_timeout_group())
     return counts.bool().tolist()
 
 
 def on_first(work: Callable[[], T]) -> T:
-    """Run `work` on the first process alone, while the others wait for its result."""
+    """Run `work` on rank 0 only. The other processes wait, and receive its result."""
     if not (distributed := _distributed()):
         return work()
-    group = _patient_group()
+    group = _long_timeout_group()
     result: list[Any] = [work() if rank() == 0 else None]
     distributed.broadcast_object_list(result, src=0, group=group)
     return result[0]
@@ -71,5 +74,5 @@ def on_first(work: Callable[[], T]) -> T:
 def disconnect() -> None:
     if distributed := _distributed():
         gather(None)
-        _patient_group.cache_clear()
+        _long_timeout_group.cache_clear()
         distributed.destroy_process_group()
