@@ -1,4 +1,4 @@
-# The defaults themselves are in schema.py.
+# The default values are in schema.py. This file chooses the default of each group.
 defaults:
   - schema
   - _self_

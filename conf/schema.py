@@ -1,4 +1,8 @@
-"""Every setting's type and default. Each layer defines its own; the YAML files hold only differences."""
+"""The type and default of every setting.
+
+Each package defines the dataclasses of its settings. The YAML files contain only values that differ from
+these defaults.
+"""
 
 import re
 from dataclasses import dataclass, field
@@ -15,9 +19,9 @@ from lightning_modules.settings import (
 from retort_core.errors import require, require_choice
 from retrieval.settings import ExemplarSettings, KnnSettings
 
-# What `trainer=...` chooses. The trainer's other keys belong to the experiment.
+# The keys that `trainer=...` sets. The other trainer keys are part of the experiment.
 DEVICE_KEYS = tuple(f"trainer.{key}" for key in ("accelerator", "devices", "num_nodes", "strategy"))
-# No stage counts these among its settings. They say where and how a run works, not what it computes.
+# These settings control where and how a run works, not its results. Changing one reruns no stage.
 NO_EFFECT = (
     *DEVICE_KEYS,
     *("name", "run_dir", "resume", "config_dir", "experiment_name", "logger", "model.gradient_checkpointing"),
@@ -25,9 +29,10 @@ NO_EFFECT = (
     *(f"trainer.{key}" for key in ("timeout_seconds", "profiler", "detect_anomaly", "compile")),
     *(f"metrics.llm_judge.{key}" for key in ("url", "concurrency", "timeout", "retries")),
 )
-# Nor these sizes of batches, which may only change the last digits of a probability.
+# These batch sizes rerun no stage either. They can change only the last digits of a probability.
 ROUNDING = ("data.device_tokens", "decode.batch_size")
-# A resume may change these even if a stage has read them. The corpus counts by its content.
+# A resumed run may change these settings, even if a stage has already read them. The corpus is identified by
+# its content, and not by its path.
 FREE_ON_RESUME = (*NO_EFFECT, *ROUNDING, "data.root", "trainer.max_time")
 _PRECISIONS = {"32": "32-true", "bf16": "bf16-mixed", "16": "16-mixed"}
 
@@ -40,12 +45,12 @@ class TrainerSettings:
     strategy: str = "auto"
     timeout_seconds: float = 1800
     precision: str = "auto"
-    # Fit ends at the first of these three limits.
+    # Training ends when the first of these three limits is reached.
     max_epochs: int | None = 10
     max_steps: int | None = None
     max_time: str | None = None
     gradient_clip_val: float | None = 1.0
-    val_check_interval: int | None = None  # steps; null is once per epoch
+    val_check_interval: int | None = None  # in steps; null means once per epoch
     val_examples: int | None = None
     val_replies: int = 100
     monitor: str = "perplexity"
@@ -55,7 +60,7 @@ class TrainerSettings:
     log_every_n_steps: int = 10
     enable_progress_bar: bool = True
     deterministic: bool = False
-    fast_dev_run: Any = 0  # a number of batches, or true for one
+    fast_dev_run: Any = 0  # a number of batches, or true for one batch
     profiler: str | None = None
     detect_anomaly: bool = False
     compile: bool = False
@@ -100,7 +105,7 @@ class TrainerSettings:
         require(has_replies, "trainer.val_replies", 0, f"above 0 to monitor {self.monitor}")
 
     def steps(self, per_epoch: int) -> int:
-        """Where the first of the two limits falls."""
+        """Return the number of training steps, which is the lower of the two limits on steps and epochs."""
         return min(
             limit
             for limit in (self.max_steps, self.max_epochs and self.max_epochs * per_epoch)
@@ -113,10 +118,10 @@ class LoggerSettings:
     name: str = "csv"
     project: str = "retort"
     entity: str | None = None
-    group: str | None = None  # null is the experiment, or else the model and the corpus
+    group: str | None = None  # null means the experiment's name, or else the model and the corpus
     job_type: str | None = None
     offline: bool = False
-    log_text: bool | None = None  # null sends the text of public corpora only
+    log_text: bool | None = None  # null uploads text only for public corpora
     log_model: bool = False
 
     def __post_init__(self) -> None:
@@ -139,7 +144,7 @@ class Config:
     exemplars: ExemplarSettings = field(default_factory=ExemplarSettings)
     decode: DecodeSettings = field(default_factory=DecodeSettings)
     rerank: RerankSettings = field(default_factory=RerankSettings)
-    # Each entry of these four has a name, and a `_target_` with its settings.
+    # In these four groups, each entry maps a name to a `_target_` and its settings.
     systems: dict[str, Any] = field(default_factory=dict)
     stages: dict[str, Any] = field(default_factory=dict)
     metrics: dict[str, Any] = field(default_factory=dict)

@@ -1,9 +1,10 @@
-# wandb sweep conf/wandb_sweep.yaml, then the `wandb agent` command that it prints.
+# Run `wandb sweep conf/wandb_sweep.yaml`, and then the `wandb agent` command that it prints.
 project: retort
 program: train.py
 method: bayes
 run_cap: 20
-# A validation figure, so that no test score steers the search; novel, so that memorising does not win it.
+# The sweep optimises a validation score, so that test scores do not influence it.
+# It uses the novel examples, so that memorising the training data is not rewarded.
 metric:
   name: valid/novel_perplexity
   goal: minimize
@@ -16,7 +17,7 @@ parameters:
     values: [0.0, 0.1, 0.3]
   optim.warmup_steps:
     values: [50, 200, 800]
-# Settings that every run shares go here. Without a preset or a corpus, this sweeps the demo.
+# Add settings that all runs share to this command. Without a preset or a corpus, the sweep runs the demo.
 command:
   - ${env}
   - ${interpreter}

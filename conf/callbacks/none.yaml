@@ -1,1 +1,1 @@
-# No callbacks beyond Retort's own.
+# Adds no callbacks to Retort's built-in ones.

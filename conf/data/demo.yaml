@@ -5,7 +5,8 @@ data:
   tasks: [de-de, en-en, it-it, zh-zh]
   batch_tokens: 512
 
-# A small model, so that two cores finish in two minutes. One wide layer learns to repeat words of the context quickly.
+# A small model, so that the demo finishes in two minutes on two cores.
+# A single wide layer quickly learns to copy words from the context.
 model:
   width: 128
   layers: 1

@@ -1,5 +1,5 @@
 # @package _global_
-# A short fine-tuning of BART-base on en-en, sized for a CPU.
+# A short fine-tuning run of BART-base on en-en, small enough for a CPU.
 defaults:
   - /experiment/recipe/short_turns
   - override /data: xdailydialog

@@ -1,5 +1,5 @@
 # @package _global_
-# distilgpt2 for one epoch on DailyDialog, sized for a CPU.
+# Fine-tunes distilgpt2 for one epoch on DailyDialog, small enough for a CPU.
 defaults:
   - /experiment/recipe/short_turns
   - override /data: dailydialog

@@ -1,5 +1,6 @@
 # @package _global_
-# The setup of DialoGPS, whose first authors are HDLD's. That HDLD had the same is an inference.
+# The setup of DialoGPS, which has the same first authors as HDLD.
+# HDLD probably used this setup too, but its paper does not say so.
 defaults:
   - hdld_dailydialog
 

@@ -1,5 +1,5 @@
 # @package _global_
-# Add model=transformer or model=adalabel for the baselines.
+# HDLD on OpenSubtitles, with the paper's settings. For a baseline, add model=transformer or model=adalabel.
 defaults:
   - recipe/hdld
   - override /data: opensubtitles

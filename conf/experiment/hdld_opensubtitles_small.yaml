@@ -1,5 +1,5 @@
 # @package _global_
-# Sized for a CPU.
+# HDLD on OpenSubtitles, small enough for a CPU.
 defaults:
   - recipe/hdld_small
   - override /data: opensubtitles

@@ -5,6 +5,6 @@ defaults:
 model:
   name: blenderbot
   pretrained: facebook/blenderbot-400M-distill
-data:  # it has 128 positions
+data:  # the model has only 128 positions
   source_tokens: 128
   utterance_tokens: 64

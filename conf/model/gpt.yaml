@@ -1,5 +1,5 @@
 # @package _global_
-# Any causal language model.
+# A causal language model. Set model.pretrained to use a different one.
 defaults:
   - override /optim: causal
 

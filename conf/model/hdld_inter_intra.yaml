@@ -1,4 +1,4 @@
-# A row of HDLD's Table 3.
+# The "+Inter +Intra" ablation in Table 3 of the HDLD paper.
 defaults:
   - hdld
 

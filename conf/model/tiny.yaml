@@ -1,2 +1,2 @@
-# mBART's architecture, small, from scratch.
+# A small model with mBART's architecture, trained from scratch.
 name: tiny

@@ -1,4 +1,4 @@
-# HDLD's baseline: the same backbone, trained by likelihood alone.
+# HDLD's baseline: the same backbone, trained by maximum likelihood only.
 defaults:
   - override /optim@_global_.optim: likelihood
 

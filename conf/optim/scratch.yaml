@@ -1,2 +1,3 @@
-# For a small model trained from scratch. A pretrained backbone would not survive the higher rate.
+# For a small model trained from scratch. A pretrained model gets a lower learning rate,
+# because the high rate would destroy its weights.
 lr: ${if_set:${model.pretrained},5e-5,3e-3}

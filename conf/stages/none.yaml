@@ -1,1 +1,1 @@
-# No metrics beyond those that every run gets.
+# Adds no stages to those that every run has.

@@ -1,4 +1,4 @@
-# HDLD (Lv et al. 2023) on DailyDialog, at the paper's size.
+# HDLD (Lv et al. 2023) on DailyDialog, with the paper's model size.
 settings: {experiment: hdld_dailydialog, knn: none, metrics: bleurt}
 seeds: [0, 1, 2]
 rows:
@@ -21,7 +21,7 @@ rows:
 baseline: Transformer
 metrics: [bleu1, bleu2, bleu3, bleu4, dist1, dist2, bleurt]
 
-# The paper makes them of all test examples, and each is also put to the novel ones.
+# The paper makes these claims on all test examples. Each claim is also tested on the novel examples.
 claims:
   - {better: HDLD, than: [Transformer, HRED, NEXUS, RegDG, D2GPO, ProphetChat, AdaLabel], in: [bleu2, dist2], subset: [all, novel]}
   - {better: +Inter, than: Transformer, in: [bleu2, dist2], subset: [all, novel]}

@@ -1,4 +1,4 @@
-# The paper's main claim, sized for a CPU.
+# The HDLD paper's main claim, with models that are small enough for a CPU.
 settings: {experiment: hdld_dailydialog_small, knn: none}
 seeds: [0, 1, 2]
 rows:

@@ -1,4 +1,5 @@
-# HDLD (Lv et al. 2023) on OpenSubtitles, at the paper's size. Its dialogues are too short for Figure 5.
+# HDLD (Lv et al. 2023) on OpenSubtitles, with the paper's model size.
+# Figure 5 is omitted, because the dialogues are too short for it.
 extends: hdld_dailydialog
 settings: {experiment: hdld_opensubtitles}
 rows:

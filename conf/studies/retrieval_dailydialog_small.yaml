@@ -1,4 +1,5 @@
-# What retrieval adds to a fine-tuned distilgpt2, sized for a CPU. All rows share each seed's model.
+# What retrieval adds to a fine-tuned distilgpt2, small enough for a CPU.
+# For each seed, all rows share one trained model.
 settings: {experiment: gpt_dailydialog_small, data.limit: 1500, data.test_examples: 1000, knn: none}
 seeds: [0, 1, 2]
 rows:

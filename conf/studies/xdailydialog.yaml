@@ -1,4 +1,4 @@
-# XDailyDialog (Liu et al. 2023), at the paper's size.
+# XDailyDialog (Liu et al. 2023), with the paper's model sizes.
 seeds: [0, 1, 2]
 rows:
   mBART:
@@ -15,7 +15,7 @@ rows:
 baseline: mBART
 metrics: [f1_char, bleu1, bleu2, bleu3, bleu4, dist1, dist2]
 
-# The paper makes them of all test examples, and each is also put to the novel ones.
+# The paper makes these claims on all test examples. Each claim is also tested on the novel examples.
 claims:
   - {better: kNN-Chat, than: [mBART, mT5], in: bleu4, subset: [all, novel]}
   - {better: kNN-Chat, than: [mBART, mT5], in: dist2, subset: [all, novel]}

@@ -1,4 +1,4 @@
-# The paper's claims, with models from scratch that are sized for a CPU.
+# The XDailyDialog paper's claims, with models that are trained from scratch and small enough for a CPU.
 seeds: [0, 1, 2]
 rows:
   Model: {knn: none, each: &single {experiment: [tiny_monolingual, tiny_crosslingual]}}

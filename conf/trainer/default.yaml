@@ -1,2 +1,2 @@
-# One device: the best that is present.
+# Use one device: a GPU if there is one, and otherwise the CPU.
 devices: 1

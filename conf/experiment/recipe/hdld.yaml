@@ -20,5 +20,5 @@ optim:
   warmup_steps: 4000
   schedule: inverse_sqrt
 trainer:
-  monitor_subset: all  # as in the paper, copies of training dialogues included
-  max_epochs: 1000  # patience ends the run
+  monitor_subset: all  # as in the paper, this includes leaked validation dialogues
+  max_epochs: 1000  # early stopping ends the run sooner

@@ -10,7 +10,7 @@ data:
   source_tokens: 512
   utterance_tokens: 200
   future_tokens: 200
-  batch_tokens: 2048  # 1,024, accumulated twice
+  batch_tokens: 2048  # equal to 1,024 tokens with two steps of gradient accumulation
 model:
   dropout: 0.3
   attention_dropout: 0.1
@@ -23,7 +23,7 @@ optim:
 decode:
   max_tokens: 200
 trainer:
-  monitor_subset: all  # as in the paper, copies of training dialogues included
+  monitor_subset: all  # as in the paper, this includes leaked validation dialogues
   max_epochs: null
   max_steps: 40000
   patience: null

@@ -10,7 +10,7 @@ data:
   utterance_tokens: 200
   future_tokens: 200
   batch_tokens: null
-  batch_size: 8  # 4, accumulated twice
+  batch_size: 8  # equal to 4 examples with two steps of gradient accumulation
 optim:
   lr: 2e-5
   betas: [0.9, 0.999]
@@ -20,7 +20,7 @@ optim:
 decode:
   max_tokens: 200
 trainer:
-  monitor_subset: all  # as in the paper, copies of training dialogues included
+  monitor_subset: all  # as in the paper, this includes leaked validation dialogues
   max_epochs: 5
   patience: null
   monitor: bleu2

@@ -1,5 +1,5 @@
 # @package _global_
-# Fixed limits, so that a preset's figures do not depend on its corpus's longest turn.
+# Fixed length limits, so that a preset's results do not depend on the longest turn in its corpus.
 data:
   utterance_tokens: 128
   source_tokens: 256

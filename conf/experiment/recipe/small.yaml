@@ -1,5 +1,6 @@
 # @package _global_
-# `tiny`'s size on a CPU's budget: too few epochs to overfit, so dropout would only slow learning.
+# A model of the size of `tiny`, trained briefly enough for a CPU.
+# It has no time to overfit, so dropout would only slow learning.
 defaults:
   - /experiment/recipe/short_turns
 
@@ -11,7 +12,7 @@ model:
 optim:
   lr: 3e-3
   warmup_steps: 200
-  label_smoothing: 0.0  # kNN would lower the perplexity just by undoing it
+  label_smoothing: 0.0  # with smoothing, kNN would lower perplexity just by undoing the smoothing
 knn:
   tune_examples: 1000
 trainer:
