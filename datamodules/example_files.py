@@ -61,7 +61,7 @@ class ExampleFile:
             records = parquet_records(source)
         elif named != "json" and (header := self._header(source.suffix)):
             header.refuse_twins(self.columns, str(source))
-            records = rows_below(header, self.lines, str(source), way_past=" Or save the file as JSON Lines.")
+            records = rows_below(header, self.lines, str(source), hint=" Or save the file as JSON Lines.")
         elif named == "json" or "".join(self.lines[:9]).lstrip()[:2] == '{"':
             is_array = source.suffix == ".json"
             records = json_records(source, lambda items: is_array or dict in map(type, items))

@@ -1,1 +1,1 @@
-"""The little that every layer needs."""
+"""Helpers for files, text, devices and errors, which every other package may import."""

@@ -1,4 +1,4 @@
-"""What Retort asks of a torch device, in ways that do not make the host wait for it."""
+"""Helpers for torch devices, written to avoid synchronising the host with the device."""
 
 import math
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ _USUAL_ROWS = 256
 
 
 def total_memory(device: torch.device) -> int | None:
-    """In bytes, for a device that has memory of its own."""
+    """Return a GPU's memory in bytes, or None for any other device."""
     return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
 
 
@@ -25,12 +25,12 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def at_true(values: Tensor, mask: Tensor, count: int) -> Tensor:
-    """`values[mask]` for a mask (rows, length) with `count` true values, which indexing would wait for."""
+    """Return `values[mask]` without a device sync. `mask` is (rows, length), with `count` true values."""
     return values.flatten(0, 1).index_select(0, _true_places(mask, count))
 
 
 def put_at_true(values: Tensor, mask: Tensor, new: Tensor) -> Tensor:
-    """A copy of `values` in which `values[mask]` is `new`."""
+    """Return a copy of `values` in which `values[mask]` is `new`."""
     return values.flatten(0, 1).index_copy(0, _true_places(mask, len(new)), new).view(values.shape)
 
 
@@ -39,7 +39,10 @@ def _true_places(mask: Tensor, count: int) -> Tensor:
 
 
 def avoid_cudnn_attention() -> None:
-    """On Hopper and later, torch prefers it. It plans anew for each shape, and dialogues' shapes vary."""
+    """Turn off cuDNN attention, which torch prefers on Hopper and later GPUs.
+
+    cuDNN makes a new plan for each tensor shape, and the shapes of dialogue batches vary.
+    """
     torch.backends.cuda.enable_cudnn_sdp(False)
 
 
@@ -50,16 +53,16 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
 
 @contextmanager
 def in_float32(device: torch.device) -> Iterator[None]:
-    """For work that autocast would round too coarsely."""
+    """Turn off autocast, for work that needs full precision."""
     with torch.autocast(device.type, enabled=False) if autocast_dtype(device) else nullcontext():
         yield
 
 
 @cache
 def onednn_rows() -> float:
-    """The most rows that oneDNN multiplies faster in float32.
+    """Return the most rows for which oneDNN's float32 matrix product is faster than torch's default.
 
-    torch uses MKL, which on AMD's CPUs leaves AVX-512 unused and is slow on few rows.
+    torch uses MKL, which on AMD CPUs does not use AVX-512 and is slow on few rows.
     """
     cpu = torch.cpu.get_capabilities()
     has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
@@ -69,32 +72,32 @@ def onednn_rows() -> float:
 
 
 def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """The operator that torch's own compiler calls."""
+    """Apply a linear layer with the oneDNN operator that torch's compiler uses."""
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
 
 
 def onednn_packed(weight: Tensor) -> Tensor:
-    """A copy in oneDNN's own layout, which it would otherwise make for every product."""
+    """Return a copy of the weight in oneDNN's layout, which oneDNN would otherwise make for every product."""
     return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _USUAL_ROWS)
 
 
 def packed(weight: Tensor) -> Tensor:
-    """For a weight that `linear` will get many times."""
-    gains = weight.is_cpu and torch.backends.mkldnn.enabled and onednn_rows() > 0
-    return onednn_packed(weight) if gains else weight
+    """Prepare a weight for repeated use in `linear`."""
+    is_faster = weight.is_cpu and torch.backends.mkldnn.enabled and onednn_rows() > 0
+    return onednn_packed(weight) if is_faster else weight
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`torch.nn.functional.linear` for float32 matrices, without a gradient, by the faster library."""
-    gains = inputs.is_cpu and torch.backends.mkldnn.enabled and 0 < len(inputs) <= onednn_rows()
-    if gains or weight.is_mkldnn:
+    """Compute `torch.nn.functional.linear` for float32 matrices, without gradients, in the faster library."""
+    is_faster = inputs.is_cpu and torch.backends.mkldnn.enabled and 0 < len(inputs) <= onednn_rows()
+    if is_faster or weight.is_mkldnn:
         return onednn_linear(inputs, weight, bias)
     return torch.nn.functional.linear(inputs, weight, bias)
 
 
 @contextmanager
 def casting_weights_once(device: torch.device) -> Iterator[None]:
-    """Lightning's autocast keeps no cast weights, and none are kept in inference mode."""
+    """Cache autocast's casts of the weights, which Lightning's autocast and inference mode both prevent."""
     if (dtype := autocast_dtype(device)) is None:
         yield
         return

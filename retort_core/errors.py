@@ -1,4 +1,4 @@
-"""The error for mistakes that a user can mend."""
+"""UserError, for mistakes that a user can fix, and helpers that raise it."""
 
 import difflib
 from collections.abc import Collection, Iterable, Iterator
@@ -12,13 +12,13 @@ class UserError(Exception):
     """Bad input. A command prints the message without a traceback, and exits with code 2.
 
     Args:
-        message: What is wrong and how to mend it. It names the file, line or key.
+        message: What is wrong and how to fix it. It names the file, line or key.
     """
 
 
 @contextmanager
 def errors_prefixed(prefix: str) -> Iterator[None]:
-    """Say where a UserError in the block arose, such as in which file or row."""
+    """Add `prefix`, such as a file or a row, to the message of any UserError that the block raises."""
     try:
         yield
     except UserError as error:

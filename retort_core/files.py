@@ -1,4 +1,4 @@
-"""Writes that leave either the old file or the whole new one, and reads that name a damaged file."""
+"""Atomic writes, reads that report a damaged file by name, and hashes of files."""
 
 import hashlib
 import json
@@ -34,7 +34,7 @@ def remove(path: Path) -> None:
 
 
 def remove_partial_files(folder: Path, recursive: bool = True) -> None:
-    """Delete what killed writes have left in a folder. No other process may be writing there."""
+    """Delete the temporary files of interrupted writes. No other process may be writing in the folder."""
     for path in list(folder.glob("**/.*.partial" if recursive else ".*.partial")):
         remove(path)
 
@@ -70,7 +70,8 @@ def filling(folder: Path) -> Iterator[Path]:
         staged.mkdir(parents=True)
         with _as_os_errors():
             yield staged
-        # safetensors writes for the owner alone. A new folder's mode shows what the umask allows.
+        # safetensors makes files readable only by their owner. The new folder's mode shows what the umask
+        # allows.
         for file in filter(Path.is_file, staged.rglob("*")):
             with suppress(PermissionError):  # some file systems have no modes
                 file.chmod(staged.stat().st_mode & 0o666)
@@ -84,7 +85,7 @@ def filling(folder: Path) -> Iterator[Path]:
 
 @contextmanager
 def _as_os_errors() -> Iterator[None]:
-    """safetensors and tokenizers report a failed write as a plain exception."""
+    """Convert to OSError the plain exceptions that safetensors and tokenizers raise for a failed write."""
     try:
         yield
     except Exception as error:
@@ -134,7 +135,7 @@ def text_hash(text: str) -> str:
 def file_hash(path: Path) -> str:
     status = path.stat()
     is_large = status.st_size > _LARGE_BYTES
-    return (_kept_hash if is_large else _hash)(path, status.st_ino, status.st_size, status.st_ctime_ns)
+    return (_cached_hash if is_large else _hash)(path, status.st_ino, status.st_size, status.st_ctime_ns)
 
 
 def _hash(path: Path, *_: int) -> str:
@@ -142,7 +143,7 @@ def _hash(path: Path, *_: int) -> str:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
-_kept_hash = lru_cache(_hash)  # several stages ask for the hash of one checkpoint
+_cached_hash = lru_cache(_hash)  # several stages ask for the hash of one checkpoint
 
 
 def content_hash(path: Path) -> str | None:
@@ -157,7 +158,7 @@ def content_hash(path: Path) -> str | None:
 
 
 def weights_hash(path: Path) -> str | None:
-    """Return a short hash of a file of weights, or of those in a folder and its subfolders, if any."""
-    near = sorted([path, *path.glob("*"), *path.glob("*/*")])
-    files = [file for file in near if file.suffix in _WEIGHTS and file.is_file()]
+    """Return a short hash of a weights file or of a folder's weights files, or None if there are none."""
+    candidates = sorted([path, *path.glob("*"), *path.glob("*/*")])
+    files = [file for file in candidates if file.suffix in _WEIGHTS and file.is_file()]
     return hashlib.sha256("".join(map(file_hash, files)).encode()).hexdigest()[:12] if files else None

@@ -22,7 +22,8 @@ def loading(name: str, title: str = "the model ") -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, ImportError, SafetensorError, httpx.HTTPError) as error:
-        reason = " ".join(str(error).split())  # all lines, since a gated model's link is not in the first
+        # Keep all lines, since a gated model's link is not in the first.
+        reason = " ".join(str(error).split())
         # Without a network, transformers reports files that are not cached as files that do not exist.
         if _needs_unreachable_hub(name):
             reason = (
@@ -39,16 +40,16 @@ def _needs_unreachable_hub(name: str) -> bool:
         model_info(name, timeout=_SECONDS_TO_CONNECT)
     except (httpx.TransportError, OfflineModeIsEnabled):
         return True
-    except (HfHubHTTPError, HFValidationError):  # the Hub answered, or the name is no Hub id
+    except (HfHubHTTPError, HFValidationError):  # the Hub answered, or the name is not a Hub id
         pass
     return False
 
 
 def config_file(name: str, revision: str | None = None) -> Path:
-    """Return the path of a model's config.json. A Hub model's is downloaded, and a folder may lack it."""
+    """Return the path of a model's config.json, downloading it if needed. A folder may lack the file."""
     if Path(name).is_dir():
         return Path(name, "config.json")
-    from transformers.utils import cached_file  # which takes seconds to import
+    from transformers.utils import cached_file  # slow to import
 
     with loading(name):
         if (path := cached_file(name, "config.json", revision=revision)) is None:
@@ -62,10 +63,10 @@ def commit_of(name: str, revision: str | None = None) -> str | None:
 
 
 def download(name: str, revision: str | None = None) -> None:
-    """Cache a Hub model's config, tokenizer and weights, so that it loads offline. A folder needs nothing."""
+    """Cache a Hub model's config, tokenizer and weights for offline use. Do nothing for a folder."""
     if Path(name).is_dir():
         return
-    from transformers import AutoTokenizer  # which takes seconds to import
+    from transformers import AutoTokenizer  # slow to import
 
     with loading(name):
         AutoTokenizer.from_pretrained(name, revision=revision)

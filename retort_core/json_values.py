@@ -1,4 +1,4 @@
-"""The one reader of users' JSON files: a value on each line, or values that span lines."""
+"""Reader for users' JSON files, with one value per line or with values that span lines."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from retort_core.errors import UserError
 
 _VALUE_START = re.compile(r"[^\s,]")
 _START = re.compile(r'[\s\[]*[\[{]\s*"')
-# Far more than any export needs, and far less than code that walks a value can recurse.
+# This is far deeper than any real export, and far below Python's recursion limit.
 MAX_DEPTH = 100
 
 
@@ -23,14 +23,14 @@ def is_too_deep(value: Any) -> bool:
 
 
 def starts_like_json(text: str) -> bool:
-    """As opposed to text that starts with `[laughs]`."""
+    """Return whether the text starts like JSON. Text such as `[laughs]` does not."""
     return bool(_START.match(text))
 
 
 def json_values(
     lines: Iterable[str], name: str, holds_records: Callable[[list[Any]], bool]
 ) -> Iterator[tuple[int, Any]]:
-    """Each value with the line that it starts on. An array that `holds_records` gives its items instead."""
+    """Yield each value with its first line's number. If `holds_records(array)`, yield the array's items."""
     rest, is_first = iter(lines), True
     for number, line in enumerate(rest, 1):
         if not line.strip():
@@ -67,7 +67,7 @@ def _spanning_values(
         if not inside_array:
             _refuse_if_too_deep(value, name, line)
         if not inside_array and isinstance(value, list) and holds_records(value):
-            inside_array, position = True, position + 1  # decode the items again, to learn their lines
+            inside_array, position = True, position + 1  # decode the items again, to get their line numbers
         else:
             position = end
             yield line, value

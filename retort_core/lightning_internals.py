@@ -1,4 +1,4 @@
-"""All that Retort reads or writes of Lightning's private state. Check it when Lightning is upgraded."""
+"""Every use of Lightning's private state in Retort. Check this module when you upgrade Lightning."""
 
 from typing import Any
 
@@ -8,12 +8,12 @@ from torch.optim.lr_scheduler import LRScheduler
 
 
 def attached_trainer(module: LightningModule) -> Trainer | None:
-    """`module.trainer` raises an error where this gives None."""
+    """Return the module's Trainer, or None where `module.trainer` would raise an error."""
     return module._trainer
 
 
 def total_batch_index(trainer: Trainer) -> int:
-    """The number of the training batch at hand, from 0 and across epochs and resumes."""
+    """Return the current training batch's index, counted from 0 across epochs and resumes."""
     return trainer.fit_loop.epoch_loop.total_batch_idx
 
 
@@ -22,30 +22,31 @@ def batches_begun_in_epoch(trainer: Trainer) -> int:
 
 
 def validates_after(trainer: Trainer, step: int) -> bool:
-    """Whether a `val_check_interval` that counts across epochs ends with this step."""
+    """Return whether validation follows this step, given a `val_check_interval` that spans epochs."""
     return step % (trainer.val_check_batch or 1) == 0
 
 
 def run_first(trainer: Any, callback: Callback) -> None:
     """Call one of the Trainer's callbacks ahead of the others in every hook."""
-    # A new list, since Lightning may be going through the old one.
+    # Make a new list, since Lightning may be iterating over the old one.
     trainer.callbacks = sorted(trainer.callbacks, key=lambda other: other is not callback)
 
 
 def add_step_scheduler(trainer: Trainer, scheduler: LRScheduler) -> None:
-    """As if `configure_optimizers` had returned it."""
+    """Add a per-step scheduler, as if `configure_optimizers` had returned it."""
     trainer.lr_scheduler_configs.append(LRSchedulerConfig(scheduler, interval="step"))
 
 
 def local_checkpoint(trainer: Trainer) -> dict[str, Any]:
-    """What `save_checkpoint` would write, which also waits for the other ranks."""
+    """Return the checkpoint that `save_checkpoint` would write, without waiting for the other ranks."""
     return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
 
 
 def resume_after_step(checkpoint: dict[str, Any], steps_per_epoch: int) -> None:
-    """Set a checkpoint's progress counters so that fit goes on with the next step, and repeats no hook.
+    """Set a checkpoint's progress counters so that fit resumes at the next step, and repeats no hook.
 
-    They follow from its `global_step` alone, so it does not matter in which hook it was saved.
+    The counters are derived from `global_step` alone, so it does not matter in which hook the checkpoint was
+    saved.
     """
     step = checkpoint["global_step"]
     epoch, position = divmod(step, steps_per_epoch)

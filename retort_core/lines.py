@@ -1,4 +1,4 @@
-"""The one place that decodes users' text files into lines."""
+"""Decoding of users' text files into lines."""
 
 import codecs
 import gzip
@@ -17,19 +17,19 @@ from retort_core.errors import UserError
 
 MAX_LINE_CHARACTERS = 1_000_000
 MAX_UNPACKED_BYTES = 2 << 30
-# Text packs about fourfold. Judging the ratio refuses a bomb long before it reaches the size limit.
+# Text compresses about fourfold. The ratio detects a zip bomb long before the size limit does.
 MAX_PACKING_RATIO = 200
 ANY_RATIO_BYTES = 16 << 20
 
 _BLOCK = 1 << 16
 _BOM = "\ufeff"
-# No text holds half of a surrogate pair, so one can stand for bad bytes until their line is known.
+# Valid text has no lone surrogate, so one can mark undecodable bytes until their line number is known.
 _BAD_BYTES, _MARK_BAD_BYTES = "\udfff", "retort.mark"
 codecs.register_error(_MARK_BAD_BYTES, lambda error: (_BAD_BYTES, cast(UnicodeDecodeError, error).end))
 
 
 def read_lines(path: Path) -> list[str]:
-    """Every line of a text file, blank ones too, without line ends."""
+    """Return every line of a text file, including blank lines, without line ends."""
     try:
         with path.open("rb") as stream:
             return list(decode_lines(stream, str(path)))
@@ -38,12 +38,12 @@ def read_lines(path: Path) -> list[str]:
 
 
 def filled_length(lines: Sequence[str]) -> int:
-    """The number of lines, without the blank ones at the end."""
+    """Return the number of lines, not counting blank lines at the end."""
     return next((number for number in range(len(lines), 0, -1) if lines[number - 1].strip()), 0)
 
 
 def unescaped(line: str) -> str:
-    """A text that was written on one line, with `\\n` for its line breaks, as `retort generate` writes it."""
+    """Restore the line breaks that were written as `\\n`, as in the output of `retort generate`."""
     return line.replace("\\r\\n", "\n").replace("\\n", "\n")
 
 
@@ -54,11 +54,13 @@ def decode_lines(
     longest: int = MAX_LINE_CHARACTERS,
     keeps_nul: bool = False,
 ) -> Iterator[str]:
-    """The lines of an open file or archive member, which messages call `name`. Closes the stream.
+    """Yield the lines of an open file or archive member, and close the stream. Messages call it `name`.
 
-    The file may be gzipped. A byte-order mark says its encoding, or else `encoding` does, or else it is
-    UTF-8. Only LF, CRLF and CR end a line. `keeps_nul` accepts NULs while they are fewer than the lines:
-    UTF-16 without a mark has one in every line end.
+    The file may be gzipped. Its encoding comes from a byte-order mark, or else from `encoding`, or else is
+    UTF-8. Only LF, CRLF and CR end a line.
+
+    `keeps_nul` accepts NULs as long as there are fewer NULs than lines. More would mean UTF-16 without a
+    byte-order mark, which has a NUL in every line end.
     """
     codec = codecs.lookup(encoding or "utf-8")
     try:
@@ -68,7 +70,7 @@ def decode_lines(
         yield from _split_lines(text, name, encoding, longest, keeps_nul)
     except (EOFError, zlib.error, gzip.BadGzipFile, zipfile.BadZipFile) as error:
         raise UserError(f"{name} is damaged or cut short: {error}.") from error
-    except UnicodeError as error:  # Python's utf-16 and utf-32 need a mark
+    except UnicodeError as error:  # Python's utf-16 and utf-32 need a byte-order mark
         raise UserError(f"{name} cannot be read with data.encoding={encoding}: {error}.") from error
 
 
@@ -87,7 +89,7 @@ def _blocks(stream: IO[bytes], name: str) -> Iterator[bytes]:
         if not stored.peek(2).startswith(b"\x1f\x8b"):
             yield from iter(lambda: stored.read(_BLOCK), b"")
             return
-        # Unpacking runs ahead of the reader, which would spend many seconds on a bomb's first lines.
+        # Decompress ahead of the reader, to detect a zip bomb before seconds are spent on its first lines.
         content, ahead = gzip.GzipFile(fileobj=stored), deque[bytes]()
         while block := content.read(_BLOCK):
             check_unpacked_size(name, content.tell(), stored.tell() if stored.seekable() else None)
@@ -118,12 +120,12 @@ def _split_lines(
             )
         lines = block.split("\n")
         unfinished.append(lines[0])
-        # A block is shorter than the limit, so only the line carried over can pass it.
+        # A block is shorter than the limit, so only a line that spans blocks can exceed it.
         if (length := length + len(lines[0])) > longest:
             raise UserError(f"{name}, line {number}: longer than the limit of {longest:,} characters.")
         if len(lines) > 1:
             lines[0] = "".join(unfinished).lstrip(_BOM)
-            if _BOM in block:  # files joined with `cat` keep a mark at the start of each part
+            if _BOM in block:  # files joined with `cat` have a byte-order mark at the start of each part
                 lines = [line.lstrip(_BOM) for line in lines]
             unfinished = [lines.pop()]
             number, length = number + len(lines), len(unfinished[0])

@@ -1,4 +1,4 @@
-"""Users' names, made to fit file systems and other services."""
+"""Conversion of users' names to names that file systems and other services accept."""
 
 import re
 import zlib
@@ -8,14 +8,14 @@ _FILE_NAME_CHARACTERS = 100  # for readability, and for Windows' limit on a whol
 
 
 def shortened(name: str, most_bytes: int) -> str:
-    """Cut a name to `most_bytes` of UTF-8. A cut name ends in a hash, so different names stay different."""
+    """Truncate a name to `most_bytes` of UTF-8. A truncated name ends in a hash, to keep names distinct."""
     return name if len(_encoded(name)) <= most_bytes else _with_hash(name, name, most_bytes)
 
 
 def file_name(name: str, spare_bytes: int = 0) -> str:
     """Make a name safe on any file system, with `spare_bytes` left for a prefix or suffix.
 
-    A name that loses more than its spaces ends in a hash, so different names stay different.
+    If anything other than spaces is changed, a hash is appended to keep different names distinct.
     """
     safe = re.sub(r"[^\w.=-]+", "_", name).strip("._")[:_FILE_NAME_CHARACTERS]
     most_bytes = _FILE_NAME_BYTES - spare_bytes

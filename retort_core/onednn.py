@@ -1,4 +1,4 @@
-"""Wide linear layers through oneDNN after training, on the CPUs where torch's own choice is slow."""
+"""Inference for wide linear layers through oneDNN, on the CPUs where torch's default library is slow."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -11,13 +11,13 @@ from torch.overrides import TorchFunctionMode
 
 from retort_core.devices import autocast_dtype, onednn_linear, onednn_packed, onednn_rows
 
-# In a narrower layer, the mode's own calls cost what oneDNN saves.
+# In a narrower layer, the overhead of the TorchFunctionMode cancels oneDNN's gain.
 _LEAST_WIDTH = 512
-# For so many rows, laying a weight out anew is much of a product's time, so a laid-out copy is kept.
+# With this few rows, packing a weight takes much of a product's time, so the packed copy is cached.
 _FEW_ROWS = range(2, 257)
 _MOST_PACKED_BYTES = 2 << 30
 
-# By module, and then by the id of a weight: its laid-out copy, once it has one.
+# The packed copy of each weight, by module and by the weight's id. It is None until it is first needed.
 _PACKED: WeakKeyDictionary[nn.Module, dict[int, Tensor | None]] = WeakKeyDictionary()
 
 
@@ -27,7 +27,7 @@ def _is_wide(weight: Tensor) -> bool:
 
 
 def keep_packed_weights(module: nn.Module) -> None:
-    """For a module whose weights will never change."""
+    """Allow packed copies of the module's weights to be cached. The weights must never change afterwards."""
     weights = list(filter(_is_wide, module.parameters()))
     if sum(weight.nbytes for weight in weights) <= _MOST_PACKED_BYTES:
         _PACKED[module] = dict.fromkeys(map(id, weights))
@@ -43,14 +43,15 @@ class _WideLinears(TorchFunctionMode):
     ) -> Any:
         if function is nn.functional.linear and not kwargs and self._suits(*args[:2]):
             return self._product(args[0], args[1], id(args[1]), *args[2:])
-        if function is torch.addmm and not kwargs and args[0].ndim == 1 and self._suits(*args[1:]):  # GPT-2's
+        # GPT-2's Conv1D layers call addmm.
+        if function is torch.addmm and not kwargs and args[0].ndim == 1 and self._suits(*args[1:]):
             return self._product(args[1], args[2].T, id(args[2]), args[0])
         return function(*args, **kwargs or {})
 
     def _suits(self, inputs: Tensor, weight: Tensor) -> bool:
         is_plain = inputs.layout == torch.strided and inputs.dtype == torch.float32 and inputs.numel() > 0
-        gains = is_plain and _is_wide(weight) and inputs.numel() // inputs.shape[-1] <= onednn_rows()
-        return gains and not torch.is_grad_enabled()
+        is_faster = is_plain and _is_wide(weight) and inputs.numel() // inputs.shape[-1] <= onednn_rows()
+        return is_faster and not torch.is_grad_enabled()
 
     def _product(self, inputs: Tensor, weight: Tensor, key: int, bias: Tensor | None = None) -> Tensor:
         rows = inputs.reshape(-1, inputs.shape[-1])
@@ -61,7 +62,10 @@ class _WideLinears(TorchFunctionMode):
 
 
 def fastest_linears(module: nn.Module, device: torch.device) -> AbstractContextManager[Any]:
-    """It changes only work without gradients. Under autocast, torch chooses oneDNN itself."""
+    """Return a context that runs the module's wide linear layers through oneDNN, where that is faster.
+
+    The context affects only work without gradients. Under autocast, torch already chooses oneDNN.
+    """
     is_allowed = torch.backends.mkldnn.enabled and autocast_dtype(device) is None
-    gains = is_allowed and onednn_rows() > 0 and any(map(_is_wide, module.parameters()))
-    return _WideLinears(_PACKED.get(module, {})) if gains else nullcontext()
+    is_faster = is_allowed and onednn_rows() > 0 and any(map(_is_wide, module.parameters()))
+    return _WideLinears(_PACKED.get(module, {})) if is_faster else nullcontext()

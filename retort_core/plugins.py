@@ -1,4 +1,4 @@
-"""The classes and functions that a config names: Retort's own, or a user's."""
+"""Helpers for the classes and functions that a config names, whether built in or from a user."""
 
 from collections.abc import Callable
 from typing import Any, get_type_hints
@@ -15,5 +15,5 @@ def full_name(target: type) -> str:
 
 
 def options_schema(target: Callable[..., Any]) -> Any:
-    """The dataclass that annotates the target's `options` argument, or None."""
+    """Return the dataclass that annotates the target's `options` argument, or None."""
     return get_type_hints(target.__init__ if isinstance(target, type) else target).get("options")  # type: ignore[misc]

@@ -1,4 +1,4 @@
-"""CSV and TSV files as spreadsheets and scripts save them."""
+"""Reader for CSV and TSV files, as spreadsheets and scripts save them."""
 
 import csv
 import re
@@ -12,30 +12,30 @@ from retort_core.errors import UserError, suggestion
 from retort_core.lines import MAX_UNPACKED_BYTES, read_lines
 
 HEADER_SEARCH_LINES = 50
-_DELIMITERS = "\x1f,;\t"  # no file holds the first, so under a lone name a comma is text
+_DELIMITERS = "\x1f,;\t"  # no file has the first, so it reads a one-column table whose text may have commas
 _PLAIN_NAME = re.compile(r"([\w/#-]+([ .:][\w/#-]+){0,3})?")
-_CODE_FENCE = "```"  # of a table that was copied from a page
+_CODE_FENCE = "```"  # may surround a table that was copied from a web page
 _QUOTED = re.compile('"((?:[^"]|"")*+)"')
 _QUOTED_CELLS = re.compile(f"{_QUOTED.pattern}(?:[,;]{_QUOTED.pattern})+")
 
-csv.field_size_limit(MAX_UNPACKED_BYTES - 1)  # a cell may hold whatever a JSON string may
+csv.field_size_limit(MAX_UNPACKED_BYTES - 1)  # a cell may be as long as a JSON string
 
 
 class Row(NamedTuple):
     line: int  # where the row starts in its file, counted from 1
-    cells: dict[str, str]  # stripped
-    section: int = 0  # how often the header has been repeated above, as in files joined end to end
+    cells: dict[str, str]  # without surrounding white space
+    section: int = 0  # the number of repeated headers above this row, as in concatenated files
 
 
 @dataclass(frozen=True)
 class Header:
     start: int
     delimiter: str
-    names: tuple[str, ...]  # as written
+    names: tuple[str, ...]  # as the file spells them
 
     @property
     def has_plain_names(self) -> bool:
-        """As opposed to a row of sentences."""
+        """Whether the cells look like column names, and not like sentences."""
         return all(len(name) <= 30 and _PLAIN_NAME.fullmatch(name) for name in self.names)
 
     def column(self, wanted: str) -> str | None:
@@ -43,14 +43,14 @@ class Header:
 
     def refuse_twins(self, columns: Collection[str], name: str) -> None:
         folded = list(map(fold_name, self.names))
-        if twin := next((column for column in columns if folded.count(fold_name(column)) > 1), None):
-            raise UserError(f"{name}, line {self.start + 1}: more than one column is named {twin}.")
+        if duplicate := next((column for column in columns if folded.count(fold_name(column)) > 1), None):
+            raise UserError(f"{name}, line {self.start + 1}: more than one column is named {duplicate}.")
 
 
 def read_table(path: Path, columns: Sequence[str]) -> list[Row]:
-    """The non-empty rows below the first line that names all of `columns`, keyed by the names given here."""
+    """Return the non-empty rows below the first line that has all of `columns`, keyed by those names."""
     lines, name = read_lines(path), str(path)
-    header = find_header(lines, columns, lambda found: all(map(found.column, columns)))
+    header = find_header(lines, columns, lambda candidate: all(map(candidate.column, columns)))
     if header is None:
         raise UserError(f"{name} has no header. It needs the columns {' and '.join(columns)}.")
     written = {column: header.column(column) or "" for column in columns}
@@ -66,7 +66,7 @@ def read_table(path: Path, columns: Sequence[str]) -> list[Row]:
 
 
 def cells_of(line: str) -> list[str]:
-    """Of a line that is one text, or several with tabs between them, which a spreadsheet may have quoted."""
+    """Split a line into its tab-separated or quoted cells. Any other line is one cell."""
     if "\t" in line:
         return list(map(unquoted, line.split("\t")))
     if _QUOTED_CELLS.fullmatch(line):
@@ -76,26 +76,31 @@ def cells_of(line: str) -> list[str]:
 
 @lru_cache(maxsize=1024)
 def fold_name(column: str) -> str:
-    """Makes `Dialogue ID`, `dialogue-id` and `dialogue_id` the same name."""
+    """Normalise a name, so that `Dialogue ID`, `dialogue-id` and `dialogue_id` are equal."""
     return re.sub(r"[\s_-]+", "", column).casefold()
 
 
 def find_header(
     lines: Sequence[str], wanted: Collection[str], fits: Callable[[Header], bool]
 ) -> Header | None:
-    """The first line that `fits`, or else the one with most of the `wanted` names. Titles may precede it."""
+    """Return the first line that `fits`, or else the line with the most `wanted` names.
+
+    The header may follow title lines.
+    """
     folded = {fold_name(column) for column in wanted}
-    likeliest, likeness = None, (0, False, 0)
+    best, best_rank = None, (0, False, 0)
     for start in range(min(len(lines), HEADER_SEARCH_LINES)):
-        readings = [Header(start, mark, _first_record(lines, start, mark)) for mark in _DELIMITERS]
-        for header in sorted(readings, key=lambda reading: -len(reading.names)):
+        candidates = [
+            Header(start, delimiter, _first_record(lines, start, delimiter)) for delimiter in _DELIMITERS
+        ]
+        for header in sorted(candidates, key=lambda candidate: -len(candidate.names)):
             if fits(header):
                 return header
             named = [fold_name(name) for name in header.names if name]
             rank = (len(folded.intersection(named)), header.has_plain_names, min(2, len(named)))
-            if named and rank > likeness:
-                likeliest, likeness = header, rank
-    return likeliest
+            if named and rank > best_rank:
+                best, best_rank = header, rank
+    return best
 
 
 def rows_below(
@@ -103,22 +108,22 @@ def rows_below(
     lines: Sequence[str],
     name: str,
     quotes: bool | None = None,
-    way_past: str = "",
+    hint: str = "",
     has_remarks: bool = False,
 ) -> Iterator[Row]:
-    """The rows that hold anything, with a cell for each named column.
+    """Yield the non-empty rows, with a cell for each named column.
 
-    With `quotes` true the quoting is taken to be right, and with false a double quote is only text. None
-    refuses what looks like a slip in quoting, with a message that ends in `way_past`. One such slip
-    puts text in a column with no name, which is allowed where people write remarks.
+    If `quotes` is true, the quoting is trusted. If it is false, a double quote is ordinary text. If it is
+    None, a likely quoting mistake raises UserError, with `hint` at the end of the message. Text in an unnamed
+    column counts as such a mistake, unless `has_remarks` is true.
     """
     width, folded = len(header.names), list(map(fold_name, header.names))
-    # A first column with no name is a row index, into which no text can have slipped.
+    # An unnamed first column is a row index, so its content is not a quoting mistake.
     first_named = next(position for position, column in enumerate(header.names) if column)
     unnamed = [at for at in range(first_named, width) if not (header.names[at] or has_remarks)]
     has_spaces = f"{header.delimiter} " in lines[header.start]
     advice = f"Put double quotes around text that holds {header.delimiter!r}"
-    section, initial = -1, header.names[0][:1].casefold()  # folding every row would be slow
+    section, initial = -1, header.names[0][:1].casefold()  # normalising every row would be slow
     for line, cells in _records(lines, name, header, quotes):
         if not any(cells) or cells == [_CODE_FENCE]:
             continue
@@ -129,13 +134,13 @@ def rows_below(
             raise UserError(f"{name}, line {line}: {len(cells)} cells under a header of {width}. {advice}.")
         cells += [""] * (width - len(cells))
         if quotes is None and unnamed and any(cells[position] for position in unnamed):
-            fault = f"there is text in a column with no name. {advice}, or name the column.{way_past}"
+            fault = f"there is text in a column with no name. {advice}, or name the column.{hint}"
             raise UserError(f"{name}, line {line}: {fault}")
         for position, cell in enumerate(cells) if quotes is None and "\n" in "".join(cells) else ():
             if "\n" in cell and _holds_rows(cell, position, header, has_spaces):
                 raise UserError(
                     f"{name}, line {line}: a double quote opens a cell that runs on to line "
-                    f"{line + cell.count(chr(10))}, over what look like rows. Remove that quote.{way_past}"
+                    f"{line + cell.count(chr(10))}, over what look like rows. Remove that quote.{hint}"
                 )
         named = dict(zip(header.names, cells, strict=False))
         named.pop("", None)
@@ -159,9 +164,10 @@ def _with_ends(lines: Sequence[str], start: int) -> Iterator[str]:
 def _records(
     lines: Sequence[str], name: str, header: Header, quotes: bool | None
 ) -> Iterator[tuple[int, list[str]]]:
-    """From the header on, with the line that each starts on."""
+    """Yield each row's first line number and its cells, starting with the header."""
     if quotes is None and header.delimiter == "\t":
-        # Scripts write TSV with no quoting, so where each line is a whole row, a lone quote is only text.
+        # Scripts often write TSV without quoting. If every line is a complete row, a lone quote is ordinary
+        # text.
         tabs = len(header.names) - 1
         quotes = any(line.count("\t") != tabs for line in lines[header.start :] if line.strip())
     reader = csv.reader(
@@ -189,7 +195,7 @@ def unquoted(cell: str) -> str:
 
 
 def _holds_rows(cell: str, position: int, header: Header, has_spaces: bool) -> bool:
-    """Whether the cell is the end of one row, any whole rows, and the start of another."""
+    """Return whether a cell looks like several rows that an unclosed quote has joined."""
     width, delimiter = len(header.names), header.delimiter
     is_prose = f"{delimiter} " in cell and not (has_spaces and width > 2)
     counts = [line.count(delimiter) for line in cell.split("\n") if line.strip()]

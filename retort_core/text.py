@@ -1,4 +1,4 @@
-"""Word tokens, in any script, that depend neither on a model's tokenizer nor on spacing."""
+"""Word tokenisation for any script, independent of spacing and of any model's tokenizer."""
 
 import re
 import unicodedata
@@ -11,11 +11,12 @@ SOUTHEAST_ASIAN = r"\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 
 _UNSPACED = rf"[[{HAN}{KANA}{SOUTHEAST_ASIAN}]&&[\p{{L}}\p{{N}}]]"
 _LETTER = rf"[[\p{{L}}\p{{N}}]--{_UNSPACED}]"
-_WORD = rf"{_UNSPACED}\p{{M}}*|{_LETTER}[{_LETTER}\p{{M}}\u200c\u200d]*"  # the last two join letters
+# The last two are zero-width joiners.
+_WORD = rf"{_UNSPACED}\p{{M}}*|{_LETTER}[{_LETTER}\p{{M}}\u200c\u200d]*"
 _EMOJI = r"(?=[\p{Extended_Pictographic}\p{Regional_Indicator}])\X"
 _WORDS = regex.compile(f"{_WORD}|{_EMOJI}", regex.V1)
 _WORDS_AND_MARKS = regex.compile(rf"{_WORD}|{_EMOJI}|[^\s\x1c-\x1f]", regex.V1)
-# The same for ASCII, which these read several times as fast.
+# Equivalents for ASCII text, which are several times as fast.
 _ASCII_WORDS_AND_MARKS = re.compile(r"[a-z0-9]+|\S")
 _ASCII_MARKS_AS_SPACES = bytes(code if chr(code).isalnum() else ord(" ") for code in range(256))
 CONTRACTED_ENDINGS = ("s", "t", "m", "d", "ll", "re", "ve", "clock", "am")
@@ -41,10 +42,11 @@ def _fold(text: str) -> str:
 
 
 def word_tokens(text: str) -> list[str]:
-    """Each run of letters, digits and their marks, and each other visible character.
+    """Split text into lower-cased words, and a token for each other visible character.
 
-    In a script that is written without spaces, each letter with its marks is a token. An unknown-word token,
-    such as `_UNK` or `[UNK]`, becomes the one token `UNKNOWN_WORD`.
+    A word is a run of letters, digits and combining marks. In a script that is written without spaces, each
+    letter with its marks is a token. An unknown-word token, such as `_UNK` or `[UNK]`, becomes the single
+    token `UNKNOWN_WORD`.
     """
     text = _fold(text)
     find_tokens = (_ASCII_WORDS_AND_MARKS if text.isascii() else _WORDS_AND_MARKS).findall
@@ -55,7 +57,7 @@ def word_tokens(text: str) -> list[str]:
 
 
 def letter_tokens(text: str) -> list[str]:
-    """`word_tokens` without punctuation, and without symbols other than emoji."""
+    """Return the word tokens without punctuation, and without symbols other than emoji."""
     text = _fold(text)
     return (
         text.encode().translate(_ASCII_MARKS_AS_SPACES).decode().split()
@@ -65,17 +67,17 @@ def letter_tokens(text: str) -> list[str]:
 
 
 def spelling(text: str) -> str:
-    """The same for texts that differ only in spacing and letter case."""
+    """Normalise a text, so that texts that differ only in spacing and letter case are equal."""
     return " ".join(word_tokens(text))
 
 
 def closed_up(text: str) -> str:
-    """ "I ’ m fine , thanks ." as people write it, with the same `word_tokens`."""
+    """Detokenise text such as "I ’ m fine , thanks .", without changing its `word_tokens`."""
     return NEEDLESS_SPACE.sub("", SPACED_APOSTROPHE.sub("'", text))
 
 
 def unspaced_language(text: str) -> str | None:
-    """The language's code, if most of the text's words are in scripts that are written without spaces."""
+    """Return the text's language code if most of its words are in scripts without spaces, or else None."""
     if text.isascii():
         return None
     words = [word for word in letter_tokens(text) if word[0].isalpha()]
