@@ -29,7 +29,8 @@ def read_contexts(path: Path, options: CustomOptions | None = None) -> list[Cont
         branches = [branch for _, branches in maker.branches(conversation) for branch in branches]
         if not all(branch.messages for branch in branches):
             raise UserError(
-                f"{file.source.at(conversation.line)} is blank. Remove it, so each reply has its context."
+                f"{file.source.at(conversation.line)} is blank. Remove it, so that each reply lines up with "
+                "its context."
             )
         contexts += [_context(branch, maker.respond_as) for branch in branches]
     if not contexts:

@@ -30,7 +30,7 @@ REFERENCE_FIELDS = ("reference", "label", "target", "gold")
 FURTHER_REFERENCE_FIELDS = ("references", "other_references")
 
 _COLUMNS = ("id", "task", *REPLY_FIELDS, *REFERENCE_FIELDS, *FURTHER_REFERENCE_FIELDS)
-_LISTING = "`retort examples` with the same settings lists them."
+_LISTING = "Run `retort examples` with the same settings to list the test examples."
 
 
 class Record(dict[str, Any]):
@@ -130,7 +130,9 @@ class ExampleFile:
             row = _row_of(where, record, rows, examples)
             _require_same_example(where, record, self._reference_key, examples, row)
             if row in entries:
-                raise UserError(f"{where} repeats {named(examples, row)}, which is at {entries[row][0]}.")
+                raise UserError(
+                    f"{where} repeats {named(examples, row)}, which is already at {entries[row][0]}."
+                )
             entries[row] = value
         return entries
 
@@ -177,7 +179,7 @@ def named(examples: Examples, row: int) -> str:
 def _turns_hint(examples: Examples, count: int) -> str:
     for turns in ("all", "hdld", "released"):
         if len(Examples.cut(examples.dialogues, examples.tasks, turns)) == count:
-            return f" All the examples under data.turns={turns} are that many."
+            return f" That matches the number of examples with data.turns={turns}."
     return ""
 
 
@@ -185,7 +187,9 @@ def _checked(value: Any, where: str) -> Any:
     try:
         json.dumps(value, ensure_ascii=False, default=str).encode()
     except UnicodeEncodeError as error:
-        raise UserError(f"{where} holds half of an escaped character.") from error
+        raise UserError(
+            f"{where} has an incomplete Unicode escape (half of a surrogate pair). Remove it."
+        ) from error
     return Record(value) if isinstance(value, dict) else value
 
 
@@ -207,7 +211,7 @@ def _value(where: str, record: Any, keys: Sequence[str], advice: str = "") -> An
 
 def _reply(where: str, value: Any) -> str:
     if not isinstance(value, str) and type(value) is not int:
-        raise UserError(f'{where}: the reply must be text. An empty one is "".')
+        raise UserError(f'{where}: the reply must be text. Write an empty reply as "".')
     return str(value).strip()
 
 
@@ -222,12 +226,16 @@ def references_in(where: str, value: Any) -> list[str]:
 
 def _row_of(where: str, record: Any, rows: dict[tuple[str, str], int], examples: Examples) -> int:
     if not isinstance(record, dict) or "id" not in record:
-        raise UserError(f"{where} has no id, and other records have one.")
+        raise UserError(
+            f"{where} has no id, but other records have one. Give an id to every record, or to none."
+        )
     if "task" not in record and len(examples.tasks) > 1:
-        raise UserError(f"{where} has no task, which it needs because data.tasks has several.")
+        raise UserError(
+            f"{where} has no task field, which is required because data.tasks lists several tasks."
+        )
     task, name = str(record.get("task", examples.tasks[0])).strip().lower(), str(record["id"]).strip()
     if (task, name) not in rows:
-        raise UserError(f"{where} is extra: {task} has no test example {name}. {_LISTING}")
+        raise UserError(f"{where} matches no example: {task} has no test example {name}. {_LISTING}")
     return rows[task, name]
 
 
@@ -242,8 +250,8 @@ def _require_same_example(where: str, record: Any, key: str, examples: Examples,
     task = str(record.get("task")).strip().lower()
     is_other_task = task in map(str, examples.tasks) and task != str(examples.task_of(row))
     if is_other_task or (texts and spelling(examples.response(row)) not in spellings):
-        cause = "it is for other data" if "id" in record else "the file has another order or other data"
+        cause = "is for other data" if "id" in record else "is in a different order or is for other data"
         raise UserError(
-            f"{where} has another {'task' if is_other_task else key} than {named(examples, row)}, "
-            f"so {cause}. {_LISTING}"
+            f"{where} has a different {'task' if is_other_task else key} from {named(examples, row)}, "
+            f"so the file {cause}. {_LISTING}"
         )

@@ -33,7 +33,8 @@ def read_references(path: Path, examples: Examples) -> References:
             references.setdefault(str(examples.task_of(row)), {})[examples.id(row)] = extra
     if not references:
         raise UserError(
-            f"data.references={path} gives no test example a further reference. Is it for this corpus?"
+            f"data.references={path} has no extra reference for any test example. Check that the file is "
+            "for this corpus."
         )
     return references
 

@@ -27,8 +27,8 @@ class Task(NamedTuple):
         languages = name.strip().lower().split("-")
         if len(languages) != 2 or not all(language.isidentifier() for language in languages):
             raise UserError(
-                f"data.tasks holds {name}. A task is the context's language, a hyphen and the response's, "
-                "such as en-en or zh-en."
+                f"data.tasks has the invalid task {name}. Write the context's language, a hyphen and the "
+                "response's language, such as en-en or zh-en."
             )
         return cls(*languages)
 
@@ -79,7 +79,9 @@ class DataSettings:
             value = getattr(self, key)
             require(value is None or value > 0, f"data.{key}", value, "at least 1")
         if (self.batch_size is None) == (self.batch_tokens is None):
-            raise UserError("Set one of data.batch_size and data.batch_tokens, and leave the other null.")
+            raise UserError(
+                "Set exactly one of data.batch_size and data.batch_tokens, and set the other to null."
+            )
         dedupe = _DEDUPE.get(str(self.dedupe).lower())
         require(dedupe is not None, "data.dedupe", self.dedupe, "false, true or novel")
         self.dedupe = dedupe

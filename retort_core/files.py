@@ -122,8 +122,8 @@ def read_versioned_json(path: Path, newest_format: int) -> dict[str, Any]:
         raise UserError(f"{path} is damaged: it has no format version.")
     if content["format"] > newest_format:
         raise UserError(
-            f"{path} has format {content['format']}, and this Retort reads up to {newest_format}. "
-            "Upgrade Retort."
+            f"{path} has format {content['format']}, but this version of Retort reads only formats up to "
+            f"{newest_format}. Upgrade Retort."
         )
     return content
 

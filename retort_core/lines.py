@@ -79,8 +79,8 @@ def check_unpacked_size(name: str, unpacked: int, packed: int | None) -> None:
         raise UserError(f"{name} unpacks to more than the limit of {MAX_UNPACKED_BYTES >> 20:,} MiB.")
     if packed is not None and unpacked > max(ANY_RATIO_BYTES, MAX_PACKING_RATIO * packed):
         raise UserError(
-            f"{name} unpacks to more than the limit of {MAX_PACKING_RATIO} times its packed size. "
-            "If that is right, give it as plain text."
+            f"{name} unpacks to more than the limit of {MAX_PACKING_RATIO} times its packed size. If you "
+            "trust the file, unpack it and use the plain text."
         )
 
 
@@ -115,7 +115,7 @@ def _split_lines(
             number += block.count("\n", 0, block.index(_BAD_BYTES))
             raise UserError(
                 f"{name}, line {number}: these bytes are not {encoding or 'UTF-8'} text. Save the file as "
-                "UTF-8 text or CSV. Or, for dialogues of your own, name its encoding, as in "
+                "UTF-8 text or CSV. With data=custom, you can instead set its encoding, as in "
                 "data.encoding=cp1252, gbk or utf-16-le."
             )
         lines = block.split("\n")

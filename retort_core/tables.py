@@ -131,7 +131,9 @@ def rows_below(
             section += 1
             continue
         if any(cells[width:]):
-            raise UserError(f"{name}, line {line}: {len(cells)} cells under a header of {width}. {advice}.")
+            raise UserError(
+                f"{name}, line {line}: this row has {len(cells)} cells, but the header has {width}. {advice}."
+            )
         cells += [""] * (width - len(cells))
         if quotes is None and unnamed and any(cells[position] for position in unnamed):
             fault = f"there is text in a column with no name. {advice}, or name the column.{hint}"
@@ -140,7 +142,8 @@ def rows_below(
             if "\n" in cell and _holds_rows(cell, position, header, has_spaces):
                 raise UserError(
                     f"{name}, line {line}: a double quote opens a cell that runs on to line "
-                    f"{line + cell.count(chr(10))}, over what look like rows. Remove that quote.{hint}"
+                    f"{line + cell.count(chr(10))}, and seems to include other rows. Remove that "
+                    f"quote.{hint}"
                 )
         named = dict(zip(header.names, cells, strict=False))
         named.pop("", None)

@@ -33,7 +33,7 @@ def limited(corpus: Corpus, limit: int | None) -> Corpus:
     if limit is None or all(len(dialogues) <= limit for dialogues in corpus.splits.values()):
         return corpus
     splits = {split: dialogues[:limit] for split, dialogues in corpus.splits.items()}
-    note = f"Only the first {limit:,} dialogues of each split were used."
+    note = f"Only the first {limit:,} dialogues of each split were used (data.limit)."
     return replace(corpus, splits=splits, notes=[*corpus.notes, note])
 
 
@@ -96,9 +96,9 @@ class AuditedCorpus:
         related = {split: in_training_groups(splits, split) for split in HELD_OUT}
         if count := sum(map(len, related.values())):
             notes.append(
-                f"{count:,} held-out dialogues share a conversation id or other group with a training "
-                "dialogue, so they count as leaked. If the splits only number their conversations alike, "
-                "set data.group_column=none."
+                f"{count:,} validation or test dialogues share a conversation id or other group with a "
+                "training dialogue, so they count as leaked. If the ids match only because each split "
+                "numbers its conversations separately, set data.group_column=none."
             )
         for split, numbers in related.items():
             leaked[split] = sorted(numbers.union(leaked[split]))
@@ -107,8 +107,8 @@ class AuditedCorpus:
             splits["train"] = _deduplicated(splits["train"], [*splits["valid"], *splits["test"]], settings)
             removed = len(corpus.splits["train"]) - len(splits["train"])
             notes.append(
-                f"data.dedupe removed {removed:,} training dialogues. "
-                "The subsets are those found before the removal."
+                f"data.dedupe removed {removed:,} training dialogues. The leaked, clean and novel subsets "
+                "were determined before the removal."
             )
         audited = cls(splits, leaked, notes, paraphrases, corpus.references)
         if corpus.lost_hash is not None:

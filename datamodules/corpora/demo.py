@@ -12,8 +12,8 @@ FOLDER = Path(__file__).with_name("demo_data")
 def read(request: ReadRequest) -> Corpus:
     if request.root is not None:
         raise UserError(
-            "data.root is set, but the demo corpus is built in. Say what the files are with "
-            "data=custom, data=xdailydialog, data=dailydialog or data=opensubtitles."
+            "data.root is set, but the demo corpus is built in. To read your files, choose their format "
+            "with data=custom, data=xdailydialog, data=dailydialog or data=opensubtitles."
         )
     corpus = read_layout(FOLDER, request, "the demo corpus")
     count = sum(map(len, corpus.splits.values()))

@@ -81,7 +81,7 @@ def _receive(download: Download) -> Iterator[bytes]:
     except (OSError, http.client.HTTPException, ValueError) as error:
         raise UserError(f"Cannot download {url}: {error}. {_ADVICE}") from error
     if received < expected:
-        raise UserError(f"The download of {url} broke off at {received:,} of {expected:,} bytes. Try again.")
+        raise UserError(f"The download of {url} stopped after {received:,} of {expected:,} bytes. Try again.")
 
 
 def _is_web_page(head: bytes) -> bool:

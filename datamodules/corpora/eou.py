@@ -51,7 +51,7 @@ def divided_lines(source: Source, separator: re.Pattern[str] = EOU) -> Iterator[
             yield number, line
         else:
             undivided.append(number)
-    warn_about_lines(source, undivided, "left out, since a line without a separator is no dialogue.")
+    warn_about_lines(source, undivided, "left out, because a dialogue needs a separator between its turns.")
 
 
 def read_eou(source: Source, language: str) -> Iterator[Dialogue]:

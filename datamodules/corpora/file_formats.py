@@ -41,4 +41,4 @@ def arrow_records(source: Source) -> Iterator[Record]:
 
 def _require_pyarrow(source: Source, kind: str) -> None:
     if find_spec("pyarrow") is None:
-        raise UserError(f"{source} is {kind} file, which needs `pip install pyarrow`.")
+        raise UserError(f"{source} is {kind} file. To read it, run `pip install pyarrow`.")

@@ -13,7 +13,7 @@ from retort_core.tables import unquoted
 
 _LABEL_FIELDS = 3
 _LABELS_WITHOUT_TABS = re.compile(r'(\d[,; "]+){4}\d"?$')
-_KEPT = "The text is kept, and these labels count as unknown."
+_KEPT = "The text is kept, and these labels are treated as unknown."
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def read_with_inline_labels(source: Source, language: str) -> dict[int, Dialogue
     titles = [number for number in _faulty(dialogues) if not EOU.search(rows[number][0])]
     for number in titles:
         del dialogues[number]
-    warn_about_lines(source, titles, "left out, since a line with no __eou__ and no labels is no dialogue.")
+    warn_about_lines(source, titles, "left out, because a dialogue needs __eou__ or labels.")
     warn_about_lines(source, _faulty(dialogues), f"the labels do not fit the utterances. {_KEPT}")
     return dialogues
 

@@ -33,9 +33,11 @@ class OpenSubtitlesOptions:
 
 
 def read(request: ReadRequest, options: OpenSubtitlesOptions) -> Corpus:
-    requested_languages(request, [options.language], "this corpus", " data.language names its language.")
+    requested_languages(
+        request, [options.language], "this corpus", " Set data.language to the language of its text."
+    )
     if request.root is None:
-        require(options.language == "en", "data.language", options.language, "en without data.root")
+        require(options.language == "en", "data.language", options.language, "en unless data.root is set")
     root = request.root or fetch(Download("opensubtitles", BASE_URL, "cleaned_ost.zip", _check_archive))
     files = data_files(list_sources(root), root, [".txt", f".{options.language}"])
     # A release may keep context-response pairs beside the whole dialogues, under the same names.
@@ -50,14 +52,19 @@ def read(request: ReadRequest, options: OpenSubtitlesOptions) -> Corpus:
         splits[split] = list(islice(windows, options.max_windows))
         if not splits[split]:
             raise UserError(f"{source} holds no dialogues: it has fewer than two lines of text.")
-        note = f"{source.name} has one subtitle a line and was cut into dialogues of {options.window}."
+        note = (
+            f"{source.name} has one subtitle per line, so it was cut into dialogues of {options.window} "
+            "subtitles."
+        )
         if next(windows, None) is not None:
             note += f" Only the first {options.max_windows:,} were read (data.max_windows)."
         log.info("%s", note)
         notes.append(note)
     corpus = complete_splits(splits, request.split_seed, str(root), request.for_testing)
     corpus.notes += notes
-    corpus.notes.append("This is not the HDLD paper's sample of OpenSubtitles, so scores do not compare.")
+    corpus.notes.append(
+        "This is not the HDLD paper's sample of OpenSubtitles, so scores are not comparable with the paper's."
+    )
     return corpus
 
 
@@ -72,9 +79,14 @@ def _windows(source: Source, options: OpenSubtitlesOptions) -> Iterator[Dialogue
     while window := list(islice(lines, options.window)):
         for number, line in window:
             if EOU.search(line):
-                raise UserError(f"{source}, line {number}: __eou__ in a file of one subtitle a line.")
+                raise UserError(
+                    f"{source}, line {number}: found __eou__, but the start of the file has one subtitle "
+                    "per line. Use one format throughout the file."
+                )
         if len(window) == 1:
-            warn_about_lines(source, [window[0][0]], "left out, since one last subtitle makes no dialogue.")
+            warn_about_lines(
+                source, [window[0][0]], "left out, because one final subtitle is too short for a dialogue."
+            )
         else:
             yield Dialogue({options.language: tuple(line.strip() for _, line in window)})
 

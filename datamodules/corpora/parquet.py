@@ -44,7 +44,7 @@ def parquet_rows(source: Source) -> Iterator[dict[str, Any]]:
                     check_unpacked_size(str(source), unpacked, packed)
                     yield from batch.cast(schema).to_pylist(maps_as_pydicts="strict")
         except (pa.ArrowException, UnicodeDecodeError, KeyError) as error:
-            raise UserError(f"{source} is not a whole Parquet file: {error}") from error
+            raise UserError(f"{source} is damaged or is not a Parquet file: {error}") from error
 
 
 def arrow_rows(source: Source) -> Iterator[dict[str, Any]]:
@@ -62,7 +62,7 @@ def arrow_rows(source: Source) -> Iterator[dict[str, Any]]:
                 check_unpacked_size(str(source), unpacked, packed)
                 yield from batch.cast(schema).to_pylist(maps_as_pydicts="strict")
         except (pa.ArrowException, OSError, UnicodeDecodeError, KeyError) as error:
-            raise UserError(f"{source} is not a whole Arrow file: {error}") from error
+            raise UserError(f"{source} is damaged or is not an Arrow file: {error}") from error
 
 
 def _plain_field(field: pa.Field) -> pa.Field:

@@ -162,7 +162,9 @@ def _sources_in(root: Path) -> list[Source]:
     if root.is_dir():
         return [source for path in _walk(root, MAX_FOLDER_DEPTH) for source in _expand(Source(path))]
     if Source(root).suffix in _OTHER_ARCHIVES:
-        raise UserError(f"data.root: {root} is not a zip or gzip file. Unpack it and give the folder.")
+        raise UserError(
+            f"data.root: {root} is not a zip or gzip file. Unpack it, and set data.root to the folder."
+        )
     return list(_expand(Source(root)))
 
 
@@ -185,7 +187,10 @@ def nearest(sources: Sequence[Source]) -> Source:
     """Return the file with the lowest `remoteness`. Raise UserError if there is a tie."""
     first, *others = sorted(sources, key=lambda source: source.remoteness)
     if others and others[0].remoteness == first.remoteness:
-        raise UserError(f"Both {first} and {others[0]} could be meant. Move one, or narrow data.root.")
+        raise UserError(
+            f"Both {first} and {others[0]} could be the file to read. Move one of them, or make data.root "
+            "more specific."
+        )
     return first
 
 

@@ -43,7 +43,9 @@ def shards_by_split(files: Sequence[Source], root: Path) -> dict[str, list[Sourc
         if numbered is None:
             nearest(parts)  # raises UserError for a plain and a gzipped file with the same name
         elif numbered[2] and len(parts) != int(numbered[2]) and len(files) > 1:
-            raise UserError(f"{parts[0]} is one of {int(numbered[2])} parts, and {root} has {len(parts)}.")
+            raise UserError(
+                f"{parts[0]} is one of {int(numbered[2])} parts, but {root} has {len(parts)} of them."
+            )
     return chosen
 
 
@@ -54,12 +56,13 @@ def files_by_split(files: Sequence[Source], root: Path) -> dict[str, Source]:
     if not (named := _by_named_split(files, root)):
         raise UserError(
             f"data.root: {root} holds several files ({_listed(files)}), and none has train, valid or test "
-            "in its name. Name them so, or set data.root to one file, or to a glob of files to join."
+            "in its name. Rename the files after their splits, or set data.root to one file, or to a glob "
+            "of files to join."
         )
     chosen = {split: nearest(candidates) for split, candidates in named.items()}
     if unused := [file for file in files if file not in chosen.values()]:
         log.warning(
-            "Not read, since one file is taken for each of train, valid and test: %s.", _listed(unused)
+            "Retort reads one file for each of train, valid and test, so it skipped: %s.", _listed(unused)
         )
     return chosen
 
@@ -77,8 +80,8 @@ def _matches_by_split(files: Sequence[Source], root: Path) -> dict[str, list[Sou
     if unassigned := [file for file in files if file not in assigned]:
         split, (example, *_) = next(iter(named.items()))
         raise UserError(
-            f"data.root: {example} is named as a {split} file, but {root} also matches files that name no "
-            f"split: {_listed(unassigned)}. Rename them, or narrow the glob."
+            f"data.root: {example} is named as a {split} file, but {root} also matches files with no split "
+            f"in their names: {_listed(unassigned)}. Rename them, or narrow the glob."
         )
     return named
 

@@ -50,18 +50,15 @@ def complete_splits(
     pool = found[divided]
     units = _units(pool)
     if len(units) <= len(carved):
-        kind, advice = (
-            "dialogues",
-            " If it is one long chat, data.pause divides it." if len(pool) == 1 else "",
-        )
+        kind, advice = "dialogues", ""
         if len(units) < len(pool):
-            kind, advice = (
-                "groups of dialogues",
-                " data.group_column names what groups them, and may be none.",
-            )
+            kind = "groups of dialogues"
+            advice = " Set data.group_column to another field, or to none for no groups."
+        elif len(pool) == 1:
+            advice = " If it is one long chat, divide it into dialogues with data.pause, such as 6h."
         raise UserError(
-            f"{source} has too few {kind} ({len(units)}) to carve the missing {' and '.join(missing)} from."
-            + advice
+            f"{source} has too few {kind} ({len(units)}) to create the missing {' and '.join(missing)} "
+            f"split{'s' if len(missing) > 1 else ''}.{advice}"
         )
 
     unit_sides, copies_together = _sides(
@@ -76,14 +73,15 @@ def complete_splits(
     sizes = ", ".join(f"{split} {len(splits[split]):,}" for split in ["train", *carved])
     origin = "its dialogues" if len(found) == 1 else f"its {divided} dialogues"
     note = (
-        f"The corpus has no {' or '.join(missing)} split, so {origin} were divided by seed {seed}: {sizes}. "
+        f"The corpus has no {' or '.join(missing)} split, so {origin} were split at random with "
+        f"data.split_seed={seed}: {sizes}. "
     )
     if len(units) < len(pool):
-        note += f"They form {len(units):,} groups, and each group was kept in one split. "
+        note += f"The dialogues form {len(units):,} groups, and each group was kept in one split. "
     if not copies_together:
-        note += "Too many are near copies of each other to keep them on one side, so expect leaks."
+        note += "There are too many near copies to keep them in the same split, so expect leaks."
     elif len(units) == len(pool):
-        note += "Near copies were kept on one side."
+        note += "Near copies were kept in the same split."
     note = note.rstrip()
     log.log(logging.INFO if copies_together else logging.WARNING, "%s", note)
     return Corpus({split: splits[split] for split in SPLITS}, [note])

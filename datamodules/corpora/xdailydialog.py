@@ -50,8 +50,8 @@ def read(request: ReadRequest) -> Corpus:
         corpus = _read_splits(files, request, root)
         if not all(_is_official(source) for source in files.get("train", {}).values()):
             corpus.notes.append(
-                "The train files differ from XDailyDialog's official ones, "
-                "so scores do not compare with the published ones."
+                "The train files differ from XDailyDialog's official files, so scores are not comparable "
+                "with published scores."
             )
         return corpus
     if unsplit_files := _nearest_folder(sources, _UNSPLIT_FILE):
@@ -124,7 +124,9 @@ def _files_by_split(sources: Sequence[Source], request: ReadRequest, root: objec
         if present and (
             missing := [language for language in languages if (split, language) not in by_split_and_language]
         ):
-            raise UserError(f"{present[0]} has no counterpart in {missing[0]}: that {split} file is missing.")
+            raise UserError(
+                f"{present[0]} has no counterpart in {missing[0]}. Add the {split} file for that language."
+            )
         if present:
             files[split] = {
                 language: nearest(by_split_and_language[split, language]) for language in languages
@@ -162,7 +164,7 @@ def _read_unsplit(
     dialogues = _align(versions, compare_labels=False)
     corpus = _without_uneven(complete_splits({"train": dialogues}, request.split_seed, str(root)))
     corpus.notes.append(
-        "These are not XDailyDialog's official splits, so scores do not compare with the published ones."
+        "These are not XDailyDialog's official splits, so scores are not comparable with published scores."
     )
     return corpus
 
@@ -183,9 +185,13 @@ def _align(versions: dict[Source, dict[int, Dialogue]], compare_labels: bool) ->
             dialogues[index] = replace(dialogue, utterances=dialogue.utterances | translation.utterances)
         fault = f"the number of turns differs from that in {first}."
         if len(uneven) > MAX_UNEVEN_SHARE * len(dialogues):
-            raise UserError(f"{source}, {name_lines(uneven)}: {fault} Line N must be one dialogue in both.")
+            raise UserError(
+                f"{source}, {name_lines(uneven)}: {fault} Line N must be the same dialogue in both."
+            )
         warn_about_lines(source, uneven, f"{fault} These dialogues were left out.")
-        warn_about_lines(source, relabelled, f"the labels differ from those in {first}, which are used.")
+        warn_about_lines(
+            source, relabelled, f"the labels differ from those in {first}. That file's labels are used."
+        )
     return dialogues
 
 
@@ -204,5 +210,7 @@ def _without_uneven(corpus: Corpus) -> Corpus:
             dialogue for dialogue in dialogues if len(set(map(len, dialogue.utterances.values()))) == 1
         ]
     if left_out := count - sum(map(len, corpus.splits.values())):
-        corpus.notes.append(f"Dialogues left out for unequal turn counts between languages: {left_out:,}.")
+        corpus.notes.append(
+            f"Dialogues left out because their languages have different numbers of turns: {left_out:,}."
+        )
     return corpus

@@ -215,7 +215,9 @@ class TemplateSplit(CausalSplit):
             if first[row] < self.response[row] - 1:
                 first[row] += 1
             elif (share := share * _SHRINKING) * self.limits.utterance < 1:
-                raise UserError(f"data.source_tokens={self.limits.source} cannot hold this model's prompt.")
+                raise UserError(
+                    f"data.source_tokens={self.limits.source} is too small for this model's prompt. Raise it."
+                )
             (prompt,) = self.template.prompts([self._messages(row, first[row], share)])
         return prompt
 

@@ -63,7 +63,7 @@ def causal_tokenizer(
         }
     end = _end_of_reply(tokenizer, after_reply, pretrained.eos_token)
     if end is None:
-        raise UserError("The tokenizer of model.pretrained has nothing that ends a turn.")
+        raise UserError("The tokenizer of model.pretrained has no token that can end a turn, such as an EOS.")
     if trim:
         tokenizer = trimmed(tokenizer, prepared, 0, [end, *chain.from_iterable(pieces.values())])
     layout = TokenLayout(
@@ -87,7 +87,10 @@ def _around_plain_chat(template: str) -> tuple[list[str], list[str]]:
     between = around_turns(template, ("user", "assistant", "user"))
     finished = around_turns(template, ("user", "assistant"), add_generation_prompt=False)
     if between is None or finished is None:
-        raise UserError("The chat template of model.pretrained does not show each turn of a plain chat once.")
+        raise UserError(
+            "The chat template of model.pretrained is not supported: it must show each turn of a "
+            "user-assistant chat exactly once."
+        )
     return between, finished
 
 

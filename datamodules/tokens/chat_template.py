@@ -211,7 +211,7 @@ class ChatTemplate:
             return self._named(render(self.template, escaped, add_generation_prompt)).replace(_ESCAPE, "")
         except TemplateError as error:
             raise UserError(
-                f"The model's chat template refuses {messages[-1].content[:60]!r}: {error}"
+                f"The model's chat template rejects {messages[-1].content[:60]!r}: {error}"
             ) from error
 
     def _named(self, text: str) -> str:

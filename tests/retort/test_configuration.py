@@ -175,7 +175,7 @@ def test_a_sweep_splits_at_commas_but_not_in_a_list_or_a_faiss_string():
         ("optim.betas=0.9,x", "optim.betas"),
         ("seed=null", "seed has a bad value"),
         ("seed=1,2", "add -m"),
-        ("data.tasks=english", "data.tasks holds english"),
+        ("data.tasks=english", "data.tasks has the invalid task english"),
         ("data.source_tokens=20", "data.utterance_tokens"),
         ("decode.beams=4 decode.top_p=0.9", "decode.beams=1"),
         ("trainer.accumulate_grad_batches=2", "data.device_tokens"),

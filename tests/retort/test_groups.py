@@ -63,7 +63,7 @@ def test_dedupe_removes_the_rest_of_a_held_out_conversation_from_training(divide
 
 def test_groups_are_stored_and_audited_again_but_change_no_hash(divided, tmp_path):
     run = open_run(imported(tmp_path, divided, ["yes"] * 4).path)
-    assert any("2 held-out dialogues share" in note for note in run.notes)
+    assert any("2 validation or test dialogues share" in note for note in run.notes)
     assert run.corpus.reaudited(run.config.data).leaked["test"] == [0, 1]
     (tmp_path / "plain").mkdir()
     plain = imported(tmp_path / "plain", [*divided, "data.group_column=none"], ["yes"] * 4)

@@ -150,12 +150,12 @@ def test_an_import_loads_no_torch(tmp_path):
         (
             "a.jsonl",
             lambda rows: lines_of([rows[0] | {"id": "99:1"}]),
-            "line 1 is extra: en-en has no test example 99:1",
+            "line 1 matches no example: en-en has no test example 99:1",
         ),
         (
             "a.jsonl",
             lambda rows: lines_of([rows[0] | {"reference": "Other."}]),
-            "line 1 has another reference",
+            "line 1 has a different reference",
         ),
         (
             "a.jsonl",
@@ -170,12 +170,12 @@ def test_an_import_loads_no_torch(tmp_path):
         (
             "a.jsonl",
             lambda rows: lines_of({"reference": row["reference"], "reply": "Hi"} for row in rows[::-1]),
-            "line 1 has another reference than example 0:1 .* another order",
+            "line 1 has a different reference from example 0:1 .* a different order",
         ),
         (
             "a.jsonl",
             lambda rows: lines_of(row | {"reference": ["Other."]} for row in rows),
-            "another reference",
+            "a different reference",
         ),
         ("a.jsonl", lambda rows: lines_of([rows[0], {"reply": "Hi"}]), "line 2 has no id"),
         (
@@ -202,7 +202,7 @@ def test_several_tasks_need_their_names_and_get_the_share_in_the_wrong_language(
     with pytest.raises(UserError, match="has no task"):
         imported("b.jsonl", lines_of([{"id": "0:1", "reply": "Hi"}]), tasks)
     swapped = sorted(records, key=lambda row: row["task"] == records[0]["task"])
-    with pytest.raises(UserError, match="has another task"):
+    with pytest.raises(UserError, match="has a different task"):
         imported("d.jsonl", lines_of({"task": row["task"], "reply": "Hi"} for row in swapped), tasks)
     with pytest.raises(UserError, match=r"no use for optim\.lr"):
         imported("c.jsonl", lines_of(records), "optim.lr=1")
@@ -248,7 +248,7 @@ def test_each_form_of_references_gives_the_same_ones(tmp_path, rows):
         read("gupta.json", lines_of({"dialogue": turns} for turns in reversed(dialogues.values())))
         == expected
     )
-    with pytest.raises(UserError, match="gives no test example a further reference"):
+    with pytest.raises(UserError, match="has no extra reference for any test example"):
         read("other.json", lines_of([{"dialogue": [{"text": "Hi", "responses": ["a", "b"]}, {"text": "a"}]}]))
 
 

@@ -66,7 +66,7 @@ def test_unquoted_tsv_keeps_its_quotes(table, texts):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("id,text\n1,Hello, you\n", "line 2: 3 cells under a header of 2"),
+        ("id,text\n1,Hello, you\n", "line 2: this row has 3 cells, but the header has 2"),
         ('id,text\n1,ok\n2,"never closed\n3,lost\n', "line 3: cannot read this row"),
         ("id,text,Text\n", "line 1: more than one column is named text"),
         ("Title\nid;texts\n1;a\n", r"Line 2 has: id, texts\. Did you mean texts\?"),

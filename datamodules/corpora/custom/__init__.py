@@ -38,8 +38,13 @@ class _Reading(NamedTuple):
 def read(request: ReadRequest, options: CustomOptions) -> Corpus:
     root = request.root
     if root is None:
-        raise UserError("data=custom needs data.root: a file of dialogues, or a folder with one per split.")
-    requested_languages(request, [options.language], "this corpus", " data.language names its language.")
+        raise UserError(
+            "data=custom needs data.root. Set it to a file of dialogues, or to a folder with one file per "
+            "split."
+        )
+    requested_languages(
+        request, [options.language], "this corpus", " Set data.language to the language of its text."
+    )
     files = data_files(list_sources(root), root, [".txt", *FORMAT_OF_SUFFIX])
     readings = {split: _read_files(shards, options) for split, shards in shards_by_split(files, root).items()}
     if not request.for_testing:  # when testing, the settings may come from a run on other files
@@ -57,9 +62,9 @@ def read(request: ReadRequest, options: CustomOptions) -> Corpus:
         # These ids only number the records, and may start again in each split's file.
         corpus.splits = _without_groups(corpus.splits)
     if trees := sum(reading.trees for reading in readings.values()):
-        note = f"Reply trees: {trees:,}. Each was kept in one split, and its branches are its dialogues."
+        note = f"Reply trees: {trees:,}. Each branch is one dialogue, and each tree was kept in one split."
         if cut := sum(reading.cut_branches for reading in readings.values()):
-            note += f" Deep branches that keep only the {MAX_SHARED_TURNS} messages above them: {cut:,}."
+            note += f" Branches whose earlier context was truncated to {MAX_SHARED_TURNS} messages: {cut:,}."
         log.info("%s", note)
         corpus.notes.append(note)
     return corpus
@@ -93,7 +98,7 @@ def _read_files(sources: Sequence[Source], options: CustomOptions) -> _Reading:
         raise UserError(f"{files.source} holds no dialogues.")
     if options.is_set("grounding_key") and not any(dialogue.grounded for dialogue in dialogues):
         raise UserError(
-            f"data.grounding_key is {options.grounding_key}, but {files.source} has no text there."
+            f"data.grounding_key is {options.grounding_key}, but {files.source} has no text in that field."
         )
     return _Reading(dialogues, maker.trees, maker.cut_branches, files.reader.unread_settings)
 
@@ -102,9 +107,9 @@ def _refuse_unread_columns(readings: Collection[_Reading], options: CustomOption
     for setting in options.named_columns:
         if all(setting in reading.unread_settings for reading in readings):
             raise UserError(
-                f"data.{setting} is {getattr(options, setting)}, but {root} has no such field, or has it "
-                "where its layout cannot use it. Correct the name, remove the setting, or rearrange the "
-                "records with data.select."
+                f"data.{setting} is {getattr(options, setting)}, but {root} has no such field, or its "
+                "records' layout does not use the field. Correct the name, remove the setting, or "
+                "rearrange the records with data.select."
             )
 
 

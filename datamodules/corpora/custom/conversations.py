@@ -78,7 +78,7 @@ class DialogueMaker:
         )
         warn_about_lines(self.source, unanswered, "no turn of these dialogues can be a response.")
         warn_about_lines(
-            self.source, self._repaired, "a NUL or half of a character was taken out of the text."
+            self.source, self._repaired, "a NUL or an incomplete Unicode character was removed from the text."
         )
 
     def branches(self, conversation: Conversation) -> Iterator[tuple[list[Message], list[Branch]]]:
@@ -98,7 +98,7 @@ class DialogueMaker:
         grounding = conversation.grounding or (turns[0].place.grounding if turns else "")
         while turns and turns[0].role == "system":
             grounding = f"{grounding} {turns.pop(0).text}".lstrip()
-        advice = " data.pause divides a chat by its times."
+        advice = " To divide a long chat at its pauses, set data.pause, such as 6h."
         check_turn_count(len(turns), self.source, conversation.line, advice)
         yield turns, [Branch(grounding, turns)]
 
@@ -130,9 +130,9 @@ class DialogueMaker:
             return " ".join(filter(None, map(str.strip, parts)))
         if marker := _STRAY_MARKER.search(message.text):
             raise UserError(
-                f"{self.source.at(message.line)}: the text holds {marker[0]}, which would be learnt as a "
-                "word. If it ends a turn, name it in data.separator. Otherwise set data.markers=clean, "
-                "which takes such markers out, or data.markers=keep."
+                f"{self.source.at(message.line)}: the text contains the marker {marker[0]}, which the model "
+                "would learn as a word. If the marker ends a turn, set data.separator to it. Otherwise set "
+                "data.markers=clean to remove such markers, or data.markers=keep to keep them."
             )
         return message.text
 

@@ -28,11 +28,15 @@ from retort_core.json_values import starts_like_json
 from retort_core.lines import MAX_UNPACKED_BYTES, filled_length
 from retort_core.tables import HEADER_SEARCH_LINES, Header, find_header, rows_below
 
-_QUOTES = " data.quotes=true reads the cells as they stand, and data.quotes=false takes quotes as text."
-_LINE_CHOICES = """Say what the lines hold:
-  a dialogue each: data.separator=tab, or the marker between its turns
-  a table below a header: data.format=table
-  ParlAI's numbered lines, or its text: and labels: lines: data.format=convai2 or data.format=parlai"""
+_QUOTES = (
+    " Set data.quotes=true to accept the table as it is, or data.quotes=false to treat quotes as ordinary "
+    "text."
+)
+_LINE_CHOICES = """Choose the setting that describes the file:
+  one dialogue per line: data.separator=tab, or the marker between its turns
+  a table with a header: data.format=table
+  ConvAI2's numbered lines: data.format=convai2
+  ParlAI's lines of text: and labels: fields: data.format=parlai"""
 
 
 class UserFiles:
@@ -55,8 +59,8 @@ class UserFiles:
             (file for file in other_files if (file.format == "text") != (self.format == "text")), None
         ):
             raise UserError(
-                f"{first.source} is {first.format} and {odd.source} is {odd.format}, so they cannot be read "
-                "as one. Narrow data.root, or set data.format."
+                f"{first.source} has the format {first.format} and {odd.source} has the format "
+                f"{odd.format}, so they cannot be read together. Narrow data.root, or set data.format."
             )
 
     def conversations(self) -> Iterator[Conversation]:
@@ -149,8 +153,8 @@ class _File:
         if not header.has_plain_names and not any(map(header.column, self._names)):
             raise UserError(
                 f"{self.source.at(header.start + 1)}: a table needs a header that names its columns, not "
-                f"{shown(lines[header.start])}. For a dialogue on each line, set data.separator=tab, or the "
-                "marker between its turns."
+                f"{shown(lines[header.start])}. If each line is a dialogue, set data.separator to tab or to "
+                "the marker between its turns."
             )
         header.refuse_twins(self._names, str(self.source))
         return rows_below(header, lines, str(self.source), self.options.quotes, _QUOTES)

@@ -98,8 +98,9 @@ class MessageReader:
                 item_messages = self.of_object(line, item, layout)
             elif isinstance(item, list):
                 raise BadRecord(
-                    f"expected text or a message, not the list {shown(item)}. A list of lists becomes one "
-                    "list with data.select=FIELD[], and several dialogues with data.select=FIELD"
+                    f"expected text or a message, not the list {shown(item)}. For a list of lists, set "
+                    "data.select=FIELD[] to join them into one dialogue, or data.select=FIELD to read each "
+                    "as a dialogue"
                 )
             elif isinstance(item, tuple):  # a turn of a transcript
                 item_messages = [spoken(line, text_of(item[0]), item[1])]

@@ -17,7 +17,7 @@ def list_response_fault(layout: Layout, value: Any) -> str:
     """Return the error message for a response field that contains several texts."""
     context, response = (json.dumps(name, ensure_ascii=False) for name in (layout.context, layout.response))
     recipes = {
-        "a reply to each text of the context's list": f"alternate({context}, {response})",
+        "one reply to each text in the context's list": f"alternate({context}, {response})",
         "candidates, with the right one last": f"{{context: {context}, response: to_list({response})[-1]}}",
         "text that only looks like a list": f"[{context}, {response}]",
     }
@@ -26,8 +26,8 @@ def list_response_fault(layout: Layout, value: Any) -> str:
     )
     return (
         f"the response field {layout.response} holds a list, {shown(value)}, but a pair has one response. "
-        f"Say what the list is with data.select:\n{choices}"
-        "It takes the place of data.context_column and data.response_column"
+        f"Choose the data.select setting that describes the list:\n{choices}"
+        "This setting replaces data.context_column and data.response_column"
     )
 
 

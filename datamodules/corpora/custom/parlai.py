@@ -22,12 +22,12 @@ def read_episodes(source: Source, is_numbered: bool, offset: int = 0) -> Iterato
         starts = is_done
         if is_numbered:
             if not (numbered := _NUMBERED.match(text)):
-                raise source.error(line, "with data.format=convai2, each line starts with a number.")
+                raise source.error(line, "with data.format=convai2, each line must start with a number.")
             starts, utterance, answer = numbered[1] == "1", numbered[2], numbered[3]
         else:
             fields = dict(part.strip().split(":", 1) for part in text.split("\t") if ":" in part)
             if fields.keys().isdisjoint(["text", "labels", "eval_labels"]):
-                raise source.error(line, "with data.format=parlai, each line has text: or labels:.")
+                raise source.error(line, "with data.format=parlai, each line needs a text: or labels: field.")
             utterance, answer = fields.get("text", ""), fields.get("labels", fields.get("eval_labels", ""))
             answer = answer.split("|")[0]
             is_done = fields.get("episode_done", "").strip().lower() in ("true", "1")

@@ -23,13 +23,14 @@ from retort_core.tables import fold_name
 log = logging.getLogger(__name__)
 
 _RECORDS_WATCHED = 1_000  # only this many records are checked for unused fields
-_CHOICES = """Say where the dialogue is:
+_CHOICES = """Choose the settings that describe a record:
   a list of turns: data.messages_key=FIELD
   turns in one text: data.text_column=FIELD, with data.separator=newline, tab or a marker
   a context and its response: data.context_column=FIELD data.response_column=FIELD
-  one message: data.text_column=FIELD, with data.dialogue_column=FIELD for its dialogue, or
-    data.id_column=FIELD data.parent_column=FIELD for a reply tree, or data.pause=6h for one long chat
-  further down: data.select, with a JMESPath expression"""
+  one message of a dialogue: data.text_column=FIELD data.dialogue_column=FIELD
+  one message of a reply tree: data.text_column=FIELD data.id_column=FIELD data.parent_column=FIELD
+  one message of a long chat: data.text_column=FIELD data.pause=6h
+  a dialogue in a nested field: data.select, with a JMESPath expression"""
 
 
 class RecordReader(MessageReader):
@@ -81,13 +82,16 @@ class RecordReader(MessageReader):
             raise UserError(self._first_listed)
         if len(self._unselected) == count > 0:
             sample = fields_shown(first).rstrip() if isinstance(first, dict) else f" {shown(first)}"
-            fault = f"data.select={self.options.select} finds nothing in it. Its first record has:{sample}"
+            fault = (
+                f"data.select={self.options.select} matches nothing in any record. The first record "
+                f"has:{sample}"
+            )
             raise UserError(f"{source}: {fault}")
         if self._rootless and not self._rows.has_parents:
             raise UserError(self._rootless)
         yield from self._rows.conversations()
         warn_about_lines(source, self.with_other_parts, "parts that are not text were left out.")
-        warn_about_lines(source, self._unselected, "left out, since data.select finds nothing there.")
+        warn_about_lines(source, self._unselected, "left out, because data.select matches nothing there.")
         if self._wrong:
             log.info("%s: records labelled 0 or false were left out: %s.", source, f"{self._wrong:,}")
         if unused := ", ".join(map(str, self.unused)):
@@ -196,9 +200,9 @@ class RecordReader(MessageReader):
             self._class_label = self._class_label or shown(record[layout.label])
         if self._wrong and self._class_label:
             raise BadRecord(
-                f"{layout.label} holds both 0 and {self._class_label}, so it may name classes and not wrong "
-                "responses. Set data.label_column=none to learn every pair, or name the column there to "
-                "leave out those labelled 0"
+                f"{layout.label} has both the values 0 and {self._class_label}, so it may be a class label, "
+                "and 0 may not mean a wrong response. Set data.label_column=none to keep every pair, or "
+                f"data.label_column={layout.label} to leave out the pairs labelled 0"
             )
         return label == 0
 

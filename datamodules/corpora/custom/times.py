@@ -23,7 +23,7 @@ _NO_DATE = datetime(4, 1, 1)  # the default for a time without a date: a leap ye
 _UNDATED = -6e10  # in seconds; only a time without a date is earlier than this
 _FIRST_UNIX, _LAST_UNIX = 1e8, 1e10  # 1973 to 2286 in seconds, so a number's size shows its unit
 _LONG_SILENCE = 6 * 3_600
-_KEEP_ORDER = "data.time_column=none keeps the file's order."
+_KEEP_ORDER = "Or set data.time_column=none to keep the file's order."
 
 
 @dataclass
@@ -49,7 +49,7 @@ class TimeOrder:
         if untimed and not waiting and (self.options.pause or self.options.names_column("time_column")):
             raise UserError(
                 f"data.{'pause' if self.options.pause else 'time_column'} is set, but no message of "
-                f"{self.source} has a time to order it by. Name its field with data.time_column."
+                f"{self.source} has a time. Set data.time_column to the field with the times."
             )
         day_first, ambiguous = self._day_first(waiting)
         is_alone = len(waiting) + untimed == 1 and needs_responses
@@ -57,8 +57,9 @@ class TimeOrder:
         if ambiguous and arranged != list(self._arranged(waiting, not day_first, is_alone)):
             raise self.source.error(
                 ambiguous.line,
-                f"the date {shown(ambiguous.place.time)} is ambiguous. No other date says whether the day or "
-                "the month comes first, and the dialogues depend on it. Set data.day_first=true or false.",
+                f"the date {shown(ambiguous.place.time)} is ambiguous. No other date shows whether the day "
+                "or the month comes first, and the order or division of the dialogues depends on that. Set "
+                "data.day_first=true or false.",
             )
         yield from arranged
 
@@ -77,8 +78,8 @@ class TimeOrder:
             day, month = (self.source.at(first_with[order].line) for order in (True, False))
             month = month.removeprefix(f"{self.source}, ")
             raise UserError(
-                f"{day} has the day first, and {month} has the month first. "
-                f"Write the dates in one way; {_KEEP_ORDER}"
+                f"{day} has the day first, and {month} has the month first. Write all dates in one format. "
+                f"{_KEEP_ORDER}"
             )
         return True in first_with, None if first_with else ambiguous
 
@@ -97,7 +98,7 @@ class TimeOrder:
                 raise self.source.error(messages[0].line, fault)
             silences = [later - earlier for earlier, later in pairwise(seconds)]
             if not pause and is_alone and not chat.has_id and max(silences, default=0) >= _LONG_SILENCE:
-                advice = "Say how long a silence starts a new dialogue, as in data.pause=6h."
+                advice = "Set data.pause to the silence that starts a new dialogue, as in data.pause=6h."
                 raise UserError(f"{self.source} is one long chat. {advice}")
             starts = [index for index, silence in enumerate(silences, 1) if pause and silence >= pause]
             for start, stop in pairwise([0, *starts, len(messages)]):
@@ -131,7 +132,7 @@ class TimeOrder:
             # A bare time of day may have passed midnight.
             if must_move and (time is None or (time < _UNDATED and not is_named)):
                 fault = "the times are not in the file's order, and this message has no full date."
-                raise self.source.error(message.line, f"{fault} Give it one; {_KEEP_ORDER}")
+                raise self.source.error(message.line, f"{fault} Add the date. {_KEEP_ORDER}")
             seconds.append((seconds[-1] if seconds else known[0]) if time is None else time)
         direction = -1 if newest_first and None not in times else 1
         order = sorted(range(len(messages))[::direction], key=seconds.__getitem__)
@@ -142,8 +143,8 @@ class TimeOrder:
             names = " and ".join(sorted(filter(None, zones)))
             raise self.source.error(
                 next(filter(self._zone, messages)).line,
-                f"the order of this dialogue depends on the time zone {names}, but a zone's name does not "
-                f"fix its offset. Write the offset, as in 09:00-05:00; {_KEEP_ORDER}",
+                f"the order of this dialogue depends on the time zone {names}, but a zone's name is "
+                f"ambiguous. Write the offset, as in 09:00-05:00. {_KEEP_ORDER}",
             )
         return [messages[index] for index in order], sorted(seconds)
 
@@ -170,7 +171,7 @@ class TimeOrder:
                 moment = parser.parse(plain, default=_NO_DATE, dayfirst=swap, tzinfos=offset_of)
             return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
         except (ValueError, ArithmeticError) as error:
-            fault = f"{shown(text)} is not a time that Retort can read. Write it like 2024-03-01 09:00;"
+            fault = f"{shown(text)} is not a time that Retort can read. Write it like 2024-03-01 09:00."
             raise self.source.error(message.line, f"{fault} {_KEEP_ORDER}") from error
 
 

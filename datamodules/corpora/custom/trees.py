@@ -14,7 +14,7 @@ from datamodules.corpora.sources import Source
 MAX_SHARED_TURNS = 100
 _NO_PARENT = frozenset(["", "0", "-1", "null", "none", "nan", "na", "n/a"])
 _REDDIT_KIND = re.compile("^t[13]_")  # Reddit puts this prefix on a parent's id, but not on a message's id
-_KEEP_ORDER = "data.parent_column=none reads the messages as a chat, in order."
+_KEEP_ORDER = "Set data.parent_column=none to read the messages in order, as a chat."
 
 
 class Branch(NamedTuple):
@@ -43,7 +43,7 @@ def trees_of(
     children, roots = _links(messages, source)
     isolated = [index for group in roots.values() for index in group if index not in children]
     if may_be_chat and 2 * len(isolated) > len(messages):
-        fault = "most of these messages name no parent and have no reply, so they are no reply tree."
+        fault = "most of these messages have no parent and no reply, so they do not form a reply tree."
         raise source.error(messages[isolated[0]].line, f"{fault} {_KEEP_ORDER}")
     unreached = set(range(len(messages)))
     for group in roots.values() if conversation.is_whole_file else [list(chain(*roots.values()))]:
@@ -53,7 +53,7 @@ def trees_of(
         unreached.difference_update(members)
         yield [messages[index] for index in members], _branches(conversation, children, group)
     if unreached:
-        raise source.error(messages[min(unreached)].line, "this message's parents lead round in a circle.")
+        raise source.error(messages[min(unreached)].line, "this message's chain of parents forms a cycle.")
 
 
 def _links(
@@ -80,7 +80,9 @@ def _links(
             roots[name].append(index)
             orphans.append(message.line)
     if orphans and not children:
-        fault = "no message has the id that this one answers. Name the ids' field with data.id_column;"
+        fault = (
+            "no message has the id of this message's parent. Set data.id_column to the field with the ids."
+        )
         raise source.error(orphans[0], f"{fault} {_KEEP_ORDER}")
     warn_about_lines(source, orphans, "the parent is not in the file, so these messages are only context.")
     return children, roots

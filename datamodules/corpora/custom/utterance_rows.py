@@ -49,7 +49,7 @@ class UtteranceRows:
         if (turn := number_of(row[layout.turn]) if layout.turn and parts else 0.0) is None:
             raise BadRecord(
                 f"the {layout.turn} cell must be a number that orders the dialogue, not "
-                f"{shown(row[layout.turn])}. Mend it, or set data.turn_column=none to keep the rows' order"
+                f"{shown(row[layout.turn])}. Correct it, or set data.turn_column=none to keep the rows' order"
             )
         for message in self.reader.of_object(line, row, layout):
             message.turn, message.group = turn, group
@@ -65,8 +65,9 @@ class UtteranceRows:
         if 2 * len(blocks) > len(self._returns):
             raise self.source.error(
                 blocks[0][0],
-                "an earlier dialogue's id returns here. If the ids start again, name a second column too, as "
-                "in data.dialogue_column=episode,scene. If the rows go on, set data.turn_column=none.",
+                "an earlier dialogue's id appears again here. If the ids restart, add a second column, as "
+                "in data.dialogue_column=episode,scene. If these rows continue that dialogue, set "
+                "data.turn_column=none.",
             )
         for name in list(self._groups):
             messages = self._groups.pop(name)

@@ -220,7 +220,7 @@ def test_a_folder_of_splits_is_used_as_it_is(write, warned):
     assert [turns_of(split) for split in corpus.splits.values()] == [[["a", "b"]], [["a", "b"]], [["c", "d"]]]
     assert not corpus.notes
     (warning,) = warned()
-    assert warning.startswith("Not read") and "latest.csv" in warning
+    assert warning.startswith("Retort reads one file for each") and "latest.csv" in warning
 
 
 def test_one_file_is_split_whether_named_zipped_or_alone_in_a_folder(write, zipped):
@@ -234,7 +234,7 @@ def test_one_file_is_split_whether_named_zipped_or_alone_in_a_folder(write, zipp
 @pytest.mark.parametrize(
     ("names", "message"),
     [
-        (["train.txt", "train.csv"], "Both .* could be meant"),
+        (["train.txt", "train.csv"], "Both .* could be the file to read"),
         (["may.txt", "june.txt"], "none has train, valid or test in its name"),
         (["chats.xlsx"], r"holds no file that ends in \.txt"),
     ],

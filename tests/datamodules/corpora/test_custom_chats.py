@@ -87,7 +87,7 @@ def test_labels_leave_out_wrong_pairs_unless_they_may_be_classes(read_records):
 
     assert turns(read_records(pairs(True, False))) == [["Well?", "True"]]
     assert len(read_records(pairs("joy", "fear"))) == 2
-    with pytest.raises(UserError, match=r"holds both 0 and '?2.*data.label_column=none"):
+    with pytest.raises(UserError, match=r"has both the values 0 and '?2.*data.label_column=none"):
         read_records(pairs(0, 1, 2))
     assert len(read_records(pairs(0, 1, 2), label_column="label")) == 2
 
@@ -397,7 +397,7 @@ def test_a_deep_trees_dialogues_hold_a_bounded_number_of_turns_for_each_message(
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
-        (tree_rows([None, 0, 3, 2]), "line 3: .*circle"),
+        (tree_rows([None, 0, 3, 2]), "line 3: .*forms a cycle"),
         (tree_rows([None, 0]) * 2, "line 3: an earlier message has the id 0"),
         (tree_rows([None, "Ann"]), "line 2: no message has the id.*data.id_column"),
         ([row | {"dialogue_id": 1} for row in tree_rows([None] * 5 + [0])], "data.parent_column=none"),

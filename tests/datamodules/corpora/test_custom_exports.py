@@ -131,7 +131,7 @@ def test_a_folder_that_datasets_saved(write, warned):
 @pytest.mark.parametrize("writer", [ipc.new_stream, ipc.new_file])
 def test_an_arrow_file_is_read_whole_or_refused(read, writer):
     assert turns(read("a.arrow", arrow(TALKS, writer))) == TALKS
-    with pytest.raises(UserError, match=r"a\.arrow is not a whole Arrow file"):
+    with pytest.raises(UserError, match=r"a\.arrow is damaged or is not an Arrow file"):
         read("a.arrow", arrow(TALKS, writer)[:-40])
 
 
@@ -183,9 +183,9 @@ def test_faults_in_joined_files_name_their_own_file_and_line(write, warned):
 @pytest.mark.parametrize(
     ("other", "content", "message"),
     [
-        ("test.jsonl", lines(TALKS), "also matches files that name no split"),
-        ("a.jsonl.gz", gzip.compress(lines(TALKS).encode()), "Both .* could be meant"),
-        ("b.txt", "a __eou__ b", "cannot be read as one"),
+        ("test.jsonl", lines(TALKS), "also matches files with no split in their names"),
+        ("a.jsonl.gz", gzip.compress(lines(TALKS).encode()), "Both .* could be the file to read"),
+        ("b.txt", "a __eou__ b", "cannot be read together"),
     ],
     ids=["split", "twin", "format"],
 )
@@ -232,7 +232,7 @@ def test_a_node_without_text_passes_its_replies_to_its_parent(read):
 def test_a_broken_character_is_taken_out_with_a_warning(read, warned, name, text):
     assert turns(read(name, text)) == [["a", "b"], ["c", "d"], ["e", "f"]]
     (warning,) = warned()
-    assert f"{name}, line 3: a NUL or half of a character" in warning
+    assert f"{name}, line 3: a NUL or an incomplete Unicode character" in warning
 
 
 @pytest.mark.parametrize("text", ["a __eou__ b\nc __eou__ d\n", "да\tнет\nда\tнет\n"])

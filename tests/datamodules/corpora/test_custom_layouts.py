@@ -177,7 +177,9 @@ def test_several_columns_make_an_id(read_records):
 @pytest.mark.parametrize("between", ["2,c\n2,d\n", "dialogue_id,text\n\n"])
 def test_an_id_that_returns_with_a_block_of_rows_is_refused(read, between):
     text = f"dialogue_id,text\n1,a\n1,b\n{between}1,e\n1,f\n"
-    with pytest.raises(UserError, match=r"line 6: an earlier dialogue's id returns.*data.turn_column=none"):
+    with pytest.raises(
+        UserError, match=r"line 6: an earlier dialogue's id appears again.*data.turn_column=none"
+    ):
         read("a.csv", text)
     assert turns(read("a.csv", text, turn_column="none"))[0] == ["a", "b", "e", "f"]
 
@@ -204,7 +206,7 @@ def test_a_legacy_encoding_needs_its_name(read, encoding, pair):
     ],
 )
 def test_another_tools_marker_is_refused_cleaned_or_kept(read, name, text, marker):
-    with pytest.raises(UserError, match=f"line 3: the text holds {marker}.*data.markers=clean"):
+    with pytest.raises(UserError, match=f"line 3: the text contains the marker {marker}.*data.markers=clean"):
         read(name, text)
     assert turns(read(name, text, markers="clean")) == [["a", "No, sir"]]
     assert marker in turns(read(name, text, markers="keep"))[0][1]
@@ -286,13 +288,13 @@ def test_a_bad_setting_is_named(key, value):
 
 
 def test_faults_of_select_and_parquet_are_named(read):
-    with pytest.raises(UserError, match=r"(?s)data.select=tran finds nothing in it.*train: "):
+    with pytest.raises(UserError, match=r"(?s)data.select=tran matches nothing in any record.*train: "):
         read("a.json", json.dumps({"train": TALKS}), select="tran")
     with pytest.raises(UserError, match=r"line 1: data\.select cannot be applied"):
         read("a.json", json.dumps({"train": 1}), select="length(train)")
     with pytest.raises(UserError, match=r"a\.parquet, row 2: the dialogue_id cell is empty"):
         read("a.parquet", columnar([{"dialogue_id": own, "text": "a"} for own in (1, None)]))
-    with pytest.raises(UserError, match="not a whole Parquet file"):
+    with pytest.raises(UserError, match="is damaged or is not a Parquet file"):
         read("a.parquet", columnar([{"messages": TALKS[0]}])[:-20])
 
 

@@ -121,7 +121,7 @@ def test_opensubtitles_must_hold_dialogues(mirror, zipped, tmp_path):
         (None, 0, r"Cannot download .*404.*data\.root"),
         (b"\n<!DOCTYPE html><title>Moved</title>", 0, "gave a web page"),
         (b"plain text", 0, r"gave the wrong file\. Cannot unpack cleaned_ost\.zip"),
-        (b"PK\x03\x04", 100, "broke off at 4 of 104 bytes"),
+        (b"PK\x03\x04", 100, "stopped after 4 of 104 bytes"),
         (b"PK\x03\x04", downloads.MAX_DOWNLOAD_BYTES, "larger than the limit"),
     ],
 )

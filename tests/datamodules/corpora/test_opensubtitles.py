@@ -44,7 +44,7 @@ def test_dialogue_files_win_over_pair_files(write):
 
 
 def test_a_file_of_both_kinds_is_refused(write):
-    with pytest.raises(UserError, match="line 61: __eou__ in a file of one subtitle a line"):
+    with pytest.raises(UserError, match=r"line 61: found __eou__, but .* one subtitle per line"):
         read(write({"en.txt": "hello\n" * 60 + "a __eou__ b\n"}))
 
 

@@ -96,7 +96,7 @@ def test_a_rare_unequal_turn_count_costs_only_its_dialogue(write, warned):
     corpus = read(write(layout(ENGLISH * 100, GERMAN * 99 + "a__eou__b__eou__c\t1\t1 1 1\t0 0 0")))
     assert len(corpus.splits["test"]) == 99
     assert "de_test_human.txt, line 100: the number of turns" in warned()[0]
-    assert "unequal turn counts between languages: 1." in corpus.notes[0]
+    assert "languages have different numbers of turns: 1." in corpus.notes[0]
 
 
 def test_missing_languages_and_files_are_named(write):
@@ -120,7 +120,7 @@ def test_a_repository_archive_is_read_from_its_split_files(write, zipped):
 
 def test_two_releases_side_by_side_are_not_mixed(write):
     root = write({f"{folder}/{name}": text for folder in "ab" for name, text in layout().items()})
-    with pytest.raises(UserError, match=r"Both .* could be meant"):
+    with pytest.raises(UserError, match=r"Both .* could be the file to read"):
         read(root)
 
 
