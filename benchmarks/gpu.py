@@ -1,6 +1,7 @@
-"""Whether Retort works on this GPU, and how fast: `python benchmarks/gpu.py [--device D] [--quick]`.
+"""Check that Retort works on this GPU, and measure its speed.
 
-It needs no network and no corpus. Attach its file to a bug report.
+Usage: `python benchmarks/gpu.py [--device D] [--quick]`. The check needs no network and no corpus. Attach its
+output file to a bug report.
 """
 
 import json
@@ -24,7 +25,7 @@ from retort.environment import set_library_defaults
 from retort_core.errors import UserError
 from retort_core.files import write_json
 
-_LAST_START_SECONDS = 7 * 60  # so that the whole ends within eight minutes
+_LAST_START_SECONDS = 7 * 60  # no part starts later, so that the check ends within eight minutes
 _LIBRARIES = ("torch", "lightning", "transformers", "faiss-cpu", "faiss-gpu", "wandb")
 
 
@@ -37,19 +38,19 @@ def main(
     start = time.monotonic()
     set_library_defaults()
     os.environ |= {"HF_HUB_OFFLINE": "1", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
-    # Some containers set these, and `Seq2SeqTrainer` would then start DDP in this process.
+    # Some containers set these variables, and `Seq2SeqTrainer` would then start DDP in this process.
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
         os.environ.pop(name, None)
     import torch
 
-    with redirect_stdout(sys.stderr):  # transformers prints as its Trainer loads
+    with redirect_stdout(sys.stderr):  # transformers prints while its Trainer is imported
         from device_check.agreement import Agreement, Skipped
         from device_check.pace import Pace
     from retort.messages import quiet_libraries
     from retort.pipeline.devices import require_working
 
     quiet_libraries()
-    place = torch.device(device)
+    torch_device = torch.device(device)
     names = {package.name for package in metadata.distributions()}
     installed = {name: metadata.version(name) for name in _LIBRARIES if name in names}
     report: dict[str, Any] = {
@@ -59,34 +60,34 @@ def main(
         "parts": {},
     }
     with TemporaryDirectory() as scratch, redirect_stdout(sys.stderr):
-        checks, pace = Agreement(place, Path(scratch), quick), Pace(place, Path(scratch), quick)
+        checks, pace = Agreement(torch_device, Path(scratch), quick), Pace(torch_device, Path(scratch), quick)
         parts: dict[str, Callable[[], Any]] = {
-            "device": partial(require_working, place),
+            "device": partial(require_working, torch_device),
             **checks.single_parts(),
             **checks.runs(),
             **pace.parts(),
         }
         for name, part in parts.items():
-            begun = time.monotonic()
+            part_start = time.monotonic()
             try:
                 if report["parts"].get("device", {}).get("result") == "failed":
                     raise Skipped("the device does not work")
-                if begun - start > _LAST_START_SECONDS:
+                if part_start - start > _LAST_START_SECONDS:
                     raise Skipped("the time is up")
                 outcome = {"result": "passed", **(part() or {})}
             except Skipped as reason:
                 outcome = {"result": "skipped", "reason": str(reason)}
-            except Exception as error:  # the other parts may still tell something
+            except Exception as error:  # the remaining parts are still worth running
                 reason_text = str(error) if isinstance(error, UserError) else traceback.format_exc(-3)
                 outcome = {"result": "failed", "reason": reason_text}
-            if name == "device" and outcome["result"] == "passed" and place.type == "cuda":
-                torch.cuda.set_device(place.index or 0)
+            if name == "device" and outcome["result"] == "passed" and torch_device.type == "cuda":
+                torch.cuda.set_device(torch_device.index or 0)
                 outcome |= {"name": torch.cuda.get_device_name(), "count": torch.cuda.device_count()}
-            report["parts"][name] = outcome | {"seconds": round(time.monotonic() - begun, 1)}
+            report["parts"][name] = outcome | {"seconds": round(time.monotonic() - part_start, 1)}
             write_json(output, report)
             print(f"{name}: {outcome['result']}")
     print(json.dumps(report, indent=2) if as_json else yaml.safe_dump(report, sort_keys=False))
-    raise typer.Exit(int(any(own["result"] == "failed" for own in report["parts"].values())))
+    raise typer.Exit(int(any(outcome["result"] == "failed" for outcome in report["parts"].values())))
 
 
 if __name__ == "__main__":

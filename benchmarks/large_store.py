@@ -1,6 +1,7 @@
-"""Memory to build and search a large datastore: `python benchmarks/large_store.py [--keys N]`. Linux only.
+"""Measure the memory needed to build and search a large datastore. Linux only.
 
-It measures N and a tenth of N synthetic keys, and extends the line through the two to 20 million.
+Usage: `python benchmarks/large_store.py [--keys N]`. The script measures N and N/10 synthetic keys, and
+extrapolates linearly to 20 million.
 """
 
 import json
@@ -23,8 +24,8 @@ WIDTH, GOAL = 1024, 20_000_000
 _BLOCK, _CLUSTERS, _SPAN = 4096, 5000, 32
 
 
-def own_gb() -> float:
-    """Memory that the system cannot take back. Mapped keys are file cache, which it can."""
+def anonymous_memory_gb() -> float:
+    """Return this process's anonymous memory. Memory-mapped keys do not count: the OS can evict them."""
     return int(re.findall(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e9
 
 
@@ -38,7 +39,7 @@ def measure(size: int) -> Figures:
 
     def watch() -> None:
         while True:
-            peaks[stage] = max(peaks.get(stage, 0.0), own_gb())
+            peaks[stage] = max(peaks.get(stage, 0.0), anonymous_memory_gb())
             time.sleep(0.01)
 
     threading.Thread(target=watch, daemon=True).start()

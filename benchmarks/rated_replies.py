@@ -1,6 +1,6 @@
-"""Two public sets of rated replies, as records for `retort agreement`: `python benchmarks/rated_replies.py`.
+"""Print two public sets of rated replies as records for `retort agreement`.
 
-It needs DailyDialog and the ratings under $RETORT_CORPORA.
+Usage: `python benchmarks/rated_replies.py`. DailyDialog and the ratings must be under $RETORT_CORPORA.
 """
 
 import csv
@@ -26,18 +26,18 @@ def gupta(folder: Path) -> Iterator[dict[str, Any]]:
             "rating": float(row["human_average_rating"]),
         }
         yield {"set": "gupta", **record}
-        others = [own for own in row["all_references"].split("\t") if own != row["prevgt"]]
+        others = [text for text in row["all_references"].split("\t") if text != row["prevgt"]]
         yield {"set": "gupta_all_references", **record, "other_references": others}
 
 
 def zhao(folder: Path, corpus: Path) -> Iterator[dict[str, Any]]:
-    """Its file has no references, so each is looked up in DailyDialog by the end of its context."""
+    """Yield Zhao's ratings. The file has no references, so they are looked up in DailyDialog by context."""
 
     def key(context: Sequence[str]) -> str:
         return "".join(letter_tokens(" ".join(context[-2:])))
 
     splits = dailydialog.read(ReadRequest(corpus, ("en",))).splits
-    texts = [own.utterances["en"] for split in ("train", "valid", "test") for own in splits[split]]
+    texts = [dialogue.utterances["en"] for split in ("train", "valid", "test") for dialogue in splits[split]]
     following = {key(text[:turn]): text[turn] for text in texts for turn in range(1, len(text))}
     ratings = json.loads((folder / "zhao" / "turn_overall_ratings.json").read_bytes())["dailydialog-zhao"]
     for line, rating in zip(read_lines(folder / "zhao" / "dailydialog-zhao_text.txt"), ratings, strict=True):
@@ -45,7 +45,7 @@ def zhao(folder: Path, corpus: Path) -> Iterator[dict[str, Any]]:
         reference = following.get(key(context))
         record = {"context": context, "reply": reply, "reference": reference, "rating": rating}
         yield {"set": "zhao", **record}
-        # Some replies are the reference itself, which flatters every score that compares the two.
+        # Some replies equal their reference, which inflates every metric that compares the two.
         if reference and letter_tokens(reference) != letter_tokens(reply):
             yield {"set": "zhao_other_replies", **record}
 

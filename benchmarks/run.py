@@ -1,4 +1,4 @@
-"""Retort's speed beside the stock tools': `python benchmarks/run.py [NAME]... [--quick] [--json]`."""
+"""Compare Retort's speed with the stock tools: `python benchmarks/run.py [NAME]... [--quick] [--json]`."""
 
 import json
 import sys
@@ -55,7 +55,7 @@ def main(
     suite, figures = Suite(work.absolute(), run, quick), {}
     setting = {"quick": quick, "device": DEVICE.type, "threads": torch.get_num_threads()}
     with redirect_stdout(sys.stderr):
-        # In this order, so that the benchmarks of memory start from a small process.
+        # Keep the order of NAMES, so that the memory benchmarks start from a small process.
         for name in filter(lambda name: not names or name in names, NAMES):
             figures[name] = rounded(getattr(suite, name)()) | setting
             print(f"{name}: {json.dumps(figures[name])}")

@@ -1,6 +1,7 @@
-"""Reading, auditing and batching at two sizes: `python benchmarks/scale.py [--examples N] [--json]`.
+"""Time the reading, auditing and batching of a corpus at two sizes.
 
-Each size runs in a process of its own, on a synthetic file that `data=custom` splits.
+Usage: `python benchmarks/scale.py [--examples N] [--json]`. Each size runs in a separate process, on a
+synthetic file that `data=custom` splits.
 """
 
 import json
@@ -16,13 +17,16 @@ from typing import Annotated
 import numpy as np
 import typer
 
-TURNS = 5  # four examples to a dialogue
+TURNS = 5  # gives four examples per dialogue
 WORDS, TOKENIZER_DIALOGUES = 50_000, 20_000
 GREETING = "hello and thank you for calling , how may i help you today ?"
 
 
 def write_corpus(path: Path, examples: int) -> None:
-    """Utterances of 4 to 16 words with Zipf's frequencies. Most dialogues greet alike; 1 in 20 repeats."""
+    """Write a synthetic corpus, with utterances of 4 to 16 words that follow Zipf's law.
+
+    Most dialogues start with the same greeting, and one dialogue in 20 is a duplicate.
+    """
     random = np.random.default_rng(0)
     letters = np.array(list("abcdefghijklmnopqrstuvwxyz"))
     words = np.array(["".join(random.choice(letters, random.integers(2, 9))) for _ in range(WORDS)])
@@ -46,16 +50,16 @@ def measure(path: Path) -> dict[str, float]:
     from retort.experiment import make_data
 
     values = compose_config({"data": "custom", "data.root": str(path), "data.batch_size": "128"})
-    config, marks = typed_config(values), [time.perf_counter()]
+    config, times = typed_config(values), [time.perf_counter()]
     read = read_corpus(values)
-    marks.append(time.perf_counter())
+    times.append(time.perf_counter())
     corpus = AuditedCorpus.audit(read, config.data)
-    marks.append(time.perf_counter())
+    times.append(time.perf_counter())
 
-    # Learning the tokenizer is no part of the measure, and on a sample it costs the same at each size.
+    # Training the tokenizer is not timed. It uses a sample, so its cost is the same at both sizes.
     sample = corpus.splits["train"][:TOKENIZER_DIALOGUES]
     tokenizer = starting_tokenizer(
-        config.model, ["en"], (line for own in sample for line in own.utterances["en"])
+        config.model, ["en"], (line for dialogue in sample for line in dialogue.utterances["en"])
     )
     start = time.perf_counter()
     data = make_data(values)
@@ -63,8 +67,8 @@ def measure(path: Path) -> dict[str, float]:
     batched = sum(len(batch.rows) for step in data.train_dataloader() for batch in step.batches)
     batched += sum(len(batch.rows) for split in ("valid", "test") for batch in data.batches(split))
     seconds = {
-        "read": marks[1] - marks[0],
-        "audit": marks[2] - marks[1],
+        "read": times[1] - times[0],
+        "audit": times[2] - times[1],
         "batch": time.perf_counter() - start,
     }
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
@@ -83,8 +87,8 @@ def main(examples: int = 2_200_000, as_json: Annotated[bool, typer.Option("--jso
     if as_json:
         print(json.dumps({"scale": {"ratio": ratio, **figures}}, indent=2))
         return
-    for name, own in figures.items():
-        print(f"{name}:", ", ".join(f"{key} {round(value, 2):,}" for key, value in own.items()))
+    for name, size_figures in figures.items():
+        print(f"{name}:", ", ".join(f"{key} {round(value, 2):,}" for key, value in size_figures.items()))
     print(f"Ten times the examples take {ratio:.1f} times as long.")
 
 

@@ -1,4 +1,4 @@
-"""How often `retort compare` stars a difference between seeds of one config, where there is none to find."""
+"""Measure the false positive rate of `retort compare`, by comparing seeds of the same config."""
 
 from collections import Counter
 from itertools import combinations
@@ -15,7 +15,7 @@ from retort.run.results import Results
 
 
 def false_alarms(runs: list[Results]) -> Counter[str]:
-    """Count tests and false alarms over every way to split the runs into two equal halves."""
+    """Count the tests and the false positives over every split of the runs into two equal halves."""
     tables = [find_entries(members, task) for (_, task), members in runs_by_table(runs).items()]
     counts: Counter[str] = Counter()
     for others in combinations([run.folder.path for run in runs[1:]], len(runs) // 2):
@@ -37,7 +37,7 @@ def false_alarms(runs: list[Results]) -> Counter[str]:
 
 
 def compare_halves(entries: list[Entry], others: tuple[Path, ...]) -> Comparison:
-    """Compare the runs in the folders `others`, as the model `other`, with the rest, as the model `one`."""
+    """Compare the runs in the folders `others` with the rest. The halves are named `other` and `one`."""
     halves = []
     for name in ("one", "other"):
         for system in dict.fromkeys(entry.system for entry in entries if entry.is_trained):

@@ -1,4 +1,4 @@
-"""Writes the studies' tables in docs/results.md again, from the scores kept in docs/results/."""
+"""Regenerate the studies' tables in docs/results.md, from the scores stored in docs/results/."""
 
 import re
 from dataclasses import replace
@@ -18,7 +18,7 @@ def tables(name: str) -> str:
     runner = StudyRunner(name, {}, KEPT / name, None)
     report = Report(runner.study, runner.runs, runner.kept())
     grids = [*report.claims, *compact_grids(report.comparisons, ["novel", "all"]), report.costs]
-    # The page explains them once for all studies.
+    # Drop the legends, since the page explains the tables once for all studies.
     return markdown([replace(grid, legend="") for grid in grids], report.omissions)
 
 

@@ -1,1 +1,1 @@
-"""The parts of benchmarks/gpu.py."""
+"""The checks that benchmarks/gpu.py runs."""

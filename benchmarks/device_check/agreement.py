@@ -1,4 +1,4 @@
-"""Whether a device computes what the CPU does, for small models on the demo corpus."""
+"""Checks that a device gives the same results as the CPU, for small models on the demo corpus."""
 
 import copy
 import os
@@ -45,11 +45,11 @@ _CPU = torch.device("cpu")
 
 
 class Skipped(Exception):
-    """Why a part cannot run here."""
+    """Raised by a check that cannot run on this machine. The message gives the reason."""
 
 
 class StopOnce(Callback):
-    """Sends what a cluster sends when a job's time is up."""
+    """A callback that raises SIGTERM at step 3, as a cluster does when a job reaches its time limit."""
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
         if trainer.global_step == 3:
@@ -57,8 +57,8 @@ class StopOnce(Callback):
 
 
 def settings_of(method: str) -> list[str]:
-    own = ["model.imagined_tokens=4", "model.gate_steps=4"] if method == "prophetchat" else []
-    return [*_SMALL, f"model={method}", *own]
+    extra = ["model.imagined_tokens=4", "model.gate_steps=4"] if method == "prophetchat" else []
+    return [*_SMALL, f"model={method}", *extra]
 
 
 def store_of(keys: torch.Tensor, folder: Path) -> Datastore:
@@ -67,10 +67,10 @@ def store_of(keys: torch.Tensor, folder: Path) -> Datastore:
     return Datastore.merge(folder / "store", [shard], Provenance("", "", "final"), "")
 
 
-def _close(name: str, found: float, expected: float, tolerance: float) -> Figures:
-    if not abs(found - expected) <= tolerance * abs(expected):
-        raise AssertionError(f"The {name} is {found} here, and {expected} on the CPU.")
-    return {name: found, f"expected_{name}": expected}
+def _close(name: str, actual: float, expected: float, tolerance: float) -> Figures:
+    if not abs(actual - expected) <= tolerance * abs(expected):
+        raise AssertionError(f"The {name} is {actual} here, and {expected} on the CPU.")
+    return {name: actual, f"expected_{name}": expected}
 
 
 class Agreement:
@@ -91,21 +91,25 @@ class Agreement:
         method, data = build(*settings_of(name))
         method.begin_phase(method.configure_phases()[-1 if name == "regdg" else 0].name)
         for weight in method.parameters():
-            weight.data += 0.2 * torch.randn_like(weight)  # or the tokens' probabilities would be near ties
-        # Two devices draw other random numbers, so what rests on a draw is left out.
+            weight.data += 0.2 * torch.randn_like(weight)  # avoids near ties between tokens
+        # Devices draw different random numbers, so the comparison leaves out anything that is sampled.
         if name == "prophetchat":
             method.get_parameter("prophet.gate.bias").data.fill_(torch.inf)
         batches = next(iter(data.train_dataloader())).batches[0], data.encoded("test").batch(np.arange(20))
         losses, replies = [], []
         for device in (self.device, _CPU):
-            own, (train, test) = copy.deepcopy(method).to(device), move_data_to_device(batches, device)
-            terms = own.loss_terms(train)
+            on_device, (train, test) = copy.deepcopy(method).to(device), move_data_to_device(batches, device)
+            terms = on_device.loss_terms(train)
             torch.stack(list(terms.values())).sum().backward()
             losses.append(sum(terms[term].item() for term in (["kl"] if name == "nexus" else terms)))
             decodings = (DecodeSettings(beams=beams, max_tokens=6) for beams in (1, 5))
-            generator = own.eval().configure_generator()
-            replies.append([best.ids for one in decodings for best, *_ in generator.candidates(test, one, 1)])
-        same = float(np.mean([ours == theirs for ours, theirs in zip(*replies, strict=True)]))
+            generator = on_device.eval().configure_generator()
+            replies.append(
+                [best.ids for decode in decodings for best, *_ in generator.candidates(test, decode, 1)]
+            )
+        same = float(
+            np.mean([device_reply == cpu_reply for device_reply, cpu_reply in zip(*replies, strict=True)])
+        )
         return _close("loss", losses[0], losses[1], 1e-2) | _close("share_of_same_replies", same, 1, 0.1)
 
     def search(self, index: str) -> Figures:
@@ -121,19 +125,19 @@ class Agreement:
         store, queries = store_of(points[100:], self.scratch / index), points[:100]
         settings, on_device = KnnSettings(index=index), queries.to(self.device)
         index_store(store, settings, self.device, lambda: on_device)
-        found = open_search(store, settings, self.device)(on_device, 8).entries.cpu()
+        neighbours = open_search(store, settings, self.device)(on_device, 8).entries.cpu()
         nearest = ExactSearch(store)(queries, 8).entries
-        recall = float((found[:, :, None] == nearest[:, None]).any(dim=1).float().mean())
+        recall = float((neighbours[:, :, None] == nearest[:, None]).any(dim=1).float().mean())
         return _close("recall", recall, 1, 0 if index == "exact" else 0.15) | {
             "index": store.manifest["index"]["factory"]
         }
 
     def _run(self, name: str, device: torch.device, *settings: str) -> float:
-        """The last validation perplexity of a whole run, which is resumed whenever it is stopped."""
+        """Complete a run, resuming it after each interruption, and return its last validation perplexity."""
         devices = f"[{device.index or 0}]" if device.type == "cuda" else "1"
-        own = [f"trainer.accelerator={device.type}", f"trainer.devices={devices}", "resume=true"]
-        overrides = parse_overrides([*settings, *own, f"run_dir={self.scratch / name}"])
-        for _ in range(3):  # a stop in each of two phases
+        placement = [f"trainer.accelerator={device.type}", f"trainer.devices={devices}", "resume=true"]
+        overrides = parse_overrides([*settings, *placement, f"run_dir={self.scratch / name}"])
+        for _ in range(3):  # a method with two phases is interrupted twice
             with claimed(training_job(overrides, "", None, None)) as folder, suppress(Interrupted):
                 execute(folder, device)
                 break
@@ -145,9 +149,9 @@ class Agreement:
 
     def resume(self, method: str) -> Figures:
         stop = f"callbacks.stop._target_={__name__}.StopOnce"
-        found = self._run(method, self.device, *settings_of(method), stop, "trainer.precision=32")
-        draws = method in ("nexus", "prophetchat")
-        return _close("perplexity", found, self.on_cpu(method), 0.1 if draws else 0.01)
+        perplexity = self._run(method, self.device, *settings_of(method), stop, "trainer.precision=32")
+        uses_sampling = method in ("nexus", "prophetchat")
+        return _close("perplexity", perplexity, self.on_cpu(method), 0.1 if uses_sampling else 0.01)
 
     def mixed_precision(self) -> Figures:
         if self.device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
@@ -161,9 +165,9 @@ class Agreement:
         folder = RunFolder(self.scratch / "nccl")
         settings = [*settings_of("hdld"), "trainer=ddp", "trainer.devices=2", "trainer.precision=32"]
         command = [sys.executable, "-m", "retort", "train", *settings, f"run_dir={folder.path}"]
-        # Inside a job of SLURM's, Retort would wait for the job's other tasks.
-        alone = {name: value for name, value in os.environ.items() if not name.startswith("SLURM_")}
-        done = subprocess.run(command, capture_output=True, text=True, timeout=90, env=alone)
+        # Inside a SLURM job, Retort would wait for the job's other tasks.
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("SLURM_")}
+        done = subprocess.run(command, capture_output=True, text=True, timeout=90, env=environment)
         if done.returncode:
             raise AssertionError(done.stderr[-2000:])
         return _close(

@@ -1,4 +1,4 @@
-"""Speed and memory at the papers' sizes, with random weights and random words in DailyDialog's lengths."""
+"""Speed and memory at the papers' model sizes, with random weights and random text of realistic length."""
 
 import gc
 from collections.abc import Callable
@@ -42,7 +42,8 @@ from speed.decoding import PAPER, DenseKnn
 from speed.inputs import prepared
 from speed.measuring import Figures, clock, timed
 
-# A preset's steps: mBART's are fixed, mT5's are five epochs of about 72,000 examples, and HDLD's stop early.
+# The figure to report for each preset, and the number of steps that it covers. mBART has a fixed number of
+# steps, and mT5 trains for five epochs of about 72,000 examples. HDLD stops early, so its total is unknown.
 _PRESETS = {
     "mbart_en-en": ("hours_to_train", 40_000),
     "mt5_en-en": ("hours_to_train", 5 * 72_000 / 8),
@@ -141,7 +142,7 @@ class Pace:
                 self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
             ) -> None:
                 ends.append(clock())
-                sizes.append(sum(len(own.rows) for own in batch.batches))
+                sizes.append(sum(len(part.rows) for part in batch.batches))
                 passes.append(len(batch.batches))
 
         limits: Any = {"max_steps": _WARM_UP + self.steps, "limit_val_batches": 0}
@@ -161,7 +162,7 @@ class Pace:
         return figures
 
     def _stock_training(self, model: Any, data: DialogueData, size: int) -> float:
-        """Examples per second, in shuffled steps of as many examples as ours, and in the same precision."""
+        """Return `Seq2SeqTrainer`'s examples per second, with Retort's batch size and precision."""
         split, ends = data.encoded("train"), []
 
         class Clock(TrainerCallback):
@@ -183,14 +184,17 @@ class Pace:
             disable_tqdm=True,
             remove_unused_columns=False,
         )
-        arguments._n_gpu = min(1, arguments.n_gpu)  # or it would spread over every GPU of the machine
+        arguments._n_gpu = min(1, arguments.n_gpu)  # otherwise the Trainer would use every GPU of the machine
         rows: Any = range(len(split.examples))
         Seq2SeqTrainer(model, arguments, collate, rows, callbacks=[Clock()]).train()
         return size * self.steps / (ends[-1] - ends[_WARM_UP - 1])
 
     @torch.no_grad()
     def decoding(self) -> Figures:
-        """Greedy, with exact search on both sides. Random weights never stop, so all replies are as long."""
+        """Time greedy kNN decoding in Retort and in `generate`, with exact search in both.
+
+        A model with random weights never stops early, so all replies have the same length.
+        """
         _, data, method = self._built("mbart_en-en")
         backbone: Any = method.to(self.device).eval().backbone
         data.default_spec, split = method.batch_spec(), data.encoded("test")
@@ -203,19 +207,19 @@ class Pace:
         )
         keys: list[Tensor] = []
 
-        def keep(_: Any, inputs: tuple[Tensor]) -> None:
+        def capture_keys(_: Any, inputs: tuple[Tensor]) -> None:
             keys[:] = inputs
 
-        backbone.model.lm_head.register_forward_pre_hook(keep)
+        backbone.model.lm_head.register_forward_pre_hook(capture_keys)
         dense = LogitsProcessorList([DenseKnn(lambda queries: search(queries, PAPER.k), keys)])
         stock = GenerationConfig(
             min_new_tokens=_REPLY_TOKENS, max_new_tokens=_REPLY_TOKENS, decoder_start_token_id=2
         )
 
-        def ours(forward: Any) -> None:
+        def with_retort(forward: Any) -> None:
             backbone.search(forward, decode, 1, Retriever(store, search, PAPER))
 
-        def theirs(forward: Any) -> None:
+        def with_generate(forward: Any) -> None:
             source: Padded = forward.source
             backbone.model.generate(source.ids, stock, dense, attention_mask=source.mask)
 
@@ -228,12 +232,12 @@ class Pace:
                 run(islice(parts, 1))
                 return len(split.examples) / timed(partial(run, parts))[1]
 
-        every = np.arange(len(split.examples))
-        ours_rate = rate(ours, list(data.contexts("test").batches))
-        theirs_rate = rate(theirs, np.split(every, every[_STOCK_BATCH::_STOCK_BATCH]))
+        all_rows = np.arange(len(split.examples))
+        retort_rate = rate(with_retort, list(data.contexts("test").batches))
+        generate_rate = rate(with_generate, np.split(all_rows, all_rows[_STOCK_BATCH::_STOCK_BATCH]))
         return {
-            "replies": len(every),
-            "replies_per_second": ours_rate,
-            "generate": theirs_rate,
-            "ratio": ours_rate / theirs_rate,
+            "replies": len(all_rows),
+            "replies_per_second": retort_rate,
+            "generate": generate_rate,
+            "ratio": retort_rate / generate_rate,
         }

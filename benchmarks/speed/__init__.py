@@ -1,1 +1,1 @@
-"""Retort against the stock tools. `benchmarks/run.py` runs these."""
+"""Speed comparisons between Retort and the stock tools, which `benchmarks/run.py` runs."""

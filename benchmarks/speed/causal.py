@@ -34,7 +34,7 @@ from speed.inputs import corpus_root, prepared
 from speed.measuring import DEVICE, Figures, clock, timed, typical
 
 MODEL, BATCH_SIZE, CANDIDATES = "distilbert/distilgpt2", 8, 16
-# Both sides train without dropout, and no context is cut.
+# Both sides train without dropout, and no context is truncated.
 SETTINGS = [
     "data=dailydialog",
     *corpus_root("dailydialog"),
@@ -59,7 +59,8 @@ def retort_training(count: int) -> Figures:
     data.default_spec = method.to(DEVICE).batch_spec()
     epoch = list(data.train_dataloader())
     costs = [
-        sum(own.forward.packed.ids.numel() for own in step.batches if own.forward.packed) for step in epoch
+        sum(batch.forward.packed.ids.numel() for batch in step.batches if batch.forward.packed)
+        for step in epoch
     ]
     chosen = [0, *typical(costs, count)]
     make_trainer(settings, "", [Clock()], max_steps=len(chosen), limit_val_batches=0).fit(
@@ -69,7 +70,10 @@ def retort_training(count: int) -> Figures:
 
 
 def _epoch_rate(ends: list[float], steps: int, responses: int) -> Figures:
-    """From the ends of a warm-up step and of steps that stand for an epoch of `steps`."""
+    """Estimate the training speed over an epoch of `steps` steps.
+
+    `ends` holds the end times of a warm-up step and of a representative sample of steps.
+    """
     seconds = ends[-1] - ends[0]
     return {
         "steps": len(ends) - 1,
@@ -79,11 +83,11 @@ def _epoch_rate(ends: list[float], steps: int, responses: int) -> Figures:
 
 
 def stock_training(count: int, whole: bool) -> Figures:
-    """Grouped by length, on one sequence for each response or for each `whole` dialogue."""
+    """Time `Trainer` with length-grouped batches. A sequence is a response, or with `whole` a dialogue."""
     _, data = prepared(SETTINGS)
     split = data.encoded("train")
-    every = np.arange(len(split.examples))
-    sequences = split.sequences(every)
+    all_rows = np.arange(len(split.examples))
+    sequences = split.sequences(all_rows)
     lengths = sequences.lengths[:, 0] if whole else split.lengths().sum(axis=1)
     order = list(
         LengthGroupedSampler(BATCH_SIZE, lengths=lengths.tolist(), generator=torch.Generator().manual_seed(0))
@@ -110,21 +114,24 @@ def stock_training(count: int, whole: bool) -> Figures:
             folder, num_train_epochs=1, train_sampling_strategy="sequential", save_strategy="no"
         )
         Trainer(model, arguments, collator, examples, callbacks=[Clock()]).train()
-    return _epoch_rate(ends, len(epoch), len(every)) | {"vocabulary": model.config.vocab_size}
+    return _epoch_rate(ends, len(epoch), len(all_rows)) | {"vocabulary": model.config.vocab_size}
 
 
 def _padded_on_the_left(direction: Direction) -> tuple[Tensor, Tensor]:
     source, prefix = direction.source, direction.prefix
     order = source.mask.argsort(dim=1, stable=True)
     ids, mask = (
-        torch.cat([own.gather(1, order), last], dim=1)
-        for own, last in ((source.ids, prefix), (source.mask, prefix >= 0))
+        torch.cat([padded.gather(1, order), last], dim=1)
+        for padded, last in ((source.ids, prefix), (source.mask, prefix >= 0))
     )
     return ids, mask
 
 
 def compare_decoding(examples: int, settings: Sequence[str] = SETTINGS) -> Figures:
-    """Greedy replies of the untouched model to the first test examples. `generate` takes them by length."""
+    """Time the pretrained model's greedy replies to the first test examples.
+
+    `generate` gets the examples sorted by length.
+    """
     values, data = prepared([*settings, "trainer.max_steps=0"])
     backbone: Any = make_method(values, data).backbone.to(DEVICE).eval()
     stock = AutoModelForCausalLM.from_pretrained(str(typed_config(values).model.pretrained)).to(DEVICE)
@@ -132,31 +139,34 @@ def compare_decoding(examples: int, settings: Sequence[str] = SETTINGS) -> Figur
     rows = np.arange(min(examples, len(split.examples)))
     keep_packed_weights(backbone)  # as a run does after fit
 
-    def ours(batch: Batch) -> list[list[int]]:
+    def with_retort(batch: Batch) -> list[list[int]]:
         return [best.ids for (best,) in backbone.candidates(batch, decode, 1)]
 
-    def theirs(batch: Batch) -> list[list[int]]:
+    def with_generate(batch: Batch) -> list[list[int]]:
         ids, mask = _padded_on_the_left(batch.forward)
         limits = {"max_new_tokens": decode.max_tokens, "eos_token_id": end, "pad_token_id": end}
-        found = stock.generate(ids, attention_mask=mask.long(), do_sample=False, **limits)
-        return [row[: [*row, end].index(end)] for row in found[:, ids.shape[1] :].tolist()]
+        generated = stock.generate(ids, attention_mask=mask.long(), do_sample=False, **limits)
+        return [row[: [*row, end].index(end)] for row in generated[:, ids.shape[1] :].tolist()]
 
-    for side in (ours, theirs):  # a warm-up
+    for side in (with_retort, with_generate):  # a warm-up
         timed_replies([split.batch(rows[:2])], side)
     by_length = rows[np.argsort(-split.lengths()[rows, 0], kind="stable")]
     parts = np.split(by_length, range(STOCK_BATCH_SIZE, len(rows), STOCK_BATCH_SIZE))
-    expected, their_seconds = timed_replies(map(split.batch, parts), theirs)
-    replies, seconds = timed_replies(data.contexts("test", rows), ours)
+    expected, generate_seconds = timed_replies(map(split.batch, parts), with_generate)
+    replies, seconds = timed_replies(data.contexts("test", rows), with_retort)
     return {
-        "ratio": their_seconds / seconds,
+        "ratio": generate_seconds / seconds,
         "ours": described(replies, seconds, expected),
-        "baseline": described(expected, their_seconds),
+        "baseline": described(expected, generate_seconds),
     }
 
 
 @torch.no_grad()
 def compare_candidates(batches: int) -> Figures:
-    """Both sides have the untouched model, and the same batches of 8 test contexts of like length."""
+    """Time the sampling of candidates from the pretrained model.
+
+    Both sides get the same batches, each with 8 test contexts of similar length.
+    """
     values, data = prepared([*SETTINGS, "trainer.max_steps=0"])
     backbone: Any = make_method(values, data).backbone.to(DEVICE).eval()
     keep_packed_weights(backbone)
@@ -182,16 +192,16 @@ def compare_candidates(batches: int) -> Figures:
             "eos_token_id": end,
             "pad_token_id": end,
         }
-        ours, our_seconds = timed(partial(backbone.candidates, batch, decode, CANDIDATES))
-        theirs, their_seconds = timed(
+        candidates, retort_seconds = timed(partial(backbone.candidates, batch, decode, CANDIDATES))
+        generated, generate_seconds = timed(
             partial(
                 stock.generate, ids, attention_mask=mask.long(), num_return_sequences=CANDIDATES, **sampling
             )
         )
-        sides["ours"]["seconds"] += our_seconds
-        sides["ours"]["tokens"] += sum(len(reply.ids) for own in ours for reply in own)
-        sides["baseline"]["seconds"] += their_seconds
-        sides["baseline"]["tokens"] += int((theirs[:, ids.shape[1] :] != end).sum())
+        sides["ours"]["seconds"] += retort_seconds
+        sides["ours"]["tokens"] += sum(len(reply.ids) for replies in candidates for reply in replies)
+        sides["baseline"]["seconds"] += generate_seconds
+        sides["baseline"]["tokens"] += int((generated[:, ids.shape[1] :] != end).sum())
     return {
         "ratio": sides["baseline"]["seconds"] / sides["ours"]["seconds"],
         "contexts": batches * BATCH_SIZE,

@@ -1,4 +1,4 @@
-"""Replies to a run's first test examples: Retort's, `generate`'s and CTranslate2's."""
+"""Decoding speed on a run's first test examples, in Retort, `generate` and CTranslate2."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -37,22 +37,22 @@ _EQUAL_TOKENS = 16
 
 
 class DenseKnn(LogitsProcessor):
-    """kNN-Chat as it is usually written: every row is searched, and mixed over the whole vocabulary."""
+    """The usual implementation of kNN-Chat, which searches every row and mixes the whole vocabulary."""
 
     def __init__(self, search: Callable[[Tensor], Neighbours], keys: list[Tensor]) -> None:
-        """`search` gives the neighbours of the latest `keys`."""
+        """`keys` holds the latest step's keys, and `search` returns their neighbours."""
         self.search, self.keys = search, keys
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
-        found = self.search(self.keys[0][:, -1])
+        neighbours = self.search(self.keys[0][:, -1])
         knn = torch.zeros_like(scores).scatter_add_(
-            1, found.tokens, torch.softmax(-found.distances / PAPER.temperature, dim=1)
+            1, neighbours.tokens, torch.softmax(-neighbours.distances / PAPER.temperature, dim=1)
         )
         return (PAPER.weight * knn + (1 - PAPER.weight) * scores.softmax(dim=1)).log()
 
 
 class Decoders:
-    """Each way to decode gives its replies and the seconds that they took. Loading is never timed."""
+    """Several ways to decode. Each returns its replies and its time in seconds, without loading."""
 
     def __init__(self, run: RunFolder, examples: int, beams: int = 1) -> None:
         self.opened = opened = open_run(run.path)
@@ -84,7 +84,7 @@ class Decoders:
         return torch.cat([self.store.transformed(part).cpu() for part in states])
 
     def ours(self, mixer: Mixer | None) -> tuple[Replies, float]:
-        """With the run's own index. `knn_seconds` then holds the time spent on search and mixing."""
+        """Decode with Retort and the run's index. `knn_seconds` gets the time spent on search and mixing."""
         self.knn_seconds = 0.0
         retriever = Retriever(self.store, open_search(self.store, self.config.knn, DEVICE), mixer or PAPER)
 
@@ -94,15 +94,15 @@ class Decoders:
             return mixed
 
         def reply(batch: Batch) -> list[list[int]]:
-            found = self.backbone.search(
+            hypotheses = self.backbone.search(
                 batch.forward, self.decode, 1, mix if mixer else None, self.key_layer
             )
-            return [best.ids for (best,) in found]
+            return [best.ids for (best,) in hypotheses]
 
         return timed_replies(self.data.contexts("test", self.rows), reply)
 
     def stock(self, by_length: bool, index: Any = None) -> tuple[Replies, float]:
-        """With `index`, mixed at the paper's settings."""
+        """Decode with `generate`. With an `index`, mix in kNN at the paper's settings."""
         backbone: Any = self.backbone
         model, layout, rows = backbone.model, backbone.layout, self.rows
         if by_length:
@@ -116,16 +116,16 @@ class Decoders:
         )
         keys: list[Tensor] = []
 
-        def keep(_: Any, inputs: tuple[Tensor]) -> None:
+        def capture_keys(_: Any, inputs: tuple[Tensor]) -> None:
             keys[:] = inputs
 
         def search(states: Tensor) -> Neighbours:
-            found = index.search(self.store.transformed(states).cpu().numpy(), PAPER.k)
-            distances, entries = (torch.from_numpy(part).to(DEVICE) for part in found)
+            results = index.search(self.store.transformed(states).cpu().numpy(), PAPER.k)
+            distances, entries = (torch.from_numpy(part).to(DEVICE) for part in results)
             return found_neighbours(self.store, distances, entries, PAPER.k)
 
         reader = model.lm_head if self.key_layer == "final" else backbone.last_feed_forward()
-        with reader.register_forward_pre_hook(keep):
+        with reader.register_forward_pre_hook(capture_keys):
             mixture = [] if index is None else [DenseKnn(search, keys)]
 
             def reply(batch: Batch) -> list[list[int]]:
@@ -143,14 +143,17 @@ class Decoders:
             return timed_replies(map(self.test.batch, parts), reply)
 
     def against_ctranslate2(self, scratch: Path) -> Figures:
-        """Without kNN. Left alone, the two end their beams differently, so every reply gets one length."""
+        """Compare with CTranslate2, without kNN.
+
+        The two end their beams differently, so all replies are forced to the same length.
+        """
         import ctranslate2
 
         decode, self.decode = (
             self.decode,
             replace(self.decode, min_tokens=_EQUAL_TOKENS, max_tokens=_EQUAL_TOKENS),
         )
-        ours, self.decode = self.ours(None), decode
+        retort, self.decode = self.ours(None), decode
 
         export_run(self.run.path, scratch / "plain")
         converted = ctranslate2.converters.TransformersConverter(str(scratch / "plain"))
@@ -168,15 +171,15 @@ class Decoders:
             lambda: translator.translate_batch(
                 [list(map(tokenizer.piece, source)) for source in sources],
                 [forced] * len(sources),
-                max_batch_size=STOCK_BATCH_SIZE,  # it sorts by length itself
+                max_batch_size=STOCK_BATCH_SIZE,  # CTranslate2 sorts by length itself
                 beam_size=self.decode.beams,
                 min_decoding_length=len(forced) + _EQUAL_TOKENS,
                 max_decoding_length=len(forced) + _EQUAL_TOKENS,
             )
         )
         replies = ([ids[piece] for piece in result.hypotheses[0][len(forced) :]] for result in results)
-        theirs = described(dict(enumerate(replies)), seconds)
-        return {"ratio": seconds / ours[1], "ours": described(*ours), "baseline": theirs}
+        baseline = described(dict(enumerate(replies)), seconds)
+        return {"ratio": seconds / retort[1], "ours": described(*retort), "baseline": baseline}
 
 
 @torch.inference_mode()
@@ -193,7 +196,7 @@ def timed_replies(
 
 
 def described(replies: Replies, seconds: float, like: Replies | None = None) -> Figures:
-    """With `like`, also the share of replies that have exactly its tokens."""
+    """Return the decoding speed. With `like`, add the share of replies that equal those in `like`."""
     figures = {
         "replies": len(replies),
         "seconds": seconds,

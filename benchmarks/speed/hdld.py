@@ -1,4 +1,4 @@
-"""HDLD's step, against the padded and dense version that the tests hold it equal to."""
+"""The speed of HDLD's training step, against the padded and dense reference version in the tests."""
 
 import runpy
 
@@ -16,7 +16,7 @@ from speed.training import fit_steps, schedule, speed_of
 def compare_hdld(settings: list[str], count: int) -> Figures:
     values, data = prepared(settings)
     config, method = typed_config(values), make_method(values, data)
-    ours = fit_steps(config, method, data, 2 * count, with_largest=False)
+    retort = fit_steps(config, method, data, 2 * count, with_largest=False)
 
     reference_terms = runpy.run_path(str(ROOT / "tests/lightning_modules/hdld_reference.py"))[
         "reference_terms"
@@ -41,5 +41,5 @@ def compare_hdld(settings: list[str], count: int) -> Figures:
         optimiser.zero_grad()
         ends.append(clock())
     reference = speed_of(ends, [size] * len(steps), count)
-    ratio = ours["examples_per_second"] / reference["examples_per_second"]
-    return {"ratio": ratio, "ours": ours, "baseline": reference}
+    ratio = retort["examples_per_second"] / reference["examples_per_second"]
+    return {"ratio": ratio, "ours": retort, "baseline": reference}

@@ -34,7 +34,7 @@ def corpora_folder() -> Path:
 
 
 def corpus_root(name: str) -> list[str]:
-    """The tests' copy of a corpus if there is one; without it, Retort downloads the corpus."""
+    """Return the setting for the tests' copy of a corpus. If there is no copy, Retort downloads it."""
     folder = corpora_folder() / name
     return [f"data.root={folder}"] if folder.is_dir() else []
 
@@ -47,7 +47,7 @@ def prepared(settings: list[str]) -> tuple[Values, DialogueData]:
 
 
 def random_mbart_large(work: Path) -> Path:
-    """mBART-large's shape and tokenizer. A step's cost does not depend on the weights."""
+    """Return a model with mBART-large's shape and tokenizer. Random weights do not affect the speed."""
     folder = work / "random-mbart-large"
     if not folder.is_dir():
         with TemporaryDirectory() as pieces, atomic_path(folder) as temporary:
@@ -62,7 +62,7 @@ def random_mbart_large(work: Path) -> Path:
 
 
 def fine_tuned_bart(work: Path, quick: bool) -> RunFolder:
-    """Trained on first use, and kept."""
+    """Return a fine-tuned BART run, which is trained on first use and then cached."""
     folder = RunFolder(work / ("bart-quick" if quick else "bart"))
     if not folder.report.exists():
         settings = ["experiment=bart_small", *corpus_root("xdailydialog-3lang"), f"run_dir={folder.path}"]

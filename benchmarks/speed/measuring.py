@@ -1,4 +1,4 @@
-"""Clocks, peak memory, and the choice of a few steps that stand for an epoch."""
+"""Timers, peak memory, and the choice of a few steps that represent an epoch."""
 
 import resource
 import sys
@@ -29,7 +29,7 @@ def timed(work: Callable[[], T]) -> tuple[T, float]:
 
 
 def peak_gb() -> float:
-    """Of the GPU if there is one, or else of this process."""
+    """Return the peak memory in GB: that of the GPU if there is one, and otherwise of this process."""
     if DEVICE.type == "cuda":
         return torch.cuda.max_memory_allocated() / 1e9
     return (
@@ -43,9 +43,9 @@ def in_own_process(work: Callable[..., T], *arguments: Any) -> T:
 
 
 def typical(costs: Sequence[float], count: int) -> list[int]:
-    """For each of `count` equal bands of cost, the item nearest to the band's mean.
+    """Sort the items into `count` equal bands by cost, and return the item nearest each band's mean.
 
-    Steps of like length differ tenfold in cost, so a few random ones would measure luck.
+    Steps are grouped by length and differ tenfold in cost, so a small random sample would be too noisy.
     """
     values = np.array(costs)
     bands = np.array_split(np.argsort(values, kind="stable"), count)

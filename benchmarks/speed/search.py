@@ -23,7 +23,7 @@ _KEYS_PER_BLOCK = 16_384
 
 
 def stock_index(store: Datastore, factory: str) -> Any:
-    """With faiss's defaults, trained on all keys."""
+    """Build an index with faiss's defaults, trained on all keys."""
     keys = store.keys.astype(np.float32)
     index = faiss.index_factory(store.width, factory)
     faiss.extract_index_ivf(index).nprobe = _PROBES
@@ -34,8 +34,8 @@ def stock_index(store: Datastore, factory: str) -> Any:
 
 
 def compare_exact(store: Datastore, queries: Tensor, k: int = RECALL_AT) -> Figures:
-    """Against a float64 product over blocks of keys that are converted beforehand."""
-    keys, ours = store.key_tensor.to(DEVICE), ExactSearch(store)
+    """Compare exact search with a float64 matrix product over blocks of keys converted beforehand."""
+    keys, exact_search = store.key_tensor.to(DEVICE), ExactSearch(store)
     blocks = [(block.double(), block.double().square().sum(dim=1)) for block in keys.split(_KEYS_PER_BLOCK)]
 
     def in_float64(part: Tensor) -> Tensor:
@@ -43,71 +43,75 @@ def compare_exact(store: Datastore, queries: Tensor, k: int = RECALL_AT) -> Figu
             torch.addmm(norms, part.double(), block.T, alpha=-2).topk(min(k, len(block)), largest=False)
             for block, norms in blocks
         ]
-        chosen = torch.cat([one.values for one in best], dim=1).topk(k, largest=False).indices
-        entries = torch.cat([one.indices + at * _KEYS_PER_BLOCK for at, one in enumerate(best)], dim=1)
+        chosen = torch.cat([top.values for top in best], dim=1).topk(k, largest=False).indices
+        entries = torch.cat(
+            [top.indices + number * _KEYS_PER_BLOCK for number, top in enumerate(best)], dim=1
+        )
         return rerank(keys, part.double(), entries.gather(1, chosen), k)[1]
 
-    (found, our_rate), (nearest, their_rate) = (
-        _rate(search, queries.to(DEVICE)) for search in (lambda part: ours(part, k).entries, in_float64)
+    (entries_found, retort_rate), (nearest, baseline_rate) = (
+        _rate(search, queries.to(DEVICE))
+        for search in (lambda part: exact_search(part, k).entries, in_float64)
     )
     return {
-        "ratio": our_rate / their_rate,
+        "ratio": retort_rate / baseline_rate,
         "keys": len(store),
         "width": store.width,
         "queries": len(queries),
-        "ours": {"queries_per_second": our_rate, "recall": recall(store, queries, found, nearest)},
-        "baseline": {"queries_per_second": their_rate},
+        "ours": {"queries_per_second": retort_rate, "recall": recall(store, queries, entries_found, nearest)},
+        "baseline": {"queries_per_second": baseline_rate},
     }
 
 
 def _rate(search: Callable[[Tensor], Tensor], queries: Tensor) -> tuple[Tensor, float]:
-    """The entries that it finds, and its queries per second."""
+    """Return the entries that `search` finds, and its queries per second."""
     blocks = queries.split(_QUERIES_PER_CALL)
     rounds = [timed(lambda: torch.cat([search(block) for block in blocks])) for _ in range(_ROUNDS)]
     return rounds[0][0], len(queries) / float(np.median([seconds for _, seconds in rounds]))
 
 
 def compare_indexes(store: Datastore, queries: Tensor, factory: str, scratch: Path) -> dict[str, Figures]:
-    """The figures of `index` and of `search`. Ours is written to `scratch`, not into the run."""
+    """Return the `index` and `search` results. Retort's index is written to `scratch`, not to the run."""
     fresh, settings = copy.copy(store), KnnSettings()
     fresh.folder, fresh.manifest = scratch, {}
     for path in store.folder.glob("*.bin"):
         (scratch / path.name).symlink_to(path.resolve())
-    _, our_seconds = timed(
+    _, retort_seconds = timed(
         lambda: index_store(fresh, settings, DEVICE, lambda: queries[:RECALL_QUERIES].to(DEVICE))
     )
     stock, stock_seconds = timed(lambda: stock_index(store, factory))
-    # By default faiss also orders the codes for a Hamming filter that this search does not use.
+    # By default, faiss also reorders the codes for a Hamming filter, which this search does not use.
     _, lean_seconds = timed(lambda: stock_index(store, f"{factory}np"))
-    ours = open_search(fresh, settings, DEVICE)
+    retort_index = open_search(fresh, settings, DEVICE)
     nearest = ExactSearch(store)(queries, RECALL_AT).entries
 
     def measured(search: Callable[[Tensor], Tensor]) -> Figures:
-        found, rate = _rate(search, queries)
-        return {"queries_per_second": rate, "recall": recall(store, queries, found, nearest)}
+        entries, rate = _rate(search, queries)
+        return {"queries_per_second": rate, "recall": recall(store, queries, entries, nearest)}
 
-    our_search = measured(lambda block: ours(block.to(DEVICE), RECALL_AT).entries)
+    retort_search = measured(lambda block: retort_index(block.to(DEVICE), RECALL_AT).entries)
     stock_search = measured(lambda block: torch.from_numpy(stock.search(block.numpy(), RECALL_AT)[1]))
-    own = fresh.manifest["index"]
+    manifest = fresh.manifest["index"]
     size = {"keys": len(store), "width": store.width}
     size["bytes_per_key"] = sum(path.stat().st_size for path in store.folder.iterdir()) // len(store)
     return {
         "index": {
-            "ratio": stock_seconds / our_seconds,
+            "ratio": stock_seconds / retort_seconds,
             **size,
-            "ours": {"factory": own["factory"], "seconds": our_seconds},
+            "ours": {"factory": manifest["factory"], "seconds": retort_seconds},
             "baseline": {"factory": factory, "seconds": stock_seconds},
             "lean_baseline": {
                 "factory": f"{factory}np",
                 "seconds": lean_seconds,
-                "ratio": lean_seconds / our_seconds,
+                "ratio": lean_seconds / retort_seconds,
             },
         },
         "search": {
-            "ratio": our_search["queries_per_second"] / stock_search["queries_per_second"],
+            "ratio": retort_search["queries_per_second"] / stock_search["queries_per_second"],
             **size,
             "queries": len(queries),
-            "ours": our_search | {"factory": own["factory"], "manifest_recall": own.get("recall")},
+            "ours": retort_search
+            | {"factory": manifest["factory"], "manifest_recall": manifest.get("recall")},
             "baseline": stock_search | {"factory": factory},
         },
     }

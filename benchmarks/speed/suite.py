@@ -1,4 +1,4 @@
-"""The named benchmarks. A measurement that several of them share is made once."""
+"""The named benchmarks. A measurement that several benchmarks share is made only once."""
 
 from functools import cached_property
 from importlib.util import find_spec
@@ -16,11 +16,12 @@ from speed.measuring import Figures, in_own_process
 from speed.search import compare_exact, compare_indexes, stock_index
 from speed.training import retort_training, stock_training
 
-_LIMITS = ("data.utterance_tokens=128", "data.source_tokens=256", "data.future_tokens=128")  # the papers'
+# The token limits of the papers.
+_LIMITS = ("data.utterance_tokens=128", "data.source_tokens=256", "data.future_tokens=128")
 
 
-def _compared(ours: Figures, baseline: Figures, rate: str) -> Figures:
-    return {"ratio": ours[rate] / baseline[rate], "ours": ours, "baseline": baseline}
+def _compared(retort: Figures, baseline: Figures, rate: str) -> Figures:
+    return {"ratio": retort[rate] / baseline[rate], "ours": retort, "baseline": baseline}
 
 
 class Suite:
@@ -35,7 +36,7 @@ class Suite:
         return ["data=xdailydialog", *corpus_root("xdailydialog-3lang"), "model=mbart", model, *_LIMITS]
 
     @cached_property
-    def _our_training(self) -> Figures:
+    def _retort_training(self) -> Figures:
         return in_own_process(retort_training, self._mbart, self.steps, not self.quick)
 
     def train(self) -> Figures:
@@ -44,15 +45,15 @@ class Suite:
         trimmed = in_own_process(retort_training, trimming, self.steps, not self.quick)
         trimmed["ratio"] = trimmed["examples_per_second"] / stock["examples_per_second"]
         trimmed["memory_ratio"] = trimmed["peak_gb"] / stock["peak_gb"]
-        return _compared(self._our_training, stock, "examples_per_second") | {
-            "memory_ratio": self._our_training["peak_gb"] / stock["peak_gb"],
+        return _compared(self._retort_training, stock, "examples_per_second") | {
+            "memory_ratio": self._retort_training["peak_gb"] / stock["peak_gb"],
             "trimmed": trimmed,
         }
 
     def train_sorted(self) -> Figures:
         stock = in_own_process(stock_training, self._mbart, self.steps, False, True)
-        del stock["peak_gb"]  # its largest batch did not run
-        return _compared(self._our_training, stock, "examples_per_second")
+        del stock["peak_gb"]  # not a true peak, since the largest batch was not run
+        return _compared(self._retort_training, stock, "examples_per_second")
 
     def hdld(self) -> Figures:
         settings = [
@@ -65,16 +66,16 @@ class Suite:
         return in_own_process(compare_hdld, settings, 1 if self.quick else 2)
 
     @cached_property
-    def _our_gpt_training(self) -> Figures:
+    def _retort_gpt_training(self) -> Figures:
         return in_own_process(causal.retort_training, 2 * self.steps)
 
     def gpt_train(self) -> Figures:
         stock = in_own_process(causal.stock_training, 2 * self.steps, False)
-        return _compared(self._our_gpt_training, stock, "responses_per_second")
+        return _compared(self._retort_gpt_training, stock, "responses_per_second")
 
     def gpt_train_whole(self) -> Figures:
         stock = in_own_process(causal.stock_training, 2 * self.steps, True)
-        return _compared(self._our_gpt_training, stock, "responses_per_second")
+        return _compared(self._retort_gpt_training, stock, "responses_per_second")
 
     def gpt_decode(self) -> Figures:
         return in_own_process(causal.compare_decoding, 64 if self.quick else 256)
@@ -90,11 +91,11 @@ class Suite:
     def _bart(self) -> RunFolder:
         return RunFolder.open(self.run) if self.run else fine_tuned_bart(self.work, self.quick)
 
-    def _lists(self, wanted: int) -> int:
-        """A store too small for an index gets fewer lists, as it would from a careful user."""
+    def _list_count(self, wanted: int) -> int:
+        """Return the number of inverted lists, reduced if the datastore is too small to train `wanted`."""
         return min(wanted, len(self._decoders.store) // KEYS_PER_CENTROID)
 
-    def _our_decoding(self, decoders: Decoders, mixer: Mixer) -> Figures:
+    def _retort_decoding(self, decoders: Decoders, mixer: Mixer) -> Figures:
         replies, seconds = decoders.ours(mixer)
         knn = {
             "k": mixer.k,
@@ -106,10 +107,10 @@ class Suite:
 
     def decode(self) -> Figures:
         # "np" skips a training step that changes no search result.
-        factory = f"IVF{self._lists(4096)},PQ64np"
+        factory = f"IVF{self._list_count(4096)},PQ64np"
         stock = described(*self._decoders.stock(False, stock_index(self._decoders.store, factory)))
         return _compared(
-            self._our_decoding(self._decoders, PAPER), stock | {"factory": factory}, "replies_per_second"
+            self._retort_decoding(self._decoders, PAPER), stock | {"factory": factory}, "replies_per_second"
         )
 
     def decode_sorted(self) -> Figures:
@@ -120,8 +121,8 @@ class Suite:
 
     def _against_plain_decoding(self, decoders: Decoders) -> Figures:
         expected, seconds = decoders.stock(by_length=True)
-        ours = self._our_decoding(decoders, decoders.tuned_mixer())
-        figures = _compared(ours, described(expected, seconds), "replies_per_second")
+        retort = self._retort_decoding(decoders, decoders.tuned_mixer())
+        figures = _compared(retort, described(expected, seconds), "replies_per_second")
         figures["ours_without_knn"] = described(*decoders.ours(None), expected)
         if find_spec("ctranslate2") is not None:
             with TemporaryDirectory() as scratch:
@@ -133,7 +134,7 @@ class Suite:
         queries = self._decoders.held_out_keys(32 if self.quick else 128)
         with TemporaryDirectory() as scratch:
             return compare_indexes(
-                self._decoders.store, queries, f"IVF{self._lists(1024)},PQ64", Path(scratch)
+                self._decoders.store, queries, f"IVF{self._list_count(1024)},PQ64", Path(scratch)
             )
 
     def search(self) -> Figures:

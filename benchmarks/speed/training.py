@@ -1,4 +1,4 @@
-"""Training steps: Retort's and `Seq2SeqTrainer`'s, on the same token ids, in float32."""
+"""The speed of training steps in Retort and in `Seq2SeqTrainer`, on the same token ids, in float32."""
 
 import sys
 from collections.abc import Sequence
@@ -35,18 +35,19 @@ SETTINGS = ["data.labels=false", f"data.batch_size={BATCH_SIZE}", "optim.label_s
 
 
 def schedule(costs: Sequence[float], count: int, with_largest: bool) -> list[int]:
-    """A warm-up, the epoch's largest step for the peak memory, and the `count` steps that are timed."""
-    return [int(np.argmin(costs)), *[int(np.argmax(costs))] * with_largest, *typical(costs, count)]
+    """Choose the steps to run: a warm-up, optionally the largest (for peak memory), and `count` to time."""
+    largest = [int(np.argmax(costs))] if with_largest else []
+    return [int(np.argmin(costs)), *largest, *typical(costs, count)]
 
 
 def speed_of(ends: list[float], sizes: list[int], count: int) -> Figures:
-    """From the time at the end of each step of a `schedule`, and its number of examples."""
+    """Return the speed of a `schedule`'s timed steps, from each step's end time and number of examples."""
     examples, seconds = sum(sizes[-count:]), ends[-1] - ends[-count - 1]
     return {"examples": examples, "seconds": seconds, "examples_per_second": examples / seconds}
 
 
 def fit_steps(config: Config, method: Seq2Seq, data: DialogueData, count: int, with_largest: bool) -> Figures:
-    """Time steps from one epoch of Retort's own sampler, in a Lightning Trainer."""
+    """Time steps from one epoch of Retort's sampler, in a Lightning Trainer."""
     ends = []
 
     class Clock(Callback):
@@ -62,7 +63,10 @@ def fit_steps(config: Config, method: Seq2Seq, data: DialogueData, count: int, w
         [step for step in loader if _size(step) == config.data.batch_size],
         loader.split.lengths(training=True),
     )
-    costs = [sum(len(own.rows) * lengths[own.rows].max(axis=0).sum() for own in s.batches) for s in epoch]
+    costs = [
+        sum(len(batch.rows) * lengths[batch.rows].max(axis=0).sum() for batch in step.batches)
+        for step in epoch
+    ]
     steps = [epoch[number] for number in schedule(costs, count, with_largest)]
     trainer.fit_loop.epoch_loop.max_steps = len(steps)
     trainer.fit(method, iter(steps))
@@ -80,7 +84,7 @@ def retort_training(settings: list[str], count: int, with_largest: bool) -> Figu
 
 
 def stock_training(settings: list[str], count: int, with_largest: bool, grouped: bool) -> Figures:
-    """The batches are those of the Trainer's own samplers, over the whole training split."""
+    """Time `Seq2SeqTrainer` on batches that its samplers draw from the whole training split."""
     values, data = prepared([*SETTINGS, *settings])
     split, code = data.encoded("train"), data.tokenizer.layout.language_tags["en"]
     lengths, random = split.lengths(), torch.Generator().manual_seed(0)
@@ -91,8 +95,8 @@ def stock_training(settings: list[str], count: int, with_largest: bool, grouped:
     epoch = np.reshape(order[: len(order) - len(order) % BATCH_SIZE], (-1, BATCH_SIZE))
     steps = epoch[schedule(lengths[epoch].max(axis=1).sum(axis=1), count, with_largest)]
     examples: Any = [
-        {"input_ids": own.source.tokens.tolist(), "labels": [*own.target.tokens.tolist(), code]}
-        for own in (split.batch(row[None]).forward for row in steps.flatten())
+        {"input_ids": forward.source.tokens.tolist(), "labels": [*forward.target.tokens.tolist(), code]}
+        for forward in (split.batch(row[None]).forward for row in steps.flatten())
     ]
     ends = []
 
