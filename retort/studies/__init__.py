@@ -1,1 +1,1 @@
-"""Studies: rows, seeds and claims to jobs, and the jobs' scores to one report."""
+"""Studies: running a job for each row and seed, and testing the claims in one report."""

@@ -1,4 +1,4 @@
-"""The checks that find a mistake in any row or claim before the first job starts."""
+"""Checks that find a mistake in any row or claim before the first job starts."""
 
 import json
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from retort.studies.spec import Study
 from retort_core.errors import UserError, require_choice
 from retort_core.files import text_hash
 
-# A table may name these though they are switched off, as where their model cannot be had.
+# A study's tables may list these metrics even if no row measures them, since their models may be unavailable.
 _LEARNED = ("bertscore", "bleurt", "coherence", "llm_judge")
 
 
@@ -29,12 +29,12 @@ def check_claims(study: Study, runs: Sequence[StudyRun]) -> None:
         require_choice(
             "Each of the study's metrics", name, dict.fromkeys([*METRICS, *LIKELIHOODS, *extra, *_LEARNED])
         )
-    tested = [*(name for name, one in METRICS.items() if one.tested), *LIKELIHOODS, *extra]
-    every = {table for run in runs for table in run.tables}
+    tested = [*(name for name, metric in METRICS.items() if metric.tested), *LIKELIHOODS, *extra]
+    all_tables = {table for run in runs for table in run.tables}
     tables = {
         row.name: {table for run in runs if run.row is row for table in run.tables} for row in study.rows
     }
-    tables |= dict.fromkeys(BASELINES, every)
+    tables |= dict.fromkeys(BASELINES, all_tables)
     for number, claim in enumerate(study.claims, start=1):
         for name in claim.metrics:
             require_choice(f"The metric of claim {number}", name, tested)
@@ -44,21 +44,24 @@ def check_claims(study: Study, runs: Sequence[StudyRun]) -> None:
             if name in LIKELIHOODS and (named := BASELINES.keys() & {claim.better, *claim.than}):
                 raise UserError(f"Claim {number} cannot be tested: the baseline {min(named)} has no {name}.")
         for other in claim.than:
-            met = [
+            shared_tasks = [
                 task
                 for corpus, task in tables[claim.better]
                 if claim.covers(corpus, task) and (corpus, claim.than_task or task) in tables[other]
             ]
-            unmet = [task for task in claim.tasks if task not in met]
-            if unmet or not met:
+            missing_tasks = [task for task in claim.tasks if task not in shared_tasks]
+            if missing_tasks or not shared_tasks:
                 raise UserError(
                     f"Claim {number} cannot be tested: {claim.better} and {other} do not meet on "
-                    f"{unmet[0] if unmet else 'any task'}."
+                    f"{missing_tasks[0] if missing_tasks else 'any task'}."
                 )
 
 
 def check_runs(runs: Sequence[StudyRun], corpora: Corpora) -> None:
-    """Check each run's corpus and all that its job would check, and that each table has one test set."""
+    """Check each run's corpus and settings as its job would.
+
+    Also check that the rows of a table have the same test set and the same metric settings.
+    """
     tested: dict[tuple[str, str], tuple[str, StudyRun]] = {}
     measured: dict[tuple[str, str, str], tuple[str | None, StudyRun]] = {}
     checked, metrics = set(), {}
@@ -69,16 +72,18 @@ def check_runs(runs: Sequence[StudyRun], corpora: Corpora) -> None:
         with naming(run.row):
             settings = typed_config(run.values).data
             test = cut_splits(corpora.read(run.values).splits, settings)["test"]
-            if (chosen := json.dumps(run.values["metrics"])) not in metrics:
-                metrics[chosen] = make_metrics(run.values)
+            if (metrics_key := json.dumps(run.values["metrics"])) not in metrics:
+                metrics[metrics_key] = make_metrics(run.values)
             opened = unstarted_run(run.values)
-            Runner(opened, plan(opened, planned_systems(opened), metrics[chosen])).check()
-        for task, found in _test_hashes(test).items():
-            found = f"{found} {settings.test_examples} {run.planned.fingerprint.files.get('data.references')}"
-            expected, other = tested.setdefault((settings.name, task), (found, run))
-            if found != expected:
+            Runner(opened, plan(opened, planned_systems(opened), metrics[metrics_key])).check()
+        for task, test_set in _test_hashes(test).items():
+            test_set = (
+                f"{test_set} {settings.test_examples} {run.planned.fingerprint.files.get('data.references')}"
+            )
+            expected, other = tested.setdefault((settings.name, task), (test_set, run))
+            if test_set != expected:
                 raise other_examples(other.row.name, run.row.name, settings.name, task)
-            for name, metric in metrics[chosen].items():
+            for name, metric in metrics[metrics_key].items():
                 identity, other = measured.setdefault((settings.name, task, name), (metric.identity, run))
                 if metric.identity != identity:
                     raise UserError(
@@ -87,10 +92,10 @@ def check_runs(runs: Sequence[StudyRun], corpora: Corpora) -> None:
                     )
 
 
-def other_examples(one: str, other: str, corpus: str, task: str) -> UserError:
+def other_examples(row: str, other_row: str, corpus: str, task: str) -> UserError:
     return UserError(
-        f"The rows {one} and {other} test on different examples of {corpus} {task}, so they cannot share its "
-        "table. Give them the same test split, or give one another data.name."
+        f"The rows {row} and {other_row} test on different examples of {corpus} {task}, so they cannot "
+        "share its table. Give them the same test split, or give one another data.name."
     )
 
 

@@ -1,4 +1,4 @@
-"""From a study's kept scores to comparisons, with an entry for each of its rows."""
+"""Comparisons of a study's rows, built from its kept scores."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -19,9 +19,10 @@ def compare_rows(
 
     Args:
         scored: The runs' kept scores.
-        baseline: The row that the others are tested against. A table without it takes its first by name.
-        metrics: The tables' columns. The default is all of them.
-        code: The metrics whose formula is more than a mean.
+        baseline: The row that the others are tested against. A table that lacks this row uses its first
+            row in alphabetical order.
+        metrics: The tables' columns. An empty list selects all metrics.
+        code: The objects of the metrics whose score is not a plain mean, by name.
     """
     _require_same_corpora(scored)
     tables: dict[tuple[str, str], dict[str, list[ScoredRun]]] = {}
@@ -32,7 +33,7 @@ def compare_rows(
     for (_, task), rows in tables.items():
         entries = {name: Entry(name, task, runs) for name, runs in rows.items()}
         baselines = add_baselines(list(entries.values()))
-        _name_rows_of(baselines, entries)
+        _label_baselines(baselines, entries)
         against = entries.get(baseline) or entries[min(entries)]
         comparison = compare_entries([*entries.values(), *baselines], against, code)
         comparison.shown = [name for name in metrics or comparison.shown if name in comparison.shown]
@@ -41,7 +42,7 @@ def compare_rows(
 
 
 def _require_same_corpora(scored: Mapping[StudyRun, ScoredRun]) -> None:
-    """Refuse runs that name one corpus but read different ones, as they may on different machines."""
+    """Refuse runs with the same data settings but different training data, as from different machines."""
     by_settings: dict[str, list[ScoredRun]] = {}
     for run, scores in scored.items():
         settings = {key: value for key, value in flatten(run.values).items() if chooses_text(key)}
@@ -50,8 +51,8 @@ def _require_same_corpora(scored: Mapping[StudyRun, ScoredRun]) -> None:
         require_same_training_data(runs, "they cannot stand for the same data settings")
 
 
-def _name_rows_of(baselines: Sequence[Entry], rows: Mapping[str, Entry]) -> None:
-    """Where the rows have different baselines of one name, say which rows each belongs to."""
+def _label_baselines(baselines: Sequence[Entry], rows: Mapping[str, Entry]) -> None:
+    """Add the rows' names to the label of each baseline that shares its name with another baseline."""
     for baseline in baselines:
         if any(other.name == baseline.name for other in baselines if other is not baseline):
             names = sorted(name for name, row in rows.items() if baseline in row.baselines.values())

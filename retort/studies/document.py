@@ -1,6 +1,6 @@
 """Reading a study's YAML file into pydantic models, with a plain message for each mistake.
 
-A validator raises a ValueError whose text continues a sentence about the key, such as "must be a list".
+A validator raises a ValueError whose text completes a sentence about the key, such as "must be a list".
 """
 
 import reprlib
@@ -30,9 +30,9 @@ _MERGE_TAG, _NULL_TAG = "tag:yaml.org,2002:merge", "tag:yaml.org,2002:null"
 
 
 class _Loader(yaml.SafeLoader):
-    """This loader keeps scalars as text and refuses a repeated key.
+    """A YAML loader that keeps scalars as text and refuses a repeated key.
 
-    Plain YAML would read the ratio 1:3 as 63, and would let a second row of one name replace the first.
+    Plain YAML would read the ratio 1:3 as 63, and would silently keep the last of two rows with one name.
     """
 
     yaml_implicit_resolvers = {  # noqa: RUF012
@@ -65,7 +65,7 @@ def _mistake(expected: str, value: Any) -> str:
 
 
 def must_be(expected: str) -> WrapValidator:
-    """Return an annotation that words any failure of the preceding ones as "must be `expected`"."""
+    """Return an annotation that reports any failure of the earlier validators as "must be `expected`"."""
 
     def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
         try:
@@ -118,7 +118,7 @@ def _as_on_the_command_line(value: Any) -> Any:
 
 Text = Annotated[str, Field(pattern=r"\S"), must_be("one value")]
 Count = Annotated[int, Field(ge=1), must_be("a whole number from 1")]
-# A key that may be left out, but not left blank.
+# A key that may be left out, but must not be blank.
 Omittable = Annotated[T | None, BeforeValidator(lambda value: "" if value is None else value)]
 OneOrMore = Annotated[list[T], BeforeValidator(_as_list)]
 ByName = Annotated[dict[Text, T], BeforeValidator(as_mapping)]
@@ -129,7 +129,7 @@ SettingValue = Annotated[
 
 
 class Section(BaseModel):
-    """A mapping in a study's file. It refuses keys that are not its fields."""
+    """A mapping in a study's file. Unknown keys are refused."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -149,17 +149,19 @@ class Section(BaseModel):
 
     @classmethod
     def validated(cls, content: Any) -> Self:
-        """Raise a UserError that names the first mistake and its key."""
+        """Return the validated section, or raise a UserError that names the first mistake and its key."""
         try:
             return cls.model_validate(content)
         except ValidationError as error:
             first = error.errors()[0]
             if first["type"] == "missing":
-                raise UserError(f"{_place(first['loc'][:-1])} lacks `{first['loc'][-1]}`.") from error
-            raise UserError(f"{_place(first['loc'])} {first['ctx']['error']}") from error
+                raise UserError(
+                    f"{_describe_location(first['loc'][:-1])} lacks `{first['loc'][-1]}`."
+                ) from error
+            raise UserError(f"{_describe_location(first['loc'])} {first['ctx']['error']}") from error
 
 
-def _place(location: Sequence[int | str]) -> str:
+def _describe_location(location: Sequence[int | str]) -> str:
     """Describe pydantic's location of an error, as in "subset of claim 1"."""
     match location:
         case [*_, "[key]"]:

@@ -1,4 +1,4 @@
-"""What a study has to download. `--plan` never does so, and `--slurm` does so before it submits jobs."""
+"""The downloads that a study needs. `--plan` never downloads, and `--slurm` downloads before submitting."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,7 +13,7 @@ from retort_core.hub import download
 
 
 def download_models(runs: Sequence[StudyRun]) -> None:
-    """Cache the models that the runs will load. Checking a run has loaded its other metrics' models."""
+    """Cache the models that the runs will load. The checks have already cached the other metrics' models."""
     row_by_model = {model: run.row for run in runs for model in _models_of(run)}
     for (name, revision), row in row_by_model.items():
         with naming(row):
@@ -33,7 +33,7 @@ def _models_of(run: StudyRun) -> list[tuple[str, str | None]]:
 
 
 def awaits_download(run: StudyRun) -> str | None:
-    """Return the name of the run's corpus or model, if this machine has yet to fetch it."""
+    """Return the name of the run's corpus or model if it still has to be downloaded, and otherwise None."""
     pretrained, revision = run.values["model"]["pretrained"], run.values["model"]["revision"]
     return unfetched_corpus(run.values) or (pretrained if _is_unfetched(pretrained, revision) else None)
 
@@ -53,5 +53,5 @@ def _is_unfetched(model: object, revision: str | None = None) -> bool:
         return isinstance(model, str) and not (
             Path(model).exists() or try_to_load_from_cache(model, "config.json", revision=revision)
         )
-    except ValueError:  # it is no Hub id either, which the checks will say
+    except ValueError:  # neither a path nor a Hub id; the checks will report that
         return False

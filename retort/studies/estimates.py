@@ -1,4 +1,4 @@
-"""The time and the disk that a study's remaining runs should take."""
+"""Estimates of the time and disk space that a study's remaining runs need."""
 
 import json
 import time
@@ -20,11 +20,11 @@ from retort.studies.downloads import awaits_download, with_metrics_at_hand
 from retort.studies.fingerprints import unstarted_run
 from retort.studies.runs import StudyRun, naming, needs_fit
 
-_TIMED_STEPS = 5  # after one that warms up
-_REPLY_TOKENS = 24  # an untrained model would write up to the limit
+_TIMED_STEPS = 5  # after one warm-up step
+_REPLY_TOKENS = 24  # caps the timed replies, since an untrained model never stops early
 _START_SECONDS = 15
-_FORWARD_SHARE = 1 / 3  # of a training step
-_KEY_BYTES = 640  # with the index, under the default transform
+_FORWARD_SHARE = 1 / 3  # a forward pass's share of a training step's time
+_KEY_BYTES = 640  # per key, including the index, with the default key transform
 
 
 @dataclass(frozen=True)
@@ -36,13 +36,13 @@ class Estimate:
 
 @dataclass(frozen=True)
 class _Timing:
-    preparing: float
-    training: float  # to the trainer's limits
+    preparing: float  # seconds, as are the next three
+    training: float  # until the trainer's limits
     epoch: float
-    testing: float  # one system
+    testing: float  # for one system
     model_bytes: int
-    learnt_bytes: int
-    tokens: float  # of the training responses
+    trainable_bytes: int
+    tokens: float  # in the training responses
     device: str
 
 
@@ -55,62 +55,81 @@ class _Clock(Callback):
 
     @property
     def step(self) -> float:
-        times = self.times[1:] if len(self.times) > 2 else self.times  # the first step warms up
+        times = self.times[1:] if len(self.times) > 2 else self.times  # the first step is a warm-up
         return (times[-1] - times[0]) / (len(times) - 1)
 
 
 def estimates(
     groups: Sequence[Sequence[StudyRun]], kept: Mapping[StudyRun, ScoreRecord]
 ) -> dict[StudyRun, Estimate | str]:
-    """Estimate each run from its row's finished seeds, or else from timed steps, or say why that fails."""
+    """Return each run's estimate, or the reason why it has none.
+
+    An estimate comes from the row's finished seeds if there are any, and otherwise from a few timed steps.
+    """
     timings: dict[str, _Timing] = {}
-    found: dict[StudyRun, Estimate | str] = {}
+    by_run: dict[StudyRun, Estimate | str] = {}
     for group in groups:
         for run in group:
             trains = run is group[0] and needs_fit(group)
             costs = [
-                one.cost for other, one in kept.items() if other.row is run.row and other.tables == run.tables
+                record.cost
+                for other, record in kept.items()
+                if other.row is run.row and other.tables == run.tables
             ]
             if costs:
-                seconds = fmean(cost["after_training"] + trains * cost["training"] for cost in costs)
-                found[run] = Estimate(
+                seconds = fmean(
+                    cost["after_training"] + (cost["training"] if trains else 0) for cost in costs
+                )
+                by_run[run] = Estimate(
                     seconds + _START_SECONDS, fmean(cost["bytes"] for cost in costs), "its finished seeds"
                 )
             elif run.replies:
-                found[run] = Estimate(_START_SECONDS, 0, "no training")
+                by_run[run] = Estimate(_START_SECONDS, 0, "no training")
             elif name := awaits_download(run):
-                found[run] = f"{name} has to be downloaded first"
+                by_run[run] = f"{name} has to be downloaded first"
             else:
                 key = json.dumps(
                     [run.values[part] for part in ("data", "model", "lora", "optim", "trainer", "decode")]
                 )
                 with naming(run.row):
                     timings[key] = timings.get(key) or _timed(with_metrics_at_hand(run))
-                found[run] = _from_timing(run, timings[key], trains)
-    return found
+                by_run[run] = _from_timing(run, timings[key], trains)
+    return by_run
 
 
 def _from_timing(run: StudyRun, timing: _Timing, trains: bool) -> Estimate:
     rerank, has_store = run.values["rerank"], run.values["knn"]["enabled"]
     systems = [name for name in planned_systems(unstarted_run(run.values)) if name not in BASELINES]
     tests = sum(rerank["candidates"] if name.endswith(f"+{rerank['name']}") else 1 for name in systems)
-    seconds = trains * (timing.preparing + timing.training) + tests * timing.testing
-    # The best checkpoint, and the last one with Adam's two moments.
-    size = trains * (timing.model_bytes + 3 * timing.learnt_bytes) + has_store * timing.tokens * _KEY_BYTES
+    seconds, size = _START_SECONDS + tests * timing.testing, 0.0
+    if trains:
+        seconds += timing.preparing + timing.training
+        # The best checkpoint, and the last checkpoint with Adam's two moments.
+        size += timing.model_bytes + 3 * timing.trainable_bytes
+    if has_store:
+        seconds += _FORWARD_SHARE * timing.epoch
+        size += timing.tokens * _KEY_BYTES
     basis = f"timed steps on {timing.device}, {timing.epoch / 60:.1f} min to an epoch"
-    return Estimate(_START_SECONDS + seconds + has_store * _FORWARD_SHARE * timing.epoch, size, basis)
+    return Estimate(seconds, size, basis)
 
 
 def _timed(run: StudyRun) -> _Timing:
     """Time a few steps on one device, and assume that the run's devices share the work evenly."""
-    start, wanted = time.perf_counter(), unstarted_run(run.values).config.trainer
+    start, configured = time.perf_counter(), unstarted_run(run.values).config.trainer
     devices = (
-        json.loads(wanted.devices) if wanted.devices not in ("auto", "-1") else torch.cuda.device_count()
+        json.loads(configured.devices)
+        if configured.devices not in ("auto", "-1")
+        else torch.cuda.device_count()
     )
     devices = len(devices) if isinstance(devices, list) else max(1, devices)
-    accelerator = "cpu" if wanted.accelerator == "cpu" else "auto"
+    accelerator = "cpu" if configured.accelerator == "cpu" else "auto"
     settings = replace(
-        wanted, accelerator=accelerator, devices="1", num_nodes=1, strategy="auto", enable_progress_bar=False
+        configured,
+        accelerator=accelerator,
+        devices="1",
+        num_nodes=1,
+        strategy="auto",
+        enable_progress_bar=False,
     )
     device = connect(settings)
     data = make_data(run.values, device)
@@ -121,7 +140,8 @@ def _timed(run: StudyRun) -> _Timing:
         method.begin_phase(phase.name)
         per_epoch, clock = len(data.train_dataloader()), _Clock()
         make_trainer(settings, "", [clock], max_steps=1 + _TIMED_STEPS, limit_val_batches=0).fit(method, data)
-        training += clock.step * (phase.max_steps or settings.steps(per_epoch)) * (settings.max_steps != 0)
+        if settings.max_steps != 0:
+            training += clock.step * (phase.max_steps or settings.steps(per_epoch))
         epoch = clock.step * per_epoch
 
     responder, batches = method.to(device).eval().responder(), list(data.contexts("test"))
@@ -138,7 +158,7 @@ def _timed(run: StudyRun) -> _Timing:
         epoch / devices,
         (time.perf_counter() - start) * len(batches) / devices,
         sum(weight.nbytes for weight in weights),
-        sum(weight.nbytes for weight in weights if weight.requires_grad) * (settings.max_steps != 0),
+        sum(weight.nbytes for weight in weights if weight.requires_grad) if settings.max_steps != 0 else 0,
         float(data.encoded("train").lengths()[:, 1].sum()),
         device.type,
     )

@@ -1,4 +1,4 @@
-"""From a study's runs to jobs, and from finished folders to kept scores."""
+"""Running a study's jobs, and copying the scores of finished runs to `scores/`."""
 
 import logging
 import time
@@ -24,7 +24,7 @@ _SECONDS_BETWEEN_UPDATES = 1
 
 
 def run_locally(groups: Sequence[Sequence[StudyRun]], at_once: int) -> bool:
-    """Run each group's jobs in turn, and `at_once` groups side by side. Return False if told to stop."""
+    """Run `at_once` groups in parallel, and each group's jobs in order. Return False if interrupted."""
     runs = [run for group in groups for run in group]
     queue = job_queue(groups, at_once, Progress(runs))
     queue.run()
@@ -38,21 +38,22 @@ def job_queue(groups: Sequence[Sequence[StudyRun]], at_once: int, progress: "Pro
 
 
 def jobs_of(group: Sequence[StudyRun]) -> Iterator[Job]:
-    """Yield each job once the one before it has ended, so that it can reuse that job's results."""
+    """Yield each job after the previous job has ended, so that it can reuse that job's results."""
     for run in group:
         try:
             if not run.is_done and (job := _job(run)):
                 yield job
             keep_scores(run)
-        except Exception as error:  # a user's metric or reader may raise anything, and must stop no other run
+        # A user's metric or reader may raise anything, and must not stop the other runs.
+        except Exception as error:
             log.error("%s failed: %s", run.title, error if isinstance(error, UserError) else repr(error))
 
 
 def _job(run: StudyRun) -> Job | None:
     folder, config_dir = run.folder, _config_dir(run)
-    if changes := run.folder_changes():  # as when this job waited in SLURM's queue
+    if changes := run.folder_changes():  # the folder may have changed while this job was in SLURM's queue
         raise UserError(f"Its folder has been taken over by a run that differs in {', '.join(changes)}.")
-    if run.replies or not run.has_stage("prepare"):  # a kill may have left half a start
+    if run.replies or not run.has_stage("prepare"):  # a killed job may have left partial files
         with locked(folder):
             for path in folder.contents:
                 remove(path)
@@ -77,7 +78,7 @@ def _config_dir(run: StudyRun) -> Path | None:
 
 
 def keep_scores(run: StudyRun) -> None:
-    """Copy a finished folder's score record to `scores/`, and again if `retort measure` has added to it."""
+    """Copy a finished run's score record to `scores/`, unless the copy there is up to date."""
     if not run.has_stage("report"):
         return
     kept = run.kept()
@@ -92,7 +93,7 @@ def keep_scores(run: StudyRun) -> None:
 
 
 class Progress:
-    """Shows each new line of the runs' logs, wherever they run, and counts the finished ones."""
+    """A display of the new lines in the runs' logs, wherever they run, and of the number of finished runs."""
 
     def __init__(self, runs: Sequence[StudyRun]) -> None:
         self.total, self.updated = len(runs), 0.0

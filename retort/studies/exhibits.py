@@ -1,4 +1,4 @@
-"""A study's further tables, figures and rating sheets."""
+"""A study's exhibits: additional tables, figures and rating sheets."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -30,7 +30,7 @@ from retort.studies.spec import Exhibit, Study
 from retort_core.errors import UserError, errors_prefixed, require_choice
 from retort_core.names import file_name
 
-_SEED = 0  # of the examples and their order on rating sheets
+_SEED = 0  # for sampling and shuffling the examples on rating sheets
 
 
 @dataclass
@@ -39,10 +39,10 @@ class ExhibitContent:
 
     name: str
     grids: list[Grid] = field(default_factory=list)
-    charts: dict[str, str] = field(default_factory=dict)  # by title, an image's address
+    charts: dict[str, str] = field(default_factory=dict)  # each image's URL, by title
     embeddings: dict[str, Any] = field(default_factory=dict)
     note: str = ""
-    is_outdated: bool = False  # the report then repeats the note beside the verdicts
+    is_outdated: bool = False  # if true, the report repeats the note beside the verdicts
 
 
 def check_exhibits(study: Study, runs: Sequence[StudyRun]) -> None:
@@ -50,7 +50,9 @@ def check_exhibits(study: Study, runs: Sequence[StudyRun]) -> None:
     for name, exhibit in study.exhibits.items():
         chosen = [run for run in runs if run.row.name in exhibit.rows]
         tasks = dict.fromkeys(task for run in chosen for _, task in run.tables)
-        metrics = dict.fromkeys([*METRICS, *LIKELIHOODS, *(one for run in chosen for one in run.metrics)])
+        metrics = dict.fromkeys(
+            [*METRICS, *LIKELIHOODS, *(metric for run in chosen for metric in run.metrics)]
+        )
         with errors_prefixed(f"{study.path}: "):
             for task in exhibit.tasks:
                 require_choice(f"a task of the exhibit {name}", task, tasks)
@@ -64,7 +66,10 @@ def check_exhibits(study: Study, runs: Sequence[StudyRun]) -> None:
 
 
 class ExhibitBuilder:
-    """Tables and curves need only kept scores. The other kinds read each row's first run folder."""
+    """The builder of a study's exhibits.
+
+    Tables and curves need only the kept scores. The other kinds read the folder of each row's first run.
+    """
 
     def __init__(
         self,
@@ -86,7 +91,9 @@ class ExhibitBuilder:
 
     def _comparisons(self, exhibit: Exhibit) -> list[Comparison]:
         names = [*exhibit.rows, *exhibit.levels]
-        scored = {run: one for name in names for run, one in self.scored.items() if run.row.name == name}
+        scored = {
+            run: scores for name in names for run, scores in self.scored.items() if run.row.name == name
+        }
         baseline = self.study.baseline if self.study.baseline in names else names[0]
         comparisons = [
             comparison
@@ -116,7 +123,7 @@ class ExhibitBuilder:
             content.charts[f"{comparison.title}, {exhibit.subset}"] = rows_chart(points, levels, titles)
 
     def _folders(self, exhibit: Exhibit) -> dict[tuple[str, str], dict[str, StudyRun]]:
-        """Return each row's first run, by corpus and task and then by row. Its folder must be finished."""
+        """Return each row's first run, by corpus and task and then by row. The runs must be finished."""
         tables: dict[tuple[str, str], dict[str, StudyRun]] = {}
         for run in (run for name in exhibit.rows for run in self.runs if run.row.name == name):
             for table in (table for table in run.tables if exhibit.covers(table[1])):
@@ -145,7 +152,7 @@ class ExhibitBuilder:
         }
 
     def _texts(self, exhibit: Exhibit) -> Iterator[tuple[str, Run, list[Prediction], dict[str, list[str]]]]:
-        """Yield each table's title, one of its runs, its examples, and each row's replies to them."""
+        """Yield each table's title, one of its runs, its examples, and each row's replies."""
         for (corpus, task), rows in self._folders(exhibit).items():
             replies = {}
             for name, run in rows.items():
@@ -164,11 +171,11 @@ class ExhibitBuilder:
                 lines = context_lines(example)
                 lines += [
                     Line([REFERENCE, example.reference]),
-                    *(Line(["following", one]) for one in following),
+                    *(Line(["following", utterance]) for utterance in following),
                 ]
                 lines += [
-                    Line([name, texts[position]], starts_block=not place)
-                    for place, (name, texts) in enumerate(replies.items())
+                    Line([name, texts[position]], starts_block=not number)
+                    for number, (name, texts) in enumerate(replies.items())
                 ]
                 content.grids.append(
                     Grid(f"{title}, example {example.id}", ["Source", "Text"], lines, is_numeric=False)
@@ -182,23 +189,26 @@ class ExhibitBuilder:
         return candidates
 
     def _ratings(self, exhibit: Exhibit, content: ExhibitContent) -> None:
-        """Write the sheets once. They are never written again, since raters may have copies."""
-        place = f"ratings/{file_name(content.name)}"
-        if not (folder := self.out / place).exists():
+        """Write the rating sheets if there are none. They are never overwritten: raters may have copies."""
+        relative_path = f"ratings/{file_name(content.name)}"
+        if not (folder := self.out / relative_path).exists():
             write_sheets(folder, self._candidates(exhibit), exhibit.criteria, exhibit.raters, _SEED)
         try:
             changes = Key.in_folder(folder).changes(self._candidates(exhibit), exhibit.criteria)
         except UserError as error:
-            content.note = f"The sheets are in {place}, but whether they are up to date is unknown. {error}"
+            content.note = (
+                f"The sheets are in {relative_path}, but whether they are up to date is unknown. {error}"
+            )
             return
         content.is_outdated = bool(changes)
         if changes:
             content.note = (
-                f"The rating sheets in {place} are out of date: they no longer match {' or '.join(changes)}. "
+                f"The rating sheets in {relative_path} are out of date: "
+                f"they no longer match {' or '.join(changes)}. "
                 "Rename that folder to keep its ratings, and the next report writes new sheets."
             )
         else:
             content.note = (
-                f"The sheets are in {place}. When they are filled in, give that folder to "
+                f"The sheets are in {relative_path}. When they are filled in, give that folder to "
                 "`retort ratings score`."
             )

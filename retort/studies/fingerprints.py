@@ -1,4 +1,4 @@
-"""The fingerprints that a study's runs should have, from their settings and files alone."""
+"""The expected fingerprints of a study's runs, computed from their settings and files alone."""
 
 import json
 from dataclasses import replace
@@ -17,7 +17,7 @@ from retort.run.fingerprint import Fingerprint
 from retort.run.folder import RunFolder
 from retort.run.run import Run
 
-# These decide which stages a run has.
+# These settings decide which stages a run has.
 _STAGE_CHOICES = (
     "model._target_",
     "knn.enabled",
@@ -29,13 +29,13 @@ _STAGE_CHOICES = (
 
 
 class PlannedRun(NamedTuple):
-    """What a run will consist of.
+    """The systems, scores and fingerprints that a run will have.
 
     Attributes:
-        systems: The names of its systems.
-        scores: The names of its extra metrics, and of the scores that its stages publish.
-        fingerprint: The fingerprint of its score stage, which needs every earlier stage.
-        fit: The fingerprint of its fit stage, or None if it trains nothing.
+        systems: The names of the run's systems.
+        scores: The names of the run's extra metrics, and of the scores that its stages publish.
+        fingerprint: The fingerprint of the score stage, which depends on every earlier stage.
+        fit: The fingerprint of the fit stage, or None if the run trains nothing.
     """
 
     systems: list[str]
@@ -45,7 +45,7 @@ class PlannedRun(NamedTuple):
 
 
 class Planner:
-    """Plans runs without an audit or a download. Runs that differ only in their seed are planned once."""
+    """A planner of runs that needs no leak audit or download. All seeds of a config share one plan."""
 
     def __init__(self, corpora: Corpora) -> None:
         self.corpora = corpora
@@ -62,7 +62,8 @@ class Planner:
     def _plan(self, run: Run) -> PlannedRun:
         systems = planned_systems(run)
         if outside_code(run.values, ["rerank"]):
-            # Its constructor may load a model that this machine lacks. Its code and options count anyway.
+            # A user's reranker may load a model that this machine lacks, so a placeholder replaces it. The
+            # reranker's code and options still count in the fingerprint.
             for system in systems.values():
                 if isinstance(system, Reranked):
                     system.reranker = Reranker()

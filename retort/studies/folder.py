@@ -1,4 +1,4 @@
-"""The places in a study's folder that hold a run's folder and its kept scores."""
+"""The layout of a study's folder: where each run's folder and kept scores are stored."""
 
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
@@ -22,19 +22,19 @@ from retort_core.files import read_json, remove, write_json
 T = TypeVar("T")
 
 SCORES_SUFFIX = ".json.gz"
-_STAMP = "study.json"  # holds the fingerprint that the study wanted when it made the folder
+_STAMP = "study.json"  # holds the fingerprint that the study expected when it created the folder
 
 
 @dataclass(frozen=True)
 class Place:
-    """Where one run's folder and kept scores lie. Either may be absent."""
+    """The paths of one run's folder and kept scores. Either path may not exist."""
 
     folder: RunFolder
     scores: Path
 
     @classmethod
     def current(cls, out: Path, name: Path) -> "Place":
-        """Return the place of a study's run, whose `name` is ROW/LABEL."""
+        """Return the place of a run in the current study. `name` has the form ROW/LABEL."""
         return cls(RunFolder(out / "runs" / name), out / "scores" / f"{name}{SCORES_SUFFIX}")
 
     @classmethod
@@ -55,7 +55,7 @@ class Place:
         write_json(self.folder.path / _STAMP, {"fingerprint": fingerprint.to_json()})
 
     def folder_fingerprint(self) -> Fingerprint | None:
-        """Return the fingerprint of the folder's run, or None if no study has made the folder."""
+        """Return the fingerprint of the folder's run, or None if no study created the folder."""
         path = self.folder.path / _STAMP
         if (stamp := _cached(_read_stamp, path, path)) is None or (run := self.run()) is None:
             return stamp
@@ -76,7 +76,7 @@ def _read_stamp(path: Path) -> Fingerprint:
 
 
 def _cached(read: Callable[[Path], T], path: Path, *files: Path) -> T | None:
-    """Return `read(path)`, which is called again only if one of `files` changes. None if one is absent."""
+    """Return `read(path)`, cached until one of `files` changes, or None if one of them is missing."""
     try:
         versions = [(status.st_ino, status.st_size, status.st_ctime_ns) for status in map(Path.stat, files)]
     except (FileNotFoundError, NotADirectoryError):
@@ -90,7 +90,7 @@ def _read_version(read: Callable[[Path], Any], path: Path, *_: object) -> Any:
 
 
 def all_places(out: Path) -> list[Place]:
-    """Return every place that holds something, whether or not a row of the study still has its name."""
+    """Return every place that holds a run or kept scores, even if its row is no longer in the study."""
     names = {stamp.parent.relative_to(out / "runs") for stamp in out.glob(f"runs/*/*/{_STAMP}")}
     for scores in out.glob(f"scores/*/[!.]*{SCORES_SUFFIX}"):
         names.add(Path(scores.parent.name, scores.name.removesuffix(SCORES_SUFFIX)))
@@ -104,7 +104,7 @@ def unused_replaced_place(out: Path, name: Path) -> Place:
 
 
 def move_folder(source: Place, target: Place) -> None:
-    """Move a run's folder, unless a job is running in it. Its kept scores stay behind."""
+    """Move a run's folder but not its kept scores. Raise a UserError if a job is running in the folder."""
     with locked(source.folder):
         pass
     has_scores_inside = source.scores.parent == source.folder.path and source.scores.exists()
@@ -116,12 +116,12 @@ def move_folder(source: Place, target: Place) -> None:
 def move(path: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     path.rename(target)
-    with suppress(OSError):  # which says that the row has other runs there
+    with suppress(OSError):  # fails if the row's folder still holds other runs
         path.parent.rmdir()
 
 
 def remove_leftovers(out: Path) -> None:
-    """Delete what killed writes have left, except in run folders in which a job is running."""
+    """Delete the partial files of interrupted writes, except in the folders of running jobs."""
     for path in list(out.glob("**/.*.partial")):
         parts = path.relative_to(out).parts
         in_run_folder = parts[0] == "runs" and len(parts) > 3

@@ -13,7 +13,7 @@ from retort_core.errors import UserError
 def keep_record(
     results: Results, system: str, path: Path, folder: Path, run_fingerprint: Fingerprint
 ) -> None:
-    """Copy the system's record to `path`, and its baselines' records into `folder`, where runs share them."""
+    """Copy the system's record to `path`, and its baselines' records to `folder`, which all runs share."""
     record = results.records[system]
     for name in missing_baselines(record, folder):
         results.records[name].write(folder / record.baselines[name])
@@ -30,7 +30,7 @@ def missing_baselines(record: ScoreRecord, folder: Path) -> list[str]:
 
 
 def kept_baselines(record: ScoreRecord, folder: Path) -> dict[str, ScoreRecord]:
-    """Return the records of the baselines that had this record's training data, by name."""
+    """Return the records of the baselines with the same training data as this record, by name."""
     baselines = {}
     for name, file in record.baselines.items():
         if not (folder / file).exists():

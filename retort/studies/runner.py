@@ -1,4 +1,4 @@
-"""One call of `retort study`: what is left of a study, and doing it."""
+"""The work of one `retort study` command: finding the remaining runs, running them and reporting."""
 
 import logging
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 class StudyRunner:
-    """Plans, runs and reports one study in the folder `out`. If `rows` names any, only those are run."""
+    """The runner of one study in the folder `out`. If `rows` is not empty, only those rows are run."""
 
     def __init__(
         self, name: str, typed: Overrides, out: Path, config_dir: Path | None, rows: Sequence[str] = ()
@@ -42,14 +42,14 @@ class StudyRunner:
 
     @cached_property
     def left(self) -> list[StudyRun]:
-        """The chosen runs that needed a job when this was first asked."""
+        """The chosen runs that needed a job when this property was first read."""
         return [run for run in self.chosen if not (run.is_done or run.was_done)]
 
     def kept(self) -> dict[StudyRun, ScoreRecord]:
         return {run: kept for run in self.runs if (kept := run.kept())}
 
     def plan(self) -> Values:
-        """Return what is left and what it should cost. This downloads and writes nothing."""
+        """Return the remaining runs and their estimated cost, without downloading or writing anything."""
         self._require_inputs()
         check_runs([with_metrics_at_hand(run) for run in self.left if not awaits_download(run)], self.corpora)
         groups = group_by_model(self.left)
@@ -73,10 +73,10 @@ class StudyRunner:
                 run.require_inputs()
 
     def run(self, at_once: int | None, on_slurm: bool) -> bool:
-        """Run the jobs that are left, and return False if told to stop."""
+        """Run the remaining jobs. Return False if interrupted."""
         left = [run for run in self.chosen if not run.is_done]
         self._take_over_spares(left)
-        self.left = [run for run in left if not run.is_done]  # two rows may have counted on one spare
+        self.left = [run for run in left if not run.is_done]  # two rows may have expected the same spare
         for run in self.left:
             run.begin()
         self.corpora.release()
@@ -89,11 +89,11 @@ class StudyRunner:
         return run_locally(groups, at_once or 1)
 
     def _take_over_spares(self, runs: Sequence[StudyRun]) -> None:
-        """Give these runs the results that lie elsewhere in the folder, in place of any outdated ones."""
+        """Move these runs' outdated results aside, and move in any matching results from elsewhere."""
         for run in runs:
             run.set_aside_outdated()
         if runs:
-            find_spares(self.runs)  # some have just been moved
+            find_spares(self.runs)  # search again, since some results have just been moved
         for run in runs:
             run.take_over_spares()
 

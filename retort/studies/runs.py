@@ -32,13 +32,14 @@ log = logging.getLogger(__name__)
 
 @dataclass(eq=False)
 class StudyRun:
-    """One run that a study wants. A folder or kept scores count only if they have its fingerprint.
+    """One run of a study. A stored folder or kept scores are reused only if their fingerprint matches.
 
     Attributes:
         label: The run's name within its row, such as `seed=0`.
         out: The study's folder.
-        replies: The file of another tool's replies, if the row has those in place of a model.
-        spares: The unused places that hold results of this run, as after a rename or an undone change.
+        replies: The file of another tool's replies, if the row imports replies and has no model.
+        spares: Other places that hold this run's results and that no other run uses. They arise when a row
+            is renamed or a change is undone.
     """
 
     row: StudyRow
@@ -78,17 +79,17 @@ class StudyRun:
 
     @property
     def tables(self) -> list[tuple[str, str]]:
-        """The corpus and task of each table that the run is part of."""
+        """The corpus and task of each table in which the run appears."""
         return [(self.values["data"]["name"], task) for task in self.values["data"]["tasks"]]
 
     @property
     def fit(self) -> str | None:
-        """A hash that is equal for the runs that share a model."""
+        """The hash of the fit stage, which is equal for runs that share a model."""
         return self.planned.fit and self.planned.fit.digest
 
     @cached_property
     def metrics(self) -> list[str]:
-        """The names of the scores that not every run has: the planned ones, and any from `retort measure`."""
+        """The names of the run's extra scores: the planned scores, and any that `retort measure` added."""
         measured: list[str] = []
         for place in (self.place, *self.spares):
             if self._is_finished_in(place):
@@ -97,7 +98,7 @@ class StudyRun:
                 measured += kept.metrics
         return list(dict.fromkeys([*self.planned.scores, *measured]))
 
-    # Its stored results.
+    # Finding stored results.
 
     def has_stage(self, stage: str) -> bool:
         return self.place.has_stage(stage) and not self.folder_changes()
@@ -111,37 +112,37 @@ class StudyRun:
 
     @property
     def was_done(self) -> bool:
-        """Whether the run is done once it has taken over its spares."""
+        """Whether a spare holds the finished results, so that the run needs no job."""
         return any(map(self._is_done_in, self.spares))
 
     def folder_changes(self) -> list[str]:
-        """Name what differs from the run in its folder."""
-        if earlier := self._folder_fingerprint(self.place):
-            return self.planned.fingerprint.differences(earlier)
+        """Return the differences between this run and the run that is stored in its folder."""
+        if stored := self._folder_fingerprint(self.place):
+            return self.planned.fingerprint.differences(stored)
         return ["its origin"] if self.folder.record.exists() else []
 
     def changes(self) -> list[str]:
-        """Name what has changed since the run last ran, here or elsewhere."""
-        if earlier := self._kept_fingerprint(self.place):
-            return self.planned.fingerprint.differences(earlier)
+        """Return what has changed since the run was last run, on this machine or on another."""
+        if stored := self._kept_fingerprint(self.place):
+            return self.planned.fingerprint.differences(stored)
         return self.folder_changes()
 
     def has_results_in(self, place: Place) -> bool:
         return self._kept_in(place) is not None or self._has_folder_in(place)
 
     def unchecked_inputs(self) -> list[str]:
-        """Return the labels of the files that the run's results depend on, and that this machine lacks."""
-        missing = [label for label, found in self.planned.fingerprint.files.items() if found is None]
+        """Return the labels of the files that the run's results depend on, but that this machine lacks."""
+        missing = [label for label, file_hash in self.planned.fingerprint.files.items() if file_hash is None]
         for place in (self.place, *self.spares) if missing else ():
             if self._is_done_in(place):
-                earlier = (
+                stored = (
                     self._kept_fingerprint(place) if self._kept_in(place) else self._folder_fingerprint(place)
                 )
-                return [label for label in missing if earlier and earlier.has_hashed(label)]
+                return [label for label in missing if stored and stored.has_hashed(label)]
         return []
 
     def require_inputs(self) -> None:
-        """Refuse a path that leads nowhere. A corpus or a model that Retort can download has no path."""
+        """Refuse a path that does not exist. Names of downloadable corpora and models are not paths."""
         for label in self.unchecked_inputs():
             key = label.partition("[")[0]
             paths = flatten(self.values).get(key)
@@ -153,16 +154,16 @@ class StudyRun:
                 )
 
     def whole_fingerprint(self) -> Fingerprint:
-        """Return the fingerprint of its finished folder, which also knows any file that is missing now."""
+        """Return the finished run's fingerprint, with the recorded hash of any file that is now missing."""
         recorded = self._folder_fingerprint(self.place) or Fingerprint()
         files = {
-            label: found or recorded.files.get(label)
-            for label, found in self.planned.fingerprint.files.items()
+            label: file_hash or recorded.files.get(label)
+            for label, file_hash in self.planned.fingerprint.files.items()
         }
         return replace(self.planned.fingerprint, files=files)
 
     def folders_with_its_model(self) -> list[Path]:
-        """Return the study's other folders that hold this run's trained model, whatever their rows are."""
+        """Return the study's other folders that hold this run's trained model, in any row."""
         return [
             place.folder.path
             for place in all_places(self.out)
@@ -199,16 +200,16 @@ class StudyRun:
     def _folder_fingerprint(self, place: Place) -> Fingerprint | None:
         return self._comparable(place.folder_fingerprint(), place)
 
-    def _comparable(self, earlier: Fingerprint | None, place: Place) -> Fingerprint | None:
-        return earlier and checked_against_inputs(earlier, self.values, place.run, self._corpus)
+    def _comparable(self, stored: Fingerprint | None, place: Place) -> Fingerprint | None:
+        return stored and checked_against_inputs(stored, self.values, place.run, self._corpus)
 
     def _corpus(self) -> Corpus | None:
         return self.corpora.dialogues(self.values) if self.corpora.hash(self.values) else None
 
-    # Moving them.
+    # Moving stored results.
 
     def set_aside_outdated(self) -> None:
-        """Move results of another fingerprint to `replaced/`, where their model can still be reused."""
+        """Move results with a different fingerprint to `replaced/`, where their model can be reused."""
         aside = unused_replaced_place(self.out, _place_name(self.row, self.label))
         if changes := self.folder_changes():
             move_folder(self.place, aside)
@@ -224,19 +225,19 @@ class StudyRun:
     def take_over_spares(self) -> None:
         for place in self.spares:
             if not self.folder.record.exists() and self._has_folder_in(place):
-                remove(self.folder.path)  # which has at most a stamp and logs
+                remove(self.folder.path)  # holds at most a stamp and logs
                 move_folder(place, self.place)
             if not self.scores.exists() and self._kept_in(place):
                 move(place.scores, self.scores)
 
     def begin(self) -> None:
-        """Claim the folder for this fingerprint, before the run's job is queued."""
+        """Record the expected fingerprint in the run's folder, before its job is queued."""
         if not self.folder.record.exists():
             self.place.stamp(self.planned.fingerprint)
 
 
-def _matches(wanted: Fingerprint | None, earlier: Fingerprint | None) -> bool:
-    return wanted is not None and earlier is not None and wanted.matches(earlier)
+def _matches(expected: Fingerprint | None, stored: Fingerprint | None) -> bool:
+    return expected is not None and stored is not None and expected.matches(stored)
 
 
 def _place_name(row: StudyRow, label: str) -> Path:
@@ -244,7 +245,7 @@ def _place_name(row: StudyRow, label: str) -> Path:
 
 
 def find_spares(runs: Sequence[StudyRun]) -> None:
-    """Give each run that is not done the places that hold its results and that no other run uses."""
+    """Set the `spares` of each unfinished run: the places with its results that no other run uses."""
     used = {run.place for run in runs if run.has_results_in(run.place)}
     unused = [place for place in all_places(runs[0].out) if place not in used]
     for run in runs:
@@ -261,16 +262,16 @@ def naming(row: StudyRow) -> Iterator[None]:
 
 
 def study_runs(study: Study, out: Path, config_dir: Path | None, corpora: Corpora) -> list[StudyRun]:
-    """Return the runs in the order of the rows, then of their variants, then of the seeds."""
+    """Return the study's runs, ordered by row, then by variant, then by seed."""
     runs, planner = [], Planner(corpora)
     for row in study.rows:
         tables = set[tuple[str, str]]()
         for variant in row.variants:
             with naming(row):
                 seeds = list(_runs_of_variant(study, row, variant, out, config_dir, planner))
-                if twice := sorted(tables.intersection(seeds[0].tables)):
+                if repeated := sorted(tables.intersection(seeds[0].tables)):
                     raise UserError(
-                        f"`each` must vary the corpus or the task, but it tests {' '.join(twice[0])} "
+                        f"`each` must vary the corpus or the task, but it tests {' '.join(repeated[0])} "
                         "twice. Make that two rows."
                     )
                 trained = [name for name in seeds[0].planned.systems if name not in BASELINES]
@@ -304,9 +305,9 @@ def _runs_of_variant(
 
 
 def group_by_model(runs: Sequence[StudyRun]) -> list[list[StudyRun]]:
-    """Group the runs that share a model, each group led by any run that has begun to train it.
+    """Group the runs that share a model. A run that has already started comes first in its group.
 
-    The groups of the first seed come first, so that every row has an early result.
+    The groups of the first seed come first, so that every row gets a result early.
     """
     by_fit: dict[object, list[StudyRun]] = {}
     seeds = list(dict.fromkeys(run.values["seed"] for run in runs))
@@ -316,7 +317,7 @@ def group_by_model(runs: Sequence[StudyRun]) -> list[list[StudyRun]]:
 
 
 def needs_fit(group: Sequence[StudyRun]) -> bool:
-    """Tell whether the model that these runs share has yet to be trained."""
+    """Return whether the model that these runs share still has to be trained."""
     if group[0].fit is None or any(run.has_stage("fit") for run in group):
         return False
     return not group[0].folders_with_its_model()

@@ -52,7 +52,7 @@ def check_slurm(options: Overrides, runs: Sequence[StudyRun]) -> None:
 def run_on_slurm(
     groups: Sequence[Sequence[StudyRun]], options: Overrides, out: Path, at_once: int | None
 ) -> bool:
-    """Return False if the wait for the jobs was interrupted."""
+    """Submit the jobs and wait for them. Return False if the wait was interrupted."""
     progress = Progress([run for runs in groups for run in runs])
     works = [_GroupWork(runs, options) for runs in groups]
     return submit_and_wait(works, out / "slurm", at_once, progress.show)

@@ -1,4 +1,4 @@
-"""What a study asks for: its rows, seeds, claims and exhibits."""
+"""The schema of a study's file: its rows, seeds, claims and exhibits."""
 
 # pydantic copies a mutable default for each instance.
 # ruff: noqa: RUF012
@@ -63,14 +63,14 @@ class Claim(Section):
     better: Text
     than: _Required
     metrics: _Required = Field(alias="in")
-    subsets: OneOrMore[_Subset] = Field([], alias="subset")  # none stands for novel
+    subsets: OneOrMore[_Subset] = Field([], alias="subset")  # empty means `novel`
     corpus: Omittable[Text] = None
-    tasks: OneOrMore[Text] = Field([], alias="task")  # none stands for each that both sides have
+    tasks: OneOrMore[Text] = Field([], alias="task")  # empty means every task that both sides have
     than_task: Omittable[Text] = None
-    same_within: Omittable[_Margin] = None  # claims that the gap is smaller, in either direction
+    same_within: Omittable[_Margin] = None  # claims that the gap is within this margin of zero
 
     @model_validator(mode="after")
-    def _refuse_one_side(self) -> Self:
+    def _refuse_self_comparison(self) -> Self:
         if self.better in self.than and not self.than_task:
             raise ValueError(f"compares {self.better} with itself.")
         return self
@@ -80,14 +80,14 @@ class Claim(Section):
 
 
 class Exhibit(Section):
-    """A further table, figure or set of rating sheets in a study's report."""
+    """An additional table, figure or set of rating sheets in a study's report."""
 
     kind: Annotated[Text, one_of(_EXHIBIT_KEYS)]
     rows: OneOrMore[Text] = []
     tasks: OneOrMore[Text] = Field([], alias="task")
-    metrics: OneOrMore[Text] = []  # none stands for the study's
+    metrics: OneOrMore[Text] = []  # empty means the study's metrics
     subset: _Subset = "novel"
-    labels: OneOrMore[Text] = []  # of a curve's points, which are its rows
+    labels: OneOrMore[Text] = []  # a label for each row, which is a point of the curve
     levels: OneOrMore[Text] = []  # the rows that a curve shows as horizontal lines
     criteria: Annotated[Text, one_of([name for name in CRITERIA if name != DIALOGUE_LEVEL])] = "xdailydialog"
     samples: Count = Field(default_factory=lambda fields: 100 if fields.get("kind") == "ratings" else 5)
@@ -104,7 +104,7 @@ class Exhibit(Section):
 
 
 class _RowSection(Section):
-    """A row as it is written. Every key that is not a field is a setting."""
+    """A row as it is written in the file. Every key that is not a field is a setting."""
 
     model_config = ConfigDict(extra="allow")
     __pydantic_extra__: dict[str, SettingValue]
@@ -146,7 +146,7 @@ class _StudyFile(Section):
 
     @classmethod
     def read(cls, path: Path, extended_by: Collection[Path] = ()) -> Self:
-        """Read a file on top of the one that it extends."""
+        """Read a study's file, merged over the file that it extends."""
         if path.resolve() in extended_by:
             raise UserError(f"{path} extends itself.")
         content = read_yaml(path)
@@ -163,20 +163,20 @@ class _StudyFile(Section):
 @dataclass(frozen=True)
 class StudyRow:
     name: str
-    variants: dict[str, Overrides]  # by a label, which is empty unless the row has `each`
+    variants: dict[str, Overrides]  # by label; the label is empty unless the row has `each`
     system: str | None
-    replies: list[Path]  # another tool's, with a file for each of its seeds
+    replies: list[Path]  # another tool's replies, with one file for each seed
 
 
 @dataclass(frozen=True)
 class Study:
-    """A study's file and command line together, with the defaults that follow from its rows."""
+    """A study's file merged with the command line, with all defaults filled in."""
 
     path: Path
     rows: list[StudyRow]
     seeds: list[int]
     baseline: str
-    metrics: list[str]  # the tables' columns; none stands for all
+    metrics: list[str]  # the tables' columns; empty means all
     claims: list[Claim]
     exhibits: dict[str, Exhibit]
     slurm: Overrides
