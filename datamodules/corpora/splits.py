@@ -33,21 +33,21 @@ _TRAIN = 0  # a unit's "side" is its split: 0 for training, and 1 or 2 for a new
 
 
 def complete_splits(
-    found: dict[str, list[Dialogue]], seed: int, source: str, for_testing: bool = False
+    existing: dict[str, list[Dialogue]], seed: int, source: str, for_testing: bool = False
 ) -> Corpus:
-    """Return all three splits, creating any that are missing from `found`.
+    """Return all three splits, creating any that are missing from `existing`.
 
     Missing splits are taken from the first of train, valid and test that is present. With `for_testing`, a
     single split is not divided, and becomes the test split.
     """
-    if for_testing and len(found) == 1:
-        return Corpus({"train": [], "valid": [], "test": next(iter(found.values()))})
-    missing = [split for split in SPLITS if split not in found]
+    if for_testing and len(existing) == 1:
+        return Corpus({"train": [], "valid": [], "test": next(iter(existing.values()))})
+    missing = [split for split in SPLITS if split not in existing]
     if not missing:
-        return Corpus({split: found[split] for split in SPLITS})
-    divided = next(split for split in SPLITS if split in found)
+        return Corpus({split: existing[split] for split in SPLITS})
+    divided = next(split for split in SPLITS if split in existing)
     carved = [split for split in SPLITS[1:] if split in missing or split == divided]
-    pool = found[divided]
+    pool = existing[divided]
     units = _units(pool)
     if len(units) <= len(carved):
         kind, advice = "dialogues", ""
@@ -66,12 +66,12 @@ def complete_splits(
     )
     sides = np.empty(len(pool), int)
     sides[[index for unit in units for index in unit]] = unit_sides.repeat(list(map(len, units)))
-    splits = dict(found)
+    splits = dict(existing)
     for side, split in enumerate(["train", *carved]):
         splits[split] = [pool[index] for index in np.flatnonzero(sides == side).tolist()]
 
     sizes = ", ".join(f"{split} {len(splits[split]):,}" for split in ["train", *carved])
-    origin = "its dialogues" if len(found) == 1 else f"its {divided} dialogues"
+    origin = "its dialogues" if len(existing) == 1 else f"its {divided} dialogues"
     note = (
         f"The corpus has no {' or '.join(missing)} split, so {origin} were split at random with "
         f"data.split_seed={seed}: {sizes}. "
