@@ -197,7 +197,7 @@ class Datastore:
             temporary.mkdir()
             for name, size in zip(_FILES, entry_bytes(width, key_dtype), strict=True):
                 if append:
-                    # copy, because another run may share the file
+                    # Append to a copy, because another run may share the file.
                     shutil.copyfile(folder / name, temporary / name)
                 elif len(shards) == 1 and shards[0].chunks == sorted(shards[0].chunks):
                     (shards[0].folder / name).rename(temporary / name)

@@ -28,7 +28,7 @@ def check_for_gpu(settings: KnnSettings, k: int) -> None:
     if settings.index == EXACT:
         return
     effort = Effort().under(settings)
-    # a tuned k fetches only as many as the GPU allows
+    # A tuned k fetches only as many candidates as the GPU allows.
     fetched = (settings.k or 1) * max(1, settings.rerank or 1)
     for keys, value in (("knn.k", k), ("knn.k times knn.rerank", fetched), ("knn.probes", effort.probes)):
         if value > GPU_MOST_NEIGHBOURS:

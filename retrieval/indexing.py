@@ -101,7 +101,7 @@ def _build(
         _faiss_index(f"knn.index={requested}").build_index(store, factory, path, device, advance)
         checksums[INDEX_FILE] = checksum(path)
     store.manifest["index"] = {"requested": requested, "factory": factory}
-    # written now, so that a killed run leaves no outdated checksum
+    # Write the manifest now, so that a killed run leaves no outdated checksum.
     write_json(store.folder / "manifest.json", store.manifest)
 
 

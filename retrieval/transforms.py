@@ -51,8 +51,7 @@ def learned(states: Tensor, tokens: Tensor, related: Related, width: int, seed: 
         mean, covariance = _moments(states)
         variances, directions = (part.flip(-1)[..., :width] for part in torch.linalg.eigh(covariance.cpu()))
         start = (directions * _floored(variances) ** -0.25).T.to(states.device)
-        # Adam takes steps of the same size in every dimension, so the weights are learned on standardised
-        # states.
+        # Learn on standardised states, because Adam takes steps of the same size in every dimension.
         spread = _floored(covariance.diagonal()).sqrt()
         weight = start * spread * _unit_gap(Transform(mean, start), states, seed) ** -0.5
         weight = weight.clone().requires_grad_()

@@ -40,8 +40,7 @@ class TokenStates(NamedTuple):
 def _float32_outside_training(logits: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Disable autocast for a backbone's `logits` in eval mode.
 
-    GPT-2's logits are near -100, where bfloat16 has a resolution of 0.5. Its most likely tokens would often
-    tie.
+    GPT-2's logits are near -100, where bfloat16 has a resolution of 0.5. The top tokens would often tie.
     """
 
     @wraps(logits)
@@ -254,8 +253,7 @@ class StockBackbone(Backbone):
     def best_key_layer(self) -> str:
         """The feed-forward layer for a built-in backbone that has one, and otherwise the final layer.
 
-        A user's subclass may move or change the states after the feed-forward block, so it gets the final
-        states.
+        A user's subclass gets the final layer, since it may change the states after the feed-forward block.
         """
         return self.key_layers[-1] if StockBackbone in type(self).__bases__ else "final"
 

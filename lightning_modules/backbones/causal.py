@@ -65,7 +65,7 @@ class Causal(StockBackbone):
             name: rate for names, rate in rates for name in names if hasattr(config, name)
         }
         if getattr(config, "activation_function", None) == "gelu_new":
-            # the same function as a single fused operator
+            # This is the same function, as a single fused operator.
             changes["activation_function"] = "gelu_pytorch_tanh"
         return changes
 

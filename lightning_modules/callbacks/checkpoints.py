@@ -129,8 +129,7 @@ class Checkpoints(LastCheckpoint):
         return self.validated_step > self.saved_step or is_first_on_gpu or super()._is_due(trainer, pl_module)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # `on_validation_end` would be too late: a weight-averaging callback has restored the raw weights by
-        # then.
+        # By `on_validation_end`, a weight-averaging callback would have restored the raw weights.
         self.keep_if_best(trainer.global_step, trainer.callback_metrics)
         name, patience = self.monitor.name, self.monitor.patience
         if patience is not None and self.progress["waited"] >= patience:

@@ -47,8 +47,7 @@ class TrainingCurves(Callback):
         self.steps += 1
         is_logged = step % trainer.log_every_n_steps == 0 or trainer.should_stop  # type: ignore[attr-defined]
         is_first = total_batch_index(trainer) == 0
-        # Between logged steps, callbacks and the progress bar see this device's estimate, as is usual in
-        # Lightning.
+        # Between logged steps, callbacks and the progress bar see only this device's estimate.
         rank_sums = ranks.gather(self.sums) if is_logged or is_first else [self.sums] * trainer.world_size
         scalars = {
             self.prefix + name: sum(sums[name] for sums in rank_sums) / self.steps for name in self.sums

@@ -66,7 +66,7 @@ class _ActiveRows:
         self.steps, self.eos, self.mixer, self.device = steps, eos, mixer, prefix.device
         self.ids, self._unread = prefix.cpu(), prefix
         self._prefix_length = prefix.shape[1]
-        self._logits_processors = _logits_processors(settings, prefix, eos)
+        self._processors = _logits_processors(settings, prefix, eos)
         self._select_beams = steps.select_beams if isinstance(steps, BeamSteps) else None
 
     def next_logits(self) -> Tensor:
@@ -78,11 +78,7 @@ class _ActiveRows:
 
         They run after kNN mixing, so that a neighbour cannot bring back a banned token.
         """
-        return (
-            self._logits_processors(to_device(self.ids, self.device), scores)
-            if self._logits_processors
-            else scores
-        )
+        return self._processors(to_device(self.ids, self.device), scores) if self._processors else scores
 
     def extend(self, tokens: Tensor, parents: Tensor | None = None, *, same_sources: bool = False) -> None:
         """Make row i a copy of row `parents[i]` followed by `tokens[i]`.
@@ -170,9 +166,8 @@ def _sample(scores: Tensor, rngs: Sequence[np.random.Generator]) -> Tensor:
     """
     rows, size = scores.shape
     block_size = math.isqrt(size - 1) + 1
-    blocks = pad(scores.float(), (0, block_size**2 - size), value=-math.inf).view(
-        rows, block_size, block_size
-    )
+    padded = pad(scores.float(), (0, block_size**2 - size), value=-math.inf)
+    blocks = padded.view(rows, block_size, block_size)
     noise = torch.from_numpy(np.stack([rng.gumbel(size=(2, block_size)) for rng in rngs])).float()
     block_noise, token_noise = to_device(noise, scores.device).view(rows, -1, 2, block_size).unbind(dim=2)
     block = (blocks.logsumexp(dim=2)[:, None] + block_noise).argmax(dim=2)
@@ -229,12 +224,11 @@ def _beam_search(rows: _ActiveRows, settings: DecodeSettings, n: int) -> list[li
     """Run beam search.
 
     An example stops when it has `beams` finished replies that its best unfinished beam does not outscore.
-
     Beams are ranked by `totals`, which include the repetition penalty. `log_probabilities` exclude it.
     """
     beams, examples = max(settings.beams, n), torch.arange(len(rows.ids))
     replies: list[list[tuple[float, Hypothesis]]] = [[] for _ in examples]
-    # the length-normalised scores of the finished replies, best first
+    # The length-normalised scores of the finished replies, best first.
     finished = torch.full((len(examples), beams), -torch.inf)
     totals = torch.zeros(len(examples), 1)  # the first step needs only one row per example
     log_probabilities = torch.zeros_like(totals)

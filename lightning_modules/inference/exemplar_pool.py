@@ -21,8 +21,7 @@ _CONTEXTS_PER_SEARCH = 256
 _INITIAL_SURPLUS, _MAX_RETRIEVED = 8, 2048
 _CLOSE_F1 = 0.8  # two texts are close if the F1 of their words is at least this
 
-# Takes the indices of some contexts and the rows retrieved for each. Returns the rows that each context may
-# see.
+# Maps some contexts' indices and their retrieved rows to the rows that each context may see.
 Screen = Callable[[list[int], list[np.ndarray]], list[Any]]
 
 
@@ -116,8 +115,7 @@ class ExemplarPool:
     def _retriever(self, task: Task) -> tuple[ExemplarRetriever, np.ndarray]:
         if task not in self._indexed:
             train, retriever = self.train, self.make_retriever()
-            # A response to nothing but a persona or a system prompt does not show an exchange, so it is
-            # skipped.
+            # Skip responses that follow only a persona or a system prompt, since they show no exchange.
             rows = [
                 row for row in train.rows_by_task()[task] if train.turn[row] > train.dialogue_of(row).grounded
             ]

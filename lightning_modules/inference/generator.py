@@ -92,7 +92,7 @@ class Responder:
         """Give each row a seed that depends on its example, and not on its batch."""
         source = batch.forward.source
         source.seeds = child_seeds(batch.rows, self.seed)
-        # for generators that use torch's random state
+        # Also seed torch, for generators that use its random state.
         return seeded(source.ids.device, self.seed, batch.number)
 
     def hypotheses(self, batch: Batch, n: int) -> list[list[Hypothesis]]:

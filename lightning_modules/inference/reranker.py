@@ -13,8 +13,7 @@ class Candidate:
 
     Attributes:
         text: The reply.
-        log_probability: The log-probability of the reply's tokens and EOS. It is 0 for a system that has no
-            probabilities.
+        log_probability: The log-probability of the reply's tokens and EOS. It is 0 if the system has none.
         evidence: JSON-serialisable values that explain the reply. Its keys are added to the saved prediction,
             and `/why` shows them.
         ids: The reply's tokens, if the run's model generated it.

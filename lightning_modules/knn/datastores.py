@@ -144,7 +144,7 @@ class DatastoreWriter:
             lambda: fit_transform(gathered, self.data, self.settings, self.encoder.device)
         )
         for number, states, tokens, origins in held:
-            # negative, so that these batches are stored before the others
+            # The place is negative, so that these batches are stored before the others.
             place = number - len(loader.batches)
             shard.add(place, transform(torch.from_numpy(states)), torch.from_numpy(tokens), origins)
         return transform

@@ -25,7 +25,7 @@ class D2gpoOptions:
     alpha: float = 0.1
     prior_temperature: float = 2.0
     smoothing: float = 0.1
-    # the number of nearest tokens that the prior covers; null means all tokens
+    # The number of nearest tokens that the prior covers; null means all tokens.
     prior_ranks: int | None = None
 
     def __post_init__(self) -> None:
@@ -77,7 +77,7 @@ class D2gpo(Seq2Seq):
         tokens = np.concatenate([text.tokens for text in data.encoded("train").text.values()])
         size, ranks = self.nearest.shape
         vectors = word_vectors(tokens, size)
-        # a tiny corpus may have fewer distinct tokens than ranks
+        # A tiny corpus may have fewer distinct tokens than ranks.
         known = torch.from_numpy(np.union1d(tokens, np.arange(ranks)))
         for block in known.split(_TOKENS_PER_BLOCK):
             cosines = (vectors[block] @ vectors[known].T).masked_fill(block[:, None] == known, math.inf)

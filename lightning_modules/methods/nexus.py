@@ -38,8 +38,7 @@ class NexusOptions(HredOptions):
     state_weight: float = 0.004  # for the terms in which the code predicts the past's and the future's states
     kl_weight: float = 0.01
     prior_share: float = 0.5  # the fraction of training examples whose decoder gets a code from the prior
-    # The code's terms have much larger gradients than the response's loss, and would drown it out in the
-    # encoders.
+    # In the encoders, the gradients of the code's terms would drown out those of the response's loss.
     code_trains_encoders: bool = False
 
     def __post_init__(self) -> None:
@@ -152,8 +151,7 @@ class Nexus(Seq2Seq):
         prior, posterior = backbone.prior.given(past), self.posterior.given(past, future)
         noise, from_prior = self.draws(batch)
         code = drawn(posterior, noise)
-        # A decoder that trained only on the posterior's codes would rely too much on the prior's codes at
-        # test.
+        # A decoder trained only on the posterior's codes would rely too much on the prior's codes at test.
         given = torch.where(from_prior, drawn(prior, noise), code)
         logits = backbone.logits(backbone.teacher_forced(forward, torch.cat([context, given], dim=1)))
         kl, weight = forward.mean(divergence(posterior, prior)), options.state_weight

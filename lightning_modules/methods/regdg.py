@@ -24,7 +24,7 @@ from retort_core.errors import require
 @dataclass
 class RegdgOptions:
     imitation_weight: float = 2.0
-    # a state whose mean squared difference from the teacher's is below this adds no loss
+    # A state whose mean squared difference from the teacher's is below this adds no loss.
     least_difference: float = 0.01
 
     def __post_init__(self) -> None:

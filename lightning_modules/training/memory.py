@@ -12,8 +12,7 @@ from retort_core import devices
 
 _USABLE_SHARE = 0.85  # the rest is left for CUDA itself and for fragmentation
 _MIN_TOKENS = 512
-# Bytes per weight. A trained weight also has a gradient, Adam's two moments, a low-precision copy and
-# temporaries.
+# Bytes per weight. Training adds a gradient, Adam's two moments, a low-precision copy and temporaries.
 _TRAINED_BYTES, _FROZEN_BYTES = 22, 6
 _CAST_BYTES = 2
 

@@ -50,8 +50,7 @@ class ProphetChat(Seq2Seq):
 
     def configure_phases(self) -> list[Phase]:
         prophet, steps = self.prophet, self.prophet.options.gate_steps
-        # The gate trains for few steps. With a large model's learning rate and warm-up, it would barely
-        # change.
+        # The gate trains for few steps. It would barely learn with a large model's rate and warm-up.
         warmup = self.optim.warmup_steps
         rate = {"lr": prophet.options.gate_lr, "warmup_steps": warmup and min(warmup, steps)}
         return [
@@ -62,8 +61,7 @@ class ProphetChat(Seq2Seq):
     def loss_terms(self, batch: Batch) -> dict[str, Tensor]:
         prophet, forward, gold = self.prophet, batch.forward, batch.forward.target.tokens
         if self.training_phase == "gate":
-            # The gate trains on imagined futures. True futures would teach it to over-trust the backward
-            # model.
+            # Train on imagined futures. True futures would teach the gate to over-trust the backward model.
             forward.source.seeds = self.example_seeds(batch)
             return {
                 "gate": forward.mean(nll_loss(prophet.log_probabilities(forward), gold, reduction="none"))
