@@ -98,7 +98,7 @@ class TrainerSettings:
                 not self.fast_dev_run,
                 "trainer.profiler",
                 self.profiler,
-                "null in a fast_dev_run, which keeps no file",
+                "null in a fast_dev_run, which saves no files",
             )
         require_choice("trainer.monitor_subset", self.monitor_subset, HELD_OUT_SUBSETS)
         has_replies = self.monitor == "perplexity" or self.val_replies > 0

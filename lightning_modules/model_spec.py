@@ -101,6 +101,7 @@ def saved_class(saved: Mapping[str, Any], asked: type) -> type:
         return saved_method
     if saved_method is None and is_built_in(asked.__module__):
         raise UserError(
-            f"This checkpoint is one of {saved['method']}. Import that class, and load it with that."
+            f"This checkpoint was saved by {saved['method']}. Import that class, and call its "
+            "load_from_checkpoint."
         )
     return asked

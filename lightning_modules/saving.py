@@ -72,7 +72,7 @@ def needs_method(checkpoint: Mapping[str, Any]) -> bool:
 def load_backbone(path: Path, tokenizer: DialogueTokenizer) -> StockBackbone:
     checkpoint = read_checkpoint(path)
     if needs_method(checkpoint):
-        raise UserError(f"{path} holds a method's own generator, and its run.json does not say so.")
+        raise UserError(f"{path} contains a custom generator, but the run's run.json does not record one.")
     return _stock_backbone(checkpoint, tokenizer)
 
 
@@ -85,11 +85,14 @@ def load_method(path: Path, asked: type, strict: bool = True) -> Any:
     checkpoint = read_checkpoint(path)
     if "blueprint" not in checkpoint:
         raise UserError(
-            f"{path} does not say how to build its method. If it is a run's, open the run with TrainedRun, "
-            "or start from it with model.pretrained=RUN."
+            f"{path} does not record how to build its method. If the checkpoint belongs to a run, open the "
+            "run with TrainedRun, or fine-tune it with model.pretrained=RUN."
         )
     if checkpoint.get("omits_frozen"):
-        raise UserError(f"{path} holds only what LoRA trains, for a resume. Load the run's best.ckpt.")
+        raise UserError(
+            f"{path} contains only the weights that LoRA trains, and is meant for resuming. Load the run's "
+            "best.ckpt instead."
+        )
     saved, weights = checkpoint["blueprint"], checkpoint["state_dict"]
     if needs_method(checkpoint):
         asked = saved_class(saved, asked)
@@ -97,7 +100,11 @@ def load_method(path: Path, asked: type, strict: bool = True) -> Any:
         weights = {f"backbone.model.{name}": weight for name, weight in weights.items()}
     with torch.random.fork_rng([]):
         method = ModelSpec.restored(saved, asked).rebuild()
-    advice = "" if needs_method(checkpoint) else " It holds the generator alone, which Seq2Seq opens."
+    advice = (
+        ""
+        if needs_method(checkpoint)
+        else " The checkpoint contains the generator alone. Load it with Seq2Seq."
+    )
     load_weights(method, weights, f"{path} does not fit {asked.__name__}.{advice}", strict)
     return method
 
@@ -117,18 +124,22 @@ def reopening_fault(method: Any, probe: Batch) -> str | None:
         stream.seek(0)
         weights = torch.load(stream, map_location="cpu", weights_only=True)
     except (pickle.PickleError, AttributeError, TypeError):
-        return "Its state_dict holds more than tensors and plain values."
+        return "The method's state_dict contains objects other than tensors and plain values."
     try:
         copy = ModelSpec.restored(method.spec.saved(), type(method)).rebuild()
-        load_weights(copy, weights, "Its constructor alone does not make all of its weights.")
+        load_weights(copy, weights, "The method's constructor alone does not create all of its weights.")
         probe = move_data_to_device(probe, method.device)
         expected = _probe_log_probabilities(method.configure_generator(), probe)
         same = _all_close(
             expected, _probe_log_probabilities(copy.to(method.device).configure_generator(), probe)
         )
     except Exception as error:  # raised by user code that needs something that the copy lacks
-        return str(error) if isinstance(error, UserError) else f"A copy fails with {error!r}."
-    return None if same else "It depends on something that is neither a parameter nor a buffer of the method."
+        return str(error) if isinstance(error, UserError) else f"The reloaded copy fails with {error!r}."
+    return (
+        None
+        if same
+        else "The generator depends on state that is neither a parameter nor a buffer of the method."
+    )
 
 
 def training_only_parameters(method: Any, probe: Batch) -> int:

@@ -105,7 +105,8 @@ class DecodeSettings:
         require(self.no_repeat_ngram >= 0, "decode.no_repeat_ngram", self.no_repeat_ngram, "at least 0")
         if self.samples and self.beams > 1:
             raise UserError(
-                f"decode.top_k, top_p and temperature sample, which needs decode.beams=1, not {self.beams}."
+                "Setting decode.top_k, top_p or temperature turns on sampling, which needs "
+                f"decode.beams=1, not {self.beams}."
             )
 
     def reply_limit(self, fitted: Limits | None = None) -> int:

@@ -63,7 +63,7 @@ def stored_keys(keys: Tensor, key_dtype: str) -> np.ndarray:
     if not stored.isfinite().all():
         if keys.isfinite().all():
             raise UserError("The model's states overflow float16. Set knn.key_dtype=float32.")
-        raise UserError("The model's states are not finite, so they cannot serve as keys.")
+        raise UserError("The model's states contain NaN or infinity, so they cannot be stored as kNN keys.")
     return stored.cpu().numpy()
 
 
@@ -123,7 +123,10 @@ class Datastore:
     def _map(self, name: str, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
         path, size = self.folder / name, int(np.prod(shape)) * np.dtype(dtype).itemsize
         if not path.is_file() or path.stat().st_size != size:
-            raise UserError(f"{path} is missing or damaged: its manifest promises {size:,} bytes. {REBUILD}")
+            raise UserError(
+                f"{path} is missing or damaged: according to manifest.json, it should have {size:,} bytes. "
+                f"{REBUILD}"
+            )
         with path.open("rb") as stream:
             pages = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
         return np.frombuffer(pages, dtype).reshape(shape)
@@ -135,13 +138,15 @@ class Datastore:
             if not path.is_file():
                 raise UserError(f"{path} is missing. {REBUILD}")
             if recorded and not is_intact(path, recorded):
-                raise UserError(f"{path} is damaged: it differs from its manifest's checksum. {REBUILD}")
+                raise UserError(
+                    f"{path} is damaged: its checksum differs from the one in manifest.json. {REBUILD}"
+                )
 
     def refuse_own_split(self, split_hash: str) -> None:
         if split_hash == self.manifest["split"]:
             raise UserError(
-                f"The datastore in {self.folder} was built from the very dialogues that it is asked to "
-                "tune or score on, so each query would find itself. Use a held-out split."
+                f"The datastore in {self.folder} was built from the same dialogues that it is being tuned "
+                "or tested on, so each query would find itself. Use a held-out split."
             )
 
     def placed(self, name: str, device: torch.device) -> Any:

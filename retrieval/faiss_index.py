@@ -67,7 +67,7 @@ def placed(index: Any, device: torch.device) -> Any:
     try:
         return faiss.index_cpu_to_gpu(_gpu_resources(), device.index or 0, index, options)
     except RuntimeError as error:
-        log.warning("The index stays on the CPU: %s", error)
+        log.warning("faiss could not move the index to the GPU, so the search runs on the CPU: %s", error)
         return index
 
 
@@ -123,7 +123,9 @@ class FaissSearch:
         with _as_user_error(f"{path} is damaged", f" {REBUILD}"), path.open("rb") as stream:
             self.index = faiss.read_index(faiss.PyCallbackIOReader(stream.read))  # type: ignore[attr-defined]
         if self.index.ntotal != len(store):
-            raise UserError(f"{path} holds {self.index.ntotal:,} keys, and its datastore {len(store):,}.")
+            raise UserError(
+                f"{path} holds {self.index.ntotal:,} keys, but its datastore has {len(store):,}. {REBUILD}"
+            )
         on_cpu, self.index = self.index, placed(self.index, device)
         self.is_on_gpu = self.index is not on_cpu
         inverted = faiss.try_extract_index_ivf(on_cpu)

@@ -32,9 +32,9 @@ def check_for_gpu(settings: KnnSettings, k: int) -> None:
     fetched = (settings.k or 1) * max(1, settings.rerank or 1)
     for keys, value in (("knn.k", k), ("knn.k times knn.rerank", fetched), ("knn.probes", effort.probes)):
         if value > GPU_MOST_NEIGHBOURS:
-            raise UserError(f"{keys} is {value}, and a GPU index allows at most {GPU_MOST_NEIGHBOURS}.")
+            raise UserError(f"{keys} is {value}, but a GPU index allows at most {GPU_MOST_NEIGHBOURS}.")
     if re.search(r"x4fs|HNSW", settings.index):
-        raise UserError(f"knn.index={settings.index} has no GPU form in faiss. Use knn.index=auto.")
+        raise UserError(f"faiss has no GPU version of knn.index={settings.index}. Use knn.index=auto.")
 
 
 def is_lopsided(keys: np.ndarray) -> bool:
@@ -53,9 +53,15 @@ def choose_index(requested: str, entries: int, width: int, on_gpu: bool, lopside
     wanted = _automatic(entries, width, on_gpu, lopsided) if requested == "auto" else requested
     chosen = _fit_to_store(wanted, entries, width)
     if chosen == EXACT:
-        log.info("%s keys are too few for knn.index=%s: searching exactly.", f"{entries:,}", requested)
+        log.info("%s keys are too few for knn.index=%s, so the search is exact.", f"{entries:,}", requested)
     elif requested not in ("auto", chosen):
-        log.info("%s keys of width %d do not suit %s: using %s.", f"{entries:,}", width, requested, chosen)
+        log.info(
+            "A datastore with %s keys of width %d cannot use %s. Using %s instead.",
+            f"{entries:,}",
+            width,
+            requested,
+            chosen,
+        )
     return chosen
 
 

@@ -33,7 +33,10 @@ def _uses_faiss(settings: KnnSettings) -> bool:
 
 def _faiss_index(who: str) -> Any:
     if find_spec("faiss") is None:
-        raise UserError(f"{who} needs faiss: pip install faiss-cpu, or faiss-gpu. knn.index=exact does not.")
+        raise UserError(
+            f"{who} needs faiss. Install it with pip install faiss-cpu (or faiss-gpu), or set "
+            "knn.index=exact."
+        )
     return import_module("retrieval.faiss_index")
 
 
@@ -69,7 +72,7 @@ def index_store(
         factory = choose_index(settings.index, len(store), store.width, on_gpu, is_lopsided(store.keys))
         factory = least if factory == EXACT and settings.index == "auto" else factory
     elif settings.index != EXACT:
-        log.info("knn.index=auto uses faiss only on Linux, if it is installed. This search is exact.")
+        log.info("Using exact search, because knn.index=auto uses faiss only if it is installed on Linux.")
     if store.manifest.get("index", {}).get("factory") != factory:
         build(factory)
     store.manifest["index"] = {"requested": settings.index, "factory": factory}
@@ -84,7 +87,12 @@ def index_store(
                     "value": round(recall, 3),
                 }
                 break
-            log.info("%s reaches a recall of only %.2f: trying %s.", factory, recall, finer_index(factory))
+            log.info(
+                "The index %s reaches a recall of only %.2f. Trying the more accurate %s.",
+                factory,
+                recall,
+                finer_index(factory),
+            )
             advance(-len(store))
             build(finer_index(factory))
     write_json(store.folder / "manifest.json", store.manifest)

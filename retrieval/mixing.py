@@ -96,7 +96,7 @@ def placed(mixer: Mixer, device: torch.device) -> Mixer:
 def mixed(mixer: Mixer, logits: Tensor, neighbours: Neighbours) -> Tensor:
     result = mixer.mix(logits, neighbours)
     if not isinstance(result, Tensor) or result.shape != logits.shape:
-        raise UserError(f"{type(mixer).__name__}.mix must give a tensor of its logits' shape.")
+        raise UserError(f"{type(mixer).__name__}.mix must return a tensor with the same shape as its logits.")
     return result
 
 

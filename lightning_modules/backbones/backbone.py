@@ -179,11 +179,17 @@ class Shape(NamedTuple):
 
     def require_positions(self, what: str, length: int) -> None:
         if self.positions is not None and length > self.positions:
-            raise UserError(f"{what} is {length}, and the model has only {self.positions} positions.")
+            raise UserError(
+                f"{what} is {length}, but the model has only {self.positions} positions. Lower the limit, "
+                "or choose a model with more positions."
+            )
 
     def require_encoder(self, who: str) -> None:
         if not self.has_encoder:
-            raise UserError(f"{who} needs an encoder, and model.pretrained is a causal model.")
+            raise UserError(
+                f"{who} needs an encoder, but model.pretrained is a causal model. Choose an "
+                "encoder-decoder model, such as facebook/bart-base."
+            )
 
     def room_for_reply(self, data: DataSettings) -> float:
         """Return the maximum number of tokens in a reply."""
@@ -204,7 +210,7 @@ class Shape(NamedTuple):
         prefix_tokens = _MAX_PREFIX_TOKENS if self.has_encoder else 0
         self.require_room_for_reply("data.utterance_tokens", limits.utterance - prefix_tokens, data)
         if views.backward or views.dialogue:
-            self.require_encoder("A method that reads the dialogue backwards, or as a whole,")
+            self.require_encoder("A method that encodes the reversed future or the whole dialogue")
         if views.backward or views.future:
             self.require_positions("data.future_tokens plus its tags", limits.future + _FUTURE_TAG_TOKENS)
         if views.dialogue:

@@ -72,18 +72,23 @@ class Causal(StockBackbone):
     def check(self) -> None:
         problem = f"Retort cannot use a {self.model.config.model_type} model:"
         if self._cache_argument not in self._arguments:
-            raise UserError(f"{problem} it keeps no cache of keys and values.")
+            raise UserError(f"{problem} it has no cache of keys and values, which decoding needs.")
         ids = torch.randint(
             min(len(self.tokenizer), 1000), (2, 8), generator=torch.Generator().manual_seed(0)
         )
         with trying_out(self.model, problem):
             expected = stock_logits(self.model, ids)
             if not agree(stock_logits(self.model, ids[:, :4]), expected[:, :4]):
-                raise UserError(f"{problem} it reads ahead, so it is no causal model.")
+                raise UserError(f"{problem} it reads ahead to later tokens, so it is not a causal model.")
             if not agree(self.logits(self.states(ids, torch.ones_like(ids))), expected):
-                raise UserError(f"{problem} its logits are not those of its output layer.")
+                raise UserError(
+                    f"{problem} its logits differ from its output layer applied to its final states."
+                )
             if not self._decodes_as_it_reads(ids):
-                raise UserError(f"{problem} in a padded batch, its cached steps differ from its whole pass.")
+                raise UserError(
+                    f"{problem} in a padded batch, its cached steps give different logits from a full "
+                    "forward pass."
+                )
 
     def _decodes_as_it_reads(self, ids: Tensor) -> bool:
         """Check that cached decoding gives the same logits as a full forward pass.

@@ -108,7 +108,8 @@ class Mbart(Bart):
     def decoder_prefix(self, config: Any, tag: int | None, tokenizer: Tokenizer) -> list[int]:
         if tag is None:
             raise UserError(
-                "This mBART lacks a language's code, and trainer.max_steps=0 cannot teach it one."
+                "This mBART model has no language code for a language in data.tasks. A new code must be "
+                "learned in training, so set trainer.max_steps above 0."
             )
         # mBART and mBART-50 share a model type, but only mBART-50 has a code for Afrikaans.
         is_mbart_50 = tokenizer.token_to_id("af_ZA") is not None
@@ -180,7 +181,8 @@ def family_of(config: Any) -> Family:
             return family
     known = ", ".join(name for family in families for name in family.model_types)
     raise UserError(
-        f"model.pretrained is a {config.model_type} model. Retort takes causal models and these: {known}."
+        f"model.pretrained is a {config.model_type} model, which Retort does not support. Choose a causal "
+        f"model, or one of these encoder-decoders: {known}."
     )
 
 

@@ -36,7 +36,10 @@ def add_adapters(
         for name, module in model.named_modules()
         if _has_a_row_per_token(model, module)
     ):
-        raise UserError("lora.targets cannot name the embedding or the output layer, which may be tied.")
+        raise UserError(
+            "lora.targets cannot name the embedding or the output layer, because their weights may be "
+            "tied. Remove that name from lora.targets."
+        )
     ids = torch.tensor([[*range(8), *template_tokens[:4]]], device=model.device)
     problem = f"lora.targets={targets} does not fit the model:"
     with trying_out(model, problem):
@@ -54,7 +57,7 @@ def add_adapters(
     # peft treats any subclass of a layer as the plain layer, so check that the logits are unchanged.
     with trying_out(model, problem):
         if not agree(stock_logits(model, ids), expected):
-            raise UserError(f"{problem} its logits change before any training.")
+            raise UserError(f"{problem} adding the adapters changes the logits before any training.")
 
 
 def _has_a_row_per_token(model: Any, module: nn.Module) -> bool:

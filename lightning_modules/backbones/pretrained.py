@@ -36,8 +36,8 @@ def pretrained_config(pretrained: str, revision: str | None = None) -> Any:
         method = quantisation.get("quant_method", "bitsandbytes")  # early checkpoints name no method
         if method not in _DEQUANTISED:
             raise UserError(
-                f"model.pretrained={pretrained} is quantised with {method}, and Retort needs floating-point "
-                "weights. Name the model that it was made from."
+                f"model.pretrained={pretrained} is quantised with {method}, but Retort needs "
+                "floating-point weights. Set model.pretrained to the original, unquantised model."
             )
         config.quantization_config = quantisation | {"dequantize": True}
     return config

@@ -22,7 +22,8 @@ def backbone_kind(config: Any) -> type[StockBackbone]:
         return EncoderDecoder
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.get_text_config() is not config:
         raise UserError(
-            f"model.pretrained is a {config.model_type} model, which does not write text from text alone."
+            f"model.pretrained is a {config.model_type} model, which cannot generate text from text alone. "
+            "Choose a causal or encoder-decoder language model."
         )
     return Causal
 

@@ -20,7 +20,9 @@ def fit_vocabulary(model: Any, old_ids: Sequence[int], size: int) -> None:
     kept = torch.tensor([old for old in old_ids if old < model.config.vocab_size])
     is_trimmed = kept[-1] >= len(kept)
     change = (
-        "model.trim_vocabulary=true" if is_trimmed else "the tokens of data.labels or of several languages"
+        "model.trim_vocabulary=true"
+        if is_trimmed
+        else "added tokens for data.labels or for several languages"
     )
     problem = f"Retort cannot use a {model.config.model_type} model with {change}:"
     # Test ids from the middle of the vocabulary, because trimming moves them and they cannot be mistaken for
@@ -31,7 +33,7 @@ def fit_vocabulary(model: Any, old_ids: Sequence[int], size: int) -> None:
             expected = stock_logits(model, kept[ids])[..., kept]
         _resize(model, tables, kept, size)
         if not agree(stock_logits(model, ids)[..., : len(kept)], expected):
-            raise UserError(f"{problem} that changes the logits of the tokens that it keeps.")
+            raise UserError(f"{problem} resizing its vocabulary changes the logits of the remaining tokens.")
         stock_logits(model, torch.full_like(ids, size - 1))  # fails if a table was not resized
 
 

@@ -133,7 +133,7 @@ class Checkpoints(LastCheckpoint):
         self.keep_if_best(trainer.global_step, trainer.callback_metrics)
         name, patience = self.monitor.name, self.monitor.patience
         if patience is not None and self.progress["waited"] >= patience:
-            log.info("Stopping early: no better %s in %d validations.", name, patience)
+            log.info("Stopping early: %s has not improved in %d validations.", name, patience)
             trainer.should_stop = True
         self.validated_step = trainer.global_step
 
@@ -142,8 +142,9 @@ class Checkpoints(LastCheckpoint):
         progress, (name, key, higher_is_better, _, chooses) = self.progress, self.monitor
         if key not in figures:
             raise UserError(
-                f"trainer.monitor={name} gives no score for these tasks, or was itself trained on the "
-                "validation dialogues. Choose another."
+                f"trainer.monitor={name} produced no validation score. Either the metric does not apply to "
+                "these tasks, or it was trained on the validation dialogues. Set trainer.monitor to "
+                "another metric."
             )
         value = float(figures[key])
         if not math.isfinite(value):

@@ -140,7 +140,8 @@ def _checked_search(
     are_valid = all(isinstance(index, int) and 0 <= index < size for indices in results for index in indices)
     if len(results) != len(contexts) or not are_valid:
         raise UserError(
-            f"{type(retriever).__name__}.search must give each context a list of places from 0 to {size - 1}."
+            f"{type(retriever).__name__}.search must return one list per context, with indices from 0 to "
+            f"{size - 1}."
         )
     return [np.array(indices[:n], np.int64) for indices in results]
 

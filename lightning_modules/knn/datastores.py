@@ -113,9 +113,9 @@ class DatastoreWriter:
             needed = sum(sizes) * per_entry + max(index_bytes, copied_bytes)
             if needed > (free := shutil.disk_usage(self.scratch).free):
                 raise UserError(
-                    f"A datastore of {sum(sizes):,} keys needs about {decimal(needed)}, and {self.folder} "
-                    f"has {decimal(free)} free. Free some space, store fewer dialogues with knn.dialogues, "
-                    "or set knn=none. A run continues with resume=true."
+                    f"A datastore of {sum(sizes):,} keys needs about {decimal(needed)}, but {self.folder} "
+                    f"has only {decimal(free)} free. Free some space, store fewer dialogues with "
+                    "knn.dialogues, or set knn=none. Then continue the run with resume=true."
                 )
 
         ranks.on_first(prepare)

@@ -30,8 +30,8 @@ def keyed(generator: Generator, key_layer: str) -> tuple[Backbone, str]:
     """
     if not isinstance(generator, Backbone):
         raise UserError(
-            f"kNN-Chat needs a state for each token, and {type(generator).__name__} is not a Backbone. "
-            "Set knn=none."
+            f"kNN-Chat needs a hidden state for each token, but {type(generator).__name__} is not a "
+            "Backbone. Set knn=none."
         )
     key_layer = generator.best_key_layer if key_layer == "auto" else key_layer
     require_choice(f"For {type(generator).__name__}, knn.key_layer", key_layer, generator.key_layers)

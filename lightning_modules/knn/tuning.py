@@ -39,7 +39,8 @@ def tune_knn(folder: Path, encoder: KeyEncoder, make_mixer: Callable[[], Mixer])
     rows = data.divided.sample("valid", settings.tune_examples, settings.tune_on)
     if not data.divided.can_choose_on(settings.tune_on):
         log.info(
-            "Too few validation examples are %s to tune on, so kNN has fixed settings.", settings.tune_on
+            "There are too few %s validation examples to tune kNN on, so kNN uses fixed settings.",
+            settings.tune_on,
         )
         rows = rows[:0]
     languages = np.array([task.response for task in valid.tasks])[valid.task[rows]]
@@ -67,12 +68,20 @@ def _tune_language(folder: Path, encoder: KeyEncoder, mixer: Mixer, rows: np.nda
         )
         tuning = _tune_mixer(placed(mixer, encoder.device), validation, settings.tune_on)
         if tuning["subset"]:
-            change = f"perplexity {tuning['model_perplexity']:.1f} to {tuning['perplexity']:.1f}"
+            change = f"{tuning['model_perplexity']:.1f} without kNN, {tuning['perplexity']:.1f} with it"
             log.info(
-                "kNN %s: %s; %s (validation, %s).", folder.name, mixer.describe(), change, tuning["subset"]
+                "Tuned kNN for %s: %s. Validation perplexity: %s (%s examples).",
+                folder.name,
+                mixer.describe(),
+                change,
+                tuning["subset"],
             )
         if mixer.is_idle and settings.weight is None:
-            log.info("At weight 0 the %s datastore changes no reply. knn.weight sets another.", folder.name)
+            log.info(
+                "Tuning chose weight 0, so the %s datastore does not affect any reply. Set knn.weight to "
+                "override this.",
+                folder.name,
+            )
         return tuning
 
     return ranks.on_first(tune)
@@ -99,9 +108,9 @@ def _search_validation(encoder: KeyEncoder, retriever: Retriever, rows: np.ndarr
 
 def _tune_mixer(mixer: Mixer, validation: ValidationTokens, subset: str) -> Tuning:
     """Tune the mixer, and measure its perplexity with the tuned values after a round trip through JSON."""
-    tuned, rule = mixer.tune(validation), f"{type(mixer).__name__}.tune must give a dict that JSON can hold"
+    tuned, rule = mixer.tune(validation), f"{type(mixer).__name__}.tune must return a JSON-serialisable dict"
     if not isinstance(tuned, dict) or tuned.keys() & _RESERVED_KEYS:
-        raise UserError(f"{rule}, with none of the keys {', '.join(_RESERVED_KEYS)}.")
+        raise UserError(f"{rule} without the reserved keys {', '.join(_RESERVED_KEYS)}.")
     try:
         tuning = json.loads(json.dumps({"format": TUNING_FORMAT, "subset": None, **tuned}, allow_nan=False))
     except (TypeError, ValueError) as error:
@@ -114,6 +123,6 @@ def _tune_mixer(mixer: Mixer, validation: ValidationTokens, subset: str) -> Tuni
         return mixed(placed(mixer, logits.device), logits, neighbours.nearest(mixer.k))
 
     if math.isnan(perplexity := validation.perplexity(mix)):
-        raise UserError(f"{type(mixer).__name__}.mix gives NaN on the validation tokens.")
+        raise UserError(f"{type(mixer).__name__}.mix returns NaN on the validation tokens.")
     scores = {"subset": subset, "tokens": len(validation), "perplexity": perplexity}
     return tuning | scores | {"model_perplexity": validation.model_perplexity()}

@@ -54,7 +54,10 @@ class KnnChat(LightningModule):
         self.method, self.folder, self.settings = method, Path(folder), settings or KnnSettings()
         given = (self.settings.k, self.settings.weight, self.settings.temperature)
         if mixer is not None and any(value is not None for value in given):
-            raise UserError(f"Give k, weight and temperature to {type(mixer).__name__}, and not in settings.")
+            raise UserError(
+                "With a custom mixer, settings must not set k, weight or temperature. Pass them to "
+                f"{type(mixer).__name__} instead."
+            )
         self.mixer = mixer or Interpolation(InterpolationOptions(*given, by_distance=True))
         self.tuning: dict[str, Tuning] = {}
         self._tuned_for: Provenance | None = None
@@ -89,8 +92,8 @@ class KnnChat(LightningModule):
             ]:
                 raise UserError(
                     f"The datastore in {self.folder / language} differs from this method in its "
-                    f"{differing[0]}. To index the method as it is now, fit it with BuildIndex under "
-                    "Trainer(max_steps=0)."
+                    f"{differing[0]}. To rebuild the datastore without training, fit the method with the "
+                    "BuildIndex callback and Trainer(max_steps=0)."
                 )
 
     def _open_datastores(self, loader: Any) -> None:

@@ -32,7 +32,7 @@ def read_checkpoint(path: Path, *, lazily: bool = False) -> dict[str, Any]:
     except FileNotFoundError as error:
         raise UserError(f"{path} is missing.") from error
     except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
-        raise UserError(f"{path} is damaged or cut short, and cannot be loaded.") from error
+        raise UserError(f"{path} is damaged or truncated, and cannot be loaded.") from error
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):

@@ -82,7 +82,7 @@ def test_a_contexts_exemplars_do_not_depend_on_the_others_and_random_ones_follow
 @pytest.mark.parametrize("found", [[[-1]], [[10**6]], [["0"]], []])
 def test_a_retrievers_mistake_is_named(data, found):
     broken = type("Broken", (InOrder,), {"search": lambda *_: found})
-    with pytest.raises(UserError, match=r"Broken\.search must give"):
+    with pytest.raises(UserError, match=r"Broken\.search must return"):
         ExemplarPool(data.examples["train"], broken, 2, 0.25).nearest(TASK, [(QUESTION,)])
 
 

@@ -70,7 +70,7 @@ def test_a_mixer_may_learn_by_gradients_inside_the_test_loop(indexed, monkeypatc
     chat = KnnChat(method, folder, mixer=MetaK(MetaKOptions(k=4)))
     assert predicted(chat, data) != predicted(method, data)
     assert chat.tuning["en"]["perplexity"] < chat.tuning["en"]["model_perplexity"]
-    with pytest.raises(UserError, match="Give k, weight and temperature to MetaK"):
+    with pytest.raises(UserError, match=r"must not set k, weight or temperature\. Pass them to MetaK"):
         KnnChat(method, folder, KnnSettings(k=4), MetaK(MetaKOptions()))
 
 

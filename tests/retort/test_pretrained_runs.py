@@ -174,7 +174,7 @@ def test_lora_trains_adapters_and_added_tokens_resumes_and_is_saved_merged(base,
     shutil.rmtree(base)
     reply, trained = exported(run, tmp_path / "plain", monkeypatch)["reply"], TrainedRun(run.path)
     assert [reply(own, "en") for own in contexts(run)[:4]] == trained.reply(contexts(run)[:4])
-    with pytest.raises(UserError, match="only what LoRA trains"):
+    with pytest.raises(UserError, match="only the weights that LoRA trains"):
         Seq2Seq.load_from_checkpoint(run.last_checkpoint)
 
 

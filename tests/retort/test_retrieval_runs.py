@@ -153,8 +153,11 @@ class Listing(Flat):
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
-        (f"knn._target_={__name__}.Flat", r"Flat\.mix must give a tensor of its logits' shape"),
-        (f"knn._target_={__name__}.Listing", r"Listing\.tune must give a dict"),
+        (
+            f"knn._target_={__name__}.Flat",
+            r"Flat\.mix must return a tensor with the same shape as its logits",
+        ),
+        (f"knn._target_={__name__}.Listing", r"Listing\.tune must return a JSON-serialisable dict"),
         (f"exemplars._target_={__name__}.Flat", "not a subclass of ExemplarRetriever"),
         ("knn.tasks=zh-en", r"knn\.tasks must be .*en-en"),
         ("exemplars.train=true", r"exemplars\.train was False"),

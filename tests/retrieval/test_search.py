@@ -109,7 +109,7 @@ def test_the_index_is_fitted_to_the_store_and_the_log_says_so(caplog):
     assert choose_index("IVF4096,PQ64", 3900, 100, on_gpu=False) == "IVF100,PQ50"
     assert "using IVF100,PQ50" in caplog.text
     assert choose_index("IVF4096,PQ64", 200, 128, on_gpu=False) == "exact"
-    assert "searching exactly" in caplog.text
+    assert "so the search is exact" in caplog.text
 
 
 def test_the_automatic_index_finds_the_neighbours_of_a_narrow_model(tmp_path):

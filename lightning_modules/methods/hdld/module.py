@@ -30,7 +30,8 @@ class HdldOptions:
     def __post_init__(self) -> None:
         if self.cross and not (self.inter and self.intra):
             raise UserError(
-                "model.cross joins model.inter and model.intra. Without both, set model.cross=false."
+                "model.cross=true needs both model.inter=true and model.intra=true. Enable both, or set "
+                "model.cross=false."
             )
         for key in ("dual_layers", "length_ratio"):
             value = getattr(self, key)

@@ -32,9 +32,12 @@ class ProphetChat(Seq2Seq):
     def check_settings(cls, shape: Shape, data: DataSettings, options: ProphetOptions) -> None:
         shape.require_room(data, cls.views)
         longest = data.limits().source + options.imagined_tokens + 1
-        shape.require_positions("data.source_tokens plus model.imagined_tokens and its end", longest)
+        shape.require_positions("data.source_tokens plus model.imagined_tokens plus EOS", longest)
         if any(task.context != task.response for task in data.parsed_tasks):
-            raise UserError("ProphetChat continues its own reply, so it cannot take a cross-lingual task.")
+            raise UserError(
+                "ProphetChat does not support cross-lingual tasks, because it reads its own reply as part "
+                "of the context. Set data.tasks to monolingual tasks, such as en-en."
+            )
 
     def __init__(self, backbone: EncoderDecoder, optim: OptimSettings, options: ProphetOptions) -> None:
         super().__init__(backbone, optim)
