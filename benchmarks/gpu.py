@@ -30,10 +30,12 @@ _LIBRARIES = ("torch", "lightning", "transformers", "faiss-cpu", "faiss-gpu", "w
 
 
 def main(
-    device: Annotated[str, typer.Option(help="Such as cuda, cuda:1 or cpu.")] = "cuda",
-    quick: Annotated[bool, typer.Option("--quick", help="Small models, and fewer whole runs.")] = False,
+    device: Annotated[str, typer.Option(help="The device to check, such as cuda, cuda:1 or cpu.")] = "cuda",
+    quick: Annotated[bool, typer.Option("--quick", help="Use small models and fewer training runs.")] = False,
     as_json: Annotated[bool, typer.Option("--json")] = False,
-    output: Annotated[Path, typer.Option(help="Saved after each part.")] = Path("runs/gpu-check.json"),
+    output: Annotated[Path, typer.Option(help="The results file, saved after each part.")] = Path(
+        "runs/gpu-check.json"
+    ),
 ) -> None:
     start = time.monotonic()
     set_library_defaults()
@@ -73,7 +75,7 @@ def main(
                 if report["parts"].get("device", {}).get("result") == "failed":
                     raise Skipped("the device does not work")
                 if part_start - start > _LAST_START_SECONDS:
-                    raise Skipped("the time is up")
+                    raise Skipped("the time limit was reached")
                 outcome = {"result": "passed", **(part() or {})}
             except Skipped as reason:
                 outcome = {"result": "skipped", "reason": str(reason)}

@@ -147,8 +147,8 @@ class Metric:
         counts = np.asarray(self.counts(replies), dtype=np.float64)
         if counts.ndim != 2 or len(counts) != len(replies) or not np.isfinite(counts).all():
             raise UserError(
-                f"The metric {type(self).__name__} must give one finite value, or one row of finite counts, "
-                f"for each of the {len(replies):,} {replies[0].task} replies."
+                f"The metric {type(self).__name__} must return one finite value, or one row of finite "
+                f"counts, for each of the {len(replies):,} {replies[0].task} replies."
             )
         if self.tested and self.averages_values:
             values = np.where(counts[:, 1] > 0, counts[:, 0], np.nan)

@@ -43,7 +43,10 @@ def load_pretrained(name: str, kind: Any = AutoModel, revision: str | None = Non
     finally:
         logging.set_verbosity(verbosity)
     if missing := [key for key in report["missing_keys"] if not key.startswith(_POOLER)]:
-        raise UserError(f"{name} has no weights for {min(missing)}, so it would score at random.")
+        raise UserError(
+            f"{name} has no weights for {min(missing)}, so its scores would be random. Choose a checkpoint "
+            "that has these weights."
+        )
     positions = getattr(model.config, "max_position_embeddings", _MAX_TOKENS)
     tokenizer.model_max_length = min(_MAX_TOKENS, tokenizer.model_max_length, positions)
     return model.eval(), tokenizer

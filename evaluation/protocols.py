@@ -41,7 +41,8 @@ def find_protocol(name: str, language: str) -> Protocol:
     if name == "released" and (base := base_language(language)) in UNSPACED_LANGUAGES:
         language_name = "Chinese" if base == "zh" else f"the language {base}"
         raise UserError(
-            f"Protocol released splits at spaces, which {language_name} lacks. Use protocol words."
+            f"The protocol `released` splits at spaces, but {language_name} is written without spaces. Use "
+            "the protocol `words`."
         )
     return PROTOCOLS[name]
 

@@ -88,7 +88,9 @@ class Judge:
     def open(cls, folder: Path) -> tuple["Judge", dict[str, Any]]:
         """Return the judge and the contents of its judge.json, with a `fingerprint` of the weights added."""
         if not (folder / RECORD).is_file():
-            raise UserError(f"{folder} holds no judge: it has no {RECORD}. `retort judge` trains one.")
+            raise UserError(
+                f"{folder} holds no judge: it has no {RECORD}. Train a judge with `retort judge`."
+            )
         record, network = read_versioned_json(folder / RECORD, FORMAT), Network(str(folder / ENCODER))
         try:
             network.head.load_state_dict(load_file(folder / HEAD))

@@ -81,7 +81,8 @@ class LikelihoodGain:
             is_right = False
         if not is_right:
             raise UserError(
-                f"{self.name} cannot be a judge's language model. Choose one like GPT-2 or Llama."
+                f"{self.name} cannot be a judge's language model, since it does not support custom "
+                "attention masks and positions. Choose a model such as GPT-2 or Llama."
             )
 
     def __call__(self, contexts: Sequence[Sequence[str]], replies: Sequence[str]) -> list[float]:

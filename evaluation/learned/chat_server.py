@@ -26,7 +26,7 @@ _COMMON_TOP_LOGPROBS_CAP = 5
 _MOST_REFUSED_PROBES = 20
 _REFUSALS = (400, 413, 422)  # the statuses that reject one request, not the API key or the model's name
 _UNSUPPORTED = re.compile(r"support|unknown|unexpected|unrecogni|deprecat|not (allowed|permitted)")
-_RESUME_HINT = " The answers so far are kept, so the same command goes on from there."
+_RESUME_HINT = " The answers so far are kept in the cache. Run the same command again to continue."
 
 
 class ChatServer:
@@ -58,7 +58,7 @@ class ChatServer:
         self.url, self.model, self.extra_body, self.concurrency = url, model, extra_body, concurrency
         self.key = os.environ.get(_KEY_VARIABLE, "").strip()
         if not (self.key.isascii() and self.key.isprintable()):  # the client's error would quote the key
-            raise UserError(f"{_KEY_VARIABLE} holds a character that no key has, such as a line break.")
+            raise UserError(f"{_KEY_VARIABLE} contains an invalid character, such as a line break.")
         # The client requires a key, even though a local server needs none.
         self.client = openai.OpenAI(
             base_url=url, api_key=self.key or "none", timeout=timeout, max_retries=retries
@@ -79,7 +79,10 @@ class ChatServer:
             log.info("Making %s calls to %s at %s.", f"{count:,}", self.model, self.url)
             log.info("Sending %s.", json.dumps(self.sent))
             if self.cache.accepted and self.settings != self.cache.requested:
-                log.info("The server refused other settings. To retry, delete %s.", self.cache.accepted_file)
+                log.info(
+                    "The server refused the default settings earlier. To try them again, delete %s.",
+                    self.cache.accepted_file,
+                )
 
     def ask(self, questions: Sequence[Messages]) -> None:
         """Fetch the answers that are not cached, all with the same settings."""
@@ -87,7 +90,9 @@ class ChatServer:
         while unanswered := self._unanswered(questions):  # repeats if a fallback has changed the settings
             self._ask_all(unanswered)
         if refusals := list(self._refusals.values())[refused_before:]:
-            log.warning("%s refused %s calls, one with: %s", self.url, f"{len(refusals):,}", refusals[0])
+            log.warning(
+                "%s refused %s calls. The first error was: %s", self.url, f"{len(refusals):,}", refusals[0]
+            )
 
     def answers(self, questions: Sequence[Messages]) -> list[Answer]:
         """Return each question's answer. A question that the server refuses or filters gets a `refusal`."""
@@ -108,7 +113,7 @@ class ChatServer:
         ]
         may_probe = not self.cache.accepted and len(self._refusals) < _MOST_REFUSED_PROBES
         if may_probe and (probe := next(filter(self.cache.has_unlabelled, new), None)):
-            log.info("Asking %s once, to learn which settings its cached answers had.", self.url)
+            log.info("Making one call to %s, to find out which settings its cached answers used.", self.url)
             self._ask(probe)
             return self._unanswered(questions)
         return new
@@ -144,7 +149,7 @@ class ChatServer:
                 self._ask(question)
                 return
             if status not in _REFUSALS:
-                hint = f" The key comes from {_KEY_VARIABLE}." if status in (401, 403) else ""
+                hint = f" Check the API key in {_KEY_VARIABLE}." if status in (401, 403) else ""
                 raise UserError(f"{self.url} failed: {complaint}.{hint}{_RESUME_HINT}") from None
             answer = Answer(text="", tokens=[], refusal=complaint)
         if "refusal" in answer:
@@ -169,7 +174,9 @@ class ChatServer:
             cause = self._without_key(str(error.__cause__ or error))
             raise UserError(f"Cannot reach {self.url}: {cause}.{_RESUME_HINT}") from None
         except (ValueError, TypeError, AttributeError, LookupError):
-            raise UserError(f"{self.url} sent no chat completion. Such a URL usually ends in /v1.") from None
+            raise UserError(
+                f"{self.url} sent no chat completion. Check the URL, which usually ends in /v1."
+            ) from None
 
     def _fall_back(self, refused: Settings, fallback: Settings, complaint: str) -> None:
         with self._lock:

@@ -39,7 +39,8 @@ class LlmJudge(Metric):
         if not options.url or not options.model:
             raise UserError(
                 "Set metrics.llm_judge.url to a server, such as http://localhost:8080/v1, and "
-                "metrics.llm_judge.model to a model of it. The contexts and replies will be sent there."
+                "metrics.llm_judge.model to a model on that server. The contexts and replies will be sent "
+                "there."
             )
         _check_url(options.url)
         require_choice("metrics.llm_judge.criterion", options.criterion, RUBRICS)
@@ -139,5 +140,7 @@ def _check_url(url: str) -> None:
     except ValueError:
         is_address = False
     if "@" in url or "?" in url:  # the URL is saved with the run; the message must not quote it either
-        raise UserError("metrics.llm_judge.url must hold no password or query. Put a key in OPENAI_API_KEY.")
+        raise UserError(
+            "metrics.llm_judge.url must hold no password or query. Put the API key in OPENAI_API_KEY."
+        )
     require(bool(is_address), "metrics.llm_judge.url", url, "an address such as http://localhost:8080/v1")

@@ -50,7 +50,8 @@ def sheets_in(folder: Path) -> list[Path]:
     ]
     if not sheets:
         raise UserError(
-            f"{folder / SHEETS_FOLDER} holds no sheets. Put them there, or name them after the folder."
+            f"{folder / SHEETS_FOLDER} holds no sheets. Put the sheets there, or list their files after the "
+            "folder on the command line."
         )
     return sheets
 
@@ -87,7 +88,9 @@ def read_ratings(sheet: Path, key: Key) -> Ratings:
                 continue  # a row that holds only a rater's remark
             raise UserError(f"{place}: {key.path} has no item {item!r}. Is the sheet from another export?")
         if item in lines:
-            raise UserError(f"{place}: item {item} is on line {lines[item]} too. Give each rater a file.")
+            raise UserError(
+                f"{place}: item {item} is on line {lines[item]} too. Use a separate file for each rater."
+            )
         lines[item] = row.line
         for name in key.criteria:
             if cell := row.cells[name]:
@@ -104,7 +107,9 @@ def read_texts(sheets: Sequence[Path], key: Key) -> dict[str, tuple[list[dict[st
     The key holds no text. An item's id is a hash of its text, which shows whether a rater has edited it.
     """
     if key.criteria == [criterion.name for criterion in CRITERIA[DIALOGUE_LEVEL]]:
-        raise UserError(f"{key.path.parent} rates whole conversations, and metrics score single replies.")
+        raise UserError(
+            f"{key.path.parent} rates whole conversations, but metrics score only single replies."
+        )
     texts, locations = {}, {}
     for sheet in sheets:
         for row in read_table(sheet, ["item", "context", "reply"]):
@@ -119,8 +124,8 @@ def read_texts(sheets: Sequence[Path], key: Key) -> dict[str, tuple[list[dict[st
                     texts[item] = context_messages(context), "" if reply == EMPTY_REPLY else reply
     if item := next((item for item in locations if item not in texts), ""):
         raise UserError(
-            f"{locations[item]}: the text of item {item} is not what was exported, in this sheet or any "
-            "other. Add a sheet as it was exported."
+            f"{locations[item]}: the text of item {item} has been edited, and no sheet has the original "
+            "text. Add an unedited copy of an exported sheet."
         )
     return texts
 

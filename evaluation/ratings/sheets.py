@@ -56,7 +56,7 @@ class Key:
         """Read a folder's key. `folder` may also be the key's own file."""
         path = folder if folder.suffix.lower() == ".json" else folder / KEY_FILE
         if not path.is_file():
-            raise UserError(f"{folder} is not what `retort ratings export` wrote: there is no {path}.")
+            raise UserError(f"{folder} was not written by `retort ratings export`: there is no {path}.")
         content = read_versioned_json(path, KEY_FORMAT)
         try:
             sources = {

@@ -57,6 +57,6 @@ def incomparable_likelihoods(runs: Sequence[Mapping[str, str | None]]) -> dict[s
         reasons["perplexity"] = "Perplexity is left out, since the models predict different tokens."
     if differ("scored"):
         reasons["bits_per_byte"] = (
-            "Bits/byte is left out, since the models have room for different references."
+            "Bits/byte is left out, since the models' length limits exclude different references."
         )
     return reasons

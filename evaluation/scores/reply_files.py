@@ -15,9 +15,9 @@ _SPECIAL = (
 )
 _COLUMN = r"^(?:[A-Z]-\d+|-?\d+(?:\.\d+)?(?:e-?\d+)?)(?=\t.| \|\|\| )"
 _ARTIFACTS = {
-    _SUBWORD: "a subword mark. Join the pieces first",
-    _SPECIAL: "a special token. Remove it, or decode without such tokens",
-    _COLUMN: "a decoder's id or score. Keep the text's column alone",
+    _SUBWORD: "a subword mark. Join the subwords first",
+    _SPECIAL: "a special token. Remove it, or decode without special tokens",
+    _COLUMN: "a decoder's id or score. Keep only the column with the text",
 }
 
 
@@ -70,14 +70,14 @@ def refuse_artifacts(path: Path, texts: Sequence[str], unit: str = "reply") -> N
             (number, mark), others = hits[0], len(hits) - 1
             where = f"{unit} {number}" + (f" and {others:,} more" if others else "")
             raise UserError(
-                f"{path}, {where}: {mark} would be scored as text, but looks like {advice}. "
-                "--keep-marks scores it as it is."
+                f"{path}, {where}: {mark} would be scored as text, but looks like {advice}. To score it "
+                "anyway, add --keep-marks."
             )
 
 
 def refuse_tables(path: Path, suffixes: Sequence[str]) -> None:
     if Path(path.name.lower().removesuffix(".gz")).suffix in suffixes:
         raise UserError(
-            f"{path} is named as a table or JSON, whose syntax would be scored as words. "
-            "Give .txt files with one reply per line, or one file alone with both in each record."
+            f"{path} is named as a table or JSON, whose syntax would be scored as words. Give .txt files "
+            "with one reply per line, or a single file whose records have both the reply and the reference."
         )

@@ -52,7 +52,7 @@ def check_claims(study: Study, runs: Sequence[StudyRun]) -> None:
             missing_tasks = [task for task in claim.tasks if task not in shared_tasks]
             if missing_tasks or not shared_tasks:
                 raise UserError(
-                    f"Claim {number} cannot be tested: {claim.better} and {other} do not meet on "
+                    f"Claim {number} cannot be tested: {claim.better} and {other} are not both tested on "
                     f"{missing_tasks[0] if missing_tasks else 'any task'}."
                 )
 
@@ -88,14 +88,14 @@ def check_runs(runs: Sequence[StudyRun], corpora: Corpora) -> None:
                 if metric.identity != identity:
                     raise UserError(
                         f"The rows {other.row.name} and {run.row.name} measure {name} in different ways. "
-                        "Give it the same settings in both."
+                        "Give the metric the same settings in both rows."
                     )
 
 
 def other_examples(row: str, other_row: str, corpus: str, task: str) -> UserError:
     return UserError(
         f"The rows {row} and {other_row} test on different examples of {corpus} {task}, so they cannot "
-        "share its table. Give them the same test split, or give one another data.name."
+        "share a table. Give them the same test split, or give one of them a different data.name."
     )
 
 

@@ -48,7 +48,7 @@ def _require_same_corpora(scored: Mapping[StudyRun, ScoredRun]) -> None:
         settings = {key: value for key, value in flatten(run.values).items() if chooses_text(key)}
         by_settings.setdefault(json.dumps(settings, sort_keys=True), []).append(scores)
     for runs in by_settings.values():
-        require_same_training_data(runs, "they cannot stand for the same data settings")
+        require_same_training_data(runs, "they cannot be compared, although their data settings are equal")
 
 
 def _label_baselines(baselines: Sequence[Entry], rows: Mapping[str, Entry]) -> None:

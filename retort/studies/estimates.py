@@ -109,7 +109,7 @@ def _from_timing(run: StudyRun, timing: _Timing, trains: bool) -> Estimate:
     if has_store:
         seconds += _FORWARD_SHARE * timing.epoch
         size += timing.tokens * _KEY_BYTES
-    basis = f"timed steps on {timing.device}, {timing.epoch / 60:.1f} min to an epoch"
+    basis = f"timed steps on {timing.device}, {timing.epoch / 60:.1f} min per epoch"
     return Estimate(seconds, size, basis)
 
 

@@ -52,7 +52,7 @@ def jobs_of(group: Sequence[StudyRun]) -> Iterator[Job]:
 def _job(run: StudyRun) -> Job | None:
     folder, config_dir = run.folder, _config_dir(run)
     if changes := run.folder_changes():  # the folder may have changed while this job was in SLURM's queue
-        raise UserError(f"Its folder has been taken over by a run that differs in {', '.join(changes)}.")
+        raise UserError(f"Its folder now holds another run, which differs in {', '.join(changes)}.")
     if run.replies or not run.has_stage("prepare"):  # a killed job may have left partial files
         with locked(folder):
             for path in folder.contents:

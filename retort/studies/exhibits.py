@@ -101,7 +101,7 @@ class ExhibitBuilder:
             if exhibit.covers(comparison.task) and exhibit.subset in comparison.sizes
         ]
         if not comparisons:
-            raise UserError(f"None of its rows has been tested on {exhibit.subset} examples.")
+            raise UserError(f"None of the exhibit's rows has been tested on {exhibit.subset} examples.")
         return comparisons
 
     def _table(self, exhibit: Exhibit, content: ExhibitContent) -> None:
@@ -130,7 +130,7 @@ class ExhibitBuilder:
                 tables.setdefault(table, {}).setdefault(run.row.name, run)
         for run in (run for rows in tables.values() for run in rows.values()):
             if run not in self.scored or not run.has_stage("report"):
-                raise UserError(f"This needs the finished run folder of {run.title}.")
+                raise UserError(f"This exhibit needs the finished run folder of {run.title}.")
         return tables
 
     def _corpus(self, exhibit: Exhibit, content: ExhibitContent) -> None:
@@ -203,9 +203,9 @@ class ExhibitBuilder:
         content.is_outdated = bool(changes)
         if changes:
             content.note = (
-                f"The rating sheets in {relative_path} are out of date: "
-                f"they no longer match {' or '.join(changes)}. "
-                "Rename that folder to keep its ratings, and the next report writes new sheets."
+                f"The rating sheets in {relative_path} are out of date: they no longer match "
+                f"{' or '.join(changes)}. To get new sheets with the next report, rename that folder. Its "
+                "ratings are kept."
             )
         else:
             content.note = (

@@ -72,7 +72,9 @@ def _read_stamp(path: Path) -> Fingerprint:
     try:
         return fingerprint_of_stamp(read_json(path))
     except (KeyError, TypeError) as error:
-        raise UserError(f"{path} is damaged. Restore it, or delete it to have the run made again.") from error
+        raise UserError(
+            f"{path} is damaged. Restore it, or delete it so that the study repeats this run."
+        ) from error
 
 
 def _cached(read: Callable[[Path], T], path: Path, *files: Path) -> T | None:

@@ -35,7 +35,8 @@ def kept_baselines(record: ScoreRecord, folder: Path) -> dict[str, ScoreRecord]:
     for name, file in record.baselines.items():
         if not (folder / file).exists():
             raise UserError(
-                f"{folder / file} is missing. Copy all of scores/ from where the study's rows ran."
+                f"{folder / file} is missing. Copy the whole scores/ folder from the machine on which the "
+                "study's rows ran."
             )
         with reading_compressed(folder / file) as content:
             baselines[name] = migrated_baseline(content, name, record)

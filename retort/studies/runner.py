@@ -110,7 +110,7 @@ class StudyRunner:
         }
         if labels:
             log.info(
-                "This machine lacks %s, so the kept scores were not checked against that.",
+                "This machine lacks %s. The kept scores are used without checking those inputs for changes.",
                 ", ".join(sorted(labels)),
             )
         report = Report(self.study, self.runs, kept)

@@ -149,8 +149,8 @@ class StudyRun:
             if isinstance(paths, list) or (paths and os.path.isabs(paths)):  # noqa: PTH117
                 name = "replies" if self.replies and key == "model.file" else key
                 raise UserError(
-                    f"{name}={paths} is missing, so the row's results cannot be checked against it. "
-                    "Correct the path, or add --report to use them unchecked."
+                    f"{name}={paths} is missing, so Retort cannot check that the row's results are up to "
+                    "date. Correct the path, or add --report to use the results without this check."
                 )
 
     def whole_fingerprint(self) -> Fingerprint:
@@ -272,7 +272,7 @@ def study_runs(study: Study, out: Path, config_dir: Path | None, corpora: Corpor
                 if repeated := sorted(tables.intersection(seeds[0].tables)):
                     raise UserError(
                         f"`each` must vary the corpus or the task, but it tests {' '.join(repeated[0])} "
-                        "twice. Make that two rows."
+                        "twice. Use a separate row for each of these variants."
                     )
                 trained = [name for name in seeds[0].planned.systems if name not in BASELINES]
                 require_choice("system", seeds[0].system, trained)

@@ -45,7 +45,7 @@ def check_slurm(options: Overrides, runs: Sequence[StudyRun]) -> None:
     for run in runs:
         _GroupWork([run], options)
     if runs and shutil.which("sbatch") is None:
-        raise UserError("--slurm needs sbatch, which this machine lacks.")
+        raise UserError("--slurm needs sbatch, which is not on this machine's PATH.")
     download_models(runs)
 
 

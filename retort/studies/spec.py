@@ -217,7 +217,7 @@ def find_study(name: str, folder: Path = Path()) -> Path:
         return path
     if name not in shipped:
         raise UserError(
-            f"{name} is no file, and none of the shipped studies: {', '.join(shipped)}."
+            f"{name} is neither a file nor one of the shipped studies: {', '.join(shipped)}."
             + suggestion(name, shipped)
         )
     return shipped[name]
@@ -227,10 +227,11 @@ def _check_row_names(file: _StudyFile) -> None:
     require(bool(file.rows), "rows", "empty", "at least one row")
     by_folder: dict[str, str] = {}
     for name in file.rows:
-        require(name not in BASELINES, "the name of a row", name, "none of the built-in baselines' names")
+        require(name not in BASELINES, "the name of a row", name, "one that no built-in baseline has")
         if (other := by_folder.setdefault(file_name(name).casefold(), name)) != name:
             raise UserError(
-                f"the rows {other} and {name} differ only in case or spacing, so their folders would be one."
+                f"the rows {other} and {name} differ only in case or spacing, so they would share a folder. "
+                "Rename one of them."
             )
     if file.baseline:
         require_choice("baseline", file.baseline, file.rows)
@@ -253,7 +254,9 @@ def _row(name: str, file: _StudyFile, typed: Overrides) -> StudyRow:
                 f"To choose {label}, write `{group}: {label}`."
             )
     if taken := [key for key in _SET_BY_THE_STUDY if key in settings | choices | typed]:
-        raise UserError(f"the row {name} cannot have {taken[0]}, which a study sets itself.")
+        raise UserError(
+            f"the row {name} cannot have {taken[0]}, because the study sets it. Remove that setting."
+        )
     variants = [dict(zip(choices, values, strict=True)) for values in product(*choices.values())]
     return StudyRow(
         name,
