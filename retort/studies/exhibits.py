@@ -35,7 +35,7 @@ _SEED = 0  # for sampling and shuffling the examples on rating sheets
 
 @dataclass
 class ExhibitContent:
-    """What the report shows for one exhibit."""
+    """The content of one exhibit in the report."""
 
     name: str
     grids: list[Grid] = field(default_factory=list)
