@@ -62,7 +62,7 @@ def check_settings(values: Values) -> None:
         shape.require_encoder(method.__name__)
     pretrained, run = config.model.pretrained, earlier_run(config.model)
     if pretrained and not method.takes_pretrained and not (run and needs_method(run)):
-        raise UserError(f"{method.__name__} has a network of its own, so it cannot start from {pretrained}.")
+        raise UserError(f"{method.__name__} builds its own network, so it cannot start from {pretrained}.")
     if config.lora.enabled and pretrained is None:
         raise UserError("LoRA adapts a pretrained model. Set model.pretrained, or lora=none.")
     if config.exemplars.train and config.exemplars._target_ is None:
@@ -115,7 +115,7 @@ def make_method(values: Values, data: DialogueData) -> Seq2Seq:
     method.before_fit(data)
     if (run := earlier_run(config.model)) is not None and needs_method(run):
         problem = (
-            f"model.pretrained={config.model.pretrained} has a generator of its own, so it continues "
+            f"model.pretrained={config.model.pretrained} has a custom generator, so it can be fine-tuned "
             f"only as {run['blueprint']['method']}, with the same sizes and languages."
         )
         load_weights(method, run["state_dict"], problem)

@@ -71,9 +71,7 @@ class TrainedRun:
         self._system, self._answered = opened.system(name), 0
         if (stand_ins := opened.training_labels.stand_ins) and opened.tokenizer.layout.labels:
             names = ", ".join(f"{kind} {LABELS[kind][label]}" for kind, label in stand_ins.items())
-            log.info(
-                "This model never trained on unknown labels, so unless you set others it gets %s.", names
-            )
+            log.info("This model was never trained on unknown labels, so the default labels are: %s.", names)
 
     @property
     def tasks(self) -> list[str]:
@@ -148,7 +146,7 @@ class TrainedRun:
         explanation = self.explained(*self.queries([context], **choices))
         if not (explanation.tokens or explanation.evidence):
             raise UserError(
-                f"The system {self._system.name} gives no evidence. One with kNN or exemplars does."
+                f"The system {self._system.name} gives no evidence. Use a system with kNN or exemplars."
             )
         return explanation
 
@@ -206,8 +204,8 @@ class TrainedRun:
         if name == "unknown":
             return None
         if not (self._run.config.data.labels and self._run.tokenizer.layout.labels):
-            raise UserError(f"This run was trained without labels, so it takes no {kind}.")
+            raise UserError(f"This run was trained without labels, so you cannot set the {kind}.")
         if kind in self._run.training_labels.always_unknown:
-            raise UserError(f"This run never trained on a known {kind}, so it takes none.")
+            raise UserError(f"This run's training data has no {kind} labels, so you cannot set the {kind}.")
         require_choice(f"The {kind}", name, ("unknown", *LABELS[kind]))
         return LABELS[kind].index(name)

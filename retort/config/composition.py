@@ -60,8 +60,8 @@ _UNSETS = {
 }
 
 _ADVICE = {
-    "trainer.accumulate_grad_batches": " Set data.batch_size or data.batch_tokens for a whole step, "
-    "and data.device_tokens for what fits in memory; accumulation follows from them."
+    "trainer.accumulate_grad_batches": " Gradient accumulation is automatic. Set data.batch_size or "
+    "data.batch_tokens for one optimiser step, and data.device_tokens for what fits in memory."
 }
 
 # As plain values, so that a group's file may add the options of its reader or method.
@@ -266,7 +266,7 @@ def _finished(values: Values, schemas: dict[str, Any], saved: Values) -> Values:
             and name not in (*METRICS, *LIKELIHOODS, "n")
             and not name.startswith(("clean_", "novel_"))
         )
-        require(is_free, "A metric's name", name, "a word that none of Retort's own scores has")
+        require(is_free, "A metric's name", name, "an identifier that no built-in score uses")
     for name in values["systems"]:
         is_free = name.isidentifier() and name not in (
             "model",
@@ -276,7 +276,7 @@ def _finished(values: Values, schemas: dict[str, Any], saved: Values) -> Values:
             values["rerank"]["name"],
             *BASELINES,
         )
-        require(is_free, "A system's name", name, "a word that no other system or reranker has")
+        require(is_free, "A system's name", name, "an identifier that no other system or reranker uses")
     make_paths_absolute(values, schemas, saved)
     config = typed_config(values)
     config.name = config.name or config.experiment_name or f"{config.model.name}-{config.data.name}"

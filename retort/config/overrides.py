@@ -43,7 +43,7 @@ def require_keys(overrides: Overrides, allowed: Collection[str], command: str) -
     """`allowed` holds keys and whole groups."""
     for key in overrides:
         if key not in allowed and key.partition(".")[0] not in allowed:
-            raise UserError(f"`retort {command}` has no use for {key}. It takes {', '.join(allowed)}.")
+            raise UserError(f"`retort {command}` does not accept {key}. It accepts {', '.join(allowed)}.")
 
 
 def unquoted(value: str) -> str:
@@ -67,7 +67,9 @@ def _choices(key: str, value: str) -> list[str]:
     except HydraException:
         return value.split(",")
     if override.is_interval_sweep():
-        raise UserError(f"{key}={value} has no end of values. List them, or use range(start,stop,step).")
+        raise UserError(
+            f"{key}={value} is a continuous interval. List the values, or use range(start,stop,step)."
+        )
     if not override.is_sweep_override():
         return [value]
     # Hydra's own text of a plain word has escapes, as in 1\:3.

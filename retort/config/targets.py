@@ -187,7 +187,7 @@ def make_callbacks(values: Values, base: type[T]) -> list[T]:
         try:
             callbacks.append(instantiate(arguments, _convert_="all"))
         except InstantiationException as error:
-            raise UserError(f"{section} cannot be made: {error.__cause__ or error}") from error
+            raise UserError(f"Cannot instantiate {section}: {error.__cause__ or error}") from error
         if not isinstance(callbacks[-1], base):
             raise UserError(f"{section}._target_={target_name(values, section)} is not a {base.__name__}.")
     return callbacks

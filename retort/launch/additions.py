@@ -31,7 +31,9 @@ def addition_job(
     task = Task.parse(task_name or config.data.tasks[0])
     require_choice("--task", str(task), config.data.tasks)
     if not config.exemplars._target_ and task not in map(Task.parse, config.knn.tasks or config.data.tasks):
-        raise UserError(f"knn.tasks keeps {task} out of the datastore. Add it there, or set knn.tasks=null.")
+        raise UserError(
+            f"knn.tasks keeps {task} out of the datastore. Add {task} to it, or set knn.tasks=null."
+        )
     if translation is None and task.context != task.response:
         raise UserError(f"{task} needs --translation: a file with the same dialogues in {task.response}.")
     if translation is not None and task.context == task.response:

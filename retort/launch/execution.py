@@ -48,4 +48,6 @@ def execute(folder: RunFolder, device: torch.device, reuse_from: Sequence[Path] 
         print_summary(folder, Console())
         log.info("Report: %s", folder.report)
         if run.config.data.name == "demo":
-            log.info("That was a demo. For real data: python train.py data=xdailydialog model=mbart")
+            log.info(
+                "This run used the demo corpus. For real data: python train.py data=xdailydialog model=mbart"
+            )

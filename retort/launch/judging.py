@@ -67,7 +67,7 @@ class JudgeJob:
     def run(self, language_model: str | None) -> None:
         if (self.folder / RECORD).exists():
             log.info(
-                "%s holds a finished judge, which stays as it is. Train another in a new run_dir.",
+                "%s already holds a finished judge. To train another, choose a new run_dir.",
                 self.folder,
             )
             return

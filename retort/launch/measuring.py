@@ -47,7 +47,7 @@ def _require_applicable(results: Results, metrics: Mapping[str, Metric]) -> None
     for name, metric in metrics.items():
         if not any(map(metric.applies, tasks)):
             raise UserError(
-                f"{name} is for other languages than the tasks of {results.folder.path}: "
+                f"{name} does not support the language of any task in {results.folder.path}: "
                 f"{', '.join(results.tasks)}."
             )
 

@@ -57,7 +57,7 @@ def with_other_test_split(parent: Run, values: Values) -> AuditedCorpus:
     language = audit_language([name for name in test[0].utterances if name in splits["train"][0].utterances])
     sides = {"train": read_in(language, splits["train"]), "valid": [], "test": read_in(language, test)}
     judged = AuditedCorpus.audit(Corpus(sides), replace(new, limit=None, dedupe=False))
-    note = f"The model was trained on {old.name}. Baselines and any datastore come from that corpus."
+    note = f"The model was trained on {old.name}. The baselines and any datastore use that corpus too."
     corpus = AuditedCorpus(
         splits | {"test": test},
         stored.leaked | {"test": judged.leaked["test"]},

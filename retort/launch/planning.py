@@ -66,7 +66,8 @@ def _resumed(run: Run, overrides: Overrides, config_dir: Path | None) -> Job:
     _announce_outside_code(run.saved, run.folder.config)
     values = compose_config(without_repeated_groups(run, overrides), config_dir, run.saved)
     reason = (
-        f"A resume cannot change the run in {run.folder.path} (`retort eval` takes other knn and decode keys)"
+        f"A resume cannot change the run in {run.folder.path} "
+        "(to test other knn or decode settings, use `retort eval`)"
     )
     refuse_resume(run, values, [Prepare(), Fit(values)], reason)
     return Job(values)
@@ -94,7 +95,7 @@ def refuse_resume(run: Run, values: Values, stages: Sequence[Stage], reason: str
 def _announce_outside_code(saved: Values, path: Path) -> None:
     if names := targets.outside_code(saved):
         log.info(
-            "%s names code from outside Retort, which is imported where it is needed: %s.",
+            "%s names code from outside Retort, which will be imported: %s.",
             path,
             ", ".join(names),
         )
@@ -105,7 +106,7 @@ def _repeated(config_file: Path, overrides: Overrides) -> Values:
     for group in ("experiment", "data", "model", "lora", "optim"):
         if group in overrides:
             raise UserError(
-                f"{group}={overrides[group]} would replace settings of {config_file} unseen. "
+                f"{group}={overrides[group]} would silently replace settings from {config_file}. "
                 "With --config-file, change single keys, or choose knn, decode, trainer or logger."
             )
     saved = read_config(config_file)
@@ -151,7 +152,7 @@ def refuse_on_eval(parent: Run, values: Values) -> None:
     def is_free(key: str) -> bool:
         return all(stage.tolerates(key, parent) for stage, read in readers if read.has_read(key))
 
-    refuse_changes(parent.saved, values, is_free, "eval tests the model and data that the run has")
+    refuse_changes(parent.saved, values, is_free, "eval cannot change how the model was trained")
 
 
 def _with_references(job: Job, is_named: bool) -> Job:

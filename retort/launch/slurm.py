@@ -155,5 +155,5 @@ def _listed_states(clusters: str | None) -> dict[str, str]:
             states = re.findall(r"^(\d+) (\w+)", answer.stdout, re.MULTILINE)
             # Two clusters may use the same id, and the job then counts as live if either one is.
             return dict(sorted(states, key=lambda pair: pair[1] not in ENDED))
-        log.warning("squeue failed, and will be asked again: %s", answer.stderr.strip())
+        log.warning("squeue failed, and will be retried: %s", answer.stderr.strip())
         time.sleep(_SECONDS_TO_RETRY)

@@ -90,7 +90,7 @@ class _Submission:
         with errors_prefixed(f"{work.title}: "):
             self.job = submit(_JobFunction(work), work.parameters | {"job_name": self._name}, self.folder)
         write_json(self._record, self.job._asdict())
-        log.info("%s is SLURM's job %s.", work.title, self.job.id)
+        log.info("Submitted %s as SLURM job %s.", work.title, self.job.id)
 
     def close_job(self, job: SlurmJob, state: str) -> bool:
         """Report a job that has ended, and return whether to submit another."""
@@ -104,7 +104,7 @@ class _Submission:
             return True
         if (path := job.log_file(self.folder)).is_file():
             lines = path.read_text("utf-8", "replace").splitlines()[-_QUOTED_LINES:]
-            log.error("%s %s ends with:\n%s", ending, path, "\n".join(lines))
+            log.error("%s Its log, %s, ends with:\n%s", ending, path, "\n".join(lines))
         else:
             log.error("%s It wrote no log: it never started, or its node cannot see %s.", ending, self.folder)
         return False
@@ -132,7 +132,7 @@ def submit_and_wait(
             least, most = _SECONDS_BETWEEN_LOOKS
             time.sleep(min(most, least + (time.monotonic() - start) / 60))
     except KeyboardInterrupt:
-        log.info("The submitted jobs go on. Give the same command to wait for them again.")
+        log.info("The submitted jobs keep running. Repeat the command to wait for them again.")
         return False
     watch()
     return True

@@ -71,7 +71,7 @@ def run(job: Job, folder: RunFolder | None = None, reuse_from: Sequence[Path] = 
                 log.error("The device ran out of memory. Free some of it, and continue with resume=true.")
                 return USER_ERROR
             if ranks.count() > 1 and isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)):
-                log.error("Another process of this run has died. The system may have killed it for memory.")
+                log.error("Another process of this run has died. The machine may have run out of memory.")
                 return INTERRUPTED
             raise
     ranks.disconnect()

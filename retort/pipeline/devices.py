@@ -34,7 +34,7 @@ def advising_on_memory(run: Run, work: str, costs: PassCosts) -> Iterator[None]:
         raise UserError(
             f"{work} ran out of the device's memory. Repeat the command with data.device_tokens="
             f"{max(1, tokens // 2)}{checkpointing}. If it was decoding, add decode.batch_size="
-            f"{max(1, rows // 2)}. If the run has taken any steps, they are kept: add resume=true "
+            f"{max(1, rows // 2)}. To keep any training progress, add resume=true "
             f"run_dir={run.folder.path}."
         ) from error
 
@@ -48,5 +48,6 @@ def require_working(device: torch.device) -> None:
         build = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
         raise UserError(
             f"torch cannot compute on {device}: {str(error).strip().splitlines()[0]} This torch is built "
-            f"{build}. CUDA 13 needs driver 580 or later, and has no V100. pytorch.org has other builds."
+            f"{build}. CUDA 13 needs driver 580 or later, and does not support the V100. "
+            "See pytorch.org for other builds."
         ) from error

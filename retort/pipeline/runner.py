@@ -81,7 +81,7 @@ class Runner:
                 whole = Fingerprint.merged([Fingerprint.from_json(other.stages[name]).as_read(), wanted])
                 entries[name] = other.stages[name] | whole.to_json()
         if reused := [name for name in entries if name not in self.run.stages]:
-            log.info("Reusing these stages: %s.", ", ".join(reused))
+            log.info("Reusing cached stages: %s.", ", ".join(reused))
         self.run.update(stages=entries)
 
     def _equal_stages(self, other: Run) -> dict[str, Fingerprint]:
@@ -140,7 +140,7 @@ class Runner:
             return
         if (entry := run.stages.get(stage.name)) and entry["revisions"][stage.name] != stage.revision:
             log.info(
-                "An earlier release ran the %s stage. The run goes on with what that stored.", stage.name
+                "An earlier release ran the %s stage. The run continues with that cached result.", stage.name
             )
         elif entry:
             _refuse_changed_files(run, stage, entry["files"])
@@ -155,7 +155,9 @@ class Runner:
             try:
                 write_json(run.folder.result(stage.name), result)
             except (TypeError, ValueError) as error:
-                raise UserError(f"The stage {stage.name} must return what JSON can hold: {error}.") from error
+                raise UserError(
+                    f"The stage {stage.name} must return a JSON-serialisable value: {error}."
+                ) from error
         if None in wanted.files.values():  # the stage may have downloaded them
             files = self.fingerprint(stage).files
             wanted = replace(wanted, files={label: found or ABSENT for label, found in files.items()})
@@ -217,8 +219,8 @@ def _refuse_changed_files(run: Run, stage: Stage, earlier: Mapping[str, str | No
     for label in wanted.changed_files(recorded):
         key = ".".join(label.split(".")[:2])
         raise UserError(
-            f"A resume cannot change what the run began with, and {key}={flatten(run.values)[key]} "
-            "now has other content. Restore it, or start a new run."
+            f"The content of {key}={flatten(run.values)[key]} has changed since the run began, so the run "
+            "cannot resume. Restore that content, or start a new run."
         )
 
 
@@ -234,10 +236,11 @@ def require_results(run: Run, stages: Iterable[Stage]) -> None:
         recorded = Fingerprint.from_json(run.stages[stage.name])
         keys = [key for key in wanted.changed_settings(recorded) if not stage.tolerates(key, run)]
         files = [stage.files.get(label, label) for label in wanted.changed_files(recorded)]
-        if changes := [f"another {key}" for key in keys] or [f"other content in {file}" for file in files]:
+        changes = [f"a different {key}" for key in keys] or [f"different content in {file}" for file in files]
+        if changes:
             raise UserError(
-                f"The {stage.name} stage ran with {' and '.join(changes)}. Run `retort eval` with the same "
-                "settings, and use the run that it makes."
+                f"The {stage.name} stage ran with {' and '.join(changes)}. Pass your new settings to "
+                "`retort eval`, and use the new run that it creates."
             )
 
 

@@ -52,7 +52,7 @@ def publish_likelihoods(
             }
     if unscored := sum(not count for rows in losses.values() for _, count in rows):
         publication.notes.append(
-            f"References too long for the model, which perplexity leaves out: {unscored:,}."
+            f"Perplexity leaves out {unscored:,} of the references, because they are too long for the model."
         )
 
 
@@ -99,16 +99,23 @@ def publish_lengths(scores: Scores, counts: Values) -> None:
 def length_sentences(counts: Values) -> dict[str, int]:
     """Return a sentence on each limit on lengths, with the number of texts that it truncated."""
     limits, train, test, cut = (counts[key] for key in ("limits", "train", "test", "cut_replies"))
-    replies = ", ".join(f"{count:,} of {system}" for system, count in cut.items()) or "none"
     contexts = (
-        f"Contexts that lost turns to data.source_tokens={limits['source']}: {test['lost_turns']:,} of "
-        f"{test['examples']:,} in test, and {train['lost_turns']:,} of {train['examples']:,} in training."
+        f"{test['lost_turns']:,} of {test['examples']:,} test contexts and {train['lost_turns']:,} of "
+        f"{train['examples']:,} training contexts lost turns to fit in {limits['source']} tokens "
+        "(data.source_tokens)."
     )
-    responses = f"Training responses that data.utterance_tokens={limits['utterance']} cut"
+    responses = (
+        f"{train['cut_responses']:,} of {train['examples']:,} training responses were truncated at "
+        f"{limits['utterance']} tokens (data.utterance_tokens)."
+    )
+    by_system = ", ".join(
+        f"{count:,} of {test['examples']:,} replies from {system}" for system, count in cut.items()
+    )
+    replies = f"{by_system or 'No replies'} were truncated at {limits['reply']} tokens (decode.max_tokens)."
     return {
         contexts: test["lost_turns"] + train["lost_turns"],
-        f"{responses}: {train['cut_responses']:,}.": train["cut_responses"],
-        f"Test replies that ran into decode.max_tokens={limits['reply']}: {replies}.": sum(cut.values()),
+        responses: train["cut_responses"],
+        replies: sum(cut.values()),
     }
 
 

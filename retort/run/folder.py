@@ -15,7 +15,7 @@ SCORES_FORMAT = 1
 def _plain(name: str) -> str:
     """A name from a run's own files, which must not lead out of its folder."""
     if not re.fullmatch(r"[\w*+-][\w +-]*", name):
-        raise UserError(f"The run is damaged: {name!r} is no name for a system, a stage or a language.")
+        raise UserError(f"The run is damaged: {name!r} is not a valid system, stage or language name.")
     return name
 
 

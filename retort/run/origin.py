@@ -62,7 +62,9 @@ class Origin:
             with atomic_path(self._entries / text_hash(str(run))) as entry:
                 entry.write_bytes(os.fsencode(run))
         except UserError as error:
-            log.warning("%s A run that starts from this export cannot be audited against %s.", error, run)
+            log.warning(
+                "%s Runs that start from this export cannot be checked for leaks from %s.", error, run
+            )
 
     def remembered_runs(self) -> list[Path]:
         """Return the folders that were exported with this training data. They may have changed since."""

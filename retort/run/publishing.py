@@ -102,7 +102,7 @@ class Scores:
             value_range: The lowest and the highest possible value.
         """
         is_free = name.isidentifier() and name not in (*METRICS, *LIKELIHOODS, "n")
-        require(is_free, "A published score's name", name, "a word that none of Retort's own scores has")
+        require(is_free, "A published score's name", name, "an identifier that no built-in score uses")
         require_choice(f"The system of the score {name}", system, self.predictions)
         examples = self.predictions[system]
         rows = range(len(examples)) if rows is None else list(map(int, rows))

@@ -26,14 +26,14 @@ def reopened_config(
         optional = dict.fromkeys(name.partition(".")[0] for name in names if not name.startswith("model."))
         raise UserError(
             f"This needs code from outside Retort: {', '.join(names)}. If you trust it, add --config-dir "
-            f"with its folder (the run had {saved['config_dir'] or 'none, so any will do'})."
-            + "".join(f" With {group}=none, that group's code is left out." for group in optional)
+            f"with its folder (the run used {saved['config_dir'] or 'none, so any folder works'})."
+            + "".join(f" To skip the {group} code, add {group}=none." for group in optional)
         )
     for name, metric in values["metrics"].items() if "metrics" in groups else ():
         key, url = f"metrics.{name}.url", metric and metric.get("url")
         if url and key not in overrides:
             raise UserError(
-                f"The run names a server, which would get its dialogues and your OPENAI_API_KEY. If you "
+                f"The run names a server, which would receive its dialogues and your OPENAI_API_KEY. If you "
                 f"trust it, add {key}={url}. With metrics=none, nothing is sent."
             )
     return values

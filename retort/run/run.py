@@ -246,6 +246,7 @@ class Run:
         without_store = [task for task in data["tasks"] if Task.parse(task).response not in stored]
         if knn["enabled"] and without_store:
             notes.append(
-                f"knn.tasks leaves {', '.join(without_store)} without a datastore, so kNN is the model there."
+                f"knn.tasks builds no datastore for {', '.join(without_store)}, so the kNN replies there "
+                "come from the model alone."
             )
         return [*notes, *self.readers.notes(self)]

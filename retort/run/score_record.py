@@ -241,7 +241,7 @@ def reading_compressed(path: Path) -> Iterator[Values]:
             raise UserError(f"{path} is from a later Retort. Upgrade Retort.")
         yield content
     except (OSError, EOFError, zlib.error, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise UserError(f"{path} is damaged. Restore it, or delete it to have it made again.") from error
+        raise UserError(f"{path} is damaged. Restore it, or delete it so that Retort rebuilds it.") from error
 
 
 def short_hash(parts: Iterable[Any]) -> str:

@@ -164,7 +164,8 @@ def annotated(predictions: list[Prediction], run: Run) -> list[Prediction]:
     examples = {(example["task"], example["id"]): example for example in run.divided.described("test")}
     if missing := [row for row in predictions if (row.task, row.id) not in examples]:
         raise UserError(
-            f"The run is damaged: a reply is to {missing[0].id} of {missing[0].task}, which is no example."
+            f"The run is damaged: it has a reply to {missing[0].id} of {missing[0].task}, "
+            "which is not a test example."
         )
     return [replace(row, **{key: examples[row.task, row.id][key] for key in keys}) for row in predictions]
 
@@ -287,12 +288,13 @@ def _notes(
     notes += [note for one in published for note in one.notes]
     notes += ungraded_notes(records).values()
     if unknown := summary.get("unknown_words"):
-        notes.append(unknown_words_note(", ".join(f"{count:,} of {name}" for name, count in unknown.items())))
+        by_system = ", ".join(f"{count:,} from {system}" for system, count in unknown.items())
+        notes.append(unknown_words_note(by_system))
     for name, metric in summary.get("metrics", {}).items():
         if seen := metric.get("seen"):
             notes.append(
                 f"{name} may have been trained on {len(seen):,} of the test dialogues, or on paraphrases of "
-                "them, so its novel scores leave those out."
+                "them. Its scores on novel examples exclude those dialogues."
             )
     return list(dict.fromkeys(notes))
 
@@ -311,9 +313,9 @@ def ungraded_notes(records: Mapping[str, ScoreRecord]) -> dict[str, str]:
                         map(len, sums.values) if isinstance(sums, Means) else results.dialogues.sizes
                     )
             if graded < total:
-                lacking.setdefault(name, []).append(f"{total - graded:,} of {system}'s {total:,}")
+                lacking.setdefault(name, []).append(f"{total - graded:,} of {total:,} replies from {system}")
     return {
-        name: f"Replies that {name} could not score, and leaves out: {', '.join(counts)}."
+        name: f"{name} could not score {', '.join(counts)}. Its scores exclude those replies."
         for name, counts in lacking.items()
     }
 

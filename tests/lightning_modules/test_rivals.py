@@ -446,7 +446,7 @@ def test_each_memorises_a_handful_of_dialogues(choice):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ("model=hred model.pretrained={gpt2}", "network of its own"),
+        ("model=hred model.pretrained={gpt2}", "builds its own network"),
         ("model=regdg model.pretrained={gpt2}", "needs an encoder"),
         ("model=prophetchat data.tasks=zh-en", "cross-lingual"),
         ("model=prophetchat model.samples=2 model.kept=3", "model.kept"),

@@ -104,5 +104,5 @@ def test_an_unfit_model_is_refused_and_leaves_no_score(tmp_path, make, message):
 def test_a_run_without_english_replies_is_refused(tmp_path):
     random_model(tmp_path / "judge")
     run = made_up_run(tmp_path / "run", {"data.tasks": ["en-zh"]})
-    with pytest.raises(UserError, match=r"other languages.*en-zh"):
+    with pytest.raises(UserError, match=r"does not support the language.*en-zh"):
         bleurt(run.path, tmp_path / "judge")

@@ -131,7 +131,7 @@ def test_a_config_file_refuses_a_group_that_would_reset_its_other_settings(tmp_p
     path = tmp_path / "config.yaml"
     path.write_text(json.dumps(compose_config({"experiment": "hdld_dailydialog"})))
     assert training_job({"knn": "paper", "seed": "1"}, "", None, path).values["model"]["width"] == 512
-    with pytest.raises(UserError, match=f"{choice} would replace"):
+    with pytest.raises(UserError, match=f"{choice} would silently replace"):
         training_job(parse_overrides([choice]), "", None, path)
 
 

@@ -82,7 +82,7 @@ def test_the_latent_variable_changes_the_test_replies_and_those_of_the_reopened_
         "trainer.max_steps=150",
         config_dir=ideas,
     )
-    assert f"{2 * 16 * 32 + 32:,} parameters serve only in training" in caplog.text  # the posterior's
+    assert f"{2 * 16 * 32 + 32:,} parameters are used only in training" in caplog.text  # the posterior's
     assert list(read_json(run.metrics)["systems"])[:2] == ["model", "knn"]
 
     def reopened(folder, *settings):

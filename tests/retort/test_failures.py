@@ -124,7 +124,7 @@ def test_an_export_that_runs_out_of_room_says_so_and_can_be_repeated(finished, t
 def test_a_damaged_record_or_config_is_named(run):
     whole = run.config.read_text()
     run.config.write_text(whole[: whole.index("knn:")])
-    with pytest.raises(UserError, match=r"config\.yaml is cut short"):
+    with pytest.raises(UserError, match=r"config\.yaml is truncated"):
         resume_here(run)
     run.config.write_text(whole)
     run.record.write_text('{"format": 1}')
@@ -179,7 +179,7 @@ def test_a_first_release_run_resumes_on_the_examples_that_it_stored(tmp_path, ca
     run.config.write_text(yaml.safe_dump(config))
     run.update_record(stages={name: {} for name in ("prepare", "datastore", "index", "tune")})
     shutil.rmtree(run.predictions("model").parent)
-    assert replies(resume_here(run)) == before and "goes on with what that stored" in caplog.text
+    assert replies(resume_here(run)) == before and "continues with that cached result" in caplog.text
 
 
 def test_a_killed_rank_ends_the_run_with_the_way_on(tmp_path):

@@ -204,7 +204,7 @@ def test_several_tasks_need_their_names_and_get_the_share_in_the_wrong_language(
     swapped = sorted(records, key=lambda row: row["task"] == records[0]["task"])
     with pytest.raises(UserError, match="has a different task"):
         imported("d.jsonl", lines_of({"task": row["task"], "reply": "Hi"} for row in swapped), tasks)
-    with pytest.raises(UserError, match=r"no use for optim\.lr"):
+    with pytest.raises(UserError, match=r"does not accept optim\.lr"):
         imported("c.jsonl", lines_of(records), "optim.lr=1")
 
 

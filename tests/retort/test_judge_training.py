@@ -55,7 +55,7 @@ def test_a_resume_refuses_changes_and_then_gives_the_unbroken_judge_of_release_4
         command_output(judge, *RESUME, "optim.lr=1")
     train = Path(shutil.copytree("small_chats", "edited"), "train.jsonl")
     train.write_text(train.read_text().replace('"content": "', '"content": "Well, ', 1))
-    with pytest.raises(UserError, match=r"data\.root=.*edited now has other content"):
+    with pytest.raises(UserError, match=r"content of data\.root=.*edited has changed"):
         command_output(judge, *RESUME, "data.root=edited")
 
     Path("unfinished_judge/encoder").mkdir()  # as a kill while saving leaves them

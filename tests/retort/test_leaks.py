@@ -241,7 +241,7 @@ def test_a_run_is_tested_without_labels_as_it_chats_and_so_are_its_baselines(lab
     for system in ("copy", "random", "constant"):
         assert replies(blind, system) == replies(never_told, system) != replies(labelled, system)
     assert len(set(replies(blind, "constant"))) == 1
-    with pytest.raises(UserError, match="never trained on a known act"):
+    with pytest.raises(UserError, match="training data has no act labels"):
         TrainedRun(never_told.path).reply([["Hello!"]], act="question")
 
 

@@ -197,7 +197,8 @@ def test_unreadable_answers_are_counted_and_left_out(server, tmp_path, caplog):
         float(line["low"]) < float(line["score"]) and ("en-en", "all", "constant", "llm_judge") not in table
     )
     for text in (output, report_text(run).replace("&#39;", "'")):
-        assert f"{expected.count(None)} of model's {total}" in text and f"{total} of constant's" in text
+        assert f"{expected.count(None)} of {total} replies from model" in text
+        assert f"{total} of {total} replies from constant" in text
 
 
 def test_a_run_calls_only_for_its_test_and_no_one_else_calls_its_server_unasked(server, tmp_path):

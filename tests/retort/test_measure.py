@@ -183,7 +183,7 @@ def test_a_run_of_the_first_release_is_brought_up_to_date_and_is_still_tested_ag
         ("", "Say what to measure"),
         ("metrics=coherence", "Set metrics.coherence.judge"),
         ("metrics=coherence metrics.coherence.judge=nowhere", "nowhere holds no judge"),
-        ("metrics=coherence knn=none", "no use for knn"),
+        ("metrics=coherence knn=none", "does not accept knn"),
         ("metrics=bertscore metrics.bertscore.model={encoder} metrics.bertscore.layer=3", "from 1 to 2"),
     ],
 )

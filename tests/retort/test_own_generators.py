@@ -84,7 +84,7 @@ def test_a_run_is_trained_further_from_its_best_weights(tmp_path):
         settings = [f"model.pretrained={first.path}", "optim.lr=1e-12", FEW, "knn=none", "seed=1"]
         again = train_here(tmp_path / f"{name} again", method(name), *settings)
         torch.testing.assert_close(weights(again.best_checkpoint), weights(first.best_checkpoint))
-    with pytest.raises(UserError, match=r"continues only as tests\.retort\.ideas\.Gru"):
+    with pytest.raises(UserError, match=r"fine-tuned only as tests\.retort\.ideas\.Gru"):
         train_here(tmp_path / "other", *settings)
 
 

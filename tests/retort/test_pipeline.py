@@ -1,5 +1,6 @@
 import json
 import math
+import re
 import shutil
 
 import pytest
@@ -67,7 +68,7 @@ def test_the_scores_are_nltks_on_the_saved_predictions(run):
 
 
 def test_the_report_says_what_the_limits_cut(run, tmp_path):
-    assert "lost turns to data.source_tokens=256: 0 of" in run.report.read_text()
+    assert re.search(r"\b0 of \d+ test contexts [^.]* to fit in 256 tokens", run.report.read_text())
     limits = ["data.utterance_tokens=10", "data.source_tokens=15", "decode.min_tokens=8"]
     cut = train_here(tmp_path, "data.limit=2", "knn=none", *limits)
     rows, opened = read_predictions(cut.predictions("model")), open_run(cut.path)
@@ -77,12 +78,10 @@ def test_the_report_says_what_the_limits_cut(run, tmp_path):
     )  # beside 3 labels
     long = sum(len(ids) >= 10 for ids in encode(list(map(train.response, range(len(train))))))
     page = cut.report.read_text()
-    assert 0 < lost < len(rows) and f"source_tokens=15: {lost} of {len(rows)} in test" in page
-    assert (
-        long
-        and f"utterance_tokens=10 cut: {long}." in page
-        and f"max_tokens=8: {len(rows)} of model." in page
-    )
+    assert 0 < lost < len(rows)
+    assert re.search(rf"\b{lost} of {len(rows)} test contexts [^.]* to fit in 15 tokens", page)
+    assert long and re.search(rf"\b{long} of {len(train)} training responses were truncated at 10 ", page)
+    assert f"{len(rows)} of {len(rows)} replies from model were truncated at 8 tokens" in page
 
 
 def test_fit_ends_with_a_validation_between_intervals(run):
@@ -361,7 +360,7 @@ def test_a_users_file_trains_and_a_resume_notices_that_it_changed(tmp_path, with
     assert {row.reference.split()[1] for row in read_predictions(run.predictions("knn"))} == {"agent"}
     assert all(math.isfinite(value) for record in curves(run) for value in record.values())
     write_chats(chats, "salut")
-    with pytest.raises(UserError, match=r"cannot change what the run began with.*data\.root"):
+    with pytest.raises(UserError, match=r"content of data\.root=.* has changed since the run began"):
         run_here(small_job(run.path, *settings, "resume=true"))
 
 

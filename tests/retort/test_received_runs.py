@@ -100,14 +100,14 @@ def test_an_older_run_without_its_corpus_still_replies_once_it_has_been_upgraded
 def test_a_systems_name_cannot_lead_out_of_it(run):
     scores = read_json(run.metrics)
     write_json(run.metrics, scores | {"systems": {"../../other": scores["systems"]["model"]}})
-    with pytest.raises(UserError, match="no name for a system"):
+    with pytest.raises(UserError, match="not a valid system"):
         compared(run.path)
 
 
 def test_wrong_flags_of_an_older_audit_are_worked_out_again_and_compare_says_so(
     run, tmp_path, without_report
 ):
-    assert "worked out again" not in command_output(compare, run.path)
+    assert "recomputed" not in command_output(compare, run.path)
     header, *lines = gzip.decompress(run.corpus.read_bytes()).splitlines(keepends=True)
     flags = json.loads(header)
     flags["leaked"]["test"] = sorted({0, 1, 2} - set(flags["leaked"]["test"]))
@@ -115,7 +115,7 @@ def test_wrong_flags_of_an_older_audit_are_worked_out_again_and_compare_says_so(
     for path in run.predictions("model").parent.glob("*.jsonl"):
         rows = map(json.loads, path.read_text().splitlines())
         path.write_text("".join(json.dumps(row | {"leaked": not row["leaked"]}) + "\n" for row in rows))
-    assert "changed their subset: 3." in " ".join(command_output(compare, run.path).split())
+    assert "moved 3 of the test dialogues" in " ".join(command_output(compare, run.path).split())
     assert compared(run.path) == compared(STORED)
     upgrade(open_run(run.path))
     again = eval_here(run.path, tmp_path / "again")

@@ -211,4 +211,4 @@ def test_perplexities_of_other_tokens_are_not_compared_and_a_language_may_lack_a
     )
     assert not any(cell[::3] == ("en-en", "perplexity") for cell in compared(run.path, other.path))
     text = " ".join(command_output(compare, run.path, other.path).split())
-    assert "predict different tokens" in text and "knn.tasks leaves en-en without a datastore" in text
+    assert "predict different tokens" in text and "knn.tasks builds no datastore for en-en" in text

@@ -256,7 +256,7 @@ def test_edited_references_are_refused_until_they_are_named(run, ideas, tmp_path
 @pytest.mark.parametrize("split", ["train", "valid", "test"])
 def test_a_resume_refuses_an_edited_corpus(run, edit, split):
     edit(f"corpus/{split}.txt", "1a", "1x")
-    with pytest.raises(UserError, match=r"data\.root=.* other content"):
+    with pytest.raises(UserError, match=r"data\.root=.* has changed since"):
         resume_here(run)
 
 
@@ -271,7 +271,7 @@ def test_a_lora_run_resumes_only_on_the_base_weights_that_it_began_with(
     file, run = base / "model.safetensors", RunFolder(tmp_path / "run")
     original = file.read_bytes()
     save_file({name: torch.zeros_like(weight) for name, weight in load_file(file).items()}, file)
-    with pytest.raises(UserError, match=r"model\.pretrained=.* other content"):
+    with pytest.raises(UserError, match=r"model\.pretrained=.* has changed since"):
         resume_here(run)
     file.write_bytes(original)
     assert resume_here(run).metrics.exists()

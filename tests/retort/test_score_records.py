@@ -145,7 +145,7 @@ def test_kept_scores_of_earlier_formats_give_the_scores_that_they_stored(path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (("bleu2", "model", [1] * 4), "name must be a word that none of Retort's own scores has"),
+        (("bleu2", "model", [1] * 4), "name must be an identifier that no built-in score uses"),
         (("mine", "modle", [1] * 4), "must be one of model, copy, not modle"),
         (("mine", "model", [1] * 3), "number of values of mine must be 4, not 3"),
         (("mine", "model", [1, 1, 1, math.nan]), "finite number from 0 to 2, not nan"),
@@ -197,7 +197,7 @@ def test_a_note_counts_the_ungraded_replies_of_a_metric_that_is_not_tested(tmp_p
     run = made_up_run(tmp_path, dialogues=2, edit=lambda row: replace(row, prediction=f"{row.id} no"))
     text = command_output(measure, run.path, f"metrics.grade._target_={Letters.__module__}.UntestedGrade")
     count = len(read_predictions(run.predictions("model")))
-    assert f"{count} of model's {count}" in " ".join(text.split())
+    assert f"{count} of {count} replies from model" in " ".join(text.split())
 
 
 def test_warnings_name_unknown_pretraining_data_and_few_distinct_replies(tmp_path):

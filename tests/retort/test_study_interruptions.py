@@ -107,7 +107,7 @@ def test_a_slurm_job_with_ddp_that_is_requeued_in_mid_fit_gives_the_unbroken_tab
         process.wait_until(lambda: steps(plain) > STEPS / 2)
         subprocess.run(["scontrol", "requeue", job], check=True)  # as it does on pre-emption
         ended = process.wait()
-    assert ended.returncode == 0 and "SLURM's job" not in ended.stdout + ended.stderr, ended
+    assert ended.returncode == 0 and "as SLURM job" not in ended.stdout + ended.stderr, ended
     assert (plain.logs / "run.log").read_text().count("Saved the state at step") == 2
     assert table_of(out) == table_of(tmp_path / "unbroken")
     assert [phase["devices"] for phase in plain.read_record()["training"].values()] == [2]

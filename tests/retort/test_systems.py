@@ -87,7 +87,7 @@ def test_its_stage_is_reused_until_something_that_it_reads_changes(run, ideas, t
     assert not reused and shorter.predictions("model").samefile(run.predictions("model"))
     assert replies(shorter, "model+hint") != replies(run, "model+hint")
     assert any("systems.hint.letters=2" in label for _, _, label, _ in compared(run.path, shorter.path))
-    with pytest.raises(UserError, match=r"phrasebook stage ran with another systems\.hint\.letters"):
+    with pytest.raises(UserError, match=r"phrasebook stage ran with a different systems\.hint\.letters"):
         TrainedRun(run.path, "systems.hint.letters=2", config_dir=ideas)
 
     source = (ideas / "hint.py").read_text()
@@ -97,7 +97,7 @@ def test_its_stage_is_reused_until_something_that_it_reads_changes(run, ideas, t
         labels = {label for _, _, label, _ in compared(run.path, edited.path)}
         assert not reused and len([one for one in labels if one.startswith("tiny + hint hint.py.hash=")]) == 2
         assert "tiny" in labels
-        with pytest.raises(UserError, match=r"other content in .*hint\.py"):
+        with pytest.raises(UserError, match=r"different content in .*hint\.py"):
             TrainedRun(run.path, config_dir=ideas)
     finally:
         (ideas / "hint.py").write_text(source)
@@ -187,7 +187,7 @@ class Unstorable(Stage):
         ("systems.copy", "Echo", "no other system"),
         ("systems.mine", "Counts", "not a subclass of System"),
         ("stages.mine", "Lost", "not indx. Did you mean index"),
-        ("stages.mine", "Unstorable", "what JSON can hold"),
+        ("stages.mine", "Unstorable", "a JSON-serialisable value"),
         ("stages.score", "Counts", "Two different stages"),
     ],
 )

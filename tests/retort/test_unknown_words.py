@@ -64,7 +64,7 @@ def test_imported_replies_are_scored_and_a_note_counts_the_tokens(tmp_path):
     output = command_output(import_, tmp_path / "replies.txt", *data, f"run_dir={tmp_path / 'run'}")
     scores = json.loads((tmp_path / "run" / "metrics.json").read_text())
     assert scores["systems"]["model"]["en-en"]["all"]["length"] == 3
-    assert "unknown-word token, such as <unk>: 1 of model." in " ".join(output.split())
+    assert "unknown-word token, such as <unk>: 1 from model." in " ".join(output.split())
 
 
 def test_a_models_own_unknown_words_stay_in_its_replies():

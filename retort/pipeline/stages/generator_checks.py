@@ -33,14 +33,15 @@ def check_before_fit(method: Seq2Seq, probe: Batch) -> None:
     is_custom = not is_stock(generator, probe)
     if is_custom and (fault := reopening_fault(method, probe)):
         raise UserError(
-            f"The generator of {name} could not be saved and opened again, so it is not trained. {fault}"
+            f"Training has not started, because the generator of {name} cannot be saved and loaded again. "
+            f"{fault}"
         )
     if is_custom:
-        code = "" if is_built_in(type(method).__module__) else "opens only with its code, and "
-        log.info("%s has a generator of its own, so the run %scannot be exported.", name, code)
+        code = "" if is_built_in(type(method).__module__) else " Loading the run requires its code."
+        log.info("%s has a custom generator, so the run cannot be exported.%s", name, code)
     if unused := training_only_parameters(method, probe):
         log.info(
-            "%s parameters serve only in training: validation, test and chat do without them.", f"{unused:,}"
+            "%s parameters are used only in training, and not in validation, testing or chat.", f"{unused:,}"
         )
 
 
@@ -49,13 +50,13 @@ def check_after_fit(method: Seq2Seq, probe: Batch) -> None:
     name = type(method).__name__
     if fault := reopening_fault(method, probe):
         log.warning(
-            "The saved generator of %s, which is tested, differs from the one that was trained. %s",
+            "The saved generator of %s differs from the trained one. Testing uses the saved one. %s",
             name,
             fault,
         )
     if not decodes_as_it_scores(method.configure_generator(), probe):
         log.warning(
-            "The generator of %s decodes with other probabilities than it scores with. A change to "
-            "target_states or teacher_forced does not reach decoding; one to encode, decode or logits does.",
+            "The generator of %s gives different probabilities in decoding and in scoring. Decoding does "
+            "not call target_states or teacher_forced, so override encode, decode or logits instead.",
             name,
         )

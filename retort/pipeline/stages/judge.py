@@ -100,7 +100,7 @@ def _fit(module: JudgeTraining, run: Run) -> dict[str, int]:
     """Train, from the last checkpoint if there is one. Return the steps and the seconds in all."""
     settings, checkpoint, per_epoch = run.config.trainer, run.folder.last_checkpoint, len(module.contrasts)
     steps, timer = settings.steps(per_epoch), Timer(settings.max_time)
-    log.info("It takes %s steps, %s to an epoch.", f"{steps:,}", f"{per_epoch:,}")
+    log.info("Training takes %s steps (%s per epoch).", f"{steps:,}", f"{per_epoch:,}")
     limits: Values = {"max_steps": steps, "max_epochs": math.ceil(steps / per_epoch), "limit_val_batches": 0}
     callbacks = [LastCheckpoint(checkpoint, settings.checkpoint_minutes, per_epoch), timer]
     trainer = make_trainer(
@@ -113,12 +113,12 @@ def _fit(module: JudgeTraining, run: Run) -> dict[str, int]:
 def _validate(module: JudgeTraining, valid: Contrasts | None, settings: TrainerSettings) -> dict[str, float]:
     """Return the percentage of each kind of wrong reply that scores below the true one."""
     if valid is None:
-        log.info("Too few validation dialogues are novel to check the judge on.")
+        log.info("The judge is not validated, because too few validation dialogues are novel.")
         return {}
     (figures,) = make_trainer(settings, "Validating", []).validate(module, valid, verbose=False)
     below = {name: round(figures[f"valid/{name}"], 2) for name in WRONG if f"valid/{name}" in figures}
     shares = ", ".join(f"{share:.1f}% of {name.replace('_', '-')}" for name, share in below.items())
-    log.info("On novel validation dialogues, its network puts the true reply above %s replies.", shares)
+    log.info("On novel validation dialogues, the judge ranks the true reply above %s replies.", shares)
     return below
 
 
@@ -145,7 +145,9 @@ def contrast_batches(corpus: AuditedCorpus, config: Config) -> tuple[Contrasts, 
     novel = list(compress(corpus.splits["valid"], corpus.in_subset("valid", "novel")))
     train, valid = talks(corpus.splits["train"]), talks(novel)
     if not all(train):
-        raise UserError("A judge learns from replies to utterances, and these replies answer only grounding.")
+        raise UserError(
+            "A judge needs replies to utterances, but this corpus's replies answer only grounding text."
+        )
     assert config.data.batch_size is not None
     return (
         Contrasts(train, config.data.batch_size, config.seed),

@@ -44,7 +44,7 @@ class Measure(Stage):
 
     def run(self, run: Run) -> Values:
         name, metric = self.metric, self.metrics[self.metric]
-        log.info("Measuring %s of %s.", name, self.system)
+        log.info("Measuring %s for %s.", name, self.system)
         predictions = annotated(run.predictions(self.system), run)
         metric.prepare(predictions)
         seen = run.cached(_judge_audit)(metric.judge_data) if metric.judge_data else None

@@ -111,12 +111,10 @@ class Prepare(Stage):
             log.info("%s", first_examples(divided.examples["train"]))
         sizes = ", ".join(f"{len(examples):,} {split}" for split, examples in divided.examples.items())
         tested, leaked, novel = (audited.in_subset("test", name).sum() for name in ("all", "leaked", "novel"))
+        log.info("Examples: %s.", sizes)
         log.info(
-            "Examples: %s. Of %d test dialogues, %d are leaked and %d are novel.",
-            sizes,
-            tested,
-            leaked,
-            novel,
+            f"Of {tested:,} test dialogues, {leaked:,} nearly copy training data (leaked), "
+            f"and {novel:,} neither copy nor paraphrase it (novel)."
         )
         audited.save(run.folder.corpus)
         run.update(data=describe_data(audited, settings.turns), labels=asdict(divided.training_labels))

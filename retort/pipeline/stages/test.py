@@ -91,6 +91,6 @@ def _check_evidence(system: str, replies: list[Candidate]) -> None:
     try:
         json.dumps([dict(reply.evidence) for reply in replies], allow_nan=False)
     except (TypeError, ValueError) as error:
-        raise UserError(f"The evidence of {system} must be what JSON can hold: {error}.") from error
+        raise UserError(f"The evidence of {system} must be JSON-serialisable: {error}.") from error
     if taken := {key for reply in replies for key in reply.evidence}.intersection(KEYS):
-        raise UserError(f"The evidence of {system} has the key {min(taken)}, which every prediction has.")
+        raise UserError(f"The evidence of {system} has the key {min(taken)}, which is reserved. Rename it.")

@@ -43,9 +43,14 @@ def check_training(values: Values) -> None:
     if name != "perplexity":
         metric = make_metrics(values)[name]
         if metric.higher_is_better is None:
-            raise UserError(f"trainer.monitor={name} has no direction: its higher_is_better is None.")
+            raise UserError(
+                f"trainer.monitor={name} has no direction: its higher_is_better is None. "
+                "Choose another metric."
+            )
         if metric.costly:
-            raise UserError(f"trainer.monitor={name} is a costly metric, which validation leaves out.")
+            raise UserError(
+                f"trainer.monitor={name} is a costly metric, which validation skips. Choose another metric."
+            )
 
 
 class Training:
@@ -106,7 +111,7 @@ class Training:
         if not self.folder.last_checkpoint.exists():
             ranks.on_first(self._note_few_validation_examples)
         if self.settings.max_steps == 0:
-            log.info("With trainer.max_steps=0, the model is tested as it is.")
+            log.info("Training is skipped, because trainer.max_steps=0.")
             ranks.on_first(lambda: self._save_generator(0))
             ranks.on_first(lambda: self._finish(trained=False))
             return
@@ -132,7 +137,7 @@ class Training:
             log.info(", ".join(f"{name} {float(figures[name]):.2f}" for name in names))
         trainer.test(self.method, self.data, verbose=False)
         log.info(
-            "Training, validation and test each ran for trainer.fast_dev_run=%d. Nothing was kept.", batches
+            "Training, validation and test each ran for trainer.fast_dev_run=%d. Nothing was saved.", batches
         )
 
     def _callbacks(self, phase: Phase) -> list[Callback]:
@@ -164,7 +169,8 @@ class Training:
         if best.exists():
             kept = best.rename(best.with_name(f"best-{int(best.stat().st_mtime)}.ckpt"))
             log.warning(
-                "There is no last.ckpt, so training starts again. The earlier best is kept as %s.", kept
+                "There is no last.ckpt, so training starts again. The earlier best.ckpt was moved to %s.",
+                kept,
             )
         return None
 
@@ -225,7 +231,8 @@ class Training:
                 raise
         if not checkpoints.progress["finished"]:
             raise UserError(
-                f"trainer.max_time={settings.max_time} counts the time before this resume too. Raise it."
+                f"trainer.max_time={settings.max_time} includes the training time before this resume, "
+                "and is used up. Raise it."
             )
         spent = {"seconds": round(timer.time_elapsed(), 1), "epochs": trainer.global_step / per_epoch}
         phases = self.run.record.get("training", {}) | {phase.name: spent | {"devices": ranks.count()}}
@@ -249,4 +256,4 @@ class Training:
     def _announce(self, phase: Phase, steps: int, per_epoch: int) -> None:
         parameters = sum(weight.numel() for weight in self.method.parameters() if weight.requires_grad)
         opening = "Training" if len(self.phases) == 1 else f"Phase {phase.name}: training"
-        log.info(f"{opening} {parameters:,} parameters for {steps:,} steps, {per_epoch:,} to an epoch.")
+        log.info(f"{opening} {parameters:,} parameters for {steps:,} steps ({per_epoch:,} per epoch).")

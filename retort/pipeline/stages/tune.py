@@ -73,7 +73,7 @@ class TuneReranker(Stage):
         reranker, n = system.reranker, run.config.rerank.candidates
         queries = run.queries("valid", run.divided.sample("valid", reranker.tune_examples, "novel"))
         if not queries:
-            log.info("No validation example is novel, so the reranker has fixed settings.")
+            log.info("No validation example is novel, so the reranker is not tuned.")
         found = answer_queries(system, f"Tuning {system.name}", partial(system.candidates, n=n), queries, n)
         trials = [
             Trial(system.context_of(query), examples.response(query.number), candidates, query.task)

@@ -29,7 +29,7 @@ class Exemplars(Wrapper):
     def check(self) -> None:
         Target.named_in(self.run.values, "exemplars", ExemplarRetriever)
         if self.run.config.data.turns == "reversed":
-            raise UserError("With data.turns=reversed a model reads one utterance, so set exemplars=none.")
+            raise UserError("With data.turns=reversed, a model reads only one utterance. Set exemplars=none.")
 
     def load(self) -> None:
         self.pool = self.run.cached(_pool)  # shared, since a retriever may take long to index

@@ -71,7 +71,7 @@ class Mmi(Reranker):
         if other.config.data.turns != "reversed":
             raise UserError(f"{setting} must be a run that was trained with data.turns=reversed.")
         if other.has_own_generator:
-            raise UserError(f"{setting} has a generator of its own, whose code is not imported for this.")
+            raise UserError(f"{setting} has a custom generator, which MMI cannot use as a backward model.")
         for needed in (f"{task.response}-{task.context}" for task in run.config.data.parsed_tasks):
             if needed not in other.config.data.tasks:
                 raise UserError(f"{setting} must have the task {needed}.")
@@ -82,8 +82,8 @@ class Mmi(Reranker):
     def _require_own_model(self, is_there: bool) -> None:
         if not is_there:
             raise UserError(
-                "rerank=mmi needs a backward model, and this run has none of its own, as HDLD's have. Train "
-                "one with data.turns=reversed, and set rerank.backward to that run."
+                "rerank=mmi needs a backward model. HDLD trains one, but this run's method does not. Train "
+                "another run with data.turns=reversed, and set rerank.backward to its folder."
             )
 
     def load_for_run(self, run: Run) -> None:

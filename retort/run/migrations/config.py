@@ -38,7 +38,7 @@ def read_config(path: Path) -> Values:
         raise UserError(f"{path} is not a run's config.")
     # Every release has written this key near the end.
     if path.with_name("run.json").exists() and "log_text" not in saved.get("logger", {}):
-        raise UserError(f"{path} is cut short. Restore it, or start a new run.")
+        raise UserError(f"{path} is truncated. Restore it, or start a new run.")
     earlier: Values = {"model": _EARLIER_OPTIONS.get(saved.get("model", {}).get("_target_"), {})}
     is_custom = saved.get("data", {}).get("reader") == "datamodules.corpora.custom.read"
     if is_custom and "systems" not in saved:  # formats 1 to 3

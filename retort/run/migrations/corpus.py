@@ -69,8 +69,8 @@ def notes_on_new_flags(run: Run, had_novel_flags: bool) -> list[str]:
     if not (moved := sum(map(any, zip(*differs, strict=True)))):
         return []
     return [
-        "The leak flags came from an older audit, and were worked out again. "
-        f"Test dialogues that changed their subset: {moved:,}."
+        "The leak flags came from an older audit, so they were recomputed. "
+        f"This moved {moved:,} of the test dialogues to another subset."
     ]
 
 
