@@ -1,17 +1,71 @@
-"""Where log messages go: to the terminal, and for a run also to its log file."""
+"""Log output, which goes to the terminal and to a run's log file.
+
+A notice is a message that is the same for many jobs, such as a warning about the corpus. The terminal shows
+each notice once per command. A run's log file gets every message.
+"""
 
 import io
 import logging
+import os
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
+from retort_core.files import text_hash
 from retort_core.plugins import PACKAGES
 from retort_core.terminal import notices, visible
 
+log = logging.getLogger(__name__)
+
+# These packages never log a job's progress, so all of their messages are notices.
+_NOTICE_PACKAGES = ("datamodules.", "retrieval.", "retort.tracking.")
+_LOG_LABELS = {logging.INFO: "Note: ", logging.WARNING: "Warning: "}  # mark the notices in a log file
+_SHOWN_NOTICES = "RETORT_SHOWN_NOTICES"  # the environment variable that `sharing_notices` gives to workers
+
+
+def as_notice(key: str = "") -> dict[str, str]:
+    """Return the `extra` of a log call that makes it a notice. The key, or else the text, identifies it."""
+    return {"notice": key}
+
+
+def _notice_key(record: logging.LogRecord) -> str | None:
+    """Return the text that identifies a notice, or None for a progress message or an error."""
+    is_marked = hasattr(record, "notice") or record.name.startswith(_NOTICE_PACKAGES)
+    if record.levelno == logging.WARNING or (record.levelno == logging.INFO and is_marked):
+        return getattr(record, "notice", "") or record.getMessage()
+    return None
+
+
+@contextmanager
+def sharing_notices() -> Iterator[dict[str, str]]:
+    """Yield the environment variables for workers that print to one terminal."""
+    with TemporaryDirectory(prefix="retort-notices-", ignore_cleanup_errors=True) as folder:
+        yield {_SHOWN_NOTICES: folder}
+
+
+def claim_notice(key: str) -> bool:
+    """Record that this worker shows a notice. Return False if a worker of this command has shown it."""
+    try:
+        if folder := os.environ.get(_SHOWN_NOTICES):
+            Path(folder, text_hash(ascii(key))).touch(exist_ok=False)
+    except OSError as error:  # on a full disk, repeating a notice is better than hiding it
+        return not isinstance(error, FileExistsError)
+    return True
+
 
 class _Terminal(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.shown_notices: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
+        if (key := _notice_key(record)) is not None:
+            if key in self.shown_notices or not claim_notice(key):
+                return
+            self.shown_notices.add(key)
         # A message may quote a user's file, whose escape codes must not reach the terminal.
         text = visible(record.getMessage(), keeping="\n\t")
         if record.levelno >= logging.ERROR:
@@ -20,6 +74,25 @@ class _Terminal(logging.Handler):
             notices.print(f"Warning: {text}", style="yellow", soft_wrap=True)
         else:
             notices.print(text, soft_wrap=True)
+
+
+class _LogFileFormatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        label = "" if _notice_key(record) is None else _LOG_LABELS[record.levelno]
+        return f"{self.formatTime(record)} {label}{record.message}"
+
+
+def relay(title: str, line: str) -> None:
+    """Show a line of a run's log file after the run's title, unless it is a notice that has been shown."""
+    if not line[:2].isdecimal():  # only a message's first line starts with the date and time
+        return
+    text = line.split(" ", 2)[-1]
+    for level, label in _LOG_LABELS.items():
+        if text.startswith(label):
+            notice = text.removeprefix(label)
+            log.log(level, "%s: %s", title, notice, extra=as_notice(notice))
+            return
+    log.info("%s: %s", title, text)
 
 
 def show_messages(level: int = logging.INFO, file: Path | None = None) -> None:
@@ -32,8 +105,8 @@ def show_messages(level: int = logging.INFO, file: Path | None = None) -> None:
     if file is not None:
         file.parent.mkdir(exist_ok=True)
         handlers.append(logging.FileHandler(file, encoding="utf-8"))
-        handlers[-1].setFormatter(logging.Formatter("%(asctime)s %(message)s"))
-    logging.raiseExceptions = False  # on a full disk, the run's own error says so
+        handlers[-1].setFormatter(_LogFileFormatter())
+    logging.raiseExceptions = False  # the run itself reports a full disk
     for package in PACKAGES:
         logger = logging.getLogger(package)
         logger.handlers, logger.propagate = list(handlers), False

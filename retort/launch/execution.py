@@ -11,6 +11,7 @@ from rich.console import Console
 from lightning_modules.training import ranks
 from lightning_modules.training.memory import least_memory
 from retort.config.targets import make_metrics
+from retort.messages import as_notice
 from retort.pipeline.devices import place_on
 from retort.pipeline.runner import Runner
 from retort.pipeline.stages.plan import plan
@@ -49,5 +50,6 @@ def execute(folder: RunFolder, device: torch.device, reuse_from: Sequence[Path] 
         log.info("Report: %s", folder.report)
         if run.config.data.name == "demo":
             log.info(
-                "This run used the demo corpus. For real data: python train.py data=xdailydialog model=mbart"
+                "This run used the demo corpus. For real data: python train.py data=xdailydialog model=mbart",
+                extra=as_notice(),
             )

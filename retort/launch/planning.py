@@ -13,6 +13,7 @@ from retort.config.composition import compose_config
 from retort.config.overrides import Overrides, unquoted
 from retort.config.values import Values, is_under, set_value
 from retort.launch.other_corpus import corpus_overrides, with_other_test_split, with_trained_settings
+from retort.messages import as_notice
 from retort.pipeline.stages.fit import Fit
 from retort.pipeline.stages.prepare import Prepare, references_hash
 from retort.run.fingerprint import HIDDEN_PATH, Fingerprint
@@ -98,6 +99,7 @@ def _announce_outside_code(saved: Values, path: Path) -> None:
             "%s names code from outside Retort, which will be imported: %s.",
             path,
             ", ".join(names),
+            extra=as_notice(f"outside code {names}"),
         )
 
 

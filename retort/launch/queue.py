@@ -17,6 +17,7 @@ from typing import Any
 from retort.config.values import Values
 from retort.launch.locking import claimed, undo_claim
 from retort.launch.planning import Job
+from retort.messages import sharing_notices
 from retort.pipeline.cluster import external_launcher
 from retort.run.folder import RunFolder
 from retort_core.errors import INTERRUPTED, USER_ERROR, UserError
@@ -42,8 +43,10 @@ def run_jobs(jobs: list[Job], at_once: int = 1) -> int:
 
         return worker.run(jobs[0])
     environments = slot_environments([job.values for job in jobs], min(at_once, len(jobs)))
-    queue = Queue([[job] for job in jobs], environments, keeps_failed=len(jobs) > 1)
-    codes = queue.run()
+    share_terminal = len(jobs) > 1 and len(environments) == 1  # parallel jobs print to their console.log
+    with sharing_notices() if share_terminal else nullcontext({}) as variables:
+        environments = [environment | variables for environment in environments]
+        codes = Queue([[job] for job in jobs], environments, keeps_failed=len(jobs) > 1).run()
     if len(jobs) > 1:
         log.info("%d of %d jobs finished.", codes.count(0), len(jobs))
     return next((code for code in codes if code), INTERRUPTED if len(codes) < len(jobs) else 0)

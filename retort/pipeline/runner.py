@@ -15,6 +15,7 @@ from conf.schema import ROUNDING
 from datamodules.audit.audited import AUDIT_REVISION
 from lightning_modules.training import ranks
 from retort.config.values import Values, flatten
+from retort.messages import as_notice
 from retort.run.fingerprint import ABSENT, Fingerprint, with_needs
 from retort.run.run import Run
 from retort.run.stage import Stage
@@ -140,7 +141,9 @@ class Runner:
             return
         if (entry := run.stages.get(stage.name)) and entry["revisions"][stage.name] != stage.revision:
             log.info(
-                "An earlier release ran the %s stage. The run continues with that cached result.", stage.name
+                "An earlier release ran the %s stage. The run continues with that cached result.",
+                stage.name,
+                extra=as_notice(),
             )
         elif entry:
             _refuse_changed_files(run, stage, entry["files"])

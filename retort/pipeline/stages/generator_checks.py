@@ -14,6 +14,7 @@ from lightning_modules.saving import (
     training_only_parameters,
 )
 from lightning_modules.seq2seq import Seq2Seq
+from retort.messages import as_notice
 from retort_core.errors import UserError
 from retort_core.plugins import is_built_in
 
@@ -38,10 +39,12 @@ def check_before_fit(method: Seq2Seq, probe: Batch) -> None:
         )
     if is_custom:
         code = "" if is_built_in(type(method).__module__) else " Loading the run requires its code."
-        log.info("%s has a custom generator, so the run cannot be exported.%s", name, code)
+        log.info("%s has a custom generator, so the run cannot be exported.%s", name, code, extra=as_notice())
     if unused := training_only_parameters(method, probe):
         log.info(
-            "%s parameters are used only in training, and not in validation, testing or chat.", f"{unused:,}"
+            "%s parameters are used only in training, and not in validation, testing or chat.",
+            f"{unused:,}",
+            extra=as_notice(),
         )
 
 

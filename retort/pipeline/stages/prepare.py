@@ -11,6 +11,7 @@ from datamodules.dialogue import Corpus
 from datamodules.examples import DividedCorpus
 from retort.config.targets import further_references, read_corpus, target_name
 from retort.config.values import Values
+from retort.messages import as_notice
 from retort.reports.audit import first_examples
 from retort.run.ancestry import with_ancestry
 from retort.run.origin import describe_data
@@ -108,13 +109,14 @@ class Prepare(Stage):
         audited = AuditedCorpus.audit(with_ancestry(corpus, model.pretrained, model.revision), settings)
         divided = DividedCorpus(audited, settings)
         if settings.name == "custom":
-            log.info("%s", first_examples(divided.examples["train"]))
+            log.info("%s", first_examples(divided.examples["train"]), extra=as_notice())
         sizes = ", ".join(f"{len(examples):,} {split}" for split, examples in divided.examples.items())
         tested, leaked, novel = (audited.in_subset("test", name).sum() for name in ("all", "leaked", "novel"))
         log.info("Examples: %s.", sizes)
         log.info(
             f"Of {tested:,} test dialogues, {leaked:,} nearly copy training data (leaked), "
-            f"and {novel:,} neither copy nor paraphrase it (novel)."
+            f"and {novel:,} neither copy nor paraphrase it (novel).",
+            extra=as_notice(),
         )
         audited.save(run.folder.corpus)
         run.update(data=describe_data(audited, settings.turns), labels=asdict(divided.training_labels))

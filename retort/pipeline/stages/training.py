@@ -24,6 +24,7 @@ from lightning_modules.training.checkpoint_files import read_checkpoint, write_c
 from retort.config.targets import make_callbacks, make_metrics
 from retort.config.values import Values, merged
 from retort.experiment import check_settings, make_data, make_method
+from retort.messages import as_notice
 from retort.pipeline.devices import advising_on_memory
 from retort.pipeline.stages.generator_checks import check_after_fit, check_before_fit, probe_batch
 from retort.pipeline.trainers import make_trainer
@@ -103,7 +104,7 @@ class Training:
         )
         notes = run.record["data"]["notes"]
         if not self.data.validation_chooses and self.settings.max_steps != 0 and note not in notes:
-            log.info("%s", note)
+            log.info("%s", note, extra=as_notice())
             run.update(data=run.record["data"] | {"notes": [*notes, note]})
 
     def fit(self) -> None:

@@ -10,6 +10,7 @@ import torch
 from lightning_modules.inference.reranker import Trial
 from lightning_modules.knn.tuning import tune_knn
 from lightning_modules.training import ranks
+from retort.messages import as_notice
 from retort.pipeline.devices import advising_on_memory
 from retort.pipeline.loaded_model import computing_in, loaded_model
 from retort.pipeline.stages.index import key_encoder
@@ -73,7 +74,7 @@ class TuneReranker(Stage):
         reranker, n = system.reranker, run.config.rerank.candidates
         queries = run.queries("valid", run.divided.sample("valid", reranker.tune_examples, "novel"))
         if not queries:
-            log.info("No validation example is novel, so the reranker is not tuned.")
+            log.info("No validation example is novel, so the reranker is not tuned.", extra=as_notice())
         found = answer_queries(system, f"Tuning {system.name}", partial(system.candidates, n=n), queries, n)
         trials = [
             Trial(system.context_of(query), examples.response(query.number), candidates, query.task)
