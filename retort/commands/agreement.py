@@ -48,7 +48,7 @@ def agreement(
     named = {"context": context, "reply": reply, "rating": rating, "reference": reference, "set": set_field}
     if file.is_dir():
         if option := next((name for name, field in named.items() if field), None):
-            raise UserError(f"--{option} names a field of a file of records, and {file} is a folder.")
+            raise UserError(f"--{option} names a field in a file of records, but {file} is a folder.")
         sets = rated_sheets(Key.in_folder(file), sheets_in(file))
     else:
         sets = rated_records(file, task and str(Task.parse(task)), named)
@@ -66,8 +66,8 @@ def agreement(
         if not any(name in own for own in found.values()):
             tasks = ", ".join(dict.fromkeys(row.task for row in rows))
             raise UserError(
-                f"{name} scores none of these {tasks} replies. It needs a reference, or other languages "
-                "(--task), or it scores only a whole corpus."
+                f"{name} scores none of these {tasks} replies. The metric may need references or another "
+                "language (--task), or it may score only a whole corpus."
             )
     if as_json:
         figures = {name: {key: one._asdict() for key, one in own.items()} for name, own in found.items()}

@@ -20,13 +20,13 @@ from retort_core.files import write_text
 log = logging.getLogger(__name__)
 
 _COMMANDS = {
-    "/why": "the evidence for the last reply",
-    "/task": "NAME: another of the run's tasks, in a new conversation",
+    "/why": "show where the last reply came from",
+    "/task": "NAME: start a new conversation in another of the run's tasks",
     **{f"/{kind}": f"NAME: unknown, {', '.join(names)}" for kind, names in LABELS.items()},
-    "/new": "start again",
+    "/new": "start a new conversation",
     "/save": "FILE: write the transcript",
-    "/help": "this list; begin a message with // to send a /",
-    "/quit": "or Ctrl-D",
+    "/help": "show this list (to send a message that starts with /, type //)",
+    "/quit": "leave the chat (or press Ctrl-D)",
 }
 
 
@@ -85,7 +85,7 @@ class Conversation:
 
     def _show_evidence(self) -> None:
         if self.explanation is None or not (self.explanation.tokens or self.explanation.evidence):
-            raise UserError("Evidence needs a reply from a system that gives some, such as kNN or exemplars.")
+            raise UserError("/why needs a reply from a system that gives evidence, such as kNN or exemplars.")
         evidence = dict(self.explanation.evidence)
         for one in evidence.pop("exemplars", ()):
             self.console.print(plain(f"Exemplar {one['id']}: {one['context'][-1]} → {one['response']}"))

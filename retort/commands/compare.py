@@ -1,5 +1,6 @@
 """`retort compare`: runs side by side, with intervals and paired tests."""
 
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -64,7 +65,7 @@ def compare(
     if subset is not None:
         require_choice("--subset", subset, SUBSETS)
     if by is not None and output_format != "terminal" and html is None:
-        raise UserError(f"--format {output_format} cannot hold the plot of --by {by}. Add --html FILE.")
+        raise UserError(f"--format {output_format} cannot show the plot of --by {by}. Add --html FILE.")
     against: Path | str | None = baseline
     if baseline is not None and (baseline.expanduser() / "run.json").is_file():
         runs = [*runs, baseline]
@@ -165,5 +166,7 @@ def _print_tables(
     for table in tables:
         console.print(table)
         console.print()
-    for note in [*dict.fromkeys(grid.legend for grid in grids if grid.legend), *notes]:
+    # The tables' legends share most of their sentences, so print each sentence once.
+    legend = (sentence for grid in grids if grid.legend for sentence in re.split(r"(?<=\.) ", grid.legend))
+    for note in [*dict.fromkeys(legend), *notes]:
         console.print(plain(note, "dim"))

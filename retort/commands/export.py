@@ -17,6 +17,8 @@ def export(run: Run, folder: Annotated[Path, typer.Argument(help="A new or empty
 
     quiet_libraries()
     differences = export_run(run, folder.expanduser())
-    typer.echo(f"Exported. {folder / 'README.md'} shows how to use it. It differs from the run in this:")
+    typer.echo(
+        f"Exported. {folder / 'README.md'} shows how to use the model. It differs from the run as follows:"
+    )
     for sentence in differences:
         typer.echo(f"- {sentence}")

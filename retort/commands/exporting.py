@@ -44,7 +44,7 @@ def export_run(path: Path, target: Path) -> list[str]:
     run.require_stage("test model")
     if run.has_own_generator:
         raise UserError(
-            f"The method of {path} has a generator of its own, which plain transformers could not load. "
+            f"The method of {path} has a custom generator, which plain transformers cannot load. "
             "Reply with TrainedRun or `retort generate`."
         )
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
@@ -144,8 +144,8 @@ def _differences(config: Config, layout: TokenLayout, rules: list[str]) -> list[
     kept = "only the last utterance" if data.turns == "reversed" else "the latest turns"
     return [
         *sentences,
-        f"Long contexts are not cut. The run read {kept}, up to {data.source_tokens} tokens in all and "
-        f"{data.utterance_tokens} for each.",
+        f"Long contexts are not truncated. The run read {kept}, up to {data.source_tokens} tokens in total "
+        f"and {data.utterance_tokens} per turn.",
     ]
 
 
@@ -156,7 +156,7 @@ def _template_differences(tokenizer: DialogueTokenizer) -> list[str]:
     refused = [" then ".join(roles) for roles in chats if not around_turns(template, roles)]
     sentence = (
         f"The chat template does not take {', or '.join(refused)}. The run gave such turns to the user, "
-        "joined a speaker's turns with a blank line, and let an empty turn of the user's open the chat."
+        "joined a speaker's turns with a blank line, and opened the chat with an empty user turn."
     )
     header = Tokenizer.from_str(tokenizer.definition).decode(tokenizer.template.opening).strip()
     shown = f"Replies start with the header {header!r}. The run left it out, as the model card's code does."
@@ -182,7 +182,8 @@ def _other_ids(
         tokenizer.layout.separators
     )
     return [
-        f"As one text, {differing} of {len(sample)} test contexts get other tokens than in the run.{advice}"
+        f"{differing} of {len(sample)} test contexts get different tokens than in the run if they are "
+        f"encoded as one text.{advice}"
     ]
 
 
@@ -232,7 +233,7 @@ def _model_card(
     return templates.get_template("model_card.md.jinja").render(
         config=config,
         base=Path(pretrained).name if pretrained and Path(pretrained).is_absolute() else pretrained,
-        corpus=_CORPORA.get(config.data.name, "a corpus of the trainer's own, whose terms apply"),
+        corpus=_CORPORA.get(config.data.name, "a custom corpus, whose terms apply"),
         start="".join(map(tokenizer.piece, layout.source_start)),
         labels=LABEL_TOKENS if config.data.labels and layout.labels else {},
         default_labels=labels,

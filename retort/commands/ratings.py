@@ -55,7 +55,8 @@ def export(
     rows = write_sheets(out.expanduser(), candidates, criteria, raters, seed)
     typer.echo(f"Wrote a sheet of {rows:,} rows for each rater, and instructions, to {out / SHEETS_FOLDER}.")
     typer.echo(
-        f"Keep {out / KEY_FILE} from the raters. When the sheets are back, run `retort ratings score`."
+        f"Do not give {out / KEY_FILE} to the raters. "
+        "When the sheets are filled in, run `retort ratings score`."
     )
 
 
@@ -89,7 +90,7 @@ def score(
             console.print(plain(grid.legend))
         console.print()
     if not results.kappa:
-        console.print("There is no kappa: it needs two raters, and more than one grade between them.")
+        console.print("There is no kappa: it needs at least two raters and two different grades.")
     for sheet, blanks in results.unrated.items():
         if blanks:
             console.print(plain(f"{sheet} lacks {blanks:,} of its ratings.", "yellow"))

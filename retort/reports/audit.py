@@ -111,7 +111,7 @@ def print_closest_pairs(
     paraphrases = [
         (
             found.likeness.cosine,
-            f"not novel, cosine {found.likeness.cosine:.2f}",
+            f"paraphrase, cosine {found.likeness.cosine:.2f}",
             split,
             number,
             found.likeness.closest,

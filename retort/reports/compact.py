@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from evaluation.metric import Metric
 from retort.reports.comparison import Comparison, Score, TableRow
-from retort.reports.display import score_text
-from retort.reports.layout import Grid, Line, explanation, marks_of, measured_metrics
+from retort.reports.display import examples_text, score_text, subset_definition
+from retort.reports.layout import Grid, Line, explanation, marks_of, measured_metrics, sentences
 
 
 def compact_grids(comparisons: Sequence[Comparison], subsets: Sequence[str]) -> list[Grid]:
@@ -31,12 +31,11 @@ def compact_grids(comparisons: Sequence[Comparison], subsets: Sequence[str]) -> 
         title = (
             f"{subset} examples".capitalize()
             if len(comparisons) > 1
-            else f"{comparisons[0].title}, {comparisons[0].sizes[subset]:,} {subset} examples".replace(
-                " all ", " "
-            )
+            else f"{comparisons[0].title}, {examples_text(subset, comparisons[0].sizes)}"
         )
         header = ["System", *(metric.title for metric in metrics.values())]
-        grids.append(Grid(title, header, lines, legend=_legend([comparison for comparison, _ in tables])))
+        legend = sentences(_legend([comparison for comparison, _ in tables]), subset_definition(subset))
+        grids.append(Grid(title, header, lines, legend=legend))
     return grids
 
 

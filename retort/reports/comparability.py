@@ -53,7 +53,7 @@ def _require_same_signature(one: ScoredRun, other: ScoredRun) -> None:
         raise UserError(
             f"{one.path} and {other.path} were scored differently: their signatures have "
             f"{_parts_only_in(first, second)} against {_parts_only_in(second, first)}. "
-            "Test one again with `retort eval`."
+            "Test one of them again with `retort eval`."
         )
 
 
@@ -66,7 +66,7 @@ def _require_same_examples(one: ScoredRun, other: ScoredRun, task: str) -> None:
     if (first.contexts, first.responses) != (second.contexts, second.responses):
         raise UserError(
             f"{one.path} and {other.path} were tested on different examples of {one.record.corpus} {task}, "
-            "so they cannot share its table. Give them the same test split, or give one another data.name."
+            "so they cannot be compared. Use the same test split, or give one run a different data.name."
         )
 
 
@@ -79,5 +79,5 @@ def _require_same_metrics(runs: Sequence[ScoredRun]) -> None:
             if description.identity != other.record.metrics[name].identity:
                 raise UserError(
                     f"{description.title} comes from different models or settings in {other.path} and in "
-                    f"{run.path}. Run `retort measure` on the folders of both."
+                    f"{run.path}. Run `retort measure` again on both runs."
                 )

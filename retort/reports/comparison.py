@@ -217,11 +217,13 @@ def compare_entries(
     _add_published_rows(comparison)
     if any(view.subsets != comparison.dialogues.subsets for view in views):
         comparison.notes.append(
-            "The runs flag different dialogues; clean and novel mean clean and novel in every run."
+            "The runs disagree on which test dialogues are clean or novel. "
+            "A dialogue counts as clean or novel here only if it does in every run."
         )
     if any(not entry.is_trained and entry not in against.baselines.values() for entry in entries):
         comparison.notes.append(
-            f"The rows have different baselines. Only those of {against.label} are tested against it."
+            f"The rows have different baselines. Only the baselines of {against.label} "
+            "get a significance test."
         )
     return comparison
 
@@ -250,7 +252,7 @@ def _add_published_rows(comparison: Comparison) -> None:
             scores = {name: Score(value) for name, value in published.scores.items()}
             rows[label] = TableRow(label, "published", scores)
             comparison.notes.append(
-                f"Published rows are as printed by {published.paper}, from their own training and scorer; "
-                "they were not measured here, and no clean figures were published."
+                f"Published rows are quoted from {published.paper}, who used their own training and scoring "
+                "code. Retort did not measure them. The paper gives scores only for the whole test set."
             )
     comparison.tables["all"] += rows.values()

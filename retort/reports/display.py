@@ -6,6 +6,12 @@ from rich.text import Text
 
 from retort_core.terminal import visible
 
+SUBSET_MEANINGS = {
+    "novel": "test dialogues that neither copy nor paraphrase training data",
+    "clean": "test dialogues that do not copy training data, but may paraphrase it",
+    "leaked": "test dialogues that nearly copy training data",
+}
+
 
 def score_text(score: float | None) -> str:
     """Format a score with two decimals if they fit in five characters. An absent score is blank."""
@@ -37,12 +43,20 @@ def distinct_subsets(sizes: Mapping[str, int], wanted: Sequence[str]) -> list[st
 
 
 def subset_title(subset: str, sizes: Mapping[str, int]) -> str:
-    """Return a table's title, which also names the narrower subsets that hold the same examples."""
-    names = " = ".join([subset, *(other for other in sizes if _is_same(other, subset, sizes))])
-    lacking = "leaked" if "leaked" not in sizes else "clean" if "clean" not in sizes else None
-    return f"{names}: {sizes[subset]:,} examples" + (
-        f", none {lacking}" if subset == "all" and lacking else ""
-    )
+    """Return a table's title, which also names the narrowest subset that holds the same examples."""
+    for narrower in ("novel", "clean", "leaked"):
+        if narrower in sizes and _is_same(narrower, subset, sizes):
+            return f"{examples_text(subset, sizes)} (every one is {narrower})"
+    return examples_text(subset, sizes)
+
+
+def examples_text(subset: str, sizes: Mapping[str, int]) -> str:
+    return f"all {sizes[subset]:,} examples" if subset == "all" else f"{sizes[subset]:,} {subset} examples"
+
+
+def subset_definition(subset: str) -> str:
+    """Return the sentence that defines a subset in a table's legend. The subset `all` needs none."""
+    return "" if subset == "all" else f"{subset.capitalize()} examples come from {SUBSET_MEANINGS[subset]}."
 
 
 def _is_same(subset: str, wider: str, sizes: Mapping[str, int]) -> bool:

@@ -11,7 +11,7 @@ from evaluation.scores.context_use import log_ratio_over_seeds
 from evaluation.scores.perplexity import LIKELIHOODS
 from evaluation.statistics.significance import FEWEST_DIALOGUES, SIGNIFICANT, Difference, holm
 from retort.reports.comparison import DAGGER, Comparison
-from retort.reports.display import gap_text, score_text
+from retort.reports.display import SUBSET_MEANINGS, examples_text, gap_text, score_text
 from retort.reports.entries import Entry
 from retort.run.diagnostics import GOOD_RECALL
 
@@ -25,12 +25,17 @@ class Finding(NamedTuple):
     merit: float = 0  # of the same claim in several tasks, the one with the least is quoted
     tasks: str = ""  # those of a run's tasks that it holds for, in words
     baseline: str | None = None  # the one that its figures quote
+    quoted_task: str = "worst"  # the word for the task with the least merit
+
+    @property
+    def scope(self) -> str:
+        """The dagger and the tasks, which follow the claim."""
+        return (DAGGER if self.of_checkpoints else "") + (f" ({self.tasks})" if self.tasks else "")
 
     @property
     def ending(self) -> str:
-        """The text that follows the claim."""
-        scope = (DAGGER if self.of_checkpoints else "") + (f" ({self.tasks})" if self.tasks else "")
-        return scope + (f": {self.figures}." if self.figures else ".")
+        """All of the text that follows the claim."""
+        return self.scope + (f": {self.figures}." if self.figures else ".")
 
 
 class Gap(NamedTuple):
@@ -55,7 +60,7 @@ class Gap(NamedTuple):
         """The gain in units of its margin of error, which is comparable between metrics."""
         return self.gain / max(self.difference.margin, 1e-12)
 
-    def text(self, where: str = "", flipped: bool = False) -> str:
+    def text(self, label: str, flipped: bool = False) -> str:
         gap, *ends = (
             -value if flipped else value for value in (self.difference.gap, *self.difference.interval)
         )
@@ -64,8 +69,8 @@ class Gap(NamedTuple):
         if self.difference.is_reversible:
             caveat = ", but the ungraded replies could reverse it"
         elif not self.sign and (low > 0 or high < 0):
-            caveat = ", which may be chance among many tests"
-        return f"{gap_text(gap)} {self.title}{where} ({score_text(low)} to {score_text(high)}{caveat})"
+            caveat = ", but not significant after correcting for multiple tests"
+        return f"{gap_text(gap)} {label} (95% CI {score_text(low)} to {score_text(high)}{caveat})"
 
 
 def findings(comparison: Comparison) -> list[Finding]:
@@ -80,7 +85,7 @@ def findings(comparison: Comparison) -> list[Finding]:
         count = comparison.dialogues_in(subset)
         kind = "test" if subset == "all" else f"{subset} test"
         claim = f"There are too few {kind} dialogues to compare the systems"
-        found = [Finding(claim, f"{count}, where a verdict needs {FEWEST_DIALOGUES}", merit=count)]
+        found = [Finding(claim, f"found {count}, but at least {FEWEST_DIALOGUES} are needed", merit=count)]
     return [*found, *_context(comparison), *_poor_indexes(comparison), *_language(comparison)]
 
 
@@ -121,7 +126,7 @@ def findings_across_tasks(comparisons: Sequence[Comparison]) -> list[Finding]:
     for by_task in by_verdict.values():
         task, worst = min(by_task.items(), key=lambda entry: entry[1].merit)
         differ = any(finding.figures != worst.figures for finding in by_task.values())
-        figures = f"at worst, in {task}, {worst.figures}" if differ else worst.figures
+        figures = f"in the {worst.quoted_task} task ({task}), {worst.figures}" if differ else worst.figures
         merged.append(worst._replace(figures=figures, tasks=_named_tasks(by_task, tasks)))
     return merged
 
@@ -131,7 +136,7 @@ def _named_tasks(chosen: Collection[str], tasks: Sequence[str]) -> str:
     if not others:
         return "all tasks" if len(tasks) > 1 else ""
     if len(others) + 1 < len(chosen):
-        return f"all but {', '.join(others)}"
+        return f"all tasks but {', '.join(others)}"
     return ", ".join(task for task in tasks if task in chosen)
 
 
@@ -139,33 +144,32 @@ def findings_title(comparison: Comparison) -> str:
     subset = comparison.main_subset
     if not comparison.is_testable(subset):
         return comparison.title
-    if subset == "all":
-        return f"{comparison.title}, all {comparison.sizes[subset]:,} examples"
-    return f"{comparison.title}, {comparison.sizes[subset]:,} {subset} examples"
+    return f"{comparison.title}, {examples_text(subset, comparison.sizes)}"
 
 
-def findings_legend(comparisons: Sequence[Comparison], found: Sequence[Finding]) -> str:
-    """Explain the terms and marks in `found`, which are the findings that are shown for `comparisons`."""
+def findings_legend(comparisons: Sequence[Comparison], shown: Sequence[Finding]) -> dict[str, str]:
+    """Return the meaning of each term and mark in the `shown` findings about `comparisons`."""
+    legend = {}
+    if any(finding.of_checkpoints for finding in shown):
+        legend[DAGGER] = "Based on one training seed. To test across seeds, use -m seed=0,1,2."
+    legend["F1-gain"] = "Word overlap with the reference above chance: relevance, not quality."
     subsets = {subset for comparison in comparisons for subset in shown_subsets(comparison)}
-    sentences = {
-        f"{DAGGER} Another seed may undo this; try -m seed=0,1,2.": any(
-            finding.of_checkpoints for finding in found
-        ),
-        "Intervals are 95%.": any("(" in finding.figures for finding in found),
-        "F1-gain (word overlap above chance) measures relevance, not quality.": True,
-        "Novel examples neither copy nor paraphrase a training dialogue.": any(
-            comparison.main_subset == "novel" for comparison in comparisons
-        ),
-        "Leaked examples nearly copy a training dialogue.": "leaked" in subsets,
-        "Clean examples include paraphrases of training dialogues.": "clean" in subsets,
-        "retort compare --subset clean gives verdicts that include such paraphrases.": any(
-            not comparison.named_subset
-            and not comparison.is_testable("novel")
-            and comparison.is_testable("clean")
-            for comparison in comparisons
-        ),
+    if any(comparison.main_subset == "novel" for comparison in comparisons):
+        subsets.add("novel")
+    legend |= {
+        name: f"{meaning.capitalize()}." for name, meaning in SUBSET_MEANINGS.items() if name in subsets
     }
-    return " ".join(sentence for sentence, applies in sentences.items() if applies)
+    if any(
+        not comparison.named_subset
+        and not comparison.is_testable("novel")
+        and comparison.is_testable("clean")
+        for comparison in comparisons
+    ):
+        legend["clean"] = (
+            f"{SUBSET_MEANINGS['clean'].capitalize()}. "
+            "For findings on clean examples, run retort compare --subset clean."
+        )
+    return legend
 
 
 def _gaps(
@@ -198,11 +202,14 @@ def _against_baselines(comparison: Comparison) -> Iterator[Finding]:
         if not column:
             continue
         baseline, worst = max(column, key=lambda pair: (pair[1].sign, pair[1].gain))
-        verdict = {-1: "beats", 0: "does not clearly beat", 1: "does not beat"}[worst.sign]
-        quality = "relevance" if name == RELEVANCE else worst.title
+        verdict = {
+            -1: "beats every baseline",
+            0: "does not significantly beat the best baseline",
+            1: "loses to a baseline",
+        }[worst.sign]
         yield Finding(
-            f"{model.label} {verdict} the baselines in {quality} on {subset} examples",
-            worst.text(f" against {baseline.label}", flipped=True),
+            f"{model.label} {verdict} in {worst.title} on {subset} examples",
+            worst.text(f"against {baseline.label}", flipped=True),
             not worst.difference.of_methods,
             -worst.gain,
             baseline=baseline.system,
@@ -216,8 +223,15 @@ def _lookup(comparison: Comparison) -> Iterator[Finding]:
     if entry := comparison.against.baselines.get("copy"):
         for gap in _gaps(comparison, entry, [("leaked", RELEVANCE)]).values():
             if gap.sign > 0:
-                claim = f"Lookup ({entry.label}) beats {comparison.against.label} on leaked examples"
-                yield Finding(claim, gap.text(), not gap.difference.of_methods, gap.gain, baseline="copy")
+                claim = f"The {entry.label} baseline beats {comparison.against.label} on leaked examples"
+                yield Finding(
+                    claim,
+                    gap.text(gap.title),
+                    not gap.difference.of_methods,
+                    gap.gain,
+                    baseline="copy",
+                    quoted_task="closest",
+                )
 
 
 def _rival(comparison: Comparison, entry: Entry) -> Finding:
@@ -228,13 +242,13 @@ def _rival(comparison: Comparison, entry: Entry) -> Finding:
         (): "{} does not differ significantly from {}",
         (1,): "{} scores above {}",
         (-1,): "{} scores below {}",
-        (1, -1): "{} wins some scores and loses others against {}",
+        (1, -1): "{} scores above {} in some metrics and below in others",
     }[tuple(clearest)].format(entry.label, comparison.against.label)
     is_single = not gaps[0].difference.of_methods
     if is_single and not entry.is_paired_with(comparison.against):
         claim = f"With these checkpoints, {claim}"
     quoted = list(clearest.values()) or gaps[:1]
-    return Finding(claim, ", ".join(gap.text() for gap in quoted), is_single, quoted[-1].gain)
+    return Finding(claim, ", ".join(gap.text(gap.title) for gap in quoted), is_single, quoted[-1].gain)
 
 
 def _gaps_by_subset(comparison: Comparison, entry: Entry, metric: str) -> dict[str, Gap]:
@@ -252,11 +266,11 @@ def _knn(comparison: Comparison, entry: Entry) -> Finding:
     main = gaps[subset]
     helps_only_leaks = main.sign < 1 and "leaked" in gaps and gaps["leaked"].sign > 0
     if helps_only_leaks:
-        verdict = "helps only on leaked examples" + (", and hurts on novel ones" if main.sign else "")
-        figures = ", ".join(gap.text(f" on {name}") for name, gap in gaps.items())
+        verdict = "helps only on leaked examples" + (", and hurts on novel examples" if main.sign else "")
+        figures = ", ".join(gap.text(f"{gap.title} on {name} examples") for name, gap in gaps.items())
     else:
-        effect = {1: "helps", 0: "makes no clear difference", -1: "hurts"}[main.sign]
-        verdict, figures = f"{effect} on {subset} examples", main.text()
+        effect = {1: "helps", 0: "makes no significant difference", -1: "hurts"}[main.sign]
+        verdict, figures = f"{effect} on {subset} examples", main.text(main.title)
     name = "kNN" if sum(row.system == "knn" for row in comparison.entries) == 1 else f"kNN ({entry.label})"
     return Finding(f"{name} {verdict}", figures, not main.difference.of_methods, main.gain)
 
@@ -268,8 +282,8 @@ def _perplexities(comparison: Comparison) -> Iterator[Finding]:
             continue
         gaps = _gaps_by_subset(comparison, entry, "perplexity")
         if main := gaps.get(comparison.main_subset):
-            verdict = {1: "lowers", 0: "does not clearly change", -1: "raises"}[main.sign]
-            figures = ", ".join(gap._replace(title="on").text(f" {name}") for name, gap in gaps.items())
+            verdict = {1: "lowers", 0: "does not significantly change", -1: "raises"}[main.sign]
+            figures = ", ".join(gap.text(f"on {name} examples") for name, gap in gaps.items())
             claim = f"{entry.label} {verdict} perplexity"
             yield Finding(claim, figures, not main.difference.of_methods, main.gain)
 
@@ -284,19 +298,21 @@ def _context(comparison: Comparison) -> Iterator[Finding]:
         geometric_mean(use[name] for use in by_seed.values())
         for name in ("perplexity", "shuffled_perplexity")
     )
-    figures = f"perplexity {true:.1f}, or {shuffled:.1f} with shuffled ones"
+    figures = f"perplexity is {true:.1f} with the true contexts and {shuffled:.1f} with shuffled contexts"
     if (subset := next(iter(by_seed.values()))["subset"]) != comparison.main_subset:
         figures = f"on {subset} examples, {figures}"
     if (log_ratio := log_ratio_over_seeds(list(by_seed.values()))) is None:
         yield Finding(
-            f"There are too few dialogues to test {model.label}'s use of context",
+            f"There are too few dialogues to test whether {model.label} uses the dialogue context",
             figures,
             merit=shuffled / true,
         )
         return
     low, high = (math.exp(min(end, 700)) for end in log_ratio.interval)
-    claim = f"{model.label} {'uses' if low > 1 else 'shows no use of'} its contexts"
-    yield Finding(claim, f"{figures} ({low:.2f} to {high:.2f} times)", not log_ratio.of_methods, low)
+    claim = f"{model.label} {'uses' if low > 1 else 'shows no significant use of'} the dialogue context"
+    yield Finding(
+        claim, f"{figures} (95% CI of the ratio {low:.2f} to {high:.2f})", not log_ratio.of_methods, low
+    )
 
 
 def _poor_indexes(comparison: Comparison) -> Iterator[Finding]:
@@ -305,8 +321,8 @@ def _poor_indexes(comparison: Comparison) -> Iterator[Finding]:
         worst = min(indexes, key=lambda index: index["recall"], default=None)
         if worst and worst["recall"] < GOOD_RECALL:
             yield Finding(
-                f"A poor index may weaken {entry.label}",
-                f"knn.index={worst['name']} finds {worst['recall']:.0%} of the nearest keys",
+                f"The index has low recall, which may lower the scores of {entry.label}",
+                f"knn.index={worst['name']} finds {worst['recall']:.0%} of the nearest neighbours",
                 merit=worst["recall"],
             )
 
@@ -316,5 +332,5 @@ def _language(comparison: Comparison) -> Iterator[Finding]:
     share = fmean(results.scores["all"].get("wrong_language", 0) for results in model.results)
     if share >= 1:
         yield Finding(
-            f"{model.label} gives replies in the wrong language", f"{share:.0f}% of them", merit=-share
+            f"{model.label} gives replies in the wrong language", f"{share:.0f}% of its replies", merit=-share
         )

@@ -17,7 +17,7 @@ from retort.reports.display import plain
 from retort.reports.layout import Grid, Line
 from retort_core.terminal import visible
 
-_FEWEST_NAME_CELLS = 12
+_FEWEST_NAME_CELLS = 13
 _MARKDOWN_MARKS = re.compile(r"[\\`*_\[\]|$~#@]")
 _MARKDOWN_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 _LATEX_COMMANDS = str.maketrans(

@@ -18,7 +18,7 @@ from retort.reports.comparison import Comparison
 from retort.reports.dot_plot import dot_plots
 from retort.reports.findings import findings, findings_legend, findings_title
 from retort.reports.labels import setting_text
-from retort.reports.layout import explanation, measured_metrics
+from retort.reports.layout import detail_lines, details_legend, explanation, measured_metrics
 from retort.reports.replies import read_replies
 from retort.reports.runs import compare_runs
 from retort.reports.sweeps import find_sweeps
@@ -57,10 +57,17 @@ def page_template(name: str) -> Template:
     environment.policies["json.dumps_kwargs"] = {"ensure_ascii": False, "separators": (",", ":")}
     environment.filters.update(
         score=display.score_text,
-        gap=display.gap_text,
-        p_value=display.p_value_text,
         setting=setting_text,
         visible=display.visible,
+    )
+    environment.globals.update(
+        baselines=BASELINES,
+        detail_lines=detail_lines,
+        details_legend=details_legend,
+        explanation=explanation,
+        measured_metrics=measured_metrics,
+        subset_definition=display.subset_definition,
+        subset_title=display.subset_title,
     )
     return environment.get_template(f"{name}.html.jinja")
 
@@ -76,11 +83,7 @@ def _write_page(
         findings_title=findings_title,
         findings_legend=findings_legend,
         plots=list(map(dot_plots, comparisons)),
-        explanation=explanation(comparisons),
         notes=list(dict.fromkeys(note for comparison in comparisons for note in comparison.notes)),
-        baselines=BASELINES,
-        measured_metrics=measured_metrics,
-        subset_title=display.subset_title,
         swept_key=swept_key,
         sweeps=[{"title": sweep.title, "chart": charts.sweep_chart(sweep)} for sweep in sweeps],
         runs=[_run_section(run) for run in runs],

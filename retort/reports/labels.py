@@ -115,4 +115,6 @@ def rename(entries: Sequence[Entry], names: Mapping[str, str]) -> None:
             entry.name = names[entry.name]
     for old, new in names.items():
         if old not in used:
-            raise UserError(f"--name {old}={new} fits no run and no row. The rows are: {'; '.join(labels)}.")
+            raise UserError(
+                f"--name {old}={new} matches no run and no row. The rows are: {'; '.join(labels)}."
+            )

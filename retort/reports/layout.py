@@ -8,14 +8,21 @@ from evaluation.predictions import Prediction
 from evaluation.scores.subsets import SUBSETS
 from evaluation.statistics.significance import SIGNIFICANT
 from retort.reports.comparison import DAGGER, Comparison, TableRow
-from retort.reports.display import gap_text, p_value_text, score_text, spaced_positions, subset_title
+from retort.reports.display import (
+    gap_text,
+    p_value_text,
+    score_text,
+    spaced_positions,
+    subset_definition,
+    subset_title,
+)
 from retort.reports.replies import read_replies
 from retort.run.results import Results
 
 if TYPE_CHECKING:
     from evaluation.ratings.agreement import Correlation
 
-MORE_SEEDS = "To compare methods, give retort compare the runs of -m seed=0,1,2, or give a study more seeds."
+MORE_SEEDS = "To test across seeds, train with -m seed=0,1,2, or add seeds to the study."
 
 
 @dataclass(frozen=True)
@@ -62,10 +69,11 @@ def score_grids(comparison: Comparison, narrow: bool = False) -> list[Grid]:
             values = [score_text(row.scores[name].value) if name in row.scores else "" for name in metrics]
             is_first = position > 0 and rows[position - 1].kind != row.kind
             lines.append(Line([row.label, *values], starts_block=is_first, marks=marks_of(row, metrics)))
-            lines += _details(row, metrics, narrow)
+            lines += detail_lines(row, metrics, narrow)
         header = ["System", *(comparison.metrics[name].title for name in metrics)]
         title = f"{comparison.title}, {subset_title(subset, comparison.sizes)}"
-        grids.append(Grid(title, header, lines, legend=explanation([comparison])))
+        legend = sentences(details_legend([comparison]), explanation([comparison]), subset_definition(subset))
+        grids.append(Grid(title, header, lines, legend=legend))
     return grids
 
 
@@ -108,7 +116,7 @@ def agreement_grid(
     lines = [
         Line(
             [
-                titles.get(key, "A rater and the others"),
+                titles.get(key, "One rater against the others"),
                 score_text(one.spearman) or "none",
                 "" if one.low is None else f"{one.low:z.2f} to {one.high:z.2f}",
                 f"{one.n:,}",
@@ -117,17 +125,37 @@ def agreement_grid(
         )
         for key, one in found.items()
     ]
-    return Grid(f"{name}, {replies:,} rated replies", ["Score", "Spearman", "95% interval", "scored"], lines)
+    return Grid(f"{name}, {replies:,} rated replies", ["Metric", "Spearman", "95% CI", "Replies"], lines)
+
+
+def sentences(*parts: str) -> str:
+    """Join the parts of a legend, some of which may be empty."""
+    return " ".join(filter(None, parts))
+
+
+def _against_text(comparisons: Sequence[Comparison]) -> str:
+    """Name the row that the others are tested against, with its tables if they differ in that row."""
+    titles: dict[str, list[str]] = {}
+    for comparison in comparisons:
+        titles.setdefault(comparison.against.label, []).append(comparison.title)
+    if len(titles) == 1:
+        return next(iter(titles))
+    return "; ".join(f"{label} ({', '.join(tables)})" for label, tables in titles.items())
+
+
+def details_legend(comparisons: Sequence[Comparison]) -> str:
+    """Explain the labels of the lines that `detail_lines` puts under a row."""
+    has_seeds = any(len(entry.records) > 1 for comparison in comparisons for entry in comparison.entries)
+    return sentences(
+        "SD is the standard deviation over runs." if has_seeds else "",
+        "CI is the 95% confidence interval.",
+        f"A gap is the row's score minus the score of {_against_text(comparisons)}.",
+    )
 
 
 def explanation(comparisons: Sequence[Comparison]) -> str:
     """Explain the tables' stars and daggers."""
-    tested: dict[str, list[str]] = {}
-    for comparison in comparisons:
-        tested.setdefault(comparison.against.label, []).append(comparison.title)
-    against = "; ".join(
-        label if len(tested) == 1 else f"{label} ({', '.join(titles)})" for label, titles in tested.items()
-    )
+    against = _against_text(comparisons)
     differences = [
         score.difference
         for comparison in comparisons
@@ -136,37 +164,42 @@ def explanation(comparisons: Sequence[Comparison]) -> str:
         for score in row.scores.values()
         if score.difference
     ]
-    level = f"at p < {SIGNIFICANT}, with Holm's correction in each column"
-    meanings = {
-        True: f"A star marks a row that differs from {against}, over test dialogues and seeds, {level}.",
-        False: f"A dagger ({DAGGER}) marks a difference from {against} over test dialogues alone, {level}. "
-        f"One side is a single checkpoint, so another seed may undo it. {MORE_SEEDS}",
-    }
-    kinds = {difference.of_methods for difference in differences}
-    sentences = [meaning for kind, meaning in meanings.items() if kind in kinds]
-    if any(difference.extremes for difference in differences):
-        sentences.append(
-            "Where replies are ungraded, a gap uses the examples that are graded for both rows. "
-            "Its p is 1 if the missing grades could reverse it."
+    parts = []
+    if any(difference.of_methods for difference in differences):
+        parts.append(
+            f"A star marks a significant difference from {against}. "
+            "The test includes the variation between test dialogues and between training seeds."
         )
-    return " ".join(sentences)
+    if not all(difference.of_methods for difference in differences):
+        parts.append(
+            f"A dagger ({DAGGER}) marks a significant difference from {against} that is based on one "
+            f"training seed, so another seed may reverse it. {MORE_SEEDS}"
+        )
+    if differences:
+        parts.append(f"Significant means p < {SIGNIFICANT}, after Holm's correction within each column.")
+    if any(difference.extremes for difference in differences):
+        parts.append(
+            "Where replies are ungraded, a gap uses the examples that are graded for both rows. "
+            "The p-value is 1 if the missing grades could reverse the gap."
+        )
+    return sentences(*parts)
 
 
-def _details(row: TableRow, metrics: Sequence[str], narrow: bool) -> list[Line]:
+def detail_lines(row: TableRow, metrics: Sequence[str], narrow: bool = False) -> list[Line]:
     """Return the lines under a row: its spread over seeds, its intervals, and its gaps with their tests."""
     scores = [row.scores.get(name) for name in metrics]
     differences = [score.difference if score else None for score in scores]
     intervals = [score.interval if score else None for score in scores]
     gap_intervals = [difference.interval if difference else None for difference in differences]
     seeds = len(row.entry.records) if row.entry else 0
-    details = {f"sd of {seeds} runs": [score_text(score.spread) if score else "" for score in scores]}
+    details = {f"SD ({seeds} runs)": [score_text(score.spread) if score else "" for score in scores]}
     if narrow:
-        details["95% from"], details["95% to"] = _ends(intervals, score_text)
+        details["CI low"], details["CI high"] = _ends(intervals, score_text)
     else:
-        details["95% interval"] = ["–".join(map(score_text, interval or ())) for interval in intervals]
+        details["CI"] = ["–".join(map(score_text, interval or ())) for interval in intervals]
     details["gap"] = [gap_text(difference.gap) if difference else "" for difference in differences]
-    details["gap from"], details["gap to"] = _ends(gap_intervals, gap_text)
-    details["p"] = [p_value_text(score.p_value) if score else "" for score in scores]
+    details["gap CI low"], details["gap CI high"] = _ends(gap_intervals, gap_text)
+    details["p-value"] = [p_value_text(score.p_value) if score else "" for score in scores]
     return [Line([name, *cells], is_detail=True) for name, cells in details.items() if any(cells)]
 
 

@@ -58,7 +58,10 @@ def rated_records(path: Path, task: str | None, named: Mapping[str, str | None])
         sets.setdefault(set_name, []).append(rated)
         means.append(fmean(rated.ratings))
     if not rated.reply and _ends_in_a_summary(means):
-        raise UserError(f"{where}: this has no reply, and the sum or mean of the ratings above. Delete it.")
+        raise UserError(
+            f"{where}: this looks like a summary row. It has no reply, and its rating is the sum or mean of "
+            "the ratings above. Delete it."
+        )
     return {name: _merged(rows, task) for name, rows in sets.items()}
 
 
@@ -88,7 +91,7 @@ def _ends_in_a_summary(ratings: list[float]) -> bool:
 
 def _require_fields(record: Any, required: Mapping[str, str]) -> None:
     if not isinstance(record, Record):
-        raise BadRecord(f"this is no record with {', '.join(required.values())}.")
+        raise BadRecord(f"this is not a record with {', '.join(required.values())}.")
     for name, field in required.items():
         if fold_name(field) not in record:
             listed = fields_shown(record.written)
@@ -108,7 +111,7 @@ def _rated(where: str, record: Record, fields: Mapping[str, str]) -> tuple[str, 
     numbers = [number_of(one) for one in (given if isinstance(given, list) else [given]) if one is not None]
     if not numbers or None in numbers:
         field = record.written_name(fields["rating"])
-        raise BadRecord(f"the {field} must be a number, or a list with each rater's, not {shown(given)}.")
+        raise BadRecord(f"the {field} must be a number, or a list of numbers, not {shown(given)}.")
     ratings = [number for number in numbers if number is not None]
     references = [text for name in _REFERENCES for text in references_in(where, values.get(name))]
     reply = repaired(text_of(values["reply"])).strip()

@@ -84,12 +84,14 @@ def sample_conversations(folders: Sequence[Path], samples: int, seed: int) -> li
     """Each folder is one system, and holds a text file for each conversation that a person had with it."""
     systems = {folder.resolve().name: folder for folder in folders}
     if len(systems) < len(folders):
-        raise UserError("Each folder of conversations needs a name of its own, which stands for its system.")
+        raise UserError(
+            "Each folder of conversations needs a different name, because that name identifies its system."
+        )
     candidates = []
     for system, folder in systems.items():
         files = sorted(path for path in folder.glob("*") if path.suffix.lower() == ".txt")
         if not files:
-            raise UserError(f"{folder} is no folder of conversations: it holds no .txt files.")
+            raise UserError(f"{folder} has no .txt files. Give a folder with one file per conversation.")
         for path in random.Random(seed).sample(files, min(samples, len(files))):
             turns = [line.strip() for line in read_lines(path) if line.strip()]
             if not turns:

@@ -19,7 +19,7 @@ def rating_grids(results: RatingResults, criteria: Sequence[str]) -> list[Grid]:
             grids.append(_gaps_grid(task, gaps))
     if results.kappa:
         lines = [Line([name, score_text(value)]) for name, value in results.kappa.items()]
-        grids.append(Grid("Agreement of the raters", ["Criterion", "weighted kappa"], lines))
+        grids.append(Grid("Inter-rater agreement", ["Criterion", "weighted kappa"], lines))
     return grids
 
 
@@ -32,7 +32,7 @@ def _means_grid(results: RatingResults, task: str, criteria: Sequence[str]) -> G
     for place, row in enumerate(results.published[task]):
         cells = [f"{row.system} (published)", "", *(score_text(row.scores[name]) for name in criteria)]
         lines.append(Line(cells, starts_block=place == 0))
-        legend = f"Published rows are as printed by {row.paper}, who had other raters and other examples."
+        legend = f"Published rows are quoted from {row.paper}, who used different raters and examples."
     return Grid(f"{task}, mean ratings from 0 to 2", ["System", "rated", *criteria], lines, legend=legend)
 
 
@@ -46,19 +46,20 @@ def _gaps_grid(task: str, gaps: Mapping[str, Sequence[RatingGap]]) -> Grid:
     sentences = []
     if any(gap.p is not None and gap.raters > 1 for gap in every_gap):
         sentences.append(
-            "Intervals include the variation between examples and between raters. A star marks "
-            f"p < {SIGNIFICANT}, with Holm's correction for the pairs under each criterion."
+            "Confidence intervals (CI) include the variation between examples and between raters. A star "
+            f"marks a significant gap: p < {SIGNIFICANT}, after Holm's correction within each criterion."
         )
     if any(gap.p is not None and gap.raters == 1 for gap in every_gap):
         sentences.append(
-            f"With one rater, an interval includes the examples alone. A dagger ({DAGGER}) marks "
-            f"p < {SIGNIFICANT} for that rater, and another may disagree."
+            "With one rater, a confidence interval (CI) includes only the variation between examples. "
+            f"A dagger ({DAGGER}) marks p < {SIGNIFICANT} for that rater. Another rater may disagree."
         )
     if any(gap.p is None for gap in every_gap):
         sentences.append(
-            f"An interval needs ratings of {FEWEST_DIALOGUES} dialogues, and raters who saw both systems."
+            f"A confidence interval needs ratings of {FEWEST_DIALOGUES} dialogues, "
+            "and raters who saw both systems."
         )
-    header = ["Systems", "gap", "95% interval", "p"]
+    header = ["Systems", "gap", "95% CI", "p"]
     return Grid(f"{task}, gaps in mean ratings", header, lines, legend=" ".join(sentences))
 
 

@@ -154,10 +154,10 @@ def _tested_against(tables: Sequence[Sequence[Entry]], baseline: Path | str | No
     named = [[entry for entry in entries if _is_named(entry, baseline)] for entries in trained]
     if not any(named):
         known = ", ".join(dict.fromkeys(entry.name for entries in trained for entry in entries))
-        raise UserError(f"--baseline {baseline} is not a run folder, nor one of these runs' models: {known}.")
+        raise UserError(f"--baseline {baseline} is not a run folder or a system. The systems are: {known}.")
     if any(len(entries) > 1 for entries in named):
         raise UserError(
-            f"The runs of {baseline} differ in more than their seed. Give --baseline one's folder."
+            f"The runs of {baseline} differ in more than their seed. Give --baseline one run's folder."
         )
     return [
         min(chosen or entries, key=lambda entry: entry.label)
@@ -185,7 +185,7 @@ def _notes(comparison: Comparison, runs: Sequence[Results], subsets: Sequence[st
     names = {note: [run.name for run in runs if note in run.notes] for run in runs for note in run.notes}
     notes = [note if len(of) == len(runs) else f"{', '.join(of)}: {note}" for note, of in names.items()]
     notes += [
-        f"{metric.title} has a formula of its own, so its intervals need --config-dir."
+        f"{metric.title} has a custom formula. To get its confidence intervals, pass --config-dir."
         for entry in comparison.entries
         for name, metric in entry.records[0].metrics.items()
         if metric.tested and not metric.is_mean and name not in comparison.code
@@ -198,7 +198,9 @@ def _notes(comparison: Comparison, runs: Sequence[Results], subsets: Sequence[st
                 "and every system's BLEU and F1 use them all."
             )
     if not all(map(comparison.is_testable, comparison.tables)):
-        notes.append(f"A subset with fewer than {FEWEST_DIALOGUES} dialogues gets no intervals and no tests.")
+        notes.append(
+            f"A subset with fewer than {FEWEST_DIALOGUES} dialogues gets no confidence intervals or tests."
+        )
     if subsets and not comparison.tables:
         notes.append(f"{comparison.title} has no {subsets[0]} test examples.")
     return list(dict.fromkeys(notes))

@@ -1,6 +1,6 @@
 """What ends a run in the terminal: the findings, and one small table with a row for each task."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain, zip_longest
 from statistics import fmean
 
@@ -28,7 +28,7 @@ from retort.run.opening import open_run
 from retort.run.results import Results
 
 _FURTHER_METRICS = ("bleu2", "perplexity", "bleu4", "dist2", "f1_word", "bleu1", "dist1")
-_MOST_FINDING_LINES = 12  # beyond these, the findings leave their figures to the report
+_MOST_FINDING_LINES = 16  # beyond these, the findings leave their figures to the report
 _GAP = "   "  # between two metrics
 
 Block = tuple[list[str], list[str]]  # the lines of some columns' heading, and of their rows
@@ -40,11 +40,11 @@ def print_findings(comparisons: Sequence[Comparison], console: Console) -> None:
     found = [findings(comparison) for comparison in comparisons]
     for comparison, of_task in zip(comparisons, found, strict=True):
         console.print()
-        _print(console, plain(findings_title(comparison), "bold cyan"))
+        _print(console, plain(f"Findings on {findings_title(comparison)}", "bold cyan"))
         for line in _finding_lines(of_task, console):
             console.print(line)
     console.print()
-    _print(console, plain(findings_legend(comparisons, list(chain(*found))), "dim"))
+    _print_legend(console, findings_legend(comparisons, list(chain(*found))))
 
 
 def print_summary(folder: RunFolder, console: Console) -> None:
@@ -62,21 +62,21 @@ def print_summary(folder: RunFolder, console: Console) -> None:
     rows = [(comparison, subset) for comparison in comparisons for subset in shown_subsets(comparison)]
     quoted = [finding.baseline for finding in found if finding.baseline]
     baselines = list(dict.fromkeys(quoted)) or _best_baseline(rows)
-    legend = [findings_legend(comparisons, found)]
+    legend = findings_legend(comparisons, found)
     for name in baselines:
-        scope = " among those with the reference's labels" if results.records[name].knows_labels else ""
-        legend.append(f"{name}: {BASELINES[name].meaning}{scope}.")
+        legend[name] = f"A baseline that gives {BASELINES[name].meaning}."
+        if results.records[name].knows_labels:
+            legend[name] += " It uses only training examples with the reference's labels."
 
     console.print()
-    _print(console, plain(title, "bold cyan"))
+    _print(console, plain(f"Findings for the model {comparisons[0].against.label} on {title}", "bold cyan"))
     for line in _finding_lines(found, console):
         console.print(line)
     console.print()
     for line in _table(rows, [*results.trained_systems, *baselines], console.width):
         console.print(line, soft_wrap=True)
     console.print()
-    _print(console, plain(" ".join(legend), "dim"))
-    _print(console, plain(results.signature, "dim"))
+    _print_legend(console, legend | {"signature": results.signature})
     for note in results.notes:
         _print(console, plain(f"Note: {note}", "yellow"))
 
@@ -95,9 +95,24 @@ def _print(console: Console, text: Text) -> None:
         console.print(line)
 
 
-def _finding_lines(found: Sequence[Finding], console: Console) -> list[Text]:
-    sentences = (Text.assemble(plain(finding.claim, "bold"), plain(finding.ending)) for finding in found)
-    return [line for sentence in sentences for line in _wrapped(sentence, console, indent=2)]
+def _print_legend(console: Console, legend: Mapping[str, str]) -> None:
+    """Print each term beside its meaning, in two columns."""
+    indent = max(map(cell_len, legend)) + 2
+    for term, meaning in legend.items():
+        first, *others = _wrapped(plain(meaning), console, indent)
+        for line in (Text(term) + first[cell_len(term) :], *others):
+            console.print(line, style="dim")
+
+
+def _finding_lines(findings: Sequence[Finding], console: Console) -> list[Text]:
+    """Return each finding's claim, with its figures indented below it."""
+    lines = []
+    for finding in findings:
+        ending = finding.scope + (":" if finding.figures else ".")
+        lines += _wrapped(Text.assemble(plain(finding.claim, "bold"), plain(ending)), console, indent=2)
+        if finding.figures:
+            lines += _wrapped(plain(f"{finding.figures}."), console, indent=4)
+    return lines
 
 
 def _score(row: TaskSubset, system: str, metric: str) -> float | None:

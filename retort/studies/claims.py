@@ -10,24 +10,27 @@ from evaluation.scores.baselines import BASELINES
 from evaluation.spreadsheets import csv_text
 from evaluation.statistics.significance import FEWEST_DIALOGUES, SIGNIFICANT, Difference, holm
 from retort.reports.comparison import Comparison, unshared_likelihoods
-from retort.reports.display import p_value_text
+from retort.reports.display import p_value_text, subset_definition
 from retort.reports.entries import Entry
-from retort.reports.layout import Grid, Line
+from retort.reports.layout import Grid, Line, sentences
 from retort.studies.spec import Claim
 
 SUPPORTED, CONTRADICTED, UNDECIDED, UNRANKED = "supported", "contradicted", "undecided", "unranked"
 _LEGEND = (
-    "A gap is the first row's score minus the second's, with its confidence interval over test dialogues and "
-    f"seeds. A verdict needs p < {SIGNIFICANT}, after Holm's correction for all of the study's tests on that "
-    "task and subset. The interval is 95%, widened to match that correction."
+    "A gap is the first row's score minus the second row's score. Its 95% confidence interval (CI) includes "
+    "the variation between test dialogues and between training seeds. A claim is supported or contradicted "
+    f"only if p < {SIGNIFICANT}. Each p-value and CI is Holm-corrected for all of the study's tests on the "
+    "same task and subset."
 )
 _EQUIVALENCE_LEGEND = (
-    "Two rows are the same within a margin if their gap's 90% interval, widened likewise, lies inside it."
+    "A claim that two rows are within a margin shows a 90% CI, and is supported if the CI is inside the "
+    "margin."
 )
 _TRIVIAL_BASELINES = ("constant", "parrot")
 _OTHER_TOKENS = {
-    "perplexity": "The rows predict different tokens. Compare them in bits_per_byte.",
-    "bits_per_byte": "The rows have room for different references.",
+    "perplexity": "The rows predict different tokens, so their perplexities are not comparable. "
+    "Use bits_per_byte.",
+    "bits_per_byte": "The rows truncate the references differently, so they are not comparable.",
 }
 
 
@@ -145,12 +148,12 @@ class _Tables:
     def test(self, verdict: Verdict) -> _Test:
         one, other = verdict.sides
         ours, theirs = self._entry(one, other), self._entry(other, one)
-        test = _Test(replace(verdict, advice="No finished run has both of these."))
+        test = _Test(replace(verdict, advice="One side of this claim has no finished run."))
         if ours and theirs:
             test = self._test(replace(verdict, warnings=warnings_of([ours, theirs])), ours, theirs)
         if waiting := next((side for side in verdict.sides if side in self.unfinished), None):
             # The test counts as if it had found nothing, so no other verdict rests on its being late.
-            return _Test(replace(test.verdict, advice=f"{waiting.name} still lacks runs."), p_value=1.0)
+            return _Test(replace(test.verdict, advice=f"{waiting.name} has unfinished runs."), p_value=1.0)
         return test
 
     def _entry(self, side: Side, opponent: Side) -> Entry | None:
@@ -165,7 +168,7 @@ class _Tables:
     def _test(self, verdict: Verdict, ours: Entry, theirs: Entry) -> _Test:
         comparison, subset, name = self.comparisons[verdict.corpus, ours.task], verdict.subset, verdict.metric
         if ours.results[0].responses != theirs.results[0].responses:
-            advice = "The two tasks have different responses, so they cannot be paired."
+            advice = "The two tasks have different references, so a paired test is not possible."
             return _Test(replace(verdict, advice=advice))
         if theirs.task != ours.task:
             comparison = self.joined(comparison, self.comparisons[verdict.corpus, theirs.task])
@@ -174,7 +177,7 @@ class _Tables:
             return _Test(replace(verdict, advice=_obstacle(comparison, [ours, theirs], subset, name)))
         verdict = replace(verdict, gap=difference.gap)
         if not difference.of_methods:
-            return _Test(replace(verdict, advice="One seed says nothing of a method. Try 3."))
+            return _Test(replace(verdict, advice="A verdict needs at least 2 training seeds per row. Try 3."))
         margin = verdict.same_within
         p_value = difference.p_value if margin is None else _equivalence_p_value(difference, margin)
         trivial = (name for name in _TRIVIAL_BASELINES if self._matches_both(name, verdict, comparison))
@@ -214,8 +217,8 @@ def _obstacle(comparison: Comparison, entries: Sequence[Entry], subset: str, met
     is_measured = all(metric in results.packed_statistics for entry in entries for results in entry.results)
     described = comparison.metrics.get(metric)
     if is_measured and described and described.tested and described.higher_is_better is not None:
-        return "Too few dialogues have this score."
-    return "The rows do not both have this score, in a form that can be tested."
+        return "Too few test dialogues have a score in this metric."
+    return "This metric is missing from one of the rows, or has no significance test."
 
 
 def _corrected_p_values(tests: Sequence[_Test]) -> dict[Hashable, float]:
@@ -250,7 +253,10 @@ def _decided(test: _Test, corrected_p: float) -> Verdict:
     else:
         verdict = _equivalence(verdict, test.difference, level, is_significant, verdict.same_within)
     if test.trivial_baseline:
-        advice = f"This metric cannot rank them, since {test.trivial_baseline} does at least as well as both."
+        advice = (
+            f"This metric cannot rank the rows, because the {test.trivial_baseline} baseline "
+            "scores at least as well as both."
+        )
         return replace(verdict, verdict=UNRANKED, bound=None, advice=advice)
     return verdict
 
@@ -265,9 +271,9 @@ def _superiority(
         return replace(verdict, verdict=answer, low=low, high=high)
     low, high = _with_missing_grades(difference, low, high)
     bound = high if higher_is_better else -low
-    advice = f"Any gain is below {_figure(bound, high - low)}."
+    advice = f"The CI allows a gain of up to {_figure(bound, high - low)}."
     if difference.is_reversible:
-        advice = f"The ungraded replies could reverse it. {advice}"
+        advice = f"The ungraded replies could reverse the gap. {advice}"
     return replace(verdict, low=low, high=high, bound=bound, advice=advice)
 
 
@@ -280,9 +286,9 @@ def _equivalence(
         answer = SUPPORTED if abs(difference.gap) < margin else CONTRADICTED
         return replace(verdict, verdict=answer, low=low, high=high)
     bound = max(-low, high)
-    advice = f"Any difference is below {_figure(bound, high - low)}."
+    advice = f"The CI allows a difference of up to {_figure(bound, high - low)}."
     if _missing_grades_cross(difference, margin):
-        advice = f"The ungraded replies could cross the margin. {advice}"
+        advice = f"The ungraded replies could move the gap across the margin. {advice}"
     return replace(verdict, low=low, high=high, bound=bound, advice=advice)
 
 
@@ -325,9 +331,13 @@ def verdict_grid(found: Sequence[Verdict], comparisons: Sequence[Comparison]) ->
             " ".join(filter(None, [f"{one.verdict.capitalize()}.", one.advice, *warnings])),
         ]
         lines.append(Line(cells, starts_block=position > 0 and found[position - 1].claim != one.claim))
-    legend = f"{_LEGEND} {_EQUIVALENCE_LEGEND}" if any(one.same_within for one in found) else _LEGEND
+    legend = sentences(
+        _LEGEND,
+        _EQUIVALENCE_LEGEND if any(one.same_within for one in found) else "",
+        *map(subset_definition, dict.fromkeys(one.subset for one in found)),
+    )
     return Grid(
-        "Claims", ["Claim", "Examples", "Gap", "p", "Verdict"], lines, is_numeric=False, legend=legend
+        "Claims", ["Claim", "Examples", "Gap (CI)", "p", "Verdict"], lines, is_numeric=False, legend=legend
     )
 
 

@@ -8,17 +8,16 @@ from pathlib import Path
 from statistics import fmean
 
 from evaluation.metric import Metric
-from evaluation.scores.baselines import BASELINES
 from evaluation.scores.subsets import SUBSETS
 from retort.config.targets import make_metrics
 from retort.config.values import Values
 from retort.reports import formats
 from retort.reports.compact import compact_grids
-from retort.reports.display import bytes_text, duration_text, subset_title
+from retort.reports.display import bytes_text, duration_text
 from retort.reports.dot_plot import dot_plots
 from retort.reports.entries import ScoredRun
 from retort.reports.html import page_template
-from retort.reports.layout import Grid, Line, explanation, measured_metrics
+from retort.reports.layout import Grid, Line
 from retort.run.score_record import ScoreRecord
 from retort.studies.claims import Side, claims_csv, verdict_grid, verdicts, warnings_of
 from retort.studies.comparisons import compare_rows
@@ -30,8 +29,8 @@ from retort_core.files import write_text
 from retort_core.names import file_name
 
 _COST_LEGEND = (
-    "Each is a mean over the row's runs. Training includes validation, and replying includes any index and "
-    "tuning. Rows that share a model each count its time and its files."
+    "Each figure is a mean over the row's runs. Training time includes validation. Inference time includes "
+    "building any index and tuning. If rows share a model, each row counts that model's time and disk space."
 )
 
 
@@ -76,7 +75,7 @@ class Report:
         for row in self.study.rows:
             runs = [run for run in self.runs if run.row is row]
             if lacking := sum(run not in self.kept for run in runs):
-                notes.append(f"{row.name} still lacks {lacking} of its {len(runs)} runs.")
+                notes.append(f"{row.name} has not finished {lacking} of its {len(runs)} runs.")
         return list(dict.fromkeys(notes))
 
     @property
@@ -113,7 +112,7 @@ class Report:
                 lines.append(
                     Line([row.name, *cells, duration_text(mean["replying"]), bytes_text(mean["bytes"])])
                 )
-        header = ["Row", "Runs", "Devices", "Training", "Minutes per epoch", "Replying", "Disk"]
+        header = ["Row", "Runs", "Devices", "Training", "Minutes per epoch", "Inference", "Disk"]
         return Grid("Cost of a run", header, lines, legend=_COST_LEGEND)
 
     def summary(self) -> Values:
@@ -152,9 +151,5 @@ class Report:
             exhibits=shown,
             sources=sources,
             pages=pages,
-            explanation=explanation(self.comparisons),
-            baselines=BASELINES,
-            measured_metrics=measured_metrics,
-            subset_title=subset_title,
         )
         write_text(out / "report.html", page)

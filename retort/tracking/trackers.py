@@ -50,7 +50,10 @@ def _sends_text(run: Run) -> bool:
     if run.config.logger.log_text is not None:
         return run.config.logger.log_text
     if not (is_public := run.record[PUBLIC_TEXT]):
-        log.info("W&B gets no dialogues or replies, which may be private. logger.log_text=true sends them.")
+        log.info(
+            "Dialogues and replies may be private, so they are not sent to W&B. "
+            "To send them, set logger.log_text=true."
+        )
     return is_public
 
 

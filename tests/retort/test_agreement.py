@@ -124,7 +124,7 @@ def test_a_context_is_one_however_it_is_spelt(tmp_path):
 def test_a_row_of_totals_is_no_reply_but_an_empty_reply_is(tmp_path, summary):
     records, last = made_up(7), {"context": "Total", "reply": ""}
     rating = round(summary([np.mean(one["rating"]) for one in records]), 2)
-    with pytest.raises(UserError, match="line 8: this has no reply, and the sum or mean"):
+    with pytest.raises(UserError, match=r"line 8: .* summary row\. It has no reply, .* sum or mean"):
         figures(saved(tmp_path, [*records, last | {"rating": rating}]))
     assert figures(saved(tmp_path, [*records, last | {"rating": 1}]))["all"]["length"]["n"] == 8
 

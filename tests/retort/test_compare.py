@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 from statistics import fmean, stdev
 
@@ -144,7 +145,9 @@ def test_corpora_get_tables_of_their_own(tmp_path):
         made_up_run(tmp_path / "b", {"data.name": "custom"}, dialogues=9),
     )
     text = command_output(compare, demo.path, custom.path, "--subset", "clean", "--format", "markdown")
-    assert [line.split(":")[0] for line in text.splitlines() if line.startswith("###")] == [
+    assert [
+        re.sub(r"\d+ | examples.*", "", line) for line in text.splitlines() if line.startswith("###")
+    ] == [
         "### demo en-en, clean",
         "### custom en-en, clean",
     ]
@@ -343,5 +346,6 @@ def test_a_gaps_printed_interval_stays_within_the_metrics_range(tmp_path):
     page = tmp_path / "report.html"
     options = ["--metrics", "f1_word", "--subset", "all", "--format", "markdown", "--html", page]
     text = command_output(compare, *(run.path for run in runs), *options)
-    assert "| *gap from* | *-100.0* |" in text and "| *gap to* | *+100.0* |" in text
-    assert "-100.0 to +100.0" in page.read_text("utf-8") and "±" not in text
+    assert "| *gap CI low* | *-100.0* |" in text and "| *gap CI high* | *+100.0* |" in text
+    assert "gap CI low</th><td>-100.0</td>" in page.read_text("utf-8") and "±" not in text
+    assert "gap CI high</th><td>+100.0</td>" in page.read_text("utf-8")

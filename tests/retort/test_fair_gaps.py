@@ -90,7 +90,7 @@ def test_a_system_that_is_mostly_gibberish_gets_no_mark(tmp_path):
     )
     assert float(line["gap"]) > 0.5 and not line["mark"]
     text = " ".join(command_output(compare, run.path).split())
-    assert "the missing grades could reverse it" in text and "kNN helps" not in text
+    assert "the missing grades could reverse the gap" in text and "kNN helps" not in text
 
 
 def test_a_gap_uses_the_examples_that_are_graded_for_both_and_a_safe_one_is_marked(tmp_path):

@@ -32,25 +32,27 @@ def run(tmp_path):
         (lambda row: row.prediction if row.novel else row.reference, "kNN helps only on leaked examples"),
         (
             lambda row: row.reference if row.leaked else "w1",
-            "kNN helps only on leaked examples, and hurts on novel ones",
+            "kNN helps only on leaked examples, and hurts on novel examples",
         ),
-        (lambda row: row.prediction, "kNN makes no clear difference on novel examples"),
+        (lambda row: row.prediction, "kNN makes no significant difference on novel examples"),
     ],
 )
 def test_knn_is_judged_on_novel_examples_and_on_leaks(run, reply, claim):
     rewrite(run, "knn", reply)
     line = compared(run.path, "--subset", "novel")["en-en", "novel", "tiny + knn", "f1_gain"]
     gap, low, high = (f"{float(line[key]):.2f}" for key in ("gap", "gap_low", "gap_high"))
-    assert re.match(rf"†: \+?{gap} F1-gain( on novel)? \({low} to {high}\)", claims(run)[claim])
+    assert re.match(
+        rf"†: \+?{gap} F1-gain( on novel examples)? \(95% CI {low} to {high}\)", claims(run)[claim]
+    )
 
 
 def test_the_model_must_beat_every_baseline(run):
-    claim = "tiny {} the baselines in relevance on novel examples"
-    assert claims(run)[claim.format("beats")].startswith("†: +")
+    claim = "tiny {} in F1-gain on novel examples"
+    assert claims(run)[claim.format("beats every baseline")].startswith("†: +")
     rewrite(run, "constant", lambda row: row.prediction)
-    assert "against constant" in claims(run)[claim.format("does not clearly beat")]
+    assert "against constant" in claims(run)[claim.format("does not significantly beat the best baseline")]
     rewrite(run, "constant", lambda row: row.reference)
-    assert re.match(r"†: -\S+ F1-gain against constant", claims(run)[claim.format("does not beat")])
+    assert re.match(r"†: -\S+ against constant", claims(run)[claim.format("loses to a baseline")])
 
 
 def test_single_checkpoints_are_marked_and_told_how_to_get_seeds(run, tmp_path):
@@ -76,9 +78,14 @@ def test_every_row_gets_a_finding(tmp_path):
 
 def test_a_poor_index_is_named(tmp_path):
     run = made_up_run(tmp_path, {"knn.index": "IVF8,PQ4"})
-    for recall, expected in [(0.74, ": knn.index=IVF8,PQ4 finds 74% of the nearest keys."), (0.9, None)]:
+    for recall, expected in [
+        (0.74, ": knn.index=IVF8,PQ4 finds 74% of the nearest neighbours."),
+        (0.9, None),
+    ]:
         write_json(run.datastores / "en" / "manifest.json", {"index": {"recall": {"value": recall}}})
-        assert claims(run).get("A poor index may weaken tiny + knn") == expected
+        assert (
+            claims(run).get("The index has low recall, which may lower the scores of tiny + knn") == expected
+        )
 
 
 def test_a_few_dialogues_give_no_verdict_and_no_p(tmp_path):
@@ -90,7 +97,11 @@ def test_a_few_dialogues_give_no_verdict_and_no_p(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("low", "claim"), [(1.1, "tiny uses its contexts†"), (0.99, "tiny shows no use of its contexts†")]
+    ("low", "claim"),
+    [
+        (1.1, "tiny uses the dialogue context†"),
+        (0.99, "tiny shows no significant use of the dialogue context†"),
+    ],
 )
 def test_the_terminal_opens_with_the_findings(run, low, claim):
     context = {"n": 90, "dialogues": 20, "subset": "novel", "ratio": 1.2, "ratio_interval": [low, 1.44 / low]}
@@ -100,7 +111,8 @@ def test_the_terminal_opens_with_the_findings(run, low, claim):
     print_summary(run, Console(file=output, width=80))
     for text in (output.getvalue(), command_output(compare, run.path)):
         assert re.match(
-            r"demo en-en, \d+ novel examples tiny beats the baselines in relevance", " ".join(text.split())
+            r"Findings (for the model tiny )?on demo en-en, \d+ novel examples tiny beats every baseline",
+            " ".join(text.split()),
         )
         assert claim in text
 
@@ -110,5 +122,5 @@ def test_a_model_is_judged_against_the_baselines_of_its_own_training_data(run, t
     rewrite(other, "constant", lambda row: row.reference)
     for runs in ([run.path, other.path], [other.path, run.path]):
         (comparison,) = compare_runs(open_results(runs), run.path, subsets=())
-        assert findings(comparison)[0].claim == "tiny beats the baselines in relevance on novel examples"
-    assert "other does not beat the baselines in relevance on novel examples" in claims(other, run)
+        assert findings(comparison)[0].claim == "tiny beats every baseline in F1-gain on novel examples"
+    assert "other loses to a baseline in F1-gain on novel examples" in claims(other, run)

@@ -34,16 +34,16 @@ def test_relevant_replies_beat_a_constant_that_has_more_bleu(tmp_path):
     rewrite(run, "constant", lambda _: "w1 w1 w2 w3 w4 w5 w6")
     line = compared(run.path)["en-en", "novel", "constant", "bleu1"]
     assert float(line["gap"]) > 0 and line["mark"]
-    assert "tiny beats the baselines" in summary(run)
+    assert "tiny beats every baseline" in summary(run)
 
 
 def test_a_summary_says_that_lookup_wins_on_leaks_and_the_model_on_novel_examples(tmp_path):
     run = made_up_run(tmp_path, quality=0.6, dialogues=45)
     rewrite(run, "knn", lambda row: row.reference if row.leaked else row.prediction)
     text, table = summary(run), compared(run.path)
-    assert "tiny beats the baselines in relevance on novel examples†: +" in text
+    assert "tiny beats every baseline in F1-gain on novel examples†: +" in text
     gap = float(table["en-en", "leaked", "copy", "f1_gain"]["gap"])
-    assert f"Lookup (copy) beats tiny on leaked examples†: +{gap:.2f} F1-gain" in text
+    assert f"The copy baseline beats tiny on leaked examples†: +{gap:.2f} F1-gain" in text
     assert "kNN helps only on leaked examples" in text
     for subset in ("novel", "leaked"):
         line = table["en-en", subset, "tiny", "f1_gain"]
@@ -58,8 +58,8 @@ def test_too_few_novel_dialogues_give_no_verdict_until_a_subset_is_named(tmp_pat
     rewrite(run, "knn", lambda row: "w0" if row.novel else row.reference)
     at_the_end = summary(run)
     for text in (at_the_end, terminal(run.path), terminal(run.path, "--subset", "novel")):
-        assert "kNN helps" not in text and "the baselines" not in text
-        assert "too few novel test dialogues to compare the systems: 3, where a verdict needs 10" in text
+        assert "kNN helps" not in text and not re.search("(every|best|to a) baseline", text)
+        assert "too few novel test dialogues to compare the systems: found 3, but at least 10" in text
     assert "--subset clean" in at_the_end
     assert "kNN helps on clean examples" in terminal(run.path, "--subset", "clean")
 
@@ -73,8 +73,8 @@ def test_findings_are_about_the_table_that_follows_them(tmp_path, subset, verdic
     rewrite(gpt, "model", lambda row: "w0" if row.leaked else row.reference)
     text = terminal(tiny.path, gpt.path, *(["--subset", subset] if subset else []))
     assert f"gpt scores {verdict} tiny" in text
-    count, named = re.match(r"demo en-en, (\d+) (\w+) examples", text).groups()
-    assert re.search(r"demo en-en, (\w+): (\d+) examples", text).groups() == (named, count)
+    count, named = re.match(r"Findings on demo en-en, (\d+) (\w+) examples", text).groups()
+    assert re.search(r"demo en-en, (\d+) (\w+) examples BLEU", text).groups() == (count, named)
 
 
 def test_a_summarys_table_shows_the_baseline_that_its_finding_quotes(tmp_path):
@@ -101,7 +101,7 @@ def test_peoples_replies_beat_every_baseline_on_dailydialog(corpora, tmp_path, w
     text = command_output(
         import_, tmp_path / "people.txt", *data, "model.name=people", f"run_dir={tmp_path / 'run'}"
     )
-    assert "people beats the baselines" in " ".join(text.split())
+    assert "people beats every baseline" in " ".join(text.split())
     novel = {
         system: float(scores["en-en"]["novel"]["f1_gain"])
         for system, scores in json.loads((tmp_path / "run" / "metrics.json").read_text())["systems"].items()

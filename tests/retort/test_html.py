@@ -104,7 +104,7 @@ def test_a_run_without_logs_or_a_surface_gets_a_report(tmp_path):
     page = Page(folder.report)
     assert page.all("img") == page.all("svg") == []
     assert any("11.25 with kNN" in text for text in page.texts)
-    assert any("none clean" in text for text in page.texts)
+    assert any("(every one is leaked)" in text for text in page.texts)
     assert "BLEURT" not in page.texts
 
 
@@ -122,7 +122,10 @@ def test_a_browser_filters_the_replies_and_shows_them_as_text(run, tmp_path):
     assert len(headings) == read_json(run.metrics)["systems"]["model"]["de-en"]["leaked"]["n"]
     assert all(re.fullmatch(r"demo de-en, example \d+:\d+, leaked", heading) for heading in headings)
     assert (reply, scripts) == (" ".join(AWKWARD_REPLIES), [])
-    assert [[[text.partition(":")[0] for text in part] for part in view] for view in views] == [
+    assert [
+        [[re.sub(r"\d+ (?=[a-z])| ?examples.*", "", text).strip() for text in part] for part in view]
+        for view in views
+    ] == [
         [[f"demo {task}"], tables, [f"{metric}, {subset}" for subset in ("novel", "clean", "all", "leaked")]]
         for task, tables, metric in (("en-en", ["novel"], "F1-gain"), ("de-en", ["all", "clean"], "Dist-2"))
     ]

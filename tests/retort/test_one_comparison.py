@@ -138,7 +138,7 @@ def test_holms_correction_counts_each_of_the_studys_tests_once(finished):
 def test_tests_of_equivalence_and_of_unfinished_rows_count_too(finished):
     claims = [claim("Mine", "Stock"), claim("Mine", "Leaky", same_within=8), claim("Mine", "Later")]
     stock, same, later = finished.verdicts(*claims, Later={"model": "tiny"})
-    assert (later["p"], later["advice"]) == (None, "Later still lacks runs.")
+    assert (later["p"], later["advice"]) == (None, "Later has unfinished runs.")
     assert [stock["p"], same["p"]] == pytest.approx([3 * stock["p_uncorrected"], 2 * same["p_uncorrected"]])
     assert (same["verdict"] == "supported") == (same["p"] < 0.05) == (same["low"] > -8 and same["high"] < 8)
 

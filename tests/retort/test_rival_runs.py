@@ -47,7 +47,7 @@ def test_a_rival_resumes_in_every_phase_chats_and_exports_or_says_why_not(tmp_pa
         export_run(run.path, tmp_path / "model")
         assert (tmp_path / "model" / "model.safetensors").exists()
     else:
-        with pytest.raises(UserError, match="plain transformers could not load"):
+        with pytest.raises(UserError, match="plain transformers cannot load"):
             export_run(run.path, tmp_path / "model")
 
 

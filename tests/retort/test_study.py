@@ -121,9 +121,9 @@ def test_only_what_is_new_or_changed_runs_and_nothing_is_lost(copied, tmp_path):
     assert (started, summary["runs"]) == (["Faster seed=7"], 4)
     after, cell = results(copied), ("en-en", "all", "Plain", "bleu1")
     assert after[cell] == before[cell] and after["en-en", "all", "Faster", "bleu1"]["runs"] == "3"
-    assert "Plain still lacks 1 of its 3 runs" in (copied / "report.html").read_text()
+    assert "Plain has not finished 1 of its 3 runs" in (copied / "report.html").read_text()
     assert {(one["verdict"], one["p"], one["advice"]) for one in summary["claims"]} == {
-        ("undecided", None, "With <b>kNN</b> still lacks runs.")
+        ("undecided", None, "With <b>kNN</b> has unfinished runs.")
     }
 
     file = study_file(tmp_path, **STUDY)
@@ -238,7 +238,7 @@ def test_other_tools_replies_get_each_verdict_and_tasks_pair_by_their_responses(
         "supported",
     ]
     assert good["low"] == pytest.approx(-poor["high"]) and near["low"] < 0 < near["high"] == near["bound"]
-    assert one["gap"] > 0 and one["low"] is None and "One seed" in one["advice"]
+    assert one["gap"] > 0 and one["low"] is None and "at least 2 training seeds" in one["advice"]
     assert crossed["task"] == "zh-en" and crossed["gap"] == pytest.approx(good["gap"], abs=2)
 
     (tmp_path / "b1.txt").write_text((tmp_path / "a17.txt").read_text())

@@ -64,7 +64,7 @@ def test_a_row_has_its_tasks_scores_on_the_novel_examples(tmp_path, dialogues):
             for system in ("model", "knn", best)
         ]
         assert row_of(lines, task) == [task, str(scores["model"][task]["novel"]["n"]), "novel", *expected]
-    assert f" {best}: " in as_text(lines)
+    assert f" {best} A baseline that gives " in as_text(lines)
 
 
 def test_a_verdict_is_said_once_and_one_that_differs_is_not_hidden(tmp_path):
@@ -80,10 +80,10 @@ def test_a_verdict_is_said_once_and_one_that_differs_is_not_hidden(tmp_path):
     write_predictions(folder.predictions("knn"), [replace(row, prediction=reply(row)) for row in rows])
     lines = summary_of(folder)
     text = as_text(lines)
-    assert text.count("beats the baselines") == 1 and "on novel examples† (all tasks): " in text
-    assert "kNN helps on novel examples† (all but de-it): at worst, in de-en, +" in text
-    assert "kNN makes no clear difference on novel examples† (de-it): 0.00 F1-gain" in text
-    assert "† Another seed may undo this" in text and "Note: Toy." in text
+    assert text.count("beats every baseline") == 1 and "on novel examples† (all tasks): " in text
+    assert "kNN helps on novel examples† (all tasks but de-it): in the worst task (de-en), +" in text
+    assert "kNN makes no significant difference on novel examples† (de-it): 0.00 F1-gain" in text
+    assert "† Based on one training seed" in text and "Note: Toy." in text
     assert len(lines) <= 22
 
 
@@ -115,7 +115,7 @@ def test_too_few_dialogues_for_a_verdict_still_give_scores_and_name_their_subset
 ):
     lines = summary_of(made_up_run(tmp_path, {"knn.name": "none"}, leaked_every=leaked_every))
     assert row_of(lines, "en-en")[2] == subset and "too few novel test dialogues" in as_text(lines)
-    assert ("Leaked examples nearly copy" in as_text(lines)) == (subset == "leaked")
+    assert ("leaked Test dialogues that nearly copy" in as_text(lines)) == (subset == "leaked")
 
 
 def test_users_text_stays_text(tmp_path):
@@ -138,4 +138,6 @@ def test_the_legend_says_when_a_baseline_knows_the_references_labels(tmp_path):
     del metrics["systems"]["parrot"]  # the one baseline that reads no labels
     for is_labelled in (False, True):
         write_json(folder.metrics, metrics | {"labelled_baselines": is_labelled})
-        assert ("among those with the reference's labels" in as_text(summary_of(folder))) == is_labelled
+        assert (
+            "only training examples with the reference's labels" in as_text(summary_of(folder))
+        ) == is_labelled

@@ -56,7 +56,10 @@ def found(tmp_path_factory, comparisons):
 def test_a_metric_that_a_trivial_baseline_wins_cannot_rank_two_rows(found):
     bleu, distinct, against_constant = found[:3]
     assert (bleu.verdict, distinct.verdict) == ("unranked", "unranked") and bleu.p < 0.05
-    assert "cannot rank them, since constant" in bleu.advice and "since parrot" in distinct.advice
+    assert (
+        "cannot rank the rows, because the constant baseline" in bleu.advice
+        and "because the parrot baseline" in distinct.advice
+    )
     assert against_constant.verdict == "contradicted"
 
 
@@ -68,12 +71,12 @@ def test_an_interval_excludes_zero_just_when_the_corrected_p_decides(found):
 
 def test_an_undecided_claim_says_what_it_rules_out(found):
     *others, newer_metric = found
-    assert "do not both have this score" in newer_metric.advice
+    assert "missing from one of the rows" in newer_metric.advice
     undecided = [one for one in others if one.verdict == "undecided"]
     assert "perplexity" in {one.metric for one in undecided}
     for one in undecided:
         most_gain = -one.low if one.metric == "perplexity" else one.high
-        assert one.advice == f"Any gain is below {most_gain:.2f}." and one.bound == most_gain
+        assert one.advice == f"The CI allows a gain of up to {most_gain:.2f}." and one.bound == most_gain
 
 
 def test_same_within_is_two_one_sided_tests(found, comparisons, tmp_path):
@@ -99,7 +102,7 @@ def test_same_within_is_two_one_sided_tests(found, comparisons, tmp_path):
     assert [one.verdict for one in equal] == ["supported", "undecided", "contradicted"]
     assert (inside.low, inside.high) == pytest.approx((low, high), abs=1e-6)
     assert inside.p == pytest.approx(stats.t.sf((1.01 * high - plain.gap) / error, freedom), rel=1e-4)
-    assert outside.advice == f"Any difference is below {high:.2f}." and far.p < 0.05 < outside.p
+    assert outside.advice == f"The CI allows a difference of up to {high:.2f}." and far.p < 0.05 < outside.p
     assert (
         verdict_grid(equal, comparisons).lines[2].cells[0]
         == "AdaLabel is within 1 of Transformer in Perplexity"
@@ -176,4 +179,4 @@ def test_missing_grades_decide_no_claim_that_they_could_reverse(tmp_path):
     (tmp_path / "study.yaml").write_text(yaml.safe_dump(study))
     (better,) = study_here(tmp_path / "study.yaml", tmp_path / "out", *with_grade(tmp_path))[0]["claims"]
     assert (better["verdict"], better["gap"]) == ("undecided", 1) and better["low"] < 0
-    assert "ungraded replies could reverse it" in better["advice"]
+    assert "ungraded replies could reverse the gap" in better["advice"]

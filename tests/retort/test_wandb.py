@@ -235,7 +235,7 @@ def test_a_users_own_text_is_sent_only_when_asked(own_environment, tmp_path, cap
     caplog.set_level("INFO")
     folder = train_here(tmp_path / "run", *chats, "logger=wandb", "logger.log_model=true", "knn=none")
     assert "response: Quince" in caplog.text and not sends(folder, "Quince")
-    assert "logger.log_text=true sends them" in caplog.text
+    assert "To send them, set logger.log_text=true" in caplog.text
     (model,) = of_kind(folder, "artifact")
     (record,) = (own.local_path for own in model.manifest.contents if own.path == "run.json")
     assert read_json(Path(record))["data"]["notes"] == [] != folder.read_record()["data"]["notes"]
