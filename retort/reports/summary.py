@@ -10,6 +10,7 @@ from rich.text import Text
 
 from evaluation.scores.baselines import BASELINES
 from evaluation.scores.catalogue import METRICS
+from retort.messages import claim_notice
 from retort.reports.comparison import Comparison
 from retort.reports.display import plain, score_text, visible
 from retort.reports.findings import (
@@ -77,8 +78,10 @@ def print_summary(folder: RunFolder, console: Console) -> None:
         console.print(line, soft_wrap=True)
     console.print()
     _print_legend(console, legend | {"signature": results.signature})
+    shared_notes = results.run.notes  # these describe the corpus and settings, so a sweep shows them once
     for note in results.notes:
-        _print(console, plain(f"Note: {note}", "yellow"))
+        if note not in shared_notes or claim_notice(f"Note: {note}"):
+            _print(console, plain(f"Note: {note}", "yellow"))
 
 
 def _wrapped(text: Text, console: Console, indent: int = 0) -> list[Text]:
