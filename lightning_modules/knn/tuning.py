@@ -41,6 +41,7 @@ def tune_knn(folder: Path, encoder: KeyEncoder, make_mixer: Callable[[], Mixer])
         log.info(
             "There are too few %s validation examples to tune kNN on, so kNN uses fixed settings.",
             settings.tune_on,
+            extra={"notice": ""},  # shown once per command
         )
         rows = rows[:0]
     languages = np.array([task.response for task in valid.tasks])[valid.task[rows]]

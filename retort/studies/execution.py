@@ -11,6 +11,7 @@ from retort.launch.importing import import_replies
 from retort.launch.locking import locked
 from retort.launch.planning import Job, training_job
 from retort.launch.queue import Queue, slot_environments
+from retort.messages import relay
 from retort.reports.runs import open_results
 from retort.run.opening import open_run
 from retort.studies.kept import keep_record, missing_baselines
@@ -112,8 +113,7 @@ class Progress:
             lines = self._log(run)
             self.shown[run] = len(lines)
             for line in lines[count:]:
-                if line[:2].isdecimal():  # a message's first line starts with its date and time
-                    log.info("%s: %s", run.title, line.split(" ", 2)[-1])
+                relay(run.title, line)
             if run.scores.exists():
                 del self.shown[run]
                 log.info("%s is done: %d of %d runs.", run.title, self.total - len(self.shown), self.total)
