@@ -56,6 +56,7 @@ def compare(
     from evaluation.scores.subsets import SUBSETS
     from retort.reports import formats, layout
     from retort.reports.compact import compact_grids
+    from retort.reports.latex import latex
     from retort.reports.runs import compare_runs, open_results
     from retort.reports.summary import print_findings
     from retort.reports.sweeps import require_swept
@@ -114,9 +115,7 @@ def compare(
         for note in notes:
             typer.echo(visible(note), err=True)
     else:
-        typer.echo(
-            (formats.markdown if output_format == "markdown" else formats.latex)(grids, notes), nl=False
-        )
+        typer.echo((formats.markdown if output_format == "markdown" else latex)(grids, notes), nl=False)
 
 
 def _put_novel_first(comparison: "Comparison") -> None:

@@ -5,7 +5,17 @@ from collections.abc import Sequence
 from evaluation.metric import Metric
 from retort.reports.comparison import Comparison, Score, TableRow
 from retort.reports.display import examples_text, score_text, subset_definition
-from retort.reports.layout import Grid, Line, explanation, marks_of, measured_metrics, sentences
+from retort.reports.layout import (
+    Grid,
+    Line,
+    best_columns,
+    bold_legend,
+    directions,
+    explanation,
+    marks_of,
+    measured_metrics,
+    sentences,
+)
 
 
 def compact_grids(comparisons: Sequence[Comparison], subsets: Sequence[str]) -> list[Grid]:
@@ -34,8 +44,10 @@ def compact_grids(comparisons: Sequence[Comparison], subsets: Sequence[str]) -> 
             else f"{comparisons[0].title}, {examples_text(subset, comparisons[0].sizes)}"
         )
         header = ["System", *(metric.title for metric in metrics.values())]
-        legend = sentences(_legend([comparison for comparison, _ in tables]), subset_definition(subset))
-        grids.append(Grid(title, header, lines, legend=legend))
+        legend = sentences(
+            bold_legend(lines), _legend([comparison for comparison, _ in tables]), subset_definition(subset)
+        )
+        grids.append(Grid(title, header, lines, legend=legend, higher_is_better=directions(metrics)))
     return grids
 
 
@@ -51,15 +63,8 @@ def rows_of(comparison: Comparison, subset: str) -> list[TableRow]:
 
 
 def _line(row: TableRow, rows: Sequence[TableRow], metrics: dict[str, Metric]) -> Line:
-    cells, bold = [row.label], []
-    for place, (name, metric) in enumerate(metrics.items(), start=1):
-        score = row.scores.get(name)
-        cells.append(_cell(score))
-        if score and row.entry and metric.higher_is_better is not None:
-            measured = [other.scores[name].value for other in rows if other.entry and name in other.scores]
-            if score_text(score.value) == score_text((max if metric.higher_is_better else min)(measured)):
-                bold.append(place)
-    return Line(cells, bold=bold, marks=marks_of(row, metrics))
+    cells = [row.label, *(_cell(row.scores.get(name)) for name in metrics)]
+    return Line(cells, bold=best_columns(row, rows, metrics), marks=marks_of(row, metrics))
 
 
 def _cell(score: Score | None) -> str:
@@ -70,5 +75,5 @@ def _cell(score: Score | None) -> str:
 
 def _legend(comparisons: Sequence[Comparison]) -> str:
     seeds = sorted({len(entry.records) for comparison in comparisons for entry in comparison.entries} - {1})
-    spread = f" ± is the standard deviation over {' or '.join(map(str, seeds))} runs." if seeds else ""
-    return f"Bold marks the best measured score.{spread} {explanation(comparisons)}".strip()
+    spread = f"± is the standard deviation over {' or '.join(map(str, seeds))} runs." if seeds else ""
+    return sentences(spread, explanation(comparisons))

@@ -1,7 +1,7 @@
-"""Grids as terminal, Markdown and LaTeX tables, and scores as CSV. Each format escapes text its own way."""
+"""Grids as terminal and Markdown tables, and scores as CSV. Each format escapes text its own way."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from rich import box
@@ -14,30 +14,13 @@ from rich.text import Text
 from evaluation.spreadsheets import csv_text
 from retort.reports.comparison import DAGGER, STAR, Comparison, Score
 from retort.reports.display import plain
-from retort.reports.layout import Grid, Line
+from retort.reports.layout import Grid
 from retort_core.terminal import visible
 
 _FEWEST_NAME_CELLS = 13
 _MARKDOWN_MARKS = re.compile(r"[\\`*_\[\]|$~#@]")
 _MARKDOWN_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
-_LATEX_COMMANDS = str.maketrans(
-    {
-        **{mark: f"\\{mark}" for mark in "&%$#_{}"},
-        # Braces keep a line break from taking these as its own argument.
-        **{mark: f"{{{mark}}}" for mark in "[]*"},
-        "\\": r"\textbackslash{}",
-        "~": r"\textasciitilde{}",
-        "^": r"\textasciicircum{}",
-        "<": r"\textless{}",
-        ">": r"\textgreater{}",
-        "|": r"\textbar{}",
-        "–": "--",
-        "±": r"$\pm$",
-        DAGGER: r"$\dagger$",
-    }
-)
 _MARKDOWN_SIGNS = {STAR: r"\*", DAGGER: DAGGER}
-_LATEX_SIGNS = {STAR: r"\rlap{$^{*}$}", DAGGER: r"\rlap{$^{\dagger}$}"}
 _CSV_HEADER = (
     "corpus task subset examples system kind runs metric score sd low high p against "
     "gap gap_low gap_high p_uncorrected compares mark"
@@ -53,26 +36,13 @@ class TerminalTable:
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         parts: list[list[int]] = [[]]
         for place in range(1, len(self.grid.header)):
-            figures = _table(replace(self._with([*parts[-1], place]), title=""))
+            figures = _table(replace(self.grid.with_columns([*parts[-1], place]), title=""))
             figures.columns[0].width = _FEWEST_NAME_CELLS
             width = console.measure(figures, options=options.update_width(10_000)).maximum
             if self.grid.is_numeric and parts[-1] and width > options.max_width:
                 parts.append([])
             parts[-1].append(place)
-        yield from (_table(self._with(part)) for part in parts)
-
-    def _with(self, columns: Sequence[int]) -> Grid:
-        places = [0, *columns]
-        lines = [
-            replace(
-                line,
-                cells=[line.cells[old] for old in places if old < len(line.cells)],
-                bold=[new for new, old in enumerate(places) if old in line.bold],
-                marks={new: line.marks[old] for new, old in enumerate(places) if old in line.marks},
-            )
-            for line in self.grid.lines
-        ]
-        return replace(self.grid, header=[self.grid.header[old] for old in places], lines=lines)
+        yield from (_table(self.grid.with_columns(part)) for part in parts)
 
 
 def _table(grid: Grid) -> Table:
@@ -117,7 +87,7 @@ def markdown(grids: Sequence[Grid], notes: Sequence[str]) -> str:
             ["---", *["--:" if grid.is_numeric else "---"] * (len(grid.header) - 1)],
         ]
         for line in grid.lines:
-            cells = _marked(line, _markdown_text, "**{}**", _MARKDOWN_SIGNS) + [""] * (
+            cells = line.formatted(_markdown_text, "**{}**", _MARKDOWN_SIGNS) + [""] * (
                 len(grid.header) - len(line.cells)
             )
             rows.append(
@@ -127,38 +97,6 @@ def markdown(grids: Sequence[Grid], notes: Sequence[str]) -> str:
         if grid.legend:
             blocks.append(_markdown_text(grid.legend))
     return "\n\n".join([*blocks, *map(_markdown_text, notes)]) + "\n"
-
-
-def latex(grids: Sequence[Grid], notes: Sequence[str]) -> str:
-    lines = [r"% Needs \usepackage{booktabs,graphicx}.", *(f"% {visible(note)}" for note in notes)]
-    for grid in grids:
-        columns = (
-            "l" + "r" * (len(grid.header) - 1)
-            if grid.is_numeric
-            else "l" * (len(grid.header) - 1) + r"p{0.7\linewidth}"
-        )
-        lines += ["", r"\begin{table*}", r"\centering"]
-        # It shrinks to fit, but is never enlarged.
-        lines += [r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"]
-        lines += [rf"\begin{{tabular}}{{{columns}}}", r"\toprule"]
-        lines += [" & ".join(map(_latex_text, grid.header)) + r" \\", r"\midrule"]
-        for line in grid.lines:
-            if line.starts_block:
-                lines.append(r"\midrule")
-            cells = _marked(line, _latex_text, r"\textbf{{{}}}", _LATEX_SIGNS)
-            if line.is_heading:
-                cells = [rf"\multicolumn{{{len(grid.header)}}}{{l}}{{\emph{{{cells[0]}}}}}"]
-            if line.is_detail:
-                cells[0] = rf"\quad {cells[0]}"
-                cells = [rf"{{\scriptsize {cell}}}" if cell else "" for cell in cells]
-            lines.append(" & ".join(cells) + r" \\")
-        lines += [
-            r"\bottomrule",
-            r"\end{tabular}}",
-            rf"\caption{{{_latex_text('. '.join(filter(None, [grid.title, grid.legend])))}}}",
-            r"\end{table*}",
-        ]
-    return "\n".join(lines) + "\n"
 
 
 def scores_csv(comparisons: Sequence[Comparison]) -> str:
@@ -203,17 +141,5 @@ def replies_csv(grids: Sequence[Grid]) -> str:
     return csv_text([["example", "source", "text"], *lines])
 
 
-def _marked(line: Line, escaped: Callable[[str], str], bold: str, signs: Mapping[str, str]) -> list[str]:
-    return [
-        (bold if place in line.bold else "{}").format(escaped(cell))
-        + signs.get(line.marks.get(place, ""), "")
-        for place, cell in enumerate(line.cells)
-    ]
-
-
 def _markdown_text(text: str) -> str:
     return _MARKDOWN_MARKS.sub(r"\\\g<0>", visible(text)).translate(_MARKDOWN_ENTITIES)
-
-
-def _latex_text(text: str) -> str:
-    return visible(text).translate(_LATEX_COMMANDS)

@@ -18,7 +18,14 @@ from retort.reports.comparison import Comparison
 from retort.reports.dot_plot import dot_plots
 from retort.reports.findings import findings, findings_legend, findings_title
 from retort.reports.labels import setting_text
-from retort.reports.layout import detail_lines, details_legend, explanation, measured_metrics
+from retort.reports.layout import (
+    BOLD_MEANING,
+    best_columns,
+    detail_lines,
+    details_legend,
+    explanation,
+    measured_metrics,
+)
 from retort.reports.replies import read_replies
 from retort.reports.runs import compare_runs
 from retort.reports.sweeps import find_sweeps
@@ -62,6 +69,8 @@ def page_template(name: str) -> Template:
     )
     environment.globals.update(
         baselines=BASELINES,
+        best_columns=best_columns,
+        bold_meaning=BOLD_MEANING,
         detail_lines=detail_lines,
         details_legend=details_legend,
         explanation=explanation,

@@ -1,9 +1,10 @@
 """Results as grids of plain strings, before any format's escaping."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
+from evaluation.metric import Metric
 from evaluation.predictions import Prediction
 from evaluation.scores.subsets import SUBSETS
 from evaluation.statistics.significance import SIGNIFICANT
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from evaluation.ratings.agreement import Correlation
 
 MORE_SEEDS = "To test across seeds, train with -m seed=0,1,2, or add seeds to the study."
+BOLD_MEANING = "Bold marks the best trained system. Baselines such as copy are never bold."
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,14 @@ class Line:
     bold: Collection[int] = ()  # positions of cells
     marks: Mapping[int, str] = field(default_factory=dict)  # a star or a dagger, by position
 
+    def formatted(self, escaped: Callable[[str], str], bold: str, marks: Mapping[str, str]) -> list[str]:
+        """Return the cells in one format, given its escaping, its template for bold, and its marks."""
+        return [
+            (bold if column in self.bold else "{}").format(escaped(cell))
+            + marks.get(self.marks.get(column, ""), "")
+            for column, cell in enumerate(self.cells)
+        ]
+
 
 @dataclass(frozen=True)
 class Grid:
@@ -42,12 +52,63 @@ class Grid:
     lines: list[Line]
     is_numeric: bool = True  # in every column but the first
     legend: str = ""
+    higher_is_better: Mapping[int, bool] = field(default_factory=dict)  # by column, for the metrics that rank
+
+    def with_columns(self, columns: Sequence[int]) -> "Grid":
+        """Return a grid of the first column and the given columns."""
+        kept = list(enumerate([0, *columns]))
+        lines = [
+            replace(
+                line,
+                cells=[line.cells[old] for _, old in kept if old < len(line.cells)],
+                bold=[new for new, old in kept if old in line.bold],
+                marks={new: line.marks[old] for new, old in kept if old in line.marks},
+            )
+            for line in self.lines
+        ]
+        higher_is_better = {
+            new: self.higher_is_better[old] for new, old in kept if old in self.higher_is_better
+        }
+        header = [self.header[old] for _, old in kept]
+        return replace(self, header=header, lines=lines, higher_is_better=higher_is_better)
 
 
-def measured_metrics(comparison: Comparison, rows: Sequence[TableRow]) -> list[str]:
+def measured_metrics(comparison: Comparison, rows: Sequence[TableRow]) -> dict[str, Metric]:
     """Return the metrics that get a column. Published figures alone do not earn one."""
     measured = {name for row in rows if row.kind != "published" for name in row.scores}
-    return [name for name in comparison.shown if name in measured]
+    return {name: comparison.metrics[name] for name in comparison.shown if name in measured}
+
+
+def directions(metrics: Mapping[str, Metric]) -> dict[int, bool]:
+    """Return whether higher is better in each metric's column. A metric such as length has no direction."""
+    return {
+        column: metric.higher_is_better
+        for column, metric in enumerate(metrics.values(), start=1)
+        if metric.higher_is_better is not None
+    }
+
+
+def best_columns(row: TableRow, rows: Sequence[TableRow], metrics: Mapping[str, Metric]) -> list[int]:
+    """Return the columns in which the row is bold, because it is the best of two or more trained systems.
+
+    Baselines, references and published rows do not compete. Scores that are printed alike are tied.
+    """
+    if row.kind != "trained":
+        return []
+    columns = []
+    for column, (name, metric) in enumerate(metrics.items(), start=1):
+        values = [
+            other.scores[name].value for other in rows if other.kind == "trained" and name in other.scores
+        ]
+        if name in row.scores and len(values) > 1 and metric.higher_is_better is not None:
+            best = max(values) if metric.higher_is_better else min(values)
+            if score_text(row.scores[name].value) == score_text(best):
+                columns.append(column)
+    return columns
+
+
+def bold_legend(lines: Sequence[Line]) -> str:
+    return BOLD_MEANING if any(line.bold for line in lines) else ""
 
 
 def marks_of(row: TableRow, metrics: Iterable[str]) -> dict[int, str]:
@@ -59,21 +120,27 @@ def score_grids(comparison: Comparison, narrow: bool = False) -> list[Grid]:
     """Return a grid for each subset. A narrow one has no minor metrics, and two lines for an interval."""
     grids = []
     for subset, rows in comparison.tables.items():
-        metrics = [
-            name
-            for name in measured_metrics(comparison, rows)
-            if not (narrow and comparison.metrics[name].minor)
-        ]
+        metrics = {
+            name: metric
+            for name, metric in measured_metrics(comparison, rows).items()
+            if not (narrow and metric.minor)
+        }
         lines = []
         for position, row in enumerate(rows):
             values = [score_text(row.scores[name].value) if name in row.scores else "" for name in metrics]
             is_first = position > 0 and rows[position - 1].kind != row.kind
-            lines.append(Line([row.label, *values], starts_block=is_first, marks=marks_of(row, metrics)))
+            bold, marks = best_columns(row, rows, metrics), marks_of(row, metrics)
+            lines.append(Line([row.label, *values], starts_block=is_first, bold=bold, marks=marks))
             lines += detail_lines(row, metrics, narrow)
-        header = ["System", *(comparison.metrics[name].title for name in metrics)]
+        header = ["System", *(metric.title for metric in metrics.values())]
         title = f"{comparison.title}, {subset_title(subset, comparison.sizes)}"
-        legend = sentences(details_legend([comparison]), explanation([comparison]), subset_definition(subset))
-        grids.append(Grid(title, header, lines, legend=legend))
+        legend = sentences(
+            bold_legend(lines),
+            details_legend([comparison]),
+            explanation([comparison]),
+            subset_definition(subset),
+        )
+        grids.append(Grid(title, header, lines, legend=legend, higher_is_better=directions(metrics)))
     return grids
 
 
@@ -185,7 +252,7 @@ def explanation(comparisons: Sequence[Comparison]) -> str:
     return sentences(*parts)
 
 
-def detail_lines(row: TableRow, metrics: Sequence[str], narrow: bool = False) -> list[Line]:
+def detail_lines(row: TableRow, metrics: Iterable[str], narrow: bool = False) -> list[Line]:
     """Return the lines under a row: its spread over seeds, its intervals, and its gaps with their tests."""
     scores = [row.scores.get(name) for name in metrics]
     differences = [score.difference if score else None for score in scores]

@@ -17,6 +17,7 @@ from retort.reports.display import bytes_text, duration_text
 from retort.reports.dot_plot import dot_plots
 from retort.reports.entries import ScoredRun
 from retort.reports.html import page_template
+from retort.reports.latex import latex
 from retort.reports.layout import Grid, Line
 from retort.run.score_record import ScoreRecord
 from retort.studies.claims import Side, claims_csv, verdict_grid, verdicts, warnings_of
@@ -129,7 +130,7 @@ class Report:
         self.outdated_exhibits = [exhibit.note for exhibit in shown if exhibit.is_outdated]
         named = [replace(grid, title=f"{one.name}: {grid.title}") for one in shown for grid in one.grids]
         grids = [*self.claims, *compact_grids(self.comparisons, SUBSETS), *named, self.costs]
-        sources = {"md": formats.markdown(grids, self.notes), "tex": formats.latex(grids, self.notes)}
+        sources = {"md": formats.markdown(grids, self.notes), "tex": latex(grids, self.notes)}
         for suffix, source in sources.items():
             write_text(out / f"tables.{suffix}", source)
         write_text(out / "results.csv", formats.scores_csv(self.comparisons))

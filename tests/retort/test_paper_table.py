@@ -6,9 +6,11 @@ from statistics import fmean, stdev
 import pytest
 
 from retort.commands.compare import compare
+from retort.reports.latex import latex
+from retort.reports.layout import Grid, Line
 from retort_core.errors import UserError
 from retort_core.files import read_json
-from tests.retort.made_up_runs import command_output, compared, made_up_run
+from tests.retort.made_up_runs import command_output, compared, made_up_run, rewrite
 
 
 @pytest.fixture(scope="module")
@@ -91,13 +93,92 @@ def test_a_mistake_is_named(small, options, message):
         command_output(compare, small.path, *options)
 
 
+@pytest.mark.parametrize("layout", [[], ["--compact"]])
+def test_only_the_best_trained_system_is_bold_in_every_format(tmp_path, layout):
+    run = made_up_run(tmp_path / "run", dialogues=3, leaked_every=0)
+    rewrite(run, "model", lambda _: "wrong")
+    rewrite(run, "copy", lambda row: row.reference)
+    scores, page = compared(run.path), tmp_path / "report.html"
+    best, copy = (
+        float(scores["en-en", "all", system, "bleu1"]["score"]) for system in ("tiny + knn", "copy")
+    )
+    assert 0 < best < copy
+    options = [
+        run.path,
+        *layout,
+        "--subset",
+        "novel",
+        "--metrics",
+        "bleu1,length",
+        "--html",
+        page,
+        "--format",
+    ]
+    assert re.findall(r"\*\*(.*?)\*\*", command_output(compare, *options, "markdown")) == [f"{best:.2f}"]
+    assert re.findall(r"\\textbf{(.*?)}", command_output(compare, *options, "latex")) == [f"{best:.2f}"]
+    assert re.findall("<td><b>(.*?)</b>", page.read_text("utf-8")) == [f"{best:.2f}"]
+
+
+def test_a_lone_system_is_not_bold(tmp_path):
+    run = made_up_run(tmp_path, {"knn.name": "none"}, dialogues=3)
+    text = command_output(compare, run.path, "--compact", "--format", "latex")
+    assert r"\textbf" not in text and "Bold" not in text
+
+
+def test_latex_headers_show_each_metrics_direction(small):
+    text = command_output(compare, small.path, "--metrics", "bleu1,length", "--format", "latex")
+    assert r"System & BLEU-1 $\uparrow$ & Length \\" in text and "higher is better" in text
+    text = latex([Grid("Loss", ["System", "Perplexity"], [], higher_is_better={1: False})], [])
+    assert r"Perplexity $\downarrow$" in text and "lower is better" in text and "higher" not in text
+
+
+def test_each_latex_table_has_a_unique_label():
+    titles = ["demo en-en, 1,200 novel examples", "demo en-en, 9 novel examples", "A_b}", "好", "你"]
+    text = latex([Grid(title, ["System"], []) for title in titles], [])
+    assert re.findall(r"\\label{tab:(.*)}", text) == [
+        *["demo-en-en-novel", "demo-en-en-novel-2"],
+        *["a-b", "results", "results-2"],
+    ]
+
+
+def test_a_wide_latex_table_is_split_and_keeps_each_cell_with_its_column():
+    header = ["System", *(f"M{column}" for column in range(1, 13))]
+    line = Line(["Ours", *(f"{column}.00 ± 0.50" for column in range(1, 13))], bold=[12], marks={12: "*"})
+    text = latex([Grid("Scores", header, [line], higher_is_better={12: False})], [])
+    parts = text.split(r"\begin{table*}")[1:]
+    assert len(parts) == 3 and all("\nOurs & " in part for part in parts)
+    assert re.findall(r"M\d+", text) == header[1:] and "Scores (part 3 of 3)" in parts[2]
+    assert r"M12 $\downarrow$" in parts[2] and r"\textbf{12.00 $\pm$ 0.50}\rlap{$^{*}$}" in parts[2]
+
+
+SENTENCE = "A rather long sentence that has to wrap. " * 3
+WORDY = [
+    Grid("Names", ["System", "BLEU-1"], [Line([SENTENCE, "1.00"])]),
+    Grid("Text", ["Claim", "p", "Verdict"], [Line([SENTENCE, "0.012", SENTENCE * 2])] * 2, is_numeric=False),
+]
+
+
+def test_long_text_wraps_within_a_latex_line():
+    names, text = re.findall(r"\\begin{tabular}{(.*)}", latex(WORDY, []))
+    assert re.fullmatch(r"p{0\.\d+\\linewidth}r", names)
+    claim, verdict = map(float, re.fullmatch(r"p{(.*)\\linewidth}lp{(.*)\\linewidth}", text).groups())
+    assert claim < verdict and claim + verdict < 0.9
+
+
 @pytest.mark.skipif(shutil.which("pdflatex") is None, reason="pdflatex is not on PATH")
-def test_the_latex_compiles(runs, tmp_path):
+def test_the_latex_compiles_and_hardly_shrinks(runs, tmp_path):
     tables = table(runs, "latex") + command_output(compare, runs[0].path, "--format", "latex")
-    start = r"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}"
+    tables += latex(WORDY, [])
+    start = (
+        r"\documentclass{article}\usepackage{booktabs,graphicx}\let\shrink\resizebox"
+        r"\renewcommand\resizebox[3]{\sbox0{#3}\typeout{table width: \the\wd0}\shrink{#1}{#2}{#3}}"
+        r"\begin{document}"
+    )
     (tmp_path / "paper.tex").write_text(f"{start}\n{tables}\\end{{document}}\n")
     done = subprocess.run(
         ["pdflatex", "-halt-on-error", "paper.tex"], cwd=tmp_path, capture_output=True, text=True, timeout=120
     )
     assert done.returncode == 0 and "Overfull \\hbox" not in done.stdout, done.stdout[-2000:]
     assert r"\textbf{" in tables and r"$\pm$" in tables
+    widths = list(map(float, re.findall(r"table width: ([\d.]+)pt", done.stdout)))
+    assert len(widths) == tables.count(r"\label") and max(widths) < 400  # NeurIPS has lines of 397 points
