@@ -8,22 +8,25 @@ from contextlib import contextmanager
 
 
 def set_library_defaults() -> None:
-    """What they read from the environment as they load. The user's own values stay."""
+    """Set the environment variables that libraries read on import, unless the user has set them."""
     # By default torch's idle threads spin for milliseconds, which on a busy CPU starves those with work.
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "1000")
-    # Or a model with only .bin weights is fetched a second time, in a thread that exit waits for.
+    # Otherwise a model with only .bin weights is downloaded twice, in a thread that delays the exit.
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "true")
 
 
 @contextmanager
 def importing_libraries() -> Iterator[None]:
-    """Torch and transformers make a million objects that never die, and scanning them costs seconds."""
+    """Pause garbage collection during imports, and freeze the objects that they create.
+
+    Torch and transformers create a million permanent objects, and scanning them takes seconds.
+    """
     modules = len(sys.modules)
     gc.disable()
     try:
         yield
     finally:
-        if len(sys.modules) > modules:  # or a later call would only keep garbage for ever
+        if len(sys.modules) > modules:  # if nothing was imported, freezing would only retain garbage
             gc.freeze()
         gc.enable()

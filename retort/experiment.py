@@ -1,4 +1,4 @@
-"""A method and its data from settings, for a Trainer of your own and for the fit stage."""
+"""Building a method and its data from settings, for the user's own Trainer and for the fit stage."""
 
 import os
 from dataclasses import dataclass
@@ -36,15 +36,15 @@ __all__ = ["build"]
 
 
 def build(*settings: str, config_dir: str | os.PathLike[str] | None = None) -> tuple[Seq2Seq, DialogueData]:
-    """Make a method and its data, for a Trainer of your own. Nothing is written to disk but downloads.
+    """Build a method and its data for your own Trainer. Only downloads are written to disk.
 
     Args:
-        settings: `KEY=VALUE` words, as on the command line.
+        settings: `KEY=VALUE` strings, as on the command line.
         config_dir: A folder of your own config groups and modules.
 
     Returns:
-        The LightningModule, and its LightningDataModule. That has read the corpus already, since the
-        model's vocabulary comes from it.
+        The LightningModule and the LightningDataModule. The corpus has already been read, because the
+        model's vocabulary is built from it.
     """
     values = compose_config(parse_overrides(list(settings)), None if config_dir is None else Path(config_dir))
     check_settings(values)
@@ -72,7 +72,7 @@ def check_settings(values: Values) -> None:
 
 
 def make_data(values: Values, device: Any = "cpu") -> DialogueData:
-    """Make the DataModule, which reads its corpus when it is set up. An exemplar retriever uses `device`."""
+    """Build the DataModule, which reads its corpus during setup. An exemplar retriever uses `device`."""
     config = typed_config(values)
     model, trainer, languages = config.model, config.trainer, config.data.languages
     controls = Controls(config.data.labels, len(languages) > 1, will_train=trainer.max_steps != 0)
@@ -135,7 +135,7 @@ def exemplar_pool(values: Values, train: Examples, device: Any) -> ExemplarPool:
 
 @dataclass
 class _ExemplarAdder:
-    """Puts exemplars before each example of a split. The splits share one pool, which is slow to index."""
+    """Puts exemplars before each example. The splits share one pool, because indexing it is slow."""
 
     values: Values
     device: Any

@@ -114,7 +114,7 @@ def show_messages(level: int = logging.INFO, file: Path | None = None) -> None:
 
 
 def quiet_libraries() -> None:
-    """Drop the notices that say nothing about this run. Other warnings still show."""
+    """Hide library messages that are irrelevant to the run. Other warnings still appear."""
     from huggingface_hub.utils import enable_progress_bars
     from lightning.fabric.utilities.warnings import PossibleUserWarning
     from transformers.utils import logging as transformers_logging
@@ -124,7 +124,7 @@ def quiet_libraries() -> None:
     warnings.filterwarnings("ignore", category=PossibleUserWarning)
     warnings.filterwarnings("ignore", message=".*LeafSpec")  # Lightning's own use of a deprecated torch class
     transformers_logging.disable_progress_bar()
-    enable_progress_bars()  # of downloads
+    enable_progress_bars()  # for downloads
     # mT5's output layer is meant to differ from its embedding.
     logging.getLogger("transformers.modeling_utils").addFilter(
         lambda note: "NOT tie" not in note.getMessage()

@@ -35,15 +35,18 @@ _FOR_REPLYING = (*REPLYING_GROUPS, "decode", "trainer.precision", "data.device_t
 class TrainedRun:
     """A finished run, ready to reply.
 
-    Each method takes these keywords. `task` is one of `tasks`, and may be left out if there is only one.
-    `topic`, `act` and `emotion` name the reply's labels. `persona` is read before each context.
+    The methods that reply or score accept these keyword arguments:
+
+    - `task` is one of `tasks`. It is optional if the run has only one task.
+    - `topic`, `act` and `emotion` name the labels of the reply.
+    - `persona` is text that the model reads before each context.
 
     Args:
         run: The run's folder.
-        settings: `KEY=VALUE` words, as on the command line, for how to decode, mix and rerank.
-        system: The name of one of the run's systems. The default is the model under all of its wrappers.
-        device: The default is a GPU if there is one.
-        config_dir: The folder of any outside code that the run needs. Without it, none is imported.
+        settings: `KEY=VALUE` strings, as on the command line, that change decoding, kNN mixing or reranking.
+        system: The name of one of the run's systems. The default is the model with all of its wrappers.
+        device: The torch device. The default is a GPU if there is one.
+        config_dir: The folder of any user code that the run needs. Without it, no user code is imported.
     """
 
     def __init__(
@@ -80,7 +83,7 @@ class TrainedRun:
 
     @property
     def uses_knn(self) -> bool:
-        """Whether its replies are mixed with a datastore's."""
+        """Whether the system mixes kNN retrieval into its replies."""
         return any(layer.name == "knn" for layer in self._system.layers())
 
     def reply(
@@ -89,8 +92,8 @@ class TrainedRun:
         """Reply to each context.
 
         Args:
-            contexts: Each is a list of utterances, oldest first.
-            progress: Shows a progress bar.
+            contexts: The contexts. Each is a list of utterances, oldest first.
+            progress: Whether to show a progress bar.
             choices: `task`, `topic`, `act`, `emotion` and `persona`.
 
         Returns:
@@ -101,12 +104,12 @@ class TrainedRun:
     def candidates(
         self, contexts: Sequence[Sequence[str]], n: int, *, progress: bool = False, **choices: Any
     ) -> list[list[Candidate]]:
-        """Give several replies to each context, before any reranking.
+        """Generate several replies to each context, before any reranking.
 
         Args:
-            contexts: Each is a list of utterances, oldest first.
-            n: How many for each. They are samples if the settings sample, and otherwise the best beams.
-            progress: Shows a progress bar.
+            contexts: The contexts. Each is a list of utterances, oldest first.
+            n: The number of replies per context. They are samples when sampling, and else the best beams.
+            progress: Whether to show a progress bar.
             choices: `task`, `topic`, `act`, `emotion` and `persona`.
 
         Returns:
@@ -118,15 +121,15 @@ class TrainedRun:
         )
 
     def score(self, contexts: Sequence[Sequence[str]], replies: Sequence[str], **choices: Any) -> list[float]:
-        """Score given replies.
+        """Compute the log-probabilities of given replies.
 
         Args:
-            contexts: Each is a list of utterances, oldest first.
-            replies: One for each context.
+            contexts: The contexts. Each is a list of utterances, oldest first.
+            replies: One reply for each context.
             choices: `task`, `topic`, `act`, `emotion` and `persona`.
 
         Returns:
-            The log-probability of each reply: of all its tokens, and of its end.
+            The log-probability of each reply, summed over its tokens and the end-of-sequence token.
         """
         are_texts = not isinstance(replies, str) and all(isinstance(reply, str) for reply in replies)
         if not are_texts or len(replies) != len(contexts):
@@ -134,14 +137,14 @@ class TrainedRun:
         return self._system.score(self.queries(contexts, **choices), [reply.strip() for reply in replies])
 
     def explain(self, context: Sequence[str], **choices: Any) -> Explanation:
-        """Reply, and say where the reply came from.
+        """Reply to one context, and show which training examples the reply came from.
 
         Args:
             context: The utterances so far, oldest first.
             choices: `task`, `topic`, `act`, `emotion` and `persona`.
 
         Returns:
-            The reply with its evidence. A system that gives none is an error.
+            The reply with its evidence. A UserError is raised if the system gives no evidence.
         """
         explanation = self.explained(*self.queries([context], **choices))
         if not (explanation.tokens or explanation.evidence):
@@ -150,7 +153,7 @@ class TrainedRun:
             )
         return explanation
 
-    # What the commands use.
+    # The methods below are internal, for `retort chat` and `retort generate`.
 
     def queries(
         self,
@@ -189,7 +192,7 @@ class TrainedRun:
     def _in_batches(
         self, queries: Sequence[Query], step: Callable[[list[Query]], list[Any]], progress: bool, n: int = 1
     ) -> list[Any]:
-        # Numbered on from the earlier ones, so that asking again samples anew.
+        # The numbers seed the sampling. They continue across calls, so a repeated query gets a new sample.
         numbered = [replace(query, number=number) for number, query in enumerate(queries, self._answered)]
         self._answered += len(queries)
         results: dict[int, Any] = {}

@@ -1,1 +1,1 @@
-"""From the words of a command line to checked settings."""
+"""Turning command-line arguments into validated settings."""

@@ -52,7 +52,7 @@ _CHOICE_KEYS = {
     for group, schema in OPEN_GROUPS.items()
     if hasattr(schema, "choice_keys")
 }
-# Typing one of these keys unsets the other, whose default would otherwise hold it back.
+# Setting a key on the command line unsets its counterpart, whose default would otherwise limit it.
 _UNSETS = {
     "data.batch_size": "data.batch_tokens",
     "data.batch_tokens": "data.batch_size",
@@ -64,7 +64,7 @@ _ADVICE = {
     "data.batch_tokens for one optimiser step, and data.device_tokens for what fits in memory."
 }
 
-# As plain values, so that a group's file may add the options of its reader or method.
+# The schema is stored as plain values, so that a group's file may add the options of its reader or method.
 ConfigStore.instance().store("schema", asdict(Config()))
 OmegaConf.register_new_resolver("if_set", lambda value, then, otherwise: then if value else otherwise)
 
@@ -75,10 +75,10 @@ def compose_config(
     saved: Values | None = None,
     imports: Collection[str] = targets.CODE_GROUPS,
 ) -> Values:
-    """Checked, resolved values. With `saved`, whatever the overrides leave alone comes from there.
+    """Return the validated, resolved settings. `saved` supplies any that the overrides do not set.
 
-    Options take their types from the code that they are for. Outside code is imported for the groups in
-    `imports` alone.
+    Options get their types from the code that takes them. User code is imported only for the groups in
+    `imports`.
     """
     if config_dir is not None and not config_dir.expanduser().is_dir():
         raise UserError(f"--config-dir {config_dir} is not a folder.")
@@ -120,7 +120,7 @@ def compose_config(
 
 
 def with_typed_options(values: Values, sections: Collection[str]) -> Values:
-    """Return the values with these sections' options as their dataclasses hold them, with defaults."""
+    """Return the values with these sections' options converted to their types, and defaults filled in."""
     values = copy.deepcopy(values)
     for section in sections:
         if (options := targets.Target.named_in(values, section).options) is not None:
@@ -129,7 +129,7 @@ def with_typed_options(values: Values, sections: Collection[str]) -> Values:
 
 
 def _from_groups(groups: Overrides, folder: str | None) -> Values:
-    """Hydra is slow, and a sweep composes the same groups for each job. Only a user's files may change."""
+    """Compose the groups. Built-in groups are cached because Hydra is slow, but user files may change."""
     return _composed(groups, folder) if folder else copy.deepcopy(_built_in(*groups.items()))
 
 
@@ -165,7 +165,7 @@ def _on_top_of(saved: Values, composed: Values, groups: Overrides, defaults: Val
     values |= {group: composed[group] for group in groups.keys() - {"experiment", *_CHOICE_KEYS}}
     if values["data"]["name"] == saved["data"]["name"]:
         values["data"]["root"] = saved["data"]["root"]
-    for group in groups.keys() & _CHOICE_KEYS.keys() & OPEN_GROUPS.keys():  # options go with their code
+    for group in groups.keys() & _CHOICE_KEYS.keys() & OPEN_GROUPS.keys():  # a new class resets options
         kept = {key: value for key, value in values[group].items() if key in own_keys(group)}
         values[group] = kept | targets.option_values(composed, group)
     keys = [key for key in changed_keys(defaults, composed) if key in fresh]
@@ -192,7 +192,7 @@ def _name_code(values: Values, key: str, text: str) -> None:
 
 
 def _drop_options(values: Values, group: str) -> None:
-    """Unset the options of the class that another is about to replace. A user's class is not imported."""
+    """Unset the options of a class that is about to be replaced. A user's class is not imported."""
     if is_built_in(targets.target_name(values, group)) and (schema := targets.schema_of(values, group)):
         for option in {field.name for field in fields(schema)} - own_keys(group):
             values[group].pop(option, None)
@@ -202,7 +202,7 @@ def _drop_options(values: Values, group: str) -> None:
 def _sections_to_type(
     values: Values, overrides: Overrides, imports: Collection[str], is_new: bool
 ) -> list[str]:
-    """Choose the sections whose code to import. That takes seconds, and built-in files list all options."""
+    """Choose the sections whose code to import. Imports are slow, and built-in YAML lists all options."""
     chosen = []
     for section in targets.sections(values, [group for group in targets.CODE_GROUPS if group != "callbacks"]):
         group, built_in = section.partition(".")[0], is_built_in(targets.target_name(values, section))
@@ -217,7 +217,7 @@ def _sections_to_type(
 
 
 def _kind_of(key: str, values: Values, schemas: dict[str, Any]) -> Any:
-    """The type that tells how to read a typed value of this setting."""
+    """Return the type to parse this setting's command-line value as."""
     group, _, rest = key.partition(".")
     for section, schema in schemas.items():
         if key.startswith(f"{section}.") and (kind := option_type(schema, key.removeprefix(f"{section}."))):
@@ -290,7 +290,7 @@ def _finished(values: Values, schemas: dict[str, Any], saved: Values) -> Values:
 
 
 def _refuse_idle_options(values: Values, group: str) -> None:
-    """Refuse shared options in a group that is switched off, where no class would get them."""
+    """Refuse shared options in a group that is switched off, where they would have no effect."""
     given = [f"{group}.{key}" for key in shared_options(group) if values[group][key] is not None]
     if given and group not in targets.sections(values):
         default = OPEN_GROUPS[group]().name

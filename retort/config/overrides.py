@@ -1,6 +1,6 @@
-"""The `KEY=VALUE` words of a command line, the jobs that a sweep makes of them, and their values.
+"""Parsing a command's `KEY=VALUE` arguments, and expanding a sweep into jobs.
 
-Values stay as typed until the schema gives them a type, so paths and faiss strings need no quoting.
+Values stay text until the schema gives them a type, so paths and faiss strings need no quoting.
 """
 
 import json
@@ -40,7 +40,7 @@ def parse_overrides(words: list[str]) -> Overrides:
 
 
 def require_keys(overrides: Overrides, allowed: Collection[str], command: str) -> None:
-    """`allowed` holds keys and whole groups."""
+    """Refuse any override that is not in `allowed`, which holds keys and whole groups."""
     for key in overrides:
         if key not in allowed and key.partition(".")[0] not in allowed:
             raise UserError(f"`retort {command}` does not accept {key}. It accepts {', '.join(allowed)}.")
@@ -51,7 +51,7 @@ def unquoted(value: str) -> str:
 
 
 def expand_sweep(overrides: Overrides) -> list[tuple[Overrides, str]]:
-    """Each job's overrides, with a label made of its swept values."""
+    """Return each job's overrides, with a label made of its swept values."""
     choices = {key: _choices(key, value) for key, value in overrides.items()}
     swept = [key for key, values in choices.items() if len(values) > 1]
     jobs = [dict(zip(choices, values, strict=True)) for values in product(*choices.values())]
@@ -78,7 +78,7 @@ def _choices(key: str, value: str) -> list[str]:
 
 
 def option_type(schema: Any, key: str) -> Any:
-    """The annotation of a dotted key in nested dataclasses and dicts, if any, without its `| None`."""
+    """Return the annotation of a dotted key in nested dataclasses and dicts, without `| None`, if any."""
     for name in key.split("."):
         if is_dataclass(schema):
             schema = get_type_hints(schema).get(name)
@@ -93,7 +93,7 @@ def option_type(schema: Any, key: str) -> Any:
 
 
 def parsed(text: str, kind: Any) -> Any:
-    """Read typed text as a value of this kind. Numbers and switches stay text for their dataclass."""
+    """Parse command-line text as this type. Numbers and booleans stay text for the dataclass to convert."""
     if text in ("null", "None", ""):
         return None
     container = get_origin(kind) or kind
@@ -125,7 +125,7 @@ def without_file_options(overrides: Overrides) -> Overrides:
 
 
 def file_options(overrides: Overrides, saved: Values | None = None) -> CustomOptions:
-    """Return how to read a file that a command names. A run's `saved` data section fills in the rest."""
+    """Return the options for reading a command's input file. A run's `saved` data section has defaults."""
     options = {name: value for name, value in (saved or {}).items() if name in _FILE_OPTIONS}
     for name in _FILE_OPTIONS:
         if (value := overrides.get(f"data.{name}")) is not None:

@@ -10,7 +10,7 @@ from retort.config import targets
 from retort.config.overrides import option_type
 from retort.config.values import Values, flatten, set_value
 
-# Listed here because Retort's own classes take seconds to import. Others annotate an option as a Path.
+# Retort's classes are slow to import, so their paths are listed here. User classes annotate a Path.
 _PATH_OPTIONS = {
     "retort.pipeline.systems.mmi.Mmi": "backward",
     "evaluation.learned.coherence.Coherence": "judge",
@@ -22,12 +22,12 @@ _HUB_ID_OR_PATH_OPTIONS = {
 
 
 def path_settings(values: Values, schemas: Mapping[str, Any]) -> set[str]:
-    """The dotted keys of those that are a path, or may be one. `schemas` are the options' dataclasses."""
+    """Return the dotted keys of the settings that may be paths. `schemas` are the options' dataclasses."""
     return {"run_dir", *_always_paths(values, schemas), *_maybe_paths(values)}
 
 
 def make_paths_absolute(values: Values, schemas: Mapping[str, Any], saved: Values) -> None:
-    """A path that is as it was `saved` stays so, or a resume would see a changed setting."""
+    """Make paths absolute, except those equal to `saved`, since a resume would see that as a change."""
     given, earlier, always = flatten(values), flatten(saved), _always_paths(values, schemas)
     for key in (*always, *_maybe_paths(values)):
         value = given.get(key)
@@ -55,7 +55,7 @@ def _always_paths(values: Values, schemas: Mapping[str, Any]) -> list[str]:
 
 
 def _maybe_paths(values: Values) -> list[str]:
-    """Or else they are Hub ids."""
+    """Return the keys of the settings that are either a path or a Hub id."""
     return ["model.pretrained", *_options(values, _HUB_ID_OR_PATH_OPTIONS)]
 
 

@@ -12,12 +12,12 @@ def _least_limits(config: Config, shape: Shape) -> Limits:
 
 
 def data_before_reading(config: Config, shape: Shape) -> DataSettings:
-    """The data settings, with the least that each null length can come to."""
+    """Return the data settings, with each null length limit set to its smallest possible value."""
     return config.data.within(_least_limits(config, shape))
 
 
 def check_against_model(config: Config, shape: Shape, limits: Limits | None = None) -> None:
-    """`limits` are those of the run's tokenizer, once it has one."""
+    """Refuse a precision or reply length that the model cannot handle. `limits` come from its tokenizer."""
     if shape.overflows_float16 and config.trainer.precision == "16-mixed":
         raise UserError("T5 and mT5 give NaN with trainer.precision=16-mixed. Use bf16-mixed or 32-true.")
     limits = limits or _least_limits(config, shape)

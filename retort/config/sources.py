@@ -1,4 +1,4 @@
-"""The files of a user's class. Retort's own code has revision numbers instead."""
+"""The source files of user code, for fingerprints. Retort's own code has revision numbers instead."""
 
 import ast
 import inspect
@@ -10,15 +10,17 @@ from retort_core.plugins import is_built_in
 
 
 def source_files(code: Any) -> dict[str, Path]:
-    """By name: its own file, and those of the user's that it imports, directly or not."""
+    """Return the code's source file and the user files that it imports, directly or indirectly, by label."""
     if is_built_in(code.__module__) or not (file := inspect.getsourcefile(code)):
         return {}
     paths = [first := Path(file)]
     depth = code.__module__.count(".") + (first.stem == "__init__")
     root = first.parents[min(depth, len(first.parents) - 1)]
-    if first.is_file() and not root.name.endswith("-packages"):  # beside it would be every library
+    if first.is_file() and not root.name.endswith("-packages"):  # site-packages holds every library
         for path in paths:
-            paths += [one for one in dict.fromkeys(_imported(path, root)) if one not in paths]
+            paths += [
+                file_path for file_path in dict.fromkeys(_imported(path, root)) if file_path not in paths
+            ]
     return {first.name: first} | {f"import {path.relative_to(root).as_posix()}": path for path in paths[1:]}
 
 

@@ -1,4 +1,4 @@
-"""The code that a config names: its reader and method, and each part that follows training."""
+"""Importing and instantiating the classes and functions that a config names."""
 
 import json
 import os
@@ -37,7 +37,7 @@ def sections(values: Values, groups: Collection[str] = CODE_GROUPS) -> list[str]
 
 
 def _is_on(values: Values, group: str) -> bool:
-    """A wrapper's group is off if its switch is, or if it has no switch and names no class."""
+    """Return whether a group is active. A wrapper's group needs `enabled` or, without that key, a class."""
     switch = "enabled" if "enabled" in own_keys(group) else "_target_"
     return group not in REPLYING_GROUPS or bool(values[group][switch])
 
@@ -55,7 +55,7 @@ def option_values(values: Values, section: str) -> Values:
 
 
 def outside_code(values: Values, groups: Collection[str] = CODE_GROUPS) -> list[str]:
-    """`key=name` for each class or function in these groups that is not Retort's."""
+    """Return `key=name` for each class or function in these groups that is not Retort's."""
     names = {
         f"{section}.{target_key(section)}": target_name(values, section)
         for section in sections(values, groups)
@@ -64,7 +64,7 @@ def outside_code(values: Values, groups: Collection[str] = CODE_GROUPS) -> list[
 
 
 def imported(values: Values, section: str) -> Any:
-    # Last on the path, so that a user's file cannot hide one of Retort's packages.
+    # The folder goes last on sys.path, so that a user's file cannot hide one of Retort's packages.
     name, folder = target_name(values, section), values["config_dir"]
     if folder is not None and folder not in sys.path and not is_built_in(name):
         sys.path.append(folder)
@@ -79,7 +79,7 @@ def imported(values: Values, section: str) -> Any:
 
 
 def schema_of(values: Values, section: str) -> Any:
-    """The dataclass of the section's options, or None."""
+    """Return the dataclass of the section's options, or None."""
     schema = options_schema(imported(values, section))
     reserved = own_keys(section).difference(shared_options(section))
     if schema and (taken := [field.name for field in fields(schema) if field.name in reserved]):
@@ -91,7 +91,7 @@ def schema_of(values: Values, section: str) -> Any:
 
 
 def input_files(values: Values, section: str) -> dict[str, Path]:
-    """What a section's code reads: its own source, and the files and folders that its options name."""
+    """Return the source files of a section's code, and the files and folders that its options name."""
     files, options = source_files(imported(values, section)), Target.named_in(values, section).options
     for key, value in flatten(asdict(options) if options else {}, f"{section}.").items():
         for number, item in enumerate(value if isinstance(value, list) else [value]):

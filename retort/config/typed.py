@@ -1,4 +1,4 @@
-"""From a config's plain values to checked dataclasses, and back."""
+"""Conversion between a config's plain values and validated dataclasses."""
 
 import copy
 import json
@@ -32,7 +32,7 @@ OPEN_GROUPS = {
 
 
 def literal(value: Any) -> Any:
-    """Escaped, so that OmegaConf gives each text in it back as it is, even one that holds `${`."""
+    """Escape every string in the value, so that OmegaConf does not interpolate `${`."""
     return _mapped(
         value, lambda item: re.sub(r"(\\*)\$\{", r"\1\1\\${", item) if isinstance(item, str) else item
     )
@@ -52,7 +52,7 @@ _structured: Callable[[Any], Any] = cache(OmegaConf.structured)
 
 
 def typed(schema: type[T], values: Values, prefix: str = "") -> T:
-    """`values` are taken as they are: `compose_config` alone interpolates."""
+    """Build the dataclass from `values` without interpolation, which only `compose_config` does."""
     try:
         return cast(T, OmegaConf.to_object(OmegaConf.merge(_structured(schema), literal(values))))
     except ConfigKeyError as error:
@@ -65,7 +65,7 @@ def typed(schema: type[T], values: Values, prefix: str = "") -> T:
 
 
 def plain(options: Any) -> Values:
-    """The values of a dataclass, or the defaults of its class, as YAML can hold them."""
+    """Return a dataclass instance's values, or a dataclass's defaults, as types that YAML can store."""
     if isinstance(options, type):
         values = OmegaConf.to_container(_structured(options), enum_to_str=True)
     else:
@@ -74,12 +74,12 @@ def plain(options: Any) -> Values:
 
 
 def own_keys(section: str) -> set[str]:
-    """Return Retort's keys in a section, whose other keys are the options of the code that it names."""
+    """Return Retort's keys in a section. Any other key is an option of the code that the section names."""
     return {field.name for field in fields(OPEN_GROUPS[section])} if section in OPEN_GROUPS else {"_target_"}
 
 
 def shared_options(section: str) -> tuple[str, ...]:
-    """Return Retort's keys in a section that the options of the section's code may have too."""
+    """Return Retort's keys in a section that the section's code may also declare as options."""
     return getattr(OPEN_GROUPS.get(section), "shared_options", ())
 
 

@@ -14,12 +14,12 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Values:
 
 
 def is_under(key: str, sections: Iterable[str]) -> bool:
-    """Whether a dotted key is one of these keys, or lies in one of these groups."""
+    """Return whether a dotted key is one of these keys, or belongs to one of these groups."""
     return any(f"{key}.".startswith(f"{section}.") for section in sections)
 
 
 def section_at(values: Values, key: str) -> Values:
-    """The mapping under a dotted key. It is made if it is absent."""
+    """Return the mapping under a dotted key, creating it if necessary."""
     for name in filter(None, key.split(".")):
         if not isinstance(values.get(name), dict):
             values[name] = {}

@@ -1,1 +1,1 @@
-"""What to run and where: planning a job, claiming its folder, and starting its processes."""
+"""Planning a job, locking its folder, and starting its processes."""

@@ -1,4 +1,4 @@
-"""One process's way through a job, from the checks to the summary."""
+"""What each process of a job does, from checking the settings to printing the summary."""
 
 import logging
 from collections.abc import Sequence
@@ -27,11 +27,11 @@ log = logging.getLogger(__name__)
 
 
 def execute(folder: RunFolder, device: torch.device, reuse_from: Sequence[Path] = ()) -> None:
-    """`reuse_from` holds runs whose results this one may take over."""
+    """Run the unfinished stages in this folder, reusing matching results from the runs in `reuse_from`."""
     run = ranks.on_first(lambda: open_run(folder.path))
     place_on(run, device)
     run.precision = ranks.on_first(lambda: run.precision)
-    least_memory(device)  # which asks every process, so the first could not do it alone in a stage
+    least_memory(device)  # a collective call, so it cannot wait for a stage that only one process runs
     if run.config.trainer.fast_dev_run:
         check_training(run.values)
         Runner(run, [Prepare()]).execute()

@@ -35,8 +35,8 @@ def import_config(
     if "model.name" in overrides:
         name, options = values["model"]["name"], ImportedOptions(path.absolute(), keep_marks)
     else:
-        name, found = path.name.partition(".")[0] or path.name, content_hash(path)
-        options = ImportedOptions(path.absolute(), keep_marks, found and found[:8])
+        name, digest = path.name.partition(".")[0] or path.name, content_hash(path)
+        options = ImportedOptions(path.absolute(), keep_marks, digest and digest[:8])
     # This replaces the whole group, since a preset may have described a model there.
     values["model"] = asdict(ModelSettings(name, full_name(Imported))) | plain(options)
     if "name" not in overrides:
@@ -54,7 +54,7 @@ def import_replies(path: Path, overrides: Overrides, config_dir: Path | None, ke
     def runner(run: Run) -> Runner:
         return Runner(run, plan(run, planned_systems(run), metrics))
 
-    # The checks come first, so that a file that does not fit leaves no folder.
+    # The checks come first, so that no folder is created for a file that does not match the examples.
     runner(Run(RunFolder(Path()), {"stages": {}}, values)).check()
     with claimed(Job(values)) as folder:
         runner(open_run(folder.path)).execute()

@@ -1,4 +1,4 @@
-"""What a new run starts with when it uses a finished run's model: that model, and a corpus."""
+"""The model and corpus that a new run inherits from a finished run."""
 
 from dataclasses import asdict
 

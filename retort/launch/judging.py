@@ -39,7 +39,7 @@ _KEYS = (
     *("data", "optim", "name", "seed", "run_dir", "resume", "model.pretrained", "model.revision"),
     *(f"trainer.{key}" for key in _TRAINER_KEYS),
 )
-_RUN = "unfinished"  # whose checkpoint lies too deep to count among the judge's weights
+_RUN = "unfinished"  # a subfolder, so that its checkpoint is not hashed with the judge's weights
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class JudgeJob:
 
     def _remove_run(self) -> None:
         remove(self.folder / _RUN)
-        with suppress(OSError):  # the judge's folder goes only if it is empty
+        with suppress(OSError):  # the judge's folder is removed only if it is empty
             self.folder.rmdir()
 
 

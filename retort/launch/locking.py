@@ -1,4 +1,4 @@
-"""A job's folder: making it, locking it, and giving it up after a mistake."""
+"""Creating and locking a job's folder, and cleaning it up after a UserError."""
 
 import os
 import shutil
@@ -127,9 +127,9 @@ def _empty(folder: RunFolder) -> None:
 
 
 def undo_claim(job: Job, folder: RunFolder) -> None:
-    """After a user's mistake: restore a resumed run's config, or free a new run's name if it took no step."""
+    """Clean up after a UserError: restore a resumed run's config, or empty a new run that took no step."""
     if job.earlier_config is not None:
-        if folder.read_record()["stages"] == job.earlier_stages:  # a stage that ended rests on the new one
+        if folder.read_record()["stages"] == job.earlier_stages:  # or a stage has used the new config
             write_text(folder.config, job.earlier_config)
     elif job.parent is None and not folder.all_curves:
         _empty(folder)

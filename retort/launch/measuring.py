@@ -21,13 +21,15 @@ from retort_core.errors import UserError
 
 
 def measure_runs(paths: Sequence[Path], values: Values) -> list[Results]:
-    """Add the metrics that `values` name. No run changes unless each has a task for each metric."""
+    """Add the metrics in `values` to each run. No run changes unless every metric applies to every run."""
     runs = open_results(paths)
     metrics = {name: metric for name, metric in make_metrics(values).items() if name in values["metrics"]}
     for results in runs:
         _require_applicable(results, metrics)
     # A metric that is paid for by the call can then say once how many calls it will make.
-    pending = [(one, stage) for one in runs for stage in _runner(one.run, values, metrics).pending()]
+    pending = [
+        (results, stage) for results in runs for stage in _runner(results.run, values, metrics).pending()
+    ]
     for name, metric in metrics.items():
         unmeasured = (
             results.predictions(stage.system)

@@ -14,7 +14,7 @@ from retort.run.origin import notes_on_unknown_data
 from retort.run.run import Run
 from retort_core.errors import UserError
 
-# The model has learnt its input under these, whichever corpus it is given.
+# The model was trained with these settings, so they stay the same for any other corpus.
 _TRAINED_KEYS = (
     *("labels", "test_labels", "label_dropout", "source_tokens", "future_tokens", "utterance_tokens"),
     *("dedupe", "batch_size", "batch_tokens", "device_tokens"),
@@ -43,13 +43,13 @@ def with_trained_settings(chosen: Values, values: Values) -> Values:
 
 
 def with_other_test_split(parent: Run, values: Values) -> AuditedCorpus:
-    """Return the run's corpus with the other test split, audited against all that its model has seen."""
+    """Return the run's corpus with the other test split, audited against all the model's training data."""
     stored, old, new = parent.corpus, parent.config.data, typed_config(values).data
     other = limited(read_corpus(values, for_testing=True), new.limit)
     cut_splits({"test": other.splits["test"]}, new)
     turns = None if old.turns == new.turns else old.turns
     splits = {
-        name: [replace(one, turns=one.turns or turns) for one in stored.splits[name]]
+        name: [replace(dialogue, turns=dialogue.turns or turns) for dialogue in stored.splits[name]]
         for name in ("train", "valid")
     }
     test = other.splits["test"]
@@ -67,6 +67,8 @@ def with_other_test_split(parent: Run, values: Values) -> AuditedCorpus:
         stored.earlier,
         inherits_train=stored.inherits_train,
     )
-    in_other_languages = [one for one in splits["train"] if one.added and set(one.utterances) != {language}]
+    in_other_languages = [
+        dialogue for dialogue in splits["train"] if dialogue.added and set(dialogue.utterances) != {language}
+    ]
     seen = [*(stored.earlier or []), *in_other_languages]
     return corpus.with_copies_of(seen, new.leak_threshold, ["test"]).without_unknown_novelty()

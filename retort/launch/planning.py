@@ -34,15 +34,15 @@ log = logging.getLogger(__name__)
 class Job:
     values: Values
     parent: Run | None = None  # the finished run whose model this job tests
-    corpus: AuditedCorpus | None = None  # the parent's, if this job changes it
-    references: str | None = None  # the file that this job has read them from
-    earlier_config: str | None = None  # of the run that this job resumes, once its folder is claimed
+    corpus: AuditedCorpus | None = None  # the parent's corpus, if this job changes it
+    references: str | None = None  # the file of extra references that this job has read
+    earlier_config: str | None = None  # a resumed run's config.yaml, set when its folder is locked
     earlier_stages: Values | None = None
     siblings: Sequence[Path] = ()  # other runs of the same model
 
     @property
     def reuse_from(self) -> list[Path]:
-        """The runs whose results this job takes over, where their fingerprints are equal."""
+        """The runs whose results this job reuses, where the fingerprints match."""
         return [*([self.parent.folder.path] if self.parent else []), *self.siblings]
 
 
@@ -124,25 +124,27 @@ def evaluation_job(
     parent.require_stage("fit")
     saved: Values = parent.saved | {"run_dir": None, "resume": False}
     saved["name"] += f"-{suffix}"
-    if saved["data"]["labels"]:  # which goes on saying how the model was trained
+    if saved["data"]["labels"]:  # data.labels must keep describing the training
         overrides = {
             "data.test_labels" if key == "data.labels" else key: value for key, value in overrides.items()
         }
-    of_corpus = corpus_overrides(overrides)
+    data_overrides = corpus_overrides(overrides)
     # The devices that trained the run may not be here.
-    others = {"trainer": "default"} | {key: value for key, value in overrides.items() if key not in of_corpus}
+    other_overrides = {"trainer": "default"} | {
+        key: value for key, value in overrides.items() if key not in data_overrides
+    }
     values = reopened_config(
-        parent, saved, others, config_dir, (*targets.REPLYING_GROUPS, "stages", "metrics")
+        parent, saved, other_overrides, config_dir, (*targets.REPLYING_GROUPS, "stages", "metrics")
     )
     refuse_on_eval(parent, values)
     if label:
         values["name"] += f"-{label}"
         values["run_dir"] = values["run_dir"] and str(Path(values["run_dir"]) / file_name(label))
-    if not of_corpus:
+    if not data_overrides:
         return _with_references(Job(values, parent), is_named="data.references" in overrides)
-    # Apart, because a data group may also set a model's size.
+    # The data settings are composed separately, because a data group may also set the model's size.
     values = with_trained_settings(
-        reopened_config(parent, saved, of_corpus, config_dir, ["data"])["data"], values
+        reopened_config(parent, saved, data_overrides, config_dir, ["data"])["data"], values
     )
     return Job(values, parent, with_other_test_split(parent, values), values["data"]["references"])
 
@@ -158,20 +160,20 @@ def refuse_on_eval(parent: Run, values: Values) -> None:
 
 
 def _with_references(job: Job, is_named: bool) -> Job:
-    """Give the job its further references. Unless the user names the file, it must be unchanged."""
+    """Give the job its extra references. The file must be unchanged, unless the user names it again."""
     assert job.parent is not None
     path, corpus = job.values["data"]["references"], job.parent.corpus
     if not is_named:
         recorded = job.parent.stages["prepare"]["files"].get("data.references")
-        found = recorded and references_hash(path).get("data.references")
-        if not found:
+        digest = recorded and references_hash(path).get("data.references")
+        if not digest:
             return job
-        if not found.startswith(recorded):
+        if not digest.startswith(recorded):
             raise UserError(
                 f"The references in {path} have changed since the run read them. To use the new ones, add "
                 f"data.references={path}."
             )
         if job.parent.config.data.test_examples in (None, job.values["data"]["test_examples"]):
-            return job  # which has those of every example that it tests
+            return job  # the stored references already cover every tested example
     references = targets.further_references(job.values, corpus.splits["test"])
     return replace(job, corpus=replace(corpus, references=references), references=path)

@@ -35,7 +35,7 @@ class _Worker:
 
 
 def run_jobs(jobs: list[Job], at_once: int = 1) -> int:
-    """Run every job, whether or not the others fail, and give the exit code of the first that does."""
+    """Run every job, even if some fail. Return the first non-zero exit code, or 0."""
     if external_launcher():
         if len(jobs) > 1:
             raise UserError(f"Under {external_launcher()}, start each job of a sweep by itself.")
@@ -53,7 +53,7 @@ def run_jobs(jobs: list[Job], at_once: int = 1) -> int:
 
 
 class Queue:
-    """Each slot takes a chain, and asks it for the next job only when the one before has ended."""
+    """Runs chains of jobs in parallel slots. A chain is asked for its next job when the previous one ends."""
 
     def __init__(
         self,
@@ -62,7 +62,7 @@ class Queue:
         keeps_failed: bool = True,
         watch: Callable[[], None] | None = None,
     ) -> None:
-        """`watch` is called while the jobs run, and shows progress in place of their own output."""
+        """Create the queue. If `watch` is given, it is polled to show progress, and job output is hidden."""
         self.waiting, self.environments = deque(map(iter, chains)), environments
         self.keeps_failed, self.watch = keeps_failed, watch
         self.hides_output = watch is not None or len(environments) > 1
@@ -72,7 +72,7 @@ class Queue:
         self.stopping = False
 
     def run(self) -> list[int]:
-        """The exit code of each job that was started."""
+        """Run the jobs, and return the exit code of each one that was started."""
         handlers = {number: signal.signal(number, self._stop) for number in (signal.SIGINT, signal.SIGTERM)}
         try:
             while self.running or ((self.waiting or self.chains) and not self.stopping):
@@ -108,7 +108,7 @@ class Queue:
 
     def _stop(self, *_: Any) -> None:
         self.stopping = True
-        # On Windows that would kill a worker, which gets the console's Ctrl-C by itself.
+        # On Windows, terminate() would kill the worker at once. It gets the console's Ctrl-C anyway.
         for worker in self.running.values() if sys.platform != "win32" else ():
             worker.process.terminate()
 
@@ -149,8 +149,8 @@ class Queue:
 
 
 def slot_environments(configs: Sequence[Values], slots: int) -> list[dict[str, str]]:
-    """The workers' environments. Jobs that run side by side get a GPU and a share of the cores each."""
-    # The worker finds this very Retort, not a package of the same name in the current folder.
+    """Return each slot's environment variables. Parallel jobs each get a GPU and a share of the cores."""
+    # The worker must import this copy of Retort, not a package of the same name in the current folder.
     path = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
     shared = os.environ | {"PYTHONPATH": os.pathsep.join(path), "PYTHONSAFEPATH": "1"}
     if slots == 1:

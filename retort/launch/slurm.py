@@ -44,7 +44,7 @@ _FULL_QUEUE = re.compile("SubmitJob|Resource temporarily unavailable")
 
 
 class QueueFullError(Exception):
-    """SLURM takes no more jobs from this user until some have ended."""
+    """SLURM accepts no more jobs from this user until some have ended."""
 
 
 class SlurmJob(NamedTuple):
@@ -64,7 +64,7 @@ def job_parameters(options: Overrides, trainer: Values, runs_a_model: bool = Tru
         require("\n" not in f"{key}{value}", f"slurm.{key}", repr(value), "one line")
         if key in _COUNTS:
             require(bool(_COUNT.fullmatch(value)), f"slurm.{key}", value, "a whole number from 1")
-    # The job finds this very Retort, not a package of the same name in the current folder.
+    # The job must import this copy of Retort, not a package of the same name in the current folder.
     path = shlex.quote(slot_environments([], 1)[0]["PYTHONPATH"])
     setup = [f"export PYTHONPATH={path} PYTHONSAFEPATH=1", *filter(None, [chosen.pop("setup", None)])]
     named: dict[str, Any] = {key: int(chosen.pop(key)) for key in _COUNTS if key in chosen}
@@ -131,7 +131,7 @@ def submit(function: Callable[[], None], parameters: dict[str, Any], folder: Pat
 
 
 def job_states(jobs: Collection[SlurmJob]) -> dict[SlurmJob, str]:
-    """Return each job's state. This waits for a controller that does not answer."""
+    """Return each job's state, retrying until the SLURM controller answers."""
     listed = {clusters: _listed_states(clusters) for clusters in {job.clusters for job in jobs}}
     return {job: listed[job.clusters].get(job.id, UNKNOWN) for job in jobs}
 

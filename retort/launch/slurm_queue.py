@@ -20,19 +20,19 @@ from retort_core.files import read_json, remove, text_hash, write_json
 log = logging.getLogger(__name__)
 
 _SHARE_FOR_SAVING = 0.9  # of signal_delay_s. The rest is for requeueing the job.
-_SECONDS_BETWEEN_LOOKS = (1, 30)  # at first, and after a while: a cluster's controller is shared
+_SECONDS_BETWEEN_LOOKS = (1, 30)  # polling slows down over time, since the controller is shared
 _QUOTED_LINES = 12
 
 
 class Work(Protocol):
-    """What one SLURM job does. It is pickled, and it keeps its state on a disk that the nodes share."""
+    """The work of one SLURM job. It is pickled, and it stores its state on a disk that the nodes share."""
 
     title: str
-    key: str  # the same in a later command, which finds a live job by it
+    key: str  # stable across commands, so that a later command can find the live job
     parameters: dict[str, Any]  # from `job_parameters`
 
     def queue(self) -> Queue:
-        """Return the queue that does what is left."""
+        """Return a queue of the remaining jobs."""
 
     def is_done(self) -> bool: ...
 
@@ -67,7 +67,7 @@ class _JobFunction:
 
 @dataclass
 class _Submission:
-    """Some work and its job. A file holds the job's id, so that a later command finds it."""
+    """A unit of work and its SLURM job. The job's id is stored in a file, so that later commands find it."""
 
     work: Work
     folder: Path
@@ -113,9 +113,9 @@ class _Submission:
 def submit_and_wait(
     works: Sequence[Work], folder: Path, at_once: int | None, watch: Callable[[], None]
 ) -> bool:
-    """Submit the jobs and wait for them, also for those of an earlier call. Return False if interrupted.
+    """Submit the jobs, and wait for them and for those of an earlier call. Return False if interrupted.
 
-    The jobs' scripts and logs go into `folder`. `watch` is called after each look at the jobs.
+    The jobs' scripts and logs go into `folder`. `watch` is called after each poll of the jobs' states.
     """
     pending = [_Submission(work, folder) for work in works]
     start, was_full = time.monotonic(), False
@@ -147,7 +147,7 @@ def _adopt_live_jobs(submissions: Sequence[_Submission]) -> None:
 
 
 def _without_ended(submissions: Sequence[_Submission]) -> list[_Submission]:
-    """Return the submissions whose job is live or has yet to be submitted."""
+    """Return the submissions whose job is still live or has not been submitted yet."""
     states = job_states([submission.job for submission in submissions if submission.job])
     pending = []
     for submission in submissions:

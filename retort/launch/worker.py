@@ -1,4 +1,7 @@
-"""`python -m retort.launch.worker RUN [DONOR]...`: one process of one job. Only workers create Trainers."""
+"""One process of a job, started as `python -m retort.launch.worker RUN [RUN_TO_REUSE]...`.
+
+Only workers create Trainers.
+"""
 
 import logging
 import os
@@ -22,7 +25,7 @@ from retort_core.errors import INTERRUPTED, USER_ERROR, UserError
 
 log = logging.getLogger("retort.launch.worker")
 
-# Time for the first process to report a fault that all of them share, and so end the others.
+# Other processes wait this long, so that the first process alone reports an error that they all have.
 _SECONDS_TO_DEFER = 5
 _LOST_PEER = re.compile("Connection (closed|reset) by peer|Broken pipe|remote process exited")
 
@@ -66,7 +69,7 @@ def run(job: Job, folder: RunFolder | None = None, reuse_from: Sequence[Path] = 
         except Exception as error:
             time.sleep(_SECONDS_TO_DEFER if ranks.rank() else 0)
             if folder is not None and folder.failure.exists():
-                return USER_ERROR  # only the lost connection to a process that has said what is wrong
+                return USER_ERROR  # another process has already reported the real error
             if isinstance(error, torch.OutOfMemoryError):
                 log.error("The device ran out of memory. Free some of it, and continue with resume=true.")
                 return USER_ERROR
@@ -90,9 +93,8 @@ def _end_with_parent() -> None:
 
 
 if __name__ == "__main__":
-    if (
-        sys.platform != "win32"
-    ):  # SLURM's warning of a time-out is for the launcher, which then stops this job
+    # SLURM's time-out signal is meant for the launcher, which then stops this job.
+    if sys.platform != "win32":
         signal.signal(signal.SIGUSR2, signal.SIG_IGN)
     _end_with_parent()
     show_messages()

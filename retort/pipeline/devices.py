@@ -1,4 +1,4 @@
-"""A run's device and precision, and what to say when the device fails."""
+"""A run's device and precision, and the error messages for device failures."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,13 +11,13 @@ from retort_core.errors import UserError
 
 
 def place_on(run: Run, device: torch.device) -> None:
-    """Set the device on which this process computes for the run, and the precision that follows from it."""
+    """Set this process's device for the run, and choose the precision for that device."""
     run.device = device
     run.precision = precision_for(run.config.trainer.precision, run.record.get("precision"), device)
 
 
 def precision_for(asked: str, recorded: str | None, device: torch.device | str) -> str:
-    """Resolve `auto` to what the run has used so far, so that kNN's queries are computed as its keys were."""
+    """Resolve `auto`. A recorded precision is kept, so that kNN queries match the stored keys."""
     if asked != "auto":
         return asked
     has_bf16 = torch.device(device).type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)

@@ -1,4 +1,4 @@
-"""A run's trained model, on the run's device. Its systems and stages share it."""
+"""A run's trained model on the run's device, shared by the run's systems and stages."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -28,7 +28,7 @@ _HALF_TYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
 
 class LoadedModel:
-    """The generator of best.ckpt. A user's own generator imports user code, so it requires --config-dir."""
+    """The generator in best.ckpt. Loading a custom generator imports user code, so it needs --config-dir."""
 
     def __init__(self, run: Run) -> None:
         self.run, self.device, path = run, torch.device(run.device), run.folder.best_checkpoint
@@ -41,7 +41,7 @@ class LoadedModel:
             self.modules, self.generator = method.eval(), method.configure_generator().eval()
         else:
             self.modules = self.generator = load_backbone(path, run.tokenizer)
-            if not has_adapters(self.modules):  # which are merged in and out
+            if not has_adapters(self.modules):  # merging adapters changes the weights
                 keep_packed_weights(self.modules)
         self.modules.to(self.device)
         self.generator.to(self.device)
@@ -84,5 +84,5 @@ def computing_in(precision: str, device: torch.device) -> AbstractContextManager
     """Return the autocast context of this precision, for work outside a Trainer."""
     if precision not in _HALF_TYPES:
         return nullcontext()
-    # As in Lightning, a CPU takes bfloat16 for either.
+    # As in Lightning, a CPU uses bfloat16 for both half precisions.
     return torch.autocast(device.type, torch.bfloat16 if device.type == "cpu" else _HALF_TYPES[precision])

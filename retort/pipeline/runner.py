@@ -1,4 +1,4 @@
-"""Running the stages that a run lacks. Every process of a job goes through all of them."""
+"""The runner, which executes a run's unfinished stages. Each process of a job iterates over all stages."""
 
 import logging
 import os
@@ -26,9 +26,9 @@ log = logging.getLogger(__name__)
 
 
 class Runner:
-    """Runs the stages whose fingerprint differs from the one in the run's record.
+    """Runs each stage whose fingerprint differs from the one in run.json.
 
-    A stage may need one that is not among `stages`, if the run has finished that one.
+    A stage may need a stage that is not in `stages`, provided that the run has finished it.
     """
 
     def __init__(self, run: Run, stages: Iterable[Stage]) -> None:
@@ -41,17 +41,17 @@ class Runner:
                 stage.check(self.run)
 
     def fingerprint(self, stage: Stage) -> Fingerprint:
-        """Return what this stage itself would read if it ran now. This runs and downloads nothing."""
+        """Return the stage's current fingerprint, without its needs. This runs and downloads nothing."""
         run, revisions = self.run, {stage.name: stage.revision}
-        data = {need: found for need in stage.needs if (found := self._result_hash(need))}
+        data = {need: result_hash for need in stage.needs if (result_hash := self._result_hash(need))}
         if "prepare" in run.stages:
             data |= {split: run.split_hashes[split] for split in stage.splits}
-        elif stage.splits:  # the leak flags are not known yet, so the code that gives them counts
+        elif stage.splits:  # the leak flags are not known yet, so use the audit's revision
             revisions["audit"] = AUDIT_REVISION
         return Fingerprint.of(run.values, stage.reads(run.values), stage.file_hashes(run), data, revisions)
 
     def planned(self, *names: str) -> dict[str, Fingerprint]:
-        """Return the fingerprint of each named stage in the plan, together with all that it needs."""
+        """Return each named stage's fingerprint, merged with those of the stages that it needs."""
         parts = {name: self.fingerprint(stage) for name, stage in self.stages.items()}
         needs = {name: stage.needs for name, stage in self.stages.items()}
         return {
@@ -69,9 +69,9 @@ class Runner:
         return list(pending.values())
 
     def take_over(self, other: Run) -> None:
-        """Link each result that the other run has under the same fingerprint."""
+        """Link each of the other run's results whose fingerprint matches this run's."""
         equal = self._equal_stages(other)
-        # If nothing differs, the point of an eval is to test again.
+        # An eval that changes nothing is a request to test again, so the test results are not reused.
         tests_again = all(stage.is_final or name in equal for name, stage in self.stages.items())
         entries = dict(self.run.stages)
         for name, wanted in equal.items():
@@ -79,16 +79,18 @@ class Runner:
             is_offered = stage.is_shared and not (tests_again and stage.rounds) and _has_result(other, stage)
             if is_offered and name not in entries and entries.keys() >= set(stage.needs):
                 link_result(stage, other, self.run.folder.path)
-                whole = Fingerprint.merged([Fingerprint.from_json(other.stages[name]).as_read(), wanted])
-                entries[name] = other.stages[name] | whole.to_json()
+                fingerprint = Fingerprint.merged(
+                    [Fingerprint.from_json(other.stages[name]).as_read(), wanted]
+                )
+                entries[name] = other.stages[name] | fingerprint.to_json()
         if reused := [name for name in entries if name not in self.run.stages]:
             log.info("Reusing cached stages: %s.", ", ".join(reused))
         self.run.update(stages=entries)
 
     def _equal_stages(self, other: Run) -> dict[str, Fingerprint]:
-        """Find the stages that read the same in the other run, as do all those that they need."""
+        """Find the stages whose inputs, and whose needs' inputs, are the same in the other run."""
         equal: dict[str, Fingerprint] = {}
-        # A final stage counts by its output, which is part of the fingerprints that follow it.
+        # A final stage is compared by its output's hash, which is part of later stages' fingerprints.
         final = [name for name, stage in self.stages.items() if stage.is_final]
         for name, stage in self.stages.items():
             needs_are_equal = all(need in equal or need in final for need in stage.needs)
@@ -116,12 +118,12 @@ class Runner:
     def _is_done(self, stage: Stage) -> bool:
         if stage.is_final or not _has_result(self.run, stage):
             return stage.is_final and stage.name in self.run.stages
-        # A run keeps what it has finished on any machine and under any release.
+        # A run keeps its finished stages, even on another machine or under another release.
         wanted = replace(self.fingerprint(stage), revisions={})
         return _has_read_the_same(self.run.stages[stage.name], stage, wanted)
 
     def _begin(self, stage: Stage) -> Fingerprint | None:
-        """Return None if the stage is done. Otherwise, forget its result and all that needed it."""
+        """Clear the stage's result and its dependents, and return its fingerprint. Return None if cached."""
         run = self.run
         if stage.is_final:
             self._guard_fixed_files(stage)
@@ -135,9 +137,9 @@ class Runner:
         return self.fingerprint(stage)
 
     def _guard_fixed_files(self, stage: Stage) -> None:
-        """Refuse to go on from a final stage's work if the files that it began with have changed."""
+        """Refuse to continue a final stage if its input files have changed since it began."""
         run, began_with = self.run, f"{stage.name}_began_with"
-        if "evaluates" in run.record:  # the run has taken its corpus and its model from another
+        if "evaluates" in run.record:  # the corpus and the model come from another run
             return
         if (entry := run.stages.get(stage.name)) and entry["revisions"][stage.name] != stage.revision:
             log.info(
@@ -163,7 +165,7 @@ class Runner:
                 ) from error
         if None in wanted.files.values():  # the stage may have downloaded them
             files = self.fingerprint(stage).files
-            wanted = replace(wanted, files={label: found or ABSENT for label, found in files.items()})
+            wanted = replace(wanted, files={label: digest or ABSENT for label, digest in files.items()})
         entry = {
             "seconds": round(time.monotonic() - start, 1),
             "needs": list(stage.needs),
@@ -173,12 +175,12 @@ class Runner:
 
     def _result_hash(self, name: str) -> str | None:
         if name not in self._result_hashes and name in self.stages and name in self.run.stages:
-            found = self.stages[name].result_hash(self.run)
-            self._result_hashes[name] = found and text_hash(found)
+            result_hash = self.stages[name].result_hash(self.run)
+            self._result_hashes[name] = result_hash and text_hash(result_hash)
         return self._result_hashes.get(name)
 
     def _rounding(self, stage: Stage) -> Values:
-        """Describe the machine and the batch sizes, if they can change the stage's last digits."""
+        """Describe the device, libraries and batch sizes, if they can change the stage's rounding."""
         if not stage.rounds:
             return {}
         sizes = {key: value for key, value in flatten(self.run.values).items() if key in ROUNDING}
@@ -191,7 +193,7 @@ def _has_read_the_same(entry: Values, stage: Stage, wanted: Fingerprint) -> bool
 
 
 def in_order(stages: Iterable[Stage], finished: Collection[str] = ()) -> dict[str, Stage]:
-    """Return the stages by name, in the order given, but each after those that it needs."""
+    """Return the stages by name, in the given order, except that each follows the stages that it needs."""
     known: dict[str, Stage] = {}
     for stage in stages:
         is_plain = bool(re.fullmatch(r"[\w+-][\w +-]*", stage.name))
@@ -228,7 +230,7 @@ def _refuse_changed_files(run: Run, stage: Stage, earlier: Mapping[str, str | No
 
 
 def require_results(run: Run, stages: Iterable[Stage]) -> None:
-    """Refuse to reply outside a job, where no stage can run, unless these stages' results can be reused."""
+    """Raise a UserError unless these stages have reusable results. No stage can run outside a job."""
     for stage in stages:
         if not _has_result(run, stage):
             raise UserError(
@@ -266,7 +268,7 @@ def link_result(stage: Stage, source: Run, target: Path) -> None:
 
 
 def link(source: Path, copy: Path) -> None:
-    """Hard-link a file if possible. That is safe because runs replace files and never write into them."""
+    """Hard-link a file, or else copy it. Links are safe because runs never modify a file in place."""
     try:
         copy.parent.mkdir(parents=True, exist_ok=True)
         copy.unlink(missing_ok=True)

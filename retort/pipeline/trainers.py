@@ -28,7 +28,7 @@ from retort_core.errors import UserError
 
 
 class _StopAtOnce(Callback):
-    """A pass has nothing to save, and Lightning's handler would leave the other processes waiting."""
+    """Lets SIGTERM end a test pass at once. Lightning's handler would leave other processes waiting."""
 
     def on_test_start(self, *_: Any, **__: Any) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -86,7 +86,7 @@ def make_trainer(
 
 
 def connect(settings: TrainerSettings) -> torch.device:
-    """Start the job's other processes, if it has any, and join them. Gives this process's device."""
+    """Start and join the job's other processes, if it has any. Return this process's device."""
     try:
         strategy = make_trainer(replace(settings, precision="32-true"), "", []).strategy
         if strategy.launcher is not None:

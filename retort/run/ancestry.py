@@ -1,4 +1,4 @@
-"""What a model has seen before its own run: the training data of the runs that it descends from."""
+"""The training data of a model's ancestors, which are the runs that it was fine-tuned from."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +13,7 @@ from retort_core.files import text_hash
 
 
 def with_ancestry(corpus: Corpus, pretrained: str | None, revision: str | None = None) -> Corpus:
-    """Add to the corpus what `model.pretrained` was trained on or, if that data is gone, its hash."""
+    """Attach the training data of `model.pretrained` to the corpus, or only its hash if the data is gone."""
     if pretrained is None:
         return corpus
     if _is_prepared(Path(pretrained)):
@@ -34,7 +34,7 @@ def origin_of(run: Run) -> Origin:
     """Describe the run's training data from its record alone, since its corpus may be gone."""
     hashes, notes = run.record["data"]["hashes"], run.record["data"]["notes"]
     training_hash = hashes["train"]
-    # If an ancestor trained on other dialogues, no single training split may have this hash.
+    # If an ancestor trained on other dialogues, the hash must differ from that of any one training split.
     if "earlier" in hashes or LOST in notes:
         training_hash = text_hash(f"{training_hash} {hashes.get('earlier')}")
     return Origin(run.folder.path.resolve().name, training_hash, PRETRAINED in notes)

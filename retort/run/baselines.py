@@ -1,4 +1,4 @@
-"""The systems of `evaluation.scores.baselines`, which learn nothing."""
+"""The baselines of `evaluation.scores.baselines`, as systems."""
 
 from collections.abc import Sequence
 
@@ -11,33 +11,37 @@ from retort.run.system import System
 
 
 class Baseline(System):
-    """The baseline that `name` names. It is told the labels that the model is told."""
+    """The baseline called `name`. It receives the same labels as the model."""
 
     settings = ("seed",)
     splits = ("train",)
 
     @property
     def needs(self) -> list[str]:  # type: ignore[override]
-        """A baseline waits for fit, since the model's tokenizer says whether labels are read."""
+        """The fit stage, if there is a model, because its tokenizer determines whether labels are used."""
         return ["fit"] if self.run.has_model else []
 
     def candidates(self, queries: Sequence[Query], n: int) -> list[list[Candidate]]:
         baseline, train = baselines.BASELINES[self.name], self.run.examples["train"]
         rows = train.rows_by_task()[Task.parse(queries[0].task)]
         contexts = [query.utterances for query in queries]
-        seed = self.run.config.seed + (queries[0].number if queries[0].id is None else 0)  # a chat draws anew
+        # A chat query has no id. Its number changes the seed, so that each turn gets a new random reply.
+        seed = self.run.config.seed + (queries[0].number if queries[0].id is None else 0)
         task = baselines.Task(
             list(map(train.utterances, rows)), list(map(train.response, rows)), contexts, seed
         )
         kinds = {kind for query in queries for kind in query.labels} if baseline.reads_labels else set()
         if not kinds:
             return [[Candidate(reply)] for reply in baseline.replies(task)]
-        known = [
-            frozenset((kind, one) for kind in kinds if (one := train.labels(row)[kind]) is not None)
+        train_labels = [
+            frozenset((kind, label) for kind in kinds if (label := train.labels(row)[kind]) is not None)
             for row in rows
         ]
-        wanted = [frozenset(query.labels.items()) for query in queries]
-        return [[Candidate(reply)] for reply in baselines.labelled_replies(baseline, task, known, wanted)]
+        query_labels = [frozenset(query.labels.items()) for query in queries]
+        return [
+            [Candidate(reply)]
+            for reply in baselines.labelled_replies(baseline, task, train_labels, query_labels)
+        ]
 
 
 def baseline_of(run: Run, name: str) -> Baseline:

@@ -1,6 +1,6 @@
-"""What Retort's own stages publish: perplexity, the use of context, truncation and an index's recall.
+"""The scores that built-in stages publish: perplexity, context use, truncation and index recall.
 
-These functions read only stored results, so they also serve runs from before stages could publish.
+These functions read only stored results, so they also work for runs that predate `Stage.publish`.
 """
 
 import unicodedata
@@ -26,9 +26,9 @@ GOOD_RECALL = 0.9
 def publish_likelihoods(
     run: Run, scores: Scores, scorer: str, systems: Iterable[str], tokens: Values | None = None
 ) -> None:
-    """Publish the perplexity and the bits per byte that `scorer` measured, as those of `systems`.
+    """Publish the perplexity and bits per byte that `scorer` measured, for each of `systems`.
 
-    `tokens` is what `_describe_tokens` gives for each task, where that is known already.
+    `tokens` may supply each task's result of `_describe_tokens`, if that is already known.
     """
     publication, losses = scores.publication, run.result(f"perplexity {scorer}")
     publication.summary["perplexity_of"] = dict.fromkeys(systems, scorer)
@@ -71,7 +71,7 @@ def _describe_tokens(run: Run, examples: list[Prediction], counts: list[int]) ->
 
 
 def _normalised(text: str) -> list[str]:
-    """Ignore what SentencePiece normalises: the kind of white space, and Unicode's compatibility forms."""
+    """Split a text into words, ignoring the white space and Unicode forms that SentencePiece normalises."""
     return unicodedata.normalize("NFKC", text).split()
 
 
@@ -97,7 +97,7 @@ def publish_lengths(scores: Scores, counts: Values) -> None:
 
 
 def length_sentences(counts: Values) -> dict[str, int]:
-    """Return a sentence on each limit on lengths, with the number of texts that it truncated."""
+    """Return a sentence about each length limit, mapped to the number of texts that it truncated."""
     limits, train, test, cut = (counts[key] for key in ("limits", "train", "test", "cut_replies"))
     contexts = (
         f"{test['lost_turns']:,} of {test['examples']:,} test contexts and {train['lost_turns']:,} of "
@@ -120,7 +120,7 @@ def length_sentences(counts: Values) -> dict[str, int]:
 
 
 def publish_recall(run: Run, scores: Scores) -> None:
-    """Publish the share of the nearest keys that each approximate index finds, and warn if it is low."""
+    """Publish the recall of each approximate index, and warn if it is low."""
     name = run.values["knn"]["index"]
     systems = [system for system in scores.predictions if system.partition("+")[0] == "knn"]
     for task, (example, *_) in by_task(next(iter(scores.predictions.values()))).items():

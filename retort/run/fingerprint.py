@@ -1,7 +1,7 @@
-"""The fingerprint of a result: everything that it depends on, as plain data.
+"""The fingerprint of a result, which lists everything that the result depends on.
 
-A result is reused when its fingerprint does not differ from the one that is wanted. Resuming, `retort eval`,
-`retort add`, chat, studies and the grouping of seeds all follow this one rule.
+A result is reused when its fingerprint matches the requested one. Resuming, `retort eval`, `retort add`,
+chat, studies and the grouping of seeds all follow this rule.
 """
 
 import json
@@ -17,12 +17,12 @@ from retort_core.files import text_hash
 
 HASH_LENGTH = 12
 TRAINING_DATA = "training_data"  # the label of all the text that a model and its ancestors trained on
-ABSENT = "absent"  # the hash of a file that a finished stage did without, so that its arrival is a change
+ABSENT = "absent"  # replaces the hash of a missing file, so that creating the file counts as a change
 HIDDEN_PATH = '"<path '  # starts the text that replaces a path
 
-# The corpus counts by its content alone, so a downloaded corpus equals a copy of it in `data.root`.
+# The corpus is compared by content alone, so a downloaded corpus equals a copy of it in `data.root`.
 _UNCOUNTED = (*NO_EFFECT, *ROUNDING, "data.root")
-# Seeds of one method may differ in these. `training_data` stands in for the whole corpus.
+# Seeds of one method may differ in these keys. Only `training_data` is compared, not the whole corpus.
 _NOT_OF_THE_METHOD = ("seed", "data.root", "data.references", "metrics")
 
 
@@ -30,11 +30,11 @@ _NOT_OF_THE_METHOD = ("seed", "data.root", "data.references", "metrics")
 class Fingerprint:
     """What one stage's result depends on, or what several stages' results do.
 
-    A fingerprint holds no path and no text of the corpus, so users can commit it. A hash that either side
-    lacks is not compared. That covers a file that is gone, and the data of a stage that is only planned.
+    A fingerprint holds no path and no text of the corpus, so users can commit it. A hash is compared only
+    if both sides have it. It is missing for a deleted file, and for the data of a stage that has not run.
 
     Attributes:
-        reads: The dotted keys and groups of the settings that count.
+        reads: The dotted keys and groups of the settings that the result depends on.
         settings: The values of those settings by dotted key, as JSON text.
         files: The content hashes of files outside the run, by label. A missing file has None.
         data: The hashes of what the run itself stored: the audited splits and the trained weights.
@@ -56,38 +56,39 @@ class Fingerprint:
         data: Mapping[str, str] | None = None,
         revisions: Mapping[str, int] | None = None,
     ) -> "Fingerprint":
-        """Make the fingerprint of work that reads these keys and groups of the settings `values`."""
+        """Build the fingerprint of work that reads the keys and groups `reads` from `values`."""
         reads = list(dict.fromkeys(reads))
         return cls(
             reads,
             {key: portable_text(value) for key, value in read_settings(values, reads).items()},
-            {label: found and found[:HASH_LENGTH] for label, found in (files or {}).items()},
-            {part: found[:HASH_LENGTH] for part, found in (data or {}).items()},
+            {label: digest and digest[:HASH_LENGTH] for label, digest in (files or {}).items()},
+            {part: digest[:HASH_LENGTH] for part, digest in (data or {}).items()},
             dict(revisions or {}),
         )
 
     @classmethod
     def merged(cls, parts: Iterable["Fingerprint"]) -> "Fingerprint":
-        """Join the fingerprints of stages, in the order in which they ran.
+        """Merge the fingerprints of stages, given in the order in which they ran.
 
-        `retort eval` may test a model under other settings than fit had. The later stage's value then counts.
+        The later stage's value wins a conflict, since `retort eval` may test with other settings than fit
+        used.
         """
         reads: dict[str, None] = {}
-        whole = cls()
+        combined = cls()
         for part in parts:
             reads |= dict.fromkeys(part.reads)
-            whole.settings.update(part.settings)
-            whole.files.update(
-                {label: found or whole.files.get(label) for label, found in part.files.items()}
+            combined.settings.update(part.settings)
+            combined.files.update(
+                {label: digest or combined.files.get(label) for label, digest in part.files.items()}
             )
-            whole.data.update(part.data)
-            whole.revisions.update(part.revisions)
-        whole.reads.extend(reads)
-        return whole
+            combined.data.update(part.data)
+            combined.revisions.update(part.revisions)
+        combined.reads.extend(reads)
+        return combined
 
     @classmethod
     def recorded(cls, record: Values, *stages: str) -> "Fingerprint":
-        """Return the fingerprint of these finished stages and all that they needed, from a run's record."""
+        """Return the merged fingerprint of these finished stages and their dependencies, from run.json."""
         entries = record["stages"]
         names = with_needs({name: entry["needs"] for name, entry in entries.items()}, ["prepare", *stages])
         hashes = record.get("data", {}).get("hashes", {})
@@ -104,7 +105,7 @@ class Fingerprint:
         return cls(**{part.name: content[part.name] for part in fields(cls)})
 
     def as_read(self) -> "Fingerprint":
-        """Return a copy without the settings that it records but has not read, as a migrated one may."""
+        """Return a copy without the settings outside `reads`, which a migrated fingerprint may hold."""
         return replace(self, settings=read_settings(self.settings, self.reads))
 
     def has_read(self, key: str) -> bool:
@@ -114,14 +115,14 @@ class Fingerprint:
         return self.files.get(label) not in (None, ABSENT)
 
     def differences(self, earlier: "Fingerprint", ignoring: Collection[str] = ()) -> list[str]:
-        """Name what has changed since `earlier`, among the things that this fingerprint reads.
+        """List the inputs of this fingerprint that have changed since `earlier`.
 
         Args:
             earlier: The fingerprint of an existing result. It may cover more stages than this one.
-            ignoring: The dotted keys and groups whose settings and files do not count.
+            ignoring: The dotted keys and groups whose settings and files are not compared.
 
         Returns:
-            Phrases such as `optim.lr` and `the content of data.root`. With none, the result can be reused.
+            Phrases such as `optim.lr` and `the content of data.root`. An empty list allows reuse.
         """
         return list(self._differences(earlier, ignoring))
 
@@ -137,9 +138,9 @@ class Fingerprint:
                 yield key
 
     def changed_files(self, earlier: "Fingerprint") -> Iterator[str]:
-        for label, found in self.files.items():
+        for label, digest in self.files.items():
             # An earlier release may have recorded fewer digits.
-            if found and not found.startswith(earlier.files.get(label) or ""):
+            if digest and not digest.startswith(earlier.files.get(label) or ""):
                 yield label
 
     def _differences(self, earlier: "Fingerprint", ignoring: Collection[str]) -> Iterator[str]:
@@ -149,35 +150,36 @@ class Fingerprint:
         for label in self.changed_files(earlier):
             if not is_under(label, ignoring):
                 yield f"the content of {label}"
-        for part, found in self.data.items():
-            if earlier.data.get(part, found) != found:
+        for part, digest in self.data.items():
+            if earlier.data.get(part, digest) != digest:
                 yield f"the run's {part} data"
         for stage, revision in self.revisions.items():
             if earlier.revisions.get(stage, revision) != revision:
                 yield f"Retort's {stage} stage"
 
     def _names_file(self, key: str) -> bool:
-        """Return whether the setting is a path, so that the file's content counts in its place."""
+        """Return whether the setting is a path, in which case the file's content is compared instead."""
         is_path = self.settings.get(key, "").startswith(HIDDEN_PATH)
         return is_path and (key in self.files or f"{key}[0]" in self.files)
 
     @property
     def digest(self) -> str:
-        """A hash for grouping planned stages. Fingerprints with one digest have no differences."""
+        """A hash for grouping planned stages. Fingerprints with equal digests match."""
         settings = {key: text for key, text in self.settings.items() if not self._names_file(key)}
         return text_hash(json.dumps([settings, self.files, self.data, self.revisions], sort_keys=True))
 
     def is_same_method(self, other: "Fingerprint") -> bool:
-        """Return whether two results are seeds of one method.
+        """Return whether two results differ only in their seed.
 
-        The weights and the leak flags follow from the rest. Runs of different releases may be pooled.
+        Weights and leak flags are not compared, since the other inputs determine them. Revisions are not
+        compared either, so runs from different releases can be pooled.
         """
-        one, two = (Fingerprint(side.reads, side.settings, side.files) for side in (self, other))
-        return one.matches(two, self._per_seed) and two.matches(one, self._per_seed)
+        first, second = (Fingerprint(side.reads, side.settings, side.files) for side in (self, other))
+        return first.matches(second, self._per_seed) and second.matches(first, self._per_seed)
 
     @property
     def _per_seed(self) -> tuple[str, ...]:
-        """The keys in which seeds may differ. Without a fit stage, the file of replies is the seed."""
+        """The keys that may differ between seeds. For imported replies, the file acts as the seed."""
         return _NOT_OF_THE_METHOD if "fit" in self.revisions else (*_NOT_OF_THE_METHOD, "model.file")
 
     def method_settings(self) -> dict[str, Any]:
@@ -187,24 +189,24 @@ class Fingerprint:
             for key, text in self.settings.items()
             if not (is_under(key, self._per_seed) or self._names_file(key))
         }
-        if settings.get("exemplars.train") is False:  # every fit reads it, but it need not name a plain model
+        if settings.get("exemplars.train") is False:  # every fit has it, so it would clutter every label
             del settings["exemplars.train"]
-        for label, found in self.files.items():
-            if found and label == TRAINING_DATA:
-                settings[label] = found
-            elif found and not is_under(label, self._per_seed):
-                settings[f"{label}.hash"] = found[:8]
+        for label, digest in self.files.items():
+            if digest and label == TRAINING_DATA:
+                settings[label] = digest
+            elif digest and not is_under(label, self._per_seed):
+                settings[f"{label}.hash"] = digest[:8]
         return settings
 
 
 def with_needs(needs: Mapping[str, Iterable[str]], stages: Iterable[str]) -> list[str]:
-    """Return these stages and all that they need, in the order of `needs`. Unknown names are left out."""
-    found, waiting = set(), list(stages)
+    """Return these stages and their dependencies, in the order of `needs`. Unknown names are skipped."""
+    visited, waiting = set(), list(stages)
     while waiting:
-        if (name := waiting.pop()) not in found:
-            found.add(name)
+        if (name := waiting.pop()) not in visited:
+            visited.add(name)
             waiting += needs.get(name, ())
-    return [name for name in needs if name in found]
+    return [name for name in needs if name in visited]
 
 
 def read_settings(values: Values, reads: Iterable[str]) -> Values:
@@ -218,7 +220,7 @@ def read_settings(values: Values, reads: Iterable[str]) -> Values:
 
 
 def portable_text(value: Any) -> str:
-    """Return a setting as JSON text, in which NaN equals itself. An absolute path becomes its hash."""
+    """Return a setting as JSON text, so that NaN equals NaN. An absolute path is replaced by its hash."""
     text, items = json.dumps(value), value if isinstance(value, list) else [value]
     if any(isinstance(item, str) and os.path.isabs(item) for item in items):  # noqa: PTH117
         return f'{HIDDEN_PATH}{text_hash(text)[:HASH_LENGTH]}>"'

@@ -1,4 +1,4 @@
-"""Where a run keeps each of its files."""
+"""The paths of the files in a run's folder."""
 
 import re
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ SCORES_FORMAT = 1
 
 
 def _plain(name: str) -> str:
-    """A name from a run's own files, which must not lead out of its folder."""
+    """Check that a name read from the run's files cannot point outside the run's folder, and return it."""
     if not re.fullmatch(r"[\w*+-][\w +-]*", name):
         raise UserError(f"The run is damaged: {name!r} is not a valid system, stage or language name.")
     return name
@@ -25,7 +25,7 @@ class RunFolder:
 
     @classmethod
     def open(cls, path: Path) -> "RunFolder":
-        """An existing run, in a format that this Retort reads."""
+        """Open the folder of an existing run."""
         folder = cls(path.expanduser())
         if not folder.record.is_file():
             raise UserError(f"{path} is not a run folder: it has no run.json.")
@@ -33,7 +33,7 @@ class RunFolder:
         return folder
 
     def refuse_outward_links(self) -> None:
-        """A stranger's run could bring one of the user's own files into a new run, or into its report."""
+        """Refuse links that could leak the user's files from an untrusted run into a new run or report."""
         parts = [
             path
             for part in self.contents
@@ -66,7 +66,7 @@ class RunFolder:
 
     @property
     def contents(self) -> list[Path]:
-        """Every name that a run takes in its folder."""
+        """The top-level files and folders that a run writes."""
         files = [self.config, self.record, self.corpus, self.metrics, self.report]
         folders = [self.tokenizer, self.best_checkpoint.parent, self.datastores, self.scores, self.logs]
         return [*files, *folders, self.predictions("model").parent, self.output("any").parent]
@@ -83,7 +83,7 @@ class RunFolder:
 
     @property
     def failure(self) -> Path:
-        """Exists while a process other than the first reports a user's mistake."""
+        """A marker file that exists while a process other than the first reports a UserError."""
         return self.logs / ".failure"
 
     @property
@@ -111,7 +111,7 @@ class RunFolder:
         return self.path / "checkpoints" / "last.ckpt"
 
     def phase_checkpoint(self, number: int) -> Path:
-        """The best state of a phase before the last, counted from 0."""
+        """Return the path of the best state of a phase other than the last. `number` counts from 0."""
         return self.path / "checkpoints" / f"phase-{number + 1}.ckpt"
 
     @property
@@ -119,7 +119,7 @@ class RunFolder:
         return self.path / "checkpoints" / "callbacks"
 
     def companion(self, name: str) -> Path:
-        """A further model of the method's, as it was at the best validation."""
+        """Return the path of one of the method's auxiliary models, saved at the best validation."""
         return self.path / "checkpoints" / "companions" / f"{name}.ckpt"
 
     def reranker_tuning(self, system: str) -> Path:
@@ -134,7 +134,7 @@ class RunFolder:
 
     @property
     def publications(self) -> Path:
-        """The scores that the stages have published."""
+        """The file of the scores that the stages have published."""
         return self.scores / "stages" / "published.json.gz"
 
     @property

@@ -19,9 +19,9 @@ _MODEL_CONFIG_SUFFIXES = (".json", ".jinja", ".model", ".txt")  # its config, to
 
 
 def named_files(values: Values, reads: Sequence[str]) -> dict[str, Path]:
-    """Return the user's source files that these settings name, and each named path, even a missing one.
+    """Return the user's source files and the paths that these settings name, including missing paths.
 
-    The corpus and the pretrained model are left out, because their stages know which files count.
+    The corpus and the pretrained model are excluded, because their stages hash them separately.
     """
     files: dict[str, Path] = {}
     for section in sections(values):
@@ -31,7 +31,7 @@ def named_files(values: Values, reads: Sequence[str]) -> dict[str, Path]:
         for number, item in enumerate(value if isinstance(value, list) else [value]):
             if isinstance(item, str) and key != "model.pretrained" and _is_path(values, key, item):
                 label = f"{key}[{number}]" if isinstance(value, list) else key
-                run = RunFolder(Path(item))  # whose logs and report may change
+                run = RunFolder(Path(item))  # only a run's checkpoint is hashed, as its logs may change
                 files[label] = run.best_checkpoint if run.record.is_file() else run.path
     return files
 
@@ -44,8 +44,8 @@ def _is_path(values: Values, key: str, text: str) -> bool:
     if not os.path.isabs(text):  # noqa: PTH117
         return False
     # Only the code that takes an option says whether it is a path, so that code is imported here.
-    takers = [taker for taker in sections(values) if is_option and is_under(key, [taker])]
-    return key in path_settings(values, {taker: schema_of(values, taker) for taker in takers})
+    owners = [owner for owner in sections(values) if is_option and is_under(key, [owner])]
+    return key in path_settings(values, {owner: schema_of(values, owner) for owner in owners})
 
 
 def pretrained_hashes(pretrained: str | None, revision: str | None) -> dict[str, str | None]:
@@ -66,9 +66,9 @@ def model_folder(name: str, revision: str | None) -> Path | None:
     """Return the folder of a local or a downloaded model, or None if this machine has neither."""
     if Path(name).is_dir():
         return Path(name)
-    from huggingface_hub import try_to_load_from_cache  # which commands that only read runs do without
+    from huggingface_hub import try_to_load_from_cache  # a slow import that most commands avoid
 
-    with suppress(ValueError):  # which says that the name is no Hub id
+    with suppress(ValueError):  # raised if the name is not a Hub id
         if isinstance(config := try_to_load_from_cache(name, "config.json", revision=revision), str):
             return Path(config).parent
     return None

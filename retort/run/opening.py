@@ -13,11 +13,11 @@ def open_run(path: Path, descendants: frozenset[Path] = frozenset()) -> Run:
 
     Args:
         path: The run's folder.
-        descendants: The folders of the runs on whose behalf this one is opened.
+        descendants: The folders of the runs that are opening this run as their ancestor.
     """
     return migrated_run(RunFolder.open(path), partial(_open_ancestor, descendants | {path.resolve()}))
 
 
 def _open_ancestor(descendants: frozenset[Path], path: Path) -> Run | None:
-    """Return None if a later run has taken the ancestor's place, so that a search for ancestors ends."""
+    """Open an ancestor. Return None if a descendant now occupies its folder, to avoid an endless loop."""
     return None if path.resolve() in descendants else open_run(path, descendants)

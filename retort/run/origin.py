@@ -1,7 +1,7 @@
-"""How a run's data is identified without its text: in run.json, and in an export that finds its run again.
+"""Hashes that identify a run's data, for run.json and for tracing an export back to its run.
 
-An export may go to strangers, so it holds no text and no path. The run's path stays in the user's own
-cache, under the hash of its training data.
+An export may be shared, so it holds no text and no path. The run's path is stored in the user's cache, under
+the hash of its training data.
 """
 
 import json
@@ -26,7 +26,7 @@ _KEY = "retort"  # in the model's config.json, which follows the weights to the 
 
 @dataclass(frozen=True)
 class Origin:
-    """The run behind an export.
+    """The run that an export came from.
 
     Attributes:
         run: The name of the run's folder.
@@ -46,7 +46,7 @@ class Origin:
         if not isinstance(config, dict) or _KEY not in config:
             return None
         record = config[_KEY]
-        # The hash names a folder of the cache, and the file may be a stranger's.
+        # The hash names a folder of the cache, and the file may be untrusted.
         if not isinstance(record, dict) or not re.fullmatch("[0-9a-f]{64}", str(record.get("training_hash"))):
             raise UserError(f"{path} is damaged: its key {_KEY!r} has no valid training_hash.")
         return cls(
@@ -57,7 +57,7 @@ class Origin:
         setattr(model_config, _KEY, asdict(self))
 
     def remember(self, run: Path) -> None:
-        """Note in the cache that this run has the export's training data."""
+        """Record in the cache that this run has the export's training data."""
         try:
             with atomic_path(self._entries / text_hash(str(run))) as entry:
                 entry.write_bytes(os.fsencode(run))
@@ -76,18 +76,19 @@ class Origin:
 
 
 def describe_data(corpus: AuditedCorpus, turns: str) -> Values:
-    """Return run.json's entry `data`. Its `contents` hash each part that a stage may read, cut by `turns`."""
+    """Return run.json's entry `data`. Its `contents` holds a hash of each part that a stage may read."""
     train = [dialogue for dialogue in corpus.splits["train"] if not dialogue.added]
     added = len(corpus.splits["train"]) - len(train)
-    # Under another corpus's test split, the run's own dialogues keep their way of being cut.
+    # When another corpus supplies the test split, the run's dialogues keep their original `turns`.
     splits = corpus.splits | ({"trained": train} if added else {})
     plain = {
-        name: [replace(one, turns=None) if one.turns else one for one in splits[name]] for name in splits
+        name: [replace(dialogue, turns=None) if dialogue.turns else dialogue for dialogue in splits[name]]
+        for name in splits
     }
     hashes = replace(corpus, splits=plain).hashes if added or train[0].turns else corpus.hashes
     parts: Values = {name: [hashes[name], splits[name][0].turns or turns] for name in splits}
     for name, dialogues in splits.items():  # a chat template writes the roles into the prompt
-        parts[name] += [list(filter(None, (one.roles for one in dialogues)))]
+        parts[name] += [list(filter(None, (dialogue.roles for dialogue in dialogues)))]
     parts |= {name: [*parts[name], corpus.leaked[name], corpus.paraphrases[name]] for name in HELD_OUT}
     parts |= {"references": corpus.references, "earlier": hashes.get("earlier")}
     parts.setdefault("trained", parts["train"])
@@ -102,7 +103,7 @@ def describe_data(corpus: AuditedCorpus, turns: str) -> Values:
 
 
 def notes_on_unknown_data(corpus: AuditedCorpus) -> list[str]:
-    """Return the notes on training data that cannot be known, which a run passes on to its descendants."""
+    """Return the notes about unknown training data, which a run's descendants inherit."""
     return [note for note in corpus.notes if note in (PRETRAINED, LOST)]
 
 
@@ -114,7 +115,7 @@ def _config_on_disk(pretrained: str, revision: str | None) -> Path | None:
 
     if (local := Path(pretrained) / "config.json").is_file():
         return local
-    with suppress(HFValidationError):  # it is no Hub id
+    with suppress(HFValidationError):  # raised if the name is not a Hub id
         if isinstance(cached := try_to_load_from_cache(pretrained, "config.json", revision=revision), str):
             return Path(cached)
     return None

@@ -28,11 +28,11 @@ from retort_core.errors import UserError, require, require_choice
 
 @dataclass
 class TaskPublication:
-    """What one stage says about one system on one task.
+    """The scores that one stage publishes for one system on one task.
 
     Attributes:
         statistics: The packed statistics for each dialogue, by metric.
-        scores: The scores of metrics with a formula of their own, for readers that lack its code.
+        scores: The scores of metrics with a custom formula, for readers that lack the metric's code.
         diagnostics: Figures that get no column in a table.
     """
 
@@ -43,12 +43,12 @@ class TaskPublication:
 
 @dataclass
 class Publication:
-    """All that one stage publishes.
+    """Everything that one stage publishes.
 
     Attributes:
-        summary: Entries for metrics.json. Under `metrics` stands the description of each new metric.
+        summary: Entries for metrics.json. The entry `metrics` describes each new metric.
         systems: The statistics by system and task.
-        warnings: The reasons to doubt a verdict, by system.
+        warnings: The warnings, by system.
         notes: Sentences for a reader of the run's scores.
     """
 
@@ -69,7 +69,7 @@ _BY_STAGE = TypeAdapter(dict[str, Publication])
 
 
 class Scores:
-    """Collects what a stage publishes. `Stage.publish` gets one.
+    """The collector that `Stage.publish` adds its scores and warnings to.
 
     Attributes:
         predictions: Each system's `Prediction` for each test example, baselines included.
@@ -89,16 +89,16 @@ class Scores:
         higher_is_better: bool | None = True,
         value_range: tuple[float, float] = (-math.inf, math.inf),
     ) -> None:
-        """Publish a score, which is the mean of these values in each task and subset.
+        """Publish a score. Tables show the mean of `values` in each task and subset.
 
         Args:
             name: The score's name in metrics.json, in `--metrics` and in claims.
-            system: The system that it judges, such as `model` or `copy`.
-            values: A finite number for each test example, or None where the example could not be graded.
-            rows: The numbers of the test examples that have `values`, if those are a sample. All systems
-                need the same sample. A score of a whole dialogue belongs to one of its examples.
-            title: The heading of its column. The default is `name`.
-            higher_is_better: None for a figure that only describes.
+            system: The system that was scored, such as `model` or `copy`.
+            values: A finite number for each test example, or None for an example that could not be scored.
+            rows: The indices of the test examples that `values` covers, if it covers only a sample. All
+                systems need the same sample. To score a whole dialogue, list one of its examples.
+            title: The column heading in tables. The default is `name`.
+            higher_is_better: Whether a higher score is better. Use None for a descriptive statistic.
             value_range: The lowest and the highest possible value.
         """
         is_free = name.isidentifier() and name not in (*METRICS, *LIKELIHOODS, "n")
@@ -122,22 +122,22 @@ class Scores:
 
         tasks: dict[str, dict[str, list[float | None]]] = {}
         for row, example in enumerate(examples):
-            of_dialogue = tasks.setdefault(example.task, {}).setdefault(example.dialogue, [])
+            dialogue_values = tasks.setdefault(example.task, {}).setdefault(example.dialogue, [])
             if row in by_row:
-                of_dialogue.append(by_row[row])
+                dialogue_values.append(by_row[row])
         for task, dialogues in tasks.items():
             if any(dialogues.values()):
                 statistics = packed(Means.of(list(dialogues.values())))
                 self.publication.about(system, task).statistics[name] = statistics
 
     def warn(self, kind: str, system: str, text: str, task: str | None = None) -> None:
-        """Give a reason to doubt the verdicts about a system. A study shows it beside them.
+        """Publish a warning about a system. A study shows it beside that system's verdicts.
 
         Args:
             kind: A short name for this kind of warning.
-            system: The system that it concerns.
-            text: A sentence for the reader. It goes into kept scores, so it should quote no dialogue.
-            task: The task that it concerns. The default is every task.
+            system: The system that the warning is about.
+            text: A sentence for the reader. Score records store it, so it should not quote any dialogue.
+            task: The task that the warning is about. The default is every task.
         """
         require_choice(f"The system of the warning {kind}", system, self.predictions)
         self.publication.warnings.setdefault(system, []).append(ScoreWarning(kind, text, task))
@@ -150,7 +150,7 @@ def _checked_values(
     examples: int,
     value_range: tuple[float, float],
 ) -> dict[int, float | None]:
-    """Return the values by the number of their example."""
+    """Validate a score's values, and return them by example number."""
     if len(set(rows).intersection(range(examples))) != len(rows):
         raise UserError(f"The rows of the score {name} must be distinct numbers from 0 to {examples - 1}.")
     require(len(values) == len(rows), f"The number of values of {name}", len(values), f"{len(rows):,}")
@@ -163,7 +163,7 @@ def _checked_values(
 
 
 def write_publications(path: Path, publications: dict[str, Publication]) -> None:
-    """Store the stages' publications, so that scoring the run again needs none of the stages' code."""
+    """Store the stages' publications, so that the run can be rescored without the stages' code."""
     write_compressed(path, b'{"format":%d,"stages":%b}' % (RECORD_FORMAT, _BY_STAGE.dump_json(publications)))
 
 

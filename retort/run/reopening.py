@@ -1,4 +1,4 @@
-"""The settings under which a run is used again, and the code that they may import."""
+"""The config for reusing a finished run, and the checks on the code that this config may import."""
 
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -16,7 +16,7 @@ def reopened_config(
 ) -> Values:
     """Return the saved config with the overrides, for a command that runs the code of these groups.
 
-    A run may be a stranger's, so its code is imported and its server is called only if the user says so.
+    The run may be untrusted, so importing its code or calling its server requires an explicit option.
     """
     imports = () if config_dir is None else groups
     values = compose_config(overrides, config_dir, saved | {"config_dir": None}, imports)
@@ -40,7 +40,7 @@ def reopened_config(
 
 
 def refuse_changes(saved: Values, values: Values, is_free: Callable[[str], bool], reason: str) -> None:
-    """Raise a UserError that names each changed setting which is not free to change."""
+    """Raise a UserError that lists the changed settings, except those that `is_free` allows."""
     old, new = flatten(saved), flatten(values)
     if keys := [key for key in changed_keys(saved, values) if not is_free(key)]:
         changes = "; ".join(f"{key} was {old.get(key)} and is now {new.get(key)}" for key in keys)

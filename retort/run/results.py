@@ -17,12 +17,12 @@ _WITHOUT_A_MODEL = ("name", "seed", "run_dir", "model.name", "model.file", "mode
 
 
 class Results:
-    """What a report reads of a finished run.
+    """The parts of a finished run that a report reads.
 
     Attributes:
         metrics: The content of metrics.json.
         settings: The run's settings by dotted key. A run without a model has only those that apply to it.
-        code: The extra metrics whose code is at hand, by name.
+        code: The optional metrics whose code has been imported, by name.
     """
 
     def __init__(self, run: Run) -> None:
@@ -50,12 +50,12 @@ class Results:
 
     @property
     def notes(self) -> list[str]:
-        """The records' notes, and those that may quote the corpus's files."""
+        """The notes of the score records, and the corpus's notes, which may quote its files."""
         return list(dict.fromkeys([*self.run.notes, *self.records["model"].notes]))
 
     @property
     def lengths(self) -> list[str]:
-        """A sentence on each limit on lengths, which says how many texts it truncated."""
+        """A sentence about each length limit, with the number of texts that it truncated."""
         return list(length_sentences(self.metrics["lengths"])) if "lengths" in self.metrics else []
 
     @property
@@ -71,7 +71,7 @@ class Results:
         return list(self.metrics["systems"]["model"])
 
     def scores(self, system: str, task: str) -> dict[str, dict[str, float]]:
-        """Return the scores by subset and metric. The references' own go by the name `REFERENCE`."""
+        """Return the scores by subset and metric. The system name `REFERENCE` selects the references."""
         systems = self.metrics["systems"] | {REFERENCE: self.metrics.get("references", {})}
         return systems.get(system, {}).get(task, {})
 

@@ -1,4 +1,4 @@
-"""A run: its config, stages, corpus, systems and results. Opening one imports nothing that it names."""
+"""A run's config, stages, corpus, systems and results. Opening a run imports none of its user code."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -42,19 +42,18 @@ def _no_notes(run: "Run") -> list[str]:
 
 @dataclass(frozen=True)
 class Readers:
-    """The functions that read a run's larger parts on first use. A migration supplies its own."""
+    """The functions that read a run's larger parts on first use. A migration replaces them."""
 
     corpus: Callable[["Run"], AuditedCorpus] = _read_corpus
     predictions: Callable[["Run", str], list[Prediction]] = _read_predictions
     scores: Callable[["Run"], Values] = _read_scores
-    notes: Callable[["Run"], list[str]] = _no_notes  # on what the other readers have changed
+    notes: Callable[["Run"], list[str]] = _no_notes  # notes on what a migration has changed
 
 
 class Run:
     """A run's settings, corpus and results, as its stages and systems see them.
 
-    `open_run` gives a run that can be read. For one that can also reply, `planned_systems` adds its systems
-    and `place_on` its device.
+    `open_run` returns a run that can only be read. To reply with it, call `planned_systems` and `place_on`.
 
     Attributes:
         values: Every setting, as nested dicts.
@@ -63,7 +62,7 @@ class Run:
 
     def __init__(self, folder: RunFolder, record: Values, saved: Values) -> None:
         self.folder, self.record, self.saved = folder, record, saved
-        self.values = saved  # a chat puts its own here, before it asks for anything else
+        self.values = saved  # chat replaces these before any cached property is read
         self.readers = Readers()
         self.device: Any = "cpu"
         self.precision = "32-true"
@@ -84,12 +83,12 @@ class Run:
 
     @property
     def has_model(self) -> bool:
-        """Whether `model._target_` is a method to train. Otherwise it is a base system of Retort's own."""
+        """Whether `model._target_` names a method to train, rather than a system such as `Imported`."""
         return not str(self.values["model"]["_target_"]).startswith("retort.pipeline.systems.")
 
     @property
     def seed(self) -> int | str:
-        """The seed, or the hash of an imported file, which tells this run from others of its method."""
+        """The training seed or, for imported replies, the hash of their file."""
         file_hash = self.stages.get("test model", {}).get("files", {}).get("model.file")
         return file_hash[:8] if file_hash else self.values["seed"]
 
@@ -105,12 +104,12 @@ class Run:
         self.record = self.record | entries
 
     def forget(self, *stages: str) -> None:
-        """Mark these stages as unfinished, with all that depend on them."""
-        if gone := [name for name in self.stages if self.rests_on(name).intersection(stages)]:
-            self.update(stages={name: entry for name, entry in self.stages.items() if name not in gone})
+        """Mark these stages, and the stages that depend on them, as unfinished."""
+        if stale := [name for name in self.stages if self.rests_on(name).intersection(stages)]:
+            self.update(stages={name: entry for name, entry in self.stages.items() if name not in stale})
 
     def rests_on(self, stage: str) -> set[str]:
-        """Return the names of this finished stage and of all that it needed."""
+        """Return the names of this finished stage and of its dependencies."""
         return set(with_needs({name: entry["needs"] for name, entry in self.stages.items()}, [stage]))
 
     def require_model(self) -> None:
@@ -128,12 +127,12 @@ class Run:
             )
 
     def output(self, stage: str) -> Path:
-        """Return the folder for the files of the stage with this name. It is made if it is absent."""
+        """Return the folder for the named stage's files, creating it if necessary."""
         self.folder.output(stage).mkdir(parents=True, exist_ok=True)
         return self.folder.output(stage)
 
     def result(self, stage: str) -> Any:
-        """Return what the stage with this name returned."""
+        """Return the value that the named stage's `run` returned."""
         return read_json(self.folder.result(stage))
 
     # The corpus.
@@ -150,7 +149,7 @@ class Run:
 
     @cached_property
     def corpus(self) -> AuditedCorpus:
-        """The corpus with today's leak flags."""
+        """The corpus, with leak flags from the current audit."""
         return self.readers.corpus(self)
 
     @cached_property
@@ -167,16 +166,16 @@ class Run:
 
         Args:
             split: `train`, `valid` or `test`.
-            rows: Numbers of examples. The default is all of them.
+            rows: The indices of the examples. The default is every example in the split.
 
         Returns:
-            A query for each, with the labels that the model is told.
+            A query for each example, with the labels that the model receives.
         """
         examples = self.examples[split]
         return queries_of(examples, range(len(examples)) if rows is None else rows, self.told_labels(split))
 
     def told_labels(self, split: str) -> list[str]:
-        """Return the kinds of label that every system gets. An untrained model has no tokens for any."""
+        """Return the kinds of label that systems receive. An untrained model has no label tokens."""
         if self.has_model and not self.tokenizer.layout.labels:
             return []
         return self.divided.told_labels(split)
@@ -190,7 +189,7 @@ class Run:
         earlier = self.corpus.earlier or []
         if self.values["trainer"]["max_steps"] == 0 and not self.corpus.inherits_train:
             return earlier
-        # Additions were in the datastore only, which no descendant takes over.
+        # Added dialogues were only in the datastore, which descendants do not inherit.
         return [*earlier, *(dialogue for dialogue in self.corpus.splits["train"] if not dialogue.added)]
 
     @property
@@ -211,17 +210,17 @@ class Run:
 
     @property
     def has_own_generator(self) -> bool:
-        """Whether best.ckpt opens only with the method's code."""
+        """Whether the generator is custom, so that loading best.ckpt requires the method's code."""
         return bool(self.record.get("own_generator"))
 
     def system(self, name: str) -> Any:
         """Return one of the run's systems, ready to reply.
 
         Args:
-            name: Such as `model`, `knn`, `knn+mbr` or `copy`. An unknown name is an error.
+            name: The system's name, such as `model`, `knn+mbr` or `copy`. An unknown name raises a UserError.
 
         Returns:
-            The system. A stage that asks for it must need that system's stages.
+            The loaded system. A stage that calls this must list that system's stages in its `needs`.
         """
         require_choice("The system", name, self.system_factories)
         return self.system_factories[name]().loaded()

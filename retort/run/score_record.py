@@ -34,10 +34,10 @@ SubsetScores = dict[str, dict[str, int | float]]  # by subset and metric, with t
 
 @dataclass(frozen=True)
 class MetricDescription:
-    """What tables and tests need to know of a metric that not every run has, in place of its code.
+    """The properties of an optional metric that tables and significance tests need, without its code.
 
     Attributes:
-        identity: Scores compare only if this is equal. A record holds its hash, since it may have a path.
+        identity: Scores are comparable only if their identities are equal. A record stores only its hash.
         value_range: The lowest and the highest score, or None where there is no bound.
         is_mean: Whether the score is a ratio of two sums. Any other formula needs the metric's code.
         counts_replies: Whether the second of those sums is the number of replies that have a value.
@@ -67,7 +67,7 @@ class MetricDescription:
 
     @classmethod
     def in_summary(cls, described: Values) -> "MetricDescription":
-        """Read a description in metrics.json, and leave out what may hold a path."""
+        """Read a description from metrics.json. The identity is hashed, since it may hold a path."""
         return _DESCRIPTION.validate_python(described | {"identity": short_hash([described["identity"]])})
 
     def as_metric(self) -> Metric:
@@ -80,12 +80,12 @@ class MetricDescription:
 
 @dataclass(frozen=True)
 class ScoreWarning:
-    """A reason to doubt a verdict about a system, which a report shows beside that verdict.
+    """A warning about a system, which a report shows beside that system's verdicts.
 
     Attributes:
         kind: A short name, such as `pretraining`, `index`, `context` or `repetition`.
         text: A sentence for the reader.
-        task: The task that it concerns, or None for every task.
+        task: The task that the warning is about, or None for every task.
     """
 
     kind: str
@@ -101,7 +101,7 @@ class TaskRecord:
         contexts: The hash of the test examples' contexts.
         responses: The hash of their ids and of all their references.
         dialogues: The subsets and groups of the test dialogues.
-        published: What decides whether a paper's figures apply. None if the run changed its corpus.
+        published: The test setup, for matching a paper's figures. None if the run altered its corpus.
         scores: The scores as metrics.json has them.
         statistics: The packed statistics for each dialogue. An entry's `metrics` names those that share it.
         diagnostics: Figures that get no column, such as `context`, `index` and `reference_tokens`.
@@ -142,18 +142,18 @@ class ScoreRecord:
         signature: The parts of the scoring signature that must be equal in a comparison.
         metrics: The descriptions of the metrics that not every run has.
         tasks: The results by task.
-        corpus_hash: The hash of the whole corpus. Like the next two, it is None where it is unknown.
+        corpus_hash: The hash of the whole corpus. This and the next two hashes are None if unknown.
         training_data: The hash of the training split.
         earlier_data: The hash of what the model's ancestors trained on.
-        knows_labels: Whether this is a baseline that was told the references' labels.
-        is_main: Whether this is the system that its run stands for.
+        knows_labels: Whether this is a baseline that received the references' labels.
+        is_main: Whether this is the run's main system, which has all of the wrappers.
         seed: The training seed or, for imported replies, the hash of their file.
         model: The hash of the checkpoint or, if there is none, of the base system's replies.
         fingerprint: All that the system's replies depend on.
         run_fingerprint: In a study's kept scores, all that the whole run depends on.
         source: The hash of the metrics.json that was written with this record.
         notes: What a reader of the run's scores should know.
-        warnings: The reasons to doubt a verdict about this system.
+        warnings: The warnings to show beside this system's verdicts.
         cost: The seconds, epochs, devices and bytes that the run took.
         baselines: The file names of the baselines' records for the same training data, in kept scores.
     """
@@ -180,7 +180,7 @@ class ScoreRecord:
     format: int = RECORD_FORMAT
 
     def described(self, code: Mapping[str, Metric]) -> dict[str, Metric]:
-        """Return the built-in metrics and the record's own. `code` may supply the formulas of the latter."""
+        """Return the built-in metrics and the record's optional ones, whose formulas `code` may supply."""
         metrics = METRICS | LIKELIHOODS
         for name, description in self.metrics.items():
             metrics[name] = description.as_metric()
@@ -190,7 +190,9 @@ class ScoreRecord:
 
     def counts(self, task: str, code: Mapping[str, Metric]) -> DialogueCounts:
         """Return a task's statistics for each dialogue. A metric whose formula is unknown is left out."""
-        unknown = [name for name, one in self.metrics.items() if not one.is_mean and name not in code]
+        unknown = [
+            name for name, description in self.metrics.items() if not description.is_mean and name not in code
+        ]
         metrics = {name: metric for name, metric in self.described(code).items() if name not in unknown}
         stored, sizes = self.tasks[task].packed_statistics, self.tasks[task].dialogues.sizes
         statistics = {name: unpacked(stored[name], metrics[name].score) for name in metrics if name in stored}
@@ -200,7 +202,7 @@ class ScoreRecord:
 
     @property
     def shared_file(self) -> str:
-        """The name under which kept scores hold this record as a baseline. Equal records share it."""
+        """The file name of this baseline's record in a study's `scores/`. Equal records share a file."""
         return f"{self.system}-{short_hash([_RECORD.dump_json(self).decode()])}.json.gz"
 
     def write(self, path: Path) -> None:
@@ -208,7 +210,7 @@ class ScoreRecord:
 
     @classmethod
     def from_json(cls, content: Values) -> "ScoreRecord":
-        """Check the content of a record's file. A ValueError says that it is damaged."""
+        """Parse and validate the content of a record's file. Raise a ValueError if it is damaged."""
         record = _RECORD.validate_python(content)
         for task, results in record.tasks.items():
             dialogues = results.dialogues
@@ -234,7 +236,7 @@ def write_compressed(path: Path, content: bytes) -> None:
 
 @contextmanager
 def reading_compressed(path: Path) -> Iterator[Values]:
-    """Yield the JSON content of a file of scores, and name the file if the block finds it damaged."""
+    """Yield the JSON content of a score file. Errors in the block are reported as damage to that file."""
     try:
         content = json.loads(gzip.decompress(path.read_bytes()))
         if content["format"] > RECORD_FORMAT:

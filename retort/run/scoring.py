@@ -1,4 +1,4 @@
-"""From the systems' predictions and the stages' publications to metrics.json and the score records."""
+"""Computing metrics.json and the score records from the predictions and the published scores."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -27,10 +27,8 @@ from retort.run.system import is_built_on_model, main_system
 from retort_core.errors import UserError
 from retort_core.files import content_hash, write_json
 
-_FEW_REPLIES, _FEW_REPLIES_SHARE = (
-    10,
-    0.01,
-)  # a system with no more distinct replies than either gets a warning
+# A system gets a warning if its distinct replies are at most this many, or at most this share.
+_FEW_REPLIES, _FEW_REPLIES_SHARE = 10, 0.01
 
 
 @dataclass(frozen=True)
@@ -51,7 +49,7 @@ class RunScores:
         folder = run.folder
         write_publications(folder.publications, self.publications)
         write_json(folder.metrics, self.summary)
-        # The baselines come first, so that a record with the new hash vouches for them.
+        # The baselines are written first, so a record with the new hash implies that they are current.
         for system in self.records.keys() & BASELINES:
             self.records[system].write(folder.score_record(system))
         source = content_hash(folder.metrics)
@@ -82,8 +80,8 @@ def score_run(
         run: The run.
         predictions: Each system's predictions.
         publications: What each stage has published.
-        earlier: The content of metrics.json so far. It supplies what cannot be worked out without the corpus.
-        training: The training text, if the corpus is at hand.
+        earlier: The current content of metrics.json. It supplies the scores that need a missing corpus.
+        training: The training text, or None if the corpus is missing.
     """
     published = list(publications.values())
     summary = _summary(predictions, published, earlier, has_corpus=training is not None)
@@ -91,7 +89,11 @@ def score_run(
     for system, rows in predictions.items():
         tasks = {}
         for task, replies in by_task(rows).items():
-            parts = [one.systems[system][task] for one in published if task in one.systems.get(system, ())]
+            parts = [
+                publication.systems[system][task]
+                for publication in published
+                if task in publication.systems.get(system, ())
+            ]
             if training is None:
                 parts.append(_built_in_scores(earlier["systems"].get(system, {}).get(task, {})))
             tasks[task] = _task_record(run, replies, parts, summary, training)
@@ -116,7 +118,7 @@ def score_run(
             notes=notes,
             warnings=[
                 *_data_warnings(run, system),
-                *(warning for one in published for warning in one.warnings.get(system, ())),
+                *(warning for publication in published for warning in publication.warnings.get(system, ())),
                 *_repetition_warnings(predictions[system]),
             ],
             cost=_cost(run, system),
@@ -131,14 +133,16 @@ def _summary(
     earlier: Values,
     has_corpus: bool,
 ) -> Values:
-    """Return the content of metrics.json, but for the systems' scores."""
-    summary: Values = reduce(merged, [one.summary for one in published], {"format": SCORES_FORMAT})
+    """Return the content of metrics.json, except for the systems' scores."""
+    summary: Values = reduce(
+        merged, [publication.summary for publication in published], {"format": SCORES_FORMAT}
+    )
     if "labelled_baselines" in earlier:
         summary["labelled_baselines"] = earlier["labelled_baselines"]
     examples = next(iter(predictions.values()))
     summary["signature"] = signature(references=max(len(row.references) for row in examples))
     if not has_corpus and lasting_parts(earlier["signature"]) != lasting_parts(summary["signature"]):
-        summary["signature"] = earlier["signature"]  # which the scores that are kept were made under
+        summary["signature"] = earlier["signature"]  # the signature of the scores that are kept
     for system, rows in predictions.items():
         if count := count_with_unknown_words(row.prediction for row in rows):
             summary.setdefault("unknown_words", {})[system] = count
@@ -146,7 +150,7 @@ def _summary(
 
 
 def with_references(record: ScoreRecord, predictions: Iterable[Prediction]) -> ScoreRecord:
-    """Score a system again in the tasks of these predictions, which have other further references."""
+    """Rescore a system on the tasks of these predictions, whose extra references have changed."""
     tasks = {}
     for task, replies in by_task(predictions).items():
         statistics = record.tasks[task].packed_statistics | _packed(DialogueCounts.of(replies))
@@ -187,15 +191,15 @@ def _task_record(
     summary: Values,
     training: TrainingText | None,
 ) -> TaskRecord:
-    """Return a task's statistics. Its scores are so far only those that were published without a formula."""
+    """Return a task's statistics, with the published scores. `_with_scores` computes the other scores."""
     seen = {name: metric["seen"] for name, metric in summary.get("metrics", {}).items() if metric.get("seen")}
     dialogues = TaskDialogues.of(replies, seen)
     statistics = _packed(DialogueCounts.of(replies, METRICS, training))
     diagnostics: Values = {"distinct_replies": len({row.prediction for row in replies})}
     scores: Values = {}
     for part in published:
-        if twice := statistics.keys() & part.statistics:
-            raise UserError(f"Two stages publish the score {min(twice)} for one system. Rename one.")
+        if duplicates := statistics.keys() & part.statistics:
+            raise UserError(f"Two stages publish the score {min(duplicates)} for one system. Rename one.")
         statistics |= part.statistics
         diagnostics |= part.diagnostics
         for subset, given in part.scores.items():
@@ -238,7 +242,7 @@ def _replies_hash(record: ScoreRecord) -> str:
 
 
 def _published_setting(run: Run, examples: int) -> Setting | None:
-    """Return what decides whether a paper's figures apply, or None for a run that changes its corpus."""
+    """Describe the test setup, for matching a paper's figures. Return None if the corpus was altered."""
     settings, data = run.values["data"], run.record["data"]
     if settings["limit"] or settings["dedupe"] or settings["test_examples"] or data.get("added_dialogues"):
         return None
@@ -248,7 +252,7 @@ def _published_setting(run: Run, examples: int) -> Setting | None:
 
 
 def _system_record(run: Run, system: str, tasks: dict[str, TaskRecord], summary: Values) -> ScoreRecord:
-    """Return the part of a record that a baseline has too."""
+    """Return a record with only the fields that baselines also have."""
     measured = {name for results in tasks.values() for name in results.packed_statistics}
     measured.update(name for results in tasks.values() for name in results.scores.get("all", ()))
     metrics = {}
@@ -269,13 +273,13 @@ def _system_record(run: Run, system: str, tasks: dict[str, TaskRecord], summary:
 
 
 def _with_scores(record: ScoreRecord) -> ScoreRecord:
-    """Work out the scores of each subset from the statistics. A score that has none stays as it is."""
+    """Compute each subset's scores from the statistics. A score without statistics is kept unchanged."""
     order, tasks = ["n", *record.described({})], {}
     for task, results in record.tasks.items():
         scores = {}
         for subset, counted in record.counts(task, {}).subset_scores(results.dialogues).items():
-            found = results.scores.get(subset, {}) | counted
-            scores[subset] = {name: found[name] for name in order if name in found}
+            all_scores = results.scores.get(subset, {}) | counted
+            scores[subset] = {name: all_scores[name] for name in order if name in all_scores}
         tasks[task] = replace(results, scores=scores)
     return replace(record, tasks=tasks)
 
@@ -285,7 +289,7 @@ def _notes(
 ) -> list[str]:
     # A reader's notes may quote its files.
     notes = [note for note in run.notes if note not in run.record["data"]["notes"]]
-    notes += [note for one in published for note in one.notes]
+    notes += [note for publication in published for note in publication.notes]
     notes += ungraded_notes(records).values()
     if unknown := summary.get("unknown_words"):
         by_system = ", ".join(f"{count:,} from {system}" for system, count in unknown.items())
@@ -300,7 +304,7 @@ def _notes(
 
 
 def ungraded_notes(records: Mapping[str, ScoreRecord]) -> dict[str, str]:
-    """Return a sentence for each metric that gave some replies no value."""
+    """Return a note for each metric that could not score some replies."""
     lacking: dict[str, list[str]] = {}
     for system, record in records.items():
         for name in (name for name, description in record.metrics.items() if description.counts_replies):
@@ -335,7 +339,7 @@ def _data_warnings(run: Run, system: str) -> list[ScoreWarning]:
 
 
 def _repetition_warnings(predictions: list[Prediction]) -> list[ScoreWarning]:
-    """Warn of a system whose scores hang on a few stock replies, and so jump from seed to seed."""
+    """Warn if a system gives only a few distinct replies, since its scores then vary widely by seed."""
     warnings = []
     for task, rows in by_task(predictions).items():
         distinct = len({row.prediction for row in rows})
@@ -348,11 +352,11 @@ def _repetition_warnings(predictions: list[Prediction]) -> list[ScoreWarning]:
 
 
 def _cost(run: Run, system: str) -> dict[str, int | float]:
-    """Return seconds and bytes. `training` and `replying` count whichever run first did the work."""
+    """Return the run's time and disk use. `training` and `replying` include the time of reused stages."""
     seconds = {name: entry.get("seconds", 0) for name, entry in run.stages.items()}
     phases = run.record.get("training", {}).values()
     needed = run.rests_on(f"test {system}") - {"prepare", "fit"}
-    parts = [part for part in run.folder.contents if part != run.folder.logs]  # which loggers are writing to
+    parts = [part for part in run.folder.contents if part != run.folder.logs]  # logs are still growing
     files = [path for part in parts for path in (part, *part.rglob("*")) if path.is_file()]
     return {
         "training": sum(phase["seconds"] for phase in phases),

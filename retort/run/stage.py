@@ -1,4 +1,4 @@
-"""What a stage declares, so that the runner can tell when its result may be reused."""
+"""The base class of stages. A stage declares its inputs, so that the runner can cache its result."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,18 +15,20 @@ from retort_core.files import content_hash
 class Stage:
     """One step of a run. Subclass it, give it a `name`, and define `run`.
 
-    The defaults declare too much rather than too little. Narrow them to have the stage reused more often.
+    A stage's result is cached until one of its declared inputs changes. The defaults are broad, to be safe.
+    Narrow them so that the result is reused more often.
 
     Attributes:
-        name: Letters, digits, `_`, `+`, `-` and spaces. Stages with one name and one fingerprint run once.
-        settings: The dotted keys and groups that it reads. None stands for all of its system's options.
-        splits: The splits whose text and leak flags it reads.
-        files: The files and folders outside the run that it reads, by any label. They count by their
-            content. Those that its system's options name, and its own source file, need not be listed.
-        needs: The names of the stages whose results it reads.
-        publishes: The names of the scores that `publish` adds, so that a study's claims can name them.
-        revision: Raise it when other code than its own file changes the result.
-        distributed: True runs it in every process. Otherwise the others wait for the first.
+        name: The stage's name, made of letters, digits, `_`, `+`, `-` and spaces. Stages with the same name
+            and the same fingerprint run only once.
+        settings: The dotted keys and groups that the stage reads. None means all of its system's options.
+        splits: The splits whose text and leak flags the stage reads.
+        files: The files and folders outside the run that the stage reads, under any labels. They are compared
+            by content. The stage's source file and the files in its system's options are always included.
+        needs: The names of the stages whose results this stage reads.
+        publishes: The names of the scores that `publish` adds, so that a study's claims can use them.
+        revision: A number to raise when a change to code outside the stage's file changes the result.
+        distributed: Whether the stage runs in every process. If False, only the first process runs it.
     """
 
     name = ""
@@ -38,39 +40,39 @@ class Stage:
     revision = 1
     distributed = False
 
-    # Patterns of what it writes outside `run.output(name)`. The first must match, or the result is lost.
+    # Globs for files written outside `run.output(name)`. If the first matches nothing, the stage reruns.
     writes: Sequence[str] = ()
-    rounds = False  # other devices, libraries or batch sizes may give another result
-    is_final = False  # it never runs twice in a run, so a change to what it has read is refused
-    is_shared = True  # another run may link its result
+    rounds = False  # whether other devices, libraries or batch sizes may change the result
+    is_final = False  # a final stage never runs twice in a run, so changes to its inputs are refused
+    is_shared = True  # whether another run may link the result
     stage_names: Mapping[str, str] = {}  # see `RenamingRun`
 
     def check(self, run: Run) -> None:
         """Raise a UserError for settings that cannot work. This is called before any stage runs."""
 
     def run(self, run: Run) -> Any:
-        """Do the work.
+        """Do the stage's work.
 
         Args:
             run: The run. `run.output(self.name)` is an empty folder for the stage's files.
 
         Returns:
-            None, or a value that JSON can hold. `run.result(self.name)` gives it back.
+            None, or a JSON-serialisable value, which `run.result(self.name)` returns later.
         """
         raise NotImplementedError(f"{type(self).__name__} must define run.")
 
     def rename(self, stage_names: Mapping[str, str]) -> None:
-        """Take on the names under which the run keeps the stages of this stage's system."""
+        """Rename this stage and its needs to the names that the run stores them under."""
         if stage_names:
             self.name, self.stage_names = stage_names.get(self.name, self.name), stage_names
             self.needs = [stage_names.get(need, need) for need in self.needs]
 
     def view_of(self, run: Run) -> Run:
-        """Return the run as this stage's code must see it."""
+        """Return a view of the run in which renamed stages have their original names."""
         return renaming(run, self.stage_names)
 
     def reads(self, values: Values) -> list[str]:
-        """Return the keys and groups of its `settings`, and those that decide the examples of its splits."""
+        """Return the keys and groups in `settings`, and the keys that select the examples of `splits`."""
         reads = list(self.settings or ())
         if self.splits:
             reads.append("data.tasks")
@@ -92,7 +94,7 @@ class Stage:
         return {}
 
     def has_progress(self, run: Run) -> bool:
-        """Tell whether this unfinished final stage would continue from a saved state."""
+        """Return whether this unfinished final stage would continue from a saved state."""
         return False
 
     def result_hash(self, run: Run) -> str | None:
@@ -100,23 +102,23 @@ class Stage:
         return None
 
     def tolerates(self, key: str, run: Run) -> bool:
-        """Tell whether the stage's result still serves a chat or an eval that changes this setting."""
+        """Return whether the stage's result stays valid when chat or eval changes this setting."""
         return False
 
     def publish(self, run: Run, scores: Scores) -> None:
         """Add this stage's scores to metrics.json, and so to tables, confidence intervals and claims.
 
         Args:
-            run: The run, once every system has replied. Read the stage's work from `run.result(self.name)`.
-            scores: Takes the scores, through `scores.add`, and any warnings, through `scores.warn`.
+            run: The run, after every system has replied. `run.result(self.name)` has this stage's result.
+            scores: The collector. Call `scores.add` for each score, and `scores.warn` for any warning.
         """
 
 
 class RenamingRun:
-    """A run in which a system finds its own stages under the names that its code gave them.
+    """A view of a run that translates a system's stage names into the names that they are stored under.
 
-    Two systems may each have a stage of one name with different fingerprints. The second is then kept under
-    another name, which `stage_names` gives.
+    Two systems may have stages with the same name but different fingerprints. The second stage is then stored
+    under another name, which `stage_names` gives.
     """
 
     def __init__(self, run: Run, stage_names: Mapping[str, str]) -> None:

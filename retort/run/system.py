@@ -19,13 +19,14 @@ from retort_core.plugins import is_built_in
 class System:
     """A way of replying. Subclass it and define `candidates`, or subclass `Wrapper`.
 
-    Its constructor may take `options`, and is also called to plan a run, so it should load nothing.
+    The constructor may take `options`. It is also called when a run is only planned, so load any weights
+    in `load` instead.
 
     Attributes:
-        name: Its name in tables and files. Retort sets it, and `run`, after the constructor.
-        run: The `Run` that it belongs to.
-        settings: The dotted keys and groups that it reads, besides its own options.
-        splits: The splits that it reads itself, and not through a stage.
+        name: The system's name in tables and files. Retort sets `name` and `run` after the constructor.
+        run: The `Run` that the system belongs to.
+        settings: The dotted keys and groups that the system reads, besides its options.
+        splits: The splits that the system reads directly, rather than through a stage.
     """
 
     name: str
@@ -34,9 +35,9 @@ class System:
     splits: Sequence[str] = ("train", "valid")
 
     files: Mapping[str, Path] = {}
-    stage_names: Mapping[str, str] = {}  # for its stages that the run keeps under another name
-    needs: Sequence[str] = ()  # stages that it does not supply itself: `fit` has the run train a model
-    uses_model = False  # so it is tested on every device
+    stage_names: Mapping[str, str] = {}  # the stored names of the system's renamed stages
+    needs: Sequence[str] = ()  # stages besides those from `stages()`. Listing `fit` trains a model.
+    uses_model = False  # if True, testing is divided between the job's devices
 
     def stages(self) -> list[Stage]:
         """Return the stages that must have run before the system can reply."""
@@ -50,7 +51,7 @@ class System:
 
         Args:
             queries: The contexts.
-            n: How many replies to each are wanted.
+            n: The number of candidates to generate for each query.
 
         Returns:
             For each query, from one to `n` candidates, the best first.
@@ -66,15 +67,15 @@ class System:
         raise UserError(f"The system {self.name} cannot score a given reply.")
 
     def batched(self, queries: Sequence[Query], n: int = 1) -> list[list[Query]]:
-        """Group the queries into the batches that it should be asked for. Each batch holds one task."""
+        """Group the queries into batches for this system. Each batch holds one task."""
         return by_task(queries)
 
     def decode_settings(self) -> DecodeSettings:
-        """Return the settings that it decodes with, unless a query's `decoding` changes some."""
+        """Return the system's decoding settings. A query's `decoding` may override some of them."""
         return self.run.config.decode
 
     def scorer(self) -> "System | None":
-        """Return the system whose `score` gives this one's perplexity, if there is any."""
+        """Return the system whose `score` gives this system's perplexity, or None."""
         return None if type(self).score is System.score else self
 
     def later_stages(self) -> list[Stage]:
@@ -88,7 +89,7 @@ class System:
         """Raise a UserError if the system cannot use what this method trains. This is called before fit."""
 
     def layers(self) -> Iterator["System"]:
-        """Yield the systems that this one is made of, from the innermost to itself."""
+        """Yield the systems that this system wraps, from the innermost outwards, and then itself."""
         yield self
 
     def loaded(self) -> "System":
@@ -96,21 +97,23 @@ class System:
             layer.load()
         return self
 
-    def checked(self, found: list[list[Candidate]], queries: Sequence[Query]) -> list[list[Candidate]]:
+    def checked(
+        self, candidate_lists: list[list[Candidate]], queries: Sequence[Query]
+    ) -> list[list[Candidate]]:
         rule = f"The system {self.name} must give a list of one or more Candidates for each query"
-        if not isinstance(found, list) or len(found) != len(queries):
-            raise UserError(f"{rule}. For {len(queries)} queries it gave {reprlib.repr(found)}.")
-        for query, each in zip(queries, found, strict=True):
-            if not (isinstance(each, list) and each and isinstance(each[0], Candidate)):
-                raise UserError(f"{rule}. For {query.id or 'this one'} it gave {reprlib.repr(each)}.")
-        return found
+        if not isinstance(candidate_lists, list) or len(candidate_lists) != len(queries):
+            raise UserError(f"{rule}. For {len(queries)} queries it gave {reprlib.repr(candidate_lists)}.")
+        for query, candidates in zip(queries, candidate_lists, strict=True):
+            if not (isinstance(candidates, list) and candidates and isinstance(candidates[0], Candidate)):
+                raise UserError(f"{rule}. For {query.id or 'this one'} it gave {reprlib.repr(candidates)}.")
+        return candidate_lists
 
 
 class Wrapper(System):
-    """A system that is made of another. It may change the queries, the candidates, or both.
+    """A system that wraps another system. It may change the queries, the candidates, or both.
 
     Attributes:
-        inner: The system that it wraps.
+        inner: The wrapped system.
     """
 
     inner: System
@@ -136,7 +139,7 @@ class Wrapper(System):
         return self.inner.decode_settings()
 
     def scorer(self) -> System | None:
-        """Return None if the wrapper changes only candidates, which the inner system's scores then miss."""
+        """Return None if the wrapper changes only candidates, since no score reflects that change."""
         is_changed = type(self).score is not Wrapper.score or type(self).rewrite is not Wrapper.rewrite
         return self if is_changed and self.inner.scorer() else None
 
@@ -149,15 +152,15 @@ class Wrapper(System):
 
 
 def is_built_on_model(name: str) -> bool:
-    """Tell whether the system of this name is the run's base system, alone or under wrappers.
+    """Return whether the named system is the run's base system, with or without wrappers.
 
-    A baseline or a user's standalone system is not. The config refuses either one the names tested here.
+    Baselines and standalone systems are not. The config forbids them the names `model` and `knn`.
     """
     return name.partition("+")[0] in ("model", "knn")
 
 
 def main_system(names: Iterable[str]) -> str:
-    """Return the system that a run stands for: its base system under all of its wrappers.
+    """Return the name of the run's main system, which is the base system with all of its wrappers.
 
     Args:
         names: The run's systems, planned or tested, in any order.
@@ -168,7 +171,7 @@ def main_system(names: Iterable[str]) -> str:
 def stages_of(system: System) -> list[Stage]:
     """Return the stages of all the system's layers.
 
-    A stage that names no settings reads those of its layer. A user's stage also reads its layer's files.
+    A stage without `settings` inherits its layer's settings. A user's stage also inherits its layer's files.
     """
     stages = []
     for layer in system.layers():

@@ -1,1 +1,1 @@
-"""What a run does, one file for each stage. `plan.py` lists them."""
+"""The built-in stages of a run. `plan.py` lists them in order."""

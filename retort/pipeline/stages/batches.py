@@ -1,4 +1,4 @@
-"""A stage's work, batch by batch under `Trainer.test`, shared out between the job's processes."""
+"""Running a stage's batches under `Trainer.test`, divided between the job's processes."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -42,7 +42,7 @@ def _test(
 
 
 def each_batch(run: Run, title: str, step: Callable[[Batch], None], batches: SplitLoader) -> None:
-    """Call `step` with each of this process's batches, on its device."""
+    """Call `step` with each of this process's batches, after moving the batch to the device."""
     _test(run, title, lambda batch: None if batch.filler else step(batch), batches)
 
 
@@ -62,7 +62,7 @@ def share_batches(
 
 
 class SystemScores(TestScores):
-    """Shows a system's main test scores as soon as it has replied, which may be hours before the report."""
+    """Logs a system's main test scores as soon as it has replied, which may be hours before the report."""
 
     def __init__(self, run: Run, system: str) -> None:
         super().__init__({name: METRICS[name] for name in ("bleu2", "dist2", "f1_word")}, system)

@@ -1,4 +1,4 @@
-"""The stage that asks whether the model uses its context."""
+"""The stage that tests whether the model uses its context, by shuffling the contexts."""
 
 from collections.abc import Callable
 from typing import Any
@@ -50,23 +50,24 @@ class ContextUse(Stage):
 def check_context(
     data: DialogueData, scored: Callable[[str, SplitLoader], dict[int, float]]
 ) -> dict[str, Any]:
-    """By task, for a sample of the novel test examples: on a copy, a context recalls its response.
+    """Compare the perplexity under true and shuffled contexts, for each task.
 
-    `scored` gives the log-probability of each example of a pass, in order.
+    The sample has only novel examples, since the model may have memorised a leaked context's response.
+    `scored` returns the log-probability of each example in the batches, in order.
     """
     test, rows = data.encoded("test"), data.divided.sample("test", _EXAMPLES_PER_TASK, "novel")
     by_task = {
         task: chosen
-        for task, of_task in test.examples.rows_by_task().items()
-        if len(chosen := _balanced(np.intersect1d(rows, of_task), test.examples.dialogue))
+        for task, task_rows in test.examples.rows_by_task().items()
+        if len(chosen := _balanced(np.intersect1d(rows, task_rows), test.examples.dialogue))
     }
     if not by_task:
         return {}
     rows = np.concatenate(list(by_task.values()))
     shuffled = encode_split(with_other_contexts(test.examples, rows), data.tokenizer, data.settings)
-    true = scored("True contexts", data.batches("test", rows))
-    other = scored("Shuffled contexts", data.batches("test", split=shuffled))
-    nll = (-np.array(list(scores.values())) for scores in (true, other))
+    true_scores = scored("True contexts", data.batches("test", rows))
+    shuffled_scores = scored("Shuffled contexts", data.batches("test", split=shuffled))
+    nll = (-np.array(list(scores.values())) for scores in (true_scores, shuffled_scores))
     columns = (*nll, test.lengths()[rows, 1], test.examples.units()[rows])
     return {
         str(task): {"subset": "novel", **context_use(*(column[np.isin(rows, chosen)] for column in columns))}
@@ -75,6 +76,6 @@ def check_context(
 
 
 def _balanced(rows: np.ndarray, dialogues: np.ndarray) -> np.ndarray:
-    """With no more examples of one dialogue than of all the others, which lend it their contexts."""
+    """Drop rows until no dialogue has over half of them, so that each row can get another's context."""
     sizes = np.bincount(dialogues[rows], minlength=1)
     return np.setdiff1d(rows, rows[dialogues[rows] == sizes.argmax()][sizes.sum() - sizes.max() :])

@@ -27,7 +27,7 @@ class Embeddings(Stage):
 
 @torch.no_grad()
 def projected_embeddings(table: torch.Tensor, data: DialogueData) -> dict[str, Any]:
-    """The first two principal components of tokens taken evenly from all of training's frequency ranks."""
+    """Project token embeddings onto two principal components. Tokens are spaced evenly by frequency rank."""
     texts = data.encoded("train").text.values()
     counts = np.sum([np.bincount(text.tokens, minlength=len(table)) for text in texts], axis=0)
     counts[data.tokenizer.layout.eos] = 0

@@ -28,16 +28,16 @@ class Fit(Stage):
         self.trackers = trackers
 
     def reads(self, values: Values) -> list[str]:
-        """Return the settings that decide the model. Runs in which they are equal share one."""
+        """Return the settings that determine the model. Runs with equal values can share a checkpoint."""
         reads = ["seed", *training_data_keys(values), "model", "lora", "optim", "trainer", "callbacks"]
         reads.append("exemplars.train")  # `file_hashes` covers the other keys of its group
         runs_user_code = not is_built_in(target_name(values, "model")) or values["callbacks"]
         if runs_user_code or values["trainer"]["monitor"] != "perplexity":
             return [*reads, "decode", "metrics"]
-        return [*reads, "decode.max_tokens"]  # validation's replies then only draw curves
+        return [*reads, "decode.max_tokens"]  # validation replies then affect only the curves
 
     def tolerates(self, key: str, run: Run) -> bool:
-        """An eval takes the trained model as it is, and tests it under other values of these settings."""
+        """Allow `retort eval` to test the trained model with other settings for replying and scoring."""
         is_for_replying = is_under(key, ("decode", "metrics", "exemplars", "trainer.precision"))
         return is_for_replying and key != "exemplars.train"
 
@@ -45,7 +45,7 @@ class Fit(Stage):
         return [*self.reads(values), "exemplars"] if values["exemplars"]["train"] else self.reads(values)
 
     def fixed_hashes(self, run: Run) -> dict[str, str | None]:
-        """A resume gets LoRA's frozen weights from the base model, so that must stay the same."""
+        """Hash the pretrained model, from which a resume reloads LoRA's frozen weights."""
         model = run.config.model
         return pretrained_hashes(model.pretrained, run.record.get("model_commit") or model.revision)
 
@@ -53,9 +53,9 @@ class Fit(Stage):
         return run.folder.last_checkpoint.exists()
 
     def file_hashes(self, run: Run) -> dict[str, str | None]:
-        """The user's code counts too. Unlike the base model, it may be mended before a resume."""
+        """Hash the input files, including user code. Unlike the base model, code may change on a resume."""
         values, hashes = run.values, super().file_hashes(run)
-        if values["exemplars"]["train"]:  # under a label of its own, since an eval may test with others
+        if values["exemplars"]["train"]:  # a separate label, since an eval may test with other exemplars
             files = input_files(values, "exemplars")
             options = {
                 key: value for key, value in values["exemplars"].items() if f"exemplars.{key}" not in files
@@ -65,11 +65,11 @@ class Fit(Stage):
         return hashes
 
     def result_hash(self, run: Run) -> str:
-        if (found := content_hash(run.folder.best_checkpoint)) is None:
+        if (weights_hash := content_hash(run.folder.best_checkpoint)) is None:
             raise UserError(f"{run.folder.best_checkpoint} is missing.")
-        # A generator of the user's own is its weights and its code.
+        # A custom generator's output depends on its code as well as its weights.
         code = source_files(imported(run.values, "model")) if run.has_own_generator else {}
-        return "".join([found, *map(file_hash, code.values())])
+        return "".join([weights_hash, *map(file_hash, code.values())])
 
     def check(self, run: Run) -> None:
         from retort.pipeline.stages.training import check_training

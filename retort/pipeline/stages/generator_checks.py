@@ -1,4 +1,4 @@
-"""Whether what a method trains is what will be saved, opened and tested."""
+"""Checks that the generator which is saved, loaded and tested equals the trained one."""
 
 import logging
 
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def probe_batch(data: DialogueData) -> Batch:
-    """The first two validation examples of one task."""
+    """Return the first two validation examples of the first task."""
     split = data.encoded("valid")
     return split.batch(np.flatnonzero(split.examples.task == 0)[:2])
 
@@ -49,7 +49,7 @@ def check_before_fit(method: Seq2Seq, probe: Batch) -> None:
 
 
 def check_after_fit(method: Seq2Seq, probe: Batch) -> None:
-    """For what shows only once the weights have moved."""
+    """Warn about mismatches that appear only after training has changed the weights."""
     name = type(method).__name__
     if fault := reopening_fault(method, probe):
         log.warning(

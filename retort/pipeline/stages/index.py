@@ -14,7 +14,7 @@ from retrieval.settings import INDEX_KEYS, STORE_KEYS
 
 
 def key_encoder(run: Run) -> KeyEncoder:
-    """Return the encoder of the run's best checkpoint."""
+    """Return the key encoder for the run's best checkpoint."""
     model, shows_progress = loaded_model(run), run.config.trainer.enable_progress_bar
     precision = partial(computing_in, run.precision, model.device)
     return KeyEncoder(
@@ -30,7 +30,7 @@ class StoreKeys(Stage):
     name = "datastore"
     settings: tuple[str, ...] = (*(f"knn.{key}" for key in STORE_KEYS), "seed", "trainer.precision")
     splits: tuple[str, ...] = ("trained",)
-    # The manifest describes the index too, which the next stage keeps if it is the one that is wanted.
+    # The index is listed because the manifest describes it. The index stage keeps it if it matches.
     writes = (
         "datastore/*/manifest.json",
         "datastore/*/*.bin",
@@ -49,7 +49,7 @@ class StoreKeys(Stage):
 
 
 class AddKeys(StoreKeys):
-    """Stores the keys of the dialogues that `retort add` brought. The model reads only the new ones."""
+    """Stores keys for the dialogues from `retort add`, without encoding the other dialogues again."""
 
     name = "add"
     settings = ()
@@ -64,7 +64,7 @@ class AddKeys(StoreKeys):
 class Index(Stage):
     name = "index"
     settings = tuple(f"knn.{key}" for key in INDEX_KEYS)
-    splits = ("valid",)  # which recall is measured on
+    splits = ("valid",)  # for measuring recall
     revision = 2
     writes = ("datastore/*/manifest.json",)
 

@@ -1,4 +1,4 @@
-"""The stage that trains a coherence judge. Its run lies in the judge's folder until the judge is saved."""
+"""The stage that trains a coherence judge. Its run is a temporary folder inside the judge's folder."""
 
 import logging
 import math
@@ -45,7 +45,7 @@ class TrainJudge(Stage):
     is_final = True
 
     def __init__(self, language_model: str | None) -> None:
-        """The language model is not trained, so a resume may name another. None keeps the earlier one."""
+        """Set the language model, which a resume may change. None keeps the recorded or default one."""
         self.language_model = language_model
         self._gain: LikelihoodGain | None = None
 
@@ -97,7 +97,7 @@ def _revision(run: Run) -> str | None:
 
 
 def _fit(module: JudgeTraining, run: Run) -> dict[str, int]:
-    """Train, from the last checkpoint if there is one. Return the steps and the seconds in all."""
+    """Train, from the last checkpoint if there is one. Return the total steps and seconds."""
     settings, checkpoint, per_epoch = run.config.trainer, run.folder.last_checkpoint, len(module.contrasts)
     steps, timer = settings.steps(per_epoch), Timer(settings.max_time)
     log.info("Training takes %s steps (%s per epoch).", f"{steps:,}", f"{per_epoch:,}")
@@ -123,7 +123,7 @@ def _validate(module: JudgeTraining, valid: Contrasts | None, settings: TrainerS
 
 
 def _talk(dialogue: Dialogue, task: Task) -> Talk:
-    """Return what the dialogue's speakers said, without its grounding and other system messages."""
+    """Return the dialogue's spoken turns, without its grounding and other system messages."""
     roles = dialogue.roles or [None] * len(dialogue)
     spoken = [turn for turn, role in enumerate(roles) if role != "system"]
     responses = {place - dialogue.grounded for place in response_turns(dialogue, task, "all")}
@@ -138,7 +138,7 @@ def contrast_batches(corpus: AuditedCorpus, config: Config) -> tuple[Contrasts, 
 
     def talks(dialogues: list[Dialogue]) -> list[list[Talk]]:
         return [
-            [talk for one in dialogues if (talk := _talk(one, task)).turns]
+            [talk for dialogue in dialogues if (talk := _talk(dialogue, task)).turns]
             for task in config.data.parsed_tasks
         ]
 

@@ -1,4 +1,4 @@
-"""The stage that counts what the limits on lengths cut."""
+"""The stage that counts truncated contexts and responses."""
 
 from dataclasses import asdict, replace
 from typing import Any

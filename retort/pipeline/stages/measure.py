@@ -1,4 +1,4 @@
-"""The stages that score replies under the extra metrics, which may take long or cost money."""
+"""The stages that compute the optional metrics, which may be slow or cost money."""
 
 import logging
 from collections.abc import Callable, Iterable, Mapping
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 def measure_stages(run: Run, systems: Iterable[str], metrics: Mapping[str, Metric]) -> list["Measure"]:
-    """Return a stage for each system under each of the config's metrics. A plan may lack the `metrics`."""
+    """Return a stage for each system and configured metric. `metrics` may be empty when only planning."""
     return [Measure(name, system, metrics) for system in systems for name in run.values["metrics"]]
 
 
@@ -72,7 +72,7 @@ def _seen_by_judge(run: Run, judge_data: JudgeData) -> Seen:
     """Return `leaked` or `clean` for each test dialogue whose subset the judge's training data changes."""
     if run.has_corpus:
         return seen_by_judge(run.corpus, "test", judge_data, run.config.data.leak_threshold)
-    # A copy of a run may lack its corpus, which leaves only the hashes to compare.
+    # A copy of a run may lack its corpus. Then only the hashes can be compared.
     data = run.record["data"]
     if judge_data[0] == data["hashes"]["train"]:
         return {}

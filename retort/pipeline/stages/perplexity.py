@@ -17,21 +17,24 @@ _AMPLE_TOKENS = 1024  # for a model without a limit on positions
 
 
 class ScoreReferences(SystemStage):
-    """Gives each reference's loss and token count by task. A reference too long for the model has zeros."""
+    """Computes each reference's loss and token count, by task. A reference that is too long gets zeros."""
 
     def __init__(self, system: System) -> None:
         super().__init__("perplexity", system)
         self.settings = ["decode.seed" if key == "decode" else key for key in self.settings or ()]
 
     def run(self, run: Run) -> dict[str, list[tuple[float, int]]]:
-        from retort.pipeline.loaded_model import loaded_model  # which imports torch
+        from retort.pipeline.loaded_model import loaded_model  # imports torch
 
         system, queries = run.system(self.system.name), run.queries("test")
         data = run.config.data.within(run.tokenizer.layout.limits)
-        room = min(loaded_model(run).shape.room_for_reply(data), max(_AMPLE_TOKENS, data.limits().utterance))
+        max_tokens = min(
+            loaded_model(run).shape.room_for_reply(data), max(_AMPLE_TOKENS, data.limits().utterance)
+        )
         references = list(map(run.examples["test"].response, range(len(queries))))
         tokens = [
-            len(ids) + 1 for ids in run.tokenizer.encode([clipped(one, int(room)) for one in references])
+            len(ids) + 1
+            for ids in run.tokenizer.encode([clipped(text, int(max_tokens)) for text in references])
         ]
 
         def losses(batch: Sequence[Query]) -> list[float]:
@@ -40,11 +43,11 @@ class ScoreReferences(SystemStage):
                 raise UserError(f"The system {system.name} must give a number for each reply that it scores.")
             return [-float(score) for score in scores]
 
-        fitting = [query for query in queries if tokens[query.number] <= room]
-        found = answer_queries(system, f"Scoring with {system.name}", losses, fitting)
+        fitting = [query for query in queries if tokens[query.number] <= max_tokens]
+        fitting_losses = answer_queries(system, f"Scoring with {system.name}", losses, fitting)
         counts = {
             query.number: (round(min(loss, MOST_LOSS * tokens[query.number]), 5), tokens[query.number])
-            for query, loss in zip(fitting, found, strict=True)
+            for query, loss in zip(fitting, fitting_losses, strict=True)
         }
         return {
             task: [counts.get(query.number, (0.0, 0)) for query in queries if query.task == task]

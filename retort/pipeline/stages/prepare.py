@@ -24,12 +24,12 @@ log = logging.getLogger(__name__)
 _DOWNLOADED = {
     f"datamodules.corpora.{name}.read": name for name in ("dailydialog", "opensubtitles", "xdailydialog")
 }
-# These choose what is tested, and leave the training data alone.
+# These settings affect testing only, and not the training data.
 TEST_KEYS = ("data.test_examples", "data.test_labels", "data.references")
 
 
 def unfetched_corpus(values: Values) -> str | None:
-    """Return the corpus's name if Retort has yet to download it."""
+    """Return the corpus's name if Retort has not downloaded it yet."""
     name = _DOWNLOADED.get(target_name(values, "data"))
     if name and values["data"]["root"] is None and not any((cache_folder() / name).glob("*")):
         return name
@@ -37,7 +37,7 @@ def unfetched_corpus(values: Values) -> str | None:
 
 
 class Corpora:
-    """Reads and hashes corpora. A study's rows mostly follow each other on one, so the latest is cached."""
+    """Reads and hashes corpora. The latest is cached, since a study's rows usually share a corpus."""
 
     def __init__(self) -> None:
         self._latest: tuple[str, Corpus] | None = None
@@ -54,7 +54,7 @@ class Corpora:
         return corpus
 
     def hash(self, values: Values) -> str | None:
-        """Hash the dialogues, since a reader may take any of a folder's files. A missing corpus has None."""
+        """Hash the dialogues, since a reader may use any file in a folder. Return None if it is missing."""
         root = values["data"]["root"]
         if unfetched_corpus(values) or (root and not matching_paths(Path(root))):
             return None
@@ -68,7 +68,7 @@ class Corpora:
         self._latest = None
 
     def dialogues(self, values: Values) -> Corpus:
-        """Return the corpus without its further references."""
+        """Return the corpus without the extra references of `data.references`."""
         if self._latest is None or self._latest[0] != self.key(values):
             corpus = read_corpus(values, with_references=False)
             self._latest = self.key(values), limited(corpus, values["data"]["limit"])
@@ -77,7 +77,7 @@ class Corpora:
 
 class Prepare(Stage):
     name = "prepare"
-    # Raise it when a reader gives other dialogues. Earlier runs then resume from the corpus that they stored.
+    # Raise the revision when a reader's output changes. Earlier runs then resume from their stored corpus.
     revision = 2
     splits = needs = ()
     writes = ("corpus.jsonl.gz",)
@@ -88,7 +88,7 @@ class Prepare(Stage):
 
     def reads(self, values: Values) -> list[str]:
         reads = [*training_data_keys(values), "data.references", "model.pretrained"]
-        if values["data"]["references"]:  # only those of the tested examples are stored
+        if values["data"]["references"]:  # references are stored only for the tested examples
             reads.append("data.test_examples")
         return reads
 
@@ -103,7 +103,7 @@ class Prepare(Stage):
 
     def run(self, run: Run) -> None:
         corpus, settings = self.corpora.read(run.values), run.config.data
-        self.corpora.hash(run.values)  # of a corpus that was downloaded just now
+        self.corpora.hash(run.values)  # caches the hash of a corpus that was just downloaded
         self.corpora.release()
         model = run.config.model
         audited = AuditedCorpus.audit(with_ancestry(corpus, model.pretrained, model.revision), settings)

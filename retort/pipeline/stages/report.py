@@ -18,7 +18,7 @@ class Report(Stage):
     splits = ()
     needs = ("score",)
     writes = ("report.html",)
-    is_shared = False  # it shows the run's name and every setting
+    is_shared = False  # the report shows the run's name and every setting
 
     def __init__(self, metrics: Mapping[str, Metric]) -> None:
         self.metrics = metrics
@@ -28,7 +28,7 @@ class Report(Stage):
 
 
 class Evidence(Stage):
-    """Records where a few of kNN's test replies come from."""
+    """Records the retrieved neighbours for a few of kNN's test replies."""
 
     name = "evidence"
     splits = ("train", "test")

@@ -19,7 +19,7 @@ class Score(Stage):
     splits = ("train", "earlier", "test", "references")
     writes = ("metrics.json",)
     revision = 2
-    is_shared = False  # `retort measure` may have added to it
+    is_shared = False  # `retort measure` may have added to metrics.json
 
     def __init__(self, systems: Iterable[str], earlier: Sequence[Stage]) -> None:
         self.systems, self.earlier = list(systems), {stage.name: stage for stage in earlier}

@@ -22,16 +22,16 @@ def answer_queries(
     n: int = 1,
     callbacks: Sequence[Any] = (),
 ) -> list[Any]:
-    """Call `step` with each of the system's batches, and return its result for each query.
+    """Call `step` with each of the system's batches, and return the result for each query.
 
-    If the system uses the model, the job's processes share the batches under a Trainer with these
-    callbacks, and all get the results. Any other system answers in this process alone, without torch.
+    If the system uses the model, the job's processes divide the batches under a Trainer with these callbacks,
+    and every process gets all results. Other systems run in this process alone, without torch.
     """
     batches, results = system.batched(queries, n), dict[int, Any]()
 
     def answer(batch: list[Query]) -> dict[int, Any]:
-        results.update(found := dict(zip((query.number for query in batch), step(batch), strict=True)))
-        return found
+        results.update(answers := dict(zip((query.number for query in batch), step(batch), strict=True)))
+        return answers
 
     if next(system.layers()).uses_model:
         from retort.pipeline.stages.batches import share_batches
@@ -45,7 +45,7 @@ def answer_queries(
 
 
 class SystemStage(Stage):
-    """A stage that gives the test examples to one system, and so reads all that the system reads."""
+    """A stage that runs one system on the test examples, and so depends on all of that system's inputs."""
 
     revision = 2
 
@@ -60,7 +60,7 @@ class SystemStage(Stage):
 
 
 class Test(SystemStage):
-    __test__ = False  # for pytest, which would take it for a class of tests
+    __test__ = False  # stops pytest from collecting this class
 
     def __init__(self, system: System) -> None:
         super().__init__("test", system)
@@ -92,5 +92,7 @@ def _check_evidence(system: str, replies: list[Candidate]) -> None:
         json.dumps([dict(reply.evidence) for reply in replies], allow_nan=False)
     except (TypeError, ValueError) as error:
         raise UserError(f"The evidence of {system} must be JSON-serialisable: {error}.") from error
-    if taken := {key for reply in replies for key in reply.evidence}.intersection(KEYS):
-        raise UserError(f"The evidence of {system} has the key {min(taken)}, which is reserved. Rename it.")
+    if reserved := {key for reply in replies for key in reply.evidence}.intersection(KEYS):
+        raise UserError(
+            f"The evidence of {system} has the key {min(reserved)}, which is reserved. Rename it."
+        )

@@ -1,4 +1,4 @@
-"""Training a run's method, phase by phase. The fit stage and `trainer.fast_dev_run` both go through it."""
+"""Training a run's method, phase by phase, for the fit stage and for `trainer.fast_dev_run`."""
 
 import logging
 import math
@@ -57,7 +57,7 @@ def check_training(values: Values) -> None:
 class Training:
     """Builds, checks and trains the method of a run whose corpus has been prepared.
 
-    Each phase of the method has a Trainer of its own, and starts from the best state of the phase before.
+    Each phase of the method gets a new Trainer, and starts from the best state of the previous phase.
     """
 
     def __init__(self, run: Run, trackers: Sequence[Logger] = ()) -> None:
@@ -108,7 +108,7 @@ class Training:
             run.update(data=run.record["data"] | {"notes": [*notes, note]})
 
     def fit(self) -> None:
-        """Train to the end, from last.ckpt if there is one, and leave the best generator in best.ckpt."""
+        """Train to the end, from last.ckpt if it exists, and save the best generator to best.ckpt."""
         if not self.folder.last_checkpoint.exists():
             ranks.on_first(self._note_few_validation_examples)
         if self.settings.max_steps == 0:
@@ -144,7 +144,7 @@ class Training:
     def _callbacks(self, phase: Phase) -> list[Callback]:
         """Return the user's callbacks, which only the last phase gets, and then Retort's."""
         callbacks = make_callbacks(self.run.values, Callback) if phase is self.phases[-1] else []
-        # Seq2Seq's are named here too, for a method whose `configure_callbacks` leaves them out.
+        # Add Seq2Seq's callbacks here too, in case the method's `configure_callbacks` omits them.
         callbacks += Seq2Seq.configure_callbacks(self.method)
         if self.settings.compile:
             callbacks.append(EagerValidation())
@@ -208,7 +208,7 @@ class Training:
             monitor=monitor,
             phase=number,
         )
-        timer = Timer(settings.max_time)  # which goes on counting after a resume
+        timer = Timer(settings.max_time)  # keeps counting after a resume
         callbacks = [checkpoints, timer, *self._callbacks(phase)]
         curves = CurvesLogger(folder.curves if is_last else folder.phase_curves(number), resumed_step)
         trainer: Trainer = make_trainer(

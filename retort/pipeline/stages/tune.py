@@ -1,4 +1,4 @@
-"""The stages that choose kNN's and a reranker's values on validation data."""
+"""The stages that tune the hyperparameters of kNN and of a reranker on the validation set."""
 
 import logging
 from collections.abc import Callable
@@ -40,7 +40,7 @@ class TuneKnn(Stage):
         self.settings = [f"knn.{key}" for key in system.run.values["knn"] if key not in others]
 
     def tolerates(self, key: str, run: Run) -> bool:
-        """A value that the mixer holds fixed takes the place of a tuned one."""
+        """Allow a change to a hyperparameter that the user has fixed, which overrides the tuned value."""
         mixer = self.make_mixer()
         return isinstance(mixer, Interpolation) and key.removeprefix("knn.") in mixer.fixed
 
@@ -75,12 +75,14 @@ class TuneReranker(Stage):
         queries = run.queries("valid", run.divided.sample("valid", reranker.tune_examples, "novel"))
         if not queries:
             log.info("No validation example is novel, so the reranker is not tuned.", extra=as_notice())
-        found = answer_queries(system, f"Tuning {system.name}", partial(system.candidates, n=n), queries, n)
+        candidate_lists = answer_queries(
+            system, f"Tuning {system.name}", partial(system.candidates, n=n), queries, n
+        )
         trials = [
             Trial(system.context_of(query), examples.response(query.number), candidates, query.task)
-            for query, candidates in zip(queries, found, strict=True)
+            for query, candidates in zip(queries, candidate_lists, strict=True)
         ]
         if ranks.rank() == 0:
-            # Gradients stay on, since a reranker may learn by them.
+            # Gradients stay enabled, since a reranker may be trained here.
             with computing_in(run.precision, torch.device(run.device)):
                 write_json(path, reranker.tune(trials))

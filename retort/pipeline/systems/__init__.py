@@ -1,1 +1,1 @@
-"""The ways of replying that Retort brings. `retort/run/system.py` lists them."""
+"""The built-in systems. `plan.py` chooses those of a run."""

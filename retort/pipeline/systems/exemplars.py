@@ -36,10 +36,13 @@ class Exemplars(Wrapper):
 
     def candidates(self, queries: Sequence[Query], n: int) -> list[list[Candidate]]:
         shown = self._exemplars(queries)
-        found = self.inner.candidates(list(map(shown_to, queries, shown)), n)
+        candidate_lists = self.inner.candidates(list(map(shown_to, queries, shown)), n)
         return [
-            [replace(one, evidence={**one.evidence, "exemplars": list(map(_listed, read))}) for one in each]
-            for each, read in zip(found, shown, strict=True)
+            [
+                replace(reply, evidence={**reply.evidence, "exemplars": list(map(_listed, exemplars))})
+                for reply in candidates
+            ]
+            for candidates, exemplars in zip(candidate_lists, shown, strict=True)
         ]
 
     def score(self, queries: Sequence[Query], replies: Sequence[str]) -> list[float]:
@@ -49,10 +52,10 @@ class Exemplars(Wrapper):
         if not queries:
             return []
         run, task = self.run, Task.parse(queries[0].task)
-        found = self.pool.nearest(task, [query.context for query in queries])
+        nearest = self.pool.nearest(task, [query.context for query in queries])
         settings = replace(run.config.data.within(run.tokenizer.layout.limits), tasks=[str(task)])
         return fitting(
-            encode_split(examples_of(queries, task), run.tokenizer, settings), found, run.tokenizer
+            encode_split(examples_of(queries, task), run.tokenizer, settings), nearest, run.tokenizer
         )
 
 

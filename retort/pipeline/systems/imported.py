@@ -18,12 +18,12 @@ from retort.run.system import System
 class ImportedOptions:
     file: Path
     keep_marks: bool = False  # true scores subword marks, special tokens and \n as text
-    # The file's hash, which tells apart files of one name. Null makes them seeds of one method.
+    # The hash distinguishes files with the same name. With null, such files count as seeds of one system.
     hash: str | None = None
 
 
 class Imported(System):
-    """The replies in a file that has one for each test example."""
+    """A system that reads its replies from a file, which has one reply for each test example."""
 
     splits = ()
 
@@ -31,7 +31,7 @@ class Imported(System):
         self.options = options
 
     def check(self) -> None:
-        """Refuse a file that does not fit the examples, before the corpus's audit takes its time."""
+        """Refuse a file that does not match the test examples, before the slow leak audit runs."""
         if not self.run.has_corpus:
             data = self.run.config.data
             self._read(cut_splits(limited(read_corpus(self.run.values), data.limit).splits, data)["test"])

@@ -26,13 +26,13 @@ from retrieval.settings import MIXER_KEYS
 
 
 class Knn(GeneratorSystem, Wrapper):
-    """Replies with a generator of its own, which mixes the datastores into that of the model inside it."""
+    """A system that mixes the model's next-token distribution with the datastore's."""
 
     def name_for(self, part: str) -> str:
         return part
 
     def mixer(self) -> Mixer:
-        """Return a new mixer, which is not tuned."""
+        """Return a new, untuned mixer."""
         target, settings = Target.named_in(self.run.values, "knn", Mixer), self.run.config.knn
         mixer: Mixer = target()
         for key in MIXER_KEYS:

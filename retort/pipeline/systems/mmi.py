@@ -24,13 +24,13 @@ _GRID = {
     "weight": [0.0, 0.25, 0.5, 0.75, 1.0, 1.5, 2.0, 3.0],
     "length_bonus": [0.0, 0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 4.0],
 }
-_UNTUNED = {"weight": 0.5, "length_bonus": 0.0}  # with no novel validation example to choose on
+_UNTUNED = {"weight": 0.5, "length_bonus": 0.0}  # used if no validation example is novel
 
 
 @dataclass
 class MmiOptions:
     backward: str | None = None  # a run with data.turns=reversed; null is HDLD's own backward model
-    # Whichever of these two is null is chosen by BLEU-2 on validation data.
+    # If either of these is null, it is tuned for BLEU-2 on the validation set.
     weight: float | None = None
     length_bonus: float | None = None
     tune_examples: int = 300
@@ -51,7 +51,11 @@ class _Companion(GeneratorSystem):
 
 
 class Mmi(Reranker):
-    """log p(reply | past) + weight * log p(last utterance | reply) + length_bonus * words.
+    """A reranker that scores log p(reply
+
+    past) + weight * log p(last utterance
+
+    reply) + bonus * words.
 
     A reply that opens a dialogue follows no utterance, so it has no backward term.
     """
@@ -66,21 +70,24 @@ class Mmi(Reranker):
         if self.options.backward is None:
             self._require_own_model("fit" not in run.stages or run.folder.companion("backward").exists())
             return
-        other, setting = open_run(Path(self.options.backward)), f"rerank.backward={self.options.backward}"
-        other.require_stage("fit")
-        if other.config.data.turns != "reversed":
+        backward_run, setting = (
+            open_run(Path(self.options.backward)),
+            f"rerank.backward={self.options.backward}",
+        )
+        backward_run.require_stage("fit")
+        if backward_run.config.data.turns != "reversed":
             raise UserError(f"{setting} must be a run that was trained with data.turns=reversed.")
-        if other.has_own_generator:
+        if backward_run.has_own_generator:
             raise UserError(f"{setting} has a custom generator, which MMI cannot use as a backward model.")
         for needed in (f"{task.response}-{task.context}" for task in run.config.data.parsed_tasks):
-            if needed not in other.config.data.tasks:
+            if needed not in backward_run.config.data.tasks:
                 raise UserError(f"{setting} must have the task {needed}.")
 
     def check_for_method(self, method: Any) -> None:
         self._require_own_model(bool(self.options.backward) or "backward" in method.configure_companions())
 
-    def _require_own_model(self, is_there: bool) -> None:
-        if not is_there:
+    def _require_own_model(self, has_backward_model: bool) -> None:
+        if not has_backward_model:
             raise UserError(
                 "rerank=mmi needs a backward model. HDLD trains one, but this run's method does not. Train "
                 "another run with data.turns=reversed, and set rerank.backward to its folder."
@@ -93,12 +100,15 @@ class Mmi(Reranker):
             self.backward.run = run
         else:
             self.backward = GeneratorSystem()
-            self.backward.run = other = open_run(Path(self.options.backward))
-            other.device, other.precision = run.device, run.precision
+            self.backward.run = backward_run = open_run(Path(self.options.backward))
+            backward_run.device, backward_run.precision = run.device, run.precision
         self.backward.load()
 
     def backward_scores(self, task: str, replies: list[str], lasts: list[str]) -> list[float]:
-        """log p(last utterance | reply). A long utterance is cut, as it is in training."""
+        """Return log p(last utterance
+
+        reply). A long utterance is truncated, as in training.
+        """
         backward, reverse = self.backward, str(Task(*reversed(Task.parse(task))))
         tokenizer, limit = backward.tokenizer, backward.data.limits().utterance
         words = limit - tokenizer.layout.fixed_cuts
@@ -118,10 +128,13 @@ class Mmi(Reranker):
             return _UNTUNED | given
         terms, counts = [], []
         for task in dict.fromkeys(trial.task for trial in trials):
-            of_task, language = [trial for trial in trials if trial.task == task], Task.parse(task).response
-            contexts = [trial.context for trial in of_task]
-            terms += self._terms(task, contexts, [trial.candidates for trial in of_task])
-            for trial in of_task:
+            task_trials, language = (
+                [trial for trial in trials if trial.task == task],
+                Task.parse(task).response,
+            )
+            contexts = [trial.context for trial in task_trials]
+            terms += self._terms(task, contexts, [trial.candidates for trial in task_trials])
+            for trial in task_trials:
                 texts = [candidate.text for candidate in trial.candidates]
                 counts.append(count_replies(texts, [trial.reference] * len(texts), language).rows)
 
@@ -138,15 +151,17 @@ class Mmi(Reranker):
     ) -> list[np.ndarray]:
         """Return the three terms of the score, as (candidates, 3) for each context."""
         pairs = list(zip(contexts, candidates, strict=True))
-        replies = [one.text for context, each in pairs if context for one in each]
-        lasts = [context[-1] for context, each in pairs if context for _ in each]
+        replies = [
+            reply.text for context, replies_to_context in pairs if context for reply in replies_to_context
+        ]
+        lasts = [context[-1] for context, replies_to_context in pairs if context for _ in replies_to_context]
         backward = iter(self.backward_scores(task, replies, lasts) if replies else ())
         return [
             np.array(
                 [
-                    (one.log_probability, next(backward) if context else 0.0, len(word_tokens(one.text)))
-                    for one in each
+                    (reply.log_probability, next(backward) if context else 0.0, len(word_tokens(reply.text)))
+                    for reply in replies_to_context
                 ]
             )
-            for context, each in pairs
+            for context, replies_to_context in pairs
         ]

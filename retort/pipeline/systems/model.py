@@ -24,7 +24,7 @@ from retort.run.system import System
 
 
 class _Tokenised(NamedTuple):
-    """Some queries of one task as token ids."""
+    """The token ids of some queries of one task."""
 
     split: EncodedSplit
     lengths: np.ndarray  # (rows, 1), of the sources
@@ -32,12 +32,12 @@ class _Tokenised(NamedTuple):
 
 
 def _model_input(query: Query) -> Hashable:
-    """Return all that a query's token ids depend on, besides its task."""
+    """Return the fields that determine a query's token ids, apart from its task."""
     return tuple(query.context), query.grounding, tuple(query.roles or ()), tuple(query.labels.items())
 
 
 class GeneratorSystem(System):
-    """A system that replies and scores with a generator of the run's tokens."""
+    """A system that replies and scores with a `Generator` and the run's tokenizer."""
 
     splits = ()
 
@@ -59,25 +59,31 @@ class GeneratorSystem(System):
         return {}
 
     def batched(self, queries: Sequence[Query], n: int = 1) -> list[list[Query]]:
-        return [batch for of_task in by_task(queries) for batch in self._batches_of_task(of_task, n)]
+        return [
+            batch for task_queries in by_task(queries) for batch in self._batches_of_task(task_queries, n)
+        ]
 
     def _batches_of_task(self, queries: Sequence[Query], n: int) -> list[list[Query]]:
         decode = self._responder_for(queries[0]).decode
         batches = self._by_length(queries, most_rows=max(1, decode.batch_size // n))
-        return [[queries[place] for place in places] for places in batches]
+        return [[queries[position] for position in positions] for positions in batches]
 
     def candidates(self, queries: Sequence[Query], n: int) -> list[list[Candidate]]:
-        responder, found = self._responder_for(queries[0]), {}
+        responder, by_position = self._responder_for(queries[0]), {}
         # A wrapper may have lengthened the queries of a batch, or a stage may ask for any number of them.
-        for places in self._by_length(queries, most_rows=max(1, responder.decode.batch_size // n)):
+        for positions in self._by_length(queries, most_rows=max(1, responder.decode.batch_size // n)):
             with self.model.computing():
-                hypotheses = responder.hypotheses(self.batch_of([queries[place] for place in places]), n)
-            for place, best in zip(places, hypotheses, strict=True):
-                found[place] = self._as_candidates(queries[place], best, responder.decode.reply_limit())
-        return [found[place] for place in range(len(queries))]
+                hypotheses = responder.hypotheses(
+                    self.batch_of([queries[position] for position in positions]), n
+                )
+            for position, best in zip(positions, hypotheses, strict=True):
+                by_position[position] = self._as_candidates(
+                    queries[position], best, responder.decode.reply_limit()
+                )
+        return [by_position[position] for position in range(len(queries))]
 
     def _as_candidates(self, query: Query, hypotheses: list[Hypothesis], limit: int) -> list[Candidate]:
-        """Turn ids into text. `limit` counts the EOS, which a hypothesis leaves out."""
+        """Decode hypotheses into candidates. `limit` includes the EOS, which a hypothesis omits."""
         texts, candidates = self.tokenizer.decode([hypothesis.ids for hypothesis in hypotheses]), []
         for text, (ids, log_probability) in zip(texts, hypotheses, strict=True):
             evidence: dict[str, Any] = {"cut": True} if len(ids) >= limit else {}
@@ -95,11 +101,13 @@ class GeneratorSystem(System):
     def score_ids(self, queries: Sequence[Query], targets: Sequence[Sequence[int]]) -> list[float]:
         """Return the log-probability of each target after its query."""
         scores: dict[int, float] = {}
-        for places in self._by_length(queries, targets=targets) if queries else []:
-            batch = self.batch_of([queries[at] for at in places], [targets[at] for at in places])
+        for positions in self._by_length(queries, targets=targets) if queries else []:
+            batch = self.batch_of(
+                [queries[index] for index in positions], [targets[index] for index in positions]
+            )
             with self.model.computing():
-                scores.update(zip(places, self.responder.score(batch).tolist(), strict=True))
-        return [scores[place] for place in range(len(targets))]
+                scores.update(zip(positions, self.responder.score(batch).tolist(), strict=True))
+        return [scores[position] for position in range(len(targets))]
 
     def batch_of(self, queries: Sequence[Query], targets: Sequence[Sequence[int]] = ()) -> Batch:
         """Return the queries as one batch on the model's device, with any given replies as its targets."""
@@ -108,7 +116,7 @@ class GeneratorSystem(System):
         if targets:
             target = Padded.of(list(map(np.array, targets)), self.tokenizer.layout.pad)
             batch.forward = replace(batch.forward, target=target)
-        # The seeds follow from these two.
+        # These two fields determine the sampling seeds.
         batch.rows = np.array([query.number for query in queries])
         batch.number = int(batch.rows.min())
         return move_data_to_device(batch, self.model.device)
@@ -129,22 +137,22 @@ class GeneratorSystem(System):
             lengths = np.column_stack([lengths, list(map(len, targets))])
         tokens, groups = costs.tokens(self.data.device_tokens), tokenised.split.source_groups(rows)
         batches = sorted_batches(np.arange(len(rows)), lengths, tokens, most_rows, costs, groups)
-        return [places.tolist() for places in batches]
+        return [positions.tolist() for positions in batches]
 
     def _tokenise(self, queries: Sequence[Query]) -> tuple[_Tokenised, np.ndarray]:
         """Return the queries' token ids, and each query's row in them.
 
-        Each task's latest ids are kept, so queries that were tokenised to batch them are not tokenised again.
+        The latest ids of each task are cached, so that batching and replying tokenise a query only once.
         """
         task, inputs = queries[0].task, list(map(_model_input, queries))
-        known = self._tokenised.get(task)
-        if known is None or not all(key in known.rows for key in inputs):
+        cached = self._tokenised.get(task)
+        if cached is None or not all(key in cached.rows for key in inputs):
             examples = examples_of(queries, Task.parse(task))
             examples = replace(examples, dialogues=list(map(self.labels.filled, examples.dialogues)))
             split = encode_split(examples, self.tokenizer, replace(self.data, tasks=[task]))
             rows = {key: row for row, key in enumerate(inputs)}
-            known = self._tokenised[task] = _Tokenised(split, split.lengths()[:, :1], rows)
-        return known, np.array([known.rows[key] for key in inputs])
+            cached = self._tokenised[task] = _Tokenised(split, split.lengths()[:, :1], rows)
+        return cached, np.array([cached.rows[key] for key in inputs])
 
 
 class Model(GeneratorSystem):

@@ -1,4 +1,4 @@
-"""The systems of a run: its base system under each choice of wrappers, and the standalone ones."""
+"""The systems of a run: the base system with each combination of wrappers, and the standalone systems."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -20,11 +20,11 @@ class Part:
     name: str
     make: Callable[[], System]
     wraps: bool = False
-    section: str | None = None  # of the config, with its code and options
+    section: str | None = None  # the config section with the part's class and options
 
 
 def planned_systems(run: Run) -> dict[str, System]:
-    """Return the run's systems by name, with nothing loaded. From now on, `run.system` can load them."""
+    """Return the run's systems by name, unloaded, and register them so that `run.system` can load them."""
     base, *parts = _parts(run)
     wrappers = [part for part in reversed(parts) if part.wraps]
     choices = product(*([None, part] for part in wrappers))
@@ -38,10 +38,10 @@ def planned_systems(run: Run) -> dict[str, System]:
 
 
 def _parts(run: Run) -> Iterator[Part]:
-    """List the parts, the base system first.
+    """Yield the parts of the run's systems, starting with the base system.
 
-    Wrappers apply in this order, because kNN needs the model's tokens and a reranker has the last word.
-    The systems that need torch are imported only if the run has them, since `retort import` does without it.
+    Wrappers apply in this order, because kNN needs the model's tokens and a reranker makes the final choice.
+    Systems that need torch are imported on demand, so that `retort import` runs without torch.
     """
     values, config = run.values, run.config
     if run.has_model:
@@ -70,7 +70,7 @@ def _parts(run: Run) -> Iterator[Part]:
 
 
 def _composed(run: Run, chain: Sequence[Part], stage_names: StageNames) -> System:
-    """Make the last part of the chain, around the parts before it."""
+    """Build the last part of the chain, wrapped around the earlier parts."""
     *inner, part = chain
     system = part.make()
     system.run, system.name = run, part.name

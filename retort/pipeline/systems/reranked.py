@@ -1,4 +1,4 @@
-"""A system whose reply a reranker chooses among another system's candidates."""
+"""A system that reranks the candidates of another system."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -62,17 +62,17 @@ class Reranked(Wrapper):
         return self.inner.batched(list(map(self.rewrite, queries)), candidates)
 
     def context_of(self, query: Query) -> list[str]:
-        """Return the texts that the reranker is given for this query."""
+        """Return the context that the reranker receives for this query."""
         if self.reranker.reads_grounding:
             return [message["content"] for message in query.messages]
         return query.utterances
 
     def reply(self, queries: Sequence[Query]) -> list[Candidate]:
-        found = self.checked(self.candidates(queries, self.run.config.rerank.candidates), queries)
+        candidate_lists = self.checked(self.candidates(queries, self.run.config.rerank.candidates), queries)
         contexts = list(map(self.context_of, queries))
         with torch.no_grad(), computing_in(self.run.precision, torch.device(self.run.device)):
-            scores = self.reranker.batch_scores(queries[0].task, contexts, found)
-        return [self._best(*pair) for pair in zip(found, scores, strict=True)]
+            scores = self.reranker.batch_scores(queries[0].task, contexts, candidate_lists)
+        return [self._best(*pair) for pair in zip(candidate_lists, scores, strict=True)]
 
     def _best(self, candidates: list[Candidate], given: Sequence[float]) -> Candidate:
         scores = np.array([float(score) for score in given])

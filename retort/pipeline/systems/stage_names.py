@@ -1,4 +1,4 @@
-"""Separate names for users' stages that have one name and different fingerprints."""
+"""Distinct names for user-defined stages that share a name but have different fingerprints."""
 
 from retort.run.stage import Stage, renaming
 from retort.run.system import System, Wrapper, stages_of
@@ -11,7 +11,7 @@ class StageNames:
         self._names: dict[str, dict[str, str]] = {}  # by the name in the code, then by the declared inputs
 
     def assign(self, system: System) -> None:
-        """Name the stages of the system's outermost layer. Its inner layers must have had their turn."""
+        """Name the stages of the system's outermost layer. Its inner layers must already be assigned."""
         inner = system.inner if isinstance(system, Wrapper) else None
         names = dict(inner.stage_names) if inner else {}
         for stage in stages_of(system)[len(stages_of(inner)) if inner else 0 :]:
@@ -23,6 +23,6 @@ class StageNames:
 
 
 def _declared_inputs(stage: Stage, names: dict[str, str]) -> str:
-    """Describe all that decides the stage's fingerprint within one run, without hashing any file."""
+    """Describe the inputs that determine the stage's fingerprint in one run, without hashing files."""
     needs = [names.get(need, need) for need in stage.needs]
     return repr((list(stage.settings or ()), list(stage.splits), dict(stage.files), needs, stage.revision))

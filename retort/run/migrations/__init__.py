@@ -1,7 +1,7 @@
-"""Run folders of earlier formats. Nothing else in `retort` knows of them.
+"""Migrations of run folders from earlier formats. No other code in `retort` handles those formats.
 
-Each module converts one part of a run from its saved form to today's. The config and run.json are converted
-when the run is opened, and the larger parts when they are first read. Only `upgrade` writes.
+Each module converts one part of a run to the current format. The config and run.json are converted when the
+run is opened, and the larger parts when they are first read. Only `upgrade` writes to the folder.
 """
 
 from functools import partial
@@ -69,7 +69,7 @@ def upgrade(run: Run) -> None:
 
 
 def _has_outdated_audit(record: Values) -> bool:
-    """Tell whether the run's leak flags, and so its scores, have to be worked out again."""
+    """Return whether the run's leak flags, and therefore its scores, must be recomputed."""
     return "data" in record and (record["format"] < 5 or record["data"].get("audit") != AUDIT_REVISION)
 
 

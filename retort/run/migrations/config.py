@@ -67,9 +67,9 @@ def with_imported_file(values: Values, source: Values) -> Values:
 
 
 def _name_bertscore_layer(options: Values) -> None:
-    """Write down the last layer, which earlier releases took for a model with no tuned layer."""
+    """Set `layer` to the last layer, which earlier releases used for a model with no tuned layer."""
     if options.get("_target_") == _BERTSCORE and options.get("model") and options.get("layer") is None:
-        from evaluation.learned.bertscore import LAYERS  # which loads torch
+        from evaluation.learned.bertscore import LAYERS  # imports torch
 
         if Path(options["model"]).name not in LAYERS:
             options["layer"] = -1

@@ -1,4 +1,4 @@
-"""The migration of a run's corpus, whose leak flags came from an older audit, and of its description."""
+"""The migration of a corpus whose leak flags came from an older audit, and of its entry in run.json."""
 
 from collections.abc import Callable
 from dataclasses import asdict, replace
@@ -13,7 +13,7 @@ from retort.run.origin import PRETRAINED, describe_data, notes_on_unknown_data
 from retort.run.run import Run
 from retort_core.files import read_json
 
-# Formats 1 and 2 kept none of an ancestor's data, and began a note thus if it was not the run's own.
+# Formats 1 and 2 kept none of an ancestor's data, but had this note if it differed from the run's data.
 _HAD_OTHER_DATA = "The model started from a run with other training data"
 # Formats 3 and 4 had this note in place of LOST, and still called dialogues novel.
 _FIRST_LOST = (
@@ -51,7 +51,7 @@ def migrated_corpus(run: Run, open_ancestor: OpenAncestor, had_novel_flags: bool
     corpus = corpus.reaudited(settings)
     if "fit" in run.stages or not run.folder.last_checkpoint.exists() or not had_novel_flags:
         return corpus
-    # An unfinished fit goes on choosing its checkpoint on the examples that it began with.
+    # An unfinished fit keeps its original validation examples for choosing a checkpoint.
     return replace(
         corpus,
         leaked=corpus.leaked | {"valid": stored.leaked["valid"]},
@@ -60,7 +60,7 @@ def migrated_corpus(run: Run, open_ancestor: OpenAncestor, had_novel_flags: bool
 
 
 def notes_on_new_flags(run: Run, had_novel_flags: bool) -> list[str]:
-    """Say how many test dialogues today's audit has moved to another subset, if it has moved any."""
+    """Return a note on how many test dialogues the current audit moved to another subset, if any."""
     if not run.has_corpus:
         return []
     subsets = ["leaked", "novel"] if had_novel_flags else ["leaked"]
@@ -75,7 +75,7 @@ def notes_on_new_flags(run: Run, had_novel_flags: bool) -> list[str]:
 
 
 def _seen_before(run: Run, open_ancestor: OpenAncestor) -> tuple[list[Dialogue], list[str]]:
-    """Return what the ancestors of a run of format 1 or 2 trained on, and notes on what cannot be known."""
+    """Return the ancestors' training dialogues for a run of format 1 or 2, and notes on unknown data."""
     pretrained = run.values["model"]["pretrained"]
     if pretrained and _has_same_vocabulary(run.folder, RunFolder(Path(pretrained))):
         parent = open_ancestor(Path(pretrained))
@@ -88,10 +88,14 @@ def _seen_before(run: Run, open_ancestor: OpenAncestor) -> tuple[list[Dialogue],
 
 
 def _has_same_vocabulary(folder: RunFolder, other: RunFolder) -> bool:
-    """Tell whether `other` can be the run's parent. Its path may have come from a stranger."""
-    files = [one.tokenizer / "tokenizer.json" for one in (folder, other) if one.record.is_file()]
-    found = [read_json(file)["model"] for file in files if file.is_file()]
-    return len(found) == 2 and found[0] == found[1]
+    """Return whether `other` can be the run's parent. The path of `other` may be untrusted."""
+    files = [
+        run_folder.tokenizer / "tokenizer.json"
+        for run_folder in (folder, other)
+        if run_folder.record.is_file()
+    ]
+    vocabularies = [read_json(file)["model"] for file in files if file.is_file()]
+    return len(vocabularies) == 2 and vocabularies[0] == vocabularies[1]
 
 
 def _had_other_data(run: Run) -> bool:

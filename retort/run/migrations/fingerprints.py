@@ -29,14 +29,14 @@ def with_fingerprints(record: Values, values: Values) -> Values:
 
 
 def _with_fingerprint(name: str, entry: Values, record: Values, values: Values) -> Values:
-    """Convert an entry of format 5. Whatever it left out had the value that the run has."""
+    """Convert an entry of format 5. Values that the entry omits are taken from the run."""
     reads, needs, files = entry.get("reads", []), entry.get("needs", {}), entry.get("files", {})
     data = dict(entry.get("splits") or record.get("data", {}).get("contents", {}))
     if needs.get("fit"):
         data["fit"] = text_hash(needs["fit"])
     if name == "fit":
         files = files | record.get("method_files", {})
-        reads = [key for key in reads if key != "exemplars"]  # which count by their hash in those files
+        reads = [key for key in reads if key != "exemplars"]  # `files` has a hash for the exemplars
     fingerprint = Fingerprint.of(values, values, files, data, {name: entry.get("revision", 0)})
     recorded = {key: portable_text(json.loads(text)) for key, text in entry.get("settings", {}).items()}
     settings = {
@@ -50,9 +50,9 @@ def _with_fingerprint(name: str, entry: Values, record: Values, values: Values) 
 
 
 def after_new_audit(stages: Values, has_new_flags: bool, new_splits: Values) -> Values:
-    """Return the entries of stages that ran with an older audit's leak flags.
+    """Return the updated entries of stages that ran with an older audit's leak flags.
 
-    The run keeps their results. If the flags have changed, no other run may reuse those that read them.
+    The run keeps its results. If the flags have changed, other runs may not reuse the stages that read them.
     """
     entries, splits = {}, Fingerprint.of({}, (), data=new_splits).data
     for name, entry in stages.items():
@@ -81,7 +81,7 @@ def _keep_sound_datastore(record: Values, knn: Values) -> None:
 
 
 def _declared_stages(record: Values, folder: RunFolder) -> Values:
-    """Formats 1 to 3 listed only the stages' times. Revision 0 is reused by no other run."""
+    """Build stage entries for formats 1 to 3, which stored only times. Revision 0 prevents reuse."""
     times, stages = record["stages"], Values()
     tested = [*(read_json(folder.metrics).get("systems", ()) if folder.metrics.is_file() else ())]
     if tested:  # the migration of the scores adds any baseline that the run's release lacked
@@ -109,7 +109,11 @@ def _declared_stages(record: Values, folder: RunFolder) -> Values:
         declare("tune", ["knn"], ["index"], revision=1)
     for system in tested:
         base, _, reranker = system.partition("+")
-        reads = ["data", "model.name", "decode", *["knn"] * (base == "knn"), *["rerank"] * bool(reranker)]
+        reads = ["data", "model.name", "decode"]
+        if base == "knn":
+            reads.append("knn")
+        if reranker:
+            reads.append("rerank")
         needs = ["fit", *(knn if base == "knn" else ())]
         if folder.reranker_tuning(system).exists():
             declare(f"tune {system}", reads, needs)

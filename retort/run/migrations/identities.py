@@ -1,6 +1,6 @@
 """The migration of a study's identities, which releases 0.4.0 and 0.5.0 had in place of fingerprints.
 
-Kept scores of formats 1 and 2 hold one, and so does the study.json in a run folder of those releases.
+Identities appear in kept scores of formats 1 and 2, and in the study.json of those releases' run folders.
 """
 
 import json
@@ -23,7 +23,7 @@ from retort_core.moved_classes import with_current_names
 
 _OLD = "old "  # starts the label of a hash that today's fingerprints compute in another way
 _SAME_HASHES = {"data.root": "data.root", "data.references": "data.references", "replies": "model.file"}
-# The revisions of release 0.5.0. The model's stages stand for those of every system, which share their code.
+# The revisions of release 0.5.0. All systems share their stages' code, so only the model's are listed.
 _REVISIONS = {
     **dict.fromkeys(("prepare", "fit", "datastore", "index", "tune", "context", "score"), 2),
     **{"test model": 2, "perplexity model": 2, "lengths": 1, "evidence": 1, "audit": 3},
@@ -35,11 +35,11 @@ def fingerprint_of_identity(identity: Values, kept_format: int) -> Fingerprint:
     """Convert an identity. Pass the result through `checked_against_inputs` before comparing it."""
     settings = {key: _setting_text(text) for key, text in with_current_names(identity["settings"]).items()}
     files: dict[str, str | None] = {}
-    for label, found in identity["files"].items():
+    for label, digest in identity["files"].items():
         if label in _SAME_HASHES:
-            files[_SAME_HASHES[label]] = found and found[:HASH_LENGTH]
+            files[_SAME_HASHES[label]] = digest and digest[:HASH_LENGTH]
         else:
-            files[_OLD + label] = found
+            files[_OLD + label] = digest
     if "model.file" in files:
         settings["model._target_"] = json.dumps("retort.pipeline.systems.imported.Imported")
     revisions = _REVISIONS | {f"tune model+{json.loads(settings['rerank.name'])}": 2}
@@ -60,13 +60,13 @@ def fingerprint_of_stamp(stamp: Values) -> Fingerprint:
 
 
 def _setting_text(text: str) -> str:
-    """An identity had the words `a path`, or a hash, in place of an absolute path."""
+    """Convert an identity's setting, in which `a path` or a hash replaced an absolute path."""
     is_path = text == "a path" or re.fullmatch("[0-9a-f]{12}", text)
     return f'{HIDDEN_PATH}{text}>"' if is_path else text
 
 
 def _faulty_stages(settings: Values) -> list[str]:
-    """Return the stages in which, going by these settings alone, release 0.4.0 had a fault since fixed."""
+    """Return the stages that a bug in release 0.4.0 affected under these settings."""
     stages = []
     if settings["knn.index"] == "auto" and (settings["knn.probes"], settings["knn.rerank"]) != (None, None):
         stages.append("index")  # it kept these settings, and so had a low recall
@@ -84,47 +84,47 @@ def checked_against_inputs(
     open_run: Callable[[], Run | None],
     read_corpus: Callable[[], Corpus | None],
 ) -> Fingerprint:
-    """Complete a converted identity with what only the inputs can tell. Any other fingerprint is unchanged.
+    """Complete a converted identity by inspecting its inputs. Return other fingerprints unchanged.
 
     Args:
         earlier: The fingerprint of a study's stored result.
         values: The settings that are wanted now.
-        open_run: Gives the run that made the result, if its folder is at hand.
+        open_run: Gives the run that made the result, if its folder exists.
         read_corpus: Gives the corpus of `values`, if this machine has it.
     """
-    old = {key.removeprefix(_OLD): found for key, found in earlier.files.items() if key.startswith(_OLD)}
+    old = {key.removeprefix(_OLD): digest for key, digest in earlier.files.items() if key.startswith(_OLD)}
     if not old:
         return earlier
-    files = {label: found for label, found in earlier.files.items() if not label.startswith(_OLD)}
+    files = {label: digest for label, digest in earlier.files.items() if not label.startswith(_OLD)}
     faulty = _faulty_stages_of_inputs(values, open_run(), read_corpus) if old.pop("release", None) else []
-    for label, found in old.items():
+    for label, digest in old.items():
         todays_label, hash_now = _rehashed(label, values)
         # Today's hash of an unchanged file may differ from the old one, so it is left uncompared.
-        files[todays_label] = None if hash_now == found else found or files.get(todays_label)
+        files[todays_label] = None if hash_now == digest else digest or files.get(todays_label)
     return replace(earlier, files=files, revisions=earlier.revisions | dict.fromkeys(faulty, 1))
 
 
 def _rehashed(label: str, values: Values) -> tuple[str, str | None]:
-    """Return today's label for what an identity had under this one, and its hash in the old way."""
+    """Return the current form of an identity's label, and the input's hash as an identity computed it."""
     if (section := label.removesuffix(".code")) != label and section in sections(values):
         sources = source_files(imported(values, section))
         hashes = json.dumps(list(map(_old_hash, sources.values())))
         return next(iter(sources), label), text_hash(hashes)[:HASH_LENGTH]
     value = flatten(values).get(label)
-    found = [_old_hash(Path(str(path))) for path in (value if isinstance(value, list) else [value])]
-    return f"{label}[0]" if isinstance(value, list) else label, "".join(filter(None, found)) or None
+    digests = [_old_hash(Path(str(path))) for path in (value if isinstance(value, list) else [value])]
+    return f"{label}[0]" if isinstance(value, list) else label, "".join(filter(None, digests)) or None
 
 
 def _old_hash(path: Path) -> str | None:
     run = RunFolder(path)
-    found = weights_hash(run.best_checkpoint if run.record.is_file() else path) or content_hash(path)
-    return found and found[:HASH_LENGTH]
+    digest = weights_hash(run.best_checkpoint if run.record.is_file() else path) or content_hash(path)
+    return digest and digest[:HASH_LENGTH]
 
 
 def _faulty_stages_of_inputs(
     values: Values, run: Run | None, read_corpus: Callable[[], Corpus | None]
 ) -> list[str]:
-    """Return the stages in which release 0.4.0 had a fault on this machine, model or corpus."""
+    """Return the stages that a bug in release 0.4.0 affected on this machine, model or corpus."""
     stages = []
     if run and run.record.get("precision", "32-true") != "32-true":
         stages.append("test model")
@@ -136,7 +136,13 @@ def _faulty_stages_of_inputs(
         dialogues = [dialogue for split in corpus.splits.values() for dialogue in split]
         if any(dialogue.grounded for dialogue in dialogues):
             stages.append("test model")  # baselines and rerankers took grounding for speech
-        if max(Counter(one.group for one in dialogues if one.group is not None).values(), default=1) > 1:
+        if (
+            max(
+                Counter(dialogue.group for dialogue in dialogues if dialogue.group is not None).values(),
+                default=1,
+            )
+            > 1
+        ):
             stages.append("audit")  # groups did not count as leaks
     return stages
 

@@ -1,4 +1,4 @@
-"""The migration of a study's kept scores of formats 1 and 2, which had a form of their own."""
+"""The migration of a study's kept scores from formats 1 and 2, which predate score records."""
 
 import json
 from dataclasses import asdict, replace
@@ -35,13 +35,15 @@ def migrated_record(kept: Values) -> ScoreRecord:
 
 
 def migrated_baseline(kept: Values, name: str, beside: ScoreRecord) -> ScoreRecord:
-    """Return the record in a baseline's file, of any format. An old one took its examples from `beside`."""
+    """Return a baseline's record from a file of any format. `beside` supplies an old file's examples."""
     if kept["format"] == RECORD_FORMAT:
         return ScoreRecord.from_json(kept)
     metrics = {metric: asdict(description) for metric, description in beside.metrics.items()}
     # Format 1 did not say which metrics count replies.
     described = (
-        metrics if kept["format"] > 1 else {one: {"is_mean": metrics[one]["is_mean"]} for one in metrics}
+        metrics
+        if kept["format"] > 1
+        else {metric: {"is_mean": metrics[metric]["is_mean"]} for metric in metrics}
     )
     tasks = {
         task: vars(results)

@@ -1,4 +1,4 @@
-"""What a resume needs when an earlier release began the run."""
+"""Config adjustments for resuming a run that an earlier release began."""
 
 from retort import __version__
 from retort.config import targets
@@ -11,7 +11,7 @@ _NAMED_GROUPS = ("data", "model", "lora", "knn", "exemplars", "rerank")
 
 
 def without_repeated_groups(run: Run, overrides: Overrides) -> Overrides:
-    """Drop the choices that only repeat the run's first command, as their defaults may have changed since."""
+    """Drop group choices that repeat the run's first command, since their defaults may have changed."""
     if run.record.get("versions", {}).get("retort") == __version__:
         return overrides
     names = {group: run.saved[group]["name"] for group in _NAMED_GROUPS}
@@ -20,7 +20,7 @@ def without_repeated_groups(run: Run, overrides: Overrides) -> Overrides:
 
 
 def with_newer_options(saved: Values, values: Values) -> Values:
-    """Return the saved config with the default of each option that `values` has gained since."""
+    """Return the saved config with defaults for the options that were added after it was saved."""
     sections = [
         section
         for section in targets.sections(values, ("data", "model"))

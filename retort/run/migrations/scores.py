@@ -1,7 +1,7 @@
 """The migration of a run's predictions and scores.
 
-Formats 1 to 5 stored no score records, and their stages published nothing. Both are made here from what they
-did store: metrics.json, the stages' results and predictions/counts/.
+Formats 1 to 5 stored no score records or publications. This module rebuilds both from metrics.json, the
+stages' results and predictions/counts/.
 """
 
 from dataclasses import asdict
@@ -49,16 +49,16 @@ def migrated_predictions(run: Run, system: str) -> list[Prediction]:
 
 
 def score_records(run: Run) -> dict[str, ScoreRecord]:
-    """Return the run's score records. They are made in memory if it has none, or if those are outdated."""
+    """Return the run's score records, rebuilding them in memory if they are missing or outdated."""
     if not run.cached(_is_reaudited) and (records := stored_records(run)):
         return records
     for system in run.cached(_stored_summary)["systems"].keys() - run.cached(_predictions).keys():
-        migrated_predictions(run, system)  # which names the missing file
+        migrated_predictions(run, system)  # raises an error that names the missing file
     return run.cached(_rescored).records
 
 
 def stored_publications(run: Run, predictions: dict[str, list[Prediction]]) -> dict[str, Publication]:
-    """Return what each stage had published when the run was last scored, if it has been."""
+    """Return what each stage had published when the run was last scored, or {} if it never was."""
     if run.folder.publications.exists():
         return read_publications(run.folder.publications)
     return _publications(run, run.cached(_stored_summary), predictions) if run.folder.metrics.exists() else {}
@@ -85,9 +85,9 @@ def write_scores(run: Run) -> None:
 
 
 def _measure_entry(run: Run, name: str, system: str, description: Values, together: Values) -> Values:
-    """Return the entry of one metric's stage. `together` is that of the stage that measured them all.
+    """Return the entry of one metric's stage. `together` is the entry of the old stage for all metrics.
 
-    `retort measure` recorded no stage. Its result stays, but no other run may reuse it.
+    `retort measure` used to record no stage. Such a result is kept, but no other run may reuse it.
     """
     fingerprint = Fingerprint.of(
         run.values | {"metrics": {name: description.get("settings", {})}},
@@ -100,7 +100,7 @@ def _measure_entry(run: Run, name: str, system: str, description: Values, togeth
 
 
 def _is_reaudited(run: Run) -> bool:
-    """Tell whether the stored leak flags are outdated, and can be worked out again."""
+    """Return whether the stored leak flags are outdated and can be recomputed."""
     saved = run.folder.read_record()
     return run.has_corpus and (saved["format"] < 5 or saved["data"].get("audit") != AUDIT_REVISION)
 
@@ -195,7 +195,7 @@ def _publications(
 
 
 def _keep_scores(publication: Publication, summary: Values, system: str, names: list[str]) -> None:
-    """Publish these stored scores, which serve wherever the statistics or their formula are missing."""
+    """Publish these stored scores, as a fallback for missing statistics or formulas."""
     for task, subsets in summary["systems"].get(system, {}).items():
         publication.about(system, task).scores = {
             subset: {name: scores[name] for name in ("n", *names) if name in scores}
@@ -219,9 +219,9 @@ def _statistics(path: Path, stored: Values, name: str, description: Values, size
 
 
 def packed_sums(counts: np.ndarray, sizes: list[int], description: Values) -> Values:
-    """Pack each dialogue's sums. If they are a sum and a number of replies, estimate each reply's value.
+    """Pack each dialogue's sums. For a mean, also estimate each reply's value.
 
-    A comparison needs those to know which replies were left ungraded.
+    A comparison needs the values of single replies to know which replies were not scored.
     """
     is_mean = description["is_mean"] and description.get("counts_replies", True) and counts.shape[1] == 2
     if not is_mean or not ((counts[:, 1] % 1 == 0) & (counts[:, 1] <= sizes)).all():

@@ -8,7 +8,7 @@ _CUSTOM_READER = "datamodules.corpora.custom.read"
 
 
 def migrated_config(values: Values) -> Values:
-    """Remove both settings. The persona's field becomes the grounding's, unless that is set too."""
+    """Remove both settings. `persona_key` becomes `grounding_key`, unless that is already set."""
     data = {key: value for key, value in values["data"].items() if key != "rigid_cuts"}
     if data["reader"] == _CUSTOM_READER and (persona_key := data.pop("persona_key", None)):
         data["grounding_key"] = data.get("grounding_key") or persona_key
@@ -16,7 +16,7 @@ def migrated_config(values: Values) -> Values:
 
 
 def migrated_record(record: Values, values: Values) -> Values:
-    """Keep in run.json what the two settings did. `values` are the run's settings before they are removed.
+    """Record the two settings' effects in run.json. `values` must still contain both settings.
 
     A stage that gets revision 0 keeps its result in this run, and no other run reuses that result.
     """
