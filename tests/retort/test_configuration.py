@@ -263,7 +263,7 @@ def test_audit_shows_a_paraphrase_beside_its_source(capsys, tmp_path):
     for split, text in texts.items():
         (tmp_path / f"{split}.txt").write_text(text)
     shown = audit(capsys, "data=custom", f"data.root={tmp_path}")
-    assert "not novel, cosine" in shown and re.search(r"it leaks, my kettle +my kettle leaks badly", shown)
+    assert "paraphrase, cosine" in shown and re.search(r"it leaks, my kettle +my kettle leaks badly", shown)
 
 
 def test_audit_shows_examples_and_names_unread_fields_with_settings_as_typed(capsys, tmp_path):
