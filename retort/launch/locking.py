@@ -95,10 +95,8 @@ def _prepare(folder: RunFolder, job: Job) -> None:
     remove(folder.failure)
     if resumes:
         upgrade(open_run(folder.path))
-        job.earlier_config, job.earlier_stages = (
-            folder.config.read_text("utf-8"),
-            folder.read_record()["stages"],
-        )
+        job.earlier_config = folder.config.read_text("utf-8")
+        job.earlier_stages = folder.read_record()["stages"]
     write_text(folder.config, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
     if not resumes:
         record: Values = {

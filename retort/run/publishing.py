@@ -109,11 +109,8 @@ class Scores:
         by_row = _checked_values(name, values, rows, len(examples), value_range)
 
         metric = Metric()
-        metric.title, metric.higher_is_better, metric.value_range = (
-            title or name,
-            higher_is_better,
-            value_range,
-        )
+        metric.title = title or name
+        metric.higher_is_better, metric.value_range = higher_is_better, value_range
         metric.identity = f"the sample {short_hash(sorted(rows))}" if len(rows) < len(examples) else None
         description = asdict(MetricDescription.of(metric))
         if self.publication.summary.get("metrics", {}).get(name, description) != description:

@@ -51,11 +51,9 @@ class _Companion(GeneratorSystem):
 
 
 class Mmi(Reranker):
-    """A reranker that scores log p(reply
+    """A reranker that adds a backward model's score and a length bonus to each reply's log-probability.
 
-    past) + weight * log p(last utterance
-
-    reply) + bonus * words.
+    The score is log p(reply | past) + weight * log p(last utterance | reply) + length_bonus * words.
 
     A reply that opens a dialogue follows no utterance, so it has no backward term.
     """
@@ -70,10 +68,8 @@ class Mmi(Reranker):
         if self.options.backward is None:
             self._require_own_model("fit" not in run.stages or run.folder.companion("backward").exists())
             return
-        backward_run, setting = (
-            open_run(Path(self.options.backward)),
-            f"rerank.backward={self.options.backward}",
-        )
+        backward_run = open_run(Path(self.options.backward))
+        setting = f"rerank.backward={self.options.backward}"
         backward_run.require_stage("fit")
         if backward_run.config.data.turns != "reversed":
             raise UserError(f"{setting} must be a run that was trained with data.turns=reversed.")
@@ -105,10 +101,7 @@ class Mmi(Reranker):
         self.backward.load()
 
     def backward_scores(self, task: str, replies: list[str], lasts: list[str]) -> list[float]:
-        """Return log p(last utterance
-
-        reply). A long utterance is truncated, as in training.
-        """
+        """Return log p(last utterance | reply). A long utterance is truncated, as in training."""
         backward, reverse = self.backward, str(Task(*reversed(Task.parse(task))))
         tokenizer, limit = backward.tokenizer, backward.data.limits().utterance
         words = limit - tokenizer.layout.fixed_cuts
@@ -128,10 +121,8 @@ class Mmi(Reranker):
             return _UNTUNED | given
         terms, counts = [], []
         for task in dict.fromkeys(trial.task for trial in trials):
-            task_trials, language = (
-                [trial for trial in trials if trial.task == task],
-                Task.parse(task).response,
-            )
+            task_trials = [trial for trial in trials if trial.task == task]
+            language = Task.parse(task).response
             contexts = [trial.context for trial in task_trials]
             terms += self._terms(task, contexts, [trial.candidates for trial in task_trials])
             for trial in task_trials:
@@ -151,17 +142,15 @@ class Mmi(Reranker):
     ) -> list[np.ndarray]:
         """Return the three terms of the score, as (candidates, 3) for each context."""
         pairs = list(zip(contexts, candidates, strict=True))
-        replies = [
-            reply.text for context, replies_to_context in pairs if context for reply in replies_to_context
-        ]
-        lasts = [context[-1] for context, replies_to_context in pairs if context for _ in replies_to_context]
+        replies = [reply.text for context, proposed in pairs if context for reply in proposed]
+        lasts = [context[-1] for context, proposed in pairs if context for _ in proposed]
         backward = iter(self.backward_scores(task, replies, lasts) if replies else ())
         return [
             np.array(
                 [
                     (reply.log_probability, next(backward) if context else 0.0, len(word_tokens(reply.text)))
-                    for reply in replies_to_context
+                    for reply in proposed
                 ]
             )
-            for context, replies_to_context in pairs
+            for context, proposed in pairs
         ]
