@@ -57,17 +57,17 @@ def study(
     if not report:
         runner.check(slurm)
     elif not out.is_dir():
-        raise UserError(f"{out} is no folder, so there is nothing to report.")
+        raise UserError(f"{out} is not a folder, so there is nothing to report.")
     with locked(RunFolder(out)):
         if not (report or runner.run(jobs, slurm)):
-            log.info("Stopped. The same command goes on from here.")
+            log.info("Stopped. To continue, run the same command again.")
             raise typer.Exit(INTERRUPTED)
         written = runner.report()
     if written:
         _show(written.summary() if as_json else None, [*written.headline, *written.claims], written.notes)
         log.info("Report: %s", out / "report.html")
     elif report:
-        raise UserError(f"{out} holds no finished run of this study, with these settings.")
+        raise UserError(f"{out} has no finished run of this study with these settings.")
     if failed := [] if report else [run for run in runner.left if not run.is_done]:
         for run in failed:
             where = f" See {run.folder.logs}." if run.folder.logs.is_dir() else ""

@@ -9,8 +9,8 @@ from retort.studies.estimates import Estimate
 from retort.studies.runs import StudyRun, needs_fit
 
 _LEGEND = (
-    "Times add up over the jobs, as if none ran side by side. Each fit is counted from its start to the "
-    "trainer's limits, so a resume or an early stop takes less."
+    "Times are estimates for running one job at a time. They assume that each training starts from step 0 "
+    "and runs to the trainer's limits, so resuming or early stopping takes less time."
 )
 
 
@@ -45,15 +45,17 @@ def plan_summary(
 def plan_grid(name: str, content: Values) -> Grid:
     def cells(figures: Values) -> list[str]:
         costs = (
-            ["not known"] * 2
+            ["unknown"] * 2
             if figures["seconds"] is None
             else [duration_text(figures["seconds"]), bytes_text(figures["bytes"])]
         )
         return [*(str(figures[key]) for key in ("done", "runs", "fits")), *costs]
 
     lines = [Line([row, *cells(figures)]) for row, figures in content["rows"].items()]
-    lines.append(Line(["In all", *cells(content)], starts_block=True))
-    return Grid(name, ["Row", "Done", "Runs left", "Fits left", "Time", "Disk"], lines, legend=_LEGEND)
+    lines.append(Line(["Total", *cells(content)], starts_block=True))
+    return Grid(
+        name, ["Row", "Runs done", "Runs left", "Trainings left", "Time", "Disk"], lines, legend=_LEGEND
+    )
 
 
 def plan_notes(content: Values) -> list[str]:
@@ -61,7 +63,7 @@ def plan_notes(content: Values) -> list[str]:
     for row, figures in content["rows"].items():
         notes = list(figures["basis"])
         if figures["changed"]:
-            notes.append(f"it has changed in {', '.join(figures['changed'])}, and runs again")
+            notes.append(f"will run again because of changes in {', '.join(figures['changed'])}")
         for note in notes:
             by_note.setdefault(note, []).append(row)
     return [f"{', '.join(rows)}: {note}." for note, rows in by_note.items()]
