@@ -26,12 +26,13 @@ from retort.messages import show_messages
 from retort_core.errors import USER_ERROR, UserError
 
 _OUT_OF_MEMORY = (
-    "The device ran out of memory. Lower decode.batch_size or the command's own batch size, "
+    "The device ran out of memory. Lower decode.batch_size or this command's batch size, "
     "or hide the GPU with CUDA_VISIBLE_DEVICES=."
 )
 
 app = typer.Typer(
-    help="Experiments in open-domain dialogue generation.",
+    help="Train, test and compare models for open-domain dialogue generation.\n\n"
+    "Example: retort train data=dailydialog model=hdld run_dir=runs/hdld",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

@@ -11,7 +11,7 @@ from retort.commands.train import CodeDir, Settings
 
 def add(
     run: Run,
-    file: Annotated[Path, typer.Argument(help="Dialogues, in any format that data=custom reads.")],
+    file: Annotated[Path, typer.Argument(help="The new dialogues, in any format that data=custom reads.")],
     settings: Settings = None,
     task: TaskName = None,
     translation: Annotated[
@@ -20,7 +20,12 @@ def add(
     ] = None,
     config_dir: CodeDir = None,
 ) -> None:
-    """Add dialogues to a run's datastore without training, into a new run folder."""
+    """Add dialogues to a run's kNN datastore, without training.
+
+    The result goes into a new run folder.
+
+    Example: retort add runs/chats more-chats.jsonl run_dir=runs/more
+    """
     from retort.config.overrides import parse_overrides
     from retort.launch.additions import addition_job
     from retort.launch.queue import run_jobs

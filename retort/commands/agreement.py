@@ -14,23 +14,32 @@ from retort_core.errors import UserError
 def agreement(
     file: Annotated[
         Path,
-        typer.Argument(help="Records with a context, a reply and a rating, or a folder of `ratings export`."),
+        typer.Argument(
+            help="A file with a context, a reply and a rating in each record, "
+            "or a folder of filled-in sheets from retort ratings export."
+        ),
     ],
     settings: Settings = None,
     task: Annotated[
-        str | None, typer.Option(help="The records' languages, such as de-de. Default: by their script.")
+        str | None, typer.Option(help="The records' task, such as de-de. Default: guessed from their script.")
     ] = None,
-    context: Annotated[str | None, typer.Option(help="The records' field with the context.")] = None,
-    reply: Annotated[str | None, typer.Option(help="Their field with the reply.")] = None,
-    rating: Annotated[str | None, typer.Option(help="Their field with the rating, or a list.")] = None,
-    reference: Annotated[str | None, typer.Option(help="Their field with a reference, or a list.")] = None,
-    set_field: Annotated[str | None, typer.Option("--set", help="Their field that names the set.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON alone.")] = False,
+    context: Annotated[str | None, typer.Option(help="The field that holds the context.")] = None,
+    reply: Annotated[str | None, typer.Option(help="The field that holds the reply.")] = None,
+    rating: Annotated[
+        str | None, typer.Option(help="The field that holds the rating or a list of ratings.")
+    ] = None,
+    reference: Annotated[
+        str | None, typer.Option(help="The field that holds the reference or a list of references.")
+    ] = None,
+    set_field: Annotated[
+        str | None, typer.Option("--set", help="The field to group records by. Each group gets a table.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
     config_dir: ConfigDir = None,
 ) -> None:
-    """Say how well each metric follows people's ratings of single replies.
+    """Measure how well each metric correlates with human ratings of replies.
 
-    For example: agreement rated.jsonl metrics=coherence metrics.coherence.judge=judges/dailydialog
+    Example: retort agreement rated.jsonl metrics=coherence metrics.coherence.judge=judges/dailydialog
     """
     from datamodules.settings import Task
     from evaluation.ratings import agreement as rating_agreement

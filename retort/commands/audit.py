@@ -12,11 +12,16 @@ def audit(
     settings: Settings = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the counts as JSON.")] = False,
     pairs: Annotated[
-        int, typer.Option(min=0, help="How many of the closest pairs to show, of copies and of paraphrases.")
+        int, typer.Option(min=0, help="The number of near copies, and of paraphrases, to show.")
     ] = 3,
     config_dir: ConfigDir = None,
 ) -> None:
-    """Show and count the configured data, its label faults and its overlap between splits. Loads no model."""
+    """Check a corpus: show sample examples, and count dialogues, bad labels and leaks.
+
+    A held-out dialogue is leaked if it nearly copies training data. No model is loaded.
+
+    Example: retort audit data=custom data.root=chats.jsonl
+    """
     from rich.console import Console
 
     from datamodules.audit.audited import AuditedCorpus, held_out_findings, limited

@@ -1,6 +1,6 @@
 """`retort chat`."""
 
-from retort.commands.generate import Label, Persona, Run, SystemName, TaskName
+from retort.commands.generate import Act, Emotion, Persona, Run, SystemName, TaskName, Topic
 from retort.commands.train import CodeDir, Settings
 from retort.environment import importing_libraries
 
@@ -10,13 +10,18 @@ def chat(
     settings: Settings = None,
     system: SystemName = None,
     task: TaskName = None,
-    topic: Label = None,
-    act: Label = None,
-    emotion: Label = None,
+    topic: Topic = None,
+    act: Act = None,
+    emotion: Emotion = None,
     persona: Persona = None,
     config_dir: CodeDir = None,
 ) -> None:
-    """Talk with a trained run in the terminal, and see where its replies come from."""
+    """Chat with a trained model in the terminal.
+
+    In the chat, /why shows where the last reply came from, and /help lists the other commands.
+
+    Example: retort chat runs/chats decode=sample
+    """
     with importing_libraries():
         from rich.console import Console
 

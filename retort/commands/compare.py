@@ -27,32 +27,46 @@ def compare(
     runs: Annotated[list[Path], typer.Argument(help="Finished run folders.", metavar="RUN...")],
     baseline: Annotated[
         Path | None,
-        typer.Option(help="The run, or the system's name, to test the others against. Default: the first."),
+        typer.Option(
+            help="The run folder or system name to test the others against. Default: the first run's model."
+        ),
     ] = None,
     subset: Annotated[
         str | None,
         typer.Option(
-            help="clean, novel, leaked, or all, which brings clean and novel. "
+            help="The test examples to use: leaked (near copies of training data), clean (not leaked), "
+            "novel (clean, and not paraphrases either) or all, which also shows clean and novel. "
             "Default: findings on novel examples, and a table for each subset."
         ),
     ] = None,
     by: Annotated[str | None, typer.Option(help="Plot scores against this setting.", metavar="KEY")] = None,
-    output_format: Annotated[str, typer.Option("--format", help=f"{', '.join(FORMATS)}.")] = "terminal",
-    html: Annotated[Path | None, typer.Option(help="Also write a report to this file.")] = None,
-    replies: Annotated[int, typer.Option(help="Print this many examples' replies instead of scores.")] = 0,
+    output_format: Annotated[
+        str, typer.Option("--format", help=f"The tables' format: {', '.join(FORMATS)}.")
+    ] = "terminal",
+    html: Annotated[Path | None, typer.Option(help="Also write an HTML report to this file.")] = None,
+    replies: Annotated[
+        int, typer.Option(help="Print the replies to this many examples, instead of scores.")
+    ] = 0,
     metrics: Annotated[
-        list[str] | None, typer.Option(help="The columns, such as bleu1,bleu4,dist2. Default: all.")
+        list[str] | None, typer.Option(help="The metrics to show, such as bleu1,bleu4,dist2. Default: all.")
     ] = None,
     compact: Annotated[
-        bool, typer.Option("--compact", help="A table for a paper, with one row per system.")
+        bool, typer.Option("--compact", help="Print a table for a paper, with one line per system.")
     ] = False,
     name: Annotated[
         list[str] | None,
-        typer.Option(help="Rename a row, a system or a run's rows; repeat for more.", metavar="OLD=NEW"),
+        typer.Option(
+            help="Rename a row, a system, or all rows of a run folder. Can be repeated.", metavar="OLD=NEW"
+        ),
     ] = None,
     config_dir: CodeDir = None,
 ) -> None:
-    """Compare runs in one table per corpus and task, with 95% intervals and paired tests."""
+    """Compare runs, with 95% confidence intervals and significance tests.
+
+    Runs that differ only in their seed are averaged into one row. Each corpus and task gets its own tables.
+
+    Example: retort compare runs/transformer runs/hdld --subset novel --compact --format latex
+    """
     from evaluation.scores.subsets import SUBSETS
     from retort.reports import formats, layout
     from retort.reports.compact import compact_grids

@@ -11,7 +11,10 @@ def dashboard(
     project: Annotated[str, typer.Argument(help="The W&B project.", metavar="ENTITY/PROJECT")],
     tasks: Annotated[str, typer.Option(help="The tasks to show, such as en-en,zh-en.")] = "en-en",
 ) -> None:
-    """Add a view to a W&B project, with curves, clean and all scores, and replies."""
+    """Add a dashboard of training curves, scores and replies to a W&B project.
+
+    Example: retort dashboard my-team/retort --tasks en-en,zh-en
+    """
     import wandb
 
     from datamodules.settings import Task

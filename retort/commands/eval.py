@@ -9,13 +9,18 @@ from retort.commands.train import CodeDir, Jobs, Settings, Sweep
 
 
 def evaluate(
-    run: Annotated[Path, typer.Argument(help="A run that has finished training.")],
+    run: Annotated[Path, typer.Argument(help="The folder of a run that has finished training.")],
     settings: Settings = None,
     multirun: Sweep = False,
     jobs: Jobs = 1,
     config_dir: CodeDir = None,
 ) -> None:
-    """Test a run's model again, into a new folder, with other decode, knn, rerank or metrics settings."""
+    """Test a trained model again with different decode, knn, rerank or metrics settings.
+
+    The results go into a new run folder.
+
+    Example: retort eval runs/mbart knn=paper decode=beam run_dir=runs/paper
+    """
     from retort.config.overrides import expand_sweep, parse_overrides
     from retort.launch.planning import evaluation_job
     from retort.launch.queue import run_jobs

@@ -10,7 +10,12 @@ from retort.environment import importing_libraries
 
 
 def export(run: Run, folder: Annotated[Path, typer.Argument(help="A new or empty folder.")]) -> None:
-    """Write the run's model, without its datastore, as a folder that plain transformers loads."""
+    """Export a run's model as a folder that Hugging Face transformers can load.
+
+    The kNN datastore is not exported.
+
+    Example: retort export runs/chats my-model
+    """
     with importing_libraries():
         from retort.commands.exporting import export_run
         from retort.messages import quiet_libraries

@@ -9,11 +9,17 @@ import typer
 from retort.commands.train import CodeDir, Settings
 from retort.environment import importing_libraries
 
-Run = Annotated[Path, typer.Argument(help="A run that has finished training.")]
+Run = Annotated[Path, typer.Argument(help="The folder of a run that has finished training.")]
 TaskName = Annotated[str | None, typer.Option(help="One of the run's tasks, such as zh-en.")]
-Label = Annotated[str | None, typer.Option(help="A label for the reply, by name.")]
+Topic = Annotated[str | None, typer.Option(help="The topic label to condition on, such as work.")]
+Act = Annotated[str | None, typer.Option(help="The dialogue act to reply with, such as question.")]
+Emotion = Annotated[str | None, typer.Option(help="The emotion to reply with, such as happiness.")]
 SystemName = Annotated[
-    str | None, typer.Option(help="One of the run's systems, such as model or copy. Default: all wrappers.")
+    str | None,
+    typer.Option(
+        help="The system that replies, such as model or copy. "
+        "Default: the model with all of its add-ons, such as kNN and a reranker."
+    ),
 ]
 Persona = Annotated[str | None, typer.Option(help="A persona or system prompt to put before each context.")]
 
@@ -21,18 +27,21 @@ Persona = Annotated[str | None, typer.Option(help="A persona or system prompt to
 def generate(
     run: Run,
     file: Annotated[
-        Path, typer.Argument(help="Contexts: one on each line, or in any form that data=custom reads.")
+        Path, typer.Argument(help="The contexts: one per line, or in any format that data=custom reads.")
     ],
     settings: Settings = None,
     system: SystemName = None,
     task: TaskName = None,
-    topic: Label = None,
-    act: Label = None,
-    emotion: Label = None,
+    topic: Topic = None,
+    act: Act = None,
+    emotion: Emotion = None,
     persona: Persona = None,
     config_dir: CodeDir = None,
 ) -> None:
-    """Print one reply per line, in the order of the file's contexts."""
+    """Reply to each context in a file, and print one reply per line.
+
+    Example: retort generate runs/chats contexts.txt decode=beam
+    """
     from datamodules.contexts import read_contexts
     from retort.config.overrides import file_options, parse_overrides, without_file_options
 

@@ -17,13 +17,16 @@ def judge(
     settings: Settings = None,
     language_model: Annotated[
         str | None,
-        typer.Option(help="The judge's causal model, or none. Default: SmolLM2 with the English encoder."),
+        typer.Option(
+            help="The judge's causal language model, or none. "
+            "Default: SmolLM2 if the judge uses the English encoder, and otherwise none."
+        ),
     ] = None,
     config_dir: ConfigDir = None,
 ) -> None:
-    """Train the judge that metrics=coherence needs, on the training split of the configured data.
+    """Train the judge model for metrics=coherence on a corpus's training set.
 
-    For example: judge data=dailydialog run_dir=judges/dailydialog
+    Example: retort judge data=dailydialog run_dir=judges/dailydialog
     """
     with importing_libraries():
         from lightning_modules.callbacks.checkpoints import Interrupted

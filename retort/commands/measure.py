@@ -12,12 +12,19 @@ from retort_core.errors import UserError
 
 
 def measure(
-    words: Annotated[list[str], typer.Argument(metavar="RUN... [KEY=VALUE]...", show_default=False)],
+    words: Annotated[
+        list[str],
+        typer.Argument(
+            help="Finished run folders, and metrics= with bleurt, bertscore, coherence or llm_judge.",
+            metavar="RUN... [KEY=VALUE]...",
+            show_default=False,
+        ),
+    ],
     config_dir: ConfigDir = None,
 ) -> None:
-    """Add metrics to finished runs, from their saved replies.
+    """Add metrics to finished runs, by scoring their saved replies.
 
-    For example: measure runs/a runs/b metrics=coherence metrics.coherence.judge=judges/dailydialog
+    Example: retort measure runs/a runs/b metrics=coherence metrics.coherence.judge=judges/dailydialog
     """
     from retort.config.overrides import parse_overrides
 

@@ -15,10 +15,13 @@ log = logging.getLogger(__name__)
 
 def examples(
     settings: Settings = None,
-    split: Annotated[str, typer.Option(help="train, valid or test.")] = "test",
+    split: Annotated[str, typer.Option(help="The split to print: train, valid or test.")] = "test",
     config_dir: ConfigDir = None,
 ) -> None:
-    """Print the configured data's examples as JSON Lines, for another tool to train on or reply to."""
+    """Print a corpus's examples as JSON Lines, for another tool to train on or reply to.
+
+    Example: retort examples data=dailydialog --split train
+    """
     from datamodules.audit.audited import AuditedCorpus
     from datamodules.dialogue import SPLITS
     from datamodules.examples import DividedCorpus
@@ -40,18 +43,24 @@ _LINE_ENDS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 def import_(
     file: Annotated[
-        Path, typer.Argument(help="A reply per line in the examples' order, or JSON Lines with ids.")
+        Path,
+        typer.Argument(
+            help="The replies: one per line in the order of retort examples, or JSON Lines with ids."
+        ),
     ],
     settings: Settings = None,
     keep_marks: Annotated[
         bool,
         typer.Option(
-            "--keep-marks", help="Score subword marks, special tokens and \\n as the text that they are."
+            "--keep-marks", help="Accept subword marks, special tokens and \\n, and score them as text."
         ),
     ] = False,
     config_dir: ConfigDir = None,
 ) -> None:
-    """Make a run folder from another tool's replies, with baselines, paired tests and a report."""
+    """Import another tool's replies as a run, with baselines, significance tests and a report.
+
+    Example: retort import replies.txt data=dailydialog model.name=mine run_dir=runs/mine
+    """
     from rich.console import Console
 
     from retort.config.overrides import parse_overrides

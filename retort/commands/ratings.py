@@ -12,7 +12,11 @@ from evaluation.ratings.criteria import CRITERIA, DIALOGUE_LEVEL
 from evaluation.ratings.sheets import CONVERSATIONS, KEY_FILE, SHEETS_FOLDER, Key, write_sheets
 from retort_core.errors import require, require_choice
 
-app = typer.Typer(help="Human evaluation: write blind rating sheets, and score them.", no_args_is_help=True)
+app = typer.Typer(
+    help="Run a human evaluation: write blind rating sheets, and then score them.\n\n"
+    "Example: retort ratings export runs/hdld --out ratings",
+    no_args_is_help=True,
+)
 
 
 @app.command()
@@ -20,21 +24,41 @@ def export(
     runs: Annotated[
         list[Path],
         typer.Argument(
-            help=f"Run folders; for {DIALOGUE_LEVEL}, a folder of transcripts per system.", metavar="RUN..."
+            help=f"Run folders. With --criteria {DIALOGUE_LEVEL}, give a folder of chat transcripts "
+            "for each system.",
+            metavar="RUN...",
         ),
     ],
     out: Annotated[Path, typer.Option(help="A new folder for the sheets and their key.")] = Path("ratings"),
-    criteria: Annotated[str, typer.Option(help=f"{', '.join(CRITERIA)}.")] = "xdailydialog",
-    samples: Annotated[int, typer.Option(help="Examples per task, or conversations per system.")] = 100,
-    raters: Annotated[int, typer.Option(help="Sheets to write, each in its own order.")] = 4,
+    criteria: Annotated[
+        str, typer.Option(help=f"The rating criteria: {', '.join(CRITERIA)}.")
+    ] = "xdailydialog",
+    samples: Annotated[
+        int, typer.Option(help="The number of examples per task, or of conversations per system.")
+    ] = 100,
+    raters: Annotated[
+        int, typer.Option(help="The number of raters. Each gets a sheet in a different order.")
+    ] = 4,
     system: Annotated[
-        list[str] | None, typer.Option(help="Repeat for more. Default: model, knn and reference.")
+        list[str] | None,
+        typer.Option(
+            help="A system to rate. Can be repeated. Default: the trained systems and the reference."
+        ),
     ] = None,
-    task: Annotated[list[str] | None, typer.Option(help="Repeat for more. Default: every task.")] = None,
-    subset: Annotated[str, typer.Option(help="clean, novel, leaked or all.")] = "clean",
-    seed: Annotated[int, typer.Option(help="Chooses the examples and the orders.")] = 0,
+    task: Annotated[
+        list[str] | None, typer.Option(help="A task to sample from. Can be repeated. Default: every task.")
+    ] = None,
+    subset: Annotated[
+        str, typer.Option(help="The test examples to sample from: clean, novel, leaked or all.")
+    ] = "clean",
+    seed: Annotated[int, typer.Option(help="The random seed for sampling and shuffling.")] = 0,
 ) -> None:
-    """Write blind, shuffled sheets with either paper's criteria, and a separate key."""
+    """Write a shuffled rating sheet for each rater, with the systems' names hidden.
+
+    A separate key file records which system gave each reply.
+
+    Example: retort ratings export runs/transformer runs/hdld --out ratings --samples 50
+    """
     from datamodules.settings import Task
     from evaluation.scores.subsets import SUBSETS
     from retort.reports.rating_candidates import sample_conversations, sample_replies
@@ -62,15 +86,19 @@ def export(
 
 @app.command()
 def score(
-    folder: Annotated[Path, typer.Argument(help="The folder that export wrote, or its key.")] = Path(
-        "ratings"
-    ),
+    folder: Annotated[
+        Path, typer.Argument(help="The folder that retort ratings export wrote, or its key file.")
+    ] = Path("ratings"),
     sheets: Annotated[
-        list[Path] | None, typer.Argument(help="One filled-in sheet per rater. Default: those in the folder.")
+        list[Path] | None,
+        typer.Argument(help="One filled-in sheet per rater. Default: the sheets in the folder."),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON alone.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
 ) -> None:
-    """Read filled-in sheets, and give each system's means, the gaps between them, and the raters' kappa."""
+    """Score filled-in sheets: mean ratings, gaps between systems, and inter-rater agreement.
+
+    Example: retort ratings score ratings
+    """
     from evaluation.ratings.scoring import score_sheets, sheets_in
     from retort.reports.display import plain
     from retort.reports.formats import TerminalTable

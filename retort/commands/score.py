@@ -13,28 +13,43 @@ def score(
     predictions: Annotated[
         Path,
         typer.Argument(
-            help="JSON Lines or a table with a prediction and a reference in each record. Or, before files "
-            "of references, one reply per line."
+            help="JSON Lines or a table with a prediction and a reference in each record. "
+            "If you also give reference files, this is a text file with one reply per line."
         ),
     ],
     references: Annotated[
         list[Path] | None,
-        typer.Argument(help="A reference per line. For several, give more files, or put tabs between them."),
+        typer.Argument(
+            help="A text file with one reference per line. "
+            "For several references, give more files, or separate them with tabs."
+        ),
     ] = None,
-    prediction: Annotated[str | None, typer.Option(help="The records' field with the reply.")] = None,
-    reference: Annotated[str | None, typer.Option(help="Their field with a reference, or a list.")] = None,
+    prediction: Annotated[str | None, typer.Option(help="The field that holds the reply.")] = None,
+    reference: Annotated[
+        str | None, typer.Option(help="The field that holds the reference or a list of references.")
+    ] = None,
     keep_marks: Annotated[
-        bool, typer.Option("--keep-marks", help="Score subword marks, special tokens and \\n as text.")
+        bool,
+        typer.Option(
+            "--keep-marks", help="Accept subword marks, special tokens and \\n, and score them as text."
+        ),
     ] = False,
     lang: Annotated[
-        str | None, typer.Option(help="The replies' language code. Default: by the references' script.")
+        str | None,
+        typer.Option(help="The replies' language code. Default: guessed from the references' script."),
     ] = None,
     protocol: Annotated[
-        str, typer.Option(help="words, or released for the BLEU of XDailyDialog's own script.")
+        str,
+        typer.Option(help="How to compute BLEU: words, or released to match XDailyDialog's released script."),
     ] = "words",
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON alone.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the scores as JSON.")] = False,
 ) -> None:
-    """Score predictions against references: BLEU, Distinct, F1 and sacreBLEU, from 0 to 100."""
+    """Score a file of replies against references, with BLEU, Distinct, F1 and sacreBLEU.
+
+    These scores range from 0 to 100.
+
+    Example: retort score replies.txt references.txt
+    """
     from evaluation.counts import count_with_unknown_words, score_replies, unknown_words_note
     from evaluation.protocols import scoring_language, signature
     from evaluation.scores.catalogue import METRICS

@@ -19,22 +19,32 @@ log = logging.getLogger(__name__)
 
 
 def study(
-    file: Annotated[str, typer.Argument(help="A study's YAML file, or the name of a shipped one.")],
+    file: Annotated[str, typer.Argument(help="A study's YAML file, or the name of a built-in study.")],
     settings: Settings = None,
     out: Annotated[Path | None, typer.Option(help="The study's folder. Default: runs/NAME.")] = None,
-    plan: Annotated[bool, typer.Option("--plan", help="Show what is left and what it should take.")] = False,
-    report: Annotated[bool, typer.Option("--report", help="Only make the report from what is done.")] = False,
-    row: Annotated[list[str] | None, typer.Option(help="Run only this row here; repeat for more.")] = None,
+    plan: Annotated[
+        bool,
+        typer.Option(
+            "--plan", help="Show the remaining runs with estimates of time and disk space, and exit."
+        ),
+    ] = False,
+    report: Annotated[
+        bool, typer.Option("--report", help="Write the report from the finished runs, and run nothing.")
+    ] = False,
+    row: Annotated[list[str] | None, typer.Option(help="Run only this row. Can be repeated.")] = None,
     jobs: Annotated[
-        int | None, typer.Option(min=1, help="How many jobs run at once. Default: 1, or all on SLURM.")
+        int | None,
+        typer.Option(min=1, help="The number of jobs to run at once. Default: 1, or all on SLURM."),
     ] = None,
     slurm: Annotated[bool, typer.Option("--slurm", help="Submit the jobs to SLURM.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the plan or the verdicts as JSON.")] = False,
     config_dir: ConfigDir = None,
 ) -> None:
-    """Run what is left of a study's rows and seeds, and answer its claims in one report.
+    """Run a study: train each row with each seed, test the claims, and write one report.
 
-    For example: study hdld_dailydialog_small --out runs/hdld --jobs 2
+    A row is a named set of settings. Finished runs are reused, so the same command resumes a study.
+
+    Example: retort study hdld_dailydialog_small --out runs/hdld --jobs 2
     """
     from retort.config.overrides import parse_overrides
 

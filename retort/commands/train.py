@@ -5,15 +5,25 @@ from typing import Annotated
 
 import typer
 
-Settings = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", show_default=False)]
-Sweep = Annotated[
-    bool, typer.Option("--multirun", "-m", help="One job for each mix of comma-separated values.")
+Settings = Annotated[
+    list[str] | None,
+    typer.Argument(
+        help="Settings to change, such as seed=1. To list them all: retort train --show-config",
+        metavar="[KEY=VALUE]...",
+        show_default=False,
+    ),
 ]
-Jobs = Annotated[int, typer.Option(min=1, help="How many of a sweep's jobs run at once, one per GPU.")]
-ConfigDir = Annotated[Path | None, typer.Option(help="A folder of your own config groups and modules.")]
+Sweep = Annotated[
+    bool,
+    typer.Option(
+        "--multirun", "-m", help="Run a sweep: one job for each combination of comma-separated values."
+    ),
+]
+Jobs = Annotated[int, typer.Option(min=1, help="The number of a sweep's jobs to run at once, one per GPU.")]
+ConfigDir = Annotated[Path | None, typer.Option(help="A folder with your config groups and Python modules.")]
 CodeDir = Annotated[
     Path | None,
-    typer.Option("--config-dir", help="Import the outside code that the run needs from this folder."),
+    typer.Option("--config-dir", help="Allow the run to import its custom code from this folder."),
 ]
 
 
@@ -22,12 +32,16 @@ def train(
     multirun: Sweep = False,
     jobs: Jobs = 1,
     config_dir: ConfigDir = None,
-    config_file: Annotated[Path | None, typer.Option(help="Start from a run's config.yaml.")] = None,
-    show_config: Annotated[bool, typer.Option("--show-config", help="Print every setting and stop.")] = False,
+    config_file: Annotated[
+        Path | None, typer.Option(help="Start from the settings in a run's config.yaml.")
+    ] = None,
+    show_config: Annotated[bool, typer.Option("--show-config", help="Print every setting and exit.")] = False,
 ) -> None:
-    """Train a model, build and tune its kNN datastore, then test and report.
+    """Train a model, test it against the baselines, and write a report.
 
-    For example: train data=xdailydialog model=mbart data.tasks=zh-en logger=wandb
+    With no settings, this runs a small demo. If kNN is on, the run also builds and tunes a datastore.
+
+    Example: retort train data=xdailydialog model=mbart data.tasks=zh-en run_dir=runs/mbart
     """
     import yaml
 
