@@ -68,7 +68,9 @@ def main(arguments: list[str] | None = None) -> None:
         logging.getLogger(__name__).error("%s", error)
         sys.exit(USER_ERROR)
     except RuntimeError as error:
-        if type(error).__name__ != "OutOfMemoryError":  # torch's, which most commands never import
+        if (
+            type(error).__name__ != "OutOfMemoryError"
+        ):  # matched by name, because most commands never import torch
             raise
         logging.getLogger(__name__).error("%s", _OUT_OF_MEMORY)
         sys.exit(USER_ERROR)

@@ -70,19 +70,22 @@ def agreement(
     rows = [row for rated in sets.values() for row in rating_agreement.predictions(rated)]
     for metric in metrics.values():
         metric.prepare(rows)
-    found = {name: rating_agreement.agreement(rated, metrics) for name, rated in sets.items()}
+    by_set = {name: rating_agreement.agreement(rated, metrics) for name, rated in sets.items()}
     for name in values["metrics"]:
-        if not any(name in own for own in found.values()):
+        if not any(name in correlations for correlations in by_set.values()):
             tasks = ", ".join(dict.fromkeys(row.task for row in rows))
             raise UserError(
                 f"{name} scores none of these {tasks} replies. The metric may need references or another "
                 "language (--task), or it may score only a whole corpus."
             )
     if as_json:
-        figures = {name: {key: one._asdict() for key, one in own.items()} for name, own in found.items()}
+        figures = {
+            name: {key: correlation._asdict() for key, correlation in correlations.items()}
+            for name, correlations in by_set.items()
+        }
         typer.echo(json.dumps(figures, indent=2))
         return
     console, titles = Console(), {name: metric.title for name, metric in metrics.items()}
-    for name, own in found.items():
-        console.print(TerminalTable(agreement_grid(name, len(sets[name]), own, titles)))
+    for name, correlations in by_set.items():
+        console.print(TerminalTable(agreement_grid(name, len(sets[name]), correlations, titles)))
         console.print()

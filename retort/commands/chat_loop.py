@@ -42,22 +42,22 @@ class Conversation:
 
     def run(self) -> None:
         self.console.print(plain(f"Task {self.choices['task']}. /help lists the commands.", "dim"))
-        typed = sys.stdin.isatty()
-        if typed:
+        is_interactive = sys.stdin.isatty()
+        if is_interactive:
             with suppress(ImportError):
                 import readline  # noqa: F401 (gives `input` its line editing)
         with suppress(EOFError, KeyboardInterrupt):
-            while (line := input("You: " if typed else "").strip()) != "/quit":
+            while (line := input("You: " if is_interactive else "").strip()) != "/quit":
                 try:
                     if line.startswith("/") and not line.startswith("//"):
-                        self._obey(*line.partition(" ")[::2])
+                        self._run_command(*line.partition(" ")[::2])
                     elif line:
                         self._answer(line.removeprefix("/").encode(errors="replace").decode())
                 except UserError as error:
                     log.error("%s", error)
 
     def _choose(self, **choices: Any) -> None:
-        self.trained.queries([], **self.choices | choices)  # refuses a bad choice before it is kept
+        self.trained.queries([], **self.choices | choices)  # validates the choices before they are stored
         self.choices |= choices
 
     def _answer(self, message: str) -> None:
@@ -66,7 +66,7 @@ class Conversation:
         self.turns = [*context, self.explanation.reply]
         self.console.print(plain(f"Bot: {self.explanation.reply}", "bold"))
 
-    def _obey(self, command: str, argument: str) -> None:
+    def _run_command(self, command: str, argument: str) -> None:
         if command not in _COMMANDS:
             raise UserError(f"There is no command {command}.{suggestion(command, _COMMANDS)}")
         if _COMMANDS[command].startswith(("NAME", "FILE")) and not argument:
@@ -87,17 +87,20 @@ class Conversation:
         if self.explanation is None or not (self.explanation.tokens or self.explanation.evidence):
             raise UserError("/why needs a reply from a system that gives evidence, such as kNN or exemplars.")
         evidence = dict(self.explanation.evidence)
-        for one in evidence.pop("exemplars", ()):
-            self.console.print(plain(f"Exemplar {one['id']}: {one['context'][-1]} → {one['response']}"))
+        for exemplar in evidence.pop("exemplars", ()):
+            exchange = f"{exemplar['context'][-1]} → {exemplar['response']}"
+            self.console.print(plain(f"Exemplar {exemplar['id']}: {exchange}"))
         for key, value in evidence.items():
             self.console.print(plain(f"{key}: {value}"))
         if not self.explanation.tokens:
             return
         table = Table("Token", "Model", "kNN", "Mixed", "Training dialogue", box=box.SIMPLE_HEAD)
         for token in self.explanation.tokens:
-            backers = [f"{one.dialogue + 1}: {one.context} → {one.response}" for one in token.origins[:1]]
+            sources = [
+                f"{origin.dialogue + 1}: {origin.context} → {origin.response}" for origin in token.origins[:1]
+            ]
             probabilities = (f"{value:.2f}" for value in (token.model, token.knn, token.mixed))
-            table.add_row(plain(token.text), *probabilities, plain("".join(backers)))
+            table.add_row(plain(token.text), *probabilities, plain("".join(sources)))
         self.console.print(table)
 
     def _save(self, path: Path) -> None:

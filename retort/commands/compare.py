@@ -133,7 +133,7 @@ def compare(
 
 
 def _put_novel_first(comparison: "Comparison") -> None:
-    """Move the table of the novel examples to the front. It may be that of an equal, wider subset."""
+    """Move the table of novel examples to the front, or else a wider table with the same examples."""
     sizes, tables = comparison.sizes, comparison.tables.items()
     comparison.tables = dict(sorted(tables, key=lambda table: sizes[table[0]] != sizes.get("novel")))
 

@@ -27,4 +27,8 @@ def evaluate(
 
     overrides = parse_overrides(settings or [])
     sweep = expand_sweep(overrides) if multirun else [(overrides, "")]
-    raise typer.Exit(run_jobs([evaluation_job(run, own, label, config_dir) for own, label in sweep], jobs))
+    raise typer.Exit(
+        run_jobs(
+            [evaluation_job(run, job_overrides, label, config_dir) for job_overrides, label in sweep], jobs
+        )
+    )

@@ -39,7 +39,7 @@ _UNCUT = 1_000_000  # tokens
 
 
 def export_run(path: Path, target: Path) -> list[str]:
-    """Gives a sentence for each way in which plain `generate` will not reply as the run does."""
+    """Export the run. Return a sentence for each way in which plain `generate` differs from the run."""
     run = open_run(path)
     run.require_stage("test model")
     if run.has_own_generator:
@@ -59,7 +59,7 @@ def export_run(path: Path, target: Path) -> list[str]:
     model.generation_config = _generation_config(config.decode, layout, prefix, rules)
     differences = _differences(config, layout, rules)
     differences += _template_differences(tokenizer)
-    differences += _other_ids(run.predictions("model"), tokenizer, plain, config)
+    differences += _token_differences(run.predictions("model"), tokenizer, plain, config)
     if any(UNKNOWN_WORD in row.prediction for row in run.predictions("model")):
         differences.append(f"The run's replies keep {UNKNOWN_WORD}, which skip_special_tokens=True removes.")
     card = _model_card(run, config, tokenizer, labels, rules, differences)
@@ -74,7 +74,7 @@ def export_run(path: Path, target: Path) -> list[str]:
 
 
 def _default_labels(run: Run, tokenizer: DialogueTokenizer, config: Config) -> str:
-    """The tokens that the run's model gets when a user sets no label."""
+    """Return the label tokens that the run's model gets when the user sets no label."""
     stand_ins = run.training_labels.stand_ins
     kinds = tokenizer.layout.labels if config.data.labels else {}
     return "".join(tokenizer.piece(ids[stand_ins.get(kind, -1) + 1]) for kind, ids in kinds.items())
@@ -82,7 +82,7 @@ def _default_labels(run: Run, tokenizer: DialogueTokenizer, config: Config) -> s
 
 def _plain_tokenizer(tokenizer: DialogueTokenizer, config: Config, labels: str) -> PreTrainedTokenizerFast:
     layout, plain = tokenizer.layout, Tokenizer.from_str(tokenizer.definition)
-    # Without a template of its own, the tokenizer adds nothing to a source that is written out in full.
+    # The model card writes out the whole source, so the tokenizer must add no special tokens.
     plain.post_processor = None
     plain.no_truncation()
     plain.no_padding()
@@ -100,7 +100,7 @@ def _plain_tokenizer(tokenizer: DialogueTokenizer, config: Config, labels: str) 
 
 
 def _reply_only_rules(decode: DecodeSettings, layout: TokenLayout) -> list[str]:
-    """The settings that a run applies to the reply alone, and `generate` to the prompt too."""
+    """Return the settings that a run applies only to the reply, but `generate` also to the prompt."""
     prefix_holds_eos = any(layout.eos in prefix for prefix in layout.decoder_prefixes.values())
     rules = {
         "repetition_penalty": decode.repetition_penalty != 1 and (layout.causal or prefix_holds_eos),
@@ -136,11 +136,12 @@ def _differences(config: Config, layout: TokenLayout, rules: list[str]) -> list[
         f"would also count the {counted}. The model card's code applies it to the reply alone."
         for name in rules
     ]
-    sentences += ["The kNN datastore is not exported."] * config.knn.enabled
-    sentences += ["The exemplars are not exported."] * bool(
-        config.exemplars._target_ or config.exemplars.train
-    )
-    sentences += [f"The reranker, {config.rerank.name}, is not exported."] * bool(config.rerank._target_)
+    if config.knn.enabled:
+        sentences.append("The kNN datastore is not exported.")
+    if config.exemplars._target_ or config.exemplars.train:
+        sentences.append("The exemplars are not exported.")
+    if config.rerank._target_:
+        sentences.append(f"The reranker, {config.rerank.name}, is not exported.")
     kept = "only the last utterance" if data.turns == "reversed" else "the latest turns"
     return [
         *sentences,
@@ -154,19 +155,23 @@ def _template_differences(tokenizer: DialogueTokenizer) -> list[str]:
         return []
     chats = [("system", "user"), ("assistant", "user"), ("user", "user"), ("user", "assistant", "tool")]
     refused = [" then ".join(roles) for roles in chats if not around_turns(template, roles)]
-    sentence = (
-        f"The chat template does not take {', or '.join(refused)}. The run gave such turns to the user, "
-        "joined a speaker's turns with a blank line, and opened the chat with an empty user turn."
-    )
-    header = Tokenizer.from_str(tokenizer.definition).decode(tokenizer.template.opening).strip()
-    shown = f"Replies start with the header {header!r}. The run left it out, as the model card's code does."
-    return [sentence] * bool(refused) + [shown] * bool(header)
+    sentences = []
+    if refused:
+        sentences.append(
+            f"The chat template does not take {', or '.join(refused)}. The run gave such turns to the user, "
+            "joined a speaker's turns with a blank line, and opened the chat with an empty user turn."
+        )
+    if header := Tokenizer.from_str(tokenizer.definition).decode(tokenizer.template.opening).strip():
+        sentences.append(
+            f"Replies start with the header {header!r}. The run left it out, as the model card's code does."
+        )
+    return sentences
 
 
-def _other_ids(
+def _token_differences(
     tested: list[Prediction], tokenizer: DialogueTokenizer, plain: PreTrainedTokenizerFast, config: Config
 ) -> list[str]:
-    """A run encodes each turn by itself, and a tokenizer may divide the joined text otherwise."""
+    """Report contexts that tokenize differently as one text. A run encodes each turn separately."""
     sample, differing = tested[:: -(-len(tested) // _CHECKED_CONTEXTS)], 0
     limits: Values = {"source_tokens": 2 * _UNCUT, "future_tokens": _UNCUT, "utterance_tokens": _UNCUT}
     uncut = replace(config.data, turns="all", labels=False, **limits)
@@ -174,13 +179,15 @@ def _other_ids(
         examples = examples_of([_query(row)], Task.parse(row.task))
         split = encode_split(examples, tokenizer, uncut)
         forward = split.batch(np.arange(1)).forward
-        ids = forward.source.ids[0].tolist() + forward.prefix[0].tolist() * bool(tokenizer.layout.causal)
+        ids = forward.source.ids[0].tolist()
+        if tokenizer.layout.causal:
+            ids += forward.prefix[0].tolist()
         differing += plain.encode(_source(row, tokenizer, plain)) != ids
     if not differing:
         return []
-    advice = " The model card's code encodes each turn by itself, as the run did." * bool(
-        tokenizer.layout.separators
-    )
+    advice = ""
+    if tokenizer.layout.separators:
+        advice = " The model card's code encodes each turn by itself, as the run did."
     return [
         f"{differing} of {len(sample)} test contexts get different tokens than in the run if they are "
         f"encoded as one text.{advice}"
@@ -195,7 +202,7 @@ def _query(row: Prediction) -> Query:
 
 
 def _source(row: Prediction, tokenizer: DialogueTokenizer, plain: PreTrainedTokenizerFast) -> str:
-    """As a user of the export writes it, but for the labels."""
+    """Return the source text as a user of the export would write it, without labels."""
     layout = tokenizer.layout
     if not layout.causal:
         text = "".join(turn + tokenizer.piece(layout.eos) for turn in row.context)

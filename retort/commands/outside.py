@@ -1,4 +1,4 @@
-"""`retort examples` and `retort import`: out to another tool, and back."""
+"""`retort examples` and `retort import`, which exchange examples and replies with other tools."""
 
 import json
 import logging
@@ -37,7 +37,7 @@ def examples(
         print(json.dumps(example, ensure_ascii=False).translate(_LINE_ENDS))
 
 
-# Some tools split lines at these too.
+# Some tools also split lines at these Unicode characters.
 _LINE_ENDS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 

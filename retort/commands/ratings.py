@@ -1,4 +1,4 @@
-"""`retort ratings`: blind sheets out, means and agreement in."""
+"""`retort ratings`: writing blind rating sheets, and scoring them."""
 
 import json
 from dataclasses import asdict, replace

@@ -51,7 +51,7 @@ def train(
 
     overrides = parse_overrides(settings or [])
     sweep = expand_sweep(overrides) if multirun else [(overrides, "")]
-    planned = [training_job(own, label, config_dir, config_file) for own, label in sweep]
+    planned = [training_job(job_overrides, label, config_dir, config_file) for job_overrides, label in sweep]
     if show_config:
         typer.echo(yaml.safe_dump_all([job.values for job in planned], sort_keys=False, allow_unicode=True))
         return

@@ -1,1 +1,1 @@
-"""What people read about finished runs: terminal tables, comparisons and HTML pages."""
+"""Reports on finished runs: comparisons, terminal tables and HTML pages."""

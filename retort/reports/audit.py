@@ -1,8 +1,8 @@
-"""What `retort audit` shows."""
+"""The tables and sample dialogues that `retort audit` prints."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from itertools import zip_longest
+from itertools import chain, zip_longest
 
 from rich import box
 from rich.console import Console
@@ -23,7 +23,7 @@ _PAIR_TURNS_SHOWN, _PAIR_CHARACTERS = 40, 400
 
 
 def split_counts(corpus: Corpus, audited: AuditedCorpus, settings: DataSettings) -> dict[str, dict[str, int]]:
-    """`dialogues` counts all that were read; `examples`, those that a run would use."""
+    """Count each split. `dialogues` counts all that were read, and `examples` those that a run would use."""
     return {
         split: {
             "dialogues": len(dialogues),
@@ -37,10 +37,10 @@ def split_counts(corpus: Corpus, audited: AuditedCorpus, settings: DataSettings)
 
 
 def utterance_counts(splits: Mapping[str, Sequence[Dialogue]]) -> dict[str, dict[str, float]]:
-    """By language, over all splits. Tokens are those that the scores count, so a mark is one."""
+    """Count each language over all splits. As in the metrics, a punctuation mark counts as a token."""
     dialogues: Counter[str] = Counter()
     utterances, tokens = dialogues.copy(), dialogues.copy()
-    for dialogue in (one for split in splits.values() for one in split):
+    for dialogue in chain.from_iterable(splits.values()):
         for language, texts in dialogue.utterances.items():
             dialogues[language] += 1
             utterances[language] += len(texts)
@@ -56,13 +56,14 @@ def utterance_counts(splits: Mapping[str, Sequence[Dialogue]]) -> dict[str, dict
     }
 
 
-def figures_grid(title: str, first: str, rows: Mapping[str, Mapping[str, float]]) -> Grid:
-    header = [first, *(name.replace("_", " ").capitalize() for name in next(iter(rows.values())))]
-    lines = [
-        Line([name, *(f"{one:,}" if isinstance(one, int) else f"{one:.1f}" for one in figures.values())])
-        for name, figures in rows.items()
-    ]
+def figures_grid(title: str, first_title: str, rows: Mapping[str, Mapping[str, float]]) -> Grid:
+    header = [first_title, *(name.replace("_", " ").capitalize() for name in next(iter(rows.values())))]
+    lines = [Line([name, *map(_figure_text, figures.values())]) for name, figures in rows.items()]
     return Grid(title, header, lines)
+
+
+def _figure_text(figure: float) -> str:
+    return f"{figure:,}" if isinstance(figure, int) else f"{figure:.1f}"
 
 
 def print_counts(counts: Mapping[str, Mapping[str, int]], notes: Sequence[str], console: Console) -> None:
@@ -77,47 +78,50 @@ def print_counts(counts: Mapping[str, Mapping[str, int]], notes: Sequence[str], 
 
 
 def first_examples(examples: Examples, count: int = 3) -> str:
-    """The last example of each of the first dialogues, so that a misread file shows before training."""
+    """Show the last example of each of the first dialogues, to reveal a misread file before training."""
     last_rows = dict(zip(examples.dialogue[:10_000].tolist(), range(10_000), strict=False))
     lines = ["Training examples, as they were read:"]
     for row in list(last_rows.values())[:count]:
         past, grounded = examples.past(row), examples.dialogue_of(row).grounded
-        lines += ["", *[f"  grounding: {_short(past[0])}"] * grounded]
-        past = past[grounded:]
-        lines += [f"  ({len(past) - _TURNS_SHOWN} earlier)"] * (len(past) > _TURNS_SHOWN)
+        lines.append("")
+        if grounded:
+            lines.append(f"  grounding: {_short(past[0])}")
+            past = past[1:]
+        if len(past) > _TURNS_SHOWN:
+            lines.append(f"  ({len(past) - _TURNS_SHOWN} earlier)")
         lines += [f"  context:  {_short(turn)}" for turn in past[-_TURNS_SHOWN:]]
         lines.append(f"  response: {_short(examples.response(row))}")
     return "\n".join(lines) + "\n"
 
 
 def _short(turn: str) -> str:
-    return visible(_start(turn, 100))
+    return visible(_truncated(turn, 100))
 
 
-def _start(text: str, length: int) -> str:
+def _truncated(text: str, length: int) -> str:
     return text if len(text) <= length else text[: length - 1] + "…"
 
 
 def print_closest_pairs(
     corpus: Corpus, findings: Mapping[str, Sequence[Finding]], count: int, console: Console
 ) -> None:
-    """The nearest copies, and then the nearest of the clean dialogues that are not novel."""
+    """Print the closest near copies and then the closest paraphrases, each beside its training dialogue."""
     numbered = [(split, *pair) for split in ("test", "valid") for pair in enumerate(findings[split])]
     copies = [
-        (found.overlap.share, f"{found.overlap.share:.0%} shared", split, number, found.overlap.closest)
-        for split, number, found in numbered
-        if found.overlap.closest is not None and not found.is_paraphrase
+        (finding.overlap.share, f"{finding.overlap.share:.0%} shared", split, number, finding.overlap.closest)
+        for split, number, finding in numbered
+        if finding.overlap.closest is not None and not finding.is_paraphrase
     ]
     paraphrases = [
         (
-            found.likeness.cosine,
-            f"paraphrase, cosine {found.likeness.cosine:.2f}",
+            finding.likeness.cosine,
+            f"paraphrase, cosine {finding.likeness.cosine:.2f}",
             split,
             number,
-            found.likeness.closest,
+            finding.likeness.closest,
         )
-        for split, number, found in numbered
-        if found.likeness.closest is not None and found.is_paraphrase
+        for split, number, finding in numbered
+        if finding.likeness.closest is not None and finding.is_paraphrase
     ]
     for pairs in (copies, paraphrases):
         for _, nearness, split, number, closest in sorted(pairs, key=lambda pair: -pair[0])[:count]:
@@ -127,7 +131,7 @@ def print_closest_pairs(
             sides = (corpus.splits[split][number], corpus.splits["train"][closest])
             rows = list(zip_longest(*map(judged_text, sides), fillvalue=""))
             for turns in rows[:_PAIR_TURNS_SHOWN]:
-                table.add_row(*(plain(_start(turn, _PAIR_CHARACTERS)) for turn in turns))
+                table.add_row(*(plain(_truncated(turn, _PAIR_CHARACTERS)) for turn in turns))
             if len(rows) > _PAIR_TURNS_SHOWN:
                 table.add_row("…", "…")
             console.print(table)

@@ -1,4 +1,4 @@
-"""Matplotlib figures as image addresses that need no other file."""
+"""Matplotlib figures as data URLs, so that a page needs no other file."""
 
 import base64
 import io
@@ -41,7 +41,7 @@ _SWEPT_METRICS = ("bleu1", "bleu2", "bleu4", "dist1", "dist2", "f1_word")
 
 
 def curves_chart(points: Sequence[Mapping[str, float]], monitor: str | None = None) -> str | None:
-    """A panel per logged quantity. `monitor`, which chose the checkpoint, always gets one."""
+    """Plot each logged quantity in a panel. `monitor` chose the checkpoint, so it always gets a panel."""
     panels: dict[str, dict[tuple[str, str], dict[float, float]]] = {}
     for point in points:
         for key, value in point.items():
@@ -53,9 +53,8 @@ def curves_chart(points: Sequence[Mapping[str, float]], monitor: str | None = No
             if is_wanted and not is_mean_of_tasks and isinstance(value, int | float) and math.isfinite(value):
                 title = METRICS[quantity].title if quantity in METRICS else quantity
                 curves = panels.setdefault(f"{stage} {title}", {})
-                curves.setdefault((series, logged.removesuffix(quantity).rstrip("_")), {})[point["step"]] = (
-                    value
-                )
+                subset = logged.removesuffix(quantity).rstrip("_")
+                curves.setdefault((series, subset), {})[point["step"]] = value
     if not panels:
         return None
     with _panels(len(panels)) as (figure, grid):
@@ -63,34 +62,34 @@ def curves_chart(points: Sequence[Mapping[str, float]], monitor: str | None = No
             _plot_curves(axes, curves)
             styles = dict.fromkeys(f"{_LINES[subset]}: {subset}" for _, subset in sorted(curves) if subset)
             axes.set(title=f"{title} ({', '.join(styles)})" if styles else title, xlabel="step")
-        return _address(figure)
+        return _data_url(figure)
 
 
 def tuning_chart(surface: Mapping[str, Any], chosen: Mapping[str, float], model_perplexity: float) -> str:
-    """Perplexity over each pair of settings, with the third at its chosen value."""
+    """Plot perplexity over each pair of kNN hyperparameters, with the third at its chosen value."""
     names = ("k", "temperature", "weight")
     best = [int(np.argmin(np.abs(np.array(surface[name]) - chosen[name]))) for name in names]
     perplexity = np.array(surface["perplexity"], dtype=float)
-    # The model alone is white. The scale ends at the best gain, or it would be lost beside the worst loss.
-    reach = max(model_perplexity - np.nanmin(perplexity), 0.01 * model_perplexity)
+    # White is the model without kNN. The scale ends at the best gain, which the worst loss would dwarf.
+    colour_range = max(model_perplexity - np.nanmin(perplexity), 0.01 * model_perplexity)
     with _panels(len(names)) as (figure, grid):
         for fixed, axes in enumerate(grid):
             down, across = (axis for axis in range(len(names)) if axis != fixed)
             mesh = axes.pcolormesh(
                 perplexity.take(best[fixed], axis=fixed),
                 cmap="RdBu_r",
-                vmin=model_perplexity - reach,
-                vmax=model_perplexity + reach,
+                vmin=model_perplexity - colour_range,
+                vmax=model_perplexity + colour_range,
             )
             axes.plot(best[across] + 0.5, best[down] + 0.5, "*", color="gold", mec="black", markersize=12)
             for axis, name in ((axes.xaxis, names[across]), (axes.yaxis, names[down])):
-                every = math.ceil(len(surface[name]) / 7)
-                labels = [_number(value) for value in surface[name][::every]]
-                axis.set_ticks(np.arange(len(surface[name]))[::every] + 0.5, labels)
+                stride = math.ceil(len(surface[name]) / 7)
+                labels = [_number(value) for value in surface[name][::stride]]
+                axis.set_ticks(np.arange(len(surface[name]))[::stride] + 0.5, labels)
                 axis.set_label_text(name)
             axes.set_title(f"{names[fixed]} = {_number(chosen[names[fixed]])}")
         figure.colorbar(mesh, ax=grid, label="perplexity", extend="max")
-        return _address(figure)
+        return _data_url(figure)
 
 
 def sweep_chart(sweep: Sweep) -> str:
@@ -100,33 +99,35 @@ def sweep_chart(sweep: Sweep) -> str:
             lines = []
             for rows in sweep.series.values():
                 scores = {
-                    at: rows[value].scores[metric]
-                    for at, value in enumerate(sweep.values)
+                    position: rows[value].scores[metric]
+                    for position, value in enumerate(sweep.values)
                     if value in rows and metric in rows[value].scores
                 }
                 (line,) = axes.plot(list(scores), [score.value for score in scores.values()], marker="o")
-                for at, score in scores.items():
+                for position, score in scores.items():
                     if score.interval:
-                        axes.vlines(at, *score.interval, color=line.get_color(), alpha=0.5)
+                        axes.vlines(position, *score.interval, color=line.get_color(), alpha=0.5)
                 lines.append(line)
             axes.set_xticks(range(len(sweep.values)), [visible(value) for value in sweep.values])
             axes.set(title=visible(title), xlabel=sweep.key)
             axes.grid(alpha=0.25)
         figure.legend(lines, [visible(name) for name in sweep.series], loc="outside lower center", ncols=3)
-        return _address(figure)
+        return _data_url(figure)
 
 
 def rows_chart(points: Mapping[str, TableRow], levels: Sequence[TableRow], titles: Mapping[str, str]) -> str:
-    """A panel for each metric, with some rows as points along a line, and others as dashed levels."""
+    """Plot a panel for each metric, with `points` along a line and `levels` as dashed horizontal lines."""
     with _panels(len(titles)) as (figure, grid):
         for axes, (metric, title) in zip(grid, titles.items(), strict=True):
             scores = {
-                at: row.scores[metric] for at, row in enumerate(points.values()) if metric in row.scores
+                position: row.scores[metric]
+                for position, row in enumerate(points.values())
+                if metric in row.scores
             }
             axes.plot(list(scores), [score.value for score in scores.values()], marker="o")
-            for at, score in scores.items():
+            for position, score in scores.items():
                 if score.interval:
-                    axes.vlines(at, *score.interval, alpha=0.5)
+                    axes.vlines(position, *score.interval, alpha=0.5)
             for colour, row in enumerate(levels, start=1):
                 if metric in row.scores:
                     axes.axhline(row.scores[metric].value, color=f"C{colour}", linestyle="dashed")
@@ -135,16 +136,16 @@ def rows_chart(points: Mapping[str, TableRow], levels: Sequence[TableRow], title
         lines = [Line2D([], [], color=f"C{colour + 1}", linestyle="dashed") for colour in range(len(levels))]
         if levels:
             figure.legend(lines, [visible(row.label) for row in levels], loc="outside lower center", ncols=3)
-        return _address(figure)
+        return _data_url(figure)
 
 
 def frequency_colours(shares: Sequence[float]) -> list[str]:
-    """A colour for each position from 0 (rare) to 1 (frequent)."""
+    """Return a colour for each position from 0 (rare) to 1 (frequent)."""
     return [to_hex(colour) for colour in matplotlib.colormaps["viridis"](0.95 * np.asarray(shares))]
 
 
 def _plot_curves(axes: Axes, curves: Mapping[tuple[str, str], Mapping[float, float]]) -> None:
-    """Curves are keyed by their task or direction, and by their subset if they have one."""
+    """Plot curves that are keyed by their task or direction, and by their subset (which may be empty)."""
     names = list(dict.fromkeys(name for name, _ in curves))
     for (name, subset), curve in curves.items():
         stretches = np.array_split(np.array(sorted(curve.items())), min(len(curve), _POINTS_PER_CURVE))
@@ -171,7 +172,7 @@ def _panels(count: int) -> Iterator[tuple[Figure, list[Axes]]]:
         yield figure, [figure.add_subplot(rows, _PANELS_PER_ROW, index + 1) for index in range(count)]
 
 
-def _address(figure: Figure) -> str:
+def _data_url(figure: Figure) -> str:
     image = io.BytesIO()
     figure.savefig(image, format="svg", metadata={"Date": None})
     return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()

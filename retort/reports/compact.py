@@ -52,7 +52,7 @@ def compact_grids(comparisons: Sequence[Comparison], subsets: Sequence[str]) -> 
 
 
 def rows_of(comparison: Comparison, subset: str) -> list[TableRow]:
-    """Return a subset's rows, except the references'. They may come from an equal, wider subset."""
+    """Return a subset's rows without the reference row. They may come from a wider, equal subset."""
     shown = (
         subset
         if subset in comparison.tables

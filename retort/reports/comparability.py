@@ -22,36 +22,36 @@ def require_comparable(entries: Sequence[Entry]) -> None:
 
 def require_same_training_data(runs: Sequence[ScoredRun], consequence: str) -> None:
     """Refuse runs that should have trained on the same data, but did not. The error ends in `consequence`."""
-    for one, other in combinations(runs, 2):
-        first, second = one.record, other.record
-        # Scores that release 0.4.0 kept know only the hash of the whole corpus.
+    for run, other in combinations(runs, 2):
+        first, second = run.record, other.record
+        # Score records from release 0.4.0 have only the hash of the whole corpus.
         if first.training_data and second.training_data:
             hashes = {first.training_data, second.training_data}
         else:
             hashes = set(filter(None, [first.corpus_hash, second.corpus_hash]))
         if len(hashes) > 1:
             raise UserError(
-                f"{one.path} and {other.path} come from different training data, so {consequence}. "
+                f"{run.path} and {other.path} come from different training data, so {consequence}. "
                 "Delete the one that is out of date, and run it again."
             )
 
 
 def _require_same_files(entry: Entry) -> None:
-    """Refuse seeds whose settings named other content, such as other pretrained weights."""
-    for one, other in combinations(entry.runs, 2):
-        first, second = (Fingerprint(files=run.record.fingerprint.files) for run in (one, other))
-        if not first.is_same_method(second):
+    """Refuse seeds that read files with different content, such as different pretrained weights."""
+    for first, second in combinations(entry.runs, 2):
+        files, other_files = (Fingerprint(files=run.record.fingerprint.files) for run in (first, second))
+        if not files.is_same_method(other_files):
             raise UserError(
-                f"{one.path} and {other.path} differ in {', '.join(first.differences(second))}, so they are "
-                f"not seeds of {entry.label}. Delete the one that is out of date, and run it again."
+                f"{first.path} and {second.path} differ in {', '.join(files.differences(other_files))}, so "
+                f"they are not seeds of {entry.label}. Delete the one that is out of date, and run it again."
             )
 
 
-def _require_same_signature(one: ScoredRun, other: ScoredRun) -> None:
-    first, second = one.record.signature, other.record.signature
+def _require_same_signature(run: ScoredRun, other: ScoredRun) -> None:
+    first, second = run.record.signature, other.record.signature
     if first != second:
         raise UserError(
-            f"{one.path} and {other.path} were scored differently: their signatures have "
+            f"{run.path} and {other.path} were scored differently: their signatures have "
             f"{_parts_only_in(first, second)} against {_parts_only_in(second, first)}. "
             "Test one of them again with `retort eval`."
         )
@@ -61,17 +61,17 @@ def _parts_only_in(signature: Sequence[str], other: Sequence[str]) -> str:
     return "|".join(part for part in signature if part not in other) or "nothing"
 
 
-def _require_same_examples(one: ScoredRun, other: ScoredRun, task: str) -> None:
-    first, second = one.record.tasks[task], other.record.tasks[task]
+def _require_same_examples(run: ScoredRun, other: ScoredRun, task: str) -> None:
+    first, second = run.record.tasks[task], other.record.tasks[task]
     if (first.contexts, first.responses) != (second.contexts, second.responses):
         raise UserError(
-            f"{one.path} and {other.path} were tested on different examples of {one.record.corpus} {task}, "
+            f"{run.path} and {other.path} were tested on different examples of {run.record.corpus} {task}, "
             "so they cannot be compared. Use the same test split, or give one run a different data.name."
         )
 
 
 def _require_same_metrics(runs: Sequence[ScoredRun]) -> None:
-    """Refuse two ways of measuring that have one name."""
+    """Refuse metrics that share a name but differ in their model or settings."""
     first_with: dict[str, ScoredRun] = {}
     for run in runs:
         for name, description in run.record.metrics.items():

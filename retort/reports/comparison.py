@@ -1,4 +1,4 @@
-"""The one comparison: score records in; scores, confidence intervals and tested gaps out.
+"""The comparison of score records, which gives scores, confidence intervals and significance tests.
 
 `retort compare`, a run's report, a sweep and a study all build a `Comparison`. Their tables, findings and
 verdicts only format it.
@@ -25,7 +25,7 @@ from retort.reports.comparability import require_comparable
 from retort.reports.display import distinct_subsets
 from retort.reports.entries import Entry
 
-STAR, DAGGER = "*", "†"  # a significant gap over dialogues and seeds; one over dialogues alone
+STAR, DAGGER = "*", "†"  # a significant gap: tested across seeds, or based on one seed
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Score:
     spread: float | None = None  # the standard deviation over seeds
     interval: tuple[float, float] | None = None
     difference: Difference | None = None  # from the entry that the others are tested against
-    p_value: float | None = None  # the difference's, corrected for the column's other rows
+    p_value: float | None = None  # of the difference, Holm-corrected within its column
 
     @property
     def mark(self) -> str:
@@ -58,12 +58,12 @@ class Comparison:
     Attributes:
         entries: The trained entries, and then their baselines.
         against: The entry that the tables test the others against.
-        dialogues: The test dialogues. One is clean or novel only if it is so in every run.
+        dialogues: The test dialogues. A dialogue is clean or novel only if it is so in every run.
         metrics: The metrics that any of the records describes.
-        code: The metrics whose formula is more than a mean, where their code is at hand.
+        code: The available implementations of the metrics that are not simple means.
         shown: The metrics that get a column if they were measured.
         tables: The rows of each subset that gets a table.
-        notes: What a reader of the tables should know.
+        notes: The notes to print below the tables.
         named_metrics: The user's choice of metrics, for plots.
         named_subset: The user's choice of subset, for the findings.
     """
@@ -91,7 +91,7 @@ class Comparison:
 
     @property
     def main_subset(self) -> str:
-        """The subset that the findings are about. Only the user may choose one that includes leaks."""
+        """The subset that the findings are about: novel, unless the user chose another."""
         return self.named_subset or "novel"
 
     @cached_property
@@ -100,7 +100,7 @@ class Comparison:
         return {subset: size for subset in SUBSETS if (size := self.dialogues.examples_in(subset))}
 
     def dialogues_in(self, subset: str, metric: str | None = None) -> int:
-        """Count the subset's dialogues, with each group of dialogues as one."""
+        """Count the subset's dialogues. A group of related dialogues counts as one."""
         return len(self.dialogues.units(subset, metric))
 
     def is_testable(self, subset: str, metric: str | None = None) -> bool:
@@ -121,12 +121,12 @@ class Comparison:
             self._estimates[entry, subset] = estimates(self._counts_of(entry, subset), entry.seeds)
         return self._estimates[entry, subset]
 
-    def difference(self, ours: Entry, theirs: Entry, subset: str, metric: str) -> Difference | None:
-        """Return our score minus theirs, or None if that cannot be tested. Every gap comes from here."""
-        first, second = (self.estimates(entry, subset).get(metric) for entry in (ours, theirs))
-        if first is None or second is None or metric in unshared_likelihoods([ours, theirs]):
+    def difference(self, entry: Entry, other: Entry, subset: str, metric: str) -> Difference | None:
+        """Return the entry's score minus the other entry's, or None if that gap cannot be tested."""
+        first, second = (self.estimates(side, subset).get(metric) for side in (entry, other))
+        if first is None or second is None or metric in unshared_likelihoods([entry, other]):
             return None
-        return compare_estimates(first, second, ours.is_paired_with(theirs), self.metrics[metric].value_range)
+        return compare_estimates(first, second, entry.is_paired_with(other), self.metrics[metric].value_range)
 
     def scores(self, subset: str) -> dict[Entry, dict[str, Score]]:
         """Return each entry's scores by metric, with its gaps from `against` and their corrected p-values."""
@@ -167,7 +167,7 @@ class Comparison:
         return scores
 
     def _stored_scores(self, stored: Mapping[str, float], subset: str) -> dict[str, float]:
-        """Return a record's finished scores, which stand in for missing statistics, if their examples fit."""
+        """Return a record's final scores, for metrics without statistics, if they cover the same examples."""
         if stored.get("n") != self.sizes.get(subset):
             return {}
         return {name: score for name, score in stored.items() if not self.dialogues.seen.get(name)}
@@ -189,11 +189,11 @@ def compare_entries(
     Args:
         entries: The trained entries, and then the baselines that `add_baselines` gave them.
         against: The entry that the tables test the others against.
-        code: The metrics whose formula is more than a mean, where their code is at hand.
+        code: The available implementations of the metrics that are not simple means.
         subsets: The subsets that get a table, unless they are empty or equal to a wider one.
     """
     require_comparable(entries)
-    # By label, since records of different releases may describe one metric differently.
+    # Sort by label, because records of different releases may describe one metric differently.
     records = [record for entry in sorted(entries, key=lambda entry: entry.label) for record in entry.records]
     metrics = {name: metric for record in records for name, metric in record.described(code).items()}
     left_out = unshared_likelihoods(entries)
@@ -229,13 +229,13 @@ def compare_entries(
 
 
 def unshared_likelihoods(entries: Sequence[Entry]) -> dict[str, str]:
-    """Return the reason for each likelihood metric in which these entries cannot be compared."""
-    results = (results for entry in entries for results in entry.results)
-    return incomparable_likelihoods([one.diagnostics.get("reference_tokens", {}) for one in results])
+    """Return the likelihood metrics in which these entries cannot be compared, each with the reason."""
+    records = (record for entry in entries for record in entry.results)
+    return incomparable_likelihoods([record.diagnostics.get("reference_tokens", {}) for record in records])
 
 
 def _subsets_with_tables(comparison: Comparison, wanted: Sequence[str]) -> list[str]:
-    if any(comparison.dialogues.seen.values()):  # a learned metric may then tell equal subsets apart
+    if any(comparison.dialogues.seen.values()):  # a learned metric may then differ between equal subsets
         return [subset for subset in wanted if subset in comparison.sizes]
     return distinct_subsets(comparison.sizes, wanted)
 
@@ -245,7 +245,8 @@ def _add_published_rows(comparison: Comparison) -> None:
     if "all" not in comparison.tables:
         return
     rows: dict[str, TableRow] = {}
-    for setting in filter(None, (one.published for entry in comparison.entries for one in entry.results)):
+    settings = (record.published for entry in comparison.entries for record in entry.results)
+    for setting in filter(None, settings):
         mix = " multilingual" if len(setting.trained_tasks) > 1 else ""
         for published in published_scores(setting, comparison.task):
             label = f"{published.system}{mix} (published)"

@@ -1,4 +1,4 @@
-"""How scores and users' text are shown, in every format."""
+"""The formatting of scores, subsets and users' text that all output formats share."""
 
 from collections.abc import Mapping, Sequence
 

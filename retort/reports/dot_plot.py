@@ -16,7 +16,7 @@ class Dot(NamedTuple):
 
 
 class Panel(NamedTuple):
-    """A panel shows one subset on its own axis, since scores on leaked examples would dwarf the others."""
+    """A plot of one subset. It has a separate axis, because leaked scores would dwarf the others."""
 
     subset: str
     dots: list[Dot]

@@ -1,4 +1,4 @@
-"""What a comparison compares: systems with all of their seeds, and the baselines that belong to them."""
+"""The entries of a comparison: each system with all of its seeds, and its baselines."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ class ScoredRun:
     Attributes:
         record: The system's record.
         baselines: The records of the same run's baselines, by name.
-        path: The run folder or the file of kept scores that the record came from.
+        path: The run folder or the study's score file that the record came from.
     """
 
     record: ScoreRecord
@@ -43,7 +43,7 @@ class Entry:
         task: The task.
         runs: The runs, which differ in nothing but their seed.
         settings: The settings that the replies depend on, by dotted key.
-        details: What tells the entry from others of the same name, such as `optim.lr=0.001`.
+        details: The settings that distinguish entries of the same name, such as `optim.lr=0.001`.
         baselines: The baselines from the entry's own training data, by name. `add_baselines` fills this in.
     """
 
@@ -91,10 +91,12 @@ class Entry:
 
     @property
     def warnings(self) -> list[str]:
-        """The reasons to doubt a verdict about this entry, each in the words of the first run that has it."""
+        """The warnings about this entry's scores. Each kind appears once, with the first run's text."""
         by_kind: dict[str, list[str]] = {}
         for record in self.records:
-            texts = {one.kind: one.text for one in record.warnings if one.task in (None, self.task)}
+            texts = {
+                warning.kind: warning.text for warning in record.warnings if warning.task in (None, self.task)
+            }
             for kind, text in texts.items():
                 by_kind.setdefault(kind, []).append(text)
         total = len(self.records)
@@ -104,20 +106,24 @@ class Entry:
         ]
 
     def is_paired_with(self, other: "Entry") -> bool:
-        """Return whether a test pairs the two by seed. It does if they share checkpoints, as kNN does."""
-        ours, theirs = ({(record.seed, record.model) for record in entry.records} for entry in (self, other))
-        return ours == theirs and all(model for _, model in ours)
+        """Return whether the two entries share their checkpoints, so that a test can pair them by seed."""
+        models, other_models = (
+            {(record.seed, record.model) for record in entry.records} for entry in (self, other)
+        )
+        return models == other_models and all(model for _, model in models)
 
-    def _is_retest(self, one: ScoreRecord, other: ScoreRecord) -> bool:
-        has_same_weights = one.model is not None and one.model == other.model  # rounding may change a reply
-        has_same_replies = one.tasks[self.task].replies == other.tasks[self.task].replies
-        return one.seed == other.seed and (has_same_weights or has_same_replies)
+    def _is_retest(self, record: ScoreRecord, other: ScoreRecord) -> bool:
+        has_same_weights = (
+            record.model is not None and record.model == other.model
+        )  # rounding may change a reply
+        has_same_replies = record.tasks[self.task].replies == other.tasks[self.task].replies
+        return record.seed == other.seed and (has_same_weights or has_same_replies)
 
 
 def add_baselines(entries: Sequence[Entry]) -> list[Entry]:
-    """Give each of one task's entries the baselines of its own training data, and return all that differ.
+    """Give each entry of one task the baselines from its training data, and return the distinct baselines.
 
-    Entries with the same training data share the baselines of their lowest seed, since `random` has a seed.
+    `random` depends on the seed, so entries with the same training data share the lowest seed's baselines.
     """
     task = entries[0].task
     by_seed = sorted(entries, key=lambda entry: entry.distinct_runs[0].sort_key(task))
@@ -132,9 +138,9 @@ def add_baselines(entries: Sequence[Entry]) -> list[Entry]:
             run = by_data.setdefault(data, ScoredRun(record, {}, first.path))
             by_replies.setdefault(run.record.tasks[task].replies, []).append((entry, run))
         for sharing in by_replies.values():
-            # Scores that an earlier release kept lack the newer metrics.
-            fullest = max((run for _, run in sharing), key=lambda run: _metric_count(run, task))
-            baseline = Entry(name, task, [fullest])
+            # Score records from an earlier release lack the newer metrics.
+            most_complete = max((run for _, run in sharing), key=lambda run: _metric_count(run, task))
+            baseline = Entry(name, task, [most_complete])
             for entry, _ in sharing:
                 entry.baselines[name] = baseline
     in_order = [entry.baselines[name] for name in BASELINES for entry in entries if name in entry.baselines]

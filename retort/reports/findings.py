@@ -1,4 +1,4 @@
-"""What a comparison shows: one sentence for each question, with the gap that decides it."""
+"""Findings: one sentence for each standard question about a comparison, with the figures behind it."""
 
 import math
 from collections.abc import Collection, Iterator, Sequence
@@ -21,10 +21,10 @@ RELEVANCE = "f1_gain"  # BLEU and F1 would rank one constant sentence above peop
 class Finding(NamedTuple):
     claim: str
     figures: str = ""
-    of_checkpoints: bool = False  # so another seed may undo it
-    merit: float = 0  # of the same claim in several tasks, the one with the least is quoted
-    tasks: str = ""  # those of a run's tasks that it holds for, in words
-    baseline: str | None = None  # the one that its figures quote
+    of_checkpoints: bool = False  # based on one training seed
+    merit: float = 0  # if a claim holds in several tasks, the task with the least merit is quoted
+    tasks: str = ""  # the tasks in which the claim holds, in words
+    baseline: str | None = None  # the baseline that the figures quote
     quoted_task: str = "worst"  # the word for the task with the least merit
 
     @property
@@ -44,12 +44,14 @@ class Gap(NamedTuple):
     title: str
     difference: Difference
     p_value: float
-    direction: int  # 1 if higher is better, and else -1
+    direction: int  # 1 if higher is better, -1 if lower is better
 
     @property
     def sign(self) -> int:
-        """The sign is 1 if the row is significantly better, -1 if it is significantly worse, and else 0."""
-        return self.direction * (1 if self.difference.gap > 0 else -1) * (self.p_value < SIGNIFICANT)
+        """The outcome: 1 if the row is significantly better, -1 if significantly worse, otherwise 0."""
+        if self.p_value < SIGNIFICANT:
+            return self.direction if self.difference.gap > 0 else -self.direction
+        return 0
 
     @property
     def gain(self) -> float:
@@ -74,23 +76,23 @@ class Gap(NamedTuple):
 
 
 def findings(comparison: Comparison) -> list[Finding]:
-    """Describe the system that the others are tested against, on the comparison's main subset."""
+    """Return the findings about the system that the others are tested against, on the main subset."""
     subset = comparison.main_subset
     if comparison.is_testable(subset):
-        found = [*_against_baselines(comparison), *_lookup(comparison)]
+        answers = [*_against_baselines(comparison), *_lookup(comparison)]
         for entry in (row for row in comparison.entries if row.is_trained and row is not comparison.against):
-            found.append((_knn if _adds_knn_to(entry, comparison.against) else _rival)(comparison, entry))
-        found += _perplexities(comparison)
+            answers.append((_knn if _adds_knn_to(entry, comparison.against) else _rival)(comparison, entry))
+        answers += _perplexities(comparison)
     else:
         count = comparison.dialogues_in(subset)
         kind = "test" if subset == "all" else f"{subset} test"
         claim = f"There are too few {kind} dialogues to compare the systems"
-        found = [Finding(claim, f"found {count}, but at least {FEWEST_DIALOGUES} are needed", merit=count)]
-    return [*found, *_context(comparison), *_poor_indexes(comparison), *_language(comparison)]
+        answers = [Finding(claim, f"found {count}, but at least {FEWEST_DIALOGUES} are needed", merit=count)]
+    return [*answers, *_context(comparison), *_poor_indexes(comparison), *_language(comparison)]
 
 
 def judged_subsets(comparison: Comparison) -> list[str]:
-    """Return the subsets that get verdicts. Leaked examples stand beside novel ones, to show memorisation."""
+    """Return the subsets that get findings. Leaked examples are added to reveal memorisation."""
     if not comparison.is_testable(comparison.main_subset):
         return []
     if comparison.named_subset is None and comparison.is_testable("leaked"):
@@ -99,7 +101,7 @@ def judged_subsets(comparison: Comparison) -> list[str]:
 
 
 def shown_subsets(comparison: Comparison) -> list[str]:
-    """Return the subsets that get verdicts or, if there are none, the narrowest one that has examples."""
+    """Return the subsets that get findings or, if there are none, the narrowest subset with examples."""
     nonempty = (name for name in (comparison.main_subset, "clean", "leaked") if name in comparison.sizes)
     return judged_subsets(comparison) or [next(nonempty)]
 
@@ -115,15 +117,15 @@ def headline_metrics(comparison: Comparison) -> list[str]:
 
 
 def findings_across_tasks(comparisons: Sequence[Comparison]) -> list[Finding]:
-    """Return each verdict once, with the tasks that it holds for and the least favourable figures."""
-    by_verdict: dict[tuple[str, bool], dict[str, Finding]] = {}
-    # By position, so that differing answers to one question stand together.
+    """Return each claim once, with the tasks in which it holds and the least favourable figures."""
+    by_claim: dict[tuple[str, bool], dict[str, Finding]] = {}
+    # Go by position, so that different answers to the same question are adjacent.
     for position in zip_longest(*map(findings, comparisons)):
         for comparison, finding in zip(comparisons, position, strict=True):
             if finding is not None:
-                by_verdict.setdefault((finding.claim, finding.of_checkpoints), {})[comparison.task] = finding
+                by_claim.setdefault((finding.claim, finding.of_checkpoints), {})[comparison.task] = finding
     tasks, merged = [comparison.task for comparison in comparisons], []
-    for by_task in by_verdict.values():
+    for by_task in by_claim.values():
         task, worst = min(by_task.items(), key=lambda entry: entry[1].merit)
         differ = any(finding.figures != worst.figures for finding in by_task.values())
         figures = f"in the {worst.quoted_task} task ({task}), {worst.figures}" if differ else worst.figures
@@ -175,7 +177,7 @@ def findings_legend(comparisons: Sequence[Comparison], shown: Sequence[Finding])
 def _gaps(
     comparison: Comparison, entry: Entry, cells: Sequence[tuple[str, str]]
 ) -> dict[tuple[str, str], Gap]:
-    """Return gaps by subset and metric. The tables' p-values are corrected again, for looking at several."""
+    """Return gaps by subset and metric. Their p-values get a second Holm correction, across the cells."""
     gaps = {}
     for subset, name in cells:
         score, metric = comparison.scores(subset)[entry].get(name), comparison.metrics[name]
@@ -194,7 +196,7 @@ def _headline_gaps(comparison: Comparison, entry: Entry) -> dict[str, Gap]:
 
 
 def _against_baselines(comparison: Comparison) -> Iterator[Finding]:
-    """Give a verdict for each headline metric, and quote the baseline that the model does worst against."""
+    """Yield a finding for each headline metric, which quotes the strongest baseline."""
     model, subset = comparison.against, comparison.main_subset
     gaps = {entry: _headline_gaps(comparison, entry) for entry in model.baselines.values()}
     for name in headline_metrics(comparison):
@@ -217,7 +219,7 @@ def _against_baselines(comparison: Comparison) -> Iterator[Finding]:
 
 
 def _lookup(comparison: Comparison) -> Iterator[Finding]:
-    """Say so if looking a reply up in the training data beats the model on leaked examples."""
+    """Yield a finding if the copy baseline beats the model on leaked examples."""
     if "leaked" not in judged_subsets(comparison)[1:]:
         return
     if entry := comparison.against.baselines.get("copy"):
@@ -235,7 +237,7 @@ def _lookup(comparison: Comparison) -> Iterator[Finding]:
 
 
 def _rival(comparison: Comparison, entry: Entry) -> Finding:
-    """Quote the clearest significant gap in each direction, or else the nearest to one."""
+    """Compare another trained system. Quote the clearest significant gap each way, if there is any."""
     gaps = sorted(_headline_gaps(comparison, entry).values(), key=lambda gap: -abs(gap.lead))
     clearest = {sign: signed[0] for sign in (1, -1) if (signed := [gap for gap in gaps if gap.sign == sign])}
     claim = {
@@ -276,7 +278,7 @@ def _knn(comparison: Comparison, entry: Entry) -> Finding:
 
 
 def _perplexities(comparison: Comparison) -> Iterator[Finding]:
-    """Say what kNN or exemplars do to the perplexity of the same model."""
+    """Yield a finding on how kNN or exemplars change the perplexity of the same model."""
     for entry in (row for row in comparison.entries if row.system in ("knn", "model+exemplars")):
         if not entry.is_paired_with(comparison.against):
             continue

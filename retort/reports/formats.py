@@ -29,7 +29,7 @@ _CSV_HEADER = (
 
 @dataclass(frozen=True)
 class TerminalTable:
-    """Figures that do not fit beside the rows' names go on in a further table."""
+    """A grid for the terminal. Columns that do not fit continue in a further table."""
 
     grid: Grid
 

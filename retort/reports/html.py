@@ -49,7 +49,8 @@ def write_run_report(folder: RunFolder, metrics: Mapping[str, Metric] = METRICS)
 def write_comparison_report(
     path: Path, runs: Sequence[Results], comparisons: Sequence[Comparison], swept_key: str | None = None
 ) -> None:
-    _write_page(path, f"Comparison of {len(runs)} run{'s' * (len(runs) > 1)}", runs, comparisons, swept_key)
+    title = "Comparison of 1 run" if len(runs) == 1 else f"Comparison of {len(runs)} runs"
+    _write_page(path, title, runs, comparisons, swept_key)
 
 
 @cache
@@ -135,7 +136,7 @@ def _tuning(path: Path) -> dict[str, Any]:
 
 
 def embedding_dots(path: Path) -> dict[str, Any] | None:
-    """Return each token's place in the unit square and its colour. Frequent tokens come last, on top."""
+    """Return each token's position in the unit square and its colour. Frequent tokens are drawn last."""
     if not path.is_file():
         return None
     content = read_json(path)
@@ -158,13 +159,13 @@ def embedding_dots(path: Path) -> dict[str, Any] | None:
     return {
         "dots": [
             {
-                "token": tokens[i],
-                "count": counts[i],
-                "place": places[i],
-                "colour": colours[i],
-                "named": i in named,
+                "token": tokens[token_index],
+                "count": counts[token_index],
+                "place": places[token_index],
+                "colour": colours[token_index],
+                "named": token_index in named,
             }
-            for i in np.argsort(counts)
+            for token_index in np.argsort(counts)
         ],
         "scale": charts.frequency_colours(np.linspace(0, 1, 8).tolist()),
         "rarest": min(counts),
@@ -186,7 +187,9 @@ def _replies(comparisons: Sequence[Comparison], runs: Sequence[Results]) -> dict
         for position in display.spaced_positions(len(tested), _EXAMPLES_PER_TASK):
             example, replies = tested[position], [rows[position] for rows in by_entry.values()]
             shown = {
-                number: [[stored(one["context"][-1]), stored(one["response"])] for one in exemplars]
+                number: [
+                    [stored(exemplar["context"][-1]), stored(exemplar["response"])] for exemplar in exemplars
+                ]
                 for number, reply in enumerate(replies, start=1)
                 if (exemplars := reply.evidence.get("exemplars"))
                 and "+exemplars" in comparison.entries[number - 1].system

@@ -1,4 +1,4 @@
-"""Short labels for the entries that come from run folders, made of their names and differing settings."""
+"""Short labels for a comparison's entries, made of their names and the settings in which they differ."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,11 +10,11 @@ from retort.run.fingerprint import TRAINING_DATA
 from retort.run.system import is_built_on_model
 from retort_core.errors import UserError
 
-# These change what a score means, so a label shows them even where the model's name tells rows apart.
+# These settings change what a score means, so labels show them even if the rows' names already differ.
 ALWAYS_SHOWN = ("data.dedupe", "data.tasks", "data.limit")
 _KEYS_IN_LABEL = 3
-# These leave the training text alone. Most of them say how it is fed to a model.
-_NOT_OF_THE_TEXT = tuple(
+# These settings do not change the training text. Most of them control how it is batched.
+_KEYS_THAT_KEEP_TEXT = tuple(
     f"data.{key}"
     for key in (
         *("batch_size", "batch_tokens", "device_tokens", "labels", "test_labels", "label_dropout"),
@@ -36,7 +36,7 @@ def default_name(system: str, settings: Values) -> str:
 
 def chooses_text(key: str) -> bool:
     """Return whether a setting can change the text that a run trains on."""
-    return key.startswith("data.") and key not in _NOT_OF_THE_TEXT
+    return key.startswith("data.") and key not in _KEYS_THAT_KEEP_TEXT
 
 
 def setting_text(value: Any) -> str:
@@ -54,44 +54,44 @@ def differing_keys(entries: Sequence[Entry]) -> list[str]:
     for entry in entries:
         for key, value in entry.settings.items():
             values.setdefault(key, set()).add(setting_text(value))
-    return [key for key, seen in values.items() if len(seen) > 1]
+    return [key for key, texts in values.items() if len(texts) > 1]
 
 
 def add_details(entries: Sequence[Entry], always_shown: Sequence[str], roots: Mapping[Entry, str]) -> None:
-    """Tell entries of one name apart by their settings. `roots` has each entry's `data.root`."""
+    """Add the settings that distinguish entries of the same name. `roots` has each entry's `data.root`."""
     shown = [key for key in dict.fromkeys(always_shown) if key in differing_keys(entries)]
     for entry in entries:
         namesakes = [other for other in entries if other.name == entry.name]
         parts = {
             key: f"{key}={setting_text(entry.settings[key])}"
-            for key in _telling_keys(namesakes, shown)
+            for key in _distinguishing_keys(namesakes, shown)
             if key in entry.settings
         }
-        if TRAINING_DATA in parts:  # a path is easier to read, where it tells as much as the hash does
+        if TRAINING_DATA in parts:  # show the path instead of the hash, if the paths differ in the same way
             sources = {(roots[other], other.settings.get(TRAINING_DATA)) for other in namesakes}
             if len(sources) == len({root for root, _ in sources}):
                 parts[TRAINING_DATA] = f"data.root={roots[entry]}"
         entry.details = " ".join(parts.values())
 
 
-def _telling_keys(namesakes: Sequence[Entry], shown: list[str]) -> list[str]:
+def _distinguishing_keys(namesakes: Sequence[Entry], shown: list[str]) -> list[str]:
     """Return the keys in which the entries differ or, if there are many, enough to tell them apart."""
 
-    def variety(keys: Sequence[str]) -> int:
+    def count_distinct(keys: Sequence[str]) -> int:
         return len({tuple(repr(entry.settings.get(key, ...)) for key in keys) for entry in namesakes})
 
     every_key = dict.fromkeys(key for entry in namesakes for key in entry.settings)
-    differing = [key for key in every_key if key not in shown and variety([key]) > 1]
+    differing = [key for key in every_key if key not in shown and count_distinct([key]) > 1]
     hashes = [key for key in differing if key == TRAINING_DATA or key.endswith(".hash")]
     differing.sort(key=lambda key: (key in hashes, not key.endswith(".name"), key not in ALWAYS_SHOWN))
     keys = list(shown)
-    # Other training data matter more than any setting, so they are named unless a setting accounts for them.
+    # A difference in training data always appears in the label, unless a setting explains it.
     causes = [key for key in every_key if chooses_text(key) or key.startswith("model.pretrained")]
-    if variety([*causes, TRAINING_DATA]) > variety(causes):
+    if count_distinct([*causes, TRAINING_DATA]) > count_distinct(causes):
         keys.append(TRAINING_DATA)
     for key in differing:
         is_few = len(differing) <= _KEYS_IN_LABEL and key not in hashes
-        if is_few or variety([*keys, key]) > variety(keys):
+        if is_few or count_distinct([*keys, key]) > count_distinct(keys):
             keys.append(key)
     return keys
 
@@ -99,18 +99,19 @@ def _telling_keys(namesakes: Sequence[Entry], shown: list[str]) -> list[str]:
 def rename(entries: Sequence[Entry], names: Mapping[str, str]) -> None:
     """Apply `--name`. A key is a row's label, a name without its settings, or a run folder.
 
-    A folder's new name stands for the model in each of its rows. The first rule that fits a row wins.
+    A folder's new name replaces the model's name in each of its rows. A label takes precedence over a
+    folder, and a folder over a name.
     """
     folders = {Path(old).expanduser().resolve(): old for old in names}
     labels, used = dict.fromkeys(entry.label for entry in entries), set()
     for entry in entries:
         paths = [run.path.resolve() for run in entry.runs if is_built_on_model(entry.system)]
-        of_folders = [folders[path] for path in paths if path in folders]
-        used |= {entry.label, entry.name, *of_folders}
+        named_folders = [folders[path] for path in paths if path in folders]
+        used |= {entry.label, entry.name, *named_folders}
         if entry.label in names:
             entry.name, entry.details = names[entry.label], ""
-        elif of_folders:
-            entry.name, entry.details = system_name(entry.system, names[of_folders[0]]), ""
+        elif named_folders:
+            entry.name, entry.details = system_name(entry.system, names[named_folders[0]]), ""
         elif entry.name in names:
             entry.name = names[entry.name]
     for old, new in names.items():

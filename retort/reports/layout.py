@@ -74,7 +74,7 @@ class Grid:
 
 
 def measured_metrics(comparison: Comparison, rows: Sequence[TableRow]) -> dict[str, Metric]:
-    """Return the metrics that get a column. Published figures alone do not earn one."""
+    """Return the metrics that get a column. A metric that has only published scores gets none."""
     measured = {name for row in rows if row.kind != "published" for name in row.scores}
     return {name: comparison.metrics[name] for name in comparison.shown if name in measured}
 
@@ -113,11 +113,11 @@ def bold_legend(lines: Sequence[Line]) -> str:
 
 def marks_of(row: TableRow, metrics: Iterable[str]) -> dict[int, str]:
     marks = (row.scores[name].mark if name in row.scores else "" for name in metrics)
-    return {place: mark for place, mark in enumerate(marks, start=1) if mark}
+    return {column: mark for column, mark in enumerate(marks, start=1) if mark}
 
 
 def score_grids(comparison: Comparison, narrow: bool = False) -> list[Grid]:
-    """Return a grid for each subset. A narrow one has no minor metrics, and two lines for an interval."""
+    """Return a grid for each subset. A narrow grid omits minor metrics, and puts each CI on two lines."""
     grids = []
     for subset, rows in comparison.tables.items():
         metrics = {
@@ -178,19 +178,19 @@ def metric_grid(run: Results, metric: str) -> Grid:
 
 
 def agreement_grid(
-    name: str, replies: int, found: Mapping[str, "Correlation"], titles: Mapping[str, str]
+    name: str, replies: int, correlations: Mapping[str, "Correlation"], titles: Mapping[str, str]
 ) -> Grid:
     lines = [
         Line(
             [
                 titles.get(key, "One rater against the others"),
-                score_text(one.spearman) or "none",
-                "" if one.low is None else f"{one.low:z.2f} to {one.high:z.2f}",
-                f"{one.n:,}",
+                score_text(correlation.spearman) or "none",
+                "" if correlation.low is None else f"{correlation.low:z.2f} to {correlation.high:z.2f}",
+                f"{correlation.n:,}",
             ],
             starts_block=key not in titles,
         )
-        for key, one in found.items()
+        for key, correlation in correlations.items()
     ]
     return Grid(f"{name}, {replies:,} rated replies", ["Metric", "Spearman", "95% CI", "Replies"], lines)
 
@@ -253,7 +253,7 @@ def explanation(comparisons: Sequence[Comparison]) -> str:
 
 
 def detail_lines(row: TableRow, metrics: Iterable[str], narrow: bool = False) -> list[Line]:
-    """Return the lines under a row: its spread over seeds, its intervals, and its gaps with their tests."""
+    """Return the lines under a row: its standard deviation, confidence intervals, gaps and p-values."""
     scores = [row.scores.get(name) for name in metrics]
     differences = [score.difference if score else None for score in scores]
     intervals = [score.interval if score else None for score in scores]

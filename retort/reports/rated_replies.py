@@ -1,4 +1,4 @@
-"""Replies with people's ratings, by set: from a file of records, or from filled-in rating sheets."""
+"""Readers of human ratings, from a file of records or from filled-in rating sheets."""
 
 import unicodedata
 from collections.abc import Mapping, Sequence
@@ -35,7 +35,7 @@ def rated_records(path: Path, task: str | None, named: Mapping[str, str | None])
 
     Args:
         path: JSON Lines, a table or Parquet.
-        task: The replies' task. By default, each set's follows the script of its replies.
+        task: The replies' task. By default, it is guessed for each set from the script of its replies.
         named: The field that the user names, if any, for context, reply, rating, reference and set.
     """
     required = {name: name for name in ("context", "reply", "rating")}
@@ -74,17 +74,17 @@ def _merged(rows: Sequence[Rated], task: str | None) -> list[Rated]:
         replies.setdefault((context_words(row.context), reply), []).append(row)
     return [
         replace(
-            same[0],
+            duplicates[0],
             task=task or f"{language}-{language}",
-            references=list(dict.fromkeys(text for row in same for text in row.references)),
-            ratings=[rating for row in same for rating in row.ratings],
+            references=list(dict.fromkeys(text for row in duplicates for text in row.references)),
+            ratings=[rating for row in duplicates for rating in row.ratings],
         )
-        for same in replies.values()
+        for duplicates in replies.values()
     ]
 
 
 def _ends_in_a_summary(ratings: list[float]) -> bool:
-    """As a spreadsheet may. It rounds a mean, and a single rating is its own sum."""
+    """Return whether the last rating is the sum or the rounded mean of the others, as in a spreadsheet."""
     *above, last = ratings
     return len(set(above)) > 1 and min(abs(last - sum(above)), abs(last - fmean(above))) <= 0.005
 
@@ -107,8 +107,9 @@ def _rated(where: str, record: Record, fields: Mapping[str, str]) -> tuple[str, 
     if not any(context):
         raise BadRecord(f"the {record.written_name(fields['context'])} is blank.")
     given = structure_in(values["rating"], of_numbers=True)
-    # A gap in a list is a rater who skipped this reply.
-    numbers = [number_of(one) for one in (given if isinstance(given, list) else [given]) if one is not None]
+    # None in a list means that a rater skipped this reply.
+    by_rater = given if isinstance(given, list) else [given]
+    numbers = [number_of(rating) for rating in by_rater if rating is not None]
     if not numbers or None in numbers:
         field = record.written_name(fields["rating"])
         raise BadRecord(f"the {field} must be a number, or a list of numbers, not {shown(given)}.")
@@ -119,7 +120,10 @@ def _rated(where: str, record: Record, fields: Mapping[str, str]) -> tuple[str, 
 
 
 def rated_sheets(key: Key, sheets: Sequence[Path]) -> dict[str, list[Rated]]:
-    """A set for each task and criterion. An example has a reference if that was on the sheets too."""
+    """Return a set of rated replies for each task and criterion.
+
+    A reply has a reference only if that reference was also on the sheets.
+    """
     raters, texts = [read_ratings(sheet, key) for sheet in sheets], read_texts(sheets, key)
     references = {
         (task, key.examples[item]): texts[item][1]
@@ -132,7 +136,7 @@ def rated_sheets(key: Key, sheets: Sequence[Path]) -> dict[str, list[Rated]]:
         for item in sorted(texts):
             if ratings := [float(rater[item, criterion]) for rater in raters if (item, criterion) in rater]:
                 (task, _), example = key.sources[item][0], key.examples[item]
-                # Against itself, the reference would flatter every score that compares the two.
+                # Scoring the reference against itself would inflate every reference-based metric.
                 is_reference = all(system == REFERENCE for _, system in key.sources[item])
                 known = (
                     [] if is_reference or (task, example) not in references else [references[task, example]]

@@ -1,4 +1,4 @@
-"""What goes onto rating sheets: sampled replies of runs, or whole conversations."""
+"""The items for rating sheets: sampled replies of runs, or whole conversations."""
 
 import random
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,7 @@ def sample_replies(
 ) -> list[Candidate]:
     """Sample every system's reply to the same `samples` examples of each task.
 
-    No `tasks` means all, and no `systems` the trained ones and the reference.
+    Empty `tasks` means all tasks. Empty `systems` means the trained systems and the reference.
     """
     for task in tasks:
         require_choice("--task", task, dict.fromkeys(name for run in runs for name in run.tasks))
@@ -81,7 +81,7 @@ def sample_task(
 
 
 def sample_conversations(folders: Sequence[Path], samples: int, seed: int) -> list[Candidate]:
-    """Each folder is one system, and holds a text file for each conversation that a person had with it."""
+    """Sample conversations from one folder per system. Each text file holds one conversation."""
     systems = {folder.resolve().name: folder for folder in folders}
     if len(systems) < len(folders):
         raise UserError(

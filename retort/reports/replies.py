@@ -1,4 +1,4 @@
-"""The text of test examples and replies, for the views that show them. Scores never need it."""
+"""The text of test examples and replies. Only the views that show replies need this module."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -76,14 +76,14 @@ def _of_task(run: Results, system: str, task: str) -> list[Prediction]:
     return predictions
 
 
-def _example_difference(ours: list[Prediction], theirs: list[Prediction]) -> str | None:
-    if len(ours) != len(theirs):
-        return f"{len(ours):,} against {len(theirs):,}"
-    for our, their in zip(ours, theirs, strict=True):
-        if our.id != their.id:
-            return f"one has example {our.id} where the other has {their.id}"
-        if our.reference != their.reference:
-            return f"example {our.id} has the references {our.reference!r} and {their.reference!r}"
-        if our.context != their.context:
-            return f"example {our.id} has different contexts"
+def _example_difference(expected: list[Prediction], actual: list[Prediction]) -> str | None:
+    if len(expected) != len(actual):
+        return f"{len(expected):,} against {len(actual):,}"
+    for first, second in zip(expected, actual, strict=True):
+        if first.id != second.id:
+            return f"one has example {first.id} where the other has {second.id}"
+        if first.reference != second.reference:
+            return f"example {first.id} has the references {first.reference!r} and {second.reference!r}"
+        if first.context != second.context:
+            return f"example {first.id} has different contexts"
     return None

@@ -1,4 +1,4 @@
-"""From run folders to comparisons: which runs are seeds of one entry, and what each entry is called."""
+"""Comparisons of run folders. This module groups the runs into entries, and labels the entries."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -26,14 +26,14 @@ def open_results(paths: Iterable[Path], config_dir: Path | None = None) -> list[
     unique: dict[Path, Path] = {}
     for path in paths:
         unique.setdefault(path.expanduser().resolve(), path)
-    found = [Results(open_run(path)) for path in unique.values()]
-    for results in found if config_dir else ():
+    runs = [Results(open_run(path)) for path in unique.values()]
+    for results in runs if config_dir else ():
         described = results.metrics.get("metrics", {})
-        formulas = {name: one["settings"] for name, one in described.items() if not one["is_mean"]}
+        formulas = {name: metric["settings"] for name, metric in described.items() if not metric["is_mean"]}
         results.code = make_metrics(
             {"metrics": formulas, "config_dir": str(Path(config_dir or "").expanduser().resolve())}
         )
-    return found
+    return runs
 
 
 def runs_by_table(runs: Sequence[Results]) -> dict[tuple[str, str], list[Results]]:
@@ -56,7 +56,7 @@ def compare_runs(
 
     Args:
         runs: The runs.
-        baseline: What the others are tested against: the model of one of the runs' folders, or a name such
+        baseline: The system that the others are tested against: a run folder for its model, or a name such
             as `gpt + mbr`. The default is the first run's model.
         subsets: The subsets that get a table.
         swept_key: A setting that every label shows.
@@ -100,11 +100,11 @@ def find_entries(runs: Sequence[Results], task: str, swept_key: str | None = Non
 
 
 def _records(runs: Sequence[Results], task: str) -> list[Mapping[str, ScoreRecord]]:
-    """Return each run's records. If only some runs have further references, those serve all of the runs."""
+    """Return each run's records. If only some runs have extra references, rescore all runs with them."""
     results = [record.tasks[task] for run in runs for record in run.records.values()]
-    if len({(one.contexts, one.responses) for one in results}) == 1:
+    if len({(result.contexts, result.responses) for result in results}) == 1:
         return [run.records for run in runs]
-    examples = shared_examples(runs, task)  # which names the first example that really differs
+    examples = shared_examples(runs, task)  # raises an error if the examples themselves differ
 
     def rescored(run: Results, system: str) -> ScoreRecord:
         pairs = zip(predictions_like(run, system, task, runs[0]), examples, strict=True)
@@ -115,9 +115,9 @@ def _records(runs: Sequence[Results], task: str) -> list[Mapping[str, ScoreRecor
 
 
 def _seeds(runs: Sequence[ScoredRun]) -> list[list[ScoredRun]]:
-    """Group the runs whose fingerprints are equal but for the seed, in the order of each group's first."""
+    """Group the runs whose fingerprints differ only in the seed. Groups are ordered by their first run."""
     groups: list[list[int]] = []
-    # An old run lacks some hashes and may fit two groups, so the folders' paths decide, and not their order.
+    # An old run lacks some hashes and may fit two groups. Sorting by path makes its group deterministic.
     for position in sorted(range(len(runs)), key=lambda position: runs[position].path):
         record = runs[position].record
         for group in groups:
@@ -129,25 +129,25 @@ def _seeds(runs: Sequence[ScoredRun]) -> list[list[ScoredRun]]:
     return [[runs[position] for position in group] for group in sorted(groups, key=min)]
 
 
-def _is_seed_of(one: ScoreRecord, other: ScoreRecord) -> bool:
-    return one.system == other.system and one.fingerprint.is_same_method(other.fingerprint)
+def _is_seed_of(record: ScoreRecord, other: ScoreRecord) -> bool:
+    return record.system == other.system and record.fingerprint.is_same_method(other.fingerprint)
 
 
 def _settings_read(record: ScoreRecord, settings: Values) -> Values:
-    """Return the settings that a record depends on. The run's own `settings` supply the paths."""
+    """Return the settings that a record depends on. Records hold no paths, so `settings` supplies them."""
     read = record.fingerprint.method_settings()
     given = {key: value for key, value in settings.items() if key in read or f"{key}.hash" in read}
     return given | {key: value for key, value in read.items() if key not in given}
 
 
 def _baseline_settings(record: ScoreRecord, settings: Values) -> Values:
-    """Return what a baseline's replies depend on. The hash of the training data stands in for its path."""
+    """Return the settings that a baseline's replies depend on, with the data's hash instead of its path."""
     of_text = {key: value for key, value in settings.items() if chooses_text(key) and key != "data.root"}
     return of_text | {"data.labels": record.knows_labels, TRAINING_DATA: (record.training_data or "")[:8]}
 
 
 def _tested_against(tables: Sequence[Sequence[Entry]], baseline: Path | str | None) -> list[Entry]:
-    """Return the entry that `baseline` names in each table. A table without it takes its first by label."""
+    """Return the entry that `baseline` names in each table, or else that table's first entry by label."""
     if baseline is None:
         return [entries[0] for entries in tables]
     trained = [[entry for entry in entries if entry.is_trained] for entries in tables]
@@ -173,17 +173,22 @@ def _is_named(entry: Entry, baseline: Path | str) -> bool:
 
 
 def _add_reference_rows(comparison: Comparison, runs: Sequence[Results]) -> None:
-    """Add the references' own Distinct and length to each table, from a run that has the same subset."""
+    """Add a row with the references' Distinct and length to each table, from a run with the same subset."""
     for subset, rows in comparison.tables.items():
         stored = (run.scores(REFERENCE, comparison.task).get(subset, {}) for run in runs)
-        if figures := next((one for one in stored if one.get("n") == comparison.sizes[subset]), None):
+        if figures := next(
+            (candidate for candidate in stored if candidate.get("n") == comparison.sizes[subset]), None
+        ):
             scores = {name: Score(value) for name, value in figures.items() if name in comparison.metrics}
             rows.insert(len(comparison.entries), TableRow(REFERENCE, "reference", scores))
 
 
 def _notes(comparison: Comparison, runs: Sequence[Results], subsets: Sequence[str]) -> list[str]:
     names = {note: [run.name for run in runs if note in run.notes] for run in runs for note in run.notes}
-    notes = [note if len(of) == len(runs) else f"{', '.join(of)}: {note}" for note, of in names.items()]
+    notes = [
+        note if len(run_names) == len(runs) else f"{', '.join(run_names)}: {note}"
+        for note, run_names in names.items()
+    ]
     notes += [
         f"{metric.title} has a custom formula. To get its confidence intervals, pass --config-dir."
         for entry in comparison.entries

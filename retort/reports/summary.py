@@ -1,4 +1,4 @@
-"""What ends a run in the terminal: the findings, and one small table with a row for each task."""
+"""The summary at the end of a run: its findings, and a small table with a row for each task."""
 
 from collections.abc import Mapping, Sequence
 from itertools import chain, zip_longest
@@ -29,41 +29,41 @@ from retort.run.opening import open_run
 from retort.run.results import Results
 
 _FURTHER_METRICS = ("bleu2", "perplexity", "bleu4", "dist2", "f1_word", "bleu1", "dist1")
-_MOST_FINDING_LINES = 16  # beyond these, the findings leave their figures to the report
+_MOST_FINDING_LINES = 16  # if the findings need more lines, they are printed without figures
 _GAP = "   "  # between two metrics
 
-Block = tuple[list[str], list[str]]  # the lines of some columns' heading, and of their rows
+Block = tuple[list[str], list[str]]  # the heading lines and the body lines of a group of columns
 TaskSubset = tuple[Comparison, str]  # a row of the summary's table
 
 
 def print_findings(comparisons: Sequence[Comparison], console: Console) -> None:
     """Print each task's findings in full."""
-    found = [findings(comparison) for comparison in comparisons]
-    for comparison, of_task in zip(comparisons, found, strict=True):
+    by_task = [findings(comparison) for comparison in comparisons]
+    for comparison, task_findings in zip(comparisons, by_task, strict=True):
         console.print()
         _print(console, plain(f"Findings on {findings_title(comparison)}", "bold cyan"))
-        for line in _finding_lines(of_task, console):
+        for line in _finding_lines(task_findings, console):
             console.print(line)
     console.print()
-    _print_legend(console, findings_legend(comparisons, list(chain(*found))))
+    _print_legend(console, findings_legend(comparisons, list(chain(*by_task))))
 
 
 def print_summary(folder: RunFolder, console: Console) -> None:
     """Print a finished run's findings and main scores. The report and `retort compare` have the rest."""
     results = Results(open_run(folder.path))
     comparisons = compare_runs([results], subsets=())
-    found = findings_across_tasks(comparisons)
-    if len(_finding_lines(found, console)) > _MOST_FINDING_LINES:
-        found = [finding._replace(figures="") for finding in found]
+    merged = findings_across_tasks(comparisons)
+    if len(_finding_lines(merged, console)) > _MOST_FINDING_LINES:
+        merged = [finding._replace(figures="") for finding in merged]
     title = (
         findings_title(comparisons[0])
         if len(comparisons) == 1
         else f"{comparisons[0].corpus}, {len(comparisons)} tasks"
     )
     rows = [(comparison, subset) for comparison in comparisons for subset in shown_subsets(comparison)]
-    quoted = [finding.baseline for finding in found if finding.baseline]
+    quoted = [finding.baseline for finding in merged if finding.baseline]
     baselines = list(dict.fromkeys(quoted)) or _best_baseline(rows)
-    legend = findings_legend(comparisons, found)
+    legend = findings_legend(comparisons, merged)
     for name in baselines:
         legend[name] = f"A baseline that gives {BASELINES[name].meaning}."
         if results.records[name].knows_labels:
@@ -71,7 +71,7 @@ def print_summary(folder: RunFolder, console: Console) -> None:
 
     console.print()
     _print(console, plain(f"Findings for the model {comparisons[0].against.label} on {title}", "bold cyan"))
-    for line in _finding_lines(found, console):
+    for line in _finding_lines(merged, console):
         console.print(line)
     console.print()
     for line in _table(rows, [*results.trained_systems, *baselines], console.width):
@@ -127,13 +127,13 @@ def _score(row: TaskSubset, system: str, metric: str) -> float | None:
 
 
 def _best_baseline(rows: Sequence[TaskSubset]) -> list[str]:
-    """Return the most relevant baseline, if the run has any, for a summary whose findings quote none."""
+    """Return the baseline with the best F1-gain, if there is any. It is shown if no finding quotes one."""
     names = list(rows[0][0].against.baselines)
     return sorted(names, key=lambda name: -fmean(_score(row, name, RELEVANCE) or 0 for row in rows))[:1]
 
 
 def _table(rows: Sequence[TaskSubset], systems: Sequence[str], width: int) -> list[Text]:
-    """Set the systems side by side under each metric, for as many metrics as fit."""
+    """Return a table with the systems side by side under each metric, for as many metrics as fit."""
     labels = [("task", "examples")]
     labels += [(comparison.task, f"{comparison.sizes[subset]:,} {subset}") for comparison, subset in rows]
     left, right = (max(map(cell_len, column)) for column in zip(*labels, strict=True))
@@ -165,7 +165,7 @@ def _table(rows: Sequence[TaskSubset], systems: Sequence[str], width: int) -> li
 
 
 def _metric_block(rows: Sequence[TaskSubset], systems: Sequence[str], metric: str, room: int) -> Block:
-    """A system's name breaks before each of its parts, and within them if the columns would not fit."""
+    """Return one metric's columns. A system's name breaks at each "+", and further if it does not fit."""
     cells = [[score_text(_score(row, system, metric)) for system in systems] for row in rows]
     widest = max((room + 1) // len(systems) - 1, *(len(cell) for row in cells for cell in row))
     names = [

@@ -39,12 +39,14 @@ def require_swept(key: str, runs: Sequence[Results], comparisons: Sequence[Compa
     known = {name for run in runs for name in run.settings}
     if key not in known:
         raise UserError(f"--by {key}: no run has this setting.{suggestion(key, known)}")
-    settings = [entry.settings for one in comparisons for entry in one.entries if entry.is_trained]
-    if not any(key in each for each in settings):
+    settings = [
+        entry.settings for comparison in comparisons for entry in comparison.entries if entry.is_trained
+    ]
+    if not any(key in values for values in settings):
         raise UserError(
             f"--by {key}: runs that differ only in {key} share a row, so there is nothing to plot."
         )
-    if len({setting_text(each[key]) for each in settings if key in each}) < 2:
+    if len({setting_text(values[key]) for values in settings if key in values}) < 2:
         raise UserError(f"--by {key}: the runs do not differ in this setting.")
 
 
@@ -78,14 +80,17 @@ def _sweep(comparison: Comparison, subset: str, key: str) -> Sweep | None:
             names = [system] if key == "model.name" else dict.fromkeys(entry.name for entry in points)
             label = " ".join([" / ".join(names), *details])
             series.setdefault(label, {}).update(
-                {setting_text(one.settings[key]): rows[one] for one in points}
+                {setting_text(point.settings[key]): rows[point] for point in points}
             )
     title = f"{comparison.title}, {subset_title(subset, comparison.sizes)}"
     return Sweep(title, key, sorted(values, key=lambda text: _rank(values[text])), series, comparison)
 
 
 def _split_by_other_settings(entries: Sequence[Entry], key: str) -> dict[tuple[str, ...], list[Entry]]:
-    """Split entries by the settings that vary at one value of `key`. Settings that follow `key` do not."""
+    """Split entries by the settings that vary at a fixed value of `key`.
+
+    A setting that only changes together with `key` does not split them.
+    """
     by_value: dict[str, list[Entry]] = {}
     for entry in entries:
         by_value.setdefault(setting_text(entry.settings[key]), []).append(entry)

@@ -1,4 +1,4 @@
-"""The verdict on each claim: supported, contradicted, undecided, or beyond what its metric can rank."""
+"""The verdicts on a study's claims: supported, contradicted, undecided or unranked."""
 
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import asdict, dataclass, fields, replace
@@ -75,7 +75,7 @@ class Verdict:
 
     @property
     def hypothesis(self) -> Hashable:
-        """What the verdict tests. A claim and its reverse have the same hypothesis."""
+        """The hypothesis under test. A claim and its reverse have the same hypothesis."""
         return frozenset(self.sides), self.subset, self.metric, self.same_within
 
 
@@ -91,10 +91,10 @@ class _Test(NamedTuple):
     """A verdict before Holm's correction. It has a `difference` if it can be decided."""
 
     verdict: Verdict
-    p_value: float | None = None  # None for a test that can never be made, and so does not count
+    p_value: float | None = None  # None if the test is impossible; Holm's correction then ignores it
     difference: Difference | None = None
     higher_is_better: bool = True
-    trivial_baseline: str | None = None  # one that does at least as well as both rows
+    trivial_baseline: str | None = None  # a baseline that scores at least as well as both rows
 
 
 def verdicts(
@@ -103,10 +103,10 @@ def verdicts(
     """Answer each claim in each table that it covers.
 
     Args:
-        claims: The study's claims. How its tests are divided among them changes no figure.
+        claims: The study's claims. The results do not depend on how tests are grouped into claims.
         comparisons: The comparisons of the study's finished runs.
-        unfinished: The rows that still lack runs in a table. They decide nothing there, since a look after
-            each seed would find gaps that are not real.
+        unfinished: The rows with unfinished runs in each table. Their claims stay undecided, because
+            testing again after each seed would inflate the rate of false positives.
     """
     tables = _Tables(comparisons, unfinished)
     tests = [
@@ -123,7 +123,7 @@ class _Tables:
     """A study's comparisons, in which the sides of its claims are looked up."""
 
     def __init__(self, comparisons: Sequence[Comparison], unfinished: Collection[Side]) -> None:
-        self.comparisons = {(one.corpus, one.task): one for one in comparisons}
+        self.comparisons = {(compared.corpus, compared.task): compared for compared in comparisons}
         self.rows = {
             Side(*table, entry.label): entry
             for table, comparison in self.comparisons.items()
@@ -146,13 +146,14 @@ class _Tables:
                 yield replace(blank, same_within=claim.same_within)
 
     def test(self, verdict: Verdict) -> _Test:
-        one, other = verdict.sides
-        ours, theirs = self._entry(one, other), self._entry(other, one)
+        side, opponent = verdict.sides
+        entry, other_entry = self._entry(side, opponent), self._entry(opponent, side)
         test = _Test(replace(verdict, advice="One side of this claim has no finished run."))
-        if ours and theirs:
-            test = self._test(replace(verdict, warnings=warnings_of([ours, theirs])), ours, theirs)
-        if waiting := next((side for side in verdict.sides if side in self.unfinished), None):
-            # The test counts as if it had found nothing, so no other verdict rests on its being late.
+        if entry and other_entry:
+            with_warnings = replace(verdict, warnings=warnings_of([entry, other_entry]))
+            test = self._test(with_warnings, entry, other_entry)
+        if waiting := next((candidate for candidate in verdict.sides if candidate in self.unfinished), None):
+            # Count the pending test with p = 1, so that its absence cannot make other tests significant.
             return _Test(replace(test.verdict, advice=f"{waiting.name} has unfinished runs."), p_value=1.0)
         return test
 
@@ -165,16 +166,17 @@ class _Tables:
         owner = self.rows.get(side._replace(name=opponent.name), comparison.against)
         return owner.baselines.get(side.name)
 
-    def _test(self, verdict: Verdict, ours: Entry, theirs: Entry) -> _Test:
-        comparison, subset, name = self.comparisons[verdict.corpus, ours.task], verdict.subset, verdict.metric
-        if ours.results[0].responses != theirs.results[0].responses:
+    def _test(self, verdict: Verdict, entry: Entry, other_entry: Entry) -> _Test:
+        comparison = self.comparisons[verdict.corpus, entry.task]
+        subset, name = verdict.subset, verdict.metric
+        if entry.results[0].responses != other_entry.results[0].responses:
             advice = "The two tasks have different references, so a paired test is not possible."
             return _Test(replace(verdict, advice=advice))
-        if theirs.task != ours.task:
-            comparison = self.joined(comparison, self.comparisons[verdict.corpus, theirs.task])
-        difference = comparison.difference(ours, theirs, subset, name)
+        if other_entry.task != entry.task:
+            comparison = self.joined(comparison, self.comparisons[verdict.corpus, other_entry.task])
+        difference = comparison.difference(entry, other_entry, subset, name)
         if difference is None or (higher_is_better := comparison.metrics[name].higher_is_better) is None:
-            return _Test(replace(verdict, advice=_obstacle(comparison, [ours, theirs], subset, name)))
+            return _Test(replace(verdict, advice=_obstacle(comparison, [entry, other_entry], subset, name)))
         verdict = replace(verdict, gap=difference.gap)
         if not difference.of_methods:
             return _Test(replace(verdict, advice="A verdict needs at least 2 training seeds per row. Try 3."))
@@ -184,7 +186,7 @@ class _Tables:
         return _Test(verdict, p_value, difference, higher_is_better, next(trivial, None))
 
     def _matches_both(self, baseline: str, verdict: Verdict, comparison: Comparison) -> bool:
-        """Return whether each side's own baseline of this name does at least as well as that side."""
+        """Return whether each side scores no better than the baseline from its training data."""
         if baseline in (verdict.better, verdict.than):
             return False
         direction = 1 if comparison.metrics[verdict.metric].higher_is_better else -1
@@ -200,7 +202,7 @@ class _Tables:
 
 
 def warnings_of(entries: Sequence[Entry]) -> tuple[str, ...]:
-    """Return each of the entries' warnings once, after the labels of those that have it."""
+    """Return each of the entries' warnings once, prefixed with the labels of the entries that have it."""
     labels: dict[str, set[str]] = {}
     for entry in entries:
         for warning in entry.warnings:
@@ -209,7 +211,7 @@ def warnings_of(entries: Sequence[Entry]) -> tuple[str, ...]:
 
 
 def _obstacle(comparison: Comparison, entries: Sequence[Entry], subset: str, metric: str) -> str:
-    """Say why two entries cannot be tested."""
+    """Return the reason why two entries cannot be tested."""
     if not comparison.is_testable(subset, metric):
         return f"Fewer than {FEWEST_DIALOGUES} test dialogues are {subset}."
     if metric in unshared_likelihoods(entries):
@@ -264,7 +266,7 @@ def _decided(test: _Test, corrected_p: float) -> Verdict:
 def _superiority(
     verdict: Verdict, difference: Difference, level: float, is_significant: bool, higher_is_better: bool
 ) -> Verdict:
-    """Word the two-sided test of whether one row is better."""
+    """Fill in the verdict from the two-sided test of whether one row is better."""
     low, high = difference.interval_at(level)
     if is_significant:
         answer = SUPPORTED if (difference.gap > 0) == higher_is_better else CONTRADICTED
@@ -280,7 +282,7 @@ def _superiority(
 def _equivalence(
     verdict: Verdict, difference: Difference, level: float, is_significant: bool, margin: float
 ) -> Verdict:
-    """Word the two one-sided tests of whether the gap lies between -`margin` and `margin`."""
+    """Fill in the verdict from two one-sided tests of whether the gap is within ±`margin`."""
     low, high = _with_missing_grades(difference, *difference.interval_at(2 * level))
     if is_significant:
         answer = SUPPORTED if abs(difference.gap) < margin else CONTRADICTED
@@ -293,7 +295,7 @@ def _equivalence(
 
 
 def _equivalence_p_value(difference: Difference, margin: float) -> float:
-    """Return the one-sided p-value of the gap's lying on its own side of the nearer end of the margin."""
+    """Return the one-sided p-value for the gap against the nearer end of the margin."""
     if _missing_grades_cross(difference, margin):
         return 1.0
     return difference.p_beyond(abs(margin - abs(difference.gap)))
@@ -315,34 +317,36 @@ def _figure(value: float, width: float, sign: str = "") -> str:
     return f"{value:{sign}z.{4 if 0 < width < 0.05 else 2}f}"
 
 
-def verdict_grid(found: Sequence[Verdict], comparisons: Sequence[Comparison]) -> Grid:
+def verdict_grid(answers: Sequence[Verdict], comparisons: Sequence[Comparison]) -> Grid:
     titles = {name: metric.title for comparison in comparisons for name, metric in comparison.metrics.items()}
-    has_several_tables = len(comparisons) > 1 or len({(one.corpus, one.task) for one in found}) > 1
+    has_several_tables = (
+        len(comparisons) > 1 or len({(verdict.corpus, verdict.task) for verdict in answers}) > 1
+    )
     lines = []
-    for position, one in enumerate(found):
-        other = f"{one.than} on {one.than_task}" if one.than_task else one.than
-        relation = "beats" if one.same_within is None else f"is within {one.same_within:g} of"
-        warnings = (f"Warning for {warning}" for warning in one.warnings)
+    for position, verdict in enumerate(answers):
+        other = f"{verdict.than} on {verdict.than_task}" if verdict.than_task else verdict.than
+        relation = "beats" if verdict.same_within is None else f"is within {verdict.same_within:g} of"
+        warnings = (f"Warning for {warning}" for warning in verdict.warnings)
         cells = [
-            f"{one.better} {relation} {other} in {titles.get(one.metric, one.metric)}",
-            f"{one.corpus} {one.task} {one.subset}" if has_several_tables else one.subset,
-            _gap_text(one),
-            p_value_text(one.p),
-            " ".join(filter(None, [f"{one.verdict.capitalize()}.", one.advice, *warnings])),
+            f"{verdict.better} {relation} {other} in {titles.get(verdict.metric, verdict.metric)}",
+            f"{verdict.corpus} {verdict.task} {verdict.subset}" if has_several_tables else verdict.subset,
+            _gap_text(verdict),
+            p_value_text(verdict.p),
+            " ".join(filter(None, [f"{verdict.verdict.capitalize()}.", verdict.advice, *warnings])),
         ]
-        lines.append(Line(cells, starts_block=position > 0 and found[position - 1].claim != one.claim))
+        lines.append(Line(cells, starts_block=position > 0 and answers[position - 1].claim != verdict.claim))
     legend = sentences(
         _LEGEND,
-        _EQUIVALENCE_LEGEND if any(one.same_within for one in found) else "",
-        *map(subset_definition, dict.fromkeys(one.subset for one in found)),
+        _EQUIVALENCE_LEGEND if any(verdict.same_within for verdict in answers) else "",
+        *map(subset_definition, dict.fromkeys(verdict.subset for verdict in answers)),
     )
     return Grid(
         "Claims", ["Claim", "Examples", "Gap (CI)", "p", "Verdict"], lines, is_numeric=False, legend=legend
     )
 
 
-def claims_csv(found: Sequence[Verdict]) -> str:
-    lines = (asdict(verdict) | {"warnings": " ".join(verdict.warnings)} for verdict in found)
+def claims_csv(answers: Sequence[Verdict]) -> str:
+    lines = (asdict(verdict) | {"warnings": " ".join(verdict.warnings)} for verdict in answers)
     return csv_text([[column.name for column in fields(Verdict)], *(list(line.values()) for line in lines)])
 
 

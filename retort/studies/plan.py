@@ -1,4 +1,4 @@
-"""What `--plan` shows: what is done, what is left, and what that should take."""
+"""The output of `--plan`: the finished and remaining runs, with estimates of time and disk space."""
 
 from collections.abc import Mapping, Sequence
 
@@ -19,7 +19,7 @@ def plan_summary(
     groups: Sequence[Sequence[StudyRun]],
     estimates: Mapping[StudyRun, Estimate | str],
 ) -> Values:
-    """Count the runs and fits that are left, in all and by row. A cost is None if a part of it is unknown."""
+    """Count the remaining runs and trainings, in total and by row. A cost is None if partly unknown."""
     trains = {group[0] for group in groups if needs_fit(group)}
 
     def summed(chosen: Sequence[StudyRun]) -> Values:
@@ -35,10 +35,11 @@ def plan_summary(
 
     rows = {}
     for name in dict.fromkeys(run.row.name for run in runs):
-        of_row = [run for run in runs if run.row.name == name]
-        bases = (one if isinstance(one, str) else one.basis for run in of_row if (one := estimates.get(run)))
-        changed = {key for run in of_row if run in estimates for key in run.changes()}
-        rows[name] = summed(of_row) | {"basis": list(dict.fromkeys(bases)), "changed": sorted(changed)}
+        row_runs = [run for run in runs if run.row.name == name]
+        row_estimates = filter(None, map(estimates.get, row_runs))
+        bases = (estimate if isinstance(estimate, str) else estimate.basis for estimate in row_estimates)
+        changed = {key for run in row_runs if run in estimates for key in run.changes()}
+        rows[name] = summed(row_runs) | {"basis": list(dict.fromkeys(bases)), "changed": sorted(changed)}
     return summed(runs) | {"rows": rows}
 
 

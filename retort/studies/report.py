@@ -1,4 +1,4 @@
-"""A study's one report, and the files beside it."""
+"""A study's report, with its tables, CSV files and figures."""
 
 import base64
 from collections.abc import Mapping, Sequence
@@ -36,7 +36,7 @@ _COST_LEGEND = (
 
 
 class Report:
-    """The comparisons and verdicts of a study's finished runs, which `kept` has with their score records."""
+    """The comparisons and verdicts of a study. `kept` has the score record of each finished run."""
 
     def __init__(self, study: Study, runs: Sequence[StudyRun], kept: Mapping[StudyRun, ScoreRecord]) -> None:
         self.study, self.runs, self.kept = study, runs, kept
@@ -47,16 +47,18 @@ class Report:
         self.comparisons = compare_rows(self.scored, study.baseline, study.metrics, self._code)
         unfinished = [Side(*table, run.row.name) for run in runs if run not in kept for table in run.tables]
         self.verdicts = verdicts(study.claims, self.comparisons, unfinished)
-        self.outdated_exhibits: list[str] = []  # a note on each, once `write` has made the exhibits
+        self.outdated_exhibits: list[str] = []  # `write` adds a note for each outdated exhibit
 
     @cached_property
     def _code(self) -> dict[str, Metric]:
-        """The metrics whose formula is more than a mean."""
+        """The implementations of the metrics that are not simple means."""
         code: dict[str, Metric] = {}
         for run, record in self.kept.items():
             formulas = [name for name in run.values["metrics"] if not record.metrics[name].is_mean]
             names = [name for name in formulas if name not in code]
-            code |= {name: one for name, one in make_metrics(run.values, names).items() if name in names}
+            code |= {
+                name: metric for name, metric in make_metrics(run.values, names).items() if name in names
+            }
         return code
 
     @property
@@ -71,17 +73,17 @@ class Report:
 
     @property
     def omissions(self) -> list[str]:
-        """The notes on what the tables lack."""
+        """The notes on what is missing from the tables."""
         notes = [note for comparison in self.comparisons for note in comparison.notes]
         for row in self.study.rows:
             runs = [run for run in self.runs if run.row is row]
-            if lacking := sum(run not in self.kept for run in runs):
-                notes.append(f"{row.name} has not finished {lacking} of its {len(runs)} runs.")
+            if unfinished := sum(run not in self.kept for run in runs):
+                notes.append(f"{row.name} has not finished {unfinished} of its {len(runs)} runs.")
         return list(dict.fromkeys(notes))
 
     @property
     def other_warnings(self) -> list[str]:
-        """The warnings about rows that stand in no verdict, since a verdict shows those of its own rows."""
+        """The warnings about rows that are in no claim. Each verdict shows the warnings of its rows."""
         claimed = {side for verdict in self.verdicts for side in verdict.sides}
         warnings = []
         for comparison in self.comparisons:
@@ -93,14 +95,14 @@ class Report:
 
     @property
     def notes(self) -> list[str]:
-        """The omissions, the warnings and the runs' own notes. A note that all runs have stands once."""
+        """The omissions, the warnings and the runs' notes. A note that all runs share appears once."""
         shared = set.intersection(*(set(record.notes) for record in self.kept.values()))
-        of_runs = (
+        run_notes = (
             note if note in shared else f"{run.title}: {note}"
             for run, record in self.kept.items()
             for note in record.notes
         )
-        return [*self.omissions, *self.outdated_exhibits, *self.other_warnings, *dict.fromkeys(of_runs)]
+        return [*self.omissions, *self.outdated_exhibits, *self.other_warnings, *dict.fromkeys(run_notes)]
 
     @property
     def costs(self) -> Grid:
@@ -108,8 +110,13 @@ class Report:
         for row in self.study.rows:
             if costs := [record.cost for run, record in self.kept.items() if run.row is row]:
                 mean = {key: fmean(cost[key] for cost in costs) for key in costs[0]}
-                per_epoch = f"{mean['training'] / 60 / mean['epochs']:.2f}" if mean["epochs"] else ""
-                cells = [str(len(costs)), f"{mean['devices']:g}", duration_text(mean["training"]), per_epoch]
+                minutes_per_epoch = f"{mean['training'] / 60 / mean['epochs']:.2f}" if mean["epochs"] else ""
+                cells = [
+                    str(len(costs)),
+                    f"{mean['devices']:g}",
+                    duration_text(mean["training"]),
+                    minutes_per_epoch,
+                ]
                 lines.append(
                     Line([row.name, *cells, duration_text(mean["replying"]), bytes_text(mean["bytes"])])
                 )
@@ -128,17 +135,21 @@ class Report:
         builder = ExhibitBuilder(self.study, self.runs, self.scored, self._code, out)
         shown = list(map(builder.build, self.study.exhibits))
         self.outdated_exhibits = [exhibit.note for exhibit in shown if exhibit.is_outdated]
-        named = [replace(grid, title=f"{one.name}: {grid.title}") for one in shown for grid in one.grids]
+        named = [
+            replace(grid, title=f"{exhibit.name}: {grid.title}")
+            for exhibit in shown
+            for grid in exhibit.grids
+        ]
         grids = [*self.claims, *compact_grids(self.comparisons, SUBSETS), *named, self.costs]
         sources = {"md": formats.markdown(grids, self.notes), "tex": latex(grids, self.notes)}
         for suffix, source in sources.items():
             write_text(out / f"tables.{suffix}", source)
         write_text(out / "results.csv", formats.scores_csv(self.comparisons))
         write_text(out / "claims.csv", claims_csv(self.verdicts))
-        for one in shown:
-            for title, address in one.charts.items():
-                image = base64.b64decode(address.partition(",")[2]).decode()
-                name = file_name(f"{one.name} {title}", spare_bytes=len(".svg"))
+        for exhibit in shown:
+            for title, data_url in exhibit.charts.items():
+                image = base64.b64decode(data_url.partition(",")[2]).decode()
+                name = file_name(f"{exhibit.name} {title}", spare_bytes=len(".svg"))
                 write_text(out / "figures" / f"{name}.svg", image)
         pages = {
             run.title: run.folder.report.relative_to(out).as_posix()

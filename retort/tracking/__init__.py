@@ -1,1 +1,1 @@
-"""Where figures go while a run lasts."""
+"""Loggers for a run's curves and scores: local files, TensorBoard and W&B."""

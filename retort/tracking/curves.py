@@ -1,4 +1,4 @@
-"""The curves in a run's own folder."""
+"""The logger that writes training curves into the run folder."""
 
 import csv
 import io
@@ -15,12 +15,12 @@ from retort_core.files import write_text
 
 
 def read_curves(path: Path) -> list[dict[str, float]]:
-    # What follows the last line end was cut short by a crash.
+    # Any text after the last newline was cut off by a crash.
     return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
 
 class CurvesLogger(Logger):
-    """Appends to `curves.jsonl` as the run goes, and ends fit with the same figures as `curves.csv`."""
+    """A logger that appends to `curves.jsonl` during training, and writes `curves.csv` at the end."""
 
     name, version = "curves", 0
 
@@ -30,13 +30,13 @@ class CurvesLogger(Logger):
         self.records: list[dict[str, float]] | None = None
 
     def log_hyperparams(self, *_: Any, **__: Any) -> None:
-        """The run's config.yaml holds them."""
+        """Do nothing, because the run's config.yaml already holds the hyperparameters."""
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         if ranks.rank() > 0:
             return
         if self.records is None:
-            # A resumed run takes again the steps since its checkpoint.
+            # A resumed run repeats the steps since its checkpoint, so drop their old records.
             self.records = [record for record in read_curves(self.path) if record["step"] <= self.kept_steps]
             write_text(self.path, "".join(json.dumps(record) + "\n" for record in self.records))
         self.records.append({"step": step or 0, **{name: float(value) for name, value in metrics.items()}})

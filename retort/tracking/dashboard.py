@@ -32,7 +32,7 @@ def _curves(title: str, names: list[str], log_y: bool = False) -> panels.LinePlo
 
 
 def _task_panels(task: str) -> list[panels.BarPlot | panels.LinePlot]:
-    """Each test score on the novel, the clean and all examples, beside the baseline that only looks up."""
+    """Return a task's panels: test scores by subset beside the copy baseline, and validation curves."""
     scores = [
         panels.BarPlot(
             title=f"Test {title}, {subset}",

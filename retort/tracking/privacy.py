@@ -1,4 +1,4 @@
-"""Whether a run's dialogues and replies may leave the machine unasked."""
+"""The check of whether a run's dialogues and replies are public, and so may be uploaded by default."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -11,13 +11,14 @@ from retort_core.errors import UserError
 _PUBLIC_READERS = [
     f"datamodules.corpora.{name}.read" for name in ("demo", "dailydialog", "xdailydialog", "opensubtitles")
 ]
-PUBLIC_TEXT = "public_text"  # in run.json, since the runs that it rests on may be moved or replaced
+PUBLIC_TEXT = "public_text"  # cached in run.json, because earlier runs may be moved or replaced
 
 
 def has_public_text(run: Run, descendants: tuple[Path, ...] = ()) -> bool:
-    """Whether Retort itself fetched all that the run, and each run before it, has read. In doubt it is not.
+    """Return whether this run, and each run that it builds on, read only corpora that Retort fetched.
 
-    A model can repeat its training text, so its replies are no more public than that.
+    The answer is False when in doubt. A model can repeat its training text, so private data makes its
+    replies private too.
     """
     values, record = run.values, run.record
     if not _names_public_corpus(values["data"]) or record.get("data", {}).get("added_dialogues"):
@@ -27,7 +28,7 @@ def has_public_text(run: Run, descendants: tuple[Path, ...] = ()) -> bool:
     pretrained = values["model"]["pretrained"]
     if "evaluates" not in record and not (pretrained and Path(pretrained).is_absolute()):
         return True  # from scratch, or from the Hub
-    with suppress(UserError):  # it is gone, or it is a folder of weights whose past is unknown
+    with suppress(UserError):  # the earlier run is gone, or the weights have an unknown history
         earlier = open_run(Path(record.get("evaluates") or pretrained).resolve())
         is_replaced = "evaluates" in record and _training_hash(earlier.record) != _training_hash(record)
         if not is_replaced and earlier.folder.path not in descendants:
@@ -36,7 +37,7 @@ def has_public_text(run: Run, descendants: tuple[Path, ...] = ()) -> bool:
 
 
 def _names_public_corpus(data: Values) -> bool:
-    """Files under data.root may hold anything, whichever corpus's layout they have."""
+    """Return whether Retort fetches the corpus. Files under data.root may be private in any format."""
     return data["reader"] in _PUBLIC_READERS and data["root"] is None and not data["references"]
 
 

@@ -1,4 +1,4 @@
-"""The logger that `logger=` chooses, besides the curves that every run keeps."""
+"""The logger that `logger=` chooses. Every run also logs its curves to its folder."""
 
 import logging
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def run_trackers(run: Run) -> Iterator[list[Logger]]:
-    """Yield the loggers for fit. If the block ends well, they also get the run's results."""
+    """Yield the loggers for training. If the block succeeds, they also get the run's results."""
     folder, config = run.folder, run.config
     if ranks.rank() == 0:
         run.update(**{PUBLIC_TEXT: has_public_text(run)})

@@ -1,4 +1,4 @@
-"""A run in W&B: starting it, and giving it the replies and the model."""
+"""Logging to W&B: starting a run, and uploading its replies and its model."""
 
 import json
 import logging
@@ -22,7 +22,7 @@ from retort_core.names import shortened
 log = logging.getLogger(__name__)
 
 _REPLIES_PER_TASK = 100
-# W&B's server refuses longer ones, and for an offline run it does so only at the upload.
+# W&B's server refuses longer names. For an offline run, that would only show at the upload.
 _LONGEST_NAME, _LONGEST_JOB_TYPE = 128, 64
 
 
@@ -74,7 +74,7 @@ def _start_wandb(folder: RunFolder, config: Config, values: Values) -> WandbLogg
         job_type=config.logger.job_type and shortened(config.logger.job_type, _LONGEST_JOB_TYPE),
         tags=[*config.data.tasks, f"seed={config.seed}"],
         config=values,
-        # The console may quote dialogues, which only logger.log_text lets out.
+        # Console output may quote dialogues, which are uploaded only if logger.log_text allows it.
         settings=wandb.Settings(console="off", silent=True),
     )
     run.define_metric("*", step_metric="trainer/global_step")
@@ -88,7 +88,7 @@ def _start_wandb(folder: RunFolder, config: Config, values: Values) -> WandbLogg
 
 
 def log_model(logger: WandbLogger, folder: RunFolder, sends_text: bool) -> None:
-    """As much of the run folder as replies without kNN. It holds no dialogues."""
+    """Upload the files that are needed to reply without kNN. They hold no dialogues."""
     import wandb
 
     artifact = wandb.Artifact(f"model-{logger.experiment.id}", type="model")
