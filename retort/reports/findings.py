@@ -25,7 +25,6 @@ class Finding(NamedTuple):
     merit: float = 0  # if a claim holds in several tasks, the task with the least merit is quoted
     tasks: str = ""  # the tasks in which the claim holds, in words
     baseline: str | None = None  # the baseline that the figures quote
-    quoted_task: str = "worst"  # the word for the task with the least merit
 
     @property
     def scope(self) -> str:
@@ -128,7 +127,7 @@ def findings_across_tasks(comparisons: Sequence[Comparison]) -> list[Finding]:
     for by_task in by_claim.values():
         task, worst = min(by_task.items(), key=lambda entry: entry[1].merit)
         differ = any(finding.figures != worst.figures for finding in by_task.values())
-        figures = f"in the {worst.quoted_task} task ({task}), {worst.figures}" if differ else worst.figures
+        figures = f"weakest result, in {task}: {worst.figures}" if differ else worst.figures
         merged.append(worst._replace(figures=figures, tasks=_named_tasks(by_task, tasks)))
     return merged
 
@@ -227,12 +226,7 @@ def _lookup(comparison: Comparison) -> Iterator[Finding]:
             if gap.sign > 0:
                 claim = f"The {entry.label} baseline beats {comparison.against.label} on leaked examples"
                 yield Finding(
-                    claim,
-                    gap.text(gap.title),
-                    not gap.difference.of_methods,
-                    gap.gain,
-                    baseline="copy",
-                    quoted_task="closest",
+                    claim, gap.text(gap.title), not gap.difference.of_methods, gap.gain, baseline="copy"
                 )
 
 

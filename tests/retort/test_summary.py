@@ -81,7 +81,7 @@ def test_a_verdict_is_said_once_and_one_that_differs_is_not_hidden(tmp_path):
     lines = summary_of(folder)
     text = as_text(lines)
     assert text.count("beats every baseline") == 1 and "on novel examples† (all tasks): " in text
-    assert "kNN helps on novel examples† (all tasks but de-it): in the worst task (de-en), +" in text
+    assert "kNN helps on novel examples† (all tasks but de-it): weakest result, in de-en: +" in text
     assert "kNN makes no significant difference on novel examples† (de-it): 0.00 F1-gain" in text
     assert "† Based on one training seed" in text and "Note: Toy." in text
     assert len(lines) <= 22
