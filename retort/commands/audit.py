@@ -16,9 +16,10 @@ def audit(
     ] = 3,
     config_dir: ConfigDir = None,
 ) -> None:
-    """Check a corpus: show sample examples, and count dialogues, bad labels and leaks.
+    """Check a corpus: print a few examples, and count its dialogues and leaks.
 
-    A held-out dialogue is leaked if it nearly copies training data. No model is loaded.
+    A validation or test dialogue is leaked if it nearly copies training data.
+    "Bad labels" counts the dialogues with unusable topic, act or emotion labels. No model is loaded.
 
     Example: retort audit data=custom data.root=chats.jsonl
     """
@@ -44,9 +45,10 @@ def audit(
     values = compose_config(parse_overrides(settings or []), config_dir, imports=["data"])
     config = typed_config(values)
     data, model = config.data, config.model
+    # If model.pretrained is an earlier run, that run's training data also counts as a source of leaks.
     corpus = limited(with_ancestry(read_corpus(values), model.pretrained, model.revision), data.limit)
-    findings = held_out_findings(corpus, data.leak_threshold)
-    audited = AuditedCorpus.judged(corpus, findings, data)
+    leak_checks = held_out_findings(corpus, data.leak_threshold)
+    audited = AuditedCorpus.judged(corpus, leak_checks, data)
     counts, languages = split_counts(corpus, audited, data), utterance_counts(corpus.splits)
     if as_json:
         typer.echo(json.dumps({"splits": counts, "languages": languages}, indent=2))
@@ -56,4 +58,4 @@ def audit(
     console.print(first_examples(train), markup=False, highlight=False, emoji=False, soft_wrap=True)
     console.print(TerminalTable(figures_grid("All splits", "Language", languages)))
     print_counts(counts, audited.notes, console)
-    print_closest_pairs(corpus, findings, pairs, console)
+    print_closest_pairs(corpus, leak_checks, pairs, console)

@@ -1,4 +1,7 @@
-"""Short labels for a comparison's entries, made of their names and the settings in which they differ."""
+"""Short labels for the rows of a comparison's tables, such as `gpt + knn optim.lr=0.001`.
+
+Each row is an `Entry`. Its label is its name, followed by the settings in which it differs from other rows.
+"""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,8 +16,8 @@ from retort_core.errors import UserError
 # These settings change what a score means, so labels show them even if the rows' names already differ.
 ALWAYS_SHOWN = ("data.dedupe", "data.tasks", "data.limit")
 _KEYS_IN_LABEL = 3
-# These settings do not change the training text. Most of them control how it is batched.
-_KEYS_THAT_KEEP_TEXT = tuple(
+# These settings do not change which dialogues a run trains on. Most control batching or truncation.
+_SAME_TRAINING_DATA_KEYS = tuple(
     f"data.{key}"
     for key in (
         *("batch_size", "batch_tokens", "device_tokens", "labels", "test_labels", "label_dropout"),
@@ -24,7 +27,10 @@ _KEYS_THAT_KEEP_TEXT = tuple(
 
 
 def system_name(system: str, model: str) -> str:
-    """Name a system for readers, as in `gpt + knn`. A standalone system or a baseline keeps its own name."""
+    """Name a system for readers, as in `gpt + knn`.
+
+    A system that does not use the run's model, such as a baseline, keeps its name.
+    """
     if not is_built_on_model(system):
         return system
     return " + ".join([model, *(part for part in system.split("+") if part != "model")])
@@ -34,9 +40,9 @@ def default_name(system: str, settings: Values) -> str:
     return system_name(system, str(settings.get("model.name", "model")))
 
 
-def chooses_text(key: str) -> bool:
-    """Return whether a setting can change the text that a run trains on."""
-    return key.startswith("data.") and key not in _KEYS_THAT_KEEP_TEXT
+def affects_training_data(key: str) -> bool:
+    """Return whether a setting can change the dialogues that a run trains on."""
+    return key.startswith("data.") and key not in _SAME_TRAINING_DATA_KEYS
 
 
 def setting_text(value: Any) -> str:
@@ -67,7 +73,8 @@ def add_details(entries: Sequence[Entry], always_shown: Sequence[str], roots: Ma
             for key in _distinguishing_keys(namesakes, shown)
             if key in entry.settings
         }
-        if TRAINING_DATA in parts:  # show the path instead of the hash, if the paths differ in the same way
+        # A path is easier to read than the training data's hash. Use it if no path has two hashes.
+        if TRAINING_DATA in parts:
             sources = {(roots[other], other.settings.get(TRAINING_DATA)) for other in namesakes}
             if len(sources) == len({root for root, _ in sources}):
                 parts[TRAINING_DATA] = f"data.root={roots[entry]}"
@@ -86,7 +93,7 @@ def _distinguishing_keys(namesakes: Sequence[Entry], shown: list[str]) -> list[s
     differing.sort(key=lambda key: (key in hashes, not key.endswith(".name"), key not in ALWAYS_SHOWN))
     keys = list(shown)
     # A difference in training data always appears in the label, unless a setting explains it.
-    causes = [key for key in every_key if chooses_text(key) or key.startswith("model.pretrained")]
+    causes = [key for key in every_key if affects_training_data(key) or key.startswith("model.pretrained")]
     if count_distinct([*causes, TRAINING_DATA]) > count_distinct(causes):
         keys.append(TRAINING_DATA)
     for key in differing:
@@ -97,10 +104,10 @@ def _distinguishing_keys(namesakes: Sequence[Entry], shown: list[str]) -> list[s
 
 
 def rename(entries: Sequence[Entry], names: Mapping[str, str]) -> None:
-    """Apply `--name`. A key is a row's label, a name without its settings, or a run folder.
+    """Apply `--name OLD=NEW`. OLD is an entry's full label, a run folder, or a name without settings.
 
-    A folder's new name replaces the model's name in each of its rows. A label takes precedence over a
-    folder, and a folder over a name.
+    Those three are tried in that order. For a folder, NEW replaces the model's name in each of that run's
+    entries.
     """
     folders = {Path(old).expanduser().resolve(): old for old in names}
     labels, used = dict.fromkeys(entry.label for entry in entries), set()

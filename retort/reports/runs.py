@@ -11,7 +11,14 @@ from retort.config.targets import make_metrics
 from retort.config.values import Values
 from retort.reports.comparison import Comparison, Score, TableRow, compare_entries
 from retort.reports.entries import Entry, ScoredRun, add_baselines
-from retort.reports.labels import ALWAYS_SHOWN, add_details, chooses_text, default_name, rename, setting_text
+from retort.reports.labels import (
+    ALWAYS_SHOWN,
+    add_details,
+    affects_training_data,
+    default_name,
+    rename,
+    setting_text,
+)
 from retort.reports.replies import predictions_like, shared_examples
 from retort.run.fingerprint import TRAINING_DATA
 from retort.run.opening import open_run
@@ -142,8 +149,13 @@ def _settings_read(record: ScoreRecord, settings: Values) -> Values:
 
 def _baseline_settings(record: ScoreRecord, settings: Values) -> Values:
     """Return the settings that a baseline's replies depend on, with the data's hash instead of its path."""
-    of_text = {key: value for key, value in settings.items() if chooses_text(key) and key != "data.root"}
-    return of_text | {"data.labels": record.knows_labels, TRAINING_DATA: (record.training_data or "")[:8]}
+    data_settings = {
+        key: value for key, value in settings.items() if affects_training_data(key) and key != "data.root"
+    }
+    return data_settings | {
+        "data.labels": record.knows_labels,
+        TRAINING_DATA: (record.training_data or "")[:8],
+    }
 
 
 def _tested_against(tables: Sequence[Sequence[Entry]], baseline: Path | str | None) -> list[Entry]:
