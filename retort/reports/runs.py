@@ -14,7 +14,7 @@ from retort.reports.entries import Entry, ScoredRun, add_baselines
 from retort.reports.labels import (
     ALWAYS_SHOWN,
     add_details,
-    affects_training_data,
+    chooses_text,
     default_name,
     rename,
     setting_text,
@@ -150,7 +150,7 @@ def _settings_read(record: ScoreRecord, settings: Values) -> Values:
 def _baseline_settings(record: ScoreRecord, settings: Values) -> Values:
     """Return the settings that a baseline's replies depend on, with the data's hash instead of its path."""
     data_settings = {
-        key: value for key, value in settings.items() if affects_training_data(key) and key != "data.root"
+        key: value for key, value in settings.items() if chooses_text(key) and key != "data.root"
     }
     return data_settings | {
         "data.labels": record.knows_labels,
