@@ -1,4 +1,7 @@
-"""The model spec, which describes how to build a method and how to rebuild it from a checkpoint."""
+"""The model spec, which describes how to build a method and how to rebuild it from a checkpoint.
+
+A method is a LightningModule that trains a model, such as `Seq2Seq` or `Hdld`. Its backbone is that model.
+"""
 
 import sys
 from collections.abc import Mapping
@@ -31,7 +34,7 @@ class ModelSpec:
 
     method: type
     optim: OptimSettings
-    options: Any = None
+    options: Any = None  # the method's extra `model.*` settings, if its constructor takes any
     seed: int = 0
     gradient_clip_val: float | None = None
     decode: DecodeSettings = field(default_factory=DecodeSettings)
@@ -42,6 +45,7 @@ class ModelSpec:
     backbone: dict[str, Any] | None = None
 
     def build(self, backbone: StockBackbone) -> Any:
+        """Build the method around `backbone`, after adding any LoRA adapters to the backbone."""
         spec = self.starting_from(backbone)
         if self.lora.enabled:
             added_tokens = range(backbone.layout.first_new_id, len(backbone.tokenizer))
@@ -52,6 +56,7 @@ class ModelSpec:
         return method
 
     def starting_from(self, backbone: StockBackbone) -> "ModelSpec":
+        """Return a copy that records this backbone's tokenizer, config and tied weights."""
         description = {"config": config_text(backbone.model), "ties": weight_ties(backbone.model)}
         return replace(self, tokenizer=backbone.tokenizer, backbone=description)
 
@@ -62,6 +67,7 @@ class ModelSpec:
         return self.build(as_backbone(model, self.tokenizer))
 
     def saved(self) -> dict[str, Any]:
+        """Return the spec as plain values for a checkpoint. `restored` reverses this."""
         assert self.tokenizer is not None
         return {
             "method": full_name(self.method),
@@ -92,7 +98,10 @@ class ModelSpec:
 
 
 def saved_class(saved: Mapping[str, Any], asked: type) -> type:
-    """Return the saved class if it subclasses `asked`, and otherwise `asked`. User code is never imported."""
+    """Return the checkpoint's method class if it subclasses `asked`, and otherwise `asked`.
+
+    `asked` is the class whose `load_from_checkpoint` was called. User code is never imported.
+    """
     module, _, name = saved["method"].rpartition(".")
     saved_method = getattr(
         import_module(module) if is_built_in(module) else sys.modules.get(module), name, None

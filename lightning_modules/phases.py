@@ -1,4 +1,4 @@
-"""Training in phases. Each phase is a separate fit that trains only some of a method's modules."""
+"""Training in phases. Each phase is a separate fit that trains only some of a LightningModule's modules."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from torch import nn
 
 @dataclass(frozen=True)
 class Phase:
-    """One fit of a method that trains in several. A phase starts from the best state of the previous phase.
+    """One phase of a training method. A phase starts from the best weights of the previous phase.
 
     Attributes:
         name: The name in the logs, and the value of the method's `training_phase`.
@@ -24,7 +24,7 @@ class Phase:
     optim: Mapping[str, Any] = field(default_factory=dict)
 
 
-class SetAside:
+class FrozenModules:
     """Freezes the modules that a phase does not train, and disables their dropout, until `restore`."""
 
     def __init__(self, method: nn.Module, phase: Phase) -> None:

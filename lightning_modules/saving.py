@@ -1,8 +1,12 @@
 """Saving and loading a method's generator.
 
-If stock `transformers` code reproduces the generator's outputs, the generator is saved alone and loads
-without its method. Any other generator is saved with all of its method's weights, and loading it runs the
-method's constructor again.
+A method is a LightningModule that trains a model. Its generator is the part that replies at inference.
+
+If unmodified ("stock") `transformers` code reproduces the generator's outputs, the generator is saved alone
+and loads without its method. Any other generator is saved with all of its method's weights, and loading it
+runs the method's constructor again.
+
+A `probe` is any small batch, on which two generators' outputs are compared.
 """
 
 import io
@@ -48,10 +52,7 @@ _SHORT_REPLY = DecodeSettings(min_tokens=3, max_tokens=3)
 
 
 def generator_checkpoint(method: Any, probe: Batch, step: int) -> dict[str, Any]:
-    """Return the contents of best.ckpt.
-
-    `probe` is any small batch, on which the generator is compared with a stock copy.
-    """
+    """Return the contents of best.ckpt. The key `blueprint` holds the method's `ModelSpec`."""
     generator, spec = method.configure_generator(), method.spec
     if not is_stock(generator, move_data_to_device(probe, method.device)):
         return {"state_dict": method.state_dict(), "step": step, "blueprint": spec.saved()}
@@ -62,10 +63,12 @@ def generator_checkpoint(method: Any, probe: Batch, step: int) -> dict[str, Any]
 
 
 def plain_checkpoint(backbone: StockBackbone) -> dict[str, Any]:
+    """Return a checkpoint of the `transformers` model alone, with any LoRA adapters merged."""
     return {"config": config_text(backbone.model), "state_dict": merged_weights(backbone.model)}
 
 
 def needs_method(checkpoint: Mapping[str, Any]) -> bool:
+    """Return whether the checkpoint holds a whole method's weights, and not a stock model alone."""
     return "config" not in checkpoint
 
 
@@ -82,6 +85,7 @@ def _stock_backbone(checkpoint: Mapping[str, Any], tokenizer: DialogueTokenizer)
 
 
 def load_method(path: Path, asked: type, strict: bool = True) -> Any:
+    """Rebuild a method from a checkpoint, as an instance of the class `asked` or of a subclass."""
     checkpoint = read_checkpoint(path)
     if "blueprint" not in checkpoint:
         raise UserError(
@@ -110,6 +114,7 @@ def load_method(path: Path, asked: type, strict: bool = True) -> Any:
 
 
 def load_weights(method: nn.Module, weights: Mapping[str, Any], problem: str, strict: bool = True) -> None:
+    """Load the weights. If they do not fit, raise a UserError whose message starts with `problem`."""
     try:
         method.load_state_dict(weights, strict)
     except RuntimeError as error:
@@ -208,6 +213,7 @@ def _all_close(expected: list[float], actual: list[float], roughly: bool = False
 
 @contextmanager
 def _probing(generator: Generator, probe: Batch) -> Iterator[None]:
+    """Run the block in eval mode, with a fixed seed and without compilation."""
     modes = {module: module.training for module in generator.modules()}
     generator.eval()
     try:

@@ -1,4 +1,9 @@
-"""Maximum-likelihood training, in the LightningModule that every method extends."""
+"""Maximum-likelihood training, in the LightningModule that every training method extends.
+
+The backbone is the network that is trained. The generator is the network that replies at inference, which is
+usually the backbone. An optimiser step has one or more batches, and each batch takes one forward and backward
+pass.
+"""
 
 import math
 from collections.abc import Mapping
@@ -28,7 +33,7 @@ from lightning_modules.callbacks.scores import (
 from lightning_modules.inference.generator import Generator, Responder
 from lightning_modules.inference.seeding import child_seeds, seed_torch, seeded
 from lightning_modules.model_spec import ModelSpec
-from lightning_modules.phases import Phase, SetAside
+from lightning_modules.phases import FrozenModules, Phase
 from lightning_modules.saving import load_method
 from lightning_modules.settings import OptimSettings
 from lightning_modules.training.memory import inference_costs, training_costs
@@ -53,7 +58,8 @@ class Seq2Seq(LightningModule):
 
     Attributes:
         backbone: The model that is trained.
-        views: What the training batches must contain in addition to `batch.forward`.
+        views: The extra inputs that training needs, such as the utterances after the response. Every batch
+            has `batch.forward`, which holds the contexts and their responses.
         needs_encoder: True for a method that cannot use a causal model.
         takes_pretrained: False for a method that replaces the given backbone with another network.
         memory_factor: The activation memory of a training pass, as a multiple of plain `Seq2Seq`'s.
@@ -70,8 +76,8 @@ class Seq2Seq(LightningModule):
         super().__init__()
         self.backbone, self.optim = backbone, optim
         self.spec = ModelSpec(type(self), optim, tokenizer=backbone.tokenizer)
-        self._figures: dict[str, Tensor] = {}
-        self._set_aside: SetAside | None = None
+        self._figures: dict[str, Tensor] = {}  # the values that `observe` has summed in this step
+        self._frozen_modules: FrozenModules | None = None
         self._optim_changes: Mapping[str, Any] = {}
 
     # Hooks that a method may override.
@@ -106,7 +112,7 @@ class Seq2Seq(LightningModule):
         step's batches and devices.
 
         Args:
-            batch: Training examples, with the method's `views`.
+            batch: Training examples, with the extra inputs that `views` asks for.
 
         Returns:
             Named scalars whose sum is the loss. Each term is logged.
@@ -141,7 +147,7 @@ class Seq2Seq(LightningModule):
         return [Phase("main", [self])]
 
     def configure_companions(self) -> dict[str, StockBackbone]:
-        """Return extra models to save with the best checkpoint, for a reranker to use.
+        """Return extra models to save with the best checkpoint, such as a backward model for reranking.
 
         Returns:
             The models by name.
@@ -192,9 +198,9 @@ class Seq2Seq(LightningModule):
         """
         phases = {phase.name: phase for phase in self.configure_phases()}
         require_choice("The phase", name, phases)
-        if self._set_aside is not None:
-            self._set_aside.restore()
-        self.training_phase, self._set_aside = name, SetAside(self, phases[name])
+        if self._frozen_modules is not None:
+            self._frozen_modules.restore()
+        self.training_phase, self._frozen_modules = name, FrozenModules(self, phases[name])
         self._optim_changes = phases[name].optim
 
     # Lightning's hooks.
@@ -239,7 +245,7 @@ class Seq2Seq(LightningModule):
         gradient_clip_val: float | None = None,
         gradient_clip_algorithm: str | None = None,
     ) -> None:
-        """Clip the gradients. A limit that is set on the Trainer takes precedence over the spec's limit."""
+        """Clip the gradients. A limit that is set on the Trainer overrides the limit in `self.spec`."""
         limit = self.spec.gradient_clip_val if gradient_clip_val is None else gradient_clip_val
         by_value = gradient_clip_algorithm == "value"
         norm = torch.nn.utils.clip_grad_norm_(self.parameters(), math.inf if by_value else limit or math.inf)
@@ -322,7 +328,7 @@ class Seq2Seq(LightningModule):
         return Responder(self.configure_generator(), spec.tokenizer, spec.decode, spec.seed)
 
     def batch_spec(self) -> BatchSpec:
-        """Tell the DataModule which views the batches must contain, and how large a pass may be."""
+        """Tell the DataModule which extra inputs the batches must contain, and how large they may be."""
         trainer = attached_trainer(self)
         device = trainer.strategy.root_device if trainer else self.device
         if trainer and trainer.state.fn not in (None, "fit"):
@@ -333,6 +339,7 @@ class Seq2Seq(LightningModule):
 
     @property
     def phase_optim(self) -> OptimSettings:
+        """The `optim` settings, with the current phase's changes."""
         return replace(self.optim, **self._optim_changes) if self._optim_changes else self.optim
 
     @property
@@ -347,6 +354,7 @@ class Seq2Seq(LightningModule):
 
     @property
     def _validates_by_loss(self) -> bool:
+        """Whether this is an earlier phase than the last, which is validated without generating replies."""
         return self.training_phase not in (None, self.configure_phases()[-1].name)
 
     @property

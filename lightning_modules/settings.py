@@ -9,19 +9,20 @@ from retort_core.errors import UserError, require, require_choice
 
 @dataclass
 class ModelSettings:
-    name: str = "tiny"
-    _target_: str = "lightning_modules.seq2seq.Seq2Seq"
-    pretrained: str | None = None
+    name: str = "tiny"  # the model's name in reports
+    _target_: str = "lightning_modules.seq2seq.Seq2Seq"  # the LightningModule that trains the model
+    pretrained: str | None = None  # a Hub id, a model folder or a run folder; null trains from scratch
     revision: str | None = None  # a Hub model's branch, tag or commit; null means the main branch
     trim_vocabulary: bool = False  # drop the pretrained tokens that the training text does not need
     # The size of a model trained from scratch.
     width: int = 128
-    layers: int = 2
+    layers: int = 2  # in the encoder, and as many again in the decoder
     heads: int = 4
     feed_forward: int = 512
     vocabulary: int = 4000
-    scratch_tokens: str = "subwords"
-    scratch_shape: str = "mbart"
+    scratch_tokens: str = "subwords"  # "subwords" learns a BPE; "words" keeps the commonest words
+    scratch_shape: str = "mbart"  # "fairseq" has post-norm layers, ReLU and sinusoidal positions
+    # These also apply to a pretrained model.
     dropout: float = 0.1
     attention_dropout: float = 0.0
     activation_dropout: float = 0.0
@@ -87,11 +88,11 @@ class DecodeSettings:
     top_p: float | None = None
     temperature: float | None = None
     seed: int | None = None  # the sampling seed; null means the run's seed
-    max_tokens: int | None = None  # null means a limit that is fitted to the training responses
+    max_tokens: int | None = None  # null derives the limit from the training responses' lengths
     min_tokens: int = 0
-    no_repeat_ngram: int = 0
+    no_repeat_ngram: int = 0  # no n-gram of this length may occur twice in a reply; 0 allows repeats
     repetition_penalty: float = 1.0
-    batch_size: int = 128
+    batch_size: int = 128  # the most contexts, or reranking candidates, that are decoded at once
 
     def __post_init__(self) -> None:
         for key in ("beams", "top_k", "temperature", "max_tokens", "repetition_penalty", "batch_size"):
@@ -110,23 +111,24 @@ class DecodeSettings:
             )
 
     def reply_limit(self, fitted: Limits | None = None) -> int:
-        """Return `max_tokens`, or the limit that was fitted to the data if `max_tokens` is null."""
+        """Return `max_tokens`. If it is null, use `fitted`, the limits derived from the training data."""
         return self.max_tokens or max((fitted or Limits()).reply, self.min_tokens)
 
     def within(self, fitted: Limits | None) -> "DecodeSettings":
-        """Return a copy in which a null `max_tokens` is replaced by the fitted limit."""
+        """Return a copy in which a null `max_tokens` is replaced by `reply_limit(fitted)`."""
         return replace(self, max_tokens=self.reply_limit(fitted))
 
     @property
     def samples(self) -> bool:
+        """Whether decoding uses sampling, and not greedy or beam search."""
         return (self.top_k, self.top_p, self.temperature) != (None, None, None)
 
 
 @dataclass
 class RerankSettings:
     name: str = "none"
-    _target_: str | None = None
-    candidates: int = 8
+    _target_: str | None = None  # the Reranker class; null means no reranking
+    candidates: int = 8  # the replies per context that the reranker chooses from
 
     def __post_init__(self) -> None:
         require(self.candidates > 1, "rerank.candidates", self.candidates, "at least 2")

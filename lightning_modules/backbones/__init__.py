@@ -1,1 +1,1 @@
-"""Backbones: the networks that a method trains."""
+"""Backbones: the language models that Retort trains."""

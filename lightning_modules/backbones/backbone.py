@@ -1,4 +1,8 @@
-"""The base classes of autoregressive generators, which provide decoding, scoring and kNN keys."""
+"""The base classes of autoregressive generators, which provide decoding, scoring and kNN keys.
+
+A source is an encoded context, and a target is the utterance to predict from it. The prefix is the decoder's
+forced first tokens. A kNN key is the hidden state with which kNN-Chat retrieves neighbours for a token.
+"""
 
 import inspect
 import math
@@ -25,7 +29,7 @@ from retort_core.devices import autocast_dtype, casting_weights_once, in_float32
 from retort_core.errors import UserError
 from retort_core.onednn import fastest_linears
 
-_FUTURE_TAG_TOKENS = 2  # a start token and a language tag
+_FUTURE_TAG_TOKENS = 2  # the utterances after a response get a start token and a language tag
 _MAX_PREFIX_TOKENS = 2  # the longest forced prefix of any decoder
 
 
@@ -68,7 +72,7 @@ class Backbone(Generator):
     """
 
     key_layers: tuple[str, ...] = ("final",)
-    scores_as_it_decodes = True
+    scores_as_it_decodes = True  # False if `score` and decoding give different probabilities by design
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -120,6 +124,7 @@ class Backbone(Generator):
         return "final"
 
     def token_states(self, direction: Direction, key_layer: str) -> TokenStates:
+        """Compute each target token's kNN key and final state with teacher forcing."""
         states = self.target_states(direction)
         return TokenStates(states, states, direction.target.tokens)
 
@@ -135,6 +140,7 @@ class Backbone(Generator):
         mixer: MixStep | None = None,
         key_layer: str = "final",
     ) -> list[list[Hypothesis]]:
+        """Decode up to `n` replies per source. `mixer` mixes kNN-Chat's neighbours into the logits."""
         device = direction.prefix.device
         with self._preparing_weights_once(device), fastest_linears(self, device):
             steps, seeds = self.start(direction, key_layer), direction.source.seeds
@@ -143,7 +149,9 @@ class Backbone(Generator):
 
     @contextmanager
     def _preparing_weights_once(self, device: torch.device) -> Iterator[None]:
-        # Autocast caches a weight's low-precision copy only if the weight requires a gradient.
+        """Merge, compute and cast the weights once for the whole search, and not at every token."""
+        # Autocast caches a weight's low-precision copy only if the weight requires a gradient. So frozen
+        # weights are unfrozen until the search ends.
         weights = self.parameters() if autocast_dtype(device) else ()
         frozen = [weight for weight in weights if weight.is_floating_point() and not weight.requires_grad]
         with merged_for_decoding(self), parametrize.cached():
@@ -178,6 +186,7 @@ class Shape(NamedTuple):
     overflows_float16: bool
 
     def require_positions(self, what: str, length: int) -> None:
+        """Raise a UserError if `length` exceeds the model's positions. `what` names the limit."""
         if self.positions is not None and length > self.positions:
             raise UserError(
                 f"{what} is {length}, but the model has only {self.positions} positions. Lower the limit, "
@@ -185,6 +194,7 @@ class Shape(NamedTuple):
             )
 
     def require_encoder(self, who: str) -> None:
+        """Raise a UserError for a causal model. `who` names what needs the encoder."""
         if not self.has_encoder:
             raise UserError(
                 f"{who} needs an encoder, but model.pretrained is a causal model. Choose an "
@@ -204,7 +214,11 @@ class Shape(NamedTuple):
             self.require_positions(f"{what} plus data.source_tokens", tokens + data.limits().source)
 
     def require_room(self, data: DataSettings, views: Views) -> None:
-        """Raise a UserError if the length limits, with these views, would exceed the model's positions."""
+        """Raise a UserError if the length limits would exceed the model's positions.
+
+        `views` lists the extra inputs that training needs, such as the future: the utterances after the
+        response.
+        """
         limits = data.limits()
         self.require_positions("data.source_tokens", limits.source)
         prefix_tokens = _MAX_PREFIX_TOKENS if self.has_encoder else 0

@@ -1,4 +1,8 @@
-"""The backbone for the causal language models of `transformers`."""
+"""The backbone for the causal language models of `transformers`.
+
+The model reads one sequence: the source (the encoded context), the prefix (the reply's forced first tokens)
+and the target (the reply).
+"""
 
 import inspect
 from typing import Any
@@ -48,7 +52,7 @@ class Causal(StockBackbone):
 
     @property
     def _body(self) -> Any:
-        """The model without its output layer. Llama 4 needs the fallback, since it names no base model."""
+        """The model without its output layer. Llama 4's `base_model` is the whole model, so use `.model`."""
         base = self.model.base_model
         return getattr(base, "model", base) if base is self.model else base
 
@@ -171,6 +175,7 @@ def _sequences(padded: Padded) -> list[np.ndarray]:
 
 
 def _packed(direction: Direction) -> Packed:
+    """Join each source, prefix and target. A row that is the start of a longer row shares that sequence."""
     packed = direction.packed
     if packed is None:
         sources, targets = _sequences(direction.source), _sequences(direction.target)
@@ -189,14 +194,14 @@ class _CachedSteps:
         self.backbone, self.key_layer = backbone, key_layer
         self.cache = decoding_cache(backbone.model.config, order.device)
         self.unread, self.mask = (part.gather(1, order).long() for part in (source.ids, source.mask))
-        # Without position ids, a token's cached key may depend on the padding before it.
+        # Rows can share cached keys only with position ids. Without them, a key may depend on its padding.
         if order.numel() and keeps_every_position(self.cache) and "position_ids" in backbone._arguments:
             self._read_each_dialogue_once(_sequences(source))
 
     def _read_each_dialogue_once(self, sources: list[np.ndarray]) -> None:
         """Fill the cache.
 
-        A source that is a prefix of a longer source copies that source's keys and values.
+        A source that is the start of a longer source copies that source's keys and values.
         """
         longest, holder_of_row = np.unique(holders(sources), return_inverse=True)
         ids = to_device(Padded.of([sources[row] for row in longest], 0).ids, self.mask.device)

@@ -11,7 +11,7 @@ from retort_core.errors import UserError
 
 
 def stock_logits(model: Any, ids: Tensor) -> Tensor:
-    """Return the logits of the model's stock forward pass, with no cache."""
+    """Return the logits of the model's own `forward`, with no cache."""
     decoder = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
     return model(input_ids=ids, **decoder, use_cache=False).logits
 
@@ -25,7 +25,10 @@ def agree(logits: Tensor, expected: Tensor) -> bool:
 
 @contextmanager
 def trying_out(model: Any, problem: str) -> Iterator[None]:
-    """Run a model without dropout or gradients, and convert any error that it raises into a UserError."""
+    """Run a model without dropout or gradients, and convert any error that it raises into a UserError.
+
+    The UserError's message starts with `problem`.
+    """
     was_training = model.training
     try:
         with torch.no_grad():

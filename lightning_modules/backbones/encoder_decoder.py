@@ -1,4 +1,8 @@
-"""The backbone for the encoder-decoder models of `transformers`."""
+"""The backbone for the encoder-decoder models of `transformers`.
+
+A source is an encoded context, and a target is the utterance to predict from it. The prefix is the decoder's
+forced first tokens. A family is a kind of architecture, such as BART or T5.
+"""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -69,7 +73,7 @@ class EncoderDecoder(StockBackbone):
 
     @property
     def heads(self) -> int:
-        """The largest number of attention heads that divides the width and does not exceed the model's."""
+        """The attention heads for a layer that a method adds: the model's, lowered to divide the width."""
         model_heads = self.model.config.num_attention_heads
         return next(heads for heads in range(model_heads, 0, -1) if self.width % heads == 0)
 
@@ -84,7 +88,7 @@ class EncoderDecoder(StockBackbone):
 
     def _skips_padding(self, device: torch.device) -> bool:
         if device.type != "cpu" or self.width < _LEAST_WIDTH_TO_SKIP_PADDING or has_adapters(self.model):
-            return False  # adapters rename the layers, which the hooks find by name
+            return False  # padding is skipped by hooks that find layers by name, and adapters rename them
         # A checkpointed layer runs again in the backward pass, after the hooks are removed. A compiled layer
         # ignores hooks.
         layer = self.family.layers(self.decoder)[0]
@@ -93,7 +97,11 @@ class EncoderDecoder(StockBackbone):
 
     @contextmanager
     def unpadded(self, stack: Any, *masks: Tensor) -> Iterator[None]:
-        """Speed up a wide model on a CPU by skipping padding and using sparse embedding gradients."""
+        """Speed up a wide model on a CPU by skipping padding and using sparse embedding gradients.
+
+        `stack` is the encoder or a decoder. `masks` marks the real tokens of its input and, for a decoder, of
+        the encoder's states.
+        """
         with ExitStack() as shortcuts:
             if self._skips_padding(masks[0].device):
                 shortcuts.enter_context(skipping_padding(stack, self.family, *masks))

@@ -13,6 +13,8 @@ from retort_core.errors import UserError
 
 
 class Family(ABC):
+    """How to reach the layers, config entries and special tokens of one kind of encoder-decoder."""
+
     model_types: tuple[str, ...]
     overflows_float16 = False
     # The name suffixes of cross-attention's key and value projections, and of the feed-forward input layers.
@@ -23,13 +25,15 @@ class Family(ABC):
         return f"<language:{language}>"
 
     def source_start(self, config: Any) -> list[int]:
+        """Return the ids that begin every encoder input."""
         return []
 
     def embed(self, encoder: Any, ids: Tensor) -> Tensor:
         return encoder.embed_tokens(ids)
 
     @abstractmethod
-    def decoder_prefix(self, config: Any, tag: int | None, tokenizer: Tokenizer) -> list[int]: ...
+    def decoder_prefix(self, config: Any, tag: int | None, tokenizer: Tokenizer) -> list[int]:
+        """Return the decoder's forced first ids. `tag` is the id of the response language's tag."""
 
     @abstractmethod
     def dropouts(self, dropout: float, attention: float, activation: float) -> dict[str, float]:
@@ -49,10 +53,12 @@ class Family(ABC):
     def logits(self, model: Any, states: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def layers(self, stack: Any) -> nn.ModuleList: ...
+    def layers(self, stack: Any) -> nn.ModuleList:
+        """Return the layers of `stack`, which is the encoder or the decoder."""
 
     @abstractmethod
-    def feed_forward(self, layer: Any) -> nn.Module: ...
+    def feed_forward(self, layer: Any) -> nn.Module:
+        """Return the module that receives the input of the layer's feed-forward block."""
 
     @abstractmethod
     def cross_attention(self, layer: Any) -> nn.Module: ...
@@ -189,7 +195,7 @@ def family_of(config: Any) -> Family:
 def add_control_tokens(
     tokenizer: Tokenizer, config: Any, languages: Sequence[str], will_train: bool = True
 ) -> DialogueTokenizer:
-    """Add the label tokens and any missing language tags to `tokenizer`."""
+    """Add tokens for the data's labels, such as emotions, and any missing language tags to `tokenizer`."""
     family, first_new_id = family_of(config), tokenizer.get_vocab_size()
     names = {language: family.language_tag(language, tokenizer) for language in languages}
     labels, tags = add_controls(tokenizer, names, Controls(will_train=will_train))

@@ -19,8 +19,8 @@ def add_adapters(
 ) -> None:
     """Freeze the model and add LoRA adapters.
 
-    The embedding rows of the added tokens and of the template's tokens also train, because pretraining may
-    not have seen these tokens.
+    The embedding rows of the added tokens and of the chat template's tokens also train, because pretraining
+    may not have seen these tokens.
     """
     from peft import LoraConfig, inject_adapter_in_model  # imported late, as it takes seconds
 
@@ -54,7 +54,7 @@ def add_adapters(
     train_token_rows(model, embeddings, [*template_tokens, *added_tokens])
     if output_layer is not embeddings:
         train_token_rows(model, output_layer, template_tokens)  # replies never contain the added tokens
-    # peft treats any subclass of a layer as the plain layer, so check that the logits are unchanged.
+    # peft may ignore the custom behaviour of a layer's subclass, so check that the logits are unchanged.
     with trying_out(model, problem):
         if not agree(stock_logits(model, ids), expected):
             raise UserError(f"{problem} adding the adapters changes the logits before any training.")
@@ -97,7 +97,10 @@ def merged(layers: Iterable[Any]) -> Iterator[None]:
 
 
 def merged_for_decoding(module: nn.Module) -> AbstractContextManager[None]:
-    """Merge the adapters of embeddings and experts, which would rebuild a whole weight for every token."""
+    """Merge the adapters of embeddings and mixture-of-experts weights inside the block.
+
+    Unmerged, these adapters would rebuild a whole weight matrix for every token.
+    """
     return merged(
         layer
         for layer in adapter_layers(module)
@@ -106,6 +109,7 @@ def merged_for_decoding(module: nn.Module) -> AbstractContextManager[None]:
 
 
 def _holds_token_rows(layer: Any) -> bool:
+    """Return whether the layer trains some rows of an embedding table, and is not a low-rank adapter."""
     return hasattr(layer, "trainable_tokens_delta")
 
 

@@ -37,6 +37,7 @@ def new_model(config: Any) -> Any:
 
 
 def config_text(model: Any) -> str:
+    """Return the model's full config as JSON. `model_config` reads it back."""
     return model.config.to_json_string(use_diff=False)
 
 

@@ -43,6 +43,7 @@ class _RoomyLayer(DynamicLayer):
 
 
 def decoding_cache(config: Any, device: torch.device) -> Any:
+    """Return an empty cache. On a CPU, its full-attention layers grow in place."""
     cache = DynamicCache(config=config)
     if device.type == "cpu":
         cache.layers = [_RoomyLayer() if type(layer) is DynamicLayer else layer for layer in cache.layers]

@@ -9,7 +9,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from lightning_modules.backbones.families import Family
 
-_made_dense = WeakTensorKeyDictionary()
+_made_dense = WeakTensorKeyDictionary()  # the embedding tables that already have the `_make_dense` hook
 
 
 class _RealPositions:
@@ -38,7 +38,11 @@ class _RealPositions:
 def skipping_padding(
     stack: nn.Module, family: Family, mask: Tensor, memory_mask: Tensor | None = None
 ) -> Iterator[None]:
-    """Make the linear layers skip padding. Attention ignores padding, so the real tokens are unaffected."""
+    """Make the linear layers skip padding. Attention ignores padding, so the real tokens are unaffected.
+
+    `stack` is the encoder or the decoder. `mask` marks the real tokens of its input, and `memory_mask` marks
+    those of the encoder's states.
+    """
     inputs, memory = (
         None if real is None or real.all() else _RealPositions(real) for real in (mask, memory_mask)
     )

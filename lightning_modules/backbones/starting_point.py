@@ -1,4 +1,8 @@
-"""The initial tokenizer and backbone of a run: built from scratch, pretrained, or taken from another run."""
+"""The initial tokenizer and backbone of a run: built from scratch, pretrained, or taken from another run.
+
+The backbone is the language model that the run trains. A run's checkpoint has the key `config` if it holds a
+plain `transformers` model. Otherwise it holds a whole LightningModule, which its key `blueprint` describes.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -58,6 +62,7 @@ def earlier_run(settings: ModelSettings) -> dict[str, Any] | None:
 
 
 def starting_shape(settings: ModelSettings) -> Shape:
+    """Return the backbone's properties, such as its maximum length, without loading any weights."""
     config = starting_config(settings)
     return backbone_kind(config).shape_of(config)
 
@@ -152,13 +157,14 @@ def starting_backbone(settings: ModelSettings, tokenizer: DialogueTokenizer) -> 
         ids = pretrained_tokenizer(settings.pretrained, settings.revision).backend_tokenizer.get_vocab()
         if settings.trim_vocabulary and (len(known) < len(ids) or len(tokenizer) > len(known)):
             fit_vocabulary(model, [ids[tokenizer.piece(token)] for token in known], len(tokenizer))
-            # The config may name a language code whose id has changed. Decoding uses the layout's id.
+            # The config may name a language code whose id has changed. Use the id that decoding uses.
             for prefix in list(tokenizer.layout.decoder_prefixes.values())[:1]:
                 model.config.decoder_start_token_id = prefix[0]
         elif len(tokenizer) > len(known):
             fit_vocabulary(model, known, max(len(tokenizer), config.vocab_size))
     for parameter in model.parameters():
-        # A view of the checkpoint's file would keep the file's embedding table in memory.
+        # Copy the weights out of the memory-mapped checkpoint. Otherwise its original embedding table would
+        # stay in memory.
         parameter.data = parameter.data.clone()
     backbone = as_backbone(model, tokenizer).train()
     backbone.check()

@@ -12,9 +12,10 @@ from retort_core.errors import UserError
 
 
 def fit_vocabulary(model: Any, old_ids: Sequence[int], size: int) -> None:
-    """Keep the rows of `old_ids`, which ascend, and add random rows near their mean until there are `size`.
+    """Resize the vocabulary to `size` tokens, keeping the embeddings of `old_ids`, which must be sorted.
 
-    Raises a UserError if this changes the logits of the kept tokens.
+    New tokens get random embeddings near the mean. Raises a UserError if resizing changes the logits of the
+    kept tokens.
     """
     # Some checkpoints lack rows for their tokenizer's last ids.
     kept = torch.tensor([old for old in old_ids if old < model.config.vocab_size])
@@ -26,7 +27,7 @@ def fit_vocabulary(model: Any, old_ids: Sequence[int], size: int) -> None:
     )
     problem = f"Retort cannot use a {model.config.model_type} model with {change}:"
     # Test ids from the middle of the vocabulary, because trimming moves them and they cannot be mistaken for
-    # positions. Gemma 3n's second table lacks the last ids.
+    # positions. Avoid the last ids, which Gemma 3n's second embedding table lacks.
     ids = torch.linspace(0.2 * len(kept), 0.9 * len(kept), 8).long()[None]
     with trying_out(model, problem):
         with _tables_that_read(model, kept[ids]) as tables:

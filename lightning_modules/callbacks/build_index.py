@@ -1,4 +1,8 @@
-"""The callback that builds kNN-Chat's datastores and their indexes."""
+"""The callback that builds kNN-Chat's datastores and their indexes.
+
+A datastore has an entry for each token of the training responses. The entry's key is the hidden state that
+predicts the token. An index makes searching the keys fast.
+"""
 
 import logging
 import os
@@ -22,7 +26,7 @@ from retrieval.settings import KnnSettings
 
 log = logging.getLogger(__name__)
 
-_RECALL_EXAMPLES = 128
+_RECALL_EXAMPLES = 128  # the validation examples per task whose keys measure the index's recall
 
 
 class BuildIndex(Callback):
@@ -61,13 +65,14 @@ class BuildIndex(Callback):
         DatastoreWriter(self.folder, encoder).store()
 
     def add_keys(self, encoder: KeyEncoder) -> None:
-        """Append the keys of added dialogues that are not yet in the datastores. Every process calls this."""
+        """Append the keys of dialogues that were added after training. Every process calls this."""
         DatastoreWriter(self.folder, encoder).extend()
 
     def index_keys(self, encoder: KeyEncoder, smallest_index: str = EXACT) -> None:
         """Index each datastore, in one process.
 
-        With `knn.index=auto`, a datastore that is too small for IVF gets `smallest_index`.
+        With `knn.index=auto`, a datastore that is too small for an inverted-file (IVF) index gets the index
+        type `smallest_index`.
         """
         for language in encoder.languages:
             store = Datastore(self.folder / language)

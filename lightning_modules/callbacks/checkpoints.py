@@ -30,7 +30,7 @@ class Monitor(NamedTuple):
     name: str  # for messages
     key: str  # the key under which the score is logged
     higher_is_better: bool
-    patience: int | None
+    patience: int | None  # the validations without improvement before fit stops; None never stops early
     chooses: bool = True  # False keeps the latest weights and disables early stopping
 
 
@@ -41,17 +41,17 @@ class LastCheckpoint(Callback):
     The state is saved just before a step, when every hook and logger has finished with the previous step.
     """
 
-    last: Path
-    minutes: float
+    last: Path  # the path of last.ckpt
+    minutes: float  # the interval between saves
     steps_per_epoch: int
     frozen: Collection[str] = ()  # the weights to omit, which a resume loads from the base model
-    saves_last: bool = field(default=False, init=False)
+    is_saving_last: bool = field(default=False, init=False)
     is_in_step: bool = field(default=False, init=False)
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        if self.saves_last and self.frozen:  # a user's callback gets complete checkpoints
+        if self.is_saving_last and self.frozen:  # checkpoints that other callbacks save stay complete
             weights = checkpoint["state_dict"]
             kept = {name: weight for name, weight in weights.items() if name not in self.frozen}
             checkpoint.update(state_dict=kept, omits_frozen=True)
@@ -87,18 +87,21 @@ class LastCheckpoint(Callback):
         trainer.should_stop |= trainer.global_step == trainer.max_steps
 
     def rescue(self, trainer: Trainer) -> None:
-        """Save the state from before a failed step, without the other processes, which wait in that step."""
+        """Save the state from before a failed step.
+
+        The other processes are still waiting inside that step, so this saves without contacting them.
+        """
         if self.is_in_step and trainer.global_step > self.saved_step:
-            self.saves_last = True
+            self.is_saving_last = True
             write_checkpoint(self.last, local_checkpoint(trainer))
             log.info("Saved the state at step %d.", trainer.global_step)
 
     def _save_last(self, trainer: Trainer, due: bool) -> None:
         due, stop = ranks.any_of(due, self.signalled)
         if (due or stop) and trainer.global_step > self.saved_step:
-            self.saves_last = True
+            self.is_saving_last = True
             trainer.save_checkpoint(self.last, weights_only=False)
-            self.saves_last = False
+            self.is_saving_last = False
             self.saved_at, self.saved_step = time.monotonic(), trainer.global_step
         if stop:
             log.info("Saved the state at step %d.", trainer.global_step)
@@ -109,9 +112,10 @@ class LastCheckpoint(Callback):
 class Checkpoints(LastCheckpoint):
     """Extends `LastCheckpoint` to save the best validated weights and to stop early."""
 
-    save_best: Callable[[int], None]
+    save_best: Callable[[int], None]  # writes best.ckpt, given the current step
     monitor: Monitor
-    phase: int = 0
+    phase: int = 0  # the index of the training phase, for a method that trains in several fits
+    # The best score so far, the validations since that score, and whether the phase has ended.
     progress: dict[str, Any] = field(default_factory=lambda: {"best": None, "waited": 0, "finished": False})
     validated_step: int = field(default=-1, init=False)
 
@@ -129,7 +133,8 @@ class Checkpoints(LastCheckpoint):
         return self.validated_step > self.saved_step or is_first_on_gpu or super()._is_due(trainer, pl_module)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # By `on_validation_end`, a weight-averaging callback would have restored the raw weights.
+        # Save here, while the validated weights are in place. By `on_validation_end`, a weight-averaging
+        # callback would have swapped the averaged weights out.
         self.keep_if_best(trainer.global_step, trainer.callback_metrics)
         name, patience = self.monitor.name, self.monitor.patience
         if patience is not None and self.progress["waited"] >= patience:

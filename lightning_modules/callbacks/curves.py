@@ -18,14 +18,14 @@ class TrainingCurves(Callback):
         self.prefix = f"train/{phase}/" if phase else "train/"
         self.sums: Counter[str] = Counter()
         self.steps = 0
-        self.is_alone = False
+        self.has_failed = False
 
     def on_exception(self, *_: Any, **__: Any) -> None:
-        self.is_alone = True  # the other processes may no longer respond
+        self.has_failed = True  # the other processes may no longer respond, so stop gathering from them
 
     def state_dict(self) -> dict[str, Any]:
         """Return the totals over all devices, because a resumed run may use a different number of devices."""
-        rank_sums = [self.sums] * ranks.count() if self.is_alone else ranks.gather(self.sums)
+        rank_sums = [self.sums] * ranks.count() if self.has_failed else ranks.gather(self.sums)
         return {
             "sums": {name: sum(sums[name] for sums in rank_sums) for name in self.sums},
             "steps": self.steps,
@@ -42,6 +42,7 @@ class TrainingCurves(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Step, batch_idx: int
     ) -> None:
+        # `figures` holds this device's part of each loss term. The parts add up over the devices.
         shares, step = outputs["figures"], trainer.global_step
         self.sums.update(dict(zip(shares, torch.stack(list(shares.values())).tolist(), strict=True)))
         self.steps += 1

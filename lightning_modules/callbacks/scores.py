@@ -1,4 +1,8 @@
-"""Callbacks that log perplexity and reply scores during validation, and reply scores during test."""
+"""Callbacks that log perplexity and reply scores during validation, and reply scores during test.
+
+Scores are logged per task (a language pair such as `en-en`) and per subset. The subset `clean` omits near
+copies of training dialogues, and `novel` also omits paraphrases. A row is an example's index in its split.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -34,11 +38,12 @@ def as_predictions(data: DialogueData, split: str, replies: Iterable[tuple[int, 
 
 
 def paired(batch: Batch, results: list[Any]) -> list[tuple[int, Any]]:
-    """Pair each result with its example's number. A filler batch gives no pairs."""
+    """Pair each result with its example's number. A filler, the dummy batch of an idle device, gives none."""
     return [] if batch.filler else list(zip(batch.rows.tolist(), results, strict=True))
 
 
 def validation_key(name: str, subset: str = "all") -> str:
+    """Return the name under which a validation score is logged, such as `valid/novel_perplexity`."""
     return f"valid/{name}" if subset == "all" else f"valid/{subset}_{name}"
 
 
@@ -54,7 +59,7 @@ def subset_scores(
     metrics: Mapping[str, Metric],
     training: TrainingText | None = None,
 ) -> SubsetScores:
-    """Return a torchmetrics metric that collects the replies to these examples. `_computed` scores it."""
+    """Return a torchmetrics metric that collects and scores the replies to these examples."""
     numbers = list(map(int, rows))
     examples = [Prediction(**example, prediction="") for example in divided.described(split, numbers)]
     return SubsetScores(
@@ -67,16 +72,19 @@ def subset_scores(
     )
 
 
-def _computed(metric: SubsetScores) -> TaskScores:
+def _compute_on_rank_zero(metric: SubsetScores) -> TaskScores:
     """Score the replies of all ranks on rank 0 only, because a user's metric may be slow or cost money."""
     metric.sync()
     return ranks.on_first(metric.compute)
 
 
 def _audited(metric: Metric, data: DialogueData) -> Metric:
-    """Return a copy of the metric that knows which validation dialogues its judge was trained on."""
-    # If the judge's training text is missing, no example would count as novel, and a fit that monitors this
-    # metric could not resume.
+    """Return a copy of the metric that knows which validation dialogues its judge was trained on.
+
+    A judge is a trained model that scores replies. Other metrics are returned unchanged.
+    """
+    # Skip the check if the judge's training text is missing. Otherwise no example would count as novel, and a
+    # fit that monitors this metric could not resume.
     if metric.judge_data is None or not metric.judge_data[1].is_file():
         return metric
     audited = copy(metric)
@@ -105,6 +113,7 @@ class ValidationScores(Callback):
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.loader = cast(SplitLoader, trainer.val_dataloaders)
+        # Each example's negative log-likelihood, and its number of tokens.
         self.likelihood = np.zeros((2, len(self.loader.split.examples)))
 
     def on_validation_batch_end(
@@ -132,7 +141,7 @@ class ValidationScores(Callback):
         for subset, rows in samples.items():
             metric = subset_scores(data.divided, "valid", rows, self._audited)
             metric.update(replies)
-            by_task = {task: subsets[subset] for task, subsets in _computed(metric).items()}
+            by_task = {task: subsets[subset] for task, subsets in _compute_on_rank_zero(metric).items()}
             for name in self.metrics:
                 key = validation_key(name, subset)
                 values = {task: scored[name] for task, scored in by_task.items() if name in scored}
@@ -161,7 +170,7 @@ class ValidationLoss(Callback):
         run_first(trainer, self)  # validate before a weight-averaging callback restores the raw weights
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.sums = np.zeros(2)
+        self.sums = np.zeros(2)  # the total loss and the number of tokens
 
     def on_validation_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Batch, *_: Any, **__: Any
@@ -175,7 +184,10 @@ class ValidationLoss(Callback):
 
 
 class TestScores(Callback):
-    """Logs `test/SYSTEM/TASK/SUBSET/METRIC` for the replies of `trainer.test`, over all ranks."""
+    """Logs `test/SYSTEM/TASK/SUBSET/METRIC` for the replies of `trainer.test`, over all ranks.
+
+    `system` names what replied, such as `model` or `knn`.
+    """
 
     __test__ = False  # stops pytest from collecting this as a test class
 
@@ -203,7 +215,7 @@ class TestScores(Callback):
     def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         logged = {
             f"test/{self.system}/{task}/{subset}/{name}": float(value)
-            for task, subsets in _computed(self.metric).items()
+            for task, subsets in _compute_on_rank_zero(self.metric).items()
             for subset, scores in subsets.items()
             for name, value in scores.items()
         }

@@ -1,4 +1,9 @@
-"""Greedy decoding, beam search and sampling. A finished reply is removed from the batch immediately."""
+"""Greedy decoding, beam search and sampling. A finished reply is removed from the batch immediately.
+
+A source is an encoded context. A row is one partial reply, so several rows may share a source. The prefix is
+the decoder's forced first tokens. A kNN key is the hidden state with which kNN-Chat retrieves neighbours for
+the next token.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -95,6 +100,7 @@ class _ActiveRows:
         self._unread = to_device(tokens.reshape(-1, 1), self.device)
 
     def hypotheses(self, ids: Tensor, totals: Tensor) -> list[Hypothesis]:
+        """Convert rows of ids and their total log-probabilities to hypotheses, without prefix or EOS."""
         replies = (
             [token for token in row if token != self.eos] for row in ids[:, self._prefix_length :].tolist()
         )
@@ -102,7 +108,7 @@ class _ActiveRows:
 
 
 def _on_host(ids: Tensor, *scores: Tensor) -> tuple[Tensor, ...]:
-    """Copy ids and their scores to the CPU with a single synchronisation.
+    """Copy ids and their scores to the CPU with a single device synchronisation.
 
     The ids travel as float32, which is exact below 16 million.
     """

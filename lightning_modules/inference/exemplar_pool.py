@@ -1,4 +1,9 @@
-"""Retrieving exemplars from the training split, without showing a training example its own response."""
+"""Retrieving exemplars from the training split, without showing a training example its own response.
+
+An exemplar is a training response and the utterance that it answers. It is put before a similar context, as a
+demonstration for the model. A row is an example's index in its split, and a task is a language pair such as
+`en-en`.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -18,10 +23,11 @@ from retort_core.text import spelling, word_tokens
 from retrieval.exemplars import Context, ExemplarRetriever
 
 _CONTEXTS_PER_SEARCH = 256
-_INITIAL_SURPLUS, _MAX_RETRIEVED = 8, 2048
+_INITIAL_SURPLUS = 8  # extra results per context in the first search, since some will be dropped
+_MAX_RETRIEVED = 2048  # the search stops widening at this many results per context
 _CLOSE_F1 = 0.8  # two texts are close if the F1 of their words is at least this
 
-# Maps some contexts' indices and their retrieved rows to the rows that each context may see.
+# A filter. It takes some contexts' indices and the rows retrieved for each, and returns the allowed rows.
 Screen = Callable[[list[int], list[np.ndarray]], list[Any]]
 
 
@@ -30,6 +36,11 @@ def _allow_all(_: list[int], retrieved: list[np.ndarray]) -> list[Any]:
 
 
 class ExemplarPool:
+    """Finds up to `count` exemplars per context in the training split.
+
+    `threshold` is `data.leak_threshold`, the similarity at which two dialogues count as near copies.
+    """
+
     def __init__(
         self, train: Examples, make_retriever: Callable[[], ExemplarRetriever], count: int, threshold: float
     ) -> None:
@@ -41,7 +52,7 @@ class ExemplarPool:
     ) -> list[list[Exemplar]]:
         """Find each context's exemplars, best first.
 
-        Search again with a larger `n` if too many are dropped.
+        If `screen` and the removal of duplicates leave too few, the search is repeated with more results.
         """
         retriever, rows = self._retriever(task)
         chosen: list[list[Exemplar]] = [[] for _ in contexts]
@@ -104,6 +115,7 @@ class ExemplarPool:
         return NearCopies(self.train.dialogues, self.threshold)
 
     def _distinct(self, rows: Any) -> list[Exemplar]:
+        """Return the exemplars of the first `count` rows whose texts differ."""
         chosen: dict[tuple[str, str], Exemplar] = {}
         for row in rows:
             exemplar = Exemplar(self.train.id(row), self.train.past(row)[-1:], self.train.response(row))
@@ -126,6 +138,7 @@ class ExemplarPool:
 
 
 def _context(examples: Examples, row: int) -> Context:
+    """Return the utterances before a response. A persona or document counts only if nothing else precedes."""
     past = examples.past(row)
     return past[examples.dialogue_of(row).grounded :] or past
 

@@ -34,8 +34,8 @@ class Hypothesis(NamedTuple):
 class Generator(nn.Module, ABC):
     """A model that replies to contexts and scores replies.
 
-    Its batches contain the past and the response, but never the future. torch's random state is seeded before
-    each call.
+    Its batches contain the context and the response, but never the utterances after the response. torch's
+    random state is seeded before each call.
     """
 
     def __init__(self) -> None:
@@ -71,10 +71,11 @@ class Generator(nn.Module, ABC):
         return None
 
     def token_bytes(self) -> TokenBytes | None:
-        """Estimate the activation memory per token. With None, a pass has the same size on every device."""
+        """Estimate the activation memory per token. With None, batch sizes ignore the device's memory."""
         return None
 
     def pass_costs(self, device: torch.device) -> PassCosts:
+        """Return the costs that decide how examples are split into batches on this device."""
         return PassCosts() if device.type == "cpu" else PassCosts(extra_pass=2000)
 
 
@@ -103,5 +104,6 @@ class Responder:
         return self.tokenizer.decode([best.ids for best, *_ in self.hypotheses(batch, 1)])
 
     def score(self, batch: Batch) -> Tensor:
+        """Return the log-probability of each row's given reply."""
         with self.seeded_for(batch):
             return self.generator.score(batch)

@@ -1,4 +1,7 @@
-"""The Reranker interface, for choosing a reply among a system's candidates."""
+"""The Reranker interface, for choosing a reply among a system's candidates.
+
+A system is a way of replying within a run, such as the model alone or the model with kNN retrieval.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,9 +16,10 @@ class Candidate:
 
     Attributes:
         text: The reply.
-        log_probability: The log-probability of the reply's tokens and EOS. It is 0 if the system has none.
+        log_probability: The log-probability of the reply's tokens and EOS. It is 0 if the system does not
+            compute probabilities.
         evidence: JSON-serialisable values that explain the reply. Its keys are added to the saved prediction,
-            and `/why` shows them.
+            and the `/why` command of `retort chat` shows them.
         ids: The reply's tokens, if the run's model generated it.
     """
 
@@ -26,13 +30,13 @@ class Candidate:
 
 
 class Trial(NamedTuple):
-    """A validation example, with the candidates that were decoded for it.
+    """One example for `Reranker.tune`: a validation example and the candidates that were decoded for it.
 
     Attributes:
         context: The utterances so far, oldest first.
         reference: The corpus's response.
         candidates: The candidates, in the order that the reranked system gave them.
-        task: The task, such as `en-en`.
+        task: The languages of the context and the response, such as `en-en`.
     """
 
     context: list[str]
@@ -47,11 +51,12 @@ class Reranker:
     A reranker that is also an `nn.Module` is moved to the run's device.
 
     Attributes:
-        reads_grounding: Whether the contexts include the grounding and other system messages. If False, the
-            context of a dialogue's opening reply is empty.
-        tune_examples: The number of novel validation examples per task that `tune` receives. If 0, `tune` is
-            not called.
-        tuned: The result of `tune` for this system.
+        reads_grounding: Whether the contexts include the grounding, such as a persona or a document, and
+            other messages with the chat role `system`. If False, the context of a dialogue's opening reply
+            is empty.
+        tune_examples: The number of validation examples per task that `tune` receives. If 0, `tune` is not
+            called.
+        tuned: The result of `tune` for the system that is being reranked.
     """
 
     reads_grounding = True
@@ -100,21 +105,22 @@ class Reranker:
         """Choose hyperparameters on validation data.
 
         Args:
-            trials: Novel validation examples. If the list is empty, return fixed values.
+            trials: Validation examples that neither copy nor paraphrase training data. If the list is empty,
+                return fixed values.
 
         Returns:
             A JSON-serialisable value, which becomes `self.tuned`.
         """
         raise NotImplementedError(f"{type(self).__name__} sets tune_examples, so it must define tune.")
 
-    # Hooks for a reranker that needs access to the run. They mirror the hooks of its system, under names that
-    # will not clash with a subclass's.
+    # Hooks for a reranker that needs access to the run. Their long names avoid clashes with a subclass's
+    # methods.
 
     def check_for_run(self, run: Any) -> None:
-        pass
+        """Raise a UserError if the reranker cannot work in this run. This is called before any stage."""
 
     def check_for_method(self, method: Any) -> None:
-        pass
+        """Raise a UserError if this LightningModule does not suit the reranker. This is called before fit."""
 
     def load_for_run(self, run: Any) -> None:
-        pass
+        """Load any models that the reranker needs. This is called before tuning and before scoring."""

@@ -8,6 +8,7 @@ import torch
 
 
 def seed_torch(*entropy: int) -> None:
+    """Seed torch with a hash of these integers, such as the run's seed and the step."""
     torch.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
 
 

@@ -1,4 +1,9 @@
-"""Building datastores, which hold one key for each token of the training responses."""
+"""Building datastores, which hold one key for each token of the training responses.
+
+A key is the hidden state that predicts the token. A transform, such as a learned projection, may be applied
+to the keys before they are stored. Each process writes its keys to a temporary shard, and the shards are then
+merged. A row is an example's index in the training split.
+"""
 
 import shutil
 from functools import cached_property, partial
@@ -25,11 +30,15 @@ class DatastoreWriter:
         self.folder, self.scratch, self.encoder = folder, folder / ".shards", encoder
         self.data, self.settings, self.languages = encoder.data, encoder.settings, encoder.languages
         self.examples = examples = self.data.examples["train"]
+        # For each example: whether its task is in `knn.tasks`, and whether it was added after training.
         self.is_wanted = np.array([task in encoder.tasks for task in examples.tasks])[examples.task]
         self.is_added = np.array([bool(dialogue.added) for dialogue in examples.dialogues])[examples.dialogue]
 
     def store(self) -> None:
-        """Build the datastores. A smaller `knn.dialogues` selects a subset of a larger value's dialogues."""
+        """Build the datastores from up to `knn.dialogues` random training dialogues.
+
+        A smaller limit selects a subset of the dialogues that a larger limit selects.
+        """
         dialogues, allowed = self.examples.dialogue, self.is_wanted & ~self.is_added
         chosen = np.random.default_rng(self.data.seed).permutation(np.unique(dialogues[allowed]))
         by_language = self._by_language(allowed & np.isin(dialogues, chosen[: self.settings.dialogues]))
@@ -52,7 +61,7 @@ class DatastoreWriter:
         self._merge(language, shard, transform, append=False)
 
     def extend(self) -> None:
-        """Append the added dialogues that come after the last dialogue in each datastore."""
+        """Append the dialogues that were added after training and are not yet in the datastores."""
         manifests = [self.folder / name / "manifest.json" for name in self.languages]
         if not ranks.on_first(lambda: all(map(Path.is_file, manifests))):
             self.store()  # the run was killed while a datastore was being replaced
@@ -128,6 +137,7 @@ class DatastoreWriter:
         return ShardWriter(self.scratch / f"{language}-{ranks.rank()}", self.settings.key_dtype)
 
     def _origins(self, batch: Batch) -> np.ndarray:
+        """Return each response token's task, dialogue, turn and position, as (tokens, 4)."""
         row, position = batch.forward.target.mask.cpu().numpy().nonzero()
         columns = (self.examples.task, self.examples.dialogue, self.examples.turn)
         return np.stack([*(column[batch.rows[row]] for column in columns), position], axis=1)
@@ -144,7 +154,7 @@ class DatastoreWriter:
             lambda: fit_transform(gathered, self.data, self.settings, self.encoder.device)
         )
         for number, states, tokens, origins in held:
-            # The place is negative, so that these batches are stored before the others.
+            # Merging sorts the batches by `place`. A negative value puts these batches before the others.
             place = number - len(loader.batches)
             shard.add(place, transform(torch.from_numpy(states)), torch.from_numpy(tokens), origins)
         return transform

@@ -55,12 +55,12 @@ class Explanation:
     """A reply and where it came from.
 
     Attributes:
-        task: The task, such as `en-en`.
+        task: The languages of the context and the response, such as `en-en`.
         context: The utterances that the reply answers.
         reply: The reply's text.
-        tokens: The kNN evidence for each token, if the system uses kNN. The last token is EOS, unless the
-            reply was truncated.
-        evidence: The evidence from the system's other parts, such as a reranker.
+        tokens: The kNN evidence for each token, if kNN was used. The last token is EOS, unless the reply was
+            truncated.
+        evidence: Any other information about how the reply was chosen, such as a reranker's scores.
     """
 
     task: str
@@ -73,9 +73,9 @@ class Explanation:
 def explain(
     generator: KnnGenerator, batch: Batch, training: Sequence[Dialogue], tasks: list[str]
 ) -> list[TokenEvidence]:
-    """Return the evidence for each token of a batch's single target.
+    """Return the evidence for each token of the reply in `batch`, which must have a single example.
 
-    `tasks` lists the run's tasks in order.
+    `training` holds the training dialogues, and `tasks` lists the run's tasks in order.
     """
     if (retriever := generator.retriever(batch)) is None:
         return []

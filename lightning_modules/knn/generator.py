@@ -1,4 +1,9 @@
-"""kNN-Chat's decoding (Liu et al., 2023), which mixes a backbone's distribution with the kNN distribution."""
+"""kNN-Chat's decoding (Liu et al., 2023), which mixes a backbone's distribution with the kNN distribution.
+
+The backbone is the trained language model. A datastore holds a key for each token of the training responses,
+which is the hidden state that predicts the token. A mixer combines the model's logits with the tokens of the
+nearest keys.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -24,9 +29,9 @@ _TOKENS_PER_SEARCH = 1024
 
 
 def keyed(generator: Generator, key_layer: str) -> tuple[Backbone, str]:
-    """Check that the generator can provide kNN keys from `key_layer`.
+    """Return the generator as a Backbone, and the layer that provides its kNN keys, with `auto` resolved.
 
-    Return it and the layer, with `auto` resolved.
+    Raises a UserError if the generator cannot provide keys from `key_layer`.
     """
     if not isinstance(generator, Backbone):
         raise UserError(
@@ -49,7 +54,7 @@ class Retriever:
     def neighbours(self, states: Tensor) -> Neighbours:
         """Find the neighbours of the model's `states` (rows, width).
 
-        A huge k is capped at the datastore's size.
+        k is capped at the datastore's size or at 1,024, whichever is larger.
         """
         return self.search(self.store.transformed(states), min(self.mixer.k, max(len(self.store), 1024)))
 
@@ -92,6 +97,7 @@ class KnnGenerator(Generator):
         return cls(generator, open_retriever, settings.key_layer)
 
     def retriever(self, batch: Batch) -> Retriever | None:
+        """Return the retriever for the batch's response language, or None if it has no datastore."""
         if batch.language is None:
             raise ValueError("kNN-Chat needs batches whose responses share a language.")
         if batch.language not in self._open:

@@ -1,4 +1,8 @@
-"""Computing a trained model's teacher-forced states, for building, indexing and tuning datastores."""
+"""Computing a trained model's teacher-forced states, for building, indexing and tuning datastores.
+
+A datastore holds a key for each token of the training responses, which is the hidden state that predicts the
+token. A task is a language pair such as `en-en`, and a row is an example's index in its split.
+"""
 
 import hashlib
 from collections.abc import Callable, Iterator
@@ -45,7 +49,7 @@ class KeyEncoder:
     """Runs a generator over its data to compute kNN keys. The generator must be on `device`, in eval mode.
 
     Attributes:
-        provenance: Identifies the model in the manifests of its datastores.
+        provenance: Identifies the weights, tokenizer and layer that the keys come from. Datastores record it.
         precision: Returns the autocast context in which the model runs.
     """
 
@@ -66,9 +70,9 @@ class KeyEncoder:
     def under_trainer(
         cls, trainer: Trainer, generator: Generator, data: DialogueData, settings: KnnSettings
     ) -> "KeyEncoder":
-        """Use a Trainer's device and precision.
+        """Build an encoder that uses a Trainer's device and precision.
 
-        The provenance hashes the weights, as there is no checkpoint.
+        The model is identified by a hash of its weights, since there is no checkpoint file to hash.
         """
         digest = hashlib.sha256()
         for weight in generator.parameters():

@@ -1,4 +1,8 @@
-"""Fitting a datastore's key transform on a sample of the training states."""
+"""Fitting a datastore's key transform on a sample of the training states.
+
+A kNN datastore holds the model's hidden state for each token of the training responses. The transform
+standardises these states, or applies a learned projection, to give the keys that are searched.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -23,7 +27,7 @@ class Entries(NamedTuple):
     batch_number: int
     states: np.ndarray
     tokens: np.ndarray
-    origins: np.ndarray
+    origins: np.ndarray  # (tokens, 4): each token's task, dialogue, turn and position
 
 
 def fitting_sample(dialogues: np.ndarray, token_counts: np.ndarray, seed: int) -> np.ndarray:
@@ -56,7 +60,7 @@ def fit_transform(
 def _related(origins: np.ndarray, data: DialogueData) -> Related:
     """Return a function that marks pairs of entries from the same dialogue, near copies or equal responses.
 
-    Fitting ignores these pairs. Otherwise the transform would learn to retrieve leaked dialogues.
+    Fitting ignores these pairs. Otherwise the transform would learn to retrieve duplicates.
     """
     train = data.examples["train"]
     numbers, of_entry = np.unique(origins[:, 1], return_inverse=True)

@@ -1,4 +1,8 @@
-"""Tuning kNN-Chat. Each validation token is searched once, and then each language's mixer is tuned."""
+"""Tuning kNN-Chat. Each validation token is searched once, and then each language's mixer is tuned.
+
+A mixer combines the model's logits with the neighbours that are retrieved from a datastore. Tuning chooses
+its hyperparameters, such as k, the interpolation weight and the temperature.
+"""
 
 import json
 import logging
@@ -23,7 +27,8 @@ from retrieval.tuning import ValidationTokens
 
 log = logging.getLogger(__name__)
 
-TUNING_FORMAT = 1
+TUNING_FORMAT = 1  # the version of a saved `Tuning`
+# The entries that Retort adds to a `Tuning`, so that a mixer cannot use these names.
 _RESERVED_KEYS = ("format", "subset", "tokens", "model_perplexity", "perplexity")
 
 Tuning = dict[str, Any]  # a mixer's chosen values and their validation scores; the argument of `Mixer.load`
@@ -108,7 +113,10 @@ def _search_validation(encoder: KeyEncoder, retriever: Retriever, rows: np.ndarr
 
 
 def _tune_mixer(mixer: Mixer, validation: ValidationTokens, subset: str) -> Tuning:
-    """Tune the mixer, and measure its perplexity with the tuned values after a round trip through JSON."""
+    """Tune the mixer, and measure its validation perplexity.
+
+    The tuned values go through JSON first, so that the mixer behaves as it will when they are reloaded.
+    """
     tuned, rule = mixer.tune(validation), f"{type(mixer).__name__}.tune must return a JSON-serialisable dict"
     if not isinstance(tuned, dict) or tuned.keys() & _RESERVED_KEYS:
         raise UserError(f"{rule} without the reserved keys {', '.join(_RESERVED_KEYS)}.")

@@ -59,7 +59,7 @@ class Teacher(nn.Module):
 
 
 class AdaLabel(Seq2Seq):
-    """Trains the backbone on soft labels from a `Teacher`, which is trained jointly on the gold tokens."""
+    """Trains the model on soft labels from a `Teacher`, which is trained jointly on the gold tokens."""
 
     backbone: EncoderDecoder
     needs_encoder = True

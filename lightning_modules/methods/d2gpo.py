@@ -16,15 +16,16 @@ from lightning_modules.seq2seq import Seq2Seq, smoothed_losses
 from lightning_modules.settings import OptimSettings
 from retort_core.errors import require
 
-_WINDOW, _VECTOR_SIZE, _TOKENS_PER_BLOCK = 5, 100, 1024
-_RANKS_THAT_COUNT = 8  # beyond these ranks, the Gaussian is below 1e-14
+_WINDOW, _VECTOR_SIZE = 5, 100  # the co-occurrence window and the size of the word vectors
+_TOKENS_PER_BLOCK = 1024
+_RANKS_THAT_COUNT = 8  # tokens are ranked by similarity, and beyond these the Gaussian is below 1e-14
 
 
 @dataclass
 class D2gpoOptions:
-    alpha: float = 0.1
+    alpha: float = 0.1  # the prior's share of the loss
     prior_temperature: float = 2.0
-    smoothing: float = 0.1
+    smoothing: float = 0.1  # the label smoothing of the likelihood term
     # The number of nearest tokens that the prior covers; null means all tokens.
     prior_ranks: int | None = None
 
@@ -61,8 +62,10 @@ def prior(options: D2gpoOptions, vocabulary: int) -> tuple[Tensor, float]:
 
 
 class D2gpo(Seq2Seq):
+    """Trains on the likelihood and on the KL divergence from a prior around each gold token."""
+
     nearest: Tensor  # (vocabulary, ranks): each token, followed by its most similar tokens
-    extra: Tensor  # (ranks,): the prior's probability at each rank, minus `floor`
+    extra: Tensor  # (ranks,): the prior's probability at each rank, minus `floor`, that of any other token
 
     def __init__(self, backbone: StockBackbone, optim: OptimSettings, options: D2gpoOptions) -> None:
         super().__init__(backbone, optim)

@@ -38,7 +38,7 @@ class HredOptions:
 
 
 class UtteranceVectors(NamedTuple):
-    """One vector per utterance. The first vector of each row encodes its labels and language tag."""
+    """One vector per utterance. A row's first vector encodes its label tokens and language tag."""
 
     vectors: Tensor  # (rows, utterances, size)
     counts: Tensor  # (rows,)
@@ -62,7 +62,11 @@ def last_state(reader: nn.GRU, utterances: UtteranceVectors) -> Tensor:
 
 class HredBackbone(Backbone):
     def __init__(self, stock: EncoderDecoder, options: HredOptions, code_size: int = 0) -> None:
-        """Build the GRUs. The decoder reads `code_size` extra values alongside the context state."""
+        """Build the GRUs.
+
+        `stock` is the Transformer that the `model` settings describe. Only its tokenizer, width and dropout
+        are used. `code_size` is the size of a latent code that the decoder also reads, as in NEXUS.
+        """
         super().__init__(stock.tokenizer)
         embedding = options.embedding_size or max(1, stock.width // 2)
         utterance, decoder = options.utterance_size or stock.width, options.decoder_size or stock.width
@@ -98,7 +102,7 @@ class HredBackbone(Backbone):
         return UtteranceVectors(put_at_true(blank, exists, vectors), numbers.amax(dim=1) + 1)
 
     def context(self, source: Padded) -> Tensor:
-        """Return the context state (rows, size), which is all that the decoder sees of the past."""
+        """Return the context state (rows, size), which is all that the decoder sees of the context."""
         return last_state(self.context_reader, self.utterances(source))
 
     def decode(self, ids: Tensor, context: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -131,6 +135,8 @@ class HredBackbone(Backbone):
 
 
 class GruSteps:
+    """Incremental decoding, which keeps the GRU's state between tokens."""
+
     def __init__(self, backbone: HredBackbone, context: Tensor) -> None:
         self.backbone, self.context = backbone, context
         self.state: Tensor | None = None

@@ -1,4 +1,7 @@
-"""The LightningModule that trains a judge's network. Its data and loss are in `evaluation.judge`."""
+"""The LightningModule that trains a judge, a model that scores how well a reply fits its context.
+
+Its data and loss are in `evaluation.judge`. A `Contrast` is a batch of contexts, with true and false replies.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,6 +21,8 @@ _HEAD_RATE = 10  # the head's learning rate, as a multiple of the encoder's
 
 @dataclass
 class _Steps:
+    """The training DataLoader. It starts at the Trainer's current step, so that a fit can resume."""
+
     contrasts: Contrasts
     trainer: Trainer
 
@@ -25,7 +30,7 @@ class _Steps:
         return len(self.contrasts)
 
     def __iter__(self) -> Iterator[Contrast]:
-        # This must be a generator, because Lightning creates the iterator before it restores `global_step`.
+        # `yield from` delays reading `global_step`, which Lightning restores after it creates the iterator.
         yield from self.contrasts.from_step(self.trainer.global_step)
 
     def state_dict(self) -> dict[str, Any]:
@@ -49,7 +54,10 @@ class JudgeTraining(LightningModule):
         return _Steps(self.contrasts, self.trainer)
 
     def _logits(self, batch: Contrast) -> tuple[Tensor, Tensor]:
-        """Return the logits of every text as a reply to every context, and the kind of each such reply."""
+        """Return the logits of every text as a reply to every context, and the kind of each such pair.
+
+        The kind says whether the text is the context's true response, or which sort of negative it is.
+        """
         vectors, kinds = self.network.embed(batch.texts), torch.from_numpy(batch.kinds).to(self.device)
         return self.network.logits(vectors, Contexts.of(batch.contexts, self.device), vectors[None]), kinds
 

@@ -1,4 +1,8 @@
-"""kNN-Chat (Liu et al., 2023) as a LightningModule, for use with your own Trainer."""
+"""kNN-Chat (Liu et al., 2023) as a LightningModule, for use with your own Trainer.
+
+kNN-Chat retrieves similar hidden states from a datastore of the training responses. A mixer then combines
+their next tokens with the model's distribution.
+"""
 
 import os
 from copy import deepcopy
@@ -32,7 +36,7 @@ class KnnChat(LightningModule):
     weight and temperature. Test scores are logged as `test/knn/TASK/SUBSET/METRIC`.
 
     Args:
-        method: The trained method. It must have the weights that the datastores were built with.
+        method: The trained LightningModule. It must have the weights that the datastores were built with.
         folder: The folder that `BuildIndex` wrote. It is never modified.
         settings: The `knn` settings that `BuildIndex` was given. Only the settings for mixing, tuning and
             searching may differ.

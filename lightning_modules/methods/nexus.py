@@ -1,5 +1,7 @@
 """NEXUS (Shen et al., 2018): HRED with a latent code that links the response to the past and the future.
 
+The past is the context, and the future is the utterances after the response.
+
 This is Retort's interpretation of a short description. It was not checked against the authors' code.
 """
 
@@ -25,7 +27,7 @@ from retort_core.devices import to_device
 from retort_core.errors import require
 from retort_core.lightning_internals import attached_trainer
 
-_MIN_SCALE = 0.1  # bounds the likelihood of a state that is easy to predict
+_MIN_SCALE = 0.1  # a floor on standard deviations, which bounds the likelihood of an easily predicted state
 _MAX_WARMUP_EPOCHS = 5  # caps the KL warm-up, because a run that stops early has no meaningful planned length
 
 
@@ -33,12 +35,12 @@ _MAX_WARMUP_EPOCHS = 5  # caps the KL warm-up, because a run that stops early ha
 class NexusOptions(HredOptions):
     code_size: int = 100
     kl_warmup_steps: int | None = None  # null means a quarter of training
-    # These terms are sums over dimensions, and would dominate the response's loss. So each weight is roughly
-    # 1 / the number of dimensions.
+    # The next two weights scale loss terms that are sums over dimensions, and would otherwise dominate the
+    # response's loss. So each weight is roughly 1 / the number of dimensions.
     state_weight: float = 0.004  # for the terms in which the code predicts the past's and the future's states
     kl_weight: float = 0.01
     prior_share: float = 0.5  # the fraction of training examples whose decoder gets a code from the prior
-    # In the encoders, the gradients of the code's terms would drown out those of the response's loss.
+    # Whether the code's loss terms also train the encoders. Their gradients would drown out the response's.
     code_trains_encoders: bool = False
 
     def __post_init__(self) -> None:
@@ -49,6 +51,8 @@ class NexusOptions(HredOptions):
 
 
 class Gaussian(nn.Linear):
+    """A linear layer that predicts a diagonal Gaussian."""
+
     def __init__(self, inputs: int, size: int) -> None:
         super().__init__(inputs, 2 * size)
 
@@ -57,7 +61,7 @@ class Gaussian(nn.Linear):
         return Normal(mean, nn.functional.softplus(scale) + _MIN_SCALE, validate_args=False)
 
 
-def drawn(gaussian: Normal, noise: Tensor) -> Tensor:
+def reparameterised(gaussian: Normal, noise: Tensor) -> Tensor:
     return gaussian.mean + gaussian.scale * noise
 
 
@@ -68,7 +72,7 @@ def divergence(posterior: Normal, prior: Normal) -> Tensor:
 
 
 def backwards(utterances: UtteranceVectors) -> UtteranceVectors:
-    """Reverse the order of the utterances, but keep the vector of the tags first."""
+    """Reverse the order of the utterances, but keep the vector of the labels and language tag first."""
     places = torch.arange(utterances.vectors.shape[1], device=utterances.counts.device)
     order = (utterances.counts[:, None] - places) % utterances.counts[:, None]
     return UtteranceVectors(
@@ -99,7 +103,7 @@ class NexusBackbone(HredBackbone):
     def start(self, direction: Direction, key_layer: str) -> Steps:
         past = self.context(direction.source)
         prior = self.prior.given(past)
-        code = drawn(prior, self._noise(direction.source, prior.mean.shape[1]).to(prior.mean))
+        code = reparameterised(prior, self._noise(direction.source, prior.mean.shape[1]).to(prior.mean))
         return NexusSteps(self, torch.cat([past, code], dim=1), torch.cat([past, prior.mean], dim=1))
 
     def _noise(self, source: Padded, size: int) -> Tensor:
@@ -150,9 +154,10 @@ class Nexus(Seq2Seq):
         future = last_state(self.future_reader, later)
         prior, posterior = backbone.prior.given(past), self.posterior.given(past, future)
         noise, from_prior = self.draws(batch)
-        code = drawn(posterior, noise)
-        # A decoder trained only on the posterior's codes would rely too much on the prior's codes at test.
-        given = torch.where(from_prior, drawn(prior, noise), code)
+        code = reparameterised(posterior, noise)
+        # The posterior's codes have seen the future. A decoder trained only on them would trust the code too
+        # much at test time, when it comes from the prior.
+        given = torch.where(from_prior, reparameterised(prior, noise), code)
         logits = backbone.logits(backbone.teacher_forced(forward, torch.cat([context, given], dim=1)))
         kl, weight = forward.mean(divergence(posterior, prior)), options.state_weight
         self.observe("full_kl", kl)

@@ -1,5 +1,7 @@
 """RegDG (Feng et al., 2020): a student imitates a teacher that has seen the dialogue's future.
 
+The future is the utterances after the response.
+
 This is Retort's interpretation of a short description. It was not checked against the authors' code.
 """
 
@@ -33,7 +35,7 @@ class RegdgOptions:
 
 
 def with_future(batch: Batch) -> Direction:
-    """Append the future to each source. The past's language tag separates the two parts."""
+    """Append the future to each context. The context's language tag separates the two parts."""
     assert batch.future is not None
     ids, mask = (
         torch.cat([getattr(padded, name) for padded in (batch.forward.source, batch.future)], dim=1)
@@ -43,7 +45,7 @@ def with_future(batch: Batch) -> Direction:
     return replace(batch.forward, source=Padded(ids.gather(1, order), mask.gather(1, order)))
 
 
-def read(backbone: EncoderDecoder, direction: Direction) -> tuple[Tensor, Tensor]:
+def predictions_and_states(backbone: EncoderDecoder, direction: Direction) -> tuple[Tensor, Tensor]:
     """Return the log-probabilities, and each decoder layer's states (layers, target tokens, width)."""
     states: list[Tensor] = []
 
@@ -82,9 +84,11 @@ class Regdg(Seq2Seq):
         if self.training_phase == "teacher":
             logits = self.teacher.logits(self.teacher.target_states(with_future(batch)))
             return {"main": forward.mean(self.token_losses(logits.log_softmax(dim=1), gold))}
-        log_probabilities, states = read(self.backbone, forward)
+        log_probabilities, states = predictions_and_states(self.backbone, forward)
         with torch.no_grad():
-            teacher_log_probabilities, teacher_states = read(self.teacher, with_future(batch))
+            teacher_log_probabilities, teacher_states = predictions_and_states(
+                self.teacher, with_future(batch)
+            )
         differences = (states - teacher_states).square().mean(dim=2)
         weight, is_far = self.options.imitation_weight, differences >= self.options.least_difference
         return {

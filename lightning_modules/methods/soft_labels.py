@@ -1,4 +1,4 @@
-"""AdaLabel's rule for soft labels (Wang et al., 2021). HDLD applies the same rule to its knowledge K."""
+"""AdaLabel's rule for soft labels (Wang et al., 2021). HDLD applies the same rule to its own teacher."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 _TEACHER_TEMPERATURE = 1.5
 _LAST_RANK = 500
-_MARGIN = 0.2
+_MARGIN = 0.2  # lowers epsilon's upper bound, so that the gold token stays the most likely label
 
 
 class SoftLabels(NamedTuple):

@@ -36,6 +36,8 @@ def read_checkpoint(path: Path, *, lazily: bool = False) -> dict[str, Any]:
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
+    """Makes Lightning write checkpoints atomically, and load them with `read_checkpoint`."""
+
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         write_checkpoint(Path(path), checkpoint)
 

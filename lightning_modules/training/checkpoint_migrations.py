@@ -4,7 +4,8 @@ from typing import Any
 
 from retort_core.moved_classes import with_current_names
 
-# Old name to new name. Runs of format 2 trained LoRA's token rows through a parametrisation.
+# With LoRA, the embeddings of added tokens also train. Run folders of format 2 trained them through a torch
+# parametrisation. `_TOKEN_ROW_WEIGHTS` maps those weights' old names to peft's names.
 _ADDED_ROWS = "parametrizations.weight.0.added_rows"
 _TOKEN_ROW_WEIGHTS = {
     _ADDED_ROWS: "trainable_tokens_delta.default",
@@ -14,12 +15,12 @@ _TOKEN_ROW_WEIGHTS = {
 
 
 def migrated_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """Rename a checkpoint's weights and its method's class to their current names, in place."""
+    """Rename a checkpoint's weights and its LightningModule's class to their current names, in place."""
     weights = checkpoint.get("state_dict", {})
     for module in [name.removesuffix(_ADDED_ROWS) for name in weights if name.endswith(_ADDED_ROWS)]:
         for old, new in _TOKEN_ROW_WEIGHTS.items():
             if module + old in weights:
                 weights[module + new] = weights.pop(module + old)
-    if spec := checkpoint.get("blueprint"):
+    if spec := checkpoint.get("blueprint"):  # the saved ModelSpec
         spec["method"] = with_current_names(spec["method"])
     return checkpoint

@@ -1,4 +1,8 @@
-"""Estimating how many tokens fit in one pass on a device."""
+"""Estimating how many tokens fit in one batch on a device.
+
+A pass is the forward and backward computation of one batch. Source tokens are those of the contexts, and
+target tokens are those of the responses.
+"""
 
 from functools import cache
 from typing import NamedTuple, Protocol
@@ -14,7 +18,7 @@ _USABLE_SHARE = 0.85  # the rest is left for CUDA itself and for fragmentation
 _MIN_TOKENS = 512
 # Bytes per weight. Training adds a gradient, Adam's two moments, a low-precision copy and temporaries.
 _TRAINED_BYTES, _FROZEN_BYTES = 22, 6
-_CAST_BYTES = 2
+_CAST_BYTES = 2  # autocast's low-precision copy of a weight
 
 
 class TokenBytes(NamedTuple):
@@ -39,7 +43,7 @@ class Estimator(Protocol):
 def training_costs(
     device: torch.device, generator: Estimator, model: nn.Module, factor: float = 1
 ) -> PassCosts:
-    """Size the training passes of `model`, whose activations are `factor` times the generator's."""
+    """Return the batch limits for training `model`, whose activations are `factor` times the generator's."""
     weights = sum(
         weight.numel() * (_TRAINED_BYTES if weight.requires_grad else _FROZEN_BYTES)
         for weight in model.parameters()
@@ -48,9 +52,9 @@ def training_costs(
 
 
 def inference_costs(device: torch.device, generator: Estimator, model: nn.Module) -> PassCosts:
-    """Size the inference passes, in which the weights have no gradients or optimiser state.
+    """Return the batch limits for inference, in which the weights have no gradients or optimiser state.
 
-    The estimate still reserves training's activation memory for each token. The beams' caches and the
+    The estimate still reserves training's activation memory for each token. The beams' caches and the kNN
     datastore use that memory instead.
     """
     weights = sum(weight.nbytes + _CAST_BYTES * weight.numel() for weight in model.parameters())
@@ -63,7 +67,8 @@ def _costs(device: torch.device, generator: Estimator, weights: int, factor: flo
         return costs
     # Sources and targets may both fill the token budget. The per-token estimates leave a margin for this.
     tokens = max(_MIN_TOKENS, int((_USABLE_SHARE * memory - weights) / (1.5 * factor * token.source)))
-    # A device with more memory is also faster, so launching an extra pass costs as much as more tokens.
+    # `extra_pass` is a pass's overhead, measured in tokens. A device with more memory is also faster, so it
+    # could process more tokens in that time.
     extra_pass = max(costs.extra_pass, tokens // 4)
     return PassCosts(extra_pass, costs.enough_tokens, tokens, token.target / token.source)
 

@@ -82,7 +82,8 @@ class Schedule(Callback):
             add_step_scheduler(trainer, self.scheduler)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # A checkpoint may lack the scheduler, or hold the learning rate of a shorter fit.
+        # Recompute the learning rate from the step. A resumed checkpoint may lack the scheduler's state, or
+        # come from a fit with fewer total steps.
         if (scheduler := self.scheduler) is not None:
             scheduler.last_epoch = step = trainer.global_step
             for group, peak in zip(scheduler.optimizer.param_groups, scheduler.base_lrs, strict=True):

@@ -48,7 +48,7 @@ def progress_bar(title: str, total: int, shown: bool, done: int = 0) -> Iterator
 
 
 class StageProgress(ProgressBar):
-    """A single progress bar for a stage, which covers all training steps or all test batches."""
+    """A single progress bar that covers all training steps or all test batches."""
 
     def __init__(self, title: str) -> None:
         super().__init__()

@@ -1,4 +1,12 @@
-"""HDLD's two-stage optimisation, with the ablations of the paper's Table 3 as options."""
+"""HDLD's two-stage optimisation, with the ablations of the paper's Table 3 as options.
+
+Equations, figures and symbols are those of the paper (Lv et al., 2023). A dialogue is divided just before the
+response. The past is the part before that point, and the future is the rest.
+
+Inter-duality pairs a forward model with a backward model. Intra-duality pairs each model's decoder with a
+dual-view decoder, which reads the target from right to left. The knowledge K is a teacher's distribution over
+each target token, computed from both decoders.
+"""
 
 import copy
 from dataclasses import dataclass
@@ -23,7 +31,7 @@ from retort_core.errors import UserError, require
 class HdldOptions:
     inter: bool = True  # inter-duality: the backward model and stage two
     intra: bool = True  # intra-duality: the dual-view decoders and the knowledge K
-    cross: bool = True  # cross-hierarchy distillation: the whole dialogue, E_D, as K's query
+    cross: bool = True  # cross-hierarchy distillation: K's attention query is the encoded dialogue, E_D
     dual_layers: int | None = None  # the dual-view decoders' layers; null means as many as the main decoder
     length_ratio: float | None = None  # the ratio of past to future utterances in training (Figure 5)
 
@@ -39,6 +47,7 @@ class HdldOptions:
 
     @property
     def views(self) -> Views:
+        """The extra inputs that the training batches need with these options."""
         return Views(backward=self.inter, dialogue=self.cross, length_ratio=self.length_ratio)
 
 
@@ -53,7 +62,7 @@ class StageOne(NamedTuple):
 def pseudo_context(backbone: EncoderDecoder, direction: Direction, states: Tensor) -> Tensor:
     """Return the embedded pseudo context (rows, source length, width) of Figure 3(b).
 
-    The other model's stage-one `states` replace the embeddings of the utterance next to the dividing point.
+    The other model's stage-one `states` replace the embeddings of the source utterance next to the target.
     """
     embedded = backbone.embed(direction.source.ids)
     return put_at_true(embedded, direction.nearest, states.to(embedded.dtype))

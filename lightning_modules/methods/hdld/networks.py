@@ -1,4 +1,8 @@
-"""The networks that HDLD adds for training: the dual-view decoder and the distillation head."""
+"""The networks that HDLD adds for training: the dual-view decoder and the distillation head.
+
+Equations and symbols are those of the paper (Lv et al., 2023). The knowledge K is a teacher's distribution
+over each target token. E_D is the encoder's states for the whole dialogue.
+"""
 
 import copy
 from dataclasses import replace

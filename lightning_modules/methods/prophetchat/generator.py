@@ -1,6 +1,8 @@
 """ProphetChat's generator: a gated mixture of a forward model and a backward model.
 
-The forward model reads the past, and the backward model reads an imagined future.
+The forward model reads the context. The backward model reads an imagined future, which is a sampled utterance
+that might follow the response. A selector scores how well an utterance follows a context. A `Talk` is a
+dialogue as lists of token ids.
 """
 
 import copy
@@ -29,7 +31,7 @@ T = TypeVar("T")
 _TOP_K = 10
 _PAPER_WIDTH = 512
 _SAMPLES_AT_ONCE = 1024
-_FUTURES, _REPLIES = range(2)
+_FUTURES, _REPLIES = range(2)  # the purposes for `_branches`, which give independent seeds
 
 
 @dataclass
@@ -39,7 +41,7 @@ class ProphetOptions:
     samples: int | None = None  # the responses sampled per context, and the futures sampled per response
     kept: int | None = None  # the number of best responses, and of best futures, to keep
     imagined_tokens: int = 40  # the maximum length of an imagined utterance
-    gate_steps: int = 200
+    gate_steps: int = 200  # the training steps of the gate, which trains last
     gate_lr: float = 3e-3
 
     def __post_init__(self) -> None:
@@ -71,6 +73,7 @@ class Prophet(Generator):
         self.selector, self.gate = Selector(backbone), nn.Linear(2 * backbone.width, 1)
 
     def direction(self, talks: Sequence[Talk]) -> Direction:
+        """Batch the talks as model inputs."""
         return as_direction(talks, self.layout, self.gate.weight.device)
 
     def mixture(self, logits: Sequence[Tensor], states: Sequence[Tensor]) -> Tensor:

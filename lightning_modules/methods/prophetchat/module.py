@@ -1,4 +1,9 @@
-"""ProphetChat's training in two phases: first the two generators and the selector, and then the gate."""
+"""ProphetChat's training in two phases: first the two generators and the selector, and then the gate.
+
+The forward generator predicts the response from the context. The backward generator predicts it from the
+future, which is the utterance after the response. The selector scores candidate utterances, and the gate
+mixes the two generators' distributions. A `Talk` is a dialogue as lists of token ids.
+"""
 
 from dataclasses import replace
 
@@ -53,7 +58,7 @@ class ProphetChat(Seq2Seq):
 
     def configure_phases(self) -> list[Phase]:
         prophet, steps = self.prophet, self.prophet.options.gate_steps
-        # The gate trains for few steps. It would barely learn with a large model's rate and warm-up.
+        # The gate trains for few steps. It would barely learn with a large model's learning rate and warm-up.
         warmup = self.optim.warmup_steps
         rate = {"lr": prophet.options.gate_lr, "warmup_steps": warmup and min(warmup, steps)}
         return [

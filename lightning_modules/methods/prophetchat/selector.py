@@ -1,4 +1,7 @@
-"""ProphetChat's selector, which distinguishes the true next utterance from other utterances."""
+"""ProphetChat's selector, which distinguishes the true next utterance from other utterances.
+
+A `Talk` is a dialogue as lists of token ids.
+"""
 
 import copy
 from collections.abc import Sequence

@@ -14,7 +14,7 @@ from datamodules.tokens.tokenizer import TokenLayout
 class Talk(NamedTuple):
     """One dialogue as token ids."""
 
-    head: list[int]  # the start token and the labels
+    head: list[int]  # the start token, and the response's labels, such as its emotion
     utterances: list[list[int]]  # each ends with EOS
     tail: list[int]  # the language tag
     prefix: list[int]  # the decoder's forced first ids
@@ -26,10 +26,12 @@ class Talk(NamedTuple):
         return self._replace(head=[unknown.get(token, token) for token in self.head], utterances=said)
 
     def alone(self, utterance: list[int], layout: TokenLayout) -> "Talk":
+        """Return a talk in the same language that has only `utterance`, and no labels."""
         return self._replace(head=layout.source_start, utterances=[utterance])
 
 
 def talks_of(source: Padded, prefix: torch.Tensor) -> list[Talk]:
+    """Split a batch of padded contexts into a talk per row."""
     assert source.turns is not None
     talks = []
     columns = torch.stack([source.ids, source.turns, source.mask.long()], dim=1).cpu().numpy()
@@ -42,7 +44,7 @@ def talks_of(source: Padded, prefix: torch.Tensor) -> list[Talk]:
 
 
 def as_direction(talks: Sequence[Talk], layout: TokenLayout, device: torch.device) -> Direction:
-    """Batch the talks as sources. The targets are placeholders that hold only EOS."""
+    """Batch the talks as encoder inputs. The targets are placeholders that hold only EOS."""
     rows = [[talk.head, *talk.utterances, talk.tail] for talk in talks]
     source = Padded.of([np.array([token for part in row for token in part]) for row in rows], layout.pad)
     is_last = [np.repeat(np.arange(len(row)) == len(row) - 2, list(map(len, row))) for row in rows]
