@@ -1,4 +1,8 @@
-"""Dialogues that `retort add` adds to a trained run's datastore, and the leaks that they cause."""
+"""Dialogues that `retort add` adds to a trained run's datastore, and the leaks that they cause.
+
+A validation or test dialogue is leaked if it is a near copy of training data. Added dialogues count as
+training data.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

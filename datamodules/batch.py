@@ -1,4 +1,8 @@
-"""Batches of padded token ids, and their weights in the loss of an optimiser step."""
+"""Batches of padded token ids, and their weights in the loss of an optimiser step.
+
+Each row of a batch is one example: a dialogue that is cut before a response. The past is the context before
+the response. The future is the response and the utterances after it.
+"""
 
 import copy
 from dataclasses import dataclass, field
@@ -18,8 +22,8 @@ class Padded:
     Attributes:
         ids: (rows, length).
         mask: (rows, length), true at real tokens.
-        turns: (rows, length), for sources only: each token's utterance, counted from 0. Labels, tags
-            and padding have -1.
+        turns: (rows, length), for sources only: each token's utterance, counted from 0. Label tokens,
+            language tags and padding have -1.
     """
 
     ids: Tensor
@@ -69,6 +73,7 @@ class Padded:
         return self.mask.sum(dim=1)
 
     def rows(self) -> list[list[int]]:
+        """Return each row's ids without the padding."""
         return [row[:length] for row, length in zip(self.ids.tolist(), self.lengths.tolist(), strict=True)]
 
     def __getitem__(self, rows: slice | Tensor) -> "Padded":
@@ -113,7 +118,7 @@ class Direction:
 
     Attributes:
         source: What the model reads.
-        nearest: (rows, source length), true at the utterance next to the target.
+        nearest: (rows, source length), true at the source's last utterance, which the target follows.
         prefix: (rows, prefix length), the decoder's forced first ids.
         target: What the model should write. It ends with EOS, unless it was truncated.
         token_weight: 1 / the number of target tokens in the whole optimiser step, over all devices.
@@ -124,7 +129,8 @@ class Direction:
     prefix: Tensor
     target: Padded
     token_weight: float
-    # Derived from the fields above, so `dataclasses.replace` drops it.
+    # The same tokens as one sequence, for a causal model only. `dataclasses.replace` resets this field,
+    # because it is derived from the fields above.
     packed: Packed | None = field(default=None, init=False)
 
     def mean(self, per_token: Tensor) -> Tensor:
@@ -152,10 +158,12 @@ class WholeDialogue:
 
 @dataclass
 class Batch:
-    """A batch of examples, as a method or a generator receives it.
+    """A batch of examples, as a model receives it in training, scoring or decoding.
+
+    A training method asks for the optional fields with `datamodules.settings.Views`.
 
     Attributes:
-        rows: The examples' row numbers in their split.
+        rows: The examples' indices in their split.
         language: The language of the responses, or None if they differ in language.
         forward: The past as the source, and the response as the target.
         backward: The reversed future as the source, and the past's last utterance as the target. It is set

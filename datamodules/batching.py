@@ -1,4 +1,9 @@
-"""Grouping of examples into steps and batches. Only `share_out` depends on the number of devices."""
+"""Grouping of examples into steps and batches. Only `share_out` depends on the number of devices.
+
+A step is one optimiser step. Each device runs its share of the step as one or more batches, and each batch
+takes one pass through the model. A row is an index into `lengths`, whose columns are the token counts of the
+source, the target and any extra training inputs.
+"""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -6,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-# Lengths within this factor are in one class. Finer classes need less padding but allow less shuffling.
+# Lengths within this factor of each other form a bucket, called a length class. Finer classes need less
+# padding but allow less shuffling.
 _CLASS_RATIO = 1.2
 
 
@@ -14,11 +20,12 @@ class PassCosts(NamedTuple):
     """The costs and limits that decide how a step is split into forward and backward passes."""
 
     extra_pass: int = 100  # the padding tokens per sequence that cost about as much as one more pass
-    enough_tokens: int | None = None  # a larger pass takes more memory and is no faster
+    enough_tokens: int | None = None  # a pass with more tokens takes more memory and is no faster
     most_tokens: int = 4096  # the tokens that fit in memory; data.device_tokens overrides this
     target_weight: float = 1  # the memory of a target token and its logits, measured in source tokens
 
     def tokens(self, setting: int | None) -> int:
+        """Return the token budget of one pass. `setting` is the value of `data.device_tokens`."""
         return setting or self.most_tokens
 
     def weighed(self, lengths: np.ndarray) -> np.ndarray:
@@ -106,6 +113,7 @@ class StepSampler:
     """
 
     def __init__(self, source_lengths: np.ndarray, size: int | None, tokens: int | None, seed: int) -> None:
+        """Give each step `size` examples or, if `size` is None, about `tokens` padded source tokens."""
         self.seed, self.current_epoch = seed, 0
         self.classes = length_classes(source_lengths)
         if size is not None:
@@ -124,6 +132,7 @@ class StepSampler:
         self.current_epoch = number
 
     def epoch(self, number: int) -> list[np.ndarray]:
+        """Return the rows of each step in this epoch."""
         random = np.random.default_rng([self.seed, number])
         shuffled = random.permutation(len(self.classes))
         steps = np.split(shuffled[np.argsort(self.classes[shuffled], kind="stable")], self.cuts)
@@ -147,6 +156,7 @@ def share_out(
 
 
 def _tight_groups(rows: np.ndarray, lengths: np.ndarray, batch_cost: float) -> list[np.ndarray]:
+    """Split the rows in two, recursively, while a split saves more than `batch_cost` padding tokens."""
     if len(rows) == 1:
         return [rows]
     orders = rows[np.argsort(lengths[rows].T, axis=1, kind="stable")]
@@ -159,7 +169,7 @@ def _tight_groups(rows: np.ndarray, lengths: np.ndarray, batch_cost: float) -> l
     when_split = first[:, :-1] + last[:, -2::-1]
     order, cut = np.unravel_index(when_split.argmin(), when_split.shape)
     if first[0, -1] - when_split[order, cut] <= batch_cost:
-        return [orders[1]]
+        return [orders[1]]  # sorted by target length
     halves = np.split(orders[order], [cut + 1])
     return [group for half in halves for group in _tight_groups(half, lengths, batch_cost)]
 
@@ -167,8 +177,10 @@ def _tight_groups(rows: np.ndarray, lengths: np.ndarray, batch_cost: float) -> l
 def hidden_labels(examples: int, kinds: int, rate: float, seed: int, epoch: int) -> np.ndarray:
     """Return a mask (examples, kinds) of the labels that label dropout hides, each with probability `rate`.
 
-    With probability `rate / 2`, all of an example's labels are hidden together, as they are in a real
-    conversation.
+    The kinds of label are topic, act and emotion.
+
+    With probability `rate / 2`, all of an example's labels are hidden together, because a real
+    conversation has no labels at all.
     """
     random = np.random.default_rng([seed, epoch, 1])
     together = random.random((examples, 1), np.float32) < rate / 2

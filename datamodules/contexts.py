@@ -13,7 +13,7 @@ from retort_core.errors import UserError
 
 class Context(NamedTuple):
     turns: list[str]
-    persona: str | None = None
+    persona: str | None = None  # text that the model reads before the turns
     roles: tuple[str, ...] | None = None  # from the responder's point of view; None if the file has no roles
 
 

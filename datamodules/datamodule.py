@@ -30,36 +30,52 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class BatchSpec:
-    """The views that a method needs in its batches, and the device and costs that decide the batch sizes."""
+    """What a training method needs in its batches, and the device and costs that decide the batch sizes."""
 
+    # Views are the extra inputs besides the context and the response, such as the later utterances.
     views: Views = Views()  # noqa: RUF009 (frozen)
     costs: PassCosts = PassCosts()  # noqa: RUF009 (a tuple)
-    validates_by_loss: bool = False  # if true, validation batches have the views too
+    validates_by_loss: bool = False  # true if validation computes the training loss, and so needs the views
     device: torch.device = torch.device("cpu")  # noqa: RUF009 (immutable)
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """How much of the held-out splits is used, and how many contexts are decoded at once."""
+    """The subsampling of the validation split, and the batch size for decoding.
 
-    validation_examples: int | None = None  # per task, like validation_replies
+    These settings do not affect how tokens are sampled. A task is a pair of languages, such as `zh-en`.
+
+    Attributes:
+        validation_examples: The most examples per task for the validation perplexity. None uses them all.
+        validation_replies: The most examples per task to generate and score replies for. 0 generates none.
+        validation_subset: The dialogues whose score selects the best checkpoint: `all`, `clean` (not near
+            copies of training data) or `novel` (clean, and not paraphrases of training data either).
+        decoded_together: The most contexts in one decoding batch.
+    """
+
+    validation_examples: int | None = None
     validation_replies: int = 0
     validation_subset: str = "novel"
     decoded_together: int = 128
 
 
 def _by_task(split: EncodedSplit, rows: np.ndarray | None) -> list[np.ndarray]:
-    """Group `rows` by task, leaving out tasks that have no rows. None means all rows."""
+    """Group the example indices `rows` by task, leaving out empty tasks. None means all examples."""
     by_task = split.examples.rows_by_task().values()
     chosen = (task_rows if rows is None else np.intersect1d(task_rows, rows) for task_rows in by_task)
     return [task_rows for task_rows in chosen if len(task_rows)]
 
 
 class DialogueData(LightningDataModule):
+    """A DataModule that reads a corpus, audits it for leaks, cuts it into examples and batches them.
+
+    An example is a response with the context before it. A row is an example's index in its split.
+    """
+
     corpus: AuditedCorpus
-    divided: DividedCorpus
+    divided: DividedCorpus  # the corpus, cut into examples
     tokenizer: DialogueTokenizer
-    examples: dict[str, Examples]
+    examples: dict[str, Examples]  # by split
 
     def __init__(
         self,
@@ -97,16 +113,17 @@ class DialogueData(LightningDataModule):
         return data
 
     def prepare_data(self) -> None:
-        """Download, read, split and audit the corpus, and make the tokenizer."""
+        """Run `setup` early, so that one process downloads the corpus before the others read it."""
         self.setup()
 
     def setup(self, stage: str | None = None) -> None:
-        """Divide each dialogue into pasts and futures."""
+        """Read and audit the corpus, make the tokenizer and cut the examples. Later calls do nothing."""
         if not hasattr(self, "examples"):
             corpus = AuditedCorpus.audit(self._read(), self.settings)
             self.use(corpus, self.tokenizer_for(corpus))
 
     def use(self, corpus: AuditedCorpus, tokenizer: DialogueTokenizer) -> None:
+        """Adopt this corpus and tokenizer, and cut the dialogues into examples."""
         self.corpus, self.tokenizer = corpus, tokenizer
         self.settings = self.settings.within(tokenizer.layout.limits)
         self.divided = DividedCorpus(corpus, self.settings)
@@ -114,7 +131,7 @@ class DialogueData(LightningDataModule):
 
     def tokenizer_for(self, corpus: AuditedCorpus) -> DialogueTokenizer:
         """Make a tokenizer, with length limits that suit the training split."""
-        # First, because it raises UserError for an empty split.
+        # Cut the examples before training the tokenizer, so that an empty split raises UserError at once.
         train = cut_splits(corpus.splits, self.settings)["train"]
         languages = self.settings.languages
         texts = (
@@ -126,7 +143,7 @@ class DialogueData(LightningDataModule):
         return fit_limits(self._make_tokenizer(texts), train, self.settings)
 
     def train_dataloader(self) -> "TrainingSteps":
-        steps, (_, ranks) = TrainingSteps(self, self.batch_spec), place()
+        steps, (_, ranks) = TrainingSteps(self, self.batch_spec), rank_and_world_size()
         per_step = self.settings.batch_size or len(steps.lengths) / len(steps)
         if per_step < ranks:
             key = "data.batch_size" if self.settings.batch_size else "data.batch_tokens"
@@ -143,7 +160,7 @@ class DialogueData(LightningDataModule):
             return self.batches("valid", np.union1d(samples["all"], samples[self.validation_subset]))
         rows = samples[self.validation_subset]
         split = self.encoded("valid").viewed(spec.views)
-        batches = self._sorted(split, rows, partial(split.sequences, training=True))
+        batches = self._batches_by_length(split, rows, partial(split.sequences, training=True))
         return SplitLoader(self, "valid", split, batches, with_views=True)
 
     def test_dataloader(self) -> "SplitLoader":
@@ -154,16 +171,16 @@ class DialogueData(LightningDataModule):
 
     @property
     def batch_spec(self) -> BatchSpec:
-        """The spec of the Trainer's method, or `default_spec` outside a Trainer."""
+        """The BatchSpec of the Trainer's LightningModule, or `default_spec` outside a Trainer."""
         method: Any = self.trainer and self.trainer.lightning_module
         return method.batch_spec() if hasattr(method, "batch_spec") else self.default_spec
 
     def batches(
         self, name: str, rows: np.ndarray | None = None, split: EncodedSplit | None = None
     ) -> "SplitLoader":
-        """Batch `rows`, or the whole split, for teacher forcing. Each batch has examples of one task."""
+        """Batch the split `name`, or only its `rows`, for teacher forcing. Each batch has one task."""
         split = split or self.encoded(name)
-        return SplitLoader(self, name, split, self._sorted(split, rows, split.sequences))
+        return SplitLoader(self, name, split, self._batches_by_length(split, rows, split.sequences))
 
     def contexts(self, name: str, rows: np.ndarray | None = None) -> "SplitLoader":
         """Batch `rows`, or the whole split, for decoding. Batch sizes depend only on source lengths."""
@@ -173,7 +190,7 @@ class DialogueData(LightningDataModule):
             batches += sorted_batches(chosen, split.lengths()[:, :1], *limits, split.source_groups(chosen))
         return SplitLoader(self, name, split, batches)
 
-    def _sorted(
+    def _batches_by_length(
         self,
         split: EncodedSplit,
         rows: np.ndarray | None,
@@ -188,6 +205,7 @@ class DialogueData(LightningDataModule):
         return batches
 
     def encoded(self, split: str) -> EncodedSplit:
+        """Return the split's examples as token ids. The result is cached."""
         if split not in self._encoded:
             examples = self.divided.model_input(split)
             examples = self._rewrite(self, split, examples) if self._rewrite else examples
@@ -196,7 +214,10 @@ class DialogueData(LightningDataModule):
 
     @cached_property
     def validation_chooses(self) -> bool:
-        """Whether validation is used to select the best checkpoint and for early stopping."""
+        """Whether validation scores select the best checkpoint and decide early stopping.
+
+        This is false if some task has too few validation examples in `sampling.validation_subset`.
+        """
         return self.divided.can_choose_on(self.sampling.validation_subset)
 
     @property
@@ -207,8 +228,9 @@ class DialogueData(LightningDataModule):
     def validation_samples(self, per_task: int | None) -> dict[str, np.ndarray]:
         """Return the validation rows of each subset.
 
-        The monitored subset gets a full sample of `per_task` examples per task. Each other subset is filtered
-        from the sample of the next wider subset.
+        The subsets are nested: `all` contains `clean`, which contains `novel`. A sample of up to `per_task`
+        examples per task is drawn for `all`, and another for the monitored subset. Any other subset keeps its
+        members from the sample of the subset before it in that order.
         """
         samples = {}
         for subset in HELD_OUT_SUBSETS:
@@ -218,7 +240,7 @@ class DialogueData(LightningDataModule):
         return samples
 
 
-def place() -> tuple[int, int]:
+def rank_and_world_size() -> tuple[int, int]:
     """Return this process's rank, and the number of processes."""
     connected = distributed.is_available() and distributed.is_initialized()
     return (distributed.get_rank(), distributed.get_world_size()) if connected else (0, 1)
@@ -231,18 +253,20 @@ class SplitLoader:
     data: DialogueData
     name: str  # the split's name
     split: EncodedSplit
-    batches: Sequence[np.ndarray]
-    with_views: bool = False
+    batches: Sequence[np.ndarray]  # the rows of each batch, over all devices
+    with_views: bool = False  # whether batches have the training method's extra inputs
 
     def __len__(self) -> int:
-        # Lightning skips the hooks of a device that has no batch, and the others would wait for it.
-        rank, ranks = place()
+        # A device without batches gets one dummy batch. Otherwise Lightning would skip that device's hooks,
+        # and the other devices would wait for it forever.
+        rank, ranks = rank_and_world_size()
         return max(1, len(self.batches[rank::ranks]))
 
     def __iter__(self) -> Iterator[Batch]:
-        return built_ahead(self.share(*place()), self.data.batch_spec.device)
+        return built_ahead(self.share(*rank_and_world_size()), self.data.batch_spec.device)
 
     def share(self, rank: int, ranks: int) -> Iterator[Batch]:
+        """Yield this rank's batches, or one dummy batch if it has none."""
         dealt = list(enumerate(self.batches))[rank::ranks]
         for number, rows in dealt or [(0, np.zeros(1, np.int64))]:
             none_hidden = np.zeros((len(rows), len(self.split.layout.labels)), bool)
@@ -268,10 +292,13 @@ class TrainingSteps:
         return len(self.sampler)
 
     def __iter__(self) -> Iterator[Step]:
-        # This is a generator, because Lightning creates the iterator before it restores its progress.
+        # Lightning creates the iterator before it restores its progress from a checkpoint. A generator reads
+        # the progress only when the first step is requested.
         trainer = self.data.trainer
         done = batches_begun_in_epoch(trainer) if trainer is not None and trainer.training else 0
-        yield from built_ahead(self.epoch(self.sampler.current_epoch, done, *place()), self.device)
+        yield from built_ahead(
+            self.epoch(self.sampler.current_epoch, done, *rank_and_world_size()), self.device
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """Mark this loader as resumable. The position comes from the Trainer's progress counters."""
@@ -281,6 +308,7 @@ class TrainingSteps:
         pass
 
     def epoch(self, number: int, start: int = 0, rank: int = 0, ranks: int = 1) -> Iterator[Step]:
+        """Yield this rank's part of each step in epoch `number`, skipping the first `start` steps."""
         split, lengths, settings = self.split, self.lengths, self.data.settings
         tokens = self.costs.tokens(settings.device_tokens)
         tokens = min(tokens, self.costs.enough_tokens or tokens)
@@ -290,6 +318,7 @@ class TrainingSteps:
             parts = share_out(step, lengths, rank, ranks, tokens, self.costs)
             chosen = map(self.sequences.rows, parts or [step[:1]])
             batches = [split.training_batch(rows, hidden[rows]) for rows in chosen]
+            # Columns 1 and 3 count the forward and backward target tokens. A dummy batch gets weight 0.
             weights = bool(parts) / lengths[step].sum(axis=0)
             for batch in batches:
                 batch.filler = not parts

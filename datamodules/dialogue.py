@@ -35,15 +35,16 @@ class Dialogue:
         topic: The dialogue's topic label.
         acts: A label for each utterance.
         emotions: A label for each utterance.
-        bad_labels: Whether the corpus gave labels that could not be used.
+        bad_labels: Whether the corpus gave unusable labels, such as fewer acts than utterances.
         response_turns: The utterances, counted from 0, that may be used as responses. None allows every
             utterance that follows another utterance or the grounding.
         roles: Who said each utterance: `user`, `assistant`, `tool`, `system`, or a speaker's name. None
             means that two speakers alternate.
-        grounding: Text that the model reads first and the audit ignores, such as a persona or a document.
-            Give one text, or a dict with a text for each language.
-        added: True if the dialogue was added to the datastore after training.
-        turns: Overrides `data.turns`, for a run that is tested on another corpus.
+        grounding: Text that the model reads first, such as a persona or a document. The leak audit ignores
+            it. Give one text, or a dict with a text for each language.
+        added: True if the dialogue was added to the kNN datastore after training, by `retort add`.
+        turns: The rule for choosing responses, in place of `data.turns`. It is set when a run is tested on
+            another corpus.
         group: A key that related dialogues share, such as the id of the conversation that they came from.
             Retort keeps a group in one split, and the bootstrap resamples it as one unit.
     """
@@ -89,7 +90,7 @@ class ReadRequest:
 
     Attributes:
         root: The value of `data.root`. None means that the corpus should be downloaded.
-        languages: The languages that the tasks need.
+        languages: The languages that `data.tasks` needs.
         split_seed: The seed for creating any splits that the corpus lacks.
         for_testing: True if only the test split will be used, so a single file need not be divided.
     """
@@ -112,7 +113,8 @@ class Corpus:
         splits: The dialogues of `train`, `valid` and `test`.
         notes: Caveats about this data, which appear in the report.
         references: Extra reference replies, by task and then by test example id.
-        earlier: The dialogues that the model's ancestor runs were trained on.
+        earlier: The training dialogues of ancestor runs, which are the runs that this model's weights came
+            from.
         lost_hash: The hash of an ancestor run's training data, if that data is missing. Retort sets it.
     """
 

@@ -1,4 +1,7 @@
-"""Files with one entry per test example: either lines in the examples' order, or records with ids."""
+"""Files with one entry per test example: either lines in the examples' order, or records with ids.
+
+A row is an example's index in the test split. A location (`where`) names a file and a line, for messages.
+"""
 
 import json
 from collections.abc import Sequence
@@ -30,6 +33,7 @@ REFERENCE_FIELDS = ("reference", "label", "target", "gold")
 FURTHER_REFERENCE_FIELDS = ("references", "other_references")
 
 _COLUMNS = ("id", "task", *REPLY_FIELDS, *REFERENCE_FIELDS, *FURTHER_REFERENCE_FIELDS)
+# The advice that ends the errors about files that do not match the test examples.
 _LISTING = "Run `retort examples` with the same settings to list the test examples."
 
 
@@ -46,6 +50,8 @@ class Record(dict[str, Any]):
 
 @dataclass
 class ExampleFile:
+    """A user's file of replies or references: plain text, JSON, a table or Parquet."""
+
     path: Path
     columns: Sequence[str] = _COLUMNS  # the names that identify a table's header
 
@@ -160,6 +166,7 @@ class ExampleFile:
         return "reference"
 
     def _in_order(self, values: list[tuple[str, Any]], examples: Examples) -> dict[int, tuple[str, Any]]:
+        """Match the values to the examples by position. Raise UserError if their numbers differ."""
         if len(values) != len(examples):
             if len(values) < len(examples):
                 fault = f"it ends before {named(examples, len(values))}"
@@ -173,10 +180,12 @@ class ExampleFile:
 
 
 def named(examples: Examples, row: int) -> str:
+    """Return the phrase that identifies an example in messages."""
     return f"example {examples.id(row)} of {examples.task_of(row)}"
 
 
 def _turns_hint(examples: Examples, count: int) -> str:
+    """Return a hint if some value of `data.turns` would give `count` examples."""
     for turns in ("all", "hdld", "released"):
         if len(Examples.cut(examples.dialogues, examples.tasks, turns)) == count:
             return f" That matches the number of examples with data.turns={turns}."
@@ -184,6 +193,7 @@ def _turns_hint(examples: Examples, count: int) -> str:
 
 
 def _checked(value: Any, where: str) -> Any:
+    """Reject invalid Unicode, and wrap a dict as a Record."""
     try:
         json.dumps(value, ensure_ascii=False, default=str).encode()
     except UnicodeEncodeError as error:
@@ -194,6 +204,7 @@ def _checked(value: Any, where: str) -> Any:
 
 
 def _value(where: str, record: Any, keys: Sequence[str], advice: str = "") -> Any:
+    """Return the record's only field among `keys`. A value that is not a Record is returned unchanged."""
     if not isinstance(record, Record):
         return record
     present = [key for key in keys if fold_name(key) in record]
@@ -216,6 +227,7 @@ def _reply(where: str, value: Any) -> str:
 
 
 def references_in(where: str, value: Any) -> list[str]:
+    """Return the non-blank texts in a value, which is one reference or a list of references."""
     items = list_in(value)
     if items is None or (isinstance(value, str) and not all(isinstance(item, str) for item in items)):
         items = [] if value is None else [value]

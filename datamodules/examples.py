@@ -1,4 +1,9 @@
-"""Examples cut from dialogues: a past, a response and its labels. This module needs no tokenizer."""
+"""Examples cut from dialogues: a context, a response and its labels. This module needs no tokenizer.
+
+The context is also called the past. It starts with the dialogue's grounding, if there is any. Grounding is
+text that the model reads before the utterances, such as a persona or a document. A task is the pair of
+languages of the context and the response, such as `zh-en`.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -14,7 +19,7 @@ from datamodules.dialogue import LABELS, Dialogue
 from datamodules.settings import DataSettings, Task
 from retort_core.errors import UserError
 
-HDLD_PAST_WORDS = 100
+HDLD_PAST_WORDS = 100  # with data.turns=hdld, a context must have fewer words than this
 # Without label dropout, a model learns the "unknown" label only if this share of the examples has it. A
 # corpus's few faulty lines are not enough.
 _LEAST_UNKNOWN_SHARE = 0.05
@@ -30,6 +35,7 @@ def response_turns(dialogue: Dialogue, task: Task, turns: str) -> list[int]:
     if dialogue.added:
         kept = range(1, count) if dialogue.utterances.keys() >= set(task) else ()
     elif turns == "released":
+        # These are the examples of XDailyDialog's released script.
         kept = range(1, count - (task.context == task.response), 2)
     elif turns == "hdld":
         # Count English words if possible: all tasks then get the same examples, and Chinese has no spaces.
@@ -77,8 +83,8 @@ class Examples:
 
     dialogues: Sequence[Dialogue]
     tasks: Sequence[Task]
-    task: np.ndarray
-    dialogue: np.ndarray
+    task: np.ndarray  # each example's index in `tasks`
+    dialogue: np.ndarray  # each example's index in `dialogues`
     turn: np.ndarray  # the response's index in `Dialogue.texts`, where any grounding has index 0
 
     @classmethod
@@ -104,7 +110,10 @@ class Examples:
         return len(self.turn)
 
     def units(self) -> np.ndarray:
-        """Return each example's resampling unit: the number of the first dialogue in its group."""
+        """Return each example's unit for the bootstrap: the index of the first dialogue in its group.
+
+        A group is a set of related dialogues, such as the branches of one reply tree.
+        """
         firsts: dict[str, int] = {}
         numbers = [
             number if dialogue.group is None else firsts.setdefault(dialogue.group, number)
@@ -200,6 +209,7 @@ class TrainingLabels:
         return cls(always_unknown, stand_ins)
 
     def filled(self, dialogue: Dialogue) -> Dialogue:
+        """Return the dialogue with its unknown labels replaced by `stand_ins`."""
         changes: dict[str, Any] = {
             _FIELDS[kind]: label if kind == "topic" else (label,) * len(dialogue)
             for kind, label in self.stand_ins.items()
@@ -216,7 +226,11 @@ def without_labels(dialogue: Dialogue, kinds: Collection[str]) -> Dialogue:
 
 
 class DividedCorpus:
-    """The examples of each split of an audited corpus, with their subsets and labels."""
+    """The examples of each split of an audited corpus, with their subsets and labels.
+
+    The subsets are `all`, `leaked` (near copies of training data), `clean` (not leaked) and `novel` (clean,
+    and not paraphrases of training data either).
+    """
 
     def __init__(self, corpus: AuditedCorpus, settings: DataSettings) -> None:
         self.corpus, self.settings = corpus, settings
@@ -251,7 +265,10 @@ class DividedCorpus:
         )
 
     def described(self, split: str, rows: Iterable[int] | None = None) -> Iterator[dict[str, Any]]:
-        """Describe the examples in `rows`, or all of them, with each key of a prediction but the reply."""
+        """Return a dict for each example in `rows`, with every field of a prediction except the reply.
+
+        If `rows` is None, every example of the split is described.
+        """
         examples, leaked, novel = (
             self.examples[split],
             self.in_subset(split, "leaked"),
@@ -276,7 +293,8 @@ class DividedCorpus:
     def can_choose_on(self, subset: str) -> bool:
         """Return whether every task has enough validation examples in the subset for model selection.
 
-        There is no fallback to a wider subset, because that would reward memorisation.
+        Retort does not fall back to a larger subset, because its copies of training data would reward
+        memorisation.
         """
         flags, by_task = self.in_subset("valid", subset), self.examples["valid"].rows_by_task().values()
         return all(flags[rows].sum() >= min(FEWEST_EXAMPLES, len(rows)) for rows in by_task)
@@ -288,7 +306,7 @@ class DividedCorpus:
         return np.sort(np.concatenate([random.permutation(rows)[:per_task] for rows in by_task]))
 
     def training_text(self) -> dict[str, set[str]]:
-        """Return each language's training responses, including those of ancestor runs.
+        """Return each language's training responses, including those of runs that the model came from.
 
         A language that occurs only in contexts gets the last utterance of each context instead.
         """

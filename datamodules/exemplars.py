@@ -28,12 +28,13 @@ def _turns(exemplars: Sequence[Exemplar]) -> tuple[str, ...]:
 
 
 def shown_to(query: Query, exemplars: Sequence[Exemplar]) -> Query:
+    """Return the query with the exemplars inserted before its context."""
     roles = _ROLES * len(exemplars) + all_roles(query.roles or (), len(query.context))
     return replace(query, context=_turns(exemplars) + query.context, roles=roles) if exemplars else query
 
 
 def with_exemplars(split: EncodedSplit, exemplars: Sequence[Sequence[Exemplar]]) -> Examples:
-    """Return the same rows, each in a new dialogue that starts with the row's exemplars.
+    """Return the same examples (rows), each in a new dialogue that starts with its exemplars.
 
     A row whose context is already truncated gets no exemplars. Such rows share their original dialogue, which
     may be too long to copy.
@@ -54,6 +55,7 @@ def with_exemplars(split: EncodedSplit, exemplars: Sequence[Sequence[Exemplar]])
 def _dialogue_with_exemplars(
     examples: Examples, row: int, exemplars: Sequence[Exemplar], end: int
 ) -> Dialogue:
+    """Return the exemplars, followed by the first `end` utterances of the example's dialogue."""
     dialogue, turns, place = examples.dialogue_of(row), _turns(exemplars), int(examples.turn[row])
     past = chat_roles(dialogue, place, dialogue.grounded)
     future = (_ROLES[1 - step % 2] for step in range(end - len(past)))
@@ -74,6 +76,8 @@ def fitting(
     plain: EncodedSplit, exemplars: Sequence[Sequence[Exemplar]], tokenizer: DialogueTokenizer
 ) -> list[Sequence[Exemplar]]:
     """Return each row's best exemplars, as many as fit whole in the source beside the real context.
+
+    `plain` is the split without exemplars.
 
     A response that opens its dialogue gets no exemplars, because it would seem to answer the last exemplar.
     """

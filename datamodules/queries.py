@@ -1,4 +1,7 @@
-"""Queries: the contexts, as text, that a system is asked to reply to."""
+"""Queries: the contexts, as text, that a system is asked to reply to.
+
+A system is a way of replying, such as the model alone, the model with kNN retrieval, or a baseline.
+"""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +16,7 @@ from datamodules.settings import Task
 
 @dataclass(frozen=True)
 class Query:
-    """One context to reply to. A wrapper can change a query with `dataclasses.replace`.
+    """One context to reply to. A query is immutable, so change it with `dataclasses.replace`.
 
     Attributes:
         task: The context's language and the reply's, such as `zh-en`.
@@ -22,7 +25,7 @@ class Query:
         labels: The reply's known labels by kind, as indices into `datamodules.dialogue.LABELS`.
         number: The seed for sampling, so that samples do not depend on the batch or the device.
         id: `<dialogue>:<turn>` for an example of a split, and None in a chat.
-        explain: Whether to return evidence that is too costly to compute for every reply.
+        explain: Whether to return details of how the reply was chosen, which are costly to compute.
         roles: Who said the context's utterances: `user`, `assistant`, `tool` or `system`. The roles are
             aligned with the end of the context, so they stay valid if turns are added or removed at its
             start. The user and the assistant alternate in any earlier turns, or in all turns if this is None.
@@ -50,12 +53,12 @@ class Query:
 
     @property
     def utterances(self) -> list[str]:
-        """The context without its system messages. It is empty if the reply opens the dialogue."""
+        """The context without messages of the role `system`. It is empty if the reply opens the dialogue."""
         return [message["content"] for message in self.messages if message["role"] != "system"]
 
 
 def queries_of(examples: Examples, rows: Iterable[int], label_kinds: Collection[str] = ()) -> list[Query]:
-    """Return a query for each row. A query has only the response's labels of the given kinds."""
+    """Return a query for each example index in `rows`, with only the labels of the kinds in `label_kinds`."""
     queries = []
     for row in rows:
         dialogue, past, labels = examples.dialogue_of(row), examples.past(row), examples.labels(row)
@@ -94,7 +97,7 @@ def dialogue_of(query: Query, task: Task, response: str = "") -> Dialogue:
     """Return a dialogue of the query's context and the response. Every utterance gets the query's labels."""
     text, grounding = (*query.context, response), query.grounding or None
     roles = (*all_roles(query.roles, len(query.context)), "assistant") if query.roles else None
-    # `queries_of` moved the grounding into the context.
+    # If the response opens the dialogue, `queries_of` made the grounding its context. Undo that.
     if grounding is None and roles == ("system", "assistant"):
         text, grounding, roles = text[1:], text[0], None
     topic, *turn_labels = map(query.labels.get, LABELS)

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 from retort_core.errors import UserError, require, require_choice
 
-# A start token, three labels and a language tag.
+# The tokens that a source may add to its text: a start token, three labels and a language tag.
 SOURCE_CONTROL_TOKENS = 5
-# The subsets that tuning and validation can use. Each is a subset of the previous one.
+# The subsets that tuning and validation can use. A clean dialogue is not a near copy of training data. A
+# novel dialogue is clean, and is not a paraphrase of training data either.
 HELD_OUT_SUBSETS = ("all", "clean", "novel")
 _DEDUPE = {
     **dict.fromkeys(("false", "no", "n", "off", "0"), False),
@@ -40,35 +41,39 @@ class Task(NamedTuple):
 class Limits:
     """Length limits in tokens, used where a length setting is null. The defaults are the usual minimums."""
 
-    utterance: int = 128
-    source: int = 256
-    future: int = 128
-    reply: int = 64
+    utterance: int = 128  # one utterance, with its EOS
+    source: int = 256  # the model's whole input
+    future: int = 128  # the response and the utterances after it, for methods that train on them
+    reply: int = 64  # a generated reply
 
 
 @dataclass
 class DataSettings:
     name: str = "demo"
-    reader: str = "datamodules.corpora.demo.read"
-    root: str | None = None
+    reader: str = "datamodules.corpora.demo.read"  # the import path of the function that reads the corpus
+    root: str | None = None  # the corpus's folder, file or archive; null downloads a known corpus
     tasks: list[str] = field(default_factory=lambda: ["en-en"])
-    turns: str = "all"
-    limit: int | None = None
-    test_examples: int | None = None
-    references: str | None = None
-    split_seed: int = 0
-    dedupe: Any = False  # or true, or "novel"
+    turns: str = "all"  # which utterances are responses: all, released, hdld or reversed
+    limit: int | None = None  # use only this many dialogues from the start of each split
+    test_examples: int | None = None  # test on a fixed sample of this many examples per task
+    references: str | None = None  # a file of extra reference replies for the test examples
+    split_seed: int = 0  # the seed for creating splits that the corpus lacks
+    # True removes the training dialogues that held-out dialogues copy. "novel" also removes those that
+    # held-out dialogues paraphrase.
+    dedupe: Any = False
+    # A held-out dialogue is leaked if one training dialogue contains at least this share of its 4-grams.
     leak_threshold: float = 0.25
-    labels: bool = True
+    labels: bool = True  # whether the model reads the response's topic, act and emotion
     test_labels: bool = True  # false hides the labels at test time from a model that was trained with them
-    label_dropout: float = 0.1
-    # If one of these three is null, it is derived from the training split and the model's maximum length.
+    label_dropout: float = 0.1  # the probability that a label reads as unknown in training
+    # The next three are the length limits that `Limits` describes. A null limit is derived from the training
+    # split and the model's maximum length.
     source_tokens: int | None = None
     future_tokens: int | None = None
     utterance_tokens: int | None = None
-    batch_size: int | None = None
-    batch_tokens: int | None = 1024
-    device_tokens: int | None = None  # null derives it from the device's memory
+    batch_size: int | None = None  # examples per optimiser step, over all devices
+    batch_tokens: int | None = 1024  # padded source tokens per optimiser step, over all devices
+    device_tokens: int | None = None  # tokens per forward pass; null derives it from the device's memory
 
     def __post_init__(self) -> None:
         self.tasks = [str(Task.parse(name)) for name in self.tasks]
@@ -96,7 +101,10 @@ class DataSettings:
             require(value is None or value >= least, f"data.{key}", value, room)
 
     def limits(self, fitted: Limits | None = None) -> Limits:
-        """Return the length limits: each setting that is given, and the `fitted` limit for the rest."""
+        """Return the length limits: each setting that is given, and the `fitted` limit for the rest.
+
+        `fitted` holds the limits that were derived from the training split.
+        """
         fitted, source, future = fitted or Limits(), self.source_tokens, self.future_tokens
         caps = filter(None, [source and source - SOURCE_CONTROL_TOKENS, future])
         utterance = self.utterance_tokens or min([fitted.utterance, *caps])
@@ -129,7 +137,9 @@ class DataSettings:
 
 @dataclass(frozen=True)
 class Views:
-    """The extra inputs that a training method needs besides the past and the response.
+    """The extra inputs that a training method needs besides the context and the response.
+
+    The past is the context before the response. The future is the response and the utterances after it.
 
     Attributes:
         backward: Adds `Batch.backward`: the reversed future, with the past's last utterance as its target.

@@ -10,7 +10,7 @@ from datamodules.queries import dialogue_of, queries_of
 
 
 def with_other_contexts(examples: Examples, rows: np.ndarray) -> Examples:
-    """Return the examples in the sorted `rows`, each with the context of another example.
+    """Return the examples at the sorted indices `rows`, each with the context of another example.
 
     Each task's contexts are rotated by half of their number, so every context is still used once. The new
     context comes from another dialogue, unless one dialogue has most of the examples. A response keeps its

@@ -1,4 +1,9 @@
-"""The corpus that a run uses and stores: cut to `data.limit`, with its leaked and novel dialogues marked."""
+"""The corpus that a run uses and stores: cut to `data.limit`, with its leaked and novel dialogues marked.
+
+A validation or test (held-out) dialogue is leaked if it is a near copy of training data, and is clean
+otherwise. A clean dialogue is novel if it is not a paraphrase of a training dialogue either. An ancestor run
+is an earlier run that this model's weights came from, so its training data can leak too.
+"""
 
 import gzip
 import hashlib
@@ -23,13 +28,15 @@ from retort_core.files import atomic_path
 
 HELD_OUT = ("valid", "test")
 AUDIT_REVISION = 3  # raise this when the audit would flag different dialogues, to invalidate stored flags
-_GROUNDING_FIRST = "has_persona"  # the key that marks a stored line whose first text is its grounding
-# A corpus with this note has no novel dialogues, and descendant runs inherit the note. Stored runs are
-# compared with this exact text.
+# This key marks a stored dialogue whose first text is its grounding, such as a persona or a document.
+_GROUNDING_FIRST = "has_persona"
+# A corpus with this note has no novel dialogues, and runs that start from its model inherit the note. Do not
+# reword it: Retort looks for this exact text in stored runs.
 LOST = "An ancestor run was trained on other data, which is gone, so no dialogue is called novel."
 
 
 def limited(corpus: Corpus, limit: int | None) -> Corpus:
+    """Return the corpus with only the first `limit` dialogues of each split."""
     if limit is None or all(len(dialogues) <= limit for dialogues in corpus.splits.values()):
         return corpus
     splits = {split: dialogues[:limit] for split, dialogues in corpus.splits.items()}
@@ -38,10 +45,10 @@ def limited(corpus: Corpus, limit: int | None) -> Corpus:
 
 
 class Finding(NamedTuple):
-    """The similarity of a held-out dialogue to the training split."""
+    """The audit's result for one held-out dialogue: its similarity to the training split."""
 
-    overlap: Overlap
-    likeness: Likeness
+    overlap: Overlap  # shared 4-grams, which identify copies
+    likeness: Likeness  # TF-IDF cosine, which identifies paraphrases
 
     @property
     def is_paraphrase(self) -> bool:
@@ -59,15 +66,17 @@ def held_out_findings(corpus: Corpus, threshold: float) -> dict[str, list[Findin
 
 @dataclass(frozen=True)
 class AuditedCorpus:
+    """A corpus with the audit's flags, which say whether each held-out dialogue is leaked or novel."""
+
     splits: dict[str, list[Dialogue]]
     leaked: dict[str, list[int]]  # the indices of the leaked dialogues, per split
-    notes: list[str]
+    notes: list[str]  # caveats about the data, for the report
     # The clean dialogues that are not novel. If the notes include LOST, no clean dialogue is novel.
     paraphrases: dict[str, list[int]] = field(default_factory=lambda: {split: [] for split in SPLITS})
     references: References = field(default_factory=dict)
     # The dialogues that ancestor runs trained on and that the training split lacks. None means unknown.
     earlier: list[Dialogue] | None = None
-    audit_revision: int = AUDIT_REVISION  # the revision of the audit that set the flags
+    audit_revision: int = AUDIT_REVISION  # the version of the audit that set the flags
     inherits_train: bool = False  # whether an ancestor run trained on some of the training split too
 
     @classmethod
@@ -145,7 +154,8 @@ class AuditedCorpus:
                 fresh = fresh.with_copies_of(other_training, settings.leak_threshold, audited_splits)
             for split in audited_splits:
                 copies, reworded = {*fresh.leaked[split]}, {*fresh.paraphrases[split]}
-                # Groups are matched only within one corpus, and only the first audit knew the corpus.
+                # A shared group id is a leak only if both splits come from one corpus. That is not recorded,
+                # so keep only the group matches that the first audit flagged.
                 copies.update(in_training_groups(self.splits, split).intersection(self.leaked[split]))
                 if settings.dedupe:
                     copies.update(self.leaked[split])
@@ -156,11 +166,11 @@ class AuditedCorpus:
 
     def with_earlier(self, seen: Sequence[Dialogue], threshold: float) -> "AuditedCorpus":
         """Mark the copies of dialogues that ancestor runs have `seen`, and store that text for later runs."""
-        earlier = {_text(dialogue): Dialogue(dialogue.utterances) for dialogue in seen}
+        earlier = {_text_key(dialogue): Dialogue(dialogue.utterances) for dialogue in seen}
         distinct = len(earlier)
         for dialogue in self.splits["train"] if earlier else ():
             if not dialogue.added:
-                earlier.pop(_text(dialogue), None)
+                earlier.pop(_text_key(dialogue), None)
         kept = list(earlier.values())
         inherits_train = self.inherits_train or len(kept) < distinct
         return replace(self.with_copies_of(kept, threshold), earlier=kept, inherits_train=inherits_train)
@@ -195,7 +205,7 @@ class AuditedCorpus:
 
     @cached_property
     def hashes(self) -> dict[str, str]:
-        """The hash of each split's text and labels, and of any `earlier` text.
+        """The hash of each split's text and labels, and of any dialogues in `earlier`.
 
         The format of the corpus files does not affect the hashes. Roles and groups are left out, so that runs
         with the same contexts and responses can be compared.
@@ -245,7 +255,10 @@ class AuditedCorpus:
 
 
 def in_training_groups(splits: Mapping[str, Sequence[Dialogue]], split: str) -> set[int]:
-    """Return the numbers of the split's dialogues whose group also has a training dialogue."""
+    """Return the numbers of the split's dialogues whose group also has a training dialogue.
+
+    A group is a set of related dialogues, such as the branches of one reply tree.
+    """
     groups = {dialogue.group for dialogue in splits["train"]} - {None}
     return {number for number, dialogue in enumerate(splits[split]) if dialogue.group in groups}
 
@@ -253,7 +266,7 @@ def in_training_groups(splits: Mapping[str, Sequence[Dialogue]], split: str) -> 
 def _deduplicated(train: list[Dialogue], held_out: list[Dialogue], settings: DataSettings) -> list[Dialogue]:
     groups = {dialogue.group for dialogue in held_out} - {None}
     train = [dialogue for dialogue in train if dialogue.group not in groups]
-    while True:  # each kind of removal changes what the other kind finds
+    while True:  # removing copies can uncover paraphrases, and the reverse
         train = deduplicate(train, held_out, settings.leak_threshold)
         kept = without_paraphrases(train, held_out) if settings.dedupe == "novel" else train
         if len(kept) == len(train):
@@ -261,7 +274,7 @@ def _deduplicated(train: list[Dialogue], held_out: list[Dialogue], settings: Dat
         train = kept
 
 
-def _text(dialogue: Dialogue) -> tuple[tuple[str, tuple[str, ...]], ...]:
+def _text_key(dialogue: Dialogue) -> tuple[tuple[str, tuple[str, ...]], ...]:
     return tuple((language, tuple(text)) for language, text in sorted(dialogue.utterances.items()))
 
 
@@ -275,7 +288,10 @@ def _lines(dialogues: Sequence[Dialogue], left_out: Sequence[str] = ()) -> Itera
 
 
 def _with_grounding_first(dialogue: Dialogue, known: dict[str, Any]) -> dict[str, Any]:
-    """Store the grounding as the first text, as example ids count it. Corpus hashes depend on this form."""
+    """Return the fields to store, with the grounding as the first text.
+
+    Example ids number the texts in the same way. Changing this format would change the corpus hashes.
+    """
     line = {name: value for name, value in known.items() if name != "grounding"}
     line[_GROUNDING_FIRST] = True
     line["utterances"] = {language: dialogue.texts(language) for language in dialogue.utterances}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from datamodules.audit.copy_search import telling_grams
+from datamodules.audit.copy_search import distinctive_grams
 from datamodules.audit.grams import PhraseTable
 from datamodules.audit.overlap import find_overlaps
 from datamodules.audit.paraphrases import PARAPHRASE_COSINE, find_paraphrases, word_vectors
@@ -19,7 +19,8 @@ def copies_of(
 ) -> tuple[set[int], set[int]]:
     """Return the indices of the held-out dialogues that copy `others`, and of those that paraphrase them.
 
-    `train` is used only to identify stock phrases and to weight the words.
+    `train` is used only for the words' IDF weights, and to identify stock phrases, which are too common to be
+    a sign of copying.
     """
     leaked, reworded = set[int](), set[int]()
     for language, sources in _by_language(others, held_out).items():
@@ -39,8 +40,8 @@ def copies_of(
 def _by_language(others: Sequence[Dialogue], held_out: Sequence[Dialogue]) -> dict[str, list[Dialogue]]:
     """Group `others` by the languages in which they are audited.
 
-    A parallel corpus is audited in one language. An added dialogue is audited in each language, because its
-    translations come from the user.
+    A parallel corpus is audited in one language. A dialogue from `retort add` is audited in each language,
+    because the user supplied its translations, and they may differ in content.
     """
     languages = {language for dialogue in held_out for language in dialogue.utterances}
     grouped: dict[str, list[Dialogue]] = {}
@@ -57,7 +58,7 @@ class NearCopies:
     def __init__(self, dialogues: Sequence[Dialogue], threshold: float) -> None:
         table, rows = PhraseTable.build(dialogues, []), np.arange(len(dialogues))
         self._phrases = table.has_phrase
-        self._grams = telling_grams(table, rows, table.has_phrase.sum(axis=0), len(dialogues))
+        self._grams = distinctive_grams(table, rows, table.has_phrase.sum(axis=0), len(dialogues))
         self._needed = threshold * self._grams.sum(axis=1).clip(min=1)
         self._words = word_vectors(dialogues)
 

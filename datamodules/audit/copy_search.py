@@ -1,4 +1,9 @@
-"""A search for dialogues that contain much of another dialogue, without comparing every pair."""
+"""A search for dialogues that contain much of another dialogue, without comparing every pair.
+
+A phrase is a set of word 4-grams that occur in exactly the same dialogues. A stock phrase is so common that
+sharing it is no sign of copying. Queries are the dialogues to look up, and targets are the dialogues to
+search.
+"""
 
 from collections.abc import Iterator
 
@@ -20,7 +25,9 @@ _PAIRS_PER_RECOUNT = 100_000
 Flags = NDArray[np.bool_]
 
 
-def telling_grams(table: PhraseTable, rows: Integers, frequency: Integers, targets: int) -> sparse.csr_array:
+def distinctive_grams(
+    table: PhraseTable, rows: Integers, frequency: Integers, targets: int
+) -> sparse.csr_array:
     """Return a matrix (rows, phrases) of each phrase's number of 4-grams, without the stock phrases.
 
     `frequency` is the number of target dialogues that contain each phrase.
@@ -39,16 +46,17 @@ class CopySearch:
 
     def __init__(self, table: PhraseTable, queries: Integers, targets: Integers, threshold: float) -> None:
         self._targets = table.has_phrase[targets]
-        self._holders = self._targets.T.tocsr()
+        self._holders = self._targets.T.tocsr()  # (phrases, targets): the inverted index
         self._frequency = np.diff(self._holders.indptr).astype(np.int64)
-        grams = telling_grams(table, queries, self._frequency, len(targets))
+        grams = distinctive_grams(table, queries, self._frequency, len(targets))
         sizes = grams.sum(axis=1)
-        self.stock_only: Flags = sizes == 0
+        self.stock_only: Flags = sizes == 0  # the queries that have only stock phrases
         self._sizes = sizes.clip(min=1)
         # The fewest shared 4-grams that make a copy. The division corrects floating-point rounding.
         self._needed = np.floor(threshold * self._sizes).astype(np.int32)
         self._needed += self._needed / self._sizes < threshold
 
+        # The most common phrases are deferred: they are counted only for the pairs that rarer phrases find.
         deferred = self._commonest(grams)
         self._searched = _with_values(grams, grams.data * ~deferred)
         self._deferred = _with_values(grams, grams.data * deferred)

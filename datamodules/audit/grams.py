@@ -24,14 +24,14 @@ _CHUNK = 1 << _PLACE_BITS
 
 @dataclass(frozen=True)
 class PhraseTable:
-    """A table of which dialogues contain the 4-grams of some query dialogues.
+    """A table of which dialogues contain each 4-gram of the queries, which are the dialogues to look up.
 
     The 4-grams that occur in exactly the same dialogues form one phrase, so a copied sentence takes only one
     column. The rows are the queries, followed by the other dialogues.
     """
 
     has_phrase: sparse.csr_array  # (dialogues, phrases), 0 or 1
-    gram_counts: Integers  # (phrases,)
+    gram_counts: Integers  # (phrases,): the number of 4-grams in each phrase
 
     @classmethod
     def build(cls, queries: Sequence[Dialogue], others: Sequence[Dialogue]) -> "PhraseTable":
@@ -51,6 +51,7 @@ class PhraseTable:
             first_row += size
         del query_chunks, vocabulary
 
+        # 4-grams with equal fingerprints form one phrase. The first of them, the leader, represents it.
         _, leaders, gram_counts = np.unique(fingerprints, return_index=True, return_counts=True)
         phrase_led_by = np.full(len(fingerprints), -1, np.int32)
         phrase_led_by[leaders] = np.arange(len(leaders))

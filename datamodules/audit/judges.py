@@ -1,4 +1,8 @@
-"""Leaks from a learned judge's training data, which affect only that judge's metric."""
+"""Leaks from a learned judge's training data, which affect only that judge's metric.
+
+A judge is a model that is trained to score replies. A dialogue is leaked if it is a near copy of training
+data, clean if it is not, and novel if it is clean and not a paraphrase either.
+"""
 
 from pathlib import Path
 
@@ -11,14 +15,17 @@ JudgeData = tuple[str, Path]  # the hash of a judge's training split, and the fi
 
 
 def save_training_text(train: list[Dialogue], path: Path) -> None:
-    """Store the utterances that a judge trains on, without their labels, grounding and groups."""
+    """Store the utterances that a judge trains on, without labels, personas or any other fields."""
     AuditedCorpus({"train": [Dialogue(dialogue.utterances) for dialogue in train]}, {}, []).save(path)
 
 
 def seen_by_judge(
     corpus: AuditedCorpus, split: str, judge_data: JudgeData, threshold: float
 ) -> dict[str, str]:
-    """Map each dialogue whose subset the judge's training data changes to `leaked` or `clean`.
+    """Return the new subset of each dialogue that copies or paraphrases the judge's training data.
+
+    The keys are dialogue indices. A copy becomes `leaked`, and a novel dialogue that is a paraphrase becomes
+    only `clean`.
 
     If the judge was trained on other data and that data is missing, no dialogue is novel.
     """

@@ -1,4 +1,8 @@
-"""The overlap audit: which held-out dialogues are near copies of training ones."""
+"""The overlap audit: which held-out dialogues are near copies of training ones.
+
+Such a near copy is called leaked, and any other held-out dialogue is clean. Stock phrases, which are too
+common to be a sign of copying, do not count towards the overlap.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -33,7 +37,7 @@ def find_overlaps(
     The `leaked` flags and the shares of leaked dialogues are exact. With more than 20,000 training dialogues,
     a clean dialogue's share may be too low, because its closest match is chosen by its rarer phrases.
     """
-    _check(threshold)
+    _check_threshold(threshold)
     if not held_out:
         return []
     table = PhraseTable.build(held_out, train)
@@ -50,7 +54,7 @@ def deduplicate(
     train: Sequence[Dialogue], held_out: Sequence[Dialogue], threshold: float = LEAK_THRESHOLD
 ) -> list[Dialogue]:
     """Return the training dialogues, in order, except those that make a held-out dialogue leaked."""
-    _check(threshold)
+    _check_threshold(threshold)
     if not held_out:
         return list(train)
     table = PhraseTable.build(held_out, train)
@@ -66,5 +70,5 @@ def deduplicate(
         kept = kept[~leaking]
 
 
-def _check(threshold: float) -> None:
+def _check_threshold(threshold: float) -> None:
     require(0 < threshold <= 1, "data.leak_threshold", threshold, "above 0 and at most 1")

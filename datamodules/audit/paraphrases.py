@@ -18,12 +18,14 @@ PARAPHRASE_COSINE = 0.5
 # words alone cannot make a paraphrase.
 _COMMON_DIALOGUES = 2_000
 _SKIPPED_NORM = 0.495
-_ROUNDING = 1e-4
+_FLOAT_TOLERANCE = 1e-4
 _PAIRS_PER_BATCH = 4_000_000
 _CHUNK = 1024
 
 
 class Likeness(NamedTuple):
+    """A held-out dialogue's highest TF-IDF cosine with a training dialogue."""
+
     cosine: float
     closest: int | None  # index in train; None if no word is shared
 
@@ -119,7 +121,7 @@ def _matches(
     vector = np.zeros(known.shape[1], np.float32)
     for row, (targets, cosines) in enumerate(_products(searched, known.T.tocsr())):
         upper_bounds = cosines + query_norms[cuts[row], row] * known_norms[cuts[row]][targets]
-        if len(near := np.flatnonzero(upper_bounds >= PARAPHRASE_COSINE - _ROUNDING)):
+        if len(near := np.flatnonzero(upper_bounds >= PARAPHRASE_COSINE - _FLOAT_TOLERANCE)):
             words = slice(*queries.indptr[row : row + 2])
             vector[queries.indices[words]] = queries.data[words]
             cosines[near] = known[targets[near]] @ vector
@@ -146,6 +148,7 @@ def _products(
 
 
 def _weigh(counts: sparse.csr_array, weights: np.ndarray) -> None:
+    """Turn word counts into unit TF-IDF vectors, in place."""
     np.log(counts.data, out=counts.data)
     counts.data += 1
     counts.data *= weights[counts.indices]

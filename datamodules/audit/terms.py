@@ -1,4 +1,4 @@
-"""The terms that the audit compares: units of about one word each, in any script."""
+"""The terms that the leak audit compares: units of about one word each, in any script."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,8 @@ import regex
 from datamodules.dialogue import Dialogue
 from retort_core.text import KANA, SOUTHEAST_ASIAN, letter_tokens, word_tokens
 
-# A single kana or Thai letter occurs in almost every dialogue, so a term joins several such tokens.
+# A single kana or Thai letter occurs in almost every dialogue, so a term joins several such tokens. Each pair
+# is a script and the number of tokens to join.
 _SPANS = ((regex.compile(f"[{KANA}]"), 3), (regex.compile(f"[{SOUTHEAST_ASIAN}]"), 4))
 
 
@@ -17,6 +18,7 @@ def audit_language(languages: Sequence[str]) -> str:
 
 
 def judged_text(dialogue: Dialogue) -> tuple[str, ...]:
+    """Return the dialogue's utterances in the language that the audit uses."""
     return dialogue.utterances[audit_language(list(dialogue.utterances))]
 
 

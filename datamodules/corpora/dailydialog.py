@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from datamodules.corpora.downloads import Download, fetch
-from datamodules.corpora.faults import requested_languages
+from datamodules.corpora.faults import require_languages
 from datamodules.corpora.labelled import LabelFiles, read_with_side_labels
 from datamodules.corpora.sources import Source, archive_members, list_sources, nearest, sibling
 from datamodules.corpora.splits import complete_splits
@@ -21,7 +21,7 @@ _UNSPLIT_FILE = "dialogues_text.txt"
 
 
 def read(request: ReadRequest) -> Corpus:
-    requested_languages(request, ["en"], "DailyDialog", " data=xdailydialog has its translations.")
+    require_languages(request, ["en"], "DailyDialog", " data=xdailydialog has its translations.")
     sources = list_sources(request.root) if request.root else _download()
     splits = {}
     for split, spellings in _SPLIT_SPELLINGS.items():
@@ -55,7 +55,7 @@ def _download() -> list[Source]:
 
 def _check_archive(split: str, path: Path) -> None:
     # Reading every member also makes zipfile verify its checksum.
-    counts = {source.name: sum(1 for _ in source.filled_lines()) for source in _text_members(path)}
+    counts = {source.name: sum(1 for _ in source.nonblank_lines()) for source in _text_members(path)}
     count = counts.get(f"dialogues_{split}.txt", 0)
     if count != DIALOGUE_COUNTS[split]:
         raise UserError(f"{path} holds {count:,} {split} dialogues, not {DIALOGUE_COUNTS[split]:,}.")

@@ -1,4 +1,7 @@
-"""The generator of the demo corpus. Run it with `python -m datamodules.corpora.demo_generator`."""
+"""The generator of the demo corpus. Run it with `python -m datamodules.corpora.demo_generator`.
+
+Each held-out dialogue is a copy of a training dialogue, a paraphrase of one, or novel (neither).
+"""
 
 import random
 from pathlib import Path
@@ -13,14 +16,14 @@ from datamodules.dialogue import ACTS, EMOTIONS, TOPICS, Corpus, Dialogue
 
 LANGUAGES = ("en", "de", "it", "zh")
 TRAINING_DIALOGUES = 100
-CANDIDATES = 6000
+CANDIDATES = 6000  # the dialogues drawn, from which the novel ones and the paraphrases are picked
 # Each held-out split repeats this pattern, so that a small data.limit still keeps every kind of dialogue.
 PATTERN = ("novel", "copy", "novel", "novel") * 2 + ("paraphrase", "copy", "novel", "novel")
 REPEATS = 4
 
 
 def draw_dialogue(phrases: dict[str, Any], rng: random.Random) -> Dialogue:
-    """Draw one exchange from each part, and fill all three with the same slot values."""
+    """Draw an occasion, an errand and a closing, and fill their templates with the same slot values."""
     exchanges = [rng.choice(phrases[part]) for part in ("occasions", "errands", "closings")]
     values = {slot: rng.choice(choices) for slot, choices in phrases["slots"].items()}
     utterances = {}

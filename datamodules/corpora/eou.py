@@ -15,7 +15,8 @@ _LINES_SNIFFED = 50
 
 
 def has_eou(source: Source) -> bool:
-    return any(EOU.search(line) for _, line in islice(source.filled_lines(), _LINES_SNIFFED))
+    """Return whether `__eou__` occurs near the start of the file."""
+    return any(EOU.search(line) for _, line in islice(source.nonblank_lines(), _LINES_SNIFFED))
 
 
 def split_lines(
@@ -46,7 +47,7 @@ def divided_lines(source: Source, separator: re.Pattern[str] = EOU) -> Iterator[
     Do not use this for a file that is aligned line by line with another file.
     """
     undivided = []
-    for number, line in source.filled_lines():
+    for number, line in source.nonblank_lines():
         if separator.search(line):
             yield number, line
         else:

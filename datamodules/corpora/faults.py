@@ -11,11 +11,12 @@ from retort_core.errors import UserError, require
 log = logging.getLogger(__name__)
 
 MAX_TURNS = 1_000
-_LINES_NAMED = 20
-_FILES_NAMED = 3
+_LINES_NAMED = 20  # the most lines that one message lists
+_FILES_NAMED = 3  # the most files that one message lists
 
 
 def name_lines(numbers: Sequence[int], unit: str = "line") -> str:
+    """Format line numbers for a message, as in "lines 3, 7"."""
     if len(numbers) == 1:
         return f"{unit} {numbers[0]}"
     more = f" and {len(numbers) - _LINES_NAMED:,} more" if len(numbers) > _LINES_NAMED else ""
@@ -47,10 +48,10 @@ def check_same_length(file: object, length: int, other: object, other_length: in
         )
 
 
-def requested_languages(
+def require_languages(
     request: ReadRequest, present: Collection[str], corpus: object, advice: str = ""
 ) -> list[str]:
-    """Return the requested language codes in lower case. Raise UserError if the corpus lacks one of them."""
+    """Raise UserError if the corpus lacks a requested language. Return the codes in lower case."""
     languages = list(dict.fromkeys(language.strip().lower() for language in request.languages))
     for language in languages:
         if language not in present:

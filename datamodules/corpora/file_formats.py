@@ -20,7 +20,8 @@ Record = tuple[int, Any, int]  # line or row number, value, and the number of re
 
 
 def json_records(source: Source, holds_records: Callable[[list[Any]], bool]) -> Iterator[Record]:
-    # `json.dump` writes a whole corpus on one line.
+    """Read JSON or JSON Lines. `holds_records` says whether a list is many records or just one."""
+    # Allow very long lines, because `json.dump` writes a whole corpus on one line.
     lines = source.lines(longest=MAX_UNPACKED_BYTES)
     return ((line, value, 0) for line, value in json_values(lines, str(source), holds_records))
 

@@ -13,7 +13,7 @@ from retort_core.tables import unquoted
 
 _LABEL_FIELDS = 3
 _LABELS_WITHOUT_TABS = re.compile(r'(\d[,; "]+){4}\d"?$')
-_KEPT = "The text is kept, and these labels are treated as unknown."
+_TEXT_IS_KEPT = "The text is kept, and these labels are treated as unknown."
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class LabelFiles:
 def read_with_inline_labels(source: Source, language: str) -> dict[int, Dialogue]:
     """Read lines of `text<TAB>topic<TAB>acts<TAB>emotions`, and return the dialogues by line number."""
     _check_is_dialogue_text(source)
-    rows = {number: _split_fields(line) for number, line in source.filled_lines()}
+    rows = {number: _split_fields(line) for number, line in source.nonblank_lines()}
     for number, (text, topic, *_) in rows.items():
         if not topic and _LABELS_WITHOUT_TABS.search(text[-200:]):
             raise source.error(number, "the labels must be separated from the text by tabs.")
@@ -35,29 +35,36 @@ def read_with_inline_labels(source: Source, language: str) -> dict[int, Dialogue
         number: _labelled(language, utterances, *rows[number][1:])
         for number, utterances in split_lines(texts, source)
     }
-    titles = [number for number in _faulty(dialogues) if not EOU.search(rows[number][0])]
+    # A line with neither `__eou__` nor valid labels is probably a title or a header.
+    titles = [number for number in _lines_with_bad_labels(dialogues) if not EOU.search(rows[number][0])]
     for number in titles:
         del dialogues[number]
     warn_about_lines(source, titles, "left out, because a dialogue needs __eou__ or labels.")
-    warn_about_lines(source, _faulty(dialogues), f"the labels do not fit the utterances. {_KEPT}")
+    warn_about_lines(
+        source, _lines_with_bad_labels(dialogues), f"the labels do not fit the utterances. {_TEXT_IS_KEPT}"
+    )
     return dialogues
 
 
 def read_with_side_labels(source: Source, language: str, labels: LabelFiles) -> dict[int, Dialogue]:
     """Return the dialogues by line number, with the labels from the same line of each label file."""
     _check_is_dialogue_text(source)
-    texts = list(split_lines(source.filled_lines(), source))
+    texts = list(split_lines(source.nonblank_lines(), source))
     files = (labels.topics, labels.acts, labels.emotions)
     columns: list[list[str | None]] = []
     for file in files:
-        columns.append([line for _, line in file.filled_lines()] if file else [None] * len(texts))
+        columns.append([line for _, line in file.nonblank_lines()] if file else [None] * len(texts))
         check_same_length(source, len(texts), file, len(columns[-1]))
     dialogues = {
         number: _labelled(language, utterances, *fields)
         for (number, utterances), *fields in zip(texts, *columns, strict=True)
     }
     names = ", ".join(file.name for file in files if file)
-    warn_about_lines(source, _faulty(dialogues), f"the labels in {names} do not fit the utterances. {_KEPT}")
+    warn_about_lines(
+        source,
+        _lines_with_bad_labels(dialogues),
+        f"the labels in {names} do not fit the utterances. {_TEXT_IS_KEPT}",
+    )
     return dialogues
 
 
@@ -80,7 +87,7 @@ def _labelled(language: str, utterances: tuple[str, ...], *fields: str | None) -
     """Build a dialogue. `fields` are the raw topic, acts and emotions, or None where the corpus has none."""
     topic_field, acts_field, emotions_field = fields
     # The files count topics and acts from 1, and emotions from 0.
-    topic = _position(topic_field or "", 1, len(TOPICS))
+    topic = _label_index(topic_field or "", 1, len(TOPICS))
     acts = _one_per_turn(acts_field, 1, len(ACTS), len(utterances))
     emotions = _one_per_turn(emotions_field, 0, len(EMOTIONS), len(utterances))
     bad_topic = topic_field is not None and topic is None
@@ -91,13 +98,14 @@ def _labelled(language: str, utterances: tuple[str, ...], *fields: str | None) -
 
 
 def _one_per_turn(field: str | None, first: int, count: int, turns: int) -> tuple[int, ...] | None:
-    positions = [_position(word, first, count) for word in (field or "").split()]
+    """Return the label indices in a field, or None unless it has one valid label for each turn."""
+    positions = [_label_index(word, first, count) for word in (field or "").split()]
     known = tuple(position for position in positions if position is not None)
     return known if len(known) == len(positions) == turns else None
 
 
 @lru_cache(maxsize=256)
-def _position(code: str, first: int, count: int) -> int | None:
+def _label_index(code: str, first: int, count: int) -> int | None:
     """Convert a label to an index from 0, or None. A spreadsheet may have saved 3 as 3.0 or 3.00E+00."""
     try:
         return range(first, first + count).index(float(code))  # type: ignore[arg-type]
@@ -105,5 +113,5 @@ def _position(code: str, first: int, count: int) -> int | None:
         return None
 
 
-def _faulty(dialogues: dict[int, Dialogue]) -> list[int]:
+def _lines_with_bad_labels(dialogues: dict[int, Dialogue]) -> list[int]:
     return [number for number, dialogue in dialogues.items() if dialogue.bad_labels]

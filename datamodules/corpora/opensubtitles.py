@@ -8,7 +8,7 @@ from pathlib import Path
 
 from datamodules.corpora.downloads import Download, fetch
 from datamodules.corpora.eou import EOU, has_eou, read_eou
-from datamodules.corpora.faults import MAX_TURNS, language_code, requested_languages, warn_about_lines
+from datamodules.corpora.faults import MAX_TURNS, language_code, require_languages, warn_about_lines
 from datamodules.corpora.sources import Source, archive_members, list_sources, split_in_name
 from datamodules.corpora.split_files import data_files, files_by_split
 from datamodules.corpora.splits import complete_splits
@@ -23,7 +23,8 @@ BASE_URL = "https://github.com/yq-wen/overlapping-datasets/releases/download/v0.
 @dataclass
 class OpenSubtitlesOptions:
     window: int = 8  # subtitles per dialogue, for a file with one subtitle per line
-    max_windows: int = 1_000_000  # per file; OPUS's English text would give tens of millions of dialogues
+    # The most dialogues to cut from such a file. OPUS's English text would give tens of millions.
+    max_windows: int = 1_000_000
     language: str = "en"
 
     def __post_init__(self) -> None:
@@ -33,18 +34,18 @@ class OpenSubtitlesOptions:
 
 
 def read(request: ReadRequest, options: OpenSubtitlesOptions) -> Corpus:
-    requested_languages(
+    require_languages(
         request, [options.language], "this corpus", " Set data.language to the language of its text."
     )
     if request.root is None:
         require(options.language == "en", "data.language", options.language, "en unless data.root is set")
     root = request.root or fetch(Download("opensubtitles", BASE_URL, "cleaned_ost.zip", _check_archive))
     files = data_files(list_sources(root), root, [".txt", f".{options.language}"])
-    # A release may keep context-response pairs beside the whole dialogues, under the same names.
+    # Prefer `__eou__` files, because a release may also hold context-response pairs under the same names.
     dialogue_files = [file for file in files if has_eou(file)]
 
     splits, notes = {}, []
-    for split, source in files_by_split(_with_plain_splits(dialogue_files, files), root).items():
+    for split, source in files_by_split(_files_to_read(dialogue_files, files), root).items():
         if source in dialogue_files:
             splits[split] = list(read_eou(source, options.language))
             continue
@@ -68,14 +69,15 @@ def read(request: ReadRequest, options: OpenSubtitlesOptions) -> Corpus:
     return corpus
 
 
-def _with_plain_splits(dialogue_files: list[Source], files: list[Source]) -> list[Source]:
-    """Return the dialogue files, and the other files of any split that has no dialogue file."""
+def _files_to_read(dialogue_files: list[Source], files: list[Source]) -> list[Source]:
+    """Return the `__eou__` files. For a split that has no such file, return its other files."""
     covered = {split_in_name(file.name) for file in dialogue_files}
     return [file for file in files if file in dialogue_files or split_in_name(file.name) not in covered]
 
 
 def _windows(source: Source, options: OpenSubtitlesOptions) -> Iterator[Dialogue]:
-    lines = source.filled_lines()
+    """Cut a file with one subtitle per line into dialogues of `options.window` consecutive subtitles."""
+    lines = source.nonblank_lines()
     while window := list(islice(lines, options.window)):
         for number, line in window:
             if EOU.search(line):

@@ -1,4 +1,7 @@
-"""Readers of Parquet and Arrow rows as JSON-like values. This module needs the optional pyarrow."""
+"""Readers of Parquet and Arrow rows as JSON-like values. This module needs the optional pyarrow.
+
+A small compressed file can expand to fill the memory, so the readers check the unpacked size as they go.
+"""
 
 import io
 from collections.abc import Iterator
@@ -12,8 +15,8 @@ from retort_core.errors import UserError
 from retort_core.lines import check_unpacked_size
 
 _BATCH_ROWS = 1_024
-_DELTA_BATCH_ROWS = 16  # pyarrow unpacks delta-coded text before it can be measured
-_VALUE_BYTES = 8
+_DELTA_BATCH_ROWS = 16  # small, because pyarrow unpacks delta-coded text before its size can be checked
+_VALUE_BYTES = 8  # the least size that is assumed for one unpacked value
 _ARROW_FILE_START = b"ARROW1"
 
 
@@ -30,14 +33,14 @@ def parquet_rows(source: Source) -> Iterator[dict[str, Any]]:
                 for chunk in chunks
             )
             check_unpacked_size(str(source), sum(sizes), packed)
-            # The metadata counts a repeated text only once. It is read as a dictionary, so that its full size
-            # can be measured before it is expanded.
+            # The metadata counts a repeated text only once. Columns are therefore read dictionary-encoded, so
+            # that their full size can be measured before they are expanded.
             deltas = {chunk.path_in_schema for chunk in chunks if "DELTA" in " ".join(chunk.encodings)}
             file = parquet.ParquetFile(
                 stream, metadata=metadata, read_dictionary=list(widths.keys() - deltas)
             )
             schema, unpacked = pa.schema(map(_plain_field, file.schema_arrow)), 0
-            # pyarrow cannot make one batch of nested dictionaries from two row groups.
+            # Read one row group at a time: pyarrow cannot batch nested dictionaries across row groups.
             for group in range(metadata.num_row_groups):
                 for batch in file.iter_batches(_DELTA_BATCH_ROWS if deltas else _BATCH_ROWS, [group]):
                     unpacked += sum(map(_unpacked_bytes, batch.columns))

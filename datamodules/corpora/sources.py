@@ -32,7 +32,7 @@ class Source:
     """A file on disk, or a member of a zip archive, which may be inside another archive."""
 
     path: Path
-    members: tuple[str, ...] = ()
+    members: tuple[str, ...] = ()  # the member to open in each nested archive, outermost first
     encoding: str | None = None  # for a file with no byte-order mark that is not in UTF-8
     keeps_nul: bool = False  # if true, stray NULs stay in the text for the caller to remove
 
@@ -63,6 +63,7 @@ class Source:
         return self, number
 
     def at(self, number: int) -> str:
+        """Return the file and the line or row, for a message."""
         file, number = self.locate(number)
         return f"{file}, {file.unit} {number}"
 
@@ -110,7 +111,7 @@ class Source:
         with self.open() as stream:
             yield from decode_lines(stream, str(self), self.encoding, longest, self.keeps_nul)
 
-    def filled_lines(self) -> Iterator[tuple[int, str]]:
+    def nonblank_lines(self) -> Iterator[tuple[int, str]]:
         """Yield the line number and text of each line that is not blank."""
         return ((number, line) for number, line in enumerate(self.lines(), 1) if line.strip())
 

@@ -10,10 +10,10 @@ from retort_core.errors import UserError
 
 log = logging.getLogger(__name__)
 
-# Documents, and the files that the `datasets` library keeps beside its data.
+# Files that hold no dialogues: documentation, and the metadata and caches of the `datasets` library.
 _NO_DATA = re.compile(r"readme|licen[sc]e|citation|dataset_(info|dict)|state\.json$|cache-\w+\.arrow$")
 _FILES_NAMED = 5
-# Hugging Face's `train-00000-of-00002`, which may end in a hash, and its `train/0000`.
+# Hugging Face's shard names: `train-00000-of-00002`, which may end in a hash, and `train/0000`.
 _SHARD = re.compile(r"-(\d+)-of-(\d+)(-[0-9a-f]+)?|^\d+(?=\.parquet$)")
 
 

@@ -1,8 +1,9 @@
 """Creation of the splits that a corpus lacks.
 
-A unit is a group of dialogues, or a single dialogue that has no group. A unit's split is decided by a hash of
-the seed and the unit's group or text, so it does not depend on the order or number of other units. Units that
-nearly copy each other form a cluster. The whole cluster goes to the split of one member, its leader.
+A unit is a group of related dialogues, such as the branches of one reply tree, or a single dialogue that has
+no group. A unit's split is decided by a hash of the seed and the unit's group or text, so it does not depend
+on the order or number of other units. Units that nearly copy each other form a cluster. The whole cluster
+goes to the split of one member, its leader.
 """
 
 import hashlib
@@ -24,8 +25,8 @@ from retort_core.errors import UserError
 
 log = logging.getLogger(__name__)
 
-HELD_OUT_SHARE = 0.1
-MAX_HELD_OUT = 5_000
+HELD_OUT_SHARE = 0.1  # the share of the units in each new held-out split
+MAX_HELD_OUT = 5_000  # a new held-out split stops growing at this many dialogues
 # Only this many units are considered for holding out, which keeps the search for their copies linear.
 MAX_CANDIDATES = 50_000
 
@@ -103,7 +104,7 @@ class _Draws:
     side: Integers  # the split that the unit joins if it is held out
     priority: Integers  # the member with the lowest priority leads its cluster
     dialogues: Integers  # the number of dialogues in the unit
-    carved: int
+    carved: int  # the number of held-out splits to create
 
     @property
     def expected(self) -> int:
@@ -133,7 +134,7 @@ def _sides(units: Sequence[Sequence[Dialogue]], seed: int, carved: int) -> tuple
 
 
 def _digest(dialogue: Dialogue, seed: int) -> bytes:
-    """Hash the group, or else the audited text, so that all languages of a corpus are split the same way."""
+    """Hash the group, or else one fixed language's text, so that all languages get the same split."""
     key = "\n".join(judged_text(dialogue)) if dialogue.group is None else dialogue.group
     key = unicodedata.normalize("NFKC", key)  # editors differ in how they save accents and spaces
     return hashlib.blake2b(f"{seed}\n{key}".encode(), digest_size=24).digest()
@@ -157,7 +158,8 @@ def _sides_keeping_copies_together(units: list[Dialogue], draws: _Draws) -> Inte
     available[clusters[candidates:]] = False
     available[clusters[:candidates][search.stock_only]] = False
     del search
-    # The audit finds stock phrases in the training split alone, so it can find copies that clustering missed.
+    # Repeat until the leak audit would flag no held-out unit. The audit ignores phrases that are common in
+    # the training split, whereas clustering ignored those common in all units, so it may find more copies.
     while True:
         sides = _deal(draws, clusters, available)
         held_out, train = np.flatnonzero(sides != _TRAIN), np.flatnonzero(sides == _TRAIN)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from datamodules.audit.terms import audit_language
 from datamodules.corpora.downloads import Download, fetch
-from datamodules.corpora.faults import check_same_length, name_lines, requested_languages, warn_about_lines
+from datamodules.corpora.faults import check_same_length, name_lines, require_languages, warn_about_lines
 from datamodules.corpora.labelled import LabelFiles, read_with_inline_labels, read_with_side_labels
 from datamodules.corpora.sources import Source, list_sources, nearest, sibling, split_in_name
 from datamodules.corpora.splits import complete_splits
@@ -39,7 +39,7 @@ MAX_UNEVEN_SHARE = 0.01
 _SPLIT_FILE = re.compile(r"([a-z]{2,3})_(train|dev|val|valid|validation|test)_human\.txt")
 _UNSPLIT_FILE = re.compile(r"dialogues_text_([a-z]{2,3})\.txt")
 
-_Files = dict[str, Source]  # by language, the audit's language first
+_Files = dict[str, Source]  # by language; the language that the leak audit uses comes first
 
 
 def read(request: ReadRequest) -> Corpus:
@@ -104,7 +104,8 @@ def _nearest_folder(sources: Sequence[Source], pattern: re.Pattern[str]) -> list
 
 
 def _languages_to_read(request: ReadRequest, present: Sequence[str], root: object) -> list[str]:
-    return list(dict.fromkeys([audit_language(present), *requested_languages(request, set(present), root)]))
+    """Return the language that the leak audit uses, followed by the requested languages."""
+    return list(dict.fromkeys([audit_language(present), *require_languages(request, set(present), root)]))
 
 
 def _files_by_split(sources: Sequence[Source], request: ReadRequest, root: object) -> dict[str, _Files]:

@@ -1,4 +1,9 @@
-"""Encoding of examples for a causal model, which has the past and the response in one sequence."""
+"""Encoding of examples for a causal model, which has the past and the response in one sequence.
+
+The past is the context before the response, and a row is an example's index. Grounding is text that the model
+reads before the utterances, such as a persona or a document. The `first` array gives each example's oldest
+utterance that fits in the source. `EncodedSplit` describes the other arrays.
+"""
 
 from abc import ABC, abstractmethod
 from collections import deque
@@ -18,8 +23,10 @@ from retort_core.errors import UserError
 
 _ROLES = ("assistant", "user")  # indexed by the parity of the distance from the response
 _PROMPTS_PER_CALL = 256
-_SHRINKING = 0.9
-_SPEAKERS = 8  # each speaker has a different prompt, so this many of a dialogue's prompts are searched
+_SHRINK_FACTOR = 0.9  # the texts of an overlong prompt shrink by this factor until the prompt fits
+# An example can reuse a longer prompt of its dialogue, but only if the same speaker is the assistant in both.
+# This many recent prompts are searched, which is enough for as many speakers.
+_PROMPTS_SEARCHED = 8
 
 
 def encode_split(examples: Examples, tokenizer: DialogueTokenizer, settings: DataSettings) -> EncodedSplit:
@@ -47,7 +54,7 @@ class CausalSplit(EncodedSplit, ABC):
         Among such examples, the longest prompt contains the other examples' prompts and responses.
         """
 
-    def _shared(self, rows: np.ndarray, first: np.ndarray) -> np.ndarray:
+    def _sequence_numbers(self, rows: np.ndarray, first: np.ndarray) -> np.ndarray:
         """Return, for each example, the number of the sequence that contains it."""
         if self.labelled or self.layout.language_tags:
             return np.arange(len(rows))
@@ -55,7 +62,7 @@ class CausalSplit(EncodedSplit, ABC):
         return np.unique(keys, axis=0, return_inverse=True)[1].reshape(-1)
 
     def sequences(self, rows: np.ndarray, *, training: bool = False) -> Sequences:
-        numbers = self._shared(rows, self.ratio_first if training else self.first)
+        numbers = self._sequence_numbers(rows, self.ratio_first if training else self.first)
         examples, starts = rows[np.argsort(numbers, kind="stable")], np.cumsum([0, *np.bincount(numbers)])
         sources, responses = self.lengths(training=training)[examples, :2].T
         lengths = [
@@ -81,7 +88,7 @@ class CausalSplit(EncodedSplit, ABC):
             np.concatenate([*before, ids[:-1]])
             for *before, ids in zip(sources, prefixes, targets, strict=True)
         ]
-        numbers = self._shared(rows, first)
+        numbers = self._sequence_numbers(rows, first)
         direction.packed = Packed.of(sequences, list(map(len, targets)), numbers, self.layout.pad)
         return direction
 
@@ -97,11 +104,11 @@ class SeparatedSplit(CausalSplit):
         self.separators = {key: np.array(ids, np.int32) for key, ids in separators.items()}
         super().__init__(examples, tokenizer, settings)
 
-    def _frames(self) -> tuple[int, int]:
+    def _token_overheads(self) -> tuple[int, int]:
         def longest(before: str) -> int:
             return max(len(ids) for key, ids in self.separators.items() if key.startswith(before))
 
-        controls, _ = super()._frames()
+        controls, _ = super()._token_overheads()
         return controls + longest("start") + longest("system"), max(map(longest, _ROLES)) - 1
 
     def _sharing_keys(self, rows: np.ndarray, first: np.ndarray) -> list[np.ndarray]:
@@ -112,6 +119,7 @@ class SeparatedSplit(CausalSplit):
         ]
         has_roles = any(separators[first_key] != separators[second_key] for first_key, second_key in pairs)
         translates = np.array([task.context != task.response for task in self.examples.tasks])[tasks]
+        # If the separators mark roles, only responses by the same speaker can share a sequence.
         sides = self.response[rows] % 2 * has_roles
         return [tasks, first[rows], sides, translates * rows, self.pinned[rows]]
 
@@ -139,7 +147,7 @@ class _Prompts(NamedTuple):
 
 
 class TemplateSplit(CausalSplit):
-    """A split for a causal model with a chat template. Examples share a pass only if their ids agree."""
+    """A split for a causal model with a chat template. Examples share a sequence if their ids agree."""
 
     def __init__(self, examples: Examples, tokenizer: DialogueTokenizer, settings: DataSettings) -> None:
         self.tokenizer, self.template = tokenizer, tokenizer.template
@@ -147,8 +155,8 @@ class TemplateSplit(CausalSplit):
         self._contents: dict[tuple[str, int, int], str] = {}
         self._prompts = self._ratio_prompts = self._encoded(self.first)
 
-    def _frames(self) -> tuple[int, int]:
-        self._controls, _ = super()._frames()
+    def _token_overheads(self) -> tuple[int, int]:
+        self._controls, _ = super()._token_overheads()
         fixed, per_message = self.template.frames()
         return self._controls + fixed, per_message - 1  # an utterance's length already includes an EOS
 
@@ -180,13 +188,13 @@ class TemplateSplit(CausalSplit):
         """Encode the prompts from last to first, so that each can reuse a longer prompt that contains it."""
         count = len(self.examples)
         prompts = _Prompts([], np.zeros(count, np.int64), np.zeros(count, np.int32))
-        latest, group = deque[int](maxlen=_SPEAKERS), None
+        latest, group = deque[int](maxlen=_PROMPTS_SEARCHED), None
         for end in range(count, 0, -_PROMPTS_PER_CALL):
             rows = range(end - 1, max(end - _PROMPTS_PER_CALL, 0) - 1, -1)
             self._contents.clear()
             chats = [self._messages(row, first[row]) for row in rows]
             for row, prompt in zip(rows, self.template.prompts(chats), strict=True):
-                fitting = self._fitting(prompt, row, first)
+                fitting = self._shortened_to_fit(prompt, row, first)
                 ids = np.array(fitting.encoding.ids, np.int32)
                 input_ids = np.append(
                     ids, self._target(self.examples.task_of(row).response, self.response[row])[:-1]
@@ -205,7 +213,7 @@ class TemplateSplit(CausalSplit):
                 prompts.numbers[row], prompts.lengths[row] = number, len(ids)
         return prompts
 
-    def _fitting(self, prompt: Prompt, row: int, first: np.ndarray) -> Prompt:
+    def _shortened_to_fit(self, prompt: Prompt, row: int, first: np.ndarray) -> Prompt:
         """Shorten the prompt until it fits, since the template's overhead was only estimated.
 
         Old turns are dropped first, by advancing `first`. After that, the remaining texts are truncated.
@@ -214,7 +222,7 @@ class TemplateSplit(CausalSplit):
         while len(prompt.encoding) + self._controls > self.limits.source:
             if first[row] < self.response[row] - 1:
                 first[row] += 1
-            elif (share := share * _SHRINKING) * self.limits.utterance < 1:
+            elif (share := share * _SHRINK_FACTOR) * self.limits.utterance < 1:
                 raise UserError(
                     f"data.source_tokens={self.limits.source} is too small for this model's prompt. Raise it."
                 )

@@ -21,6 +21,7 @@ from datamodules.tokens.trimming import trimmed
 from retort_core.errors import UserError
 from retort_core.text import closed_up
 
+# The roles that may follow each role. "start" is the start of the chat.
 _ROLE_PAIRS = {"start": ("system", "user", "assistant"), "system": ("user", "assistant")}
 _ROLE_PAIRS |= {"assistant": ("user",), "user": ("assistant",)}
 _SAMPLE_CHATS = (
@@ -34,8 +35,13 @@ _SAMPLE_CHATS = (
 def causal_tokenizer(
     pretrained: Any, training_text: Iterable[str], trim: bool, will_train: bool = True
 ) -> DialogueTokenizer:
-    """Wrap the `transformers` tokenizer `pretrained`. Control tokens are added later, by `with_controls`."""
+    """Wrap the `transformers` tokenizer `pretrained`.
+
+    With `trim`, the vocabulary is reduced to what `training_text` needs. The tokens for labels and languages
+    are added later, by `with_controls`.
+    """
     tokenizer, texts = pretrained.backend_tokenizer, list(training_text)
+    # If most texts have a space before their final punctuation, the corpus is pre-tokenised.
     closes_spaces = 2 * sum(bool(re.search(r" [.!?]$", text)) for text in texts) > len(texts)
     prepared: Iterable[str] = map(closed_up, texts) if closes_spaces else texts
     template, pieces = None, dict[str, list[str]]()
@@ -45,9 +51,12 @@ def causal_tokenizer(
         _around_plain_chat(template)  # raises UserError for an unusable template
         template = with_thinking(template, tokenizer, has_thoughts, will_train)
         between, finished = _around_plain_chat(template)
-        tokenizer = _with_special(tokenizer, "".join(between + finished), THINK_TAGS if has_thoughts else ())
+        tokenizer = _with_special_tokens(
+            tokenizer, "".join(between + finished), THINK_TAGS if has_thoughts else ()
+        )
         after_reply = [_pieces(tokenizer, text) for text in (finished[2], between[2])]
-        # A text is tokenised differently after a special token, a line break and a space.
+        # A text is tokenised differently after a special token, a line break and a space. Trimming must keep
+        # the pieces of all three forms.
         prepared = chain(
             (f"{text}\n{text} {text}" for text in prepared),
             without_controls(tokenizer, [*between, *finished, "system\n"]),
@@ -95,7 +104,7 @@ def _around_plain_chat(template: str) -> tuple[list[str], list[str]]:
 
 
 def _template_tokens(tokenizer: Tokenizer, template: str, end: str) -> list[int]:
-    """Return the ids of the special tokens and thought tags that the template writes or ends a reply with."""
+    """Return the ids of the end token, and of the special tokens and `<think>` tags in the template."""
     frames = [
         around_turns(template, roles, add_generation_prompt=roles[-1] != "assistant")
         for roles in _SAMPLE_CHATS
@@ -110,8 +119,11 @@ def _template_tokens(tokenizer: Tokenizer, template: str, end: str) -> list[int]
     ]
 
 
-def _with_special(tokenizer: Tokenizer, frame: str, spared: Sequence[str]) -> Tokenizer:
-    """Make the added tokens in `frame` special, so that no text produces them and no reply shows them."""
+def _with_special_tokens(tokenizer: Tokenizer, frame: str, spared: Sequence[str]) -> Tokenizer:
+    """Make the added tokens in `frame` special, so that no text produces them and no reply shows them.
+
+    `frame` is the text that the chat template writes around the turns. Tokens in `spared` are not changed.
+    """
     spec = json.loads(tokenizer.to_str())
     for token in spec["added_tokens"]:
         name = token["content"]
@@ -142,6 +154,7 @@ def _pieces(tokenizer: Tokenizer, text: str) -> list[str]:
 def with_controls(
     plain: DialogueTokenizer, languages: Sequence[str], controls: Controls
 ) -> DialogueTokenizer:
+    """Return the tokenizer `plain` with the label tokens and language tags that `controls` asks for."""
     tokenizer = Tokenizer.from_str(plain.definition)
     labels, tags = add_controls(tokenizer, {name: f"<language:{name}>" for name in languages}, controls)
     layout = replace(plain.layout, labels=labels, language_tags=tags, first_new_id=len(plain))

@@ -1,4 +1,7 @@
-"""A pretrained model's chat template, applied so that users' text cannot produce a special token."""
+"""A pretrained model's chat template, applied so that users' text cannot produce a special token.
+
+A thought is the reasoning that some models write between `<think>` tags, before their reply.
+"""
 
 import json
 import re
@@ -18,7 +21,9 @@ from retort_core.errors import UserError
 THINK_TAGS = ("<think>", "</think>")
 _THOUGHT = "\na\n".join(THINK_TAGS) + "\n\n"
 _MARK = "Xq7Turn"  # a placeholder for a turn's text
-_ESCAPE = "\ud800"  # a lone surrogate, which valid text never contains
+# This character marks a special token's name inside a user's text, so that the name stays text. It is a lone
+# surrogate, which valid text never contains.
+_ESCAPE = "\ud800"
 _DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 # The date for templates that print today's date. Llama 3's templates use it when they have no clock.
 _FIXED_DATE = date(2024, 7, 26)
@@ -46,7 +51,8 @@ def render(template: str, messages: Iterable[Message], add_generation_prompt: bo
     from transformers.utils.chat_template_utils import render_jinja_template
 
     chat: Any = [message._asdict() for message in messages]
-    # An export's template would add its labels and language tag, which a run adds as ids.
+    # The template of a model that Retort exported can append labels and a language tag as text. They are set
+    # to empty here, because Retort appends them as token ids.
     rendered: Any = render_jinja_template(
         [chat], chat_template=template, add_generation_prompt=add_generation_prompt, labels="", language=""
     )
@@ -131,7 +137,7 @@ class ChatTemplate:
         opening, _, closing = self._whole_chat(_MARK).partition(_MARK)
         end = self._tokenizer.decode([eos], skip_special_tokens=False).strip(" ")
         self._from_end = closing[closing.index(end) :] if end in closing else ""
-        # What the assistant writes before its words, such as an empty thought or the name of a channel.
+        # What the assistant writes before its words, such as an empty thought or a message header.
         header = self._after_prompt(opening, "").rstrip(" ")
         self.opening = self._continuations([header])[0] if header.strip() else []
 
@@ -146,7 +152,7 @@ class ChatTemplate:
         starts, ends = np.array(prompt.encoding.offsets).T
         numbers, place = np.full(len(starts), -1, np.int16), 0
         for number, ((_, content), before) in enumerate(zip(prompt.messages, around, strict=False)):
-            place += len(self._named(before).strip())
+            place += len(self._with_secret_prefix(before).strip())
             if (start := prompt.text.find(content.strip(), place)) >= 0:  # a template may rewrite a turn
                 place = start + len(content.strip())
                 numbers[(ends > start) & (starts < place)] = number
@@ -170,7 +176,10 @@ class ChatTemplate:
         )
 
     def without_opening(self, ids: Sequence[int]) -> Sequence[int]:
-        """Return a reply's ids after the opening. Text that the model wrote to another channel is dropped."""
+        """Return a reply's ids after `opening`, the header that the assistant writes before its words.
+
+        Anything before that header, such as reasoning, is dropped too.
+        """
         size = len(self.opening)
         starts = range(len(ids) - size + 1) if size else ()
         return next(
@@ -204,17 +213,20 @@ class ChatTemplate:
         return self._text([self._question, Message("assistant", reply)], add_generation_prompt=False)
 
     def _text(self, messages: list[Message], add_generation_prompt: bool = True) -> str:
+        """Render the messages. Only the special tokens that the template writes get the secret prefix."""
         escaped = [
             Message(role, self._in_message.sub(rf"\g<0>{_ESCAPE}", content)) for role, content in messages
         ]
         try:
-            return self._named(render(self.template, escaped, add_generation_prompt)).replace(_ESCAPE, "")
+            return self._with_secret_prefix(render(self.template, escaped, add_generation_prompt)).replace(
+                _ESCAPE, ""
+            )
         except TemplateError as error:
             raise UserError(
                 f"The model's chat template rejects {messages[-1].content[:60]!r}: {error}"
             ) from error
 
-    def _named(self, text: str) -> str:
+    def _with_secret_prefix(self, text: str) -> str:
         return self._in_prompt.sub(rf"{self._secret}\g<0>", text)
 
     def _ids(self, texts: list[str]) -> list[list[int]]:
@@ -222,7 +234,11 @@ class ChatTemplate:
 
 
 def with_thinking(template: str, tokenizer: Tokenizer, has_thoughts: bool, will_train: bool) -> str:
-    """Set `enable_thinking` to `has_thoughts` if the template's own default would give wrong results."""
+    """Set `enable_thinking` to `has_thoughts` if the template's own default would give wrong results.
+
+    `has_thoughts` says whether the training text contains thoughts. For training, a prompt must be a prefix
+    of the finished chat.
+    """
     explicit = (
         f"{{%- set enable_thinking = enable_thinking | default({jinja_value(has_thoughts)}) %}}\n{template}"
     )

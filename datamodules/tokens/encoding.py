@@ -1,4 +1,10 @@
-"""A split's utterances as token ids, and the sequences that are built from them for each example."""
+"""A split's utterances as token ids, and the sequences that are built from them for each example.
+
+An example is a dialogue that is cut before a response, and a row is an example's index. The past is the
+context before the response. The future is the response and the utterances after it. Grounding is text that
+the model reads before the utterances, such as a persona or a document. Views are the extra inputs, built from
+the future, that some training methods need.
+"""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -15,7 +21,8 @@ from datamodules.settings import DataSettings, Views
 from datamodules.tokens.tokenizer import DialogueTokenizer, clipped
 from retort_core.errors import UserError
 
-# Larger chunks would survive the young GC generations, and make the collector walk the whole corpus.
+# With larger chunks, the temporary lists would live long enough to trigger full garbage collections, each of
+# which walks the whole corpus.
 _UTTERANCES_PER_CALL = 2_000
 
 
@@ -70,11 +77,12 @@ class Sequences(NamedTuple):
     """The units of batching. The model reads a sequence in one pass, which serves one or more examples."""
 
     lengths: np.ndarray  # (sequences, parts); the second column counts the response tokens
-    examples: np.ndarray
+    examples: np.ndarray  # the examples' rows, ordered by sequence
     # Each sequence's offset in `examples`, and then the total. None if each sequence has one example.
     starts: np.ndarray | None = None
 
     def rows(self, chosen: np.ndarray) -> np.ndarray:
+        """Return the rows of the examples in the `chosen` sequences."""
         if self.starts is None:
             return self.examples[chosen]
         return np.concatenate(
@@ -87,6 +95,15 @@ class EncodedSplit:
 
     The numbers are indices into `all_texts`. The grounding is pinned: it stays in front of the past even when
     the past is truncated.
+
+    Attributes:
+        opening: The index of the first text of each example's dialogue.
+        pinned: The number of grounding tokens that each example keeps in front of its past.
+        ratio_first: `first` for training, after the past is trimmed to `Views.length_ratio`.
+        ratio_end: `end` for training, after the future is trimmed to `Views.length_ratio`.
+        source_frame: The most tokens that a source adds to its utterances, such as labels and a language tag.
+        turn_frame: The most tokens that a source adds for each utterance, such as a role marker.
+        future_frame: The tokens that are added to the future when it is used as a source.
     """
 
     def __init__(self, examples: Examples, tokenizer: DialogueTokenizer, settings: DataSettings) -> None:
@@ -104,7 +121,7 @@ class EncodedSplit:
             examples.dialogue
         ]
         self.future_frame = len(self.layout.source_start) + bool(self.layout.language_tags)
-        self.source_frame, self.turn_frame = self._frames()
+        self.source_frame, self.turn_frame = self._token_overheads()
         room = limits.source - self.source_frame
         if (spare := room - self.turn_frame - limits.utterance) < 0:
             raise UserError(
@@ -144,7 +161,7 @@ class EncodedSplit:
             return tokens
         return np.append(tokens[:-1], text.displaced[number])
 
-    def _frames(self) -> tuple[int, int]:
+    def _token_overheads(self) -> tuple[int, int]:
         """Return the most tokens that a source adds to its utterances: per source, and per utterance."""
         return self.future_frame + self.labelled * len(self.layout.labels), 0
 
@@ -157,7 +174,10 @@ class EncodedSplit:
         return Sequences(self.lengths(training=training)[rows], rows)
 
     def source_groups(self, rows: np.ndarray) -> np.ndarray | None:
-        """Return a group number for each row, or None if the model cannot share the prefixes of sources."""
+        """Return a group number for each row. A group's sources are all prefixes of its longest source.
+
+        Return None if the model cannot reuse its computation on a shared prefix.
+        """
         return None
 
     def viewed(self, views: Views) -> "EncodedSplit":
@@ -168,6 +188,7 @@ class EncodedSplit:
         return split
 
     def _within_ratio(self, ratio: float | None) -> tuple[np.ndarray, np.ndarray]:
+        """Return `first` and `end`, trimmed to about `ratio` past utterances per future utterance."""
         if ratio is None:
             return self.first, self.end
         past, future = self.response - self.first, self.end - self.response
@@ -292,6 +313,7 @@ class EncodedSplit:
         return WholeDialogue(source, _part_mask(parts, 3, source), _part_mask(parts, 2, source))
 
     def _tagged(self, parts: list[list[np.ndarray]], languages: list[str]) -> Padded:
+        """Join each row's parts, append the language tag, and record each token's utterance in `turns`."""
         tags = {language: self._tag(language) for language in set(languages)}
         sequences = [np.concatenate([*row, tags[name]]) for row, name in zip(parts, languages, strict=True)]
         source = Padded.of(sequences, self.layout.pad)

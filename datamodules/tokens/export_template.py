@@ -1,4 +1,4 @@
-"""The chat template of an export, which makes plain `transformers` produce the same ids as the run."""
+"""The chat template of an exported model, which makes plain `transformers` produce the same ids as Retort."""
 
 from collections.abc import Sequence
 from importlib.resources import files
@@ -17,7 +17,7 @@ _WORD = "a"  # a placeholder for a turn's text
 def export_template(tokenizer: DialogueTokenizer, labels: str, languages: Sequence[str]) -> str:
     """Return the template. Its variables `labels` and `language` default to `labels` and `languages[0]`."""
     layout = tokenizer.layout
-    template = layout.chat_template or _of_separators(tokenizer)
+    template = layout.chat_template or _template_from_separators(tokenizer)
     if layout.closes_spaces or tokenizer.ends_at_line_end:
         preparation = _jinja(
             "prepared_messages",
@@ -32,7 +32,7 @@ def export_template(tokenizer: DialogueTokenizer, labels: str, languages: Sequen
         return template  # left unwrapped, so that a `generation` block still marks the assistant's tokens
     ending = _jinja("prompt_ending", default_labels=labels, tags=tags, first_language=languages[0])
     inner = template.removesuffix("\n")  # as Jinja does
-    # The base model may itself be an export, whose template must not add labels a second time.
+    # The base model may itself be a Retort export, whose template must not add labels a second time.
     start = '{%- set chat %}{%- set labels = "" %}{%- set language = "" %}\n'
     return start + inner + "{%+ endset %}\n" + ending
 
@@ -43,7 +43,8 @@ def _jinja(name: str, **values: Any) -> str:
     return head + files(__package__).joinpath(f"{name}.jinja").read_text("utf-8").partition("\n")[2]
 
 
-def _of_separators(tokenizer: DialogueTokenizer) -> str:
+def _template_from_separators(tokenizer: DialogueTokenizer) -> str:
+    """Write a template for a model that has none, from the tokens that Retort puts between its turns."""
     layout, plain = tokenizer.layout, Tokenizer.from_str(tokenizer.definition)
     separators, (word,) = layout.separators or {}, tokenizer.encode([_WORD])
 

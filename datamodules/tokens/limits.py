@@ -1,4 +1,8 @@
-"""Length limits that are derived from the training split and the model's maximum length."""
+"""Length limits that are derived from the training split and the model's maximum length.
+
+The source is the model's input. The future is the response and the utterances after it, which some training
+methods read too.
+"""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -15,9 +19,11 @@ from datamodules.tokens.tokenizer import DialogueTokenizer, clipped
 _LEAST = Limits()
 _LEAST_CAUSAL_SOURCE = 512
 _MOST_UTTERANCE = 4096
-_AMPLE_SOURCE = 1024  # otherwise one very long chat would make every source as long as the model allows
-_STEP = 32  # limits are rounded up, which leaves some room for the other splits
-_FUTURE_TAGS = 2
+# The source limit grows past this only to hold two utterances. Otherwise one very long chat would make every
+# source as long as the model allows.
+_AMPLE_SOURCE = 1024
+_LIMIT_MULTIPLE = 32  # limits round up to a multiple of this, which leaves room for the other splits
+_FUTURE_TAGS = 2  # the start token and the language tag around a future
 # An outlier does not affect the limits. A text is an outlier if it has more than _ORDINARY_CHARACTERS, and is
 # _OUTLIER_FACTOR times as long as the _NEARLY_ALL quantile.
 _ORDINARY_CHARACTERS, _OUTLIER_FACTOR, _NEARLY_ALL = 4096, 4, 0.99
@@ -28,7 +34,7 @@ _MEASURED_TEXTS, _MEASURED_CONTEXTS = 500, 30
 class Longest(NamedTuple):
     """The greatest lengths in the training split, in tokens."""
 
-    text: int = 0
+    text: int = 0  # any utterance, persona or document
     response: int = 0
     source: int = 0
     frame: int = SOURCE_CONTROL_TOKENS  # the tokens that a source adds to a single utterance
@@ -48,7 +54,8 @@ def limits_for(
 ) -> Limits:
     """Return limits under which a source and one utterance (the reply or the future) fit in `positions`.
 
-    Settings that pass a method's checks before the data is read therefore still pass afterwards.
+    `positions` is the model's maximum length. A training method checks its lengths against that maximum
+    before the data is read, and this guarantee keeps the check valid afterwards.
     """
     shared = (positions or 4 * _MOST_UTTERANCE) - (0 if causal else _FUTURE_TAGS)
     source, future, frame = (
@@ -60,23 +67,23 @@ def limits_for(
     utterance = settings.utterance_tokens or max(
         2,
         min(
-            max(_LEAST.utterance, min(_rounded(longest.text), beside)),
+            max(_LEAST.utterance, min(_rounded_up(longest.text), beside)),
             (source or shared // 2) - frame,
             future or _MOST_UTTERANCE,
         ),
     )
     future = future or max(utterance, min(_LEAST.future, shared // 2))
     if source is None:
-        wanted = min(_rounded(longest.source), max(_AMPLE_SOURCE, 2 * utterance + frame))
+        wanted = min(_rounded_up(longest.source), max(_AMPLE_SOURCE, 2 * utterance + frame))
         least = _LEAST_CAUSAL_SOURCE if causal else _LEAST.source
         room = shared - (max(shared // 2, utterance) if causal else future)
         source = max(utterance + frame, min(max(least, wanted), room))
-    reply = max(_LEAST.reply, min(_rounded(longest.response), utterance))
+    reply = max(_LEAST.reply, min(_rounded_up(longest.response), utterance))
     return Limits(utterance, source, future, max(1, min(reply, shared - source if causal else shared)))
 
 
-def _rounded(tokens: int) -> int:
-    return -(-tokens // _STEP) * _STEP
+def _rounded_up(tokens: int) -> int:
+    return -(-tokens // _LIMIT_MULTIPLE) * _LIMIT_MULTIPLE
 
 
 def _longest(tokenizer: DialogueTokenizer, train: Examples, settings: DataSettings) -> Longest:
@@ -92,7 +99,7 @@ def _longest(tokenizer: DialogueTokenizer, train: Examples, settings: DataSettin
         characters = sizes[language][numbers]
         usual = np.quantile(characters, _NEARLY_ALL, method="lower")
         numbers = numbers[characters <= max(_ORDINARY_CHARACTERS, _OUTLIER_FACTOR * usual)]
-        numbers = numbers[_largest(sizes[language][numbers], _MEASURED_TEXTS)]
+        numbers = numbers[_indices_of_largest(sizes[language][numbers], _MEASURED_TEXTS)]
         texts = [
             clipped(train.dialogues[dialogue].text(language, number - bounds[dialogue]), _MOST_UTTERANCE)
             for number, dialogue in zip(numbers, np.searchsorted(bounds, numbers, "right") - 1, strict=True)
@@ -111,16 +118,19 @@ def _longest(tokenizer: DialogueTokenizer, train: Examples, settings: DataSettin
     )
     for task, rows in by_task.items():
         before = np.append(0, sizes[task.context].cumsum())
-        chosen = rows[_largest(before[responses[rows]] - before[openings[rows]], _MEASURED_CONTEXTS)]
+        chosen = rows[
+            _indices_of_largest(before[responses[rows]] - before[openings[rows]], _MEASURED_CONTEXTS)
+        ]
         queries = [
             replace(query, context=query.context[-_AMPLE_SOURCE:]) for query in queries_of(train, chosen)
         ]
         split = encode_split(examples_of(queries, task), tokenizer, ample)
-        # Turns are selected by an estimated length, which may exceed the true length under a template.
+        # Turns are kept or dropped by their estimated length, which may exceed their true length under a chat
+        # template. The limit must cover both lengths.
         source = max(source, int(EncodedSplit.lengths(split)[:, 0].max()), int(split.lengths()[:, 0].max()))
         frame = split.source_frame + split.turn_frame
     return Longest(text, response, source, frame)
 
 
-def _largest(values: np.ndarray, count: int) -> np.ndarray:
+def _indices_of_largest(values: np.ndarray, count: int) -> np.ndarray:
     return np.argsort(values, kind="stable")[-count:]

@@ -1,4 +1,8 @@
-"""The tokenizer: text to token ids and back, with control tokens that no text can produce."""
+"""The tokenizer: text to token ids and back, with control tokens that no text can produce.
+
+Control tokens are special tokens that are not words: EOS, role markers, language tags, and labels for the
+response's topic, act and emotion.
+"""
 
 import hashlib
 import json
@@ -20,7 +24,9 @@ from retort_core.text import UNKNOWN_WORD, UNKNOWN_WORD_SPELLINGS, closed_up
 
 _FIRST_PIECES = ["<s>", "<pad>", "</s>", "<unk>"]
 _VISIBLE_SPACES = str.maketrans({" ": "␣", "\n": r"\n", "\r": r"\r", "\t": r"\t"})
-_SEPARATORS_KEY = "joints"  # the name in saved layouts; changing it would change their fingerprints
+# The key of `separators` in layout.json. Renaming it would change every tokenizer's fingerprint (its hash),
+# which kNN datastores record.
+_SEPARATORS_KEY = "joints"
 LABEL_TOKENS = {
     kind: [f"<{kind}:{name}>" for name in ("unknown", *names)]
     for kind, names in (("topic", TOPICS), ("act", ACTS), ("emotion", EMOTIONS))
@@ -33,14 +39,14 @@ class TokenLayout:
 
     pad: int
     eos: int  # ends every utterance, so it is also the separator
-    source_start: list[int]
+    source_start: list[int]  # the ids that open the encoder's input
     # `labels` and `language_tags` are empty if the model does not need them, or was never trained on them.
     labels: dict[str, list[int]]  # in the order of LABEL_TOKENS, with "unknown" first
     language_tags: dict[str, int]
     decoder_prefixes: dict[str, list[int]]  # the decoder's forced first ids, per response language
     first_new_id: int  # ids from here on have no pretrained embedding
     positions: int | None = None  # the longest sequence that the model takes
-    limits: Limits | None = None  # fitted to the training split
+    limits: Limits | None = None  # the length limits, derived from the training split
     # A causal model has either a self-contained Jinja template or separators. The separators are the ids
     # between two turns, under keys such as "user>assistant".
     chat_template: str | None = None
@@ -49,9 +55,10 @@ class TokenLayout:
     leading_space: bool | None = None  # adds a space before each utterance, for use with `separators`
     # The special tokens that the chat template writes. A base model may never have seen them.
     template_tokens: list[int] | None = None
-    # If true, a truncated response ends with EOS, and the grounding is truncated to leave room for the
-    # longest utterance. This is set only for stored runs that were trained that way, and is not saved with
-    # the tokenizer.
+    # True selects the truncation rules of older releases, for runs that were trained with them. A truncated
+    # response then ends with EOS. A persona or document is then truncated to leave room for the longest
+    # allowed utterance, even if the last utterance is shorter. The run stores this flag, and the tokenizer's
+    # files do not.
     fixed_cuts: bool = False
 
     @property
@@ -59,7 +66,11 @@ class TokenLayout:
         return bool(self.chat_template or self.separators)
 
     def saved(self) -> dict[str, Any]:
-        """Return the fields that are set, so that a new field leaves the fingerprints of datastores valid."""
+        """Return the fields to save, leaving out those that are None.
+
+        A new optional field therefore does not change the fingerprint of an existing tokenizer, and the
+        datastores that record that fingerprint stay valid.
+        """
         values = asdict(self)
         del values["fixed_cuts"]
         values[_SEPARATORS_KEY] = values.pop("separators")
@@ -77,18 +88,20 @@ class DialogueTokenizer:
         """Make a tokenizer from `definition`, which is the content of a `tokenizer.json`."""
         self.definition = definition
         self.layout = layout
-        self._text = text_only(definition)
-        self.ends_at_line_end = "\n" in self._text.decode([layout.eos])
+        self._tokenizer = text_only(definition)  # treats "</s>" and the like in a text as ordinary characters
+        # True if the token that ends a turn is a line break. A turn then cannot contain line breaks.
+        self.ends_at_line_end = "\n" in self._tokenizer.decode([layout.eos])
 
     def __reduce__(self) -> tuple[type, tuple[str, TokenLayout]]:
-        # An unpickled `_text` would match control tokens in text.
+        # Unpickle by calling `__init__`. A pickled `_tokenizer` would lose `encode_special_tokens`, and would
+        # then match control tokens in text.
         return type(self), (self.definition, self.layout)
 
     def __deepcopy__(self, _: object) -> "DialogueTokenizer":
-        return self  # the tokenizer is immutable, and each copy of a backbone would parse it again
+        return self  # the tokenizer is immutable, and a copy would parse the definition again
 
     def __len__(self) -> int:
-        return self._text.get_vocab_size()
+        return self._tokenizer.get_vocab_size()
 
     def with_layout(self, **changes: Any) -> "DialogueTokenizer":
         """Return a copy with a changed layout, without parsing the definition again. Ids must not change."""
@@ -105,21 +118,24 @@ class DialogueTokenizer:
         )
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        """Return each text's ids as a response, without the EOS."""
+        """Return the ids of each text, encoded as a response. The ids do not include the EOS.
+
+        Under a chat template, these are the ids that the assistant would write after the prompt.
+        """
         prepared = list(map(self.prepared, texts)) if self.layout.causal else list(texts)
         if self.layout.chat_template:
             return self.template.reply_ids(prepared)
-        return [text.ids for text in self._text.encode_batch_fast(prepared, add_special_tokens=False)]
+        return [text.ids for text in self._tokenizer.encode_batch_fast(prepared, add_special_tokens=False)]
 
     def prepared(self, text: str) -> str:
-        """Return the text with its white space as a causal model reads it."""
+        """Normalise the text's white space for a causal model, as the layout and the end token require."""
         text = " ".join(text.split()) if self.ends_at_line_end else text
         text = closed_up(text) if self.layout.closes_spaces else text
         return f" {text}" if self.layout.leading_space else text
 
     def start_of(self, text: str, tokens: int) -> str:
         """Truncate the text to its first `tokens` tokens."""
-        offsets = self._text.encode(clipped(text, tokens + 1), add_special_tokens=False).offsets
+        offsets = self._tokenizer.encode(clipped(text, tokens + 1), add_special_tokens=False).offsets
         return text[: offsets[tokens][0]] if len(offsets) > tokens else clipped(text, tokens + 1)
 
     def decode(self, ids: Sequence[Sequence[int]]) -> list[str]:
@@ -134,20 +150,21 @@ class DialogueTokenizer:
             if is_unknown:
                 parts += [UNKNOWN_WORD for _ in tokens]
             else:
-                parts.append(self._text.decode(list(tokens), skip_special_tokens=True).strip())
+                parts.append(self._tokenizer.decode(list(tokens), skip_special_tokens=True).strip())
         return " ".join(filter(None, parts))
 
     @cached_property
     def _unknown_ids(self) -> set[int]:
-        added = self._text.get_added_tokens_decoder()
+        added = self._tokenizer.get_added_tokens_decoder()
         return {token for token in added if UNKNOWN_WORD_SPELLINGS.fullmatch(self.piece(token))}
 
     def piece(self, token: int) -> str:
-        return (self._text.id_to_token(token) or "").removeprefix(_UNREACHABLE)
+        """Return the token's entry in the vocabulary."""
+        return (self._tokenizer.id_to_token(token) or "").removeprefix(_UNREACHABLE)
 
     def shown(self, token: int) -> str:
         """Return a token as readable text that is never blank. White space is shown as symbols."""
-        text = self._text.decode([token], skip_special_tokens=True)
+        text = self._tokenizer.decode([token], skip_special_tokens=True)
         return text.strip() or text.translate(_VISIBLE_SPACES) or self.piece(token)
 
     @cached_property
@@ -169,7 +186,8 @@ class DialogueTokenizer:
             raise UserError(f"{path} is missing or damaged: {error}.") from error
 
 
-# Pre-tokenizers split at spaces or replace them, so no text matches a piece that starts like this.
+# A prefix for the names of control tokens. It contains spaces, and pre-tokenizers split at spaces or replace
+# them, so no text can match a name with this prefix.
 _UNREACHABLE = "control token "
 _MOST_CHARACTERS_PER_TOKEN = 100
 
@@ -256,10 +274,14 @@ def train_words(texts: Iterable[str], size: int) -> Tokenizer:
 
 
 class Controls(NamedTuple):
-    """The control tokens that the data needs. An encoder-decoder that will be trained gets all of them."""
+    """The kinds of control token to add to a tokenizer.
 
-    labels: bool = True
-    tags: bool = True
+    An encoder-decoder that will be trained always gets both kinds. A causal model gets only the kinds that
+    its data needs.
+    """
+
+    labels: bool = True  # tokens for the response's topic, act and emotion
+    tags: bool = True  # tokens for the response's language
     will_train: bool = True  # if false, the model gets only the control tokens that it already has
 
 

@@ -53,7 +53,10 @@ def _used_ids(tokenizer: Tokenizer, texts: Iterable[str]) -> set[int]:
 
 
 def _alphabet(pieces: Iterable[str]) -> set[str]:
-    """Return the single characters and bytes, and the pieces with a character that has no piece to itself."""
+    """Return the pieces that are needed to spell any text.
+
+    These are the single characters, the bytes, and any piece with a character that is not itself a piece.
+    """
     characters = {piece for piece in pieces if len(piece) == 1}
     return characters | {
         piece for piece in pieces if _BYTE.fullmatch(piece) or not characters.issuperset(piece)

@@ -1,4 +1,7 @@
-"""Reader for `data=custom`: the user's dialogues as text, JSON, a table, Parquet or Arrow."""
+"""Reader for `data=custom`: the user's dialogues as text, JSON, a table, Parquet or Arrow.
+
+A group is a set of dialogues that must stay in one split, such as the branches of one reply tree.
+"""
 
 import gc
 import logging
@@ -13,7 +16,7 @@ from datamodules.corpora.custom.conversations import DialogueMaker, plain_dialog
 from datamodules.corpora.custom.files import UserFiles
 from datamodules.corpora.custom.options import ANY_SPEAKER, CustomOptions
 from datamodules.corpora.custom.trees import MAX_SHARED_TURNS
-from datamodules.corpora.faults import requested_languages
+from datamodules.corpora.faults import require_languages
 from datamodules.corpora.file_formats import FORMAT_OF_SUFFIX
 from datamodules.corpora.sources import Source, list_sources
 from datamodules.corpora.split_files import data_files, shards_by_split
@@ -30,8 +33,8 @@ class _Reading(NamedTuple):
     """The result of reading one split's files."""
 
     dialogues: list[Dialogue]
-    trees: int
-    cut_branches: int
+    trees: int  # the number of reply trees
+    cut_branches: int  # the number of branches whose oldest messages were dropped
     unread_settings: list[str]  # the settings that name a column that was not read
 
 
@@ -42,7 +45,7 @@ def read(request: ReadRequest, options: CustomOptions) -> Corpus:
             "data=custom needs data.root. Set it to a file of dialogues, or to a folder with one file per "
             "split."
         )
-    requested_languages(
+    require_languages(
         request, [options.language], "this corpus", " Set data.language to the language of its text."
     )
     files = data_files(list_sources(root), root, [".txt", *FORMAT_OF_SUFFIX])
@@ -75,7 +78,7 @@ def read_file(source: Source, options: CustomOptions) -> list[Dialogue]:
 
 
 @contextmanager
-def _without_collector() -> Iterator[None]:
+def _without_garbage_collection() -> Iterator[None]:
     """Pause the garbage collector, which takes a quarter of the reading time. Dialogues have no cycles."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -86,7 +89,7 @@ def _without_collector() -> Iterator[None]:
             gc.enable()
 
 
-@_without_collector()
+@_without_garbage_collection()
 def _read_files(sources: Sequence[Source], options: CustomOptions) -> _Reading:
     files, dialogues = UserFiles(sources, options), None
     maker = DialogueMaker(files.source, options)

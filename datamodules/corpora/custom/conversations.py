@@ -1,4 +1,9 @@
-"""Conversion of the conversations in a user's file to dialogues."""
+"""Conversion of the conversations in a user's file to dialogues.
+
+A conversation is a list of messages as the file gives them. A dialogue is cleaned, has one utterance per
+turn, and says which turns are responses to train on. Grounding is text that the model reads before the
+utterances, such as a persona or a document. A group is a set of dialogues that must stay in one split.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -45,13 +50,17 @@ def plain_dialogues(lines: Iterable[tuple[str, ...]], language: str) -> list[Dia
 
 
 class DialogueMaker:
+    """A converter of conversations to dialogues, which collects the faulty lines to warn about."""
+
     def __init__(self, source: Source, options: CustomOptions) -> None:
         self.source, self.options = source, options
         self.respond_as = None if options.respond_as is None else fold_speaker(options.respond_as)
         self._speakers: set[tuple[str | None, str | None]] = set()  # (speaker, role)
         self._empty: set[int] = set()  # line numbers
         self._repaired: set[int] = set()  # line numbers
-        self.trees = self.cut_branches = 0
+        self.trees = self.cut_branches = (
+            0  # the numbers of reply trees, and of branches that lost old messages
+        )
 
     def dialogues(self, conversations: Iterable[Conversation]) -> Iterator[Dialogue]:
         incomplete_pairs, unanswered = [], []
@@ -161,6 +170,7 @@ class DialogueMaker:
         return is_chosen or turns[0].role == "assistant" or (len(turns) == 1 and turns[0].role != "user")
 
     def _check_responder(self) -> None:
+        """Raise UserError if `data.respond_as` names nobody who can respond in the file."""
         if self.respond_as is None or not self._speakers:
             return
         responders = [
@@ -193,7 +203,11 @@ def _has_response(dialogue: Dialogue) -> bool:
 
 @lru_cache(maxsize=4096)
 def _roles(speakers: tuple[tuple[str | None, str | None], ...]) -> tuple[str, ...] | None:
-    """Return each turn's role, or None if one is unknown. A named user keeps the name, and so can respond."""
+    """Return each turn's role, or None if one is unknown.
+
+    A user with a name gets that name as the role. Two users can then be told apart, and one can respond to
+    the other.
+    """
     roles = [
         name if role == "user" and name and not role_of(name) else role or name for name, role in speakers
     ]

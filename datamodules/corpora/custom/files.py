@@ -28,7 +28,7 @@ from retort_core.json_values import starts_like_json
 from retort_core.lines import MAX_UNPACKED_BYTES, filled_length
 from retort_core.tables import HEADER_SEARCH_LINES, Header, find_header, rows_below
 
-_QUOTES = (
+_QUOTES_ADVICE = (
     " Set data.quotes=true to accept the table as it is, or data.quotes=false to treat quotes as ordinary "
     "text."
 )
@@ -45,6 +45,7 @@ class UserFiles:
     def __init__(
         self, sources: Sequence[Source], options: CustomOptions, needs_responses: bool = True
     ) -> None:
+        """Detect the formats. `needs_responses` is false for a file of contexts to reply to."""
         files = tuple(replace(source, encoding=options.encoding, keeps_nul=True) for source in sources)
         self.source, self.options = JoinedFiles(files[0].path, files=files), options
         self.needs_responses = needs_responses
@@ -100,6 +101,7 @@ class _File:
         columns = [getattr(options, setting) for setting in (*settings, "messages_key")]
         if options.group_column:
             columns += options.group_column.split(",")
+        # The column names by which a line is recognised as a header.
         self._names = [*options.dialogue_column.split(","), *columns, *selected_names(options), *KNOWN_NAMES]
         self.format = self._format()
 
@@ -132,8 +134,8 @@ class _File:
         head = self._head()
         if named is None and starts_like_json("".join(head)):
             return "json"
-        header = find_header(head, self._names, self._fits)
-        if header and self._fits(header):
+        header = find_header(head, self._names, self._has_dialogue_columns)
+        if header and self._has_dialogue_columns(header):
             return "table"
         if header and any(map(header.column, self._names)) and header.has_plain_names:
             return "table" if named or len(header.names) > 1 else "text"
@@ -148,7 +150,7 @@ class _File:
         if self.format == "arrow":
             return arrow_records(self.source)
         lines = list(self.source.lines(longest=MAX_UNPACKED_BYTES))
-        if (header := find_header(lines, self._names, self._fits)) is None:
+        if (header := find_header(lines, self._names, self._has_dialogue_columns)) is None:
             return iter(())
         if not header.has_plain_names and not any(map(header.column, self._names)):
             raise UserError(
@@ -157,8 +159,8 @@ class _File:
                 "the marker between its turns."
             )
         header.refuse_twins(self._names, str(self.source))
-        return rows_below(header, lines, str(self.source), self.options.quotes, _QUOTES)
+        return rows_below(header, lines, str(self.source), self.options.quotes, _QUOTES_ADVICE)
 
-    def _fits(self, header: Header) -> bool:
+    def _has_dialogue_columns(self, header: Header) -> bool:
         layout = self._reader.layout(header.names)
         return bool(layout.is_utterance or (layout.context and (layout.response or layout.chosen)))

@@ -5,7 +5,7 @@ import re
 from datamodules.corpora.custom.options import NO_COLUMN, CustomOptions
 from retort_core.tables import fold_name
 
-_OTHER_LISTS = ("conversations", "conversation")
+_OTHER_LISTS = ("conversations", "conversation")  # other usual names for the list of messages
 _OTHER_PAIRS = {"instruction": "output", "prompt": "completion"}  # Alpaca's format, and OpenAI's older format
 # The default names of a message's optional fields. A field is required only if the user names it.
 _USUAL_NAMES = {
@@ -21,7 +21,18 @@ KNOWN_NAMES = (*_OTHER_LISTS, *_OTHER_PAIRS, *_OTHER_PAIRS.values(), "chosen", "
 
 
 class Layout:
-    """The meaning of a record's fields. Most attributes are a field's name as the record has it, or None."""
+    """The meaning of a record's fields. Most attributes are a field's name as the record has it, or None.
+
+    Attributes:
+        persona: The field with a system prompt.
+        grounding: The field with other text that the model reads before the utterances, such as a document.
+        group: The fields whose values name a set of dialogues that must stay in one split.
+        lacking: The first setting that names a message field which this record does not have.
+        is_placed: Whether an id, a parent or a time says which dialogue the record belongs to.
+        is_utterance: Whether the record is one utterance of a dialogue.
+        is_pair: Whether the record is a context with its response.
+        is_bare: Whether a message has only a text and a speaker, and so can be read faster.
+    """
 
     def __init__(self, names: tuple[str, ...], options: CustomOptions, needs_response: bool) -> None:
         self._names, self._options = names, options
@@ -108,6 +119,7 @@ class Layout:
         return next(filter(None, matches), None)
 
     def _column(self, setting: str, *usual: str) -> str | None:
+        """Return the field that the setting names or, if it is not set, a field with a `usual` name."""
         if (named := getattr(self._options, setting)) == NO_COLUMN:
             return None
         return self._find(named) if self._options.is_set(setting) else self._find(*usual)

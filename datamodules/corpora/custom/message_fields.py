@@ -23,12 +23,14 @@ from datamodules.corpora.custom.values import (
 )
 from datamodules.corpora.eou import split_turns
 
-# Anthropic's HH-RLHF.
+# A transcript is one text with "Human:" and "Assistant:" turns, as in Anthropic's HH-RLHF.
 _TRANSCRIPT_START = re.compile(r"\s*+Human:")
 _TRANSCRIPT_TURN = re.compile(r"(?:^|\n\n)(Human|Assistant):")
 
 
 class MessageReader:
+    """A reader of the messages in a record. `needs_responses` is false for a file of contexts."""
+
     def __init__(self, options: CustomOptions, needs_responses: bool) -> None:
         self.options, self.needs_responses = options, needs_responses
         self.with_other_parts: list[int] = []  # the numbers of lines with content that is not text
@@ -43,6 +45,7 @@ class MessageReader:
         return self._layouts[key]
 
     def note_unused(self, record: Fields, *used: str | None) -> None:
+        """Record which fields were `used`, and which others hold text, for the log and for errors."""
         if self.watching:
             layout = self.layout(record)
             used += (layout.persona, layout.grounding, *layout.dialogue_id, *layout.group)
@@ -51,7 +54,7 @@ class MessageReader:
             self.unused |= {name: None for name in record if name not in known and has_words(record[name])}
 
     def group(self, record: Any) -> str:
-        """Return the record's group, which is empty if it has none."""
+        """Return the record's group id, or an empty string. A group's dialogues stay in one split."""
         if not isinstance(record, dict) or not (names := self.layout(record).group):
             return ""
         parts = [id_of(record[name]) for name in names]
@@ -111,16 +114,19 @@ class MessageReader:
             messages += item_messages
         # Chat exports have no text for a photo or a call, so this is an error only if no message has text.
         if textless == len(items) > 0:
-            raise _lacks(self.options.text_column, items[0])
+            raise _missing_field_error(self.options.text_column, items[0])
         return messages
 
     def of_object(self, line: int, item: Fields, layout: Layout) -> list[Message]:
-        """Return an object's text as a message, followed by its tool calls and results, which are context."""
+        """Return an object's text as a message, followed by its tool calls and results.
+
+        The calls and results are only context, and never responses.
+        """
         content, speaker = item.get(layout.text), item.get(layout.speaker, "")
         if layout.is_bare and isinstance(content, str) and isinstance(speaker, str):  # the common case
             return [spoken(line, text_of(content), speaker)]
         if layout.lacking == "speaker_column" and content:
-            raise _lacks(self.options.speaker_column, item)
+            raise _missing_field_error(self.options.speaker_column, item)
         speaker, role, place = _name(speaker), _name(item.get(layout.role, "")), NOWHERE
         if layout.time or layout.id:
             time = item.get(layout.time)
@@ -142,12 +148,13 @@ class MessageReader:
         ]
 
     def _parts(self, line: int, parts: list[Any]) -> tuple[str, list[tuple[str, str]]]:
+        """Return the text of a list of content parts, and a (kind, text) for each tool call or result."""
         texts, tools = [], []
         for part in parts:
             if not isinstance(part, dict):
                 texts.append(text_of(part))
                 continue
-            # Parquet gives every part the fields of all.
+            # Drop the null fields, because Parquet gives each part every field that any part has.
             part = {name: value for name, value in part.items() if value is not None}
             key = "text" if "text" in part else self.layout(part).text
             if (kind := str(part.get("type", "text")).lower()) == "tool_use":
@@ -179,12 +186,13 @@ class MessageReader:
 
 
 def _is_learnt(weight: Any, column: str) -> bool:
+    """Return whether a message with this weight may be a response. Only 0 or false excludes it."""
     if (number := number_of(weight)) is None and id_of(weight):
         raise BadRecord(f"{column} must be a number, true or false, not {shown(weight)}")
     return number != 0
 
 
-def _lacks(name: str, message: Fields) -> BadRecord:
+def _missing_field_error(name: str, message: Fields) -> BadRecord:
     return BadRecord(
         f"this message has no {name}. Its fields are:{fields_shown(message)}"
         "Name its text with data.text_column, and its speaker with data.speaker_column"

@@ -1,4 +1,8 @@
-"""Messages and conversations, as they are read from a file."""
+"""Messages and conversations, as they are read from a file.
+
+Grounding is text that the model reads before the utterances, such as a persona or a document. A group is a
+set of dialogues that must stay in one split.
+"""
 
 import unicodedata
 from dataclasses import dataclass
@@ -38,7 +42,7 @@ class Message:
     text: str
     speaker: str | None = None  # normalised by `fold_speaker`
     role: str | None = None  # user, assistant, tool or system, if the file says so
-    learnt: bool = True  # if false, the message is never a response, whoever says it
+    learnt: bool = True  # whether the message may be a response to train on; if false, it is only context
     place: Place = NOWHERE
     turn: float = 0.0  # the turn number, if the rows have one
     group: str = ""  # the row's group, used if this message opens a dialogue
@@ -48,7 +52,7 @@ class Conversation(NamedTuple):
     line: int
     messages: list[Message]
     grounding: str = ""
-    is_pair: bool = False
+    is_pair: bool = False  # the record is a context with one response
     has_id: bool = False  # the file itself says that these messages are one dialogue
     is_tree: bool = False  # each message answers its parent
     is_whole_file: bool = False  # rows without dialogue ids, still to be divided by parents or pauses
@@ -64,10 +68,12 @@ def spoken(
 
 
 def fold_speaker(speaker: str) -> str:
+    """Normalise a speaker's name, so that case, spacing and a final colon or full stop do not matter."""
     return " ".join(unicodedata.normalize("NFKC", repaired(speaker)).split()).casefold().rstrip(".:")
 
 
 def role_of(speaker: str) -> str | None:
+    """Return the chat role that a name such as `gpt` or `human` implies, or None."""
     return _ROLES.get(fold_name(fold_speaker(speaker)))
 
 

@@ -28,21 +28,25 @@ class CustomOptions:
     """
 
     language: str = "en"
-    respond_as: str | None = None  # a speaker, or `any`; null means the assistant, if there is one
+    # Only this speaker's turns are responses. `any` allows every speaker. Null means the assistant, if there
+    # is one.
+    respond_as: str | None = None
     dialogue_column: str = "dialogue_id"  # may be several names, separated by commas
     text_column: str = "text"
     speaker_column: str = "speaker"
-    turn_column: str = "turn"
+    turn_column: str = "turn"  # the number that orders the messages of a dialogue
     time_column: str | None = None
     day_first: bool | None = None  # for dates such as 03/04/2024; null infers it from the other dates
     pause: str | None = None  # the silence that starts a new dialogue, such as 6h
     id_column: str | None = None  # the id of a message in a reply tree
-    parent_column: str | None = None
+    parent_column: str | None = None  # the id of the message that this message answers
     context_column: str = "context"
     response_column: str = "response"
     label_column: str | None = None  # a value of 0 or false marks a pair's response as wrong
     messages_key: str = "messages"
-    grounding_key: str | None = None  # the field with grounding text, which is put after any `system` field
+    # The field with text that the model reads before the utterances, such as a document. That text comes
+    # after any `system` field.
+    grounding_key: str | None = None
     select: str | None = None  # a JMESPath expression whose result replaces each record
     separator: str = "__eou__"  # between the turns in one text
     markers: str = "refuse"  # or keep, or clean: what to do with markers such as _comma_
@@ -100,4 +104,5 @@ class CustomOptions:
         return self.is_set(name) and getattr(self, name) != NO_COLUMN
 
     def is_set(self, name: str) -> bool:
+        """Return whether the setting differs from its default."""
         return bool(getattr(self, name) != getattr(CustomOptions, name))

@@ -38,7 +38,7 @@ def texts_listed(value: Any) -> int:
 
 
 def read_pair(reader: MessageReader, line: int, record: Fields, layout: Layout) -> Conversation:
-    past, answer = reader.messages(line, _past(reader, record, layout)), list[Message]()
+    past, answer = reader.messages(line, _context_turns(reader, record, layout)), list[Message]()
     if layout.chosen:
         chosen = reader.messages(line, _answer(reader, record[layout.chosen], may_be_transcript=True))
         past, answer = _preferred(past, chosen)
@@ -53,7 +53,7 @@ def read_pair(reader: MessageReader, line: int, record: Fields, layout: Layout) 
     return Conversation(line, past + answer if reader.needs_responses else past, is_pair=True)
 
 
-def _past(reader: MessageReader, record: Fields, layout: Layout) -> list[Any]:
+def _context_turns(reader: MessageReader, record: Fields, layout: Layout) -> list[Any]:
     if layout.chosen and layout.messages and (items := reader.turns_in(record[layout.messages])):
         return items
     history = list_in(record[layout.history]) if layout.history else None

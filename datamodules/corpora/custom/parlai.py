@@ -18,7 +18,7 @@ def read_episodes(source: Source, is_numbered: bool, offset: int = 0) -> Iterato
     added to the line numbers of the messages.
     """
     episode, is_done = list[tuple[int, str, str]](), False
-    for line, text in source.filled_lines():
+    for line, text in source.nonblank_lines():
         starts = is_done
         if is_numbered:
             if not (numbered := _NUMBERED.match(text)):
@@ -40,6 +40,7 @@ def read_episodes(source: Source, is_numbered: bool, offset: int = 0) -> Iterato
 
 
 def _conversation(episode: list[tuple[int, str, str]]) -> Conversation:
+    """Convert an episode's (line number, utterance, answer) triples, keeping the responder's persona."""
     persona, messages = [], []
     for line, utterance, answer in episode:
         parts = utterance.split("\n")

@@ -1,4 +1,9 @@
-"""Conversion of records to conversations, which is the same for JSON, tables, Parquet and Arrow."""
+"""Conversion of records to conversations, which is the same for JSON, tables, Parquet and Arrow.
+
+A record is one JSON value or table row, and its `Layout` says what each field holds. Grounding is text that
+the model reads before the utterances, such as a persona or a document. A group is a set of dialogues that
+must stay in one split. A section is the number of repeated headers above a table row.
+"""
 
 import logging
 from collections.abc import Iterable, Iterator
@@ -35,16 +40,20 @@ _CHOICES = """Choose the settings that describe a record:
 
 class RecordReader(MessageReader):
     def __init__(self, source: Source, options: CustomOptions, needs_responses: bool) -> None:
-        """Make a reader. Without `needs_responses`, a pair gives its context, and one text is a dialogue."""
+        """Make a reader.
+
+        `needs_responses` is false for a file of contexts to reply to. A pair then gives only its context, and
+        a single text counts as a dialogue.
+        """
         super().__init__(options, needs_responses)
         self.source, self._rows = source, UtteranceRows(source, self)
-        self._unselected: list[int] = []
-        self._wrong = 0  # the number of records that were left out for their label
+        self._unselected: list[int] = []  # the lines where data.select matches nothing
+        self._wrong_responses = 0  # the number of records left out because their label is 0 or false
         self._class_label = ""  # a label other than 0 or 1, which is an error if 0 occurs too
-        self._rootless = ""  # the error to raise if no record turns out to have a parent
+        self._no_tree_error = ""  # the error to raise if no record turns out to have a parent
         self._pairs = 0
-        self._listed: list[int] = []  # the length of each response that is a list written as a string
-        self._first_listed = ""  # the error to raise if most responses are such lists
+        self._list_lengths: list[int] = []  # the length of each response that is a list written as a string
+        self._list_response_error = ""  # the error to raise if most responses are such lists
         self.unread_settings = options.named_columns  # the settings whose column has not been read yet
 
     def holds_records(self, items: list[Any]) -> bool:
@@ -52,7 +61,7 @@ class RecordReader(MessageReader):
         if not items or not isinstance(first := items[0], dict):
             return bool(items) and isinstance(items[0], list)
         layout = self.layout(first)
-        # A whole thread may have a sender too.
+        # A speaker field suggests a message. A `sender` field does not, because a whole thread may have one.
         is_message = layout.speaker is not None and "sender" not in layout.speaker.lower()
         with suppress(BadRecord):  # the error is raised again later, when the line is known
             is_message = is_message or bool(layout.text and self.turns_in(first[layout.text]) is None)
@@ -78,8 +87,8 @@ class RecordReader(MessageReader):
             if self.unread_settings:
                 self.unread_settings = list(filter(self._is_unread, self.unread_settings))
         # A single reply may quote a list. If most replies do, the column contains lists.
-        if 2 * len(self._listed) > self._pairs and sum(self._listed) > 1:
-            raise UserError(self._first_listed)
+        if 2 * len(self._list_lengths) > self._pairs and sum(self._list_lengths) > 1:
+            raise UserError(self._list_response_error)
         if len(self._unselected) == count > 0:
             sample = fields_shown(first).rstrip() if isinstance(first, dict) else f" {shown(first)}"
             fault = (
@@ -87,13 +96,15 @@ class RecordReader(MessageReader):
                 f"has:{sample}"
             )
             raise UserError(f"{source}: {fault}")
-        if self._rootless and not self._rows.has_parents:
-            raise UserError(self._rootless)
+        if self._no_tree_error and not self._rows.has_parents:
+            raise UserError(self._no_tree_error)
         yield from self._rows.conversations()
         warn_about_lines(source, self.with_other_parts, "parts that are not text were left out.")
         warn_about_lines(source, self._unselected, "left out, because data.select matches nothing there.")
-        if self._wrong:
-            log.info("%s: records labelled 0 or false were left out: %s.", source, f"{self._wrong:,}")
+        if self._wrong_responses:
+            log.info(
+                "%s: records labelled 0 or false were left out: %s.", source, f"{self._wrong_responses:,}"
+            )
         if unused := ", ".join(map(str, self.unused)):
             log.info("%s: these fields hold text and were not read: %s.", source, unused[:200])
 
@@ -142,7 +153,9 @@ class RecordReader(MessageReader):
             wants_tree = options.parent_column != NO_COLUMN and layout.lacking in (None, "parent_column")
             if not (layout.text and layout.id and wants_tree and not options.is_set("dialogue_column")):
                 raise BadRecord(self._no_dialogue(record, layout))
-            self._rootless = self._rootless or f"{self.source.at(line)}: {self._no_dialogue(record, layout)}."
+            self._no_tree_error = (
+                self._no_tree_error or f"{self.source.at(line)}: {self._no_dialogue(record, layout)}."
+            )
         self.note_unused(record, *layout.message_fields, layout.turn)
         self._rows.add(line, record, layout, section, grounding, group)
         return None
@@ -184,21 +197,24 @@ class RecordReader(MessageReader):
 
     def _note_listed_response(self, line: int, response: Any, layout: Layout) -> None:
         if isinstance(response, str) and (length := texts_listed(response)):
-            if not self._listed:
-                self._first_listed = f"{self.source.at(line)}: {list_response_fault(layout, response)}."
-            self._listed.append(length)
+            if not self._list_lengths:
+                self._list_response_error = (
+                    f"{self.source.at(line)}: {list_response_fault(layout, response)}."
+                )
+            self._list_lengths.append(length)
 
     def _is_wrong(self, record: Fields, layout: Layout) -> bool:
+        """Return whether the record's label is 0 or false, which marks its response as a wrong one."""
         is_named = self.options.names_column("label_column")
         if not (self.needs_responses and (layout.label or is_named)):
             return False
         if not layout.label:
             raise BadRecord(f"this record has no {self.options.label_column} (data.label_column)")
         label = number_of(record[layout.label])
-        self._wrong += label == 0
+        self._wrong_responses += label == 0
         if label not in (0, 1) and not is_named:
             self._class_label = self._class_label or shown(record[layout.label])
-        if self._wrong and self._class_label:
+        if self._wrong_responses and self._class_label:
             raise BadRecord(
                 f"{layout.label} has both the values 0 and {self._class_label}, so it may be a class label, "
                 "and 0 may not mean a wrong response. Set data.label_column=none to keep every pair, or "
@@ -219,5 +235,6 @@ class RecordReader(MessageReader):
 
 
 def _is_struct_of_lists(record: Fields, layout: Layout) -> bool:
+    """Return whether the record holds a whole dialogue as parallel lists of texts and speakers."""
     speakers = layout.text and record.get(layout.speaker)
     return isinstance(speakers, list) or ("[" in str(speakers) and bool(list_in(speakers)))

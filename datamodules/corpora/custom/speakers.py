@@ -19,11 +19,13 @@ def with_names(conversations: Iterable[Conversation], options: CustomOptions) ->
     sample = list(islice(rest, _CONVERSATIONS_SAMPLED))
     # One short dialogue cannot show that names recur, but the file can. A lone `Translate:` is not a name.
     exchanges = [_names(conversation.messages) for conversation in sample if len(conversation.messages) > 1]
-    has_names = _are_few(list(chain(*exchanges)), least=2) or any(map(_are_few, exchanges))
+    has_names = _look_like_speakers(list(chain(*exchanges)), least=2) or any(
+        map(_look_like_speakers, exchanges)
+    )
     is_script = has_names and 2 * sum(map(bool, exchanges)) > len(exchanges)
     wraps = options.between_turns.search("\n") is not None
     for conversation in chain(sample, rest):
-        if is_script or _are_few(_names(conversation.messages)):
+        if is_script or _look_like_speakers(_names(conversation.messages)):
             conversation = conversation._replace(messages=list(_named(conversation.messages, wraps)))
         yield conversation
 
@@ -40,7 +42,11 @@ def _names(messages: Sequence[Message]) -> list[str]:
     return names
 
 
-def _are_few(names: Sequence[str], least: int = 0) -> bool:
+def _look_like_speakers(names: Sequence[str], least: int = 0) -> bool:
+    """Return whether the names are all chat roles, or are two or more names that recur.
+
+    Up to `least` different names are accepted even if they do not recur.
+    """
     distinct = set(names)
     return bool(names) and (2 <= len(distinct) <= max(least, len(names) / 2) or all(map(role_of, distinct)))
 
@@ -64,7 +70,10 @@ def _named(messages: Sequence[Message], wraps: bool) -> Iterator[Message]:
 
 
 def mark_responses(messages: Sequence[Message], respond_as: str | None) -> None:
-    """Set `learnt` to false for every message that is not a response. `respond_as` must be normalised."""
+    """Set `learnt` to false for every message that is only context, and not a response to train on.
+
+    `respond_as` is the speaker whose turns are responses, normalised by `fold_speaker`.
+    """
     roles = {message.role for message in messages}
     assistants: set[str | None] = set()
     if "system" in roles and _system_answers(messages, roles, respond_as):

@@ -30,7 +30,7 @@ _KEEP_ORDER = "Or set data.time_column=none to keep the file's order."
 class TimeOrder:
     source: Source
     options: CustomOptions
-    # The zone name in each time that has a name but no offset. Names such as CST and IST are ambiguous.
+    # The time zone's name, for each timestamp that has a name but no offset. Names such as CST are ambiguous.
     _zones: dict[str, str] = field(default_factory=dict)
 
     def apply(self, conversations: Iterable[Conversation], needs_responses: bool) -> Iterator[Conversation]:
@@ -64,7 +64,10 @@ class TimeOrder:
         yield from arranged
 
     def _day_first(self, conversations: Sequence[Conversation]) -> tuple[bool, Message | None]:
-        """Return whether dates have the day first, and the first ambiguous message if no date says."""
+        """Return whether dates have the day first.
+
+        If no date settles the question, also return the first message with an ambiguous date.
+        """
         if self.options.day_first is not None:
             return self.options.day_first, None
         first_with: dict[bool | None, Message] = {}
@@ -84,8 +87,9 @@ class TimeOrder:
         return True in first_with, None if first_with else ambiguous
 
     def _arranged(self, chats: list[Conversation], day_first: bool, is_alone: bool) -> Iterator[Conversation]:
+        """Sort and divide the chats. `is_alone` is true if the whole corpus file is a single chat."""
         timed = [[self._seconds(message, day_first) for message in _timed_messages(chat)] for chat in chats]
-        steps = (step for chat in zip(chats, timed, strict=True) for step in self._steps(*chat))
+        steps = (step for chat in zip(chats, timed, strict=True) for step in self._consecutive_times(*chat))
         newest_first = sum((later < earlier) - (later > earlier) for earlier, later in steps) > 0
         pause = self.options.pause_seconds
         for chat, times in zip(chats, timed, strict=True):
@@ -104,7 +108,9 @@ class TimeOrder:
             for start, stop in pairwise([0, *starts, len(messages)]):
                 yield chat._replace(line=messages[start].line, messages=messages[start:stop])
 
-    def _steps(self, chat: Conversation, times: list[float | None]) -> Iterator[tuple[float, float]]:
+    def _consecutive_times(
+        self, chat: Conversation, times: list[float | None]
+    ) -> Iterator[tuple[float, float]]:
         """Yield the pairs of consecutive times that are comparable: their zones are known or equal."""
         known = (
             (time, self._zone(message))
@@ -129,7 +135,7 @@ class TimeOrder:
         known, seconds = [time for time in times if time is not None], list[float]()
         must_move, is_named = known != sorted(known), self.options.names_column("time_column")
         for message, time in zip(messages, times, strict=True):
-            # A bare time of day may have passed midnight.
+            # A time without a date is not safe to sort by, because the chat may have passed midnight.
             if must_move and (time is None or (time < _UNDATED and not is_named)):
                 fault = "the times are not in the file's order, and this message has no full date."
                 raise self.source.error(message.line, f"{fault} Add the date. {_KEEP_ORDER}")

@@ -18,13 +18,16 @@ _KEEP_ORDER = "Set data.parent_column=none to read the messages in order, as a c
 
 
 class Branch(NamedTuple):
-    grounding: str
+    """One path down a reply tree, which becomes one dialogue."""
+
+    grounding: str  # text that the model reads before the messages, such as a system prompt
     messages: list[Message]
     first_new: int = 0  # the messages before this one are also in an earlier branch
     is_cut: bool = False  # whether older messages were left out
 
 
 def marked_as_tree(conversation: Conversation) -> Conversation:
+    """Return the conversation, with `is_tree` set if any message names a parent."""
     parents = {message.place.parent for message in conversation.messages} - {""}
     ids = {message.place.id for message in conversation.messages} if parents else ()
     has_parents = any(name in ids or name.lower() not in _NO_PARENT for name in parents)
@@ -38,6 +41,8 @@ def trees_of(
 
     The caller may change the messages before it reads the branches. The messages of one dialogue form one
     tree. In a file without dialogue ids, each root and each missing parent starts a tree.
+
+    With `may_be_chat`, raise UserError if most messages have no parent and no reply, as in a flat chat.
     """
     messages = conversation.messages
     children, roots = _links(messages, source)

@@ -22,14 +22,19 @@ class UtteranceRows:
 
     def __init__(self, source: Source, reader: MessageReader) -> None:
         self.source, self.reader, self.options = source, reader, reader.options
-        self._groups: dict[str, list[Message]] = defaultdict(list)
-        self._groundings: dict[str, str] = {}
-        self._previous = ("", 0)
+        self._messages_by_dialogue: dict[str, list[Message]] = defaultdict(list)
+        self._groundings: dict[str, str] = {}  # each dialogue's persona or document
+        self._previous = ("", 0)  # the last row's dialogue id and section
         # The line numbers of each block of rows whose id appeared earlier.
         self._returns: list[list[int]] = []
         self._is_returning = self.has_parents = self.has_begun = False
 
     def add(self, line: int, row: Fields, layout: Layout, section: int, grounding: str, group: str) -> None:
+        """Store one row.
+
+        `section` is the number of repeated headers above the row. `grounding` is text that the model reads
+        first, such as a persona. Dialogues with the same `group` stay in one split.
+        """
         parts = [id_of(row[name]) for name in layout.dialogue_id]
         if "" in parts:
             raise BadRecord(f"the {layout.dialogue_id[parts.index('')]} cell is empty")
@@ -39,7 +44,7 @@ class UtteranceRows:
         if self._previous != (dialogue_id, section):
             self._previous = (dialogue_id, section)
             is_ordered = layout.turn or layout.time or layout.parent or self.options.turn_column == NO_COLUMN
-            self._is_returning = dialogue_id in self._groups and not is_ordered
+            self._is_returning = dialogue_id in self._messages_by_dialogue and not is_ordered
             if self._is_returning:
                 self._returns.append([])
         if self._is_returning:
@@ -53,7 +58,7 @@ class UtteranceRows:
             )
         for message in self.reader.of_object(line, row, layout):
             message.turn, message.group = turn, group
-            self._groups[dialogue_id].append(message)
+            self._messages_by_dialogue[dialogue_id].append(message)
             if grounding and parts:
                 self._groundings.setdefault(dialogue_id, grounding)
             elif grounding:  # these rows have many dialogues, so the grounding is stored per message
@@ -69,8 +74,8 @@ class UtteranceRows:
                 "in data.dialogue_column=episode,scene. If these rows continue that dialogue, set "
                 "data.turn_column=none.",
             )
-        for name in list(self._groups):
-            messages = self._groups.pop(name)
+        for name in list(self._messages_by_dialogue):
+            messages = self._messages_by_dialogue.pop(name)
             line, group, seen = messages[0].line, messages[0].group, set()
             # Adjacent rows may share a turn number. If they are not adjacent, two dialogues may share an id.
             for previous, current in () if self.has_parents else pairwise(messages):

@@ -70,6 +70,7 @@ def number_of(value: Any) -> float | None:
 
 
 def shown(value: Any) -> str:
+    """Return a short form of the value, for an error message."""
     return _short.repr(value)
 
 
@@ -97,6 +98,7 @@ def structure_in(value: Any, of_numbers: bool = False) -> Any:
 
 
 def list_in(value: Any) -> list[Any] | None:
+    """Return the value as a list, parsing a list that is written as a string. Otherwise return None."""
     return items if isinstance(items := structure_in(value), list) else None
 
 
