@@ -35,9 +35,9 @@ class Conversation:
         self, trained: TrainedRun, task: str | None, labels: dict[str, str | None], console: Console
     ) -> None:
         self.trained, self.console = trained, console
-        self.choices: dict[str, Any] = {}
+        self.choices: dict[str, Any] = {}  # the task, persona and labels that replies are conditioned on
         self.turns: list[str] = []
-        self.explanation: Explanation | None = None
+        self.explanation: Explanation | None = None  # the last reply, with the evidence that /why shows
         self._choose(task=task or ("en-en" if "en-en" in trained.tasks else trained.tasks[0]), **labels)
 
     def run(self) -> None:
@@ -106,7 +106,7 @@ class Conversation:
     def _save(self, path: Path) -> None:
         if path.exists():
             raise UserError(f"{path} exists. Choose another name.")
-        # Raters read this, so it does not name the system.
+        # A transcript may go to human raters, so it does not say which model replied.
         write_text(
             path, "".join(f"{('Person', 'Bot')[turn % 2]}: {text}\n" for turn, text in enumerate(self.turns))
         )

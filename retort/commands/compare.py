@@ -89,7 +89,7 @@ def compare(
     results = open_results(runs, config_dir)
 
     subsets = list(_SHOWN_SUBSETS[subset] if subset else SUBSETS)
-    comparisons = compare_runs(results, against, subsets, by, _names(name or []))
+    comparisons = compare_runs(results, against, subsets, by, _parse_renames(name or []))
     if by is not None:
         require_swept(by, results, comparisons)
     for comparison in comparisons:
@@ -103,7 +103,7 @@ def compare(
         typer.echo(f"Wrote {html}", err=True)
 
     notes = list(dict.fromkeys(note for comparison in comparisons for note in comparison.notes))
-    if output_format == "terminal" and subset is None:  # the findings' table comes right after them
+    if output_format == "terminal" and subset is None:  # the printed findings are about novel examples
         subsets = sorted(subsets, key=lambda name: name != "novel")
         for comparison in comparisons:
             _put_novel_first(comparison)
@@ -138,7 +138,7 @@ def _put_novel_first(comparison: "Comparison") -> None:
     comparison.tables = dict(sorted(tables, key=lambda table: sizes[table[0]] != sizes.get("novel")))
 
 
-def _names(words: list[str]) -> dict[str, str]:
+def _parse_renames(words: list[str]) -> dict[str, str]:
     pairs = [word.rpartition("=")[::2] for word in words]  # a label or a sweep's folder may hold = itself
     for word, pair in zip(words, pairs, strict=True):
         require(

@@ -1,4 +1,8 @@
-"""A run's backbone as an ordinary `transformers` folder, with a model card."""
+"""Exporting a run's model as an ordinary `transformers` folder, with a model card.
+
+"Plain" here means usable with `transformers` alone. The source is the model's input: the context, with any
+special tokens.
+"""
 
 from dataclasses import replace
 from pathlib import Path
@@ -35,7 +39,7 @@ _CORPORA = {
     "opensubtitles": "OpenSubtitles (Lison and Tiedemann 2016), under the terms that OPUS states",
 }
 _CHECKED_CONTEXTS = 200
-_UNCUT = 1_000_000  # tokens
+_UNCUT = 1_000_000  # a limit in tokens that is too high to truncate anything
 
 
 def export_run(path: Path, target: Path) -> list[str]:
@@ -86,7 +90,7 @@ def _plain_tokenizer(tokenizer: DialogueTokenizer, config: Config, labels: str) 
     plain.post_processor = None
     plain.no_truncation()
     plain.no_padding()
-    # A line end is ordinary text, and naming it here would make it a special token.
+    # Only added tokens are declared special. Some models end a reply with a newline, which must stay text.
     added = plain.get_added_tokens_decoder()
     roles = {"eos_token": layout.eos, "pad_token": layout.pad}
     special = {role: tokenizer.piece(token) for role, token in roles.items() if token in added}
@@ -195,6 +199,7 @@ def _token_differences(
 
 
 def _query(row: Prediction) -> Query:
+    """Turn a test example into a query. A leading system message becomes its persona or system prompt."""
     roles = tuple(message["role"] for message in row.messages)
     if roles[0] == "system" and len(roles) > 1:
         return Query(row.task, tuple(row.context[1:]), row.context[0], roles=roles[1:])
@@ -206,7 +211,9 @@ def _source(row: Prediction, tokenizer: DialogueTokenizer, plain: PreTrainedToke
     layout = tokenizer.layout
     if not layout.causal:
         text = "".join(turn + tokenizer.piece(layout.eos) for turn in row.context)
-        return "".join(map(tokenizer.piece, layout.source_start)) + text + _tag(tokenizer, row.language)
+        return (
+            "".join(map(tokenizer.piece, layout.source_start)) + text + _language_tag(tokenizer, row.language)
+        )
     chat = [Message(**message) for message in row.messages]
     chat = accepted(layout.chat_template, chat) if layout.chat_template else chat
     messages = [message._asdict() for message in chat]
@@ -217,7 +224,7 @@ def _source(row: Prediction, tokenizer: DialogueTokenizer, plain: PreTrainedToke
     )
 
 
-def _tag(tokenizer: DialogueTokenizer, language: str) -> str:
+def _language_tag(tokenizer: DialogueTokenizer, language: str) -> str:
     tags = tokenizer.layout.language_tags
     return tokenizer.piece(tags[language]) if language in tags else ""
 
@@ -245,7 +252,7 @@ def _model_card(
         labels=LABEL_TOKENS if config.data.labels and layout.labels else {},
         default_labels=labels,
         eos=tokenizer.piece(layout.eos),
-        tags={language: _tag(tokenizer, language) for language in config.data.response_languages},
+        tags={language: _language_tag(tokenizer, language) for language in config.data.response_languages},
         layout=layout,
         opening=tokenizer.template.opening if layout.chat_template else [],
         ends_at_line_end=tokenizer.ends_at_line_end,

@@ -42,7 +42,8 @@ GROUPS = (
     "trainer",
     "logger",
 )
-# On top of a saved config, choosing one of these groups resets only the keys that make up the choice.
+# Choosing a group normally replaces all of its saved settings. For these groups, it resets only the listed
+# keys. For example, `decode=beam` keeps the saved `decode.max_tokens`.
 _CHOICE_KEYS = {
     "trainer": DEVICE_KEYS,
     "logger": ("logger.name",),
@@ -59,6 +60,7 @@ _UNSETS = {
     "trainer.max_steps": "trainer.max_epochs",
 }
 
+# Advice for settings that users may expect, but that Retort does not have.
 _ADVICE = {
     "trainer.accumulate_grad_batches": " Gradient accumulation is automatic. Set data.batch_size or "
     "data.batch_tokens for one optimiser step, and data.device_tokens for what fits in memory."
@@ -89,10 +91,12 @@ def compose_config(
     values["experiment_name"] = groups.get("experiment")
     asks_to_send_text = "logger.log_text" in overrides or values["logger"]["log_text"]
     if saved is not None:
-        values = _on_top_of(literal(saved), values, groups, _from_groups({}, None)) | {"config_dir": folder}
+        values = _apply_groups_to_saved(literal(saved), values, groups, _from_groups({}, None)) | {
+            "config_dir": folder
+        }
     single = {key: text for key, text in overrides.items() if key not in GROUPS}
     for key in [key for key in single if key.endswith("._target_") or key == "data.reader"]:
-        _name_code(values, key, single.pop(key))
+        _set_target(values, key, single.pop(key))
 
     schemas = {
         section: targets.schema_of(values, section)
@@ -103,14 +107,16 @@ def compose_config(
         given |= merged(plain(schema) if schema else {}, given)
     paths = path_settings(values, schemas)
     for key, text in single.items():
-        value = parsed(text, _kind_of(key, values, schemas))
+        value = parsed(text, _setting_type(key, values, schemas))
         set_value(values, key, literal(value) if key in paths else value)
     for key, other in _UNSETS.items():
         if key in overrides and other not in overrides and flatten(values)[key] not in (None, "-1"):
             set_value(values, other, None)
     if saved is not None and not asks_to_send_text:
         _withdraw_consent_to_send_text(values, saved)
-    values = _finished(values | {"config_dir": literal(values["config_dir"])}, schemas, saved or {})
+    values = _resolve_and_validate(
+        values | {"config_dir": literal(values["config_dir"])}, schemas, saved or {}
+    )
     if saved is None or "trainer.monitor" in overrides:
         directed = [name for name, metric in METRICS.items() if metric.higher_is_better is not None]
         require_choice(
@@ -160,7 +166,11 @@ def _escaped(text: str) -> str:
     return text.replace("'", "\\'")
 
 
-def _on_top_of(saved: Values, composed: Values, groups: Overrides, defaults: Values) -> Values:
+def _apply_groups_to_saved(saved: Values, composed: Values, groups: Overrides, defaults: Values) -> Values:
+    """Return the saved config with the changes that choosing `groups` makes.
+
+    `composed` is Hydra's config with those groups, and `defaults` is Hydra's config without them.
+    """
     values, fresh = copy.deepcopy(saved), flatten(composed)
     values |= {group: composed[group] for group in groups.keys() - {"experiment", *_CHOICE_KEYS}}
     if values["data"]["name"] == saved["data"]["name"]:
@@ -175,13 +185,14 @@ def _on_top_of(saved: Values, composed: Values, groups: Overrides, defaults: Val
 
 
 def _withdraw_consent_to_send_text(values: Values, saved: Values) -> None:
-    """Reset `logger.log_text=true`, which the user gave for one run and one logger."""
+    """Reset `logger.log_text=true`, since consent to upload dialogues is for one run and one logger."""
     is_same_run = saved["run_dir"] is not None and saved["logger"]["name"] == values["logger"]["name"]
     if values["logger"]["log_text"] and not is_same_run:
         values["logger"]["log_text"] = None
 
 
-def _name_code(values: Values, key: str, text: str) -> None:
+def _set_target(values: Values, key: str, text: str) -> None:
+    """Set the key that names a section's class or function: its `_target_`, or `data.reader`."""
     section, _, name = key.rpartition(".")
     is_entry = section.partition(".")[0] in LIST_GROUPS and "." in section
     if not is_entry and (section not in OPEN_GROUPS or name not in own_keys(section)):
@@ -202,7 +213,10 @@ def _drop_options(values: Values, group: str) -> None:
 def _sections_to_type(
     values: Values, overrides: Overrides, imports: Collection[str], is_new: bool
 ) -> list[str]:
-    """Choose the sections whose code to import. Imports are slow, and built-in YAML lists all options."""
+    """Return the sections whose code must be imported to find the types and defaults of its options.
+
+    Imports are slow, so most built-in code is skipped: its YAML file already lists every option.
+    """
     chosen = []
     for section in targets.sections(values, [group for group in targets.CODE_GROUPS if group != "callbacks"]):
         group, built_in = section.partition(".")[0], is_built_in(targets.target_name(values, section))
@@ -216,7 +230,7 @@ def _sections_to_type(
     return chosen
 
 
-def _kind_of(key: str, values: Values, schemas: dict[str, Any]) -> Any:
+def _setting_type(key: str, values: Values, schemas: dict[str, Any]) -> Any:
     """Return the type to parse this setting's command-line value as."""
     group, _, rest = key.partition(".")
     for section, schema in schemas.items():
@@ -244,7 +258,7 @@ def _unknown_setting(key: str, values: Values) -> UserError:
     return UserError(f"There is no setting {key}.{_ADVICE.get(key, nearest)}")
 
 
-def _finished(values: Values, schemas: dict[str, Any], saved: Values) -> Values:
+def _resolve_and_validate(values: Values, schemas: dict[str, Any], saved: Values) -> Values:
     try:
         values = cast(Values, OmegaConf.to_container(OmegaConf.create(values), resolve=True))
     except OmegaConfBaseException as error:
@@ -283,14 +297,14 @@ def _finished(values: Values, schemas: dict[str, Any], saved: Values) -> Values:
     finished = asdict(config)
     for group in OPEN_GROUPS:
         finished[group] |= targets.option_values(values, group)
-        _refuse_idle_options(finished, group)
+        _refuse_unused_options(finished, group)
     return with_typed_options(
         finished, [section for section in targets.sections(finished) if section in schemas]
     )
 
 
-def _refuse_idle_options(values: Values, group: str) -> None:
-    """Refuse shared options in a group that is switched off, where they would have no effect."""
+def _refuse_unused_options(values: Values, group: str) -> None:
+    """Refuse options that are set in a group that is switched off, where they would have no effect."""
     given = [f"{group}.{key}" for key in shared_options(group) if values[group][key] is not None]
     if given and group not in targets.sections(values):
         default = OPEN_GROUPS[group]().name

@@ -59,6 +59,7 @@ def expand_sweep(overrides: Overrides) -> list[tuple[Overrides, str]]:
 
 
 def _choices(key: str, value: str) -> list[str]:
+    """Return the values that an override sweeps over. Commas in a faiss string or a path are no sweep."""
     is_factory_string = key == "knn.index" and not value.startswith(("'", '"', "choice("))
     if is_factory_string or ("," in value and key == "data.root" and matching_paths(Path(value))):
         return [value]
@@ -72,7 +73,7 @@ def _choices(key: str, value: str) -> list[str]:
         )
     if not override.is_sweep_override():
         return [value]
-    # Hydra's own text of a plain word has escapes, as in 1\:3.
+    # Take strings from `sweep_iterator`, because `sweep_string_iterator` adds escapes, as in 1\:3.
     pairs = zip(override.sweep_iterator(), override.sweep_string_iterator(), strict=True)
     return [word if isinstance(word, str) else text for word, text in pairs]
 
@@ -98,17 +99,18 @@ def parsed(text: str, kind: Any) -> Any:
         return None
     container = get_origin(kind) or kind
     if container in (list, tuple):
-        if (get_args(kind) or [Any])[0] is not str and isinstance(items := _by_looks(text), list):
+        if (get_args(kind) or [Any])[0] is not str and isinstance(items := _parse_untyped(text), list):
             return items
         return [unquoted(item.strip()) for item in unquoted(text).strip("[]").split(",") if item.strip()]
-    if kind is int and isinstance(number := _by_looks(text), float) and number.is_integer():
+    if kind is int and isinstance(number := _parse_untyped(text), float) and number.is_integer():
         return int(number)  # W&B's sweeps write 200.0
     if kind in (float, Any) and (ratio := re.fullmatch(r"(\d+):([1-9]\d*)", text)):
         return int(ratio[1]) / int(ratio[2])
-    return _by_looks(text) if container in (Any, dict) or is_dataclass(kind) else unquoted(text)
+    return _parse_untyped(text) if container in (Any, dict) or is_dataclass(kind) else unquoted(text)
 
 
-def _by_looks(text: str) -> Any:
+def _parse_untyped(text: str) -> Any:
+    """Parse text as JSON or as a float if possible, and otherwise return it as a string."""
     for parse in (json.loads, float):
         with suppress(ValueError, RecursionError):
             if not is_too_deep(value := parse(text.lower() if text in ("True", "False") else text)):
@@ -125,7 +127,7 @@ def without_file_options(overrides: Overrides) -> Overrides:
 
 
 def file_options(overrides: Overrides, saved: Values | None = None) -> CustomOptions:
-    """Return the options for reading a command's input file. A run's `saved` data section has defaults."""
+    """Return the options for reading a command's input file. The `saved` data settings are the defaults."""
     options = {name: value for name, value in (saved or {}).items() if name in _FILE_OPTIONS}
     for name in _FILE_OPTIONS:
         if (value := overrides.get(f"data.{name}")) is not None:

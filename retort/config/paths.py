@@ -10,7 +10,8 @@ from retort.config import targets
 from retort.config.overrides import option_type
 from retort.config.values import Values, flatten, set_value
 
-# Retort's classes are slow to import, so their paths are listed here. User classes annotate a Path.
+# The path option of each built-in class, listed here because importing the classes is slow. A user's class
+# declares a path option by annotating it as a Path.
 _PATH_OPTIONS = {
     "retort.pipeline.systems.mmi.Mmi": "backward",
     "evaluation.learned.coherence.Coherence": "judge",

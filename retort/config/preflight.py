@@ -1,4 +1,4 @@
-"""Checks of settings against the backbone's shape, made before any weights load."""
+"""Checks of settings against the model's architecture (its `Shape`), made before any weights load."""
 
 from conf.schema import Config
 from datamodules.settings import DataSettings, Limits
@@ -7,20 +7,20 @@ from lightning_modules.backbones.backbone import Shape
 from retort_core.errors import UserError
 
 
-def _least_limits(config: Config, shape: Shape) -> Limits:
+def _smallest_limits(config: Config, shape: Shape) -> Limits:
     return limits_for(config.data, shape.positions, causal=not shape.has_encoder)
 
 
 def data_before_reading(config: Config, shape: Shape) -> DataSettings:
     """Return the data settings, with each null length limit set to its smallest possible value."""
-    return config.data.within(_least_limits(config, shape))
+    return config.data.within(_smallest_limits(config, shape))
 
 
 def check_against_model(config: Config, shape: Shape, limits: Limits | None = None) -> None:
     """Refuse a precision or reply length that the model cannot handle. `limits` come from its tokenizer."""
     if shape.overflows_float16 and config.trainer.precision == "16-mixed":
         raise UserError("T5 and mT5 give NaN with trainer.precision=16-mixed. Use bf16-mixed or 32-true.")
-    limits = limits or _least_limits(config, shape)
+    limits = limits or _smallest_limits(config, shape)
     shape.require_room_for_reply(
         "decode.max_tokens", config.decode.reply_limit(limits), config.data.within(limits)
     )

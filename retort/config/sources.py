@@ -1,4 +1,7 @@
-"""The source files of user code, for fingerprints. Retort's own code has revision numbers instead."""
+"""The source files of a user's code, which are hashed so that an edit invalidates cached results.
+
+Retort's own code is not hashed. Its stages have revision numbers instead.
+"""
 
 import ast
 import inspect

@@ -1,4 +1,8 @@
-"""Importing and instantiating the classes and functions that a config names."""
+"""Importing and instantiating the classes and functions that a config names.
+
+A section is a part of the config that names code, such as `model` or `metrics.bleurt`. Its `_target_` key
+(`reader`, for `data`) gives the import path. The keys that are not Retort's settings are that code's options.
+"""
 
 import json
 import os
@@ -25,7 +29,7 @@ from retort_core.plugins import is_built_in, options_schema
 T = TypeVar("T")
 
 LIST_GROUPS = ("systems", "stages", "metrics", "callbacks")  # these take several choices
-CODE_GROUPS = ("data", "model", "knn", "exemplars", "rerank", *LIST_GROUPS)
+CODE_GROUPS = ("data", "model", "knn", "exemplars", "rerank", *LIST_GROUPS)  # these can name code
 REPLYING_GROUPS = ("knn", "exemplars", "systems", "rerank")  # their code runs when a trained model replies
 
 
@@ -37,7 +41,10 @@ def sections(values: Values, groups: Collection[str] = CODE_GROUPS) -> list[str]
 
 
 def _is_on(values: Values, group: str) -> bool:
-    """Return whether a group is active. A wrapper's group needs `enabled` or, without that key, a class."""
+    """Return whether a group is active.
+
+    `data` and `model` always are. Any other group needs `enabled=true` or, if it has no such key, a class.
+    """
     switch = "enabled" if "enabled" in own_keys(group) else "_target_"
     return group not in REPLYING_GROUPS or bool(values[group][switch])
 
@@ -64,6 +71,7 @@ def outside_code(values: Values, groups: Collection[str] = CODE_GROUPS) -> list[
 
 
 def imported(values: Values, section: str) -> Any:
+    """Import and return the class or function that a section names."""
     # The folder goes last on sys.path, so that a user's file cannot hide one of Retort's packages.
     name, folder = target_name(values, section), values["config_dir"]
     if folder is not None and folder not in sys.path and not is_built_in(name):
@@ -146,6 +154,7 @@ def read_corpus(values: Values, with_references: bool = True, *, for_testing: bo
 
 
 def further_references(values: Values, test: list[Dialogue]) -> References:
+    """Read the extra test references from the file that `data.references` names, if there is one."""
     if (path := values["data"]["references"]) is None:
         return {}
     return read_references(

@@ -21,7 +21,7 @@ from retrieval.settings import ExemplarSettings, KnnSettings
 
 T = TypeVar("T")
 
-# In these groups, keys beyond the schema's are the options of the class or function that is named.
+# These groups name a class or function. They are open: a key outside the schema is an option for that code.
 OPEN_GROUPS = {
     "data": DataSettings,
     "model": ModelSettings,
@@ -47,7 +47,7 @@ def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
     return [_mapped(item, change) for item in value] if isinstance(value, list | tuple) else change(value)
 
 
-# Building a schema costs more than the merge, which works on a copy of it.
+# Building a schema is slow. Caching it is safe, because OmegaConf.merge works on a copy.
 _structured: Callable[[Any], Any] = cache(OmegaConf.structured)
 
 

@@ -33,6 +33,7 @@ def set_value(values: Values, key: str, value: Any) -> None:
 
 
 def merged(below: Values, above: Values) -> Values:
+    """Merge two nested mappings. Where both have a value, `above` wins."""
     both = {
         key
         for key in below.keys() & above.keys()

@@ -20,6 +20,7 @@ def addition_job(
     overrides: Overrides,
     config_dir: Path | None = None,
 ) -> Job:
+    """Return the job that adds the dialogues in `file` to a copy of the run, and tests that copy."""
     job = evaluation_job(run, without_file_options(overrides), "", config_dir, suffix="added")
     config = typed_config(job.values)
     if not (config.knn.enabled or config.exemplars._target_):

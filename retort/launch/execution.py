@@ -31,13 +31,14 @@ def execute(folder: RunFolder, device: torch.device, reuse_from: Sequence[Path] 
     run = ranks.on_first(lambda: open_run(folder.path))
     place_on(run, device)
     run.precision = ranks.on_first(lambda: run.precision)
-    least_memory(device)  # a collective call, so it cannot wait for a stage that only one process runs
+    # Every process must join this call. Its result is cached for the stages that run on rank 0 alone.
+    least_memory(device)
     if run.config.trainer.fast_dev_run:
         check_training(run.values)
         Runner(run, [Prepare()]).execute()
         Training(run).dev_run()
         return
-    trackers: list[object] = []
+    trackers: list[object] = []  # filled in below, so that no logger starts before the checks pass
     runner = Runner(run, plan(run, planned_systems(run), make_metrics(run.values), trackers))
     runner.check()
     with run_trackers(run) as loggers:

@@ -1,4 +1,4 @@
-"""The job of `retort import`: a run whose base system is another tool's replies."""
+"""The job of `retort import`: a run that has another tool's replies in place of a model."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -28,7 +28,10 @@ IMPORT_KEYS = ("data", "experiment", "metrics", "model.name", "name", "seed", "r
 def import_config(
     path: Path, overrides: Overrides, config_dir: Path | None, keep_marks: bool = False
 ) -> Values:
-    """Return the config of a run that imports the replies in this file."""
+    """Return the config of a run that imports the replies in this file.
+
+    `keep_marks` accepts subword marks and special tokens in the replies, which are otherwise refused.
+    """
     require_keys(overrides, IMPORT_KEYS, "import")
     without_wrappers = {"knn": "none", "exemplars": "none", "rerank": "none"}
     values = compose_config(without_wrappers | overrides, config_dir)
@@ -37,7 +40,7 @@ def import_config(
     else:
         name, digest = path.name.partition(".")[0] or path.name, content_hash(path)
         options = ImportedOptions(path.absolute(), keep_marks, digest and digest[:8])
-    # This replaces the whole group, since a preset may have described a model there.
+    # Replace all of the `model` settings, since an `experiment=` preset may have described a real model.
     values["model"] = asdict(ModelSettings(name, full_name(Imported))) | plain(options)
     if "name" not in overrides:
         values["name"] = f"{name}-{values['data']['name']}"

@@ -1,4 +1,4 @@
-"""The model and corpus that a new run inherits from a finished run."""
+"""The model and corpus that a new run inherits from a finished run (its parent), as in `retort eval`."""
 
 from dataclasses import asdict
 
@@ -11,14 +11,15 @@ from retort.run.fingerprint import Fingerprint
 from retort.run.folder import RunFolder
 from retort.run.origin import describe_data
 
-_OF_THE_MODEL = ("own_generator", "model_commit", "precision", "training", "fixed_cuts")
+# The entries of run.json that describe the trained model.
+_MODEL_RECORD_KEYS = ("own_generator", "model_commit", "precision", "training", "fixed_cuts")
 
 
 def inherit(job: Job, folder: RunFolder) -> Values:
-    """Link the parent's model and corpus into the folder, and return their entries for the new record."""
+    """Link the parent's model and corpus into the folder, and return their entries for its run.json."""
     parent, references = job.parent, job.references
     assert parent is not None
-    entries = {key: parent.record[key] for key in _OF_THE_MODEL if key in parent.record}
+    entries = {key: parent.record[key] for key in _MODEL_RECORD_KEYS if key in parent.record}
     link_result(Fit(parent.values), parent, folder.path)
     data, corpus = parent.record["data"], job.corpus or parent.corpus
     if corpus is parent.stored_corpus:

@@ -1,4 +1,8 @@
-"""The job of `retort judge`: a run of two stages inside the judge's folder, deleted when it ends."""
+"""The job of `retort judge`, which trains the model behind the coherence metric.
+
+Training is a temporary run in a subfolder of the judge's folder. That subfolder is deleted when training
+ends.
+"""
 
 import logging
 from contextlib import ExitStack, suppress
@@ -23,7 +27,7 @@ from retort_core.files import remove, remove_partial_files
 
 log = logging.getLogger(__name__)
 
-# Chosen on DailyDialog's validation split.
+# These hyperparameters were chosen on DailyDialog's validation split.
 _DEFAULTS = {
     "optim.lr": "1e-4",
     "optim.max_warmup_steps": "50",
@@ -35,11 +39,11 @@ _TRAINER_KEYS = (
     *("accelerator", "precision", "max_epochs", "max_steps", "max_time", "checkpoint_minutes"),
     *("gradient_clip_val", "enable_progress_bar"),
 )
-_KEYS = (
+_ACCEPTED_KEYS = (
     *("data", "optim", "name", "seed", "run_dir", "resume", "model.pretrained", "model.revision"),
     *(f"trainer.{key}" for key in _TRAINER_KEYS),
 )
-_RUN = "unfinished"  # a subfolder, so that its checkpoint is not hashed with the judge's weights
+_RUN_SUBFOLDER = "unfinished"  # keeps the training checkpoint out of the hash of the judge's weights
 
 
 @dataclass(frozen=True)
@@ -50,13 +54,13 @@ class JudgeJob:
     @classmethod
     def planned(cls, overrides: Overrides, config_dir: Path | None) -> "JudgeJob":
         """Compose the settings, and make the judge's folder unless the job resumes in it."""
-        require_keys(overrides, _KEYS, "judge")
+        require_keys(overrides, _ACCEPTED_KEYS, "judge")
         resumes = overrides.get("resume", "").lower() == "true"
         if resumes and "run_dir" not in overrides:
             raise UserError("Resume with both resume=true and run_dir=FOLDER on the command line.")
         defaults = _DEFAULTS | ({"trainer.max_epochs": "null"} if "trainer.max_steps" in overrides else {})
         folder = Path(unquoted(overrides.get("run_dir", ""))).expanduser()
-        if resumes and (folder / _RUN).is_dir():
+        if resumes and (folder / _RUN_SUBFOLDER).is_dir():
             return cls(folder, _resumed_config(folder, defaults, overrides, config_dir))
         values = compose_config(defaults | overrides, config_dir)
         require(values["data"]["batch_size"], "data.batch_size", "null", "set for a judge")
@@ -71,7 +75,7 @@ class JudgeJob:
                 self.folder,
             )
             return
-        job = Job(self.values | {"run_dir": str(self.folder / _RUN)})
+        job = Job(self.values | {"run_dir": str(self.folder / _RUN_SUBFOLDER)})
         with ExitStack() as after_unlocking, claimed(job) as folder:
             remove_partial_files(self.folder)
             try:
@@ -88,7 +92,7 @@ class JudgeJob:
         self._remove_run()
 
     def _remove_run(self) -> None:
-        remove(self.folder / _RUN)
+        remove(self.folder / _RUN_SUBFOLDER)
         with suppress(OSError):  # the judge's folder is removed only if it is empty
             self.folder.rmdir()
 
@@ -96,8 +100,8 @@ class JudgeJob:
 def _resumed_config(
     folder: Path, defaults: Overrides, overrides: Overrides, config_dir: Path | None
 ) -> Values:
-    upgrade_unfinished_judge(RunFolder(folder / _RUN))
-    run = open_run(folder / _RUN)
+    upgrade_unfinished_judge(RunFolder(folder / _RUN_SUBFOLDER))
+    run = open_run(folder / _RUN_SUBFOLDER)
     overrides = without_repeated_groups(run, overrides)
     # Choosing a group again resets its keys, and so needs the judge's defaults again.
     values = compose_config(
@@ -111,9 +115,9 @@ def _new_folder(values: Values) -> Path:
     try:
         folder = make_folder(values)
         if any(folder.iterdir()):
-            advice = ", or add resume=true" if (folder / _RUN).is_dir() else ""
+            advice = ", or add resume=true" if (folder / _RUN_SUBFOLDER).is_dir() else ""
             raise UserError(f"{folder} is not empty. Choose another run_dir{advice}.")
-        (folder / _RUN).mkdir()
+        (folder / _RUN_SUBFOLDER).mkdir()
     except OSError as error:
         raise UserError(
             f"Cannot write in {values['run_dir'] or 'runs'}: {error.strerror}. Choose another run_dir."

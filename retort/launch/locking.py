@@ -30,7 +30,10 @@ _LIBRARIES = ("torch", "lightning", "transformers", "tokenizers", "faiss-cpu", "
 
 @contextmanager
 def claimed(job: Job) -> Iterator[RunFolder]:
-    """Yield the job's folder, ready for a worker and locked against other jobs until the block ends."""
+    """Yield the job's folder, ready for a worker and locked against other jobs until the block ends.
+
+    Claiming a folder means creating it, locking it, and writing its config.yaml and run.json.
+    """
     with ExitStack() as claim:
         try:
             keeps_nothing = job.values["trainer"]["fast_dev_run"]
@@ -43,7 +46,8 @@ def claimed(job: Job) -> Iterator[RunFolder]:
         with locked(folder):
             _prepare(folder, job)
             yield folder
-        if not folder.record.exists():  # `undo_claim` emptied it, but NFS cannot delete a lock that is open
+        # Finish removing a folder that `undo_claim` emptied. NFS cannot delete the lock while it is held.
+        if not folder.record.exists():
             remove(folder.lock)
             with suppress(OSError):
                 folder.path.rmdir()
@@ -62,6 +66,7 @@ def locked(folder: RunFolder) -> AbstractContextManager[object]:
 
 
 def make_folder(values: Values) -> Path:
+    """Create and return `run_dir` or, if that is null, a new folder named `runs/DATE-NAME`."""
     if values["run_dir"] is not None:
         path = Path(values["run_dir"]).expanduser()
         path.mkdir(parents=True, exist_ok=True)
@@ -77,6 +82,7 @@ def make_folder(values: Values) -> Path:
 
 
 def _prepare(folder: RunFolder, job: Job) -> None:
+    """Write the job's config.yaml and, unless the job resumes, its run.json. Never overwrite another run."""
     values = job.values | {"run_dir": str(folder.path)}
     resumes = folder.record.exists()
     retries = resumes and job.parent is not None and _is_unfinished_test_of(folder, job.parent.folder)
@@ -115,6 +121,7 @@ def _prepare(folder: RunFolder, job: Job) -> None:
 
 
 def _is_unfinished_test_of(folder: RunFolder, parent: RunFolder) -> bool:
+    """Return whether the folder holds an unfinished `retort eval` or `retort add` of the parent's model."""
     record = folder.read_record()
     return record.get("evaluates") == str(parent.path) and "report" not in record["stages"]
 
@@ -127,7 +134,7 @@ def _empty(folder: RunFolder) -> None:
 def undo_claim(job: Job, folder: RunFolder) -> None:
     """Clean up after a UserError: restore a resumed run's config, or empty a new run that took no step."""
     if job.earlier_config is not None:
-        if folder.read_record()["stages"] == job.earlier_stages:  # or a stage has used the new config
+        if folder.read_record()["stages"] == job.earlier_stages:  # no stage has used the new config
             write_text(folder.config, job.earlier_config)
     elif job.parent is None and not folder.all_curves:
         _empty(folder)

@@ -1,4 +1,4 @@
-"""The job of `retort measure`: the measuring stages for more metrics, on runs that have finished."""
+"""The job of `retort measure`: adding metrics to runs that have finished."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -26,7 +26,7 @@ def measure_runs(paths: Sequence[Path], values: Values) -> list[Results]:
     metrics = {name: metric for name, metric in make_metrics(values).items() if name in values["metrics"]}
     for results in runs:
         _require_applicable(results, metrics)
-    # A metric that is paid for by the call can then say once how many calls it will make.
+    # Show each metric all of its unscored replies first, so that a paid API's calls are announced once.
     pending = [
         (results, stage) for results in runs for stage in _runner(results.run, values, metrics).pending()
     ]
@@ -55,7 +55,7 @@ def _require_applicable(results: Results, metrics: Mapping[str, Metric]) -> None
 
 
 def _runner(run: Run, values: Values, metrics: Mapping[str, Metric]) -> Runner:
-    """Plan the stages that follow the tests. They need no model, and import none of the run's own code."""
+    """Plan the measure, score and report stages, which need neither the model nor the run's custom code."""
     run.values = run.values | {key: values[key] for key in ("metrics", "config_dir")}
     systems = list(run.scores()["systems"])
     if not all(f"test {system}" in run.stages for system in systems):

@@ -33,7 +33,10 @@ def corpus_overrides(overrides: Overrides) -> Overrides:
 
 
 def with_trained_settings(chosen: Values, values: Values) -> Values:
-    """Restore the settings that the model trained with, which choosing a data group has reset."""
+    """Restore the settings that the model trained with, which choosing a data group has reset.
+
+    `chosen` is the `data` section of the other corpus, and `values` is the config with the run's `data`.
+    """
     data, tasks = chosen | {key: values["data"][key] for key in _TRAINED_KEYS}, values["data"]["tasks"]
     if unknown := [task for task in data["tasks"] if task not in tasks]:
         raise UserError(
@@ -43,7 +46,7 @@ def with_trained_settings(chosen: Values, values: Values) -> Values:
 
 
 def with_other_test_split(parent: Run, values: Values) -> AuditedCorpus:
-    """Return the run's corpus with the other test split, audited against all the model's training data."""
+    """Return the run's corpus with the other test split, checked for leaks from all the training data."""
     stored, old, new = parent.corpus, parent.config.data, typed_config(values).data
     other = limited(read_corpus(values, for_testing=True), new.limit)
     cut_splits({"test": other.splits["test"]}, new)
@@ -53,7 +56,7 @@ def with_other_test_split(parent: Run, values: Values) -> AuditedCorpus:
         for name in ("train", "valid")
     }
     test = other.splits["test"]
-    # Leaks are judged in one language, which both sides must have.
+    # The leak check uses one language, which both corpora must have.
     language = audit_language([name for name in test[0].utterances if name in splits["train"][0].utterances])
     sides = {"train": read_in(language, splits["train"]), "valid": [], "test": read_in(language, test)}
     judged = AuditedCorpus.audit(Corpus(sides), replace(new, limit=None, dedupe=False))
@@ -70,5 +73,6 @@ def with_other_test_split(parent: Run, values: Values) -> AuditedCorpus:
     in_other_languages = [
         dialogue for dialogue in splits["train"] if dialogue.added and set(dialogue.utterances) != {language}
     ]
+    # `earlier` is the training data of the runs from which this model was fine-tuned.
     seen = [*(stored.earlier or []), *in_other_languages]
     return corpus.with_copies_of(seen, new.leak_threshold, ["test"]).without_unknown_novelty()

@@ -37,7 +37,7 @@ class Job:
     corpus: AuditedCorpus | None = None  # the parent's corpus, if this job changes it
     references: str | None = None  # the file of extra references that this job has read
     earlier_config: str | None = None  # a resumed run's config.yaml, set when its folder is locked
-    earlier_stages: Values | None = None
+    earlier_stages: Values | None = None  # that run's finished stages at the same moment
     siblings: Sequence[Path] = ()  # other runs of the same model
 
     @property
@@ -47,14 +47,15 @@ class Job:
 
 
 def training_job(overrides: Overrides, label: str, config_dir: Path | None, config_file: Path | None) -> Job:
+    """Return the job of `retort train`. `label` names the job within a sweep, and is otherwise empty."""
     overrides = dict(overrides)
     if label and "run_dir" in overrides:
         overrides["run_dir"] = str(Path(unquoted(overrides["run_dir"])) / file_name(label))
-    saved = None if config_file is None else _repeated(config_file, overrides)
+    saved = None if config_file is None else _read_config_file(config_file, overrides)
     run_dir = Path(unquoted(overrides.get("run_dir", ""))).expanduser()
     resumes = overrides.get("resume", "").lower() == "true"
     if resumes and "run_dir" in overrides and RunFolder(run_dir).record.exists():
-        return _resumed(open_run(run_dir), overrides, config_dir)
+        return _resume_job(open_run(run_dir), overrides, config_dir)
     values = compose_config(overrides, config_dir, saved)
     if values["resume"] and (not resumes or values["run_dir"] is None):
         raise UserError("Resume with both resume=true and run_dir=FOLDER on the command line.")
@@ -63,8 +64,8 @@ def training_job(overrides: Overrides, label: str, config_dir: Path | None, conf
     return Job(values)
 
 
-def _resumed(run: Run, overrides: Overrides, config_dir: Path | None) -> Job:
-    _announce_outside_code(run.saved, run.folder.config)
+def _resume_job(run: Run, overrides: Overrides, config_dir: Path | None) -> Job:
+    _announce_user_code(run.saved, run.folder.config)
     values = compose_config(without_repeated_groups(run, overrides), config_dir, run.saved)
     reason = (
         f"A resume cannot change the run in {run.folder.path} "
@@ -77,14 +78,16 @@ def _resumed(run: Run, overrides: Overrides, config_dir: Path | None) -> Job:
 def refuse_resume(run: Run, values: Values, stages: Sequence[Stage], reason: str) -> None:
     """Refuse a new value for any setting that a finished stage has read, or that one of `stages` reads.
 
-    `stages` are the run's final stages, which a resume continues and never runs again.
+    `stages` are the run's final stages: a resume may continue them, but never restarts them. `reason` opens
+    the error message.
     """
     used, final = with_newer_options(run.saved, values), {stage.name for stage in stages}
     reads = [key for stage in stages for key in stage.fixed_settings(values)]
     for name, entry in run.stages.items():
         if name not in final:
             reads += entry["reads"]
-        elif "evaluates" not in run.record:  # config.yaml may have been edited since
+        elif "evaluates" not in run.record:
+            # Compare with the values that the stage recorded, since config.yaml may have been edited.
             for key, text in Fingerprint.from_json(entry).as_read().settings.items():
                 if not text.startswith(HIDDEN_PATH):
                     set_value(used, key, json.loads(text))
@@ -93,7 +96,7 @@ def refuse_resume(run: Run, values: Values, stages: Sequence[Stage], reason: str
     )
 
 
-def _announce_outside_code(saved: Values, path: Path) -> None:
+def _announce_user_code(saved: Values, path: Path) -> None:
     if names := targets.outside_code(saved):
         log.info(
             "%s names code from outside Retort, which will be imported: %s.",
@@ -103,8 +106,9 @@ def _announce_outside_code(saved: Values, path: Path) -> None:
         )
 
 
-def _repeated(config_file: Path, overrides: Overrides) -> Values:
-    # These groups' defaults depend on each other, and the file does not say which of its values were typed.
+def _read_config_file(config_file: Path, overrides: Overrides) -> Values:
+    # Choosing one of these groups changes the defaults of others. The file does not say which of its values
+    # are defaults, so the user's own values would be overwritten too.
     for group in ("experiment", "data", "model", "lora", "optim"):
         if group in overrides:
             raise UserError(
@@ -112,19 +116,20 @@ def _repeated(config_file: Path, overrides: Overrides) -> Values:
                 "With --config-file, change single keys, or choose knn, decode, trainer or logger."
             )
     saved = read_config(config_file)
-    _announce_outside_code(saved, config_file)
+    _announce_user_code(saved, config_file)
     return saved | {"run_dir": None, "resume": False}
 
 
 def evaluation_job(
     run: Path, overrides: Overrides, label: str, config_dir: Path | None = None, suffix: str = "eval"
 ) -> Job:
+    """Return a job that tests a finished run's model again, in a new run whose name gains `suffix`."""
     parent = open_run(run)
     parent.require_stage("prepare")
     parent.require_stage("fit")
     saved: Values = parent.saved | {"run_dir": None, "resume": False}
     saved["name"] += f"-{suffix}"
-    if saved["data"]["labels"]:  # data.labels must keep describing the training
+    if saved["data"]["labels"]:  # data.labels records how the model was trained, so it cannot change
         overrides = {
             "data.test_labels" if key == "data.labels" else key: value for key, value in overrides.items()
         }

@@ -31,7 +31,7 @@ class _Worker:
     job: Job
     folder: RunFolder
     process: subprocess.Popen[bytes]
-    claim: ExitStack
+    claim: ExitStack  # holds the folder's lock until it is closed
 
 
 def run_jobs(jobs: list[Job], at_once: int = 1) -> int:
@@ -53,7 +53,11 @@ def run_jobs(jobs: list[Job], at_once: int = 1) -> int:
 
 
 class Queue:
-    """Runs chains of jobs in parallel slots. A chain is asked for its next job when the previous one ends."""
+    """A queue that runs chains of jobs in parallel, with one chain in each slot.
+
+    A chain is an iterable of jobs that run in order. Its next job is requested only when the previous job has
+    ended.
+    """
 
     def __init__(
         self,
@@ -62,7 +66,14 @@ class Queue:
         keeps_failed: bool = True,
         watch: Callable[[], None] | None = None,
     ) -> None:
-        """Create the queue. If `watch` is given, it is polled to show progress, and job output is hidden."""
+        """Create the queue.
+
+        Args:
+            chains: The chains of jobs.
+            environments: The environment variables of each slot. The queue has this many slots.
+            keeps_failed: Whether to keep the folder of a new run that fails with a UserError.
+            watch: A function that is polled to show progress. If it is given, the jobs' output is hidden.
+        """
         self.waiting, self.environments = deque(map(iter, chains)), environments
         self.keeps_failed, self.watch = keeps_failed, watch
         self.hides_output = watch is not None or len(environments) > 1
@@ -132,7 +143,8 @@ class Queue:
     def _finish(self, worker: _Worker) -> None:
         code, folder = worker.process.returncode, worker.folder
         if code and folder.failure.exists():
-            code = USER_ERROR  # Lightning kills the first process when another one fails
+            # Another rank had a UserError. Lightning then kills rank 0, whose exit code hides the cause.
+            code = USER_ERROR
         if code and self.hides_output and not self.stopping:
             last_lines = (folder.logs / "console.log").read_text("utf-8", "replace").splitlines()[-5:]
             log.error("%s failed:\n%s", folder.path, "\n".join(last_lines))

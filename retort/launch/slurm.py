@@ -33,13 +33,15 @@ ENDED = {
     *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY"),
     *("PREEMPTED", "TIMEOUT", UNKNOWN),
 }
+# `time` is the time limit in minutes. `signal_delay_s` is how long before that limit a job is told to save.
 _DEFAULTS = {"time": "240", "signal_delay_s": "120"}
-_COUNTS = ("time", "signal_delay_s", "cpus_per_task")
-_COUNT = re.compile(r"0*[1-9]\d{0,18}")
+_INTEGER_OPTIONS = ("time", "signal_delay_s", "cpus_per_task")
+_POSITIVE_INTEGER = re.compile(r"0*[1-9]\d{0,18}")
 _CPUS_PER_DEVICE, _GIGABYTES_PER_GPU = 4, 32
-_MOST_TIME_OUTS = 200
+_MAX_TIME_OUTS = 200
 _SECONDS_TO_RETRY = 10
-# As in QOSMaxSubmitJobPerUserLimit and AssocGrpSubmitJobsLimit. The second is for the cluster's MaxJobCount.
+# sbatch's errors for a full queue. "SubmitJob" is in QOSMaxSubmitJobPerUserLimit and AssocGrpSubmitJobsLimit.
+# The other message appears when the cluster reaches its MaxJobCount.
 _FULL_QUEUE = re.compile("SubmitJob|Resource temporarily unavailable")
 
 
@@ -49,7 +51,7 @@ class QueueFullError(Exception):
 
 class SlurmJob(NamedTuple):
     id: str
-    clusters: str | None  # as sbatch got them, since squeue otherwise asks only the local cluster
+    clusters: str | None  # sbatch's --clusters, without which squeue asks only the local cluster
 
     def log_file(self, folder: Path) -> Path:
         return JobPaths(folder, self.id).stdout
@@ -62,12 +64,12 @@ def job_parameters(options: Overrides, trainer: Values, runs_a_model: bool = Tru
     chosen = _default_resources(chosen, trainer, runs_a_model and trainer["accelerator"] != "cpu") | chosen
     for key, value in chosen.items():
         require("\n" not in f"{key}{value}", f"slurm.{key}", repr(value), "one line")
-        if key in _COUNTS:
-            require(bool(_COUNT.fullmatch(value)), f"slurm.{key}", value, "a whole number from 1")
+        if key in _INTEGER_OPTIONS:
+            require(bool(_POSITIVE_INTEGER.fullmatch(value)), f"slurm.{key}", value, "a whole number from 1")
     # The job must import this copy of Retort, not a package of the same name in the current folder.
     path = shlex.quote(slot_environments([], 1)[0]["PYTHONPATH"])
     setup = [f"export PYTHONPATH={path} PYTHONSAFEPATH=1", *filter(None, [chosen.pop("setup", None)])]
-    named: dict[str, Any] = {key: int(chosen.pop(key)) for key in _COUNTS if key in chosen}
+    named: dict[str, Any] = {key: int(chosen.pop(key)) for key in _INTEGER_OPTIONS if key in chosen}
     flags = {key: True if value == "true" else value for key, value in chosen.items()}
     return named | {"ntasks_per_node": 1, "setup": setup, "additional_parameters": {"requeue": True} | flags}
 
@@ -114,7 +116,7 @@ def _outside_any_job() -> Iterator[None]:
 
 def submit(function: Callable[[], None], parameters: dict[str, Any], folder: Path) -> SlurmJob:
     """Submit a job that calls `function`. Its script and its log go into `folder`."""
-    executor = submitit.SlurmExecutor(folder, max_num_timeout=_MOST_TIME_OUTS)
+    executor = submitit.SlurmExecutor(folder, max_num_timeout=_MAX_TIME_OUTS)
     executor.update_parameters(stderr_to_stdout=True, **parameters)
     try:
         with _outside_any_job(), redirect_stderr(io.StringIO()):  # submitit prints the error that it raises

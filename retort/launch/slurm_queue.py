@@ -20,8 +20,8 @@ from retort_core.files import read_json, remove, text_hash, write_json
 log = logging.getLogger(__name__)
 
 _SHARE_FOR_SAVING = 0.9  # of signal_delay_s. The rest is for requeueing the job.
-_SECONDS_BETWEEN_LOOKS = (1, 30)  # polling slows down over time, since the controller is shared
-_QUOTED_LINES = 12
+_POLL_SECONDS_RANGE = (1, 30)  # polling slows down over time, since the controller is shared
+_QUOTED_LINES = 12  # from the end of a failed job's log
 
 
 class Work(Protocol):
@@ -72,7 +72,7 @@ class _Submission:
     work: Work
     folder: Path
     job: SlurmJob | None = None
-    progress_at_submission: object = None  # None for the job of an earlier command
+    progress_at_submission: object = None  # None if an earlier command submitted the job
 
     @property
     def _name(self) -> str:
@@ -115,7 +115,8 @@ def submit_and_wait(
 ) -> bool:
     """Submit the jobs, and wait for them and for those of an earlier call. Return False if interrupted.
 
-    The jobs' scripts and logs go into `folder`. `watch` is called after each poll of the jobs' states.
+    The jobs' scripts and logs go into `folder`. At most `at_once` jobs are queued or running, and None means
+    no limit. `watch` is called after each poll of the jobs' states.
     """
     pending = [_Submission(work, folder) for work in works]
     start, was_full = time.monotonic(), False
@@ -129,7 +130,7 @@ def submit_and_wait(
                     log.info("The queue is full, so the other jobs will be submitted later: %s", error)
                 was_full = True
             watch()
-            least, most = _SECONDS_BETWEEN_LOOKS
+            least, most = _POLL_SECONDS_RANGE
             time.sleep(min(most, least + (time.monotonic() - start) / 60))
     except KeyboardInterrupt:
         log.info("The submitted jobs keep running. Repeat the command to wait for them again.")

@@ -25,13 +25,16 @@ from retort_core.errors import INTERRUPTED, USER_ERROR, UserError
 
 log = logging.getLogger("retort.launch.worker")
 
-# Other processes wait this long, so that the first process alone reports an error that they all have.
+# After an error, the other ranks wait this long, so that rank 0 alone reports an error that all ranks share.
 _SECONDS_TO_DEFER = 5
 _LOST_PEER = re.compile("Connection (closed|reset) by peer|Broken pipe|remote process exited")
 
 
 def run(job: Job, folder: RunFolder | None = None, reuse_from: Sequence[Path] = ()) -> int:
-    """Join the job's other processes and run its stages. Without `folder`, the first process claims one."""
+    """Join the job's other processes, run its stages, and return an exit code.
+
+    Without `folder`, as under torchrun or srun, rank 0 creates and locks the run's folder.
+    """
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     with importing_libraries():
         import torch
@@ -82,6 +85,7 @@ def run(job: Job, folder: RunFolder | None = None, reuse_from: Sequence[Path] = 
 
 
 def _end_with_parent() -> None:
+    """Exit as soon as the parent process dies, so that a killed command leaves no worker running."""
     parent = os.getppid()
 
     def watch() -> None:

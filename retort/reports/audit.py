@@ -1,4 +1,8 @@
-"""The tables and sample dialogues that `retort audit` prints."""
+"""The tables and sample dialogues that `retort audit` prints.
+
+A validation or test dialogue is leaked if it nearly copies training data. It is novel if it is neither leaked
+nor a paraphrase of training data.
+"""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -84,7 +88,7 @@ def first_examples(examples: Examples, count: int = 3) -> str:
     for row in list(last_rows.values())[:count]:
         past, grounded = examples.past(row), examples.dialogue_of(row).grounded
         lines.append("")
-        if grounded:
+        if grounded:  # the first turn is a persona or a system prompt
             lines.append(f"  grounding: {_short(past[0])}")
             past = past[1:]
         if len(past) > _TURNS_SHOWN:
@@ -105,7 +109,10 @@ def _truncated(text: str, length: int) -> str:
 def print_closest_pairs(
     corpus: Corpus, findings: Mapping[str, Sequence[Finding]], count: int, console: Console
 ) -> None:
-    """Print the closest near copies and then the closest paraphrases, each beside its training dialogue."""
+    """Print the closest near copies and then the closest paraphrases, each beside its training dialogue.
+
+    `findings` has the result of the leak check for each validation and test dialogue, by split.
+    """
     numbered = [(split, *pair) for split in ("test", "valid") for pair in enumerate(findings[split])]
     copies = [
         (finding.overlap.share, f"{finding.overlap.share:.0%} shared", split, number, finding.overlap.closest)

@@ -35,13 +35,13 @@ _STYLE: Any = {
 _PANEL_INCHES = (3.9, 2.8)
 _PANELS_PER_ROW = 3
 _POINTS_PER_CURVE = 400
-_MINOR_CURVES = ("n", "bleu1", "bleu3", "dist1", "f1_char", "sacrebleu")
-_LINES = {"": "solid", "clean": "dashed", "novel": "dotted"}
+_MINOR_CURVES = ("n", "bleu1", "bleu3", "dist1", "f1_char", "sacrebleu")  # plotted only if monitored
+_LINE_STYLE_BY_SUBSET = {"": "solid", "clean": "dashed", "novel": "dotted"}
 _SWEPT_METRICS = ("bleu1", "bleu2", "bleu4", "dist1", "dist2", "f1_word")
 
 
 def curves_chart(points: Sequence[Mapping[str, float]], monitor: str | None = None) -> str | None:
-    """Plot each logged quantity in a panel. `monitor` chose the checkpoint, so it always gets a panel."""
+    """Plot each logged quantity in a panel. `monitor`, which selects the checkpoint, is never omitted."""
     panels: dict[str, dict[tuple[str, str], dict[float, float]]] = {}
     for point in points:
         for key, value in point.items():
@@ -60,7 +60,9 @@ def curves_chart(points: Sequence[Mapping[str, float]], monitor: str | None = No
     with _panels(len(panels)) as (figure, grid):
         for axes, (title, curves) in zip(grid, panels.items(), strict=True):
             _plot_curves(axes, curves)
-            styles = dict.fromkeys(f"{_LINES[subset]}: {subset}" for _, subset in sorted(curves) if subset)
+            styles = dict.fromkeys(
+                f"{_LINE_STYLE_BY_SUBSET[subset]}: {subset}" for _, subset in sorted(curves) if subset
+            )
             axes.set(title=f"{title} ({', '.join(styles)})" if styles else title, xlabel="step")
         return _data_url(figure)
 
@@ -70,7 +72,8 @@ def tuning_chart(surface: Mapping[str, Any], chosen: Mapping[str, float], model_
     names = ("k", "temperature", "weight")
     best = [int(np.argmin(np.abs(np.array(surface[name]) - chosen[name]))) for name in names]
     perplexity = np.array(surface["perplexity"], dtype=float)
-    # White is the model without kNN. The scale ends at the best gain, which the worst loss would dwarf.
+    # White is the perplexity without kNN. The scale spans the largest improvement in both directions,
+    # because the worst settings would otherwise make every improvement look white.
     colour_range = max(model_perplexity - np.nanmin(perplexity), 0.01 * model_perplexity)
     with _panels(len(names)) as (figure, grid):
         for fixed, axes in enumerate(grid):
@@ -150,7 +153,11 @@ def _plot_curves(axes: Axes, curves: Mapping[tuple[str, str], Mapping[float, flo
     for (name, subset), curve in curves.items():
         stretches = np.array_split(np.array(sorted(curve.items())), min(len(curve), _POINTS_PER_CURVE))
         steps, values = np.array([stretch.mean(0) for stretch in stretches]).T
-        style: Any = {"marker": "." if len(curve) < 30 else "", "linestyle": _LINES[subset], "linewidth": 1.3}
+        style: Any = {
+            "marker": "." if len(curve) < 30 else "",
+            "linestyle": _LINE_STYLE_BY_SUBSET[subset],
+            "linewidth": 1.3,
+        }
         axes.plot(steps, values, color=f"C{names.index(name)}", label="" if subset else name, **style)
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.grid(alpha=0.25)

@@ -52,7 +52,11 @@ def compact_grids(comparisons: Sequence[Comparison], subsets: Sequence[str]) -> 
 
 
 def rows_of(comparison: Comparison, subset: str) -> list[TableRow]:
-    """Return a subset's rows without the reference row. They may come from a wider, equal subset."""
+    """Return a subset's rows without the reference row.
+
+    A subset has no table of its own if a wider subset has the same examples. The rows then come from the
+    wider subset's table.
+    """
     shown = (
         subset
         if subset in comparison.tables

@@ -1,4 +1,8 @@
-"""The checks that score records must pass before they share a table."""
+"""The checks that score records must pass before they share a table.
+
+A score record holds one system's statistics for each test dialogue. An entry is a row of the table, with a
+record for each seed.
+"""
 
 from collections.abc import Sequence
 from itertools import combinations
@@ -48,6 +52,7 @@ def _require_same_files(entry: Entry) -> None:
 
 
 def _require_same_signature(run: ScoredRun, other: ScoredRun) -> None:
+    """Refuse records whose signatures differ. As in sacreBLEU, a signature says how scores were computed."""
     first, second = run.record.signature, other.record.signature
     if first != second:
         raise UserError(

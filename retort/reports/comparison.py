@@ -2,6 +2,10 @@
 
 `retort compare`, a run's report, a sweep and a study all build a `Comparison`. Their tables, findings and
 verdicts only format it.
+
+An entry is one system (the model, the model with kNN, or a baseline) with all of its seeds. A subset is a
+part of the test set: all, leaked (near copies of training data), clean (not leaked) or novel (clean, and not
+paraphrases either).
 """
 
 from collections.abc import Mapping, Sequence
@@ -38,6 +42,7 @@ class Score:
 
     @property
     def mark(self) -> str:
+        """The significance mark: a star, a dagger if the test lacks the variation between seeds, or none."""
         if self.difference is None or self.p_value is None or self.p_value >= SIGNIFICANT:
             return ""
         return STAR if self.difference.of_methods else DAGGER
@@ -60,12 +65,12 @@ class Comparison:
         against: The entry that the tables test the others against.
         dialogues: The test dialogues. A dialogue is clean or novel only if it is so in every run.
         metrics: The metrics that any of the records describes.
-        code: The available implementations of the metrics that are not simple means.
+        code: The available implementations of the metrics that are not simple means over examples.
         shown: The metrics that get a column if they were measured.
         tables: The rows of each subset that gets a table.
         notes: The notes to print below the tables.
         named_metrics: The user's choice of metrics, for plots.
-        named_subset: The user's choice of subset, for the findings.
+        named_subset: The user's choice of subset, for the findings (the sentences that sum up the results).
     """
 
     corpus: str
@@ -235,7 +240,9 @@ def unshared_likelihoods(entries: Sequence[Entry]) -> dict[str, str]:
 
 
 def _subsets_with_tables(comparison: Comparison, wanted: Sequence[str]) -> list[str]:
-    if any(comparison.dialogues.seen.values()):  # a learned metric may then differ between equal subsets
+    # A learned metric also counts a test dialogue as leaked if it overlaps the metric's training data.
+    # Its scores can then differ between two subsets with the same examples, so both get a table.
+    if any(comparison.dialogues.seen.values()):
         return [subset for subset in wanted if subset in comparison.sizes]
     return distinct_subsets(comparison.sizes, wanted)
 

@@ -60,6 +60,7 @@ def subset_definition(subset: str) -> str:
 
 
 def _is_same(subset: str, wider: str, sizes: Mapping[str, int]) -> bool:
+    """Return whether `subset` is part of `wider` and has all of its examples."""
     is_within = subset != wider and (wider == "all" or (subset, wider) == ("novel", "clean"))
     return is_within and sizes[subset] == sizes[wider]
 

@@ -1,4 +1,4 @@
-"""The report's plot of the systems by subset. The page draws it, so that it fits any width."""
+"""The report's dot plot of each system's score. The HTML page draws it, so that it fits any width."""
 
 from typing import NamedTuple
 
@@ -10,13 +10,13 @@ from retort.reports.comparison import Comparison, TableRow
 class Dot(NamedTuple):
     row: TableRow
     value: float
-    at: float  # from 0 to 100 along the axis, as are the interval's ends
-    low: float
+    at: float  # the score's position along the axis, from 0 to 100
+    low: float  # `low` and `high` are the positions of the confidence interval's ends
     high: float
 
 
 class Panel(NamedTuple):
-    """A plot of one subset. It has a separate axis, because leaked scores would dwarf the others."""
+    """A plot of one test subset. Each has its own axis, since scores on leaked data would dwarf the rest."""
 
     subset: str
     dots: list[Dot]
@@ -43,10 +43,11 @@ def _panel(rows: list[TableRow], subset: str, metric: str) -> Panel | None:
         map(float, MaxNLocator(4).tick_values(min(0, *map(min, spans)), max(0.01, *map(max, spans))))
     )
 
-    def place(value: float) -> float:
+    def axis_position(value: float) -> float:
         return round(100 * (value - ticks[0]) / (ticks[-1] - ticks[0]), 1)
 
     dots = [
-        Dot(row, score.value, *map(place, span)) for (row, score), span in zip(scores, spans, strict=True)
+        Dot(row, score.value, *map(axis_position, span))
+        for (row, score), span in zip(scores, spans, strict=True)
     ]
-    return Panel(subset, dots, [(place(tick), f"{tick:g}") for tick in ticks])
+    return Panel(subset, dots, [(axis_position(tick), f"{tick:g}") for tick in ticks])

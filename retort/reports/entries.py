@@ -1,4 +1,8 @@
-"""The entries of a comparison: each system with all of its seeds, and its baselines."""
+"""The entries of a comparison: each system with all of its seeds, and its baselines.
+
+A system is a way of replying within a run: the model, the model with kNN, or a baseline. Its score record
+holds its statistics for each test dialogue.
+"""
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -64,6 +68,7 @@ class Entry:
 
     @property
     def is_trained(self) -> bool:
+        """Whether the system is anything but a baseline. Imported replies count as trained."""
         return self.system not in BASELINES
 
     @cached_property
@@ -113,9 +118,8 @@ class Entry:
         return models == other_models and all(model for _, model in models)
 
     def _is_retest(self, record: ScoreRecord, other: ScoreRecord) -> bool:
-        has_same_weights = (
-            record.model is not None and record.model == other.model
-        )  # rounding may change a reply
+        # The weights are compared too, because rounding can make one checkpoint give different replies.
+        has_same_weights = record.model is not None and record.model == other.model
         has_same_replies = record.tasks[self.task].replies == other.tasks[self.task].replies
         return record.seed == other.seed and (has_same_weights or has_same_replies)
 
@@ -123,7 +127,8 @@ class Entry:
 def add_baselines(entries: Sequence[Entry]) -> list[Entry]:
     """Give each entry of one task the baselines from its training data, and return the distinct baselines.
 
-    `random` depends on the seed, so entries with the same training data share the lowest seed's baselines.
+    The `random` baseline depends on the seed, so entries with the same training data all use the baselines of
+    the run with the lowest seed.
     """
     task = entries[0].task
     by_seed = sorted(entries, key=lambda entry: entry.distinct_runs[0].sort_key(task))

@@ -1,4 +1,8 @@
-"""Findings: one sentence for each standard question about a comparison, with the figures behind it."""
+"""Findings: one sentence for each standard question about a comparison, with the figures behind it.
+
+An example is "kNN helps on novel examples". Leaked examples come from test dialogues that nearly copy
+training data, and novel examples from dialogues that neither copy nor paraphrase it.
+"""
 
 import math
 from collections.abc import Collection, Iterator, Sequence
@@ -15,14 +19,15 @@ from retort.reports.display import SUBSET_MEANINGS, examples_text, gap_text, sco
 from retort.reports.entries import Entry
 from retort.run.diagnostics import GOOD_RECALL
 
+# F1-gain is the word overlap with the reference, minus the overlap with other dialogues' references.
 RELEVANCE = "f1_gain"  # BLEU and F1 would rank one constant sentence above people's replies
 
 
 class Finding(NamedTuple):
-    claim: str
-    figures: str = ""
-    of_checkpoints: bool = False  # based on one training seed
-    merit: float = 0  # if a claim holds in several tasks, the task with the least merit is quoted
+    claim: str  # the sentence, such as "kNN helps on novel examples"
+    figures: str = ""  # the numbers that support it
+    of_checkpoints: bool = False  # true if based on one training seed, which a dagger marks
+    merit: float = 0  # higher is more favourable; a claim about several tasks quotes the lowest
     tasks: str = ""  # the tasks in which the claim holds, in words
     baseline: str | None = None  # the baseline that the figures quote
 
@@ -78,16 +83,23 @@ def findings(comparison: Comparison) -> list[Finding]:
     """Return the findings about the system that the others are tested against, on the main subset."""
     subset = comparison.main_subset
     if comparison.is_testable(subset):
-        answers = [*_against_baselines(comparison), *_lookup(comparison)]
+        answers = [*_against_baselines(comparison), *_copy_on_leaked(comparison)]
         for entry in (row for row in comparison.entries if row.is_trained and row is not comparison.against):
-            answers.append((_knn if _adds_knn_to(entry, comparison.against) else _rival)(comparison, entry))
+            answers.append(
+                (_knn_effect if _adds_knn_to(entry, comparison.against) else _other_system)(comparison, entry)
+            )
         answers += _perplexities(comparison)
     else:
         count = comparison.dialogues_in(subset)
         kind = "test" if subset == "all" else f"{subset} test"
         claim = f"There are too few {kind} dialogues to compare the systems"
         answers = [Finding(claim, f"found {count}, but at least {FEWEST_DIALOGUES} are needed", merit=count)]
-    return [*answers, *_context(comparison), *_poor_indexes(comparison), *_language(comparison)]
+    return [
+        *answers,
+        *_context_use(comparison),
+        *_low_recall_indexes(comparison),
+        *_wrong_language(comparison),
+    ]
 
 
 def judged_subsets(comparison: Comparison) -> list[str]:
@@ -176,7 +188,10 @@ def findings_legend(comparisons: Sequence[Comparison], shown: Sequence[Finding])
 def _gaps(
     comparison: Comparison, entry: Entry, cells: Sequence[tuple[str, str]]
 ) -> dict[tuple[str, str], Gap]:
-    """Return gaps by subset and metric. Their p-values get a second Holm correction, across the cells."""
+    """Return the gap in each cell, which is a (subset, metric) pair.
+
+    The p-values are already Holm-corrected across rows. Here they are corrected again, across the cells.
+    """
     gaps = {}
     for subset, name in cells:
         score, metric = comparison.scores(subset)[entry].get(name), comparison.metrics[name]
@@ -217,7 +232,7 @@ def _against_baselines(comparison: Comparison) -> Iterator[Finding]:
         )
 
 
-def _lookup(comparison: Comparison) -> Iterator[Finding]:
+def _copy_on_leaked(comparison: Comparison) -> Iterator[Finding]:
     """Yield a finding if the copy baseline beats the model on leaked examples."""
     if "leaked" not in judged_subsets(comparison)[1:]:
         return
@@ -230,8 +245,8 @@ def _lookup(comparison: Comparison) -> Iterator[Finding]:
                 )
 
 
-def _rival(comparison: Comparison, entry: Entry) -> Finding:
-    """Compare another trained system. Quote the clearest significant gap each way, if there is any."""
+def _other_system(comparison: Comparison, entry: Entry) -> Finding:
+    """Compare another trained system. Quote its clearest significant win and loss, if it has any."""
     gaps = sorted(_headline_gaps(comparison, entry).values(), key=lambda gap: -abs(gap.lead))
     clearest = {sign: signed[0] for sign in (1, -1) if (signed := [gap for gap in gaps if gap.sign == sign])}
     claim = {
@@ -257,7 +272,7 @@ def _adds_knn_to(entry: Entry, model: Entry) -> bool:
     return (entry.system, model.system) == ("knn", "model") and any(run.path in folders for run in entry.runs)
 
 
-def _knn(comparison: Comparison, entry: Entry) -> Finding:
+def _knn_effect(comparison: Comparison, entry: Entry) -> Finding:
     subset, gaps = comparison.main_subset, _gaps_by_subset(comparison, entry, RELEVANCE)
     main = gaps[subset]
     helps_only_leaks = main.sign < 1 and "leaked" in gaps and gaps["leaked"].sign > 0
@@ -284,7 +299,8 @@ def _perplexities(comparison: Comparison) -> Iterator[Finding]:
             yield Finding(claim, figures, not main.difference.of_methods, main.gain)
 
 
-def _context(comparison: Comparison) -> Iterator[Finding]:
+def _context_use(comparison: Comparison) -> Iterator[Finding]:
+    """Yield a finding on whether shuffling the contexts raises the model's perplexity."""
     model = comparison.against
     uses = (results.diagnostics.get("context") for results in model.results)
     by_seed = {seed: use for seed, use in zip(model.seeds, uses, strict=True) if use}
@@ -311,7 +327,7 @@ def _context(comparison: Comparison) -> Iterator[Finding]:
     )
 
 
-def _poor_indexes(comparison: Comparison) -> Iterator[Finding]:
+def _low_recall_indexes(comparison: Comparison) -> Iterator[Finding]:
     for entry in (row for row in comparison.entries if row.system == "knn"):
         indexes = [index for results in entry.results if (index := results.diagnostics.get("index"))]
         worst = min(indexes, key=lambda index: index["recall"], default=None)
@@ -323,7 +339,7 @@ def _poor_indexes(comparison: Comparison) -> Iterator[Finding]:
             )
 
 
-def _language(comparison: Comparison) -> Iterator[Finding]:
+def _wrong_language(comparison: Comparison) -> Iterator[Finding]:
     model = comparison.against
     share = fmean(results.scores["all"].get("wrong_language", 0) for results in model.results)
     if share >= 1:

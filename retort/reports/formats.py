@@ -1,4 +1,4 @@
-"""Grids as terminal and Markdown tables, and scores as CSV. Each format escapes text its own way."""
+"""Tables for the terminal and Markdown, and scores as CSV. A `Grid` is a table of unescaped strings."""
 
 import re
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from retort.reports.display import plain
 from retort.reports.layout import Grid
 from retort_core.terminal import visible
 
-_FEWEST_NAME_CELLS = 13
+_MIN_NAME_WIDTH = 13  # the narrowest that the first column may be, in terminal columns
 _MARKDOWN_MARKS = re.compile(r"[\\`*_\[\]|$~#@]")
 _MARKDOWN_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 _MARKDOWN_SIGNS = {STAR: r"\*", DAGGER: DAGGER}
@@ -35,13 +35,13 @@ class TerminalTable:
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         parts: list[list[int]] = [[]]
-        for place in range(1, len(self.grid.header)):
-            figures = _table(replace(self.grid.with_columns([*parts[-1], place]), title=""))
-            figures.columns[0].width = _FEWEST_NAME_CELLS
+        for column in range(1, len(self.grid.header)):
+            figures = _table(replace(self.grid.with_columns([*parts[-1], column]), title=""))
+            figures.columns[0].width = _MIN_NAME_WIDTH
             width = console.measure(figures, options=options.update_width(10_000)).maximum
             if self.grid.is_numeric and parts[-1] and width > options.max_width:
                 parts.append([])
-            parts[-1].append(place)
+            parts[-1].append(column)
         yield from (_table(self.grid.with_columns(part)) for part in parts)
 
 
@@ -62,18 +62,18 @@ def _table(grid: Grid) -> Table:
             )
         else:
             table.add_column(plain(title), overflow="fold")
-    marked = {place for line in grid.lines for place in line.marks}
+    marked = {column for line in grid.lines for column in line.marks}
     for line in grid.lines:
         if line.starts_block:
             table.add_section()
-        cells = [plain(cell, "bold" if place in line.bold else "") for place, cell in enumerate(line.cells)]
+        cells = [plain(cell, "bold" if column in line.bold else "") for column, cell in enumerate(line.cells)]
         cells[0].pad_left(2 * line.is_detail)
-        for place, mark in line.marks.items():
-            cells[place].append(mark)
-        # A trailing space would be stripped, and the figure would slide under the others' marks.
+        for column, mark in line.marks.items():
+            cells[column].append(mark)
+        # Pad a number that has no star or dagger, to align it with those that do. rich strips plain spaces.
         aligned = (
-            Padding(cell, (0, 1, 0, 0)) if place in marked - line.marks.keys() else cell
-            for place, cell in enumerate(cells)
+            Padding(cell, (0, 1, 0, 0)) if column in marked - line.marks.keys() else cell
+            for column, cell in enumerate(cells)
         )
         table.add_row(*aligned, style="dim" if line.is_detail else "bold cyan" if line.is_heading else None)
     return table

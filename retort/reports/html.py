@@ -36,7 +36,7 @@ from retort_core.errors import UserError
 from retort_core.files import read_json, read_versioned_json, write_text
 
 _EXAMPLES_PER_TASK = 4000
-_NAMED_TOKENS = 12
+_NAMED_TOKENS = 12  # the most tokens that get a label in the plot of embeddings
 _TUNING_FORMAT = 1
 
 
@@ -129,7 +129,7 @@ def _read_curves(paths: Sequence[Path]) -> list[dict[str, float]]:
 
 def _tuning(path: Path) -> dict[str, Any]:
     tuning = read_versioned_json(path, _TUNING_FORMAT)
-    surface = tuning.get("surface")  # a user's mixer may have another use for the name
+    surface = tuning.get("surface")  # perplexity over the kNN grid, unless a custom mixer reuses the key
     if isinstance(surface, dict) and surface.keys() == {"k", "temperature", "weight", "perplexity"}:
         tuning["chart"] = charts.tuning_chart(surface, tuning["chosen"], tuning["model_perplexity"])
     return tuning
@@ -199,6 +199,7 @@ def _replies(comparisons: Sequence[Comparison], runs: Sequence[Results]) -> dict
                     "id": example.id,
                     "subset": example.subset,
                     "context": [stored(message["content"]) for message in example.messages],
+                    # The positions of the turns that are a persona or a system prompt.
                     "grounding": [
                         turn for turn, message in enumerate(example.messages) if message["role"] == "system"
                     ],

@@ -40,7 +40,7 @@ def default_name(system: str, settings: Values) -> str:
     return system_name(system, str(settings.get("model.name", "model")))
 
 
-def chooses_text(key: str) -> bool:
+def affects_training_data(key: str) -> bool:
     """Return whether a setting can change the dialogues that a run trains on."""
     return key.startswith("data.") and key not in _SAME_TRAINING_DATA_KEYS
 
@@ -93,7 +93,7 @@ def _distinguishing_keys(namesakes: Sequence[Entry], shown: list[str]) -> list[s
     differing.sort(key=lambda key: (key in hashes, not key.endswith(".name"), key not in ALWAYS_SHOWN))
     keys = list(shown)
     # A difference in training data always appears in the label, unless a setting explains it.
-    causes = [key for key in every_key if chooses_text(key) or key.startswith("model.pretrained")]
+    causes = [key for key in every_key if affects_training_data(key) or key.startswith("model.pretrained")]
     if count_distinct([*causes, TRAINING_DATA]) > count_distinct(causes):
         keys.append(TRAINING_DATA)
     for key in differing:

@@ -1,4 +1,4 @@
-"""Results as grids of plain strings, before any format's escaping."""
+"""Results as grids: tables of plain strings, which the terminal, Markdown and LaTeX formats then escape."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -29,9 +29,11 @@ BOLD_MEANING = "Bold marks the best trained system. Baselines such as copy are n
 
 @dataclass(frozen=True)
 class Line:
+    """One row of a grid."""
+
     cells: list[str]
-    is_detail: bool = False  # belongs to the line above
-    starts_block: bool = False
+    is_detail: bool = False  # details of the line above, such as its confidence intervals
+    starts_block: bool = False  # drawn with a rule above it
     is_heading: bool = False  # its one cell spans the table
     bold: Collection[int] = ()  # positions of cells
     marks: Mapping[int, str] = field(default_factory=dict)  # a star or a dagger, by position
@@ -145,6 +147,7 @@ def score_grids(comparison: Comparison, narrow: bool = False) -> list[Grid]:
 
 
 def context_lines(example: Prediction) -> list[Line]:
+    """Return a line for each context turn. A persona or system prompt is labelled "grounding"."""
     return [
         Line(["grounding" if message["role"] == "system" else "context", message["content"]])
         for message in example.messages

@@ -1,4 +1,7 @@
-"""Readers of human ratings, from a file of records or from filled-in rating sheets."""
+"""Readers of human ratings, from a file of records or from filled-in rating sheets.
+
+Rated replies are grouped into sets. `retort agreement` computes correlations within each set.
+"""
 
 import unicodedata
 from collections.abc import Mapping, Sequence
@@ -52,7 +55,7 @@ def rated_records(path: Path, task: str | None, named: Mapping[str, str | None])
     for where, record in records:
         try:
             _require_fields(record, required)
-            set_name, rated = _rated(where, record, fields)
+            set_name, rated = _parse_record(where, record, fields)
         except BadRecord as error:
             raise UserError(f"{where}: {error}") from error
         sets.setdefault(set_name, []).append(rated)
@@ -98,7 +101,7 @@ def _require_fields(record: Any, required: Mapping[str, str]) -> None:
             raise BadRecord(f"there is no {field}. The fields are:{listed}Name the right one with --{name}.")
 
 
-def _rated(where: str, record: Record, fields: Mapping[str, str]) -> tuple[str, Rated]:
+def _parse_record(where: str, record: Record, fields: Mapping[str, str]) -> tuple[str, Rated]:
     """Read one record's set and its rated reply, whose task is not yet known."""
     values = {name: record.get(fold_name(field)) for name, field in fields.items()}
     if (turns := list_in(values["context"])) is None:
@@ -122,7 +125,8 @@ def _rated(where: str, record: Record, fields: Mapping[str, str]) -> tuple[str, 
 def rated_sheets(key: Key, sheets: Sequence[Path]) -> dict[str, list[Rated]]:
     """Return a set of rated replies for each task and criterion.
 
-    A reply has a reference only if that reference was also on the sheets.
+    `key` records which system gave each reply on the sheets. A reply has a reference only if that reference
+    was also on the sheets.
     """
     raters, texts = [read_ratings(sheet, key) for sheet in sheets], read_texts(sheets, key)
     references = {

@@ -64,7 +64,7 @@ def sample_task(
     if not pool:
         raise UserError(f"{title} has no {subset} test examples. Choose another --subset or --task.")
     capitals = usual_capitals({text for row in examples for text in (*row.context, row.reference)})
-    # A group's name may be a user's id, so the key gets a number in its place.
+    # Related dialogues form a group, whose name may be a person's id. The key file gets a number instead.
     names = dict.fromkeys(row.group for row in examples if row.group is not None)
     groups: dict[str | None, int] = {name: number for number, name in enumerate(names)}
     return [

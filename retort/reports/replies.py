@@ -11,7 +11,11 @@ from retort_core.errors import UserError
 
 
 def shared_examples(runs: Sequence[Results], task: str) -> list[Prediction]:
-    """Return a task's examples with any run's further references, and with the flags that all runs share."""
+    """Return a task's test examples, with the extra references of any run that has them.
+
+    An example counts as leaked (a near copy of training data) if it is leaked in any run. It counts as novel
+    only if no run finds it leaked or paraphrased.
+    """
     tested = [predictions_like(run, run.systems[0], task, runs[0]) for run in runs]
     examples = []
     for rows in zip(*tested, strict=True):

@@ -1,4 +1,7 @@
-"""Comparisons of run folders. This module groups the runs into entries, and labels the entries."""
+"""Comparisons of run folders. This module groups the runs into entries, and labels the entries.
+
+An entry is a row of a table: one system (the model, the model with kNN, or a baseline) with all of its seeds.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -14,7 +17,7 @@ from retort.reports.entries import Entry, ScoredRun, add_baselines
 from retort.reports.labels import (
     ALWAYS_SHOWN,
     add_details,
-    chooses_text,
+    affects_training_data,
     default_name,
     rename,
     setting_text,
@@ -92,7 +95,7 @@ def find_entries(runs: Sequence[Results], task: str, swept_key: str | None = Non
     settings = {run.folder.path: run.settings for run in runs}
 
     trained = []
-    for seeds in _seeds(scored):
+    for seeds in _group_seeds(scored):
         read = _settings_read(seeds[0].record, settings[seeds[0].path])
         trained.append(Entry(default_name(seeds[0].system, read), task, seeds, read))
     baselines = add_baselines(trained)
@@ -121,7 +124,7 @@ def _records(runs: Sequence[Results], task: str) -> list[Mapping[str, ScoreRecor
     return [{system: rescored(run, system) for system in run.systems} for run in runs]
 
 
-def _seeds(runs: Sequence[ScoredRun]) -> list[list[ScoredRun]]:
+def _group_seeds(runs: Sequence[ScoredRun]) -> list[list[ScoredRun]]:
     """Group the runs whose fingerprints differ only in the seed. Groups are ordered by their first run."""
     groups: list[list[int]] = []
     # An old run lacks some hashes and may fit two groups. Sorting by path makes its group deterministic.
@@ -150,7 +153,7 @@ def _settings_read(record: ScoreRecord, settings: Values) -> Values:
 def _baseline_settings(record: ScoreRecord, settings: Values) -> Values:
     """Return the settings that a baseline's replies depend on, with the data's hash instead of its path."""
     data_settings = {
-        key: value for key, value in settings.items() if chooses_text(key) and key != "data.root"
+        key: value for key, value in settings.items() if affects_training_data(key) and key != "data.root"
     }
     return data_settings | {
         "data.labels": record.knows_labels,

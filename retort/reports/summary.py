@@ -1,4 +1,7 @@
-"""The summary at the end of a run: its findings, and a small table with a row for each task."""
+"""The summary at the end of a run: its findings, and a small table with a row for each task.
+
+A finding is a sentence that answers a standard question, such as whether kNN helps.
+"""
 
 from collections.abc import Mapping, Sequence
 from itertools import chain, zip_longest
@@ -28,9 +31,10 @@ from retort.run.folder import RunFolder
 from retort.run.opening import open_run
 from retort.run.results import Results
 
+# These follow the main metrics in this order, as far as the terminal's width allows.
 _FURTHER_METRICS = ("bleu2", "perplexity", "bleu4", "dist2", "f1_word", "bleu1", "dist1")
 _MOST_FINDING_LINES = 16  # if the findings need more lines, they are printed without figures
-_GAP = "   "  # between two metrics
+_COLUMN_GAP = "   "  # between two metrics
 
 Block = tuple[list[str], list[str]]  # the heading lines and the body lines of a group of columns
 TaskSubset = tuple[Comparison, str]  # a row of the summary's table
@@ -139,7 +143,7 @@ def _table(rows: Sequence[TaskSubset], systems: Sequence[str], width: int) -> li
     left, right = (max(map(cell_len, column)) for column in zip(*labels, strict=True))
     heading, *names = (f"{task:<{left}}  {examples:>{right}}" for task, examples in labels)
     blocks: list[Block] = [([heading], names)]
-    room = free = width - cell_len(heading) - len(_GAP)
+    room = free = width - cell_len(heading) - len(_COLUMN_GAP)
     comparison = rows[0][0]
     added = [
         name
@@ -155,11 +159,11 @@ def _table(rows: Sequence[TaskSubset], systems: Sequence[str], width: int) -> li
         block = _metric_block(rows, scored, metric, room)
         if len(blocks) == 1 or cell_len(block[1][0]) <= free:
             blocks.append(block)
-            free -= cell_len(block[1][0]) + len(_GAP)
+            free -= cell_len(block[1][0]) + len(_COLUMN_GAP)
     height = max(len(lines) for lines, _ in blocks)
     columns = [[" " * cell_len(body[0])] * (height - len(lines)) + lines + body for lines, body in blocks]
     return [
-        Text(_GAP.join(cells).rstrip(), style="bold" if number < height else "")
+        Text(_COLUMN_GAP.join(cells).rstrip(), style="bold" if number < height else "")
         for number, cells in enumerate(zip(*columns, strict=True))
     ]
 

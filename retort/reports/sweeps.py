@@ -22,10 +22,12 @@ _BAR_WIDTH = 14
 
 @dataclass(frozen=True)
 class Sweep:
+    """The scores in one table at each value of the setting `key`."""
+
     title: str
     key: str
     values: list[str]  # numbers in rising order, then the rest
-    series: dict[str, dict[str, TableRow]]  # by name, then by value; a series differs in the swept key alone
+    series: dict[str, dict[str, TableRow]]  # the plot's lines: by label, and then by the setting's value
     comparison: Comparison
 
     def metric_titles(self, default: Sequence[str]) -> dict[str, str]:
@@ -83,7 +85,9 @@ def _sweep(comparison: Comparison, subset: str, key: str) -> Sweep | None:
                 {setting_text(point.settings[key]): rows[point] for point in points}
             )
     title = f"{comparison.title}, {subset_title(subset, comparison.sizes)}"
-    return Sweep(title, key, sorted(values, key=lambda text: _rank(values[text])), series, comparison)
+    return Sweep(
+        title, key, sorted(values, key=lambda text: _numeric_order(values[text])), series, comparison
+    )
 
 
 def _split_by_other_settings(entries: Sequence[Entry], key: str) -> dict[tuple[str, ...], list[Entry]]:
@@ -102,7 +106,7 @@ def _split_by_other_settings(entries: Sequence[Entry], key: str) -> dict[tuple[s
     return split
 
 
-def _rank(value: Any) -> tuple[int, float]:
+def _numeric_order(value: Any) -> tuple[int, float]:
     return (0, value) if isinstance(value, int | float) else (1, 0)
 
 

@@ -1,4 +1,7 @@
-"""Checks that find a mistake in any row or claim before the first job starts."""
+"""Checks that find a mistake in a study before its first job starts.
+
+A study's rows are named sets of settings, and its claims are hypotheses that compare rows.
+"""
 
 import json
 from collections.abc import Sequence
@@ -14,20 +17,23 @@ from retort.pipeline.stages.plan import plan
 from retort.pipeline.stages.prepare import Corpora
 from retort.pipeline.systems.plan import planned_systems
 from retort.studies.fingerprints import unstarted_run
-from retort.studies.runs import StudyRun, naming
+from retort.studies.runs import StudyRun, errors_in_row
 from retort.studies.spec import Study
 from retort_core.errors import UserError, require_choice
 from retort_core.files import text_hash
 
 # A study's tables may list these metrics even if no row measures them, since their models may be unavailable.
-_LEARNED = ("bertscore", "bleurt", "coherence", "llm_judge")
+_LEARNED_METRICS = ("bertscore", "bleurt", "coherence", "llm_judge")
 
 
 def check_claims(study: Study, runs: Sequence[StudyRun]) -> None:
+    """Check that the study's metrics exist, and that each claim's rows share its metrics and tasks."""
     extra = dict.fromkeys(name for run in runs for name in run.metrics)
     for name in study.metrics:
         require_choice(
-            "Each of the study's metrics", name, dict.fromkeys([*METRICS, *LIKELIHOODS, *extra, *_LEARNED])
+            "Each of the study's metrics",
+            name,
+            dict.fromkeys([*METRICS, *LIKELIHOODS, *extra, *_LEARNED_METRICS]),
         )
     tested = [*(name for name, metric in METRICS.items() if metric.tested), *LIKELIHOODS, *extra]
     all_tables = {table for run in runs for table in run.tables}
@@ -69,7 +75,7 @@ def check_runs(runs: Sequence[StudyRun], corpora: Corpora) -> None:
         if (variant := json.dumps([run.row.name, run.overrides, str(run.replies)])) in checked:
             continue
         checked.add(variant)
-        with naming(run.row):
+        with errors_in_row(run.row):
             settings = typed_config(run.values).data
             test = cut_splits(corpora.read(run.values).splits, settings)["test"]
             if (metrics_key := json.dumps(run.values["metrics"])) not in metrics:
@@ -82,7 +88,7 @@ def check_runs(runs: Sequence[StudyRun], corpora: Corpora) -> None:
             )
             expected, other = tested.setdefault((settings.name, task), (test_set, run))
             if test_set != expected:
-                raise other_examples(other.row.name, run.row.name, settings.name, task)
+                raise _different_examples_error(other.row.name, run.row.name, settings.name, task)
             for name, metric in metrics[metrics_key].items():
                 identity, other = measured.setdefault((settings.name, task, name), (metric.identity, run))
                 if metric.identity != identity:
@@ -92,7 +98,7 @@ def check_runs(runs: Sequence[StudyRun], corpora: Corpora) -> None:
                     )
 
 
-def other_examples(row: str, other_row: str, corpus: str, task: str) -> UserError:
+def _different_examples_error(row: str, other_row: str, corpus: str, task: str) -> UserError:
     return UserError(
         f"The rows {row} and {other_row} test on different examples of {corpus} {task}, so they cannot "
         "share a table. Give them the same test split, or give one of them a different data.name."
@@ -100,6 +106,7 @@ def other_examples(row: str, other_row: str, corpus: str, task: str) -> UserErro
 
 
 def _test_hashes(test: Examples) -> dict[str, str]:
+    """Return a hash of each task's test contexts and references."""
     return {
         str(task): text_hash(json.dumps([(test.past(row), test.response(row)) for row in rows]))
         for task, rows in test.rows_by_task().items()

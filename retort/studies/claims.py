@@ -1,4 +1,9 @@
-"""The verdicts on a study's claims: supported, contradicted, undecided or unranked."""
+"""The verdicts on a study's claims: supported, contradicted, undecided or unranked.
+
+A claim says that one row (a named set of settings) beats another in a metric, or is within a margin of it. A
+claim is unranked if a trivial baseline scores at least as well as both rows. Each corpus and task has its own
+table of scores, and its own tests.
+"""
 
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import asdict, dataclass, fields, replace
@@ -27,7 +32,7 @@ _EQUIVALENCE_LEGEND = (
     "margin."
 )
 _TRIVIAL_BASELINES = ("constant", "parrot")
-_OTHER_TOKENS = {
+_INCOMPARABLE_LIKELIHOODS = {
     "perplexity": "The rows predict different tokens, so their perplexities are not comparable. "
     "Use bits_per_byte.",
     "bits_per_byte": "The rows truncate the references differently, so they are not comparable.",
@@ -40,9 +45,13 @@ class Verdict:
 
     Attributes:
         claim: The claim's number, counted from 1.
+        better: The row that is claimed to be better. `than` is the other row.
+        than_task: The other row's task, if the claim compares two tasks.
+        gap: The score of `better` minus the score of `than`.
         low: The lower end of the gap's interval, widened for Holm's correction. `high` is the upper end.
         p: The p-value after that correction.
         bound: The largest gain, or difference, that an undecided test does not rule out.
+        same_within: The margin, if the claim is that the two rows are equivalent.
         gap_low: The lower end of the plain 95% interval, as in `retort compare`. `gap_high` is the upper end.
         warnings: The reasons to doubt the verdict, from the runs of both rows.
     """
@@ -110,7 +119,9 @@ def verdicts(
     """
     tables = _Tables(comparisons, unfinished)
     tests = [
-        tables.test(blank) for number, claim in enumerate(claims, 1) for blank in tables.blanks(number, claim)
+        tables.test(blank)
+        for number, claim in enumerate(claims, 1)
+        for blank in tables.undecided_verdicts(number, claim)
     ]
     corrected = _corrected_p_values(tests)
     return [
@@ -133,7 +144,7 @@ class _Tables:
         self.unfinished = unfinished
         self.joined = cache(Comparison.joined)
 
-    def blanks(self, number: int, claim: Claim) -> Iterator[Verdict]:
+    def undecided_verdicts(self, number: int, claim: Claim) -> Iterator[Verdict]:
         """Yield an undecided verdict for each of the claim's tests, including those that are yet to come."""
         rows = [*self.rows, *self.unfinished]
         tables = dict.fromkeys((row.corpus, row.task) for row in rows)
@@ -158,7 +169,7 @@ class _Tables:
         return test
 
     def _entry(self, side: Side, opponent: Side) -> Entry | None:
-        """Return a side's entry. A baseline is the one from its opponent's training data."""
+        """Return a side's scores. A baseline is the one built from the opponent's training data."""
         if side.name not in BASELINES:
             return self.rows.get(side)
         if (comparison := self.comparisons.get((side.corpus, side.task))) is None:
@@ -176,16 +187,18 @@ class _Tables:
             comparison = self.joined(comparison, self.comparisons[verdict.corpus, other_entry.task])
         difference = comparison.difference(entry, other_entry, subset, name)
         if difference is None or (higher_is_better := comparison.metrics[name].higher_is_better) is None:
-            return _Test(replace(verdict, advice=_obstacle(comparison, [entry, other_entry], subset, name)))
+            return _Test(
+                replace(verdict, advice=_untestable_reason(comparison, [entry, other_entry], subset, name))
+            )
         verdict = replace(verdict, gap=difference.gap)
-        if not difference.of_methods:
+        if not difference.of_methods:  # the test lacks the variation between seeds
             return _Test(replace(verdict, advice="A verdict needs at least 2 training seeds per row. Try 3."))
         margin = verdict.same_within
         p_value = difference.p_value if margin is None else _equivalence_p_value(difference, margin)
-        trivial = (name for name in _TRIVIAL_BASELINES if self._matches_both(name, verdict, comparison))
+        trivial = (name for name in _TRIVIAL_BASELINES if self._is_as_good_as_both(name, verdict, comparison))
         return _Test(verdict, p_value, difference, higher_is_better, next(trivial, None))
 
-    def _matches_both(self, baseline: str, verdict: Verdict, comparison: Comparison) -> bool:
+    def _is_as_good_as_both(self, baseline: str, verdict: Verdict, comparison: Comparison) -> bool:
         """Return whether each side scores no better than the baseline from its training data."""
         if baseline in (verdict.better, verdict.than):
             return False
@@ -210,12 +223,12 @@ def warnings_of(entries: Sequence[Entry]) -> tuple[str, ...]:
     return tuple(f"{', '.join(sorted(names))}: {warning}" for warning, names in labels.items())
 
 
-def _obstacle(comparison: Comparison, entries: Sequence[Entry], subset: str, metric: str) -> str:
+def _untestable_reason(comparison: Comparison, entries: Sequence[Entry], subset: str, metric: str) -> str:
     """Return the reason why two entries cannot be tested."""
     if not comparison.is_testable(subset, metric):
         return f"Fewer than {FEWEST_DIALOGUES} test dialogues are {subset}."
     if metric in unshared_likelihoods(entries):
-        return _OTHER_TOKENS[metric]
+        return _INCOMPARABLE_LIKELIHOODS[metric]
     is_measured = all(metric in results.packed_statistics for entry in entries for results in entry.results)
     described = comparison.metrics.get(metric)
     if is_measured and described and described.tested and described.higher_is_better is not None:
@@ -302,6 +315,7 @@ def _equivalence_p_value(difference: Difference, margin: float) -> float:
 
 
 def _missing_grades_cross(difference: Difference, margin: float) -> bool:
+    """Return whether replies that a metric left ungraded could move the gap across ±`margin`."""
     low, high = _with_missing_grades(difference, difference.gap, difference.gap)
     return difference.extremes is not None and any(low <= end <= high for end in (-margin, margin))
 

@@ -1,4 +1,4 @@
-"""Comparisons of a study's rows, built from its kept scores."""
+"""Comparisons of a study's rows, built from the score records that it keeps in `scores/`."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,7 @@ from retort.config.values import flatten
 from retort.reports.comparability import require_same_training_data
 from retort.reports.comparison import Comparison, compare_entries
 from retort.reports.entries import Entry, ScoredRun, add_baselines
-from retort.reports.labels import chooses_text
+from retort.reports.labels import affects_training_data
 from retort.studies.runs import StudyRun
 
 
@@ -18,11 +18,11 @@ def compare_rows(
     """Compare the rows of these finished runs on each corpus and task.
 
     Args:
-        scored: The runs' kept scores.
+        scored: Each run's score record.
         baseline: The row that the others are tested against. A table that lacks this row uses its first
             row in alphabetical order.
         metrics: The tables' columns. An empty list selects all metrics.
-        code: The objects of the metrics whose score is not a plain mean, by name.
+        code: The implementations of the metrics that are not simple means, by name.
     """
     _require_same_corpora(scored)
     tables: dict[tuple[str, str], dict[str, list[ScoredRun]]] = {}
@@ -45,7 +45,7 @@ def _require_same_corpora(scored: Mapping[StudyRun, ScoredRun]) -> None:
     """Refuse runs with the same data settings but different training data, as from different machines."""
     by_settings: dict[str, list[ScoredRun]] = {}
     for run, scores in scored.items():
-        settings = {key: value for key, value in flatten(run.values).items() if chooses_text(key)}
+        settings = {key: value for key, value in flatten(run.values).items() if affects_training_data(key)}
         by_settings.setdefault(json.dumps(settings, sort_keys=True), []).append(scores)
     for runs in by_settings.values():
         require_same_training_data(runs, "they cannot be compared, although their data settings are equal")

@@ -118,10 +118,14 @@ def _as_on_the_command_line(value: Any) -> Any:
 
 Text = Annotated[str, Field(pattern=r"\S"), must_be("one value")]
 Count = Annotated[int, Field(ge=1), must_be("a whole number from 1")]
-# A key that may be left out, but must not be blank.
+# A key that may be left out, but must not be blank. YAML reads a blank as None, which would pass, so the
+# validator turns None into "", which fails.
 Omittable = Annotated[T | None, BeforeValidator(lambda value: "" if value is None else value)]
+# A list, which may be written as a single value.
 OneOrMore = Annotated[list[T], BeforeValidator(_as_list)]
+# A mapping from names that the user chooses, such as the names of the study's rows.
 ByName = Annotated[dict[Text, T], BeforeValidator(as_mapping)]
+# A mapping from settings. Nested keys are flattened to dotted keys, such as `optim.lr`.
 BySetting = Annotated[dict[str, T], BeforeValidator(with_dotted_keys)]
 SettingValue = Annotated[
     Text, BeforeValidator(_as_on_the_command_line), must_be("one value or a list of values")
@@ -168,6 +172,7 @@ def _describe_location(location: Sequence[int | str]) -> str:
             return f"a name in {location[0]}"
         case ["claims", int(index), *keys]:
             section = [f"claim {index + 1}"]
+        # A row is a named set of settings. An exhibit is an extra table or figure in the report.
         case ["rows" | "exhibits" as kind, name, *keys]:
             section = [f"the {kind.removesuffix('s')} {name}"]
         case _:

@@ -8,15 +8,15 @@ from huggingface_hub import try_to_load_from_cache
 
 from datamodules.settings import Task
 from retort.pipeline.stages.prepare import unfetched_corpus
-from retort.studies.runs import StudyRun, naming
+from retort.studies.runs import StudyRun, errors_in_row
 from retort_core.hub import download
 
 
 def download_models(runs: Sequence[StudyRun]) -> None:
-    """Cache the models that the runs will load. The checks have already cached the other metrics' models."""
+    """Download the runs' pretrained models. `check_runs` has already fetched most metrics' models."""
     row_by_model = {model: run.row for run in runs for model in _models_of(run)}
     for (name, revision), row in row_by_model.items():
-        with naming(row):
+        with errors_in_row(row):
             download(name, revision)
 
 
@@ -38,7 +38,7 @@ def awaits_download(run: StudyRun) -> str | None:
     return unfetched_corpus(run.values) or (pretrained if _is_unfetched(pretrained, revision) else None)
 
 
-def with_metrics_at_hand(run: StudyRun) -> StudyRun:
+def without_unfetched_metrics(run: StudyRun) -> StudyRun:
     """Return the run without the metrics whose models would have to be downloaded."""
     metrics = {
         name: options

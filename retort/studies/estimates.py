@@ -16,30 +16,30 @@ from retort.experiment import make_data, make_method
 from retort.pipeline.systems.plan import planned_systems
 from retort.pipeline.trainers import connect, make_trainer
 from retort.run.score_record import ScoreRecord
-from retort.studies.downloads import awaits_download, with_metrics_at_hand
+from retort.studies.downloads import awaits_download, without_unfetched_metrics
 from retort.studies.fingerprints import unstarted_run
-from retort.studies.runs import StudyRun, naming, needs_fit
+from retort.studies.runs import StudyRun, errors_in_row, needs_fit
 
 _TIMED_STEPS = 5  # after one warm-up step
 _REPLY_TOKENS = 24  # caps the timed replies, since an untrained model never stops early
-_START_SECONDS = 15
+_START_SECONDS = 15  # for a job's process to start
 _FORWARD_SHARE = 1 / 3  # a forward pass's share of a training step's time
-_KEY_BYTES = 640  # per key, including the index, with the default key transform
+_KEY_BYTES = 640  # per kNN datastore key, including the index, with the default key transform
 
 
 @dataclass(frozen=True)
 class Estimate:
     seconds: float
     bytes: float
-    basis: str
+    basis: str  # where the estimate comes from, in words
 
 
 @dataclass(frozen=True)
 class _Timing:
-    preparing: float  # seconds, as are the next three
-    training: float  # until the trainer's limits
-    epoch: float
-    testing: float  # for one system
+    preparing: float  # seconds to load the data and the model
+    training: float  # seconds to train until max_steps or max_epochs
+    epoch: float  # seconds per epoch
+    testing: float  # seconds for the model to reply to the test set once
     model_bytes: int
     trainable_bytes: int
     tokens: float  # in the training responses
@@ -64,7 +64,9 @@ def estimates(
 ) -> dict[StudyRun, Estimate | str]:
     """Return each run's estimate, or the reason why it has none.
 
-    An estimate comes from the row's finished seeds if there are any, and otherwise from a few timed steps.
+    The runs in each of `groups` share a model, and `kept` has the scores and costs of the finished runs. An
+    estimate comes from finished seeds of the same settings if there are any, and otherwise from a few timed
+    steps.
     """
     timings: dict[str, _Timing] = {}
     by_run: dict[StudyRun, Estimate | str] = {}
@@ -91,8 +93,8 @@ def estimates(
                 key = json.dumps(
                     [run.values[part] for part in ("data", "model", "lora", "optim", "trainer", "decode")]
                 )
-                with naming(run.row):
-                    timings[key] = timings.get(key) or _timed(with_metrics_at_hand(run))
+                with errors_in_row(run.row):
+                    timings[key] = timings.get(key) or _timed(without_unfetched_metrics(run))
                 by_run[run] = _from_timing(run, timings[key], trains)
     return by_run
 

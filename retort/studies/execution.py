@@ -1,4 +1,7 @@
-"""Running a study's jobs, and copying the scores of finished runs to `scores/`."""
+"""Running a study's jobs, and copying the scores of finished runs to `scores/`.
+
+A group is a list of runs that share one trained model.
+"""
 
 import logging
 import time
@@ -51,6 +54,7 @@ def jobs_of(group: Sequence[StudyRun]) -> Iterator[Job]:
 
 
 def _job(run: StudyRun) -> Job | None:
+    """Return the job that starts or resumes the run. Imported replies are scored at once, and need no job."""
     folder, config_dir = run.folder, _config_dir(run)
     if changes := run.folder_changes():  # the folder may have changed while this job was in SLURM's queue
         raise UserError(f"Its folder now holds another run, which differs in {', '.join(changes)}.")

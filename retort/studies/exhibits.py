@@ -68,7 +68,9 @@ def check_exhibits(study: Study, runs: Sequence[StudyRun]) -> None:
 class ExhibitBuilder:
     """The builder of a study's exhibits.
 
-    Tables and curves need only the kept scores. The other kinds read the folder of each row's first run.
+    `build` calls the method that is named after the exhibit's kind, such as `_table`. Tables and curves need
+    only the score records in `scored`. The other kinds read the folder of each row's first run. `code` has
+    the implementations of the metrics that are not simple means.
     """
 
     def __init__(
@@ -182,6 +184,7 @@ class ExhibitBuilder:
                 )
 
     def _candidates(self, exhibit: Exhibit) -> list[Candidate]:
+        """Sample the replies that go on the rating sheets."""
         candidates = []
         for title, _, examples, replies in self._texts(exhibit):
             replies[REFERENCE] = [row.reference for row in examples]

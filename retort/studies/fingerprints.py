@@ -1,4 +1,8 @@
-"""The expected fingerprints of a study's runs, computed from their settings and files alone."""
+"""The expected fingerprints of a study's runs, computed from their settings and files alone.
+
+A fingerprint lists the settings, data and code that a result depends on. A stored result is reused only if
+its fingerprint matches the expected fingerprint.
+"""
 
 import json
 from dataclasses import replace
@@ -32,8 +36,8 @@ class PlannedRun(NamedTuple):
     """The systems, scores and fingerprints that a run will have.
 
     Attributes:
-        systems: The names of the run's systems.
-        scores: The names of the run's extra metrics, and of the scores that its stages publish.
+        systems: The names of the run's ways of replying, such as `model`, `knn` and the baselines.
+        scores: The names of the run's extra metrics, and of the scores that its stages add.
         fingerprint: The fingerprint of the score stage, which depends on every earlier stage.
         fit: The fingerprint of the fit stage, or None if the run trains nothing.
     """
@@ -45,7 +49,7 @@ class PlannedRun(NamedTuple):
 
 
 class Planner:
-    """A planner of runs that needs no leak audit or download. All seeds of a config share one plan."""
+    """A planner that predicts fingerprints without a leak check or a download. Seeds share one plan."""
 
     def __init__(self, corpora: Corpora) -> None:
         self.corpora = corpora

@@ -1,4 +1,8 @@
-"""The layout of a study's folder: where each run's folder and kept scores are stored."""
+"""The layout of a study's folder: where each run's folder and kept scores are stored.
+
+Kept scores are a copy of a finished run's score record. They are enough for the report, even without the
+run's folder. Current runs are in `runs/` and `scores/`, and outdated runs are moved to `replaced/`.
+"""
 
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
@@ -39,6 +43,7 @@ class Place:
 
     @classmethod
     def replaced(cls, path: Path) -> "Place":
+        """Return a place under `replaced/`, where the kept scores are inside the run's folder."""
         return cls(RunFolder(path), path / f"scores{SCORES_SUFFIX}")
 
     def run(self) -> Run | None:
@@ -52,6 +57,7 @@ class Place:
         return self.folder.record.is_file() and stage in self.folder.read_record()["stages"]
 
     def stamp(self, fingerprint: Fingerprint) -> None:
+        """Record the expected fingerprint (the settings, data and code of the run) in the folder."""
         write_json(self.folder.path / _STAMP, {"fingerprint": fingerprint.to_json()})
 
     def folder_fingerprint(self) -> Fingerprint | None:
@@ -65,6 +71,7 @@ class Place:
 
 
 def _portable_settings(run: Run) -> dict[str, str]:
+    """Return all of the run's settings in a fingerprint's form, which hides this machine's paths."""
     return Fingerprint.of(run.saved, run.saved).settings
 
 

@@ -1,4 +1,8 @@
-"""A study's kept scores: copies of its runs' score records, from which its tables are made."""
+"""A study's kept scores: copies of its runs' score records, from which its tables are made.
+
+A score record holds the statistics of one system (the model, the model with kNN, or a baseline) for each test
+dialogue, without any text.
+"""
 
 from dataclasses import replace
 from pathlib import Path

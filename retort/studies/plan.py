@@ -19,7 +19,10 @@ def plan_summary(
     groups: Sequence[Sequence[StudyRun]],
     estimates: Mapping[StudyRun, Estimate | str],
 ) -> Values:
-    """Count the remaining runs and trainings, in total and by row. A cost is None if partly unknown."""
+    """Count the remaining runs and trainings, in total and by row. A cost is None if partly unknown.
+
+    The runs in each of `groups` share a model. An estimate that is a string says why a run has no estimate.
+    """
     trains = {group[0] for group in groups if needs_fit(group)}
 
     def summed(chosen: Sequence[StudyRun]) -> Values:

@@ -36,7 +36,11 @@ _COST_LEGEND = (
 
 
 class Report:
-    """The comparisons and verdicts of a study. `kept` has the score record of each finished run."""
+    """The comparisons of a study's rows, and the verdicts on its claims.
+
+    `kept` has the score record of each finished run. An exhibit is an extra table, figure or set of rating
+    sheets that the study's file asks for.
+    """
 
     def __init__(self, study: Study, runs: Sequence[StudyRun], kept: Mapping[StudyRun, ScoreRecord]) -> None:
         self.study, self.runs, self.kept = study, runs, kept
@@ -67,7 +71,10 @@ class Report:
 
     @property
     def headline(self) -> list[Grid]:
-        """The table of the novel examples or, if some task has none, of all examples."""
+        """The main table. It covers the novel examples or, if some task has none, all examples.
+
+        A novel example comes from a dialogue that neither copies nor paraphrases training data.
+        """
         subset = "novel" if all("novel" in comparison.sizes for comparison in self.comparisons) else "all"
         return compact_grids(self.comparisons, [subset]) or compact_grids(self.comparisons, SUBSETS)[:1]
 

@@ -10,7 +10,7 @@ from retort.config.values import Values
 from retort.pipeline.stages.prepare import Corpora
 from retort.run.score_record import ScoreRecord
 from retort.studies.checks import check_claims, check_runs
-from retort.studies.downloads import awaits_download, with_metrics_at_hand
+from retort.studies.downloads import awaits_download, without_unfetched_metrics
 from retort.studies.estimates import estimates
 from retort.studies.execution import keep_scores, run_locally
 from retort.studies.exhibits import check_exhibits
@@ -18,7 +18,7 @@ from retort.studies.fingerprints import Planner
 from retort.studies.folder import remove_leftovers
 from retort.studies.plan import plan_summary
 from retort.studies.report import Report
-from retort.studies.runs import StudyRun, find_spares, group_by_model, naming, study_runs
+from retort.studies.runs import StudyRun, errors_in_row, find_spares, group_by_model, study_runs
 from retort.studies.spec import Study
 from retort_core.errors import errors_prefixed, require_choice
 
@@ -26,7 +26,11 @@ log = logging.getLogger(__name__)
 
 
 class StudyRunner:
-    """The runner of one study in the folder `out`. If `rows` is not empty, only those rows are run."""
+    """The runner of one study in the folder `out`.
+
+    `typed` has the settings from the command line. If `rows` is not empty, only the study's rows of those
+    names are run.
+    """
 
     def __init__(
         self, name: str, typed: Overrides, out: Path, config_dir: Path | None, rows: Sequence[str] = ()
@@ -46,16 +50,20 @@ class StudyRunner:
         return [run for run in self.chosen if not (run.is_done or run.was_done)]
 
     def kept(self) -> dict[StudyRun, ScoreRecord]:
+        """Return the score record of each run that has an up-to-date record in `scores/`."""
         return {run: kept for run in self.runs if (kept := run.kept())}
 
     def plan(self) -> Values:
         """Return the remaining runs and their estimated cost, without downloading or writing anything."""
         self._require_inputs()
-        check_runs([with_metrics_at_hand(run) for run in self.left if not awaits_download(run)], self.corpora)
+        check_runs(
+            [without_unfetched_metrics(run) for run in self.left if not awaits_download(run)], self.corpora
+        )
         groups = group_by_model(self.left)
         return plan_summary(self.chosen, groups, estimates(groups, self.kept()))
 
     def check(self, on_slurm: bool) -> None:
+        """Check the remaining runs before any job starts. This may download corpora and models."""
         self._require_inputs()
         check_runs(self.left, self.corpora)
         planner = Planner(self.corpora)
@@ -69,14 +77,14 @@ class StudyRunner:
 
     def _require_inputs(self) -> None:
         for run in self.chosen:
-            with naming(run.row):
+            with errors_in_row(run.row):
                 run.require_inputs()
 
     def run(self, at_once: int | None, on_slurm: bool) -> bool:
         """Run the remaining jobs. Return False if interrupted."""
         left = [run for run in self.chosen if not run.is_done]
         self._take_over_spares(left)
-        self.left = [run for run in left if not run.is_done]  # two rows may have expected the same spare
+        self.left = [run for run in left if not run.is_done]  # two runs may have needed the same results
         for run in self.left:
             run.begin()
         self.corpora.release()
@@ -89,7 +97,7 @@ class StudyRunner:
         return run_locally(groups, at_once or 1)
 
     def _take_over_spares(self, runs: Sequence[StudyRun]) -> None:
-        """Move these runs' outdated results aside, and move in any matching results from elsewhere."""
+        """Move these runs' outdated results aside, and move in spares: matching results that no run uses."""
         for run in runs:
             run.set_aside_outdated()
         if runs:

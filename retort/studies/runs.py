@@ -1,4 +1,8 @@
-"""A study's runs, one for each row and seed, and the stored results that each can reuse."""
+"""A study's runs, one for each row and seed, and the stored results that each can reuse.
+
+A run's results are stored in a `Place`: its folder, and its kept scores (a copy of its score record). A
+fingerprint lists the settings, data and code that those results depend on.
+"""
 
 import logging
 import os
@@ -35,8 +39,13 @@ class StudyRun:
     """One run of a study. A stored folder or kept scores are reused only if their fingerprint matches.
 
     Attributes:
+        row: The run's row, which is a named set of settings in the study's file.
         label: The run's name within its row, such as `seed=0`.
         out: The study's folder.
+        overrides: The row's settings, as they would be typed on the command line.
+        values: The run's complete config.
+        planned: The systems and fingerprints that the run is expected to have.
+        corpora: The cache of corpora that all of the study's runs share.
         replies: The file of another tool's replies, if the row imports replies and has no model.
         spares: Other places that hold this run's results and that no other run uses. They arise when a row
             is renamed or a change is undone.
@@ -70,11 +79,12 @@ class StudyRun:
 
     @property
     def all_scores(self) -> Path:
+        """The folder that holds the kept scores of all the study's runs."""
         return self.out / "scores"
 
     @property
     def system(self) -> str:
-        """The system whose scores the row reports."""
+        """The way of replying whose scores the row reports, such as `model` or `knn`."""
         return self.row.system or main_system(self.planned.systems)
 
     @property
@@ -201,6 +211,7 @@ class StudyRun:
         return self._comparable(place.folder_fingerprint(), place)
 
     def _comparable(self, stored: Fingerprint | None, place: Place) -> Fingerprint | None:
+        """Return a stored fingerprint, completed if an earlier release wrote it in an older format."""
         return stored and checked_against_inputs(stored, self.values, place.run, self._corpus)
 
     def _corpus(self) -> Corpus | None:
@@ -253,7 +264,7 @@ def find_spares(runs: Sequence[StudyRun]) -> None:
 
 
 @contextmanager
-def naming(row: StudyRow) -> Iterator[None]:
+def errors_in_row(row: StudyRow) -> Iterator[None]:
     """Add the row's name to the message of any UserError."""
     try:
         yield
@@ -262,12 +273,15 @@ def naming(row: StudyRow) -> Iterator[None]:
 
 
 def study_runs(study: Study, out: Path, config_dir: Path | None, corpora: Corpora) -> list[StudyRun]:
-    """Return the study's runs, ordered by row, then by variant, then by seed."""
+    """Return the study's runs, ordered by row, then by variant, then by seed.
+
+    A variant is one combination of the values that the study's `each` key lists, such as one task.
+    """
     runs, planner = [], Planner(corpora)
     for row in study.rows:
         tables = set[tuple[str, str]]()
         for variant in row.variants:
-            with naming(row):
+            with errors_in_row(row):
                 seeds = list(_runs_of_variant(study, row, variant, out, config_dir, planner))
                 if repeated := sorted(tables.intersection(seeds[0].tables)):
                     raise UserError(

@@ -10,7 +10,7 @@ from retort.launch.slurm import job_parameters
 from retort.launch.slurm_queue import submit_and_wait
 from retort.studies.downloads import download_models
 from retort.studies.execution import Progress, job_queue
-from retort.studies.runs import StudyRun, naming
+from retort.studies.runs import StudyRun, errors_in_row
 from retort_core.errors import UserError
 
 
@@ -20,7 +20,7 @@ class _GroupWork:
     def __init__(self, runs: Sequence[StudyRun], options: Overrides) -> None:
         self.runs, first = runs, runs[0]
         self.title, self.key = first.title, f"{first.out} {first.fit or first.folder.path}"
-        with naming(first.row):
+        with errors_in_row(first.row):
             self.parameters = job_parameters(options, first.values["trainer"], not first.replies)
 
     def queue(self) -> Queue:

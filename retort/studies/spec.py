@@ -1,4 +1,7 @@
-"""The schema of a study's file: its rows, seeds, claims and exhibits."""
+"""The schema of a study's file: its rows, seeds, claims and exhibits.
+
+A row is a named set of settings, which is run once per seed. A claim is a hypothesis that compares rows.
+"""
 
 # pydantic copies a mutable default for each instance.
 # ruff: noqa: RUF012
@@ -60,14 +63,16 @@ _Seeds = Annotated[
 
 
 class Claim(Section):
+    """The hypothesis that the row `better` beats each row in `than`, in each of `metrics`."""
+
     better: Text
     than: _Required
     metrics: _Required = Field(alias="in")
     subsets: OneOrMore[_Subset] = Field([], alias="subset")  # empty means `novel`
     corpus: Omittable[Text] = None
-    tasks: OneOrMore[Text] = Field([], alias="task")  # empty means every task that both sides have
-    than_task: Omittable[Text] = None
-    same_within: Omittable[_Margin] = None  # claims that the gap is within this margin of zero
+    tasks: OneOrMore[Text] = Field([], alias="task")  # empty means every task that both rows have
+    than_task: Omittable[Text] = None  # the task of the `than` rows, to compare two tasks
+    same_within: Omittable[_Margin] = None  # claims instead that the scores differ by less than this
 
     @model_validator(mode="after")
     def _refuse_self_comparison(self) -> Self:
@@ -83,7 +88,7 @@ class Exhibit(Section):
     """An additional table, figure or set of rating sheets in a study's report."""
 
     kind: Annotated[Text, one_of(_EXHIBIT_KEYS)]
-    rows: OneOrMore[Text] = []
+    rows: OneOrMore[Text] = []  # empty means all rows
     tasks: OneOrMore[Text] = Field([], alias="task")
     metrics: OneOrMore[Text] = []  # empty means the study's metrics
     subset: _Subset = "novel"
@@ -109,9 +114,9 @@ class _RowSection(Section):
     model_config = ConfigDict(extra="allow")
     __pydantic_extra__: dict[str, SettingValue]
 
-    system: Text | None = None
-    replies: OneOrMore[Text] = []
-    each: BySetting[OneOrMore[SettingValue]] = {}
+    system: Text | None = None  # the way of replying to report, such as `knn`; None means the main one
+    replies: OneOrMore[Text] = []  # files of another tool's replies, in place of a model
+    each: BySetting[OneOrMore[SettingValue]] = {}  # the row is run for each combination of these values
 
     @classmethod
     def known_keys(cls, content: Values) -> Collection[str]:
@@ -163,8 +168,8 @@ class _StudyFile(Section):
 @dataclass(frozen=True)
 class StudyRow:
     name: str
-    variants: dict[str, Overrides]  # by label; the label is empty unless the row has `each`
-    system: str | None
+    variants: dict[str, Overrides]  # the settings for each combination of `each`, by a label that may be ""
+    system: str | None  # the way of replying to report, such as `knn`; None means the main one
     replies: list[Path]  # another tool's replies, with one file for each seed
 
 
@@ -175,7 +180,7 @@ class Study:
     path: Path
     rows: list[StudyRow]
     seeds: list[int]
-    baseline: str
+    baseline: str  # the row that the others are tested against
     metrics: list[str]  # the tables' columns; empty means all
     claims: list[Claim]
     exhibits: dict[str, Exhibit]

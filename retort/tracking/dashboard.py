@@ -1,4 +1,4 @@
-"""A W&B workspace for the figures that runs log."""
+"""A W&B workspace for the curves and scores that runs log."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from wandb_workspaces.reports import v2 as panels
 
 _STEP = "trainer/global_step"
 _SCORES = {"bleu2": "BLEU-2", "bleu4": "BLEU-4", "dist2": "Dist-2"}
-_HDLD_TERMS = ("main", "dual", "know", "distill")
+_HDLD_TERMS = ("main", "dual", "know", "distill")  # the terms of HDLD's loss
 
 
 def workspace(entity: str, project: str, tasks: Sequence[str]) -> workspaces.Workspace:

@@ -17,14 +17,15 @@ PUBLIC_TEXT = "public_text"  # cached in run.json, because earlier runs may be m
 def has_public_text(run: Run, descendants: tuple[Path, ...] = ()) -> bool:
     """Return whether this run, and each run that it builds on, read only corpora that Retort fetched.
 
-    The answer is False when in doubt. A model can repeat its training text, so private data makes its
-    replies private too.
+    The answer is False when in doubt. A model can repeat its training text, so private data makes its replies
+    private too. `descendants` lists the runs that the recursion has visited, to stop a cycle.
     """
     values, record = run.values, run.record
     if not _names_public_corpus(values["data"]) or record.get("data", {}).get("added_dialogues"):
         return False
     if PUBLIC_TEXT in record:
         return bool(record[PUBLIC_TEXT])
+    # A run builds on the run whose model it tests (`evaluates`), or on the run that it fine-tunes.
     pretrained = values["model"]["pretrained"]
     if "evaluates" not in record and not (pretrained and Path(pretrained).is_absolute()):
         return True  # from scratch, or from the Hub

@@ -64,7 +64,7 @@ def _tensorboard(folder: RunFolder) -> TensorBoardLogger:
 
 
 def _scores(results: Results) -> Values:
-    """Return the scores of every record, and the model's use of its context, under keys with slashes."""
+    """Return all test scores and the shuffled-context perplexities, under keys such as `test/model/...`."""
     scores: Values = {}
     for system, record in results.records.items():
         for task, tested in record.tasks.items():

@@ -22,7 +22,7 @@ from retort_core.names import shortened
 log = logging.getLogger(__name__)
 
 _REPLIES_PER_TASK = 100
-# W&B's server refuses longer names. For an offline run, that would only show at the upload.
+# W&B's server refuses longer names. For an offline run, that error would appear only at `wandb sync`.
 _LONGEST_NAME, _LONGEST_JOB_TYPE = 128, 64
 
 
@@ -81,6 +81,7 @@ def _start_wandb(folder: RunFolder, config: Config, values: Values) -> WandbLogg
     if not offline:
         log.info("W&B: %s", run.url)
     logger = WandbLogger(experiment=run)
+    # A new W&B run of a resumed training gets the curves that were logged before the resume.
     if run_id != earlier_id and "evaluates" not in record:
         for point in (point for path in folder.all_curves for point in read_curves(path)):
             logger.log_metrics(point, step=int(point.pop("step")))
@@ -105,6 +106,7 @@ def log_model(logger: WandbLogger, folder: RunFolder, sends_text: bool) -> None:
 
 
 def log_replies(logger: WandbLogger, results: Results) -> None:
+    """Upload a table of evenly spaced test examples of each task, with each trained system's reply."""
     names = results.trained_systems
     by_task: dict[str, list[list[Any]]] = {}
     for replies in zip(*map(results.predictions, names), strict=True):

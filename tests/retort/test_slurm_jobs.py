@@ -53,7 +53,7 @@ class OneRunStudy:
 
 @pytest.fixture
 def one_run(cluster, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(slurm_queue, "_SECONDS_BETWEEN_LOOKS", (0.1, 0.1))
+    monkeypatch.setattr(slurm_queue, "_POLL_SECONDS_RANGE", (0.1, 0.1))
     monkeypatch.setattr(logging.getLogger("retort"), "propagate", True)
     caplog.set_level("INFO", "retort")
     yield OneRunStudy(tmp_path)
