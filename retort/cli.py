@@ -68,9 +68,8 @@ def main(arguments: list[str] | None = None) -> None:
         logging.getLogger(__name__).error("%s", error)
         sys.exit(USER_ERROR)
     except RuntimeError as error:
-        if (
-            type(error).__name__ != "OutOfMemoryError"
-        ):  # matched by name, because most commands never import torch
+        # torch's error is matched by name, because most commands never import torch.
+        if type(error).__name__ != "OutOfMemoryError":
             raise
         logging.getLogger(__name__).error("%s", _OUT_OF_MEMORY)
         sys.exit(USER_ERROR)

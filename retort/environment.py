@@ -1,4 +1,4 @@
-"""How a command loads the libraries."""
+"""How a command imports torch and transformers, and the environment variables that it sets for them."""
 
 import gc
 import os
@@ -18,7 +18,7 @@ def set_library_defaults() -> None:
 
 @contextmanager
 def importing_libraries() -> Iterator[None]:
-    """Pause garbage collection during imports, and freeze the objects that they create.
+    """Pause garbage collection during imports, and exempt their objects from later collections.
 
     Torch and transformers create a million permanent objects, and scanning them takes seconds.
     """

@@ -1,4 +1,8 @@
-"""Building a method and its data from settings, for the user's own Trainer and for the fit stage."""
+"""Building a method and its data from settings, for the user's own Trainer and for the fit stage.
+
+A method is a LightningModule that trains a dialogue model, such as HDLD. `values` holds all settings as
+nested dicts. Exemplars are retrieved training examples that the model reads before a context.
+"""
 
 import os
 from dataclasses import dataclass
@@ -57,7 +61,7 @@ def check_settings(values: Values) -> None:
     """Refuse settings with which the method cannot train, before any data or weights load."""
     config, target = typed_config(values), Target.named_in(values, "model", Seq2Seq)
     method: Any = target.function
-    shape = starting_shape(config.model)
+    shape = starting_shape(config.model)  # the architecture and its limits, without the weights
     if method.needs_encoder:
         shape.require_encoder(method.__name__)
     pretrained, run = config.model.pretrained, earlier_run(config.model)
@@ -78,7 +82,7 @@ def make_data(values: Values, device: Any = "cpu") -> DialogueData:
     controls = Controls(config.data.labels, len(languages) > 1, will_train=trainer.max_steps != 0)
     return DialogueData(
         config.data,
-        partial(_read, values),
+        partial(_read_for_leak_audit, values),
         partial(starting_tokenizer, model, languages, controls=controls),
         seed=config.seed,
         sampling=Sampling(
@@ -88,7 +92,8 @@ def make_data(values: Values, device: Any = "cpu") -> DialogueData:
     )
 
 
-def _read(values: Values) -> Corpus:
+def _read_for_leak_audit(values: Values) -> Corpus:
+    """Read the corpus, and attach the training data of any runs that the model is fine-tuned from."""
     return with_ancestry(read_corpus(values), values["model"]["pretrained"], values["model"]["revision"])
 
 
@@ -109,6 +114,7 @@ def make_method(values: Values, data: DialogueData) -> Seq2Seq:
     backbone = starting_backbone(config.model, data.tokenizer)
     shape = backbone.shape_of(backbone.model.config)
     method: Seq2Seq = spec.build(backbone)
+    # `views` are the extra inputs that the method trains on, such as the utterances after the response.
     shape.require_room(data.settings, method.views)
     check_against_model(config, shape, data.tokenizer.layout.limits)
     data.default_spec = method.batch_spec()
@@ -123,6 +129,7 @@ def make_method(values: Values, data: DialogueData) -> Seq2Seq:
 
 
 def exemplar_pool(values: Values, train: Examples, device: Any) -> ExemplarPool:
+    """Return the pool that retrieves exemplars from `train`, with the configured retriever."""
     config, target = typed_config(values), Target.named_in(values, "exemplars", ExemplarRetriever)
 
     def make_retriever() -> ExemplarRetriever:

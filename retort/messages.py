@@ -1,7 +1,8 @@
 """Log output, which goes to the terminal and to a run's log file.
 
-A notice is a message that is the same for many jobs, such as a warning about the corpus. The terminal shows
-each notice once per command. A run's log file gets every message.
+One command, such as a study, may start many runs in worker processes. A notice is a message that many of
+those runs would repeat, such as a warning about the corpus. The terminal shows each notice once per command.
+A run's log file gets every message.
 """
 
 import io
@@ -20,14 +21,17 @@ from retort_core.terminal import notices, visible
 
 log = logging.getLogger(__name__)
 
-# These packages never log a job's progress, so all of their messages are notices.
+# These packages never log a run's progress, so all of their messages are notices.
 _NOTICE_PACKAGES = ("datamodules.", "retrieval.", "retort.tracking.")
 _LOG_LABELS = {logging.INFO: "Note: ", logging.WARNING: "Warning: "}  # mark the notices in a log file
 _SHOWN_NOTICES = "RETORT_SHOWN_NOTICES"  # the environment variable that `sharing_notices` gives to workers
 
 
 def as_notice(key: str = "") -> dict[str, str]:
-    """Return the `extra` of a log call that makes it a notice. The key, or else the text, identifies it."""
+    """Return the `extra=` argument that makes a log message a notice.
+
+    Notices with the same `key` count as repeats. Without a key, their texts are compared.
+    """
     return {"notice": key}
 
 
@@ -41,7 +45,7 @@ def _notice_key(record: logging.LogRecord) -> str | None:
 
 @contextmanager
 def sharing_notices() -> Iterator[dict[str, str]]:
-    """Yield the environment variables for workers that print to one terminal."""
+    """Yield environment variables that make the workers show each notice only once between them."""
     with TemporaryDirectory(prefix="retort-notices-", ignore_cleanup_errors=True) as folder:
         yield {_SHOWN_NOTICES: folder}
 
@@ -96,6 +100,7 @@ def relay(title: str, line: str) -> None:
 
 
 def show_messages(level: int = logging.INFO, file: Path | None = None) -> None:
+    """Send Retort's log messages to the terminal, and also to `file` if one is given."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Replies may be in any script, whatever the system's default encoding is.
         sys.stdout.reconfigure(
@@ -106,7 +111,7 @@ def show_messages(level: int = logging.INFO, file: Path | None = None) -> None:
         file.parent.mkdir(exist_ok=True)
         handlers.append(logging.FileHandler(file, encoding="utf-8"))
         handlers[-1].setFormatter(_LogFileFormatter())
-    logging.raiseExceptions = False  # the run itself reports a full disk
+    logging.raiseExceptions = False  # a failed write to the log needs no traceback, as the run reports it
     for package in PACKAGES:
         logger = logging.getLogger(package)
         logger.handlers, logger.propagate = list(handlers), False
@@ -125,7 +130,7 @@ def quiet_libraries() -> None:
     warnings.filterwarnings("ignore", message=".*LeafSpec")  # Lightning's own use of a deprecated torch class
     transformers_logging.disable_progress_bar()
     enable_progress_bars()  # for downloads
-    # mT5's output layer is meant to differ from its embedding.
+    # transformers warns that mT5's output layer is not tied to its embedding, which is intended.
     logging.getLogger("transformers.modeling_utils").addFilter(
         lambda note: "NOT tie" not in note.getMessage()
     )

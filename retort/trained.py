@@ -29,7 +29,8 @@ from retort_core.errors import UserError, require, require_choice
 
 log = logging.getLogger(__name__)
 
-_FOR_REPLYING = (*REPLYING_GROUPS, "decode", "trainer.precision", "data.device_tokens", "config_dir")
+# These settings affect only how a finished run replies, so the caller may override them.
+_CHANGEABLE_SETTINGS = (*REPLYING_GROUPS, "decode", "trainer.precision", "data.device_tokens", "config_dir")
 
 
 class TrainedRun:
@@ -37,14 +38,16 @@ class TrainedRun:
 
     The methods that reply or score accept these keyword arguments:
 
-    - `task` is one of `tasks`. It is optional if the run has only one task.
+    - `task` gives the languages of the context and the reply, such as `zh-en`. It is one of `tasks`, and is
+      optional if the run has only one task.
     - `topic`, `act` and `emotion` name the labels of the reply.
     - `persona` is text that the model reads before each context.
 
     Args:
         run: The run's folder.
         settings: `KEY=VALUE` strings, as on the command line, that change decoding, kNN mixing or reranking.
-        system: The name of one of the run's systems. The default is the model with all of its wrappers.
+        system: The name of one of the run's ways of replying, such as `model`, `knn` or `copy`. The default
+            is the model with all of its wrappers, such as kNN and a reranker.
         device: The torch device. The default is a GPU if there is one.
         config_dir: The folder of any user code that the run needs. Without it, no user code is imported.
     """
@@ -62,7 +65,7 @@ class TrainedRun:
         overrides, code = parse_overrides(list(settings)), None if config_dir is None else Path(config_dir)
         opened.values = reopened_config(opened, opened.saved, overrides, code, REPLYING_GROUPS)
         reason = "These settings need a new run, from `retort eval`"
-        refuse_changes(opened.saved, opened.values, lambda key: is_under(key, _FOR_REPLYING), reason)
+        refuse_changes(opened.saved, opened.values, lambda key: is_under(key, _CHANGEABLE_SETTINGS), reason)
         place_on(opened, torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")))
         require_working(opened.device)
         systems = planned_systems(opened)
@@ -71,7 +74,7 @@ class TrainedRun:
         for layer in systems[name].layers():
             layer.check()
         require_results(opened, stages_of(systems[name]))
-        self._system, self._answered = opened.system(name), 0
+        self._system, self._queries_answered = opened.system(name), 0
         if (stand_ins := opened.training_labels.stand_ins) and opened.tokenizer.layout.labels:
             names = ", ".join(f"{kind} {LABELS[kind][label]}" for kind, label in stand_ins.items())
             log.info("This model was never trained on unknown labels, so the default labels are: %s.", names)
@@ -144,7 +147,8 @@ class TrainedRun:
             choices: `task`, `topic`, `act`, `emotion` and `persona`.
 
         Returns:
-            The reply with its evidence. A UserError is raised if the system gives no evidence.
+            The reply with its evidence: the retrieved kNN neighbours or exemplars. A UserError is raised if
+            the system gives no evidence.
         """
         explanation = self.explained(*self.queries([context], **choices))
         if not (explanation.tokens or explanation.evidence):
@@ -165,6 +169,7 @@ class TrainedRun:
         emotion: str | None = None,
         persona: str | None = None,
     ) -> list[Query]:
+        """Validate the contexts and their options, and return a query for each context."""
         if task is None and len(self.tasks) > 1:
             raise UserError(f"This run has several tasks, so name one: {', '.join(self.tasks)}.")
         task = str(Task.parse(task or self.tasks[0]))
@@ -185,6 +190,7 @@ class TrainedRun:
         return self._in_batches(queries, self._system.reply, progress)
 
     def explained(self, query: Query) -> Explanation:
+        """Reply to a query with evidence. Unlike `explain`, this allows the evidence to be empty."""
         (reply,) = self.answer([replace(query, explain=True)])
         evidence = dict(reply.evidence)
         return Explanation(query.task, list(query.context), reply.text, evidence.pop("tokens", []), evidence)
@@ -193,8 +199,10 @@ class TrainedRun:
         self, queries: Sequence[Query], step: Callable[[list[Query]], list[Any]], progress: bool, n: int = 1
     ) -> list[Any]:
         # The numbers seed the sampling. They continue across calls, so a repeated query gets a new sample.
-        numbered = [replace(query, number=number) for number, query in enumerate(queries, self._answered)]
-        self._answered += len(queries)
+        numbered = [
+            replace(query, number=number) for number, query in enumerate(queries, self._queries_answered)
+        ]
+        self._queries_answered += len(queries)
         results: dict[int, Any] = {}
         with progress_bar("Replying", len(queries), progress) as advance:
             for batch in self._system.batched(numbered, n):
@@ -203,6 +211,7 @@ class TrainedRun:
         return [results[query.number] for query in numbered]
 
     def _label(self, kind: str, name: str | None) -> int | None:
+        """Return the index of the named topic, act or emotion, or None if it is unknown."""
         name = "_".join((name or "unknown").lower().split())
         if name == "unknown":
             return None

@@ -17,7 +17,10 @@ def place_on(run: Run, device: torch.device) -> None:
 
 
 def precision_for(asked: str, recorded: str | None, device: torch.device | str) -> str:
-    """Resolve `auto`. A recorded precision is kept, so that kNN queries match the stored keys."""
+    """Return the precision to use, resolving `auto` for this device.
+
+    `auto` keeps the precision that the run has `recorded`, so that kNN queries match the stored keys.
+    """
     if asked != "auto":
         return asked
     has_bf16 = torch.device(device).type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
@@ -26,6 +29,10 @@ def precision_for(asked: str, recorded: str | None, device: torch.device | str) 
 
 @contextmanager
 def advising_on_memory(run: Run, work: str, costs: PassCosts) -> Iterator[None]:
+    """Turn an out-of-memory error into a UserError that suggests smaller batch sizes.
+
+    `work` names the activity in the message, such as "Training". `costs` gives the tokens per forward pass.
+    """
     try:
         yield
     except torch.OutOfMemoryError as error:
@@ -40,6 +47,7 @@ def advising_on_memory(run: Run, work: str, costs: PassCosts) -> Iterator[None]:
 
 
 def require_working(device: torch.device) -> None:
+    """Raise a UserError unless torch can compute on the device."""
     try:
         torch.ones(1, device=device).add(1).item()
     except torch.OutOfMemoryError:

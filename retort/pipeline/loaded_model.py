@@ -28,10 +28,14 @@ _HALF_TYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
 
 class LoadedModel:
-    """The generator in best.ckpt. Loading a custom generator imports user code, so it needs --config-dir."""
+    """The generator in best.ckpt, which is the part of the trained method that produces replies.
+
+    Loading a custom generator imports user code, so it needs --config-dir.
+    """
 
     def __init__(self, run: Run) -> None:
         self.run, self.device, path = run, torch.device(run.device), run.folder.best_checkpoint
+        # The shape describes the architecture and its limits, without the weights.
         self.shape = starting_shape(replace(run.config.model, pretrained=str(run.folder.path), revision=None))
         check_against_model(run.config, self.shape, run.tokenizer.layout.limits)
         self.generator: Generator
@@ -41,13 +45,15 @@ class LoadedModel:
             self.modules, self.generator = method.eval(), method.configure_generator().eval()
         else:
             self.modules = self.generator = load_backbone(path, run.tokenizer)
-            if not has_adapters(self.modules):  # merging adapters changes the weights
+            # Keep the weights in the CPU's fast layout, unless merging LoRA adapters may change them.
+            if not has_adapters(self.modules):
                 keep_packed_weights(self.modules)
         self.modules.to(self.device)
         self.generator.to(self.device)
 
     @cached_property
     def costs(self) -> PassCosts:
+        """The estimated costs of a forward pass on this device, which determine the batch sizes."""
         return inference_costs(self.device, self.generator, self.modules)
 
     @cached_property
@@ -60,6 +66,7 @@ class LoadedModel:
 
     @cached_property
     def provenance(self) -> Provenance:
+        """The weights, tokenizer and layer that kNN keys come from. A datastore must match them."""
         run = self.run
         weights = file_hash(run.folder.best_checkpoint)
         _, key_layer = keyed(self.generator, run.config.knn.key_layer)
@@ -67,6 +74,7 @@ class LoadedModel:
 
     @contextmanager
     def computing(self) -> Iterator[None]:
+        """Run the block without gradients, in the run's precision, with the fastest linear layers."""
         with (
             torch.no_grad(),
             computing_in(self.run.precision, self.device),

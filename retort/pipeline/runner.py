@@ -1,4 +1,11 @@
-"""The runner, which executes a run's unfinished stages. Each process of a job iterates over all stages."""
+"""The runner, which executes a run's unfinished stages.
+
+A stage's fingerprint lists the settings, data and code that its result depends on. Its `needs` are the stages
+whose results it reads. A final stage, such as fit, is never redone within a run.
+
+In a multi-process run, every process iterates over all stages. `ranks.on_first` calls a function on rank 0
+and gives its result to every process.
+"""
 
 import logging
 import os
@@ -41,12 +48,12 @@ class Runner:
                 stage.check(self.run)
 
     def fingerprint(self, stage: Stage) -> Fingerprint:
-        """Return the stage's current fingerprint, without its needs. This runs and downloads nothing."""
+        """Return the fingerprint of the stage's direct inputs. This runs and downloads nothing."""
         run, revisions = self.run, {stage.name: stage.revision}
         data = {need: result_hash for need in stage.needs if (result_hash := self._result_hash(need))}
         if "prepare" in run.stages:
             data |= {split: run.split_hashes[split] for split in stage.splits}
-        elif stage.splits:  # the leak flags are not known yet, so use the audit's revision
+        elif stage.splits:  # the splits have no hashes yet, so use the version of the code that finds leaks
             revisions["audit"] = AUDIT_REVISION
         return Fingerprint.of(run.values, stage.reads(run.values), stage.file_hashes(run), data, revisions)
 
@@ -69,15 +76,16 @@ class Runner:
         return list(pending.values())
 
     def take_over(self, other: Run) -> None:
-        """Link each of the other run's results whose fingerprint matches this run's."""
-        equal = self._equal_stages(other)
-        # An eval that changes nothing is a request to test again, so the test results are not reused.
+        """Reuse the other run's results wherever the fingerprints match, by hard-linking their files."""
+        equal = self._matching_stages(other)
+        # A `retort eval` that changes no setting is a request to test again. The stages that run the model on
+        # the test set (those with `rounds`) are then not reused.
         tests_again = all(stage.is_final or name in equal for name, stage in self.stages.items())
         entries = dict(self.run.stages)
         for name, wanted in equal.items():
             stage = self.stages[name]
-            is_offered = stage.is_shared and not (tests_again and stage.rounds) and _has_result(other, stage)
-            if is_offered and name not in entries and entries.keys() >= set(stage.needs):
+            is_reusable = stage.is_shared and not (tests_again and stage.rounds) and _has_result(other, stage)
+            if is_reusable and name not in entries and entries.keys() >= set(stage.needs):
                 link_result(stage, other, self.run.folder.path)
                 fingerprint = Fingerprint.merged(
                     [Fingerprint.from_json(other.stages[name]).as_read(), wanted]
@@ -87,7 +95,7 @@ class Runner:
             log.info("Reusing cached stages: %s.", ", ".join(reused))
         self.run.update(stages=entries)
 
-    def _equal_stages(self, other: Run) -> dict[str, Fingerprint]:
+    def _matching_stages(self, other: Run) -> dict[str, Fingerprint]:
         """Find the stages whose inputs, and whose needs' inputs, are the same in the other run."""
         equal: dict[str, Fingerprint] = {}
         # A final stage is compared by its output's hash, which is part of later stages' fingerprints.
@@ -96,7 +104,9 @@ class Runner:
             needs_are_equal = all(need in equal or need in final for need in stage.needs)
             if not stage.is_final and needs_are_equal and (entry := other.stages.get(name)):
                 wanted = self.fingerprint(stage)
-                if _has_read_the_same(entry, stage, wanted) and entry["rounding"] == self._rounding(stage):
+                if _has_same_inputs(entry, stage, wanted) and entry["rounding"] == self._rounding_factors(
+                    stage
+                ):
                     equal[name] = wanted
         return equal
 
@@ -118,9 +128,9 @@ class Runner:
     def _is_done(self, stage: Stage) -> bool:
         if stage.is_final or not _has_result(self.run, stage):
             return stage.is_final and stage.name in self.run.stages
-        # A run keeps its finished stages, even on another machine or under another release.
+        # Code revisions are ignored here, so that upgrading Retort does not redo a run's finished stages.
         wanted = replace(self.fingerprint(stage), revisions={})
-        return _has_read_the_same(self.run.stages[stage.name], stage, wanted)
+        return _has_same_inputs(self.run.stages[stage.name], stage, wanted)
 
     def _begin(self, stage: Stage) -> Fingerprint | None:
         """Clear the stage's result and its dependents, and return its fingerprint. Return None if cached."""
@@ -139,7 +149,7 @@ class Runner:
     def _guard_fixed_files(self, stage: Stage) -> None:
         """Refuse to continue a final stage if its input files have changed since it began."""
         run, began_with = self.run, f"{stage.name}_began_with"
-        if "evaluates" in run.record:  # the corpus and the model come from another run
+        if "evaluates" in run.record:  # `retort eval` takes the corpus and the model from another run
             return
         if (entry := run.stages.get(stage.name)) and entry["revisions"][stage.name] != stage.revision:
             log.info(
@@ -155,6 +165,7 @@ class Runner:
             run.update(**{began_with: stage.fixed_hashes(run)})
 
     def _finish(self, stage: Stage, wanted: Fingerprint, result: object, start: float) -> None:
+        """Store the stage's result, and record its fingerprint and time in run.json."""
         run = self.run
         if result is not None or not stage.writes:
             try:
@@ -163,13 +174,13 @@ class Runner:
                 raise UserError(
                     f"The stage {stage.name} must return a JSON-serialisable value: {error}."
                 ) from error
-        if None in wanted.files.values():  # the stage may have downloaded them
+        if None in wanted.files.values():  # hash missing files again, as the stage may have downloaded them
             files = self.fingerprint(stage).files
             wanted = replace(wanted, files={label: digest or ABSENT for label, digest in files.items()})
         entry = {
             "seconds": round(time.monotonic() - start, 1),
             "needs": list(stage.needs),
-            "rounding": self._rounding(stage),
+            "rounding": self._rounding_factors(stage),
         }
         run.update(stages=run.stages | {stage.name: entry | wanted.to_json()})
 
@@ -179,7 +190,7 @@ class Runner:
             self._result_hashes[name] = result_hash and text_hash(result_hash)
         return self._result_hashes.get(name)
 
-    def _rounding(self, stage: Stage) -> Values:
+    def _rounding_factors(self, stage: Stage) -> Values:
         """Describe the device, libraries and batch sizes, if they can change the stage's rounding."""
         if not stage.rounds:
             return {}
@@ -188,7 +199,7 @@ class Runner:
         return sizes | libraries | {"device": str(self.run.device).partition(":")[0]}
 
 
-def _has_read_the_same(entry: Values, stage: Stage, wanted: Fingerprint) -> bool:
+def _has_same_inputs(entry: Values, stage: Stage, wanted: Fingerprint) -> bool:
     return set(entry["needs"]) == set(stage.needs) and wanted.matches(Fingerprint.from_json(entry))
 
 
@@ -230,7 +241,10 @@ def _refuse_changed_files(run: Run, stage: Stage, earlier: Mapping[str, str | No
 
 
 def require_results(run: Run, stages: Iterable[Stage]) -> None:
-    """Raise a UserError unless these stages have reusable results. No stage can run outside a job."""
+    """Raise a UserError unless these stages have results that match the current settings.
+
+    This is for chat and generation, which cannot run a missing stage.
+    """
     for stage in stages:
         if not _has_result(run, stage):
             raise UserError(
@@ -258,6 +272,7 @@ def _has_result(run: Run, stage: Stage) -> bool:
 
 
 def link_result(stage: Stage, source: Run, target: Path) -> None:
+    """Hard-link the stage's files from the `source` run into the run folder `target`."""
     root = source.folder.path
     paths = [
         *source.folder.output(stage.name).rglob("*"),

@@ -48,6 +48,7 @@ def make_trainer(
     folder: RunFolder | None = None,
     **arguments: Any,
 ) -> Trainer:
+    """Build a Trainer. `title` labels its progress bar, and `arguments` go to its constructor."""
     on_cuda = settings.accelerator in ("auto", "gpu", "cuda") and torch.cuda.is_available()
     precision: Any = precision_for(settings.precision, None, torch.device("cuda" if on_cuda else "cpu"))
     launcher = external_launcher()
@@ -57,7 +58,8 @@ def make_trainer(
         raise UserError(f"{launcher} starts several processes. Add trainer=ddp, or trainer=ddp_cpu.")
     if settings.num_nodes > 1 and not launcher:
         raise UserError("trainer.num_nodes above 1 needs torchrun or srun to start the processes.")
-    # Buffers never change, and broadcasting them would make validation wait for uneven batches.
+    # Buffers never change, so they are not synchronised. Synchronising them in each forward pass would make
+    # validation hang when the processes have different numbers of batches.
     ddp = DDPStrategy(
         timeout=timedelta(seconds=settings.timeout_seconds),
         forward_sync_buffers=False,
@@ -86,7 +88,7 @@ def make_trainer(
 
 
 def connect(settings: TrainerSettings) -> torch.device:
-    """Start and join the job's other processes, if it has any. Return this process's device."""
+    """Start the run's other processes, if any, and set up their communication. Return this one's device."""
     try:
         strategy = make_trainer(replace(settings, precision="32-true"), "", []).strategy
         if strategy.launcher is not None:

@@ -1,4 +1,7 @@
-"""The training data of a model's ancestors, which are the runs that it was fine-tuned from."""
+"""The training data of a model's ancestors, which are the runs that it was fine-tuned from.
+
+The leak audit needs this data, since a test dialogue is also leaked if an ancestor trained on it.
+"""
 
 from dataclasses import replace
 from pathlib import Path
@@ -22,6 +25,7 @@ def with_ancestry(corpus: Corpus, pretrained: str | None, revision: str | None =
         origin, folders = exported, exported.remembered_runs()
     else:
         return replace(corpus, notes=[*corpus.notes, PRETRAINED])
+    # Any of these runs can supply the dialogues, if it still has the same training data.
     for run in map(open_run, filter(_is_prepared, folders)):
         if run.has_corpus and origin_of(run).training_hash == origin.training_hash:
             notes = [*corpus.notes, *notes_on_unknown_data(run.corpus)]
@@ -34,12 +38,14 @@ def origin_of(run: Run) -> Origin:
     """Describe the run's training data from its record alone, since its corpus may be gone."""
     hashes, notes = run.record["data"]["hashes"], run.record["data"]["notes"]
     training_hash = hashes["train"]
-    # If an ancestor trained on other dialogues, the hash must differ from that of any one training split.
+    # `earlier` is the hash of the ancestors' other training dialogues, and the note LOST says that those are
+    # gone. In both cases the model saw more than this training split, so it needs a different hash.
     if "earlier" in hashes or LOST in notes:
         training_hash = text_hash(f"{training_hash} {hashes.get('earlier')}")
     return Origin(run.folder.path.resolve().name, training_hash, PRETRAINED in notes)
 
 
 def _is_prepared(path: Path) -> bool:
+    """Return whether the path is a run that has finished reading and auditing its corpus."""
     folder = RunFolder(path)
     return folder.record.is_file() and "data" in folder.read_record()

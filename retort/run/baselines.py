@@ -1,4 +1,4 @@
-"""The baselines of `evaluation.scores.baselines`, as systems."""
+"""The baselines (`copy`, `parrot`, `random` and `constant`) as systems, which reply as a model does."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from retort.run.system import System
 
 
 class Baseline(System):
-    """The baseline called `name`. It receives the same labels as the model."""
+    """The baseline called `name`. It receives the same topic, act and emotion labels as the model."""
 
     settings = ("seed",)
     splits = ("train",)

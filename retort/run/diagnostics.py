@@ -1,5 +1,6 @@
 """The scores that built-in stages publish: perplexity, context use, truncation and index recall.
 
+To publish a score is to add it to metrics.json and to the score records that tables are computed from.
 These functions read only stored results, so they also work for runs that predate `Stage.publish`.
 """
 
@@ -20,7 +21,7 @@ from retort.run.system import is_built_on_model
 from retort_core.errors import UserError
 from retort_core.files import read_json
 
-GOOD_RECALL = 0.9
+GOOD_RECALL = 0.9  # a kNN index that finds a smaller share of the true nearest keys gets a warning
 
 
 def publish_likelihoods(
@@ -28,7 +29,8 @@ def publish_likelihoods(
 ) -> None:
     """Publish the perplexity and bits per byte that `scorer` measured, for each of `systems`.
 
-    `tokens` may supply each task's result of `_describe_tokens`, if that is already known.
+    `scorer` names the system that computed the losses. A reranked system reports those of the system that it
+    reranks. `tokens` may supply each task's result of `_describe_tokens`, if that is already known.
     """
     publication, losses = scores.publication, run.result(f"perplexity {scorer}")
     publication.summary["perplexity_of"] = dict.fromkeys(systems, scorer)
@@ -45,6 +47,7 @@ def publish_likelihoods(
         for system in publication.summary["perplexity_of"]:
             about = publication.about(system, task)
             about.statistics |= {name: packed(statistic) for name, statistic in statistics.items()}
+            # These hashes show whether two runs scored the same tokens, so that perplexity is comparable.
             about.diagnostics["reference_tokens"] = {
                 "tokens": short_hash(counts),
                 "pieces": described.get("pieces"),
@@ -76,7 +79,7 @@ def _normalised(text: str) -> list[str]:
 
 
 def publish_context_use(scores: Scores, by_task: Values) -> None:
-    """Publish each task's `context_use`, and warn where shuffled contexts are no worse than true ones."""
+    """Publish how much shuffling the contexts raises perplexity. Warn if the rise is not significant."""
     scores.publication.summary["context"] = by_task
     for system in filter(is_built_on_model, scores.predictions):
         for task, use in by_task.items():

@@ -16,14 +16,16 @@ from retort.config.values import Values, flatten, is_under
 from retort_core.files import text_hash
 
 HASH_LENGTH = 12
-TRAINING_DATA = "training_data"  # the label of all the text that a model and its ancestors trained on
+TRAINING_DATA = "training_data"  # in `files`, the label of all the data that a model has ever trained on
 ABSENT = "absent"  # replaces the hash of a missing file, so that creating the file counts as a change
 HIDDEN_PATH = '"<path '  # starts the text that replaces a path
 
-# The corpus is compared by content alone, so a downloaded corpus equals a copy of it in `data.root`.
-_UNCOUNTED = (*NO_EFFECT, *ROUNDING, "data.root")
-# Seeds of one method may differ in these keys. Only `training_data` is compared, not the whole corpus.
-_NOT_OF_THE_METHOD = ("seed", "data.root", "data.references", "metrics")
+# No fingerprint holds these settings. The first two groups change no result, or only its rounding.
+# `data.root` is a path, and the corpus is compared by content instead.
+_IGNORED_SETTINGS = (*NO_EFFECT, *ROUNDING, "data.root")
+# Runs that differ only in these keys count as seeds of one experiment. Their training data must still be
+# equal, which the label TRAINING_DATA checks.
+_MAY_DIFFER_BETWEEN_SEEDS = ("seed", "data.root", "data.references", "metrics")
 
 
 @dataclass(frozen=True)
@@ -37,8 +39,8 @@ class Fingerprint:
         reads: The dotted keys and groups of the settings that the result depends on.
         settings: The values of those settings by dotted key, as JSON text.
         files: The content hashes of files outside the run, by label. A missing file has None.
-        data: The hashes of what the run itself stored: the audited splits and the trained weights.
-        revisions: The revision of each stage's code, by the stage's name.
+        data: The hashes of what the run itself stored: the splits with their leak flags, and the weights.
+        revisions: The version number of each stage's code, by the stage's name.
     """
 
     reads: list[str] = field(default_factory=list)
@@ -105,13 +107,15 @@ class Fingerprint:
         return cls(**{part.name: content[part.name] for part in fields(cls)})
 
     def as_read(self) -> "Fingerprint":
-        """Return a copy without the settings outside `reads`, which a migrated fingerprint may hold."""
+        """Return a copy without the settings outside `reads`. Runs of earlier formats recorded those too."""
         return replace(self, settings=read_settings(self.settings, self.reads))
 
     def has_read(self, key: str) -> bool:
+        """Return whether the result depends on the setting with this dotted key."""
         return is_under(key, self.reads) and not is_under(key, (*NO_EFFECT, *ROUNDING))
 
     def has_hashed(self, label: str) -> bool:
+        """Return whether the file with this label existed and was hashed."""
         return self.files.get(label) not in (None, ABSENT)
 
     def differences(self, earlier: "Fingerprint", ignoring: Collection[str] = ()) -> list[str]:
@@ -169,38 +173,48 @@ class Fingerprint:
         return text_hash(json.dumps([settings, self.files, self.data, self.revisions], sort_keys=True))
 
     def is_same_method(self, other: "Fingerprint") -> bool:
-        """Return whether two results differ only in their seed.
+        """Return whether two results are the same experiment, apart from the training seed.
 
         Weights and leak flags are not compared, since the other inputs determine them. Revisions are not
         compared either, so runs from different releases can be pooled.
         """
         first, second = (Fingerprint(side.reads, side.settings, side.files) for side in (self, other))
-        return first.matches(second, self._per_seed) and second.matches(first, self._per_seed)
+        return first.matches(second, self._per_seed_keys) and second.matches(first, self._per_seed_keys)
 
     @property
-    def _per_seed(self) -> tuple[str, ...]:
+    def _per_seed_keys(self) -> tuple[str, ...]:
         """The keys that may differ between seeds. For imported replies, the file acts as the seed."""
-        return _NOT_OF_THE_METHOD if "fit" in self.revisions else (*_NOT_OF_THE_METHOD, "model.file")
+        return (
+            _MAY_DIFFER_BETWEEN_SEEDS
+            if "fit" in self.revisions
+            else (*_MAY_DIFFER_BETWEEN_SEEDS, "model.file")
+        )
 
     def method_settings(self) -> dict[str, Any]:
-        """Return what `is_same_method` compares, for labels. A file's content has the key `LABEL.hash`."""
+        """Return what `is_same_method` compares, for naming the rows of a table.
+
+        The hash of a file's content appears under the key `LABEL.hash`, such as `model.pretrained.hash`.
+        """
         settings = {
             key: json.loads(text)
             for key, text in self.settings.items()
-            if not (is_under(key, self._per_seed) or self._names_file(key))
+            if not (is_under(key, self._per_seed_keys) or self._names_file(key))
         }
-        if settings.get("exemplars.train") is False:  # every fit has it, so it would clutter every label
+        if settings.get("exemplars.train") is False:  # this default would clutter the name of every row
             del settings["exemplars.train"]
         for label, digest in self.files.items():
             if digest and label == TRAINING_DATA:
                 settings[label] = digest
-            elif digest and not is_under(label, self._per_seed):
+            elif digest and not is_under(label, self._per_seed_keys):
                 settings[f"{label}.hash"] = digest[:8]
         return settings
 
 
 def with_needs(needs: Mapping[str, Iterable[str]], stages: Iterable[str]) -> list[str]:
-    """Return these stages and their dependencies, in the order of `needs`. Unknown names are skipped."""
+    """Return these stages and their dependencies, in the order of `needs`. Unknown names are skipped.
+
+    `needs` maps each stage to the stages that it directly depends on.
+    """
     visited, waiting = set(), list(stages)
     while waiting:
         if (name := waiting.pop()) not in visited:
@@ -211,11 +225,11 @@ def with_needs(needs: Mapping[str, Iterable[str]], stages: Iterable[str]) -> lis
 
 def read_settings(values: Values, reads: Iterable[str]) -> Values:
     """Return, by dotted key, the settings under these keys and groups that can change a result."""
-    counted, uncounted = (tuple(f"{key}." for key in keys) for keys in (reads, _UNCOUNTED))
+    wanted, ignored = (tuple(f"{key}." for key in keys) for keys in (reads, _IGNORED_SETTINGS))
     return {
         key: value
         for key, value in flatten(values).items()
-        if f"{key}.".startswith(counted) and not f"{key}.".startswith(uncounted)
+        if f"{key}.".startswith(wanted) and not f"{key}.".startswith(ignored)
     }
 
 

@@ -8,11 +8,12 @@ from typing import Any
 from retort_core.errors import UserError
 from retort_core.files import read_versioned_json, write_json
 
+# The current format versions of run.json and metrics.json.
 RUN_FORMAT = 6
 SCORES_FORMAT = 1
 
 
-def _plain(name: str) -> str:
+def _checked_name(name: str) -> str:
     """Check that a name read from the run's files cannot point outside the run's folder, and return it."""
     if not re.fullmatch(r"[\w*+-][\w +-]*", name):
         raise UserError(f"The run is damaged: {name!r} is not a valid system, stage or language name.")
@@ -21,6 +22,8 @@ def _plain(name: str) -> str:
 
 @dataclass(frozen=True)
 class RunFolder:
+    """A run's folder. Its record is run.json, which lists the finished stages and their inputs."""
+
     path: Path
 
     @classmethod
@@ -33,14 +36,17 @@ class RunFolder:
         return folder
 
     def refuse_outward_links(self) -> None:
-        """Refuse links that could leak the user's files from an untrusted run into a new run or report."""
+        """Refuse symbolic links that may point outside the run.
+
+        A run from someone else could use such a link to copy the user's files into a new run or a report.
+        """
         parts = [
             path
             for part in self.contents
             for path in (part, *part.glob("*" if part == self.logs else "**/*"))
         ]
         for path in filter(Path.is_symlink, parts):
-            # A linked folder is not searched, so it could hold another link.
+            # The search above does not enter a linked folder, which could hide a link to anywhere.
             if path.is_dir() or not path.resolve().is_relative_to(self.path.resolve()):
                 raise UserError(
                     f"{path} is a link to {path.resolve()}, which may lead outside the run. If you trust it, "
@@ -72,9 +78,11 @@ class RunFolder:
         return [*files, *folders, self.predictions("model").parent, self.output("any").parent]
 
     def output(self, stage: str) -> Path:
-        return self.path / "stages" / _plain(stage)
+        """Return the folder for a stage's files."""
+        return self.path / "stages" / _checked_name(stage)
 
     def result(self, stage: str) -> Path:
+        """Return the file that holds the value that a stage returned."""
         return self.output(stage) / "result.json"
 
     @property
@@ -83,7 +91,7 @@ class RunFolder:
 
     @property
     def failure(self) -> Path:
-        """A marker file that exists while a process other than the first reports a UserError."""
+        """A marker file that exists while a process other than rank 0 reports a UserError."""
         return self.logs / ".failure"
 
     @property
@@ -111,7 +119,7 @@ class RunFolder:
         return self.path / "checkpoints" / "last.ckpt"
 
     def phase_checkpoint(self, number: int) -> Path:
-        """Return the path of the best state of a phase other than the last. `number` counts from 0."""
+        """Return the best checkpoint of a training phase other than the last. `number` counts from 0."""
         return self.path / "checkpoints" / f"phase-{number + 1}.ckpt"
 
     @property
@@ -119,22 +127,24 @@ class RunFolder:
         return self.path / "checkpoints" / "callbacks"
 
     def companion(self, name: str) -> Path:
-        """Return the path of one of the method's auxiliary models, saved at the best validation."""
+        """Return the checkpoint of an auxiliary model, such as HDLD's backward model."""
         return self.path / "checkpoints" / "companions" / f"{name}.ckpt"
 
     def reranker_tuning(self, system: str) -> Path:
-        return self.path / "checkpoints" / f"{_plain(system)}.json"
+        """Return the file of the tuned hyperparameters of a system's reranker."""
+        return self.path / "checkpoints" / f"{_checked_name(system)}.json"
 
     @property
     def scores(self) -> Path:
         return self.path / "scores"
 
     def score_record(self, system: str) -> Path:
-        return self.scores / f"{_plain(system)}.json.gz"
+        """Return the file of a system's statistics for each test dialogue."""
+        return self.scores / f"{_checked_name(system)}.json.gz"
 
     @property
     def publications(self) -> Path:
-        """The file of the scores that the stages have published."""
+        """The file of the scores that stages add to the built-in metrics, such as perplexity."""
         return self.scores / "stages" / "published.json.gz"
 
     @property
@@ -142,13 +152,14 @@ class RunFolder:
         return self.path / "datastore"
 
     def datastore(self, language: str) -> Path:
-        return self.datastores / _plain(language)
+        return self.datastores / _checked_name(language)
 
     def tuning(self, language: str) -> Path:
+        """Return the file of the tuned kNN hyperparameters for a language's datastore."""
         return self.datastore(language) / "tuning.json"
 
     def predictions(self, system: str) -> Path:
-        return self.path / "predictions" / f"{_plain(system)}.jsonl"
+        return self.path / "predictions" / f"{_checked_name(system)}.jsonl"
 
     @property
     def metrics(self) -> Path:
@@ -164,6 +175,7 @@ class RunFolder:
 
     @property
     def curves(self) -> Path:
+        """The training and validation curves of the last training phase."""
         return self.logs / "curves.jsonl"
 
     def phase_curves(self, number: int) -> Path:
@@ -175,6 +187,7 @@ class RunFolder:
 
     @property
     def evidence(self) -> Path:
+        """The kNN neighbours of a few test replies, for the report."""
         return self.logs / "evidence.json"
 
     @property

@@ -15,13 +15,14 @@ from retort.run.folder import RunFolder
 from retort_core.files import content_hash, file_hash, text_hash
 from retort_core.plugins import is_built_in
 
-_MODEL_CONFIG_SUFFIXES = (".json", ".jinja", ".model", ".txt")  # its config, tokenizer and chat template
+_MODEL_CONFIG_SUFFIXES = (".json", ".jinja", ".model", ".txt")  # a model's config, tokenizer and template
 
 
 def named_files(values: Values, reads: Sequence[str]) -> dict[str, Path]:
     """Return the user's source files and the paths that these settings name, including missing paths.
 
-    The corpus and the pretrained model are excluded, because their stages hash them separately.
+    `reads` lists the dotted keys and groups of the settings to look at. The corpus and the pretrained model
+    are excluded, because their stages hash them separately.
     """
     files: dict[str, Path] = {}
     for section in sections(values):
@@ -37,7 +38,9 @@ def named_files(values: Values, reads: Sequence[str]) -> dict[str, Path]:
 
 
 def _is_path(values: Values, key: str, text: str) -> bool:
+    """Return whether `text`, the value of the setting `key`, names a file or a folder."""
     section, _, name = key.rpartition(".")
+    # An option is a setting that is passed to a class that the config names, such as a reranker.
     is_option = is_under(key, CODE_GROUPS) and name not in own_keys(section)
     if is_option and os.path.isfile(text):  # noqa: PTH113, since Path raises for a long text
         return True
@@ -56,7 +59,8 @@ def pretrained_hashes(pretrained: str | None, revision: str | None) -> dict[str,
         return {"model.pretrained": content_hash(run.best_checkpoint)}
     if (folder := model_folder(pretrained, revision)) is None:
         return {"model.pretrained": None}
-    if folder != Path(pretrained):  # the Hub's cache holds whichever small files have been asked for
+    # For a Hub model only the weights are hashed, because the cache may not hold all of its other files.
+    if folder != Path(pretrained):
         return {"model.pretrained": _weights_hash(folder)}
     config = sorted(path for path in folder.glob("[!.]*") if path.suffix in _MODEL_CONFIG_SUFFIXES)
     return {"model.pretrained": _weights_hash(folder), "model.pretrained.config": _joint_hash(config)}

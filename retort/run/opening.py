@@ -13,7 +13,8 @@ def open_run(path: Path, descendants: frozenset[Path] = frozenset()) -> Run:
 
     Args:
         path: The run's folder.
-        descendants: The folders of the runs that are opening this run as their ancestor.
+        descendants: Only for recursion. Migrating an old run may open the run that it was fine-tuned from
+            (its ancestor). These are the folders of the runs that are already being opened.
     """
     return migrated_run(RunFolder.open(path), partial(_open_ancestor, descendants | {path.resolve()}))
 

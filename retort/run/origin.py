@@ -1,7 +1,8 @@
 """Hashes that identify a run's data, for run.json and for tracing an export back to its run.
 
-An export may be shared, so it holds no text and no path. The run's path is stored in the user's cache, under
-the hash of its training data.
+An export is a model that `retort export` saved. Fine-tuning from an export needs its run's training data,
+to find leaked test dialogues. An export may be shared, so it holds no corpus text and no path. The run's
+path is stored in the user's cache instead, under the hash of its training data.
 """
 
 import json
@@ -21,7 +22,7 @@ from retort_core.files import atomic_path, cache_folder, read_json, text_hash
 log = logging.getLogger(__name__)
 
 PRETRAINED = "The pretrained model's own training data is unknown, so it may have seen even novel dialogues."
-_KEY = "retort"  # in the model's config.json, which follows the weights to the Hub and into fine-tuning
+_ORIGIN_KEY = "retort"  # in the model's config.json, which is copied wherever the weights go
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,8 @@ class Origin:
 
     Attributes:
         run: The name of the run's folder.
-        training_hash: The hash of all that the run and its ancestors trained on.
-        pretrained: Whether the first ancestor started from a model whose training data is unknown.
+        training_hash: The hash of the training data of the run, and of any runs that it was fine-tuned from.
+        pretrained: Whether the first of those runs started from a model whose training data is unknown.
     """
 
     run: str
@@ -43,23 +44,23 @@ class Origin:
         """Read the origin of a model folder or a downloaded Hub model. Only an export has one."""
         path = _config_on_disk(pretrained, revision)
         config = read_json(path) if path else None
-        if not isinstance(config, dict) or _KEY not in config:
+        if not isinstance(config, dict) or _ORIGIN_KEY not in config:
             return None
-        record = config[_KEY]
-        # The hash names a folder of the cache, and the file may be untrusted.
+        record = config[_ORIGIN_KEY]
+        # The hash becomes a folder name in the cache, so an untrusted file must not make it a path.
         if not isinstance(record, dict) or not re.fullmatch("[0-9a-f]{64}", str(record.get("training_hash"))):
-            raise UserError(f"{path} is damaged: its key {_KEY!r} has no valid training_hash.")
+            raise UserError(f"{path} is damaged: its key {_ORIGIN_KEY!r} has no valid training_hash.")
         return cls(
             str(record.get("run")), str(record["training_hash"]), record.get("pretrained") is not False
         )
 
     def write_into(self, model_config: Any) -> None:
-        setattr(model_config, _KEY, asdict(self))
+        setattr(model_config, _ORIGIN_KEY, asdict(self))
 
     def remember(self, run: Path) -> None:
         """Record in the cache that this run has the export's training data."""
         try:
-            with atomic_path(self._entries / text_hash(str(run))) as entry:
+            with atomic_path(self._cache_folder / text_hash(str(run))) as entry:
                 entry.write_bytes(os.fsencode(run))
         except UserError as error:
             log.warning(
@@ -68,18 +69,24 @@ class Origin:
 
     def remembered_runs(self) -> list[Path]:
         """Return the folders that were exported with this training data. They may have changed since."""
-        return [Path(os.fsdecode(entry.read_bytes())) for entry in sorted(self._entries.glob("[!.]*"))]
+        return [Path(os.fsdecode(entry.read_bytes())) for entry in sorted(self._cache_folder.glob("[!.]*"))]
 
     @property
-    def _entries(self) -> Path:
+    def _cache_folder(self) -> Path:
         return cache_folder() / "exports" / self.training_hash
 
 
 def describe_data(corpus: AuditedCorpus, turns: str) -> Values:
-    """Return run.json's entry `data`. Its `contents` holds a hash of each part that a stage may read."""
+    """Return run.json's entry `data`. Its `contents` holds a hash of each part that a stage may read.
+
+    The parts are the splits, the extra `references`, `trained` (the training split without the dialogues from
+    `retort add`) and `earlier` (the training data of the runs that the model was fine-tuned from). `turns` is
+    the setting `data.turns`.
+    """
     train = [dialogue for dialogue in corpus.splits["train"] if not dialogue.added]
     added = len(corpus.splits["train"]) - len(train)
-    # When another corpus supplies the test split, the run's dialogues keep their original `turns`.
+    # When another corpus supplies the test split, the run's training dialogues store their original `turns`
+    # setting. It is hashed apart from their text, so that their hashes stay the same.
     splits = corpus.splits | ({"trained": train} if added else {})
     plain = {
         name: [replace(dialogue, turns=None) if dialogue.turns else dialogue for dialogue in splits[name]]
@@ -103,7 +110,7 @@ def describe_data(corpus: AuditedCorpus, turns: str) -> Values:
 
 
 def notes_on_unknown_data(corpus: AuditedCorpus) -> list[str]:
-    """Return the notes about unknown training data, which a run's descendants inherit."""
+    """Return the notes about unknown training data. Runs that are fine-tuned from this one repeat them."""
     return [note for note in corpus.notes if note in (PRETRAINED, LOST)]
 
 

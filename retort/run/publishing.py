@@ -1,4 +1,8 @@
-"""How a stage publishes scores, which then reach metrics.json and the systems' score records."""
+"""How a stage adds ("publishes") its scores to metrics.json and to the score records.
+
+A score record holds one system's statistics for each test dialogue. Tables and significance tests are
+computed from it.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -31,9 +35,9 @@ class TaskPublication:
     """The scores that one stage publishes for one system on one task.
 
     Attributes:
-        statistics: The packed statistics for each dialogue, by metric.
-        scores: The scores of metrics with a custom formula, for readers that lack the metric's code.
-        diagnostics: Figures that get no column in a table.
+        statistics: The statistics for each dialogue, by metric, in the JSON form that `packed` gives.
+        scores: The final scores by subset and metric, for when a metric's own formula is not available.
+        diagnostics: Numbers that get no column in a table.
     """
 
     statistics: dict[str, Values] = field(default_factory=dict)
@@ -58,9 +62,11 @@ class Publication:
     notes: list[str] = field(default_factory=list)
 
     def about(self, system: str, task: str) -> TaskPublication:
+        """Return the entry for this system and task, creating it if necessary."""
         return self.systems.setdefault(system, {}).setdefault(task, TaskPublication())
 
     def describe(self, metric: str, description: Values) -> None:
+        """Record a metric's title, direction and other properties for metrics.json."""
         self.summary.setdefault("metrics", {})[metric] = description
 
 
@@ -101,8 +107,8 @@ class Scores:
             higher_is_better: Whether a higher score is better. Use None for a descriptive statistic.
             value_range: The lowest and the highest possible value.
         """
-        is_free = name.isidentifier() and name not in (*METRICS, *LIKELIHOODS, "n")
-        require(is_free, "A published score's name", name, "an identifier that no built-in score uses")
+        is_valid_name = name.isidentifier() and name not in (*METRICS, *LIKELIHOODS, "n")
+        require(is_valid_name, "A published score's name", name, "an identifier that no built-in score uses")
         require_choice(f"The system of the score {name}", system, self.predictions)
         examples = self.predictions[system]
         rows = range(len(examples)) if rows is None else list(map(int, rows))
@@ -111,6 +117,7 @@ class Scores:
         metric = Metric()
         metric.title = title or name
         metric.higher_is_better, metric.value_range = higher_is_better, value_range
+        # Scores are compared only if their identities are equal, which here means the same sample.
         metric.identity = f"the sample {short_hash(sorted(rows))}" if len(rows) < len(examples) else None
         description = asdict(MetricDescription.of(metric))
         if self.publication.summary.get("metrics", {}).get(name, description) != description:

@@ -14,7 +14,9 @@ from retort_core.errors import UserError
 def reopened_config(
     run: Run, saved: Values, overrides: Overrides, config_dir: Path | None, groups: Collection[str]
 ) -> Values:
-    """Return the saved config with the overrides, for a command that runs the code of these groups.
+    """Return the saved config with the overrides applied.
+
+    `groups` are the config groups, such as `rerank` or `metrics`, whose classes the command will import.
 
     The run may be untrusted, so importing its code or calling its server requires an explicit option.
     """
@@ -40,7 +42,7 @@ def reopened_config(
 
 
 def refuse_changes(saved: Values, values: Values, is_free: Callable[[str], bool], reason: str) -> None:
-    """Raise a UserError that lists the changed settings, except those that `is_free` allows."""
+    """Raise a UserError that lists the changed settings. `is_free(key)` says that a key may change."""
     old, new = flatten(saved), flatten(values)
     if keys := [key for key in changed_keys(saved, values) if not is_free(key)]:
         changes = "; ".join(f"{key} was {old.get(key)} and is now {new.get(key)}" for key in keys)

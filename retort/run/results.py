@@ -12,8 +12,9 @@ from retort.run.migrations.scores import score_records
 from retort.run.run import Run
 from retort.run.score_record import ScoreRecord
 
-REFERENCE = "reference"
-_WITHOUT_A_MODEL = ("name", "seed", "run_dir", "model.name", "model.file", "model.hash", "data.", "metrics.")
+REFERENCE = "reference"  # a system name that selects the reference responses
+# The prefixes of the settings that apply to a run of imported replies, which has no model.
+_IMPORT_SETTINGS = ("name", "seed", "run_dir", "model.name", "model.file", "model.hash", "data.", "metrics.")
 
 
 class Results:
@@ -22,7 +23,7 @@ class Results:
     Attributes:
         metrics: The content of metrics.json.
         settings: The run's settings by dotted key. A run without a model has only those that apply to it.
-        code: The optional metrics whose code has been imported, by name.
+        code: The optional metrics whose classes have been imported, by name, for their formulas.
     """
 
     def __init__(self, run: Run) -> None:
@@ -31,13 +32,13 @@ class Results:
         self.settings = {
             key: value
             for key, value in flatten(run.values).items()
-            if run.has_model or key.startswith(_WITHOUT_A_MODEL)
+            if run.has_model or key.startswith(_IMPORT_SETTINGS)
         }
         self._predictions: dict[str, list[Prediction]] = {}
 
     @cached_property
     def records(self) -> dict[str, ScoreRecord]:
-        """The score record of each system, baselines included."""
+        """Each system's score record, which holds its statistics for each test dialogue."""
         return score_records(self.run)
 
     @property
@@ -46,11 +47,12 @@ class Results:
 
     @property
     def signature(self) -> str:
+        """A string that says how the scores were computed, like the signature of sacreBLEU."""
         return self.metrics["signature"]
 
     @property
     def notes(self) -> list[str]:
-        """The notes of the score records, and the corpus's notes, which may quote its files."""
+        """The caveats about the scores. Unlike a score record's notes, they may quote the corpus's files."""
         return list(dict.fromkeys([*self.run.notes, *self.records["model"].notes]))
 
     @property
@@ -64,6 +66,7 @@ class Results:
 
     @property
     def trained_systems(self) -> list[str]:
+        """The names of all systems except the baselines."""
         return [name for name in self.metrics["systems"] if name not in BASELINES]
 
     @property

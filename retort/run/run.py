@@ -1,4 +1,8 @@
-"""A run's config, stages, corpus, systems and results. Opening a run imports none of its user code."""
+"""A run's config, stages, corpus, systems and results. Opening a run imports none of its user code.
+
+A stage is a cached step of a run. A system is a way of replying, such as the model, the model with kNN or a
+baseline. The ancestors of a run are the runs that its model was fine-tuned from.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -42,7 +46,10 @@ def _no_notes(run: "Run") -> list[str]:
 
 @dataclass(frozen=True)
 class Readers:
-    """The functions that read a run's larger parts on first use. A migration replaces them."""
+    """The functions that read a run's larger parts on first use.
+
+    A run of an earlier format gets other functions, which convert what they read.
+    """
 
     corpus: Callable[["Run"], AuditedCorpus] = _read_corpus
     predictions: Callable[["Run", str], list[Prediction]] = _read_predictions
@@ -61,8 +68,9 @@ class Run:
     """
 
     def __init__(self, folder: RunFolder, record: Values, saved: Values) -> None:
+        # `record` is the content of run.json, and `saved` is the content of config.yaml.
         self.folder, self.record, self.saved = folder, record, saved
-        self.values = saved  # chat replaces these before any cached property is read
+        self.values = saved  # chat applies its overrides here, before `config` is first read
         self.readers = Readers()
         self.device: Any = "cpu"
         self.precision = "32-true"
@@ -100,15 +108,16 @@ class Run:
         return self.record["stages"]
 
     def update(self, **entries: Any) -> None:
+        """Set these entries of run.json, on disk and in `record`."""
         self.folder.update_record(**entries)
         self.record = self.record | entries
 
     def forget(self, *stages: str) -> None:
         """Mark these stages, and the stages that depend on them, as unfinished."""
-        if stale := [name for name in self.stages if self.rests_on(name).intersection(stages)]:
+        if stale := [name for name in self.stages if self.stage_and_needs(name).intersection(stages)]:
             self.update(stages={name: entry for name, entry in self.stages.items() if name not in stale})
 
-    def rests_on(self, stage: str) -> set[str]:
+    def stage_and_needs(self, stage: str) -> set[str]:
         """Return the names of this finished stage and of its dependencies."""
         return set(with_needs({name: entry["needs"] for name, entry in self.stages.items()}, [stage]))
 
@@ -144,21 +153,25 @@ class Run:
 
     @cached_property
     def stored_corpus(self) -> AuditedCorpus:
-        """The corpus as it was saved, for a caller that reads only its dialogues."""
+        """The corpus as it was saved. Its leak flags may be outdated, so read only its dialogues."""
         return AuditedCorpus.load(self.folder.corpus)
 
     @cached_property
     def corpus(self) -> AuditedCorpus:
-        """The corpus, with leak flags from the current audit."""
+        """The corpus, with up-to-date flags for the dialogues that copy or paraphrase training data."""
         return self.readers.corpus(self)
 
     @cached_property
     def divided(self) -> DividedCorpus:
+        """The corpus, cut into examples of a context and a response."""
         return DividedCorpus(self.corpus, self.config.data)
 
     @property
     def examples(self) -> dict[str, Examples]:
-        """Each split's examples, with a length, `past(row)`, `response(row)` and `task_of(row)`."""
+        """Each split's examples, with a length, `past(row)`, `response(row)` and `task_of(row)`.
+
+        `row` is an example's index, and `past(row)` is its context.
+        """
         return self.divided.examples
 
     def queries(self, split: str, rows: Iterable[int] | None = None) -> list[Query]:
@@ -175,7 +188,10 @@ class Run:
         return queries_of(examples, range(len(examples)) if rows is None else rows, self.told_labels(split))
 
     def told_labels(self, split: str) -> list[str]:
-        """Return the kinds of label that systems receive. An untrained model has no label tokens."""
+        """Return the kinds of label (topic, act, emotion) that systems receive with their queries.
+
+        There are none if the tokenizer has no label tokens, as for a model that was not fine-tuned.
+        """
         if self.has_model and not self.tokenizer.layout.labels:
             return []
         return self.divided.told_labels(split)
@@ -186,10 +202,11 @@ class Run:
 
     def seen_dialogues(self) -> list[Dialogue]:
         """Return every dialogue that this run or one of its ancestors trained on."""
+        # `earlier` holds the ancestors' dialogues, apart from those that are in this run's training split.
         earlier = self.corpus.earlier or []
         if self.values["trainer"]["max_steps"] == 0 and not self.corpus.inherits_train:
             return earlier
-        # Added dialogues were only in the datastore, which descendants do not inherit.
+        # Dialogues from `retort add` went only into the kNN datastore, so the weights never saw them.
         return [*earlier, *(dialogue for dialogue in self.corpus.splits["train"] if not dialogue.added)]
 
     @property
@@ -198,19 +215,21 @@ class Run:
 
     @property
     def training_labels(self) -> TrainingLabels:
+        """Which kinds of label the training data had, and the defaults for unknown labels."""
         return TrainingLabels(**self.record["labels"])
 
     # The systems.
 
     @cached_property
     def tokenizer(self) -> DialogueTokenizer:
+        # `fixed_cuts` marks a run that was trained with an earlier release's rule for truncating inputs.
         return DialogueTokenizer.load(self.folder.tokenizer).with_layout(
             fixed_cuts="fixed_cuts" in self.record
         )
 
     @property
     def has_own_generator(self) -> bool:
-        """Whether the generator is custom, so that loading best.ckpt requires the method's code."""
+        """Whether the method replies with a custom network, so that loading best.ckpt needs its code."""
         return bool(self.record.get("own_generator"))
 
     def system(self, name: str) -> Any:

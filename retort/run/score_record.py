@@ -1,6 +1,7 @@
 """The score record of one system: all that a table, a confidence interval or a verdict needs.
 
-A record holds no text of the corpus or the replies, and no path, so users can commit it.
+A system is a way of replying, such as the model or a baseline. A record holds no text of the corpus or the
+replies, and no path, so users can commit it. A study's kept scores are such records, in its `scores/` folder.
 """
 
 import gzip
@@ -37,10 +38,12 @@ class MetricDescription:
     """The properties of an optional metric that tables and significance tests need, without its code.
 
     Attributes:
-        identity: Scores are comparable only if their identities are equal. A record stores only its hash.
+        tested: Whether differences in this metric get a significance test.
+        identity: What determines the metric's scores, such as its model. Scores are comparable only if
+            their identities are equal. A record stores only the identity's hash.
         value_range: The lowest and the highest score, or None where there is no bound.
         is_mean: Whether the score is a ratio of two sums. Any other formula needs the metric's code.
-        counts_replies: Whether the second of those sums is the number of replies that have a value.
+        counts_replies: Whether that ratio's denominator is the number of replies that have a value.
     """
 
     title: str
@@ -100,11 +103,12 @@ class TaskRecord:
     Attributes:
         contexts: The hash of the test examples' contexts.
         responses: The hash of their ids and of all their references.
-        dialogues: The subsets and groups of the test dialogues.
+        dialogues: Each test dialogue's size, subset (such as novel) and group of related dialogues.
         published: The test setup, for matching a paper's figures. None if the run altered its corpus.
         scores: The scores as metrics.json has them.
-        statistics: The packed statistics for each dialogue. An entry's `metrics` names those that share it.
-        diagnostics: Figures that get no column, such as `context`, `index` and `reference_tokens`.
+        statistics: The statistics for each dialogue, in JSON form. Metrics with equal statistics share one
+            entry, whose key `metrics` lists them.
+        diagnostics: Numbers that no table shows, such as `context`, `index` and `reference_tokens`.
     """
 
     contexts: str
@@ -139,16 +143,16 @@ class ScoreRecord:
     Attributes:
         corpus: The corpus's name.
         system: The system's name, such as `knn` or `copy`.
-        signature: The parts of the scoring signature that must be equal in a comparison.
+        signature: The facts about how scores were computed that must be equal in a comparison.
         metrics: The descriptions of the metrics that not every run has.
         tasks: The results by task.
         corpus_hash: The hash of the whole corpus. This and the next two hashes are None if unknown.
         training_data: The hash of the training split.
-        earlier_data: The hash of what the model's ancestors trained on.
-        knows_labels: Whether this is a baseline that received the references' labels.
-        is_main: Whether this is the run's main system, which has all of the wrappers.
+        earlier_data: The hash of the training data of the runs that the model was fine-tuned from.
+        knows_labels: Whether this is a baseline that received each reference's topic, act or emotion.
+        is_main: Whether this is the run's main system: the model with all add-ons, such as kNN.
         seed: The training seed or, for imported replies, the hash of their file.
-        model: The hash of the checkpoint or, if there is none, of the base system's replies.
+        model: The hash of the checkpoint or, if there is none, of the imported replies.
         fingerprint: All that the system's replies depend on.
         run_fingerprint: In a study's kept scores, all that the whole run depends on.
         source: The hash of the metrics.json that was written with this record.
@@ -180,7 +184,10 @@ class ScoreRecord:
     format: int = RECORD_FORMAT
 
     def described(self, code: Mapping[str, Metric]) -> dict[str, Metric]:
-        """Return the built-in metrics and the record's optional ones, whose formulas `code` may supply."""
+        """Return the built-in metrics and the optional metrics that the record describes, by name.
+
+        `code` holds the imported metric objects. They supply the formula of a metric that is not a mean.
+        """
         metrics = METRICS | LIKELIHOODS
         for name, description in self.metrics.items():
             metrics[name] = description.as_metric()
@@ -189,7 +196,10 @@ class ScoreRecord:
         return metrics
 
     def counts(self, task: str, code: Mapping[str, Metric]) -> DialogueCounts:
-        """Return a task's statistics for each dialogue. A metric whose formula is unknown is left out."""
+        """Return a task's statistics for each dialogue.
+
+        A metric that is not a mean is left out, unless `code` holds the metric object with its formula.
+        """
         unknown = [
             name for name, description in self.metrics.items() if not description.is_mean and name not in code
         ]

@@ -1,4 +1,8 @@
-"""Computing metrics.json and the score records from the predictions and the published scores."""
+"""Computing metrics.json and the score records from the predictions.
+
+A score record holds one system's statistics for each test dialogue. A publication holds the scores that one
+stage adds to the built-in metrics, such as perplexity.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -49,7 +53,8 @@ class RunScores:
         folder = run.folder
         write_publications(folder.publications, self.publications)
         write_json(folder.metrics, self.summary)
-        # The baselines are written first, so a record with the new hash implies that they are current.
+        # Only the other systems' records store the hash of metrics.json, which shows that they are up to
+        # date. The baselines are written first, so that they are then up to date too.
         for system in self.records.keys() & BASELINES:
             self.records[system].write(folder.score_record(system))
         source = content_hash(folder.metrics)
@@ -80,7 +85,7 @@ def score_run(
         run: The run.
         predictions: Each system's predictions.
         publications: What each stage has published.
-        earlier: The current content of metrics.json. It supplies the scores that need a missing corpus.
+        earlier: The current content of metrics.json. Its scores are kept if the corpus is missing.
         training: The training text, or None if the corpus is missing.
     """
     published = list(publications.values())
@@ -95,7 +100,7 @@ def score_run(
                 if task in publication.systems.get(system, ())
             ]
             if training is None:
-                parts.append(_built_in_scores(earlier["systems"].get(system, {}).get(task, {})))
+                parts.append(_earlier_built_in_scores(earlier["systems"].get(system, {}).get(task, {})))
             tasks[task] = _task_record(run, replies, parts, summary, training)
         records[system] = _with_scores(_system_record(run, system, tasks, summary))
     summary["systems"] = {
@@ -155,13 +160,13 @@ def with_references(record: ScoreRecord, predictions: Iterable[Prediction]) -> S
     for task, replies in by_task(predictions).items():
         statistics = record.tasks[task].packed_statistics | _packed(DialogueCounts.of(replies))
         tasks[task] = replace(
-            record.tasks[task], responses=_responses_hash(replies), statistics=_shared(statistics)
+            record.tasks[task], responses=_responses_hash(replies), statistics=_without_duplicates(statistics)
         )
     return _with_scores(replace(record, tasks=record.tasks | tasks))
 
 
 def annotated(predictions: list[Prediction], run: Run) -> list[Prediction]:
-    """Update the predictions with the corpus's current leak flags, references, roles and groups."""
+    """Copy the corpus's current leak flags, extra references, chat roles and groups into predictions."""
     if not run.has_corpus:
         return predictions
     keys = ("leaked", "novel", "other_references", "messages", "group")
@@ -174,7 +179,7 @@ def annotated(predictions: list[Prediction], run: Run) -> list[Prediction]:
     return [replace(row, **{key: examples[row.task, row.id][key] for key in keys}) for row in predictions]
 
 
-def _built_in_scores(earlier: Values) -> TaskPublication:
+def _earlier_built_in_scores(earlier: Values) -> TaskPublication:
     """Keep the earlier scores of the built-in metrics, some of which need the training text."""
     return TaskPublication(
         scores={
@@ -192,6 +197,7 @@ def _task_record(
     training: TrainingText | None,
 ) -> TaskRecord:
     """Return a task's statistics, with the published scores. `_with_scores` computes the other scores."""
+    # `seen` lists the test dialogues that a learned metric may have been trained on.
     seen = {name: metric["seen"] for name, metric in summary.get("metrics", {}).items() if metric.get("seen")}
     dialogues = TaskDialogues.of(replies, seen)
     statistics = _packed(DialogueCounts.of(replies, METRICS, training))
@@ -203,16 +209,16 @@ def _task_record(
         statistics |= part.statistics
         diagnostics |= part.diagnostics
         for subset, given in part.scores.items():
-            # A new audit may have moved dialogues since.
+            # A newer leak audit may have moved dialogues between subsets, which outdates a stored score.
             if given.get("n") == dialogues.examples_in(subset):
                 scores[subset] = scores.get(subset, {}) | given
     return TaskRecord(
         short_hash(row.context for row in replies),
         _responses_hash(replies),
         dialogues,
-        _published_setting(run, len(replies)),
+        _setup_for_papers(run, len(replies)),
         scores,
-        _shared(statistics),
+        _without_duplicates(statistics),
         diagnostics,
     )
 
@@ -221,7 +227,7 @@ def _packed(counts: DialogueCounts) -> dict[str, Values]:
     return {name: packed(statistic) for name, statistic in counts.statistics.items()}
 
 
-def _shared(statistics: Mapping[str, Values]) -> list[Values]:
+def _without_duplicates(statistics: Mapping[str, Values]) -> list[Values]:
     """Store equal statistics once, since BLEU and F1 are formulas over the same counts."""
     distinct: list[Values] = []
     for content in statistics.values():
@@ -241,7 +247,7 @@ def _replies_hash(record: ScoreRecord) -> str:
     return short_hash(results.replies for results in record.tasks.values())
 
 
-def _published_setting(run: Run, examples: int) -> Setting | None:
+def _setup_for_papers(run: Run, examples: int) -> Setting | None:
     """Describe the test setup, for matching a paper's figures. Return None if the corpus was altered."""
     settings, data = run.values["data"], run.record["data"]
     if settings["limit"] or settings["dedupe"] or settings["test_examples"] or data.get("added_dialogues"):
@@ -287,7 +293,7 @@ def _with_scores(record: ScoreRecord) -> ScoreRecord:
 def _notes(
     run: Run, records: Mapping[str, ScoreRecord], published: Iterable[Publication], summary: Values
 ) -> list[str]:
-    # A reader's notes may quote its files.
+    # The corpus's notes are left out. They may quote its files, and a score record holds no corpus text.
     notes = [note for note in run.notes if note not in run.record["data"]["notes"]]
     notes += [note for publication in published for note in publication.notes]
     notes += ungraded_notes(records).values()
@@ -328,7 +334,8 @@ def _system_fingerprint(run: Run, system: str) -> Fingerprint:
     recorded = Fingerprint.recorded(run.record, f"test {system}")
     if "fixed_cuts" not in run.record:
         return recorded
-    # No setting says that this model's inputs are truncated differently, yet that makes it another method.
+    # An earlier release trained this model with another rule for truncating inputs. No setting shows that, so
+    # it is added here, to keep the run from being pooled with newer runs as another seed.
     return Fingerprint.merged([recorded, Fingerprint.of({"fixed_cuts": True}, ["fixed_cuts"])])
 
 
@@ -344,6 +351,7 @@ def _repetition_warnings(predictions: list[Prediction]) -> list[ScoreWarning]:
     for task, rows in by_task(predictions).items():
         distinct = len({row.prediction for row in rows})
         is_few = distinct <= max(_FEW_REPLIES, _FEW_REPLIES_SHARE * len(rows))
+        # There is no warning if the references themselves are about as repetitive.
         if is_few and 2 * distinct <= len({row.reference for row in rows}):
             replies = "the same reply" if distinct == 1 else f"only {distinct:,} distinct replies"
             text = f"The system gives {replies} to {len(rows):,} test examples."
@@ -355,7 +363,7 @@ def _cost(run: Run, system: str) -> dict[str, int | float]:
     """Return the run's time and disk use. `training` and `replying` include the time of reused stages."""
     seconds = {name: entry.get("seconds", 0) for name, entry in run.stages.items()}
     phases = run.record.get("training", {}).values()
-    needed = run.rests_on(f"test {system}") - {"prepare", "fit"}
+    needed = run.stage_and_needs(f"test {system}") - {"prepare", "fit"}
     parts = [part for part in run.folder.contents if part != run.folder.logs]  # logs are still growing
     files = [path for part in parts for path in (part, *part.rglob("*")) if path.is_file()]
     return {

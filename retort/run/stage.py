@@ -20,15 +20,16 @@ class Stage:
 
     Attributes:
         name: The stage's name, made of letters, digits, `_`, `+`, `-` and spaces. Stages with the same name
-            and the same fingerprint run only once.
-        settings: The dotted keys and groups that the stage reads. None means all of its system's options.
-        splits: The splits whose text and leak flags the stage reads.
+            and the same inputs run only once.
+        settings: The dotted keys and groups that the stage reads. None means all options of the system
+            that lists this stage.
+        splits: The splits that the stage reads, with their flags for leaked and novel dialogues.
         files: The files and folders outside the run that the stage reads, under any labels. They are compared
             by content. The stage's source file and the files in its system's options are always included.
         needs: The names of the stages whose results this stage reads.
         publishes: The names of the scores that `publish` adds, so that a study's claims can use them.
         revision: A number to raise when a change to code outside the stage's file changes the result.
-        distributed: Whether the stage runs in every process. If False, only the first process runs it.
+        distributed: Whether the stage runs in every process. If False, only rank 0 runs it.
     """
 
     name = ""
@@ -40,11 +41,14 @@ class Stage:
     revision = 1
     distributed = False
 
-    # Globs for files written outside `run.output(name)`. If the first matches nothing, the stage reruns.
+    # Glob patterns, relative to the run's folder, for files written outside `run.output(name)`. If the first
+    # pattern matches no file, the result counts as missing and the stage runs again.
     writes: Sequence[str] = ()
-    rounds = False  # whether other devices, libraries or batch sizes may change the result
-    is_final = False  # a final stage never runs twice in a run, so changes to its inputs are refused
-    is_shared = True  # whether another run may link the result
+    # Whether floating-point rounding may change the result on other devices, libraries or batch sizes.
+    rounds = False
+    # A final stage, such as fit, is never redone in a run, so a resume refuses changes to its inputs.
+    is_final = False
+    is_shared = True  # whether another run, such as one from `retort eval`, may reuse the result
     stage_names: Mapping[str, str] = {}  # see `RenamingRun`
 
     def check(self, run: Run) -> None:
@@ -62,7 +66,7 @@ class Stage:
         raise NotImplementedError(f"{type(self).__name__} must define run.")
 
     def rename(self, stage_names: Mapping[str, str]) -> None:
-        """Rename this stage and its needs to the names that the run stores them under."""
+        """Replace `name` and the names in `needs` with the names that the run stores those stages under."""
         if stage_names:
             self.name, self.stage_names = stage_names.get(self.name, self.name), stage_names
             self.needs = [stage_names.get(need, need) for need in self.needs]
@@ -98,11 +102,11 @@ class Stage:
         return False
 
     def result_hash(self, run: Run) -> str | None:
-        """Hash this final stage's output, for the fingerprints of later stages."""
+        """Hash this final stage's output. Later stages run again if the hash changes."""
         return None
 
     def tolerates(self, key: str, run: Run) -> bool:
-        """Return whether the stage's result stays valid when chat or eval changes this setting."""
+        """Return whether the result stays valid when `retort chat` or `retort eval` changes this setting."""
         return False
 
     def publish(self, run: Run, scores: Scores) -> None:
@@ -117,7 +121,7 @@ class Stage:
 class RenamingRun:
     """A view of a run that translates a system's stage names into the names that they are stored under.
 
-    Two systems may have stages with the same name but different fingerprints. The second stage is then stored
+    Two systems may have stages with the same name but different inputs. The second stage is then stored
     under another name, which `stage_names` gives.
     """
 
@@ -135,4 +139,5 @@ class RenamingRun:
 
 
 def renaming(run: Run, stage_names: Mapping[str, str]) -> Run:
+    """Wrap the run in a `RenamingRun`, unless there is nothing to rename."""
     return cast(Run, RenamingRun(run, stage_names)) if stage_names else run

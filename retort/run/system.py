@@ -1,4 +1,8 @@
-"""The base classes of systems, which turn queries into replies, and the meaning of their names."""
+"""The base classes of systems, and the meaning of their names.
+
+A system is a way of replying, such as the model or a baseline. A query is a context to reply to. A wrapper is
+a system that builds on another, as kNN or a reranker does. Each system in such a chain is a layer.
+"""
 
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -34,10 +38,10 @@ class System:
     settings: Sequence[str] = ()
     splits: Sequence[str] = ("train", "valid")
 
-    files: Mapping[str, Path] = {}
-    stage_names: Mapping[str, str] = {}  # the stored names of the system's renamed stages
+    files: Mapping[str, Path] = {}  # the files outside the run that the system reads, by label
+    stage_names: Mapping[str, str] = {}  # new names for stages whose names another system already uses
     needs: Sequence[str] = ()  # stages besides those from `stages()`. Listing `fit` trains a model.
-    uses_model = False  # if True, testing is divided between the job's devices
+    uses_model = False  # whether it runs the trained model, in which case all devices share the testing
 
     def stages(self) -> list[Stage]:
         """Return the stages that must have run before the system can reply."""
@@ -86,13 +90,14 @@ class System:
         """Raise a UserError if the system cannot work. This is called before any stage, and before fit."""
 
     def check_method(self, method: Any) -> None:
-        """Raise a UserError if the system cannot use what this method trains. This is called before fit."""
+        """Raise a UserError if the system cannot work with this LightningModule. It is called before fit."""
 
     def layers(self) -> Iterator["System"]:
         """Yield the systems that this system wraps, from the innermost outwards, and then itself."""
         yield self
 
     def loaded(self) -> "System":
+        """Load every layer, and return this system."""
         for layer in self.layers():
             layer.load()
         return self
@@ -100,6 +105,7 @@ class System:
     def checked(
         self, candidate_lists: list[list[Candidate]], queries: Sequence[Query]
     ) -> list[list[Candidate]]:
+        """Return `candidate_lists`, or raise a UserError unless it has candidates for each query."""
         rule = f"The system {self.name} must give a list of one or more Candidates for each query"
         if not isinstance(candidate_lists, list) or len(candidate_lists) != len(queries):
             raise UserError(f"{rule}. For {len(queries)} queries it gave {reprlib.repr(candidate_lists)}.")
@@ -139,7 +145,10 @@ class Wrapper(System):
         return self.inner.decode_settings()
 
     def scorer(self) -> System | None:
-        """Return None if the wrapper changes only candidates, since no score reflects that change."""
+        """Return this wrapper if it has a perplexity of its own, and otherwise None.
+
+        A wrapper that changes only the candidates has none, since `score` does not reflect that change.
+        """
         is_changed = type(self).score is not Wrapper.score or type(self).rewrite is not Wrapper.rewrite
         return self if is_changed and self.inner.scorer() else None
 
@@ -148,19 +157,21 @@ class Wrapper(System):
         yield self
 
     def name_for(self, part: str) -> str:
+        """Return the wrapped system's full name, such as `knn+mbr`. `part` is this wrapper's name."""
         return f"{self.inner.name}+{part}"
 
 
 def is_built_on_model(name: str) -> bool:
-    """Return whether the named system is the run's base system, with or without wrappers.
+    """Return whether the named system is the run's model or its imported replies, with or without wrappers.
 
-    Baselines and standalone systems are not. The config forbids them the names `model` and `knn`.
+    Baselines are not, and neither are users' systems that wrap nothing. The name is enough to tell, because
+    those systems may not be called `model` or `knn`.
     """
     return name.partition("+")[0] in ("model", "knn")
 
 
 def main_system(names: Iterable[str]) -> str:
-    """Return the name of the run's main system, which is the base system with all of its wrappers.
+    """Return the name of the run's main system, which is the model with all of its wrappers.
 
     Args:
         names: The run's systems, planned or tested, in any order.

@@ -1,4 +1,4 @@
-"""Running a stage's batches under `Trainer.test`, divided between the job's processes."""
+"""Running a stage's batches under `Trainer.test`, divided between the run's processes."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -31,7 +31,7 @@ class _Steps(LightningModule):
         return self.step(batch)
 
 
-def _test(
+def _run_test_loop(
     run: Run, title: str, step: Callable[[Any], Any], loader: Any, callbacks: Sequence[Callback] = ()
 ) -> None:
     trainer = make_trainer(
@@ -42,8 +42,11 @@ def _test(
 
 
 def each_batch(run: Run, title: str, step: Callable[[Batch], None], batches: SplitLoader) -> None:
-    """Call `step` with each of this process's batches, after moving the batch to the device."""
-    _test(run, title, lambda batch: None if batch.filler else step(batch), batches)
+    """Call `step` with each of this process's batches, after moving the batch to the device.
+
+    Filler batches, which only keep the processes in step, are skipped.
+    """
+    _run_test_loop(run, title, lambda batch: None if batch.filler else step(batch), batches)
 
 
 def share_batches(
@@ -54,9 +57,10 @@ def share_batches(
     callbacks: Sequence[Callback] = (),
 ) -> None:
     """Call `step` with this process's share of the batches. The callbacks get its results as `outputs`."""
-    # Lightning would skip the hooks of a process with no batch, and the others would wait for it.
+    # Every process gets at least one number, even if it has no batch. Lightning would skip the hooks of a
+    # process with an empty loader, and the other processes would wait for it.
     numbers = list(range(ranks.rank(), max(len(batches), ranks.count()), ranks.count()))
-    _test(
+    _run_test_loop(
         run, title, lambda number: step(batches[number]) if number < len(batches) else {}, numbers, callbacks
     )
 

@@ -52,8 +52,8 @@ def check_context(
 ) -> dict[str, Any]:
     """Compare the perplexity under true and shuffled contexts, for each task.
 
-    The sample has only novel examples, since the model may have memorised a leaked context's response.
-    `scored` returns the log-probability of each example in the batches, in order.
+    The sample has only novel examples, which neither copy nor paraphrase training data. The model may have
+    memorised the others. `scored(title, batches)` returns each example's log-probability, in order.
     """
     test, rows = data.encoded("test"), data.divided.sample("test", _EXAMPLES_PER_TASK, "novel")
     by_task = {
@@ -68,6 +68,7 @@ def check_context(
     true_scores = scored("True contexts", data.batches("test", rows))
     shuffled_scores = scored("Shuffled contexts", data.batches("test", split=shuffled))
     nll = (-np.array(list(scores.values())) for scores in (true_scores, shuffled_scores))
+    # For each example: both losses, the response's length, and its unit of bootstrap resampling.
     columns = (*nll, test.lengths()[rows, 1], test.examples.units()[rows])
     return {
         str(task): {"subset": "novel", **context_use(*(column[np.isin(rows, chosen)] for column in columns))}
@@ -76,6 +77,10 @@ def check_context(
 
 
 def _balanced(rows: np.ndarray, dialogues: np.ndarray) -> np.ndarray:
-    """Drop rows until no dialogue has over half of them, so that each row can get another's context."""
+    """Drop examples until no dialogue has over half of them.
+
+    Each example can then get its shuffled context from another dialogue. `rows` are the indices of the
+    examples.
+    """
     sizes = np.bincount(dialogues[rows], minlength=1)
     return np.setdiff1d(rows, rows[dialogues[rows] == sizes.argmax()][sizes.sum() - sizes.max() :])

@@ -25,12 +25,14 @@ class Fit(Stage):
     distributed = is_final = True
 
     def __init__(self, values: Values, trackers: Sequence[Any] = ()) -> None:
-        self.trackers = trackers
+        self.trackers = trackers  # Lightning loggers, such as W&B's
 
     def reads(self, values: Values) -> list[str]:
         """Return the settings that determine the model. Runs with equal values can share a checkpoint."""
         reads = ["seed", *training_data_keys(values), "model", "lora", "optim", "trainer", "callbacks"]
-        reads.append("exemplars.train")  # `file_hashes` covers the other keys of its group
+        # Exemplars are retrieved training examples in the input. `file_hashes` covers their other settings.
+        reads.append("exemplars.train")
+        # Decoding and metrics can affect the weights if they select the checkpoint, or through user code.
         runs_user_code = not is_built_in(target_name(values, "model")) or values["callbacks"]
         if runs_user_code or values["trainer"]["monitor"] != "perplexity":
             return [*reads, "decode", "metrics"]
@@ -55,7 +57,8 @@ class Fit(Stage):
     def file_hashes(self, run: Run) -> dict[str, str | None]:
         """Hash the input files, including user code. Unlike the base model, code may change on a resume."""
         values, hashes = run.values, super().file_hashes(run)
-        if values["exemplars"]["train"]:  # a separate label, since an eval may test with other exemplars
+        # The exemplars of training get a hash of their own, since `retort eval` may test with others.
+        if values["exemplars"]["train"]:
             files = input_files(values, "exemplars")
             options = {
                 key: value for key, value in values["exemplars"].items() if f"exemplars.{key}" not in files

@@ -1,4 +1,8 @@
-"""Checks that the generator which is saved, loaded and tested equals the trained one."""
+"""Checks that the generator which is saved, loaded and tested equals the trained one.
+
+The generator is the part of a method (a LightningModule) that produces replies. It is custom if it is not a
+plain `transformers` model. The checks run it on a probe, which is one small batch.
+"""
 
 import logging
 

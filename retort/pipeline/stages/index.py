@@ -1,4 +1,8 @@
-"""The stages that store a key for each training token and index those keys, through `BuildIndex`."""
+"""The stages that build kNN's datastore and its index, through the `BuildIndex` callback.
+
+The datastore holds a key for each token of the training responses. A key is the model's hidden state before
+that token.
+"""
 
 from functools import partial
 
@@ -29,8 +33,9 @@ def _builder(run: Run) -> BuildIndex:
 class StoreKeys(Stage):
     name = "datastore"
     settings: tuple[str, ...] = (*(f"knn.{key}" for key in STORE_KEYS), "seed", "trainer.precision")
-    splits: tuple[str, ...] = ("trained",)
-    # The index is listed because the manifest describes it. The index stage keeps it if it matches.
+    splits: tuple[str, ...] = ("trained",)  # the training split, without dialogues from `retort add`
+    # The index stage builds index.faiss. It is listed here because manifest.json describes it, so the two
+    # must be reused together. The index stage keeps a reused index if its settings match.
     writes = (
         "datastore/*/manifest.json",
         "datastore/*/*.bin",
@@ -72,6 +77,7 @@ class Index(Stage):
         self.needs = [stage.name for stage in stores]
 
     def tolerates(self, key: str, run: Run) -> bool:
+        """Allow changes to how the index is searched, which need no new index."""
         return key != "knn.index"
 
     def run(self, run: Run) -> None:

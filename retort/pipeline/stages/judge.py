@@ -1,4 +1,8 @@
-"""The stage that trains a coherence judge. Its run is a temporary folder inside the judge's folder."""
+"""The stage that trains a judge, which is a learned metric of how well a reply fits its context.
+
+The judge learns to rank true replies above wrong ones. It may also use a language model, to measure how much
+the context raises a reply's likelihood. The stage's run is a temporary folder inside the judge's folder.
+"""
 
 import logging
 import math
@@ -47,14 +51,14 @@ class TrainJudge(Stage):
     def __init__(self, language_model: str | None) -> None:
         """Set the language model, which a resume may change. None keeps the recorded or default one."""
         self.language_model = language_model
-        self._gain: LikelihoodGain | None = None
+        self._likelihood_gain: LikelihoodGain | None = None
 
     def check(self, run: Run) -> None:
         default = _ENGLISH_LANGUAGE_MODEL if _encoder(run.config) == _ENGLISH_ENCODER else "none"
         name = self.language_model or run.record.get("language_model", default)
         if name != "none":
-            self._gain = LikelihoodGain(located("--language-model", name))
-            self._gain.check()
+            self._likelihood_gain = LikelihoodGain(located("--language-model", name))
+            self._likelihood_gain.check()
 
     def fixed_hashes(self, run: Run) -> dict[str, str | None]:
         encoder = pretrained_hashes(_encoder(run.config), _revision(run))
@@ -65,10 +69,13 @@ class TrainJudge(Stage):
 
     def run(self, run: Run) -> None:
         config, encoder = run.config, _encoder(run.config)
-        commit, language_model = commit_of(encoder, _revision(run)), self._gain.name if self._gain else "none"
+        commit, language_model = (
+            commit_of(encoder, _revision(run)),
+            self._likelihood_gain.name if self._likelihood_gain else "none",
+        )
         run.update(model_commit=commit, language_model=language_model)
         torch.manual_seed(config.seed)
-        judge = Judge(Network(encoder, commit), self._gain)
+        judge = Judge(Network(encoder, commit), self._likelihood_gain)
         train, valid = contrast_batches(run.corpus, config)
         log.info("Training a judge from %s, with the language model %s.", encoder, language_model)
         module = JudgeTraining(judge.network, config.optim, train)
@@ -123,7 +130,7 @@ def _validate(module: JudgeTraining, valid: Contrasts | None, settings: TrainerS
 
 
 def _talk(dialogue: Dialogue, task: Task) -> Talk:
-    """Return the dialogue's spoken turns, without its grounding and other system messages."""
+    """Return the dialogue's spoken turns, without any persona, document or message in the system role."""
     roles = dialogue.roles or [None] * len(dialogue)
     spoken = [turn for turn, role in enumerate(roles) if role != "system"]
     responses = {place - dialogue.grounded for place in response_turns(dialogue, task, "all")}

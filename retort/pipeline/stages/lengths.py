@@ -18,6 +18,7 @@ class Lengths(Stage):
     def run(self, run: Run) -> dict[str, Any]:
         data, fitted = loaded_model(run).data, run.tokenizer.layout.limits
         train, test = data.encoded("train"), data.encoded("test")
+        # `lost_turns` counts the contexts that had to drop at least one utterance to fit the limit.
         counts = {
             name: {"examples": len(split.examples), "lost_turns": int(split.lost_turns().sum())}
             for name, split in (("train", train), ("test", test))

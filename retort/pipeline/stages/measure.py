@@ -47,7 +47,7 @@ class Measure(Stage):
         log.info("Measuring %s for %s.", name, self.system)
         predictions = annotated(run.predictions(self.system), run)
         metric.prepare(predictions)
-        seen = run.cached(_judge_audit)(metric.judge_data) if metric.judge_data else None
+        seen = run.cached(_cached_seen_by_judge)(metric.judge_data) if metric.judge_data else None
         publication = Publication()
         for task, replies in by_task(predictions).items():
             counts = DialogueCounts.of(replies, {name: metric})
@@ -63,16 +63,21 @@ class Measure(Stage):
         scores.publication = PUBLICATION.validate_python(run.result(self.name))
 
 
-def _judge_audit(run: Run) -> Callable[[JudgeData], Seen]:
+def _cached_seen_by_judge(run: Run) -> Callable[[JudgeData], Seen]:
     """Return `_seen_by_judge` with a cache, since every system has the same test dialogues."""
     return cache(partial(_seen_by_judge, run))
 
 
 def _seen_by_judge(run: Run, judge_data: JudgeData) -> Seen:
-    """Return `leaked` or `clean` for each test dialogue whose subset the judge's training data changes."""
+    """Find the test dialogues that a learned metric (a judge) may have been trained on.
+
+    Each such dialogue gets the subset that it counts in for this metric: `leaked` for a near copy of the
+    judge's training data, or `clean` for a paraphrase.
+    """
     if run.has_corpus:
         return seen_by_judge(run.corpus, "test", judge_data, run.config.data.leak_threshold)
-    # A copy of a run may lack its corpus. Then only the hashes can be compared.
+    # A copy of a run may lack its corpus. Then only the hashes of the training data can be compared, and
+    # if they differ, no dialogue counts as novel.
     data = run.record["data"]
     if judge_data[0] == data["hashes"]["train"]:
         return {}

@@ -1,4 +1,4 @@
-"""The stage in which one system scores the test references."""
+"""The stage that computes one system's loss on the reference responses of the test set, for perplexity."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from retort.run.run import Run
 from retort.run.system import System
 from retort_core.errors import UserError
 
-_AMPLE_TOKENS = 1024  # for a model without a limit on positions
+_MAX_REFERENCE_TOKENS = 1024  # a higher `data.utterance_tokens` raises this limit
 
 
 class ScoreReferences(SystemStage):
@@ -21,6 +21,7 @@ class ScoreReferences(SystemStage):
 
     def __init__(self, system: System) -> None:
         super().__init__("perplexity", system)
+        # Scoring decodes nothing, so of the decoding settings only the seed can affect it.
         self.settings = ["decode.seed" if key == "decode" else key for key in self.settings or ()]
 
     def run(self, run: Run) -> dict[str, list[tuple[float, int]]]:
@@ -29,7 +30,7 @@ class ScoreReferences(SystemStage):
         system, queries = run.system(self.system.name), run.queries("test")
         data = run.config.data.within(run.tokenizer.layout.limits)
         max_tokens = min(
-            loaded_model(run).shape.room_for_reply(data), max(_AMPLE_TOKENS, data.limits().utterance)
+            loaded_model(run).shape.room_for_reply(data), max(_MAX_REFERENCE_TOKENS, data.limits().utterance)
         )
         references = list(map(run.examples["test"].response, range(len(queries))))
         tokens = [
@@ -43,19 +44,21 @@ class ScoreReferences(SystemStage):
                 raise UserError(f"The system {system.name} must give a number for each reply that it scores.")
             return [-float(score) for score in scores]
 
-        fitting = [query for query in queries if tokens[query.number] <= max_tokens]
-        fitting_losses = answer_queries(system, f"Scoring with {system.name}", losses, fitting)
+        short_enough = [query for query in queries if tokens[query.number] <= max_tokens]
+        reference_losses = answer_queries(system, f"Scoring with {system.name}", losses, short_enough)
         counts = {
             query.number: (round(min(loss, MOST_LOSS * tokens[query.number]), 5), tokens[query.number])
-            for query, loss in zip(fitting, fitting_losses, strict=True)
+            for query, loss in zip(short_enough, reference_losses, strict=True)
         }
         return {
             task: [counts.get(query.number, (0.0, 0)) for query in queries if query.task == task]
-            for task in dict.fromkeys(query.task for query in fitting)
+            for task in dict.fromkeys(query.task for query in short_enough)
         }
 
     def publish(self, run: Run, scores: Scores) -> None:
         # A reranked system has the perplexity of the system that proposes its candidates.
         scorers = {name: make().scorer() for name, make in run.system_factories.items()}
-        served = [name for name, scorer in scorers.items() if scorer and scorer.name == self.system.name]
-        publish_likelihoods(run, scores, self.system.name, served)
+        sharing_systems = [
+            name for name, scorer in scorers.items() if scorer and scorer.name == self.system.name
+        ]
+        publish_likelihoods(run, scores, self.system.name, sharing_systems)

@@ -36,6 +36,7 @@ def plan(
 
 
 def _named_stage(run: Run, section: str) -> Stage:
+    """Build the stage that a config section such as `stages.embeddings` names."""
     stage: Stage = Target.named_in(run.values, section, Stage)()
     stage.name = section.partition(".")[2]
     stage.settings = (*(stage.settings or ()), section)

@@ -1,4 +1,4 @@
-"""The stage that reads and audits the corpus, and stores it with the run."""
+"""The stage that reads the corpus, finds leaked dialogues (the audit), and stores both with the run."""
 
 import json
 import logging
@@ -54,7 +54,10 @@ class Corpora:
         return corpus
 
     def hash(self, values: Values) -> str | None:
-        """Hash the dialogues, since a reader may use any file in a folder. Return None if it is missing."""
+        """Hash the corpus's dialogues, or return None if the corpus is not on this machine.
+
+        The files are not hashed instead, because only the corpus reader knows which files it uses.
+        """
         root = values["data"]["root"]
         if unfetched_corpus(values) or (root and not matching_paths(Path(root))):
             return None
@@ -77,7 +80,8 @@ class Corpora:
 
 class Prepare(Stage):
     name = "prepare"
-    # Raise the revision when a reader's output changes. Earlier runs then resume from their stored corpus.
+    # Raise the revision when a corpus reader's output changes. Earlier runs then resume from their stored
+    # corpus, without comparing it with the reader's new output.
     revision = 2
     splits = needs = ()
     writes = ("corpus.jsonl.gz",)
@@ -106,6 +110,7 @@ class Prepare(Stage):
         self.corpora.hash(run.values)  # caches the hash of a corpus that was just downloaded
         self.corpora.release()
         model = run.config.model
+        # The audit also covers the training data of any runs that the model is fine-tuned from.
         audited = AuditedCorpus.audit(with_ancestry(corpus, model.pretrained, model.revision), settings)
         divided = DividedCorpus(audited, settings)
         if settings.name == "custom":
@@ -123,6 +128,7 @@ class Prepare(Stage):
 
 
 def training_data_keys(values: Values) -> list[str]:
+    """Return the dotted keys of the `data` settings that can affect training."""
     return [key for name in values["data"] if (key := f"data.{name}") not in TEST_KEYS]
 
 

@@ -1,4 +1,4 @@
-"""The stages that write report.html, and the evidence that it shows."""
+"""The stages that write report.html, and the examples of kNN neighbours that it shows."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, replace

@@ -1,4 +1,7 @@
-"""The stage that writes metrics.json and each system's score record."""
+"""The stage that writes metrics.json and each system's score record.
+
+A score record holds a system's statistics for each test dialogue.
+"""
 
 from collections.abc import Iterable, Sequence
 
@@ -12,10 +15,11 @@ from retort.run.stage import Stage
 
 
 class Score(Stage):
-    """Scores the systems under the built-in metrics, and adds whatever the `earlier` stages publish."""
+    """Computes the built-in metrics, and adds the scores from the `publish` hook of each earlier stage."""
 
     name = "score"
     settings = ()
+    # Here `earlier` is the training data of the runs that the model was fine-tuned from.
     splits = ("train", "earlier", "test", "references")
     writes = ("metrics.json",)
     revision = 2
@@ -41,7 +45,11 @@ class Score(Stage):
             stage.publish(stage.view_of(run), scores)
             publications[name] = scores.publication
 
-        is_first = not run.folder.metrics.exists()
-        known = {"labelled_baselines": run.has_labelled_examples} if is_first else run.folder.read_scores()
+        is_first_scoring = not run.folder.metrics.exists()
+        previous_summary = (
+            {"labelled_baselines": run.has_labelled_examples}
+            if is_first_scoring
+            else run.folder.read_scores()
+        )
         training = TrainingText(run.divided.training_text()) if run.has_corpus else None
-        score_run(run, predictions, publications, known, training).write(run)
+        score_run(run, predictions, publications, previous_summary, training).write(run)

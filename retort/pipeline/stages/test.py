@@ -24,8 +24,9 @@ def answer_queries(
 ) -> list[Any]:
     """Call `step` with each of the system's batches, and return the result for each query.
 
-    If the system uses the model, the job's processes divide the batches under a Trainer with these callbacks,
-    and every process gets all results. Other systems run in this process alone, without torch.
+    If the system uses the model, the run's processes divide the batches under a Trainer with these callbacks,
+    and every process gets all results. Other systems run in this process alone, without torch. `n` is the
+    number of candidates per query, which limits the batch size.
     """
     batches, results = system.batched(queries, n), dict[int, Any]()
 
@@ -50,6 +51,7 @@ class SystemStage(Stage):
     revision = 2
 
     def __init__(self, work: str, system: System) -> None:
+        # The layers are the innermost system, such as the model, and then its wrappers, such as kNN.
         layers = list(system.layers())
         self.name, self.system = f"{work} {system.name}", system
         self.settings = ["data.test_labels", *(key for layer in layers for key in layer.settings)]
@@ -88,6 +90,7 @@ class Test(SystemStage):
 
 
 def _check_evidence(system: str, replies: list[Candidate]) -> None:
+    """Check that each reply's evidence, which is any extra data that a system attaches, can be stored."""
     try:
         json.dumps([dict(reply.evidence) for reply in replies], allow_nan=False)
     except (TypeError, ValueError) as error:

@@ -1,4 +1,8 @@
-"""Training a run's method, phase by phase, for the fit stage and for `trainer.fast_dev_run`."""
+"""Training a run's method, phase by phase, for the fit stage and for `trainer.fast_dev_run`.
+
+A method is a LightningModule that trains a dialogue model. Most have one phase of training. Its generator is
+the part that produces replies, and is what best.ckpt stores.
+"""
 
 import logging
 import math
@@ -64,6 +68,7 @@ class Training:
         self.run, self.folder, self.trackers = run, run.folder, trackers
         self.settings = replace(run.config.trainer, precision=run.precision)
         values = merged(run.values, {"model": {"revision": ranks.on_first(self._pinned_commit)}})
+        # Check every system and wrapper now, so that none fails only after hours of training.
         layers = [layer for make in run.system_factories.values() for layer in make().layers()]
         for layer in layers:
             layer.check()
@@ -72,6 +77,7 @@ class Training:
         self.data.use(run.corpus, run.tokenizer)
         self.method = method = make_method(values, self.data)
         self.phases = method.configure_phases()
+        # With LoRA, last.ckpt omits the frozen weights, so a resume must accept missing keys.
         weights = method.named_parameters(remove_duplicate=False) if run.config.lora.enabled else ()
         self.frozen = {name for name, weight in weights if not weight.requires_grad}
         method.strict_loading = not self.frozen
@@ -83,6 +89,7 @@ class Training:
 
     @cached_property
     def probe(self) -> Batch:
+        """A small validation batch, for checking that the saved generator equals the trained one."""
         return probe_batch(self.data)
 
     def _pinned_commit(self) -> str | None:
@@ -114,17 +121,17 @@ class Training:
         if self.settings.max_steps == 0:
             log.info("Training is skipped, because trainer.max_steps=0.")
             ranks.on_first(lambda: self._save_generator(0))
-            ranks.on_first(lambda: self._finish(trained=False))
+            ranks.on_first(lambda: self._record_custom_generator(trained=False))
             return
-        saved = ranks.on_first(self._saved_place)
+        saved = ranks.on_first(self._resume_point)
         first_phase, step, finished = saved or (0, None, False)
         for number, phase in list(enumerate(self.phases))[first_phase:]:
             if number > first_phase:
-                self.method.load_state_dict(read_checkpoint(self._best(number - 1))["state_dict"])
+                self.method.load_state_dict(read_checkpoint(self._best_checkpoint(number - 1))["state_dict"])
                 step, finished = None, False
             if not finished:
                 self._fit_phase(number, phase, step)
-        ranks.on_first(lambda: self._finish(trained=not finished))
+        ranks.on_first(lambda: self._record_custom_generator(trained=not finished))
 
     def dev_run(self) -> None:
         """Run a few batches of each phase and of the test split, and save no checkpoint."""
@@ -153,14 +160,15 @@ class Training:
                 callback.dirpath = str(self.folder.callback_checkpoints.absolute())
         return [callback for callback in callbacks if can_monitor(callback, self.data)]
 
-    def _finish(self, trained: bool) -> None:
+    def _record_custom_generator(self, trained: bool) -> None:
+        """If loading best.ckpt needs the method's code, record that, and check the saved generator."""
         own_generator = needs_method(read_checkpoint(self.folder.best_checkpoint, lazily=True))
         if own_generator:
             self.run.update(own_generator=True)
         if own_generator and trained:
             check_after_fit(self.method, self.probe)
 
-    def _saved_place(self) -> tuple[int, int, bool] | None:
+    def _resume_point(self) -> tuple[int, int, bool] | None:
         """Return the phase and step of last.ckpt, and whether that phase has ended."""
         best, last = self.folder.best_checkpoint, self.folder.last_checkpoint
         if last.exists():
@@ -175,11 +183,13 @@ class Training:
             )
         return None
 
-    def _best(self, number: int) -> Path:
+    def _best_checkpoint(self, number: int) -> Path:
+        """Return the path of the best checkpoint of the phase with this index."""
         is_last = number == len(self.phases) - 1
         return self.folder.best_checkpoint if is_last else self.folder.phase_checkpoint(number)
 
     def _save_generator(self, step: int) -> None:
+        """Save best.ckpt, and any auxiliary models (companions), such as HDLD's backward model."""
         for name, companion in self.method.configure_companions().items():
             write_checkpoint(self.folder.companion(name), plain_checkpoint(companion))
         write_checkpoint(self.folder.best_checkpoint, generator_checkpoint(self.method, self.probe, step))
@@ -196,7 +206,7 @@ class Training:
             if is_last:
                 self._save_generator(step)
             else:
-                write_checkpoint(self._best(number), {"state_dict": method.state_dict()})
+                write_checkpoint(self._best_checkpoint(number), {"state_dict": method.state_dict()})
 
         monitor = self._monitor() if is_last else self._loss_monitor(phase)
         checkpoints = Checkpoints(
@@ -245,12 +255,14 @@ class Training:
             checkpoints.keep_if_best(trainer.global_step, figures)
 
     def _monitor(self) -> Monitor:
+        """Return the metric that selects the best checkpoint of the last phase."""
         name = self.settings.monitor
         higher_is_better = name != "perplexity" and bool(self.method.spec.metrics[name].higher_is_better)
         key = validation_key(name, self.data.validation_subset)
         return Monitor(name, key, higher_is_better, self.settings.patience, self.data.validation_chooses)
 
     def _loss_monitor(self, phase: Phase) -> Monitor:
+        """Return the validation loss that selects the best checkpoint of an earlier phase."""
         key = validation_key(f"{phase.name}/loss")
         return Monitor(f"{phase.name} loss", key, False, self.settings.patience, self.data.validation_chooses)
 

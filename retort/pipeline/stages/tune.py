@@ -35,9 +35,10 @@ class TuneKnn(Stage):
     distributed = True
 
     def __init__(self, system: Wrapper, make_mixer: Callable[[], Mixer]) -> None:
+        # A mixer combines the model's next-token distribution with that of the retrieved neighbours.
         self.make_mixer, self.files = make_mixer, system.files
-        others = ("name", "enabled", *STORE_KEYS, *INDEX_KEYS)
-        self.settings = [f"knn.{key}" for key in system.run.values["knn"] if key not in others]
+        unrelated_keys = ("name", "enabled", *STORE_KEYS, *INDEX_KEYS)
+        self.settings = [f"knn.{key}" for key in system.run.values["knn"] if key not in unrelated_keys]
 
     def tolerates(self, key: str, run: Run) -> bool:
         """Allow a change to a hyperparameter that the user has fixed, which overrides the tuned value."""
@@ -78,6 +79,7 @@ class TuneReranker(Stage):
         candidate_lists = answer_queries(
             system, f"Tuning {system.name}", partial(system.candidates, n=n), queries, n
         )
+        # A trial is one validation example with its candidates, on which the reranker is tuned.
         trials = [
             Trial(system.context_of(query), examples.response(query.number), candidates, query.task)
             for query, candidates in zip(queries, candidate_lists, strict=True)

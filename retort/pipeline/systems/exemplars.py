@@ -1,4 +1,4 @@
-"""A model that reads a few training examples before each context."""
+"""A model that reads a few retrieved training examples (exemplars) before each context."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -39,7 +39,7 @@ class Exemplars(Wrapper):
         candidate_lists = self.inner.candidates(list(map(shown_to, queries, shown)), n)
         return [
             [
-                replace(reply, evidence={**reply.evidence, "exemplars": list(map(_listed, exemplars))})
+                replace(reply, evidence={**reply.evidence, "exemplars": list(map(_as_json, exemplars))})
                 for reply in candidates
             ]
             for candidates, exemplars in zip(candidate_lists, shown, strict=True)
@@ -49,6 +49,7 @@ class Exemplars(Wrapper):
         return self.inner.score(list(map(shown_to, queries, self._exemplars(queries))), replies)
 
     def _exemplars(self, queries: Sequence[Query]) -> list[Sequence[Exemplar]]:
+        """Retrieve each query's exemplars, and keep as many as fit in the model's input."""
         if not queries:
             return []
         run, task = self.run, Task.parse(queries[0].task)
@@ -59,5 +60,5 @@ class Exemplars(Wrapper):
         )
 
 
-def _listed(exemplar: Exemplar) -> dict[str, Any]:
+def _as_json(exemplar: Exemplar) -> dict[str, Any]:
     return exemplar._asdict() | {"context": list(exemplar.context)}

@@ -1,4 +1,4 @@
-"""The base system of a run whose replies another tool has written to a file."""
+"""The system that takes the model's place in a run whose replies another tool has written to a file."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

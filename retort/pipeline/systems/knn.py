@@ -29,10 +29,11 @@ class Knn(GeneratorSystem, Wrapper):
     """A system that mixes the model's next-token distribution with the datastore's."""
 
     def name_for(self, part: str) -> str:
+        """Return `knn`, rather than `model+knn`."""
         return part
 
     def mixer(self) -> Mixer:
-        """Return a new, untuned mixer."""
+        """Return a new, untuned mixer, which combines the model's and the neighbours' distributions."""
         target, settings = Target.named_in(self.run.values, "knn", Mixer), self.run.config.knn
         mixer: Mixer = target()
         for key in MIXER_KEYS:
@@ -76,6 +77,7 @@ class Knn(GeneratorSystem, Wrapper):
                 )
 
     def check_method(self, method: Any) -> None:
+        """Refuse a method whose generator cannot provide datastore keys from `knn.key_layer`."""
         keyed(method.configure_generator(), self.run.config.knn.key_layer)
 
     def load_generator(self) -> Generator:
@@ -88,6 +90,7 @@ class Knn(GeneratorSystem, Wrapper):
         return self.generator
 
     def explain(self, query: Query, ids: Sequence[int]) -> dict[str, Any]:
+        """Return the retrieved neighbours of each token of the reply."""
         batch, training = self.batch_of([query], [ids]), self.run.stored_corpus.splits["train"]
         with self.model.computing(), self.responder.seeded_for(batch):
             return {"tokens": explain(self.generator, batch, training, self.run.config.data.tasks)}

@@ -39,7 +39,7 @@ class MmiOptions:
         require(self.tune_examples > 0, "rerank.tune_examples", self.tune_examples, "at least 1")
 
 
-class _Companion(GeneratorSystem):
+class _SavedBackwardModel(GeneratorSystem):
     """The backward model that HDLD saves beside its best checkpoint. It was trained without labels."""
 
     def load_generator(self) -> Generator:
@@ -53,12 +53,12 @@ class _Companion(GeneratorSystem):
 class Mmi(Reranker):
     """A reranker that adds a backward model's score and a length bonus to each reply's log-probability.
 
-    The score is log p(reply | past) + weight * log p(last utterance | reply) + length_bonus * words.
+    The score is log p(reply | context) + weight * log p(last utterance | reply) + length_bonus * words.
 
     A reply that opens a dialogue follows no utterance, so it has no backward term.
     """
 
-    reads_grounding = False
+    reads_grounding = False  # the contexts hold only utterances, without any persona or system prompt
 
     def __init__(self, options: MmiOptions) -> None:
         self.options = options
@@ -66,7 +66,7 @@ class Mmi(Reranker):
 
     def check_for_run(self, run: Run) -> None:
         if self.options.backward is None:
-            self._require_own_model("fit" not in run.stages or run.folder.companion("backward").exists())
+            self._require_backward_model("fit" not in run.stages or run.folder.companion("backward").exists())
             return
         backward_run = open_run(Path(self.options.backward))
         setting = f"rerank.backward={self.options.backward}"
@@ -80,9 +80,11 @@ class Mmi(Reranker):
                 raise UserError(f"{setting} must have the task {needed}.")
 
     def check_for_method(self, method: Any) -> None:
-        self._require_own_model(bool(self.options.backward) or "backward" in method.configure_companions())
+        self._require_backward_model(
+            bool(self.options.backward) or "backward" in method.configure_companions()
+        )
 
-    def _require_own_model(self, has_backward_model: bool) -> None:
+    def _require_backward_model(self, has_backward_model: bool) -> None:
         if not has_backward_model:
             raise UserError(
                 "rerank=mmi needs a backward model. HDLD trains one, but this run's method does not. Train "
@@ -92,7 +94,7 @@ class Mmi(Reranker):
     def load_for_run(self, run: Run) -> None:
         gc.collect()  # an earlier stage's backward model may still be on the device
         if self.options.backward is None:
-            self.backward: GeneratorSystem = _Companion()
+            self.backward: GeneratorSystem = _SavedBackwardModel()
             self.backward.run = run
         else:
             self.backward = GeneratorSystem()
@@ -100,12 +102,13 @@ class Mmi(Reranker):
             backward_run.device, backward_run.precision = run.device, run.precision
         self.backward.load()
 
-    def backward_scores(self, task: str, replies: list[str], lasts: list[str]) -> list[float]:
+    def backward_scores(self, task: str, replies: list[str], utterances: list[str]) -> list[float]:
         """Return log p(last utterance | reply). A long utterance is truncated, as in training."""
         backward, reverse = self.backward, str(Task(*reversed(Task.parse(task))))
         tokenizer, limit = backward.tokenizer, backward.data.limits().utterance
-        words = limit - tokenizer.layout.fixed_cuts
-        targets = [[*ids[:words], tokenizer.layout.eos][:limit] for ids in tokenizer.encode(lasts)]
+        # A run with `fixed_cuts` used an older rule of truncation, which always left room for the EOS.
+        text_limit = limit - tokenizer.layout.fixed_cuts
+        targets = [[*ids[:text_limit], tokenizer.layout.eos][:limit] for ids in tokenizer.encode(utterances)]
         return backward.score_ids([Query(reverse, (reply.strip(),)) for reply in replies], targets)
 
     def batch_scores(
@@ -116,6 +119,7 @@ class Mmi(Reranker):
         return [(terms @ weights).tolist() for terms in self._terms(task, contexts, candidates)]
 
     def tune(self, trials: list[Trial]) -> dict[str, float]:
+        """Grid-search the weights for the best BLEU-2. A trial is a validation example with candidates."""
         given = {name: value for name in _GRID if (value := getattr(self.options, name)) is not None}
         if not trials:
             return _UNTUNED | given
@@ -143,8 +147,8 @@ class Mmi(Reranker):
         """Return the three terms of the score, as (candidates, 3) for each context."""
         pairs = list(zip(contexts, candidates, strict=True))
         replies = [reply.text for context, proposed in pairs if context for reply in proposed]
-        lasts = [context[-1] for context, proposed in pairs if context for _ in proposed]
-        backward = iter(self.backward_scores(task, replies, lasts) if replies else ())
+        utterances = [context[-1] for context, proposed in pairs if context for _ in proposed]
+        backward = iter(self.backward_scores(task, replies, utterances) if replies else ())
         return [
             np.array(
                 [

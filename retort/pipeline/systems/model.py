@@ -27,8 +27,8 @@ class _Tokenised(NamedTuple):
     """The token ids of some queries of one task."""
 
     split: EncodedSplit
-    lengths: np.ndarray  # (rows, 1), of the sources
-    rows: dict[Hashable, int]  # by `_model_input`
+    lengths: np.ndarray  # (rows, 1): the number of tokens in each model input
+    rows: dict[Hashable, int]  # each query's index in `split`, by its `_model_input`
 
 
 def _model_input(query: Query) -> Hashable:
@@ -55,7 +55,10 @@ class GeneratorSystem(System):
         return self.run.config.decode.within(self.run.tokenizer.layout.limits)
 
     def explain(self, query: Query, ids: Sequence[int]) -> dict[str, Any]:
-        """Return the costly evidence for a reply's tokens, which `Query.explain` asks for."""
+        """Return details of how a reply's tokens were chosen, such as their kNN neighbours.
+
+        This is costly, so it is called only for a query with `explain` set.
+        """
         return {}
 
     def batched(self, queries: Sequence[Query], n: int = 1) -> list[list[Query]]:
@@ -70,7 +73,8 @@ class GeneratorSystem(System):
 
     def candidates(self, queries: Sequence[Query], n: int) -> list[list[Candidate]]:
         responder, by_position = self._responder_for(queries[0]), {}
-        # A wrapper may have lengthened the queries of a batch, or a stage may ask for any number of them.
+        # The queries are batched again, because a wrapper may have lengthened them since `batched`, and a
+        # stage may pass any number of them.
         for positions in self._by_length(queries, most_rows=max(1, responder.decode.batch_size // n)):
             with self.model.computing():
                 hypotheses = responder.hypotheses(

@@ -1,4 +1,8 @@
-"""The systems of a run: the base system with each combination of wrappers, and the standalone systems."""
+"""The systems of a run, which are its ways of replying.
+
+The base system is the model, or a file of imported replies. It is tested with each combination of wrappers,
+such as kNN and a reranker. A system that wraps nothing, such as a baseline, is tested once.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,7 +23,7 @@ class Part:
 
     name: str
     make: Callable[[], System]
-    wraps: bool = False
+    wraps: bool = False  # whether the part is a wrapper around another system
     section: str | None = None  # the config section with the part's class and options
 
 

@@ -21,7 +21,10 @@ from retort_core.files import read_json
 
 
 class Reranked(Wrapper):
-    """Replies with the candidate that the reranker scores highest. `candidates` keeps the inner order."""
+    """A system that replies with the candidate that the reranker scores highest.
+
+    Only `reply` reranks. `candidates` returns them in the wrapped system's order.
+    """
 
     splits = ()
 
@@ -34,7 +37,7 @@ class Reranked(Wrapper):
         return stages
 
     def scorer(self) -> System | None:
-        """Return the system that proposes the candidates."""
+        """Return the system that gives the wrapped system's perplexity, which reranking does not change."""
         return self.inner.scorer()
 
     def check(self) -> None:
@@ -62,7 +65,10 @@ class Reranked(Wrapper):
         return self.inner.batched(list(map(self.rewrite, queries)), candidates)
 
     def context_of(self, query: Query) -> list[str]:
-        """Return the context that the reranker receives for this query."""
+        """Return the context that the reranker receives for this query.
+
+        If the reranker `reads_grounding`, the context includes any persona, document or system prompt.
+        """
         if self.reranker.reads_grounding:
             return [message["content"] for message in query.messages]
         return query.utterances

@@ -1,4 +1,8 @@
-"""Distinct names for user-defined stages that share a name but have different fingerprints."""
+"""Distinct names for user-defined stages that share a name but have different inputs.
+
+For example, a wrapper's stage may depend on the system that it wraps. The stage then runs once for `model`
+and once for `knn`, and the two results need different names.
+"""
 
 from retort.run.stage import Stage, renaming
 from retort.run.system import System, Wrapper, stages_of
@@ -8,10 +12,11 @@ class StageNames:
     """Decides which of a run's systems share a stage. The first stage of each name keeps that name."""
 
     def __init__(self) -> None:
-        self._names: dict[str, dict[str, str]] = {}  # by the name in the code, then by the declared inputs
+        # The stored names, by the stage's name in the code and then by its declared inputs.
+        self._names: dict[str, dict[str, str]] = {}
 
     def assign(self, system: System) -> None:
-        """Name the stages of the system's outermost layer. Its inner layers must already be assigned."""
+        """Name the stages that this system adds. Any system that it wraps must have been assigned first."""
         inner = system.inner if isinstance(system, Wrapper) else None
         names = dict(inner.stage_names) if inner else {}
         for stage in stages_of(system)[len(stages_of(inner)) if inner else 0 :]:

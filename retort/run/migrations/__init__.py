@@ -32,7 +32,7 @@ def migrated_run(folder: RunFolder, open_ancestor: corpus.OpenAncestor) -> Run:
     saved, values = training.migrated_record(saved, values), training.migrated_config(values)
     stages = fingerprints.migrated_stages(saved, values, folder)
     if source := saved.pop("imported", None):
-        # Formats 2 to 5 described an imported file in run.json, and no stage counted it.
+        # Formats 2 to 5 described the file of imported replies in run.json, not in a stage's inputs.
         values = config.with_imported_file(values, source)
         if test := stages.get("test model"):
             test["files"], test["reads"] = {"model.file": source["hash"]}, [*test["reads"], "model"]
@@ -69,7 +69,10 @@ def upgrade(run: Run) -> None:
 
 
 def _has_outdated_audit(record: Values) -> bool:
-    """Return whether the run's leak flags, and therefore its scores, must be recomputed."""
+    """Return whether the run's leak flags, and therefore its scores, must be recomputed.
+
+    The audit is the search for held-out dialogues that copy or paraphrase training data. It sets the flags.
+    """
     return "data" in record and (record["format"] < 5 or record["data"].get("audit") != AUDIT_REVISION)
 
 

@@ -21,7 +21,8 @@ _EARLIER_OPTIONS: dict[str, Values] = {
         "code_trains_encoders": True,
     },
 }
-_EARLIER_READING = {
+# Newer options of the custom corpus reader, at the values that give its earlier behaviour.
+_EARLIER_READER_OPTIONS = {
     **dict.fromkeys(("time_column", "parent_column", "label_column"), "none"),
     **{"markers": "keep", "quotes": True},
 }
@@ -36,13 +37,13 @@ def read_config(path: Path) -> Values:
         raise UserError(f"Cannot read the config {path}: {error}") from error
     if not isinstance(saved, dict) or not all(isinstance(saved.get(group, {}), dict) for group in GROUPS):
         raise UserError(f"{path} is not a run's config.")
-    # Every release has written this key near the end.
+    # Every release has written `logger.log_text` near the end, so a run's config without it was cut short.
     if path.with_name("run.json").exists() and "log_text" not in saved.get("logger", {}):
         raise UserError(f"{path} is truncated. Restore it, or start a new run.")
     earlier: Values = {"model": _EARLIER_OPTIONS.get(saved.get("model", {}).get("_target_"), {})}
     is_custom = saved.get("data", {}).get("reader") == "datamodules.corpora.custom.read"
     if is_custom and "systems" not in saved:  # formats 1 to 3
-        earlier["data"] = _EARLIER_READING
+        earlier["data"] = _EARLIER_READER_OPTIONS
         saved["data"]["respond_as"] = saved["data"].get("respond_as") or "any"
     if "revision" not in saved.get("model", {}):  # formats 1 to 4
         for options in saved.get("metrics", {}).values():
@@ -50,13 +51,17 @@ def read_config(path: Path) -> Values:
     if "adaptive" in saved.get("knn", {}):
         saved["knn"] = _with_mixer(saved["knn"])
     values = merged(asdict(Config()), merged(earlier, saved))
-    if not isinstance(values["data"]["references"], str):  # a reader's own option could have this name
+    # Before `data.references` was a path, a user's corpus reader could have an option with that name.
+    if not isinstance(values["data"]["references"], str):
         values["data"]["references"] = None
     return values
 
 
 def with_imported_file(values: Values, source: Values) -> Values:
-    """Move run.json's entry `imported` of formats 2 to 5 into the config. It has only the file's name."""
+    """Move run.json's description of imported replies (formats 2 to 5) into the config.
+
+    `source` is that description. It has the file's name, but not its path.
+    """
     options = {
         "file": source["file"],
         "keep_marks": False,
@@ -76,7 +81,7 @@ def _name_bertscore_layer(options: Values) -> None:
 
 
 def _with_mixer(knn: Values) -> Values:
-    """Convert the kNN settings from before mixers and transforms. A run without kNN gets today's keys."""
+    """Convert kNN settings that predate `knn._target_` and `knn.transform` to the current keys."""
     if knn.pop("adaptive"):
         knn["_target_"] = "retrieval.meta_k.MetaK"
     elif knn.get("enabled"):

@@ -1,4 +1,8 @@
-"""The migration of a corpus whose leak flags came from an older audit, and of its entry in run.json."""
+"""The migration of a corpus whose leak flags came from an older audit, and of its entry in run.json.
+
+The audit flags held-out dialogues that copy (leaked) or paraphrase training data. The other dialogues are
+novel. A run's ancestors are the runs that its model was fine-tuned from, and their training data counts too.
+"""
 
 from collections.abc import Callable
 from dataclasses import asdict, replace
@@ -14,9 +18,9 @@ from retort.run.run import Run
 from retort_core.files import read_json
 
 # Formats 1 and 2 kept none of an ancestor's data, but had this note if it differed from the run's data.
-_HAD_OTHER_DATA = "The model started from a run with other training data"
-# Formats 3 and 4 had this note in place of LOST, and still called dialogues novel.
-_FIRST_LOST = (
+_OTHER_DATA_NOTE = "The model started from a run with other training data"
+# Formats 3 and 4 had this note in place of the note LOST, and still called dialogues novel.
+_OLD_LOST_NOTE = (
     "An ancestor run's training data is gone, so it is unknown whether the model saw the novel dialogues."
 )
 
@@ -44,7 +48,7 @@ def migrated_corpus(run: Run, open_ancestor: OpenAncestor, had_novel_flags: bool
     stored, settings = run.stored_corpus, run.config.data
     corpus = replace(stored, notes=_reworded(stored.notes))
     if corpus.earlier is None:
-        dialogues, notes = _seen_before(run, open_ancestor)
+        dialogues, notes = _ancestors_dialogues(run, open_ancestor)
         corpus = replace(
             corpus.with_earlier(dialogues, settings.leak_threshold), notes=[*corpus.notes, *notes]
         )
@@ -74,7 +78,7 @@ def notes_on_new_flags(run: Run, had_novel_flags: bool) -> list[str]:
     ]
 
 
-def _seen_before(run: Run, open_ancestor: OpenAncestor) -> tuple[list[Dialogue], list[str]]:
+def _ancestors_dialogues(run: Run, open_ancestor: OpenAncestor) -> tuple[list[Dialogue], list[str]]:
     """Return the ancestors' training dialogues for a run of format 1 or 2, and notes on unknown data."""
     pretrained = run.values["model"]["pretrained"]
     if pretrained and _has_same_vocabulary(run.folder, RunFolder(Path(pretrained))):
@@ -88,7 +92,10 @@ def _seen_before(run: Run, open_ancestor: OpenAncestor) -> tuple[list[Dialogue],
 
 
 def _has_same_vocabulary(folder: RunFolder, other: RunFolder) -> bool:
-    """Return whether `other` can be the run's parent. The path of `other` may be untrusted."""
+    """Return whether two runs have the same vocabulary, as a run and its parent must.
+
+    The parent's path comes from the run's config, which may be untrusted and name an unrelated run.
+    """
     files = [
         run_folder.tokenizer / "tokenizer.json"
         for run_folder in (folder, other)
@@ -99,8 +106,8 @@ def _has_same_vocabulary(folder: RunFolder, other: RunFolder) -> bool:
 
 
 def _had_other_data(run: Run) -> bool:
-    return any(note.startswith(_HAD_OTHER_DATA) for note in run.record["data"]["notes"])
+    return any(note.startswith(_OTHER_DATA_NOTE) for note in run.record["data"]["notes"])
 
 
 def _reworded(notes: list[str]) -> list[str]:
-    return [LOST if note == _FIRST_LOST else note for note in notes]
+    return [LOST if note == _OLD_LOST_NOTE else note for note in notes]

@@ -1,4 +1,8 @@
-"""The migration of the stages' entries in run.json, which decide what is reused."""
+"""The migration of the stages' entries in run.json, which decide what is reused.
+
+An entry holds the stage's fingerprint: the settings, data and code revision that its result depends on.
+Revision 0 means that the run keeps the result, but that no other run may reuse it.
+"""
 
 import json
 
@@ -16,7 +20,7 @@ def migrated_stages(record: Values, values: Values, folder: RunFolder) -> Values
     if record["format"] < 4:
         record = record | {"stages": _declared_stages(record, folder)}
     if record["format"] < 5:
-        _keep_sound_datastore(record, values["knn"])
+        _keep_unaffected_knn_stages(record, values["knn"])
     return record["stages"]
 
 
@@ -62,21 +66,22 @@ def after_new_audit(stages: Values, has_new_flags: bool, new_splits: Values) -> 
     return entries
 
 
-def _keep_sound_datastore(record: Values, knn: Values) -> None:
+def _keep_unaffected_knn_stages(record: Values, knn: Values) -> None:
     """Raise kNN's stages from revision 1 to 2, unless the fault that revision 2 fixed may have affected them.
 
-    A large datastore takes hours to build, so `retort eval` and `retort add` should reuse a sound one.
+    A large datastore takes hours to build, so `retort eval` and `retort add` should reuse an unaffected one.
     """
     stages = record["stages"]
     ran_on_cpu = any(stage.get("rounding", {}).get("device") == "cpu" for stage in stages.values())
-    is_sound = {
+    # The comment beside each condition names the fault.
+    is_unaffected = {
         "datastore": ran_on_cpu or knn["transform"] == "none",  # a transform was read too early from a GPU
         "add": True,
         "index": knn["index"] != "auto" or (knn["probes"], knn["rerank"]) == (None, None),  # low recall
         "tune": record.get("precision", "32-true") == "32-true",  # logits were rounded to 16 bits
     }
-    for name in is_sound.keys() & stages.keys():
-        if is_sound[name] and stages[name].get("revision") == 1:
+    for name in is_unaffected.keys() & stages.keys():
+        if is_unaffected[name] and stages[name].get("revision") == 1:
             stages[name]["revision"] = 2
 
 

@@ -1,6 +1,8 @@
 """The migration of a study's identities, which releases 0.4.0 and 0.5.0 had in place of fingerprints.
 
-Identities appear in kept scores of formats 1 and 2, and in the study.json of those releases' run folders.
+An identity, like a fingerprint, lists the settings and file hashes that a result depends on. Identities
+appear in kept scores (the files in a study's `scores/`) of formats 1 and 2, and in the study.json of those
+releases' run folders.
 """
 
 import json
@@ -22,6 +24,7 @@ from retort_core.files import content_hash, text_hash, weights_hash
 from retort_core.moved_classes import with_current_names
 
 _OLD = "old "  # starts the label of a hash that today's fingerprints compute in another way
+# The labels whose hashes are still computed in the same way, mapped to today's labels.
 _SAME_HASHES = {"data.root": "data.root", "data.references": "data.references", "replies": "model.file"}
 # The revisions of release 0.5.0. All systems share their stages' code, so only the model's are listed.
 _REVISIONS = {
@@ -52,7 +55,7 @@ def fingerprint_of_identity(identity: Values, kept_format: int) -> Fingerprint:
 
 
 def fingerprint_of_stamp(stamp: Values) -> Fingerprint:
-    """Read a run folder's study.json, of any release."""
+    """Return the fingerprint in a run folder's study.json, of any release. `stamp` is its content."""
     if "identity" not in stamp:
         return Fingerprint.from_json(stamp["fingerprint"])
     is_first_release = "model.revision" not in stamp["identity"]["settings"]
@@ -99,7 +102,8 @@ def checked_against_inputs(
     faulty = _faulty_stages_of_inputs(values, open_run(), read_corpus) if old.pop("release", None) else []
     for label, digest in old.items():
         todays_label, hash_now = _rehashed(label, values)
-        # Today's hash of an unchanged file may differ from the old one, so it is left uncompared.
+        # If the file is unchanged under the old way of hashing, None stops it from being compared. Otherwise
+        # the old hash is kept, and will differ from today's.
         files[todays_label] = None if hash_now == digest else digest or files.get(todays_label)
     return replace(earlier, files=files, revisions=earlier.revisions | dict.fromkeys(faulty, 1))
 
@@ -131,11 +135,11 @@ def _faulty_stages_of_inputs(
     if run and "datastore" in run.stages and run.stages["datastore"]["revisions"]["datastore"] == 1:
         stages.append("datastore")
     if values["lora"]["enabled"] and _has_chat_template(values["model"]):
-        stages.append("fit")  # LoRA left the rows of the template's tokens frozen
+        stages.append("fit")  # LoRA left the embeddings of the template's tokens frozen
     if values["data"]["name"] not in _BUILT_IN_CORPORA and (corpus := read_corpus()):
         dialogues = [dialogue for split in corpus.splits.values() for dialogue in split]
         if any(dialogue.grounded for dialogue in dialogues):
-            stages.append("test model")  # baselines and rerankers took grounding for speech
+            stages.append("test model")  # baselines and rerankers treated a persona or document as a turn
         if (
             max(
                 Counter(dialogue.group for dialogue in dialogues if dialogue.group is not None).values(),
@@ -143,7 +147,7 @@ def _faulty_stages_of_inputs(
             )
             > 1
         ):
-            stages.append("audit")  # groups did not count as leaks
+            stages.append("audit")  # sharing a group with a training dialogue did not count as a leak
     return stages
 
 

@@ -1,11 +1,14 @@
-"""The migration of a judge that release 0.4.0 left unfinished. It had inputs.json in place of run.json."""
+"""The migration of a judge that release 0.4.0 left unfinished. It had inputs.json in place of run.json.
+
+A judge is the learned coherence metric that `retort judge` trains.
+"""
 
 from retort.run.folder import RUN_FORMAT, RunFolder
 from retort_core.files import read_json, write_json
 
 
 def upgrade_unfinished_judge(folder: RunFolder) -> None:
-    """Write the record of a run whose judge stage has begun. The resume then prepares the corpus."""
+    """Write a run.json in which the judge's training has begun. Resuming then prepares the corpus again."""
     if (path := folder.path / "inputs.json").is_file() and not folder.record.exists():
         inputs = read_json(path)
         record = {

@@ -1,4 +1,8 @@
-"""The migration of a study's kept scores from formats 1 and 2, which predate score records."""
+"""The migration of a study's kept scores from formats 1 and 2, which predate score records.
+
+Kept scores are the files in a study's `scores/` folder, from which its tables can be rebuilt without the
+runs.
+"""
 
 import json
 from dataclasses import asdict, replace
@@ -12,7 +16,7 @@ from retort.run.score_record import RECORD_FORMAT, ScoreRecord
 
 
 def migrated_record(kept: Values) -> ScoreRecord:
-    """Return the record in a kept run's file, of any format."""
+    """Return the score record in one run's file of kept scores, of any format."""
     if kept["format"] == RECORD_FORMAT:
         return ScoreRecord.from_json(kept)
     fingerprint = fingerprint_of_identity(kept["identity"], kept["format"])
@@ -35,7 +39,11 @@ def migrated_record(kept: Values) -> ScoreRecord:
 
 
 def migrated_baseline(kept: Values, name: str, beside: ScoreRecord) -> ScoreRecord:
-    """Return a baseline's record from a file of any format. `beside` supplies an old file's examples."""
+    """Return a baseline's record from a file of any format.
+
+    An old file does not describe the test examples. `beside`, the record of a model that was tested with this
+    baseline, supplies them.
+    """
     if kept["format"] == RECORD_FORMAT:
         return ScoreRecord.from_json(kept)
     metrics = {metric: asdict(description) for metric, description in beside.metrics.items()}
@@ -56,7 +64,10 @@ def migrated_baseline(kept: Values, name: str, beside: ScoreRecord) -> ScoreReco
 
 
 def _examples(old: Values) -> Values:
-    """Convert the description of a task's examples. Format 1 had no groups and no learned metrics' flags."""
+    """Convert the description of a task's examples.
+
+    Format 1 lacked `groups` (of related dialogues) and `seen` (dialogues that a learned metric trained on).
+    """
     dialogues = {
         "sizes": old["sizes"],
         "subsets": old["subsets"],

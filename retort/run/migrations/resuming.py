@@ -11,7 +11,10 @@ _NAMED_GROUPS = ("data", "model", "lora", "knn", "exemplars", "rerank")
 
 
 def without_repeated_groups(run: Run, overrides: Overrides) -> Overrides:
-    """Drop group choices that repeat the run's first command, since their defaults may have changed."""
+    """Drop overrides such as `model=hdld` that only repeat the choices that the run began with.
+
+    Applying such a choice again would load today's preset, whose values may differ from the saved ones.
+    """
     if run.record.get("versions", {}).get("retort") == __version__:
         return overrides
     names = {group: run.saved[group]["name"] for group in _NAMED_GROUPS}

@@ -1,7 +1,8 @@
 """The migration of a run's predictions and scores.
 
-Formats 1 to 5 stored no score records or publications. This module rebuilds both from metrics.json, the
-stages' results and predictions/counts/.
+Formats 1 to 5 stored no score records (a system's statistics for each test dialogue) and no publications
+(the scores that a stage adds, such as perplexity). This module rebuilds both from metrics.json, the stages'
+results and predictions/counts/.
 """
 
 from dataclasses import asdict
@@ -27,19 +28,21 @@ from retort.run.scoring import RunScores, annotated, score_run, stored_records
 from retort_core.errors import UserError
 from retort_core.files import read_json, remove, text_hash, write_json
 
-_FIRST_BLEURT = {"title": "BLEURT", "higher_is_better": True, "tested": False, "is_mean": True}
+_OLD_BLEURT = {"title": "BLEURT", "higher_is_better": True, "tested": False, "is_mean": True}
 # The ranges of the built-in learned metrics, which formats 1 to 4 did not record.
 _VALUE_RANGES = {
     "evaluation.learned.bertscore.BertScore": [-100, 100],
     "evaluation.learned.coherence.Coherence": [0, 100],
     "evaluation.learned.llm_judge.LlmJudge": [0, 2],
 }
-_FIRST_TOKENS = "|tok:words|"  # which cut words at combining marks, and kept a run of kana whole
+# This part of a scoring signature names the first word tokeniser. It split words at combining marks, and
+# kept a sequence of kana whole.
+_OLD_TOKENISER = "|tok:words|"
 
 
 def migrated_scores(run: Run) -> Values:
     """Return the content of metrics.json under today's leak flags."""
-    if run.cached(_is_reaudited) and run.cached(_predictions):
+    if run.cached(_needs_new_audit) and run.cached(_predictions):
         return run.cached(_rescored).summary
     return run.cached(_stored_summary)
 
@@ -50,7 +53,7 @@ def migrated_predictions(run: Run, system: str) -> list[Prediction]:
 
 def score_records(run: Run) -> dict[str, ScoreRecord]:
     """Return the run's score records, rebuilding them in memory if they are missing or outdated."""
-    if not run.cached(_is_reaudited) and (records := stored_records(run)):
+    if not run.cached(_needs_new_audit) and (records := stored_records(run)):
         return records
     for system in run.cached(_stored_summary)["systems"].keys() - run.cached(_predictions).keys():
         migrated_predictions(run, system)  # raises an error that names the missing file
@@ -65,27 +68,29 @@ def stored_publications(run: Run, predictions: dict[str, list[Prediction]]) -> d
 
 
 def write_scores(run: Run) -> None:
-    """Store the migrated predictions, scores and records, and enter the measuring stages in `run.stages`."""
-    is_current = run.folder.read_record()["format"] == RUN_FORMAT and not run.cached(_is_reaudited)
+    """Store the migrated predictions, scores and records. Add a stage entry for each optional metric."""
+    is_current = run.folder.read_record()["format"] == RUN_FORMAT and not run.cached(_needs_new_audit)
     if is_current or not (predictions := run.cached(_predictions)):
         return
     scores, folder = run.cached(_rescored), run.folder
-    for system, rows in predictions.items() if run.cached(_is_reaudited) else ():
+    for system, rows in predictions.items() if run.cached(_needs_new_audit) else ():
         write_predictions(folder.predictions(system), rows)
     if "context" in run.stages and "context" in scores.summary:
         write_json(folder.result("context"), scores.summary["context"])
     for system in predictions:
-        together = run.stages.pop(f"measure {system}", {})
+        combined_entry = run.stages.pop(f"measure {system}", {})
         for name, description in scores.summary.get("metrics", {}).items():
             if (stage := f"measure {name} {system}") in scores.publications and stage not in run.stages:
                 write_json(folder.result(stage), asdict(scores.publications[stage]), indent=None)
-                run.stages[stage] = _measure_entry(run, name, system, description, together)
+                run.stages[stage] = _measure_entry(run, name, system, description, combined_entry)
     scores.write(run)
     remove(_counts_file(run, "model").parent)
 
 
-def _measure_entry(run: Run, name: str, system: str, description: Values, together: Values) -> Values:
-    """Return the entry of one metric's stage. `together` is the entry of the old stage for all metrics.
+def _measure_entry(run: Run, name: str, system: str, description: Values, combined_entry: Values) -> Values:
+    """Return the run.json entry of one metric's stage.
+
+    `combined_entry` is the entry of the old stage that computed all optional metrics together.
 
     `retort measure` used to record no stage. Such a result is kept, but no other run may reuse it.
     """
@@ -93,13 +98,13 @@ def _measure_entry(run: Run, name: str, system: str, description: Values, togeth
         run.values | {"metrics": {name: description.get("settings", {})}},
         [f"metrics.{name}", "data.tasks", "data.test_examples"],
         {f"metrics.{name}": text_hash(str(description["identity"]))},
-        together.get("data"),
-        {f"measure {name} {system}": together.get("revisions", {}).get(f"measure {system}", 0)},
+        combined_entry.get("data"),
+        {f"measure {name} {system}": combined_entry.get("revisions", {}).get(f"measure {system}", 0)},
     )
     return {"seconds": 0, "needs": [f"test {system}"], "rounding": {}} | fingerprint.to_json()
 
 
-def _is_reaudited(run: Run) -> bool:
+def _needs_new_audit(run: Run) -> bool:
     """Return whether the stored leak flags are outdated and can be recomputed."""
     saved = run.folder.read_record()
     return run.has_corpus and (saved["format"] < 5 or saved["data"].get("audit") != AUDIT_REVISION)
@@ -109,7 +114,7 @@ def _stored_summary(run: Run) -> Values:
     """Return the content of metrics.json, with each metric described in full."""
     summary = run.folder.read_scores()
     if model := summary.pop("bleurt_model", None):
-        summary["metrics"] = {"bleurt": _FIRST_BLEURT | {"identity": model}} | summary.get("metrics", {})
+        summary["metrics"] = {"bleurt": _OLD_BLEURT | {"identity": model}} | summary.get("metrics", {})
     for metric in summary.get("metrics", {}).values():
         target = metric.get("settings", {}).get("_target_")
         metric.setdefault("value_range", _VALUE_RANGES.get(target, [None, None]))
@@ -121,16 +126,17 @@ def _predictions(run: Run) -> dict[str, list[Prediction]]:
     folder, summary = run.folder, run.cached(_stored_summary)
     stored = [system for system in summary["systems"] if folder.predictions(system).exists()]
     systems = {system: read_predictions(folder.predictions(system)) for system in stored}
-    if not run.cached(_is_reaudited):
+    if not run.cached(_needs_new_audit):
         return systems
     systems = {system: annotated(rows, run) for system, rows in systems.items()}
-    if _has_first_baselines(summary) and systems:
+    if _has_outdated_baselines(summary) and systems:
         systems |= {name: _baseline_predictions(run, name) for name in BASELINES}
     return systems
 
 
-def _has_first_baselines(summary: Values) -> bool:
-    return _FIRST_TOKENS in summary["signature"] and any(name in summary["systems"] for name in BASELINES)
+def _has_outdated_baselines(summary: Values) -> bool:
+    """Return whether the baselines' replies date from the first word tokeniser, and so must be redone."""
+    return _OLD_TOKENISER in summary["signature"] and any(name in summary["systems"] for name in BASELINES)
 
 
 def _baseline_predictions(run: Run, name: str) -> list[Prediction]:
@@ -145,9 +151,9 @@ def _baseline_predictions(run: Run, name: str) -> list[Prediction]:
 
 def _rescored(run: Run) -> RunScores:
     summary, predictions, training = run.cached(_stored_summary), run.cached(_predictions), None
-    if run.cached(_is_reaudited):
+    if run.cached(_needs_new_audit):
         training = TrainingText(run.divided.training_text())
-        if _has_first_baselines(summary):
+        if _has_outdated_baselines(summary):
             summary = summary | {"labelled_baselines": run.has_labelled_examples}
     return score_run(run, predictions, stored_publications(run, predictions), summary, training)
 

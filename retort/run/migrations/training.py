@@ -1,4 +1,8 @@
-"""The migration of `data.rigid_cuts` and `data.persona_key`, which runs of formats 1 to 5 could set."""
+"""The migration of `data.rigid_cuts` and `data.persona_key`, which runs of formats 1 to 5 could set.
+
+`rigid_cuts` chose an older rule for truncating inputs, which formats 1 to 3 always used. `persona_key` named
+the field of a corpus file with the text that the model reads before a dialogue.
+"""
 
 import json
 
@@ -32,4 +36,4 @@ def migrated_record(record: Values, values: Values) -> Values:
         return record
     if "fit" in stages:
         stages["fit"]["revision"] = 0
-    return record | {"fixed_cuts": True}  # for the tokenizer's layout
+    return record | {"fixed_cuts": True}  # the tokenizer then truncates inputs as it did in training
