@@ -19,9 +19,11 @@ from lightning_modules.settings import (
 from retort_core.errors import require, require_choice
 from retrieval.settings import ExemplarSettings, KnnSettings
 
-# The keys that `trainer=...` sets. The other trainer keys are part of the experiment.
+# The settings that a device preset, such as `trainer=ddp`, sets. They describe the machine. The other
+# `trainer.*` settings describe the experiment.
 DEVICE_KEYS = tuple(f"trainer.{key}" for key in ("accelerator", "devices", "num_nodes", "strategy"))
-# These settings control where and how a run works, not its results. Changing one reruns no stage.
+# These settings control where and how a run works, not its results. A run caches the result of each stage
+# (such as fit or test), and changing one of these settings reruns no stage.
 NO_EFFECT = (
     *DEVICE_KEYS,
     *("name", "run_dir", "resume", "config_dir", "experiment_name", "logger", "model.gradient_checkpointing"),
@@ -29,10 +31,11 @@ NO_EFFECT = (
     *(f"trainer.{key}" for key in ("timeout_seconds", "profiler", "detect_anomaly", "compile")),
     *(f"metrics.llm_judge.{key}" for key in ("url", "concurrency", "timeout", "retries")),
 )
-# These batch sizes rerun no stage either. They can change only the last digits of a probability.
+# The batch sizes that affect only floating-point rounding, that is, the last digits of a probability.
+# Changing them reruns no stage either.
 ROUNDING = ("data.device_tokens", "decode.batch_size")
-# A resumed run may change these settings, even if a stage has already read them. The corpus is identified by
-# its content, and not by its path.
+# A resumed run may change these settings, even if a finished stage has used them. `data.root` is among them
+# because a run identifies its corpus by content, not by path.
 FREE_ON_RESUME = (*NO_EFFECT, *ROUNDING, "data.root", "trainer.max_time")
 _PRECISIONS = {"32": "32-true", "bf16": "bf16-mixed", "16": "16-mixed"}
 
@@ -43,7 +46,7 @@ class TrainerSettings:
     devices: str = "1"  # a count, "auto" for all, or a list such as [0,2]
     num_nodes: int = 1
     strategy: str = "auto"
-    timeout_seconds: float = 1800
+    timeout_seconds: float = 1800  # how long a process waits for the others in distributed training
     precision: str = "auto"
     # Training ends when the first of these three limits is reached.
     max_epochs: int | None = 10
@@ -51,12 +54,13 @@ class TrainerSettings:
     max_time: str | None = None
     gradient_clip_val: float | None = 1.0
     val_check_interval: int | None = None  # in steps; null means once per epoch
-    val_examples: int | None = None
-    val_replies: int = 100
-    monitor: str = "perplexity"
+    val_examples: int | None = None  # the most examples per task for validation perplexity; null means all
+    val_replies: int = 100  # the most replies per task that validation generates and scores; 0 means none
+    monitor: str = "perplexity"  # the validation score that picks the best checkpoint
+    # The validation dialogues for that score. `novel` ones neither copy nor paraphrase training data.
     monitor_subset: str = "novel"
-    patience: int | None = 3
-    checkpoint_minutes: float = 30
+    patience: int | None = 3  # validations without improvement before early stopping; null never stops
+    checkpoint_minutes: float = 30  # the longest time between saves of last.ckpt
     log_every_n_steps: int = 10
     enable_progress_bar: bool = True
     deterministic: bool = False
@@ -121,8 +125,8 @@ class LoggerSettings:
     group: str | None = None  # null means the experiment's name, or else the model and the corpus
     job_type: str | None = None
     offline: bool = False
-    log_text: bool | None = None  # null uploads text only for public corpora
-    log_model: bool = False
+    log_text: bool | None = None  # whether to upload dialogue text; null does so only for public corpora
+    log_model: bool = False  # whether to upload the config, the tokenizer and the best checkpoint
 
     def __post_init__(self) -> None:
         require_choice("logger.name", self.name, ("csv", "wandb", "tensorboard"))
@@ -134,8 +138,8 @@ class Config:
     seed: int = 0
     run_dir: str | None = None
     resume: bool = False
-    experiment_name: str | None = None
-    config_dir: str | None = None
+    experiment_name: str | None = None  # records the `experiment=` that the command chose
+    config_dir: str | None = None  # records the command's `--config-dir`
     data: DataSettings = field(default_factory=DataSettings)
     model: ModelSettings = field(default_factory=ModelSettings)
     lora: LoraSettings = field(default_factory=LoraSettings)
@@ -144,7 +148,8 @@ class Config:
     exemplars: ExemplarSettings = field(default_factory=ExemplarSettings)
     decode: DecodeSettings = field(default_factory=DecodeSettings)
     rerank: RerankSettings = field(default_factory=RerankSettings)
-    # In these four groups, each entry maps a name to a `_target_` and its settings.
+    # In these four groups, each entry maps a name to a class (`_target_`) and its settings. A system is a way
+    # of replying, such as a reranker. A stage is a step of a run whose result is cached.
     systems: dict[str, Any] = field(default_factory=dict)
     stages: dict[str, Any] = field(default_factory=dict)
     metrics: dict[str, Any] = field(default_factory=dict)

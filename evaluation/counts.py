@@ -18,7 +18,9 @@ from retort_core.text import UNKNOWN_WORD_SPELLINGS
 ORDERS = (1, 2, 3, 4)
 DISTINCT_ORDERS = (1, 2)
 
-# The columns of a row of counts.
+# Each reply gets one row of counts, and these are its columns. MATCHES and CANDIDATES are the reply's
+# matching and total n-grams, for n from 1 to 4. A column that ends in _OF_BOTH is the reply's length plus the
+# reference's. The SACRE_ columns are counted with sacreBLEU's tokenizer.
 REPLIES, TOKENS, BIGRAMS, REFERENCE_TOKENS = 0, 1, 2, 3
 MATCHES, CANDIDATES = slice(4, 8), slice(8, 12)
 WORD_MATCHES, WORDS_OF_BOTH, CHARACTER_MATCHES, CHARACTERS_OF_BOTH = 12, 13, 14, 15
@@ -75,7 +77,10 @@ def gram_ids(replies: Iterable[Sequence[str]], order: int) -> np.ndarray:
 
 
 def bleu(totals: np.ndarray, order: int, smoothing: int = 1) -> np.ndarray:
-    """Compute BLEU from summed counts of shape (..., COLUMNS). The formulas below take the same counts."""
+    """Compute BLEU from summed counts of shape (..., COLUMNS). The formulas below take the same counts.
+
+    `smoothing` is the method's number in Chen and Cherry (2014), either 1 or 3.
+    """
     matches, candidates = totals[..., MATCHES][..., :order], totals[..., CANDIDATES][..., :order]
     smoothed_matches = 0.1 if smoothing == 1 else 0.5 ** np.cumsum(matches == 0, axis=-1)
     precisions = np.where(matches > 0, matches, smoothed_matches) / np.maximum(candidates, 1)

@@ -1,4 +1,8 @@
-"""The base class of metrics. A subclass appears in tables and logs, and gets significance tests."""
+"""The base class of metrics. A subclass appears in tables and logs, and gets significance tests.
+
+A system is a way of replying, such as a model, the model with kNN, or a baseline. A task is a pair of context
+and response languages, such as `zh-en`.
+"""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,10 +19,10 @@ from evaluation.statistics.per_dialogue import Means, Statistic, Sums, ratio
 from evaluation.training_text import TrainingText
 from retort_core.errors import UserError
 
-_ROUNDING = 1e-3  # how far a value may lie outside its range, to allow for float32 rounding
+_RANGE_TOLERANCE = 1e-3  # how far a value may lie outside its range, to allow for float32 rounding
 
-# The test dialogues that overlap a learned metric's training data, by id. The value is `leaked` for a near
-# copy and `clean` for a paraphrase.
+# The test dialogues that overlap a learned metric's training data, by id. The value is the subset in which
+# the dialogue counts for that metric: `leaked` for a near copy, and `clean` (but not novel) for a paraphrase.
 Seen = Mapping[str, str]
 
 
@@ -72,8 +76,8 @@ class Metric:
         tested: Whether the metric gets confidence intervals and significance tests.
         minor: Whether narrow comparison tables leave the metric out.
         costly: Whether validation skips the metric. Set this if each reply costs money to score.
-        identity: Text that must be equal for two runs' scores to be compared. With None, the metric's
-            settings and weights must be equal.
+        identity: A description of the metric's version. Two runs' scores are compared only if their
+            identities are equal. With None, the metric's settings and weights must be equal instead.
     """
 
     title = ""
@@ -152,7 +156,7 @@ class Metric:
             )
         if self.tested and self.averages_values:
             values = np.where(counts[:, 1] > 0, counts[:, 0], np.nan)
-            if (outside := values[np.abs(values - values.clip(*self.value_range)) > _ROUNDING]).size:
+            if (outside := values[np.abs(values - values.clip(*self.value_range)) > _RANGE_TOLERANCE]).size:
                 raise UserError(
                     f"The metric {type(self).__name__} gave {outside[0]:g}, which is outside its "
                     f"value_range of {self.value_range}."

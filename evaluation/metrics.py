@@ -81,6 +81,9 @@ class ReplyScores(Metric):
 class SubsetScores(Metric):
     """The scores of each task and subset, computed in the same way as a run's test scores.
 
+    A task is a language pair, such as `zh-en`. The subsets (all, clean, novel and leaked) divide the examples
+    by their overlap with training data.
+
     The state holds the replies themselves, since a metric may need all of a task's replies at once.
 
     Args:
@@ -113,7 +116,7 @@ class SubsetScores(Metric):
         self.lines.append(torch.frombuffer(bytearray(line, "ascii"), dtype=torch.uint8).to(self.device))
 
     def compute(self) -> TaskScores:
-        """Score the replies of all ranks by task, subset and name. Subsets with no reply are left out."""
+        """Score the replies of all ranks by task, subset and metric. Subsets with no reply are left out."""
         lines = dim_zero_cat(self.lines).cpu().numpy().tobytes().splitlines()
         replies = sorted(pair for line in lines for pair in json.loads(line))
         predictions = [replace(self.examples[row], prediction=reply) for row, reply in replies]

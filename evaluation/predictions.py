@@ -1,4 +1,7 @@
-"""A system's reply to one example, and the JSON Lines files of such replies."""
+"""A system's reply to one example, and the JSON Lines files of such replies.
+
+A system is a way of replying, such as a model, the model with kNN, or a baseline.
+"""
 
 import json
 from collections.abc import Iterable
@@ -17,15 +20,18 @@ class Prediction:
     Attributes:
         id: `<dialogue>:<turn>`, both counted from 0 within the split.
         task: The context's language and the response's, such as `zh-en`.
-        context: The texts before the response, oldest first. Grounding, if there is any, comes first.
+        context: The texts before the response, oldest first. Any grounding (background text that nobody
+            speaks, such as a persona) comes first.
         reference: The corpus's response.
         prediction: The system's reply.
-        leaked: Whether the dialogue nearly copies a training dialogue, or shares its group with one.
+        leaked: Whether the dialogue nearly copies a training dialogue, or shares its `group` with one.
         novel: Whether the dialogue neither copies nor paraphrases a training dialogue.
         other_references: Additional correct replies, from `data.references`.
-        evidence: Details that the system gives about its reply. In a file, each entry is a top-level key.
-        messages: The context's texts as `role` and `content`. Grounding has the role `system`, and the
-            speaker of the response is the `assistant`. By default the user and the assistant alternate.
+        evidence: Details of how the reply was made, such as the retrieved neighbours. In a file, each entry
+            is a top-level key.
+        messages: The context as chat messages, with `role` and `content`. Grounding has the chat role
+            `system`, and the speaker of the response is the `assistant`.
+            By default the user and the assistant alternate.
         group: The dialogue's group, such as its conversation id. The bootstrap resamples whole groups.
     """
 
@@ -50,7 +56,7 @@ class Prediction:
 
     @property
     def utterances(self) -> list[str]:
-        """The context without its system messages. It is empty if the response opens the dialogue."""
+        """The context without its grounding. It is empty if the response opens the dialogue."""
         return [message["content"] for message in self.messages if message["role"] != "system"]
 
     @property
@@ -59,7 +65,7 @@ class Prediction:
 
     @property
     def subset(self) -> str:
-        """The narrowest subset that contains the example: `leaked`, `novel` or `clean`."""
+        """The narrowest subset that contains the example: `leaked`, `novel` or `clean` (not leaked)."""
         return "leaked" if self.leaked else "novel" if self.novel else "clean"
 
     def is_in(self, subset: str) -> bool:

@@ -20,7 +20,7 @@ _POOLER = "pooler."  # these weights are never used, and are random if the check
 
 
 def located(key: str, name: str) -> str:
-    """Return a Hub id unchanged, or a folder's absolute path. Errors call the setting `key`."""
+    """Return a Hub id unchanged, or a folder's absolute path. `key` is the setting's name, for errors."""
     path = Path(name).expanduser()
     if name.startswith(("~", ".")) or path.is_absolute():
         require(path.is_dir(), key, name, "a Hub id or a folder that exists")
@@ -62,7 +62,10 @@ def fingerprint(model: torch.nn.Module) -> str:
 
 
 def tokenized(tokenizer: Any, *columns: Sequence[str], **arguments: Any) -> Any:
-    """Return one padded batch. By default, a special token's spelling is encoded as ordinary text."""
+    """Return one padded batch of texts, or of text pairs if there are two `columns`.
+
+    By default, a special token that is written out in a text, such as "[SEP]", is encoded as ordinary text.
+    """
     return tokenizer(
         *map(list, columns),
         padding=True,

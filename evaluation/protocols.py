@@ -1,4 +1,8 @@
-"""Scoring protocols, which fix the tokenization and BLEU's smoothing, and their signatures."""
+"""Scoring protocols, which fix the tokenization and BLEU's smoothing, and their signatures.
+
+A signature is a line of text that records how scores were computed, as in sacreBLEU. The protocol `released`
+follows XDailyDialog's released script.
+"""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -55,7 +59,8 @@ def sacrebleu_tokenizer(language: str) -> str:
 def scoring_language(references: Iterable[str], named: str = "en") -> str:
     """Return the language in which to score.
 
-    References in a script without spaces override a `named` language with spaces, which may be a default.
+    This is normally the `named` language. But `named` may be only a default, so references in a script
+    without spaces, such as Chinese, override a language that is written with spaces.
     """
     if base_language(named) in UNSPACED_LANGUAGES:
         return named

@@ -21,6 +21,7 @@ class TrainingText:
         self._spellings: dict[str, set[str]] = {}
 
     def has(self, reply: str, language: str) -> bool:
+        """Return whether the reply occurs in this language's training text, ignoring spacing and case."""
         if language not in self._spellings:
             self._spellings[language] = set(map(spelling, self.by_language[language]))
         return spelling(reply) in self._spellings[language]

@@ -8,7 +8,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-_USUAL_ROWS = 256
+_USUAL_ROWS = 256  # the number of input rows for which oneDNN optimises a weight's layout
 
 
 def total_memory(device: torch.device) -> int | None:
@@ -60,9 +60,10 @@ def in_float32(device: torch.device) -> Iterator[None]:
 
 @cache
 def onednn_rows() -> float:
-    """Return the most rows for which oneDNN's float32 matrix product is faster than torch's default.
+    """Return the most input rows for which oneDNN's float32 matrix product is faster than torch's default.
 
-    torch uses MKL, which on AMD CPUs does not use AVX-512 and is slow on few rows.
+    oneDNN (`mkldnn` in torch) and MKL are CPU libraries. torch uses MKL, which on AMD CPUs does not use
+    AVX-512 and is slow on few rows. A result of 0 means that oneDNN is never used.
     """
     cpu = torch.cpu.get_capabilities()
     has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
@@ -97,7 +98,10 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
 @contextmanager
 def casting_weights_once(device: torch.device) -> Iterator[None]:
-    """Cache autocast's casts of the weights, which Lightning's autocast and inference mode both prevent."""
+    """Let autocast cast each weight once for the whole block, instead of in every forward pass.
+
+    Lightning's autocast and inference mode both turn off the cache that holds those casts.
+    """
     if (dtype := autocast_dtype(device)) is None:
         yield
         return

@@ -18,7 +18,7 @@ class UserError(Exception):
 
 @contextmanager
 def errors_prefixed(prefix: str) -> Iterator[None]:
-    """Add `prefix`, such as a file or a row, to the message of any UserError that the block raises."""
+    """Add `prefix`, such as a file's name, to the message of any UserError that the block raises."""
     try:
         yield
     except UserError as error:
@@ -32,6 +32,7 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 
 def require(holds: bool, key: str, value: object, expected: str) -> None:
+    """Raise UserError unless `holds`. The message says that the setting `key` must be `expected`."""
     if not holds:
         raise UserError(f"{key} must be {expected}, not {value}.")
 

@@ -63,15 +63,16 @@ def atomic_path(path: Path) -> Iterator[Path]:
 def filling(folder: Path) -> Iterator[Path]:
     """Yield a temporary folder, whose content moves into `folder` if the block succeeds.
 
-    The temporary folder lies inside `folder`, which may be the current one or a mount point.
+    Unlike `atomic_path`, this never replaces `folder` itself, which may be the working directory or a mount
+    point. The temporary folder lies inside `folder`.
     """
     staged = folder / f".{os.getpid()}.partial"
     try:
         staged.mkdir(parents=True)
         with _as_os_errors():
             yield staged
-        # safetensors makes files readable only by their owner. The new folder's mode shows what the umask
-        # allows.
+        # safetensors makes files readable only by their owner. Give them the usual permissions instead, which
+        # the umask has already given to the temporary folder.
         for file in filter(Path.is_file, staged.rglob("*")):
             with suppress(PermissionError):  # some file systems have no modes
                 file.chmod(staged.stat().st_mode & 0o666)
@@ -139,11 +140,13 @@ def file_hash(path: Path) -> str:
 
 
 def _hash(path: Path, *_: int) -> str:
+    """Hash a file. The extra arguments only make `_cached_hash` miss its cache once the file has changed."""
     with path.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
-_cached_hash = lru_cache(_hash)  # several stages ask for the hash of one checkpoint
+# Cached, because a run asks for the hash of the same checkpoint several times.
+_cached_hash = lru_cache(_hash)
 
 
 def content_hash(path: Path) -> str | None:

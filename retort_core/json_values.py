@@ -30,7 +30,10 @@ def starts_like_json(text: str) -> bool:
 def json_values(
     lines: Iterable[str], name: str, holds_records: Callable[[list[Any]], bool]
 ) -> Iterator[tuple[int, Any]]:
-    """Yield each value with its first line's number. If `holds_records(array)`, yield the array's items."""
+    """Yield each top-level value with its first line's number. Errors call the file `name`.
+
+    If a value is an array and `holds_records(array)` is true, its items are yielded instead.
+    """
     rest, is_first = iter(lines), True
     for number, line in enumerate(rest, 1):
         if not line.strip():

@@ -19,7 +19,7 @@ MAX_LINE_CHARACTERS = 1_000_000
 MAX_UNPACKED_BYTES = 2 << 30
 # Text compresses about fourfold. The ratio detects a zip bomb long before the size limit does.
 MAX_PACKING_RATIO = 200
-ANY_RATIO_BYTES = 16 << 20
+ANY_RATIO_BYTES = 16 << 20  # up to this unpacked size, any compression ratio is accepted
 
 _BLOCK = 1 << 16
 _BOM = "\ufeff"
@@ -59,8 +59,9 @@ def decode_lines(
     The file may be gzipped. Its encoding comes from a byte-order mark, or else from `encoding`, or else is
     UTF-8. Only LF, CRLF and CR end a line.
 
-    `keeps_nul` accepts NULs as long as there are fewer NULs than lines. More would mean UTF-16 without a
-    byte-order mark, which has a NUL in every line end.
+    A line of more than `longest` characters is an error. So is a NUL character, unless `keeps_nul` is set and
+    there are fewer NULs than lines. More would mean UTF-16 without a byte-order mark, which has a NUL in
+    every line end.
     """
     codec = codecs.lookup(encoding or "utf-8")
     try:

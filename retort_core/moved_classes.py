@@ -18,7 +18,7 @@ _MOVED = {
     "retort.systems.mmi.Mmi": "retort.pipeline.systems.mmi.Mmi",
     "retort.stages.embeddings.Embeddings": "retort.pipeline.stages.embeddings.Embeddings",
 }
-# Fingerprints hold each setting as JSON text.
+# A run also records the settings behind each cached result as JSON text, where a path is in quotes.
 _MOVED |= {json.dumps(old): json.dumps(new) for old, new in _MOVED.items()}
 
 

@@ -1,4 +1,8 @@
-"""Inference for wide linear layers through oneDNN, on the CPUs where torch's default library is slow."""
+"""Inference for wide linear layers through oneDNN, on the CPUs where torch's default library is slow.
+
+oneDNN (`mkldnn` in torch) is a CPU library for matrix products. To "pack" a weight is to copy it into the
+memory layout that oneDNN computes with.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -13,7 +17,7 @@ from retort_core.devices import autocast_dtype, onednn_linear, onednn_packed, on
 
 # In a narrower layer, the overhead of the TorchFunctionMode cancels oneDNN's gain.
 _LEAST_WIDTH = 512
-# With this few rows, packing a weight takes much of a product's time, so the packed copy is cached.
+# With this few input rows, packing a weight takes much of a product's time, so the packed copy is cached.
 _FEW_ROWS = range(2, 257)
 _MOST_PACKED_BYTES = 2 << 30
 

@@ -12,7 +12,9 @@ from retort_core.errors import UserError, suggestion
 from retort_core.lines import MAX_UNPACKED_BYTES, read_lines
 
 HEADER_SEARCH_LINES = 50
-_DELIMITERS = "\x1f,;\t"  # no file has the first, so it reads a one-column table whose text may have commas
+# The delimiters to try. No file contains the first, so it reads each line as a single cell. That suits a
+# one-column table whose text has commas.
+_DELIMITERS = "\x1f,;\t"
 _PLAIN_NAME = re.compile(r"([\w/#-]+([ .:][\w/#-]+){0,3})?")
 _CODE_FENCE = "```"  # may surround a table that was copied from a web page
 _QUOTED = re.compile('"((?:[^"]|"")*+)"')
@@ -29,7 +31,7 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Header:
-    start: int
+    start: int  # the index of the header's line, from 0
     delimiter: str
     names: tuple[str, ...]  # as the file spells them
 
@@ -39,9 +41,11 @@ class Header:
         return all(len(name) <= 30 and _PLAIN_NAME.fullmatch(name) for name in self.names)
 
     def column(self, wanted: str) -> str | None:
+        """Return the file's spelling of the column `wanted`, or None if the header lacks it."""
         return next((name for name in self.names if fold_name(name) == fold_name(wanted)), None)
 
     def refuse_twins(self, columns: Collection[str], name: str) -> None:
+        """Raise UserError if any of `columns` occurs twice in the header. `name` is the file's name."""
         folded = list(map(fold_name, self.names))
         if duplicate := next((column for column in columns if folded.count(fold_name(column)) > 1), None):
             raise UserError(f"{name}, line {self.start + 1}: more than one column is named {duplicate}.")
@@ -115,7 +119,8 @@ def rows_below(
 
     If `quotes` is true, the quoting is trusted. If it is false, a double quote is ordinary text. If it is
     None, a likely quoting mistake raises UserError, with `hint` at the end of the message. Text in an unnamed
-    column counts as such a mistake, unless `has_remarks` is true.
+    column counts as such a mistake, unless `has_remarks` says that people may write notes there. Errors call
+    the file `name`.
     """
     width, folded = len(header.names), list(map(fold_name, header.names))
     # An unnamed first column is a row index, so its content is not a quoting mistake.
@@ -123,7 +128,8 @@ def rows_below(
     unnamed = [at for at in range(first_named, width) if not (header.names[at] or has_remarks)]
     has_spaces = f"{header.delimiter} " in lines[header.start]
     advice = f"Put double quotes around text that holds {header.delimiter!r}"
-    section, initial = -1, header.names[0][:1].casefold()  # normalising every row would be slow
+    # Normalising every row to find repeated headers would be slow, so the first letter is compared first.
+    section, initial = -1, header.names[0][:1].casefold()
     for line, cells in _records(lines, name, header, quotes):
         if not any(cells) or cells == [_CODE_FENCE]:
             continue

@@ -11,7 +11,7 @@ SOUTHEAST_ASIAN = r"\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 
 _UNSPACED = rf"[[{HAN}{KANA}{SOUTHEAST_ASIAN}]&&[\p{{L}}\p{{N}}]]"
 _LETTER = rf"[[\p{{L}}\p{{N}}]--{_UNSPACED}]"
-# The last two are zero-width joiners.
+# U+200C and U+200D are the zero-width non-joiner and joiner, which occur inside words.
 _WORD = rf"{_UNSPACED}\p{{M}}*|{_LETTER}[{_LETTER}\p{{M}}\u200c\u200d]*"
 _EMOJI = r"(?=[\p{Extended_Pictographic}\p{Regional_Indicator}])\X"
 _WORDS = regex.compile(f"{_WORD}|{_EMOJI}", regex.V1)

@@ -1,4 +1,7 @@
-"""The datastore on disk, which maps decoder states (keys) to the tokens that followed them."""
+"""The datastore on disk, which maps decoder states (keys) to the tokens that followed them.
+
+An entry has a key, that token and an origin, which is the token's location in the training split.
+"""
 
 import mmap
 import os
@@ -38,9 +41,9 @@ class Provenance:
     The keys are useless to a model that differs in any field.
     """
 
-    weights: str
-    tokenizer: str
-    key_layer: str
+    weights: str  # a hash of the model's weights
+    tokenizer: str  # a hash of the tokenizer
+    key_layer: str  # the layer whose states were stored
 
 
 class Transform(NamedTuple):
@@ -80,7 +83,7 @@ class ShardWriter:
         self.chunks: list[tuple[int, int]] = []  # (sort position in the merged datastore, number of entries)
         self.width = 0
 
-    def add(self, place: int, keys: Tensor, tokens: Tensor, origins: np.ndarray) -> None:
+    def add(self, sort_position: int, keys: Tensor, tokens: Tensor, origins: np.ndarray) -> None:
         """Store keys (entries, width), tokens (entries,) and origins (entries, len(ORIGIN_COLUMNS))."""
         arrays = (
             stored_keys(keys, self.key_dtype),
@@ -94,7 +97,7 @@ class ShardWriter:
                     stream.write(array.tobytes())
         except OSError as error:
             raise UserError(f"Cannot write {self.folder}: {error.strerror}.") from error
-        self.chunks.append((place, len(keys)))
+        self.chunks.append((sort_position, len(keys)))
         self.width = keys.shape[1]
 
 
@@ -143,6 +146,7 @@ class Datastore:
                 )
 
     def refuse_own_split(self, split_hash: str) -> None:
+        """Raise UserError if the datastore was built from the data split that has this hash."""
         if split_hash == self.manifest["split"]:
             raise UserError(
                 f"The datastore in {self.folder} was built from the same dialogues that it is being tuned "
@@ -182,7 +186,8 @@ class Datastore:
     ) -> "Datastore":
         """Merge the shards into a datastore, and delete them.
 
-        Entries are sorted by the `place` given to `add`.
+        Entries are sorted by the `sort_position` given to `ShardWriter.add`. `split_hash` identifies the
+        dialogues that the keys came from.
 
         `transform` is the transform that produced the shards' keys. The new datastore replaces any datastore
         in `folder`. With `append`, it starts with the old datastore's entries. The old datastore must not be
@@ -192,9 +197,9 @@ class Datastore:
         shards = [shard for shard in shards if shard.chunks]
         width, key_dtype = shards[0].width, shards[0].key_dtype
         chunks = sorted(
-            (place, number, start, entries)
+            (sort_position, number, start, entries)
             for number, shard in enumerate(shards)
-            for (place, entries), start in zip(
+            for (sort_position, entries), start in zip(
                 shard.chunks, np.cumsum([0] + [entries for _, entries in shard.chunks]), strict=False
             )
         )

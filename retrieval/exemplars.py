@@ -19,8 +19,10 @@ _SCORES_PER_PASS = 2**23
 class ExemplarRetriever:
     """The base class of retrievers, which rank one task's training examples for a context.
 
+    A task is a pair of context and response languages, such as `zh-en`.
+
     A subclass defines `index` and `search`, and its constructor may take `options`. Retort removes duplicates
-    from the results, and also any exemplar that would leak a response in training.
+    from the results, and in training also any exemplar that would reveal the target response.
 
     Attributes:
         seed: The run's seed. Retort sets `seed` and `device` before it calls `index`.
@@ -63,19 +65,21 @@ class Similar(ExemplarRetriever):
             for terms in (_last_terms, _earlier_terms)
         ]
         last, earlier = (vectorizer.fit_transform(contexts) for vectorizer in self.vectorizers)
-        self.holders = sparse.hstack([last, _EARLIER_WEIGHT * earlier]).T.tocsr()
+        # The shape is (terms, training examples).
+        self.example_vectors = sparse.hstack([last, _EARLIER_WEIGHT * earlier]).T.tocsr()
 
     def search(self, contexts: Sequence[Context], n: int) -> list[list[int]]:
         queries = sparse.hstack([vectorizer.transform(contexts) for vectorizer in self.vectorizers], "csr")
-        results, step = [], max(1, _SCORES_PER_PASS // self.holders.shape[1])
+        results, step = [], max(1, _SCORES_PER_PASS // self.example_vectors.shape[1])
         for start in range(0, len(contexts), step):
-            for scores in (queries[start : start + step] @ self.holders).toarray():
+            for scores in (queries[start : start + step] @ self.example_vectors).toarray():
                 best = np.flatnonzero(scores >= np.partition(scores, -n)[-n])
                 results.append(best[np.argsort(-scores[best], kind="stable")[:n]].tolist())
         return results
 
 
 def _last_terms(context: Context) -> list[str]:
+    """Return the last utterance's words and bigrams. Its start and end count as words in the bigrams."""
     words = word_tokens(context[-1])
     return [*words, *map(" ".join, pairwise(["", *words, ""]))]
 

@@ -29,7 +29,9 @@ from retrieval.search import found_neighbours, placed_keys, rerank
 log = logging.getLogger(__name__)
 
 _KEYS_PER_ADD = 32_768
-_MAX_OVERFETCHED_K = 64  # more distant neighbours have too little weight for their order to matter
+# Extra candidates are fetched for at most this many neighbours. More distant neighbours have too little
+# weight for their order to matter.
+_MAX_OVERFETCHED_K = 64
 _FEWEST_TRAINING_KEYS = 16_384
 
 
@@ -48,7 +50,10 @@ def _as_user_error(problem: str, advice: str = "") -> Iterator[None]:
 
 
 def check_factory(factory: str) -> None:
-    """Reject a factory string that faiss cannot parse. The code size is adapted to the datastore later."""
+    """Reject a factory string that faiss cannot parse.
+
+    The number of PQ codes is not checked, because it is later adapted to the width of the keys.
+    """
     with _as_user_error(f"knn.index={factory} is not auto, exact or a faiss factory string"):
         faiss.index_factory(1024, re.sub(r"PQ\d+", "PQ2", factory))
 
@@ -74,7 +79,10 @@ def placed(index: Any, device: torch.device) -> Any:
 def build_index(
     store: Datastore, factory: str, path: Path, device: torch.device, advance: Callable[[int], None]
 ) -> None:
-    """Train on a sample of the keys, add them all block by block, and write the index to `path`."""
+    """Train on a sample of the keys, add them all block by block, and write the index to `path`.
+
+    `advance` is called with the number of keys in each block, to update a progress bar.
+    """
     with _as_user_error(
         f"faiss cannot build knn.index={factory} on {len(store):,} keys of width {store.width}"
     ):
@@ -109,10 +117,11 @@ def _shorten_training(index: Any) -> None:
 class FaissSearch:
     """Searches a faiss index.
 
-    If `rerank` is set, it fetches `rerank * k` candidates and reranks them by exact distance.
+    If `effort.rerank` is above 0, the search fetches `effort.rerank * k` candidates, and keeps the nearest k
+    by exact distance.
 
-    With `is_auto`, a small k fetches as many candidates as were used to measure recall, and the number of
-    extra candidates stops growing for a large k.
+    `is_auto` means that `knn.index=auto` chose the index. A small k then fetches as many candidates as when
+    the index's recall was measured, and the number of extra candidates stops growing for a large k.
     """
 
     def __init__(
@@ -129,7 +138,7 @@ class FaissSearch:
         on_cpu, self.index = self.index, placed(self.index, device)
         self.is_on_gpu = self.index is not on_cpu
         inverted = faiss.try_extract_index_ivf(on_cpu)
-        self.lists = 0 if inverted is None else inverted.nlist
+        self.lists = 0 if inverted is None else inverted.nlist  # the number of IVF clusters
         self.keys = placed_keys(store, device) if effort.rerank else store.key_tensor
         self.use(effort)
 
@@ -149,8 +158,8 @@ class FaissSearch:
         )
         distances, entries = map(torch.from_numpy, result)
         if self.rerank:
-            near_keys = on_cpu if self.keys.is_cpu else queries.float()
-            distances, entries = rerank(self.keys, near_keys, to_device(entries, self.keys.device), k)
+            exact_queries = on_cpu if self.keys.is_cpu else queries.float()
+            distances, entries = rerank(self.keys, exact_queries, to_device(entries, self.keys.device), k)
         return found_neighbours(
             self.store, to_device(distances, queries.device), to_device(entries, queries.device), k
         )

@@ -1,4 +1,9 @@
-"""Choosing a faiss index for a datastore's size, key width and device. This module does not need faiss."""
+"""Choosing a faiss index for a datastore's size, key width and device. This module does not need faiss.
+
+An index is named by a faiss factory string, such as `IVF1024,PQ64x4fs`. IVF clusters the keys into "lists"
+(here 1024), and a query searches only the nearest lists. PQ compresses each key into "codes" (here 64 of 4
+bits), and `fs` is fast scan, faiss's quick CPU search of such codes. SQ8 keeps one byte per dimension.
+"""
 
 import logging
 import math
@@ -27,8 +32,8 @@ def check_for_gpu(settings: KnnSettings, k: int) -> None:
     """Reject settings that faiss's GPU indexes do not support."""
     if settings.index == EXACT:
         return
-    effort = Effort().under(settings)
-    # A tuned k fetches only as many candidates as the GPU allows.
+    effort = Effort().overridden_by(settings)
+    # If `knn.k` is left to tuning, the search itself limits its candidates to what the GPU allows.
     fetched = (settings.k or 1) * max(1, settings.rerank or 1)
     for keys, value in (("knn.k", k), ("knn.k times knn.rerank", fetched), ("knn.probes", effort.probes)):
         if value > GPU_MOST_NEIGHBOURS:
@@ -37,7 +42,7 @@ def check_for_gpu(settings: KnnSettings, k: int) -> None:
         raise UserError(f"faiss has no GPU version of knn.index={settings.index}. Use knn.index=auto.")
 
 
-def is_lopsided(keys: np.ndarray) -> bool:
+def has_dominant_dimension(keys: np.ndarray) -> bool:
     """Return whether one dimension's variance is so large that fast scan would round the others away.
 
     GPT-2's states have such a dimension.
@@ -46,11 +51,14 @@ def is_lopsided(keys: np.ndarray) -> bool:
     return bool(variances.max() > _LOOKUP_LEVELS * np.median(variances))
 
 
-def choose_index(requested: str, entries: int, width: int, on_gpu: bool, lopsided: bool = False) -> str:
-    """Return a faiss factory string that can be trained on this datastore, or EXACT."""
+def choose_index(requested: str, entries: int, width: int, on_gpu: bool, needs_rotation: bool = False) -> str:
+    """Return a faiss factory string that can be trained on this datastore, or EXACT.
+
+    `needs_rotation` is the result of `has_dominant_dimension` for the datastore's keys.
+    """
     if requested == EXACT:
         return EXACT
-    wanted = _automatic(entries, width, on_gpu, lopsided) if requested == "auto" else requested
+    wanted = _automatic(entries, width, on_gpu, needs_rotation) if requested == "auto" else requested
     chosen = _fit_to_store(wanted, entries, width)
     if chosen == EXACT:
         log.info("%s keys are too few for knn.index=%s, so the search is exact.", f"{entries:,}", requested)
@@ -71,7 +79,7 @@ def finer_index(automatic: str) -> str:
     return f"{lists[0]},SQ8" if lists and _CODES.search(automatic) else EXACT
 
 
-def _automatic(entries: int, width: int, on_gpu: bool, lopsided: bool) -> str:
+def _automatic(entries: int, width: int, on_gpu: bool, needs_rotation: bool) -> str:
     if entries < _FEWEST_KEYS_FOR_AUTO:
         return EXACT
     lists = 2 ** round(math.log2(2 * math.sqrt(entries)))
@@ -82,7 +90,7 @@ def _automatic(entries: int, width: int, on_gpu: bool, lopsided: bool) -> str:
     fewest = max(width // 4, min(width, 128))
     codes = next(size for size in range(fewest, width + 1) if width % size == 0)
     # A random rotation evens out the dimensions' variances without changing any distance.
-    return f"{'RR,' if lopsided else ''}IVF{lists},PQ{codes}x4fs"
+    return f"{'RR,' if needs_rotation else ''}IVF{lists},PQ{codes}x4fs"
 
 
 def _fit_to_store(factory: str, entries: int, width: int) -> str:

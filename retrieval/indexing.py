@@ -14,8 +14,8 @@ from torch import Tensor
 from retort_core.errors import UserError
 from retort_core.files import write_json
 from retrieval.datastore import Datastore, checksum
-from retrieval.index_choice import EXACT, check_for_gpu, choose_index, finer_index, is_lopsided
-from retrieval.recall import RECALL_AT, WANTED_RECALL, Effort, HeldOut, raised
+from retrieval.index_choice import EXACT, check_for_gpu, choose_index, finer_index, has_dominant_dimension
+from retrieval.recall import RECALL_AT, WANTED_RECALL, Effort, HeldOutQueries, raise_effort
 from retrieval.search import ExactSearch, Search
 from retrieval.settings import KnnSettings
 
@@ -31,10 +31,11 @@ def _uses_faiss(settings: KnnSettings) -> bool:
     return sys.platform == "linux" and find_spec("faiss") is not None
 
 
-def _faiss_index(who: str) -> Any:
+def _faiss_index(needed_by: str) -> Any:
+    """Import the module that uses faiss. If faiss is missing, the error names `needed_by`."""
     if find_spec("faiss") is None:
         raise UserError(
-            f"{who} needs faiss. Install it with pip install faiss-cpu (or faiss-gpu), or set "
+            f"{needed_by} needs faiss. Install it with pip install faiss-cpu (or faiss-gpu), or set "
             "knn.index=exact."
         )
     return import_module("retrieval.faiss_index")
@@ -56,28 +57,32 @@ def index_store(
     device: torch.device,
     held_out_keys: Callable[[], Tensor],
     advance: Callable[[int], None] = lambda _: None,
-    least: str = EXACT,
+    smallest_index: str = EXACT,
 ) -> None:
     """Build the index if it is needed and missing. Record the index and its recall in the manifest.
 
-    The auto index starts from `knn.probes` and `knn.rerank`. While its recall is too low, it first raises
-    those two values and then switches to a more accurate index.
+    With `knn.index=auto`, the search starts from `knn.probes` and `knn.rerank`. While recall is too low, this
+    function first raises those two values and then switches to a more accurate index. A datastore that is too
+    small to benefit from an index gets `smallest_index`.
 
-    Under `auto`, a datastore that is too small to benefit from an index gets the index `least`.
+    `held_out_keys` returns the queries on which recall is measured. `advance` updates a progress bar by a
+    number of keys.
     """
     build = partial(_build, store, settings.index, device, advance)
     factory = EXACT
     if _uses_faiss(settings):
         on_gpu = _faiss_index(f"knn.index={settings.index}").has_gpu(device)
-        factory = choose_index(settings.index, len(store), store.width, on_gpu, is_lopsided(store.keys))
-        factory = least if factory == EXACT and settings.index == "auto" else factory
+        factory = choose_index(
+            settings.index, len(store), store.width, on_gpu, has_dominant_dimension(store.keys)
+        )
+        factory = smallest_index if factory == EXACT and settings.index == "auto" else factory
     elif settings.index != EXACT:
         log.info("Using exact search, because knn.index=auto uses faiss only if it is installed on Linux.")
     if store.manifest.get("index", {}).get("factory") != factory:
         build(factory)
     store.manifest["index"] = {"requested": settings.index, "factory": factory}
     if store.manifest["index"]["factory"] != EXACT:
-        held_out = HeldOut(store, held_out_keys())
+        held_out = HeldOutQueries(store, held_out_keys())
         while (factory := store.manifest["index"]["factory"]) != EXACT:
             effort, recall = _effort_and_recall(store, settings, device, held_out)
             if recall >= WANTED_RECALL or settings.index != "auto":
@@ -114,7 +119,7 @@ def _build(
 
 
 def _effort_and_recall(
-    store: Datastore, settings: KnnSettings, device: torch.device, held_out: HeldOut
+    store: Datastore, settings: KnnSettings, device: torch.device, held_out: HeldOutQueries
 ) -> tuple[Effort, float]:
     search: Any = open_search(store, settings, device)
 
@@ -122,14 +127,14 @@ def _effort_and_recall(
         search.use(effort)
         return held_out.recall_of(search)
 
-    effort = Effort().under(settings)
-    return raised(effort, measure) if settings.index == "auto" else (effort, measure(effort))
+    effort = Effort().overridden_by(settings)
+    return raise_effort(effort, measure) if settings.index == "auto" else (effort, measure(effort))
 
 
 def open_search(store: Datastore, settings: KnnSettings, device: torch.device) -> Search:
     """Open a search over the datastore.
 
-    The auto index uses at least the effort that its recall was measured with.
+    With `knn.index=auto`, the search uses at least the `probes` and `rerank` at which recall was measured.
     """
     if "index" not in store.manifest:
         raise UserError(f"The datastore in {store.folder} has not been indexed.")
@@ -138,7 +143,7 @@ def open_search(store: Datastore, settings: KnnSettings, device: torch.device) -
     if index["factory"] == EXACT:
         return ExactSearch(store)
     measured = {key: value for key, value in index.get("recall", {}).items() if key in Effort._fields}
-    effort, is_auto = Effort(**measured).under(settings), settings.index == "auto"
+    effort, is_auto = Effort(**measured).overridden_by(settings), settings.index == "auto"
     if is_auto:
         effort = effort._replace(**{key: max(value, getattr(effort, key)) for key, value in measured.items()})
     return _faiss_index(f"The index in {store.folder}").FaissSearch(

@@ -1,4 +1,7 @@
-"""kNN-Chat's mixer: linear interpolation with a fixed weight, or a weight that falls with distance."""
+"""kNN-Chat's mixer: linear interpolation with a fixed weight, or a weight that falls with distance.
+
+A mixer combines the model's next-token distribution with the retrieved neighbours.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,8 +14,9 @@ from retrieval.mixing import Mixer, interpolate, neighbour_probabilities
 from retrieval.neighbours import Neighbours
 from retrieval.tuning import LEAST_PROBABILITY, ValidationTokens
 
-_PUBLISHED: dict[str, Any] = {"k": 16, "weight": 0.2, "temperature": 10.0}
+_PUBLISHED: dict[str, Any] = {"k": 16, "weight": 0.2, "temperature": 10.0}  # the paper's values
 _WEIGHTS = [0.0, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95]
+# A falloff is the exponent with which the kNN weight falls with distance. See `_row_weights`.
 _FALLOFFS = [0.0, 0.5, 1.0, 2.0, 3.0]
 # Above this k, search takes a noticeable part of decoding time. Each doubling of k must then lower perplexity
 # by this fraction.
@@ -26,7 +30,7 @@ class InterpolationOptions:
     k: int | None = None
     weight: float | None = None
     temperature: float | None = None
-    max_k: int = 1024
+    max_k: int = 1024  # the largest k that tuning tries
     by_distance: bool = False  # lower the weight for distant neighbours; ignored if `weight` is set
 
     def __post_init__(self) -> None:
@@ -97,14 +101,14 @@ class Interpolation(Mixer):
 def _row_weights(
     weight: float | Tensor, neighbours: Neighbours, typical: float, falloff: float
 ) -> float | Tensor:
-    """Return each row's kNN weight, which falls as the nearest neighbour's distance grows.
+    """Return each query's kNN weight, which falls as the nearest neighbour's distance grows.
 
     Its odds are the odds of `weight`, times (typical / nearest distance) ** falloff.
     """
     if not falloff:
         return weight
-    raised = weight * (typical / neighbours.distances[:, :1].clamp(min=typical / 1000)) ** falloff
-    return (raised / (raised + 1 - weight)).clamp(max=_WEIGHTS[-1])
+    scaled_weight = weight * (typical / neighbours.distances[:, :1].clamp(min=typical / 1000)) ** falloff
+    return (scaled_weight / (scaled_weight + 1 - weight)).clamp(max=_WEIGHTS[-1])
 
 
 def _typical_distance(distances: Tensor) -> float:

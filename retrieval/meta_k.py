@@ -62,9 +62,10 @@ class MetaK(Mixer):
 class MetaKNetwork(nn.Module):
     """Predicts each neighbour's probability (rows, k) and the model's weight in the mixture (rows, 1)."""
 
+    # `mean` and `spread` (the standard deviation) standardise the input features.
     mean: Tensor
     spread: Tensor
-    covers: Tensor
+    covers: Tensor  # (candidate values of k, k): the neighbours that each candidate value includes
 
     def __init__(self, k: int, temperature: float) -> None:
         super().__init__()
@@ -102,7 +103,7 @@ class MetaKNetwork(nn.Module):
 
 
 def _trained(validation: ValidationTokens, temperature: float) -> MetaKNetwork:
-    """Train the network to maximise the likelihood of the validation tokens. The backbone is not run."""
+    """Train the network to maximise the validation tokens' likelihood. The dialogue model is not run."""
     with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         network = MetaKNetwork(validation.neighbours.tokens.shape[1], temperature)

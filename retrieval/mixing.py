@@ -9,8 +9,9 @@ from retort_core.errors import UserError
 from retrieval.neighbours import Neighbours
 from retrieval.tuning import ValidationTokens
 
-# The model's weight is never below e^-500. That is zero in float32, but it preserves the model's ranking of
-# tokens for when every neighbour's token is banned.
+# The model's weight in the mixture is never below e^-500. Such a weight adds no probability in float32, but
+# the logits still keep the model's ranking of tokens. Decoding needs that ranking if it bans every
+# neighbour's token.
 _MIN_LOG_SHARE = -500.0
 
 
@@ -65,7 +66,9 @@ class Mixer:
         return type(self).__name__
 
     def shares(self, neighbours: Neighbours) -> Tensor:
-        """Return each neighbour's weight, for `/why` and the report. By default, the weights are equal.
+        """Return each neighbour's weight in the mixture. By default, the weights are equal.
+
+        The weights only explain a reply, in a run's report and in the `/why` command of `retort chat`.
 
         Args:
             neighbours: The same neighbours that `mix` receives.
@@ -94,6 +97,7 @@ def placed(mixer: Mixer, device: torch.device) -> Mixer:
 
 
 def mixed(mixer: Mixer, logits: Tensor, neighbours: Neighbours) -> Tensor:
+    """Call `mixer.mix`, and check the shape of its result."""
     result = mixer.mix(logits, neighbours)
     if not isinstance(result, Tensor) or result.shape != logits.shape:
         raise UserError(f"{type(mixer).__name__}.mix must return a tensor with the same shape as its logits.")

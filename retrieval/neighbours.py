@@ -1,4 +1,4 @@
-"""The result of a nearest-neighbour search."""
+"""The result of a nearest-neighbour search. Each tensor has one row per query."""
 
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -15,7 +15,7 @@ class Origins(NamedTuple):
     Each field is (rows, k), with -1 for a missing neighbour.
 
     Attributes:
-        task: The task's index in `data.tasks`.
+        task: The index in `data.tasks` of the example's language pair, such as `zh-en`.
         dialogue: The dialogue's index, from 0.
         turn: The response's index in that dialogue, from 0.
         position: The token's index in that response, from 0.

@@ -1,4 +1,7 @@
-"""Measuring the recall of an approximate search, and raising the search effort until recall suffices."""
+"""Measuring the recall of an approximate search, and raising the search effort until recall suffices.
+
+An IVF index clusters the datastore's keys, and a query searches only the nearest clusters (faiss's "lists").
+"""
 
 from collections.abc import Callable
 from functools import cache
@@ -10,7 +13,7 @@ from retrieval.datastore import Datastore
 from retrieval.search import ExactSearch, Search, rerank
 from retrieval.settings import KnnSettings
 
-RECALL_AT = 16
+RECALL_AT = 16  # the k of recall@k
 RECALL_QUERIES = 256
 # The goal is 0.9 on unseen queries. The extra 0.02 is about the error of a measured recall.
 WANTED_RECALL = 0.92
@@ -22,6 +25,7 @@ def recall(store: Datastore, queries: Tensor, found: Tensor, nearest: Tensor) ->
     Both are (queries, k). Distances are compared instead of entries, because duplicates of a key are equally
     good results.
     """
+    # `rerank` is used here only to compute each entry's exact distance. It drops no entries.
     found_distances, true_distances = (
         rerank(store.key_tensor, queries.cpu().double(), entries.cpu(), entries.shape[1])[0]
         for entries in (found, nearest)
@@ -30,10 +34,11 @@ def recall(store: Datastore, queries: Tensor, found: Tensor, nearest: Tensor) ->
     return float(is_hit.sum() / true_distances.isfinite().sum())
 
 
-class HeldOut:
+class HeldOutQueries:
     """Held-out queries with their exact nearest keys.
 
-    The datastore's own keys would overestimate recall, because they are closer to their lists' centroids.
+    Using the datastore's own keys as queries would overestimate recall. The IVF clusters were fitted to those
+    keys, so they lie closer to the centroids than new queries do.
     """
 
     def __init__(self, store: Datastore, queries: Tensor) -> None:
@@ -45,12 +50,14 @@ class HeldOut:
 
 
 class Effort(NamedTuple):
-    """The search effort: the number of IVF lists probed, and the candidates fetched per neighbour."""
+    """The two settings that trade a search's speed for its recall."""
 
-    probes: int = 16
+    probes: int = 16  # the number of IVF clusters that a query searches
+    # The search fetches this many times k candidates, and keeps the nearest k by exact distance. With 0, it
+    # fetches k and trusts the index's approximate distances.
     rerank: int = 3
 
-    def under(self, settings: KnnSettings) -> "Effort":
+    def overridden_by(self, settings: KnnSettings) -> "Effort":
         """Return this effort, overridden by any values that the user has set."""
         return Effort(
             settings.probes or self.probes, self.rerank if settings.rerank is None else settings.rerank
@@ -61,8 +68,12 @@ class Effort(NamedTuple):
 MOST_EFFORT = Effort(probes=256, rerank=24)
 
 
-def raised(effort: Effort, measure: Callable[[Effort], float]) -> tuple[Effort, float]:
-    """Double whichever value raises recall more, until recall is high enough or both reach `MOST_EFFORT`."""
+def raise_effort(effort: Effort, measure: Callable[[Effort], float]) -> tuple[Effort, float]:
+    """Raise the effort until recall reaches `WANTED_RECALL`, and return that effort and its recall.
+
+    `measure` returns the recall at an effort. Each step doubles `probes` or `rerank`, whichever raises recall
+    more. Neither is raised beyond `MOST_EFFORT`.
+    """
     recall_at = cache(measure)
     while recall_at(effort) < WANTED_RECALL:
         doubled = (

@@ -17,9 +17,9 @@ _VALUES_PER_RERANK = 2**19  # small enough to stay in the processor's cache
 _BYTES_KEPT_WITHOUT_GPU = 1 << 30
 # Extra candidates beyond k, to catch the keys that rounding errors have ranked too low.
 _SPARE, _SPARE_ON_DEVICE = 8, 256
-# A bound on a score's rounding error, relative to its squared norms. With distilgpt2's keys, the error
-# reaches a fifth of this bound.
-_ROUNDING = 2**-17
+# The matrix product's rounding error in a squared distance is at most this fraction of the squared norms
+# involved. With distilgpt2's keys, the error reaches a fifth of this bound.
+_RELATIVE_ROUNDING_ERROR = 2**-17
 
 
 def fits(size: int, device: torch.device) -> bool:
@@ -88,6 +88,7 @@ class ExactSearch:
         self.device, self.keys = device, placed_keys(self.store, device)
         # Rounding errors grow with the norms. Centring reduces the norms and changes no distance.
         self.centre = self.keys[:: max(1, len(self.keys) // 4096)].to(device).float().mean(dim=0)
+        # Cache the centred keys if there is room for both copies: 2 bytes per value, plus 4 in float32.
         is_kept = fits(6 * self.keys.numel(), device)
         self.blocks = [(devices.packed(keys), norms) for keys, norms in self._centred()] if is_kept else None
 
@@ -97,6 +98,7 @@ class ExactSearch:
             yield keys, keys.square().sum(dim=1)
 
     def _nearest(self, queries: Tensor, k: int, wanted: int) -> tuple[Tensor, Tensor]:
+        """Return the distances and entries of the nearest `k` keys, chosen from `wanted` candidates."""
         wanted, results = min(wanted, len(self.keys)), []
         for part in queries.split(max(1, _SCORES_PER_PASS // max(_KEYS_PER_BLOCK, 8 * wanted))):
             centred = part - self.centre
@@ -107,7 +109,7 @@ class ExactSearch:
             )
             if part.is_cpu and wanted < len(self.keys):
                 norms, farthest = centred.square().sum(dim=1), distances[:, -1]
-                error = _ROUNDING * (norms + farthest)
+                error = _RELATIVE_ROUNDING_ERROR * (norms + farthest)
                 if (unsure := scores.amax(dim=1) + norms - error < farthest).any():
                     distances[unsure], entries[unsure] = self._nearest(part[unsure], k, 8 * wanted)
             results.append((distances, entries))

@@ -5,6 +5,8 @@ from typing import ClassVar
 
 from retort_core.errors import require, require_choice
 
+# The names of the `knn.*` settings that configure the mixer, the datastore and the index. The mixer is the
+# class that combines the model's next-token distribution with the retrieved neighbours.
 MIXER_KEYS = ("k", "weight", "temperature")
 STORE_KEYS = ("key_layer", "transform", "key_width", "key_dtype", "dialogues", "tasks")
 INDEX_KEYS = ("index", "probes", "rerank")
@@ -14,7 +16,8 @@ INDEX_KEYS = ("index", "probes", "rerank")
 class KnnSettings:
     # The mixer that `_target_` names also receives these settings, if it has options with the same names.
     shared_options: ClassVar = MIXER_KEYS
-    # Choosing `knn=...` on top of a saved config resets these keys, and keeps the datastore's settings.
+    # Choosing a preset with `knn=...` on top of a saved config resets these settings. The datastore's
+    # settings are kept.
     choice_keys: ClassVar = ("name", "enabled", "_target_", *MIXER_KEYS, *INDEX_KEYS)
 
     name: str = "tuned"
@@ -24,18 +27,19 @@ class KnnSettings:
     k: int | None = None
     weight: float | None = None
     temperature: float | None = None
+    # The validation dialogues to tune on. `novel` ones neither copy nor paraphrase training data.
     tune_on: str = "novel"
-    tune_examples: int | None = 2000
-    index: str = "auto"
-    # The auto index starts from these two values, and raises them until its recall is high enough.
-    probes: int | None = None
-    rerank: int | None = None
-    key_layer: str = "auto"
-    transform: str = "learned"
+    tune_examples: int | None = 2000  # the most examples per task to tune on; null means all
+    index: str = "auto"  # auto, exact or a faiss factory string
+    # `index=auto` starts from these two values, and raises them until the search's recall is high enough.
+    probes: int | None = None  # the number of IVF clusters that a query searches; null means 16
+    rerank: int | None = None  # candidates per neighbour to sort by exact distance; null means 3, and 0 none
+    key_layer: str = "auto"  # the decoder layer whose states are stored
+    transform: str = "learned"  # the linear map from such a state to a datastore key
     key_width: int = 256  # the maximum width of the keys under a learned transform
     key_dtype: str = "float16"
-    dialogues: int | None = None
-    tasks: list[str] | None = None
+    dialogues: int | None = None  # the number of training dialogues to store; null means all
+    tasks: list[str] | None = None  # the language pairs to store, such as en-en; null means all
 
     def __post_init__(self) -> None:
         for key in ("k", "tune_examples", "probes", "key_width", "dialogues"):
@@ -54,12 +58,14 @@ class KnnSettings:
 
 @dataclass
 class ExemplarSettings:
-    choice_keys: ClassVar = ("name", "_target_")
+    """The settings of exemplars: retrieved training examples that the model sees before a context."""
+
+    choice_keys: ClassVar = ("name", "_target_")  # choosing `exemplars=...` resets these settings
 
     name: str = "none"
     _target_: str | None = None
-    count: int = 2
-    train: bool = False
+    count: int = 2  # exemplars per context
+    train: bool = False  # whether the model also sees exemplars in training and validation
 
     def __post_init__(self) -> None:
         require(self.count > 0, "exemplars.count", self.count, "at least 1")

@@ -8,8 +8,10 @@ from torch import Tensor
 from retort_core import devices
 from retrieval.datastore import Transform
 
-# The learned map is scaled to suit the paper's temperature, so that fixed settings also work with it.
+# The learned map is scaled to suit kNN-Chat's softmax temperature, so that the paper's untuned settings also
+# work with the map.
 _TEMPERATURE = 10.0
+# The queries and the candidate neighbours of one step, the limit on steps, and the number of epochs.
 _QUERIES, _CANDIDATES, _MOST_STEPS, _PASSES = 1024, 16_384, 200, 1.33
 _LEARNING_RATE = 1e-3
 _LEAST_PROBABILITY = 1e-4  # keeps the loss finite for a token that no candidate has
@@ -45,7 +47,8 @@ def learned(states: Tensor, tokens: Tensor, related: Related, width: int, seed: 
     """Fit neighbourhood components analysis (Goldberger et al., 2004).
 
     Fitting starts from the principal components. It maximises the probability that a state's neighbours
-    assign to its true next token.
+    assign to its true next token. Pairs that `related` masks never count as neighbours. `width` is the
+    maximum width of a key.
     """
     with torch.inference_mode(False), devices.in_float32(states.device):
         mean, covariance = _moments(states)
@@ -69,6 +72,7 @@ def learned(states: Tensor, tokens: Tensor, related: Related, width: int, seed: 
 
 
 def draws(count: int, steps: int, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield the indices of each step's queries and candidates, drawn from `count` states."""
     random = torch.Generator().manual_seed(seed)
     for _ in range(steps):
         queries, candidates = (torch.randperm(count, generator=random) for _ in range(2))

@@ -1,4 +1,7 @@
-"""Validation tokens with their neighbours, which are searched once and reused to tune a mixer."""
+"""Validation tokens with their neighbours, which are searched once and reused to tune a mixer.
+
+A mixer combines the model's next-token distribution with the retrieved neighbours.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -10,7 +13,7 @@ from torch.nn.functional import cross_entropy
 
 from retrieval.neighbours import Neighbours
 
-# This floor keeps perplexity finite at weight 1, where most true tokens have zero probability.
+# This floor keeps perplexity finite at a kNN weight of 1, where most true tokens have zero probability.
 LEAST_PROBABILITY = 1e-30
 
 

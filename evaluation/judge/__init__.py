@@ -1,1 +1,1 @@
-"""The judge that computes `coherence`: its training data, network, loss and saved files."""
+"""The judge, a model that scores a reply's `coherence`: its training data, network, loss and saved files."""

@@ -1,4 +1,7 @@
-"""A judge's contrastive training: batches that put each true reply among wrong replies, and the loss."""
+"""Contrastive training of the coherence judge, a model that scores how well a reply follows a context.
+
+This module has the batches, which put each true reply among wrong replies, and the loss.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,12 +15,16 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from evaluation.judge.edits import casual, garbled, shortened
-from evaluation.judge.wording import evened
+from evaluation.judge.wording import normalised_text
 
+# The labels of a text that is no candidate reply to a context, and of the context's true reply.
 UNUSED, TRUE = 0, 1
-# The kinds of wrong reply. `unrelated` replies come from other dialogues, so they include generic replies.
+# The labels of wrong replies. `unrelated` replies come from other dialogues, so they include generic replies.
+# `other_turn` is another response in the same dialogue, `repeated` is an utterance of the context, and
+# `garbled` is a corrupted copy of the true reply.
 WRONG = {"unrelated": 2, "other_turn": 3, "repeated": 4, "garbled": 5}
-# The wrong replies together weigh as much as the true reply, so a logit of 0 means a probability of 0.5.
+# In the calibration loss, the wrong replies together weigh as much as the true reply. True and wrong are then
+# equally likely at a logit of 0.
 _LOSS_WEIGHTS = {"unrelated": 0.55, "other_turn": 0.15, "repeated": 0.15, "garbled": 0.15}
 MOST_TURNS = 40  # the limit on a context's turns, and on a dialogue's responses in one batch
 _GARBLED_SHARE = 0.25
@@ -27,7 +34,7 @@ _CASUAL_SHARE = 0.25
 
 
 class Talk(NamedTuple):
-    """One dialogue, in the languages of one task."""
+    """One dialogue, in the context and response languages of one task, such as `zh-en`."""
 
     contexts: Sequence[str]  # the utterances, in the context language
     responses: Sequence[str]  # the same utterances, in the response language
@@ -36,7 +43,9 @@ class Talk(NamedTuple):
 
 @dataclass
 class Contrast:
-    texts: list[str]  # distinct texts, normalised by `evened`
+    """One training batch, in which every text is labelled as a candidate reply to every context."""
+
+    texts: list[str]  # distinct texts, after `normalised_text`
     contexts: list[list[int]]  # each context as indices into `texts`, oldest turn first
     kinds: np.ndarray  # (contexts, texts): UNUSED, TRUE or the kind of WRONG reply
 
@@ -84,25 +93,25 @@ def _contrast(talks: list[Talk], rng: Random) -> Contrast:
 
     @cache
     def styled(text: str) -> str:
-        return evened(casual(text)) if rng.random() < _CASUAL_SHARE else text
+        return normalised_text(casual(text)) if rng.random() < _CASUAL_SHARE else text
 
     def index_of(text: str) -> int:
-        return indices.setdefault(styled(evened(text)), len(indices))
+        return indices.setdefault(styled(normalised_text(text)), len(indices))
 
     all_responses = [talk.responses[turn] for talk in talks for turn in talk.turns]
-    contexts, marks, responses = [], [], []
+    contexts, labels, responses = [], [], []
     for talk in talks:
         first = max(0, talk.turns[0] - MOST_TURNS)
-        pasts = [index_of(text) for text in talk.contexts[first : talk.turns[-1]]]
+        utterances = [index_of(text) for text in talk.contexts[first : talk.turns[-1]]]
         texts = [talk.responses[turn] for turn in talk.turns]
         texts = [shortened(text) if rng.random() < _SHORTENED_SHARE else text for text in texts]
         replies = list(map(index_of, texts))
         responses += replies
         for turn, text, true in zip(talk.turns, texts, replies, strict=True):
-            contexts.append(pasts[: turn - first])
+            contexts.append(utterances[: turn - first])
             corrupted = rng.random() < _GARBLED_SHARE and garbled(text, rng.choice(all_responses), rng)
-            # A text that is of several kinds gets the last of them.
-            marks.append(
+            # A text that has several labels keeps the last of them.
+            labels.append(
                 {
                     WRONG["other_turn"]: replies,
                     WRONG["repeated"]: contexts[-1],
@@ -112,8 +121,8 @@ def _contrast(talks: list[Talk], rng: Random) -> Contrast:
             )
     kinds = np.full((len(contexts), len(indices)), UNUSED, np.int8)
     kinds[:, responses] = WRONG["unrelated"]
-    for row, row_marks in enumerate(marks):
-        for kind, columns in row_marks.items():
+    for row, row_labels in enumerate(labels):
+        for kind, columns in row_labels.items():
             kinds[row, columns] = kind
     return Contrast(list(indices), contexts, kinds)
 
@@ -122,7 +131,8 @@ def contrast_loss(logits: Tensor, kinds: Tensor) -> Tensor:
     """Return the contrastive loss. `logits` and `kinds` have the shape (contexts, texts)."""
     true = logits[kinds == TRUE]
     ranking = (logits.masked_fill(kinds == UNUSED, -torch.inf).logsumexp(dim=1) - true).mean()
-    # Scores are compared across contexts, but the ranking loss ignores a shift in one context's logits.
+    # The ranking loss is unchanged if all of one context's logits shift. Scores must be comparable across
+    # contexts, so a binary cross-entropy also fixes their level.
     calibration = softplus(-true).mean()
     for name, weight in _LOSS_WEIGHTS.items():
         wrong = logits[kinds == WRONG[name]]

@@ -1,4 +1,8 @@
-"""Edits to a true reply: corruptions that make it wrong, and changes of style that keep it right."""
+"""Edits to a true reply, which make training data for the judge that scores a reply's coherence.
+
+Corruptions make the reply wrong, and changes of style keep it right. Each corruption receives the reply's
+`words`, and the words of a randomly chosen `other` reply, from which it may borrow.
+"""
 
 from collections.abc import Callable
 from random import Random
@@ -43,7 +47,10 @@ def _with_replaced_words(words: Words, other: Words, rng: Random) -> Words:
 
 
 def _derailed(words: Words, other: Words, rng: Random) -> Words:
-    """Continue with the other reply's words, as a weak model might. Join at a shared word if possible."""
+    """Start with `words` and finish with the end of `other`, like a weak model that drifts off topic.
+
+    The two parts are joined at a word that both replies contain, if there is one.
+    """
     joints = [(i, j) for i in range(1, len(words) - 2) for j in range(len(other) - 2) if words[i] == other[j]]
     at_words = [(i, j) for i, j in joints if words[i].isalnum()]
     i, j = rng.choice(at_words or [(len(words) // 2, len(other) // 2)])
@@ -64,7 +71,7 @@ def _first_sentence(words: Words) -> Words:
 def garbled(text: str, other: str, rng: Random) -> str | None:
     """Corrupt a text as a weak model might, or return None if the text is too short.
 
-    Some corruptions take words from the `other` reply.
+    `other` is a randomly chosen reply, from which some corruptions take words.
     """
     words = word_tokens(text)
     if len(words) < _MIN_WORDS:
@@ -73,6 +80,7 @@ def garbled(text: str, other: str, rng: Random) -> str | None:
 
 
 def shortened(text: str) -> str:
+    """Return the text's first sentence."""
     return " ".join(_first_sentence(word_tokens(text)))
 
 

@@ -1,4 +1,8 @@
-"""A complete judge, which combines its network and language model into one score, and its saved files."""
+"""The judge, a model that scores a reply's coherence without a reference, and its saved files.
+
+The score combines a trained network's logit with an optional likelihood gain, which measures how much the
+context raises the reply's log-likelihood under a frozen language model.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,13 +16,15 @@ from torch import Tensor
 
 from evaluation.judge.likelihood import LikelihoodGain
 from evaluation.judge.network import Contexts, Network
-from evaluation.judge.wording import evened, repetition
+from evaluation.judge.wording import normalised_text, repetition
 from retort_core.errors import UserError
 from retort_core.files import filling, read_versioned_json, remove, weights_hash, write_json
 
 FORMAT = 3
 RECORD, ENCODER, HEAD, LANGUAGE_MODEL = "judge.json", "encoder", "head.safetensors", "language_model"
-CORPUS = "corpus.jsonl.gz"  # the training split, for leak audits; formats 1 and 2 saved only its hash
+# The judge's training split, which is checked for overlap with test dialogues. Judges of formats 1 and 2
+# saved only its hash.
+CORPUS = "corpus.jsonl.gz"
 _REPLIES_AT_ONCE = 512
 _MAX_TURNS = 40
 # Changing these constants requires a new FORMAT.
@@ -31,7 +37,8 @@ _REPETITION_WEIGHT = 6
 class Judge:
     network: Network
     gain: LikelihoodGain | None
-    # Cached, since all systems have the same contexts.
+    # Each text's embedding. It is cached, since the replies of several models are scored on the same
+    # contexts.
     _vectors: dict[str, Tensor] = field(default_factory=dict)
 
     def to(self, device: str) -> "Judge":
@@ -60,16 +67,18 @@ class Judge:
         logits = []
         texts = dict.fromkeys(text for turns in (*contexts, replies) for text in turns)
         if new := [text for text in texts if text not in self._vectors]:
-            self._vectors.update(zip(new, self.network.embed(list(map(evened, new))).cpu(), strict=True))
+            self._vectors.update(
+                zip(new, self.network.embed(list(map(normalised_text, new))).cpu(), strict=True)
+            )
         indices = {text: index for index, text in enumerate(texts)}
         vectors = torch.stack([self._vectors[text] for text in texts]).to(self.network.encoder.device)
         for start in range(0, len(replies), _REPLIES_AT_ONCE):
             rows = slice(start, start + _REPLIES_AT_ONCE)
-            past = Contexts.of(
+            padded_contexts = Contexts.of(
                 [[indices[text] for text in turns] for turns in contexts[rows]], vectors.device
             )
-            answers = vectors[[indices[text] for text in replies[rows]]]
-            logits.append(self.network.logits(vectors, past, answers[:, None])[:, 0])
+            reply_vectors = vectors[[indices[text] for text in replies[rows]]]
+            logits.append(self.network.logits(vectors, padded_contexts, reply_vectors[:, None])[:, 0])
         return torch.cat(logits).cpu()
 
     def save(self, folder: Path, record: dict[str, Any]) -> None:

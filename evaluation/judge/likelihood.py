@@ -1,4 +1,7 @@
-"""The gain in a reply's likelihood from its context, under a frozen language model."""
+"""The gain in a reply's likelihood from its context, under a frozen language model.
+
+The judge that computes `coherence` adds this gain to its network's score.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from evaluation.judge.wording import evened
+from evaluation.judge.wording import normalised_text
 from evaluation.pretrained import load_pretrained
 from retort_core.devices import in_float32
 from retort_core.errors import UserError
@@ -18,17 +21,19 @@ from retort_core.onednn import fastest_linears, keep_packed_weights
 Ids = tuple[int, ...]
 Pair = tuple[Ids, Ids]  # the ids of a prompt and of the reply that follows it
 
-# A reply's first tokens say the most about its coherence. Doubling the limits doubles the time for little
-# gain.
+# Only the context's last tokens and the reply's first tokens are read, since those say the most about
+# coherence. Doubling these limits doubles the time for little improvement.
 CONTEXT_TOKENS, REPLY_TOKENS = 20, 12
 _TURNS = 4
-_TOKENS_AT_ONCE = 224  # keeps a forward pass within 256 tokens, the size for which the weights are packed
+# With the tokens of one more pair, a forward pass has at most 256 tokens. On a CPU, the weights are cached in
+# a layout that is tuned for that size (see `retort_core.onednn`).
+_TOKENS_AT_ONCE = 224
 _CAPITAL = re.compile(r"(?:^|(?<=[.?!] ))\w|\bi\b")
 
 
-def _written(text: str) -> str:
+def _with_usual_case(text: str) -> str:
     """Normalise the text's case, and add the capitals that a language model expects."""
-    return _CAPITAL.sub(lambda letter: letter[0].upper(), evened(text))
+    return _CAPITAL.sub(lambda letter: letter[0].upper(), normalised_text(text))
 
 
 @dataclass
@@ -36,7 +41,7 @@ class _PrefixTree:
     """Sequences that share their common prefixes in one forward pass. A node is a position in the input."""
 
     nodes: dict[Ids, int] = field(default_factory=dict)  # the node at which each prefix ends
-    paths: dict[Pair, list[int]] = field(default_factory=dict)
+    paths: dict[Pair, list[int]] = field(default_factory=dict)  # the nodes of each pair's input tokens
 
     def add(self, pair: Pair) -> None:
         read = (*pair[0], *pair[1][:-1])
@@ -89,7 +94,7 @@ class LikelihoodGain:
         """Return each reply's log-likelihood with its context minus that without, in nats per token."""
         empty_prompt = self._prompt([])
         pairs = [
-            (self._prompt(context), self._ids(f" {_written(reply)}")[:REPLY_TOKENS])
+            (self._prompt(context), self._ids(f" {_with_usual_case(reply)}")[:REPLY_TOKENS])
             for context, reply in zip(contexts, replies, strict=True)
         ]
         wanted = {(prefix, reply) for prompt, reply in pairs if reply for prefix in (prompt, empty_prompt)}
@@ -99,7 +104,8 @@ class LikelihoodGain:
 
     def _gain(self, prompt: Ids, empty_prompt: Ids, reply: Ids) -> float:
         gains = self._cache[prompt, reply] - self._cache[empty_prompt, reply]
-        # A token that occurs in the prompt is far more likely, so copying would otherwise gain the most.
+        # A language model finds a token far more likely once it has occurred in the prompt. Such tokens get
+        # no positive gain, or else a reply that copies its context would score best.
         is_copied = torch.tensor([token in prompt for token in reply])
         return float(gains.where(~is_copied, gains.clamp(max=0)).mean())
 
@@ -110,7 +116,10 @@ class LikelihoodGain:
 
     def _prompt(self, context: Sequence[str]) -> Ids:
         turns = context[-_TURNS:]
-        lines = (f"{'BA'[(len(turns) - index) % 2]}: {_written(text)}\n" for index, text in enumerate(turns))
+        lines = (
+            f"{'BA'[(len(turns) - index) % 2]}: {_with_usual_case(text)}\n"
+            for index, text in enumerate(turns)
+        )
         return self._ids(f"{''.join(lines)}B:")[-CONTEXT_TOKENS:]
 
     @torch.no_grad()

@@ -51,7 +51,8 @@ class Head(nn.Module):
     def forward(self, past: Tensor, mask: Tensor, replies: Tensor) -> Tensor:
         """Return logits of shape (contexts, n).
 
-        `past` has the shape (contexts, turns, width), and `replies` has (1 or contexts, n, width).
+        `past` (contexts, turns, width) holds the embeddings of each context's utterances, latest first.
+        `replies` (1 or contexts, n, width) holds the embeddings of the replies to score.
         """
         past, replies = (normalize(part, dim=-1) * part.shape[-1] ** 0.5 for part in (past, replies))
         past = past * mask[:, :, None]
@@ -75,7 +76,7 @@ class Network(nn.Module):
         self.head = Head(self.encoder.config.hidden_size)
 
     def embed(self, texts: Sequence[str]) -> Tensor:
-        """Return mean-pooled embeddings of shape (texts, width). Normalise the texts with `evened` first."""
+        """Return mean-pooled embeddings of shape (texts, width). Apply `normalised_text` first."""
         vectors, order = [], []
         for rows in by_length([len(text) for text in texts], _TEXTS_AT_ONCE):
             inputs = tokenized(self.tokenizer, [texts[row] for row in rows], max_length=_TOKENS)
@@ -86,5 +87,6 @@ class Network(nn.Module):
         return torch.cat(vectors)[torch.tensor(order).argsort()]
 
     def logits(self, vectors: Tensor, contexts: Contexts, replies: Tensor) -> Tensor:
+        """Score the reply embeddings `replies`. `contexts` indexes the utterance embeddings `vectors`."""
         with torch.autocast(vectors.device.type, enabled=False):
             return self.head(vectors[contexts.turns], contexts.mask, replies)

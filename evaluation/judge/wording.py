@@ -1,4 +1,4 @@
-"""Text normalisation for a judge, and a measure of how much a reply repeats."""
+"""Text normalisation for the coherence judge, and a measure of how much a reply repeats."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -11,19 +11,19 @@ _UNSPACED = rf"[{HAN}{KANA}{SOUTHEAST_ASIAN}]"
 _NEEDLESS_SPACE = regex.compile(rf"(?<={_UNSPACED}\p{{M}}*) | (?={_UNSPACED}|[.,!?;:]|n't\b)")
 
 
-def evened(text: str) -> str:
-    """Normalise spacing and case, so that a judge cannot use them to recognise a system's replies."""
+def normalised_text(text: str) -> str:
+    """Normalise spacing and case, so that a judge cannot use them to recognise who wrote a reply."""
     return _NEEDLESS_SPACE.sub("", spelling(text).replace(" ' ", "'"))
 
 
 def _words(text: str) -> list[str]:
-    return [word for word in word_tokens(evened(text)) if word.isalnum()]
+    return [word for word in word_tokens(normalised_text(text)) if word.isalnum()]
 
 
 def repetition(context: Sequence[str], reply: str) -> float:
     """Return the share of the reply's words that end a bigram from the context or from earlier in the reply.
 
-    A fluent model repeats far more than people do.
+    The judge penalises this share, because even a fluent model repeats far more than people do.
     """
     said = {pair for text in context for pair in pairwise(_words(text))}
     pairs = list(pairwise(_words(reply)))

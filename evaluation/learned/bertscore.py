@@ -67,7 +67,8 @@ class BertScore(PairMetric):
 
     def __init__(self, options: BertScoreOptions) -> None:
         super().__init__(options.batch_size)
-        self.options, self.loaded = options, ""
+        self.options = options
+        self.loaded = ""  # the name of the model that is loaded
         if options.model:
             self._load(located("metrics.bertscore.model", options.model))
             self.identity = f"weights {fingerprint(self.model)}, layer {self.layer}"

@@ -1,4 +1,8 @@
-"""A disk cache of a chat server's answers, keyed by the whole request."""
+"""A disk cache of a chat server's answers, keyed by the whole request.
+
+Earlier releases left most of the request's settings out of the cache key. Their answers are called
+"unlabelled" here, and are reused only if they must have been made with the current settings.
+"""
 
 import json
 from pathlib import Path
@@ -41,7 +45,8 @@ class ChatCache:
             return path
         if not self.accepted or self.accepted["settings"] != settings or not self.has_unlabelled(question):
             return None
-        # The releases that wrote unlabelled answers dropped refused settings, but never replaced them.
+        # Earlier releases dropped a setting that the server refused, but never replaced it. So no unlabelled
+        # answer was made with a replaced setting.
         if not settings.items() <= self.requested.items():
             return None
         path = self._unlabelled_path(question)
@@ -49,7 +54,7 @@ class ChatCache:
         return path if is_same else None
 
     def has_unlabelled(self, question: Messages) -> bool:
-        """Return whether an earlier release, whose keys omitted the settings, cached an answer."""
+        """Return whether an earlier release cached an answer to this question."""
         return not self.extra_body and self._unlabelled_path(question).is_file()
 
     def store(self, question: Messages, settings: Settings, answer: Answer) -> None:

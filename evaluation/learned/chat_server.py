@@ -35,7 +35,8 @@ class ChatServer:
     Args:
         url: The server's base URL.
         model: The model's name on the server.
-        settings: The request's fields, including `max_tokens`. A field that is refused gets a fallback.
+        settings: The request's fields, including `max_tokens`. If the server refuses a field, the client
+            falls back to a request that changes or omits that field.
         extra_body: Additional fields, which are always sent unchanged and override `settings`.
         cache: The folder of cached answers.
         concurrency: The number of calls that run in parallel.
@@ -56,7 +57,7 @@ class ChatServer:
         retries: int,
     ) -> None:
         self.url, self.model, self.extra_body, self.concurrency = url, model, extra_body, concurrency
-        self.key = os.environ.get(_KEY_VARIABLE, "").strip()
+        self.key = os.environ.get(_KEY_VARIABLE, "").strip()  # the API key
         if not (self.key.isascii() and self.key.isprintable()):  # the client's error would quote the key
             raise UserError(f"{_KEY_VARIABLE} contains an invalid character, such as a line break.")
         # The client requires a key, even though a local server needs none.
@@ -111,6 +112,8 @@ class ChatServer:
             for text, question in distinct.items()
             if text not in self._refusals and not self.cache.find(question, self.settings)
         ]
+        # Earlier releases cached answers without their settings. One call (a probe) shows which settings the
+        # server accepts, and so whether those answers can be reused.
         may_probe = not self.cache.accepted and len(self._refusals) < _MOST_REFUSED_PROBES
         if may_probe and (probe := next(filter(self.cache.has_unlabelled, new), None)):
             log.info("Making one call to %s, to find out which settings its cached answers used.", self.url)
@@ -143,7 +146,7 @@ class ChatServer:
         try:
             answer = self._call(question, settings)
         except openai.APIStatusError as error:
-            complaint, status = self._without_key(error.message), error.status_code
+            complaint, status = self._without_api_key(error.message), error.status_code
             if status in (*_REFUSALS, 403) and (fallback := _fallback(settings, error.message)):
                 self._fall_back(settings, fallback, complaint)
                 self._ask(question)
@@ -171,7 +174,7 @@ class ChatServer:
         except openai.APITimeoutError:
             raise UserError(f"{self.url} timed out. Raise the timeout setting.{_RESUME_HINT}") from None
         except openai.APIConnectionError as error:
-            cause = self._without_key(str(error.__cause__ or error))
+            cause = self._without_api_key(str(error.__cause__ or error))
             raise UserError(f"Cannot reach {self.url}: {cause}.{_RESUME_HINT}") from None
         except (ValueError, TypeError, AttributeError, LookupError):
             raise UserError(
@@ -185,9 +188,9 @@ class ChatServer:
                 log.warning("%s said: %s. Now sending %s.", self.url, complaint, json.dumps(self.sent))
 
     def _no_message(self, completion: ChatCompletion) -> str:
-        return f"No message in {self._without_key(completion.to_json(indent=None, warnings=False))}"
+        return f"No message in {self._without_api_key(completion.to_json(indent=None, warnings=False))}"
 
-    def _without_key(self, text: str) -> str:
+    def _without_api_key(self, text: str) -> str:
         return (text.replace(self.key, f"${_KEY_VARIABLE}") if self.key else text)[:300].rstrip(".")
 
 
@@ -206,7 +209,8 @@ def _fallback(settings: Settings, complaint: str) -> Settings | None:
         return without("logprobs", "top_logprobs")
     if "temperature" in settings and "temperature" in words:
         return without("temperature")
-    # An error about a long prompt also names max_tokens. The limit is never dropped, since it caps the cost.
+    # An error about a long prompt also names max_tokens, so the error must also say "unsupported" or the
+    # like. The limit is renamed but never dropped, since it caps the cost.
     if "max_tokens" in settings and "max_tokens" in words and is_unsupported:
         return without("max_tokens") | {"max_completion_tokens": settings["max_tokens"]}
     return None

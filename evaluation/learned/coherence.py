@@ -37,5 +37,9 @@ class Coherence(Metric):
         return [next(scores) if row.utterances else None for row in replies]
 
     def counts(self, replies: Replies) -> list[tuple[float, int]]:
-        """Leave openings out of the counts. Treated as missing values, they could reverse any gap."""
+        """Return a (score, 1) pair for each reply, or (0, 0) for a dialogue's opening.
+
+        Overriding this method keeps openings from being treated as missing values. A difference between two
+        models is not significant if missing values could reverse it, and openings could reverse any.
+        """
         return [(0, 0) if value is None else (value, 1) for value in self.values(replies)]

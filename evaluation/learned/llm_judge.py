@@ -23,12 +23,12 @@ class LlmJudgeOptions:
     url: str | None = None
     model: str | None = None
     criterion: str = "appropriateness"
-    context_turns: int = 20
-    max_tokens: int = 8
-    concurrency: int = 8
-    timeout: float = 60  # seconds
+    context_turns: int = 20  # how many of the context's latest turns the LLM sees
+    max_tokens: int = 8  # the limit on the length of the LLM's answer
+    concurrency: int = 8  # parallel calls
+    timeout: float = 60  # seconds per call
     retries: int = 5
-    extra_body: dict[str, Any] = field(default_factory=dict)
+    extra_body: dict[str, Any] = field(default_factory=dict)  # additional fields for each request
 
 
 class LlmJudge(Metric):
@@ -90,6 +90,7 @@ class LlmJudge(Metric):
         self.identity = self._identity()  # the server may have refused a setting
 
     def _identity(self) -> str:
+        """Describe the model, prompt and settings. Runs' grades are compared only if this text is equal."""
         if self.server.sent == self.requested:
             return self.rubric
         return f"{self.rubric}, sent {json.dumps(self.server.sent, sort_keys=True)}"
@@ -118,7 +119,7 @@ class LlmJudge(Metric):
         return [messages(self.criterion, self._context(row), row.prediction) for row in rows]
 
     def _context(self, row: Prediction) -> Messages:
-        """Return the latest turns, and all system messages however early they came."""
+        """Return the latest turns, and every message with the chat role `system`, however early it came."""
         turns = [index for index, message in enumerate(row.messages) if message["role"] != "system"]
         dropped = set(turns[: -self.turns])
         return [message for index, message in enumerate(row.messages) if index not in dropped]

@@ -8,12 +8,14 @@ from evaluation.learned.chat_cache import Answer, Messages
 from evaluation.ratings.criteria import CRITERIA, SCALE, Criterion
 from evaluation.ratings.sheets import ROLE_LABELS, tidy_spacing
 
-# Both papers have a criterion called `informativeness`. The name without a prefix is XDailyDialog's.
+# The XDailyDialog and HDLD papers both have a criterion called `informativeness`. The name without a prefix
+# is XDailyDialog's.
 RUBRICS = {
     criterion.name: criterion for criteria in reversed(CRITERIA.values()) for criterion in criteria
 } | {"hdld_informativeness": CRITERIA["hdld"][-1]}
 
-# The special tokens of chat templates start with these characters, and a server would interpret them.
+# The special tokens of chat templates start with < or [, and a server would interpret them in the rated text.
+# Those two characters are escaped, and so are the Unicode line breaks that JSON leaves alone.
 _ESCAPES = {ord(mark): f"\\u{ord(mark):04x}" for mark in "<[\x85\u2028\u2029"}
 _GRADE = re.compile(
     r"(?:\s*<think>.*?</think>)?[\s*\"'`]*(?:(?:grade|score|rating|answer)(?: is)?[\s:*\"'`]*)?"

@@ -14,13 +14,15 @@ from evaluation.statistics.per_dialogue import Sums
 from evaluation.statistics.significance import FEWEST_DIALOGUES
 from retort_core.text import letter_tokens
 
-RATERS = "raters"
+RATERS = "raters"  # the name under which `agreement` returns the raters' correlation with each other
 _ROUNDS = 1000  # bootstrap rounds
 
 
 @dataclass(frozen=True)
 class Rated:
-    task: str
+    """One reply with its human ratings."""
+
+    task: str  # the languages of the context and the reply, such as `zh-en`
     context: list[str]
     reply: str
     references: list[str]
@@ -72,7 +74,10 @@ def predictions(rated: Sequence[Rated]) -> list[Prediction]:
 
 
 def agreement(rated: Sequence[Rated], metrics: Mapping[str, Metric]) -> dict[str, Correlation]:
-    """Correlate each metric with the mean ratings of one task's replies, on the replies it can score."""
+    """Correlate each metric with the mean ratings of one task's replies, on the replies it can score.
+
+    The entry `RATERS` correlates each rating with the mean of the other ratings of the same reply.
+    """
     rows, means = predictions(rated), np.array([fmean(item.ratings) for item in rated])
     context_ids: dict[tuple[str, ...], int] = {}
     contexts = np.array(
@@ -104,7 +109,7 @@ def agreement(rated: Sequence[Rated], metrics: Mapping[str, Metric]) -> dict[str
 
 
 def context_words(context: Sequence[str]) -> tuple[str, ...]:
-    """Return a key for a context that ignores its spacing, case and punctuation."""
+    """Normalise a context, so that contexts that differ only in spacing, case and punctuation are equal."""
     return tuple(" ".join(letter_tokens(turn)) or turn for turn in context)
 
 

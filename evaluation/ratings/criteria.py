@@ -1,9 +1,9 @@
-"""The rating criteria of each paper, on a scale from 0 to 2."""
+"""The human rating criteria of the XDailyDialog and HDLD papers, on a scale from 0 to 2."""
 
 from dataclasses import dataclass
 
 SCALE = (0, 1, 2)
-DIALOGUE_LEVEL = "xdailydialog-dialogue"
+DIALOGUE_LEVEL = "xdailydialog-dialogue"  # the criteria for rating whole conversations
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,7 @@
-"""Gaps between systems' mean ratings, with confidence intervals over both examples and raters."""
+"""Gaps between systems' mean ratings, with confidence intervals over both examples and raters.
+
+A system is a way of replying, such as a model or a baseline. A gap is the difference of two means.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,8 +12,9 @@ import numpy as np
 from evaluation.ratings.criteria import SCALE
 from evaluation.statistics.significance import FEWEST_DIALOGUES, Difference, Variance, holm
 
-# One system's grades by example, with one grade for each rater and NaN for a blank. Examples whose names are
-# equal up to the first colon come from one dialogue or group, and are resampled together.
+# One system's grades by example name, with one grade for each rater and NaN for a blank. A name starts with
+# the example's dialogue, or group of related dialogues, and a colon. Examples with the same start are
+# resampled together.
 Grades = Mapping[str, Sequence[float]]
 
 
@@ -36,7 +40,8 @@ def rating_gaps(systems: Mapping[str, Grades]) -> list[RatingGap]:
 
 def _gap(systems: Mapping[str, Grades], system: str, against: str) -> RatingGap | None:
     sides = [systems[system], systems[against]]
-    # An example that is unrated for one system is dropped for both. Whole conversations are not paired.
+    # An example that is left blank for one system is dropped for both. An example that only one system has is
+    # kept, as happens when each system held different conversations.
     blank = {example for side in sides for example, grades in side.items() if np.isnan(grades).all()}
     examples = [sorted(side.keys() - blank) for side in sides]
     if not all(examples):

@@ -1,4 +1,8 @@
-"""Scoring filled-in sheets: each system's mean ratings, the gaps, and the agreement between raters."""
+"""Scoring filled-in rating sheets: each system's mean ratings, their differences, and rater agreement.
+
+A system is a way of replying, such as a model or a baseline. An item is one row of a sheet. The sheets are
+blind, and `key` is their answer key, which records the systems that wrote each item.
+"""
 
 import math
 import re
@@ -41,7 +45,11 @@ class RatingResults:
 
 
 def sheets_in(folder: Path) -> list[Path]:
-    """Return the folder's sheets. Workbooks are included, so that they raise an error and are not missed."""
+    """Return the folder's sheets.
+
+    Workbooks such as .xlsx cannot be read. They are listed anyway, so that reading them raises an error and
+    no rater's work is skipped silently.
+    """
     sheets = [
         path
         for path in sorted((folder / SHEETS_FOLDER).glob("*"))
@@ -104,7 +112,8 @@ def read_ratings(sheet: Path, key: Key) -> Ratings:
 def read_texts(sheets: Sequence[Path], key: Key) -> dict[str, tuple[list[dict[str, str]], str]]:
     """Read each item's messages and reply from the sheets.
 
-    The key holds no text. An item's id is a hash of its text, which shows whether a rater has edited it.
+    The answer key holds no text. An item's id is a hash of its text, which shows whether a rater has edited
+    the text.
     """
     if key.criteria == [criterion.name for criterion in CRITERIA[DIALOGUE_LEVEL]]:
         raise UserError(
@@ -172,7 +181,7 @@ def _grades(
 def _published(title: str, criteria: Sequence[str]) -> list[Published]:
     """Look up the papers' ratings for a title such as "dailydialog en-en"."""
     corpus, _, task = title.rpartition(" ")
-    # Transcripts name no corpus, and only XDailyDialog's authors rated whole conversations.
+    # Ratings of whole conversations name no corpus, and only XDailyDialog's authors published such ratings.
     return published_ratings("xdailydialog" if corpus == CONVERSATIONS else corpus, task, criteria)
 
 

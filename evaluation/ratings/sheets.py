@@ -1,4 +1,7 @@
-"""Blind, shuffled rating sheets, and the key that records which system wrote each reply."""
+"""Blind, shuffled rating sheets, and the answer key that records which system wrote each reply.
+
+A system is a way of replying, such as a model or a baseline. An item is one row of a sheet.
+"""
 
 import hashlib
 import json
@@ -18,8 +21,9 @@ from retort_core.files import atomic_path, read_versioned_json, write_json, writ
 KEY_FORMAT = 1
 KEY_FILE = "key.json"
 SHEETS_FOLDER = "sheets"
-CONVERSATIONS = "conversations"  # replaces the corpus's name in the key of a set of transcripts
+CONVERSATIONS = "conversations"  # replaces the corpus's name if whole conversations are rated
 EMPTY_REPLY = "(empty reply)"
+# The label that a rater sees for each chat role.
 ROLE_LABELS = {"user": "A", "assistant": "B", "system": "Background (not spoken)", "tool": "Tool output"}
 
 _LOOSE_MARK = re.compile(r" (?=[.,!?;:]+(?: |$))")
@@ -37,19 +41,19 @@ class Candidate:
     example: str
     system: str
     shown: dict[str, str]  # everything that a rater sees, by column
-    group: int | None = None  # the number of the dialogue's group; groups are resampled as a whole
+    group: int | None = None  # the dialogue's group of related dialogues, which is resampled as a whole
 
 
 @dataclass(frozen=True)
 class Key:
-    """The record of which system wrote each item on a folder's sheets."""
+    """The answer key, which records which system wrote each item on a folder's sheets."""
 
     path: Path
     criteria: list[str]
     sources: dict[str, list[tuple[str, str]]]  # by item, each task and system that gave this reply
-    examples: dict[str, str]  # by item
+    examples: dict[str, str]  # by item, the id of the test example
     seed: int
-    groups: dict[str, int]  # by item, for the dialogues that belong to a group
+    groups: dict[str, int]  # by item, the number of its group of related dialogues, if it has one
 
     @classmethod
     def in_folder(cls, folder: Path) -> "Key":
@@ -97,7 +101,10 @@ class Key:
 def reply_columns(
     context: Sequence[Mapping[str, str]], reply: str, capitals: Mapping[str, str]
 ) -> dict[str, str]:
-    """Lay out a reply and its context's messages for a rater. The speaker who replies is B."""
+    """Lay out a reply and its context's messages for a rater. The speaker who replies is B.
+
+    `capitals` is the result of `usual_capitals`.
+    """
     turns = [f"{ROLE_LABELS[message['role']]}: {tidy_spacing(message['content'])}" for message in context]
     return {"context": "\n".join(turns), "reply": with_capitals(tidy_spacing(reply), capitals) or EMPTY_REPLY}
 

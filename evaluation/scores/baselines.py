@@ -17,14 +17,18 @@ _TRAIN_BLOCK = 16_384
 _QUERY_BLOCK = 512
 _COMMON_TERMS = 128
 _LATEST_UTTERANCES = 50  # without a limit, the work would be quadratic in a dialogue's length
-_CANDIDATES, _SAMPLE = 100_000, 2000  # how many responses `constant_reply` tries, and scores against
+# `constant_reply` tries this many responses, and scores each against a sample of this size.
+_CANDIDATES, _SAMPLE = 100_000, 2000
 _NO_CONTEXT = ""  # the term for an empty context, so that dialogue openings match each other
 
-Labels = frozenset[tuple[str, int]]  # a response's known labels, as pairs of kind and value
+Labels = frozenset[tuple[str, int]]  # a response's known act, emotion and topic, as (kind, value) pairs
 
 
 class Task(NamedTuple):
-    """One task's training examples, and the test contexts to reply to. Contexts hold no grounding."""
+    """The training examples of one language pair, and the test contexts to reply to.
+
+    Contexts hold only utterances, without background text such as a persona.
+    """
 
     train_contexts: Sequence[Sequence[str]]
     train_responses: Sequence[str]
@@ -33,7 +37,7 @@ class Task(NamedTuple):
 
 
 class Baseline(NamedTuple):
-    meaning: str
+    meaning: str  # a description for tables
     replies: Callable[[Task], list[str]]
     reads_labels: bool = False  # whether it picks a training response, so that labels can narrow the choice
 
@@ -63,7 +67,7 @@ def labelled_replies(
 ) -> list[str]:
     """Run the baseline for each test example on the training examples that share its known labels.
 
-    If no training example matches, the topic is ignored, then the emotion, then the act.
+    If no training example matches, the topic is ignored, then the emotion, then the dialogue act.
     """
     train_rows: dict[Labels, list[int]] = {}
     for row, present in enumerate(train_labels):

@@ -1,4 +1,7 @@
-"""The metrics that every run is scored with. Add a new built-in metric to METRICS."""
+"""The metrics that every run is scored with. Add a new built-in metric to METRICS.
+
+`evaluation.metric.Metric` explains the class attributes, such as `tested` and `minor`.
+"""
 
 from collections.abc import Callable
 from functools import partial

@@ -18,6 +18,9 @@ def context_use(
     """Return both perplexities and their ratio, from each example's negative log-likelihoods.
 
     The ratio's confidence interval comes from a bootstrap over whole dialogues.
+
+    The ratio is the perplexity with shuffled contexts divided by that with true contexts. `tokens` and
+    `dialogues` hold each example's number of tokens and its dialogue.
     """
     groups = np.unique(dialogues, return_inverse=True)[1]
     gaps, counts = (np.bincount(groups, values) for values in (shuffled_nll - nll, tokens))
@@ -46,7 +49,8 @@ def log_ratio_over_seeds(seeds: Sequence[Mapping[str, Any]]) -> Difference | Non
     if dialogues < FEWEST_DIALOGUES:
         return None
     logs = [math.log(result["ratio"]) for result in seeds]
-    # All seeds use the same dialogues, so averaging over seeds need not reduce this variance.
+    # This is the variance from the choice of test dialogues. All seeds use the same dialogues, so it is not
+    # divided by the number of seeds.
     margin = fmean(math.log(high / low) / 2 for low, high in (result["ratio_interval"] for result in seeds))
     variances = [Variance((margin / stdtrit(dialogues - 1, 1 - SIGNIFICANT / 2)) ** 2, dialogues - 1)]
     if has_several_seeds := len(seeds) > 1:

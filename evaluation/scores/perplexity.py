@@ -1,4 +1,4 @@
-"""The likelihood of the test references under a system, per token and per byte."""
+"""The likelihood of the test references under a model, with or without kNN, per token and per byte."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,8 +8,8 @@ import numpy as np
 from evaluation.metric import Metric, Replies
 from evaluation.statistics.per_dialogue import Sums
 
-# The cap on a reference's mean loss per token. It keeps perplexity finite when a mixer gives a true token
-# zero probability.
+# The cap on a reference's mean loss per token. It keeps perplexity finite when mixing with kNN gives a true
+# token zero probability.
 MOST_LOSS = -math.log(1e-30)
 
 
@@ -33,7 +33,10 @@ LIKELIHOODS: dict[str, Metric] = {"perplexity": Perplexity(), "bits_per_byte": B
 def likelihood_statistics(
     examples: Replies, losses: Sequence[Sequence[float]], is_lossless: bool
 ) -> dict[str, Sums]:
-    """Return the statistics of one task by metric, from each reference's loss and number of tokens."""
+    """Return the statistics of one task by metric, from each reference's loss and number of tokens.
+
+    `is_lossless` says whether the tokenizer's decoding restores the references' text.
+    """
     counts = {"perplexity": losses}
     if is_lossless:  # a tokenizer that drops text, as with <unk>, would pay no loss for those bytes
         counts["bits_per_byte"] = [
@@ -47,7 +50,11 @@ def likelihood_statistics(
 
 
 def incomparable_likelihoods(runs: Sequence[Mapping[str, str | None]]) -> dict[str, str]:
-    """Return why each likelihood metric is not comparable, given the runs' `reference_tokens` hashes."""
+    """Return the likelihood metrics that cannot be compared between these runs, each with the reason.
+
+    Each run gives three hashes: `tokens` of each reference's number of tokens, `pieces` of the tokens
+    themselves, and `scored` of which references were scored.
+    """
 
     def differ(key: str) -> bool:
         return len({run.get(key) for run in runs} - {None}) > 1

@@ -1,4 +1,4 @@
-"""The published results of the two papers, and the settings to which they apply.
+"""The published results of XDailyDialog and HDLD, and the experimental setups to which they apply.
 
 published.csv restates Tables 2, 4 and 6 of XDailyDialog (Liu et al. 2023), with BLEU and Distinct multiplied
 by 100, and Tables 2 and 3 of HDLD (Lv et al. 2023). Its `rated_` columns hold the mean human ratings in
@@ -19,9 +19,11 @@ _HDLD_TEST_EXAMPLES = {"dailydialog": 3_659, "opensubtitles": 22_413}
 
 @dataclass(frozen=True)
 class Setting:
+    """A run's experimental setup, which decides whether a paper's results are comparable with the run's."""
+
     corpus: str
-    trained_tasks: Sequence[str]
-    turns: str
+    trained_tasks: Sequence[str]  # language pairs, such as `zh-en`
+    turns: str  # the value of `data.turns`, which chooses the utterances that are used as responses
     test_dialogues: int
     test_examples: int  # in one task
 

@@ -9,7 +9,7 @@ from scipy.sparse import csr_matrix
 from evaluation.metric import Metric, Replies
 from retort_core.text import word_tokens
 
-OTHER_REFERENCES = 32
+OTHER_REFERENCES = 32  # how many other examples' references estimate a reply's chance overlap
 
 
 class F1Gain(Metric):

@@ -1,4 +1,8 @@
-"""Scores of each task on all its examples, and on the clean, novel and leaked ones."""
+"""Scores of each task on all its examples, and on the clean, novel and leaked ones.
+
+A task is a language pair, such as `zh-en`. A leaked dialogue is a near copy of training data, and every other
+dialogue is clean. A clean dialogue is novel if it is no paraphrase of training data either.
+"""
 
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -30,8 +34,10 @@ class TaskDialogues:
     Attributes:
         sizes: The dialogue's number of examples.
         subsets: The narrowest subset that contains the dialogue.
-        groups: The number of the dialogue's group, if it has one. The bootstrap resamples whole groups.
+        groups: The number of the dialogue's group of related dialogues, if it has one. The bootstrap
+            resamples whole groups.
         seen: For each learned metric, the positions of the dialogues that overlap the metric's training data.
+            Each position maps to the narrowest subset that this overlap allows.
     """
 
     sizes: list[int]
@@ -41,7 +47,7 @@ class TaskDialogues:
 
     @classmethod
     def of(cls, examples: Sequence[Prediction], seen: Mapping[str, Seen] | None = None) -> "TaskDialogues":
-        """Describe one task's dialogues. `seen` has each learned metric's leak flags, by dialogue id."""
+        """Describe one task's dialogues. `seen` is like the attribute, but keyed by dialogue id."""
         dialogues = Replies(examples).dialogues
         first_examples = [examples[rows[0]] for rows in dialogues]
         numbers: dict[str, int] = {}  # groups are numbered, since a group's name may identify a person
@@ -61,7 +67,7 @@ class TaskDialogues:
 
     @classmethod
     def shared(cls, runs: Sequence["TaskDialogues"]) -> "TaskDialogues":
-        """Combine several runs' flags for the same dialogues. The order of the runs does not matter.
+        """Merge several runs' descriptions of the same dialogues. The order of the runs does not matter.
 
         A dialogue is clean or novel only if it is so in every run. Dialogues that share a group in any run
         share a group in the result.
@@ -80,7 +86,11 @@ class TaskDialogues:
         return cls(runs[0].sizes, subsets, connected_components(links, directed=False)[1].tolist(), seen)
 
     def units(self, subset: str, metric: str | None = None) -> list[list[int]]:
-        """Return the units of resampling in a subset. A unit lists the positions of a group's dialogues."""
+        """Return a subset's dialogues as units, which the bootstrap resamples whole.
+
+        A unit lists the positions of one group's dialogues, or of one dialogue that has no group. With
+        `metric`, overlap with that metric's training data counts as a leak too.
+        """
         seen = self.seen.get(metric or "", {})
         units: dict[Hashable, list[int]] = {}
         for position, (flag, group) in enumerate(zip(self.subsets, self.groups, strict=True)):

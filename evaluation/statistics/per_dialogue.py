@@ -15,12 +15,13 @@ from evaluation.counts import percent
 _BOOTSTRAP_ROUNDS = 1000
 
 Formula = Callable[[np.ndarray], np.ndarray]  # from totals (..., columns) to scores (...)
-# The units of resampling. A unit is one dialogue's position, or the positions of a group's dialogues.
+# The units that the bootstrap resamples. A unit is one dialogue's position, or the positions of a group of
+# related dialogues, such as the parts of one conversation.
 Units = Sequence[int | Sequence[int]]
 
 
 class Statistic(Protocol):
-    """One metric's statistics for each dialogue of one system's replies."""
+    """One metric's statistics for each dialogue, for the replies of one system (a model or a baseline)."""
 
     def __len__(self) -> int: ...
 
@@ -81,7 +82,8 @@ class Means(Sums):
         return cls(np.array(counts, dtype=np.float64).reshape(-1, 2), ratio, [flat[span] for span in spans])
 
     def select(self, units: Units) -> "Means":
-        # A metric may cover only a sample of the dialogues. The others must not add to the sample size.
+        # A metric may have been computed on only a sample of the dialogues. The other dialogues have no
+        # values, and are dropped so that they do not add to the sample size.
         values = _concatenate_by_unit(self.values, units)
         sampled = np.array([len(unit) > 0 for unit in values], dtype=bool)
         return Means(unit_sums(self.counts, units)[sampled], ratio, [unit for unit in values if len(unit)])
@@ -157,8 +159,8 @@ def packed(statistic: Statistic) -> dict[str, Any]:
         return {"columns": [column.tolist() for column in columns]}
     if not isinstance(statistic, DistinctGrams):
         raise TypeError(f"A {type(statistic).__name__} cannot be stored.")
-    # A hash could be reversed by trying n-grams, so each n-gram is stored as its frequency rank. Most n-grams
-    # occur in only one dialogue, and for those a count is enough.
+    # The ids are hashes, which could be reversed by trying n-grams. So each n-gram is stored as its frequency
+    # rank instead. Most n-grams occur in only one dialogue, and for those a count is enough.
     frequencies = Counter(np.concatenate(statistic.ids).tolist())
     ranks = {gram: rank for rank, (gram, dialogues) in enumerate(frequencies.most_common()) if dialogues > 1}
     shared = [sorted(ranks[gram] for gram in ids.tolist() if gram in ranks) for ids in statistic.ids]

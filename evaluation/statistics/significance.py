@@ -1,4 +1,8 @@
-"""Confidence intervals and significance tests, which include the variance between training seeds."""
+"""Confidence intervals and significance tests, which include the variance between training seeds.
+
+A system is a way of replying, such as a model or a baseline. It may have several runs, one for each training
+seed. A gap is the difference between two systems' scores.
+"""
 
 import math
 from collections.abc import Hashable, Sequence
@@ -13,7 +17,7 @@ from evaluation.statistics.per_dialogue import Means, Statistic
 
 SIGNIFICANT = 0.05  # the significance level
 FEWEST_DIALOGUES = 10  # resampling fewer dialogues gives no reliable variance
-_VARIANCE_CONFIDENCE = 0.75
+_VARIANCE_CONFIDENCE = 0.75  # the level of a variance's upper confidence limit; see `Difference.tested`
 _UNBOUNDED = (-math.inf, math.inf)
 
 
@@ -35,10 +39,12 @@ class Difference:
     gap: float
     error: float  # the standard error
     freedom: float  # the degrees of freedom
-    # False if the error omits the variance between seeds. The result then holds only for these checkpoints.
+    # Whether the error includes the variance between training seeds, so that the result is about the training
+    # methods. If not, the result holds only for these checkpoints.
     of_methods: bool
     limit: float = math.inf  # the largest gap that the metric's range allows
-    extremes: tuple[float, float] | None = None  # the lowest and highest gap that missing values allow
+    # If the metric left some replies without a value: the lowest and highest gap that any values could give.
+    extremes: tuple[float, float] | None = None
 
     @classmethod
     def tested(cls, gap: float, variances: Sequence[Variance], of_methods: bool) -> "Difference":
@@ -57,7 +63,7 @@ class Difference:
 
     @property
     def is_reversible(self) -> bool:
-        """Whether the missing values of ungraded replies could change the gap's sign."""
+        """Whether the gap's sign could change if the replies that the metric left ungraded had values."""
         if self.extremes is None:
             return False
         return min(self.gap, *self.extremes) <= 0 <= max(self.gap, *self.extremes)
@@ -118,7 +124,11 @@ class Estimate:
         return self.minus(Estimate(0, {}, np.zeros(1), self.dialogues)).interval
 
     def minus(self, other: "Estimate", same_checkpoints: bool = False) -> Difference:
-        """Return the gap to `other`, paired by dialogue. `same_checkpoints` also pairs by seed."""
+        """Return the gap to `other`, paired by dialogue.
+
+        Set `same_checkpoints` if both systems use the same trained models, as a model does with and without
+        kNN. The scores are then also paired by seed.
+        """
         variances = [Variance(float(np.square(self.deviations - other.deviations).sum()), self.dialogues - 1)]
         samples = [list(side.by_seed.values()) for side in (self, other) if side.by_seed]
         if same_checkpoints:

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BloomConfig
 from evaluation.judge import likelihood
 from evaluation.judge.contrasts import TRUE, UNUSED, WRONG, Contrasts, Talk
 from evaluation.judge.likelihood import LikelihoodGain
-from evaluation.judge.wording import evened, repetition
+from evaluation.judge.wording import normalised_text, repetition
 from retort_core.errors import UserError
 from tests.small_models import demo_corpus
 
@@ -51,9 +51,10 @@ def test_true_replies_come_in_other_lengths_and_punctuation_than_the_corpus_has(
 
 def test_a_judge_cannot_see_habits_of_spacing_and_case():
     assert {
-        evened(text) for text in ("I don’t know, Tom.", "i do n't know , tom .", "I don ' t know , Tom .")
+        normalised_text(text)
+        for text in ("I don’t know, Tom.", "i do n't know , tom .", "I don ' t know , Tom .")
     } == {"i don't know, tom."}
-    assert evened("我 很 好 ，谢谢") == evened("我很好，谢谢") == "我很好,谢谢"
+    assert normalised_text("我 很 好 ，谢谢") == normalised_text("我很好，谢谢") == "我很好,谢谢"
 
 
 @pytest.mark.parametrize(
@@ -81,7 +82,7 @@ def test_the_gain_is_that_of_plain_transformers_on_each_text_by_itself(causal_fo
             min(gain, 0) if token in before else gain for token, gain in zip(after, gains, strict=True)
         )
 
-    monkeypatch.setattr(likelihood, "_written", str)
+    monkeypatch.setattr(likelihood, "_with_usual_case", str)
     dialogues = [one.utterances["en"] for one in islice(demo_corpus(None).splits["train"], 12)]
     cases = [((turns[0], "Oh?"), reply) for turns in dialogues for reply in (turns[1], turns[2], "Yes.")]
     expected = [gain_of(f"B: {context[0]}\nA: Oh?\nB:", reply) for context, reply in cases]
