@@ -16,7 +16,7 @@ from tests.retort.real_runs import eval_here, run_here, train_here
 QUESTION, ANSWER = "Where is the old lighthouse?", "Past the second pier."
 COPYING = ["knn.k=1", "knn.weight=1", "knn.temperature=1", "knn.index=exact", "decode.max_tokens=40"]
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_report")]
+pytestmark = pytest.mark.usefixtures("without_report")
 
 
 @pytest.fixture(scope="module")
@@ -94,7 +94,7 @@ def test_adding_a_test_dialogue_marks_it_leaked(run, tmp_path, copies):
         ("a __eou__ b", [], {"task": "de-zh"}, "--translation"),
         ("a __eou__ b", [], {"translation": "c __eou__ d"}, "cross-lingual"),
         ("a __eou__ b", [], {"task": "de-zh", "translation": "c __eou__ d __eou__ e"}, "Dialogue 1 of"),
-        ("a __eou__ b", [], {"task": "de-zh", "translation": "c __eou__ d\ne __eou__ f"}, "hold 1 and 2"),
+        ("a __eou__ b", [], {"task": "de-zh", "translation": "c __eou__ d\ne __eou__ f"}, "numbers of dialogues are 1 and 2"),
         ("a __eou__", [], {}, r"new\.txt holds no response"),
     ],
 )

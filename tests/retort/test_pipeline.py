@@ -31,8 +31,6 @@ from tests.retort.real_runs import (
 )
 from tests.small_models import save_small_model
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):

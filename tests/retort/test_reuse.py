@@ -22,7 +22,7 @@ from retort.trained import TrainedRun
 from retort_core.errors import UserError
 from tests.retort.real_runs import eval_here, manuals_ideas, resume_here, train_here
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_report")]
+pytestmark = pytest.mark.usefixtures("without_report")
 
 # Small, and yet each of these settings has something to change.
 BASE = [

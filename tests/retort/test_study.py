@@ -56,7 +56,6 @@ def copied(finished, tmp_path):
     return shutil.copytree(finished[0], tmp_path / "out")
 
 
-@pytest.mark.slow
 def test_the_table_and_the_verdicts_are_those_of_compare(finished):
     out, _, summary = finished
     ours = results(out)
@@ -89,7 +88,6 @@ def test_the_table_and_the_verdicts_are_those_of_compare(finished):
     assert len(summary["claims"]) == 3 and verdict["gap"] != 0
 
 
-@pytest.mark.slow
 def test_rows_share_their_equal_stages_and_give_what_a_run_of_their_own_gives(
     finished, tmp_path, without_report
 ):
@@ -104,7 +102,6 @@ def test_rows_share_their_equal_stages_and_give_what_a_run_of_their_own_gives(
     assert read_json(alone.metrics) == read_json(beams.metrics)
 
 
-@pytest.mark.slow
 def test_only_what_is_new_or_changed_runs_and_nothing_is_lost(copied, tmp_path):
     before = results(copied)
     next(copied.glob("scores/copy-*")).unlink()  # which the folders give again
@@ -132,7 +129,6 @@ def test_only_what_is_new_or_changed_runs_and_nothing_is_lost(copied, tmp_path):
     assert folder(copied, "Beams").predictions("knn").is_file()
 
 
-@pytest.mark.slow
 def test_no_scores_are_kept_under_settings_that_did_not_make_them(copied, tmp_path, without_report, caplog):
     before, plain = results(copied), folder(copied, "Plain")
     run_here(training_job({"resume": "true", "run_dir": str(plain.path), "knn": "tuned"}, "", None, None))
@@ -147,7 +143,6 @@ def test_no_scores_are_kept_under_settings_that_did_not_make_them(copied, tmp_pa
     assert list(jobs_of(queued)) == [] and "differs in decode.beams" in caplog.text
 
 
-@pytest.mark.slow
 def test_kept_scores_alone_finish_the_study_and_hold_no_text(finished, tmp_path):
     out = tmp_path / "elsewhere"
     shutil.copytree(finished[0] / "scores", out / "scores")
@@ -186,7 +181,6 @@ def test_kept_scores_alone_finish_the_study_and_hold_no_text(finished, tmp_path)
             study_here(file, out)
 
 
-@pytest.mark.slow
 def test_a_measure_of_the_folders_joins_the_table(copied, tmp_path):
     (tmp_path / "model.bin").write_text("7")
     words = ["metrics.own._target_=tests.retort.test_measure.OwnJudge", f"metrics.own.judge={tmp_path}"]
@@ -197,7 +191,6 @@ def test_a_measure_of_the_folders_joins_the_table(copied, tmp_path):
     assert summary["claims"][0]["gap"] == 0
 
 
-@pytest.mark.slow
 def test_a_row_with_other_tokens_leaves_the_other_rows_perplexity_claims(copied, tmp_path):
     claims = [CLAIMS[0] | {"than": ["Plain", "Words"], "in": "perplexity"}]
     rows = ROWS | {"Words": {"knn": "none", "model.vocabulary": 300}}
@@ -206,7 +199,6 @@ def test_a_row_with_other_tokens_leaves_the_other_rows_perplexity_claims(copied,
     assert "perplexity" not in {cell[3] for cell in results(copied)}
 
 
-@pytest.mark.slow
 def test_other_tools_replies_get_each_verdict_and_tasks_pair_by_their_responses(tmp_path):
     references = [line for one in demo_corpus(None).splits["test"] for line in one.utterances["en"][1:]]
 
@@ -247,7 +239,6 @@ def test_other_tools_replies_get_each_verdict_and_tasks_pair_by_their_responses(
     ]
 
 
-@pytest.mark.slow
 def test_a_failed_job_stops_no_other(tmp_path):
     file = study_file(tmp_path, settings={"knn": "none"}, rows={"Broken": {"optim.lr": 1e30}, "Sound": {}})
     with pytest.raises(AssertionError, match='"runs": 1'):
@@ -394,7 +385,6 @@ def test_another_copy_of_a_corpus_is_a_change_only_if_its_content_differs(tmp_pa
     assert changes() == ["the content of data.root"]
 
 
-@pytest.mark.slow
 def test_the_terminal_shows_every_name_and_score_at_80_columns(finished, tmp_path):
     shown = command_output(study, study_file(tmp_path, **STUDY), "--out", finished[0], "--report")
     assert "…" not in shown and shown.count("\nFaster ") > 1 and "Perplexity" in shown
