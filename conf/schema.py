@@ -59,7 +59,9 @@ class TrainerSettings:
     monitor: str = "perplexity"  # the validation score that picks the best checkpoint
     # The validation dialogues for that score. `novel` ones neither copy nor paraphrase training data.
     monitor_subset: str = "novel"
-    patience: int | None = 3  # validations without improvement before early stopping; null never stops
+    # The number of validations without improvement before early stopping. If null, training never stops
+    # early.
+    patience: int | None = 3
     checkpoint_minutes: float = 30  # the longest time between saves of last.ckpt
     log_every_n_steps: int = 10
     enable_progress_bar: bool = True
@@ -125,7 +127,8 @@ class LoggerSettings:
     group: str | None = None  # null means the experiment's name, or else the model and the corpus
     job_type: str | None = None
     offline: bool = False
-    log_text: bool | None = None  # whether to upload dialogue text; null does so only for public corpora
+    # Whether to upload dialogue text. If null, text is uploaded only for public corpora.
+    log_text: bool | None = None
     log_model: bool = False  # whether to upload the config, the tokenizer and the best checkpoint
 
     def __post_init__(self) -> None:

@@ -1,7 +1,8 @@
 """Batches of padded token ids, and their weights in the loss of an optimiser step.
 
 Each row of a batch is one example: a dialogue that is cut before a response. The past is the context before
-the response. The future is the response and the utterances after it.
+the response. The future is the response and the utterances after it, which `Batch.backward` and
+`Batch.dialogue` hold. The field `Batch.future` is the exception: it leaves out the response.
 """
 
 import copy
@@ -92,33 +93,46 @@ class Padded:
 
 
 class Packed(NamedTuple):
-    """A causal model's input: source, prefix and target in one sequence, which several rows may share."""
+    """A causal model's input: each row's source, prefix and target, joined into one sequence.
+
+    If one row's sequence is the start of another's, as with two responses in one dialogue, the rows can share
+    the longer sequence. The model then reads their common tokens only once.
+    """
 
     ids: Tensor  # (sequences, length), right-padded
     places: Tensor  # (target tokens,): the position in `ids.flatten()` that predicts each token
 
     @classmethod
-    def of(cls, sequences: list[np.ndarray], targets: list[int], numbers: np.ndarray, pad: int) -> "Packed":
-        """Pack the rows' sequences, whose last `targets[row]` positions predict the target.
+    def of(
+        cls, sequences: list[np.ndarray], target_lengths: list[int], groups: np.ndarray, pad: int
+    ) -> "Packed":
+        """Pack the rows' sequences.
 
-        Rows with the same entry in `numbers` share one packed sequence, which is the longest of their
-        sequences.
+        Args:
+            sequences: Each row's token ids.
+            target_lengths: Each row's number of target tokens, which its last positions predict.
+            groups: Each row's group, counted from 0. A group's rows share the longest of their sequences.
+            pad: The padding token's id.
         """
         lengths = list(map(len, sequences))
-        longest = {numbers[row]: sequences[row] for row in np.argsort(lengths)}
-        ids = Padded.of([longest[number] for number in range(len(longest))], pad).ids
-        ends = numbers * ids.shape[1] + lengths
-        places = [np.arange(end - count, end) for end, count in zip(ends, targets, strict=True)]
+        longest = {groups[row]: sequences[row] for row in np.argsort(lengths)}
+        ids = Padded.of([longest[group] for group in range(len(longest))], pad).ids
+        ends = groups * ids.shape[1] + lengths
+        places = [np.arange(end - count, end) for end, count in zip(ends, target_lengths, strict=True)]
         return cls(ids, torch.from_numpy(np.concatenate(places)))
 
 
 @dataclass
 class Direction:
-    """A source and the utterance to predict from it.
+    """The sources and targets for one direction of prediction, forward or backward in the dialogue.
+
+    The forward direction predicts the response from the past. The backward direction predicts the past's last
+    utterance from the reversed future.
 
     Attributes:
         source: What the model reads.
-        nearest: (rows, source length), true at the source's last utterance, which the target follows.
+        nearest: (rows, source length), a mask of the source's last utterance. In the dialogue, that utterance
+            is the nearest to the target: just before it going forward, and just after it going backward.
         prefix: (rows, prefix length), the decoder's forced first ids.
         target: What the model should write. It ends with EOS, unless it was truncated.
         token_weight: 1 / the number of target tokens in the whole optimiser step, over all devices.
@@ -169,7 +183,8 @@ class Batch:
         backward: The reversed future as the source, and the past's last utterance as the target. It is set
             only with `Views.backward`.
         dialogue: The past and the future in one sequence. It is set only with `Views.dialogue`.
-        future: The utterances after the response, as a source. It is set only with `Views.future`.
+        future: The utterances after the response, as a source. Unlike `backward` and `dialogue`, this field
+            leaves out the response. It is set only with `Views.future`.
     """
 
     rows: np.ndarray

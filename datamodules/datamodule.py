@@ -46,8 +46,9 @@ class Sampling:
     These settings do not affect how tokens are sampled. A task is a pair of languages, such as `zh-en`.
 
     Attributes:
-        validation_examples: The most examples per task for the validation perplexity. None uses them all.
-        validation_replies: The most examples per task to generate and score replies for. 0 generates none.
+        validation_examples: The most examples per task for the validation perplexity. If None, all are used.
+        validation_replies: The most examples per task to generate and score replies for. If 0, no replies
+            are generated.
         validation_subset: The dialogues whose score selects the best checkpoint: `all`, `clean` (not near
             copies of training data) or `novel` (clean, and not paraphrases of training data either).
         decoded_together: The most contexts in one decoding batch.

@@ -36,8 +36,8 @@ class Dialogue:
         acts: A label for each utterance.
         emotions: A label for each utterance.
         bad_labels: Whether the corpus gave unusable labels, such as fewer acts than utterances.
-        response_turns: The utterances, counted from 0, that may be used as responses. None allows every
-            utterance that follows another utterance or the grounding.
+        response_turns: The utterances, counted from 0, that may be used as responses. If None, every
+            utterance that follows another utterance or the grounding may be used.
         roles: Who said each utterance: `user`, `assistant`, `tool`, `system`, or a speaker's name. None
             means that two speakers alternate.
         grounding: Text that the model reads first, such as a persona or a document. The leak audit ignores

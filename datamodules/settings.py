@@ -51,20 +51,22 @@ class Limits:
 class DataSettings:
     name: str = "demo"
     reader: str = "datamodules.corpora.demo.read"  # the import path of the function that reads the corpus
-    root: str | None = None  # the corpus's folder, file or archive; null downloads a known corpus
+    # The corpus's folder, file or archive. If null, a known corpus is downloaded.
+    root: str | None = None
     tasks: list[str] = field(default_factory=lambda: ["en-en"])
     turns: str = "all"  # which utterances are responses: all, released, hdld or reversed
     limit: int | None = None  # use only this many dialogues from the start of each split
     test_examples: int | None = None  # test on a fixed sample of this many examples per task
     references: str | None = None  # a file of extra reference replies for the test examples
     split_seed: int = 0  # the seed for creating splits that the corpus lacks
-    # True removes the training dialogues that held-out dialogues copy. "novel" also removes those that
-    # held-out dialogues paraphrase.
+    # If true, the training dialogues that held-out dialogues copy are removed. If `novel`, those that
+    # held-out dialogues paraphrase are removed too.
     dedupe: Any = False
     # A held-out dialogue is leaked if one training dialogue contains at least this share of its 4-grams.
     leak_threshold: float = 0.25
     labels: bool = True  # whether the model reads the response's topic, act and emotion
-    test_labels: bool = True  # false hides the labels at test time from a model that was trained with them
+    # If false, the labels are hidden at test time from a model that was trained with them.
+    test_labels: bool = True
     label_dropout: float = 0.1  # the probability that a label reads as unknown in training
     # The next three are the length limits that `Limits` describes. A null limit is derived from the training
     # split and the model's maximum length.
@@ -73,7 +75,8 @@ class DataSettings:
     utterance_tokens: int | None = None
     batch_size: int | None = None  # examples per optimiser step, over all devices
     batch_tokens: int | None = 1024  # padded source tokens per optimiser step, over all devices
-    device_tokens: int | None = None  # tokens per forward pass; null derives it from the device's memory
+    # Tokens per forward pass. If null, the number is derived from the device's memory.
+    device_tokens: int | None = None
 
     def __post_init__(self) -> None:
         self.tasks = [str(Task.parse(name)) for name in self.tasks]

@@ -14,7 +14,7 @@ class Phase:
     Attributes:
         name: The name in the logs, and the value of the method's `training_phase`.
         trains: The modules to train. All other modules are frozen, with dropout disabled.
-        max_steps: The phase's step limit. None uses the trainer's limits.
+        max_steps: The phase's step limit. If None, the trainer's limits apply.
         optim: The `optim` settings that differ in this phase, such as `{"lr": 1e-3}`.
     """
 

@@ -311,7 +311,7 @@ class Seq2Seq(LightningModule):
         Args:
             checkpoint_path: A run's checkpoint, or a checkpoint that a Trainer saved.
             map_location: The device for the method. The default is the CPU.
-            strict: False allows missing and unexpected weights.
+            strict: If False, missing and unexpected weights are allowed.
             weights_only: Ignored. Checkpoints always load with `weights_only=True`.
 
         Returns:

@@ -11,7 +11,8 @@ from retort_core.errors import UserError, require, require_choice
 class ModelSettings:
     name: str = "tiny"  # the model's name in reports
     _target_: str = "lightning_modules.seq2seq.Seq2Seq"  # the LightningModule that trains the model
-    pretrained: str | None = None  # a Hub id, a model folder or a run folder; null trains from scratch
+    # A Hub id, a model folder or a run folder. If null, the model is trained from scratch.
+    pretrained: str | None = None
     revision: str | None = None  # a Hub model's branch, tag or commit; null means the main branch
     trim_vocabulary: bool = False  # drop the pretrained tokens that the training text does not need
     # The size of a model trained from scratch.
@@ -88,9 +89,10 @@ class DecodeSettings:
     top_p: float | None = None
     temperature: float | None = None
     seed: int | None = None  # the sampling seed; null means the run's seed
-    max_tokens: int | None = None  # null derives the limit from the training responses' lengths
+    max_tokens: int | None = None  # if null, the limit is derived from the training responses' lengths
     min_tokens: int = 0
-    no_repeat_ngram: int = 0  # no n-gram of this length may occur twice in a reply; 0 allows repeats
+    # No n-gram of this length may occur twice in a reply. If 0, repeats are allowed.
+    no_repeat_ngram: int = 0
     repetition_penalty: float = 1.0
     batch_size: int = 128  # the most contexts, or reranking candidates, that are decoded at once
 

@@ -26,7 +26,7 @@ def distinct_counts(neighbours: Neighbours) -> Tensor:
 @dataclass
 class MetaKOptions:
     k: int = 64
-    temperature: float | None = None  # null uses the temperature of the best plain interpolation
+    temperature: float | None = None  # if null, the temperature of the best plain interpolation is used
 
 
 class MetaK(Mixer):

@@ -33,7 +33,8 @@ class KnnSettings:
     index: str = "auto"  # auto, exact or a faiss factory string
     # `index=auto` starts from these two values, and raises them until the search's recall is high enough.
     probes: int | None = None  # the number of IVF clusters that a query searches; null means 16
-    rerank: int | None = None  # candidates per neighbour to sort by exact distance; null means 3, and 0 none
+    # The candidates per neighbour to sort by exact distance. If null, there are 3. If 0, nothing is sorted.
+    rerank: int | None = None
     key_layer: str = "auto"  # the decoder layer whose states are stored
     transform: str = "learned"  # the linear map from such a state to a datastore key
     key_width: int = 256  # the maximum width of the keys under a learned transform

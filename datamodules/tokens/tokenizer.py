@@ -55,7 +55,7 @@ class TokenLayout:
     leading_space: bool | None = None  # adds a space before each utterance, for use with `separators`
     # The special tokens that the chat template writes. A base model may never have seen them.
     template_tokens: list[int] | None = None
-    # True selects the truncation rules of older releases, for runs that were trained with them. A truncated
+    # If true, older releases' truncation rules apply, for runs that were trained with them. A truncated
     # response then ends with EOS. A persona or document is then truncated to leave room for the longest
     # allowed utterance, even if the last utterance is shorter. The run stores this flag, and the tokenizer's
     # files do not.

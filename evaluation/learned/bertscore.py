@@ -56,8 +56,9 @@ def default_model(language: str) -> str:
 
 @dataclass
 class BertScoreOptions:
-    model: str | None = None  # null chooses a model by the replies' language
-    layer: int | None = None  # null takes the model's entry in LAYERS, and -1 is the last layer
+    model: str | None = None  # if null, a model is chosen by the replies' language
+    # If null, the model's entry in LAYERS is used. A value of -1 means the last layer.
+    layer: int | None = None
     batch_size: int = 64
 
 

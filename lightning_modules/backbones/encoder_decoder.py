@@ -18,7 +18,7 @@ from datamodules.tokens.tokenizer import DialogueTokenizer
 from lightning_modules.backbones.backbone import Shape, StockBackbone, TokenStates, cache_argument
 from lightning_modules.backbones.families import family_of
 from lightning_modules.backbones.lora import has_adapters
-from lightning_modules.backbones.shortcuts import sharing_memory, skipping_padding, sparse_lookups
+from lightning_modules.backbones.shortcuts import sharing_encoder_states, skipping_padding, sparse_lookups
 from lightning_modules.inference.decoding import Steps
 from retort_core.devices import autocast_dtype
 
@@ -250,7 +250,9 @@ class _CachedSteps:
         backbone, family = self.backbone, self.backbone.family
         # Only the first step projects the encoder's states to keys and values.
         unpadded = nullcontext() if self.begun else backbone.unpadded(backbone.decoder, ids >= 0, self.mask)
-        sharing = sharing_memory(map(family.cross_attention, family.layers(backbone.decoder)), self.beams)
+        sharing = sharing_encoder_states(
+            map(family.cross_attention, family.layers(backbone.decoder)), self.beams
+        )
         with unpadded, sharing, backbone.recording_keys(self.key_layer) as recorded:
             states = backbone.decode(ids, self.memory, self.mask, self.cache)[:, -1]
         self.begun = True

@@ -17,7 +17,8 @@ class _RealPositions:
 
     def __init__(self, mask: Tensor) -> None:
         self.shape, self.places = mask.shape, mask.flatten().nonzero()[:, 0]
-        self.sources = (mask.flatten().cumsum(0) - 1).clamp(min=0)  # padding repeats the previous state
+        # For each padded position, the index of its packed state. Padding repeats the previous real state.
+        self.gather_indices = (mask.flatten().cumsum(0) - 1).clamp(min=0)
         self.latest: tuple[Tensor, Tensor] | None = None
 
     def pack(self, _: nn.Module, inputs: tuple[Tensor]) -> Tensor:
@@ -30,8 +31,9 @@ class _RealPositions:
         return self.latest[1]
 
     def unpack(self, _: nn.Module, __: Any, packed: Tensor) -> Tensor:
-        # Copying into a tensor of zeros would keep `packed` in memory for the backward pass.
-        return packed.index_select(0, self.sources).unflatten(0, self.shape)
+        # Gather instead of copying `packed` into a tensor of zeros. The copy would make autograd keep
+        # `packed` in memory until the backward pass.
+        return packed.index_select(0, self.gather_indices).unflatten(0, self.shape)
 
 
 @contextmanager
@@ -82,10 +84,11 @@ def sparse_lookups(stack: nn.Module, table: Tensor) -> Iterator[None]:
 
 
 @contextmanager
-def sharing_memory(attentions: Iterable[nn.Module], beams: int) -> Iterator[None]:
+def sharing_encoder_states(attentions: Iterable[nn.Module], beams: int) -> Iterator[None]:
     """Make the beams of a context share one copy of the cross-attention keys and values.
 
-    The hooks present a context's beams to cross-attention as one row with several queries.
+    The keys and values come from the encoder's states, which are the same for every beam. The hooks present a
+    context's beams to cross-attention as one row with several queries.
     """
 
     def fold(

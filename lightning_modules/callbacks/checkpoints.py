@@ -31,7 +31,7 @@ class Monitor(NamedTuple):
     key: str  # the key under which the score is logged
     higher_is_better: bool
     patience: int | None  # the validations without improvement before fit stops; None never stops early
-    chooses: bool = True  # False keeps the latest weights and disables early stopping
+    chooses: bool = True  # if False, the latest weights are kept and early stopping is disabled
 
 
 @dataclass(eq=False)

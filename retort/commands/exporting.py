@@ -1,7 +1,7 @@
 """Exporting a run's model as an ordinary `transformers` folder, with a model card.
 
-"Plain" here means usable with `transformers` alone. The source is the model's input: the context, with any
-special tokens.
+"Plain" here means usable with `transformers` alone. "Source" means the model's input, as in "source and
+target": the dialogue's context, with any special tokens.
 """
 
 from dataclasses import replace
@@ -59,14 +59,14 @@ def export_run(path: Path, target: Path) -> list[str]:
     layout, plain = tokenizer.layout, _plain_tokenizer(tokenizer, config, labels)
     model = load_backbone(folder.best_checkpoint, tokenizer).model
     prefix = layout.decoder_prefixes.get(config.data.parsed_tasks[0].response, [])
-    rules = _reply_only_rules(config.decode, layout)
-    model.generation_config = _generation_config(config.decode, layout, prefix, rules)
-    differences = _differences(config, layout, rules)
+    left_out = _unexportable_settings(config.decode, layout)
+    model.generation_config = _generation_config(config.decode, layout, prefix, left_out)
+    differences = _differences(config, layout, left_out)
     differences += _template_differences(tokenizer)
     differences += _token_differences(run.predictions("model"), tokenizer, plain, config)
     if any(UNKNOWN_WORD in row.prediction for row in run.predictions("model")):
         differences.append(f"The run's replies keep {UNKNOWN_WORD}, which skip_special_tokens=True removes.")
-    card = _model_card(run, config, tokenizer, labels, rules, differences)
+    card = _model_card(run, config, tokenizer, labels, left_out, differences)
     origin = origin_of(run)
     origin.write_into(model.config)
     with filling(target) as staged:
@@ -78,7 +78,7 @@ def export_run(path: Path, target: Path) -> list[str]:
 
 
 def _default_labels(run: Run, tokenizer: DialogueTokenizer, config: Config) -> str:
-    """Return the label tokens that the run's model gets when the user sets no label."""
+    """Return the tokens for the reply's topic, act and emotion that the model gets if the user sets none."""
     stand_ins = run.training_labels.stand_ins
     kinds = tokenizer.layout.labels if config.data.labels else {}
     return "".join(tokenizer.piece(ids[stand_ins.get(kind, -1) + 1]) for kind, ids in kinds.items())
@@ -103,14 +103,18 @@ def _plain_tokenizer(tokenizer: DialogueTokenizer, config: Config, labels: str) 
     return PreTrainedTokenizerFast(tokenizer_object=plain, **special)
 
 
-def _reply_only_rules(decode: DecodeSettings, layout: TokenLayout) -> list[str]:
-    """Return the settings that a run applies only to the reply, but `generate` also to the prompt."""
+def _unexportable_settings(decode: DecodeSettings, layout: TokenLayout) -> list[str]:
+    """Return the names of the decoding settings that must be left out of the generation config.
+
+    A run looks for repetition only within the reply. Plain `generate` also looks at the tokens before the
+    reply, so the same setting would give different replies.
+    """
     prefix_holds_eos = any(layout.eos in prefix for prefix in layout.decoder_prefixes.values())
-    rules = {
+    differs = {
         "repetition_penalty": decode.repetition_penalty != 1 and (layout.causal or prefix_holds_eos),
         "no_repeat_ngram": decode.no_repeat_ngram and layout.causal,
     }
-    return [name for name, differs in rules.items() if differs]
+    return [name for name in differs if differs[name]]
 
 
 def _generation_config(
@@ -133,12 +137,12 @@ def _generation_config(
     )
 
 
-def _differences(config: Config, layout: TokenLayout, rules: list[str]) -> list[str]:
+def _differences(config: Config, layout: TokenLayout, left_out: list[str]) -> list[str]:
     data, counted = config.data, "prompt" if layout.causal else "decoder's start, which is also its end token"
     sentences = [
         f"decode.{name}={getattr(config.decode, name)} is not in the generation config, because transformers "
         f"would also count the {counted}. The model card's code applies it to the reply alone."
-        for name in rules
+        for name in left_out
     ]
     if config.knn.enabled:
         sentences.append("The kNN datastore is not exported.")
@@ -234,7 +238,7 @@ def _model_card(
     config: Config,
     tokenizer: DialogueTokenizer,
     labels: str,
-    rules: list[str],
+    left_out: list[str],
     differences: list[str],
 ) -> str:
     layout, metrics, pretrained = tokenizer.layout, run.scores(), config.model.pretrained
@@ -259,7 +263,7 @@ def _model_card(
         apostrophe=SPACED_APOSTROPHE.pattern,
         needless_space=NEEDLESS_SPACE.pattern,
         prefixes=layout.decoder_prefixes,
-        rules=rules,
+        rules=left_out,
         differences=differences,
         scores=metrics["systems"]["model"],
         signature=metrics["signature"],

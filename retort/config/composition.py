@@ -238,7 +238,7 @@ def _setting_type(key: str, values: Values, schemas: dict[str, Any]) -> Any:
             return kind
     known = flatten(values)
     if group in LIST_GROUPS and rest in values[group]:
-        return Any  # null removes the entry
+        return Any  # setting an entry to `null` removes it
     if group == "callbacks" and rest.partition(".")[0] in values[group]:
         return Any  # any argument of its constructor
     if key not in known:

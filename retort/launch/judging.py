@@ -43,7 +43,9 @@ _ACCEPTED_KEYS = (
     *("data", "optim", "name", "seed", "run_dir", "resume", "model.pretrained", "model.revision"),
     *(f"trainer.{key}" for key in _TRAINER_KEYS),
 )
-_RUN_SUBFOLDER = "unfinished"  # keeps the training checkpoint out of the hash of the judge's weights
+# A judge is identified by `weights_hash`, which covers the weights files in its folder and one level below.
+# The training checkpoint, in unfinished/checkpoints/, is two levels below, and so is not hashed.
+_RUN_SUBFOLDER = "unfinished"
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,7 @@ class JudgeJob:
         if resumes and (folder / _RUN_SUBFOLDER).is_dir():
             return cls(folder, _resumed_config(folder, defaults, overrides, config_dir))
         values = compose_config(defaults | overrides, config_dir)
+        # A judge's batches are sized in examples, so data.batch_tokens cannot replace data.batch_size.
         require(values["data"]["batch_size"], "data.batch_size", "null", "set for a judge")
         if not (resumes and (folder / RECORD).exists()):
             folder = _new_folder(values | {"name": overrides.get("name", f"judge-{values['data']['name']}")})
@@ -103,7 +106,8 @@ def _resumed_config(
     upgrade_unfinished_judge(RunFolder(folder / _RUN_SUBFOLDER))
     run = open_run(folder / _RUN_SUBFOLDER)
     overrides = without_repeated_groups(run, overrides)
-    # Choosing a group again resets its keys, and so needs the judge's defaults again.
+    # An override that selects a config group, such as data=demo, discards the saved settings of that group.
+    # The judge's defaults must then be reapplied.
     values = compose_config(
         defaults | overrides if overrides.keys() & GROUPS else overrides, config_dir, run.saved
     )

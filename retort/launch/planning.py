@@ -78,13 +78,13 @@ def _resume_job(run: Run, overrides: Overrides, config_dir: Path | None) -> Job:
 def refuse_resume(run: Run, values: Values, stages: Sequence[Stage], reason: str) -> None:
     """Refuse a new value for any setting that a finished stage has read, or that one of `stages` reads.
 
-    `stages` are the run's final stages: a resume may continue them, but never restarts them. `reason` opens
+    `stages` are the stages that are never redone: a resume may only continue them. `reason` opens
     the error message.
     """
-    used, final = with_newer_options(run.saved, values), {stage.name for stage in stages}
+    used, never_redone = with_newer_options(run.saved, values), {stage.name for stage in stages}
     reads = [key for stage in stages for key in stage.fixed_settings(values)]
     for name, entry in run.stages.items():
-        if name not in final:
+        if name not in never_redone:
             reads += entry["reads"]
         elif "evaluates" not in run.record:
             # Compare with the values that the stage recorded, since config.yaml may have been edited.

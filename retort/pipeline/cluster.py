@@ -6,7 +6,8 @@ import os
 def external_launcher() -> str | None:
     if "TORCHELASTIC_RUN_ID" in os.environ:
         return "torchrun"
-    # Only srun sets this variable. A batch script's shell is one process, whatever the job reserved.
+    # Only srun sets SLURM_STEP_NUM_TASKS. SLURM_NTASKS would mislead: sbatch also sets it for a batch script,
+    # which runs as one process however many tasks the job reserved.
     if int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
         from lightning.pytorch.plugins.environments import SLURMEnvironment  # a slow import
 

@@ -1,7 +1,7 @@
 """The runner, which executes a run's unfinished stages.
 
 A stage's fingerprint lists the settings, data and code that its result depends on. Its `needs` are the stages
-whose results it reads. A final stage, such as fit, is never redone within a run.
+whose results it reads. Some stages, such as fit, are never redone within a run.
 
 In a multi-process run, every process iterates over all stages. `ranks.on_first` calls a function on rank 0
 and gives its result to every process.
@@ -44,7 +44,7 @@ class Runner:
 
     def check(self) -> None:
         for stage in self.stages.values():
-            if not (stage.is_final and stage.name in self.run.stages):
+            if not (stage.is_never_redone and stage.name in self.run.stages):
                 stage.check(self.run)
 
     def fingerprint(self, stage: Stage) -> Fingerprint:
@@ -79,12 +79,16 @@ class Runner:
         """Reuse the other run's results wherever the fingerprints match, by hard-linking their files."""
         equal = self._matching_stages(other)
         # A `retort eval` that changes no setting is a request to test again. The stages that run the model on
-        # the test set (those with `rounds`) are then not reused.
-        tests_again = all(stage.is_final or name in equal for name, stage in self.stages.items())
+        # the test set (those with `depends_on_rounding`) are then not reused.
+        tests_again = all(stage.is_never_redone or name in equal for name, stage in self.stages.items())
         entries = dict(self.run.stages)
         for name, wanted in equal.items():
             stage = self.stages[name]
-            is_reusable = stage.is_shared and not (tests_again and stage.rounds) and _has_result(other, stage)
+            is_reusable = (
+                stage.is_shared
+                and not (tests_again and stage.depends_on_rounding)
+                and _has_result(other, stage)
+            )
             if is_reusable and name not in entries and entries.keys() >= set(stage.needs):
                 link_result(stage, other, self.run.folder.path)
                 fingerprint = Fingerprint.merged(
@@ -98,11 +102,11 @@ class Runner:
     def _matching_stages(self, other: Run) -> dict[str, Fingerprint]:
         """Find the stages whose inputs, and whose needs' inputs, are the same in the other run."""
         equal: dict[str, Fingerprint] = {}
-        # A final stage is compared by its output's hash, which is part of later stages' fingerprints.
-        final = [name for name, stage in self.stages.items() if stage.is_final]
+        # A stage that is never redone is compared by its output's hash, which later fingerprints include.
+        never_redone = [name for name, stage in self.stages.items() if stage.is_never_redone]
         for name, stage in self.stages.items():
-            needs_are_equal = all(need in equal or need in final for need in stage.needs)
-            if not stage.is_final and needs_are_equal and (entry := other.stages.get(name)):
+            needs_are_equal = all(need in equal or need in never_redone for need in stage.needs)
+            if not stage.is_never_redone and needs_are_equal and (entry := other.stages.get(name)):
                 wanted = self.fingerprint(stage)
                 if _has_same_inputs(entry, stage, wanted) and entry["rounding"] == self._rounding_factors(
                     stage
@@ -126,8 +130,8 @@ class Runner:
             ranks.on_first(lambda: self._finish(stage, wanted, stage.run(run), start))
 
     def _is_done(self, stage: Stage) -> bool:
-        if stage.is_final or not _has_result(self.run, stage):
-            return stage.is_final and stage.name in self.run.stages
+        if stage.is_never_redone or not _has_result(self.run, stage):
+            return stage.is_never_redone and stage.name in self.run.stages
         # Code revisions are ignored here, so that upgrading Retort does not redo a run's finished stages.
         wanted = replace(self.fingerprint(stage), revisions={})
         return _has_same_inputs(self.run.stages[stage.name], stage, wanted)
@@ -135,11 +139,11 @@ class Runner:
     def _begin(self, stage: Stage) -> Fingerprint | None:
         """Clear the stage's result and its dependents, and return its fingerprint. Return None if cached."""
         run = self.run
-        if stage.is_final:
+        if stage.is_never_redone:
             self._guard_fixed_files(stage)
         if self._is_done(stage):
             return None
-        if not stage.is_final:
+        if not stage.is_never_redone:
             run.forget(stage.name)
         if stage.distributed:
             run.update(precision=run.precision)
@@ -147,7 +151,7 @@ class Runner:
         return self.fingerprint(stage)
 
     def _guard_fixed_files(self, stage: Stage) -> None:
-        """Refuse to continue a final stage if its input files have changed since it began."""
+        """Refuse to continue a stage that is never redone if its input files changed after it began."""
         run, began_with = self.run, f"{stage.name}_began_with"
         if "evaluates" in run.record:  # `retort eval` takes the corpus and the model from another run
             return
@@ -192,7 +196,7 @@ class Runner:
 
     def _rounding_factors(self, stage: Stage) -> Values:
         """Describe the device, libraries and batch sizes, if they can change the stage's rounding."""
-        if not stage.rounds:
+        if not stage.depends_on_rounding:
             return {}
         sizes = {key: value for key, value in flatten(self.run.values).items() if key in ROUNDING}
         libraries = {name: version(name) for name in ("torch", "transformers")}

@@ -17,7 +17,7 @@ from retort_core.errors import UserError
 ALWAYS_SHOWN = ("data.dedupe", "data.tasks", "data.limit")
 _KEYS_IN_LABEL = 3
 # These settings do not change which dialogues a run trains on. Most control batching or truncation.
-_SAME_TRAINING_DATA_KEYS = tuple(
+_KEYS_NOT_AFFECTING_TRAINING_DATA = tuple(
     f"data.{key}"
     for key in (
         *("batch_size", "batch_tokens", "device_tokens", "labels", "test_labels", "label_dropout"),
@@ -42,7 +42,7 @@ def default_name(system: str, settings: Values) -> str:
 
 def affects_training_data(key: str) -> bool:
     """Return whether a setting can change the dialogues that a run trains on."""
-    return key.startswith("data.") and key not in _SAME_TRAINING_DATA_KEYS
+    return key.startswith("data.") and key not in _KEYS_NOT_AFFECTING_TRAINING_DATA
 
 
 def setting_text(value: Any) -> str:
@@ -64,7 +64,13 @@ def differing_keys(entries: Sequence[Entry]) -> list[str]:
 
 
 def add_details(entries: Sequence[Entry], always_shown: Sequence[str], roots: Mapping[Entry, str]) -> None:
-    """Add the settings that distinguish entries of the same name. `roots` has each entry's `data.root`."""
+    """Set each entry's `details` to the settings that distinguish it from entries of the same name.
+
+    Args:
+        entries: The rows of a table.
+        always_shown: The keys to show whenever they differ among `entries`, even if the names differ too.
+        roots: Each entry's `data.root`.
+    """
     shown = [key for key in dict.fromkeys(always_shown) if key in differing_keys(entries)]
     for entry in entries:
         namesakes = [other for other in entries if other.name == entry.name]
@@ -73,7 +79,8 @@ def add_details(entries: Sequence[Entry], always_shown: Sequence[str], roots: Ma
             for key in _distinguishing_keys(namesakes, shown)
             if key in entry.settings
         }
-        # A path is easier to read than the training data's hash. Use it if no path has two hashes.
+        # Show data.root instead of the training data's hash, because a path is easier to read. Keep the hash
+        # if two entries have the same path but different data, since the path would not distinguish them.
         if TRAINING_DATA in parts:
             sources = {(roots[other], other.settings.get(TRAINING_DATA)) for other in namesakes}
             if len(sources) == len({root for root, _ in sources}):
@@ -92,7 +99,8 @@ def _distinguishing_keys(namesakes: Sequence[Entry], shown: list[str]) -> list[s
     hashes = [key for key in differing if key == TRAINING_DATA or key.endswith(".hash")]
     differing.sort(key=lambda key: (key in hashes, not key.endswith(".name"), key not in ALWAYS_SHOWN))
     keys = list(shown)
-    # A difference in training data always appears in the label, unless a setting explains it.
+    # Two entries may have the same data settings and pretrained model, yet different training data, as when a
+    # file was edited. Only the training data's hash shows that difference, so the label must include it.
     causes = [key for key in every_key if affects_training_data(key) or key.startswith("model.pretrained")]
     if count_distinct([*causes, TRAINING_DATA]) > count_distinct(causes):
         keys.append(TRAINING_DATA)

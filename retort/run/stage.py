@@ -24,8 +24,9 @@ class Stage:
         settings: The dotted keys and groups that the stage reads. None means all options of the system
             that lists this stage.
         splits: The splits that the stage reads, with their flags for leaked and novel dialogues.
-        files: The files and folders outside the run that the stage reads, under any labels. They are compared
-            by content. The stage's source file and the files in its system's options are always included.
+        files: The files and folders outside the run that the stage reads. Each key is a label that you
+            choose, as in `{"lexicon": path}`. The files are compared by content. The stage's source file and
+            the files in its system's options are always included.
         needs: The names of the stages whose results this stage reads.
         publishes: The names of the scores that `publish` adds, so that a study's claims can use them.
         revision: A number to raise when a change to code outside the stage's file changes the result.
@@ -45,9 +46,10 @@ class Stage:
     # pattern matches no file, the result counts as missing and the stage runs again.
     writes: Sequence[str] = ()
     # Whether floating-point rounding may change the result on other devices, libraries or batch sizes.
-    rounds = False
-    # A final stage, such as fit, is never redone in a run, so a resume refuses changes to its inputs.
-    is_final = False
+    depends_on_rounding = False
+    # Whether the stage, like fit, is never redone once it has finished in a run. A resume then refuses
+    # changes to the stage's inputs.
+    is_never_redone = False
     is_shared = True  # whether another run, such as one from `retort eval`, may reuse the result
     stage_names: Mapping[str, str] = {}  # see `RenamingRun`
 
@@ -85,24 +87,32 @@ class Stage:
         return reads
 
     def file_hashes(self, run: Run) -> dict[str, str | None]:
-        """Hash the files that the stage reads, by label. A missing file has None, and counts as unchanged."""
+        """Hash the files that the stage reads, by label.
+
+        A missing file has None, and counts as unchanged. It has no content to compare, and a finished result
+        should stay usable after its input file is moved or deleted.
+        """
         files = {**named_files(run.values, self.reads(run.values)), **self.files}
         return {label: content_hash(Path(path)) for label, path in files.items()} | self.fixed_hashes(run)
 
     def fixed_settings(self, values: Values) -> list[str]:
-        """Return the keys and groups that a resume may not change for this final stage."""
+        """Return the keys and groups that a resume may not change, if this stage is never redone."""
         return self.reads(values)
 
     def fixed_hashes(self, run: Run) -> dict[str, str | None]:
-        """Hash the files that a resume may not change, once this final stage has made progress."""
+        """Hash the files that a resume may not change after this stage has saved progress."""
         return {}
 
     def has_progress(self, run: Run) -> bool:
-        """Return whether this unfinished final stage would continue from a saved state."""
+        """Return whether this unfinished stage would continue from a saved state. See `is_never_redone`."""
         return False
 
     def result_hash(self, run: Run) -> str | None:
-        """Hash this final stage's output. Later stages run again if the hash changes."""
+        """Hash the output of a stage that is never redone. Later stages run again if the hash changes.
+
+        The hash can change without the stage running, as when the user replaces the checkpoint or edits a
+        custom generator's code. It also shows whether two runs have the same output.
+        """
         return None
 
     def tolerates(self, key: str, run: Run) -> bool:

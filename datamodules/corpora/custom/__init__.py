@@ -53,7 +53,7 @@ def read(request: ReadRequest, options: CustomOptions) -> Corpus:
     if not request.for_testing:  # when testing, the settings may come from a run on other files
         _refuse_unread_columns(readings.values(), options, root)
     splits = {split: reading.dialogues for split, reading in readings.items()}
-    names_group_column = options.names_column("group_column")
+    names_group_column = options.requires_column("group_column")
     if (
         options.pause
         and not names_group_column
@@ -107,7 +107,7 @@ def _read_files(sources: Sequence[Source], options: CustomOptions) -> _Reading:
 
 
 def _refuse_unread_columns(readings: Collection[_Reading], options: CustomOptions, root: Path) -> None:
-    for setting in options.named_columns:
+    for setting in options.settings_requiring_columns:
         if all(setting in reading.unread_settings for reading in readings):
             raise UserError(
                 f"data.{setting} is {getattr(options, setting)}, but {root} has no such field, or its "

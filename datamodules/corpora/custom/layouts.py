@@ -81,7 +81,9 @@ class Layout:
     def _find_message(self) -> None:
         options, find = self._options, self._find
         columns = {setting: self._column(setting, *usual) for setting, usual in _USUAL_NAMES.items()}
-        self.lacking = next((key for key in columns if options.names_column(key) and not columns[key]), None)
+        self.lacking = next(
+            (key for key in columns if options.requires_column(key) and not columns[key]), None
+        )
         self.speaker, self.turn, time, message_id, parent = columns.values()
         self.text, self.role = find(options.text_column, "content", "value"), find("role", "from")
         self.calls, self.weight = find("tool_calls", "function_call"), find("weight", "loss_mask")

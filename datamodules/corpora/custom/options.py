@@ -24,36 +24,42 @@ _SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3_600, "d": 86_400}
 class CustomOptions:
     """The options of `data=custom`. A column name may also be a key of JSON objects.
 
-    For an optional column, null looks for the usual names, and `none` ignores the column.
+    If a column's setting is left at its default, which may be `null`, the reader looks for a column with one
+    of the usual names. If the setting is the word `none`, the reader ignores that optional column.
     """
 
     language: str = "en"
-    # Only this speaker's turns are responses. `any` allows every speaker. Null means the assistant, if there
-    # is one.
+    # Only this speaker's turns are responses. If `any`, every speaker's turns are. If null, only the
+    # assistant's turns are, provided that there is an assistant.
     respond_as: str | None = None
     dialogue_column: str = "dialogue_id"  # may be several names, separated by commas
     text_column: str = "text"
     speaker_column: str = "speaker"
     turn_column: str = "turn"  # the number that orders the messages of a dialogue
     time_column: str | None = None
-    day_first: bool | None = None  # for dates such as 03/04/2024; null infers it from the other dates
+    # Whether 03/04/2024 means 3 April. If null, the order is inferred from the other dates.
+    day_first: bool | None = None
     pause: str | None = None  # the silence that starts a new dialogue, such as 6h
     id_column: str | None = None  # the id of a message in a reply tree
     parent_column: str | None = None  # the id of the message that this message answers
     context_column: str = "context"
     response_column: str = "response"
-    label_column: str | None = None  # a value of 0 or false marks a pair's response as wrong
+    # The column that says whether a response fits its context. Pairs with `0` or `false` there are left out.
+    label_column: str | None = None
     messages_key: str = "messages"
     # The field with text that the model reads before the utterances, such as a document. That text comes
     # after any `system` field.
     grounding_key: str | None = None
     select: str | None = None  # a JMESPath expression whose result replaces each record
     separator: str = "__eou__"  # between the turns in one text
-    markers: str = "refuse"  # or keep, or clean: what to do with markers such as _comma_
-    quotes: bool | None = None  # true trusts a table's quoting; false treats quotes as ordinary text
+    # What to do with a corpus's leftover markers, such as _comma_: `refuse` raises an error, `keep` leaves
+    # them in the text, and `clean` removes them (_comma_ becomes a comma).
+    markers: str = "refuse"
+    # If true, a table's quotation marks enclose cells, as in CSV. If false, they are ordinary text.
+    quotes: bool | None = None
     format: str = "auto"
     encoding: str | None = None  # for a file with no byte-order mark that is not in UTF-8
-    # Dialogues with the same value stay in one split. Null uses the conversation id.
+    # Dialogues with the same value stay in one split. If null, the conversation id is that value.
     group_column: str | None = None
 
     def __post_init__(self) -> None:
@@ -94,12 +100,12 @@ class CustomOptions:
         return float(pause[1]) * _SECONDS[pause[2].lower()] if pause else 0.0
 
     @property
-    def named_columns(self) -> list[str]:
-        """The settings in which the user has named a column."""
+    def settings_requiring_columns(self) -> list[str]:
+        """The names of the settings for which `requires_column` is true."""
         names = (field.name for field in fields(self))
-        return [name for name in names if name.endswith(("_column", "_key")) and self.names_column(name)]
+        return [name for name in names if name.endswith(("_column", "_key")) and self.requires_column(name)]
 
-    def names_column(self, name: str) -> bool:
+    def requires_column(self, name: str) -> bool:
         """Return whether the user named a column in this setting. The file must then have that column."""
         return self.is_set(name) and getattr(self, name) != NO_COLUMN
 

@@ -54,7 +54,9 @@ class RecordReader(MessageReader):
         self._pairs = 0
         self._list_lengths: list[int] = []  # the length of each response that is a list written as a string
         self._list_response_error = ""  # the error to raise if most responses are such lists
-        self.unread_settings = options.named_columns  # the settings whose column has not been read yet
+        self.unread_settings = (
+            options.settings_requiring_columns
+        )  # the settings whose column has not been read yet
 
     def holds_records(self, items: list[Any]) -> bool:
         """Return whether a list contains records, rather than the utterances or messages of one dialogue."""
@@ -175,7 +177,7 @@ class RecordReader(MessageReader):
             items = [self._with_fields(item, parallel_lists, index) for index, item in enumerate(items)]
         # A chat's numeric label is often a class, so only `false` marks it as wrong, as in KTO's data.
         is_false = layout.label and str(record[layout.label]).lower() == "false"
-        if (is_false or self.options.names_column("label_column")) and self._is_wrong(record, layout):
+        if (is_false or self.options.requires_column("label_column")) and self._is_wrong(record, layout):
             return None
         weights = values.structure_in(record[layout.weight], of_numbers=True) if layout.weight else None
         return Conversation(line, self.messages(line, items, weights), has_id=bool(layout.dialogue_id))
@@ -205,7 +207,7 @@ class RecordReader(MessageReader):
 
     def _is_wrong(self, record: Fields, layout: Layout) -> bool:
         """Return whether the record's label is 0 or false, which marks its response as a wrong one."""
-        is_named = self.options.names_column("label_column")
+        is_named = self.options.requires_column("label_column")
         if not (self.needs_responses and (layout.label or is_named)):
             return False
         if not layout.label:

@@ -46,7 +46,7 @@ class TimeOrder:
             else:
                 untimed += 1
                 yield conversation
-        if untimed and not waiting and (self.options.pause or self.options.names_column("time_column")):
+        if untimed and not waiting and (self.options.pause or self.options.requires_column("time_column")):
             raise UserError(
                 f"data.{'pause' if self.options.pause else 'time_column'} is set, but no message of "
                 f"{self.source} has a time. Set data.time_column to the field with the times."
@@ -133,7 +133,7 @@ class TimeOrder:
         are already in order.
         """
         known, seconds = [time for time in times if time is not None], list[float]()
-        must_move, is_named = known != sorted(known), self.options.names_column("time_column")
+        must_move, is_named = known != sorted(known), self.options.requires_column("time_column")
         for message, time in zip(messages, times, strict=True):
             # A time without a date is not safe to sort by, because the chat may have passed midnight.
             if must_move and (time is None or (time < _UNDATED and not is_named)):

@@ -27,7 +27,7 @@ class ContextUse(Stage):
     settings = ("data.test_labels", "decode.seed", "trainer.precision")
     splits = ("test",)
     revision = 2
-    distributed = rounds = True
+    distributed = depends_on_rounding = True
 
     def run(self, run: Run) -> dict[str, Any]:
         responder = Responder(loaded_model(run).generator, run.tokenizer, run.config.decode, run.config.seed)

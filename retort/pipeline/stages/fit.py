@@ -22,7 +22,7 @@ class Fit(Stage):
     needs = ("prepare",)
     writes = ("checkpoints/best.ckpt", "checkpoints/companions/*.ckpt", "tokenizer/*", "logs/curves*.jsonl")
     revision = 2
-    distributed = is_final = True
+    distributed = is_never_redone = True
 
     def __init__(self, values: Values, trackers: Sequence[Any] = ()) -> None:
         self.trackers = trackers  # Lightning loggers, such as W&B's

@@ -46,10 +46,10 @@ class TrainJudge(Stage):
     settings = ("seed", "data", "model.pretrained", "model.revision", "optim", "trainer")
     splits = ("train",)
     needs = ("prepare",)
-    is_final = True
+    is_never_redone = True
 
     def __init__(self, language_model: str | None) -> None:
-        """Set the language model, which a resume may change. None keeps the recorded or default one."""
+        """Set the language model, which a resume may change. If None, use the recorded or default one."""
         self.language_model = language_model
         self._likelihood_gain: LikelihoodGain | None = None
 

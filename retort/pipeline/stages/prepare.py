@@ -85,7 +85,7 @@ class Prepare(Stage):
     revision = 2
     splits = needs = ()
     writes = ("corpus.jsonl.gz",)
-    is_final = True
+    is_never_redone = True
 
     def __init__(self) -> None:
         self.corpora = Corpora()

@@ -33,7 +33,7 @@ class Evidence(Stage):
     name = "evidence"
     splits = ("train", "test")
     writes = ("logs/evidence.json",)
-    rounds = True
+    depends_on_rounding = True
 
     def __init__(self, system: System) -> None:
         self.system, self.needs = system.name, [stage.name for stage in stages_of(system)]

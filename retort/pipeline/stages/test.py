@@ -58,7 +58,7 @@ class SystemStage(Stage):
         self.splits = sorted({"test", *(split for layer in layers for split in layer.splits)})
         self.files = {label: path for layer in layers for label, path in layer.files.items()}
         self.needs = [*layers[0].needs, *(stage.name for stage in stages_of(system))]
-        self.distributed = self.rounds = layers[0].uses_model
+        self.distributed = self.depends_on_rounding = layers[0].uses_model
 
 
 class Test(SystemStage):

@@ -62,7 +62,7 @@ class TuneReranker(Stage):
         self.splits = sorted({"valid", *(split for layer in system.layers() for split in layer.splits)})
         self.files = {label: path for layer in system.layers() for label, path in layer.files.items()}
         base = next(system.layers())
-        self.distributed = self.rounds = base.uses_model
+        self.distributed = self.depends_on_rounding = base.uses_model
         self.needs = [*base.needs, *(stage.name for stage in stages_of(system.inner))]
         self.writes = (f"checkpoints/{system.name}.json",)
 

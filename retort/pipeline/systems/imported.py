@@ -17,8 +17,10 @@ from retort.run.system import System
 @dataclass
 class ImportedOptions:
     file: Path
-    keep_marks: bool = False  # true scores subword marks, special tokens and \n as text
-    # The hash distinguishes files with the same name. With null, such files count as seeds of one system.
+    # If true, subword marks, special tokens and a literal \n in the replies are scored as ordinary text.
+    keep_marks: bool = False
+    # A hash of the replies, which makes two files with the same name count as different systems in a
+    # comparison. If it is null, such files count as different seeds of one system.
     hash: str | None = None
 
 

@@ -29,7 +29,8 @@ _UNTUNED = {"weight": 0.5, "length_bonus": 0.0}  # used if no validation example
 
 @dataclass
 class MmiOptions:
-    backward: str | None = None  # a run with data.turns=reversed; null is HDLD's own backward model
+    # A run with data.turns=reversed. If null, HDLD's own backward model is used.
+    backward: str | None = None
     # If either of these is null, it is tuned for BLEU-2 on the validation set.
     weight: float | None = None
     length_bonus: float | None = None
