@@ -138,10 +138,12 @@ def _generation_config(
 
 
 def _differences(config: Config, layout: TokenLayout, left_out: list[str]) -> list[str]:
-    data, counted = config.data, "prompt" if layout.causal else "decoder's start, which is also its end token"
+    data = config.data
+    before_reply = "the prompt" if layout.causal else "the decoder's start token, which is also the end token"
     sentences = [
         f"decode.{name}={getattr(config.decode, name)} is not in the generation config, because transformers "
-        f"would also count the {counted}. The model card's code applies it to the reply alone."
+        f"would also apply the setting to {before_reply}. The model card's code applies the setting to the "
+        "reply alone."
         for name in left_out
     ]
     if config.knn.enabled:
@@ -153,8 +155,8 @@ def _differences(config: Config, layout: TokenLayout, left_out: list[str]) -> li
     kept = "only the last utterance" if data.turns == "reversed" else "the latest turns"
     return [
         *sentences,
-        f"Long contexts are not truncated. The run read {kept}, up to {data.source_tokens} tokens in total "
-        f"and {data.utterance_tokens} per turn.",
+        f"Long contexts are not truncated by the exported model. In the run, the model read {kept}, with at "
+        f"most {data.source_tokens} tokens in total and {data.utterance_tokens} tokens per turn.",
     ]
 
 
@@ -162,16 +164,19 @@ def _template_differences(tokenizer: DialogueTokenizer) -> list[str]:
     if not (template := tokenizer.layout.chat_template):
         return []
     chats = [("system", "user"), ("assistant", "user"), ("user", "user"), ("user", "assistant", "tool")]
-    refused = [" then ".join(roles) for roles in chats if not around_turns(template, roles)]
+    refused = [repr(", ".join(roles)) for roles in chats if not around_turns(template, roles)]
     sentences = []
     if refused:
         sentences.append(
-            f"The chat template does not take {', or '.join(refused)}. The run gave such turns to the user, "
-            "joined a speaker's turns with a blank line, and opened the chat with an empty user turn."
+            f"The chat template does not accept chats whose roles are {' or '.join(refused)}. The run "
+            "rewrote such chats: it gave the role 'user' to turns with an unsupported role, joined "
+            "consecutive turns of one role with a blank line, and added an empty 'user' turn if the "
+            "assistant spoke first."
         )
     if header := Tokenizer.from_str(tokenizer.definition).decode(tokenizer.template.opening).strip():
         sentences.append(
-            f"Replies start with the header {header!r}. The run left it out, as the model card's code does."
+            f"The exported model's replies start with the header {header!r}. The run removed that header "
+            "from its replies, and so does the model card's code."
         )
     return sentences
 
