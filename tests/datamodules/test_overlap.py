@@ -156,7 +156,7 @@ def test_a_bad_threshold_names_its_key(threshold):
     ("reader", "folder", "language", "leaked"),
     [
         (dailydialog, "dailydialog", "en", (266, 323)),
-        (xdailydialog, "xdailydialog-3lang", "zh", (178, 217)),
+        pytest.param(xdailydialog, "xdailydialog-3lang", "zh", (178, 217), marks=pytest.mark.release),
         (xdailydialog, "xdailydialog-4lang", "de", (26, 45)),
     ],
 )

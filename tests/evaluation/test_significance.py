@@ -12,6 +12,7 @@ from evaluation.scores.subsets import DialogueCounts, estimates
 from evaluation.statistics.per_dialogue import Sums
 from evaluation.statistics.significance import Difference, Estimate, Variance, holm
 from tests.evaluation.made_up_replies import made_up_predictions
+from tests.marks import for_release
 
 POPULATION, TEST_SET = 100, 40
 
@@ -51,7 +52,7 @@ class Resampled(NamedTuple):
         return self.moves
 
 
-@pytest.fixture(scope="module", params=[0, 0.06], ids=["steady seeds", "lucky seeds"])
+@pytest.fixture(scope="module", params=[*for_release(0), 0.06], ids=["steady seeds", "lucky seeds"])
 def checkpoints(request):
     """For each of 20 test sets and each metric, 30 seeds of one method."""
     luck = stats.norm.ppf(np.linspace(0, 1, 32)[1:-1]) * request.param
@@ -75,7 +76,7 @@ def trials(checkpoints, name, seeds):
             yield [Estimate.of([test_set[name][own] for own in side], TEST_SET, list(side)) for side in sides]
 
 
-@pytest.mark.parametrize("seeds", [2, 3, 5])
+@pytest.mark.parametrize("seeds", [2, 3, *for_release(5)])
 def test_equal_methods_are_seldom_starred(checkpoints, seeds):
     for name in TESTED:
         found = [ours.minus(theirs) for ours, theirs in trials(checkpoints, name, seeds)]
@@ -153,6 +154,7 @@ def equals():
     return system(1, dialogues=1000), system(2, dialogues=1000)
 
 
+@pytest.mark.release
 def test_equal_checkpoints_are_seldom_told_apart_on_the_fewest_dialogues(equals):
     found = [p_values(*(own.select(chosen) for own in equals)) for chosen in draws(500, 1000, 10)]
     rates = {name: np.mean([trial[name] < 0.05 for trial in found]) for name in TESTED}

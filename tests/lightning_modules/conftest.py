@@ -1,4 +1,4 @@
-from functools import cache
+from functools import cache, partial
 
 import pytest
 
@@ -12,19 +12,19 @@ def pytest_collection_modifyitems(items):
     # Each takes seconds to set up. `make test` keeps BART and T5, of which these are variants.
     for item in items:
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        if parameters.get("family") in ("blenderbot", "t5-unscaled"):
+        if parameters.get("family") in ("blenderbot", "t5-unscaled", "mt5"):
             item.add_marker(pytest.mark.release)
 
 
 @pytest.fixture(scope="session")
-def family_settings(tmp_path_factory):
+def family_settings(shared_folder):
     """From a family's name to the settings that load a small model of it."""
 
     @cache
     def settings(family):
         if family == "scratch":
             return small_model_settings()
-        folder = save_small_model(family, tmp_path_factory.mktemp(family))
+        folder = shared_folder(f"family-{family}", partial(save_small_model, family))
         return small_model_settings(folder)
 
     return settings

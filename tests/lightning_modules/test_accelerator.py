@@ -20,12 +20,13 @@ from retrieval.meta_k import MetaK, MetaKNetwork, MetaKOptions
 from retrieval.mixing import placed
 from retrieval.settings import KnnSettings
 from retrieval.transforms import standardising
+from tests.marks import for_release
 from tests.pretend_device import DEVICE, Pretence, pretend_device, pretend_strategy
 from tests.retort.real_runs import SMALL
 from tests.retrieval.stores import CPU, PROVENANCE
 from tests.small_models import quiet_trainer, small_model_settings, small_setup
 
-METHODS = ["tiny", "adalabel", "hdld", "d2gpo", "regdg", "hred", "nexus", "prophetchat"]
+METHODS = ["tiny", "hdld", "hred", *for_release("adalabel", "d2gpo", "regdg", "nexus", "prophetchat")]
 DECODINGS = {
     "greedy": DecodeSettings(),
     "beam": DecodeSettings(beams=5),
@@ -73,9 +74,18 @@ def test_every_method_trains_and_replies_as_on_the_cpu(name):
         assert method.to(DEVICE).responder().reply(move_data_to_device(test, DEVICE)) == expected
 
 
-@pytest.mark.parametrize("lora", ["none", "default"])
-def test_a_causal_model_waits_only_for_the_check_of_its_mask(causal_folder, lora):
-    method, data, batch = method_and_batch("model=gpt", f"model.pretrained={causal_folder}", f"lora={lora}")
+@pytest.mark.parametrize(
+    ("kind", "lora"),
+    [
+        ("gpt2", "none"),
+        ("llama", "default"),
+        pytest.param("gpt2", "default", marks=pytest.mark.release),
+        pytest.param("llama", "none", marks=pytest.mark.release),
+    ],
+)
+def test_a_causal_model_waits_only_for_the_check_of_its_mask(causal_folders, kind, lora):
+    folder = causal_folders[kind]
+    method, data, batch = method_and_batch("model=gpt", f"model.pretrained={folder}", f"lora={lora}")
     on_cpu, test = copy.deepcopy(method).eval().backbone, data.encoded("test").batch(np.arange(3))
     assert assert_trains_alike(method, batch) <= 1
     decode = DecodeSettings(beams=2, max_tokens=4)

@@ -232,15 +232,16 @@ MAMBA_2 = {"mamba_n_heads": 4, "mamba_d_head": 8, "mamba_d_state": 4, "mamba_chu
     [
         ("gemma2", {"head_dim": 8, "sliding_window": 6, "final_logit_softcapping": 2.0}),
         ("granite", {"logits_scaling": 4.0}),
-        ("phi", {}),
+        pytest.param("phi", {}, marks=pytest.mark.release),
         ("opt", {"word_embed_proj_dim": 8, "ffn_dim": 16, "pad_token_id": 1}),
-        ("bloom", {}),
+        pytest.param("bloom", {}, marks=pytest.mark.release),
         ("llama4_text", {"head_dim": 8, "intermediate_size_mlp": 16, "num_local_experts": 2}),
-        ("mamba", {}),
+        pytest.param("mamba", {}, marks=pytest.mark.release),
         ("bamba", MAMBA_2 | {"attn_layer_indices": [1]}),
-        (
+        pytest.param(
             "granitemoehybrid",
             MAMBA_2 | {"layer_types": ["mamba", "attention"], "shared_intermediate_size": 8},
+            marks=pytest.mark.release,
         ),
     ],
 )

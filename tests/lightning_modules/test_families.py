@@ -13,6 +13,7 @@ from lightning_modules.seq2seq import Seq2Seq
 from lightning_modules.settings import OptimSettings
 from lightning_modules.training.checkpoint_files import read_checkpoint, write_checkpoint
 from retort_core.errors import UserError
+from tests.marks import for_release
 from tests.small_models import FAMILIES, small_model_settings
 
 PRETRAINED = FAMILIES[1:]
@@ -152,7 +153,7 @@ def test_a_scratch_tokenizer_spells_unseen_text(family_setup):
     assert tokenizer.decode(tokenizer.encode([text])) == [text]
 
 
-@pytest.mark.parametrize("family", ["scratch", "t5"])
+@pytest.mark.parametrize("family", ["scratch", *for_release("t5")])
 def test_gradient_checkpointing_changes_no_gradient(family_setup, family_settings, family, monkeypatch):
     monkeypatch.setattr("lightning_modules.backbones.encoder_decoder._LEAST_WIDTH_TO_SKIP_PADDING", 1)
     gradients = []

@@ -188,16 +188,29 @@ def memorised():
     return train(module, data, steps=150, callbacks=[stop]), data
 
 
+@pytest.mark.release
 def test_hdld_memorises_a_handful_of_dialogues(memorised):
     module, data = memorised
     examples = data.examples["train"]
     assert replies(module.backbone, data) == [examples.response(row) for row in range(len(examples))]
 
 
-def test_the_future_after_the_response_changes_no_reply(memorised):
-    module, data = memorised
-    examples = data.examples["train"]
-    for row, reply in enumerate(replies(module.backbone, data)):
+@pytest.fixture
+def untrained():
+    """Large random weights make a reply depend on its context."""
+    module, data = setup(model=small_model_settings(layers=1), limit=2, tasks=["en-en"])
+    for weight in module.backbone.parameters():
+        if weight.ndim > 1:
+            weight.data.normal_(std=0.5)
+    return module.eval(), data
+
+
+@pytest.mark.parametrize("model", ["untrained", *for_release("memorised")])
+def test_the_future_after_the_response_changes_no_reply(request, model):
+    module, data = request.getfixturevalue(model)
+    examples, found = data.examples["train"], replies(module.backbone, data)
+    assert len(set(found)) > len(found) / 2
+    for row, reply in enumerate(found):
         dialogue, turn = examples.dialogues[examples.dialogue[row]], examples.turn[row]
         text = (*dialogue.utterances["en"][: turn + 1], "The moon is cheese.", "So it is.")
         corpus = replace(data.corpus, splits={"train": [replace(dialogue, utterances={"en": text})]})

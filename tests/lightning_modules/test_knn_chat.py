@@ -56,7 +56,7 @@ def knn_chat(folder, backbone, data, settings, decode):
     [
         ("scratch", "final", "learned", 1),
         ("scratch", "feed_forward", "standardise", 3),
-        ("bart", "final", "none", 1),
+        pytest.param("bart", "final", "none", 1, marks=pytest.mark.release),
         ("mbart-50", "auto", "learned", 1),
         ("mt5", "feed_forward", "none", 1),
     ],

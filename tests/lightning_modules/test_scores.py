@@ -68,7 +68,9 @@ def test_validation_logs_the_scores_of_each_subsets_sample(scored, monkeypatch):
             assert logged[f"valid/{key}"] == pytest.approx(np.mean(list(expected.values())))
 
 
-@pytest.mark.parametrize(("job", "split"), [("validate", "valid"), ("test", "test")])
+@pytest.mark.parametrize(
+    ("job", "split"), [("validate", "valid"), pytest.param("test", "test", marks=pytest.mark.release)]
+)
 def test_three_ranks_log_what_one_does_though_one_has_no_reply(scored, monkeypatch, job, split):
     method, data = scored
     monkeypatch.setattr(data, "sampling", replace(data.sampling, validation_replies=8, decoded_together=16))

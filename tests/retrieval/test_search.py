@@ -119,6 +119,7 @@ def test_the_automatic_index_finds_the_neighbours_of_a_narrow_model(tmp_path):
     assert searching(tmp_path, keys[200:], keys[:200]).store.manifest["index"]["recall"]["value"] > 0.9
 
 
+@pytest.mark.release
 def test_the_automatic_index_finds_the_neighbours_when_a_few_dimensions_dwarf_the_rest(tmp_path, caplog):
     # As in GPT-2, whose largest dimension varies over 2,000 times as much as a usual one.
     torch.manual_seed(0)
