@@ -27,7 +27,9 @@ def ideas(monkeypatch):
         sys.modules.pop(module.stem, None)
 
 
-@pytest.mark.parametrize(("name", "last"), [("latent", "knn+fresh"), ("causal_lora", "knn")])
+@pytest.mark.parametrize(
+    ("name", "last"), [("latent", "knn+fresh"), pytest.param("causal_lora", "knn", marks=pytest.mark.release)]
+)
 def test_a_stored_run_gives_its_replies_again(ideas, tmp_path, name, last):
     stored = RunFolder(STORED / name)
     again = eval_here(stored.path, tmp_path / "again", config_dir=ideas)
@@ -44,6 +46,7 @@ def test_an_unfinished_run_goes_on_through_its_phases(ideas, tmp_path):
         assert {name: ours[name] for name in theirs} == pytest.approx(theirs, rel=1e-3)
 
 
+@pytest.mark.release
 def test_the_stored_judge_gives_the_imported_run_its_scores_again(tmp_path):
     path = shutil.copytree(STORED / "imported", tmp_path / "run")
     command_output(measure, path, "metrics=coherence", f"metrics.coherence.judge={STORED / 'judge'}")

@@ -39,6 +39,7 @@ def test_a_run_that_was_trained_further_gives_its_samples_again_and_knows_its_pa
     assert again.tuning("en").samefile(stored.tuning("en"))
 
 
+@pytest.mark.release
 def test_an_unfinished_run_goes_on(tmp_path):
     run = resume_here(RunFolder(shutil.copytree(STORED / "unfinished", tmp_path / "run")))
     expected = map(json.loads, (STORED / "unfinished_curves.jsonl").read_text().splitlines())

@@ -53,6 +53,7 @@ def test_a_run_with_learned_keys_and_exemplars_gives_its_replies_and_perplexitie
         assert replies(again, system) == replies(run, system) and all(replies(run, system))
 
 
+@pytest.mark.release
 def test_an_unfinished_run_goes_on(tmp_path):
     run = resume_here(RunFolder(shutil.copytree(STORED / "unfinished", tmp_path / "run")))
     expected = map(json.loads, (STORED / "unfinished_curves.jsonl").read_text().splitlines())

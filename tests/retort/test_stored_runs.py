@@ -17,6 +17,7 @@ from retort.trained import TrainedRun
 from retort_core.errors import UserError
 from retort_core.files import read_json
 from retort_core.moved_classes import with_current_names
+from tests.marks import for_release
 from tests.retort.made_up_runs import command_output, compared, scores_of_replies
 from tests.retort.real_runs import RELEASED, ROOT, copy_of, eval_here, resume_here
 
@@ -40,7 +41,7 @@ def shared_eval(shared_folder, stored, *settings, config_dir=None):
     return RunFolder(shared_folder("-".join([*stored.path.parts[-2:], *settings]), fill))
 
 
-@pytest.fixture(params=["tuned", "hdld_adaptive"])
+@pytest.fixture(params=["tuned", *for_release("hdld_adaptive")])
 def stored(request):
     return RunFolder(RELEASED / request.param)
 

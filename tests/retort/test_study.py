@@ -102,6 +102,7 @@ def test_rows_share_their_equal_stages_and_give_what_a_run_of_their_own_gives(
     assert read_json(alone.metrics) == read_json(beams.metrics)
 
 
+@pytest.mark.release
 def test_only_what_is_new_or_changed_runs_and_nothing_is_lost(copied, tmp_path):
     before = results(copied)
     next(copied.glob("scores/copy-*")).unlink()  # which the folders give again
@@ -181,6 +182,7 @@ def test_kept_scores_alone_finish_the_study_and_hold_no_text(finished, tmp_path)
             study_here(file, out)
 
 
+@pytest.mark.release
 def test_a_measure_of_the_folders_joins_the_table(copied, tmp_path):
     (tmp_path / "model.bin").write_text("7")
     words = ["metrics.own._target_=tests.retort.test_measure.OwnJudge", f"metrics.own.judge={tmp_path}"]
@@ -191,6 +193,7 @@ def test_a_measure_of_the_folders_joins_the_table(copied, tmp_path):
     assert summary["claims"][0]["gap"] == 0
 
 
+@pytest.mark.release
 def test_a_row_with_other_tokens_leaves_the_other_rows_perplexity_claims(copied, tmp_path):
     claims = [CLAIMS[0] | {"than": ["Plain", "Words"], "in": "perplexity"}]
     rows = ROWS | {"Words": {"knn": "none", "model.vocabulary": 300}}
@@ -199,6 +202,7 @@ def test_a_row_with_other_tokens_leaves_the_other_rows_perplexity_claims(copied,
     assert "perplexity" not in {cell[3] for cell in results(copied)}
 
 
+@pytest.mark.release
 def test_other_tools_replies_get_each_verdict_and_tasks_pair_by_their_responses(tmp_path):
     references = [line for one in demo_corpus(None).splits["test"] for line in one.utterances["en"][1:]]
 

@@ -55,6 +55,7 @@ def test_sheets_are_out_of_date_after_a_row_is_redone_and_are_never_overwritten(
     assert "whether they are up to date is unknown" in report({"A": "a", "B": "c"}, {"People": RATINGS})
 
 
+@pytest.mark.release
 def test_long_names_of_rows_variants_and_exhibits_get_files(report, tmp_path):
     rows, each = {f"{LONG}甲": "a", f"{LONG}乙": "b"}, {"data.name": [LONG]}
     exhibits = {LONG: RATINGS, f"{LONG}图": {"kind": "curve", "subset": "all", "metrics": "bleu1"}}

@@ -52,6 +52,7 @@ def test_a_study_that_is_killed_once_gives_the_unbroken_table(short_study, tmp_p
     assert knn.best_checkpoint.samefile(plain.best_checkpoint)
 
 
+@pytest.mark.release
 def test_a_submitted_job_fails_with_an_error_and_resumes_after_a_requeue(short_study, tmp_path):
     (file, unbroken), plain = short_study, RunFolder(tmp_path / "runs/Plain/seed=0")
     with simulated_cluster():

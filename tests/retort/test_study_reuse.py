@@ -16,6 +16,7 @@ from retort.run.migrations.identities import checked_against_inputs, fingerprint
 from retort.studies.runner import StudyRunner
 from retort_core.errors import UserError
 from retort_core.files import read_json
+from tests.marks import for_release
 from tests.retort.real_runs import ROOT
 from tests.retort.small_studies import results, study_file, study_here
 
@@ -186,6 +187,7 @@ def old_study(tmp_path, monkeypatch):
 LOW_RECALL = {"Low recall, seed=0": ["Retort's index stage"]}
 
 
+@pytest.mark.release
 def test_a_folder_of_release_0_4_0_redoes_only_the_faulty_row_and_reuses_its_model(old_study):
     file, out, ideas = (old_study / name for name in ("study.yaml", "out", "ideas"))
     for summary in out.glob("runs/*/*/metrics.json"):  # a metric's identity holds its file's path
@@ -204,7 +206,7 @@ def test_a_folder_of_release_0_4_0_redoes_only_the_faulty_row_and_reuses_its_mod
     assert changes(file, out, ideas) == {}
 
 
-@pytest.mark.parametrize("gone", ["runs", "scores"])
+@pytest.mark.parametrize("gone", ["scores", *for_release("runs")])
 def test_results_of_release_0_4_0_still_notice_edited_files(old_study, gone):
     shutil.rmtree(old_study / "out" / gone)
     paths = [old_study / name for name in ("study.yaml", "out", "ideas")]
@@ -216,6 +218,7 @@ def test_results_of_release_0_4_0_still_notice_edited_files(old_study, gone):
     ]
 
 
+@pytest.mark.release
 def test_a_folder_of_release_0_4_0_that_ran_in_mixed_precision_is_tested_again(old_study):
     RunFolder(old_study / "out/runs/Plain/seed=0").update_record(precision="bf16-mixed")
     found = changes(*(old_study / name for name in ("study.yaml", "out", "ideas")))

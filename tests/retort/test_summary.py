@@ -87,6 +87,7 @@ def test_a_verdict_is_said_once_and_one_that_differs_is_not_hidden(tmp_path):
     assert len(lines) <= 22
 
 
+@pytest.mark.release
 def test_nine_tasks_eight_systems_and_an_extra_metric_fit_a_screen(tmp_path):
     folder = made_up_run(tmp_path, {"data.tasks": NINE_TASKS}, dialogues=10, leaked_every=0)
     add_systems(folder, ["model+mbr", "knn+mbr"])

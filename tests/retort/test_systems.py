@@ -76,6 +76,7 @@ def test_a_system_is_asked_for_by_name_and_an_unknown_name_is_an_error(run):
         TrainedRun(run.path)
 
 
+@pytest.mark.release
 def test_its_stage_is_reused_until_something_that_it_reads_changes(run, ideas, tmp_path):
     def is_reused(name, *settings):
         again = eval_here(run.path, tmp_path / name, "knn=none", *settings, config_dir=ideas)

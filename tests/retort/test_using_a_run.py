@@ -10,6 +10,7 @@ from retort.cli import main
 from retort.reports.display import visible
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
+from tests.marks import for_release
 from tests.retort.real_runs import ROOT, code_blocks, train_here
 from tests.small_models import save_small_model
 
@@ -117,7 +118,7 @@ def test_what_a_run_cannot_do_is_named(run, settings, arguments, message):
         TrainedRun(run.path, *settings).reply(**arguments)
 
 
-@pytest.mark.parametrize("family", ["scratch", "bart", pytest.param("mt5", marks=pytest.mark.release)])
+@pytest.mark.parametrize("family", ["scratch", *for_release("bart", "mt5")])
 def test_plain_transformers_gives_an_exports_replies(run, tmp_path, monkeypatch, without_report, family):
     if family != "scratch":
         base = save_small_model(family, tmp_path / "base")

@@ -140,6 +140,33 @@ def test_a_metric_is_unranked_only_by_each_rows_own_baselines(tmp_path):
     assert verdict.verdict == "supported"
 
 
+def test_one_training_seed_gives_a_gap_and_no_verdict(tmp_path):
+    runs = [
+        made_up_run(tmp_path / name, {"model.name": name, **NO_KNN}, quality=quality)
+        for name, quality in (("good", 0.9), ("fair", 0.5))
+    ]
+    compared = compare_runs(open_results(run.path for run in runs), subsets=())
+    (one,) = verdicts([Claim(**claim("good", "fair", "f1_word", subset="all"))], compared)
+    assert (one.verdict, one.low) == ("undecided", None) and one.gap > 0
+    assert "at least 2 training seeds" in one.advice
+
+
+def test_a_claim_may_compare_two_tasks(tmp_path):
+    runs = [
+        made_up_run(
+            tmp_path / f"{name}{seed}",
+            {"model.name": name, "seed": seed, "data.tasks": [task], **NO_KNN},
+            quality=quality,
+        )
+        for name, task, quality in (("good", "zh-en", 0.9), ("fair", "en-en", 0.5))
+        for seed in (0, 1)
+    ]
+    compared = compare_runs(open_results(run.path for run in runs), subsets=())
+    crossed = claim("good", "fair", "f1_word", subset="all", task="zh-en", than_task="en-en")
+    (verdict,) = verdicts([Claim(**crossed)], compared)
+    assert (verdict.task, verdict.than_task, verdict.verdict) == ("zh-en", "en-en", "supported")
+
+
 def test_each_kind_of_warning_reaches_the_verdicts_on_its_system(tmp_path):
     context = {"n": 90, "dialogues": 20, "subset": "novel", "ratio": 1.0, "ratio_interval": [0.9, 1.1]}
     runs = [
@@ -161,6 +188,7 @@ def test_each_kind_of_warning_reaches_the_verdicts_on_its_system(tmp_path):
     assert "knn.index=IVF8,PQ4 finds 50%" in with_knn.warnings[-1]
 
 
+@pytest.mark.release
 def test_missing_grades_decide_no_claim_that_they_could_reverse(tmp_path):
     count = len(write_corpus(tmp_path / "corpus", 20))
     rows = {}

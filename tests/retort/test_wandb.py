@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import struct
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -39,6 +40,11 @@ from tests.retort.real_runs import (
 
 BLOCK, HEADER, FULL, LAST = 32_768, 7, 1, 4
 QUICK = ["knn=none", "data.limit=3", "decode.max_tokens=2"]
+PRESETS = {
+    "usual": "seed: 3",
+    "private": "logger: {log_text: false, log_model: true}",
+    "broken": "data: {root: /absent}",
+}
 
 
 def logged(folder):
@@ -66,41 +72,66 @@ def values(items):
     return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
 
 
-@pytest.fixture(scope="module")
-def sweep(tmp_path_factory):
-    """Three jobs with no login, two at a time: one as usual, one that keeps its text, and one that fails."""
-    home = tmp_path_factory.mktemp("home")
+def write_presets(home):
     (home / "experiment").mkdir()
-    presets = {
-        "usual": "seed: 3",
-        "private": "logger: {log_text: false, log_model: true}",
-        "broken": "data: {root: /absent}",
-    }
-    for name, text in presets.items():
+    for name, text in PRESETS.items():
         (home / "experiment" / f"{name}.yaml").write_text(f"# @package _global_\n{text}\n")
+
+
+@contextmanager
+def logged_out(home):
+    """W&B reads its variables once in a process."""
+    with pytest.MonkeyPatch.context() as patch:
+        for key in [key for key in os.environ if key.startswith(("WANDB", "NETRC"))]:
+            patch.delenv(key)
+        patch.setenv("HOME", str(home))
+        patch.setenv("WANDB_ERROR_REPORTING", "false")
+        patch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
+        wandb.teardown()
+        yield patch
+        wandb.teardown()
+
+
+@pytest.fixture
+def own_environment(tmp_path):
+    with logged_out(tmp_path) as patch:
+        yield patch
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """Two runs with no login: one as usual, and one that keeps its text."""
+    home = tmp_path_factory.mktemp("home")
+    write_presets(home)
+    settings = ["logger=wandb", "data.limit=4"]
+    with logged_out(home) as patch:
+        patch.setattr("retort.pipeline.stages.report.write_run_report", lambda *_: None)
+        return {
+            name: train_here(home / name, f"experiment={name}", *settings, config_dir=home)
+            for name in ("usual", "private")
+        }
+
+
+@pytest.mark.release
+def test_three_jobs_are_three_offline_runs_even_when_one_fails(tmp_path):
+    write_presets(tmp_path)
     environment = {key: value for key, value in os.environ.items() if not key.startswith(("WANDB", "NETRC"))}
     environment |= {
-        "HOME": str(home),
+        "HOME": str(tmp_path),
         "WANDB_ERROR_REPORTING": "false",
         "WANDB_BASE_URL": "http://127.0.0.1:9",
     }
-    words = ["-m", "--jobs=2", f"--config-dir={home}", "experiment=broken,usual,private", "logger=wandb"]
-    done = retort("train", *words, *SMALL, "data.limit=4", f"run_dir={home / 'runs'}", env=environment)
+    words = ["-m", "--jobs=2", f"--config-dir={tmp_path}", "experiment=broken,usual,private", "logger=wandb"]
+    done = retort("train", *words, *SMALL, "data.limit=4", f"run_dir={tmp_path / 'runs'}", env=environment)
     assert done.returncode == 2 and "2 of 3 jobs finished" in done.stderr and "data.root" in done.stderr
-    return {name: RunFolder(home / "runs" / f"experiment={name}") for name in presets}
-
-
-def test_three_jobs_are_three_runs_even_when_one_fails(sweep):
+    sweep = {name: RunFolder(tmp_path / "runs" / f"experiment={name}") for name in PRESETS}
     assert len({of_kind(folder, "run")[0].run_id for folder in sweep.values()}) == 3
     assert [of_kind(folder, "exit")[0].exit_code for folder in sweep.values()] == [0, 0, 1]
-
-
-def test_without_a_login_the_run_is_offline_and_says_so(sweep):
     assert "W&B runs offline" in (sweep["usual"].logs / "console.log").read_text()
 
 
-def test_config_group_tags_curves_and_scores_are_logged(sweep):
-    folder = sweep["usual"]
+def test_config_group_tags_curves_and_scores_are_logged(runs):
+    folder = runs["usual"]
     run = of_kind(folder, "run")[0]
     assert (run.run_group, list(run.tags)) == ("usual", ["en-en", "seed=3"])
     assert values(run.config.update)["model"]["width"] == 16
@@ -113,9 +144,9 @@ def test_config_group_tags_curves_and_scores_are_logged(sweep):
     assert {name: summary[f"test/knn/en-en/clean/{name}"] for name in expected} == expected
 
 
-def test_replies_are_logged_as_a_table_unless_the_text_is_private(sweep):
-    predictions = read_predictions(sweep["usual"].predictions("knn"))
-    (table,) = map(read_json, sweep["usual"].logs.glob("wandb/offline-run-*/files/media/table/**/*.json"))
+def test_replies_are_logged_as_a_table_unless_the_text_is_private(runs):
+    predictions = read_predictions(runs["usual"].predictions("knn"))
+    (table,) = map(read_json, runs["usual"].logs.glob("wandb/offline-run-*/files/media/table/**/*.json"))
     rows = [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]
     assert [(row["reference"], row["knn"]) for row in rows] == [
         (p.reference, p.prediction) for p in predictions
@@ -125,31 +156,18 @@ def test_replies_are_logged_as_a_table_unless_the_text_is_private(sweep):
         files = [path for path in (folder.logs / "wandb").rglob("*") if path.is_file()]
         return any(p.reference.encode() in path.read_bytes() for path in files for p in predictions)
 
-    assert mentions(sweep["usual"]) and not mentions(sweep["private"])
+    assert mentions(runs["usual"]) and not mentions(runs["private"])
 
 
-def test_the_logged_model_replies_and_holds_no_dialogues(sweep, tmp_path):
-    assert [artifact.type for artifact in of_kind(sweep["usual"], "artifact")] == ["run_table"]
-    (artifact,) = of_kind(sweep["private"], "artifact")
+def test_the_logged_model_replies_and_holds_no_dialogues(runs, tmp_path):
+    assert [artifact.type for artifact in of_kind(runs["usual"], "artifact")] == ["run_table"]
+    (artifact,) = of_kind(runs["private"], "artifact")
     for entry in artifact.manifest.contents:
         (tmp_path / entry.path).parent.mkdir(exist_ok=True)
         shutil.copy(entry.local_path, tmp_path / entry.path)
     assert not RunFolder(tmp_path).corpus.exists()
-    original, downloaded = (TrainedRun(path, "knn=none") for path in (sweep["private"].path, tmp_path))
+    original, downloaded = (TrainedRun(path, "knn=none") for path in (runs["private"].path, tmp_path))
     assert downloaded.candidates([["Hi"]], 2) == original.candidates([["Hi"]], 2)
-
-
-@pytest.fixture
-def own_environment(monkeypatch, tmp_path):
-    """W&B reads its variables once in a process."""
-    for key in [key for key in os.environ if key.startswith(("WANDB", "NETRC"))]:
-        monkeypatch.delenv(key)
-    monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
-    wandb.teardown()
-    yield monkeypatch
-    wandb.teardown()
 
 
 def test_a_sweep_agents_run_logs_the_sweeps_metric_and_all_that_the_dashboard_shows(
@@ -190,6 +208,7 @@ def test_a_resumed_offline_run_is_a_new_one_with_the_whole_curve(own_environment
         patch.setattr(Seq2Seq, "on_train_batch_start", lambda self, *_: 1 / (self.global_step - 2) and None)
         train_here(tmp_path / "run", *settings)
     folder = RunFolder(tmp_path / "run")
+    assert of_kind(folder, "exit")[0].exit_code == 1
     first_id = of_kind(folder, "run")[0].run_id
     shutil.rmtree(next(folder.logs.glob("wandb/offline-run-*")))
     train_here(tmp_path / "run", *settings, "resume=true")
@@ -211,6 +230,9 @@ def test_a_login_is_found_wherever_wandb_finds_it(own_environment, tmp_path, pla
     def stop_before_the_network(mode, **_):
         raise wandb.Error(f"mode {mode}.")
 
+    # After a login, W&B would wait five seconds for its server to describe the user.
+    own_environment.setenv("WANDB_SILENT", "true")
+    own_environment.setattr("wandb.sdk.wandb_setup._WandbSetup.update_user_settings", lambda _: None)
     own_environment.setattr(wandb, "init", stop_before_the_network)
     with pytest.raises(UserError, match="mode None"):
         train_here(tmp_path / "run", "logger=wandb")
@@ -235,6 +257,7 @@ def test_a_users_own_text_is_sent_only_when_asked(own_environment, tmp_path, cap
     caplog.set_level("INFO")
     folder = train_here(tmp_path / "run", *chats, "logger=wandb", "logger.log_model=true", "knn=none")
     assert "response: Quince" in caplog.text and not sends(folder, "Quince")
+    assert "W&B runs offline" in caplog.text
     assert "To send them, set logger.log_text=true" in caplog.text
     (model,) = of_kind(folder, "artifact")
     (record,) = (own.local_path for own in model.manifest.contents if own.path == "run.json")
@@ -255,6 +278,7 @@ def test_a_model_that_learnt_private_text_keeps_its_replies_on_a_public_corpus(
     assert not tables(eval_here(further.path, tmp_path / "again"))
 
 
+@pytest.mark.release
 def test_a_released_runs_default_is_no_leave_to_send_private_text(
     own_environment, tmp_path, chats, without_report
 ):
