@@ -11,6 +11,7 @@ from retort.trained import TrainedRun
 from retort_core.errors import UserError
 from retort_core.files import remove
 from retrieval.datastore import Datastore
+from tests.marks import for_release
 from tests.retort.real_runs import eval_here, run_here, train_here
 
 QUESTION, ANSWER = "Where is the old lighthouse?", "Past the second pier."
@@ -54,6 +55,7 @@ def test_an_added_dialogue_changes_the_reply_and_is_its_evidence(run, tmp_path):
     assert len(Datastore(added.datastores / "zh")) == len(Datastore(run.datastores / "zh"))
 
 
+@pytest.mark.release
 def test_a_translated_addition_equals_a_store_built_afresh_even_if_its_stage_runs_twice(run, tmp_path):
     addition = job(run, tmp_path, "Wo? __eou__ Da.", task="de-zh", translation="哪里？ __eou__ 那里。")
     added = run_here(addition)
@@ -73,7 +75,7 @@ def test_a_translated_addition_equals_a_store_built_afresh_even_if_its_stage_run
     np.testing.assert_allclose(extended.keys[ours], afresh.keys[theirs], atol=4e-3)
 
 
-@pytest.mark.parametrize("copies", [1, 25])  # so many that its phrases are stock
+@pytest.mark.parametrize("copies", [1, *for_release(25)])  # so many that its phrases are stock
 def test_adding_a_test_dialogue_marks_it_leaked(run, tmp_path, copies):
     corpus = AuditedCorpus.load(run.corpus)
     number = next(number for number in range(5) if number not in corpus.leaked["test"])
@@ -94,7 +96,12 @@ def test_adding_a_test_dialogue_marks_it_leaked(run, tmp_path, copies):
         ("a __eou__ b", [], {"task": "de-zh"}, "--translation"),
         ("a __eou__ b", [], {"translation": "c __eou__ d"}, "cross-lingual"),
         ("a __eou__ b", [], {"task": "de-zh", "translation": "c __eou__ d __eou__ e"}, "Dialogue 1 of"),
-        ("a __eou__ b", [], {"task": "de-zh", "translation": "c __eou__ d\ne __eou__ f"}, "numbers of dialogues are 1 and 2"),
+        (
+            "a __eou__ b",
+            [],
+            {"task": "de-zh", "translation": "c __eou__ d\ne __eou__ f"},
+            "numbers of dialogues are 1 and 2",
+        ),
         ("a __eou__", [], {}, r"new\.txt holds no response"),
     ],
 )

@@ -79,6 +79,7 @@ def test_answers_from_before_a_fallback_are_not_mixed_with_later_ones(server):
     assert grades(server, ["a", "b"]) == [2, 2]
 
 
+@pytest.mark.release
 def test_runs_that_were_sent_different_settings_are_not_compared(server, tmp_path):
     runs = [made_up_run(tmp_path / name, {"knn.name": "none"}, dialogues=2) for name in ("one", "two")]
     for run, answer in zip(runs, (refusing("nothing"), refusing("temperature")), strict=True):

@@ -15,6 +15,7 @@ from retort.config.values import flatten
 from retort.launch.planning import training_job
 from retort.launch.queue import slot_environments
 from retort_core.errors import UserError
+from tests.marks import for_release
 from tests.retort.real_runs import ROOT, command
 
 DEMO = ROOT / "datamodules" / "corpora" / "demo_data"
@@ -26,7 +27,14 @@ CHOICES = {
 }
 # Hydra is slow, so a choice from each of the groups that should not set devices goes into one config.
 TOGETHER = zip_longest(*(CHOICES[group] for group in GROUPS if group not in ("experiment", "trainer")))
-COMMANDS = [*CHOICES["experiment"], *CHOICES["trainer"], *(" ".join(filter(None, row)) for row in TOGETHER)]
+# These differ from the presets for en-en in their tasks, and the test of the nine settings composes them too.
+OTHER_TASKS = [one for one in CHOICES["experiment"] if re.match(r"experiment=(mbart|mt5)_(?!en-en)", one)]
+COMMANDS = [
+    *(choice for choice in CHOICES["experiment"] if choice not in OTHER_TASKS),
+    *for_release(*OTHER_TASKS),
+    *CHOICES["trainer"],
+    *(" ".join(filter(None, row)) for row in TOGETHER),
+]
 
 
 def composed(*words):

@@ -70,6 +70,7 @@ def test_methods_take_the_same_steps_on_two_nodes_as_in_one_process(tmp_path, ca
     torch.testing.assert_close(alone.key_tensor, shared.key_tensor, atol=5e-3, rtol=0)
 
 
+@pytest.mark.release
 def test_a_sweep_on_two_ranks_gives_one_folder_per_job_and_one_process_results(tmp_path):
     # 49 examples: each epoch has a step of one example, which leaves the second rank without any.
     settings = [*COMPARABLE, "data.limit=9", "trainer.max_steps=10", "trainer.val_replies=5"]
@@ -88,8 +89,8 @@ def test_a_sweep_on_two_ranks_gives_one_folder_per_job_and_one_process_results(t
         assert ours[name] == pytest.approx(theirs[name], rel=1e-4)
 
 
-@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.release)])
-def test_seven_examples_get_the_same_store_and_replies_on_several_ranks_as_on_one(tmp_path, ranks):
+@pytest.mark.parametrize(("ranks", "limit"), [(2, 8), pytest.param(3, 30, marks=pytest.mark.release)])
+def test_seven_examples_get_the_same_store_and_replies_on_several_ranks_as_on_one(tmp_path, ranks, limit):
     corpus = tmp_path / "corpus"
     corpus.mkdir()
     lines = (ROOT / "datamodules/corpora/demo_data/en_train_human.txt").read_text().splitlines()
@@ -97,7 +98,9 @@ def test_seven_examples_get_the_same_store_and_replies_on_several_ranks_as_on_on
     eight_turns = " __eou__ ".join(f"Turn {'la ' * number}" for number in range(8))
     for split, own in (("train", dialogues[:30]), ("valid", dialogues[30:34]), ("test", [eight_turns])):
         (corpus / f"{split}.txt").write_text("\n".join(own))
-    run = train_here(tmp_path / "run", "data=custom", f"data.root={corpus}", "data.limit=30", "knn=none")
+    run = train_here(
+        tmp_path / "run", "data=custom", f"data.root={corpus}", f"data.limit={limit}", "knn=none"
+    )
     settings = [
         "knn=gate",
         "exemplars=as_long",

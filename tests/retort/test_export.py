@@ -105,6 +105,7 @@ def sentencepiece_model(folder):
     return folder
 
 
+@pytest.mark.release
 def test_sentencepiece_keeps_its_spaces(tmp_path, monkeypatch):
     base = sentencepiece_model(tmp_path / "base")
     run = train_here(tmp_path / "run", *UNTRAINED, "data.labels=false", f"model.pretrained={base}")

@@ -67,6 +67,7 @@ def test_a_resume_that_fails_after_a_stage_takes_its_own_retry(tmp_path, monkeyp
     assert len(replies(run_here(small_job(run.path, *adding_knn)), "knn")) == len(replies(run))
 
 
+@pytest.mark.release
 def test_a_failed_eval_takes_a_retry_and_a_finished_one_does_not(finished, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(UserError, match="disk"):
         patch.setattr(Test, "run", refuse)
@@ -155,6 +156,7 @@ def test_memory_that_runs_out_names_a_setting_and_loses_no_step(finished, tmp_pa
     assert curves(resume_here(run)) == curves(finished)
 
 
+@pytest.mark.release
 def test_k_is_capped_at_the_store(finished, tmp_path):
     entries = read_json(finished.datastores / "en" / "manifest.json")["entries"]
     capped, whole = (
@@ -182,6 +184,7 @@ def test_a_first_release_run_resumes_on_the_examples_that_it_stored(tmp_path, ca
     assert replies(resume_here(run)) == before and "continues with that cached result" in caplog.text
 
 
+@pytest.mark.release
 def test_a_killed_rank_ends_the_run_with_the_way_on(tmp_path):
     settings = ["trainer=ddp_cpu", "trainer.max_steps=100000", f"run_dir={tmp_path}"]
     with Process("retort", "train", *SMALL, *settings) as job:

@@ -119,6 +119,7 @@ def test_counts_without_each_replys_value_keep_their_scores_and_their_caution(tm
     ]
 
 
+@pytest.mark.release
 def test_intervals_stay_within_a_metrics_range(tmp_path):
     runs = [
         made_up_run(

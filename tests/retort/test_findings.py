@@ -67,6 +67,7 @@ def test_single_checkpoints_are_marked_and_told_how_to_get_seeds(run, tmp_path):
         assert "*" not in text.replace("**", "").replace("table*", "")
 
 
+@pytest.mark.release
 def test_every_row_gets_a_finding(tmp_path):
     runs = [
         made_up_run(tmp_path / name, {"model.name": name, "knn.name": "none"}, dialogues=24)
@@ -117,6 +118,7 @@ def test_the_terminal_opens_with_the_findings(run, low, claim):
         assert claim in text
 
 
+@pytest.mark.release
 def test_a_model_is_judged_against_the_baselines_of_its_own_training_data(run, tmp_path):
     other = made_up_run(tmp_path / "other", {"model.name": "other"}, dialogues=45, leaked_every=5)
     rewrite(other, "constant", lambda row: row.reference)

@@ -92,6 +92,7 @@ def test_more_pairs_from_the_same_conversations_do_not_narrow_an_interval(tmp_pa
     )
 
 
+@pytest.mark.release
 def test_a_study_resamples_the_same_groups_and_keeps_no_id(tmp_path):
     expected = interval(tmp_path, conversations=12, size=3)
     settings = {"data": "custom", "data.root": str(tmp_path / "data"), "data.limit": None}

@@ -113,6 +113,7 @@ def test_a_revision_chooses_the_weights(hub):
 
 
 @pytest.mark.usefixtures("without_report")
+@pytest.mark.release
 def test_a_run_records_its_commit_and_resumes_from_it_after_the_branch_has_moved(hub, tmp_path, monkeypatch):
     hub.refs["main"], run = FIRST, RunFolder(tmp_path / "run")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):

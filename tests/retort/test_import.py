@@ -126,6 +126,7 @@ def test_an_import_is_an_ordinary_job_that_reads_its_file_again_after_a_change(t
     assert run.predictions("copy").stat().st_mtime_ns == kept
 
 
+@pytest.mark.release
 def test_an_import_loads_no_torch(tmp_path):
     (tmp_path / "hyp.txt").write_text("Yes\n" * 60)
     program = (
@@ -208,6 +209,7 @@ def test_several_tasks_need_their_names_and_get_the_share_in_the_wrong_language(
         imported("c.jsonl", lines_of(records), "optim.lr=1")
 
 
+@pytest.mark.release
 def test_files_of_one_name_are_different_systems_unless_they_are_named_as_one(imported):
     def trained_rows(*settings):
         runs = [
@@ -259,6 +261,7 @@ def test_guptas_file_gives_every_test_example_further_references(corpora):
     assert len(found) == len(cut) == 6740 and found["0:1"][1] == "sure how much ?"
 
 
+@pytest.mark.release
 def test_further_references_reach_a_run_an_eval_and_all_the_runs_of_a_comparison(
     tmp_path, rows, imported, shared_run, without_report
 ):

@@ -86,6 +86,7 @@ def test_without_the_exported_run_only_the_same_data_has_novel_dialogues(
     assert leaked_and_novel(data["same"], export) == (0, 2)
 
 
+@pytest.mark.release
 def test_a_lost_corpus_leaves_nothing_novel_in_any_descendant(data, parent, tmp_path):
     parent.corpus.unlink()
     assert leaked_and_novel(data["same"], parent.path) == (0, 2)

@@ -41,9 +41,8 @@ def finished_stages(folder):
     return list(folder.read_record()["stages"])
 
 
-def stop_training_three_times(run, settings):
-    # A new interpreter, as a user starts it.
-    code, output = stop_when(run, settings, lambda: steps_logged(run) >= 5, signal.SIGINT, fresh=True)
+def stop_training_three_times(run, settings, fresh=False):
+    code, output = stop_when(run, settings, lambda: steps_logged(run) >= 5, signal.SIGINT, fresh=fresh)
     assert (code, saved_step(run)) == (130, steps_logged(run))
     assert "resume=true" in output and "Traceback" not in output
 
@@ -75,7 +74,7 @@ def test_a_run_stopped_in_training_ends_as_the_unbroken_one(tmp_path):
 @pytest.mark.release
 def test_a_run_stopped_in_every_stage_ends_as_the_unbroken_one(tmp_path):
     run, settings = RunFolder(tmp_path / "broken"), [*TRAINING, *SLOW_STAGES]
-    stop_training_three_times(run, settings)
+    stop_training_three_times(run, settings, fresh=True)  # a new interpreter, as a user starts it
 
     stop_when(run, settings, lambda: "test model" in finished_stages(run), signal.SIGKILL)
     assert finished_stages(run)[-1] == "test model"

@@ -76,6 +76,7 @@ def test_coherence_has_subsets_of_its_own_in_scores_and_comparisons(data, traine
     assert any("4 of the test dialogues" in note for note in Results(open_run(run.path)).notes)
 
 
+@pytest.mark.release
 def test_a_study_gives_coherence_the_same_subsets(data, trained, tmp_path):
     expected = scores(imported(tmp_path, *data["run"], *coherence(trained)))["novel"]["coherence"]
     settings = dict(word.split("=") for word in [*data["run"], *coherence(trained)])

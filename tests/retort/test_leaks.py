@@ -129,6 +129,7 @@ def test_the_papers_presets_choose_on_all_examples(preset):
     assert compose_config({"experiment": preset})["trainer"]["monitor_subset"] == "all"
 
 
+@pytest.mark.release
 def test_every_ancestors_training_data_counts_as_seen_after_their_folders_are_gone(tmp_path):
     first, second = chats("a"), chats("b")
     held_out, expected = (

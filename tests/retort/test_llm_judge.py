@@ -176,6 +176,7 @@ def test_nothing_is_sent_without_a_url_of_the_users_own(server, monkeypatch):
     assert not server.requests
 
 
+@pytest.mark.release
 def test_unreadable_answers_are_counted_and_left_out(server, tmp_path, caplog):
     caplog.set_level(logging.INFO)
     run = made_up_run(tmp_path / "run", {"knn.name": "none"}, dialogues=15)
