@@ -76,7 +76,7 @@ def trials(checkpoints, name, seeds):
             yield [Estimate.of([test_set[name][own] for own in side], TEST_SET, list(side)) for side in sides]
 
 
-@pytest.mark.parametrize("seeds", [2, 3, *for_release(5)])
+@pytest.mark.parametrize("seeds", [2, *for_release(3, 5)])
 def test_equal_methods_are_seldom_starred(checkpoints, seeds):
     for name in TESTED:
         found = [ours.minus(theirs) for ours, theirs in trials(checkpoints, name, seeds)]

@@ -16,6 +16,7 @@ from lightning_modules.settings import DecodeSettings
 from retort_core.errors import UserError
 from retort_core.text import closed_up, word_tokens
 from tests.lightning_modules.causal_setups import built, other_model, own_logits, prompts, whole_split
+from tests.marks import for_release
 
 
 def test_logits_equal_the_pretrained_models_own(causal_folder):
@@ -35,7 +36,7 @@ def test_the_vocabulary_is_whole_by_default(causal_folders):
     )
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "llama", "gemma4_text"])
+@pytest.mark.parametrize("kind", ["gpt2", "gemma4_text", *for_release("llama")])
 def test_a_trimmed_model_gives_the_kept_pieces_their_logits(causal_folders, tmp_path, kind):
     folder = causal_folders.get(kind) or other_model(kind, causal_folders, tmp_path)
     (whole, all_data), (cut, data) = (built(folder, f"model.trim_vocabulary={own}") for own in (False, True))
@@ -93,7 +94,7 @@ def test_an_epoch_and_a_pass_hold_each_example_once_and_keep_a_dialogue_together
         ) == pytest.approx(1)
 
 
-@pytest.mark.parametrize("beams", [1, 3])
+@pytest.mark.parametrize("beams", [1, *for_release(3)])
 def test_replies_equal_those_of_generate_in_batches_of_unequal_length(causal_folder, beams):
     method, data = built(causal_folder, "data.labels=true")
     batch, model, end = whole_split(data), method.backbone.model, data.tokenizer.layout.eos

@@ -9,7 +9,10 @@ from lightning_modules.inference.seeding import seeded
 from lightning_modules.settings import DecodeSettings
 from retrieval.mixing import interpolate
 from retrieval.neighbours import Neighbours
+from tests.marks import for_release
 from tests.small_models import FAMILIES
+
+USUAL = ("scratch", "mbart-50", "t5")  # The other families decode as one of these does.
 
 
 def generate(backbone, direction, settings, mixer=None):
@@ -57,7 +60,7 @@ def spread_batch(data, rows):
 
 
 @pytest.mark.parametrize("beams", [1, 3])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*USUAL, *for_release(*sorted(set(FAMILIES) - set(USUAL)))])
 def test_each_family_decodes_as_transformers_does_without_its_generation_config(family_setup, family, beams):
     backbone, data = family_setup(family)
     direction, settings = spread_batch(data, 4), DecodeSettings(beams=beams, max_tokens=5)

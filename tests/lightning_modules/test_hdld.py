@@ -64,7 +64,7 @@ def assert_equal_to_reference(module, options, data):
     torch.testing.assert_close(*found, atol=2e-5, rtol=1e-3)
 
 
-@pytest.mark.parametrize("name", ["transformer", "hdld", *for_release("+inter", "+intra", "+inter+intra")])
+@pytest.mark.parametrize("name", ["hdld", *for_release("transformer", "+inter", "+intra", "+inter+intra")])
 def test_loss_and_gradients_equal_the_reference(name):
     module, data = setup(ABLATIONS[name], batch_size=8, batch_tokens=None)
     # A few steps part the copies from their originals, and lift eps from zero.

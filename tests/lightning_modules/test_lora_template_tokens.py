@@ -55,7 +55,7 @@ def base_model_with_lora(folder, kind, tied):
     ("kind", "tied"),
     [
         ("gemma", True),
-        ("phi", False),
+        pytest.param("phi", False, marks=pytest.mark.release),
         *(pytest.param("llama", tied, marks=pytest.mark.release) for tied in (True, False)),
     ],
 )
