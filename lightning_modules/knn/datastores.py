@@ -153,10 +153,10 @@ class DatastoreWriter:
         transform = ranks.on_first(
             lambda: fit_transform(gathered, self.data, self.settings, self.encoder.device)
         )
-        for number, states, tokens, origins in held:
+        for number, keys, tokens, origins in held:
             # Merging sorts the batches by `place`. A negative value puts these batches before the others.
             place = number - len(loader.batches)
-            shard.add(place, transform(torch.from_numpy(states)), torch.from_numpy(tokens), origins)
+            shard.add(place, transform(torch.from_numpy(keys)), torch.from_numpy(tokens), origins)
         return transform
 
     def _write(self, rows: np.ndarray, shard: ShardWriter, transform: Transform | None) -> None:

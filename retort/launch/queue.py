@@ -44,7 +44,8 @@ def run_jobs(jobs: list[Job], at_once: int = 1) -> int:
         return worker.run(jobs[0])
     environments = slot_environments([job.values for job in jobs], min(at_once, len(jobs)))
     share_terminal = len(jobs) > 1 and len(environments) == 1  # parallel jobs print to their console.log
-    with sharing_notices() if share_terminal else nullcontext({}) as variables:
+    with ExitStack() as stack:
+        variables = stack.enter_context(sharing_notices()) if share_terminal else {}
         environments = [environment | variables for environment in environments]
         codes = Queue([[job] for job in jobs], environments, keeps_failed=len(jobs) > 1).run()
     if len(jobs) > 1:

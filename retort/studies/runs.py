@@ -95,7 +95,7 @@ class StudyRun:
     @property
     def fit(self) -> str | None:
         """The hash of the fit stage, which is equal for runs that share a model."""
-        return self.planned.fit and self.planned.fit.digest
+        return self.planned.fit.digest if self.planned.fit else None
 
     @cached_property
     def metrics(self) -> list[str]:
@@ -205,7 +205,7 @@ class StudyRun:
 
     def _kept_fingerprint(self, place: Place) -> Fingerprint | None:
         kept = place.kept()
-        return self._comparable(kept and kept.run_fingerprint, place)
+        return self._comparable(kept.run_fingerprint if kept else None, place)
 
     def _folder_fingerprint(self, place: Place) -> Fingerprint | None:
         return self._comparable(place.folder_fingerprint(), place)

@@ -69,7 +69,7 @@ def _start_wandb(folder: RunFolder, config: Config, values: Values) -> WandbLogg
         resume=None if offline or from_agent else "allow",
         mode="offline" if offline else None,
         dir=folder.logs,
-        name=shortened(config.name, _LONGEST_NAME),
+        name=config.name and shortened(config.name, _LONGEST_NAME),
         group=shortened(group, _LONGEST_NAME),
         job_type=config.logger.job_type and shortened(config.logger.job_type, _LONGEST_JOB_TYPE),
         tags=[*config.data.tasks, f"seed={config.seed}"],

@@ -53,7 +53,7 @@ def migrated_baseline(kept: Values, name: str, beside: ScoreRecord) -> ScoreReco
         if kept["format"] > 1
         else {metric: {"is_mean": metrics[metric]["is_mean"]} for metric in metrics}
     )
-    tasks = {
+    tasks: Values = {
         task: vars(results)
         | _results(kept["scored"][task], results.dialogues.sizes, described)
         | {"diagnostics": {}}

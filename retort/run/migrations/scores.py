@@ -140,7 +140,7 @@ def _has_outdated_baselines(summary: Values) -> bool:
 
 
 def _baseline_predictions(run: Run, name: str) -> list[Prediction]:
-    baseline, replies = baseline_of(run, name), {}
+    baseline, replies = baseline_of(run, name), dict[int, str]()
     for queries in baseline.batched(run.queries("test")):
         replies |= {
             query.number: reply.text for query, reply in zip(queries, baseline.reply(queries), strict=True)

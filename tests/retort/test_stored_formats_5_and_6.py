@@ -1,4 +1,4 @@
-"""The stored runs and kept scores of format 5, which are never written again."""
+"""The stored runs and kept scores of formats 5 and 6, which are never written again."""
 
 import csv
 import shutil
@@ -13,15 +13,18 @@ from tests.retort.real_runs import ROOT, curves, eval_here, resume_here
 
 pytestmark = pytest.mark.usefixtures("without_report")
 
-STORED = ROOT / "tests" / "retort" / "format_5"
+
+@pytest.fixture(params=["format_5", "format_6"])
+def stored(request):
+    return ROOT / "tests" / "retort" / request.param
 
 
 def scores(run):
     return {cell: float(line["score"]) for cell, line in compared(run.path).items()}
 
 
-def test_a_run_with_groups_and_grounding_gives_its_predictions_and_scores_again(tmp_path):
-    run = RunFolder(shutil.copytree(STORED / "finished", tmp_path / "run"))
+def test_a_run_with_groups_and_grounding_gives_its_predictions_and_scores_again(stored, tmp_path):
+    run = RunFolder(shutil.copytree(stored / "finished", tmp_path / "run"))
     # Another batch size has every system tested again.
     again = eval_here(run.path, tmp_path / "again", "decode.batch_size=1")
     assert again.tuning("en").samefile(run.tuning("en"))
@@ -37,20 +40,20 @@ def test_a_run_with_groups_and_grounding_gives_its_predictions_and_scores_again(
     assert {"f1_gain", "bits_per_byte"} <= {metric for *_, metric in scores(run)}
 
 
-def test_an_unfinished_run_goes_on(tmp_path):
-    run = resume_here(RunFolder(shutil.copytree(STORED / "unfinished", tmp_path / "run")))
-    for ours, theirs in zip(curves(run), curves(RunFolder(STORED / "finished")), strict=True):
+def test_an_unfinished_run_goes_on(stored, tmp_path):
+    run = resume_here(RunFolder(shutil.copytree(stored / "unfinished", tmp_path / "run")))
+    for ours, theirs in zip(curves(run), curves(RunFolder(stored / "finished")), strict=True):
         losses = {name: value for name, value in theirs.items() if "loss" in name or "perplexity" in name}
         assert losses and {name: ours[name] for name in losses} == pytest.approx(losses, rel=1e-3)
 
 
-def test_kept_scores_give_their_gaps_again_without_runs_or_corpus(tmp_path):
+def test_kept_scores_give_their_gaps_again_without_runs_or_corpus(stored, tmp_path):
     out = tmp_path / "study"
-    shutil.copytree(STORED / "study" / "scores", out / "scores")
-    command_output(study, STORED / "study" / "study.yaml", "--out", out, "--report")
+    shutil.copytree(stored / "study" / "scores", out / "scores")
+    command_output(study, stored / "study" / "study.yaml", "--out", out, "--report")
 
     def figures(folder):
         claims = csv.DictReader((folder / "claims.csv").read_text().splitlines())
         return [float(claim[name]) for claim in claims for name in ("gap", "low", "high", "p")]
 
-    assert len(figures(out)) == 8 and figures(out) == pytest.approx(figures(STORED / "study"))
+    assert len(figures(out)) == 8 and figures(out) == pytest.approx(figures(stored / "study"))
