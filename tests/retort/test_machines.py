@@ -19,6 +19,7 @@ from retort_core.errors import UserError
 from retort_core.files import read_json
 from retrieval import indexing
 from retrieval.settings import KnnSettings
+from tests.marks import for_release
 from tests.processes import Process
 from tests.retort.real_runs import SMALL, contexts, replies, resume_here, train_here
 
@@ -72,6 +73,7 @@ def test_an_interactive_slurm_shell_waits_for_no_peer(monkeypatch, name, launche
     assert external_launcher() == launcher
 
 
+@pytest.mark.release
 def test_two_tasks_of_srun_make_one_run(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -85,7 +87,7 @@ def test_two_tasks_of_srun_make_one_run(tmp_path):
     assert RunFolder(tmp_path).report.exists()
 
 
-@pytest.mark.parametrize("lack", ["linux", "faiss"])
+@pytest.mark.parametrize("lack", ["faiss", *for_release("linux")])
 def test_without_linux_or_faiss_the_default_search_is_exact(tmp_path, monkeypatch, without_report, lack):
     if lack == "linux":
         monkeypatch.setattr(indexing, "sys", type("Other", (), {"platform": "darwin"}))

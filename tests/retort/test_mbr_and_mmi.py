@@ -82,6 +82,7 @@ def last_turns(run):
     return [row.reference for row in read_predictions(run.predictions("model")) if row.dialogue == "0"]
 
 
+@pytest.mark.release
 def test_mmi_takes_hdlds_own_backward_model(tmp_path):
     settings = ["model=hdld", "knn=none", "data.limit=2", "data.tasks=de-en", "trainer.max_steps=2"]
     run = eval_here(

@@ -277,7 +277,9 @@ def test_bertscore_is_known_by_its_weights_and_layer(encoder, tmp_path):
     assert identity(encoder) != identity(copy) == identity(copy)
 
 
-@pytest.mark.parametrize(("family", "layer"), [("bert", 1), ("bert", 2), ("roberta", 1)])
+@pytest.mark.parametrize(
+    ("family", "layer"), [("bert", 1), ("bert", 2), pytest.param("roberta", 1, marks=pytest.mark.release)]
+)
 def test_bertscore_is_that_of_the_authors_package(encoder, tmp_path, family, layer):
     ours = theirs = encoder
     if family == "roberta":

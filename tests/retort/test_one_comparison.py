@@ -178,6 +178,7 @@ def test_a_runs_warning_stands_beside_the_verdicts_that_it_affects(finished):
     assert f"Warning for {warning}" in summary["notes"]
 
 
+@pytest.mark.release
 def test_scores_from_machines_with_different_training_data_are_refused(tmp_path):
     corpus = tmp_path / "corpus"
     references = write_corpus(corpus, TEST_DIALOGUES)

@@ -44,7 +44,7 @@ def validation_perplexity(run, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["AddedLayer", "Gru", *for_release("Parametrised", "Compiled", "Hooked", "Leaning")]
+    "name", ["AddedLayer", *for_release("Gru", "Parametrised", "Compiled", "Hooked", "Leaning")]
 )
 def test_a_changed_backbone_is_the_one_that_is_tested_and_reopened(tmp_path, name, caplog):
     run = train_here(
@@ -88,6 +88,7 @@ def test_a_run_is_trained_further_from_its_best_weights(tmp_path):
         train_here(tmp_path / "other", *settings)
 
 
+@pytest.mark.release
 def test_further_training_on_other_data_takes_new_languages_and_keeps_the_earlier_data(small_run, tmp_path):
     settings = [f"model.pretrained={small_run.path}", "data.tasks=zh-de", "model=hdld", FEW]
     again = train_here(tmp_path / "again", *settings)

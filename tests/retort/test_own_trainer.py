@@ -14,6 +14,7 @@ from lightning_modules.methods.hdld.module import Hdld
 from lightning_modules.seq2seq import Seq2Seq
 from retort.experiment import build
 from retort_core.errors import UserError
+from tests.marks import for_release
 from tests.retort.ideas import Gate, Nested, NestedOptions, method
 from tests.retort.real_runs import SMALL, curves, replies, train_here, weights
 from tests.small_models import quiet_trainer
@@ -52,7 +53,7 @@ def test_epochs_are_real_and_the_logged_scores_are_those_of_the_predictions():
 
 
 def test_it_takes_the_steps_of_a_run_whose_checkpoints_open_too(tmp_path, without_report):
-    settings = ["model=hdld", "model.dual_layers=1", "knn=none"]
+    settings = ["model=hdld", "model.dual_layers=1", "knn=none", "data.limit=4"]
     run, (module, data) = train_here(tmp_path, *settings), build(*SMALL, *settings)
     quiet_trainer(max_steps=4).fit(module, data)
     assert_same_weights(module.state_dict(), weights(run.last_checkpoint))
@@ -91,7 +92,9 @@ def test_stock_callbacks_work_from_the_command_line(tmp_path, without_report):
         *("callbacks.early_stopping.min_delta=1000", "callbacks.early_stopping.patience=2"),
         *("callbacks.model_checkpoint.save_top_k=2", "trainer.log_every_n_steps=1", "knn=none"),
     ]
-    run = train_here(tmp_path, *settings, "trainer.max_steps=40", "trainer.val_check_interval=2")
+    run = train_here(
+        tmp_path, *settings, "trainer.max_steps=40", "trainer.val_check_interval=2", "data.test_examples=4"
+    )
     assert [record["step"] for record in curves(run) if "valid/perplexity" in record] == [2, 4, 6]
     ours, theirs = (
         [own[name] for own in curves(run) if name in own] for name in ("train/lr", "lr-AdamW/main")
@@ -103,7 +106,7 @@ def test_stock_callbacks_work_from_the_command_line(tmp_path, without_report):
     assert replies(run)
 
 
-@pytest.mark.parametrize("every", [{"every_n_train_steps": 3}, {"every_n_epochs": 1}])
+@pytest.mark.parametrize("every", [{"every_n_train_steps": 3}, *for_release({"every_n_epochs": 1})])
 def test_a_resume_from_a_stock_checkpoint_ends_as_the_unbroken_fit(tmp_path, every):
     def fit(start=None, **arguments):
         module, data = build(*SMALL, "data.limit=5")
@@ -141,7 +144,7 @@ def test_options_are_typed_by_their_dataclass_and_saved_whole(tmp_path, without_
         "model.sizes=3,4",
         "model.omitted=true",
     ]
-    run = train_here(tmp_path, *settings, "knn=none")
+    run = train_here(tmp_path, *settings, "knn=none", "data.limit=3")
     expected = NestedOptions(Gate(heads=8), "1:2", [3, 4], omitted=True)
     assert Nested.load_from_checkpoint(run.last_checkpoint).options == expected
     assert "gate:\n    heads: 8\n    scale: 1.0" in run.config.read_text()

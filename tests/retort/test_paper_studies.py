@@ -25,11 +25,11 @@ TINY += ["data.limit=11", "decode.max_tokens=3", "decode.beams=1", "trainer.val_
     ("name", "runs", "fits"),
     [
         pytest.param("xdailydialog", 27, 18, marks=pytest.mark.release),
-        ("xdailydialog_small", 6, 3),
+        pytest.param("xdailydialog_small", 6, 3, marks=pytest.mark.release),
         pytest.param("hdld_dailydialog", 16, 16, marks=pytest.mark.release),
         ("hdld_dailydialog_small", 3, 3),
         pytest.param("hdld_opensubtitles", 11, 11, marks=pytest.mark.release),
-        ("retrieval_dailydialog_small", 5, 1),
+        pytest.param("retrieval_dailydialog_small", 5, 1, marks=pytest.mark.release),
     ],
 )
 def test_a_shipped_study_is_planned_without_a_download(tmp_path, monkeypatch, name, runs, fits):

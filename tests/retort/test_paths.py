@@ -55,6 +55,7 @@ def test_a_saved_config_is_not_interpolated_and_keeps_its_relative_paths():
     assert make_callbacks(saved, Callback)[0].monitor == ODD
 
 
+@pytest.mark.release
 def test_an_mmi_run_with_odd_paths_works_from_another_folder_and_obeys_the_umask(
     tmp_path, monkeypatch, without_report
 ):

@@ -43,10 +43,8 @@ def test_each_phase_trains_only_its_own_modules(unbroken):
 @pytest.mark.parametrize(
     "stop",
     [
-        ("teacher", 2),
-        ("student", 0),
         ("student", 3),
-        *for_release(("teacher", 1), *(("student", step) for step in (1, 2, 4, 5))),
+        *for_release(("teacher", 1), ("teacher", 2), *(("student", step) for step in (0, 1, 2, 4, 5))),
     ],
 )
 def test_a_crash_at_any_step_of_any_phase_resumes_to_the_unbroken_run(unbroken, tmp_path, monkeypatch, stop):

@@ -19,8 +19,10 @@ from retort_core.errors import UserError
 from retort_core.files import read_json
 from retort_core.text import word_tokens
 from retrieval.datastore import Datastore
+from tests.marks import for_release
 from tests.retort.real_runs import (
     assert_same_results,
+    copy_of,
     curves,
     eval_here,
     retort,
@@ -31,10 +33,21 @@ from tests.retort.real_runs import (
 )
 from tests.small_models import save_small_model
 
+# Only the large run has enough keys for the default index to be approximate.
+SIZES = {
+    "small": ["data.limit=12", "optim.lr=0.02", "knn.index=IVF16,Flat", "knn.tune_examples=8"],
+    "large": ["data.limit=36"],
+}
 
-@pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    settings = ["data.tasks=en-en,de-zh", "data.limit=36", "trainer.max_steps=70", "trainer.val_replies=5"]
+
+@pytest.fixture(scope="module", params=["small", *for_release("large")])
+def run(request, tmp_path_factory):
+    settings = [
+        "data.tasks=en-en,de-zh",
+        *SIZES[request.param],
+        "trainer.max_steps=70",
+        "trainer.val_replies=5",
+    ]
     return train_here(tmp_path_factory.mktemp("é") / "run", *settings, "trainer.val_check_interval=30")
 
 
@@ -100,16 +113,21 @@ def test_adding_knn_by_a_resume_writes_the_report_again(tmp_path, monkeypatch):
         "retort.pipeline.stages.report.write_run_report",
         lambda run, _: reported.append(read_json(run.metrics)),
     )
-    train_here(tmp_path, "knn=none")
-    train_here(tmp_path, "knn=tuned", "resume=true")
+    train_here(tmp_path, "data.limit=3", "knn=none")
+    train_here(tmp_path, "data.limit=3", "knn=tuned", "resume=true")
     assert ["knn" in metrics["systems"] for metrics in reported] == [False, True]
 
 
 @pytest.mark.parametrize(
     ("settings", "index", "tuned"),
     [
-        ("knn=paper decode=beam decode.no_repeat_ngram=1 decode.min_tokens=7", "PQ16", False),
-        ("knn=adaptive knn.index=exact decode=sample", "exact", True),
+        pytest.param(
+            "knn=paper decode=beam decode.no_repeat_ngram=1 decode.min_tokens=7",
+            "PQ16",
+            False,
+            marks=pytest.mark.release,
+        ),
+        ("knn=adaptive knn.index=exact knn.tune_examples=8 decode=sample", "exact", True),
     ],
 )
 def test_eval_takes_other_settings_and_leaves_the_run_alone(
@@ -138,12 +156,14 @@ def test_an_eval_that_changes_only_knn_shares_the_other_systems_results(run, tmp
     assert recalls[0] < recalls[1]
 
 
-def test_a_store_from_other_weights_is_refused_in_chat_and_built_again_by_eval(run, tmp_path, without_report):
-    copy = RunFolder(shutil.copytree(run.path, tmp_path / "copy"))
+def test_a_store_from_other_weights_is_refused_in_chat_and_built_again_by_eval(
+    small_run, tmp_path, without_report
+):
+    copy = copy_of(small_run, tmp_path / "copy")
     torch.save(torch.load(copy.best_checkpoint, weights_only=True) | {"step": 0}, copy.best_checkpoint)
     with pytest.raises(UserError, match="in its weights"):
         TrainedRun(copy.path).reply([["Hi"]], task="en-en")
-    again = eval_here(copy.path, tmp_path / "again", "knn=paper", "data.test_examples=2")
+    again = eval_here(copy.path, tmp_path / "again", "knn.tune_examples=2", "data.test_examples=2")
     assert not (again.datastores / "en" / "keys.bin").samefile(copy.datastores / "en" / "keys.bin")
 
 
@@ -194,7 +214,7 @@ def test_a_failed_resume_changes_and_deletes_nothing(run, tmp_path):
 
 
 def test_a_deleted_store_is_built_again(tmp_path, without_report):
-    run = train_here(tmp_path / "run")
+    run = train_here(tmp_path / "run", "data.limit=3")
     shutil.rmtree(run.datastores)
     assert_same_results(run, eval_here(run.path, tmp_path / "again"))
 
@@ -231,7 +251,14 @@ def own_method(tmp_path):
 def test_a_new_loss_comes_from_outside_the_package(tmp_path, own_method, without_report):
     norms = "self.backbone.target_states(batch.forward).square().mean(dim=1)"
     folder = own_method(f"return terms | {{'small_states': 50 * batch.forward.mean({norms})}}")
-    run = train_here(tmp_path / "run", "model=idea", "knn=none", "trainer.max_steps=10", config_dir=folder)
+    run = train_here(
+        tmp_path / "run",
+        "model=idea",
+        "knn=none",
+        "trainer.max_steps=10",
+        "data.test_examples=4",
+        config_dir=folder,
+    )
     first, last = (record for record in curves(run) if "train/loss" in record)
     assert first["train/loss"] == pytest.approx(first["train/main"] + first["train/small_states"])
     assert last["train/small_states"] < 0.98 * first["train/small_states"]
@@ -246,7 +273,9 @@ def test_early_stopping_keeps_the_best_step(tmp_path, own_method, without_report
         "trainer.patience=2",
         "optim.betas=0,0.9",
     ]
-    run = train_here(tmp_path / "run", "model=idea", "knn=none", *settings, config_dir=folder)
+    run = train_here(
+        tmp_path / "run", "model=idea", "knn=none", "data.test_examples=4", *settings, config_dir=folder
+    )
     assert [record["step"] for record in curves(run) if "valid/perplexity" in record] == [2, 4, 6, 8]
     assert torch.load(run.best_checkpoint, weights_only=True)["step"] == 4
 
@@ -279,7 +308,7 @@ def test_the_checkpoint_can_be_chosen_by_bleu_on_clean_replies(tmp_path, without
         "trainer.val_check_interval=10",
         "trainer.patience=null",
     ]
-    run = train_here(tmp_path / "run", *settings, *steps)
+    run = train_here(tmp_path / "run", *settings, *steps, "data.test_examples=4")
     scores = {r["step"]: r["valid/en-en/clean_bleu1"] for r in curves(run) if "valid/clean_perplexity" in r}
     assert len(set(scores.values())) > 1
     assert torch.load(run.best_checkpoint, weights_only=True)["step"] == max(scores, key=scores.get)
@@ -307,7 +336,9 @@ def test_a_bad_setting_is_refused_before_any_model_loads(tmp_path, settings, mes
 
 
 def test_hdld_runs_multilingual_under_knn_and_saves_only_what_generates(tmp_path, without_report):
-    run = train_here(tmp_path / "run", "model=hdld", "data.tasks=de-de,zh-en", "model.length_ratio=1")
+    run = train_here(
+        tmp_path / "run", "model=hdld", "data.tasks=de-de,zh-en", "model.length_ratio=1", "data.limit=3"
+    )
     terms = [
         f"train/{side}/{term}"
         for side in ("forward", "backward")
@@ -324,6 +355,7 @@ def test_hdld_runs_multilingual_under_knn_and_saves_only_what_generates(tmp_path
     assert len(forward) < len(whole) / 2
 
 
+@pytest.mark.release
 def test_a_pretrained_run_needs_its_base_model_no_more(tmp_path, without_report):
     base = save_small_model("mt5", tmp_path / "base")
     run = train_here(tmp_path / "run", "model=adalabel", f"model.pretrained={base}", "data.limit=3")

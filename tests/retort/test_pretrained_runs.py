@@ -84,6 +84,7 @@ def test_a_causal_run_stores_explains_takes_additions_and_exports(
     assert replies(again) == replies(run)
 
 
+@pytest.mark.release
 def test_a_causal_run_takes_labels_and_several_tasks(causal_folders, tmp_path, monkeypatch):
     run = train_here(
         tmp_path / "run",

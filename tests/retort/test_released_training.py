@@ -8,10 +8,12 @@ import pytest
 from datamodules.audit.audited import AuditedCorpus
 from datamodules.dialogue import Corpus
 from retort.run.folder import RunFolder
+from tests.marks import for_release
 from tests.retort.fitted_runs import fit_here
 from tests.retort.real_runs import RELEASED, curves, resume_here
 
 PINS = json.loads((RELEASED / "first_losses.json").read_text())
+QUICK = ("tiny", "adalabel", "hdld")
 
 pytestmark = pytest.mark.usefixtures("without_report")
 
@@ -21,7 +23,7 @@ def released_demo(request):
     return Corpus(AuditedCorpus.load(RunFolder(RELEASED / "tuned").corpus).splits)
 
 
-@pytest.mark.parametrize("method", PINS)
+@pytest.mark.parametrize("method", [*QUICK, *for_release(*(name for name in PINS if name not in QUICK))])
 def test_the_first_losses_are_the_released_ones(tmp_path, method):
     settings = [*PINS[method]["settings"].split(), f"data.reader={__name__}.released_demo"]
     *steps, validation = curves(fit_here(tmp_path, *settings))

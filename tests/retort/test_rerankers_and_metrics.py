@@ -21,7 +21,15 @@ RERANKER = ["rerank._target_=tests.retort.ideas.UsualLength", "rerank.name=usual
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     metric = "metrics.ratio._target_=tests.retort.ideas.LengthRatio"
-    return train_here(tmp_path_factory.mktemp("run"), *RERANKER, metric, "data.labels=false", "decode=sample")
+    return train_here(
+        tmp_path_factory.mktemp("run"),
+        *RERANKER,
+        metric,
+        "data.labels=false",
+        "decode=sample",
+        "data.test_examples=12",
+        "knn.tune_examples=8",
+    )
 
 
 def test_what_a_reranker_tuned_is_used_in_the_test_and_when_the_run_is_reopened(run, tmp_path):

@@ -27,6 +27,7 @@ SETTINGS = [
     "data.limit=24",
     "data.test_examples=60",
     "knn.index=exact",
+    "knn.tune_examples=24",
     "knn.transform=standardise",
     "model.layers=1",
 ]
@@ -49,6 +50,7 @@ def theirs(run, ideas, tmp_path_factory):
         run.path,
         tmp_path_factory.mktemp("theirs"),
         "knn=gate",
+        "knn.tune_examples=24",
         "knn.index=exact",
         "exemplars=as_long",
         config_dir=ideas,
@@ -168,6 +170,7 @@ def test_a_mistake_is_named(run, ideas, tmp_path, setting, message):
         eval_here(run.path, tmp_path, setting, config_dir=ideas)
 
 
+@pytest.mark.release
 def test_a_model_that_trains_with_exemplars_is_another_method_and_may_be_tested_with_others(run, tmp_path):
     trained = train_here(
         tmp_path / "trained", *SETTINGS, "knn=none", "exemplars=similar", "exemplars.train=true"
@@ -196,6 +199,7 @@ def test_a_model_that_trains_with_exemplars_is_another_method_and_may_be_tested_
         small_job(trained.path, "resume=true", "data.limit=24", "exemplars.count=1")
 
 
+@pytest.mark.release
 def test_perplexities_of_other_tokens_are_not_compared_and_a_language_may_lack_a_store(run, tmp_path):
     other = train_here(
         tmp_path,

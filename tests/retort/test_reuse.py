@@ -176,8 +176,8 @@ def test_every_other_setting_is_refused_by_eval_and_by_a_resume(run, ideas):
     assert all(f"{key} was" in str(refusal.value) for key in changes)
 
 
-# One setting for each kind of stage. `make test-release` tries them all.
-QUICK = ("data.test_examples", "knn.key_width", "systems.hint.letters")
+# `make test-release` tries every setting.
+QUICK = ("knn.key_width",)
 
 
 @pytest.mark.parametrize(
@@ -244,6 +244,7 @@ def test_an_edited_file_is_noticed_by_eval_and_by_a_resume(run, ideas, tmp_path,
     assert results(resumed) == results(reused) != results(run)
 
 
+@pytest.mark.release
 def test_edited_references_are_refused_until_they_are_named(run, ideas, tmp_path, edit):
     edit("more.txt", "tr1b", "so")
     for attempt in (lambda: resume_here(run), lambda: eval_here(run.path, tmp_path, config_dir=ideas)):

@@ -23,7 +23,7 @@ RIVALS = {
 }
 
 
-@pytest.mark.parametrize("name", ["nexus", "regdg", *for_release("hred", "d2gpo", "prophetchat")])
+@pytest.mark.parametrize("name", ["regdg", *for_release("nexus", "hred", "d2gpo", "prophetchat")])
 def test_a_rival_resumes_in_every_phase_chats_and_exports_or_says_why_not(tmp_path, monkeypatch, name):
     unbroken = train_here(tmp_path / "unbroken", *SETTINGS, *RIVALS[name])
     system, crashed = "model" if name == "prophetchat" else "knn", []
