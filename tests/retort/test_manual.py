@@ -85,8 +85,13 @@ def follow_tutorial(users_folder, monkeypatch, causal_folders, without_report):
     return follow
 
 
-def test_the_tutorials_commands_run(follow_tutorial):
+def test_the_tutorials_commands_run_and_so_do_those_that_open_other_pages(follow_tutorial):
     follow_tutorial("data.limit=8")
+    for name in ("runs", "knn-chat", "using-a-run", "overlap", "configuration", "devices", "causal-models"):
+        opening = commands(ROOT / "docs" / f"{name}.md")[0]
+        if opening not in commands(ROOT / "docs" / "tutorial.md"):
+            words = [*opening[1:], "--show-config"] if opening[1] == "train" else opening[1:]
+            assert exit_code(words) == 0, words
 
 
 @pytest.mark.release
