@@ -33,7 +33,7 @@ from retort.run.results import Results
 
 # These follow the main metrics in this order, as far as the terminal's width allows.
 _FURTHER_METRICS = ("bleu2", "perplexity", "bleu4", "dist2", "f1_word", "bleu1", "dist1")
-_MOST_FINDING_LINES = 16  # if the findings need more lines, they are printed without figures
+_MOST_FINDING_LINES = 12  # if the findings need more lines, they are printed without figures
 _COLUMN_GAP = "   "  # between two metrics
 
 Block = tuple[list[str], list[str]]  # the heading lines and the body lines of a group of columns
@@ -80,7 +80,6 @@ def print_summary(folder: RunFolder, console: Console) -> None:
     console.print()
     for line in _table(rows, [*results.trained_systems, *baselines], console.width):
         console.print(line, soft_wrap=True)
-    console.print()
     _print_legend(console, legend | {"signature": results.signature})
     shared_notes = results.run.notes  # these describe the corpus and settings, so a sweep shows them once
     for note in results.notes:

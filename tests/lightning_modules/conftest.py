@@ -12,7 +12,10 @@ def pytest_collection_modifyitems(items):
     # Each takes seconds to set up. `make test` keeps BART and T5, of which these are variants.
     for item in items:
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        if parameters.get("family") in ("blenderbot", "t5-unscaled", "mt5"):
+        is_reference_check = "test_logits_equal" in item.name  # which mT5, a baseline of the paper, keeps
+        if parameters.get("family") in ("blenderbot", "t5-unscaled") or (
+            parameters.get("family") == "mt5" and not is_reference_check
+        ):
             item.add_marker(pytest.mark.release)
 
 

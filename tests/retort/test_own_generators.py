@@ -55,7 +55,7 @@ def test_a_changed_backbone_is_the_one_that_is_tested_and_reopened(tmp_path, nam
     )
     assert TrainedRun(run.path, config_dir=tmp_path).reply(contexts(run)) == replies(run, "knn")
     assert run.read_record().get("own_generator") and "generator of" not in caplog.text
-    with pytest.raises(UserError, match="own"):
+    with pytest.raises(UserError, match="has a custom generator"):
         export_run(run.path, tmp_path / "exported")
     assert not (tmp_path / "exported").exists()
 

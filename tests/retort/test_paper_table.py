@@ -100,7 +100,7 @@ def test_only_the_best_trained_system_is_bold_in_every_format(tmp_path, layout):
     rewrite(run, "copy", lambda row: row.reference)
     scores, page = compared(run.path), tmp_path / "report.html"
     best, copy = (
-        float(scores["en-en", "all", system, "bleu1"]["score"]) for system in ("tiny + knn", "copy")
+        float(scores["en-en", "novel", system, "bleu1"]["score"]) for system in ("tiny + knn", "copy")
     )
     assert 0 < best < copy
     options = [

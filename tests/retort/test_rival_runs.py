@@ -79,7 +79,7 @@ def test_a_baseline_is_named_by_its_model(tmp_path):
     ]
     table = compared(*runs, "--baseline", "HRED")
     assert table == compared(*runs, "--baseline", runs[2]) != compared(*runs)
-    with pytest.raises(UserError, match="models: hdld, hred"):
+    with pytest.raises(UserError, match="systems are: hdld, hred"):
         command_output(compare, *runs, "--baseline", "nexus")
 
 

@@ -69,7 +69,7 @@ def test_a_store_that_will_not_fit_is_refused_after_the_model_has_been_tested(
     settings, tmp_path, monkeypatch
 ):
     leave_free(monkeypatch, 1000)
-    with pytest.raises(UserError, match=r"needs about .* has 1\.0 kB free.*knn\.dialogues"):
+    with pytest.raises(UserError, match=r"needs about .* has only 1\.0 kB free.*knn\.dialogues"):
         train_here(tmp_path, *settings)
     run = RunFolder(tmp_path)
     assert replies(run) and "perplexity model" in run.read_record()["stages"]

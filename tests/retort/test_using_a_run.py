@@ -99,7 +99,13 @@ def test_chat_replies_explains_saves_and_survives_mistakes(run, tmp_path, monkey
     (second,) = trained.reply([["[bold]Hi", first, "/home?"]], task="en-en", act="question")
     assert transcript.read_text() == f"Person: [bold]Hi\nBot: {first}\nPerson: /home?\nBot: {second}\n"
     assert f"Bot: {first}" in shown.out and "Training dialogue" in shown.out
-    for mistake in ("Evidence needs", "Did you mean question?", "Did you mean /why?", "exists", "not fr-fr"):
+    for mistake in (
+        "/why needs a reply",
+        "Did you mean question?",
+        "Did you mean /why?",
+        "exists",
+        "not fr-fr",
+    ):
         assert mistake in shown.err
 
 

@@ -107,7 +107,7 @@ def test_the_index_is_fitted_to_the_store_and_the_log_says_so(caplog):
     assert choose_index("IVF4096,PQ64", 2_000_000, 1024, on_gpu=False) == "IVF4096,PQ64"
     assert not caplog.text
     assert choose_index("IVF4096,PQ64", 3900, 100, on_gpu=False) == "IVF100,PQ50"
-    assert "using IVF100,PQ50" in caplog.text
+    assert "Using IVF100,PQ50" in caplog.text
     assert choose_index("IVF4096,PQ64", 200, 128, on_gpu=False) == "exact"
     assert "so the search is exact" in caplog.text
 

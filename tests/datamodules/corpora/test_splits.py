@@ -43,7 +43,7 @@ def test_the_seed_decides_and_the_log_says_so(caplog):
     # Pinned, because another hash would move every user's dialogues.
     assert corpus.splits["valid"] + corpus.splits["test"] == [pool[at] for at in (1, 7, 8, 9, 12, 16)]
     assert corpus.notes == caplog.messages
-    assert "seed 0: train 14, valid 1, test 5" in corpus.notes[0]
+    assert "data.split_seed=0: train 14, valid 1, test 5" in corpus.notes[0]
     assert complete_splits({"train": pool}, 1, "chats").splits != corpus.splits
 
 
