@@ -39,6 +39,7 @@ def test_a_sample_gives_the_examples_in_its_table(tmp_path, name, text, table):
 def test_a_samples_command_prints_the_lines_shown(tmp_path, monkeypatch, capsys, name, text, command, shown):
     (tmp_path / name).write_text(text)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "100")  # the table is wider than the default of 80
     with pytest.raises(SystemExit, match=r"^0$"):
         main(shlex.split(command))
     printed = " ".join(capsys.readouterr().out.split())
