@@ -23,15 +23,15 @@ class Padded:
     Attributes:
         ids: (rows, length).
         mask: (rows, length), true at real tokens.
-        turns: (rows, length), for sources only: each token's utterance, counted from 0. Label tokens,
-            language tags and padding have -1.
+        turns: (rows, length), for sources only: each token's utterance, counted from 0. Padding has -1.
+            So do language tags and label tokens, which ask for a kind of response, such as an emotion.
     """
 
     ids: Tensor
     mask: Tensor
     turns: Tensor | None = None
-    # (rows,): each row's sampling seed, set when the source is used for generation. Slicing drops the seeds,
-    # because a repeated row would otherwise draw the same samples twice.
+    # (rows,): each row's sampling seed, set when the source is used for generation. `padded[rows]` drops the
+    # seeds, because an index tensor may repeat a row, and the copies would then draw identical samples.
     seeds: np.ndarray | None = field(default=None, init=False, repr=False)
     # The number of real tokens, cached on the host to avoid a device synchronisation.
     _count: int | None = field(default=None, init=False, repr=False)
@@ -93,10 +93,11 @@ class Padded:
 
 
 class Packed(NamedTuple):
-    """A causal model's input: each row's source, prefix and target, joined into one sequence.
+    """A causal model's input with prefix sharing. Unrelated examples are never concatenated.
 
-    If one row's sequence is the start of another's, as with two responses in one dialogue, the rows can share
-    the longer sequence. The model then reads their common tokens only once.
+    Each row's source, forced first ids and target are joined into one sequence. If one row's sequence is the
+    start of another's, as with two responses in one dialogue, the rows can share the longer sequence. The
+    model then reads their common tokens only once.
     """
 
     ids: Tensor  # (sequences, length), right-padded

@@ -40,13 +40,13 @@ class ModelSpec:
     decode: DecodeSettings = field(default_factory=DecodeSettings)
     metrics: Mapping[str, Metric] = field(default_factory=lambda: METRICS)  # not saved
     lora: LoraSettings = field(default_factory=LoraSettings)
-    # The tokenizer and the backbone's description, from before the method's constructor could change them.
+    # The next two fields are recorded before the method's constructor can change the backbone.
     tokenizer: DialogueTokenizer | None = None
-    backbone: dict[str, Any] | None = None
+    backbone_metadata: dict[str, Any] | None = None  # the config and the names of tied weights; no tensors
 
     def build(self, backbone: StockBackbone) -> Any:
         """Build the method around `backbone`, after adding any LoRA adapters to the backbone."""
-        spec = self.starting_from(backbone)
+        spec = self.with_backbone_metadata(backbone)
         if self.lora.enabled:
             added_tokens = range(backbone.layout.first_new_id, len(backbone.tokenizer))
             add_adapters(backbone.model, self.lora, added_tokens, backbone.layout.template_tokens or ())
@@ -55,15 +55,15 @@ class ModelSpec:
         method.spec = spec
         return method
 
-    def starting_from(self, backbone: StockBackbone) -> "ModelSpec":
-        """Return a copy that records this backbone's tokenizer, config and tied weights."""
-        description = {"config": config_text(backbone.model), "ties": weight_ties(backbone.model)}
-        return replace(self, tokenizer=backbone.tokenizer, backbone=description)
+    def with_backbone_metadata(self, backbone: StockBackbone) -> "ModelSpec":
+        """Return a copy that records this backbone's tokenizer, config and weight ties, but no weights."""
+        metadata = {"config": config_text(backbone.model), "ties": weight_ties(backbone.model)}
+        return replace(self, tokenizer=backbone.tokenizer, backbone_metadata=metadata)
 
     def rebuild(self) -> Any:
         """Build the method with random weights, which the caller replaces with a checkpoint's weights."""
-        assert self.tokenizer is not None and self.backbone is not None
-        model = blank_model(model_config(self.backbone["config"]), self.backbone["ties"])
+        assert self.tokenizer is not None and self.backbone_metadata is not None
+        model = blank_model(model_config(self.backbone_metadata["config"]), self.backbone_metadata["ties"])
         return self.build(as_backbone(model, self.tokenizer))
 
     def saved(self) -> dict[str, Any]:
@@ -78,7 +78,7 @@ class ModelSpec:
             "gradient_clip_val": self.gradient_clip_val,
             "decode": asdict(self.decode),
             "tokenizer": {"definition": self.tokenizer.definition, "layout": self.tokenizer.layout.saved()},
-            "backbone": self.backbone,
+            "backbone": self.backbone_metadata,
         }
 
     @classmethod
@@ -93,7 +93,7 @@ class ModelSpec:
             DecodeSettings(**saved["decode"]),
             lora=LoraSettings(**saved["lora"]),
             tokenizer=DialogueTokenizer(tokenizer["definition"], TokenLayout.restored(tokenizer["layout"])),
-            backbone=saved["backbone"],
+            backbone_metadata=saved["backbone"],
         )
 
 

@@ -58,7 +58,7 @@ def generator_checkpoint(method: Any, probe: Batch, step: int) -> dict[str, Any]
         return {"state_dict": method.state_dict(), "step": step, "blueprint": spec.saved()}
     checkpoint = plain_checkpoint(generator)
     stock = _stock_backbone(checkpoint, generator.tokenizer)
-    described = replace(spec, lora=LoraSettings()).starting_from(stock).saved()
+    described = replace(spec, lora=LoraSettings()).with_backbone_metadata(stock).saved()
     return checkpoint | {"step": step, "blueprint": described}
 
 

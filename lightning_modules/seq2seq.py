@@ -294,7 +294,7 @@ class Seq2Seq(LightningModule):
         return [*training, validation, TestScores(metrics)]
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if self.spec.backbone is not None:
+        if self.spec.backbone_metadata is not None:
             checkpoint["blueprint"] = self.spec.saved()
 
     @classmethod

@@ -19,7 +19,7 @@ from retort_core.devices import autocast_dtype, onednn_linear, onednn_packed, on
 _LEAST_WIDTH = 512
 # With this few input rows, packing a weight takes much of a product's time, so the packed copy is cached.
 _FEW_ROWS = range(2, 257)
-_MOST_PACKED_BYTES = 2 << 30
+_MAX_PACKED_BYTES = 2 << 30
 
 # The packed copy of each weight, by module and by the weight's id. It is None until it is first needed.
 _PACKED: WeakKeyDictionary[nn.Module, dict[int, Tensor | None]] = WeakKeyDictionary()
@@ -33,7 +33,7 @@ def _is_wide(weight: Tensor) -> bool:
 def keep_packed_weights(module: nn.Module) -> None:
     """Allow packed copies of the module's weights to be cached. The weights must never change afterwards."""
     weights = list(filter(_is_wide, module.parameters()))
-    if sum(weight.nbytes for weight in weights) <= _MOST_PACKED_BYTES:
+    if sum(weight.nbytes for weight in weights) <= _MAX_PACKED_BYTES:
         _PACKED[module] = dict.fromkeys(map(id, weights))
 
 

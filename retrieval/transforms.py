@@ -12,7 +12,7 @@ from retrieval.datastore import Transform
 # work with the map.
 _TEMPERATURE = 10.0
 # The queries and the candidate neighbours of one step, the limit on steps, and the number of epochs.
-_QUERIES, _CANDIDATES, _MOST_STEPS, _PASSES = 1024, 16_384, 200, 1.33
+_QUERIES, _CANDIDATES, _MAX_STEPS, _PASSES = 1024, 16_384, 200, 1.33
 _LEARNING_RATE = 1e-3
 _LEAST_PROBABILITY = 1e-4  # keeps the loss finite for a token that no candidate has
 _ROWS_PER_PASS = 16_384
@@ -58,7 +58,7 @@ def learned(states: Tensor, tokens: Tensor, related: Related, width: int, seed: 
         spread = _floored(covariance.diagonal()).sqrt()
         weight = start * spread * _unit_gap(Transform(mean, start), states, seed) ** -0.5
         weight = weight.clone().requires_grad_()
-        steps = min(_MOST_STEPS, int(_PASSES * len(states) / _QUERIES) + 1)
+        steps = min(_MAX_STEPS, int(_PASSES * len(states) / _QUERIES) + 1)
         optimiser = torch.optim.Adam([weight], lr=_LEARNING_RATE)
         schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1.0, 0.0, steps)
         for queries, candidates in draws(len(states), steps, seed):

@@ -32,7 +32,7 @@ AUDIT_REVISION = 3  # raise this when the audit would flag different dialogues, 
 _GROUNDING_FIRST = "has_persona"
 # A corpus with this note has no novel dialogues, and runs that start from its model inherit the note. Do not
 # reword it: Retort looks for this exact text in stored runs.
-LOST = "An ancestor run was trained on other data, which is gone, so no dialogue is called novel."
+LOST_DATA_NOTE = "An ancestor run was trained on other data, which is gone, so no dialogue is called novel."
 
 
 def limited(corpus: Corpus, limit: int | None) -> Corpus:
@@ -71,7 +71,7 @@ class AuditedCorpus:
     splits: dict[str, list[Dialogue]]
     leaked: dict[str, list[int]]  # the indices of the leaked dialogues, per split
     notes: list[str]  # caveats about the data, for the report
-    # The clean dialogues that are not novel. If the notes include LOST, no clean dialogue is novel.
+    # The clean dialogues that are not novel. If the notes include LOST_DATA_NOTE, no clean dialogue is novel.
     paraphrases: dict[str, list[int]] = field(default_factory=lambda: {split: [] for split in SPLITS})
     references: References = field(default_factory=dict)
     # The dialogues that ancestor runs trained on and that the training split lacks. None means unknown.
@@ -123,13 +123,15 @@ class AuditedCorpus:
         if corpus.lost_hash is not None:
             is_same = corpus.lost_hash == audited.hashes["train"]
             audited = (
-                replace(audited, inherits_train=True) if is_same else replace(audited, notes=[*notes, LOST])
+                replace(audited, inherits_train=True)
+                if is_same
+                else replace(audited, notes=[*notes, LOST_DATA_NOTE])
             )
         return audited.with_earlier(corpus.earlier, settings.leak_threshold).without_unknown_novelty()
 
     def without_unknown_novelty(self) -> "AuditedCorpus":
         """Mark every dialogue as not novel if the model was trained on data that is now missing."""
-        if LOST not in self.notes:
+        if LOST_DATA_NOTE not in self.notes:
             return self
         clean = {split: np.flatnonzero(self.in_subset(split, "clean")).tolist() for split in HELD_OUT}
         return replace(self, paraphrases=self.paraphrases | clean)

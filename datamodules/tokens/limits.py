@@ -18,7 +18,7 @@ from datamodules.tokens.tokenizer import DialogueTokenizer, clipped
 
 _LEAST = Limits()
 _LEAST_CAUSAL_SOURCE = 512
-_MOST_UTTERANCE = 4096
+_MAX_UTTERANCE_TOKENS = 4096
 # The source limit grows past this only to hold two utterances. Otherwise one very long chat would make every
 # source as long as the model allows.
 _AMPLE_SOURCE = 1024
@@ -57,7 +57,7 @@ def limits_for(
     `positions` is the model's maximum length. A training method checks its lengths against that maximum
     before the data is read, and this guarantee keeps the check valid afterwards.
     """
-    shared = (positions or 4 * _MOST_UTTERANCE) - (0 if causal else _FUTURE_TAGS)
+    shared = (positions or 4 * _MAX_UTTERANCE_TOKENS) - (0 if causal else _FUTURE_TAGS)
     source, future, frame = (
         settings.source_tokens,
         settings.future_tokens,
@@ -69,7 +69,7 @@ def limits_for(
         min(
             max(_LEAST.utterance, min(_rounded_up(longest.text), beside)),
             (source or shared // 2) - frame,
-            future or _MOST_UTTERANCE,
+            future or _MAX_UTTERANCE_TOKENS,
         ),
     )
     future = future or max(utterance, min(_LEAST.future, shared // 2))
@@ -101,10 +101,12 @@ def _longest(tokenizer: DialogueTokenizer, train: Examples, settings: DataSettin
         numbers = numbers[characters <= max(_ORDINARY_CHARACTERS, _OUTLIER_FACTOR * usual)]
         numbers = numbers[_indices_of_largest(sizes[language][numbers], _MEASURED_TEXTS)]
         texts = [
-            clipped(train.dialogues[dialogue].text(language, number - bounds[dialogue]), _MOST_UTTERANCE)
+            clipped(
+                train.dialogues[dialogue].text(language, number - bounds[dialogue]), _MAX_UTTERANCE_TOKENS
+            )
             for number, dialogue in zip(numbers, np.searchsorted(bounds, numbers, "right") - 1, strict=True)
         ]
-        return min(1 + max(map(len, tokenizer.encode(texts))), _MOST_UTTERANCE)
+        return min(1 + max(map(len, tokenizer.encode(texts))), _MAX_UTTERANCE_TOKENS)
 
     by_task = train.rows_by_task()
     response = max(most_tokens(task.response, responses[rows]) for task, rows in by_task.items())
@@ -113,7 +115,7 @@ def _longest(tokenizer: DialogueTokenizer, train: Examples, settings: DataSettin
     ample = replace(
         settings,
         utterance_tokens=utterance,
-        source_tokens=2 * (utterance + _AMPLE_SOURCE + _MOST_UTTERANCE),
+        source_tokens=2 * (utterance + _AMPLE_SOURCE + _MAX_UTTERANCE_TOKENS),
         future_tokens=utterance,
     )
     for task, rows in by_task.items():

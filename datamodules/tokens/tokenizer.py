@@ -189,12 +189,12 @@ class DialogueTokenizer:
 # A prefix for the names of control tokens. It contains spaces, and pre-tokenizers split at spaces or replace
 # them, so no text can match a name with this prefix.
 _UNREACHABLE = "control token "
-_MOST_CHARACTERS_PER_TOKEN = 100
+_MAX_CHARACTERS_PER_TOKEN = 100
 
 
 def clipped(text: str, tokens: int) -> str:
     """Cut the text to enough characters for `tokens` tokens, so that a huge turn is never tokenised whole."""
-    return text[: tokens * _MOST_CHARACTERS_PER_TOKEN]
+    return text[: tokens * _MAX_CHARACTERS_PER_TOKEN]
 
 
 def text_only(definition: str) -> Tokenizer:

@@ -1,7 +1,7 @@
 """A disk cache of a chat server's answers, keyed by the whole request.
 
 Earlier releases left most of the request's settings out of the cache key. Their answers are called
-"unlabelled" here, and are reused only if they must have been made with the current settings.
+"legacy" here, and are reused only if they must have been made with the current settings.
 """
 
 import json
@@ -43,19 +43,19 @@ class ChatCache:
         """Return the file of the cached answer to this question under these settings, if there is one."""
         if (path := self._path(question, settings)).is_file():
             return path
-        if not self.accepted or self.accepted["settings"] != settings or not self.has_unlabelled(question):
+        if not self.accepted or self.accepted["settings"] != settings or not self.has_legacy_answer(question):
             return None
-        # Earlier releases dropped a setting that the server refused, but never replaced it. So no unlabelled
+        # Earlier releases dropped a setting that the server refused, but never replaced it. So no legacy
         # answer was made with a replaced setting.
         if not settings.items() <= self.requested.items():
             return None
-        path = self._unlabelled_path(question)
+        path = self._legacy_path(question)
         is_same = "logprobs" in settings if read_json(path)["tokens"] else not self.accepted["gives_logprobs"]
         return path if is_same else None
 
-    def has_unlabelled(self, question: Messages) -> bool:
+    def has_legacy_answer(self, question: Messages) -> bool:
         """Return whether an earlier release cached an answer to this question."""
-        return not self.extra_body and self._unlabelled_path(question).is_file()
+        return not self.extra_body and self._legacy_path(question).is_file()
 
     def store(self, question: Messages, settings: Settings, answer: Answer) -> None:
         write_json(self._path(question, settings), answer, indent=None)
@@ -69,7 +69,7 @@ class ChatCache:
     def _path(self, question: Messages, settings: Settings) -> Path:
         return self._file(_hash([*self.server, settings | self.extra_body, question]))
 
-    def _unlabelled_path(self, question: Messages) -> Path:
+    def _legacy_path(self, question: Messages) -> Path:
         return self._file(text_hash(json.dumps([*self.server, self.requested["max_tokens"], question])))
 
     def _file(self, name: str) -> Path:

@@ -23,14 +23,14 @@ log = logging.getLogger(__name__)
 
 _KEY_VARIABLE = "OPENAI_API_KEY"
 _COMMON_TOP_LOGPROBS_CAP = 5
-_MOST_REFUSED_PROBES = 20
+_MAX_REFUSED_PROBES = 20
 _REFUSALS = (400, 413, 422)  # the statuses that reject one request, not the API key or the model's name
 _UNSUPPORTED = re.compile(r"support|unknown|unexpected|unrecogni|deprecat|not (allowed|permitted)")
 _RESUME_HINT = " The answers so far are kept in the cache. Run the same command again to continue."
 
 
-class ChatServer:
-    """A connection to one model on one server.
+class ChatClient:
+    """A client for one model on one server.
 
     Args:
         url: The server's base URL.
@@ -112,10 +112,11 @@ class ChatServer:
             for text, question in distinct.items()
             if text not in self._refusals and not self.cache.find(question, self.settings)
         ]
-        # Earlier releases cached answers without their settings. One call (a probe) shows which settings the
-        # server accepts, and so whether those answers can be reused.
-        may_probe = not self.cache.accepted and len(self._refusals) < _MOST_REFUSED_PROBES
-        if may_probe and (probe := next(filter(self.cache.has_unlabelled, new), None)):
+        # A legacy answer was cached by an earlier release, which did not record the request's settings. The
+        # cache can reuse such answers only once it knows which settings the server accepts. So one of those
+        # questions is asked again first, as a probe. If the server refuses it, the next one is tried.
+        may_probe = not self.cache.accepted and len(self._refusals) < _MAX_REFUSED_PROBES
+        if may_probe and (probe := next(filter(self.cache.has_legacy_answer, new), None)):
             log.info("Making one call to %s, to find out which settings its cached answers used.", self.url)
             self._ask(probe)
             return self._unanswered(questions)
@@ -235,5 +236,6 @@ def _answer(completion: ChatCompletion) -> Answer:
 
 
 def _is_possible(token: Any) -> bool:
-    """Return whether the token's probability is above zero. Servers write -inf as null or a huge number."""
+    """Return whether the token's probability is above zero."""
+    # JSON has no -inf, so servers send null or a huge negative number, such as -9999.
     return token.logprob is not None and token.logprob > -1000

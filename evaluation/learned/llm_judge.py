@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from evaluation.learned.chat_cache import Answer, Messages
-from evaluation.learned.chat_server import ChatServer
+from evaluation.learned.chat_server import ChatClient
 from evaluation.learned.rubric import RUBRICS, grade_in, messages
 from evaluation.metric import Metric, Replies
 from evaluation.predictions import Prediction
@@ -61,7 +61,7 @@ class LlmJudge(Metric):
             "temperature": 0,
             "max_tokens": options.max_tokens,
         }
-        self.server = ChatServer(
+        self.server = ChatClient(
             options.url,
             options.model,
             self.requested,

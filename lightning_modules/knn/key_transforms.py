@@ -18,7 +18,7 @@ from retrieval.datastore import Transform
 from retrieval.settings import KnnSettings
 from retrieval.transforms import Related, learned, standardising
 
-_MOST_STATES, _MOST_DIALOGUES = 250_000, 8000
+_MOST_STATES, _MAX_DIALOGUES = 250_000, 8000
 
 
 class Entries(NamedTuple):
@@ -37,7 +37,7 @@ def fitting_sample(dialogues: np.ndarray, token_counts: np.ndarray, seed: int) -
     so that they fit in memory. The number of dialogues is limited because they are compared pairwise.
     """
     random = np.random.default_rng(seed)
-    chosen_dialogues = random.permutation(np.unique(dialogues))[:_MOST_DIALOGUES]
+    chosen_dialogues = random.permutation(np.unique(dialogues))[:_MAX_DIALOGUES]
     shuffled = random.permutation(np.flatnonzero(np.isin(dialogues, chosen_dialogues)))
     is_chosen = np.zeros(len(dialogues), bool)
     is_chosen[shuffled] = token_counts[shuffled].cumsum() <= _MOST_STATES

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from retort.commands.generate import Run, TaskName
-from retort.commands.train import CodeDir, Settings
+from retort.commands.train import RunCodeDir, Settings
 
 
 def add(
@@ -18,7 +18,7 @@ def add(
         Path | None,
         typer.Option(help="For a cross-lingual task: the same dialogues in the reply's language."),
     ] = None,
-    config_dir: CodeDir = None,
+    config_dir: RunCodeDir = None,
 ) -> None:
     """Add dialogues to a run's kNN datastore, without training.
 

@@ -1,7 +1,7 @@
 """`retort chat`."""
 
 from retort.commands.generate import Act, Emotion, Persona, Run, SystemName, TaskName, Topic
-from retort.commands.train import CodeDir, Settings
+from retort.commands.train import RunCodeDir, Settings
 from retort.environment import importing_libraries
 
 
@@ -14,7 +14,7 @@ def chat(
     act: Act = None,
     emotion: Emotion = None,
     persona: Persona = None,
-    config_dir: CodeDir = None,
+    config_dir: RunCodeDir = None,
 ) -> None:
     """Chat with a trained model in the terminal.
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.console import Console, RenderableType
 
-from retort.commands.train import CodeDir
+from retort.commands.train import RunCodeDir
 from retort_core.errors import UserError, require, require_choice
 from retort_core.terminal import visible
 
@@ -59,7 +59,7 @@ def compare(
             help="Rename a row, a system, or all rows of a run folder. Can be repeated.", metavar="OLD=NEW"
         ),
     ] = None,
-    config_dir: CodeDir = None,
+    config_dir: RunCodeDir = None,
 ) -> None:
     """Compare runs, with 95% confidence intervals and significance tests.
 

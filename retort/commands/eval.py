@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from retort.commands.train import CodeDir, Jobs, Settings, Sweep
+from retort.commands.train import Jobs, RunCodeDir, Settings, Sweep
 
 
 def evaluate(
@@ -13,7 +13,7 @@ def evaluate(
     settings: Settings = None,
     multirun: Sweep = False,
     jobs: Jobs = 1,
-    config_dir: CodeDir = None,
+    config_dir: RunCodeDir = None,
 ) -> None:
     """Test a trained model again with different decode, knn, rerank or metrics settings.
 

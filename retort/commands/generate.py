@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from retort.commands.train import CodeDir, Settings
+from retort.commands.train import RunCodeDir, Settings
 from retort.environment import importing_libraries
 
 Run = Annotated[Path, typer.Argument(help="The folder of a run that has finished training.")]
@@ -36,7 +36,7 @@ def generate(
     act: Act = None,
     emotion: Emotion = None,
     persona: Persona = None,
-    config_dir: CodeDir = None,
+    config_dir: RunCodeDir = None,
 ) -> None:
     """Reply to each context in a file, and print one reply per line.
 

@@ -19,9 +19,13 @@ Sweep = Annotated[
         "--multirun", "-m", help="Run a sweep: one job for each combination of comma-separated values."
     ),
 ]
-Jobs = Annotated[int, typer.Option(min=1, help="The number of a sweep's jobs to run at once, one per GPU.")]
+Jobs = Annotated[
+    int, typer.Option(min=1, help="How many jobs of a sweep run in parallel. With GPUs, each job gets one.")
+]
+# Both types below are the option --config-dir, and differ only in their help. `ConfigDir` is for commands
+# that build a new config. `RunCodeDir` is for commands that open a saved run, which may need custom code.
 ConfigDir = Annotated[Path | None, typer.Option(help="A folder with your config groups and Python modules.")]
-CodeDir = Annotated[
+RunCodeDir = Annotated[
     Path | None,
     typer.Option("--config-dir", help="Allow the run to import its custom code from this folder."),
 ]

@@ -10,7 +10,7 @@ from typing import Any
 from retort.config.values import Values
 from retort.reports.entries import Entry
 from retort.run.fingerprint import TRAINING_DATA
-from retort.run.system import is_built_on_model
+from retort.run.system import uses_run_model
 from retort_core.errors import UserError
 
 # These settings change what a score means, so labels show them even if the rows' names already differ.
@@ -31,7 +31,7 @@ def system_name(system: str, model: str) -> str:
 
     A system that does not use the run's model, such as a baseline, keeps its name.
     """
-    if not is_built_on_model(system):
+    if not uses_run_model(system):
         return system
     return " + ".join([model, *(part for part in system.split("+") if part != "model")])
 
@@ -120,7 +120,7 @@ def rename(entries: Sequence[Entry], names: Mapping[str, str]) -> None:
     folders = {Path(old).expanduser().resolve(): old for old in names}
     labels, used = dict.fromkeys(entry.label for entry in entries), set()
     for entry in entries:
-        paths = [run.path.resolve() for run in entry.runs if is_built_on_model(entry.system)]
+        paths = [run.path.resolve() for run in entry.runs if uses_run_model(entry.system)]
         named_folders = [folders[path] for path in paths if path in folders]
         used |= {entry.label, entry.name, *named_folders}
         if entry.label in names:

@@ -27,7 +27,7 @@ from retort.run.fingerprint import TRAINING_DATA
 from retort.run.opening import open_run
 from retort.run.results import REFERENCE, Results
 from retort.run.score_record import ScoreRecord
-from retort.run.scoring import with_references
+from retort.run.scoring import rescored_with_references
 from retort_core.errors import UserError
 
 
@@ -119,7 +119,7 @@ def _records(runs: Sequence[Results], task: str) -> list[Mapping[str, ScoreRecor
     def rescored(run: Results, system: str) -> ScoreRecord:
         pairs = zip(predictions_like(run, system, task, runs[0]), examples, strict=True)
         replies = [replace(reply, other_references=example.other_references) for reply, example in pairs]
-        return with_references(run.records[system], replies)
+        return rescored_with_references(run.records[system], replies)
 
     return [{system: rescored(run, system) for system in run.systems} for run in runs]
 

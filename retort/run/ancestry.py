@@ -6,11 +6,11 @@ The leak audit needs this data, since a test dialogue is also leaked if an ances
 from dataclasses import replace
 from pathlib import Path
 
-from datamodules.audit.audited import LOST
+from datamodules.audit.audited import LOST_DATA_NOTE
 from datamodules.dialogue import Corpus
 from retort.run.folder import RunFolder
 from retort.run.opening import open_run
-from retort.run.origin import PRETRAINED, Origin, notes_on_unknown_data
+from retort.run.origin import PRETRAINING_NOTE, Origin, notes_on_unknown_data
 from retort.run.run import Run
 from retort_core.files import text_hash
 
@@ -24,13 +24,13 @@ def with_ancestry(corpus: Corpus, pretrained: str | None, revision: str | None =
     elif exported := Origin.of_model(pretrained, revision):
         origin, folders = exported, exported.remembered_runs()
     else:
-        return replace(corpus, notes=[*corpus.notes, PRETRAINED])
+        return replace(corpus, notes=[*corpus.notes, PRETRAINING_NOTE])
     # Any of these runs can supply the dialogues, if it still has the same training data.
     for run in map(open_run, filter(_is_prepared, folders)):
         if run.has_corpus and origin_of(run).training_hash == origin.training_hash:
             notes = [*corpus.notes, *notes_on_unknown_data(run.corpus)]
             return replace(corpus, earlier=run.seen_dialogues(), notes=notes)
-    notes = [*corpus.notes, PRETRAINED] if origin.pretrained else corpus.notes
+    notes = [*corpus.notes, PRETRAINING_NOTE] if origin.pretrained else corpus.notes
     return replace(corpus, notes=notes, lost_hash=origin.training_hash)
 
 
@@ -38,11 +38,11 @@ def origin_of(run: Run) -> Origin:
     """Describe the run's training data from its record alone, since its corpus may be gone."""
     hashes, notes = run.record["data"]["hashes"], run.record["data"]["notes"]
     training_hash = hashes["train"]
-    # `earlier` is the hash of the ancestors' other training dialogues, and the note LOST says that those are
+    # `earlier` is the hash of the ancestors' other training dialogues, and LOST_DATA_NOTE says that those are
     # gone. In both cases the model saw more than this training split, so it needs a different hash.
-    if "earlier" in hashes or LOST in notes:
+    if "earlier" in hashes or LOST_DATA_NOTE in notes:
         training_hash = text_hash(f"{training_hash} {hashes.get('earlier')}")
-    return Origin(run.folder.path.resolve().name, training_hash, PRETRAINED in notes)
+    return Origin(run.folder.path.resolve().name, training_hash, PRETRAINING_NOTE in notes)
 
 
 def _is_prepared(path: Path) -> bool:

@@ -17,7 +17,7 @@ from retort.config.values import Values
 from retort.run.publishing import Scores
 from retort.run.run import Run
 from retort.run.score_record import short_hash
-from retort.run.system import is_built_on_model
+from retort.run.system import uses_run_model
 from retort_core.errors import UserError
 from retort_core.files import read_json
 
@@ -81,7 +81,7 @@ def _normalised(text: str) -> list[str]:
 def publish_context_use(scores: Scores, by_task: Values) -> None:
     """Publish how much shuffling the contexts raises perplexity. Warn if the rise is not significant."""
     scores.publication.summary["context"] = by_task
-    for system in filter(is_built_on_model, scores.predictions):
+    for system in filter(uses_run_model, scores.predictions):
         for task, use in by_task.items():
             scores.publication.about(system, task).diagnostics["context"] = use
             if use.get("dialogues", use["n"]) >= FEWEST_DIALOGUES and use["ratio_interval"][0] <= 1:

@@ -14,14 +14,16 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from datamodules.audit.audited import HELD_OUT, LOST, AuditedCorpus
+from datamodules.audit.audited import HELD_OUT, LOST_DATA_NOTE, AuditedCorpus
 from retort.config.values import Values
 from retort_core.errors import UserError
 from retort_core.files import atomic_path, cache_folder, read_json, text_hash
 
 log = logging.getLogger(__name__)
 
-PRETRAINED = "The pretrained model's own training data is unknown, so it may have seen even novel dialogues."
+PRETRAINING_NOTE = (
+    "The pretrained model's own training data is unknown, so it may have seen even novel dialogues."
+)
 _ORIGIN_KEY = "retort"  # in the model's config.json, which is copied wherever the weights go
 
 
@@ -111,7 +113,7 @@ def describe_data(corpus: AuditedCorpus, turns: str) -> Values:
 
 def notes_on_unknown_data(corpus: AuditedCorpus) -> list[str]:
     """Return the notes about unknown training data. Runs that are fine-tuned from this one repeat them."""
-    return [note for note in corpus.notes if note in (PRETRAINED, LOST)]
+    return [note for note in corpus.notes if note in (PRETRAINING_NOTE, LOST_DATA_NOTE)]
 
 
 def _config_on_disk(pretrained: str, revision: str | None) -> Path | None:

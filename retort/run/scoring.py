@@ -1,7 +1,7 @@
 """Computing metrics.json and the score records from the predictions.
 
-A score record holds one system's statistics for each test dialogue. A publication holds the scores that one
-stage adds to the built-in metrics, such as perplexity.
+A score record holds one system's statistics for each test dialogue. A stage can add scores to the built-in
+metrics, such as perplexity. A `Publication` holds the scores published by one stage, and is not a paper.
 """
 
 from collections.abc import Iterable, Mapping
@@ -10,7 +10,7 @@ from functools import reduce
 from pathlib import Path
 from typing import cast
 
-from datamodules.audit.audited import LOST
+from datamodules.audit.audited import LOST_DATA_NOTE
 from evaluation.counts import count_with_unknown_words, unknown_words_note
 from evaluation.predictions import Prediction
 from evaluation.protocols import lasting_parts, signature
@@ -23,11 +23,11 @@ from evaluation.training_text import TrainingText
 from retort.config.values import Values, merged
 from retort.run.fingerprint import Fingerprint
 from retort.run.folder import SCORES_FORMAT
-from retort.run.origin import PRETRAINED
+from retort.run.origin import PRETRAINING_NOTE
 from retort.run.publishing import Publication, TaskPublication, write_publications
 from retort.run.run import Run
 from retort.run.score_record import MetricDescription, ScoreRecord, ScoreWarning, TaskRecord, short_hash
-from retort.run.system import is_built_on_model, main_system
+from retort.run.system import main_system, uses_run_model
 from retort_core.errors import UserError
 from retort_core.files import content_hash, write_json
 
@@ -42,7 +42,7 @@ class RunScores:
     Attributes:
         summary: The content of metrics.json.
         records: The score record of each system.
-        publications: What each stage has published, by its name.
+        publications: The scores published by each stage, by the stage's name.
     """
 
     summary: Values
@@ -53,8 +53,9 @@ class RunScores:
         folder = run.folder
         write_publications(folder.publications, self.publications)
         write_json(folder.metrics, self.summary)
-        # Only the other systems' records store the hash of metrics.json, which shows that they are up to
-        # date. The baselines are written first, so that they are then up to date too.
+        # `stored_records` detects an outdated record by the hash of metrics.json that the record stores. A
+        # baseline's record stores no hash, because runs share it. So the baselines are written first: if this
+        # method is interrupted, the other records still have the old hash, and all count as outdated.
         for system in self.records.keys() & BASELINES:
             self.records[system].write(folder.score_record(system))
         source = content_hash(folder.metrics)
@@ -79,12 +80,12 @@ def score_run(
     earlier: Values,
     training: TrainingText | None,
 ) -> RunScores:
-    """Score each system under the built-in metrics, and add what the stages have published.
+    """Score each system under the built-in metrics, and add the scores published by stages.
 
     Args:
         run: The run.
         predictions: Each system's predictions.
-        publications: What each stage has published.
+        publications: The scores published by each stage.
         earlier: The current content of metrics.json. Its scores are kept if the corpus is missing.
         training: The training text, or None if the corpus is missing.
     """
@@ -154,8 +155,12 @@ def _summary(
     return summary | {"references": describe_references(examples)}
 
 
-def with_references(record: ScoreRecord, predictions: Iterable[Prediction]) -> ScoreRecord:
-    """Rescore a system on the tasks of these predictions, whose extra references have changed."""
+def rescored_with_references(record: ScoreRecord, predictions: Iterable[Prediction]) -> ScoreRecord:
+    """Return the record, rescored against the references that `predictions` carry.
+
+    The caller passes the system's same replies with different extra references (further correct responses).
+    Tasks that have no reply in `predictions` keep their scores.
+    """
     tasks = {}
     for task, replies in by_task(predictions).items():
         statistics = record.tasks[task].packed_statistics | _packed(DialogueCounts.of(replies))
@@ -196,7 +201,7 @@ def _task_record(
     summary: Values,
     training: TrainingText | None,
 ) -> TaskRecord:
-    """Return a task's statistics, with the published scores. `_with_scores` computes the other scores."""
+    """Return a task's statistics and the scores published by stages. `_with_scores` computes the rest."""
     # `seen` lists the test dialogues that a learned metric may have been trained on.
     seen = {name: metric["seen"] for name, metric in summary.get("metrics", {}).items() if metric.get("seen")}
     dialogues = TaskDialogues.of(replies, seen)
@@ -258,7 +263,7 @@ def _setup_for_papers(run: Run, examples: int) -> Setting | None:
 
 
 def _system_record(run: Run, system: str, tasks: dict[str, TaskRecord], summary: Values) -> ScoreRecord:
-    """Return a record with only the fields that baselines also have."""
+    """Return a system's basic record. `score_run` adds the seed, cost and so on, except for baselines."""
     measured = {name for results in tasks.values() for name in results.packed_statistics}
     measured.update(name for results in tasks.values() for name in results.scores.get("all", ()))
     metrics = {}
@@ -334,15 +339,16 @@ def _system_fingerprint(run: Run, system: str) -> Fingerprint:
     recorded = Fingerprint.recorded(run.record, f"test {system}")
     if "fixed_cuts" not in run.record:
         return recorded
-    # An earlier release trained this model with another rule for truncating inputs. No setting shows that, so
-    # it is added here, to keep the run from being pooled with newer runs as another seed.
+    # The saved key `fixed_cuts` means that the model was trained with an earlier release's rule for
+    # truncating ("cutting") inputs at fixed lengths. No setting shows that, so the key is added to the
+    # fingerprint. Otherwise the run would be pooled with newer runs as another seed.
     return Fingerprint.merged([recorded, Fingerprint.of({"fixed_cuts": True}, ["fixed_cuts"])])
 
 
 def _data_warnings(run: Run, system: str) -> list[ScoreWarning]:
     """Warn if the model has been trained on text that the leak audit could not read."""
-    notes = run.record["data"]["notes"] if is_built_on_model(system) else []
-    return [ScoreWarning("pretraining", note) for note in (PRETRAINED, LOST) if note in notes]
+    notes = run.record["data"]["notes"] if uses_run_model(system) else []
+    return [ScoreWarning("pretraining", note) for note in (PRETRAINING_NOTE, LOST_DATA_NOTE) if note in notes]
 
 
 def _repetition_warnings(predictions: list[Prediction]) -> list[ScoreWarning]:

@@ -161,7 +161,7 @@ class Wrapper(System):
         return f"{self.inner.name}+{part}"
 
 
-def is_built_on_model(name: str) -> bool:
+def uses_run_model(name: str) -> bool:
     """Return whether the named system is the run's model or its imported replies, with or without wrappers.
 
     Baselines are not, and neither are users' systems that wrap nothing. The name is enough to tell, because
@@ -176,7 +176,7 @@ def main_system(names: Iterable[str]) -> str:
     Args:
         names: The run's systems, planned or tested, in any order.
     """
-    return max(filter(is_built_on_model, names), key=lambda name: (name.count("+"), name.startswith("knn")))
+    return max(filter(uses_run_model, names), key=lambda name: (name.count("+"), name.startswith("knn")))
 
 
 def stages_of(system: System) -> list[Stage]:

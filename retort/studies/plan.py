@@ -19,9 +19,17 @@ def plan_summary(
     groups: Sequence[Sequence[StudyRun]],
     estimates: Mapping[StudyRun, Estimate | str],
 ) -> Values:
-    """Count the remaining runs and trainings, in total and by row. A cost is None if partly unknown.
+    """Summarise the work that a study has left, in total and for each row (a named choice of settings).
 
-    The runs in each of `groups` share a model. An estimate that is a string says why a run has no estimate.
+    Args:
+        runs: All of the study's runs, finished or not.
+        groups: The runs, grouped so that each group shares one trained model.
+        estimates: The estimated cost of each unfinished run, or a string that says why it has no estimate.
+
+    Returns:
+        The counts `done` (finished runs), `runs` (runs left) and `fits` (trainings left), and the remaining
+        costs `seconds` and `bytes`. Both costs are None if any unfinished run has no estimate. `rows` holds
+        the same figures for each row.
     """
     trains = {group[0] for group in groups if needs_fit(group)}
 
@@ -30,7 +38,7 @@ def plan_summary(
         known = [estimate for estimate in left if isinstance(estimate, Estimate)]
         return {
             "done": len(chosen) - len(left),
-            "runs": len(left),
+            "runs": len(left),  # the runs left, not all runs
             "fits": len(trains.intersection(chosen)),
             "seconds": round(sum(estimate.seconds for estimate in known)) if known == left else None,
             "bytes": round(sum(estimate.bytes for estimate in known)) if known == left else None,

@@ -17,7 +17,7 @@ from evaluation.scores.subsets import TaskDialogues
 from retort.commands.measure import measure
 from retort.run.folder import RunFolder
 from retort.run.opening import open_run
-from retort.run.origin import PRETRAINED
+from retort.run.origin import PRETRAINING_NOTE
 from retort.run.publishing import Scores
 from retort.run.results import Results
 from retort.run.score_record import ScoreRecord
@@ -204,11 +204,14 @@ def test_warnings_name_unknown_pretraining_data_and_few_distinct_replies(tmp_pat
     assert not warnings(made_up_run(tmp_path / "plain"))
     run = made_up_run(
         tmp_path / "stock",
-        notes=[PRETRAINED],
+        notes=[PRETRAINING_NOTE],
         edit=lambda row: replace(row, prediction="w1 " * (len(row.reference) % 3)),
     )
     found = warnings(run)
-    assert found["pretraining"].text == PRETRAINED and "only 3 distinct replies" in found["repetition"].text
+    assert (
+        found["pretraining"].text == PRETRAINING_NOTE
+        and "only 3 distinct replies" in found["repetition"].text
+    )
     assert not warnings(run, "constant")
 
 

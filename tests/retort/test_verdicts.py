@@ -7,7 +7,7 @@ import yaml
 from scipy import optimize, stats
 
 from retort.reports.runs import compare_runs, open_results
-from retort.run.origin import PRETRAINED
+from retort.run.origin import PRETRAINING_NOTE
 from retort.studies.claims import verdict_grid, verdicts
 from retort.studies.report import Report
 from retort.studies.runner import StudyRunner
@@ -170,7 +170,7 @@ def test_a_claim_may_compare_two_tasks(tmp_path):
 def test_each_kind_of_warning_reaches_the_verdicts_on_its_system(tmp_path):
     context = {"n": 90, "dialogues": 20, "subset": "novel", "ratio": 1.0, "ratio_interval": [0.9, 1.1]}
     runs = [
-        made_up_run(tmp_path / f"{seed}", {"seed": seed, "knn.index": "IVF8,PQ4"}, notes=[PRETRAINED])
+        made_up_run(tmp_path / f"{seed}", {"seed": seed, "knn.index": "IVF8,PQ4"}, notes=[PRETRAINING_NOTE])
         for seed in (0, 1)
     ]
     write_json(runs[0].metrics, read_json(runs[0].metrics) | {"context": {"en-en": context}})
@@ -179,7 +179,7 @@ def test_each_kind_of_warning_reaches_the_verdicts_on_its_system(tmp_path):
     claims = [Claim(**claim("tiny", than, "f1_word", subset="all")) for than in ("copy", "tiny + knn")]
     plain, with_knn = verdicts(claims, compare_runs(open_results(run.path for run in runs), subsets=()))
     pretraining, no_context = plain.warnings
-    assert pretraining == f"tiny: {PRETRAINED}"
+    assert pretraining == f"tiny: {PRETRAINING_NOTE}"
     assert "no use of its context" in no_context and no_context.endswith("(1 of 2 runs).")
     assert [warning.partition(":")[0] for warning in with_knn.warnings] == [
         *["tiny, tiny + knn"] * 2,

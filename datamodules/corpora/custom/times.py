@@ -19,8 +19,10 @@ _ISO = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d:\d\
 _DIGITS_OF_A_DATE = re.compile(r"(19|20)\d\d[01]\d[0-3]\d(\d\d){2,3}")
 _DAY_AND_MONTH = re.compile(r"(?<![\d:./-])(\d\d?)([./-])(\d\d?)\2(?:\d{4}|\d\d)(?!\d)")
 _BEFORE_OFFSET = re.compile(r"\b(?:GMT|UTC)(?=[+-]\d)")  # dateutil would read GMT+2 as two hours behind UTC
-_NO_DATE = datetime(4, 1, 1)  # the default for a time without a date: a leap year that no real chat has
-_UNDATED = -6e10  # in seconds; only a time without a date is earlier than this
+# A timestamp that lacks a year, such as "09:00" or "29 Feb 09:00", gets the year 4 AD. No real chat is that
+# old, and 4 is a leap year, so 29 February is valid.
+_NO_DATE = datetime(4, 1, 1)
+_UNDATED_BEFORE = -6e10  # the Unix time of about 68 AD; any earlier time must have taken `_NO_DATE`'s year
 _FIRST_UNIX, _LAST_UNIX = 1e8, 1e10  # 1973 to 2286 in seconds, so a number's size shows its unit
 _LONG_SILENCE = 6 * 3_600
 _KEEP_ORDER = "Or set data.time_column=none to keep the file's order."
@@ -111,7 +113,11 @@ class TimeOrder:
     def _consecutive_times(
         self, chat: Conversation, times: list[float | None]
     ) -> Iterator[tuple[float, float]]:
-        """Yield the pairs of consecutive times that are comparable: their zones are known or equal."""
+        """Yield each pair of consecutive times whose order is certain.
+
+        A zone name such as CST gives no definite UTC offset. So a pair is skipped if only one of its times
+        has such a name, or if the two names differ.
+        """
         known = (
             (time, self._zone(message))
             for message, time in zip(chat.messages, times, strict=False)
@@ -133,10 +139,10 @@ class TimeOrder:
         are already in order.
         """
         known, seconds = [time for time in times if time is not None], list[float]()
-        must_move, is_named = known != sorted(known), self.options.requires_column("time_column")
+        must_move, user_chose_column = known != sorted(known), self.options.requires_column("time_column")
         for message, time in zip(messages, times, strict=True):
             # A time without a date is not safe to sort by, because the chat may have passed midnight.
-            if must_move and (time is None or (time < _UNDATED and not is_named)):
+            if must_move and (time is None or (time < _UNDATED_BEFORE and not user_chose_column)):
                 fault = "the times are not in the file's order, and this message has no full date."
                 raise self.source.error(message.line, f"{fault} Add the date. {_KEEP_ORDER}")
             seconds.append((seconds[-1] if seconds else known[0]) if time is None else time)

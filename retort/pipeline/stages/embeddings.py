@@ -12,7 +12,7 @@ from retort.run.stage import Stage
 from retort_core.errors import UserError
 from retort_core.files import write_json
 
-_MOST_TOKENS = 2000
+_MAX_TOKENS = 2000
 
 
 class Embeddings(Stage):
@@ -32,7 +32,7 @@ def projected_embeddings(table: torch.Tensor, data: DialogueData) -> dict[str, A
     counts = np.sum([np.bincount(text.tokens, minlength=len(table)) for text in texts], axis=0)
     counts[data.tokenizer.layout.eos] = 0
     ranked = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
-    tokens = ranked[np.linspace(0, len(ranked) - 1, min(len(ranked), _MOST_TOKENS)).astype(int)]
+    tokens = ranked[np.linspace(0, len(ranked) - 1, min(len(ranked), _MAX_TOKENS)).astype(int)]
     vectors = table[torch.from_numpy(tokens)].cpu()
     centred = vectors - vectors.mean(dim=0)
     axes = torch.linalg.eigh(centred.T @ centred).eigenvectors.flip(1)[:, :2]

@@ -8,19 +8,19 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from datamodules.audit.audited import LOST, AuditedCorpus
+from datamodules.audit.audited import LOST_DATA_NOTE, AuditedCorpus
 from datamodules.dialogue import Dialogue
 from datamodules.examples import DividedCorpus, TrainingLabels
 from retort.config.values import Values
 from retort.run.folder import RunFolder
-from retort.run.origin import PRETRAINED, describe_data, notes_on_unknown_data
+from retort.run.origin import PRETRAINING_NOTE, describe_data, notes_on_unknown_data
 from retort.run.run import Run
 from retort_core.files import read_json
 
 # Formats 1 and 2 kept none of an ancestor's data, but had this note if it differed from the run's data.
 _OTHER_DATA_NOTE = "The model started from a run with other training data"
-# Formats 3 and 4 had this note in place of the note LOST, and still called dialogues novel.
-_OLD_LOST_NOTE = (
+# Formats 3 and 4 had this note in place of LOST_DATA_NOTE, and still called dialogues novel.
+_OLD_LOST_DATA_NOTE = (
     "An ancestor run's training data is gone, so it is unknown whether the model saw the novel dialogues."
 )
 
@@ -84,11 +84,11 @@ def _ancestors_dialogues(run: Run, open_ancestor: OpenAncestor) -> tuple[list[Di
     if pretrained and _has_same_vocabulary(run.folder, RunFolder(Path(pretrained))):
         parent = open_ancestor(Path(pretrained))
         if parent is None or not parent.has_corpus:
-            return [], [LOST]
+            return [], [LOST_DATA_NOTE]
         return parent.seen_dialogues(), notes_on_unknown_data(parent.corpus)
     if _had_other_data(run):
-        return [], [LOST]
-    return [], [PRETRAINED] if pretrained else []
+        return [], [LOST_DATA_NOTE]
+    return [], [PRETRAINING_NOTE] if pretrained else []
 
 
 def _has_same_vocabulary(folder: RunFolder, other: RunFolder) -> bool:
@@ -110,4 +110,4 @@ def _had_other_data(run: Run) -> bool:
 
 
 def _reworded(notes: list[str]) -> list[str]:
-    return [LOST if note == _OLD_LOST_NOTE else note for note in notes]
+    return [LOST_DATA_NOTE if note == _OLD_LOST_DATA_NOTE else note for note in notes]

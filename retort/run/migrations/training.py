@@ -1,7 +1,11 @@
 """The migration of `data.rigid_cuts` and `data.persona_key`, which runs of formats 1 to 5 could set.
 
-`rigid_cuts` chose an older rule for truncating inputs, which formats 1 to 3 always used. `persona_key` named
-the field of a corpus file with the text that the model reads before a dialogue.
+A run's format is the version number of its folder's layout, which run.json stores.
+
+The setting `rigid_cuts` chose an older rule for truncating inputs, which formats 1 to 3 always used. The
+setting is gone, so a run that used that rule now gets the key `fixed_cuts` in run.json, with the same effect.
+
+`persona_key` named the field of a corpus file with the text that the model reads before a dialogue.
 """
 
 import json
@@ -22,7 +26,8 @@ def migrated_config(values: Values) -> Values:
 def migrated_record(record: Values, values: Values) -> Values:
     """Record the two settings' effects in run.json. `values` must still contain both settings.
 
-    A stage that gets revision 0 keeps its result in this run, and no other run reuses that result.
+    A stage's revision is the version number of the code that made its result. Revision 0 matches no current
+    code, so no other run reuses that result. This run still keeps the result.
     """
     if record["format"] > 5:
         return record
