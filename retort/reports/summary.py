@@ -33,7 +33,7 @@ from retort.run.results import Results
 
 # These follow the main metrics in this order, as far as the terminal's width allows.
 _FURTHER_METRICS = ("bleu2", "perplexity", "bleu4", "dist2", "f1_word", "bleu1", "dist1")
-_MOST_FINDING_LINES = 12  # if the findings need more lines, they are printed without figures
+_MAX_FINDING_LINES = 12  # if the findings need more lines, they are printed without figures
 _COLUMN_GAP = "   "  # between two metrics
 
 Block = tuple[list[str], list[str]]  # the heading lines and the body lines of a group of columns
@@ -57,7 +57,7 @@ def print_summary(folder: RunFolder, console: Console) -> None:
     results = Results(open_run(folder.path))
     comparisons = compare_runs([results], subsets=())
     merged = findings_across_tasks(comparisons)
-    if len(_finding_lines(merged, console)) > _MOST_FINDING_LINES:
+    if len(_finding_lines(merged, console)) > _MAX_FINDING_LINES:
         merged = [finding._replace(figures="") for finding in merged]
     title = (
         findings_title(comparisons[0])
