@@ -7,7 +7,7 @@ fingerprint lists the settings, data and code that those results depend on.
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -27,7 +27,7 @@ from retort.run.system import main_system
 from retort.studies.fingerprints import PlannedRun, Planner
 from retort.studies.folder import SCORES_SUFFIX, Place, all_places, move, move_folder, unused_replaced_place
 from retort.studies.spec import Study, StudyRow
-from retort_core.errors import UserError, require_choice
+from retort_core.errors import UserError, errors_prefixed, require_choice
 from retort_core.files import read_json, remove
 from retort_core.names import file_name
 
@@ -263,13 +263,9 @@ def find_spares(runs: Sequence[StudyRun]) -> None:
         run.spares = list(filter(run.has_results_in, unused)) if unused and not run.is_done else []
 
 
-@contextmanager
-def errors_in_row(row: StudyRow) -> Iterator[None]:
+def errors_in_row(row: StudyRow) -> AbstractContextManager[None]:
     """Add the row's name to the message of any UserError."""
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"In the row {row.name}: {error}") from error
+    return errors_prefixed(f"In the row {row.name}: ")
 
 
 def study_runs(study: Study, out: Path, config_dir: Path | None, corpora: Corpora) -> list[StudyRun]:
