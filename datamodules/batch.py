@@ -92,7 +92,7 @@ class Padded:
         return self.spread(per_token).sum(dim=1)
 
 
-class Packed(NamedTuple):
+class SharedPrefixInput(NamedTuple):
     """A causal model's input with prefix sharing. Unrelated examples are never concatenated.
 
     Each row's source, forced first ids and target are joined into one sequence. If one row's sequence is the
@@ -106,7 +106,7 @@ class Packed(NamedTuple):
     @classmethod
     def of(
         cls, sequences: list[np.ndarray], target_lengths: list[int], groups: np.ndarray, pad: int
-    ) -> "Packed":
+    ) -> "SharedPrefixInput":
         """Pack the rows' sequences.
 
         Args:
@@ -146,7 +146,7 @@ class Direction:
     token_weight: float
     # The same tokens as one sequence, for a causal model only. `dataclasses.replace` resets this field,
     # because it is derived from the fields above.
-    packed: Packed | None = field(default=None, init=False)
+    packed: SharedPrefixInput | None = field(default=None, init=False)
 
     def mean(self, per_token: Tensor) -> Tensor:
         """Return this batch's share of the mean over the optimiser step's target tokens.

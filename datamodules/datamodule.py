@@ -19,7 +19,7 @@ from datamodules.dialogue import Corpus
 from datamodules.examples import DividedCorpus, Examples, cut_splits
 from datamodules.settings import HELD_OUT_SUBSETS, DataSettings, Views
 from datamodules.tokens.causal_encoding import encode_split
-from datamodules.tokens.encoding import EncodedSplit, Sequences
+from datamodules.tokens.encoding import BatchingUnits, EncodedSplit
 from datamodules.tokens.limits import fit_limits
 from datamodules.tokens.tokenizer import DialogueTokenizer
 from retort_core.errors import UserError
@@ -40,10 +40,10 @@ class BatchSpec:
 
 
 @dataclass(frozen=True)
-class Sampling:
+class EvaluationSettings:
     """The subsampling of the validation split, and the batch size for decoding.
 
-    These settings do not affect how tokens are sampled. A task is a pair of languages, such as `zh-en`.
+    A task is a pair of languages, such as `zh-en`.
 
     Attributes:
         validation_examples: The most examples per task for the validation perplexity. If None, all are used.
@@ -85,7 +85,7 @@ class DialogueData(LightningDataModule):
         make_tokenizer: Callable[[Iterable[str]], DialogueTokenizer],
         *,
         seed: int = 0,
-        sampling: Sampling = Sampling(),
+        evaluation_settings: EvaluationSettings = EvaluationSettings(),
         rewrite: Callable[["DialogueData", str, Examples], Examples] | None = None,
     ) -> None:
         """Set up lazy loading of the corpus.
@@ -94,7 +94,7 @@ class DialogueData(LightningDataModule):
         are encoded.
         """
         super().__init__()
-        self.settings, self.seed, self.sampling = settings, seed, sampling
+        self.settings, self.seed, self.evaluation_settings = settings, seed, evaluation_settings
         self._read, self._make_tokenizer, self._rewrite = read, make_tokenizer, rewrite
         self._encoded: dict[str, EncodedSplit] = {}
         self.default_spec = BatchSpec()
@@ -106,10 +106,16 @@ class DialogueData(LightningDataModule):
         tokenizer: DialogueTokenizer,
         settings: DataSettings,
         seed: int,
-        sampling: Sampling,
+        evaluation_settings: EvaluationSettings,
     ) -> "DialogueData":
         """Make a DataModule from an audited corpus and its tokenizer."""
-        data = cls(settings, lambda: Corpus(corpus.splits), lambda _: tokenizer, seed=seed, sampling=sampling)
+        data = cls(
+            settings,
+            lambda: Corpus(corpus.splits),
+            lambda _: tokenizer,
+            seed=seed,
+            evaluation_settings=evaluation_settings,
+        )
         data.use(corpus, tokenizer)
         return data
 
@@ -156,7 +162,7 @@ class DialogueData(LightningDataModule):
 
     def val_dataloader(self) -> "SplitLoader":
         spec = self.batch_spec
-        samples = self.validation_samples(self.sampling.validation_examples)
+        samples = self.validation_samples(self.evaluation_settings.validation_examples)
         if not spec.validates_by_loss:
             return self.batches("valid", np.union1d(samples["all"], samples[self.validation_subset]))
         rows = samples[self.validation_subset]
@@ -186,7 +192,7 @@ class DialogueData(LightningDataModule):
     def contexts(self, name: str, rows: np.ndarray | None = None) -> "SplitLoader":
         """Batch `rows`, or the whole split, for decoding. Batch sizes depend only on source lengths."""
         split, costs, batches = self.encoded(name), self.batch_spec.costs, list[np.ndarray]()
-        limits = (costs.tokens(self.settings.device_tokens), self.sampling.decoded_together, costs)
+        limits = (costs.tokens(self.settings.device_tokens), self.evaluation_settings.decoded_together, costs)
         for chosen in _by_task(split, rows):
             batches += sorted_batches(chosen, split.lengths()[:, :1], *limits, split.source_groups(chosen))
         return SplitLoader(self, name, split, batches)
@@ -195,7 +201,7 @@ class DialogueData(LightningDataModule):
         self,
         split: EncodedSplit,
         rows: np.ndarray | None,
-        sequences_of: Callable[[np.ndarray], Sequences],
+        sequences_of: Callable[[np.ndarray], BatchingUnits],
     ) -> list[np.ndarray]:
         batches: list[np.ndarray] = []
         costs = self.batch_spec.costs
@@ -217,14 +223,14 @@ class DialogueData(LightningDataModule):
     def validation_chooses(self) -> bool:
         """Whether validation scores select the best checkpoint and decide early stopping.
 
-        This is false if some task has too few validation examples in `sampling.validation_subset`.
+        This is false if some task has too few validation examples in `evaluation_settings.validation_subset`.
         """
-        return self.divided.can_choose_on(self.sampling.validation_subset)
+        return self.divided.can_choose_on(self.evaluation_settings.validation_subset)
 
     @property
     def validation_subset(self) -> str:
         """The monitored subset, or `all` if validation does not select a checkpoint."""
-        return self.sampling.validation_subset if self.validation_chooses else "all"
+        return self.evaluation_settings.validation_subset if self.validation_chooses else "all"
 
     def validation_samples(self, per_task: int | None) -> dict[str, np.ndarray]:
         """Return the validation rows of each subset.

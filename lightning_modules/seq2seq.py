@@ -30,7 +30,7 @@ from lightning_modules.callbacks.scores import (
     as_predictions,
     paired,
 )
-from lightning_modules.inference.generator import Generator, Responder
+from lightning_modules.inference.generator import ConfiguredGenerator, Generator
 from lightning_modules.inference.seeding import child_seeds, seed_torch, seeded
 from lightning_modules.model_spec import ModelSpec
 from lightning_modules.phases import FrozenModules, Phase
@@ -321,11 +321,11 @@ class Seq2Seq(LightningModule):
 
     # Methods that the DataModule and the callbacks call.
 
-    def responder(self) -> Responder:
+    def responder(self) -> ConfiguredGenerator:
         """Wrap the generator for decoding. This puts the generator in eval mode."""
         spec = self.spec
         assert spec.tokenizer is not None
-        return Responder(self.configure_generator(), spec.tokenizer, spec.decode, spec.seed)
+        return ConfiguredGenerator(self.configure_generator(), spec.tokenizer, spec.decode, spec.seed)
 
     def batch_spec(self) -> BatchSpec:
         """Tell the DataModule which extra inputs the batches must contain, and how large they may be."""

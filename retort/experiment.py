@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
-from datamodules.datamodule import DialogueData, Sampling
+from datamodules.datamodule import DialogueData, EvaluationSettings
 from datamodules.dialogue import Corpus
 from datamodules.examples import Examples
-from datamodules.tokens.tokenizer import Controls
+from datamodules.tokens.tokenizer import ControlTokenKinds
 from lightning_modules.backbones.starting_point import (
     earlier_run,
     starting_backbone,
@@ -79,13 +79,13 @@ def make_data(values: Values, device: Any = "cpu") -> DialogueData:
     """Build the DataModule, which reads its corpus during setup. An exemplar retriever uses `device`."""
     config = typed_config(values)
     model, trainer, languages = config.model, config.trainer, config.data.languages
-    controls = Controls(config.data.labels, len(languages) > 1, will_train=trainer.max_steps != 0)
+    controls = ControlTokenKinds(config.data.labels, len(languages) > 1, will_train=trainer.max_steps != 0)
     return DialogueData(
         config.data,
         partial(_read_for_leak_audit, values),
         partial(starting_tokenizer, model, languages, controls=controls),
         seed=config.seed,
-        sampling=Sampling(
+        evaluation_settings=EvaluationSettings(
             trainer.val_examples, trainer.val_replies, trainer.monitor_subset, config.decode.batch_size
         ),
         rewrite=_ExemplarAdder(values, device) if config.exemplars.train else None,

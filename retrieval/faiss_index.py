@@ -23,7 +23,7 @@ from retort_core.files import atomic_path
 from retrieval.datastore import REBUILD, Datastore
 from retrieval.index_choice import GPU_MOST_NEIGHBOURS, KEYS_PER_CENTROID
 from retrieval.neighbours import Neighbours
-from retrieval.recall import RECALL_AT, Effort
+from retrieval.recall import RECALL_AT, SearchEffort
 from retrieval.search import found_neighbours, placed_keys, rerank
 
 log = logging.getLogger(__name__)
@@ -125,7 +125,7 @@ class FaissSearch:
     """
 
     def __init__(
-        self, store: Datastore, path: Path, effort: Effort, device: torch.device, is_auto: bool = False
+        self, store: Datastore, path: Path, effort: SearchEffort, device: torch.device, is_auto: bool = False
     ) -> None:
         self.store, self.is_auto = store, is_auto
         store.verify(path.name)
@@ -142,7 +142,7 @@ class FaissSearch:
         self.keys = placed_keys(store, device) if effort.rerank else store.key_tensor
         self.use(effort)
 
-    def use(self, effort: Effort) -> None:
+    def use(self, effort: SearchEffort) -> None:
         self.rerank = effort.rerank
         if self.lists:
             parameters = faiss.GpuParameterSpace() if self.is_on_gpu else faiss.ParameterSpace()

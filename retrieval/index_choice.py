@@ -12,7 +12,7 @@ import re
 import numpy as np
 
 from retort_core.errors import UserError
-from retrieval.recall import Effort
+from retrieval.recall import SearchEffort
 from retrieval.settings import KnnSettings
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ def check_for_gpu(settings: KnnSettings, k: int) -> None:
     """Reject settings that faiss's GPU indexes do not support."""
     if settings.index == EXACT:
         return
-    effort = Effort().overridden_by(settings)
+    effort = SearchEffort().overridden_by(settings)
     # If `knn.k` is left to tuning, the search itself limits its candidates to what the GPU allows.
     fetched = (settings.k or 1) * max(1, settings.rerank or 1)
     for keys, value in (("knn.k", k), ("knn.k times knn.rerank", fetched), ("knn.probes", effort.probes)):

@@ -15,7 +15,7 @@ from retort_core.errors import UserError
 from retort_core.files import write_json
 from retrieval.datastore import Datastore, checksum
 from retrieval.index_choice import EXACT, check_for_gpu, choose_index, finer_index, has_dominant_dimension
-from retrieval.recall import RECALL_AT, WANTED_RECALL, Effort, HeldOutQueries, raise_effort
+from retrieval.recall import RECALL_AT, WANTED_RECALL, HeldOutQueries, SearchEffort, raise_effort
 from retrieval.search import ExactSearch, Search
 from retrieval.settings import KnnSettings
 
@@ -120,14 +120,14 @@ def _build(
 
 def _effort_and_recall(
     store: Datastore, settings: KnnSettings, device: torch.device, held_out: HeldOutQueries
-) -> tuple[Effort, float]:
+) -> tuple[SearchEffort, float]:
     search: Any = open_search(store, settings, device)
 
-    def measure(effort: Effort) -> float:
+    def measure(effort: SearchEffort) -> float:
         search.use(effort)
         return held_out.recall_of(search)
 
-    effort = Effort().overridden_by(settings)
+    effort = SearchEffort().overridden_by(settings)
     return raise_effort(effort, measure) if settings.index == "auto" else (effort, measure(effort))
 
 
@@ -142,8 +142,8 @@ def open_search(store: Datastore, settings: KnnSettings, device: torch.device) -
     index = store.manifest["index"]
     if index["factory"] == EXACT:
         return ExactSearch(store)
-    measured = {key: value for key, value in index.get("recall", {}).items() if key in Effort._fields}
-    effort, is_auto = Effort(**measured).overridden_by(settings), settings.index == "auto"
+    measured = {key: value for key, value in index.get("recall", {}).items() if key in SearchEffort._fields}
+    effort, is_auto = SearchEffort(**measured).overridden_by(settings), settings.index == "auto"
     if is_auto:
         effort = effort._replace(**{key: max(value, getattr(effort, key)) for key, value in measured.items()})
     return _faiss_index(f"The index in {store.folder}").FaissSearch(

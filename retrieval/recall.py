@@ -49,7 +49,7 @@ class HeldOutQueries:
         return recall(self.store, self.queries, search(self.queries, RECALL_AT).entries, self.nearest)
 
 
-class Effort(NamedTuple):
+class SearchEffort(NamedTuple):
     """The two settings that trade a search's speed for its recall."""
 
     probes: int = 16  # the number of IVF clusters that a query searches
@@ -57,18 +57,20 @@ class Effort(NamedTuple):
     # fetches k and trusts the index's approximate distances.
     rerank: int = 3
 
-    def overridden_by(self, settings: KnnSettings) -> "Effort":
+    def overridden_by(self, settings: KnnSettings) -> "SearchEffort":
         """Return this effort, overridden by any values that the user has set."""
-        return Effort(
+        return SearchEffort(
             settings.probes or self.probes, self.rerank if settings.rerank is None else settings.rerank
         )
 
 
 # Beyond this effort, a more accurate index is the cheaper way to raise recall.
-MOST_EFFORT = Effort(probes=256, rerank=24)
+MOST_EFFORT = SearchEffort(probes=256, rerank=24)
 
 
-def raise_effort(effort: Effort, measure: Callable[[Effort], float]) -> tuple[Effort, float]:
+def raise_effort(
+    effort: SearchEffort, measure: Callable[[SearchEffort], float]
+) -> tuple[SearchEffort, float]:
     """Raise the effort until recall reaches `WANTED_RECALL`, and return that effort and its recall.
 
     `measure` returns the recall at an effort. Each step doubles `probes` or `rerank`, whichever raises recall
@@ -77,7 +79,7 @@ def raise_effort(effort: Effort, measure: Callable[[Effort], float]) -> tuple[Ef
     recall_at = cache(measure)
     while recall_at(effort) < WANTED_RECALL:
         doubled = (
-            effort._replace(rerank=min(2 * effort.rerank or Effort().rerank, MOST_EFFORT.rerank)),
+            effort._replace(rerank=min(2 * effort.rerank or SearchEffort().rerank, MOST_EFFORT.rerank)),
             effort._replace(probes=min(2 * effort.probes, MOST_EFFORT.probes)),
         )
         if not (greater := [candidate for candidate in doubled if candidate > effort]):

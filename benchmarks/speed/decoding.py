@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
 from datamodules.batch import Batch
-from datamodules.datamodule import DialogueData, Sampling
+from datamodules.datamodule import DialogueData, EvaluationSettings
 from lightning_modules.knn.generator import Retriever, keyed
 from lightning_modules.settings import DecodeSettings
 from retort.commands.exporting import export_run
@@ -59,8 +59,8 @@ class Decoders:
         opened.values["data"]["test_examples"] = None
         place_on(opened, DEVICE)
         self.run, self.config = run, opened.config
-        sampling = Sampling(decoded_together=self.config.decode.batch_size)
-        self.data = DialogueData.of(opened.corpus, opened.tokenizer, self.config.data, 0, sampling)
+        evaluation_settings = EvaluationSettings(decoded_together=self.config.decode.batch_size)
+        self.data = DialogueData.of(opened.corpus, opened.tokenizer, self.config.data, 0, evaluation_settings)
         self.backbone, self.key_layer = keyed(loaded_model(opened).generator, self.config.knn.key_layer)
         self.store = Datastore(run.datastores / "en")
         self.test = self.data.encoded("test")

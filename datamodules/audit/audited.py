@@ -19,7 +19,12 @@ import numpy as np
 
 from datamodules.audit.copies import copies_of
 from datamodules.audit.overlap import Overlap, deduplicate, find_overlaps
-from datamodules.audit.paraphrases import PARAPHRASE_COSINE, Likeness, find_paraphrases, without_paraphrases
+from datamodules.audit.paraphrases import (
+    PARAPHRASE_COSINE,
+    TrainingSimilarity,
+    find_paraphrases,
+    without_paraphrases,
+)
 from datamodules.audit.terms import audit_language, read_in
 from datamodules.dialogue import SPLITS, Corpus, Dialogue, References
 from datamodules.settings import DataSettings
@@ -48,11 +53,11 @@ class Finding(NamedTuple):
     """The audit's result for one held-out dialogue: its similarity to the training split."""
 
     overlap: Overlap  # shared 4-grams, which identify copies
-    likeness: Likeness  # TF-IDF cosine, which identifies paraphrases
+    similarity: TrainingSimilarity  # TF-IDF cosine, which identifies paraphrases
 
     @property
     def is_paraphrase(self) -> bool:
-        return not self.overlap.leaked and self.likeness.cosine >= PARAPHRASE_COSINE
+        return not self.overlap.leaked and self.similarity.cosine >= PARAPHRASE_COSINE
 
 
 def held_out_findings(corpus: Corpus, threshold: float) -> dict[str, list[Finding]]:

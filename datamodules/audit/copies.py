@@ -29,10 +29,10 @@ def copies_of(
         first, pooled = len(known), [*known, *read_in(language, sources)]
         before, after = (find_overlaps(pool, queries, threshold) for pool in (known, pooled))
         likenesses = find_paraphrases(pooled, queries, first)
-        for number, old, new, likeness in zip(numbers, before, after, likenesses, strict=True):
+        for number, old, new, similarity in zip(numbers, before, after, likenesses, strict=True):
             if new.leaked and (not old.leaked or new.closest in range(first, len(pooled))):
                 leaked.add(number)
-            if likeness.cosine >= PARAPHRASE_COSINE:
+            if similarity.cosine >= PARAPHRASE_COSINE:
                 reworded.add(number)
     return leaked, reworded
 

@@ -23,7 +23,7 @@ _PAIRS_PER_BATCH = 4_000_000
 _CHUNK = 1024
 
 
-class Likeness(NamedTuple):
+class TrainingSimilarity(NamedTuple):
     """A held-out dialogue's highest TF-IDF cosine with a training dialogue."""
 
     cosine: float
@@ -32,7 +32,7 @@ class Likeness(NamedTuple):
 
 def find_paraphrases(
     train: Sequence[Dialogue], held_out: Sequence[Dialogue], first: int = 0
-) -> list[Likeness]:
+) -> list[TrainingSimilarity]:
     """Return each held-out dialogue's highest TF-IDF cosine with a dialogue in `train[first:]`.
 
     A cosine of at least PARAPHRASE_COSINE is exact. A lower cosine may be an underestimate, but the true
@@ -42,7 +42,9 @@ def find_paraphrases(
     for targets, cosines in _matches(*_counts(train, held_out), first):
         best = int(cosines.argmax()) if len(cosines) else None
         likenesses.append(
-            Likeness(0.0, None) if best is None else Likeness(float(cosines[best]), int(targets[best]))
+            TrainingSimilarity(0.0, None)
+            if best is None
+            else TrainingSimilarity(float(cosines[best]), int(targets[best]))
         )
     return likenesses
 

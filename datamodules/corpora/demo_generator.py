@@ -53,7 +53,7 @@ def generate_splits() -> dict[str, list[Dialogue]]:
     clean = [pair for pair in zip(candidates, findings["test"], strict=True) if not pair[1].overlap.leaked]
     novel = [dialogue for dialogue, finding in clean if not finding.is_paraphrase]
     # Copies and paraphrases come from the first training dialogues, which data.limit keeps.
-    clean.sort(key=lambda pair: pair[1].likeness.closest or 0)
+    clean.sort(key=lambda pair: pair[1].similarity.closest or 0)
     paraphrases = [dialogue for dialogue, finding in clean if finding.is_paraphrase]
     pools = {"novel": novel, "paraphrase": paraphrases, "copy": list(train)}
 

@@ -97,7 +97,7 @@ def _units(pool: Sequence[Dialogue]) -> list[list[int]]:
 
 
 @dataclass(frozen=True)
-class _Draws:
+class _RandomDraws:
     """Each unit's random numbers, in the order in which the units are held out."""
 
     rank: np.ndarray  # uniform in [0, 1), and ascending
@@ -119,7 +119,7 @@ def _sides(units: Sequence[Sequence[Dialogue]], seed: int, carved: int) -> tuple
     rank, side, priority = np.frombuffer(digests, "<u8").reshape(-1, 3).T
     order = np.argsort(rank, kind="stable")
     sizes = np.array(list(map(len, units)))
-    draws = _Draws(
+    draws = _RandomDraws(
         rank[order] / 2**64, (side[order] % carved + 1).astype(int), priority[order], sizes[order], carved
     )
 
@@ -148,7 +148,7 @@ def _as_one_dialogue(unit: Sequence[Dialogue]) -> Dialogue:
     return Dialogue({audit_language(list(unit[0].utterances)): tuple(sorted(utterances))})
 
 
-def _sides_keeping_copies_together(units: list[Dialogue], draws: _Draws) -> Integers:
+def _sides_keeping_copies_together(units: list[Dialogue], draws: _RandomDraws) -> Integers:
     candidates = min(len(units), MAX_CANDIDATES)
     table = PhraseTable.build(units[:candidates], units[candidates:])
     search = CopySearch(table, np.arange(candidates), np.arange(len(units)), LEAK_THRESHOLD)
@@ -172,7 +172,7 @@ def _sides_keeping_copies_together(units: list[Dialogue], draws: _Draws) -> Inte
         available[clusters[held_out[leaked]]] = False
 
 
-def _deal(draws: _Draws, clusters: Integers, available: Flags) -> Integers:
+def _deal(draws: _RandomDraws, clusters: Integers, available: Flags) -> Integers:
     """Return each unit's side. A cluster is held out only if it is `available`."""
     by_priority = np.argsort(draws.priority, kind="stable")
     leaders = by_priority[np.unique(clusters[by_priority], return_index=True)[1]]

@@ -12,12 +12,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from datamodules.batch import Direction, Packed, Padded
+from datamodules.batch import Direction, Padded, SharedPrefixInput
 from datamodules.batching import holders
 from datamodules.examples import Examples, chat_roles
 from datamodules.settings import DataSettings, Views
 from datamodules.tokens.chat_template import Message, Prompt
-from datamodules.tokens.encoding import EncodedSplit, Sequences
+from datamodules.tokens.encoding import BatchingUnits, EncodedSplit
 from datamodules.tokens.tokenizer import DialogueTokenizer, clipped
 from retort_core.errors import UserError
 
@@ -61,7 +61,7 @@ class CausalSplit(EncodedSplit, ABC):
         keys = np.stack(self._sharing_keys(rows, first), axis=1)
         return np.unique(keys, axis=0, return_inverse=True)[1].reshape(-1)
 
-    def sequences(self, rows: np.ndarray, *, training: bool = False) -> Sequences:
+    def sequences(self, rows: np.ndarray, *, training: bool = False) -> BatchingUnits:
         numbers = self._sequence_numbers(rows, self.ratio_first if training else self.first)
         examples, starts = rows[np.argsort(numbers, kind="stable")], np.cumsum([0, *np.bincount(numbers)])
         sources, responses = self.lengths(training=training)[examples, :2].T
@@ -69,7 +69,7 @@ class CausalSplit(EncodedSplit, ABC):
             np.maximum.reduceat(sources + responses, starts[:-1]),
             np.add.reduceat(responses, starts[:-1]),
         ]
-        return Sequences(np.stack(lengths, axis=1), examples, starts)
+        return BatchingUnits(np.stack(lengths, axis=1), examples, starts)
 
     def _forward(self, rows: np.ndarray, first: np.ndarray, heads: list[np.ndarray]) -> Direction:
         sources, turns, prefixes, targets = [], [], [], []
@@ -89,7 +89,7 @@ class CausalSplit(EncodedSplit, ABC):
             for *before, ids in zip(sources, prefixes, targets, strict=True)
         ]
         numbers = self._sequence_numbers(rows, first)
-        direction.packed = Packed.of(sequences, list(map(len, targets)), numbers, self.layout.pad)
+        direction.packed = SharedPrefixInput.of(sequences, list(map(len, targets)), numbers, self.layout.pad)
         return direction
 
     def source_groups(self, rows: np.ndarray) -> np.ndarray:

@@ -73,7 +73,7 @@ def text_bounds(dialogues: Sequence[Dialogue]) -> np.ndarray:
     return np.cumsum([0, *(dialogue.grounded + len(dialogue) for dialogue in dialogues)], dtype=np.int32)
 
 
-class Sequences(NamedTuple):
+class BatchingUnits(NamedTuple):
     """The units of batching. The model reads a sequence in one pass, which serves one or more examples."""
 
     lengths: np.ndarray  # (sequences, parts); the second column counts the response tokens
@@ -133,7 +133,7 @@ class EncodedSplit:
             past, future = self.text[task.context].starts, self.text[task.response].starts
             cut, opening = self.response[rows], self.opening[rows]
             pins = self.grounded[rows] & (cut > opening + 1)
-            unused = 0 if self.layout.fixed_cuts else limits.utterance - (past[cut] - past[cut - 1])
+            unused = 0 if self.layout.legacy_truncation else limits.utterance - (past[cut] - past[cut - 1])
             self.pinned[rows] = pins * np.minimum(past[opening + 1] - past[opening], spare + unused)
             past = past + self.turn_frame * np.arange(len(past))
             oldest = np.searchsorted(past, past[cut] - (room - self.pinned[rows]))
@@ -157,7 +157,7 @@ class EncodedSplit:
         """Return an utterance as a target. A truncated one gets no EOS, so as not to teach short replies."""
         text = self.text[language]
         tokens = text.span(number, number + 1)
-        if number not in text.displaced or self.layout.fixed_cuts:
+        if number not in text.displaced or self.layout.legacy_truncation:
             return tokens
         return np.append(tokens[:-1], text.displaced[number])
 
@@ -170,8 +170,8 @@ class EncodedSplit:
         tokens = self.text[self.examples.task_of(row).context].span(self.opening[row], self.opening[row] + 1)
         return np.append(tokens[: self.pinned[row] - 1], tokens[-1]) if self.pinned[row] else tokens[:0]
 
-    def sequences(self, rows: np.ndarray, *, training: bool = False) -> Sequences:
-        return Sequences(self.lengths(training=training)[rows], rows)
+    def sequences(self, rows: np.ndarray, *, training: bool = False) -> BatchingUnits:
+        return BatchingUnits(self.lengths(training=training)[rows], rows)
 
     def source_groups(self, rows: np.ndarray) -> np.ndarray | None:
         """Return a group number for each row. A group's sources are all prefixes of its longest source.

@@ -31,7 +31,7 @@ _ORDINARY_CHARACTERS, _OUTLIER_FACTOR, _NEARLY_ALL = 4096, 4, 0.99
 _MEASURED_TEXTS, _MEASURED_CONTEXTS = 500, 30
 
 
-class Longest(NamedTuple):
+class MaxLengths(NamedTuple):
     """The greatest lengths in the training split, in tokens."""
 
     text: int = 0  # any utterance, persona or document
@@ -50,7 +50,7 @@ def limits_for(
     settings: DataSettings,
     positions: int | None,
     causal: bool,
-    longest: Longest = Longest(),  # noqa: B008 (a tuple)
+    longest: MaxLengths = MaxLengths(),  # noqa: B008 (a tuple)
 ) -> Limits:
     """Return limits under which a source and one utterance (the reply or the future) fit in `positions`.
 
@@ -86,7 +86,7 @@ def _rounded_up(tokens: int) -> int:
     return -(-tokens // _LIMIT_MULTIPLE) * _LIMIT_MULTIPLE
 
 
-def _longest(tokenizer: DialogueTokenizer, train: Examples, settings: DataSettings) -> Longest:
+def _longest(tokenizer: DialogueTokenizer, train: Examples, settings: DataSettings) -> MaxLengths:
     bounds = text_bounds(train.dialogues)
     openings = bounds[train.dialogue]
     responses = openings + train.turn
@@ -131,7 +131,7 @@ def _longest(tokenizer: DialogueTokenizer, train: Examples, settings: DataSettin
         # template. The limit must cover both lengths.
         source = max(source, int(EncodedSplit.lengths(split)[:, 0].max()), int(split.lengths()[:, 0].max()))
         frame = split.source_frame + split.turn_frame
-    return Longest(text, response, source, frame)
+    return MaxLengths(text, response, source, frame)
 
 
 def _indices_of_largest(values: np.ndarray, count: int) -> np.ndarray:

@@ -59,7 +59,7 @@ class TokenLayout:
     # response then ends with EOS. A persona or document is then truncated to leave room for the longest
     # allowed utterance, even if the last utterance is shorter. The run stores this flag, and the tokenizer's
     # files do not.
-    fixed_cuts: bool = False
+    legacy_truncation: bool = False
 
     @property
     def causal(self) -> bool:
@@ -72,7 +72,7 @@ class TokenLayout:
         datastores that record that fingerprint stay valid.
         """
         values = asdict(self)
-        del values["fixed_cuts"]
+        del values["legacy_truncation"]
         values[_SEPARATORS_KEY] = values.pop("separators")
         return {name: value for name, value in values.items() if value is not None}
 
@@ -273,7 +273,7 @@ def train_words(texts: Iterable[str], size: int) -> Tokenizer:
     return tokenizer
 
 
-class Controls(NamedTuple):
+class ControlTokenKinds(NamedTuple):
     """The kinds of control token to add to a tokenizer.
 
     An encoder-decoder that will be trained always gets both kinds. A causal model gets only the kinds that
@@ -285,11 +285,11 @@ class Controls(NamedTuple):
     will_train: bool = True  # if false, the model gets only the control tokens that it already has
 
 
-ALL_CONTROLS = Controls()
+ALL_CONTROLS = ControlTokenKinds()
 
 
 def add_controls(
-    tokenizer: Tokenizer, tags: Mapping[str, str], controls: Controls
+    tokenizer: Tokenizer, tags: Mapping[str, str], controls: ControlTokenKinds
 ) -> tuple[dict[str, list[int]], dict[str, int]]:
     """Add control tokens to `tokenizer`, and return the ids of the labels and language `tags` in use."""
     labels, tags = LABEL_TOKENS if controls.labels else {}, tags if controls.tags else {}

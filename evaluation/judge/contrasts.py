@@ -33,7 +33,7 @@ _SHORTENED_SHARE = 0.25
 _CASUAL_SHARE = 0.25
 
 
-class Talk(NamedTuple):
+class TaskDialogue(NamedTuple):
     """One dialogue, in the context and response languages of one task, such as `zh-en`."""
 
     contexts: Sequence[str]  # the utterances, in the context language
@@ -42,7 +42,7 @@ class Talk(NamedTuple):
 
 
 @dataclass
-class Contrast:
+class ContrastiveBatch:
     """One training batch, in which every text is labelled as a candidate reply to every context."""
 
     texts: list[str]  # distinct texts, after `normalised_text`
@@ -50,45 +50,54 @@ class Contrast:
     kinds: np.ndarray  # (contexts, texts): UNUSED, TRUE or the kind of WRONG reply
 
 
-class Contrasts:
+class ContrastiveBatches:
     """The batches of an epoch. Each batch has about `size` examples of one task.
 
     A batch depends only on the seed and its step.
     """
 
-    def __init__(self, tasks: Iterable[Iterable[Talk]], size: int, seed: int) -> None:
+    def __init__(self, tasks: Iterable[Iterable[TaskDialogue]], size: int, seed: int) -> None:
         self.size, self.seed = size, seed
         self.tasks = [
             [
-                talk._replace(turns=talk.turns[start : start + MOST_TURNS])
-                for talk in talks
-                for start in range(0, len(talk.turns), MOST_TURNS)
+                task_dialogue._replace(turns=task_dialogue.turns[start : start + MOST_TURNS])
+                for task_dialogue in task_dialogues
+                for start in range(0, len(task_dialogue.turns), MOST_TURNS)
             ]
-            for talks in tasks
+            for task_dialogues in tasks
         ]
 
-    def _batch_count(self, talks: list[Talk]) -> int:
-        return max(1, min(len(talks) // 2, round(sum(len(talk.turns) for talk in talks) / self.size)))
+    def _batch_count(self, task_dialogues: list[TaskDialogue]) -> int:
+        return max(
+            1,
+            min(
+                len(task_dialogues) // 2,
+                round(sum(len(task_dialogue.turns) for task_dialogue in task_dialogues) / self.size),
+            ),
+        )
 
     def __len__(self) -> int:
         return sum(map(self._batch_count, self.tasks))
 
-    def __iter__(self) -> Iterator[Contrast]:
+    def __iter__(self) -> Iterator[ContrastiveBatch]:
         return self.from_step(0)
 
-    def from_step(self, step: int) -> Iterator[Contrast]:
+    def from_step(self, step: int) -> Iterator[ContrastiveBatch]:
         """Yield the batches from `step` to the end of its epoch."""
         epoch, first = divmod(step, len(self))
         rng, batches = Random(f"{self.seed} {epoch}"), []
-        for talks in self.tasks:
-            shuffled, count = rng.sample(talks, len(talks)), self._batch_count(talks)
+        for task_dialogues in self.tasks:
+            shuffled, count = (
+                rng.sample(task_dialogues, len(task_dialogues)),
+                self._batch_count(task_dialogues),
+            )
             batches += [shuffled[start::count] for start in range(count)]
         rng.shuffle(batches)
         for number in range(first, len(batches)):
             yield _contrast(batches[number], Random(f"{self.seed} {epoch} {number}"))
 
 
-def _contrast(talks: list[Talk], rng: Random) -> Contrast:
+def _contrast(task_dialogues: list[TaskDialogue], rng: Random) -> ContrastiveBatch:
     indices: dict[str, int] = {}
 
     @cache
@@ -98,16 +107,18 @@ def _contrast(talks: list[Talk], rng: Random) -> Contrast:
     def index_of(text: str) -> int:
         return indices.setdefault(styled(normalised_text(text)), len(indices))
 
-    all_responses = [talk.responses[turn] for talk in talks for turn in talk.turns]
+    all_responses = [
+        task_dialogue.responses[turn] for task_dialogue in task_dialogues for turn in task_dialogue.turns
+    ]
     contexts, labels, responses = [], [], []
-    for talk in talks:
-        first = max(0, talk.turns[0] - MOST_TURNS)
-        utterances = [index_of(text) for text in talk.contexts[first : talk.turns[-1]]]
-        texts = [talk.responses[turn] for turn in talk.turns]
+    for task_dialogue in task_dialogues:
+        first = max(0, task_dialogue.turns[0] - MOST_TURNS)
+        utterances = [index_of(text) for text in task_dialogue.contexts[first : task_dialogue.turns[-1]]]
+        texts = [task_dialogue.responses[turn] for turn in task_dialogue.turns]
         texts = [shortened(text) if rng.random() < _SHORTENED_SHARE else text for text in texts]
         replies = list(map(index_of, texts))
         responses += replies
-        for turn, text, true in zip(talk.turns, texts, replies, strict=True):
+        for turn, text, true in zip(task_dialogue.turns, texts, replies, strict=True):
             contexts.append(utterances[: turn - first])
             corrupted = rng.random() < _GARBLED_SHARE and garbled(text, rng.choice(all_responses), rng)
             # A text that has several labels keeps the last of them.
@@ -124,7 +135,7 @@ def _contrast(talks: list[Talk], rng: Random) -> Contrast:
     for row, row_labels in enumerate(labels):
         for kind, columns in row_labels.items():
             kinds[row, columns] = kind
-    return Contrast(list(indices), contexts, kinds)
+    return ContrastiveBatch(list(indices), contexts, kinds)
 
 
 def contrast_loss(logits: Tensor, kinds: Tensor) -> Tensor:

@@ -149,7 +149,7 @@ class DistinctGrams:
         return (scores - scores.mean()) * math.sqrt((dialogues - 1) / dialogues)
 
 
-def packed(statistic: Statistic) -> dict[str, Any]:
+def statistic_to_json(statistic: Statistic) -> dict[str, Any]:
     """Return the statistics in a JSON-serialisable form, from which no text can be recovered."""
     if isinstance(statistic, Means):
         rows = (row.tolist() for row in statistic.values)
@@ -168,8 +168,8 @@ def packed(statistic: Statistic) -> dict[str, Any]:
     return {"shared": shared, "unique": unique, "totals": statistic.totals.tolist()}
 
 
-def unpacked(content: dict[str, Any], formula: Formula) -> Statistic:
-    """Restore statistics from the output of `packed`. Only plain `Sums` use the metric's `formula`."""
+def statistic_from_json(content: dict[str, Any], formula: Formula) -> Statistic:
+    """Restore what `statistic_to_json` returned. Only plain `Sums` use the metric's `formula`."""
     if "columns" in content:
         counts = np.array(content["columns"], dtype=np.float64).T
         if "values" in content:  # in this case the values are estimates, and the sums are exact

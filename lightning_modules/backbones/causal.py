@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, DynamicCache
 
-from datamodules.batch import Direction, Packed, Padded
+from datamodules.batch import Direction, Padded, SharedPrefixInput
 from datamodules.batching import PassCosts, holders
 from datamodules.tokens.tokenizer import DialogueTokenizer
 from lightning_modules.backbones.backbone import Shape, StockBackbone, TokenStates, cache_argument
@@ -174,7 +174,7 @@ def _sequences(padded: Padded) -> list[np.ndarray]:
     return [row[real > 0] for row, real in zip(ids, mask, strict=True)]
 
 
-def _packed(direction: Direction) -> Packed:
+def _packed(direction: Direction) -> SharedPrefixInput:
     """Join each source, prefix and target. A row that is the start of a longer row shares that sequence."""
     packed = direction.packed
     if packed is None:
@@ -182,8 +182,8 @@ def _packed(direction: Direction) -> Packed:
         parts = zip(sources, direction.prefix.cpu().numpy(), targets, strict=True)
         sequences = [np.concatenate([source, prefix, target[:-1]]) for source, prefix, target in parts]
         numbers = np.unique(holders(sequences), return_inverse=True)[1]
-        packed = Packed.of(sequences, list(map(len, targets)), numbers, 0)
-    return Packed(*(to_device(part, direction.prefix.device) for part in packed))
+        packed = SharedPrefixInput.of(sequences, list(map(len, targets)), numbers, 0)
+    return SharedPrefixInput(*(to_device(part, direction.prefix.device) for part in packed))
 
 
 class _CachedSteps:

@@ -23,7 +23,7 @@ from evaluation.metrics import SubsetScores
 from evaluation.predictions import Prediction
 from evaluation.scores.subsets import TaskScores
 from evaluation.training_text import TrainingText
-from lightning_modules.inference.generator import Responder
+from lightning_modules.inference.generator import ConfiguredGenerator
 from lightning_modules.training import ranks
 from retort_core.lightning_internals import run_first
 
@@ -103,7 +103,7 @@ def _log(module: LightningModule, figures: Mapping[str, float]) -> None:
 class ValidationScores(Callback):
     """Logs perplexity and the reply scores of a fixed sample, on all examples and on each subset."""
 
-    def __init__(self, responder: Callable[[], Responder], metrics: Mapping[str, Metric]) -> None:
+    def __init__(self, responder: Callable[[], ConfiguredGenerator], metrics: Mapping[str, Metric]) -> None:
         self.responder = responder
         self.metrics = {name: metric for name, metric in metrics.items() if not metric.costly}
         self._audited: dict[str, Metric] | None = None
@@ -126,14 +126,14 @@ class ValidationScores(Callback):
         data = self.loader.data
         nll, tokens = np.sum(ranks.gather(self.likelihood), axis=0)
         scores = {} if trainer.sanity_checking else self._reply_scores(trainer, data)
-        for subset, rows in data.validation_samples(data.sampling.validation_examples).items():
+        for subset, rows in data.validation_samples(data.evaluation_settings.validation_examples).items():
             if tokens[rows].sum():
                 mean = nll[rows].sum() / tokens[rows].sum()
                 scores[validation_key("perplexity", subset)] = math.exp(min(mean, _MAX_LOG_PERPLEXITY))
         _log(pl_module, dict(sorted(scores.items())))
 
     def _reply_scores(self, trainer: Trainer, data: DialogueData) -> dict[str, float]:
-        samples = data.validation_samples(data.sampling.validation_replies)
+        samples = data.validation_samples(data.evaluation_settings.validation_replies)
         replies = self._replies(trainer, data, np.unique(np.concatenate(list(samples.values()))))
         if self._audited is None:
             self._audited = {name: _audited(metric, data) for name, metric in self.metrics.items()}

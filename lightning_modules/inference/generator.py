@@ -1,4 +1,4 @@
-"""The Generator interface that validation, test and chat use, and the Responder that seeds its calls."""
+"""The Generator interface that validation, test and chat use, and a wrapper that seeds its calls."""
 
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
@@ -79,7 +79,7 @@ class Generator(nn.Module, ABC):
         return PassCosts() if device.type == "cpu" else PassCosts(extra_pass=2000)
 
 
-class Responder:
+class ConfiguredGenerator:
     """A generator together with its decoding settings and seed. The generator is put in eval mode."""
 
     def __init__(

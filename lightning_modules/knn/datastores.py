@@ -15,7 +15,7 @@ from rich.filesize import decimal
 
 from datamodules.batch import Batch
 from lightning_modules.knn.key_encoder import KeyEncoder
-from lightning_modules.knn.key_transforms import Entries, fit_transform, fitting_sample
+from lightning_modules.knn.key_transforms import DatastoreEntries, fit_transform, fitting_sample
 from lightning_modules.training import ranks
 from retort_core.errors import UserError
 from retort_core.files import remove
@@ -144,10 +144,12 @@ class DatastoreWriter:
 
     def _fit_and_write(self, rows: np.ndarray, shard: ShardWriter) -> Transform:
         """Fit the transform on these examples, and write their keys without running the model again."""
-        held, loader = list[Entries](), self.data.batches("train", rows)
+        held, loader = list[DatastoreEntries](), self.data.batches("train", rows)
         for batch, states in self.encoder.share_of(loader, "Storing keys"):
             plain = stored_keys(states.keys, self.settings.key_dtype)
-            held.append(Entries(batch.number, plain, states.tokens.cpu().numpy(), self._origins(batch)))
+            held.append(
+                DatastoreEntries(batch.number, plain, states.tokens.cpu().numpy(), self._origins(batch))
+            )
         gathered = [entries for share in ranks.gather_on_first(held) for entries in share]
         gathered.sort(key=lambda entries: entries.batch_number)
         transform = ranks.on_first(

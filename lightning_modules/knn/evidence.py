@@ -13,7 +13,7 @@ _ORIGINS_PER_TOKEN = 3
 
 
 @dataclass(frozen=True)
-class Origin:
+class SupportingResponse:
     """A training response that supports a token: it contributed neighbours with the same next token.
 
     Attributes:
@@ -47,7 +47,7 @@ class TokenEvidence:
     model: float
     knn: float
     mixed: float
-    origins: list[Origin]
+    origins: list[SupportingResponse]
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def explain(
     agreeing = masses * (neighbours.tokens == states.tokens[:, None])
     shares = (agreeing / masses.sum(dim=1, keepdim=True)).nan_to_num(0.0)
 
-    def origins(position: int) -> list[Origin]:
+    def origins(position: int) -> list[SupportingResponse]:
         totals: dict[tuple[int, ...], float] = defaultdict(float)
         for entry, share in zip(
             neighbours.entries[position].tolist(), shares[position].tolist(), strict=True
@@ -99,7 +99,7 @@ def explain(
         supporting = []
         for (task, dialogue, turn), share in sorted(totals.items(), key=lambda item: -item[1]):
             past, future = (training[dialogue].texts(language) for language in tasks[task].split("-"))
-            supporting.append(Origin(dialogue, turn, past[turn - 1], future[turn], share))
+            supporting.append(SupportingResponse(dialogue, turn, past[turn - 1], future[turn], share))
         return supporting[:_ORIGINS_PER_TOKEN]
 
     return [

@@ -21,7 +21,7 @@ from retrieval.transforms import Related, learned, standardising
 _MOST_STATES, _MAX_DIALOGUES = 250_000, 8000
 
 
-class Entries(NamedTuple):
+class DatastoreEntries(NamedTuple):
     """One batch's untransformed states, next tokens and origins, in CPU memory."""
 
     batch_number: int
@@ -45,7 +45,7 @@ def fitting_sample(dialogues: np.ndarray, token_counts: np.ndarray, seed: int) -
 
 
 def fit_transform(
-    sample: Sequence[Entries], data: DialogueData, settings: KnnSettings, device: torch.device
+    sample: Sequence[DatastoreEntries], data: DialogueData, settings: KnnSettings, device: torch.device
 ) -> Transform:
     """Fit the transform on `device`, and return it on the CPU."""
     with torch.inference_mode(False):

@@ -1,6 +1,6 @@
 """The LightningModule that trains a judge, a model that scores how well a reply fits its context.
 
-Its data and loss are in `evaluation.judge`. A `Contrast` is a batch of contexts, with true and false replies.
+Its data and loss are in `evaluation.judge`. Each batch holds contexts, with true and false replies.
 """
 
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from evaluation.judge.contrasts import Contrast, Contrasts, below_the_true, contrast_loss
+from evaluation.judge.contrasts import ContrastiveBatch, ContrastiveBatches, below_the_true, contrast_loss
 from evaluation.judge.network import Contexts, Network
 from lightning_modules.settings import OptimSettings
 from lightning_modules.training.optimiser import Schedule, adamw
@@ -23,13 +23,13 @@ _HEAD_RATE = 10  # the head's learning rate, as a multiple of the encoder's
 class _Steps:
     """The training DataLoader. It starts at the Trainer's current step, so that a fit can resume."""
 
-    contrasts: Contrasts
+    contrasts: ContrastiveBatches
     trainer: Trainer
 
     def __len__(self) -> int:
         return len(self.contrasts)
 
-    def __iter__(self) -> Iterator[Contrast]:
+    def __iter__(self) -> Iterator[ContrastiveBatch]:
         # `yield from` delays reading `global_step`, which Lightning restores after it creates the iterator.
         yield from self.contrasts.from_step(self.trainer.global_step)
 
@@ -42,7 +42,7 @@ class _Steps:
 
 
 class JudgeTraining(LightningModule):
-    def __init__(self, network: Network, optim: OptimSettings, contrasts: Contrasts) -> None:
+    def __init__(self, network: Network, optim: OptimSettings, contrasts: ContrastiveBatches) -> None:
         super().__init__()
         self.network = network.eval()  # a single epoch needs no dropout, which is slow on a CPU
         self.optim, self.contrasts = optim, contrasts
@@ -53,7 +53,7 @@ class JudgeTraining(LightningModule):
     def train_dataloader(self) -> _Steps:
         return _Steps(self.contrasts, self.trainer)
 
-    def _logits(self, batch: Contrast) -> tuple[Tensor, Tensor]:
+    def _logits(self, batch: ContrastiveBatch) -> tuple[Tensor, Tensor]:
         """Return the logits of every text as a reply to every context, and the kind of each such pair.
 
         The kind says whether the text is the context's true response, or which sort of negative it is.
@@ -61,17 +61,17 @@ class JudgeTraining(LightningModule):
         vectors, kinds = self.network.embed(batch.texts), torch.from_numpy(batch.kinds).to(self.device)
         return self.network.logits(vectors, Contexts.of(batch.contexts, self.device), vectors[None]), kinds
 
-    def training_step(self, batch: Contrast, _: int) -> Tensor:
+    def training_step(self, batch: ContrastiveBatch, _: int) -> Tensor:
         return contrast_loss(*self._logits(batch))
 
-    def validation_step(self, batch: Contrast, _: int) -> None:
+    def validation_step(self, batch: ContrastiveBatch, _: int) -> None:
         for name, below in below_the_true(*self._logits(batch)).items():
             if len(below):
                 self.log(f"valid/{name}", 100 * below.float().mean(), batch_size=len(below))
 
     def transfer_batch_to_device(
-        self, batch: Contrast, device: torch.device, dataloader_idx: int
-    ) -> Contrast:
+        self, batch: ContrastiveBatch, device: torch.device, dataloader_idx: int
+    ) -> ContrastiveBatch:
         return batch
 
     def configure_optimizers(self) -> Any:

@@ -17,7 +17,7 @@ from datamodules.batch import Batch
 from datamodules.datamodule import BatchSpec
 from evaluation.predictions import Prediction
 from lightning_modules.callbacks.scores import TestScores, as_predictions, paired
-from lightning_modules.inference.generator import Responder
+from lightning_modules.inference.generator import ConfiguredGenerator
 from lightning_modules.knn.generator import KnnGenerator
 from lightning_modules.knn.key_encoder import KeyEncoder
 from lightning_modules.knn.tuning import Tuning, tune_knn
@@ -114,4 +114,4 @@ class KnnChat(LightningModule):
         knn = KnnGenerator.over_stores(
             plain.generator, self.folder, encoder.provenance, self.settings, mixers
         )
-        self.responder = Responder(knn, plain.tokenizer, plain.decode, plain.seed)
+        self.responder = ConfiguredGenerator(knn, plain.tokenizer, plain.decode, plain.seed)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from datamodules.batching import PassCosts
-from datamodules.datamodule import BatchSpec, DialogueData, Sampling
+from datamodules.datamodule import BatchSpec, DialogueData, EvaluationSettings
 from lightning_modules.backbones.lora import has_adapters
 from lightning_modules.backbones.starting_point import starting_shape
 from lightning_modules.inference.generator import Generator
@@ -60,7 +60,9 @@ class LoadedModel:
     def data(self) -> DialogueData:
         """The run's splits as batches, for teacher forcing."""
         run = self.run
-        data = DialogueData.of(run.corpus, run.tokenizer, run.config.data, run.config.seed, Sampling())
+        data = DialogueData.of(
+            run.corpus, run.tokenizer, run.config.data, run.config.seed, EvaluationSettings()
+        )
         data.default_spec = BatchSpec(costs=self.costs, device=self.device)
         return data
 

@@ -121,14 +121,14 @@ def print_closest_pairs(
     ]
     paraphrases = [
         (
-            finding.likeness.cosine,
-            f"paraphrase, cosine {finding.likeness.cosine:.2f}",
+            finding.similarity.cosine,
+            f"paraphrase, cosine {finding.similarity.cosine:.2f}",
             split,
             number,
-            finding.likeness.closest,
+            finding.similarity.closest,
         )
         for split, number, finding in numbered
-        if finding.likeness.closest is not None and finding.is_paraphrase
+        if finding.similarity.closest is not None and finding.is_paraphrase
     ]
     for pairs in (copies, paraphrases):
         for _, nearness, split, number, closest in sorted(pairs, key=lambda pair: -pair[0])[:count]:

@@ -10,7 +10,7 @@ from datamodules.audit.audited import LOST_DATA_NOTE
 from datamodules.dialogue import Corpus
 from retort.run.folder import RunFolder
 from retort.run.opening import open_run
-from retort.run.origin import PRETRAINING_NOTE, Origin, notes_on_unknown_data
+from retort.run.origin import PRETRAINING_NOTE, ExportSource, notes_on_unknown_data
 from retort.run.run import Run
 from retort_core.files import text_hash
 
@@ -21,7 +21,7 @@ def with_ancestry(corpus: Corpus, pretrained: str | None, revision: str | None =
         return corpus
     if _is_prepared(Path(pretrained)):
         origin, folders = origin_of(open_run(Path(pretrained))), [Path(pretrained)]
-    elif exported := Origin.of_model(pretrained, revision):
+    elif exported := ExportSource.of_model(pretrained, revision):
         origin, folders = exported, exported.remembered_runs()
     else:
         return replace(corpus, notes=[*corpus.notes, PRETRAINING_NOTE])
@@ -34,7 +34,7 @@ def with_ancestry(corpus: Corpus, pretrained: str | None, revision: str | None =
     return replace(corpus, notes=notes, lost_hash=origin.training_hash)
 
 
-def origin_of(run: Run) -> Origin:
+def origin_of(run: Run) -> ExportSource:
     """Describe the run's training data from its record alone, since its corpus may be gone."""
     hashes, notes = run.record["data"]["hashes"], run.record["data"]["notes"]
     training_hash = hashes["train"]
@@ -42,7 +42,7 @@ def origin_of(run: Run) -> Origin:
     # gone. In both cases the model saw more than this training split, so it needs a different hash.
     if "earlier" in hashes or LOST_DATA_NOTE in notes:
         training_hash = text_hash(f"{training_hash} {hashes.get('earlier')}")
-    return Origin(run.folder.path.resolve().name, training_hash, PRETRAINING_NOTE in notes)
+    return ExportSource(run.folder.path.resolve().name, training_hash, PRETRAINING_NOTE in notes)
 
 
 def _is_prepared(path: Path) -> bool:

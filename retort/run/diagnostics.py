@@ -11,7 +11,7 @@ from evaluation.metric import Replies
 from evaluation.predictions import Prediction
 from evaluation.scores.perplexity import likelihood_statistics
 from evaluation.scores.subsets import by_task
-from evaluation.statistics.per_dialogue import packed
+from evaluation.statistics.per_dialogue import statistic_to_json
 from evaluation.statistics.significance import FEWEST_DIALOGUES
 from retort.config.values import Values
 from retort.run.publishing import Scores
@@ -32,8 +32,8 @@ def publish_likelihoods(
     `scorer` names the system that computed the losses. A reranked system reports those of the system that it
     reranks. `tokens` may supply each task's result of `_describe_tokens`, if that is already known.
     """
-    publication, losses = scores.publication, run.result(f"perplexity {scorer}")
-    publication.summary["perplexity_of"] = dict.fromkeys(systems, scorer)
+    stage_scores, losses = scores.stage_scores, run.result(f"perplexity {scorer}")
+    stage_scores.summary["perplexity_of"] = dict.fromkeys(systems, scorer)
     for task, examples in by_task(scores.predictions[scorer]).items():
         if task not in losses:
             continue
@@ -42,11 +42,11 @@ def publish_likelihoods(
         counts = [count for _, count in losses[task]]
         described = (tokens or {}).get(task) or _describe_tokens(run, examples, counts)
         if described:
-            publication.summary.setdefault("reference_tokens", {})[task] = described
+            stage_scores.summary.setdefault("reference_tokens", {})[task] = described
         statistics = likelihood_statistics(Replies(examples), losses[task], described.get("lossless", False))
-        for system in publication.summary["perplexity_of"]:
-            about = publication.about(system, task)
-            about.statistics |= {name: packed(statistic) for name, statistic in statistics.items()}
+        for system in stage_scores.summary["perplexity_of"]:
+            about = stage_scores.about(system, task)
+            about.statistics |= {name: statistic_to_json(statistic) for name, statistic in statistics.items()}
             # These hashes show whether two runs scored the same tokens, so that perplexity is comparable.
             about.diagnostics["reference_tokens"] = {
                 "tokens": short_hash(counts),
@@ -54,7 +54,7 @@ def publish_likelihoods(
                 "scored": short_hash(map(bool, counts)),
             }
     if unscored := sum(not count for rows in losses.values() for _, count in rows):
-        publication.notes.append(
+        stage_scores.notes.append(
             f"Perplexity leaves out {unscored:,} of the references, because they are too long for the model."
         )
 
@@ -80,10 +80,10 @@ def _normalised(text: str) -> list[str]:
 
 def publish_context_use(scores: Scores, by_task: Values) -> None:
     """Publish how much shuffling the contexts raises perplexity. Warn if the rise is not significant."""
-    scores.publication.summary["context"] = by_task
+    scores.stage_scores.summary["context"] = by_task
     for system in filter(uses_run_model, scores.predictions):
         for task, use in by_task.items():
-            scores.publication.about(system, task).diagnostics["context"] = use
+            scores.stage_scores.about(system, task).diagnostics["context"] = use
             if use.get("dialogues", use["n"]) >= FEWEST_DIALOGUES and use["ratio_interval"][0] <= 1:
                 text = (
                     "The model shows no use of its context: shuffled contexts give about the same perplexity."
@@ -95,8 +95,8 @@ def publish_lengths(scores: Scores, counts: Values) -> None:
     """Publish how many contexts and responses were truncated, and count the truncated replies."""
     cut = {name: sum("cut" in row.evidence for row in rows) for name, rows in scores.predictions.items()}
     counts = counts | {"cut_replies": {name: count for name, count in cut.items() if count}}
-    scores.publication.summary["lengths"] = counts
-    scores.publication.notes += [sentence for sentence, count in length_sentences(counts).items() if count]
+    scores.stage_scores.summary["lengths"] = counts
+    scores.stage_scores.notes += [sentence for sentence, count in length_sentences(counts).items() if count]
 
 
 def length_sentences(counts: Values) -> dict[str, int]:
@@ -132,7 +132,7 @@ def publish_recall(run: Run, scores: Scores) -> None:
         if (recall := index.get("recall", {}).get("value")) is None:
             continue
         for system in systems:
-            scores.publication.about(system, task).diagnostics["index"] = {"name": name, "recall": recall}
+            scores.stage_scores.about(system, task).diagnostics["index"] = {"name": name, "recall": recall}
             if recall < GOOD_RECALL:
                 text = (
                     f"A poor index may weaken kNN: knn.index={name} finds {recall:.0%} of the nearest keys."

@@ -143,7 +143,7 @@ class RunFolder:
         return self.scores / f"{_checked_name(system)}.json.gz"
 
     @property
-    def publications(self) -> Path:
+    def scores_by_stage(self) -> Path:
         """The file of the scores that stages add to the built-in metrics, such as perplexity."""
         return self.scores / "stages" / "published.json.gz"
 

@@ -28,7 +28,7 @@ _ORIGIN_KEY = "retort"  # in the model's config.json, which is copied wherever t
 
 
 @dataclass(frozen=True)
-class Origin:
+class ExportSource:
     """The run that an export came from.
 
     Attributes:
@@ -42,7 +42,7 @@ class Origin:
     pretrained: bool
 
     @classmethod
-    def of_model(cls, pretrained: str, revision: str | None = None) -> "Origin | None":
+    def of_model(cls, pretrained: str, revision: str | None = None) -> "ExportSource | None":
         """Read the origin of a model folder or a downloaded Hub model. Only an export has one."""
         path = _config_on_disk(pretrained, revision)
         config = read_json(path) if path else None

@@ -16,7 +16,7 @@ from evaluation.metric import Metric
 from evaluation.predictions import Prediction
 from evaluation.scores.catalogue import METRICS
 from evaluation.scores.perplexity import LIKELIHOODS
-from evaluation.statistics.per_dialogue import Means, packed
+from evaluation.statistics.per_dialogue import Means, statistic_to_json
 from retort.config.values import Values
 from retort.run.score_record import (
     RECORD_FORMAT,
@@ -31,11 +31,11 @@ from retort_core.errors import UserError, require, require_choice
 
 
 @dataclass
-class TaskPublication:
+class SystemTaskScores:
     """The scores that one stage publishes for one system on one task.
 
     Attributes:
-        statistics: The statistics for each dialogue, by metric, in the JSON form that `packed` gives.
+        statistics: The statistics for each dialogue, by metric, as `statistic_to_json` returns them.
         scores: The final scores by subset and metric, for when a metric's own formula is not available.
         diagnostics: Numbers that get no column in a table.
     """
@@ -46,7 +46,7 @@ class TaskPublication:
 
 
 @dataclass
-class Publication:
+class StageScores:
     """Everything that one stage publishes.
 
     Attributes:
@@ -57,21 +57,21 @@ class Publication:
     """
 
     summary: Values = field(default_factory=dict)
-    systems: dict[str, dict[str, TaskPublication]] = field(default_factory=dict)
+    systems: dict[str, dict[str, SystemTaskScores]] = field(default_factory=dict)
     warnings: dict[str, list[ScoreWarning]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
-    def about(self, system: str, task: str) -> TaskPublication:
+    def about(self, system: str, task: str) -> SystemTaskScores:
         """Return the entry for this system and task, creating it if necessary."""
-        return self.systems.setdefault(system, {}).setdefault(task, TaskPublication())
+        return self.systems.setdefault(system, {}).setdefault(task, SystemTaskScores())
 
     def describe(self, metric: str, description: Values) -> None:
         """Record a metric's title, direction and other properties for metrics.json."""
         self.summary.setdefault("metrics", {})[metric] = description
 
 
-PUBLICATION = TypeAdapter(Publication)
-_BY_STAGE = TypeAdapter(dict[str, Publication])
+STAGE_SCORES = TypeAdapter(StageScores)
+_BY_STAGE = TypeAdapter(dict[str, StageScores])
 
 
 class Scores:
@@ -82,7 +82,7 @@ class Scores:
     """
 
     def __init__(self, predictions: Mapping[str, list[Prediction]]) -> None:
-        self.predictions, self.publication = predictions, Publication()
+        self.predictions, self.stage_scores = predictions, StageScores()
 
     def add(
         self,
@@ -120,9 +120,9 @@ class Scores:
         # Scores are compared only if their identities are equal, which here means the same sample.
         metric.identity = f"the sample {short_hash(sorted(rows))}" if len(rows) < len(examples) else None
         description = asdict(MetricDescription.of(metric))
-        if self.publication.summary.get("metrics", {}).get(name, description) != description:
+        if self.stage_scores.summary.get("metrics", {}).get(name, description) != description:
             raise UserError(f"The score {name} needs the same rows and options for every system.")
-        self.publication.describe(name, description)
+        self.stage_scores.describe(name, description)
 
         tasks: dict[str, dict[str, list[float | None]]] = {}
         for row, example in enumerate(examples):
@@ -131,8 +131,8 @@ class Scores:
                 dialogue_values.append(by_row[row])
         for task, dialogues in tasks.items():
             if any(dialogues.values()):
-                statistics = packed(Means.of(list(dialogues.values())))
-                self.publication.about(system, task).statistics[name] = statistics
+                statistics = statistic_to_json(Means.of(list(dialogues.values())))
+                self.stage_scores.about(system, task).statistics[name] = statistics
 
     def warn(self, kind: str, system: str, text: str, task: str | None = None) -> None:
         """Publish a warning about a system. A study shows it beside that system's verdicts.
@@ -144,7 +144,7 @@ class Scores:
             task: The task that the warning is about. The default is every task.
         """
         require_choice(f"The system of the warning {kind}", system, self.predictions)
-        self.publication.warnings.setdefault(system, []).append(ScoreWarning(kind, text, task))
+        self.stage_scores.warnings.setdefault(system, []).append(ScoreWarning(kind, text, task))
 
 
 def _checked_values(
@@ -166,11 +166,13 @@ def _checked_values(
     return dict(zip(rows, values, strict=True))
 
 
-def write_publications(path: Path, publications: dict[str, Publication]) -> None:
-    """Store the stages' publications, so that the run can be rescored without the stages' code."""
-    write_compressed(path, b'{"format":%d,"stages":%b}' % (RECORD_FORMAT, _BY_STAGE.dump_json(publications)))
+def write_stage_scores(path: Path, scores_by_stage: dict[str, StageScores]) -> None:
+    """Store each stage's scores, so that the run can be rescored without the stages' code."""
+    write_compressed(
+        path, b'{"format":%d,"stages":%b}' % (RECORD_FORMAT, _BY_STAGE.dump_json(scores_by_stage))
+    )
 
 
-def read_publications(path: Path) -> dict[str, Publication]:
+def read_stage_scores(path: Path) -> dict[str, StageScores]:
     with reading_compressed(path) as content:
         return _BY_STAGE.validate_python(content["stages"])

@@ -45,7 +45,7 @@ def _no_notes(run: "Run") -> list[str]:
 
 
 @dataclass(frozen=True)
-class Readers:
+class LazyReaders:
     """The functions that read a run's larger parts on first use.
 
     A run of an earlier format gets other functions, which convert what they read.
@@ -71,7 +71,7 @@ class Run:
         # `record` is the content of run.json, and `saved` is the content of config.yaml.
         self.folder, self.record, self.saved = folder, record, saved
         self.values = saved  # chat applies its overrides here, before `config` is first read
-        self.readers = Readers()
+        self.readers = LazyReaders()
         self.device: Any = "cpu"
         self.precision = "32-true"
         self.system_factories: Mapping[str, Callable[[], Any]] = {}  # each gives a new, unloaded `System`
@@ -224,7 +224,7 @@ class Run:
     def tokenizer(self) -> DialogueTokenizer:
         # `fixed_cuts` marks a run that was trained with an earlier release's rule for truncating inputs.
         return DialogueTokenizer.load(self.folder.tokenizer).with_layout(
-            fixed_cuts="fixed_cuts" in self.record
+            legacy_truncation="fixed_cuts" in self.record
         )
 
     @property

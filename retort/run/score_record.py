@@ -22,7 +22,7 @@ from evaluation.scores.catalogue import METRICS
 from evaluation.scores.perplexity import LIKELIHOODS
 from evaluation.scores.published import Setting
 from evaluation.scores.subsets import DialogueCounts, TaskDialogues
-from evaluation.statistics.per_dialogue import unpacked
+from evaluation.statistics.per_dialogue import statistic_from_json
 from retort.config.values import Values
 from retort.run.fingerprint import Fingerprint
 from retort_core.errors import UserError
@@ -205,7 +205,9 @@ class ScoreRecord:
         ]
         metrics = {name: metric for name, metric in self.described(code).items() if name not in unknown}
         stored, sizes = self.tasks[task].packed_statistics, self.tasks[task].dialogues.sizes
-        statistics = {name: unpacked(stored[name], metrics[name].score) for name in metrics if name in stored}
+        statistics = {
+            name: statistic_from_json(stored[name], metrics[name].score) for name in metrics if name in stored
+        }
         return DialogueCounts(
             np.array(sizes), statistics, [name for name in statistics if metrics[name].tested]
         )

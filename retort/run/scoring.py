@@ -1,7 +1,7 @@
 """Computing metrics.json and the score records from the predictions.
 
 A score record holds one system's statistics for each test dialogue. A stage can add scores to the built-in
-metrics, such as perplexity. A `Publication` holds the scores published by one stage, and is not a paper.
+metrics, such as perplexity.
 """
 
 from collections.abc import Iterable, Mapping
@@ -18,13 +18,13 @@ from evaluation.scores.baselines import BASELINES
 from evaluation.scores.catalogue import METRICS
 from evaluation.scores.published import Setting
 from evaluation.scores.subsets import DialogueCounts, TaskDialogues, by_task, describe_references
-from evaluation.statistics.per_dialogue import Means, Sums, packed, ratio, unpacked
+from evaluation.statistics.per_dialogue import Means, Sums, ratio, statistic_from_json, statistic_to_json
 from evaluation.training_text import TrainingText
 from retort.config.values import Values, merged
 from retort.run.fingerprint import Fingerprint
 from retort.run.folder import SCORES_FORMAT
 from retort.run.origin import PRETRAINING_NOTE
-from retort.run.publishing import Publication, TaskPublication, write_publications
+from retort.run.publishing import StageScores, SystemTaskScores, write_stage_scores
 from retort.run.run import Run
 from retort.run.score_record import MetricDescription, ScoreRecord, ScoreWarning, TaskRecord, short_hash
 from retort.run.system import main_system, uses_run_model
@@ -42,16 +42,16 @@ class RunScores:
     Attributes:
         summary: The content of metrics.json.
         records: The score record of each system.
-        publications: The scores published by each stage, by the stage's name.
+        scores_by_stage: The scores published by each stage, by the stage's name.
     """
 
     summary: Values
     records: dict[str, ScoreRecord]
-    publications: dict[str, Publication]
+    scores_by_stage: dict[str, StageScores]
 
     def write(self, run: Run) -> None:
         folder = run.folder
-        write_publications(folder.publications, self.publications)
+        write_stage_scores(folder.scores_by_stage, self.scores_by_stage)
         write_json(folder.metrics, self.summary)
         # `stored_records` detects an outdated record by the hash of metrics.json that the record stores. A
         # baseline's record stores no hash, because runs share it. So the baselines are written first: if this
@@ -76,7 +76,7 @@ def stored_records(run: Run) -> dict[str, ScoreRecord] | None:
 def score_run(
     run: Run,
     predictions: Mapping[str, list[Prediction]],
-    publications: dict[str, Publication],
+    scores_by_stage: dict[str, StageScores],
     earlier: Values,
     training: TrainingText | None,
 ) -> RunScores:
@@ -85,20 +85,20 @@ def score_run(
     Args:
         run: The run.
         predictions: Each system's predictions.
-        publications: The scores published by each stage.
+        scores_by_stage: The scores published by each stage.
         earlier: The current content of metrics.json. Its scores are kept if the corpus is missing.
         training: The training text, or None if the corpus is missing.
     """
-    published = list(publications.values())
+    published = list(scores_by_stage.values())
     summary = _summary(predictions, published, earlier, has_corpus=training is not None)
     records = {}
     for system, rows in predictions.items():
         tasks = {}
         for task, replies in by_task(rows).items():
             parts = [
-                publication.systems[system][task]
-                for publication in published
-                if task in publication.systems.get(system, ())
+                stage_scores.systems[system][task]
+                for stage_scores in published
+                if task in stage_scores.systems.get(system, ())
             ]
             if training is None:
                 parts.append(_earlier_built_in_scores(earlier["systems"].get(system, {}).get(task, {})))
@@ -124,24 +124,24 @@ def score_run(
             notes=notes,
             warnings=[
                 *_data_warnings(run, system),
-                *(warning for publication in published for warning in publication.warnings.get(system, ())),
+                *(warning for stage_scores in published for warning in stage_scores.warnings.get(system, ())),
                 *_repetition_warnings(predictions[system]),
             ],
             cost=_cost(run, system),
             baselines=baselines,
         )
-    return RunScores(summary, records, publications)
+    return RunScores(summary, records, scores_by_stage)
 
 
 def _summary(
     predictions: Mapping[str, list[Prediction]],
-    published: list[Publication],
+    published: list[StageScores],
     earlier: Values,
     has_corpus: bool,
 ) -> Values:
     """Return the content of metrics.json, except for the systems' scores."""
     summary: Values = reduce(
-        merged, [publication.summary for publication in published], {"format": SCORES_FORMAT}
+        merged, [stage_scores.summary for stage_scores in published], {"format": SCORES_FORMAT}
     )
     if "labelled_baselines" in earlier:
         summary["labelled_baselines"] = earlier["labelled_baselines"]
@@ -184,9 +184,9 @@ def annotated(predictions: list[Prediction], run: Run) -> list[Prediction]:
     return [replace(row, **{key: examples[row.task, row.id][key] for key in keys}) for row in predictions]
 
 
-def _earlier_built_in_scores(earlier: Values) -> TaskPublication:
+def _earlier_built_in_scores(earlier: Values) -> SystemTaskScores:
     """Keep the earlier scores of the built-in metrics, some of which need the training text."""
-    return TaskPublication(
+    return SystemTaskScores(
         scores={
             subset: {name: score for name, score in scores.items() if name == "n" or name in METRICS}
             for subset, scores in earlier.items()
@@ -197,7 +197,7 @@ def _earlier_built_in_scores(earlier: Values) -> TaskPublication:
 def _task_record(
     run: Run,
     replies: list[Prediction],
-    published: list[TaskPublication],
+    published: list[SystemTaskScores],
     summary: Values,
     training: TrainingText | None,
 ) -> TaskRecord:
@@ -229,7 +229,7 @@ def _task_record(
 
 
 def _packed(counts: DialogueCounts) -> dict[str, Values]:
-    return {name: packed(statistic) for name, statistic in counts.statistics.items()}
+    return {name: statistic_to_json(statistic) for name, statistic in counts.statistics.items()}
 
 
 def _without_duplicates(statistics: Mapping[str, Values]) -> list[Values]:
@@ -296,11 +296,11 @@ def _with_scores(record: ScoreRecord) -> ScoreRecord:
 
 
 def _notes(
-    run: Run, records: Mapping[str, ScoreRecord], published: Iterable[Publication], summary: Values
+    run: Run, records: Mapping[str, ScoreRecord], published: Iterable[StageScores], summary: Values
 ) -> list[str]:
     # The corpus's notes are left out. They may quote its files, and a score record holds no corpus text.
     notes = [note for note in run.notes if note not in run.record["data"]["notes"]]
-    notes += [note for publication in published for note in publication.notes]
+    notes += [note for stage_scores in published for note in stage_scores.notes]
     notes += ungraded_notes(records).values()
     if unknown := summary.get("unknown_words"):
         by_system = ", ".join(f"{count:,} from {system}" for system, count in unknown.items())
@@ -322,7 +322,7 @@ def ungraded_notes(records: Mapping[str, ScoreRecord]) -> dict[str, str]:
             graded = total = 0
             for results in record.tasks.values():
                 if content := results.packed_statistics.get(name):
-                    sums = cast(Sums, unpacked(content, ratio))
+                    sums = cast(Sums, statistic_from_json(content, ratio))
                     graded += round(sums.counts[:, 1].sum())
                     total += sum(
                         map(len, sums.values) if isinstance(sums, Means) else results.dialogues.sizes

@@ -78,9 +78,9 @@ class Verdict:
     warnings: tuple[str, ...] = ()
 
     @property
-    def sides(self) -> tuple["Side", "Side"]:
-        other = Side(self.corpus, self.than_task or self.task, self.than)
-        return Side(self.corpus, self.task, self.better), other
+    def sides(self) -> tuple["ClaimSide", "ClaimSide"]:
+        other = ClaimSide(self.corpus, self.than_task or self.task, self.than)
+        return ClaimSide(self.corpus, self.task, self.better), other
 
     @property
     def hypothesis(self) -> Hashable:
@@ -88,7 +88,7 @@ class Verdict:
         return frozenset(self.sides), self.subset, self.metric, self.same_within
 
 
-class Side(NamedTuple):
+class ClaimSide(NamedTuple):
     """One side of a test: a row of the study, or a baseline, in one table."""
 
     corpus: str
@@ -107,7 +107,7 @@ class _Test(NamedTuple):
 
 
 def verdicts(
-    claims: Sequence[Claim], comparisons: Sequence[Comparison], unfinished: Collection[Side] = ()
+    claims: Sequence[Claim], comparisons: Sequence[Comparison], unfinished: Collection[ClaimSide] = ()
 ) -> list[Verdict]:
     """Answer each claim in each table that it covers.
 
@@ -133,10 +133,10 @@ def verdicts(
 class _Tables:
     """A study's comparisons, in which the sides of its claims are looked up."""
 
-    def __init__(self, comparisons: Sequence[Comparison], unfinished: Collection[Side]) -> None:
+    def __init__(self, comparisons: Sequence[Comparison], unfinished: Collection[ClaimSide]) -> None:
         self.comparisons = {(compared.corpus, compared.task): compared for compared in comparisons}
         self.rows = {
-            Side(*table, entry.label): entry
+            ClaimSide(*table, entry.label): entry
             for table, comparison in self.comparisons.items()
             for entry in comparison.entries
             if entry.is_trained
@@ -148,7 +148,7 @@ class _Tables:
         """Yield an undecided verdict for each of the claim's tests, including those that are yet to come."""
         rows = [*self.rows, *self.unfinished]
         tables = dict.fromkeys((row.corpus, row.task) for row in rows)
-        known = {*rows, *(Side(*table, name) for table in tables for name in BASELINES)}
+        known = {*rows, *(ClaimSide(*table, name) for table in tables for name in BASELINES)}
         for subset, than, metric, (corpus, task) in product(
             claim.subsets or ["novel"], claim.than, claim.metrics, tables
         ):
@@ -168,7 +168,7 @@ class _Tables:
             return _Test(replace(test.verdict, advice=f"{waiting.name} has unfinished runs."), p_value=1.0)
         return test
 
-    def _entry(self, side: Side, opponent: Side) -> Entry | None:
+    def _entry(self, side: ClaimSide, opponent: ClaimSide) -> Entry | None:
         """Return a side's scores. A baseline is the one built from the opponent's training data."""
         if side.name not in BASELINES:
             return self.rows.get(side)

@@ -28,7 +28,7 @@ _KEY_BYTES = 640  # per kNN datastore key, including the index, with the default
 
 
 @dataclass(frozen=True)
-class Estimate:
+class CostEstimate:
     seconds: float
     bytes: float
     basis: str  # where the estimate comes from, in words
@@ -61,7 +61,7 @@ class _Clock(Callback):
 
 def estimates(
     groups: Sequence[Sequence[StudyRun]], kept: Mapping[StudyRun, ScoreRecord]
-) -> dict[StudyRun, Estimate | str]:
+) -> dict[StudyRun, CostEstimate | str]:
     """Return each run's estimate, or the reason why it has none.
 
     The runs in each of `groups` share a model, and `kept` has the scores and costs of the finished runs. An
@@ -69,7 +69,7 @@ def estimates(
     steps.
     """
     timings: dict[str, _Timing] = {}
-    by_run: dict[StudyRun, Estimate | str] = {}
+    by_run: dict[StudyRun, CostEstimate | str] = {}
     for group in groups:
         for run in group:
             trains = run is group[0] and needs_fit(group)
@@ -82,11 +82,11 @@ def estimates(
                 seconds = fmean(
                     cost["after_training"] + (cost["training"] if trains else 0) for cost in costs
                 )
-                by_run[run] = Estimate(
+                by_run[run] = CostEstimate(
                     seconds + _START_SECONDS, fmean(cost["bytes"] for cost in costs), "its finished seeds"
                 )
             elif run.replies:
-                by_run[run] = Estimate(_START_SECONDS, 0, "no training")
+                by_run[run] = CostEstimate(_START_SECONDS, 0, "no training")
             elif name := awaits_download(run):
                 by_run[run] = f"{name} has to be downloaded first"
             else:
@@ -99,7 +99,7 @@ def estimates(
     return by_run
 
 
-def _from_timing(run: StudyRun, timing: _Timing, trains: bool) -> Estimate:
+def _from_timing(run: StudyRun, timing: _Timing, trains: bool) -> CostEstimate:
     rerank, has_store = run.values["rerank"], run.values["knn"]["enabled"]
     systems = [name for name in planned_systems(unstarted_run(run.values)) if name not in BASELINES]
     tests = sum(rerank["candidates"] if name.endswith(f"+{rerank['name']}") else 1 for name in systems)
@@ -112,7 +112,7 @@ def _from_timing(run: StudyRun, timing: _Timing, trains: bool) -> Estimate:
         seconds += _FORWARD_SHARE * timing.epoch
         size += timing.tokens * _KEY_BYTES
     basis = f"timed steps on {timing.device}, {timing.epoch / 60:.1f} min per epoch"
-    return Estimate(seconds, size, basis)
+    return CostEstimate(seconds, size, basis)
 
 
 def _timed(run: StudyRun) -> _Timing:

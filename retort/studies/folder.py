@@ -30,19 +30,19 @@ _STAMP = "study.json"  # holds the fingerprint that the study expected when it c
 
 
 @dataclass(frozen=True)
-class Place:
+class RunPaths:
     """The paths of one run's folder and kept scores. Either path may not exist."""
 
     folder: RunFolder
     scores: Path
 
     @classmethod
-    def current(cls, out: Path, name: Path) -> "Place":
+    def current(cls, out: Path, name: Path) -> "RunPaths":
         """Return the place of a run in the current study. `name` has the form ROW/LABEL."""
         return cls(RunFolder(out / "runs" / name), out / "scores" / f"{name}{SCORES_SUFFIX}")
 
     @classmethod
-    def replaced(cls, path: Path) -> "Place":
+    def replaced(cls, path: Path) -> "RunPaths":
         """Return a place under `replaced/`, where the kept scores are inside the run's folder."""
         return cls(RunFolder(path), path / f"scores{SCORES_SUFFIX}")
 
@@ -98,21 +98,21 @@ def _read_version(read: Callable[[Path], Any], path: Path, *_: object) -> Any:
     return read(path)
 
 
-def all_places(out: Path) -> list[Place]:
+def all_places(out: Path) -> list[RunPaths]:
     """Return every place that holds a run or kept scores, even if its row is no longer in the study."""
     names = {stamp.parent.relative_to(out / "runs") for stamp in out.glob(f"runs/*/*/{_STAMP}")}
     for scores in out.glob(f"scores/*/[!.]*{SCORES_SUFFIX}"):
         names.add(Path(scores.parent.name, scores.name.removesuffix(SCORES_SUFFIX)))
-    current = [Place.current(out, name) for name in sorted(names)]
-    return [*current, *map(Place.replaced, sorted(out.glob("replaced/*/*")))]
+    current = [RunPaths.current(out, name) for name in sorted(names)]
+    return [*current, *map(RunPaths.replaced, sorted(out.glob("replaced/*/*")))]
 
 
-def unused_replaced_place(out: Path, name: Path) -> Place:
+def unused_replaced_place(out: Path, name: Path) -> RunPaths:
     paths = (out / "replaced" / f"{name}.{number}" for number in count(1))
-    return Place.replaced(next(path for path in paths if not path.exists()))
+    return RunPaths.replaced(next(path for path in paths if not path.exists()))
 
 
-def move_folder(source: Place, target: Place) -> None:
+def move_folder(source: RunPaths, target: RunPaths) -> None:
     """Move a run's folder but not its kept scores. Raise a UserError if a job is running in the folder."""
     with locked(source.folder):
         pass

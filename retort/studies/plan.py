@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from retort.config.values import Values
 from retort.reports.display import bytes_text, duration_text
 from retort.reports.layout import Grid, Line
-from retort.studies.estimates import Estimate
+from retort.studies.estimates import CostEstimate
 from retort.studies.runs import StudyRun, needs_fit
 
 _LEGEND = (
@@ -17,7 +17,7 @@ _LEGEND = (
 def plan_summary(
     runs: Sequence[StudyRun],
     groups: Sequence[Sequence[StudyRun]],
-    estimates: Mapping[StudyRun, Estimate | str],
+    estimates: Mapping[StudyRun, CostEstimate | str],
 ) -> Values:
     """Summarise the work that a study has left, in total and for each row (a named choice of settings).
 
@@ -35,7 +35,7 @@ def plan_summary(
 
     def summed(chosen: Sequence[StudyRun]) -> Values:
         left = [estimates[run] for run in chosen if run in estimates]
-        known = [estimate for estimate in left if isinstance(estimate, Estimate)]
+        known = [estimate for estimate in left if isinstance(estimate, CostEstimate)]
         return {
             "done": len(chosen) - len(left),
             "runs": len(left),  # the runs left, not all runs

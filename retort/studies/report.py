@@ -20,7 +20,7 @@ from retort.reports.html import page_template
 from retort.reports.latex import latex
 from retort.reports.layout import Grid, Line
 from retort.run.score_record import ScoreRecord
-from retort.studies.claims import Side, claims_csv, verdict_grid, verdicts, warnings_of
+from retort.studies.claims import ClaimSide, claims_csv, verdict_grid, verdicts, warnings_of
 from retort.studies.comparisons import compare_rows
 from retort.studies.exhibits import ExhibitBuilder
 from retort.studies.kept import kept_baselines
@@ -49,7 +49,9 @@ class Report:
             for run, record in kept.items()
         }
         self.comparisons = compare_rows(self.scored, study.baseline, study.metrics, self._code)
-        unfinished = [Side(*table, run.row.name) for run in runs if run not in kept for table in run.tables]
+        unfinished = [
+            ClaimSide(*table, run.row.name) for run in runs if run not in kept for table in run.tables
+        ]
         self.verdicts = verdicts(study.claims, self.comparisons, unfinished)
         self.outdated_exhibits: list[str] = []  # `write` adds a note for each outdated exhibit
 
@@ -95,7 +97,7 @@ class Report:
         warnings = []
         for comparison in self.comparisons:
             table = comparison.corpus, comparison.task
-            rows = [entry for entry in comparison.entries if Side(*table, entry.label) not in claimed]
+            rows = [entry for entry in comparison.entries if ClaimSide(*table, entry.label) not in claimed]
             where = f" on {comparison.title}" if len(self.comparisons) > 1 else ""
             warnings += [f"Warning{where} for {warning}" for warning in warnings_of(rows)]
         return warnings

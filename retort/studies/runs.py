@@ -1,6 +1,6 @@
 """A study's runs, one for each row and seed, and the stored results that each can reuse.
 
-A run's results are stored in a `Place`: its folder, and its kept scores (a copy of its score record). A
+A run's results are stored in a `RunPaths`: its folder, and its kept scores (a copy of its score record). A
 fingerprint lists the settings, data and code that those results depend on.
 """
 
@@ -25,7 +25,14 @@ from retort.run.migrations.identities import checked_against_inputs
 from retort.run.score_record import ScoreRecord
 from retort.run.system import main_system
 from retort.studies.fingerprints import PlannedRun, Planner
-from retort.studies.folder import SCORES_SUFFIX, Place, all_places, move, move_folder, unused_replaced_place
+from retort.studies.folder import (
+    SCORES_SUFFIX,
+    RunPaths,
+    all_places,
+    move,
+    move_folder,
+    unused_replaced_place,
+)
 from retort.studies.spec import Study, StudyRow
 from retort_core.errors import UserError, errors_prefixed, require_choice
 from retort_core.files import read_json, remove
@@ -59,15 +66,15 @@ class StudyRun:
     planned: PlannedRun
     corpora: Corpora
     replies: Path | None = None
-    spares: list[Place] = field(default_factory=list)
+    spares: list[RunPaths] = field(default_factory=list)
 
     @property
     def title(self) -> str:
         return f"{self.row.name}, {self.label}"
 
     @cached_property
-    def place(self) -> Place:
-        return Place.current(self.out, _place_name(self.row, self.label))
+    def place(self) -> RunPaths:
+        return RunPaths.current(self.out, _place_name(self.row, self.label))
 
     @property
     def folder(self) -> RunFolder:
@@ -137,7 +144,7 @@ class StudyRun:
             return self.planned.fingerprint.differences(stored)
         return self.folder_changes()
 
-    def has_results_in(self, place: Place) -> bool:
+    def has_results_in(self, place: RunPaths) -> bool:
         return self._kept_in(place) is not None or self._has_folder_in(place)
 
     def unchecked_inputs(self) -> list[str]:
@@ -183,17 +190,17 @@ class StudyRun:
             and (place != self.place or self.folder_changes())
         ]
 
-    def _is_done_in(self, place: Place) -> bool:
+    def _is_done_in(self, place: RunPaths) -> bool:
         return self._kept_in(place) is not None or self._is_finished_in(place)
 
-    def _is_finished_in(self, place: Place) -> bool:
+    def _is_finished_in(self, place: RunPaths) -> bool:
         return place.has_stage("report") and self._has_folder_in(place)
 
-    def _has_folder_in(self, place: Place) -> bool:
+    def _has_folder_in(self, place: RunPaths) -> bool:
         has_started = place.folder.record.exists()
         return has_started and _matches(self.planned.fingerprint, self._folder_fingerprint(place))
 
-    def _kept_in(self, place: Place) -> ScoreRecord | None:
+    def _kept_in(self, place: RunPaths) -> ScoreRecord | None:
         kept = place.kept()
         if (
             kept
@@ -203,14 +210,14 @@ class StudyRun:
             return kept
         return None
 
-    def _kept_fingerprint(self, place: Place) -> Fingerprint | None:
+    def _kept_fingerprint(self, place: RunPaths) -> Fingerprint | None:
         kept = place.kept()
         return self._comparable(kept.run_fingerprint if kept else None, place)
 
-    def _folder_fingerprint(self, place: Place) -> Fingerprint | None:
+    def _folder_fingerprint(self, place: RunPaths) -> Fingerprint | None:
         return self._comparable(place.folder_fingerprint(), place)
 
-    def _comparable(self, stored: Fingerprint | None, place: Place) -> Fingerprint | None:
+    def _comparable(self, stored: Fingerprint | None, place: RunPaths) -> Fingerprint | None:
         """Return a stored fingerprint, completed if an earlier release wrote it in an older format."""
         return stored and checked_against_inputs(stored, self.values, place.run, self._corpus)
 
@@ -307,7 +314,7 @@ def _runs_of_variant(
             values = import_config(replies, typed, config_dir)
         else:
             values = compose_config(typed | {"seed": str(study.seeds[number])}, config_dir)
-        folder = Place.current(out, _place_name(row, label)).folder
+        folder = RunPaths.current(out, _place_name(row, label)).folder
         values |= {"name": f"{row.name} {label}", "run_dir": str(folder.path)}
         values["logger"]["group"] = values["logger"]["group"] or study.name
         values["logger"]["job_type"] = values["logger"]["job_type"] or row.name

@@ -12,7 +12,7 @@ from datamodules.examples import Examples
 from datamodules.queries import examples_of, queries_of
 from datamodules.settings import DataSettings, Limits, Task, Views
 from datamodules.tokens.causal_encoding import encode_split
-from datamodules.tokens.limits import Longest, fit_limits, limits_for
+from datamodules.tokens.limits import MaxLengths, fit_limits, limits_for
 from datamodules.tokens.tokenizer import DialogueTokenizer
 from lightning_modules.backbones.backbone import Shape
 from lightning_modules.backbones.starting_point import starting_tokenizer
@@ -61,7 +61,7 @@ def test_one_huge_turn_sets_no_limit_and_gets_no_false_end(tokenizer):
     assert split.cut_responses().tolist() == [True, False, False, False, False]
     first, *others = whole(split).target.rows()
     assert first == fitted.encode([words(200)])[0][:128] and all(ids[-1] == eos for ids in others)
-    closed = whole(encode_split(examples, fitted.with_layout(fixed_cuts=True), NULL)).target.rows()[0]
+    closed = whole(encode_split(examples, fitted.with_layout(legacy_truncation=True), NULL)).target.rows()[0]
     assert closed == [*first[:-1], eos]
 
 
@@ -100,7 +100,7 @@ def test_queries_give_the_ids_of_their_examples(tokenizer):
     st.sampled_from([None, 128, 512, 1024, 32768]),
     st.booleans(),
     st.builds(
-        Longest, st.integers(2, 4096), st.integers(2, 4096), st.integers(2, 20_000), st.integers(5, 40)
+        MaxLengths, st.integers(2, 4096), st.integers(2, 4096), st.integers(2, 20_000), st.integers(5, 40)
     ),
 )
 def test_fitted_limits_suit_every_method(positions, causal, longest):

@@ -8,42 +8,45 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, BloomConfig
 
 from evaluation.judge import likelihood
-from evaluation.judge.contrasts import TRUE, UNUSED, WRONG, Contrasts, Talk
+from evaluation.judge.contrasts import TRUE, UNUSED, WRONG, ContrastiveBatches, TaskDialogue
 from evaluation.judge.likelihood import LikelihoodGain
 from evaluation.judge.wording import normalised_text, repetition
 from retort_core.errors import UserError
 from tests.small_models import demo_corpus
 
 
-def talk(contexts, responses=None):
-    return Talk(contexts.split(), (responses or contexts).split(), range(1, len(contexts.split())))
+def task_dialogue(contexts, responses=None):
+    return TaskDialogue(contexts.split(), (responses or contexts).split(), range(1, len(contexts.split())))
 
 
 @pytest.mark.parametrize(
-    ("talks", "context", "expected"),
+    ("task_dialogues", "context", "expected"),
     [
         (
-            [talk("hi tea? yes good"), talk("sure? yes")],
+            [task_dialogue("hi tea? yes good"), task_dialogue("sure? yes")],
             ["hi", "tea?"],
             {"yes": TRUE, "good": WRONG["other_turn"], "tea?": WRONG["repeated"], "sure?": UNUSED},
         ),
         (
-            [talk("hallo tee? ja gut", "hi tea? yes good"), talk("sicher? ja", "sure? yes")],
+            [
+                task_dialogue("hallo tee? ja gut", "hi tea? yes good"),
+                task_dialogue("sicher? ja", "sure? yes"),
+            ],
             ["sicher?"],
             {"yes": TRUE, "good": WRONG["unrelated"], "sicher?": WRONG["repeated"], "hallo": UNUSED},
         ),
     ],
 )
-def test_a_contrast_marks_what_each_text_is_to_each_context(talks, context, expected):
-    (batch,) = Contrasts([talks], 100, 0)
+def test_a_contrast_marks_what_each_text_is_to_each_context(task_dialogues, context, expected):
+    (batch,) = ContrastiveBatches([task_dialogues], 100, 0)
     row = [[batch.texts[place] for place in own] for own in batch.contexts].index(context)
     assert {text: batch.kinds[row, batch.texts.index(text)] for text in expected} == expected
     assert (batch.kinds == TRUE).sum(axis=1).tolist() == [1] * 4
 
 
 def test_true_replies_come_in_other_lengths_and_punctuation_than_the_corpus_has():
-    talks = [Talk(*[[f"q{n}?", f"Yes, {n}. It is so."]] * 2, [1]) for n in range(200)]
-    (batch,) = Contrasts([talks], 200, 0)
+    task_dialogues = [TaskDialogue(*[[f"q{n}?", f"Yes, {n}. It is so."]] * 2, [1]) for n in range(200)]
+    (batch,) = ContrastiveBatches([task_dialogues], 200, 0)
     true = [batch.texts[place] for place in (batch.kinds == TRUE).argmax(axis=1)]
     forms = {"".join(letter for letter in text if not letter.isdigit()) for text in true}
     assert forms == {"yes, . it is so.", "yes, .", "yes . it is so", "yes "}

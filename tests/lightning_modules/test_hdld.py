@@ -6,7 +6,7 @@ import torch
 
 from datamodules.batch import Padded
 from lightning_modules.backbones.starting_point import starting_shape
-from lightning_modules.inference.generator import Responder
+from lightning_modules.inference.generator import ConfiguredGenerator
 from lightning_modules.methods.adalabel import AdaLabel
 from lightning_modules.methods.hdld.module import Hdld, HdldOptions
 from lightning_modules.methods.soft_labels import soft_labels
@@ -175,7 +175,7 @@ def test_soft_labels_are_the_dense_rule_and_sum_to_one_with_gold_on_top(vocabula
 
 
 def replies(backbone, data):
-    system = Responder(backbone, data.tokenizer, DecodeSettings(max_tokens=30))
+    system = ConfiguredGenerator(backbone, data.tokenizer, DecodeSettings(max_tokens=30))
     split = data.encoded("train").viewed(data.default_spec.views)
     return system.reply(split.batch(np.arange(len(split.examples))))
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lightning_modules.callbacks import BuildIndex
-from lightning_modules.inference.generator import Responder
+from lightning_modules.inference.generator import ConfiguredGenerator
 from lightning_modules.knn.generator import KnnGenerator
 from lightning_modules.knn.key_encoder import KeyEncoder
 from lightning_modules.knn.tuning import tune_knn
@@ -48,7 +48,7 @@ def knn_chat(folder, backbone, data, settings, decode):
         task.response: interpolation(k=1, weight=1, temperature=1) for task in data.settings.parsed_tasks
     }
     generator = KnnGenerator.over_stores(backbone, folder, PROVENANCE, settings, mixers)
-    return Responder(generator, data.tokenizer, decode)
+    return ConfiguredGenerator(generator, data.tokenizer, decode)
 
 
 @pytest.mark.parametrize(

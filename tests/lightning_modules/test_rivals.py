@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from datamodules.batch import Padded
-from lightning_modules.inference.generator import Responder
+from lightning_modules.inference.generator import ConfiguredGenerator
 from lightning_modules.methods.d2gpo import D2gpoOptions, prior, word_vectors
 from lightning_modules.methods.prophetchat.talks import talks_of
 from lightning_modules.methods.regdg import with_future
@@ -187,8 +187,8 @@ def test_samples_follow_from_the_example_and_the_seed_whatever_the_batches(name)
 
     def candidates(seed, together):
         decode = DecodeSettings(temperature=1.0, max_tokens=4, seed=seed)
-        system = Responder(method.configure_generator(), data.tokenizer, decode)
-        data.sampling, found = replace(data.sampling, decoded_together=together), {}
+        system = ConfiguredGenerator(method.configure_generator(), data.tokenizer, decode)
+        data.evaluation_settings, found = replace(data.evaluation_settings, decoded_together=together), {}
         for batch in data.contexts("test", np.arange(6)):
             texts = ([tuple(one.ids) for one in own] for own in system.hypotheses(batch, 2))
             found.update(zip(batch.rows.tolist(), texts, strict=True))

@@ -56,7 +56,7 @@ def test_the_test_logs_every_metric_of_every_task_and_subset(scored):
 
 def test_validation_logs_the_scores_of_each_subsets_sample(scored, monkeypatch):
     method, data = scored
-    monkeypatch.setattr(data, "sampling", replace(data.sampling, validation_replies=12))
+    monkeypatch.setattr(data, "evaluation_settings", replace(data.evaluation_settings, validation_replies=12))
     (logged,) = quiet_trainer().validate(method, data, verbose=False)
     for subset, rows in data.validation_samples(12).items():
         sample = predictions_of(method, data.contexts("valid", rows))
@@ -73,7 +73,11 @@ def test_validation_logs_the_scores_of_each_subsets_sample(scored, monkeypatch):
 )
 def test_three_ranks_log_what_one_does_though_one_has_no_reply(scored, monkeypatch, job, split):
     method, data = scored
-    monkeypatch.setattr(data, "sampling", replace(data.sampling, validation_replies=8, decoded_together=16))
+    monkeypatch.setattr(
+        data,
+        "evaluation_settings",
+        replace(data.evaluation_settings, validation_replies=8, decoded_together=16),
+    )
     sample = np.union1d(*(data.divided.sample(split, 8, subset) for subset in ("all", "novel")))
     loader = data.contexts(split, sample)
     assert len(loader.batches) == 2

@@ -48,7 +48,7 @@ def test_an_unfinished_run_keeps_its_cuts_through_every_resume(tmp_path, monkeyp
 def test_an_eval_inherits_the_cuts_and_the_datastore(tmp_path):
     run = stored_run("finished", tmp_path / "run", rigid_cuts=True)
     again = eval_here(run.path, tmp_path / "again")
-    assert open_run(again.path).tokenizer.layout.fixed_cuts
+    assert open_run(again.path).tokenizer.layout.legacy_truncation
     assert again.tuning("en").samefile(run.tuning("en"))
 
 

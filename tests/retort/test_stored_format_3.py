@@ -75,4 +75,4 @@ def test_the_command_that_began_a_run_resumes_it_although_its_groups_have_other_
     repeated, expected = (
         training_job(words, "", None, None) for words in ({"data": "demo", "model": "nexus"} | plain, plain)
     )
-    assert repeated.values == expected.values and open_run(run.path).tokenizer.layout.fixed_cuts
+    assert repeated.values == expected.values and open_run(run.path).tokenizer.layout.legacy_truncation

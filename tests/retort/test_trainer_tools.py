@@ -4,7 +4,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from lightning_modules.inference.generator import Responder
+from lightning_modules.inference.generator import ConfiguredGenerator
 from lightning_modules.seq2seq import Seq2Seq
 from retort_core.files import read_json
 from tests.retort.ideas import Nested, method
@@ -67,13 +67,13 @@ def averaged_run(folder, kind, *settings):
 
 
 def test_a_moving_average_is_scored_decoded_with_and_saved(tmp_path, monkeypatch):
-    decoded_with, reply = [], Responder.reply
+    decoded_with, reply = [], ConfiguredGenerator.reply
 
     def noted(self, *arguments):
         decoded_with.append(self.generator.token_embeddings().detach().clone())
         return reply(self, *arguments)
 
-    monkeypatch.setattr(Responder, "reply", noted)
+    monkeypatch.setattr(ConfiguredGenerator, "reply", noted)
     settings = ["trainer.monitor_subset=all", "trainer.val_replies=2", "trainer.val_check_interval=4"]
     best, last = averaged_run(tmp_path, "EMAWeightAveraging", "callbacks.average.decay=0.5", *settings)
     torch.testing.assert_close(best, last["state_dict"])

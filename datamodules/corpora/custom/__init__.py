@@ -29,7 +29,7 @@ __all__ = ["CustomOptions", "read"]
 log = logging.getLogger(__name__)
 
 
-class _Reading(NamedTuple):
+class _SplitContents(NamedTuple):
     """The result of reading one split's files."""
 
     dialogues: list[Dialogue]
@@ -90,7 +90,7 @@ def _without_garbage_collection() -> Iterator[None]:
 
 
 @_without_garbage_collection()
-def _read_files(sources: Sequence[Source], options: CustomOptions) -> _Reading:
+def _read_files(sources: Sequence[Source], options: CustomOptions) -> _SplitContents:
     files, dialogues = UserFiles(sources, options), None
     maker = DialogueMaker(files.source, options)
     if files.format == "text" and options.respond_as in (None, ANY_SPEAKER) and not options.pause:
@@ -103,10 +103,10 @@ def _read_files(sources: Sequence[Source], options: CustomOptions) -> _Reading:
         raise UserError(
             f"data.grounding_key is {options.grounding_key}, but {files.source} has no text in that field."
         )
-    return _Reading(dialogues, maker.trees, maker.cut_branches, files.reader.unread_settings)
+    return _SplitContents(dialogues, maker.trees, maker.cut_branches, files.reader.unread_settings)
 
 
-def _refuse_unread_columns(readings: Collection[_Reading], options: CustomOptions, root: Path) -> None:
+def _refuse_unread_columns(readings: Collection[_SplitContents], options: CustomOptions, root: Path) -> None:
     for setting in options.settings_requiring_columns:
         if all(setting in reading.unread_settings for reading in readings):
             raise UserError(

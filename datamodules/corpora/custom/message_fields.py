@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from datamodules.corpora.custom.layouts import Layout
-from datamodules.corpora.custom.messages import NOWHERE, Message, Place, role_of, spoken
+from datamodules.corpora.custom.messages import NOWHERE, Message, MessagePosition, role_of, spoken
 from datamodules.corpora.custom.options import CustomOptions
 from datamodules.corpora.custom.values import (
     BadRecord,
@@ -132,7 +132,7 @@ class MessageReader:
             time = item.get(layout.time)
             if isinstance(time, str) and ":" not in time and ":" in str(item.get(layout.clock)):
                 time = f"{time} {item[layout.clock]}"
-            place = Place(time, id_of(item.get(layout.id)), id_of(item.get(layout.parent)))
+            place = MessagePosition(time, id_of(item.get(layout.id)), id_of(item.get(layout.parent)))
         if isinstance(content, dict | list) and role_of(role or speaker) == "tool":
             content = self._result(line, content)
         text, tools = self._parts(line, content) if isinstance(content, list) else (text_of(content), [])

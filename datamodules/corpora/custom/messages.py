@@ -22,7 +22,7 @@ _ROLES = {
 }
 
 
-class Place(NamedTuple):
+class MessagePosition(NamedTuple):
     """The fields that decide where a message belongs in its conversation."""
 
     time: Any = None  # as the file has it
@@ -31,7 +31,7 @@ class Place(NamedTuple):
     grounding: str = ""  # used if this message opens a dialogue
 
 
-NOWHERE = Place()
+NOWHERE = MessagePosition()
 
 
 @dataclass(slots=True)
@@ -43,7 +43,7 @@ class Message:
     speaker: str | None = None  # normalised by `fold_speaker`
     role: str | None = None  # user, assistant, tool or system, if the file says so
     learnt: bool = True  # whether the message may be a response to train on; if false, it is only context
-    place: Place = NOWHERE
+    place: MessagePosition = NOWHERE
     turn: float = 0.0  # the turn number, if the rows have one
     group: str = ""  # the row's group, used if this message opens a dialogue
 
@@ -60,7 +60,7 @@ class Conversation(NamedTuple):
 
 
 def spoken(
-    line: int, text: str, speaker: str, role: str = "", learnt: bool = True, place: Place = NOWHERE
+    line: int, text: str, speaker: str, role: str = "", learnt: bool = True, place: MessagePosition = NOWHERE
 ) -> Message:
     """Make a message from the speaker and role as the file spells them."""
     name, known_role, is_call = _identify_speaker(speaker, role)

@@ -1,8 +1,7 @@
 """ProphetChat's generator: a gated mixture of a forward model and a backward model.
 
 The forward model reads the context. The backward model reads an imagined future, which is a sampled utterance
-that might follow the response. A selector scores how well an utterance follows a context. A `Talk` is a
-dialogue as lists of token ids.
+that might follow the response. A selector scores how well an utterance follows a context.
 """
 
 import copy
@@ -21,7 +20,7 @@ from lightning_modules.inference.decoding import Steps, generate
 from lightning_modules.inference.generator import Generator, Hypothesis
 from lightning_modules.inference.seeding import child_seeds, given_or_drawn
 from lightning_modules.methods.prophetchat.selector import Selector
-from lightning_modules.methods.prophetchat.talks import Talk, as_direction, talks_of
+from lightning_modules.methods.prophetchat.talks import TokenizedDialogue, as_direction, talks_of
 from lightning_modules.settings import DecodeSettings
 from lightning_modules.training.memory import TokenBytes
 from retort_core.errors import require
@@ -72,7 +71,7 @@ class Prophet(Generator):
         self.from_past, self.from_future = backbone, copy.deepcopy(backbone)
         self.selector, self.gate = Selector(backbone), nn.Linear(2 * backbone.width, 1)
 
-    def direction(self, talks: Sequence[Talk]) -> Direction:
+    def direction(self, talks: Sequence[TokenizedDialogue]) -> Direction:
         """Batch the talks as model inputs."""
         return as_direction(talks, self.layout, self.gate.weight.device)
 
@@ -83,7 +82,9 @@ class Prophet(Generator):
         return torch.logaddexp(logsigmoid(gate) + forward, logsigmoid(-gate) + backward)
 
     @torch.no_grad()
-    def imagine(self, talks: Sequence[Talk], seeds: np.ndarray | None = None) -> Iterator[list[Talk]]:
+    def imagine(
+        self, talks: Sequence[TokenizedDialogue], seeds: np.ndarray | None = None
+    ) -> Iterator[list[TokenizedDialogue]]:
         """Yield each talk's best imagined futures, best first.
 
         Responses are sampled for the talk, and futures are sampled for the best responses. A future is ranked
@@ -109,7 +110,9 @@ class Prophet(Generator):
                     talk.alone(imagined[place // samples][place % samples], self.layout) for place in places
                 ]
 
-    def _sampled(self, talks: Sequence[Talk], seeds: np.ndarray) -> tuple[list[list[list[int]]], Tensor]:
+    def _sampled(
+        self, talks: Sequence[TokenizedDialogue], seeds: np.ndarray
+    ) -> tuple[list[list[list[int]]], Tensor]:
         """Sample next utterances for each talk. Return them with the selector's log-probability of each."""
         sampling = DecodeSettings(top_k=_TOP_K, max_tokens=self.options.imagined_tokens)
         direction = self.direction(talks)

@@ -2,7 +2,7 @@
 
 The forward generator predicts the response from the context. The backward generator predicts it from the
 future, which is the utterance after the response. The selector scores candidate utterances, and the gate
-mixes the two generators' distributions. A `Talk` is a dialogue as lists of token ids.
+mixes the two generators' distributions. A `TokenizedDialogue` is a dialogue as lists of token ids.
 """
 
 from dataclasses import replace
@@ -20,7 +20,7 @@ from lightning_modules.backbones.backbone import Shape
 from lightning_modules.backbones.encoder_decoder import EncoderDecoder
 from lightning_modules.inference.generator import Generator
 from lightning_modules.methods.prophetchat.generator import Prophet, ProphetOptions
-from lightning_modules.methods.prophetchat.talks import Talk, talks_of
+from lightning_modules.methods.prophetchat.talks import TokenizedDialogue, talks_of
 from lightning_modules.phases import Phase
 from lightning_modules.seq2seq import Seq2Seq
 from lightning_modules.settings import OptimSettings
@@ -91,7 +91,7 @@ class ProphetChat(Seq2Seq):
             "selector": -forward.mean(torch.stack([logsigmoid(true), logsigmoid(-other)])),
         }
 
-    def other_utterance(self, talk: Talk, row: int) -> list[int]:
+    def other_utterance(self, talk: TokenizedDialogue, row: int) -> list[int]:
         """Draw a negative example for the selector: a random training utterance in the talk's language.
 
         The draw depends on the example and the epoch, and not on the batch.

@@ -1,6 +1,6 @@
 """ProphetChat's selector, which distinguishes the true next utterance from other utterances.
 
-A `Talk` is a dialogue as lists of token ids.
+A `TokenizedDialogue` is a dialogue as lists of token ids.
 """
 
 import copy
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_modules.backbones.encoder_decoder import EncoderDecoder, padding_mask
-from lightning_modules.methods.prophetchat.talks import Talk, as_direction
+from lightning_modules.methods.prophetchat.talks import TokenizedDialogue, as_direction
 
 
 class Selector(nn.Module):
@@ -21,7 +21,9 @@ class Selector(nn.Module):
         self.encoder, self.layout, width = copy.deepcopy(backbone.encoder), backbone.layout, backbone.width
         self.context, self.utterance = nn.Linear(2 * width, width), nn.Linear(2 * width, width)
 
-    def forward(self, talks: Sequence[Talk], utterances: Sequence[Sequence[list[int]]]) -> Tensor:
+    def forward(
+        self, talks: Sequence[TokenizedDialogue], utterances: Sequence[Sequence[list[int]]]
+    ) -> Tensor:
         """Return the logits (talks, utterances per talk)."""
         alone = [
             talk.alone(utterance, self.layout)
@@ -32,7 +34,7 @@ class Selector(nn.Module):
         vectors = self.utterance(self._read(alone)).unflatten(0, (len(talks), -1))
         return (vectors * contexts[:, None]).float().sum(dim=2) / contexts.shape[1] ** 0.5
 
-    def _read(self, talks: Sequence[Talk]) -> Tensor:
+    def _read(self, talks: Sequence[TokenizedDialogue]) -> Tensor:
         """Return each talk's mean state, concatenated with the mean state of its last utterance."""
         direction = as_direction(talks, self.layout, self.context.weight.device)
         source, mask = direction.source, padding_mask(direction.source.mask, self.context.weight.dtype)

@@ -11,7 +11,7 @@ from datamodules.batch import Direction, Padded
 from datamodules.tokens.tokenizer import TokenLayout
 
 
-class Talk(NamedTuple):
+class TokenizedDialogue(NamedTuple):
     """One dialogue as token ids."""
 
     head: list[int]  # the start token, and the response's labels, such as its emotion
@@ -19,18 +19,18 @@ class Talk(NamedTuple):
     tail: list[int]  # the language tag
     prefix: list[int]  # the decoder's forced first ids
 
-    def followed_by(self, utterance: list[int], layout: TokenLayout) -> "Talk":
+    def followed_by(self, utterance: list[int], layout: TokenLayout) -> "TokenizedDialogue":
         """Append `utterance`. The labels described that utterance, so they are reset to unknown."""
         unknown = {label: ids[0] for ids in layout.labels.values() for label in ids}
         said = [*self.utterances, utterance]
         return self._replace(head=[unknown.get(token, token) for token in self.head], utterances=said)
 
-    def alone(self, utterance: list[int], layout: TokenLayout) -> "Talk":
+    def alone(self, utterance: list[int], layout: TokenLayout) -> "TokenizedDialogue":
         """Return a talk in the same language that has only `utterance`, and no labels."""
         return self._replace(head=layout.source_start, utterances=[utterance])
 
 
-def talks_of(source: Padded, prefix: torch.Tensor) -> list[Talk]:
+def talks_of(source: Padded, prefix: torch.Tensor) -> list[TokenizedDialogue]:
     """Split a batch of padded contexts into a talk per row."""
     assert source.turns is not None
     talks = []
@@ -39,11 +39,13 @@ def talks_of(source: Padded, prefix: torch.Tensor) -> list[Talk]:
         ids, turns = row[:2, row[2] > 0]
         said = [ids[turns == turn].tolist() for turn in range(turns.max() + 1)]
         begin = int((turns == 0).argmax())
-        talks.append(Talk(ids[:begin].tolist(), said, ids[begin + sum(map(len, said)) :].tolist(), start))
+        talks.append(
+            TokenizedDialogue(ids[:begin].tolist(), said, ids[begin + sum(map(len, said)) :].tolist(), start)
+        )
     return talks
 
 
-def as_direction(talks: Sequence[Talk], layout: TokenLayout, device: torch.device) -> Direction:
+def as_direction(talks: Sequence[TokenizedDialogue], layout: TokenLayout, device: torch.device) -> Direction:
     """Batch the talks as encoder inputs. The targets are placeholders that hold only EOS."""
     rows = [[talk.head, *talk.utterances, talk.tail] for talk in talks]
     source = Padded.of([np.array([token for part in row for token in part]) for row in rows], layout.pad)

@@ -10,7 +10,7 @@ from datamodules.datamodule import DialogueData, SplitLoader
 from datamodules.shuffling import with_other_contexts
 from datamodules.tokens.causal_encoding import encode_split
 from evaluation.scores.context_use import context_use
-from lightning_modules.inference.generator import Responder
+from lightning_modules.inference.generator import ConfiguredGenerator
 from lightning_modules.training import ranks
 from retort.pipeline.loaded_model import loaded_model
 from retort.pipeline.stages.batches import each_batch
@@ -30,7 +30,9 @@ class ContextUse(Stage):
     distributed = depends_on_rounding = True
 
     def run(self, run: Run) -> dict[str, Any]:
-        responder = Responder(loaded_model(run).generator, run.tokenizer, run.config.decode, run.config.seed)
+        responder = ConfiguredGenerator(
+            loaded_model(run).generator, run.tokenizer, run.config.decode, run.config.seed
+        )
 
         def scored(title: str, batches: SplitLoader) -> dict[int, float]:
             scores: dict[int, float] = {}

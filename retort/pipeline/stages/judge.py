@@ -18,7 +18,7 @@ from datamodules.audit.judges import save_training_text
 from datamodules.dialogue import Dialogue
 from datamodules.examples import response_turns
 from datamodules.settings import Task
-from evaluation.judge.contrasts import WRONG, Contrasts, Talk
+from evaluation.judge.contrasts import WRONG, ContrastiveBatches, TaskDialogue
 from evaluation.judge.judge import CORPUS, Judge
 from evaluation.judge.likelihood import LikelihoodGain
 from evaluation.judge.network import Network
@@ -117,7 +117,9 @@ def _fit(module: JudgeTraining, run: Run) -> dict[str, int]:
     return {"steps": trainer.global_step, "seconds": round(timer.time_elapsed())}
 
 
-def _validate(module: JudgeTraining, valid: Contrasts | None, settings: TrainerSettings) -> dict[str, float]:
+def _validate(
+    module: JudgeTraining, valid: ContrastiveBatches | None, settings: TrainerSettings
+) -> dict[str, float]:
     """Return the percentage of each kind of wrong reply that scores below the true one."""
     if valid is None:
         log.info("The judge is not validated, because too few validation dialogues are novel.")
@@ -129,34 +131,36 @@ def _validate(module: JudgeTraining, valid: Contrasts | None, settings: TrainerS
     return below
 
 
-def _talk(dialogue: Dialogue, task: Task) -> Talk:
+def _talk(dialogue: Dialogue, task: Task) -> TaskDialogue:
     """Return the dialogue's spoken turns, without any persona, document or message in the system role."""
     roles = dialogue.roles or [None] * len(dialogue)
     spoken = [turn for turn, role in enumerate(roles) if role != "system"]
     responses = {place - dialogue.grounded for place in response_turns(dialogue, task, "all")}
     contexts, replies = ([dialogue.utterances[language][turn] for turn in spoken] for language in task)
-    return Talk(
+    return TaskDialogue(
         contexts, replies, [place for place, turn in enumerate(spoken) if place and turn in responses]
     )
 
 
-def contrast_batches(corpus: AuditedCorpus, config: Config) -> tuple[Contrasts, Contrasts | None]:
+def contrast_batches(
+    corpus: AuditedCorpus, config: Config
+) -> tuple[ContrastiveBatches, ContrastiveBatches | None]:
     """Return the training and validation batches. Validation needs two novel dialogues to contrast."""
 
-    def talks(dialogues: list[Dialogue]) -> list[list[Talk]]:
+    def task_dialogues(dialogues: list[Dialogue]) -> list[list[TaskDialogue]]:
         return [
-            [talk for dialogue in dialogues if (talk := _talk(dialogue, task)).turns]
+            [task_dialogue for dialogue in dialogues if (task_dialogue := _talk(dialogue, task)).turns]
             for task in config.data.parsed_tasks
         ]
 
     novel = list(compress(corpus.splits["valid"], corpus.in_subset("valid", "novel")))
-    train, valid = talks(corpus.splits["train"]), talks(novel)
+    train, valid = task_dialogues(corpus.splits["train"]), task_dialogues(novel)
     if not all(train):
         raise UserError(
             "A judge needs replies to utterances, but this corpus's replies answer only grounding text."
         )
     assert config.data.batch_size is not None
     return (
-        Contrasts(train, config.data.batch_size, config.seed),
-        Contrasts(valid, _VALIDATION_BATCH, 0) if min(map(len, valid)) > 1 else None,
+        ContrastiveBatches(train, config.data.batch_size, config.seed),
+        ContrastiveBatches(valid, _VALIDATION_BATCH, 0) if min(map(len, valid)) > 1 else None,
     )

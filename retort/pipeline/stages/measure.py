@@ -8,9 +8,9 @@ from functools import cache, partial
 from datamodules.audit.judges import JudgeData, seen_by_judge
 from evaluation.metric import Metric, Seen
 from evaluation.scores.subsets import DialogueCounts, TaskDialogues, by_task
-from evaluation.statistics.per_dialogue import packed
+from evaluation.statistics.per_dialogue import statistic_to_json
 from retort.config.values import Values
-from retort.run.publishing import PUBLICATION, Publication, Scores
+from retort.run.publishing import STAGE_SCORES, Scores, StageScores
 from retort.run.run import Run
 from retort.run.score_record import MetricDescription
 from retort.run.scoring import annotated
@@ -48,19 +48,19 @@ class Measure(Stage):
         predictions = annotated(run.predictions(self.system), run)
         metric.prepare(predictions)
         seen = run.cached(_cached_seen_by_judge)(metric.judge_data) if metric.judge_data else None
-        publication = Publication()
+        stage_scores = StageScores()
         for task, replies in by_task(predictions).items():
             counts = DialogueCounts.of(replies, {name: metric})
             if name in counts.statistics:
-                about = publication.about(self.system, task)
-                about.statistics[name] = packed(counts.statistics[name])
+                about = stage_scores.about(self.system, task)
+                about.statistics[name] = statistic_to_json(counts.statistics[name])
                 about.scores = counts.subset_scores(TaskDialogues.of(replies, {name: seen or {}}))
         description = asdict(MetricDescription.of(metric)) | {"settings": run.values["metrics"][name]}
-        publication.describe(name, description if seen is None else description | {"seen": seen})
-        return asdict(publication)
+        stage_scores.describe(name, description if seen is None else description | {"seen": seen})
+        return asdict(stage_scores)
 
     def publish(self, run: Run, scores: Scores) -> None:
-        scores.publication = PUBLICATION.validate_python(run.result(self.name))
+        scores.stage_scores = STAGE_SCORES.validate_python(run.result(self.name))
 
 
 def _cached_seen_by_judge(run: Run) -> Callable[[JudgeData], Seen]:

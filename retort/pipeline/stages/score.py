@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from evaluation.predictions import write_predictions
 from evaluation.training_text import TrainingText
-from retort.run.migrations.scores import stored_publications
+from retort.run.migrations.scores import stored_stage_scores
 from retort.run.publishing import Scores
 from retort.run.run import Run
 from retort.run.scoring import annotated, score_run
@@ -38,12 +38,12 @@ class Score(Stage):
                 write_predictions(run.folder.predictions(system), predictions[system])
 
         # A finished stage outside this plan, such as one of `retort measure`, keeps what it has published.
-        stored = stored_publications(run, predictions)
-        publications = {name: stored[name] for name in stored if name in run.stages}
+        stored = stored_stage_scores(run, predictions)
+        scores_by_stage = {name: stored[name] for name in stored if name in run.stages}
         for name, stage in self.earlier.items():
             scores = Scores(predictions)
             stage.publish(stage.view_of(run), scores)
-            publications[name] = scores.publication
+            scores_by_stage[name] = scores.stage_scores
 
         is_first_scoring = not run.folder.metrics.exists()
         previous_summary = (
@@ -52,4 +52,4 @@ class Score(Stage):
             else run.folder.read_scores()
         )
         training = TrainingText(run.divided.training_text()) if run.has_corpus else None
-        score_run(run, predictions, publications, previous_summary, training).write(run)
+        score_run(run, predictions, scores_by_stage, previous_summary, training).write(run)

@@ -107,8 +107,8 @@ class Mmi(Reranker):
         """Return log p(last utterance | reply). A long utterance is truncated, as in training."""
         backward, reverse = self.backward, str(Task(*reversed(Task.parse(task))))
         tokenizer, limit = backward.tokenizer, backward.data.limits().utterance
-        # A run with `fixed_cuts` used an older rule of truncation, which always left room for the EOS.
-        text_limit = limit - tokenizer.layout.fixed_cuts
+        # A run with `legacy_truncation` used an older rule of truncation, which always left room for the EOS.
+        text_limit = limit - tokenizer.layout.legacy_truncation
         targets = [[*ids[:text_limit], tokenizer.layout.eos][:limit] for ids in tokenizer.encode(utterances)]
         return backward.score_ids([Query(reverse, (reply.strip(),)) for reply in replies], targets)
 

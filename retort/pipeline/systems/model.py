@@ -13,7 +13,7 @@ from datamodules.queries import Query, by_task, examples_of
 from datamodules.settings import Task
 from datamodules.tokens.causal_encoding import encode_split
 from datamodules.tokens.encoding import EncodedSplit
-from lightning_modules.inference.generator import Generator, Hypothesis, Responder
+from lightning_modules.inference.generator import ConfiguredGenerator, Generator, Hypothesis
 from lightning_modules.inference.reranker import Candidate
 from lightning_modules.settings import DecodeSettings
 from retort.pipeline.loaded_model import loaded_model
@@ -48,7 +48,9 @@ class GeneratorSystem(System):
         run = self.run
         self.model, self.tokenizer, self.labels = loaded_model(run), run.tokenizer, run.training_labels
         self.data = run.config.data.within(self.tokenizer.layout.limits)
-        self.responder = Responder(self.load_generator(), self.tokenizer, run.config.decode, run.config.seed)
+        self.responder = ConfiguredGenerator(
+            self.load_generator(), self.tokenizer, run.config.decode, run.config.seed
+        )
         self._tokenised: dict[str, _Tokenised] = {}
 
     def decode_settings(self) -> DecodeSettings:
@@ -125,11 +127,11 @@ class GeneratorSystem(System):
         batch.number = int(batch.rows.min())
         return move_data_to_device(batch, self.model.device)
 
-    def _responder_for(self, query: Query) -> Responder:
+    def _responder_for(self, query: Query) -> ConfiguredGenerator:
         if not query.decoding:
             return self.responder
         decode = replace(self.decode_settings(), **query.decoding)
-        return Responder(self.responder.generator, self.tokenizer, decode, self.run.config.seed)
+        return ConfiguredGenerator(self.responder.generator, self.tokenizer, decode, self.run.config.seed)
 
     def _by_length(
         self, queries: Sequence[Query], most_rows: int | None = None, targets: Sequence[Sequence[int]] = ()

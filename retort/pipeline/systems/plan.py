@@ -18,7 +18,7 @@ from retort.run.system import System, Wrapper
 
 
 @dataclass(frozen=True)
-class Part:
+class SystemSpec:
     """A system as the config names it, before it is composed with others."""
 
     name: str
@@ -41,7 +41,7 @@ def planned_systems(run: Run) -> dict[str, System]:
     return systems
 
 
-def _parts(run: Run) -> Iterator[Part]:
+def _parts(run: Run) -> Iterator[SystemSpec]:
     """Yield the parts of the run's systems, starting with the base system.
 
     Wrappers apply in this order, because kNN needs the model's tokens and a reranker makes the final choice.
@@ -51,29 +51,31 @@ def _parts(run: Run) -> Iterator[Part]:
     if run.has_model:
         from retort.pipeline.systems.model import Model
 
-        yield Part("model", Model)
+        yield SystemSpec("model", Model)
     else:
-        yield Part("model", Target.named_in(values, "model", System), section="model")
+        yield SystemSpec("model", Target.named_in(values, "model", System), section="model")
     if config.knn.enabled:
         from retort.pipeline.systems.knn import Knn
 
-        yield Part("knn", Knn, wraps=True, section="knn")
+        yield SystemSpec("knn", Knn, wraps=True, section="knn")
     if config.exemplars._target_:
         from retort.pipeline.systems.exemplars import Exemplars
 
-        yield Part("exemplars", Exemplars, wraps=True, section="exemplars")
+        yield SystemSpec("exemplars", Exemplars, wraps=True, section="exemplars")
     for section in sections(values, ["systems"]):
         target = Target.named_in(values, section, System)
-        yield Part(section.partition(".")[2], target, issubclass(imported(values, section), Wrapper), section)
+        yield SystemSpec(
+            section.partition(".")[2], target, issubclass(imported(values, section), Wrapper), section
+        )
     if config.rerank._target_:
         from retort.pipeline.systems.reranked import Reranked
 
-        yield Part(config.rerank.name, Reranked, wraps=True, section="rerank")
+        yield SystemSpec(config.rerank.name, Reranked, wraps=True, section="rerank")
     for name in BASELINES:
-        yield Part(name, Baseline)
+        yield SystemSpec(name, Baseline)
 
 
-def _composed(run: Run, chain: Sequence[Part], stage_names: StageNames) -> System:
+def _composed(run: Run, chain: Sequence[SystemSpec], stage_names: StageNames) -> System:
     """Build the last part of the chain, wrapped around the earlier parts."""
     *inner, part = chain
     system = part.make()

@@ -14,7 +14,7 @@ from retort.config.values import Values
 from retort.run.folder import RUN_FORMAT, RunFolder
 from retort.run.migrations import config, corpus, fingerprints, scores, training
 from retort.run.origin import describe_data
-from retort.run.run import Readers, Run
+from retort.run.run import LazyReaders, Run
 from retort_core.files import write_json, write_text
 from retort_core.moved_classes import with_current_names
 
@@ -40,7 +40,7 @@ def migrated_run(folder: RunFolder, open_ancestor: corpus.OpenAncestor) -> Run:
     if _has_outdated_audit(saved):
         had_novel_flags = saved["format"] > 1
         run.record |= corpus.migrated_description(run)
-        run.readers = Readers(
+        run.readers = LazyReaders(
             corpus=partial(
                 corpus.migrated_corpus, open_ancestor=open_ancestor, had_novel_flags=had_novel_flags
             ),
@@ -65,7 +65,7 @@ def upgrade(run: Run) -> None:
         run.corpus.save(folder.corpus)
     write_text(folder.config, yaml.safe_dump(run.saved, sort_keys=False, allow_unicode=True))
     write_json(folder.record, record)
-    run.record, run.readers = record, Readers()
+    run.record, run.readers = record, LazyReaders()
 
 
 def _has_outdated_audit(record: Values) -> bool:

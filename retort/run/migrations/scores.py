@@ -1,6 +1,6 @@
 """The migration of a run's predictions and scores.
 
-Formats 1 to 5 stored no score records (a system's statistics for each test dialogue) and no publications
+Formats 1 to 5 stored no score records (a system's statistics for each test dialogue) and no stage scores
 (the scores that a stage adds, such as perplexity). This module rebuilds both from metrics.json, the stages'
 results and predictions/counts/.
 """
@@ -21,7 +21,7 @@ from retort.run import diagnostics
 from retort.run.baselines import baseline_of
 from retort.run.fingerprint import Fingerprint
 from retort.run.folder import RUN_FORMAT
-from retort.run.publishing import Publication, Scores, read_publications
+from retort.run.publishing import Scores, StageScores, read_stage_scores
 from retort.run.run import Run
 from retort.run.score_record import ScoreRecord
 from retort.run.scoring import RunScores, annotated, score_run, stored_records
@@ -60,11 +60,11 @@ def score_records(run: Run) -> dict[str, ScoreRecord]:
     return run.cached(_rescored).records
 
 
-def stored_publications(run: Run, predictions: dict[str, list[Prediction]]) -> dict[str, Publication]:
+def stored_stage_scores(run: Run, predictions: dict[str, list[Prediction]]) -> dict[str, StageScores]:
     """Return what each stage had published when the run was last scored, or {} if it never was."""
-    if run.folder.publications.exists():
-        return read_publications(run.folder.publications)
-    return _publications(run, run.cached(_stored_summary), predictions) if run.folder.metrics.exists() else {}
+    if run.folder.scores_by_stage.exists():
+        return read_stage_scores(run.folder.scores_by_stage)
+    return _stage_scores(run, run.cached(_stored_summary), predictions) if run.folder.metrics.exists() else {}
 
 
 def write_scores(run: Run) -> None:
@@ -80,8 +80,8 @@ def write_scores(run: Run) -> None:
     for system in predictions:
         combined_entry = run.stages.pop(f"measure {system}", {})
         for name, description in scores.summary.get("metrics", {}).items():
-            if (stage := f"measure {name} {system}") in scores.publications and stage not in run.stages:
-                write_json(folder.result(stage), asdict(scores.publications[stage]), indent=None)
+            if (stage := f"measure {name} {system}") in scores.scores_by_stage and stage not in run.stages:
+                write_json(folder.result(stage), asdict(scores.scores_by_stage[stage]), indent=None)
                 run.stages[stage] = _measure_entry(run, name, system, description, combined_entry)
     scores.write(run)
     remove(_counts_file(run, "model").parent)
@@ -155,12 +155,12 @@ def _rescored(run: Run) -> RunScores:
         training = TrainingText(run.divided.training_text())
         if _has_outdated_baselines(summary):
             summary = summary | {"labelled_baselines": run.has_labelled_examples}
-    return score_run(run, predictions, stored_publications(run, predictions), summary, training)
+    return score_run(run, predictions, stored_stage_scores(run, predictions), summary, training)
 
 
-def _publications(
+def _stage_scores(
     run: Run, summary: Values, predictions: dict[str, list[Prediction]]
-) -> dict[str, Publication]:
+) -> dict[str, StageScores]:
     """Return what each of the run's stages would have published."""
     collected: dict[str, Scores] = {}
 
@@ -177,9 +177,9 @@ def _publications(
                 run, scores_of(stage), scorer, systems, summary.get("reference_tokens")
             )
         else:  # a copy of a run may lack the losses
-            scores_of(stage).publication.summary["perplexity_of"] = dict.fromkeys(systems, scorer)
+            scores_of(stage).stage_scores.summary["perplexity_of"] = dict.fromkeys(systems, scorer)
             for system in systems:
-                _keep_scores(scores_of(stage).publication, summary, system, ["perplexity", "bits_per_byte"])
+                _keep_scores(scores_of(stage).stage_scores, summary, system, ["perplexity", "bits_per_byte"])
     if "context" in summary:
         diagnostics.publish_context_use(scores_of("context"), summary["context"])
     if "lengths" in summary:
@@ -189,21 +189,21 @@ def _publications(
         path = _counts_file(run, system)
         counts = read_json(path) if path.exists() else {}
         for name, description in summary.get("metrics", {}).items():
-            publication = scores_of(f"measure {name} {system}").publication
-            publication.describe(name, {"counts_replies": False} | description)
-            _keep_scores(publication, summary, system, [name])
+            stage_scores = scores_of(f"measure {name} {system}").stage_scores
+            stage_scores.describe(name, {"counts_replies": False} | description)
+            _keep_scores(stage_scores, summary, system, [name])
             for task, replies in by_task(rows).items():
                 if name in counts.get(task, ()):
                     sizes = list(map(len, Replies(replies).dialogues))
                     statistics = _statistics(path, counts[task], name, description, sizes)
-                    publication.about(system, task).statistics[name] = statistics
-    return {stage: scores.publication for stage, scores in collected.items()}
+                    stage_scores.about(system, task).statistics[name] = statistics
+    return {stage: scores.stage_scores for stage, scores in collected.items()}
 
 
-def _keep_scores(publication: Publication, summary: Values, system: str, names: list[str]) -> None:
+def _keep_scores(stage_scores: StageScores, summary: Values, system: str, names: list[str]) -> None:
     """Publish these stored scores, as a fallback for missing statistics or formulas."""
     for task, subsets in summary["systems"].get(system, {}).items():
-        publication.about(system, task).scores = {
+        stage_scores.about(system, task).scores = {
             subset: {name: scores[name] for name in ("n", *names) if name in scores}
             for subset, scores in subsets.items()
         }
