@@ -61,8 +61,10 @@ class Interpolation(Mixer):
         return _row_weights(self.weight, neighbours, self.distance, self.falloff)
 
     def describe(self) -> str:
-        names = [*_PUBLISHED, "falloff"] if self.falloff else list(_PUBLISHED)
-        return ", ".join(f"{name} {getattr(self, name):g}" for name in names)
+        weight = f"weight {self.weight:g}"
+        if self.falloff:
+            weight += f", adjusted by the nearest neighbour's distance (falloff {self.falloff:g})"
+        return f"k {self.k}, temperature {self.temperature:g}, {weight}"
 
     def load(self, tuned: dict[str, Any]) -> None:
         chosen = tuned["chosen"] | self.fixed

@@ -79,13 +79,19 @@ class BuildIndex(Callback):
             held_out_keys = partial(_held_out_keys, encoder, store, language)
             with progress_bar(f"Indexing {language}", len(store), encoder.shows_progress) as advance:
                 index_store(store, self.settings, encoder.device, held_out_keys, advance, smallest_index)
-            index = store.manifest["index"]
-            recall = (
-                f", recall@{index['recall']['k']} {index['recall']['value']:.2f}" if "recall" in index else ""
-            )
             log.info(
-                "Datastore %s: %s keys, index %s%s.", language, f"{len(store):,}", index["factory"], recall
+                "Datastore %s: %s training tokens. %s", language, f"{len(store):,}", _index_summary(store)
             )
+
+
+def _index_summary(store: Datastore) -> str:
+    index = store.manifest["index"]
+    if index["factory"] == EXACT:
+        return "They are searched exactly."
+    if "recall" not in index:
+        return f"Its faiss index is {index['factory']}."
+    share, k = index["recall"]["value"], index["recall"]["k"]
+    return f"Its faiss index ({index['factory']}) finds {share:.0%} of the {k} nearest neighbours."
 
 
 def _held_out_keys(encoder: KeyEncoder, store: Datastore, language: str) -> Tensor:

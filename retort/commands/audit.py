@@ -19,7 +19,7 @@ def audit(
     """Check a corpus: print a few examples, and count its dialogues and leaks.
 
     A validation or test dialogue is leaked if it nearly copies training data.
-    "Bad labels" counts the dialogues with unusable topic, act or emotion labels. No model is loaded.
+    It is novel if it neither copies nor paraphrases training data. No model is loaded.
 
     Example: retort audit data=custom data.root=chats.jsonl
     """

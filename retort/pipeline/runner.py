@@ -95,8 +95,8 @@ class Runner:
                     [Fingerprint.from_json(other.stages[name]).as_read(), wanted]
                 )
                 entries[name] = other.stages[name] | fingerprint.to_json()
-        if reused := [name for name in entries if name not in self.run.stages]:
-            log.info("Reusing cached stages: %s.", ", ".join(reused))
+        if reused := entries.keys() - self.run.stages.keys():
+            log.info("Cached stages reused from %s: %d.", other.folder.path, len(reused))
         self.run.update(stages=entries)
 
     def _matching_stages(self, other: Run) -> dict[str, Fingerprint]:

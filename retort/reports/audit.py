@@ -22,6 +22,13 @@ from retort.reports.layout import Grid, Line
 from retort_core.terminal import visible
 from retort_core.text import word_tokens
 
+_COUNT_TITLES = {
+    "examples": "Examples",
+    "dialogues": "Dialogues",
+    "leaked_dialogues": "of which leaked",
+    "paraphrased_dialogues": "paraphrased",
+    "novel_dialogues": "novel",
+}
 _TURNS_SHOWN = 4
 _PAIR_TURNS_SHOWN, _PAIR_CHARACTERS = 40, 400
 
@@ -34,10 +41,15 @@ def split_counts(corpus: Corpus, audited: AuditedCorpus, settings: DataSettings)
             "examples": len(Examples.cut(audited.splits[split], settings.parsed_tasks, settings.turns)),
             "bad_labels": sum(dialogue.bad_labels for dialogue in dialogues),
             "leaked_dialogues": len(audited.leaked[split]),
-            "novel_dialogues": int(audited.in_subset(split, "novel").sum()) if split in HELD_OUT else 0,
+            "paraphrased_dialogues": _count(audited, split, "clean") - _count(audited, split, "novel"),
+            "novel_dialogues": _count(audited, split, "novel"),
         }
         for split, dialogues in corpus.splits.items()
     }
+
+
+def _count(audited: AuditedCorpus, split: str, subset: str) -> int:
+    return int(audited.in_subset(split, subset).sum()) if split in HELD_OUT else 0
 
 
 def utterance_counts(splits: Mapping[str, Sequence[Dialogue]]) -> dict[str, dict[str, float]]:
@@ -72,11 +84,15 @@ def _figure_text(figure: float) -> str:
 
 def print_counts(counts: Mapping[str, Mapping[str, int]], notes: Sequence[str], console: Console) -> None:
     table = Table("Split", box=box.SIMPLE_HEAD)
-    for title in ("Dialogues", "Examples", "Bad labels", "Leaked dialogues", "Novel dialogues"):
+    for title in _COUNT_TITLES.values():
         table.add_column(title, justify="right")
     for split, row in counts.items():
-        table.add_row(split, *(f"{count:,}" for count in row.values()))
+        # Only validation and test dialogues are checked for leaks, so the training row is shorter.
+        keys = _COUNT_TITLES if split in HELD_OUT else ("examples", "dialogues")
+        table.add_row(split, *(f"{row[key]:,}" for key in keys))
     console.print(table)
+    if bad_labels := sum(row["bad_labels"] for row in counts.values()):
+        console.print(f"Dialogues whose topic, act or emotion labels are unusable: {bad_labels:,}.")
     for note in notes:
         console.print(plain(note))
 
@@ -92,7 +108,7 @@ def first_examples(examples: Examples, count: int = 3) -> str:
             lines.append(f"  grounding: {_short(past[0])}")
             past = past[1:]
         if len(past) > _TURNS_SHOWN:
-            lines.append(f"  ({len(past) - _TURNS_SHOWN} earlier)")
+            lines.append(f"  (earlier turns not shown: {len(past) - _TURNS_SHOWN})")
         lines += [f"  context:  {_short(turn)}" for turn in past[-_TURNS_SHOWN:]]
         lines.append(f"  response: {_short(examples.response(row))}")
     return "\n".join(lines) + "\n"

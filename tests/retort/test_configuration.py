@@ -224,6 +224,7 @@ def test_audit_counts_a_parallel_dialogue_once_and_its_examples_per_task(capsys)
         "examples": 4 * responses,
         "bad_labels": 0,
         "leaked_dialogues": 12,
+        "paraphrased_dialogues": 4,
         "novel_dialogues": 32,
     }
 

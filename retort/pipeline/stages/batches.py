@@ -21,6 +21,12 @@ from retort.run.run import Run
 
 log = logging.getLogger(__name__)
 
+_PRINTED = ("bleu2", "dist2")
+_LOGGED = (
+    *_PRINTED,
+    "f1_word",
+)  # word F1 is not printed, because it is easily mistaken for the report's F1-gain
+
 
 class _Steps(LightningModule):
     def __init__(self, step: Callable[[Any], Any]) -> None:
@@ -69,7 +75,7 @@ class SystemScores(TestScores):
     """Logs a system's main test scores as soon as it has replied, which may be hours before the report."""
 
     def __init__(self, run: Run, system: str) -> None:
-        super().__init__({name: METRICS[name] for name in ("bleu2", "dist2", "f1_word")}, system)
+        super().__init__({name: METRICS[name] for name in _LOGGED}, system)
         self.divided = run.divided
 
     def make_metric(self, trainer: Trainer) -> SubsetScores:
@@ -80,9 +86,9 @@ class SystemScores(TestScores):
 
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         shown = []
-        for name, metric in self.metrics.items():
+        for name in _PRINTED:
             logged = trainer.callback_metrics.items()
             if by_task := [float(score) for key, score in logged if key.endswith(f"/novel/{name}")]:
-                shown.append(f"{metric.title} {fmean(by_task):.2f}")
+                shown.append(f"{METRICS[name].title} {fmean(by_task):.2f}")
         if shown:
             log.info("Tested %s: %s (novel examples, mean over tasks).", self.system, ", ".join(shown))
