@@ -38,7 +38,7 @@ from lightning_modules.saving import load_method
 from lightning_modules.settings import OptimSettings
 from lightning_modules.training.memory import inference_costs, training_costs
 from lightning_modules.training.optimiser import Schedule, adamw
-from retort_core.errors import UserError, require_choice
+from retort_core.errors import DivergenceError, UserError, require_choice
 from retort_core.lightning_internals import attached_trainer, total_batch_index
 
 
@@ -258,7 +258,7 @@ class Seq2Seq(LightningModule):
 
     def _require_finite(self, what: str, value: float) -> None:
         if not math.isfinite(value):
-            raise UserError(
+            raise DivergenceError(
                 f"The {what} is {value} at step {self.trainer.global_step + 1}. Earlier checkpoints "
                 "are kept. Try a lower optim.lr, or trainer.precision=32-true."
             )

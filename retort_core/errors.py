@@ -16,6 +16,10 @@ class UserError(Exception):
     """
 
 
+class DivergenceError(UserError):
+    """The error of a training whose loss, gradient or validation score is no longer finite."""
+
+
 @contextmanager
 def errors_prefixed(prefix: str) -> Iterator[None]:
     """Add `prefix`, such as a file's name, to the message of any UserError that the block raises."""

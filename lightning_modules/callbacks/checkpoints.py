@@ -14,7 +14,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_modules.training import ranks
 from lightning_modules.training.checkpoint_files import write_checkpoint
-from retort_core.errors import UserError
+from retort_core.errors import DivergenceError, UserError
 from retort_core.lightning_internals import local_checkpoint, resume_after_step, validates_after
 
 log = logging.getLogger(__name__)
@@ -153,7 +153,9 @@ class Checkpoints(LastCheckpoint):
             )
         value = float(figures[key])
         if not math.isfinite(value):
-            raise UserError(f"Validation {name} is {value} at step {step}. Earlier checkpoints are kept.")
+            raise DivergenceError(
+                f"Validation {name} is {value} at step {step}. Earlier checkpoints are kept."
+            )
         sign = 1 if higher_is_better else -1
         improved = not chooses or progress["best"] is None or sign * value > sign * progress["best"]
         if improved:

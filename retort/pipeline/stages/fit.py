@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from lightning_modules.training import ranks
 from retort.config.sources import source_files
 from retort.config.targets import imported, input_files, target_name
 from retort.config.values import Values, is_under
@@ -11,7 +12,7 @@ from retort.pipeline.stages.prepare import training_data_keys
 from retort.run.inputs import pretrained_hashes
 from retort.run.run import Run
 from retort.run.stage import Stage
-from retort_core.errors import UserError
+from retort_core.errors import DivergenceError, UserError
 from retort_core.files import content_hash, file_hash, text_hash
 from retort_core.plugins import is_built_in
 
@@ -82,4 +83,10 @@ class Fit(Stage):
     def run(self, run: Run) -> None:
         from retort.pipeline.stages.training import Training
 
-        Training(run, self.trackers).fit()
+        try:
+            Training(run, self.trackers).fit()
+        except DivergenceError:
+            # A hyperparameter search counts a diverged run as a loser, and repeats any other failed run.
+            if ranks.rank() == 0:
+                run.update(diverged=True)
+            raise
