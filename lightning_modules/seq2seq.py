@@ -37,7 +37,7 @@ from lightning_modules.phases import FrozenModules, Phase
 from lightning_modules.saving import load_method
 from lightning_modules.settings import OptimSettings
 from lightning_modules.training.memory import inference_costs, training_costs
-from lightning_modules.training.optimiser import Schedule, adamw
+from lightning_modules.training.optimiser import Schedule, make_optimiser
 from retort_core.errors import DivergenceError, UserError, require_choice
 from retort_core.lightning_internals import attached_trainer, total_batch_index
 
@@ -280,7 +280,9 @@ class Seq2Seq(LightningModule):
     def configure_optimizers(self) -> Any:
         # A fused optimiser unscales the gradients inside its step, which is too late for clipping.
         fused = not self._scales_gradients
-        return adamw(self.parameters(), self.configure_groups(), self.phase_optim, fused)
+        # A pretrained model may have more logits than its tokenizer has tokens.
+        vocabulary_size = getattr(self.backbone, "vocabulary_size", len(self.backbone.tokenizer))
+        return make_optimiser(self, self.configure_groups(), self.phase_optim, fused, vocabulary_size)
 
     def configure_callbacks(self) -> list[Callback]:
         """Return Retort's callbacks.

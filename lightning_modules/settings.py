@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 from datamodules.settings import Limits
 from retort_core.errors import UserError, require, require_choice
 
+OPTIM_ALGORITHMS = ("adamw", "muon")
+
 
 @dataclass
 class ModelSettings:
@@ -68,6 +70,7 @@ class OptimSettings:
     max_warmup_steps: int = 100
     schedule: str = "linear"
     label_smoothing: float = 0.1
+    algorithm: str = "adamw"  # "muon" uses Muon for the matrices of hidden layers, and AdamW for the rest
 
     def __post_init__(self) -> None:
         for key in ("lr", "eps"):
@@ -78,6 +81,7 @@ class OptimSettings:
         require(two_rates, "optim.betas", self.betas, "two numbers in [0, 1)")
         require(0 <= self.label_smoothing < 1, "optim.label_smoothing", self.label_smoothing, "in [0, 1)")
         require_choice("optim.schedule", self.schedule, ("linear", "inverse_sqrt", "constant"))
+        require_choice("optim.algorithm", self.algorithm, OPTIM_ALGORITHMS)
 
 
 @dataclass

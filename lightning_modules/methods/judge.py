@@ -14,7 +14,7 @@ from torch import Tensor
 from evaluation.judge.contrasts import ContrastiveBatch, ContrastiveBatches, below_the_true, contrast_loss
 from evaluation.judge.network import Contexts, Network
 from lightning_modules.settings import OptimSettings
-from lightning_modules.training.optimiser import Schedule, adamw
+from lightning_modules.training.optimiser import Schedule, make_optimiser
 
 _HEAD_RATE = 10  # the head's learning rate, as a multiple of the encoder's
 
@@ -76,7 +76,7 @@ class JudgeTraining(LightningModule):
 
     def configure_optimizers(self) -> Any:
         head = {"name": "head", "params": self.network.head.parameters(), "lr": _HEAD_RATE * self.optim.lr}
-        return adamw(self.parameters(), [head], self.optim, fused=False)
+        return make_optimiser(self, [head], self.optim, fused=False)
 
     def configure_callbacks(self) -> list[Callback]:
         return [Schedule(self.optim)]

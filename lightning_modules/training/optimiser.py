@@ -1,7 +1,6 @@
 """The optimiser and the learning rate schedule."""
 
 import math
-from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -11,40 +10,77 @@ from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
 
 from lightning_modules.settings import OptimSettings
+from lightning_modules.training.muon import MuonWithAdamW, hidden_matrices
 from retort_core.lightning_internals import add_step_scheduler
+
+ParameterGroup = dict[str, Any]  # in torch's format: `params`, and the settings for them
 
 _WARMUP_SHARE = 0.1
 
 
-def adamw(
-    parameters: Iterable[nn.Parameter], special: list[dict[str, Any]], settings: OptimSettings, fused: bool
+def make_optimiser(
+    model: nn.Module,
+    special_groups: list[ParameterGroup],
+    settings: OptimSettings,
+    fused: bool,
+    vocabulary_size: int | None = None,
 ) -> torch.optim.Optimizer:
-    """Build AdamW with the parameter groups in `special`. All other parameters form the first group.
+    """Build the optimiser that `optim.algorithm` names.
 
-    Biases and normalisation weights get no weight decay in any group.
+    Args:
+        model: The module whose unfrozen weights are trained.
+        special_groups: The parameter groups that have different settings, such as another learning rate.
+        settings: The settings of all other parameters.
+        fused: Whether AdamW uses its fused implementation.
+        vocabulary_size: The number of logits per token, by which Muon recognises the output layers.
     """
-    special = [group | {"params": list(group["params"])} for group in special]
-    special_parameters = {parameter for group in special for parameter in group["params"]}
-    others = {
-        "params": [parameter for parameter in parameters if parameter not in special_parameters],
-        "name": "main",
-    }
-    groups = []
-    for number, group in enumerate([others, *special]):
-        name = group.get("name", f"group{number}")
-        matrices = [weight for weight in group["params"] if weight.requires_grad and weight.ndim > 1]
-        vectors = [weight for weight in group["params"] if weight.requires_grad and weight.ndim <= 1]
-        groups.append(group | {"params": matrices, "name": name})
-        groups.append(group | {"params": vectors, "name": f"{name}_no_decay", "weight_decay": 0.0})
+    for_muon = hidden_matrices(model, vocabulary_size) if settings.algorithm == "muon" else set()
+    adamw_groups, muon_groups = [], []
+    for group in _named_groups(model, special_groups):
+        name, trained = group["name"], [weight for weight in group["params"] if weight.requires_grad]
+        matrices = [weight for weight in trained if weight.ndim > 1 and weight not in for_muon]
+        vectors = [weight for weight in trained if weight.ndim <= 1]  # biases and normalisation weights
+        adamw_groups.append(group | {"params": matrices})
+        adamw_groups.append(group | {"params": vectors, "name": f"{name}_no_decay", "weight_decay": 0.0})
+        if hidden := [weight for weight in trained if weight in for_muon]:
+            muon_groups.append(_muon_group(group, hidden, settings))
     # Keep the first two groups even if they are empty, because saved optimiser states include them.
-    return torch.optim.AdamW(
-        groups[:2] + [group for group in groups[2:] if group["params"]],
+    adamw = torch.optim.AdamW(
+        adamw_groups[:2] + [group for group in adamw_groups[2:] if group["params"]],
         lr=settings.lr,
         betas=(settings.betas[0], settings.betas[1]),
         eps=settings.eps,
         weight_decay=settings.weight_decay,
         fused=fused or None,  # False would also switch off `foreach`
     )
+    if not muon_groups:
+        return adamw
+    # Scaling Muon's updates to the size of AdamW's lets the two share a learning rate and a weight decay.
+    return MuonWithAdamW(torch.optim.Muon(muon_groups, adjust_lr_fn="match_rms_adamw"), adamw)
+
+
+def _named_groups(model: nn.Module, special_groups: list[ParameterGroup]) -> list[ParameterGroup]:
+    """Return a group named `main` of the parameters that are in no special group, and then those groups."""
+    named = [
+        {"name": f"group{number}"} | group | {"params": list(group["params"])}
+        for number, group in enumerate(special_groups, start=1)
+    ]
+    special = {weight for group in named for weight in group["params"]}
+    others = [weight for weight in model.parameters() if weight not in special]
+    return [{"name": "main", "params": others}, *named]
+
+
+def _muon_group(
+    group: ParameterGroup, weights: list[nn.Parameter], settings: OptimSettings
+) -> ParameterGroup:
+    """Convert a group's AdamW settings to Muon's. `eps` is left out, since Muon's `eps` is unrelated."""
+    return {
+        "name": f"{group['name']}_muon",
+        "params": weights,
+        "lr": group.get("lr", settings.lr),
+        "weight_decay": group.get("weight_decay", settings.weight_decay),
+        "momentum": group.get("betas", settings.betas)[0],
+    }
 
 
 def lr_factor(step: int, settings: OptimSettings, total_steps: float) -> float:

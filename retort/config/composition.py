@@ -19,6 +19,7 @@ from conf.schema import DEVICE_KEYS, Config
 from evaluation.scores.baselines import BASELINES
 from evaluation.scores.catalogue import METRICS
 from evaluation.scores.perplexity import LIKELIHOODS
+from lightning_modules.settings import OPTIM_ALGORITHMS
 from retort.config import targets
 from retort.config.overrides import Overrides, option_type, parsed, unquoted
 from retort.config.paths import make_paths_absolute, path_settings
@@ -85,6 +86,7 @@ def compose_config(
     if config_dir is not None and not config_dir.expanduser().is_dir():
         raise UserError(f"--config-dir {config_dir} is not a folder.")
     folder = str(config_dir.expanduser().resolve()) if config_dir else (saved or {}).get("config_dir")
+    overrides = _with_algorithm_as_setting(overrides)
     groups = {key: unquoted(value) for key, value in overrides.items() if key in GROUPS}
     values = _from_groups(groups, folder)
     values["config_dir"] = folder
@@ -132,6 +134,16 @@ def with_typed_options(values: Values, sections: Collection[str]) -> Values:
         if (options := targets.Target.named_in(values, section).options) is not None:
             section_at(values, section).update(plain(options))
     return values
+
+
+def _with_algorithm_as_setting(overrides: Overrides) -> Overrides:
+    """Turn `optim=muon` into `optim.algorithm=muon`, and likewise for `optim=adamw`.
+
+    A choice of the whole group would also discard the model's learning rate and label smoothing.
+    """
+    if unquoted(overrides.get("optim", "")) not in OPTIM_ALGORITHMS:
+        return overrides
+    return {"optim.algorithm" if key == "optim" else key: text for key, text in overrides.items()}
 
 
 def _from_groups(groups: Overrides, folder: str | None) -> Values:
