@@ -168,7 +168,12 @@ class Examples:
 
 
 def cut_splits(splits: Mapping[str, Sequence[Dialogue]], settings: DataSettings) -> dict[str, Examples]:
-    """Return each split's examples. Raise UserError if a split has no examples for some task."""
+    """Return each split's examples. Raise UserError if a split has no examples for some task.
+
+    With `data.evaluate_on=valid`, the examples under `test` are cut from the validation split.
+    """
+    if settings.evaluate_on == "valid":
+        splits = {**splits, "test": splits["valid"]}
     examples = {
         split: Examples.cut(dialogues, settings.parsed_tasks, settings.turns)
         for split, dialogues in splits.items()
@@ -230,10 +235,14 @@ class DividedCorpus:
 
     The subsets are `all`, `leaked` (near copies of training data), `clean` (not leaked) and `novel` (clean,
     and not paraphrases of training data either).
+
+    With `data.evaluate_on=valid`, the name `test` gives the validation split, here and in `corpus`. So no
+    stage or system can reach the real test split, even if a user has written it.
     """
 
     def __init__(self, corpus: AuditedCorpus, settings: DataSettings) -> None:
-        self.corpus, self.settings = corpus, settings
+        self.corpus = corpus.with_valid_as_test() if settings.evaluate_on == "valid" else corpus
+        self.settings = settings
         self.examples = cut_splits(corpus.splits, settings)
 
     def in_subset(self, split: str, subset: str) -> np.ndarray:

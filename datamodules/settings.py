@@ -10,6 +10,8 @@ SOURCE_CONTROL_TOKENS = 5
 # The subsets that tuning and validation can use. A clean dialogue is not a near copy of training data. A
 # novel dialogue is clean, and is not a paraphrase of training data either.
 HELD_OUT_SUBSETS = ("all", "clean", "novel")
+# The splits that a run can be evaluated on, each with its name in messages.
+SPLIT_TITLES = {"valid": "validation", "test": "test"}
 _DEDUPE = {
     **dict.fromkeys(("false", "no", "n", "off", "0"), False),
     **dict.fromkeys(("true", "yes", "y", "on", "1"), True),
@@ -56,6 +58,9 @@ class DataSettings:
     tasks: list[str] = field(default_factory=lambda: ["en-en"])
     turns: str = "all"  # which utterances are responses: all, released, hdld or reversed
     limit: int | None = None  # use only this many dialogues from the start of each split
+    # The split that the systems reply to and are scored on. With `valid`, the validation split takes the test
+    # split's place, so that settings can be chosen without seeing any test score.
+    evaluate_on: str = "test"
     test_examples: int | None = None  # test on a fixed sample of this many examples per task
     references: str | None = None  # a file of extra reference replies for the test examples
     split_seed: int = 0  # the seed for creating splits that the corpus lacks
@@ -83,6 +88,7 @@ class DataSettings:
         distinct = 0 < len(self.tasks) == len(set(self.tasks))
         require(distinct, "data.tasks", self.tasks, "one or more different tasks")
         require_choice("data.turns", self.turns, ("all", "released", "hdld", "reversed"))
+        require_choice("data.evaluate_on", self.evaluate_on, SPLIT_TITLES)
         for key in ("limit", "test_examples", "batch_size", "batch_tokens", "device_tokens"):
             value = getattr(self, key)
             require(value is None or value > 0, f"data.{key}", value, "at least 1")

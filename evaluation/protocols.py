@@ -23,6 +23,7 @@ PROTOCOLS = {
     "words": Protocol(word_tokens, smoothing=1, description="tok:words2|norm:nfkc|case:lower"),
     "released": Protocol(str.split, smoothing=3, description="tok:space|norm:none|case:mixed"),
 }
+VALIDATION_PART = "split:valid"  # in the signature of scores on the validation split
 _OTHER_CODES = {
     "zho": "zh",
     "cmn": "zh",
@@ -67,16 +68,17 @@ def scoring_language(references: Iterable[str], named: str = "en") -> str:
     return unspaced_language(" ".join(references)) or named
 
 
-def signature(protocol: str = "words", references: int = 1) -> str:
+def signature(protocol: str = "words", references: int = 1, split: str = "test") -> str:
     """Return the protocol's signature. Scores are comparable only if their signatures are equal.
 
-    `references` is the largest number of references of any example.
+    `references` is the largest number of references of any example. `split` is `test` or `valid`.
     """
     require_choice("protocol", protocol, PROTOCOLS)
     description, smoothing = PROTOCOLS[protocol].description, PROTOCOLS[protocol].smoothing
     nrefs = f"|nrefs:{references}" if references > 1 else ""
+    validation = f"|{VALIDATION_PART}" if split == "valid" else ""
     return (
-        f"protocol:{protocol}|{description}|unk:unmatched|smooth:{smoothing}{nrefs}"
+        f"protocol:{protocol}|{description}|unk:unmatched|smooth:{smoothing}{nrefs}{validation}"
         f"|sacrebleu:{version('sacrebleu')}"
     )
 

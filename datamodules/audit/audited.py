@@ -200,6 +200,16 @@ class AuditedCorpus:
             paraphrases[split] = sorted(reworded.union(paraphrases[split]).difference(leaked[split]))
         return replace(self, leaked=leaked, paraphrases=paraphrases)
 
+    def with_valid_as_test(self) -> "AuditedCorpus":
+        """Return the corpus with the validation split and its flags in place of the test split."""
+        return replace(
+            self,
+            splits=self.splits | {"test": self.splits["valid"]},
+            leaked=self.leaked | {"test": self.leaked["valid"]},
+            paraphrases=self.paraphrases | {"test": self.paraphrases["valid"]},
+            references={},  # the extra references belong to the test examples
+        )
+
     def in_subset(self, split: str, subset: str) -> np.ndarray:
         """Return whether each dialogue of the split is in the subset."""
         numbers = np.arange(len(self.splits[split]))

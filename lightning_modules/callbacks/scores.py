@@ -186,10 +186,12 @@ class ValidationLoss(Callback):
 class TestScores(Callback):
     """Logs `test/SYSTEM/TASK/SUBSET/METRIC` for the replies of `trainer.test`, over all ranks.
 
-    `system` names what replied, such as `model` or `knn`.
+    `system` names what replied, such as `model` or `knn`. With `data.evaluate_on=valid`, the names start with
+    `valid/` instead.
     """
 
     __test__ = False  # stops pytest from collecting this as a test class
+    split: str  # the split that the replies come from
 
     def __init__(self, metrics: Mapping[str, Metric], system: str = "model") -> None:
         self.metrics, self.system = metrics, system
@@ -198,6 +200,7 @@ class TestScores(Callback):
         """Return the metric for the examples that this test covers."""
         loader = cast(SplitLoader, trainer.test_dataloaders)
         divided, rows = loader.data.divided, range(len(loader.split.examples))
+        self.split = divided.settings.evaluate_on if loader.name == "test" else loader.name
         return subset_scores(divided, loader.name, rows, self.metrics, TrainingText(divided.training_text()))
 
     def replies_in(self, outputs: Any, batch: Any) -> list[tuple[int, str]]:
@@ -214,7 +217,7 @@ class TestScores(Callback):
 
     def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         logged = {
-            f"test/{self.system}/{task}/{subset}/{name}": float(value)
+            f"{self.split}/{self.system}/{task}/{subset}/{name}": float(value)
             for task, subsets in _compute_on_rank_zero(self.metric).items()
             for subset, scores in subsets.items()
             for name, value in scores.items()

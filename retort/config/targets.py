@@ -157,9 +157,8 @@ def further_references(values: Values, test: list[Dialogue]) -> References:
     """Read the extra test references from the file that `data.references` names, if there is one."""
     if (path := values["data"]["references"]) is None:
         return {}
-    return read_references(
-        Path(path).expanduser(), cut_splits({"test": test}, typed_config(values).data)["test"]
-    )
+    settings = replace(typed_config(values).data, evaluate_on="test")  # they are stored for a later test
+    return read_references(Path(path).expanduser(), cut_splits({"test": test}, settings)["test"])
 
 
 def make_metrics(values: Values, names: Collection[str] | None = None) -> dict[str, Metric]:

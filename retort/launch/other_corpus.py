@@ -14,11 +14,13 @@ from retort.run.origin import notes_on_unknown_data
 from retort.run.run import Run
 from retort_core.errors import UserError
 
-# The model was trained with these settings, so they stay the same for any other corpus.
+# These settings stay the same for any other corpus, most of them because the model was trained with them.
 _TRAINED_KEYS = (
     *("labels", "test_labels", "label_dropout", "source_tokens", "future_tokens", "utterance_tokens"),
-    *("dedupe", "batch_size", "batch_tokens", "device_tokens"),
+    *("dedupe", "batch_size", "batch_tokens", "device_tokens", "evaluate_on"),
 )
+# A corpus with this note has another corpus's test split. Do not reword it: stored runs are searched for it.
+_OTHER_CORPUS_NOTE = "The baselines and any datastore use that corpus too."
 
 
 def corpus_overrides(overrides: Overrides) -> Overrides:
@@ -30,6 +32,17 @@ def corpus_overrides(overrides: Overrides) -> Overrides:
         for key, value in overrides.items()
         if key.partition(".")[0] == "data" and key.removeprefix("data.") not in _TRAINED_KEYS
     }
+
+
+def refuse_other_validation_split(parent: Run, values: Values, data_overrides: Overrides) -> None:
+    """Refuse `data.evaluate_on=valid` on another corpus, since the validation split stays the run's."""
+    notes = parent.record["data"]["notes"]
+    is_other_corpus = data_overrides or any(note.endswith(_OTHER_CORPUS_NOTE) for note in notes)
+    if is_other_corpus and values["data"]["evaluate_on"] == "valid":
+        raise UserError(
+            "On another corpus, eval reads only the test split, so it needs data.evaluate_on=test. "
+            "To choose settings on other dialogues, give data.root a file of those dialogues."
+        )
 
 
 def with_trained_settings(chosen: Values, values: Values) -> Values:
@@ -60,7 +73,7 @@ def with_other_test_split(parent: Run, values: Values) -> AuditedCorpus:
     language = audit_language([name for name in test[0].utterances if name in splits["train"][0].utterances])
     sides = {"train": read_in(language, splits["train"]), "valid": [], "test": read_in(language, test)}
     judged = AuditedCorpus.audit(Corpus(sides), replace(new, limit=None, dedupe=False))
-    note = f"The model was trained on {old.name}. The baselines and any datastore use that corpus too."
+    note = f"The model was trained on {old.name}. {_OTHER_CORPUS_NOTE}"
     corpus = AuditedCorpus(
         splits | {"test": test},
         stored.leaked | {"test": judged.leaked["test"]},

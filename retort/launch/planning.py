@@ -12,7 +12,12 @@ from retort.config import targets
 from retort.config.composition import compose_config
 from retort.config.overrides import Overrides, unquoted
 from retort.config.values import Values, is_under, set_value
-from retort.launch.other_corpus import corpus_overrides, with_other_test_split, with_trained_settings
+from retort.launch.other_corpus import (
+    corpus_overrides,
+    refuse_other_validation_split,
+    with_other_test_split,
+    with_trained_settings,
+)
 from retort.messages import as_notice
 from retort.pipeline.stages.fit import Fit
 from retort.pipeline.stages.prepare import Prepare, references_hash
@@ -69,7 +74,7 @@ def _resume_job(run: Run, overrides: Overrides, config_dir: Path | None) -> Job:
     values = compose_config(without_repeated_groups(run, overrides), config_dir, run.saved)
     reason = (
         f"A resume cannot change the run in {run.folder.path} "
-        "(to test other knn or decode settings, use `retort eval`)"
+        "(for other knn or decode settings, or another split, use `retort eval`)"
     )
     refuse_resume(run, values, [Prepare(), Fit(values)], reason)
     return Job(values)
@@ -83,6 +88,8 @@ def refuse_resume(run: Run, values: Values, stages: Sequence[Stage], reason: str
     """
     used, never_redone = with_newer_options(run.saved, values), {stage.name for stage in stages}
     reads = [key for stage in stages for key in stage.fixed_settings(values)]
+    if "test model" in run.stages:  # the scores of one split must never replace those of the other
+        reads.append("data.evaluate_on")
     for name, entry in run.stages.items():
         if name not in never_redone:
             reads += entry["reads"]
@@ -142,6 +149,7 @@ def evaluation_job(
         parent, saved, other_overrides, config_dir, (*targets.REPLYING_GROUPS, "stages", "metrics")
     )
     refuse_on_eval(parent, values)
+    refuse_other_validation_split(parent, values, data_overrides)
     if label:
         values["name"] += f"-{label}"
         values["run_dir"] = values["run_dir"] and str(Path(values["run_dir"]) / file_name(label))

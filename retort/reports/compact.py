@@ -45,7 +45,9 @@ def compact_grids(comparisons: Sequence[Comparison], subsets: Sequence[str]) -> 
         )
         header = ["System", *(metric.title for metric in metrics.values())]
         legend = sentences(
-            bold_legend(lines), _legend([comparison for comparison, _ in tables]), subset_definition(subset)
+            bold_legend(lines),
+            _legend([comparison for comparison, _ in tables]),
+            subset_definition(subset, comparisons[0].split),
         )
         grids.append(Grid(title, header, lines, legend=legend, higher_is_better=directions(metrics)))
     return grids

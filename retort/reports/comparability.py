@@ -4,8 +4,9 @@ A score record holds one system's statistics for each test dialogue. An entry is
 record for each seed.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import combinations
+from pathlib import Path
 
 from retort.reports.entries import Entry, ScoredRun
 from retort.run.fingerprint import Fingerprint
@@ -15,6 +16,7 @@ from retort_core.errors import UserError
 def require_comparable(entries: Sequence[Entry]) -> None:
     """Refuse records that were tested or scored differently, and seeds that were trained differently."""
     runs = [run for entry in entries for run in entry.runs]
+    require_same_split({run.record.split: run.path for run in runs})
     for run in runs:
         _require_same_signature(runs[0], run)
         _require_same_examples(runs[0], run, entries[0].task)
@@ -22,6 +24,15 @@ def require_comparable(entries: Sequence[Entry]) -> None:
     for entry in entries:
         require_same_training_data(entry.runs, f"they are not seeds of {entry.label}")
         _require_same_files(entry)
+
+
+def require_same_split(run_by_split: Mapping[str, Path]) -> None:
+    """Refuse a mix of validation and test scores, given a run for each split that occurs."""
+    if len(run_by_split) > 1:
+        raise UserError(
+            f"{run_by_split['valid']} has validation scores and {run_by_split['test']} has test scores, so "
+            "they cannot be compared. Give one of them to `retort eval` with the other's data.evaluate_on."
+        )
 
 
 def require_same_training_data(runs: Sequence[ScoredRun], consequence: str) -> None:

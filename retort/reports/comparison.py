@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import fmean, stdev
 
+from datamodules.settings import SPLIT_TITLES
 from evaluation.metric import Metric
 from evaluation.scores.perplexity import incomparable_likelihoods
 from evaluation.scores.published import published_scores
@@ -26,7 +27,7 @@ from evaluation.statistics.significance import (
     holm,
 )
 from retort.reports.comparability import require_comparable
-from retort.reports.display import distinct_subsets
+from retort.reports.display import distinct_subsets, with_split
 from retort.reports.entries import Entry
 
 STAR, DAGGER = "*", "†"  # a significant gap: tested across seeds, or based on one seed
@@ -91,8 +92,13 @@ class Comparison:
     _scores: dict[str, dict[Entry, dict[str, Score]]] = field(default_factory=dict, init=False)
 
     @property
+    def split(self) -> str:
+        """The split that all of the scores come from: `test` or `valid`."""
+        return self.against.runs[0].record.split
+
+    @property
     def title(self) -> str:
-        return f"{self.corpus} {self.task}"
+        return with_split(f"{self.corpus} {self.task}", self.split)
 
     @property
     def main_subset(self) -> str:
@@ -222,7 +228,7 @@ def compare_entries(
     _add_published_rows(comparison)
     if any(view.subsets != comparison.dialogues.subsets for view in views):
         comparison.notes.append(
-            "The runs disagree on which test dialogues are clean or novel. "
+            f"The runs disagree on which {SPLIT_TITLES[comparison.split]} dialogues are clean or novel. "
             "A dialogue counts as clean or novel here only if it does in every run."
         )
     if any(not entry.is_trained and entry not in against.baselines.values() for entry in entries):

@@ -4,13 +4,23 @@ from collections.abc import Mapping, Sequence
 
 from rich.text import Text
 
+from datamodules.settings import SPLIT_TITLES
 from retort_core.terminal import visible
 
-SUBSET_MEANINGS = {
-    "novel": "test dialogues that neither copy nor paraphrase training data",
-    "clean": "test dialogues that do not copy training data, but may paraphrase it",
-    "leaked": "test dialogues that nearly copy training data",
-}
+
+def subset_meanings(split: str) -> dict[str, str]:
+    """Return the dialogues that each subset holds, in words. `split` is `test` or `valid`."""
+    dialogues = f"{SPLIT_TITLES[split]} dialogues"
+    return {
+        "novel": f"{dialogues} that neither copy nor paraphrase training data",
+        "clean": f"{dialogues} that do not copy training data, but may paraphrase it",
+        "leaked": f"{dialogues} that nearly copy training data",
+    }
+
+
+def with_split(title: str, split: str) -> str:
+    """Mark the title of validation scores, so that a reader cannot take them for test scores."""
+    return f"{title} (validation split)" if split == "valid" else title
 
 
 def score_text(score: float | None) -> str:
@@ -54,9 +64,10 @@ def examples_text(subset: str, sizes: Mapping[str, int]) -> str:
     return f"all {sizes[subset]:,} examples" if subset == "all" else f"{sizes[subset]:,} {subset} examples"
 
 
-def subset_definition(subset: str) -> str:
+def subset_definition(subset: str, split: str = "test") -> str:
     """Return the sentence that defines a subset in a table's legend. The subset `all` needs none."""
-    return "" if subset == "all" else f"{subset.capitalize()} examples come from {SUBSET_MEANINGS[subset]}."
+    meaning = subset_meanings(split).get(subset)
+    return f"{subset.capitalize()} examples come from {meaning}." if meaning else ""
 
 
 def _is_same(subset: str, wider: str, sizes: Mapping[str, int]) -> bool:

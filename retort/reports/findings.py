@@ -10,12 +10,13 @@ from itertools import zip_longest
 from statistics import fmean, geometric_mean
 from typing import NamedTuple
 
+from datamodules.settings import SPLIT_TITLES
 from evaluation.scores.catalogue import METRICS
 from evaluation.scores.context_use import log_ratio_over_seeds
 from evaluation.scores.perplexity import LIKELIHOODS
 from evaluation.statistics.significance import FEWEST_DIALOGUES, SIGNIFICANT, Difference, holm
 from retort.reports.comparison import DAGGER, Comparison
-from retort.reports.display import SUBSET_MEANINGS, examples_text, gap_text, score_text
+from retort.reports.display import examples_text, gap_text, score_text, subset_meanings
 from retort.reports.entries import Entry
 from retort.run.diagnostics import GOOD_RECALL
 
@@ -91,7 +92,8 @@ def findings(comparison: Comparison) -> list[Finding]:
         answers += _perplexities(comparison)
     else:
         count = comparison.dialogues_in(subset)
-        kind = "test" if subset == "all" else f"{subset} test"
+        split = SPLIT_TITLES[comparison.split]
+        kind = split if subset == "all" else f"{subset} {split}"
         claim = f"There are too few {kind} dialogues to compare the systems"
         answers = [Finding(claim, f"found {count}, but at least {FEWEST_DIALOGUES} are needed", merit=count)]
     return [
@@ -169,9 +171,8 @@ def findings_legend(comparisons: Sequence[Comparison], shown: Sequence[Finding])
     subsets = {subset for comparison in comparisons for subset in shown_subsets(comparison)}
     if any(comparison.main_subset == "novel" for comparison in comparisons):
         subsets.add("novel")
-    legend |= {
-        name: f"{meaning.capitalize()}." for name, meaning in SUBSET_MEANINGS.items() if name in subsets
-    }
+    meanings = subset_meanings(comparisons[0].split)
+    legend |= {name: f"{meaning.capitalize()}." for name, meaning in meanings.items() if name in subsets}
     if any(
         not comparison.named_subset
         and not comparison.is_testable("novel")
@@ -179,7 +180,7 @@ def findings_legend(comparisons: Sequence[Comparison], shown: Sequence[Finding])
         for comparison in comparisons
     ):
         legend["clean"] = (
-            f"{SUBSET_MEANINGS['clean'].capitalize()}. "
+            f"{meanings['clean'].capitalize()}. "
             "For findings on clean examples, run retort compare --subset clean."
         )
     return legend

@@ -23,7 +23,7 @@ _MARKDOWN_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 _MARKDOWN_SIGNS = {STAR: r"\*", DAGGER: DAGGER}
 _CSV_HEADER = (
     "corpus task subset examples system kind runs metric score sd low high p against "
-    "gap gap_low gap_high p_uncorrected compares mark"
+    "gap gap_low gap_high p_uncorrected compares mark split"
 )
 
 
@@ -115,9 +115,8 @@ def scores_csv(comparisons: Sequence[Comparison]) -> str:
                     (name, row.scores[name]) for name in comparison.shown if name in row.scores
                 ):
                     figures = [score.value, score.spread, *(score.interval or (None, None))]
-                    lines.append(
-                        [*table, *system, metric, *figures, *_test_cells(score, comparison.against.label)]
-                    )
+                    test = _test_cells(score, comparison.against.label)
+                    lines.append([*table, *system, metric, *figures, *test, comparison.split])
     return csv_text(lines)
 
 

@@ -21,7 +21,7 @@ _KEYS_NOT_AFFECTING_TRAINING_DATA = tuple(
     f"data.{key}"
     for key in (
         *("batch_size", "batch_tokens", "device_tokens", "labels", "test_labels", "label_dropout"),
-        *("source_tokens", "future_tokens", "utterance_tokens", "references"),
+        *("source_tokens", "future_tokens", "utterance_tokens", "references", "evaluate_on"),
     )
 )
 

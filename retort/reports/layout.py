@@ -16,6 +16,7 @@ from retort.reports.display import (
     spaced_positions,
     subset_definition,
     subset_title,
+    with_split,
 )
 from retort.reports.replies import read_replies
 from retort.run.results import Results
@@ -140,7 +141,7 @@ def score_grids(comparison: Comparison, narrow: bool = False) -> list[Grid]:
             bold_legend(lines),
             details_legend([comparison]),
             explanation([comparison]),
-            subset_definition(subset),
+            subset_definition(subset, comparison.split),
         )
         grids.append(Grid(title, header, lines, legend=legend, higher_is_better=directions(metrics)))
     return grids
@@ -177,7 +178,8 @@ def metric_grid(run: Results, metric: str) -> Grid:
             scores = [run.scores(system, task).get(subset, {}).get(metric) for subset in SUBSETS]
             if scores[0] is not None:
                 lines.append(Line([f"{task} {system}", *map(score_text, scores)]))
-    return Grid(f"{run.name}, {run.records['model'].metrics[metric].title}", ["System", *SUBSETS], lines)
+    title = f"{with_split(run.name, run.split)}, {run.records['model'].metrics[metric].title}"
+    return Grid(title, ["System", *SUBSETS], lines)
 
 
 def agreement_grid(

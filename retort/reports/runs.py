@@ -7,11 +7,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from datamodules.settings import SPLIT_TITLES
 from evaluation.scores.baselines import BASELINES
 from evaluation.scores.subsets import SUBSETS
 from evaluation.statistics.significance import FEWEST_DIALOGUES
 from retort.config.targets import make_metrics
 from retort.config.values import Values
+from retort.reports.comparability import require_same_split
 from retort.reports.comparison import Comparison, Score, TableRow, compare_entries
 from retort.reports.entries import Entry, ScoredRun, add_baselines
 from retort.reports.labels import (
@@ -72,6 +74,7 @@ def compare_runs(
         swept_key: A setting that every label shows.
         names: New names by label, name or run folder.
     """
+    require_same_split({run.split: run.folder.path for run in runs})
     tables = runs_by_table(runs)
     entries = {table: find_entries(members, table[1], swept_key) for table, members in tables.items()}
     against = dict(zip(entries, _tested_against(list(entries.values()), baseline), strict=True))
@@ -222,5 +225,5 @@ def _notes(comparison: Comparison, runs: Sequence[Results], subsets: Sequence[st
             f"A subset with fewer than {FEWEST_DIALOGUES} dialogues gets no confidence intervals or tests."
         )
     if subsets and not comparison.tables:
-        notes.append(f"{comparison.title} has no {subsets[0]} test examples.")
+        notes.append(f"{comparison.title} has no {subsets[0]} {SPLIT_TITLES[comparison.split]} examples.")
     return list(dict.fromkeys(notes))

@@ -15,7 +15,7 @@ from evaluation.scores.baselines import BASELINES
 from evaluation.scores.catalogue import METRICS
 from retort.messages import claim_notice
 from retort.reports.comparison import Comparison
-from retort.reports.display import plain, score_text, visible
+from retort.reports.display import plain, score_text, visible, with_split
 from retort.reports.findings import (
     RELEVANCE,
     Finding,
@@ -62,7 +62,7 @@ def print_summary(folder: RunFolder, console: Console) -> None:
     title = (
         findings_title(comparisons[0])
         if len(comparisons) == 1
-        else f"{comparisons[0].corpus}, {len(comparisons)} tasks"
+        else f"{with_split(comparisons[0].corpus, results.split)}, {len(comparisons)} tasks"
     )
     rows = [(comparison, subset) for comparison in comparisons for subset in shown_subsets(comparison)]
     quoted = [finding.baseline for finding in merged if finding.baseline]

@@ -7,6 +7,7 @@ These functions read only stored results, so they also work for runs that predat
 import unicodedata
 from collections.abc import Iterable
 
+from datamodules.settings import SPLIT_TITLES
 from evaluation.metric import Replies
 from evaluation.predictions import Prediction
 from evaluation.scores.perplexity import likelihood_statistics
@@ -102,8 +103,9 @@ def publish_lengths(scores: Scores, counts: Values) -> None:
 def length_sentences(counts: Values) -> dict[str, int]:
     """Return a sentence about each length limit, mapped to the number of texts that it truncated."""
     limits, train, test, cut = (counts[key] for key in ("limits", "train", "test", "cut_replies"))
+    split = SPLIT_TITLES[counts.get("split", "test")]  # the split that the counts under `test` come from
     contexts = (
-        f"{test['lost_turns']:,} of {test['examples']:,} test contexts and {train['lost_turns']:,} of "
+        f"{test['lost_turns']:,} of {test['examples']:,} {split} contexts and {train['lost_turns']:,} of "
         f"{train['examples']:,} training contexts lost turns to fit in {limits['source']} tokens "
         "(data.source_tokens)."
     )

@@ -202,6 +202,7 @@ class Fingerprint:
         }
         if settings.get("exemplars.train") is False:  # this default would clutter the name of every row
             del settings["exemplars.train"]
+        settings.pop("data.evaluate_on", None)  # all rows of a table have the same split
         for label, digest in self.files.items():
             if digest and label == TRAINING_DATA:
                 settings[label] = digest

@@ -46,6 +46,11 @@ class Results:
         return self.folder.path.resolve().name
 
     @property
+    def split(self) -> str:
+        """The split that the scores come from: `test` or `valid`."""
+        return self.run.evaluated_split
+
+    @property
     def signature(self) -> str:
         """A string that says how the scores were computed, like the signature of sacreBLEU."""
         return self.metrics["signature"]

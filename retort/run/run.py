@@ -27,6 +27,11 @@ from retort_core.files import read_json
 
 T = TypeVar("T")
 
+VALIDATION_NOTE = (
+    "These are validation scores, for choosing settings. Do not report them as results. "
+    "To test the run that you choose, use `retort eval RUN data.evaluate_on=test`."
+)
+
 
 def _read_corpus(run: "Run") -> AuditedCorpus:
     return run.stored_corpus
@@ -93,6 +98,11 @@ class Run:
     def has_model(self) -> bool:
         """Whether `model._target_` names a method to train, rather than a system such as `Imported`."""
         return not str(self.values["model"]["_target_"]).startswith("retort.pipeline.systems.")
+
+    @property
+    def evaluated_split(self) -> str:
+        """The split that the run's scores come from: `test`, or `valid` for choosing settings."""
+        return self.values["data"]["evaluate_on"]
 
     @property
     def seed(self) -> int | str:
@@ -170,7 +180,8 @@ class Run:
     def examples(self) -> dict[str, Examples]:
         """Each split's examples, with a length, `past(row)`, `response(row)` and `task_of(row)`.
 
-        `row` is an example's index, and `past(row)` is its context.
+        `row` is an example's index, and `past(row)` is its context. With `data.evaluate_on=valid`, the name
+        `test` gives validation examples.
         """
         return self.divided.examples
 
@@ -211,7 +222,9 @@ class Run:
 
     @property
     def split_hashes(self) -> dict[str, str]:
-        return self.record["data"]["contents"]
+        """The hash of each part of the corpus that a stage may read. `test` is the evaluated split."""
+        hashes = self.record["data"]["contents"]
+        return hashes | {"test": hashes[self.evaluated_split]}
 
     @property
     def training_labels(self) -> TrainingLabels:
@@ -258,6 +271,8 @@ class Run:
         """The caveats that a reader of the scores must know."""
         data, knn = self.values["data"], self.values["knn"]
         notes = list(self.record.get("data", {}).get("notes", []))
+        if self.evaluated_split == "valid":
+            notes.append(VALIDATION_NOTE)
         if data["test_examples"]:
             notes.append(f"Each task was tested on a sample of at most {data['test_examples']:,} examples.")
         stored = {Task.parse(task).response for task in knn["tasks"] or data["tasks"]}

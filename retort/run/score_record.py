@@ -18,6 +18,7 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from evaluation.metric import Metric
+from evaluation.protocols import VALIDATION_PART
 from evaluation.scores.catalogue import METRICS
 from evaluation.scores.perplexity import LIKELIHOODS
 from evaluation.scores.published import Setting
@@ -182,6 +183,11 @@ class ScoreRecord:
     cost: dict[str, int | float] = field(default_factory=dict)
     baselines: dict[str, str] = field(default_factory=dict)
     format: int = RECORD_FORMAT
+
+    @property
+    def split(self) -> str:
+        """The split that the scores come from: `test`, or `valid` with `data.evaluate_on=valid`."""
+        return "valid" if VALIDATION_PART in self.signature else "test"
 
     def described(self, code: Mapping[str, Metric]) -> dict[str, Metric]:
         """Return the built-in metrics and the optional metrics that the record describes, by name.

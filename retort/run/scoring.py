@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import cast
 
 from datamodules.audit.audited import LOST_DATA_NOTE
+from datamodules.settings import SPLIT_TITLES
 from evaluation.counts import count_with_unknown_words, unknown_words_note
 from evaluation.predictions import Prediction
 from evaluation.protocols import lasting_parts, signature
@@ -33,6 +34,10 @@ from retort_core.files import content_hash, write_json
 
 # A system gets a warning if its distinct replies are at most this many, or at most this share.
 _FEW_REPLIES, _FEW_REPLIES_SHARE = 10, 0.01
+_TUNED_ON_VALIDATION = (
+    "Hyperparameters were tuned on these same validation examples, so the scores are optimistic beside those "
+    "of an untuned system."
+)
 
 
 @dataclass(frozen=True)
@@ -90,7 +95,7 @@ def score_run(
         training: The training text, or None if the corpus is missing.
     """
     published = list(scores_by_stage.values())
-    summary = _summary(predictions, published, earlier, has_corpus=training is not None)
+    summary = _summary(run.evaluated_split, predictions, published, earlier, has_corpus=training is not None)
     records = {}
     for system, rows in predictions.items():
         tasks = {}
@@ -123,9 +128,10 @@ def score_run(
             fingerprint=_system_fingerprint(run, system),
             notes=notes,
             warnings=[
+                *_validation_warnings(run, system),
                 *_data_warnings(run, system),
                 *(warning for stage_scores in published for warning in stage_scores.warnings.get(system, ())),
-                *_repetition_warnings(predictions[system]),
+                *_repetition_warnings(predictions[system], run.evaluated_split),
             ],
             cost=_cost(run, system),
             baselines=baselines,
@@ -134,6 +140,7 @@ def score_run(
 
 
 def _summary(
+    split: str,
     predictions: Mapping[str, list[Prediction]],
     published: list[StageScores],
     earlier: Values,
@@ -141,12 +148,14 @@ def _summary(
 ) -> Values:
     """Return the content of metrics.json, except for the systems' scores."""
     summary: Values = reduce(
-        merged, [stage_scores.summary for stage_scores in published], {"format": SCORES_FORMAT}
+        merged,
+        [stage_scores.summary for stage_scores in published],
+        {"format": SCORES_FORMAT, "split": split},
     )
     if "labelled_baselines" in earlier:
         summary["labelled_baselines"] = earlier["labelled_baselines"]
     examples = next(iter(predictions.values()))
-    summary["signature"] = signature(references=max(len(row.references) for row in examples))
+    summary["signature"] = signature(references=max(len(row.references) for row in examples), split=split)
     if not has_corpus and lasting_parts(earlier["signature"]) != lasting_parts(summary["signature"]):
         summary["signature"] = earlier["signature"]  # the signature of the scores that are kept
     for system, rows in predictions.items():
@@ -253,8 +262,10 @@ def _replies_hash(record: ScoreRecord) -> str:
 
 
 def _setup_for_papers(run: Run, examples: int) -> Setting | None:
-    """Describe the test setup, for matching a paper's figures. Return None if the corpus was altered."""
+    """Describe the test setup, for matching a paper's figures. Return None if it cannot be a paper's."""
     settings, data = run.values["data"], run.record["data"]
+    if run.evaluated_split != "test":
+        return None
     if settings["limit"] or settings["dedupe"] or settings["test_examples"] or data.get("added_dialogues"):
         return None
     return Setting(
@@ -301,6 +312,8 @@ def _notes(
     # The corpus's notes are left out. They may quote its files, and a score record holds no corpus text.
     notes = [note for note in run.notes if note not in run.record["data"]["notes"]]
     notes += [note for stage_scores in published for note in stage_scores.notes]
+    if tuned := [system for system in records if _is_scored_on_tuning_data(run, system)]:
+        notes.append(f"{', '.join(tuned)}: {_TUNED_ON_VALIDATION}")
     notes += ungraded_notes(records).values()
     if unknown := summary.get("unknown_words"):
         by_system = ", ".join(f"{count:,} from {system}" for system, count in unknown.items())
@@ -308,8 +321,8 @@ def _notes(
     for name, metric in summary.get("metrics", {}).items():
         if seen := metric.get("seen"):
             notes.append(
-                f"{name} may have been trained on {len(seen):,} of the test dialogues, or on paraphrases of "
-                "them. Its scores on novel examples exclude those dialogues."
+                f"{name} may have been trained on {len(seen):,} of the {SPLIT_TITLES[run.evaluated_split]} "
+                "dialogues, or on paraphrases of them. Its scores on novel examples exclude those dialogues."
             )
     return list(dict.fromkeys(notes))
 
@@ -345,13 +358,29 @@ def _system_fingerprint(run: Run, system: str) -> Fingerprint:
     return Fingerprint.merged([recorded, Fingerprint.of({"fixed_cuts": True}, ["fixed_cuts"])])
 
 
+def _is_scored_on_tuning_data(run: Run, system: str) -> bool:
+    """Return whether the system is scored on the validation split, which also tuned its kNN or reranker."""
+    is_tuned = any(stage.partition(" ")[0] == "tune" for stage in run.stage_and_needs(f"test {system}"))
+    return is_tuned and run.evaluated_split == "valid"
+
+
+def _validation_warnings(run: Run, system: str) -> list[ScoreWarning]:
+    """Warn that scores on the validation split are optimistic, since choices were made on that split."""
+    if run.evaluated_split != "valid":
+        return []
+    warnings = [ScoreWarning("validation", "These are validation scores, and not test scores.")]
+    if _is_scored_on_tuning_data(run, system):
+        warnings.append(ScoreWarning("tuning", _TUNED_ON_VALIDATION))
+    return warnings
+
+
 def _data_warnings(run: Run, system: str) -> list[ScoreWarning]:
     """Warn if the model has been trained on text that the leak audit could not read."""
     notes = run.record["data"]["notes"] if uses_run_model(system) else []
     return [ScoreWarning("pretraining", note) for note in (PRETRAINING_NOTE, LOST_DATA_NOTE) if note in notes]
 
 
-def _repetition_warnings(predictions: list[Prediction]) -> list[ScoreWarning]:
+def _repetition_warnings(predictions: list[Prediction], split: str) -> list[ScoreWarning]:
     """Warn if a system gives only a few distinct replies, since its scores then vary widely by seed."""
     warnings = []
     for task, rows in by_task(predictions).items():
@@ -360,7 +389,7 @@ def _repetition_warnings(predictions: list[Prediction]) -> list[ScoreWarning]:
         # There is no warning if the references themselves are about as repetitive.
         if is_few and 2 * distinct <= len({row.reference for row in rows}):
             replies = "the same reply" if distinct == 1 else f"only {distinct:,} distinct replies"
-            text = f"The system gives {replies} to {len(rows):,} test examples."
+            text = f"The system gives {replies} to {len(rows):,} {SPLIT_TITLES[split]} examples."
             warnings.append(ScoreWarning("repetition", text, task))
     return warnings
 

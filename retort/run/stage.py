@@ -83,7 +83,7 @@ class Stage:
         if self.splits:
             reads.append("data.tasks")
         if "test" in self.splits:
-            reads.append("data.test_examples")
+            reads += ["data.evaluate_on", "data.test_examples"]
         return reads
 
     def file_hashes(self, run: Run) -> dict[str, str | None]:

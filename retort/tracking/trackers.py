@@ -64,11 +64,15 @@ def _tensorboard(folder: RunFolder) -> TensorBoardLogger:
 
 
 def _scores(results: Results) -> Values:
-    """Return all test scores and the shuffled-context perplexities, under keys such as `test/model/...`."""
+    """Return all scores and the shuffled-context perplexities, under keys such as `test/model/...`.
+
+    Every key of a validation score starts with `valid/`, so that no chart mixes the two splits.
+    """
     scores: Values = {}
+    context = "valid.context" if results.split == "valid" else "context"
     for system, record in results.records.items():
         for task, tested in record.tasks.items():
-            scores |= flatten(tested.scores, f"test.{system}.{task}.")
+            scores |= flatten(tested.scores, f"{results.split}.{system}.{task}.")
     for task, tested in results.records["model"].tasks.items():
-        scores |= flatten(tested.diagnostics.get("context", {}), f"context.{task}.")
+        scores |= flatten(tested.diagnostics.get("context", {}), f"{context}.{task}.")
     return {key.replace(".", "/"): value for key, value in scores.items()}

@@ -118,6 +118,5 @@ def log_replies(logger: WandbLogger, results: Results) -> None:
         example = [first.task, first.id, first.leaked, first.novel, context, first.reference]
         by_task.setdefault(first.task, []).append([*example, *(reply.prediction for reply in replies)])
     rows = [row for task in by_task.values() for row in task[:: math.ceil(len(task) / _REPLIES_PER_TASK)]]
-    logger.log_table(
-        "test/replies", columns=["task", "id", "leaked", "novel", "context", "reference", *names], data=rows
-    )
+    columns = ["task", "id", "leaked", "novel", "context", "reference", *names]
+    logger.log_table(f"{results.split}/replies", columns=columns, data=rows)

@@ -76,7 +76,7 @@ class SystemScores(TestScores):
 
     def __init__(self, run: Run, system: str) -> None:
         super().__init__({name: METRICS[name] for name in _LOGGED}, system)
-        self.divided = run.divided
+        self.divided, self.split = run.divided, run.evaluated_split
 
     def make_metric(self, trainer: Trainer) -> SubsetScores:
         return subset_scores(self.divided, "test", range(len(self.divided.examples["test"])), self.metrics)
@@ -91,4 +91,5 @@ class SystemScores(TestScores):
             if by_task := [float(score) for key, score in logged if key.endswith(f"/novel/{name}")]:
                 shown.append(f"{METRICS[name].title} {fmean(by_task):.2f}")
         if shown:
-            log.info("Tested %s: %s (novel examples, mean over tasks).", self.system, ", ".join(shown))
+            verb = "Validated" if self.split == "valid" else "Tested"
+            log.info("%s %s: %s (novel examples, mean over tasks).", verb, self.system, ", ".join(shown))

@@ -24,7 +24,8 @@ class Lengths(Stage):
             for name, split in (("train", train), ("test", test))
         }
         counts["train"]["cut_responses"] = int(train.cut_responses().sum())
-        return counts | {"limits": asdict(replace(train.limits, reply=run.config.decode.reply_limit(fitted)))}
+        limits = replace(train.limits, reply=run.config.decode.reply_limit(fitted))
+        return counts | {"limits": asdict(limits), "split": run.evaluated_split}
 
     def publish(self, run: Run, scores: Scores) -> None:
         publish_lengths(scores, run.result(self.name))

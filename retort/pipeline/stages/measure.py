@@ -75,10 +75,10 @@ def _seen_by_judge(run: Run, judge_data: JudgeData) -> Seen:
     judge's training data, or `clean` for a paraphrase.
     """
     if run.has_corpus:
-        return seen_by_judge(run.corpus, "test", judge_data, run.config.data.leak_threshold)
+        return seen_by_judge(run.corpus, run.evaluated_split, judge_data, run.config.data.leak_threshold)
     # A copy of a run may lack its corpus. Then only the hashes of the training data can be compared, and
     # if they differ, no dialogue counts as novel.
     data = run.record["data"]
     if judge_data[0] == data["hashes"]["train"]:
         return {}
-    return dict.fromkeys(map(str, range(data["dialogues"]["test"])), "clean")
+    return dict.fromkeys(map(str, range(data["dialogues"][run.evaluated_split])), "clean")

@@ -9,6 +9,7 @@ from datamodules.audit.audited import AuditedCorpus, limited
 from datamodules.corpora.sources import matching_paths
 from datamodules.dialogue import Corpus
 from datamodules.examples import DividedCorpus
+from datamodules.settings import SPLIT_TITLES
 from retort.config.targets import further_references, read_corpus, target_name
 from retort.config.values import Values
 from retort.messages import as_notice
@@ -25,7 +26,7 @@ _DOWNLOADED = {
     f"datamodules.corpora.{name}.read": name for name in ("dailydialog", "opensubtitles", "xdailydialog")
 }
 # These settings affect testing only, and not the training data.
-TEST_KEYS = ("data.test_examples", "data.test_labels", "data.references")
+TEST_KEYS = ("data.evaluate_on", "data.test_examples", "data.test_labels", "data.references")
 
 
 def unfetched_corpus(values: Values) -> str | None:
@@ -115,16 +116,23 @@ class Prepare(Stage):
         divided = DividedCorpus(audited, settings)
         if settings.name == "custom":
             log.info("%s", first_examples(divided.examples["train"]), extra=as_notice())
-        sizes = ", ".join(f"{len(examples):,} {split}" for split, examples in divided.examples.items())
-        tested, leaked, novel = (audited.in_subset("test", name).sum() for name in ("all", "leaked", "novel"))
-        log.info("Examples: %s.", sizes)
-        log.info(
-            f"Of {tested:,} test dialogues, {leaked:,} nearly copy training data (leaked), "
-            f"and {novel:,} neither copy nor paraphrase it (novel).",
-            extra=as_notice(),
-        )
+        _log_sizes(divided, settings.evaluate_on)
         audited.save(run.folder.corpus)
         run.update(data=describe_data(audited, settings.turns), labels=asdict(divided.training_labels))
+
+
+def _log_sizes(divided: DividedCorpus, evaluated: str) -> None:
+    """Log the number of examples in each split that the run uses, and the evaluated split's leaks."""
+    used = dict.fromkeys(["train", "valid", evaluated])
+    log.info("Examples: %s.", ", ".join(f"{len(divided.examples[split]):,} {split}" for split in used))
+    total, leaked, novel = (
+        divided.corpus.in_subset(evaluated, subset).sum() for subset in ("all", "leaked", "novel")
+    )
+    log.info(
+        f"Of {total:,} {SPLIT_TITLES[evaluated]} dialogues, {leaked:,} nearly copy training data (leaked), "
+        f"and {novel:,} neither copy nor paraphrase it (novel).",
+        extra=as_notice(),
+    )
 
 
 def training_data_keys(values: Values) -> list[str]:

@@ -69,7 +69,9 @@ class Knn(GeneratorSystem, Wrapper):
         check_index(config.knn, torch.device(self.run.device), mixer.k)
         stored_tasks(config.knn, config.data)
         hashes = self.run.record.get("data", {}).get("hashes", {})
-        for split in ("valid", "test") if mixer.needs_tuning else ("test",):
+        for split in (
+            ("valid", self.run.evaluated_split) if mixer.needs_tuning else (self.run.evaluated_split,)
+        ):
             if hashes and hashes[split] == hashes["train"]:
                 raise UserError(
                     f"The {split} split is the training split, so each kNN query would find itself. "
