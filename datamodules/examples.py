@@ -160,6 +160,14 @@ class Examples:
         act, emotion = (labels[turn] if labels else None for labels in (dialogue.acts, dialogue.emotions))
         return {"topic": dialogue.topic, "act": act, "emotion": emotion}
 
+    def label_names(self, row: int) -> dict[str, str]:
+        """Return the names of the response's known labels by kind, such as `{"act": "question"}`."""
+        return {
+            kind: LABELS[kind][label]
+            for kind, label in self.labels(row).items()
+            if label is not None and 0 <= label < len(LABELS[kind])
+        }
+
     def responses_by_language(self) -> dict[str, set[str]]:
         responses: dict[str, set[str]] = {}
         for task, rows in self.rows_by_task().items():
@@ -295,6 +303,7 @@ class DividedCorpus:
                 "other_references": references.get(str(examples.task_of(row)), {}).get(examples.id(row), []),
                 "messages": examples.messages(row),
                 "group": examples.dialogue_of(row).group,
+                "labels": examples.label_names(row),
             }
             for row in (range(len(examples)) if rows is None else rows)
         )

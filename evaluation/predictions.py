@@ -18,7 +18,8 @@ class Prediction:
     """One system's reply to one example.
 
     Attributes:
-        id: `<dialogue>:<turn>`, both counted from 0 within the split.
+        id: The dialogue's position in the split and the response's position in the dialogue, as in `12:3`.
+            Both count from 0, and any grounding takes the dialogue's first position.
         task: The context's language and the response's, such as `zh-en`.
         context: The texts before the response, oldest first. Any grounding (background text that nobody
             speaks, such as a persona) comes first.
@@ -33,6 +34,8 @@ class Prediction:
             `system`, and the speaker of the response is the `assistant`.
             By default the user and the assistant alternate.
         group: The dialogue's group, such as its conversation id. The bootstrap resamples whole groups.
+        labels: The reference's known `topic`, `act` and `emotion`, such as `{"act": "question"}`, whether or
+            not the system was given them. None if they were not recorded.
     """
 
     id: str
@@ -46,6 +49,7 @@ class Prediction:
     evidence: dict[str, Any] = field(default_factory=dict)
     messages: list[dict[str, str]] = field(default_factory=list)
     group: str | None = None
+    labels: dict[str, str] | None = None
 
     def __post_init__(self) -> None:
         if not self.messages:
@@ -58,6 +62,11 @@ class Prediction:
     def utterances(self) -> list[str]:
         """The context without its grounding. It is empty if the response opens the dialogue."""
         return [message["content"] for message in self.messages if message["role"] != "system"]
+
+    @property
+    def turn(self) -> int:
+        """The number of utterances before the response. The reply to the opening utterance is turn 1."""
+        return len(self.utterances)
 
     @property
     def references(self) -> list[str]:
@@ -80,7 +89,8 @@ class Prediction:
         return self.task.partition("-")[2]
 
 
-KEYS = [key.name for key in fields(Prediction) if key.name != "evidence"]
+# The keys of a line in a file, apart from the evidence. `turn` is written only for users' own scripts.
+KEYS = [*(key.name for key in fields(Prediction) if key.name != "evidence"), "turn"]
 
 
 def write_predictions(path: Path, predictions: Iterable[Prediction]) -> None:
@@ -98,6 +108,7 @@ def read_predictions(path: Path) -> list[Prediction]:
         try:
             record = json.loads(line)
             known = {key: record.pop(key) for key in KEYS if key in record}
+            known.pop("turn", None)
             predictions.append(Prediction(**known, evidence=record))
         except (ValueError, TypeError, AttributeError, RecursionError) as error:
             raise UserError(f"{path}, line {number} is not a prediction: {error}.") from error

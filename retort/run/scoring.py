@@ -180,10 +180,10 @@ def rescored_with_references(record: ScoreRecord, predictions: Iterable[Predicti
 
 
 def annotated(predictions: list[Prediction], run: Run) -> list[Prediction]:
-    """Copy the corpus's current leak flags, extra references, chat roles and groups into predictions."""
+    """Give predictions the corpus's current leak flags, extra references, chat roles, groups and labels."""
     if not run.has_corpus:
         return predictions
-    keys = ("leaked", "novel", "other_references", "messages", "group")
+    keys = ("leaked", "novel", "other_references", "messages", "group", "labels")
     examples = {(example["task"], example["id"]): example for example in run.divided.described("test")}
     if missing := [row for row in predictions if (row.task, row.id) not in examples]:
         raise UserError(

@@ -51,6 +51,18 @@ def migrated_predictions(run: Run, system: str) -> list[Prediction]:
     return run.cached(_predictions).get(system) or read_predictions(run.folder.predictions(system))
 
 
+def migrated_labels(run: Run, predictions: list[Prediction]) -> list[dict[str, str]] | None:
+    """Return each prediction's labels, or None if the folder does not have them.
+
+    Up to release 0.5.0, predictions had no labels, so those runs' labels come from the stored corpus.
+    """
+    if any(not isinstance(row.labels, dict) for row in predictions):
+        if not run.has_corpus:
+            return None
+        predictions = annotated(predictions, run)
+    return [row.labels or {} for row in predictions]
+
+
 def score_records(run: Run) -> dict[str, ScoreRecord]:
     """Return the run's score records, rebuilding them in memory if they are missing or outdated."""
     if not run.cached(_needs_new_audit) and (records := stored_records(run)):
