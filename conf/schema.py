@@ -30,6 +30,7 @@ NO_EFFECT = (
     *(f"trainer.{key}" for key in ("enable_progress_bar", "log_every_n_steps", "checkpoint_minutes")),
     *(f"trainer.{key}" for key in ("timeout_seconds", "profiler", "detect_anomaly", "compile")),
     *(f"metrics.llm_judge.{key}" for key in ("url", "concurrency", "timeout", "retries")),
+    *(f"model.{key}" for key in ("concurrency", "timeout", "retries")),  # for model=api
 )
 # The batch sizes that affect only floating-point rounding, that is, the last digits of a probability.
 # Changing them reruns no stage either.

@@ -33,6 +33,15 @@ VALIDATION_NOTE = (
 )
 
 
+def _names_system(values: Values) -> bool:
+    return str(values["model"]["_target_"]).startswith("retort.pipeline.systems.")
+
+
+def calls_server(values: Values) -> bool:
+    """Return whether these settings describe a run with `model=api`."""
+    return _names_system(values) and "url" in values["model"]
+
+
 def _read_corpus(run: "Run") -> AuditedCorpus:
     return run.stored_corpus
 
@@ -97,12 +106,17 @@ class Run:
     @property
     def has_model(self) -> bool:
         """Whether `model._target_` names a method to train, rather than a system such as `Imported`."""
-        return not str(self.values["model"]["_target_"]).startswith("retort.pipeline.systems.")
+        return not _names_system(self.values)
 
     @property
     def evaluated_split(self) -> str:
         """The split that the run's scores come from: `test`, or `valid` for choosing settings."""
         return self.values["data"]["evaluate_on"]
+
+    @property
+    def uses_api(self) -> bool:
+        """Whether a model on a server gives the run's replies, as with `model=api`."""
+        return calls_server(self.values)
 
     @property
     def seed(self) -> int | str:
@@ -132,6 +146,11 @@ class Run:
         return set(with_needs({name: entry["needs"] for name, entry in self.stages.items()}, [stage]))
 
     def require_model(self) -> None:
+        if self.uses_api:
+            raise UserError(
+                f"{self.folder.path} calls a server and holds no model. To test other settings, give them to "
+                "`retort train model=api`, which repeats no call that was answered."
+            )
         if not self.has_model:
             raise UserError(
                 f"{self.folder.path} holds imported replies and no model. Use compare, measure or ratings."
@@ -201,9 +220,9 @@ class Run:
     def told_labels(self, split: str) -> list[str]:
         """Return the kinds of label (topic, act, emotion) that systems receive with their queries.
 
-        There are none if the tokenizer has no label tokens, as for a model that was not fine-tuned.
+        There are none for a model that cannot read them: one on a server, or one that was not fine-tuned.
         """
-        if self.has_model and not self.tokenizer.layout.labels:
+        if self.uses_api or (self.has_model and not self.tokenizer.layout.labels):
             return []
         return self.divided.told_labels(split)
 
