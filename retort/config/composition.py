@@ -1,9 +1,8 @@
 """A job's config: Hydra's groups, or an earlier run's config, with the user's overrides on top."""
 
 import copy
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from dataclasses import asdict, fields
-from functools import cache
 from pathlib import Path
 from typing import Any, cast, get_origin
 
@@ -67,6 +66,10 @@ _ADVICE = {
     "data.batch_tokens for one optimiser step, and data.device_tokens for what fits in memory."
 }
 
+# Hydra's config for each choice of groups and each folder of the user's groups.
+GroupCache = dict[Hashable, Values]
+_BUILT_IN_GROUPS: GroupCache = {}
+
 # The schema is stored as plain values, so that a group's file may add the options of its reader or method.
 ConfigStore.instance().store("schema", asdict(Config()))
 OmegaConf.register_new_resolver("if_set", lambda value, then, otherwise: then if value else otherwise)
@@ -77,18 +80,19 @@ def compose_config(
     config_dir: Path | None = None,
     saved: Values | None = None,
     imports: Collection[str] = targets.CODE_GROUPS,
+    group_cache: GroupCache | None = None,
 ) -> Values:
     """Return the validated, resolved settings. `saved` supplies any that the overrides do not set.
 
     Options get their types from the code that takes them. User code is imported only for the groups in
-    `imports`.
+    `imports`. Calls that share a `group_cache` read each choice of groups from `config_dir` only once.
     """
     if config_dir is not None and not config_dir.expanduser().is_dir():
         raise UserError(f"--config-dir {config_dir} is not a folder.")
     folder = str(config_dir.expanduser().resolve()) if config_dir else (saved or {}).get("config_dir")
     overrides = _with_algorithm_as_setting(overrides)
     groups = {key: unquoted(value) for key, value in overrides.items() if key in GROUPS}
-    values = _from_groups(groups, folder)
+    values = _from_groups(groups, folder, group_cache)
     values["config_dir"] = folder
     values["experiment_name"] = groups.get("experiment")
     asks_to_send_text = "logger.log_text" in overrides or values["logger"]["log_text"]
@@ -146,14 +150,15 @@ def _with_algorithm_as_setting(overrides: Overrides) -> Overrides:
     return {"optim.algorithm" if key == "optim" else key: text for key, text in overrides.items()}
 
 
-def _from_groups(groups: Overrides, folder: str | None) -> Values:
-    """Compose the groups. Built-in groups are cached because Hydra is slow, but user files may change."""
-    return _composed(groups, folder) if folder else copy.deepcopy(_built_in(*groups.items()))
-
-
-@cache
-def _built_in(*groups: tuple[str, str]) -> Values:
-    return _composed(dict(groups), None)
+def _from_groups(groups: Overrides, folder: str | None, cache: GroupCache | None = None) -> Values:
+    """Compose the groups. Hydra is slow, so built-in groups are cached even without a `cache`."""
+    if folder is None:
+        cache = _BUILT_IN_GROUPS
+    elif cache is None:  # the user's files may change between calls
+        cache = {}
+    if (key := (folder, *groups.items())) not in cache:
+        cache[key] = _composed(groups, folder)
+    return copy.deepcopy(cache[key])
 
 
 def _composed(groups: Overrides, folder: str | None) -> Values:
