@@ -17,6 +17,10 @@ from evaluation.statistics.per_dialogue import Means, Statistic
 
 SIGNIFICANT = 0.05  # the significance level
 FEWEST_DIALOGUES = 10  # resampling fewer dialogues gives no reliable variance
+# Two methods with the same seed share their data order and often their initial weights, so their scores may
+# correlate. Pairing them removes that shared variance, but halves the degrees of freedom. With fewer seeds
+# than this, the loss usually outweighs the gain. benchmarks/pairing.py measures both.
+FEWEST_PAIRED_SEEDS = 5
 _VARIANCE_CONFIDENCE = 0.75  # the level of a variance's upper confidence limit; see `Difference.tested`
 _UNBOUNDED = (-math.inf, math.inf)
 
@@ -123,15 +127,15 @@ class Estimate:
         """The 95% confidence interval."""
         return self.minus(Estimate(0, {}, np.zeros(1), self.dialogues)).interval
 
-    def minus(self, other: "Estimate", same_checkpoints: bool = False) -> Difference:
+    def minus(self, other: "Estimate", paired_by_seed: bool = False) -> Difference:
         """Return the gap to `other`, paired by dialogue.
 
-        Set `same_checkpoints` if both systems use the same trained models, as a model does with and without
-        kNN. The scores are then also paired by seed.
+        With `paired_by_seed`, which needs the same seeds on both sides, the variance between seeds is that
+        of each seed's gap. Otherwise each side adds the variance of its seeds' scores.
         """
         variances = [Variance(float(np.square(self.deviations - other.deviations).sum()), self.dialogues - 1)]
         samples = [list(side.by_seed.values()) for side in (self, other) if side.by_seed]
-        if same_checkpoints:
+        if paired_by_seed:
             samples = [[score - other.by_seed[seed] for seed, score in self.by_seed.items()]]
         if of_methods := all(len(sample) > 1 for sample in samples):
             variances += map(Variance.of_mean, samples)
@@ -152,7 +156,7 @@ def estimate(runs: Sequence[Statistic], seeds: Sequence[Hashable] = ()) -> Estim
 def compare_estimates(
     system: Estimate,
     baseline: Estimate,
-    same_checkpoints: bool = False,
+    paired_by_seed: bool = False,
     value_range: tuple[float, float] = _UNBOUNDED,
 ) -> Difference | None:
     """Return the gap on the examples that have a value in every run, or None if there are too few."""
@@ -162,7 +166,7 @@ def compare_estimates(
     )
     values = [np.concatenate(run.values) for run in (*system_runs, *baseline_runs)]
     if not (system_runs and baseline_runs and np.isnan(values).any()):
-        return replace(system.minus(baseline, same_checkpoints), limit=limit)
+        return replace(system.minus(baseline, paired_by_seed), limit=limit)
 
     is_graded = np.isfinite(values).all(axis=0)
     masks = np.split(is_graded, np.cumsum(list(map(len, system_runs[0].values)))[:-1])
@@ -184,7 +188,7 @@ def compare_estimates(
         return float(system_mean - np.nan_to_num(values[len(system_runs) :], nan=baseline_fill).mean())
 
     extremes = gap(lowest, highest), gap(highest, lowest)
-    return replace(system_graded.minus(baseline_graded, same_checkpoints), limit=limit, extremes=extremes)
+    return replace(system_graded.minus(baseline_graded, paired_by_seed), limit=limit, extremes=extremes)
 
 
 def holm(p_values: Sequence[float]) -> list[float]:

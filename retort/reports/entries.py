@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from evaluation.scores.baselines import BASELINES
+from evaluation.statistics.significance import FEWEST_PAIRED_SEEDS
 from retort.run.score_record import ScoreRecord, TaskRecord
 
 
@@ -111,7 +112,17 @@ class Entry:
         ]
 
     def is_paired_with(self, other: "Entry") -> bool:
-        """Return whether the two entries share their checkpoints, so that a test can pair them by seed."""
+        """Return whether a test of the two entries pairs their runs by seed.
+
+        The rule never looks at the scores, since choosing the test that gives the lower p-value would
+        inflate the rate of false positives.
+        """
+        has_same_seeds = set(self.seeds) == set(other.seeds)
+        has_enough_seeds = len(set(self.seeds)) >= FEWEST_PAIRED_SEEDS
+        return self.shares_checkpoints_with(other) or (has_same_seeds and has_enough_seeds)
+
+    def shares_checkpoints_with(self, other: "Entry") -> bool:
+        """Return whether the entries use the same trained models, as a model does with and without kNN."""
         models, other_models = (
             {(record.seed, record.model) for record in entry.records} for entry in (self, other)
         )

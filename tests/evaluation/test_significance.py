@@ -119,7 +119,7 @@ def test_seeds_alone_give_scipys_t_tests():
     one, other = (Estimate.of([mean_of([own] * 20) for own in side], 20, range(3)) for side in (ours, theirs))
     for found, expected in [
         (one.minus(other), stats.ttest_ind(ours, theirs, equal_var=False)),
-        (one.minus(other, same_checkpoints=True), stats.ttest_rel(ours, theirs)),
+        (one.minus(other, paired_by_seed=True), stats.ttest_rel(ours, theirs)),
     ]:
         assert (found.p_value, *found.interval) == pytest.approx(
             (expected.pvalue, *expected.confidence_interval())
