@@ -11,6 +11,10 @@ from scipy.special import stdtrit
 from evaluation.statistics.per_dialogue import Sums
 from evaluation.statistics.significance import FEWEST_DIALOGUES, SIGNIFICANT, Difference, Estimate, Variance
 
+# With thousands of tokens, even a rise in perplexity from 50.1 to 50.3 is significant. A model makes little
+# use of its context unless shuffling multiplies its perplexity by at least this much.
+SUBSTANTIAL_RATIO = 1.05
+
 
 def context_use(
     nll: np.ndarray, shuffled_nll: np.ndarray, tokens: np.ndarray, dialogues: np.ndarray

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from datamodules.settings import SPLIT_TITLES
 from evaluation.metric import Replies
 from evaluation.predictions import Prediction
+from evaluation.scores.context_use import SUBSTANTIAL_RATIO
 from evaluation.scores.perplexity import likelihood_statistics
 from evaluation.scores.subsets import by_task
 from evaluation.statistics.per_dialogue import statistic_to_json
@@ -80,16 +81,18 @@ def _normalised(text: str) -> list[str]:
 
 
 def publish_context_use(scores: Scores, by_task: Values) -> None:
-    """Publish how much shuffling the contexts raises perplexity. Warn if the rise is not significant."""
+    """Publish how much shuffling the contexts raises perplexity. Warn of a small or insignificant rise."""
     scores.stage_scores.summary["context"] = by_task
     for system in filter(uses_run_model, scores.predictions):
         for task, use in by_task.items():
             scores.stage_scores.about(system, task).diagnostics["context"] = use
-            if use.get("dialogues", use["n"]) >= FEWEST_DIALOGUES and use["ratio_interval"][0] <= 1:
-                text = (
-                    "The model shows no use of its context: shuffled contexts give about the same perplexity."
-                )
-                scores.warn("context", system, text, task)
+            if use.get("dialogues", use["n"]) < FEWEST_DIALOGUES:
+                continue
+            reason = "shuffled contexts give about the same perplexity"
+            if use["ratio_interval"][0] <= 1:
+                scores.warn("context", system, f"The model shows no use of its context: {reason}.", task)
+            elif use["ratio"] < SUBSTANTIAL_RATIO:
+                scores.warn("context", system, f"The model makes little use of its context: {reason}.", task)
 
 
 def publish_lengths(scores: Scores, counts: Values) -> None:

@@ -98,15 +98,22 @@ def test_a_few_dialogues_give_no_verdict_and_no_p(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("low", "claim"),
+    ("ratio", "low", "claim"),
     [
-        (1.1, "tiny uses the dialogue context†"),
-        (0.99, "tiny shows no significant use of the dialogue context†"),
+        (1.2, 1.1, "tiny uses the dialogue context†"),
+        (1.2, 0.99, "tiny shows no significant use of the dialogue context†"),
+        (1.004, 1.003, "tiny makes little use of the dialogue context†"),
     ],
 )
-def test_the_terminal_opens_with_the_findings(run, low, claim):
-    context = {"n": 90, "dialogues": 20, "subset": "novel", "ratio": 1.2, "ratio_interval": [low, 1.44 / low]}
-    context |= {"perplexity": 20, "shuffled_perplexity": 24}
+def test_the_terminal_opens_with_the_findings(run, ratio, low, claim):
+    context = {
+        "n": 90,
+        "dialogues": 20,
+        "subset": "novel",
+        "perplexity": 20,
+        "shuffled_perplexity": 20 * ratio,
+    }
+    context |= {"ratio": ratio, "ratio_interval": [low, ratio**2 / low]}
     write_json(run.metrics, read_json(run.metrics) | {"context": {"en-en": context}})
     output = io.StringIO()
     print_summary(run, Console(file=output, width=80))
