@@ -23,5 +23,6 @@ command:
   - ${interpreter}
   - ${program}
   - logger=wandb
+  - data.evaluate_on=valid
   - knn=none
   - ${args_no_hyphens}

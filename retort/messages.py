@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 _NOTICE_PACKAGES = ("datamodules.", "retrieval.", "retort.tracking.")
 _LOG_LABELS = {logging.INFO: "Note: ", logging.WARNING: "Warning: "}  # mark the notices in a log file
 _SHOWN_NOTICES = "RETORT_SHOWN_NOTICES"  # the environment variable that `sharing_notices` gives to workers
+# A sweep sets this environment variable for its workers, so that nobody chooses settings by test scores.
+HIDES_TEST_SCORES = "RETORT_HIDES_TEST_SCORES"
 
 
 def as_notice(key: str = "") -> dict[str, str]:
@@ -58,6 +60,11 @@ def claim_notice(key: str) -> bool:
     except OSError as error:  # on a full disk, repeating a notice is better than hiding it
         return not isinstance(error, FileExistsError)
     return True
+
+
+def shows_scores(split: str) -> bool:
+    """Return whether this worker may print its scores on this split."""
+    return split != "test" or HIDES_TEST_SCORES not in os.environ
 
 
 class _Terminal(logging.Handler):

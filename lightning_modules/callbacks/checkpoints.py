@@ -112,7 +112,8 @@ class LastCheckpoint(Callback):
 class Checkpoints(LastCheckpoint):
     """Extends `LastCheckpoint` to save the best validated weights and to stop early."""
 
-    save_best: Callable[[int], None]  # writes best.ckpt, given the current step
+    # Writes best.ckpt, given the current step and the logged values of its validation.
+    save_best: Callable[[int, Mapping[str, Any]], None]
     monitor: Monitor
     phase: int = 0  # the index of the training phase, for a method that trains in several fits
     # The best score so far, the validations since that score, and whether the phase has ended.
@@ -160,7 +161,7 @@ class Checkpoints(LastCheckpoint):
         improved = not chooses or progress["best"] is None or sign * value > sign * progress["best"]
         if improved:
             progress.update(best=value, waited=0)
-            ranks.on_first(lambda: self.save_best(step))
+            ranks.on_first(lambda: self.save_best(step, figures))
         else:
             progress["waited"] += 1
         note = ", the best so far" if improved and chooses else ""
@@ -170,7 +171,7 @@ class Checkpoints(LastCheckpoint):
         if trainer.global_step == self.saved_step:
             return  # the time limit was reached before the first step
         if self.progress["best"] is None:  # a callback stopped fit before the first validation
-            ranks.on_first(lambda: self.save_best(trainer.global_step))
+            ranks.on_first(lambda: self.save_best(trainer.global_step, {}))
         self.progress["finished"] = True
         self._save_last(trainer, due=True)
 

@@ -1,5 +1,6 @@
 """`retort eval`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -17,18 +18,13 @@ def evaluate(
 ) -> None:
     """Test a trained model again with different decode, knn, rerank or metrics settings.
 
-    The results go into a new run folder.
+    The results go into a new run folder. To choose such settings, add data.evaluate_on=valid.
 
     Example: retort eval runs/mbart knn=paper decode=beam run_dir=runs/paper
     """
-    from retort.config.overrides import expand_sweep, parse_overrides
-    from retort.launch.planning import evaluation_job
+    from retort.config.overrides import parse_overrides
+    from retort.launch.planning import command_jobs, evaluation_job
     from retort.launch.queue import run_jobs
 
-    overrides = parse_overrides(settings or [])
-    sweep = expand_sweep(overrides) if multirun else [(overrides, "")]
-    raise typer.Exit(
-        run_jobs(
-            [evaluation_job(run, job_overrides, label, config_dir) for job_overrides, label in sweep], jobs
-        )
-    )
+    make_job = partial(evaluation_job, run, config_dir=config_dir)
+    raise typer.Exit(run_jobs(command_jobs(parse_overrides(settings or []), multirun, make_job), jobs))

@@ -1,5 +1,6 @@
 """`retort train`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -16,7 +17,9 @@ Settings = Annotated[
 Sweep = Annotated[
     bool,
     typer.Option(
-        "--multirun", "-m", help="Run a sweep: one job for each combination of comma-separated values."
+        "--multirun",
+        "-m",
+        help="Run a sweep: one job per combination of comma-separated values, ranked on validation data.",
     ),
 ]
 Jobs = Annotated[
@@ -49,13 +52,12 @@ def train(
     """
     import yaml
 
-    from retort.config.overrides import expand_sweep, parse_overrides
-    from retort.launch.planning import training_job
+    from retort.config.overrides import parse_overrides
+    from retort.launch.planning import command_jobs, training_job
     from retort.launch.queue import run_jobs
 
-    overrides = parse_overrides(settings or [])
-    sweep = expand_sweep(overrides) if multirun else [(overrides, "")]
-    planned = [training_job(job_overrides, label, config_dir, config_file) for job_overrides, label in sweep]
+    make_job = partial(training_job, config_dir=config_dir, config_file=config_file)
+    planned = command_jobs(parse_overrides(settings or []), multirun, make_job)
     if show_config:
         typer.echo(yaml.safe_dump_all([job.values for job in planned], sort_keys=False, allow_unicode=True))
         return

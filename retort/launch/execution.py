@@ -11,7 +11,7 @@ from rich.console import Console
 from lightning_modules.training import ranks
 from lightning_modules.training.memory import least_memory
 from retort.config.targets import make_metrics
-from retort.messages import as_notice
+from retort.messages import as_notice, shows_scores
 from retort.pipeline.devices import place_on
 from retort.pipeline.runner import Runner
 from retort.pipeline.stages.plan import plan
@@ -47,7 +47,11 @@ def execute(folder: RunFolder, device: torch.device, reuse_from: Sequence[Path] 
             ranks.on_first(partial(runner.take_over, open_run(earlier)))
         runner.execute()
     if ranks.rank() == 0:
-        print_summary(folder, Console())
+        if shows_scores(run.evaluated_split):
+            print_summary(folder, Console())
+        else:
+            for note in run.notes:
+                log.info("Note: %s", note, extra=as_notice())
         log.info("Report: %s", folder.report)
         if run.config.data.name == "demo":
             log.info(

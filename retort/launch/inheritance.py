@@ -12,7 +12,15 @@ from retort.run.folder import RunFolder
 from retort.run.origin import describe_data
 
 # The entries of run.json that describe the trained model.
-_MODEL_RECORD_KEYS = ("own_generator", "model_commit", "precision", "training", "fixed_cuts")
+_MODEL_RECORD_KEYS = (
+    "own_generator",
+    "model_commit",
+    "precision",
+    "training",
+    "validation",
+    "validation_tokens",
+    "fixed_cuts",
+)
 
 
 def inherit(job: Job, folder: RunFolder) -> Values:

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from conf.schema import FREE_ON_RESUME
 from datamodules.audit.audited import AuditedCorpus
 from retort.config import targets
 from retort.config.composition import compose_config
-from retort.config.overrides import Overrides, unquoted
+from retort.config.overrides import Overrides, expand_sweep, unquoted
 from retort.config.values import Values, is_under, set_value
 from retort.launch.other_corpus import (
     corpus_overrides,
@@ -44,11 +44,24 @@ class Job:
     earlier_config: str | None = None  # a resumed run's config.yaml, set when its folder is locked
     earlier_stages: Values | None = None  # that run's finished stages at the same moment
     siblings: Sequence[Path] = ()  # other runs of the same model
+    swept: str = ""  # the job's values of a sweep's settings, apart from the seed, such as `optim.lr=0.01`
 
     @property
     def reuse_from(self) -> list[Path]:
         """The runs whose results this job reuses, where the fingerprints match."""
         return [*([self.parent.folder.path] if self.parent else []), *self.siblings]
+
+
+def command_jobs(
+    overrides: Overrides, is_sweep: bool, make_job: Callable[[Overrides, str], Job]
+) -> list[Job]:
+    """Return a command's job, or each job of its sweep. `make_job` gets a job's overrides and its label."""
+    sweep = expand_sweep(overrides) if is_sweep else [(overrides, "")]
+    keys = [key for key in overrides if key != "seed" and len({chosen[key] for chosen, _ in sweep}) > 1]
+    return [
+        replace(make_job(chosen, label), swept=" ".join(f"{key}={unquoted(chosen[key])}" for key in keys))
+        for chosen, label in sweep
+    ]
 
 
 def training_job(overrides: Overrides, label: str, config_dir: Path | None, config_file: Path | None) -> Job:

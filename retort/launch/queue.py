@@ -14,11 +14,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rich.console import Console
+
 from retort.config.values import Values
 from retort.launch.locking import claimed, undo_claim
 from retort.launch.planning import Job
-from retort.messages import sharing_notices
+from retort.messages import HIDES_TEST_SCORES, sharing_notices
 from retort.pipeline.cluster import external_launcher
+from retort.reports.ranking import print_ranking
 from retort.run.folder import RunFolder
 from retort_core.errors import INTERRUPTED, USER_ERROR, UserError
 from retort_core.terminal import notices
@@ -35,7 +38,7 @@ class _Worker:
 
 
 def run_jobs(jobs: list[Job], at_once: int = 1) -> int:
-    """Run every job, even if some fail. Return the first non-zero exit code, or 0."""
+    """Run every job, even if some fail, and rank a sweep. Return the first non-zero exit code, or 0."""
     if external_launcher():
         if len(jobs) > 1:
             raise UserError(f"Under {external_launcher()}, start each job of a sweep by itself.")
@@ -46,10 +49,15 @@ def run_jobs(jobs: list[Job], at_once: int = 1) -> int:
     share_terminal = len(jobs) > 1 and len(environments) == 1  # parallel jobs print to their console.log
     with ExitStack() as stack:
         variables = stack.enter_context(sharing_notices()) if share_terminal else {}
+        if any(job.swept for job in jobs):
+            variables[HIDES_TEST_SCORES] = "1"
         environments = [environment | variables for environment in environments]
-        codes = Queue([[job] for job in jobs], environments, keeps_failed=len(jobs) > 1).run()
+        queue = Queue([[job] for job in jobs], environments, keeps_failed=len(jobs) > 1)
+        codes = queue.run()
     if len(jobs) > 1:
         log.info("%d of %d jobs finished.", codes.count(0), len(jobs))
+        if queue.finished and not queue.stopping:
+            print_ranking(queue.finished, Console())
     return next((code for code in codes if code), INTERRUPTED if len(codes) < len(jobs) else 0)
 
 
@@ -81,6 +89,7 @@ class Queue:
         self.chains: dict[int, Iterator[Job]] = {}
         self.running: dict[int, _Worker] = {}
         self.codes: list[int] = []
+        self.finished: dict[str, list[Path]] = {}  # the finished runs, by their values of `Job.swept`
         self.stopping = False
 
     def run(self) -> list[int]:
@@ -158,6 +167,8 @@ class Queue:
                 "Stopped. To continue: retort train resume=true run_dir=%s", shlex.quote(str(folder.path))
             )
         worker.claim.close()
+        if code == 0 and not worker.job.values["trainer"]["fast_dev_run"]:
+            self.finished.setdefault(worker.job.swept, []).append(folder.path)
         self.codes.append(128 - code if code < 0 else code)
 
 

@@ -170,6 +170,15 @@ def test_the_logged_model_replies_and_holds_no_dialogues(runs, tmp_path):
     assert downloaded.candidates([["Hi"]], 2) == original.candidates([["Hi"]], 2)
 
 
+def test_a_run_of_the_sweep_file_logs_only_validation_scores(own_environment, tmp_path, without_report):
+    spec = yaml.safe_load((ROOT / "conf" / "wandb_sweep.yaml").read_text())
+    folder = train_here(tmp_path / "run", *QUICK, *(word for word in spec["command"] if word[0] != "$"))
+    history = values(item for record in of_kind(folder, "history") for item in record.item)
+    names = {*history, *values(item for record in of_kind(folder, "summary") for item in record.update)}
+    assert "valid/model/en-en/all/bleu2" in names and any(name.startswith("valid/replies") for name in names)
+    assert [name for name in names if name.startswith(("test/", "context/"))] == []
+
+
 def test_a_sweep_agents_run_logs_the_sweeps_metric_and_all_that_the_dashboard_shows(
     own_environment, tmp_path, without_report
 ):
@@ -179,7 +188,8 @@ def test_a_sweep_agents_run_logs_the_sweeps_metric_and_all_that_the_dashboard_sh
     words += create_sweep_command_args({"args": drawn})[spec["command"][-1].strip("${}")]
     for key, value in {"SWEEP_ID": "sweep1", "RUN_ID": "chosen", "PROJECT": "theirs"}.items():
         own_environment.setenv(f"WANDB_{key}", value)
-    folder = train_here(tmp_path / "run", *words, "model=hdld", "knn=tuned", "trainer.val_replies=2")
+    words += ["model=hdld", "knn=tuned", "trainer.val_replies=2", "data.evaluate_on=test"]
+    folder = train_here(tmp_path / "run", *words)
 
     run = of_kind(folder, "run")[0]
     assert (run.run_id, run.sweep_id, run.project) == ("chosen", "sweep1", "theirs")

@@ -14,6 +14,7 @@ from evaluation.metrics import SubsetScores
 from evaluation.scores.catalogue import METRICS
 from lightning_modules.callbacks.scores import TestScores, subset_scores
 from lightning_modules.training import ranks
+from retort.messages import shows_scores
 from retort.pipeline.devices import advising_on_memory
 from retort.pipeline.loaded_model import loaded_model
 from retort.pipeline.trainers import make_trainer
@@ -90,6 +91,6 @@ class SystemScores(TestScores):
             logged = trainer.callback_metrics.items()
             if by_task := [float(score) for key, score in logged if key.endswith(f"/novel/{name}")]:
                 shown.append(f"{METRICS[name].title} {fmean(by_task):.2f}")
-        if shown:
+        if shown and shows_scores(self.split):
             verb = "Validated" if self.split == "valid" else "Tested"
             log.info("%s %s: %s (novel examples, mean over tasks).", verb, self.system, ", ".join(shown))

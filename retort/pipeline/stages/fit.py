@@ -10,6 +10,7 @@ from retort.config.targets import imported, input_files, target_name
 from retort.config.values import Values, is_under
 from retort.pipeline.stages.prepare import training_data_keys
 from retort.run.inputs import pretrained_hashes
+from retort.run.publishing import Scores
 from retort.run.run import Run
 from retort.run.stage import Stage
 from retort_core.errors import DivergenceError, UserError
@@ -90,3 +91,8 @@ class Fit(Stage):
             if ranks.rank() == 0:
                 run.update(diverged=True)
             raise
+
+    def publish(self, run: Run, scores: Scores) -> None:
+        """Add the step and the validation scores of best.ckpt to metrics.json, if training recorded them."""
+        if "validation" in run.record:
+            scores.stage_scores.summary["validation"] = run.record["validation"]

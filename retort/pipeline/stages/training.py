@@ -6,10 +6,11 @@ the part that produces replies, and is what best.ckpt stores.
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
@@ -33,11 +34,14 @@ from retort.pipeline.devices import advising_on_memory
 from retort.pipeline.stages.generator_checks import check_after_fit, check_before_fit, probe_batch
 from retort.pipeline.trainers import make_trainer
 from retort.run.run import Run
+from retort.run.score_record import short_hash
 from retort.tracking.curves import CurvesLogger
 from retort_core.errors import UserError
 from retort_core.hub import commit_of
 
 log = logging.getLogger(__name__)
+
+_HASHED_RESPONSES = 200  # per task, which is enough to tell two tokenizers apart
 
 
 def check_training(values: Values) -> None:
@@ -56,6 +60,13 @@ def check_training(values: Values) -> None:
             raise UserError(
                 f"trainer.monitor={name} is a costly metric, which validation skips. Choose another metric."
             )
+
+
+def _validation_scores(logged: Mapping[str, Any]) -> dict[str, float]:
+    """Return the validation scores among a Trainer's logged values, without the prefix of their names."""
+    prefix = validation_key("")
+    scores = {key.removeprefix(prefix): float(logged[key]) for key in logged if key.startswith(prefix)}
+    return {name: round(score, 4) for name, score in sorted(scores.items()) if math.isfinite(score)}
 
 
 class Training:
@@ -91,6 +102,15 @@ class Training:
     def probe(self) -> Batch:
         """A small validation batch, for checking that the saved generator equals the trained one."""
         return probe_batch(self.data)
+
+    @cached_property
+    def _validation_tokens(self) -> str:
+        """A hash of some validation responses' tokens. Perplexities are comparable only if it is equal."""
+        split, tokenizer = self.data.encoded("valid"), self.data.tokenizer
+        batches = (split.batch(rows[:_HASHED_RESPONSES]) for rows in split.examples.rows_by_task().values())
+        return short_hash(
+            list(map(tokenizer.piece, batch.forward.target.tokens.tolist())) for batch in batches
+        )
 
     def _pinned_commit(self) -> str | None:
         """Record a Hub model's commit, so that a resume loads the same files after its branch has moved."""
@@ -202,9 +222,11 @@ class Training:
         steps = phase.max_steps or settings.steps(per_epoch)
         self._announce(phase, steps, per_epoch)
 
-        def save_best(step: int) -> None:
+        def save_best(step: int, figures: Mapping[str, Any]) -> None:
             if is_last:
                 self._save_generator(step)
+                validation = {"step": step, **_validation_scores(figures)}
+                self.run.update(validation=validation, validation_tokens=self._validation_tokens)
             else:
                 write_checkpoint(self._best_checkpoint(number), {"state_dict": method.state_dict()})
 

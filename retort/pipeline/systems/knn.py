@@ -69,9 +69,8 @@ class Knn(GeneratorSystem, Wrapper):
         check_index(config.knn, torch.device(self.run.device), mixer.k)
         stored_tasks(config.knn, config.data)
         hashes = self.run.record.get("data", {}).get("hashes", {})
-        for split in (
-            ("valid", self.run.evaluated_split) if mixer.needs_tuning else (self.run.evaluated_split,)
-        ):
+        evaluated = self.run.evaluated_split
+        for split in ("valid", evaluated) if mixer.needs_tuning else (evaluated,):
             if hashes and hashes[split] == hashes["train"]:
                 raise UserError(
                     f"The {split} split is the training split, so each kNN query would find itself. "
