@@ -6,7 +6,7 @@ Earlier releases left most of the request's settings out of the cache key. Their
 
 import json
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from retort_core.files import read_json, text_hash, write_json
 
@@ -14,9 +14,17 @@ Messages = list[dict[str, str]]
 Settings = dict[str, Any]  # the fields of a request, other than the model and the messages
 
 
+class Question(NamedTuple):
+    """The parts of a request that differ from call to call."""
+
+    messages: Messages
+    seed: int | None = None  # for sampling; the same messages get a separate answer for each seed
+
+
 class Answer(TypedDict):
     text: str
     tokens: list[Any]  # each token, with the most likely alternatives and their log-probabilities
+    log_probability: NotRequired[float]  # of the whole answer, if the server gave log-probabilities
     truncated: NotRequired[bool]  # whether the answer reached the token limit
     refusal: NotRequired[str]  # why the server gave no text
 
@@ -39,7 +47,7 @@ class ChatCache:
         if self.accepted_file.is_file():
             self.accepted = read_json(self.accepted_file)
 
-    def find(self, question: Messages, settings: Settings) -> Path | None:
+    def find(self, question: Question, settings: Settings) -> Path | None:
         """Return the file of the cached answer to this question under these settings, if there is one."""
         if (path := self._path(question, settings)).is_file():
             return path
@@ -53,11 +61,11 @@ class ChatCache:
         is_same = "logprobs" in settings if read_json(path)["tokens"] else not self.accepted["gives_logprobs"]
         return path if is_same else None
 
-    def has_legacy_answer(self, question: Messages) -> bool:
+    def has_legacy_answer(self, question: Question) -> bool:
         """Return whether an earlier release cached an answer to this question."""
         return not self.extra_body and self._legacy_path(question).is_file()
 
-    def store(self, question: Messages, settings: Settings, answer: Answer) -> None:
+    def store(self, question: Question, settings: Settings, answer: Answer) -> None:
         write_json(self._path(question, settings), answer, indent=None)
 
     def accept(self, settings: Settings, answer: Answer) -> None:
@@ -66,11 +74,13 @@ class ChatCache:
             self.accepted = Accepted(settings=settings, gives_logprobs=bool(answer["tokens"]))
             write_json(self.accepted_file, self.accepted)
 
-    def _path(self, question: Messages, settings: Settings) -> Path:
-        return self._file(_hash([*self.server, settings | self.extra_body, question]))
+    def _path(self, question: Question, settings: Settings) -> Path:
+        seed = {} if question.seed is None else {"seed": question.seed}
+        return self._file(_hash([*self.server, settings | self.extra_body | seed, question.messages]))
 
-    def _legacy_path(self, question: Messages) -> Path:
-        return self._file(text_hash(json.dumps([*self.server, self.requested["max_tokens"], question])))
+    def _legacy_path(self, question: Question) -> Path:
+        key = [*self.server, self.requested["max_tokens"], question.messages]
+        return self._file(text_hash(json.dumps(key)))
 
     def _file(self, name: str) -> Path:
         return self.folder / name[:2] / f"{name[2:]}.json"

@@ -8,63 +8,90 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from threading import Event, Lock
-from typing import Any
+from typing import Any, Protocol
+from urllib.parse import urlsplit
 
 import openai
 from openai.types.chat import ChatCompletion
 from rich.progress import track
 
-from evaluation.learned.chat_cache import Answer, ChatCache, Messages, Settings
-from retort_core.errors import UserError
+from evaluation.learned.chat_cache import Answer, ChatCache, Question, Settings
+from retort_core.errors import UserError, require
 from retort_core.files import read_json
 from retort_core.terminal import notices
 
 log = logging.getLogger(__name__)
 
+VARYING_SEED = "varies"  # as the value of the setting `seed`, this sends each question's seed
+
 _KEY_VARIABLE = "OPENAI_API_KEY"
 _COMMON_TOP_LOGPROBS_CAP = 5
 _MAX_REFUSED_PROBES = 20
 _REFUSALS = (400, 413, 422)  # the statuses that reject one request, not the API key or the model's name
+_FAILED_ENDINGS = ("content_filter", "error", "abort")  # values of `finish_reason`
 _UNSUPPORTED = re.compile(r"support|unknown|unexpected|unrecogni|deprecat|not (allowed|permitted)")
 _RESUME_HINT = " The answers so far are kept in the cache. Run the same command again to continue."
+
+
+class ServerOptions(Protocol):
+    """The settings that say how to call a server."""
+
+    url: str | None  # the server's base URL
+    concurrency: int  # the number of calls that run in parallel
+    timeout: float  # the time limit of one call, in seconds
+    retries: int  # how often a call is retried after a rate limit, a timeout or a server error
+    extra_body: Settings  # additional fields, which are always sent unchanged
+
+
+def check_server_options(options: ServerOptions, section: str) -> None:
+    """Raise a UserError for a bad option. `section` is the options' place in the config, such as `model`."""
+    url = options.url or ""
+    if "@" in url or "?" in url:  # the URL is saved with the run; the message must not quote it either
+        raise UserError(f"{section}.url must hold no password or query. Put the API key in {_KEY_VARIABLE}.")
+    require(_is_http_address(url), f"{section}.url", url, "an address such as http://localhost:8080/v1")
+    for name in ("concurrency", "timeout"):
+        require(getattr(options, name) > 0, f"{section}.{name}", getattr(options, name), "above 0")
+    require(options.retries >= 0, f"{section}.retries", options.retries, "0 or more")
+    for name in ("model", "messages", "stream"):
+        if name in options.extra_body:
+            raise UserError(f"{section}.extra_body cannot set {name}. Remove that key.")
+
+
+def _is_http_address(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
 
 
 class ChatClient:
     """A client for one model on one server.
 
     Args:
-        url: The server's base URL.
+        options: The server's options, which must have passed `check_server_options`.
         model: The model's name on the server.
         settings: The request's fields, including `max_tokens`. If the server refuses a field, the client
-            falls back to a request that changes or omits that field.
-        extra_body: Additional fields, which are always sent unchanged and override `settings`.
+            falls back to a request that changes or omits that field. `options.extra_body` overrides these.
         cache: The folder of cached answers.
-        concurrency: The number of calls that run in parallel.
-        timeout: The time limit of one call, in seconds.
-        retries: How often a call is retried after a rate limit, a timeout or a server error.
     """
 
-    def __init__(
-        self,
-        url: str,
-        model: str,
-        settings: Settings,
-        *,
-        extra_body: Settings,
-        cache: Path,
-        concurrency: int,
-        timeout: float,
-        retries: int,
-    ) -> None:
-        self.url, self.model, self.extra_body, self.concurrency = url, model, extra_body, concurrency
+    def __init__(self, options: ServerOptions, model: str, settings: Settings, cache: Path) -> None:
+        assert options.url  # without a URL, the openai library would choose a server
+        self.url, self.model = options.url, model
+        self.extra_body, self.concurrency = options.extra_body, options.concurrency
         self.key = os.environ.get(_KEY_VARIABLE, "").strip()  # the API key
         if not (self.key.isascii() and self.key.isprintable()):  # the client's error would quote the key
             raise UserError(f"{_KEY_VARIABLE} contains an invalid character, such as a line break.")
-        # The client requires a key, even though a local server needs none.
         self.client = openai.OpenAI(
-            base_url=url, api_key=self.key or "none", timeout=timeout, max_retries=retries
+            base_url=self.url,
+            api_key=self.key or "none",  # the library requires a key, even though a local server needs none
+            timeout=options.timeout,
+            max_retries=options.retries,
+            # A redirect would send the dialogues to an address that the user did not give.
+            http_client=openai.DefaultHttpxClient(follow_redirects=False),
         )
-        self.cache = ChatCache(cache, url, model, settings, extra_body)
+        self.cache = ChatCache(cache, self.url, model, settings, self.extra_body)
         self.settings = self.cache.accepted["settings"] if self.cache.accepted else settings
         self._refusals: dict[str, str] = {}  # not cached on disk, since a server's limits may be raised
         self._lock = Lock()
@@ -74,8 +101,8 @@ class ChatClient:
         """The settings that are sent with each question, after any fallbacks."""
         return self.settings | self.extra_body
 
-    def announce(self, questions: Sequence[Messages]) -> None:
-        """Log how many calls these questions need, before any call is paid for."""
+    def announce(self, questions: Sequence[Question]) -> int:
+        """Log and return how many calls these questions need, before any call is paid for."""
         if count := len(self._unanswered(questions)):
             log.info("Making %s calls to %s at %s.", f"{count:,}", self.model, self.url)
             log.info("Sending %s.", json.dumps(self.sent))
@@ -84,8 +111,9 @@ class ChatClient:
                     "The server refused the default settings earlier. To try them again, delete %s.",
                     self.cache.accepted_file,
                 )
+        return count
 
-    def ask(self, questions: Sequence[Messages]) -> None:
+    def ask(self, questions: Sequence[Question]) -> None:
         """Fetch the answers that are not cached, all with the same settings."""
         refused_before = len(self._refusals)
         while unanswered := self._unanswered(questions):  # repeats if a fallback has changed the settings
@@ -95,7 +123,7 @@ class ChatClient:
                 "%s refused %s calls. The first error was: %s", self.url, f"{len(refusals):,}", refusals[0]
             )
 
-    def answers(self, questions: Sequence[Messages]) -> list[Answer]:
+    def answers(self, questions: Sequence[Question]) -> list[Answer]:
         """Return each question's answer. A question that the server refuses or filters gets a `refusal`."""
         self.ask(questions)
         return [
@@ -105,7 +133,7 @@ class ChatClient:
             for question in questions
         ]
 
-    def _unanswered(self, questions: Sequence[Messages]) -> list[Messages]:
+    def _unanswered(self, questions: Sequence[Question]) -> list[Question]:
         distinct = {json.dumps(question): question for question in questions}
         new = [
             question
@@ -122,10 +150,10 @@ class ChatClient:
             return self._unanswered(questions)
         return new
 
-    def _ask_all(self, questions: Sequence[Messages]) -> None:
+    def _ask_all(self, questions: Sequence[Question]) -> None:
         stopped = Event()
 
-        def ask(question: Messages) -> None:
+        def ask(question: Question) -> None:
             try:
                 if not stopped.is_set():
                     self._ask(question)
@@ -136,13 +164,13 @@ class ChatClient:
         with ThreadPoolExecutor(self.concurrency) as pool:
             try:
                 calls = as_completed([pool.submit(ask, question) for question in questions])
-                quiet = not notices.is_terminal
+                quiet = len(questions) == 1 or not notices.is_terminal
                 for call in track(calls, "Asking", len(questions), console=notices, disable=quiet):
                     call.result()
             finally:
                 stopped.set()
 
-    def _ask(self, question: Messages) -> None:
+    def _ask(self, question: Question) -> None:
         settings = self.settings
         try:
             answer = self._call(question, settings)
@@ -164,12 +192,14 @@ class ChatClient:
             if settings == self.settings:
                 self.cache.accept(settings, answer)
 
-    def _call(self, question: Any, settings: Settings) -> Answer:
+    def _call(self, question: Question, settings: Settings) -> Answer:
+        if settings.get("seed") == VARYING_SEED:
+            settings = settings | {"seed": question.seed}
         try:
             completion = self.client.chat.completions.create(
-                model=self.model, messages=question, extra_body=settings | self.extra_body
+                model=self.model, messages=question.messages, extra_body=settings | self.extra_body
             )
-            if completion.choices and completion.choices[0].message:
+            if _has_answer(completion):
                 return _answer(completion)
             return Answer(text="", tokens=[], refusal=self._no_message(completion))
         except openai.APITimeoutError:
@@ -208,8 +238,9 @@ def _fallback(settings: Settings, complaint: str) -> Settings | None:
         if may_be_capped and settings.get("top_logprobs", 0) > _COMMON_TOP_LOGPROBS_CAP:
             return settings | {"top_logprobs": _COMMON_TOP_LOGPROBS_CAP}
         return without("logprobs", "top_logprobs")
-    if "temperature" in settings and "temperature" in words:
-        return without("temperature")
+    for name in ("top_k", "top_p", "seed", "temperature"):
+        if name in settings and name in words:
+            return without(name)
     # An error about a long prompt also names max_tokens, so the error must also say "unsupported" or the
     # like. The limit is renamed but never dropped, since it caps the cost.
     if "max_tokens" in settings and "max_tokens" in words and is_unsupported:
@@ -217,8 +248,32 @@ def _fallback(settings: Settings, complaint: str) -> Settings | None:
     return None
 
 
+def is_unfinished_thought(answer: Answer) -> bool:
+    """Return whether the answer was truncated during the model's thinking.
+
+    A server either leaves the thinking out of the text, or starts the text with it.
+    """
+    return answer.get("truncated", False) and not text_after_thought(answer)
+
+
+def text_after_thought(answer: Answer) -> str:
+    """Return the answer's text without any opening thought, which is reasoning between `<think>` tags."""
+    text = answer["text"].strip()
+    return text.partition("</think>")[2].strip() if text.startswith("<think>") else text
+
+
+def _has_answer(completion: ChatCompletion) -> bool:
+    """Return False if the server filtered the call, or the model refused it or failed partway."""
+    if not completion.choices or not (choice := completion.choices[0]).message:
+        return False
+    # The content is also null if a model spends all of its tokens on thinking. That answer has been paid for.
+    has_content = choice.message.content is not None or choice.finish_reason == "length"
+    return has_content and choice.finish_reason not in _FAILED_ENDINGS
+
+
 def _answer(completion: ChatCompletion) -> Answer:
     choice = completion.choices[0]
+    positions = (choice.logprobs and choice.logprobs.content) or ()
     tokens = [
         [
             position.token,
@@ -228,11 +283,14 @@ def _answer(completion: ChatCompletion) -> Answer:
                 if _is_possible(option)
             ],
         ]
-        for position in (choice.logprobs and choice.logprobs.content) or ()
+        for position in positions
     ]
-    return Answer(
-        text=choice.message.content or "", tokens=tokens, truncated=choice.finish_reason == "length"
-    )
+    # JSON can hold half of a surrogate pair, which no UTF-8 file can store.
+    text = (choice.message.content or "").encode(errors="replace").decode()
+    answer = Answer(text=text, tokens=tokens, truncated=choice.finish_reason == "length")
+    if positions:
+        answer["log_probability"] = sum(position.logprob for position in filter(_is_possible, positions))
+    return answer
 
 
 def _is_possible(token: Any) -> bool:

@@ -4,10 +4,9 @@ import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import urlsplit
 
-from evaluation.learned.chat_cache import Answer, Messages
-from evaluation.learned.chat_server import ChatClient
+from evaluation.learned.chat_cache import Messages, Question
+from evaluation.learned.chat_server import ChatClient, check_server_options, is_unfinished_thought
 from evaluation.learned.rubric import RUBRICS, grade_in, messages
 from evaluation.metric import Metric, Replies
 from evaluation.predictions import Prediction
@@ -42,15 +41,11 @@ class LlmJudge(Metric):
                 "metrics.llm_judge.model to a model on that server. The contexts and replies will be sent "
                 "there."
             )
-        _check_url(options.url)
+        check_server_options(options, "metrics.llm_judge")
         require_choice("metrics.llm_judge.criterion", options.criterion, RUBRICS)
-        for name in ("context_turns", "max_tokens", "concurrency", "timeout"):
+        for name in ("context_turns", "max_tokens"):
             value = getattr(options, name)
             require(value > 0, f"metrics.llm_judge.{name}", value, "above 0")
-        require(options.retries >= 0, "metrics.llm_judge.retries", options.retries, "0 or more")
-        for name in ("model", "messages", "stream"):
-            if name in options.extra_body:
-                raise UserError(f"metrics.llm_judge.extra_body cannot set {name}. Remove that key.")
         self.criterion, self.turns = RUBRICS[options.criterion], options.context_turns
         self.title = f"LLM-{options.criterion}"
         asked = [messages(self.criterion, [], ""), self.turns, options.max_tokens]
@@ -61,16 +56,7 @@ class LlmJudge(Metric):
             "temperature": 0,
             "max_tokens": options.max_tokens,
         }
-        self.server = ChatClient(
-            options.url,
-            options.model,
-            self.requested,
-            extra_body=options.extra_body,
-            cache=cache_folder() / "llm_judge",
-            concurrency=options.concurrency,
-            timeout=options.timeout,
-            retries=options.retries,
-        )
+        self.server = ChatClient(options, options.model, self.requested, cache_folder() / "llm_judge")
         self.identity, self.has_graded = self._identity(), False
 
     def prepare(self, rows: Sequence[Prediction]) -> None:
@@ -81,7 +67,7 @@ class LlmJudge(Metric):
         self._ask(questions)
         return list(map(grade_in, self.server.answers(questions)))
 
-    def _ask(self, questions: Sequence[Messages]) -> None:
+    def _ask(self, questions: Sequence[Question]) -> None:
         self.server.announce(questions)
         if questions and not self.has_graded:
             self._require_a_grade(questions)
@@ -95,14 +81,14 @@ class LlmJudge(Metric):
             return self.rubric
         return f"{self.rubric}, sent {json.dumps(self.server.sent, sort_keys=True)}"
 
-    def _require_a_grade(self, questions: Sequence[Messages]) -> None:
+    def _require_a_grade(self, questions: Sequence[Question]) -> None:
         """Try a sample of the questions first, to avoid paying for all of them if no grades come back."""
         sample = questions[:: max(1, len(questions) // _TRIAL_CALLS)][:_TRIAL_CALLS]
         for count in (_FIRST_CALLS, _TRIAL_CALLS):
             answers = self.server.answers(sample[:count])
             if any(grade_in(answer) is not None for answer in answers):
                 return
-            if all(map(_ends_while_thinking, answers)):
+            if all(map(is_unfinished_thought, answers)):
                 break
         given = [answer for answer in answers if "refusal" not in answer]
         if not given:
@@ -115,33 +101,11 @@ class LlmJudge(Metric):
             f"{self.requested['max_tokens']}. Raise it, or turn thinking off in metrics.llm_judge.extra_body."
         )
 
-    def _questions(self, rows: Iterable[Prediction]) -> list[Messages]:
-        return [messages(self.criterion, self._context(row), row.prediction) for row in rows]
+    def _questions(self, rows: Iterable[Prediction]) -> list[Question]:
+        return [Question(messages(self.criterion, self._context(row), row.prediction)) for row in rows]
 
     def _context(self, row: Prediction) -> Messages:
         """Return the latest turns, and every message with the chat role `system`, however early it came."""
         turns = [index for index, message in enumerate(row.messages) if message["role"] != "system"]
         dropped = set(turns[: -self.turns])
         return [message for index, message in enumerate(row.messages) if index not in dropped]
-
-
-def _ends_while_thinking(answer: Answer) -> bool:
-    """Return whether the answer was truncated during the model's thinking.
-
-    A server either leaves the thinking out of the text, or starts the text with it.
-    """
-    text = answer["text"].strip()
-    return answer.get("truncated", False) and (not text or text.startswith("<think>"))
-
-
-def _check_url(url: str) -> None:
-    try:
-        parts = urlsplit(url)
-        is_address = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        is_address = False
-    if "@" in url or "?" in url:  # the URL is saved with the run; the message must not quote it either
-        raise UserError(
-            "metrics.llm_judge.url must hold no password or query. Put the API key in OPENAI_API_KEY."
-        )
-    require(bool(is_address), "metrics.llm_judge.url", url, "an address such as http://localhost:8080/v1")
