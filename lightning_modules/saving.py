@@ -21,6 +21,7 @@ import numpy as np
 import torch
 from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor, nn
+from transformers import AutoConfig
 
 from datamodules.batch import Batch, Padded
 from datamodules.tokens.tokenizer import DialogueTokenizer
@@ -36,6 +37,7 @@ from lightning_modules.backbones.lora import (
 )
 from lightning_modules.backbones.rebuilding import (
     as_backbone,
+    backbone_kind,
     config_text,
     model_config,
     model_with_weights,
@@ -47,6 +49,7 @@ from lightning_modules.model_spec import ModelSpec, saved_class
 from lightning_modules.settings import DecodeSettings, LoraSettings
 from lightning_modules.training.checkpoint_files import read_checkpoint
 from retort_core.errors import UserError
+from retort_core.hub import loading
 
 _SHORT_REPLY = DecodeSettings(min_tokens=3, max_tokens=3)
 
@@ -77,6 +80,21 @@ def load_backbone(path: Path, tokenizer: DialogueTokenizer) -> StockBackbone:
     if needs_method(checkpoint):
         raise UserError(f"{path} contains a custom generator, but the run's run.json does not record one.")
     return _stock_backbone(checkpoint, tokenizer)
+
+
+def load_exported_backbone(folder: Path, tokenizer: DialogueTokenizer) -> StockBackbone:
+    """Load the model that `retort export` saved. It may be a stranger's, so no code that it names is run."""
+    with loading(str(folder)):
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        model = backbone_kind(config).auto_class.from_pretrained(
+            folder,
+            config=config,
+            dtype=torch.float32,
+            trust_remote_code=False,
+            use_kernels=False,
+            use_safetensors=True,
+        )
+    return as_backbone(model, tokenizer).eval()
 
 
 def _stock_backbone(checkpoint: Mapping[str, Any], tokenizer: DialogueTokenizer) -> StockBackbone:

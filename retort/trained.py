@@ -22,8 +22,9 @@ from retort.config.values import is_under
 from retort.pipeline.devices import place_on, require_working
 from retort.pipeline.runner import require_results
 from retort.pipeline.systems.plan import planned_systems
-from retort.run.opening import open_run
+from retort.run.exports import ExportFolder, open_run_or_export
 from retort.run.reopening import refuse_changes, reopened_config
+from retort.run.servers import require_chosen_server
 from retort.run.system import main_system, stages_of
 from retort_core.errors import UserError, require, require_choice
 
@@ -31,6 +32,8 @@ log = logging.getLogger(__name__)
 
 # These settings affect only how a finished run replies, so the caller may override them.
 _CHANGEABLE_SETTINGS = (*REPLYING_GROUPS, "decode", "trainer.precision", "data.device_tokens", "config_dir")
+# With `model=api`, the caller may override these too.
+_API_SETTINGS = tuple(f"model.{key}" for key in ("url", "instruction", "concurrency", "timeout", "retries"))
 
 
 class TrainedRun:
@@ -44,7 +47,7 @@ class TrainedRun:
     - `persona` is text that the model reads before each context.
 
     Args:
-        run: The run's folder.
+        run: The run's folder. It may also be the folder or the Hub id of a `retort export --knn`.
         settings: `KEY=VALUE` strings, as on the command line, that change decoding, kNN mixing or reranking.
         system: The name of one of the run's ways of replying, such as `model`, `knn` or `copy`. The default
             is the model with all of its wrappers, such as kNN and a reranker.
@@ -60,22 +63,27 @@ class TrainedRun:
         device: str | None = None,
         config_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._run = opened = open_run(Path(run))
-        opened.require_stage("fit")
+        self._run = opened = open_run_or_export(Path(run))
+        if not opened.uses_api:
+            opened.require_stage("fit")
         overrides, code = parse_overrides(list(settings)), None if config_dir is None else Path(config_dir)
         opened.values = reopened_config(opened, opened.saved, overrides, code, REPLYING_GROUPS)
+        require_chosen_server(opened.folder.path, opened.values, overrides)
+        changeable = (*_CHANGEABLE_SETTINGS, *_API_SETTINGS) if opened.uses_api else _CHANGEABLE_SETTINGS
         reason = "These settings need a new run, from `retort eval`"
-        refuse_changes(opened.saved, opened.values, lambda key: is_under(key, _CHANGEABLE_SETTINGS), reason)
+        refuse_changes(opened.saved, opened.values, lambda key: is_under(key, changeable), reason)
         place_on(opened, torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")))
         require_working(opened.device)
         systems = planned_systems(opened)
         name = system or main_system(systems)
         require_choice("The system", name, systems)
         for layer in systems[name].layers():
+            if isinstance(opened.folder, ExportFolder) and "train" in layer.splits:
+                raise UserError(f"The system {layer.name} needs the training split, which an export lacks.")
             layer.check()
         require_results(opened, stages_of(systems[name]))
-        self._system, self._queries_answered = opened.system(name), 0
-        if (stand_ins := opened.training_labels.stand_ins) and opened.tokenizer.layout.labels:
+        self.system, self._queries_answered = opened.system(name), 0
+        if self._reads_labels and (stand_ins := opened.training_labels.stand_ins):
             names = ", ".join(f"{kind} {LABELS[kind][label]}" for kind, label in stand_ins.items())
             log.info("This model was never trained on unknown labels, so the default labels are: %s.", names)
 
@@ -87,7 +95,7 @@ class TrainedRun:
     @property
     def uses_knn(self) -> bool:
         """Whether the system mixes kNN retrieval into its replies."""
-        return any(layer.name == "knn" for layer in self._system.layers())
+        return any(layer.name == "knn" for layer in self.system.layers())
 
     def reply(
         self, contexts: Sequence[Sequence[str]], *, progress: bool = False, **choices: Any
@@ -120,7 +128,7 @@ class TrainedRun:
         """
         require(n > 0, "n", n, "at least 1")
         return self._in_batches(
-            self.queries(contexts, **choices), partial(self._system.candidates, n=n), progress, n
+            self.queries(contexts, **choices), partial(self.system.candidates, n=n), progress, n
         )
 
     def score(self, contexts: Sequence[Sequence[str]], replies: Sequence[str], **choices: Any) -> list[float]:
@@ -137,7 +145,7 @@ class TrainedRun:
         are_texts = not isinstance(replies, str) and all(isinstance(reply, str) for reply in replies)
         if not are_texts or len(replies) != len(contexts):
             raise UserError(f"replies must be a list with one text for each of the {len(contexts)} contexts.")
-        return self._system.score(self.queries(contexts, **choices), [reply.strip() for reply in replies])
+        return self.system.score(self.queries(contexts, **choices), [reply.strip() for reply in replies])
 
     def explain(self, context: Sequence[str], **choices: Any) -> Explanation:
         """Reply to one context, and show which training examples the reply came from.
@@ -153,11 +161,11 @@ class TrainedRun:
         explanation = self.explained(*self.queries([context], **choices))
         if not (explanation.tokens or explanation.evidence):
             raise UserError(
-                f"The system {self._system.name} gives no evidence. Use a system with kNN or exemplars."
+                f"The system {self.system.name} gives no evidence. Use a system with kNN or exemplars."
             )
         return explanation
 
-    # The methods below are internal, for `retort chat` and `retort generate`.
+    # The methods below and the attribute `system` are internal, for `chat`, `generate` and `serve`.
 
     def queries(
         self,
@@ -187,7 +195,7 @@ class TrainedRun:
         ]
 
     def answer(self, queries: Sequence[Query], progress: bool = False) -> list[Candidate]:
-        return self._in_batches(queries, self._system.reply, progress)
+        return self._in_batches(queries, self.system.reply, progress)
 
     def explained(self, query: Query) -> Explanation:
         """Reply to a query with evidence. Unlike `explain`, this allows the evidence to be empty."""
@@ -205,17 +213,22 @@ class TrainedRun:
         self._queries_answered += len(queries)
         results: dict[int, Any] = {}
         with progress_bar("Replying", len(queries), progress) as advance:
-            for batch in self._system.batched(numbered, n):
+            for batch in self.system.batched(numbered, n):
                 results.update(zip((query.number for query in batch), step(batch), strict=True))
                 advance(len(batch))
         return [results[query.number] for query in numbered]
+
+    @property
+    def _reads_labels(self) -> bool:
+        run = self._run
+        return run.has_model and run.config.data.labels and bool(run.tokenizer.layout.labels)
 
     def _label(self, kind: str, name: str | None) -> int | None:
         """Return the index of the named topic, act or emotion, or None if it is unknown."""
         name = "_".join((name or "unknown").lower().split())
         if name == "unknown":
             return None
-        if not (self._run.config.data.labels and self._run.tokenizer.layout.labels):
+        if not self._reads_labels:
             raise UserError(f"This run was trained without labels, so you cannot set the {kind}.")
         if kind in self._run.training_labels.always_unknown:
             raise UserError(f"This run's training data has no {kind} labels, so you cannot set the {kind}.")

@@ -80,11 +80,11 @@ def accepted(template: str, messages: list[Message]) -> list[Message]:
     if around_turns(template, tuple(role for role, _ in messages)):
         return messages
     system = messages[:1] if messages[0].role == "system" else []
-    kept = [*system, *_alternating(messages[len(system) :])]
-    return kept if around_turns(template, tuple(role for role, _ in kept)) else _alternating(messages)
+    kept = [*system, *alternating(messages[len(system) :])]
+    return kept if around_turns(template, tuple(role for role, _ in kept)) else alternating(messages)
 
 
-def _alternating(messages: list[Message]) -> list[Message]:
+def alternating(messages: list[Message]) -> list[Message]:
     """Merge messages into alternating turns. Add empty turns so that the user speaks first and last."""
     runs = groupby(messages, lambda message: "assistant" if message.role == "assistant" else "user")
     chat = [Message(role, "\n\n".join(content for _, content in run)) for role, run in runs]

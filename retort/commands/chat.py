@@ -1,12 +1,12 @@
 """`retort chat`."""
 
-from retort.commands.generate import Act, Emotion, Persona, Run, SystemName, TaskName, Topic
+from retort.commands.generate import Act, Emotion, Persona, RunOrExport, SystemName, TaskName, Topic
 from retort.commands.train import RunCodeDir, Settings
 from retort.environment import importing_libraries
 
 
 def chat(
-    run: Run,
+    run: RunOrExport,
     settings: Settings = None,
     system: SystemName = None,
     task: TaskName = None,

@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from jinja2 import Environment, PackageLoader, StrictUndefined
 from tokenizers import Tokenizer
 from transformers import GenerationConfig, PreTrainedTokenizerFast
 
@@ -18,32 +17,29 @@ from datamodules.settings import Task
 from datamodules.tokens.causal_encoding import encode_split
 from datamodules.tokens.chat_template import Message, accepted, around_turns
 from datamodules.tokens.export_template import export_template
-from datamodules.tokens.tokenizer import LABEL_TOKENS, DialogueTokenizer, TokenLayout
+from datamodules.tokens.tokenizer import DialogueTokenizer, TokenLayout
 from evaluation.predictions import Prediction
-from evaluation.scores.catalogue import METRICS
 from lightning_modules.saving import load_backbone
 from lightning_modules.settings import DecodeSettings
+from retort.commands.export_card import language_tag, model_card
+from retort.commands.export_datastore import exportable_datastores, write_datastores
 from retort.config.values import Values
 from retort.run.ancestry import origin_of
 from retort.run.opening import open_run
 from retort.run.run import Run
 from retort_core.errors import UserError
 from retort_core.files import filling
-from retort_core.text import NEEDLESS_SPACE, SPACED_APOSTROPHE, UNKNOWN_WORD
+from retort_core.text import UNKNOWN_WORD
 
-_NON_COMMERCIAL = "CC BY-NC-SA 4.0, which rules out commercial use"
-_CORPORA = {
-    "demo": "Retort's model-written demo corpus, under the MIT licence",
-    "xdailydialog": f"XDailyDialog (Liu et al. 2023), under {_NON_COMMERCIAL}",
-    "dailydialog": f"DailyDialog (Li et al. 2017), under {_NON_COMMERCIAL}",
-    "opensubtitles": "OpenSubtitles (Lison and Tiedemann 2016), under the terms that OPUS states",
-}
 _CHECKED_CONTEXTS = 200
 _UNCUT = 1_000_000  # a limit in tokens that is too high to truncate anything
 
 
-def export_run(path: Path, target: Path) -> list[str]:
-    """Export the run. Return a sentence for each way in which plain `generate` differs from the run."""
+def export_run(path: Path, target: Path, knn: bool = False) -> list[str]:
+    """Export the run's model, and its datastores if `knn` is set.
+
+    Return a sentence for each way in which plain `generate` differs from the run.
+    """
     run = open_run(path)
     run.require_stage("test model")
     if run.has_own_generator:
@@ -53,6 +49,7 @@ def export_run(path: Path, target: Path) -> list[str]:
         )
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{target} is not empty. Export to a new folder.")
+    stores = exportable_datastores(run) if knn else []
     folder, tokenizer, limits = run.folder, run.tokenizer, run.tokenizer.layout.limits
     config = replace(run.config, data=run.config.data.within(limits), decode=run.config.decode.within(limits))
     labels = _default_labels(run, tokenizer, config)
@@ -61,17 +58,19 @@ def export_run(path: Path, target: Path) -> list[str]:
     prefix = layout.decoder_prefixes.get(config.data.parsed_tasks[0].response, [])
     left_out = _unexportable_settings(config.decode, layout)
     model.generation_config = _generation_config(config.decode, layout, prefix, left_out)
-    differences = _differences(config, layout, left_out)
+    differences = _differences(config, layout, left_out, knn)
     differences += _template_differences(tokenizer)
     differences += _token_differences(run.predictions("model"), tokenizer, plain, config)
     if any(UNKNOWN_WORD in row.prediction for row in run.predictions("model")):
         differences.append(f"The run's replies keep {UNKNOWN_WORD}, which skip_special_tokens=True removes.")
-    card = _model_card(run, config, tokenizer, labels, left_out, differences)
+    card = model_card(run, config, labels, left_out, differences, knn)
     origin = origin_of(run)
     origin.write_into(model.config)
     with filling(target) as staged:
         model.save_pretrained(staged)
         plain.save_pretrained(staged)
+        if knn:
+            write_datastores(run, stores, staged)
         (staged / "README.md").write_text(card, "utf-8")
     origin.remember(folder.path.resolve())
     return differences
@@ -137,7 +136,7 @@ def _generation_config(
     )
 
 
-def _differences(config: Config, layout: TokenLayout, left_out: list[str]) -> list[str]:
+def _differences(config: Config, layout: TokenLayout, left_out: list[str], knn: bool) -> list[str]:
     data = config.data
     before_reply = "the prompt" if layout.causal else "the decoder's start token, which is also the end token"
     sentences = [
@@ -146,17 +145,22 @@ def _differences(config: Config, layout: TokenLayout, left_out: list[str]) -> li
         "reply alone."
         for name in left_out
     ]
-    if config.knn.enabled:
+    if knn:
+        sentences.append("Plain transformers ignores the kNN datastore. Only Retort uses it.")
+    elif config.knn.enabled:
         sentences.append("The kNN datastore is not exported.")
     if config.exemplars._target_ or config.exemplars.train:
         sentences.append("The exemplars are not exported.")
     if config.rerank._target_:
         sentences.append(f"The reranker, {config.rerank.name}, is not exported.")
+    if config.systems:
+        sentences.append(f"These custom systems are not exported: {', '.join(config.systems)}.")
     kept = "only the last utterance" if data.turns == "reversed" else "the latest turns"
+    reader = "plain transformers" if knn else "the exported model"
     return [
         *sentences,
-        f"Long contexts are not truncated by the exported model. In the run, the model read {kept}, with at "
-        f"most {data.source_tokens} tokens in total and {data.utterance_tokens} tokens per turn.",
+        f"Long contexts are not truncated by {reader}. In the run, the model read {kept}, with at most "
+        f"{data.source_tokens} tokens in total and {data.utterance_tokens} tokens per turn.",
     ]
 
 
@@ -221,7 +225,7 @@ def _source(row: Prediction, tokenizer: DialogueTokenizer, plain: PreTrainedToke
     if not layout.causal:
         text = "".join(turn + tokenizer.piece(layout.eos) for turn in row.context)
         return (
-            "".join(map(tokenizer.piece, layout.source_start)) + text + _language_tag(tokenizer, row.language)
+            "".join(map(tokenizer.piece, layout.source_start)) + text + language_tag(tokenizer, row.language)
         )
     chat = [Message(**message) for message in row.messages]
     chat = accepted(layout.chat_template, chat) if layout.chat_template else chat
@@ -230,47 +234,4 @@ def _source(row: Prediction, tokenizer: DialogueTokenizer, plain: PreTrainedToke
         plain.apply_chat_template(
             messages, tokenize=False, add_generation_prompt=True, labels="", language=row.language
         )
-    )
-
-
-def _language_tag(tokenizer: DialogueTokenizer, language: str) -> str:
-    tags = tokenizer.layout.language_tags
-    return tokenizer.piece(tags[language]) if language in tags else ""
-
-
-def _model_card(
-    run: Run,
-    config: Config,
-    tokenizer: DialogueTokenizer,
-    labels: str,
-    left_out: list[str],
-    differences: list[str],
-) -> str:
-    layout, metrics, pretrained = tokenizer.layout, run.scores(), config.model.pretrained
-    templates = Environment(
-        loader=PackageLoader("retort.reports"),
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        keep_trailing_newline=True,
-    )
-    return templates.get_template("model_card.md.jinja").render(
-        config=config,
-        base=Path(pretrained).name if pretrained and Path(pretrained).is_absolute() else pretrained,
-        corpus=_CORPORA.get(config.data.name, "a custom corpus, whose terms apply"),
-        start="".join(map(tokenizer.piece, layout.source_start)),
-        labels=LABEL_TOKENS if config.data.labels and layout.labels else {},
-        default_labels=labels,
-        eos=tokenizer.piece(layout.eos),
-        tags={language: _language_tag(tokenizer, language) for language in config.data.response_languages},
-        layout=layout,
-        opening=tokenizer.template.opening if layout.chat_template else [],
-        ends_at_line_end=tokenizer.ends_at_line_end,
-        apostrophe=SPACED_APOSTROPHE.pattern,
-        needless_space=NEEDLESS_SPACE.pattern,
-        prefixes=layout.decoder_prefixes,
-        rules=left_out,
-        differences=differences,
-        scores=metrics["systems"]["model"],
-        signature=metrics["signature"],
-        titles={name: METRICS[name].title for name in ("bleu2", "bleu4", "dist2", "f1_word", "sacrebleu")},
     )

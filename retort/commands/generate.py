@@ -10,6 +10,9 @@ from retort.commands.train import RunCodeDir, Settings
 from retort.environment import importing_libraries
 
 Run = Annotated[Path, typer.Argument(help="The folder of a run that has finished training.")]
+RunOrExport = Annotated[
+    Path, typer.Argument(help="A run's folder, or the folder or Hub id of an export with --knn.")
+]
 TaskName = Annotated[str | None, typer.Option(help="One of the run's tasks, such as zh-en.")]
 Topic = Annotated[str | None, typer.Option(help="The topic label to condition on, such as work.")]
 Act = Annotated[str | None, typer.Option(help="The dialogue act to reply with, such as question.")]
@@ -25,7 +28,7 @@ Persona = Annotated[str | None, typer.Option(help="A persona or system prompt to
 
 
 def generate(
-    run: Run,
+    run: RunOrExport,
     file: Annotated[
         Path, typer.Argument(help="The contexts: one per line, or in any format that data=custom reads.")
     ],

@@ -21,6 +21,7 @@ from retort.launch.planning import Job
 from retort.run.folder import RUN_FORMAT, RunFolder
 from retort.run.migrations import read_config, upgrade
 from retort.run.opening import open_run
+from retort.run.servers import remember_server
 from retort_core.errors import UserError
 from retort_core.files import remove, remove_partial_files, write_json, write_text
 from retort_core.names import file_name
@@ -103,6 +104,7 @@ def _prepare(folder: RunFolder, job: Job) -> None:
         upgrade(open_run(folder.path))
         job.earlier_config = folder.config.read_text("utf-8")
         job.earlier_stages = folder.read_record()["stages"]
+    remember_server(folder.path, values)
     write_text(folder.config, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
     if not resumes:
         record: Values = {

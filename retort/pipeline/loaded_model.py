@@ -14,11 +14,13 @@ from lightning_modules.backbones.lora import has_adapters
 from lightning_modules.backbones.starting_point import starting_shape
 from lightning_modules.inference.generator import Generator
 from lightning_modules.knn.generator import keyed
-from lightning_modules.saving import load_backbone, load_method
+from lightning_modules.saving import load_backbone, load_exported_backbone, load_method
 from lightning_modules.seq2seq import Seq2Seq
 from lightning_modules.training.memory import inference_costs
 from retort.config.preflight import check_against_model
 from retort.config.targets import Target
+from retort.run.exports import ExportFolder
+from retort.run.folder import RunFolder
 from retort.run.run import Run
 from retort_core.files import file_hash
 from retort_core.onednn import fastest_linears, keep_packed_weights
@@ -28,28 +30,42 @@ _HALF_TYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
 
 class LoadedModel:
-    """The generator in best.ckpt, which is the part of the trained method that produces replies.
+    """The generator in best.ckpt or in an export. It is the part of the method that produces replies.
 
     Loading a custom generator imports user code, so it needs --config-dir.
     """
 
     def __init__(self, run: Run) -> None:
-        self.run, self.device, path = run, torch.device(run.device), run.folder.best_checkpoint
-        # The shape describes the architecture and its limits, without the weights.
-        self.shape = starting_shape(replace(run.config.model, pretrained=str(run.folder.path), revision=None))
-        check_against_model(run.config, self.shape, run.tokenizer.layout.limits)
+        self.run, self.device = run, torch.device(run.device)
         self.generator: Generator
         self.modules: torch.nn.Module  # a generator's hooks may use its method's other modules
-        if run.has_own_generator:
-            method = load_method(path, Target.named_in(run.values, "model", Seq2Seq).function)  # type: ignore[arg-type]
-            self.modules, self.generator = method.eval(), method.configure_generator().eval()
+        if isinstance(run.folder, ExportFolder):
+            self._load_export(run.folder)
         else:
-            self.modules = self.generator = load_backbone(path, run.tokenizer)
-            # Keep the weights in the CPU's fast layout, unless merging LoRA adapters may change them.
-            if not has_adapters(self.modules):
-                keep_packed_weights(self.modules)
+            self._load_checkpoint(run.folder)
+        # Keep the weights in the CPU's fast layout, unless merging LoRA adapters may change them.
+        if not run.has_own_generator and not has_adapters(self.modules):
+            keep_packed_weights(self.modules)
         self.modules.to(self.device)
         self.generator.to(self.device)
+
+    def _load_checkpoint(self, folder: RunFolder) -> None:
+        run, self.weights_file = self.run, folder.best_checkpoint
+        # The shape describes the architecture and its limits, without the weights.
+        self.shape = starting_shape(replace(run.config.model, pretrained=str(folder.path), revision=None))
+        check_against_model(run.config, self.shape, run.tokenizer.layout.limits)
+        if run.has_own_generator:
+            method = load_method(self.weights_file, Target.named_in(run.values, "model", Seq2Seq).function)  # type: ignore[arg-type]
+            self.modules, self.generator = method.eval(), method.configure_generator().eval()
+        else:
+            self.modules = self.generator = load_backbone(self.weights_file, run.tokenizer)
+
+    def _load_export(self, folder: ExportFolder) -> None:
+        run, self.weights_file = self.run, folder.weights
+        backbone = load_exported_backbone(folder.weights.parent, run.tokenizer)
+        self.modules = self.generator = backbone
+        self.shape = backbone.shape_of(backbone.model.config)
+        check_against_model(run.config, self.shape, run.tokenizer.layout.limits)
 
     @cached_property
     def costs(self) -> PassCosts:
@@ -70,7 +86,7 @@ class LoadedModel:
     def provenance(self) -> Provenance:
         """The weights, tokenizer and layer that kNN keys come from. A datastore must match them."""
         run = self.run
-        weights = file_hash(run.folder.best_checkpoint)
+        weights = file_hash(self.weights_file)
         _, key_layer = keyed(self.generator, run.config.knn.key_layer)
         return Provenance(weights, run.tokenizer.fingerprint, key_layer)
 

@@ -6,6 +6,7 @@ from functools import cached_property
 from evaluation.metric import Metric
 from evaluation.predictions import Prediction
 from evaluation.scores.baselines import BASELINES
+from retort.config.targets import option_values
 from retort.config.values import flatten
 from retort.run.diagnostics import length_sentences
 from retort.run.migrations.scores import score_records
@@ -15,6 +16,9 @@ from retort.run.score_record import ScoreRecord
 REFERENCE = "reference"  # a system name that selects the reference responses
 # The prefixes of the settings that apply to a run of imported replies, which has no model.
 _IMPORT_SETTINGS = ("name", "seed", "run_dir", "model.name", "model.file", "model.hash", "data.", "metrics.")
+
+# With `model=api`, these apply too.
+_API_SETTINGS = ("decode.", "exemplars.", "rerank.", "systems.")
 
 
 class Results:
@@ -29,11 +33,7 @@ class Results:
     def __init__(self, run: Run) -> None:
         self.run, self.folder, self.record, self.metrics = run, run.folder, run.record, run.scores()
         self.code: Mapping[str, Metric] = {}
-        self.settings = {
-            key: value
-            for key, value in flatten(run.values).items()
-            if run.has_model or key.startswith(_IMPORT_SETTINGS)
-        }
+        self.settings = {key: value for key, value in flatten(run.values).items() if _applies(key, run)}
         self._predictions: dict[str, list[Prediction]] = {}
 
     @cached_property
@@ -87,3 +87,11 @@ class Results:
         if system not in self._predictions:
             self._predictions[system] = self.run.predictions(system)
         return self._predictions[system]
+
+
+def _applies(key: str, run: Run) -> bool:
+    """Return whether a setting has a meaning for the run. Training settings have none without a model."""
+    if run.has_model or key.startswith(_IMPORT_SETTINGS):
+        return True
+    api_options = tuple(f"model.{name}" for name in ("revision", *option_values(run.values, "model")))
+    return run.uses_api and key.startswith((*_API_SETTINGS, *api_options))

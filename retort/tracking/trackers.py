@@ -42,7 +42,7 @@ def run_trackers(run: Run) -> Iterator[list[Logger]]:
             logger.experiment.summary.update(_scores(results))
             if sends_text:
                 log_replies(logger, results)
-            if config.logger.log_model:
+            if config.logger.log_model and run.has_model:
                 log_model(logger, folder, sends_text)
 
 

@@ -101,7 +101,7 @@ def test_mmi_takes_hdlds_own_backward_model(tmp_path):
     batch = data.encoded("train").viewed(method.views).training_batch(np.array([row]), np.zeros((1, 3), bool))
     with torch.no_grad():
         expected = method.backward_backbone.score(replace(batch, forward=batch.backward)).tolist()
-    mmi = TrainedRun(run.path)._system.reranker
+    mmi = TrainedRun(run.path).system.reranker
     found = mmi.backward_scores("de-en", [examples.response(row)], examples.past(row)[-1:])
     assert found == pytest.approx(expected, abs=1e-4)
 

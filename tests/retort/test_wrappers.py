@@ -22,7 +22,7 @@ def test_each_layer_of_a_loaded_system_still_gives_its_own_replies(learned_run):
     trained = TrainedRun(learned_run.path, *MBR)
     queries = trained.queries(contexts(learned_run))
     model, knn, reranked = (
-        [reply.text for reply in layer.reply(queries)] for layer in trained._system.layers()
+        [reply.text for reply in layer.reply(queries)] for layer in trained.system.layers()
     )
     assert (model, knn) == (replies(learned_run), replies(learned_run, "knn"))
     assert model != knn != reranked

@@ -67,7 +67,8 @@ class Mmi(Reranker):
 
     def check_for_run(self, run: Run) -> None:
         if self.options.backward is None:
-            self._require_backward_model("fit" not in run.stages or run.folder.companion("backward").exists())
+            will_train = run.has_model and "fit" not in run.stages  # `check_for_method` decides that case
+            self._require_backward_model(will_train or run.folder.companion("backward").exists())
             return
         backward_run = open_run(Path(self.options.backward))
         setting = f"rerank.backward={self.options.backward}"

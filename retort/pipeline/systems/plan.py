@@ -1,7 +1,8 @@
 """The systems of a run, which are its ways of replying.
 
-The base system is the model, or a file of imported replies. It is tested with each combination of wrappers,
-such as kNN and a reranker. A system that wraps nothing, such as a baseline, is tested once.
+The base system is the trained model, a model on a server, or a file of imported replies. It is tested with
+each combination of wrappers, such as kNN and a reranker. A system that wraps nothing, such as a baseline, is
+tested once.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +16,7 @@ from retort.pipeline.systems.stage_names import StageNames
 from retort.run.baselines import Baseline
 from retort.run.run import Run
 from retort.run.system import System, Wrapper
+from retort_core.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -52,9 +54,13 @@ def _parts(run: Run) -> Iterator[SystemSpec]:
         from retort.pipeline.systems.model import Model
 
         yield SystemSpec("model", Model)
+    elif run.uses_api:  # it lists the `model` settings that it reads, since most of them are for training
+        yield SystemSpec("model", Target.named_in(values, "model", System))
     else:
         yield SystemSpec("model", Target.named_in(values, "model", System), section="model")
     if config.knn.enabled:
+        if not run.has_model:
+            raise UserError("kNN needs a model's hidden states, and this run trains no model. Set knn=none.")
         from retort.pipeline.systems.knn import Knn
 
         yield SystemSpec("knn", Knn, wraps=True, section="knn")

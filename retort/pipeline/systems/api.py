@@ -1,0 +1,228 @@
+"""`model=api`: a model on a server with an OpenAI-compatible chat API, in place of a trained model."""
+
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+from datamodules.queries import Query
+from datamodules.settings import Task
+from datamodules.tokens.chat_template import Message, alternating
+from evaluation.learned.chat_cache import Answer, Messages, Question, Settings
+from evaluation.learned.chat_server import (
+    VARYING_SEED,
+    ChatClient,
+    check_server_options,
+    is_unfinished_thought,
+    text_after_thought,
+)
+from lightning_modules.inference.reranker import Candidate
+from lightning_modules.settings import DecodeSettings
+from retort.pipeline.stages.api_caveats import ApiCaveats
+from retort.run.stage import Stage
+from retort.run.system import System
+from retort_core.errors import UserError, require
+from retort_core.files import cache_folder, text_hash
+
+log = logging.getLogger(__name__)
+
+_TRIAL_CALLS = 3  # these go first, so that a mistake in the settings is found before all calls are paid for
+_LANGUAGE_NAMES = {"en": "English", "zh": "Chinese", "de": "German", "it": "Italian"}
+# The chat protocol has no field for these `decode` settings.
+_LOCAL_DECODE_KEYS = ("beams", "length_penalty", "min_tokens", "no_repeat_ngram", "repetition_penalty")
+
+
+@dataclass
+class ApiOptions:
+    url: str | None = None
+    id: str | None = None  # the model's name on the server
+    instruction: str | None = None  # a system prompt, in which {language} stands for the reply's language
+    context_turns: int | None = None  # how many of the latest turns are sent; null means all
+    alternate_roles: bool = False  # whether to send only alternating turns, starting with the user's
+    fallback_reply: str | None = None  # replaces a refused reply; if null, a refusal stops the run
+    concurrency: int = 8  # parallel calls
+    timeout: float = 60  # seconds per call
+    retries: int = 5
+    extra_body: dict[str, Any] = field(default_factory=dict)  # additional fields for each request
+
+
+class ApiModel(System):
+    """A system that makes one call to a server for each candidate reply."""
+
+    splits = ()
+    settings = (
+        *("seed", "decode", "model.name", "model._target_", "model.revision"),
+        *(f"model.{option.name}" for option in fields(ApiOptions)),
+    )
+
+    def __init__(self, options: ApiOptions) -> None:
+        self.options = options
+
+    def check(self) -> None:
+        options, config = self.options, self.run.config
+        if self.name != "model":  # a received run's URL is checked only under `model`
+            raise UserError(f"systems.{self.name} cannot call a server. Use model=api in a separate run.")
+        if not options.url or not options.id:
+            raise UserError(
+                "Set model.url to a server, such as http://localhost:8080/v1, and model.id to a model on "
+                "that server. The contexts and any exemplars will be sent there."
+            )
+        check_server_options(options, "model")
+        turns = options.context_turns
+        require(turns is None or turns > 0, "model.context_turns", turns, "at least 1")
+        if config.exemplars.train:
+            raise UserError("model=api trains nothing. Set exemplars.train=false.")
+        _require_sendable(config.decode)
+
+    def later_stages(self) -> list[Stage]:
+        return [ApiCaveats()]
+
+    def load(self) -> None:
+        self._clients: dict[str, ChatClient] = {}  # by the JSON text of the request's settings
+
+    def candidates(self, queries: Sequence[Query], n: int) -> list[list[Candidate]]:
+        decode = replace(self.decode_settings(), **queries[0].decoding)
+        settings = _request_settings(decode, n)
+        client, run_seed = (
+            self._client(settings),
+            self.run.config.seed if decode.seed is None else decode.seed,
+        )
+        # Greedy calls have no seed, so runs with different seeds share their cached answers.
+        questions = [
+            Question(
+                self._messages(query), _call_seed(run_seed, query, sample) if "seed" in settings else None
+            )
+            for query in queries
+            for sample in range(n)
+        ]
+        if len(queries) > 1:  # a chat would otherwise be interrupted at each turn
+            self._announce(client, questions)
+        self._require_a_reply(client, questions)
+        answers = client.answers(questions)
+        answers_by_query = [answers[start : start + n] for start in range(0, len(answers), n)]
+        self._require_all_replies(queries, answers_by_query)
+        return [self._as_candidates(query_answers, client) for query_answers in answers_by_query]
+
+    def _client(self, settings: Settings) -> ChatClient:
+        if (key := json.dumps(settings)) not in self._clients:
+            # `model.revision` gives new weights a separate cache, even if their URL and id are unchanged.
+            cache = cache_folder() / "api" / text_hash(str(self.run.config.model.revision))[:12]
+            self._clients[key] = ChatClient(self.options, str(self.options.id), settings, cache)
+        return self._clients[key]
+
+    def _messages(self, query: Query) -> Messages:
+        """Return one system message with the instruction and any grounding, followed by the turns."""
+        options, language = self.options, Task.parse(query.task).response
+        turns = [Message(**message) for message in query.messages]
+        prompts = []
+        if options.instruction:
+            prompts.append(options.instruction.replace("{language}", _LANGUAGE_NAMES.get(language, language)))
+        if turns[0].role == "system":
+            prompts.append(turns.pop(0).content)
+        if options.context_turns:
+            turns = turns[-options.context_turns :]
+        # The protocol accepts a tool's message only after a tool call with an id, which a corpus lacks.
+        chat = [Message("user" if role == "tool" else role, content) for role, content in turns]
+        if prompts:
+            chat.insert(0, Message("system", "\n\n".join(prompts)))
+        return [message._asdict() for message in (alternating(chat) if options.alternate_roles else chat)]
+
+    def _announce(self, client: ChatClient, questions: Sequence[Question]) -> None:
+        calls = client.announce(questions)
+        if cached := len(set(map(json.dumps, questions))) - calls:
+            log.info(
+                "Reusing %s cached answers of %s. If its weights have changed, set a new model.revision.",
+                f"{cached:,}",
+                client.model,
+            )
+
+    def _require_a_reply(self, client: ChatClient, questions: Sequence[Question]) -> None:
+        """Try a few of the questions, and raise a UserError if none of them gets a reply."""
+        answers = client.answers(questions[:: max(1, len(questions) // _TRIAL_CALLS)][:_TRIAL_CALLS])
+        if not any(map(_is_reply, answers)):
+            raise UserError(f"{client.model} at {client.url} gave no reply. {_failure_text(answers[0])}")
+
+    def _require_all_replies(
+        self, queries: Sequence[Query], answers_by_query: Sequence[list[Answer]]
+    ) -> None:
+        failures = [
+            (query, answers[0])
+            for query, answers in zip(queries, answers_by_query, strict=True)
+            if not any(map(_is_reply, answers))
+        ]
+        if failures and not self.options.fallback_reply:
+            query, answer = failures[0]
+            raise UserError(
+                f"{self.options.id} gave no reply to {len(failures):,} of {len(queries):,} contexts, such as "
+                f"{query.id or f'number {query.number + 1}'}. {_failure_text(answer)} To score a fixed text "
+                "in place of those replies, set model.fallback_reply. The other answers are cached."
+            )
+
+    def _as_candidates(self, answers: Sequence[Answer], client: ChatClient) -> list[Candidate]:
+        """Return one query's candidates, the most likely first. `ApiCaveats` reports their evidence."""
+        candidates = []
+        for answer in filter(_is_reply, answers):
+            evidence: dict[str, Any] = {"cut": True} if answer.get("truncated") else {}
+            if unused := _unused_settings(client, answer):
+                evidence["unused_settings"] = unused
+            candidates.append(
+                Candidate(text_after_thought(answer), answer.get("log_probability", 0), evidence)
+            )
+        if not candidates:
+            return [Candidate(str(self.options.fallback_reply), evidence={"fallback": True})]
+        return sorted(candidates, key=lambda candidate: -candidate.log_probability)
+
+
+def _require_sendable(decode: DecodeSettings) -> None:
+    for key in _LOCAL_DECODE_KEYS:
+        default, value = getattr(DecodeSettings(), key), getattr(decode, key)
+        require(value == default, f"decode.{key}", value, f"{default} with model=api, which cannot send it")
+
+
+def _request_settings(decode: DecodeSettings, n: int) -> Settings:
+    """Translate the `decode` settings into a request's fields, for `n` candidates per context."""
+    _require_sendable(decode)
+    settings: Settings = {"temperature": 0, "max_tokens": decode.reply_limit()}
+    if decode.samples or n > 1:  # a server has no beam search, so several candidates must be samples
+        sampling = {"temperature": decode.temperature or 1, "top_p": decode.top_p, "top_k": decode.top_k}
+        settings |= {name: value for name, value in sampling.items() if value is not None}
+        settings["seed"] = VARYING_SEED
+    if n > 1:  # a reranker may use the candidates' probabilities
+        settings["logprobs"] = True
+    return settings
+
+
+def _call_seed(run_seed: int, query: Query, sample: int) -> int:
+    """Return a seed that differs between a query's samples, and between runs with different seeds.
+
+    With the run seed 0, the first sample's seed is the query's number. `retort serve` then draws the same
+    sample as its run drew for that test example.
+    """
+    return (query.number + 1_000_003 * sample + 100_000_007 * run_seed) % 2**31
+
+
+def _is_reply(answer: Answer) -> bool:
+    return "refusal" not in answer and not is_unfinished_thought(answer)
+
+
+def _failure_text(answer: Answer) -> str:
+    """Say why an answer holds no reply, and which settings may help."""
+    if "refusal" in answer:
+        return (
+            f"The server said: {answer['refusal']}. For a context that is too long, set model.context_turns. "
+            "For roles that the server rejects, set model.alternate_roles=true."
+        )
+    return (
+        "It reached decode.max_tokens before it wrote any reply, as a model that thinks first does. Raise "
+        "that limit, or turn thinking off in model.extra_body."
+    )
+
+
+def _unused_settings(client: ChatClient, answer: Answer) -> list[str]:
+    """Return the requested fields that the server refused, or that evidently had no effect."""
+    # A refused `max_tokens` is only renamed, so the limit still holds.
+    unused = client.cache.requested.keys() - client.sent.keys() - {"max_tokens"}
+    if "logprobs" in client.sent and answer["text"] and "log_probability" not in answer:
+        unused.add("logprobs")
+    return sorted(unused)
