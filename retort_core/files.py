@@ -95,6 +95,16 @@ def _as_os_errors() -> Iterator[None]:
         raise
 
 
+def sync_folder(folder: Path) -> None:
+    """Make the files that were just renamed into a folder survive a power cut."""
+    with suppress(OSError):  # Windows and some network file systems cannot sync a folder
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
 def write_text(path: Path, text: str) -> None:
     with atomic_path(path) as temporary:
         temporary.write_bytes(text.encode("utf-8"))

@@ -6,6 +6,7 @@ A system is a way of replying, such as a model or a baseline. A gap is the diffe
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from evaluation.statistics.significance import FEWEST_DIALOGUES, Difference, Var
 # the example's dialogue, or group of related dialogues, and a colon. Examples with the same start are
 # resampled together.
 Grades = Mapping[str, Sequence[float]]
+Tested = TypeVar("Tested", bound=Any)  # a dataclass with a field `p`, which may be None
 
 
 @dataclass(frozen=True)
@@ -34,8 +36,13 @@ class RatingGap:
 def rating_gaps(systems: Mapping[str, Grades]) -> list[RatingGap]:
     """Compare each pair of systems under one criterion, with Holm's correction over the pairs."""
     gaps = [gap for against, system in combinations(systems, 2) if (gap := _gap(systems, system, against))]
-    corrected = iter(holm([gap.p for gap in gaps if gap.p is not None]))
-    return [gap if gap.p is None else replace(gap, p=next(corrected)) for gap in gaps]
+    return holm_corrected(gaps)
+
+
+def holm_corrected(results: Sequence[Tested]) -> list[Tested]:
+    """Apply Holm's correction to the results that have a p-value."""
+    corrected = iter(holm([result.p for result in results if result.p is not None]))
+    return [result if result.p is None else replace(result, p=next(corrected)) for result in results]
 
 
 def _gap(systems: Mapping[str, Grades], system: str, against: str) -> RatingGap | None:
@@ -64,6 +71,57 @@ def _gap(systems: Mapping[str, Grades], system: str, against: str) -> RatingGap 
     difference = Difference.tested(result.gap, variances, of_methods=False)
     low, high = np.clip(difference.interval, SCALE[0] - SCALE[-1], SCALE[-1] - SCALE[0]).tolist()
     return replace(result, low=low, high=high, p=difference.p_value)
+
+
+class Score(NamedTuple):
+    """One grade or pick from a live rating, in which each conversation has only one rater."""
+
+    value: float
+    rater: str
+    conversation: str
+
+
+def clustered_test(
+    scores: Sequence[Score], against: Sequence[Score] | float, value_range: tuple[float, float]
+) -> Difference | None:
+    """Test the mean of `scores` against the mean of other scores, or against a number.
+
+    On sheets, every rater sees every example, so `_gap` adds the two variances. Here a conversation has only
+    one rater, so the variance between raters already includes that between conversations. But with few raters
+    it may be too low by chance. The test therefore uses whichever variance gives the widest interval.
+
+    Returns:
+        The difference, or None if a side has too few conversations, or has only one of several raters.
+    """
+    sides = [scores, against] if isinstance(against, Sequence) else [scores]
+    if min(len({score.conversation for score in side}) for side in sides) < FEWEST_DIALOGUES:
+        return None
+    values = [np.array([[score.value] for score in side]) for side in sides]
+    raters = [np.array([score.rater for score in side]) for side in sides]
+    conversations = [np.array([score.conversation for score in side]) for side in sides]
+    variances = [_clustered_variance(values, conversations)]
+    if len(set(np.concatenate(raters))) > 1:
+        if min(len(set(side)) for side in raters) == 1:
+            return None
+        variances.append(_clustered_variance(values, raters))
+    # If all scores are equal, the variances above are zero. As in Agresti and Coull's interval, one imagined
+    # score at each end of the range keeps a small sample from looking certain.
+    padded = sum(float(np.var([*side[:, 0], *value_range], ddof=1)) / len(side) for side in values)
+    variances.append(Variance(padded, sum(map(len, sides)) - 1))
+    gap = _mean(values[0]) - (_mean(values[1]) if isinstance(against, Sequence) else against)
+    tests = [Difference.tested(gap, [variance], of_methods=False) for variance in variances]
+    return max(tests, key=lambda test: test.margin)
+
+
+def _clustered_variance(values: Sequence[np.ndarray], clusters: Sequence[np.ndarray]) -> Variance:
+    """Return the jackknife variance of one side's mean, or of the gap between two, over whole clusters."""
+    every_cluster, sizes = np.unique(np.concatenate(clusters), return_counts=True)
+    first, *second = (_means_without(*side, every_cluster) for side in zip(values, clusters, strict=True))
+    # If a few raters gave most of the scores, the variance rests on those few. So the degrees of freedom come
+    # from Kish's effective number of clusters, which is the actual number if their sizes are equal.
+    effective_clusters = round(sizes.sum() ** 2 / np.square(sizes).sum())
+    variance = _jackknife(first - second[0] if second else first)
+    return variance._replace(freedom=max(1, effective_clusters - 1))
 
 
 def _mean(grades: np.ndarray) -> float:

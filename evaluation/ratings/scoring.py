@@ -82,7 +82,7 @@ def score_sheets(key: Key, sheets: Sequence[Path]) -> RatingResults:
             }
             for task in means
         },
-        published={task: _published(task, key.criteria) for task in means},
+        published={task: published_for(task, key.criteria) for task in means},
     )
 
 
@@ -178,7 +178,7 @@ def _grades(
     return grades
 
 
-def _published(title: str, criteria: Sequence[str]) -> list[Published]:
+def published_for(title: str, criteria: Sequence[str]) -> list[Published]:
     """Look up the papers' ratings for a title such as "dailydialog en-en"."""
     corpus, _, task = title.rpartition(" ")
     # Ratings of whole conversations name no corpus, and only XDailyDialog's authors published such ratings.

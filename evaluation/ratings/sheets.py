@@ -106,7 +106,12 @@ def reply_columns(
     `capitals` is the result of `usual_capitals`.
     """
     turns = [f"{ROLE_LABELS[message['role']]}: {tidy_spacing(message['content'])}" for message in context]
-    return {"context": "\n".join(turns), "reply": with_capitals(tidy_spacing(reply), capitals) or EMPTY_REPLY}
+    return {"context": "\n".join(turns), "reply": blind_reply(reply, capitals)}
+
+
+def blind_reply(reply: str, capitals: Mapping[str, str]) -> str:
+    """Return a reply as a rater sees it, with no spacing or letter case that would reveal its system."""
+    return with_capitals(tidy_spacing(reply), capitals) or EMPTY_REPLY
 
 
 def context_messages(column: str) -> list[dict[str, str]]:

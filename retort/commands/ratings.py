@@ -1,16 +1,20 @@
-"""`retort ratings`: writing blind rating sheets, and scoring them."""
+"""`retort ratings`: writing blind rating sheets, and scoring them or a live rating."""
 
 import json
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 from rich.console import Console
 
 from evaluation.ratings.criteria import CRITERIA, DIALOGUE_LEVEL
 from evaluation.ratings.sheets import CONVERSATIONS, KEY_FILE, SHEETS_FOLDER, Key, write_sheets
-from retort_core.errors import require, require_choice
+from retort_core.errors import UserError, require, require_choice
+
+if TYPE_CHECKING:
+    from evaluation.ratings.live_folder import LiveFolder
+    from retort.reports.layout import Grid
 
 app = typer.Typer(
     help="Run a human evaluation: write blind rating sheets, and then score them.\n\n"
@@ -25,7 +29,7 @@ def export(
         list[Path],
         typer.Argument(
             help=f"Run folders. With --criteria {DIALOGUE_LEVEL}, give a folder of chat transcripts "
-            "for each system.",
+            "for each system, or the folder of retort serve --rate.",
             metavar="RUN...",
         ),
     ],
@@ -87,7 +91,8 @@ def export(
 @app.command()
 def score(
     folder: Annotated[
-        Path, typer.Argument(help="The folder that retort ratings export wrote, or its key file.")
+        Path,
+        typer.Argument(help="The folder of retort ratings export or retort serve --rate, or a key file."),
     ] = Path("ratings"),
     sheets: Annotated[
         list[Path] | None,
@@ -95,30 +100,61 @@ def score(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
 ) -> None:
-    """Score filled-in sheets: mean ratings, gaps between systems, and inter-rater agreement.
+    """Score filled-in sheets or a live rating: mean ratings or win rates, with confidence intervals.
 
     Example: retort ratings score ratings
     """
-    from evaluation.ratings.scoring import score_sheets, sheets_in
+    from evaluation.ratings.live_folder import LiveFolder
     from retort.reports.display import plain
     from retort.reports.formats import TerminalTable
-    from retort.reports.rating_tables import rating_grids
 
-    key = Key.in_folder(folder.expanduser())
-    # A sheet that is named twice would agree with itself.
-    chosen = {path.expanduser().resolve(): path.expanduser() for path in sheets or sheets_in(key.path.parent)}
-    results = score_sheets(key, list(chosen.values()))
+    live = LiveFolder(folder.expanduser())
+    if not live.setup_file.is_file():
+        results, grids, notes = _score_sheets(folder.expanduser(), sheets or [])
+    elif sheets:
+        raise UserError(f"{folder} holds a live rating, which has no sheets. Give only the folder.")
+    else:
+        results, grids, notes = _score_live(live)
     if as_json:
-        typer.echo(json.dumps(asdict(results), indent=2))
+        typer.echo(json.dumps(results, indent=2))
         return
     console = Console()
-    for grid in rating_grids(results, key.criteria):
+    for grid in grids:
         console.print(TerminalTable(grid))
         if grid.legend:
             console.print(plain(grid.legend))
         console.print()
+    for note in notes:
+        console.print(plain(note, "yellow"))
+
+
+class _Scored(NamedTuple):
+    results: dict[str, Any]  # what --json prints
+    grids: list["Grid"]
+    notes: list[str]
+
+
+def _score_sheets(folder: Path, sheets: list[Path]) -> _Scored:
+    from evaluation.ratings.scoring import score_sheets, sheets_in
+    from retort.reports.rating_tables import rating_grids
+
+    key = Key.in_folder(folder)
+    # A sheet that is named twice would agree with itself.
+    chosen = {path.expanduser().resolve(): path.expanduser() for path in sheets or sheets_in(key.path.parent)}
+    results = score_sheets(key, list(chosen.values()))
+    notes = [f"{sheet} lacks {count:,} of its ratings." for sheet, count in results.unrated.items() if count]
     if not results.kappa:
-        console.print("There is no kappa: it needs at least two raters and two different grades.")
-    for sheet, blanks in results.unrated.items():
-        if blanks:
-            console.print(plain(f"{sheet} lacks {blanks:,} of its ratings.", "yellow"))
+        notes.insert(0, "There is no kappa: it needs at least two raters and two different grades.")
+    return _Scored(asdict(results), rating_grids(results, key.criteria), notes)
+
+
+def _score_live(folder: "LiveFolder") -> _Scored:
+    from evaluation.ratings.live_scoring import PickResults, score_live
+    from retort.reports.rating_tables import rating_grids, win_rate_grids
+
+    results = score_live(folder)
+    if isinstance(results, PickResults):
+        return _Scored(asdict(results), win_rate_grids(results), [])
+    counts = ", ".join(f"{count:,} with {system}" for system, count in results.unfinished.items())
+    notes = [f"Conversations that were begun but not graded: {counts}."] if counts else []
+    return _Scored(asdict(results), rating_grids(results, folder.read_setup().criterion_names), notes)

@@ -5,7 +5,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from evaluation.predictions import Prediction
-from evaluation.ratings.sheets import Candidate, reply_columns, usual_capitals
+from evaluation.ratings.collection import shown_messages
+from evaluation.ratings.live_folder import GradedConversation, LiveFolder
+from evaluation.ratings.sheets import CONVERSATIONS, Candidate, reply_columns, usual_capitals
 from retort.reports.replies import read_replies
 from retort.reports.runs import find_entries, runs_by_table
 from retort.run.results import REFERENCE, Results
@@ -81,7 +83,9 @@ def sample_task(
 
 
 def sample_conversations(folders: Sequence[Path], samples: int, seed: int) -> list[Candidate]:
-    """Sample conversations from one folder per system. Each text file holds one conversation."""
+    """Sample conversations from the folder of a live rating, or from one folder of text files per system."""
+    if len(folders) == 1 and (live := LiveFolder(folders[0])).setup_file.is_file():
+        return _sample_live_conversations(live, samples, seed)
     systems = {folder.resolve().name: folder for folder in folders}
     if len(systems) < len(folders):
         raise UserError(
@@ -98,5 +102,25 @@ def sample_conversations(folders: Sequence[Path], samples: int, seed: int) -> li
                 raise UserError(f"{path} is empty.")
             candidates.append(
                 Candidate("conversations", path.name, system, {"conversation": "\n".join(turns)})
+            )
+    return candidates
+
+
+def _sample_live_conversations(folder: LiveFolder, samples: int, seed: int) -> list[Candidate]:
+    setup = folder.read_setup()
+    graded = [answer for answer in folder.read_answers(setup) if isinstance(answer, GradedConversation)]
+    if not graded:
+        raise UserError(f"{folder.path} holds no graded conversations.")
+    title, speakers = f"{CONVERSATIONS} {setup.task}", {"user": "Person", "assistant": "Bot"}
+    candidates = []
+    for system in setup.systems:
+        pool = [answer for answer in graded if answer.system == system]
+        for answer in random.Random(seed).sample(pool, min(samples, len(pool))):
+            turns = [
+                f"{speakers[message.role]}: {' '.join(message.content.split())}"
+                for message in shown_messages(answer.messages, setup.task)
+            ]
+            candidates.append(
+                Candidate(title, answer.conversation_id, system, {"conversation": "\n".join(turns)})
             )
     return candidates
