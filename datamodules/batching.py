@@ -147,7 +147,7 @@ def share_out(
     A batch is split further if the padding that this saves costs more than an extra pass.
     """
     rows = step[rank::ranks]
-    groups = _tight_groups(rows, lengths, costs.extra_pass * lengths.shape[1]) if len(rows) else []
+    groups = tight_groups(rows, lengths, costs.extra_pass * lengths.shape[1]) if len(rows) else []
     return [
         part
         for group in groups
@@ -155,7 +155,7 @@ def share_out(
     ]
 
 
-def _tight_groups(rows: np.ndarray, lengths: np.ndarray, batch_cost: float) -> list[np.ndarray]:
+def tight_groups(rows: np.ndarray, lengths: np.ndarray, batch_cost: float) -> list[np.ndarray]:
     """Split the rows in two, recursively, while a split saves more than `batch_cost` padding tokens."""
     if len(rows) == 1:
         return [rows]
@@ -169,9 +169,9 @@ def _tight_groups(rows: np.ndarray, lengths: np.ndarray, batch_cost: float) -> l
     when_split = first[:, :-1] + last[:, -2::-1]
     order, cut = np.unravel_index(when_split.argmin(), when_split.shape)
     if first[0, -1] - when_split[order, cut] <= batch_cost:
-        return [orders[1]]  # sorted by target length
+        return [orders[min(1, len(orders) - 1)]]  # sorted by target length, if there are targets
     halves = np.split(orders[order], [cut + 1])
-    return [group for half in halves for group in _tight_groups(half, lengths, batch_cost)]
+    return [group for half in halves for group in tight_groups(half, lengths, batch_cost)]
 
 
 def hidden_labels(examples: int, kinds: int, rate: float, seed: int, epoch: int) -> np.ndarray:

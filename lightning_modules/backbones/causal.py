@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, DynamicCache
 
 from datamodules.batch import Direction, Padded, SharedPrefixInput
-from datamodules.batching import PassCosts, holders
+from datamodules.batching import PassCosts, holders, tight_groups
 from datamodules.tokens.tokenizer import DialogueTokenizer
 from lightning_modules.backbones.backbone import Shape, StockBackbone, TokenStates, cache_argument
 from lightning_modules.backbones.checks import agree, stock_logits, trying_out
@@ -201,22 +202,37 @@ class _CachedSteps:
     def _read_each_dialogue_once(self, sources: list[np.ndarray]) -> None:
         """Fill the cache.
 
-        A source that is the start of a longer source copies that source's keys and values.
+        A source that is the start of a longer source copies that source's keys and values. The other sources
+        are read in groups of similar length, since a server's batch may hold contexts of any length.
         """
-        longest, holder_of_row = np.unique(holders(sources), return_inverse=True)
-        ids = to_device(Padded.of([sources[row] for row in longest], 0).ids, self.mask.device)
-        shared: Any = DynamicCache(config=self.backbone.model.config)
-        self.backbone.states(ids, torch.ones_like(ids), shared)
-        if shared.get_seq_length() != ids.shape[1]:  # a subclass's `states` has added positions
-            return
-        rows = to_device(torch.from_numpy(holder_of_row[:, None]), ids.device)
-        index = (rows, slice(None), (self.mask.cumsum(dim=1) - 1).clamp(min=0))
-        for layer, shared_layer in zip(self.cache.layers, shared.layers, strict=True):
-            if shared_layer.is_initialized:
+        device, holder_of_row = self.mask.device, holders(sources)
+        lengths = np.array([[len(source)] for source in sources])
+        groups = tight_groups(np.unique(holder_of_row), lengths, self.backbone.pass_costs(device).extra_pass)
+        caches: list[Any] = []
+        for group in groups:
+            ids = to_device(Padded.of([sources[row] for row in group], 0).ids, device)
+            caches.append(DynamicCache(config=self.backbone.model.config))
+            self.backbone.states(ids, torch.ones_like(ids), caches[-1])
+            if caches[-1].get_seq_length() != ids.shape[1]:  # a subclass's `states` has added positions
+                return
+        reading_order = np.concatenate(groups).tolist()
+        rows = to_device(torch.tensor([[reading_order.index(holder)] for holder in holder_of_row]), device)
+        positions = (self.mask.cumsum(dim=1) - 1).clamp(min=0)
+
+        def for_each_row(group_states: list[Tensor]) -> Tensor:
+            """Convert the groups' right-padded keys or values to each row's, padded on the left."""
+            length = positions.shape[1]
+            states = torch.cat([pad(part, (0, 0, 0, length - part.shape[2])) for part in group_states])
+            return states[rows, :, positions].transpose(1, 2)
+
+        for layer, *group_layers in zip(self.cache.layers, *(cache.layers for cache in caches), strict=True):
+            if group_layers[0].is_initialized:
                 layer.update(
-                    shared_layer.keys[index].transpose(1, 2), shared_layer.values[index].transpose(1, 2)
+                    for_each_row([group_layer.keys for group_layer in group_layers]),
+                    for_each_row([group_layer.values for group_layer in group_layers]),
                 )
-                shared_layer.keys = shared_layer.values = None
+            for group_layer in group_layers:
+                group_layer.keys = group_layer.values = None
         self.unread = self.unread[:, :0]
 
     def read(self, ids: Tensor) -> tuple[Tensor, Tensor]:
