@@ -6,6 +6,7 @@ the response. The future is the response and the utterances after it, which `Bat
 """
 
 import copy
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,6 +15,10 @@ import torch
 from torch import Tensor
 
 from retort_core.devices import at_true, put_at_true
+
+# A function that receives each token of a reply, including EOS, as soon as the token is chosen. It returns
+# whether to continue the reply.
+TokenListener = Callable[[int], bool]
 
 
 @dataclass
@@ -33,6 +38,8 @@ class Padded:
     # (rows,): each row's sampling seed, set when the source is used for generation. `padded[rows]` drops the
     # seeds, because an index tensor may repeat a row, and the copies would then draw identical samples.
     seeds: np.ndarray | None = field(default=None, init=False, repr=False)
+    # Each row's listener, set when the replies to this source are streamed. Otherwise it is empty.
+    listeners: Sequence[TokenListener] = field(default=(), init=False, repr=False)
     # The number of real tokens, cached on the host to avoid a device synchronisation.
     _count: int | None = field(default=None, init=False, repr=False)
 

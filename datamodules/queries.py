@@ -3,7 +3,7 @@
 A system is a way of replying, such as the model alone, the model with kNN retrieval, or a baseline.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,6 +31,8 @@ class Query:
             start. The user and the assistant alternate in any earlier turns, or in all turns if this is None.
         decoding: The `decode` settings that differ from the run's, such as those that a reranker asks for.
             Queries that are answered in one batch have the same settings.
+        listener: A function that receives each token of the reply as it is decoded, and returns whether to
+            continue. `retort serve` gives every query one if the system's `streams_tokens` is true.
     """
 
     task: str
@@ -42,6 +44,7 @@ class Query:
     explain: bool = False
     roles: tuple[str, ...] | None = None
     decoding: Mapping[str, Any] = field(default_factory=dict)
+    listener: Callable[[int], bool] | None = field(default=None, compare=False, repr=False)
 
     @property
     def messages(self) -> list[dict[str, str]]:

@@ -131,6 +131,11 @@ class Backbone(Generator):
     def candidates(self, batch: Batch, decode: DecodeSettings, n: int) -> list[list[Hypothesis]]:
         return self.search(batch.forward, decode, n)
 
+    @property
+    def streams_tokens(self) -> bool:
+        """False for a subclass that overrides `candidates`, since it may change a reply after decoding it."""
+        return type(self).candidates is Backbone.candidates
+
     @torch.no_grad()
     def search(
         self,
@@ -143,9 +148,11 @@ class Backbone(Generator):
         """Decode up to `n` replies per source. `mixer` mixes kNN-Chat's neighbours into the logits."""
         device = direction.prefix.device
         with self._preparing_weights_once(device), fastest_linears(self, device):
-            steps, seeds = self.start(direction, key_layer), direction.source.seeds
+            steps, source = self.start(direction, key_layer), direction.source
             decode = decode.within(self.layout.limits)
-            return generate(steps, direction.prefix, self.layout.eos, decode, n, mixer, seeds)
+            return generate(
+                steps, direction.prefix, self.layout.eos, decode, n, mixer, source.seeds, source.listeners
+            )
 
     @contextmanager
     def _preparing_weights_once(self, device: torch.device) -> Iterator[None]:

@@ -23,6 +23,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
+from datamodules.batch import TokenListener
 from lightning_modules.inference.generator import Hypothesis
 from lightning_modules.inference.seeding import given_or_drawn
 from lightning_modules.settings import DecodeSettings
@@ -125,20 +126,24 @@ def generate(
     n: int = 1,
     mixer: MixStep | None = None,
     seeds: np.ndarray | None = None,
+    listeners: Sequence[TokenListener] = (),
 ) -> list[list[Hypothesis]]:
     """Return up to `n` hypotheses for each row, best first.
 
     If the settings sample, these are `n` samples. Otherwise they are the best `n` of a search with at least
     `n` beams. Each row's entry in `seeds` determines its samples. If `seeds` is None, the seeds are drawn
     from torch's random state.
+
+    Each row's entry in `listeners` receives the row's tokens as they are chosen, and may end its reply early.
+    Listeners need `n` to be 1. Beam search never calls them, since it may replace any token until it ends.
     """
     rows = _ActiveRows(steps, prefix, eos, settings, mixer)
     if settings.samples:
         seeds = given_or_drawn(seeds, len(prefix))
         rngs = [rng for seed in seeds for rng in np.random.default_rng(seed).spawn(n)]
-        return _single_paths(rows, settings, n, rngs)
+        return _single_paths(rows, settings, n, rngs, listeners)
     if max(settings.beams, n) == 1:
-        return _single_paths(rows, settings, n)
+        return _single_paths(rows, settings, n, (), listeners)
     return _beam_search(rows, settings, n)
 
 
@@ -182,7 +187,11 @@ def _sample(scores: Tensor, rngs: Sequence[np.random.Generator]) -> Tensor:
 
 
 def _single_paths(
-    rows: _ActiveRows, settings: DecodeSettings, n: int, rngs: Sequence[np.random.Generator] = ()
+    rows: _ActiveRows,
+    settings: DecodeSettings,
+    n: int,
+    rngs: Sequence[np.random.Generator],
+    listeners: Sequence[TokenListener],
 ) -> list[list[Hypothesis]]:
     """Decode greedily, or sample `n` paths per row if `rngs` has a random generator for each path."""
     examples = torch.arange(len(rows.ids))
@@ -202,11 +211,15 @@ def _single_paths(
         tokens, gains = _on_host(tokens, logits.log_softmax(dim=1).gather(1, tokens))
         totals, tokens = (totals + gains).view(-1, 1), tokens.flatten()
         ended = tokens == rows.eos
+        if listeners:
+            chosen = zip(examples.tolist(), tokens.tolist(), strict=True)
+            ended |= torch.tensor([not listeners[example](token) for example, token in chosen])
         if draws == 1 and not ended.any():
             rows.extend(tokens)
             continue
         stopping, continuing = ended.nonzero()[:, 0], (~ended).nonzero()[:, 0]
-        finish(examples[stopping // draws], rows.ids[stopping // draws], totals[stopping])
+        ended_ids = torch.cat([rows.ids[stopping // draws], tokens[stopping, None]], dim=1)
+        finish(examples[stopping // draws], ended_ids, totals[stopping])
         if n > 1 and draws == 1:
             continuing = _with_fewest_moves(continuing, stopping)
         parents = continuing // draws

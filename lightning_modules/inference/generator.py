@@ -66,6 +66,11 @@ class Generator(nn.Module, ABC):
             (rows,), the log-probability of each reply, including EOS.
         """
 
+    @property
+    def streams_tokens(self) -> bool:
+        """Whether `candidates` returns the very tokens that it passes to the source's `listeners`."""
+        return False
+
     def token_embeddings(self) -> Tensor | None:
         """Return the token embeddings (vocabulary, width) for plotting, or None if there are none."""
         return None

@@ -109,6 +109,10 @@ class KnnGenerator(Generator):
     def candidates(self, batch: Batch, decode: DecodeSettings, n: int) -> list[list[Hypothesis]]:
         return self.backbone.search(batch.forward, decode, n, self.retriever(batch), self.key_layer)
 
+    @property
+    def streams_tokens(self) -> bool:
+        return True
+
     def score(self, batch: Batch) -> Tensor:
         states = self.backbone.token_states(batch.forward, self.key_layer)
         retriever, losses = self.retriever(batch), []

@@ -78,6 +78,11 @@ class System:
         """Return the system's decoding settings. A query's `decoding` may override some of them."""
         return self.run.config.decode
 
+    @property
+    def streams_tokens(self) -> bool:
+        """Whether a reply is final as it is decoded, so that a query's `listener` can show it to a user."""
+        return False
+
     def scorer(self) -> "System | None":
         """Return the system whose `score` gives this system's perplexity, or None."""
         return None if type(self).score is System.score else self
@@ -129,11 +134,12 @@ class Wrapper(System):
         return query
 
     def candidates(self, queries: Sequence[Query], n: int) -> list[list[Candidate]]:
-        # `rewrite` may build a new Query, which would lose the decoding settings that a reranker has set.
-        pairs = zip(queries, map(self.rewrite, queries), strict=True)
-        return self.inner.candidates(
-            [replace(new, decoding={**old.decoding, **new.decoding}) for old, new in pairs], n
-        )
+        # `rewrite` may build a new Query, which would lose the caller's decoding settings and listener.
+        rewritten = [
+            replace(new, decoding={**old.decoding, **new.decoding}, listener=old.listener)
+            for old, new in zip(queries, map(self.rewrite, queries), strict=True)
+        ]
+        return self.inner.candidates(rewritten, n)
 
     def score(self, queries: Sequence[Query], replies: Sequence[str]) -> list[float]:
         return self.inner.score(list(map(self.rewrite, queries)), replies)
@@ -143,6 +149,14 @@ class Wrapper(System):
 
     def decode_settings(self) -> DecodeSettings:
         return self.inner.decode_settings()
+
+    @property
+    def streams_tokens(self) -> bool:
+        """False for a wrapper that overrides `candidates` or `reply`, since it may change the reply."""
+        changes_only_queries = (
+            type(self).candidates is Wrapper.candidates and type(self).reply is System.reply
+        )
+        return changes_only_queries and self.inner.streams_tokens
 
     def scorer(self) -> System | None:
         """Return this wrapper if it has a perplexity of its own, and otherwise None.

@@ -45,6 +45,10 @@ class Exemplars(Wrapper):
             for candidates, exemplars in zip(candidate_lists, shown, strict=True)
         ]
 
+    @property
+    def streams_tokens(self) -> bool:
+        return self.inner.streams_tokens  # `candidates` adds evidence, and leaves the text alone
+
     def score(self, queries: Sequence[Query], replies: Sequence[str]) -> list[float]:
         return self.inner.score(list(map(shown_to, queries, self._exemplars(queries))), replies)
 
@@ -54,6 +58,10 @@ class Exemplars(Wrapper):
             return []
         run, task = self.run, Task.parse(queries[0].task)
         nearest = self.pool.nearest(task, [query.context for query in queries])
+        if not run.has_model:  # the server's tokenizer is unknown, so none are dropped to fit
+            # A reply that opens its dialogue would seem to answer the last exemplar.
+            pairs = zip(queries, nearest, strict=True)
+            return [exemplars if query.utterances else [] for query, exemplars in pairs]
         settings = replace(run.config.data.within(run.tokenizer.layout.limits), tasks=[str(task)])
         return fitting(
             encode_split(examples_of(queries, task), run.tokenizer, settings), nearest, run.tokenizer

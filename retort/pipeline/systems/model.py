@@ -56,6 +56,15 @@ class GeneratorSystem(System):
     def decode_settings(self) -> DecodeSettings:
         return self.run.config.decode.within(self.run.tokenizer.layout.limits)
 
+    @property
+    def streams_tokens(self) -> bool:
+        return self.responder.generator.streams_tokens
+
+    def prompt_lengths(self, queries: Sequence[Query]) -> list[int]:
+        """Return the number of tokens that the model reads for each query, after any truncation."""
+        tokenised, rows = self._tokenise(queries)
+        return tokenised.lengths[rows, 0].tolist()
+
     def explain(self, query: Query, ids: Sequence[int]) -> dict[str, Any]:
         """Return details of how a reply's tokens were chosen, such as their kNN neighbours.
 
@@ -78,10 +87,11 @@ class GeneratorSystem(System):
         # The queries are batched again, because a wrapper may have lengthened them since `batched`, and a
         # stage may pass any number of them.
         for positions in self._by_length(queries, most_rows=max(1, responder.decode.batch_size // n)):
+            batch_queries = [queries[position] for position in positions]
+            batch = self.batch_of(batch_queries)
+            batch.forward.source.listeners = [query.listener for query in batch_queries if query.listener]
             with self.model.computing():
-                hypotheses = responder.hypotheses(
-                    self.batch_of([queries[position] for position in positions]), n
-                )
+                hypotheses = responder.hypotheses(batch, n)
             for position, best in zip(positions, hypotheses, strict=True):
                 by_position[position] = self._as_candidates(
                     queries[position], best, responder.decode.reply_limit()

@@ -47,9 +47,6 @@ class Reranked(Wrapper):
         self.reranker.check_for_method(method)
 
     def load(self) -> None:
-        usual = self.inner.decode_settings()
-        wanted = asdict(self.reranker.decoding(replace(usual)))  # a copy, which the reranker may change
-        self.decoding = {key: value for key, value in wanted.items() if value != getattr(usual, key)}
         self.reranker.load_for_run(self.run)
         if isinstance(self.reranker, nn.Module):
             self.reranker.to(self.run.device).eval()
@@ -58,11 +55,17 @@ class Reranked(Wrapper):
             self.reranker.tuned = read_json(tuning)
 
     def rewrite(self, query: Query) -> Query:
-        return replace(query, decoding=self.decoding)
+        """Add the decoding settings that the reranker asks for, given those of the run and the query."""
+        usual = replace(self.inner.decode_settings(), **query.decoding)
+        wanted = asdict(self.reranker.decoding(replace(usual)))  # a copy, which the reranker may change
+        changes = {key: value for key, value in wanted.items() if value != getattr(usual, key)}
+        return replace(query, decoding={**query.decoding, **changes})
 
     def batched(self, queries: Sequence[Query], n: int = 1) -> list[list[Query]]:
         candidates = self.run.config.rerank.candidates if n == 1 else n
-        return self.inner.batched(list(map(self.rewrite, queries)), candidates)
+        batches = self.inner.batched(list(map(self.rewrite, queries)), candidates)
+        # Undo the rewriting, because `candidates` rewrites each query again.
+        return [[replace(query, decoding=queries[0].decoding) for query in batch] for batch in batches]
 
     def context_of(self, query: Query) -> list[str]:
         """Return the context that the reranker receives for this query.
