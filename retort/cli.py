@@ -19,6 +19,7 @@ from retort.commands.judge import judge
 from retort.commands.measure import measure
 from retort.commands.outside import examples, import_
 from retort.commands.score import score
+from retort.commands.serve import serve
 from retort.commands.study import study
 from retort.commands.train import train
 from retort.environment import set_library_defaults
@@ -51,6 +52,7 @@ for command in (
     agreement,
     generate,
     chat,
+    serve,
     add,
     export,
     dashboard,

@@ -1,0 +1,1 @@
+"""`retort serve`: an HTTP server for trained runs, which speaks OpenAI's chat protocol."""
