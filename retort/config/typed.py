@@ -4,7 +4,7 @@ import copy
 import json
 import re
 from collections.abc import Callable
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, is_dataclass, make_dataclass
 from enum import Enum
 from functools import cache, lru_cache
 from typing import Any, TypeVar, cast
@@ -16,7 +16,7 @@ from conf.schema import Config
 from datamodules.settings import DataSettings
 from lightning_modules.settings import ModelSettings, RerankSettings
 from retort.config.values import Values, flatten
-from retort_core.errors import UserError, suggestion
+from retort_core.errors import UserError, require, suggestion
 from retrieval.settings import ExemplarSettings, KnnSettings
 
 T = TypeVar("T")
@@ -29,6 +29,16 @@ OPEN_GROUPS = {
     "exemplars": ExemplarSettings,
     "rerank": RerankSettings,
 }
+# The config is validated in parts: each group that has a dataclass, and then all of the other keys.
+_GROUP_SCHEMAS = {field.name: field.type for field in fields(Config) if is_dataclass(field.type)}
+_Ungrouped = make_dataclass(
+    "Config",
+    [
+        (field.name, field.type, copy.copy(field))
+        for field in fields(Config)
+        if field.name not in _GROUP_SCHEMAS
+    ],
+)
 
 
 def literal(value: Any) -> Any:
@@ -84,13 +94,20 @@ def shared_options(section: str) -> tuple[str, ...]:
 
 
 def typed_config(values: Values) -> Config:
-    known = {
-        group: {key: values[group][key] for key in values[group] if key in own_keys(group)}
-        for group in OPEN_GROUPS
-    }
-    return copy.deepcopy(_config_from(json.dumps(values | known)))
+    """Return the validated config, without the options of the classes that it names."""
+    groups = {}
+    for group, schema in _GROUP_SCHEMAS.items():
+        settings = values.get(group, {})
+        require(isinstance(settings, dict), group, settings, "a group of settings")
+        if group in OPEN_GROUPS:
+            retort_keys = own_keys(group)
+            settings = {key: value for key, value in settings.items() if key in retort_keys}
+        groups[group] = _typed_part(schema, json.dumps(settings), f"{group}.")
+    ungrouped = {key: value for key, value in values.items() if key not in groups}
+    return copy.deepcopy(Config(**vars(_typed_part(_Ungrouped, json.dumps(ungrouped), "")), **groups))
 
 
-@lru_cache(maxsize=8)  # OmegaConf is slow, and each part of a job asks for the same config
-def _config_from(values: str) -> Config:
-    return typed(Config, json.loads(values))
+# OmegaConf is slow. Each part of a job asks for the same config, and a study's runs share most groups.
+@lru_cache(maxsize=1024)
+def _typed_part(schema: Any, values: str, prefix: str) -> Any:
+    return typed(schema, json.loads(values), prefix)

@@ -27,6 +27,11 @@ _DOWNLOADED = {
 }
 # These settings affect testing only, and not the training data.
 TEST_KEYS = ("data.evaluate_on", "data.test_examples", "data.test_labels", "data.references")
+# These `data` settings apply to a corpus that has been read, so runs that differ in them can share it.
+_USED_AFTER_READING = (
+    *("evaluate_on", "test_examples", "labels", "test_labels", "label_dropout", "dedupe", "leak_threshold"),
+    *("source_tokens", "future_tokens", "utterance_tokens", "batch_size", "batch_tokens", "device_tokens"),
+)
 
 
 def unfetched_corpus(values: Values) -> str | None:
@@ -46,7 +51,9 @@ class Corpora:
 
     @staticmethod
     def key(values: Values) -> str:
-        return json.dumps(values["data"], sort_keys=True)
+        """Return the settings that determine the corpus's dialogues, as text."""
+        settings = {key: value for key, value in values["data"].items() if key not in _USED_AFTER_READING}
+        return json.dumps(settings, sort_keys=True)
 
     def read(self, values: Values) -> Corpus:
         corpus = self.dialogues(values)
