@@ -42,7 +42,8 @@ def study(
 ) -> None:
     """Run a study: train each row with each seed, test the claims, and write one report.
 
-    A row is a named set of settings. Finished runs are reused, so the same command resumes a study.
+    A row is a named set of settings. If it has a search, its best candidate on validation data is tested.
+    Finished runs are reused, so the same command resumes a study.
 
     Example: retort study hdld_dailydialog_small --out runs/hdld --jobs 2
     """
@@ -74,14 +75,14 @@ def study(
             raise typer.Exit(INTERRUPTED)
         written = runner.report()
     if written:
-        _show(written.summary() if as_json else None, [*written.headline, *written.claims], written.notes)
+        grids = [*written.search_winners, *written.headline, *written.claims]
+        _show(written.summary() if as_json else None, grids, written.notes)
         log.info("Report: %s", out / "report.html")
     elif report:
         raise UserError(f"{out} has no finished run of this study with these settings.")
-    if failed := [] if report else [run for run in runner.left if not run.is_done]:
-        for run in failed:
-            where = f" See {run.folder.logs}." if run.folder.logs.is_dir() else ""
-            log.error("%s did not finish.%s", run.title, where)
+    if not report and (failures := runner.failures()):
+        for failure in failures:
+            log.error("%s", failure)
         raise typer.Exit(1)
 
 

@@ -1,23 +1,29 @@
 """Checks that find a mistake in a study before its first job starts.
 
-A study's rows are named sets of settings, and its claims are hypotheses that compare rows.
+A study's rows are named sets of settings, and its claims are hypotheses that compare rows. A row's search
+ranks its candidates (the combinations of settings in its grid) on the validation split.
 """
 
 import json
 from collections.abc import Sequence
 
-from datamodules.examples import Examples, cut_splits
+from datamodules.audit.audited import AuditedCorpus
+from datamodules.examples import DividedCorpus, Examples, cut_splits
 from evaluation.scores.baselines import BASELINES
 from evaluation.scores.catalogue import METRICS
 from evaluation.scores.perplexity import LIKELIHOODS
 from retort.config.targets import make_metrics
 from retort.config.typed import typed_config
+from retort.config.values import is_under
 from retort.pipeline.runner import Runner
 from retort.pipeline.stages.plan import plan
 from retort.pipeline.stages.prepare import Corpora
 from retort.pipeline.systems.plan import planned_systems
+from retort.run.ancestry import with_ancestry
+from retort.run.run import calls_server
 from retort.studies.fingerprints import unstarted_run
 from retort.studies.runs import StudyRun, errors_in_row
+from retort.studies.search import RANKED_SUBSET, Search, SearchCandidate, too_few_examples_error
 from retort.studies.spec import Study
 from retort_core.errors import UserError, require_choice
 from retort_core.files import text_hash
@@ -36,10 +42,12 @@ def check_claims(study: Study, runs: Sequence[StudyRun]) -> None:
             dict.fromkeys([*METRICS, *LIKELIHOODS, *extra, *_LEARNED_METRICS]),
         )
     tested = [*(name for name, metric in METRICS.items() if metric.tested), *LIKELIHOODS, *extra]
+    if study.has_typed_metrics:  # a claim in a metric that the command line has switched off stays undecided
+        tested += [name for name in _LEARNED_METRICS if name not in extra]
     all_tables = {table for run in runs for table in run.tables}
-    tables = {
-        row.name: {table for run in runs if run.row is row for table in run.tables} for row in study.rows
-    }
+    tables = {row.name: set[tuple[str, str]]() for row in study.rows}
+    for run in runs:
+        tables[run.row.name].update(run.tables)
     tables |= dict.fromkeys(BASELINES, all_tables)
     for number, claim in enumerate(study.claims, start=1):
         for name in claim.metrics:
@@ -63,32 +71,113 @@ def check_claims(study: Study, runs: Sequence[StudyRun]) -> None:
                 )
 
 
+def check_splits(runs: Sequence[StudyRun]) -> None:
+    """Refuse a study in which some rows are scored on the validation split, and others on the test split."""
+    row_by_split = {run.values["data"]["evaluate_on"]: run.row.name for run in runs}
+    if len(row_by_split) > 1:
+        raise UserError(
+            f"the row {row_by_split['valid']} has data.evaluate_on=valid, but {row_by_split['test']} is "
+            "scored on the test split. Give all rows the same value."
+        )
+
+
+def check_searches(searches: Sequence[Search], test_runs: Sequence[StudyRun]) -> None:
+    """Check that each search's metric exists, and that it can tell the candidates apart."""
+    directed = [name for name, metric in METRICS.items() if metric.higher_is_better is not None]
+    for search in searches:
+        row = search.row
+        extra = [name for run in test_runs if run.row is row for name in run.planned.scores]
+        with errors_in_row(row):
+            require_choice(
+                "the search's `by`", row.ranked_by, dict.fromkeys([*LIKELIHOODS, *directed, *extra])
+            )
+            if row.ranked_by in LIKELIHOODS and any(calls_server(run.values) for run in search.runs):
+                raise UserError(
+                    f"model=api has no {row.ranked_by}. Add a metric of the replies to the search, such as "
+                    "`by: f1_gain`."
+                )
+            for key, values in row.grid.items():
+                if row.ranked_by in LIKELIHOODS and len(values) > 1 and is_under(key, ("decode", "rerank")):
+                    raise UserError(
+                        f"{key} changes only the replies, so {row.ranked_by} cannot rank its values. Add a "
+                        "metric of the replies to the search, such as `by: f1_gain`."
+                    )
+            _check_candidates(search)
+
+
+def _check_candidates(search: Search) -> None:
+    """Refuse candidates that would give the same run, or that would be scored on different tasks."""
+    first, by_settings = search.candidates[0], dict[str, SearchCandidate]()
+    for candidate in search.candidates:
+        run = candidate.runs[0]
+        other = by_settings.setdefault(
+            json.dumps(run.planned.fingerprint.settings, sort_keys=True), candidate
+        )
+        if other is not candidate:
+            raise UserError(
+                f"the candidates {other.title} and {candidate.title} would give the same results. Remove "
+                "one of them from the search."
+            )
+        if run.tables != first.runs[0].tables:
+            raise UserError(
+                f"the candidates {first.title} and {candidate.title} have different corpora or tasks, so "
+                "they cannot be ranked. Use `each` to vary those."
+            )
+
+
+def check_novel_examples(candidate_runs: Sequence[StudyRun], corpora: Corpora) -> None:
+    """Check that enough validation examples are novel to rank candidates on.
+
+    A novel example is not a copy or a paraphrase of training data. Finding those is too slow for `--plan`.
+    """
+    checked = set()
+    for run in candidate_runs:
+        config = typed_config(run.values)
+        data, model = config.data, config.model
+        key = corpora.hash(run.values), *data.tasks, data.dedupe, data.leak_threshold, model.pretrained
+        if key not in checked:
+            checked.add(key)
+            with errors_in_row(run.row):
+                corpus = with_ancestry(corpora.read(run.values), model.pretrained, model.revision)
+                if not DividedCorpus(AuditedCorpus.audit(corpus, data), data).can_choose_on(RANKED_SUBSET):
+                    raise too_few_examples_error()
+
+
 def check_runs(runs: Sequence[StudyRun], corpora: Corpora) -> None:
     """Check each run's corpus and settings as its job would.
 
-    Also check that the rows of a table have the same test set and the same metric settings.
+    Also check that the rows of a table have the same test set and the same metric settings, and likewise the
+    candidates of a search.
     """
-    tested: dict[tuple[str, str], tuple[str, StudyRun]] = {}
+    # A table is named by its corpus, its task and, for the candidates of a search, their row.
+    tested: dict[tuple[str, str, str], tuple[str, StudyRun]] = {}
     measured: dict[tuple[str, str, str], tuple[str | None, StudyRun]] = {}
-    checked, metrics = set(), {}
+    checked, metrics, test_hashes = set(), {}, {}
     for run in sorted(runs, key=lambda run: corpora.key(run.values)):
-        if (variant := json.dumps([run.row.name, run.overrides, str(run.replies)])) in checked:
+        if (
+            variant := json.dumps([run.row.name, run.overrides, str(run.replies), run.is_candidate])
+        ) in checked:
             continue
         checked.add(variant)
         with errors_in_row(run.row):
-            settings = typed_config(run.values).data
-            test = cut_splits(corpora.read(run.values).splits, settings)["test"]
+            opened = unstarted_run(run.values)
+            settings = opened.config.data
+            if (
+                corpus_key := (corpora.key(run.values), settings.evaluate_on, settings.references)
+            ) not in test_hashes:
+                test = cut_splits(corpora.read(run.values).splits, settings)["test"]
+                test_hashes[corpus_key] = _test_hashes(test)
             if (metrics_key := json.dumps(run.values["metrics"])) not in metrics:
                 metrics[metrics_key] = make_metrics(run.values)
-            opened = unstarted_run(run.values)
             Runner(opened, plan(opened, planned_systems(opened), metrics[metrics_key])).check()
-        for task, test_set in _test_hashes(test).items():
+        for task, test_set in test_hashes[corpus_key].items():
             test_set = (
                 f"{test_set} {settings.test_examples} {run.planned.fingerprint.files.get('data.references')}"
             )
-            expected, other = tested.setdefault((settings.name, task), (test_set, run))
+            table = settings.name, task, run.row.name if run.is_candidate else ""
+            expected, other = tested.setdefault(table, (test_set, run))
             if test_set != expected:
-                raise _different_examples_error(other.row.name, run.row.name, settings.name, task)
+                raise _different_examples_error(other, run, f"{settings.name} {task}")
             for name, metric in metrics[metrics_key].items():
                 identity, other = measured.setdefault((settings.name, task, name), (metric.identity, run))
                 if metric.identity != identity:
@@ -98,9 +187,14 @@ def check_runs(runs: Sequence[StudyRun], corpora: Corpora) -> None:
                     )
 
 
-def _different_examples_error(row: str, other_row: str, corpus: str, task: str) -> UserError:
+def _different_examples_error(run: StudyRun, other: StudyRun, table: str) -> UserError:
+    if run.is_candidate:
+        return UserError(
+            f"In the row {run.row.name}: the candidates {run.label} and {other.label} have different "
+            f"validation examples of {table}, so they cannot be ranked. Remove that setting from the search."
+        )
     return UserError(
-        f"The rows {row} and {other_row} test on different examples of {corpus} {task}, so they cannot "
+        f"The rows {run.row.name} and {other.row.name} test on different examples of {table}, so they cannot "
         "share a table. Give them the same test split, or give one of them a different data.name."
     )
 

@@ -349,10 +349,14 @@ def verdict_grid(answers: Sequence[Verdict], comparisons: Sequence[Comparison]) 
             " ".join(filter(None, [f"{verdict.verdict.capitalize()}.", verdict.advice, *warnings])),
         ]
         lines.append(Line(cells, starts_block=position > 0 and answers[position - 1].claim != verdict.claim))
+    split = comparisons[0].split if comparisons else "test"
     legend = sentences(
         _LEGEND,
         _EQUIVALENCE_LEGEND if any(verdict.same_within for verdict in answers) else "",
-        *map(subset_definition, dict.fromkeys(verdict.subset for verdict in answers)),
+        *(
+            subset_definition(subset, split)
+            for subset in dict.fromkeys(verdict.subset for verdict in answers)
+        ),
     )
     return Grid(
         "Claims", ["Claim", "Examples", "Gap (CI)", "p", "Verdict"], lines, is_numeric=False, legend=legend

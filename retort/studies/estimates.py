@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
@@ -11,39 +11,114 @@ import torch
 from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import Callback
 
+from conf.schema import Config, TrainerSettings
+from datamodules.examples import cut_splits
 from evaluation.scores.baselines import BASELINES
+from retort.config.typed import typed_config
+from retort.config.values import Values, flatten, merged
 from retort.experiment import make_data, make_method
-from retort.pipeline.systems.plan import planned_systems
 from retort.pipeline.trainers import connect, make_trainer
+from retort.reports.display import duration_text
+from retort.run.run import calls_server
 from retort.run.score_record import ScoreRecord
 from retort.studies.downloads import awaits_download, without_unfetched_metrics
-from retort.studies.fingerprints import unstarted_run
-from retort.studies.runs import StudyRun, errors_in_row, needs_fit
+from retort.studies.runs import StudyRun, errors_in_row
 
 _TIMED_STEPS = 5  # after one warm-up step
 _REPLY_TOKENS = 24  # caps the timed replies, since an untrained model never stops early
 _START_SECONDS = 15  # for a job's process to start
 _FORWARD_SHARE = 1 / 3  # a forward pass's share of a training step's time
 _KEY_BYTES = 640  # per kNN datastore key, including the index, with the default key transform
+# These settings do not change the time of a training step, so runs that differ in them share one timing.
+_NO_EFFECT_ON_A_STEP = (
+    *(f"optim.{key}" for key in ("betas", "warmup_steps", "max_warmup_steps", "schedule")),
+    *(f"trainer.{key}" for key in ("max_epochs", "max_steps", "max_time", "patience", "val_check_interval")),
+    "data.evaluate_on",
+)
 
 
 @dataclass(frozen=True)
 class CostEstimate:
     seconds: float
     bytes: float
-    basis: str  # where the estimate comes from, in words
+    basis: str  # a sentence that says where the estimate comes from
 
 
-@dataclass(frozen=True)
-class _Timing:
-    preparing: float  # seconds to load the data and the model
-    training: float  # seconds to train until max_steps or max_epochs
-    epoch: float  # seconds per epoch
-    testing: float  # seconds for the model to reply to the test set once
-    model_bytes: int
-    trainable_bytes: int
-    tokens: float  # in the training responses
-    device: str
+def estimates(
+    runs: Sequence[StudyRun], to_train: Collection[StudyRun], kept: Mapping[StudyRun, ScoreRecord]
+) -> dict[StudyRun, CostEstimate | str]:
+    """Return each run's estimate, or a sentence that says why it has none.
+
+    The runs in `to_train` will train a model, and `kept` has the scores and costs of the finished runs. An
+    estimate comes from finished runs with the same settings if there are any, and otherwise from a few timed
+    steps.
+    """
+    finished: dict[str, list[Values]] = {}
+    for run, record in kept.items():
+        if record.cost:  # a diverged training has none
+            finished.setdefault(_row_settings(run), []).append(record.cost)
+    by_run: dict[StudyRun, CostEstimate | str] = {}
+    to_time: dict[str, list[StudyRun]] = {}
+    for run in runs:
+        if costs := finished.get(_row_settings(run)):
+            by_run[run] = _from_finished_runs(costs, run in to_train)
+        elif run.replies:
+            by_run[run] = CostEstimate(_START_SECONDS, 0, "The replies are imported, so nothing is trained.")
+        elif name := awaits_download(run):
+            by_run[run] = f"There is no estimate until {name} has been downloaded."
+        elif calls_server(run.values):
+            by_run[run] = _calls_sentence(run)
+        else:
+            to_time.setdefault(_step_settings(run.values), []).append(run)
+    for alike in to_time.values():
+        with errors_in_row(alike[0].row):
+            model = _TimedModel(without_unfetched_metrics(alike[0]).values)
+        for run in alike:
+            with errors_in_row(run.row):
+                by_run[run] = model.estimate(run, run in to_train)
+    return by_run
+
+
+def _row_settings(run: StudyRun) -> str:
+    return json.dumps([run.row.name, run.overrides])
+
+
+def _from_finished_runs(costs: Sequence[Values], trains: bool) -> CostEstimate:
+    seconds = fmean(cost["after_training"] + (cost["training"] if trains else 0) for cost in costs)
+    size = fmean(cost["bytes"] for cost in costs)
+    return CostEstimate(seconds + _START_SECONDS, size, "The estimate is based on the row's finished runs.")
+
+
+def _replies_per_example(config: Config, systems: Sequence[str]) -> int:
+    """Return how many replies the run's systems, such as the model and the reranked model, write in all."""
+    return sum(
+        config.rerank.candidates if name.endswith(f"+{config.rerank.name}") else 1
+        for name in systems
+        if name not in BASELINES
+    )
+
+
+def _calls_sentence(run: StudyRun) -> str:
+    """Say how many calls a `model=api` run makes. Its time depends on the server, so it is unknown."""
+    config = typed_config(run.values)
+    test = cut_splits(run.corpora.dialogues(run.values).splits, config.data)["test"]
+    examples = sum(len(rows[: config.data.test_examples]) for rows in test.rows_by_task().values())
+    calls = examples * _replies_per_example(config, run.planned.systems)
+    return f"Each run makes up to {calls:,} calls to {run.values['model']['url']}."
+
+
+def _step_settings(values: Values) -> str:
+    """Return the settings that determine the time of a training step, and the batches of replies."""
+    settings = flatten({group: values[group] for group in ("data", "model", "lora", "optim", "trainer")})
+    settings = {key: value for key, value in settings.items() if key not in _NO_EFFECT_ON_A_STEP}
+    return _without_rates(settings | {"decode.batch_size": values["decode"]["batch_size"]})
+
+
+def _without_rates(settings: Values) -> str:
+    """Return the settings as text. A rate, weight or probability only affects time by being zero or not."""
+    return json.dumps(
+        {key: bool(value) if isinstance(value, float) else value for key, value in settings.items()}
+    )
 
 
 class _Clock(Callback):
@@ -59,108 +134,92 @@ class _Clock(Callback):
         return (times[-1] - times[0]) / (len(times) - 1)
 
 
-def estimates(
-    groups: Sequence[Sequence[StudyRun]], kept: Mapping[StudyRun, ScoreRecord]
-) -> dict[StudyRun, CostEstimate | str]:
-    """Return each run's estimate, or the reason why it has none.
+@dataclass(frozen=True)
+class _TimedPhase:
+    """One phase of a method's training. `max_steps` is None if the trainer's limits apply."""
 
-    The runs in each of `groups` share a model, and `kept` has the scores and costs of the finished runs. An
-    estimate comes from finished seeds of the same settings if there are any, and otherwise from a few timed
-    steps.
-    """
-    timings: dict[str, _Timing] = {}
-    by_run: dict[StudyRun, CostEstimate | str] = {}
-    for group in groups:
-        for run in group:
-            trains = run is group[0] and needs_fit(group)
-            costs = [
-                record.cost
-                for other, record in kept.items()
-                if other.row is run.row and other.tables == run.tables
-            ]
-            if costs:
-                seconds = fmean(
-                    cost["after_training"] + (cost["training"] if trains else 0) for cost in costs
-                )
-                by_run[run] = CostEstimate(
-                    seconds + _START_SECONDS, fmean(cost["bytes"] for cost in costs), "its finished seeds"
-                )
-            elif run.replies:
-                by_run[run] = CostEstimate(_START_SECONDS, 0, "no training")
-            elif name := awaits_download(run):
-                by_run[run] = f"{name} has to be downloaded first"
-            else:
-                key = json.dumps(
-                    [run.values[part] for part in ("data", "model", "lora", "optim", "trainer", "decode")]
-                )
-                with errors_in_row(run.row):
-                    timings[key] = timings.get(key) or _timed(without_unfetched_metrics(run))
-                by_run[run] = _from_timing(run, timings[key], trains)
-    return by_run
+    seconds_per_step: float
+    steps_per_epoch: int
+    max_steps: int | None
 
 
-def _from_timing(run: StudyRun, timing: _Timing, trains: bool) -> CostEstimate:
-    rerank, has_store = run.values["rerank"], run.values["knn"]["enabled"]
-    systems = [name for name in planned_systems(unstarted_run(run.values)) if name not in BASELINES]
-    tests = sum(rerank["candidates"] if name.endswith(f"+{rerank['name']}") else 1 for name in systems)
-    seconds, size = _START_SECONDS + tests * timing.testing, 0.0
-    if trains:
-        seconds += timing.preparing + timing.training
-        # The best checkpoint, and the last checkpoint with Adam's two moments.
-        size += timing.model_bytes + 3 * timing.trainable_bytes
-    if has_store:
-        seconds += _FORWARD_SHARE * timing.epoch
-        size += timing.tokens * _KEY_BYTES
-    basis = f"timed steps on {timing.device}, {timing.epoch / 60:.1f} min per epoch"
-    return CostEstimate(seconds, size, basis)
+class _TimedModel:
+    """A model that has been timed for a few steps on one device. A run's devices share the work evenly."""
+
+    def __init__(self, values: Values) -> None:
+        start, configured = time.perf_counter(), typed_config(values).trainer
+        self.devices = _device_count(configured)
+        settings = replace(
+            configured,
+            accelerator="cpu" if configured.accelerator == "cpu" else "auto",
+            devices="1",
+            num_nodes=1,
+            strategy="auto",
+            enable_progress_bar=False,
+        )
+        self.device = connect(settings)
+        # A tiny learning rate cannot diverge. With evaluate_on=test, the data keeps both held-out splits.
+        values = merged(values, {"optim": {"lr": 1e-9}, "data": {"evaluate_on": "test"}})
+        self.data = data = make_data(values, self.device)
+        data.setup()
+        self.method = method = make_method(values, data)
+        self.seconds_to_load = time.perf_counter() - start
+        self.phases = []
+        for phase in method.configure_phases():
+            method.begin_phase(phase.name)
+            per_epoch, clock = len(data.train_dataloader()), _Clock()
+            trainer = make_trainer(settings, "", [clock], max_steps=1 + _TIMED_STEPS, limit_val_batches=0)
+            trainer.fit(method, data)
+            self.phases.append(_TimedPhase(clock.step / self.devices, per_epoch, phase.max_steps))
+        self.model_bytes = sum(weight.nbytes for weight in method.parameters())
+        self.trainable_bytes = sum(weight.nbytes for weight in method.parameters() if weight.requires_grad)
+        self.response_tokens = float(data.encoded("train").lengths()[:, 1].sum())
+        self._seconds_to_reply: dict[str, float] = {}
+        self._estimates: dict[str, CostEstimate] = {}
+
+    def estimate(self, run: StudyRun, trains: bool) -> CostEstimate:
+        """Estimate the cost of a run whose training steps are like this model's. Seeds share an estimate."""
+        if (key := json.dumps([_row_settings(run), run.is_candidate, trains])) not in self._estimates:
+            self._estimates[key] = self._estimate(typed_config(run.values), run.planned.systems, trains)
+        return self._estimates[key]
+
+    def _estimate(self, config: Config, systems: Sequence[str], trains: bool) -> CostEstimate:
+        seconds, size = _START_SECONDS + _replies_per_example(config, systems) * self._replying(config), 0.0
+        if trains:
+            seconds += self.seconds_to_load
+            size += self.model_bytes
+        if trains and config.trainer.max_steps != 0:
+            for phase in self.phases:
+                steps = phase.max_steps or config.trainer.steps(phase.steps_per_epoch)
+                seconds += steps * phase.seconds_per_step
+            size += 3 * self.trainable_bytes  # the last checkpoint, with Adam's two moments
+        epoch = self.phases[-1].seconds_per_step * self.phases[-1].steps_per_epoch
+        if config.knn.enabled:
+            seconds += _FORWARD_SHARE * epoch
+            size += self.response_tokens * _KEY_BYTES
+        device = "CPU" if self.device.type == "cpu" else "GPU"
+        epoch_text = "less than a second" if epoch < 1 else f"about {duration_text(epoch)}"
+        basis = f"The estimate is based on timed steps on the {device}, where an epoch takes {epoch_text}."
+        return CostEstimate(seconds, size, basis)
+
+    def _replying(self, config: Config) -> float:
+        """Return the seconds that the model needs to reply once to each example that the run is scored on."""
+        split, decode = config.data.evaluate_on, config.decode.within(self.data.tokenizer.layout.limits)
+        decode = replace(decode, max_tokens=min(_REPLY_TOKENS, decode.reply_limit()), min_tokens=0)
+        if (key := split + _without_rates(vars(decode))) not in self._seconds_to_reply:
+            responder, batches = (
+                self.method.to(self.device).eval().responder(),
+                list(self.data.contexts(split)),
+            )
+            responder.decode, start = decode, time.perf_counter()
+            with torch.inference_mode():
+                responder.reply(move_data_to_device(batches[len(batches) // 2], self.device))
+            self._seconds_to_reply[key] = (time.perf_counter() - start) * len(batches) / self.devices
+        return self._seconds_to_reply[key]
 
 
-def _timed(run: StudyRun) -> _Timing:
-    """Time a few steps on one device, and assume that the run's devices share the work evenly."""
-    start, configured = time.perf_counter(), unstarted_run(run.values).config.trainer
-    devices = (
-        json.loads(configured.devices)
-        if configured.devices not in ("auto", "-1")
-        else torch.cuda.device_count()
-    )
-    devices = len(devices) if isinstance(devices, list) else max(1, devices)
-    accelerator = "cpu" if configured.accelerator == "cpu" else "auto"
-    settings = replace(
-        configured,
-        accelerator=accelerator,
-        devices="1",
-        num_nodes=1,
-        strategy="auto",
-        enable_progress_bar=False,
-    )
-    device = connect(settings)
-    data = make_data(run.values, device)
-    data.setup()
-    method, training, epoch = make_method(run.values, data), 0.0, 0.0
-    preparing = time.perf_counter() - start
-    for phase in method.configure_phases():
-        method.begin_phase(phase.name)
-        per_epoch, clock = len(data.train_dataloader()), _Clock()
-        make_trainer(settings, "", [clock], max_steps=1 + _TIMED_STEPS, limit_val_batches=0).fit(method, data)
-        if settings.max_steps != 0:
-            training += clock.step * (phase.max_steps or settings.steps(per_epoch))
-        epoch = clock.step * per_epoch
-
-    responder, batches = method.to(device).eval().responder(), list(data.contexts("test"))
-    responder.decode = replace(
-        responder.decode, max_tokens=min(_REPLY_TOKENS, responder.decode.reply_limit()), min_tokens=0
-    )
-    start = time.perf_counter()
-    with torch.inference_mode():
-        responder.reply(move_data_to_device(batches[len(batches) // 2], device))
-    weights = list(method.parameters())
-    return _Timing(
-        preparing,
-        training / devices,
-        epoch / devices,
-        (time.perf_counter() - start) * len(batches) / devices,
-        sum(weight.nbytes for weight in weights),
-        sum(weight.nbytes for weight in weights if weight.requires_grad) if settings.max_steps != 0 else 0,
-        float(data.encoded("train").lengths()[:, 1].sum()),
-        device.type,
-    )
+def _device_count(settings: TrainerSettings) -> int:
+    if settings.devices in ("auto", "-1"):
+        return max(1, torch.cuda.device_count())
+    devices = json.loads(settings.devices)
+    return len(devices) if isinstance(devices, list) else devices

@@ -17,7 +17,8 @@ from retort.launch.queue import Queue, slot_environments
 from retort.messages import relay
 from retort.reports.runs import open_results
 from retort.run.opening import open_run
-from retort.studies.kept import keep_record, missing_baselines
+from retort.run.run import calls_server
+from retort.studies.kept import keep_divergence, keep_record, missing_baselines
 from retort.studies.runs import StudyRun
 from retort_core.errors import UserError
 from retort_core.files import content_hash, remove
@@ -70,7 +71,10 @@ def _job(run: StudyRun) -> Job | None:
     if not folder.record.exists():
         trained = run.folders_with_its_model()
         return Job(run.values, open_run(trained[0]) if trained else None, siblings=trained[1:])
-    job = training_job({"resume": "true", "run_dir": str(folder.path)}, "", config_dir, None)
+    overrides = {"resume": "true", "run_dir": str(folder.path)}
+    if calls_server(run.values):  # the folder may be someone else's, so the study's file must name the server
+        overrides["model.url"] = run.values["model"]["url"]
+    job = training_job(overrides, "", config_dir, None)
     for key, value in flatten(run.values).items():
         if is_under(key, FREE_ON_RESUME) and key != "resume":
             set_value(job.values, key, value)
@@ -85,6 +89,9 @@ def _config_dir(run: StudyRun) -> Path | None:
 def keep_scores(run: StudyRun) -> None:
     """Copy a finished run's score record to `scores/`, unless the copy there is up to date."""
     if not run.has_stage("report"):
+        if run.is_candidate and run.has_diverged and not run.kept():
+            keep_divergence(run.values["data"]["name"], run.system, run.scores, run.whole_fingerprint())
+            log.info("%s diverged, so it loses its search.", run.title)
         return
     kept = run.kept()
     if (
@@ -94,7 +101,8 @@ def keep_scores(run: StudyRun) -> None:
     ):
         return
     (results,) = open_results([run.folder.path], _config_dir(run))
-    keep_record(results, run.system, run.scores, run.all_scores, run.whole_fingerprint())
+    baselines_folder = None if run.is_candidate else run.all_scores  # a search compares with no baseline
+    keep_record(results, run.system, run.scores, baselines_folder, run.whole_fingerprint())
 
 
 class Progress:

@@ -168,7 +168,7 @@ class ExhibitBuilder:
             pool = [position for position, row in enumerate(examples) if row.is_in(exhibit.subset)]
             for position in (pool[index] for index in spaced_positions(len(pool), exhibit.samples)):
                 example = examples[position]
-                dialogue = run.corpus.splits["test"][int(example.dialogue)]
+                dialogue = run.divided.corpus.splits["test"][int(example.dialogue)]
                 following = dialogue.texts(Task.parse(example.task).context)[len(example.context) + 1 :][:1]
                 lines = context_lines(example)
                 lines += [

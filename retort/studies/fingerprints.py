@@ -77,7 +77,8 @@ class Planner:
                 stage.corpora = self.corpora
         fingerprints = Runner(run, stages).planned("score", "fit")
         whole = Fingerprint.merged([fingerprints["score"], Fingerprint.of(run.values, _STAGE_CHOICES)])
-        if not run.has_model:  # `model.name` is then the row's name, which may change freely
+        # For imported replies, `model.name` is the row's name, which may change freely.
+        if not run.has_model and not run.uses_api:
             reads = [key for key in whole.reads if key == "model._target_" or not is_under(key, ["model"])]
             whole = replace(whole, reads=reads).as_read()
         scores = [*run.values["metrics"], *(name for stage in stages for name in stage.publishes)]

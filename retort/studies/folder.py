@@ -22,10 +22,12 @@ from retort.run.score_record import ScoreRecord
 from retort.studies.kept import read_kept
 from retort_core.errors import UserError
 from retort_core.files import read_json, remove, write_json
+from retort_core.names import file_name
 
 T = TypeVar("T")
 
 SCORES_SUFFIX = ".json.gz"
+_SEARCH_SUFFIX = "+search"  # no row's folder can end in this, since `file_name` replaces a plus sign
 _STAMP = "study.json"  # holds the fingerprint that the study expected when it created the folder
 
 
@@ -70,6 +72,13 @@ class RunPaths:
         return replace(stamp, settings=run.cached(_portable_settings), files=recorded.files)
 
 
+def place_name(row: str, label: str, is_candidate: bool) -> Path:
+    """Return a run's path under `runs/`. The candidates of a row's search have a folder beside the row's."""
+    suffix = _SEARCH_SUFFIX if is_candidate else ""
+    row_folder = file_name(row, spare_bytes=len(suffix)) + suffix
+    return Path(row_folder, file_name(label, spare_bytes=len(SCORES_SUFFIX)))
+
+
 def _portable_settings(run: Run) -> dict[str, str]:
     """Return all of the run's settings in a fingerprint's form, which hides this machine's paths."""
     return Fingerprint.of(run.saved, run.saved).settings
@@ -105,6 +114,15 @@ def all_places(out: Path) -> list[RunPaths]:
         names.add(Path(scores.parent.name, scores.name.removesuffix(SCORES_SUFFIX)))
     current = [RunPaths.current(out, name) for name in sorted(names)]
     return [*current, *map(RunPaths.replaced, sorted(out.glob("replaced/*/*")))]
+
+
+def places_with_model(out: Path) -> list[RunPaths]:
+    """Return every place whose folder holds a fully trained model."""
+    return [
+        place
+        for place in all_places(out)
+        if place.folder.best_checkpoint.is_file() and place.has_stage("fit")
+    ]
 
 
 def unused_replaced_place(out: Path, name: Path) -> RunPaths:

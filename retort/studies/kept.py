@@ -15,13 +15,24 @@ from retort_core.errors import UserError
 
 
 def keep_record(
-    results: Results, system: str, path: Path, folder: Path, run_fingerprint: Fingerprint
+    results: Results, system: str, path: Path, folder: Path | None, run_fingerprint: Fingerprint
 ) -> None:
-    """Copy the system's record to `path`, and its baselines' records to `folder`, which all runs share."""
+    """Copy the system's record to `path`, and its baselines' records to `folder`, which all runs share.
+
+    If `folder` is None, the baselines are left out.
+    """
     record = results.records[system]
-    for name in missing_baselines(record, folder):
-        results.records[name].write(folder / record.baselines[name])
+    if folder is None:
+        record = replace(record, baselines={})
+    else:
+        for name in missing_baselines(record, folder):
+            results.records[name].write(folder / record.baselines[name])
     replace(record, run_fingerprint=run_fingerprint).write(path)
+
+
+def keep_divergence(corpus: str, system: str, path: Path, run_fingerprint: Fingerprint) -> None:
+    """Write a record without tasks, which says that a search's candidate diverged in training."""
+    ScoreRecord(corpus, system, [], {}, tasks={}, run_fingerprint=run_fingerprint).write(path)
 
 
 def read_kept(path: Path) -> ScoreRecord:

@@ -1,12 +1,14 @@
 """The output of `--plan`: the finished and remaining runs, with estimates of time and disk space."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from retort.config.values import Values
 from retort.reports.display import bytes_text, duration_text
 from retort.reports.layout import Grid, Line
 from retort.studies.estimates import CostEstimate
-from retort.studies.runs import StudyRun, needs_fit
+from retort.studies.runs import StudyRun
+from retort.studies.search import Search
+from retort.studies.search_report import search_summary
 
 _LEGEND = (
     "Times are estimates for running one job at a time. They assume that each training starts from step 0 "
@@ -16,22 +18,23 @@ _LEGEND = (
 
 def plan_summary(
     runs: Sequence[StudyRun],
-    groups: Sequence[Sequence[StudyRun]],
+    to_train: Collection[StudyRun],
     estimates: Mapping[StudyRun, CostEstimate | str],
+    searches: Sequence[Search],
 ) -> Values:
     """Summarise the work that a study has left, in total and for each row (a named choice of settings).
 
     Args:
-        runs: All of the study's runs, finished or not.
-        groups: The runs, grouped so that each group shares one trained model.
+        runs: All of the study's runs, finished or not, including those of its searches.
+        to_train: The unfinished runs that will train a model. The others reuse one, or need none.
         estimates: The estimated cost of each unfinished run, or a string that says why it has no estimate.
+        searches: The rows' hyperparameter searches.
 
     Returns:
         The counts `done` (finished runs), `runs` (runs left) and `fits` (trainings left), and the remaining
         costs `seconds` and `bytes`. Both costs are None if any unfinished run has no estimate. `rows` holds
-        the same figures for each row.
+        the same figures for each row, and the state of its `searches`.
     """
-    trains = {group[0] for group in groups if needs_fit(group)}
 
     def summed(chosen: Sequence[StudyRun]) -> Values:
         left = [estimates[run] for run in chosen if run in estimates]
@@ -39,18 +42,21 @@ def plan_summary(
         return {
             "done": len(chosen) - len(left),
             "runs": len(left),  # the runs left, not all runs
-            "fits": len(trains.intersection(chosen)),
+            "fits": sum(run in to_train for run in chosen),
             "seconds": round(sum(estimate.seconds for estimate in known)) if known == left else None,
             "bytes": round(sum(estimate.bytes for estimate in known)) if known == left else None,
         }
 
+    by_row: dict[str, list[StudyRun]] = {run.row.name: [] for run in runs if not run.is_candidate}
+    for run in runs:
+        by_row[run.row.name].append(run)
     rows = {}
-    for name in dict.fromkeys(run.row.name for run in runs):
-        row_runs = [run for run in runs if run.row.name == name]
+    for name, row_runs in by_row.items():
         row_estimates = filter(None, map(estimates.get, row_runs))
         bases = (estimate if isinstance(estimate, str) else estimate.basis for estimate in row_estimates)
         changed = {key for run in row_runs if run in estimates for key in run.changes()}
         rows[name] = summed(row_runs) | {"basis": list(dict.fromkeys(bases)), "changed": sorted(changed)}
+        rows[name]["searches"] = [search_summary(search) for search in searches if search.row.name == name]
     return summed(runs) | {"rows": rows}
 
 
@@ -71,11 +77,28 @@ def plan_grid(name: str, content: Values) -> Grid:
 
 
 def plan_notes(content: Values) -> list[str]:
+    """Return the sentences under the plan's table, each after the names of the rows that it is about."""
     by_note: dict[str, list[str]] = {}
     for row, figures in content["rows"].items():
         notes = list(figures["basis"])
         if figures["changed"]:
-            notes.append(f"will run again because of changes in {', '.join(figures['changed'])}")
+            notes.append(
+                f"Finished runs will be repeated, because of changes in {', '.join(figures['changed'])}."
+            )
+        notes += map(_search_note, figures["searches"])
         for note in notes:
             by_note.setdefault(note, []).append(row)
-    return [f"{', '.join(rows)}: {note}." for note, rows in by_note.items()]
+    return [f"{', '.join(rows)}: {note}" for note, rows in by_note.items()]
+
+
+def _search_note(search: Values) -> str:
+    name = f"The search on {search['variant']}" if search["variant"] else "The search"
+    if search["problem"]:
+        return f"{name} cannot choose a winner. {search['problem']}"
+    if search["winner"]:
+        return f"{name} chose {' '.join(map('='.join, search['winner'].items()))}."
+    left = sum(candidate["status"] == "unfinished" for candidate in search["candidates"])
+    return (
+        f"{name} has {left} of its {len(search['candidates'])} candidates left. The table includes their "
+        "runs, and assumes that the first candidate wins."
+    )

@@ -19,14 +19,22 @@ from retort.reports.entries import ScoredRun
 from retort.reports.html import page_template
 from retort.reports.latex import latex
 from retort.reports.layout import Grid, Line
-from retort.run.score_record import ScoreRecord
+from retort.run.score_record import ScoreRecord, ScoreWarning
 from retort.studies.claims import ClaimSide, claims_csv, verdict_grid, verdicts, warnings_of
 from retort.studies.comparisons import compare_rows
 from retort.studies.exhibits import ExhibitBuilder
 from retort.studies.kept import kept_baselines
 from retort.studies.runs import StudyRun
+from retort.studies.search import Search
+from retort.studies.search_report import (
+    candidates_grid,
+    search_summary,
+    searches_csv,
+    unfinished_note,
+    winners_grid,
+)
 from retort.studies.spec import Study
-from retort_core.files import write_text
+from retort_core.files import remove, write_text
 from retort_core.names import file_name
 
 _COST_LEGEND = (
@@ -38,14 +46,22 @@ _COST_LEGEND = (
 class Report:
     """The comparisons of a study's rows, and the verdicts on its claims.
 
-    `kept` has the score record of each finished run. An exhibit is an extra table, figure or set of rating
-    sheets that the study's file asks for.
+    `kept` has the score record of each finished run, and `searches` are the rows' hyperparameter searches. An
+    exhibit is an extra table, figure or set of rating sheets that the study's file asks for.
     """
 
-    def __init__(self, study: Study, runs: Sequence[StudyRun], kept: Mapping[StudyRun, ScoreRecord]) -> None:
-        self.study, self.runs, self.kept = study, runs, kept
+    def __init__(
+        self,
+        study: Study,
+        runs: Sequence[StudyRun],
+        kept: Mapping[StudyRun, ScoreRecord],
+        searches: Sequence[Search] = (),
+    ) -> None:
+        self.study, self.runs, self.kept, self.searches = study, runs, kept, searches
         self.scored = {
-            run: ScoredRun(record, kept_baselines(record, run.all_scores), run.scores)
+            run: ScoredRun(
+                self._with_search_warnings(run, record), kept_baselines(record, run.all_scores), run.scores
+            )
             for run, record in kept.items()
         }
         self.comparisons = compare_rows(self.scored, study.baseline, study.metrics, self._code)
@@ -54,6 +70,15 @@ class Report:
         ]
         self.verdicts = verdicts(study.claims, self.comparisons, unfinished)
         self.outdated_exhibits: list[str] = []  # `write` adds a note for each outdated exhibit
+
+    def _with_search_warnings(self, run: StudyRun, record: ScoreRecord) -> ScoreRecord:
+        """Add the warnings of the search that chose the run's settings, so that its verdicts show them."""
+        warnings = list(record.warnings)
+        for search in self.searches:
+            is_its_search = search.row is run.row and search.runs[0].tables == run.tables
+            if is_its_search and (texts := search.warnings()):
+                warnings.append(ScoreWarning("search", " ".join(texts)))
+        return replace(record, warnings=warnings)
 
     @cached_property
     def _code(self) -> dict[str, Metric]:
@@ -72,6 +97,15 @@ class Report:
         return [verdict_grid(self.verdicts, self.comparisons)] if self.verdicts else []
 
     @property
+    def search_winners(self) -> list[Grid]:
+        return [winners_grid(self.searches)] if self.searches else []
+
+    @property
+    def search_tables(self) -> list[Grid]:
+        """The table of the searches' winners and budgets, and then a table of each search's candidates."""
+        return [*self.search_winners, *map(candidates_grid, self.searches)]
+
+    @property
     def headline(self) -> list[Grid]:
         """The main table. It covers the novel examples or, if some task has none, all examples.
 
@@ -84,6 +118,7 @@ class Report:
     def omissions(self) -> list[str]:
         """The notes on what is missing from the tables."""
         notes = [note for comparison in self.comparisons for note in comparison.notes]
+        notes += filter(None, map(unfinished_note, self.searches))
         for row in self.study.rows:
             runs = [run for run in self.runs if run.row is row]
             if unfinished := sum(run not in self.kept for run in runs):
@@ -137,6 +172,7 @@ class Report:
             "runs": len(self.runs) - len(self.kept),
             "done": len(self.kept),
             "claims": list(map(asdict, self.verdicts)),
+            "searches": list(map(search_summary, self.searches)),
             "notes": self.notes,
         }
 
@@ -149,12 +185,22 @@ class Report:
             for exhibit in shown
             for grid in exhibit.grids
         ]
-        grids = [*self.claims, *compact_grids(self.comparisons, SUBSETS), *named, self.costs]
+        grids = [
+            *self.claims,
+            *compact_grids(self.comparisons, SUBSETS),
+            *named,
+            *self.search_tables,
+            self.costs,
+        ]
         sources = {"md": formats.markdown(grids, self.notes), "tex": latex(grids, self.notes)}
         for suffix, source in sources.items():
             write_text(out / f"tables.{suffix}", source)
         write_text(out / "results.csv", formats.scores_csv(self.comparisons))
         write_text(out / "claims.csv", claims_csv(self.verdicts))
+        if self.searches:
+            write_text(out / "searches.csv", searches_csv(self.searches))
+        else:
+            remove(out / "searches.csv")
         for exhibit in shown:
             for title, data_url in exhibit.charts.items():
                 image = base64.b64decode(data_url.partition(",")[2]).decode()

@@ -6,37 +6,34 @@ fingerprint lists the settings, data and code that those results depend on.
 
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 from datamodules.dialogue import Corpus
-from evaluation.scores.baselines import BASELINES
-from retort.config.composition import compose_config
 from retort.config.overrides import Overrides
 from retort.config.values import Values, flatten
-from retort.launch.importing import IMPORT_KEYS, import_config
 from retort.pipeline.stages.prepare import Corpora
 from retort.run.fingerprint import Fingerprint
 from retort.run.folder import RunFolder
 from retort.run.migrations.identities import checked_against_inputs
 from retort.run.score_record import ScoreRecord
 from retort.run.system import main_system
-from retort.studies.fingerprints import PlannedRun, Planner
+from retort.studies.fingerprints import PlannedRun
 from retort.studies.folder import (
-    SCORES_SUFFIX,
     RunPaths,
     all_places,
     move,
     move_folder,
+    place_name,
+    places_with_model,
     unused_replaced_place,
 )
-from retort.studies.spec import Study, StudyRow
-from retort_core.errors import UserError, errors_prefixed, require_choice
+from retort.studies.spec import StudyRow
+from retort_core.errors import UserError, errors_prefixed
 from retort_core.files import read_json, remove
-from retort_core.names import file_name
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +51,8 @@ class StudyRun:
         planned: The systems and fingerprints that the run is expected to have.
         corpora: The cache of corpora that all of the study's runs share.
         replies: The file of another tool's replies, if the row imports replies and has no model.
+        is_candidate: Whether the run belongs to its row's hyperparameter search, and so is scored on the
+            validation split only.
         spares: Other places that hold this run's results and that no other run uses. They arise when a row
             is renamed or a change is undone.
     """
@@ -66,15 +65,20 @@ class StudyRun:
     planned: PlannedRun
     corpora: Corpora
     replies: Path | None = None
+    is_candidate: bool = False
     spares: list[RunPaths] = field(default_factory=list)
 
     @property
     def title(self) -> str:
         return f"{self.row.name}, {self.label}"
 
+    @property
+    def _place_name(self) -> Path:
+        return place_name(self.row.name, self.label, self.is_candidate)
+
     @cached_property
     def place(self) -> RunPaths:
-        return RunPaths.current(self.out, _place_name(self.row, self.label))
+        return RunPaths.current(self.out, self._place_name)
 
     @property
     def folder(self) -> RunFolder:
@@ -122,6 +126,20 @@ class StudyRun:
 
     def kept(self) -> ScoreRecord | None:
         return self._kept_in(self.place)
+
+    def stored_record(self) -> ScoreRecord | None:
+        """Return the finished run's score record, even if it is in a spare or has not been kept yet."""
+        for place in (self.place, *self.spares):
+            if kept := self._kept_in(place):
+                return kept
+            if self._is_finished_in(place):
+                return ScoreRecord.read(place.folder.score_record(self.system))
+        return None
+
+    @property
+    def has_diverged(self) -> bool:
+        """Whether the training in the run's folder stopped because its loss was no longer finite."""
+        return self._has_folder_in(self.place) and "diverged" in self.folder.read_record()
 
     @property
     def is_done(self) -> bool:
@@ -183,12 +201,13 @@ class StudyRun:
         """Return the study's other folders that hold this run's trained model, in any row."""
         return [
             place.folder.path
-            for place in all_places(self.out)
-            if place.folder.best_checkpoint.is_file()
-            and _matches(self.planned.fit, self._folder_fingerprint(place))
-            and place.has_stage("fit")
-            and (place != self.place or self.folder_changes())
+            for place in places_with_model(self.out)
+            if self.has_model_in(place) and (place != self.place or self.folder_changes())
         ]
+
+    def has_model_in(self, place: RunPaths) -> bool:
+        """Return whether the model in this place's folder has the fingerprint of this run's model."""
+        return _matches(self.planned.fit, self._folder_fingerprint(place))
 
     def _is_done_in(self, place: RunPaths) -> bool:
         return self._kept_in(place) is not None or self._is_finished_in(place)
@@ -228,7 +247,7 @@ class StudyRun:
 
     def set_aside_outdated(self) -> None:
         """Move results with a different fingerprint to `replaced/`, where their model can be reused."""
-        aside = unused_replaced_place(self.out, _place_name(self.row, self.label))
+        aside = unused_replaced_place(self.out, self._place_name)
         if changes := self.folder_changes():
             move_folder(self.place, aside)
             log.info(
@@ -254,18 +273,34 @@ class StudyRun:
             self.place.stamp(self.planned.fingerprint)
 
 
+class RunAwaitingSearch(StudyRun):
+    """A placeholder for a run whose settings depend on a search that has no winner yet.
+
+    It has the first candidate's settings, so that it can be checked and planned. It is never run, and no
+    stored result counts as its result.
+    """
+
+    def has_stage(self, stage: str) -> bool:
+        return False
+
+    def changes(self) -> list[str]:
+        return []
+
+    def _has_folder_in(self, place: RunPaths) -> bool:
+        return False
+
+    def _kept_in(self, place: RunPaths) -> ScoreRecord | None:
+        return None
+
+
 def _matches(expected: Fingerprint | None, stored: Fingerprint | None) -> bool:
     return expected is not None and stored is not None and expected.matches(stored)
-
-
-def _place_name(row: StudyRow, label: str) -> Path:
-    return Path(file_name(row.name), file_name(label, spare_bytes=len(SCORES_SUFFIX)))
 
 
 def find_spares(runs: Sequence[StudyRun]) -> None:
     """Set the `spares` of each unfinished run: the places with its results that no other run uses."""
     used = {run.place for run in runs if run.has_results_in(run.place)}
-    unused = [place for place in all_places(runs[0].out) if place not in used]
+    unused = [place for place in all_places(runs[0].out) if place not in used] if runs else []
     for run in runs:
         run.spares = list(filter(run.has_results_in, unused)) if unused and not run.is_done else []
 
@@ -273,52 +308,6 @@ def find_spares(runs: Sequence[StudyRun]) -> None:
 def errors_in_row(row: StudyRow) -> AbstractContextManager[None]:
     """Add the row's name to the message of any UserError."""
     return errors_prefixed(f"In the row {row.name}: ")
-
-
-def study_runs(study: Study, out: Path, config_dir: Path | None, corpora: Corpora) -> list[StudyRun]:
-    """Return the study's runs, ordered by row, then by variant, then by seed.
-
-    A variant is one combination of the values that the study's `each` key lists, such as one task.
-    """
-    runs, planner = [], Planner(corpora)
-    for row in study.rows:
-        tables = set[tuple[str, str]]()
-        for variant in row.variants:
-            with errors_in_row(row):
-                seeds = list(_runs_of_variant(study, row, variant, out, config_dir, planner))
-                if repeated := sorted(tables.intersection(seeds[0].tables)):
-                    raise UserError(
-                        f"`each` must vary the corpus or the task, but it tests {' '.join(repeated[0])} "
-                        "twice. Use a separate row for each of these variants."
-                    )
-                trained = [name for name in seeds[0].planned.systems if name not in BASELINES]
-                require_choice("system", seeds[0].system, trained)
-            tables.update(seeds[0].tables)
-            runs += seeds
-    find_spares(runs)
-    return runs
-
-
-def _runs_of_variant(
-    study: Study, row: StudyRow, variant: str, out: Path, config_dir: Path | None, planner: Planner
-) -> Iterator[StudyRun]:
-    labels = [f"file={number}" for number in range(1, len(row.replies) + 1)] or [
-        f"seed={seed}" for seed in study.seeds
-    ]
-    for number, label in enumerate(labels):
-        label = "-".join(filter(None, [variant, label]))
-        typed, replies = row.variants[variant], row.replies[number] if row.replies else None
-        if replies:
-            typed = {key: value for key, value in typed.items() if key.partition(".")[0] in IMPORT_KEYS}
-            typed |= {"model.name": file_name(row.name)}
-            values = import_config(replies, typed, config_dir)
-        else:
-            values = compose_config(typed | {"seed": str(study.seeds[number])}, config_dir)
-        folder = RunPaths.current(out, _place_name(row, label)).folder
-        values |= {"name": f"{row.name} {label}", "run_dir": str(folder.path)}
-        values["logger"]["group"] = values["logger"]["group"] or study.name
-        values["logger"]["job_type"] = values["logger"]["job_type"] or row.name
-        yield StudyRun(row, label, out, typed, values, planner.planned(values), planner.corpora, replies)
 
 
 def group_by_model(runs: Sequence[StudyRun]) -> list[list[StudyRun]]:
@@ -333,8 +322,14 @@ def group_by_model(runs: Sequence[StudyRun]) -> list[list[StudyRun]]:
     return [sorted(group, key=lambda run: not run.has_stage("prepare")) for group in by_fit.values()]
 
 
-def needs_fit(group: Sequence[StudyRun]) -> bool:
-    """Return whether the model that these runs share still has to be trained."""
-    if group[0].fit is None or any(run.has_stage("fit") for run in group):
-        return False
-    return not group[0].folders_with_its_model()
+def runs_that_train(groups: Sequence[Sequence[StudyRun]]) -> set[StudyRun]:
+    """Return the first run of each group whose shared model is not in any of the study's folders yet."""
+    trained_by_seed: dict[int, list[RunPaths]] = {}  # so that each run is compared with few folders
+    for place in places_with_model(groups[0][0].out) if groups else ():
+        if stored := place.run():
+            trained_by_seed.setdefault(stored.saved["seed"], []).append(place)
+    return {
+        run
+        for run, *_ in groups
+        if run.planned.fit and not any(map(run.has_model_in, trained_by_seed.get(run.values["seed"], ())))
+    }

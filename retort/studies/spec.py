@@ -1,6 +1,7 @@
 """The schema of a study's file: its rows, seeds, claims and exhibits.
 
-A row is a named set of settings, which is run once per seed. A claim is a hypothesis that compares rows.
+A row is a named set of settings, which is run once per seed. It may also have a grid: the values that a
+search tries for some further settings. A claim is a hypothesis that compares rows.
 """
 
 # pydantic copies a mutable default for each instance.
@@ -13,7 +14,7 @@ from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import ConfigDict, Field, field_validator, model_validator
+from pydantic import AfterValidator, ConfigDict, Field, field_validator, model_validator
 
 from evaluation.ratings.criteria import CRITERIA, DIALOGUE_LEVEL
 from evaluation.scores.baselines import BASELINES
@@ -55,10 +56,22 @@ _Required = Annotated[OneOrMore[Text], Field(min_length=1), must_be("one or more
 _Margin = Annotated[
     float, Field(gt=0, allow_inf_nan=False), must_be("a number above 0, in the metric's units")
 ]
+
+
+def _refuse_repeated_seeds(seeds: list[int]) -> list[int]:
+    if len(set(seeds)) < len(seeds):
+        raise ValueError(f"must be different numbers, not {seeds}.")
+    return seeds
+
+
+_GridValues = Annotated[
+    OneOrMore[SettingValue], Field(min_length=1), must_be("a list of values to try, such as [1e-3, 3e-3]")
+]
 _Seeds = Annotated[
     list[Annotated[int, Field(ge=0, lt=2**64)]],
     Field(min_length=1),
     must_be("a list, such as [0, 1, 2], of whole numbers from 0"),
+    AfterValidator(_refuse_repeated_seeds),
 ]
 
 
@@ -117,6 +130,16 @@ class _RowSection(Section):
     system: Text | None = None  # the way of replying to report, such as `knn`; None means the main one
     replies: OneOrMore[Text] = []  # files of another tool's replies, in place of a model
     each: BySetting[OneOrMore[SettingValue]] = {}  # the row is run for each combination of these values
+    search: Omittable[BySetting[_GridValues]] = None  # the grid, and optionally `by` for this row alone
+
+    @field_validator("search")
+    @classmethod
+    def _check_search(cls, search: dict[str, list[str]]) -> dict[str, list[str]]:
+        if not search.keys() - {"by"}:
+            raise ValueError("is an empty grid. List the values to try, as in {optim.lr: [1e-3, 3e-3]}.")
+        if len(search.get("by", ())) > 1:
+            raise ValueError("must have one metric as its `by`.")
+        return search
 
     @classmethod
     def known_keys(cls, content: Values) -> Collection[str]:
@@ -130,24 +153,25 @@ class _RowSection(Section):
         return fields | with_dotted_keys(settings)
 
 
+class _SearchSection(Section):
+    """How the candidates of every row's search are ranked."""
+
+    by: Text = "perplexity"
+    seeds: Omittable[_Seeds] = None  # None means the first of the file's seeds
+
+
 class _StudyFile(Section):
     extends: Omittable[Text] = None
     settings: BySetting[SettingValue] = {}
     seeds: _Seeds = [0]
     each: BySetting[OneOrMore[SettingValue]] = {}
     rows: ByName[_RowSection] = {}
+    search: _SearchSection = _SearchSection()
     baseline: Omittable[Text] = None
     metrics: OneOrMore[Text] = []
     claims: OneOrMore[Claim] = []
     exhibits: ByName[Exhibit] = {}
     slurm: BySetting[SettingValue] = {}
-
-    @field_validator("seeds")
-    @classmethod
-    def _refuse_repeated_seeds(cls, seeds: list[int]) -> list[int]:
-        if len(set(seeds)) < len(seeds):
-            raise ValueError(f"must be different numbers, not {seeds}.")
-        return seeds
 
     @classmethod
     def read(cls, path: Path, extended_by: Collection[Path] = ()) -> Self:
@@ -171,6 +195,8 @@ class StudyRow:
     variants: dict[str, Overrides]  # the settings for each combination of `each`, by a label that may be ""
     system: str | None  # the way of replying to report, such as `knn`; None means the main one
     replies: list[Path]  # another tool's replies, with one file for each seed
+    grid: dict[str, list[str]]  # the values to try for each searched setting; empty if there is no search
+    ranked_by: str  # the metric that ranks the search's candidates
 
 
 @dataclass(frozen=True)
@@ -180,11 +206,13 @@ class Study:
     path: Path
     rows: list[StudyRow]
     seeds: list[int]
+    search_seeds: list[int]  # the seeds on which each candidate of a search is trained
     baseline: str  # the row that the others are tested against
     metrics: list[str]  # the tables' columns; empty means all
     claims: list[Claim]
     exhibits: dict[str, Exhibit]
     slurm: Overrides
+    has_typed_metrics: bool  # whether the command line chooses the rows' extra metrics, as in `metrics=none`
 
     @property
     def name(self) -> str:
@@ -197,14 +225,36 @@ class Study:
         seeds = file.seeds
         if "seeds" in typed:
             seeds = _StudyFile.validated({"seeds": parsed(typed["seeds"], list[str])}).seeds
+        search = _with_typed_keys(file.search, typed)
         slurm = {key.removeprefix("slurm."): typed[key] for key in typed if key.startswith("slurm.")}
-        settings = {key: value for key, value in typed.items() if not is_under(key, ("slurm", "seeds"))}
+        settings = {
+            key: value for key, value in typed.items() if not is_under(key, ("slurm", "seeds", "search"))
+        }
         with errors_prefixed(f"{path}: "):
             _check_row_names(file)
-            rows = [_row(row_name, file, settings) for row_name in file.rows]
+            rows = [_row(row_name, file, settings, search.by) for row_name in file.rows]
             exhibits = {title: _exhibit(title, file) for title in file.exhibits}
-        baseline = file.baseline or rows[0].name
-        return cls(path, rows, seeds, baseline, file.metrics, file.claims, exhibits, file.slurm | slurm)
+        return cls(
+            path=path,
+            rows=rows,
+            seeds=seeds,
+            # `seeds=` on the command line does not change these, so every machine finds the same winners.
+            search_seeds=search.seeds or file.seeds[:1],
+            baseline=file.baseline or rows[0].name,
+            metrics=file.metrics,
+            claims=file.claims,
+            exhibits=exhibits,
+            slurm=file.slurm | slurm,
+            has_typed_metrics="metrics" in typed,
+        )
+
+
+def _with_typed_keys(search: _SearchSection, typed: Overrides) -> _SearchSection:
+    """Apply `search.by=` and `search.seeds=` from the command line."""
+    given: Values = {key.removeprefix("search."): typed[key] for key in typed if is_under(key, ["search"])}
+    if "seeds" in given:
+        given["seeds"] = parsed(given["seeds"], list[str])
+    return _StudyFile.validated({"search": search.model_dump(exclude_none=True) | given}).search
 
 
 def shipped_studies() -> dict[str, Path]:
@@ -245,11 +295,15 @@ def _check_row_names(file: _StudyFile) -> None:
             require_choice(f"a row of claim {number}", name, [*file.rows, *BASELINES])
 
 
-def _row(name: str, file: _StudyFile, typed: Overrides) -> StudyRow:
+def _row(name: str, file: _StudyFile, typed: Overrides, ranked_by: str) -> StudyRow:
     row = file.rows[name]
     row_settings: Overrides = row.model_extra or {}
     each = row.each if "each" in row.model_fields_set else file.each
-    choices = {key: values or ["null"] for key, values in each.items() if key not in typed | row_settings}
+    grid = dict(row.search or {})
+    (ranked_by,) = grid.pop("by", [ranked_by])
+    _check_grid(name, row, grid)
+    replaced = {*typed, *row_settings, *grid}
+    choices = {key: values or ["null"] for key, values in each.items() if key not in replaced}
     settings = file.settings | row_settings
     for group in CODE_GROUPS:
         label = settings.get(f"{group}.name")
@@ -258,7 +312,7 @@ def _row(name: str, file: _StudyFile, typed: Overrides) -> StudyRow:
                 f"in the row {name}, {group}.name is only a label. "
                 f"To choose {label}, write `{group}: {label}`."
             )
-    if taken := [key for key in _SET_BY_THE_STUDY if key in settings | choices | typed]:
+    if taken := [key for key in _SET_BY_THE_STUDY if key in {*settings, *choices, *grid, *typed}]:
         raise UserError(
             f"the row {name} cannot have {taken[0]}, because the study sets it. Remove that setting."
         )
@@ -268,7 +322,20 @@ def _row(name: str, file: _StudyFile, typed: Overrides) -> StudyRow:
         {"-".join(map("=".join, variant.items())): settings | variant | typed for variant in variants},
         row.system,
         [Path(path).expanduser() for path in row.replies],
+        {key: values for key, values in grid.items() if key not in typed},
+        ranked_by,
     )
+
+
+def _check_grid(name: str, row: _RowSection, grid: dict[str, list[str]]) -> None:
+    if grid and row.replies:
+        raise UserError(f"the row {name} has another tool's replies, so it cannot have a search.")
+    if both := grid.keys() & {*(row.model_extra or {}), *row.each}:
+        raise UserError(f"the row {name} both sets and searches {min(both)}. Remove one of the two.")
+    if "data.evaluate_on" in grid:
+        raise UserError(
+            f"the row {name} cannot search data.evaluate_on: a search always uses validation data."
+        )
 
 
 def _exhibit(name: str, file: _StudyFile) -> Exhibit:
