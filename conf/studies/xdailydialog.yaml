@@ -1,4 +1,5 @@
 # XDailyDialog (Liu et al. 2023), with the paper's model sizes.
+# The paper reports no search, so no row has one. The learning rate is its 3e-5 for mBART. It gives none for mT5, which has 2e-5.
 seeds: [0, 1, 2]
 rows:
   mBART:
@@ -20,6 +21,7 @@ claims:
   - {better: kNN-Chat, than: [mBART, mT5], in: bleu4, subset: [all, novel]}
   - {better: kNN-Chat, than: [mBART, mT5], in: dist2, subset: [all, novel]}
   - {better: kNN-Chat, than: kNN-Chat multilingual, in: bleu4, subset: [all, novel]}
+  - {better: mBART, than: mBART multilingual, in: bleu4, subset: [all, novel]}
   - {better: mT5 multilingual, than: mT5, in: bleu4, subset: [all, novel]}
   - {better: kNN-Chat, task: en-de, than: kNN-Chat, than_task: de-de, in: bleu4, subset: [all, novel]}
   - {better: kNN-Chat, task: [de-en, zh-en], than: kNN-Chat, than_task: en-en, in: bleu4, subset: [all, novel]}

@@ -26,9 +26,9 @@ TINY += ["data.limit=11", "decode.max_tokens=3", "decode.beams=1", "trainer.val_
     [
         pytest.param("xdailydialog", 27, 18, marks=pytest.mark.release),
         pytest.param("xdailydialog_small", 6, 3, marks=pytest.mark.release),
-        pytest.param("hdld_dailydialog", 16, 16, marks=pytest.mark.release),
+        pytest.param("hdld_dailydialog", 80, 64, marks=pytest.mark.release),
         ("hdld_dailydialog_small", 3, 3),
-        pytest.param("hdld_opensubtitles", 11, 11, marks=pytest.mark.release),
+        pytest.param("hdld_opensubtitles", 55, 44, marks=pytest.mark.release),
         pytest.param("retrieval_dailydialog_small", 5, 1, marks=pytest.mark.release),
     ],
 )
@@ -72,7 +72,8 @@ def test_a_papers_study_makes_every_table_and_figure(
     # Only ProphetChat has these settings, and its gate's 200 steps would outlast all the other rows.
     short = "model: prophetchat, model.gate_steps: 2, model.imagined_tokens: 4"
     file = tmp_path / "study.yaml"
-    file.write_text(shipped_studies()[name].read_text().replace("model: prophetchat", short))
+    text = shipped_studies()[name].read_text().replace("model: prophetchat", short)
+    file.write_text(text.replace("[6e-5, 8e-5, 1e-4, 1.2e-4]", "[6e-5, 8e-5]"))
     check_every_exhibit(file, files, settings, tables, sheets, figures)
 
 
@@ -81,16 +82,20 @@ def test_three_rows_of_a_papers_study_make_every_kind_of_exhibit(tmp_path):
     rows = {name: paper["rows"][name] for name in ("Transformer", "+Inter", "HDLD")}
     exhibits = {name: exhibit | {"rows": list(rows)} for name, exhibit in paper["exhibits"].items()}
     exhibits["Figure 5"] |= {"labels": ["a", "b", "c"], "levels": "Transformer"}
-    content = paper | {"rows": rows, "claims": paper["claims"][1], "exhibits": exhibits}
+    claim = paper["claims"][0] | {"than": "Transformer"}
+    content = paper | {"rows": rows, "claims": claim, "exhibits": exhibits}
     (tmp_path / "study.yaml").write_text(yaml.safe_dump(content, sort_keys=False))
-    check_every_exhibit(tmp_path / "study.yaml", DAILYDIALOG, ["metrics=none"], [1, 2, 3, 5], {4: 5}, 1)
+    without_search = ["metrics=none", "optim.lr=8e-5"]
+    check_every_exhibit(tmp_path / "study.yaml", DAILYDIALOG, without_search, [1, 2, 3, 5], {4: 5}, 1)
 
 
 def check_every_exhibit(file, files, settings, tables, sheets, figures):
     root, out = english_corpus(file.parent, files) if files else DEMO, file.parent / "out"
     summary, _ = study_here(file, out, f"data.root={root}", *TINY, *settings)
     assert summary["runs"] == 0 and all(
-        one["gap"] is not None for one in summary["claims"] if one["subset"] == "all"
+        (one["gap"] is None) == (one["metric"] == "bleurt")
+        for one in summary["claims"]
+        if one["subset"] == "all"
     )
     markdown, page = (out / "tables.md").read_text(), (out / "report.html").read_text()
     assert [number for number in range(9) if f"### Table {number}:" in markdown] == tables
