@@ -85,6 +85,15 @@ class TaskDialogues:
                     combined[position] = _most_overlap(flag, combined.get(position, flag))
         return cls(runs[0].sizes, subsets, connected_components(links, directed=False)[1].tolist(), seen)
 
+    def reduced_to(self, sizes: Mapping[int, int]) -> "TaskDialogues":
+        """Keep only the dialogues at the positions that are the keys of `sizes`, each with that size."""
+        seen = {
+            name: {new: flags[old] for new, old in enumerate(sizes) if old in flags}
+            for name, flags in self.seen.items()
+        }
+        subsets, groups = [self.subsets[old] for old in sizes], [self.groups[old] for old in sizes]
+        return TaskDialogues(list(sizes.values()), subsets, groups, seen)
+
     def units(self, subset: str, metric: str | None = None) -> list[list[int]]:
         """Return a subset's dialogues as units, which the bootstrap resamples whole.
 

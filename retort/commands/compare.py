@@ -1,6 +1,5 @@
 """`retort compare`: runs side by side, with intervals and paired tests."""
 
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -14,8 +13,10 @@ from retort_core.terminal import visible
 if TYPE_CHECKING:
     from retort.reports.comparison import Comparison
     from retort.reports.layout import Grid
+    from retort.run.results import Results
 
 FORMATS = ("terminal", "markdown", "latex", "csv")
+SORT_ORDERS = ("order", "gap")
 _SHOWN_SUBSETS = {
     "all": ("all", "clean", "novel"),
     **{name: (name,) for name in ("clean", "novel", "leaked")},
@@ -39,7 +40,32 @@ def compare(
             "Default: findings on novel examples, and a table for each subset."
         ),
     ] = None,
-    by: Annotated[str | None, typer.Option(help="Plot scores against this setting.", metavar="KEY")] = None,
+    slice_keys: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--slice",
+            help="Show where the gaps come from, by turn, context_length, reference_length, act, emotion or "
+            "topic. Can be repeated.",
+            metavar="KEY",
+        ),
+    ] = None,
+    systems: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--system",
+            help="The row whose gap from the --baseline is sliced or sorted, such as copy. Can be repeated. "
+            "Default: the other trained systems.",
+            metavar="NAME",
+        ),
+    ] = None,
+    by: Annotated[
+        str | None,
+        typer.Option(
+            help="Plot scores against this setting. To choose its value, compare runs with "
+            "data.evaluate_on=valid.",
+            metavar="KEY",
+        ),
+    ] = None,
     output_format: Annotated[
         str, typer.Option("--format", help=f"The tables' format: {', '.join(FORMATS)}.")
     ] = "terminal",
@@ -47,6 +73,13 @@ def compare(
     replies: Annotated[
         int, typer.Option(help="Print the replies to this many examples, instead of scores.")
     ] = 0,
+    sort: Annotated[
+        str,
+        typer.Option(
+            help="Which examples --replies prints. order: evenly spaced ones. gap: those where two systems "
+            "differ most, in both directions, by the first of --metrics (default: f1_gain)."
+        ),
+    ] = "order",
     metrics: Annotated[
         list[str] | None, typer.Option(help="The metrics to show, such as bleu1,bleu4,dist2. Default: all.")
     ] = None,
@@ -72,11 +105,24 @@ def compare(
     from retort.reports.compact import compact_grids
     from retort.reports.latex import latex
     from retort.reports.runs import compare_runs, open_results
+    from retort.reports.slices import SLICE_KEYS
     from retort.reports.summary import print_findings
     from retort.reports.sweeps import require_swept
 
     require_choice("--format", output_format, FORMATS)
     require(replies >= 0, "--replies", replies, "0 or more")
+    require_choice("--sort", sort, SORT_ORDERS)
+    keys = _comma_separated(slice_keys or [])
+    for key in keys:
+        require_choice("--slice", key, SLICE_KEYS)
+    if sort == "gap" and not replies:
+        raise UserError("--sort gap chooses the examples of --replies. Add --replies N.")
+    if keys and replies:
+        raise UserError(
+            "--replies prints no scores to slice. To read one slice's replies, use --slice with --html."
+        )
+    if systems and not (keys or sort == "gap"):
+        raise UserError("--system applies to --slice and to --sort gap. Add one of them.")
     if subset is not None:
         require_choice("--subset", subset, SUBSETS)
     if by is not None and output_format != "terminal" and html is None:
@@ -96,31 +142,32 @@ def compare(
         comparison.named_subset = subset
     if metrics and any(comparison.tables for comparison in comparisons):
         _choose_columns(comparisons, metrics)
+    _choose_systems(comparisons, systems or [])
+    if keys:
+        _add_slices(comparisons, results, keys, needs_every_metric=html is not None or output_format == "csv")
     if html is not None:
         from retort.reports.html import write_comparison_report
 
         write_comparison_report(html.expanduser(), results, comparisons, by)
         typer.echo(f"Wrote {html}", err=True)
 
-    notes = list(dict.fromkeys(note for comparison in comparisons for note in comparison.notes))
     if output_format == "terminal" and subset is None:  # the printed findings are about novel examples
         subsets = sorted(subsets, key=lambda name: name != "novel")
         for comparison in comparisons:
             _put_novel_first(comparison)
     if replies:
-        grids = [
-            grid
-            for comparison in comparisons
-            for grid in layout.reply_grids(comparison, results, subset or "all", replies)
-        ]
+        grids = _reply_grids(comparisons, results, subset or "all", replies, sort)
+    elif keys:
+        grids = [grid for comparison in comparisons for grid in _slice_grids(comparison)]
     elif compact:
         grids = compact_grids(comparisons, subsets)
     else:
         narrow = not metrics and output_format == "terminal" and Console().width < _WIDE_TERMINAL
         grids = [grid for comparison in comparisons for grid in layout.score_grids(comparison, narrow)]
 
+    notes = list(dict.fromkeys(note for comparison in comparisons for note in comparison.notes))
     if output_format == "terminal":
-        if not replies:
+        if not (replies or keys):
             print_findings(comparisons, Console())
             typer.echo()
         _print_tables(grids, notes, comparisons, by)
@@ -147,12 +194,15 @@ def _parse_renames(words: list[str]) -> dict[str, str]:
     return {old.strip(): new.strip() for old, new in pairs}
 
 
+def _comma_separated(words: list[str]) -> list[str]:
+    names = (name.strip().lower() for word in words for name in word.split(","))
+    return list(dict.fromkeys(filter(None, names)))
+
+
 def _choose_columns(comparisons: list["Comparison"], words: list[str]) -> None:
     from retort.reports.layout import measured_metrics
 
-    names = list(
-        dict.fromkeys(name.strip().lower() for word in words for name in word.split(",") if name.strip())
-    )
+    names = _comma_separated(words)
     measured = {
         name.lower(): name
         for comparison in comparisons
@@ -165,11 +215,79 @@ def _choose_columns(comparisons: list["Comparison"], words: list[str]) -> None:
         comparison.shown = comparison.named_metrics = [measured[name] for name in names]
 
 
+def _choose_systems(comparisons: list["Comparison"], names: list[str]) -> None:
+    """Apply `--system`. Each name is a row's label, its name without settings, or a system such as `knn`."""
+    from retort.reports.labels import is_called
+
+    others = [
+        (comparison, entry)
+        for comparison in comparisons
+        for entry in comparison.entries
+        if entry is not comparison.against
+    ]
+    for name in names:
+        matches = [
+            (comparison, entry)
+            for comparison, entry in others
+            if is_called(entry, name) or entry.system == name
+        ]
+        if not matches:
+            labels = "; ".join(dict.fromkeys(entry.label for _, entry in others))
+            raise UserError(
+                f"--system {name} is not a row that is tested against the --baseline. Those are: {labels}."
+            )
+        for comparison, entry in matches:
+            if entry not in comparison.named_entries:
+                comparison.named_entries.append(entry)
+
+
+def _add_slices(
+    comparisons: list["Comparison"], runs: list["Results"], keys: list[str], needs_every_metric: bool
+) -> None:
+    from retort.reports.findings import chosen_metrics
+    from retort.reports.slices import add_slices
+
+    for comparison in comparisons:
+        add_slices(
+            comparison, runs, keys, comparison.shown if needs_every_metric else chosen_metrics(comparison)
+        )
+
+
+def _slice_grids(comparison: "Comparison") -> list["Grid"]:
+    """Lay out the slices of the subsets that the user chose, or else of the findings' subset."""
+    from retort.reports.findings import chosen_metrics, shown_subsets
+    from retort.reports.slice_tables import slice_tables
+
+    subsets = list(comparison.tables) if comparison.named_subset else shown_subsets(comparison)[:1]
+    return [
+        table.grid
+        for key in comparison.slices
+        for subset in subsets
+        for table in slice_tables(comparison, key, subset, chosen_metrics(comparison))
+    ]
+
+
+def _reply_grids(
+    comparisons: list["Comparison"], runs: list["Results"], subset: str, count: int, sort: str
+) -> list["Grid"]:
+    from retort.reports.findings import chosen_metrics
+    from retort.reports.reply_tables import reply_grids, widest_gap_grids
+
+    grids = []
+    for comparison in comparisons:
+        if sort == "gap":
+            grids += widest_gap_grids(comparison, runs, subset, count, chosen_metrics(comparison)[0])
+        else:
+            grids += reply_grids(comparison, runs, subset, count)
+    return grids
+
+
 def _print_tables(
     grids: list["Grid"], notes: list[str], comparisons: list["Comparison"], swept_key: str | None
 ) -> None:
     from retort.reports.display import plain
     from retort.reports.formats import TerminalTable
+    from retort.reports.layout import merged_legends
     from retort.reports.sweeps import find_sweeps, sweep_bars
 
     console = Console()
@@ -179,7 +297,5 @@ def _print_tables(
     for table in tables:
         console.print(table)
         console.print()
-    # The tables' legends share most of their sentences, so print each sentence once.
-    legend = (sentence for grid in grids if grid.legend for sentence in re.split(r"(?<=\.) ", grid.legend))
-    for note in [*dict.fromkeys(legend), *notes]:
+    for note in [*merged_legends(grids), *notes]:
         console.print(plain(note, "dim"))

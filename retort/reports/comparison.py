@@ -5,10 +5,10 @@ verdicts only format it.
 
 An entry is one system (the model, the model with kNN, or a baseline) with all of its seeds. A subset is a
 part of the test set: all, leaked (near copies of training data), clean (not leaked) or novel (clean, and not
-paraphrases either).
+paraphrases either). A slice holds the examples that share a property, such as their turn number.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import fmean, stdev
@@ -29,6 +29,7 @@ from evaluation.statistics.significance import (
 from retort.reports.comparability import require_comparable
 from retort.reports.display import distinct_subsets, with_split
 from retort.reports.entries import Entry
+from retort.run.score_record import TaskRecord
 
 STAR, DAGGER = "*", "†"  # a significant gap: tested across seeds, or based on one seed
 
@@ -39,7 +40,7 @@ class Score:
     spread: float | None = None  # the standard deviation over seeds
     interval: tuple[float, float] | None = None
     difference: Difference | None = None  # from the entry that the others are tested against
-    p_value: float | None = None  # of the difference, Holm-corrected within its column
+    p_value: float | None = None  # of the difference, Holm-corrected within its column or over its slices
 
     @property
     def mark(self) -> str:
@@ -57,6 +58,15 @@ class TableRow:
     entry: Entry | None = None
 
 
+@dataclass(frozen=True)
+class Slice:
+    examples: Collection[int]  # positions among the task's examples
+    comparison: "Comparison"  # of those examples alone
+
+
+EntryScores = dict[Entry, dict[str, Score]]  # by entry and metric
+
+
 @dataclass(eq=False)
 class Comparison:
     """The entries that were tested on one task of one corpus. `compare_entries` builds one.
@@ -72,6 +82,8 @@ class Comparison:
         notes: The notes to print below the tables.
         named_metrics: The user's choice of metrics, for plots.
         named_subset: The user's choice of subset, for the findings (the sentences that sum up the results).
+        named_entries: The user's choice of entries, for slices and for sorting examples by their gap.
+        slices: The slices by key and name, such as `act` and `question`. `add_slices` fills this in.
     """
 
     corpus: str
@@ -86,10 +98,12 @@ class Comparison:
     notes: list[str] = field(default_factory=list)
     named_metrics: list[str] = field(default_factory=list)
     named_subset: str | None = None
+    named_entries: list[Entry] = field(default_factory=list)
+    slices: dict[str, dict[str, Slice]] = field(default_factory=dict)
     _counts: dict[Entry, list[DialogueCounts]] = field(default_factory=dict, init=False)
     _subset_counts: dict[tuple[Entry, str], list[DialogueCounts]] = field(default_factory=dict, init=False)
     _estimates: dict[tuple[Entry, str], dict[str, Estimate]] = field(default_factory=dict, init=False)
-    _scores: dict[str, dict[Entry, dict[str, Score]]] = field(default_factory=dict, init=False)
+    _scores: dict[str, EntryScores] = field(default_factory=dict, init=False)
 
     @property
     def split(self) -> str:
@@ -104,6 +118,17 @@ class Comparison:
     def main_subset(self) -> str:
         """The subset that the findings are about: novel, unless the user chose another."""
         return self.named_subset or "novel"
+
+    @property
+    def examined(self) -> list[Entry]:
+        """The entries whose gaps from `against` are sliced. The first one's gaps also sort the examples.
+
+        By default they are the other trained entries, or the baselines if there are none. Those of the same
+        kind as `against` come first, so that a model meets the other run's model before its own kNN.
+        """
+        trained = [entry for entry in self.entries if entry.is_trained and entry is not self.against]
+        trained.sort(key=lambda entry: entry.system != self.against.system)
+        return self.named_entries or trained or list(self.against.baselines.values())
 
     @cached_property
     def sizes(self) -> dict[str, int]:
@@ -126,6 +151,38 @@ class Comparison:
             metrics=other.metrics | self.metrics,
         )
 
+    def slice_of(
+        self,
+        examples: Collection[int],
+        dialogues: Sequence[Sequence[int]],
+        counts: Mapping[Entry, Sequence[DialogueCounts]],
+    ) -> Slice:
+        """Compare some entries on a part of the examples. The bootstrap still resamples whole dialogues.
+
+        Args:
+            examples: The positions of the slice's examples.
+            dialogues: The positions of each dialogue's examples.
+            counts: The statistics of each entry's distinct runs, with a row for each example.
+        """
+        examples = set(examples)
+        in_slice = {
+            position: rows
+            for position, dialogue in enumerate(dialogues)
+            if (rows := [row for row in dialogue if row in examples])
+        }
+        counted = {name for runs in counts.values() for run in runs for name in run.statistics}
+        part = replace(
+            self,
+            entries=list(counts),
+            dialogues=self.dialogues.reduced_to({position: len(rows) for position, rows in in_slice.items()}),
+            metrics={name: metric for name, metric in self.metrics.items() if name in counted},
+            tables={},
+            slices={},
+        )
+        for entry, runs in counts.items():
+            part._counts[entry] = [run.select(list(in_slice.values())) for run in runs]
+        return Slice(examples, part)
+
     def estimates(self, entry: Entry, subset: str) -> dict[str, Estimate]:
         """Return the entry's mean over its runs in each metric that can be tested on the subset."""
         if (entry, subset) not in self._estimates:
@@ -139,33 +196,43 @@ class Comparison:
             return None
         return compare_estimates(first, second, entry.is_paired_with(other), self.metrics[metric].value_range)
 
-    def scores(self, subset: str) -> dict[Entry, dict[str, Score]]:
+    def scores(self, subset: str) -> EntryScores:
         """Return each entry's scores by metric, with its gaps from `against` and their corrected p-values."""
         if subset not in self._scores:
             self._scores[subset] = self._tested_scores(subset)
         return self._scores[subset]
 
-    def _tested_scores(self, subset: str) -> dict[Entry, dict[str, Score]]:
+    def slice_scores(self, key: str, subset: str) -> dict[str, EntryScores]:
+        """Return the scores on each slice that has examples in the subset, by the slice's name.
+
+        A reader searches the slices for a significant gap, so one metric's p-values are corrected together,
+        over all of the slices and entries.
+        """
+        by_slice = {
+            name: {entry: dict(scores) for entry, scores in part.comparison.scores(subset).items()}
+            for name, part in self.slices[key].items()
+            if subset in part.comparison.sizes
+        }
+        _correct_p_values([scores for by_entry in by_slice.values() for scores in by_entry.values()])
+        return by_slice
+
+    def _tested_scores(self, subset: str) -> EntryScores:
         left_out = unshared_likelihoods(self.entries)
         names = [name for name in self.metrics if name not in left_out]
         scores = {entry: self._mean_scores(entry, subset, names) for entry in self.entries}
         # A baseline from other training data says nothing about `against`, so it gets no test.
         tested = [entry for entry in self.entries if entry.is_trained and entry is not self.against]
-        tested += self.against.baselines.values()
-        for name in names:
-            column = {
-                entry: difference
-                for entry in tested
-                if (difference := self.difference(entry, self.against, subset, name))
-            }
-            corrected = holm([difference.p_value for difference in column.values()])
-            for (entry, difference), p_value in zip(column.items(), corrected, strict=True):
-                scores[entry][name] = replace(scores[entry][name], difference=difference, p_value=p_value)
+        tested += [entry for entry in self.against.baselines.values() if entry in scores]
+        for entry in tested:
+            for name in names:
+                if difference := self.difference(entry, self.against, subset, name):
+                    scores[entry][name] = replace(scores[entry][name], difference=difference)
+        _correct_p_values([scores[entry] for entry in tested])
         return scores
 
     def _mean_scores(self, entry: Entry, subset: str, names: Sequence[str]) -> dict[str, Score]:
         by_run = [
-            self._stored_scores(results.scores.get(subset, {}), subset) | counts.scores()
+            self._stored_scores(results, subset) | counts.scores()
             for results, counts in zip(entry.results, self._counts_of(entry, subset), strict=True)
         ]
         scores = {}
@@ -177,9 +244,10 @@ class Comparison:
             scores[name] = Score(fmean(values), stdev(values) if len(values) > 1 else None, interval)
         return scores
 
-    def _stored_scores(self, stored: Mapping[str, float], subset: str) -> dict[str, float]:
+    def _stored_scores(self, results: TaskRecord, subset: str) -> dict[str, float]:
         """Return a record's final scores, for metrics without statistics, if they cover the same examples."""
-        if stored.get("n") != self.sizes.get(subset):
+        stored, is_slice = results.scores.get(subset, {}), results.dialogues.sizes != self.dialogues.sizes
+        if is_slice or stored.get("n") != self.sizes.get(subset):
             return {}
         return {name: score for name, score in stored.items() if not self.dialogues.seen.get(name)}
 
@@ -190,6 +258,15 @@ class Comparison:
             selected = [counts.of_subset(self.dialogues, subset) for counts in self._counts[entry]]
             self._subset_counts[entry, subset] = selected
         return self._subset_counts[entry, subset]
+
+
+def _correct_p_values(rows: Sequence[dict[str, Score]]) -> None:
+    """Set the p-value of each score that has a gap, with Holm's correction over the rows of its metric."""
+    for name in {name for row in rows for name in row}:
+        tests = [(row, difference) for row in rows if name in row and (difference := row[name].difference)]
+        corrected = holm([difference.p_value for _, difference in tests])
+        for (row, _), p_value in zip(tests, corrected, strict=True):
+            row[name] = replace(row[name], p_value=p_value)
 
 
 def compare_entries(
@@ -221,10 +298,7 @@ def compare_entries(
         notes=list(left_out.values()),
     )
     for subset in _subsets_with_tables(comparison, subsets):
-        comparison.tables[subset] = [
-            TableRow(entry.label, "trained" if entry.is_trained else "baseline", scores, entry)
-            for entry, scores in comparison.scores(subset).items()
-        ]
+        comparison.tables[subset] = table_rows(comparison.scores(subset))
     _add_published_rows(comparison)
     if any(view.subsets != comparison.dialogues.subsets for view in views):
         comparison.notes.append(
@@ -237,6 +311,13 @@ def compare_entries(
             "get a significance test."
         )
     return comparison
+
+
+def table_rows(by_entry: EntryScores) -> list[TableRow]:
+    return [
+        TableRow(entry.label, "trained" if entry.is_trained else "baseline", scores, entry)
+        for entry, scores in by_entry.items()
+    ]
 
 
 def unshared_likelihoods(entries: Sequence[Entry]) -> dict[str, str]:

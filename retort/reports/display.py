@@ -1,6 +1,6 @@
 """The formatting of scores, subsets and users' text that all output formats share."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from rich.text import Text
 
@@ -32,6 +32,11 @@ def score_text(score: float | None) -> str:
 
 def gap_text(gap: float) -> str:
     return f"+{score_text(gap)}" if gap >= 0.005 else score_text(gap)
+
+
+def interval_text(interval: tuple[float, float], end_text: Callable[[float], str] = score_text) -> str:
+    """Format an interval with "to", since a dash is hard to read beside a minus sign."""
+    return " to ".join(map(end_text, interval))
 
 
 def p_value_text(p_value: float | None) -> str:

@@ -129,6 +129,12 @@ def headline_metrics(comparison: Comparison) -> list[str]:
     return [RELEVANCE, *added]
 
 
+def chosen_metrics(comparison: Comparison) -> list[str]:
+    """Return the metrics for slices and sorted examples: the user's choice, or else the headline metrics."""
+    named = [name for name in comparison.named_metrics if name in comparison.metrics]
+    return named or headline_metrics(comparison)
+
+
 def findings_across_tasks(comparisons: Sequence[Comparison]) -> list[Finding]:
     """Return each claim once, with the tasks in which it holds and the least favourable figures."""
     by_claim: dict[tuple[str, bool], dict[str, Finding]] = {}
@@ -166,7 +172,7 @@ def findings_legend(comparisons: Sequence[Comparison], shown: Sequence[Finding])
     """Return the meaning of each term and mark in the `shown` findings about `comparisons`."""
     legend = {}
     if any(finding.of_checkpoints for finding in shown):
-        legend[DAGGER] = "Based on one training seed. To test across seeds, use -m seed=0,1,2."
+        legend[DAGGER] = "Based on one seed. To train three: python train.py -m seed=0,1,2"
     legend["F1-gain"] = "Word overlap with the reference above chance: relevance, not quality."
     subsets = {subset for comparison in comparisons for subset in shown_subsets(comparison)}
     if any(comparison.main_subset == "novel" for comparison in comparisons):
@@ -283,7 +289,7 @@ def _knn_effect(comparison: Comparison, entry: Entry) -> Finding:
     else:
         effect = {1: "helps", 0: "makes no significant difference", -1: "hurts"}[main.sign]
         verdict, figures = f"{effect} on {subset} examples", main.text(main.title)
-    name = "kNN" if sum(row.system == "knn" for row in comparison.entries) == 1 else f"kNN ({entry.label})"
+    name = "kNN" if sum(row.system == "knn" for row in comparison.entries) == 1 else entry.label
     return Finding(f"{name} {verdict}", figures, not main.difference.of_methods, main.gain)
 
 

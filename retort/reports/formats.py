@@ -1,8 +1,10 @@
 """Tables for the terminal and Markdown, and scores as CSV. A `Grid` is a table of unescaped strings."""
 
 import re
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 
 from rich import box
 from rich.cells import cell_len
@@ -12,18 +14,19 @@ from rich.table import Table
 from rich.text import Text
 
 from evaluation.spreadsheets import csv_text
-from retort.reports.comparison import DAGGER, STAR, Comparison, Score
+from retort.reports.comparison import DAGGER, STAR, Comparison, Score, TableRow, table_rows
 from retort.reports.display import plain
 from retort.reports.layout import Grid
 from retort_core.terminal import visible
 
 _MIN_NAME_WIDTH = 13  # the narrowest that the first column may be, in terminal columns
+_HEADING_WIDTH = 13  # a longer heading of a column of numbers is broken at its spaces
 _MARKDOWN_MARKS = re.compile(r"[\\`*_\[\]|$~#@]")
 _MARKDOWN_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 _MARKDOWN_SIGNS = {STAR: r"\*", DAGGER: DAGGER}
 _CSV_HEADER = (
     "corpus task subset examples system kind runs metric score sd low high p against "
-    "gap gap_low gap_high p_uncorrected compares mark split"
+    "gap gap_low gap_high p_uncorrected compares mark split slice"
 )
 
 
@@ -57,9 +60,7 @@ def _table(grid: Grid) -> Table:
     table.add_column(plain(grid.header[0]), overflow="fold")
     for title in grid.header[1:]:
         if grid.is_numeric:
-            table.add_column(
-                Text(visible(title).replace("-", "\n")), justify="right", min_width=5, no_wrap=True
-            )
+            table.add_column(_heading(title, grid), justify="right", min_width=5, no_wrap=True)
         else:
             table.add_column(plain(title), overflow="fold")
     marked = {column for line in grid.lines for column in line.marks}
@@ -77,6 +78,14 @@ def _table(grid: Grid) -> Table:
         )
         table.add_row(*aligned, style="dim" if line.is_detail else "bold cyan" if line.is_heading else None)
     return table
+
+
+def _heading(title: str, grid: Grid) -> Text:
+    """Break the heading of a column of numbers into lines, to keep the column narrow."""
+    if grid.has_metric_columns:
+        return Text(visible(title).replace("-", "\n"))
+    lines = textwrap.fill(visible(title), _HEADING_WIDTH, break_long_words=False, break_on_hyphens=False)
+    return Text(lines)
 
 
 def markdown(grids: Sequence[Grid], notes: Sequence[str]) -> str:
@@ -100,24 +109,27 @@ def markdown(grids: Sequence[Grid], notes: Sequence[str]) -> str:
 
 
 def scores_csv(comparisons: Sequence[Comparison]) -> str:
-    """Return a CSV with one unrounded score on each line."""
+    """Return a CSV with one unrounded score on each line. A comparison's slices follow its whole subsets."""
     lines: list[Sequence[str | float | None]] = [_CSV_HEADER.split()]
     for comparison in comparisons:
         for subset, rows in comparison.tables.items():
-            table: list[str | int] = [comparison.corpus, comparison.task, subset, comparison.sizes[subset]]
-            for row in rows:
-                system: list[str | int | None] = [
-                    row.label,
-                    row.kind,
-                    len(row.entry.records) if row.entry else None,
-                ]
-                for metric, score in (
-                    (name, row.scores[name]) for name in comparison.shown if name in row.scores
-                ):
-                    figures = [score.value, score.spread, *(score.interval or (None, None))]
-                    test = _test_cells(score, comparison.against.label)
-                    lines.append([*table, *system, metric, *figures, *test, comparison.split])
+            lines += _csv_lines(comparison, subset, rows, slice_name=None)
+        for (key, slices), subset in product(comparison.slices.items(), comparison.tables):
+            for name, by_entry in comparison.slice_scores(key, subset).items():
+                lines += _csv_lines(slices[name].comparison, subset, table_rows(by_entry), f"{key}={name}")
     return csv_text(lines)
+
+
+def _csv_lines(
+    comparison: Comparison, subset: str, rows: Sequence[TableRow], slice_name: str | None
+) -> Iterator[list[str | float | None]]:
+    table: list[str | int] = [comparison.corpus, comparison.task, subset, comparison.sizes[subset]]
+    for row in rows:
+        system: list[str | int | None] = [row.label, row.kind, len(row.entry.records) if row.entry else None]
+        for metric, score in ((name, row.scores[name]) for name in comparison.shown if name in row.scores):
+            figures = [score.value, score.spread, *(score.interval or (None, None))]
+            test = _test_cells(score, comparison.against.label)
+            yield [*table, *system, metric, *figures, *test, comparison.split, slice_name]
 
 
 def _test_cells(score: Score, against: str) -> list[str | float | None]:
@@ -136,8 +148,15 @@ def _test_cells(score: Score, against: str) -> list[str | float | None]:
 
 
 def replies_csv(grids: Sequence[Grid]) -> str:
-    lines = [[grid.title, *line.cells] for grid in grids for line in grid.lines]
-    return csv_text([["example", "source", "text"], *lines])
+    """Return a CSV of the examples. Those that are sorted by their gap have a further column, `score`."""
+    header = ["example", "source", "text"]
+    lines: list[Sequence[str | float | None]] = []
+    for grid in grids:
+        for source, text, *scores in (line.cells for line in grid.lines):
+            lines.append([grid.title, source, text, *(float(score) if score else None for score in scores)])
+    if any(len(line) > len(header) for line in lines):
+        header.append("score")
+    return csv_text([header, *lines])
 
 
 def _markdown_text(text: str) -> str:

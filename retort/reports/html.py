@@ -16,7 +16,7 @@ from evaluation.scores.catalogue import METRICS
 from retort.reports import charts, display
 from retort.reports.comparison import Comparison
 from retort.reports.dot_plot import dot_plots
-from retort.reports.findings import findings, findings_legend, findings_title
+from retort.reports.findings import chosen_metrics, findings, findings_legend, findings_title
 from retort.reports.labels import setting_text
 from retort.reports.layout import (
     BOLD_MEANING,
@@ -25,9 +25,12 @@ from retort.reports.layout import (
     details_legend,
     explanation,
     measured_metrics,
+    merged_legends,
+    rows_with_scores,
 )
-from retort.reports.replies import read_replies
+from retort.reports.reply_data import EXAMPLES_PER_TASK, reply_data
 from retort.reports.runs import compare_runs
+from retort.reports.slice_tables import slice_tables
 from retort.reports.sweeps import find_sweeps
 from retort.run.folder import RunFolder
 from retort.run.opening import open_run
@@ -35,7 +38,6 @@ from retort.run.results import Results
 from retort_core.errors import UserError
 from retort_core.files import read_json, read_versioned_json, write_text
 
-_EXAMPLES_PER_TASK = 4000
 _NAMED_TOKENS = 12  # the most tokens that get a label in the plot of embeddings
 _TUNING_FORMAT = 1
 
@@ -76,6 +78,8 @@ def page_template(name: str) -> Template:
         details_legend=details_legend,
         explanation=explanation,
         measured_metrics=measured_metrics,
+        merged_legends=merged_legends,
+        rows_with_scores=rows_with_scores,
         subset_definition=display.subset_definition,
         subset_title=display.subset_title,
     )
@@ -94,13 +98,31 @@ def _write_page(
         findings_legend=findings_legend,
         plots=list(map(dot_plots, comparisons)),
         notes=list(dict.fromkeys(note for comparison in comparisons for note in comparison.notes)),
+        slices=list(map(_slice_section, comparisons)),
         swept_key=swept_key,
         sweeps=[{"title": sweep.title, "chart": charts.sweep_chart(sweep)} for sweep in sweeps],
         runs=[_run_section(run) for run in runs],
-        replies=_replies(comparisons, runs),
-        examples_per_task=_EXAMPLES_PER_TASK,
+        replies=reply_data(comparisons, runs),
+        examples_per_task=EXAMPLES_PER_TASK,
     )
     write_text(path, page)
+
+
+def _slice_section(comparison: Comparison) -> dict[str, Any] | None:
+    """Return the tables of slices by key and subset, and what the section's menus offer and start with."""
+    tables = {
+        (key, subset): slice_tables(comparison, key, subset, comparison.shown)
+        for key in comparison.slices
+        for subset in comparison.tables
+    }
+    every_table = [table for of_subset in tables.values() for table in of_subset]
+    if not every_table:
+        return None
+    return {
+        "tables": tables,
+        "metrics": list(dict.fromkeys(table.metric for table in every_table)),
+        "first_metric": chosen_metrics(comparison)[0],
+    }
 
 
 def _run_section(run: Results) -> dict[str, Any]:
@@ -171,43 +193,3 @@ def embedding_dots(path: Path) -> dict[str, Any] | None:
         "rarest": min(counts),
         "commonest": max(counts),
     }
-
-
-def _replies(comparisons: Sequence[Comparison], runs: Sequence[Results]) -> dict[str, Any]:
-    """Return the examples for the page's script. Contexts repeat their turns, so a text is stored once."""
-    texts: dict[str, int] = {}
-
-    def stored(text: str) -> int:
-        return texts.setdefault(text, len(texts))
-
-    tasks = []
-    for comparison in comparisons:
-        tested, by_entry = read_replies(comparison.entries, runs)
-        examples = []
-        for position in display.spaced_positions(len(tested), _EXAMPLES_PER_TASK):
-            example, replies = tested[position], [rows[position] for rows in by_entry.values()]
-            shown = {
-                number: [
-                    [stored(exemplar["context"][-1]), stored(exemplar["response"])] for exemplar in exemplars
-                ]
-                for number, reply in enumerate(replies, start=1)
-                if (exemplars := reply.evidence.get("exemplars"))
-                and "+exemplars" in comparison.entries[number - 1].system
-            }
-            examples.append(
-                {
-                    "id": example.id,
-                    "subset": example.subset,
-                    "context": [stored(message["content"]) for message in example.messages],
-                    # The positions of the turns that are a persona or a system prompt.
-                    "grounding": [
-                        turn for turn, message in enumerate(example.messages) if message["role"] == "system"
-                    ],
-                    "replies": [stored(example.reference), *(stored(reply.prediction) for reply in replies)],
-                }
-                | ({"exemplars": shown} if shown else {})
-            )
-        systems = [{"label": entry.label, "trained": entry.is_trained} for entry in comparison.entries]
-        systems.insert(0, {"label": "reference", "trained": False})
-        tasks.append({"title": comparison.title, "systems": systems, "examples": examples})
-    return {"texts": list(texts), "tasks": tasks}

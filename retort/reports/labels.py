@@ -75,7 +75,7 @@ def add_details(entries: Sequence[Entry], always_shown: Sequence[str], roots: Ma
     for entry in entries:
         namesakes = [other for other in entries if other.name == entry.name]
         parts = {
-            key: f"{key}={setting_text(entry.settings[key])}"
+            key: _setting_label(entry, key)
             for key in _distinguishing_keys(namesakes, shown)
             if key in entry.settings
         }
@@ -85,7 +85,15 @@ def add_details(entries: Sequence[Entry], always_shown: Sequence[str], roots: Ma
             sources = {(roots[other], other.settings.get(TRAINING_DATA)) for other in namesakes}
             if len(sources) == len({root for root, _ in sources}):
                 parts[TRAINING_DATA] = f"data.root={roots[entry]}"
-        entry.details = " ".join(parts.values())
+        entry.details = " ".join(sorted(parts.values(), key=lambda part: not part.startswith("(")))
+
+
+def _setting_label(entry: Entry, key: str) -> str:
+    """Return one setting's part of a label. The choice of an add-on reads as in `tiny + knn (paper)`."""
+    value, (group, _, option) = setting_text(entry.settings[key]), key.partition(".")
+    if option != "name":
+        return f"{key}={value}"
+    return f"({value})" if entry.name.endswith(f" + {group}") else f"({group}={value})"
 
 
 def _distinguishing_keys(namesakes: Sequence[Entry], shown: list[str]) -> list[str]:
@@ -109,6 +117,12 @@ def _distinguishing_keys(namesakes: Sequence[Entry], shown: list[str]) -> list[s
         if is_few or count_distinct([*keys, key]) > count_distinct(keys):
             keys.append(key)
     return keys
+
+
+def is_called(entry: Entry, text: str) -> bool:
+    """Return whether the user's text is the entry's label or its name, whatever the spacing and the case."""
+    wanted, *known = (name.replace(" ", "").casefold() for name in (text, entry.label, entry.name))
+    return wanted in known
 
 
 def rename(entries: Sequence[Entry], names: Mapping[str, str]) -> None:

@@ -1,5 +1,6 @@
 """Results as grids: tables of plain strings, which the terminal, Markdown and LaTeX formats then escape."""
 
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
@@ -7,24 +8,25 @@ from typing import TYPE_CHECKING
 from evaluation.metric import Metric
 from evaluation.predictions import Prediction
 from evaluation.scores.subsets import SUBSETS
-from evaluation.statistics.significance import SIGNIFICANT
+from evaluation.statistics.significance import SIGNIFICANT, Difference
 from retort.reports.comparison import DAGGER, Comparison, TableRow
 from retort.reports.display import (
     gap_text,
+    interval_text,
     p_value_text,
     score_text,
-    spaced_positions,
     subset_definition,
     subset_title,
     with_split,
 )
-from retort.reports.replies import read_replies
 from retort.run.results import Results
 
 if TYPE_CHECKING:
     from evaluation.ratings.agreement import Correlation
 
-MORE_SEEDS = "To test across seeds, train with -m seed=0,1,2, or add seeds to the study."
+MORE_SEEDS = (
+    "To test across seeds, train one run per seed (python train.py -m seed=0,1,2), or add seeds to the study."
+)
 BOLD_MEANING = "Bold marks the best trained system. Baselines such as copy are never bold."
 
 
@@ -56,6 +58,7 @@ class Grid:
     is_numeric: bool = True  # in every column but the first
     legend: str = ""
     higher_is_better: Mapping[int, bool] = field(default_factory=dict)  # by column, for the metrics that rank
+    has_metric_columns: bool = True  # a terminal breaks such a heading at its hyphen, as in BLEU-2
 
     def with_columns(self, columns: Sequence[int]) -> "Grid":
         """Return a grid of the first column and the given columns."""
@@ -80,6 +83,11 @@ def measured_metrics(comparison: Comparison, rows: Sequence[TableRow]) -> dict[s
     """Return the metrics that get a column. A metric that has only published scores gets none."""
     measured = {name for row in rows if row.kind != "published" for name in row.scores}
     return {name: comparison.metrics[name] for name in comparison.shown if name in measured}
+
+
+def rows_with_scores(rows: Sequence[TableRow], metrics: Collection[str]) -> list[TableRow]:
+    """Leave out the reference and published rows that would be empty, as the reference is in BLEU."""
+    return [row for row in rows if row.entry or any(name in row.scores for name in metrics)]
 
 
 def directions(metrics: Mapping[str, Metric]) -> dict[int, bool]:
@@ -128,7 +136,7 @@ def score_grids(comparison: Comparison, narrow: bool = False) -> list[Grid]:
             for name, metric in measured_metrics(comparison, rows).items()
             if not (narrow and metric.minor)
         }
-        lines = []
+        lines, rows = [], rows_with_scores(rows, metrics)
         for position, row in enumerate(rows):
             values = [score_text(row.scores[name].value) if name in row.scores else "" for name in metrics]
             is_first = position > 0 and rows[position - 1].kind != row.kind
@@ -153,21 +161,6 @@ def context_lines(example: Prediction) -> list[Line]:
         Line(["grounding" if message["role"] == "system" else "context", message["content"]])
         for message in example.messages
     ]
-
-
-def reply_grids(comparison: Comparison, runs: Sequence[Results], subset: str, count: int) -> list[Grid]:
-    """Return a grid of every entry's reply for each of `count` evenly spaced examples of a subset."""
-    examples, replies = read_replies(comparison.entries, runs)
-    positions = [position for position, example in enumerate(examples) if example.is_in(subset)]
-    grids = []
-    for position in (positions[index] for index in spaced_positions(len(positions), count)):
-        example = examples[position]
-        lines = context_lines(example)
-        lines.append(Line(["reference", example.reference], starts_block=True))
-        lines += [Line([entry.label, rows[position].prediction]) for entry, rows in replies.items()]
-        title = f"{comparison.title}, example {example.id}, {example.subset}"
-        grids.append(Grid(title, ["Source", "Text"], lines, is_numeric=False))
-    return grids
 
 
 def metric_grid(run: Results, metric: str) -> Grid:
@@ -205,6 +198,12 @@ def sentences(*parts: str) -> str:
     return " ".join(filter(None, parts))
 
 
+def merged_legends(grids: Iterable[Grid]) -> list[str]:
+    """Return the sentences of the grids' legends. The legends share most of them, so each appears once."""
+    legends = (grid.legend for grid in grids if grid.legend)
+    return list(dict.fromkeys(sentence for legend in legends for sentence in re.split(r"(?<=\.) ", legend)))
+
+
 def _against_text(comparisons: Sequence[Comparison]) -> str:
     """Name the row that the others are tested against, with its tables if they differ in that row."""
     titles: dict[str, list[str]] = {}
@@ -227,7 +226,6 @@ def details_legend(comparisons: Sequence[Comparison]) -> str:
 
 def explanation(comparisons: Sequence[Comparison]) -> str:
     """Explain the tables' stars and daggers."""
-    against = _against_text(comparisons)
     differences = [
         score.difference
         for comparison in comparisons
@@ -236,6 +234,11 @@ def explanation(comparisons: Sequence[Comparison]) -> str:
         for score in row.scores.values()
         if score.difference
     ]
+    return marks_legend(differences, _against_text(comparisons), "within each column")
+
+
+def marks_legend(differences: Sequence[Difference], against: str, corrected_where: str) -> str:
+    """Explain the marks of these gaps from `against`. `corrected_where` names the tests that Holm covers."""
     parts = []
     if any(difference.of_methods for difference in differences):
         parts.append(
@@ -248,7 +251,7 @@ def explanation(comparisons: Sequence[Comparison]) -> str:
             f"training seed, so another seed may reverse it. {MORE_SEEDS}"
         )
     if differences:
-        parts.append(f"Significant means p < {SIGNIFICANT}, after Holm's correction within each column.")
+        parts.append(f"Significant means p < {SIGNIFICANT}, after Holm's correction {corrected_where}.")
     if any(difference.extremes for difference in differences):
         parts.append(
             "Where replies are ungraded, a gap uses the examples that are graded for both rows. "
@@ -265,16 +268,20 @@ def detail_lines(row: TableRow, metrics: Iterable[str], narrow: bool = False) ->
     gap_intervals = [difference.interval if difference else None for difference in differences]
     seeds = len(row.entry.records) if row.entry else 0
     details = {f"SD ({seeds} runs)": [score_text(score.spread) if score else "" for score in scores]}
-    if narrow:
-        details["CI low"], details["CI high"] = _ends(intervals, score_text)
-    else:
-        details["CI"] = ["–".join(map(score_text, interval or ())) for interval in intervals]
+    details |= _interval_cells("CI", intervals, score_text, narrow)
     details["gap"] = [gap_text(difference.gap) if difference else "" for difference in differences]
-    details["gap CI low"], details["gap CI high"] = _ends(gap_intervals, gap_text)
+    details |= _interval_cells("gap CI", gap_intervals, gap_text, narrow)
     details["p-value"] = [p_value_text(score.p_value) if score else "" for score in scores]
     return [Line([name, *cells], is_detail=True) for name, cells in details.items() if any(cells)]
 
 
-def _ends(intervals: Sequence[tuple[float, float] | None], text: Callable[[float], str]) -> list[list[str]]:
-    """Return the cells of the intervals' lower ends, and those of their upper ends."""
-    return [[text(interval[end]) if interval else "" for interval in intervals] for end in (0, 1)]
+def _interval_cells(
+    name: str, intervals: Sequence[tuple[float, float] | None], end_text: Callable[[float], str], narrow: bool
+) -> dict[str, list[str]]:
+    """Return the intervals' cells by the name of their line. A narrow table has a line for each end."""
+    if not narrow:
+        return {name: [interval_text(interval, end_text) if interval else "" for interval in intervals]}
+    return {
+        f"{name} {end_name}": [end_text(interval[end]) if interval else "" for interval in intervals]
+        for end, end_name in enumerate(("low", "high"))
+    }

@@ -40,6 +40,12 @@ def shared_examples(runs: Sequence[Results], task: str) -> list[Prediction]:
     return examples
 
 
+def runs_behind(entries: Sequence[Entry], runs: Sequence[Results]) -> list[Results]:
+    """Return those of `runs` that the entries come from, in the entries' order."""
+    by_path = {run.folder.path: run for run in runs}
+    return [by_path[path] for path in dict.fromkeys(run.path for entry in entries for run in entry.runs)]
+
+
 def read_replies(
     entries: Sequence[Entry], runs: Sequence[Results]
 ) -> tuple[list[Prediction], dict[Entry, list[Prediction]]]:
@@ -48,7 +54,7 @@ def read_replies(
     `runs` must include the runs that the entries come from.
     """
     by_path = {run.folder.path: run for run in runs}
-    members = [by_path[path] for path in dict.fromkeys(run.path for entry in entries for run in entry.runs)]
+    members = runs_behind(entries, runs)
     replies = {
         entry: predictions_like(by_path[entry.distinct_runs[0].path], entry.system, entry.task, members[0])
         for entry in entries

@@ -21,6 +21,7 @@ from retort.reports.labels import (
     add_details,
     affects_training_data,
     default_name,
+    is_called,
     rename,
     setting_text,
 )
@@ -175,7 +176,8 @@ def _tested_against(tables: Sequence[Sequence[Entry]], baseline: Path | str | No
         raise UserError(f"--baseline {baseline} is not a run folder or a system. The systems are: {known}.")
     if any(len(entries) > 1 for entries in named):
         raise UserError(
-            f"The runs of {baseline} differ in more than their seed. Give --baseline one run's folder."
+            f"The runs of {baseline} differ in more than their seed. Give --baseline one run's folder, "
+            "or one row's full label."
         )
     return [
         min(chosen or entries, key=lambda entry: entry.label)
@@ -187,7 +189,7 @@ def _is_named(entry: Entry, baseline: Path | str) -> bool:
     if isinstance(baseline, Path):
         folders = [run.path.resolve() for run in entry.runs]
         return entry.system == "model" and baseline.expanduser().resolve() in folders
-    return entry.name.replace(" ", "").casefold() == baseline.replace(" ", "").casefold()
+    return is_called(entry, baseline)
 
 
 def _add_reference_rows(comparison: Comparison, runs: Sequence[Results]) -> None:

@@ -53,8 +53,18 @@ def test_seeds_share_a_row_with_mean_and_spread(tmp_path):
 
 def test_one_model_under_two_knn_settings_is_one_model_row(tmp_path):
     table = compared(*(made_up_run(tmp_path / name, {"knn.name": name}).path for name in ("tuned", "paper")))
-    assert systems_of(table)[:3] == ["tiny", "tiny + knn knn.name=tuned", "tiny + knn knn.name=paper"]
+    assert systems_of(table)[:3] == ["tiny", "tiny + knn (tuned)", "tiny + knn (paper)"]
     assert table["en-en", "all", "tiny", "bleu2"]["runs"] == "1"
+    table = compared(tmp_path / "tuned", tmp_path / "paper", "--baseline", "tiny + knn (paper)")
+    assert table["en-en", "all", "tiny + knn (tuned)", "bleu2"]["against"] == "tiny + knn (paper)"
+
+
+def test_a_table_has_no_empty_row_and_no_dash_in_an_interval(tmp_path):
+    options = [made_up_run(tmp_path / "run").path, "--format", "markdown", "--html", tmp_path / "a.html"]
+    text = command_output(compare, *options, "--metrics", "f1_gain")
+    assert re.search(r"\*CI\* \| \*-[\d.]+ to -?[\d.]+\*", text) and "| reference" not in text
+    assert 'scope="row">reference' not in (tmp_path / "a.html").read_text("utf-8")
+    assert "| reference" in command_output(compare, *options, "--metrics", "f1_gain,dist2")
 
 
 def test_a_gain_over_the_chosen_baseline_is_significant(tmp_path):
@@ -346,6 +356,5 @@ def test_a_gaps_printed_interval_stays_within_the_metrics_range(tmp_path):
     page = tmp_path / "report.html"
     options = ["--metrics", "f1_word", "--subset", "all", "--format", "markdown", "--html", page]
     text = command_output(compare, *(run.path for run in runs), *options)
-    assert "| *gap CI low* | *-100.0* |" in text and "| *gap CI high* | *+100.0* |" in text
-    assert "gap CI low</th><td>-100.0</td>" in page.read_text("utf-8") and "±" not in text
-    assert "gap CI high</th><td>+100.0</td>" in page.read_text("utf-8")
+    assert "| *gap CI* | *-100.0 to +100.0* |" in text and "±" not in text
+    assert "gap CI</th><td>-100.0 to +100.0</td>" in page.read_text("utf-8")

@@ -1,10 +1,6 @@
 import base64
 import json
-import os
 import re
-import shutil
-import subprocess
-from html import unescape
 from html.parser import HTMLParser
 
 import numpy as np
@@ -16,29 +12,10 @@ from retort.reports.runs import compare_runs
 from retort.run.opening import open_run
 from retort.run.results import Results
 from retort_core.files import read_json, write_json
+from tests.browser import Browser, needs_chromium
 from tests.retort.made_up_runs import AWKWARD_REPLIES, add_logs, made_up_run, with_awkward_reply
 
 SCRIPT = AWKWARD_REPLIES[0]
-# Works the filters as a reader would, and leaves what the page then shows in its title.
-PROBE = """<script>
-const shown = (selector) => [...document.querySelectorAll(selector)]
-  .filter((node) => node.checkVisibility()).map((node) => node.textContent);
-function choose(selector, value) {
-  for (const menu of document.querySelectorAll(selector)) {
-    menu.value = value;
-    menu.dispatchEvent(new Event("input"));
-  }
-}
-const view = () => [shown("h2 span"), shown("caption"), shown("figcaption")];
-const views = [view()];
-choose("#task, [data-chooses=task]", "1");
-choose("#subset", "leaked");
-choose("[data-chooses=subset]", "all");
-choose("[data-chooses=metric]", "dist2");
-views.push(view());
-const replies = [shown("article h4"), shown("dd.trained")[0], shown("article script")];
-document.title = JSON.stringify([...replies, views]);
-</script>"""
 
 
 class Page(HTMLParser):
@@ -108,19 +85,33 @@ def test_a_run_without_logs_or_a_surface_gets_a_report(tmp_path):
     assert "BLEURT" not in page.texts
 
 
-@pytest.mark.skipif(shutil.which("chromium") is None, reason="chromium is not on PATH")
+@needs_chromium
 def test_a_browser_filters_the_replies_and_shows_them_as_text(run, tmp_path):
-    probed = tmp_path / "probed.html"
-    probed.write_text(run.report.read_text(encoding="utf-8") + PROBE, encoding="utf-8")
-    quiet = ["gpu", "quic", "background-networking", "component-update", "sync"]
-    flags = ["--headless", "--no-first-run", *(f"--disable-{name}" for name in quiet)]
-    if hasattr(os, "geteuid") and os.geteuid() == 0:
-        flags.append("--no-sandbox")
-    command = ["chromium", *flags, f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom", probed.as_uri()]
-    document = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=120, check=True).stdout
-    headings, reply, scripts, views = json.loads(unescape(re.search("<title>(.*?)</title>", document)[1]))
+    def choose(selector, value):
+        browser.evaluate(f"""document.querySelectorAll({json.dumps(selector)}).forEach((menu) => {{
+          menu.value = {json.dumps(value)};
+          menu.dispatchEvent(new Event("input", {{bubbles: true}}));
+        }})""")
+
+    def view():
+        return list(map(browser.texts, ("h2 span", "caption", "figcaption")))
+
+    with Browser(tmp_path) as browser:
+        browser.open(run.report.as_uri())
+        views = [view()]
+        choose("#task, [data-chooses=task]", "1")
+        choose("#subset", "leaked")
+        choose("[data-chooses=subset]", "all")
+        choose("[data-chooses=metric]", "dist2")
+        views.append(view())
+        choose("#sort", "wins")
+        headings, (reply, *_), scripts = map(browser.texts, ("article h4", "dd.trained", "article script"))
+        assert browser.texts("#sort-against") == [f"{SCRIPT}{SCRIPT} + knncopyparrotrandomconstant"]
+        assert not browser.errors
     assert len(headings) == read_json(run.metrics)["systems"]["model"]["de-en"]["leaked"]["n"]
-    assert all(re.fullmatch(r"demo de-en, example \d+:\d+, leaked", heading) for heading in headings)
+    assert all(
+        re.fullmatch(r"demo de-en, example \d+:\d+, leaked, gap 0\.00", heading) for heading in headings
+    )
     assert (reply, scripts) == (" ".join(AWKWARD_REPLIES), [])
     assert [
         [[re.sub(r"\d+ (?=[a-z])| ?examples.*", "", text).strip() for text in part] for part in view]
