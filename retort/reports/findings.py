@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from datamodules.settings import SPLIT_TITLES
 from evaluation.scores.catalogue import METRICS
-from evaluation.scores.context_use import log_ratio_over_seeds
+from evaluation.scores.context_use import SUBSTANTIAL_RATIO, log_ratio_over_seeds
 from evaluation.scores.perplexity import LIKELIHOODS
 from evaluation.statistics.significance import FEWEST_DIALOGUES, SIGNIFICANT, Difference, holm
 from retort.reports.comparison import DAGGER, Comparison
@@ -172,7 +172,7 @@ def findings_legend(comparisons: Sequence[Comparison], shown: Sequence[Finding])
     """Return the meaning of each term and mark in the `shown` findings about `comparisons`."""
     legend = {}
     if any(finding.of_checkpoints for finding in shown):
-        legend[DAGGER] = "Based on one seed. To train three: python train.py -m seed=0,1,2"
+        legend[DAGGER] = "Based on one training seed. For three: python train.py -m seed=0,1,2"
     legend["F1-gain"] = "Word overlap with the reference above chance: relevance, not quality."
     subsets = {subset for comparison in comparisons for subset in shown_subsets(comparison)}
     if any(comparison.main_subset == "novel" for comparison in comparisons):
@@ -263,7 +263,7 @@ def _other_system(comparison: Comparison, entry: Entry) -> Finding:
         (1, -1): "{} scores above {} in some metrics and below in others",
     }[tuple(clearest)].format(entry.label, comparison.against.label)
     is_single = not gaps[0].difference.of_methods
-    if is_single and not entry.is_paired_with(comparison.against):
+    if is_single and not entry.shares_checkpoints_with(comparison.against):
         claim = f"With these checkpoints, {claim}"
     quoted = list(clearest.values()) or gaps[:1]
     return Finding(claim, ", ".join(gap.text(gap.title) for gap in quoted), is_single, quoted[-1].gain)
@@ -296,7 +296,7 @@ def _knn_effect(comparison: Comparison, entry: Entry) -> Finding:
 def _perplexities(comparison: Comparison) -> Iterator[Finding]:
     """Yield a finding on how kNN or exemplars change the perplexity of the same model."""
     for entry in (row for row in comparison.entries if row.system in ("knn", "model+exemplars")):
-        if not entry.is_paired_with(comparison.against):
+        if not entry.shares_checkpoints_with(comparison.against):
             continue
         gaps = _gaps_by_subset(comparison, entry, "perplexity")
         if main := gaps.get(comparison.main_subset):
@@ -328,7 +328,11 @@ def _context_use(comparison: Comparison) -> Iterator[Finding]:
         )
         return
     low, high = (math.exp(min(end, 700)) for end in log_ratio.interval)
-    claim = f"{model.label} {'uses' if low > 1 else 'shows no significant use of'} the dialogue context"
+    if low <= 1:
+        verdict = "shows no significant use of"
+    else:
+        verdict = "uses" if log_ratio.gap >= math.log(SUBSTANTIAL_RATIO) else "makes little use of"
+    claim = f"{model.label} {verdict} the dialogue context"
     yield Finding(
         claim, f"{figures} (95% CI of the ratio {low:.2f} to {high:.2f})", not log_ratio.of_methods, low
     )

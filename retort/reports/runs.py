@@ -86,6 +86,11 @@ def compare_runs(
         comparison = compare_entries(entries[table], against[table], code, subsets)
         _add_reference_rows(comparison, members)
         comparison.notes += _notes(comparison, members, subsets)
+        if swept_key and comparison.split == "test":
+            comparison.notes.append(
+                f"These are test scores, so do not choose {swept_key} by them. To choose it, sweep with "
+                "data.evaluate_on=valid, and compare those runs."
+            )
         comparisons.append(comparison)
     return comparisons
 
