@@ -1,6 +1,7 @@
 """`retort compare --slice` and `--sort gap`."""
 
 import csv
+import gzip
 import io
 import json
 import re
@@ -292,11 +293,9 @@ def test_runs_of_earlier_formats_are_sliced(name):
 def test_an_earlier_run_gets_its_labels_from_its_corpus_or_says_that_it_cannot(tmp_path):
     run = copy_of(RunFolder(STORED / "format_2" / "imported"), tmp_path / "run")
     acts = by_slice(csv_lines(run.path, "--slice", "act"), "act", "f1_gain", "copy")
-    corpus = (ROOT / "datamodules/corpora/demo_data/en_test_human.txt").read_text().splitlines()
+    test_dialogues = list(map(json.loads, gzip.decompress(run.corpus.read_bytes()).splitlines()[-3:]))
     places = (map(int, row.id.split(":")) for row in replies_of(run.path))
-    expected = Counter(
-        ACTS[int(corpus[dialogue].split("\t")[2].split()[turn]) - 1] for dialogue, turn in places
-    )
+    expected = Counter(ACTS[test_dialogues[dialogue]["acts"][turn]] for dialogue, turn in places)
     assert {name: int(line["examples"]) for name, line in acts.items()} == expected
     run.corpus.unlink()
     with pytest.raises(
