@@ -1,7 +1,9 @@
 """Retrieving exemplars: training examples that the model sees before a context (Weston et al., 2018)."""
 
+import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -14,6 +16,9 @@ Context = tuple[str, ...]
 
 _EARLIER_UTTERANCES, _EARLIER_WEIGHT = 3, 0.5
 _SCORES_PER_PASS = 2**23
+_MIN_EXAMPLES_PER_TERM = 48
+# A shortlist is this many times as long as a term's list, so that one term's examples cannot fill it.
+_SHORTLIST_FACTOR = 3
 
 
 class ExemplarRetriever:
@@ -53,6 +58,13 @@ class ExemplarRetriever:
         """
         raise NotImplementedError(f"{type(self).__name__} must define search.")
 
+    def approximate_search(self, contexts: Sequence[Context], n: int) -> Sequence[Sequence[int]]:
+        """Retrieve examples for training contexts, which are so many that `search` may be too slow.
+
+        The arguments and the result are those of `search`, which is also the default.
+        """
+        return self.search(contexts, n)
+
 
 class Similar(ExemplarRetriever):
     """Ranks by TF-IDF cosine similarity of the last utterance, plus half that of the three before it."""
@@ -65,22 +77,92 @@ class Similar(ExemplarRetriever):
             for terms in (_last_terms, _earlier_terms)
         ]
         last, earlier = (vectorizer.fit_transform(contexts) for vectorizer in self.vectorizers)
-        # The shape is (terms, training examples).
-        self.example_vectors = sparse.hstack([last, _EARLIER_WEIGHT * earlier]).T.tocsr()
+        self.example_vectors = sparse.csr_array(sparse.hstack([last, _EARLIER_WEIGHT * earlier]))
+        self.example_vectors.sort_indices()
+        self.inverted_index = self.example_vectors.T.tocsr()  # (terms, training examples)
 
     def search(self, contexts: Sequence[Context], n: int) -> list[list[int]]:
-        queries = sparse.hstack([vectorizer.transform(contexts) for vectorizer in self.vectorizers], "csr")
-        results, step = [], max(1, _SCORES_PER_PASS // self.example_vectors.shape[1])
+        queries = self._vectors(contexts)
+        results, step = [], max(1, _SCORES_PER_PASS // self.inverted_index.shape[1])
         for start in range(0, len(contexts), step):
-            for scores in (queries[start : start + step] @ self.example_vectors).toarray():
-                best = np.flatnonzero(scores >= np.partition(scores, -n)[-n])
-                results.append(best[np.argsort(-scores[best], kind="stable")[:n]].tolist())
+            for scores in (queries[start : start + step] @ self.inverted_index).toarray():
+                results.append(_highest(scores, n).tolist())
         return results
+
+    def approximate_search(self, contexts: Sequence[Context], n: int) -> list[list[int]]:
+        """Shortlist examples with a pruned inverted index, and rank the shortlist by exact similarity."""
+        size = _SHORTLIST_FACTOR * self._examples_per_term
+        if n > size:
+            return self.search(contexts, n)
+        queries = self._vectors(contexts)
+        partial_scores = queries @ self._pruned_index
+        shortlists = [_shortlist(*_stored_in_row(partial_scores, row), size) for row in range(len(contexts))]
+        return [
+            examples[_highest(scores, n)].tolist() if len(examples) >= n else self.search([context], n)[0]
+            for context, examples, scores in zip(
+                contexts, shortlists, self._similarities(queries, shortlists), strict=True
+            )
+        ]
+
+    def _similarities(self, queries: sparse.csr_array, shortlists: list[np.ndarray]) -> Iterator[np.ndarray]:
+        """Yield each query's exact similarity to each example of its shortlist."""
+        vectors = self.example_vectors[np.concatenate(shortlists)]
+        dense_query = np.zeros(queries.shape[1], np.float32)
+        for row, (first, last) in enumerate(pairwise(np.cumsum([0, *map(len, shortlists)]))):
+            terms, weights = _stored_in_row(queries, row)
+            starts, entries = vectors.indptr[first:last], slice(vectors.indptr[first], vectors.indptr[last])
+            dense_query[terms] = weights
+            products = dense_query.take(vectors.indices[entries]) * vectors.data[entries]
+            dense_query[terms] = 0
+            yield np.add.reduceat(products, starts - entries.start)
+
+    def _vectors(self, contexts: Sequence[Context]) -> sparse.csr_array:
+        parts = [vectorizer.transform(contexts) for vectorizer in self.vectorizers]
+        return sparse.csr_array(sparse.hstack(parts, "csr"))
+
+    @property
+    def _examples_per_term(self) -> int:
+        """The length of the pruned index's lists. It grows with the corpus, to keep the recall steady."""
+        return max(_MIN_EXAMPLES_PER_TERM, math.isqrt(self.inverted_index.shape[1]) // 5)
+
+    @cached_property
+    def _pruned_index(self) -> sparse.csr_array:
+        """The inverted index, in which each term lists only the examples that give it the most weight.
+
+        Such lists are known as champion lists (Manning et al. 2008, section 7.1.3).
+        """
+        pruned = self.inverted_index.copy()
+        for term in np.flatnonzero(np.diff(pruned.indptr) > self._examples_per_term):
+            _, weights = _stored_in_row(pruned, term)
+            weights[np.argsort(-weights, kind="stable")[self._examples_per_term :]] = 0
+        pruned.eliminate_zeros()
+        return pruned
+
+
+def _stored_in_row(matrix: sparse.csr_array, row: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return views of a row's column indices and values, which is much faster than `matrix[row]`."""
+    start, end = matrix.indptr[row : row + 2]
+    return matrix.indices[start:end], matrix.data[start:end]
+
+
+def _shortlist(examples: np.ndarray, scores: np.ndarray, size: int) -> np.ndarray:
+    """Return the `size` examples with the highest scores, in their order in the corpus."""
+    return np.sort(examples[np.argpartition(scores, -size)[-size:]] if len(examples) > size else examples)
+
+
+def _highest(scores: np.ndarray, n: int) -> np.ndarray:
+    """Return the indices of the `n` highest scores, highest first. Ties go to the lower index."""
+    best = np.flatnonzero(scores >= np.partition(scores, -n)[-n])
+    return best[np.argsort(-scores[best], kind="stable")[:n]]
+
+
+# An utterance is part of up to four consecutive contexts.
+_cached_words = lru_cache(maxsize=4096)(word_tokens)
 
 
 def _last_terms(context: Context) -> list[str]:
     """Return the last utterance's words and bigrams. Its start and end count as words in the bigrams."""
-    words = word_tokens(context[-1])
+    words = _cached_words(context[-1])
     return [*words, *map(" ".join, pairwise(["", *words, ""]))]
 
 
@@ -89,7 +171,7 @@ def _earlier_terms(context: Context) -> list[str]:
 
     Dialogue openings get an empty term, so they match each other.
     """
-    return word_tokens(" ".join(context[-1 - _EARLIER_UTTERANCES : -1])) or [""]
+    return [word for text in context[-1 - _EARLIER_UTTERANCES : -1] for word in _cached_words(text)] or [""]
 
 
 class Random(ExemplarRetriever):

@@ -48,21 +48,21 @@ class ExemplarPool:
         self._indexed: dict[Task, tuple[ExemplarRetriever, np.ndarray]] = {}
 
     def nearest(
-        self, task: Task, contexts: Sequence[Context], screen: Screen = _allow_all
+        self, task: Task, contexts: Sequence[Context], screen: Screen = _allow_all, approximate: bool = False
     ) -> list[list[Exemplar]]:
         """Find each context's exemplars, best first.
 
         If `screen` and the removal of duplicates leave too few, the search is repeated with more results.
         """
         retriever, rows = self._retriever(task)
+        search = retriever.approximate_search if approximate else retriever.search
         chosen: list[list[Exemplar]] = [[] for _ in contexts]
         for start in range(0, len(contexts) if len(rows) else 0, _CONTEXTS_PER_SEARCH):
             waiting = list(range(len(contexts))[start : start + _CONTEXTS_PER_SEARCH])
             n = self.count + _INITIAL_SURPLUS
             while waiting:
-                results = _checked_search(
-                    retriever, [contexts[place] for place in waiting], min(n, len(rows)), len(rows)
-                )
+                waiting_contexts = [contexts[place] for place in waiting]
+                results = _checked_search(search, waiting_contexts, min(n, len(rows)), len(rows))
                 for place, allowed in zip(
                     waiting, screen(waiting, [rows[indices] for indices in results]), strict=True
                 ):
@@ -76,12 +76,19 @@ class ExemplarPool:
                 n *= 4
         return chosen
 
+    def for_training(self, task: Task, rows: np.ndarray) -> list[list[Exemplar]]:
+        """Find the exemplars of these training examples. None of them reveals its example's response."""
+        contexts = [_context(self.train, row) for row in rows]
+        return self.nearest(task, contexts, self._screen(rows), approximate=True)
+
     def shown_in(self, data: DialogueData, split: str, examples: Examples) -> Examples:
         """Return the split with exemplars in each example's context, for training with exemplars."""
         exemplars = []
         for task, rows in examples.rows_by_task().items():
-            contexts = [_context(examples, row) for row in rows]
-            exemplars += self.nearest(task, contexts, self._screen(rows) if split == "train" else _allow_all)
+            if split == "train":
+                exemplars += self.for_training(task, rows)
+            else:
+                exemplars += self.nearest(task, [_context(examples, row) for row in rows])
         plain = encode_split(examples, data.tokenizer, data.settings)
         return with_exemplars(plain, fitting(plain, exemplars, data.tokenizer))
 
@@ -143,27 +150,28 @@ def _context(examples: Examples, row: int) -> Context:
     return past[examples.dialogue_of(row).grounded :] or past
 
 
-def _checked_search(
-    retriever: ExemplarRetriever, contexts: list[Context], n: int, size: int
-) -> list[np.ndarray]:
+def _checked_search(search: Any, contexts: list[Context], n: int, size: int) -> list[np.ndarray]:
+    """Call a retriever's search method, and check its result, since it may be a user's code."""
     results = [
         [index.item() if hasattr(index, "item") else index for index in indices]
-        for indices in retriever.search(contexts, n)
+        for indices in search(contexts, n)
     ]
     are_valid = all(isinstance(index, int) and 0 <= index < size for indices in results for index in indices)
     if len(results) != len(contexts) or not are_valid:
         raise UserError(
-            f"{type(retriever).__name__}.search must return one list per context, with indices from 0 to "
+            f"{type(search.__self__).__name__}.search must return one list per context, with indices from 0 to "
             f"{size - 1}."
         )
     return [np.array(indices[:n], np.int64) for indices in results]
 
 
 @lru_cache(maxsize=65_536)
-def _words(text: str) -> Counter[str]:
-    return Counter(word_tokens(text))
+def _words(text: str) -> frozenset[tuple[str, int]]:
+    """Return the text's words. A word's repeats are numbered, so that an intersection counts them too."""
+    counts = Counter(word_tokens(text))
+    return frozenset((word, repeat) for word, count in counts.items() for repeat in range(count))
 
 
 def _is_close(text: str, other_text: str) -> bool:
     words, other_words = _words(text), _words(other_text)
-    return 2 * (words & other_words).total() >= _CLOSE_F1 * (words.total() + other_words.total())
+    return 2 * len(words & other_words) >= _CLOSE_F1 * (len(words) + len(other_words))

@@ -79,6 +79,24 @@ def test_a_contexts_exemplars_do_not_depend_on_the_others_and_random_ones_follow
     ]
 
 
+def test_the_approximate_search_finds_most_exact_results_whatever_else_is_in_its_batch():
+    random = np.random.default_rng(0)
+
+    def utterance():
+        return " ".join(f"w{rank}" for rank in random.zipf(1.3, random.integers(3, 12)))
+
+    contexts = [tuple(utterance() for _ in range(random.integers(1, 4))) for _ in range(2200)]
+    known, queries = contexts[:2000], [*contexts[2000:], ("unseen", "unseen")]
+    retriever = Similar()
+    retriever.index(known, [""] * len(known))
+    exact, approximate = retriever.search(queries, 4), retriever.approximate_search(queries, 4)
+    recall = np.mean([row in found for rows, found in zip(exact, approximate, strict=True) for row in rows])
+    assert 0.9 <= recall < 1  # below 1, so the index was really pruned
+    assert approximate[-1] == exact[-1] == [0, 1, 2, 3]  # a context that shares no word still gets results
+    assert approximate[::20] == [retriever.approximate_search([query], 4)[0] for query in queries[::20]]
+    assert retriever.approximate_search(queries[:2], 500) == retriever.search(queries[:2], 500)
+
+
 @pytest.mark.parametrize("found", [[[-1]], [[10**6]], [["0"]], []])
 def test_a_retrievers_mistake_is_named(data, found):
     broken = type("Broken", (InOrder,), {"search": lambda *_: found})
