@@ -26,6 +26,7 @@ NAMES = (
     "search",
     "exact",
     "index",
+    "exemplars",
 )
 
 

@@ -10,6 +10,7 @@ from retrieval.index_choice import KEYS_PER_CENTROID
 from retrieval.mixing import Mixer
 from speed import causal
 from speed.decoding import PAPER, Decoders, described
+from speed.exemplars import time_exemplar_search
 from speed.hdld import compare_hdld
 from speed.inputs import corpus_root, fine_tuned_bart, random_mbart_large
 from speed.measuring import Figures, in_own_process
@@ -145,3 +146,7 @@ class Suite:
 
     def index(self) -> Figures:
         return self._indexes["index"]
+
+    def exemplars(self) -> Figures:
+        figures = {"dailydialog": in_own_process(time_exemplar_search)}
+        return figures if self.quick else figures | {"large": in_own_process(time_exemplar_search, 55_000)}

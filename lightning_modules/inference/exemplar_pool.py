@@ -159,8 +159,8 @@ def _checked_search(search: Any, contexts: list[Context], n: int, size: int) -> 
     are_valid = all(isinstance(index, int) and 0 <= index < size for indices in results for index in indices)
     if len(results) != len(contexts) or not are_valid:
         raise UserError(
-            f"{type(search.__self__).__name__}.search must return one list per context, with indices from 0 to "
-            f"{size - 1}."
+            f"{type(search.__self__).__name__}.search must return one list per context, with indices "
+            f"from 0 to {size - 1}."
         )
     return [np.array(indices[:n], np.int64) for indices in results]
 
