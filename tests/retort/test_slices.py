@@ -44,7 +44,7 @@ def labelled(row):
 
 @pytest.fixture(scope="module")
 def runs(shared_folder):
-    """Three seeds each of `plain` and `planted`, which are equally good except that `planted` knows turn 2."""
+    """Three seeds each of `plain` and `planted`, which differ only in that `planted` knows turn 2."""
     names = ["plain"] * 3 + ["planted"] * 3
 
     def fill(folder):
