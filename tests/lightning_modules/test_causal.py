@@ -117,6 +117,22 @@ def test_replies_equal_those_of_generate_in_batches_of_unequal_length(causal_fol
     assert len({len(own.ids) for (own,) in found}) > 1 and len(set(batch.forward.source.lengths.tolist())) > 5
 
 
+def test_a_long_context_does_not_pad_the_short_ones_in_its_batch(causal_folder):
+    method, data = built(causal_folder, "data.source_tokens=400")
+    short = [("Hi",), ("Is it far?",), ("Hello", "Good morning.", "A tea, please.")]
+    queries = [Query("en-en", context) for context in (short[0], ("Shall we go hiking?",) * 40, *short[1:])]
+    split = encode_split(examples_of(queries, Task("en", "en")), data.tokenizer, data.settings)
+    decode, shapes = DecodeSettings(max_tokens=6), []
+    alone = [
+        method.backbone.candidates(split.batch(np.array([row])), decode, 1)[0][0].ids for row in range(4)
+    ]
+    embeddings = method.backbone.model.get_input_embeddings()
+    embeddings.register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape))
+    together = method.backbone.candidates(split.batch(np.arange(4)), decode, 1)
+    assert [best.ids for (best,) in together] == alone and len(set(map(tuple, alone))) > 2
+    assert [rows for rows, _ in shapes[:3]] == [3, 1, 4] and 3 * shapes[0][1] < shapes[1][1]
+
+
 def test_decoding_reads_each_dialogue_once(causal_folder):
     method, data = built(causal_folder)
     (batch,), shapes = data.contexts("test"), []
