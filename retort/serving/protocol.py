@@ -13,9 +13,10 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import BaseModel, BeforeValidator, Field
 
 from datamodules.queries import Query
-from retort.serving.engine import Engine, PendingReply, Reply
+from retort.serving.engine import Engine
 from retort.serving.errors import error_body
 from retort.serving.models import ServedModel
+from retort.serving.replies import PendingReply, Reply
 from retort_core.errors import UserError
 
 MAX_MESSAGES = 1000

@@ -11,8 +11,10 @@ _INCOMPLETE_CHARACTER = "\N{REPLACEMENT CHARACTER}"
 
 def settled_text(tokenizer: DialogueTokenizer, ids: Sequence[int]) -> str:
     """Return text that the reply will start with, whichever tokens follow `ids`."""
-    while ids and _may_join_next_token(tokenizer, ids[-1]):
-        ids = ids[:-1]
+    end = len(ids)
+    while end and _may_join_next_token(tokenizer, ids[end - 1]):
+        end -= 1
+    ids = ids[:end]
     # Some chat templates open a reply with a header. Anything before it, such as reasoning, is dropped.
     has_header = tokenizer.layout.chat_template and tokenizer.template.opening
     if has_header and len(tokenizer.template.without_opening(ids)) == len(ids):

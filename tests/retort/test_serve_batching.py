@@ -16,7 +16,8 @@ from tests.retort.servers import as_messages, ask, send, serving_here, status_an
 
 @pytest.fixture(scope="module")
 def server(learned_run):
-    with serving_here(run=TrainedRun(learned_run.path)) as engine_and_client:
+    parrot = TrainedRun(learned_run.path, system="parrot")
+    with serving_here(run=TrainedRun(learned_run.path), parrot=parrot) as engine_and_client:
         yield engine_and_client
 
 
@@ -42,7 +43,7 @@ def gate(server, monkeypatch):
     monkeypatch.setattr(decoding._ActiveRows, "next_logits", held)
     yield gate
     gate.allow()
-    wait_until(server[0]._answering.done)
+    wait_until(server[0].queues["run"].answering.done)
 
 
 @pytest.fixture
@@ -69,12 +70,16 @@ def wait_until(condition):
 def test_waiting_requests_with_the_same_settings_form_one_batch(server, gate, clients, busy, learned_run):
     engine, client = server
     answers = [clients.submit(ask, client, "run", context) for context in contexts(learned_run)[:16]]
-    wait_until(lambda: len(engine._waiting) == 16)
+    wait_until(lambda: len(engine.queues["run"].waiting) == 16)
     other = clients.submit(ask, client, "run", ["Hello"], max_tokens=2)
-    wait_until(lambda: len(engine._waiting) == 17)
+    wait_until(lambda: len(engine.queues["run"].waiting) == 17)
     gate.allow()
     assert [answer.result() for answer in answers] == replies(learned_run, "knn")[:16]
     assert other.result() and gate.rows[1] == 16 and gate.rows[-2:] == [1, 1]
+
+
+def test_a_system_without_a_local_model_has_its_own_queue(server, gate, busy):
+    assert ask(server[1], "parrot", ["Hello"], timeout=60) == "Hello" and gate.rows == [1]
 
 
 def test_text_arrives_while_the_reply_is_still_being_decoded(server, gate, learned_run):
@@ -90,7 +95,7 @@ def test_text_arrives_while_the_reply_is_still_being_decoded(server, gate, learn
 def test_a_short_reply_does_not_wait_for_the_rest_of_its_batch(server, gate, clients, busy, learned_run):
     (engine, client), context, whole = server, contexts(learned_run)[0], replies(learned_run, "knn")[0]
     short, long = (clients.submit(ask, client, "run", context, stop=stop) for stop in (whole[1], None))
-    wait_until(lambda: len(engine._waiting) == 2)
+    wait_until(lambda: len(engine.queues["run"].waiting) == 2)
     gate.allow(4)
     assert short.result(60) == whole.partition(whole[1])[0] and not long.done()
     gate.allow()
@@ -103,8 +108,8 @@ def test_a_client_that_disconnects_disturbs_nobody(server, gate, clients, busy, 
     body = {"model": "run", "messages": as_messages(three[0]), "stream": stream}
     leaves_early, leaves_late = send(client, body), send(client, body)
     answers = [clients.submit(ask, client, "run", context, stream) for context in three]
-    wait_until(lambda: len(engine._waiting) == 5)
-    requests = list(engine._waiting)
+    wait_until(lambda: len(engine.queues["run"].waiting) == 5)
+    requests = list(engine.queues["run"].waiting)
 
     leaves_early.close()
     wait_until(lambda: sum(request.is_over for request in requests) == 1)
@@ -134,7 +139,7 @@ def test_a_request_that_fails_harms_no_other(
     monkeypatch.setattr(system, "_as_candidates", failing)
     poisoned = clients.submit(ask, client, "run", ["Poison"], stream, extra_body={"evidence": True})
     answers = [clients.submit(ask, client, "run", context, stream) for context in contexts(learned_run)[:3]]
-    wait_until(lambda: len(engine._waiting) == 4)
+    wait_until(lambda: len(engine.queues["run"].waiting) == 4)
     gate.allow()
     assert [answer.result() for answer in answers] == replies(learned_run, "knn")[:3] and gate.rows[1] == 4
     with pytest.raises(openai.APIError, match="could not reply") as failure:
@@ -147,7 +152,7 @@ def test_a_full_queue_refuses_a_request_at_once(server, gate, clients, busy, mon
     monkeypatch.setattr("retort.serving.engine.MAX_WAITING_REQUESTS", 2)
     body = {"model": "run", "messages": as_messages(["Hello"])}
     waiting = [send(client, body), send(client, body)]
-    wait_until(lambda: len(engine._waiting) == 2)
+    wait_until(lambda: len(engine.queues["run"].waiting) == 2)
     with pytest.raises(openai.RateLimitError, match="2 requests are already waiting"):
         ask(client, "run", ["Hello"], stream=True)
     gate.allow()
