@@ -19,9 +19,13 @@ from retort.run.opening import open_run
 from retort.run.results import Results
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
+from retort_core.files import read_json
+from tests.marks import for_release
 from tests.processes import Process
 from tests.retort.made_up_metrics import report_text
-from tests.retort.real_runs import contexts, copy_of, replies, resume_here, run_here
+from tests.retort.real_runs import contexts, copy_of, eval_here, replies, resume_here, run_here
+from tests.retort.servers import serving
+from tests.retort.small_studies import results, study_file, study_here
 from tests.retort.test_llm_judge import KEY, completion, failure, server  # noqa: F401
 from tests.retort.test_manual import exit_code
 
@@ -91,6 +95,31 @@ def test_roles_grounding_and_the_instruction_go_as_messages(run, server):
     alternating = [("user", prompt), ("assistant", "Hello."), ("user", "{rye: 2}\n\nAny rye?")]
     assert sent(alternate_roles=True) == alternating
     assert sent(alternate_roles=False, context_turns=1) == [("system", prompt), ("user", "Any rye?")]
+
+
+def test_exemplars_go_first_and_a_reranker_chooses_among_seeded_samples(server, tmp_path, without_report):
+    def answer(request):
+        if "top_k" in request:
+            return failure(400, "Unrecognized request argument supplied: top_k")
+        # Of three samples, the first is the odd one out, so MBR must not choose it.
+        return completion("a rare reply" if request.get("seed", 0) < 1000 else "the usual words")
+
+    server.answer = answer
+    settings = ["exemplars=similar", "rerank=mbr", "rerank.candidates=3", "data.test_examples=4"]
+    run = api_run(server.url, tmp_path / "run", *settings)
+    assert replies(run, "model+exemplars") == ["a rare reply"] * 4
+    assert replies(run, "model+exemplars+mbr") == ["the usual words"] * 4
+    for row in read_predictions(run.predictions("model+exemplars")):
+        exchanges = [(*one["context"], one["response"]) for one in reversed(row.evidence["exemplars"])]
+        shots = [
+            {"role": role, "content": text}
+            for exchange in exchanges
+            for role, text in zip(("user", "assistant"), exchange, strict=True)
+        ]
+        asked = [one for one in server.requests if one["messages"] == shots + row.messages]
+        assert len(shots) == 4 and len({one.get("seed") for one in asked}) == 1 + 3
+    notes = Results(open_run(run.path)).notes
+    assert "model+mbr: The server did not apply these settings: logprobs, top_k." in notes
 
 
 def test_another_seed_costs_calls_only_when_sampling_and_new_weights_always_do(run, server):
@@ -189,6 +218,24 @@ def test_a_killed_run_repeats_no_answered_call(server, tmp_path, without_report)
     assert len(answered) == len(set(answered)) == len(set(map(tuple, contexts(run)))) > 5
 
 
+def test_a_study_plans_its_calls_and_runs_a_row_again_when_its_model_changes(server, tmp_path):
+    def study(model_id, *words, **settings):
+        shared = {"model": "api", "model.url": server.url, "model.id": model_id, "data.test_examples": 4}
+        rows = {"Zero-shot": {}, "Few-shot": {"exemplars": "similar"}}
+        file = study_file(tmp_path, settings=shared | {"data.limit": 3} | settings, seeds=[0], rows=rows)
+        return study_here(file, tmp_path / "out", *words)
+
+    server.answer = echo
+    plan, _ = study("m", "--plan")
+    assert "up to 4 calls" in str(plan["rows"]["Zero-shot"]) and not server.requests
+    assert len(study("m")[1]) == 2 and len(server.requests) == 8
+    assert {("en-en", "all", row, "bleu2") for row in ("Zero-shot", "Few-shot")} < set(
+        results(tmp_path / "out")
+    )
+    assert study("m", **{"model.timeout": 5})[1] == []
+    assert "model.id" in study("another", "--plan")[0]["rows"]["Few-shot"]["changed"]
+
+
 def test_chat_and_generate_call_the_server_of_the_users_run(run, tmp_path, monkeypatch, capsys):
     (tmp_path / "contexts.txt").write_text("one\ntwo __eou__ three\n")
     monkeypatch.setattr("sys.stdin", io.StringIO("four\n"))
@@ -256,3 +303,17 @@ def test_settings_that_cannot_work_are_refused_before_any_call(server, tmp_path,
     with pytest.raises(UserError, match=message):
         api_run(server.url, tmp_path / "run", setting)
     assert not server.requests
+
+
+@pytest.mark.parametrize("decoding", ["decode=greedy", *for_release("decode=sample")])
+def test_against_retort_serve_it_reproduces_the_runs_scores(learned_run, tmp_path, without_report, decoding):
+    served = learned_run
+    if decoding != "decode=greedy":
+        served = eval_here(learned_run.path, tmp_path / "sampling", decoding)
+    with serving(served.path) as url:
+        settings = [f"model.id={served.path.name}", "data.limit=12", "decode.max_tokens=8", decoding]
+        run = api_run(f"{url}/v1", tmp_path / "api", *settings)
+    assert replies(run) == replies(served, "knn") != replies(served, "model")
+    expected = read_json(served.metrics)["systems"]["knn"]["en-en"]
+    for subset, scores in read_json(run.metrics)["systems"]["model"]["en-en"].items():
+        assert "bleu4" in scores and scores == {name: expected[subset][name] for name in scores}
