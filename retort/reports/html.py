@@ -101,7 +101,7 @@ def _write_page(
         slices=list(map(_slice_section, comparisons)),
         swept_key=swept_key,
         sweeps=[{"title": sweep.title, "chart": charts.sweep_chart(sweep)} for sweep in sweeps],
-        runs=[_run_section(run) for run in runs],
+        runs=[_run_section(run, runs) for run in runs],
         replies=reply_data(comparisons, runs),
         examples_per_task=EXAMPLES_PER_TASK,
     )
@@ -125,11 +125,14 @@ def _slice_section(comparison: Comparison) -> dict[str, Any] | None:
     }
 
 
-def _run_section(run: Results) -> dict[str, Any]:
+def _run_section(run: Results, runs: Sequence[Results]) -> dict[str, Any]:
+    # Each row of a study has a folder seed=0, so such a name needs its parent's too.
+    has_namesake = any(other.name == run.name for other in runs if other is not run)
     languages = dict.fromkeys(task.partition("-")[2] for task in run.tasks)
     tunings = {language: run.folder.tuning(language) for language in languages}
     return {
         "results": run,
+        "title": f"{run.folder.path.resolve().parent.name}/{run.name}" if has_namesake else run.name,
         "curves": charts.curves_chart(
             _read_curves(run.folder.all_curves), run.settings.get("trainer.monitor")
         ),

@@ -1,14 +1,17 @@
-"""The study that opens docs/studies.md, as it is written there."""
+"""The study that opens docs/studies.md, and the commands of docs/slices.md, as they are written there."""
 
 import re
+from glob import glob
 
+from retort.commands.compare import compare
+from tests.retort.made_up_runs import command_output
 from tests.retort.real_runs import ROOT, SMALL
 from tests.retort.small_studies import study_here
 
 
-def test_the_manuals_study_runs_and_answers_each_claim(tmp_path):
+def test_the_manuals_study_runs_and_answers_each_claim(tmp_path, monkeypatch):
     page = (ROOT / "docs" / "studies.md").read_text()
-    file, out = tmp_path / "study.yaml", tmp_path / "out"
+    file, out = tmp_path / "study.yaml", tmp_path / "runs" / "study"
     file.write_text(re.findall(r"```yaml\n(.*?)```", page, re.DOTALL)[0])
     summary, started = study_here(file, out, *SMALL, "seeds=0,1")
     assert len(started) == 4
@@ -19,3 +22,12 @@ def test_the_manuals_study_runs_and_answers_each_claim(tmp_path):
     ]
     plain, with_knn = (out / "runs" / row / "seed=0/checkpoints/best.ckpt" for row in ("Plain", "With_kNN"))
     assert plain.samefile(with_knn)
+
+    monkeypatch.chdir(tmp_path)
+    commands = re.findall(r"^retort compare (.*)", (ROOT / "docs" / "slices.md").read_text(), re.MULTILINE)
+    sliced, sorted_by_gap, _ = (
+        command_output(compare, *(path for word in command.split() for path in sorted(glob(word)) or [word]))
+        for command in commands
+    )
+    assert "F1-gain by turn" in sliced and "tiny + knn" in sorted_by_gap
+    assert "F1-gain by act" in (tmp_path / "slices.html").read_text("utf-8")

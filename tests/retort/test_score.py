@@ -80,6 +80,7 @@ def test_a_runs_predictions_file_is_not_scored_as_text(tmp_path):
 
 def test_scoring_and_comparing_do_not_load_torch():
     imports = "evaluation.scores.reply_files, retort.cli, retort.launch.importing, retort.reports.formats"
+    imports += ", retort.reports.html, retort.reports.reply_tables"
     check = f"import sys, {imports}; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check], cwd=Path(__file__).parents[2]).returncode == 0
 
