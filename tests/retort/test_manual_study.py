@@ -1,7 +1,7 @@
 """The study that opens docs/studies.md, and the commands of docs/slices.md, as they are written there."""
 
 import re
-from glob import glob
+from itertools import chain
 
 from retort.commands.compare import compare
 from tests.retort.made_up_runs import command_output
@@ -23,11 +23,12 @@ def test_the_manuals_study_runs_and_answers_each_claim(tmp_path, monkeypatch):
     plain, with_knn = (out / "runs" / row / "seed=0/checkpoints/best.ckpt" for row in ("Plain", "With_kNN"))
     assert plain.samefile(with_knn)
 
+    def output_of(command):
+        words = (sorted(tmp_path.glob(word)) or [word] for word in command.split())
+        return command_output(compare, *chain(*words))
+
     monkeypatch.chdir(tmp_path)
     commands = re.findall(r"^retort compare (.*)", (ROOT / "docs" / "slices.md").read_text(), re.MULTILINE)
-    sliced, sorted_by_gap, _ = (
-        command_output(compare, *(path for word in command.split() for path in sorted(glob(word)) or [word]))
-        for command in commands
-    )
+    sliced, sorted_by_gap, _ = map(output_of, commands)
     assert "F1-gain by turn" in sliced and "tiny + knn" in sorted_by_gap
     assert "F1-gain by act" in (tmp_path / "slices.html").read_text("utf-8")
