@@ -171,26 +171,41 @@ class ChatClient:
                 stopped.set()
 
     def _ask(self, question: Question) -> None:
-        settings = self.settings
-        try:
-            answer = self._call(question, settings)
-        except openai.APIStatusError as error:
-            complaint, status = self._without_api_key(error.message), error.status_code
-            if status in (*_REFUSALS, 403) and (fallback := _fallback(settings, error.message)):
-                self._fall_back(settings, fallback, complaint)
-                self._ask(question)
-                return
-            if status not in _REFUSALS:
-                hint = f" Check the API key in {_KEY_VARIABLE}." if status in (401, 403) else ""
-                raise UserError(f"{self.url} failed: {complaint}.{hint}{_RESUME_HINT}") from None
-            answer = Answer(text="", tokens=[], refusal=complaint)
+        usual = self.settings
+        answer, settings, complaints = self._call_with_fallbacks(question, usual)
         if "refusal" in answer:
             self._refusals[json.dumps(question)] = answer["refusal"]
             return
         self.cache.store(question, settings, answer)
         with self._lock:
+            # Later calls use a fallback only if it has worked. An error about one dialogue may merely quote a
+            # word such as "temperature". Another thread may also have fallen back already.
+            if complaints and self.settings == usual:
+                self.settings = settings
+                log.warning(
+                    "%s said: %s. Now sending %s.", self.url, "; ".join(complaints), json.dumps(self.sent)
+                )
             if settings == self.settings:
                 self.cache.accept(settings, answer)
+
+    def _call_with_fallbacks(
+        self, question: Question, settings: Settings
+    ) -> tuple[Answer, Settings, list[str]]:
+        """Return the answer or refusal, the settings of the last try, and the errors of any earlier tries."""
+        complaints: list[str] = []
+        while True:
+            try:
+                return self._call(question, settings), settings, complaints
+            except openai.APIStatusError as error:
+                complaint, status = self._without_api_key(error.message), error.status_code
+                if status in (*_REFUSALS, 403) and (fallback := _fallback(settings, error.message)):
+                    settings = fallback
+                    complaints.append(complaint)
+                elif status in _REFUSALS:
+                    return Answer(text="", tokens=[], refusal=complaint), settings, complaints
+                else:
+                    hint = f" Check the API key in {_KEY_VARIABLE}." if status in (401, 403) else ""
+                    raise UserError(f"{self.url} failed: {complaint}.{hint}{_RESUME_HINT}") from None
 
     def _call(self, question: Question, settings: Settings) -> Answer:
         if settings.get("seed") == VARYING_SEED:
@@ -211,12 +226,6 @@ class ChatClient:
             raise UserError(
                 f"{self.url} sent no chat completion. Check the URL, which usually ends in /v1."
             ) from None
-
-    def _fall_back(self, refused: Settings, fallback: Settings, complaint: str) -> None:
-        with self._lock:
-            if self.settings == refused:  # otherwise another thread has already fallen back
-                self.settings = fallback
-                log.warning("%s said: %s. Now sending %s.", self.url, complaint, json.dumps(self.sent))
 
     def _no_message(self, completion: ChatCompletion) -> str:
         return f"No message in {self._without_api_key(completion.to_json(indent=None, warnings=False))}"

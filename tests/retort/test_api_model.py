@@ -148,6 +148,16 @@ def test_candidates_have_the_servers_probabilities_and_survive_a_refused_seed(ru
     assert [(one.text, one.log_probability) for one in candidates] == [("reply 3", -14), ("reply 2", -16)]
 
 
+def test_an_error_that_quotes_one_dialogue_changes_no_other_call(run, server):
+    server.answer = lambda request: (
+        failure(400, "Filtered: I have a temperature") if "I have" in str(request) else echo(request)
+    )
+    trained = TrainedRun(run.path)
+    with pytest.raises(UserError, match="Filtered"):
+        trained.reply([["I have a temperature"]])
+    assert trained.reply([["hi"]]) == ["HI"] and server.requests[-1]["temperature"] == 0
+
+
 FAILED_CALLS = [
     failure(400, "The prompt is too long"),
     failure(500, "Out of memory"),

@@ -148,7 +148,8 @@ def test_a_server_may_refuse_a_setting_or_a_long_reply(server):
 
     server.answer = answer
     assert grades(server, ["long", "a", "b"], concurrency=1) == [None, 1, 1]
-    assert len(server.requests) == 5 and all("max_tokens" in request for request in server.requests)
+    assert list(map(reply_in, server.requests)) == ["long"] * 3 + ["a"] * 3 + ["b"]
+    assert all("max_tokens" in request for request in server.requests)
     with pytest.raises(UserError, match=r"refused every call.*too long"):
         grades(server, ["long"])
 
