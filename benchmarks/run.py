@@ -27,6 +27,7 @@ NAMES = (
     "exact",
     "index",
     "exemplars",
+    "study_plan",
 )
 
 

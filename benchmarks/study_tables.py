@@ -16,8 +16,13 @@ BLOCK = re.compile(r"(<!-- tables of (\w+) -->\n).*?(<!-- end of tables -->)", r
 
 def tables(name: str) -> str:
     runner = StudyRunner(name, {}, KEPT / name, None)
-    report = Report(runner.study, runner.runs, runner.kept())
-    grids = [*report.claims, *compact_grids(report.comparisons, ["novel", "all"]), report.costs]
+    report = Report(runner.study, runner.runs, runner.kept(), runner.searches)
+    grids = [
+        *report.claims,
+        *compact_grids(report.comparisons, ["novel", "all"]),
+        *report.search_tables,
+        report.costs,
+    ]
     # Drop the legends, since the page explains the tables once for all studies.
     return markdown([replace(grid, legend="") for grid in grids], report.omissions)
 

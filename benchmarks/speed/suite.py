@@ -15,6 +15,7 @@ from speed.hdld import compare_hdld
 from speed.inputs import corpus_root, fine_tuned_bart, random_mbart_large
 from speed.measuring import Figures, in_own_process
 from speed.search import compare_exact, compare_indexes, stock_index
+from speed.study_plan import time_plan
 from speed.training import retort_training, stock_training
 
 # The token limits of the papers.
@@ -150,3 +151,6 @@ class Suite:
     def exemplars(self) -> Figures:
         figures = {"dailydialog": in_own_process(time_exemplar_search)}
         return figures if self.quick else figures | {"large": in_own_process(time_exemplar_search, 55_000)}
+
+    def study_plan(self) -> Figures:
+        return time_plan(rates=2 if self.quick else 25)

@@ -277,7 +277,9 @@ def _unknown_setting(key: str, values: Values) -> UserError:
 
 def _resolve_and_validate(values: Values, schemas: dict[str, Any], saved: Values) -> Values:
     try:
-        values = cast(Values, OmegaConf.to_container(OmegaConf.create(values), resolve=True))
+        # OmegaConf is slow, so a new config skips it unless some value refers to another.
+        if saved or "${" in str(values):
+            values = cast(Values, OmegaConf.to_container(OmegaConf.create(values), resolve=True))
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key} cannot be resolved: {str(error).splitlines()[0]}") from error
     if isinstance(values["trainer"]["devices"], list):
