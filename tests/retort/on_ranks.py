@@ -33,6 +33,7 @@ METHODS = {
     "prophetchat": ["model=prophetchat", "model.gate_steps=2", "model.imagined_tokens=4"],
     "exemplars": ["exemplars=similar", "exemplars.train=true"],
     "phased": [method("Phased"), "callbacks=early_stopping,model_checkpoint,learning_rate_monitor"],
+    "muon": [method("Grouped"), "optim=muon", "optim.lr=0.01"],
     "own generator": [method("Gru"), "trainer.val_replies=4"],
 }
 TIMEOUT = 8

@@ -52,7 +52,7 @@ def assert_same_training(one, other):
 @pytest.mark.parametrize(
     ("names", "fresh"),
     [
-        pytest.param(["hdld", "phased"], False, id="two methods"),
+        pytest.param(["hdld", "phased", "muon"], False, id="three methods"),
         pytest.param([*METHODS, "gpt", "lora"], True, id="every method", marks=pytest.mark.release),
     ],
 )

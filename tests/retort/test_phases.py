@@ -21,9 +21,14 @@ SETTINGS = [
 ]
 
 
+@pytest.fixture(scope="module", params=["optim=adamw", "optim=muon"])
+def optim(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def unbroken(tmp_path_factory):
-    return train_here(tmp_path_factory.mktemp("phases"), *SETTINGS)
+def unbroken(tmp_path_factory, optim):
+    return train_here(tmp_path_factory.mktemp("phases"), *SETTINGS, optim)
 
 
 def test_each_phase_trains_only_its_own_modules(unbroken):
@@ -47,14 +52,16 @@ def test_each_phase_trains_only_its_own_modules(unbroken):
         *for_release(("teacher", 1), ("teacher", 2), *(("student", step) for step in (0, 1, 2, 4, 5))),
     ],
 )
-def test_a_crash_at_any_step_of_any_phase_resumes_to_the_unbroken_run(unbroken, tmp_path, monkeypatch, stop):
+def test_a_crash_at_any_step_of_any_phase_resumes_to_the_unbroken_run(
+    unbroken, optim, tmp_path, monkeypatch, stop
+):
     def crash(self, *_):
         if (self.training_phase, self.global_step) == stop:
             raise ConnectionError
 
     with monkeypatch.context() as patch, pytest.raises(ConnectionError):
         patch.setattr(Seq2Seq, "on_train_batch_start", crash)
-        train_here(tmp_path, *SETTINGS)
+        train_here(tmp_path, *SETTINGS, optim)
     run = resume_here(RunFolder(tmp_path))
     torch.testing.assert_close(
         weights(run.last_checkpoint), weights(unbroken.last_checkpoint), rtol=0, atol=0
