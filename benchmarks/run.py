@@ -15,6 +15,7 @@ from retort_core.errors import USER_ERROR, UserError, require_choice
 NAMES = (
     "train",
     "train_sorted",
+    "time_to_quality",
     "hdld",
     "gpt_train",
     "gpt_train_whole",

@@ -16,10 +16,12 @@ from speed.inputs import corpus_root, fine_tuned_bart, random_mbart_large
 from speed.measuring import Figures, in_own_process
 from speed.search import compare_exact, compare_indexes, stock_index
 from speed.study_plan import time_plan
+from speed.time_to_quality import compare_time_to_quality
 from speed.training import retort_training, stock_training
 
 # The token limits of the papers.
 _LIMITS = ("data.utterance_tokens=128", "data.source_tokens=256", "data.future_tokens=128")
+_DAILYDIALOG_EPOCH_STEPS = 648  # 41,434 examples in batches of 64
 
 
 def _compared(retort: Figures, baseline: Figures, rate: str) -> Figures:
@@ -56,6 +58,10 @@ class Suite:
         stock = in_own_process(stock_training, self._mbart, self.steps, False, True)
         del stock["peak_gb"]  # not a true peak, since the largest batch was not run
         return _compared(self._retort_training, stock, "examples_per_second")
+
+    def time_to_quality(self) -> Figures:
+        settings = ["experiment=hdld_dailydialog_small", "model=transformer", *corpus_root("dailydialog")]
+        return compare_time_to_quality(settings, 20 if self.quick else _DAILYDIALOG_EPOCH_STEPS)
 
     def hdld(self) -> Figures:
         settings = [

@@ -10,6 +10,7 @@ from speed.decoding import PAPER, Decoders
 from speed.hdld import compare_hdld
 from speed.measuring import typical
 from speed.search import compare_exact, compare_indexes
+from speed.time_to_quality import trial
 from speed.training import retort_training, stock_training
 from tests.retort.real_runs import SMALL, train_here
 
@@ -46,3 +47,15 @@ def test_both_sides_of_a_training_benchmark_take_full_steps(tmp_path, without_re
     assert [side["examples"] for side in sides] == [16, 16]
     hdld = compare_hdld([*SMALL, "model=hdld"], 1)
     assert (hdld["ours"]["examples"], hdld["baseline"]["examples"]) == (16, 8)
+
+
+def test_with_adamw_and_one_batch_both_sides_of_time_to_quality_train_the_same_model(monkeypatch):
+    monkeypatch.setattr("torch.set_num_threads", lambda _: None)
+    settings = [*SMALL, "model=transformer", "model.dropout=0", "data.labels=false", "optim=adamw"]
+    settings += ["data.batch_size=1000"]
+    # Three steps have no warm-up, whose first step has a rate of zero in `transformers`.
+    stock, retort = (trial(side, settings, 0.02, 3)["perplexity"] for side in ("stock", "retort"))
+    assert (
+        stock == pytest.approx(retort, rel=1e-4)
+        and stock < 0.9 * trial("retort", settings, 1e-9, 3)["perplexity"]
+    )
