@@ -80,7 +80,7 @@ def print_summary(folder: RunFolder, console: Console) -> None:
     console.print()
     for line in _table(rows, [*results.trained_systems, *baselines], console.width):
         console.print(line, soft_wrap=True)
-    _print_legend(console, legend | {"signature": f"The rules of scoring: {results.signature}"})
+    _print_legend(console, legend | {"scored by": results.signature})
     shared_notes = results.run.notes  # these describe the corpus and settings, so a sweep shows them once
     for note in results.notes:
         if note not in shared_notes or claim_notice(f"Note: {note}"):
