@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from pydantic import BaseModel
 
-from evaluation.ratings.criteria import CRITERIA, Criterion
+from evaluation.ratings.criteria import CRITERIA, MAX_REPLIES, Criterion
 from evaluation.ratings.live_folder import (
     Answer,
     Conversation,
@@ -30,7 +30,6 @@ from evaluation.ratings.live_folder import (
 from evaluation.ratings.sheets import blind_reply, usual_capitals
 from retort_core.errors import UserError
 
-MAX_REPLIES = 50  # in one conversation
 MAX_MESSAGE_CHARACTERS = 1_000
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 SCALE = (0, 1, 2)
 DIALOGUE_LEVEL = "xdailydialog-dialogue"  # the criteria for rating whole conversations
+MAX_REPLIES = 50  # in one conversation of a live rating
 
 
 @dataclass(frozen=True)

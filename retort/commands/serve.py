@@ -1,15 +1,19 @@
 """`retort serve`."""
 
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from evaluation.ratings.criteria import CRITERIA, DIALOGUE_LEVEL, MAX_REPLIES
 from retort.commands.generate import Act, Emotion, Persona, SystemName, TaskName, Topic
 from retort.commands.train import RunCodeDir
 from retort.environment import importing_libraries
-from retort_core.errors import UserError, errors_prefixed
+from retort_core.errors import UserError, errors_prefixed, require_choice
 from retort_core.terminal import visible
+
+_MIN_REPLIES = 3  # the grades for coherence count a conversation's replies in thirds
 
 
 def serve(
@@ -29,6 +33,28 @@ def serve(
         str | None,
         typer.Option(envvar="RETORT_SERVE_TOKEN", help="A secret that clients must send as their API key."),
     ] = None,
+    rate: Annotated[
+        Path | None,
+        typer.Option(
+            help="Collect blind ratings in this folder. The page hides the systems, and the API is off.",
+            metavar="FOLDER",
+        ),
+    ] = None,
+    pairwise: Annotated[
+        bool, typer.Option("--pairwise", help="Raters pick the better of two replies, and give no grades.")
+    ] = False,
+    criteria: Annotated[
+        str | None,
+        typer.Option(help=f"What raters grade: {', '.join(CRITERIA)}. Default: {DIALOGUE_LEVEL}."),
+    ] = None,
+    min_replies: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            max=MAX_REPLIES,
+            help=f"The replies that a rater needs before grading. Default: {_MIN_REPLIES}.",
+        ),
+    ] = None,
     system: SystemName = None,
     task: TaskName = None,
     topic: Topic = None,
@@ -37,7 +63,7 @@ def serve(
     persona: Persona = None,
     config_dir: RunCodeDir = None,
 ) -> None:
-    """Serve trained runs over HTTP, with OpenAI's chat protocol.
+    """Serve trained runs over HTTP, with OpenAI's chat protocol and a chat page, or for blind rating.
 
     Example: retort serve runs/chats runs/chats:model --port 8000 decode=sample
     """
@@ -48,13 +74,23 @@ def serve(
     settings = [word for word in words if word not in runs]
     if not runs:
         raise UserError("Name at least one run folder.")
+    if rate is None and (pairwise or criteria or min_replies):
+        raise UserError("--pairwise, --criteria and --min-replies need --rate FOLDER.")
+    if pairwise and (criteria or min_replies):
+        raise UserError("--criteria and --min-replies are for grades, which --pairwise does not collect.")
+    if pairwise and len(runs) < 2:
+        raise UserError("--pairwise needs two or more systems, as in `retort serve RUN:model RUN:knn`.")
+    criteria = criteria or DIALOGUE_LEVEL
+    require_choice("--criteria", criteria, CRITERIA)
     token = token or None
     # Open the socket first, so that a port in use is reported before the models take time to load.
-    with listen(host, port, token) as listener:
+    with listen(host, port, token) as listener, ExitStack() as stack:
         with importing_libraries():
             from retort.serving.engine import Engine
             from retort.serving.models import ServedModel, name_models
+            from retort.serving.page import page_router
             from retort.serving.protocol import openai_router
+            from retort.serving.rating import opened_collection, rating_router, rating_setup
             from retort.trained import TrainedRun
 
         defaults = {"task": task, "topic": topic, "act": act, "emotion": emotion, "persona": persona}
@@ -64,7 +100,13 @@ def serve(
                 trained = TrainedRun(run, *settings, system=run_system or system, config_dir=config_dir)
                 models.append(ServedModel(name, trained, defaults))
         engine = Engine(models)
-        app = create_app([openai_router(engine)], token)
+        if rate is None:
+            api = openai_router(engine)
+        else:
+            setup = rating_setup(models, None if pairwise else criteria)
+            opened = opened_collection(rate.expanduser(), setup, min_replies or _MIN_REPLIES)
+            api = rating_router(engine, stack.enter_context(opened))
+        app = create_app([api, page_router(rates=rate is not None)], token)
         typer.echo(visible(f"Serving {', '.join(engine.models)} at {address_of(listener)}"))
         run_server(app, listener)
 
