@@ -77,7 +77,7 @@ class Browser:
         deadline = time.monotonic() + TIMEOUT
         while not self.evaluate(f"Boolean({expression})"):
             assert time.monotonic() < deadline, (expression, self.errors, self.texts("body"))
-            time.sleep(0.02)
+            time.sleep(0.05)
 
     def texts(self, selector):
         """Return the text of each visible element that matches a CSS selector."""
