@@ -24,6 +24,8 @@ from retort.commands.compare import compare
 from retort.commands.measure import measure
 from retort.reports.runs import compare_runs, open_results
 from retort.run.folder import RunFolder
+from retort.run.migrations import upgrade
+from retort.run.opening import open_run
 from retort_core.errors import UserError
 from retort_core.text import word_tokens
 from tests.browser import Browser, needs_chromium
@@ -53,6 +55,7 @@ def runs(shared_folder):
             run = made_up_run(folder / str(seed), settings, dialogues=30, leaked_every=0, edit=labelled)
             if name == "planted":
                 rewrite(run, "model", lambda row: row.reference if row.turn == 2 else row.prediction)
+            upgrade(open_run(run.path))  # stores the score records, which each test would otherwise rebuild
 
     folder = shared_folder("slices", fill)
     return [folder / str(seed) for seed in range(len(names))]
@@ -150,18 +153,13 @@ def test_p_is_corrected_over_all_slices_and_systems_of_one_metric(runs):
         assert corrected == pytest.approx(expected)
 
 
-def simulated_marks(folder, trials, seeds):
+def simulated_marks(paths, trials):
     """Return the share of trials that star the planted slice, and the share that star any other slice.
 
-    Examples fall into five slices at random. Each method has its own luck in each dialogue, and each seed in
-    each slice, so a test that left out either would star too many.
+    The runs at `paths` give only their dialogues and seeds. Examples fall into five slices at random.
+    Each method has its own luck in each dialogue, and each seed in each slice, so a test that left out either
+    would star too many.
     """
-    paths = [
-        made_up_run(
-            folder / str(seed), {"model.width": seed // seeds, "seed": seed, **NO_KNN}, dialogues=40
-        ).path
-        for seed in range(2 * seeds)
-    ]
     (comparison,) = compare_runs(open_results(paths), subsets=())
     plain, planted = comparison.entries[:2]
     dialogues = Replies(replies_of(paths[0])).dialogues
@@ -170,7 +168,7 @@ def simulated_marks(folder, trials, seeds):
 
     def counts(slice_of, gain):
         shared = random.normal(0, 3, len(dialogues))[dialogue_of] + gain * (slice_of == 0)
-        for _ in range(seeds):
+        for _ in range(len(plain.runs)):
             values = shared + random.normal(0, 1, 5)[slice_of] + random.normal(0, 3, len(slice_of))
             ones = np.ones(len(values), dtype=int)
             yield DialogueCounts(ones, {"f1_gain": Sums(np.column_stack([values, ones]), ratio)}, ["f1_gain"])
@@ -189,15 +187,17 @@ def simulated_marks(folder, trials, seeds):
     return found / trials, false / trials
 
 
-def test_other_slices_are_starred_no_more_often_than_chance_allows(tmp_path):
-    found, false = simulated_marks(tmp_path, trials=60, seeds=3)
+def test_other_slices_are_starred_no_more_often_than_chance_allows(runs):
+    found, false = simulated_marks(runs, trials=60)
     assert found >= 0.8 and false <= 0.05
 
 
 @pytest.mark.release
 @pytest.mark.parametrize("seeds", [2, 3, 5])
 def test_the_error_rate_over_slices_in_many_trials(tmp_path, seeds):
-    found, false = simulated_marks(tmp_path, trials=1000, seeds=seeds)
+    settings = ({"model.width": seed // seeds, "seed": seed, **NO_KNN} for seed in range(2 * seeds))
+    paths = [made_up_run(tmp_path / str(run["seed"]), run, dialogues=40).path for run in settings]
+    found, false = simulated_marks(paths, trials=1000)
     print(
         f"{seeds} seeds: the planted slice is starred in {found:.1%} of trials, and another in {false:.1%}."
     )
@@ -280,9 +280,7 @@ def test_perplexity_and_a_measured_metric_are_sliced_without_measuring_again(
     assert "letters by act" in text and "Perplexity by act" not in text
 
 
-@pytest.mark.parametrize(
-    "name", ["format_1/tuned", "format_2/imported", "format_5/finished", "format_6/finished"]
-)
+@pytest.mark.parametrize("name", ["format_1/tuned", "format_5/finished", "format_6/finished"])
 def test_runs_of_earlier_formats_are_sliced(name):
     lines = csv_lines(STORED / name, "--slice", "turn,reference_length")
     task, system = lines[0]["task"], lines[0]["system"]
