@@ -18,11 +18,17 @@ from datamodules.tokens.tokenizer import DialogueTokenizer
 from lightning_modules.backbones.backbone import Shape, StockBackbone, TokenStates, cache_argument
 from lightning_modules.backbones.families import family_of
 from lightning_modules.backbones.lora import has_adapters
-from lightning_modules.backbones.shortcuts import sharing_encoder_states, skipping_padding, sparse_lookups
+from lightning_modules.backbones.shortcuts import (
+    feed_forward_only_at,
+    sharing_encoder_states,
+    skipping_padding,
+    sparse_lookups,
+)
 from lightning_modules.inference.decoding import Steps
 from retort_core.devices import autocast_dtype
 
-# In a narrower model, packing and unpacking the real tokens costs about as much as it saves.
+# In a narrower model, packing and unpacking the real tokens around every linear layer costs about as much as
+# it saves.
 _LEAST_WIDTH_TO_SKIP_PADDING = 512
 
 
@@ -42,6 +48,9 @@ class EncoderDecoder(StockBackbone):
     """
 
     auto_class = AutoModelForSeq2SeqLM
+    # A narrow model can still gain by skipping padding in its feed-forward blocks. A method must ask for
+    # this, because it changes the shapes that the method's own hooks on those blocks would see.
+    skips_feed_forward_padding = False
 
     def __init__(self, model: Any, tokenizer: DialogueTokenizer) -> None:
         super().__init__(model, tokenizer)
@@ -87,8 +96,11 @@ class EncoderDecoder(StockBackbone):
         return super().pass_costs(device)
 
     def _skips_padding(self, device: torch.device) -> bool:
-        if device.type != "cpu" or self.width < _LEAST_WIDTH_TO_SKIP_PADDING or has_adapters(self.model):
-            return False  # padding is skipped by hooks that find layers by name, and adapters rename them
+        return self.width >= _LEAST_WIDTH_TO_SKIP_PADDING and self._can_skip_positions(device)
+
+    def _can_skip_positions(self, device: torch.device) -> bool:
+        if device.type != "cpu" or has_adapters(self.model):
+            return False  # positions are skipped by hooks that find layers by name, and adapters rename them
         # A checkpointed layer runs again in the backward pass, after the hooks are removed. A compiled layer
         # ignores hooks.
         layer = self.family.layers(self.decoder)[0]
@@ -97,7 +109,7 @@ class EncoderDecoder(StockBackbone):
 
     @contextmanager
     def unpadded(self, stack: Any, *masks: Tensor) -> Iterator[None]:
-        """Speed up a wide model on a CPU by skipping padding and using sparse embedding gradients.
+        """On a CPU, skip the padding, and give a wide model's embedding lookups sparse gradients.
 
         `stack` is the encoder or a decoder. `masks` marks the real tokens of its input and, for a decoder, of
         the encoder's states.
@@ -106,6 +118,10 @@ class EncoderDecoder(StockBackbone):
             if self._skips_padding(masks[0].device):
                 shortcuts.enter_context(skipping_padding(stack, self.family, *masks))
                 shortcuts.enter_context(sparse_lookups(stack, self.model.get_output_embeddings().weight))
+            elif self.skips_feed_forward_padding and self._can_skip_positions(masks[0].device):
+                shortcuts.enter_context(
+                    feed_forward_only_at(self.family.layers(stack), self.family, masks[0])
+                )
             yield
 
     def embed(self, ids: Tensor) -> Tensor:
@@ -133,6 +149,16 @@ class EncoderDecoder(StockBackbone):
         mask = padding_mask(source.mask, self.token_embeddings().dtype)
         with self.unpadded(self.encoder, source.mask):
             return self.encoder(**inputs, attention_mask=mask).last_hidden_state
+
+    def encode_at(self, source: Padded, wanted: Tensor) -> Tensor:
+        """Run `encode` for a caller that reads only the positions in the mask `wanted` (rows, length).
+
+        On a CPU, the last feed-forward block skips the other positions, whose states are then meaningless.
+        """
+        if not self._can_skip_positions(wanted.device):
+            return self.encode(source)
+        with feed_forward_only_at(self.family.layers(self.encoder)[-1:], self.family, wanted):
+            return self.encode(source)
 
     def decode(
         self, ids: Tensor, memory: Tensor, memory_mask: Tensor, cache: Any = None, decoder: Any = None

@@ -17,9 +17,10 @@ class Family(ABC):
 
     model_types: tuple[str, ...]
     overflows_float16 = False
-    # The name suffixes of cross-attention's key and value projections, and of the feed-forward input layers.
+    # The name suffixes of cross-attention's key and value projections, and of the feed-forward layers.
     memory_projections: tuple[str, ...]
     feed_forward_inputs: tuple[str, ...]
+    feed_forward_output: str
 
     def language_tag(self, language: str, tokenizer: Tokenizer) -> str:
         return f"<language:{language}>"
@@ -68,6 +69,7 @@ class Bart(Family):
     model_types: tuple[str, ...] = ("bart",)
     memory_projections = ("encoder_attn.k_proj", "encoder_attn.v_proj")
     feed_forward_inputs = (".fc1",)
+    feed_forward_output = ".fc2"
 
     def source_start(self, config: Any) -> list[int]:
         return [config.bos_token_id]
@@ -150,6 +152,7 @@ class T5(Family):
     overflows_float16 = True
     memory_projections = ("EncDecAttention.k", "EncDecAttention.v")
     feed_forward_inputs = (".wi", ".wi_0", ".wi_1")
+    feed_forward_output = ".wo"
 
     def decoder_prefix(self, config: Any, tag: int | None, tokenizer: Tokenizer) -> list[int]:
         return [config.pad_token_id]

@@ -31,6 +31,8 @@ class _RealPositions:
         return self.latest[1]
 
     def unpack(self, _: nn.Module, __: Any, packed: Tensor) -> Tensor:
+        if packed.ndim == 3:  # an earlier hook has unpacked these states
+            return packed
         # Gather instead of copying `packed` into a tensor of zeros. The copy would make autograd keep
         # `packed` in memory until the backward pass.
         return packed.index_select(0, self.gather_indices).unflatten(0, self.shape)
@@ -55,6 +57,22 @@ def skipping_padding(
                 hooks.enter_context(module.register_forward_pre_hook(positions.pack))
                 if not name.endswith(family.feed_forward_inputs):
                     hooks.enter_context(module.register_forward_hook(positions.unpack))
+        yield
+
+
+@contextmanager
+def feed_forward_only_at(layers: nn.ModuleList, family: Family, mask: Tensor) -> Iterator[None]:
+    """Make the feed-forward blocks of `layers` compute only the positions that `mask` marks.
+
+    The other positions get meaningless states. If two of these contexts cover a layer, the outer one applies.
+    """
+    positions = _RealPositions(mask)
+    with ExitStack() as hooks:
+        for name, module in () if mask.all() else layers.named_modules():
+            if name.endswith(family.feed_forward_inputs):
+                hooks.enter_context(module.register_forward_pre_hook(positions.pack))
+            elif name.endswith(family.feed_forward_output):
+                hooks.enter_context(module.register_forward_hook(positions.unpack))
         yield
 
 

@@ -11,18 +11,11 @@ _MARGIN = 0.2  # lowers epsilon's upper bound, so that the gold token stays the 
 
 
 class SoftLabels(NamedTuple):
-    """A sparse distribution for each token.
+    """A sparse distribution for each token."""
 
-    Both fields are (tokens, at most 500), with the gold token first.
-    """
-
-    tokens: Tensor
-    probabilities: Tensor
-
-    @property
-    def epsilon(self) -> Tensor:
-        """The probability that each label gives to tokens other than the gold token."""
-        return 1 - self.probabilities[:, 0]
+    tokens: Tensor  # (tokens, at most 500), in no particular order
+    probabilities: Tensor  # the same shape as `tokens`
+    epsilon: Tensor  # (tokens,), the probability that each label gives to tokens other than the gold token
 
     def cross_entropy(self, log_probabilities: Tensor) -> Tensor:
         return -(self.probabilities * log_probabilities.gather(1, self.tokens)).sum(dim=1)
@@ -44,10 +37,13 @@ def soft_labels(teacher_logits: Tensor, log_probabilities: Tensor, gold: Tensor,
     gold = gold[:, None]
     others = (teacher_logits / _TEACHER_TEMPERATURE).scatter_(1, gold, -torch.inf)
     others[:, pad] = -torch.inf
-    ranked = others.topk(min(_LAST_RANK, others.shape[1] - 2))
-    spread = ranked.values[:, 1:].softmax(dim=1)
+    top = others.topk(min(_LAST_RANK, others.shape[1] - 2), sorted=False)  # sorting would be slow
+    skipped = top.values.argmax(dim=1, keepdim=True)
+    spread = top.values.scatter(1, skipped, -torch.inf).softmax(dim=1)
     p_max = log_probabilities.amax(dim=1, keepdim=True).exp()
     p_gold = log_probabilities.gather(1, gold).exp()
-    epsilon = (p_gold / p_max).square() * torch.minimum(1 - p_max, 1 / (1 + spread[:, :1]) - _MARGIN)
-    tokens = torch.cat([gold, ranked.indices[:, 1:]], dim=1)
-    return SoftLabels(tokens, torch.cat([1 - epsilon, epsilon * spread], dim=1))
+    upper_bound = 1 / (1 + spread.amax(dim=1, keepdim=True)) - _MARGIN
+    epsilon = (p_gold / p_max).square() * torch.minimum(1 - p_max, upper_bound)
+    # The gold token takes the place of the skipped token.
+    probabilities = (epsilon * spread).scatter_(1, skipped, 1 - epsilon)
+    return SoftLabels(top.indices.scatter(1, skipped, gold), probabilities, epsilon[:, 0])

@@ -82,6 +82,40 @@ def test_a_pretrained_backbone_equals_the_reference(family_settings, family):
     assert_equal_to_reference(module, ABLATIONS["hdld"], data)
 
 
+@pytest.mark.parametrize(
+    ("family", "is_wide"),
+    [("scratch", False), ("scratch", True), pytest.param("t5", False, marks=pytest.mark.release)],
+)
+def test_feed_forward_blocks_skip_the_positions_that_nothing_reads(
+    family_settings, monkeypatch, family, is_wide
+):
+    if is_wide:
+        monkeypatch.setattr("lightning_modules.backbones.encoder_decoder._LEAST_WIDTH_TO_SKIP_PADDING", 1)
+    module, data = setup(model=family_settings(family))
+    backbone, batch, positions = module.backbone, batch_of(data), []
+    for name, layer in backbone.encoder.named_modules():
+        if name.endswith(backbone.family.feed_forward_output):
+            layer.register_forward_hook(lambda _, inputs, __: positions.append(inputs[0][..., 0].numel()))
+    found = module.dialogue_states(batch)
+    assert positions == [
+        batch.dialogue.source.count,
+        batch.forward.target.count + batch.backward.target.count,
+    ]
+    source = batch.dialogue.source
+    expected = backbone.encoder(source.ids, attention_mask=source.mask).last_hidden_state
+    torch.testing.assert_close(found["forward"], expected[batch.dialogue.response])
+    torch.testing.assert_close(found["backward"], expected[batch.dialogue.last_of_past])
+
+
+@torch.no_grad()
+def test_decoding_gives_the_knn_keys_of_teacher_forcing():
+    module, data = setup()
+    backbone, direction = module.eval().backbone, batch_of(data).forward
+    _, keys = backbone.start(direction, "feed_forward").read(direction.prefix)
+    expected = direction.target.spread(backbone.token_states(direction, "feed_forward").keys)[:, 0]
+    torch.testing.assert_close(keys, expected)
+
+
 @pytest.mark.parametrize("family", ["scratch", *for_release("mt5")])
 @torch.no_grad()
 def test_no_state_sees_the_token_that_it_predicts(family_settings, family):

@@ -54,7 +54,7 @@ class Peak(TorchDispatchMode):
 @contextmanager
 def as_on_a_gpu(monkeypatch):
     """A CPU would skip padding, and keep the attention weights that a GPU's kernel computes again."""
-    monkeypatch.setattr(EncoderDecoder, "_skips_padding", lambda *_: False)
+    monkeypatch.setattr(EncoderDecoder, "_can_skip_positions", lambda *_: False)
     with torch.autocast("cpu", cache_enabled=False):
         yield
 

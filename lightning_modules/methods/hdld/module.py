@@ -89,6 +89,8 @@ class Hdld(Seq2Seq):
         super().__init__(backbone, optim)
         self.views = options.views
         self.memory_factor = 8 if options.inter else 3
+        # No grouping of the examples suits the lengths of both directions, so batches have much padding.
+        backbone.skips_feed_forward_padding = True
         self.backward_backbone = copy.deepcopy(backbone) if options.inter else None
         self.dual_views = nn.ModuleDict()
         self.distillation = None
@@ -134,8 +136,8 @@ class Hdld(Seq2Seq):
         """
         if batch.dialogue is None:
             return {}
-        states = self.backbone.encode(batch.dialogue.source)
         masks = {"forward": batch.dialogue.response, "backward": batch.dialogue.last_of_past}
+        states = self.backbone.encode_at(batch.dialogue.source, masks["forward"] | masks["backward"])
         return {
             name: at_true(states, mask, getattr(batch, name).target.count) for name, mask in masks.items()
         }
