@@ -45,6 +45,8 @@ class Guard:
         self.app, self.token = app, token
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":  # the server is starting or stopping, and there is no request
+            return await self.app(scope, receive, send)
         received_bytes = 0
 
         async def receive_within_limit() -> Message:
