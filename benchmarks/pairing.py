@@ -1,8 +1,8 @@
 """Simulate the significance tests for two methods whose seeds correlate, with and without pairing the seeds.
 
 Each trial makes score records for two rows, and passes them through the code of `retort compare` and of a
-study's verdicts. A run's score on a dialogue is the sum of the method's true score and of four normal terms,
-which `simulated_rows` describes.
+study's verdicts. A run's score on a dialogue is the method's true score plus the normal terms that
+`simulated_rows` describes. The rows have no baselines. The whole table takes about five minutes.
 """
 
 from collections import defaultdict
@@ -98,8 +98,12 @@ def error_rates(setting: Setting, trials: int) -> dict[str, float]:
     return {"false star": fmean(stars), "false equivalence": fmean(equivalences)}
 
 
-def power(setting: Setting, trials: int, gap: float) -> dict[str, float]:
-    """Return the share of trials that star a true gap: by Retort's rule, never paired, and always paired."""
+def power(setting: Setting, trials: int) -> dict[str, float]:
+    """Return the share of trials that star a true gap: by Retort's rule, never paired, and always paired.
+
+    The gap is three times the standard error that it would have if the seeds did not correlate.
+    """
+    gap = 3 * ((1 + setting.other_spread**2) / setting.seeds + setting.test_set_error**2) ** 0.5
     random, found = setting.random(), defaultdict(list)
     for _ in range(trials // len(_METRICS)):
         comparison = simulated_rows(setting, gap, random)
@@ -118,17 +122,13 @@ def power(setting: Setting, trials: int, gap: float) -> dict[str, float]:
 
 
 def main(
-    trials: int = 4000,
-    power_trials: int = 1000,
-    gap: float = 1.5,
-    test_set_error: float = 0.25,
-    other_spread: float = 1,
+    trials: int = 2000, power_trials: int = 1000, test_set_error: float = 0.25, other_spread: float = 1
 ) -> None:
     """Print the error rates and the power in percent, for each number of seeds and each correlation."""
     print("seeds", "correlation", "false star", "false equivalence", "rule", "unpaired", "paired", sep="\t")
     for seeds, correlation in product(SEEDS, CORRELATIONS):
         setting = Setting(seeds, correlation, test_set_error, other_spread)
-        shares = error_rates(setting, trials) | power(setting, power_trials, gap)
+        shares = error_rates(setting, trials) | power(setting, power_trials)
         print(seeds, correlation, *(f"{100 * share:.1f}" for share in shares.values()), sep="\t", flush=True)
 
 

@@ -19,7 +19,7 @@ SIGNIFICANT = 0.05  # the significance level
 FEWEST_DIALOGUES = 10  # resampling fewer dialogues gives no reliable variance
 # Two methods with the same seed share their data order and often their initial weights, so their scores may
 # correlate. Pairing them removes that shared variance, but halves the degrees of freedom. With fewer seeds
-# than this, the loss usually outweighs the gain. benchmarks/pairing.py measures both.
+# than this, only a high correlation makes up for that. benchmarks/pairing.py measures both.
 FEWEST_PAIRED_SEEDS = 5
 _VARIANCE_CONFIDENCE = 0.75  # the level of a variance's upper confidence limit; see `Difference.tested`
 _UNBOUNDED = (-math.inf, math.inf)
