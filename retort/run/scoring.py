@@ -148,10 +148,10 @@ def _summary(
 ) -> Values:
     """Return the content of metrics.json, except for the systems' scores."""
     summary: Values = reduce(
-        merged,
-        [stage_scores.summary for stage_scores in published],
-        {"format": SCORES_FORMAT, "split": split},
+        merged, [stage_scores.summary for stage_scores in published], {"format": SCORES_FORMAT}
     )
+    if split != "test":
+        summary["split"] = split
     if "labelled_baselines" in earlier:
         summary["labelled_baselines"] = earlier["labelled_baselines"]
     examples = next(iter(predictions.values()))

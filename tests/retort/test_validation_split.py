@@ -86,7 +86,7 @@ def test_other_test_text_changes_no_validation_figure_and_is_written_only_to_the
 
 def test_the_scores_are_those_of_a_test_on_the_same_dialogues(runs):
     validated, tested = (read_json(runs[name].metrics) for name in ("twin", "tested"))
-    assert (validated["split"], tested["split"]) == ("valid", "test")
+    assert validated["split"] == "valid" and "split" not in tested
     for key in ("systems", "references", "context", "validation"):
         assert validated[key] == tested[key]
 
