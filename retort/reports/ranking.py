@@ -66,7 +66,7 @@ class Ranking:
         """Rank finished runs. The runs under one label, such as `optim.lr=0.01`, differ only in seed."""
         runs_by_label = {label: open_results(sorted(paths)) for label, paths in folders_by_label.items()}
         runs = [run for seeds in runs_by_label.values() for run in seeds]
-        self.subset = runs[0].settings["trainer.monitor_subset"]
+        self.subset = runs[0].run.config.trainer.monitor_subset
         self.is_of_systems = all(run.split == "valid" for run in runs)
         read = _system_scores if self.is_of_systems else _checkpoint_scores
         by_examples: dict[Hashable, list[RankedSettings]] = {}
@@ -140,10 +140,11 @@ def _system_scores(results: Results, subset: str) -> ValidationScores:
 def _checkpoint_scores(results: Results, subset: str) -> ValidationScores:
     """Return the scores that training measured for the run's checkpoint."""
     figures, prefix = results.record.get("validation", {}), "" if subset == "all" else f"{subset}_"
-    sampling = ("data.tasks", "trainer.val_examples", "trainer.val_replies", "trainer.monitor_subset")
+    data, trainer = results.run.config.data, results.run.config.trainer
+    sampling = (*data.tasks, trainer.val_examples, trainer.val_replies, trainer.monitor_subset)
     return ValidationScores(
         {name.removeprefix(prefix): score for name, score in figures.items() if name.startswith(prefix)},
-        (results.run.split_hashes["valid"], *(repr(results.settings[key]) for key in sampling)),
+        (results.run.split_hashes["valid"], sampling),
         {"pieces": results.record.get("validation_tokens", "")},
     )
 
@@ -155,7 +156,7 @@ def _ranking_metrics(first: Results, groups: Sequence[Sequence[RankedSettings]])
         for group in groups
         for name in incomparable_likelihoods([seed.tokens for settings in group for seed in settings.by_seed])
     }
-    monitor = first.settings["trainer.monitor"]
+    monitor = first.run.config.trainer.monitor
     if monitor in incomparable:  # the models have different tokenizers
         monitor = "bits_per_byte"
     described = first.records["model"].described({})
@@ -186,7 +187,9 @@ def _next_steps(ranking: Ranking) -> Iterable[str]:
     if ranking.winner is None:
         return
     folders = [shlex.quote(str(run.folder.path)) for run in ranking.winner.runs]
-    if any(run.split == "valid" for run in ranking.winner.runs):
+    if not ranking.winner.runs[0].run.has_model:  # `retort eval` needs a model
+        yield f"To test the best settings, run {ranking.winner.label} with data.evaluate_on=test."
+    elif any(run.split == "valid" for run in ranking.winner.runs):
         yield "To test the best settings:"
         yield from (f"  retort eval {folder} data.evaluate_on=test" for folder in folders)
     else:

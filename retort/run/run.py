@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 VALIDATION_NOTE = (
     "These are validation scores, for choosing settings. Do not report them as results. "
-    "To test the run that you choose, use `retort eval RUN data.evaluate_on=test`."
+    "Test the settings that you choose with data.evaluate_on=test."
 )
 
 

@@ -10,6 +10,8 @@ from rich.console import Console
 
 from evaluation.predictions import read_predictions
 from retort.commands.compare import compare
+from retort.config.overrides import parse_overrides
+from retort.launch.importing import import_replies
 from retort.launch.planning import evaluation_job, training_job
 from retort.reports.comparison import compare_entries
 from retort.reports.ranking import Ranking, print_ranking
@@ -229,6 +231,20 @@ def test_a_ranking_compares_neither_other_tokens_nor_other_examples(runs, tmp_pa
     folders["easy"] = one("easy", perplexity=1, bits_per_byte=0.1, f1_gain=9, contexts="of another corpus")
     ranking = Ranking(folders)
     assert order(ranking) == [[(1, "words"), (2, "letters")], [(1, "easy")]] and ranking.winner is None
+
+
+def test_runs_without_a_model_reply_to_validation_examples_and_are_ranked_by_relevance(
+    tmp_path, without_report
+):
+    settings = [*write_corpus(tmp_path / "corpus", [["Hello", "Hi"]]), "data.evaluate_on=valid"]
+    references = [turn for turns in demo_dialogues("dev") for turn in turns[1:]]
+    folders = {}
+    for name, replies in (("vague", ["I see"] * len(references)), ("exact", references)):
+        (file := tmp_path / f"{name}.txt").write_text("\n".join(replies))
+        overrides = parse_overrides([*settings, f"run_dir={tmp_path / name}"])
+        folders[name] = [import_replies(file, overrides, None, keep_marks=False).path]
+    assert order(Ranking(folders)) == [[(1, "exact"), (2, "vague")]]
+    assert "run exact with data.evaluate_on=test" in printed(lambda console: print_ranking(folders, console))
 
 
 def test_runs_that_were_tested_tie_if_they_share_a_checkpoint_and_need_equal_tokens(runs, tmp_path):
