@@ -13,7 +13,7 @@ from sacrebleu.metrics import BLEU
 
 from evaluation.protocols import PROTOCOLS, find_protocol, sacrebleu_tokenizer
 from retort_core.errors import UserError
-from retort_core.text import UNKNOWN_WORD_SPELLINGS
+from retort_core.text import UNKNOWN_WORD_SPELLINGS, word_tokens
 
 ORDERS = (1, 2, 3, 4)
 DISTINCT_ORDERS = (1, 2)
@@ -67,6 +67,11 @@ def _count_reply(
     tokens = tokenize(prediction)
     counts = _token_counts(tokens, list(map(tokenize, references)))
     return counts + _sacrebleu_counts(prediction, references, language), tokens
+
+
+def reply_words(reply: str) -> list[str]:
+    """Return a reply's tokens under the protocol `words`, without the cost of counting its n-grams."""
+    return word_tokens(UNKNOWN_WORD_SPELLINGS.sub(_UNKNOWN_IN_REPLY, reply))
 
 
 def gram_ids(replies: Iterable[Sequence[str]], order: int) -> np.ndarray:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.sparse import csr_matrix
 
+from evaluation.counts import reply_words
 from evaluation.metric import Metric, Replies
 from retort_core.text import word_tokens
 
@@ -57,7 +58,7 @@ class _WordF1:
             texts[min(index, len(texts) - 1)] for index in range(max_references) for texts in references
         ]
         self.examples = len(replies)
-        self.words = _word_matrix([*replies.word_counts.tokens, *padded])
+        self.words = _word_matrix([*(reply_words(row.prediction) for row in replies), *padded])
         self.replies, self.lengths = self.words[: self.examples], np.diff(self.words.indptr)
 
     def against(self, examples: np.ndarray) -> np.ndarray:
