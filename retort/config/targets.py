@@ -20,7 +20,15 @@ from datamodules.references import read_references
 from evaluation.metric import Metric
 from evaluation.scores.catalogue import METRICS
 from retort.config.sources import source_files
-from retort.config.typed import OPEN_GROUPS, literal, own_keys, shared_options, typed, typed_config
+from retort.config.typed import (
+    OPEN_GROUPS,
+    cached_typed,
+    literal,
+    own_keys,
+    shared_options,
+    typed,
+    typed_config,
+)
 from retort.config.values import Values, flatten, section_at
 from retort_core.errors import UserError
 from retort_core.files import weights_hash
@@ -129,7 +137,8 @@ class Target:
                 given[field.name] = values[section][field.name]
         if schema is None and given:
             raise UserError(f"There is no setting {section}.{next(iter(given))} for {name}.")
-        return cls(function, typed(schema, given, f"{section}.") if schema else None)
+        to_options = cached_typed if is_built_in(name) else typed
+        return cls(function, to_options(schema, given, f"{section}.") if schema else None)
 
     def __call__(self, *arguments: Any) -> Any:
         return self.function(*arguments, **({} if self.options is None else {"options": self.options}))

@@ -102,12 +102,19 @@ def typed_config(values: Values) -> Config:
         if group in OPEN_GROUPS:
             retort_keys = own_keys(group)
             settings = {key: value for key, value in settings.items() if key in retort_keys}
-        groups[group] = _typed_part(schema, json.dumps(settings), f"{group}.")
+        groups[group] = cached_typed(schema, settings, f"{group}.")
     ungrouped = {key: value for key, value in values.items() if key not in groups}
-    return copy.deepcopy(Config(**vars(_typed_part(_Ungrouped, json.dumps(ungrouped), "")), **groups))
+    return Config(**vars(cached_typed(_Ungrouped, ungrouped)), **groups)
 
 
-# OmegaConf is slow. Each part of a job asks for the same config, and a study's runs share most groups.
+def cached_typed(schema: type[T], values: Values, prefix: str = "") -> T:
+    """Return a copy of `typed`'s cached result. This is for Retort's dataclasses, which read no files.
+
+    OmegaConf is slow. Each part of a job asks for the same config, and a study's runs share most settings.
+    """
+    return copy.deepcopy(_typed_from_json(schema, json.dumps(values), prefix))
+
+
 @lru_cache(maxsize=1024)
-def _typed_part(schema: Any, values: str, prefix: str) -> Any:
+def _typed_from_json(schema: Any, values: str, prefix: str) -> Any:
     return typed(schema, json.loads(values), prefix)

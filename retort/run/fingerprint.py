@@ -227,9 +227,11 @@ def with_needs(needs: Mapping[str, Iterable[str]], stages: Iterable[str]) -> lis
 def read_settings(values: Values, reads: Iterable[str]) -> Values:
     """Return, by dotted key, the settings under these keys and groups that can change a result."""
     wanted, ignored = (tuple(f"{key}." for key in keys) for keys in (reads, _IGNORED_SETTINGS))
+    groups = {key.partition(".")[0] for key in wanted}  # flattening only these is faster
+    in_groups = {key: value for key, value in values.items() if key.partition(".")[0] in groups}
     return {
         key: value
-        for key, value in flatten(values).items()
+        for key, value in flatten(in_groups).items()
         if f"{key}.".startswith(wanted) and not f"{key}.".startswith(ignored)
     }
 

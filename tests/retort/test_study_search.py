@@ -74,6 +74,7 @@ def test_the_best_candidate_on_novel_validation_examples_is_tested_with_its_own_
     assert "| **optim.lr=2e-2** |" in (out / "tables.md").read_text()
 
 
+@pytest.mark.release
 def test_the_winner_scores_as_a_run_that_was_trained_with_its_settings(finished, shared_run):
     alone = shared_run("knn=none", "decode.max_tokens=3", "optim.lr=2e-2")
     assert (
@@ -230,6 +231,7 @@ def test_a_setting_may_depend_on_each_runs_seed(tmp_path):
     assert [(run.values["seed"], run.values["decode"]["seed"]) for run in runs] == [(5, 5), (3, 3), (4, 4)]
 
 
+@pytest.mark.release
 def test_perplexities_of_different_tokens_are_not_ranked_but_bits_per_byte_are(copied, tmp_path):
     settings = SETTINGS | {"optim.lr": "2e-2"}
     file = changed_study(tmp_path, {"model.vocabulary": [500, 300]}, settings=settings)
