@@ -32,7 +32,7 @@ from retort_core.lines import read_lines
 
 LIVE_FORMAT = 1
 
-Grade = Annotated[int, Field(ge=SCALE[0], le=SCALE[-1], strict=True)]
+Grade = Annotated[int, Field(ge=SCALE[0], le=SCALE[-1])]
 
 
 class Setup(BaseModel):
