@@ -7,7 +7,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import chdir, suppress
 
-import httpx
+import httpx2
 import pytest
 from fastapi.testclient import TestClient
 
@@ -19,6 +19,7 @@ from retort.serving.models import ServedModel
 from retort.serving.rating import opened_collection, rating_router, rating_setup
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
+from tests.processes import TIMEOUT
 from tests.retort.made_up_runs import command_output
 from tests.retort.real_runs import ROOT, copy_of
 from tests.retort.servers import server_process, serving
@@ -52,10 +53,9 @@ def served(run, *settings, system, name="hidden", **defaults):
 def test_the_manuals_rating_names_no_system_and_shows_no_evidence(small_run, tmp_path):
     copy_of(small_run, tmp_path / "runs" / "scratch")
     manual = (ROOT / "docs" / "human-ratings.md").read_text()
-    with serving(
-        *re.search("\nretort serve (.*)", manual)[1].split(), "--min-replies", 1, cwd=tmp_path
-    ) as address:
-        client = httpx.Client(base_url=address)
+    arguments = re.search(r"\nretort serve (.*)", manual)[1].split()
+    with serving(*arguments, "--min-replies", 1, cwd=tmp_path) as address:
+        client = httpx2.Client(base_url=address, timeout=TIMEOUT)
         rater = Rater(client, "ann")
         for _ in range(2):
             assert rater.post("message", text="Hello", evidence=True, stream=True).status_code == 200
@@ -95,16 +95,14 @@ def test_a_failing_system_fails_every_rater_alike_and_is_named_only_in_the_log(s
     with opened_collection(tmp_path, rating_setup(models, COHERENCE), 1) as collection:
         app = create_app([rating_router(Engine(models), collection)], None)
         client = TestClient(app, "http://localhost")
+        raters = [Rater(client, name) for name in ("ann", "bo")]  # each is assigned one of the systems
+        assert [rater.post("message", text="Hello").status_code for rater in raters] == [200, 200]
         with pytest.MonkeyPatch.context() as patch:
-            raters = [Rater(client, name) for name in ("ann", "bo")]  # each is assigned one of the systems
-            assert [rater.post("message", text="Hello").status_code for rater in raters] == [200, 200]
             patch.setattr(models[1].system, "reply", fail)
-            (failure,) = {
-                (rater.post("message", text="Bye").status_code, rater.responses[-1].text) for rater in raters
-            }
-            assert failure[0] == 503 and "second" not in failure[1] and "lost its datastore" in caplog.text
-            patch.undo()
-            assert len(raters[0].post("message", text="Bye").json()["messages"]) == 4
+            first, second = (rater.post("message", text="Bye") for rater in raters)
+        assert first.status_code == second.status_code == 503 and first.text == second.text
+        assert "second" not in first.text and "lost its datastore" in caplog.text
+        assert len(raters[0].post("message", text="Bye").json()["messages"]) == 4
 
 
 @pytest.mark.release
@@ -113,7 +111,7 @@ def test_killing_a_busy_server_loses_no_acknowledged_pick(small_run, tmp_path):
     arguments, acknowledged = [*systems, "--rate", tmp_path, "--pairwise"], []
 
     def pick_until_killed(name):
-        with suppress(httpx.TransportError):
+        with suppress(httpx2.TransportError):
             rater = Rater(client, name)
             for number in range(1000):
                 rater.post("message", text=f"{name} {number}").raise_for_status()
@@ -123,7 +121,7 @@ def test_killing_a_busy_server_loses_no_acknowledged_pick(small_run, tmp_path):
 
     names = ["Ann", "Bo", "Cy", "Di"]
     with ThreadPoolExecutor(len(names)) as pool, server_process(*arguments) as (server, address):
-        client = httpx.Client(base_url=address, timeout=120)
+        client = httpx2.Client(base_url=address, timeout=TIMEOUT)
         work = [pool.submit(pick_until_killed, name) for name in names]
         server.wait_until(lambda: len(acknowledged) >= 20 or any(job.done() for job in work))
         os.kill(server.pid, signal.SIGKILL)
@@ -133,7 +131,7 @@ def test_killing_a_busy_server_loses_no_acknowledged_pick(small_run, tmp_path):
     saved = [json.loads(line)["prompt"][0]["content"] for line in lines]
     assert len(acknowledged) >= 20 and set(acknowledged) <= set(saved) and len(saved) == len(set(saved))
     with serving(*arguments) as address:
-        client = httpx.Client(base_url=address)
+        client = httpx2.Client(base_url=address, timeout=TIMEOUT)
         assert sum(Rater(client, name).view["answers"] for name in names) == len(saved)
 
 
