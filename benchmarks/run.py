@@ -24,6 +24,7 @@ NAMES = (
     "decode",
     "decode_sorted",
     "decode_beam",
+    "serve",
     "search",
     "exact",
     "index",

@@ -62,11 +62,25 @@ def random_mbart_large(work: Path) -> Path:
 
 
 def fine_tuned_bart(work: Path, quick: bool) -> RunFolder:
-    """Return a fine-tuned BART run, which is trained on first use and then cached."""
-    folder = RunFolder(work / ("bart-quick" if quick else "bart"))
+    settings = ["experiment=bart_small", *corpus_root("xdailydialog-3lang"), "data.test_examples=16"]
+    settings += _QUICK_FINE_TUNING if quick else [_ABOUT_100_000_KEYS]
+    return _cached_run(work / ("bart-quick" if quick else "bart"), settings)
+
+
+def barely_tuned_gpt(work: Path) -> RunFolder:
+    """Return a run of distilgpt2 with its whole vocabulary, and a datastore of 600 DailyDialog dialogues."""
+    settings = [
+        *("experiment=gpt_dailydialog_small", *corpus_root("dailydialog"), "model.trim_vocabulary=false"),
+        *("data.turns=all", "data.limit=600", "data.test_examples=64", "knn.tune_examples=100"),
+        *("trainer.max_steps=10", "optim.warmup_steps=2", "trainer.val_examples=16"),
+    ]
+    return _cached_run(work / "gpt", settings)
+
+
+def _cached_run(path: Path, settings: list[str]) -> RunFolder:
+    """Return the run in this folder, and train it first if it has not finished."""
+    folder = RunFolder(path)
     if not folder.report.exists():
-        settings = ["experiment=bart_small", *corpus_root("xdailydialog-3lang"), f"run_dir={folder.path}"]
-        settings += ["data.test_examples=16", *(_QUICK_FINE_TUNING if quick else [_ABOUT_100_000_KEYS])]
-        command = [sys.executable, "-m", "retort", "train", *settings, "resume=true"]
+        command = [sys.executable, "-m", "retort", "train", *settings, f"run_dir={path}", "resume=true"]
         subprocess.run(command, stdout=sys.stderr, check=True)
     return folder

@@ -12,9 +12,10 @@ from speed import causal
 from speed.decoding import PAPER, Decoders, described
 from speed.exemplars import time_exemplar_search
 from speed.hdld import compare_hdld
-from speed.inputs import corpus_root, fine_tuned_bart, random_mbart_large
+from speed.inputs import barely_tuned_gpt, corpus_root, fine_tuned_bart, random_mbart_large
 from speed.measuring import Figures, in_own_process
 from speed.search import compare_exact, compare_indexes, stock_index
+from speed.serving import compare_serving
 from speed.study_plan import time_plan
 from speed.time_to_quality import compare_time_to_quality
 from speed.training import retort_training, stock_training
@@ -136,6 +137,9 @@ class Suite:
             with TemporaryDirectory() as scratch:
                 figures["ctranslate2"] = decoders.against_ctranslate2(Path(scratch))
         return figures
+
+    def serve(self) -> Figures:
+        return compare_serving(barely_tuned_gpt(self.work), 16 if self.quick else 64)
 
     @cached_property
     def _indexes(self) -> dict[str, Figures]:

@@ -1,0 +1,145 @@
+"""`retort serve` with kNN, for one client and for 16, against `transformers serve` without kNN.
+
+Both servers run the same distilgpt2, in float32, on the same DailyDialog contexts. Each client is the
+official `openai` client, and sends its next request as soon as it has a reply.
+"""
+
+import asyncio
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+from openai import APIConnectionError, AsyncOpenAI, OpenAI
+from transformers import GenerationConfig
+
+from retort.run.folder import RunFolder
+from retort.run.opening import open_run
+from retrieval.datastore import Datastore
+from speed.measuring import DEVICE, Figures
+
+CLIENTS = 16
+REPLY_TOKENS = 16  # about the mean length of DailyDialog's responses
+_START_SECONDS = 600
+# The fastest of the settings that docs/performance.md lists.
+_STOCK_OPTIONS = (
+    "--continuous-batching",
+    "--cb-block-size=32",
+    "--cb-num-blocks=512",
+    "--cb-max-batch-tokens=512",
+)
+
+Chat = list[dict[str, str]]
+
+
+def compare_serving(run: RunFolder, requests: int, stock_options: Sequence[str] = _STOCK_OPTIONS) -> Figures:
+    queries = open_run(run.path).queries("test")
+    chats = [queries[row].messages for row in np.random.default_rng(0).permutation(len(queries))[:requests]]
+    ours = ["retort", "serve", str(run.path)]
+    with _server([*ours, f"decode.min_tokens={REPLY_TOKENS}"]) as url:
+        one, many = (_throughput(url, run.path.name, chats, count, REPLY_TOKENS) for count in (1, CLIENTS))
+    with _endless_export(run) as export:
+        stock = ["transformers.cli.transformers", "serve", export, f"--device={DEVICE.type}", *stock_options]
+        with _server(stock) as url:
+            baseline = _throughput(url, export, chats, CLIENTS, REPLY_TOKENS)
+    # A batch empties as its replies end, so replies of unequal lengths gain less from batching.
+    with _server(ours) as url:
+        unequal = [_throughput(url, run.path.name, chats, count, None) for count in (1, CLIENTS)]
+    return {
+        "ratio": _ratio(many, baseline),
+        "clients_ratio": _ratio(many, one),
+        "ours": many | {"keys": len(Datastore(run.datastores / "en"))},
+        "ours_one_client": one,
+        "baseline": baseline | {"options": " ".join(stock_options)},
+        "natural_lengths": {
+            "clients_ratio": _ratio(unequal[1], unequal[0]),
+            "ours": unequal[1],
+            "ours_one_client": unequal[0],
+        },
+    }
+
+
+def _ratio(figures: Figures, other: Figures) -> float:
+    return figures["replies_per_second"] / other["replies_per_second"]
+
+
+@contextmanager
+def _endless_export(run: RunFolder) -> Iterator[str]:
+    """Export the run's model with an end token that it never writes, so that every reply has full length.
+
+    The continuous batching of `transformers` has no minimum length.
+    """
+    with TemporaryDirectory() as scratch:
+        folder = f"{scratch}/model"
+        command = [sys.executable, "-m", "retort", "export", str(run.path), folder]
+        subprocess.run(command, stdout=sys.stderr, check=True)
+        config = GenerationConfig.from_pretrained(folder)
+        config.eos_token_id = len(open_run(run.path).tokenizer)  # one past the last id
+        config.save_pretrained(folder)
+        yield folder
+
+
+@contextmanager
+def _server(module_and_arguments: Sequence[str]) -> Iterator[str]:
+    """Start a server on a free port, and yield its URL once it answers."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", *module_and_arguments, "--host=127.0.0.1", f"--port={port}"]
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_UPDATE_CHECK": "1"}
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, env=offline) as process:
+        try:
+            _wait_for(f"http://127.0.0.1:{port}/v1", process)
+            yield f"http://127.0.0.1:{port}/v1"
+        finally:
+            process.terminate()
+
+
+def _wait_for(url: str, process: subprocess.Popen[bytes]) -> None:
+    deadline = time.monotonic() + _START_SECONDS
+    with OpenAI(base_url=url, api_key="none", max_retries=0) as client:
+        while process.poll() is None and time.monotonic() < deadline:
+            with suppress(APIConnectionError):
+                client.models.list()
+                return
+            time.sleep(0.2)
+    raise RuntimeError(f"{process.args!r} did not start.")
+
+
+def _throughput(url: str, model: str, chats: Sequence[Chat], clients: int, max_tokens: int | None) -> Figures:
+    """Time greedy replies to all of `chats`, after one request per client to warm up."""
+    limit = {"max_tokens": max_tokens} if max_tokens else {}
+
+    async def ask_all(client: Any, some_chats: Sequence[Chat]) -> list[Any]:
+        remaining, usages = iter(some_chats), []
+
+        async def ask_in_turn() -> None:
+            for chat in remaining:
+                answer = await client.chat.completions.create(
+                    model=model, messages=chat, temperature=0, **limit
+                )
+                usages.append(answer.usage)
+
+        await asyncio.gather(*(ask_in_turn() for _ in range(clients)))
+        return usages
+
+    async def measure() -> Figures:
+        async with AsyncOpenAI(base_url=url, api_key="none", max_retries=0) as client:
+            # The warm-up has other contexts, which no server can then find in a cache of prompts.
+            await ask_all(client, [[{"role": "user", "content": f"{n} , please ."}] for n in range(clients)])
+            start = time.perf_counter()
+            usages = await ask_all(client, chats)
+            seconds = time.perf_counter() - start
+        return {
+            "replies": len(usages),
+            "replies_per_second": len(usages) / seconds,
+            "tokens_per_prompt": float(np.mean([usage.prompt_tokens for usage in usages])),
+            "tokens_per_reply": float(np.mean([usage.completion_tokens for usage in usages])),
+        }
+
+    return asyncio.run(measure())
