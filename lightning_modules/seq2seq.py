@@ -8,6 +8,7 @@ pass.
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,8 @@ import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule
 from torch import Tensor
-from torch.nn.functional import nll_loss
 
-from datamodules.batch import Batch, Step
+from datamodules.batch import Batch, Padded, Step
 from datamodules.datamodule import BatchSpec, DialogueData
 from datamodules.settings import DataSettings, Views
 from evaluation.predictions import Prediction
@@ -36,15 +36,11 @@ from lightning_modules.model_spec import ModelSpec
 from lightning_modules.phases import FrozenModules, Phase
 from lightning_modules.saving import load_method
 from lightning_modules.settings import OptimSettings
-from lightning_modules.training.memory import inference_costs, training_costs
+from lightning_modules.training.chunked_loss import chunked_losses, smoothed_losses
+from lightning_modules.training.memory import inference_costs, training_chunk_tokens, training_costs
 from lightning_modules.training.optimiser import Schedule, make_optimiser
 from retort_core.errors import DivergenceError, UserError, require_choice
 from retort_core.lightning_internals import attached_trainer, total_batch_index
-
-
-def smoothed_losses(log_probabilities: Tensor, gold: Tensor, smoothing: float) -> Tensor:
-    losses = nll_loss(log_probabilities, gold, reduction="none")
-    return (1 - smoothing) * losses - smoothing * log_probabilities.mean(dim=1) if smoothing else losses
 
 
 class Seq2Seq(LightningModule):
@@ -118,8 +114,16 @@ class Seq2Seq(LightningModule):
             Named scalars whose sum is the loss. Each term is logged.
         """
         forward = batch.forward
-        log_probabilities = self.backbone.logits(self.backbone.target_states(forward)).log_softmax(dim=1)
-        return {"main": forward.mean(self.token_losses(log_probabilities, forward.target.tokens))}
+        losses = self.chunked_losses(self.backbone.target_states(forward), forward.target)
+        return {"main": forward.mean(losses)}
+
+    @cached_property
+    def uses_chunked_loss(self) -> bool:
+        """Whether `loss_terms` computes logits only in chunks, so that a pass has room for more tokens.
+
+        A method that overrides `loss_terms` is assumed to hold all the logits, unless it sets this to True.
+        """
+        return type(self).loss_terms is Seq2Seq.loss_terms
 
     def configure_generator(self) -> Generator:
         """Return the generator that validation, test and chat use.
@@ -167,6 +171,38 @@ class Seq2Seq(LightningModule):
             (tokens,).
         """
         return smoothed_losses(log_probabilities, gold, self.phase_optim.label_smoothing)
+
+    def chunked_losses(self, states: Tensor, target: Padded) -> Tensor:
+        """Apply the backbone's output layer and `token_losses`, without holding all of the logits at once.
+
+        The tokens are divided into chunks that fit in the device's memory. The values and the gradients are
+        those of the whole logits.
+
+        Args:
+            states: (target tokens, width), such as `backbone.target_states(batch.forward)`.
+            target: The tokens that the states predict, such as `batch.forward.target`.
+
+        Returns:
+            (target tokens,), each token's negative log-likelihood, with `optim.label_smoothing`.
+        """
+        chunk_tokens = self._chunk_tokens(target)
+        return chunked_losses(self.backbone, states, target.tokens, self.token_losses, chunk_tokens)
+
+    def chunked_log_probabilities(self, states: Tensor, target: Padded) -> Tensor:
+        """Compute each target token's log-probability in chunks, as `chunked_losses` does.
+
+        Args:
+            states: (target tokens, width).
+            target: The tokens that the states predict.
+
+        Returns:
+            (target tokens,), without label smoothing. `target.row_sums` adds up each reply's values.
+        """
+        return -chunked_losses(self.backbone, states, target.tokens, chunk_tokens=self._chunk_tokens(target))
+
+    def _chunk_tokens(self, target: Padded) -> int | None:
+        device, padded_targets = target.ids.device, target.ids.numel()
+        return training_chunk_tokens(device, self.backbone, self, self.memory_factor, padded_targets)
 
     def example_seeds(self, batch: Batch) -> np.ndarray:
         """Return a seed per example, for random draws that must not depend on the batch or the device.
@@ -336,7 +372,7 @@ class Seq2Seq(LightningModule):
         if trainer and trainer.state.fn not in (None, "fit"):
             costs = inference_costs(device, self.configure_generator(), self)
         else:
-            costs = training_costs(device, self.backbone, self, self.memory_factor)
+            costs = training_costs(device, self.backbone, self, self.memory_factor, self.uses_chunked_loss)
         return BatchSpec(self.views, costs, self._validates_by_loss, device)
 
     @property

@@ -14,7 +14,6 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
 from torch.nn.utils import parametrize
 
 from datamodules.batch import Batch, Direction
@@ -24,6 +23,7 @@ from lightning_modules.backbones.lora import merged_for_decoding
 from lightning_modules.inference.decoding import MixStep, Steps, generate
 from lightning_modules.inference.generator import Generator, Hypothesis
 from lightning_modules.settings import DecodeSettings
+from lightning_modules.training.chunked_loss import chunked_losses
 from lightning_modules.training.memory import TokenBytes
 from retort_core.devices import autocast_dtype, casting_weights_once, in_float32
 from retort_core.errors import UserError
@@ -173,8 +173,7 @@ class Backbone(Generator):
 
     def score(self, batch: Batch) -> Tensor:
         target = batch.forward.target
-        logits = self.logits(self.target_states(batch.forward))
-        return -target.row_sums(cross_entropy(logits, target.tokens, reduction="none"))
+        return -target.row_sums(chunked_losses(self, self.target_states(batch.forward), target.tokens))
 
 
 class Shape(NamedTuple):

@@ -12,8 +12,9 @@ from torch.nn.functional import normalize
 from datamodules.batch import Batch
 from datamodules.datamodule import DialogueData
 from lightning_modules.backbones.backbone import StockBackbone
-from lightning_modules.seq2seq import Seq2Seq, smoothed_losses
+from lightning_modules.seq2seq import Seq2Seq
 from lightning_modules.settings import OptimSettings
+from lightning_modules.training.chunked_loss import smoothed_losses
 from retort_core.errors import require
 
 _WINDOW, _VECTOR_SIZE = 5, 100  # the co-occurrence window and the size of the word vectors

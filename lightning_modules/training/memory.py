@@ -1,7 +1,8 @@
 """Estimating how many tokens fit in one batch on a device.
 
 A pass is the forward and backward computation of one batch. Source tokens are those of the contexts, and
-target tokens are those of the responses.
+target tokens are those of the responses. The chunked loss computes the logits for one chunk of target tokens
+at a time, so that a pass can have more target tokens.
 """
 
 from functools import cache
@@ -16,6 +17,7 @@ from retort_core import devices
 
 _USABLE_SHARE = 0.85  # the rest is left for CUDA itself and for fragmentation
 _MIN_TOKENS = 512
+_MIN_CHUNK_TOKENS = 384  # each chunk reads the whole output layer, so smaller chunks are slow
 # Bytes per weight. Training adds a gradient, Adam's two moments, a low-precision copy and temporaries.
 _TRAINED_BYTES, _FROZEN_BYTES = 22, 6
 _CAST_BYTES = 2  # autocast's low-precision copy of a weight
@@ -25,11 +27,12 @@ class TokenBytes(NamedTuple):
     """The approximate activation memory per token of a training pass, in mixed precision."""
 
     source: float
-    target: float
+    target: float  # without the logits
+    logits: float  # a target token's logits and log-probabilities, and their gradients
 
     @classmethod
     def of_transformer(cls, width: int, layers: int, vocabulary: int) -> "TokenBytes":
-        return cls(64 * width * layers, 72 * width * layers + 16 * vocabulary)
+        return cls(64 * width * layers, 72 * width * layers, 16 * vocabulary)
 
 
 class Estimator(Protocol):
@@ -41,14 +44,13 @@ class Estimator(Protocol):
 
 
 def training_costs(
-    device: torch.device, generator: Estimator, model: nn.Module, factor: float = 1
+    device: torch.device, generator: Estimator, model: nn.Module, factor: float = 1, chunked: bool = False
 ) -> PassCosts:
-    """Return the batch limits for training `model`, whose activations are `factor` times the generator's."""
-    weights = sum(
-        weight.numel() * (_TRAINED_BYTES if weight.requires_grad else _FROZEN_BYTES)
-        for weight in model.parameters()
-    )
-    return _costs(device, generator, weights, factor)
+    """Return the batch limits for training `model`, whose activations are `factor` times the generator's.
+
+    `chunked` says that the model's loss is the chunked loss.
+    """
+    return _costs(device, generator, _training_bytes(model), factor, chunked)
 
 
 def inference_costs(device: torch.device, generator: Estimator, model: nn.Module) -> PassCosts:
@@ -61,16 +63,48 @@ def inference_costs(device: torch.device, generator: Estimator, model: nn.Module
     return _costs(device, generator, weights)
 
 
-def _costs(device: torch.device, generator: Estimator, weights: int, factor: float = 1) -> PassCosts:
+def training_chunk_tokens(
+    device: torch.device, generator: Estimator, model: nn.Module, factor: float, padded_targets: int
+) -> int | None:
+    """Return the tokens per chunk of the chunked loss, or None if there is no estimate of the memory.
+
+    The logits get whatever memory the pass's `padded_targets` target positions leave. So a pass whose logits
+    all fit has only one chunk.
+    """
+    if (memory := least_memory(device)) is None or (token := generator.token_bytes()) is None:
+        return None
+    budget = _token_budget(memory, _training_bytes(model), token, factor) * token.source
+    return max(_MIN_CHUNK_TOKENS, int((budget - padded_targets * token.target) / token.logits))
+
+
+def _training_bytes(model: nn.Module) -> int:
+    return sum(
+        weight.numel() * (_TRAINED_BYTES if weight.requires_grad else _FROZEN_BYTES)
+        for weight in model.parameters()
+    )
+
+
+def _token_budget(memory: int, weights: int, token: TokenBytes, factor: float) -> int:
+    """Return the number of source tokens that fit in a pass. Its targets may take as many bytes again."""
+    # Sources and targets may both fill the token budget. The per-token estimates leave a margin for this.
+    return max(_MIN_TOKENS, int((_USABLE_SHARE * memory - weights) / (1.5 * factor * token.source)))
+
+
+def _costs(
+    device: torch.device, generator: Estimator, weights: int, factor: float = 1, chunked: bool = False
+) -> PassCosts:
     costs, token = generator.pass_costs(device), generator.token_bytes()
     if token is None or (memory := least_memory(device)) is None:
         return costs
-    # Sources and targets may both fill the token budget. The per-token estimates leave a margin for this.
-    tokens = max(_MIN_TOKENS, int((_USABLE_SHARE * memory - weights) / (1.5 * factor * token.source)))
+    tokens = _token_budget(memory, weights, token, factor)
+    budget = tokens * token.source
+    target_tokens = budget / (token.target + token.logits)
+    if chunked:  # only one chunk's logits need room
+        target_tokens = max(target_tokens, (budget - _MIN_CHUNK_TOKENS * token.logits) / token.target)
     # `extra_pass` is a pass's overhead, measured in tokens. A device with more memory is also faster, so it
     # could process more tokens in that time.
     extra_pass = max(costs.extra_pass, tokens // 4)
-    return PassCosts(extra_pass, costs.enough_tokens, tokens, token.target / token.source)
+    return PassCosts(extra_pass, costs.enough_tokens, tokens, tokens / target_tokens)
 
 
 @cache

@@ -1,28 +1,22 @@
 """The size of a pass on a GPU, for models of the papers' shapes. Their tensors are fake, and hold nothing."""
 
-import weakref
-from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from lightning.pytorch.trainer.states import TrainerFn
 from torch._subclasses import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
-from transformers import MBartConfig, MBartForConditionalGeneration
 
-from datamodules.batch import Batch, Direction, Padded
-from datamodules.batching import share_out
-from lightning_modules.backbones.encoder_decoder import EncoderDecoder
 from lightning_modules.seq2seq import Seq2Seq
 from lightning_modules.settings import OptimSettings
 from lightning_modules.training import memory
 from retort.experiment import build
+from tests.lightning_modules.simulated_passes import GPU, Peak, SimulatedTraining, as_on_a_gpu, mbart, qwen
 from tests.small_models import quiet_trainer, small_setup
 
-GIB, GPU = 2**30, torch.device("cuda")
+GIB = 2**30
 
 
 def costs_given(gigabytes, method, monkeypatch):
@@ -30,69 +24,46 @@ def costs_given(gigabytes, method, monkeypatch):
     return memory.training_costs(GPU, method.backbone, method, method.memory_factor)
 
 
-class Peak(TorchDispatchMode):
-    """The most bytes that were in use at once, of those that were allocated under it."""
-
-    def __init__(self):
-        super().__init__()
-        self.sizes, self.now, self.most = {}, 0, 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        for storage in (own.untyped_storage() for own in tree_leaves(result) if torch.is_tensor(own)):
-            if id(storage) not in self.sizes:
-                self.sizes[id(storage)] = storage.nbytes()
-                self.now += storage.nbytes()
-                weakref.finalize(storage, self.freed, id(storage))
-        self.most = max(self.most, self.now)
-        return result
-
-    def freed(self, key):
-        self.now -= self.sizes.pop(key)
-
-
-@contextmanager
-def as_on_a_gpu(monkeypatch):
-    """A CPU would skip padding, and keep the attention weights that a GPU's kernel computes again."""
-    monkeypatch.setattr(EncoderDecoder, "_can_skip_positions", lambda *_: False)
-    with torch.autocast("cpu", cache_enabled=False):
-        yield
-
-
-def filled(rows, length):
-    padded = Padded(torch.ones(rows, length, dtype=torch.long), torch.ones(rows, length, dtype=torch.bool))
-    padded._count = rows * length
-    return padded
-
-
 @pytest.mark.parametrize(
     ("layers", "gigabytes"), [(1, 12), pytest.param(12, 24, id="the preset", marks=pytest.mark.release)]
 )
-def test_mbarts_steps_fit_the_gpu_under_ddp(monkeypatch, layers, gigabytes):
-    tokenizer = small_setup()[0].tokenizer
-    with FakeTensorMode(allow_non_fake_inputs=True), Peak() as peak:
-        config = MBartConfig(
-            vocab_size=250_027,
-            encoder_layers=layers,
-            decoder_layers=layers,
-            scale_embedding=True,
-            dropout=0.3,
-        )
-        backbone = EncoderDecoder(MBartForConditionalGeneration(config), tokenizer)
-        method = Seq2Seq(backbone, OptimSettings(label_smoothing=0.2)).train()
-        costs = costs_given(gigabytes, method, monkeypatch)
-        moments = [torch.zeros_like(weight) for weight in method.parameters() for _ in range(2)]
-        for weight in method.parameters():
-            weight.grad = torch.zeros_like(weight)  # the views of DDP's buckets
+def test_mbarts_steps_fit_the_gpu_under_ddp(layers, gigabytes):
+    with SimulatedTraining(partial(mbart, layers), gigabytes) as training:
         for rows, source, target in [(4, 512, 200), (128, 16, 16), (64, 128, 20)]:
-            lengths, peak.most = np.tile([source, target], (rows, 1)), 0
-            size = max(map(len, share_out(np.arange(rows), lengths, 0, 1, costs.most_tokens, costs)))
-            forward = Direction(filled(size, source), None, filled(size, 1).ids, filled(size, target), 1.0)
-            with as_on_a_gpu(monkeypatch):
-                loss = method.loss_terms(Batch(np.arange(size), "en", forward))["main"]
-            loss.backward()
-            assert 2 * sum(moment.nbytes for moment in moments) < peak.most, (source, target)
-            assert peak.most <= gigabytes * GIB * 5 / 6, (source, target)
+            peak = training.peak_bytes(min(rows, training.most_rows(source, target)), source, target)
+            assert 4 * training.weight_bytes < peak <= gigabytes * GIB * 5 / 6, (source, target)
+
+
+@pytest.mark.parametrize(
+    ("model", "gigabytes"),
+    [
+        pytest.param(partial(qwen, 1), 6, id="one layer"),
+        pytest.param(mbart, 24, id="mBART", marks=pytest.mark.release),
+        pytest.param(qwen, 24, id="Qwen2.5-0.5B", marks=pytest.mark.release),
+    ],
+)
+def test_the_chunked_loss_fits_twice_the_target_tokens(model, gigabytes):
+    with SimulatedTraining(model, gigabytes) as training:
+        rows = training.most_rows(16, 64)
+        assert rows >= 2 * training.most_rows(16, 64, chunked=False)
+        peak = training.peak_bytes(rows, 16, 64)
+        assert peak <= gigabytes * GIB * 5 / 6 < training.peak_bytes(rows, 16, 64, chunked=False)
+
+
+def test_only_a_method_that_is_known_to_use_the_chunked_loss_gets_more_tokens(monkeypatch):
+    class Overriding(Seq2Seq):
+        def loss_terms(self, batch):
+            return super().loss_terms(batch)
+
+    class Declaring(Overriding):
+        uses_chunked_loss = True
+
+    monkeypatch.setattr(memory, "least_memory", lambda _: 1e9)
+    backbone, _ = small_setup(limit=2)
+    plain, overriding, declaring = (
+        kind(backbone, OptimSettings()).batch_spec().costs for kind in (Seq2Seq, Overriding, Declaring)
+    )
+    assert plain == declaring and plain.target_weight < overriding.target_weight / 2
 
 
 @pytest.mark.release
@@ -106,7 +77,7 @@ def test_a_step_of_hdld_on_subtitles_takes_few_passes_given_80_gb(corpora, monke
         (own for step in steps for own in step.batches), key=lambda own: own.dialogue.source.ids.numel()
     )
     with FakeTensorMode(allow_non_fake_inputs=True), Peak() as peak:
-        with as_on_a_gpu(monkeypatch):
+        with as_on_a_gpu():
             loss = sum(method.loss_terms(largest).values())
         torch.autograd.grad(loss, list(method.parameters()))
     assert 1e9 < peak.most < 0.85 * 80e9 - 3 * sum(own.nbytes for own in method.parameters())

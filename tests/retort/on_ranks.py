@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from lightning_modules.callbacks import BuildIndex, build_index
-from lightning_modules.training import ranks
+from lightning_modules.training import chunked_loss, ranks
 from retort.config.overrides import parse_overrides
 from retort.config.typed import typed_config
 from retort.experiment import build
@@ -72,6 +72,7 @@ def slowly(build):
 if __name__ == "__main__":
     folder = Path(sys.argv[2])
     if sys.argv[1] == "methods":
+        chunked_loss._DEFAULT_CHUNK_LOGITS = 2**13  # several chunks here, against one in the single process
         devices = ["trainer=ddp_cpu", "trainer.devices=1", "trainer.num_nodes=2"]
         jobs = [
             small_job(folder / name, *COMPARABLE, *FEW, *methods(sys.argv[3])[name], *devices)
