@@ -50,6 +50,14 @@ def test_the_chunked_loss_fits_twice_the_target_tokens(model, gigabytes):
         assert peak <= gigabytes * GIB * 5 / 6 < training.peak_bytes(rows, 16, 64, chunked=False)
 
 
+@pytest.mark.release
+def test_mbarts_pass_fits_when_both_its_sources_and_its_targets_fill_their_budgets():
+    with SimulatedTraining(mbart, 24) as training:
+        rows = training.most_rows(107, 64)
+        assert rows == training.most_rows(16, 64) == training.most_rows(107, 16)
+        assert training.peak_bytes(rows, 107, 64) <= 20 * GIB
+
+
 def test_only_a_method_that_is_known_to_use_the_chunked_loss_gets_more_tokens(monkeypatch):
     class Overriding(Seq2Seq):
         def loss_terms(self, batch):
