@@ -195,9 +195,12 @@ class Fingerprint:
 
         The hash of a file's content appears under the key `LABEL.hash`, such as `model.pretrained.hash`.
         """
+        # A setting that an earlier release lacked had its default there.
+        defaults = read_settings(_defaults(), self.reads)
+        newer = {key: text for key, text in defaults.items() if key not in self.settings}
         settings = {
             key: json.loads(text)
-            for key, text in self.settings.items()
+            for key, text in (self.settings | newer).items()
             if not (is_under(key, self._per_seed_keys) or self._names_file(key))
         }
         if settings.get("exemplars.train") is False:  # this default would clutter the name of every row
