@@ -149,6 +149,8 @@ class Queue:
         with (folder.logs / "console.log").open("ab") if self.hides_output else nullcontext() as output:
             process = subprocess.Popen(command, env=self.environments[slot], stdout=output, stderr=output)
         self.running[slot] = _Worker(job, folder, process, claim)
+        if self.stopping:  # the signal came while this job was starting
+            self._stop()
 
     def _finish(self, worker: _Worker) -> None:
         code, folder = worker.process.returncode, worker.folder
