@@ -110,6 +110,8 @@ def read_predictions(path: Path) -> list[Prediction]:
             known = {key: record.pop(key) for key in KEYS if key in record}
             known.pop("turn", None)
             predictions.append(Prediction(**known, evidence=record))
+            if not all("role" in message and "content" in message for message in predictions[-1].messages):
+                raise ValueError("each message needs a role and content")
         except (ValueError, TypeError, AttributeError, RecursionError) as error:
             raise UserError(f"{path}, line {number} is not a prediction: {error}.") from error
     return predictions

@@ -308,6 +308,9 @@ def test_predictions_that_are_not_the_scored_ones_are_refused(small_run, tmp_pat
     write_predictions(run.predictions("model"), replies_of(run.path)[1:])
     with pytest.raises(UserError, match=r"model\.jsonl is damaged"):
         csv_lines(run.path, "--slice", "turn")
+    run.predictions("model").write_text(run.predictions("knn").read_text().replace('"role"', '"speaker"'))
+    with pytest.raises(UserError, match="line 1 is not a prediction: each message needs a role"):
+        csv_lines(run.path, "--slice", "turn")
 
 
 @pytest.mark.parametrize(
