@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from retort.commands.study import study
+from retort.run.fingerprint import Fingerprint
 from retort.run.folder import RunFolder
 from retort.run.opening import open_run
 from tests.retort.made_up_runs import command_output, compared
@@ -57,3 +58,11 @@ def test_kept_scores_give_their_gaps_again_without_runs_or_corpus(stored, tmp_pa
         return [float(claim[name]) for claim in claims for name in ("gap", "low", "high", "p")]
 
     assert len(figures(out)) == 8 and figures(out) == pytest.approx(figures(stored / "study"))
+
+
+def test_a_newer_setting_does_not_distinguish_a_stored_run_from_one_with_its_default(stored):
+    run = open_run(stored / "finished")
+    earlier = Fingerprint.recorded(run.record, "fit")
+    today = Fingerprint.of(run.values, earlier.reads)
+    assert today.method_settings().keys() <= earlier.method_settings().keys()
+    assert earlier.method_settings()["optim.algorithm"] == "adamw"
