@@ -17,26 +17,28 @@ from retort_core.errors import UserError
 
 
 def read_additions(files: Mapping[str, Path], options: CustomOptions) -> list[Dialogue]:
-    """Read one file per language. The files must have the same dialogues, turn for turn."""
-    by_file = [read_file(Source(path), replace(options, language=name)) for name, path in files.items()]
-    names = " and ".join(map(str, files.values()))
+    """Read `files`, a path for each language. The files must have the same dialogues, turn for turn."""
+    by_file = [
+        read_file(Source(path), replace(options, language=language)) for language, path in files.items()
+    ]
+    paths = " and ".join(map(str, files.values()))
     if len({len(dialogues) for dialogues in by_file}) > 1:
         counts = " and ".join(f"{len(dialogues):,}" for dialogues in by_file)
-        raise UserError(f"{names} must have the same dialogues, but their numbers of dialogues are {counts}.")
+        raise UserError(f"{paths} must have the same dialogues, but their numbers of dialogues are {counts}.")
     additions = []
     for number, versions in enumerate(zip(*by_file, strict=True), start=1):
         if len({len(version) for version in versions}) > 1:
             counts = " and ".join(str(len(version)) for version in versions)
             raise UserError(
-                f"Dialogue {number} of {names} has {counts} utterances. It needs the same number in each "
+                f"Dialogue {number} of {paths} has {counts} utterances. It needs the same number in each "
                 "file."
             )
-        utterances = {name: text for version in versions for name, text in version.utterances.items()}
-        groundings = {name: version.grounding for name, version in zip(files, versions, strict=True)}
+        utterances = {language: text for version in versions for language, text in version.utterances.items()}
+        groundings = {language: version.grounding for language, version in zip(files, versions, strict=True)}
         grounding: Any = versions[0].grounding if len(set(groundings.values())) == 1 else groundings
         if len({version.grounded for version in versions}) > 1:
             raise UserError(
-                f"Dialogue {number} of {names} has a persona or grounding in only some of the files. Give "
+                f"Dialogue {number} of {paths} has a persona or grounding in only some of the files. Give "
                 "it one in every file, or in none."
             )
         additions.append(replace(versions[0], utterances=utterances, grounding=grounding, added=True))

@@ -19,8 +19,8 @@ _CLASS_RATIO = 1.2
 class PassCosts(NamedTuple):
     """The costs and limits that decide how a step is split into forward and backward passes."""
 
-    extra_pass: int = 100  # the padding tokens per sequence that cost about as much as one more pass
-    enough_tokens: int | None = None  # a pass with more tokens takes more memory and is no faster
+    extra_pass: int = 100  # the overhead of one more pass, in padding tokens per column of `lengths`
+    enough_tokens: int | None = None  # beyond this many tokens, a pass takes more memory and is no faster
     most_tokens: int = 4096  # the tokens that fit in memory; data.device_tokens overrides this
     target_weight: float = 1  # the memory of a target token and its logits, measured in source tokens
 
@@ -29,7 +29,10 @@ class PassCosts(NamedTuple):
         return setting or self.most_tokens
 
     def weighed(self, lengths: np.ndarray) -> np.ndarray:
-        """Return each sequence's cost in a pass's token budget. Columns 1 and 3 of `lengths` are targets."""
+        """Return how many tokens each row counts for in a pass's token budget.
+
+        Column 1 of `lengths` is the target. Column 3, if present, is the backward direction's target.
+        """
         targets = lengths[:, 1::2].max(axis=1, initial=0)
         return np.maximum(lengths.max(axis=1), (self.target_weight * targets).astype(lengths.dtype))
 
@@ -41,8 +44,8 @@ def length_classes(lengths: np.ndarray) -> np.ndarray:
 def length_cells(lengths: np.ndarray) -> np.ndarray:
     """Return a sort key that puts examples of similar lengths next to each other.
 
-    `lengths` is (examples, sequences). The key snakes through the grid of length classes, so the order never
-    jumps from the longest class to the shortest.
+    The key orders by the first column's length class, then by the second's, and so on. Later columns ascend
+    and descend in turn, so the order never jumps from the longest class to the shortest.
     """
     cells = np.zeros(len(lengths), np.int64)
     for column in length_classes(lengths).T:
@@ -53,7 +56,7 @@ def length_cells(lengths: np.ndarray) -> np.ndarray:
 
 
 def cut_points(widths: np.ndarray, tokens: int, most_rows: int | None = None) -> list[int]:
-    """Return where to split the rows so that each part's padded size is at most `tokens`."""
+    """Return where to split the rows of these `widths` so that each part, padded, has at most `tokens`."""
     points, start = [], 0
     while start < len(widths):
         fitting = max(1, min(tokens // int(widths[start]), most_rows or len(widths)))
@@ -88,9 +91,9 @@ def sorted_batches(
 
 
 def holders(sequences: Sequence[np.ndarray]) -> np.ndarray:
-    """Return, for each sequence, the index of a maximal sequence that starts with it.
+    """Return, for each sequence, the index of its holder: a sequence that has it as a prefix.
 
-    A sequence is maximal if no longer sequence starts with it.
+    A holder is not itself a prefix of any longer sequence. A sequence may be its own holder.
     """
     keys = [sequence.astype(np.int32).tobytes() for sequence in sequences]
     holder, order = np.arange(len(keys)), sorted(range(len(keys)), key=keys.__getitem__, reverse=True)
@@ -144,7 +147,7 @@ def share_out(
 ) -> list[np.ndarray]:
     """Return one device's examples of a step, in batches of at most `tokens` tokens.
 
-    A batch is split further if the padding that this saves costs more than an extra pass.
+    A batch is split further if the saving in padding outweighs the overhead of an extra pass.
     """
     rows = step[rank::ranks]
     groups = tight_groups(rows, lengths, costs.extra_pass * lengths.shape[1]) if len(rows) else []
@@ -166,9 +169,9 @@ def tight_groups(rows: np.ndarray, lengths: np.ndarray, batch_cost: float) -> li
         np.maximum.accumulate(lengths[order], axis=1).sum(axis=2) * sizes
         for order in (orders, orders[:, ::-1])
     )
-    when_split = first[:, :-1] + last[:, -2::-1]
-    order, cut = np.unravel_index(when_split.argmin(), when_split.shape)
-    if first[0, -1] - when_split[order, cut] <= batch_cost:
+    size_if_split = first[:, :-1] + last[:, -2::-1]
+    order, cut = np.unravel_index(size_if_split.argmin(), size_if_split.shape)
+    if first[0, -1] - size_if_split[order, cut] <= batch_cost:
         return [orders[min(1, len(orders) - 1)]]  # sorted by target length, if there are targets
     halves = np.split(orders[order], [cut + 1])
     return [group for half in halves for group in tight_groups(half, lengths, batch_cost)]
@@ -177,10 +180,9 @@ def tight_groups(rows: np.ndarray, lengths: np.ndarray, batch_cost: float) -> li
 def hidden_labels(examples: int, kinds: int, rate: float, seed: int, epoch: int) -> np.ndarray:
     """Return a mask (examples, kinds) of the labels that label dropout hides, each with probability `rate`.
 
-    The kinds of label are topic, act and emotion.
-
-    With probability `rate / 2`, all of an example's labels are hidden together, because a real
-    conversation has no labels at all.
+    The kinds of label are topic, act and emotion. With probability `rate / 2`, all of an example's labels are
+    hidden together, because a chat with a user has no labels at all. Labels are also hidden independently, at
+    the rate that brings the total to `rate`.
     """
     random = np.random.default_rng([seed, epoch, 1])
     together = random.random((examples, 1), np.float32) < rate / 2

@@ -1,4 +1,4 @@
-"""Inference for wide linear layers through oneDNN, on the CPUs where torch's default library is slow.
+"""Inference for wide linear layers through oneDNN, on AMD CPUs, where torch's default (MKL) is slow.
 
 oneDNN (`mkldnn` in torch) is a CPU library for matrix products. To "pack" a weight is to copy it into the
 memory layout that oneDNN computes with.
@@ -17,7 +17,7 @@ from retort_core.devices import autocast_dtype, onednn_linear, onednn_packed, on
 
 # In a narrower layer, the overhead of the TorchFunctionMode cancels oneDNN's gain.
 _LEAST_WIDTH = 512
-# With this few input rows, packing a weight takes much of a product's time, so the packed copy is cached.
+# For inputs with this many rows, packing takes much of a matrix product's time, so packed weights are cached.
 _FEW_ROWS = range(2, 257)
 _MAX_PACKED_BYTES = 2 << 30
 
@@ -45,19 +45,24 @@ class _WideLinears(TorchFunctionMode):
     def __torch_function__(
         self, function: Callable[..., Any], _: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        if function is nn.functional.linear and not kwargs and self._suits(*args[:2]):
-            return self._product(args[0], args[1], id(args[1]), *args[2:])
+        if function is nn.functional.linear and not kwargs and self._should_use_onednn(*args[:2]):
+            return self._linear(args[0], args[1], id(args[1]), *args[2:])
         # GPT-2's Conv1D layers call addmm.
-        if function is torch.addmm and not kwargs and args[0].ndim == 1 and self._suits(*args[1:]):
-            return self._product(args[1], args[2].T, id(args[2]), args[0])
+        if (
+            function is torch.addmm
+            and not kwargs
+            and args[0].ndim == 1
+            and self._should_use_onednn(*args[1:])
+        ):
+            return self._linear(args[1], args[2].T, id(args[2]), args[0])
         return function(*args, **kwargs or {})
 
-    def _suits(self, inputs: Tensor, weight: Tensor) -> bool:
+    def _should_use_onednn(self, inputs: Tensor, weight: Tensor) -> bool:
         is_plain = inputs.layout == torch.strided and inputs.dtype == torch.float32 and inputs.numel() > 0
         is_faster = is_plain and _is_wide(weight) and inputs.numel() // inputs.shape[-1] <= onednn_rows()
         return is_faster and not torch.is_grad_enabled()
 
-    def _product(self, inputs: Tensor, weight: Tensor, key: int, bias: Tensor | None = None) -> Tensor:
+    def _linear(self, inputs: Tensor, weight: Tensor, key: int, bias: Tensor | None = None) -> Tensor:
         rows = inputs.reshape(-1, inputs.shape[-1])
         if key in self.packed and self.packed[key] is None and len(rows) in _FEW_ROWS:
             self.packed[key] = onednn_packed(weight)

@@ -1,14 +1,14 @@
-"""The console for notices and progress bars, and text that is safe to print."""
+"""The console for status messages and progress bars, and escaping of text so that it is safe to print."""
 
 import re
 
 from rich.console import Console
 
-# There is only one console, so that notices and progress bars do not overwrite each other.
+# Status messages and progress bars share this console, so that they do not overwrite each other.
 notices = Console(stderr=True, markup=False, highlight=False, emoji=False)
 
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
-_SPELT_OUT = re.compile(r"\\(x[0-9a-f]{2}|u20[0-9a-f]{2})")
+_ESCAPES = re.compile(r"\\(x[0-9a-f]{2}|u20[0-9a-f]{2})")
 
 
 def visible(text: str, keeping: str = "") -> str:
@@ -20,4 +20,4 @@ def visible(text: str, keeping: str = "") -> str:
 
 def before_visible(text: str) -> str:
     """Undo `visible`. Escapes that were already in the original text are decoded too."""
-    return _SPELT_OUT.sub(lambda match: chr(int(match[1][1:], 16)), text)
+    return _ESCAPES.sub(lambda match: chr(int(match[1][1:], 16)), text)

@@ -22,7 +22,7 @@ GPU_MOST_NEIGHBOURS = 2048
 KEYS_PER_CENTROID = 39  # below this, faiss's k-means is unreliable
 _FEWEST_KEYS_FOR_AUTO = 1000
 _LOOKUP_LEVELS = 256  # fast scan quantises each term of a distance to one byte, on a shared scale
-_VARIANCE_KEYS = 4096
+_VARIANCE_SAMPLE_SIZE = 4096
 _GPU_CODE_SIZES = (96, 64, 56, 48, 40, 32, 28, 24, 20, 16, 12, 8, 4, 3, 2, 1)
 _LISTS = re.compile(r"IVF(\d+)")
 _CODES = re.compile(r"(?<![A-Z])PQ(\d+)(?:x(\d+))?")
@@ -33,21 +33,21 @@ def check_for_gpu(settings: KnnSettings, k: int) -> None:
     if settings.index == EXACT:
         return
     effort = SearchEffort().overridden_by(settings)
-    # If `knn.k` is left to tuning, the search itself limits its candidates to what the GPU allows.
+    # Only the user's own `knn.k` and `knn.rerank` count here. Otherwise the search caps its candidates.
     fetched = (settings.k or 1) * max(1, settings.rerank or 1)
-    for keys, value in (("knn.k", k), ("knn.k times knn.rerank", fetched), ("knn.probes", effort.probes)):
+    for name, value in (("knn.k", k), ("knn.k times knn.rerank", fetched), ("knn.probes", effort.probes)):
         if value > GPU_MOST_NEIGHBOURS:
-            raise UserError(f"{keys} is {value}, but a GPU index allows at most {GPU_MOST_NEIGHBOURS}.")
+            raise UserError(f"{name} is {value}, but a GPU index allows at most {GPU_MOST_NEIGHBOURS}.")
     if re.search(r"x4fs|HNSW", settings.index):
         raise UserError(f"faiss has no GPU version of knn.index={settings.index}. Use knn.index=auto.")
 
 
 def has_dominant_dimension(keys: np.ndarray) -> bool:
-    """Return whether one dimension's variance is so large that fast scan would round the others away.
+    """Return whether one dimension's variance is so large that fast scan's rounding would hide the others.
 
     GPT-2's states have such a dimension.
     """
-    variances = keys[:: max(1, len(keys) // _VARIANCE_KEYS)].astype(np.float32).var(axis=0)
+    variances = keys[:: max(1, len(keys) // _VARIANCE_SAMPLE_SIZE)].astype(np.float32).var(axis=0)
     return bool(variances.max() > _LOOKUP_LEVELS * np.median(variances))
 
 
@@ -58,7 +58,7 @@ def choose_index(requested: str, entries: int, width: int, on_gpu: bool, needs_r
     """
     if requested == EXACT:
         return EXACT
-    wanted = _automatic(entries, width, on_gpu, needs_rotation) if requested == "auto" else requested
+    wanted = _default_factory(entries, width, on_gpu, needs_rotation) if requested == "auto" else requested
     chosen = _fit_to_store(wanted, entries, width)
     if chosen == EXACT:
         log.info("%s keys are too few for knn.index=%s, so the search is exact.", f"{entries:,}", requested)
@@ -73,13 +73,13 @@ def choose_index(requested: str, entries: int, width: int, on_gpu: bool, needs_r
     return chosen
 
 
-def finer_index(automatic: str) -> str:
+def finer_index(factory: str) -> str:
     """Return the next more accurate index: the same IVF lists with SQ8 codes, and after that EXACT."""
-    lists = _LISTS.search(automatic)
-    return f"{lists[0]},SQ8" if lists and _CODES.search(automatic) else EXACT
+    lists = _LISTS.search(factory)
+    return f"{lists[0]},SQ8" if lists and _CODES.search(factory) else EXACT
 
 
-def _automatic(entries: int, width: int, on_gpu: bool, needs_rotation: bool) -> str:
+def _default_factory(entries: int, width: int, on_gpu: bool, needs_rotation: bool) -> str:
     if entries < _FEWEST_KEYS_FOR_AUTO:
         return EXACT
     lists = 2 ** round(math.log2(2 * math.sqrt(entries)))
@@ -94,11 +94,11 @@ def _automatic(entries: int, width: int, on_gpu: bool, needs_rotation: bool) -> 
 
 
 def _fit_to_store(factory: str, entries: int, width: int) -> str:
-    """Shrink the factory string's codes and lists to fit this datastore. Return EXACT if it is too small."""
+    """Reduce the numbers of codes and lists to suit the datastore. Return EXACT if it has too few keys."""
     if codes := _CODES.search(factory):
         if entries < 2 ** int(codes[2] or 8):
             return EXACT
-        # A transform before the codes determines their input width.
+        # The number of codes must divide the key width, unless a transform may change that width first.
         if not re.search(r"OPQ|PCA|RR|Pad", factory):
             parts = next(size for size in range(int(codes[1]), 0, -1) if width % size == 0)
             factory = factory[: codes.start(1)] + str(parts) + factory[codes.end(1) :]

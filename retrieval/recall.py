@@ -15,15 +15,15 @@ from retrieval.settings import KnnSettings
 
 RECALL_AT = 16  # the k of recall@k
 RECALL_QUERIES = 256
-# The goal is 0.9 on unseen queries. The extra 0.02 is about the error of a measured recall.
+# The goal is 0.9 on unseen queries, plus a margin of 0.02 for the sampling error of a measured recall.
 WANTED_RECALL = 0.92
 
 
 def recall(store: Datastore, queries: Tensor, found: Tensor, nearest: Tensor) -> float:
-    """Return the fraction of the `found` entries that are no farther than the last of the `nearest` entries.
+    """Return recall@k: the fraction of `found` entries that are no farther than the true k-th neighbour.
 
-    Both are (queries, k). Distances are compared instead of entries, because duplicates of a key are equally
-    good results.
+    `found` is the approximate result and `nearest` the exact one, both (queries, k). Distances are compared
+    instead of entries, because duplicates of a key are equally good results.
     """
     # `rerank` is used here only to compute each entry's exact distance. It drops no entries.
     found_distances, true_distances = (
@@ -53,7 +53,7 @@ class SearchEffort(NamedTuple):
     """The two settings that trade a search's speed for its recall."""
 
     probes: int = 16  # the number of IVF clusters that a query searches
-    # The search fetches this many times k candidates, and keeps the nearest k by exact distance. With 0, it
+    # The search fetches `rerank * k` candidates, and keeps the nearest k by exact distance. With 0, it
     # fetches k and trusts the index's approximate distances.
     rerank: int = 3
 

@@ -1,4 +1,4 @@
-"""The audit's rules for copies and paraphrases, applied to dialogues outside the corpus's splits."""
+"""Searches for near copies and paraphrases, by the same rules as the corpus's audit for leaks."""
 
 from collections.abc import Sequence
 
@@ -19,22 +19,22 @@ def copies_of(
 ) -> tuple[set[int], set[int]]:
     """Return the indices of the held-out dialogues that copy `others`, and of those that paraphrase them.
 
-    `train` is used only for the words' IDF weights, and to identify stock phrases, which are too common to be
-    a sign of copying.
+    `others` is training data from outside the corpus, such as an earlier run's. `train` is used only for the
+    words' IDF weights, and to identify stock phrases, which are too common to be a sign of copying.
     """
-    leaked, reworded = set[int](), set[int]()
+    leaked, paraphrased = set[int](), set[int]()
     for language, sources in _by_language(others, held_out).items():
         numbers = [number for number, dialogue in enumerate(held_out) if language in dialogue.utterances]
-        queries, known = read_in(language, held_out), read_in(language, train)
-        first, pooled = len(known), [*known, *read_in(language, sources)]
-        before, after = (find_overlaps(pool, queries, threshold) for pool in (known, pooled))
-        likenesses = find_paraphrases(pooled, queries, first)
-        for number, old, new, similarity in zip(numbers, before, after, likenesses, strict=True):
-            if new.leaked and (not old.leaked or new.closest in range(first, len(pooled))):
+        queries, train_only = read_in(language, held_out), read_in(language, train)
+        first_other, pooled = len(train_only), [*train_only, *read_in(language, sources)]
+        before, after = (find_overlaps(pool, queries, threshold) for pool in (train_only, pooled))
+        similarities = find_paraphrases(pooled, queries, first_other)
+        for number, old, new, similarity in zip(numbers, before, after, similarities, strict=True):
+            if new.leaked and (not old.leaked or new.closest in range(first_other, len(pooled))):
                 leaked.add(number)
             if similarity.cosine >= PARAPHRASE_COSINE:
-                reworded.add(number)
-    return leaked, reworded
+                paraphrased.add(number)
+    return leaked, paraphrased
 
 
 def _by_language(others: Sequence[Dialogue], held_out: Sequence[Dialogue]) -> dict[str, list[Dialogue]]:
@@ -57,22 +57,22 @@ class NearCopies:
 
     def __init__(self, dialogues: Sequence[Dialogue], threshold: float) -> None:
         table, rows = PhraseTable.build(dialogues, []), np.arange(len(dialogues))
-        self._phrases = table.has_phrase
-        self._grams = distinctive_grams(table, rows, table.has_phrase.sum(axis=0), len(dialogues))
-        self._needed = threshold * self._grams.sum(axis=1).clip(min=1)
+        self._has_phrase = table.has_phrase
+        self._gram_counts = distinctive_grams(table, rows, table.has_phrase.sum(axis=0), len(dialogues))
+        self._grams_for_copy = threshold * self._gram_counts.sum(axis=1).clip(min=1)
         self._words = word_vectors(dialogues)
 
     def between(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """Return a mask (rows, columns) of the pairs that are the same dialogue, copies or paraphrases."""
         phrases, grams, words = (
-            part[columns].T.tocsr() for part in (self._phrases, self._grams, self._words)
+            part[columns].T.tocsr() for part in (self._has_phrase, self._gram_counts, self._words)
         )
         blocks = []
         for part in np.split(rows, range(_ROWS_PER_PASS, len(rows), _ROWS_PER_PASS)):
             blocks.append(
                 (part[:, None] == columns)
-                | ((self._grams[part] @ phrases).toarray() >= self._needed[part, None])
-                | ((self._phrases[part] @ grams).toarray() >= self._needed[columns])
+                | ((self._gram_counts[part] @ phrases).toarray() >= self._grams_for_copy[part, None])
+                | ((self._has_phrase[part] @ grams).toarray() >= self._grams_for_copy[columns])
                 | ((self._words[part] @ words).toarray() >= PARAPHRASE_COSINE)
             )
         return np.concatenate(blocks)

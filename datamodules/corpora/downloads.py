@@ -1,4 +1,4 @@
-"""Downloads of corpus files into the user's cache. Only files that pass their check are kept."""
+"""Downloads of corpus files into the user's cache. A file is kept only if `Download.check` accepts it."""
 
 import http.client
 import logging
@@ -18,13 +18,13 @@ log = logging.getLogger(__name__)
 
 MAX_DOWNLOAD_BYTES = 2 << 30
 _TIMEOUT_SECONDS = 30
-_BLOCK = 1 << 16
+_BLOCK_BYTES = 1 << 16
 _ADVICE = "You can also get the corpus yourself and set data.root to it."
 
 
 @dataclass(frozen=True)
 class Download:
-    corpus: str  # the name of the corpus's folder in the cache and on a mirror
+    corpus: str  # the name of the corpus's folder in the cache, and under the URL in RETORT_MIRROR
     base_url: str
     file_name: str
     check: Callable[[Path], None]  # raises UserError if the file is not the expected one
@@ -70,7 +70,7 @@ def _receive(download: Download) -> Iterator[bytes]:
             expected = int(response.headers.get("Content-Length", 0))
             bar = progress.add_task(download.file_name, total=expected or None)
             received = 0
-            while block := response.read(_BLOCK):
+            while block := response.read(_BLOCK_BYTES):
                 if not received and _is_web_page(block):
                     raise UserError(f"{url} gave a web page, not the corpus; the link may be dead. {_ADVICE}")
                 received += len(block)

@@ -1,4 +1,4 @@
-"""Encoding of examples for a causal model, which has the past and the response in one sequence.
+"""Encoding of examples for a causal model, which reads the past and the response as one sequence.
 
 The past is the context before the response, and a row is an example's index. Grounding is text that the model
 reads before the utterances, such as a persona or a document. The `first` array gives each example's oldest
@@ -21,16 +21,16 @@ from datamodules.tokens.encoding import BatchingUnits, EncodedSplit
 from datamodules.tokens.tokenizer import DialogueTokenizer, clipped
 from retort_core.errors import UserError
 
-_ROLES = ("assistant", "user")  # indexed by the parity of the distance from the response
+_ROLES = ("assistant", "user")  # the response is the assistant's, and earlier turns alternate
 _PROMPTS_PER_CALL = 256
 _SHRINK_FACTOR = 0.9  # the texts of an overlong prompt shrink by this factor until the prompt fits
 # An example can reuse a longer prompt of its dialogue, but only if the same speaker is the assistant in both.
-# This many recent prompts are searched, which is enough for as many speakers.
+# This many recent prompts are searched, so reuse works in dialogues with up to this many speakers.
 _PROMPTS_SEARCHED = 8
 
 
 def encode_split(examples: Examples, tokenizer: DialogueTokenizer, settings: DataSettings) -> EncodedSplit:
-    """Encode examples for the tokenizer's model: an encoder-decoder, or either kind of causal model."""
+    """Encode examples for an encoder-decoder, or for a causal model with or without a chat template."""
     layout = tokenizer.layout
     kind = TemplateSplit if layout.chat_template else SeparatedSplit if layout.separators else EncodedSplit
     return kind(examples, tokenizer, settings)
@@ -39,13 +39,13 @@ def encode_split(examples: Examples, tokenizer: DialogueTokenizer, settings: Dat
 class CausalSplit(EncodedSplit, ABC):
     """A split for a causal model.
 
-    The source is the prompt without its last token. The prefix is that last token, the labels and the
-    language tag.
+    Batches keep an encoder-decoder's fields. The source is the prompt without its last token. The decoder's
+    prefix is that last token, the response's labels and the language tag.
     """
 
     @abstractmethod
     def _prompt(self, row: int, first: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the prompt's ids, and the number of each id's utterance or -1."""
+        """Return the prompt's token ids, and each token's utterance number (-1 outside the utterances)."""
 
     @abstractmethod
     def _sharing_keys(self, rows: np.ndarray, first: np.ndarray) -> list[np.ndarray]:
@@ -118,22 +118,25 @@ class SeparatedSplit(CausalSplit):
             *((f"{before}>user", f"{before}>assistant") for before in ("start", "system")),
         ]
         has_roles = any(separators[first_key] != separators[second_key] for first_key, second_key in pairs)
-        translates = np.array([task.context != task.response for task in self.examples.tasks])[tasks]
+        is_cross_lingual = np.array([task.context != task.response for task in self.examples.tasks])[tasks]
         # If the separators mark roles, only responses by the same speaker can share a sequence.
-        sides = self.response[rows] % 2 * has_roles
-        return [tasks, first[rows], sides, translates * rows, self.pinned[rows]]
+        # A cross-lingual example shares with no other, so its row is one of its keys.
+        speaker_parity = self.response[rows] % 2 * has_roles
+        return [tasks, first[rows], speaker_parity, is_cross_lingual * rows, self.pinned[rows]]
 
     def _prompt(self, row: int, first: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        past, cut = self.text[self.examples.task_of(row).context], self.response[row]
+        past, response = self.text[self.examples.task_of(row).context], self.response[row]
         turns = [("system", self._grounding(row))] if self.pinned[row] else []
-        for turn in range(first[row], cut):
+        for turn in range(first[row], response):
             is_grounding = self.grounded[row] and turn == self.opening[row]
-            turns.append(("system" if is_grounding else _ROLES[(cut - turn) % 2], past.span(turn, turn + 1)))
-        parts, before = [], "start"
+            turns.append(
+                ("system" if is_grounding else _ROLES[(response - turn) % 2], past.span(turn, turn + 1))
+            )
+        parts, previous_role = [], "start"
         for role, tokens in turns:
-            parts += [self.separators[f"{before}>{role}"], tokens[:-1]]
-            before = role
-        parts.append(self.separators[f"{before}>assistant"])
+            parts += [self.separators[f"{previous_role}>{role}"], tokens[:-1]]
+            previous_role = role
+        parts.append(self.separators[f"{previous_role}>assistant"])
         numbers = [place // 2 if place % 2 else -1 for place in range(len(parts))]
         return np.concatenate(parts), np.repeat(numbers, list(map(len, parts)))
 
@@ -147,30 +150,33 @@ class _Prompts(NamedTuple):
 
 
 class TemplateSplit(CausalSplit):
-    """A split for a causal model with a chat template. Examples share a sequence if their ids agree."""
+    """A split for a causal model with a chat template.
+
+    Two examples share a sequence if one's prompt starts with the other's prompt and response.
+    """
 
     def __init__(self, examples: Examples, tokenizer: DialogueTokenizer, settings: DataSettings) -> None:
         self.tokenizer, self.template = tokenizer, tokenizer.template
         super().__init__(examples, tokenizer, settings)
         self._contents: dict[tuple[str, int, int], str] = {}
-        self._prompts = self._ratio_prompts = self._encoded(self.first)
+        self._prompts = self._ratio_prompts = self._encode_prompts(self.first)
 
     def _token_overheads(self) -> tuple[int, int]:
-        self._controls, _ = super()._token_overheads()
+        self._control_tokens, _ = super()._token_overheads()
         fixed, per_message = self.template.frames()
-        return self._controls + fixed, per_message - 1  # an utterance's length already includes an EOS
+        return self._control_tokens + fixed, per_message - 1  # an utterance's length already includes an EOS
 
     def viewed(self, views: Views) -> EncodedSplit:
         split = super().viewed(views)
         assert isinstance(split, TemplateSplit)
         split._ratio_prompts = (
-            self._prompts if views.length_ratio is None else self._encoded(split.ratio_first)
+            self._prompts if views.length_ratio is None else self._encode_prompts(split.ratio_first)
         )
         return split
 
     def lengths(self, *, training: bool = False) -> np.ndarray:
         lengths = super().lengths(training=training)
-        lengths[:, 0] = (self._ratio_prompts if training else self._prompts).lengths + self._controls
+        lengths[:, 0] = (self._ratio_prompts if training else self._prompts).lengths + self._control_tokens
         return lengths
 
     def _prompts_from(self, first: np.ndarray) -> _Prompts:
@@ -184,11 +190,11 @@ class TemplateSplit(CausalSplit):
         ids, turns = prompts.stored[prompts.numbers[row]]
         return ids[: prompts.lengths[row]], turns[: prompts.lengths[row]].astype(np.int64)
 
-    def _encoded(self, first: np.ndarray) -> _Prompts:
+    def _encode_prompts(self, first: np.ndarray) -> _Prompts:
         """Encode the prompts from last to first, so that each can reuse a longer prompt that contains it."""
         count = len(self.examples)
         prompts = _Prompts([], np.zeros(count, np.int64), np.zeros(count, np.int32))
-        latest, group = deque[int](maxlen=_PROMPTS_SEARCHED), None
+        recent, group = deque[int](maxlen=_PROMPTS_SEARCHED), None
         for end in range(count, 0, -_PROMPTS_PER_CALL):
             rows = range(end - 1, max(end - _PROMPTS_PER_CALL, 0) - 1, -1)
             self._contents.clear()
@@ -200,16 +206,16 @@ class TemplateSplit(CausalSplit):
                     ids, self._target(self.examples.task_of(row).response, self.response[row])[:-1]
                 )
                 if group != (group := (self.examples.task[row], self.opening[row])):
-                    latest.clear()
+                    recent.clear()
                 containing = (
                     index
-                    for index in latest
+                    for index in recent
                     if np.array_equal(prompts.stored[index][0][: len(input_ids)], input_ids)
                 )
                 if (number := next(containing, None)) is None:
                     number = len(prompts.stored)
                     prompts.stored.append((ids, self.template.turns(fitting)))
-                    latest.appendleft(number)
+                    recent.appendleft(number)
                 prompts.numbers[row], prompts.lengths[row] = number, len(ids)
         return prompts
 
@@ -219,7 +225,7 @@ class TemplateSplit(CausalSplit):
         Old turns are dropped first, by advancing `first`. After that, the remaining texts are truncated.
         """
         share = 1.0
-        while len(prompt.encoding) + self._controls > self.limits.source:
+        while len(prompt.encoding) + self._control_tokens > self.limits.source:
             if first[row] < self.response[row] - 1:
                 first[row] += 1
             elif (share := share * _SHRINK_FACTOR) * self.limits.utterance < 1:
@@ -230,7 +236,7 @@ class TemplateSplit(CausalSplit):
         return prompt
 
     def _messages(self, row: int, first: int, share: float = 1.0) -> list[Message]:
-        """Return the example's messages, each truncated to this `share` of its tokens."""
+        """Return the example's messages, each truncated to the fraction `share` of its tokens."""
         dialogue, language = self.examples.dialogue_of(row), self.examples.task_of(row).context
         opening, turn, starts = (
             int(self.opening[row]),

@@ -44,13 +44,13 @@ class Utterances(NamedTuple):
             encoded = dict(
                 zip(distinct, tokenizer.encode([clipped(text, limit) for text in distinct]), strict=True)
             )
-            if cut := {text: ids[limit - 1] for text, ids in encoded.items() if len(ids) >= limit}:
-                displaced |= {number: cut[text] for number, text in enumerate(chunk, done) if text in cut}
+            if lost := {text: ids[limit - 1] for text, ids in encoded.items() if len(ids) >= limit}:
+                displaced |= {number: lost[text] for number, text in enumerate(chunk, done) if text in lost}
             for ids in encoded.values():
                 ids[limit - 1 :] = [tokenizer.layout.eos]
-            closed = [encoded[text] for text in chunk]
-            tokens.append(np.fromiter(chain.from_iterable(closed), np.int32))
-            lengths.append(np.fromiter(map(len, closed), np.int64))
+            with_eos = [encoded[text] for text in chunk]
+            tokens.append(np.fromiter(chain.from_iterable(with_eos), np.int32))
+            lengths.append(np.fromiter(map(len, with_eos), np.int64))
             done += len(chunk)
         return cls(np.concatenate(tokens), np.concatenate(lengths).cumsum(), displaced)
 
@@ -74,9 +74,9 @@ def text_bounds(dialogues: Sequence[Dialogue]) -> np.ndarray:
 
 
 class BatchingUnits(NamedTuple):
-    """The units of batching. The model reads a sequence in one pass, which serves one or more examples."""
+    """The sequences that are batched. Each holds one example, or several that share a causal prefix."""
 
-    lengths: np.ndarray  # (sequences, parts); the second column counts the response tokens
+    lengths: np.ndarray  # a row of token counts per sequence; the second column counts the response tokens
     examples: np.ndarray  # the examples' rows, ordered by sequence
     # Each sequence's offset in `examples`, and then the total. None if each sequence has one example.
     starts: np.ndarray | None = None
@@ -93,17 +93,17 @@ class BatchingUnits(NamedTuple):
 class EncodedSplit:
     """Examples as ranges of utterances: the past is [first, response), and the future is [response, end).
 
-    The numbers are indices into `all_texts`. The grounding is pinned: it stays in front of the past even when
-    the past is truncated.
+    `first`, `response` and `end` are arrays with an index into `all_texts` for each example. The grounding is
+    pinned: it stays in front of the past even when the past is truncated.
 
     Attributes:
         opening: The index of the first text of each example's dialogue.
         pinned: The number of grounding tokens that each example keeps in front of its past.
         ratio_first: `first` for training, after the past is trimmed to `Views.length_ratio`.
         ratio_end: `end` for training, after the future is trimmed to `Views.length_ratio`.
-        source_frame: The most tokens that a source adds to its utterances, such as labels and a language tag.
-        turn_frame: The most tokens that a source adds for each utterance, such as a role marker.
-        future_frame: The tokens that are added to the future when it is used as a source.
+        source_frame: The most extra tokens per source, such as labels and a language tag.
+        turn_frame: The most extra tokens per utterance of a source, such as a role marker.
+        future_frame: The number of extra tokens when the future is used as a source.
     """
 
     def __init__(self, examples: Examples, tokenizer: DialogueTokenizer, settings: DataSettings) -> None:
@@ -132,29 +132,32 @@ class EncodedSplit:
         for task, rows in examples.rows_by_task().items():
             past, future = self.text[task.context].starts, self.text[task.response].starts
             cut, opening = self.response[rows], self.opening[rows]
-            pins = self.grounded[rows] & (cut > opening + 1)
+            is_pinned = self.grounded[rows] & (cut > opening + 1)
+            # The grounding may use the spare tokens, plus the unused part of the last utterance's limit.
             unused = 0 if self.layout.legacy_truncation else limits.utterance - (past[cut] - past[cut - 1])
-            self.pinned[rows] = pins * np.minimum(past[opening + 1] - past[opening], spare + unused)
+            self.pinned[rows] = is_pinned * np.minimum(past[opening + 1] - past[opening], spare + unused)
             past = past + self.turn_frame * np.arange(len(past))
             oldest = np.searchsorted(past, past[cut] - (room - self.pinned[rows]))
             farthest = np.searchsorted(future, future[cut] + limits.future, side="right") - 1
-            self.first[rows] = cut - 1 if settings.turns == "reversed" else np.maximum(opening + pins, oldest)
+            self.first[rows] = (
+                cut - 1 if settings.turns == "reversed" else np.maximum(opening + is_pinned, oldest)
+            )
             self.end[rows] = np.minimum(self.end[rows], farthest)
         self.ratio_first, self.ratio_end = self.first, self.end
 
     def lost_turns(self) -> np.ndarray:
-        """Return whether each example's context lost turns to the limit on source tokens."""
+        """Return whether each example's oldest turns were dropped to fit the limit on source tokens."""
         return (self.first > self.opening + self.grounded) & (self.settings.turns != "reversed")
 
     def cut_responses(self) -> np.ndarray:
         """Return whether each example's response is longer than the limit on utterance tokens."""
-        cut = np.zeros(len(self.examples), bool)
+        is_truncated = np.zeros(len(self.examples), bool)
         for task, rows in self.examples.rows_by_task().items():
-            cut[rows] = np.isin(self.response[rows], list(self.text[task.response].displaced))
-        return cut
+            is_truncated[rows] = np.isin(self.response[rows], list(self.text[task.response].displaced))
+        return is_truncated
 
     def _target(self, language: str, number: int) -> np.ndarray:
-        """Return an utterance as a target. A truncated one gets no EOS, so as not to teach short replies."""
+        """Return an utterance as a target. If truncated, omit the EOS, which would teach early stops."""
         text = self.text[language]
         tokens = text.span(number, number + 1)
         if number not in text.displaced or self.layout.legacy_truncation:
@@ -162,7 +165,7 @@ class EncodedSplit:
         return np.append(tokens[:-1], text.displaced[number])
 
     def _token_overheads(self) -> tuple[int, int]:
-        """Return the most tokens that a source adds to its utterances: per source, and per utterance."""
+        """Return `source_frame` and `turn_frame`: the most extra tokens per source and per utterance."""
         return self.future_frame + self.labelled * len(self.layout.labels), 0
 
     def _grounding(self, row: int) -> np.ndarray:
@@ -181,7 +184,7 @@ class EncodedSplit:
         return None
 
     def viewed(self, views: Views) -> "EncodedSplit":
-        """Return a split that shares these tokens, and has `views` in its training batches."""
+        """Return a shallow copy of this split whose training batches include `views`."""
         split = copy.copy(self)
         split.views = views
         split.ratio_first, split.ratio_end = self._within_ratio(views.length_ratio)
@@ -204,7 +207,7 @@ class EncodedSplit:
         return counts
 
     def lengths(self, *, training: bool = False) -> np.ndarray:
-        """Return the lengths (examples, sequences) of the source, the response and any training views."""
+        """Return each example's token counts. The columns are the source, the response and any views."""
         first = self.ratio_first if training else self.first
         frames = (self.source_frame + self.turn_frame * (self.response - first) + self.pinned).astype(
             np.int32
@@ -236,7 +239,7 @@ class EncodedSplit:
             self._language(rows),
             self._forward(rows, self.ratio_first, heads),
             self._backward(rows) if self.views.backward else None,
-            self._dialogue(rows, heads) if self.views.dialogue else None,
+            self._whole_dialogue(rows, heads) if self.views.dialogue else None,
             future=self._future(rows) if self.views.future else None,
         )
 
@@ -255,14 +258,14 @@ class EncodedSplit:
     def _forward(self, rows: np.ndarray, first: np.ndarray, heads: list[np.ndarray]) -> Direction:
         parts, targets, languages = [], [], []
         for row, head in zip(rows, heads, strict=True):
-            task, cut = self.examples.task_of(row), self.response[row]
+            task, response = self.examples.task_of(row), self.response[row]
             past = self.text[task.context]
-            parts.append([head, self._earlier(row, first), past.span(cut - 1, cut)])
-            targets.append(self._target(task.response, cut))
+            parts.append([head, self._past_without_last(row, first), past.span(response - 1, response)])
+            targets.append(self._target(task.response, response))
             languages.append(task.response)
         return self._direction(parts, targets, languages)
 
-    def _earlier(self, row: int, first: np.ndarray) -> np.ndarray:
+    def _past_without_last(self, row: int, first: np.ndarray) -> np.ndarray:
         """Return the tokens of the past without its last utterance."""
         tokens = self.text[self.examples.task_of(row).context].span(first[row], self.response[row] - 1)
         return np.concatenate([self._grounding(row), tokens]) if self.pinned[row] else tokens
@@ -275,11 +278,11 @@ class EncodedSplit:
         head = np.array(self.layout.source_start, np.int32)
         parts, targets, languages = [], [], []
         for row in rows:
-            task, cut = self.examples.task_of(row), self.response[row]
+            task, response = self.examples.task_of(row), self.response[row]
             future = self.text[task.response]
-            turns = reversed(range(cut, self.ratio_end[row]))
+            turns = reversed(range(response, self.ratio_end[row]))
             parts.append([head, *(future.span(turn, turn + 1) for turn in turns)])
-            targets.append(self._target(task.context, cut - 1))
+            targets.append(self._target(task.context, response - 1))
             languages.append(task.context)
         return self._direction(parts, targets, languages)
 
@@ -290,29 +293,30 @@ class EncodedSplit:
             [head, self.text[language].span(self.response[row] + 1, self.ratio_end[row])]
             for row, language in zip(rows, languages, strict=True)
         ]
-        return self._tagged(parts, languages)
+        return self._joined_source(parts, languages)
 
     def _direction(
         self, parts: list[list[np.ndarray]], targets: list[np.ndarray], languages: list[str]
     ) -> Direction:
-        source = self._tagged(parts, languages)
+        source = self._joined_source(parts, languages)
         prefix = torch.tensor([self.layout.decoder_prefixes[language] for language in languages])
         target = Padded.of(targets, self.layout.pad)
         return Direction(source, _part_mask(parts, -1, source), prefix, target, 1 / int(target.mask.sum()))
 
-    def _dialogue(self, rows: np.ndarray, heads: list[np.ndarray]) -> WholeDialogue:
+    def _whole_dialogue(self, rows: np.ndarray, heads: list[np.ndarray]) -> WholeDialogue:
         parts, languages = [], []
         for row, head in zip(rows, heads, strict=True):
-            task, cut = self.examples.task_of(row), self.response[row]
+            task, response = self.examples.task_of(row), self.response[row]
             past, future = self.text[task.context], self.text[task.response]
-            before = [self._earlier(row, self.ratio_first), past.span(cut - 1, cut)]
-            after = [future.span(cut, cut + 1), future.span(cut + 1, self.ratio_end[row])]
+            before = [self._past_without_last(row, self.ratio_first), past.span(response - 1, response)]
+            after = [future.span(response, response + 1), future.span(response + 1, self.ratio_end[row])]
             parts.append([head, *before, *after])
             languages.append(task.response)
-        source = self._tagged(parts, languages)
+        source = self._joined_source(parts, languages)
+        # In each row, part 3 is the response, and part 2 is the utterance before it.
         return WholeDialogue(source, _part_mask(parts, 3, source), _part_mask(parts, 2, source))
 
-    def _tagged(self, parts: list[list[np.ndarray]], languages: list[str]) -> Padded:
+    def _joined_source(self, parts: list[list[np.ndarray]], languages: list[str]) -> Padded:
         """Join each row's parts, append the language tag, and record each token's utterance in `turns`."""
         tags = {language: self._tag(language) for language in set(languages)}
         sequences = [np.concatenate([*row, tags[name]]) for row, name in zip(parts, languages, strict=True)]

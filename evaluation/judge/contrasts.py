@@ -1,6 +1,7 @@
 """Contrastive training of the coherence judge, a model that scores how well a reply follows a context.
 
-This module has the batches, which put each true reply among wrong replies, and the loss.
+A batch offers each context its true reply and many wrong replies. The loss has a ranking term (softmax over
+these candidates) and a calibration term (binary cross-entropy).
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,9 +18,9 @@ from torch.nn.functional import softplus
 from evaluation.judge.edits import casual, garbled, shortened
 from evaluation.judge.wording import normalised_text
 
-# The labels of a text that is no candidate reply to a context, and of the context's true reply.
+# Each (context, text) pair has a label. UNUSED: the text is not a candidate. TRUE: it is the true reply.
 UNUSED, TRUE = 0, 1
-# The labels of wrong replies. `unrelated` replies come from other dialogues, so they include generic replies.
+# The labels of wrong replies. `unrelated` is a response from another dialogue, and may be a generic reply.
 # `other_turn` is another response in the same dialogue, `repeated` is an utterance of the context, and
 # `garbled` is a corrupted copy of the true reply.
 WRONG = {"unrelated": 2, "other_turn": 3, "repeated": 4, "garbled": 5}
@@ -53,7 +54,7 @@ class ContrastiveBatch:
 class ContrastiveBatches:
     """The batches of an epoch. Each batch has about `size` examples of one task.
 
-    A batch depends only on the seed and its step.
+    A batch's random choices depend only on the seed and the step number.
     """
 
     def __init__(self, tasks: Iterable[Iterable[TaskDialogue]], size: int, seed: int) -> None:
@@ -94,18 +95,18 @@ class ContrastiveBatches:
             batches += [shuffled[start::count] for start in range(count)]
         rng.shuffle(batches)
         for number in range(first, len(batches)):
-            yield _contrast(batches[number], Random(f"{self.seed} {epoch} {number}"))
+            yield _build_batch(batches[number], Random(f"{self.seed} {epoch} {number}"))
 
 
-def _contrast(task_dialogues: list[TaskDialogue], rng: Random) -> ContrastiveBatch:
+def _build_batch(task_dialogues: list[TaskDialogue], rng: Random) -> ContrastiveBatch:
     indices: dict[str, int] = {}
 
     @cache
-    def styled(text: str) -> str:
+    def maybe_casual(text: str) -> str:
         return normalised_text(casual(text)) if rng.random() < _CASUAL_SHARE else text
 
     def index_of(text: str) -> int:
-        return indices.setdefault(styled(normalised_text(text)), len(indices))
+        return indices.setdefault(maybe_casual(normalised_text(text)), len(indices))
 
     all_responses = [
         task_dialogue.responses[turn] for task_dialogue in task_dialogues for turn in task_dialogue.turns
@@ -142,8 +143,8 @@ def contrast_loss(logits: Tensor, kinds: Tensor) -> Tensor:
     """Return the contrastive loss. `logits` and `kinds` have the shape (contexts, texts)."""
     true = logits[kinds == TRUE]
     ranking = (logits.masked_fill(kinds == UNUSED, -torch.inf).logsumexp(dim=1) - true).mean()
-    # The ranking loss is unchanged if all of one context's logits shift. Scores must be comparable across
-    # contexts, so a binary cross-entropy also fixes their level.
+    # The ranking loss is unchanged if a constant is added to one context's logits. Scores must be comparable
+    # across contexts, so a binary cross-entropy anchors their absolute values.
     calibration = softplus(-true).mean()
     for name, weight in _LOSS_WEIGHTS.items():
         wrong = logits[kinds == WRONG[name]]

@@ -27,7 +27,7 @@ class Bleurt(PairMetric):
         self.languages = [code.strip().lower() for code in options.languages]
         self.model, self.tokenizer = load_pretrained(name, AutoModelForSequenceClassification)
         if (outputs := self.model.config.num_labels) != 1:
-            raise UserError(f"{name} is no regression model: it has {outputs} outputs, not one.")
+            raise UserError(f"{name} is not a regression model: it has {outputs} outputs, not one.")
         self.identity = f"weights {fingerprint(self.model)}"
 
     def applies(self, replies: Replies) -> bool:

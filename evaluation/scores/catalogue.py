@@ -16,7 +16,7 @@ from retort_core.text import word_tokens
 
 
 class Overlap(Metric):
-    """A metric that is a formula over the counts of tokens shared by reply and reference."""
+    """A metric, such as BLEU or F1, that is computed from the overlap counts of replies and references."""
 
     value_range = (0, 100)
 
@@ -68,7 +68,7 @@ class Verbatim(Metric):
 
 
 class WrongLanguage(Metric):
-    """The percentage of replies that are in another of the run's languages."""
+    """The percentage of replies that are in one of the run's languages, but not the requested one."""
 
     title, heading, higher_is_better, tested = "Wrong-lang", "wrong\nlang", None, False
 

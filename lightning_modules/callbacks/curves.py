@@ -12,7 +12,7 @@ from retort_core.lightning_internals import total_batch_index
 
 
 class TrainingCurves(Callback):
-    """Logs the mean of each value since the previous logged step, against the number of completed steps."""
+    """Logs each loss term's mean since the last logged step. The x-axis is the number of completed steps."""
 
     def __init__(self, phase: str | None = None) -> None:
         self.prefix = f"train/{phase}/" if phase else "train/"
@@ -48,7 +48,7 @@ class TrainingCurves(Callback):
         self.steps += 1
         is_logged = step % trainer.log_every_n_steps == 0 or trainer.should_stop  # type: ignore[attr-defined]
         is_first = total_batch_index(trainer) == 0
-        # Between logged steps, callbacks and the progress bar see only this device's estimate.
+        # Between logged steps, callbacks and the progress bar get an estimate from this device's sums alone.
         rank_sums = ranks.gather(self.sums) if is_logged or is_first else [self.sums] * trainer.world_size
         scalars = {
             self.prefix + name: sum(sums[name] for sums in rank_sums) / self.steps for name in self.sums
@@ -58,7 +58,7 @@ class TrainingCurves(Callback):
         logged = {name: torch.tensor(float(value)) for name, value in (scalars | {"step": step}).items()}
         pl_module.log_dict(logged, batch_size=1)
         pl_module.log("loss", logged[f"{self.prefix}loss"], prog_bar=True, logger=False, batch_size=1)
-        if is_first and not is_logged:  # Lightning skips the first step, where a curve should begin
+        if is_first and not is_logged:  # Lightning would not log the first step, where a curve begins
             for logger in trainer.loggers:
                 logger.log_metrics(scalars, step)
         if is_logged or is_first:

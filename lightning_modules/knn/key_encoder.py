@@ -1,7 +1,7 @@
 """Computing a trained model's teacher-forced states, for building, indexing and tuning datastores.
 
-A datastore holds a key for each token of the training responses, which is the hidden state that predicts the
-token. A task is a language pair such as `en-en`, and a row is an example's index in its split.
+A datastore holds a key for each token of the training responses. The key is the hidden state that predicts
+the token. A task is a language pair such as `en-en`, and a row is an example's index in its split.
 """
 
 import hashlib
@@ -46,7 +46,7 @@ def stored_languages(knn: KnnSettings, data: DataSettings) -> list[str]:
 
 @dataclass
 class KeyEncoder:
-    """Runs a generator over its data to compute kNN keys. The generator must be on `device`, in eval mode.
+    """Runs a model over `data` to compute kNN keys. The model must be on `device`, in eval mode.
 
     Attributes:
         provenance: Identifies the weights, tokenizer and layer that the keys come from. Datastores record it.
@@ -91,21 +91,21 @@ class KeyEncoder:
                 advance(1)
 
     def keys(self, split: str, rows: np.ndarray, language: str | None = None) -> Tensor:
-        """Compute a few examples' keys in this process only. If `language` is given, skip other languages."""
+        """Compute the keys of all `rows` in this process. If `language` is given, skip other languages."""
         batches = self.data.batches(split, rows).share(0, 1)
         chosen = [batch for batch in batches if language in (None, batch.language)]
         return torch.cat([self._states(batch).keys for batch in chosen])
 
     def logits(self, states: Tensor) -> Tensor:
         """Apply the output layer to final states, which may be on the CPU."""
-        with self._computing():
+        with self._inference_context():
             return self.backbone.logits(states.to(self.device))
 
     def _states(self, batch: Batch) -> TokenStates:
-        with self._computing(), seeded(self.device, self.data.seed, batch.number):
+        with self._inference_context(), seeded(self.device, self.data.seed, batch.number):
             return self.backbone.token_states(move_data_to_device(batch.forward, self.device), self.key_layer)
 
     @contextmanager
-    def _computing(self) -> Iterator[None]:
+    def _inference_context(self) -> Iterator[None]:
         with torch.no_grad(), self.precision(), fastest_linears(self.backbone, self.device):
             yield

@@ -84,7 +84,7 @@ def test_a_model_is_known_by_its_weights_and_two_are_never_mixed(tmp_path, witho
     [
         (lambda folder: None, "a folder that exists"),
         (lambda folder: folder.mkdir(), "Cannot load"),
-        (lambda folder: random_model(folder, outputs=2), "no regression model"),
+        (lambda folder: random_model(folder, outputs=2), "not a regression model"),
         (lambda folder: random_model(folder, BertModel), "no weights for classifier"),
         (lambda folder: random_model(folder) and (folder / "tokenizer.json").unlink(), "no tokenizer"),
         (

@@ -36,7 +36,7 @@ _LINE_CHOICES = """Choose the setting that describes the file:
   one dialogue per line: data.separator=tab, or the marker between its turns
   a table with a header: data.format=table
   ConvAI2's numbered lines: data.format=convai2
-  ParlAI's lines of text: and labels: fields: data.format=parlai"""
+  ParlAI's lines, with text and labels fields: data.format=parlai"""
 
 
 class UserFiles:
@@ -45,23 +45,23 @@ class UserFiles:
     def __init__(
         self, sources: Sequence[Source], options: CustomOptions, needs_responses: bool = True
     ) -> None:
-        """Detect the formats. `needs_responses` is false for a file of contexts to reply to."""
+        """Detect the formats. `needs_responses` is false if the files hold only contexts, to be answered."""
         files = tuple(replace(source, encoding=options.encoding, keeps_nul=True) for source in sources)
         self.source, self.options = JoinedFiles(files[0].path, files=files), options
         self.needs_responses = needs_responses
         self.reader = RecordReader(self.source, options, needs_responses)
-        # The key is the offset that is added to the file's line numbers.
+        # Each file is keyed by an offset, which is added to its line numbers to make them unique.
         self._files = {
             index * JoinedFiles.STRIDE: _File(file, self.reader) for index, file in enumerate(files)
         }
         first, *other_files = self._files.values()
         self.format = first.format
-        if odd := next(
+        if mismatched := next(
             (file for file in other_files if (file.format == "text") != (self.format == "text")), None
         ):
             raise UserError(
-                f"{first.source} has the format {first.format} and {odd.source} has the format "
-                f"{odd.format}, so they cannot be read together. Narrow data.root, or set data.format."
+                f"{first.source} has the format {first.format} and {mismatched.source} has the format "
+                f"{mismatched.format}, so they cannot be read together. Narrow data.root, or set data.format."
             )
 
     def conversations(self) -> Iterator[Conversation]:
@@ -87,7 +87,7 @@ class UserFiles:
         return TimeOrder(self.source, self.options).apply(conversations, self.needs_responses)
 
     def lines(self) -> Iterator[tuple[int, tuple[str, ...]]]:
-        """Yield the turns on each line of text files."""
+        """Yield each line's number and turns. This is only for the format `text`."""
         return ((start + line, turns) for start, file in self._files.items() for line, turns in file.lines())
 
 
@@ -106,7 +106,7 @@ class _File:
         self.format = self._format()
 
     def lines(self) -> Iterator[tuple[int, tuple[str, ...]]]:
-        """Return the turns on each line of a text file. A file of contexts may have lines of 0 or 1 turns."""
+        """Return the turns on each line of a text file. If no responses are needed, 0 or 1 turns suffice."""
         source, separator = self.source, self.options.between_turns
         if self.options.select is not None:
             raise UserError(f"data.select is set, but {source} is text, which has no records.")
@@ -128,19 +128,19 @@ class _File:
     def _format(self) -> str:
         if self.options.is_set("format"):
             return self.options.format
-        if (named := FORMAT_OF_SUFFIX.get(self.source.suffix)) in ("json", "parquet", "arrow"):
-            return str(named)
+        if (by_suffix := FORMAT_OF_SUFFIX.get(self.source.suffix)) in ("json", "parquet", "arrow"):
+            return str(by_suffix)
         # Spreadsheets save tables as .txt too, and a .tsv file may be lines of turns with no header.
         head = self._head()
-        if named is None and starts_like_json("".join(head)):
+        if by_suffix is None and starts_like_json("".join(head)):
             return "json"
         header = find_header(head, self._names, self._has_dialogue_columns)
         if header and self._has_dialogue_columns(header):
             return "table"
         if header and any(map(header.column, self._names)) and header.has_plain_names:
-            return "table" if named or len(header.names) > 1 else "text"
-        is_divided = any(map(self.options.between_turns.search, head))
-        return "table" if named and not is_divided else "text"
+            return "table" if by_suffix or len(header.names) > 1 else "text"
+        has_turn_separator = any(map(self.options.between_turns.search, head))
+        return "table" if by_suffix and not has_turn_separator else "text"
 
     def records(self) -> Iterator[Record]:
         if self.format == "json":

@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 from datamodules.corpora.custom.values import repaired
 from retort_core.tables import fold_name
 
-_CALLS = ("functioncall", "toolcall")
+_TOOL_CALL_ROLES = ("functioncall", "toolcall")
 _ROLES = {
-    **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot", "chatbot", "ai", *_CALLS], "assistant"),
+    **dict.fromkeys(
+        ["assistant", "gpt", "chatgpt", "model", "bot", "chatbot", "ai", *_TOOL_CALL_ROLES], "assistant"
+    ),
     **dict.fromkeys(["user", "human", "prompter"], "user"),
     **dict.fromkeys(["tool", "function", "ipython", "observation", "toolresponse"], "tool"),
     "functionresponse": "tool",
@@ -28,15 +30,15 @@ class MessagePosition(NamedTuple):
     time: Any = None  # as the file has it
     id: str = ""
     parent: str = ""
-    grounding: str = ""  # used if this message opens a dialogue
+    grounding: str = ""  # becomes the dialogue's grounding, if this is the dialogue's first message
 
 
-NOWHERE = MessagePosition()
+NOWHERE = MessagePosition()  # for a message that has none of these fields
 
 
 @dataclass(slots=True)
 class Message:
-    """One message. The reader's steps change it in place, which is several times as fast as copying it."""
+    """One message. It is mutable, because editing it in place is several times as fast as copying it."""
 
     line: int
     text: str
@@ -44,8 +46,8 @@ class Message:
     role: str | None = None  # user, assistant, tool or system, if the file says so
     learnt: bool = True  # whether the message may be a response to train on; if false, it is only context
     place: MessagePosition = NOWHERE
-    turn: float = 0.0  # the turn number, if the rows have one
-    group: str = ""  # the row's group, used if this message opens a dialogue
+    turn: float = 0.0  # the turn number, if the file gives one
+    group: str = ""  # the fallback for `Conversation.group`, if this is the first message
 
 
 class Conversation(NamedTuple):
@@ -55,14 +57,14 @@ class Conversation(NamedTuple):
     is_pair: bool = False  # the record is a context with one response
     has_id: bool = False  # the file itself says that these messages are one dialogue
     is_tree: bool = False  # each message answers its parent
-    is_whole_file: bool = False  # rows without dialogue ids, still to be divided by parents or pauses
+    is_whole_file: bool = False  # the rows have no dialogue ids, so reply links or time gaps will split them
     group: str = ""
 
 
 def spoken(
     line: int, text: str, speaker: str, role: str = "", learnt: bool = True, place: MessagePosition = NOWHERE
 ) -> Message:
-    """Make a message from the speaker and role as the file spells them."""
+    """Build a Message, normalising the speaker and role. A tool call is never a response to train on."""
     name, known_role, is_call = _identify_speaker(speaker, role)
     return Message(line, text, name, known_role, learnt and not is_call, place)
 
@@ -80,5 +82,5 @@ def role_of(speaker: str) -> str | None:
 @lru_cache(maxsize=4096)
 def _identify_speaker(speaker: str, role: str) -> tuple[str | None, str | None, bool]:
     name = fold_speaker(speaker) or fold_speaker(role) or None
-    is_call = fold_name(role or speaker) in _CALLS
+    is_call = fold_name(role or speaker) in _TOOL_CALL_ROLES
     return name, role_of(role) or role_of(speaker), is_call

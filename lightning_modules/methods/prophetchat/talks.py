@@ -1,4 +1,7 @@
-"""Dialogues as lists of ids on the CPU, which can be extended by imagined turns and batched again."""
+"""Dialogues as lists of token ids, so that ProphetChat can append sampled turns and batch them again.
+
+A "talk" is one such dialogue, a `TokenizedDialogue`.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,16 +17,16 @@ from datamodules.tokens.tokenizer import TokenLayout
 class TokenizedDialogue(NamedTuple):
     """One dialogue as token ids."""
 
-    head: list[int]  # the start token, and the response's labels, such as its emotion
+    head: list[int]  # before the utterances: the start token, and the response's labels, such as its emotion
     utterances: list[list[int]]  # each ends with EOS
-    tail: list[int]  # the language tag
+    tail: list[int]  # after the utterances: the language tag
     prefix: list[int]  # the decoder's forced first ids
 
     def followed_by(self, utterance: list[int], layout: TokenLayout) -> "TokenizedDialogue":
-        """Append `utterance`. The labels described that utterance, so they are reset to unknown."""
+        """Append `utterance` as the response. The next response's labels are set to unknown."""
         unknown = {label: ids[0] for ids in layout.labels.values() for label in ids}
-        said = [*self.utterances, utterance]
-        return self._replace(head=[unknown.get(token, token) for token in self.head], utterances=said)
+        utterances = [*self.utterances, utterance]
+        return self._replace(head=[unknown.get(token, token) for token in self.head], utterances=utterances)
 
     def alone(self, utterance: list[int], layout: TokenLayout) -> "TokenizedDialogue":
         """Return a talk in the same language that has only `utterance`, and no labels."""
@@ -34,13 +37,18 @@ def talks_of(source: Padded, prefix: torch.Tensor) -> list[TokenizedDialogue]:
     """Split a batch of padded contexts into a talk per row."""
     assert source.turns is not None
     talks = []
-    columns = torch.stack([source.ids, source.turns, source.mask.long()], dim=1).cpu().numpy()
-    for row, start in zip(columns, prefix.tolist(), strict=True):
+    stacked = torch.stack([source.ids, source.turns, source.mask.long()], dim=1).cpu().numpy()
+    for row, prefix_ids in zip(stacked, prefix.tolist(), strict=True):
         ids, turns = row[:2, row[2] > 0]
-        said = [ids[turns == turn].tolist() for turn in range(turns.max() + 1)]
-        begin = int((turns == 0).argmax())
+        utterances = [ids[turns == turn].tolist() for turn in range(turns.max() + 1)]
+        head_length = int((turns == 0).argmax())
         talks.append(
-            TokenizedDialogue(ids[:begin].tolist(), said, ids[begin + sum(map(len, said)) :].tolist(), start)
+            TokenizedDialogue(
+                ids[:head_length].tolist(),
+                utterances,
+                ids[head_length + sum(map(len, utterances)) :].tolist(),
+                prefix_ids,
+            )
         )
     return talks
 
@@ -49,7 +57,9 @@ def as_direction(talks: Sequence[TokenizedDialogue], layout: TokenLayout, device
     """Batch the talks as encoder inputs. The targets are placeholders that hold only EOS."""
     rows = [[talk.head, *talk.utterances, talk.tail] for talk in talks]
     source = Padded.of([np.array([token for part in row for token in part]) for row in rows], layout.pad)
-    is_last = [np.repeat(np.arange(len(row)) == len(row) - 2, list(map(len, row))) for row in rows]
+    is_last_turn = [np.repeat(np.arange(len(row)) == len(row) - 2, list(map(len, row))) for row in rows]
     target = Padded.of([np.array([layout.eos])] * len(talks), layout.pad)
     prefix = torch.tensor([talk.prefix for talk in talks])
-    return move_data_to_device(Direction(source, Padded.of(is_last, 0).ids.bool(), prefix, target, 0), device)
+    return move_data_to_device(
+        Direction(source, Padded.of(is_last_turn, 0).ids.bool(), prefix, target, 0), device
+    )
