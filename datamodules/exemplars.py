@@ -34,13 +34,13 @@ def shown_to(query: Query, exemplars: Sequence[Exemplar]) -> Query:
 
 
 def with_exemplars(split: EncodedSplit, exemplars: Sequence[Sequence[Exemplar]]) -> Examples:
-    """Return the same examples (rows), each in a new dialogue that starts with its exemplars.
+    """Return the split's examples in the same order, each in a new dialogue that starts with its exemplars.
 
-    A row whose context is already truncated gets no exemplars. Such rows share their original dialogue, which
-    may be too long to copy.
+    An example whose context is already truncated gets no exemplars. It keeps its original dialogue, because
+    copying a long dialogue for each of its examples would be costly.
     """
     examples, is_truncated, dialogues = split.examples, split.lost_turns(), list[Dialogue]()
-    numbers, turns = np.empty_like(examples.dialogue), examples.turn.copy()
+    dialogue_indices, turns = np.empty_like(examples.dialogue), examples.turn.copy()
     ends = np.maximum(split.end, split.response + 1) - split.opening - split.grounded
     for row, row_exemplars in enumerate(exemplars):
         if not is_truncated[row]:
@@ -48,16 +48,16 @@ def with_exemplars(split: EncodedSplit, exemplars: Sequence[Sequence[Exemplar]])
             turns[row] += 2 * len(row_exemplars)
         elif not dialogues or dialogues[-1] is not examples.dialogue_of(row):
             dialogues.append(examples.dialogue_of(row))
-        numbers[row] = len(dialogues) - 1
-    return Examples(dialogues, examples.tasks, examples.task, numbers, turns)
+        dialogue_indices[row] = len(dialogues) - 1
+    return Examples(dialogues, examples.tasks, examples.task, dialogue_indices, turns)
 
 
 def _dialogue_with_exemplars(
     examples: Examples, row: int, exemplars: Sequence[Exemplar], end: int
 ) -> Dialogue:
     """Return the exemplars, followed by the first `end` utterances of the example's dialogue."""
-    dialogue, turns, place = examples.dialogue_of(row), _turns(exemplars), int(examples.turn[row])
-    past = chat_roles(dialogue, place, dialogue.grounded)
+    dialogue, turns, response_turn = examples.dialogue_of(row), _turns(exemplars), int(examples.turn[row])
+    past = chat_roles(dialogue, response_turn, dialogue.grounded)
     future = (_ROLES[1 - step % 2] for step in range(end - len(past)))
     acts, emotions = (
         labels and (0,) * len(turns) + labels[:end] for labels in (dialogue.acts, dialogue.emotions)
@@ -75,7 +75,7 @@ def _dialogue_with_exemplars(
 def fitting(
     plain: EncodedSplit, exemplars: Sequence[Sequence[Exemplar]], tokenizer: DialogueTokenizer
 ) -> list[Sequence[Exemplar]]:
-    """Return each row's best exemplars, as many as fit whole in the source beside the real context.
+    """Return as many of each example's best exemplars as fit, untruncated, in the input with its context.
 
     `plain` is the split without exemplars.
 

@@ -21,8 +21,8 @@ from retort_core.errors import UserError
 
 _RANGE_TOLERANCE = 1e-3  # how far a value may lie outside its range, to allow for float32 rounding
 
-# The test dialogues that overlap a learned metric's training data, by id. The value is the subset in which
-# the dialogue counts for that metric: `leaked` for a near copy, and `clean` (but not novel) for a paraphrase.
+# Maps the id of each test dialogue that overlaps a learned metric's training data to its subset for that
+# metric. A near copy is `leaked`. A paraphrase is `clean`, but not in the stricter subset `novel`.
 Seen = Mapping[str, str]
 
 
@@ -74,7 +74,7 @@ class Metric:
         higher_is_better: The metric's direction, or None for a descriptive metric such as length.
         value_range: The lowest and highest possible score. Confidence intervals stay within this range.
         tested: Whether the metric gets confidence intervals and significance tests.
-        minor: Whether narrow comparison tables leave the metric out.
+        minor: Whether `retort compare` leaves the metric out when the terminal is narrow.
         costly: Whether validation skips the metric. Set this if each reply costs money to score.
         identity: A description of the metric's version. Two runs' scores are compared only if their
             identities are equal. With None, the metric's settings and weights must be equal instead.
@@ -88,12 +88,12 @@ class Metric:
     costly = False
     identity: str | None = None
 
-    # The hash and the corpus file of a learned metric's training split.
+    # For a learned metric: the hash of the data that it was trained on, and the file that holds that data.
     judge_data: tuple[str, Path] | None = None
-    seen_dialogues: Seen | None = None  # the run's test dialogues that overlap that training split
+    seen_dialogues: Seen | None = None  # the run's test dialogues that overlap that data
 
     def applies(self, replies: Replies) -> bool:
-        """Return whether the metric can score these replies. It may not know their language, for example.
+        """Return whether the metric can score these replies, such as whether it supports their language.
 
         Args:
             replies: One system's replies to one task.
@@ -107,7 +107,7 @@ class Metric:
         """Do any work that is more efficient for many systems and tasks at once.
 
         Args:
-            rows: The replies that are about to be scored. Replies may also be scored without this call.
+            rows: The replies that are about to be scored. Scoring must also work if this is not called.
         """
 
     def values(self, replies: Replies) -> Sequence[float | None]:
@@ -118,9 +118,9 @@ class Metric:
 
         Returns:
             A finite value or None for each reply, in order. The score is the mean of the values. Replies
-            with None are left out of the mean, and a note says how many there were. A gap between two
-            systems uses only the examples on which both have a value. The gap is not significant if the
-            missing values could reverse it.
+            with None are left out of the mean, and a note says how many there were. Two systems are
+            compared only on the examples on which both have a value. Their difference is not significant if
+            the missing values could reverse it.
         """
         raise NotImplementedError(f"{type(self).__name__} must define values, or counts and score.")
 

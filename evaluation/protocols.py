@@ -1,7 +1,7 @@
-"""Scoring protocols, which fix the tokenization and BLEU's smoothing, and their signatures.
+"""Scoring protocols and their signatures. A protocol specifies the tokenization and BLEU's smoothing.
 
 A signature is a line of text that records how scores were computed, as in sacreBLEU. The protocol `released`
-follows XDailyDialog's released script.
+follows the evaluation script that was released with the XDailyDialog corpus.
 """
 
 from collections.abc import Callable, Iterable
@@ -15,7 +15,7 @@ from retort_core.text import UNSPACED_LANGUAGES, unspaced_language, word_tokens
 @dataclass(frozen=True)
 class Protocol:
     tokens: Callable[[str], list[str]]
-    smoothing: int  # the method's number in Chen and Cherry (2014) and in NLTK
+    smoothing: int  # the number of BLEU's smoothing technique in Chen and Cherry (2014) and in NLTK
     description: str
 
 
@@ -24,7 +24,7 @@ PROTOCOLS = {
     "released": Protocol(str.split, smoothing=3, description="tok:space|norm:none|case:mixed"),
 }
 VALIDATION_PART = "split:valid"  # in the signature of scores on the validation split
-_OTHER_CODES = {
+_LANGUAGE_ALIASES = {
     "zho": "zh",
     "cmn": "zh",
     "jp": "ja",
@@ -38,7 +38,7 @@ _OTHER_CODES = {
 
 def base_language(code: str) -> str:
     base = code.strip().lower().replace("_", "-").partition("-")[0]
-    return _OTHER_CODES.get(base, base)
+    return _LANGUAGE_ALIASES.get(base, base)
 
 
 def find_protocol(name: str, language: str) -> Protocol:
@@ -57,15 +57,15 @@ def sacrebleu_tokenizer(language: str) -> str:
     return "zh" if base == "zh" else "char" if base in UNSPACED_LANGUAGES else "13a"
 
 
-def scoring_language(references: Iterable[str], named: str = "en") -> str:
+def scoring_language(references: Iterable[str], declared: str = "en") -> str:
     """Return the language in which to score.
 
-    This is normally the `named` language. But `named` may be only a default, so references in a script
-    without spaces, such as Chinese, override a language that is written with spaces.
+    This is normally `declared`. If that language uses spaces but the references are in a script without them,
+    such as Chinese, the references' language is returned, because `declared` may be only a default.
     """
-    if base_language(named) in UNSPACED_LANGUAGES:
-        return named
-    return unspaced_language(" ".join(references)) or named
+    if base_language(declared) in UNSPACED_LANGUAGES:
+        return declared
+    return unspaced_language(" ".join(references)) or declared
 
 
 def signature(protocol: str = "words", references: int = 1, split: str = "test") -> str:
@@ -83,7 +83,7 @@ def signature(protocol: str = "words", references: int = 1, split: str = "test")
     )
 
 
-def lasting_parts(signed: str) -> list[str]:
-    """Return the parts of a signature that would not change if this release rescored the replies."""
+def lasting_parts(signature_text: str) -> list[str]:
+    """Return the parts of a signature that stay the same when this version of Retort rescores old replies."""
     updated_by_rescoring = ("sacrebleu:", "nrefs:", "tok:words", "unk:")
-    return [part for part in signed.split("|") if not part.startswith(updated_by_rescoring)]
+    return [part for part in signature_text.split("|") if not part.startswith(updated_by_rescoring)]

@@ -1,6 +1,6 @@
 """The model spec, which describes how to build a method and how to rebuild it from a checkpoint.
 
-A method is a LightningModule that trains a model, such as `Seq2Seq` or `Hdld`. Its backbone is that model.
+A method is a LightningModule, such as `Seq2Seq` or `Hdld`. The backbone is the model that it trains.
 """
 
 import sys
@@ -40,7 +40,7 @@ class ModelSpec:
     decode: DecodeSettings = field(default_factory=DecodeSettings)
     metrics: Mapping[str, Metric] = field(default_factory=lambda: METRICS)  # not saved
     lora: LoraSettings = field(default_factory=LoraSettings)
-    # The next two fields are recorded before the method's constructor can change the backbone.
+    # `build` fills in the next two fields first, since the method's constructor may change the backbone.
     tokenizer: DialogueTokenizer | None = None
     backbone_metadata: dict[str, Any] | None = None  # the config and the names of tied weights; no tensors
 
@@ -100,7 +100,8 @@ class ModelSpec:
 def saved_class(saved: Mapping[str, Any], asked: type) -> type:
     """Return the checkpoint's method class if it subclasses `asked`, and otherwise `asked`.
 
-    `asked` is the class whose `load_from_checkpoint` was called. User code is never imported.
+    `asked` is the class whose `load_from_checkpoint` was called. A user's class is found only if its module
+    has already been imported, because this function never imports user code.
     """
     module, _, name = saved["method"].rpartition(".")
     saved_method = getattr(

@@ -1,7 +1,7 @@
-"""Building a method and its data from settings, for the user's own Trainer and for the fit stage.
+"""Building a method and its data from settings, either for a Retort run or for the user's own Trainer.
 
 A method is a LightningModule that trains a dialogue model, such as HDLD. `values` holds all settings as
-nested dicts. Exemplars are retrieved training examples that the model reads before a context.
+nested dicts. Exemplars are retrieved training examples that the model reads as earlier turns.
 """
 
 import os
@@ -40,7 +40,7 @@ __all__ = ["build"]
 
 
 def build(*settings: str, config_dir: str | os.PathLike[str] | None = None) -> tuple[Seq2Seq, DialogueData]:
-    """Build a method and its data for your own Trainer. Only downloads are written to disk.
+    """Build a method and its data for your own Trainer. Nothing is written to disk, except downloads.
 
     Args:
         settings: `KEY=VALUE` strings, as on the command line.
@@ -64,8 +64,8 @@ def check_settings(values: Values) -> None:
     shape = starting_shape(config.model)  # the architecture and its limits, without the weights
     if method.needs_encoder:
         shape.require_encoder(method.__name__)
-    pretrained, run = config.model.pretrained, earlier_run(config.model)
-    if pretrained and not method.takes_pretrained and not (run and needs_method(run)):
+    pretrained, checkpoint = config.model.pretrained, earlier_run(config.model)
+    if pretrained and not method.takes_pretrained and not (checkpoint and needs_method(checkpoint)):
         raise UserError(f"{method.__name__} builds its own network, so it cannot start from {pretrained}.")
     if config.lora.enabled and pretrained is None:
         raise UserError("LoRA adapts a pretrained model. Set model.pretrained, or lora=none.")
@@ -93,7 +93,10 @@ def make_data(values: Values, device: Any = "cpu") -> DialogueData:
 
 
 def _read_for_leak_audit(values: Values) -> Corpus:
-    """Read the corpus, and attach the training data of any runs that the model is fine-tuned from."""
+    """Read the corpus, and attach the training data of any runs that the model is fine-tuned from.
+
+    A test dialogue also counts as leaked if one of those runs trained on it.
+    """
     return with_ancestry(read_corpus(values), values["model"]["pretrained"], values["model"]["revision"])
 
 
@@ -119,12 +122,12 @@ def make_method(values: Values, data: DialogueData) -> Seq2Seq:
     check_against_model(config, shape, data.tokenizer.layout.limits)
     data.default_spec = method.batch_spec()
     method.before_fit(data)
-    if (run := earlier_run(config.model)) is not None and needs_method(run):
+    if (checkpoint := earlier_run(config.model)) is not None and needs_method(checkpoint):
         problem = (
             f"model.pretrained={config.model.pretrained} has a custom generator, so it can be fine-tuned "
-            f"only as {run['blueprint']['method']}, with the same sizes and languages."
+            f"only as {checkpoint['blueprint']['method']}, with the same sizes and languages."
         )
-        load_weights(method, run["state_dict"], problem)
+        load_weights(method, checkpoint["state_dict"], problem)
     return method
 
 

@@ -1,6 +1,6 @@
 """Log output, which goes to the terminal and to a run's log file.
 
-One command, such as a study, may start many runs in worker processes. A notice is a message that many of
+A command such as `retort study` starts many runs in worker processes. A notice is a message that many of
 those runs would repeat, such as a warning about the corpus. The terminal shows each notice once per command.
 A run's log file gets every message.
 """
@@ -47,13 +47,13 @@ def _notice_key(record: logging.LogRecord) -> str | None:
 
 @contextmanager
 def sharing_notices() -> Iterator[dict[str, str]]:
-    """Yield environment variables that make the workers show each notice only once between them."""
+    """Yield environment variables that make the workers share one record of the notices shown."""
     with TemporaryDirectory(prefix="retort-notices-", ignore_cleanup_errors=True) as folder:
         yield {_SHOWN_NOTICES: folder}
 
 
 def claim_notice(key: str) -> bool:
-    """Record that this worker shows a notice. Return False if a worker of this command has shown it."""
+    """Mark a notice as shown. Return False if any worker of this command has already marked it."""
     try:
         if folder := os.environ.get(_SHOWN_NOTICES):
             Path(folder, text_hash(ascii(key))).touch(exist_ok=False)
@@ -94,7 +94,7 @@ class _LogFileFormatter(logging.Formatter):
 
 
 def relay(title: str, line: str) -> None:
-    """Show a line of a run's log file after the run's title, unless it is a notice that has been shown."""
+    """Show a line from a run's log file, prefixed with the run's title. A repeated notice is skipped."""
     if not line[:2].isdecimal():  # only a message's first line starts with the date and time
         return
     text = line.split(" ", 2)[-1]
@@ -118,7 +118,7 @@ def show_messages(level: int = logging.INFO, file: Path | None = None) -> None:
         file.parent.mkdir(exist_ok=True)
         handlers.append(logging.FileHandler(file, encoding="utf-8"))
         handlers[-1].setFormatter(_LogFileFormatter())
-    logging.raiseExceptions = False  # a failed write to the log needs no traceback, as the run reports it
+    logging.raiseExceptions = False  # no traceback if the log cannot be written: the run reports the error
     for package in PACKAGES:
         logger = logging.getLogger(package)
         logger.handlers, logger.propagate = list(handlers), False

@@ -27,7 +27,7 @@ INDEX_FILE = "index.faiss"
 def _uses_faiss(settings: KnnSettings) -> bool:
     if settings.index != "auto":
         return settings.index != EXACT
-    # On other platforms, faiss and torch each load an OpenMP runtime, which is known to cause crashes.
+    # Outside Linux, faiss and torch each load an OpenMP runtime, which is known to cause crashes.
     return sys.platform == "linux" and find_spec("faiss") is not None
 
 
@@ -61,9 +61,9 @@ def index_store(
 ) -> None:
     """Build the index if it is needed and missing. Record the index and its recall in the manifest.
 
-    With `knn.index=auto`, the search starts from `knn.probes` and `knn.rerank`. While recall is too low, this
-    function first raises those two values and then switches to a more accurate index. A datastore that is too
-    small to benefit from an index gets `smallest_index`.
+    With `knn.index=auto`, recall is first measured at `knn.probes` and `knn.rerank`. While it is too low,
+    this function raises those two values, and then switches to a more accurate index. A datastore that is too
+    small to benefit from an approximate index gets `smallest_index`, a faiss factory string or EXACT.
 
     `held_out_keys` returns the queries on which recall is measured. `advance` updates a progress bar by a
     number of keys.
@@ -134,7 +134,7 @@ def _effort_and_recall(
 def open_search(store: Datastore, settings: KnnSettings, device: torch.device) -> Search:
     """Open a search over the datastore.
 
-    With `knn.index=auto`, the search uses at least the `probes` and `rerank` at which recall was measured.
+    With `knn.index=auto`, `probes` and `rerank` are never lower than they were when recall was measured.
     """
     if "index" not in store.manifest:
         raise UserError(f"The datastore in {store.folder} has not been indexed.")

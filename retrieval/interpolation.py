@@ -16,17 +16,17 @@ from retrieval.tuning import LEAST_PROBABILITY, ValidationTokens
 
 _PUBLISHED: dict[str, Any] = {"k": 16, "weight": 0.2, "temperature": 10.0}  # the paper's values
 _WEIGHTS = [0.0, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95]
-# A falloff is the exponent with which the kNN weight falls with distance. See `_row_weights`.
+# A falloff is the exponent with which the kNN weight falls with distance. See `_query_weights`.
 _FALLOFFS = [0.0, 0.5, 1.0, 2.0, 3.0]
-# Above this k, search takes a noticeable part of decoding time. Each doubling of k must then lower perplexity
-# by this fraction.
+# Above k = _CHEAP_K, search takes a noticeable part of decoding time. So tuning accepts each further doubling
+# of k only if it lowers perplexity by the fraction _MIN_GAIN.
 _CHEAP_K, _MIN_GAIN = 64, 0.002
 _TOKENS_PER_PASS = 1024
 
 
 @dataclass
 class InterpolationOptions:
-    # Any of these three that is null is tuned on validation data.
+    # k, weight and temperature are each tuned on validation data if they are null.
     k: int | None = None
     weight: float | None = None
     temperature: float | None = None
@@ -58,7 +58,7 @@ class Interpolation(Mixer):
         return self._weights(neighbours) * neighbour_probabilities(neighbours.distances, self.temperature)
 
     def _weights(self, neighbours: Neighbours) -> float | Tensor:
-        return _row_weights(self.weight, neighbours, self.distance, self.falloff)
+        return _query_weights(self.weight, neighbours, self.distance, self.falloff)
 
     def describe(self) -> str:
         weight = f"weight {self.weight:g}"
@@ -87,25 +87,26 @@ class Interpolation(Mixer):
         } | {name: [value] for name, value in self.fixed.items()}
         falloffs = _FALLOFFS if self.by_distance else [0.0]
         typical = float(f"{_typical_distance(distances[:, 0]):.2g}")
-        surfaces = _perplexities(validation, typical, falloffs, *grid.values())
+        perplexities = _perplexities(validation, typical, falloffs, *grid.values())
         doublings = (torch.tensor(grid["k"]) / _CHEAP_K).log2().clamp(min=0)
-        penalised = surfaces * (1 + _MIN_GAIN * doublings.double())[:, None, None]
-        best_falloff, *best = map(int, torch.unravel_index(penalised.argmin(), surfaces.shape))
+        penalised = perplexities * (1 + _MIN_GAIN * doublings.double())[:, None, None]
+        best_falloff, *best = map(int, torch.unravel_index(penalised.argmin(), perplexities.shape))
         chosen = {name: grid[name][index] for name, index in zip(grid, best, strict=True)}
         if falloffs[best_falloff]:
             chosen |= {"falloff": falloffs[best_falloff], "distance": typical}
         return {
             "chosen": _PUBLISHED | chosen,
-            "surface": {**grid, "perplexity": surfaces[best_falloff].tolist()},
+            "surface": {**grid, "perplexity": perplexities[best_falloff].tolist()},
         }
 
 
-def _row_weights(
+def _query_weights(
     weight: float | Tensor, neighbours: Neighbours, typical: float, falloff: float
 ) -> float | Tensor:
     """Return each query's kNN weight, which falls as the nearest neighbour's distance grows.
 
-    Its odds are the odds of `weight`, times (typical / nearest distance) ** falloff.
+    The odds weight / (1 - weight) are multiplied by (typical / nearest distance) ** falloff.
+    `typical` is the median distance to the nearest neighbour on validation data.
     """
     if not falloff:
         return weight
@@ -121,7 +122,7 @@ def _typical_distance(distances: Tensor) -> float:
 def _temperatures(distances: Tensor) -> list[float]:
     """Return a grid of temperatures around the typical gap between near and far neighbours.
 
-    That gap differs between models by a factor of a thousand.
+    A fixed grid would not work, because that gap differs between models by a factor of a thousand.
     """
     scale = _typical_distance(distances - distances[:, :1])
     return [float(f"{scale * 2.0**power:.2g}") for power in range(-7, 5)]
@@ -144,15 +145,15 @@ def _perplexities(
         neighbours, model = validation.neighbours[rows], validation.log_probabilities[rows, None].exp()
         is_target = neighbours.tokens == validation.targets[rows, None]
         gaps = neighbours.distances[:, :1] - neighbours.distances
-        row_weights = [
-            torch.as_tensor(_row_weights(base_weights, neighbours, typical, falloff))[:, None]
+        query_weights = [
+            torch.as_tensor(_query_weights(base_weights, neighbours, typical, falloff))[:, None]
             for falloff in falloffs
         ]
         for column, temperature in enumerate(temperatures):
             masses = (gaps / temperature).exp()
             knn = (masses * is_target).cumsum(dim=1)[:, ends] / masses.cumsum(dim=1)[:, ends]
             knn = torch.where(neighbours.distances[:, :1].isfinite(), knn, model)
-            for falloff_totals, weight in zip(totals, row_weights, strict=True):
+            for falloff_totals, weight in zip(totals, query_weights, strict=True):
                 likelihood = weight * knn[..., None] + (1 - weight) * model[..., None]
                 falloff_totals[:, column] += likelihood.clamp(min=LEAST_PROBABILITY).log().double().sum(dim=0)
     return (-totals / len(validation)).exp()

@@ -1,8 +1,8 @@
 """A search for dialogues that contain much of another dialogue, without comparing every pair.
 
-A phrase is a set of word 4-grams that occur in exactly the same dialogues. A stock phrase is so common that
-sharing it is no sign of copying. Queries are the dialogues to look up, and targets are the dialogues to
-search.
+Dialogues are compared by their word 4-grams. The 4-grams that occur in exactly the same dialogues are grouped
+into one "phrase". A stock phrase is so common that sharing it is no sign of copying. Queries are the
+dialogues to look up, and targets are the dialogues to search.
 """
 
 from collections.abc import Iterator
@@ -17,7 +17,8 @@ from datamodules.audit.grams import Integers, PhraseTable
 STOCK_DIALOGUES = 20
 STOCK_PERCENT = 1
 
-# Visiting every dialogue that has a phrase more common than this would make the search quadratic.
+# A phrase is common if more target dialogues than this contain it. Looking up every common phrase would make
+# the search quadratic.
 _COMMON_DIALOGUES = 200
 _PAIRS_PER_BATCH = 2_000_000
 _PAIRS_PER_RECOUNT = 100_000
@@ -26,13 +27,13 @@ Flags = NDArray[np.bool_]
 
 
 def distinctive_grams(
-    table: PhraseTable, rows: Integers, frequency: Integers, targets: int
+    table: PhraseTable, rows: Integers, frequency: Integers, target_count: int
 ) -> sparse.csr_array:
-    """Return a matrix (rows, phrases) of each phrase's number of 4-grams, without the stock phrases.
+    """Return a matrix (rows, phrases) of the number of 4-grams in each phrase that a row contains.
 
-    `frequency` is the number of target dialogues that contain each phrase.
+    Stock phrases are left out. `frequency` is the number of target dialogues that contain each phrase.
     """
-    stock = (frequency > STOCK_DIALOGUES) & (100 * frequency > STOCK_PERCENT * targets)
+    stock = (frequency > STOCK_DIALOGUES) & (100 * frequency > STOCK_PERCENT * target_count)
     phrases = table.has_phrase[rows]
     return _with_values(phrases, np.where(stock, 0, table.gram_counts)[phrases.indices])
 
@@ -40,24 +41,24 @@ def distinctive_grams(
 class CopySearch:
     """A comparison of some rows of a PhraseTable (the queries) with other rows (the targets).
 
-    A target is a copy of a query if it contains at least the share `threshold` of the query's 4-grams, not
+    A target is a copy of a query if it contains at least a fraction `threshold` of the query's 4-grams, not
     counting stock phrases. Results are indices into `queries` and `targets`.
     """
 
     def __init__(self, table: PhraseTable, queries: Integers, targets: Integers, threshold: float) -> None:
         self._targets = table.has_phrase[targets]
-        self._holders = self._targets.T.tocsr()  # (phrases, targets): the inverted index
-        self._frequency = np.diff(self._holders.indptr).astype(np.int64)
+        self._inverted_index = self._targets.T.tocsr()  # (phrases, targets)
+        self._frequency = np.diff(self._inverted_index.indptr).astype(np.int64)
         grams = distinctive_grams(table, queries, self._frequency, len(targets))
         sizes = grams.sum(axis=1)
         self.stock_only: Flags = sizes == 0  # the queries that have only stock phrases
         self._sizes = sizes.clip(min=1)
-        # The fewest shared 4-grams that make a copy. The division corrects floating-point rounding.
+        # The fewest shared 4-grams that make a copy. This is a ceiling that is safe from rounding errors.
         self._needed = np.floor(threshold * self._sizes).astype(np.int32)
         self._needed += self._needed / self._sizes < threshold
 
         # The most common phrases are deferred: they are counted only for the pairs that rarer phrases find.
-        deferred = self._commonest(grams)
+        deferred = self._entries_to_defer(grams)
         self._searched = _with_values(grams, grams.data * ~deferred)
         self._deferred = _with_values(grams, grams.data * deferred)
         self._deferred_sizes = self._deferred.sum(axis=1).astype(np.int32)
@@ -99,14 +100,14 @@ class CopySearch:
         """Yield batches of queries, with the number of searched 4-grams that each shares with each target."""
         starts = np.flatnonzero(np.diff(self.visits().cumsum() // _PAIRS_PER_BATCH, prepend=-1)).tolist()
         for start, stop in zip(starts, [*starts[1:], len(self._sizes)], strict=False):
-            shared = self._searched[start:stop] @ self._holders
+            shared = self._searched[start:stop] @ self._inverted_index
             if shared.nnz:
                 yield np.arange(start, stop), shared
 
-    def _commonest(self, grams: sparse.csr_array) -> Flags:
-        """Flag the entries that the search skips: each query's most common phrases.
+    def _entries_to_defer(self, grams: sparse.csr_array) -> Flags:
+        """Flag the entries of `grams` to defer: each query's most common phrases.
 
-        The skipped phrases make up at most half of the 4-grams that a copy needs, so the search still finds
+        The deferred phrases make up at most half of the 4-grams that a copy needs, so the search still finds
         every copy through the other half.
         """
         frequency = self._frequency[grams.indices]
@@ -129,10 +130,10 @@ class CopySearch:
 
 
 def _at_least(
-    shared: sparse.csr_array, rows: Integers, floors: Integers
+    shared: sparse.csr_array, rows: Integers, minimums: Integers
 ) -> tuple[Integers, Integers, Integers]:
-    """Return the query, target and count of each entry that reaches its row's floor, grouped by query."""
-    entries = np.flatnonzero(shared.data >= floors.repeat(np.diff(shared.indptr)))
+    """Return the query, target and count of each entry that reaches its row's minimum, grouped by query."""
+    entries = np.flatnonzero(shared.data >= minimums.repeat(np.diff(shared.indptr)))
     per_row = np.diff(np.searchsorted(entries, shared.indptr))
     return rows.repeat(per_row), shared.indices[entries], shared.data[entries]
 

@@ -1,4 +1,4 @@
-"""Reader for DailyDialog (Li et al. 2017): its split archives, the zip of them, or unpacked folders."""
+"""Reader for DailyDialog (Li et al. 2017), from a zip per split, a zip of those zips, or unpacked folders."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -40,8 +40,8 @@ def read(request: ReadRequest) -> Corpus:
     return complete_splits(splits, request.split_seed, str(request.root))
 
 
-def _read_file(text: Source, sources: Sequence[Source], ending: str) -> list[Dialogue]:
-    files = (sibling(text, sources, f"dialogues_{kind}{ending}") for kind in ("topic", "act", "emotion"))
+def _read_file(text: Source, sources: Sequence[Source], suffix: str) -> list[Dialogue]:
+    files = (sibling(text, sources, f"dialogues_{kind}{suffix}") for kind in ("topic", "act", "emotion"))
     return list(read_with_side_labels(text, "en", LabelFiles(*files)).values())
 
 

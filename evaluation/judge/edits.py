@@ -1,7 +1,8 @@
-"""Edits to a true reply, which make training data for the judge that scores a reply's coherence.
+"""Edits to a corpus's replies, which make training data for the judge model that scores coherence.
 
-Corruptions make the reply wrong, and changes of style keep it right. Each corruption receives the reply's
-`words`, and the words of a randomly chosen `other` reply, from which it may borrow.
+`garbled` corrupts a reply into a negative example. `shortened` and `casual` change only its style, so it
+stays a positive example. Each corruption receives the reply's `words`, and the words of a randomly chosen
+`other` reply, from which it may borrow.
 """
 
 from collections.abc import Callable
@@ -51,9 +52,9 @@ def _derailed(words: Words, other: Words, rng: Random) -> Words:
 
     The two parts are joined at a word that both replies contain, if there is one.
     """
-    joints = [(i, j) for i in range(1, len(words) - 2) for j in range(len(other) - 2) if words[i] == other[j]]
-    at_words = [(i, j) for i, j in joints if words[i].isalnum()]
-    i, j = rng.choice(at_words or [(len(words) // 2, len(other) // 2)])
+    cuts = [(i, j) for i in range(1, len(words) - 2) for j in range(len(other) - 2) if words[i] == other[j]]
+    word_cuts = [(i, j) for i, j in cuts if words[i].isalnum()]
+    i, j = rng.choice(word_cuts or [(len(words) // 2, len(other) // 2)])
     return [*words[:i], *other[j:]]
 
 

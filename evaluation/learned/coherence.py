@@ -1,4 +1,4 @@
-"""`coherence`: a trained judge's score for how well a reply continues its context, from 0 to 100."""
+"""`coherence`: how well a reply continues its context, from 0 to 100, as scored by a trained judge model."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,16 +30,17 @@ class Coherence(Metric):
         return replies[0].task in self.tasks
 
     def values(self, replies: Replies) -> list[float | None]:
-        """Score each reply against the utterances before it. A dialogue's opening gets no score."""
-        judge, answers = self.judge.to(best_device()), [row for row in replies if row.utterances]
-        contexts, texts = [row.utterances for row in answers], [row.prediction for row in answers]
-        scores = iter(judge.scores(contexts, texts) if answers else ())
+        """Score each reply against the utterances before it. A reply that opens its dialogue gets None."""
+        judge, with_context = self.judge.to(best_device()), [row for row in replies if row.utterances]
+        contexts, texts = [row.utterances for row in with_context], [row.prediction for row in with_context]
+        scores = iter(judge.scores(contexts, texts) if with_context else ())
         return [next(scores) if row.utterances else None for row in replies]
 
     def counts(self, replies: Replies) -> list[tuple[float, int]]:
-        """Return a (score, 1) pair for each reply, or (0, 0) for a dialogue's opening.
+        """Return a (score, 1) pair for each reply, or (0, 0) for a reply that opens its dialogue.
 
-        Overriding this method keeps openings from being treated as missing values. A difference between two
-        models is not significant if missing values could reverse it, and openings could reverse any.
+        This repeats `Metric.counts` on purpose: without an override, the unscored openings would count as
+        missing values. A difference between two models is not significant if missing values could reverse it,
+        so the openings would hide real differences.
         """
         return [(0, 0) if value is None else (value, 1) for value in self.values(replies)]

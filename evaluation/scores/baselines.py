@@ -1,4 +1,4 @@
-"""Untrained baselines, which put a model's scores in context. Add a new baseline to BASELINES."""
+"""Untrained baselines, which put a model's scores in context. To add a baseline, list it in BASELINES."""
 
 import random
 from collections import Counter
@@ -17,9 +17,9 @@ _TRAIN_BLOCK = 16_384
 _QUERY_BLOCK = 512
 _COMMON_TERMS = 128
 _LATEST_UTTERANCES = 50  # without a limit, the work would be quadratic in a dialogue's length
-# `constant_reply` tries this many responses, and scores each against a sample of this size.
-_CANDIDATES, _SAMPLE = 100_000, 2000
-_NO_CONTEXT = ""  # the term for an empty context, so that dialogue openings match each other
+# `constant_reply` scores each candidate response against a sample of the other responses.
+_MAX_CANDIDATES, _SAMPLE_SIZE = 100_000, 2000
+_NO_CONTEXT = ""  # the TF-IDF term of an empty context, so that dialogue openings match each other
 
 Labels = frozenset[tuple[str, int]]  # a response's known act, emotion and topic, as (kind, value) pairs
 
@@ -39,7 +39,7 @@ class Task(NamedTuple):
 class Baseline(NamedTuple):
     meaning: str  # a description for tables
     replies: Callable[[Task], list[str]]
-    reads_labels: bool = False  # whether it picks a training response, so that labels can narrow the choice
+    reads_labels: bool = False  # whether it can pick among the training responses with the reference's labels
 
 
 BASELINES = {
@@ -96,7 +96,7 @@ def labelled_replies(
 def copy_replies(
     train_contexts: Sequence[Sequence[str]], train_responses: Sequence[str], contexts: Sequence[Sequence[str]]
 ) -> list[str]:
-    """Return the response to each nearest training context, by TF-IDF over 1- and 2-grams."""
+    """For each context, return the response of the nearest training context, by TF-IDF of 1- and 2-grams."""
     if len(train_contexts) != len(train_responses):
         raise ValueError(f"{len(train_contexts)} contexts do not match {len(train_responses)} responses.")
     _require_responses(train_responses)
@@ -126,9 +126,9 @@ def constant_reply(train_responses: Sequence[str]) -> str:
     The result does not depend on the run's seed.
     """
     _require_responses(train_responses)
-    order = random.Random(0).sample(range(len(train_responses)), min(len(train_responses), _CANDIDATES))
+    order = random.Random(0).sample(range(len(train_responses)), min(len(train_responses), _MAX_CANDIDATES))
     responses = [_numbered_words(train_responses[row]) for row in order]
-    sample = responses[:_SAMPLE]
+    sample = responses[:_SAMPLE_SIZE]
     frequencies = Counter(word for response in sample for word in response)
     sample_words = sum(map(len, sample))
 
@@ -141,7 +141,7 @@ def constant_reply(train_responses: Sequence[str]) -> str:
 
 
 def _numbered_words(text: str) -> list[tuple[str, int]]:
-    """Number each occurrence of a word, so that set intersection counts clipped matches."""
+    """Number each word's occurrences, so that a repeated word matches only as often as both texts have it."""
     return [(word, number) for word, count in Counter(word_tokens(text)).items() for number in range(count)]
 
 

@@ -31,14 +31,14 @@ _MAX_LOG_PERPLEXITY = 88  # exp(88) still fits in float32
 
 
 def as_predictions(data: DialogueData, split: str, replies: Iterable[tuple[int, str]]) -> list[Prediction]:
-    """Convert (example number, reply) pairs in any order to predictions in the split's order."""
+    """Convert (row, reply) pairs in any order to predictions in the split's order."""
     pairs = sorted(replies)
     examples = data.divided.described(split, [row for row, _ in pairs])
     return [Prediction(**row, prediction=reply) for row, (_, reply) in zip(examples, pairs, strict=True)]
 
 
 def paired(batch: Batch, results: list[Any]) -> list[tuple[int, Any]]:
-    """Pair each result with its example's number. A filler, the dummy batch of an idle device, gives none."""
+    """Pair each result with its example's row. Return no pairs for the dummy batch of an idle device."""
     return [] if batch.filler else list(zip(batch.rows.tolist(), results, strict=True))
 
 
@@ -66,7 +66,7 @@ def subset_scores(
         dict(zip(numbers, examples, strict=True)),
         metrics,
         training,
-        # This waits for the slowest rank. The default synchronisation of torchmetrics would time out.
+        # `ranks.gather` waits for the slowest rank, where torchmetrics' default gather would time out.
         dist_sync_fn=lambda state, group: ranks.gather(state),
         sync_on_compute=False,
     )
@@ -78,13 +78,13 @@ def _compute_on_rank_zero(metric: SubsetScores) -> TaskScores:
     return ranks.on_first(metric.compute)
 
 
-def _audited(metric: Metric, data: DialogueData) -> Metric:
+def _with_judge_overlap(metric: Metric, data: DialogueData) -> Metric:
     """Return a copy of the metric that knows which validation dialogues its judge was trained on.
 
     A judge is a trained model that scores replies. Other metrics are returned unchanged.
     """
-    # Skip the check if the judge's training text is missing. Otherwise no example would count as novel, and a
-    # fit that monitors this metric could not resume.
+    # If the judge's training text is missing, `seen_by_judge` counts no example as novel, so a fit that
+    # monitors this metric could not resume. The check is skipped in that case.
     if metric.judge_data is None or not metric.judge_data[1].is_file():
         return metric
     audited = copy(metric)
@@ -95,18 +95,18 @@ def _audited(metric: Metric, data: DialogueData) -> Metric:
 
 
 def _log(module: LightningModule, figures: Mapping[str, float]) -> None:
-    """Log values that are equal on all processes. During fit, log them against the completed steps."""
+    """Log values that are equal on all processes. During fit, the logger's step is `global_step`."""
     step = {"step": float(module.global_step)} if module.trainer.state.fn == "fit" else {}
     module.log_dict({**figures, **step}, batch_size=1, sync_dist=True, reduce_fx="max")
 
 
 class ValidationScores(Callback):
-    """Logs perplexity and the reply scores of a fixed sample, on all examples and on each subset."""
+    """Logs perplexity and reply scores on fixed samples of the validation split and of each subset."""
 
     def __init__(self, responder: Callable[[], ConfiguredGenerator], metrics: Mapping[str, Metric]) -> None:
         self.responder = responder
         self.metrics = {name: metric for name, metric in metrics.items() if not metric.costly}
-        self._audited: dict[str, Metric] | None = None
+        self._metrics_with_overlap: dict[str, Metric] | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         run_first(trainer, self)  # validate before a weight-averaging callback restores the raw weights
@@ -135,11 +135,13 @@ class ValidationScores(Callback):
     def _reply_scores(self, trainer: Trainer, data: DialogueData) -> dict[str, float]:
         samples = data.validation_samples(data.evaluation_settings.validation_replies)
         replies = self._replies(trainer, data, np.unique(np.concatenate(list(samples.values()))))
-        if self._audited is None:
-            self._audited = {name: _audited(metric, data) for name, metric in self.metrics.items()}
+        if self._metrics_with_overlap is None:
+            self._metrics_with_overlap = {
+                name: _with_judge_overlap(metric, data) for name, metric in self.metrics.items()
+            }
         scores: dict[str, float] = {}
         for subset, rows in samples.items():
-            metric = subset_scores(data.divided, "valid", rows, self._audited)
+            metric = subset_scores(data.divided, "valid", rows, self._metrics_with_overlap)
             metric.update(replies)
             by_task = {task: subsets[subset] for task, subsets in _compute_on_rank_zero(metric).items()}
             for name in self.metrics:
@@ -161,7 +163,7 @@ class ValidationScores(Callback):
 
 
 class ValidationLoss(Callback):
-    """Logs the mean loss per validation token, for every training phase except the last."""
+    """Logs the mean loss per validation token. A multi-phase method uses it in every phase but the last."""
 
     def __init__(self, phase: str) -> None:
         self.key = validation_key(f"{phase}/loss")
@@ -204,7 +206,7 @@ class TestScores(Callback):
         return subset_scores(divided, loader.name, rows, self.metrics, TrainingText(divided.training_text()))
 
     def replies_in(self, outputs: Any, batch: Any) -> list[tuple[int, str]]:
-        """Return the (example number, reply) pairs of one test step."""
+        """Return the (row, reply) pairs of one test step."""
         return paired(batch, outputs["replies"])
 
     def on_test_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -2,7 +2,7 @@
 
 A key is the hidden state that predicts the token. A transform, such as a learned projection, may be applied
 to the keys before they are stored. Each process writes its keys to a temporary shard, and the shards are then
-merged. A row is an example's index in the training split.
+merged. `rows` are the indices of examples in the training split.
 """
 
 import shutil
@@ -30,8 +30,8 @@ class DatastoreWriter:
         self.folder, self.scratch, self.encoder = folder, folder / ".shards", encoder
         self.data, self.settings, self.languages = encoder.data, encoder.settings, encoder.languages
         self.examples = examples = self.data.examples["train"]
-        # For each example: whether its task is in `knn.tasks`, and whether it was added after training.
-        self.is_wanted = np.array([task in encoder.tasks for task in examples.tasks])[examples.task]
+        # Per example: whether its task is in `knn.tasks`, and whether `retort add` added it after training.
+        self.in_knn_tasks = np.array([task in encoder.tasks for task in examples.tasks])[examples.task]
         self.is_added = np.array([bool(dialogue.added) for dialogue in examples.dialogues])[examples.dialogue]
 
     def store(self) -> None:
@@ -39,7 +39,7 @@ class DatastoreWriter:
 
         A smaller limit selects a subset of the dialogues that a larger limit selects.
         """
-        dialogues, allowed = self.examples.dialogue, self.is_wanted & ~self.is_added
+        dialogues, allowed = self.examples.dialogue, self.in_knn_tasks & ~self.is_added
         chosen = np.random.default_rng(self.data.seed).permutation(np.unique(dialogues[allowed]))
         by_language = self._by_language(allowed & np.isin(dialogues, chosen[: self.settings.dialogues]))
         self._prepare_disk(by_language, append=False)
@@ -65,12 +65,12 @@ class DatastoreWriter:
         manifests = [self.folder / name / "manifest.json" for name in self.languages]
         if not ranks.on_first(lambda: all(map(Path.is_file, manifests))):
             self.store()  # the run was killed while a datastore was being replaced
-        last = ranks.on_first(
+        last_stored_dialogue = ranks.on_first(
             lambda: {name: Datastore(self.folder / name).origins[:, 1].max() for name in self.languages}
         )
-        last_of_task = np.array([last.get(task.response, 0) for task in self.examples.tasks])
+        last_of_task = np.array([last_stored_dialogue.get(task.response, 0) for task in self.examples.tasks])
         is_new = self.examples.dialogue > last_of_task[self.examples.task]
-        by_language = self._by_language(self.is_wanted & self.is_added & is_new)
+        by_language = self._by_language(self.in_knn_tasks & self.is_added & is_new)
         self._prepare_disk(by_language, append=True)
         for language, rows in by_language.items():
             shard, transform = self._shard(language), ranks.on_first(partial(self._transform_of, language))
@@ -81,7 +81,7 @@ class DatastoreWriter:
     def _transform_of(self, language: str) -> Transform | None:
         """Verify a datastore and return its transform.
 
-        The datastore is not kept open, so it can be replaced.
+        The datastore is not kept open, because the merge will replace its files.
         """
         store = Datastore(self.folder / language, self.encoder.provenance)
         store.verify()
@@ -114,10 +114,10 @@ class DatastoreWriter:
             ]
             width = self._key_width()
             per_entry = sum(entry_bytes(width, self.settings.key_dtype))
-            # An index stores an id and a code for each key. The code size is an estimate, since it depends on
-            # the kind of index.
+            # A faiss index stores an 8-byte id and a quantized copy of each key. The size of that copy is an
+            # estimate, since it depends on the kind of index.
             index_bytes = 0 if self.settings.index == EXACT else sum(sizes) * (8 + width // 4)
-            # Joining shards copies them, unless there is only one.
+            # Merging needs room for a second copy of the shards, unless there is only one shard.
             copied_bytes = max(counts.values(), default=0) * per_entry if append or ranks.count() > 1 else 0
             needed = sum(sizes) * per_entry + max(index_bytes, copied_bytes)
             if needed > (free := shutil.disk_usage(self.scratch).free):
@@ -138,27 +138,27 @@ class DatastoreWriter:
 
     def _origins(self, batch: Batch) -> np.ndarray:
         """Return each response token's task, dialogue, turn and position, as (tokens, 4)."""
-        row, position = batch.forward.target.mask.cpu().numpy().nonzero()
+        batch_row, position = batch.forward.target.mask.cpu().numpy().nonzero()
         columns = (self.examples.task, self.examples.dialogue, self.examples.turn)
-        return np.stack([*(column[batch.rows[row]] for column in columns), position], axis=1)
+        return np.stack([*(column[batch.rows[batch_row]] for column in columns), position], axis=1)
 
     def _fit_and_write(self, rows: np.ndarray, shard: ShardWriter) -> Transform:
         """Fit the transform on these examples, and write their keys without running the model again."""
-        held, loader = list[DatastoreEntries](), self.data.batches("train", rows)
+        local_entries, loader = list[DatastoreEntries](), self.data.batches("train", rows)
         for batch, states in self.encoder.share_of(loader, "Storing keys"):
-            plain = stored_keys(states.keys, self.settings.key_dtype)
-            held.append(
-                DatastoreEntries(batch.number, plain, states.tokens.cpu().numpy(), self._origins(batch))
+            raw_keys = stored_keys(states.keys, self.settings.key_dtype)
+            local_entries.append(
+                DatastoreEntries(batch.number, raw_keys, states.tokens.cpu().numpy(), self._origins(batch))
             )
-        gathered = [entries for share in ranks.gather_on_first(held) for entries in share]
+        gathered = [entries for share in ranks.gather_on_first(local_entries) for entries in share]
         gathered.sort(key=lambda entries: entries.batch_number)
         transform = ranks.on_first(
             lambda: fit_transform(gathered, self.data, self.settings, self.encoder.device)
         )
-        for number, keys, tokens, origins in held:
-            # Merging sorts the batches by `place`. A negative value puts these batches before the others.
-            place = number - len(loader.batches)
-            shard.add(place, transform(torch.from_numpy(keys)), torch.from_numpy(tokens), origins)
+        for number, keys, tokens, origins in local_entries:
+            # Merging sorts the batches by `sort_key`. A negative value puts these batches before the others.
+            sort_key = number - len(loader.batches)
+            shard.add(sort_key, transform(torch.from_numpy(keys)), torch.from_numpy(tokens), origins)
         return transform
 
     def _write(self, rows: np.ndarray, shard: ShardWriter, transform: Transform | None) -> None:

@@ -1,7 +1,7 @@
 """kNN-Chat (Liu et al., 2023) as a LightningModule, for use with your own Trainer.
 
 kNN-Chat retrieves similar hidden states from a datastore of the training responses. A mixer then combines
-their next tokens with the model's distribution.
+the tokens that followed those states with the model's next-token distribution.
 """
 
 import os
@@ -37,9 +37,9 @@ class KnnChat(LightningModule):
 
     Args:
         method: The trained LightningModule. It must have the weights that the datastores were built with.
-        folder: The folder that `BuildIndex` wrote. It is never modified.
-        settings: The `knn` settings that `BuildIndex` was given. Only the settings for mixing, tuning and
-            searching may differ.
+        folder: The folder of datastores that the `BuildIndex` callback wrote. KnnChat only reads it.
+        settings: The `knn` settings that `BuildIndex` was given. You may change only those for mixing,
+            tuning and searching.
         mixer: A mixer to use instead of the default mixer of `knn=tuned`. Set k, weight and temperature on
             the mixer, and not in `settings`. Each language gets a copy.
 
@@ -86,7 +86,7 @@ class KnnChat(LightningModule):
         return as_predictions(loader.data, loader.name, paired(batch, self.responder.reply(batch)))
 
     def teardown(self, stage: str) -> None:
-        vars(self).pop("responder", None)  # frees the index that it holds
+        vars(self).pop("responder", None)  # frees the responder's search index
 
     def _require_matching_datastores(self, encoder: KeyEncoder) -> None:
         for language in encoder.languages:
@@ -101,8 +101,8 @@ class KnnChat(LightningModule):
                 )
 
     def _open_datastores(self, loader: Any) -> None:
-        plain = self.method.responder()
-        encoder = KeyEncoder.under_trainer(self.trainer, plain.generator, loader.data, self.settings)
+        without_knn = self.method.responder()
+        encoder = KeyEncoder.under_trainer(self.trainer, without_knn.generator, loader.data, self.settings)
         self._require_matching_datastores(encoder)
         if self.mixer.needs_tuning and encoder.provenance != self._tuned_for:
             with torch.inference_mode(False):  # a mixer may learn by gradient descent
@@ -112,6 +112,6 @@ class KnnChat(LightningModule):
         for language, tuning in self.tuning.items():
             mixers[language].load(tuning)
         knn = KnnGenerator.over_stores(
-            plain.generator, self.folder, encoder.provenance, self.settings, mixers
+            without_knn.generator, self.folder, encoder.provenance, self.settings, mixers
         )
-        self.responder = ConfiguredGenerator(knn, plain.tokenizer, plain.decode, plain.seed)
+        self.responder = ConfiguredGenerator(knn, without_knn.tokenizer, without_knn.decode, without_knn.seed)

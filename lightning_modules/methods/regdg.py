@@ -2,7 +2,7 @@
 
 The future is the utterances after the response.
 
-This is Retort's interpretation of a short description. It was not checked against the authors' code.
+This implementation follows a short description of the method, and was not checked against the authors' code.
 """
 
 import copy
@@ -26,7 +26,7 @@ from retort_core.errors import require
 @dataclass
 class RegdgOptions:
     imitation_weight: float = 2.0
-    # A state whose mean squared difference from the teacher's is below this adds no loss.
+    # A decoder state adds no loss if its mean squared error against the teacher's state is below this.
     least_difference: float = 0.01
 
     def __post_init__(self) -> None:
@@ -35,13 +35,13 @@ class RegdgOptions:
 
 
 def with_future(batch: Batch) -> Direction:
-    """Append the future to each context. The context's language tag separates the two parts."""
+    """Append the future to each context. Any language tag that ends the context acts as a separator."""
     assert batch.future is not None
     ids, mask = (
         torch.cat([getattr(padded, name) for padded in (batch.forward.source, batch.future)], dim=1)
         for name in ("ids", "mask")
     )
-    order = (~mask).to(torch.uint8).argsort(dim=1, stable=True)
+    order = (~mask).to(torch.uint8).argsort(dim=1, stable=True)  # moves the padding to the end
     return replace(batch.forward, source=Padded(ids.gather(1, order), mask.gather(1, order)))
 
 

@@ -18,14 +18,16 @@ _ISO = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d:\d\
 # 202403010900 is a date, not a Unix time.
 _DIGITS_OF_A_DATE = re.compile(r"(19|20)\d\d[01]\d[0-3]\d(\d\d){2,3}")
 _DAY_AND_MONTH = re.compile(r"(?<![\d:./-])(\d\d?)([./-])(\d\d?)\2(?:\d{4}|\d\d)(?!\d)")
-_BEFORE_OFFSET = re.compile(r"\b(?:GMT|UTC)(?=[+-]\d)")  # dateutil would read GMT+2 as two hours behind UTC
+# The GMT in GMT+2 is removed before parsing, because dateutil would read GMT+2 as two hours behind UTC.
+_GMT_PREFIX = re.compile(r"\b(?:GMT|UTC)(?=[+-]\d)")
 # A timestamp that lacks a year, such as "09:00" or "29 Feb 09:00", gets the year 4 AD. No real chat is that
 # old, and 4 is a leap year, so 29 February is valid.
 _NO_DATE = datetime(4, 1, 1)
 _UNDATED_BEFORE = -6e10  # the Unix time of about 68 AD; any earlier time must have taken `_NO_DATE`'s year
-_FIRST_UNIX, _LAST_UNIX = 1e8, 1e10  # 1973 to 2286 in seconds, so a number's size shows its unit
-_LONG_SILENCE = 6 * 3_600
-_KEEP_ORDER = "Or set data.time_column=none to keep the file's order."
+# Plausible Unix times: 1973 to 2286. A number is read in the unit (s, ms, us or ns) that fits this range.
+_FIRST_UNIX, _LAST_UNIX = 1e8, 1e10
+_LONG_SILENCE = 6 * 3_600  # in seconds
+_KEEP_ORDER_HINT = "Or set data.time_column=none to keep the file's order."
 
 
 @dataclass
@@ -38,8 +40,8 @@ class TimeOrder:
     def apply(self, conversations: Iterable[Conversation], needs_responses: bool) -> Iterator[Conversation]:
         """Yield the conversations, sorted by time and divided at pauses.
 
-        All conversations from the first timed one on are held back until the end of the file, because the
-        date format and the direction of time are inferred from the whole file.
+        Once a conversation has timestamps, nothing more is yielded until the end of the file. The whole file
+        is needed to infer the date format, and whether the newest message comes first.
         """
         waiting, untimed = list[Conversation](), 0
         for conversation in conversations:
@@ -54,9 +56,9 @@ class TimeOrder:
                 f"{self.source} has a time. Set data.time_column to the field with the times."
             )
         day_first, ambiguous = self._day_first(waiting)
-        is_alone = len(waiting) + untimed == 1 and needs_responses
-        arranged = list(self._arranged(waiting, day_first, is_alone))
-        if ambiguous and arranged != list(self._arranged(waiting, not day_first, is_alone)):
+        is_one_chat = len(waiting) + untimed == 1 and needs_responses
+        arranged = list(self._arranged(waiting, day_first, is_one_chat))
+        if ambiguous and arranged != list(self._arranged(waiting, not day_first, is_one_chat)):
             raise self.source.error(
                 ambiguous.line,
                 f"the date {shown(ambiguous.place.time)} is ambiguous. No other date shows whether the day "
@@ -72,6 +74,7 @@ class TimeOrder:
         """
         if self.options.day_first is not None:
             return self.options.day_first, None
+        # The first message of each kind: day first (True), month first (False) or ambiguous (None).
         first_with: dict[bool | None, Message] = {}
         for message in (message for conversation in conversations for message in conversation.messages):
             if isinstance(time := message.place.time, str) and (date := _DAY_AND_MONTH.search(time)):
@@ -84,12 +87,14 @@ class TimeOrder:
             month = month.removeprefix(f"{self.source}, ")
             raise UserError(
                 f"{day} has the day first, and {month} has the month first. Write all dates in one format. "
-                f"{_KEEP_ORDER}"
+                f"{_KEEP_ORDER_HINT}"
             )
         return True in first_with, None if first_with else ambiguous
 
-    def _arranged(self, chats: list[Conversation], day_first: bool, is_alone: bool) -> Iterator[Conversation]:
-        """Sort and divide the chats. `is_alone` is true if the whole corpus file is a single chat."""
+    def _arranged(
+        self, chats: list[Conversation], day_first: bool, is_one_chat: bool
+    ) -> Iterator[Conversation]:
+        """Sort and divide the chats. `is_one_chat` is true if the file is a corpus with only one chat."""
         timed = [[self._seconds(message, day_first) for message in _timed_messages(chat)] for chat in chats]
         steps = (step for chat in zip(chats, timed, strict=True) for step in self._consecutive_times(*chat))
         newest_first = sum((later < earlier) - (later > earlier) for earlier, later in steps) > 0
@@ -103,7 +108,7 @@ class TimeOrder:
                 fault = f"data.pause needs dates or Unix times, not {shown(messages[0].place.time)}."
                 raise self.source.error(messages[0].line, fault)
             silences = [later - earlier for earlier, later in pairwise(seconds)]
-            if not pause and is_alone and not chat.has_id and max(silences, default=0) >= _LONG_SILENCE:
+            if not pause and is_one_chat and not chat.has_id and max(silences, default=0) >= _LONG_SILENCE:
                 advice = "Set data.pause to the silence that starts a new dialogue, as in data.pause=6h."
                 raise UserError(f"{self.source} is one long chat. {advice}")
             starts = [index for index, silence in enumerate(silences, 1) if pause and silence >= pause]
@@ -144,7 +149,7 @@ class TimeOrder:
             # A time without a date is not safe to sort by, because the chat may have passed midnight.
             if must_move and (time is None or (time < _UNDATED_BEFORE and not user_chose_column)):
                 fault = "the times are not in the file's order, and this message has no full date."
-                raise self.source.error(message.line, f"{fault} Add the date. {_KEEP_ORDER}")
+                raise self.source.error(message.line, f"{fault} Add the date. {_KEEP_ORDER_HINT}")
             seconds.append((seconds[-1] if seconds else known[0]) if time is None else time)
         direction = -1 if newest_first and None not in times else 1
         order = sorted(range(len(messages))[::direction], key=seconds.__getitem__)
@@ -156,7 +161,7 @@ class TimeOrder:
             raise self.source.error(
                 next(filter(self._zone, messages)).line,
                 f"the order of this dialogue depends on the time zone {names}, but a zone's name is "
-                f"ambiguous. Write the offset, as in 09:00-05:00. {_KEEP_ORDER}",
+                f"ambiguous. Write the offset, as in 09:00-05:00. {_KEEP_ORDER_HINT}",
             )
         return [messages[index] for index in order], sorted(seconds)
 
@@ -177,14 +182,15 @@ class TimeOrder:
             if _ISO.fullmatch(text):
                 moment = parser.isoparse(text)
             else:
-                # dateutil would swap the day and month of 2024/03/04, and take zone names from the machine.
+                # `dayfirst` must be off for 2024/03/04, or dateutil would read it as 3 April. Without
+                # `tzinfos`, the meaning of a zone name would depend on the machine's time zone.
                 swap = day_first and bool(_DAY_AND_MONTH.search(text))
-                plain = _BEFORE_OFFSET.sub("", text[:100])
+                plain = _GMT_PREFIX.sub("", text[:100])
                 moment = parser.parse(plain, default=_NO_DATE, dayfirst=swap, tzinfos=offset_of)
             return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
         except (ValueError, ArithmeticError) as error:
             fault = f"{shown(text)} is not a time that Retort can read. Write it like 2024-03-01 09:00."
-            raise self.source.error(message.line, f"{fault} {_KEEP_ORDER}") from error
+            raise self.source.error(message.line, f"{fault} {_KEEP_ORDER_HINT}") from error
 
 
 def _timed_messages(chat: Conversation) -> list[Message]:
