@@ -22,7 +22,7 @@ from retrieval.settings import ExemplarSettings, KnnSettings
 # The settings that a device preset, such as `trainer=ddp`, sets. They describe the machine. The other
 # `trainer.*` settings describe the experiment.
 DEVICE_KEYS = tuple(f"trainer.{key}" for key in ("accelerator", "devices", "num_nodes", "strategy"))
-# These settings control where and how a run works, not its results. A run caches the result of each stage
+# These settings, such as devices and logging, do not affect results. A run caches the output of each stage
 # (such as fit or test), and changing one of these settings reruns no stage.
 NO_EFFECT = (
     *DEVICE_KEYS,
@@ -58,7 +58,7 @@ class TrainerSettings:
     val_examples: int | None = None  # the most examples per task for validation perplexity; null means all
     val_replies: int = 100  # the most replies per task that validation generates and scores; 0 means none
     monitor: str = "perplexity"  # the validation score that picks the best checkpoint
-    # The validation dialogues for that score. `novel` ones neither copy nor paraphrase training data.
+    # The validation subset that `monitor` scores. `novel` dialogues do not copy or paraphrase training data.
     monitor_subset: str = "novel"
     # The number of validations without improvement before early stopping. If null, training never stops
     # early.
@@ -112,7 +112,7 @@ class TrainerSettings:
         require(has_replies, "trainer.val_replies", 0, f"above 0 to monitor {self.monitor}")
 
     def steps(self, per_epoch: int) -> int:
-        """Return the number of training steps, which is the lower of the two limits on steps and epochs."""
+        """Return the number of training steps until `max_steps` or `max_epochs`, whichever comes first."""
         return min(
             limit
             for limit in (self.max_steps, self.max_epochs and self.max_epochs * per_epoch)

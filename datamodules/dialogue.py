@@ -40,13 +40,13 @@ class Dialogue:
             utterance that follows another utterance or the grounding may be used.
         roles: Who said each utterance: `user`, `assistant`, `tool`, `system`, or a speaker's name. None
             means that two speakers alternate.
-        grounding: Text that the model reads first, such as a persona or a document. The leak audit ignores
-            it. Give one text, or a dict with a text for each language.
+        grounding: Text that the model reads first, such as a persona or a document. Give one text, or a
+            dict with a text for each language. The check for train-test overlap ignores the grounding.
         added: True if the dialogue was added to the kNN datastore after training, by `retort add`.
-        turns: The rule for choosing responses, in place of `data.turns`. It is set when a run is tested on
-            another corpus.
+        turns: Overrides `data.turns`, the rule for which utterances are responses. When a run is tested on
+            another corpus, Retort sets it so that the training and validation dialogues keep their rule.
         group: A key that related dialogues share, such as the id of the conversation that they came from.
-            Retort keeps a group in one split, and the bootstrap resamples it as one unit.
+            Retort keeps a group in one split, and bootstrap tests resample it as one unit.
     """
 
     utterances: dict[str, tuple[str, ...]]
@@ -77,10 +77,10 @@ class Dialogue:
         utterances = self.utterances[language]
         return utterances if self.grounding is None else (self.text(language, 0), *utterances)
 
-    def text(self, language: str, place: int) -> str:
-        """Return `texts(language)[place]` without building the tuple."""
-        if self.grounding is None or place:
-            return self.utterances[language][place - self.grounded]
+    def text(self, language: str, index: int) -> str:
+        """Return `texts(language)[index]` without building the tuple."""
+        if self.grounding is None or index:
+            return self.utterances[language][index - self.grounded]
         return self.grounding if isinstance(self.grounding, str) else self.grounding[language]
 
 
@@ -115,7 +115,8 @@ class Corpus:
         references: Extra reference replies, by task and then by test example id.
         earlier: The training dialogues of ancestor runs, which are the runs that this model's weights came
             from.
-        lost_hash: The hash of an ancestor run's training data, if that data is missing. Retort sets it.
+        lost_hash: The recorded hash of an ancestor run's training data, if Retort cannot find that data.
+            Readers leave it unset.
     """
 
     splits: dict[str, list[Dialogue]]

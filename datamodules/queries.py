@@ -23,14 +23,15 @@ class Query:
         context: The utterances so far, oldest first.
         grounding: Text that the model reads before the context, such as a persona or a document.
         labels: The reply's known labels by kind, as indices into `datamodules.dialogue.LABELS`.
-        number: The seed for sampling, so that samples do not depend on the batch or the device.
+        number: The query's number, such as its example's index. It seeds sampling, so that samples do not
+            depend on the batch or the device.
         id: `<dialogue>:<turn>` for an example of a split, and None in a chat.
         explain: Whether to return details of how the reply was chosen, which are costly to compute.
-        roles: Who said the context's utterances: `user`, `assistant`, `tool` or `system`. The roles are
-            aligned with the end of the context, so they stay valid if turns are added or removed at its
-            start. The user and the assistant alternate in any earlier turns, or in all turns if this is None.
+        roles: Who said the context's utterances: `user`, `assistant`, `tool` or `system`. The last role
+            belongs to the last utterance, so turns may be added or removed at the context's start. Turns that
+            have no role here (all of them, if this is None) alternate between the user and the assistant.
         decoding: The `decode` settings that differ from the run's, such as those that a reranker asks for.
-            Queries that are answered in one batch have the same settings.
+            All the queries in one batch have the same `decoding`.
         listener: A function that receives each token of the reply as it is decoded, and returns whether to
             continue. `retort serve` gives every query one if the system's `streams_tokens` is true.
     """
@@ -56,7 +57,7 @@ class Query:
 
     @property
     def utterances(self) -> list[str]:
-        """The context without messages of the role `system`. It is empty if the reply opens the dialogue."""
+        """The context's texts, except those with the role `system`. A dialogue's opening reply has none."""
         return [message["content"] for message in self.messages if message["role"] != "system"]
 
 
@@ -65,7 +66,7 @@ def queries_of(examples: Examples, rows: Iterable[int], label_kinds: Collection[
     queries = []
     for row in rows:
         dialogue, past, labels = examples.dialogue_of(row), examples.past(row), examples.labels(row)
-        # A context is never empty. If the response opens the dialogue, the grounding is its context.
+        # `past` starts with the grounding, if any. Split it off, unless that would leave the context empty.
         start = int(dialogue.grounded and len(past) > 1)
         roles = examples.roles(row)[start:]
         queries.append(
@@ -100,7 +101,7 @@ def dialogue_of(query: Query, task: Task, response: str = "") -> Dialogue:
     """Return a dialogue of the query's context and the response. Every utterance gets the query's labels."""
     text, grounding = (*query.context, response), query.grounding or None
     roles = (*all_roles(query.roles, len(query.context)), "assistant") if query.roles else None
-    # If the response opens the dialogue, `queries_of` made the grounding its context. Undo that.
+    # If only the grounding precedes the response, `queries_of` put it in the context. Move it back.
     if grounding is None and roles == ("system", "assistant"):
         text, grounding, roles = text[1:], text[0], None
     topic, *turn_labels = map(query.labels.get, LABELS)

@@ -16,15 +16,15 @@ _MARGIN = 10
 
 class TrainingText:
     def __init__(self, by_language: Mapping[str, Collection[str]]) -> None:
-        """Take the training responses of each language, or the contexts if a language has no responses."""
+        """`by_language` has each language's training responses, or context utterances if it has none."""
         self.by_language = by_language
-        self._spellings: dict[str, set[str]] = {}
+        self._normalised_texts: dict[str, set[str]] = {}
 
     def has(self, reply: str, language: str) -> bool:
         """Return whether the reply occurs in this language's training text, ignoring spacing and case."""
-        if language not in self._spellings:
-            self._spellings[language] = set(map(spelling, self.by_language[language]))
-        return spelling(reply) in self._spellings[language]
+        if language not in self._normalised_texts:
+            self._normalised_texts[language] = set(map(spelling, self.by_language[language]))
+        return spelling(reply) in self._normalised_texts[language]
 
     def in_another_language(self, replies: Sequence[str], language: str) -> np.ndarray:
         """Return whether each reply is in another of the training text's languages.
@@ -51,5 +51,5 @@ class TrainingText:
 
 
 def _words(text: str) -> str:
-    """Return the words without numbers, which would identify a language if only its text had digits."""
+    """Return the words without numbers, which would be a false cue if only one language's text had any."""
     return " ".join(token for token in letter_tokens(text) if not token.isdigit())

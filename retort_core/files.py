@@ -17,8 +17,8 @@ from retort_core.errors import UserError
 from retort_core.json_values import is_too_deep
 from retort_core.names import file_name
 
-_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".onnx")
-_LARGE_BYTES = 1 << 24
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".onnx")
+_LARGE_BYTES = 1 << 24  # the hashes of larger files are cached
 
 
 def cache_folder() -> Path:
@@ -71,8 +71,8 @@ def filling(folder: Path) -> Iterator[Path]:
         staged.mkdir(parents=True)
         with _as_os_errors():
             yield staged
-        # safetensors makes files readable only by their owner. Give them the usual permissions instead, which
-        # the umask has already given to the temporary folder.
+        # safetensors makes files readable only by their owner. Give them the default permissions instead,
+        # by copying the read and write bits of the temporary folder, which follow the umask.
         for file in filter(Path.is_file, staged.rglob("*")):
             with suppress(PermissionError):  # some file systems have no modes
                 file.chmod(staged.stat().st_mode & 0o666)
@@ -173,5 +173,5 @@ def content_hash(path: Path) -> str | None:
 def weights_hash(path: Path) -> str | None:
     """Return a short hash of a weights file or of a folder's weights files, or None if there are none."""
     candidates = sorted([path, *path.glob("*"), *path.glob("*/*")])
-    files = [file for file in candidates if file.suffix in _WEIGHTS and file.is_file()]
+    files = [file for file in candidates if file.suffix in _WEIGHT_SUFFIXES and file.is_file()]
     return hashlib.sha256("".join(map(file_hash, files)).encode()).hexdigest()[:12] if files else None

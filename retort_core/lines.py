@@ -17,13 +17,14 @@ from retort_core.errors import UserError
 
 MAX_LINE_CHARACTERS = 1_000_000
 MAX_UNPACKED_BYTES = 2 << 30
-# Text compresses about fourfold. The ratio detects a zip bomb long before the size limit does.
+# Text compresses about fourfold. This limit on the ratio stops a zip bomb long before the size limit does.
 MAX_PACKING_RATIO = 200
-ANY_RATIO_BYTES = 16 << 20  # up to this unpacked size, any compression ratio is accepted
+RATIO_EXEMPT_BYTES = 16 << 20  # up to this unpacked size, any compression ratio is accepted
 
 _BLOCK = 1 << 16
 _BOM = "\ufeff"
-# Valid text has no lone surrogate, so one can mark undecodable bytes until their line number is known.
+# Undecodable bytes become a lone surrogate, which valid text never has. The error is raised later, once the
+# line number is known.
 _BAD_BYTES, _MARK_BAD_BYTES = "\udfff", "retort.mark"
 codecs.register_error(_MARK_BAD_BYTES, lambda error: (_BAD_BYTES, cast(UnicodeDecodeError, error).end))
 
@@ -54,14 +55,14 @@ def decode_lines(
     longest: int = MAX_LINE_CHARACTERS,
     keeps_nul: bool = False,
 ) -> Iterator[str]:
-    """Yield the lines of an open file or archive member, and close the stream. Messages call it `name`.
+    """Yield the lines of an open file or archive member, and close it. `name` is for error messages.
 
     The file may be gzipped. Its encoding comes from a byte-order mark, or else from `encoding`, or else is
     UTF-8. Only LF, CRLF and CR end a line.
 
     A line of more than `longest` characters is an error. So is a NUL character, unless `keeps_nul` is set and
-    there are fewer NULs than lines. More would mean UTF-16 without a byte-order mark, which has a NUL in
-    every line end.
+    there are fewer NULs than lines. A NUL for every line suggests UTF-16 without a byte-order mark, where
+    each line end contains one.
     """
     codec = codecs.lookup(encoding or "utf-8")
     try:
@@ -78,7 +79,7 @@ def decode_lines(
 def check_unpacked_size(name: str, unpacked: int, packed: int | None) -> None:
     if unpacked > MAX_UNPACKED_BYTES:
         raise UserError(f"{name} unpacks to more than the limit of {MAX_UNPACKED_BYTES >> 20:,} MiB.")
-    if packed is not None and unpacked > max(ANY_RATIO_BYTES, MAX_PACKING_RATIO * packed):
+    if packed is not None and unpacked > max(RATIO_EXEMPT_BYTES, MAX_PACKING_RATIO * packed):
         raise UserError(
             f"{name} unpacks to more than the limit of {MAX_PACKING_RATIO} times its packed size. If you "
             "trust the file, unpack it and use the plain text."
@@ -90,12 +91,12 @@ def _blocks(stream: IO[bytes], name: str) -> Iterator[bytes]:
         if not stored.peek(2).startswith(b"\x1f\x8b"):
             yield from iter(lambda: stored.read(_BLOCK), b"")
             return
-        # Decompress ahead of the reader, to detect a zip bomb before seconds are spent on its first lines.
+        # Decompress ahead of the caller, to detect a zip bomb before seconds are spent parsing its lines.
         content, ahead = gzip.GzipFile(fileobj=stored), deque[bytes]()
         while block := content.read(_BLOCK):
             check_unpacked_size(name, content.tell(), stored.tell() if stored.seekable() else None)
             ahead.append(block)
-            if len(ahead) * _BLOCK > 2 * ANY_RATIO_BYTES:
+            if len(ahead) * _BLOCK > 2 * RATIO_EXEMPT_BYTES:
                 yield ahead.popleft()
         yield from ahead
 

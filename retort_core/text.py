@@ -15,10 +15,10 @@ _LETTER = rf"[[\p{{L}}\p{{N}}]--{_UNSPACED}]"
 _WORD = rf"{_UNSPACED}\p{{M}}*|{_LETTER}[{_LETTER}\p{{M}}\u200c\u200d]*"
 _EMOJI = r"(?=[\p{Extended_Pictographic}\p{Regional_Indicator}])\X"
 _WORDS = regex.compile(f"{_WORD}|{_EMOJI}", regex.V1)
-_WORDS_AND_MARKS = regex.compile(rf"{_WORD}|{_EMOJI}|[^\s\x1c-\x1f]", regex.V1)
+_WORDS_AND_SYMBOLS = regex.compile(rf"{_WORD}|{_EMOJI}|[^\s\x1c-\x1f]", regex.V1)
 # Equivalents for ASCII text, which are several times as fast.
-_ASCII_WORDS_AND_MARKS = re.compile(r"[a-z0-9]+|\S")
-_ASCII_MARKS_AS_SPACES = bytes(code if chr(code).isalnum() else ord(" ") for code in range(256))
+_ASCII_WORDS_AND_SYMBOLS = re.compile(r"[a-z0-9]+|\S")
+_ASCII_SYMBOLS_AS_SPACES = bytes(code if chr(code).isalnum() else ord(" ") for code in range(256))
 CONTRACTED_ENDINGS = ("s", "t", "m", "d", "ll", "re", "ve", "clock", "am")
 NEEDLESS_SPACES = (*(f" {mark}" for mark in ".,!?;:%)"), "( ", "$ ")
 SPACED_APOSTROPHE = re.compile(rf"(?i)(?<=\w) ?['’] ?(?=(?:{'|'.join(CONTRACTED_ENDINGS)})\b)")
@@ -45,12 +45,12 @@ def word_tokens(text: str) -> list[str]:
     """Split text into lower-cased words, and a token for each other visible character.
 
     A word is a run of letters, digits and combining marks. In a script that is written without spaces, each
-    letter with its marks is a token. An unknown-word token, such as `_UNK` or `[UNK]`, becomes the single
-    token `UNKNOWN_WORD`.
+    letter is a token, with its combining marks. An unknown-word token, such as `_UNK` or `[UNK]`, becomes
+    the single token `UNKNOWN_WORD`.
     """
     text = _fold(text)
-    find_tokens = (_ASCII_WORDS_AND_MARKS if text.isascii() else _WORDS_AND_MARKS).findall
-    if "unk" not in text:  # much quicker than the pattern
+    find_tokens = (_ASCII_WORDS_AND_SYMBOLS if text.isascii() else _WORDS_AND_SYMBOLS).findall
+    if "unk" not in text:  # a shortcut, much quicker than searching with UNKNOWN_WORD_SPELLINGS
         return find_tokens(text)
     first, *rest = map(find_tokens, UNKNOWN_WORD_SPELLINGS.split(text))
     return first + [token for tokens in rest for token in (UNKNOWN_WORD, *tokens)]
@@ -60,7 +60,7 @@ def letter_tokens(text: str) -> list[str]:
     """Return the word tokens without punctuation, and without symbols other than emoji."""
     text = _fold(text)
     return (
-        text.encode().translate(_ASCII_MARKS_AS_SPACES).decode().split()
+        text.encode().translate(_ASCII_SYMBOLS_AS_SPACES).decode().split()
         if text.isascii()
         else _WORDS.findall(text)
     )
@@ -87,5 +87,5 @@ def unspaced_language(text: str) -> str | None:
     }
     if 2 * sum(counts.values()) <= len(words):
         return None
-    counts["ja"] *= 10  # Japanese has many Han characters, and Chinese has no kana
+    counts["ja"] *= 10  # favour kana, because the Han characters in Japanese text count as Chinese
     return max(counts, key=counts.__getitem__)

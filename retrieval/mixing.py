@@ -1,4 +1,4 @@
-"""The Mixer interface, and kNN-Chat's two equations: the kNN distribution and its interpolation."""
+"""The Mixer interface, the kNN distribution, and its interpolation with the model's, as in kNN-Chat."""
 
 from typing import Any
 
@@ -9,9 +9,9 @@ from retort_core.errors import UserError
 from retrieval.neighbours import Neighbours
 from retrieval.tuning import ValidationTokens
 
-# The model's weight in the mixture is never below e^-500. Such a weight adds no probability in float32, but
-# the logits still keep the model's ranking of tokens. Decoding needs that ranking if it bans every
-# neighbour's token.
+# The model's weight in the mixture is never below e^-500. That is zero probability in float32, but unlike
+# a weight of 0, it keeps the model's ranking of tokens in the logits. Decoding falls back on that ranking if
+# all of the neighbours' tokens are banned.
 _MIN_LOG_SHARE = -500.0
 
 
@@ -68,7 +68,7 @@ class Mixer:
     def shares(self, neighbours: Neighbours) -> Tensor:
         """Return each neighbour's weight in the mixture. By default, the weights are equal.
 
-        The weights only explain a reply, in a run's report and in the `/why` command of `retort chat`.
+        The weights are for display only, in a run's report and in the `/why` command of `retort chat`.
 
         Args:
             neighbours: The same neighbours that `mix` receives.
@@ -140,7 +140,7 @@ def with_masses(logits: Tensor, tokens: Tensor, masses: Tensor, model_share: Ten
         return mixture.clamp(min=torch.finfo(mixture.dtype).tiny).log()
     scale = logits.logsumexp(dim=1, keepdim=True) - model_share.log().clamp(min=_MIN_LOG_SHARE)
     model_logits = logits.gather(1, tokens)
-    # Use the entries that are about to be overwritten as scratch space, to sum each token's neighbours.
+    # Sum the masses of neighbours that have the same token. The logits at `tokens` serve as scratch space.
     token_masses = (
         logits.scatter_(1, tokens, 0).scatter_add_(1, tokens, masses.to(logits.dtype)).gather(1, tokens)
     )

@@ -76,10 +76,10 @@ class AuditedCorpus:
     splits: dict[str, list[Dialogue]]
     leaked: dict[str, list[int]]  # the indices of the leaked dialogues, per split
     notes: list[str]  # caveats about the data, for the report
-    # The clean dialogues that are not novel. If the notes include LOST_DATA_NOTE, no clean dialogue is novel.
+    # The indices of the clean dialogues that are not novel, per split. With LOST_DATA_NOTE, all clean ones.
     paraphrases: dict[str, list[int]] = field(default_factory=lambda: {split: [] for split in SPLITS})
     references: References = field(default_factory=dict)
-    # The dialogues that ancestor runs trained on and that the training split lacks. None means unknown.
+    # Ancestor runs' training dialogues, except those that are in `splits["train"]` too. None means unknown.
     earlier: list[Dialogue] | None = None
     audit_revision: int = AUDIT_REVISION  # the version of the audit that set the flags
     inherits_train: bool = False  # whether an ancestor run trained on some of the training split too
@@ -95,7 +95,8 @@ class AuditedCorpus:
     ) -> "AuditedCorpus":
         """Build the corpus from the audit's findings, and apply `data.dedupe`.
 
-        The subsets are computed before deduplication, so runs with and without it have the same subsets.
+        Dialogues are flagged before deduplication, so runs with and without it have the same leaked, clean
+        and novel subsets.
         """
         splits, notes = dict(corpus.splits), list(corpus.notes)
         numbered = {split: list(enumerate(findings.get(split, ()))) for split in SPLITS}
@@ -142,7 +143,7 @@ class AuditedCorpus:
         return replace(self, paraphrases=self.paraphrases | clean)
 
     def reaudited(self, settings: DataSettings) -> "AuditedCorpus":
-        """Audit the corpus again, keeping the flags caused by dialogues that `data.dedupe` removed."""
+        """Audit the corpus again. With `data.dedupe`, keep the old flags too, since their causes are gone."""
         train = [dialogue for dialogue in self.splits["train"] if not dialogue.added]
         additions = [dialogue for dialogue in self.splits["train"] if dialogue.added]
         # A test split from another corpus is audited in a language that the training split has too.
@@ -160,19 +161,19 @@ class AuditedCorpus:
             for other_training in (self.earlier or [], additions):
                 fresh = fresh.with_copies_of(other_training, settings.leak_threshold, audited_splits)
             for split in audited_splits:
-                copies, reworded = {*fresh.leaked[split]}, {*fresh.paraphrases[split]}
-                # A shared group id is a leak only if both splits come from one corpus. That is not recorded,
-                # so keep only the group matches that the first audit flagged.
+                copies, paraphrased = {*fresh.leaked[split]}, {*fresh.paraphrases[split]}
+                # A shared group id is a leak only if both splits come from one corpus. Their origin is not
+                # stored, so keep only the group matches that the first audit flagged.
                 copies.update(in_training_groups(self.splits, split).intersection(self.leaked[split]))
                 if settings.dedupe:
                     copies.update(self.leaked[split])
-                    reworded.update(self.paraphrases[split])
-                leaked[split], paraphrases[split] = sorted(copies), sorted(reworded - copies)
+                    paraphrased.update(self.paraphrases[split])
+                leaked[split], paraphrases[split] = sorted(copies), sorted(paraphrased - copies)
         audited = replace(self, leaked=leaked, paraphrases=paraphrases, audit_revision=AUDIT_REVISION)
         return audited.without_unknown_novelty()
 
     def with_earlier(self, seen: Sequence[Dialogue], threshold: float) -> "AuditedCorpus":
-        """Mark the copies of dialogues that ancestor runs have `seen`, and store that text for later runs."""
+        """Flag copies and paraphrases of `seen`, the ancestor runs' training dialogues, and set `earlier`."""
         earlier = {_text_key(dialogue): Dialogue(dialogue.utterances) for dialogue in seen}
         distinct = len(earlier)
         for dialogue in self.splits["train"] if earlier else ():
@@ -193,11 +194,11 @@ class AuditedCorpus:
         matches = copies_of(others, self.splits["train"], held_out, threshold)
         leaked, paraphrases = dict(self.leaked), dict(self.paraphrases)
         for split in splits:
-            copies, reworded = (
+            copies, paraphrased = (
                 {places[index][1] for index in hits if places[index][0] == split} for hits in matches
             )
             leaked[split] = sorted(copies.union(leaked[split]))
-            paraphrases[split] = sorted(reworded.union(paraphrases[split]).difference(leaked[split]))
+            paraphrases[split] = sorted(paraphrased.union(paraphrases[split]).difference(leaked[split]))
         return replace(self, leaked=leaked, paraphrases=paraphrases)
 
     def with_valid_as_test(self) -> "AuditedCorpus":
@@ -298,18 +299,18 @@ def _text_key(dialogue: Dialogue) -> tuple[tuple[str, tuple[str, ...]], ...]:
 def _lines(dialogues: Sequence[Dialogue], left_out: Sequence[str] = ()) -> Iterator[bytes]:
     names = [attribute.name for attribute in fields(Dialogue) if attribute.name not in left_out]
     for dialogue in dialogues:
-        known = {name: value for name in names if (value := getattr(dialogue, name)) is not None}
+        values = {name: value for name in names if (value := getattr(dialogue, name)) is not None}
         if dialogue.grounded:
-            known = _with_grounding_first(dialogue, known)
-        yield json.dumps(known, ensure_ascii=False, sort_keys=True).encode() + b"\n"
+            values = _with_grounding_first(dialogue, values)
+        yield json.dumps(values, ensure_ascii=False, sort_keys=True).encode() + b"\n"
 
 
-def _with_grounding_first(dialogue: Dialogue, known: dict[str, Any]) -> dict[str, Any]:
+def _with_grounding_first(dialogue: Dialogue, values: dict[str, Any]) -> dict[str, Any]:
     """Return the fields to store, with the grounding as the first text.
 
-    Example ids number the texts in the same way. Changing this format would change the corpus hashes.
+    Example ids also count the grounding as text 0. Changing this format would change the corpus hashes.
     """
-    line = {name: value for name, value in known.items() if name != "grounding"}
+    line = {name: value for name, value in values.items() if name != "grounding"}
     line[_GROUNDING_FIRST] = True
     line["utterances"] = {language: dialogue.texts(language) for language in dialogue.utterances}
     for name, first in (("acts", 0), ("emotions", 0), ("roles", "system")):

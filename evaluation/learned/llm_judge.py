@@ -1,4 +1,4 @@
-"""`llm_judge`: an LLM's grade for a reply, from 0 to 2, under one of the papers' rating criteria."""
+"""`llm_judge`: an LLM's grade for a reply, from 0 to 2, under a criterion of XDailyDialog or HDLD."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -13,7 +13,7 @@ from evaluation.predictions import Prediction
 from retort_core.errors import UserError, require, require_choice
 from retort_core.files import cache_folder, text_hash
 
-_FIRST_CALLS = 3  # enough calls to notice that a model spends all of its tokens on thinking
+_FIRST_CALLS = 3  # stop if the judge uses up `max_tokens` on thinking in each of its first calls
 _TRIAL_CALLS = 20  # stop if the judge grades none of this many replies
 
 
@@ -48,8 +48,8 @@ class LlmJudge(Metric):
             require(value > 0, f"metrics.llm_judge.{name}", value, "above 0")
         self.criterion, self.turns = RUBRICS[options.criterion], options.context_turns
         self.title = f"LLM-{options.criterion}"
-        asked = [messages(self.criterion, [], ""), self.turns, options.max_tokens]
-        self.rubric = f"{options.model}, rubric {text_hash(json.dumps(asked))[:12]}"
+        prompt_spec = [messages(self.criterion, [], ""), self.turns, options.max_tokens]
+        self._base_identity = f"{options.model}, rubric {text_hash(json.dumps(prompt_spec))[:12]}"
         self.requested = {
             "logprobs": True,
             "top_logprobs": 10,
@@ -76,10 +76,10 @@ class LlmJudge(Metric):
         self.identity = self._identity()  # the server may have refused a setting
 
     def _identity(self) -> str:
-        """Describe the model, prompt and settings. Runs' grades are compared only if this text is equal."""
+        """Describe the judge's model, prompt and settings. Runs are compared only if these texts match."""
         if self.server.sent == self.requested:
-            return self.rubric
-        return f"{self.rubric}, sent {json.dumps(self.server.sent, sort_keys=True)}"
+            return self._base_identity
+        return f"{self._base_identity}, sent {json.dumps(self.server.sent, sort_keys=True)}"
 
     def _require_a_grade(self, questions: Sequence[Question]) -> None:
         """Try a sample of the questions first, to avoid paying for all of them if no grades come back."""

@@ -26,19 +26,19 @@ class BitsPerByte(Metric):
     title, heading, higher_is_better, value_range = "Bits/byte", "bits/\nbyte", False, (0, math.inf)
 
 
-# These metrics need a model's losses, so their counts come from `likelihood_statistics`.
+# These metrics are computed from a model's losses, by `likelihood_statistics`, and not from its replies.
 LIKELIHOODS: dict[str, Metric] = {"perplexity": Perplexity(), "bits_per_byte": BitsPerByte()}
 
 
 def likelihood_statistics(
     examples: Replies, losses: Sequence[Sequence[float]], is_lossless: bool
 ) -> dict[str, Sums]:
-    """Return the statistics of one task by metric, from each reference's loss and number of tokens.
+    """Return each metric's per-dialogue sums for one task. `losses` has each reference's (loss, tokens).
 
     `is_lossless` says whether the tokenizer's decoding restores the references' text.
     """
     counts = {"perplexity": losses}
-    if is_lossless:  # a tokenizer that drops text, as with <unk>, would pay no loss for those bytes
+    if is_lossless:  # a tokenizer that drops text, as with <unk>, would make bits per byte too low
         counts["bits_per_byte"] = [
             (loss / math.log(2), len(row.reference.encode(errors="surrogatepass")) if tokens else 0)
             for row, (loss, tokens) in zip(examples, losses, strict=True)
@@ -52,8 +52,8 @@ def likelihood_statistics(
 def incomparable_likelihoods(runs: Sequence[Mapping[str, str | None]]) -> dict[str, str]:
     """Return the likelihood metrics that cannot be compared between these runs, each with the reason.
 
-    Each run gives three hashes: `tokens` of each reference's number of tokens, `pieces` of the tokens
-    themselves, and `scored` of which references were scored.
+    Each run is a dict of three hashes. `tokens` hashes the references' token counts, `pieces` hashes the
+    tokens themselves, and `scored` hashes which references were scored.
     """
 
     def differ(key: str) -> bool:

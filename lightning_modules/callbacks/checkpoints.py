@@ -31,7 +31,7 @@ class Monitor(NamedTuple):
     key: str  # the key under which the score is logged
     higher_is_better: bool
     patience: int | None  # the validations without improvement before fit stops; None never stops early
-    chooses: bool = True  # if False, the latest weights are kept and early stopping is disabled
+    selects_best: bool = True  # if False, the latest weights are kept and early stopping is disabled
 
 
 @dataclass(eq=False)
@@ -44,7 +44,7 @@ class LastCheckpoint(Callback):
     last: Path  # the path of last.ckpt
     minutes: float  # the interval between saves
     steps_per_epoch: int
-    frozen: Collection[str] = ()  # the weights to omit, which a resume loads from the base model
+    frozen: Collection[str] = ()  # the names of weights not to save; a resume loads them from the base model
     is_saving_last: bool = field(default=False, init=False)
     is_in_step: bool = field(default=False, init=False)
 
@@ -83,7 +83,7 @@ class LastCheckpoint(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         self.is_in_step = False
-        # Lightning logs and validates before a requested stop, but not when it reaches max_steps.
+        # Request a stop at max_steps. Otherwise Lightning may end without logging or validating that step.
         trainer.should_stop |= trainer.global_step == trainer.max_steps
 
     def rescue(self, trainer: Trainer) -> None:
@@ -116,7 +116,7 @@ class Checkpoints(LastCheckpoint):
     save_best: Callable[[int, Mapping[str, Any]], None]
     monitor: Monitor
     phase: int = 0  # the index of the training phase, for a method that trains in several fits
-    # The best score so far, the validations since that score, and whether the phase has ended.
+    # The best score so far, the number of validations since that score, and whether the phase has ended.
     progress: dict[str, Any] = field(default_factory=lambda: {"best": None, "waited": 0, "finished": False})
     validated_step: int = field(default=-1, init=False)
 
@@ -143,33 +143,33 @@ class Checkpoints(LastCheckpoint):
             trainer.should_stop = True
         self.validated_step = trainer.global_step
 
-    def keep_if_best(self, step: int, figures: Mapping[str, Any]) -> None:
-        """Save the method's current weights if `figures`, their validation scores, are the best so far."""
-        progress, (name, key, higher_is_better, _, chooses) = self.progress, self.monitor
-        if key not in figures:
+    def keep_if_best(self, step: int, scores: Mapping[str, Any]) -> None:
+        """Save the method's current weights if the monitored score in `scores` is the best so far."""
+        progress, (name, key, higher_is_better, _, selects_best) = self.progress, self.monitor
+        if key not in scores:
             raise UserError(
                 f"trainer.monitor={name} produced no validation score. Either the metric does not apply to "
                 "these tasks, or it was trained on the validation dialogues. Set trainer.monitor to "
                 "another metric."
             )
-        value = float(figures[key])
+        value = float(scores[key])
         if not math.isfinite(value):
             raise DivergenceError(
                 f"Validation {name} is {value} at step {step}. Earlier checkpoints are kept."
             )
         sign = 1 if higher_is_better else -1
-        improved = not chooses or progress["best"] is None or sign * value > sign * progress["best"]
+        improved = not selects_best or progress["best"] is None or sign * value > sign * progress["best"]
         if improved:
             progress.update(best=value, waited=0)
-            ranks.on_first(lambda: self.save_best(step, figures))
+            ranks.on_first(lambda: self.save_best(step, scores))
         else:
             progress["waited"] += 1
-        note = ", the best so far" if improved and chooses else ""
+        note = ", the best so far" if improved and selects_best else ""
         log.info("Step %d: validation %s %.2f%s.", step, name, value, note)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.global_step == self.saved_step:
-            return  # the time limit was reached before the first step
+            return  # nothing was trained, because the time limit had already been reached
         if self.progress["best"] is None:  # a callback stopped fit before the first validation
             ranks.on_first(lambda: self.save_best(trainer.global_step, {}))
         self.progress["finished"] = True

@@ -13,7 +13,7 @@ def seed_torch(*entropy: int) -> None:
 
 
 def child_seeds(numbers: Iterable[int], *entropy: int) -> np.ndarray:
-    """Derive an independent seed from each of `numbers`, which are example numbers or earlier seeds."""
+    """Derive an independent seed from `entropy` and each of `numbers` (example indices or other seeds)."""
     sequences = (np.random.SeedSequence(int(number), spawn_key=entropy) for number in numbers)
     return np.array([sequence.generate_state(1, np.uint64)[0] for sequence in sequences])
 

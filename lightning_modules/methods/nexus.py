@@ -2,7 +2,7 @@
 
 The past is the context, and the future is the utterances after the response.
 
-This is Retort's interpretation of a short description. It was not checked against the authors' code.
+This is Retort's reading of a short description of NEXUS. It was not checked against the authors' code.
 """
 
 import zlib
@@ -28,7 +28,8 @@ from retort_core.errors import require
 from retort_core.lightning_internals import attached_trainer
 
 _MIN_SCALE = 0.1  # a floor on standard deviations, which bounds the likelihood of an easily predicted state
-_MAX_WARMUP_EPOCHS = 5  # caps the KL warm-up, because a run that stops early has no meaningful planned length
+# Caps the default KL warm-up, because early stopping may end a run long before its planned length.
+_MAX_WARMUP_EPOCHS = 5
 
 
 @dataclass
@@ -37,7 +38,7 @@ class NexusOptions(HredOptions):
     kl_warmup_steps: int | None = None  # null means a quarter of training
     # The next two weights scale loss terms that are sums over dimensions, and would otherwise dominate the
     # response's loss. So each weight is roughly 1 / the number of dimensions.
-    state_weight: float = 0.004  # for the terms in which the code predicts the past's and the future's states
+    state_weight: float = 0.004  # for predicting the past's and the future's GRU states from the code
     kl_weight: float = 0.01
     prior_share: float = 0.5  # the fraction of training examples whose decoder gets a code from the prior
     # Whether the code's loss terms also train the encoders. Their gradients would drown out the response's.
@@ -71,8 +72,8 @@ def divergence(posterior: Normal, prior: Normal) -> Tensor:
     return 0.5 * (ratio + ((posterior.loc - prior.loc) / prior.scale).square() - 1 - ratio.log()).sum(dim=1)
 
 
-def backwards(utterances: UtteranceVectors) -> UtteranceVectors:
-    """Reverse the order of the utterances, but keep the vector of the labels and language tag first."""
+def reverse_utterances(utterances: UtteranceVectors) -> UtteranceVectors:
+    """Reverse each row's utterances. Its first vector, for the labels and language tag, stays in place."""
     places = torch.arange(utterances.vectors.shape[1], device=utterances.counts.device)
     order = (utterances.counts[:, None] - places) % utterances.counts[:, None]
     return UtteranceVectors(
@@ -81,7 +82,7 @@ def backwards(utterances: UtteranceVectors) -> UtteranceVectors:
 
 
 class NexusBackbone(HredBackbone):
-    """An HRED backbone that scores with the prior's mean, and generates with a sample from the prior."""
+    """An HRED backbone whose code is the prior's mean for scoring, and a prior sample for generation."""
 
     scores_as_it_decodes = False
 
@@ -121,8 +122,8 @@ class NexusSteps(GruSteps):
     The datastore's keys use the prior's mean, and keys from a sampled code would not match them.
     """
 
-    def __init__(self, backbone: HredBackbone, drawn: Tensor, mean: Tensor) -> None:
-        super().__init__(backbone, drawn)
+    def __init__(self, backbone: HredBackbone, sampled: Tensor, mean: Tensor) -> None:
+        super().__init__(backbone, sampled)
         self.at_mean = GruSteps(backbone, mean)
 
     def read(self, ids: Tensor) -> tuple[Tensor, Tensor]:
@@ -150,15 +151,15 @@ class Nexus(Seq2Seq):
         assert batch.future is not None
         context = backbone.context(forward.source)
         with nullcontext() if options.code_trains_encoders else torch.no_grad():
-            past, later = context.clone(), backwards(backbone.utterances(batch.future))
-        future = last_state(self.future_reader, later)
+            past, future_vectors = context.clone(), reverse_utterances(backbone.utterances(batch.future))
+        future = last_state(self.future_reader, future_vectors)
         prior, posterior = backbone.prior.given(past), self.posterior.given(past, future)
         noise, from_prior = self.draws(batch)
         code = reparameterised(posterior, noise)
         # The posterior's codes have seen the future. A decoder trained only on them would trust the code too
         # much at test time, when it comes from the prior.
-        given = torch.where(from_prior, reparameterised(prior, noise), code)
-        logits = backbone.logits(backbone.teacher_forced(forward, torch.cat([context, given], dim=1)))
+        decoder_code = torch.where(from_prior, reparameterised(prior, noise), code)
+        logits = backbone.logits(backbone.teacher_forced(forward, torch.cat([context, decoder_code], dim=1)))
         kl, weight = forward.mean(divergence(posterior, prior)), options.state_weight
         self.observe("full_kl", kl)
         return {

@@ -7,7 +7,7 @@ from wandb_workspaces.reports import v2 as panels
 
 _STEP = "trainer/global_step"
 _SCORES = {"bleu2": "BLEU-2", "bleu4": "BLEU-4", "dist2": "Dist-2"}
-_HDLD_TERMS = ("main", "dual", "know", "distill")  # the terms of HDLD's loss
+_HDLD_TERMS = ("main", "dual", "know", "distill")  # the loss terms of the HDLD method (`model=hdld`)
 
 
 def workspace(entity: str, project: str, tasks: Sequence[str]) -> workspaces.Workspace:
@@ -32,7 +32,7 @@ def _curves(title: str, names: list[str], log_y: bool = False) -> panels.LinePlo
 
 
 def _task_panels(task: str) -> list[panels.BarPlot | panels.LinePlot]:
-    """Return a task's panels: test scores by subset beside the copy baseline, and validation curves."""
+    """Return a task's panels: test scores of the model, kNN and `copy` baseline, and validation curves."""
     scores = [
         panels.BarPlot(
             title=f"Test {title}, {subset}",

@@ -108,5 +108,5 @@ def test_fitted_limits_suit_every_method(positions, causal, longest):
     data = NULL.within(limits)
     shape.require_room(data, Views(backward=not causal, dialogue=not causal))
     shape.require_room_for_reply("the reply", limits.reply, data)
-    assert limits.source >= limits.utterance + longest.frame
-    assert limits.utterance >= min(longest.text, (positions or 10_000) // 2 - 1 - longest.frame)
+    assert limits.source >= limits.utterance + longest.overhead
+    assert limits.utterance >= min(longest.text, (positions or 10_000) // 2 - 1 - longest.overhead)

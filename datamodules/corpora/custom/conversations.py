@@ -21,8 +21,9 @@ from datamodules.dialogue import Dialogue
 from retort_core.errors import UserError, suggestion
 from retort_core.files import text_hash
 
-_SPEAKERS_NAMED = 10
-# Markers from EmpatheticDialogues and the Ubuntu corpus. A name such as is_comma_separated does not match.
+_SPEAKERS_SHOWN = 10
+# EmpatheticDialogues writes a comma as _comma_, and the Ubuntu corpus ends utterances and turns with __eou__
+# and __eot__. An identifier such as is_comma_separated does not match.
 _STRAY_MARKER = re.compile(r"_comma_(?![a-z])|__eo[ut]__")
 _END_MARKERS = re.compile(r"__eo[ut]__")
 _text, _speaker_and_role, _role_and_learnt = (
@@ -30,12 +31,12 @@ _text, _speaker_and_role, _role_and_learnt = (
     attrgetter("speaker", "role"),
     attrgetter("role", "learnt"),
 )
-# Equal values share one object to save memory. Greetings recur, and a pair's context repeats earlier pairs.
-_shared_text, _shared_turns = lru_cache(4096)(str), lru_cache(4096)(tuple)
+# Intern equal values to save memory. Greetings recur, and context-response pairs repeat earlier utterances.
+_intern_text, _intern_turns = lru_cache(4096)(str), lru_cache(4096)(tuple)
 
 
 def plain_dialogues(lines: Iterable[tuple[str, ...]], language: str) -> list[Dialogue] | None:
-    """Convert lines of turns to dialogues, several times as fast as `DialogueMaker` and with its result.
+    """Convert each line's turns to a dialogue, as `DialogueMaker` would, but several times as fast.
 
     Return None if a line has speaker names, markers or NULs, which need `DialogueMaker`.
     """
@@ -45,7 +46,7 @@ def plain_dialogues(lines: Iterable[tuple[str, ...]], language: str) -> list[Dia
         has_names = (":" in text or "：" in text) and all(map(NAME.match, turns))
         if has_names or "\0" in text or ("_" in text and ("_comma_" in text or "__eo" in text)):
             return None
-        dialogues.append(Dialogue({language: (_shared_text(turns[0]), *turns[1:])}))
+        dialogues.append(Dialogue({language: (_intern_text(turns[0]), *turns[1:])}))
     return dialogues
 
 
@@ -58,9 +59,8 @@ class DialogueMaker:
         self._speakers: set[tuple[str | None, str | None]] = set()  # (speaker, role)
         self._empty: set[int] = set()  # line numbers
         self._repaired: set[int] = set()  # line numbers
-        self.trees = self.cut_branches = (
-            0  # the numbers of reply trees, and of branches that lost old messages
-        )
+        # Counts of the reply trees, and of the branches whose oldest messages were dropped.
+        self.trees = self.cut_branches = 0
 
     def dialogues(self, conversations: Iterable[Conversation]) -> Iterator[Dialogue]:
         incomplete_pairs, unanswered = [], []
@@ -146,15 +146,15 @@ class DialogueMaker:
         return message.text
 
     def _dialogue(self, branch: Branch, group: str | None) -> Dialogue:
-        grounding, turns, first_new, _ = branch
-        first = 0 if grounding else 1
-        start = max(first, first_new)
+        grounding, turns, first_new, _ = branch  # turns before `first_new` are in an earlier branch too
+        earliest = 0 if grounding else 1
+        start = max(earliest, first_new)
         if start == 0 and turns and not self._answers_grounding(turns):
             start = 1
         responses = tuple([index for index in range(start, len(turns)) if turns[index].learnt])
         return Dialogue(
-            {self.options.language: tuple(map(_shared_text, map(_text, turns)))},
-            response_turns=None if len(responses) == len(turns) - first else _shared_turns(responses),
+            {self.options.language: tuple(map(_intern_text, map(_text, turns)))},
+            response_turns=None if len(responses) == len(turns) - earliest else _intern_turns(responses),
             roles=_roles(tuple(map(_speaker_and_role, turns))),
             grounding=grounding or None,
             group=group,
@@ -163,11 +163,11 @@ class DialogueMaker:
     def _answers_grounding(self, turns: Sequence[Message]) -> bool:
         """Return whether the first turn is a response to the grounding.
 
-        It is if `data.respond_as` names a speaker, if the assistant says it, or if it is the only turn and
-        the user does not say it.
+        That is so if `data.respond_as` names a speaker, if the turn is the assistant's, or if it is the only
+        turn and is not the user's.
         """
-        is_chosen = self.respond_as not in (None, ANY_SPEAKER)
-        return is_chosen or turns[0].role == "assistant" or (len(turns) == 1 and turns[0].role != "user")
+        names_speaker = self.respond_as not in (None, ANY_SPEAKER)
+        return names_speaker or turns[0].role == "assistant" or (len(turns) == 1 and turns[0].role != "user")
 
     def _check_responder(self) -> None:
         """Raise UserError if `data.respond_as` names nobody who can respond in the file."""
@@ -184,14 +184,14 @@ class DialogueMaker:
         ):
             raise UserError(
                 f"data.respond_as is {self.options.respond_as}, but the speakers who can respond in "
-                f"{self.source} are {', '.join(names[:_SPEAKERS_NAMED])}.{suggestion(self.respond_as, names)}"
+                f"{self.source} are {', '.join(names[:_SPEAKERS_SHOWN])}.{suggestion(self.respond_as, names)}"
             )
 
 
 def _group(conversation: Conversation, messages: Sequence[Message]) -> str | None:
-    """Return the group that the file gives. A tree without a group gets one, named by a hash of its text."""
+    """Return the conversation's group from the file. A tree without one gets a hash of its text."""
     if group := conversation.group or (messages and messages[0].group):
-        return _shared_text(group)
+        return _intern_text(group)
     return (
         f"tree {text_hash(chr(10).join(sorted(map(_text, messages))))[:16]}" if conversation.is_tree else None
     )
@@ -205,8 +205,8 @@ def _has_response(dialogue: Dialogue) -> bool:
 def _roles(speakers: tuple[tuple[str | None, str | None], ...]) -> tuple[str, ...] | None:
     """Return each turn's role, or None if one is unknown.
 
-    A user with a name gets that name as the role. Two users can then be told apart, and one can respond to
-    the other.
+    If a speaker with the role `user` has a name, the name replaces the role. Two users can then be told
+    apart, and one can respond to the other.
     """
     roles = [
         name if role == "user" and name and not role_of(name) else role or name for name, role in speakers

@@ -1,4 +1,4 @@
-"""Grouping of records that each have one utterance into conversations."""
+"""Assembly of conversations from a file that has one utterance per row."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -25,9 +25,10 @@ class UtteranceRows:
         self._messages_by_dialogue: dict[str, list[Message]] = defaultdict(list)
         self._groundings: dict[str, str] = {}  # each dialogue's persona or document
         self._previous = ("", 0)  # the last row's dialogue id and section
-        # The line numbers of each block of rows whose id appeared earlier.
-        self._returns: list[list[int]] = []
-        self._is_returning = self.has_parents = self.has_begun = False
+        # A block is a run of adjacent rows with one dialogue id. These are the line numbers of each block
+        # whose id appeared earlier, if no column orders the rows.
+        self._repeated_blocks: list[list[int]] = []
+        self._in_repeated_block = self.has_parents = self.has_begun = False
 
     def add(self, line: int, row: Fields, layout: Layout, section: int, grounding: str, group: str) -> None:
         """Store one row.
@@ -35,23 +36,23 @@ class UtteranceRows:
         `section` is the number of repeated headers above the row. `grounding` is text that the model reads
         first, such as a persona. Dialogues with the same `group` stay in one split.
         """
-        parts = [id_of(row[name]) for name in layout.dialogue_id]
-        if "" in parts:
-            raise BadRecord(f"the {layout.dialogue_id[parts.index('')]} cell is empty")
-        dialogue_id = "\t".join(parts)
+        id_cells = [id_of(row[name]) for name in layout.dialogue_id]
+        if "" in id_cells:
+            raise BadRecord(f"the {layout.dialogue_id[id_cells.index('')]} cell is empty")
+        dialogue_id = "\t".join(id_cells)
         self.has_begun = True
         self.has_parents |= bool(layout.parent)
         if self._previous != (dialogue_id, section):
             self._previous = (dialogue_id, section)
             is_ordered = layout.turn or layout.time or layout.parent or self.options.turn_column == NO_COLUMN
-            self._is_returning = dialogue_id in self._messages_by_dialogue and not is_ordered
-            if self._is_returning:
-                self._returns.append([])
-        if self._is_returning:
-            self._returns[-1].append(line)
+            self._in_repeated_block = dialogue_id in self._messages_by_dialogue and not is_ordered
+            if self._in_repeated_block:
+                self._repeated_blocks.append([])
+        if self._in_repeated_block:
+            self._repeated_blocks[-1].append(line)
         if isinstance(text := row.get(layout.text), str) and text[:1] == "[" and _are_spans(list_in(text)):
             row = row | {layout.text: list_in(text)}
-        if (turn := number_of(row[layout.turn]) if layout.turn and parts else 0.0) is None:
+        if (turn := number_of(row[layout.turn]) if layout.turn and id_cells else 0.0) is None:
             raise BadRecord(
                 f"the {layout.turn} cell must be a number that orders the dialogue, not "
                 f"{shown(row[layout.turn])}. Correct it, or set data.turn_column=none to keep the rows' order"
@@ -59,38 +60,39 @@ class UtteranceRows:
         for message in self.reader.of_object(line, row, layout):
             message.turn, message.group = turn, group
             self._messages_by_dialogue[dialogue_id].append(message)
-            if grounding and parts:
+            if grounding and id_cells:
                 self._groundings.setdefault(dialogue_id, grounding)
-            elif grounding:  # these rows have many dialogues, so the grounding is stored per message
+            elif grounding:  # rows without an id may span many dialogues, so each message keeps its grounding
                 message.place = message.place._replace(grounding=grounding)
 
     def conversations(self) -> Iterator[Conversation]:
-        # In interleaved chats, an id reappears one row at a time. If ids restart, it reappears in blocks.
-        blocks = [lines for lines in self._returns if len(lines) > 1]
-        if 2 * len(blocks) > len(self._returns):
+        # An id that reappears for single rows suggests interleaved chats, which are fine. If most repeated
+        # blocks are longer, the numbering has probably restarted, so different dialogues share an id.
+        long_blocks = [lines for lines in self._repeated_blocks if len(lines) > 1]
+        if 2 * len(long_blocks) > len(self._repeated_blocks):
             raise self.source.error(
-                blocks[0][0],
+                long_blocks[0][0],
                 "an earlier dialogue's id appears again here. If the ids restart, add a second column, as "
                 "in data.dialogue_column=episode,scene. If these rows continue that dialogue, set "
                 "data.turn_column=none.",
             )
-        for name in list(self._messages_by_dialogue):
-            messages = self._messages_by_dialogue.pop(name)
+        for dialogue_id in list(self._messages_by_dialogue):
+            messages = self._messages_by_dialogue.pop(dialogue_id)
             line, group, seen = messages[0].line, messages[0].group, set()
-            # Adjacent rows may share a turn number. If they are not adjacent, two dialogues may share an id.
+            # Consecutive messages may share a turn number. A later repeat suggests two dialogues with one id.
             for previous, current in () if self.has_parents else pairwise(messages):
                 seen.add(previous.turn)
                 if current.turn != previous.turn and current.turn in seen:
                     raise self.source.error(
-                        current.line, f"dialogue {name} already has a turn {current.turn:g}."
+                        current.line, f"dialogue {dialogue_id} already has a turn {current.turn:g}."
                     )
             messages.sort(key=lambda message: message.turn)
             if len(messages) == 1 and not messages[0].speaker:  # the row may be a whole dialogue
                 items = self.reader.turns_in(messages[0].text) or []
                 if len(items) > 1 and all(isinstance(item, str | tuple) for item in items):
                     messages = [replace(turn, group=group) for turn in self.reader.messages(line, items)]
-            if name:
-                yield Conversation(line, messages, self._groundings.get(name, ""), has_id=True)
+            if dialogue_id:
+                yield Conversation(line, messages, self._groundings.get(dialogue_id, ""), has_id=True)
             elif not self.options.pause:
                 yield Conversation(line, messages, is_tree=True, is_whole_file=True)
             else:  # chat exports have one folder per channel, and channels overlap in time
