@@ -1,6 +1,7 @@
 """Hyperparameter searches in a study, against runs that were made one by one."""
 
 import csv
+import re
 import shutil
 from unittest.mock import patch
 
@@ -286,3 +287,11 @@ def test_slurm_runs_a_search_and_then_its_winner(finished, tmp_path):
         ended = retort("study", file, "--out", out, "--slurm", "slurm.cpus_per_task=1")
     assert ended.returncode == 0 and (ended.stdout + ended.stderr).count("as SLURM job") == 4, ended
     assert results(out) == results(finished[0])
+
+
+def test_the_manuals_search_gives_both_rows_the_same_budget(tmp_path):
+    blocks = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/studies.md").read_text(), re.DOTALL)
+    (tmp_path / "tuned.yaml").write_text(blocks[1])
+    runner = StudyRunner(str(tmp_path / "tuned.yaml"), {}, tmp_path / "out", None)
+    assert [len(search.candidates) for search in runner.searches] == [3, 3]
+    assert len({run.fit for run in runner.left}) == 10 and len(runner.left) == 12
