@@ -1,8 +1,8 @@
 """Batches of padded token ids, and their weights in the loss of an optimiser step.
 
 Each row of a batch is one example: a dialogue that is cut before a response. The past is the context before
-the response. The future is the response and the utterances after it, which `Batch.backward` and
-`Batch.dialogue` hold. The field `Batch.future` is the exception: it leaves out the response.
+the response. The future is the response and the utterances after it. `Batch.backward` and `Batch.dialogue`
+include the future in this sense, but `Batch.future`, despite its name, leaves out the response.
 """
 
 import copy
@@ -28,8 +28,8 @@ class Padded:
     Attributes:
         ids: (rows, length).
         mask: (rows, length), true at real tokens.
-        turns: (rows, length), for sources only: each token's utterance, counted from 0. Padding has -1.
-            So do language tags and label tokens, which ask for a kind of response, such as an emotion.
+        turns: (rows, length), for model inputs only: the index of the utterance that each token is in. It is
+            -1 for padding, language tags and label tokens, such as the token for the response's emotion.
     """
 
     ids: Tensor
@@ -102,9 +102,9 @@ class Padded:
 class SharedPrefixInput(NamedTuple):
     """A causal model's input with prefix sharing. Unrelated examples are never concatenated.
 
-    Each row's source, forced first ids and target are joined into one sequence. If one row's sequence is the
-    start of another's, as with two responses in one dialogue, the rows can share the longer sequence. The
-    model then reads their common tokens only once.
+    Each row's source, `Direction.prefix` and target are joined into one sequence. If one row's sequence is
+    the start of another's, as with two responses in one dialogue, the rows can share the longer sequence.
+    The model then reads their common tokens only once.
     """
 
     ids: Tensor  # (sequences, length), right-padded
@@ -119,7 +119,8 @@ class SharedPrefixInput(NamedTuple):
         Args:
             sequences: Each row's token ids.
             target_lengths: Each row's number of target tokens, which its last positions predict.
-            groups: Each row's group, counted from 0. A group's rows share the longest of their sequences.
+            groups: Each row's index in the packed `ids`. Rows with the same index share their longest
+                sequence.
             pad: The padding token's id.
         """
         lengths = list(map(len, sequences))
@@ -141,7 +142,7 @@ class Direction:
         source: What the model reads.
         nearest: (rows, source length), a mask of the source's last utterance. In the dialogue, that utterance
             is the nearest to the target: just before it going forward, and just after it going backward.
-        prefix: (rows, prefix length), the decoder's forced first ids.
+        prefix: (rows, prefix length), the ids that the decoder is given before it writes the target.
         target: What the model should write. It ends with EOS, unless it was truncated.
         token_weight: 1 / the number of target tokens in the whole optimiser step, over all devices.
     """
@@ -200,7 +201,7 @@ class Batch:
     forward: Direction
     backward: Direction | None = None
     dialogue: WholeDialogue | None = None
-    number: int = 0  # the batch's index in a pass over the split, whatever the number of devices
+    number: int = 0  # the batch's index in a pass over the split, counted across all devices
     filler: bool = False  # a dummy batch, which keeps a device without examples in sync with the others
     future: Padded | None = None
 

@@ -20,11 +20,12 @@ from datamodules.settings import DataSettings, Task
 from retort_core.errors import UserError
 
 HDLD_PAST_WORDS = 100  # with data.turns=hdld, a context must have fewer words than this
-# Without label dropout, a model learns the "unknown" label only if this share of the examples has it. A
-# corpus's few faulty lines are not enough.
+# Without label dropout, a model counts as trained on the "unknown" label only if at least this share of the
+# examples has it. A few dialogues with faulty labels are too few to learn from.
 _LEAST_UNKNOWN_SHARE = 0.05
-_FIELDS = {"topic": "topic", "act": "acts", "emotion": "emotions"}
-FEWEST_EXAMPLES = 10  # the minimum per task for selecting a checkpoint or a hyperparameter on a subset
+_LABEL_FIELDS = {"topic": "topic", "act": "acts", "emotion": "emotions"}
+# A validation subset needs this many examples per task to be used for choosing checkpoints or settings.
+FEWEST_EXAMPLES = 10
 
 
 def response_turns(dialogue: Dialogue, task: Task, turns: str) -> list[int]:
@@ -32,13 +33,14 @@ def response_turns(dialogue: Dialogue, task: Task, turns: str) -> list[int]:
     kept: Sequence[int]
     turns, grounded = dialogue.turns or turns, dialogue.grounded
     count = grounded + len(dialogue)
-    if dialogue.added:
+    if dialogue.added:  # by `retort add`, after training
         kept = range(1, count) if dialogue.utterances.keys() >= set(task) else ()
     elif turns == "released":
         # These are the examples of XDailyDialog's released script.
         kept = range(1, count - (task.context == task.response), 2)
     elif turns == "hdld":
-        # Count English words if possible: all tasks then get the same examples, and Chinese has no spaces.
+        # Count words in English if possible, so that all tasks get the same examples. Splitting at spaces
+        # would not count Chinese words.
         texts = dialogue.texts("en" if "en" in dialogue.utterances else task.context)
         words = list(accumulate(len(text.split()) for text in texts))
         kept = [turn for turn in range(2, count - 1) if words[turn - 1] < HDLD_PAST_WORDS]
@@ -110,9 +112,10 @@ class Examples:
         return len(self.turn)
 
     def units(self) -> np.ndarray:
-        """Return each example's unit for the bootstrap: the index of the first dialogue in its group.
+        """Return an id for each example. The bootstrap resamples examples with the same id together.
 
-        A group is a set of related dialogues, such as the branches of one reply tree.
+        The id is the index of the example's dialogue. Related dialogues that form a group, such as the
+        branches of one reply tree, all use the index of the first.
         """
         firsts: dict[str, int] = {}
         numbers = [
@@ -203,7 +206,7 @@ class TrainingLabels:
     """A summary of the labels that a model saw in training, so that it is never given an unseen label."""
 
     always_unknown: list[str] = field(default_factory=list)  # the kinds of label that were never known
-    # For each kind of label that was almost never unknown: the most common label, which replaces "unknown".
+    # If the model hardly saw "unknown" for a kind of label, it gets that kind's most common label instead.
     stand_ins: dict[str, int] = field(default_factory=dict)
 
     @classmethod
@@ -224,16 +227,16 @@ class TrainingLabels:
     def filled(self, dialogue: Dialogue) -> Dialogue:
         """Return the dialogue with its unknown labels replaced by `stand_ins`."""
         changes: dict[str, Any] = {
-            _FIELDS[kind]: label if kind == "topic" else (label,) * len(dialogue)
+            _LABEL_FIELDS[kind]: label if kind == "topic" else (label,) * len(dialogue)
             for kind, label in self.stand_ins.items()
-            if getattr(dialogue, _FIELDS[kind]) is None
+            if getattr(dialogue, _LABEL_FIELDS[kind]) is None
         }
         return replace(dialogue, **changes) if changes else dialogue
 
 
 def without_labels(dialogue: Dialogue, kinds: Collection[str]) -> Dialogue:
     changes: dict[str, Any] = {
-        _FIELDS[kind]: None for kind in kinds if getattr(dialogue, _FIELDS[kind]) is not None
+        _LABEL_FIELDS[kind]: None for kind in kinds if getattr(dialogue, _LABEL_FIELDS[kind]) is not None
     }
     return replace(dialogue, **changes) if changes else dialogue
 
@@ -245,7 +248,7 @@ class DividedCorpus:
     and not paraphrases of training data either).
 
     With `data.evaluate_on=valid`, the name `test` gives the validation split, here and in `corpus`. So no
-    stage or system can reach the real test split, even if a user has written it.
+    stage or system, not even a user-defined one, can reach the real test split.
     """
 
     def __init__(self, corpus: AuditedCorpus, settings: DataSettings) -> None:
@@ -268,7 +271,11 @@ class DividedCorpus:
         return [kind for kind in LABELS if kind not in self.training_labels.always_unknown]
 
     def model_input(self, split: str) -> Examples:
-        """Return the examples with the labels as the model gets them: hidden, true or filled in."""
+        """Return the examples with the labels that the model is given.
+
+        Kinds that are not in `told_labels` become unknown. Unknown labels then get any stand-in from
+        `training_labels`, except in the dialogues that the model trains on.
+        """
         examples, hidden = self.examples[split], LABELS.keys() - self.told_labels(split)
         if not self.settings.labels:
             return examples
@@ -282,7 +289,7 @@ class DividedCorpus:
         )
 
     def described(self, split: str, rows: Iterable[int] | None = None) -> Iterator[dict[str, Any]]:
-        """Return a dict for each example in `rows`, with every field of a prediction except the reply.
+        """Return a dict for each example in `rows`, with every field of a `Prediction` except the reply.
 
         If `rows` is None, every example of the split is described.
         """
@@ -311,8 +318,8 @@ class DividedCorpus:
     def can_choose_on(self, subset: str) -> bool:
         """Return whether every task has enough validation examples in the subset for model selection.
 
-        Retort does not fall back to a larger subset, because its copies of training data would reward
-        memorisation.
+        If not, Retort does not fall back to a larger subset, which would overlap the training data and so
+        reward memorisation.
         """
         flags, by_task = self.in_subset("valid", subset), self.examples["valid"].rows_by_task().values()
         return all(flags[rows].sum() >= min(FEWEST_EXAMPLES, len(rows)) for rows in by_task)
@@ -324,7 +331,7 @@ class DividedCorpus:
         return np.sort(np.concatenate([random.permutation(rows)[:per_task] for rows in by_task]))
 
     def training_text(self) -> dict[str, set[str]]:
-        """Return each language's training responses, including those of runs that the model came from.
+        """Return each language's training responses, including those of runs that this one starts from.
 
         A language that occurs only in contexts gets the last utterance of each context instead.
         """

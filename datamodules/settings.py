@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from retort_core.errors import UserError, require, require_choice
 
-# The tokens that a source may add to its text: a start token, three labels and a language tag.
+# The most tokens besides text in a source (the model's input): a start token, three labels, a language tag.
 SOURCE_CONTROL_TOKENS = 5
 # The subsets that tuning and validation can use. A clean dialogue is not a near copy of training data. A
 # novel dialogue is clean, and is not a paraphrase of training data either.
@@ -41,7 +41,11 @@ class Task(NamedTuple):
 
 @dataclass(frozen=True)
 class Limits:
-    """Length limits in tokens, used where a length setting is null. The defaults are the usual minimums."""
+    """Length limits in tokens, used where a length setting is null.
+
+    Limits derived from the training split are at least these defaults, unless the model's maximum length or
+    another length setting is too small.
+    """
 
     utterance: int = 128  # one utterance, with its EOS
     source: int = 256  # the model's whole input
@@ -56,7 +60,9 @@ class DataSettings:
     # The corpus's folder, file or archive. If null, a known corpus is downloaded.
     root: str | None = None
     tasks: list[str] = field(default_factory=lambda: ["en-en"])
-    turns: str = "all"  # which utterances are responses: all, released, hdld or reversed
+    # Which utterances are responses: `all` but the first, those of XDailyDialog's `released` script, or those
+    # of the `hdld` paper. With `reversed`, each utterance is predicted from the ones after it.
+    turns: str = "all"
     limit: int | None = None  # use only this many dialogues from the start of each split
     # The split that the systems reply to and are scored on. With `valid`, the validation split takes the test
     # split's place, so that settings can be chosen without seeing any test score.
@@ -64,15 +70,15 @@ class DataSettings:
     test_examples: int | None = None  # test on a fixed sample of this many examples per task
     references: str | None = None  # a file of extra reference replies for the test examples
     split_seed: int = 0  # the seed for creating splits that the corpus lacks
-    # If true, the training dialogues that held-out dialogues copy are removed. If `novel`, those that
-    # held-out dialogues paraphrase are removed too.
+    # If true, remove each training dialogue that has a near copy in the validation or test split. If `novel`,
+    # also remove each one that has a paraphrase there.
     dedupe: Any = False
     # A held-out dialogue is leaked if one training dialogue contains at least this share of its 4-grams.
     leak_threshold: float = 0.25
     labels: bool = True  # whether the model reads the response's topic, act and emotion
     # If false, the labels are hidden at test time from a model that was trained with them.
     test_labels: bool = True
-    label_dropout: float = 0.1  # the probability that a label reads as unknown in training
+    label_dropout: float = 0.1  # the probability that a label is replaced by "unknown" in training
     # The next three are the length limits that `Limits` describes. A null limit is derived from the training
     # split and the model's maximum length.
     source_tokens: int | None = None
@@ -125,7 +131,7 @@ class DataSettings:
         )
 
     def within(self, fitted: Limits | None) -> "DataSettings":
-        """Return these settings with each null length replaced by its fitted limit."""
+        """Return these settings with each null length replaced by its value in `limits(fitted)`."""
         limits = self.limits(fitted)
         return replace(
             self, utterance_tokens=limits.utterance, source_tokens=limits.source, future_tokens=limits.future
@@ -153,7 +159,8 @@ class Views:
     Attributes:
         backward: Adds `Batch.backward`: the reversed future, with the past's last utterance as its target.
         dialogue: Adds `Batch.dialogue`: the past and the future as one sequence.
-        length_ratio: The number of past utterances per future utterance. The longer side is trimmed to fit.
+        length_ratio: If set, the past or the future is trimmed in training, to leave about this many past
+            utterances per future utterance.
         future: Adds `Batch.future`: the utterances after the response, in their order.
     """
 

@@ -12,6 +12,7 @@ _NOT_TEXT = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]|[\s$€£(]*\d[\d\s.,:/%)
 
 
 def text_cell(text: str) -> str:
+    """Escape control characters, and add the apostrophe that marks a cell as text where it is needed."""
     prefix = "'" if _NOT_TEXT.match(text) else ""
     return prefix + visible(text, keeping="\n\t")
 

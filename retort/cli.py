@@ -28,7 +28,7 @@ from retort_core.errors import USER_ERROR, UserError
 
 _OUT_OF_MEMORY = (
     "The device ran out of memory. Lower decode.batch_size or this command's batch size, "
-    "or hide the GPU with CUDA_VISIBLE_DEVICES=."
+    "or set CUDA_VISIBLE_DEVICES='' to hide the GPU."
 )
 
 app = typer.Typer(

@@ -1,4 +1,4 @@
-"""Leaks from a learned judge's training data, which affect only that judge's metric.
+"""Overlap between evaluation dialogues and a judge's training data. It affects only that judge's scores.
 
 A judge is a model that is trained to score replies. A dialogue is leaked if it is a near copy of training
 data, clean if it is not, and novel if it is clean and not a paraphrase either.
@@ -22,12 +22,12 @@ def save_training_text(train: list[Dialogue], path: Path) -> None:
 def seen_by_judge(
     corpus: AuditedCorpus, split: str, judge_data: JudgeData, threshold: float
 ) -> dict[str, str]:
-    """Return the new subset of each dialogue that copies or paraphrases the judge's training data.
+    """Return the dialogues whose subset changes when the judge's training data counts as training data.
 
-    The keys are dialogue indices. A copy becomes `leaked`, and a novel dialogue that is a paraphrase becomes
-    only `clean`.
+    The keys are dialogue indices, and the values are the new subsets. A near copy of that data becomes
+    `leaked`. A paraphrase is no longer novel, so it becomes `clean`.
 
-    If the judge was trained on other data and that data is missing, no dialogue is novel.
+    If the judge was trained on other data whose file is missing, every novel dialogue becomes `clean`.
     """
     train_hash, file = judge_data
     if train_hash == corpus.hashes["train"]:

@@ -1,4 +1,4 @@
-"""Readers of a file's records: JSON values, or the rows of a table, Parquet or Arrow file."""
+"""Readers of a file's records: JSON values, or the rows of a Parquet or Arrow file."""
 
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
@@ -16,11 +16,13 @@ FORMAT_OF_SUFFIX = {
     ".arrow": "arrow",
 }
 
-Record = tuple[int, Any, int]  # line or row number, value, and the number of repeated headers above it
+# A record's line or row number, its value, and how often the header line has been repeated above it. Headers
+# repeat only in CSV and TSV files, such as several that were concatenated.
+Record = tuple[int, Any, int]
 
 
 def json_records(source: Source, holds_records: Callable[[list[Any]], bool]) -> Iterator[Record]:
-    """Read JSON or JSON Lines. `holds_records` says whether a list is many records or just one."""
+    """Read JSON or JSON Lines. A top-level list is one record, unless `holds_records(list)` is true."""
     # Allow very long lines, because `json.dump` writes a whole corpus on one line.
     lines = source.lines(longest=MAX_UNPACKED_BYTES)
     return ((line, value, 0) for line, value in json_values(lines, str(source), holds_records))

@@ -3,7 +3,7 @@
 A unit is a group of related dialogues, such as the branches of one reply tree, or a single dialogue that has
 no group. A unit's split is decided by a hash of the seed and the unit's group or text, so it does not depend
 on the order or number of other units. Units that nearly copy each other form a cluster. The whole cluster
-goes to the split of one member, its leader.
+goes to the split of one randomly chosen member, its leader.
 """
 
 import hashlib
@@ -27,10 +27,10 @@ log = logging.getLogger(__name__)
 
 HELD_OUT_SHARE = 0.1  # the share of the units in each new held-out split
 MAX_HELD_OUT = 5_000  # a new held-out split stops growing at this many dialogues
-# Only this many units are considered for holding out, which keeps the search for their copies linear.
+# Only this many units can be held out, so the time to search for their copies is linear in the corpus size.
 MAX_CANDIDATES = 50_000
 
-_TRAIN = 0  # a unit's "side" is its split: 0 for training, and 1 or 2 for a new held-out split
+_TRAIN = 0  # the training split's id. The new held-out splits have ids from 1.
 
 
 def complete_splits(
@@ -46,11 +46,11 @@ def complete_splits(
     missing = [split for split in SPLITS if split not in existing]
     if not missing:
         return Corpus({split: existing[split] for split in SPLITS})
-    divided = next(split for split in SPLITS if split in existing)
-    carved = [split for split in SPLITS[1:] if split in missing or split == divided]
-    pool = existing[divided]
+    split_to_divide = next(split for split in SPLITS if split in existing)
+    new_held_out = [split for split in SPLITS[1:] if split in missing or split == split_to_divide]
+    pool = existing[split_to_divide]
     units = _units(pool)
-    if len(units) <= len(carved):
+    if len(units) <= len(new_held_out):
         kind, advice = "dialogues", ""
         if len(units) < len(pool):
             kind = "groups of dialogues"
@@ -62,17 +62,17 @@ def complete_splits(
             f"split{'s' if len(missing) > 1 else ''}.{advice}"
         )
 
-    unit_sides, copies_together = _sides(
-        [[pool[index] for index in unit] for unit in units], seed, len(carved)
+    unit_split_ids, copies_together = _assign_units(
+        [[pool[index] for index in unit] for unit in units], seed, len(new_held_out)
     )
-    sides = np.empty(len(pool), int)
-    sides[[index for unit in units for index in unit]] = unit_sides.repeat(list(map(len, units)))
+    split_ids = np.empty(len(pool), int)
+    split_ids[[index for unit in units for index in unit]] = unit_split_ids.repeat(list(map(len, units)))
     splits = dict(existing)
-    for side, split in enumerate(["train", *carved]):
-        splits[split] = [pool[index] for index in np.flatnonzero(sides == side).tolist()]
+    for split_id, split in enumerate(["train", *new_held_out]):
+        splits[split] = [pool[index] for index in np.flatnonzero(split_ids == split_id).tolist()]
 
-    sizes = ", ".join(f"{split} {len(splits[split]):,}" for split in ["train", *carved])
-    origin = "its dialogues" if len(existing) == 1 else f"its {divided} dialogues"
+    sizes = ", ".join(f"{split} {len(splits[split]):,}" for split in ["train", *new_held_out])
+    origin = "its dialogues" if len(existing) == 1 else f"its {split_to_divide} dialogues"
     note = (
         f"The corpus has no {' or '.join(missing)} split, so {origin} were split at random with "
         f"data.split_seed={seed}: {sizes}. "
@@ -100,41 +100,49 @@ def _units(pool: Sequence[Dialogue]) -> list[list[int]]:
 class _RandomDraws:
     """Each unit's random numbers, in the order in which the units are held out."""
 
-    rank: np.ndarray  # uniform in [0, 1), and ascending
-    side: Integers  # the split that the unit joins if it is held out
+    rank: np.ndarray  # uniform in [0, 1), and ascending. Units with low values are held out.
+    split_id: Integers  # the id of the split that the unit joins if it is held out
     priority: Integers  # the member with the lowest priority leads its cluster
     dialogues: Integers  # the number of dialogues in the unit
-    carved: int  # the number of held-out splits to create
+    held_out_count: int  # the number of held-out splits to create
 
     @property
-    def expected(self) -> int:
+    def expected_units(self) -> int:
         """The expected number of units in each new held-out split."""
         units = len(self.rank)
         return max(1, round(units * min(HELD_OUT_SHARE, MAX_HELD_OUT / self.dialogues.sum())))
 
 
-def _sides(units: Sequence[Sequence[Dialogue]], seed: int, carved: int) -> tuple[Integers, bool]:
-    """Return each unit's side, and whether near copies could be kept together."""
+def _assign_units(
+    units: Sequence[Sequence[Dialogue]], seed: int, held_out_count: int
+) -> tuple[Integers, bool]:
+    """Return each unit's split id, and whether near copies could be kept together."""
     digests = b"".join(_digest(unit[0], seed) for unit in units)
-    rank, side, priority = np.frombuffer(digests, "<u8").reshape(-1, 3).T
+    rank, split_id, priority = np.frombuffer(digests, "<u8").reshape(-1, 3).T
     order = np.argsort(rank, kind="stable")
     sizes = np.array(list(map(len, units)))
     draws = _RandomDraws(
-        rank[order] / 2**64, (side[order] % carved + 1).astype(int), priority[order], sizes[order], carved
+        rank[order] / 2**64,
+        (split_id[order] % held_out_count + 1).astype(int),
+        priority[order],
+        sizes[order],
+        held_out_count,
     )
 
-    sides = _sides_keeping_copies_together(
+    split_ids = _assign_keeping_copies_together(
         [_as_one_dialogue(units[index]) for index in order.tolist()], draws
     )
-    counts = np.bincount(sides, minlength=carved + 1)
-    copies_together = bool(counts[_TRAIN] > 0 and 4 * counts[1:].min() >= draws.expected)
+    counts = np.bincount(split_ids, minlength=held_out_count + 1)
+    # Give up on clusters if they leave no training data, or a held-out split under a quarter of its size.
+    copies_together = bool(counts[_TRAIN] > 0 and 4 * counts[1:].min() >= draws.expected_units)
     if not copies_together:
-        sides = _deal(draws, np.arange(len(units)), np.ones(len(units), bool))
-    return sides[np.argsort(order)], copies_together
+        split_ids = _assign_clusters(draws, np.arange(len(units)), np.ones(len(units), bool))
+    return split_ids[np.argsort(order)], copies_together
 
 
 def _digest(dialogue: Dialogue, seed: int) -> bytes:
-    """Hash the group, or else one fixed language's text, so that all languages get the same split."""
+    """Hash the dialogue's group or, if it has none, its text."""
+    # The text is in one fixed language, so that all languages get the same split.
     key = "\n".join(judged_text(dialogue)) if dialogue.group is None else dialogue.group
     key = unicodedata.normalize("NFKC", key)  # editors differ in how they save accents and spaces
     return hashlib.blake2b(f"{seed}\n{key}".encode(), digest_size=24).digest()
@@ -148,58 +156,63 @@ def _as_one_dialogue(unit: Sequence[Dialogue]) -> Dialogue:
     return Dialogue({audit_language(list(unit[0].utterances)): tuple(sorted(utterances))})
 
 
-def _sides_keeping_copies_together(units: list[Dialogue], draws: _RandomDraws) -> Integers:
+def _assign_keeping_copies_together(units: list[Dialogue], draws: _RandomDraws) -> Integers:
     candidates = min(len(units), MAX_CANDIDATES)
     table = PhraseTable.build(units[:candidates], units[candidates:])
     search = CopySearch(table, np.arange(candidates), np.arange(len(units)), LEAK_THRESHOLD)
     clusters = _clusters_of_copies(search, len(units))
 
-    available = np.bincount(clusters) <= 2 * draws.expected
-    available[clusters[candidates:]] = False
-    available[clusters[:candidates][search.stock_only]] = False
+    # A cluster stays in training if it is too large, or if a member is past MAX_CANDIDATES or has only
+    # phrases that are common in the corpus.
+    can_hold_out = np.bincount(clusters) <= 2 * draws.expected_units
+    can_hold_out[clusters[candidates:]] = False
+    can_hold_out[clusters[:candidates][search.stock_only]] = False
     del search
     # Repeat until the leak audit would flag no held-out unit. The audit ignores phrases that are common in
     # the training split, whereas clustering ignored those common in all units, so it may find more copies.
     while True:
-        sides = _deal(draws, clusters, available)
-        held_out, train = np.flatnonzero(sides != _TRAIN), np.flatnonzero(sides == _TRAIN)
+        split_ids = _assign_clusters(draws, clusters, can_hold_out)
+        held_out, train = np.flatnonzero(split_ids != _TRAIN), np.flatnonzero(split_ids == _TRAIN)
         if not (held_out.size and train.size):
-            return sides
+            return split_ids
         audit = CopySearch(table, held_out, train, LEAK_THRESHOLD)
         leaked = audit.stock_only | (audit.closest()[1] >= LEAK_THRESHOLD)
         if not leaked.any():
-            return sides
-        available[clusters[held_out[leaked]]] = False
+            return split_ids
+        can_hold_out[clusters[held_out[leaked]]] = False
 
 
-def _deal(draws: _RandomDraws, clusters: Integers, available: Flags) -> Integers:
-    """Return each unit's side. A cluster is held out only if it is `available`."""
+def _assign_clusters(draws: _RandomDraws, clusters: Integers, can_hold_out: Flags) -> Integers:
+    """Return each unit's split id. `can_hold_out` has a flag for each cluster."""
     by_priority = np.argsort(draws.priority, kind="stable")
     leaders = by_priority[np.unique(clusters[by_priority], return_index=True)[1]]
     queue = np.argsort(leaders)  # the clusters, sorted by their leader's rank
-    queue = queue[available[queue]]
+    queue = queue[can_hold_out[queue]]
     units, dialogues = np.bincount(clusters), np.bincount(clusters, draws.dialogues)
 
-    sides = np.full(len(units), _TRAIN)
-    drawn = queue[draws.rank[leaders[queue]] < HELD_OUT_SHARE * draws.carved]
-    for side in range(1, draws.carved + 1):
-        chosen = drawn[draws.side[leaders[drawn]] == side]
-        sides[chosen[dialogues[chosen].cumsum() - dialogues[chosen] < MAX_HELD_OUT]] = side
+    split_ids = np.full(len(units), _TRAIN)
+    drawn = queue[draws.rank[leaders[queue]] < HELD_OUT_SHARE * draws.held_out_count]
+    for split_id in range(1, draws.held_out_count + 1):
+        chosen = drawn[draws.split_id[leaders[drawn]] == split_id]
+        split_ids[chosen[dialogues[chosen].cumsum() - dialogues[chosen] < MAX_HELD_OUT]] = split_id
 
     # In a small corpus, a split may get under half of its share by chance. It then takes the next clusters.
-    shares = [len(clusters) - draws.carved * draws.expected, *[draws.expected] * draws.carved]
-    least = [max(1, share // 2) for share in shares]
-    counts = np.bincount(sides, units, minlength=len(least))
-    for side, minimum in enumerate(least):
+    shares = [
+        len(clusters) - draws.held_out_count * draws.expected_units,
+        *[draws.expected_units] * draws.held_out_count,
+    ]
+    minimums = [max(1, share // 2) for share in shares]
+    counts = np.bincount(split_ids, units, minlength=len(minimums))
+    for split_id, minimum in enumerate(minimums):
         for cluster in queue:
-            if counts[side] >= minimum:
+            if counts[split_id] >= minimum:
                 break
-            giver = sides[cluster]
-            if giver != side and counts[giver] - units[cluster] >= least[giver]:
-                counts[giver] -= units[cluster]
-                counts[side] += units[cluster]
-                sides[cluster] = side
-    return sides[clusters]
+            current_id = split_ids[cluster]
+            if current_id != split_id and counts[current_id] - units[cluster] >= minimums[current_id]:
+                counts[current_id] -= units[cluster]
+                counts[split_id] += units[cluster]
+                split_ids[cluster] = split_id
+    return split_ids[clusters]
 
 
 def _clusters_of_copies(search: CopySearch, count: int) -> Integers:

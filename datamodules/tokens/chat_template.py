@@ -20,12 +20,12 @@ from retort_core.errors import UserError
 
 THINK_TAGS = ("<think>", "</think>")
 _THOUGHT = "\na\n".join(THINK_TAGS) + "\n\n"
-_MARK = "Xq7Turn"  # a placeholder for a turn's text
-# This character marks a special token's name inside a user's text, so that the name stays text. It is a lone
-# surrogate, which valid text never contains.
+_MARK = "Xq7Turn"  # stands for a turn's text, to find where a template puts that text
+# While a prompt is rendered, this character is inserted into any special token that a user has typed, so that
+# the token is not recognised. It is a lone surrogate, which valid text never contains.
 _ESCAPE = "\ud800"
 _DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-# The date for templates that print today's date. Llama 3's templates use it when they have no clock.
+# The date for templates that print today's date. It is also the fallback date in Llama 3's templates.
 _FIXED_DATE = date(2024, 7, 26)
 
 
@@ -97,14 +97,14 @@ def _any_of(names: Iterable[str]) -> str:
     return "|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)"
 
 
-def _control_names(tokenizer: Tokenizer) -> list[str]:
+def _special_token_names(tokenizer: Tokenizer) -> list[str]:
     return [token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special]
 
 
 def without_controls(tokenizer: Tokenizer, texts: Iterable[str]) -> Iterator[str]:
     """Return the parts of the texts between their special tokens."""
-    controls = re.compile(_any_of(_control_names(tokenizer)))
-    return (part for text in texts for part in controls.split(text))
+    special_tokens = re.compile(_any_of(_special_token_names(tokenizer)))
+    return (part for text in texts for part in special_tokens.split(text))
 
 
 class Prompt(NamedTuple):
@@ -124,19 +124,19 @@ class ChatTemplate:
         """Prepare the template. `renamed(prefix)` returns the tokenizer with prefixed special tokens."""
         self.template, self._secret = template, f"control {secrets.token_hex(8)}"
         self._tokenizer = renamed(self._secret)
-        names = _any_of(name.removeprefix(self._secret) for name in _control_names(self._tokenizer))
-        self._in_message, self._in_prompt = (
+        names = _any_of(name.removeprefix(self._secret) for name in _special_token_names(self._tokenizer))
+        self._special_token_start, self._unescaped_special_token = (
             re.compile(f"(?=(?:{names}))."),
             re.compile(f"(?:{names})(?!{_ESCAPE})"),
         )
 
-        # Replies are encoded after this prompt, because the start of a text may be tokenised differently.
+        # Replies are tokenised after a dummy prompt, because the same text may get other ids on its own.
         self._question = Message("user", "?")
-        self._before_reply = self._text([self._question])
-        self._starts = {start: self._ids([start])[0] for start in (self._before_reply, "a\n", "")}
+        self._dummy_prompt = self._text([self._question])
+        self._ids_of_lead_in = {start: self._ids([start])[0] for start in (self._dummy_prompt, "a\n", "")}
         opening, _, closing = self._whole_chat(_MARK).partition(_MARK)
         end = self._tokenizer.decode([eos], skip_special_tokens=False).strip(" ")
-        self._from_end = closing[closing.index(end) :] if end in closing else ""
+        self._from_eos = closing[closing.index(end) :] if end in closing else ""
         # What the assistant writes before its words, such as an empty thought or a message header.
         header = self._after_prompt(opening, "").rstrip(" ")
         self.opening = self._continuations([header])[0] if header.strip() else []
@@ -172,7 +172,7 @@ class ChatTemplate:
     def reply_ids(self, texts: Sequence[str]) -> list[list[int]]:
         """Return the ids that the assistant writes after the prompt for each text, without the end token."""
         return self._continuations(
-            [self._after_prompt(self._whole_chat(text).removesuffix(self._from_end), text) for text in texts]
+            [self._after_prompt(self._whole_chat(text).removesuffix(self._from_eos), text) for text in texts]
         )
 
     def without_opening(self, ids: Sequence[int]) -> Sequence[int]:
@@ -187,13 +187,14 @@ class ChatTemplate:
         )
 
     def _after_prompt(self, chat: str, reply: str) -> str:
-        """Return the part of a finished chat that follows the prompt.
+        """Return the part of `chat`, a rendered prompt and reply, that follows the prompt.
 
-        Some prompts open a thought that the finished chat leaves out. In that case, return the reply itself.
+        If `chat` does not start with the prompt, return `reply`. This happens with templates that end the
+        prompt with `<think>`, but leave that tag out once the reply is added.
         """
-        if chat.startswith(self._before_reply):
-            return chat[len(self._before_reply) :]
-        is_open = self._before_reply.rstrip().endswith(THINK_TAGS[0])
+        if chat.startswith(self._dummy_prompt):
+            return chat[len(self._dummy_prompt) :]
+        is_open = self._dummy_prompt.rstrip().endswith(THINK_TAGS[0])
         return reply.removeprefix(THINK_TAGS[0]).lstrip() if is_open else reply
 
     def _continuations(self, texts: list[str]) -> list[list[int]]:
@@ -202,7 +203,7 @@ class ChatTemplate:
         If a token would span the boundary, the text is encoded after a line break instead, or else alone.
         """
         ids_by_text: dict[str, list[int]] = {}
-        for start, start_ids in self._starts.items():
+        for start, start_ids in self._ids_of_lead_in.items():
             waiting = [text for text in texts if text not in ids_by_text]
             for text, ids in zip(waiting, self._ids([start + text for text in waiting]), strict=True):
                 if ids[: len(start_ids)] == start_ids:
@@ -215,7 +216,8 @@ class ChatTemplate:
     def _text(self, messages: list[Message], add_generation_prompt: bool = True) -> str:
         """Render the messages. Only the special tokens that the template writes get the secret prefix."""
         escaped = [
-            Message(role, self._in_message.sub(rf"\g<0>{_ESCAPE}", content)) for role, content in messages
+            Message(role, self._special_token_start.sub(rf"\g<0>{_ESCAPE}", content))
+            for role, content in messages
         ]
         try:
             return self._with_secret_prefix(render(self.template, escaped, add_generation_prompt)).replace(
@@ -227,23 +229,24 @@ class ChatTemplate:
             ) from error
 
     def _with_secret_prefix(self, text: str) -> str:
-        return self._in_prompt.sub(rf"{self._secret}\g<0>", text)
+        return self._unescaped_special_token.sub(rf"{self._secret}\g<0>", text)
 
     def _ids(self, texts: list[str]) -> list[list[int]]:
         return [text.ids for text in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
 
 
 def with_thinking(template: str, tokenizer: Tokenizer, has_thoughts: bool, will_train: bool) -> str:
-    """Set `enable_thinking` to `has_thoughts` if the template's own default would give wrong results.
+    """Return the template, with `enable_thinking` defaulting to `has_thoughts` where that is needed.
 
-    `has_thoughts` says whether the training text contains thoughts. For training, a prompt must be a prefix
-    of the finished chat.
+    `has_thoughts` says whether the training text contains thoughts. With no training and no thoughts,
+    thinking is turned off. Otherwise the default is set only if a prompt needs it to be a prefix of the same
+    chat with its reply, as training requires.
     """
     explicit = (
         f"{{%- set enable_thinking = enable_thinking | default({jinja_value(has_thoughts)}) %}}\n{template}"
     )
     if not (will_train or has_thoughts):
-        # Otherwise the model would spend the reply's tokens on a thought, which would be scored.
+        # With thinking on, the model would spend the reply's tokens on a thought, which would be scored.
         return explicit
     chat = [Message("user", "?"), Message("assistant", f"{_THOUGHT}a" if has_thoughts else "a")]
     texts = [render(template, chat, False), render(template, chat[:1]), render(explicit, chat[:1])]

@@ -19,10 +19,10 @@ _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 def trimmed(
     tokenizer: Tokenizer, texts: Iterable[str], fixed_ids: int, pieces: Iterable[str] = ()
 ) -> Tokenizer:
-    """Return a smaller tokenizer that splits `texts` as before, and adds no unknown token to other text.
+    """Return a smaller tokenizer that splits `texts` as before.
 
-    Pieces keep their order, and the first `fixed_ids` pieces also keep their ids. The given `pieces` are
-    always kept.
+    Other text may be split into smaller pieces, but gets no new unknown tokens. Pieces keep their order, and
+    ids below `fixed_ids` do not change. The given `pieces` are always kept.
     """
     definition = tokenizer.to_str()
     spec = json.loads(definition)
@@ -55,7 +55,7 @@ def _used_ids(tokenizer: Tokenizer, texts: Iterable[str]) -> set[int]:
 def _alphabet(pieces: Iterable[str]) -> set[str]:
     """Return the pieces that are needed to spell any text.
 
-    These are the single characters, the bytes, and any piece with a character that is not itself a piece.
+    These are the single characters, the bytes, and any piece that single characters cannot spell.
     """
     characters = {piece for piece in pieces if len(piece) == 1}
     return characters | {
@@ -71,7 +71,7 @@ def _trim_unigram(model: dict[str, Any], kept: set[str]) -> None:
 
 
 def _trim_bpe(model: dict[str, Any], kept: set[str]) -> None:
-    """Trim a BPE model. A piece is built only by its merges, so the parts of those merges are kept too."""
+    """Trim a BPE model. A piece can only be built by merging, so the pieces that it merges are kept too."""
     parts: dict[str, list[str]] = defaultdict(list)
     for left, right in model["merges"]:
         parts[left + right] += [left, right]

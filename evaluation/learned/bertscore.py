@@ -92,7 +92,7 @@ class BertScore(PairMetric):
             )
         self.loaded, self.layer = name, depth if layer == -1 else layer
         require(0 < self.layer <= depth, "metrics.bertscore.layer", self.layer, f"from 1 to {depth}")
-        self._known.clear()
+        self._known.clear()  # the cached scores came from the previous model
 
     def values(self, replies: Replies) -> list[float]:
         if not self.options.model:
@@ -113,13 +113,13 @@ class BertScore(PairMetric):
         CLS and SEP are not scored, but other tokens may be matched to them.
         """
         tokenizer = self.tokenizer
-        space = " " if isinstance(tokenizer, GPT2Tokenizer | RobertaTokenizer) else ""
-        spaced = [text and space + text for text in map(str.strip, texts)]
+        leading_space = " " if isinstance(tokenizer, GPT2Tokenizer | RobertaTokenizer) else ""
+        spaced = [text and leading_space + text for text in map(str.strip, texts)]
         inputs = tokenized(tokenizer, spaced, split_special_tokens=False).to(best_device())
         states = self.model.to(best_device())(**inputs, output_hidden_states=True).hidden_states[self.layer]
         ids, mask = inputs["input_ids"], inputs["attention_mask"].bool()
         special_ids = [
             token for token in (tokenizer.cls_token_id, tokenizer.sep_token_id) if token is not None
         ]
-        words = mask & ~torch.isin(ids, ids.new_tensor(special_ids))
-        return normalize(states.float(), dim=-1) * mask[:, :, None], words
+        scored = mask & ~torch.isin(ids, ids.new_tensor(special_ids))
+        return normalize(states.float(), dim=-1) * mask[:, :, None], scored

@@ -1,8 +1,8 @@
-"""Blind collection of live ratings: each rater's conversation, the hidden assignment, and the answers.
+"""Collection of live ratings, in which people chat with systems without knowing which one replies.
 
 A system is a way of replying, such as a model or a baseline. A rater either grades whole conversations, each
 with one system, or picks the better of two systems' replies after each message. The rater's page gets only a
-`RaterView`, so it never knows the assignment and cannot change the transcript.
+`RaterView`, so it never learns which system wrote a reply and cannot change the transcript.
 """
 
 import random
@@ -75,6 +75,7 @@ class Collection:
     def __init__(self, folder: LiveFolder, min_replies: int, generator: random.Random | None = None) -> None:
         self.folder, self.setup, self.min_replies = folder, folder.read_setup(), min_replies
         self._random = generator or random.SystemRandom()
+        # The keys are (conversation id, turn) for a pick or a tie, and (conversation id, None) for grades.
         self._answers = {answer.question: answer for answer in folder.read_answers(self.setup)}
         self._conversations = {current.rater: current for current in folder.read_conversations()}
 
@@ -97,7 +98,7 @@ class Collection:
         )
 
     def context_for(self, position: Position, text: str) -> list[Message] | None:
-        """Return the context that ends in the rater's new message, or None if that has its reply already."""
+        """Return the conversation with the rater's new message appended, or None for a repeated request."""
         message, conversation = Message(role="user", content=text), self._current(position.rater)
         messages_since = conversation.messages[position.turn :]
         if conversation.id == position.conversation_id and messages_since[:1] == [message]:
@@ -157,7 +158,7 @@ class Collection:
         self._save(_tie(conversation, identical=False) if choice is None else _pick(conversation, choice))
 
     def start_again(self, position: Position) -> None:
-        """Start a new conversation, unless the rater would skip an answer, which could bias the results."""
+        """Start a new conversation. Refuse while a grade or pick is due, as skipping could bias results."""
         conversation = self._current(position.rater)
         if conversation.id != position.conversation_id:  # the request is a repeat
             return
@@ -166,9 +167,10 @@ class Collection:
         self._store(_new_conversation(conversation.rater))
 
     def _current(self, rater: str) -> Conversation:
-        """Return the rater's conversation, after moving it past any answer that has been saved.
+        """Return the rater's conversation, updated for any answer that has been saved since it was stored.
 
-        Saving an answer is thus a single write, and a server that is killed right after it catches up here.
+        Saved grades start a new conversation, and a saved pick or tie appends a reply. Because the update
+        happens here, saving an answer takes one write, and a crash right after that write loses nothing.
         """
         # Raters who type their name in two ways must still count as one person.
         rater = " ".join(unicodedata.normalize("NFKC", rater).casefold().split())
@@ -182,7 +184,7 @@ class Collection:
             self._save(_tie(conversation, identical=True))
         if (answer := self._answers.get(question)) is None:
             return conversation
-        # After a tie, the conversation goes on with the first reply, since the order is random.
+        # After a tie, the first reply is kept. This favours no system, since the replies are in random order.
         reply = answer.chosen[0] if isinstance(answer, Pick) else _bot_message(conversation.offered[0].text)
         continued = {"messages": [*conversation.messages, reply], "offered": []}
         return self._store(conversation.model_copy(update=continued))
@@ -196,8 +198,8 @@ class Collection:
     def _assign(self, rater: str, count: int) -> list[str]:
         """Draw `count` systems, in random order.
 
-        The draw is among the sets of systems that this rater has had least often, so that a lenient rater
-        favours no system. Among those, it is among the sets that all raters together have had least often.
+        Choose the set of systems that this rater has had least often, so that a lenient rater favours no
+        system. Break ties by how often all raters together have had each set, and then at random.
         """
         assignments = list(self._assignments())
         overall = Counter(systems for _, systems in assignments)

@@ -33,11 +33,11 @@ class TaskDialogues:
 
     Attributes:
         sizes: The dialogue's number of examples.
-        subsets: The narrowest subset that contains the dialogue.
+        subsets: `leaked`, `novel`, or `clean` for a clean dialogue that is not novel.
         groups: The number of the dialogue's group of related dialogues, if it has one. The bootstrap
             resamples whole groups.
-        seen: For each learned metric, the positions of the dialogues that overlap the metric's training data.
-            Each position maps to the narrowest subset that this overlap allows.
+        seen: The dialogues that overlap a learned metric's own training data, by metric and then by position
+            in these lists. The value is `leaked` for a near copy, and `clean` for a paraphrase.
     """
 
     sizes: list[int]
@@ -57,11 +57,11 @@ class TaskDialogues:
         ]
         by_position = {
             name: {
-                position: flags[row.dialogue]
+                position: subset_of[row.dialogue]
                 for position, row in enumerate(first_examples)
-                if row.dialogue in flags
+                if row.dialogue in subset_of
             }
-            for name, flags in (seen or {}).items()
+            for name, subset_of in (seen or {}).items()
         }
         return cls(list(map(len, dialogues)), [row.subset for row in first_examples], groups, by_position)
 
@@ -72,24 +72,24 @@ class TaskDialogues:
         A dialogue is clean or novel only if it is so in every run. Dialogues that share a group in any run
         share a group in the result.
         """
-        subsets = [_most_overlap(*flags) for flags in zip(*(run.subsets for run in runs), strict=True)]
+        subsets = [_most_overlap(*per_run) for per_run in zip(*(run.subsets for run in runs), strict=True)]
         links = dok_matrix((len(subsets), len(subsets)), dtype=bool)
         seen: dict[str, dict[int, str]] = {}
         for run in runs:
             for first, *others in run.units("all"):
                 for other in others:
                     links[first, other] = True
-            for name, flags in run.seen.items():
+            for name, subset_of in run.seen.items():
                 combined = seen.setdefault(name, {})
-                for position, flag in flags.items():
-                    combined[position] = _most_overlap(flag, combined.get(position, flag))
+                for position, assigned in subset_of.items():
+                    combined[position] = _most_overlap(assigned, combined.get(position, assigned))
         return cls(runs[0].sizes, subsets, connected_components(links, directed=False)[1].tolist(), seen)
 
     def reduced_to(self, sizes: Mapping[int, int]) -> "TaskDialogues":
-        """Keep only the dialogues at the positions that are the keys of `sizes`, each with that size."""
+        """Keep some dialogues. `sizes` maps the position of each one to its new number of examples."""
         seen = {
-            name: {new: flags[old] for new, old in enumerate(sizes) if old in flags}
-            for name, flags in self.seen.items()
+            name: {new: subset_of[old] for new, old in enumerate(sizes) if old in subset_of}
+            for name, subset_of in self.seen.items()
         }
         subsets, groups = [self.subsets[old] for old in sizes], [self.groups[old] for old in sizes]
         return TaskDialogues(list(sizes.values()), subsets, groups, seen)
@@ -102,8 +102,8 @@ class TaskDialogues:
         """
         seen = self.seen.get(metric or "", {})
         units: dict[Hashable, list[int]] = {}
-        for position, (flag, group) in enumerate(zip(self.subsets, self.groups, strict=True)):
-            narrowest = _most_overlap(flag, seen[position]) if position in seen else flag
+        for position, (assigned, group) in enumerate(zip(self.subsets, self.groups, strict=True)):
+            narrowest = _most_overlap(assigned, seen[position]) if position in seen else assigned
             if subset in ("all", narrowest) or (subset, narrowest) == ("clean", "novel"):
                 units.setdefault(("alone", position) if group is None else group, []).append(position)
         return list(units.values())
@@ -131,7 +131,7 @@ class DialogueCounts:
         metrics: Mapping[str, Metric] = METRICS,
         training: TrainingText | None = None,
     ) -> "DialogueCounts":
-        """Count one task's replies. Without `training`, the metrics that need it are left out."""
+        """Compute the statistics of one task's replies. Without `training`, skip metrics that need it."""
         replies = Replies(predictions, training)
         statistics = {
             name: metric.statistic(replies) for name, metric in metrics.items() if metric.applies(replies)
@@ -169,7 +169,10 @@ class DialogueCounts:
 
 
 def estimates(runs: Sequence[DialogueCounts], seeds: Sequence[Hashable] = ()) -> dict[str, Estimate]:
-    """Return an estimate for each metric that is tested in all of the runs and has enough dialogues."""
+    """Estimate each metric's score and uncertainty from one system's runs.
+
+    A metric is left out if it is not in every run's `tested`, or if it has too few dialogues.
+    """
     names = [name for name in runs[0].tested if all(name in run.tested for run in runs)]
     by_metric = {name: estimate([run.statistics[name] for run in runs], seeds) for name in names}
     return {name: result for name, result in by_metric.items() if result}

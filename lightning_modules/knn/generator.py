@@ -1,8 +1,8 @@
 """kNN-Chat's decoding (Liu et al., 2023), which mixes a backbone's distribution with the kNN distribution.
 
-The backbone is the trained language model. A datastore holds a key for each token of the training responses,
-which is the hidden state that predicts the token. A mixer combines the model's logits with the tokens of the
-nearest keys.
+The backbone is the trained language model. A datastore holds each token of the training responses, keyed by
+the hidden state that predicts that token. The kNN distribution is over the tokens whose keys are nearest to
+the current hidden state. A mixer combines it with the backbone's distribution.
 """
 
 from collections.abc import Callable, Mapping
@@ -45,7 +45,7 @@ def keyed(generator: Generator, key_layer: str) -> tuple[Backbone, str]:
 
 @dataclass
 class Retriever:
-    """One language's datastore, its search and its mixer."""
+    """One language's datastore, with its nearest-neighbour search and its mixer."""
 
     store: Datastore
     search: Search
@@ -54,7 +54,7 @@ class Retriever:
     def neighbours(self, states: Tensor) -> Neighbours:
         """Find the neighbours of the model's `states` (rows, width).
 
-        k is capped at the datastore's size or at 1,024, whichever is larger.
+        The mixer's k is lowered only if it exceeds both the datastore's size and 1,024.
         """
         return self.search(self.store.transformed(states), min(self.mixer.k, max(len(self.store), 1024)))
 
@@ -86,7 +86,7 @@ class KnnGenerator(Generator):
         settings: KnnSettings,
         mixers: Mapping[str, Mixer],
     ) -> "KnnGenerator":
-        """Build a generator over the datastores in `folder`. `mixers` has a tuned mixer for each of them."""
+        """Build a generator over the datastores in `folder`. `mixers` holds tuned mixers by language."""
 
         def open_retriever(language: str, device: torch.device) -> Retriever | None:
             if language not in mixers:

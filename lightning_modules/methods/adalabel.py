@@ -1,4 +1,4 @@
-"""AdaLabel (Wang et al., 2021): soft labels from a teacher that sees the tokens on both sides of a target."""
+"""AdaLabel (Wang et al., 2021): soft labels from a teacher that sees both earlier and later tokens."""
 
 import torch
 from torch import Tensor, nn
@@ -21,8 +21,8 @@ def sinusoids(length: int, width: int, device: torch.device) -> Tensor:
 class Teacher(nn.Module):
     """AdaLabel's auxiliary decoder, which predicts each response token from the context and all other tokens.
 
-    It has a single layer, whose queries contain only positions. A second layer could read the target token
-    from the states of its neighbours.
+    It has a single layer, whose queries contain only positions. With a second layer, the token to predict
+    would leak through the states of the other positions.
     """
 
     def __init__(self, backbone: EncoderDecoder) -> None:
@@ -42,13 +42,13 @@ class Teacher(nn.Module):
         rows, length = target.ids.shape
         # Prepend the prefix's last token, so that a response that is only EOS has a token to attend to.
         ids = torch.cat([direction.prefix[:, -1:], target.ids], dim=1)
-        real = torch.cat([torch.ones_like(target.mask[:, :1]), target.mask], dim=1)
+        not_padding = torch.cat([torch.ones_like(target.mask[:, :1]), target.mask], dim=1)
         positions = sinusoids(length + 1, backbone.width, ids.device)
         embedded = self.norms[0](backbone.embed(ids)) + positions
         is_target = torch.eye(length + 1, dtype=torch.bool, device=ids.device)[1:]
         states = positions[1:].expand(rows, -1, -1)
         attended, _ = self.response_attention(
-            states, embedded, embedded, key_padding_mask=~real, attn_mask=is_target, need_weights=False
+            states, embedded, embedded, key_padding_mask=~not_padding, attn_mask=is_target, need_weights=False
         )
         states = self.norms[1](states + self.dropout(attended))
         attended, _ = self.context_attention(
@@ -71,13 +71,13 @@ class AdaLabel(Seq2Seq):
 
     def loss_terms(self, batch: Batch) -> dict[str, Tensor]:
         backbone, forward = self.backbone, batch.forward
-        real, gold = forward.target.real, forward.target.tokens
+        unpad, gold = forward.target.real, forward.target.tokens
         memory = backbone.encode(forward.source)
-        log_probabilities = backbone.logits(real(backbone.teacher_forced(forward, memory))).log_softmax(dim=1)
-        teacher_logits = self.teacher.head(real(self.teacher(backbone, forward, memory))).float()
-        labels = soft_labels(teacher_logits, log_probabilities, gold, backbone.layout.pad)
+        log_probs = backbone.logits(unpad(backbone.teacher_forced(forward, memory))).log_softmax(dim=1)
+        teacher_logits = self.teacher.head(unpad(self.teacher(backbone, forward, memory))).float()
+        labels = soft_labels(teacher_logits, log_probs, gold, backbone.layout.pad)
         self.observe("epsilon", forward.mean(labels.epsilon))
         return {
-            "main": forward.mean(labels.cross_entropy(log_probabilities)),
+            "main": forward.mean(labels.cross_entropy(log_probs)),
             "teacher": forward.mean(cross_entropy(teacher_logits, gold, reduction="none")),
         }

@@ -53,20 +53,21 @@ def _start_wandb(folder: RunFolder, config: Config, values: Values) -> WandbLogg
         log.info("No W&B login was found.")
     if offline:
         log.info("W&B runs offline. To upload: wandb sync %s/wandb/offline-run-*", folder.logs)
-    # `wandb agent` has made the run already, and names it and its project in the environment.
-    from_agent = os.environ.get("WANDB_RUN_ID") if os.environ.get("WANDB_SWEEP_ID") else None
-    # An offline run cannot be resumed: its steps would start again, and syncing would drop them.
+    # In a sweep, `wandb agent` has already created the run. Environment variables give its id and project.
+    agent_run_id = os.environ.get("WANDB_RUN_ID") if os.environ.get("WANDB_SWEEP_ID") else None
+    # An offline W&B run cannot be resumed: its step count would restart, and `wandb sync` would drop the
+    # repeated steps. It gets a new id instead.
     record = folder.read_record()
     was_offline = record.get("wandb_offline", any(folder.logs.glob("wandb/offline-run-*")))
     earlier_id = None if offline or was_offline else record.get("wandb_id")
-    run_id = from_agent or earlier_id or secrets.token_hex(4)
+    run_id = agent_run_id or earlier_id or secrets.token_hex(4)
     folder.update_record(wandb_id=run_id, wandb_offline=offline)
     group = config.logger.group or config.experiment_name or f"{config.model.name}-{config.data.name}"
     run = wandb.init(
-        project=None if from_agent else config.logger.project,
-        entity=None if from_agent else config.logger.entity,
-        id=None if from_agent else run_id,
-        resume=None if offline or from_agent else "allow",
+        project=None if agent_run_id else config.logger.project,
+        entity=None if agent_run_id else config.logger.entity,
+        id=None if agent_run_id else run_id,
+        resume=None if offline or agent_run_id else "allow",
         mode="offline" if offline else None,
         dir=folder.logs,
         name=config.name and shortened(config.name, _LONGEST_NAME),
@@ -81,7 +82,8 @@ def _start_wandb(folder: RunFolder, config: Config, values: Values) -> WandbLogg
     if not offline:
         log.info("W&B: %s", run.url)
     logger = WandbLogger(experiment=run)
-    # A new W&B run of a resumed training gets the curves that were logged before the resume.
+    # If training resumes in a new W&B run, upload the curves so far. A run with `evaluates` in its record
+    # only tests another run's model, so it skips this.
     if run_id != earlier_id and "evaluates" not in record:
         for point in (point for path in folder.all_curves for point in read_curves(path)):
             logger.log_metrics(point, step=int(point.pop("step")))
@@ -89,24 +91,24 @@ def _start_wandb(folder: RunFolder, config: Config, values: Values) -> WandbLogg
 
 
 def log_model(logger: WandbLogger, folder: RunFolder, sends_text: bool) -> None:
-    """Upload the files that are needed to reply without kNN. They hold no dialogues."""
+    """Upload the files needed to generate replies, except the kNN datastore. They hold no dialogues."""
     import wandb
 
     artifact = wandb.Artifact(f"model-{logger.experiment.id}", type="model")
-    tunings = folder.reranker_tuning("*")
+    reranker_files = folder.reranker_tuning("*")
     files = [folder.config, folder.best_checkpoint, *folder.tokenizer.iterdir()]
-    for path in [*files, *tunings.parent.glob(tunings.name)]:
+    for path in [*files, *reranker_files.parent.glob(reranker_files.name)]:
         artifact.add_file(str(path), path.relative_to(folder.path).as_posix())
     record = folder.read_record()
     if not sends_text:
-        record["data"]["notes"] = []  # a reader's notes may quote its files
+        record["data"]["notes"] = []  # the corpus reader's notes may quote the corpus
     with artifact.new_file(folder.record.name, encoding="utf-8") as stream:
         json.dump(record, stream)
     logger.experiment.log_artifact(artifact, aliases=["best"])
 
 
 def log_replies(logger: WandbLogger, results: Results) -> None:
-    """Upload a table of evenly spaced test examples of each task, with each trained system's reply."""
+    """Upload a table of evenly spaced test examples of each task, with all replies but the baselines'."""
     names = results.trained_systems
     by_task: dict[str, list[list[Any]]] = {}
     for replies in zip(*map(results.predictions, names), strict=True):

@@ -1,7 +1,8 @@
 """ProphetChat's generator: a gated mixture of a forward model and a backward model.
 
 The forward model reads the context. The backward model reads an imagined future, which is a sampled utterance
-that might follow the response. A selector scores how well an utterance follows a context.
+that might follow the response. A selector scores how well an utterance follows a context. A "talk" is a
+dialogue as token ids, a `TokenizedDialogue`.
 """
 
 import copy
@@ -30,7 +31,7 @@ T = TypeVar("T")
 _TOP_K = 10
 _PAPER_WIDTH = 512
 _SAMPLES_AT_ONCE = 1024
-_FUTURES, _REPLIES = range(2)  # the purposes for `_branches`, which give independent seeds
+_FUTURES, _REPLIES = range(2)  # ids of two independent streams of sampling seeds
 
 
 @dataclass
@@ -40,7 +41,7 @@ class ProphetOptions:
     samples: int | None = None  # the responses sampled per context, and the futures sampled per response
     kept: int | None = None  # the number of best responses, and of best futures, to keep
     imagined_tokens: int = 40  # the maximum length of an imagined utterance
-    gate_steps: int = 200  # the training steps of the gate, which trains last
+    gate_steps: int = 200  # the gate's training steps, which come after all other training
     gate_lr: float = 3e-3
 
     def __post_init__(self) -> None:
@@ -56,9 +57,9 @@ def _in_groups(items: Sequence[T], size: int) -> list[Sequence[T]]:
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
-def _branches(seeds: np.ndarray, purpose: int, count: int) -> np.ndarray:
+def _derived_seeds(seeds: np.ndarray, stream: int, count: int) -> np.ndarray:
     """Derive `count` seeds from each of `seeds`. The result is flat, and grouped by the original seed."""
-    return np.column_stack([child_seeds(seeds, purpose, place) for place in range(count)]).flatten()
+    return np.column_stack([child_seeds(seeds, stream, index) for index in range(count)]).flatten()
 
 
 class Prophet(Generator):
@@ -94,26 +95,30 @@ class Prophet(Generator):
         seeds, size = given_or_drawn(seeds, len(talks)), max(1, _SAMPLES_AT_ONCE // (kept * samples))
         for start in range(0, len(talks), size):
             group, group_seeds = talks[start : start + size], seeds[start : start + size]
-            responses, scores = self._sampled(group, group_seeds)
+            responses, scores = self._sample_and_score(group, group_seeds)
             best = scores.topk(kept)
-            longer = [
-                talk.followed_by(choices[place], self.layout)
-                for talk, choices, places in zip(group, responses, best.indices.tolist(), strict=True)
-                for place in places
+            with_response = [
+                talk.followed_by(choices[index], self.layout)
+                for talk, choices, indices in zip(group, responses, best.indices.tolist(), strict=True)
+                for index in indices
             ]
-            futures, scores = self._sampled(longer, _branches(group_seeds, _FUTURES, kept))
-            paths = (best.values[:, :, None] + scores.view(len(group), kept, samples)).flatten(1).topk(kept)
-            for talk, imagined, places in zip(
-                group, _in_groups(futures, kept), paths.indices.tolist(), strict=True
+            futures, scores = self._sample_and_score(
+                with_response, _derived_seeds(group_seeds, _FUTURES, kept)
+            )
+            best_pairs = (
+                (best.values[:, :, None] + scores.view(len(group), kept, samples)).flatten(1).topk(kept)
+            )
+            for talk, imagined, indices in zip(
+                group, _in_groups(futures, kept), best_pairs.indices.tolist(), strict=True
             ):
                 yield [
-                    talk.alone(imagined[place // samples][place % samples], self.layout) for place in places
+                    talk.alone(imagined[index // samples][index % samples], self.layout) for index in indices
                 ]
 
-    def _sampled(
+    def _sample_and_score(
         self, talks: Sequence[TokenizedDialogue], seeds: np.ndarray
     ) -> tuple[list[list[list[int]]], Tensor]:
-        """Sample next utterances for each talk. Return them with the selector's log-probability of each."""
+        """Sample next utterances for each talk. Return them with the log-sigmoid of their selector scores."""
         sampling = DecodeSettings(top_k=_TOP_K, max_tokens=self.options.imagined_tokens)
         direction = self.direction(talks)
         direction.source.seeds = seeds
@@ -131,7 +136,7 @@ class Prophet(Generator):
             self, [self.from_past.start(past, "final"), self.from_future.start(future, "final")]
         )
         decoded = generate(
-            steps, past.prefix, self.layout.eos, decode, seeds=_branches(seeds, _REPLIES, kept)
+            steps, past.prefix, self.layout.eos, decode, seeds=_derived_seeds(seeds, _REPLIES, kept)
         )
         replies = _in_groups([best for best, *_ in decoded], kept)
         scores = self.selector(
@@ -139,12 +144,12 @@ class Prophet(Generator):
         )
         orders = scores.argsort(dim=1, descending=True, stable=True).tolist()
         return [
-            [hypotheses[place] for place in order[:n]]
+            [hypotheses[index] for index in order[:n]]
             for hypotheses, order in zip(replies, orders, strict=True)
         ]
 
     def log_probabilities(self, forward: Direction) -> Tensor:
-        """Return the mixture's log-probabilities (target tokens, vocabulary) for the best future."""
+        """Return log-probabilities (target tokens, vocabulary), given each row's best imagined future."""
         talks = talks_of(forward.source, forward.prefix)
         futures = [best for best, *_ in self.imagine(talks, forward.source.seeds)]
         backward = replace(forward, source=self.direction(futures).source)

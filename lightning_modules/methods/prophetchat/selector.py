@@ -1,6 +1,6 @@
 """ProphetChat's selector, which distinguishes the true next utterance from other utterances.
 
-A `TokenizedDialogue` is a dialogue as lists of token ids.
+A "talk" is a dialogue as token ids, a `TokenizedDialogue`.
 """
 
 import copy
@@ -25,16 +25,16 @@ class Selector(nn.Module):
         self, talks: Sequence[TokenizedDialogue], utterances: Sequence[Sequence[list[int]]]
     ) -> Tensor:
         """Return the logits (talks, utterances per talk)."""
-        alone = [
+        candidates = [
             talk.alone(utterance, self.layout)
             for talk, choices in zip(talks, utterances, strict=True)
             for utterance in choices
         ]
-        contexts = self.context(self._read(talks))
-        vectors = self.utterance(self._read(alone)).unflatten(0, (len(talks), -1))
+        contexts = self.context(self._pooled_states(talks))
+        vectors = self.utterance(self._pooled_states(candidates)).unflatten(0, (len(talks), -1))
         return (vectors * contexts[:, None]).float().sum(dim=2) / contexts.shape[1] ** 0.5
 
-    def _read(self, talks: Sequence[TokenizedDialogue]) -> Tensor:
+    def _pooled_states(self, talks: Sequence[TokenizedDialogue]) -> Tensor:
         """Return each talk's mean state, concatenated with the mean state of its last utterance."""
         direction = as_direction(talks, self.layout, self.context.weight.device)
         source, mask = direction.source, padding_mask(direction.source.mask, self.context.weight.dtype)
