@@ -22,8 +22,8 @@ from lightning_modules.backbones.shortcuts import (
     feed_forward_only_at,
     sharing_encoder_states,
     skipping_padding,
-    sparse_lookups,
 )
+from lightning_modules.backbones.tied_embeddings import sharing_one_gradient
 from lightning_modules.inference.decoding import Steps
 from retort_core.devices import autocast_dtype
 
@@ -117,7 +117,8 @@ class EncoderDecoder(StockBackbone):
         with ExitStack() as shortcuts:
             if self._skips_padding(masks[0].device):
                 shortcuts.enter_context(skipping_padding(stack, self.family, *masks))
-                shortcuts.enter_context(sparse_lookups(stack, self.model.get_output_embeddings().weight))
+                table = self.model.get_output_embeddings().weight
+                shortcuts.enter_context(sharing_one_gradient(table, stack.children()))
             elif self.skips_feed_forward_padding and self._can_skip_positions(masks[0].device):
                 shortcuts.enter_context(
                     feed_forward_only_at(self.family.layers(stack), self.family, masks[0])
@@ -223,7 +224,11 @@ class EncoderDecoder(StockBackbone):
         Returns:
             (..., vocabulary), in float32.
         """
-        return self.family.logits(self.model, states).float()
+        if not (torch.is_grad_enabled() and self._skips_padding(states.device)):
+            return self.family.logits(self.model, states).float()
+        output_layer = self.model.get_output_embeddings()
+        with sharing_one_gradient(output_layer.weight, [output_layer]):
+            return self.family.logits(self.model, states).float()
 
     def token_states(self, direction: Direction, key_layer: str) -> TokenStates:
         with self.recording_keys(key_layer) as recorded:

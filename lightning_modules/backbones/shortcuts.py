@@ -5,11 +5,8 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from lightning_modules.backbones.families import Family
-
-_made_dense = WeakTensorKeyDictionary()  # the embedding tables that already have the `_make_dense` hook
 
 
 class _RealPositions:
@@ -74,31 +71,6 @@ def feed_forward_only_at(layers: nn.ModuleList, family: Family, mask: Tensor) ->
             elif name.endswith(family.feed_forward_output):
                 hooks.enter_context(module.register_forward_hook(positions.unpack))
         yield
-
-
-def _make_dense(table: Tensor) -> None:
-    """Densify a gradient that stayed sparse because the loss never reached the output layer."""
-    if table.grad is not None and table.grad.is_sparse:
-        table.grad = table.grad.to_dense()
-
-
-@contextmanager
-def sparse_lookups(stack: nn.Module, table: Tensor) -> Iterator[None]:
-    """Give the embedding lookups sparse gradients, which saves 2 GB for mBART.
-
-    The sparse gradients are added to the dense gradient of the output layer, which shares `table`. The sum is
-    dense, as DDP and the optimiser require.
-    """
-    lookups = [part for part in stack.children() if isinstance(part, nn.Embedding) and part.weight is table]
-    if table.requires_grad and table not in _made_dense:
-        _made_dense[table] = table.register_post_accumulate_grad_hook(_make_dense)
-    try:
-        for lookup in lookups:
-            lookup.sparse = table.requires_grad
-        yield
-    finally:
-        for lookup in lookups:
-            lookup.sparse = False
 
 
 @contextmanager
