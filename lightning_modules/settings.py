@@ -17,15 +17,16 @@ class ModelSettings:
     pretrained: str | None = None
     revision: str | None = None  # a Hub model's branch, tag or commit; null means the main branch
     trim_vocabulary: bool = False  # drop the pretrained tokens that the training text does not need
-    # The size of a model trained from scratch.
+    # The size, tokenizer and architecture of a model trained from scratch.
     width: int = 128
     layers: int = 2  # in the encoder, and as many again in the decoder
     heads: int = 4
     feed_forward: int = 512
     vocabulary: int = 4000
     scratch_tokens: str = "subwords"  # "subwords" learns a BPE; "words" keeps the commonest words
-    scratch_shape: str = "mbart"  # "fairseq" has post-norm layers, ReLU and sinusoidal positions
-    # These also apply to a pretrained model.
+    # The architecture: "mbart", or "fairseq" for post-norm layers, ReLU and sinusoidal positions.
+    scratch_shape: str = "mbart"
+    # The remaining settings also apply to a pretrained model.
     dropout: float = 0.1
     attention_dropout: float = 0.0
     activation_dropout: float = 0.0
@@ -77,8 +78,8 @@ class OptimSettings:
             require(getattr(self, key) > 0, f"optim.{key}", getattr(self, key), "above 0")
         for key in ("weight_decay", "warmup_steps", "max_warmup_steps"):
             require((getattr(self, key) or 0) >= 0, f"optim.{key}", getattr(self, key), "at least 0")
-        two_rates = len(self.betas) == 2 and all(0 <= beta < 1 for beta in self.betas)
-        require(two_rates, "optim.betas", self.betas, "two numbers in [0, 1)")
+        valid_betas = len(self.betas) == 2 and all(0 <= beta < 1 for beta in self.betas)
+        require(valid_betas, "optim.betas", self.betas, "two numbers in [0, 1)")
         require(0 <= self.label_smoothing < 1, "optim.label_smoothing", self.label_smoothing, "in [0, 1)")
         require_choice("optim.schedule", self.schedule, ("linear", "inverse_sqrt", "constant"))
         require_choice("optim.algorithm", self.algorithm, OPTIM_ALGORITHMS)
@@ -106,9 +107,9 @@ class DecodeSettings:
             require(value is None or value > 0, f"decode.{key}", value, "above 0")
         require(self.top_p is None or 0 < self.top_p <= 1, "decode.top_p", self.top_p, "in (0, 1]")
         require(self.seed is None or self.seed >= 0, "decode.seed", self.seed, "at least 0")
-        within = f"from 0 to decode.max_tokens={self.max_tokens}"
+        valid_range = f"from 0 to decode.max_tokens={self.max_tokens}"
         fits = 0 <= self.min_tokens <= (self.max_tokens or self.min_tokens)
-        require(fits, "decode.min_tokens", self.min_tokens, within if self.max_tokens else "at least 0")
+        require(fits, "decode.min_tokens", self.min_tokens, valid_range if self.max_tokens else "at least 0")
         require(self.no_repeat_ngram >= 0, "decode.no_repeat_ngram", self.no_repeat_ngram, "at least 0")
         if self.samples and self.beams > 1:
             raise UserError(
@@ -116,13 +117,13 @@ class DecodeSettings:
                 f"decode.beams=1, not {self.beams}."
             )
 
-    def reply_limit(self, fitted: Limits | None = None) -> int:
-        """Return `max_tokens`. If it is null, use `fitted`, the limits derived from the training data."""
-        return self.max_tokens or max((fitted or Limits()).reply, self.min_tokens)
+    def reply_limit(self, data_limits: Limits | None = None) -> int:
+        """Return `max_tokens`. If it is null, use `data_limits` (from the training data) or the defaults."""
+        return self.max_tokens or max((data_limits or Limits()).reply, self.min_tokens)
 
-    def within(self, fitted: Limits | None) -> "DecodeSettings":
-        """Return a copy in which a null `max_tokens` is replaced by `reply_limit(fitted)`."""
-        return replace(self, max_tokens=self.reply_limit(fitted))
+    def within(self, data_limits: Limits | None) -> "DecodeSettings":
+        """Return a copy with `max_tokens` set to `reply_limit(data_limits)`."""
+        return replace(self, max_tokens=self.reply_limit(data_limits))
 
     @property
     def samples(self) -> bool:
@@ -134,7 +135,7 @@ class DecodeSettings:
 class RerankSettings:
     name: str = "none"
     _target_: str | None = None  # the Reranker class; null means no reranking
-    candidates: int = 8  # the replies per context that the reranker chooses from
+    candidates: int = 8  # the number of replies per context that the reranker chooses from
 
     def __post_init__(self) -> None:
         require(self.candidates > 1, "rerank.candidates", self.candidates, "at least 2")

@@ -1,4 +1,4 @@
-"""The earlier import paths of built-in classes, which saved configs, checkpoints and scores still hold."""
+"""The old import paths of moved classes. Saved configs, checkpoints and scores may still contain them."""
 
 import json
 from typing import Any
@@ -18,12 +18,12 @@ _MOVED = {
     "retort.systems.mmi.Mmi": "retort.pipeline.systems.mmi.Mmi",
     "retort.stages.embeddings.Embeddings": "retort.pipeline.stages.embeddings.Embeddings",
 }
-# A run also records the settings behind each cached result as JSON text, where a path is in quotes.
+# A run saves each cached result's settings as JSON strings, so the paths also occur in double quotes.
 _MOVED |= {json.dumps(old): json.dumps(new) for old, new in _MOVED.items()}
 
 
 def with_current_names(saved: Any) -> Any:
-    """Replace each earlier import path in a saved string, or in nested dicts, by the current one."""
+    """Replace each old import path in a saved string, or in nested dicts, by the current one."""
     if isinstance(saved, dict):
         return {key: with_current_names(value) for key, value in saved.items()}
     return _MOVED.get(saved, saved) if isinstance(saved, str) else saved

@@ -14,10 +14,11 @@ from retort_core.text import word_tokens
 
 Context = tuple[str, ...]
 
-_EARLIER_UTTERANCES, _EARLIER_WEIGHT = 3, 0.5
+_EARLIER_UTTERANCES, _EARLIER_WEIGHT = 3, 0.5  # the number and weight of the utterances before the last one
 _SCORES_PER_PASS = 2**23
 _MIN_EXAMPLES_PER_TERM = 48
-# A shortlist is this many times as long as a term's list, so that one term's examples cannot fill it.
+# Approximate search shortlists this many times as many examples as the pruned index keeps per term, so that
+# one term's examples cannot fill the shortlist.
 _SHORTLIST_FACTOR = 3
 
 
@@ -61,13 +62,16 @@ class ExemplarRetriever:
     def approximate_search(self, contexts: Sequence[Context], n: int) -> Sequence[Sequence[int]]:
         """Retrieve examples for training contexts, which are so many that `search` may be too slow.
 
-        The arguments and the result are those of `search`, which is also the default.
+        The arguments and the result are as in `search`. By default, this method calls `search`.
         """
         return self.search(contexts, n)
 
 
 class Similar(ExemplarRetriever):
-    """Ranks by TF-IDF cosine similarity of the last utterance, plus half that of the three before it."""
+    """Ranks examples by the TF-IDF cosine similarity of their contexts to the given context.
+
+    The score is the similarity of the last utterances, plus half the similarity of the three before them.
+    """
 
     def index(self, contexts: Sequence[Context], responses: Sequence[str]) -> None:
         from sklearn.feature_extraction.text import TfidfVectorizer  # imported late, as it takes a second
@@ -86,7 +90,7 @@ class Similar(ExemplarRetriever):
         results, step = [], max(1, _SCORES_PER_PASS // self.inverted_index.shape[1])
         for start in range(0, len(contexts), step):
             for scores in (queries[start : start + step] @ self.inverted_index).toarray():
-                results.append(_highest(scores, n).tolist())
+                results.append(_top_indices(scores, n).tolist())
         return results
 
     def approximate_search(self, contexts: Sequence[Context], n: int) -> list[list[int]]:
@@ -98,7 +102,7 @@ class Similar(ExemplarRetriever):
         partial_scores = queries @ self._pruned_index
         shortlists = [_shortlist(*_stored_in_row(partial_scores, row), size) for row in range(len(contexts))]
         return [
-            examples[_highest(scores, n)].tolist() if len(examples) >= n else self.search([context], n)[0]
+            examples[_top_indices(scores, n)].tolist() if len(examples) >= n else self.search([context], n)[0]
             for context, examples, scores in zip(
                 contexts, shortlists, self._similarities(queries, shortlists), strict=True
             )
@@ -122,12 +126,12 @@ class Similar(ExemplarRetriever):
 
     @property
     def _examples_per_term(self) -> int:
-        """The length of the pruned index's lists. It grows with the corpus, to keep the recall steady."""
+        """The most examples per term in the pruned index. It grows with the corpus, to keep recall steady."""
         return max(_MIN_EXAMPLES_PER_TERM, math.isqrt(self.inverted_index.shape[1]) // 5)
 
     @cached_property
     def _pruned_index(self) -> sparse.csr_array:
-        """The inverted index, in which each term lists only the examples that give it the most weight.
+        """The inverted index, in which each term lists only the examples in which its weight is highest.
 
         Such lists are known as champion lists (Manning et al. 2008, section 7.1.3).
         """
@@ -150,26 +154,26 @@ def _shortlist(examples: np.ndarray, scores: np.ndarray, size: int) -> np.ndarra
     return np.sort(examples[np.argpartition(scores, -size)[-size:]] if len(examples) > size else examples)
 
 
-def _highest(scores: np.ndarray, n: int) -> np.ndarray:
+def _top_indices(scores: np.ndarray, n: int) -> np.ndarray:
     """Return the indices of the `n` highest scores, highest first. Ties go to the lower index."""
     best = np.flatnonzero(scores >= np.partition(scores, -n)[-n])
     return best[np.argsort(-scores[best], kind="stable")[:n]]
 
 
-# An utterance is part of up to four consecutive contexts.
+# Cached, because up to four consecutive contexts of a dialogue need the words of the same utterance.
 _cached_words = lru_cache(maxsize=4096)(word_tokens)
 
 
 def _last_terms(context: Context) -> list[str]:
-    """Return the last utterance's words and bigrams. Its start and end count as words in the bigrams."""
+    """Return the last utterance's words and bigrams, including bigrams with start and end markers."""
     words = _cached_words(context[-1])
     return [*words, *map(" ".join, pairwise(["", *words, ""]))]
 
 
 def _earlier_terms(context: Context) -> list[str]:
-    """Return the words before the last utterance.
+    """Return the words of the three utterances before the last one.
 
-    Dialogue openings get an empty term, so they match each other.
+    If there are none, as at the start of a dialogue, return an empty term, so that such contexts match.
     """
     return [word for text in context[-1 - _EARLIER_UTTERANCES : -1] for word in _cached_words(text)] or [""]
 

@@ -1,7 +1,7 @@
 """The overlap audit: which held-out dialogues are near copies of training ones.
 
-Such a near copy is called leaked, and any other held-out dialogue is clean. Stock phrases, which are too
-common to be a sign of copying, do not count towards the overlap.
+Such a near copy is called leaked, and any other held-out dialogue is clean. Stock phrases do not count
+towards the overlap. They are the 4-grams that too many training dialogues contain to be a sign of copying.
 """
 
 from collections.abc import Sequence
@@ -21,7 +21,8 @@ LEAK_THRESHOLD = 0.25
 class Overlap:
     """The largest share of a held-out dialogue's 4-grams that a single training dialogue contains.
 
-    A dialogue that has only stock phrases is leaked, with a share of 1 and no closest dialogue.
+    A dialogue that has only stock phrases contains nothing new, so it counts as leaked. It has a share of 1
+    and no closest dialogue.
     """
 
     share: float
@@ -35,7 +36,7 @@ def find_overlaps(
     """Return an Overlap for each held-out dialogue.
 
     The `leaked` flags and the shares of leaked dialogues are exact. With more than 20,000 training dialogues,
-    a clean dialogue's share may be too low, because its closest match is chosen by its rarer phrases.
+    a clean dialogue's share may be too low, because the search for its closest match skips common phrases.
     """
     _check_threshold(threshold)
     if not held_out:
@@ -59,7 +60,7 @@ def deduplicate(
         return list(train)
     table = PhraseTable.build(held_out, train)
     kept = np.arange(len(train))
-    while True:  # removing dialogues changes which phrases are stock, and that can uncover further leaks
+    while True:  # removing dialogues changes the set of stock phrases, and that can uncover further leaks
         leaking = np.zeros(len(kept), bool)
         for _, copies in CopySearch(
             table, np.arange(len(held_out)), len(held_out) + kept, threshold

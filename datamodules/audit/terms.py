@@ -1,4 +1,4 @@
-"""The terms that the leak audit compares: units of about one word each, in any script."""
+"""Splitting a dialogue into the terms that the leak audit compares. A term is about one word long."""
 
 from collections.abc import Sequence
 
@@ -7,13 +7,13 @@ import regex
 from datamodules.dialogue import Dialogue
 from retort_core.text import KANA, SOUTHEAST_ASIAN, letter_tokens, word_tokens
 
-# A single kana or Thai letter occurs in almost every dialogue, so a term joins several such tokens. Each pair
-# is a script and the number of tokens to join.
-_SPANS = ((regex.compile(f"[{KANA}]"), 3), (regex.compile(f"[{SOUTHEAST_ASIAN}]"), 4))
+# In kana and in scripts such as Thai, a token is one letter, which is too common to be a term. The term there
+# is the n-gram of tokens that starts at that letter. Each pair is a script and its n.
+_NGRAM_SIZES = ((regex.compile(f"[{KANA}]"), 3), (regex.compile(f"[{SOUTHEAST_ASIAN}]"), 4))
 
 
 def audit_language(languages: Sequence[str]) -> str:
-    """Return the language in which a parallel dialogue is audited, so all its languages get one result."""
+    """Choose the language in which to audit a parallel dialogue. The result applies to all its languages."""
     return "en" if "en" in languages else min(languages)
 
 
@@ -32,13 +32,14 @@ def read_in(language: str, dialogues: Sequence[Dialogue]) -> list[Dialogue]:
 
 
 def terms(dialogue: Dialogue) -> list[str]:
+    """Return one term for each token of the dialogue, in the language that the audit uses."""
     text = "\n".join(judged_text(dialogue))
     tokens = letter_tokens(text) or word_tokens(text)
     if text.isascii():
         return tokens
     units = list(tokens)
-    for script, span in _SPANS:
-        for place, token in enumerate(tokens if script.search(text) else ()):
+    for script, n in _NGRAM_SIZES:
+        for position, token in enumerate(tokens if script.search(text) else ()):
             if script.match(token):
-                units[place] = "".join(tokens[place : place + span])
+                units[position] = "".join(tokens[position : position + n])
     return units

@@ -23,36 +23,38 @@ def split_lines(
     lines: Iterable[tuple[int, str]], source: Source, separator: re.Pattern[str] = EOU
 ) -> Iterator[tuple[int, tuple[str, ...]]]:
     """Yield each line's number and utterances."""
-    with_gaps = []
-    tidy: Callable[[str], str] = (
+    lines_with_empty_turns = []
+    clean_turn: Callable[[str], str] = (
         str.strip if separator.pattern == EOU.pattern else partial(unmarked, separator=separator)
     )
     for number, line in lines:
-        parts = list(map(tidy, separator.split(line)))
+        parts = list(map(clean_turn, separator.split(line)))
         if not parts[-1]:
             parts.pop()
         utterances = tuple(filter(None, parts))
         if not utterances:
             raise UserError(f"{source}, line {number}: this dialogue has no text.")
         if len(utterances) < len(parts):
-            with_gaps.append(number)
+            lines_with_empty_turns.append(number)
         check_turn_count(len(utterances), source, number)
         yield number, utterances
-    warn_about_lines(source, with_gaps, "empty utterances were left out.")
+    warn_about_lines(source, lines_with_empty_turns, "empty utterances were left out.")
 
 
 def divided_lines(source: Source, separator: re.Pattern[str] = EOU) -> Iterator[tuple[int, str]]:
     """Yield the numbered lines that contain a separator, and warn about the rest.
 
-    Do not use this for a file that is aligned line by line with another file.
+    Do not use this for a file that is aligned line by line with another file, since it skips lines.
     """
-    undivided = []
+    skipped_lines = []
     for number, line in source.nonblank_lines():
         if separator.search(line):
             yield number, line
         else:
-            undivided.append(number)
-    warn_about_lines(source, undivided, "left out, because a dialogue needs a separator between its turns.")
+            skipped_lines.append(number)
+    warn_about_lines(
+        source, skipped_lines, "left out, because a dialogue needs a separator between its turns."
+    )
 
 
 def read_eou(source: Source, language: str) -> Iterator[Dialogue]:
@@ -64,7 +66,7 @@ def split_turns(text: str, separator: re.Pattern[str]) -> list[str]:
 
 
 def unmarked(turn: str, separator: re.Pattern[str]) -> str:
-    """Return a turn's text without separators. If another separator ends turns, `__eou__` is removed too."""
+    """Return a turn's text without `separator` and without `__eou__`."""
     if "__" not in turn and not separator.search(turn):
         return turn.strip()
     pieces = separator.split(turn)

@@ -1,7 +1,7 @@
 """The judge, a model that scores a reply's coherence without a reference, and its saved files.
 
-The score combines a trained network's logit with an optional likelihood gain, which measures how much the
-context raises the reply's log-likelihood under a frozen language model.
+The score comes from a trained network's logit. A judge that has a frozen language model also adds the
+likelihood gain, which is how much the context raises the reply's log-likelihood, and penalises repetition.
 """
 
 from collections.abc import Sequence
@@ -20,16 +20,16 @@ from evaluation.judge.wording import normalised_text, repetition
 from retort_core.errors import UserError
 from retort_core.files import filling, read_versioned_json, remove, weights_hash, write_json
 
-FORMAT = 3
+FORMAT = 3  # the version of a saved judge's folder
 RECORD, ENCODER, HEAD, LANGUAGE_MODEL = "judge.json", "encoder", "head.safetensors", "language_model"
-# The judge's training split, which is checked for overlap with test dialogues. Judges of formats 1 and 2
-# saved only its hash.
+# The file with the judge's training dialogues, which are checked for overlap with test dialogues. Judges of
+# formats 1 and 2 saved only a hash of those dialogues.
 CORPUS = "corpus.jsonl.gz"
 _REPLIES_AT_ONCE = 512
 _MAX_TURNS = 40
-# Changing these constants requires a new FORMAT.
+# Changing the next three constants requires a new FORMAT.
 _NEUTRAL_GAIN = 0.4  # in nats per token, halfway between the gains of true and of unrelated replies
-_GAIN_WEIGHT = 4  # scales the gain to about the spread of the logit
+_GAIN_WEIGHT = 4  # makes the gain vary about as much as the logit does
 _REPETITION_WEIGHT = 6
 
 
@@ -90,8 +90,8 @@ class Judge:
             save_file(self.network.head.state_dict(), staged / HEAD)
             if self.gain:
                 self.gain.save(staged / LANGUAGE_MODEL)
-        described = {"format": FORMAT, "language_model": self.gain and self.gain.name, **record}
-        write_json(folder / RECORD, described)  # written last, so that this file marks a complete judge
+        full_record = {"format": FORMAT, "language_model": self.gain and self.gain.name, **record}
+        write_json(folder / RECORD, full_record)  # written last, so that this file marks a complete judge
 
     @classmethod
     def open(cls, folder: Path) -> tuple["Judge", dict[str, Any]]:

@@ -1,7 +1,7 @@
 """The trained part of a judge, which scores how well a reply follows a context, without a reference.
 
 Each utterance is encoded once, separately. A small head then compares any context with any reply. In
-training, the other replies in a batch therefore serve as wrong replies at almost no cost.
+training, the other replies in a batch therefore serve as negatives at almost no cost.
 """
 
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from torch.nn.functional import normalize
 from evaluation.pretrained import by_length, load_pretrained, tokenized
 
 _RECENT_TURNS = 3
-_TOKENS = 48  # the limit for each utterance
+_MAX_UTTERANCE_TOKENS = 48
 _TEXTS_AT_ONCE = 24
 
 
@@ -34,7 +34,7 @@ class Contexts(NamedTuple):
 
 
 def _residual(inputs: int, width: int) -> nn.Sequential:
-    """Return an MLP whose output starts at zero, so that an untrained judge uses its encoder's cosine."""
+    """Return an MLP whose output starts at zero, so that an untrained head compares the raw embeddings."""
     last = nn.Linear(2 * width, width)
     nn.init.zeros_(last.weight), nn.init.zeros_(last.bias)
     return nn.Sequential(nn.Linear(inputs, 2 * width), nn.GELU(), last)
@@ -58,14 +58,17 @@ class Head(nn.Module):
         past = past * mask[:, :, None]
         mean_turn = past.sum(dim=1) / mask.sum(dim=1, keepdim=True)
         summary = torch.cat([past[:, :_RECENT_TURNS].flatten(1), mean_turn], dim=1)
-        expected = normalize(past[:, 0] + mean_turn + self.expectation(summary), dim=-1)
-        fit = torch.einsum("cw,cnw->cn", expected, normalize(replies + self.reply(replies), dim=-1))
+        # `fit` is the cosine similarity between the reply and the reply that the context predicts.
+        predicted_reply = normalize(past[:, 0] + mean_turn + self.expectation(summary), dim=-1)
+        fit = torch.einsum("cw,cnw->cn", predicted_reply, normalize(replies + self.reply(replies), dim=-1))
         # The reply's similarity to each turn of the context reveals a mere repetition.
         similarities = torch.einsum("ctw,cnw->cnt", past, replies) / past.shape[-1]
-        nearest = similarities.amax(dim=-1)
-        features = torch.cat([fit[..., None], nearest[..., None], similarities[..., :_RECENT_TURNS]], dim=-1)
-        # The prior rewards a good fit and penalises repetition. Training learns a correction to the prior.
-        prior = 15 * (fit - 0.3) - 50 * (nearest - 0.7).relu()
+        max_similarity = similarities.amax(dim=-1)
+        features = torch.cat(
+            [fit[..., None], max_similarity[..., None], similarities[..., :_RECENT_TURNS]], dim=-1
+        )
+        # `prior` is a hand-set formula that rewards fit and penalises repetition. The other terms correct it.
+        prior = 15 * (fit - 0.3) - 50 * (max_similarity - 0.7).relu()
         return prior + 4 * self.comparison(4 * features)[..., 0] + self.fluency(replies)[..., 0]
 
 
@@ -76,10 +79,10 @@ class Network(nn.Module):
         self.head = Head(self.encoder.config.hidden_size)
 
     def embed(self, texts: Sequence[str]) -> Tensor:
-        """Return mean-pooled embeddings of shape (texts, width). Apply `normalised_text` first."""
+        """Return mean-pooled embeddings of shape (texts, width). Pass texts from `normalised_text`."""
         vectors, order = [], []
         for rows in by_length([len(text) for text in texts], _TEXTS_AT_ONCE):
-            inputs = tokenized(self.tokenizer, [texts[row] for row in rows], max_length=_TOKENS)
+            inputs = tokenized(self.tokenizer, [texts[row] for row in rows], max_length=_MAX_UTTERANCE_TOKENS)
             states = self.encoder(**inputs.to(self.encoder.device)).last_hidden_state
             mask = inputs["attention_mask"][:, :, None]
             vectors.append((states.float() * mask).sum(dim=1) / mask.sum(dim=1))

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 SCALE = (0, 1, 2)
-DIALOGUE_LEVEL = "xdailydialog-dialogue"  # the criteria for rating whole conversations
-MAX_REPLIES = 50  # in one conversation of a live rating
+DIALOGUE_LEVEL = "xdailydialog-dialogue"  # the key in CRITERIA for rating whole conversations
+MAX_REPLIES = 50  # per conversation, when a rater chats with a system in `retort serve`
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ CRITERIA = {
 
 
 def instructions(criteria: str) -> str:
-    """Return the instructions that raters get with their sheet."""
+    """Return the instructions that raters get with their spreadsheet. `criteria` is a key of CRITERIA."""
     unit = "conversation with a system" if criteria == DIALOGUE_LEVEL else "context and a reply to it by B"
     paragraphs = [
         f"Each row of your sheet holds one {unit}. Enter 0, 1 or 2 under each of the headings below. "

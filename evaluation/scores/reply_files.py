@@ -13,11 +13,11 @@ _SPECIAL = (
     r"(?i)</?s>|<(?:pad|[sbe]os|end|start|extra_id_\d+)>|\[(?:pad|cls|sep)\]|<\|(?!unk\|)\w+\|>"
     r"|(?<!\w)_+(?:eou|eot|end|start)_*(?!\w)"
 )
-_COLUMN = r"^(?:[A-Z]-\d+|-?\d+(?:\.\d+)?(?:e-?\d+)?)(?=\t.| \|\|\| )"
+_ID_OR_SCORE_COLUMN = r"^(?:[A-Z]-\d+|-?\d+(?:\.\d+)?(?:e-?\d+)?)(?=\t.| \|\|\| )"
 _ARTIFACTS = {
     _SUBWORD: "a subword mark. Join the subwords first",
     _SPECIAL: "a special token. Remove it, or decode without special tokens",
-    _COLUMN: "a decoder's id or score. Keep only the column with the text",
+    _ID_OR_SCORE_COLUMN: "a decoder's id or score. Keep only the column with the text",
 }
 
 
@@ -27,8 +27,8 @@ def read_aligned(
     """Return the predictions, and each prediction's references from all of the files.
 
     Tabs separate several references on one line. A blank prediction is an empty reply. Blank lines after the
-    last reference are ignored. Without `keep_marks`, `\\n` is a line break, and tokenizer artifacts are
-    refused.
+    last reference are ignored. Unless `keep_marks` is true, a literal `\\n` becomes a line break, and
+    tokenizer artifacts raise UserError.
     """
     refuse_tables(predictions_path, (".csv", ".tsv", ".json", ".jsonl", ".ndjson"))
     for path in references_paths:
@@ -78,6 +78,7 @@ def refuse_artifacts(path: Path, texts: Sequence[str], unit: str = "reply") -> N
 def refuse_tables(path: Path, suffixes: Sequence[str]) -> None:
     if Path(path.name.lower().removesuffix(".gz")).suffix in suffixes:
         raise UserError(
-            f"{path} is named as a table or JSON, whose syntax would be scored as words. Give .txt files "
-            "with one reply per line, or a single file whose records have both the reply and the reference."
+            f"{path} has a table or JSON extension, and such a file's syntax would be scored as words. Give "
+            ".txt files with one reply per line, or a single file whose records have both the reply and the "
+            "reference."
         )

@@ -1,7 +1,7 @@
 """Retrieving exemplars from the training split, without showing a training example its own response.
 
-An exemplar is a training response and the utterance that it answers. It is put before a similar context, as a
-demonstration for the model. A row is an example's index in its split, and a task is a language pair such as
+An exemplar is a training response and the utterance that it answers. The model reads it before the context,
+as a few-shot demonstration. A row is an example's index in its split, and a task is a language pair such as
 `en-en`.
 """
 
@@ -27,8 +27,8 @@ _INITIAL_SURPLUS = 8  # extra results per context in the first search, since som
 _MAX_RETRIEVED = 2048  # the search stops widening at this many results per context
 _CLOSE_F1 = 0.8  # two texts are close if the F1 of their words is at least this
 
-# A filter. It takes some contexts' indices and the rows retrieved for each, and returns the allowed rows.
-Screen = Callable[[list[int], list[np.ndarray]], list[Any]]
+# Takes the indices of some contexts and the rows retrieved for each. Returns each context's allowed rows.
+RowFilter = Callable[[list[int], list[np.ndarray]], list[Any]]
 
 
 def _allow_all(_: list[int], retrieved: list[np.ndarray]) -> list[Any]:
@@ -48,11 +48,15 @@ class ExemplarPool:
         self._indexed: dict[Task, tuple[ExemplarRetriever, np.ndarray]] = {}
 
     def nearest(
-        self, task: Task, contexts: Sequence[Context], screen: Screen = _allow_all, approximate: bool = False
+        self,
+        task: Task,
+        contexts: Sequence[Context],
+        row_filter: RowFilter = _allow_all,
+        approximate: bool = False,
     ) -> list[list[Exemplar]]:
         """Find each context's exemplars, best first.
 
-        If `screen` and the removal of duplicates leave too few, the search is repeated with more results.
+        If `row_filter` and the removal of duplicates leave too few, the search is repeated with more results.
         """
         retriever, rows = self._retriever(task)
         search = retriever.approximate_search if approximate else retriever.search
@@ -61,17 +65,17 @@ class ExemplarPool:
             waiting = list(range(len(contexts))[start : start + _CONTEXTS_PER_SEARCH])
             n = self.count + _INITIAL_SURPLUS
             while waiting:
-                waiting_contexts = [contexts[place] for place in waiting]
+                waiting_contexts = [contexts[position] for position in waiting]
                 results = _checked_search(search, waiting_contexts, min(n, len(rows)), len(rows))
-                for place, allowed in zip(
-                    waiting, screen(waiting, [rows[indices] for indices in results]), strict=True
+                for position, allowed in zip(
+                    waiting, row_filter(waiting, [rows[indices] for indices in results]), strict=True
                 ):
-                    chosen[place] = self._distinct(allowed)
+                    chosen[position] = self._distinct(allowed)
                 has_more = [len(indices) == n < _MAX_RETRIEVED for indices in results]
                 waiting = [
-                    place
-                    for place, more in zip(waiting, has_more, strict=True)
-                    if more and len(chosen[place]) < self.count
+                    position
+                    for position, more in zip(waiting, has_more, strict=True)
+                    if more and len(chosen[position]) < self.count
                 ]
                 n *= 4
         return chosen
@@ -79,7 +83,7 @@ class ExemplarPool:
     def for_training(self, task: Task, rows: np.ndarray) -> list[list[Exemplar]]:
         """Find the exemplars of these training examples. None of them reveals its example's response."""
         contexts = [_context(self.train, row) for row in rows]
-        return self.nearest(task, contexts, self._screen(rows), approximate=True)
+        return self.nearest(task, contexts, self._leak_filter(rows), approximate=True)
 
     def shown_in(self, data: DialogueData, split: str, examples: Examples) -> Examples:
         """Return the split with exemplars in each example's context, for training with exemplars."""
@@ -92,7 +96,7 @@ class ExemplarPool:
         plain = encode_split(examples, data.tokenizer, data.settings)
         return with_exemplars(plain, fitting(plain, exemplars, data.tokenizer))
 
-    def _screen(self, rows: np.ndarray) -> Screen:
+    def _leak_filter(self, rows: np.ndarray) -> RowFilter:
         """Return a filter that stops exemplars from leaking a training example's response.
 
         It drops exemplars from the example's dialogue or its near copies, and exemplars whose text is close
@@ -100,22 +104,24 @@ class ExemplarPool:
         """
         train = self.train
 
-        def unlike(response: str, candidates: np.ndarray) -> Any:
-            shown = ((row, (train.past(row)[-1], train.response(row))) for row in candidates)
-            return (row for row, texts in shown if not any(_is_close(response, text) for text in texts))
+        def not_close_to(response: str, candidates: np.ndarray) -> Any:
+            exemplar_texts = ((row, (train.past(row)[-1], train.response(row))) for row in candidates)
+            return (
+                row for row, texts in exemplar_texts if not any(_is_close(response, text) for text in texts)
+            )
 
-        def screen(places: list[int], retrieved: list[np.ndarray]) -> list[Any]:
-            others = np.unique(train.dialogue[np.concatenate(retrieved)])
-            copies = self._copies.between(train.dialogue[rows[places]], others)
+        def allowed_rows(positions: list[int], retrieved: list[np.ndarray]) -> list[Any]:
+            found_dialogues = np.unique(train.dialogue[np.concatenate(retrieved)])
+            copies = self._copies.between(train.dialogue[rows[positions]], found_dialogues)
             return [
-                unlike(
-                    train.response(rows[place]),
-                    found_rows[~is_copy[np.searchsorted(others, train.dialogue[found_rows])]],
+                not_close_to(
+                    train.response(rows[position]),
+                    found_rows[~is_copy[np.searchsorted(found_dialogues, train.dialogue[found_rows])]],
                 )
-                for place, found_rows, is_copy in zip(places, retrieved, copies, strict=True)
+                for position, found_rows, is_copy in zip(positions, retrieved, copies, strict=True)
             ]
 
-        return screen
+        return allowed_rows
 
     @cached_property
     def _copies(self) -> NearCopies:
@@ -145,7 +151,7 @@ class ExemplarPool:
 
 
 def _context(examples: Examples, row: int) -> Context:
-    """Return the utterances before a response. A persona or document counts only if nothing else precedes."""
+    """Return the utterances before a response. If there are none, return the persona or document."""
     past = examples.past(row)
     return past[examples.dialogue_of(row).grounded :] or past
 
@@ -167,7 +173,7 @@ def _checked_search(search: Any, contexts: list[Context], n: int, size: int) -> 
 
 @lru_cache(maxsize=65_536)
 def _words(text: str) -> frozenset[tuple[str, int]]:
-    """Return the text's words. A word's repeats are numbered, so that an intersection counts them too."""
+    """Return the text's words as (word, occurrence number), so that a set intersection counts repeats."""
     counts = Counter(word_tokens(text))
     return frozenset((word, repeat) for word, count in counts.items() for repeat in range(count))
 

@@ -14,14 +14,14 @@ _ORIGINS_PER_TOKEN = 3
 
 @dataclass(frozen=True)
 class SupportingResponse:
-    """A training response that supports a token: it contributed neighbours with the same next token.
+    """A training response that supports a token of a reply: kNN retrieved that token from this response.
 
     Attributes:
         dialogue: The dialogue's index in the training split, from 0.
         turn: The response's index in that dialogue, from 0.
         context: The utterance that the response answers.
         response: The response's text.
-        share: The response's share of the kNN distribution.
+        share: The part of the token's kNN probability that comes from this response.
     """
 
     dialogue: int
@@ -75,7 +75,7 @@ def explain(
 ) -> list[TokenEvidence]:
     """Return the evidence for each token of the reply in `batch`, which must have a single example.
 
-    `training` holds the training dialogues, and `tasks` lists the run's tasks in order.
+    `training` holds the training dialogues, and `tasks` the run's language pairs, in the run's order.
     """
     if (retriever := generator.retriever(batch)) is None:
         return []
@@ -85,9 +85,9 @@ def explain(
         scores.softmax(dim=1).gather(1, states.tokens[:, None])
         for scores in (logits, retriever.mixer.mix(logits.clone(), neighbours))
     )
-    masses = retriever.mixer.shares(neighbours)
-    agreeing = masses * (neighbours.tokens == states.tokens[:, None])
-    shares = (agreeing / masses.sum(dim=1, keepdim=True)).nan_to_num(0.0)
+    weights = retriever.mixer.shares(neighbours)
+    matching_weights = weights * (neighbours.tokens == states.tokens[:, None])
+    shares = (matching_weights / weights.sum(dim=1, keepdim=True)).nan_to_num(0.0)
 
     def origins(position: int) -> list[SupportingResponse]:
         totals: dict[tuple[int, ...], float] = defaultdict(float)
@@ -98,8 +98,8 @@ def explain(
                 totals[tuple(retriever.store.origins[entry, :3].tolist())] += share
         supporting = []
         for (task, dialogue, turn), share in sorted(totals.items(), key=lambda item: -item[1]):
-            past, future = (training[dialogue].texts(language) for language in tasks[task].split("-"))
-            supporting.append(SupportingResponse(dialogue, turn, past[turn - 1], future[turn], share))
+            sources, targets = (training[dialogue].texts(language) for language in tasks[task].split("-"))
+            supporting.append(SupportingResponse(dialogue, turn, sources[turn - 1], targets[turn], share))
         return supporting[:_ORIGINS_PER_TOKEN]
 
     return [

@@ -38,14 +38,14 @@ class HredOptions:
 
 
 class UtteranceVectors(NamedTuple):
-    """One vector per utterance. A row's first vector encodes its label tokens and language tag."""
+    """One vector per utterance. An extra first vector encodes the row's language tag and label tokens."""
 
     vectors: Tensor  # (rows, utterances, size)
-    counts: Tensor  # (rows,)
+    counts: Tensor  # (rows,): the number of vectors in each row
 
 
 def run_gru(gru: nn.GRU, inputs: Tensor | PackedSequence, state: Tensor | None = None) -> tuple[Any, Tensor]:
-    """Run a GRU. Under bfloat16 autocast, cast by hand, because autocast on a GPU would use float16."""
+    """Run a GRU. Under bfloat16 autocast, cast explicitly, since a GPU would still run it in float16."""
     device = gru.get_parameter("weight_ih_l0").device
     if (dtype := autocast_dtype(device)) != torch.bfloat16:
         return gru(inputs, state)
@@ -54,52 +54,55 @@ def run_gru(gru: nn.GRU, inputs: Tensor | PackedSequence, state: Tensor | None =
         return functional_call(gru, weights, (inputs.to(dtype), None if state is None else state.to(dtype)))
 
 
-def last_state(reader: nn.GRU, utterances: UtteranceVectors) -> Tensor:
-    """Return the reader's state (rows, size) after each row's last utterance."""
-    states, _ = run_gru(reader, utterances.vectors)
+def last_state(gru: nn.GRU, utterances: UtteranceVectors) -> Tensor:
+    """Return the GRU's state (rows, size) after each row's last utterance."""
+    states, _ = run_gru(gru, utterances.vectors)
     return states[torch.arange(len(states), device=states.device), utterances.counts - 1]
 
 
 class HredBackbone(Backbone):
-    def __init__(self, stock: EncoderDecoder, options: HredOptions, code_size: int = 0) -> None:
+    def __init__(self, transformer: EncoderDecoder, options: HredOptions, code_size: int = 0) -> None:
         """Build the GRUs.
 
-        `stock` is the Transformer that the `model` settings describe. Only its tokenizer, width and dropout
-        are used. `code_size` is the size of a latent code that the decoder also reads, as in NEXUS.
+        `transformer` is built from the `model` settings. Only its tokenizer, width and dropout are used.
+        `code_size` is the size of a latent code that the decoder also reads, as in NEXUS.
         """
-        super().__init__(stock.tokenizer)
-        embedding = options.embedding_size or max(1, stock.width // 2)
-        utterance, decoder = options.utterance_size or stock.width, options.decoder_size or stock.width
-        context = options.context_size or stock.width * 1000 // 512
-        self.embedding = nn.Embedding(len(stock.tokenizer), embedding)
-        self.dropout = nn.Dropout(stock.dropout)
+        super().__init__(transformer.tokenizer)
+        embedding = options.embedding_size or max(1, transformer.width // 2)
+        utterance, decoder = (
+            options.utterance_size or transformer.width,
+            options.decoder_size or transformer.width,
+        )
+        context = options.context_size or transformer.width * 1000 // 512
+        self.embedding = nn.Embedding(len(transformer.tokenizer), embedding)
+        self.dropout = nn.Dropout(transformer.dropout)
         self.utterance_reader = nn.GRU(embedding, utterance, batch_first=True)
         self.context_reader = nn.GRU(utterance, context, batch_first=True)
         self.first_state = nn.Linear(context + code_size, decoder)
         self.decoder = nn.GRU(embedding + context + code_size, decoder, batch_first=True)
         self.output = nn.Linear(decoder + embedding + context + code_size, embedding)
-        self.head = nn.Linear(embedding, len(stock.tokenizer))
+        self.head = nn.Linear(embedding, len(transformer.tokenizer))
 
     def utterances(self, text: Padded) -> UtteranceVectors:
         """Encode each utterance separately with the utterance GRU."""
         assert text.turns is not None
-        numbers = text.turns + 1
-        slots = torch.arange(int(numbers.max()) + 1).to(numbers)
+        utterance_index = text.turns + 1  # 0 for the language tag and label tokens
+        utterance_range = torch.arange(int(utterance_index.max()) + 1).to(utterance_index)
         # (rows, length, utterances): true where a token belongs to an utterance.
-        member = (numbers[:, :, None] == slots) & text.mask[..., None]
-        lengths = member.sum(dim=1)
+        in_utterance = (utterance_index[:, :, None] == utterance_range) & text.mask[..., None]
+        lengths = in_utterance.sum(dim=1)
         cpu_lengths = lengths.flatten().cpu()
         cpu_lengths, exists = cpu_lengths[cpu_lengths > 0], lengths > 0
         # Give each utterance its own row, with its tokens at the front.
-        outside = at_true(~member.transpose(1, 2), exists, len(cpu_lengths))
+        outside = at_true(~in_utterance.transpose(1, 2), exists, len(cpu_lengths))
         order = outside.to(torch.uint8).argsort(dim=1, stable=True)[:, : int(cpu_lengths.max())]
-        repeated = text.ids[:, None].expand(-1, member.shape[2], -1)
+        repeated = text.ids[:, None].expand(-1, in_utterance.shape[2], -1)
         ids = at_true(repeated, exists, len(cpu_lengths)).gather(1, order)
         embedded = self.dropout(self.embedding(ids))
         packed = pack_padded_sequence(embedded, cpu_lengths, batch_first=True, enforce_sorted=False)
         _, (vectors,) = run_gru(self.utterance_reader, packed)
         blank = vectors.new_zeros(*exists.shape, vectors.shape[1])
-        return UtteranceVectors(put_at_true(blank, exists, vectors), numbers.amax(dim=1) + 1)
+        return UtteranceVectors(put_at_true(blank, exists, vectors), utterance_index.amax(dim=1) + 1)
 
     def context(self, source: Padded) -> Tensor:
         """Return the context state (rows, size), which is all that the decoder sees of the context."""

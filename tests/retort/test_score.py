@@ -74,7 +74,7 @@ def test_files_that_do_not_pair_up_are_refused(score_files, predictions, referen
 def test_a_runs_predictions_file_is_not_scored_as_text(tmp_path):
     path = tmp_path / "model.jsonl"
     path.write_text('{"id": "0:1", "prediction": "a"}\n')
-    with pytest.raises(UserError, match=r"model\.jsonl is named as a table or JSON"):
+    with pytest.raises(UserError, match=r"model\.jsonl has a table or JSON extension"):
         command_output(score, path, path)
 
 

@@ -22,10 +22,10 @@ _SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3_600, "d": 86_400}
 
 @dataclass
 class CustomOptions:
-    """The options of `data=custom`. A column name may also be a key of JSON objects.
+    """The options of `data=custom`. In JSON files, a "column" is a key of the objects.
 
-    If a column's setting is left at its default, which may be `null`, the reader looks for a column with one
-    of the usual names. If the setting is the word `none`, the reader ignores that optional column.
+    If a `*_column` setting is left at its default, the reader looks for a column with a commonly used name.
+    To ignore an optional column, set it to the word `none`, which is not the same as `null`.
     """
 
     language: str = "en"
@@ -47,19 +47,20 @@ class CustomOptions:
     # The column that says whether a response fits its context. Pairs with `0` or `false` there are left out.
     label_column: str | None = None
     messages_key: str = "messages"
-    # The field with text that the model reads before the utterances, such as a document. That text comes
-    # after any `system` field.
+    # The field with a persona or document, which the model reads before the utterances. If the record also
+    # has a `system` field, the model reads that first.
     grounding_key: str | None = None
     select: str | None = None  # a JMESPath expression whose result replaces each record
-    separator: str = "__eou__"  # between the turns in one text
-    # What to do with a corpus's leftover markers, such as _comma_: `refuse` raises an error, `keep` leaves
+    separator: str = "__eou__"  # separates the turns within a line or a field
+    # What to do with preprocessing artifacts, such as _comma_: `refuse` raises an error, `keep` leaves
     # them in the text, and `clean` removes them (_comma_ becomes a comma).
     markers: str = "refuse"
-    # If true, a table's quotation marks enclose cells, as in CSV. If false, they are ordinary text.
+    # If true, a table's quotation marks enclose cells, as in CSV. If false, they are ordinary text. If null,
+    # they enclose cells, but a likely quoting mistake is an error.
     quotes: bool | None = None
     format: str = "auto"
     encoding: str | None = None  # for a file with no byte-order mark that is not in UTF-8
-    # Dialogues with the same value stay in one split. If null, the conversation id is that value.
+    # Dialogues with the same value in this column stay in one split. If null, the conversation id is used.
     group_column: str | None = None
 
     def __post_init__(self) -> None:
@@ -68,7 +69,7 @@ class CustomOptions:
         require_choice("data.format", self.format, FORMATS)
         require_choice("data.markers", self.markers, ("refuse", "keep", "clean"))
         require(self.pause is None or self.pause_seconds > 0, "data.pause", self.pause, "like 30m, 6h or 2d")
-        require(bool(self.separator), "data.separator", "empty", "a text, tab or newline")
+        require(bool(self.separator), "data.separator", "empty", "a marker, or the word tab or newline")
         if self.respond_as is not None:
             require(bool(self.respond_as.strip()), "data.respond_as", "blank", "a speaker's name or null")
         for field in fields(self):

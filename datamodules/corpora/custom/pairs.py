@@ -40,12 +40,12 @@ def texts_listed(value: Any) -> int:
 def read_pair(reader: MessageReader, line: int, record: Fields, layout: Layout) -> Conversation:
     past, answer = reader.messages(line, _context_turns(reader, record, layout)), list[Message]()
     if layout.chosen:
-        chosen = reader.messages(line, _answer(reader, record[layout.chosen], may_be_transcript=True))
-        past, answer = _preferred(past, chosen)
+        chosen = reader.messages(line, _response_turns(reader, record[layout.chosen], may_be_transcript=True))
+        past, answer = _split_preference(past, chosen)
     elif reader.needs_responses:
         if isinstance(response := record[layout.response], list) and texts_listed(response) > 1:
             raise BadRecord(list_response_fault(layout, response))
-        answer = reader.messages(line, _answer(reader, response))
+        answer = reader.messages(line, _response_turns(reader, response))
     for message in past:
         message.learnt = False
     if {"user", "assistant"} & {message.role for message in past}:
@@ -67,8 +67,8 @@ def _context_turns(reader: MessageReader, record: Fields, layout: Layout) -> lis
     return items + turns
 
 
-def _answer(reader: MessageReader, value: Any, may_be_transcript: bool = False) -> list[Any]:
-    """Return the response's turns. A string that looks like a list stays text, unless it lists messages."""
+def _response_turns(reader: MessageReader, value: Any, may_be_transcript: bool = False) -> list[Any]:
+    """Return the response's turns. A string is parsed as a list only if its items are chat messages."""
     items = structure_in(value)
     first = items[0] if isinstance(items, list) and items else items
     is_message = isinstance(first, dict) and (layout := reader.layout(first)).text and layout.role
@@ -77,20 +77,23 @@ def _answer(reader: MessageReader, value: Any, may_be_transcript: bool = False) 
     return [unmarked(text_of(value), reader.options.between_turns)] if turns is None else turns
 
 
-def _preferred(past: list[Message], chosen: list[Message]) -> tuple[list[Message], list[Message]]:
-    """Return the context, and the last turn of `chosen`. `chosen` may repeat the context or continue it."""
+def _split_preference(past: list[Message], chosen: list[Message]) -> tuple[list[Message], list[Message]]:
+    """Return the context and the response of a preference record. The response is the last turn of `chosen`.
+
+    The earlier turns of `chosen` are added to the context, or replace it if they repeat it.
+    """
     speaker = chosen[-1].speaker if chosen else None
-    length = (
+    response_length = (
         len(list(takewhile(lambda message: message.speaker == speaker, reversed(chosen)))) if speaker else 1
     )
-    before, opening = (
-        chosen[:-length],
+    earlier_turns, first_context_text = (
+        chosen[:-response_length],
         [message.text.strip() for message in past if message.role != "system"][:1],
     )
-    if any([message.text.strip()] == opening for message in before):
+    if any([message.text.strip()] == first_context_text for message in earlier_turns):
         past = (
             []
-            if before[0].role == "system"
+            if earlier_turns[0].role == "system"
             else list(takewhile(lambda message: message.role == "system", past))
         )
-    return past + before, chosen[-length:]
+    return past + earlier_turns, chosen[-response_length:]

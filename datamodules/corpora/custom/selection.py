@@ -1,4 +1,4 @@
-"""The evaluation of `data.select`, with two functions that JMESPath lacks."""
+"""Applying the JMESPath expression `data.select` to a record. Adds the functions to_list and alternate."""
 
 import re
 from itertools import zip_longest
@@ -33,7 +33,7 @@ _JMESPATH_OPTIONS = jmespath.Options(custom_functions=_Functions())
 
 
 def selected_names(options: CustomOptions) -> list[str]:
-    """Return the words and quoted names in `data.select`, which help to identify a table's header."""
+    """Return the possible column names in `data.select`, which help to recognise a table's header line."""
     return [quoted or word for quoted, word in re.findall(r'"([^"]+)"|(\w+)', options.select or "")]
 
 
