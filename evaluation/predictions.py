@@ -1,6 +1,6 @@
 """A system's reply to one example, and the JSON Lines files of such replies.
 
-A system is a way of replying, such as a model, the model with kNN, or a baseline.
+A system is a way of replying, such as a model alone, a model with kNN retrieval, or a baseline.
 """
 
 import json
@@ -18,8 +18,8 @@ class Prediction:
     """One system's reply to one example.
 
     Attributes:
-        id: The dialogue's position in the split and the response's position in the dialogue, as in `12:3`.
-            Both count from 0, and any grounding takes the dialogue's first position.
+        id: The dialogue's index in the split and the response's index in the dialogue, as in `12:3`. Both
+            count from 0. If the dialogue has grounding (see `context`), the grounding has index 0.
         task: The context's language and the response's, such as `zh-en`.
         context: The texts before the response, oldest first. Any grounding (background text that nobody
             speaks, such as a persona) comes first.
@@ -34,8 +34,8 @@ class Prediction:
             `system`, and the speaker of the response is the `assistant`.
             By default the user and the assistant alternate.
         group: The dialogue's group, such as its conversation id. The bootstrap resamples whole groups.
-        labels: The reference's known `topic`, `act` and `emotion`, such as `{"act": "question"}`, whether or
-            not the system was given them. None if they were not recorded.
+        labels: The reference's `topic`, `act` and `emotion`, where known, such as `{"act": "question"}`. The
+            system did not necessarily see them. None if they were not recorded.
     """
 
     id: str
@@ -74,7 +74,7 @@ class Prediction:
 
     @property
     def subset(self) -> str:
-        """The narrowest subset that contains the example: `leaked`, `novel` or `clean` (not leaked)."""
+        """The example's subset: `leaked`, `novel`, or else `clean`. `is_in` counts `novel` as `clean` too."""
         return "leaked" if self.leaked else "novel" if self.novel else "clean"
 
     def is_in(self, subset: str) -> bool:

@@ -19,22 +19,23 @@ def total_memory(device: torch.device) -> int | None:
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy a tensor to a device. The copy is non-blocking only if its destination is a GPU.
 
-    A GPU queues later work behind the copy. The CPU and Apple's GPUs could read it before it is complete.
+    A GPU runs later work only after the copy. That does not hold for the CPU or for Apple's MPS, which could
+    read an incomplete tensor, so copies to them block.
     """
     return tensor.to(device, non_blocking=device.type not in ("cpu", "mps"))
 
 
 def at_true(values: Tensor, mask: Tensor, count: int) -> Tensor:
     """Return `values[mask]` without a device sync. `mask` is (rows, length), with `count` true values."""
-    return values.flatten(0, 1).index_select(0, _true_places(mask, count))
+    return values.flatten(0, 1).index_select(0, _true_indices(mask, count))
 
 
 def put_at_true(values: Tensor, mask: Tensor, new: Tensor) -> Tensor:
     """Return a copy of `values` in which `values[mask]` is `new`."""
-    return values.flatten(0, 1).index_copy(0, _true_places(mask, len(new)), new).view(values.shape)
+    return values.flatten(0, 1).index_copy(0, _true_indices(mask, len(new)), new).view(values.shape)
 
 
-def _true_places(mask: Tensor, count: int) -> Tensor:
+def _true_indices(mask: Tensor, count: int) -> Tensor:
     return mask.flatten().to(torch.uint8).argsort(stable=True, descending=True)[:count]
 
 
@@ -60,10 +61,10 @@ def in_float32(device: torch.device) -> Iterator[None]:
 
 @cache
 def onednn_rows() -> float:
-    """Return the most input rows for which oneDNN's float32 matrix product is faster than torch's default.
+    """Return the largest number of input rows for which oneDNN's float32 matrix product beats MKL's.
 
-    oneDNN (`mkldnn` in torch) and MKL are CPU libraries. torch uses MKL, which on AMD CPUs does not use
-    AVX-512 and is slow on few rows. A result of 0 means that oneDNN is never used.
+    oneDNN (`mkldnn` in torch) and MKL are CPU libraries. torch uses MKL by default. On AMD CPUs, MKL does not
+    use AVX-512, and is slow for inputs with few rows. A result of 0 means that oneDNN is never used.
     """
     cpu = torch.cpu.get_capabilities()
     has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
@@ -100,7 +101,7 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 def casting_weights_once(device: torch.device) -> Iterator[None]:
     """Let autocast cast each weight once for the whole block, instead of in every forward pass.
 
-    Lightning's autocast and inference mode both turn off the cache that holds those casts.
+    Autocast's weight cache is otherwise off: Lightning disables it, and so does `torch.inference_mode`.
     """
     if (dtype := autocast_dtype(device)) is None:
         yield

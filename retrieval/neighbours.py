@@ -32,8 +32,9 @@ class Neighbours:
     """The nearest stored keys of each query. A missing neighbour has distance infinity, token 0 and entry -1.
 
     Attributes:
-        distances: (rows, k), squared L2 distances between transformed keys, nearest first.
-        tokens: (rows, k), the token that followed each key.
+        distances: (rows, k), squared L2 distances from the query, nearest first. They are measured after the
+            datastore's key transform, if it has one.
+        tokens: (rows, k), each key's value: the next token in the training response.
         entries: (rows, k), each key's index in the datastore.
     """
 

@@ -18,16 +18,17 @@ Hashes = NDArray[np.uint64]
 Integers = NDArray[np.integer]
 
 # A 4-gram's hash and its dialogue's index in the chunk share one 64-bit integer, so one sort orders both.
-_PLACE_BITS = 10
-_CHUNK = 1 << _PLACE_BITS
+_ROW_BITS = 10
+_CHUNK = 1 << _ROW_BITS
 
 
 @dataclass(frozen=True)
 class PhraseTable:
-    """A table of which dialogues contain each 4-gram of the queries, which are the dialogues to look up.
+    """A table of which dialogues contain which 4-grams.
 
-    The 4-grams that occur in exactly the same dialogues form one phrase, so a copied sentence takes only one
-    column. The rows are the queries, followed by the other dialogues.
+    The rows are the queries (the dialogues to look up), followed by the other dialogues. Only 4-grams that
+    occur in a query are included. The 4-grams that occur in exactly the same dialogues form one phrase. Each
+    column is a phrase, so a copied sentence takes only one column.
     """
 
     has_phrase: sparse.csr_array  # (dialogues, phrases), 0 or 1
@@ -42,12 +43,12 @@ class PhraseTable:
         blocks = []
         fingerprints = np.zeros(len(vocabulary), np.uint64)  # a hash of the rows that contain each 4-gram
         first_row = 0
-        for grams, places, size in itertools.chain(query_chunks, _gram_chunks(others, token_ids)):
+        for grams, rows, size in itertools.chain(query_chunks, _gram_chunks(others, token_ids)):
             columns = np.searchsorted(vocabulary, grams).clip(max=len(vocabulary) - 1).astype(np.int32)
             known = vocabulary[columns] == grams
-            columns, places = columns[known], places[known]
-            np.add.at(fingerprints, columns, _scramble(places.astype(np.uint64) + np.uint64(first_row + 1)))
-            blocks.append((columns, places, size))
+            columns, rows = columns[known], rows[known]
+            np.add.at(fingerprints, columns, _scramble(rows.astype(np.uint64) + np.uint64(first_row + 1)))
+            blocks.append((columns, rows, size))
             first_row += size
         del query_chunks, vocabulary
 
@@ -57,10 +58,13 @@ class PhraseTable:
         phrase_led_by[leaders] = np.arange(len(leaders))
         matrices = []
         while blocks:
-            columns, places, size = blocks.pop()
+            columns, rows, size = blocks.pop()
             phrases = phrase_led_by[columns]
-            leads = phrases >= 0
-            entries = (np.ones(leads.sum(), np.int8), (places[leads].astype(np.int32), phrases[leads]))
+            is_leader = phrases >= 0
+            entries = (
+                np.ones(is_leader.sum(), np.int8),
+                (rows[is_leader].astype(np.int32), phrases[is_leader]),
+            )
             matrices.append(sparse.csr_array(entries, shape=(size, len(leaders))))
         return cls(sparse.vstack(matrices[::-1], format="csr"), gram_counts.astype(np.int32))
 
@@ -68,7 +72,10 @@ class PhraseTable:
 def _gram_chunks(
     dialogues: Sequence[Dialogue], token_ids: dict[str, int]
 ) -> Iterator[tuple[Hashes, Integers, int]]:
-    """Yield, per chunk: each dialogue's distinct 4-grams, each 4-gram's dialogue, and the chunk's size."""
+    """Yield (hashes, rows, number of dialogues) for each chunk of dialogues.
+
+    `hashes` has each dialogue's distinct 4-grams. `rows[i]` is the index in the chunk of hash i's dialogue.
+    """
     for start in range(0, len(dialogues), _CHUNK):
         chunk = dialogues[start : start + _CHUNK]
         ids: list[int] = []
@@ -80,14 +87,14 @@ def _gram_chunks(
             lengths.append(max(len(tokens), GRAM_LENGTH))
 
         words = np.array(ids, np.uint64)
-        places = np.repeat(np.arange(len(chunk), dtype=np.uint64), lengths)
+        rows = np.repeat(np.arange(len(chunk), dtype=np.uint64), lengths)
         count = len(words) - GRAM_LENGTH + 1
         hashes = np.zeros(count, np.uint64)
         for offset in range(GRAM_LENGTH):
             hashes = _scramble(hashes + words[offset : offset + count] + np.uint64(1))
-        within_one_dialogue = places[:count] == places[-count:]
-        keys = _sorted_distinct((hashes << _PLACE_BITS | places[:count])[within_one_dialogue])
-        yield keys >> np.uint64(_PLACE_BITS), (keys & (_CHUNK - 1)).astype(np.int16), len(chunk)
+        within_one_dialogue = rows[:count] == rows[-count:]
+        keys = _sorted_distinct((hashes << _ROW_BITS | rows[:count])[within_one_dialogue])
+        yield keys >> np.uint64(_ROW_BITS), (keys & (_CHUNK - 1)).astype(np.int16), len(chunk)
 
 
 def _sorted_distinct(values: Hashes) -> Hashes:

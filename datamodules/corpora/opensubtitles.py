@@ -1,4 +1,7 @@
-"""Reader for OpenSubtitles (Lison and Tiedemann 2016): `__eou__` dialogues, or one subtitle per line."""
+"""Reader for OpenSubtitles (Lison and Tiedemann 2016).
+
+Each line of a file is either one dialogue, with `__eou__` between its utterances, or one subtitle.
+"""
 
 import logging
 from collections.abc import Iterator
@@ -23,7 +26,7 @@ BASE_URL = "https://github.com/yq-wen/overlapping-datasets/releases/download/v0.
 @dataclass
 class OpenSubtitlesOptions:
     window: int = 8  # subtitles per dialogue, for a file with one subtitle per line
-    # The most dialogues to cut from such a file. OPUS's English text would give tens of millions.
+    # The maximum number of dialogues from such a file. The full English corpus would give tens of millions.
     max_windows: int = 1_000_000
     language: str = "en"
 
@@ -41,7 +44,7 @@ def read(request: ReadRequest, options: OpenSubtitlesOptions) -> Corpus:
         require(options.language == "en", "data.language", options.language, "en unless data.root is set")
     root = request.root or fetch(Download("opensubtitles", BASE_URL, "cleaned_ost.zip", _check_archive))
     files = data_files(list_sources(root), root, [".txt", f".{options.language}"])
-    # Prefer `__eou__` files, because a release may also hold context-response pairs under the same names.
+    # Prefer `__eou__` files, because a release may also have a file of context-response pairs for each split.
     dialogue_files = [file for file in files if has_eou(file)]
 
     splits, notes = {}, []

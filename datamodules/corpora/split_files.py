@@ -11,26 +11,29 @@ from retort_core.errors import UserError
 log = logging.getLogger(__name__)
 
 # Files that hold no dialogues: documentation, and the metadata and caches of the `datasets` library.
-_NO_DATA = re.compile(r"readme|licen[sc]e|citation|dataset_(info|dict)|state\.json$|cache-\w+\.arrow$")
-_FILES_NAMED = 5
+_NOT_DATA = re.compile(r"readme|licen[sc]e|citation|dataset_(info|dict)|state\.json$|cache-\w+\.arrow$")
+_MAX_FILES_LISTED = 5  # in one message
 # Hugging Face's shard names: `train-00000-of-00002`, which may end in a hash, and `train/0000`.
 _SHARD = re.compile(r"-(\d+)-of-(\d+)(-[0-9a-f]+)?|^\d+(?=\.parquet$)")
 
 
 def data_files(sources: Sequence[Source], root: Path, suffixes: Sequence[str]) -> list[Source]:
-    """Return the sources that may contain dialogues. A file that the user named is accepted with any name."""
+    """Return the files that may contain dialogues. If `root` is a single file, its name is not checked."""
     if list(sources) == [Source(root.expanduser())]:
         return list(sources)
     if is_glob(root) and Source(root).suffix:
         suffixes = list(dict.fromkeys([*suffixes, Source(root).suffix]))
-    files = [source for source in sources if source.suffix in suffixes and not _NO_DATA.match(source.name)]
+    files = [source for source in sources if source.suffix in suffixes and not _NOT_DATA.match(source.name)]
     if not files:
         raise UserError(f"data.root: {root} holds no file that ends in {', '.join(suffixes)}.")
     return files
 
 
 def shards_by_split(files: Sequence[Source], root: Path) -> dict[str, list[Source]]:
-    """Return each split's files: all the matches of a glob, or one file, or one file's numbered shards."""
+    """Return each split's files.
+
+    If `root` is a glob, every match is used. Otherwise a split gets one file, or one set of numbered shards.
+    """
     if is_glob(root):
         return _matches_by_split(files, root)
     by_base_name: dict[tuple[tuple[str, ...], str], list[Source]] = {}
@@ -41,7 +44,7 @@ def shards_by_split(files: Sequence[Source], root: Path) -> dict[str, list[Sourc
     for parts in chosen.values():
         numbered = _SHARD.search(parts[0].name)
         if numbered is None:
-            nearest(parts)  # raises UserError for a plain and a gzipped file with the same name
+            nearest(parts)  # only a check: raises UserError if a file is there both plain and gzipped
         elif numbered[2] and len(parts) != int(numbered[2]) and len(files) > 1:
             raise UserError(
                 f"{parts[0]} is one of {int(numbered[2])} parts, but {root} has {len(parts)} of them."
@@ -72,7 +75,7 @@ def _matches_by_split(files: Sequence[Source], root: Path) -> dict[str, list[Sou
     by_name: dict[tuple[tuple[str, ...], str], list[Source]] = {}
     for file in sorted(files, key=_natural_order):
         by_name.setdefault((file.folder, file.name), []).append(file)
-    # Raises UserError for a plain and a gzipped file with the same name.
+    # `nearest` raises UserError if a file is there both plain and gzipped.
     files = list(map(nearest, by_name.values()))
     if len(files) == 1 or not (named := _by_named_split(files, root)):
         return {"train": files}
@@ -104,5 +107,5 @@ def _natural_order(file: Source) -> list[str | int]:
 
 
 def _listed(files: Sequence[Source]) -> str:
-    more = f" and {len(files) - _FILES_NAMED} more" if len(files) > _FILES_NAMED else ""
-    return ", ".join(map(str, files[:_FILES_NAMED])) + more
+    more = f" and {len(files) - _MAX_FILES_LISTED} more" if len(files) > _MAX_FILES_LISTED else ""
+    return ", ".join(map(str, files[:_MAX_FILES_LISTED])) + more

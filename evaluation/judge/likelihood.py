@@ -1,6 +1,6 @@
-"""The gain in a reply's likelihood from its context, under a frozen language model.
+"""The likelihood gain: how much more likely a frozen language model finds a reply when given its context.
 
-The judge that computes `coherence` adds this gain to its network's score.
+The judge is the learned model behind the `coherence` metric. It adds this gain to its network's score.
 """
 
 import re
@@ -24,9 +24,9 @@ Pair = tuple[Ids, Ids]  # the ids of a prompt and of the reply that follows it
 # Only the context's last tokens and the reply's first tokens are read, since those say the most about
 # coherence. Doubling these limits doubles the time for little improvement.
 CONTEXT_TOKENS, REPLY_TOKENS = 20, 12
-_TURNS = 4
-# With the tokens of one more pair, a forward pass has at most 256 tokens. On a CPU, the weights are cached in
-# a layout that is tuned for that size (see `retort_core.onednn`).
+_CONTEXT_TURNS = 4
+# A forward pass takes pairs until it has this many tokens. Its last pair may overshoot, but never beyond 256
+# tokens. On a CPU, the weights are cached in a layout that is tuned for that size (see `retort_core.onednn`).
 _TOKENS_AT_ONCE = 224
 _CAPITAL = re.compile(r"(?:^|(?<=[.?!] ))\w|\bi\b")
 
@@ -44,9 +44,9 @@ class _PrefixTree:
     paths: dict[Pair, list[int]] = field(default_factory=dict)  # the nodes of each pair's input tokens
 
     def add(self, pair: Pair) -> None:
-        read = (*pair[0], *pair[1][:-1])
+        inputs = (*pair[0], *pair[1][:-1])
         self.paths[pair] = [
-            self.nodes.setdefault(read[: end + 1], len(self.nodes)) for end in range(len(read))
+            self.nodes.setdefault(inputs[: end + 1], len(self.nodes)) for end in range(len(inputs))
         ]
 
     def mask(self) -> torch.Tensor:
@@ -91,7 +91,7 @@ class LikelihoodGain:
             )
 
     def __call__(self, contexts: Sequence[Sequence[str]], replies: Sequence[str]) -> list[float]:
-        """Return each reply's log-likelihood with its context minus that without, in nats per token."""
+        """Return log p(reply | context) minus log p(reply | no context) for each reply, in nats per token."""
         empty_prompt = self._prompt([])
         pairs = [
             (self._prompt(context), self._ids(f" {_with_usual_case(reply)}")[:REPLY_TOKENS])
@@ -115,7 +115,7 @@ class LikelihoodGain:
         )
 
     def _prompt(self, context: Sequence[str]) -> Ids:
-        turns = context[-_TURNS:]
+        turns = context[-_CONTEXT_TURNS:]
         lines = (
             f"{'BA'[(len(turns) - index) % 2]}: {_with_usual_case(text)}\n"
             for index, text in enumerate(turns)
@@ -127,13 +127,14 @@ class LikelihoodGain:
         likelihoods: dict[Pair, Tensor] = {}
         device = self.model.device
         for tree in _trees(pairs):
-            before = [node for (_, reply), path in tree.paths.items() for node in path[-len(reply) :]]
-            predicting, rows = torch.tensor(before).unique(return_inverse=True)
+            # The node whose logits predict each reply token.
+            predictors = [node for (_, reply), path in tree.paths.items() for node in path[-len(reply) :]]
+            distinct_nodes, rows = torch.tensor(predictors).unique(return_inverse=True)
             logits = self.model(
                 torch.tensor([[tokens[-1] for tokens in tree.nodes]], device=device),
                 position_ids=torch.tensor([[len(tokens) - 1 for tokens in tree.nodes]], device=device),
                 attention_mask=tree.mask().to(device),
-                logits_to_keep=predicting.to(device),
+                logits_to_keep=distinct_nodes.to(device),
                 use_cache=False,
             ).logits[0]
             targets = [token for _, reply in tree.paths for token in reply]

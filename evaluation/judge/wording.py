@@ -12,7 +12,7 @@ _NEEDLESS_SPACE = regex.compile(rf"(?<={_UNSPACED}\p{{M}}*) | (?={_UNSPACED}|[.,
 
 
 def normalised_text(text: str) -> str:
-    """Normalise spacing and case, so that a judge cannot use them to recognise who wrote a reply."""
+    """Normalise spacing and case, so that they do not show a judge whether a person or a model replied."""
     return _NEEDLESS_SPACE.sub("", spelling(text).replace(" ' ", "'"))
 
 
@@ -21,10 +21,11 @@ def _words(text: str) -> list[str]:
 
 
 def repetition(context: Sequence[str], reply: str) -> float:
-    """Return the share of the reply's words that end a bigram from the context or from earlier in the reply.
+    """Return the number of repeated bigrams in the reply, as a share of the reply's words.
 
-    The judge penalises this share, because even a fluent model repeats far more than people do.
+    A bigram is repeated if it occurs in the context or earlier in the reply. The judge penalises this share,
+    because even a fluent model repeats far more than people do.
     """
-    said = {pair for text in context for pair in pairwise(_words(text))}
+    context_bigrams = {pair for text in context for pair in pairwise(_words(text))}
     pairs = list(pairwise(_words(reply)))
-    return (len(pairs) - len(set(pairs) - said)) / (len(pairs) + 1)
+    return (len(pairs) - len(set(pairs) - context_bigrams)) / (len(pairs) + 1)

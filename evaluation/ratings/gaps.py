@@ -1,6 +1,7 @@
 """Gaps between systems' mean ratings, with confidence intervals over both examples and raters.
 
-A system is a way of replying, such as a model or a baseline. A gap is the difference of two means.
+A system is a way of replying, such as a model or a baseline. A gap is the difference of two means, and a
+side is the ratings of one of the two systems.
 """
 
 from collections.abc import Mapping, Sequence
@@ -13,9 +14,9 @@ import numpy as np
 from evaluation.ratings.criteria import SCALE
 from evaluation.statistics.significance import FEWEST_DIALOGUES, Difference, Variance, holm
 
-# One system's grades by example name, with one grade for each rater and NaN for a blank. A name starts with
-# the example's dialogue, or group of related dialogues, and a colon. Examples with the same start are
-# resampled together.
+# One system's grades by example name, with one grade for each rater and NaN for a blank. The part of a name
+# before its first colon identifies the example's dialogue, or its group of related dialogues. Examples that
+# share this part are resampled together.
 Grades = Mapping[str, Sequence[float]]
 Tested = TypeVar("Tested", bound=Any)  # a dataclass with a field `p`, which may be None
 
@@ -48,7 +49,7 @@ def holm_corrected(results: Sequence[Tested]) -> list[Tested]:
 def _gap(systems: Mapping[str, Grades], system: str, against: str) -> RatingGap | None:
     sides = [systems[system], systems[against]]
     # An example that is left blank for one system is dropped for both. An example that only one system has is
-    # kept, as happens when each system held different conversations.
+    # kept, because the systems may have been rated on different conversations.
     blank = {example for side in sides for example, grades in side.items() if np.isnan(grades).all()}
     examples = [sorted(side.keys() - blank) for side in sides]
     if not all(examples):
@@ -74,7 +75,7 @@ def _gap(systems: Mapping[str, Grades], system: str, against: str) -> RatingGap 
 
 
 class Score(NamedTuple):
-    """One grade or pick from a live rating, in which each conversation has only one rater."""
+    """One grade, or one win, tie or loss, from a rater who chatted live. A conversation has one rater."""
 
     value: float
     rater: str
@@ -86,12 +87,14 @@ def clustered_test(
 ) -> Difference | None:
     """Test the mean of `scores` against the mean of other scores, or against a number.
 
-    On sheets, every rater sees every example, so `_gap` adds the two variances. Here a conversation has only
-    one rater, so the variance between raters already includes that between conversations. But with few raters
-    it may be too low by chance. The test therefore uses whichever variance gives the widest interval.
+    On rating sheets, every rater sees every example, so `_gap` adds the variances between dialogues and
+    between raters. Here a conversation has only one rater, so the variance between raters already includes
+    the variance between conversations. But with few raters, its estimate may be too low by chance. The test
+    therefore uses whichever variance gives the widest interval.
 
     Returns:
-        The difference, or None if a side has too few conversations, or has only one of several raters.
+        The difference. It is None if a side has too few conversations, or if there are several raters but
+        one of them gave all of a side's scores.
     """
     sides = [scores, against] if isinstance(against, Sequence) else [scores]
     if min(len({score.conversation for score in side}) for side in sides) < FEWEST_DIALOGUES:

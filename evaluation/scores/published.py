@@ -1,6 +1,6 @@
-"""The published results of XDailyDialog and HDLD, and the experimental setups to which they apply.
+"""The results in the XDailyDialog and HDLD papers, and the experimental setups to which they apply.
 
-published.csv restates Tables 2, 4 and 6 of XDailyDialog (Liu et al. 2023), with BLEU and Distinct multiplied
+published.csv holds Tables 2, 4 and 6 of XDailyDialog (Liu et al. 2023), with BLEU and Distinct multiplied
 by 100, and Tables 2 and 3 of HDLD (Lv et al. 2023). Its `rated_` columns hold the mean human ratings in
 Tables 3, 5 and 7 of XDailyDialog and Table 4 of HDLD.
 """
@@ -25,7 +25,7 @@ class Setting:
     trained_tasks: Sequence[str]  # language pairs, such as `zh-en`
     turns: str  # the value of `data.turns`, which chooses the utterances that are used as responses
     test_dialogues: int
-    test_examples: int  # in one task
+    test_examples: int  # per language pair
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,8 @@ def published_scores(setting: Setting, task: str) -> list[Published]:
         return []
     return [
         Published(paper, system, scores)
-        for mix, system, figures in _rows(setting.corpus, task)
-        if (mix == "multilingual") == (len(tasks) > 1)
+        for training, system, figures in _rows(setting.corpus, task)
+        if (training == "multilingual") == (len(tasks) > 1)
         and (scores := {name: value for name, value in figures.items() if not name.startswith(_RATED)})
     ]
 
@@ -53,21 +53,26 @@ def published_ratings(corpus: str, task: str, criteria: Collection[str]) -> list
     return [
         Published(
             _XDAILYDIALOG if corpus == "xdailydialog" else _HDLD,
-            f"{system} multilingual" if mix == "multilingual" else system,
+            f"{system} multilingual" if training == "multilingual" else system,
             {name: figures[_RATED + name] for name in criteria},
         )
-        for mix, system, figures in _rows(corpus, task)
+        for training, system, figures in _rows(corpus, task)
         if all(_RATED + name in figures for name in criteria)
     ]
 
 
 def _rows(corpus: str, task: str) -> Iterator[tuple[str, str, dict[str, float]]]:
-    """Yield the mix of training tasks, the system and the scores of each published result."""
+    """Yield each published result as (training, system, scores).
+
+    `training` is `monolingual`, `crosslingual` or `multilingual`.
+    """
     table = files("evaluation.scores").joinpath("published.csv").read_text(encoding="utf-8")
     for row in csv.DictReader(table.splitlines()):
-        row_corpus, mix, row_task, system = (row.pop(key) for key in ("corpus", "setting", "task", "system"))
+        row_corpus, training, row_task, system = (
+            row.pop(key) for key in ("corpus", "setting", "task", "system")
+        )
         if (row_corpus, row_task) == (corpus, task):
-            yield mix, system, {name: float(cell) for name, cell in row.items() if cell}
+            yield training, system, {name: float(cell) for name, cell in row.items() if cell}
 
 
 def _paper(setting: Setting) -> str | None:

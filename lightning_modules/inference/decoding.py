@@ -128,22 +128,22 @@ def generate(
     seeds: np.ndarray | None = None,
     listeners: Sequence[TokenListener] = (),
 ) -> list[list[Hypothesis]]:
-    """Return up to `n` hypotheses for each row, best first.
+    """Return up to `n` hypotheses for each source, best first.
 
-    If the settings sample, these are `n` samples. Otherwise they are the best `n` of a search with at least
-    `n` beams. Each row's entry in `seeds` determines its samples. If `seeds` is None, the seeds are drawn
-    from torch's random state.
+    If sampling is on, these are `n` samples. Otherwise they are the best `n` of a search with at least `n`
+    beams. `seeds` has one seed per source, which determines its samples. If `seeds` is None, the seeds are
+    drawn from torch's random state.
 
-    Each row's entry in `listeners` receives the row's tokens as they are chosen, and may end its reply early.
-    Listeners need `n` to be 1. Beam search never calls them, since it may replace any token until it ends.
+    `listeners` has one callback per source, which receives each token as it is chosen, and may end the reply
+    early. Listeners require `n=1`. Beam search never calls them, since no token is final until it ends.
     """
     rows = _ActiveRows(steps, prefix, eos, settings, mixer)
     if settings.samples:
         seeds = given_or_drawn(seeds, len(prefix))
         rngs = [rng for seed in seeds for rng in np.random.default_rng(seed).spawn(n)]
-        return _single_paths(rows, settings, n, rngs, listeners)
+        return _greedy_or_sample(rows, settings, n, rngs, listeners)
     if max(settings.beams, n) == 1:
-        return _single_paths(rows, settings, n, (), listeners)
+        return _greedy_or_sample(rows, settings, n, (), listeners)
     return _beam_search(rows, settings, n)
 
 
@@ -173,7 +173,8 @@ def _sample(scores: Tensor, rngs: Sequence[np.random.Generator]) -> Tensor:
     """Sample tokens (rows, draws) from the softmax of `scores`, with one random generator per draw.
 
     This uses the Gumbel-max trick, whose result is rarely changed by rounding errors. It samples a block of
-    the vocabulary and then a token within that block, so that the CPU generates little noise.
+    the vocabulary and then a token within that block. The CPU thus draws about 2 * sqrt(vocabulary) Gumbel
+    values per sample, instead of one for every token.
     """
     rows, size = scores.shape
     block_size = math.isqrt(size - 1) + 1
@@ -186,14 +187,14 @@ def _sample(scores: Tensor, rngs: Sequence[np.random.Generator]) -> Tensor:
     return block * block_size + (within + token_noise).argmax(dim=2)
 
 
-def _single_paths(
+def _greedy_or_sample(
     rows: _ActiveRows,
     settings: DecodeSettings,
     n: int,
     rngs: Sequence[np.random.Generator],
     listeners: Sequence[TokenListener],
 ) -> list[list[Hypothesis]]:
-    """Decode greedily, or sample `n` paths per row if `rngs` has a random generator for each path."""
+    """Decode greedily, or sample `n` replies (paths) per source if `rngs` has a generator for each."""
     examples = torch.arange(len(rows.ids))
     replies: list[list[Hypothesis]] = [[] for _ in examples]
     totals = torch.zeros(len(examples), 1)
@@ -208,8 +209,8 @@ def _single_paths(
         draws = n if length == 0 else 1
         scores = rows.processed(logits)
         tokens = _sample(scores, rngs) if rngs else scores.argmax(dim=1, keepdim=True)
-        tokens, gains = _on_host(tokens, logits.log_softmax(dim=1).gather(1, tokens))
-        totals, tokens = (totals + gains).view(-1, 1), tokens.flatten()
+        tokens, step_log_probs = _on_host(tokens, logits.log_softmax(dim=1).gather(1, tokens))
+        totals, tokens = (totals + step_log_probs).view(-1, 1), tokens.flatten()
         ended = tokens == rows.eos
         if listeners:
             chosen = zip(examples.tolist(), tokens.tolist(), strict=True)
@@ -242,7 +243,7 @@ def _with_fewest_moves(continuing: Tensor, stopping: Tensor) -> Tensor:
 def _beam_search(rows: _ActiveRows, settings: DecodeSettings, n: int) -> list[list[Hypothesis]]:
     """Run beam search.
 
-    An example stops when it has `beams` finished replies that its best unfinished beam does not outscore.
+    An example is done once `beams` finished replies match or outscore its best unfinished beam.
     Beams are ranked by `totals`, which include the repetition penalty. `log_probabilities` exclude it.
     """
     beams, examples = max(settings.beams, n), torch.arange(len(rows.ids))
@@ -255,19 +256,21 @@ def _beam_search(rows: _ActiveRows, settings: DecodeSettings, n: int) -> list[li
         scores = rows.next_logits().log_softmax(dim=1)
         # Keep twice as many candidates as beams, so that enough remain after some end at this step.
         top = rows.processed(scores).topk(min(2 * beams, scores.shape[1]))
-        top_tokens, gains, plain_gains = _on_host(top.indices, top.values, scores.gather(1, top.indices))
-        candidates = (totals.reshape(-1, 1) + gains).view(len(examples), -1)
+        top_tokens, step_scores, step_log_probs = _on_host(
+            top.indices, top.values, scores.gather(1, top.indices)
+        )
+        candidates = (totals.reshape(-1, 1) + step_scores).view(len(examples), -1)
         best = candidates.topk(min(2 * beams, candidates.shape[1]))
         tokens = top_tokens.view(len(examples), -1).gather(1, best.indices)
-        extended = log_probabilities.reshape(-1, 1) + plain_gains
+        extended = log_probabilities.reshape(-1, 1) + step_log_probs
         log_probabilities = extended.view(len(examples), -1).gather(1, best.indices)
         first_rows = torch.arange(len(examples))[:, None] * totals.shape[1]
         parents = first_rows + best.indices // top_tokens.shape[1]
         ends = (tokens == rows.eos) | (length == settings.reply_limit())
 
         penalty = length**settings.length_penalty
-        ending = (best.values / penalty).masked_fill(~ends, -torch.inf)[:, :beams]
-        new_finished = (ending > finished[:, n - 1, None]).nonzero(as_tuple=True)
+        end_scores = (best.values / penalty).masked_fill(~ends, -torch.inf)[:, :beams]
+        new_finished = (end_scores > finished[:, n - 1, None]).nonzero(as_tuple=True)
         sequences = torch.cat([rows.ids[parents[new_finished]], tokens[new_finished][:, None]], dim=1)
         hypotheses = rows.hypotheses(sequences, log_probabilities[new_finished])
         ranked = zip(
@@ -275,7 +278,7 @@ def _beam_search(rows: _ActiveRows, settings: DecodeSettings, n: int) -> list[li
         )
         for example, total, reply in ranked:
             replies[example].append((total / penalty, reply))
-        finished = torch.cat([finished, ending], dim=1).topk(beams).values
+        finished = torch.cat([finished, end_scores], dim=1).topk(beams).values
 
         kept = best.values.masked_fill(ends, -torch.inf).topk(min(beams, ends.shape[1]))
         continuing = kept.values[:, 0] / penalty > finished[:, -1]

@@ -21,7 +21,7 @@ class Hypothesis(NamedTuple):
     """One reply of a generator.
 
     Attributes:
-        ids: The reply's tokens, without the decoder's prefix and EOS.
+        ids: The reply's tokens, without EOS and without the decoder's forced first tokens.
         log_probability: The log-probability of `ids` and EOS. EOS is not counted if `decode.max_tokens`
             truncated the reply. Decoding settings, such as the repetition penalty and the temperature, do not
             affect this value.
@@ -68,7 +68,11 @@ class Generator(nn.Module, ABC):
 
     @property
     def streams_tokens(self) -> bool:
-        """Whether `candidates` returns the very tokens that it passes to the source's `listeners`."""
+        """Whether replies can be streamed.
+
+        If true, `candidates` passes each token to `batch.forward.source.listeners` as it is chosen, and does
+        not change the reply afterwards.
+        """
         return False
 
     def token_embeddings(self) -> Tensor | None:
@@ -76,11 +80,11 @@ class Generator(nn.Module, ABC):
         return None
 
     def token_bytes(self) -> TokenBytes | None:
-        """Estimate the activation memory per token. With None, batch sizes ignore the device's memory."""
+        """Estimate the activation memory per token, to fit batches to the device. None means no estimate."""
         return None
 
     def pass_costs(self, device: torch.device) -> PassCosts:
-        """Return the costs that decide how examples are split into batches on this device."""
+        """Return the overhead and token limits of a forward pass, which decide how examples are batched."""
         return PassCosts() if device.type == "cpu" else PassCosts(extra_pass=2000)
 
 

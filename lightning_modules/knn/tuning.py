@@ -1,7 +1,8 @@
-"""Tuning kNN-Chat. Each validation token is searched once, and then each language's mixer is tuned.
+"""Tuning of kNN-Chat's mixer for each language, on the validation split.
 
 A mixer combines the model's logits with the neighbours that are retrieved from a datastore. Tuning chooses
-its hyperparameters, such as k, the interpolation weight and the temperature.
+its hyperparameters, such as k, the interpolation weight and the temperature. The neighbours of each
+validation token are retrieved once, and reused for every value that is tried.
 """
 
 import json
@@ -28,7 +29,7 @@ from retrieval.tuning import ValidationTokens
 log = logging.getLogger(__name__)
 
 TUNING_FORMAT = 1  # the version of a saved `Tuning`
-# The entries that Retort adds to a `Tuning`, so that a mixer cannot use these names.
+# The keys that Retort adds to a `Tuning`. A mixer's `tune` must not return them.
 _RESERVED_KEYS = ("format", "subset", "tokens", "model_perplexity", "perplexity")
 
 Tuning = dict[str, Any]  # a mixer's chosen values and their validation scores; the argument of `Mixer.load`
@@ -73,13 +74,13 @@ def _tune_language(folder: Path, encoder: KeyEncoder, mixer: Mixer, rows: np.nda
             neighbours, targets, log_probabilities, lambda indices: encoder.logits(states[indices])
         )
         tuning = _tune_mixer(placed(mixer, encoder.device), validation, settings.tune_on)
-        if tuning["subset"]:
-            change = f"{tuning['model_perplexity']:.1f} without kNN, {tuning['perplexity']:.1f} with it"
+        if tuning["subset"]:  # None if there were no validation tokens
+            comparison = f"{tuning['model_perplexity']:.1f} without kNN, {tuning['perplexity']:.1f} with it"
             log.info(
                 "Tuned kNN for %s: %s. Validation perplexity: %s (%s examples).",
                 folder.name,
                 mixer.describe(),
-                change,
+                comparison,
                 tuning["subset"],
             )
         if mixer.is_idle and settings.weight is None:
@@ -94,7 +95,12 @@ def _tune_language(folder: Path, encoder: KeyEncoder, mixer: Mixer, rows: np.nda
 
 
 def _search_validation(encoder: KeyEncoder, retriever: Retriever, rows: np.ndarray) -> list[list[Tensor]]:
-    """Return each batch's neighbours, gold tokens, their log-probabilities and final states, on rank 0."""
+    """Retrieve the neighbours of each validation token.
+
+    Returns:
+        On rank 0, six tensors per batch: the three of `Neighbours`, the gold tokens, the gold tokens'
+        log-probabilities, and the final hidden states. On other ranks, an empty list.
+    """
     parts = {}
     for batch, states in encoder.share_of(encoder.data.batches("valid", rows), "Tuning kNN"):
         scores = encoder.logits(states.final).log_softmax(dim=1).gather(1, states.tokens[:, None])

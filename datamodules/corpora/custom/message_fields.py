@@ -1,4 +1,8 @@
-"""The messages in one field: a list of texts or objects, a struct of lists, a transcript or joined turns."""
+"""Reader for the messages in one field of a record, which is a JSON value or a table row.
+
+The field may hold a list of texts or message objects, a struct of parallel lists, a transcript, or one text
+with a separator between turns.
+"""
 
 import json
 import re
@@ -29,14 +33,14 @@ _TRANSCRIPT_TURN = re.compile(r"(?:^|\n\n)(Human|Assistant):")
 
 
 class MessageReader:
-    """A reader of the messages in a record. `needs_responses` is false for a file of contexts."""
+    """A reader of a record's messages. `needs_responses` is false if the file has only contexts to answer."""
 
     def __init__(self, options: CustomOptions, needs_responses: bool) -> None:
         self.options, self.needs_responses = options, needs_responses
-        self.with_other_parts: list[int] = []  # the numbers of lines with content that is not text
+        self.non_text_lines: list[int] = []  # the numbers of lines with content that is not text
         self.unused: dict[str, None] = {}  # fields with text that were not read
         self.used: set[str | None] = set()  # fields that were read
-        self.watching = True  # whether to update `unused` and `used`
+        self.tracks_fields = True  # whether to update `unused` and `used`
         self._layouts: dict[tuple[str, ...], Layout] = {}
 
     def layout(self, names: Iterable[str]) -> Layout:
@@ -46,7 +50,7 @@ class MessageReader:
 
     def note_unused(self, record: Fields, *used: str | None) -> None:
         """Record which fields were `used`, and which others hold text, for the log and for errors."""
-        if self.watching:
+        if self.tracks_fields:
             layout = self.layout(record)
             used += (layout.persona, layout.grounding, *layout.dialogue_id, *layout.group)
             self.used.update(used)
@@ -60,7 +64,7 @@ class MessageReader:
         parts = [id_of(record[name]) for name in names]
         return repaired("\t".join(parts)) if any(parts) else ""
 
-    def lists_beside(self, record: Fields, count: int) -> dict[str, list[Any]]:
+    def per_message_lists(self, record: Fields, count: int) -> dict[str, list[Any]]:
         """Return the record's lists that give a speaker, role or time for each of its `count` messages."""
         layout, lists = self.layout(record), {}
         for name in filter(None, (layout.speaker, layout.role, layout.time)):
@@ -72,7 +76,7 @@ class MessageReader:
         return lists
 
     def turns_in(self, value: Any) -> list[Any] | None:
-        """Return the texts or messages in a value, or None if the value is at most a single text."""
+        """Return the texts or messages in a value, or None if it is not a dialogue, such as a single text."""
         parsed = structure_in(value)
         if isinstance(parsed, dict):
             parsed = self._messages_in_object(parsed)
@@ -87,7 +91,7 @@ class MessageReader:
         return split_turns(value, self.options.between_turns) if is_divided else None
 
     def messages(self, line: int, items: list[Any], mask: Any = None) -> list[Message]:
-        """Convert items to messages. `mask` may be a list with a weight for each item."""
+        """Convert items to messages. If `mask` is a list, an item whose entry is 0 is never a response."""
         weights = mask if isinstance(mask, list) else ()
         if weights is mask and len(weights) != len(items):
             raise BadRecord(f"there are {len(weights)} weights for {len(items)} messages")
@@ -96,7 +100,7 @@ class MessageReader:
             if isinstance(item, dict):
                 layout = self.layout(item)
                 textless += not (layout.text or layout.calls)
-                if self.watching:
+                if self.tracks_fields:
                     self.note_unused(item, *layout.message_fields)
                 item_messages = self.of_object(line, item, layout)
             elif isinstance(item, list):
@@ -109,7 +113,7 @@ class MessageReader:
                 item_messages = [spoken(line, text_of(item[0]), item[1])]
             else:
                 item_messages = [Message(line, text_of(item))]
-            if weights and not _is_learnt(weights[index], "a message's weight"):
+            if weights and not _may_be_response(weights[index], "a message's weight"):
                 item_messages = [replace(message, learnt=False) for message in item_messages]
             messages += item_messages
         # Chat exports have no text for a photo or a call, so this is an error only if no message has text.
@@ -127,23 +131,23 @@ class MessageReader:
             return [spoken(line, text_of(content), speaker)]
         if layout.lacking == "speaker_column" and content:
             raise _missing_field_error(self.options.speaker_column, item)
-        speaker, role, place = _name(speaker), _name(item.get(layout.role, "")), NOWHERE
+        speaker, role, position = _speaker_name(speaker), _speaker_name(item.get(layout.role, "")), NOWHERE
         if layout.time or layout.id:
             time = item.get(layout.time)
             if isinstance(time, str) and ":" not in time and ":" in str(item.get(layout.clock)):
                 time = f"{time} {item[layout.clock]}"
-            place = MessagePosition(time, id_of(item.get(layout.id)), id_of(item.get(layout.parent)))
+            position = MessagePosition(time, id_of(item.get(layout.id)), id_of(item.get(layout.parent)))
         if isinstance(content, dict | list) and role_of(role or speaker) == "tool":
-            content = self._result(line, content)
+            content = self._tool_result(line, content)
         text, tools = self._parts(line, content) if isinstance(content, list) else (text_of(content), [])
         if layout.calls and has_words(calls := structure_in(item[layout.calls])):
             tools.append(("tool_call", _as_json(calls)))
-        learnt = not layout.weight or _is_learnt(item[layout.weight], layout.weight)
+        learnt = not layout.weight or _may_be_response(item[layout.weight], layout.weight)
         text_messages = (
-            [spoken(line, text, speaker, role, learnt, place)] if not tools or text.strip() else []
+            [spoken(line, text, speaker, role, learnt, position)] if not tools or text.strip() else []
         )
         return text_messages + [
-            spoken(line, value, speaker if kind == "tool_call" else "", kind, place=place)
+            spoken(line, value, speaker if kind == "tool_call" else "", kind, place=position)
             for kind, value in tools
         ]
 
@@ -160,14 +164,14 @@ class MessageReader:
             if (kind := str(part.get("type", "text")).lower()) == "tool_use":
                 tools.append(("tool_call", _as_json(part)))
             elif kind == "tool_result":
-                tools.append(("tool", self._result(line, part.get("content", ""))))
+                tools.append(("tool", self._tool_result(line, part.get("content", ""))))
             elif key and "text" in f"{key.lower()} {kind}":
                 texts.append(text_of(part[key]))
             else:
-                self.with_other_parts.append(line)
+                self.non_text_lines.append(line)
         return "".join(texts), tools
 
-    def _result(self, line: int, value: Any) -> str:
+    def _tool_result(self, line: int, value: Any) -> str:
         """Return a tool's result as text. The result may be text, a list of text parts, or any JSON data."""
         parts = value if isinstance(value, list) else []
         has_text = any(isinstance(part, dict) and "text" in str(part.get("type")) for part in parts)
@@ -185,7 +189,7 @@ class MessageReader:
         return [{name: value[name][index] for name in names} for index in range(len(texts))]
 
 
-def _is_learnt(weight: Any, column: str) -> bool:
+def _may_be_response(weight: Any, column: str) -> bool:
     """Return whether a message with this weight may be a response. Only 0 or false excludes it."""
     if (number := number_of(weight)) is None and id_of(weight):
         raise BadRecord(f"{column} must be a number, true or false, not {shown(weight)}")
@@ -204,7 +208,7 @@ def _as_json(value: Any) -> str:
     return text_of(value if is_text else json.dumps(value, ensure_ascii=False, default=str, sort_keys=True))
 
 
-def _name(value: Any) -> str:
+def _speaker_name(value: Any) -> str:
     if isinstance(value, dict):  # some chat exports give the author as an object
         value = value.get("name") or value.get("role") or value.get("id") or value
     if isinstance(value, dict | list):

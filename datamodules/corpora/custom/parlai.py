@@ -1,4 +1,4 @@
-"""Reader for ParlAI's two text formats, in which a line has an utterance and its answer."""
+"""Reader for the ParlAI and ConvAI2 text formats, in which a line has an utterance and its answer."""
 
 import re
 from collections.abc import Iterator
@@ -15,15 +15,15 @@ def read_episodes(source: Source, is_numbered: bool, offset: int = 0) -> Iterato
     """Yield the conversations of a ConvAI2 file (`is_numbered`) or a ParlAI file.
 
     ConvAI2 numbers each dialogue's lines from 1. ParlAI has tab-separated `key:value` fields. `offset` is
-    added to the line numbers of the messages.
+    added to each message's line number in the file, so that several files can be numbered as one.
     """
     episode, is_done = list[tuple[int, str, str]](), False
     for line, text in source.nonblank_lines():
-        starts = is_done
+        starts_episode = is_done
         if is_numbered:
             if not (numbered := _NUMBERED.match(text)):
                 raise source.error(line, "with data.format=convai2, each line must start with a number.")
-            starts, utterance, answer = numbered[1] == "1", numbered[2], numbered[3]
+            starts_episode, utterance, answer = numbered[1] == "1", numbered[2], numbered[3]
         else:
             fields = dict(part.strip().split(":", 1) for part in text.split("\t") if ":" in part)
             if fields.keys().isdisjoint(["text", "labels", "eval_labels"]):
@@ -31,7 +31,7 @@ def read_episodes(source: Source, is_numbered: bool, offset: int = 0) -> Iterato
             utterance, answer = fields.get("text", ""), fields.get("labels", fields.get("eval_labels", ""))
             answer = answer.split("|")[0]
             is_done = fields.get("episode_done", "").strip().lower() in ("true", "1")
-        if starts and episode:
+        if starts_episode and episode:
             yield _conversation(episode)
             episode = []
         episode.append((offset + line, _unescaped(utterance), _unescaped(answer)))

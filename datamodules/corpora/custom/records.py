@@ -2,7 +2,7 @@
 
 A record is one JSON value or table row, and its `Layout` says what each field holds. Grounding is text that
 the model reads before the utterances, such as a persona or a document. A group is a set of dialogues that
-must stay in one split. A section is the number of repeated headers above a table row.
+must stay in one split. A table may repeat its header row, and a row's `section` counts the repeats above it.
 """
 
 import logging
@@ -27,7 +27,7 @@ from retort_core.tables import fold_name
 
 log = logging.getLogger(__name__)
 
-_RECORDS_WATCHED = 1_000  # only this many records are checked for unused fields
+_RECORDS_TRACKED = 1_000  # unused fields are tracked for at least this many records
 _CHOICES = """Choose the settings that describe a record:
   a list of turns: data.messages_key=FIELD
   turns in one text: data.text_column=FIELD, with data.separator=newline, tab or a marker
@@ -42,21 +42,20 @@ class RecordReader(MessageReader):
     def __init__(self, source: Source, options: CustomOptions, needs_responses: bool) -> None:
         """Make a reader.
 
-        `needs_responses` is false for a file of contexts to reply to. A pair then gives only its context, and
-        a single text counts as a dialogue.
+        `needs_responses` is false for a file of contexts to reply to. The response of a context-response pair
+        is then ignored, and a single text counts as a dialogue.
         """
         super().__init__(options, needs_responses)
         self.source, self._rows = source, UtteranceRows(source, self)
         self._unselected: list[int] = []  # the lines where data.select matches nothing
         self._wrong_responses = 0  # the number of records left out because their label is 0 or false
-        self._class_label = ""  # a label other than 0 or 1, which is an error if 0 occurs too
+        self._class_label = ""  # the first label other than 0 or 1, which suggests that labels are classes
         self._no_tree_error = ""  # the error to raise if no record turns out to have a parent
-        self._pairs = 0
+        self._pair_count = 0
         self._list_lengths: list[int] = []  # the length of each response that is a list written as a string
         self._list_response_error = ""  # the error to raise if most responses are such lists
-        self.unread_settings = (
-            options.settings_requiring_columns
-        )  # the settings whose column has not been read yet
+        # The settings that name a column which has not been read from any record yet.
+        self.unread_settings = options.settings_requiring_columns
 
     def holds_records(self, items: list[Any]) -> bool:
         """Return whether a list contains records, rather than the utterances or messages of one dialogue."""
@@ -65,7 +64,7 @@ class RecordReader(MessageReader):
         layout = self.layout(first)
         # A speaker field suggests a message. A `sender` field does not, because a whole thread may have one.
         is_message = layout.speaker is not None and "sender" not in layout.speaker.lower()
-        with suppress(BadRecord):  # the error is raised again later, when the line is known
+        with suppress(BadRecord):  # the error is raised again later, with its line number
             is_message = is_message or bool(layout.text and self.turns_in(first[layout.text]) is None)
         if not is_message or layout.messages or layout.is_utterance or layout.is_pair:
             return True
@@ -75,7 +74,8 @@ class RecordReader(MessageReader):
     def conversations(self, records: Iterable[Record]) -> Iterator[Conversation]:
         source, count, first = self.source, 0, None
         for count, (line, record, section) in enumerate(records, 1):
-            self.watching, first = count <= _RECORDS_WATCHED or bool(self.unread_settings), first or record
+            self.tracks_fields = count <= _RECORDS_TRACKED or bool(self.unread_settings)
+            first = first or record
             try:
                 for value in self._selected(line, record) if self.options.selection else [record]:
                     grounding = self._grounding(value) or ("" if value is record else self._grounding(record))
@@ -88,8 +88,8 @@ class RecordReader(MessageReader):
                 raise source.error(line, f"{error}.") from None
             if self.unread_settings:
                 self.unread_settings = list(filter(self._is_unread, self.unread_settings))
-        # A single reply may quote a list. If most replies do, the column contains lists.
-        if 2 * len(self._list_lengths) > self._pairs and sum(self._list_lengths) > 1:
+        # One response may happen to look like a list. If most do, the column holds lists and not texts.
+        if 2 * len(self._list_lengths) > self._pair_count and sum(self._list_lengths) > 1:
             raise UserError(self._list_response_error)
         if len(self._unselected) == count > 0:
             sample = fields_shown(first).rstrip() if isinstance(first, dict) else f" {shown(first)}"
@@ -101,7 +101,7 @@ class RecordReader(MessageReader):
         if self._no_tree_error and not self._rows.has_parents:
             raise UserError(self._no_tree_error)
         yield from self._rows.conversations()
-        warn_about_lines(source, self.with_other_parts, "parts that are not text were left out.")
+        warn_about_lines(source, self.non_text_lines, "parts that are not text were left out.")
         warn_about_lines(source, self._unselected, "left out, because data.select matches nothing there.")
         if self._wrong_responses:
             log.info(
@@ -132,50 +132,54 @@ class RecordReader(MessageReader):
         until its dialogue is complete.
         """
         if not isinstance(record, dict):
-            return self._chat(line, record, {})
+            return self._dialogue(line, record, {})
         layout, options = self.layout(record), self.options
         text, chosen = record.get(layout.text), record.get(layout.chosen)
         if layout.chosen and (chosen or record.get(layout.rejected)) and not isinstance(chosen, int):
             return self._pair(line, record, layout)
         has_other_layout = layout.is_utterance or layout.is_pair
         if layout.messages and not (has_other_layout and list_in(record[layout.messages]) is None):
-            return self._chat(line, record[layout.messages], record, layout.messages)
+            return self._dialogue(line, record[layout.messages], record, layout.messages)
         if _is_struct_of_lists(record, layout):
-            if self.watching:
+            if self.tracks_fields:
                 self.used.update([layout.persona, layout.grounding, *layout.dialogue_id, *layout.group])
-            return self._chat(line, {name: list_in(field) or field for name, field in record.items()}, {})
+            return self._dialogue(line, {name: list_in(field) or field for name, field in record.items()}, {})
         # A photo or a call has no text field. If earlier rows were utterances, this row is an utterance too.
         is_textless = layout.is_placed and self._rows.has_begun and not (layout.text or layout.is_pair)
         if not (layout.is_utterance or is_textless) or (isinstance(text, list) and not layout.speaker):
             if layout.is_pair:
                 return self._pair(line, record, layout)
             if self.turns_in(text) is not None:
-                return self._chat(line, text, record, layout.text)
-            # A root may have no parent field, so only the other records show whether this is a reply tree.
+                return self._dialogue(line, text, record, layout.text)
+            # This record may be the root of a reply tree, which needs no parent field. So the error is
+            # deferred, and raised only if no record turns out to have a parent.
             wants_tree = options.parent_column != NO_COLUMN and layout.lacking in (None, "parent_column")
             if not (layout.text and layout.id and wants_tree and not options.is_set("dialogue_column")):
-                raise BadRecord(self._no_dialogue(record, layout))
+                raise BadRecord(self._no_dialogue_error(record, layout))
             self._no_tree_error = (
-                self._no_tree_error or f"{self.source.at(line)}: {self._no_dialogue(record, layout)}."
+                self._no_tree_error or f"{self.source.at(line)}: {self._no_dialogue_error(record, layout)}."
             )
         self.note_unused(record, *layout.message_fields, layout.turn)
         self._rows.add(line, record, layout, section, grounding, group)
         return None
 
-    def _no_dialogue(self, record: Fields, layout: Layout) -> str:
+    def _no_dialogue_error(self, record: Fields, layout: Layout) -> str:
         key = layout.lacking
         lack = f"{getattr(self.options, key)} (data.{key})" if key else "dialogue"
         return f"found no {lack} in this record. Its fields are:{fields_shown(record)}{_CHOICES}"
 
-    def _chat(self, line: int, turns: Any, record: Fields, field: str | None = None) -> Conversation | None:
+    def _dialogue(
+        self, line: int, turns: Any, record: Fields, field: str | None = None
+    ) -> Conversation | None:
         if (items := self.turns_in(turns)) is None:
             wanted = "a list of texts or messages, or a text that data.separator divides"
             raise BadRecord(f"a dialogue must be {wanted}, not {shown(turns)}")
-        layout, parallel_lists = self.layout(record), self.lists_beside(record, len(items))
+        layout, parallel_lists = self.layout(record), self.per_message_lists(record, len(items))
         self.note_unused(record, field, layout.label, *parallel_lists)
         if parallel_lists:
             items = [self._with_fields(item, parallel_lists, index) for index, item in enumerate(items)]
-        # A chat's numeric label is often a class, so only `false` marks it as wrong, as in KTO's data.
+        # A numeric label on a whole dialogue is often a class. So unless data.label_column is set, only
+        # `false` marks the dialogue as wrong, as in datasets for KTO preference training.
         is_false = layout.label and str(record[layout.label]).lower() == "false"
         if (is_false or self.options.requires_column("label_column")) and self._is_wrong(record, layout):
             return None
@@ -191,7 +195,7 @@ class RecordReader(MessageReader):
 
     def _pair(self, line: int, record: Fields, layout: Layout) -> Conversation | None:
         self.note_unused(record, layout.chosen and layout.messages, *layout.pair_fields)
-        self._pairs += 1
+        self._pair_count += 1
         if self.needs_responses and not layout.chosen:
             self._note_listed_response(line, record[layout.response], layout)
         is_masked = self.needs_responses and layout.weight and number_of(record[layout.weight]) == 0
@@ -227,7 +231,7 @@ class RecordReader(MessageReader):
     def _grounding(self, record: Any) -> str:
         if not isinstance(record, dict) or not ((layout := self.layout(record)).persona or layout.grounding):
             return ""
-        # A `system` field that is not text is no system prompt. It may be the number of a system under test.
+        # A `system` field that is not text is no system prompt. It may be the numeric id of a chatbot.
         is_persona = isinstance(record.get(layout.persona), str)
         texts = []
         for value in (record.get(layout.persona) if is_persona else None, record.get(layout.grounding)):

@@ -2,7 +2,7 @@
 
 The forward generator predicts the response from the context. The backward generator predicts it from the
 future, which is the utterance after the response. The selector scores candidate utterances, and the gate
-mixes the two generators' distributions. A `TokenizedDialogue` is a dialogue as lists of token ids.
+mixes the two generators' distributions. A "talk" is one dialogue as token ids, a `TokenizedDialogue`.
 """
 
 from dataclasses import replace
@@ -58,37 +58,39 @@ class ProphetChat(Seq2Seq):
 
     def configure_phases(self) -> list[Phase]:
         prophet, steps = self.prophet, self.prophet.options.gate_steps
-        # The gate trains for few steps. It would barely learn with a large model's learning rate and warm-up.
+        # The gate has its own learning rate and a capped warm-up, because its phase is short. With a large
+        # model's schedule, it would barely learn.
         warmup = self.optim.warmup_steps
-        rate = {"lr": prophet.options.gate_lr, "warmup_steps": warmup and min(warmup, steps)}
+        gate_optim = {"lr": prophet.options.gate_lr, "warmup_steps": warmup and min(warmup, steps)}
         return [
             Phase("parts", [prophet.from_past, prophet.from_future, prophet.selector]),
-            Phase("gate", [prophet.gate], steps, rate),
+            Phase("gate", [prophet.gate], steps, gate_optim),
         ]
 
     def loss_terms(self, batch: Batch) -> dict[str, Tensor]:
         prophet, forward, gold = self.prophet, batch.forward, batch.forward.target.tokens
         if self.training_phase == "gate":
-            # Train on imagined futures. True futures would teach the gate to over-trust the backward model.
+            # Train on sampled futures, as at test time. The corpus's true futures would teach the gate to
+            # trust the backward generator too much.
             forward.source.seeds = self.example_seeds(batch)
             return {
                 "gate": forward.mean(nll_loss(prophet.log_probabilities(forward), gold, reduction="none"))
             }
         assert batch.future is not None
-        following = [
+        futures = [
             talk._replace(utterances=talk.utterances[:1]) for talk in talks_of(batch.future, forward.prefix)
         ]
-        backward = replace(forward, source=prophet.direction(following).source)
+        backward = replace(forward, source=prophet.direction(futures).source)
         logits = prophet.from_future.logits(prophet.from_future.target_states(backward))
         talks, responses = talks_of(forward.source, forward.prefix), forward.target.rows()
         choices = [
             [response, self.other_utterance(talk, row)]
             for talk, response, row in zip(talks, responses, batch.rows.tolist(), strict=True)
         ]
-        true, other = prophet.selector(talks, choices).T
+        positive, negative = prophet.selector(talks, choices).T
         return super().loss_terms(batch) | {
             "backward": forward.mean(self.token_losses(logits.log_softmax(dim=1), gold)),
-            "selector": -forward.mean(torch.stack([logsigmoid(true), logsigmoid(-other)])),
+            "selector": -forward.mean(torch.stack([logsigmoid(positive), logsigmoid(-negative)])),
         }
 
     def other_utterance(self, talk: TokenizedDialogue, row: int) -> list[int]:
@@ -96,7 +98,7 @@ class ProphetChat(Seq2Seq):
 
         The draw depends on the example and the epoch, and not on the batch.
         """
-        text = self.training_text[talk.tail[-1]]
+        text = self.training_text[talk.tail[-1]]  # the tail ends with the language tag
         epoch = self.current_epoch if self.training else 0
         number = int(np.random.default_rng([self.spec.seed, epoch, row]).integers(len(text.starts) - 1))
         return text.span(number, number + 1).tolist()
