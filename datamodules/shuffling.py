@@ -12,9 +12,9 @@ from datamodules.queries import dialogue_of, queries_of
 def with_other_contexts(examples: Examples, rows: np.ndarray) -> Examples:
     """Return the examples at the sorted indices `rows`, each with the context of another example.
 
-    Each task's contexts are rotated by half of their number, so every context is still used once. The new
-    context comes from another dialogue, unless one dialogue has most of the examples. A response keeps its
-    labels.
+    A task's n contexts are rotated by n // 2 places, so every context is still used once. The new context
+    comes from another dialogue, unless one dialogue has most of the examples. A response keeps its topic, act
+    and emotion labels.
     """
     dialogues = []
     for task, task_rows in examples.rows_by_task().items():
@@ -26,5 +26,5 @@ def with_other_contexts(examples: Examples, rows: np.ndarray) -> Examples:
             dialogues.append(
                 dialogue_of(replace(queries[other_index], labels=query.labels), task, examples.response(row))
             )
-    turns = np.array([dialogue.grounded + len(dialogue) - 1 for dialogue in dialogues])
-    return Examples(dialogues, examples.tasks, examples.task[rows], np.arange(len(rows)), turns)
+    response_turns = np.array([dialogue.grounded + len(dialogue) - 1 for dialogue in dialogues])
+    return Examples(dialogues, examples.tasks, examples.task[rows], np.arange(len(rows)), response_turns)

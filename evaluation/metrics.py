@@ -1,4 +1,4 @@
-"""The reply scores as torchmetrics metrics."""
+"""torchmetrics classes that score generated replies."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -19,9 +19,10 @@ from evaluation.training_text import TrainingText
 
 
 class ReplyScores(Metric):
-    """BLEU-1..4, Dist-1/2, both F1s and sacreBLEU from 0 to 100, with `n` and the mean `length`.
+    """BLEU-1..4, Dist-1/2, character F1, word F1 and sacreBLEU, each from 0 to 100.
 
-    Processes exchange the hashes of their n-grams, so Distinct is computed over the whole corpus.
+    The result also has the number of replies, `n`, and their mean `length`. Processes exchange the hashes of
+    their n-grams, so Distinct is computed over the whole corpus.
 
     Args:
         language: The replies' language, such as "en" or "zh", which chooses sacreBLEU's tokenizer.
@@ -87,7 +88,7 @@ class SubsetScores(Metric):
     The state holds the replies themselves, since a metric may need all of a task's replies at once.
 
     Args:
-        examples: The examples to score, by their numbers. Their `prediction` field is ignored.
+        examples: The examples to score, by index. Their `prediction` field is ignored.
         metrics: The metrics to compute, by name.
         training: The training split's text. If it is None, the metrics that need it are left out.
         **metric_kwargs: Passed on to `torchmetrics.Metric`.
@@ -111,7 +112,7 @@ class SubsetScores(Metric):
         self.update([])  # even a rank without replies must have bytes to send
 
     def update(self, replies: Sequence[tuple[int, str]]) -> None:
-        """Add pairs of an example's number and its reply. Numbers that are not in `examples` are ignored."""
+        """Add (example index, reply) pairs. Indices that are not in `examples` are ignored."""
         line = json.dumps([(row, reply) for row, reply in replies if row in self.examples]) + "\n"
         self.lines.append(torch.frombuffer(bytearray(line, "ascii"), dtype=torch.uint8).to(self.device))
 

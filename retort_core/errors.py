@@ -17,7 +17,7 @@ class UserError(Exception):
 
 
 class DivergenceError(UserError):
-    """The error of a training whose loss, gradient or validation score is no longer finite."""
+    """Raised when the training loss, a gradient or the validation score is no longer finite."""
 
 
 @contextmanager
@@ -30,7 +30,7 @@ def errors_prefixed(prefix: str) -> Iterator[None]:
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """Return " Did you mean NAME?" for the nearest known name, or nothing if none is near."""
+    """Return " Did you mean NAME?" for the nearest known name, or an empty string if none is near."""
     nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.6)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 

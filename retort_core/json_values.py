@@ -8,8 +8,8 @@ from typing import Any
 from retort_core.errors import UserError
 
 _VALUE_START = re.compile(r"[^\s,]")
-_START = re.compile(r'[\s\[]*[\[{]\s*"')
-# This is far deeper than any real export, and far below Python's recursion limit.
+_JSON_FILE_START = re.compile(r'[\s\[]*[\[{]\s*"')
+# This is far deeper than any real data set is nested, and far below Python's recursion limit.
 MAX_DEPTH = 100
 
 
@@ -24,13 +24,13 @@ def is_too_deep(value: Any) -> bool:
 
 def starts_like_json(text: str) -> bool:
     """Return whether the text starts like JSON. Text such as `[laughs]` does not."""
-    return bool(_START.match(text))
+    return bool(_JSON_FILE_START.match(text))
 
 
 def json_values(
     lines: Iterable[str], name: str, holds_records: Callable[[list[Any]], bool]
 ) -> Iterator[tuple[int, Any]]:
-    """Yield each top-level value with its first line's number. Errors call the file `name`.
+    """Yield (line number, value) for each top-level value. `name` is the file's name, for error messages.
 
     If a value is an array and `holds_records(array)` is true, its items are yielded instead.
     """
@@ -56,10 +56,10 @@ def _spanning_values(
     text: str, name: str, holds_records: Callable[[list[Any]], bool]
 ) -> Iterator[tuple[int, Any]]:
     decoder, line, inside_array = json.JSONDecoder(), 1, False
-    position = counted = 0
+    position = lines_counted_to = 0
     while start := _VALUE_START.search(text, position):
         position = start.start()
-        line, counted = line + text.count("\n", counted, position), position
+        line, lines_counted_to = line + text.count("\n", lines_counted_to, position), position
         if inside_array and text[position] == "]":
             inside_array, position = False, position + 1
             continue

@@ -8,7 +8,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 
 def attached_trainer(module: LightningModule) -> Trainer | None:
-    """Return the module's Trainer, or None where `module.trainer` would raise an error."""
+    """Return the module's Trainer, or None if it has none. `module.trainer` would raise an error instead."""
     return module._trainer
 
 
@@ -22,12 +22,12 @@ def batches_begun_in_epoch(trainer: Trainer) -> int:
 
 
 def validates_after(trainer: Trainer, step: int) -> bool:
-    """Return whether validation follows this step, given a `val_check_interval` that spans epochs."""
+    """Return whether validation follows this step. The Trainer must have `check_val_every_n_epoch=None`."""
     return step % (trainer.val_check_batch or 1) == 0
 
 
 def run_first(trainer: Any, callback: Callback) -> None:
-    """Call one of the Trainer's callbacks ahead of the others in every hook."""
+    """Move a callback to the front of the Trainer's list, so that it runs first in every hook."""
     # Make a new list, since Lightning may be iterating over the old one.
     trainer.callbacks = sorted(trainer.callbacks, key=lambda other: other is not callback)
 

@@ -57,8 +57,8 @@ def read_table(path: Path, columns: Sequence[str]) -> list[Row]:
     header = find_header(lines, columns, lambda candidate: all(map(candidate.column, columns)))
     if header is None:
         raise UserError(f"{name} has no header. It needs the columns {' and '.join(columns)}.")
-    written = {column: header.column(column) or "" for column in columns}
-    if missing := [column for column in columns if not written[column]]:
+    spelling = {column: header.column(column) or "" for column in columns}
+    if missing := [column for column in columns if not spelling[column]]:
         names = list(filter(None, header.names))
         raise UserError(
             f"{name} needs a header with the columns {' and '.join(columns)}. "
@@ -66,7 +66,7 @@ def read_table(path: Path, columns: Sequence[str]) -> list[Row]:
         )
     header.refuse_twins(columns, name)
     rows = rows_below(header, lines, name, has_remarks=True)
-    return [Row(line, {column: cells[written[column]] for column in columns}) for line, cells, _ in rows]
+    return [Row(line, {column: cells[spelling[column]] for column in columns}) for line, cells, _ in rows]
 
 
 def cells_of(line: str) -> list[str]:
@@ -87,7 +87,7 @@ def fold_name(column: str) -> str:
 def find_header(
     lines: Sequence[str], wanted: Collection[str], fits: Callable[[Header], bool]
 ) -> Header | None:
-    """Return the first line that `fits`, or else the line with the most `wanted` names.
+    """Return the first header that `fits` accepts, or else the one with the most `wanted` names.
 
     The header may follow title lines.
     """
@@ -117,16 +117,20 @@ def rows_below(
 ) -> Iterator[Row]:
     """Yield the non-empty rows, with a cell for each named column.
 
-    If `quotes` is true, the quoting is trusted. If it is false, a double quote is ordinary text. If it is
-    None, a likely quoting mistake raises UserError, with `hint` at the end of the message. Text in an unnamed
-    column counts as such a mistake, unless `has_remarks` says that people may write notes there. Errors call
-    the file `name`.
+    Args:
+        header: The result of `find_header`.
+        lines: All of the file's lines.
+        name: The file's name, for error messages.
+        quotes: If True, CSV quoting applies. If False, a double quote is ordinary text. If None, a likely
+            quoting mistake raises UserError.
+        hint: Added to the message about a likely quoting mistake.
+        has_remarks: Whether unnamed columns may hold notes. If not, text there counts as a quoting mistake.
     """
     width, folded = len(header.names), list(map(fold_name, header.names))
     # An unnamed first column is a row index, so its content is not a quoting mistake.
     first_named = next(position for position, column in enumerate(header.names) if column)
     unnamed = [at for at in range(first_named, width) if not (header.names[at] or has_remarks)]
-    has_spaces = f"{header.delimiter} " in lines[header.start]
+    header_is_spaced = f"{header.delimiter} " in lines[header.start]
     advice = f"Put double quotes around text that holds {header.delimiter!r}"
     # Normalising every row to find repeated headers would be slow, so the first letter is compared first.
     section, initial = -1, header.names[0][:1].casefold()
@@ -145,7 +149,7 @@ def rows_below(
             fault = f"there is text in a column with no name. {advice}, or name the column.{hint}"
             raise UserError(f"{name}, line {line}: {fault}")
         for position, cell in enumerate(cells) if quotes is None and "\n" in "".join(cells) else ():
-            if "\n" in cell and _holds_rows(cell, position, header, has_spaces):
+            if "\n" in cell and _holds_rows(cell, position, header, header_is_spaced):
                 raise UserError(
                     f"{name}, line {line}: a double quote opens a cell that runs on to line "
                     f"{line + cell.count(chr(10))}, and seems to include other rows. Remove that "
@@ -158,13 +162,13 @@ def rows_below(
 
 def _first_record(lines: Sequence[str], start: int, delimiter: str) -> tuple[str, ...]:
     try:
-        cells = next(csv.reader(_with_ends(lines, start), delimiter=delimiter, skipinitialspace=True))
+        cells = next(csv.reader(_with_newlines(lines, start), delimiter=delimiter, skipinitialspace=True))
     except csv.Error:  # a title with a stray quote
         return ()
     return tuple(cell.strip() for cell in cells)
 
 
-def _with_ends(lines: Sequence[str], start: int) -> Iterator[str]:
+def _with_newlines(lines: Sequence[str], start: int) -> Iterator[str]:
     for index in range(start, len(lines)):
         trimmed = lines[index].rstrip(" ")
         yield (trimmed if trimmed.endswith('"') else lines[index]) + "\n"
@@ -180,7 +184,7 @@ def _records(
         tabs = len(header.names) - 1
         quotes = any(line.count("\t") != tabs for line in lines[header.start :] if line.strip())
     reader = csv.reader(
-        _with_ends(lines, header.start),
+        _with_newlines(lines, header.start),
         delimiter=header.delimiter,
         quoting=csv.QUOTE_NONE if quotes is False else csv.QUOTE_MINIMAL,
         skipinitialspace=True,
@@ -203,10 +207,10 @@ def unquoted(cell: str) -> str:
     return quoted[1].replace('""', '"').strip() if quoted else cell
 
 
-def _holds_rows(cell: str, position: int, header: Header, has_spaces: bool) -> bool:
+def _holds_rows(cell: str, position: int, header: Header, header_is_spaced: bool) -> bool:
     """Return whether a cell looks like several rows that an unclosed quote has joined."""
     width, delimiter = len(header.names), header.delimiter
-    is_prose = f"{delimiter} " in cell and not (has_spaces and width > 2)
+    is_prose = f"{delimiter} " in cell and not (header_is_spaced and width > 2)
     counts = [line.count(delimiter) for line in cell.split("\n") if line.strip()]
     expected = [width - 1 - position, *[width - 1] * (len(counts) - 2), position]
     return width > 1 and not is_prose and counts == expected

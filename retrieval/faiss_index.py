@@ -52,7 +52,8 @@ def _as_user_error(problem: str, advice: str = "") -> Iterator[None]:
 def check_factory(factory: str) -> None:
     """Reject a factory string that faiss cannot parse.
 
-    The number of PQ codes is not checked, because it is later adapted to the width of the keys.
+    The number of sub-quantizers (the 64 in `PQ64`) is not checked, because it is later adapted to the width
+    of the keys.
     """
     with _as_user_error(f"knn.index={factory} is not auto, exact or a faiss factory string"):
         faiss.index_factory(1024, re.sub(r"PQ\d+", "PQ2", factory))
@@ -68,7 +69,7 @@ def placed(index: Any, device: torch.device) -> Any:
     if not has_gpu(device):
         return index
     options = faiss.GpuClonerOptions()
-    options.useFloat16 = True  # the look-up tables of 64-byte codes fit only in float16
+    options.useFloat16 = True  # in float32, PQ64's look-up tables would overflow the GPU's shared memory
     try:
         return faiss.index_cpu_to_gpu(_gpu_resources(), device.index or 0, index, options)
     except RuntimeError as error:
@@ -88,11 +89,11 @@ def build_index(
     ):
         index = faiss.index_factory(store.width, factory)
         inverted = faiss.try_extract_index_ivf(index)
-        lists = inverted.nlist if inverted is not None else 0
+        nlist = inverted.nlist if inverted is not None else 0
         _shorten_training(index if inverted is None else faiss.downcast_index(inverted))
         on_cpu, index = index, placed(index, device)
         if not index.is_trained:
-            size = min(len(store), max(_FEWEST_TRAINING_KEYS, KEYS_PER_CENTROID * lists))
+            size = min(len(store), max(_FEWEST_TRAINING_KEYS, KEYS_PER_CENTROID * nlist))
             sample = np.sort(np.random.default_rng(0).choice(len(store), size, replace=False))
             index.train(store.keys[sample].astype(np.float32))
         for start in range(0, len(store), _KEYS_PER_ADD):
@@ -106,7 +107,7 @@ def build_index(
 
 
 def _shorten_training(index: Any) -> None:
-    """Turn off faiss's warnings about small samples, and polysemous training, which the search never uses."""
+    """Silence faiss's warnings about small samples. Skip polysemous training, as the search never uses it."""
     for part in (index, getattr(index, "pq", None)):
         if part is not None and hasattr(part, "cp"):
             part.cp.min_points_per_centroid = 1
@@ -120,8 +121,9 @@ class FaissSearch:
     If `effort.rerank` is above 0, the search fetches `effort.rerank * k` candidates, and keeps the nearest k
     by exact distance.
 
-    `is_auto` means that `knn.index=auto` chose the index. A small k then fetches as many candidates as when
-    the index's recall was measured, and the number of extra candidates stops growing for a large k.
+    `is_auto` means that `knn.index=auto` chose the index. The number of candidates is then computed as if k
+    were at least `RECALL_AT`, the k at which the index's recall was measured. The number of extra candidates
+    also stops growing once k reaches `_MAX_OVERFETCHED_K`.
     """
 
     def __init__(
@@ -138,15 +140,15 @@ class FaissSearch:
         on_cpu, self.index = self.index, placed(self.index, device)
         self.is_on_gpu = self.index is not on_cpu
         inverted = faiss.try_extract_index_ivf(on_cpu)
-        self.lists = 0 if inverted is None else inverted.nlist  # the number of IVF clusters
+        self.nlist = 0 if inverted is None else inverted.nlist
         self.keys = placed_keys(store, device) if effort.rerank else store.key_tensor
         self.use(effort)
 
     def use(self, effort: SearchEffort) -> None:
         self.rerank = effort.rerank
-        if self.lists:
+        if self.nlist:
             parameters = faiss.GpuParameterSpace() if self.is_on_gpu else faiss.ParameterSpace()
-            parameters.set_index_parameter(self.index, "nprobe", min(effort.probes, self.lists))
+            parameters.set_index_parameter(self.index, "nprobe", min(effort.probes, self.nlist))
 
     def __call__(self, queries: Tensor, k: int) -> Neighbours:
         on_cpu = queries.detach().float().cpu().contiguous()

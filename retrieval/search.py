@@ -1,4 +1,7 @@
-"""Exact nearest-neighbour search and reranking, by squared L2 distance."""
+"""Exact nearest-neighbour search and reranking, by squared L2 distance.
+
+`entries` are indices into the datastore. An entry of -1 marks a missing neighbour.
+"""
 
 from collections.abc import Iterator
 from typing import Protocol
@@ -16,7 +19,7 @@ _SCORES_PER_PASS = 2**25
 _VALUES_PER_RERANK = 2**19  # small enough to stay in the processor's cache
 _BYTES_KEPT_WITHOUT_GPU = 1 << 30
 # Extra candidates beyond k, to catch the keys that rounding errors have ranked too low.
-_SPARE, _SPARE_ON_DEVICE = 8, 256
+_EXTRA_ON_CPU, _EXTRA_ON_DEVICE = 8, 256
 # The matrix product's rounding error in a squared distance is at most this fraction of the squared norms
 # involved. With distilgpt2's keys, the error reaches a fifth of this bound.
 _RELATIVE_ROUNDING_ERROR = 2**-17
@@ -55,11 +58,11 @@ def rerank(keys: Tensor, queries: Tensor, candidates: Tensor, k: int) -> tuple[T
 
 
 def found_neighbours(store: Datastore, distances: Tensor, entries: Tensor, k: int) -> Neighbours:
-    """Build Neighbours from a search's raw result, which may contain -1 or have fewer than `k` columns."""
-    short = (0, k - entries.shape[1])
-    entries = torch.nn.functional.pad(entries, short, value=-1)
+    """Build Neighbours from a search's raw result, padding it to `k` neighbours with missing ones."""
+    padding = (0, k - entries.shape[1])
+    entries = torch.nn.functional.pad(entries, padding, value=-1)
     missing = entries < 0
-    distances = torch.nn.functional.pad(distances.float(), short).masked_fill(missing, torch.inf)
+    distances = torch.nn.functional.pad(distances.float(), padding).masked_fill(missing, torch.inf)
     tokens = store.placed("tokens", entries.device)[entries].long().masked_fill(missing, 0)
     return Neighbours(distances, tokens, entries, store)
 
@@ -80,8 +83,8 @@ class ExactSearch:
         with devices.in_float32(queries.device):
             if queries.device != self.device:
                 self._place(queries.device)
-            spare = _SPARE if queries.is_cpu else _SPARE_ON_DEVICE
-            distances, entries = self._nearest(queries.float(), k, k + spare)
+            extra = _EXTRA_ON_CPU if queries.is_cpu else _EXTRA_ON_DEVICE
+            distances, entries = self._nearest(queries.float(), k, k + extra)
         return found_neighbours(self.store, distances.to(queries.device), entries.to(queries.device), k)
 
     def _place(self, device: torch.device) -> None:
@@ -89,8 +92,10 @@ class ExactSearch:
         # Rounding errors grow with the norms. Centring reduces the norms and changes no distance.
         self.centre = self.keys[:: max(1, len(self.keys) // 4096)].to(device).float().mean(dim=0)
         # Cache the centred keys if there is room for both copies: 2 bytes per value, plus 4 in float32.
-        is_kept = fits(6 * self.keys.numel(), device)
-        self.blocks = [(devices.packed(keys), norms) for keys, norms in self._centred()] if is_kept else None
+        can_cache = fits(6 * self.keys.numel(), device)
+        self.blocks = (
+            [(devices.packed(keys), norms) for keys, norms in self._centred()] if can_cache else None
+        )
 
     def _centred(self) -> Iterator[tuple[Tensor, Tensor]]:
         for block in self.keys.split(_KEYS_PER_BLOCK):
@@ -117,26 +122,26 @@ class ExactSearch:
         return distances, entries
 
     def _candidates(self, queries: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        """Return the smallest squared distances, minus each query's squared norm, and their entries."""
+        """Return the scores and entries of the nearest `count` keys. A score is |query - key|² - |query|²."""
         scores, entries, doubled = queries[:, :0], queries[:, :0].long(), -2 * queries
         for number, (keys, norms) in enumerate(self.blocks or self._centred()):
-            least, places = _smallest(devices.linear(doubled, keys, norms), count)
-            scores, places_kept = _smallest(torch.cat([scores, least], dim=1), count)
-            entries = torch.cat([entries, places + number * _KEYS_PER_BLOCK], dim=1).gather(1, places_kept)
+            least, columns = _smallest(devices.linear(doubled, keys, norms), count)
+            scores, kept = _smallest(torch.cat([scores, least], dim=1), count)
+            entries = torch.cat([entries, columns + number * _KEYS_PER_BLOCK], dim=1).gather(1, kept)
         return scores, entries
 
 
 def _smallest(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Return the `count` smallest scores of each row and their indices, unsorted.
 
-    This is faster than `topk`. The smallest scores lie in the groups with the smallest minima, which are
-    quick to find.
+    For speed, each row is split into groups, and `topk` searches only the `count` groups with the smallest
+    minima. Those groups always hold the `count` smallest scores.
     """
     rows, width = scores.shape
     groups = width // _KEYS_PER_GROUP
     if groups < 4 * count or width % _KEYS_PER_GROUP:
         return scores.topk(min(count, width), largest=False, sorted=False)
     chosen = scores.view(rows, -1, groups).amin(dim=1).topk(count, largest=False, sorted=False).indices
-    places = (chosen[:, None] + torch.arange(0, width, groups, device=scores.device)[:, None]).flatten(1)
-    least, among = scores.gather(1, places).topk(count, largest=False, sorted=False)
-    return least, places.gather(1, among)
+    columns = (chosen[:, None] + torch.arange(0, width, groups, device=scores.device)[:, None]).flatten(1)
+    least, among = scores.gather(1, columns).topk(count, largest=False, sorted=False)
+    return least, columns.gather(1, among)

@@ -1,4 +1,4 @@
-"""Fitting a key `Transform` under which near neighbours are more likely to have the same next token."""
+"""Fitting a `Transform` of the kNN keys, so that near neighbours more often have the same next token."""
 
 from collections.abc import Callable, Iterator
 
@@ -11,11 +11,11 @@ from retrieval.datastore import Transform
 # The learned map is scaled to suit kNN-Chat's softmax temperature, so that the paper's untuned settings also
 # work with the map.
 _TEMPERATURE = 10.0
-# The queries and the candidate neighbours of one step, the limit on steps, and the number of epochs.
-_QUERIES, _CANDIDATES, _MAX_STEPS, _PASSES = 1024, 16_384, 200, 1.33
+_QUERIES, _CANDIDATES = 1024, 16_384  # the numbers of queries and of candidate neighbours in one step
+_MAX_STEPS, _EPOCHS = 200, 1.33
 _LEARNING_RATE = 1e-3
 _LEAST_PROBABILITY = 1e-4  # keeps the loss finite for a token that no candidate has
-_ROWS_PER_PASS = 16_384
+_ROWS_PER_BLOCK = 16_384
 
 # Maps the indices of queries and candidates to a mask (queries, candidates) of the pairs to ignore.
 Related = Callable[[Tensor, Tensor], Tensor]
@@ -23,7 +23,7 @@ Related = Callable[[Tensor, Tensor], Tensor]
 
 def _moments(states: Tensor) -> tuple[Tensor, Tensor]:
     """Return the mean and the covariance of the states."""
-    parts = states.split(_ROWS_PER_PASS)
+    parts = states.split(_ROWS_PER_BLOCK)
     mean = torch.stack([part.float().sum(dim=0) for part in parts]).sum(dim=0) / len(states)
     covariance = mean.new_zeros(len(mean), len(mean))
     for part in parts:
@@ -55,20 +55,20 @@ def learned(states: Tensor, tokens: Tensor, related: Related, width: int, seed: 
         variances, directions = (part.flip(-1)[..., :width] for part in torch.linalg.eigh(covariance.cpu()))
         start = (directions * _floored(variances) ** -0.25).T.to(states.device)
         # Learn on standardised states, because Adam takes steps of the same size in every dimension.
-        spread = _floored(covariance.diagonal()).sqrt()
-        weight = start * spread * _unit_gap(Transform(mean, start), states, seed) ** -0.5
+        std = _floored(covariance.diagonal()).sqrt()
+        weight = start * std * _distance_scale(Transform(mean, start), states, seed) ** -0.5
         weight = weight.clone().requires_grad_()
-        steps = min(_MAX_STEPS, int(_PASSES * len(states) / _QUERIES) + 1)
+        steps = min(_MAX_STEPS, int(_EPOCHS * len(states) / _QUERIES) + 1)
         optimiser = torch.optim.Adam([weight], lr=_LEARNING_RATE)
         schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1.0, 0.0, steps)
         for queries, candidates in draws(len(states), steps, seed):
             excluded = related(queries, candidates).to(states.device)
-            sides = [(states[rows].float() - mean) / spread for rows in (queries, candidates)]
+            sides = [(states[rows].float() - mean) / std for rows in (queries, candidates)]
             same_token = tokens[queries, None] == tokens[candidates]
             weight.grad = _gradient(weight.detach(), sides[0], sides[1], same_token, excluded)
             optimiser.step()
             schedule.step()
-        return Transform(mean, weight.detach() / spread * _TEMPERATURE**0.5)
+        return Transform(mean, weight.detach() / std * _TEMPERATURE**0.5)
 
 
 def draws(count: int, steps: int, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
@@ -79,8 +79,8 @@ def draws(count: int, steps: int, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
         yield queries[:_QUERIES], candidates[:_CANDIDATES]
 
 
-def _unit_gap(transform: Transform, states: Tensor, seed: int) -> float:
-    """Return the typical gap between the squared distances of a near neighbour and a farther one."""
+def _distance_scale(transform: Transform, states: Tensor, seed: int) -> float:
+    """Return half the median gap in squared distance between a query's 2nd and 17th nearest candidates."""
     queries, candidates = (transform(states[rows]) for rows in next(draws(len(states), 1, seed)))
     nearest = torch.cdist(queries, candidates).square().topk(min(17, len(candidates)), largest=False).values
     return float((nearest[:, -1] - nearest[:, min(1, len(candidates) - 1)]).median() / 2) or 1.0
@@ -91,17 +91,19 @@ def _gradient(
 ) -> Tensor:
     """Return the gradient of the mean -log p_knn(true token) at temperature 1.
 
-    This is faster than autograd.
+    The gradient is written out by hand, because that is faster than autograd.
     """
     query_keys, candidate_keys = devices.linear(queries, weight), devices.linear(candidates, weight)
     scores = devices.linear(2 * query_keys, candidate_keys, -candidate_keys.square().sum(dim=1)).masked_fill_(
         excluded, -torch.inf
     )
-    shares = scores.softmax(dim=1).nan_to_num_(0.0)
-    correct = torch.mul(shares, same_token, out=scores)
+    probabilities = scores.softmax(dim=1).nan_to_num_(0.0)
+    correct = torch.mul(probabilities, same_token, out=scores)
     p_true = correct.sum(dim=1, keepdim=True)
     # The loss's derivative with respect to each score. Each row sums to 0, so the query's norm drops out.
-    slopes = shares.mul_(p_true).sub_(correct).div_((p_true + _LEAST_PROBABILITY) * len(queries))
-    query_grad = 2 * devices.linear(slopes, candidate_keys.T)
-    candidate_grad = 2 * (devices.linear(query_keys.T, slopes.T) - slopes.sum(dim=0) * candidate_keys.T)
+    score_grad = probabilities.mul_(p_true).sub_(correct).div_((p_true + _LEAST_PROBABILITY) * len(queries))
+    query_grad = 2 * devices.linear(score_grad, candidate_keys.T)
+    candidate_grad = 2 * (
+        devices.linear(query_keys.T, score_grad.T) - score_grad.sum(dim=0) * candidate_keys.T
+    )
     return query_grad.T @ queries + devices.linear(candidate_grad, candidates.T)

@@ -97,18 +97,21 @@ def _labelled(language: str, utterances: tuple[str, ...], *fields: str | None) -
     return Dialogue({language: utterances}, topic, acts, emotions, bad_labels=bad_topic)
 
 
-def _one_per_turn(field: str | None, first: int, count: int, turns: int) -> tuple[int, ...] | None:
+def _one_per_turn(field: str | None, first_code: int, classes: int, turns: int) -> tuple[int, ...] | None:
     """Return the label indices in a field, or None unless it has one valid label for each turn."""
-    positions = [_label_index(word, first, count) for word in (field or "").split()]
-    known = tuple(position for position in positions if position is not None)
-    return known if len(known) == len(positions) == turns else None
+    indices = [_label_index(word, first_code, classes) for word in (field or "").split()]
+    known = tuple(index for index in indices if index is not None)
+    return known if len(known) == len(indices) == turns else None
 
 
 @lru_cache(maxsize=256)
-def _label_index(code: str, first: int, count: int) -> int | None:
-    """Convert a label to an index from 0, or None. A spreadsheet may have saved 3 as 3.0 or 3.00E+00."""
+def _label_index(code: str, first_code: int, classes: int) -> int | None:
+    """Return the label's index from 0, or None if `code` is invalid.
+
+    A spreadsheet may have saved 3 as 3.0 or 3.00E+00.
+    """
     try:
-        return range(first, first + count).index(float(code))  # type: ignore[arg-type]
+        return range(first_code, first_code + classes).index(float(code))  # type: ignore[arg-type]
     except ValueError:
         return None
 

@@ -39,13 +39,13 @@ MAX_UNEVEN_SHARE = 0.01
 _SPLIT_FILE = re.compile(r"([a-z]{2,3})_(train|dev|val|valid|validation|test)_human\.txt")
 _UNSPLIT_FILE = re.compile(r"dialogues_text_([a-z]{2,3})\.txt")
 
-_Files = dict[str, Source]  # by language; the language that the leak audit uses comes first
+_Files = dict[str, Source]  # by language; the first is the language in which train/test overlap is checked
 
 
 def read(request: ReadRequest) -> Corpus:
     root = request.root or "XDailyDialog"
     sources = list_sources(request.root) if request.root else _download(request)
-    if split_files := _nearest_folder(sources, _SPLIT_FILE):
+    if split_files := _matches_in_one_folder(sources, _SPLIT_FILE):
         files = _files_by_split(split_files, request, root)
         corpus = _read_splits(files, request, root)
         if not all(_is_official(source) for source in files.get("train", {}).values()):
@@ -54,7 +54,7 @@ def read(request: ReadRequest) -> Corpus:
                 "with published scores."
             )
         return corpus
-    if unsplit_files := _nearest_folder(sources, _UNSPLIT_FILE):
+    if unsplit_files := _matches_in_one_folder(sources, _UNSPLIT_FILE):
         return _read_unsplit(unsplit_files, sources, request, root)
     raise UserError(
         f"data.root: {root} holds no XDailyDialog files, such as en_train_human.txt or dialogues_text_En.txt."
@@ -62,8 +62,8 @@ def read(request: ReadRequest) -> Corpus:
 
 
 def read_layout(folder: Path, request: ReadRequest, name: str) -> Corpus:
-    """Read another corpus of `{language}_{train,dev,test}_human.txt` files. Messages call it `name`."""
-    sources = _nearest_folder(list_sources(folder), _SPLIT_FILE)
+    """Read another corpus of `{language}_{train,dev,test}_human.txt` files. `name` is for error messages."""
+    sources = _matches_in_one_folder(list_sources(folder), _SPLIT_FILE)
     if not sources:
         raise UserError(f"{folder} holds no files such as en_train_human.txt.")
     return _read_splits(_files_by_split(sources, request, name), request, name)
@@ -94,8 +94,8 @@ def _check_blob_id(expected: str, path: Path) -> None:
         raise UserError(f"{path} has the git blob id {actual}, not {expected}.")
 
 
-def _nearest_folder(sources: Sequence[Source], pattern: re.Pattern[str]) -> list[Source]:
-    """Return the matching files of one folder, so that languages never come from different releases."""
+def _matches_in_one_folder(sources: Sequence[Source], pattern: re.Pattern[str]) -> list[Source]:
+    """Return the matching files of just one folder, so that all languages come from the same release."""
     matching = [source for source in sources if pattern.fullmatch(source.name)]
     if not matching:
         return []
@@ -104,7 +104,7 @@ def _nearest_folder(sources: Sequence[Source], pattern: re.Pattern[str]) -> list
 
 
 def _languages_to_read(request: ReadRequest, present: Sequence[str], root: object) -> list[str]:
-    """Return the language that the leak audit uses, followed by the requested languages."""
+    """Return the language in which train/test overlap is checked, followed by the requested languages."""
     return list(dict.fromkeys([audit_language(present), *require_languages(request, set(present), root)]))
 
 
@@ -171,7 +171,7 @@ def _read_unsplit(
 
 
 def _align(versions: dict[Source, dict[int, Dialogue]], compare_labels: bool) -> list[Dialogue]:
-    """Join each line's languages into one dialogue, with the labels of the first file."""
+    """Merge line N of each language's file into one dialogue, with the labels of the first file."""
     (first, first_lines), *translations = versions.items()
     dialogues = list(first_lines.values())
     for source, lines in translations:

@@ -1,6 +1,7 @@
-"""Scoring a live rating: the mean grades of conversations, or the win rates of picks between two replies.
+"""Scoring the ratings that people give while they chat with systems in `retort serve --rate`.
 
-A system is a way of replying, such as a model or a baseline. A gap is the difference of two systems' means.
+Raters either grade whole conversations or pick the better of two replies. A system is a way of replying, such
+as a model or a baseline. A gap is the difference of two systems' means.
 """
 
 from collections import Counter
@@ -22,7 +23,7 @@ _LOSS, _TIE, _WIN = 0.0, 0.5, 1.0
 
 @dataclass(frozen=True)
 class GradeResults(RatingResults):
-    """The results for graded conversations. Each has one rater, so `kappa` and `unrated` are empty."""
+    """Results of grading. Each conversation has only one rater, so `kappa` and `unrated` are empty."""
 
     # The 95% confidence interval of each mean, by task, system and criterion. Too few ratings give None.
     intervals: dict[str, dict[str, dict[str, tuple[float, float] | None]]]
@@ -81,7 +82,7 @@ def _grade_results(
         gaps[criterion] = holm_corrected(
             [_gap(by_system, system, against) for against, system in combinations(by_system, 2)]
         )
-    # The papers used their other criteria for single replies, so those figures are not comparable.
+    # Published ratings under any other criteria are of single replies, so they are not comparable.
     published = published_for(title, setup.criterion_names) if setup.criteria == DIALOGUE_LEVEL else []
     return GradeResults(
         means={title: means},
@@ -115,7 +116,7 @@ def _gap(by_system: Mapping[str, Sequence[Score]], system: str, against: str) ->
 
 
 def win_rates(answers: Sequence[Answer], systems: Sequence[str]) -> list[WinRate]:
-    """Return the win rate in each pair of systems that has met, with Holm's correction over the pairs."""
+    """Return the win rate for each pair of systems that was compared, with Holm's correction over pairs."""
     rates = []
     for against, system in combinations(systems, 2):
         scores = [
@@ -139,7 +140,7 @@ def _win_rate(system: str, against: str, scores: Sequence[Score]) -> WinRate:
     figures = (system, against, counts[_WIN], counts[_TIE], counts[_LOSS], _mean(scores), _raters(scores))
     if (test := clustered_test(scores, _TIE, (_LOSS, _WIN))) is None:
         return WinRate(*figures)
-    low, high = test.interval  # of the distance from one half
+    low, high = test.interval  # the interval of the win rate minus one half
     return WinRate(*figures, *_clipped((_TIE + low, _TIE + high), _LOSS, _WIN), test.p_value)
 
 

@@ -37,7 +37,7 @@ _GRADE = re.compile(r"'?([0-2])(?:[.,]0+)?(?:[eE]\+?0+)?")  # accepts any spread
 
 @dataclass(frozen=True)
 class RatingResults:
-    means: dict[str, dict[str, dict[str, float]]]  # by task, system and criterion, with `n` rated items
+    means: dict[str, dict[str, dict[str, float]]]  # by task, system and criterion; `n` counts rated items
     kappa: dict[str, float]  # by criterion and `overall`; absent where it is undefined
     unrated: dict[str, int]  # the number of blank cells in each sheet
     gaps: dict[str, dict[str, list[RatingGap]]]  # by task and criterion
@@ -69,8 +69,8 @@ def score_sheets(key: Key, sheets: Sequence[Path]) -> RatingResults:
     raters = {str(sheet): read_ratings(sheet, key) for sheet in sheets}
     if not any(raters.values()):
         raise UserError(f"There are no ratings yet in {', '.join(raters)}.")
-    groups = {**{name: [name] for name in key.criteria}, "overall": key.criteria}
-    kappas = {name: _mean_kappa(list(raters.values()), criteria) for name, criteria in groups.items()}
+    criterion_sets = {**{name: [name] for name in key.criteria}, "overall": key.criteria}
+    kappas = {name: _mean_kappa(list(raters.values()), criteria) for name, criteria in criterion_sets.items()}
     means = _means(key, list(raters.values()))
     return RatingResults(
         means=means,
@@ -112,8 +112,8 @@ def read_ratings(sheet: Path, key: Key) -> Ratings:
 def read_texts(sheets: Sequence[Path], key: Key) -> dict[str, tuple[list[dict[str, str]], str]]:
     """Read each item's messages and reply from the sheets.
 
-    The answer key holds no text. An item's id is a hash of its text, which shows whether a rater has edited
-    the text.
+    The answer key holds no text. An item's id is a hash of its original text, so text that a rater has edited
+    no longer matches the id.
     """
     if key.criteria == [criterion.name for criterion in CRITERIA[DIALOGUE_LEVEL]]:
         raise UserError(
@@ -126,7 +126,7 @@ def read_texts(sheets: Sequence[Path], key: Key) -> dict[str, tuple[list[dict[st
                 continue
             locations[item] = f"{sheet}, line {row.line}"
             for context, reply in product(
-                _before_export(row.cells["context"]), _before_export(row.cells["reply"])
+                _possible_originals(row.cells["context"]), _possible_originals(row.cells["reply"])
             ):
                 shown = {"context": context, "reply": reply}
                 if item_id(key.seed, key.sources[item][0][0], key.examples[item], shown) == item:
@@ -139,8 +139,8 @@ def read_texts(sheets: Sequence[Path], key: Key) -> dict[str, tuple[list[dict[st
     return texts
 
 
-def _before_export(cell: str) -> set[str]:
-    """Return the texts that could have become this cell, which was escaped for spreadsheets and stripped."""
+def _possible_originals(cell: str) -> set[str]:
+    """Return a cell's possible original texts. Writing a sheet escapes the text, and reading strips it."""
     return {
         guess for text in (cell, cell.removeprefix("'"), f"{cell} ") for guess in (text, before_visible(text))
     }
@@ -167,7 +167,10 @@ def _means(key: Key, raters: Sequence[Ratings]) -> dict[str, dict[str, dict[str,
 def _grades(
     key: Key, raters: Sequence[Ratings], task: str, criterion: str
 ) -> dict[str, dict[str, list[float]]]:
-    """Collect each rater's grade by system and example, with NaN for a blank."""
+    """Collect each rater's grade by system and example, with NaN for a blank.
+
+    An example's name is prefixed with its group, if any, so that `rating_gaps` resamples whole groups.
+    """
     grades: dict[str, dict[str, list[float]]] = {}
     for item, sources in key.sources.items():
         for item_task, system in sources:
@@ -179,14 +182,14 @@ def _grades(
 
 
 def published_for(title: str, criteria: Sequence[str]) -> list[Published]:
-    """Look up the papers' ratings for a title such as "dailydialog en-en"."""
+    """Look up published human ratings. `title` is a corpus and a task, such as "dailydialog en-en"."""
     corpus, _, task = title.rpartition(" ")
-    # Ratings of whole conversations name no corpus, and only XDailyDialog's authors published such ratings.
+    # Whole conversations belong to no corpus. Only XDailyDialog's authors published ratings of them.
     return published_ratings("xdailydialog" if corpus == CONVERSATIONS else corpus, task, criteria)
 
 
 def _mean_kappa(raters: Sequence[Ratings], criteria: Sequence[str]) -> float | None:
-    """Return Cohen's kappa with linear weights, averaged over the pairs of raters that have one."""
+    """Return Cohen's kappa with linear weights, averaged over the rater pairs for which it is defined."""
     kappas = []
     for first, second in combinations(raters, 2):
         shared = [cell for cell in first if cell in second and cell[1] in criteria]

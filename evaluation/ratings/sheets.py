@@ -21,14 +21,14 @@ from retort_core.files import atomic_path, read_versioned_json, write_json, writ
 KEY_FORMAT = 1
 KEY_FILE = "key.json"
 SHEETS_FOLDER = "sheets"
-CONVERSATIONS = "conversations"  # replaces the corpus's name if whole conversations are rated
+CONVERSATIONS = "conversations"  # stands for the corpus in `Candidate.task` if whole conversations are rated
 EMPTY_REPLY = "(empty reply)"
 # The label that a rater sees for each chat role.
 ROLE_LABELS = {"user": "A", "assistant": "B", "system": "Background (not spoken)", "tool": "Tool output"}
 
-_LOOSE_MARK = re.compile(r" (?=[.,!?;:]+(?: |$))")
-_LOOSE_APOSTROPHE = re.compile(r"(?<=\w) ?’ (?=\w)")
-_LOOSE_HAN = re.compile("(?<=[\u3000-\u9fff\uff00-\uffef]) (?=[\u3000-\u9fff\uff00-\uffef])")
+_SPACE_BEFORE_PUNCTUATION = re.compile(r" (?=[.,!?;:]+(?: |$))")
+_SPACED_APOSTROPHE = re.compile(r"(?<=\w) ?’ (?=\w)")
+_SPACE_WITHIN_CJK = re.compile("(?<=[\u3000-\u9fff\uff00-\uffef]) (?=[\u3000-\u9fff\uff00-\uffef])")
 _WORD = re.compile(r"[^\W\d_]+")
 _SENTENCE_START = re.compile(r"(?:^|[.!?]\s)\W*(?=\w)")
 
@@ -37,11 +37,13 @@ _SENTENCE_START = re.compile(r"(?:^|[.!?]\s)\W*(?=\w)")
 class Candidate:
     """A reply or a conversation to be rated."""
 
-    task: str
+    task: str  # the corpus and the language pair, such as "dailydialog en-en"
     example: str
     system: str
     shown: dict[str, str]  # everything that a rater sees, by column
-    group: int | None = None  # the dialogue's group of related dialogues, which is resampled as a whole
+    group: int | None = (
+        None  # related dialogues share a number, and significance tests resample them together
+    )
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class Key:
     sources: dict[str, list[tuple[str, str]]]  # by item, each task and system that gave this reply
     examples: dict[str, str]  # by item, the id of the test example
     seed: int
-    groups: dict[str, int]  # by item, the number of its group of related dialogues, if it has one
+    groups: dict[str, int]  # by item, its `Candidate.group`, if it has one
 
     @classmethod
     def in_folder(cls, folder: Path) -> "Key":
@@ -86,11 +88,12 @@ class Key:
             wanted[candidate.system].add(
                 item_id(self.seed, candidate.task, candidate.example, candidate.shown)
             )
-        under_other_names = [items for system, items in written.items() if system not in wanted]
+        # A system that the key does not name may have been renamed, so it is matched by its items.
+        unmatched_item_sets = [items for system, items in written.items() if system not in wanted]
         systems = [
             system
             for system, items in wanted.items()
-            if items not in ([written[system]] if system in written else under_other_names)
+            if items not in ([written[system]] if system in written else unmatched_item_sets)
         ]
         changes = [f"the examples and replies of {', '.join(systems)}"] if systems else []
         if self.criteria != [criterion.name for criterion in CRITERIA[criteria]]:
@@ -123,12 +126,12 @@ def context_messages(column: str) -> list[dict[str, str]]:
 
 def tidy_spacing(text: str) -> str:
     """Remove the extra spaces that a tokenizer leaves, since they would reveal the system to a rater."""
-    text = _LOOSE_MARK.sub("", " ".join(text.split()))
-    return _LOOSE_HAN.sub("", _LOOSE_APOSTROPHE.sub("’", text))
+    text = _SPACE_BEFORE_PUNCTUATION.sub("", " ".join(text.split()))
+    return _SPACE_WITHIN_CJK.sub("", _SPACED_APOSTROPHE.sub("’", text))
 
 
 def usual_capitals(texts: Iterable[str]) -> dict[str, str]:
-    """Return the words that are usually capitalised mid-sentence, such as names, by lower-case form."""
+    """Map lower-case words to their usual spelling, if that has capitals mid-sentence, as names do."""
     forms: Counter[str] = Counter()
     for text in texts:
         starts = {match.end() for match in _SENTENCE_START.finditer(text)}

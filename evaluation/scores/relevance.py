@@ -25,6 +25,7 @@ class F1Gain(Metric):
         return len(replies.dialogues) > 1
 
     def counts(self, replies: Replies) -> np.ndarray:
+        """Return two columns: each reply's gain, and whether that reply counts towards the mean."""
         scorer = _WordF1(replies)
         dialogues = np.unique([row.dialogue for row in replies], return_inverse=True)[1]
         partners = _chance_partners(len(replies))
@@ -36,15 +37,15 @@ class F1Gain(Metric):
         return np.column_stack([gains * (others > 0), others > 0])
 
 
-def _chance_partners(examples: int) -> np.ndarray:
-    """Choose the examples whose references estimate each reply's chance overlap, as (rounds, examples).
+def _chance_partners(count: int) -> np.ndarray:
+    """Choose each reply's partners: the other examples whose references estimate its chance overlap.
 
-    Each round is a permutation. If all replies shared one sample of references, the sampling error would
-    shift every score in the same direction.
+    Column i holds the indices of reply i's partners, and each row is a permutation. If all replies had the
+    same partners, the sampling error would shift every score in the same direction.
     """
-    order = np.random.default_rng(0).permutation(examples)
-    shifts = np.arange(1, min(examples, OTHER_REFERENCES + 1))
-    return order[(np.argsort(order) + shifts[:, None]) % examples]
+    order = np.random.default_rng(0).permutation(count)
+    shifts = np.arange(1, min(count, OTHER_REFERENCES + 1))
+    return order[(np.argsort(order) + shifts[:, None]) % count]
 
 
 class _WordF1:
@@ -57,22 +58,25 @@ class _WordF1:
         padded = [
             texts[min(index, len(texts) - 1)] for index in range(max_references) for texts in references
         ]
-        self.examples = len(replies)
+        self.count = len(replies)
         self.words = _word_matrix([*(reply_words(row.prediction) for row in replies), *padded])
-        self.replies, self.lengths = self.words[: self.examples], np.diff(self.words.indptr)
+        self.replies, self.lengths = self.words[: self.count], np.diff(self.words.indptr)
 
     def against(self, examples: np.ndarray) -> np.ndarray:
         """Return the F1 of each reply i against the best reference of example `examples[i]`."""
-        best = np.zeros(self.examples)
-        for start in range(self.examples, len(self.lengths), self.examples):
+        best = np.zeros(self.count)
+        for start in range(self.count, len(self.lengths), self.count):
             shared = np.diff(self.replies.multiply(self.words[start + examples]).indptr)
-            total = self.lengths[: self.examples] + self.lengths[start + examples]
+            total = self.lengths[: self.count] + self.lengths[start + examples]
             best = np.maximum(best, 200 * shared / np.maximum(total, 1))
         return best
 
 
 def _word_matrix(texts: Sequence[Sequence[str]]) -> csr_matrix:
-    """Return a binary row for each text. Each repeat of a word has a column, so matches are clipped."""
+    """Return a binary row for each text, with a column for a word's first use, second use and so on.
+
+    The product of two rows then counts a shared word only as often as it occurs in both texts.
+    """
     columns: dict[tuple[str, int], int] = {}
     indices = [
         columns.setdefault((word, repeat), len(columns))

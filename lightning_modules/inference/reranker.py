@@ -18,8 +18,8 @@ class Candidate:
         text: The reply.
         log_probability: The log-probability of the reply's tokens and EOS. It is 0 if the system does not
             compute probabilities.
-        evidence: JSON-serialisable values that explain the reply. Its keys are added to the saved prediction,
-            and the `/why` command of `retort chat` shows them.
+        evidence: JSON-serialisable values that explain the reply. They are saved with the prediction, and
+            the `/why` command of `retort chat` shows them.
         ids: The reply's tokens, if the run's model generated it.
     """
 
@@ -106,18 +106,18 @@ class Reranker:
 
         Args:
             trials: Validation examples that neither copy nor paraphrase training data. If the list is empty,
-                return fixed values.
+                return default hyperparameters.
 
         Returns:
             A JSON-serialisable value, which becomes `self.tuned`.
         """
         raise NotImplementedError(f"{type(self).__name__} sets tune_examples, so it must define tune.")
 
-    # Hooks for a reranker that needs access to the run. Their long names avoid clashes with a subclass's
-    # methods.
+    # Hooks for a reranker that needs access to the run. The `_for_` in their names avoids clashes with a
+    # subclass's own methods.
 
     def check_for_run(self, run: Any) -> None:
-        """Raise a UserError if the reranker cannot work in this run. This is called before any stage."""
+        """Raise a UserError if the reranker cannot work in this run. This is called as the run starts."""
 
     def check_for_method(self, method: Any) -> None:
         """Raise a UserError if this LightningModule does not suit the reranker. This is called before fit."""

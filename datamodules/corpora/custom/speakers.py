@@ -17,21 +17,22 @@ def with_names(conversations: Iterable[Conversation], options: CustomOptions) ->
     """Take the speakers from the text if every turn starts with one of a few names and a colon."""
     rest = iter(conversations)
     sample = list(islice(rest, _CONVERSATIONS_SAMPLED))
-    # One short dialogue cannot show that names recur, but the file can. A lone `Translate:` is not a name.
-    exchanges = [_names(conversation.messages) for conversation in sample if len(conversation.messages) > 1]
-    has_names = _look_like_speakers(list(chain(*exchanges)), least=2) or any(
-        map(_look_like_speakers, exchanges)
+    # Names may not recur within a short dialogue, so the sample is also judged as a whole. Dialogues of one
+    # message are skipped, because a prefix such as `Translate:` would look like a name.
+    name_lists = [_names(conversation.messages) for conversation in sample if len(conversation.messages) > 1]
+    has_names = _look_like_speakers(list(chain(*name_lists)), always_allowed=2) or any(
+        map(_look_like_speakers, name_lists)
     )
-    is_script = has_names and 2 * sum(map(bool, exchanges)) > len(exchanges)
-    wraps = options.between_turns.search("\n") is not None
+    file_uses_names = has_names and 2 * sum(map(bool, name_lists)) > len(name_lists)
+    turns_wrap = options.between_turns.search("\n") is not None
     for conversation in chain(sample, rest):
-        if is_script or _look_like_speakers(_names(conversation.messages)):
-            conversation = conversation._replace(messages=list(_named(conversation.messages, wraps)))
+        if file_uses_names or _look_like_speakers(_names(conversation.messages)):
+            conversation = conversation._replace(messages=list(_named(conversation.messages, turns_wrap)))
         yield conversation
 
 
 def _names(messages: Sequence[Message]) -> list[str]:
-    """Return the name that starts each message. Return [] if a message has no name, or has a speaker."""
+    """Return the name that starts each message, or [] if any lacks one or already has `speaker` set."""
     names = []
     for message in messages:
         if message.role == "system" or not message.text.strip():
@@ -42,23 +43,25 @@ def _names(messages: Sequence[Message]) -> list[str]:
     return names
 
 
-def _look_like_speakers(names: Sequence[str], least: int = 0) -> bool:
+def _look_like_speakers(names: Sequence[str], always_allowed: int = 0) -> bool:
     """Return whether the names are all chat roles, or are two or more names that recur.
 
-    Up to `least` different names are accepted even if they do not recur.
+    Up to `always_allowed` different names are accepted even if they do not recur.
     """
     distinct = set(names)
-    return bool(names) and (2 <= len(distinct) <= max(least, len(names) / 2) or all(map(role_of, distinct)))
+    return bool(names) and (
+        2 <= len(distinct) <= max(always_allowed, len(names) / 2) or all(map(role_of, distinct))
+    )
 
 
-def _named(messages: Sequence[Message], wraps: bool) -> Iterator[Message]:
-    """Move each name from the text to the speaker. With `wraps`, a line with no name continues the turn."""
+def _named(messages: Sequence[Message], turns_wrap: bool) -> Iterator[Message]:
+    """Move each name from the text to `speaker`. If `turns_wrap`, a nameless line continues the turn."""
     speaker = ""
     for message in messages:
         name = None if message.speaker else NAME.match(message.text)
         if name:
             speaker = name[1]
-        elif not wraps:
+        elif not turns_wrap:
             speaker = ""
         if message.speaker or not speaker:
             yield message
@@ -78,7 +81,8 @@ def mark_responses(messages: Sequence[Message], respond_as: str | None) -> None:
     assistants: set[str | None] = set()
     if "system" in roles and _system_answers(messages, roles, respond_as):
         assistants = {"system"}
-    elif "assistant" in roles and None in roles:  # whoever calls a tool is the assistant, under any name
+    elif "assistant" in roles and None in roles:
+        # A speaker with one assistant message, such as a tool call, is the assistant in all their messages.
         assistants = {message.speaker for message in messages if message.role == "assistant"} - {None}
     is_anyone = respond_as == ANY_SPEAKER or not (respond_as or assistants or "assistant" in roles)
     wanted = role_of(respond_as) if respond_as else "assistant"

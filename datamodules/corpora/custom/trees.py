@@ -13,7 +13,7 @@ from datamodules.corpora.sources import Source
 # Every branch repeats the messages above it, so without a limit a deep tree would take quadratic memory.
 MAX_SHARED_TURNS = 100
 _NO_PARENT = frozenset(["", "0", "-1", "null", "none", "nan", "na", "n/a"])
-_REDDIT_KIND = re.compile("^t[13]_")  # Reddit puts this prefix on a parent's id, but not on a message's id
+_REDDIT_PREFIX = re.compile("^t[13]_")  # Reddit adds this prefix in the parent field, but not in the id field
 _KEEP_ORDER = "Set data.parent_column=none to read the messages in order, as a chat."
 
 
@@ -39,8 +39,9 @@ def trees_of(
 ) -> Iterator[tuple[list[Message], Iterator[Branch]]]:
     """Yield each tree's messages, and a lazy iterator of its branches.
 
-    The caller may change the messages before it reads the branches. The messages of one dialogue form one
-    tree. In a file without dialogue ids, each root and each missing parent starts a tree.
+    The caller may change the messages before it reads the branches. Messages with the same dialogue id count
+    as one tree, even with several roots. In a file without dialogue ids, each root and each missing parent
+    starts a tree.
 
     With `may_be_chat`, raise UserError if most messages have no parent and no reply, as in a flat chat.
     """
@@ -64,25 +65,28 @@ def trees_of(
 def _links(
     messages: Sequence[Message], source: Source
 ) -> tuple[dict[int, list[int]], dict[object, list[int]]]:
-    """Return the indices of each message's replies, and of each tree's roots."""
-    last_of: dict[str, int] = {}
+    """Return the indices of each message's replies, and of each tree's roots.
+
+    Messages with the same missing parent are roots of the same tree.
+    """
+    index_of: dict[str, int] = {}
     for index, message in enumerate(messages):
-        if not (name := message.place.id):
+        if not (message_id := message.place.id):
             raise source.error(message.line, f"this message has no id. {_KEEP_ORDER}")
-        if name in last_of and messages[last_of[name]].place is not message.place:
-            raise source.error(message.line, f"an earlier message has the id {name[:50]} too.")
-        last_of[name] = index
+        if message_id in index_of and messages[index_of[message_id]].place is not message.place:
+            raise source.error(message.line, f"an earlier message has the id {message_id[:50]} too.")
+        index_of[message_id] = index
     children, roots, orphans = defaultdict(list), defaultdict[object, list[int]](list), []
     for index, message in enumerate(messages):
-        name = parent if (parent := message.place.parent) in last_of else _REDDIT_KIND.sub("", parent)
-        if index and messages[index - 1].place is message.place:  # a message's text and its tool call
+        parent_id = parent if (parent := message.place.parent) in index_of else _REDDIT_PREFIX.sub("", parent)
+        if index and messages[index - 1].place is message.place:  # one record's text and tool call
             children[index - 1].append(index)
-        elif name in last_of and name != message.place.id:
-            children[last_of[name]].append(index)
-        elif name == message.place.id or name.lower() in _NO_PARENT:
+        elif parent_id in index_of and parent_id != message.place.id:
+            children[index_of[parent_id]].append(index)
+        elif parent_id == message.place.id or parent_id.lower() in _NO_PARENT:
             roots[index].append(index)
         else:
-            roots[name].append(index)
+            roots[parent_id].append(index)
             orphans.append(message.line)
     if orphans and not children:
         fault = (
@@ -94,7 +98,7 @@ def _links(
 
 
 def _branches(tree: Conversation, children: dict[int, list[int]], roots: list[int]) -> Iterator[Branch]:
-    """Yield paths down the tree. Each message is new in exactly one path."""
+    """Yield paths down the tree. A message that several paths share is new only in the first of them."""
     starts = deque((index, tree.messages[index].place.grounding or tree.grounding) for index in roots)
     while starts:
         root, grounding = starts.popleft()
