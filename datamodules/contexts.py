@@ -14,7 +14,8 @@ from retort_core.errors import UserError
 class Context(NamedTuple):
     turns: list[str]
     persona: str | None = None  # text that the model reads before the turns
-    roles: tuple[str, ...] | None = None  # from the responder's point of view; None if the file has no roles
+    # Each turn's role, where the speaker who is to reply is `assistant`. None if no turn has a role.
+    roles: tuple[str, ...] | None = None
 
 
 def read_contexts(path: Path, options: CustomOptions | None = None) -> list[Context]:
@@ -42,5 +43,5 @@ def _context(branch: Branch, respond_as: str | None) -> Context:
     roles = [
         "assistant" if respond_as and turn.speaker == respond_as else turn.role for turn in branch.messages
     ]
-    known = tuple(role or "user" for role in roles) if any(roles) else None
-    return Context([turn.text for turn in branch.messages], branch.grounding or None, known)
+    filled_roles = tuple(role or "user" for role in roles) if any(roles) else None
+    return Context([turn.text for turn in branch.messages], branch.grounding or None, filled_roles)

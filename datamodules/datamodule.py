@@ -1,4 +1,4 @@
-"""The LightningDataModule, and its loaders of training steps and of held-out batches."""
+"""The LightningDataModule, and its data loaders for training and for evaluation."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -30,10 +30,11 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class BatchSpec:
-    """What a training method needs in its batches, and the device and costs that decide the batch sizes."""
+    """A training method's requirements for its batches: their contents, their size and their device."""
 
     # Views are the extra inputs besides the context and the response, such as the later utterances.
     views: Views = Views()  # noqa: RUF009 (frozen)
+    # The memory limits and the overhead of one pass through the model, which decide the batch sizes.
     costs: PassCosts = PassCosts()  # noqa: RUF009 (a tuple)
     validates_by_loss: bool = False  # true if validation computes the training loss, and so needs the views
     device: torch.device = torch.device("cpu")  # noqa: RUF009 (immutable)
@@ -90,8 +91,8 @@ class DialogueData(LightningDataModule):
     ) -> None:
         """Set up lazy loading of the corpus.
 
-        `make_tokenizer` is called with the training text. `rewrite` may change a split's examples before they
-        are encoded.
+        `make_tokenizer` is called with the training text. `rewrite` is called with this DataModule, a split's
+        name and its examples, and returns the examples to encode in their place.
         """
         super().__init__()
         self.settings, self.seed, self.evaluation_settings = settings, seed, evaluation_settings
@@ -185,7 +186,10 @@ class DialogueData(LightningDataModule):
     def batches(
         self, name: str, rows: np.ndarray | None = None, split: EncodedSplit | None = None
     ) -> "SplitLoader":
-        """Batch the split `name`, or only its `rows`, for teacher forcing. Each batch has one task."""
+        """Batch the split `name`, or only its `rows`, for teacher forcing. Each batch has one task.
+
+        If `split` is given, it is batched in place of `self.encoded(name)`.
+        """
         split = split or self.encoded(name)
         return SplitLoader(self, name, split, self._batches_by_length(split, rows, split.sequences))
 
@@ -205,10 +209,12 @@ class DialogueData(LightningDataModule):
     ) -> list[np.ndarray]:
         batches: list[np.ndarray] = []
         costs = self.batch_spec.costs
-        tokens = costs.tokens(self.settings.device_tokens)
+        token_budget = costs.tokens(self.settings.device_tokens)
         for sequences in map(sequences_of, _by_task(split, rows)):
             indices = np.arange(len(sequences.lengths))
-            batches += map(sequences.rows, sorted_batches(indices, sequences.lengths, tokens, None, costs))
+            batches += map(
+                sequences.rows, sorted_batches(indices, sequences.lengths, token_budget, None, costs)
+            )
         return batches
 
     def encoded(self, split: str) -> EncodedSplit:
@@ -229,15 +235,15 @@ class DialogueData(LightningDataModule):
 
     @property
     def validation_subset(self) -> str:
-        """The monitored subset, or `all` if validation does not select a checkpoint."""
+        """The subset whose score selects the best checkpoint, or `all` if validation does not select one."""
         return self.evaluation_settings.validation_subset if self.validation_chooses else "all"
 
     def validation_samples(self, per_task: int | None) -> dict[str, np.ndarray]:
         """Return the validation rows of each subset.
 
-        The subsets are nested: `all` contains `clean`, which contains `novel`. A sample of up to `per_task`
-        examples per task is drawn for `all`, and another for the monitored subset. Any other subset keeps its
-        members from the sample of the subset before it in that order.
+        The subsets are nested: `all` contains `clean`, which contains `novel`. `all` and `validation_subset`
+        each get their own sample, of up to `per_task` examples per task. Any other subset is not sampled: its
+        rows are filtered from those of the next larger subset.
         """
         samples = {}
         for subset in HELD_OUT_SUBSETS:
@@ -255,7 +261,7 @@ def rank_and_world_size() -> tuple[int, int]:
 
 @dataclass
 class SplitLoader:
-    """One device's share of a pass over a split. Devices get whole batches, so no example is repeated."""
+    """A loader of one device's share of a split. Devices get whole batches, so no example is repeated."""
 
     data: DialogueData
     name: str  # the split's name
@@ -274,13 +280,15 @@ class SplitLoader:
 
     def share(self, rank: int, ranks: int) -> Iterator[Batch]:
         """Yield this rank's batches, or one dummy batch if it has none."""
-        dealt = list(enumerate(self.batches))[rank::ranks]
-        for number, rows in dealt or [(0, np.zeros(1, np.int64))]:
-            none_hidden = np.zeros((len(rows), len(self.split.layout.labels)), bool)
+        rank_batches = list(enumerate(self.batches))[rank::ranks]
+        for number, rows in rank_batches or [(0, np.zeros(1, np.int64))]:
+            no_label_dropout = np.zeros((len(rows), len(self.split.layout.labels)), bool)
             batch = (
-                self.split.training_batch(rows, none_hidden) if self.with_views else self.split.batch(rows)
+                self.split.training_batch(rows, no_label_dropout)
+                if self.with_views
+                else self.split.batch(rows)
             )
-            batch.number, batch.filler = number, not dealt
+            batch.number, batch.filler = number, not rank_batches
             yield batch
 
 
@@ -317,18 +325,21 @@ class TrainingSteps:
     def epoch(self, number: int, start: int = 0, rank: int = 0, ranks: int = 1) -> Iterator[Step]:
         """Yield this rank's part of each step in epoch `number`, skipping the first `start` steps."""
         split, lengths, settings = self.split, self.lengths, self.data.settings
-        tokens = self.costs.tokens(settings.device_tokens)
-        tokens = min(tokens, self.costs.enough_tokens or tokens)
-        kinds = len(split.layout.labels)
-        hidden = hidden_labels(len(split.examples), kinds, settings.label_dropout, self.data.seed, number)
+        token_budget = self.costs.tokens(settings.device_tokens)
+        token_budget = min(token_budget, self.costs.enough_tokens or token_budget)
+        label_kinds = len(split.layout.labels)
+        hidden = hidden_labels(
+            len(split.examples), label_kinds, settings.label_dropout, self.data.seed, number
+        )
         for position, step in enumerate(self.sampler.epoch(number)[start:], start=start + 1):
-            parts = share_out(step, lengths, rank, ranks, tokens, self.costs)
-            chosen = map(self.sequences.rows, parts or [step[:1]])
+            rank_batches = share_out(step, lengths, rank, ranks, token_budget, self.costs)
+            chosen = map(self.sequences.rows, rank_batches or [step[:1]])
             batches = [split.training_batch(rows, hidden[rows]) for rows in chosen]
-            # Columns 1 and 3 count the forward and backward target tokens. A dummy batch gets weight 0.
-            weights = bool(parts) / lengths[step].sum(axis=0)
+            # A token's weight is 1 / the step's target tokens on all devices, or 0 in a dummy batch. Column 1
+            # of `lengths` counts the target tokens, and column 3 those of the backward direction.
+            weights = bool(rank_batches) / lengths[step].sum(axis=0)
             for batch in batches:
-                batch.filler = not parts
+                batch.filler = not rank_batches
                 batch.forward.token_weight = float(weights[1])
                 if batch.backward is not None:
                     batch.backward.token_weight = float(weights[3])
@@ -338,7 +349,7 @@ class TrainingSteps:
 def built_ahead(items: Iterator[T], device: torch.device) -> Iterator[T]:
     """Build the next item while the device works on the current one.
 
-    A thread is enough, since the backward pass and each wait for the device release Python's lock.
+    A thread is enough, since the backward pass and each wait for the device release the GIL.
     """
     if device.type == "cpu":  # the CPU has no idle cores for a second thread
         yield from items

@@ -16,7 +16,7 @@ from retort_core.errors import UserError, require
 from retort_core.hub import loading
 
 _MAX_TOKENS = 512
-_POOLER = "pooler."  # these weights are never used, and are random if the checkpoint lacks them
+_POOLER = "pooler."  # Retort never uses the pooler layer, whose weights are random if a checkpoint lacks them
 
 
 def located(key: str, name: str) -> str:
@@ -27,14 +27,14 @@ def located(key: str, name: str) -> str:
     return str(path.resolve()) if path.is_dir() else name
 
 
-def load_pretrained(name: str, kind: Any = AutoModel, revision: str | None = None) -> tuple[Any, Any]:
+def load_pretrained(name: str, auto_class: Any = AutoModel, revision: str | None = None) -> tuple[Any, Any]:
     """Return the model, in eval mode, and its tokenizer. `name` is a Hub id or a folder."""
     avoid_cudnn_attention()
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()  # hides the report on unused weights; missing weights are checked below
     try:
         with loading(name):
-            model, report = kind.from_pretrained(
+            model, report = auto_class.from_pretrained(
                 name, revision=revision, output_loading_info=True, dtype=torch.float32, use_kernels=False
             )
             tokenizer = AutoTokenizer.from_pretrained(name, revision=revision)

@@ -3,8 +3,8 @@
 A method is a LightningModule that trains a model. Its generator is the part that replies at inference.
 
 If unmodified ("stock") `transformers` code reproduces the generator's outputs, the generator is saved alone
-and loads without its method. Any other generator is saved with all of its method's weights, and loading it
-runs the method's constructor again.
+and loads without its method. Any other generator is called custom. It is saved with all of its method's
+weights, and loading it runs the method's constructor again.
 
 A `probe` is any small batch, on which two generators' outputs are compared.
 """
@@ -61,8 +61,8 @@ def generator_checkpoint(method: Any, probe: Batch, step: int) -> dict[str, Any]
         return {"state_dict": method.state_dict(), "step": step, "blueprint": spec.saved()}
     checkpoint = plain_checkpoint(generator)
     stock = _stock_backbone(checkpoint, generator.tokenizer)
-    described = replace(spec, lora=LoraSettings()).with_backbone_metadata(stock).saved()
-    return checkpoint | {"step": step, "blueprint": described}
+    stock_spec = replace(spec, lora=LoraSettings()).with_backbone_metadata(stock).saved()
+    return checkpoint | {"step": step, "blueprint": stock_spec}
 
 
 def plain_checkpoint(backbone: StockBackbone) -> dict[str, Any]:
@@ -83,7 +83,7 @@ def load_backbone(path: Path, tokenizer: DialogueTokenizer) -> StockBackbone:
 
 
 def load_exported_backbone(folder: Path, tokenizer: DialogueTokenizer) -> StockBackbone:
-    """Load the model that `retort export` saved. It may be a stranger's, so no code that it names is run."""
+    """Load the model that `retort export` saved. The folder is untrusted, so no custom code is run."""
     with loading(str(folder)):
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         model = backbone_kind(config).auto_class.from_pretrained(
@@ -102,8 +102,8 @@ def _stock_backbone(checkpoint: Mapping[str, Any], tokenizer: DialogueTokenizer)
     return as_backbone(model, tokenizer).eval()
 
 
-def load_method(path: Path, asked: type, strict: bool = True) -> Any:
-    """Rebuild a method from a checkpoint, as an instance of the class `asked` or of a subclass."""
+def load_method(path: Path, method_class: type, strict: bool = True) -> Any:
+    """Rebuild a method from a checkpoint, as an instance of `method_class` or of a subclass."""
     checkpoint = read_checkpoint(path)
     if "blueprint" not in checkpoint:
         raise UserError(
@@ -117,17 +117,17 @@ def load_method(path: Path, asked: type, strict: bool = True) -> Any:
         )
     saved, weights = checkpoint["blueprint"], checkpoint["state_dict"]
     if needs_method(checkpoint):
-        asked = saved_class(saved, asked)
+        method_class = saved_class(saved, method_class)
     else:
         weights = {f"backbone.model.{name}": weight for name, weight in weights.items()}
     with torch.random.fork_rng([]):
-        method = ModelSpec.restored(saved, asked).rebuild()
+        method = ModelSpec.restored(saved, method_class).rebuild()
     advice = (
         ""
         if needs_method(checkpoint)
         else " The checkpoint contains the generator alone. Load it with Seq2Seq."
     )
-    load_weights(method, weights, f"{path} does not fit {asked.__name__}.{advice}", strict)
+    load_weights(method, weights, f"{path} does not fit {method_class.__name__}.{advice}", strict)
     return method
 
 
@@ -184,7 +184,7 @@ def decodes_as_it_scores(generator: Generator, probe: Batch) -> bool:
     """Return False if a backbone's teacher forcing and its decoding give different probabilities."""
     if not isinstance(generator, Backbone) or type(generator).score is not Backbone.score:
         return True
-    if not generator.scores_as_it_decodes:  # the two differ by design, as in NEXUS
+    if not generator.scores_as_it_decodes:  # the two differ by design, as in the NEXUS method
         return True
     with _probing(generator, probe):
         replies = [best for best, *_ in generator.candidates(probe, _SHORT_REPLY, 1)]
@@ -203,7 +203,9 @@ def is_stock(generator: Generator, probe: Batch) -> bool:
     config = model_config(config_text(model))
     if _shapes(base_weights(model)) != _shapes(weightless_model(config).state_dict()):
         return False
-    roughly = has_adapters(model)  # merging adds rounding errors, which may change the most likely token
+    # Merging adapters adds rounding errors, which may change a decoded reply. So with adapters, only the
+    # teacher-forced scores are compared, and with a looser tolerance.
+    roughly = has_adapters(model)
     expected = _probe_log_probabilities(generator, probe, with_replies=not roughly)
     with merged(adapter_layers(model)):
         stock = as_backbone(model_with_weights(config, base_weights(model)), generator.tokenizer)

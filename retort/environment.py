@@ -9,10 +9,12 @@ from contextlib import contextmanager
 
 def set_library_defaults() -> None:
     """Set the environment variables that libraries read on import, unless the user has set them."""
-    # By default torch's idle threads spin for milliseconds, which on a busy CPU starves those with work.
+    # By default torch's idle OpenMP threads busy-wait for milliseconds. On a busy CPU, that takes time away
+    # from the threads that have work.
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "1000")
-    # Otherwise a model with only .bin weights is downloaded twice, in a thread that delays the exit.
+    # If a model has only .bin weights, transformers by default also downloads a safetensors conversion, in a
+    # background thread that delays the process's exit.
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "true")
 
 
@@ -22,11 +24,11 @@ def importing_libraries() -> Iterator[None]:
 
     Torch and transformers create a million permanent objects, and scanning them takes seconds.
     """
-    modules = len(sys.modules)
+    modules_before = len(sys.modules)
     gc.disable()
     try:
         yield
     finally:
-        if len(sys.modules) > modules:  # if nothing was imported, freezing would only retain garbage
+        if len(sys.modules) > modules_before:  # if nothing was imported, freezing would only retain garbage
             gc.freeze()
         gc.enable()

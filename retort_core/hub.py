@@ -17,12 +17,12 @@ _SECONDS_TO_CONNECT = 10
 
 
 @contextmanager
-def loading(name: str, title: str = "the model ") -> Iterator[None]:
-    """Turn a failure to load the model `name` into a UserError, in which `title` precedes the name."""
+def loading(name: str, name_prefix: str = "the model ") -> Iterator[None]:
+    """Turn a failure to load the model `name` into a UserError: "Cannot load {name_prefix}{name}: ..."."""
     try:
         yield
     except (OSError, ValueError, ImportError, SafetensorError, httpx.HTTPError) as error:
-        # Keep all lines, since a gated model's link is not in the first.
+        # Use the whole message, because a gated model's access link comes after the first line.
         reason = " ".join(str(error).split())
         # Without a network, transformers reports files that are not cached as files that do not exist.
         if _needs_unreachable_hub(name):
@@ -30,7 +30,7 @@ def loading(name: str, title: str = "the model ") -> Iterator[None]:
                 "it is not a folder, the Hugging Face Hub cannot be reached, and the cache has no usable "
                 f"copy. Run `hf download {name}` on a machine with internet access. ({reason})"
             )
-        raise UserError(f"Cannot load {title}{name}: {reason}") from error
+        raise UserError(f"Cannot load {name_prefix}{name}: {reason}") from error
 
 
 def _needs_unreachable_hub(name: str) -> bool:
@@ -46,7 +46,10 @@ def _needs_unreachable_hub(name: str) -> bool:
 
 
 def config_file(name: str, revision: str | None = None) -> Path:
-    """Return the path of a model's config.json, downloading it if needed. A folder may lack the file."""
+    """Return the path of a model's config.json, downloading it if needed.
+
+    If `name` is a folder, the path is returned even if the file does not exist.
+    """
     if Path(name).is_dir():
         return Path(name, "config.json")
     from transformers.utils import cached_file  # slow to import

@@ -1,4 +1,4 @@
-"""Conversion of users' names to names that file systems and other services accept."""
+"""Conversion of names that users choose into names that file systems and other services accept."""
 
 import re
 import zlib
@@ -19,12 +19,12 @@ def file_name(name: str, spare_bytes: int = 0) -> str:
     """
     safe = re.sub(r"[^\w.=-]+", "_", name).strip("._")[:_FILE_NAME_CHARACTERS]
     most_bytes = _FILE_NAME_BYTES - spare_bytes
-    is_whole = safe == name.replace(" ", "_") and len(_encoded(safe)) <= most_bytes
-    return safe if is_whole else _with_hash(safe, name, most_bytes)
+    is_intact = safe == name.replace(" ", "_") and len(_encoded(safe)) <= most_bytes
+    return safe if is_intact else _with_hash(safe, name, most_bytes)
 
 
-def _with_hash(text: str, name: str, most_bytes: int) -> str:
-    ending = f"-{zlib.crc32(_encoded(name)):08x}"
+def _with_hash(text: str, original_name: str, most_bytes: int) -> str:
+    ending = f"-{zlib.crc32(_encoded(original_name)):08x}"
     return _encoded(text)[: most_bytes - len(ending)].decode(errors="ignore") + ending
 
 

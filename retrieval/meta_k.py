@@ -17,7 +17,7 @@ _TOKENS_PER_STEP = 512
 
 
 def distinct_counts(neighbours: Neighbours) -> Tensor:
-    """Return c_i, the number of distinct tokens among the nearest i neighbours, (rows, k)."""
+    """Return (rows, k): for each i, the number of distinct tokens among the nearest i neighbours."""
     tokens, order = neighbours.tokens.sort(dim=1, stable=True)
     is_new = tokens.diff(dim=1, prepend=tokens[:, :1] - 1) != 0
     return (is_new.scatter(1, order, is_new) & neighbours.distances.isfinite()).cumsum(dim=1)
@@ -26,11 +26,11 @@ def distinct_counts(neighbours: Neighbours) -> Tensor:
 @dataclass
 class MetaKOptions:
     k: int = 64
-    temperature: float | None = None  # if null, the temperature of the best plain interpolation is used
+    temperature: float | None = None  # if null, it is tuned on validation data with plain `Interpolation`
 
 
 class MetaK(Mixer):
-    """Mixes with a `MetaKNetwork`. Uses fixed values if there are no validation tokens to train it on."""
+    """A mixer that uses a `MetaKNetwork`, or plain `Interpolation` if no validation tokens can train one."""
 
     def __init__(self, options: MetaKOptions) -> None:
         self.k = options.k
@@ -65,18 +65,18 @@ class MetaKNetwork(nn.Module):
     # `mean` and `spread` (the standard deviation) standardise the input features.
     mean: Tensor
     spread: Tensor
-    covers: Tensor  # (candidate values of k, k): the neighbours that each candidate value includes
+    covers: Tensor  # a mask (len(k_choices), k), whose row i selects the nearest k_choices[i] neighbours
 
     def __init__(self, k: int, temperature: float) -> None:
         super().__init__()
         self.k, self.temperature = k, temperature
-        sizes = sorted({2**power for power in range(k.bit_length())} | {k})
+        k_choices = sorted({2**power for power in range(k.bit_length())} | {k})
         self.network = nn.Sequential(
-            nn.Linear(2 * k, _HIDDEN_UNITS), nn.Tanh(), nn.Linear(_HIDDEN_UNITS, 1 + len(sizes))
+            nn.Linear(2 * k, _HIDDEN_UNITS), nn.Tanh(), nn.Linear(_HIDDEN_UNITS, 1 + len(k_choices))
         )
         self.register_buffer("mean", torch.zeros(2 * k))
         self.register_buffer("spread", torch.ones(2 * k))
-        self.register_buffer("covers", torch.arange(k) < torch.tensor(sizes)[:, None], persistent=False)
+        self.register_buffer("covers", torch.arange(k) < torch.tensor(k_choices)[:, None], persistent=False)
 
     @staticmethod
     def features(neighbours: Neighbours) -> Tensor:
@@ -86,10 +86,11 @@ class MetaKNetwork(nn.Module):
 
     def forward(self, neighbours: Neighbours) -> tuple[Tensor, Tensor]:
         standardised = ((self.features(neighbours) - self.mean) / self.spread).nan_to_num(0.0)
-        choice = self.network(standardised).float().softmax(dim=1)
+        # Column 0 is the model's weight. The other columns are the weights of the `k_choices`.
+        weights = self.network(standardised).float().softmax(dim=1)
         distances = torch.where(self.covers, neighbours.distances[:, None], torch.inf)
-        masses = (choice[:, 1:, None] * neighbour_probabilities(distances, self.temperature)).sum(dim=1)
-        return masses, torch.where(neighbours.distances[:, :1].isfinite(), choice[:, :1], 1.0)
+        masses = (weights[:, 1:, None] * neighbour_probabilities(distances, self.temperature)).sum(dim=1)
+        return masses, torch.where(neighbours.distances[:, :1].isfinite(), weights[:, :1], 1.0)
 
     def to_json(self) -> dict[str, Any]:
         weights = {name: values.tolist() for name, values in self.state_dict().items()}

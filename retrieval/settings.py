@@ -14,30 +14,32 @@ INDEX_KEYS = ("index", "probes", "rerank")
 
 @dataclass
 class KnnSettings:
-    # The mixer that `_target_` names also receives these settings, if it has options with the same names.
+    # `_target_` names the mixer's class. The settings in `shared_options` fill its options of the same names.
     shared_options: ClassVar = MIXER_KEYS
-    # Choosing a preset with `knn=...` on top of a saved config resets these settings. The datastore's
-    # settings are kept.
+    # Choosing a preset with `knn=...` on top of a saved config resets the settings in `choice_keys`.
+    # The datastore's settings are kept.
     choice_keys: ClassVar = ("name", "enabled", "_target_", *MIXER_KEYS, *INDEX_KEYS)
 
     name: str = "tuned"
     enabled: bool = True
     _target_: str = "retrieval.interpolation.Interpolation"
-    # The mixer chooses any of these three that is null.
+    # If k, weight or temperature is null, the mixer tunes it or uses its own default.
     k: int | None = None
     weight: float | None = None
     temperature: float | None = None
-    # The validation dialogues to tune on. `novel` ones neither copy nor paraphrase training data.
+    # The validation dialogues to tune on: `all`, `clean` (not near copies of training data) or `novel`
+    # (clean, and not paraphrases of training data either).
     tune_on: str = "novel"
     tune_examples: int | None = 2000  # the most examples per task to tune on; null means all
     index: str = "auto"  # auto, exact or a faiss factory string
-    # `index=auto` starts from these two values, and raises them until the search's recall is high enough.
+    # `index=auto` starts from `probes` and `rerank`, and raises them until recall is high enough.
     probes: int | None = None  # the number of IVF clusters that a query searches; null means 16
-    # The candidates per neighbour to sort by exact distance. If null, there are 3. If 0, nothing is sorted.
+    # The search fetches `rerank * k` candidates and keeps the nearest k by exact distance. null means 3, and
+    # 0 turns reranking off.
     rerank: int | None = None
     key_layer: str = "auto"  # the decoder layer whose states are stored
     transform: str = "learned"  # the linear map from such a state to a datastore key
-    key_width: int = 256  # the maximum width of the keys under a learned transform
+    key_width: int = 256  # a key's maximum number of dimensions, if `transform` is `learned`
     key_dtype: str = "float16"
     dialogues: int | None = None  # the number of training dialogues to store; null means all
     tasks: list[str] | None = None  # the language pairs to store, such as en-en; null means all

@@ -1,4 +1,4 @@
-"""Validation tokens with their neighbours, which are searched once and reused to tune a mixer.
+"""The data for tuning a mixer: validation tokens and their neighbours, which are retrieved only once.
 
 A mixer combines the model's next-token distribution with the retrieved neighbours.
 """
@@ -13,7 +13,8 @@ from torch.nn.functional import cross_entropy
 
 from retrieval.neighbours import Neighbours
 
-# This floor keeps perplexity finite at a kNN weight of 1, where most true tokens have zero probability.
+# This floor keeps perplexity finite at a kNN weight of 1, where a true token that is not among the neighbours
+# has zero probability.
 LEAST_PROBABILITY = 1e-30
 
 
@@ -25,12 +26,13 @@ class ValidationTokens:
         neighbours: Each token's neighbours.
         targets: (tokens,), the true ids.
         log_probabilities: (tokens,), the log-probabilities of the true ids under the model alone.
+        logits_of: Recomputes the logits for a slice of the tokens, since all logits would not fit in memory.
     """
 
     neighbours: Neighbours
     targets: Tensor
     log_probabilities: Tensor
-    logits_of: Callable[[slice], Tensor]  # recomputed on demand, because all logits would not fit in memory
+    logits_of: Callable[[slice], Tensor]
 
     def __len__(self) -> int:
         return len(self.targets)

@@ -13,9 +13,9 @@ from datamodules.dialogue import Dialogue
 
 PARAPHRASE_COSINE = 0.5
 
-# The search may skip words that occur in more than _COMMON_DIALOGUES training dialogues, as long as their
-# norm in the query's vector is at most _SKIPPED_NORM. That norm is below PARAPHRASE_COSINE, so the skipped
-# words alone cannot make a paraphrase.
+# A query is a held-out dialogue's TF-IDF vector. For speed, the search may skip words that occur in more than
+# _COMMON_DIALOGUES training dialogues, as long as the skipped part of the query has a norm of at most
+# _SKIPPED_NORM. That is below PARAPHRASE_COSINE, so the skipped words alone cannot make a paraphrase.
 _COMMON_DIALOGUES = 2_000
 _SKIPPED_NORM = 0.495
 _FLOAT_TOLERANCE = 1e-4
@@ -38,15 +38,15 @@ def find_paraphrases(
     A cosine of at least PARAPHRASE_COSINE is exact. A lower cosine may be an underestimate, but the true
     value is also below PARAPHRASE_COSINE.
     """
-    likenesses = []
-    for targets, cosines in _matches(*_counts(train, held_out), first):
+    similarities = []
+    for candidates, cosines in _matches(*_counts(train, held_out), first):
         best = int(cosines.argmax()) if len(cosines) else None
-        likenesses.append(
+        similarities.append(
             TrainingSimilarity(0.0, None)
             if best is None
-            else TrainingSimilarity(float(cosines[best]), int(targets[best]))
+            else TrainingSimilarity(float(cosines[best]), int(candidates[best]))
         )
-    return likenesses
+    return similarities
 
 
 def without_paraphrases(train: Sequence[Dialogue], held_out: Sequence[Dialogue]) -> list[Dialogue]:
@@ -54,8 +54,8 @@ def without_paraphrases(train: Sequence[Dialogue], held_out: Sequence[Dialogue])
     (train_counts, queries), kept = _counts(train, held_out), np.arange(len(train))
     while True:  # removing dialogues changes the words' weights
         is_paraphrased = np.zeros(len(kept), bool)
-        for targets, cosines in _matches(train_counts[kept], queries):
-            is_paraphrased[targets[cosines >= PARAPHRASE_COSINE]] = True
+        for candidates, cosines in _matches(train_counts[kept], queries):
+            is_paraphrased[candidates[cosines >= PARAPHRASE_COSINE]] = True
         if not is_paraphrased.any():
             return [train[index] for index in kept.tolist()]
         kept = kept[~is_paraphrased]
@@ -68,11 +68,11 @@ def word_vectors(dialogues: Sequence[Dialogue]) -> sparse.csr_array:
     return counts
 
 
-def _word_weights(known: sparse.csr_array) -> tuple[np.ndarray, np.ndarray]:
+def _word_weights(train: sparse.csr_array) -> tuple[np.ndarray, np.ndarray]:
     """Return each word's document frequency and IDF weight."""
-    frequency = np.bincount(known.indices, minlength=known.shape[1])
+    frequency = np.bincount(train.indices, minlength=train.shape[1])
     # This is scikit-learn's smoothed IDF. A word that is not in the training data has weight 0.
-    weights = np.where(frequency > 0, 1 + np.log((1 + known.shape[0]) / (1 + frequency)), 0)
+    weights = np.where(frequency > 0, 1 + np.log((1 + train.shape[0]) / (1 + frequency)), 0)
     return frequency, weights.astype(np.float32)
 
 
@@ -80,71 +80,77 @@ def _counts(
     train: Sequence[Dialogue], held_out: Sequence[Dialogue]
 ) -> tuple[sparse.csr_array, sparse.csr_array]:
     """Return word counts (dialogues, words) for the training dialogues and for the held-out dialogues."""
-    numbers: dict[str, int] = defaultdict(itertools.count().__next__)
+    word_ids: dict[str, int] = defaultdict(itertools.count().__next__)
     dialogues, chunks = [*train, *held_out], []
     for start in range(0, len(dialogues), _CHUNK):
         words = [terms(dialogue) for dialogue in dialogues[start : start + _CHUNK]]
-        columns = np.fromiter(map(numbers.__getitem__, itertools.chain.from_iterable(words)), np.int32)
+        columns = np.fromiter(map(word_ids.__getitem__, itertools.chain.from_iterable(words)), np.int32)
         starts = np.cumsum([0, *map(len, words)], dtype=np.int32)
         chunks.append(
-            sparse.csr_array((np.ones(len(columns), np.float32), columns, starts), (len(words), len(numbers)))
+            sparse.csr_array(
+                (np.ones(len(columns), np.float32), columns, starts), (len(words), len(word_ids))
+            )
         )
         chunks[-1].sum_duplicates()
     for chunk in chunks:
-        chunk.resize(chunk.shape[0], len(numbers))
+        chunk.resize(chunk.shape[0], len(word_ids))
     counts = sparse.vstack(chunks, format="csr")
     chunks.clear()
     return counts[: len(train)], counts[len(train) :]
 
 
 def _matches(
-    known: sparse.csr_array, queries: sparse.csr_array, first: int = 0
+    train: sparse.csr_array, queries: sparse.csr_array, first: int = 0
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yield each query's candidate rows of `known`, and their cosines. `known` is weighted in place.
+    """Yield each query's candidate rows of `train`, and their cosines. `train` becomes TF-IDF in place.
 
-    Every row from `first` on whose cosine reaches PARAPHRASE_COSINE is included, with its exact cosine. The
-    bound comes from L2AP (Anastasiu and Karypis 2014): the skipped words add at most the product of the two
-    vectors' norms over those words.
+    The candidates include every row of `train[first:]` whose cosine reaches PARAPHRASE_COSINE, with its exact
+    cosine. The search first skips common words. As in L2AP (Anastasiu and Karypis 2014), those words add at
+    most the product of the two vectors' norms over them. A cosine is recomputed with all words only if this
+    upper bound reaches PARAPHRASE_COSINE.
     """
-    (frequency, weights), queries = _word_weights(known), queries.copy()
-    for counts in (known, queries):
+    (frequency, weights), queries = _word_weights(train), queries.copy()
+    for counts in (train, queries):
         _weigh(counts, weights)
-    known = known[first:] if first else known
+    train = train[first:] if first else train
 
-    # A word's level rises by 2 when its frequency doubles. Each query has a cut-off level above 0, and skips
-    # the words at or above that level.
+    # A word's level says how common it is: 0 up to _COMMON_DIALOGUES dialogues, and 2 more for each doubling
+    # of that number. Each query skips the words at or above its own cut-off level, which is at least 1.
     levels = np.ceil(2 * np.log2(np.maximum(frequency / _COMMON_DIALOGUES, 1))).astype(np.int16)
-    known_norms, query_norms = (_norms_from_each_level(side, levels) for side in (known, queries))
-    cuts = 1 + (query_norms[1:] <= _SKIPPED_NORM).argmax(axis=0)
+    train_norms, query_norms = (_norms_from_each_level(side, levels) for side in (train, queries))
+    cutoffs = 1 + (query_norms[1:] <= _SKIPPED_NORM).argmax(axis=0)
     searched = queries.copy()
-    searched.data[levels[queries.indices] >= cuts.repeat(np.diff(queries.indptr))] = 0
+    searched.data[levels[queries.indices] >= cutoffs.repeat(np.diff(queries.indptr))] = 0
     searched.eliminate_zeros()
 
-    vector = np.zeros(known.shape[1], np.float32)
-    for row, (targets, cosines) in enumerate(_products(searched, known.T.tocsr())):
-        upper_bounds = cosines + query_norms[cuts[row], row] * known_norms[cuts[row]][targets]
+    vector = np.zeros(train.shape[1], np.float32)
+    for row, (candidates, cosines) in enumerate(_products(searched, train.T.tocsr())):
+        upper_bounds = cosines + query_norms[cutoffs[row], row] * train_norms[cutoffs[row]][candidates]
         if len(near := np.flatnonzero(upper_bounds >= PARAPHRASE_COSINE - _FLOAT_TOLERANCE)):
             words = slice(*queries.indptr[row : row + 2])
             vector[queries.indices[words]] = queries.data[words]
-            cosines[near] = known[targets[near]] @ vector
+            cosines[near] = train[candidates[near]] @ vector
             vector[queries.indices[words]] = 0
-        yield targets + first, cosines
+        yield candidates + first, cosines
 
 
 def _norms_from_each_level(vectors: sparse.csr_array, levels: np.ndarray) -> np.ndarray:
-    """Return (levels + 1, rows): each row's norm over its words of at least each level. The last is 0."""
+    """Return an array whose entry [level, row] is that row's norm over the words at or above that level.
+
+    The array has one extra level above the highest, where every norm is 0.
+    """
     squares = sparse.csr_array((vectors.data**2, vectors.indices, vectors.indptr), vectors.shape)
     return np.sqrt([squares @ (levels >= level) for level in range(levels.max(initial=0) + 2)])
 
 
 def _products(
-    queries: sparse.csr_array, holders: sparse.csr_array
+    queries: sparse.csr_array, inverted_index: sparse.csr_array
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yield the columns and values of each row of `queries @ holders`, computed in bounded batches."""
-    visits = (queries > 0) @ np.diff(holders.indptr).astype(np.int64)
-    starts = np.flatnonzero(np.diff(visits.cumsum() // _PAIRS_PER_BATCH, prepend=-1)).tolist()
+    """Yield the columns and values of each row of `queries @ inverted_index`, computed in bounded batches."""
+    pairs_per_query = (queries > 0) @ np.diff(inverted_index.indptr).astype(np.int64)
+    starts = np.flatnonzero(np.diff(pairs_per_query.cumsum() // _PAIRS_PER_BATCH, prepend=-1)).tolist()
     for start, stop in itertools.pairwise([*starts, queries.shape[0]]):
-        shared = queries[start:stop] @ holders
+        shared = queries[start:stop] @ inverted_index
         for begin, end in itertools.pairwise(shared.indptr.tolist()):
             yield shared.indices[begin:end], shared.data[begin:end]
 

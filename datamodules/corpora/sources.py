@@ -33,7 +33,7 @@ class Source:
 
     path: Path
     members: tuple[str, ...] = ()  # the member to open in each nested archive, outermost first
-    encoding: str | None = None  # for a file with no byte-order mark that is not in UTF-8
+    encoding: str | None = None  # needed only if the file is not in UTF-8 and has no byte-order mark
     keeps_nul: bool = False  # if true, stray NULs stay in the text for the caller to remove
 
     def __str__(self) -> str:
@@ -59,7 +59,7 @@ class Source:
         return "row" if self.suffix in (".parquet", ".arrow") else "line"
 
     def locate(self, number: int) -> tuple["Source", int]:
-        """Return the file that holds this line or row, and its number there."""
+        """Return this file and `number` unchanged. `JoinedFiles` finds which of its files has that line."""
         return self, number
 
     def at(self, number: int) -> str:
@@ -89,7 +89,7 @@ class Source:
                 with Source(self.path, self.members[:-1]).open_archive() as archive:
                     member = archive.getinfo(self.members[-1])
                     check_unpacked_size(str(self), member.file_size, member.compress_size)
-                    if member.flag_bits & 1:
+                    if member.flag_bits & 1:  # the zip format's flag for encryption
                         raise UserError(f"{self} is protected by a password. Unpack the archive first.")
                     with archive.open(member) as stream:
                         yield stream
@@ -118,7 +118,7 @@ class Source:
 
 @dataclass(frozen=True)
 class JoinedFiles(Source):
-    """Several files that are read as one. Each file's line numbers start at a multiple of `STRIDE`."""
+    """Several files that are read as one. Line n of `files[i]` has the number `i * STRIDE + n`."""
 
     files: tuple[Source, ...] = ()
     STRIDE = 1 << 40

@@ -15,7 +15,11 @@ _WORD = "a"  # a placeholder for a turn's text
 
 
 def export_template(tokenizer: DialogueTokenizer, labels: str, languages: Sequence[str]) -> str:
-    """Return the template. Its variables `labels` and `language` default to `labels` and `languages[0]`."""
+    """Return the Jinja template, whose generation prompt ends with any labels and language tag.
+
+    Callers of the template can pass `labels` and `language`. The defaults are this function's `labels` and
+    `languages[0]`.
+    """
     layout = tokenizer.layout
     template = layout.chat_template or _template_from_separators(tokenizer)
     if layout.closes_spaces or tokenizer.ends_at_line_end:
@@ -29,9 +33,10 @@ def export_template(tokenizer: DialogueTokenizer, labels: str, languages: Sequen
         template = preparation + template
     tags = {language: tokenizer.piece(tag) for language, tag in layout.language_tags.items()}
     if not (labels or tags):
-        return template  # left unwrapped, so that a `generation` block still marks the assistant's tokens
+        # Skip the `set` block below, inside which a `generation` block could not mark the assistant's tokens.
+        return template
     ending = _jinja("prompt_ending", default_labels=labels, tags=tags, first_language=languages[0])
-    inner = template.removesuffix("\n")  # as Jinja does
+    inner = template.removesuffix("\n")  # Jinja also drops a template's final newline
     # The base model may itself be a Retort export, whose template must not add labels a second time.
     start = '{%- set chat %}{%- set labels = "" %}{%- set language = "" %}\n'
     return start + inner + "{%+ endset %}\n" + ending
@@ -45,18 +50,23 @@ def _jinja(name: str, **values: Any) -> str:
 
 def _template_from_separators(tokenizer: DialogueTokenizer) -> str:
     """Write a template for a model that has none, from the tokens that Retort puts between its turns."""
-    layout, plain = tokenizer.layout, Tokenizer.from_str(tokenizer.definition)
+    layout, raw_tokenizer = tokenizer.layout, Tokenizer.from_str(tokenizer.definition)
     separators, (word,) = layout.separators or {}, tokenizer.encode([_WORD])
 
-    def spelt(key: str, ids: list[int], before_turn: bool = False) -> str:
-        return _text_of(plain, ids, [] if key.startswith("start") else word, word if before_turn else [])
+    # A separator's key names the roles before and after it, such as "user>assistant".
+    def as_text(key: str, ids: list[int], before_turn: bool = False) -> str:
+        return _text_of(
+            raw_tokenizer, ids, [] if key.startswith("start") else word, word if before_turn else []
+        )
 
     return _jinja(
         "separated_template",
-        separators={key: spelt(key, ids, before_turn=True) for key, ids in separators.items()},
-        prompts={key: spelt(key, ids) for key, ids in separators.items() if key.endswith(">assistant")},
+        separators={key: as_text(key, ids, before_turn=True) for key, ids in separators.items()},
+        prompts={key: as_text(key, ids) for key, ids in separators.items() if key.endswith(">assistant")},
         following={"start": "user", "system": "user", "user": "assistant", "assistant": "user"},
-        end_of_turn=spelt("assistant", _end_of_turn(plain, separators["assistant>user"], layout.eos)),
+        end_of_turn=as_text(
+            "assistant", _end_of_turn(raw_tokenizer, separators["assistant>user"], layout.eos)
+        ),
     )
 
 
@@ -72,10 +82,12 @@ def _text_of(tokenizer: Tokenizer, ids: list[int], before: list[int], after: lis
     start, end = decoded(before), _WORD if after else ""
     text = decoded(before + ids + after).removeprefix(start).removesuffix(end)
     special = [token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special]
-    tight = text
+    unspaced = text
     for token in special:
-        tight = tight.replace(f"{token} ", token)
-    spellings = (spelling + space for spelling, space in product((text, tight, text.rstrip(" ")), ("", " ")))
+        unspaced = unspaced.replace(f"{token} ", token)
+    spellings = (
+        spelling + space for spelling, space in product((text, unspaced, text.rstrip(" ")), ("", " "))
+    )
     return next(
         (
             spelling

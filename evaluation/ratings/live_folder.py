@@ -1,11 +1,12 @@
-"""The folder of a live rating, in which raters chat with hidden systems on the page of `retort serve --rate`.
+"""The folder that stores a live rating: a blind test in which raters chat through `retort serve --rate`.
 
-A system is a way of replying, such as a model or a baseline. Each answer of a rater is one line in one file:
+Raters either grade a conversation with one system, such as a model or a baseline, or pick the better of two
+systems' replies. Each such answer is one line in a `.jsonl` file:
 
     setup.json           the systems, and what the raters are asked
     conversations.jsonl  the graded conversations
     pairs.jsonl          the picks between two replies, as preference pairs
-    ties.jsonl           the pairs of replies of which neither was better
+    ties.jsonl           the pairs in which neither reply was better
     in_progress/         each rater's current conversation
 """
 
@@ -64,11 +65,11 @@ class Conversation(BaseModel):
     rater: str
     messages: list[Message] = []
     system: str | None = None  # the system to be graded, which is assigned at the first message
-    offered: list[Reply] = []  # two replies to the last message, in their order on the page, until the pick
+    offered: list[Reply] = []  # the two replies that await the rater's pick, in their order on the page
 
 
 class Answer(BaseModel):
-    """One line of the file `file_name`."""
+    """A rater's answer, which is stored as one line of the file that the subclass names in `file_name`."""
 
     file_name: ClassVar[str]
 
@@ -78,7 +79,7 @@ class Answer(BaseModel):
 
     @property
     def question(self) -> tuple[str, int | None]:
-        """The conversation's id and, for an answer about two replies, the number of messages before them."""
+        """A key for what was rated: the conversation's id and, in a `Comparison`, the prompt's length."""
         return self.conversation_id, None
 
     @property
@@ -141,7 +142,7 @@ Record = TypeVar("Record", bound=BaseModel)
 
 @dataclass(frozen=True)
 class LiveFolder:
-    """The files of a live rating. Each write is atomic, so killing the server leaves no half of a line."""
+    """The files of a live rating. Each write is atomic, so a killed server leaves no partial line."""
 
     path: Path
 

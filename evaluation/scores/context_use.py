@@ -21,25 +21,26 @@ def context_use(
 ) -> dict[str, Any]:
     """Return both perplexities and their ratio, from each example's negative log-likelihoods.
 
-    The ratio's confidence interval comes from a bootstrap over whole dialogues.
-
-    The ratio is the perplexity with shuffled contexts divided by that with true contexts. `tokens` and
-    `dialogues` hold each example's number of tokens and its dialogue.
+    The ratio is the perplexity with shuffled contexts divided by that with true contexts. Its confidence
+    interval comes from a bootstrap over whole dialogues. `tokens` and `dialogues` hold each example's number
+    of tokens and its dialogue.
     """
     groups = np.unique(dialogues, return_inverse=True)[1]
-    gaps, counts = (np.bincount(groups, values) for values in (shuffled_nll - nll, tokens))
-    log_ratio = Sums(np.stack([gaps, counts], axis=1), lambda totals: totals[..., 0] / totals[..., 1])
-    interval = Estimate.of([log_ratio], len(gaps)).interval
+    nll_increases, token_counts = (np.bincount(groups, values) for values in (shuffled_nll - nll, tokens))
+    log_ratio = Sums(
+        np.stack([nll_increases, token_counts], axis=1), lambda totals: totals[..., 0] / totals[..., 1]
+    )
+    interval = Estimate.of([log_ratio], len(nll_increases)).interval
 
-    def per_token(total: float) -> float:
-        return round(float(np.exp(min(total / tokens.sum(), 700))), 4)
+    def exp_per_token(total: float) -> float:
+        return round(float(np.exp(min(total / tokens.sum(), 700))), 4)  # the cap prevents overflow
 
     return {
         "n": len(nll),
-        "dialogues": len(gaps),
-        "perplexity": per_token(nll.sum()),
-        "shuffled_perplexity": per_token(shuffled_nll.sum()),
-        "ratio": per_token(gaps.sum()),
+        "dialogues": len(nll_increases),
+        "perplexity": exp_per_token(nll.sum()),
+        "shuffled_perplexity": exp_per_token(shuffled_nll.sum()),
+        "ratio": exp_per_token(nll_increases.sum()),
         "ratio_interval": np.exp(np.clip(interval, -9, 700)).round(4).tolist(),
     }
 
@@ -53,8 +54,8 @@ def log_ratio_over_seeds(seeds: Sequence[Mapping[str, Any]]) -> Difference | Non
     if dialogues < FEWEST_DIALOGUES:
         return None
     logs = [math.log(result["ratio"]) for result in seeds]
-    # This is the variance from the choice of test dialogues. All seeds use the same dialogues, so it is not
-    # divided by the number of seeds.
+    # The intervals' mean half-width gives the variance from the choice of test dialogues. All seeds use the
+    # same dialogues, so that variance is not divided by the number of seeds.
     margin = fmean(math.log(high / low) / 2 for low, high in (result["ratio_interval"] for result in seeds))
     variances = [Variance((margin / stdtrit(dialogues - 1, 1 - SIGNIFICANT / 2)) ** 2, dialogues - 1)]
     if has_several_seeds := len(seeds) > 1:

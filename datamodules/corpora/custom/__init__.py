@@ -35,7 +35,7 @@ class _SplitContents(NamedTuple):
     dialogues: list[Dialogue]
     trees: int  # the number of reply trees
     cut_branches: int  # the number of branches whose oldest messages were dropped
-    unread_settings: list[str]  # the settings that name a column that was not read
+    unread_settings: list[str]  # the `data.*` settings whose column was never read from these files
 
 
 def read(request: ReadRequest, options: CustomOptions) -> Corpus:
@@ -50,19 +50,21 @@ def read(request: ReadRequest, options: CustomOptions) -> Corpus:
     )
     files = data_files(list_sources(root), root, [".txt", *FORMAT_OF_SUFFIX])
     readings = {split: _read_files(shards, options) for split, shards in shards_by_split(files, root).items()}
-    if not request.for_testing:  # when testing, the settings may come from a run on other files
+    # A run can be tested on new files, which need not have the columns that its saved settings name.
+    if not request.for_testing:
         _refuse_unread_columns(readings.values(), options, root)
     splits = {split: reading.dialogues for split, reading in readings.items()}
-    names_group_column = options.requires_column("group_column")
+    user_set_group_column = options.requires_column("group_column")
     if (
         options.pause
-        and not names_group_column
+        and not user_set_group_column
         and len({dialogue.group for dialogue in chain(*splits.values())}) == 1
     ):
-        splits = _without_groups(splits)  # the only id is that of one long chat, which data.pause divides
+        # data.pause divided one long chat. As a single group, its dialogues could not go to different splits.
+        splits = _without_groups(splits)
     corpus = complete_splits(splits, request.split_seed, str(root), request.for_testing)
-    if not names_group_column and not any(map(_repeats_a_group, splits.values())):
-        # These ids only number the records, and may start again in each split's file.
+    if not user_set_group_column and not any(map(_repeats_a_group, splits.values())):
+        # Group ids that never repeat within a split only number the records, and may restart in each split.
         corpus.splits = _without_groups(corpus.splits)
     if trees := sum(reading.trees for reading in readings.values()):
         note = f"Reply trees: {trees:,}. Each branch is one dialogue, and each tree was kept in one split."

@@ -1,13 +1,17 @@
-"""Detection of what each field of a record contains. Names ignore case, spaces, hyphens and underscores."""
+"""Detection of what each field of a record (a JSON object or a table's row) contains, from the field's name.
+
+Names are matched regardless of case, spaces, hyphens and underscores.
+"""
 
 import re
 
 from datamodules.corpora.custom.options import NO_COLUMN, CustomOptions
 from retort_core.tables import fold_name
 
-_OTHER_LISTS = ("conversations", "conversation")  # other usual names for the list of messages
-_OTHER_PAIRS = {"instruction": "output", "prompt": "completion"}  # Alpaca's format, and OpenAI's older format
-# The default names of a message's optional fields. A field is required only if the user names it.
+_MESSAGE_LIST_ALIASES = ("conversations", "conversation")
+# The names of the context and the response in Alpaca's format, and in OpenAI's older format.
+_PAIR_ALIASES = {"instruction": "output", "prompt": "completion"}
+# For each setting of a message's optional field, the names to look for if the user does not set it.
 _USUAL_NAMES = {
     "speaker_column": ("speaker", "role", "from", "sender", "sender_name"),
     "turn_column": ("turn",),
@@ -17,18 +21,21 @@ _USUAL_NAMES = {
 }
 # Multi-Session Chat's `session_id` counts the sessions of each conversation, so that name is left out.
 _CONVERSATION_IDS = ("conversation_id", "conv_id", "dialog_id", "chat_id", "thread_id")
-KNOWN_NAMES = (*_OTHER_LISTS, *_OTHER_PAIRS, *_OTHER_PAIRS.values(), "chosen", "content")
+KNOWN_NAMES = (*_MESSAGE_LIST_ALIASES, *_PAIR_ALIASES, *_PAIR_ALIASES.values(), "chosen", "content")
 
 
 class Layout:
-    """The meaning of a record's fields. Most attributes are a field's name as the record has it, or None.
+    """The meaning of a record's fields. Most attributes hold a field's name, or None if it is missing.
 
     Attributes:
         persona: The field with a system prompt.
         grounding: The field with other text that the model reads before the utterances, such as a document.
         group: The fields whose values name a set of dialogues that must stay in one split.
-        lacking: The first setting that names a message field which this record does not have.
-        is_placed: Whether an id, a parent or a time says which dialogue the record belongs to.
+        rest_of_context: Alpaca's `input` field, which is appended to the instruction.
+        calls: The field with tool calls.
+        weight: The field that says whether to train on a message.
+        lacking: The first setting, such as `speaker_column`, whose field the user named but the record lacks.
+        is_placed: Whether a dialogue id, a parent message or a timestamp assigns the record to a dialogue.
         is_utterance: Whether the record is one utterance of a dialogue.
         is_pair: Whether the record is a context with its response.
         is_bare: Whether a message has only a text and a speaker, and so can be read faster.
@@ -37,32 +44,32 @@ class Layout:
     def __init__(self, names: tuple[str, ...], options: CustomOptions, needs_response: bool) -> None:
         self._names, self._options = names, options
         self._folded = {fold_name(name): name for name in names}
-        names_pair = options.is_set("context_column") or options.is_set("response_column")
-        self.messages = self._find(options.messages_key, *(() if names_pair else _OTHER_LISTS))
+        user_set_pair = options.is_set("context_column") or options.is_set("response_column")
+        self.messages = self._find(options.messages_key, *(() if user_set_pair else _MESSAGE_LIST_ALIASES))
         self.persona = self._find("system")
         self.grounding = self._column("grounding_key")
-        self._find_pair(names_pair, needs_response)
+        self._find_pair(user_set_pair, needs_response)
         self._find_message()
         is_placed = self.dialogue_id or (
             not options.is_set("dialogue_column") and (self.parent or (self.time and options.pause))
         )
-        is_named_pair = names_pair and self.context and self.response
-        self.is_placed = bool(is_placed and not self.lacking and not is_named_pair)
+        is_user_pair = user_set_pair and self.context and self.response
+        self.is_placed = bool(is_placed and not self.lacking and not is_user_pair)
         self.is_utterance = bool(self.text) and self.is_placed
         self.is_pair = bool(self.chosen or (self.context and (self.response or not needs_response)))
         self.group = self._find_group()
 
-    def _find_pair(self, names_pair: bool, needs_response: bool) -> None:
+    def _find_pair(self, user_set_pair: bool, needs_response: bool) -> None:
         options, find = self._options, self._find
         context, response = find(options.context_column), find(options.response_column)
-        has_other_response = response or find(options.text_column, *_OTHER_PAIRS.values())
+        has_other_response = response or find(options.text_column, *_PAIR_ALIASES.values())
         self.rejected = find("rejected")
         is_preference = (self.rejected or not has_other_response) and not options.is_set("response_column")
         self.chosen = find("chosen") if is_preference else None
         if self.chosen and not options.is_set("context_column"):
             context = context or find("prompt", "instruction", "question", "input")
-        elif not (context and response) and not names_pair:
-            for context_name, response_name in _OTHER_PAIRS.items():
+        elif not (context and response) and not user_set_pair:
+            for context_name, response_name in _PAIR_ALIASES.items():
                 if find(context_name) and (find(response_name) or not (needs_response or context)):
                     context, response = find(context_name), find(response_name)
                     break
@@ -90,7 +97,7 @@ class Layout:
         self.dialogue_id = self._find_all(options.dialogue_column)
         is_numbered = self.turn and self.dialogue_id and not (options.is_set("time_column") or options.pause)
         self.time = None if is_numbered else time
-        self.clock = find("time") if fold_name(self.time or "") == "date" else None  # the time of day
+        self.clock = find("time") if fold_name(self.time or "") == "date" else None  # the time-of-day field
         self.parent = parent if message_id or self.turn else None
         self.id = message_id or (self.turn if self.parent else None)
         details = (self.calls, self.weight, self.time, self.id, self.parent)
@@ -108,7 +115,8 @@ class Layout:
             if conversation_id and not options.is_set("dialogue_column")
             else self.dialogue_id
         )
-        # The rows of one dialogue id are one dialogue already, unless pauses divide them.
+        # Utterances with the same dialogue id form one dialogue, so they need no group unless data.pause
+        # divides that dialogue.
         return [] if self.is_utterance and names == self.dialogue_id and not options.pause else names
 
     def _find_all(self, columns: str) -> list[str]:
