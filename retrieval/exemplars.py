@@ -137,7 +137,7 @@ class Similar(ExemplarRetriever):
         """
         pruned = self.inverted_index.copy()
         for term in np.flatnonzero(np.diff(pruned.indptr) > self._examples_per_term):
-            _, weights = _stored_in_row(pruned, term)
+            _, weights = _stored_in_row(pruned, int(term))
             weights[np.argsort(-weights, kind="stable")[self._examples_per_term :]] = 0
         pruned.eliminate_zeros()
         return pruned

@@ -1,5 +1,7 @@
 """The time and the recall of the exemplar search that `exemplars.train=true` makes before training."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from datamodules.dialogue import Dialogue
@@ -40,7 +42,7 @@ def time_exemplar_search(dialogue_count: int | None = None) -> Figures:
     return {"examples": len(train), "seconds": seconds, "recall": float(np.mean(is_found))}
 
 
-def _recombined(dialogues: list[Dialogue], count: int) -> list[Dialogue]:
+def _recombined(dialogues: Sequence[Dialogue], count: int) -> list[Dialogue]:
     """Return dialogues that are made of random exchanges, in which some words are replaced at random."""
     random = np.random.default_rng(0)
     texts = [[text.split() for text in dialogue.utterances["en"]] for dialogue in dialogues]

@@ -147,7 +147,7 @@ class Collection:
             )
         )
 
-    def pick(self, position: Position, choice: int | None) -> None:
+    def pick(self, position: Position, choice: Literal[0, 1] | None) -> None:
         """Save the index of the better one of the offered replies. None means that neither is better."""
         saved = self._answers.get((position.conversation_id, position.turn))
         if saved and choice == (saved.chosen_position if isinstance(saved, Pick) else None):
@@ -257,7 +257,7 @@ def _bot_message(text: str) -> Message:
     return Message(role="assistant", content=text)
 
 
-def _pick(conversation: Conversation, choice: int) -> Pick:
+def _pick(conversation: Conversation, choice: Literal[0, 1]) -> Pick:
     chosen, rejected = conversation.offered[choice], conversation.offered[1 - choice]
     return Pick(
         conversation_id=conversation.id,
