@@ -30,7 +30,9 @@ OPEN_GROUPS = {
     "rerank": RerankSettings,
 }
 # The config is validated in parts: each group that has a dataclass, and then all of the other keys.
-_GROUP_SCHEMAS = {field.name: field.type for field in fields(Config) if is_dataclass(field.type)}
+_GROUP_SCHEMAS: dict[str, Any] = {
+    field.name: field.type for field in fields(Config) if is_dataclass(field.type)
+}
 _Ungrouped = make_dataclass(
     "Config",
     [
@@ -107,7 +109,7 @@ def typed_config(values: Values) -> Config:
     return Config(**vars(cached_typed(_Ungrouped, ungrouped)), **groups)
 
 
-def cached_typed(schema: type[T], values: Values, prefix: str = "") -> T:
+def cached_typed(schema: Any, values: Values, prefix: str = "") -> Any:
     """Return a copy of `typed`'s cached result. This is for Retort's dataclasses, which read no files.
 
     OmegaConf is slow. Each part of a job asks for the same config, and a study's runs share most settings.
