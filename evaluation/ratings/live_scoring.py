@@ -78,7 +78,9 @@ def _grade_results(
         for system, scores in by_system.items():
             means.setdefault(system, {"n": len(scores)})[criterion] = _mean(scores)
             test = clustered_test(scores, 0, _GRADE_RANGE)
-            intervals.setdefault(system, {})[criterion] = _clipped(test.interval, *_GRADE_RANGE) if test else None
+            intervals.setdefault(system, {})[criterion] = (
+                _clipped(test.interval, *_GRADE_RANGE) if test else None
+            )
         gaps[criterion] = holm_corrected(
             [_gap(by_system, system, against) for against, system in combinations(by_system, 2)]
         )
