@@ -25,9 +25,11 @@ from retrieval.datastore import Datastore
 from speed.measuring import DEVICE, Figures
 
 CLIENTS = 16
-REPLY_TOKENS = 16  # about the mean length of DailyDialog's responses
+USUAL_TOKENS = 16  # about the mean length of DailyDialog's responses
+LONG_TOKENS = 64  # the run's `decode.max_tokens`
 _START_SECONDS = 600
-# The fastest of the settings that docs/performance.md lists.
+_STOCK_COMMAND = ("transformers.cli.transformers", "serve", f"--device={DEVICE.type}")
+# Continuous batching is the fastest mode. Without a number of blocks, its cache takes most of the memory.
 _STOCK_OPTIONS = (
     "--continuous-batching",
     "--cb-block-size=32",
@@ -38,31 +40,29 @@ _STOCK_OPTIONS = (
 Chat = list[dict[str, str]]
 
 
-def compare_serving(run: RunFolder, requests: int, stock_options: Sequence[str] = _STOCK_OPTIONS) -> Figures:
+def compare_serving(run: RunFolder, requests: int) -> Figures:
+    """Compare the throughput for replies of a usual length, for long replies, and for unequal lengths."""
     queries = open_run(run.path).queries("test")
     chats = [queries[row].messages for row in np.random.default_rng(0).permutation(len(queries))[:requests]]
-    ours = ["retort", "serve", str(run.path)]
-    with _server([*ours, f"decode.min_tokens={REPLY_TOKENS}"]) as url:
-        one, many = (_throughput(url, run.path.name, chats, count, REPLY_TOKENS) for count in (1, CLIENTS))
-    with _endless_export(run) as export:
-        stock = ["transformers.cli.transformers", "serve", export, f"--device={DEVICE.type}", *stock_options]
-        with _server(stock) as url:
-            baseline = _throughput(url, export, chats, CLIENTS, REPLY_TOKENS)
+    workloads = [(chats, USUAL_TOKENS), (chats[:CLIENTS], LONG_TOKENS)]
+    command, name = ["retort", "serve", str(run.path)], run.path.name
+    # A request's `max_tokens` lowers this minimum to itself, so every reply has exactly that length.
+    with _server([*command, f"decode.min_tokens={LONG_TOKENS}"]) as url:
+        usual, long = (_many_against_one(url, name, *workload) for workload in workloads)
+    with _endless_export(run) as export, _server([*_STOCK_COMMAND, export, *_STOCK_OPTIONS]) as url:
+        for figures, workload in zip((usual, long), workloads, strict=True):
+            figures["baseline"] = _throughput(url, export, *workload, CLIENTS)
+            figures["ratio"] = _ratio(figures["ours"], figures["baseline"])
     # A batch empties as its replies end, so replies of unequal lengths gain less from batching.
-    with _server(ours) as url:
-        unequal = [_throughput(url, run.path.name, chats, count, None) for count in (1, CLIENTS)]
-    return {
-        "ratio": _ratio(many, baseline),
-        "clients_ratio": _ratio(many, one),
-        "ours": many | {"keys": len(Datastore(run.datastores / "en"))},
-        "ours_one_client": one,
-        "baseline": baseline | {"options": " ".join(stock_options)},
-        "natural_lengths": {
-            "clients_ratio": _ratio(unequal[1], unequal[0]),
-            "ours": unequal[1],
-            "ours_one_client": unequal[0],
-        },
-    }
+    with _server(command) as url:
+        natural = _many_against_one(url, name, chats, None)
+    keys = len(Datastore(run.datastores / "en"))
+    return usual | {"keys": keys, "long_replies": long, "natural_lengths": natural}
+
+
+def _many_against_one(url: str, model: str, chats: Sequence[Chat], max_tokens: int | None) -> Figures:
+    one, many = (_throughput(url, model, chats, max_tokens, clients) for clients in (1, CLIENTS))
+    return {"clients_ratio": _ratio(many, one), "ours": many, "ours_one_client": one}
 
 
 def _ratio(figures: Figures, other: Figures) -> float:
@@ -111,7 +111,7 @@ def _wait_for(url: str, process: subprocess.Popen[bytes]) -> None:
     raise RuntimeError(f"{process.args!r} did not start.")
 
 
-def _throughput(url: str, model: str, chats: Sequence[Chat], clients: int, max_tokens: int | None) -> Figures:
+def _throughput(url: str, model: str, chats: Sequence[Chat], max_tokens: int | None, clients: int) -> Figures:
     """Time greedy replies to all of `chats`, after one request per client to warm up."""
     limit = {"max_tokens": max_tokens} if max_tokens else {}
 

@@ -139,7 +139,7 @@ class Suite:
         return figures
 
     def serve(self) -> Figures:
-        return compare_serving(barely_tuned_gpt(self.work), 16 if self.quick else 64)
+        return compare_serving(barely_tuned_gpt(self.work), 16 if self.quick else 48)
 
     @cached_property
     def _indexes(self) -> dict[str, Figures]:

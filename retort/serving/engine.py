@@ -7,6 +7,7 @@ must wait for the next batch.
 
 import asyncio
 import logging
+import time
 import traceback
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -23,7 +24,9 @@ log = logging.getLogger(__name__)
 
 MAX_WAITING_REQUESTS = 256
 MAX_BATCH_REQUESTS = 64
-_GATHERING_SECONDS = 0.01  # a batch starts once no request has arrived for this long
+# A batch starts after a pause in which no request arrives. A slow model is worth a longer pause, so the pause
+# is this share of the last batch's duration, within these bounds.
+_PAUSE_SHARE, _MIN_PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 0.02, 0.01, 0.1
 
 
 class Engine:
@@ -63,6 +66,7 @@ class RequestQueue:
         self.waiting: list[PendingReply] = []
         self.answering: asyncio.Task[None] | None = None
         self._worker = ThreadPoolExecutor(1)
+        self._last_batch_seconds = 0.0
 
     def add(self, pending: PendingReply) -> None:
         """Queue a request. If the queue is full, raise an HTTP error at once."""
@@ -81,14 +85,17 @@ class RequestQueue:
         while self.waiting:
             await self._gather_requests()
             if batch := self._take_batch():
+                start = time.monotonic()
                 await asyncio.get_running_loop().run_in_executor(self._worker, _answer, batch)
+                self._last_batch_seconds = time.monotonic() - start
 
     async def _gather_requests(self) -> None:
         """Wait while requests keep arriving, so that a burst of them is answered as one batch."""
+        pause = min(max(_PAUSE_SHARE * self._last_batch_seconds, _MIN_PAUSE_SECONDS), _MAX_PAUSE_SECONDS)
         count = 0
         while count < len(self.waiting) < MAX_BATCH_REQUESTS:
             count = len(self.waiting)
-            await asyncio.sleep(_GATHERING_SECONDS)
+            await asyncio.sleep(pause)
 
     def _take_batch(self) -> list[PendingReply]:
         """Remove and return the oldest request, with the later requests that can share its batch."""
