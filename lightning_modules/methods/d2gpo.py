@@ -19,7 +19,9 @@ from retort_core.errors import require
 
 _WINDOW, _VECTOR_SIZE = 5, 100  # the co-occurrence window and the size of the word vectors
 _TOKENS_PER_BLOCK = 1024
-_RANKS_THAT_COUNT = 8  # tokens are ranked by similarity, and beyond these the Gaussian is below 1e-14
+# The prior is a softmax over a Gaussian of each token's rank in similarity to the gold token. After this many
+# ranks the Gaussian is below 1e-14, so by default all remaining tokens get the same probability.
+_TOP_RANKS = 8
 
 
 @dataclass
@@ -55,43 +57,44 @@ def word_vectors(tokens: np.ndarray, vocabulary: int) -> Tensor:
 
 def prior(options: D2gpoOptions, vocabulary: int) -> tuple[Tensor, float]:
     """Return the prior's probabilities at the top ranks, and the probability of each remaining token."""
-    ranks = torch.arange(min(vocabulary, options.prior_ranks or _RANKS_THAT_COUNT), dtype=torch.float64)
+    ranks = torch.arange(min(vocabulary, options.prior_ranks or _TOP_RANKS), dtype=torch.float64)
     weights = ((-ranks.square() / 2).exp() / math.sqrt(2 * math.pi) / options.prior_temperature).exp()
-    rest = float(options.prior_ranks is None)
-    total = float(weights.sum()) + rest * (vocabulary - len(ranks))
-    return weights / total, rest / total
+    rest_weight = float(options.prior_ranks is None)
+    total = float(weights.sum()) + rest_weight * (vocabulary - len(ranks))
+    return weights / total, rest_weight / total
 
 
 class D2gpo(Seq2Seq):
     """Trains on the likelihood and on the KL divergence from a prior around each gold token."""
 
     nearest: Tensor  # (vocabulary, ranks): each token, followed by its most similar tokens
-    extra: Tensor  # (ranks,): the prior's probability at each rank, minus `floor`, that of any other token
+    # `floor` is the prior's probability of each token that is not among the nearest.
+    extra: Tensor  # (ranks,): the prior's probability at each rank, minus `floor`
 
     def __init__(self, backbone: StockBackbone, optim: OptimSettings, options: D2gpoOptions) -> None:
         super().__init__(backbone, optim)
         size, self.options = backbone.vocabulary_size, options
-        first, self.floor = prior(options, size)
-        rest = torch.special.entr(first.new_tensor(self.floor)) * (size - len(first))
-        self.entropy = float(torch.special.entr(first).sum() + rest)
-        self.register_buffer("extra", (first - self.floor).float(), persistent=False)
-        self.register_buffer("nearest", torch.zeros(size, len(first), dtype=torch.int32))
+        top, self.floor = prior(options, size)
+        rest_entropy = torch.special.entr(top.new_tensor(self.floor)) * (size - len(top))
+        self.entropy = float(torch.special.entr(top).sum() + rest_entropy)
+        self.register_buffer("extra", (top - self.floor).float(), persistent=False)
+        self.register_buffer("nearest", torch.zeros(size, len(top), dtype=torch.int32))
 
     def before_fit(self, data: DialogueData) -> None:
         tokens = np.concatenate([text.tokens for text in data.encoded("train").text.values()])
         size, ranks = self.nearest.shape
         vectors = word_vectors(tokens, size)
-        # A tiny corpus may have fewer distinct tokens than ranks.
-        known = torch.from_numpy(np.union1d(tokens, np.arange(ranks)))
-        for block in known.split(_TOKENS_PER_BLOCK):
-            cosines = (vectors[block] @ vectors[known].T).masked_fill(block[:, None] == known, math.inf)
-            self.nearest[block] = known[cosines.topk(ranks).indices].int()
+        # Add the first `ranks` ids, because a tiny corpus may have too few distinct tokens for `topk`.
+        seen_ids = torch.from_numpy(np.union1d(tokens, np.arange(ranks)))
+        for block in seen_ids.split(_TOKENS_PER_BLOCK):
+            cosines = (vectors[block] @ vectors[seen_ids].T).masked_fill(block[:, None] == seen_ids, math.inf)
+            self.nearest[block] = seen_ids[cosines.topk(ranks).indices].int()
 
     def loss_terms(self, batch: Batch) -> dict[str, Tensor]:
         forward, options, gold = batch.forward, self.options, batch.forward.target.tokens
         log_probabilities = self.backbone.logits(self.backbone.target_states(forward)).log_softmax(dim=1)
-        near = (self.extra * log_probabilities.gather(1, self.nearest[gold].long())).sum(dim=1)
-        divergence = -self.entropy - self.floor * log_probabilities.sum(dim=1) - near
+        nearest_term = (self.extra * log_probabilities.gather(1, self.nearest[gold].long())).sum(dim=1)
+        divergence = -self.entropy - self.floor * log_probabilities.sum(dim=1) - nearest_term
         likelihood_loss = forward.mean(smoothed_losses(log_probabilities, gold, options.smoothing))
         return {
             "main": (1 - options.alpha) * likelihood_loss,
