@@ -31,7 +31,9 @@ class Statistic(Protocol):
     def score(self) -> float: ...
 
     def deviations(self) -> np.ndarray:
-        """Return the score's deviation in each resample, scaled so that the squares sum to its variance.
+        """Return each resample's score minus the mean over resamples.
+
+        The deviations are scaled so that their squares sum to the score's variance.
 
         All systems get the same resamples. Deviations can therefore be averaged over seeds, and subtracted
         between systems.
@@ -160,7 +162,7 @@ def statistic_to_json(statistic: Statistic) -> dict[str, Any]:
     if not isinstance(statistic, DistinctGrams):
         raise TypeError(f"A {type(statistic).__name__} cannot be stored.")
     # The ids are hashes, which could be reversed by trying n-grams. So each n-gram is stored as its frequency
-    # rank instead. Most n-grams occur in only one dialogue, and for those a count is enough.
+    # rank instead. N-grams that occur in only one dialogue, as most do, are only counted for that dialogue.
     frequencies = Counter(np.concatenate(statistic.ids).tolist())
     ranks = {gram: rank for rank, (gram, dialogues) in enumerate(frequencies.most_common()) if dialogues > 1}
     shared = [sorted(ranks[gram] for gram in ids.tolist() if gram in ranks) for ids in statistic.ids]
@@ -172,7 +174,7 @@ def statistic_from_json(content: dict[str, Any], formula: Formula) -> Statistic:
     """Restore what `statistic_to_json` returned. Only plain `Sums` use the metric's `formula`."""
     if "columns" in content:
         counts = np.array(content["columns"], dtype=np.float64).T
-        if "values" in content:  # in this case the values are estimates, and the sums are exact
+        if "values" in content:  # a migrated record: its sums are exact, but its values are estimates
             return Means(counts, ratio, Means.of(content["values"]).values)
         return Sums(counts, formula)
     if "values" in content:

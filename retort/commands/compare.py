@@ -53,15 +53,15 @@ def compare(
         list[str] | None,
         typer.Option(
             "--system",
-            help="The row whose gap from the --baseline is sliced or sorted, such as copy. Can be repeated. "
-            "Default: the other trained systems.",
+            help="The row that --slice and --sort gap compare with the --baseline, such as copy. "
+            "Can be repeated. Default: the other trained systems.",
             metavar="NAME",
         ),
     ] = None,
     by: Annotated[
         str | None,
         typer.Option(
-            help="Plot scores against this setting. To choose its value, compare runs with "
+            help="Plot scores against this setting. If you are tuning the setting, use runs made with "
             "data.evaluate_on=valid.",
             metavar="KEY",
         ),
@@ -180,13 +180,13 @@ def compare(
 
 
 def _put_novel_first(comparison: "Comparison") -> None:
-    """Move the table of novel examples to the front, or else a wider table with the same examples."""
+    """Move the table that has exactly the novel examples to the front. It may be `clean` or `all`."""
     sizes, tables = comparison.sizes, comparison.tables.items()
     comparison.tables = dict(sorted(tables, key=lambda table: sizes[table[0]] != sizes.get("novel")))
 
 
 def _parse_renames(words: list[str]) -> dict[str, str]:
-    pairs = [word.rpartition("=")[::2] for word in words]  # a label or a sweep's folder may hold = itself
+    pairs = [word.rpartition("=")[::2] for word in words]  # OLD itself may contain "="
     for word, pair in zip(words, pairs, strict=True):
         require(
             all(pair), "--name", word, "OLD=NEW, where OLD is a run folder, a row's label or a system's name"
@@ -216,7 +216,7 @@ def _choose_columns(comparisons: list["Comparison"], words: list[str]) -> None:
 
 
 def _choose_systems(comparisons: list["Comparison"], names: list[str]) -> None:
-    """Apply `--system`. Each name is a row's label, its name without settings, or a system such as `knn`."""
+    """Apply `--system`. A name is a row's label, with or without its settings, or a system like `knn`."""
     from retort.reports.labels import is_called
 
     others = [
@@ -254,7 +254,7 @@ def _add_slices(
 
 
 def _slice_grids(comparison: "Comparison") -> list["Grid"]:
-    """Lay out the slices of the subsets that the user chose, or else of the findings' subset."""
+    """Return the slice tables for --subset or, by default, for the first subset that gets findings."""
     from retort.reports.findings import chosen_metrics, shown_subsets
     from retort.reports.slice_tables import slice_tables
 

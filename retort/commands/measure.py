@@ -15,7 +15,7 @@ def measure(
     words: Annotated[
         list[str],
         typer.Argument(
-            help="Finished run folders, and metrics= with bleurt, bertscore, coherence or llm_judge.",
+            help="Finished run folders, and metrics=NAME (bleurt, bertscore, coherence or llm_judge).",
             metavar="RUN... [KEY=VALUE]...",
             show_default=False,
         ),
@@ -28,7 +28,7 @@ def measure(
     """
     from retort.config.overrides import parse_overrides
 
-    # A sweep's folders have = in their names.
+    # A word with "=" is a setting unless it is a folder, since a sweep's folder names contain "=".
     runs = [word for word in words if "=" not in word or Path(word).expanduser().is_dir()]
     if not runs:
         raise UserError("Name at least one run folder.")

@@ -34,11 +34,11 @@ def examples(
     values = compose_config(parse_overrides(settings or []), config_dir, imports=["data"])
     data = typed_config(values).data
     for example in DividedCorpus(AuditedCorpus.audit(read_corpus(values), data), data).described(split):
-        print(json.dumps(example, ensure_ascii=False).translate(_LINE_ENDS))
+        print(json.dumps(example, ensure_ascii=False).translate(_LINE_BREAK_ESCAPES))
 
 
-# Some tools also split lines at these Unicode characters.
-_LINE_ENDS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+# Some tools split lines at these Unicode characters, so the JSON escapes them.
+_LINE_BREAK_ESCAPES = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 
 def import_(

@@ -13,14 +13,18 @@ from retort_core.plugins import is_built_in
 
 
 def source_files(code: Any) -> dict[str, Path]:
-    """Return the code's source file and the user files that it imports, directly or indirectly, by label."""
+    """Return a class's or function's source file, and the user files that it imports, even indirectly.
+
+    The keys label the files in a fingerprint, as in `model.py` and `import layers/attention.py`.
+    """
     if is_built_in(code.__module__) or not (file := inspect.getsourcefile(code)):
         return {}
     paths = [first := Path(file)]
     depth = code.__module__.count(".") + (first.stem == "__init__")
     root = first.parents[min(depth, len(first.parents) - 1)]
-    if first.is_file() and not root.name.endswith("-packages"):  # site-packages holds every library
-        for path in paths:
+    # An installed package's imports are not followed, since they would lead into every other library.
+    if first.is_file() and not root.name.endswith("-packages"):
+        for path in paths:  # also visits the paths that the loop appends
             paths += [
                 file_path for file_path in dict.fromkeys(_imported(path, root)) if file_path not in paths
             ]

@@ -24,7 +24,7 @@ _MODEL_RECORD_KEYS = (
 
 
 def inherit(job: Job, folder: RunFolder) -> Values:
-    """Link the parent's model and corpus into the folder, and return their entries for its run.json."""
+    """Link the parent's model and corpus into the folder, and return entries for the new run.json."""
     parent, references = job.parent, job.references
     assert parent is not None
     entries = {key: parent.record[key] for key in _MODEL_RECORD_KEYS if key in parent.record}
@@ -34,8 +34,8 @@ def inherit(job: Job, folder: RunFolder) -> Values:
         link(parent.folder.corpus, folder.corpus)
     else:
         corpus.save(folder.corpus)
-        later = [note for note in data["notes"] if note not in parent.stored_corpus.notes]
-        data = describe_data(corpus, job.values["data"]["turns"]) | {"notes": [*later, *corpus.notes]}
+        run_notes = [note for note in data["notes"] if note not in parent.stored_corpus.notes]
+        data = describe_data(corpus, job.values["data"]["turns"]) | {"notes": [*run_notes, *corpus.notes]}
     stages: Values = {name: parent.stages[name] for name in ("prepare", "fit")}
     if references:
         files = stages["prepare"]["files"] | Fingerprint.of({}, (), references_hash(references)).files

@@ -19,8 +19,10 @@ from retort_core.files import read_json, remove, text_hash, write_json
 
 log = logging.getLogger(__name__)
 
-_SHARE_FOR_SAVING = 0.9  # of signal_delay_s. The rest is for requeueing the job.
-_POLL_SECONDS_RANGE = (1, 30)  # polling slows down over time, since the controller is shared
+# SLURM warns a job `signal_delay_s` seconds before its time-out. This share of that time is for saving a
+# checkpoint, and the rest is for requeueing the job.
+_SHARE_FOR_SAVING = 0.9
+_POLL_SECONDS_RANGE = (1, 30)  # polling slows down over time, to spare the shared SLURM controller
 _QUOTED_LINES = 12  # from the end of a failed job's log
 
 
@@ -32,7 +34,7 @@ class Work(Protocol):
     parameters: dict[str, Any]  # from `job_parameters`
 
     def queue(self) -> Queue:
-        """Return a queue of the remaining jobs."""
+        """Return a queue of the unfinished runs, which execute inside the SLURM job."""
 
     def is_done(self) -> bool: ...
 
@@ -56,9 +58,9 @@ class _JobFunction:
             sys.exit(1)
 
     def checkpoint(self) -> submitit.helpers.DelayedSubmission:
-        """Stop the running job. submitit calls this shortly before a time-out, and then requeues the job.
+        """Tell the current run to save and stop. submitit calls this before a time-out, then requeues.
 
-        A job that cannot save in time, as in a long validation, continues from its previous checkpoint.
+        A run that cannot save in time, as in a long validation, continues from its previous checkpoint.
         """
         if self.queue:
             self.queue.halt(_SHARE_FOR_SAVING * self.work.parameters["signal_delay_s"])
@@ -113,7 +115,7 @@ class _Submission:
 def submit_and_wait(
     works: Sequence[Work], folder: Path, at_once: int | None, watch: Callable[[], None]
 ) -> bool:
-    """Submit the jobs, and wait for them and for those of an earlier call. Return False if interrupted.
+    """Submit a SLURM job for each `Work` that has no live one, and wait. Return False if interrupted.
 
     The jobs' scripts and logs go into `folder`. At most `at_once` jobs are queued or running, and None means
     no limit. `watch` is called after each poll of the jobs' states.

@@ -1,6 +1,6 @@
 """One process of a job, started as `python -m retort.launch.worker RUN [RUN_TO_REUSE]...`.
 
-Only workers create Trainers.
+A job makes one run, with one worker per rank. Only workers create Lightning Trainers.
 """
 
 import logging
@@ -25,13 +25,13 @@ from retort_core.errors import INTERRUPTED, USER_ERROR, UserError
 
 log = logging.getLogger("retort.launch.worker")
 
-# After an error, the other ranks wait this long, so that rank 0 alone reports an error that all ranks share.
-_SECONDS_TO_DEFER = 5
+# After an error, every rank but 0 waits this long, so that an error on all ranks is reported only by rank 0.
+_WAIT_FOR_RANK_0_SECONDS = 5
 _LOST_PEER = re.compile("Connection (closed|reset) by peer|Broken pipe|remote process exited")
 
 
 def run(job: Job, folder: RunFolder | None = None, reuse_from: Sequence[Path] = ()) -> int:
-    """Join the job's other processes, run its stages, and return an exit code.
+    """Connect to the job's other ranks, run the job's stages, and return an exit code.
 
     Without `folder`, as under torchrun or srun, rank 0 creates and locks the run's folder.
     """
@@ -46,7 +46,7 @@ def run(job: Job, folder: RunFolder | None = None, reuse_from: Sequence[Path] = 
 
     quiet_libraries()
     with ExitStack() as claim:
-        claims_itself = folder is None
+        creates_folder = folder is None
         try:
             device = connect(typed_config(job.values).trainer)
             folder = folder or ranks.on_first(lambda: claim.enter_context(claimed(job)))
@@ -56,21 +56,21 @@ def run(job: Job, folder: RunFolder | None = None, reuse_from: Sequence[Path] = 
                 show_messages(logging.ERROR)
             execute(folder, device, reuse_from or job.reuse_from)
         except Interrupted:
-            time.sleep(_SECONDS_TO_DEFER if ranks.rank() else 0)
+            time.sleep(_WAIT_FOR_RANK_0_SECONDS if ranks.rank() else 0)
             return INTERRUPTED
         except UserError as error:
             if ranks.rank() > 0:
                 if folder is not None:
                     with suppress(OSError):
                         folder.failure.touch()
-                time.sleep(_SECONDS_TO_DEFER)
+                time.sleep(_WAIT_FOR_RANK_0_SECONDS)
             log.error("%s", error)
-            if claims_itself and folder is not None and ranks.rank() == 0:
+            if creates_folder and folder is not None and ranks.rank() == 0:
                 show_messages()  # closes run.log, which NFS could not delete while it is open
                 undo_claim(job, folder)
             return USER_ERROR
         except Exception as error:
-            time.sleep(_SECONDS_TO_DEFER if ranks.rank() else 0)
+            time.sleep(_WAIT_FOR_RANK_0_SECONDS if ranks.rank() else 0)
             if folder is not None and folder.failure.exists():
                 return USER_ERROR  # another process has already reported the real error
             if isinstance(error, torch.OutOfMemoryError):
@@ -97,7 +97,7 @@ def _end_with_parent() -> None:
 
 
 if __name__ == "__main__":
-    # SLURM's time-out signal is meant for the launcher, which then stops this job.
+    # Ignore SLURM's time-out signal. The parent process handles it, and tells this worker to stop.
     if sys.platform != "win32":
         signal.signal(signal.SIGUSR2, signal.SIG_IGN)
     _end_with_parent()

@@ -34,26 +34,26 @@ _PAIR_TURNS_SHOWN, _PAIR_CHARACTERS = 40, 400
 
 
 def split_counts(corpus: Corpus, audited: AuditedCorpus, settings: DataSettings) -> dict[str, dict[str, int]]:
-    """Count each split. `dialogues` counts all that were read, and `examples` those that a run would use."""
+    """Return each split's counts. `dialogues` is all that were read, but `examples` only what a run uses."""
     return {
         split: {
             "dialogues": len(dialogues),
             "examples": len(Examples.cut(audited.splits[split], settings.parsed_tasks, settings.turns)),
             "bad_labels": sum(dialogue.bad_labels for dialogue in dialogues),
             "leaked_dialogues": len(audited.leaked[split]),
-            "paraphrased_dialogues": _count(audited, split, "clean") - _count(audited, split, "novel"),
-            "novel_dialogues": _count(audited, split, "novel"),
+            "paraphrased_dialogues": _size(audited, split, "clean") - _size(audited, split, "novel"),
+            "novel_dialogues": _size(audited, split, "novel"),
         }
         for split, dialogues in corpus.splits.items()
     }
 
 
-def _count(audited: AuditedCorpus, split: str, subset: str) -> int:
+def _size(audited: AuditedCorpus, split: str, subset: str) -> int:
     return int(audited.in_subset(split, subset).sum()) if split in HELD_OUT else 0
 
 
 def utterance_counts(splits: Mapping[str, Sequence[Dialogue]]) -> dict[str, dict[str, float]]:
-    """Count each language over all splits. As in the metrics, a punctuation mark counts as a token."""
+    """Return each language's counts over all splits. As in the metrics, a punctuation mark is a token."""
     dialogues: Counter[str] = Counter()
     utterances, tokens = dialogues.copy(), dialogues.copy()
     for dialogue in chain.from_iterable(splits.values()):
@@ -72,8 +72,8 @@ def utterance_counts(splits: Mapping[str, Sequence[Dialogue]]) -> dict[str, dict
     }
 
 
-def figures_grid(title: str, first_title: str, rows: Mapping[str, Mapping[str, float]]) -> Grid:
-    header = [first_title, *(name.replace("_", " ").capitalize() for name in next(iter(rows.values())))]
+def figures_grid(title: str, first_heading: str, rows: Mapping[str, Mapping[str, float]]) -> Grid:
+    header = [first_heading, *(name.replace("_", " ").capitalize() for name in next(iter(rows.values())))]
     lines = [Line([name, *map(_figure_text, figures.values())]) for name, figures in rows.items()]
     return Grid(title, header, lines)
 
@@ -98,23 +98,23 @@ def print_counts(counts: Mapping[str, Mapping[str, int]], notes: Sequence[str], 
 
 
 def first_examples(examples: Examples, count: int = 3) -> str:
-    """Show the last example of each of the first dialogues, to reveal a misread file before training."""
+    """Format the first `count` dialogues, to reveal a misread file. Each is shown as its last example."""
     last_rows = dict(zip(examples.dialogue[:10_000].tolist(), range(10_000), strict=False))
     lines = ["Training examples, as they were read:"]
     for row in list(last_rows.values())[:count]:
         past, grounded = examples.past(row), examples.dialogue_of(row).grounded
         lines.append("")
         if grounded:  # the first turn is a persona or a system prompt
-            lines.append(f"  grounding: {_short(past[0])}")
+            lines.append(f"  grounding: {_printable_turn(past[0])}")
             past = past[1:]
         if len(past) > _TURNS_SHOWN:
             lines.append(f"  (earlier turns not shown: {len(past) - _TURNS_SHOWN})")
-        lines += [f"  context:  {_short(turn)}" for turn in past[-_TURNS_SHOWN:]]
-        lines.append(f"  response: {_short(examples.response(row))}")
+        lines += [f"  context:  {_printable_turn(turn)}" for turn in past[-_TURNS_SHOWN:]]
+        lines.append(f"  response: {_printable_turn(examples.response(row))}")
     return "\n".join(lines) + "\n"
 
 
-def _short(turn: str) -> str:
+def _printable_turn(turn: str) -> str:
     return visible(_truncated(turn, 100))
 
 
@@ -147,9 +147,9 @@ def print_closest_pairs(
         if finding.similarity.closest is not None and finding.is_paraphrase
     ]
     for pairs in (copies, paraphrases):
-        for _, nearness, split, number, closest in sorted(pairs, key=lambda pair: -pair[0])[:count]:
+        for _, similarity_text, split, number, closest in sorted(pairs, key=lambda pair: -pair[0])[:count]:
             table = Table(box=box.SIMPLE_HEAD, expand=True)
-            table.add_column(f"{split} dialogue {number + 1}: {nearness}", ratio=1)
+            table.add_column(f"{split} dialogue {number + 1}: {similarity_text}", ratio=1)
             table.add_column(f"train dialogue {closest + 1}", ratio=1)
             sides = (corpus.splits[split][number], corpus.splits["train"][closest])
             rows = list(zip_longest(*map(judged_text, sides), fillvalue=""))

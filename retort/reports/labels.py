@@ -82,14 +82,14 @@ def add_details(entries: Sequence[Entry], always_shown: Sequence[str], roots: Ma
         # Show data.root instead of the training data's hash, because a path is easier to read. Keep the hash
         # if two entries have the same path but different data, since the path would not distinguish them.
         if TRAINING_DATA in parts:
-            sources = {(roots[other], other.settings.get(TRAINING_DATA)) for other in namesakes}
-            if len(sources) == len({root for root, _ in sources}):
+            roots_and_hashes = {(roots[other], other.settings.get(TRAINING_DATA)) for other in namesakes}
+            if len(roots_and_hashes) == len({root for root, _ in roots_and_hashes}):
                 parts[TRAINING_DATA] = f"data.root={roots[entry]}"
         entry.details = " ".join(sorted(parts.values(), key=lambda part: not part.startswith("(")))
 
 
 def _setting_label(entry: Entry, key: str) -> str:
-    """Return one setting's part of a label. The choice of an add-on reads as in `tiny + knn (paper)`."""
+    """Return one setting's part of a label. A `.name` goes in brackets, as in `tiny + knn (paper)`."""
     value, (group, _, option) = setting_text(entry.settings[key]), key.partition(".")
     if option != "name":
         return f"{key}={value}"
@@ -104,17 +104,20 @@ def _distinguishing_keys(namesakes: Sequence[Entry], shown: list[str]) -> list[s
 
     every_key = dict.fromkeys(key for entry in namesakes for key in entry.settings)
     differing = [key for key in every_key if key not in shown and count_distinct([key]) > 1]
-    hashes = [key for key in differing if key == TRAINING_DATA or key.endswith(".hash")]
-    differing.sort(key=lambda key: (key in hashes, not key.endswith(".name"), key not in ALWAYS_SHOWN))
+    hash_keys = [key for key in differing if key == TRAINING_DATA or key.endswith(".hash")]
+    # Prefer a group's `.name`, then the keys of `ALWAYS_SHOWN`. Hashes come last.
+    differing.sort(key=lambda key: (key in hash_keys, not key.endswith(".name"), key not in ALWAYS_SHOWN))
     keys = list(shown)
     # Two entries may have the same data settings and pretrained model, yet different training data, as when a
     # file was edited. Only the training data's hash shows that difference, so the label must include it.
-    causes = [key for key in every_key if affects_training_data(key) or key.startswith("model.pretrained")]
-    if count_distinct([*causes, TRAINING_DATA]) > count_distinct(causes):
+    source_keys = [
+        key for key in every_key if affects_training_data(key) or key.startswith("model.pretrained")
+    ]
+    if count_distinct([*source_keys, TRAINING_DATA]) > count_distinct(source_keys):
         keys.append(TRAINING_DATA)
     for key in differing:
-        is_few = len(differing) <= _KEYS_IN_LABEL and key not in hashes
-        if is_few or count_distinct([*keys, key]) > count_distinct(keys):
+        is_in_short_list = len(differing) <= _KEYS_IN_LABEL and key not in hash_keys
+        if is_in_short_list or count_distinct([*keys, key]) > count_distinct(keys):
             keys.append(key)
     return keys
 

@@ -39,10 +39,13 @@ class Line:
     starts_block: bool = False  # drawn with a rule above it
     is_heading: bool = False  # its one cell spans the table
     bold: Collection[int] = ()  # positions of cells
-    marks: Mapping[int, str] = field(default_factory=dict)  # a star or a dagger, by position
+    marks: Mapping[int, str] = field(default_factory=dict)  # a significance mark (* or †), by position
 
     def formatted(self, escaped: Callable[[str], str], bold: str, marks: Mapping[str, str]) -> list[str]:
-        """Return the cells in one format, given its escaping, its template for bold, and its marks."""
+        """Return the cells in an output format.
+
+        `bold` is a template such as `**{}**`, and `marks` maps each significance mark to the format's text.
+        """
         return [
             (bold if column in self.bold else "{}").format(escaped(cell))
             + marks.get(self.marks.get(column, ""), "")
@@ -57,8 +60,8 @@ class Grid:
     lines: list[Line]
     is_numeric: bool = True  # in every column but the first
     legend: str = ""
-    higher_is_better: Mapping[int, bool] = field(default_factory=dict)  # by column, for the metrics that rank
-    has_metric_columns: bool = True  # a terminal breaks such a heading at its hyphen, as in BLEU-2
+    higher_is_better: Mapping[int, bool] = field(default_factory=dict)  # by column, from `directions`
+    has_metric_columns: bool = True  # if so, the terminal wraps a heading such as BLEU-2 at its hyphen
 
     def with_columns(self, columns: Sequence[int]) -> "Grid":
         """Return a grid of the first column and the given columns."""
@@ -86,7 +89,7 @@ def measured_metrics(comparison: Comparison, rows: Sequence[TableRow]) -> dict[s
 
 
 def rows_with_scores(rows: Sequence[TableRow], metrics: Collection[str]) -> list[TableRow]:
-    """Leave out the reference and published rows that would be empty, as the reference is in BLEU."""
+    """Drop reference and published rows with no score in `metrics`. For example, references have no BLEU."""
     return [row for row in rows if row.entry or any(name in row.scores for name in metrics)]
 
 
@@ -139,9 +142,9 @@ def score_grids(comparison: Comparison, narrow: bool = False) -> list[Grid]:
         lines, rows = [], rows_with_scores(rows, metrics)
         for position, row in enumerate(rows):
             values = [score_text(row.scores[name].value) if name in row.scores else "" for name in metrics]
-            is_first = position > 0 and rows[position - 1].kind != row.kind
+            is_new_kind = position > 0 and rows[position - 1].kind != row.kind
             bold, marks = best_columns(row, rows, metrics), marks_of(row, metrics)
-            lines.append(Line([row.label, *values], starts_block=is_first, bold=bold, marks=marks))
+            lines.append(Line([row.label, *values], starts_block=is_new_kind, bold=bold, marks=marks))
             lines += detail_lines(row, metrics, narrow)
         header = ["System", *(metric.title for metric in metrics.values())]
         title = f"{comparison.title}, {subset_title(subset, comparison.sizes)}"
@@ -186,7 +189,7 @@ def agreement_grid(
                 "" if correlation.low is None else f"{correlation.low:z.2f} to {correlation.high:z.2f}",
                 f"{correlation.n:,}",
             ],
-            starts_block=key not in titles,
+            starts_block=key not in titles,  # sets the agreement between raters apart from the metrics
         )
         for key, correlation in correlations.items()
     ]
@@ -205,7 +208,7 @@ def merged_legends(grids: Iterable[Grid]) -> list[str]:
 
 
 def _against_text(comparisons: Sequence[Comparison]) -> str:
-    """Name the row that the others are tested against, with its tables if they differ in that row."""
+    """Name the row that the others are tested against. If it varies by table, name the tables too."""
     titles: dict[str, list[str]] = {}
     for comparison in comparisons:
         titles.setdefault(comparison.against.label, []).append(comparison.title)
@@ -237,8 +240,11 @@ def explanation(comparisons: Sequence[Comparison]) -> str:
     return marks_legend(differences, _against_text(comparisons), "within each column")
 
 
-def marks_legend(differences: Sequence[Difference], against: str, corrected_where: str) -> str:
-    """Explain the marks of these gaps from `against`. `corrected_where` names the tests that Holm covers."""
+def marks_legend(differences: Sequence[Difference], against: str, holm_scope: str) -> str:
+    """Explain the stars and daggers on gaps from the row `against`.
+
+    `holm_scope` says which tests are corrected together, such as "within each column".
+    """
     parts = []
     if any(difference.of_methods for difference in differences):
         parts.append(
@@ -251,7 +257,7 @@ def marks_legend(differences: Sequence[Difference], against: str, corrected_wher
             f"training seed, so another seed may reverse it. {MORE_SEEDS}"
         )
     if differences:
-        parts.append(f"Significant means p < {SIGNIFICANT}, after Holm's correction {corrected_where}.")
+        parts.append(f"Significant means p < {SIGNIFICANT}, after Holm's correction {holm_scope}.")
     if any(difference.extremes for difference in differences):
         parts.append(
             "Where replies are ungraded, a gap uses the examples that are graded for both rows. "
@@ -266,8 +272,8 @@ def detail_lines(row: TableRow, metrics: Iterable[str], narrow: bool = False) ->
     differences = [score.difference if score else None for score in scores]
     intervals = [score.interval if score else None for score in scores]
     gap_intervals = [difference.interval if difference else None for difference in differences]
-    seeds = len(row.entry.records) if row.entry else 0
-    details = {f"SD ({seeds} runs)": [score_text(score.spread) if score else "" for score in scores]}
+    runs = len(row.entry.records) if row.entry else 0
+    details = {f"SD ({runs} runs)": [score_text(score.spread) if score else "" for score in scores]}
     details |= _interval_cells("CI", intervals, score_text, narrow)
     details["gap"] = [gap_text(difference.gap) if difference else "" for difference in differences]
     details |= _interval_cells("gap CI", gap_intervals, gap_text, narrow)

@@ -15,21 +15,21 @@ from retort.run.results import Results
 
 EXAMPLES_PER_TASK = 4000
 
-TextNumber = Callable[[str], int]  # stores a text, and returns its position in the page's list of texts
+TextIndexer = Callable[[str], int]  # stores a text, and returns its position in the page's list of texts
 
 
 def reply_data(comparisons: Sequence[Comparison], runs: Sequence[Results]) -> dict[str, Any]:
-    """Return each task's examples. Contexts repeat their turns, so each text is stored only once."""
+    """Return each task's examples. Many contexts share turns, so examples hold indices into `texts`."""
     texts: dict[str, int] = {}
 
-    def number_of(text: str) -> int:
+    def text_index(text: str) -> int:
         return texts.setdefault(text, len(texts))
 
-    tasks = [_task(comparison, runs, number_of) for comparison in comparisons]
+    tasks = [_task(comparison, runs, text_index) for comparison in comparisons]
     return {"texts": list(texts), "tasks": tasks}
 
 
-def _task(comparison: Comparison, runs: Sequence[Results], number_of: TextNumber) -> dict[str, Any]:
+def _task(comparison: Comparison, runs: Sequence[Results], text_index: TextIndexer) -> dict[str, Any]:
     """Describe one task. The reference is system 0, and the comparison's entries follow it."""
     examples, replies = read_replies(comparison.entries, runs)
     positions = spaced_positions(len(examples), EXAMPLES_PER_TASK)
@@ -37,7 +37,7 @@ def _task(comparison: Comparison, runs: Sequence[Results], number_of: TextNumber
     statistics = ReplyStatistics(comparison, runs)
     scores = {entry: statistics.scores(entry, metrics) for entry in comparison.entries}
 
-    def system(entry: Entry) -> dict[str, Any]:
+    def describe_system(entry: Entry) -> dict[str, Any]:
         rounded = {
             name: [_rounded(values[row]) for row in positions] for name, values in scores[entry].items()
         }
@@ -45,12 +45,15 @@ def _task(comparison: Comparison, runs: Sequence[Results], number_of: TextNumber
 
     return {
         "title": comparison.title,
-        "systems": [{"label": "reference", "trained": False, "scores": {}}, *map(system, comparison.entries)],
+        "systems": [
+            {"label": "reference", "trained": False, "scores": {}},
+            *map(describe_system, comparison.entries),
+        ],
         "examples": [
-            _example(examples[row], {entry: rows[row] for entry, rows in replies.items()}, number_of)
+            _example(examples[row], {entry: rows[row] for entry, rows in replies.items()}, text_index)
             for row in positions
         ],
-        # The metrics that can sort the examples, and the two systems that the menus start with.
+        # The metrics that the page can sort the examples by.
         "metrics": [
             {
                 "name": name,
@@ -60,10 +63,11 @@ def _task(comparison: Comparison, runs: Sequence[Results], number_of: TextNumber
             for name in metrics
             if any(name in by_metric for by_metric in scores.values())
         ],
+        # The two systems that the page's sort menus start with.
         "pair": [entry.label for entry in (*comparison.examined[:1], comparison.against)],
         # Each slice's examples, as positions in this page's list.
         "slices": {
-            f"{key}={name}": [shown for shown, row in enumerate(positions) if row in part.examples]
+            f"{key}={name}": [index for index, row in enumerate(positions) if row in part.examples]
             for key, slices in comparison.slices.items()
             for name, part in slices.items()
         },
@@ -75,18 +79,18 @@ def _rounded(score: float) -> float | None:
 
 
 def _example(
-    example: Prediction, replies: Mapping[Entry, Prediction], number_of: TextNumber
+    example: Prediction, replies: Mapping[Entry, Prediction], text_index: TextIndexer
 ) -> dict[str, Any]:
     described = {
         "id": example.id,
         "subset": example.subset,
-        "context": [number_of(message["content"]) for message in example.messages],
+        "context": [text_index(message["content"]) for message in example.messages],
         # The positions of the turns that are a persona or a system prompt.
         "grounding": [turn for turn, message in enumerate(example.messages) if message["role"] == "system"],
-        "replies": [number_of(example.reference), *(number_of(row.prediction) for row in replies.values())],
+        "replies": [text_index(example.reference), *(text_index(row.prediction) for row in replies.values())],
     }
     exemplars = {
-        system: [[number_of(shown["context"][-1]), number_of(shown["response"])] for shown in retrieved]
+        system: [[text_index(pair["context"][-1]), text_index(pair["response"])] for pair in retrieved]
         for system, (entry, reply) in enumerate(replies.items(), start=1)
         if (retrieved := reply.evidence.get("exemplars")) and "+exemplars" in entry.system
     }

@@ -1,7 +1,7 @@
 """The score record of one system: all that a table, a confidence interval or a verdict needs.
 
 A system is a way of replying, such as the model or a baseline. A record holds no text of the corpus or the
-replies, and no path, so users can commit it. A study's kept scores are such records, in its `scores/` folder.
+replies, and no path, so users can commit it. A study keeps these records in its `scores/` folder.
 """
 
 import gzip
@@ -58,21 +58,21 @@ class MetricDescription:
     @classmethod
     def of(cls, metric: Metric) -> "MetricDescription":
         lowest, highest = (float(end) if math.isfinite(end) else None for end in metric.value_range)
-        kind = type(metric)
+        metric_class = type(metric)
         return cls(
             metric.title,
             metric.higher_is_better,
             metric.tested,
-            kind.score is Metric.score,
+            metric_class.score is Metric.score,
             metric.identity,
             (lowest, highest),
-            kind.counts is Metric.counts and kind.statistic is Metric.statistic,
+            metric_class.counts is Metric.counts and metric_class.statistic is Metric.statistic,
         )
 
     @classmethod
-    def in_summary(cls, described: Values) -> "MetricDescription":
+    def in_summary(cls, content: Values) -> "MetricDescription":
         """Read a description from metrics.json. The identity is hashed, since it may hold a path."""
-        return _DESCRIPTION.validate_python(described | {"identity": short_hash([described["identity"]])})
+        return _DESCRIPTION.validate_python(content | {"identity": short_hash([content["identity"]])})
 
     def as_metric(self) -> Metric:
         """Return a metric with this description. It cannot score new replies."""
@@ -103,7 +103,7 @@ class TaskRecord:
 
     Attributes:
         contexts: The hash of the test examples' contexts.
-        responses: The hash of their ids and of all their references.
+        responses: The hash of the test examples' ids and references.
         dialogues: Each test dialogue's size, subset (such as novel) and group of related dialogues.
         published: The test setup, for matching a paper's figures. None if the run altered its corpus.
         scores: The scores as metrics.json has them.
@@ -122,12 +122,12 @@ class TaskRecord:
 
     @property
     def replies(self) -> str:
-        """A hash of the replies' word counts, which is equal for equal replies."""
+        """A hash of the BLEU statistics. It stands in for the replies, since equal replies share it."""
         return short_hash(self.packed_statistics["bleu1"].values())
 
     @property
     def packed_statistics(self) -> dict[str, Values]:
-        """The packed statistics by metric."""
+        """Each metric's entry of `statistics`, still in JSON form, by the metric's name."""
         return {
             name: {key: entry[key] for key in entry if key != "metrics"}
             for entry in self.statistics
@@ -139,7 +139,7 @@ class TaskRecord:
 class ScoreRecord:
     """The results of one system of one run.
 
-    A baseline's record says nothing of the model beside it, so runs with equal baselines have equal records.
+    A baseline's record holds nothing about the run's model, so several runs can share that record.
 
     Attributes:
         corpus: The corpus's name.
@@ -147,7 +147,7 @@ class ScoreRecord:
         signature: The facts about how scores were computed that must be equal in a comparison.
         metrics: The descriptions of the metrics that not every run has.
         tasks: The results by task.
-        corpus_hash: The hash of the whole corpus. This and the next two hashes are None if unknown.
+        corpus_hash: The hash of the whole corpus. It is None if unknown, as are the next two hashes.
         training_data: The hash of the training split.
         earlier_data: The hash of the training data of the runs that the model was fine-tuned from.
         knows_labels: Whether this is a baseline that received each reference's topic, act or emotion.
@@ -155,12 +155,12 @@ class ScoreRecord:
         seed: The training seed or, for imported replies, the hash of their file.
         model: The hash of the checkpoint or, if there is none, of the imported replies.
         fingerprint: All that the system's replies depend on.
-        run_fingerprint: In a study's kept scores, all that the whole run depends on.
+        run_fingerprint: All that the whole run depends on. Only records in a study's `scores/` have it.
         source: The hash of the metrics.json that was written with this record.
         notes: What a reader of the run's scores should know.
         warnings: The warnings to show beside this system's verdicts.
         cost: The seconds, epochs, devices and bytes that the run took.
-        baselines: The file names of the baselines' records for the same training data, in kept scores.
+        baselines: The file in a study's `scores/` of each baseline's record for the same training data.
     """
 
     corpus: str
@@ -192,7 +192,8 @@ class ScoreRecord:
     def described(self, code: Mapping[str, Metric]) -> dict[str, Metric]:
         """Return the built-in metrics and the optional metrics that the record describes, by name.
 
-        `code` holds the imported metric objects. They supply the formula of a metric that is not a mean.
+        A record stores no formulas, so a metric that is not a mean takes its formula from the `Metric` of
+        the same name in `code`.
         """
         metrics = METRICS | LIKELIHOODS
         for name, description in self.metrics.items():

@@ -1,7 +1,7 @@
-"""Checks that the generator which is saved, loaded and tested equals the trained one.
+"""Checks that a trained generator behaves the same after it is saved and loaded for testing.
 
 The generator is the part of a method (a LightningModule) that produces replies. It is custom if it is not a
-plain `transformers` model. The checks run it on a probe, which is one small batch.
+plain `transformers` model. The checks run it on `probe`, a small batch of validation examples.
 """
 
 import logging

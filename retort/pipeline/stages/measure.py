@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 def measure_stages(run: Run, systems: Iterable[str], metrics: Mapping[str, Metric]) -> list["Measure"]:
-    """Return a stage for each system and configured metric. `metrics` may be empty when only planning."""
+    """Return a stage for each system and configured metric. If none will run, `metrics` may be empty."""
     return [Measure(name, system, metrics) for system in systems for name in run.values["metrics"]]
 
 
@@ -52,9 +52,9 @@ class Measure(Stage):
         for task, replies in by_task(predictions).items():
             counts = DialogueCounts.of(replies, {name: metric})
             if name in counts.statistics:
-                about = stage_scores.about(self.system, task)
-                about.statistics[name] = statistic_to_json(counts.statistics[name])
-                about.scores = counts.subset_scores(TaskDialogues.of(replies, {name: seen or {}}))
+                task_scores = stage_scores.about(self.system, task)
+                task_scores.statistics[name] = statistic_to_json(counts.statistics[name])
+                task_scores.scores = counts.subset_scores(TaskDialogues.of(replies, {name: seen or {}}))
         description = asdict(MetricDescription.of(metric)) | {"settings": run.values["metrics"][name]}
         stage_scores.describe(name, description if seen is None else description | {"seen": seen})
         return asdict(stage_scores)
@@ -71,13 +71,13 @@ def _cached_seen_by_judge(run: Run) -> Callable[[JudgeData], Seen]:
 def _seen_by_judge(run: Run, judge_data: JudgeData) -> Seen:
     """Find the test dialogues that a learned metric (a judge) may have been trained on.
 
-    Each such dialogue gets the subset that it counts in for this metric: `leaked` for a near copy of the
-    judge's training data, or `clean` for a paraphrase.
+    The result maps each such dialogue to its subset for this metric: `leaked` for a near copy of the
+    judge's training data, or `clean` (and so not novel) for a paraphrase.
     """
     if run.has_corpus:
         return seen_by_judge(run.corpus, run.evaluated_split, judge_data, run.config.data.leak_threshold)
-    # A copy of a run may lack its corpus. Then only the hashes of the training data can be compared, and
-    # if they differ, no dialogue counts as novel.
+    # A copy of a run may lack its corpus. Then only the hashes of the judge's and the run's training data
+    # can be compared. If they differ, no dialogue counts as novel.
     data = run.record["data"]
     if judge_data[0] == data["hashes"]["train"]:
         return {}

@@ -1,8 +1,8 @@
 """The migration of a study's identities, which releases 0.4.0 and 0.5.0 had in place of fingerprints.
 
 An identity, like a fingerprint, lists the settings and file hashes that a result depends on. Identities
-appear in kept scores (the files in a study's `scores/`) of formats 1 and 2, and in the study.json of those
-releases' run folders.
+appear in a study's `scores/` files of format 1 (release 0.4.0) and format 2 (0.5.0), and in the study.json of
+those releases' run folders.
 """
 
 import json
@@ -23,10 +23,11 @@ from retort.run.run import Run
 from retort_core.files import content_hash, text_hash, weights_hash
 from retort_core.moved_classes import with_current_names
 
-_OLD = "old "  # starts the label of a hash that today's fingerprints compute in another way
+_OLD = "old "  # a prefix for the label of a file that an identity hashed differently from a fingerprint
 # The labels whose hashes are still computed in the same way, mapped to today's labels.
 _SAME_HASHES = {"data.root": "data.root", "data.references": "data.references", "replies": "model.file"}
-# The revisions of release 0.5.0. All systems share their stages' code, so only the model's are listed.
+# Each stage's revision (the version number of its code) in release 0.5.0. A stage such as `test` runs the
+# same code for every system, so it is listed only for the system `model`.
 _REVISIONS = {
     **dict.fromkeys(("prepare", "fit", "datastore", "index", "tune", "context", "score"), 2),
     **{"test model": 2, "perplexity model": 2, "lengths": 1, "evidence": 1, "audit": 3},
@@ -34,7 +35,7 @@ _REVISIONS = {
 _BUILT_IN_CORPORA = ("demo", "dailydialog", "opensubtitles", "xdailydialog")
 
 
-def fingerprint_of_identity(identity: Values, kept_format: int) -> Fingerprint:
+def fingerprint_of_identity(identity: Values, scores_format: int) -> Fingerprint:
     """Convert an identity. Pass the result through `checked_against_inputs` before comparing it."""
     settings = {key: _setting_text(text) for key, text in with_current_names(identity["settings"]).items()}
     files: dict[str, str | None] = {}
@@ -47,7 +48,7 @@ def fingerprint_of_identity(identity: Values, kept_format: int) -> Fingerprint:
         settings["model._target_"] = json.dumps("retort.pipeline.systems.imported.Imported")
     revisions = _REVISIONS | {f"tune model+{json.loads(settings['rerank.name'])}": 2}
     revisions |= {f"measure {key.split('.')[1]} model": 2 for key in settings if key.startswith("metrics.")}
-    if kept_format == 1:
+    if scores_format == 1:
         revisions |= dict.fromkeys(_faulty_stages({key: json.loads(settings[key]) for key in settings}), 1)
         files[f"{_OLD}release"] = "0.4.0"
     reads = list(dict.fromkeys(key.partition(".")[0] for key in settings))
@@ -55,7 +56,7 @@ def fingerprint_of_identity(identity: Values, kept_format: int) -> Fingerprint:
 
 
 def fingerprint_of_stamp(stamp: Values) -> Fingerprint:
-    """Return the fingerprint in a run folder's study.json, of any release. `stamp` is its content."""
+    """Return the fingerprint in `stamp`, the content of a run folder's study.json from any release."""
     if "identity" not in stamp:
         return Fingerprint.from_json(stamp["fingerprint"])
     is_first_release = "model.revision" not in stamp["identity"]["settings"]
@@ -63,7 +64,7 @@ def fingerprint_of_stamp(stamp: Values) -> Fingerprint:
 
 
 def _setting_text(text: str) -> str:
-    """Convert an identity's setting, in which `a path` or a hash replaced an absolute path."""
+    """Convert a setting's value. An identity stored an absolute path as the text `a path` or as a hash."""
     is_path = text == "a path" or re.fullmatch("[0-9a-f]{12}", text)
     return f'{HIDDEN_PATH}{text}>"' if is_path else text
 
@@ -72,7 +73,7 @@ def _faulty_stages(settings: Values) -> list[str]:
     """Return the stages that a bug in release 0.4.0 affected under these settings."""
     stages = []
     if settings["knn.index"] == "auto" and (settings["knn.probes"], settings["knn.rerank"]) != (None, None):
-        stages.append("index")  # it kept these settings, and so had a low recall
+        stages.append("index")  # the automatic index kept these two settings, and so had a low recall
     ranks_by_mmi = str(settings["rerank._target_"]).endswith(".Mmi")
     if settings["trainer.precision"] not in ("auto", "32-true"):
         stages.append("test model")  # logits were rounded to 16 bits
@@ -82,30 +83,32 @@ def _faulty_stages(settings: Values) -> list[str]:
 
 
 def checked_against_inputs(
-    earlier: Fingerprint,
+    stored: Fingerprint,
     values: Values,
     open_run: Callable[[], Run | None],
     read_corpus: Callable[[], Corpus | None],
 ) -> Fingerprint:
-    """Complete a converted identity by inspecting its inputs. Return other fingerprints unchanged.
+    """Make a converted identity comparable with a current fingerprint, by hashing its input files again.
+
+    A fingerprint that was not converted from an identity is returned unchanged.
 
     Args:
-        earlier: The fingerprint of a study's stored result.
-        values: The settings that are wanted now.
+        stored: The fingerprint of a study's stored result.
+        values: The settings that the study now gives for that result.
         open_run: Gives the run that made the result, if its folder exists.
         read_corpus: Gives the corpus of `values`, if this machine has it.
     """
-    old = {key.removeprefix(_OLD): digest for key, digest in earlier.files.items() if key.startswith(_OLD)}
+    old = {key.removeprefix(_OLD): digest for key, digest in stored.files.items() if key.startswith(_OLD)}
     if not old:
-        return earlier
-    files = {label: digest for label, digest in earlier.files.items() if not label.startswith(_OLD)}
+        return stored
+    files = {label: digest for label, digest in stored.files.items() if not label.startswith(_OLD)}
     faulty = _faulty_stages_of_inputs(values, open_run(), read_corpus) if old.pop("release", None) else []
     for label, digest in old.items():
         todays_label, hash_now = _rehashed(label, values)
-        # If the file is unchanged under the old way of hashing, None stops it from being compared. Otherwise
-        # the old hash is kept, and will differ from today's.
+        # An unchanged file gets None, which comparisons skip. A changed file keeps its old hash, which will
+        # differ from the current fingerprint's.
         files[todays_label] = None if hash_now == digest else digest or files.get(todays_label)
-    return replace(earlier, files=files, revisions=earlier.revisions | dict.fromkeys(faulty, 1))
+    return replace(stored, files=files, revisions=stored.revisions | dict.fromkeys(faulty, 1))
 
 
 def _rehashed(label: str, values: Values) -> tuple[str, str | None]:
