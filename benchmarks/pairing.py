@@ -1,8 +1,9 @@
 """Simulate the significance tests for two methods whose seeds correlate, with and without pairing the seeds.
 
-Each trial makes score records for two rows, and passes them through the code of `retort compare` and of a
-study's verdicts. A run's score on a dialogue is the method's true score plus the normal terms that
-`simulated_rows` describes. The rows have no baselines. The whole table takes about five minutes.
+Each trial simulates the scores of two methods, as two rows of a comparison without baselines. It tests them
+with the code behind `retort compare` and a study's claims. A run's score on a dialogue is the method's true
+score plus Gaussian noise (see `simulated_rows`). A "star" is a significant difference. The whole table takes
+about five minutes.
 """
 
 from collections import defaultdict
@@ -28,7 +29,7 @@ _TASK, _DIALOGUES = "en-en", 10
 _TEST_SET = TaskDialogues([1] * _DIALOGUES, ["novel"] * _DIALOGUES, [None] * _DIALOGUES)
 # Building a comparison is slow, so each one has many metrics. Each metric is an independent trial.
 _METRICS = {f"trial_{number}": MetricDescription.of(Metric()) for number in range(50)}
-# The margin of the claims of equivalence. A wider margin is easier to support, so this is the worst case.
+# The margin of the equivalence tests. A wider margin is easier to pass, so a huge one is the worst case.
 _MARGIN = 100
 
 
@@ -49,7 +50,7 @@ class Setting:
     other_spread: float = 1
 
     def random(self) -> np.random.Generator:
-        """Return a seeded generator, which gives each cell of the table other trials."""
+        """Return a random generator whose seed differs for each line of the printed table."""
         return np.random.default_rng([self.seeds, round(100 * self.correlation)])
 
 
@@ -63,8 +64,8 @@ def simulated_rows(setting: Setting, gap: float, random: np.random.Generator) ->
         row_luck = random.normal(size=(trials, seeds, 1))  # of each seed, for this row alone
         luck = spread * (correlation**0.5 * shared_luck + (1 - correlation) ** 0.5 * row_luck)
         # How well each dialogue suits this method. This term makes the gap differ between test sets.
-        fit = random.normal(0, setting.test_set_error * (_DIALOGUES / 2) ** 0.5, (trials, 1, _DIALOGUES))
-        scores = mean + difficulty + luck + fit
+        affinity = random.normal(0, setting.test_set_error * (_DIALOGUES / 2) ** 0.5, (trials, 1, _DIALOGUES))
+        scores = mean + difficulty + luck + affinity
         runs = [ScoredRun(_record(name, seed, scores[:, seed]), {}, Path(name)) for seed in range(seeds)]
         entries.append(Entry(name, _TASK, runs))
     return compare_entries(entries, entries[1], {}, subsets=())
@@ -85,7 +86,10 @@ class _SimulatedTask(TaskRecord):
 
 
 def error_rates(setting: Setting, trials: int) -> dict[str, float]:
-    """Return the shares of trials that star equal methods, and that call a gap at the margin equivalent."""
+    """Return the false positive rates of the significance test and of the equivalence test.
+
+    The true gap is zero for the first test, and exactly the margin for the second.
+    """
     random, stars, equivalences = setting.random(), [], []
     for _ in range(trials // len(_METRICS)):
         equal = simulated_rows(setting, 0, random)
@@ -99,8 +103,9 @@ def error_rates(setting: Setting, trials: int) -> dict[str, float]:
 
 
 def power(setting: Setting, trials: int) -> dict[str, float]:
-    """Return the share of trials that star a true gap: by Retort's rule, never paired, and always paired.
+    """Return the share of trials that detect a true gap, for each of three tests.
 
+    `rule` is Retort's choice of whether to pair the seeds. `unpaired` and `paired` force that choice.
     The gap is three times the standard error that it would have if the seeds did not correlate.
     """
     gap = 3 * ((1 + setting.other_spread**2) / setting.seeds + setting.test_set_error**2) ** 0.5

@@ -10,12 +10,12 @@ from retort.studies.report import Report
 from retort.studies.runner import StudyRunner
 
 PAGE = Path(__file__).parents[1] / "docs" / "results.md"
-KEPT = PAGE.with_suffix("")
+SCORES_DIR = PAGE.with_suffix("")
 BLOCK = re.compile(r"(<!-- tables of (\w+) -->\n).*?(<!-- end of tables -->)", re.DOTALL)
 
 
 def tables(name: str) -> str:
-    runner = StudyRunner(name, {}, KEPT / name, None)
+    runner = StudyRunner(name, {}, SCORES_DIR / name, None)
     report = Report(runner.study, runner.runs, runner.kept(), runner.searches)
     grids = [
         *report.claims,

@@ -42,18 +42,19 @@ from speed.decoding import PAPER, DenseKnn
 from speed.inputs import prepared
 from speed.measuring import Figures, clock, timed
 
-# The figure to report for each preset, and the number of steps that it covers. mBART has a fixed number of
-# steps, and mT5 trains for five epochs of about 72,000 examples. HDLD stops early, so its total is unknown.
+# For each preset: the name of the time to report, and the number of training steps to extrapolate it to.
+# mBART has a fixed number of steps, and mT5 trains for five epochs of about 72,000 examples. HDLD uses early
+# stopping, so its total is unknown.
 _PRESETS = {
     "mbart_en-en": ("hours_to_train", 40_000),
     "mt5_en-en": ("hours_to_train", 5 * 72_000 / 8),
     "hdld_dailydialog": ("hours_per_epoch", 41_434 / 128),
     "hdld_opensubtitles": ("hours_per_million_examples", 1e6 / 720),
 }
-_WARM_UP, _REPLY_TOKENS, _STOCK_BATCH = 2, 16, 32
+_WARM_UP_STEPS, _REPLY_TOKENS, _GENERATE_BATCH = 2, 16, 32
 
 
-def _shape(preset: str, quick: bool) -> Any:
+def _model_config(preset: str, quick: bool) -> Any:
     if preset.startswith("mt5"):
         sizes = (32, 64, 1, 2) if quick else (768, 2048, 12, 12)
         named: Any = dict(zip(("d_model", "d_ff", "num_layers", "num_heads"), sizes, strict=True))
@@ -105,7 +106,7 @@ class Pace:
     def _computing(self) -> AbstractContextManager[Any]:
         return computing_in(self._precision, self.device)
 
-    def _built(self, preset: str) -> tuple[Config, DialogueData, Seq2Seq]:
+    def _build_preset(self, preset: str) -> tuple[Config, DialogueData, Seq2Seq]:
         gc.collect()
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
@@ -130,12 +131,12 @@ class Pace:
         if preset.startswith("hdld"):
             return config, data, make_method(values, data)
         with self.device:
-            backbone = as_backbone(new_model(_shape(preset, self.quick)), data.tokenizer)
+            backbone = as_backbone(new_model(_model_config(preset, self.quick)), data.tokenizer)
         return config, data, ModelSpec(Seq2Seq, config.optim).build(backbone)
 
     def training(self, preset: str) -> Figures:
-        config, data, method = self._built(preset)
-        ends, sizes, passes = [], [], []
+        config, data, method = self._build_preset(preset)
+        ends, sizes, passes = [], [], []  # for each step: its end time, examples and micro-batches
 
         class Clock(Callback):
             def on_train_batch_end(
@@ -145,23 +146,23 @@ class Pace:
                 sizes.append(sum(len(part.rows) for part in batch.batches))
                 passes.append(len(batch.batches))
 
-        limits: Any = {"max_steps": _WARM_UP + self.steps, "limit_val_batches": 0}
+        limits: Any = {"max_steps": _WARM_UP_STEPS + self.steps, "limit_val_batches": 0}
         make_trainer(config.trainer, "", [Clock()], **limits).fit(method, data)
-        seconds, (name, steps) = ends[-1] - ends[_WARM_UP - 1], _PRESETS[preset]
+        seconds, (name, steps) = ends[-1] - ends[_WARM_UP_STEPS - 1], _PRESETS[preset]
         figures = {
             "timed_steps": self.steps,
-            "examples_per_second": sum(sizes[_WARM_UP:]) / seconds,
+            "examples_per_second": sum(sizes[_WARM_UP_STEPS:]) / seconds,
             "most_passes": max(passes),
             "peak_gib": torch.cuda.max_memory_allocated() / 2**30 if self.device.type == "cuda" else None,
             **({} if self.quick else {name: steps * seconds / self.steps / 3600}),
         }
         if preset.startswith("mbart"):
             data.trainer = None
-            stock = self._stock_training(method.backbone.model, data, round(np.mean(sizes)))
-            figures |= {"seq2seq_trainer": stock, "ratio": sum(sizes[_WARM_UP:]) / seconds / stock}
+            hf_rate = self._hf_trainer_rate(method.backbone.model, data, round(np.mean(sizes)))
+            figures |= {"seq2seq_trainer": hf_rate, "ratio": sum(sizes[_WARM_UP_STEPS:]) / seconds / hf_rate}
         return figures
 
-    def _stock_training(self, model: Any, data: DialogueData, size: int) -> float:
+    def _hf_trainer_rate(self, model: Any, data: DialogueData, size: int) -> float:
         """Return `Seq2SeqTrainer`'s examples per second, with Retort's batch size and precision."""
         split, ends = data.encoded("train"), []
 
@@ -177,7 +178,7 @@ class Pace:
         arguments = Seq2SeqTrainingArguments(
             str(self.scratch / "stock"),
             per_device_train_batch_size=size,
-            max_steps=_WARM_UP + self.steps,
+            max_steps=_WARM_UP_STEPS + self.steps,
             bf16=self._precision == "bf16-mixed",
             use_cpu=self.device.type == "cpu",
             save_strategy="no",
@@ -187,7 +188,7 @@ class Pace:
         arguments._n_gpu = min(1, arguments.n_gpu)  # otherwise the Trainer would use every GPU of the machine
         rows: Any = range(len(split.examples))
         Seq2SeqTrainer(model, arguments, collate, rows, callbacks=[Clock()]).train()
-        return size * self.steps / (ends[-1] - ends[_WARM_UP - 1])
+        return size * self.steps / (ends[-1] - ends[_WARM_UP_STEPS - 1])
 
     @torch.no_grad()
     def decoding(self) -> Figures:
@@ -195,7 +196,7 @@ class Pace:
 
         A model with random weights never stops early, so all replies have the same length.
         """
-        _, data, method = self._built("mbart_en-en")
+        _, data, method = self._build_preset("mbart_en-en")
         backbone: Any = method.to(self.device).eval().backbone
         data.default_spec, split = method.batch_spec(), data.encoded("test")
         store = store_of(
@@ -211,8 +212,8 @@ class Pace:
             keys[:] = inputs
 
         backbone.model.lm_head.register_forward_pre_hook(capture_keys)
-        dense = LogitsProcessorList([DenseKnn(lambda queries: search(queries, PAPER.k), keys)])
-        stock = GenerationConfig(
+        knn_processors = LogitsProcessorList([DenseKnn(lambda queries: search(queries, PAPER.k), keys)])
+        generation_config = GenerationConfig(
             min_new_tokens=_REPLY_TOKENS, max_new_tokens=_REPLY_TOKENS, decoder_start_token_id=2
         )
 
@@ -221,20 +222,20 @@ class Pace:
 
         def with_generate(forward: Any) -> None:
             source: Padded = forward.source
-            backbone.model.generate(source.ids, stock, dense, attention_mask=source.mask)
+            backbone.model.generate(source.ids, generation_config, knn_processors, attention_mask=source.mask)
 
-        def rate(reply: Callable[[Any], None], parts: list[np.ndarray]) -> float:
-            def run(parts: Any) -> None:
-                for rows in parts:
+        def rate(reply: Callable[[Any], None], batches: list[np.ndarray]) -> float:
+            def run(batches: Any) -> None:
+                for rows in batches:
                     reply(move_data_to_device(split.batch(rows).forward, self.device))
 
             with self._computing():
-                run(islice(parts, 1))
-                return len(split.examples) / timed(partial(run, parts))[1]
+                run(islice(batches, 1))
+                return len(split.examples) / timed(partial(run, batches))[1]
 
         all_rows = np.arange(len(split.examples))
         retort_rate = rate(with_retort, list(data.contexts("test").batches))
-        generate_rate = rate(with_generate, np.split(all_rows, all_rows[_STOCK_BATCH::_STOCK_BATCH]))
+        generate_rate = rate(with_generate, np.split(all_rows, all_rows[_GENERATE_BATCH::_GENERATE_BATCH]))
         return {
             "replies": len(all_rows),
             "replies_per_second": retort_rate,

@@ -1,7 +1,7 @@
 """Importing and instantiating the classes and functions that a config names.
 
 A section is a part of the config that names code, such as `model` or `metrics.bleurt`. Its `_target_` key
-(`reader`, for `data`) gives the import path. The keys that are not Retort's settings are that code's options.
+(`reader`, for `data`) gives the import path. Keys that Retort does not define go to that code as its options.
 """
 
 import json
@@ -36,7 +36,7 @@ from retort_core.plugins import is_built_in, options_schema
 
 T = TypeVar("T")
 
-LIST_GROUPS = ("systems", "stages", "metrics", "callbacks")  # these take several choices
+LIST_GROUPS = ("systems", "stages", "metrics", "callbacks")  # each holds any number of named sections
 CODE_GROUPS = ("data", "model", "knn", "exemplars", "rerank", *LIST_GROUPS)  # these can name code
 REPLYING_GROUPS = ("knn", "exemplars", "systems", "rerank")  # their code runs when a trained model replies
 
@@ -51,7 +51,7 @@ def sections(values: Values, groups: Collection[str] = CODE_GROUPS) -> list[str]
 def _is_on(values: Values, group: str) -> bool:
     """Return whether a group is active.
 
-    `data` and `model` always are. Any other group needs `enabled=true` or, if it has no such key, a class.
+    `data` and `model` always are. Any other group needs `enabled=true` or, without that key, a `_target_`.
     """
     switch = "enabled" if "enabled" in own_keys(group) else "_target_"
     return group not in REPLYING_GROUPS or bool(values[group][switch])
@@ -113,7 +113,8 @@ def input_files(values: Values, section: str) -> dict[str, Path]:
         for number, item in enumerate(value if isinstance(value, list) else [value]):
             label = f"{key}[{number}]" if isinstance(value, list) else key
             if isinstance(item, Path | str) and os.path.isfile(f"{item}/run.json"):  # noqa: PTH113
-                files[label] = Path(item, "checkpoints", "best.ckpt")  # a run's logs and report may change
+                # For a run folder, only the checkpoint counts, since the logs and the report may change.
+                files[label] = Path(item, "checkpoints", "best.ckpt")
             elif isinstance(item, Path) or (isinstance(item, str) and os.path.isfile(item)):  # noqa: PTH113
                 files[label] = Path(item)
     return files
@@ -166,12 +167,13 @@ def further_references(values: Values, test: list[Dialogue]) -> References:
     """Read the extra test references from the file that `data.references` names, if there is one."""
     if (path := values["data"]["references"]) is None:
         return {}
-    settings = replace(typed_config(values).data, evaluate_on="test")  # they are stored for a later test
+    # The references belong to the test split. A run that evaluates on `valid` stores them for a later test.
+    settings = replace(typed_config(values).data, evaluate_on="test")
     return read_references(Path(path).expanduser(), cut_splits({"test": test}, settings)["test"])
 
 
 def make_metrics(values: Values, names: Collection[str] | None = None) -> dict[str, Metric]:
-    """Return the built-in metrics and then the config's. `names` limits the config's metrics."""
+    """Return the built-in metrics, followed by those of the config's metrics in `names` (default: all)."""
     metrics = dict(METRICS)
     for name in (name for name in values["metrics"] if names is None or name in names):
         metrics[name] = Target.named_in(values, f"metrics.{name}", Metric)()
@@ -181,7 +183,7 @@ def make_metrics(values: Values, names: Collection[str] | None = None) -> dict[s
 
 
 def _identity(settings: Values) -> str:
-    """Identify a metric by its settings, with hashes of weights in place of their paths."""
+    """Return a metric's settings as JSON, with each path to model weights replaced by the weights' hash."""
     hashes = {
         key: weights_hash(Path(value))
         for key, value in settings.items()
@@ -200,7 +202,8 @@ def make_callbacks(values: Values, base: type[T]) -> list[T]:
     callbacks = []
     for section in sections(values, ["callbacks"]):
         imported(values, section)
-        arguments = literal(literal(section_at(values, section)))  # Hydra resolves them twice
+        # Escape `${` twice, because `instantiate` resolves interpolations twice.
+        arguments = literal(literal(section_at(values, section)))
         try:
             callbacks.append(instantiate(arguments, _convert_="all"))
         except InstantiationException as error:

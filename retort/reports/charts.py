@@ -35,16 +35,17 @@ _STYLE: Any = {
 _PANEL_INCHES = (3.9, 2.8)
 _PANELS_PER_ROW = 3
 _POINTS_PER_CURVE = 400
-_MINOR_CURVES = ("n", "bleu1", "bleu3", "dist1", "f1_char", "sacrebleu")  # plotted only if monitored
+_MINOR_CURVES = ("n", "bleu1", "bleu3", "dist1", "f1_char", "sacrebleu")  # hidden, except for `monitor`
 _LINE_STYLE_BY_SUBSET = {"": "solid", "clean": "dashed", "novel": "dotted"}
 _SWEPT_METRICS = ("bleu1", "bleu2", "bleu4", "dist1", "dist2", "f1_word")
 
 
 def curves_chart(points: Sequence[Mapping[str, float]], monitor: str | None = None) -> str | None:
-    """Plot each logged quantity in a panel. `monitor`, which selects the checkpoint, is never omitted."""
+    """Plot each logged quantity in a panel. `monitor` is the metric that selects the best checkpoint."""
     panels: dict[str, dict[tuple[str, str], dict[float, float]]] = {}
     for point in points:
         for key, value in point.items():
+            # A key is `stage/[series/][subset_]quantity`, such as `valid/novel_perplexity`.
             stage, _, rest = key.partition("/")
             series, _, logged = rest.rpartition("/")
             quantity = logged.removeprefix("clean_").removeprefix("novel_")
@@ -119,7 +120,7 @@ def sweep_chart(sweep: Sweep) -> str:
 
 
 def rows_chart(points: Mapping[str, TableRow], levels: Sequence[TableRow], titles: Mapping[str, str]) -> str:
-    """Plot a panel for each metric, with `points` along a line and `levels` as dashed horizontal lines."""
+    """Plot a panel per metric. The rows in `points` form a curve, and those in `levels` horizontal lines."""
     with _panels(len(titles)) as (figure, grid):
         for axes, (metric, title) in zip(grid, titles.items(), strict=True):
             scores = {
@@ -151,8 +152,9 @@ def _plot_curves(axes: Axes, curves: Mapping[tuple[str, str], Mapping[float, flo
     """Plot curves that are keyed by their task or direction, and by their subset (which may be empty)."""
     names = list(dict.fromkeys(name for name, _ in curves))
     for (name, subset), curve in curves.items():
-        stretches = np.array_split(np.array(sorted(curve.items())), min(len(curve), _POINTS_PER_CURVE))
-        steps, values = np.array([stretch.mean(0) for stretch in stretches]).T
+        # Downsample a long curve by averaging consecutive points.
+        chunks = np.array_split(np.array(sorted(curve.items())), min(len(curve), _POINTS_PER_CURVE))
+        steps, values = np.array([chunk.mean(0) for chunk in chunks]).T
         style: Any = {
             "marker": "." if len(curve) < 30 else "",
             "linestyle": _LINE_STYLE_BY_SUBSET[subset],

@@ -1,4 +1,7 @@
-"""The formatting of scores, subsets and users' text that all output formats share."""
+"""Text formatting that all output formats share.
+
+The examples have four subsets: `all` divides into `leaked` and `clean`, and `novel` is a part of `clean`.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -24,7 +27,7 @@ def with_split(title: str, split: str) -> str:
 
 
 def score_text(score: float | None) -> str:
-    """Format a score with two decimals if they fit in five characters. An absent score is blank."""
+    """Format a score with two decimals, or with one if its magnitude is 100 or more. None gives a blank."""
     if score is None:
         return ""
     return f"{score:z.1f}" if abs(score) >= 99.995 else f"{score:z.2f}"
@@ -49,10 +52,10 @@ def plain(text: str, style: str = "") -> Text:
 
 
 def distinct_subsets(sizes: Mapping[str, int], wanted: Sequence[str]) -> list[str]:
-    """Return the wanted subsets, except empty ones and those that equal a wider one that is shown."""
+    """Return the wanted subsets that have examples, skipping any that only repeats an earlier superset."""
     shown: list[str] = []
     for subset in wanted:
-        if subset in sizes and not any(_is_same(subset, wider, sizes) for wider in shown):
+        if subset in sizes and not any(_fills_superset(subset, superset, sizes) for superset in shown):
             shown.append(subset)
     return shown
 
@@ -60,7 +63,7 @@ def distinct_subsets(sizes: Mapping[str, int], wanted: Sequence[str]) -> list[st
 def subset_title(subset: str, sizes: Mapping[str, int]) -> str:
     """Return a table's title, which also names the narrowest subset that holds the same examples."""
     for narrower in ("novel", "clean", "leaked"):
-        if narrower in sizes and _is_same(narrower, subset, sizes):
+        if narrower in sizes and _fills_superset(narrower, subset, sizes):
             return f"{examples_text(subset, sizes)} (every one is {narrower})"
     return examples_text(subset, sizes)
 
@@ -75,10 +78,10 @@ def subset_definition(subset: str, split: str = "test") -> str:
     return f"{subset.capitalize()} examples come from {meaning}." if meaning else ""
 
 
-def _is_same(subset: str, wider: str, sizes: Mapping[str, int]) -> bool:
-    """Return whether `subset` is part of `wider` and has all of its examples."""
-    is_within = subset != wider and (wider == "all" or (subset, wider) == ("novel", "clean"))
-    return is_within and sizes[subset] == sizes[wider]
+def _fills_superset(subset: str, superset: str, sizes: Mapping[str, int]) -> bool:
+    """Return whether `subset` is part of `superset` and has all of its examples."""
+    is_within = subset != superset and (superset == "all" or (subset, superset) == ("novel", "clean"))
+    return is_within and sizes[subset] == sizes[superset]
 
 
 def spaced_positions(length: int, count: int) -> list[int]:

@@ -21,21 +21,21 @@ from retort.reports.entries import Entry
 from retort.run.diagnostics import GOOD_RECALL
 
 # F1-gain is the word overlap with the reference, minus the overlap with other dialogues' references.
-RELEVANCE = "f1_gain"  # BLEU and F1 would rank one constant sentence above people's replies
+RELEVANCE = "f1_gain"  # not BLEU or F1, which can rank a constant reply above human replies
 
 
 class Finding(NamedTuple):
     claim: str  # the sentence, such as "kNN helps on novel examples"
     figures: str = ""  # the numbers that support it
-    of_checkpoints: bool = False  # true if based on one training seed, which a dagger marks
-    merit: float = 0  # higher is more favourable; a claim about several tasks quotes the lowest
+    single_seed: bool = False  # true if based on one training seed, which a dagger marks
+    merit: float = 0  # how favourable the result is; merging tasks keeps the figures with the lowest merit
     tasks: str = ""  # the tasks in which the claim holds, in words
     baseline: str | None = None  # the baseline that the figures quote
 
     @property
     def scope(self) -> str:
         """The dagger and the tasks, which follow the claim."""
-        return (DAGGER if self.of_checkpoints else "") + (f" ({self.tasks})" if self.tasks else "")
+        return (DAGGER if self.single_seed else "") + (f" ({self.tasks})" if self.tasks else "")
 
     @property
     def ending(self) -> str:
@@ -44,7 +44,7 @@ class Finding(NamedTuple):
 
 
 class Gap(NamedTuple):
-    """A row's lead over the row that it is tested against, in one score."""
+    """The difference in one metric between a table's row and the row that it is tested against."""
 
     title: str
     difference: Difference
@@ -63,11 +63,12 @@ class Gap(NamedTuple):
         return self.direction * self.difference.gap
 
     @property
-    def lead(self) -> float:
+    def standardised_gain(self) -> float:
         """The gain in units of its margin of error, which is comparable between metrics."""
         return self.gain / max(self.difference.margin, 1e-12)
 
     def text(self, label: str, flipped: bool = False) -> str:
+        """Format the gap with its confidence interval. `flipped` gives it from the other row's side."""
         gap, *ends = (
             -value if flipped else value for value in (self.difference.gap, *self.difference.interval)
         )
@@ -84,20 +85,22 @@ def findings(comparison: Comparison) -> list[Finding]:
     """Return the findings about the system that the others are tested against, on the main subset."""
     subset = comparison.main_subset
     if comparison.is_testable(subset):
-        answers = [*_against_baselines(comparison), *_copy_on_leaked(comparison)]
+        about_systems = [*_against_baselines(comparison), *_copy_on_leaked(comparison)]
         for entry in (row for row in comparison.entries if row.is_trained and row is not comparison.against):
-            answers.append(
+            about_systems.append(
                 (_knn_effect if _adds_knn_to(entry, comparison.against) else _other_system)(comparison, entry)
             )
-        answers += _perplexities(comparison)
+        about_systems += _perplexities(comparison)
     else:
         count = comparison.dialogues_in(subset)
         split = SPLIT_TITLES[comparison.split]
         kind = split if subset == "all" else f"{subset} {split}"
         claim = f"There are too few {kind} dialogues to compare the systems"
-        answers = [Finding(claim, f"found {count}, but at least {FEWEST_DIALOGUES} are needed", merit=count)]
+        about_systems = [
+            Finding(claim, f"found {count}, but at least {FEWEST_DIALOGUES} are needed", merit=count)
+        ]
     return [
-        *answers,
+        *about_systems,
         *_context_use(comparison),
         *_low_recall_indexes(comparison),
         *_wrong_language(comparison),
@@ -120,7 +123,7 @@ def shown_subsets(comparison: Comparison) -> list[str]:
 
 
 def headline_metrics(comparison: Comparison) -> list[str]:
-    """Return the metrics that findings rank replies by: relevance, and any that the runs have added."""
+    """Return the metrics that get findings: F1-gain, and optional metrics with `higher_is_better` set."""
     added = [
         name
         for name, metric in comparison.metrics.items()
@@ -138,11 +141,11 @@ def chosen_metrics(comparison: Comparison) -> list[str]:
 def findings_across_tasks(comparisons: Sequence[Comparison]) -> list[Finding]:
     """Return each claim once, with the tasks in which it holds and the least favourable figures."""
     by_claim: dict[tuple[str, bool], dict[str, Finding]] = {}
-    # Go by position, so that different answers to the same question are adjacent.
-    for position in zip_longest(*map(findings, comparisons)):
-        for comparison, finding in zip(comparisons, position, strict=True):
+    # Take every task's first finding, then every second one, to keep answers to one question together.
+    for nth_findings in zip_longest(*map(findings, comparisons)):
+        for comparison, finding in zip(comparisons, nth_findings, strict=True):
             if finding is not None:
-                by_claim.setdefault((finding.claim, finding.of_checkpoints), {})[comparison.task] = finding
+                by_claim.setdefault((finding.claim, finding.single_seed), {})[comparison.task] = finding
     tasks, merged = [comparison.task for comparison in comparisons], []
     for by_task in by_claim.values():
         task, worst = min(by_task.items(), key=lambda entry: entry[1].merit)
@@ -171,7 +174,7 @@ def findings_title(comparison: Comparison) -> str:
 def findings_legend(comparisons: Sequence[Comparison], shown: Sequence[Finding]) -> dict[str, str]:
     """Return the meaning of each term and mark in the `shown` findings about `comparisons`."""
     legend = {}
-    if any(finding.of_checkpoints for finding in shown):
+    if any(finding.single_seed for finding in shown):
         legend[DAGGER] = "Based on one training seed. For three: python train.py -m seed=0,1,2"
     legend["F1-gain"] = "Word overlap with the reference above chance: relevance, not quality."
     subsets = {subset for comparison in comparisons for subset in shown_subsets(comparison)}
@@ -224,17 +227,18 @@ def _against_baselines(comparison: Comparison) -> Iterator[Finding]:
         column = [(entry, by_metric[name]) for entry, by_metric in gaps.items() if name in by_metric]
         if not column:
             continue
-        baseline, worst = max(column, key=lambda pair: (pair[1].sign, pair[1].gain))
+        # A gap is the baseline's score relative to the model's, so a sign of -1 means that the model wins.
+        baseline, strongest = max(column, key=lambda pair: (pair[1].sign, pair[1].gain))
         verdict = {
             -1: "beats every baseline",
             0: "does not significantly beat the best baseline",
             1: "loses to a baseline",
-        }[worst.sign]
+        }[strongest.sign]
         yield Finding(
-            f"{model.label} {verdict} in {worst.title} on {subset} examples",
-            worst.text(f"against {baseline.label}", flipped=True),
-            not worst.difference.of_methods,
-            -worst.gain,
+            f"{model.label} {verdict} in {strongest.title} on {subset} examples",
+            strongest.text(f"against {baseline.label}", flipped=True),
+            not strongest.difference.of_methods,
+            -strongest.gain,
             baseline=baseline.system,
         )
 
@@ -254,7 +258,7 @@ def _copy_on_leaked(comparison: Comparison) -> Iterator[Finding]:
 
 def _other_system(comparison: Comparison, entry: Entry) -> Finding:
     """Compare another trained system. Quote its clearest significant win and loss, if it has any."""
-    gaps = sorted(_headline_gaps(comparison, entry).values(), key=lambda gap: -abs(gap.lead))
+    gaps = sorted(_headline_gaps(comparison, entry).values(), key=lambda gap: -abs(gap.standardised_gain))
     clearest = {sign: signed[0] for sign in (1, -1) if (signed := [gap for gap in gaps if gap.sign == sign])}
     claim = {
         (): "{} does not differ significantly from {}",
@@ -262,11 +266,11 @@ def _other_system(comparison: Comparison, entry: Entry) -> Finding:
         (-1,): "{} scores below {}",
         (1, -1): "{} scores above {} in some metrics and below in others",
     }[tuple(clearest)].format(entry.label, comparison.against.label)
-    is_single = not gaps[0].difference.of_methods
-    if is_single and not entry.shares_checkpoints_with(comparison.against):
+    single_seed = not gaps[0].difference.of_methods
+    if single_seed and not entry.shares_checkpoints_with(comparison.against):
         claim = f"With these checkpoints, {claim}"
     quoted = list(clearest.values()) or gaps[:1]
-    return Finding(claim, ", ".join(gap.text(gap.title) for gap in quoted), is_single, quoted[-1].gain)
+    return Finding(claim, ", ".join(gap.text(gap.title) for gap in quoted), single_seed, quoted[-1].gain)
 
 
 def _gaps_by_subset(comparison: Comparison, entry: Entry, metric: str) -> dict[str, Gap]:
@@ -327,7 +331,7 @@ def _context_use(comparison: Comparison) -> Iterator[Finding]:
             merit=shuffled / true,
         )
         return
-    low, high = (math.exp(min(end, 700)) for end in log_ratio.interval)
+    low, high = (math.exp(min(end, 700)) for end in log_ratio.interval)  # the cap prevents an overflow
     if low <= 1:
         verdict = "shows no significant use of"
     else:
@@ -352,8 +356,10 @@ def _low_recall_indexes(comparison: Comparison) -> Iterator[Finding]:
 
 def _wrong_language(comparison: Comparison) -> Iterator[Finding]:
     model = comparison.against
-    share = fmean(results.scores["all"].get("wrong_language", 0) for results in model.results)
-    if share >= 1:
+    percent = fmean(results.scores["all"].get("wrong_language", 0) for results in model.results)
+    if percent >= 1:
         yield Finding(
-            f"{model.label} gives replies in the wrong language", f"{share:.0f}% of its replies", merit=-share
+            f"{model.label} gives replies in the wrong language",
+            f"{percent:.0f}% of its replies",
+            merit=-percent,
         )

@@ -32,16 +32,16 @@ _CSV_HEADER = (
 
 @dataclass(frozen=True)
 class TerminalTable:
-    """A grid for the terminal. Columns that do not fit continue in a further table."""
+    """A grid for the terminal. Columns that do not fit in its width are printed in another table below."""
 
     grid: Grid
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         parts: list[list[int]] = [[]]
         for column in range(1, len(self.grid.header)):
-            figures = _table(replace(self.grid.with_columns([*parts[-1], column]), title=""))
-            figures.columns[0].width = _MIN_NAME_WIDTH
-            width = console.measure(figures, options=options.update_width(10_000)).maximum
+            trial_table = _table(replace(self.grid.with_columns([*parts[-1], column]), title=""))
+            trial_table.columns[0].width = _MIN_NAME_WIDTH
+            width = console.measure(trial_table, options=options.update_width(10_000)).maximum
             if self.grid.is_numeric and parts[-1] and width > options.max_width:
                 parts.append([])
             parts[-1].append(column)
@@ -109,7 +109,7 @@ def markdown(grids: Sequence[Grid], notes: Sequence[str]) -> str:
 
 
 def scores_csv(comparisons: Sequence[Comparison]) -> str:
-    """Return a CSV with one unrounded score on each line. A comparison's slices follow its whole subsets."""
+    """Return a CSV with one unrounded score per line: each comparison's subsets, and then their slices."""
     lines: list[Sequence[str | float | None]] = [_CSV_HEADER.split()]
     for comparison in comparisons:
         for subset, rows in comparison.tables.items():
@@ -128,11 +128,11 @@ def _csv_lines(
         system: list[str | int | None] = [row.label, row.kind, len(row.entry.records) if row.entry else None]
         for metric, score in ((name, row.scores[name]) for name in comparison.shown if name in row.scores):
             figures = [score.value, score.spread, *(score.interval or (None, None))]
-            test = _test_cells(score, comparison.against.label)
+            test = _significance_cells(score, comparison.against.label)
             yield [*table, *system, metric, *figures, *test, comparison.split, slice_name]
 
 
-def _test_cells(score: Score, against: str) -> list[str | float | None]:
+def _significance_cells(score: Score, against: str) -> list[str | float | None]:
     if (difference := score.difference) is None:
         return [None] * 8
     compares = "methods" if difference.of_methods else "checkpoints"
@@ -148,7 +148,7 @@ def _test_cells(score: Score, against: str) -> list[str | float | None]:
 
 
 def replies_csv(grids: Sequence[Grid]) -> str:
-    """Return a CSV of the examples. Those that are sorted by their gap have a further column, `score`."""
+    """Return a CSV of the example replies, with a `score` column if the grids show the replies' scores."""
     header = ["example", "source", "text"]
     lines: list[Sequence[str | float | None]] = []
     for grid in grids:

@@ -38,13 +38,13 @@ from retort.run.results import Results
 from retort_core.errors import UserError
 from retort_core.files import read_json, read_versioned_json, write_text
 
-_NAMED_TOKENS = 12  # the most tokens that get a label in the plot of embeddings
+_MAX_LABELS = 12  # the most tokens that get a label in the plot of embeddings
 _TUNING_FORMAT = 1
 
 
 def write_run_report(folder: RunFolder, metrics: Mapping[str, Metric] = METRICS) -> None:
     run = Results(open_run(folder.path))
-    run.code = metrics
+    run.code = metrics  # the comparison needs the formulas of any optional metrics
     _write_page(folder.report, run.name, [run], compare_runs([run]), swept_key=None)
 
 
@@ -109,7 +109,7 @@ def _write_page(
 
 
 def _slice_section(comparison: Comparison) -> dict[str, Any] | None:
-    """Return the tables of slices by key and subset, and what the section's menus offer and start with."""
+    """Return the tables that break the scores down into slices, and the choices for the menu of metrics."""
     tables = {
         (key, subset): slice_tables(comparison, key, subset, comparison.shown)
         for key in comparison.slices
@@ -126,7 +126,7 @@ def _slice_section(comparison: Comparison) -> dict[str, Any] | None:
 
 
 def _run_section(run: Results, runs: Sequence[Results]) -> dict[str, Any]:
-    # Each row of a study has a folder seed=0, so such a name needs its parent's too.
+    # Runs may share a name, such as seed=0 in a study. The title then includes the parent folder.
     has_namesake = any(other.name == run.name for other in runs if other is not run)
     languages = dict.fromkeys(task.partition("-")[2] for task in run.tasks)
     tunings = {language: run.folder.tuning(language) for language in languages}
@@ -154,7 +154,8 @@ def _read_curves(paths: Sequence[Path]) -> list[dict[str, float]]:
 
 def _tuning(path: Path) -> dict[str, Any]:
     tuning = read_versioned_json(path, _TUNING_FORMAT)
-    surface = tuning.get("surface")  # perplexity over the kNN grid, unless a custom mixer reuses the key
+    # `surface` holds the perplexities from kNN's grid search. A custom `Mixer` may store other data there.
+    surface = tuning.get("surface")
     if isinstance(surface, dict) and surface.keys() == {"k", "temperature", "weight", "perplexity"}:
         tuning["chart"] = charts.tuning_chart(surface, tuning["chosen"], tuning["model_perplexity"])
     return tuning
@@ -172,23 +173,23 @@ def embedding_dots(path: Path) -> dict[str, Any] | None:
         raise UserError(f"{path} is damaged: it needs tokens, counts and a point for each.") from error
     if not tokens:
         return None
-    places = (points - points.min(0)) / np.maximum(np.ptp(points, axis=0), 1e-12)
-    logs = np.log(np.maximum(counts, 1))
-    colours = charts.frequency_colours((logs - logs.min()) / max(np.ptp(logs), 1e-12))
-    named: list[int] = []
+    positions = (points - points.min(0)) / np.maximum(np.ptp(points, axis=0), 1e-12)
+    log_counts = np.log(np.maximum(counts, 1))
+    colours = charts.frequency_colours((log_counts - log_counts.min()) / max(np.ptp(log_counts), 1e-12))
+    labelled: list[int] = []  # the most frequent tokens, skipping any whose label would crowd another
     for index in np.argsort(counts)[::-1]:
-        if len(named) < _NAMED_TOKENS and all(
-            math.dist(places[index], places[other]) > 0.1 for other in named
+        if len(labelled) < _MAX_LABELS and all(
+            math.dist(positions[index], positions[other]) > 0.1 for other in labelled
         ):
-            named.append(int(index))
+            labelled.append(int(index))
     return {
         "dots": [
             {
                 "token": tokens[token_index],
                 "count": counts[token_index],
-                "place": places[token_index],
+                "place": positions[token_index],
                 "colour": colours[token_index],
-                "named": token_index in named,
+                "named": token_index in labelled,
             }
             for token_index in np.argsort(counts)
         ],

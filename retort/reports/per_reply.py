@@ -1,9 +1,9 @@
 """The statistics of single replies, for slicing a comparison and for sorting its examples.
 
-A score record holds only sums over whole dialogues, which keeps it small. So this module goes back to the run
-folder. It counts the built-in metrics again from the predictions, and reads each reference's stored loss. An
-optional metric is never computed again, because it may be slow or cost money. Its record has each reply's
-value if the metric is a plain mean.
+To stay small, a system's saved statistics (its score record) are sums over whole dialogues. This module
+therefore recomputes the built-in metrics from the saved predictions, and reads each reference's saved loss.
+An optional metric is never recomputed, because it may be slow or cost money. It is available only if it is a
+mean over replies, for which the score record also keeps each reply's value.
 """
 
 from collections.abc import Collection, Sequence
@@ -53,7 +53,7 @@ class ReplyStatistics:
             raise UserError(f"{file} is damaged: it does not hold the examples that were scored.")
 
     def counts(self, scored: ScoredRun, metrics: Collection[str]) -> DialogueCounts:
-        """Return one run's statistics with a row for each example, in those of `metrics` that have them."""
+        """Return one run's statistics for each example. Metrics without such statistics are left out."""
         run, stored = self._run_by_path[scored.path], scored.record.tasks[self._task].packed_statistics
         predictions = predictions_like(run, scored.system, self._task, self.runs[0])
         replies = _SeparateReplies(
@@ -78,7 +78,7 @@ class ReplyStatistics:
     def scores(self, entry: Entry, metrics: Collection[str]) -> dict[str, np.ndarray]:
         """Return the score of each reply of the entry's first seed, by metric. An unscored reply gets NaN.
 
-        Distinct is left out, because it describes a set of replies.
+        Distinct-n is left out, because it describes a set of replies.
         """
         return {
             name: np.apply_along_axis(statistic.formula, 1, statistic.counts)
@@ -97,7 +97,10 @@ class ReplyStatistics:
         return likelihood_statistics(replies, losses, is_lossless=True)
 
     def _separate_values(self, by_dialogue: Sequence[Sequence[float | None]]) -> Means | None:
-        """Return None for a score of a sample, since its record does not say which examples were sampled."""
+        """Convert the values of each dialogue's replies to one value per example.
+
+        Return None if the metric scored only some examples, since the record does not say which ones.
+        """
         if list(map(len, by_dialogue)) != self._sizes:
             return None
         by_position = dict(zip(chain(*self.dialogues), chain(*by_dialogue), strict=True))

@@ -23,7 +23,7 @@ def sample_replies(
     samples: int,
     seed: int,
 ) -> list[Candidate]:
-    """Sample every system's reply to the same `samples` examples of each task.
+    """Draw up to `samples` examples from each task, and return every chosen system's replies to them.
 
     Empty `tasks` means all tasks. Empty `systems` means the trained systems and the reference.
     """
@@ -66,7 +66,7 @@ def sample_task(
     if not pool:
         raise UserError(f"{title} has no {subset} test examples. Choose another --subset or --task.")
     capitals = usual_capitals({text for row in examples for text in (*row.context, row.reference)})
-    # Related dialogues form a group, whose name may be a person's id. The key file gets a number instead.
+    # Related dialogues form a group. Its name may identify a person, so the answer key stores a number.
     names = dict.fromkeys(row.group for row in examples if row.group is not None)
     groups: dict[str | None, int] = {name: number for number, name in enumerate(names)}
     return [
@@ -83,7 +83,7 @@ def sample_task(
 
 
 def sample_conversations(folders: Sequence[Path], samples: int, seed: int) -> list[Candidate]:
-    """Sample conversations from the folder of a live rating, or from one folder of text files per system."""
+    """Sample conversations from a `retort serve --rate` folder, or from one folder of texts per system."""
     if len(folders) == 1 and (live := LiveFolder(folders[0])).setup_file.is_file():
         return _sample_live_conversations(live, samples, seed)
     systems = {folder.resolve().name: folder for folder in folders}

@@ -22,7 +22,7 @@ _BAR_WIDTH = 14
 
 @dataclass(frozen=True)
 class Sweep:
-    """The scores in one table at each value of the setting `key`."""
+    """The scores for one task and subset, at each value of the setting `key`."""
 
     title: str
     key: str
@@ -73,7 +73,7 @@ def _sweep(comparison: Comparison, subset: str, key: str) -> Sweep | None:
         return None
     by_system: dict[str, list[Entry]] = {}
     for entry in rows:
-        # A sweep of the model's name joins systems of different names.
+        # Series are normally split by the model's name, but not when that name is the swept setting.
         system = entry.system if key == "model.name" else default_name(entry.system, entry.settings)
         by_system.setdefault(system, []).append(entry)
     series: dict[str, dict[str, TableRow]] = {}

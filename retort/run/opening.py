@@ -1,4 +1,4 @@
-"""Opening a run folder of any format."""
+"""Opening a run folder, and migrating it in memory if its format is older."""
 
 from functools import partial
 from pathlib import Path
@@ -13,12 +13,12 @@ def open_run(path: Path, descendants: frozenset[Path] = frozenset()) -> Run:
 
     Args:
         path: The run's folder.
-        descendants: Only for recursion. Migrating an old run may open the run that it was fine-tuned from
-            (its ancestor). These are the folders of the runs that are already being opened.
+        descendants: The folders of the runs that are already being opened. Only recursive calls set this:
+            migrating an old run may open the run that it was fine-tuned from (its ancestor).
     """
     return migrated_run(RunFolder.open(path), partial(_open_ancestor, descendants | {path.resolve()}))
 
 
 def _open_ancestor(descendants: frozenset[Path], path: Path) -> Run | None:
-    """Open an ancestor. Return None if a descendant now occupies its folder, to avoid an endless loop."""
+    """Open an ancestor. Return None if its path now holds one of its descendants, which would be a cycle."""
     return None if path.resolve() in descendants else open_run(path, descendants)

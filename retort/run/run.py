@@ -33,13 +33,13 @@ VALIDATION_NOTE = (
 )
 
 
-def _names_system(values: Values) -> bool:
+def _model_target_is_system(values: Values) -> bool:
     return str(values["model"]["_target_"]).startswith("retort.pipeline.systems.")
 
 
 def calls_server(values: Values) -> bool:
     """Return whether these settings describe a run with `model=api`."""
-    return _names_system(values) and "url" in values["model"]
+    return _model_target_is_system(values) and "url" in values["model"]
 
 
 def _read_corpus(run: "Run") -> AuditedCorpus:
@@ -62,7 +62,7 @@ def _no_notes(run: "Run") -> list[str]:
 class LazyReaders:
     """The functions that read a run's larger parts on first use.
 
-    A run of an earlier format gets other functions, which convert what they read.
+    For a run folder in an older format, the migrations supply functions that convert what they read.
     """
 
     corpus: Callable[["Run"], AuditedCorpus] = _read_corpus
@@ -74,7 +74,8 @@ class LazyReaders:
 class Run:
     """A run's settings, corpus and results, as its stages and systems see them.
 
-    `open_run` returns a run that can only be read. To reply with it, call `planned_systems` and `place_on`.
+    `open_run` returns a run whose systems are not set up. To generate replies, first call `planned_systems`
+    and `place_on`, which are in `retort.pipeline`.
 
     Attributes:
         values: Every setting, as nested dicts.
@@ -84,7 +85,7 @@ class Run:
     def __init__(self, folder: RunFolder, record: Values, saved: Values) -> None:
         # `record` is the content of run.json, and `saved` is the content of config.yaml.
         self.folder, self.record, self.saved = folder, record, saved
-        self.values = saved  # chat applies its overrides here, before `config` is first read
+        self.values = saved  # a caller may add overrides to `values`, but only before `config` is first read
         self.readers = LazyReaders()
         self.device: Any = "cpu"
         self.precision = "32-true"
@@ -105,8 +106,8 @@ class Run:
 
     @property
     def has_model(self) -> bool:
-        """Whether `model._target_` names a method to train, rather than a system such as `Imported`."""
-        return not _names_system(self.values)
+        """Whether `model._target_` names a LightningModule, rather than a server or a file of replies."""
+        return not _model_target_is_system(self.values)
 
     @property
     def evaluated_split(self) -> str:
@@ -120,7 +121,7 @@ class Run:
 
     @property
     def seed(self) -> int | str:
-        """The training seed or, for imported replies, the hash of their file."""
+        """The training seed. A run that imports its replies from a file uses the start of the file's hash."""
         file_hash = self.stages.get("test model", {}).get("files", {}).get("model.file")
         return file_hash[:8] if file_hash else self.values["seed"]
 
@@ -128,7 +129,7 @@ class Run:
 
     @property
     def stages(self) -> dict[str, Values]:
-        """The entries of the finished stages, by name."""
+        """What run.json records about each finished stage, by the stage's name."""
         return self.record["stages"]
 
     def update(self, **entries: Any) -> None:
@@ -182,7 +183,7 @@ class Run:
 
     @cached_property
     def stored_corpus(self) -> AuditedCorpus:
-        """The corpus as it was saved. Its leak flags may be outdated, so read only its dialogues."""
+        """The corpus as it was saved. Its flags for copies of training data may be outdated: see `corpus`."""
         return AuditedCorpus.load(self.folder.corpus)
 
     @cached_property
@@ -197,7 +198,7 @@ class Run:
 
     @property
     def examples(self) -> dict[str, Examples]:
-        """Each split's examples, with a length, `past(row)`, `response(row)` and `task_of(row)`.
+        """Each split's examples, which support `len`, `past(row)`, `response(row)` and `task_of(row)`.
 
         `row` is an example's index, and `past(row)` is its context. With `data.evaluate_on=valid`, the name
         `test` gives validation examples.
@@ -235,7 +236,7 @@ class Run:
         # `earlier` holds the ancestors' dialogues, apart from those that are in this run's training split.
         earlier = self.corpus.earlier or []
         if self.values["trainer"]["max_steps"] == 0 and not self.corpus.inherits_train:
-            return earlier
+            return earlier  # neither this run nor an ancestor trained on the training split
         # Dialogues from `retort add` went only into the kNN datastore, so the weights never saw them.
         return [*earlier, *(dialogue for dialogue in self.corpus.splits["train"] if not dialogue.added)]
 
@@ -261,7 +262,7 @@ class Run:
 
     @property
     def has_own_generator(self) -> bool:
-        """Whether the method replies with a custom network, so that loading best.ckpt needs its code."""
+        """Whether replies come from a custom network, so that loading best.ckpt needs the user's code."""
         return bool(self.record.get("own_generator"))
 
     def system(self, name: str) -> Any:
@@ -294,8 +295,8 @@ class Run:
             notes.append(VALIDATION_NOTE)
         if data["test_examples"]:
             notes.append(f"Each task was tested on a sample of at most {data['test_examples']:,} examples.")
-        stored = {Task.parse(task).response for task in knn["tasks"] or data["tasks"]}
-        without_store = [task for task in data["tasks"] if Task.parse(task).response not in stored]
+        store_languages = {Task.parse(task).response for task in knn["tasks"] or data["tasks"]}
+        without_store = [task for task in data["tasks"] if Task.parse(task).response not in store_languages]
         if knn["enabled"] and without_store:
             notes.append(
                 f"knn.tasks builds no datastore for {', '.join(without_store)}, so the kNN replies there "

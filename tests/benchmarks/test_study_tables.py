@@ -1,13 +1,13 @@
 import pytest
 
-from study_tables import BLOCK, KEPT, PAGE, with_current_tables
+from study_tables import BLOCK, PAGE, SCORES_DIR, with_current_tables
 
 BLOCKS = list(BLOCK.finditer(PAGE.read_text("utf-8")))
 USUAL = "hdld_dailydialog_small"  # Each study takes seconds, so the others are release checks.
 
 
 def test_the_results_page_has_tables_for_each_kept_study():
-    assert {block[2] for block in BLOCKS} == {folder.name for folder in KEPT.iterdir()} >= {USUAL}
+    assert {block[2] for block in BLOCKS} == {folder.name for folder in SCORES_DIR.iterdir()} >= {USUAL}
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ def answer_queries(
     n: int = 1,
     callbacks: Sequence[Any] = (),
 ) -> list[Any]:
-    """Call `step` with each of the system's batches, and return the result for each query.
+    """Batch the queries, call `step` on each batch, and return the results in the order of the queries.
 
     If the system uses the model, the run's processes divide the batches under a Trainer with these callbacks,
     and every process gets all results. Other systems run in this process alone, without torch. `n` is the
@@ -50,10 +50,10 @@ class SystemStage(Stage):
 
     revision = 2
 
-    def __init__(self, work: str, system: System) -> None:
+    def __init__(self, action: str, system: System) -> None:
         # The layers are the innermost system, such as the model, and then its wrappers, such as kNN.
         layers = list(system.layers())
-        self.name, self.system = f"{work} {system.name}", system
+        self.name, self.system = f"{action} {system.name}", system
         self.settings = ["data.test_labels", *(key for layer in layers for key in layer.settings)]
         self.splits = sorted({"test", *(split for layer in layers for split in layer.splits)})
         self.files = {label: path for layer in layers for label, path in layer.files.items()}

@@ -12,7 +12,7 @@ from retort_core.text import UNKNOWN_WORD, word_tokens
 
 @dataclass
 class MbrOptions:
-    top_k: int = 20  # for sampling candidates, unless the run's decoding already samples
+    top_k: int = 20  # candidates come from top-k sampling, unless the decode settings already sample
 
     def __post_init__(self) -> None:
         require(self.top_k > 1, "rerank.top_k", self.top_k, "at least 2")

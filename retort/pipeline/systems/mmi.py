@@ -24,12 +24,14 @@ _GRID = {
     "weight": [0.0, 0.25, 0.5, 0.75, 1.0, 1.5, 2.0, 3.0],
     "length_bonus": [0.0, 0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 4.0],
 }
-_UNTUNED = {"weight": 0.5, "length_bonus": 0.0}  # used if no validation example is novel
+# Tuning skips validation examples that copy or paraphrase training data. These apply if none is left.
+_UNTUNED = {"weight": 0.5, "length_bonus": 0.0}
 
 
 @dataclass
 class MmiOptions:
-    # A run with data.turns=reversed. If null, HDLD's own backward model is used.
+    # The backward model, which scores p(last utterance | reply): the folder of a run that was trained with
+    # data.turns=reversed. If null, this run must have saved a backward model, as the HDLD method does.
     backward: str | None = None
     # If either of these is null, it is tuned for BLEU-2 on the validation set.
     weight: float | None = None
@@ -67,7 +69,8 @@ class Mmi(Reranker):
 
     def check_for_run(self, run: Run) -> None:
         if self.options.backward is None:
-            will_train = run.has_model and "fit" not in run.stages  # `check_for_method` decides that case
+            # Before training, no backward model is saved yet, so `check_for_method` does the check.
+            will_train = run.has_model and "fit" not in run.stages
             self._require_backward_model(will_train or run.folder.companion("backward").exists())
             return
         backward_run = open_run(Path(self.options.backward))
@@ -109,7 +112,7 @@ class Mmi(Reranker):
         backward, reverse = self.backward, str(Task(*reversed(Task.parse(task))))
         tokenizer, limit = backward.tokenizer, backward.data.limits().utterance
         # A run with `legacy_truncation` used an older rule of truncation, which always left room for the EOS.
-        text_limit = limit - tokenizer.layout.legacy_truncation
+        text_limit = limit - 1 if tokenizer.layout.legacy_truncation else limit
         targets = [[*ids[:text_limit], tokenizer.layout.eos][:limit] for ids in tokenizer.encode(utterances)]
         return backward.score_ids([Query(reverse, (reply.strip(),)) for reply in replies], targets)
 
@@ -146,7 +149,7 @@ class Mmi(Reranker):
     def _terms(
         self, task: str, contexts: list[list[str]], candidates: list[list[Candidate]]
     ) -> list[np.ndarray]:
-        """Return the three terms of the score, as (candidates, 3) for each context."""
+        """Return a (candidates, 3) array per context: the forward and backward scores, and the word count."""
         pairs = list(zip(contexts, candidates, strict=True))
         replies = [reply.text for context, proposed in pairs if context for reply in proposed]
         utterances = [context[-1] for context, proposed in pairs if context for _ in proposed]

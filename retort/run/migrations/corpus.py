@@ -17,9 +17,9 @@ from retort.run.origin import PRETRAINING_NOTE, describe_data, notes_on_unknown_
 from retort.run.run import Run
 from retort_core.files import read_json
 
-# Formats 1 and 2 kept none of an ancestor's data, but had this note if it differed from the run's data.
+# Run formats 1 and 2 stored none of an ancestor's data. They added this note if that data was different.
 _OTHER_DATA_NOTE = "The model started from a run with other training data"
-# Formats 3 and 4 had this note in place of LOST_DATA_NOTE, and still called dialogues novel.
+# The wording of LOST_DATA_NOTE in run formats 3 and 4.
 _OLD_LOST_DATA_NOTE = (
     "An ancestor run's training data is gone, so it is unknown whether the model saw the novel dialogues."
 )
@@ -29,7 +29,7 @@ OpenAncestor = Callable[[Path], Run | None]
 
 
 def migrated_description(run: Run) -> Values:
-    """Return the entries `data` and `labels` of run.json. Only formats 1 to 3 need their corpus for this."""
+    """Return run.json's migrated entries `data` and `labels`. This loads the corpus only for formats 1-3."""
     data = run.record["data"] | {"notes": _reworded(run.record["data"]["notes"])}
     if _had_other_data(run):
         data["hashes"] = {"earlier": None} | data["hashes"]
@@ -44,7 +44,7 @@ def migrated_description(run: Run) -> Values:
 
 
 def migrated_corpus(run: Run, open_ancestor: OpenAncestor, had_novel_flags: bool) -> AuditedCorpus:
-    """Return the stored corpus with today's leak flags."""
+    """Return the stored corpus with today's leak flags. `had_novel_flags` is false for run format 1."""
     stored, settings = run.stored_corpus, run.config.data
     corpus = replace(stored, notes=_reworded(stored.notes))
     if corpus.earlier is None:
@@ -55,7 +55,8 @@ def migrated_corpus(run: Run, open_ancestor: OpenAncestor, had_novel_flags: bool
     corpus = corpus.reaudited(settings)
     if "fit" in run.stages or not run.folder.last_checkpoint.exists() or not had_novel_flags:
         return corpus
-    # An unfinished fit keeps its original validation examples for choosing a checkpoint.
+    # Training is unfinished. Keep the old validation flags, so that checkpoints are compared on the same
+    # examples before and after it resumes.
     return replace(
         corpus,
         leaked=corpus.leaked | {"valid": stored.leaked["valid"]},
