@@ -18,6 +18,7 @@ from speed.inputs import corpora_folder
 
 
 def gupta(folder: Path) -> Iterator[dict[str, Any]]:
+    """Yield the ratings of Gupta et al. (2019), once with one reference and once with all references."""
     for row in csv.DictReader(read_lines(folder / "gupta" / "mturk_rating_processed_output.csv")):
         record = {
             "context": row["context"].split("||||"),
@@ -31,18 +32,18 @@ def gupta(folder: Path) -> Iterator[dict[str, Any]]:
 
 
 def zhao(folder: Path, corpus: Path) -> Iterator[dict[str, Any]]:
-    """Yield Zhao's ratings. The file has no references, so they are looked up in DailyDialog by context."""
+    """Yield the ratings of Zhao et al. (2020). They lack references, which are looked up in DailyDialog."""
 
     def key(context: Sequence[str]) -> str:
         return "".join(letter_tokens(" ".join(context[-2:])))
 
     splits = dailydialog.read(ReadRequest(corpus, ("en",))).splits
     texts = [dialogue.utterances["en"] for split in ("train", "valid", "test") for dialogue in splits[split]]
-    following = {key(text[:turn]): text[turn] for text in texts for turn in range(1, len(text))}
+    references_by_context = {key(text[:turn]): text[turn] for text in texts for turn in range(1, len(text))}
     ratings = json.loads((folder / "zhao" / "turn_overall_ratings.json").read_bytes())["dailydialog-zhao"]
     for line, rating in zip(read_lines(folder / "zhao" / "dailydialog-zhao_text.txt"), ratings, strict=True):
         _, *context, reply = line.split("\t")
-        reference = following.get(key(context))
+        reference = references_by_context.get(key(context))
         record = {"context": context, "reply": reply, "reference": reference, "rating": rating}
         yield {"set": "zhao", **record}
         # Some replies equal their reference, which inflates every metric that compares the two.

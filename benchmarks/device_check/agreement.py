@@ -33,7 +33,7 @@ from retrieval.search import ExactSearch
 from retrieval.settings import KnnSettings
 from speed.measuring import Figures
 
-Parts = dict[str, Callable[[], Figures | None]]
+Parts = dict[str, Callable[[], Figures | None]]  # checks by name, each returning what it measured
 
 METHODS = ("transformer", "adalabel", "hdld", "hred", "nexus", "regdg", "d2gpo", "prophetchat")
 _SMALL = [
@@ -67,7 +67,7 @@ def store_of(keys: torch.Tensor, folder: Path) -> Datastore:
     return Datastore.merge(folder / "store", [shard], Provenance("", "", "final"), "")
 
 
-def _close(name: str, actual: float, expected: float, tolerance: float) -> Figures:
+def _require_close(name: str, actual: float, expected: float, tolerance: float) -> Figures:
     if not abs(actual - expected) <= tolerance * abs(expected):
         raise AssertionError(f"The {name} is {actual} here, and {expected} on the CPU.")
     return {name: actual, f"expected_{name}": expected}
@@ -79,10 +79,12 @@ class Agreement:
         self.on_cpu = cache(self._on_cpu)
 
     def single_parts(self) -> Parts:
+        """Return the checks of one component each, which need no training run."""
         parts: Parts = {f"{name}: loss and replies": partial(self.loss_and_replies, name) for name in METHODS}
         return parts | {f"search: {index}": partial(self.search, index) for index in ("exact", "auto")}
 
     def runs(self) -> Parts:
+        """Return the checks that complete a training run."""
         resumed = ("hdld",) if self.quick else METHODS
         parts: Parts = {"mixed precision": self.mixed_precision, "NCCL": self.nccl, "W&B": self.wandb}
         return parts | {f"{name}: resume": partial(self.resume, name) for name in resumed}
@@ -110,7 +112,9 @@ class Agreement:
         same = float(
             np.mean([device_reply == cpu_reply for device_reply, cpu_reply in zip(*replies, strict=True)])
         )
-        return _close("loss", losses[0], losses[1], 1e-2) | _close("share_of_same_replies", same, 1, 0.1)
+        return _require_close("loss", losses[0], losses[1], 1e-2) | _require_close(
+            "share_of_same_replies", same, 1, 0.1
+        )
 
     def search(self, index: str) -> Figures:
         if index == "auto" and find_spec("faiss") is None:
@@ -128,7 +132,7 @@ class Agreement:
         neighbours = open_search(store, settings, self.device)(on_device, 8).entries.cpu()
         nearest = ExactSearch(store)(queries, 8).entries
         recall = float((neighbours[:, :, None] == nearest[:, None]).any(dim=1).float().mean())
-        return _close("recall", recall, 1, 0 if index == "exact" else 0.15) | {
+        return _require_close("recall", recall, 1, 0 if index == "exact" else 0.15) | {
             "index": store.manifest["index"]["factory"]
         }
 
@@ -151,13 +155,15 @@ class Agreement:
         stop = f"callbacks.stop._target_={__name__}.StopOnce"
         perplexity = self._run(method, self.device, *settings_of(method), stop, "trainer.precision=32")
         uses_sampling = method in ("nexus", "prophetchat")
-        return _close("perplexity", perplexity, self.on_cpu(method), 0.1 if uses_sampling else 0.01)
+        return _require_close("perplexity", perplexity, self.on_cpu(method), 0.1 if uses_sampling else 0.01)
 
     def mixed_precision(self) -> Figures:
         if self.device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
             raise Skipped("this GPU has no bfloat16")
         settings = [*settings_of("hdld"), "trainer.precision=bf16", "knn=adaptive", "decode=beam"]
-        return _close("perplexity", self._run("mixed", self.device, *settings), self.on_cpu("hdld"), 0.05)
+        return _require_close(
+            "perplexity", self._run("mixed", self.device, *settings), self.on_cpu("hdld"), 0.05
+        )
 
     def nccl(self) -> Figures:
         if self.device.type != "cuda" or torch.cuda.device_count() < 2:
@@ -165,12 +171,12 @@ class Agreement:
         folder = RunFolder(self.scratch / "nccl")
         settings = [*settings_of("hdld"), "trainer=ddp", "trainer.devices=2", "trainer.precision=32"]
         command = [sys.executable, "-m", "retort", "train", *settings, f"run_dir={folder.path}"]
-        # Inside a SLURM job, Retort would wait for the job's other tasks.
+        # Hide SLURM's variables, or Retort would wait for the SLURM job's other tasks to join.
         environment = {name: value for name, value in os.environ.items() if not name.startswith("SLURM_")}
         done = subprocess.run(command, capture_output=True, text=True, timeout=90, env=environment)
         if done.returncode:
             raise AssertionError(done.stderr[-2000:])
-        return _close(
+        return _require_close(
             "perplexity", read_curves(folder.curves)[-1]["valid/perplexity"], self.on_cpu("hdld"), 0.01
         )
 

@@ -26,7 +26,8 @@ def measure_runs(paths: Sequence[Path], values: Values) -> list[Results]:
     metrics = {name: metric for name, metric in make_metrics(values).items() if name in values["metrics"]}
     for results in runs:
         _require_applicable(results, metrics)
-    # Show each metric all of its unscored replies first, so that a paid API's calls are announced once.
+    # Pass all runs' unscored replies to `prepare` together, so that a metric that uses a paid API logs its
+    # total number of calls before it makes any.
     pending = [
         (results, stage) for results in runs for stage in _runner(results.run, values, metrics).pending()
     ]
@@ -62,6 +63,6 @@ def _runner(run: Run, values: Values, metrics: Mapping[str, Metric]) -> Runner:
         raise UserError(f"The run is unfinished. Continue it with resume=true run_dir={run.folder.path}.")
     measuring = measure_stages(run, systems, metrics)
     stages = [*measuring, Score(systems, measuring), Report(metrics)]
-    for stage in () if run.has_corpus else stages:  # a copy of a run may lack its corpus
+    for stage in () if run.has_corpus else stages:  # a run copied without its corpus has no splits to read
         stage.splits = ()
     return Runner(run, stages)

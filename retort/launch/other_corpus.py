@@ -14,23 +14,23 @@ from retort.run.origin import notes_on_unknown_data
 from retort.run.run import Run
 from retort_core.errors import UserError
 
-# These settings stay the same for any other corpus, most of them because the model was trained with them.
-_TRAINED_KEYS = (
+# The `data` settings that do not change with the corpus, mostly because the model was trained with them.
+_KEPT_DATA_KEYS = (
     *("labels", "test_labels", "label_dropout", "source_tokens", "future_tokens", "utterance_tokens"),
     *("dedupe", "batch_size", "batch_tokens", "device_tokens", "evaluate_on"),
 )
-# A corpus with this note has another corpus's test split. Do not reword it: stored runs are searched for it.
+# This note marks a run that was tested on another corpus. Do not reword it: stored runs are searched for it.
 _OTHER_CORPUS_NOTE = "The baselines and any datastore use that corpus too."
 
 
 def corpus_overrides(overrides: Overrides) -> Overrides:
-    """Return the overrides that describe another corpus, if any do. The run's references are dropped."""
+    """Return the overrides that describe another corpus, if any do. `data.references` defaults to null."""
     if not overrides.keys() & {"data", "data.root", "data.reader"}:
         return {}
     return {"data.references": "null"} | {
         key: value
         for key, value in overrides.items()
-        if key.partition(".")[0] == "data" and key.removeprefix("data.") not in _TRAINED_KEYS
+        if key.partition(".")[0] == "data" and key.removeprefix("data.") not in _KEPT_DATA_KEYS
     }
 
 
@@ -45,12 +45,12 @@ def refuse_other_validation_split(parent: Run, values: Values, data_overrides: O
         )
 
 
-def with_trained_settings(chosen: Values, values: Values) -> Values:
-    """Restore the settings that the model trained with, which choosing a data group has reset.
+def with_trained_settings(other_data: Values, values: Values) -> Values:
+    """Return the config with the other corpus's `data` section, except for the keys in `_KEPT_DATA_KEYS`.
 
-    `chosen` is the `data` section of the other corpus, and `values` is the config with the run's `data`.
+    `other_data` is the `data` section of the other corpus, and `values` is the config with the run's `data`.
     """
-    data, tasks = chosen | {key: values["data"][key] for key in _TRAINED_KEYS}, values["data"]["tasks"]
+    data, tasks = other_data | {key: values["data"][key] for key in _KEPT_DATA_KEYS}, values["data"]["tasks"]
     if unknown := [task for task in data["tasks"] if task not in tasks]:
         raise UserError(
             f"The run was not trained for {unknown[0]}. Set data.tasks to some of {', '.join(tasks)}."
@@ -62,7 +62,7 @@ def with_other_test_split(parent: Run, values: Values) -> AuditedCorpus:
     """Return the run's corpus with the other test split, checked for leaks from all the training data."""
     stored, old, new = parent.corpus, parent.config.data, typed_config(values).data
     other = limited(read_corpus(values, for_testing=True), new.limit)
-    cut_splits({"test": other.splits["test"]}, new)
+    cut_splits({"test": other.splits["test"]}, new)  # raises if a task has no examples
     turns = None if old.turns == new.turns else old.turns
     splits = {
         name: [replace(dialogue, turns=dialogue.turns or turns) for dialogue in stored.splits[name]]
@@ -71,14 +71,14 @@ def with_other_test_split(parent: Run, values: Values) -> AuditedCorpus:
     test = other.splits["test"]
     # The leak check uses one language, which both corpora must have.
     language = audit_language([name for name in test[0].utterances if name in splits["train"][0].utterances])
-    sides = {"train": read_in(language, splits["train"]), "valid": [], "test": read_in(language, test)}
-    judged = AuditedCorpus.audit(Corpus(sides), replace(new, limit=None, dedupe=False))
+    to_audit = {"train": read_in(language, splits["train"]), "valid": [], "test": read_in(language, test)}
+    audited = AuditedCorpus.audit(Corpus(to_audit), replace(new, limit=None, dedupe=False))
     note = f"The model was trained on {old.name}. {_OTHER_CORPUS_NOTE}"
     corpus = AuditedCorpus(
         splits | {"test": test},
-        stored.leaked | {"test": judged.leaked["test"]},
+        stored.leaked | {"test": audited.leaked["test"]},
         [*other.notes, note, *notes_on_unknown_data(stored)],
-        stored.paraphrases | {"test": judged.paraphrases["test"]},
+        stored.paraphrases | {"test": audited.paraphrases["test"]},
         other.references,
         stored.earlier,
         inherits_train=stored.inherits_train,

@@ -31,17 +31,18 @@ def precision_for(asked: str, recorded: str | None, device: torch.device | str) 
 def advising_on_memory(run: Run, work: str, costs: PassCosts) -> Iterator[None]:
     """Turn an out-of-memory error into a UserError that suggests smaller batch sizes.
 
-    `work` names the activity in the message, such as "Training". `costs` gives the tokens per forward pass.
+    `work` names the activity in the message, such as "Training". `costs` gives the default token budget of
+    a forward pass.
     """
     try:
         yield
     except torch.OutOfMemoryError as error:
-        tokens, rows = costs.tokens(run.config.data.device_tokens), run.config.decode.batch_size
+        tokens, batch_size = costs.tokens(run.config.data.device_tokens), run.config.decode.batch_size
         checkpointing = ", or with model.gradient_checkpointing=true" if work.startswith("Training") else ""
         raise UserError(
             f"{work} ran out of the device's memory. Repeat the command with data.device_tokens="
             f"{max(1, tokens // 2)}{checkpointing}. If it was decoding, add decode.batch_size="
-            f"{max(1, rows // 2)}. To keep any training progress, add resume=true "
+            f"{max(1, batch_size // 2)}. To keep any training progress, add resume=true "
             f"run_dir={run.folder.path}."
         ) from error
 

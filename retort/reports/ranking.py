@@ -1,4 +1,4 @@
-"""The table that ends a sweep, which ranks its settings by their validation scores. It has no test score.
+"""The table printed after a sweep, which ranks each combination of settings by validation scores alone.
 
 A run with `data.evaluate_on=valid` is ranked by its main system, which is the model with all of its add-ons,
 such as kNN. Any other run has only the scores that training measured when it chose the checkpoint.
@@ -50,12 +50,12 @@ class RankedSettings:
         """Return the mean score over the seeds, or None if a seed lacks that score."""
         if any(metric not in seed.scores for seed in self.by_seed):
             return None
-        # The last digits depend on the batch sizes, and must not break a tie.
+        # Rounded, so that floating-point noise from different batch sizes cannot decide a rank.
         return round(fmean(seed.scores[metric] for seed in self.by_seed), 4)
 
 
 class Ranking:
-    """A sweep's settings from the best to the worst, by the metric and subset that chose their checkpoints.
+    """A sweep's settings from best to worst, by `trainer.monitor` on `trainer.monitor_subset`.
 
     Attributes:
         metrics: The metrics that decide the order. A later metric only breaks ties.
@@ -67,8 +67,8 @@ class Ranking:
         runs_by_label = {label: open_results(sorted(paths)) for label, paths in folders_by_label.items()}
         runs = [run for seeds in runs_by_label.values() for run in seeds]
         self.subset = runs[0].run.config.trainer.monitor_subset
-        self.is_of_systems = all(run.split == "valid" for run in runs)
-        read = _system_scores if self.is_of_systems else _checkpoint_scores
+        self.uses_system_scores = all(run.split == "valid" for run in runs)
+        read = _system_scores if self.uses_system_scores else _checkpoint_scores
         by_examples: dict[Hashable, list[RankedSettings]] = {}
         for label, seeds in runs_by_label.items():
             settings = RankedSettings(label, seeds, [read(run, self.subset) for run in seeds])
@@ -90,7 +90,7 @@ class Ranking:
 
     @property
     def winner(self) -> RankedSettings | None:
-        """The settings that beat all others, if there are others."""
+        """The settings that beat all others. None if there is a tie, a single entry or several groups."""
         best = [settings for group in self.groups for rank, settings in group if rank == 1]
         return best[0] if len(best) == 1 < len(self.groups[0]) else None
 
@@ -175,11 +175,11 @@ def _legend(ranking: Ranking) -> Iterable[str]:
         first, second = (metric.title for metric in ranking.metrics.values())
         yield f"{first} decides the rank, and {second} breaks ties."
     if ranking.metrics and len(ranking.groups) > 1:
-        yield "Rules separate settings with different validation examples, which cannot be compared."
-    if not ranking.is_of_systems and sum(map(len, ranking.groups)) > 1:
+        yield "Horizontal lines separate settings with different validation examples. Do not compare them."
+    if not ranking.uses_system_scores and sum(map(len, ranking.groups)) > 1:
         yield (
-            "Training measures only the model's checkpoint. To rank by kNN, a reranker or eval's settings "
-            "too, sweep with data.evaluate_on=valid."
+            "These scores come from validation during training. To include the effect of kNN, a reranker or "
+            "test-time settings, sweep with data.evaluate_on=valid."
         )
 
 

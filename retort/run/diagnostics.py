@@ -32,7 +32,7 @@ def publish_likelihoods(
     """Publish the perplexity and bits per byte that `scorer` measured, for each of `systems`.
 
     `scorer` names the system that computed the losses. A reranked system reports those of the system that it
-    reranks. `tokens` may supply each task's result of `_describe_tokens`, if that is already known.
+    reranks. `tokens` holds any stored results of `_describe_tokens`, by task, which are then reused.
     """
     stage_scores, losses = scores.stage_scores, run.result(f"perplexity {scorer}")
     stage_scores.summary["perplexity_of"] = dict.fromkeys(systems, scorer)
@@ -104,7 +104,7 @@ def publish_lengths(scores: Scores, counts: Values) -> None:
 
 
 def length_sentences(counts: Values) -> dict[str, int]:
-    """Return a sentence about each length limit, mapped to the number of texts that it truncated."""
+    """Map a sentence about each length limit to the number of texts that the limit truncated."""
     limits, train, test, cut = (counts[key] for key in ("limits", "train", "test", "cut_replies"))
     split = SPLIT_TITLES[counts.get("split", "test")]  # the split that the counts under `test` come from
     contexts = (

@@ -34,7 +34,7 @@ class ExportSource:
     Attributes:
         run: The name of the run's folder.
         training_hash: The hash of the training data of the run, and of any runs that it was fine-tuned from.
-        pretrained: Whether the first of those runs started from a model whose training data is unknown.
+        pretrained: Whether the earliest of those runs started from a pretrained model with unknown data.
     """
 
     run: str
@@ -49,7 +49,7 @@ class ExportSource:
         if not isinstance(config, dict) or _ORIGIN_KEY not in config:
             return None
         record = config[_ORIGIN_KEY]
-        # The hash becomes a folder name in the cache, so an untrusted file must not make it a path.
+        # The hash becomes a folder name in the cache, so reject values such as `../x` from an untrusted file.
         if not isinstance(record, dict) or not re.fullmatch("[0-9a-f]{64}", str(record.get("training_hash"))):
             raise UserError(f"{path} is damaged: its key {_ORIGIN_KEY!r} has no valid training_hash.")
         return cls(
@@ -70,7 +70,7 @@ class ExportSource:
             )
 
     def remembered_runs(self) -> list[Path]:
-        """Return the folders that were exported with this training data. They may have changed since."""
+        """Return the run folders that `remember` recorded for this data. They may have changed since."""
         return [Path(os.fsdecode(entry.read_bytes())) for entry in sorted(self._cache_folder.glob("[!.]*"))]
 
     @property
@@ -87,14 +87,14 @@ def describe_data(corpus: AuditedCorpus, turns: str) -> Values:
     """
     train = [dialogue for dialogue in corpus.splits["train"] if not dialogue.added]
     added = len(corpus.splits["train"]) - len(train)
-    # When another corpus supplies the test split, the run's training dialogues store their original `turns`
-    # setting. It is hashed apart from their text, so that their hashes stay the same.
     splits = corpus.splits | ({"trained": train} if added else {})
-    plain = {
+    # When a run is tested on another corpus, its own dialogues may carry their original `data.turns` in the
+    # field `turns`. That field is cleared before hashing, so that their hashes match the original run's.
+    without_turns = {
         name: [replace(dialogue, turns=None) if dialogue.turns else dialogue for dialogue in splits[name]]
         for name in splits
     }
-    hashes = replace(corpus, splits=plain).hashes if added or train[0].turns else corpus.hashes
+    hashes = replace(corpus, splits=without_turns).hashes if added or train[0].turns else corpus.hashes
     parts: Values = {name: [hashes[name], splits[name][0].turns or turns] for name in splits}
     for name, dialogues in splits.items():  # a chat template writes the roles into the prompt
         parts[name] += [list(filter(None, (dialogue.roles for dialogue in dialogues)))]
@@ -117,7 +117,7 @@ def notes_on_unknown_data(corpus: AuditedCorpus) -> list[str]:
 
 
 def _config_on_disk(pretrained: str, revision: str | None) -> Path | None:
-    """Find config.json without a download, so that `retort audit` needs no network. Training caches it."""
+    """Find config.json in a local folder or the Hub cache, so that `retort audit` needs no network."""
     # Commands that only read runs should not wait for this import.
     from huggingface_hub import try_to_load_from_cache
     from huggingface_hub.errors import HFValidationError

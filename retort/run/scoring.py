@@ -1,7 +1,7 @@
 """Computing metrics.json and the score records from the predictions.
 
-A score record holds one system's statistics for each test dialogue. A stage can add scores to the built-in
-metrics, such as perplexity.
+A score record holds one system's statistics for each test dialogue. Besides the built-in metrics, it holds
+the scores that stages add ("publish"), such as perplexity.
 """
 
 from collections.abc import Iterable, Mapping
@@ -32,7 +32,7 @@ from retort.run.system import main_system, uses_run_model
 from retort_core.errors import UserError
 from retort_core.files import content_hash, write_json
 
-# A system gets a warning if its distinct replies are at most this many, or at most this share.
+# A system gets a warning if it gives at most 10 distinct replies, or at most 1 per 100 examples.
 _FEW_REPLIES, _FEW_REPLIES_SHARE = 10, 0.01
 _TUNED_ON_VALIDATION = (
     "Hyperparameters were tuned on these same validation examples, so the scores are optimistic beside those "
@@ -58,9 +58,9 @@ class RunScores:
         folder = run.folder
         write_stage_scores(folder.scores_by_stage, self.scores_by_stage)
         write_json(folder.metrics, self.summary)
-        # `stored_records` detects an outdated record by the hash of metrics.json that the record stores. A
-        # baseline's record stores no hash, because runs share it. So the baselines are written first: if this
-        # method is interrupted, the other records still have the old hash, and all count as outdated.
+        # A record stores the hash of metrics.json, so that `stored_records` can tell when it is outdated.
+        # Baseline records are shared between runs and store no hash, so they must be written first. After an
+        # interruption, another record then still has the old hash, which marks the whole set as outdated.
         for system in self.records.keys() & BASELINES:
             self.records[system].write(folder.score_record(system))
         source = content_hash(folder.metrics)
@@ -82,7 +82,7 @@ def score_run(
     run: Run,
     predictions: Mapping[str, list[Prediction]],
     scores_by_stage: dict[str, StageScores],
-    earlier: Values,
+    previous_summary: Values,
     training: TrainingText | None,
 ) -> RunScores:
     """Score each system under the built-in metrics, and add the scores published by stages.
@@ -91,11 +91,13 @@ def score_run(
         run: The run.
         predictions: Each system's predictions.
         scores_by_stage: The scores published by each stage.
-        earlier: The current content of metrics.json. Its scores are kept if the corpus is missing.
+        previous_summary: The content of metrics.json so far. Its scores are kept if the corpus is missing.
         training: The training text, or None if the corpus is missing.
     """
     published = list(scores_by_stage.values())
-    summary = _summary(run.evaluated_split, predictions, published, earlier, has_corpus=training is not None)
+    summary = _summary(
+        run.evaluated_split, predictions, published, previous_summary, has_corpus=training is not None
+    )
     records = {}
     for system, rows in predictions.items():
         tasks = {}
@@ -106,16 +108,18 @@ def score_run(
                 if task in stage_scores.systems.get(system, ())
             ]
             if training is None:
-                parts.append(_earlier_built_in_scores(earlier["systems"].get(system, {}).get(task, {})))
+                parts.append(
+                    _previous_built_in_scores(previous_summary["systems"].get(system, {}).get(task, {}))
+                )
             tasks[task] = _task_record(run, replies, parts, summary, training)
-        records[system] = _with_scores(_system_record(run, system, tasks, summary))
+        records[system] = _with_subset_scores(_system_record(run, system, tasks, summary))
     summary["systems"] = {
         system: {task: results.scores for task, results in record.tasks.items()}
         for system, record in records.items()
     }
 
     notes = _notes(run, records, published, summary)
-    model = content_hash(run.folder.best_checkpoint) or _replies_hash(next(iter(records.values())))
+    model_hash = content_hash(run.folder.best_checkpoint) or _replies_hash(next(iter(records.values())))
     baselines = {name: records[name].shared_file for name in BASELINES if name in records}
     for system in records.keys() - BASELINES:
         records[system] = replace(
@@ -123,7 +127,7 @@ def score_run(
             earlier_data=run.record["data"]["hashes"].get("earlier"),
             is_main=system == main_system(records),
             seed=run.seed,
-            model=model,
+            model=model_hash,
             source=content_hash(run.folder.metrics),
             fingerprint=_system_fingerprint(run, system),
             notes=notes,
@@ -143,7 +147,7 @@ def _summary(
     split: str,
     predictions: Mapping[str, list[Prediction]],
     published: list[StageScores],
-    earlier: Values,
+    previous: Values,
     has_corpus: bool,
 ) -> Values:
     """Return the content of metrics.json, except for the systems' scores."""
@@ -152,12 +156,12 @@ def _summary(
     )
     if split != "test":
         summary["split"] = split
-    if "labelled_baselines" in earlier:
-        summary["labelled_baselines"] = earlier["labelled_baselines"]
+    if "labelled_baselines" in previous:
+        summary["labelled_baselines"] = previous["labelled_baselines"]
     examples = next(iter(predictions.values()))
     summary["signature"] = signature(references=max(len(row.references) for row in examples), split=split)
-    if not has_corpus and lasting_parts(earlier["signature"]) != lasting_parts(summary["signature"]):
-        summary["signature"] = earlier["signature"]  # the signature of the scores that are kept
+    if not has_corpus and lasting_parts(previous["signature"]) != lasting_parts(summary["signature"]):
+        summary["signature"] = previous["signature"]  # the signature of the scores that are kept
     for system, rows in predictions.items():
         if count := count_with_unknown_words(row.prediction for row in rows):
             summary.setdefault("unknown_words", {})[system] = count
@@ -167,16 +171,18 @@ def _summary(
 def rescored_with_references(record: ScoreRecord, predictions: Iterable[Prediction]) -> ScoreRecord:
     """Return the record, rescored against the references that `predictions` carry.
 
-    The caller passes the system's same replies with different extra references (further correct responses).
+    `predictions` must hold the replies that the record was computed from. Only the extra references differ.
     Tasks that have no reply in `predictions` keep their scores.
     """
     tasks = {}
     for task, replies in by_task(predictions).items():
         statistics = record.tasks[task].packed_statistics | _packed(DialogueCounts.of(replies))
         tasks[task] = replace(
-            record.tasks[task], responses=_responses_hash(replies), statistics=_without_duplicates(statistics)
+            record.tasks[task],
+            responses=_references_hash(replies),
+            statistics=_without_duplicates(statistics),
         )
-    return _with_scores(replace(record, tasks=record.tasks | tasks))
+    return _with_subset_scores(replace(record, tasks=record.tasks | tasks))
 
 
 def annotated(predictions: list[Prediction], run: Run) -> list[Prediction]:
@@ -193,12 +199,12 @@ def annotated(predictions: list[Prediction], run: Run) -> list[Prediction]:
     return [replace(row, **{key: examples[row.task, row.id][key] for key in keys}) for row in predictions]
 
 
-def _earlier_built_in_scores(earlier: Values) -> SystemTaskScores:
-    """Keep the earlier scores of the built-in metrics, some of which need the training text."""
+def _previous_built_in_scores(previous: Values) -> SystemTaskScores:
+    """Return the previous built-in scores, since some cannot be recomputed without the training text."""
     return SystemTaskScores(
         scores={
             subset: {name: score for name, score in scores.items() if name == "n" or name in METRICS}
-            for subset, scores in earlier.items()
+            for subset, scores in previous.items()
         }
     )
 
@@ -210,7 +216,7 @@ def _task_record(
     summary: Values,
     training: TrainingText | None,
 ) -> TaskRecord:
-    """Return a task's statistics and the scores published by stages. `_with_scores` computes the rest."""
+    """Return a task's statistics and stages' scores. `_with_subset_scores` adds the other scores."""
     # `seen` lists the test dialogues that a learned metric may have been trained on.
     seen = {name: metric["seen"] for name, metric in summary.get("metrics", {}).items() if metric.get("seen")}
     dialogues = TaskDialogues.of(replies, seen)
@@ -228,7 +234,7 @@ def _task_record(
                 scores[subset] = scores.get(subset, {}) | given
     return TaskRecord(
         short_hash(row.context for row in replies),
-        _responses_hash(replies),
+        _references_hash(replies),
         dialogues,
         _setup_for_papers(run, len(replies)),
         scores,
@@ -253,7 +259,7 @@ def _without_duplicates(statistics: Mapping[str, Values]) -> list[Values]:
     ]
 
 
-def _responses_hash(examples: Iterable[Prediction]) -> str:
+def _references_hash(examples: Iterable[Prediction]) -> str:
     return short_hash((row.id, row.references) for row in examples)
 
 
@@ -262,7 +268,7 @@ def _replies_hash(record: ScoreRecord) -> str:
 
 
 def _setup_for_papers(run: Run, examples: int) -> Setting | None:
-    """Describe the test setup, for matching a paper's figures. Return None if it cannot be a paper's."""
+    """Describe the test setup, for finding comparable figures in papers. Return None if it is nonstandard."""
     settings, data = run.values["data"], run.record["data"]
     if run.evaluated_split != "test":
         return None
@@ -294,7 +300,7 @@ def _system_record(run: Run, system: str, tasks: dict[str, TaskRecord], summary:
     )
 
 
-def _with_scores(record: ScoreRecord) -> ScoreRecord:
+def _with_subset_scores(record: ScoreRecord) -> ScoreRecord:
     """Compute each subset's scores from the statistics. A score without statistics is kept unchanged."""
     order, tasks = ["n", *record.described({})], {}
     for task, results in record.tasks.items():
@@ -375,7 +381,7 @@ def _validation_warnings(run: Run, system: str) -> list[ScoreWarning]:
 
 
 def _data_warnings(run: Run, system: str) -> list[ScoreWarning]:
-    """Warn if the model has been trained on text that the leak audit could not read."""
+    """Warn if some of the model's training data was unavailable, and so was not checked for leaks."""
     notes = run.record["data"]["notes"] if uses_run_model(system) else []
     return [ScoreWarning("pretraining", note) for note in (PRETRAINING_NOTE, LOST_DATA_NOTE) if note in notes]
 
@@ -395,7 +401,7 @@ def _repetition_warnings(predictions: list[Prediction], split: str) -> list[Scor
 
 
 def _cost(run: Run, system: str) -> dict[str, int | float]:
-    """Return the run's time and disk use. `training` and `replying` include the time of reused stages."""
+    """Return the run's time and disk use. `training` and `replying` also count cached stages' seconds."""
     seconds = {name: entry.get("seconds", 0) for name, entry in run.stages.items()}
     phases = run.record.get("training", {}).values()
     needed = run.stage_and_needs(f"test {system}") - {"prepare", "fit"}

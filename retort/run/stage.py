@@ -21,14 +21,14 @@ class Stage:
     Attributes:
         name: The stage's name, made of letters, digits, `_`, `+`, `-` and spaces. Stages with the same name
             and the same inputs run only once.
-        settings: The dotted keys and groups that the stage reads. None means all options of the system
-            that lists this stage.
-        splits: The splits that the stage reads, with their flags for leaked and novel dialogues.
+        settings: The config keys and groups that the stage reads, such as `knn.k` or `decode`. None means all
+            options of the system whose `stages` method returns this stage.
+        splits: The splits that the stage reads. A split includes its flags for leaked and novel dialogues.
         files: The files and folders outside the run that the stage reads. Each key is a label that you
             choose, as in `{"lexicon": path}`. The files are compared by content. The stage's source file and
             the files in its system's options are always included.
         needs: The names of the stages whose results this stage reads.
-        publishes: The names of the scores that `publish` adds, so that a study's claims can use them.
+        publishes: The names of the scores that `publish` adds, so that a study can test claims about them.
         revision: A number to raise when a change to code outside the stage's file changes the result.
         distributed: Whether the stage runs in every process. If False, only rank 0 runs it.
     """
@@ -89,18 +89,18 @@ class Stage:
     def file_hashes(self, run: Run) -> dict[str, str | None]:
         """Hash the files that the stage reads, by label.
 
-        A missing file has None, and counts as unchanged. It has no content to compare, and a finished result
-        should stay usable after its input file is moved or deleted.
+        A missing file's hash is None, which counts as unchanged. A finished result therefore stays usable
+        after its input file is moved or deleted.
         """
         files = {**named_files(run.values, self.reads(run.values)), **self.files}
         return {label: content_hash(Path(path)) for label, path in files.items()} | self.fixed_hashes(run)
 
     def fixed_settings(self, values: Values) -> list[str]:
-        """Return the keys and groups that a resume may not change, if this stage is never redone."""
+        """Return the keys and groups that must be unchanged for a resume, if `is_never_redone` is set."""
         return self.reads(values)
 
     def fixed_hashes(self, run: Run) -> dict[str, str | None]:
-        """Hash the files that a resume may not change after this stage has saved progress."""
+        """Hash the files that must be unchanged for a resume, once this stage has saved progress."""
         return {}
 
     def has_progress(self, run: Run) -> bool:
@@ -108,10 +108,10 @@ class Stage:
         return False
 
     def result_hash(self, run: Run) -> str | None:
-        """Hash the output of a stage that is never redone. Later stages run again if the hash changes.
+        """Hash the output of an `is_never_redone` stage. Later stages run again if the hash changes.
 
         The hash can change without the stage running, as when the user replaces the checkpoint or edits a
-        custom generator's code. It also shows whether two runs have the same output.
+        custom generator's code. Equal hashes also show that two runs have the same output.
         """
         return None
 

@@ -19,15 +19,15 @@ class Score(Stage):
 
     name = "score"
     settings = ()
-    # Here `earlier` is the training data of the runs that the model was fine-tuned from.
+    # The split `earlier` is the training data of the runs that the model was fine-tuned from.
     splits = ("train", "earlier", "test", "references")
     writes = ("metrics.json",)
     revision = 2
     is_shared = False  # `retort measure` may have added to metrics.json
 
-    def __init__(self, systems: Iterable[str], earlier: Sequence[Stage]) -> None:
-        self.systems, self.earlier = list(systems), {stage.name: stage for stage in earlier}
-        self.needs = list(self.earlier)
+    def __init__(self, systems: Iterable[str], stages: Sequence[Stage]) -> None:
+        self.systems, self._earlier_stages = list(systems), {stage.name: stage for stage in stages}
+        self.needs = list(self._earlier_stages)
 
     def run(self, run: Run) -> None:
         predictions = {}
@@ -37,15 +37,16 @@ class Score(Stage):
             if predictions[system] != rows:
                 write_predictions(run.folder.predictions(system), predictions[system])
 
-        # A finished stage outside this plan, such as one of `retort measure`, keeps what it has published.
+        # Keep the scores of stages that another command ran, such as an earlier `retort measure`.
         stored = stored_stage_scores(run, predictions)
         scores_by_stage = {name: stored[name] for name in stored if name in run.stages}
-        for name, stage in self.earlier.items():
+        for name, stage in self._earlier_stages.items():
             scores = Scores(predictions)
             stage.publish(stage.view_of(run), scores)
             scores_by_stage[name] = scores.stage_scores
 
         is_first_scoring = not run.folder.metrics.exists()
+        # `labelled_baselines` records whether the baselines were given the test examples' labels.
         previous_summary = (
             {"labelled_baselines": run.has_labelled_examples}
             if is_first_scoring

@@ -41,7 +41,7 @@ class TuneKnn(Stage):
         self.settings = [f"knn.{key}" for key in system.run.values["knn"] if key not in unrelated_keys]
 
     def tolerates(self, key: str, run: Run) -> bool:
-        """Allow a change to a hyperparameter that the user has fixed, which overrides the tuned value."""
+        """Allow the user to set a hyperparameter without retuning, since it overrides the tuned value."""
         mixer = self.make_mixer()
         return isinstance(mixer, Interpolation) and key.removeprefix("knn.") in mixer.fixed
 
@@ -71,7 +71,7 @@ class TuneReranker(Stage):
 
     def run(self, run: Run) -> None:
         path, examples = run.folder.reranker_tuning(self.system.name), run.examples["valid"]
-        system: Any = run.system(self.system.name)  # a Reranked, whose module imports this one
+        system: Any = run.system(self.system.name)  # importing its class, `Reranked`, would be circular
         reranker, n = system.reranker, run.config.rerank.candidates
         queries = run.queries("valid", run.divided.sample("valid", reranker.tune_examples, "novel"))
         if not queries:

@@ -1,4 +1,4 @@
-"""The system that takes the model's place in a run whose replies another tool has written to a file."""
+"""The system for `retort import`, which scores a file of replies from another tool instead of a model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,8 +19,8 @@ class ImportedOptions:
     file: Path
     # If true, subword marks, special tokens and a literal \n in the replies are scored as ordinary text.
     keep_marks: bool = False
-    # A hash of the replies, which makes two files with the same name count as different systems in a
-    # comparison. If it is null, such files count as different seeds of one system.
+    # A hash of the replies. If it is set, a comparison treats different files with the same name as different
+    # systems. If it is null, they count as different seeds of one system.
     hash: str | None = None
 
 
@@ -34,7 +34,7 @@ class Imported(System):
 
     def check(self) -> None:
         """Refuse a file that does not match the test examples, before the slow leak audit runs."""
-        if not self.run.has_corpus:
+        if not self.run.has_corpus:  # the corpus is stored only after the audit
             data = self.run.config.data
             self._read(cut_splits(limited(read_corpus(self.run.values), data.limit).splits, data)["test"])
 

@@ -39,6 +39,7 @@ class Knn(GeneratorSystem, Wrapper):
         for key in MIXER_KEYS:
             if key != "k" and getattr(settings, key) is not None and not hasattr(target.options, key):
                 raise UserError(f"{type(mixer).__name__} has no option {key}, so knn.{key} must stay null.")
+        # The number of neighbours comes from knn.k, or else the mixer instance, its options or its class.
         mixer.k = settings.k or vars(mixer).get("k") or getattr(target.options, "k", None) or mixer.k
         require(isinstance(mixer.k, int) and mixer.k > 0, f"{type(mixer).__name__}.k", mixer.k, "at least 1")
         return mixer
@@ -53,10 +54,10 @@ class Knn(GeneratorSystem, Wrapper):
         return self
 
     def stages(self) -> list[Stage]:
-        stores: list[Stage] = [StoreKeys()]
+        store_stages: list[Stage] = [StoreKeys()]
         if self.run.record.get("data", {}).get("added_dialogues"):
-            stores.append(AddKeys())
-        stages = [*stores, Index(stores)]
+            store_stages.append(AddKeys())
+        stages = [*store_stages, Index(store_stages)]
         if self.mixer().needs_tuning:
             stages.append(TuneKnn(self, self.mixer))
         return stages
@@ -67,7 +68,7 @@ class Knn(GeneratorSystem, Wrapper):
     def check(self) -> None:
         mixer, config = self.mixer(), self.run.config
         check_index(config.knn, torch.device(self.run.device), mixer.k)
-        stored_tasks(config.knn, config.data)
+        stored_tasks(config.knn, config.data)  # raises if knn.tasks is invalid
         hashes = self.run.record.get("data", {}).get("hashes", {})
         evaluated = self.run.evaluated_split
         for split in ("valid", evaluated) if mixer.needs_tuning else (evaluated,):

@@ -84,8 +84,8 @@ class GeneratorSystem(System):
 
     def candidates(self, queries: Sequence[Query], n: int) -> list[list[Candidate]]:
         responder, by_position = self._responder_for(queries[0]), {}
-        # The queries are batched again, because a wrapper may have lengthened them since `batched`, and a
-        # stage may pass any number of them.
+        # The queries are batched again, because a wrapper may have added text to them after `batched` ran,
+        # and because a stage may pass more than one batch's worth.
         for positions in self._by_length(queries, most_rows=max(1, responder.decode.batch_size // n)):
             batch_queries = [queries[position] for position in positions]
             batch = self.batch_of(batch_queries)
@@ -132,7 +132,7 @@ class GeneratorSystem(System):
         if targets:
             target = Padded.of(list(map(np.array, targets)), self.tokenizer.layout.pad)
             batch.forward = replace(batch.forward, target=target)
-        # These two fields determine the sampling seeds.
+        # `batch.rows` and `batch.number` determine the sampling seeds.
         batch.rows = np.array([query.number for query in queries])
         batch.number = int(batch.rows.min())
         return move_data_to_device(batch, self.model.device)
@@ -158,7 +158,7 @@ class GeneratorSystem(System):
     def _tokenise(self, queries: Sequence[Query]) -> tuple[_Tokenised, np.ndarray]:
         """Return the queries' token ids, and each query's row in them.
 
-        The latest ids of each task are cached, so that batching and replying tokenise a query only once.
+        The most recent result for each task is cached, so that batching and replying share one tokenisation.
         """
         task, inputs = queries[0].task, list(map(_model_input, queries))
         cached = self._tokenised.get(task)

@@ -1,8 +1,8 @@
-"""The systems of a run, which are its ways of replying.
+"""Building a run's systems. A system is anything that replies to test examples.
 
 The base system is the trained model, a model on a server, or a file of imported replies. It is tested with
-each combination of wrappers, such as kNN and a reranker. A system that wraps nothing, such as a baseline, is
-tested once.
+each combination of wrappers, such as kNN and a reranker. Any other system, such as a baseline, is tested
+without wrappers.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -21,7 +21,7 @@ from retort_core.errors import UserError
 
 @dataclass(frozen=True)
 class SystemSpec:
-    """A system as the config names it, before it is composed with others."""
+    """One part of a system: the base system, a wrapper, or a standalone system such as a baseline."""
 
     name: str
     make: Callable[[], System]
@@ -46,7 +46,8 @@ def planned_systems(run: Run) -> dict[str, System]:
 def _parts(run: Run) -> Iterator[SystemSpec]:
     """Yield the parts of the run's systems, starting with the base system.
 
-    Wrappers apply in this order, because kNN needs the model's tokens and a reranker makes the final choice.
+    Later wrappers wrap earlier ones. kNN comes first, because it needs the model's tokens. A reranker comes
+    last, because it makes the final choice.
     Systems that need torch are imported on demand, so that `retort import` runs without torch.
     """
     values, config = run.values, run.config
@@ -54,7 +55,7 @@ def _parts(run: Run) -> Iterator[SystemSpec]:
         from retort.pipeline.systems.model import Model
 
         yield SystemSpec("model", Model)
-    elif run.uses_api:  # it lists the `model` settings that it reads, since most of them are for training
+    elif run.uses_api:  # no section: most `model` settings are for training, so the class lists its own
         yield SystemSpec("model", Target.named_in(values, "model", System))
     else:
         yield SystemSpec("model", Target.named_in(values, "model", System), section="model")

@@ -53,7 +53,7 @@ def migrated_run(folder: RunFolder, open_ancestor: corpus.OpenAncestor) -> Run:
 
 
 def upgrade(run: Run) -> None:
-    """Rewrite the run's folder in today's format. Call this before anything else is written in it."""
+    """Rewrite the run's folder in today's format. Call this before any other write to the folder."""
     folder, record = run.folder, run.record
     saved = folder.read_record()
     if saved["format"] == RUN_FORMAT and not _has_outdated_audit(saved):

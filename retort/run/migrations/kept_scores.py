@@ -21,7 +21,7 @@ def migrated_record(kept: Values) -> ScoreRecord:
         return ScoreRecord.from_json(kept)
     fingerprint = fingerprint_of_identity(kept["identity"], kept["format"])
     tasks = {
-        task: _examples(examples) | _results(kept["scored"][task], examples["sizes"], kept["metrics"])
+        task: _examples(examples) | _task_scores(kept["scored"][task], examples["sizes"], kept["metrics"])
         for task, examples in kept["tasks"].items()
     }
     unchanged = ("system", "signature", "metrics", "seed", "model", "notes", "cost", "baselines")
@@ -38,16 +38,16 @@ def migrated_record(kept: Values) -> ScoreRecord:
     )
 
 
-def migrated_baseline(kept: Values, name: str, beside: ScoreRecord) -> ScoreRecord:
+def migrated_baseline(kept: Values, name: str, model_record: ScoreRecord) -> ScoreRecord:
     """Return a baseline's record from a file of any format.
 
-    An old file does not describe the test examples. `beside`, the record of a model that was tested with this
-    baseline, supplies them.
+    An old file does not describe the test examples. They come from `model_record`, the record of a model that
+    was tested with this baseline.
     """
     if kept["format"] == RECORD_FORMAT:
         return ScoreRecord.from_json(kept)
-    metrics = {metric: asdict(description) for metric, description in beside.metrics.items()}
-    # Format 1 did not say which metrics count replies.
+    metrics = {metric: asdict(description) for metric, description in model_record.metrics.items()}
+    # Format 1 lacked `counts_replies`. Leaving that key out makes `_task_scores` convert the stored sums.
     described = (
         metrics
         if kept["format"] > 1
@@ -55,11 +55,11 @@ def migrated_baseline(kept: Values, name: str, beside: ScoreRecord) -> ScoreReco
     )
     tasks: Values = {
         task: vars(results)
-        | _results(kept["scored"][task], results.dialogues.sizes, described)
+        | _task_scores(kept["scored"][task], results.dialogues.sizes, described)
         | {"diagnostics": {}}
-        for task, results in beside.tasks.items()
+        for task, results in model_record.tasks.items()
     }
-    shared = {key: getattr(beside, key) for key in ("corpus", "signature", "corpus_hash")}
+    shared = {key: getattr(model_record, key) for key in ("corpus", "signature", "corpus_hash")}
     return ScoreRecord.from_json(shared | {"system": name, "metrics": metrics, "tasks": tasks})
 
 
@@ -81,8 +81,8 @@ def _examples(old: Values) -> Values:
     }
 
 
-def _results(old: Values, sizes: list[int], metrics: Values) -> Values:
-    """Convert one system's scores on a task. Format 1 kept only sums of an extra metric's values."""
+def _task_scores(old: Values, sizes: list[int], metrics: Values) -> Values:
+    """Convert one system's scores on a task. For an optional metric, format 1 kept only sums per dialogue."""
     statistics = []
     for entry in old["tallies"]:
         for name in entry["metrics"]:

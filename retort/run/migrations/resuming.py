@@ -11,9 +11,9 @@ _NAMED_GROUPS = ("data", "model", "lora", "knn", "exemplars", "rerank")
 
 
 def without_repeated_groups(run: Run, overrides: Overrides) -> Overrides:
-    """Drop overrides such as `model=hdld` that only repeat the choices that the run began with.
+    """Drop overrides such as `model=hdld` that name the same preset as the run's saved config.
 
-    Applying such a choice again would load today's preset, whose values may differ from the saved ones.
+    Applying such an override would load today's preset, whose values may differ from the saved ones.
     """
     if run.record.get("versions", {}).get("retort") == __version__:
         return overrides
