@@ -4,6 +4,7 @@ import io
 import json
 import logging
 import os
+import re
 import signal
 import threading
 from collections import Counter
@@ -23,7 +24,7 @@ from retort_core.files import read_json
 from tests.marks import for_release
 from tests.processes import Process
 from tests.retort.made_up_metrics import report_text
-from tests.retort.real_runs import contexts, copy_of, eval_here, replies, resume_here, run_here
+from tests.retort.real_runs import ROOT, contexts, copy_of, eval_here, replies, resume_here, run_here
 from tests.retort.servers import serving
 from tests.retort.small_studies import results, study_file, study_here
 from tests.retort.test_llm_judge import KEY, completion, failure, server  # noqa: F401
@@ -228,17 +229,19 @@ def test_a_killed_run_repeats_no_answered_call(server, tmp_path, without_report)
     assert len(answered) == len(set(answered)) == len(set(map(tuple, contexts(run)))) > 5
 
 
-def test_a_study_plans_its_calls_and_runs_a_row_again_when_its_model_changes(server, tmp_path):
+def test_the_manuals_study_plans_its_calls_and_notices_another_model(server, tmp_path):
+    page = (ROOT / "docs" / "llm-baseline.md").read_text()
+    content = yaml.safe_load(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
+    content["settings"] |= {"data": "demo", "data.limit": 3, "data.test_examples": 4, "model.url": server.url}
+
     def study(model_id, *words, **settings):
-        shared = {"model": "api", "model.url": server.url, "model.id": model_id, "data.test_examples": 4}
-        rows = {"Zero-shot": {}, "Few-shot": {"exemplars": "similar"}}
-        file = study_file(tmp_path, settings=shared | {"data.limit": 3} | settings, seeds=[0], rows=rows)
-        return study_here(file, tmp_path / "out", *words)
+        content["settings"] |= {"model.id": model_id} | settings
+        return study_here(study_file(tmp_path, **content), tmp_path / "out", *words)
 
     server.answer = echo
     plan, _ = study("m", "--plan")
     assert "up to 4 calls" in str(plan["rows"]["Zero-shot"]) and not server.requests
-    assert len(study("m")[1]) == 2 and len(server.requests) == 8
+    assert len(study("m")[1]) == 4 and len(server.requests) == 8  # the two seeds share their calls
     assert {("en-en", "all", row, "bleu2") for row in ("Zero-shot", "Few-shot")} < set(
         results(tmp_path / "out")
     )
