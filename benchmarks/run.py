@@ -1,4 +1,7 @@
-"""Compare Retort's speed with the stock tools: `python benchmarks/run.py [NAME]... [--quick] [--json]`."""
+"""Compare Retort's speed with that of standard tools, such as plain transformers.
+
+Usage: `python benchmarks/run.py [NAME]... [--quick] [--json]`.
+"""
 
 import json
 import sys
@@ -42,7 +45,7 @@ def rounded(value: Any) -> Any:
 def main(
     names: Annotated[list[str] | None, typer.Argument(help=f"Default: all of {', '.join(NAMES)}.")] = None,
     quick: Annotated[
-        bool, typer.Option("--quick", help="Fewer steps and replies, and a small store.")
+        bool, typer.Option("--quick", help="Fewer steps and replies, and a small kNN datastore.")
     ] = False,
     as_json: Annotated[bool, typer.Option("--json")] = False,
     run: Annotated[Path | None, typer.Option(help="An en-en run to decode with. Default: train one.")] = None,
@@ -57,11 +60,11 @@ def main(
     from speed.suite import Suite
 
     suite, figures = Suite(work.absolute(), run, quick), {}
-    setting = {"quick": quick, "device": DEVICE.type, "threads": torch.get_num_threads()}
+    conditions = {"quick": quick, "device": DEVICE.type, "threads": torch.get_num_threads()}
     with redirect_stdout(sys.stderr):
-        # Keep the order of NAMES, so that the memory benchmarks start from a small process.
+        # A child process inherits this one's peak memory, so NAMES lists the memory benchmarks first.
         for name in filter(lambda name: not names or name in names, NAMES):
-            figures[name] = rounded(getattr(suite, name)()) | setting
+            figures[name] = rounded(getattr(suite, name)()) | conditions
             print(f"{name}: {json.dumps(figures[name])}")
     print(json.dumps(figures, indent=2) if as_json else yaml.safe_dump(figures, sort_keys=False))
 

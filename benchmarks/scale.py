@@ -1,7 +1,7 @@
-"""Time the reading, auditing and batching of a corpus at two sizes.
+"""Time how long a corpus takes to read, audit for leaks and batch, at two corpus sizes.
 
 Usage: `python benchmarks/scale.py [--examples N] [--json]`. Each size runs in a separate process, on a
-synthetic file that `data=custom` splits.
+synthetic file that `data=custom` divides into training, validation and test sets.
 """
 
 import json
@@ -18,7 +18,7 @@ import numpy as np
 import typer
 
 TURNS = 5  # gives four examples per dialogue
-WORDS, TOKENIZER_DIALOGUES = 50_000, 20_000
+VOCABULARY_SIZE, TOKENIZER_DIALOGUES = 50_000, 20_000
 GREETING = "hello and thank you for calling , how may i help you today ?"
 
 
@@ -29,8 +29,8 @@ def write_corpus(path: Path, examples: int) -> None:
     """
     random = np.random.default_rng(0)
     letters = np.array(list("abcdefghijklmnopqrstuvwxyz"))
-    words = np.array(["".join(random.choice(letters, random.integers(2, 9))) for _ in range(WORDS)])
-    cumulative = np.cumsum(1 / np.arange(1, WORDS + 1))
+    words = np.array(["".join(random.choice(letters, random.integers(2, 9))) for _ in range(VOCABULARY_SIZE)])
+    cumulative = np.cumsum(1 / np.arange(1, VOCABULARY_SIZE + 1))
     with path.open("w") as file:
         line = ""
         for number in range(examples // (TURNS - 1)):
@@ -51,9 +51,9 @@ def measure(path: Path) -> dict[str, float]:
 
     values = compose_config({"data": "custom", "data.root": str(path), "data.batch_size": "128"})
     config, times = typed_config(values), [time.perf_counter()]
-    read = read_corpus(values)
+    raw_corpus = read_corpus(values)
     times.append(time.perf_counter())
-    corpus = AuditedCorpus.audit(read, config.data)
+    corpus = AuditedCorpus.audit(raw_corpus, config.data)
     times.append(time.perf_counter())
 
     # Training the tokenizer is not timed. It uses a sample, so its cost is the same at both sizes.
@@ -64,15 +64,15 @@ def measure(path: Path) -> dict[str, float]:
     start = time.perf_counter()
     data = make_data(values)
     data.use(corpus, tokenizer)
-    batched = sum(len(batch.rows) for step in data.train_dataloader() for batch in step.batches)
-    batched += sum(len(batch.rows) for split in ("valid", "test") for batch in data.batches(split))
+    examples = sum(len(batch.rows) for step in data.train_dataloader() for batch in step.batches)
+    examples += sum(len(batch.rows) for split in ("valid", "test") for batch in data.batches(split))
     seconds = {
         "read": times[1] - times[0],
         "audit": times[2] - times[1],
         "batch": time.perf_counter() - start,
     }
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return {"examples": batched, **seconds, "seconds": sum(seconds.values()), "peak_gb": peak / 1e9}
+    return {"examples": examples, **seconds, "seconds": sum(seconds.values()), "peak_gb": peak / 1e9}
 
 
 def main(examples: int = 2_200_000, as_json: Annotated[bool, typer.Option("--json")] = False) -> None:

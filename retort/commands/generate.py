@@ -11,7 +11,8 @@ from retort.environment import importing_libraries
 
 Run = Annotated[Path, typer.Argument(help="The folder of a run that has finished training.")]
 RunOrExport = Annotated[
-    Path, typer.Argument(help="A run's folder, or the folder or Hub id of an export with --knn.")
+    Path,
+    typer.Argument(help="A run's folder, or the folder or Hub id of a model from `retort export --knn`."),
 ]
 TaskName = Annotated[str | None, typer.Option(help="One of the run's tasks, such as zh-en.")]
 Topic = Annotated[str | None, typer.Option(help="The topic label to condition on, such as work.")]
@@ -55,8 +56,8 @@ def generate(
         from retort.trained import TrainedRun
         from retort_core.terminal import visible
 
-    words = [f"{key}={value}" for key, value in without_file_options(overrides).items()]
-    trained = TrainedRun(run, *words, system=system, config_dir=config_dir)
+    run_settings = [f"{key}={value}" for key, value in without_file_options(overrides).items()]
+    trained = TrainedRun(run, *run_settings, system=system, config_dir=config_dir)
     queries = trained.queries(
         [context.turns for context in contexts], task=task, topic=topic, act=act, emotion=emotion
     )

@@ -1,4 +1,4 @@
-"""Settings that name a file or folder. They are saved absolute, so that a run works from any folder."""
+"""Settings that name a file or folder. A run saves absolute paths, so that it works from any folder."""
 
 import os
 from collections.abc import Mapping
@@ -23,20 +23,26 @@ _HUB_ID_OR_PATH_OPTIONS = {
 
 
 def path_settings(values: Values, schemas: Mapping[str, Any]) -> set[str]:
-    """Return the dotted keys of the settings that may be paths. `schemas` are the options' dataclasses."""
+    """Return the dotted keys of the settings that may be paths.
+
+    `schemas` maps a config section that names a class, such as `rerank`, to the dataclass of its options.
+    """
     return {"run_dir", *_always_paths(values, schemas), *_maybe_paths(values)}
 
 
 def make_paths_absolute(values: Values, schemas: Mapping[str, Any], saved: Values) -> None:
-    """Make paths absolute, except those equal to `saved`, since a resume would see that as a change."""
-    given, earlier, always = flatten(values), flatten(saved), _always_paths(values, schemas)
-    for key in (*always, *_maybe_paths(values)):
+    """Make the paths in `values` absolute, in place.
+
+    A path that is the same in the run's `saved` config is left alone, since a resume refuses changes.
+    """
+    given, earlier, path_keys = flatten(values), flatten(saved), _always_paths(values, schemas)
+    for key in (*path_keys, *_maybe_paths(values)):
         value = given.get(key)
         if value == earlier.get(key):
             continue
-        if isinstance(value, list) and key in always:
+        if isinstance(value, list) and key in path_keys:
             set_value(values, key, list(map(_absolute, value)))
-        elif isinstance(value, str) and (key in always or os.path.exists(_absolute(value))):  # noqa: PTH110
+        elif isinstance(value, str) and (key in path_keys or os.path.exists(_absolute(value))):  # noqa: PTH110
             set_value(values, key, _absolute(value))
 
 
@@ -52,14 +58,14 @@ def _always_paths(values: Values, schemas: Mapping[str, Any]) -> list[str]:
         for field in (fields(schema) if schema else ())
         if option_type(schema, field.name) in (Path, list[Path])
     ]
-    return ["data.root", "data.references", *_options(values, _PATH_OPTIONS), *annotated]
+    return ["data.root", "data.references", *_option_keys(values, _PATH_OPTIONS), *annotated]
 
 
 def _maybe_paths(values: Values) -> list[str]:
     """Return the keys of the settings that are either a path or a Hub id."""
-    return ["model.pretrained", *_options(values, _HUB_ID_OR_PATH_OPTIONS)]
+    return ["model.pretrained", *_option_keys(values, _HUB_ID_OR_PATH_OPTIONS)]
 
 
-def _options(values: Values, by_target: Mapping[str, str]) -> list[str]:
+def _option_keys(values: Values, by_class: Mapping[str, str]) -> list[str]:
     names = {section: targets.target_name(values, section) for section in targets.sections(values)}
-    return [f"{section}.{by_target[name]}" for section, name in names.items() if name in by_target]
+    return [f"{section}.{by_class[name]}" for section, name in names.items() if name in by_class]

@@ -37,9 +37,9 @@ def claimed(job: Job) -> Iterator[RunFolder]:
     """
     with ExitStack() as claim:
         try:
-            keeps_nothing = job.values["trainer"]["fast_dev_run"]
+            is_temporary = job.values["trainer"]["fast_dev_run"]
             path = (
-                Path(claim.enter_context(TemporaryDirectory())) if keeps_nothing else make_folder(job.values)
+                Path(claim.enter_context(TemporaryDirectory())) if is_temporary else make_folder(job.values)
             )
             folder = RunFolder(path)
         except OSError as error:
@@ -47,7 +47,7 @@ def claimed(job: Job) -> Iterator[RunFolder]:
         with locked(folder):
             _prepare(folder, job)
             yield folder
-        # Finish removing a folder that `undo_claim` emptied. NFS cannot delete the lock while it is held.
+        # If `undo_claim` emptied the folder, remove it only now: NFS cannot delete a lock that is held.
         if not folder.record.exists():
             remove(folder.lock)
             with suppress(OSError):
@@ -86,16 +86,16 @@ def _prepare(folder: RunFolder, job: Job) -> None:
     """Write the job's config.yaml and, unless the job resumes, its run.json. Never overwrite another run."""
     values = job.values | {"run_dir": str(folder.path)}
     resumes = folder.record.exists()
-    retries = resumes and job.parent is not None and _is_unfinished_test_of(folder, job.parent.folder)
-    if retries and (read_config(folder.config) != values or job.corpus is not None):
+    retries_eval = resumes and job.parent is not None and _is_unfinished_eval_of(folder, job.parent.folder)
+    if retries_eval and (read_config(folder.config) != values or job.corpus is not None):
         _empty(folder)
         resumes = False
-    if resumes and not retries and (job.parent or not job.values["resume"]):
+    if resumes and not retries_eval and (job.parent or not job.values["resume"]):
         raise UserError(
             f"{folder.path} already holds a run. Choose another run_dir, or train with resume=true."
         )
-    if not resumes and (taken := [path for path in folder.contents if path.exists()]):
-        raise UserError(f"{taken[0]} exists, and the run would write there. Choose another run_dir.")
+    if not resumes and (existing := [path for path in folder.contents if path.exists()]):
+        raise UserError(f"{existing[0]} exists, and the run would write there. Choose another run_dir.")
     remove_partial_files(folder.path, recursive=False)  # the folder may also hold files of the user's
     for part in folder.contents:
         remove_partial_files(part)
@@ -122,7 +122,7 @@ def _prepare(folder: RunFolder, job: Job) -> None:
         write_json(folder.record, record)
 
 
-def _is_unfinished_test_of(folder: RunFolder, parent: RunFolder) -> bool:
+def _is_unfinished_eval_of(folder: RunFolder, parent: RunFolder) -> bool:
     """Return whether the folder holds an unfinished `retort eval` or `retort add` of the parent's model."""
     record = folder.read_record()
     return record.get("evaluates") == str(parent.path) and "report" not in record["stages"]
@@ -134,7 +134,7 @@ def _empty(folder: RunFolder) -> None:
 
 
 def undo_claim(job: Job, folder: RunFolder) -> None:
-    """Clean up after a UserError: restore a resumed run's config, or empty a new run that took no step."""
+    """After a UserError, restore a resumed run's config, or empty a new run that has no training curves."""
     if job.earlier_config is not None:
         if folder.read_record()["stages"] == job.earlier_stages:  # no stage has used the new config
             write_text(folder.config, job.earlier_config)

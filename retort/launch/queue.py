@@ -38,7 +38,10 @@ class _Worker:
 
 
 def run_jobs(jobs: list[Job], at_once: int = 1) -> int:
-    """Run every job, even if some fail, and rank a sweep. Return the first non-zero exit code, or 0."""
+    """Run every job, even if some fail, and return the first non-zero exit code, or 0.
+
+    After a sweep, this prints a ranking of the finished runs.
+    """
     if external_launcher():
         if len(jobs) > 1:
             raise UserError(f"Under {external_launcher()}, start each job of a sweep by itself.")
@@ -62,10 +65,10 @@ def run_jobs(jobs: list[Job], at_once: int = 1) -> int:
 
 
 class Queue:
-    """A queue that runs chains of jobs in parallel, with one chain in each slot.
+    """A queue that runs chains of jobs in parallel, in a fixed number of slots.
 
-    A chain is an iterable of jobs that run in order. Its next job is requested only when the previous job has
-    ended.
+    A chain is an iterable of jobs that run in order, all in one slot. The queue takes a chain's next job only
+    when its previous job has ended.
     """
 
     def __init__(
@@ -86,22 +89,22 @@ class Queue:
         self.waiting, self.environments = deque(map(iter, chains)), environments
         self.keeps_failed, self.watch = keeps_failed, watch
         self.hides_output = watch is not None or len(environments) > 1
-        self.chains: dict[int, Iterator[Job]] = {}
+        self.active_chains: dict[int, Iterator[Job]] = {}  # by slot
         self.running: dict[int, _Worker] = {}
         self.codes: list[int] = []
-        self.finished: dict[str, list[Path]] = {}  # the finished runs, by their values of `Job.swept`
+        self.finished: dict[str, list[Path]] = {}  # run folders by swept settings, such as `optim.lr=0.01`
         self.stopping = False
 
     def run(self) -> list[int]:
         """Run the jobs, and return the exit code of each one that was started."""
         handlers = {number: signal.signal(number, self._stop) for number in (signal.SIGINT, signal.SIGTERM)}
         try:
-            while self.running or ((self.waiting or self.chains) and not self.stopping):
+            while self.running or ((self.waiting or self.active_chains) and not self.stopping):
                 for slot in range(len(self.environments)):
                     if slot in self.running and self.running[slot].process.poll() is not None:
                         self._finish(self.running.pop(slot))
                     if slot not in self.running and not self.stopping:
-                        self._advance(slot)
+                        self._start_next_job(slot)
                 if self.watch:
                     self.watch()
                 time.sleep(0.05)
@@ -118,12 +121,12 @@ class Queue:
             with suppress(subprocess.TimeoutExpired):
                 worker.process.wait(deadline - time.monotonic())
 
-    def _advance(self, slot: int) -> None:
-        if slot not in self.chains and self.waiting:
-            self.chains[slot] = self.waiting.popleft()
-        if slot in self.chains:
-            if (job := next(self.chains[slot], None)) is None:
-                del self.chains[slot]
+    def _start_next_job(self, slot: int) -> None:
+        if slot not in self.active_chains and self.waiting:
+            self.active_chains[slot] = self.waiting.popleft()
+        if slot in self.active_chains:
+            if (job := next(self.active_chains[slot], None)) is None:
+                del self.active_chains[slot]
             elif not self.stopping:
                 self._start(slot, job)
 
@@ -160,7 +163,7 @@ class Queue:
         if code and self.hides_output and not self.stopping:
             last_lines = (folder.logs / "console.log").read_text("utf-8", "replace").splitlines()[-5:]
             log.error("%s failed:\n%s", folder.path, "\n".join(last_lines))
-        # A sweep keeps a failed job's folder, for its logs.
+        # Clean up after a UserError, except that a sweep keeps a new run's folder for its logs.
         if code == USER_ERROR and (worker.job.earlier_config or not self.keeps_failed):
             undo_claim(worker.job, folder)
         elif (code < 0 or code == INTERRUPTED) and not self.watch:
@@ -171,7 +174,7 @@ class Queue:
         worker.claim.close()
         if code == 0 and not worker.job.values["trainer"]["fast_dev_run"]:
             self.finished.setdefault(worker.job.swept, []).append(folder.path)
-        self.codes.append(128 - code if code < 0 else code)
+        self.codes.append(128 - code if code < 0 else code)  # as in a shell, signal N gives 128 + N
 
 
 def slot_environments(configs: Sequence[Values], slots: int) -> list[dict[str, str]]:

@@ -30,20 +30,21 @@ _HALF_TYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
 
 class LoadedModel:
-    """The generator in best.ckpt or in an export. It is the part of the method that produces replies.
+    """The generator, loaded from best.ckpt or from an export.
 
-    Loading a custom generator imports user code, so it needs --config-dir.
+    The generator is the network that produces replies. The method (the LightningModule that trained it) may
+    have other modules too. Loading a custom generator imports user code, so it needs --config-dir.
     """
 
     def __init__(self, run: Run) -> None:
         self.run, self.device = run, torch.device(run.device)
         self.generator: Generator
-        self.modules: torch.nn.Module  # a generator's hooks may use its method's other modules
+        self.modules: torch.nn.Module  # the generator, or the whole method if the generator is custom
         if isinstance(run.folder, ExportFolder):
             self._load_export(run.folder)
         else:
             self._load_checkpoint(run.folder)
-        # Keep the weights in the CPU's fast layout, unless merging LoRA adapters may change them.
+        # Cache copies of the weights in oneDNN's layout, unless merging LoRA adapters may change the weights.
         if not run.has_own_generator and not has_adapters(self.modules):
             keep_packed_weights(self.modules)
         self.modules.to(self.device)
@@ -51,7 +52,7 @@ class LoadedModel:
 
     def _load_checkpoint(self, folder: RunFolder) -> None:
         run, self.weights_file = self.run, folder.best_checkpoint
-        # The shape describes the architecture and its limits, without the weights.
+        # `shape` describes the architecture and its limits, without the weights.
         self.shape = starting_shape(replace(run.config.model, pretrained=str(folder.path), revision=None))
         check_against_model(run.config, self.shape, run.tokenizer.layout.limits)
         if run.has_own_generator:

@@ -1,4 +1,4 @@
-"""The report's dot plot of each system's score. The HTML page draws it, so that it fits any width."""
+"""The report's dot plots of scores. Positions are percentages, so that the HTML plot fits any width."""
 
 from typing import NamedTuple
 
@@ -20,11 +20,11 @@ class Panel(NamedTuple):
 
     subset: str
     dots: list[Dot]
-    ticks: list[tuple[float, str]]
+    ticks: list[tuple[float, str]]  # each tick's position and label
 
 
 def dot_plots(comparison: Comparison) -> dict[str, list[Panel]]:
-    """Return each metric's panels, with the subset that matters most first."""
+    """Return each metric's panels, with the least leaked subset first."""
     subsets = [name for name in ("novel", "clean", "all", "leaked") if name in comparison.tables]
     plots = {
         name: [panel for subset in subsets if (panel := _panel(comparison.tables[subset], subset, name))]
@@ -38,6 +38,7 @@ def _panel(rows: list[TableRow], subset: str, metric: str) -> Panel | None:
     scores = [(row, row.scores[metric]) for row in rows if row.entry and metric in row.scores]
     if not scores:
         return None
+    # Each span is a score, followed by the two ends of its confidence interval.
     spans = [(score.value, *(score.interval or (score.value, score.value))) for _, score in scores]
     ticks = list(
         map(float, MaxNLocator(4).tick_values(min(0, *map(min, spans)), max(0.01, *map(max, spans))))

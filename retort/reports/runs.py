@@ -35,13 +35,14 @@ from retort_core.errors import UserError
 
 
 def open_results(paths: Iterable[Path], config_dir: Path | None = None) -> list[Results]:
-    """Open finished runs. A folder that is named twice counts once. `config_dir` has the metrics' code."""
+    """Open each distinct finished run. With `config_dir`, also import the code of its custom metrics."""
     unique: dict[Path, Path] = {}
     for path in paths:
         unique.setdefault(path.expanduser().resolve(), path)
     runs = [Results(open_run(path)) for path in unique.values()]
     for results in runs if config_dir else ():
         described = results.metrics.get("metrics", {})
+        # A metric that is a mean can be computed from the stored statistics, without its code.
         formulas = {name: metric["settings"] for name, metric in described.items() if not metric["is_mean"]}
         results.code = make_metrics(
             {"metrics": formulas, "config_dir": str(Path(config_dir or "").expanduser().resolve())}
@@ -69,11 +70,11 @@ def compare_runs(
 
     Args:
         runs: The runs.
-        baseline: The system that the others are tested against: a run folder for its model, or a name such
-            as `gpt + mbr`. The default is the first run's model.
+        baseline: The system that the others are tested against. It is a name such as `gpt + mbr`, or a run
+            folder, which stands for that run's model. The default is the first run's model.
         subsets: The subsets that get a table.
         swept_key: A setting that every label shows.
-        names: New names by label, name or run folder.
+        names: New names for entries. Each key is an entry's label, its current name or its run folder.
     """
     require_same_split({run.split: run.folder.path for run in runs})
     tables = runs_by_table(runs)
@@ -119,7 +120,7 @@ def find_entries(runs: Sequence[Results], task: str, swept_key: str | None = Non
 
 
 def _records(runs: Sequence[Results], task: str) -> list[Mapping[str, ScoreRecord]]:
-    """Return each run's records. If only some runs have extra references, rescore all runs with them."""
+    """Return each run's score records. If only some runs have extra references, rescore all with them."""
     results = [record.tasks[task] for run in runs for record in run.records.values()]
     if len({(result.contexts, result.responses) for result in results}) == 1:
         return [run.records for run in runs]
@@ -136,11 +137,12 @@ def _records(runs: Sequence[Results], task: str) -> list[Mapping[str, ScoreRecor
 def _group_seeds(runs: Sequence[ScoredRun]) -> list[list[ScoredRun]]:
     """Group the runs whose fingerprints differ only in the seed. Groups are ordered by their first run."""
     groups: list[list[int]] = []
-    # An old run lacks some hashes and may fit two groups. Sorting by path makes its group deterministic.
+    # A run from an earlier release lacks some hashes, so it may match two groups. Sorting by path makes its
+    # group independent of the order of `runs`.
     for position in sorted(range(len(runs)), key=lambda position: runs[position].path):
         record = runs[position].record
         for group in groups:
-            if all(_is_seed_of(record, runs[member].record) for member in group):
+            if all(_differ_only_in_seed(record, runs[member].record) for member in group):
                 group.append(position)
                 break
         else:
@@ -148,12 +150,12 @@ def _group_seeds(runs: Sequence[ScoredRun]) -> list[list[ScoredRun]]:
     return [[runs[position] for position in group] for group in sorted(groups, key=min)]
 
 
-def _is_seed_of(record: ScoreRecord, other: ScoreRecord) -> bool:
+def _differ_only_in_seed(record: ScoreRecord, other: ScoreRecord) -> bool:
     return record.system == other.system and record.fingerprint.is_same_method(other.fingerprint)
 
 
 def _settings_read(record: ScoreRecord, settings: Values) -> Values:
-    """Return the settings that a record depends on. Records hold no paths, so `settings` supplies them."""
+    """Return the settings that a score record depends on, with the paths taken from the run's `settings`."""
     read = record.fingerprint.method_settings()
     given = {key: value for key, value in settings.items() if key in read or f"{key}.hash" in read}
     return given | {key: value for key, value in read.items() if key not in given}
@@ -171,7 +173,10 @@ def _baseline_settings(record: ScoreRecord, settings: Values) -> Values:
 
 
 def _tested_against(tables: Sequence[Sequence[Entry]], baseline: Path | str | None) -> list[Entry]:
-    """Return the entry that `baseline` names in each table, or else that table's first entry by label."""
+    """Return the entry that the others are tested against in each table. By default it is the first entry.
+
+    A table that lacks `baseline` uses the trained entry whose label sorts first.
+    """
     if baseline is None:
         return [entries[0] for entries in tables]
     trained = [[entry for entry in entries if entry.is_trained] for entries in tables]
@@ -198,7 +203,10 @@ def _is_named(entry: Entry, baseline: Path | str) -> bool:
 
 
 def _add_reference_rows(comparison: Comparison, runs: Sequence[Results]) -> None:
-    """Add a row with the references' Distinct and length to each table, from a run with the same subset."""
+    """Add a row for the reference responses to each table, with their Distinct-n scores and length.
+
+    The figures come from the first run whose subset has as many examples as the table's.
+    """
     for subset, rows in comparison.tables.items():
         stored = (run.scores(REFERENCE, comparison.task).get(subset, {}) for run in runs)
         if figures := next(

@@ -18,12 +18,15 @@ from retort.reports.entries import Entry
 from retort.reports.layout import Grid, Line, marks_legend, sentences
 from retort.reports.slices import SLICE_KEYS
 
-_GAP_COLUMN = 4  # the column that gets the star or the dagger
+_GAP_COLUMN = 4  # the column that gets the significance mark (a star or a dagger)
 
 
 @dataclass(frozen=True)
 class SliceLine:
-    """Two systems' scores on one slice. `score` also holds the test of its gap from `against`."""
+    """Two systems' scores on one slice.
+
+    The gap is `score` minus `against`. If the gap has a significance test, that is in `score.difference`.
+    """
 
     name: str
     examples: int
@@ -67,7 +70,7 @@ class SliceTable:
 
 
 def slice_tables(comparison: Comparison, key: str, subset: str, metrics: Sequence[str]) -> list[SliceTable]:
-    """Return a table for each metric and each examined system that has scores on the slices."""
+    """Return a table for each metric and each system in `comparison.examined` that has slice scores."""
     by_slice = comparison.slice_scores(key, subset)
     tables = []
     for metric, entry in product(metrics, comparison.examined):
@@ -92,21 +95,21 @@ def _line(
 def _grid(
     comparison: Comparison, key: str, subset: str, metric: str, entry: Entry, lines: Sequence[SliceLine]
 ) -> Grid:
-    against, described = comparison.against.label, comparison.metrics[metric]
+    against, description = comparison.against.label, comparison.metrics[metric]
     differences = [line.score.difference for line in lines if line.score.difference]
     dialogues = [part.comparison.dialogues_in(subset) for part in comparison.slices[key].values()]
     has_small_slice = any(0 < count < FEWEST_DIALOGUES for count in dialogues)
     legend = sentences(
         f"A gap is the system's score minus the score of {against}.",
         "CI is the gap's confidence interval, without correction for multiple tests.",
-        f"In {described.title}, lower is better." if described.higher_is_better is False else "",
+        f"In {description.title}, lower is better." if description.higher_is_better is False else "",
         marks_legend(differences, against, "over all slices and systems"),
         "The last line, all, is the test of the whole subset, as without --slice." if differences else "",
         f"A slice with fewer than {FEWEST_DIALOGUES} dialogues gets no test." if has_small_slice else "",
         subset_definition(subset, comparison.split),
     )
     return Grid(
-        f"{described.title} by {key}, {comparison.title}, {examples_text(subset, comparison.sizes)}",
+        f"{description.title} by {key}, {comparison.title}, {examples_text(subset, comparison.sizes)}",
         [SLICE_KEYS[key], "Examples", against, entry.label, "Gap", "95% CI", "p"],
         [line.as_line(starts_block=line is lines[-1]) for line in lines],
         legend=legend,

@@ -27,13 +27,13 @@ SLICE_KEYS = {
 }
 _NUMERIC_KEYS = [key for key in SLICE_KEYS if key not in LABELS]
 _UNKNOWN_LABEL = "unknown"
-_SMALL_NUMBERS = 4  # above this, a number's slice ends at the next power of two
+_MAX_SMALL_NUMBER = 4  # larger numbers are grouped into ranges that end at powers of two
 
 
 def add_slices(
     comparison: Comparison, runs: Sequence[Results], keys: Sequence[str], metrics: Sequence[str]
 ) -> None:
-    """Slice the comparison by each key, in those of `metrics` that have statistics for single replies."""
+    """Add each key's slices to the comparison. A metric that has no value for each reply is left out."""
     statistics = ReplyStatistics(comparison, runs)
     slices = {key: _examples_by_slice(key, statistics, comparison.title) for key in keys}
     counts = {
@@ -45,16 +45,16 @@ def add_slices(
             name: comparison.slice_of(examples, statistics.dialogues, counts)
             for name, examples in by_name.items()
         }
-    lacking = {
+    left_out = {
         comparison.metrics[name].title: None
         for entry, by_run in counts.items()
         for results, run_counts in zip(entry.results, by_run, strict=True)
         for name in metrics
         if name in results.scores["all"] and name not in run_counts.statistics
     }
-    if lacking:
+    if left_out:
         comparison.notes.append(
-            f"The slices leave out {', '.join(lacking)}, since the runs store no value for each reply."
+            f"The slices leave out {', '.join(left_out)}, since the runs store no value for each reply."
         )
 
 
@@ -86,9 +86,9 @@ def _numbers(key: str, examples: Sequence[Prediction]) -> list[int]:
 
 
 def _range_name(key: str, number: int) -> str:
-    """Name a number's slice. The ranges double (5 to 8, 9 to 16), so they suit short and long texts alike."""
-    if number <= _SMALL_NUMBERS:
-        return str(number) if key == "turn" else f"0 to {_SMALL_NUMBERS}"
+    """Name the range that holds `number`. Ranges double (5 to 8, 9 to 16), to suit texts of any length."""
+    if number <= _MAX_SMALL_NUMBER:
+        return str(number) if key == "turn" else f"0 to {_MAX_SMALL_NUMBER}"
     end = 2 ** (number - 1).bit_length()
     return f"{end // 2 + 1} to {end}"
 

@@ -22,7 +22,7 @@ def _checked_name(name: str) -> str:
 
 @dataclass(frozen=True)
 class RunFolder:
-    """A run's folder. Its record is run.json, which lists the finished stages and their inputs."""
+    """A run's folder. `record` is its run.json, which lists the finished stages and their inputs."""
 
     path: Path
 
@@ -40,13 +40,13 @@ class RunFolder:
 
         A run from someone else could use such a link to copy the user's files into a new run or a report.
         """
-        parts = [
+        run_paths = [
             path
             for part in self.contents
             for path in (part, *part.glob("*" if part == self.logs else "**/*"))
         ]
-        for path in filter(Path.is_symlink, parts):
-            # The search above does not enter a linked folder, which could hide a link to anywhere.
+        for path in filter(Path.is_symlink, run_paths):
+            # Links to folders are always refused: glob does not enter them, so they could hide other links.
             if path.is_dir() or not path.resolve().is_relative_to(self.path.resolve()):
                 raise UserError(
                     f"{path} is a link to {path.resolve()}, which may lead outside the run. If you trust it, "

@@ -19,9 +19,9 @@ _MODEL_CONFIG_SUFFIXES = (".json", ".jinja", ".model", ".txt")  # a model's conf
 
 
 def named_files(values: Values, reads: Sequence[str]) -> dict[str, Path]:
-    """Return the user's source files and the paths that these settings name, including missing paths.
+    """Return the paths that the settings in `reads` name, and the source files of the user code they name.
 
-    `reads` lists the dotted keys and groups of the settings to look at. The corpus and the pretrained model
+    `reads` lists dotted keys and config groups. A path need not exist. The corpus and the pretrained model
     are excluded, because their stages hash them separately.
     """
     files: dict[str, Path] = {}
@@ -42,13 +42,13 @@ def _is_path(values: Values, key: str, text: str) -> bool:
     section, _, name = key.rpartition(".")
     # An option is a setting that is passed to a class that the config names, such as a reranker.
     is_option = is_under(key, CODE_GROUPS) and name not in own_keys(section)
-    if is_option and os.path.isfile(text):  # noqa: PTH113, since Path raises for a long text
+    if is_option and os.path.isfile(text):  # noqa: PTH113, as Path.is_file raises on a very long name
         return True
     if not os.path.isabs(text):  # noqa: PTH117
         return False
-    # Only the code that takes an option says whether it is a path, so that code is imported here.
-    owners = [owner for owner in sections(values) if is_option and is_under(key, [owner])]
-    return key in path_settings(values, {owner: schema_of(values, owner) for owner in owners})
+    # An option is a path if its class annotates it as one, so `schema_of` has to import the class.
+    parents = [parent for parent in sections(values) if is_option and is_under(key, [parent])]
+    return key in path_settings(values, {parent: schema_of(values, parent) for parent in parents})
 
 
 def pretrained_hashes(pretrained: str | None, revision: str | None) -> dict[str, str | None]:

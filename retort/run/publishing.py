@@ -36,7 +36,8 @@ class SystemTaskScores:
 
     Attributes:
         statistics: The statistics for each dialogue, by metric, as `statistic_to_json` returns them.
-        scores: The final scores by subset and metric, for when a metric's own formula is not available.
+        scores: The final scores by subset and metric. They are used when recomputing a score from
+            `statistics` would need custom code that is not loaded.
         diagnostics: Numbers that get no column in a table.
     """
 
@@ -98,7 +99,7 @@ class Scores:
         """Publish a score. Tables show the mean of `values` in each task and subset.
 
         Args:
-            name: The score's name in metrics.json, in `--metrics` and in claims.
+            name: The score's name in metrics.json, in `--metrics` and in a study's claims.
             system: The system that was scored, such as `model` or `copy`.
             values: A finite number for each test example, or None for an example that could not be scored.
             rows: The indices of the test examples that `values` covers, if it covers only a sample. All
@@ -117,7 +118,7 @@ class Scores:
         metric = Metric()
         metric.title = title or name
         metric.higher_is_better, metric.value_range = higher_is_better, value_range
-        # Scores are compared only if their identities are equal, which here means the same sample.
+        # Two scores are compared only if their `identity` is equal, so both must use the same sample.
         metric.identity = f"the sample {short_hash(sorted(rows))}" if len(rows) < len(examples) else None
         description = asdict(MetricDescription.of(metric))
         if self.stage_scores.summary.get("metrics", {}).get(name, description) != description:
@@ -135,7 +136,7 @@ class Scores:
                 self.stage_scores.about(system, task).statistics[name] = statistics
 
     def warn(self, kind: str, system: str, text: str, task: str | None = None) -> None:
-        """Publish a warning about a system. A study shows it beside that system's verdicts.
+        """Publish a warning about a system. A study shows it beside the verdicts on that system's claims.
 
         Args:
             kind: A short name for this kind of warning.

@@ -18,18 +18,19 @@ def reopened_config(
 
     `groups` are the config groups, such as `rerank` or `metrics`, whose classes the command will import.
 
-    The run may be untrusted, so importing its code or calling its server requires an explicit option.
+    The run may be untrusted, so importing its code requires --config-dir. Without --config-dir, calling a
+    metric's server requires its URL among the overrides.
     """
     imports = () if config_dir is None else groups
     values = compose_config(overrides, config_dir, saved | {"config_dir": None}, imports)
     if config_dir is not None:
         return values
     if names := outside_code(values, [*groups, "model"] if run.has_own_generator else groups):
-        optional = dict.fromkeys(name.partition(".")[0] for name in names if not name.startswith("model."))
+        skippable = dict.fromkeys(name.partition(".")[0] for name in names if not name.startswith("model."))
         raise UserError(
             f"This needs code from outside Retort: {', '.join(names)}. If you trust it, add --config-dir "
             f"with its folder (the run used {saved['config_dir'] or 'none, so any folder works'})."
-            + "".join(f" To skip the {group} code, add {group}=none." for group in optional)
+            + "".join(f" To skip the {group} code, add {group}=none." for group in skippable)
         )
     for name, metric in values["metrics"].items() if "metrics" in groups else ():
         key, url = f"metrics.{name}.url", metric and metric.get("url")
@@ -41,10 +42,10 @@ def reopened_config(
     return values
 
 
-def refuse_changes(saved: Values, values: Values, is_free: Callable[[str], bool], reason: str) -> None:
-    """Raise a UserError that lists the changed settings. `is_free(key)` says that a key may change."""
+def refuse_changes(saved: Values, values: Values, may_change: Callable[[str], bool], reason: str) -> None:
+    """Raise a UserError if a setting has changed, unless `may_change(key)` is true of its dotted key."""
     old, new = flatten(saved), flatten(values)
-    if keys := [key for key in changed_keys(saved, values) if not is_free(key)]:
+    if keys := [key for key in changed_keys(saved, values) if not may_change(key)]:
         changes = "; ".join(f"{key} was {old.get(key)} and is now {new.get(key)}" for key in keys)
         advice = " For other samples from the same model, set decode.seed." if "seed" in keys else ""
         raise UserError(f"{reason}: {changes}.{advice}")

@@ -1,7 +1,8 @@
 """The check that a run with `model=api` calls only a server that this user chose.
 
 A run's config.yaml names its server, and a run may come from a stranger. So when this user starts a run, its
-folder and URL are recorded in the user's cache. Any other run needs `model.url` on the command line.
+folder and URL are recorded in the user's cache. A run that is not recorded there calls its server only if
+the user gives `model.url` on the command line.
 """
 
 import json
@@ -15,13 +16,13 @@ from retort_core.files import cache_folder, text_hash, write_text
 
 
 def remember_server(folder: Path, values: Values) -> None:
-    """Record that the user chose the server, if there is one, of the run in this folder."""
+    """If the run in this folder calls a server, record that the user chose that server."""
     if calls_server(values):
         write_text(_marker(folder, values["model"]["url"]), "")
 
 
 def require_chosen_server(folder: Path, values: Values, overrides: Overrides) -> None:
-    """Raise a UserError if a config that was read from this folder names a server that the user did not."""
+    """Raise a UserError if the config from this folder names a server that the user has not chosen."""
     url = values["model"]["url"] if calls_server(values) else None
     if url and "model.url" not in overrides and not _marker(folder, url).is_file():
         raise UserError(

@@ -34,28 +34,29 @@ class ContextUse(Stage):
             loaded_model(run).generator, run.tokenizer, run.config.decode, run.config.seed
         )
 
-        def scored(title: str, batches: SplitLoader) -> dict[int, float]:
+        def log_probs(title: str, batches: SplitLoader) -> dict[int, float]:
             scores: dict[int, float] = {}
 
             def score(batch: Batch) -> None:
                 scores.update(zip(batch.rows.tolist(), responder.score(batch).tolist(), strict=True))
 
             each_batch(run, title, score, batches)
-            return dict(sorted(pair for share in ranks.gather(scores) for pair in share.items()))
+            return dict(sorted(pair for of_rank in ranks.gather(scores) for pair in of_rank.items()))
 
-        return check_context(loaded_model(run).data, scored)
+        return check_context(loaded_model(run).data, log_probs)
 
     def publish(self, run: Run, scores: Scores) -> None:
         publish_context_use(scores, run.result(self.name))
 
 
 def check_context(
-    data: DialogueData, scored: Callable[[str, SplitLoader], dict[int, float]]
+    data: DialogueData, log_probs: Callable[[str, SplitLoader], dict[int, float]]
 ) -> dict[str, Any]:
     """Compare the perplexity under true and shuffled contexts, for each task.
 
     The sample has only novel examples, which neither copy nor paraphrase training data. The model may have
-    memorised the others. `scored(title, batches)` returns each example's log-probability, in order.
+    memorised the others. `log_probs(title, batches)` maps each example's index to the log-probability of its
+    response, in order of index. `title` labels the progress bar.
     """
     test, rows = data.encoded("test"), data.divided.sample("test", _EXAMPLES_PER_TASK, "novel")
     by_task = {
@@ -67,10 +68,10 @@ def check_context(
         return {}
     rows = np.concatenate(list(by_task.values()))
     shuffled = encode_split(with_other_contexts(test.examples, rows), data.tokenizer, data.settings)
-    true_scores = scored("True contexts", data.batches("test", rows))
-    shuffled_scores = scored("Shuffled contexts", data.batches("test", split=shuffled))
+    true_scores = log_probs("True contexts", data.batches("test", rows))
+    shuffled_scores = log_probs("Shuffled contexts", data.batches("test", split=shuffled))
     nll = (-np.array(list(scores.values())) for scores in (true_scores, shuffled_scores))
-    # For each example: both losses, the response's length, and its unit of bootstrap resampling.
+    # For each example: both losses, the response's length, and the id that the bootstrap resamples by.
     columns = (*nll, test.lengths()[rows, 1], test.examples.units()[rows])
     return {
         str(task): {"subset": "novel", **context_use(*(column[np.isin(rows, chosen)] for column in columns))}
@@ -79,10 +80,9 @@ def check_context(
 
 
 def _balanced(rows: np.ndarray, dialogues: np.ndarray) -> np.ndarray:
-    """Drop examples until no dialogue has over half of them.
+    """Drop example indices from `rows` until no dialogue has over half of the remaining examples.
 
-    Each example can then get its shuffled context from another dialogue. `rows` are the indices of the
-    examples.
+    Each example can then get its shuffled context from another dialogue.
     """
     sizes = np.bincount(dialogues[rows], minlength=1)
     return np.setdiff1d(rows, rows[dialogues[rows] == sizes.argmax()][sizes.sum() - sizes.max() :])

@@ -13,7 +13,7 @@ from retort.run.run import Run
 from retort.run.system import System
 from retort_core.errors import UserError
 
-_MAX_REFERENCE_TOKENS = 1024  # a higher `data.utterance_tokens` raises this limit
+_MAX_REFERENCE_TOKENS = 1024  # `data.utterance_tokens` is used instead if it is higher
 
 
 class ScoreReferences(SystemStage):
@@ -33,8 +33,8 @@ class ScoreReferences(SystemStage):
             loaded_model(run).shape.room_for_reply(data), max(_MAX_REFERENCE_TOKENS, data.limits().utterance)
         )
         references = list(map(run.examples["test"].response, range(len(queries))))
-        tokens = [
-            len(ids) + 1
+        lengths = [
+            len(ids) + 1  # includes the end token
             for ids in run.tokenizer.encode([clipped(text, int(max_tokens)) for text in references])
         ]
 
@@ -44,14 +44,14 @@ class ScoreReferences(SystemStage):
                 raise UserError(f"The system {system.name} must give a number for each reply that it scores.")
             return [-float(score) for score in scores]
 
-        short_enough = [query for query in queries if tokens[query.number] <= max_tokens]
+        short_enough = [query for query in queries if lengths[query.number] <= max_tokens]
         reference_losses = answer_queries(system, f"Scoring with {system.name}", losses, short_enough)
-        counts = {
-            query.number: (round(min(loss, MOST_LOSS * tokens[query.number]), 5), tokens[query.number])
+        loss_and_length = {
+            query.number: (round(min(loss, MOST_LOSS * lengths[query.number]), 5), lengths[query.number])
             for query, loss in zip(short_enough, reference_losses, strict=True)
         }
         return {
-            task: [counts.get(query.number, (0.0, 0)) for query in queries if query.task == task]
+            task: [loss_and_length.get(query.number, (0.0, 0)) for query in queries if query.task == task]
             for task in dict.fromkeys(query.task for query in short_enough)
         }
 

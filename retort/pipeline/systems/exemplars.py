@@ -32,22 +32,22 @@ class Exemplars(Wrapper):
             raise UserError("With data.turns=reversed, a model reads only one utterance. Set exemplars=none.")
 
     def load(self) -> None:
-        self.pool = self.run.cached(_pool)  # shared, since a retriever may take long to index
+        self.pool = self.run.cached(_pool)  # shared between systems, since indexing may be slow
 
     def candidates(self, queries: Sequence[Query], n: int) -> list[list[Candidate]]:
-        shown = self._exemplars(queries)
-        candidate_lists = self.inner.candidates(list(map(shown_to, queries, shown)), n)
+        exemplar_lists = self._exemplars(queries)
+        candidate_lists = self.inner.candidates(list(map(shown_to, queries, exemplar_lists)), n)
         return [
             [
                 replace(reply, evidence={**reply.evidence, "exemplars": list(map(_as_json, exemplars))})
                 for reply in candidates
             ]
-            for candidates, exemplars in zip(candidate_lists, shown, strict=True)
+            for candidates, exemplars in zip(candidate_lists, exemplar_lists, strict=True)
         ]
 
     @property
     def streams_tokens(self) -> bool:
-        return self.inner.streams_tokens  # `candidates` adds evidence, and leaves the text alone
+        return self.inner.streams_tokens  # this wrapper never changes a reply's text
 
     def score(self, queries: Sequence[Query], replies: Sequence[str]) -> list[float]:
         return self.inner.score(list(map(shown_to, queries, self._exemplars(queries))), replies)
@@ -59,7 +59,7 @@ class Exemplars(Wrapper):
         run, task = self.run, Task.parse(queries[0].task)
         nearest = self.pool.nearest(task, [query.context for query in queries])
         if not run.has_model:  # the server's tokenizer is unknown, so none are dropped to fit
-            # A reply that opens its dialogue would seem to answer the last exemplar.
+            # A query with an empty context gets no exemplars, or its reply would seem to answer the last one.
             pairs = zip(queries, nearest, strict=True)
             return [exemplars if query.utterances else [] for query, exemplars in pairs]
         settings = replace(run.config.data.within(run.tokenizer.layout.limits), tasks=[str(task)])
