@@ -33,8 +33,7 @@ REFERENCE_FIELDS = ("reference", "label", "target", "gold")
 FURTHER_REFERENCE_FIELDS = ("references", "other_references")
 
 _COLUMNS = ("id", "task", *REPLY_FIELDS, *REFERENCE_FIELDS, *FURTHER_REFERENCE_FIELDS)
-# The advice that ends the errors about files that do not match the test examples.
-_LISTING = "Run `retort examples` with the same settings to list the test examples."
+_MISMATCH_ADVICE = "Run `retort examples` with the same settings to list the test examples."
 
 
 class Record(dict[str, Any]):
@@ -61,24 +60,24 @@ class ExampleFile:
 
     @cached_property
     def records(self) -> list[tuple[str, Any]] | None:
-        """The records with their locations, or None for a plain text file, which may contain tabs."""
+        """The records with their locations, or None for plain text. Tabs alone do not make it a table."""
         source = Source(self.path)
-        if (named := FORMAT_OF_SUFFIX.get(source.suffix)) == "parquet":
+        if (file_format := FORMAT_OF_SUFFIX.get(source.suffix)) == "parquet":
             records = parquet_records(source)
-        elif named != "json" and (header := self._header(source.suffix)):
+        elif file_format != "json" and (header := self._header(source.suffix)):
             header.refuse_twins(self.columns, str(source))
             records = rows_below(header, self.lines, str(source), hint=" Or save the file as JSON Lines.")
-        elif named == "json" or "".join(self.lines[:9]).lstrip()[:2] == '{"':
-            is_array = source.suffix == ".json"
-            records = json_records(source, lambda items: is_array or dict in map(type, items))
+        elif file_format == "json" or "".join(self.lines[:9]).lstrip()[:2] == '{"':
+            is_json_file = source.suffix == ".json"
+            records = json_records(source, lambda items: is_json_file or dict in map(type, items))
         else:
             return None
-        return [(source.at(line), _checked(value, source.at(line))) for line, value, _ in records]
+        return [(source.at(line), _checked_record(value, source.at(line))) for line, value, _ in records]
 
     def replies(self, examples: Examples, keep_marks: bool = False) -> list[str]:
         """Return the reply to each example.
 
-        In a plain text file, `\\n` becomes a line break unless `keep_marks` is true.
+        In a plain text file, a literal `\\n` becomes a line break, unless `keep_marks` is true.
         """
         if not (self.lines if self.records is None else self.records):
             raise UserError(f"{self.path} is empty.")
@@ -145,8 +144,8 @@ class ExampleFile:
     def _header(self, suffix: str) -> Header | None:
         """Return the table's header, if the file is a table.
 
-        A .csv file always has a header. Other files need two known column names, because a line of text may
-        look like one name.
+        A .csv file always has a header. In other files, a header must have at least two known column names,
+        because a reply could happen to equal a single name, such as "text".
         """
 
         def fits(header: Header) -> bool:
@@ -157,7 +156,10 @@ class ExampleFile:
 
     @cached_property
     def _reference_key(self) -> str:
-        """The field with the references. A `label` or `target` with few distinct values is a class label."""
+        """The name of the field that holds the references.
+
+        A `label`, `target` or `gold` field with few distinct values holds class labels, so it is skipped.
+        """
         records = [record for _, record in self.records or () if isinstance(record, dict)]
         for key in REFERENCE_FIELDS:
             texts = [str(record[key]) for record in records if isinstance(record.get(key), str | list)]
@@ -174,7 +176,7 @@ class ExampleFile:
                 fault = f"the first extra one is at {values[len(examples)][0]}"
             raise UserError(
                 f"{self.path} has {len(values):,} entries for {len(examples):,} test examples: {fault}."
-                f"{_turns_hint(examples, len(values))} {_LISTING}"
+                f"{_turns_hint(examples, len(values))} {_MISMATCH_ADVICE}"
             )
         return dict(enumerate(values))
 
@@ -192,7 +194,7 @@ def _turns_hint(examples: Examples, count: int) -> str:
     return ""
 
 
-def _checked(value: Any, where: str) -> Any:
+def _checked_record(value: Any, where: str) -> Any:
     """Reject invalid Unicode, and wrap a dict as a Record."""
     try:
         json.dumps(value, ensure_ascii=False, default=str).encode()
@@ -212,12 +214,12 @@ def _value(where: str, record: Any, keys: Sequence[str], advice: str = "") -> An
         raise UserError(
             f"{where} has {' and '.join(map(record.written_name, present))}, and "
             f"{'either' if len(present) == 2 else 'any'} could be meant. "
-            f"{advice or 'Keep one, and rename the rest. The true reply may be named reference.'}"
+            f"{advice or 'Keep one, and rename the rest. If one is the true reply, name it reference.'}"
         )
     if present:
         return record[fold_name(present[0])]
-    lack = f"{where} has none of the keys {', '.join(keys)}."
-    raise UserError(f"{lack} Its fields are:{fields_shown(record.written)}{advice}".strip())
+    problem = f"{where} has none of the keys {', '.join(keys)}."
+    raise UserError(f"{problem} Its fields are:{fields_shown(record.written)}{advice}".strip())
 
 
 def _reply(where: str, value: Any) -> str:
@@ -247,7 +249,7 @@ def _row_of(where: str, record: Any, rows: dict[tuple[str, str], int], examples:
         )
     task, name = str(record.get("task", examples.tasks[0])).strip().lower(), str(record["id"]).strip()
     if (task, name) not in rows:
-        raise UserError(f"{where} matches no example: {task} has no test example {name}. {_LISTING}")
+        raise UserError(f"{where} matches no example: {task} has no test example {name}. {_MISMATCH_ADVICE}")
     return rows[task, name]
 
 
@@ -257,7 +259,8 @@ def _require_same_example(where: str, record: Any, key: str, examples: Examples,
         return
     given = record.get(key)
     texts = list_in(given) or ([] if given in (None, "", []) else [given])
-    # Compare both forms: a text may look like a list, and a spreadsheet may have saved "42" as a number.
+    # Compare the whole value as well as its items, because a reference may merely look like a list. Compare
+    # them as strings, because a spreadsheet may have saved "42" as a number.
     spellings = {spelling(str(text)) for text in (given, *texts)}
     task = str(record.get("task")).strip().lower()
     is_other_task = task in map(str, examples.tasks) and task != str(examples.task_of(row))
@@ -265,5 +268,5 @@ def _require_same_example(where: str, record: Any, key: str, examples: Examples,
         cause = "is for other data" if "id" in record else "is in a different order or is for other data"
         raise UserError(
             f"{where} has a different {'task' if is_other_task else key} from {named(examples, row)}, "
-            f"so the file {cause}. {_LISTING}"
+            f"so the file {cause}. {_MISMATCH_ADVICE}"
         )

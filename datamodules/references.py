@@ -40,16 +40,17 @@ def read_references(path: Path, examples: Examples) -> References:
 
 
 def _by_dialogue(records: list[tuple[str, Any]], examples: Examples) -> Iterator[tuple[int, tuple[str, Any]]]:
-    """Read Gupta et al.'s format: each turn has a `text`, and `responses` that start with the true reply.
+    """Read the format of DailyDialog's `multireftest.json` (Gupta et al. 2019).
 
+    Each turn has a `text` and a list of `responses` to it. The first of these is the true reply.
     Dialogues are matched by their words, so the file also works for a subset of its corpus, or for a parallel
     corpus that includes it.
     """
-    known = defaultdict(list)
+    records_by_text = defaultdict(list)
     for where, record in records:
         try:
             turns = record["dialogue"]
-            known[_letters(turn["text"] for turn in turns)].append(
+            records_by_text[_letters(turn["text"] for turn in turns)].append(
                 (where, [turn.get("responses", [])[1:] for turn in turns])
             )
         except (KeyError, TypeError) as error:
@@ -57,15 +58,15 @@ def _by_dialogue(records: list[tuple[str, Any]], examples: Examples) -> Iterator
                 f"{where} must have a dialogue whose turns each have a text and responses."
             ) from error
     for task, rows in examples.rows_by_task().items():
-        # A dialogue that occurs twice has two records, which are used in order.
-        unused = {letters: cycle(copies) for letters, copies in known.items()}
+        # A dialogue that occurs twice has two records. Its first occurrence gets the first record.
+        record_cycles = {letters: cycle(copies) for letters, copies in records_by_text.items()}
         matches = [
-            next(unused.get(_letters(dialogue.utterances[task.response]), iter(())), None)
+            next(record_cycles.get(_letters(dialogue.utterances[task.response]), iter(())), None)
             for dialogue in examples.dialogues
         ]
         for row in rows.tolist():
             match, dialogue = matches[examples.dialogue[row]], examples.dialogues[examples.dialogue[row]]
-            turn = examples.turn[row] - dialogue.grounded
+            turn = examples.turn[row] - dialogue.grounded  # not counting a persona or document
             if match is not None and len(match[1]) == len(dialogue) and turn:
                 yield row, (match[0], match[1][turn - 1])
 

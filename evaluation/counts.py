@@ -57,7 +57,7 @@ def count_replies(
     return ReplyCounts(rows, [tokens for _, tokens in counted])
 
 
-@lru_cache(maxsize=1 << 17)  # cached because a run's test, report and summary count the same replies
+@lru_cache(maxsize=1 << 17)  # cached, because a run scores the same replies several times
 def _count_reply(
     prediction: str, references: tuple[str, ...], language: str, protocol: str
 ) -> tuple[list[int], list[str]]:
@@ -70,7 +70,7 @@ def _count_reply(
 
 
 def reply_words(reply: str) -> list[str]:
-    """Return a reply's tokens under the protocol `words`, without the cost of counting its n-grams."""
+    """Tokenise a reply as `count_replies` does by default, without the cost of counting its n-grams."""
     return word_tokens(UNKNOWN_WORD_SPELLINGS.sub(_UNKNOWN_IN_REPLY, reply))
 
 
@@ -82,7 +82,7 @@ def gram_ids(replies: Iterable[Sequence[str]], order: int) -> np.ndarray:
 
 
 def bleu(totals: np.ndarray, order: int, smoothing: int = 1) -> np.ndarray:
-    """Compute BLEU from summed counts of shape (..., COLUMNS). The formulas below take the same counts.
+    """Compute BLEU from summed counts of shape (..., COLUMNS). The F1s and `mean_length` take these too.
 
     `smoothing` is the method's number in Chen and Cherry (2014), either 1 or 3.
     """
@@ -158,7 +158,7 @@ def score_replies(
 
 
 def describe_replies(replies: Sequence[Sequence[str]]) -> dict[str, float]:
-    """Return the scores of tokenised replies that need no reference: `n`, Distinct and `length`."""
+    """Return the reference-free scores of tokenised replies: `n`, Distinct and `length`."""
     scores: dict[str, float] = {"n": len(replies)}
     for order in DISTINCT_ORDERS:
         grams = [gram for tokens in replies for gram in _grams(tokens, order)]
@@ -229,7 +229,7 @@ def _closest_length(predicted: Sequence[str], references: Sequence[Sequence[str]
 
 
 def _best_overlap(predicted: Sequence[str], references: Sequence[Sequence[str]]) -> tuple[int, int]:
-    """Return the matches and the combined length for the reference with the best F1.
+    """Find the reference with the best F1. Return its match count, and its length plus the reply's.
 
     Of several references with the same F1, the shortest is used.
     """

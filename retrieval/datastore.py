@@ -1,6 +1,6 @@
 """The datastore on disk, which maps decoder states (keys) to the tokens that followed them.
 
-An entry has a key, that token and an origin, which is the token's location in the training split.
+Each entry has a key, the next token, and an origin: that token's location in the training split.
 """
 
 import mmap
@@ -28,8 +28,8 @@ TRANSFORM_FILE = "transform.safetensors"
 ORIGIN_COLUMNS = ("task", "dialogue", "turn", "position")
 REBUILD = "Delete the run's datastore folder, and `retort eval` will build it again."
 _FILES = ("keys.bin", "tokens.bin", "origins.bin")
-# The checksum of a file this large is verified only if its modification time has changed. Any write or plain
-# copy changes that time.
+# To save time, a file of at least this size has its checksum verified only if its modification time has
+# changed. Any write or plain copy changes that time.
 LARGE_BYTES = 1 << 30
 _CHECKSUM_BLOCK = 1 << 20
 
@@ -76,11 +76,11 @@ def entry_bytes(width: int, key_dtype: str) -> tuple[int, int, int]:
 
 
 class ShardWriter:
-    """Appends one device's entries to separate files, so that memory use does not grow."""
+    """Streams one device's entries to disk, as a shard that `Datastore.merge` later joins to the others."""
 
     def __init__(self, folder: Path, key_dtype: str) -> None:
         self.folder, self.key_dtype = folder, key_dtype
-        self.chunks: list[tuple[int, int]] = []  # (sort position in the merged datastore, number of entries)
+        self.chunks: list[tuple[int, int]] = []  # (sort_position, number of entries) for each call of `add`
         self.width = 0
 
     def add(self, sort_position: int, keys: Tensor, tokens: Tensor, origins: np.ndarray) -> None:
@@ -118,7 +118,7 @@ class Datastore:
         self.tokens = self._map("tokens.bin", "<i4", (entries,))
         self.origins = self._map("origins.bin", "<i4", (entries, len(ORIGIN_COLUMNS)))
         self.key_tensor = _tensor(self.keys)
-        self._placed: dict[tuple[str, torch.device], Any] = {}
+        self._device_copies: dict[tuple[str, torch.device], Any] = {}
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -155,12 +155,12 @@ class Datastore:
 
     def placed(self, name: str, device: torch.device) -> Any:
         """Return the `tokens`, `origins` or `transform` on a device. Each is copied there only once."""
-        if (name, device) not in self._placed:
+        if (name, device) not in self._device_copies:
             part = getattr(self, name)
-            self._placed[name, device] = (
+            self._device_copies[name, device] = (
                 part.to(device) if name == "transform" else to_device(_tensor(part), device)
             )
-        return self._placed[name, device]
+        return self._device_copies[name, device]
 
     def transformed(self, states: Tensor) -> Tensor:
         """Convert a model's states (rows, width) to keys."""
@@ -187,18 +187,17 @@ class Datastore:
         """Merge the shards into a datastore, and delete them.
 
         Entries are sorted by the `sort_position` given to `ShardWriter.add`. `split_hash` identifies the
-        dialogues that the keys came from.
+        dialogues that the keys came from. `transform` has already been applied to the keys, and is saved.
 
-        `transform` is the transform that produced the shards' keys. The new datastore replaces any datastore
-        in `folder`. With `append`, it starts with the old datastore's entries. The old datastore must not be
-        open, because NFS cannot delete open files.
+        The new datastore replaces any datastore in `folder`. With `append`, it starts with the old
+        datastore's entries. The old datastore must not be open, because NFS cannot delete open files.
         """
         earlier_entries = len(cls(folder)) if append else 0
         shards = [shard for shard in shards if shard.chunks]
         width, key_dtype = shards[0].width, shards[0].key_dtype
         chunks = sorted(
-            (sort_position, number, start, entries)
-            for number, shard in enumerate(shards)
+            (sort_position, shard_index, start, entries)
+            for shard_index, shard in enumerate(shards)
             for (sort_position, entries), start in zip(
                 shard.chunks, np.cumsum([0] + [entries for _, entries in shard.chunks]), strict=False
             )
@@ -213,8 +212,8 @@ class Datastore:
                     (shards[0].folder / name).rename(temporary / name)
                     continue
                 with (temporary / name).open("ab") as merged:
-                    for _, number, start, entries in chunks:
-                        with (shards[number].folder / name).open("rb") as shard:
+                    for _, shard_index, start, entries in chunks:
+                        with (shards[shard_index].folder / name).open("rb") as shard:
                             shard.seek(int(start) * size, os.SEEK_SET)
                             merged.write(shard.read(entries * size))
                 for writer in shards:
@@ -242,7 +241,7 @@ def _write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
 
 
 def checksum(path: Path) -> dict[str, int]:
-    """Return the manifest's record of a file, which is used to detect damage."""
+    """Return a file's CRC-32 for the manifest, with its modification time if the file is large."""
     status, recorded = path.stat(), {"crc32": _crc32(path)}
     if status.st_size >= LARGE_BYTES:
         recorded["modified"] = status.st_mtime_ns

@@ -23,7 +23,7 @@ REPEATS = 4
 
 
 def draw_dialogue(phrases: dict[str, Any], rng: random.Random) -> Dialogue:
-    """Draw an occasion, an errand and a closing, and fill their templates with the same slot values."""
+    """Draw one exchange from each of three lists in phrases.yaml, and fill in their shared slots."""
     exchanges = [rng.choice(phrases[part]) for part in ("occasions", "errands", "closings")]
     values = {slot: rng.choice(choices) for slot, choices in phrases["slots"].items()}
     utterances = {}
@@ -43,7 +43,7 @@ def draw_dialogue(phrases: dict[str, Any], rng: random.Random) -> Dialogue:
 
 
 def generate_splits() -> dict[str, list[Dialogue]]:
-    """Draw the training split, then draw candidates that the audit sorts into novel and paraphrased."""
+    """Draw the training split, then pick held-out dialogues by their overlap with it."""
     phrases = yaml.safe_load((FOLDER / "phrases.yaml").read_bytes())
     rng = random.Random(0)
     train = [draw_dialogue(phrases, rng) for _ in range(TRAINING_DIALOGUES)]
@@ -52,7 +52,7 @@ def generate_splits() -> dict[str, list[Dialogue]]:
 
     clean = [pair for pair in zip(candidates, findings["test"], strict=True) if not pair[1].overlap.leaked]
     novel = [dialogue for dialogue, finding in clean if not finding.is_paraphrase]
-    # Copies and paraphrases come from the first training dialogues, which data.limit keeps.
+    # Copy and paraphrase the first training dialogues, so that the originals survive a small data.limit.
     clean.sort(key=lambda pair: pair[1].similarity.closest or 0)
     paraphrases = [dialogue for dialogue, finding in clean if finding.is_paraphrase]
     pools = {"novel": novel, "paraphrase": paraphrases, "copy": list(train)}

@@ -11,26 +11,27 @@ from retort_core.errors import UserError, require
 log = logging.getLogger(__name__)
 
 MAX_TURNS = 1_000
-_LINES_NAMED = 20  # the most lines that one message lists
-_FILES_NAMED = 3  # the most files that one message lists
+_MAX_LISTED_LINES = 20
+_MAX_LISTED_FILES = 3
 
 
 def name_lines(numbers: Sequence[int], unit: str = "line") -> str:
     """Format line numbers for a message, as in "lines 3, 7"."""
     if len(numbers) == 1:
         return f"{unit} {numbers[0]}"
-    more = f" and {len(numbers) - _LINES_NAMED:,} more" if len(numbers) > _LINES_NAMED else ""
-    return f"{unit}s {', '.join(map(str, numbers[:_LINES_NAMED]))}{more}"
+    more = f" and {len(numbers) - _MAX_LISTED_LINES:,} more" if len(numbers) > _MAX_LISTED_LINES else ""
+    return f"{unit}s {', '.join(map(str, numbers[:_MAX_LISTED_LINES]))}{more}"
 
 
 def warn_about_lines(file: Source, numbers: Collection[int], fault: str) -> None:
     """Log one warning for all the lines that have the same fault. Log nothing if `numbers` is empty."""
+    # `file` may be several files joined together, so find the file and line of each number.
     by_file: dict[Source, list[int]] = {}
     for part, number in map(file.locate, sorted(set(numbers))):
         by_file.setdefault(part, []).append(number)
     places = [f"{part}, {name_lines(lines, part.unit)}" for part, lines in by_file.items()]
-    if len(places) > _FILES_NAMED:
-        places[_FILES_NAMED:] = [f"and {len(places) - _FILES_NAMED:,} more files"]
+    if len(places) > _MAX_LISTED_FILES:
+        places[_MAX_LISTED_FILES:] = [f"and {len(places) - _MAX_LISTED_FILES:,} more files"]
     if places:
         log.warning("%s: %s", "; ".join(places), fault)
 
@@ -51,7 +52,7 @@ def check_same_length(file: object, length: int, other: object, other_length: in
 def require_languages(
     request: ReadRequest, present: Collection[str], corpus: object, advice: str = ""
 ) -> list[str]:
-    """Raise UserError if the corpus lacks a requested language. Return the codes in lower case."""
+    """Raise UserError if the corpus lacks a requested language. Return the requested ones, lower-cased."""
     languages = list(dict.fromkeys(language.strip().lower() for language in request.languages))
     for language in languages:
         if language not in present:

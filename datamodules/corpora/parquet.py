@@ -16,35 +16,35 @@ from retort_core.lines import check_unpacked_size
 
 _BATCH_ROWS = 1_024
 _DELTA_BATCH_ROWS = 16  # small, because pyarrow unpacks delta-coded text before its size can be checked
-_VALUE_BYTES = 8  # the least size that is assumed for one unpacked value
+_MIN_VALUE_BYTES = 8  # each unpacked value is assumed to take at least this much memory
 _ARROW_FILE_START = b"ARROW1"
 
 
 def parquet_rows(source: Source) -> Iterator[dict[str, Any]]:
     with source.open() as stream:
-        packed = stream.seek(0, io.SEEK_END)
+        file_bytes = stream.seek(0, io.SEEK_END)
         try:
             metadata = parquet.read_metadata(stream)
             groups = map(metadata.row_group, range(metadata.num_row_groups))
             chunks = [group.column(number) for group in groups for number in range(group.num_columns)]
-            widths = {column.path: max(_VALUE_BYTES, column.length) for column in metadata.schema}
+            value_bytes = {column.path: max(_MIN_VALUE_BYTES, column.length) for column in metadata.schema}
             sizes = (
-                max(chunk.total_uncompressed_size, chunk.num_values * widths[chunk.path_in_schema])
+                max(chunk.total_uncompressed_size, chunk.num_values * value_bytes[chunk.path_in_schema])
                 for chunk in chunks
             )
-            check_unpacked_size(str(source), sum(sizes), packed)
-            # The metadata counts a repeated text only once. Columns are therefore read dictionary-encoded, so
-            # that their full size can be measured before they are expanded.
-            deltas = {chunk.path_in_schema for chunk in chunks if "DELTA" in " ".join(chunk.encodings)}
+            check_unpacked_size(str(source), sum(sizes), file_bytes)
+            # The sizes in the metadata count a repeated text only once, so they can be far too low. Columns
+            # are therefore read dictionary-encoded, and their full size is measured before they are expanded.
+            delta_columns = {chunk.path_in_schema for chunk in chunks if "DELTA" in " ".join(chunk.encodings)}
             file = parquet.ParquetFile(
-                stream, metadata=metadata, read_dictionary=list(widths.keys() - deltas)
+                stream, metadata=metadata, read_dictionary=list(value_bytes.keys() - delta_columns)
             )
             schema, unpacked = pa.schema(map(_plain_field, file.schema_arrow)), 0
             # Read one row group at a time: pyarrow cannot batch nested dictionaries across row groups.
             for group in range(metadata.num_row_groups):
-                for batch in file.iter_batches(_DELTA_BATCH_ROWS if deltas else _BATCH_ROWS, [group]):
+                for batch in file.iter_batches(_DELTA_BATCH_ROWS if delta_columns else _BATCH_ROWS, [group]):
                     unpacked += sum(map(_unpacked_bytes, batch.columns))
-                    check_unpacked_size(str(source), unpacked, packed)
+                    check_unpacked_size(str(source), unpacked, file_bytes)
                     yield from batch.cast(schema).to_pylist(maps_as_pydicts="strict")
         except (pa.ArrowException, UnicodeDecodeError, KeyError) as error:
             raise UserError(f"{source} is damaged or is not a Parquet file: {error}") from error
@@ -54,7 +54,7 @@ def arrow_rows(source: Source) -> Iterator[dict[str, Any]]:
     """Read Arrow's file format, or the streaming format that the `datasets` library saves."""
     with source.open() as stream:
         is_file = stream.read(len(_ARROW_FILE_START)) == _ARROW_FILE_START
-        packed, unpacked = stream.seek(0, io.SEEK_END), 0
+        file_bytes, unpacked = stream.seek(0, io.SEEK_END), 0
         stream.seek(0)
         try:
             reader = ipc.open_file(stream) if is_file else ipc.open_stream(stream)
@@ -62,7 +62,7 @@ def arrow_rows(source: Source) -> Iterator[dict[str, Any]]:
             for batch in map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader:
                 batch.validate(full=True)  # pyarrow trusts the offsets in the file
                 unpacked += sum(map(_unpacked_bytes, batch.columns))
-                check_unpacked_size(str(source), unpacked, packed)
+                check_unpacked_size(str(source), unpacked, file_bytes)
                 yield from batch.cast(schema).to_pylist(maps_as_pydicts="strict")
         except (pa.ArrowException, OSError, UnicodeDecodeError, KeyError) as error:
             raise UserError(f"{source} is damaged or is not an Arrow file: {error}") from error

@@ -43,29 +43,30 @@ def causal_tokenizer(
     tokenizer, texts = pretrained.backend_tokenizer, list(training_text)
     # If most texts have a space before their final punctuation, the corpus is pre-tokenised.
     closes_spaces = 2 * sum(bool(re.search(r" [.!?]$", text)) for text in texts) > len(texts)
-    prepared: Iterable[str] = map(closed_up, texts) if closes_spaces else texts
-    template, pieces = None, dict[str, list[str]]()
+    trimming_text: Iterable[str] = map(closed_up, texts) if closes_spaces else texts
+    template, separators = None, dict[str, list[str]]()
     if pretrained.chat_template:
         has_thoughts = any(THINK_TAGS[1] in text for text in texts)
         template = self_contained(pretrained.get_chat_template(), pretrained.special_tokens_map)
-        _around_plain_chat(template)  # raises UserError for an unusable template
+        _template_markup(template)  # raises UserError for an unusable template
         template = with_thinking(template, tokenizer, has_thoughts, will_train)
-        between, finished = _around_plain_chat(template)
+        prompt_markup, chat_markup = _template_markup(template)
         tokenizer = _with_special_tokens(
-            tokenizer, "".join(between + finished), THINK_TAGS if has_thoughts else ()
+            tokenizer, "".join(prompt_markup + chat_markup), THINK_TAGS if has_thoughts else ()
         )
-        after_reply = [_pieces(tokenizer, text) for text in (finished[2], between[2])]
+        # The pieces that follow a reply: at the end of a chat, and before another user turn.
+        after_reply = [_pieces_after_word(tokenizer, text) for text in (chat_markup[2], prompt_markup[2])]
         # A text is tokenised differently after a special token, a line break and a space. Trimming must keep
         # the pieces of all three forms.
-        prepared = chain(
-            (f"{text}\n{text} {text}" for text in prepared),
-            without_controls(tokenizer, [*between, *finished, "system\n"]),
+        trimming_text = chain(
+            (f"{text}\n{text} {text}" for text in trimming_text),
+            without_controls(tokenizer, [*prompt_markup, *chat_markup, "system\n"]),
         )
     else:
         has_line_ends = "\n" in pretrained.decode(pretrained.encode("a\nb", add_special_tokens=False))
         start = tokenizer.encode(pretrained.bos_token or "", add_special_tokens=False).tokens
-        after_reply = [_pieces(tokenizer, "\n" if has_line_ends else pretrained.eos_token or "")]
-        pieces = {
+        after_reply = [_pieces_after_word(tokenizer, "\n" if has_line_ends else pretrained.eos_token or "")]
+        separators = {
             f"{before}>{role}": start if before == "start" else after_reply[0]
             for before, roles in _ROLE_PAIRS.items()
             for role in roles
@@ -74,7 +75,7 @@ def causal_tokenizer(
     if end is None:
         raise UserError("The tokenizer of model.pretrained has no token that can end a turn, such as an EOS.")
     if trim:
-        tokenizer = trimmed(tokenizer, prepared, 0, [end, *chain.from_iterable(pieces.values())])
+        tokenizer = trimmed(tokenizer, trimming_text, 0, [end, *chain.from_iterable(separators.values())])
     layout = TokenLayout(
         pad=tokenizer.token_to_id(end),  # any id will do, since masks mark the padding
         eos=tokenizer.token_to_id(end),
@@ -84,32 +85,32 @@ def causal_tokenizer(
         decoder_prefixes={},
         first_new_id=tokenizer.get_vocab_size(),
         chat_template=template,
-        separators={key: list(map(tokenizer.token_to_id, names)) for key, names in pieces.items()} or None,
+        separators={key: list(map(tokenizer.token_to_id, sep)) for key, sep in separators.items()} or None,
         closes_spaces=closes_spaces,
         template_tokens=_template_tokens(tokenizer, template, end) if template else None,
     )
     return DialogueTokenizer(tokenizer.to_str(), layout)
 
 
-def _around_plain_chat(template: str) -> tuple[list[str], list[str]]:
+def _template_markup(template: str) -> tuple[list[str], list[str]]:
     """Return the template's text around the turns of a prompt, and around the turns of a finished chat."""
-    between = around_turns(template, ("user", "assistant", "user"))
-    finished = around_turns(template, ("user", "assistant"), add_generation_prompt=False)
-    if between is None or finished is None:
+    prompt_markup = around_turns(template, ("user", "assistant", "user"))
+    chat_markup = around_turns(template, ("user", "assistant"), add_generation_prompt=False)
+    if prompt_markup is None or chat_markup is None:
         raise UserError(
             "The chat template of model.pretrained is not supported: it must show each turn of a "
             "user-assistant chat exactly once."
         )
-    return between, finished
+    return prompt_markup, chat_markup
 
 
 def _template_tokens(tokenizer: Tokenizer, template: str, end: str) -> list[int]:
     """Return the ids of the end token, and of the special tokens and `<think>` tags in the template."""
-    frames = [
+    markups = [
         around_turns(template, roles, add_generation_prompt=roles[-1] != "assistant")
         for roles in _SAMPLE_CHATS
     ]
-    text = "".join(part for frame in frames for part in frame or ())
+    text = "".join(part for markup in markups for part in markup or ())
     written = {tokenizer.token_to_id(end), *tokenizer.encode(text, add_special_tokens=False).ids}
     tags = [tag for tag in THINK_TAGS if tag in template]
     return [
@@ -119,15 +120,17 @@ def _template_tokens(tokenizer: Tokenizer, template: str, end: str) -> list[int]
     ]
 
 
-def _with_special_tokens(tokenizer: Tokenizer, frame: str, spared: Sequence[str]) -> Tokenizer:
-    """Make the added tokens in `frame` special, so that no text produces them and no reply shows them.
+def _with_special_tokens(tokenizer: Tokenizer, markup: str, excluded: Sequence[str]) -> Tokenizer:
+    """Make the added tokens in `markup` special, so that no text produces them and no reply shows them.
 
-    `frame` is the text that the chat template writes around the turns. Tokens in `spared` are not changed.
+    `markup` is the text that the chat template writes around the turns. Tokens in `excluded` are not changed.
     """
     spec = json.loads(tokenizer.to_str())
     for token in spec["added_tokens"]:
         name = token["content"]
-        token["special"] |= name in frame and name not in spared and bool(re.fullmatch(r"<.+>|\[.+\]", name))
+        token["special"] |= (
+            name in markup and name not in excluded and bool(re.fullmatch(r"<.+>|\[.+\]", name))
+        )
     return Tokenizer.from_str(json.dumps(spec))
 
 
@@ -145,8 +148,8 @@ def _end_of_reply(tokenizer: Tokenizer, after_reply: list[list[str]], eos: str |
     return next(chain((piece for piece in pieces if piece in special), line_ends), eos)
 
 
-def _pieces(tokenizer: Tokenizer, text: str) -> list[str]:
-    """Return the text's pieces when it follows a word, where SentencePiece adds no leading space."""
+def _pieces_after_word(tokenizer: Tokenizer, text: str) -> list[str]:
+    """Tokenise the text as if it followed a word, so that SentencePiece adds no leading space."""
     ids, first = (tokenizer.encode(sample, add_special_tokens=False).ids for sample in ("a" + text, "a"))
     return [str(tokenizer.id_to_token(token)) for token in ids[len(first) :]]
 

@@ -22,7 +22,7 @@ from retort_core.errors import UserError
 from retort_core.files import read_json, write_json, write_text
 from retort_core.text import UNKNOWN_WORD, UNKNOWN_WORD_SPELLINGS, closed_up
 
-_FIRST_PIECES = ["<s>", "<pad>", "</s>", "<unk>"]
+_MBART_SPECIAL_TOKENS = ["<s>", "<pad>", "</s>", "<unk>"]
 _VISIBLE_SPACES = str.maketrans({" ": "␣", "\n": r"\n", "\r": r"\r", "\t": r"\t"})
 # The key of `separators` in layout.json. Renaming it would change every tokenizer's fingerprint (its hash),
 # which kNN datastores record.
@@ -47,18 +47,17 @@ class TokenLayout:
     first_new_id: int  # ids from here on have no pretrained embedding
     positions: int | None = None  # the longest sequence that the model takes
     limits: Limits | None = None  # the length limits, derived from the training split
-    # A causal model has either a self-contained Jinja template or separators. The separators are the ids
-    # between two turns, under keys such as "user>assistant".
+    # A causal model joins its turns with either a Jinja chat template or separators. Each separator lists
+    # the ids between two turns, under a key that names their roles, such as "user>assistant".
     chat_template: str | None = None
     separators: dict[str, list[int]] | None = None
-    closes_spaces: bool | None = None  # removes the spaces before punctuation, for a pre-tokenised corpus
+    closes_spaces: bool | None = None  # whether to detokenise a pre-tokenised corpus ("Hi ." to "Hi.")
     leading_space: bool | None = None  # adds a space before each utterance, for use with `separators`
     # The special tokens that the chat template writes. A base model may never have seen them.
     template_tokens: list[int] | None = None
-    # If true, older releases' truncation rules apply, for runs that were trained with them. A truncated
-    # response then ends with EOS. A persona or document is then truncated to leave room for the longest
-    # allowed utterance, even if the last utterance is shorter. The run stores this flag, and the tokenizer's
-    # files do not.
+    # True for runs that were trained with older releases' two truncation rules: a truncated response ends
+    # with EOS, and a persona or document is truncated as if the last utterance had the maximum length.
+    # This flag comes from the run's record, and is not saved with the tokenizer.
     legacy_truncation: bool = False
 
     @property
@@ -104,7 +103,7 @@ class DialogueTokenizer:
         return self._tokenizer.get_vocab_size()
 
     def with_layout(self, **changes: Any) -> "DialogueTokenizer":
-        """Return a copy with a changed layout, without parsing the definition again. Ids must not change."""
+        """Return a copy with a changed layout, without reparsing. `changes` must not alter any token id."""
         changed = object.__new__(type(self))
         changed.__dict__ = {name: value for name, value in vars(self).items() if name != "fingerprint"}
         changed.layout = replace(self.layout, **changes)
@@ -128,7 +127,7 @@ class DialogueTokenizer:
         return [text.ids for text in self._tokenizer.encode_batch_fast(prepared, add_special_tokens=False)]
 
     def prepared(self, text: str) -> str:
-        """Normalise the text's white space for a causal model, as the layout and the end token require."""
+        """Normalise the text's white space before a causal model's tokenizer encodes it."""
         text = " ".join(text.split()) if self.ends_at_line_end else text
         text = closed_up(text) if self.layout.closes_spaces else text
         return f" {text}" if self.layout.leading_space else text
@@ -160,7 +159,7 @@ class DialogueTokenizer:
 
     def piece(self, token: int) -> str:
         """Return the token's entry in the vocabulary."""
-        return (self._tokenizer.id_to_token(token) or "").removeprefix(_UNREACHABLE)
+        return (self._tokenizer.id_to_token(token) or "").removeprefix(_UNMATCHABLE_PREFIX)
 
     def shown(self, token: int) -> str:
         """Return a token as readable text that is never blank. White space is shown as symbols."""
@@ -188,7 +187,7 @@ class DialogueTokenizer:
 
 # A prefix for the names of control tokens. It contains spaces, and pre-tokenizers split at spaces or replace
 # them, so no text can match a name with this prefix.
-_UNREACHABLE = "control token "
+_UNMATCHABLE_PREFIX = "control token "
 _MAX_CHARACTERS_PER_TOKEN = 100
 
 
@@ -203,7 +202,7 @@ def text_only(definition: str) -> Tokenizer:
     Turning off the matching of special tokens is not enough, because a Unigram vocabulary also lists them as
     ordinary pieces.
     """
-    tokenizer = renamed_controls(definition, _UNREACHABLE)
+    tokenizer = renamed_controls(definition, _UNMATCHABLE_PREFIX)
     tokenizer.encode_special_tokens = True
     return tokenizer
 
@@ -247,7 +246,7 @@ def train_subwords(texts: Iterable[str], size: int) -> Tokenizer:
     )
     learner = Tokenizer(models.BPE())
     learner.pre_tokenizer = words
-    reserved = _FIRST_PIECES + [f"<0x{byte:02X}>" for byte in range(256)]
+    reserved = _MBART_SPECIAL_TOKENS + [f"<0x{byte:02X}>" for byte in range(256)]
     learner.train_from_iterator(
         texts,
         trainers.BpeTrainer(vocab_size=size, min_frequency=2, special_tokens=reserved, show_progress=False),
@@ -258,7 +257,7 @@ def train_subwords(texts: Iterable[str], size: int) -> Tokenizer:
     tokenizer = Tokenizer(models.BPE(learnt["vocab"], merges, unk_token="<unk>", byte_fallback=True))
     tokenizer.pre_tokenizer = words
     tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Metaspace()])
-    tokenizer.add_special_tokens(_FIRST_PIECES)
+    tokenizer.add_special_tokens(_MBART_SPECIAL_TOKENS)
     return tokenizer
 
 
@@ -268,7 +267,9 @@ def train_words(texts: Iterable[str], size: int) -> Tokenizer:
     tokenizer.normalizer = normalizers.Lowercase()
     word = Regex(r"\p{Han}|[\p{L}\p{M}\p{N}&&\P{Han}]+|\S")
     tokenizer.pre_tokenizer = pre_tokenizers.Split(word, behavior="removed", invert=True)
-    trainer = trainers.WordLevelTrainer(vocab_size=size, special_tokens=_FIRST_PIECES, show_progress=False)
+    trainer = trainers.WordLevelTrainer(
+        vocab_size=size, special_tokens=_MBART_SPECIAL_TOKENS, show_progress=False
+    )
     tokenizer.train_from_iterator(texts, trainer)
     return tokenizer
 
@@ -276,13 +277,13 @@ def train_words(texts: Iterable[str], size: int) -> Tokenizer:
 class ControlTokenKinds(NamedTuple):
     """The kinds of control token to add to a tokenizer.
 
-    An encoder-decoder that will be trained always gets both kinds. A causal model gets only the kinds that
-    its data needs.
+    An encoder-decoder that will be trained always gets both labels and tags. A causal model gets only the
+    kinds that its data needs.
     """
 
     labels: bool = True  # tokens for the response's topic, act and emotion
     tags: bool = True  # tokens for the response's language
-    will_train: bool = True  # if false, the model gets only the control tokens that it already has
+    will_train: bool = True  # if false, no token is added, and only those that the model has are used
 
 
 ALL_CONTROLS = ControlTokenKinds()

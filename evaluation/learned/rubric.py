@@ -8,14 +8,14 @@ from evaluation.learned.chat_cache import Answer, Messages
 from evaluation.ratings.criteria import CRITERIA, SCALE, Criterion
 from evaluation.ratings.sheets import ROLE_LABELS, tidy_spacing
 
-# The XDailyDialog and HDLD papers both have a criterion called `informativeness`. The name without a prefix
-# is XDailyDialog's.
+# The criteria by name. The XDailyDialog and HDLD papers each define `informativeness`, so HDLD's version is
+# named `hdld_informativeness` here.
 RUBRICS = {
     criterion.name: criterion for criteria in reversed(CRITERIA.values()) for criterion in criteria
 } | {"hdld_informativeness": CRITERIA["hdld"][-1]}
 
-# The special tokens of chat templates start with < or [, and a server would interpret them in the rated text.
-# Those two characters are escaped, and so are the Unicode line breaks that JSON leaves alone.
+# The special tokens of chat templates start with < or [, and a server would parse them even in rated text.
+# So < and [ are escaped, as are the Unicode line breaks that `json.dumps` does not escape.
 _ESCAPES = {ord(mark): f"\\u{ord(mark):04x}" for mark in "<[\x85\u2028\u2029"}
 _GRADE = re.compile(
     r"(?:\s*<think>.*?</think>)?[\s*\"'`]*(?:(?:grade|score|rating|answer)(?: is)?[\s:*\"'`]*)?"
@@ -55,14 +55,14 @@ def grade_in(answer: Answer) -> float | None:
 
     If the answer has token probabilities, the result is the expected grade under those probabilities.
     """
-    if not (in_text := _GRADE.match(answer["text"])):
+    if not (text_match := _GRADE.match(answer["text"])):
         return None
     # A server may list the tokens of the model's thinking, even if the text leaves the thinking out.
-    in_tokens = _GRADE.match("".join(token for token, _ in answer["tokens"]))
-    if in_tokens and in_tokens["grade"] == in_text["grade"]:
+    token_match = _GRADE.match("".join(token for token, _ in answer["tokens"]))
+    if token_match and token_match["grade"] == text_match["grade"]:
         end = 0
         for token, alternatives in answer["tokens"]:
-            if (end := end + len(token)) > in_tokens.start("grade"):
+            if (end := end + len(token)) > token_match.start("grade"):
                 probabilities = [
                     (_DIGITS[text.strip()], math.exp(log_probability))
                     for text, log_probability in alternatives
@@ -71,4 +71,4 @@ def grade_in(answer: Answer) -> float | None:
                 if total := sum(probability for _, probability in probabilities):
                     return sum(grade * probability for grade, probability in probabilities) / total
                 break
-    return float(in_text["grade"])
+    return float(text_match["grade"])

@@ -33,8 +33,8 @@ class Rated:
 class Correlation(NamedTuple):
     """Spearman's correlation with its 95% confidence interval.
 
-    All three values are None if either variable is constant. The interval is also None if there are too few
-    contexts.
+    All three values are None if either variable is constant. The interval is also None if the replies have
+    fewer than `FEWEST_DIALOGUES` distinct contexts.
     """
 
     spearman: float | None
@@ -48,7 +48,7 @@ class _NoReference(Exception):
 
 
 class _WithoutReference(Prediction):
-    """A prediction that raises when its reference is read, which detects the metrics that need one."""
+    """A prediction without a reference. Reading `reference` raises, which shows that a metric needs it."""
 
     def __getattribute__(self, name: str) -> Any:
         if name == "reference":
@@ -74,8 +74,9 @@ def predictions(rated: Sequence[Rated]) -> list[Prediction]:
 
 
 def agreement(rated: Sequence[Rated], metrics: Mapping[str, Metric]) -> dict[str, Correlation]:
-    """Correlate each metric with the mean ratings of one task's replies, on the replies it can score.
+    """Correlate each metric's scores with the replies' mean ratings.
 
+    `rated` holds one task's replies. Each metric uses only the replies that it can score.
     The entry `RATERS` correlates each rating with the mean of the other ratings of the same reply.
     """
     rows, means = predictions(rated), np.array([fmean(item.ratings) for item in rated])
@@ -87,10 +88,10 @@ def agreement(rated: Sequence[Rated], metrics: Mapping[str, Metric]) -> dict[str
     for name, metric in metrics.items():
         indices = np.arange(len(rows))
         try:
-            values = _values(metric, rows)
+            values = _reply_scores(metric, rows)
         except _NoReference:
             indices = np.flatnonzero([bool(item.references) for item in rated])
-            values = _values(metric, [rows[index] for index in indices]) if len(indices) else None
+            values = _reply_scores(metric, [rows[index] for index in indices]) if len(indices) else None
         if values is not None:
             is_scored = np.isfinite(values)
             correlations[name] = correlation(
@@ -103,8 +104,8 @@ def agreement(rated: Sequence[Rated], metrics: Mapping[str, Metric]) -> dict[str
         if len(item.ratings) > 1
     ]
     if pairs:
-        shared = sum(len(item.ratings) > 1 for item in rated)
-        correlations[RATERS] = correlation(*np.array(pairs).T)._replace(n=shared)
+        with_several_raters = sum(len(item.ratings) > 1 for item in rated)
+        correlations[RATERS] = correlation(*np.array(pairs).T)._replace(n=with_several_raters)
     return correlations
 
 
@@ -113,8 +114,8 @@ def context_words(context: Sequence[str]) -> tuple[str, ...]:
     return tuple(" ".join(letter_tokens(turn)) or turn for turn in context)
 
 
-def _values(metric: Metric, rows: Sequence[Prediction]) -> np.ndarray | None:
-    """Return each reply's score, or None if the metric does not apply or, like Distinct, needs a corpus."""
+def _reply_scores(metric: Metric, rows: Sequence[Prediction]) -> np.ndarray | None:
+    """Return each reply's score, or None if the metric does not apply or is corpus-level, like Distinct."""
     replies = Replies(rows)
     if not metric.applies(replies) or not isinstance(sums := metric.statistic(replies), Sums):
         return None
@@ -125,6 +126,7 @@ def correlation(first: np.ndarray, second: np.ndarray, contexts: np.ndarray) -> 
     """Return Spearman's correlation, with a bootstrap confidence interval.
 
     The bootstrap resamples whole contexts, since replies to the same context get similar ratings.
+    `contexts` holds the id of each reply's context.
     """
     # Round, so that floating-point error does not break ties.
     pairs = np.array([[float(f"{value:.12g}") for value in side] for side in (first, second)])

@@ -26,14 +26,14 @@ from retrieval.settings import KnnSettings
 
 log = logging.getLogger(__name__)
 
-_RECALL_EXAMPLES = 128  # the validation examples per task whose keys measure the index's recall
+_RECALL_EXAMPLES = 128  # validation examples per task, used as queries to measure the index's recall
 
 
 class BuildIndex(Callback):
     """Writes a datastore and its `index.faiss` for each response language when fit ends.
 
-    The keys are computed with the method's weights at the end of fit. Under DDP, the devices share the work.
-    A Retort run calls the same steps in separate stages, with its best checkpoint.
+    The keys are computed with the model's weights at the end of fit. Under DDP, the devices share the work.
+    `retort train` does not use the hooks. It calls `store_keys` and `index_keys` with the best checkpoint.
 
     Args:
         folder: The output folder. Each language gets a subfolder, which replaces any existing subfolder of
@@ -45,7 +45,7 @@ class BuildIndex(Callback):
         self.folder, self.settings = Path(folder), settings or KnnSettings()
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
-        keyed(pl_module.configure_generator(), self.settings.key_layer)
+        keyed(pl_module.configure_generator(), self.settings.key_layer)  # raises if it cannot provide keys
         check_index(self.settings, trainer.strategy.root_device)
 
     def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
@@ -95,6 +95,6 @@ def _index_summary(store: Datastore) -> str:
 
 
 def _held_out_keys(encoder: KeyEncoder, store: Datastore, language: str) -> Tensor:
-    """Return evenly spaced keys of validation responses, on which the index's recall is measured."""
+    """Return an evenly spaced sample of validation keys, as queries to measure the index's recall."""
     keys = encoder.keys("valid", encoder.data.divided.sample("valid", _RECALL_EXAMPLES), language)
     return store.transformed(keys[:: -(-len(keys) // RECALL_QUERIES)].float())

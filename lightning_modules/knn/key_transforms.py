@@ -18,7 +18,7 @@ from retrieval.datastore import Transform
 from retrieval.settings import KnnSettings
 from retrieval.transforms import Related, learned, standardising
 
-_MOST_STATES, _MAX_DIALOGUES = 250_000, 8000
+_MAX_STATES, _MAX_DIALOGUES = 250_000, 8000
 
 
 class DatastoreEntries(NamedTuple):
@@ -40,7 +40,7 @@ def fitting_sample(dialogues: np.ndarray, token_counts: np.ndarray, seed: int) -
     chosen_dialogues = random.permutation(np.unique(dialogues))[:_MAX_DIALOGUES]
     shuffled = random.permutation(np.flatnonzero(np.isin(dialogues, chosen_dialogues)))
     is_chosen = np.zeros(len(dialogues), bool)
-    is_chosen[shuffled] = token_counts[shuffled].cumsum() <= _MOST_STATES
+    is_chosen[shuffled] = token_counts[shuffled].cumsum() <= _MAX_STATES
     return is_chosen
 
 
@@ -58,25 +58,27 @@ def fit_transform(
 
 
 def _related(origins: np.ndarray, data: DialogueData) -> Related:
-    """Return a function that marks pairs of entries from the same dialogue, near copies or equal responses.
+    """Return a function that marks the pairs of entries that fitting must ignore.
 
-    Fitting ignores these pairs. Otherwise the transform would learn to retrieve duplicates.
+    Two entries are related if they come from the same dialogue, from dialogues that copy or paraphrase each
+    other, or from equal responses. With such pairs, the transform would learn to retrieve duplicates.
     """
     train = data.examples["train"]
-    numbers, of_entry = np.unique(origins[:, 1], return_inverse=True)
-    indices = np.arange(len(numbers))
-    copies = NearCopies([train.dialogues[number] for number in numbers], data.settings.leak_threshold)
-    are_copies, dialogues = torch.from_numpy(copies.between(indices, indices)), torch.from_numpy(of_entry)
+    dialogue_ids, dialogue_of_entry = np.unique(origins[:, 1], return_inverse=True)
+    indices = np.arange(len(dialogue_ids))
+    copies = NearCopies([train.dialogues[number] for number in dialogue_ids], data.settings.leak_threshold)
+    are_copies = torch.from_numpy(copies.between(indices, indices))
+    dialogues = torch.from_numpy(dialogue_of_entry)
 
-    examples, of_entry = np.unique(origins[:, :3], axis=0, return_inverse=True)
-    texts: dict[str, int] = {}
-    numbered = [
-        texts.setdefault(
-            spelling(train.dialogues[dialogue].text(train.tasks[task].response, turn)), len(texts)
+    examples, example_of_entry = np.unique(origins[:, :3], axis=0, return_inverse=True)
+    id_of_text: dict[str, int] = {}
+    response_ids = [
+        id_of_text.setdefault(
+            spelling(train.dialogues[dialogue].text(train.tasks[task].response, turn)), len(id_of_text)
         )
         for task, dialogue, turn in examples
     ]
-    responses = torch.tensor(numbered, dtype=torch.int32)[of_entry.reshape(-1)]
+    responses = torch.tensor(response_ids, dtype=torch.int32)[example_of_entry.reshape(-1)]
 
     def related(queries: Tensor, candidates: Tensor) -> Tensor:
         from_copies = are_copies[dialogues[queries]].T.contiguous().index_select(0, dialogues[candidates]).T

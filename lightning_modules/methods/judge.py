@@ -1,6 +1,6 @@
 """The LightningModule that trains a judge, a model that scores how well a reply fits its context.
 
-Its data and loss are in `evaluation.judge`. Each batch holds contexts, with true and false replies.
+Its data and loss are in `evaluation.judge`. Each batch holds contexts, their true responses and negatives.
 """
 
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ _HEAD_RATE = 10  # the head's learning rate, as a multiple of the encoder's
 
 
 @dataclass
-class _Steps:
+class _ResumableLoader:
     """The training DataLoader. It starts at the Trainer's current step, so that a fit can resume."""
 
     contrasts: ContrastiveBatches
@@ -44,14 +44,15 @@ class _Steps:
 class JudgeTraining(LightningModule):
     def __init__(self, network: Network, optim: OptimSettings, contrasts: ContrastiveBatches) -> None:
         super().__init__()
-        self.network = network.eval()  # a single epoch needs no dropout, which is slow on a CPU
+        # Turn dropout off. It is slow on a CPU, and training for a single epoch does not need it.
+        self.network = network.eval()
         self.optim, self.contrasts = optim, contrasts
         network.encoder.set_attn_implementation("eager")  # faster on short texts
         # Freeze the embeddings. They are most of a small encoder's weights, and a batch uses few of them.
         network.encoder.get_input_embeddings().requires_grad_(False)
 
-    def train_dataloader(self) -> _Steps:
-        return _Steps(self.contrasts, self.trainer)
+    def train_dataloader(self) -> _ResumableLoader:
+        return _ResumableLoader(self.contrasts, self.trainer)
 
     def _logits(self, batch: ContrastiveBatch) -> tuple[Tensor, Tensor]:
         """Return the logits of every text as a reply to every context, and the kind of each such pair.
@@ -65,6 +66,7 @@ class JudgeTraining(LightningModule):
         return contrast_loss(*self._logits(batch))
 
     def validation_step(self, batch: ContrastiveBatch, _: int) -> None:
+        """Log, for each kind of negative, the percentage that score below the true response."""
         for name, below in below_the_true(*self._logits(batch)).items():
             if len(below):
                 self.log(f"valid/{name}", 100 * below.float().mean(), batch_size=len(below))

@@ -26,7 +26,7 @@ class CurvesLogger(Logger):
 
     def __init__(self, path: Path, resumed_step: int | None = None) -> None:
         super().__init__()
-        self.path, self.kept_steps = path, -1 if resumed_step is None else resumed_step
+        self.path, self.last_kept_step = path, -1 if resumed_step is None else resumed_step
         self.records: list[dict[str, float]] | None = None
 
     def log_hyperparams(self, *_: Any, **__: Any) -> None:
@@ -37,10 +37,13 @@ class CurvesLogger(Logger):
             return
         if self.records is None:
             # A resumed run repeats the steps since its checkpoint, so drop their old records.
-            self.records = [record for record in read_curves(self.path) if record["step"] <= self.kept_steps]
+            self.records = [
+                record for record in read_curves(self.path) if record["step"] <= self.last_kept_step
+            ]
             write_text(self.path, "".join(json.dumps(record) + "\n" for record in self.records))
         self.records.append({"step": step or 0, **{name: float(value) for name, value in metrics.items()}})
-        with suppress(OSError), self.path.open("a") as stream:  # `finalize` reports a full disk
+        # A full disk does not stop training here. `finalize` raises the error when it writes the CSV.
+        with suppress(OSError), self.path.open("a") as stream:
             stream.write(json.dumps(self.records[-1]) + "\n")
 
     def finalize(self, status: str) -> None:

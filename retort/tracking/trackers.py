@@ -1,4 +1,7 @@
-"""The logger that `logger=` chooses. Every run also logs its curves to its folder."""
+"""Logging to TensorBoard or W&B, as the `logger` setting chooses.
+
+Whatever that setting is, a run also writes its training curves to its own folder.
+"""
 
 import logging
 from collections.abc import Iterator
@@ -22,7 +25,7 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def run_trackers(run: Run) -> Iterator[list[Logger]]:
-    """Yield the loggers for training. If the block succeeds, they also get the run's results."""
+    """Yield the loggers for training. If the `with` block succeeds, log the run's results to them."""
     folder, config = run.folder, run.config
     if ranks.rank() == 0:
         run.update(**{PUBLIC_TEXT: has_public_text(run)})
@@ -64,15 +67,16 @@ def _tensorboard(folder: RunFolder) -> TensorBoardLogger:
 
 
 def _scores(results: Results) -> Values:
-    """Return all scores and the shuffled-context perplexities, under keys such as `test/model/...`.
+    """Return all scores, under keys such as `test/model/...`.
 
+    The keys under `context/` compare the model's perplexity given true and shuffled contexts.
     Every key of a validation score starts with `valid/`, so that no chart mixes the two splits.
     """
     scores: Values = {}
-    context = "valid.context" if results.split == "valid" else "context"
+    context_prefix = "valid.context" if results.split == "valid" else "context"
     for system, record in results.records.items():
-        for task, tested in record.tasks.items():
-            scores |= flatten(tested.scores, f"{results.split}.{system}.{task}.")
-    for task, tested in results.records["model"].tasks.items():
-        scores |= flatten(tested.diagnostics.get("context", {}), f"{context}.{task}.")
+        for task, task_record in record.tasks.items():
+            scores |= flatten(task_record.scores, f"{results.split}.{system}.{task}.")
+    for task, task_record in results.records["model"].tasks.items():
+        scores |= flatten(task_record.diagnostics.get("context", {}), f"{context_prefix}.{task}.")
     return {key.replace(".", "/"): value for key, value in scores.items()}

@@ -92,7 +92,7 @@ def test_the_disk_check_asks_for_the_real_size_of_the_store(finished, tmp_path, 
 
 @pytest.mark.parametrize("most_states", [100, 100_000], ids=["a sample", "every state"])
 def test_only_transformed_keys_are_written_to_disk(finished, tmp_path, monkeypatch, most_states):
-    monkeypatch.setattr("lightning_modules.knn.key_transforms._MOST_STATES", most_states)
+    monkeypatch.setattr("lightning_modules.knn.key_transforms._MAX_STATES", most_states)
     folder, sizes, add = tmp_path / "learned", [], ShardWriter.add
 
     def add_and_measure(*arguments):

@@ -12,17 +12,18 @@ from typing import Any
 from retort_core.json_values import is_too_deep
 
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # NUL, and halves of surrogate pairs
-_PRINTED_START = re.compile(r"""\s*+(\[\s*+(['"{\[]|\]\s*+$)|\{\s*+['"])""")
-# A string matches even without its closing quote, so no text is scanned twice.
+_LIST_OR_OBJECT_START = re.compile(r"""\s*+(\[\s*+(['"{\[]|\]\s*+$)|\{\s*+['"])""")
+# One token of a printed Python or NumPy value. A string's closing quote is optional, to avoid backtracking.
 _PYTHON_TOKEN = re.compile(
     r"""("(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?|[}\]]|\w++\(?|\s++|,\s*+dtype=\w++\))(\s++(?=['"{\[\w.]))?""",
     re.DOTALL,
 )
 _AS_JSON = {"None": "null", "nan": "null", "True": "true", "False": "false", "array(": ""}
-_FLAGS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+_BOOLEAN_WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _FIELDS_SHOWN = 30
 
-Fields = dict[Any, Any]  # a record; `get(None)` returns None, for a field that the layout lacks
+# A record. Its keys are typed Any so that callers can `get` an optional field whose name is None.
+Fields = dict[Any, Any]
 
 _short = reprlib.Repr()
 _short.maxstring, _short.maxlist, _short.maxdict, _short.maxlevel = 50, 2, 6, 2
@@ -33,7 +34,7 @@ class BadRecord(Exception):
 
 
 def text_of(value: Any) -> str:
-    """Return a value as text, which may still need to be `repaired`."""
+    """Return a value as text. Invalid characters are kept, and `repaired` removes them."""
     if isinstance(value, str):
         return value
     if value is None or value != value:  # pandas writes NaN for an empty cell
@@ -52,7 +53,7 @@ def repaired(text: str) -> str:
 
 
 def id_of(value: Any) -> str:
-    """Return an id as text. 7, 7.0 and "7.0" are equal, since a column with a gap is saved as floats."""
+    """Return an id as text. 7.0 becomes "7", since an integer column with blanks is saved as floats."""
     if value is None or value != value:
         return ""
     text = str(value).strip()
@@ -63,10 +64,10 @@ def number_of(value: Any) -> float | None:
     """Return a value as a finite number, or None. True and false count as 1 and 0."""
     text = unicodedata.normalize("NFKC", str(value)).strip().lower()
     try:
-        number = _FLAGS[text] if text in _FLAGS else float(text.replace(",", "."))
+        number = _BOOLEAN_WORDS[text] if text in _BOOLEAN_WORDS else float(text.replace(",", "."))
     except ValueError:
         return None
-    return number if number - number == 0 else None
+    return number if number - number == 0 else None  # rejects NaN and infinity
 
 
 def shown(value: Any) -> str:
@@ -88,7 +89,7 @@ def structure_in(value: Any, of_numbers: bool = False) -> Any:
 
     `[1, 2]` stays text unless `of_numbers` is true.
     """
-    if not isinstance(value, str) or not (of_numbers or _PRINTED_START.match(value)):
+    if not isinstance(value, str) or not (of_numbers or _LIST_OR_OBJECT_START.match(value)):
         return value
     for as_json in (str, _python_as_json):
         with suppress(ValueError, SyntaxError, RecursionError):
@@ -109,11 +110,11 @@ def has_words(value: Any) -> bool:
 
 
 def _python_as_json(text: str) -> str:
-    def respelt(match: re.Match[str]) -> str:
+    def token_as_json(match: re.Match[str]) -> str:
         token, comma = match[1], "," if match[2] else ""  # NumPy prints no commas
         if token[0] in "'\"":
             return json.dumps(ast.literal_eval(token)) + comma
         return ("" if token[0] == "," or token.isspace() else _AS_JSON.get(token, token)) + comma
 
     with warnings.catch_warnings(action="ignore"):  # Python warns about unknown escapes
-        return _PYTHON_TOKEN.sub(respelt, text)
+        return _PYTHON_TOKEN.sub(token_as_json, text)
