@@ -141,7 +141,7 @@ def test_the_example_of_a_trained_run_follows_its_command(tmp_path, monkeypatch,
 
 def test_every_other_python_example_runs_alone():
     for page in PAGES:
-        if page.name not in ("python.md", "using-a-run.md"):
+        if page.name not in ("python.md", "using-a-run.md", "serving.md"):
             assert all(len(pasted(block)) > 2 for block in code_blocks(page))
 
 

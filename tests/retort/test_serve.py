@@ -15,9 +15,9 @@ from retort.run.system import Wrapper
 from retort.serving.models import name_models
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
-from retort_core.terminal import before_visible
+from retort_core.terminal import before_visible, visible
 from tests.marks import for_release
-from tests.retort.real_runs import contexts, replies, train_here
+from tests.retort.real_runs import ROOT, code_blocks, contexts, replies, train_here
 from tests.retort.servers import as_messages, ask, client_of, server_process, serving_here
 
 MBR = ["rerank=mbr", "rerank.candidates=3"]
@@ -94,7 +94,8 @@ def test_a_causal_model_gives_generates_replies(causal_folder, tmp_path, generat
     run = train_here(tmp_path / "run", "model=gpt", f"model.pretrained={causal_folder}", "knn.weight=0.1")
     expected = generate(run.path, run.predictions("knn"), "decode.max_tokens=24")[:16]
     with serving_here(run=TrainedRun(run.path)) as (_, client):
-        assert at_once(client, "run", contexts(run)[:16], max_tokens=24) == expected
+        served = at_once(client, "run", contexts(run)[:16], max_tokens=24)
+    assert list(map(visible, served)) == list(map(visible, expected))  # `generate` prints a line break as \n
     assert len(set(expected)) > 8
 
 
@@ -201,6 +202,16 @@ def test_a_bad_request_gets_an_error_that_names_the_field(client, options, messa
 def test_neutral_and_extreme_options_are_accepted(client):
     neutral = {"n": 1, "presence_penalty": 0, "stop": None, "user": "someone", "top_p": 1, "seed": -(10**30)}
     assert ask(client, "knn", ["Hi"], temperature=1e-40, **neutral) == ask(client, "knn", ["Hi"])
+
+
+def test_the_manuals_example_prints_a_reply(client, learned_run, capsys):
+    (example,) = code_blocks(ROOT / "docs" / "serving.md")
+    names = {}
+    before, url, after = example.partition("http://127.0.0.1:8000/v1")
+    assert url  # otherwise the example would call a server that this test did not start
+    exec(f"{before}{client.base_url}{after}".replace("scratch", "knn"), names)
+    (expected,) = TrainedRun(learned_run.path).reply([[names["messages"][0]["content"]]])
+    assert capsys.readouterr().out == f"{expected}\n"
 
 
 def test_an_unknown_model_is_not_found(client):
