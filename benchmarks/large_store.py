@@ -20,8 +20,9 @@ from retrieval.indexing import index_store, open_search
 from retrieval.settings import KnnSettings
 from speed.measuring import Figures, in_own_process
 
-WIDTH, GOAL = 1024, 20_000_000
-_BLOCK, _CLUSTERS, _SPAN = 4096, 5000, 32
+KEY_WIDTH, PROJECTED_KEYS = 1024, 20_000_000
+# A synthetic key is a random cluster's centre, plus noise from a subspace of _NOISE_RANK dimensions.
+_KEYS_PER_WRITE, _CLUSTERS, _NOISE_RANK = 4096, 5000, 32
 
 
 def anonymous_memory_gb() -> float:
@@ -31,23 +32,26 @@ def anonymous_memory_gb() -> float:
 
 def measure(size: int) -> Figures:
     torch.manual_seed(0)
-    centres, directions = torch.randn(_CLUSTERS, WIDTH), torch.randn(_SPAN, WIDTH) / _SPAN**0.5
+    centres, directions = (
+        torch.randn(_CLUSTERS, KEY_WIDTH),
+        torch.randn(_NOISE_RANK, KEY_WIDTH) / _NOISE_RANK**0.5,
+    )
     peaks, stage = dict[str, float](), "store"
 
     def keys(count: int) -> torch.Tensor:
-        return centres[torch.randint(_CLUSTERS, (count,))] + torch.randn(count, _SPAN) @ directions
+        return centres[torch.randint(_CLUSTERS, (count,))] + torch.randn(count, _NOISE_RANK) @ directions
 
-    def watch() -> None:
+    def track_peak_memory() -> None:
         while True:
             peaks[stage] = max(peaks.get(stage, 0.0), anonymous_memory_gb())
             time.sleep(0.01)
 
-    threading.Thread(target=watch, daemon=True).start()
+    threading.Thread(target=track_peak_memory, daemon=True).start()
     settings, cpu = KnnSettings(), torch.device("cpu")
     with tempfile.TemporaryDirectory() as scratch:
         shard = ShardWriter(Path(scratch) / "shard", settings.key_dtype)
-        for start in range(0, size, _BLOCK):
-            count = min(_BLOCK, size - start)
+        for start in range(0, size, _KEYS_PER_WRITE):
+            count = min(_KEYS_PER_WRITE, size - start)
             shard.add(start, keys(count), torch.zeros(count), np.zeros((count, 4)))
         store = Datastore.merge(Path(scratch) / "store", [shard], Provenance("", "", "final"), "")
         stage = "index"
@@ -67,12 +71,17 @@ def measure(size: int) -> Figures:
 
 def main(keys: int = 2_000_000) -> None:
     small, large = (in_own_process(measure, size) for size in (keys // 10, keys))
-    beyond = (GOAL - large["keys"]) / (large["keys"] - small["keys"])
+    extrapolation_factor = (PROJECTED_KEYS - large["keys"]) / (large["keys"] - small["keys"])
     projected = {
-        kind: {name: value + beyond * (value - small[kind][name]) for name, value in large[kind].items()}
+        kind: {
+            name: value + extrapolation_factor * (value - small[kind][name])
+            for name, value in large[kind].items()
+        }
         for kind in ("peak_gb", "disk_gb")
     }
-    print(json.dumps({"measured": [small, large], "projected": {"keys": GOAL, **projected}}, indent=2))
+    print(
+        json.dumps({"measured": [small, large], "projected": {"keys": PROJECTED_KEYS, **projected}}, indent=2)
+    )
 
 
 if __name__ == "__main__":

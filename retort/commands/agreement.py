@@ -21,7 +21,10 @@ def agreement(
     ],
     settings: Settings = None,
     task: Annotated[
-        str | None, typer.Option(help="The records' task, such as de-de. Default: guessed from their script.")
+        str | None,
+        typer.Option(
+            help="The records' task, such as de-de. Default: guessed from the replies' writing system."
+        ),
     ] = None,
     context: Annotated[str | None, typer.Option(help="The field that holds the context.")] = None,
     reply: Annotated[str | None, typer.Option(help="The field that holds the reply.")] = None,
@@ -54,13 +57,19 @@ def agreement(
 
     overrides, file = parse_overrides(settings or []), file.expanduser()
     require_keys(overrides, ["metrics"], "agreement")
-    named = {"context": context, "reply": reply, "rating": rating, "reference": reference, "set": set_field}
+    field_names = {
+        "context": context,
+        "reply": reply,
+        "rating": rating,
+        "reference": reference,
+        "set": set_field,
+    }
     if file.is_dir():
-        if option := next((name for name, field in named.items() if field), None):
+        if option := next((name for name, field in field_names.items() if field), None):
             raise UserError(f"--{option} names a field in a file of records, but {file} is a folder.")
         sets = rated_sheets(Key.in_folder(file), sheets_in(file))
     else:
-        sets = rated_records(file, task and str(Task.parse(task)), named)
+        sets = rated_records(file, task and str(Task.parse(task)), field_names)
     values = compose_config(overrides, config_dir)
     if values["metrics"]:
         from retort.messages import quiet_libraries
@@ -79,11 +88,11 @@ def agreement(
                 "language (--task), or it may score only a whole corpus."
             )
     if as_json:
-        figures = {
+        results = {
             name: {key: correlation._asdict() for key, correlation in correlations.items()}
             for name, correlations in by_set.items()
         }
-        typer.echo(json.dumps(figures, indent=2))
+        typer.echo(json.dumps(results, indent=2))
         return
     console, titles = Console(), {name: metric.title for name, metric in metrics.items()}
     for name, correlations in by_set.items():

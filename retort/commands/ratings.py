@@ -1,4 +1,7 @@
-"""`retort ratings`: writing blind rating sheets, and scoring them or a live rating."""
+"""`retort ratings`: writing blind rating sheets, and scoring human ratings.
+
+Ratings come from filled-in sheets, or from a live rating, in which raters chat through `retort serve --rate`.
+"""
 
 import json
 from dataclasses import asdict, replace
@@ -29,7 +32,7 @@ def export(
         list[Path],
         typer.Argument(
             help=f"Run folders. With --criteria {DIALOGUE_LEVEL}, give a folder of chat transcripts "
-            "for each system, or the folder of retort serve --rate.",
+            "for each system, or the folder that retort serve --rate wrote.",
             metavar="RUN...",
         ),
     ],
@@ -92,7 +95,9 @@ def export(
 def score(
     folder: Annotated[
         Path,
-        typer.Argument(help="The folder of retort ratings export or retort serve --rate, or a key file."),
+        typer.Argument(
+            help="A folder that retort ratings export or retort serve --rate wrote, or a key file."
+        ),
     ] = Path("ratings"),
     sheets: Annotated[
         list[Path] | None,
@@ -139,7 +144,7 @@ def _score_sheets(folder: Path, sheets: list[Path]) -> _Scored:
     from retort.reports.rating_tables import rating_grids
 
     key = Key.in_folder(folder)
-    # A sheet that is named twice would agree with itself.
+    # Drop duplicates: a sheet that is given twice would count as two raters who always agree.
     chosen = {path.expanduser().resolve(): path.expanduser() for path in sheets or sheets_in(key.path.parent)}
     results = score_sheets(key, list(chosen.values()))
     notes = [f"{sheet} lacks {count:,} of its ratings." for sheet, count in results.unrated.items() if count]

@@ -53,7 +53,8 @@ _CHOICE_KEYS = {
     for group, schema in OPEN_GROUPS.items()
     if hasattr(schema, "choice_keys")
 }
-# Setting a key on the command line unsets its counterpart, whose default would otherwise limit it.
+# Setting one of these keys on the command line unsets the key that it maps to. Otherwise, for example, the
+# default trainer.max_epochs could end training before the requested trainer.max_steps.
 _UNSETS = {
     "data.batch_size": "data.batch_tokens",
     "data.batch_tokens": "data.batch_size",
@@ -66,7 +67,7 @@ _ADVICE = {
     "data.batch_tokens for one optimiser step, and data.device_tokens for what fits in memory."
 }
 
-# Hydra's config for each choice of groups and each folder of the user's groups.
+# Maps a --config-dir and a choice of groups to the config that Hydra composed from them.
 GroupCache = dict[Hashable, Values]
 _BUILT_IN_GROUPS: GroupCache = {}
 
@@ -84,8 +85,9 @@ def compose_config(
 ) -> Values:
     """Return the validated, resolved settings. `saved` supplies any that the overrides do not set.
 
-    Options get their types from the code that takes them. User code is imported only for the groups in
-    `imports`. Calls that share a `group_cache` read each choice of groups from `config_dir` only once.
+    A section such as `model` names a class or function, which declares the types of that section's options.
+    To find them, user code is imported, but only for the groups in `imports`. Calls that share a
+    `group_cache` read each choice of groups from `config_dir` only once.
     """
     if config_dir is not None and not config_dir.expanduser().is_dir():
         raise UserError(f"--config-dir {config_dir} is not a folder.")
@@ -100,19 +102,19 @@ def compose_config(
         values = _apply_groups_to_saved(literal(saved), values, groups, _from_groups({}, None)) | {
             "config_dir": folder
         }
-    single = {key: text for key, text in overrides.items() if key not in GROUPS}
-    for key in [key for key in single if key.endswith("._target_") or key == "data.reader"]:
-        _set_target(values, key, single.pop(key))
+    key_overrides = {key: text for key, text in overrides.items() if key not in GROUPS}
+    for key in [key for key in key_overrides if key.endswith("._target_") or key == "data.reader"]:
+        _set_target(values, key, key_overrides.pop(key))
 
     schemas = {
         section: targets.schema_of(values, section)
-        for section in _sections_to_type(values, overrides, imports, is_new=saved is None)
+        for section in _sections_to_import(values, overrides, imports, is_new=saved is None)
     }
     for section, schema in schemas.items():
         given = section_at(values, section)
         given |= merged(plain(schema) if schema else {}, given)
     paths = path_settings(values, schemas)
-    for key, text in single.items():
+    for key, text in key_overrides.items():
         value = parsed(text, _setting_type(key, values, schemas))
         set_value(values, key, literal(value) if key in paths else value)
     for key, other in _UNSETS.items():
@@ -124,9 +126,9 @@ def compose_config(
         values | {"config_dir": literal(values["config_dir"])}, schemas, saved or {}
     )
     if saved is None or "trainer.monitor" in overrides:
-        directed = [name for name, metric in METRICS.items() if metric.higher_is_better is not None]
+        monitorable = [name for name, metric in METRICS.items() if metric.higher_is_better is not None]
         require_choice(
-            "trainer.monitor", values["trainer"]["monitor"], ["perplexity", *directed, *values["metrics"]]
+            "trainer.monitor", values["trainer"]["monitor"], ["perplexity", *monitorable, *values["metrics"]]
         )
     return values
 
@@ -143,7 +145,7 @@ def with_typed_options(values: Values, sections: Collection[str]) -> Values:
 def _with_algorithm_as_setting(overrides: Overrides) -> Overrides:
     """Turn `optim=muon` into `optim.algorithm=muon`, and likewise for `optim=adamw`.
 
-    A choice of the whole group would also discard the model's learning rate and label smoothing.
+    Replacing the whole `optim` group would also discard the model's learning rate and label smoothing.
     """
     if unquoted(overrides.get("optim", "")) not in OPTIM_ALGORITHMS:
         return overrides
@@ -168,11 +170,11 @@ def _composed(groups: Overrides, folder: str | None) -> Values:
             loader = GlobalHydra.instance().config_loader()
             words = []
             for group, choice in groups.items():
-                several = group in LIST_GROUPS
-                choices = (parsed(choice, list[str]) or ["none"]) if several else [choice]
+                is_list = group in LIST_GROUPS
+                choices = (parsed(choice, list[str]) or ["none"]) if is_list else [choice]
                 for option in choices:
                     require_choice(group, option, loader.get_group_options(group, None, "config", search))
-                words.append(f"{group}=[{','.join(choices)}]" if several else f"{group}={choice}")
+                words.append(f"{group}=[{','.join(choices)}]" if is_list else f"{group}={choice}")
             composed = compose("config", [*words, *search])
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise UserError(f"The config does not compose: {error}") from error
@@ -188,16 +190,17 @@ def _apply_groups_to_saved(saved: Values, composed: Values, groups: Overrides, d
 
     `composed` is Hydra's config with those groups, and `defaults` is Hydra's config without them.
     """
-    values, fresh = copy.deepcopy(saved), flatten(composed)
+    values, composed_by_key = copy.deepcopy(saved), flatten(composed)
     values |= {group: composed[group] for group in groups.keys() - {"experiment", *_CHOICE_KEYS}}
     if values["data"]["name"] == saved["data"]["name"]:
         values["data"]["root"] = saved["data"]["root"]
-    for group in groups.keys() & _CHOICE_KEYS.keys() & OPEN_GROUPS.keys():  # a new class resets options
+    # These groups keep their general settings, but take the options of the newly chosen class.
+    for group in groups.keys() & _CHOICE_KEYS.keys() & OPEN_GROUPS.keys():
         kept = {key: value for key, value in values[group].items() if key in own_keys(group)}
         values[group] = kept | targets.option_values(composed, group)
-    keys = [key for key in changed_keys(defaults, composed) if key in fresh]
+    keys = [key for key in changed_keys(defaults, composed) if key in composed_by_key]
     for key in [*keys, *(key for group in groups for key in _CHOICE_KEYS.get(group, ()))]:
-        set_value(values, key, fresh[key])
+        set_value(values, key, composed_by_key[key])
     return values
 
 
@@ -227,10 +230,10 @@ def _drop_options(values: Values, group: str) -> None:
     values[group] |= dict.fromkeys(shared_options(group))
 
 
-def _sections_to_type(
+def _sections_to_import(
     values: Values, overrides: Overrides, imports: Collection[str], is_new: bool
 ) -> list[str]:
-    """Return the sections whose code must be imported to find the types and defaults of its options.
+    """Return the sections whose code must be imported to find their options' types and defaults.
 
     Imports are slow, so most built-in code is skipped: its YAML file already lists every option.
     """
@@ -238,11 +241,11 @@ def _sections_to_type(
     for section in targets.sections(values, [group for group in targets.CODE_GROUPS if group != "callbacks"]):
         group, built_in = section.partition(".")[0], is_built_in(targets.target_name(values, section))
         keys = [key.removeprefix(f"{section}.") for key in overrides if key.startswith(f"{section}.")]
-        has_typed_option = any(
+        has_overridden_option = any(
             key not in own_keys(section) or key == targets.target_key(section) for key in keys
         )
         is_chosen = (is_new or group in overrides) and (section == "data" or not built_in)
-        if (has_typed_option or is_chosen) and (built_in or group in imports):
+        if (has_overridden_option or is_chosen) and (built_in or group in imports):
             chosen.append(section)
     return chosen
 
@@ -270,8 +273,8 @@ def _setting_type(key: str, values: Values, schemas: dict[str, Any]) -> Any:
 
 def _unknown_setting(key: str, values: Values) -> UserError:
     known = list(flatten(values))
-    in_a_group = [name for name in known if name.endswith(f".{key}")]
-    nearest = f" Did you mean {in_a_group[0]}?" if in_a_group else suggestion(key, [*known, *GROUPS])
+    full_keys = [name for name in known if name.endswith(f".{key}")]
+    nearest = f" Did you mean {full_keys[0]}?" if full_keys else suggestion(key, [*known, *GROUPS])
     return UserError(f"There is no setting {key}.{_ADVICE.get(key, nearest)}")
 
 
@@ -294,14 +297,14 @@ def _resolve_and_validate(values: Values, schemas: dict[str, Any], saved: Values
                 "an entry with a _target_",
             )
     for name in values["metrics"]:
-        is_free = (
+        is_available = (
             name.isidentifier()
             and name not in (*METRICS, *LIKELIHOODS, "n")
             and not name.startswith(("clean_", "novel_"))
         )
-        require(is_free, "A metric's name", name, "an identifier that no built-in score uses")
+        require(is_available, "A metric's name", name, "an identifier that no built-in score uses")
     for name in values["systems"]:
-        is_free = name.isidentifier() and name not in (
+        is_available = name.isidentifier() and name not in (
             "model",
             "knn",
             "exemplars",
@@ -309,7 +312,7 @@ def _resolve_and_validate(values: Values, schemas: dict[str, Any], saved: Values
             values["rerank"]["name"],
             *BASELINES,
         )
-        require(is_free, "A system's name", name, "an identifier that no other system or reranker uses")
+        require(is_available, "A system's name", name, "an identifier that no other system or reranker uses")
     make_paths_absolute(values, schemas, saved)
     config = typed_config(values)
     config.name = config.name or config.experiment_name or f"{config.model.name}-{config.data.name}"

@@ -41,11 +41,11 @@ class Job:
     values: Values
     parent: Run | None = None  # the finished run whose model this job tests
     corpus: AuditedCorpus | None = None  # the parent's corpus, if this job changes it
-    references: str | None = None  # the file of extra references that this job has read
-    earlier_config: str | None = None  # a resumed run's config.yaml, set when its folder is locked
-    earlier_stages: Values | None = None  # that run's finished stages at the same moment
-    siblings: Sequence[Path] = ()  # other runs of the same model
-    swept: str = ""  # the job's values of a sweep's settings, apart from the seed, such as `optim.lr=0.01`
+    references: str | None = None  # the path of the extra references, if read anew for this job
+    earlier_config: str | None = None  # the text of config.yaml before a resume, for `undo_claim`
+    earlier_stages: Values | None = None  # run.json's finished stages before a resume
+    siblings: Sequence[Path] = ()  # other runs that share this job's trained model
+    swept: str = ""  # this job's swept settings other than the seed, such as `optim.lr=0.01`
 
     @property
     def reuse_from(self) -> list[Path]:
@@ -100,23 +100,23 @@ def _resume_job(run: Run, overrides: Overrides, config_dir: Path | None) -> Job:
 def refuse_resume(run: Run, values: Values, stages: Sequence[Stage], reason: str) -> None:
     """Refuse a new value for any setting that a finished stage has read, or that one of `stages` reads.
 
-    `stages` are the stages that are never redone: a resume may only continue them. `reason` opens
+    `stages` are those that a resume may continue but never redo, such as fit. `reason` is the start of
     the error message.
     """
-    used, never_redone = with_newer_options(run.saved, values), {stage.name for stage in stages}
+    earlier_values, never_redone = with_newer_options(run.saved, values), {stage.name for stage in stages}
     reads = [key for stage in stages for key in stage.fixed_settings(values)]
     if "test model" in run.stages:  # the scores of one split must never replace those of the other
         reads.append("data.evaluate_on")
     for name, entry in run.stages.items():
         if name not in never_redone:
             reads += entry["reads"]
-        elif "evaluates" not in run.record:
+        elif "evaluates" not in run.record:  # the run was not made by `retort eval`
             # Compare with the values that the stage recorded, since config.yaml may have been edited.
             for key, text in Fingerprint.from_json(entry).as_read().settings.items():
                 if not text.startswith(HIDDEN_PATH):
-                    set_value(used, key, json.loads(text))
+                    set_value(earlier_values, key, json.loads(text))
     refuse_changes(
-        used, values, lambda key: is_under(key, FREE_ON_RESUME) or not is_under(key, reads), reason
+        earlier_values, values, lambda key: is_under(key, FREE_ON_RESUME) or not is_under(key, reads), reason
     )
 
 
@@ -171,7 +171,7 @@ def evaluation_job(
         values["name"] += f"-{label}"
         values["run_dir"] = values["run_dir"] and str(Path(values["run_dir"]) / file_name(label))
     if not data_overrides:
-        return _with_references(Job(values, parent), is_named="data.references" in overrides)
+        return _with_references(Job(values, parent), is_overridden="data.references" in overrides)
     # The data settings are composed separately, because a data group may also set the model's size.
     values = with_trained_settings(
         reopened_config(parent, saved, data_overrides, config_dir, ["data"])["data"], values
@@ -183,17 +183,17 @@ def refuse_on_eval(parent: Run, values: Values) -> None:
     """Refuse a new value for any setting that the run's corpus or model depends on."""
     readers = [(stage, Fingerprint(stage.reads(values))) for stage in (Prepare(), Fit(parent.saved))]
 
-    def is_free(key: str) -> bool:
+    def may_change(key: str) -> bool:
         return all(stage.tolerates(key, parent) for stage, read in readers if read.has_read(key))
 
-    refuse_changes(parent.saved, values, is_free, "eval cannot change how the model was trained")
+    refuse_changes(parent.saved, values, may_change, "eval cannot change how the model was trained")
 
 
-def _with_references(job: Job, is_named: bool) -> Job:
-    """Give the job its extra references. The file must be unchanged, unless the user names it again."""
+def _with_references(job: Job, is_overridden: bool) -> Job:
+    """Give the job its extra references. Refuse a changed file, unless the command sets data.references."""
     assert job.parent is not None
     path, corpus = job.values["data"]["references"], job.parent.corpus
-    if not is_named:
+    if not is_overridden:
         recorded = job.parent.stages["prepare"]["files"].get("data.references")
         digest = recorded and references_hash(path).get("data.references")
         if not digest:

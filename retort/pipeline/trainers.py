@@ -27,8 +27,8 @@ from retort.run.folder import RunFolder
 from retort_core.errors import UserError
 
 
-class _StopAtOnce(Callback):
-    """Lets SIGTERM end a test pass at once. Lightning's handler would leave other processes waiting."""
+class _ExitOnSigterm(Callback):
+    """Makes SIGTERM kill the process during testing. Lightning's handler would leave other ranks waiting."""
 
     def on_test_start(self, *_: Any, **__: Any) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -73,7 +73,7 @@ def make_trainer(
         strategy=ddp if distributed else "auto",
         precision=precision,
         plugins=[environments.get(launcher or "", LightningEnvironment)(), AtomicCheckpointIO()],
-        callbacks=[*callbacks, *progress, _StopAtOnce()],
+        callbacks=[*callbacks, *progress, _ExitOnSigterm()],
         deterministic=settings.deterministic,
         detect_anomaly=settings.detect_anomaly,
         profiler=_profiler(settings, title, folder),
@@ -88,7 +88,7 @@ def make_trainer(
 
 
 def connect(settings: TrainerSettings) -> torch.device:
-    """Start the run's other processes, if any, and set up their communication. Return this one's device."""
+    """Launch the other DDP processes, if any, and set up their group. Return this process's device."""
     try:
         strategy = make_trainer(replace(settings, precision="32-true"), "", []).strategy
         if strategy.launcher is not None:

@@ -1,7 +1,7 @@
 """The checks that score records must pass before they share a table.
 
-A score record holds one system's statistics for each test dialogue. An entry is a row of the table, with a
-record for each seed.
+A score record holds one system's statistics for each test dialogue. An entry is a row of the table. Its seeds
+are its runs, which should differ only in their training seed.
 """
 
 from collections.abc import Mapping, Sequence
@@ -27,7 +27,7 @@ def require_comparable(entries: Sequence[Entry]) -> None:
 
 
 def require_same_split(run_by_split: Mapping[str, Path]) -> None:
-    """Refuse a mix of validation and test scores, given a run for each split that occurs."""
+    """Refuse a mix of validation and test scores. `run_by_split` has one run for each evaluated split."""
     if len(run_by_split) > 1:
         raise UserError(
             f"{run_by_split['valid']} has validation scores and {run_by_split['test']} has test scores, so "
@@ -88,10 +88,10 @@ def _require_same_examples(run: ScoredRun, other: ScoredRun, task: str) -> None:
 
 def _require_same_metrics(runs: Sequence[ScoredRun]) -> None:
     """Refuse metrics that share a name but differ in their model or settings."""
-    first_with: dict[str, ScoredRun] = {}
+    first_run_by_metric: dict[str, ScoredRun] = {}
     for run in runs:
         for name, description in run.record.metrics.items():
-            other = first_with.setdefault(name, run)
+            other = first_run_by_metric.setdefault(name, run)
             if description.identity != other.record.metrics[name].identity:
                 raise UserError(
                     f"{description.title} comes from different models or settings in {other.path} and in "

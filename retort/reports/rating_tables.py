@@ -12,7 +12,7 @@ from retort.reports.layout import Grid, Line
 
 
 def rating_grids(results: RatingResults, criteria: Sequence[str]) -> list[Grid]:
-    """Lay out each task's mean ratings and gaps, and then the raters' agreement."""
+    """Lay out each task's mean ratings and the gaps between systems, and then inter-rater agreement."""
     grids = []
     for task, gaps in results.gaps.items():
         grids.append(_means_grid(results, task, criteria))
@@ -28,7 +28,7 @@ def win_rate_grids(results: PickResults) -> list[Grid]:
     """Lay out how often each system's reply was picked over each other system's."""
     header, grids = ["Systems", "wins", "ties", "losses", "win rate", "95% CI", "p"], []
     for task, rates in results.win_rates.items():
-        legend = f"A tie counts as half a win. {_tests_legend(rates, 'win rate', 'across the rows')}"
+        legend = f"A tie counts as half a win. {_significance_legend(rates, 'win rate', 'across the rows')}"
         grids.append(
             Grid(f"{task}, picks between two replies", header, list(map(_win_line, rates)), legend=legend)
         )
@@ -58,16 +58,16 @@ def _gaps_grid(task: str, gaps: Mapping[str, Sequence[RatingGap]]) -> Grid:
             lines.append(Line([criterion, "", "", ""], starts_block=bool(lines), bold=[0]))
             lines += map(_gap_line, pairs)
     every_gap = [gap for pairs in gaps.values() for gap in pairs]
-    legend = _tests_legend(every_gap, "gap", "within each criterion")
+    legend = _significance_legend(every_gap, "gap", "within each criterion")
     return Grid(f"{task}, gaps in mean ratings", ["Systems", "gap", "95% CI", "p"], lines, legend=legend)
 
 
-def _tests_legend(tests: Sequence[RatingGap | WinRate], tested: str, corrected_over: str) -> str:
+def _significance_legend(tests: Sequence[RatingGap | WinRate], quantity: str, corrected_over: str) -> str:
     sentences = []
     if any(test.p is not None and test.raters > 1 for test in tests):
         sentences.append(
             "Confidence intervals (CI) include the variation between examples and between raters. A star "
-            f"marks a significant {tested}: p < {SIGNIFICANT}, after Holm's correction {corrected_over}."
+            f"marks a significant {quantity}: p < {SIGNIFICANT}, after Holm's correction {corrected_over}."
         )
     if any(test.p is not None and test.raters == 1 for test in tests):
         sentences.append(
@@ -83,16 +83,18 @@ def _tests_legend(tests: Sequence[RatingGap | WinRate], tested: str, corrected_o
 
 
 def _gap_line(gap: RatingGap) -> Line:
-    return _test_line([f"{gap.system} minus {gap.against}", gap_text(gap.gap)], gap)
+    return _significance_line([f"{gap.system} minus {gap.against}", gap_text(gap.gap)], gap)
 
 
 def _win_line(rate: WinRate) -> Line:
     counts = [f"{count:,}" for count in (rate.wins, rate.ties, rate.losses)]
-    return _test_line([f"{rate.system} against {rate.against}", *counts, score_text(rate.win_rate)], rate)
+    return _significance_line(
+        [f"{rate.system} against {rate.against}", *counts, score_text(rate.win_rate)], rate
+    )
 
 
-def _test_line(cells: list[str], test: RatingGap | WinRate) -> Line:
-    """Add a test's interval and p-value to `cells`. If the test is significant, mark the last of `cells`."""
+def _significance_line(cells: list[str], test: RatingGap | WinRate) -> Line:
+    """Follow `cells` with a confidence interval and a p-value. Mark the last of `cells` if significant."""
     is_significant = test.p is not None and test.p < SIGNIFICANT
     marks = {len(cells) - 1: STAR if test.raters > 1 else DAGGER} if is_significant else {}
     return Line([*cells, _interval_text(test.low, test.high), p_value_text(test.p)], marks=marks)

@@ -16,25 +16,25 @@ def shared_examples(runs: Sequence[Results], task: str) -> list[Prediction]:
     An example counts as leaked (a near copy of training data) if it is leaked in any run. It counts as novel
     only if no run finds it leaked or paraphrased.
     """
-    tested = [predictions_like(run, run.systems[0], task, runs[0]) for run in runs]
+    predictions_by_run = [predictions_like(run, run.systems[0], task, runs[0]) for run in runs]
     examples = []
-    for rows in zip(*tested, strict=True):
-        others = {
+    for rows in zip(*predictions_by_run, strict=True):
+        run_by_references = {
             tuple(row.other_references): run
             for run, row in zip(runs, rows, strict=True)
             if row.other_references
         }
-        if len(others) > 1:
-            paths = " and ".join(str(run.folder.path) for run in others.values())
+        if len(run_by_references) > 1:
+            paths = " and ".join(str(run.folder.path) for run in run_by_references.values())
             raise UserError(f"{paths} have different further references for example {rows[0].id} of {task}.")
-        leaked, flags = any(row.leaked for row in rows), {row.novel for row in rows} - {None}
+        leaked, novel_flags = any(row.leaked for row in rows), {row.novel for row in rows} - {None}
         examples.append(
             replace(
                 rows[0],
                 leaked=leaked,
                 group=next((row.group for row in rows if row.group is not None), None),
-                novel=flags == {True} and not leaked,
-                other_references=list(next(iter(others), ())),
+                novel=novel_flags == {True} and not leaked,
+                other_references=list(next(iter(run_by_references), ())),
             )
         )
     return examples
@@ -49,21 +49,21 @@ def runs_behind(entries: Sequence[Entry], runs: Sequence[Results]) -> list[Resul
 def read_replies(
     entries: Sequence[Entry], runs: Sequence[Results]
 ) -> tuple[list[Prediction], dict[Entry, list[Prediction]]]:
-    """Return the examples of one table's entries, and the replies of each entry's first seed.
+    """Return the examples of one table's entries, and the replies from each entry's lowest seed.
 
     `runs` must include the runs that the entries come from.
     """
     by_path = {run.folder.path: run for run in runs}
-    members = runs_behind(entries, runs)
+    entry_runs = runs_behind(entries, runs)
     replies = {
-        entry: predictions_like(by_path[entry.distinct_runs[0].path], entry.system, entry.task, members[0])
+        entry: predictions_like(by_path[entry.distinct_runs[0].path], entry.system, entry.task, entry_runs[0])
         for entry in entries
     }
-    return shared_examples(members, entries[0].task), replies
+    return shared_examples(entry_runs, entries[0].task), replies
 
 
 def predictions_like(run: Results, system: str, task: str, like: Results) -> list[Prediction]:
-    """Return a system's predictions for a task, provided that they are for the test examples of `like`."""
+    """Return a system's predictions for a task. Refuse them if the run `like` has other test examples."""
     expected, predictions = _of_task(like, like.systems[0], task), _of_task(run, system, task)
     if difference := _example_difference(expected, predictions):
         causes = [

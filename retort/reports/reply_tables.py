@@ -34,8 +34,8 @@ def widest_gap_grids(
 ) -> list[Grid]:
     """Return a grid for each of the `count` examples on which two systems differ most in the metric.
 
-    The two are the first examined system and the system that it is tested against. The first system's wins
-    come first, and then its losses.
+    The systems are `comparison.examined[0]` and `comparison.against`, which --system and --baseline choose.
+    Examples that the first system wins are listed before those that it loses.
     """
     if not comparison.examined:
         raise UserError(f"--sort gap needs two systems, but {comparison.title} has only one.")
@@ -81,7 +81,7 @@ def widest_gap_grids(
 def _extremes(gains: np.ndarray, count: int) -> list[int]:
     """Return the positions of the largest gains and then of the largest losses, `count` in all.
 
-    Each direction gets half, unless the other has too few.
+    Gains and losses each get half of `count`. If one kind has too few, the other fills the rest.
     """
     wins = [int(position) for position in np.argsort(-gains, kind="stable") if gains[position] > 0]
     losses = [int(position) for position in np.argsort(gains, kind="stable") if gains[position] < 0]

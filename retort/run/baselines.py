@@ -1,4 +1,4 @@
-"""The baselines (`copy`, `parrot`, `random` and `constant`) as systems, which reply as a model does."""
+"""The baselines (`copy`, `parrot`, `random` and `constant`) behind the same `System` interface as a model."""
 
 from collections.abc import Sequence
 
@@ -18,14 +18,14 @@ class Baseline(System):
 
     @property
     def needs(self) -> list[str]:  # type: ignore[override]
-        """The fit stage, if there is a model, because its tokenizer determines whether labels are used."""
+        """A baseline needs fit, if the run has a model: the tokenizer determines whether labels are used."""
         return ["fit"] if self.run.has_model else []
 
     def candidates(self, queries: Sequence[Query], n: int) -> list[list[Candidate]]:
         baseline, train = baselines.BASELINES[self.name], self.run.examples["train"]
         rows = train.rows_by_task()[Task.parse(queries[0].task)]
         contexts = [query.utterances for query in queries]
-        # A chat query has no id. Its number changes the seed, so that each turn gets a new random reply.
+        # In a chat, where queries have no id, vary the seed so that each turn gets a new random reply.
         seed = self.run.config.seed + (queries[0].number if queries[0].id is None else 0)
         task = baselines.Task(
             list(map(train.utterances, rows)), list(map(train.response, rows)), contexts, seed

@@ -1,7 +1,7 @@
 """Opening the result of `retort export --knn` as a run that can reply.
 
-An export is a `transformers` model folder. With `--knn`, its subfolder `knn_chat` holds the parts of the run
-that replying needs besides the weights. That subfolder is laid out as a run's folder is.
+An export is a `transformers` model folder. With `--knn`, its subfolder `knn_chat` holds everything else that
+is needed to reply, such as the datastore. That subfolder has the layout of a run folder.
 """
 
 import re
@@ -50,7 +50,7 @@ def open_run_or_export(source: Path) -> Run:
 
 
 def _is_hub_id(source: Path) -> bool:
-    """Return whether this is OWNER/NAME. If OWNER is a local folder, the user has probably mistyped a run."""
+    """Return whether this is a Hub id, OWNER/NAME. If OWNER is a local folder, it counts as a run's path."""
     return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", source.as_posix())) and not source.parent.exists()
 
 
@@ -61,7 +61,7 @@ def _downloaded_export(hub_id: str) -> ExportFolder:
     from retort_core.hub import loading
 
     with loading(hub_id, "a run folder or a `retort export --knn` named "):
-        # The record comes first, so that the weights of an ordinary model are not downloaded in vain.
+        # Fetch export.json first, so that an ordinary model fails before its weights are downloaded.
         record = Path(hf_hub_download(hub_id, ExportFolder.inside(Path()).record.as_posix()))
         commit = record.parents[1].name
         return ExportFolder.inside(Path(snapshot_download(hub_id, revision=commit)))

@@ -23,13 +23,11 @@ from retort.run.run import Run
 log = logging.getLogger(__name__)
 
 _PRINTED = ("bleu2", "dist2")
-_LOGGED = (
-    *_PRINTED,
-    "f1_word",
-)  # word F1 is not printed, because it is easily mistaken for the report's F1-gain
+# Word F1 is logged through Lightning but not printed, because it is easily mistaken for the report's F1-gain.
+_LOGGED = (*_PRINTED, "f1_word")
 
 
-class _Steps(LightningModule):
+class _StepModule(LightningModule):
     def __init__(self, step: Callable[[Any], Any]) -> None:
         super().__init__()
         self.step = step
@@ -45,13 +43,13 @@ def _run_test_loop(
         replace(run.config.trainer, precision=run.precision), title, [*callbacks], run.folder
     )
     with advising_on_memory(run, title, loaded_model(run).costs):
-        trainer.test(_Steps(step), loader, verbose=False)
+        trainer.test(_StepModule(step), loader, verbose=False)
 
 
 def each_batch(run: Run, title: str, step: Callable[[Batch], None], batches: SplitLoader) -> None:
     """Call `step` with each of this process's batches, after moving the batch to the device.
 
-    Filler batches, which only keep the processes in step, are skipped.
+    Filler batches, which are dummies that keep the processes synchronised, are skipped.
     """
     _run_test_loop(run, title, lambda batch: None if batch.filler else step(batch), batches)
 
@@ -64,11 +62,11 @@ def share_batches(
     callbacks: Sequence[Callback] = (),
 ) -> None:
     """Call `step` with this process's share of the batches. The callbacks get its results as `outputs`."""
-    # Every process gets at least one number, even if it has no batch. Lightning would skip the hooks of a
-    # process with an empty loader, and the other processes would wait for it.
-    numbers = list(range(ranks.rank(), max(len(batches), ranks.count()), ranks.count()))
+    # The loader yields batch indices. A process with no batch gets an out-of-range index, because Lightning
+    # would skip the hooks of a process with an empty loader, and the other processes would wait for it.
+    indices = list(range(ranks.rank(), max(len(batches), ranks.count()), ranks.count()))
     _run_test_loop(
-        run, title, lambda number: step(batches[number]) if number < len(batches) else {}, numbers, callbacks
+        run, title, lambda index: step(batches[index]) if index < len(batches) else {}, indices, callbacks
     )
 
 

@@ -22,12 +22,12 @@ from retort_core.files import cache_folder, content_hash, text_hash
 
 log = logging.getLogger(__name__)
 
-_DOWNLOADED = {
+_DOWNLOADABLE_BY_READER = {
     f"datamodules.corpora.{name}.read": name for name in ("dailydialog", "opensubtitles", "xdailydialog")
 }
 # These settings affect testing only, and not the training data.
 TEST_KEYS = ("data.evaluate_on", "data.test_examples", "data.test_labels", "data.references")
-# These `data` settings apply to a corpus that has been read, so runs that differ in them can share it.
+# These `data` settings do not affect reading, so runs that differ only in them can share a cached corpus.
 _USED_AFTER_READING = (
     *("evaluate_on", "test_examples", "labels", "test_labels", "label_dropout", "dedupe", "leak_threshold"),
     *("source_tokens", "future_tokens", "utterance_tokens", "batch_size", "batch_tokens", "device_tokens"),
@@ -36,14 +36,14 @@ _USED_AFTER_READING = (
 
 def unfetched_corpus(values: Values) -> str | None:
     """Return the corpus's name if Retort has not downloaded it yet."""
-    name = _DOWNLOADED.get(target_name(values, "data"))
+    name = _DOWNLOADABLE_BY_READER.get(target_name(values, "data"))
     if name and values["data"]["root"] is None and not any((cache_folder() / name).glob("*")):
         return name
     return None
 
 
 class Corpora:
-    """Reads and hashes corpora. The latest is cached, since a study's rows usually share a corpus."""
+    """Reads and hashes corpora. The last one read is cached, since a study's runs usually share a corpus."""
 
     def __init__(self) -> None:
         self._latest: tuple[str, Corpus] | None = None
@@ -56,6 +56,7 @@ class Corpora:
         return json.dumps(settings, sort_keys=True)
 
     def read(self, values: Values) -> Corpus:
+        """Return the corpus, with the extra references of `data.references` if that is set."""
         corpus = self.dialogues(values)
         if values["data"]["references"]:
             return replace(corpus, references=further_references(values, corpus.splits["test"]))
@@ -64,7 +65,7 @@ class Corpora:
     def hash(self, values: Values) -> str | None:
         """Hash the corpus's dialogues, or return None if the corpus is not on this machine.
 
-        The files are not hashed instead, because only the corpus reader knows which files it uses.
+        Hashing the files would avoid parsing them, but only the corpus reader knows which files it uses.
         """
         root = values["data"]["root"]
         if unfetched_corpus(values) or (root and not matching_paths(Path(root))):
@@ -88,7 +89,7 @@ class Corpora:
 
 class Prepare(Stage):
     name = "prepare"
-    # Raise the revision when a corpus reader's output changes. Earlier runs then resume from their stored
+    # Increment the revision when a corpus reader's output changes. Earlier runs then resume from their stored
     # corpus, without comparing it with the reader's new output.
     revision = 2
     splits = needs = ()

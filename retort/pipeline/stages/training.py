@@ -1,7 +1,7 @@
 """Training a run's method, phase by phase, for the fit stage and for `trainer.fast_dev_run`.
 
-A method is a LightningModule that trains a dialogue model. Most have one phase of training. Its generator is
-the part that produces replies, and is what best.ckpt stores.
+A method is a LightningModule that trains a dialogue model. Most methods train in a single phase. A method's
+generator is the part of it that produces replies, and is what best.ckpt stores.
 """
 
 import logging
@@ -80,9 +80,9 @@ class Training:
         self.settings = replace(run.config.trainer, precision=run.precision)
         values = merged(run.values, {"model": {"revision": ranks.on_first(self._pinned_commit)}})
         # Check every system and wrapper now, so that none fails only after hours of training.
-        layers = [layer for make in run.system_factories.values() for layer in make().layers()]
-        for layer in layers:
-            layer.check()
+        systems = [system for make in run.system_factories.values() for system in make().layers()]
+        for system in systems:
+            system.check()
         self.data = make_data(values, run.device)
         ranks.on_first(self._make_tokenizer)
         self.data.use(run.corpus, run.tokenizer)
@@ -93,8 +93,8 @@ class Training:
         self.frozen = {name for name, weight in weights if not weight.requires_grad}
         method.strict_loading = not self.frozen
         ranks.on_first(lambda: check_before_fit(method, self.probe))
-        for layer in layers:
-            layer.check_method(method)
+        for system in systems:
+            system.check_method(method)
         if self.settings.compile:
             compile_layers(method)
 
@@ -104,8 +104,8 @@ class Training:
         return probe_batch(self.data)
 
     @cached_property
-    def _validation_tokens(self) -> str:
-        """A hash of some validation responses' tokens. Perplexities are comparable only if it is equal."""
+    def _validation_tokens_hash(self) -> str:
+        """A hash of tokenised validation responses. Runs' perplexities are comparable only if it matches."""
         split, tokenizer = self.data.encoded("valid"), self.data.tokenizer
         batches = (split.batch(rows[:_HASHED_RESPONSES]) for rows in split.examples.rows_by_task().values())
         return short_hash(
@@ -160,9 +160,9 @@ class Training:
             self.method.begin_phase(phase.name)
             trainer = make_trainer(self.settings, "Training", self._callbacks(phase), fast_dev_run=batches)
             trainer.fit(self.method, self.data)
-            figures = trainer.callback_metrics
-            names = [name for name in figures if name.endswith(("/loss", "perplexity"))]
-            log.info(", ".join(f"{name} {float(figures[name]):.2f}" for name in names))
+            logged = trainer.callback_metrics
+            names = [name for name in logged if name.endswith(("/loss", "perplexity"))]
+            log.info(", ".join(f"{name} {float(logged[name]):.2f}" for name in names))
         trainer.test(self.method, self.data, verbose=False)
         log.info(
             "Training, validation and test each ran for trainer.fast_dev_run=%d. Nothing was saved.", batches
@@ -181,7 +181,7 @@ class Training:
         return [callback for callback in callbacks if can_monitor(callback, self.data)]
 
     def _record_custom_generator(self, trained: bool) -> None:
-        """If loading best.ckpt needs the method's code, record that, and check the saved generator."""
+        """If loading best.ckpt needs the method's code, record that and, if `trained`, check reloading."""
         own_generator = needs_method(read_checkpoint(self.folder.best_checkpoint, lazily=True))
         if own_generator:
             self.run.update(own_generator=True)
@@ -220,13 +220,13 @@ class Training:
         method.begin_phase(phase.name)
         per_epoch = len(self.data.train_dataloader())
         steps = phase.max_steps or settings.steps(per_epoch)
-        self._announce(phase, steps, per_epoch)
+        self._log_phase_start(phase, steps, per_epoch)
 
-        def save_best(step: int, figures: Mapping[str, Any]) -> None:
+        def save_best(step: int, logged: Mapping[str, Any]) -> None:
             if is_last:
                 self._save_generator(step)
-                validation = {"step": step, **_validation_scores(figures)}
-                self.run.update(validation=validation, validation_tokens=self._validation_tokens)
+                validation = {"step": step, **_validation_scores(logged)}
+                self.run.update(validation=validation, validation_tokens=self._validation_tokens_hash)
             else:
                 write_checkpoint(self._best_checkpoint(number), {"state_dict": method.state_dict()})
 
@@ -267,14 +267,14 @@ class Training:
                 f"trainer.max_time={settings.max_time} includes the training time before this resume, "
                 "and is used up. Raise it."
             )
-        spent = {"seconds": round(timer.time_elapsed(), 1), "epochs": trainer.global_step / per_epoch}
-        phases = self.run.record.get("training", {}) | {phase.name: spent | {"devices": ranks.count()}}
+        cost = {"seconds": round(timer.time_elapsed(), 1), "epochs": trainer.global_step / per_epoch}
+        phases = self.run.record.get("training", {}) | {phase.name: cost | {"devices": ranks.count()}}
         ranks.on_first(lambda: self.run.update(training=phases))
         # These callbacks change the weights once more after the last validation.
         if any(isinstance(callback, WeightAveraging | StochasticWeightAveraging) for callback in callbacks):
             validator = make_trainer(settings, "Validating the average", Seq2Seq.configure_callbacks(method))
-            (figures,) = validator.validate(method, self.data, verbose=False)
-            checkpoints.keep_if_best(trainer.global_step, figures)
+            (logged,) = validator.validate(method, self.data, verbose=False)
+            checkpoints.keep_if_best(trainer.global_step, logged)
 
     def _monitor(self) -> Monitor:
         """Return the metric that selects the best checkpoint of the last phase."""
@@ -288,7 +288,7 @@ class Training:
         key = validation_key(f"{phase.name}/loss")
         return Monitor(f"{phase.name} loss", key, False, self.settings.patience, self.data.validation_chooses)
 
-    def _announce(self, phase: Phase, steps: int, per_epoch: int) -> None:
+    def _log_phase_start(self, phase: Phase, steps: int, per_epoch: int) -> None:
         parameters = sum(weight.numel() for weight in self.method.parameters() if weight.requires_grad)
         opening = "Training" if len(self.phases) == 1 else f"Phase {phase.name}: training"
         log.info(f"{opening} {parameters:,} parameters for {steps:,} steps ({per_epoch:,} per epoch).")

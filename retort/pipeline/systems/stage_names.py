@@ -9,10 +9,13 @@ from retort.run.system import System, Wrapper, stages_of
 
 
 class StageNames:
-    """Decides which of a run's systems share a stage. The first stage of each name keeps that name."""
+    """Names the stages of a run's systems. Stages with equal names and inputs share one result.
+
+    The first stage with a name keeps it. A later one with different inputs becomes `NAME of SYSTEM`.
+    """
 
     def __init__(self) -> None:
-        # The stored names, by the stage's name in the code and then by its declared inputs.
+        # Maps a stage's name in the code, and then its declared inputs, to the name assigned to it.
         self._names: dict[str, dict[str, str]] = {}
 
     def assign(self, system: System) -> None:
@@ -20,10 +23,10 @@ class StageNames:
         inner = system.inner if isinstance(system, Wrapper) else None
         names = dict(inner.stage_names) if inner else {}
         for stage in stages_of(system)[len(stages_of(inner)) if inner else 0 :]:
-            taken = self._names.setdefault(stage.name, {})
-            fresh = f"{stage.name} of {system.name}" if taken else stage.name
-            names[stage.name] = taken.setdefault(_declared_inputs(stage, names), fresh)
-        system.stage_names = {name: kept for name, kept in names.items() if name != kept}
+            by_inputs = self._names.setdefault(stage.name, {})
+            unused_name = f"{stage.name} of {system.name}" if by_inputs else stage.name
+            names[stage.name] = by_inputs.setdefault(_declared_inputs(stage, names), unused_name)
+        system.stage_names = {name: assigned for name, assigned in names.items() if name != assigned}
         system.run = renaming(system.run, system.stage_names)
 
 

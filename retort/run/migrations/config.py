@@ -12,7 +12,7 @@ from retort.config.values import Values, merged
 from retort_core.errors import UserError
 from retort_core.moved_classes import with_current_names
 
-# By method: options that are newer than some saved configs, at the values that those runs trained with.
+# Each method's options that older configs lack, at the values that reproduce how those runs trained.
 _EARLIER_OPTIONS: dict[str, Values] = {
     "lightning_modules.methods.nexus.Nexus": {
         "state_weight": 1.0,
@@ -30,7 +30,7 @@ _BERTSCORE = "evaluation.learned.bertscore.BertScore"
 
 
 def read_config(path: Path) -> Values:
-    """Read a saved config. A setting that is newer than the file gets the value that the run had."""
+    """Read a saved config. Settings added since it was written get values that reproduce the run."""
     try:
         saved = with_current_names(yaml.safe_load(path.read_bytes()))
     except (OSError, yaml.YAMLError, RecursionError) as error:
@@ -42,14 +42,14 @@ def read_config(path: Path) -> Values:
         raise UserError(f"{path} is truncated. Restore it, or start a new run.")
     earlier: Values = {"model": _EARLIER_OPTIONS.get(saved.get("model", {}).get("_target_"), {})}
     is_custom = saved.get("data", {}).get("reader") == "datamodules.corpora.custom.read"
-    if is_custom and "systems" not in saved:  # formats 1 to 3
+    if is_custom and "systems" not in saved:  # run formats 1 to 3
         earlier["data"] = _EARLIER_READER_OPTIONS
         saved["data"]["respond_as"] = saved["data"].get("respond_as") or "any"
-    if "revision" not in saved.get("model", {}):  # formats 1 to 4
+    if "revision" not in saved.get("model", {}):  # run formats 1 to 4
         for options in saved.get("metrics", {}).values():
-            _name_bertscore_layer(options or {})
+            _pin_bertscore_layer(options or {})
     if "adaptive" in saved.get("knn", {}):
-        saved["knn"] = _with_mixer(saved["knn"])
+        saved["knn"] = _migrated_knn(saved["knn"])
     values = merged(asdict(Config()), merged(earlier, saved))
     # Before `data.references` was a path, a user's corpus reader could have an option with that name.
     if not isinstance(values["data"]["references"], str):
@@ -58,7 +58,7 @@ def read_config(path: Path) -> Values:
 
 
 def with_imported_file(values: Values, source: Values) -> Values:
-    """Move run.json's description of imported replies (formats 2 to 5) into the config.
+    """Move run.json's description of imported replies (run formats 2 to 5) into the config.
 
     `source` is that description. It has the file's name, but not its path.
     """
@@ -71,8 +71,8 @@ def with_imported_file(values: Values, source: Values) -> Values:
     return values | {"model": asdict(model) | options}
 
 
-def _name_bertscore_layer(options: Values) -> None:
-    """Set `layer` to the last layer, which earlier releases used for a model with no tuned layer."""
+def _pin_bertscore_layer(options: Values) -> None:
+    """Pin BERTScore to the last layer, which earlier releases used for any model missing from `LAYERS`."""
     if options.get("_target_") == _BERTSCORE and options.get("model") and options.get("layer") is None:
         from evaluation.learned.bertscore import LAYERS  # imports torch
 
@@ -80,14 +80,14 @@ def _name_bertscore_layer(options: Values) -> None:
             options["layer"] = -1
 
 
-def _with_mixer(knn: Values) -> Values:
+def _migrated_knn(knn: Values) -> Values:
     """Convert kNN settings that predate `knn._target_` and `knn.transform` to the current keys."""
     if knn.pop("adaptive"):
         knn["_target_"] = "retrieval.meta_k.MetaK"
     elif knn.get("enabled"):
         knn |= {"max_k": 64, "by_distance": False}
         if None not in map(knn.get, ("k", "weight", "temperature")) and knn.get("tune_examples", 0) is None:
-            del knn["tune_examples"]  # nothing was tuned, so it is the same method as today's
+            del knn["tune_examples"]  # with nothing to tune, today's default is equivalent
     if knn.get("enabled"):
         return knn | {"transform": "none"}
     return knn | {"key_layer": "auto"} if knn.get("key_layer") == "final" else knn

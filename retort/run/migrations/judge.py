@@ -1,4 +1,4 @@
-"""The migration of a judge that release 0.4.0 left unfinished. It had inputs.json in place of run.json.
+"""The migration of an unfinished judge from release 0.4.0, whose folder has inputs.json but no run.json.
 
 A judge is the learned coherence metric that `retort judge` trains.
 """
@@ -8,7 +8,7 @@ from retort_core.files import read_json, write_json
 
 
 def upgrade_unfinished_judge(folder: RunFolder) -> None:
-    """Write a run.json in which the judge's training has begun. Resuming then prepares the corpus again."""
+    """Write a run.json that marks training as begun. No stage is finished, so a resume reruns prepare."""
     if (path := folder.path / "inputs.json").is_file() and not folder.record.exists():
         inputs = read_json(path)
         record = {
