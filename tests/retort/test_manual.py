@@ -12,6 +12,7 @@ from typer.main import get_command
 from retort.cli import app, main
 from retort_core.files import read_json
 from tests.retort.real_runs import ROOT, SMALL, code_blocks, run_here
+from tests.retort.servers import client_of, serving
 
 DEMO = ROOT / "datamodules" / "corpora" / "demo_data"
 DOCS = sorted((ROOT / "docs").glob("*.md"))
@@ -55,6 +56,10 @@ def test_the_readmes_commands_run(users_folder, monkeypatch, capsys, without_rep
         assert f".venv/bin/{program}" in subprocess.check_output([*make, "--dry-run"], cwd=ROOT, text=True)
     assert activate == ["source", ".venv/bin/activate"]
     for program, *words in others:
+        if words[0] == "serve":  # it runs until it is stopped
+            with serving(*words[1:], cwd=users_folder) as address, client_of(address) as client:
+                assert [model.id for model in client.models.list()] == ["chats"]
+            continue
         corpus = re.search(r"x?dailydialog", " ".join(words))
         root = [f"data.root={DEMO if corpus[0] == 'xdailydialog' else users_folder}"] if corpus else []
         assert program == "retort" and exit_code([*words, *root, *small * (words[0] == "train")]) == 0, words
