@@ -1,7 +1,7 @@
-"""Check that Retort works on this GPU, and measure its speed.
+"""Check that Retort gives the same results on this GPU as on the CPU, and measure its speed.
 
-Usage: `python benchmarks/gpu.py [--device D] [--quick]`. The check needs no network and no corpus. Attach its
-output file to a bug report.
+Usage: `python benchmarks/gpu.py [--device D] [--quick]`. The check needs no network and no corpus. It runs in
+parts, each of which passes, fails or is skipped. When you report a bug, attach the output file.
 """
 
 import json

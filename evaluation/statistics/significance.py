@@ -18,8 +18,8 @@ from evaluation.statistics.per_dialogue import Means, Statistic
 SIGNIFICANT = 0.05  # the significance level
 FEWEST_DIALOGUES = 10  # resampling fewer dialogues gives no reliable variance
 # Two methods with the same seed share their data order and often their initial weights, so their scores may
-# correlate. Pairing them removes that shared variance, but halves the degrees of freedom. With fewer seeds
-# than this, only a high correlation makes up for that. benchmarks/pairing.py measures both.
+# correlate. Pairing runs by seed removes that shared variance, but halves the degrees of freedom. With fewer
+# seeds than this, pairing helps only if the correlation is high. benchmarks/pairing.py simulates both tests.
 FEWEST_PAIRED_SEEDS = 5
 _VARIANCE_CONFIDENCE = 0.75  # the level of a variance's upper confidence limit; see `Difference.tested`
 _UNBOUNDED = (-math.inf, math.inf)
@@ -47,7 +47,8 @@ class Difference:
     # methods. If not, the result holds only for these checkpoints.
     of_methods: bool
     limit: float = math.inf  # the largest gap that the metric's range allows
-    # If the metric left some replies without a value: the lowest and highest gap that any values could give.
+    # The lowest and highest gap that filling in missing values could give, if the metric left some replies
+    # ungraded (NaN).
     extremes: tuple[float, float] | None = None
 
     @classmethod
@@ -58,9 +59,10 @@ class Difference:
         gap, error = round(gap, 12), round(math.sqrt(values.sum()), 12)
         if not error:
             return cls(gap, 0, math.inf, of_methods)
-        # With two seeds, or with seeds on only one side, the variance between seeds is often near zero by
-        # chance. Satterthwaite's formula then gives too many degrees of freedom, and the false positive rate
-        # reaches 13%. Using each variance's upper confidence limit in the formula prevents that.
+        # `variances` has a term for the test dialogues, and up to two for seeds. With only two seeds or one
+        # seed term, the variance between seeds is often near zero by chance. Satterthwaite's formula then
+        # gives too many degrees of freedom, and the false positive rate reaches 13%. Using each variance's
+        # upper confidence limit in the formula prevents that.
         if len(variances) < 3 or freedoms.min() < 2:
             values = values * freedoms / chdtri(freedoms, _VARIANCE_CONFIDENCE)
         return cls(gap, error, float(values.sum() ** 2 / (values**2 / freedoms).sum()), of_methods)
@@ -78,7 +80,7 @@ class Difference:
         return 1.0 if self.is_reversible else min(1.0, 2 * self.p_beyond(abs(self.gap)))
 
     def p_beyond(self, distance: float) -> float:
-        """Return the one-sided p-value of a gap that lies `distance` beyond its null hypothesis."""
+        """Return the one-sided p-value of a gap that exceeds the null hypothesis's value by `distance`."""
         return float(stdtr(self.freedom, -distance / self.error) if self.error else distance <= 0)
 
     @property
@@ -106,14 +108,14 @@ class Estimate:
 
     score: float
     by_seed: dict[Hashable, float]  # empty for a system that is not trained
-    deviations: np.ndarray  # see `Statistic.deviations`
+    deviations: np.ndarray  # scaled errors of resampled scores; their squares sum to the test-set variance
     dialogues: int
     runs: Sequence[Statistic] = ()
     seeds: Sequence[Hashable] = ()
 
     @classmethod
     def of(cls, runs: Sequence[Statistic], dialogues: int, seeds: Sequence[Hashable] = ()) -> "Estimate":
-        """Average the runs' scores. `seeds` has each run's seed. Runs that share a seed are one sample."""
+        """Average the runs' scores. `seeds` has each run's seed, and `by_seed` gets each seed's mean."""
         scores = [run.score() for run in runs]
         by_seed = {
             seed: fmean(score for score, other in zip(scores, seeds, strict=True) if other == seed)

@@ -12,7 +12,7 @@ def audit(
     settings: Settings = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the counts as JSON.")] = False,
     pairs: Annotated[
-        int, typer.Option(min=0, help="The number of near copies, and of paraphrases, to show.")
+        int, typer.Option(min=0, help="Show up to this many near copies, and as many paraphrases.")
     ] = 3,
     config_dir: ConfigDir = None,
 ) -> None:
@@ -49,13 +49,13 @@ def audit(
     corpus = limited(with_ancestry(read_corpus(values), model.pretrained, model.revision), data.limit)
     leak_checks = held_out_findings(corpus, data.leak_threshold)
     audited = AuditedCorpus.judged(corpus, leak_checks, data)
-    counts, languages = split_counts(corpus, audited, data), utterance_counts(corpus.splits)
+    counts, utterances_by_language = split_counts(corpus, audited, data), utterance_counts(corpus.splits)
     if as_json:
-        typer.echo(json.dumps({"splits": counts, "languages": languages}, indent=2))
+        typer.echo(json.dumps({"splits": counts, "languages": utterances_by_language}, indent=2))
         return
     console = Console()
     train = Examples.cut(audited.splits["train"][:100], data.parsed_tasks, data.turns)
     console.print(first_examples(train), markup=False, highlight=False, emoji=False, soft_wrap=True)
-    console.print(TerminalTable(figures_grid("All splits", "Language", languages)))
+    console.print(TerminalTable(figures_grid("All splits", "Language", utterances_by_language)))
     print_counts(counts, audited.notes, console)
     print_closest_pairs(corpus, leak_checks, pairs, console)

@@ -18,7 +18,8 @@ def evaluate(
 ) -> None:
     """Test a trained model again with different decode, knn, rerank or metrics settings.
 
-    The results go into a new run folder. To choose such settings, add data.evaluate_on=valid.
+    The results go into a new run folder. To tune these settings on validation data,
+    add data.evaluate_on=valid.
 
     Example: retort eval runs/mbart knn=paper decode=beam run_dir=runs/paper
     """

@@ -42,7 +42,8 @@ def study(
 ) -> None:
     """Run a study: train each row with each seed, test the claims, and write one report.
 
-    A row is a named set of settings. If it has a search, its best candidate on validation data is tested.
+    A row is a named set of settings. If a row has a hyperparameter search, only the candidate that is
+    best on validation data is tested.
     Finished runs are reused, so the same command resumes a study.
 
     Example: retort study hdld_dailydialog_small --out runs/hdld --jobs 2
@@ -86,12 +87,12 @@ def study(
         raise typer.Exit(1)
 
 
-def _show(content: object, grids: list["Grid"], notes: list[str]) -> None:
+def _show(json_content: object, grids: list["Grid"], notes: list[str]) -> None:
     from retort.reports.display import plain
     from retort.reports.formats import TerminalTable
 
-    if content is not None:
-        typer.echo(json.dumps(content, indent=2))
+    if json_content is not None:
+        typer.echo(json.dumps(json_content, indent=2))
         return
     console = Console()
     for grid in grids:

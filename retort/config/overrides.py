@@ -25,7 +25,7 @@ from retort_core.json_values import is_too_deep
 
 Overrides = dict[str, str]
 
-# The `data` settings that say how to read a file that is named on the command line.
+# The `data` settings for parsing a command's input file, such as the FILE of `retort add`.
 _FILE_OPTIONS = [field.name for field in fields(CustomOptions) if field.name != "language"]
 
 
@@ -59,7 +59,7 @@ def expand_sweep(overrides: Overrides) -> list[tuple[Overrides, str]]:
 
 
 def _choices(key: str, value: str) -> list[str]:
-    """Return the values that an override sweeps over. Commas in a faiss string or a path are no sweep."""
+    """Return the values that an override sweeps over. A faiss string or a path is not split at commas."""
     is_factory_string = key == "knn.index" and not value.startswith(("'", '"', "choice("))
     if is_factory_string or ("," in value and key == "data.root" and matching_paths(Path(value))):
         return [value]
@@ -79,7 +79,7 @@ def _choices(key: str, value: str) -> list[str]:
 
 
 def option_type(schema: Any, key: str) -> Any:
-    """Return the annotation of a dotted key in nested dataclasses and dicts, without `| None`, if any."""
+    """Return a dotted key's type in nested dataclasses and dicts, or None. `X | None` gives `X`."""
     for name in key.split("."):
         if is_dataclass(schema):
             schema = get_type_hints(schema).get(name)
@@ -105,7 +105,7 @@ def parsed(text: str, kind: Any) -> Any:
     if kind is int and isinstance(number := _parse_untyped(text), float) and number.is_integer():
         return int(number)  # W&B's sweeps write 200.0
     if kind in (float, Any) and (ratio := re.fullmatch(r"(\d+):([1-9]\d*)", text)):
-        return int(ratio[1]) / int(ratio[2])
+        return int(ratio[1]) / int(ratio[2])  # a ratio, such as 1:3
     return _parse_untyped(text) if container in (Any, dict) or is_dataclass(kind) else unquoted(text)
 
 

@@ -21,7 +21,8 @@ from retrieval.settings import ExemplarSettings, KnnSettings
 
 T = TypeVar("T")
 
-# These groups name a class or function. They are open: a key outside the schema is an option for that code.
+# Each of these config groups selects a class or function, its target. The group is open: it accepts keys that
+# its dataclass lacks, and passes them to the target as options.
 OPEN_GROUPS = {
     "data": DataSettings,
     "model": ModelSettings,
@@ -64,7 +65,7 @@ _structured: Callable[[Any], Any] = cache(OmegaConf.structured)
 
 
 def typed(schema: type[T], values: Values, prefix: str = "") -> T:
-    """Build the dataclass from `values` without interpolation, which only `compose_config` does."""
+    """Build the dataclass from `values`. `${...}` stays literal: only `compose_config` interpolates."""
     try:
         return cast(T, OmegaConf.to_object(OmegaConf.merge(_structured(schema), literal(values))))
     except ConfigKeyError as error:
@@ -86,17 +87,17 @@ def plain(options: Any) -> Values:
 
 
 def own_keys(section: str) -> set[str]:
-    """Return Retort's keys in a section. Any other key is an option of the code that the section names."""
+    """Return the keys that Retort defines in a config section. Other keys are its target's options."""
     return {field.name for field in fields(OPEN_GROUPS[section])} if section in OPEN_GROUPS else {"_target_"}
 
 
 def shared_options(section: str) -> tuple[str, ...]:
-    """Return Retort's keys in a section that the section's code may also declare as options."""
+    """Return those of `own_keys` that the section's target may also declare as options."""
     return getattr(OPEN_GROUPS.get(section), "shared_options", ())
 
 
 def typed_config(values: Values) -> Config:
-    """Return the validated config, without the options of the classes that it names."""
+    """Return the validated config, without the options of its groups' targets."""
     groups = {}
     for group, schema in _GROUP_SCHEMAS.items():
         settings = values.get(group, {})
@@ -110,9 +111,9 @@ def typed_config(values: Values) -> Config:
 
 
 def cached_typed(schema: Any, values: Values, prefix: str = "") -> Any:
-    """Return a copy of `typed`'s cached result. This is for Retort's dataclasses, which read no files.
+    """Return a copy of `typed`'s cached result. OmegaConf is slow, and the same values recur often.
 
-    OmegaConf is slow. Each part of a job asks for the same config, and a study's runs share most settings.
+    Use this only for Retort's dataclasses. A user's dataclass may read files, so its result could go stale.
     """
     return copy.deepcopy(_typed_from_json(schema, json.dumps(values), prefix))
 

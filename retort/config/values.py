@@ -14,7 +14,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Values:
 
 
 def is_under(key: str, sections: Iterable[str]) -> bool:
-    """Return whether a dotted key is one of these keys, or belongs to one of these groups."""
+    """Return whether a dotted key is in `sections`, or is nested in one, as `knn.k` is in `knn`."""
     return any(f"{key}.".startswith(f"{section}.") for section in sections)
 
 

@@ -1,4 +1,4 @@
-"""The job of `retort add`: a finished run's model, with more dialogues in its datastore."""
+"""The job of `retort add`, which copies a finished run and adds dialogues to its retrieval datastore."""
 
 from dataclasses import replace
 from pathlib import Path

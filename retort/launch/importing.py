@@ -1,4 +1,4 @@
-"""The job of `retort import`: a run that has another tool's replies in place of a model."""
+"""The job of `retort import`, which creates a run that scores another tool's replies and trains no model."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -30,14 +30,15 @@ def import_config(
 ) -> Values:
     """Return the config of a run that imports the replies in this file.
 
-    `keep_marks` accepts subword marks and special tokens in the replies, which are otherwise refused.
+    Replies that contain subword marks (such as `@@`) or special tokens are refused, unless `keep_marks`
+    is set.
     """
     require_keys(overrides, IMPORT_KEYS, "import")
-    without_wrappers = {"knn": "none", "exemplars": "none", "rerank": "none"}
-    values = compose_config(without_wrappers | overrides, config_dir)
+    without_add_ons = {"knn": "none", "exemplars": "none", "rerank": "none"}
+    values = compose_config(without_add_ons | overrides, config_dir)
     if "model.name" in overrides:
         name, options = values["model"]["name"], ImportedOptions(path.absolute(), keep_marks)
-    else:
+    else:  # the hash keeps different files with the same name from being compared as seeds of one system
         name, digest = path.name.partition(".")[0] or path.name, content_hash(path)
         options = ImportedOptions(path.absolute(), keep_marks, digest and digest[:8])
     # Replace all of the `model` settings, since an `experiment=` preset may have described a real model.

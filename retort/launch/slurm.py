@@ -38,7 +38,7 @@ _DEFAULTS = {"time": "240", "signal_delay_s": "120"}
 _INTEGER_OPTIONS = ("time", "signal_delay_s", "cpus_per_task")
 _POSITIVE_INTEGER = re.compile(r"0*[1-9]\d{0,18}")
 _CPUS_PER_DEVICE, _GIGABYTES_PER_GPU = 4, 32
-_MAX_TIME_OUTS = 200
+_MAX_TIME_OUTS = 200  # how often a job that reaches its time limit may be requeued
 _SECONDS_TO_RETRY = 10
 # sbatch's errors for a full queue. "SubmitJob" is in QOSMaxSubmitJobPerUserLimit and AssocGrpSubmitJobsLimit.
 # The other message appears when the cluster reaches its MaxJobCount.
@@ -58,7 +58,7 @@ class SlurmJob(NamedTuple):
 
 
 def job_parameters(options: Overrides, trainer: Values, runs_a_model: bool = True) -> dict[str, Any]:
-    """Return submitit's parameters for one task, in which Lightning starts a process for each device."""
+    """Return submitit's parameters for a job with one SLURM task. Lightning starts a process per device."""
     require(trainer["num_nodes"] == 1, "With --slurm, trainer.num_nodes", trainer["num_nodes"], "1")
     chosen: dict[str, Any] = _DEFAULTS | {key.replace("-", "_"): value for key, value in options.items()}
     chosen = _default_resources(chosen, trainer, runs_a_model and trainer["accelerator"] != "cpu") | chosen
@@ -69,9 +69,13 @@ def job_parameters(options: Overrides, trainer: Values, runs_a_model: bool = Tru
     # The job must import this copy of Retort, not a package of the same name in the current folder.
     path = shlex.quote(slot_environments([], 1)[0]["PYTHONPATH"])
     setup = [f"export PYTHONPATH={path} PYTHONSAFEPATH=1", *filter(None, [chosen.pop("setup", None)])]
-    named: dict[str, Any] = {key: int(chosen.pop(key)) for key in _INTEGER_OPTIONS if key in chosen}
+    integer_options: dict[str, Any] = {key: int(chosen.pop(key)) for key in _INTEGER_OPTIONS if key in chosen}
     flags = {key: True if value == "true" else value for key, value in chosen.items()}
-    return named | {"ntasks_per_node": 1, "setup": setup, "additional_parameters": {"requeue": True} | flags}
+    return integer_options | {
+        "ntasks_per_node": 1,
+        "setup": setup,
+        "additional_parameters": {"requeue": True} | flags,
+    }
 
 
 def _default_resources(chosen: Overrides, trainer: Values, uses_gpus: bool) -> Overrides:
@@ -79,8 +83,8 @@ def _default_resources(chosen: Overrides, trainer: Values, uses_gpus: bool) -> O
     resources = Overrides()
     gpu_request = chosen.get("gpus_per_node") or chosen.get("gres")
     if trainer["devices"] not in ("auto", "-1"):
-        listed = json.loads(trainer["devices"])
-        devices = len(listed) if isinstance(listed, list) else listed
+        ids_or_count = json.loads(trainer["devices"])
+        devices = len(ids_or_count) if isinstance(ids_or_count, list) else ids_or_count
     else:
         is_known = bool(gpu_request) or not uses_gpus
         require(
@@ -103,7 +107,7 @@ def _default_resources(chosen: Overrides, trainer: Values, uses_gpus: bool) -> O
 
 @contextmanager
 def _outside_any_job() -> Iterator[None]:
-    """Hide the variables of the SLURM job that this process may be in, and the user's filters for squeue."""
+    """Hide the environment variables of any enclosing SLURM job, and the user's SQUEUE_* filters."""
     kept = {
         name: value
         for name, value in os.environ.items()

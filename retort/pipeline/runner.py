@@ -1,7 +1,7 @@
 """The runner, which executes a run's unfinished stages.
 
-A stage's fingerprint lists the settings, data and code that its result depends on. Its `needs` are the stages
-whose results it reads. Some stages, such as fit, are never redone within a run.
+A stage's fingerprint lists the settings, data and code that its result depends on. A stage's `needs` are the
+stages whose results it reads. Some stages, such as fit, are never redone within a run.
 
 In a multi-process run, every process iterates over all stages. `ranks.on_first` calls a function on rank 0
 and gives its result to every process.
@@ -53,7 +53,7 @@ class Runner:
         data = {need: result_hash for need in stage.needs if (result_hash := self._result_hash(need))}
         if "prepare" in run.stages:
             data |= {split: run.split_hashes[split] for split in stage.splits}
-        elif stage.splits:  # the splits have no hashes yet, so use the version of the code that finds leaks
+        elif stage.splits:  # the splits have no hashes before prepare, so the leak audit's revision stands in
             revisions["audit"] = AUDIT_REVISION
         return Fingerprint.of(run.values, stage.reads(run.values), stage.file_hashes(run), data, revisions)
 
@@ -77,12 +77,12 @@ class Runner:
 
     def take_over(self, other: Run) -> None:
         """Reuse the other run's results wherever the fingerprints match, by hard-linking their files."""
-        equal = self._matching_stages(other)
-        # A `retort eval` that changes no setting is a request to test again. The stages that run the model on
-        # the test set (those with `depends_on_rounding`) are then not reused.
-        tests_again = all(stage.is_never_redone or name in equal for name, stage in self.stages.items())
+        matching = self._matching_stages(other)
+        # If every stage matches, as in a `retort eval` with no new setting, the user wants to repeat the
+        # test. The stages with `depends_on_rounding`, which run the model on the test set, then run again.
+        tests_again = all(stage.is_never_redone or name in matching for name, stage in self.stages.items())
         entries = dict(self.run.stages)
-        for name, wanted in equal.items():
+        for name, wanted in matching.items():
             stage = self.stages[name]
             is_reusable = (
                 stage.is_shared
@@ -100,19 +100,19 @@ class Runner:
         self.run.update(stages=entries)
 
     def _matching_stages(self, other: Run) -> dict[str, Fingerprint]:
-        """Find the stages whose inputs, and whose needs' inputs, are the same in the other run."""
-        equal: dict[str, Fingerprint] = {}
-        # A stage that is never redone is compared by its output's hash, which later fingerprints include.
+        """Return the fingerprints that match the other run's. A stage's dependencies must match too."""
+        matching: dict[str, Fingerprint] = {}
+        # A stage such as fit is not compared here, since later fingerprints include a hash of its output.
         never_redone = [name for name, stage in self.stages.items() if stage.is_never_redone]
         for name, stage in self.stages.items():
-            needs_are_equal = all(need in equal or need in never_redone for need in stage.needs)
+            needs_are_equal = all(need in matching or need in never_redone for need in stage.needs)
             if not stage.is_never_redone and needs_are_equal and (entry := other.stages.get(name)):
                 wanted = self.fingerprint(stage)
                 if _has_same_inputs(entry, stage, wanted) and entry["rounding"] == self._rounding_factors(
                     stage
                 ):
-                    equal[name] = wanted
-        return equal
+                    matching[name] = wanted
+        return matching
 
     def execute(self) -> None:
         for stage in self.stages.values():
@@ -137,7 +137,7 @@ class Runner:
         return _has_same_inputs(self.run.stages[stage.name], stage, wanted)
 
     def _begin(self, stage: Stage) -> Fingerprint | None:
-        """Clear the stage's result and its dependents, and return its fingerprint. Return None if cached."""
+        """Return None if the stage is cached. Otherwise discard stale results and return its fingerprint."""
         run = self.run
         if stage.is_never_redone:
             self._guard_fixed_files(stage)
@@ -151,7 +151,7 @@ class Runner:
         return self.fingerprint(stage)
 
     def _guard_fixed_files(self, stage: Stage) -> None:
-        """Refuse to continue a stage that is never redone if its input files changed after it began."""
+        """Refuse to resume if the input files of a stage such as fit have changed since that stage began."""
         run, began_with = self.run, f"{stage.name}_began_with"
         if "evaluates" in run.record:  # `retort eval` takes the corpus and the model from another run
             return
@@ -195,7 +195,7 @@ class Runner:
         return self._result_hashes.get(name)
 
     def _rounding_factors(self, stage: Stage) -> Values:
-        """Describe the device, libraries and batch sizes, if they can change the stage's rounding."""
+        """Return the device, library versions and batch sizes, if floating-point error affects the stage."""
         if not stage.depends_on_rounding:
             return {}
         sizes = {key: value for key, value in flatten(self.run.values).items() if key in ROUNDING}
@@ -247,7 +247,7 @@ def _refuse_changed_files(run: Run, stage: Stage, earlier: Mapping[str, str | No
 def require_results(run: Run, stages: Iterable[Stage]) -> None:
     """Raise a UserError unless these stages have results that match the current settings.
 
-    This is for chat and generation, which cannot run a missing stage.
+    Chat and generation call this, because they only load a run's results and never execute stages.
     """
     for stage in stages:
         if not _has_result(run, stage):

@@ -31,7 +31,7 @@ from retort.reports.display import distinct_subsets, with_split
 from retort.reports.entries import Entry
 from retort.run.score_record import TaskRecord
 
-STAR, DAGGER = "*", "†"  # a significant gap: tested across seeds, or based on one seed
+STAR, DAGGER = "*", "†"  # both mark a significant gap; a dagger means that it rests on one training seed
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,8 @@ class Score:
     value: float
     spread: float | None = None  # the standard deviation over seeds
     interval: tuple[float, float] | None = None
-    difference: Difference | None = None  # from the entry that the others are tested against
-    p_value: float | None = None  # of the difference, Holm-corrected within its column or over its slices
+    difference: Difference | None = None  # this score minus that of `Comparison.against`
+    p_value: float | None = None  # the difference's, Holm-corrected over the metric's entries and any slices
 
     @property
     def mark(self) -> str:
@@ -75,14 +75,14 @@ class Comparison:
         entries: The trained entries, and then their baselines.
         against: The entry that the tables test the others against.
         dialogues: The test dialogues. A dialogue is clean or novel only if it is so in every run.
-        metrics: The metrics that any of the records describes.
-        code: The available implementations of the metrics that are not simple means over examples.
+        metrics: The built-in metrics, and the optional ones in any entry's score records.
+        code: `Metric` objects by name, for the formulas of metrics that are not means over examples.
         shown: The metrics that get a column if they were measured.
         tables: The rows of each subset that gets a table.
         notes: The notes to print below the tables.
         named_metrics: The user's choice of metrics, for plots.
         named_subset: The user's choice of subset, for the findings (the sentences that sum up the results).
-        named_entries: The user's choice of entries, for slices and for sorting examples by their gap.
+        named_entries: The user's choice of entries, for `examined`.
         slices: The slices by key and name, such as `act` and `question`. `add_slices` fills this in.
     """
 
@@ -121,10 +121,11 @@ class Comparison:
 
     @property
     def examined(self) -> list[Entry]:
-        """The entries whose gaps from `against` are sliced. The first one's gaps also sort the examples.
+        """The entries that are compared with `against` on each slice.
 
-        By default they are the other trained entries, or the baselines if there are none. Those of the same
-        kind as `against` come first, so that a model meets the other run's model before its own kNN.
+        Reports also sort the examples by the first entry's gap from `against`. The default is the other
+        trained entries, or the baselines if there are none. Entries with the same system name as `against`
+        come first, so that a model is compared with another run's model before its own kNN variant.
         """
         trained = [entry for entry in self.entries if entry.is_trained and entry is not self.against]
         trained.sort(key=lambda entry: entry.system != self.against.system)
@@ -143,7 +144,7 @@ class Comparison:
         return self.dialogues_in(subset, metric) >= FEWEST_DIALOGUES
 
     def joined(self, other: "Comparison") -> "Comparison":
-        """Return a comparison that also has the entries of another task, whose responses are the same."""
+        """Return a comparison that also has the entries of another task with the same references."""
         return replace(
             self,
             entries=[*self.entries, *other.entries],
@@ -162,7 +163,7 @@ class Comparison:
         Args:
             examples: The positions of the slice's examples.
             dialogues: The positions of each dialogue's examples.
-            counts: The statistics of each entry's distinct runs, with a row for each example.
+            counts: The entries to compare, each with its distinct runs' statistics, one row per example.
         """
         examples = set(examples)
         in_slice = {
@@ -220,7 +221,7 @@ class Comparison:
         left_out = unshared_likelihoods(self.entries)
         names = [name for name in self.metrics if name not in left_out]
         scores = {entry: self._mean_scores(entry, subset, names) for entry in self.entries}
-        # A baseline from other training data says nothing about `against`, so it gets no test.
+        # Of the baselines, only those built from the same training data as `against` are tested against it.
         tested = [entry for entry in self.entries if entry.is_trained and entry is not self.against]
         tested += [entry for entry in self.against.baselines.values() if entry in scores]
         for entry in tested:
@@ -245,7 +246,10 @@ class Comparison:
         return scores
 
     def _stored_scores(self, results: TaskRecord, subset: str) -> dict[str, float]:
-        """Return a record's final scores, for metrics without statistics, if they cover the same examples."""
+        """Return the scores that the record stores, if they cover exactly this subset's examples.
+
+        They are the fallback for metrics that have no per-dialogue statistics to compute a score from.
+        """
         stored, is_slice = results.scores.get(subset, {}), results.dialogues.sizes != self.dialogues.sizes
         if is_slice or stored.get("n") != self.sizes.get(subset):
             return {}
@@ -277,21 +281,21 @@ def compare_entries(
     Args:
         entries: The trained entries, and then the baselines that `add_baselines` gave them.
         against: The entry that the tables test the others against.
-        code: The available implementations of the metrics that are not simple means.
-        subsets: The subsets that get a table, unless they are empty or equal to a wider one.
+        code: `Metric` objects by name, for the formulas of metrics that are not means over examples.
+        subsets: The subsets that get a table, unless they are empty or have the same examples as a superset.
     """
     require_comparable(entries)
-    # Sort by label, because records of different releases may describe one metric differently.
+    # Releases may describe a metric differently. Sorting keeps the entries' order from deciding which wins.
     records = [record for entry in sorted(entries, key=lambda entry: entry.label) for record in entry.records]
     metrics = {name: metric for record in records for name, metric in record.described(code).items()}
     left_out = unshared_likelihoods(entries)
-    views = [run.record.tasks[entry.task].dialogues for entry in entries for run in entry.runs]
+    dialogues_by_run = [run.record.tasks[entry.task].dialogues for entry in entries for run in entry.runs]
     comparison = Comparison(
         corpus=records[0].corpus,
         task=against.task,
         entries=list(entries),
         against=against,
-        dialogues=TaskDialogues.shared(views),
+        dialogues=TaskDialogues.shared(dialogues_by_run),
         metrics=metrics,
         code=code,
         shown=[name for name in metrics if name not in left_out],
@@ -300,7 +304,7 @@ def compare_entries(
     for subset in _subsets_with_tables(comparison, subsets):
         comparison.tables[subset] = table_rows(comparison.scores(subset))
     _add_published_rows(comparison)
-    if any(view.subsets != comparison.dialogues.subsets for view in views):
+    if any(dialogues.subsets != comparison.dialogues.subsets for dialogues in dialogues_by_run):
         comparison.notes.append(
             f"The runs disagree on which {SPLIT_TITLES[comparison.split]} dialogues are clean or novel. "
             "A dialogue counts as clean or novel here only if it does in every run."
@@ -327,8 +331,8 @@ def unshared_likelihoods(entries: Sequence[Entry]) -> dict[str, str]:
 
 
 def _subsets_with_tables(comparison: Comparison, wanted: Sequence[str]) -> list[str]:
-    # A learned metric also counts a test dialogue as leaked if it overlaps the metric's training data.
-    # Its scores can then differ between two subsets with the same examples, so both get a table.
+    # For a metric that is a trained model, a test dialogue also counts as leaked if it overlaps that
+    # model's training data. Two otherwise equal subsets can then differ in that metric, so both get a table.
     if any(comparison.dialogues.seen.values()):
         return [subset for subset in wanted if subset in comparison.sizes]
     return distinct_subsets(comparison.sizes, wanted)
@@ -341,9 +345,9 @@ def _add_published_rows(comparison: Comparison) -> None:
     rows: dict[str, TableRow] = {}
     settings = (record.published for entry in comparison.entries for record in entry.results)
     for setting in filter(None, settings):
-        mix = " multilingual" if len(setting.trained_tasks) > 1 else ""
+        suffix = " multilingual" if len(setting.trained_tasks) > 1 else ""
         for published in published_scores(setting, comparison.task):
-            label = f"{published.system}{mix} (published)"
+            label = f"{published.system}{suffix} (published)"
             scores = {name: Score(value) for name, value in published.scores.items()}
             rows[label] = TableRow(label, "published", scores)
             comparison.notes.append(

@@ -1,4 +1,4 @@
-"""LaTeX tables for a paper. A wide table is split or wrapped, so that its type stays readable."""
+"""LaTeX tables for a paper. A wide table is split or wrapped, so that its font need not shrink much."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -19,7 +19,7 @@ _MARKS = {STAR: r"\rlap{$^{*}$}", DAGGER: r"\rlap{$^{\dagger}$}"}
 _ESCAPES = str.maketrans(
     {
         **{mark: f"\\{mark}" for mark in "&%$#_{}"},
-        # Braces keep a line break from taking these characters as its argument.
+        # Without braces, the \\ that ends a row would read a [ or * that starts the next as its argument.
         **{mark: f"{{{mark}}}" for mark in "[]*"},
         "\\": r"\textbackslash{}",
         "~": r"\textasciitilde{}",
@@ -57,7 +57,7 @@ def _with_arrows(grid: Grid) -> Grid:
 
 
 def _unused_label(title: str, used: Collection[str]) -> str:
-    # The number of examples is left out, so that a paper's references survive a change of data.
+    # The number of examples is left out, so that a paper's \ref commands still work if the data changes.
     words = re.findall("[a-z0-9]+", re.sub(r"\d[\d,]* (\w+ )?examples", r"\1", title).lower())
     label = first_choice = f"tab:{'-'.join(words) or 'results'}"
     number = 1
@@ -122,7 +122,9 @@ def _table(grid: Grid, label: str) -> list[str]:
         if line.starts_block:
             rows.append(r"\midrule")
         rows.append(_row(line, len(columns), wrapped))
-    arrows = (meaning for kind, meaning in _ARROW_MEANINGS.items() if kind in grid.higher_is_better.values())
+    arrows = (
+        meaning for is_up, meaning in _ARROW_MEANINGS.items() if is_up in grid.higher_is_better.values()
+    )
     return [
         r"\begin{table*}",
         r"\centering\small\setlength{\tabcolsep}{4pt}",
@@ -149,7 +151,7 @@ def _row(line: Line, column_count: int, wrapped: Collection[int]) -> str:
         cells[0] = rf"\quad {cells[0]}"
         cells = [rf"{{\footnotesize {cell}}}" if cell else "" for cell in cells]
     cells = [rf"\raggedright {cell}" if column in wrapped else cell for column, cell in enumerate(cells)]
-    # \raggedright redefines \\ within its cell.
+    # \raggedright redefines \\, so a row whose last cell wraps must end in \tabularnewline.
     return " & ".join(cells) + (r" \tabularnewline" if len(cells) - 1 in wrapped else r" \\")
 
 

@@ -1,6 +1,6 @@
 """Readers of human ratings, from a file of records or from filled-in rating sheets.
 
-Rated replies are grouped into sets. `retort agreement` computes correlations within each set.
+A set is a named group of rated replies. `retort agreement` correlates metrics with ratings within each set.
 """
 
 import unicodedata
@@ -38,13 +38,13 @@ def rated_records(path: Path, task: str | None, named: Mapping[str, str | None])
 
     Args:
         path: JSON Lines, a table or Parquet.
-        task: The replies' task. By default, it is guessed for each set from the script of its replies.
-        named: The field that the user names, if any, for context, reply, rating, reference and set.
+        task: The replies' task. By default, it is guessed for each set from its replies' writing system.
+        named: The user's name for each of the fields context, reply, rating, reference and set, or None.
     """
     required = {name: name for name in ("context", "reply", "rating")}
     required |= {name: field for name, field in named.items() if field}
-    taken = set(map(fold_name, required.values()))
-    optional = {name: name for name in (*_REFERENCES, "set") if fold_name(name) not in taken}
+    used_fields = set(map(fold_name, required.values()))
+    optional = {name: name for name in (*_REFERENCES, "set") if fold_name(name) not in used_fields}
     fields = optional | required
     records = ExampleFile(path, list(fields.values())).records
     if not records:
@@ -69,7 +69,7 @@ def rated_records(path: Path, task: str | None, named: Mapping[str, str | None])
 
 
 def _merged(rows: Sequence[Rated], task: str | None) -> list[Rated]:
-    """Join each reply's records into one, and give it the task."""
+    """Merge the records that have the same context and reply, and fill in their `task`."""
     language = scoring_language(row.reply for row in rows)
     replies: dict[tuple[object, ...], list[Rated]] = {}
     for row in rows:
@@ -125,8 +125,8 @@ def _parse_record(where: str, record: Record, fields: Mapping[str, str]) -> tupl
 def rated_sheets(key: Key, sheets: Sequence[Path]) -> dict[str, list[Rated]]:
     """Return a set of rated replies for each task and criterion.
 
-    `key` records which system gave each reply on the sheets. A reply has a reference only if that reference
-    was also on the sheets.
+    `key` records which system gave each reply on the sheets. A reply gets its example's reference only if
+    that reference was itself a reply to rate on the sheets.
     """
     raters, texts = [read_ratings(sheet, key) for sheet in sheets], read_texts(sheets, key)
     references = {
@@ -142,12 +142,12 @@ def rated_sheets(key: Key, sheets: Sequence[Path]) -> dict[str, list[Rated]]:
                 (task, _), example = key.sources[item][0], key.examples[item]
                 # Scoring the reference against itself would inflate every reference-based metric.
                 is_reference = all(system == REFERENCE for _, system in key.sources[item])
-                known = (
+                item_references = (
                     [] if is_reference or (task, example) not in references else [references[task, example]]
                 )
                 messages, reply = texts[item]
                 context = [message["content"] for message in messages]
-                rated = Rated(task.rpartition(" ")[2], context, reply, known, ratings, messages)
+                rated = Rated(task.rpartition(" ")[2], context, reply, item_references, ratings, messages)
                 sets.setdefault(f"{task} {criterion}", []).append(rated)
     if not sets:
         raise UserError(f"There are no ratings yet in {', '.join(map(str, sheets))}.")

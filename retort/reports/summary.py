@@ -33,7 +33,7 @@ from retort.run.results import Results
 
 # These follow the main metrics in this order, as far as the terminal's width allows.
 _FURTHER_METRICS = ("bleu2", "perplexity", "bleu4", "dist2", "f1_word", "bleu1", "dist1")
-_MAX_FINDING_LINES = 12  # if the findings need more lines, they are printed without figures
+_MAX_FINDING_LINES = 12  # if the findings need more lines, their supporting numbers are left out
 _COLUMN_GAP = "   "  # between two metrics
 
 Block = tuple[list[str], list[str]]  # the heading lines and the body lines of a group of columns
@@ -65,8 +65,8 @@ def print_summary(folder: RunFolder, console: Console) -> None:
         else f"{with_split(comparisons[0].corpus, results.split)}, {len(comparisons)} tasks"
     )
     rows = [(comparison, subset) for comparison in comparisons for subset in shown_subsets(comparison)]
-    quoted = [finding.baseline for finding in merged if finding.baseline]
-    baselines = list(dict.fromkeys(quoted)) or _best_baseline(rows)
+    quoted_baselines = [finding.baseline for finding in merged if finding.baseline]
+    baselines = list(dict.fromkeys(quoted_baselines)) or _best_baseline(rows)
     legend = findings_legend(comparisons, merged)
     for name in baselines:
         legend[name] = f"A baseline that gives {BASELINES[name].meaning}."
@@ -81,7 +81,8 @@ def print_summary(folder: RunFolder, console: Console) -> None:
     for line in _table(rows, [*results.trained_systems, *baselines], console.width):
         console.print(line, soft_wrap=True)
     _print_legend(console, legend | {"scored by": results.signature})
-    shared_notes = results.run.notes  # these describe the corpus and settings, so a sweep shows them once
+    # Notes on the corpus and settings recur across a sweep. Only the first job to claim one prints it.
+    shared_notes = results.run.notes
     for note in results.notes:
         if note not in shared_notes or claim_notice(f"Note: {note}"):
             _print(console, plain(f"Note: {note}", "yellow"))
@@ -111,7 +112,7 @@ def _print_legend(console: Console, legend: Mapping[str, str]) -> None:
 
 
 def _finding_lines(findings: Sequence[Finding], console: Console) -> list[Text]:
-    """Return each finding's claim, with its figures indented below it."""
+    """Return each finding's sentence, with its supporting numbers indented below it."""
     lines = []
     for finding in findings:
         ending = finding.scope + (":" if finding.figures else ".")
@@ -130,7 +131,7 @@ def _score(row: TaskSubset, system: str, metric: str) -> float | None:
 
 
 def _best_baseline(rows: Sequence[TaskSubset]) -> list[str]:
-    """Return the baseline with the best F1-gain, if there is any. It is shown if no finding quotes one."""
+    """Return a list with the name of the baseline that has the best F1-gain, or [] without baselines."""
     names = list(rows[0][0].against.baselines)
     return sorted(names, key=lambda name: -fmean(_score(row, name, RELEVANCE) or 0 for row in rows))[:1]
 
@@ -139,26 +140,28 @@ def _table(rows: Sequence[TaskSubset], systems: Sequence[str], width: int) -> li
     """Return a table with the systems side by side under each metric, for as many metrics as fit."""
     labels = [("task", "examples")]
     labels += [(comparison.task, f"{comparison.sizes[subset]:,} {subset}") for comparison, subset in rows]
-    left, right = (max(map(cell_len, column)) for column in zip(*labels, strict=True))
-    heading, *names = (f"{task:<{left}}  {examples:>{right}}" for task, examples in labels)
-    blocks: list[Block] = [([heading], names)]
-    room = free = width - cell_len(heading) - len(_COLUMN_GAP)
+    task_width, examples_width = (max(map(cell_len, column)) for column in zip(*labels, strict=True))
+    heading, *row_labels = (
+        f"{task:<{task_width}}  {examples:>{examples_width}}" for task, examples in labels
+    )
+    blocks: list[Block] = [([heading], row_labels)]
+    max_width = width_left = width - cell_len(heading) - len(_COLUMN_GAP)
     comparison = rows[0][0]
-    added = [
+    descriptive_metrics = [
         name
         for name, metric in comparison.metrics.items()
         if name not in METRICS and metric.higher_is_better is None
     ]
-    for metric in (*headline_metrics(comparison), *added, *_FURTHER_METRICS):
+    for metric in (*headline_metrics(comparison), *descriptive_metrics, *_FURTHER_METRICS):
         scored = [
             system for system in systems if any(_score(row, system, metric) is not None for row in rows)
         ]
         if not scored:
             continue
-        block = _metric_block(rows, scored, metric, room)
-        if len(blocks) == 1 or cell_len(block[1][0]) <= free:
+        block = _metric_block(rows, scored, metric, max_width)
+        if len(blocks) == 1 or cell_len(block[1][0]) <= width_left:
             blocks.append(block)
-            free -= cell_len(block[1][0]) + len(_COLUMN_GAP)
+            width_left -= cell_len(block[1][0]) + len(_COLUMN_GAP)
     height = max(len(lines) for lines, _ in blocks)
     columns = [[" " * cell_len(body[0])] * (height - len(lines)) + lines + body for lines, body in blocks]
     return [
@@ -167,10 +170,10 @@ def _table(rows: Sequence[TaskSubset], systems: Sequence[str], width: int) -> li
     ]
 
 
-def _metric_block(rows: Sequence[TaskSubset], systems: Sequence[str], metric: str, room: int) -> Block:
+def _metric_block(rows: Sequence[TaskSubset], systems: Sequence[str], metric: str, max_width: int) -> Block:
     """Return one metric's columns. A system's name breaks at each "+", and further if it does not fit."""
     cells = [[score_text(_score(row, system, metric)) for system in systems] for row in rows]
-    widest = max((room + 1) // len(systems) - 1, *(len(cell) for row in cells for cell in row))
+    widest = max((max_width + 1) // len(systems) - 1, *(len(cell) for row in cells for cell in row))
     names = [
         [
             piece

@@ -16,7 +16,7 @@ class Lengths(Stage):
     splits = ("train", "test")
 
     def run(self, run: Run) -> dict[str, Any]:
-        data, fitted = loaded_model(run).data, run.tokenizer.layout.limits
+        data, data_limits = loaded_model(run).data, run.tokenizer.layout.limits
         train, test = data.encoded("train"), data.encoded("test")
         # `lost_turns` counts the contexts that had to drop at least one utterance to fit the limit.
         counts = {
@@ -24,7 +24,7 @@ class Lengths(Stage):
             for name, split in (("train", train), ("test", test))
         }
         counts["train"]["cut_responses"] = int(train.cut_responses().sum())
-        limits = replace(train.limits, reply=run.config.decode.reply_limit(fitted))
+        limits = replace(train.limits, reply=run.config.decode.reply_limit(data_limits))
         return counts | {"limits": asdict(limits), "split": run.evaluated_split}
 
     def publish(self, run: Run, scores: Scores) -> None:

@@ -24,7 +24,7 @@ def plan(
     stages: list[Stage] = [Prepare()]
     if Fit.name in systems["model"].needs:
         stages.append(Fit(run.values, trackers))
-    # The model is the first system, so its results exist before a datastore is built.
+    # The plain model comes first in `systems`, so it is tested before any kNN datastore is built.
     for system in systems.values():
         stages += [*stages_of(system), Test(system)]
         if scorer := system.scorer():

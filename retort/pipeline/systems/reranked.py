@@ -23,7 +23,7 @@ from retort_core.files import read_json
 class Reranked(Wrapper):
     """A system that replies with the candidate that the reranker scores highest.
 
-    Only `reply` reranks. `candidates` returns them in the wrapped system's order.
+    Only the `reply` method reranks. The `candidates` method keeps the wrapped system's order.
     """
 
     splits = ()
@@ -37,7 +37,7 @@ class Reranked(Wrapper):
         return stages
 
     def scorer(self) -> System | None:
-        """Return the system that gives the wrapped system's perplexity, which reranking does not change."""
+        """Return the wrapped system's scorer, since reranking does not change perplexity."""
         return self.inner.scorer()
 
     def check(self) -> None:
@@ -55,10 +55,10 @@ class Reranked(Wrapper):
             self.reranker.tuned = read_json(tuning)
 
     def rewrite(self, query: Query) -> Query:
-        """Add the decoding settings that the reranker asks for, given those of the run and the query."""
-        usual = replace(self.inner.decode_settings(), **query.decoding)
-        wanted = asdict(self.reranker.decoding(replace(usual)))  # a copy, which the reranker may change
-        changes = {key: value for key, value in wanted.items() if value != getattr(usual, key)}
+        """Return the query with the decoding settings that the reranker changes for generating candidates."""
+        current = replace(self.inner.decode_settings(), **query.decoding)
+        wanted = asdict(self.reranker.decoding(replace(current)))  # a copy, which the reranker may change
+        changes = {key: value for key, value in wanted.items() if value != getattr(current, key)}
         return replace(query, decoding={**query.decoding, **changes})
 
     def batched(self, queries: Sequence[Query], n: int = 1) -> list[list[Query]]:
