@@ -1,13 +1,15 @@
-"""Count the target tokens in one training pass on a simulated 24 GB GPU: `python benchmarks/pass_size.py`.
+"""Count the target tokens that fit in one forward and backward pass on a simulated 24 GB GPU.
 
-Each model is counted with whole logits and with the chunked loss. The tensors are fake, so no GPU is needed.
+Each model is counted with all logits in memory at once, and with the loss computed in chunks of tokens.
+The tensors are fake, so no GPU is needed: `python benchmarks/pass_size.py`.
 """
 
 import runpy
 from pathlib import Path
 
 _GIGABYTES = 24
-_SOURCE_TOKENS, _TARGET_TOKENS = 16, 64  # per example; with long sources, the sources limit the pass instead
+# The lengths of each example. The source is short, so that the targets are what fills the memory.
+_SOURCE_TOKENS, _TARGET_TOKENS = 16, 64
 
 
 def main() -> None:

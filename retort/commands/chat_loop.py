@@ -19,6 +19,7 @@ from retort_core.files import write_text
 
 log = logging.getLogger(__name__)
 
+# The help for each command. It starts with NAME or FILE if the command requires an argument.
 _COMMANDS = {
     "/why": "show where the last reply came from",
     "/task": "NAME: start a new conversation in another of the run's tasks",
@@ -52,6 +53,7 @@ class Conversation:
                     if line.startswith("/") and not line.startswith("//"):
                         self._run_command(*line.partition(" ")[::2])
                     elif line:
+                        # Encoding and decoding replaces any invalid bytes from the terminal.
                         self._answer(line.removeprefix("/").encode(errors="replace").decode())
                 except UserError as error:
                     log.error("%s", error)

@@ -18,8 +18,8 @@ def judge(
     language_model: Annotated[
         str | None,
         typer.Option(
-            help="The judge's causal language model, or none. "
-            "Default: SmolLM2 if the judge uses the English encoder, and otherwise none."
+            help="A causal language model that the judge uses beside its encoder, or none. "
+            "Default: SmolLM2 if the encoder is the default one for English, and otherwise none."
         ),
     ] = None,
     config_dir: ConfigDir = None,

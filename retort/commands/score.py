@@ -13,7 +13,7 @@ def score(
     predictions: Annotated[
         Path,
         typer.Argument(
-            help="JSON Lines or a table with a prediction and a reference in each record. "
+            help="A JSON Lines, CSV, TSV or Parquet file with a prediction and a reference in each record. "
             "If you also give reference files, this is a text file with one reply per line."
         ),
     ],
@@ -40,7 +40,9 @@ def score(
     ] = None,
     protocol: Annotated[
         str,
-        typer.Option(help="How to compute BLEU: words, or released to match XDailyDialog's released script."),
+        typer.Option(
+            help="How to compute BLEU: words (on lower-cased words) or released (XDailyDialog's script)."
+        ),
     ] = "words",
     as_json: Annotated[bool, typer.Option("--json", help="Print the scores as JSON.")] = False,
 ) -> None:
@@ -69,15 +71,15 @@ def score(
             refuse_artifacts(path, list(map(" ".join, expected)), "reference")
     language = lang or scoring_language(texts[0] for texts in expected)
     scores = score_replies(replies, expected, language, protocol)
-    signed = signature(protocol, max(map(len, expected)))
+    signature_text = signature(protocol, max(map(len, expected)))
     if unknown := count_with_unknown_words(replies):
         typer.echo(unknown_words_note(f"{unknown:,} of {len(replies):,}"), err=as_json)
     if as_json:
-        typer.echo(json.dumps({**scores, "signature": signed}, indent=2))
+        typer.echo(json.dumps({**scores, "signature": signature_text}, indent=2))
         return
     empty = sum(not reply.strip() for reply in replies)
     typer.echo(f"{'Replies':<10}{len(replies):>7,}" + (f"  ({empty:,} empty)" if empty else ""))
     for name, metric in METRICS.items():
         if name in scores:
             typer.echo(f"{metric.title:<10}{scores[name]:>7.2f}")
-    typer.echo(signed)
+    typer.echo(signature_text)

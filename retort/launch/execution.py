@@ -31,14 +31,14 @@ def execute(folder: RunFolder, device: torch.device, reuse_from: Sequence[Path] 
     run = ranks.on_first(lambda: open_run(folder.path))
     place_on(run, device)
     run.precision = ranks.on_first(lambda: run.precision)
-    # Every process must join this call. Its result is cached for the stages that run on rank 0 alone.
+    # This is a collective call, so make it on every rank now. Stages on rank 0 alone use its cached result.
     least_memory(device)
     if run.config.trainer.fast_dev_run:
         check_training(run.values)
         Runner(run, [Prepare()]).execute()
         Training(run).dev_run()
         return
-    trackers: list[object] = []  # filled in below, so that no logger starts before the checks pass
+    trackers: list[object] = []  # Lightning loggers, added below so that none starts before the checks pass
     runner = Runner(run, plan(run, planned_systems(run), make_metrics(run.values), trackers))
     runner.check()
     with run_trackers(run) as loggers:

@@ -1,7 +1,7 @@
 """The job of `retort judge`, which trains the model behind the coherence metric.
 
-Training is a temporary run in a subfolder of the judge's folder. That subfolder is deleted when training
-ends.
+That model is the judge, and it is saved in the folder `run_dir`. Training uses a temporary run in a
+subfolder, which is deleted once the judge is saved.
 """
 
 import logging
@@ -55,7 +55,7 @@ class JudgeJob:
 
     @classmethod
     def planned(cls, overrides: Overrides, config_dir: Path | None) -> "JudgeJob":
-        """Compose the settings, and make the judge's folder unless the job resumes in it."""
+        """Compose the settings. Create the judge's folder, unless the job resumes in an existing one."""
         require_keys(overrides, _ACCEPTED_KEYS, "judge")
         resumes = overrides.get("resume", "").lower() == "true"
         if resumes and "run_dir" not in overrides:

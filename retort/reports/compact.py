@@ -1,4 +1,4 @@
-"""A table for a paper: a row for each system, with the tasks as groups of rows."""
+"""A compact table for a paper, with a block of rows for each task and a row for each system."""
 
 from collections.abc import Sequence
 
@@ -19,7 +19,7 @@ from retort.reports.layout import (
 
 
 def compact_grids(comparisons: Sequence[Comparison], subsets: Sequence[str]) -> list[Grid]:
-    """Return a grid for each subset that has a table in any of the comparisons."""
+    """Merge the tasks' comparisons into one table per subset, such as `novel`, that any of them shows."""
     grids = []
     for subset in (name for name in subsets if any(name in comparison.tables for comparison in comparisons)):
         tables = [
@@ -54,18 +54,18 @@ def compact_grids(comparisons: Sequence[Comparison], subsets: Sequence[str]) -> 
 
 
 def rows_of(comparison: Comparison, subset: str) -> list[TableRow]:
-    """Return a subset's rows without the reference row.
+    """Return a subset's rows, without the row for the reference responses.
 
     A subset has no table of its own if a wider subset has the same examples. The rows then come from the
     wider subset's table.
     """
-    shown = (
+    table_name = (
         subset
         if subset in comparison.tables
         else next(name for name in comparison.tables if comparison.sizes[name] == comparison.sizes[subset])
     )
     kinds = ("trained", "baseline", "published") if subset == "all" else ("trained", "baseline")
-    return [row for row in comparison.tables[shown] if row.kind in kinds]
+    return [row for row in comparison.tables[table_name] if row.kind in kinds]
 
 
 def _line(row: TableRow, rows: Sequence[TableRow], metrics: dict[str, Metric]) -> Line:

@@ -74,7 +74,7 @@ class Entry:
 
     @cached_property
     def distinct_runs(self) -> list[ScoredRun]:
-        """The runs in order of seed. A checkpoint that was tested twice counts once."""
+        """The runs in order of seed. A checkpoint that was evaluated twice counts once."""
         distinct: list[ScoredRun] = []
         for run in sorted(self.runs, key=lambda run: run.sort_key(self.task)):
             if not any(self._is_retest(run.record, other.record) for other in distinct):
@@ -112,7 +112,7 @@ class Entry:
         ]
 
     def is_paired_with(self, other: "Entry") -> bool:
-        """Return whether a test of the two entries pairs their runs by seed.
+        """Return whether a significance test of the two entries pairs their runs by seed.
 
         The rule never looks at the scores, since choosing the test that gives the lower p-value would
         inflate the rate of false positives.
@@ -129,14 +129,14 @@ class Entry:
         return models == other_models and all(model for _, model in models)
 
     def _is_retest(self, record: ScoreRecord, other: ScoreRecord) -> bool:
-        # The weights are compared too, because rounding can make one checkpoint give different replies.
+        # Equal weights are enough, because floating-point rounding can change one checkpoint's replies.
         has_same_weights = record.model is not None and record.model == other.model
         has_same_replies = record.tasks[self.task].replies == other.tasks[self.task].replies
         return record.seed == other.seed and (has_same_weights or has_same_replies)
 
 
 def add_baselines(entries: Sequence[Entry]) -> list[Entry]:
-    """Give each entry of one task the baselines from its training data, and return the distinct baselines.
+    """Fill in each entry's `baselines`, and return the distinct baselines. The entries share one task.
 
     The `random` baseline depends on the seed, so entries with the same training data all use the baselines of
     the run with the lowest seed.
@@ -144,14 +144,14 @@ def add_baselines(entries: Sequence[Entry]) -> list[Entry]:
     task = entries[0].task
     by_seed = sorted(entries, key=lambda entry: entry.distinct_runs[0].sort_key(task))
     for name in BASELINES:
-        by_data: dict[Hashable, ScoredRun] = {}
+        by_training_data: dict[Hashable, ScoredRun] = {}
         by_replies: dict[str, list[tuple[Entry, ScoredRun]]] = {}
         for entry in by_seed:
             first = entry.distinct_runs[0]
             if (record := first.baselines.get(name)) is None:
                 continue
             data = record.training_data or record.tasks[task].replies, record.knows_labels
-            run = by_data.setdefault(data, ScoredRun(record, {}, first.path))
+            run = by_training_data.setdefault(data, ScoredRun(record, {}, first.path))
             by_replies.setdefault(run.record.tasks[task].replies, []).append((entry, run))
         for sharing in by_replies.values():
             # Score records from an earlier release lack the newer metrics.

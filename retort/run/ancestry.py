@@ -25,7 +25,7 @@ def with_ancestry(corpus: Corpus, pretrained: str | None, revision: str | None =
         origin, folders = exported, exported.remembered_runs()
     else:
         return replace(corpus, notes=[*corpus.notes, PRETRAINING_NOTE])
-    # Any of these runs can supply the dialogues, if it still has the same training data.
+    # Take the dialogues from the first of these runs that still has the model's training data.
     for run in map(open_run, filter(_is_prepared, folders)):
         if run.has_corpus and origin_of(run).training_hash == origin.training_hash:
             notes = [*corpus.notes, *notes_on_unknown_data(run.corpus)]
@@ -38,8 +38,8 @@ def origin_of(run: Run) -> ExportSource:
     """Describe the run's training data from its record alone, since its corpus may be gone."""
     hashes, notes = run.record["data"]["hashes"], run.record["data"]["notes"]
     training_hash = hashes["train"]
-    # `earlier` is the hash of the ancestors' other training dialogues, and LOST_DATA_NOTE says that those are
-    # gone. In both cases the model saw more than this training split, so it needs a different hash.
+    # If the run's ancestors trained on other dialogues, the hash must differ from the training split's.
+    # Those dialogues are either hashed under `earlier`, or gone, in which case the run has LOST_DATA_NOTE.
     if "earlier" in hashes or LOST_DATA_NOTE in notes:
         training_hash = text_hash(f"{training_hash} {hashes.get('earlier')}")
     return ExportSource(run.folder.path.resolve().name, training_hash, PRETRAINING_NOTE in notes)

@@ -16,15 +16,16 @@ from retort.config.values import Values, flatten, is_under
 from retort_core.files import text_hash
 
 HASH_LENGTH = 12
-TRAINING_DATA = "training_data"  # in `files`, the label of all the data that a model has ever trained on
-ABSENT = "absent"  # replaces the hash of a missing file, so that creating the file counts as a change
-HIDDEN_PATH = '"<path '  # starts the text that replaces a path
+TRAINING_DATA = "training_data"  # the label in `files` for the training data of a run and its ancestors
+# The hash recorded for a file that was missing when a stage finished. Creating the file counts as a change.
+ABSENT = "absent"
+HIDDEN_PATH = '"<path '  # a fingerprint stores an absolute path as the JSON text "<path HASH>"
 
-# No fingerprint holds these settings. The first two groups change no result, or only its rounding.
+# No fingerprint holds these settings. NO_EFFECT changes no result, and ROUNDING changes only its rounding.
 # `data.root` is a path, and the corpus is compared by content instead.
 _IGNORED_SETTINGS = (*NO_EFFECT, *ROUNDING, "data.root")
 # Runs that differ only in these keys count as seeds of one experiment. Their training data must still be
-# equal, which the label TRAINING_DATA checks.
+# equal, and is compared by the hash in `files[TRAINING_DATA]`.
 _MAY_DIFFER_BETWEEN_SEEDS = ("seed", "data.root", "data.references", "metrics")
 
 
@@ -32,14 +33,16 @@ _MAY_DIFFER_BETWEEN_SEEDS = ("seed", "data.root", "data.references", "metrics")
 class Fingerprint:
     """What one stage's result depends on, or what several stages' results do.
 
-    A fingerprint holds no path and no text of the corpus, so users can commit it. A hash is compared only
-    if both sides have it. It is missing for a deleted file, and for the data of a stage that has not run.
+    A fingerprint holds no path and no text of the corpus, so users can commit it to git. A hash is compared
+    only if both fingerprints have it. A deleted file has no hash, nor does the output of an unfinished stage.
 
     Attributes:
         reads: The dotted keys and groups of the settings that the result depends on.
         settings: The values of those settings by dotted key, as JSON text.
-        files: The content hashes of files outside the run, by label. A missing file has None.
-        data: The hashes of what the run itself stored: the splits with their leak flags, and the weights.
+        files: The content hashes of files outside the run, by label, such as the key of the setting that
+            names the file. A missing file has None or ABSENT.
+        data: The hashes of what the run itself stored: the weights, and the splits with their flags for
+            leaked and novel dialogues.
         revisions: The version number of each stage's code, by the stage's name.
     """
 
@@ -72,8 +75,8 @@ class Fingerprint:
     def merged(cls, parts: Iterable["Fingerprint"]) -> "Fingerprint":
         """Merge the fingerprints of stages, given in the order in which they ran.
 
-        The later stage's value wins a conflict, since `retort eval` may test with other settings than fit
-        used.
+        If two stages disagree, the later stage's value is kept. They can disagree because `retort eval` may
+        change a setting between training and testing.
         """
         reads: dict[str, None] = {}
         combined = cls()
@@ -107,7 +110,7 @@ class Fingerprint:
         return cls(**{part.name: content[part.name] for part in fields(cls)})
 
     def as_read(self) -> "Fingerprint":
-        """Return a copy without the settings outside `reads`. Runs of earlier formats recorded those too."""
+        """Return a copy without the settings outside `reads`. Older run formats recorded those too."""
         return replace(self, settings=read_settings(self.settings, self.reads))
 
     def has_read(self, key: str) -> bool:
@@ -136,9 +139,9 @@ class Fingerprint:
 
     def changed_settings(self, earlier: "Fingerprint") -> Iterator[str]:
         for key in self.settings | earlier.settings:
-            # A setting that an earlier release lacked had its default there.
+            # A setting that was added to Retort after the run counts as having its default value.
             old, new = (side.settings.get(key) or _defaults().get(key, "null") for side in (earlier, self))
-            if old != new and self.has_read(key) and not (self._names_file(key) and earlier._names_file(key)):
+            if old != new and self.has_read(key) and not (self._is_path(key) and earlier._is_path(key)):
                 yield key
 
     def changed_files(self, earlier: "Fingerprint") -> Iterator[str]:
@@ -161,15 +164,15 @@ class Fingerprint:
             if earlier.revisions.get(stage, revision) != revision:
                 yield f"Retort's {stage} stage"
 
-    def _names_file(self, key: str) -> bool:
+    def _is_path(self, key: str) -> bool:
         """Return whether the setting is a path, in which case the file's content is compared instead."""
         is_path = self.settings.get(key, "").startswith(HIDDEN_PATH)
         return is_path and (key in self.files or f"{key}[0]" in self.files)
 
     @property
     def digest(self) -> str:
-        """A hash for grouping planned stages. Fingerprints with equal digests match."""
-        settings = {key: text for key, text in self.settings.items() if not self._names_file(key)}
+        """A hash of the fingerprint. Two fingerprints with the same hash have no `differences`."""
+        settings = {key: text for key, text in self.settings.items() if not self._is_path(key)}
         return text_hash(json.dumps([settings, self.files, self.data, self.revisions], sort_keys=True))
 
     def is_same_method(self, other: "Fingerprint") -> bool:
@@ -183,7 +186,7 @@ class Fingerprint:
 
     @property
     def _per_seed_keys(self) -> tuple[str, ...]:
-        """The keys that may differ between seeds. For imported replies, the file acts as the seed."""
+        """The keys that may differ between seeds. Without training, each file of replies counts as a seed."""
         return (
             _MAY_DIFFER_BETWEEN_SEEDS
             if "fit" in self.revisions
@@ -195,13 +198,13 @@ class Fingerprint:
 
         The hash of a file's content appears under the key `LABEL.hash`, such as `model.pretrained.hash`.
         """
-        # A setting that an earlier release lacked had its default there.
+        # A setting that was added to Retort after the run counts as having its default value.
         defaults = read_settings(_defaults(), self.reads)
-        newer = {key: text for key, text in defaults.items() if key not in self.settings}
+        unrecorded = {key: text for key, text in defaults.items() if key not in self.settings}
         settings = {
             key: json.loads(text)
-            for key, text in (self.settings | newer).items()
-            if not (is_under(key, self._per_seed_keys) or self._names_file(key))
+            for key, text in (self.settings | unrecorded).items()
+            if not (is_under(key, self._per_seed_keys) or self._is_path(key))
         }
         if settings.get("exemplars.train") is False:  # this default would clutter the name of every row
             del settings["exemplars.train"]
@@ -240,7 +243,7 @@ def read_settings(values: Values, reads: Iterable[str]) -> Values:
 
 
 def portable_text(value: Any) -> str:
-    """Return a setting as JSON text, so that NaN equals NaN. An absolute path is replaced by its hash."""
+    """Return a setting as JSON text, or as a hash if it holds an absolute path. As text, NaN equals NaN."""
     text, items = json.dumps(value), value if isinstance(value, list) else [value]
     if any(isinstance(item, str) and os.path.isabs(item) for item in items):  # noqa: PTH117
         return f'{HIDDEN_PATH}{text_hash(text)[:HASH_LENGTH]}>"'

@@ -14,7 +14,7 @@ from retort.run.run import Run
 from retort.run.score_record import ScoreRecord
 
 REFERENCE = "reference"  # a system name that selects the reference responses
-# The prefixes of the settings that apply to a run of imported replies, which has no model.
+# The prefixes of the settings that apply to a run without a model, such as one from `retort import`.
 _IMPORT_SETTINGS = ("name", "seed", "run_dir", "model.name", "model.file", "model.hash", "data.", "metrics.")
 
 # With `model=api`, these apply too.
@@ -27,7 +27,8 @@ class Results:
     Attributes:
         metrics: The content of metrics.json.
         settings: The run's settings by dotted key. A run without a model has only those that apply to it.
-        code: The optional metrics whose classes have been imported, by name, for their formulas.
+        code: The optional metrics' `Metric` objects by name, whose formulas a comparison needs. It is empty
+            until the caller sets it.
     """
 
     def __init__(self, run: Run) -> None:
@@ -57,12 +58,12 @@ class Results:
 
     @property
     def notes(self) -> list[str]:
-        """The caveats about the scores. Unlike a score record's notes, they may quote the corpus's files."""
+        """The caveats about the scores. They may quote the corpus, which a score record's notes never do."""
         return list(dict.fromkeys([*self.run.notes, *self.records["model"].notes]))
 
     @property
     def lengths(self) -> list[str]:
-        """A sentence about each length limit, with the number of texts that it truncated."""
+        """A sentence for each token limit, saying how many texts were truncated."""
         return list(length_sentences(self.metrics["lengths"])) if "lengths" in self.metrics else []
 
     @property

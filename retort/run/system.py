@@ -1,7 +1,8 @@
 """The base classes of systems, and the meaning of their names.
 
 A system is a way of replying, such as the model or a baseline. A query is a context to reply to. A wrapper is
-a system that builds on another, as kNN or a reranker does. Each system in such a chain is a layer.
+a system that builds on another, as kNN or a reranker does. A system's layers are the system itself and all
+the systems inside it.
 """
 
 import reprlib
@@ -23,8 +24,8 @@ from retort_core.plugins import is_built_in
 class System:
     """A way of replying. Subclass it and define `candidates`, or subclass `Wrapper`.
 
-    The constructor may take `options`. It is also called when a run is only planned, so load any weights
-    in `load` instead.
+    The constructor may take `options`. Retort also constructs systems just to list a run's stages, so load
+    any weights in `load` instead.
 
     Attributes:
         name: The system's name in tables and files. Retort sets `name` and `run` after the constructor.
@@ -39,9 +40,9 @@ class System:
     splits: Sequence[str] = ("train", "valid")
 
     files: Mapping[str, Path] = {}  # the files outside the run that the system reads, by label
-    stage_names: Mapping[str, str] = {}  # new names for stages whose names another system already uses
-    needs: Sequence[str] = ()  # stages besides those from `stages()`. Listing `fit` trains a model.
-    uses_model = False  # whether it runs the trained model, in which case all devices share the testing
+    stage_names: Mapping[str, str] = {}  # old name to new name, for stages that clash with another system's
+    needs: Sequence[str] = ()  # the names of required stages besides those from `stages()`, such as `fit`
+    uses_model = False  # whether it runs the trained model. If so, testing is split across the devices.
 
     def stages(self) -> list[Stage]:
         """Return the stages that must have run before the system can reply."""
@@ -80,7 +81,7 @@ class System:
 
     @property
     def streams_tokens(self) -> bool:
-        """Whether a reply is final as it is decoded, so that a query's `listener` can show it to a user."""
+        """Whether each token is final once decoded, so that a query's `listener` can stream it to a user."""
         return False
 
     def scorer(self) -> "System | None":
@@ -171,15 +172,15 @@ class Wrapper(System):
         yield self
 
     def name_for(self, part: str) -> str:
-        """Return the wrapped system's full name, such as `knn+mbr`. `part` is this wrapper's name."""
+        """Return this wrapper's full name, such as `knn+mbr`, given its own `part` of it, such as `mbr`."""
         return f"{self.inner.name}+{part}"
 
 
 def uses_run_model(name: str) -> bool:
     """Return whether the named system is the run's model or its imported replies, with or without wrappers.
 
-    Baselines are not, and neither are users' systems that wrap nothing. The name is enough to tell, because
-    those systems may not be called `model` or `knn`.
+    This is false for baselines and for users' standalone systems. The name is enough to tell, because those
+    systems are not allowed to be named `model` or `knn`.
     """
     return name.partition("+")[0] in ("model", "knn")
 

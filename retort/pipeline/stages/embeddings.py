@@ -1,4 +1,4 @@
-"""Token embeddings in two dimensions, for the report's version of HDLD's Figure 4."""
+"""The stage that projects token embeddings to two dimensions, to reproduce Figure 4 of the HDLD paper."""
 
 from typing import Any
 
@@ -27,7 +27,7 @@ class Embeddings(Stage):
 
 @torch.no_grad()
 def projected_embeddings(table: torch.Tensor, data: DialogueData) -> dict[str, Any]:
-    """Project token embeddings onto two principal components. Tokens are spaced evenly by frequency rank."""
+    """Project token embeddings onto two principal components, sampling tokens evenly by frequency rank."""
     texts = data.encoded("train").text.values()
     counts = np.sum([np.bincount(text.tokens, minlength=len(table)) for text in texts], axis=0)
     counts[data.tokenizer.layout.eos] = 0

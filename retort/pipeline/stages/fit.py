@@ -32,13 +32,14 @@ class Fit(Stage):
     def reads(self, values: Values) -> list[str]:
         """Return the settings that determine the model. Runs with equal values can share a checkpoint."""
         reads = ["seed", *training_data_keys(values), "model", "lora", "optim", "trainer", "callbacks"]
-        # Exemplars are retrieved training examples in the input. `file_hashes` covers their other settings.
+        # Exemplars are training examples that are retrieved and added to the model's input. If training uses
+        # them, `file_hashes` covers the other `exemplars` settings.
         reads.append("exemplars.train")
         # Decoding and metrics can affect the weights if they select the checkpoint, or through user code.
         runs_user_code = not is_built_in(target_name(values, "model")) or values["callbacks"]
         if runs_user_code or values["trainer"]["monitor"] != "perplexity":
             return [*reads, "decode", "metrics"]
-        return [*reads, "decode.max_tokens"]  # validation replies then affect only the curves
+        return [*reads, "decode.max_tokens"]  # validation replies then affect only the learning curves
 
     def tolerates(self, key: str, run: Run) -> bool:
         """Allow `retort eval` to test the trained model with other settings for replying and scoring."""
@@ -49,7 +50,7 @@ class Fit(Stage):
         return [*self.reads(values), "exemplars"] if values["exemplars"]["train"] else self.reads(values)
 
     def fixed_hashes(self, run: Run) -> dict[str, str | None]:
-        """Hash the pretrained model, from which a resume reloads LoRA's frozen weights."""
+        """Hash the pretrained model. It must not change, since a LoRA resume reloads its frozen weights."""
         model = run.config.model
         return pretrained_hashes(model.pretrained, run.record.get("model_commit") or model.revision)
 
@@ -57,9 +58,9 @@ class Fit(Stage):
         return run.folder.last_checkpoint.exists()
 
     def file_hashes(self, run: Run) -> dict[str, str | None]:
-        """Hash the input files, including user code. Unlike the base model, code may change on a resume."""
+        """Hash the input files, including user code. Code may change on a resume, unlike `fixed_hashes`."""
         values, hashes = run.values, super().file_hashes(run)
-        # The exemplars of training get a hash of their own, since `retort eval` may test with others.
+        # Hash the exemplars used in training under a separate label, since `retort eval` may use others.
         if values["exemplars"]["train"]:
             files = input_files(values, "exemplars")
             options = {
@@ -87,7 +88,7 @@ class Fit(Stage):
         try:
             Training(run, self.trackers).fit()
         except DivergenceError:
-            # A hyperparameter search counts a diverged run as a loser, and repeats any other failed run.
+            # A hyperparameter search eliminates a diverged run, but retries a run that failed in another way.
             if ranks.rank() == 0:
                 run.update(diverged=True)
             raise

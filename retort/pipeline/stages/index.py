@@ -1,7 +1,7 @@
 """The stages that build kNN's datastore and its index, through the `BuildIndex` callback.
 
-The datastore holds a key for each token of the training responses. A key is the model's hidden state before
-that token.
+The datastore holds a key for each token of the training responses. A key is the hidden state from which
+the model predicts that token.
 """
 
 from functools import partial
@@ -34,8 +34,8 @@ class StoreKeys(Stage):
     name = "datastore"
     settings: tuple[str, ...] = (*(f"knn.{key}" for key in STORE_KEYS), "seed", "trainer.precision")
     splits: tuple[str, ...] = ("trained",)  # the training split, without dialogues from `retort add`
-    # The index stage builds index.faiss. It is listed here because manifest.json describes it, so the two
-    # must be reused together. The index stage keeps a reused index if its settings match.
+    # index.faiss comes from the index stage, but manifest.json describes it, so another run must reuse both
+    # files together. That run's index stage keeps index.faiss if it was built with the same settings.
     writes = (
         "datastore/*/manifest.json",
         "datastore/*/*.bin",

@@ -1,7 +1,8 @@
 """The stage that trains a judge, which is a learned metric of how well a reply fits its context.
 
 The judge learns to rank true replies above wrong ones. It may also use a language model, to measure how much
-the context raises a reply's likelihood. The stage's run is a temporary folder inside the judge's folder.
+the context raises a reply's likelihood. The stage belongs to a temporary run, and saves the judge in the
+parent of that run's folder.
 """
 
 import logging
@@ -49,7 +50,7 @@ class TrainJudge(Stage):
     is_never_redone = True
 
     def __init__(self, language_model: str | None) -> None:
-        """Set the language model, which a resume may change. If None, use the recorded or default one."""
+        """Store --language-model, which may change on a resume. None means the run's, or else the default."""
         self.language_model = language_model
         self._likelihood_gain: LikelihoodGain | None = None
 
@@ -120,22 +121,22 @@ def _fit(module: JudgeTraining, run: Run) -> dict[str, int]:
 def _validate(
     module: JudgeTraining, valid: ContrastiveBatches | None, settings: TrainerSettings
 ) -> dict[str, float]:
-    """Return the percentage of each kind of wrong reply that scores below the true one."""
+    """Return, for each kind of wrong reply, the percentage that score below the true reply."""
     if valid is None:
         log.info("The judge is not validated, because too few validation dialogues are novel.")
         return {}
-    (figures,) = make_trainer(settings, "Validating", []).validate(module, valid, verbose=False)
-    below = {name: round(figures[f"valid/{name}"], 2) for name in WRONG if f"valid/{name}" in figures}
+    (metrics,) = make_trainer(settings, "Validating", []).validate(module, valid, verbose=False)
+    below = {name: round(metrics[f"valid/{name}"], 2) for name in WRONG if f"valid/{name}" in metrics}
     shares = ", ".join(f"{share:.1f}% of {name.replace('_', '-')}" for name, share in below.items())
     log.info("On novel validation dialogues, the judge ranks the true reply above %s replies.", shares)
     return below
 
 
-def _talk(dialogue: Dialogue, task: Task) -> TaskDialogue:
+def _for_task(dialogue: Dialogue, task: Task) -> TaskDialogue:
     """Return the dialogue's spoken turns, without any persona, document or message in the system role."""
     roles = dialogue.roles or [None] * len(dialogue)
     spoken = [turn for turn, role in enumerate(roles) if role != "system"]
-    responses = {place - dialogue.grounded for place in response_turns(dialogue, task, "all")}
+    responses = {index - dialogue.grounded for index in response_turns(dialogue, task, "all")}
     contexts, replies = ([dialogue.utterances[language][turn] for turn in spoken] for language in task)
     return TaskDialogue(
         contexts, replies, [place for place, turn in enumerate(spoken) if place and turn in responses]
@@ -145,11 +146,15 @@ def _talk(dialogue: Dialogue, task: Task) -> TaskDialogue:
 def contrast_batches(
     corpus: AuditedCorpus, config: Config
 ) -> tuple[ContrastiveBatches, ContrastiveBatches | None]:
-    """Return the training and validation batches. Validation needs two novel dialogues to contrast."""
+    """Return the training and validation batches.
+
+    Validation uses only novel dialogues, which neither copy nor paraphrase training data. Its batches are
+    None if a task has fewer than two.
+    """
 
     def task_dialogues(dialogues: list[Dialogue]) -> list[list[TaskDialogue]]:
         return [
-            [task_dialogue for dialogue in dialogues if (task_dialogue := _talk(dialogue, task)).turns]
+            [task_dialogue for dialogue in dialogues if (task_dialogue := _for_task(dialogue, task)).turns]
             for task in config.data.parsed_tasks
         ]
 

@@ -1,4 +1,4 @@
-"""The stages that write report.html, and the examples of kNN neighbours that it shows."""
+"""The stage that writes report.html, and the stage that collects sample kNN neighbours for it."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, replace
@@ -18,7 +18,7 @@ class Report(Stage):
     splits = ()
     needs = ("score",)
     writes = ("report.html",)
-    is_shared = False  # the report shows the run's name and every setting
+    is_shared = False  # no other run may reuse the report, which shows this run's name and settings
 
     def __init__(self, metrics: Mapping[str, Metric]) -> None:
         self.metrics = metrics

@@ -1,7 +1,7 @@
 """The migration of the stages' entries in run.json, which decide what is reused.
 
 An entry holds the stage's fingerprint: the settings, data and code revision that its result depends on.
-Revision 0 means that the run keeps the result, but that no other run may reuse it.
+Revision 0 marks a result that stays in its own run, but that no other run may reuse.
 """
 
 import json
@@ -16,9 +16,9 @@ _REMOVED_SETTINGS = ("knn.adaptive", "data.rigid_cuts", "data.persona_key")
 
 
 def migrated_stages(record: Values, values: Values, folder: RunFolder) -> Values:
-    """Return the stages' entries as format 5 had them. `record` still has the format that it was saved in."""
+    """Upgrade the stages' entries to format 5, unless they are newer. `record` is run.json as saved."""
     if record["format"] < 4:
-        record = record | {"stages": _declared_stages(record, folder)}
+        record = record | {"stages": _reconstructed_stages(record, folder)}
     if record["format"] < 5:
         _keep_unaffected_knn_stages(record, values["knn"])
     return record["stages"]
@@ -54,9 +54,10 @@ def _with_fingerprint(name: str, entry: Values, record: Values, values: Values) 
 
 
 def after_new_audit(stages: Values, has_new_flags: bool, new_splits: Values) -> Values:
-    """Return the updated entries of stages that ran with an older audit's leak flags.
+    """Update the stages' entries after the leak audit has been redone. `new_splits` has the splits' hashes.
 
-    The run keeps its results. If the flags have changed, other runs may not reuse the stages that read them.
+    The run keeps its results. If the audit now flags different dialogues as leaked or novel, other runs may
+    not reuse the stages that read those flags.
     """
     entries, splits = {}, Fingerprint.of({}, (), data=new_splits).data
     for name, entry in stages.items():
@@ -67,26 +68,27 @@ def after_new_audit(stages: Values, has_new_flags: bool, new_splits: Values) -> 
 
 
 def _keep_unaffected_knn_stages(record: Values, knn: Values) -> None:
-    """Raise kNN's stages from revision 1 to 2, unless the fault that revision 2 fixed may have affected them.
+    """Mark kNN's revision 1 stages as revision 2, unless a bug that revision 2 fixed may have affected them.
 
     A large datastore takes hours to build, so `retort eval` and `retort add` should reuse an unaffected one.
     """
     stages = record["stages"]
     ran_on_cpu = any(stage.get("rounding", {}).get("device") == "cpu" for stage in stages.values())
-    # The comment beside each condition names the fault.
+    # Revision 1 had these bugs. datastore: a key transform could be read before its copy from the GPU was
+    # complete. index: recall could be low. tune: logits were rounded to 16 bits.
     is_unaffected = {
-        "datastore": ran_on_cpu or knn["transform"] == "none",  # a transform was read too early from a GPU
+        "datastore": ran_on_cpu or knn["transform"] == "none",
         "add": True,
-        "index": knn["index"] != "auto" or (knn["probes"], knn["rerank"]) == (None, None),  # low recall
-        "tune": record.get("precision", "32-true") == "32-true",  # logits were rounded to 16 bits
+        "index": knn["index"] != "auto" or (knn["probes"], knn["rerank"]) == (None, None),
+        "tune": record.get("precision", "32-true") == "32-true",
     }
     for name in is_unaffected.keys() & stages.keys():
         if is_unaffected[name] and stages[name].get("revision") == 1:
             stages[name]["revision"] = 2
 
 
-def _declared_stages(record: Values, folder: RunFolder) -> Values:
-    """Build stage entries for formats 1 to 3, which stored only times. Revision 0 prevents reuse."""
+def _reconstructed_stages(record: Values, folder: RunFolder) -> Values:
+    """Build stage entries for formats 1 to 3, which stored only each stage's running time."""
     times, stages = record["stages"], Values()
     tested = [*(read_json(folder.metrics).get("systems", ()) if folder.metrics.is_file() else ())]
     if tested:  # the migration of the scores adds any baseline that the run's release lacked

@@ -41,7 +41,7 @@ _OLD_TOKENISER = "|tok:words|"
 
 
 def migrated_scores(run: Run) -> Values:
-    """Return the content of metrics.json under today's leak flags."""
+    """Return the content of metrics.json, rescored if the run's leak audit is outdated and can be redone."""
     if run.cached(_needs_new_audit) and run.cached(_predictions):
         return run.cached(_rescored).summary
     return run.cached(_stored_summary)
@@ -52,7 +52,7 @@ def migrated_predictions(run: Run, system: str) -> list[Prediction]:
 
 
 def migrated_labels(run: Run, predictions: list[Prediction]) -> list[dict[str, str]] | None:
-    """Return each prediction's labels, or None if the folder does not have them.
+    """Return each prediction's labels, such as its topic, or None if the run's folder does not have them.
 
     Up to release 0.5.0, predictions had no labels, so those runs' labels come from the stored corpus.
     """
@@ -73,7 +73,7 @@ def score_records(run: Run) -> dict[str, ScoreRecord]:
 
 
 def stored_stage_scores(run: Run, predictions: dict[str, list[Prediction]]) -> dict[str, StageScores]:
-    """Return what each stage had published when the run was last scored, or {} if it never was."""
+    """Return the scores that each stage added when the run was last scored, or {} if it never was."""
     if run.folder.scores_by_stage.exists():
         return read_stage_scores(run.folder.scores_by_stage)
     return _stage_scores(run, run.cached(_stored_summary), predictions) if run.folder.metrics.exists() else {}
@@ -103,8 +103,8 @@ def _measure_entry(run: Run, name: str, system: str, description: Values, combin
     """Return the run.json entry of one metric's stage.
 
     `combined_entry` is the entry of the old stage that computed all optional metrics together.
-
-    `retort measure` used to record no stage. Such a result is kept, but no other run may reuse it.
+    It is empty if the metric came from an old `retort measure`, which recorded no stage. The new entry then
+    has revision 0, so that no other run reuses the result.
     """
     fingerprint = Fingerprint.of(
         run.values | {"metrics": {name: description.get("settings", {})}},
@@ -173,12 +173,13 @@ def _rescored(run: Run) -> RunScores:
 def _stage_scores(
     run: Run, summary: Values, predictions: dict[str, list[Prediction]]
 ) -> dict[str, StageScores]:
-    """Return what each of the run's stages would have published."""
+    """Rebuild the scores that each stage would have added, for a run that did not store them by stage."""
     collected: dict[str, Scores] = {}
 
     def scores_of(stage: str) -> Scores:
         return collected.setdefault(stage, Scores(predictions))
 
+    # This maps each system to the system whose perplexity it reports.
     scorers = {
         name: scorer for name, scorer in summary.get("perplexity_of", {}).items() if name in predictions
     }
@@ -188,10 +189,10 @@ def _stage_scores(
             diagnostics.publish_likelihoods(
                 run, scores_of(stage), scorer, systems, summary.get("reference_tokens")
             )
-        else:  # a copy of a run may lack the losses
+        else:  # a copy of a run may lack the perplexity stage's result file
             scores_of(stage).stage_scores.summary["perplexity_of"] = dict.fromkeys(systems, scorer)
             for system in systems:
-                _keep_scores(scores_of(stage).stage_scores, summary, system, ["perplexity", "bits_per_byte"])
+                _copy_scores(scores_of(stage).stage_scores, summary, system, ["perplexity", "bits_per_byte"])
     if "context" in summary:
         diagnostics.publish_context_use(scores_of("context"), summary["context"])
     if "lengths" in summary:
@@ -203,7 +204,7 @@ def _stage_scores(
         for name, description in summary.get("metrics", {}).items():
             stage_scores = scores_of(f"measure {name} {system}").stage_scores
             stage_scores.describe(name, {"counts_replies": False} | description)
-            _keep_scores(stage_scores, summary, system, [name])
+            _copy_scores(stage_scores, summary, system, [name])
             for task, replies in by_task(rows).items():
                 if name in counts.get(task, ()):
                     sizes = list(map(len, Replies(replies).dialogues))
@@ -212,8 +213,8 @@ def _stage_scores(
     return {stage: scores.stage_scores for stage, scores in collected.items()}
 
 
-def _keep_scores(stage_scores: StageScores, summary: Values, system: str, names: list[str]) -> None:
-    """Publish these stored scores, as a fallback for missing statistics or formulas."""
+def _copy_scores(stage_scores: StageScores, summary: Values, system: str, names: list[str]) -> None:
+    """Copy these metrics' scores from metrics.json, for use if they cannot be recomputed."""
     for task, subsets in summary["systems"].get(system, {}).items():
         stage_scores.about(system, task).scores = {
             subset: {name: scores[name] for name in ("n", *names) if name in scores}
@@ -237,9 +238,10 @@ def _statistics(path: Path, stored: Values, name: str, description: Values, size
 
 
 def packed_sums(counts: np.ndarray, sizes: list[int], description: Values) -> Values:
-    """Pack each dialogue's sums. For a mean, also estimate each reply's value.
+    """Convert a metric's sums, with a row per dialogue, to the layout of a score record.
 
-    A comparison needs the values of single replies to know which replies were not scored.
+    If the metric is a mean, also estimate each reply's value as its dialogue's mean, with a None for each
+    unscored reply. A comparison needs these values to leave out unscored replies.
     """
     is_mean = description["is_mean"] and description.get("counts_replies", True) and counts.shape[1] == 2
     if not is_mean or not ((counts[:, 1] % 1 == 0) & (counts[:, 1] <= sizes)).all():
